@@ -1,0 +1,73 @@
+"""Runs each test marked `mesh` on real ranks.
+
+    @pytest.mark.mesh(2, 3, (2, 2), timeout=300)
+    def test_something(mesh, other_parameter): ...
+
+The body runs on every rank, with a DeviceMesh of each shape. Other arguments, fixtures included,
+are made in the pytest process and pickled.
+"""
+
+import functools
+import inspect
+import math
+import os
+import shutil
+import tempfile
+
+import cloudpickle
+import pytest
+
+# Torch writes its default into this variable while it is imported, so look first.
+if "TORCHINDUCTOR_CACHE_DIR" in os.environ:
+    OWN_CACHE = None
+else:
+    OWN_CACHE = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="shardwise-inductor-")
+
+import on_rank
+from shardwise._testing import RankError, RankPool, preload
+
+DEFAULT_TIMEOUT = 120
+
+preload("pytest", "torch.distributed.tensor", "torch._dynamo", "torch._inductor.compile_fx")
+
+
+@functools.cache
+def shared_pool(size):
+    return RankPool(size)
+
+
+def pytest_unconfigure():
+    if OWN_CACHE:
+        shutil.rmtree(OWN_CACHE, ignore_errors=True)
+
+
+def pytest_generate_tests(metafunc):
+    mark = metafunc.definition.get_closest_marker("mesh")
+    if mark is None:
+        return
+    shapes = [(shape,) if isinstance(shape, int) else tuple(shape) for shape in mark.args]
+    if not shapes or set(mark.kwargs) - {"timeout"}:
+        raise pytest.UsageError(f"{metafunc.definition.nodeid}: write mesh(2, (2, 2), timeout=120)")
+    if "mesh" not in metafunc.fixturenames:
+        metafunc.fixturenames.append("mesh")
+    metafunc.parametrize("mesh", shapes, ids=["mesh" + "x".join(map(str, shape)) for shape in shapes])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    mark = pyfuncitem.get_closest_marker("mesh")
+    if mark is None:
+        return None
+    shape = pyfuncitem.callspec.params["mesh"]
+    names = inspect.signature(pyfuncitem.obj).parameters
+    arguments = {name: value for name, value in pyfuncitem.funcargs.items() if name in names}
+    # Pickled apart, so that a rank can set up assertion rewriting before it imports the test.
+    test = cloudpickle.dumps((pyfuncitem.obj, arguments))
+    timeout = mark.kwargs.get("timeout", DEFAULT_TIMEOUT)
+    try:
+        verdicts = shared_pool(math.prod(shape)).run(on_rank.run_test, test, shape, timeout=timeout)
+    except RankError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    for verdict, reason in filter(None, verdicts):
+        getattr(pytest, verdict)(reason)
+    return True

@@ -1,0 +1,70 @@
+"""What a rank does round the body of a test marked `mesh`."""
+
+import ast
+import functools
+import pickle
+import sys
+from importlib.machinery import PathFinder, SourceFileLoader
+from pathlib import Path
+
+import pytest
+import torch
+from _pytest.assertion.rewrite import rewrite_asserts
+
+from shardwise._testing import rank_mesh
+
+TESTS = Path(__file__).parent
+
+
+class RewritingLoader(SourceFileLoader):
+    def get_code(self, fullname):
+        # Bytecode caches are bypassed, since they hold code that was not rewritten.
+        source = self.get_data(self.path)
+        tree = ast.parse(source, self.path)
+        rewrite_asserts(tree, source, self.path)
+        return compile(tree, self.path, "exec", dont_inherit=True)
+
+
+class RewritingFinder:
+    """Makes failed asserts under tests/ show their values. Pytest's own hook needs a session."""
+
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if not name.rpartition(".")[2].startswith("test_"):
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.origin is None or not Path(spec.origin).is_relative_to(TESTS):
+            return None
+        spec.loader = RewritingLoader(name, spec.origin)
+        return spec
+
+
+@functools.cache
+def rewrite_test_modules():
+    sys.meta_path.insert(0, RewritingFinder)
+
+
+def reset_dynamo_if_used():
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    if frames is not None and frames.input_codes.seen:
+        torch._dynamo.reset()
+
+
+def run_test(test, shape):
+    """Return None if the test passed, else ("skip" or "xfail", reason). A failure is raised."""
+    rewrite_test_modules()
+    mesh = rank_mesh(shape)
+    if mesh.device_type != "cpu":
+        torch.set_default_device(mesh.device_type)
+    body, arguments = pickle.loads(test)
+    if "mesh" in arguments:
+        arguments["mesh"] = mesh
+    reset_dynamo_if_used()
+    torch.manual_seed(0)
+    try:
+        body(**arguments)
+    except pytest.skip.Exception as skipped:
+        return "skip", skipped.msg
+    except pytest.xfail.Exception as expected:
+        return "xfail", expected.msg
+    return None
