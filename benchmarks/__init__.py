@@ -1,0 +1,1 @@
+"""Benchmarks on local ranks: `python -m benchmarks [name ...]`."""
