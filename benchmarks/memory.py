@@ -38,9 +38,7 @@ def resident_bytes(statistic: str) -> int:
     return 1024 * int(match[1])
 
 
-def measure(
-    shape: tuple[int, ...], source: Placement, target: Placement, async_op: bool
-) -> tuple[float, float]:
+def measure(shape: tuple[int, ...], source: Placement, target: Placement, async_op: bool) -> tuple[float, float]:
     """This rank's output and its peak with the input included, both in pieces."""
     local = torch.ones(shape)
     x = ShardTensor.from_local(local, rank_mesh(), [source])

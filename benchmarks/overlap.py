@@ -94,8 +94,5 @@ def main(quick: bool) -> None:
         f"The early one of 2 {pool.device_type} ranks, with its peer {1e3 * DELAY:.0f} ms late "
         f"(waiting before the work would give {unhidden:.2f})",
         ["Compiled function", "ms", "To the work alone"],
-        [
-            [name, f"{early.milliseconds(name):.1f}", f"{early.ratio(name, BASELINE):.2f}"]
-            for name in FUNCTIONS
-        ],
+        [[name, f"{early.milliseconds(name):.1f}", f"{early.ratio(name, BASELINE):.2f}"] for name in FUNCTIONS],
     )

@@ -54,9 +54,7 @@ class AxialBlock(nn.Module):
 class SpaceTimeTransformer(nn.Module):
     """Takes and returns (batch, time, space, channel), either plain or split over time."""
 
-    def __init__(
-        self, channels: int, splits: Splits, width: int = 32, heads: int = 4, depth: int = 2
-    ) -> None:
+    def __init__(self, channels: int, splits: Splits, width: int = 32, heads: int = 4, depth: int = 2) -> None:
         super().__init__()
         self.splits = splits
         self.embed = nn.Linear(channels, width)

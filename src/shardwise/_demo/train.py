@@ -29,8 +29,7 @@ def train_split(field: Field, splits: Splits, expected: Sequence[float]) -> list
     # One step more than this rank's share, since each step's target is the next.
     values = field.read(start, start + splits.time[rank] + 1).to(mesh.device_type)
     inputs, targets = (
-        ShardTensor.from_local(piece.contiguous(), mesh, [Shard(TIME)])
-        for piece in (values[:, :-1], values[:, 1:])
+        ShardTensor.from_local(piece.contiguous(), mesh, [Shard(TIME)]) for piece in (values[:, :-1], values[:, 1:])
     )
 
     history = []

@@ -113,9 +113,7 @@ class RankPool:
             launch = worker.Launch(self.size, self.device_type, self._folder, dict(os.environ))
             for rank in range(self.size):
                 ours, theirs = context.Pipe()
-                process = context.Process(
-                    target=worker.serve, args=(rank, launch, theirs), name=f"rank-{rank}"
-                )
+                process = context.Process(target=worker.serve, args=(rank, launch, theirs), name=f"rank-{rank}")
                 process.start()
                 theirs.close()
                 self._ranks.append(_Rank(process, ours, launch.stack_file(rank)))

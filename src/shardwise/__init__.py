@@ -1,0 +1,18 @@
+"""Split a tensor over ranks, in pieces of any size, and get what one process would give."""
+
+from shardwise import _ops, collectives, parallel  # noqa: F401
+from shardwise._errors import GatherWarning, ShardError
+from shardwise._tensor import ShardTensor
+from shardwise._tensor.functions import full, redistribute
+from shardwise._tensor.gather import no_gather
+
+__all__ = [
+    "GatherWarning",
+    "ShardError",
+    "ShardTensor",
+    "collectives",
+    "full",
+    "no_gather",
+    "parallel",
+    "redistribute",
+]

@@ -1,0 +1,45 @@
+"""Checks of the arguments that `collectives` and ShardTensor have in common."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from shardwise._comm.reduce import OPS
+from shardwise._comm.refusal import refusal
+
+
+def dim_problem(dim: Any, ndim: int) -> str:
+    if type(dim) is int and -ndim <= dim < ndim:
+        return ""
+    fix = f"Use a dim from {-ndim} to {ndim - 1}." if ndim else "It has no dim to split; unsqueeze it first."
+    return f"Dim {dim!r} is out of range for a tensor with {ndim} dims. {fix}"
+
+
+def reduction_problem(op: Any, dtype: torch.dtype) -> str:
+    if op not in OPS:
+        return f"There is no reduction {op!r}. Use one of {', '.join(OPS)}."
+    if op == "avg" and not (dtype.is_floating_point or dtype.is_complex):
+        return f'The average of {dtype} values is not {dtype}. Cast to a floating dtype, or use "sum".'
+    if op in ("min", "max") and dtype.is_complex:
+        return f"{dtype} values have no {op}. Reduce their absolute value or their parts."
+    return ""
+
+
+def require(problem: str, caller: str, shape: Iterable[int]) -> None:
+    if problem:
+        raise refusal(f"{caller} cannot take this tensor of shape {tuple(shape)}. {problem}")
+
+
+def sizes_from(given: Any, what: str, count: int | None = None) -> tuple[int, ...]:
+    """Non-negative ints, from any sequence of integers."""
+    try:
+        sizes = tuple(n if isinstance(n, torch.SymInt) else operator.index(n) for n in given)
+    except TypeError:
+        raise refusal(f"{what} must be a sequence of integers, but is {given!r}.") from None
+    if count is not None and len(sizes) != count:
+        raise refusal(f"{what} must have one size for each of the {count} ranks, but is {list(sizes)}.")
+    if any(type(n) is int and n < 0 for n in sizes):
+        raise refusal(f"{what} must have no negative size, but is {list(sizes)}.")
+    return sizes  # type: ignore[return-value]

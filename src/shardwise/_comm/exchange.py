@@ -1,0 +1,213 @@
+"""The one uneven exchange, run: blocks of a piece go to peers, and blocks from peers make the new piece.
+
+Small pieces are packed into one `all_to_all_single`, because each message costs a fixed time. Large ones
+travel as contiguous runs straight from the input into the output, because there the temporaries are the cost.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._comm.groups import Team, team_of
+from shardwise._comm.transfer import PairwiseTransfer, Transfer, finished, lost_rank
+from shardwise._layout import Grid, Shape
+from shardwise._layout.route import Block, Route
+from shardwise._layout.sizes import dense_strides
+
+PACKED_BYTES = 1 << 19
+"""Pieces up to this size are packed."""
+RUN_BYTES = 1 << 17
+"""The shortest run that is worth a message of its own."""
+
+_TAG = 0x5357
+_NATIVE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8}
+
+
+def start_exchange(x: Tensor, route: Route, grid: Grid, shape: Shape, snapshot: bool) -> Transfer:
+    """Start moving `x`. The result has `shape`, and is new. With `snapshot`, `x` may be overwritten at once."""
+    if not route.axes:
+        result = x.new_empty(shape)
+        _copy(route.kept, x.reshape(route.source_shape), result.view(route.target_shape))
+        return finished(result)
+    team = team_of(grid, route.axes, x.device)
+    # Both tests read only what all ranks know, so all choose alike.
+    if route.largest * x.itemsize <= PACKED_BYTES or not team.pairwise:
+        return _packed(x, _packing(_ById(route), tuple(team.ranks)), team, shape)
+    return _pairwise(x.reshape(route.source_shape), route, team, shape, snapshot)
+
+
+def all_to_all(got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int], team: Team) -> Any:
+    """Start an `all_to_all_single` of flat tensors of any dtype."""
+    if sent.dtype not in _NATIVE:
+        counts_got, counts_sent = ([n * sent.itemsize for n in c] for c in (counts_got, counts_sent))
+        got, sent = _bytes(got), _bytes(sent)
+    return team.group.alltoall_base(got, sent, counts_got, counts_sent)
+
+
+def _bytes(x: Tensor) -> Tensor:
+    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+
+
+def _box(x: Tensor, corner: Shape, size: Shape) -> Tensor:
+    stride = x.stride()
+    return x.as_strided(size, stride, x.storage_offset() + _dot(corner, stride))
+
+
+def _dot(index: Sequence[int], stride: Sequence[int]) -> int:
+    return sum(i * step for i, step in zip(index, stride, strict=True))
+
+
+def _copy(blocks: list[Block], source: Tensor, target: Tensor) -> None:
+    for block in blocks:
+        _box(target, block.target, block.size).copy_(_box(source, block.source, block.size))
+
+
+class _Copy(NamedTuple):
+    """A copy between two contiguous buffers, as arguments for `as_strided`."""
+
+    size: Shape
+    source_stride: Shape
+    source_offset: int
+    target_stride: Shape
+    target_offset: int
+
+
+class _Packing(NamedTuple):
+    counts_sent: list[int]
+    counts_got: list[int]
+    pack: list[_Copy]
+    keep: list[_Copy]
+    unpack: list[_Copy]
+
+
+class _ById:
+    """A route as a cache key. Routes are cached themselves, and are too long to hash on every call."""
+
+    def __init__(self, route: Route) -> None:
+        self.route = route
+
+    def __hash__(self) -> int:
+        return id(self.route)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ById) and self.route is other.route
+
+
+@lru_cache(maxsize=256)
+def _packing(key: _ById, ranks: tuple[int, ...]) -> _Packing:
+    route = key.route
+    old, new = dense_strides(route.source_shape), dense_strides(route.target_shape)
+
+    def in_buffer(blocks: dict[int, list[Block]]) -> Iterator[tuple[Block, tuple[Shape, int]]]:
+        offset = 0
+        for block in (block for rank in ranks for block in blocks.get(rank, ())):
+            yield block, (dense_strides(block.size), offset)
+            offset += math.prod(block.size)
+
+    def counts(blocks: dict[int, list[Block]]) -> list[int]:
+        return [sum(math.prod(block.size) for block in blocks.get(rank, ())) for rank in ranks]
+
+    return _Packing(
+        counts(route.sent),
+        counts(route.received),
+        [_Copy(b.size, old, _dot(b.source, old), *at) for b, at in in_buffer(route.sent)],
+        [_Copy(b.size, old, _dot(b.source, old), new, _dot(b.target, new)) for b in route.kept],
+        [_Copy(b.size, *at, new, _dot(b.target, new)) for b, at in in_buffer(route.received)],
+    )
+
+
+def _run_copies(copies: list[_Copy], source: Tensor, target: Tensor) -> Tensor:
+    start = source.storage_offset()
+    for size, source_stride, source_offset, target_stride, target_offset in copies:
+        block = source.as_strided(size, source_stride, start + source_offset)
+        target.as_strided(size, target_stride, target_offset).copy_(block)
+    return target
+
+
+def _packed(x: Tensor, packing: _Packing, team: Team, shape: Shape) -> Transfer:
+    x = x.contiguous()
+    sent = _run_copies(packing.pack, x, x.new_empty(sum(packing.counts_sent)))
+    got = x.new_empty(sum(packing.counts_got))
+    work = all_to_all(got, sent, packing.counts_got, packing.counts_sent, team)
+    result = _run_copies(packing.keep, x, x.new_empty(shape))
+    return Transfer([work], lambda: _run_copies(packing.unpack, got, result))
+
+
+def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool) -> Transfer:
+    if not team.connected:  # NCCL needs all ranks in a group's first call, and an idle rank sends nothing
+        Transfer([team.group.allreduce([x.new_zeros(1, dtype=torch.int32)])], lambda: x).wait()
+        team.connected = True
+    x = x.resolve_conj().resolve_neg()
+    incoming = [(peer, block) for peer, blocks in route.received.items() for block in blocks]
+    direct = all(_in_runs(block, x.itemsize) or _fills(block, route.target_shape) for _, block in incoming)
+    # If blocks must be staged, the result is made only once the outgoing ones are freed, to bound the peak.
+    result = x.new_empty(shape) if direct else None
+    if result is None:
+        landing = [x.new_empty(block.size) for _, block in incoming]
+    else:
+        landing = [_box(result.view(route.target_shape), block.target, block.size) for _, block in incoming]
+
+    calls = [
+        (dist.irecv, run, peer)
+        for (peer, block), box in zip(incoming, landing, strict=True)
+        for run in _runs(box, block)
+    ]
+    leaving: dict[tuple[Shape, Shape], Tensor] = {}  # a gather sends one block to every peer
+    for peer, blocks in route.sent.items():
+        for block in blocks:
+            box = leaving.get((block.source, block.size))
+            if box is None:
+                box = _box(x, block.source, block.size)
+                if snapshot or not all(run.is_contiguous() for run in _runs(box, block)):
+                    box = box.clone(memory_format=torch.contiguous_format)
+                leaving[block.source, block.size] = box
+            calls += [(dist.isend, run, peer) for run in _runs(box, block)]
+    works = _post(calls, team)
+
+    if result is not None:
+        _copy(route.kept, x, result.view(route.target_shape))
+        return PairwiseTransfer(works, lambda: (leaving.clear(), result)[1])
+    kept = [_box(x, block.source, block.size) for block in route.kept]
+    boxes = [*(box.clone() if snapshot else box for box in kept), *landing]
+    blocks, like = [*route.kept, *(block for _, block in incoming)], x.new_empty(0)
+
+    def assemble() -> Tensor:
+        leaving.clear()
+        joined = like.new_empty(shape)
+        for block in reversed(blocks):
+            _box(joined.view(route.target_shape), block.target, block.size).copy_(boxes.pop())
+        return joined
+
+    return PairwiseTransfer(works, assemble)
+
+
+def _in_runs(block: Block, itemsize: int) -> bool:
+    return math.prod(block.size[-block.run :]) * itemsize >= RUN_BYTES
+
+
+def _fills(block: Block, shape: Shape) -> bool:
+    """Whether the block is one contiguous run in a piece of this shape."""
+    first = next((dim for dim, n in enumerate(block.size) if n > 1), len(shape))
+    return block.size[first + 1 :] == shape[first + 1 :]
+
+
+def _runs(box: Tensor, block: Block) -> list[Tensor]:
+    """The messages that carry a block. Sender and receiver cut it alike."""
+    if not _in_runs(block, box.itemsize):
+        return [box]
+    return [box[index] for index in product(*map(range, block.size[: -block.run]))]
+
+
+def _post(calls: list[tuple[Any, Tensor, int]], team: Team) -> list[Any]:
+    """One batch, so that NCCL cannot deadlock. It has no tags: messages between two ranks pair up in order."""
+    batch = [dist.P2POp(call, _bytes(run), peer, team.group, _TAG) for call, run, peer in calls]
+    try:
+        return dist.batch_isend_irecv(batch) if batch else []
+    except RuntimeError as error:
+        raise lost_rank(error) from error

@@ -1,0 +1,143 @@
+"""Take this rank's piece from one layout to another."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.exchange import start_exchange
+from shardwise._comm.graph import Errand, deliver, record
+from shardwise._comm.groups import GRIDS, team_of
+from shardwise._comm.pending import arrived
+from shardwise._comm.reduce import reduce_stack, start_all_reduce
+from shardwise._comm.transfer import Transfer, finished
+from shardwise._layout import Layout, Outline, Shape, Split
+from shardwise._layout.layout import only_cuts, same_splits
+from shardwise._layout.route import plan_route
+from shardwise._torch.dispatcher import is_traced
+
+STACKED_BYTES = 1 << 17
+"""On the CPU, an all-reduce that sends no more than this is one exchange and a local sum: half the latency."""
+
+Starter = Callable[[Tensor, bool], Transfer]
+
+
+def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: bool = True) -> Tensor:
+    """The piece for `target` of a tensor of `shape`, of which `x` is the piece for `source`.
+
+    The result may be `x` or a view of it. Without `wait`, an eager result that is still on its way is `Pending`.
+    """
+    if source is target:
+        return x
+    deferred = [entry for entry in target.pending if entry not in source.pending]
+    kept = tuple(entry for entry in target.pending if entry in source.pending)
+    goal = target._replace(pending=kept)
+    moves_pieces = not same_splits(source.splits, goal.splits)
+
+    # A reduction that leaves the axis whole is an all-reduce. It goes where the pieces are smaller.
+    everywhere = {axis for axis, _ in set(source.pending) - set(kept)} - goal.split_axes
+    if everywhere and moves_pieces:
+        if len(goal.split_axes) < len(source.split_axes):
+            middle = source._replace(pending=tuple(e for e in source.pending if e[0] not in everywhere))
+        else:
+            middle = goal._replace(pending=tuple(e for e in source.pending if e[0] in everywhere or e in kept))
+        x, source = move(x, shape, source, middle), middle
+        moves_pieces = middle.splits is not goal.splits
+
+    if source.pending != kept or (moves_pieces and not only_cuts(source, goal)):
+        x = send(x, shape, source, shape, goal, wait or bool(deferred))
+    elif moves_pieces:
+        x = _cut(x, [split for split in goal.splits if not source.on(split.dim)], goal)
+    # Equal copies are their own average, minimum and maximum. Of a sum, one rank keeps the value.
+    if any(op == "sum" and target.grid.here[axis] for axis, op in deferred):
+        return torch.zeros_like(x)
+    return x
+
+
+def send(
+    x: Tensor,
+    shape: Sequence[int],
+    source: Layout,
+    new_shape: Sequence[int],
+    target: Layout,
+    wait: bool = True,
+) -> Tensor:
+    """One collective, or none if the sizes need none, that also reshapes. The result is new and contiguous."""
+    local_shape = target.local_shape(new_shape)
+    if not is_traced(x):
+        start = _starter(tuple(shape), source, tuple(new_shape), target)
+        return deliver(start(arrived(x), not wait), x, local_shape, wait)
+    form = (len(shape), source.outline, len(new_shape), target.outline)
+    numbers = [*shape, *source.numbers, *new_shape, *target.numbers]
+    starter = lru_cache(maxsize=16)(partial(_starter_from_numbers, *form))
+    errand = Errand(lambda x, numbers: starter(*numbers)(x, False))
+    return record(
+        f"move {_name(source.outline)} to {_name(target.outline)} {form[::2]}",
+        errand,
+        x,
+        numbers,
+        local_shape,
+    )
+
+
+def _name(outline: Outline) -> str:
+    return f"{outline.grid}{list(outline.splits + outline.pending)}".replace("'", "")
+
+
+def _starter_from_numbers(ndim: int, source: Outline, new_ndim: int, target: Outline, *numbers: int) -> Starter:
+    grid, rest = GRIDS[source.grid], iter(numbers)
+    return _starter(
+        tuple(islice(rest, ndim)),
+        source.filled(grid, rest),
+        tuple(islice(rest, new_ndim)),
+        target.filled(grid, rest),
+    )
+
+
+@lru_cache(maxsize=256)
+def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> Starter:
+    grid, local_shape = source.grid, target.local_shape(new_shape)
+    if 0 in shape:
+        return lambda x, snapshot: finished(x.new_empty(local_shape))
+    route = plan_route(shape, source, new_shape, target)
+    reduced = [entry for entry in source.pending if entry not in target.pending]
+    if not reduced:
+        return lambda x, snapshot: start_exchange(x, route, grid, local_shape, snapshot)
+
+    op = "sum" if reduced[0][1] == "avg" else reduced[0][1]
+    divisor = grid.count(axis for axis, kind in reduced if kind == "avg")
+    stack = route.target_shape[0]
+    all_reduce = bool(route.axes) and (shape, source.splits) == (new_shape, target.splits)
+    traffic = math.prod(local_shape) * (stack - 1)
+
+    def start(x: Tensor, snapshot: bool) -> Transfer:
+        if all_reduce and not (x.is_cpu and traffic * x.itemsize <= STACKED_BYTES):
+            return start_all_reduce(x, op, divisor, team_of(grid, route.axes, x.device))
+        stacking = start_exchange(x, route, grid, (stack, *local_shape), snapshot)
+        return stacking.then(lambda stacked: reduce_stack(stacked, op, divisor))
+
+    return start
+
+
+def _cut(x: Tensor, splits: list[Split], layout: Layout) -> Tensor:
+    for dim in dict.fromkeys(split.dim for split in splits):
+        factors = layout.on(dim)
+        if layout.plain_split(dim):
+            x = _rows(x, dim, factors[0], layout)
+            continue
+        x = x.unflatten(dim, [n for split in factors for n in (split.outer, split.total)])
+        for i, split in enumerate(factors):
+            x = _rows(x, dim + 2 * i + 1, split, layout)
+        x = x.flatten(dim, dim + 2 * len(factors) - 1)
+    return x
+
+
+def _rows(x: Tensor, dim: int, split: Split, layout: Layout) -> Tensor:
+    start, size = split.start(layout.grid), split.size(layout.grid)
+    if all(type(n) is int for n in (start, size, x.shape[dim])):
+        return x.narrow(dim, start, size)
+    # With symbolic bounds a slice guards on them, or gets a size of its own. Inductor fuses this as well.
+    return x.index_select(dim, torch.arange(size, device=x.device) + start)

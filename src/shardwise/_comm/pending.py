@@ -1,0 +1,102 @@
+"""The result of an eager collective: a tensor that waits for its data at first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from shardwise._comm.transfer import Transfer, finished
+from shardwise._layout import Shape
+from shardwise._torch.dispatcher import (
+    NO_TORCH_FUNCTION,
+    Op,
+    is_traced,
+    make_wrapper,
+    never_compile,
+    schema_of,
+    tracking_versions,
+)
+from shardwise._torch.tracing import bypass_graph_cache
+
+
+class Pending(Tensor):
+    """Has no storage of its own, so nothing can read the buffer before it is filled."""
+
+    _transfer: Transfer
+    _traced = False
+    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
+
+    @staticmethod
+    def of(transfer: Transfer, shape: Shape, dtype: torch.dtype, device: torch.device) -> Pending:
+        self: Pending = make_wrapper(Pending, shape, dtype, device)
+        self._transfer = transfer
+        return self
+
+    @property
+    @never_compile
+    def _value(self) -> Tensor:
+        # The result is made as the call would have made it, whatever mode its first use is in.
+        if torch.is_inference_mode_enabled() == self.is_inference():
+            return self._transfer.wait()
+        with torch.inference_mode(self.is_inference()):
+            return self._transfer.wait()
+
+    @classmethod
+    @never_compile
+    def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is torch.ops.aten.detach.default and not args[0]._traced:  # autograd's detaching is no use yet
+            (x,) = args
+            with torch.inference_mode(x.is_inference()):
+                return Pending.of(x._transfer, x.shape, x.dtype, x.device)
+        if torch.Tag.inplace_view in op.tags:
+            raise RuntimeError(f"{op} cannot reshape a collective's result in place. Use the out-of-place op.")
+        args, kwargs = tree_map_only(Pending, lambda x: x._value, (args, kwargs or {}))
+        if op.is_view or schema_of(op).is_mutable:
+            with tracking_versions():
+                return op(*args, **kwargs)
+        return op(*args, **kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["_value"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: None, shape: Any, stride: Any) -> Pending:
+        value = inner["_value"]
+        self = Pending.of(finished(value), shape, value.dtype, value.device)
+        self._traced = is_traced(value)
+        return self
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        return self._value
+
+    def __coerce_same_metadata_as_tangent__(self, context: Any, expected: type | None = None) -> Tensor | None:
+        if expected is Tensor:
+            return self._value
+        return self._value.__coerce_same_metadata_as_tangent__(context, expected)  # type: ignore[attr-defined]
+
+    def _stable_hash_for_caching(self) -> str:
+        bypass_graph_cache("the input is the result of a shardwise collective")
+
+
+def arrived(x: Tensor) -> Tensor:
+    """The data of `x`, outside autograd."""
+    return x._value if type(x) is Pending else x
+
+
+def _on_value(name: str) -> Callable[..., Any]:
+    @never_compile
+    def method(self: Pending, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._value.detach().requires_grad_(self.requires_grad), name)(*args, **kwargs)
+
+    return method
+
+
+# These read the data without going through the dispatcher.
+_READERS = """tolist numpy data_ptr untyped_storage storage share_memory_ is_shared apply_
+    __array__ __dlpack__ __deepcopy__ __reduce_ex__ __repr__ __format__"""
+for _name in _READERS.split():
+    setattr(Pending, _name, _on_value(_name))

@@ -1,0 +1,61 @@
+"""Reductions over ranks that give the same answer for every dtype and backend."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._comm.groups import Team
+from shardwise._comm.transfer import Transfer
+
+OPS = ("sum", "avg", "min", "max")
+
+_BACKEND_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+_SAME_WIDTH = {torch.float32: torch.int32, torch.float64: torch.int64}
+
+
+def reduce_stack(stack: Tensor, op: str, divisor: int) -> Tensor:
+    """Reduce dim 0. Half-precision terms are added in float32 and rounded once."""
+    dtype = stack.dtype
+    if op != "sum":
+        return stack.amax(0) if op == "max" else stack.amin(0)
+    if divisor == 1 and (dtype.itemsize > 1 or not dtype.is_floating_point):
+        return stack.sum(0, dtype=dtype)
+    return (stack.to(torch.promote_types(torch.float32, _computable(dtype))).sum(0) / divisor).to(dtype)
+
+
+def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team) -> Transfer:
+    """The backend's own all-reduce, on a copy of `x` in a form that it reduces correctly."""
+    dtype = x.dtype
+    wide = _computable(dtype)
+    if op == "sum" and divisor == 1 and len(team.ranks) == 2 and dtype in (torch.float16, torch.bfloat16):
+        wide = dtype  # one addition is rounded once anyway
+    buffer = x.to(wide, copy=True, memory_format=torch.contiguous_format)
+    sent = torch.view_as_real(buffer) if wide.is_complex else buffer
+    ordered = op != "sum" and wide.is_floating_point
+    if ordered:
+        # Backends drop NaN from a min or max. Integers in the order of the floats keep it.
+        bounds, nan = torch.iinfo(_SAME_WIDTH[wide]), buffer.isnan()
+        sent = _flip_negatives(buffer).masked_fill_(nan, bounds.max if op == "max" else bounds.min)
+    options = dist.AllreduceOptions()
+    options.reduceOp = _BACKEND_OPS[op]  # type: ignore[assignment]
+
+    def finish() -> Tensor:
+        if ordered:
+            _flip_negatives(buffer)
+        return (buffer if divisor == 1 else buffer.div_(divisor)).to(dtype)
+
+    return Transfer([team.group.allreduce([sent], options)], finish)
+
+
+def _computable(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.promote_types(dtype, torch.complex64)
+    if dtype.itemsize >= 4:
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int32
+
+
+def _flip_negatives(x: Tensor) -> Tensor:
+    """In place, between floats and integers that sort as they do. Its own inverse."""
+    bits = x.view(_SAME_WIDTH[x.dtype])
+    return bits.bitwise_xor_((bits >> (8 * x.itemsize - 1)).bitwise_and_(torch.iinfo(bits.dtype).max))

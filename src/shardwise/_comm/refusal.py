@@ -1,0 +1,45 @@
+"""Raising ShardError so that it reaches the user as one, under torch.compile too."""
+
+from collections.abc import Callable
+from typing import Any
+
+from shardwise._errors import ShardError
+from shardwise._torch.tracing import GraphBreak, dynamo_frame, forbids_graph_breaks
+
+
+class _TracedShardError(ShardError, GraphBreak):
+    """Dynamo wraps any other exception in its own. This one it lets through, or retries eagerly."""
+
+    def __init__(self, message: str) -> None:
+        GraphBreak.__init__(self, message)
+
+
+def refusal(message: str) -> ShardError:
+    """The error to raise."""
+    frame = dynamo_frame()
+    if frame is None:
+        return ShardError(message)
+    if forbids_graph_breaks(frame):
+        # This graph will never run, but peers whose graphs did compile are waiting for it.
+        try:
+            for settle in _debts(frame):
+                settle(message)
+        except ShardError as shared:
+            message = str(shared)
+    return _TracedShardError(message)
+
+
+def if_refused(settle: Callable[[str], None] | None) -> None:
+    """Note a collective in the graph being traced.
+
+    Should tracing end in a refusal, `settle(message)` stands in for it. With None nothing can, and so
+    nothing stands in for the later ones either.
+    """
+    frame = dynamo_frame()
+    if frame is not None:
+        vars(frame).setdefault("_shardwise_debts", []).append(settle)
+
+
+def _debts(frame: Any) -> list[Callable[[str], None]]:
+    debts = [*vars(frame).pop("_shardwise_debts", []), None]
+    return debts[: debts.index(None)]

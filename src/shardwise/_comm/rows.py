@@ -1,0 +1,66 @@
+"""An exchange of rows in which each rank knows only its own counts."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.exchange import all_to_all
+from shardwise._comm.graph import Errand, deliver, record
+from shardwise._comm.groups import team_of
+from shardwise._comm.pending import arrived
+from shardwise._comm.transfer import Transfer, finished
+from shardwise._layout import Grid
+from shardwise._torch.dispatcher import is_traced
+
+
+def send_rows(
+    x: Tensor, grid: Grid, axes: tuple[int, ...], sent: Sequence[int], got: Sequence[int], wait: bool = True
+) -> Tensor:
+    """Send the next `sent[i]` rows of `x` to the i-th rank along `axes`, and join the `got[i]` from each."""
+    shape, numbers = (sum(got), *x.shape[1:]), [*sent, *got]
+    start = partial(_start, grid, axes)
+    if is_traced(x):
+        return record(f"rows {grid.key} {axes}", Errand(start), x, numbers, shape)
+    return deliver(start(arrived(x), numbers, snapshot=not wait), x, shape, wait)
+
+
+def swap_counts(like: Tensor, grid: Grid, axes: tuple[int, ...], counts: Sequence[int]) -> Tensor:
+    """Tell the i-th rank along `axes` the number `counts[i]`. Returns what each told us, on the CPU."""
+
+    def start(like: Tensor, counts: list[int]) -> Transfer:
+        mine = torch.tensor(counts, device=like.device)
+        return finished(_start(grid, axes, mine, [1] * (2 * len(counts))).wait().cpu())
+
+    if is_traced(like):
+        return record(f"counts {grid.key} {axes}", Errand(start, True), like.detach(), counts, [len(counts)])
+    return start(like, list(counts)).wait()
+
+
+def _start(grid: Grid, axes: tuple[int, ...], x: Tensor, numbers: list[int], snapshot: bool = False) -> Transfer:
+    team = team_of(grid, axes, x.device)
+    count, width = len(team.ranks), math.prod(x.shape[1:])
+    sent, got = numbers[:count], numbers[count:]
+    # The backend wants the rows in its group's order, which need not be the mesh's.
+    position = {grid.rank_at(at): i for i, at in enumerate(grid.along(axes))}
+    order = [position[rank] for rank in team.ranks]
+    in_order = order == sorted(order)
+    if not in_order:
+        parts = x.split(sent)
+        x = torch.cat([parts[i] for i in order])
+    elif snapshot:
+        x = x.clone(memory_format=torch.contiguous_format)
+    x = x.resolve_conj().resolve_neg().contiguous()
+    result = x.new_empty(sum(got), *x.shape[1:])
+    counts_got, counts_sent = ([rows[i] * width for i in order] for rows in (got, sent))
+    work = all_to_all(result.view(-1), x.view(-1), counts_got, counts_sent, team)
+
+    def finish() -> Tensor:
+        if in_order:
+            return result
+        parts = dict(zip(order, result.split([got[i] for i in order]), strict=True))
+        return torch.cat([parts[i] for i in range(count)])
+
+    return Transfer([work], finish)

@@ -1,0 +1,63 @@
+"""Traffic in flight."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._errors import ShardError
+
+
+class Transfer:
+    """The backend's handles, and the step that makes the result once they are done."""
+
+    __slots__ = ("_finish", "_result", "_works")
+
+    def __init__(self, works: Sequence[Any], finish: Callable[[], Tensor]) -> None:
+        self._works, self._finish = list(works), finish
+        self._result: Tensor | None = None
+
+    def wait(self) -> Tensor:
+        if self._result is None:
+            works, self._works = self._works, []
+            finish, self._finish = self._finish, _failed
+            try:
+                while works:
+                    works.pop().wait()
+            except RuntimeError as error:
+                raise lost_rank(error) from error
+            self._result = finish()
+        return self._result
+
+    def then(self, step: Callable[[Tensor], Tensor]) -> "Transfer":
+        finish = self._finish
+        self._finish = lambda: step(finish())
+        return self
+
+
+class PairwiseTransfer(Transfer):
+    """Unlike a collective, a gloo send or receive is cancelled with its handle, which would strand the peer."""
+
+    __slots__ = ()
+
+    def __del__(self) -> None:
+        with suppress(RuntimeError):
+            for work in self._works:
+                work.wait()
+
+
+def finished(result: Tensor) -> Transfer:
+    return Transfer((), lambda: result)
+
+
+def lost_rank(cause: Exception) -> ShardError:
+    return ShardError(
+        f"A collective failed on rank {dist.get_rank()}: a peer has exited, has timed out, or has not made the "
+        f"same call. Look for an earlier error on the other ranks. The backend said: {cause}"
+    )
+
+
+def _failed() -> Tensor:
+    raise ShardError("This tensor has no value, because the collective that was to deliver it failed.")

@@ -1,0 +1,88 @@
+"""Arithmetic on sizes. Every `int` here may be a SymInt, also one whose value is unknown while tracing."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import (
+    guard_or_false,
+    has_free_unbacked_symbols,
+    statically_known_true,
+    sym_eq,
+)
+
+
+def holds(condition: Any) -> bool:
+    """Whether `condition` is true for this call. Tracing guards on the answer; unknown counts as false."""
+    return condition if type(condition) is bool else guard_or_false(condition)
+
+
+def always(condition: Any) -> bool:
+    """Whether `condition` is true for every call that a graph may serve. Adds no guard."""
+    return condition if type(condition) is bool else statically_known_true(condition)
+
+
+def equal(a: Sequence[int], b: Sequence[int]) -> bool:
+    # One guard for the whole sequence: a guard per entry would tie the graph to which entries differ.
+    return a is b or (len(a) == len(b) and holds(sym_eq(tuple(a), tuple(b))))
+
+
+def known(*sizes: int) -> bool:
+    """Whether tracing knows these sizes' values. A choice that changes the traffic may rest on known sizes only."""
+    return not has_free_unbacked_symbols([n for n in sizes if type(n) is not int])
+
+
+def least(a: int, b: int) -> int:
+    return a if always(a <= b) else b if always(b <= a) else torch.sym_min(a, b)
+
+
+def most(a: int, b: int) -> int:
+    return a if always(a >= b) else b if always(b >= a) else torch.sym_max(a, b)
+
+
+def clamp(n: int, low: int, high: int) -> int:
+    return least(most(n, low), high)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def cuts_of(sizes: Iterable[int]) -> list[int]:
+    """Where each piece starts, and where the last one ends."""
+    return list(accumulate(sizes, initial=0))
+
+
+def between(cuts: Iterable[int]) -> tuple[int, ...]:
+    """The sizes between cuts. Their symbolic sum is exactly the last cut minus the first."""
+    return tuple(b - a for a, b in pairwise(cuts))
+
+
+def chunks(total: int, count: int) -> tuple[int, ...]:
+    """`torch.chunk`'s sizes, with empty pieces at the end to make up `count`."""
+    step = ceil_div(total, count)
+    inner = (step if r == 1 else torch.sym_min(step * r, total) for r in range(1, count))
+    return between([0, *inner, total])
+
+
+def essential(sizes: Sequence[int], own: int) -> list[int]:
+    """The sizes that do not follow from a rank's own piece and the total."""
+    return [n for i, n in enumerate(sizes) if i not in (own, (own + 1) % len(sizes))]
+
+
+def completed(essentials: Iterator[int], count: int, own: int, size: int, total: int) -> tuple[int, ...]:
+    """The inverse of `essential`. One peer has "the rest", so the symbolic sum is exactly `total`."""
+    peer = (own + 1) % count
+    sizes = [0 if i == peer else size if i == own else next(essentials) for i in range(count)]
+    sizes[peer] = total - sum(sizes)
+    return tuple(sizes)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Strides with no gaps. `order` lists the dims from outermost to innermost."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order or range(len(shape))):
+        strides[dim] = step
+        step = step * torch.sym_max(shape[dim], 1)
+    return tuple(strides)

@@ -1,0 +1,49 @@
+"""Ops that treat every element alone, and ops that make a tensor like another."""
+
+from typing import Any
+
+import torch
+
+from shardwise._layout.sizes import equal
+from shardwise._ops.forms import rule
+from shardwise._tensor.call import Call
+from shardwise._tensor.core import wrap
+from shardwise._tensor.rules import TAGGED, Dims, Rule, across
+from shardwise._tensor.spec import dense_spec, order_of
+
+
+def broadcast(call: Call) -> Dims:
+    inputs = [range(-operand.tensor.ndim, 0) for operand in call.operands]
+    return Dims(inputs, [range(-len(output.shape), 0) if output else () for output in call.outputs])
+
+
+TAGGED[torch.Tag.pointwise] = Rule(broadcast, takes_empty=True)
+rule("add sub neg clone", broadcast, takes_empty=True, additive=True)
+rule(
+    "_to_copy copy copy_ fill fill_ zero zero_ masked_fill gelu gelu_backward threshold_backward",
+    broadcast,
+    takes_empty=True,
+)
+rule("empty_like zeros_like ones_like full_like", broadcast, takes_empty=True, reads=False)
+
+
+@across("new_empty new_zeros new_ones new_full new_empty_strided")
+def new_tensor(call: Call) -> Any:
+    """Split as `self` is, if it has the same number of dims and the same sizes in the split ones."""
+    x, shape, layout = call.x, tuple(call["size"]), call.layout.settled
+    dims = [split.dim for split in layout.splits]
+    alike = len(shape) == x.ndim and equal([shape[dim] for dim in dims], [x.shape[dim] for dim in dims])
+    args, kwargs = call.mapped(lambda operand: operand.tensor._local)  # type: ignore[attr-defined]
+    if not alike or not dims:
+        return call.op(*args, **kwargs)
+    stride = call.get("stride")
+    spec = dense_spec(shape, stride and order_of(shape, stride), call["dtype"] or x.dtype, layout, call.traced)
+    call.slot("size").put(args, kwargs, layout.local_shape(shape))
+    if stride:
+        call.slot("stride").put(args, kwargs, spec.local_stride)
+    return wrap(call.op(*args, **kwargs), spec)
+
+
+@across("is_same_size")
+def is_same_size(call: Call) -> bool:
+    return equal(call["self"].shape, call["other"].shape)

@@ -1,0 +1,97 @@
+"""The ways to write a rule, and what handlers have in common."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._layout import Layout
+from shardwise._tensor.bridge import assemble, localize
+from shardwise._tensor.call import Call
+from shardwise._tensor.functional import result_of
+from shardwise._tensor.pattern import Pattern
+from shardwise._tensor.rules import RULES, Dims, Ops, Rule
+
+Relation = Callable[[Call], Dims | None]
+
+
+def rule(ops: Ops, dims: str | Relation, *, summed: Any = "", added: str = "", **options: Any) -> None:
+    """`dims` is a pattern, or a function for dims that depend on arguments. See `Rule` for the options."""
+    labels = frozenset(summed.split() if isinstance(summed, str) else summed)
+    options.setdefault("takes_empty", bool(labels))
+    relate = Pattern(dims) if isinstance(dims, str) else dims
+    RULES.add(ops, Rule(relate, labels, frozenset(added.split()), **options))
+
+
+def dims_named(call: Call, *names: str, ndim: int | None = None) -> list[int]:
+    """The dims that these arguments name, from 0. None or an empty list means all dims."""
+    ndim = call.x.ndim if ndim is None else ndim
+    found: list[int] = []
+    for value in (call.get(name) for name in names):
+        found += [value] if isinstance(value, int) else value or range(ndim)
+    return [dim % ndim for dim in found] if ndim else []
+
+
+def along(*names: str) -> Relation:
+    """The op works along the dims that these arguments name, and treats the others independently.
+
+    Operands with as many dims as the first match it, and the rest are whole. A result with fewer dims
+    has lost the named ones.
+    """
+
+    def relate(call: Call) -> Dims | None:
+        return independent_except(call, dims_named(call, *names))
+
+    return relate
+
+
+def independent_except(call: Call, dims: Iterable[int]) -> Dims:
+    ndim, whole = call.x.ndim, set(dims)
+    labels: list[Hashable | None] = [None if dim in whole else dim for dim in range(ndim)]
+    inputs = [labels if o.tensor.ndim == ndim else [None] * o.tensor.ndim for o in call.operands]
+    ranks = [len(output.shape) if output else 0 for output in call.outputs]
+    kept = [label for label in labels if label is not None]
+    return Dims(inputs, [((labels if n >= ndim else kept) + [None] * n)[:n] for n in ranks])
+
+
+def moving(order: Callable[[Call, list[Hashable | None]], Sequence[Hashable | None]]) -> Relation:
+    """A rule for one operand, from a function that rearranges its labels. A label that is lost must be whole."""
+
+    def relate(call: Call) -> Dims:
+        labels: list[Hashable | None] = list(range(call.x.ndim))
+        return Dims([labels], [order(call, list(labels))] * len(call.outputs))
+
+    return relate
+
+
+def own_piece(x: Tensor, layout: Layout) -> Tensor:
+    """This rank's piece of `x` in `layout`, for work in which each rank's result is its own."""
+    return localize(x, layout, layout)
+
+
+def shared_piece(x: Tensor, layout: Layout, work: Layout) -> Tensor:
+    """The same, where the work is split as in `work`: copies of `x` get terms of its gradient."""
+    return localize(x, layout, layout.summed_over(work.split_axes - layout.split_axes))
+
+
+def joined(call: Call, local: Tensor, layout: Layout) -> Tensor:
+    """The result of `call` that the ranks' `local` make up in `layout`."""
+    shape = list(local.shape)
+    for dim in {split.dim for split in layout.splits}:
+        shape[dim] = 1
+    for split in layout.splits:
+        shape[split.dim] *= split.outer * split.total
+    return assemble(local, *result_of(call, tuple(shape), None, local.dtype, layout))  # type: ignore[no-any-return]
+
+
+def after_reducing(layout: Layout, dims: Sequence[int], keepdim: bool, op: str = "sum") -> Layout:
+    """The layout of local reductions over `dims`: the axes that split those are pending."""
+    kept = [s if keepdim else s.at(s.dim - sum(dim < s.dim for dim in dims)) for s in layout.off(*dims)]
+    axes = sorted(axis for dim in set(dims) for split in layout.on(dim) for axis in split.axes)
+    return Layout(layout.grid, tuple(kept), tuple((axis, op) for axis in axes))
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which to add up values of `dtype`."""
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point or dtype.is_complex else dtype

@@ -1,0 +1,178 @@
+"""Views of a part of a tensor, and their gradients."""
+
+from collections.abc import Hashable
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._layout import Layout, Split
+from shardwise._layout.sizes import always, between, ceil_div, chunks, clamp, cuts_of, holds, least, most
+from shardwise._ops.forms import along, joined, moving, own_piece, rule
+from shardwise._ops.shapes import view_rule
+from shardwise._tensor.call import Call
+from shardwise._tensor.core import wrap
+from shardwise._tensor.rules import Alias, Dims, across, aliases, rewrites
+from shardwise._tensor.spec import Spec
+from shardwise._torch.dispatcher import applier, current_node, skipping_interception
+from shardwise._torch.tracing import assume
+
+aten = torch.ops.aten
+Labels = list[Hashable | None]
+
+
+def windows(call: Call, labels: Labels) -> Labels:
+    return [None if dim == call["dimension"] % len(labels) else dim for dim in range(len(labels))] + [None]
+
+
+def diagonal(call: Call, labels: Labels) -> Labels:
+    return [label for label in labels if label not in (labels[call["dim1"]], labels[call["dim2"]])] + [None]
+
+
+def gradient_of(view: Any, sizes: str) -> Any:
+    """The rule of a view, backwards: the argument `sizes` is the shape that was viewed."""
+
+    def relate(call: Call) -> Dims:
+        labels: Labels = list(range(len(call[sizes])))
+        return Dims([view(call, list(labels))], [labels])
+
+    return relate
+
+
+def sliced(call: Call, labels: Labels) -> Labels:
+    labels[call["dim"]] = None
+    return labels
+
+
+def selected(call: Call, labels: Labels) -> Labels:
+    del labels[call["dim"]]
+    return labels
+
+
+def unfolded(call: Call, labels: Labels) -> Labels:
+    return sliced(call, labels) + [None] if labels else [None]
+
+
+view_rule("slice split split_with_sizes select unbind", along("dim"))
+view_rule("unfold", moving(windows))
+view_rule("diagonal", moving(diagonal))
+rule("slice_backward", gradient_of(sliced, "input_sizes"), size="input_sizes", takes_empty=True)
+rule("select_backward", gradient_of(selected, "input_sizes"), size="input_sizes", takes_empty=True)
+rule("diagonal_backward", gradient_of(diagonal, "input_sizes"), size="input_sizes", takes_empty=True)
+rule("unfold_backward", gradient_of(unfolded, "input_sizes"), size="input_sizes", takes_empty=True)
+
+
+def one_range_each(layout: Layout, dim: int, size: int) -> tuple[Layout, Split]:
+    """`layout`, or the nearest one in which each rank has one range of `dim`; and the split of that dim."""
+    split = layout.plain_split(dim)
+    if split is None:
+        axes = tuple(sorted(axis for split in layout.on(dim) for axis in split.axes))
+        split = Split(dim, axes, chunks(size, layout.grid.count(axes)))
+        layout = layout.with_splits([*layout.off(dim), split])
+    return layout, split
+
+
+def _slice_of(layout: Layout, split: Split, start: int | None, count: int, step: int) -> tuple[Layout, int, int]:
+    """The layout of `count` rows from `start` on, and where this rank's rows start and end in its piece."""
+    total, grid = split.total, layout.grid
+    start = 0 if start is None else most(start + total, 0) if holds(start < 0) else least(start, total)
+    cuts = [0, *(clamp(ceil_div(cut - start, step), 0, count) for cut in cuts_of(split.sizes)[1:-1]), count]
+    part, size = split._replace(sizes=between(cuts)), split.size(grid)
+    first = clamp(start + cuts[grid.index(split.axes)] * step - split.start(grid), 0, size)
+    last = first + part.size(grid) if always(step == 1) else least(first + part.size(grid) * step, size)
+    for bound in (first >= 0, part.size(grid) >= 0, first <= last, last <= size):
+        assume(bound)
+    return layout.with_splits([*layout.off(split.dim), part]), first, last
+
+
+@aliases("slice")
+def slice_across(call: Call) -> Alias:
+    shape, dim, step = tuple(call.x.shape), call["dim"] % call.x.ndim, call["step"]
+    if always(call.output.shape[dim] == shape[dim]):
+        return Alias([call.layout], aten.alias.default)
+    layout, split = one_range_each(call.layout, dim, shape[dim])
+    part, first, last = _slice_of(layout, split, call["start"], call.output.shape[dim], step)
+    moved = None if layout is call.layout else (shape, layout)
+    return Alias([part], lambda local: aten.slice.Tensor(local, dim, first, last, step), moved)
+
+
+@rewrites("slice")
+def remember_layout(call: Call) -> Any:
+    """Autograd tells `slice_backward` the shape that was sliced, but not how it was split."""
+    if not (call.x.requires_grad and call.layout.on(call["dim"] % max(call.x.ndim, 1))) or call.below:
+        return NotImplemented
+    with skipping_interception():
+        result = call.op(*call.args, **call.kwargs)
+    if torch.is_grad_enabled():
+        result.grad_fn.metadata["shardwise"] = call.layout.settled
+    return result
+
+
+@across("slice_backward")
+def slice_backward(call: Call) -> Any:
+    shape, node = call["input_sizes"], current_node()
+    dim, step = call["dim"] % len(shape), call["step"]
+    layout = node.metadata.get("shardwise") if node is not None else None
+    if layout is None or not layout.on(dim):
+        if always(call.x.shape[dim] == shape[dim]):
+            return call.x.clone()
+        axes = tuple(sorted(axis for split in call.layout.on(dim) for axis in split.axes))
+        even = Split(dim, axes, chunks(shape[dim], call.grid.count(axes)))
+        layout = call.layout.settled.with_splits([*call.layout.off(dim), even])
+    layout, split = one_range_each(layout, dim, shape[dim])
+    part, first, last = _slice_of(layout, split, call["start"], call.x.shape[dim], step)
+    local = call.op(own_piece(call.x, part), layout.local_shape(shape), dim, first, last, step)
+    return joined(call, local, layout)
+
+
+@rewrites("select")
+def select(call: Call) -> Any:
+    """Along a split dim, one rank owns the result: it is split over another dim, with every other piece empty."""
+    x, dim, index = call.x, call["dim"], call["index"]
+    if not x.ndim or not call.layout.on(dim % x.ndim):
+        return NotImplemented
+    assert call.output  # raises for an index out of range
+    return x.narrow(dim, index + x.shape[dim] if holds(index < 0) else index, 1).squeeze(dim)
+
+
+@rewrites("split split_with_sizes unsafe_split unsafe_split_with_sizes unbind")
+def split(call: Call) -> Any:
+    x, dim = call.x, call["dim"]
+    if call.op.overloadpacket in (aten.unsafe_split, aten.unsafe_split_with_sizes):
+        return list(x.split(call.args[1], dim))
+    if not x.ndim or call.op is aten.split.sizes:
+        return NotImplemented
+    if call.layout.on(dim % x.ndim):
+        if call.op.overloadpacket is aten.unbind:
+            return [x.select(dim, index) for index in range(len(call.outputs))]
+        sizes = [output.shape[dim] for output in call.outputs if output]
+        return [x.narrow(dim, start, n) for start, n in zip(accumulate(sizes, initial=0), sizes, strict=False)]
+    if call.below or not (x.requires_grad and torch.is_grad_enabled()):
+        return NotImplemented
+    return list(_parts(x, call.op, call.args[1:], call.kwargs, dim))
+
+
+class _Parts(torch.autograd.Function):
+    """Autograd's own formula stands in for an unused part's gradient with plain zeros of the global size."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, op: Any, args: Any, kwargs: Any, dim: int) -> Any:
+        parts = op(x, *args, **kwargs)
+        ctx.set_materialize_grads(False)
+        ctx.specs, ctx.device = [part._spec.gradient for part in parts], x.device
+        ctx.join = partial(torch.stack if op.overloadpacket is aten.unbind else torch.cat, dim=dim)
+        return tuple(parts)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        def zeros(spec: Spec) -> Tensor:
+            local = torch.zeros(spec.layout.local_shape(spec.shape), dtype=spec.dtype, device=ctx.device)
+            return wrap(spec.conform(local), spec)
+
+        filled = [zeros(spec) if grad is None else grad for grad, spec in zip(grads, ctx.specs, strict=True)]
+        return ctx.join(filled), None, None, None, None
+
+
+_parts = applier(_Parts)

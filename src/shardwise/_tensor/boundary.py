@@ -1,0 +1,159 @@
+"""How a ShardTensor, and its gradient, cross the edge of a compiled graph.
+
+The sizes of the pieces travel as the shape of one inner tensor without storage, the carrier, so that they
+can be symbols. The flatten context is static data only; sizes in it would cost a graph for each split.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.graph import Errand, record
+from shardwise._comm.groups import GRIDS
+from shardwise._comm.pending import arrived
+from shardwise._comm.transfer import Transfer, finished
+from shardwise._layout import Layout, Outline, Split
+from shardwise._layout.sizes import completed, essential
+from shardwise._tensor.bridge import piece, whole
+from shardwise._tensor.core import ShardTensor, shell
+from shardwise._tensor.mirror import ReadOnly
+from shardwise._tensor.spec import Order, Spec, TracedSpec, dense_spec, spec_of
+from shardwise._torch.dispatcher import is_traced
+from shardwise._torch.tracing import DYNAMIC_DIMS, answer_hasattr, coerce_plain_tangents, in_sight
+
+_BIAS = 2
+"""Added to carried numbers, so that Dynamo, which specialises on sizes 0 and 1, never sees those."""
+
+
+def carrier_of(spec: Spec, local: Tensor) -> Tensor:
+    layout, numbers = spec.layout, [spec.offset]
+    for split in layout.splits:
+        if layout.plain_split(split.dim):
+            numbers += essential(split.sizes, layout.grid.index(split.axes))
+        else:
+            numbers += [*split.sizes, split.outer] if split.strided else split.sizes
+    shape = (0, *(in_sight(n) + _BIAS for n in numbers))
+    with torch.inference_mode(local.is_inference()):
+        # Dense strides would overflow from 8 ranks on.
+        return local.new_empty_strided(shape, (0,) * len(shape), dtype=torch.uint8, device="cpu")
+
+
+class _Context(NamedTuple):
+    outline: Outline
+    defers: bool
+    mirrored: bool
+
+    def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int]) -> ShardTensor:
+        local, carrier, grid = inner["_local"], inner["_carrier"], GRIDS[self.outline.grid]
+        numbers, splits = (n - _BIAS for n in carrier.shape[1:]), []
+        offset, dims = next(numbers), [dim for dim, _, _ in self.outline.splits]
+        for dim, axes, strided in self.outline.splits:
+            count = grid.count(axes)
+            if strided or dims.count(dim) > 1:
+                sizes = tuple(next(numbers) for _ in range(count))
+            else:
+                sizes = completed(numbers, count, grid.index(axes), local.shape[dim], shape[dim])
+            splits.append(Split(dim, axes, sizes, next(numbers) if strided else 1))
+        layout, traced = Layout(grid, tuple(splits), self.outline.pending), is_traced(local)
+        # Only an output that views an input needs an offset, and torch adds the input's own to it.
+        spec = spec_of(shape, stride, 0 if traced else offset, local.dtype, layout, traced, self.defers)
+        x = shell(spec, local.device)
+        x._local, x._carrier = local, carrier
+        if traced and self.mirrored:
+            x._mirror = ReadOnly()
+        return x
+
+
+def flatten(x: ShardTensor) -> tuple[list[str], Any]:
+    if "_token" in vars(x):
+        return ["_token"], x._source
+    spec = x._spec
+    if not spec.traced and not isinstance(x, torch.nn.Parameter):
+        setattr(x._local, DYNAMIC_DIMS, set(_split_dims(x)))
+        setattr(x._carrier, DYNAMIC_DIMS, set(range(1, x._carrier.ndim)))
+    return ["_local", "_carrier"], _Context(spec.layout.outline, spec.defers, x._mirror is not None)
+
+
+def _split_dims(x: ShardTensor) -> set[int]:
+    return {split.dim for split in x._spec.layout.splits}
+
+
+class _DynamicDims:
+    """Split dims are dynamic from the first compilation on, so that one graph serves all splits."""
+
+    def __get__(self, x: ShardTensor | None, owner: type) -> Any:
+        return self if x is None else set() if isinstance(x, torch.nn.Parameter) else _split_dims(x)
+
+
+class _LateSpec(TracedSpec):
+    """The spec of a traced gradient. Its sizes come from an earlier trace, so they are rebuilt at first use."""
+
+    def __init__(self, spec: Spec) -> None:
+        vars(self).update(vars(spec))
+        self._early = vars(self).pop("layout")
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "layout":
+            raise AttributeError(name)
+        early = self._early
+        return early.outline.filled(early.grid, map(in_sight, early.numbers))
+
+
+@dataclass(eq=False)
+class _Parcel:
+    """The flatten context and the source of a gradient that enters a compiled backward.
+
+    The gradient may have any layout, and torch's hook for converting it is told no sizes. So it rides on a
+    token, and the backward graph, which knows the sizes, brings it into the layout that it was traced with.
+    """
+
+    layout: Layout = field(repr=False)
+    order: Order
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Parcel":
+        return self
+
+    def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Any = None) -> ShardTensor:
+        token = inner["_token"]
+        x = shell(_LateSpec(dense_spec(shape, self.order, token.dtype, self.layout, True)), token.device)
+        x._token, x._source = token, self  # type: ignore[attr-defined]
+        return x
+
+    def piece(self, x: ShardTensor) -> Tensor:
+        spec, layout = x._spec, x._spec.layout
+        outline = layout.outline
+
+        def start(token: Tensor, numbers: list[int]) -> Transfer:
+            local = arrived(piece(vars(token)["gradient"], outline.filled(GRIDS[outline.grid], iter(numbers))))
+            return finished(local.detach().clone(memory_format=torch.contiguous_format))  # the graph may overwrite it
+
+        shape = layout.local_shape([in_sight(n) for n in spec.shape])
+        token = x._token  # type: ignore[attr-defined]
+        opened = record(f"gradient {outline}".replace("'", ""), Errand(start), token, layout.numbers, shape)
+        x._local = spec.conform(opened)
+        return x._local
+
+
+def traced_gradient(x: ShardTensor) -> ShardTensor:
+    if "_token" in vars(x):
+        return x
+    spec = x._spec
+    return _Parcel(spec.layout.settled, spec.order).unflatten({"_token": x._local.new_empty(1)}, spec.shape)
+
+
+def _real_gradient(grad: Tensor, context: Any, expected: type = ShardTensor) -> Tensor | None:
+    if expected is Tensor and type(grad) is ShardTensor:
+        return whole(grad)
+    if expected is not ShardTensor:
+        return None
+    token = torch.empty(1, dtype=grad.dtype, device=grad.device)
+    vars(token)["gradient"] = grad
+    return context.unflatten({"_token": token}, grad.shape)  # type: ignore[no-any-return]
+
+
+setattr(ShardTensor, DYNAMIC_DIMS, _DynamicDims())
+coerce_plain_tangents(_real_gradient)
+answer_hasattr(ShardTensor)

@@ -1,0 +1,163 @@
+"""The two differentiable bridges between a ShardTensor and local tensors. Each is the other's backward.
+
+Local work is described by two layouts: `value`, how the local tensors make up the whole one, and `grad`,
+how their gradients make up its gradient. They differ where a rank holds a copy and works on its own part,
+so that the copies' gradients are terms of a sum; and where it holds a term, whose gradient is a copy.
+"""
+
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+from torch.autograd import Function
+
+from shardwise._comm.move import move
+from shardwise._comm.pending import Pending, arrived
+from shardwise._comm.refusal import refusal
+from shardwise._layout import Grid, Layout
+from shardwise._tensor.core import ShardTensor, shell, wrap
+from shardwise._tensor.spec import Spec, dense_spec, order_of
+from shardwise._torch.dispatcher import applier, is_traced, node_type
+
+
+def localize(x: Tensor, value: Layout, grad: Layout) -> Tensor:
+    """This rank's piece of `x`, which is plain or has any layout."""
+    if x.requires_grad and is_grad_enabled():
+        return _localize(x, value, grad, True)  # type: ignore[no-any-return]
+    return piece(x, value)
+
+
+def localize_later(x: Tensor, value: Layout, grad: Layout) -> Tensor:
+    """As `localize`, but the piece may still be on its way."""
+    return _localize(x, value, grad, False)  # type: ignore[no-any-return]
+
+
+def assemble(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool = False) -> Any:
+    """The tensor that the ranks' `local` make up, moved to `spec`'s layout. With `plain`, unwrapped."""
+    if local.requires_grad and is_grad_enabled():
+        return _assemble(local, value, grad, spec, plain)
+    return _joined(local.detach() if local.requires_grad else local, value, spec, plain)
+
+
+def placed(x: Tensor, layout: Layout, defers: bool = False) -> ShardTensor:
+    """`x` in another layout, differentiably. It may share memory with `x`."""
+    spec = dense_spec(x.shape, order_of(x.shape, x.stride()), x.dtype, layout, traced(x), defers)
+    local = localize(x, layout, layout.settled)
+    if type(x) is not ShardTensor and layout.splits:  # a view would keep the whole tensor alive
+        local = local.clone()
+    return assemble(local.resolve_conj().resolve_neg(), layout, layout.settled, spec)  # type: ignore[no-any-return]
+
+
+def piece(x: Tensor, layout: Layout, wait: bool = True) -> Tensor:
+    """`localize` outside autograd."""
+    if type(x) is not ShardTensor:
+        return x if layout.is_whole else move(x, x.shape, layout.grid.whole, layout, wait)
+    spec = x._spec
+    if spec.layout is layout:
+        source = None if wait else vars(x).get("_source")
+        return source.pending if isinstance(source, _Arriving) else x._local
+    return move(x._local, spec.shape, layout_on(layout.grid, x), layout, wait)
+
+
+def layout_on(grid: Grid, x: Tensor) -> Layout:
+    """The layout of `x`, which must be plain or live on the ranks of `grid`."""
+    if type(x) is not ShardTensor:
+        return grid.whole
+    layout = x._spec.layout
+    if layout.grid is grid:
+        return layout
+    if (layout.grid.shape, layout.grid.ranks) != (grid.shape, grid.ranks):
+        raise refusal(
+            f"{x!r} is on a mesh of shape {layout.grid.shape}, and cannot be used on another mesh of shape "
+            f"{grid.shape} with other ranks or another order. Put all tensors on one mesh, with Replicate() "
+            "along the mesh dims that do not split them."
+        )
+    return layout._replace(grid=grid)
+
+
+def traced(x: Tensor) -> bool:
+    return x._spec.traced if type(x) is ShardTensor else is_traced(x)
+
+
+class _Arriving:
+    def __init__(self, pending: Pending) -> None:
+        self.pending = pending
+
+    def piece(self, x: ShardTensor) -> Tensor:
+        x._local = arrived(self.pending).detach()
+        del x._source
+        return x._local
+
+
+def _joined(local: Tensor, value: Layout, spec: Spec, plain: bool) -> Tensor:
+    if value is not spec.layout:
+        local = move(local, spec.shape, value, spec.layout)
+    if local.dtype is not spec.dtype:  # autocast decides this, unseen by the plan
+        spec = spec.cast(local.dtype)
+    if type(local) is Pending and not plain:
+        if spec.order is None and not spec.traced:
+            x = shell(spec, local.device)
+            x._source = _Arriving(local)
+            return x
+        local = arrived(local)
+    local = spec.conform(local)
+    return local if plain else wrap(local, spec)
+
+
+class _Localize(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, value: Layout, grad: Layout, wait: bool) -> Tensor:
+        if type(x) is ShardTensor:
+            spec = x._spec.gradient
+            if grad.pending and x._spec.layout.is_whole and isinstance(x.grad_fn, _ASSEMBLE_NODE):
+                # Copies that came from a gather: their terms add up first, and are then scattered once.
+                spec = dense_spec(
+                    spec.shape,
+                    spec.order,
+                    spec.dtype,
+                    spec.layout._replace(pending=grad.pending),
+                    spec.traced,
+                )
+            ctx.reverse = grad, value.as_sums, spec, False
+        else:
+            ctx.reverse = grad, value.as_sums, _plain_spec(x, value.grid), True
+        return piece(x, value, wait).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        if type(grad) is ShardTensor:  # a whole local tensor went on to meet split ones
+            whole = grad._spec.layout.grid.whole
+            grad = localize(grad, whole, whole)
+        return assemble(grad, *ctx.reverse), None, None, None
+
+
+def _plain_spec(x: Tensor, grid: Grid) -> Spec:
+    order = None if not is_traced(x) and x.is_contiguous() else order_of(x.shape, x.stride())
+    return dense_spec(x.shape, order, x.dtype, grid.whole, is_traced(x))
+
+
+class _Assemble(Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool) -> Tensor:
+        ctx.reverse = grad, value.as_sums
+        ctx.set_materialize_grads(False)  # the zeros would have the global size
+        return _joined(local.detach(), value, spec, plain)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+        return grad if grad is None else localize(grad, *ctx.reverse), None, None, None, None
+
+
+_localize = applier(_Localize)
+_assemble = applier(_Assemble)
+_ASSEMBLE_NODE = node_type(_Assemble)
+
+
+def whole(x: Tensor) -> Tensor:
+    """`x` as a plain tensor with the strides that one process would have."""
+    if type(x) is not ShardTensor:
+        return x
+    spec, layout = x._spec, x._spec.layout.grid.whole
+    local = localize(x, layout, layout)
+    if spec.layout.is_whole:
+        return local
+    return dense_spec(spec.shape, spec.order, spec.dtype, layout, spec.traced).conform(local)

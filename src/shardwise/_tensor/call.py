@@ -1,0 +1,190 @@
+"""One call of an op, as rules see it: arguments by name, and the shapes that one process would get."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.refusal import refusal
+from shardwise._layout import Grid, Layout, Shape
+from shardwise._tensor.bridge import layout_on
+from shardwise._tensor.core import ShardTensor
+from shardwise._torch.dispatcher import Op, autocasting, is_skipping_interception, schema_of, without_modes
+from shardwise._torch.tracing import FakeTensorMode, fake_mode_of, in_sight
+
+
+class Slot(NamedTuple):
+    """Where a tensor is among the arguments."""
+
+    key: int | str
+    item: int | None = None
+    """Its index, if the argument is a list."""
+
+    def get(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        value = args[self.key] if isinstance(self.key, int) else kwargs[self.key]
+        return value if self.item is None else value[self.item]
+
+    def put(self, args: list[Any], kwargs: dict[str, Any], value: Any) -> None:
+        holder: Any = args if isinstance(self.key, int) else kwargs
+        if self.item is not None:
+            items = holder[self.key]
+            value = [*items[: self.item], value, *items[self.item + 1 :]]
+        holder[self.key] = value
+
+
+class Operand(NamedTuple):
+    name: str
+    slot: Slot
+    tensor: Tensor
+    layout: Layout
+
+
+class Geometry(NamedTuple):
+    shape: Shape
+    stride: Shape
+    offset: int
+    dtype: torch.dtype
+
+
+class Parameter(NamedTuple):
+    name: str
+    position: int | None
+    default: Any
+    takes_tensors: bool
+    written: bool
+
+
+@cache
+def parameters_of(op: Op) -> dict[str, Parameter]:
+    return {
+        a.name: Parameter(
+            a.name,
+            None if a.kwarg_only else i,
+            a.default_value,
+            "Tensor" in str(a.type),
+            a.alias_info is not None and a.alias_info.is_write,
+        )
+        for i, a in enumerate(schema_of(op).arguments)
+    }
+
+
+def tensors_in(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[Parameter, Slot, Tensor]]:
+    for parameter in parameters_of(op).values():
+        key = (
+            parameter.position if parameter.position is not None and parameter.position < len(args) else parameter.name
+        )
+        if parameter.takes_tensors and (isinstance(key, int) or key in kwargs):
+            value = Slot(key).get(args, kwargs)
+            items = enumerate(value) if isinstance(value, list | tuple) else [(None, value)]
+            yield from ((parameter, Slot(key, i), item) for i, item in items if isinstance(item, Tensor))
+
+
+class Call:
+    def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs
+        found = list(tensors_in(op, args, kwargs))
+        lead = next(tensor for _, _, tensor in found if type(tensor) is ShardTensor)
+        self.grid: Grid = lead._spec.layout.grid
+        self.traced = lead._spec.traced
+        self.operands = [Operand(p.name, slot, t, layout_on(self.grid, t)) for p, slot, t in found]
+        for operand in self.operands:
+            if type(operand.tensor) is not ShardTensor and hasattr(operand.tensor, "placements"):
+                raise refusal(
+                    f"{op} got a {type(operand.tensor).__name__} beside a ShardTensor. Convert it with "
+                    "ShardTensor.from_local(t.to_local(), t.device_mesh, t.placements)."
+                )
+
+    def __getitem__(self, name: str) -> Any:
+        parameter = parameters_of(self.op)[name]
+        if parameter.position is not None and parameter.position < len(self.args):
+            return self.args[parameter.position]
+        return self.kwargs.get(name, parameter.default)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in parameters_of(self.op) else default
+
+    def slot(self, name: str) -> Slot:
+        position = parameters_of(self.op)[name].position
+        return Slot(position if position is not None and position < len(self.args) else name)
+
+    @property
+    def x(self) -> Tensor:
+        """The first tensor."""
+        return self.operands[0].tensor
+
+    @property
+    def layout(self) -> Layout:
+        return self.operands[0].layout
+
+    @property
+    def splits_something(self) -> bool:
+        return any(operand.layout.splits for operand in self.operands)
+
+    def mapped(self, change: Callable[[Operand], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with each tensor changed."""
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for operand in self.operands:
+            operand.slot.put(args, kwargs, change(operand))
+        return args, kwargs
+
+    def _fake_mode(self) -> Any:
+        return (
+            fake_mode_of(o.tensor._local for o in self.operands if type(o.tensor) is ShardTensor)
+            if self.traced
+            else None
+        )
+
+    @cached_property
+    def _shape_only_result(self) -> Any:
+        """The op on tensors without data, seen by no tracer. Bad arguments fail here, alike on all ranks."""
+        mode, one_float = self._fake_mode(), autocasting()
+
+        def stand_in(operand: Operand) -> Tensor:
+            x = operand.tensor
+            # Autocast skips these tensors, and would have made the dtypes agree.
+            dtype = torch.float32 if one_float and x.is_floating_point() and not self.op.is_view else x.dtype
+            return torch.empty_strided(x.shape, x.stride(), dtype=dtype, device="meta")
+
+        with without_modes(), mode or nullcontext():
+            args, kwargs = self.mapped(stand_in)
+            kwargs.update(
+                {k: v for k, v in (("device", "meta"), ("pin_memory", None), ("generator", None)) if k in kwargs}
+            )
+            return self.op(*args, **kwargs)
+
+    @cached_property
+    def outputs(self) -> list[Geometry | None]:
+        """One entry for each result, or for each item if the result is a list. None if it is no tensor."""
+        result = self._shape_only_result
+        return [
+            Geometry(tuple(map(in_sight, t.shape)), t.stride(), t.storage_offset(), t.dtype)
+            if isinstance(t, Tensor)
+            else None
+            for t in (result if isinstance(result, list | tuple) else [result])
+        ]
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        """The first result's dtype, autocast included."""
+        if not autocasting():
+            return self.output.dtype
+        mode = self._fake_mode() or FakeTensorMode()
+        with without_modes(), mode:
+            args, kwargs = self.mapped(
+                lambda o: torch.empty(o.tensor.shape, dtype=o.tensor.dtype, device=o.tensor.device)
+            )
+            result = self.op(*args, **kwargs)
+        return result.dtype if isinstance(result, Tensor) else result[0].dtype  # type: ignore[no-any-return]
+
+    @property
+    def below(self) -> bool:
+        """Whether autograd has already seen this call."""
+        return is_skipping_interception()
+
+    @property
+    def output(self) -> Geometry:
+        assert self.outputs[0] is not None
+        return self.outputs[0]

@@ -1,0 +1,233 @@
+"""The ShardTensor class: what users see of it, and the hooks that torch calls."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, NoReturn, Protocol
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement
+
+from shardwise._comm.groups import grid_of, mesh_of
+from shardwise._comm.refusal import refusal
+from shardwise._layout.sizes import cuts_of
+from shardwise._tensor import placements as described
+from shardwise._tensor.spec import Spec
+from shardwise._torch.dispatcher import (
+    NO_TORCH_FUNCTION,
+    Op,
+    make_intercepted_wrapper,
+    never_compile,
+    set_geometry,
+)
+from shardwise._torch.tracing import bypass_graph_cache
+
+Sizes = Literal["chunk"] | Sequence[Any] | Mapping[int | str, Sequence[Any]]
+
+
+class Source(Protocol):
+    """Stands in for a piece that is not at hand: one in flight, a moved copy, or an unopened gradient."""
+
+    def piece(self, x: ShardTensor) -> Tensor: ...
+
+
+class _FromSource:
+    """Without `__set__`, this costs nothing once the instance has a piece of its own."""
+
+    @never_compile
+    def __get__(self, x: ShardTensor | None, owner: type) -> Any:
+        return self if x is None else x._source.piece(x)
+
+
+class ShardTensor(Tensor):
+    """A tensor that is split over the ranks of a mesh, and acts as the whole tensor would in one process."""
+
+    __module__ = "shardwise"
+    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
+
+    _spec: Spec
+    _source: Source
+    _local: Tensor = _FromSource()  # type: ignore[assignment]
+    _mirror: mirror.Mirror | mirror.ReadOnly | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[misc]
+        raise refusal("A ShardTensor is made by ShardTensor.from_local or shardwise.redistribute.")
+
+    @staticmethod
+    @never_compile
+    def from_local(
+        local: Tensor,
+        device_mesh: DeviceMesh,
+        placements: Sequence[Placement],
+        sharding_shapes: Literal["infer"] | Sizes = "infer",
+        global_shape: Sequence[int] | None = None,
+    ) -> ShardTensor:
+        """Join each rank's `local` piece. A contiguous piece is shared, not copied.
+
+        `sharding_shapes` tells the pieces' sizes. "infer" finds and checks them with one small collective.
+        "chunk" means `torch.chunk`'s sizes of `global_shape`. Explicit sizes are a list with one entry per
+        rank, or a dict of such lists by mesh dim.
+        """
+        return entry.from_local(local, entry.key_of(device_mesh), placements, sharding_shapes, global_shape)
+
+    @never_compile
+    def redistribute(
+        self,
+        device_mesh: DeviceMesh | None = None,
+        placements: Sequence[Placement] | None = None,
+        *,
+        sizes: Sizes | None = None,
+        async_op: bool = False,
+    ) -> ShardTensor:
+        """The same tensor, placed differently.
+
+        `sizes` takes the forms of `sharding_shapes`. By default a split that stays keeps its sizes, and a
+        new one gets `torch.chunk`'s. With `async_op` the call returns at once, and the result waits at first use.
+        """
+        grid = self._spec.layout.grid if device_mesh is None else grid_of(device_mesh)
+        return entry.replace(self, grid, placements, sizes, async_op)
+
+    @never_compile
+    def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """This rank's piece, sharing its memory.
+
+        Along a mesh dim that holds copies, gradients are taken as equal on all ranks, unless
+        `grad_placements` has `Partial()` there to have them summed.
+        """
+        return entry.local_of(self, self._spec.layout, grad_placements)
+
+    @never_compile
+    def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """The whole tensor, on every rank. `grad_placements` is as for `to_local`."""
+        return entry.local_of(self, self._spec.layout.grid.whole, grad_placements)
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return mesh_of(self._spec.layout.grid)
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return described.placements_of(self._spec.layout)
+
+    @never_compile
+    def piece_sizes(self, mesh_dim: int | str | None = None) -> Any:
+        """The size of each piece along `mesh_dim`. Without one, a dict of these for all mesh dims that split.
+
+        Where one dim is split over several mesh dims, each lists all its pieces, in row-major order.
+        """
+        return described.per_mesh_dim(self._spec.layout, mesh_dim, lambda split: split.sizes)
+
+    @never_compile
+    def piece_offsets(self, mesh_dim: int | str | None = None) -> Any:
+        """Where each piece starts, in the form of `piece_sizes`."""
+        return described.per_mesh_dim(self._spec.layout, mesh_dim, lambda s: tuple(cuts_of(s.sizes)[:-1]))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        origin = f", grad_fn=<{self.grad_fn.name()}>" if self.grad_fn else ", requires_grad=True"
+        where = described.describe(self._spec.layout)
+        return f"ShardTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {where}{origin * self.requires_grad})"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec and not self.ndim else repr(self)
+
+    # Torch's own versions of these read the wrapper's memory, which is empty, or would store one piece.
+
+    def tolist(self) -> Any:
+        return self._held_whole("tolist()").tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._held_whole("numpy()").numpy(force=force)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._held_whole("DLPack").__dlpack__(**options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._held_whole("Pickling").__reduce_ex__(protocol)
+
+    def _held_whole(self, use: str) -> Tensor:
+        if not self._spec.layout.is_whole:
+            raise refusal(
+                f"{use} needs the whole tensor, but this rank has a part of {self!r}. "
+                "Call full_tensor() on all ranks first, or to_local() for this rank's piece."
+            )
+        return self._local.detach().requires_grad_(self.requires_grad)
+
+    @never_compile
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardTensor:
+        if not self.is_leaf:
+            raise refusal(f"Only leaves of the autograd graph can be deep-copied, not {self!r}. Detach it first.")
+        spec = self._spec
+        twin = wrap(spec.conform(self._local.clone()), spec.dense).requires_grad_(self.requires_grad)
+        twin.grad = copy.deepcopy(self.grad, memo)
+        vars(twin).update({k: copy.deepcopy(v, memo) for k, v in vars(self).items() if k not in _STATE})
+        return twin
+
+    @property
+    def data(self) -> Tensor:
+        return Tensor.data.__get__(self)  # type: ignore[no-any-return, attr-defined]
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        if type(other) is not ShardTensor:
+            raise refusal(f"The data of {self!r} must be a ShardTensor. Use copy_() to write a plain tensor to it.")
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        become(self, other)
+
+    @classmethod
+    @never_compile
+    def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return dispatch.below_autograd(op, args, kwargs or {})
+
+    @cached_property
+    def _carrier(self) -> Tensor:
+        return boundary.carrier_of(self._spec, self._local)
+
+    @never_compile
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return boundary.flatten(self)
+
+    @staticmethod
+    @never_compile
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, stride: Any) -> ShardTensor:
+        return context.unflatten(inner, shape, stride)  # type: ignore[no-any-return]
+
+    def __coerce_tangent_metadata__(self) -> ShardTensor:
+        return boundary.traced_gradient(self)
+
+    def _stable_hash_for_caching(self) -> str:
+        # That cache drops guards on symbols found only in inner tensors, and then serves wrong graphs.
+        bypass_graph_cache("an input is a ShardTensor")
+
+
+_STATE = ("_spec", "_source", "_local", "_mirror", "_carrier", "_token")
+
+
+def shell(spec: Spec, device: torch.device) -> ShardTensor:
+    """A ShardTensor that has yet to be given its `_local` or `_source`."""
+    x: ShardTensor = make_intercepted_wrapper(ShardTensor, spec.shape, spec.stride, spec.offset, spec.dtype, device)
+    x._spec = spec
+    return x
+
+
+def wrap(local: Tensor, spec: Spec) -> ShardTensor:
+    """Outside autograd: `local` must not require a gradient."""
+    x = shell(spec, local.device)
+    x._local = local
+    if spec.traced:  # torch may flatten it after the tracing modes are gone
+        x._carrier = boundary.carrier_of(spec, local)
+    return x
+
+
+def become(x: ShardTensor, other: ShardTensor) -> None:
+    """Make `x` an alias of `other`."""
+    set_geometry(x, other)
+    for name in _STATE:
+        vars(x).pop(name, None)
+    vars(x).update({name: value for name, value in vars(other).items() if name in _STATE})
+
+
+from shardwise._tensor import boundary, dispatch, entry, mirror  # noqa: E402

@@ -1,0 +1,154 @@
+"""Where ops arrive: first above autograd, and then, for views and writes, below it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.refusal import refusal
+from shardwise._tensor.call import Call, tensors_in
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.functional import Plan, plan_functional
+from shardwise._tensor.mutation import out_names, plan_write, write_above
+from shardwise._tensor.rules import RULES, across, rewrites
+from shardwise._tensor.user_functions import function_inputs, keep_gradients_plain
+from shardwise._tensor.views import plan_view
+from shardwise._torch.dispatcher import (
+    Op,
+    aten_names,
+    in_forward_ad,
+    in_function_forward,
+    intercept,
+    is_composite,
+    never_compile,
+    op_named,
+    redispatch,
+    schema_named,
+    schema_of,
+)
+
+PLAN_LIMIT = 4096
+"""Lengths change at every step in real jobs, so the oldest plans make room."""
+
+_Step = Callable[[Op, Sequence[Any], dict[str, Any]], Any]
+_PLANS: dict[tuple[Any, ...], Plan] = {}
+_BELOW: dict[int, _Step] = {}
+_ABOVE: dict[str, list[Any]] = {}
+"""For each intercepted op, the op and its step, once it has been called."""
+
+
+def intercept_ops(names: Iterable[str] = ()) -> None:
+    """Call when the tables change, with any ops outside aten that they now cover."""
+    for name in (*aten_names(), *names):
+        if name not in _ABOVE and _needs_interception(name):
+            intercept(name, _kernel(name))
+    _PLANS.clear()
+    _BELOW.clear()
+    for found in _ABOVE.values():
+        found.clear()
+
+
+def _needs_interception(name: str) -> bool:
+    """Views go straight to autograd, and composites that we know nothing of come apart there."""
+    schema = schema_named(name)
+    if rewrites.find(name) or schema.is_mutable:
+        return True
+    if any(result.alias_info for result in schema.returns):
+        return False
+    return not is_composite(name) or bool(RULES.find(name) or across.find(name))
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    found: list[Any] = _ABOVE.setdefault(name, [])
+
+    @never_compile
+    def above_autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if not found:
+            found[:] = op_named(name), _step_above(op_named(name))
+        op, step = found
+        if in_function_forward():
+            keep_gradients_plain(function_inputs())
+        if in_forward_ad():
+            raise refusal(f"{op} got a ShardTensor under forward-mode AD, which is not supported. Use backward().")
+        result = step(op, args, kwargs)
+        return redispatch(op, keys, args, kwargs) if result is NotImplemented else result
+
+    return above_autograd
+
+
+def below_autograd(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    result = (_BELOW.get(id(op)) or _BELOW.setdefault(id(op), _step_below(op)))(op, args, kwargs)
+    return op.decompose(*args, **kwargs) if result is NotImplemented else result
+
+
+def _pass_on(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return NotImplemented
+
+
+def _step_above(op: Op) -> _Step:
+    if op.is_view or torch.Tag.inplace_view in op.tags:
+        return _rewritten(op, _pass_on)
+    return _rewritten(op, write_above if schema_of(op).is_mutable else _planned(op, plan_functional))
+
+
+def _step_below(op: Op) -> _Step:
+    if op.is_view:
+        return _rewritten(op, _pass_on if is_composite(op) else _planned(op, plan_view))
+    if schema_of(op).is_mutable:
+        return _rewritten(op, _planned(op, plan_write))
+    # Few such ops get here: custom ops without a rule, and what autograd calls inside a write.
+    planned = _rewritten(op, _planned(op, plan_functional))
+
+    def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op.namespace != "aten":
+            keep_gradients_plain(x for _, _, x in tensors_in(op, args, kwargs))
+        with torch.no_grad():
+            return planned(op, args, kwargs)
+
+    return step
+
+
+def _rewritten(op: Op, step: _Step) -> _Step:
+    rewrite = rewrites.find(op)
+    if rewrite is None or out_names(op):
+        return step
+
+    def try_rewrite(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = rewrite(Call(op, args, kwargs))
+        return step(op, args, kwargs) if result is NotImplemented else result
+
+    return try_rewrite
+
+
+def _planned(op: Op, make_plan: Callable[[Call], Plan]) -> _Step:
+    # The numbers of an elementwise op, a learning rate say, change often and decide no shape.
+    by_type = (float, complex) if torch.Tag.pointwise in op.tags else ()
+
+    def key_of(value: Any) -> Any:
+        kind = type(value)
+        if kind is ShardTensor:
+            return value._spec
+        if kind is int or value is None:
+            return value
+        if kind is list or kind is tuple:
+            return tuple(map(key_of, value))
+        if isinstance(value, Tensor):
+            return value.shape, value.stride(), value.dtype, kind
+        return kind if kind in by_type or kind is torch.Generator else (kind, value)
+
+    def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        key = (id(op), *map(key_of, args), *kwargs, *map(key_of, kwargs.values()))
+        try:
+            plan = _PLANS.get(key)
+        except TypeError:  # a traced spec or a SymInt: the same rule, with no cache and no guard
+            key, plan = (), None
+        if plan is None:
+            plan = make_plan(Call(op, args, kwargs))
+            if key:
+                if len(_PLANS) >= PLAN_LIMIT:
+                    del _PLANS[next(iter(_PLANS))]
+                _PLANS[key] = plan
+        return plan(args, kwargs)
+
+    return step

@@ -1,0 +1,178 @@
+"""The bodies of `from_local`, `redistribute`, `to_local` and `full_tensor`, with their checks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import Function
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement
+
+from shardwise._comm.adjoint import as_term, averaged_over
+from shardwise._comm.arguments import require, sizes_from
+from shardwise._comm.calls import graph_call
+from shardwise._comm.census import Census
+from shardwise._comm.graph import integers_of
+from shardwise._comm.groups import GRIDS, grid_of
+from shardwise._comm.pending import Pending
+from shardwise._comm.refusal import refusal
+from shardwise._layout import Grid, Layout, Shape, Split
+from shardwise._layout.layout import only_cuts
+from shardwise._layout.sizes import holds
+from shardwise._tensor import placements as described
+from shardwise._tensor.bridge import assemble, layout_on, localize, localize_later, traced
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.spec import dense_spec
+from shardwise._torch.dispatcher import applier
+from shardwise._torch.tracing import assume
+
+
+@torch.compiler.assume_constant_result
+def key_of(mesh: DeviceMesh) -> str:
+    """A mesh as a constant of the graph. Dynamo guards on the mesh itself."""
+    return grid_of(mesh).key
+
+
+def from_local(local: Tensor, key: str, placements: Any, sizes: Any, global_shape: Any) -> ShardTensor:
+    """Dynamo inlines this, and so learns of the symbols for inferred sizes."""
+    found = None
+    if isinstance(sizes, str) and sizes == "infer":
+        needs_grad = isinstance(local, Tensor) and local.requires_grad and torch.is_grad_enabled()
+        found = integers_of(take_census(local, key, placements, global_shape, needs_grad))
+    return join(local, key, placements, sizes, global_shape, found)
+
+
+def _census(local: Tensor, grid: Grid, placements: Any, needs_grad: bool) -> Census:
+    _require_plain(local)
+    problem = described.problem_with(placements, grid, local.ndim, local.dtype)
+    if problem:
+        return Census("from_local", grid, grid.axes, (), f"placements={placements!r}", needs_grad, problem)
+    request = described.read(placements, local.ndim)
+    layout = Layout(grid, tuple(Split(dim, axes, ()) for dim, axes in request.splits), request.pending)
+    asked = f"placements={list(described.placements_of(layout))}"
+    return Census("from_local", grid, grid.axes, request.splits, asked, needs_grad)
+
+
+@graph_call
+def take_census(local: Tensor, key: str, placements: Any, global_shape: Any, needs_grad: bool) -> Tensor:
+    expected = () if global_shape is None else sizes_from(global_shape, "global_shape")
+    return _census(local, GRIDS[key], placements, needs_grad).take(local, expected)
+
+
+@graph_call
+def join(
+    local: Tensor, key: str, placements: Any, sizes: Any, global_shape: Any, found: list[int] | None
+) -> ShardTensor:
+    grid = GRIDS[key]
+    _require_plain(local)
+    require(described.problem_with(placements, grid, local.ndim, local.dtype), "from_local", local.shape)
+    request = described.read(placements, local.ndim)
+    if found is None:
+        shape = _stated_shape(local, grid, request, sizes, global_shape)
+        layout = described.layout_for(request, shape, sizes, grid.whole)
+        _check_piece(local, shape, layout)
+    else:
+        totals = None if global_shape is None or len(global_shape) != local.ndim else global_shape
+        census = Census("from_local", grid, grid.axes, request.splits, "", False)
+        inferred = zip(request.splits, census.sizes(local.shape, found, totals), strict=True)
+        layout = Layout(grid, tuple(Split(dim, axes, n) for (dim, axes), n in inferred), request.pending)
+        shape = tuple(layout.on(d)[0].total if layout.on(d) else n for d, n in enumerate(local.shape))
+    local = as_term(local.resolve_conj().resolve_neg(), shape, layout)
+    spec = dense_spec(shape, None, local.dtype, layout, traced(local))
+    return assemble(local if local.requires_grad else local.detach(), layout, layout.settled, spec)  # type: ignore[no-any-return]
+
+
+def _require_plain(local: Any, caller: str = "from_local") -> None:
+    if not isinstance(local, Tensor) or hasattr(local, "placements") or local.layout is not torch.strided:
+        kind = local.layout if type(local) is Tensor else type(local).__name__
+        raise refusal(f"{caller} cannot take a {kind}. Pass a plain, dense tensor.")
+
+
+def _stated_shape(local: Tensor, grid: Grid, request: described.Request, sizes: Any, given: Any) -> Shape:
+    if given is not None:
+        shape = sizes_from(given, "global_shape")
+        if len(shape) != local.ndim:
+            require(
+                f"Rank {dist.get_rank()} needs as many dims as global_shape {shape} has.",
+                "from_local",
+                local.shape,
+            )
+        return shape
+    named = {} if isinstance(sizes, str) and sizes == "chunk" else described.named_sizes(sizes, request, grid)
+    if any(dim not in named for dim, _ in request.splits):
+        problem = 'Pass global_shape, the sizes of every split dim, or sharding_shapes="infer".'
+        require(f"The global shape does not follow from one piece. {problem}", "from_local", local.shape)
+    return tuple(sum(named[dim]) if dim in named else n for dim, n in enumerate(local.shape))
+
+
+def _check_piece(local: Tensor, shape: Shape, layout: Layout) -> None:
+    wanted = layout.local_shape(shape)
+    if any(holds(a != b) for a, b in zip(local.shape, wanted, strict=True)):
+        raise refusal(
+            f"from_local on rank {dist.get_rank()} got a piece of shape {tuple(local.shape)}, but its piece of "
+            f"the global shape {shape} with {described.describe(layout)} has shape {wanted}. "
+            'Correct the piece or the sizes, or pass sharding_shapes="infer".'
+        )
+    for a, b in zip(local.shape, wanted, strict=True):
+        assume(a == b)
+
+
+def replace(x: Tensor, grid: Grid, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
+    """`redistribute` of a ShardTensor or a plain tensor."""
+    source = layout_on(grid, x)
+    target = described.target_for(source, x, placements, sizes)
+    if type(x) is ShardTensor and x._spec.layout.grid is grid and target.matches(source):
+        return x
+    local = (localize_later if async_op else localize)(x, target, target.settled)
+    if type(local) is not Pending and _may_share(source, target):
+        local = local.clone(memory_format=torch.contiguous_format)
+    spec = dense_spec(x.shape, None, x.dtype, target, traced(x))
+    return assemble(local, target, target.settled, spec)  # type: ignore[no-any-return]
+
+
+def _may_share(source: Layout, target: Layout) -> bool:
+    """Whether a move may have been a local cut. That would alias the input on some ranks only."""
+    return set(source.pending) <= set(target.pending) and only_cuts(source, target)
+
+
+@graph_call
+def place(x: Tensor, key: str, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
+    if type(x) is not ShardTensor:
+        _require_plain(x, "redistribute")
+    return replace(x, GRIDS[key], placements, sizes, async_op)
+
+
+def local_of(x: ShardTensor, layout: Layout, grad_placements: Sequence[Placement] | None) -> Tensor:
+    """`to_local` or `full_tensor`."""
+    grad = layout.settled if grad_placements is None else described.gradient_for(layout, x, grad_placements)
+    if layout is not x._spec.layout and not layout.matches(x._spec.layout):
+        return localize(x, layout, grad)
+    local = localize_later(x, x._spec.layout, grad)
+    return _shared(local, layout) if local.requires_grad else local  # type: ignore[no-any-return]
+
+
+class _Shared(Function):
+    """A piece that shares the ShardTensor's memory.
+
+    Returning the input makes autograd refuse writes to it, which the ShardTensor's gradient would miss.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, layout: Layout) -> Tensor:
+        ctx.layout = layout
+        return local.detach() if type(local) is Pending else local
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        if any(op in ("min", "max") for _, op in ctx.layout.pending):
+            raise refusal(
+                f"to_local() of a tensor with {described.describe(ctx.layout)} has no gradient, because the "
+                "whole tensor does not determine its terms. Use the tensors that it was made from."
+            )
+        count = averaged_over(ctx.layout)
+        return grad if count == 1 else grad * count, None
+
+
+_shared = applier(_Shared)

@@ -1,0 +1,159 @@
+"""Plans for ops that make new tensors: localize the operands, run the op itself, assemble the results.
+
+Autograd sees the local op, so no op needs a rule for its backward, and second derivatives come for free.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._layout import Layout, Shape
+from shardwise._tensor.bridge import assemble, localize
+from shardwise._tensor.call import Call, Slot
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.gather import announcer, gather_and_run
+from shardwise._tensor.placing import Placing, is_placeholder, kept_sums, place
+from shardwise._tensor.rules import Rule, across, rule_for
+from shardwise._tensor.spec import Spec, dense_spec, order_of
+from shardwise._torch.dispatcher import is_composite, unwrapped
+
+Plan = Callable[[Sequence[Any], dict[str, Any]], Any]
+"""Runs one kind of call. It holds no tensor. NotImplemented asks for torch's own decomposition."""
+
+
+class Output(NamedTuple):
+    """The arguments of `assemble`."""
+
+    value: Layout
+    grad: Layout
+    spec: Spec
+    plain: bool
+
+
+def plan_functional(call: Call) -> Plan:
+    op, rule, handler = call.op, rule_for(call.op), across.find(call.op)
+    placing = placing_for(call, rule)
+    if rule and placing:
+        plan = _local_plan(call, rule, placing)
+    elif is_composite(op):
+        plan = lambda args, kwargs: NotImplemented  # noqa: E731
+    else:
+        plan = lambda args, kwargs: gather_and_run(Call(op, args, kwargs))  # noqa: E731
+    if handler is None or (placing and not placing.blocked):
+        return plan
+
+    def handled(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = handler(Call(op, args, kwargs))
+        return plan(args, kwargs) if result is NotImplemented else result
+
+    return handled
+
+
+def placing_for(call: Call, rule: Rule | None, lead: bool = False) -> Placing | None:
+    """None if the rule does not cover the call."""
+    try:
+        dims = rule and rule.relate(call)
+        if not rule or not dims or not all(call.outputs):
+            return None
+    except NotImplementedError:  # torch cannot tell the result's shape without data
+        return None
+    return place(call, rule, dims, kept_sums(call, rule), lead)
+
+
+def result_of(call: Call, shape: Shape, stride: Shape | None, dtype: torch.dtype, value: Layout) -> Output:
+    """What comes back: sums are done unless the user asked for them, and what is then whole is plain."""
+    defers = any(type(o.tensor) is ShardTensor and o.tensor._spec.defers for o in call.operands)
+    asked = defers or (bool(value.pending) and value.pending == call.layout.pending)
+    layout = value if asked else value.settled
+    spec = dense_spec(shape, stride and order_of(shape, stride), dtype, layout, call.traced)
+    value = spec.layout if layout is value else value  # the interned one, which `assemble` knows by identity
+    return Output(value, value.settled, spec, layout.is_whole and call.splits_something)
+
+
+def _local_plan(call: Call, rule: Rule, placing: Placing) -> Plan:
+    outputs = [
+        None
+        if is_placeholder(out.shape) and not layout.splits
+        else result_of(call, out.shape, out.stride, out.dtype, layout)
+        for out, layout in zip(call.outputs, placing.outputs, strict=True)
+        if out
+    ]
+    run = local_op(call, rule, placing)
+    slots = list(zip((operand.slot for operand in call.operands), placing.inputs, placing.gradients, strict=True))
+    announce = announcer(call, placing.gathered) if placing.gathered else None
+    positional = all(type(slot.key) is int and slot.item is None for slot, _, _ in slots)
+    places: list[Any] = [(slot.key, value, grad) for slot, value, grad in slots]
+
+    def plan(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if announce:
+            announce()
+        local = list(args)
+        if positional:
+            for i, value, grad in places:
+                local[i] = localize(local[i], value, grad)
+        else:
+            kwargs = dict(kwargs)
+            for slot, value, grad in slots:
+                slot.put(local, kwargs, localize(slot.get(local, kwargs), value, grad))
+        result = run(*local, **kwargs)
+        if isinstance(result, Tensor):
+            return assemble(result, *outputs[0]) if outputs[0] else result
+        return type(result)(
+            assemble(t, *out) if out and t is not None else t for t, out in zip(result, outputs, strict=True)
+        )
+
+    return plan
+
+
+def local_op(call: Call, rule: Rule, placing: Placing) -> Callable[..., Any]:
+    """The op as this rank runs it on its pieces."""
+    run = unwrapped(call.op)
+    if rule.size:
+        run = _with_argument(run, call.slot(rule.size), placing.outputs[0].local_shape(call.output.shape))
+    if placing.idle:
+        run = _on_a_dummy_row(run, [operand.slot for operand in call.operands], placing)
+    return run
+
+
+def _with_argument(run: Callable[..., Any], slot: Slot, value: Any) -> Callable[..., Any]:
+    def changed(*args: Any, **kwargs: Any) -> Any:
+        local = list(args)
+        slot.put(local, kwargs, value)
+        return run(*local, **kwargs)
+
+    return changed
+
+
+def _on_a_dummy_row(run: Callable[..., Any], slots: list[Slot], placing: Placing) -> Callable[..., Any]:
+    """Many kernels refuse an empty tensor, or answer it without a gradient, and the rank would then miss the
+    collectives of backward. With one row, the op does here what it does on the other ranks."""
+
+    def empty_dims(layout: Layout) -> set[int]:
+        return {split.dim for split in layout.splits if split.size(layout.grid) == 0}
+
+    def padded(x: Tensor, layout: Layout) -> Tensor:
+        for dim in empty_dims(layout):
+            shape = [1 if d == dim else n for d, n in enumerate(x.shape)]
+            value = 0.5 if x.is_floating_point() or x.is_complex() else x.dtype is torch.bool
+            x = torch.cat([x, x.new_full(shape, value)], dim)
+        if x.requires_grad and not empty_dims(layout):  # whatever the dummy row gives, the gradient is zero
+            x = torch.where(x.new_zeros((), dtype=torch.bool), x, x.detach())
+        return x
+
+    def emptied(x: Tensor | None, layout: Layout) -> Tensor | None:
+        for dim in empty_dims(layout):
+            x = x if x is None else x.narrow(dim, 0, 0)
+        return x
+
+    def dummy(*args: Any, **kwargs: Any) -> Any:
+        local = list(args)
+        for slot, layout in zip(slots, placing.inputs, strict=True):
+            slot.put(local, kwargs, padded(slot.get(local, kwargs), layout))
+        result = run(*local, **kwargs)
+        if isinstance(result, Tensor):
+            return emptied(result, placing.outputs[0])
+        return type(result)(map(emptied, result, placing.outputs))
+
+    return dummy

@@ -1,0 +1,116 @@
+"""The last resort, never hidden: give every rank the whole of an operand."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ContextDecorator
+from functools import partial
+from traceback import FrameSummary
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from shardwise._comm.graph import Errand, record
+from shardwise._comm.refusal import refusal
+from shardwise._comm.transfer import finished
+from shardwise._errors import GatherWarning
+from shardwise._layout.sizes import equal
+from shardwise._tensor.bridge import placed, whole
+from shardwise._tensor.call import Call, Operand
+from shardwise._tensor.placements import placements_of
+from shardwise._tensor.placing import loses_split
+from shardwise._torch.tracing import likely, traced_stack
+
+_LIBRARIES = tuple(os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("torch", "shardwise"))
+_WARNED: set[tuple[str, int | None, str]] = set()
+
+
+class no_gather(ContextDecorator):
+    """Within this context, an op that would gather a split tensor raises ShardError instead of warning.
+
+    It applies to the whole process, backward included. Enter it outside compiled functions.
+    """
+
+    __module__ = "shardwise"
+    _depth = 0
+
+    @torch.compiler.disable
+    def __enter__(self) -> None:
+        no_gather._depth += 1
+
+    @torch.compiler.disable
+    def __exit__(self, *exception: object) -> None:
+        no_gather._depth -= 1
+
+
+def announcer(call: Call, operands: Sequence[Operand]) -> Callable[[], None]:
+    """The function to call before each gather of `operands`."""
+    tensors = " and ".join(
+        f"{o.name} {tuple(map(likely, o.tensor.shape))} {list(placements_of(o.layout))}" for o in operands
+    )
+    size = sum(likely(operand.tensor.numel()) * operand.tensor.itemsize for operand in operands)
+    announce = partial(_announce, str(call.op), f"{tensors}, {size:,} bytes")
+    if not call.traced:
+        return announce
+
+    def trace() -> None:
+        announce()
+        # The graph may run later, inside `no_gather`.
+        errand = Errand(lambda x, _: (no_gather._depth and announce(), finished(x.new_empty(0)))[1])
+        record(f"gather for {call.op}", errand, operands[0].tensor._local.new_empty(0), [], [0])  # type: ignore[attr-defined]
+
+    return trace
+
+
+def _announce(op: str, what: str) -> None:
+    site = _user_frame()
+    message = (
+        f"{op} at {site.filename}:{site.lineno} gathers {what}, because it cannot work on these pieces. "
+        "Redistribute to a dim that the op treats independently, or call full_tensor() to gather on purpose."
+    )
+    if no_gather._depth:
+        raise refusal(f"Inside no_gather(): {message}")
+    if (site.filename, site.lineno, op) not in _WARNED:
+        _WARNED.add((site.filename, site.lineno, op))
+        warnings.warn_explicit(message, GatherWarning, site.filename, site.lineno or 0)
+
+
+def _user_frame() -> FrameSummary:
+    def is_users(filename: str) -> bool:
+        return not filename.startswith((*_LIBRARIES, "<eval_with_key", "<frozen")) and "torchinductor" not in filename
+
+    for summary in reversed(traced_stack()):
+        if is_users(summary.filename):
+            return summary
+    frame = sys._getframe()
+    while frame.f_back and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return FrameSummary(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, lookup_line=False)
+
+
+def whole_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
+    gathered = [operand for operand in call.operands if loses_split(operand, call.grid.whole)]
+    if gathered:
+        announcer(call, gathered)()
+    return call.mapped(lambda operand: whole(operand.tensor))
+
+
+def gather_and_run(call: Call) -> Any:
+    """The op on whole tensors. A result is split again like an operand whose split dims it has."""
+    args, kwargs = whole_arguments(call)
+
+    def split_again(result: Tensor) -> Tensor:
+        if result.layout is not torch.strided:
+            return result
+        if not call.splits_something:
+            return placed(result, call.grid.whole)
+        for _, _, x, layout in call.operands:
+            dims = [split.dim for split in layout.splits]
+            if dims and x.ndim == result.ndim and equal([x.shape[d] for d in dims], [result.shape[d] for d in dims]):
+                return placed(result, layout.settled)
+        return result
+
+    return tree_map_only(Tensor, split_again, call.op(*args, **kwargs))

@@ -1,0 +1,187 @@
+"""Ops that write. A write lands in the layout that its target has."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.move import move
+from shardwise._comm.refusal import refusal
+from shardwise._layout.sizes import equal
+from shardwise._tensor.bridge import localize, piece, placed
+from shardwise._tensor.call import Call, Operand, parameters_of, tensors_in
+from shardwise._tensor.core import ShardTensor, become
+from shardwise._tensor.functional import Plan, local_op, placing_for
+from shardwise._tensor.gather import announcer, whole_arguments
+from shardwise._tensor.mirror import note_write
+from shardwise._tensor.placing import Placing
+from shardwise._tensor.rules import Rule, across, rule_for
+from shardwise._torch.dispatcher import Op, is_composite, schema_of, skipping_interception, tracking_versions
+
+
+@cache
+def functional_twin(op: Op) -> Op | None:
+    """The overload that returns what `op` writes to its first argument or to `out=`."""
+
+    def inputs(op: Op) -> list[str]:
+        return [str(a.type) for a in schema_of(op).arguments if not a.is_out]
+
+    name = op.overloadpacket.__name__
+    name = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
+    family = getattr(getattr(torch.ops, op.namespace), name, None)
+    overloads = [getattr(family, overload) for overload in family.overloads()] if family else []
+    return next((o for o in overloads if not schema_of(o).is_mutable and inputs(o) == inputs(op)), None)
+
+
+@cache
+def out_names(op: Op) -> list[str]:
+    return [argument.name for argument in schema_of(op).arguments if argument.is_out]
+
+
+def write_above(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """What must happen before autograd sees a write."""
+    if out_names(op) and functional_twin(op):
+        return _through_out(op, args, kwargs)
+    found = list(tensors_in(op, args, kwargs))
+    if not any(parameter.written and type(x) is ShardTensor for parameter, _, x in found):
+        args, kwargs = whole_arguments(Call(op, args, kwargs))
+        return op(*args, **kwargs)
+    if torch.is_grad_enabled():
+        # Autograd's formula for the op will hand a plain operand a split gradient; this makes it plain.
+        for parameter, slot, x in found:
+            if x.requires_grad and type(x) is not ShardTensor and not parameter.written:
+                layout, args, kwargs = Call(op, args, kwargs).grid.whole, list(args), dict(kwargs)
+                slot.put(args, kwargs, localize(x, layout, layout))
+    if is_composite(op) and not _rule_for_write(op):
+        return NotImplemented
+    with skipping_interception():
+        return op(*args, **kwargs)
+
+
+def _through_out(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    twin, names = functional_twin(op), out_names(op)
+    assert twin is not None
+    if torch.is_grad_enabled() and any(x.requires_grad for _, _, x in tensors_in(op, args, kwargs)):
+        raise RuntimeError(f"{op}: functions with out= arguments do not support automatic differentiation.")
+    targets = [kwargs[name] for name in names]
+    options = {name: value for name, value in kwargs.items() if name not in names}
+    dtype = parameters_of(op).get("dtype")
+    if dtype and dtype.position is None and torch.Tag.reduction in twin.tags and options.get("dtype") is None:
+        options["dtype"] = targets[0].dtype  # reductions accumulate in the dtype of `out`
+    results = twin(*args, **options)
+    results = results if isinstance(results, tuple) else (results,)
+    for target, result in zip(targets, results, strict=True):
+        pairs = zip(target, result, strict=True) if isinstance(target, list) else [(target, result)]
+        for out, value in pairs:
+            _store(op, out, value)
+    return None if not schema_of(op).returns else targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _store(op: Op, out: Tensor, value: Tensor) -> None:
+    if not torch.can_cast(value.dtype, out.dtype):
+        raise RuntimeError(f"{op}: result type {value.dtype} can't be cast to the output type {out.dtype}")
+    if not equal(out.shape, value.shape):
+        if type(out) is ShardTensor:
+            raise refusal(
+                f"{op} cannot resize {out!r} to {tuple(value.shape)}. Give `out` that shape, or leave it out."
+            )
+        out.resize_(value.shape)
+    out.copy_(value)
+
+
+def _rule_for_write(op: Op) -> Rule | None:
+    twin = functional_twin(op)
+    return rule_for(op) or (rule_for(twin) if twin else None)
+
+
+def plan_write(call: Call) -> Plan:
+    """Below autograd."""
+    op, twin = call.op, functional_twin(call.op)
+    if torch.Tag.inplace_view in op.tags:
+        return lambda args, kwargs: _restride(op, twin, args, kwargs)
+    if out_names(op) and twin:
+        return lambda args, kwargs: _through_out(op, args, kwargs)
+    written = [o for o in call.operands if parameters_of(op)[o.name].written]
+    if len(written) == 1 and written[0] is call.operands[0] and type(call.x) is ShardTensor:
+        rule = _rule_for_write(op)
+        placing = placing_for(call, rule, lead=True)
+        if rule and placing and placing.inputs[0] is call.layout and placing.outputs[0].matches(call.layout):
+            return _local_write(call, rule, placing)
+        if call.layout.pending:
+            return lambda args, kwargs: _write_to_pending(op, args, kwargs)
+        if twin and (placing or across.find(twin)):
+            return lambda args, kwargs: args[0].copy_(twin(*args, **kwargs))
+    if is_composite(op):
+        return lambda args, kwargs: NotImplemented
+    return lambda args, kwargs: _gather_and_write(Call(op, args, kwargs))
+
+
+def _local_write(call: Call, rule: Rule, placing: Placing) -> Plan:
+    run = local_op(call, rule, placing._replace(idle=False))
+    slots = list(zip((operand.slot for operand in call.operands), placing.inputs, strict=True))
+    announce, idle = announcer(call, placing.gathered) if placing.gathered else None, placing.idle
+
+    def plan(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if announce:
+            announce()
+        local, kwargs = list(args), dict(kwargs)
+        for slot, layout in slots:
+            slot.put(local, kwargs, piece(slot.get(local, kwargs), layout))
+        if not idle:
+            with tracking_versions():
+                run(*local, **kwargs)
+        note_write(args[0])
+        return args[0]
+
+    return plan
+
+
+def _overwrite(x: ShardTensor, local: Tensor) -> None:
+    with tracking_versions():
+        x._local.copy_(local)
+    note_write(x)
+
+
+def _write_to_pending(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Reduce, write, and make the result pending again, because other views share the layout."""
+    x, layout = args[0], args[0]._spec.layout
+    with torch.no_grad():
+        settled = op(placed(x, layout.settled), *args[1:], **kwargs)
+    _overwrite(x, piece(settled, layout))
+    return x
+
+
+def _gather_and_write(call: Call) -> Any:
+    with torch.no_grad():
+        args, kwargs = whole_arguments(call)
+    with tracking_versions():
+        result = call.op(*args, **kwargs)
+    targets: dict[int, Operand] = {}
+    for operand in call.operands:
+        if parameters_of(call.op)[operand.name].written and type(operand.tensor) is ShardTensor:
+            value = operand.slot.get(args, kwargs)
+            targets[id(value)] = operand
+            if not equal(value.shape, operand.tensor.shape):
+                raise refusal(f"{call.op} cannot resize {operand.tensor!r}. Use the op that returns a new tensor.")
+            _overwrite(operand.tensor, move(value, value.shape, call.grid.whole, operand.layout))
+
+    def returned(value: Any) -> Any:
+        return targets[id(value)].tensor if id(value) in targets else value
+
+    return tuple(map(returned, result)) if isinstance(result, tuple) else returned(result)
+
+
+def _restride(op: Op, twin: Op | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An op such as `transpose_`: the tensor becomes the view."""
+    x = args[0]
+    if op is torch.ops.aten.detach_.default or (
+        op.overloadpacket is torch.ops.aten.resize_ and equal(x.shape, args[1])
+    ):
+        return x
+    if twin is None or not twin.is_view or type(x) is not ShardTensor:
+        raise refusal(f"{op} cannot give {x!r} other memory or another size. Make a new tensor instead.")
+    # A mirror must go on seeing the tensor as it was.
+    become(x, twin(torch.ops.aten.alias.default(x), *args[1:], **kwargs))
+    return x

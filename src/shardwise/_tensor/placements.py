@@ -1,0 +1,166 @@
+"""Between layouts and what users write: torch's placements, and sizes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+
+from shardwise._comm.arguments import dim_problem, reduction_problem, require, sizes_from
+from shardwise._comm.groups import axis_of
+from shardwise._comm.refusal import refusal
+from shardwise._layout import Grid, Layout, Split
+from shardwise._layout.sizes import chunks, holds
+from shardwise._torch.distributed import StridedShard
+from shardwise._torch.tracing import assume, likely
+
+
+class Request(NamedTuple):
+    """Placements, read."""
+
+    splits: tuple[tuple[int, tuple[int, ...]], ...]
+    """Each split dim, with its mesh axes."""
+    pending: tuple[tuple[int, str], ...]
+
+
+def problem_with(placements: Any, grid: Grid, ndim: int, dtype: torch.dtype) -> str:
+    """Why a tensor cannot be placed so, or the empty string."""
+    if not isinstance(placements, Sequence) or len(placements) != len(grid.shape):
+        return (
+            f"A mesh of shape {grid.shape} needs a list of {len(grid.shape)} placement(s), one per mesh dim, "
+            f"but got {placements!r}."
+        )
+    for placement in placements:
+        if type(placement) is Shard:
+            problem = dim_problem(placement.dim, ndim)
+        elif type(placement) is Partial:
+            problem = reduction_problem(placement.reduce_op, dtype)
+        else:
+            problem = "" if type(placement) is Replicate else "Use Shard(dim), Replicate() or Partial(op)."
+        if problem:
+            return f"It cannot be placed as {placement!r}. {problem}"
+    ops = {p.reduce_op.replace("avg", "sum") for p in placements if type(p) is Partial}
+    if len(ops) > 1:
+        return f"The value of {list(placements)} would depend on which reduction comes first. Use one kind."
+    return ""
+
+
+def read(placements: Sequence[Placement], ndim: int) -> Request:
+    axes: dict[int, tuple[int, ...]] = {}
+    for axis, placement in enumerate(placements):
+        if isinstance(placement, Shard):
+            axes[placement.dim % ndim] = (*axes.get(placement.dim % ndim, ()), axis)
+    pending = tuple((axis, p.reduce_op) for axis, p in enumerate(placements) if isinstance(p, Partial))
+    return Request(tuple(sorted(axes.items())), pending)
+
+
+def named_sizes(given: Any, request: Request, grid: Grid) -> dict[int, tuple[int, ...]]:
+    """Explicit sizes, by tensor dim. An entry may be a piece's size in the split dim, or its whole shape."""
+    if isinstance(given, Mapping):
+        by_axis = {axis_of(grid, key): sizes for key, sizes in given.items()}
+    elif isinstance(given, str) or len(request.splits) != 1:
+        raise refusal(
+            f'Sizes are "chunk", a list for the one split dim, or a dict of lists by mesh dim; '
+            f'from_local also takes "infer". Got {given!r} for {len(request.splits)} split dim(s).'
+        )
+    else:
+        by_axis = {request.splits[0][1][0]: given}
+    found = {}
+    for dim, axes in request.splits:
+        for axis in axes:
+            if axis in by_axis:
+                entries = by_axis.pop(axis)
+                if isinstance(entries, Sequence):
+                    entries = [n[dim] if isinstance(n, Sequence) and dim < len(n) else n for n in entries]
+                found[dim] = sizes_from(entries, f"The sizes for dim {dim}", grid.count(axes))
+    if by_axis:
+        raise refusal(f"Sizes are given for mesh dims {list(by_axis)}, which split nothing. Leave those out.")
+    return found
+
+
+def layout_for(request: Request, shape: Sequence[int], sizes: Any, current: Layout) -> Layout:
+    """A dim without given sizes keeps what it can of its `current` cuts, unless `sizes` is "chunk"."""
+    grid, rechunk = current.grid, isinstance(sizes, str) and sizes == "chunk"
+    named = {} if sizes is None or rechunk else named_sizes(sizes, request, grid)
+    splits = []
+    for dim, axes in request.splits:
+        if dim not in named:
+            splits.append(_chunked(dim, axes, shape[dim], grid, None if rechunk else current.plain_split(dim)))
+            continue
+        if holds(sum(named[dim]) != shape[dim]):
+            raise refusal(
+                f"The sizes {list(named[dim])} add up to {sum(named[dim])}, but dim {dim} of the shape "
+                f"{tuple(shape)} has size {shape[dim]}. Make them agree."
+            )
+        assume(sum(named[dim]) == shape[dim])
+        splits.append(Split(dim, axes, (*named[dim][:-1], shape[dim] - sum(named[dim][:-1]))))
+    return Layout(grid, tuple(splits), request.pending)
+
+
+def target_for(source: Layout, x: Tensor, placements: Any, sizes: Any) -> Layout:
+    """The layout that `redistribute` is asked for."""
+    if placements is None or (isinstance(placements, Sequence) and tuple(placements) == placements_of(source)):
+        if sizes is None:
+            return source
+        placements = [Shard(p.dim) if type(p) is StridedShard else p for p in placements_of(source)]
+    require(problem_with(placements, source.grid, x.ndim, x.dtype), "redistribute", x.shape)
+    return layout_for(read(placements, x.ndim), x.shape, sizes, source)
+
+
+def gradient_for(layout: Layout, x: Tensor, placements: Any) -> Layout:
+    """The layout that `grad_placements` gives the gradient of a piece with `layout`."""
+    options = [
+        [p, Shard(p.dim - x.ndim)] if axis in layout.split_axes else [Replicate(), Partial(), Partial("avg")]  # type: ignore[attr-defined]
+        for axis, p in enumerate(placements_of(layout))
+    ]
+    fits = isinstance(placements, Sequence) and len(placements) == len(options)
+    if not fits or any(p not in allowed for p, allowed in zip(placements, options, strict=True)):
+        problem = f"Got {placements!r}, but it needs one placement per mesh dim, from {options}."
+        require(problem, "grad_placements", x.shape)
+    return layout._replace(pending=read(placements, x.ndim).pending)
+
+
+def _chunked(dim: int, axes: tuple[int, ...], total: int, grid: Grid, old: Split | None) -> Split:
+    """Chunks of chunks, as in DTensor, within the cuts of the leading axes that `old` shares."""
+    if old is not None and old.axes == axes:
+        return old
+    sizes, shared = (total,), 0
+    while old is not None and shared < min(len(axes), len(old.axes)) and axes[shared] == old.axes[shared]:
+        shared += 1
+    if old is not None and shared:
+        width = grid.count(old.axes[shared:])
+        sizes = tuple(sum(old.sizes[i : i + width]) for i in range(0, len(old.sizes), width))  # type: ignore[assignment]
+    for axis in axes[shared:]:
+        sizes = tuple(n for size in sizes for n in chunks(size, grid.shape[axis]))  # type: ignore[assignment]
+    return Split(dim, axes, sizes)
+
+
+def placements_of(layout: Layout) -> tuple[Placement, ...]:
+    placements: list[Placement] = [Replicate() for _ in layout.grid.shape]
+    for axis, op in layout.pending:
+        placements[axis] = Partial(op)
+    for split in layout.splits:
+        plain = layout.plain_split(split.dim) is not None
+        for axis in split.axes:
+            placements[axis] = Shard(split.dim) if plain else StridedShard(split.dim, split_factor=likely(split.outer))  # type: ignore[call-overload]
+    return tuple(placements)
+
+
+def per_mesh_dim(layout: Layout, mesh_dim: int | str | None, value: Callable[[Split], Any]) -> Any:
+    splits = {axis: split for split in layout.splits for axis in split.axes}
+    axes = sorted(splits) if mesh_dim is None else [axis_of(layout.grid, mesh_dim)]
+    for axis in axes:
+        if axis not in splits:
+            raise refusal(f"Mesh dim {mesh_dim!r} splits nothing in a tensor with {describe(layout)}.")
+        if layout.plain_split(splits[axis].dim) is None:
+            raise refusal(
+                f"A piece is several ranges of dim {splits[axis].dim} in a tensor with {describe(layout)}, since "
+                f"that dim was flattened. Redistribute it to Shard({splits[axis].dim}) to have one range each."
+            )
+    return {axis: value(splits[axis]) for axis in axes} if mesh_dim is None else value(splits[axes[0]])
+
+
+def describe(layout: Layout) -> str:
+    sizes = {s.axes[0]: s.sizes for s in layout.splits}
+    return f"placements={placements_of(layout)}" + (f", sizes={sizes}" if sizes else "")

@@ -1,0 +1,187 @@
+"""From a rule to layouts: which labels stay split, and so where each operand and result must lie."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from shardwise._layout import Layout, Split
+from shardwise._layout.layout import same_splits
+from shardwise._layout.sizes import always, holds, known
+from shardwise._tensor.call import Call, Operand, parameters_of
+from shardwise._tensor.rules import Dims, Labels, Rule
+from shardwise._torch.tracing import assume
+
+Cuts = dict[Hashable, tuple[Split, ...]]
+"""The splits chosen for each label."""
+
+
+class Placing(NamedTuple):
+    inputs: list[Layout]
+    gradients: list[Layout]
+    outputs: list[Layout]
+    """As the local op leaves them, with any sums pending."""
+    blocked: bool
+    """Whether an operand is split along a dim that the op needs whole."""
+    gathered: list[Operand]
+    idle: bool
+    """Whether this rank's share of the work is empty."""
+
+
+def place(call: Call, rule: Rule, dims: Dims, keep: tuple[tuple[int, str], ...] = (), lead: bool = False) -> Placing:
+    """`keep` stays pending throughout. With `lead`, only the first operand's splits are used."""
+    offers, blocked = [], False
+    for operand, labels in zip(call.operands, dims.inputs, strict=True):
+        offer: Cuts = {}
+        for dim in dict.fromkeys(split.dim for split in operand.layout.splits):
+            label, size = labels[dim], operand.tensor.shape[dim]
+            if _may_split(call, rule, dims, label, size):
+                offer[label] = operand.layout.on(dim)
+            elif label is None or not always(size == 1) or not any(label in out for out in dims.outputs):
+                blocked = True
+        offers.append(offer)
+
+    options = [_merged(offers[:1] if lead else offers)]
+    if not lead:
+        rivals = [offer for offer in offers if not _agrees(offer, options[0])]
+        options += [_merged([offer, *offers]) for offer in rivals]
+    placings = [_placing(call, rule, dims, cuts, keep, blocked) for cuts in options]
+    return _cheapest(call, placings) if len(placings) > 1 else placings[0]
+
+
+def kept_sums(call: Call, rule: Rule) -> tuple[tuple[int, str], ...]:
+    """The reductions that may stay pending through the op."""
+    pending = call.layout.pending
+    if not pending or not rule.additive or any(op in ("min", "max") for _, op in pending):
+        return ()
+    named = {operand.name for operand in call.operands}
+    numbers = any(p.takes_tensors and p.name not in named for p in parameters_of(call.op).values())
+    alike = all(o.layout.pending == pending and o.tensor.dtype == call.output.dtype for o in call.operands)
+    return pending if alike and not numbers else ()
+
+
+def _may_split(call: Call, rule: Rule, dims: Dims, label: Hashable | None, size: int) -> bool:
+    if label is None:
+        return False
+    for operand, labels in zip(call.operands, dims.inputs, strict=True):
+        if labels.count(label) > 1:
+            return False
+        if label in labels:
+            other = operand.tensor.shape[labels.index(label)]
+            if not always(other == 1) and not _same_size(other, size):
+                return False
+    for output, labels in zip(call.outputs, dims.outputs, strict=True):
+        if label in labels:
+            assert output is not None
+            if labels.count(label) > 1 or not _same_size(output.shape[labels.index(label)], size):
+                return False
+        elif label not in rule.summed and not (output and is_placeholder(output.shape)):
+            return False
+    return True
+
+
+def is_placeholder(shape: Sequence[int]) -> bool:
+    """Ops return a tensor of shape (0,) for a result that was not asked for."""
+    return len(shape) == 1 and always(shape[0] == 0)
+
+
+def _same_size(a: int, b: int) -> bool:
+    if holds(a != b):
+        return False
+    assume(a == b)
+    return True
+
+
+def _agrees(offer: Cuts, cuts: Cuts) -> bool:
+    return all(label in cuts and same_splits(_at(splits, 0), _at(cuts[label], 0)) for label, splits in offer.items())
+
+
+def _at(splits: Sequence[Split], dim: int) -> list[Split]:
+    return [split.at(dim) for split in splits]
+
+
+def _axes(splits: Sequence[Split]) -> set[int]:
+    return {axis for split in splits for axis in split.axes}
+
+
+def _merged(offers: Sequence[Cuts]) -> Cuts:
+    """First come, first served: a mesh axis can split one label only."""
+    cuts: Cuts = {}
+    for label, splits in (item for offer in offers for item in offer.items()):
+        if label not in cuts and not any(_axes(splits) & _axes(other) for other in cuts.values()):
+            cuts[label] = splits
+    return cuts
+
+
+def _placing(
+    call: Call, rule: Rule, dims: Dims, cuts: Cuts, keep: tuple[tuple[int, str], ...], blocked: bool
+) -> Placing:
+    grid = call.grid
+    working = {axis for splits in cuts.values() for axis in _axes(splits)}
+
+    def layout(labels: Labels, shape: Sequence[int]) -> Layout:
+        splits = [
+            split
+            for dim, label in enumerate(labels)
+            if label in cuts and not _broadcasts(shape[dim], cuts[label])
+            for split in _at(cuts[label], dim)
+        ]
+        return Layout(grid, tuple(splits), keep)
+
+    outputs, summing = [], set()
+    for output, labels in zip(call.outputs, dims.outputs, strict=True):
+        outputs.append(layout(labels, output.shape if output else ()))
+        lost = {a for label in rule.summed if label in cuts and label not in labels for a in _axes(cuts[label])}
+        outputs[-1] = _with_sums(outputs[-1], lost)
+        summing |= lost
+
+    inputs, gradients, gathered = [], [], []
+    for operand, labels in zip(call.operands, dims.inputs, strict=True):
+        value = layout(labels, operand.tensor.shape)
+        once = summing if operand.name in rule.added else set()
+        gradient = value.summed_over(working - value.split_axes - once)
+        value = _with_sums(value, once) if rule.reads else value._replace(pending=operand.layout.pending)
+        value = operand.layout if value.matches(operand.layout) else value
+        inputs.append(value)
+        gradients.append(value if not value.pending and not gradient.pending else gradient)
+        if loses_split(operand, value):
+            gathered.append(operand)
+    idle = (
+        any(holds(split.size(grid) == 0) for splits in cuts.values() for split in splits)
+        if not rule.takes_empty
+        else False
+    )
+    return Placing(inputs, gradients, outputs, blocked, gathered, idle)
+
+
+def loses_split(operand: Operand, layout: Layout) -> bool:
+    """Whether moving to `layout` is a gather. Sharing the one row of a dim of size 1 is not."""
+    return any(set(s.axes) - layout.split_axes and not always(s.outer * s.total == 1) for s in operand.layout.splits)
+
+
+def _broadcasts(size: int, splits: Sequence[Split]) -> bool:
+    return always(size == 1) and not always(math.prod(split.outer * split.total for split in splits) == 1)
+
+
+def _with_sums(layout: Layout, axes: set[int]) -> Layout:
+    return layout._replace(pending=tuple(sorted((*layout.pending, *((a, "sum") for a in axes))))) if axes else layout
+
+
+def _cheapest(call: Call, placings: list[Placing]) -> Placing:
+    """The one that sends the fewest elements."""
+    if not known(*(n for operand in call.operands for n in operand.tensor.shape)):
+        return min(placings, key=lambda placing: len(placing.gathered))
+
+    def cost(placing: Placing) -> int:
+        ranks, total = call.grid.count(call.grid.axes), 0
+        for operand, layout in zip(call.operands, placing.inputs, strict=True):
+            if operand.layout.splits and layout is not operand.layout:
+                total += operand.tensor.numel() * (ranks // call.grid.count(layout.split_axes))
+        for output, layout in zip(call.outputs, placing.outputs, strict=True):
+            if output and layout.pending:
+                total += 2 * math.prod(output.shape) * (ranks // call.grid.count(layout.split_axes))
+        return total
+
+    best = placings[0]
+    for placing in placings[1:]:
+        best = placing if holds(cost(placing) < cost(best)) else best
+    return best

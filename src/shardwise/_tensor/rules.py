@@ -1,0 +1,108 @@
+"""What is known about each op. Rules are data: they say how an op's dims relate, and shared code does the rest."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardwise._layout import Layout, Shape
+from shardwise._tensor.call import Call
+from shardwise._torch.dispatcher import Op, OpFamily, family_name, op_of
+
+Labels = Sequence[Hashable | None]
+"""One label per dim. Dims with one label have one size, or size 1. None marks a dim that must be whole."""
+
+
+class Dims(NamedTuple):
+    """A label may be split if every output has it, or lacks it by summing over it."""
+
+    inputs: Sequence[Labels]
+    outputs: Sequence[Labels]
+
+
+@dataclass(frozen=True)
+class Rule:
+    relate: Callable[[Call], Dims | None]
+    """None means that the rule does not cover this call."""
+    summed: frozenset[Hashable] = frozenset()
+    added: frozenset[str] = frozenset()
+    """Arguments that are added to the sum over `summed`, and so must count once."""
+    size: str | None = None
+    """An argument that is the result's shape."""
+    additive: bool = False
+    """Whether the op on terms of sums gives a term of the result."""
+    reads: bool = True
+    """False if the result does not depend on the values of the inputs."""
+    takes_empty: bool = False
+    """Whether the op is sound on an empty piece. If not, an empty rank runs it on one dummy row."""
+
+
+class Alias(NamedTuple):
+    """How to take a view of a split tensor."""
+
+    layouts: Sequence[Layout]
+    """Of each result."""
+    take: Callable[[Tensor], Any]
+    """The view of the local piece."""
+    mirror: tuple[Shape, Layout] | None = None
+    """The shape and layout to move the tensor to first, if it cannot be viewed where it is."""
+
+
+T = TypeVar("T")
+Ops = str | Op | OpFamily | Iterable[Any]
+Handler = Callable[[Call], Any]
+"""Computes an op from other ops, or returns NotImplemented."""
+
+
+class Table(Generic[T]):
+    """Entries for ops, or for all overloads of an op."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, T] = {}
+
+    def add(self, ops: Ops, entry: T) -> None:
+        self.entries.update(dict.fromkeys(_names(ops), entry))
+
+    def __call__(self, ops: Ops) -> Callable[[T], T]:
+        def register(entry: T) -> T:
+            self.add(ops, entry)
+            return entry
+
+        return register
+
+    def find(self, op: Op | str) -> T | None:
+        return self.entries.get(_name(op)) or self.entries.get(_name(op).partition(".")[0])
+
+
+def _name(op: Op | str) -> str:
+    name = op if isinstance(op, str) else op.name()
+    return name if "." in name else f"{name}.default"
+
+
+def _names(ops: Any) -> list[str]:
+    ops = op_of(ops)
+    if isinstance(ops, str):
+        return [name if "::" in name else f"aten::{name}" for name in ops.split()]
+    if isinstance(ops, Op | OpFamily):
+        return [_name(ops) if isinstance(ops, Op) else family_name(ops)]
+    return [name for op in ops for name in _names(op)]
+
+
+RULES: Table[Rule] = Table()
+TAGGED: dict[torch.Tag, Rule] = {}
+"""Rules for whole families, by torch's own tags."""
+across: Table[Handler] = Table()
+"""Tried when an op's rule would gather, or it has none."""
+aliases: Table[Callable[[Call], Alias | None]] = Table()
+"""The same for views. These are planned once, so they may read shapes and layouts only."""
+rewrites: Table[Handler] = Table()
+"""Tried first, on every call."""
+
+
+def rule_for(op: Op) -> Rule | None:
+    rule = RULES.find(op)
+    if rule is None and torch.Tag.nondeterministic_seeded not in op.tags:
+        rule = next((TAGGED[tag] for tag in op.tags if tag in TAGGED), None)
+    return rule

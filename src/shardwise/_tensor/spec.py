@@ -1,0 +1,106 @@
+"""Everything about a ShardTensor but its data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from shardwise._layout import Layout, Shape
+from shardwise._layout.sizes import always, dense_strides
+from shardwise._torch.tracing import likely
+
+Order = tuple[int, ...] | None
+"""Dims from outermost to innermost in memory. None stands for the usual, contiguous order."""
+
+
+class Spec:
+    """Shape, strides and offset are those that one process would have. Interned, so hashed by identity."""
+
+    traced = False
+
+    def __init__(
+        self, shape: Shape, stride: Shape, offset: int, dtype: torch.dtype, layout: Layout, defers: bool
+    ) -> None:
+        self.shape, self.stride, self.offset, self.dtype, self.layout = shape, stride, offset, dtype, layout
+        self.defers = defers
+        """Whether a contraction of this tensor should leave its sum pending, for the caller to scatter."""
+
+    @cached_property
+    def order(self) -> Order:
+        return order_of(self.shape, self.stride)
+
+    @cached_property
+    def local_stride(self) -> Shape:
+        return dense_strides(self.layout.local_shape(self.shape), self.order)
+
+    @cached_property
+    def _gradient(self) -> Spec | None:
+        spec = dense_spec(self.shape, self.order, self.dtype, self.layout.settled, self.traced)
+        return None if spec is self else spec  # a cycle would outlive the last tensor
+
+    @property
+    def gradient(self) -> Spec:
+        return self._gradient or self
+
+    @property
+    def dense(self) -> Spec:
+        """The spec of a copy."""
+        return dense_spec(self.shape, self.order, self.dtype, self.layout, self.traced)
+
+    def cast(self, dtype: torch.dtype) -> Spec:
+        return spec_of(self.shape, self.stride, self.offset, dtype, self.layout, self.traced)
+
+    def conform(self, local: Tensor) -> Tensor:
+        """`local` with its dims in this order in memory, so that a view of the whole is a view of the piece."""
+        order = self.order
+        if order is None:
+            return local.contiguous()
+        if not self.traced and local.stride() == self.local_stride:
+            return local
+        return local.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+class TracedSpec(Spec):
+    """Unhashable, as a SymInt is. That alone keeps tracing out of every cache."""
+
+    traced = True
+    __hash__ = None  # type: ignore[assignment]
+
+
+_SPECS: WeakValueDictionary[tuple[object, ...], Spec] = WeakValueDictionary()
+
+
+def spec_of(
+    shape: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    layout: Layout,
+    traced: bool,
+    defers: bool = False,
+) -> Spec:
+    key = (tuple(shape), tuple(stride), offset, dtype, layout, defers)
+    if traced:
+        return TracedSpec(*key)
+    spec = _SPECS.get(key)
+    if spec is None:
+        spec = _SPECS[key] = Spec(*key)
+    return spec
+
+
+def dense_spec(
+    shape: Sequence[int], order: Order, dtype: torch.dtype, layout: Layout, traced: bool, defers: bool = False
+) -> Spec:
+    return spec_of(shape, dense_strides(shape, order), 0, dtype, layout, traced, defers)
+
+
+def order_of(shape: Sequence[int], stride: Sequence[int]) -> Order:
+    steps = [likely(step) for step in stride]
+    wide = [step for step, size in zip(steps, shape, strict=True) if not always(size == 1)]
+    if 0 in wide or wide == sorted(wide, reverse=True):
+        return None
+    return tuple(sorted(range(len(steps)), key=lambda dim: (-steps[dim], always(shape[dim] == 1))))

@@ -1,0 +1,47 @@
+"""Process groups and placements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import _resolve_process_group
+from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
+from torch.distributed.distributed_c10d import _world
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+
+__all__ = ["StridedShard"]
+
+
+def group_named(name: str) -> dist.ProcessGroup:
+    return _resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def existing_groups() -> list[dist.ProcessGroup]:
+    """The groups that this rank is in, oldest first."""
+    return list(_world.pg_map)
+
+
+def new_group_among(ranks: Sequence[int], like: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
+    """A group with the backend and timeout of `like`, made by its members alone."""
+    timeout = like._get_backend(device).options._timeout  # type: ignore[attr-defined]
+    # Torch names groups by a counter that all ranks must share, and the other ranks are not here.
+    count, _world.group_count = _world.group_count, -1
+    try:
+        return dist.new_group(list(ranks), timeout, dist.get_backend(like), use_local_synchronization=True)
+    finally:
+        _world.group_count = count
+
+
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    return group._get_backend(device).name()
+
+
+def current_mesh() -> DeviceMesh:
+    """The mesh of the innermost `with mesh:`."""
+    return _mesh_resources.get_current_mesh()  # type: ignore[no-any-return]
+
+
+def real_object(value: Any) -> Any:
+    """A mesh or group itself. Traced code is handed a stand-in for it."""
+    return getattr(value, "real_obj", value)

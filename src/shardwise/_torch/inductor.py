@@ -1,0 +1,54 @@
+"""Teach Inductor to run one op as a start and a wait. Imported on first use, because Inductor loads slowly."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.lowering import register_lowering
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.utils import contains_collective, contains_wait
+from torch._inductor.virtualized import V
+from torch._library.effects import EffectType
+
+Order = Callable[[list[set[int]], list[bool], list[bool]], Sequence[int]]
+
+
+def split_in_two(op: Any, start: Any, wait: Any, order: Order) -> None:
+    """Lower `op(x, *rest)` to `wait(start(x, *rest), x, *rest)`, and schedule such graphs by `order`.
+
+    `order(needs, starts, waits)` is told each node's dependencies and kind, and returns the new sequence.
+    """
+    start_before: str = "_shardwise_start"
+
+    @register_lowering(op, type_promotion_kind=None)
+    def lower(x: Any, *rest: Any) -> Any:
+        # Inductor chains each effect behind the last node of the one before, which would be its wait.
+        previous = V.graph.effectful_ops.get(EffectType.ORDERED)
+        if hasattr(previous, start_before):
+            V.graph.effectful_ops[EffectType.ORDERED] = getattr(previous, start_before)
+        # As a collective kernel the start also keeps its place among torch's own collectives.
+        started = ir._CollectiveKernel.create_out_of_place(start, x, *rest)
+        # The wait reads `x` too, so that Inductor neither frees nor overwrites it while it is being sent.
+        result = ir.FallbackKernel.create(wait, ir.TensorBox.create(started), x, *rest)  # type: ignore[arg-type]
+        setattr(V.graph.operations[-1], start_before, started)
+        return ir.TensorBox.create(result)  # type: ignore[arg-type]
+
+    def is_our_wait(node: Any) -> bool:
+        return getattr(node.node, "op_overload", None) is wait
+
+    original = Scheduler.process_grouped_nodes
+
+    def process_grouped_nodes(self: Any) -> None:
+        """PATCH. The last step that reorders nodes. A graph without our wait keeps its order."""
+        nodes = self.nodes
+        if any(map(is_our_wait, nodes)):
+            maker = {name: i for i, node in enumerate(nodes) for name in node.get_buffer_names()}
+            needs = [
+                {maker[dep.name] for dep in node.unmet_dependencies if dep.name in maker} - {i}
+                for i, node in enumerate(nodes)
+            ]
+            waits = [is_our_wait(node) or contains_wait(node) for node in nodes]
+            self.nodes = [nodes[i] for i in order(needs, list(map(contains_collective, nodes)), waits)]
+        original(self)
+
+    Scheduler.process_grouped_nodes = process_grouped_nodes  # type: ignore[method-assign]

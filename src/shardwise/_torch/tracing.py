@@ -1,0 +1,116 @@
+"""Dynamo, AOTAutograd and symbolic sizes."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from traceback import FrameSummary
+from typing import Any, NoReturn
+
+import torch
+from torch._dynamo.exc import Unsupported as GraphBreak
+from torch._dynamo.symbolic_convert import tls as _dynamo_state
+from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+from torch._guards import TracingContext, detect_fake_mode
+from torch._library.effects import EffectType
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import unset_fake_temporarily as untraced
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.utils._sympy.interp import _run_sympy_handler
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = ["FakeTensorMode", "GraphBreak", "untraced"]
+
+DYNAMIC_DIMS = "_dynamo_propagated_dynamic_indices"
+"""The attribute with the dims that Dynamo should treat as dynamic from the first compilation on."""
+
+assume: Callable[[Any], None] = torch._check
+
+
+def fake_mode_of(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any] | None:
+    return detect_fake_mode(list(tensors))
+
+
+def order_calls(library: torch.library.Library, name: str) -> None:
+    """Chain an op's calls in every graph, so that none is merged, dropped, reordered or recomputed."""
+    library._register_effectful_op(name, EffectType.ORDERED)
+
+
+def unknown_size() -> Any:
+    """In a fake kernel, a size that only the real call knows.
+
+    The public `new_dynamic_size` refuses unless fullgraph=True or a config flag is set.
+    """
+    size = torch.library.get_ctx()._shape_env.create_unbacked_symint()
+    assume(size >= 0)
+    return size
+
+
+def likely(size: int) -> int:
+    """A plausible value, with no guard. For choices that are right whatever the value is."""
+    return size if type(size) is int else optimization_hint(size, fallback=4096)
+
+
+def in_sight(size: Any) -> Any:
+    """`size`, computed again from values that the tracer has seen.
+
+    Sizes from a shape-only run, or from an earlier trace, have no node in the graph. Torch would
+    rebuild them itself, but emits a broken node for a product of three factors.
+    """
+    mode = get_proxy_mode()
+    if mode is None or not isinstance(size, torch.SymInt):
+        return size
+    seen = mode.tracer.sympy_expr_tracker
+
+    def build(expr: Any) -> Any:
+        if expr.is_Integer:
+            return int(expr)
+        if expr in seen:
+            return seen[expr].value
+        if expr.is_Symbol:  # tracked under a name that has since been replaced by this one
+            return next((e.value for e in seen.values() if e.value.node.expr == expr), None)
+        parts = [build(part) for part in expr.args]
+        if any(part is None for part in parts):
+            return None
+        return _run_sympy_handler(PythonReferenceAnalysis, parts, expr)
+
+    built = build(size.node.expr)
+    return size if built is None else built
+
+
+def bypass_graph_cache(reason: str) -> NoReturn:
+    raise BypassAOTAutogradCache(reason)
+
+
+def dynamo_frame() -> Any:
+    """Dynamo's state for the frame that it is tracing, or None."""
+    return getattr(_dynamo_state, "current_tx", None)
+
+
+def forbids_graph_breaks(frame: Any) -> bool:
+    return bool(frame.one_graph or frame.error_on_graph_break)
+
+
+def traced_stack() -> list[FrameSummary]:
+    """The user's frames while Dynamo traces them, outermost first. Empty otherwise."""
+    return list(TracingContext.extract_stack()) if dynamo_frame() else []
+
+
+def coerce_plain_tangents(coerce: Callable[..., Any]) -> None:
+    """PATCH. An unused output's gradient is plain zeros, and AOTAutograd asks that tensor to convert itself.
+
+    `coerce` must answer None for any subclass but ours, which gives torch's usual error.
+    """
+    torch.Tensor.__coerce_same_metadata_as_tangent__ = coerce  # type: ignore[attr-defined]
+
+
+def answer_hasattr(cls: type) -> None:
+    """PATCH. Dynamo denies that a subclass made inside the graph has its own methods. Changes `cls` only."""
+    original = TensorVariable.call_obj_hasattr
+
+    def call_obj_hasattr(self: Any, tx: Any, name: str) -> Any:
+        if self.python_type() is cls and name in vars(cls):
+            return ConstantVariable.create(True)
+        return original(self, tx, name)
+
+    TensorVariable.call_obj_hasattr = call_obj_hasattr  # type: ignore[method-assign]

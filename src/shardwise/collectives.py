@@ -1,0 +1,100 @@
+"""Differentiable collectives on plain tensors, for eager and compiled code.
+
+A `group` is a DeviceMesh (all of its ranks, in row-major order), a `(mesh, dim)` pair, a ProcessGroup, or
+the world ranks of an existing group. Ranks in other arguments count from 0 within the group.
+
+An eager call returns at once, and its result waits for the data at first use. The input may be
+overwritten right away. The exception is sizes left to be inferred: finding them waits for the peers.
+Backward is the adjoint: each rank's result is its own variable.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise._comm import calls as _calls
+from shardwise._comm.graph import integers_of as _integers_of
+from shardwise._torch.dispatcher import never_compile as _never_compile
+
+__all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "permute", "reduce_scatter"]
+
+_Group = DeviceMesh | tuple[DeviceMesh, int | str] | ProcessGroup | Sequence[int]
+_Op = Literal["sum", "avg", "min", "max"]
+_Sizes = Literal["infer", "equal"] | Sequence[int]
+
+
+@_never_compile
+def all_reduce(x: Tensor, op: _Op, group: _Group) -> Tensor:
+    """The elementwise reduction of all ranks' `x`, which must have one shape."""
+    return _calls.all_reduce(x, op, _resolve(group))
+
+
+@_never_compile
+def all_gather(x: Tensor, dim: int, group: _Group, *, sizes: _Sizes = "infer") -> Tensor:
+    """All ranks' `x`, joined along `dim`. `sizes` gives each rank's size there."""
+    team = _resolve(group)
+    return _calls.all_gather(x, dim, team, sizes, _others("all_gather", x, dim, team, sizes))
+
+
+@_never_compile
+def reduce_scatter(x: Tensor, op: _Op, dim: int, group: _Group, *, sizes: Sequence[int] | None = None) -> Tensor:
+    """This rank's piece along `dim` of the reduction of all ranks' `x`. The default sizes are `torch.chunk`'s."""
+    return _calls.reduce_scatter(x, op, dim, _resolve(group), sizes)
+
+
+@_never_compile
+def all_to_all(
+    x: Tensor,
+    group: _Group,
+    *,
+    send_sizes: Sequence[int] | None = None,
+    recv_sizes: Sequence[int] | None = None,
+) -> Tensor:
+    """Send the next `send_sizes[i]` rows of `x` to rank i, and join the `recv_sizes[i]` rows from each.
+
+    With neither, all ranks send equal parts of equal tensors. With `send_sizes` alone, the rest is inferred.
+    """
+    team = _resolve(group)
+    if send_sizes is not None and recv_sizes is None:
+        recv_sizes = _integers_of(_calls.rows_coming(x, team, send_sizes, _needs_grad(x)))
+    return _calls.all_to_all(x, team, send_sizes, recv_sizes)
+
+
+@_never_compile
+def broadcast(x: Tensor, src: int, group: _Group) -> Tensor:
+    """Rank `src`'s `x`. The other ranks pass a tensor of the same shape and dtype, whose values are ignored."""
+    return _calls.broadcast(x, src, _resolve(group))
+
+
+@_never_compile
+def permute(x: Tensor, destinations: Sequence[int], group: _Group, *, sizes: _Sizes = "infer") -> Tensor:
+    """Rank i sends `x` to rank `destinations[i]`. `sizes` gives each rank's size along dim 0."""
+    team = _resolve(group)
+    rows = x if x.ndim else x.unsqueeze(0)
+    moved = _calls.permute(rows, destinations, team, sizes, _others("permute", rows, 0, team, sizes))
+    return moved if x.ndim else moved.squeeze(0)
+
+
+def _resolve(group: Any) -> _calls.Team:
+    """Dynamo inlines this, so the group becomes a constant of the graph, with a guard."""
+    if isinstance(group, ProcessGroup):
+        return _calls.team_of_group(group.group_name)
+    if isinstance(group, tuple | list) and len(group) == 2 and isinstance(group[0], DeviceMesh):
+        return _calls.team_of_mesh(group[0], group[1])
+    if isinstance(group, DeviceMesh):
+        return _calls.team_of_mesh(group, None)
+    return _calls.team_of_ranks(tuple(group) if isinstance(group, tuple | list | range) else group)
+
+
+def _others(caller: str, x: Tensor, dim: int, team: _calls.Team, sizes: _Sizes) -> list[int]:
+    if isinstance(sizes, str) and sizes == "infer":
+        return _integers_of(_calls.other_sizes(caller, x, dim, team, _needs_grad(x)))
+    return []
+
+
+def _needs_grad(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()

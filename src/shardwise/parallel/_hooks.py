@@ -1,0 +1,116 @@
+"""What styles do to a module's inputs and outputs. Plain data, so that modules deep-copy and Dynamo inlines them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import Placement, Shard
+
+from shardwise._comm.calls import graph_call
+from shardwise._comm.groups import GRIDS
+from shardwise._comm.refusal import refusal
+from shardwise._tensor import ShardTensor, entry
+from shardwise._tensor.bridge import layout_on, localize, placed
+
+
+@dataclass(frozen=True)
+class Conversion:
+    grid: str
+    given: Placement | None
+    """What a plain tensor is a piece of. None leaves the value alone."""
+    wanted: Placement | None
+    local: bool = False
+
+    def __call__(self, x: Any) -> Any:
+        if self.given is None or x is None:
+            return x
+        if not isinstance(x, ShardTensor):
+            # Pieces may be uneven, which only a census can tell.
+            sizes = "infer" if isinstance(self.given, Shard) else "chunk"
+            x = entry.from_local(x, self.grid, [self.given], sizes, None)
+        if self.wanted is not None:
+            x = entry.place(x, self.grid, [self.wanted], None, False)
+        return _own_piece(x) if self.local else x
+
+
+@graph_call
+def _own_piece(x: ShardTensor) -> Tensor:
+    """Unlike `to_local`, this may be written to, since the ShardTensor is not used again."""
+    layout = x._spec.layout
+    return x.to_local() if layout.pending else localize(x, layout, layout)
+
+
+@dataclass(frozen=True)
+class OnInputs:
+    positional: tuple[Conversion, ...] | None
+    named: tuple[tuple[str, Conversion], ...]
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.positional is not None:
+            args = _convert_all(self.positional, args, "inputs")
+        return args, {
+            **kwargs,
+            **{name: convert(kwargs[name]) for name, convert in self.named if name in kwargs},
+        }
+
+
+@dataclass(frozen=True)
+class OnOutputs:
+    conversions: tuple[Conversion, ...]
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        several = isinstance(output, tuple)
+        converted = _convert_all(self.conversions, output if several else (output,), "outputs")
+        return converted if len(converted) != 1 else converted[0]
+
+
+def _convert_all(conversions: tuple[Conversion, ...], values: tuple[Any, ...], what: str) -> tuple[Any, ...]:
+    if len(conversions) != len(values):
+        raise refusal(f"The module has {len(values)} {what}, but {len(conversions)} layouts. Give one each, or None.")
+    return tuple([convert(value) for convert, value in zip(conversions, values, strict=True)])
+
+
+@dataclass(frozen=True)
+class OnFirstInput:
+    convert: Conversion
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if args:
+            return (self.prepare(module, args[0]), *args[1:]), kwargs
+        name = next(iter(kwargs))
+        return args, {**kwargs, name: self.prepare(module, kwargs[name])}
+
+    def prepare(self, module: nn.Module, x: Any) -> Any:
+        return self.convert(x)
+
+
+class BeforeRows(OnFirstInput):
+    """Marks the input, so that the module leaves its sum pending and the output's placement can scatter it."""
+
+    def prepare(self, module: nn.Module, x: Any) -> Any:
+        if isinstance(module, nn.Embedding):
+            return _deferring(self.convert(x))
+        given = self.convert.given
+        if not isinstance(x, ShardTensor) and isinstance(given, Shard) and given.dim in (-1, x.ndim - 1):
+            return _deferring(_piece_of_features(x, module.weight, self.convert.grid))
+        return _deferring(_like_features(self.convert(x), module.weight, self.convert.grid))
+
+
+def _feature_sizes(weight: Tensor, grid: str) -> Any:
+    split = layout_on(GRIDS[grid], weight).plain_split(1)
+    return split.sizes if split else "chunk"
+
+
+@graph_call
+def _piece_of_features(x: Tensor, weight: Tensor, grid: str) -> ShardTensor:
+    return entry.join(x, grid, [Shard(-1)], _feature_sizes(weight, grid), (*x.shape[:-1], weight.shape[1]), None)
+
+
+@graph_call
+def _like_features(x: Tensor, weight: Tensor, grid: str) -> ShardTensor:
+    return entry.place(x, grid, [Shard(-1)], _feature_sizes(weight, grid), False)
+
+
+@graph_call
+def _deferring(x: ShardTensor) -> ShardTensor:
+    return placed(x, x._spec.layout, defers=True)

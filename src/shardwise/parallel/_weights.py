@@ -1,0 +1,49 @@
+"""Split a model's parameters."""
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
+
+from shardwise import collectives
+from shardwise._comm.groups import grid_of
+from shardwise._comm.refusal import refusal
+from shardwise._tensor import ShardTensor
+from shardwise._tensor.functions import redistribute
+
+
+class Weights:
+    """The new parameters of one call of `parallelize_module`, by the identity of the old ones."""
+
+    def __init__(self, mesh: DeviceMesh, source: int | None) -> None:
+        grid = grid_of(mesh)
+        if len(grid.shape) != 1:
+            raise refusal(f"parallelize_module needs a mesh of one dim, not {grid.shape}. Pass mesh[name].")
+        self.mesh, self.key, self._source = mesh, grid.key, source
+        self._new: dict[int, nn.Parameter] = {}
+
+    def split(self, weight: Tensor | None, dim: int) -> None:
+        """A tied weight keeps the split that it gets first. Ops move it where they need another."""
+        if weight is not None and id(weight) not in self._new:
+            part = redistribute(self._common(weight), self.mesh, [Shard(dim)])
+            self._new[id(weight)] = nn.Parameter(part, weight.requires_grad)
+
+    def share(self, weight: Tensor | None) -> None:
+        """Keep it plain, and equal on all ranks."""
+        if weight is not None and not isinstance(weight, ShardTensor):
+            weight.data = self._common(weight)
+
+    def replace_in(self, model: nn.Module) -> None:
+        for module in model.modules():
+            for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                if id(old) in self._new:
+                    module.register_parameter(name, self._new[id(old)])
+
+    def _common(self, weight: Tensor) -> Tensor:
+        value = weight.detach()
+        if value.is_meta or isinstance(value, ShardTensor):
+            return value
+        value = value.to(self.mesh.device_type)
+        if self._source is None:
+            return value
+        return torch.empty_like(value).copy_(collectives.broadcast(value, self._source, self.mesh))
