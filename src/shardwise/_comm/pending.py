@@ -90,7 +90,10 @@ def arrived(x: Tensor) -> Tensor:
 def _on_value(name: str) -> Callable[..., Any]:
     @never_compile
     def method(self: Pending, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self._value.detach().requires_grad_(self.requires_grad), name)(*args, **kwargs)
+        value = self._value
+        if self.requires_grad and name != "untyped_storage":  # that one is also called while tracing
+            value = value.detach().requires_grad_()
+        return getattr(value, name)(*args, **kwargs)
 
     return method
 

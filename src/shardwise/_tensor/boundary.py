@@ -48,6 +48,7 @@ class _Context(NamedTuple):
 
     def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int]) -> ShardTensor:
         local, carrier, grid = inner["_local"], inner["_carrier"], GRIDS[self.outline.grid]
+        shape, stride = [in_sight(n) for n in shape], [in_sight(n) for n in stride]
         numbers, splits = (n - _BIAS for n in carrier.shape[1:]), []
         offset, dims = next(numbers), [dim for dim, _, _ in self.outline.splits]
         for dim, axes, strided in self.outline.splits:
@@ -117,7 +118,7 @@ class _Parcel:
         return self
 
     def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Any = None) -> ShardTensor:
-        token = inner["_token"]
+        token, shape = inner["_token"], [in_sight(n) for n in shape]
         x = shell(_LateSpec(dense_spec(shape, self.order, token.dtype, self.layout, True)), token.device)
         x._token, x._source = token, self  # type: ignore[attr-defined]
         return x

@@ -60,15 +60,16 @@ def in_sight(size: Any) -> Any:
     mode = get_proxy_mode()
     if mode is None or not isinstance(size, torch.SymInt):
         return size
-    seen = mode.tracer.sympy_expr_tracker
+    tracked = mode.tracer.symnode_tracker.sym_node_dict
+    if size.node in tracked:
+        return size
 
     def build(expr: Any) -> Any:
         if expr.is_Integer:
             return int(expr)
-        if expr in seen:
-            return seen[expr].value
-        if expr.is_Symbol:  # tracked under a name that has since been replaced by this one
-            return next((e.value for e in seen.values() if e.value.node.expr == expr), None)
+        if expr.is_Symbol:
+            # The first is an input. Torch itself takes the latest, which may depend on a gradient, or on `size`.
+            return next((torch.SymInt(node) for node in tracked if node.expr == expr), None)
         parts = [build(part) for part in expr.args]
         if any(part is None for part in parts):
             return None
