@@ -246,6 +246,18 @@ def test_pending_results_enter_a_graph_with_their_gradient(mesh, local):
     assert_close(part.grad.full_tensor(), whole.cos())
 
 
+@pytest.mark.mesh(2, timeout=400)
+def test_a_collectives_result_can_be_cloned_viewed_and_written_in_a_graph(mesh):
+    def function(total):
+        return total.clone(), total.t(), total.detach() * 2
+
+    x = randn(mesh, 3, 4)
+    check(lambda x: function(x * 2), [x], [x], run=lambda x: compiled(function)[0](collectives.all_reduce(x, "avg", mesh).mul_(2)))
+    total = collectives.all_reduce(x.detach(), "sum", mesh)
+    compiled(lambda t: t.add_(1).sum())[0](total)
+    assert_close(total, x.detach() * 2 + 1)
+
+
 @pytest.mark.mesh((2, 2), timeout=400)
 def test_two_split_dims(mesh):
     layer = nn.Linear(8, 8).to(mesh.device_type)

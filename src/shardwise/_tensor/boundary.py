@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwise._comm.graph import Errand, record
 from shardwise._comm.groups import GRIDS
-from shardwise._comm.pending import arrived
+from shardwise._comm.pending import Pending, arrived
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import Layout, Outline, Split
 from shardwise._layout.sizes import completed, essential
@@ -148,6 +148,8 @@ def traced_gradient(x: ShardTensor) -> ShardTensor:
 def _real_gradient(grad: Tensor, context: Any, expected: type = ShardTensor) -> Tensor | None:
     if expected is Tensor and type(grad) is ShardTensor:
         return whole(grad)
+    if expected is Pending:
+        return Pending.around(whole(grad).contiguous())
     if expected is not ShardTensor:
         return None
     token = torch.empty(1, dtype=grad.dtype, device=grad.device)
