@@ -8,6 +8,7 @@ overwritten right away. The exception is sizes left to be inferred: finding them
 Backward is the adjoint: each rank's result is its own variable.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._comm import calls as _calls
 from shardwise._comm.graph import integers_of as _integers_of
+from shardwise._comm.rows import as_rows as _as_rows
 from shardwise._torch.dispatcher import never_compile as _never_compile
 
 __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "permute", "reduce_scatter"]
@@ -74,9 +76,7 @@ def broadcast(x: Tensor, src: int, group: _Group) -> Tensor:
 def permute(x: Tensor, destinations: Sequence[int], group: _Group, *, sizes: _Sizes = "infer") -> Tensor:
     """Rank i sends `x` to rank `destinations[i]`. `sizes` gives each rank's size along dim 0."""
     team = _resolve(group)
-    rows = x if x.ndim else x.unsqueeze(0)
-    moved = _calls.permute(rows, destinations, team, sizes, _others("permute", rows, 0, team, sizes))
-    return moved if x.ndim else moved.squeeze(0)
+    return _calls.permute(x, destinations, team, sizes, _others("permute", _as_rows(x), 0, team, sizes))
 
 
 def _resolve(group: Any) -> _calls.Team:
@@ -84,10 +84,19 @@ def _resolve(group: Any) -> _calls.Team:
     if isinstance(group, ProcessGroup):
         return _calls.team_of_group(group.group_name)
     if isinstance(group, tuple | list) and len(group) == 2 and isinstance(group[0], DeviceMesh):
-        return _calls.team_of_mesh(group[0], group[1])
+        return _calls.team_of_mesh(group[0], _constant(group[1]))
     if isinstance(group, DeviceMesh):
         return _calls.team_of_mesh(group, None)
-    return _calls.team_of_ranks(tuple(group) if isinstance(group, tuple | list | range) else group)
+    return _calls.team_of_ranks(
+        tuple([_constant(r) for r in group]) if isinstance(group, tuple | list | range) else group
+    )
+
+
+def _constant(value: Any) -> Any:
+    """Dynamo leaves a graph's int and str inputs open until something needs their value, as this does."""
+    if isinstance(value, int):
+        return operator.index(value)
+    return "".join(list(value)) if isinstance(value, str) else value
 
 
 def _others(caller: str, x: Tensor, dim: int, team: _calls.Team, sizes: _Sizes) -> list[int]:
@@ -97,4 +106,4 @@ def _others(caller: str, x: Tensor, dim: int, team: _calls.Team, sizes: _Sizes) 
 
 
 def _needs_grad(x: Tensor) -> bool:
-    return x.requires_grad and torch.is_grad_enabled()
+    return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()

@@ -32,14 +32,25 @@ def require(problem: str, caller: str, shape: Iterable[int]) -> None:
         raise refusal(f"{caller} cannot take this tensor of shape {tuple(shape)}. {problem}")
 
 
+def sizes_problem(given: Any, what: str, count: int | None = None) -> str:
+    try:
+        sizes = _integers(given)
+    except TypeError:
+        return f"{what} must be a sequence of integers, but is {given!r}."
+    if count is not None and len(sizes) != count:
+        return f"{what} must have one size for each of the {count} ranks, but is {list(sizes)}."
+    if any(type(n) is int and n < 0 for n in sizes):
+        return f"{what} must have no negative size, but is {list(sizes)}."
+    return ""
+
+
 def sizes_from(given: Any, what: str, count: int | None = None) -> tuple[int, ...]:
     """Non-negative ints, from any sequence of integers."""
-    try:
-        sizes = tuple(n if isinstance(n, torch.SymInt) else operator.index(n) for n in given)
-    except TypeError:
-        raise refusal(f"{what} must be a sequence of integers, but is {given!r}.") from None
-    if count is not None and len(sizes) != count:
-        raise refusal(f"{what} must have one size for each of the {count} ranks, but is {list(sizes)}.")
-    if any(type(n) is int and n < 0 for n in sizes):
-        raise refusal(f"{what} must have no negative size, but is {list(sizes)}.")
-    return sizes  # type: ignore[return-value]
+    problem = sizes_problem(given, what, count)
+    if problem:
+        raise refusal(problem)
+    return _integers(given)
+
+
+def _integers(given: Any) -> tuple[Any, ...]:
+    return tuple(n if isinstance(n, torch.SymInt) else operator.index(n) for n in given)

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._comm.adjoint import as_term, exchange_rows, linear_move
-from shardwise._comm.arguments import dim_problem, reduction_problem, require, sizes_from
+from shardwise._comm.arguments import dim_problem, reduction_problem, require, sizes_from, sizes_problem
 from shardwise._comm.census import Census
 from shardwise._comm.groups import GRIDS, axis_of, grid_of, grid_of_group, group_with
 from shardwise._comm.move import send
 from shardwise._comm.refusal import refusal
-from shardwise._comm.rows import swap_counts
+from shardwise._comm.rows import as_rows, swap_counts
 from shardwise._layout import Grid, Layout, Split
 from shardwise._layout.sizes import chunks, holds
 from shardwise._torch.dispatcher import applier, is_traced, never_compile
@@ -96,11 +96,8 @@ def _all_sizes(caller: str, x: Tensor, dim: int, team: Team, sizes: Any, others:
     if isinstance(sizes, str):
         if sizes == "infer":
             return _census(caller, x, dim, team, False).sizes(x.shape, others)[0]
-        require(
-            "" if sizes == "equal" else f'sizes is "infer", "equal" or a list, not {sizes!r}.',
-            caller,
-            x.shape,
-        )
+        if sizes != "equal":
+            require(f'sizes is "infer", "equal" or a list, not {sizes!r}.', caller, x.shape)
         return (x.shape[dim],) * grid.count(axes)
     sizes = sizes_from(sizes, "sizes", grid.count(axes))
     if holds(sizes[grid.index(axes)] != x.shape[dim]):
@@ -155,12 +152,11 @@ def _rows_problem(x: Tensor, sizes: Sequence[int]) -> str:
 @graph_call
 def rows_coming(x: Tensor, team: Team, send_sizes: Sequence[int], requires_grad: bool) -> Tensor:
     grid, axes = _open("all_to_all", x, team)
-    sizes = sizes_from(send_sizes, "send_sizes", grid.count(axes))
-    problem = _rows_problem(x, sizes)
+    problem = sizes_problem(send_sizes, "send_sizes", grid.count(axes)) or _rows_problem(x, send_sizes)
     _census("all_to_all", x, 0, team, requires_grad, problem).take(x)
     if is_traced(x):
         require(problem, "all_to_all", x.shape)
-    return swap_counts(x, grid, axes, sizes)
+    return swap_counts(x, grid, axes, sizes_from(send_sizes, "send_sizes"))
 
 
 @graph_call
@@ -183,10 +179,11 @@ def all_to_all(x: Tensor, team: Team, sent: Sequence[int] | None, got: Sequence[
 
 @graph_call
 def permute(x: Tensor, destinations: Sequence[int], team: Team, sizes: Any, others: list[int]) -> Tensor:
-    sizes, (grid, axes) = _all_sizes("permute", x, 0, team, sizes, others), _open("permute", x, team)
+    grid, axes = _open("permute", x, team)
+    sizes = _all_sizes("permute", as_rows(x), 0, team, sizes, others)
     here, ranks = grid.index(axes), range(grid.count(axes))
-    if sorted(destinations) != list(ranks):
+    if sorted(sizes_from(destinations, "destinations")) != list(ranks):
         require(f"destinations {list(destinations)} must name each of {list(ranks)} once.", "permute", x.shape)
-    sent = [x.shape[0] if i == destinations[here] else 0 for i in ranks]
+    sent = [as_rows(x).shape[0] if i == destinations[here] else 0 for i in ranks]
     got = [sizes[i] if destinations[i] == here else 0 for i in ranks]
     return exchange_rows(x, grid, axes, sent, got, False)  # type: ignore[no-any-return]

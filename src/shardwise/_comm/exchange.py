@@ -153,7 +153,7 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
     else:
         landing = [_box(result.view(route.target_shape), block.target, block.size) for _, block in incoming]
 
-    calls = [
+    calls: list[tuple[Any, Tensor, int]] = [
         (dist.irecv, run, peer)
         for (peer, block), box in zip(incoming, landing, strict=True)
         for run in _runs(box, block)
@@ -172,7 +172,12 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
 
     if result is not None:
         _copy(route.kept, x, result.view(route.target_shape))
-        return PairwiseTransfer(works, lambda: (leaving.clear(), result)[1])
+
+        def release() -> Tensor:
+            leaving.clear()
+            return result
+
+        return PairwiseTransfer(works, release)
     kept = [_box(x, block.source, block.size) for block in route.kept]
     boxes = [*(box.clone() if snapshot else box for box in kept), *landing]
     blocks, like = [*route.kept, *(block for _, block in incoming)], x.new_empty(0)

@@ -38,8 +38,9 @@ def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: 
     moves_pieces = not same_splits(source.splits, goal.splits)
 
     # A reduction that leaves the axis whole is an all-reduce. It goes where the pieces are smaller.
+    # Two steps would wait in between, so a call that must not wait sends all terms in one exchange.
     everywhere = {axis for axis, _ in set(source.pending) - set(kept)} - goal.split_axes
-    if everywhere and moves_pieces:
+    if everywhere and moves_pieces and wait:
         if len(goal.split_axes) < len(source.split_axes):
             middle = source._replace(pending=tuple(e for e in source.pending if e[0] not in everywhere))
         else:
@@ -47,14 +48,13 @@ def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: 
         x, source = move(x, shape, source, middle), middle
         moves_pieces = middle.splits is not goal.splits
 
+    # Equal copies are their own average, minimum and maximum. Of a sum, one rank keeps the value.
+    zeros = any(op == "sum" and target.grid.here[axis] for axis, op in deferred)
     if source.pending != kept or (moves_pieces and not only_cuts(source, goal)):
-        x = send(x, shape, source, shape, goal, wait or bool(deferred))
+        x = send(x, shape, source, shape, goal, wait or zeros)
     elif moves_pieces:
         x = _cut(x, [split for split in goal.splits if not source.on(split.dim)], goal)
-    # Equal copies are their own average, minimum and maximum. Of a sum, one rank keeps the value.
-    if any(op == "sum" and target.grid.here[axis] for axis, op in deferred):
-        return torch.zeros_like(x)
-    return x
+    return torch.zeros_like(x) if zeros else x
 
 
 def send(

@@ -7,24 +7,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import Shape
 from shardwise._torch.dispatcher import (
     NO_TORCH_FUNCTION,
     Op,
+    before_data_is_taken,
     is_traced,
     make_wrapper,
     never_compile,
     schema_of,
+    set_geometry,
     tracking_versions,
 )
 from shardwise._torch.tracing import bypass_graph_cache
 
 
 class Pending(Tensor):
-    """Has no storage of its own, so nothing can read the buffer before it is filled."""
+    """Has no storage while its data is on the way, so nothing can read the buffer before it is filled."""
 
     _transfer: Transfer
     _traced = False
@@ -34,6 +36,12 @@ class Pending(Tensor):
     def of(transfer: Transfer, shape: Shape, dtype: torch.dtype, device: torch.device) -> Pending:
         self: Pending = make_wrapper(Pending, shape, dtype, device)
         self._transfer = transfer
+        return self
+
+    @staticmethod
+    def around(value: Tensor) -> Pending:
+        self = Pending.of(finished(value), value.shape, value.dtype, value.device)
+        self._traced = is_traced(value)
         return self
 
     @property
@@ -48,30 +56,47 @@ class Pending(Tensor):
     @classmethod
     @never_compile
     def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op in (torch.ops.aten.detach.default, torch.ops.aten.clone.default) and args[0]._traced:
+            # Torch makes an input's stand-in with these. A plain one would have the graph read the wrapper.
+            return Pending.around(op(args[0]._value, **(kwargs or {})))
         if op is torch.ops.aten.detach.default and not args[0]._traced:  # autograd's detaching is no use yet
-            (x,) = args
-            with torch.inference_mode(x.is_inference()):
-                return Pending.of(x._transfer, x.shape, x.dtype, x.device)
-        if torch.Tag.inplace_view in op.tags:
-            raise RuntimeError(f"{op} cannot reshape a collective's result in place. Use the out-of-place op.")
-        args, kwargs = tree_map_only(Pending, lambda x: x._value, (args, kwargs or {}))
-        if op.is_view or schema_of(op).is_mutable:
-            with tracking_versions():
-                return op(*args, **kwargs)
-        return op(*args, **kwargs)
+            return args[0]._alias()
+        if not schema_of(op).is_mutable:
+            args, kwargs = tree_map_only(Pending, arrived, (args, kwargs or {}))
+            return op(*args, **kwargs)
+        operands = [x for x in tree_leaves((args, kwargs)) if type(x) is Pending]
+        with tracking_versions():
+            for x in operands:  # the op may reshape it, and its aliases must keep their shape
+                x._transfer = finished(x._value.detach())
+            args, kwargs = tree_map_only(Pending, arrived, (args, kwargs or {}))
+            result = op(*args, **kwargs)
+        for x in operands:
+            if torch.Tag.inplace_view in op.tags or x.shape != x._value.shape:
+                _expose(x)
+        return result
+
+    def _alias(self) -> Pending:
+        with torch.inference_mode(self.is_inference()):
+            alias = Pending.of(self._transfer, self.shape, self.dtype, self.device)
+        if not self.is_contiguous():
+            _expose(alias)
+        return alias
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self._transfer = finished(arrived(other).detach())
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["_value"], None
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: None, shape: Any, stride: Any) -> Pending:
-        value = inner["_value"]
-        self = Pending.of(finished(value), shape, value.dtype, value.device)
-        self._traced = is_traced(value)
-        return self
-
-    def __coerce_tangent_metadata__(self) -> Tensor:
-        return self._value
+        return Pending.around(inner["_value"])
 
     def __coerce_same_metadata_as_tangent__(self, context: Any, expected: type | None = None) -> Tensor | None:
         if expected is Tensor:
@@ -85,6 +110,16 @@ class Pending(Tensor):
 def arrived(x: Tensor) -> Tensor:
     """The data of `x`, outside autograd."""
     return x._value if type(x) is Pending else x
+
+
+def _expose(x: Any) -> None:
+    """Wait, and give the wrapper its data's memory and shape."""
+    if type(x) is Pending and not x._traced:
+        set_geometry(x, x._value)
+
+
+# `parameter.data = result` takes the wrapper's own memory, unseen by `__torch_dispatch__`.
+before_data_is_taken(_expose)
 
 
 def _on_value(name: str) -> Callable[..., Any]:

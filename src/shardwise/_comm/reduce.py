@@ -10,17 +10,21 @@ from shardwise._comm.transfer import Transfer
 OPS = ("sum", "avg", "min", "max")
 
 _BACKEND_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+_STORAGE_ONLY = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.complex32: torch.complex64}
+"""Torch has no reductions for these, nor for 8-bit floats."""
 _SAME_WIDTH = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 def reduce_stack(stack: Tensor, op: str, divisor: int) -> Tensor:
     """Reduce dim 0. Half-precision terms are added in float32 and rounded once."""
     dtype = stack.dtype
+    if dtype in _STORAGE_ONLY or (dtype.is_floating_point and dtype.itemsize == 1):
+        return reduce_stack(stack.to(_computable(dtype)), op, divisor).to(dtype)
     if op != "sum":
         return stack.amax(0) if op == "max" else stack.amin(0)
-    if divisor == 1 and (dtype.itemsize > 1 or not dtype.is_floating_point):
+    if divisor == 1:
         return stack.sum(0, dtype=dtype)
-    return (stack.to(torch.promote_types(torch.float32, _computable(dtype))).sum(0) / divisor).to(dtype)
+    return (stack.to(_computable(dtype)).sum(0) / divisor).to(dtype)
 
 
 def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team) -> Transfer:
@@ -48,8 +52,8 @@ def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team) -> Transfer:
 
 
 def _computable(dtype: torch.dtype) -> torch.dtype:
-    if dtype.is_complex:
-        return torch.promote_types(dtype, torch.complex64)
+    if dtype in _STORAGE_ONLY:
+        return _STORAGE_ONLY[dtype]
     if dtype.itemsize >= 4:
         return dtype
     return torch.float32 if dtype.is_floating_point else torch.int32

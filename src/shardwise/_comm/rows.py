@@ -16,11 +16,16 @@ from shardwise._layout import Grid
 from shardwise._torch.dispatcher import is_traced
 
 
+def as_rows(x: Tensor) -> Tensor:
+    """A scalar travels as one row."""
+    return x.unsqueeze(0) if isinstance(x, Tensor) and not x.ndim else x
+
+
 def send_rows(
     x: Tensor, grid: Grid, axes: tuple[int, ...], sent: Sequence[int], got: Sequence[int], wait: bool = True
 ) -> Tensor:
     """Send the next `sent[i]` rows of `x` to the i-th rank along `axes`, and join the `got[i]` from each."""
-    shape, numbers = (sum(got), *x.shape[1:]), [*sent, *got]
+    shape, numbers = (sum(got), *x.shape[1:]) if x.ndim else (), [*sent, *got]
     start = partial(_start, grid, axes)
     if is_traced(x):
         return record(f"rows {grid.key} {axes}", Errand(start), x, numbers, shape)
@@ -40,6 +45,8 @@ def swap_counts(like: Tensor, grid: Grid, axes: tuple[int, ...], counts: Sequenc
 
 
 def _start(grid: Grid, axes: tuple[int, ...], x: Tensor, numbers: list[int], snapshot: bool = False) -> Transfer:
+    if not x.ndim:
+        return _start(grid, axes, as_rows(x), numbers, snapshot).then(lambda rows: rows[0].clone())
     team = team_of(grid, axes, x.device)
     count, width = len(team.ranks), math.prod(x.shape[1:])
     sent, got = numbers[:count], numbers[count:]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, NoReturn, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ class ShardTensor(Tensor):
     _local: Tensor = _FromSource()  # type: ignore[assignment]
     _mirror: mirror.Mirror | mirror.ReadOnly | None = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[misc]
+    def __new__(cls, *args: Any, **kwargs: Any) -> ShardTensor:
         raise refusal("A ShardTensor is made by ShardTensor.from_local or shardwise.redistribute.")
 
     @staticmethod

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
 from shardwise._comm.adjoint import as_term, averaged_over
-from shardwise._comm.arguments import require, sizes_from
+from shardwise._comm.arguments import require, sizes_from, sizes_problem
 from shardwise._comm.calls import graph_call
 from shardwise._comm.census import Census
 from shardwise._comm.graph import integers_of
@@ -44,9 +44,20 @@ def from_local(local: Tensor, key: str, placements: Any, sizes: Any, global_shap
     return join(local, key, placements, sizes, global_shape, found)
 
 
-def _census(local: Tensor, grid: Grid, placements: Any, needs_grad: bool) -> Census:
+def _problem(local: Tensor, grid: Grid, placements: Any, global_shape: Any) -> str:
+    """What is wrong with this rank's own arguments, or the empty string."""
     _require_plain(local)
     problem = described.problem_with(placements, grid, local.ndim, local.dtype)
+    if problem or global_shape is None:
+        return problem
+    problem = sizes_problem(global_shape, "global_shape")
+    if not problem and len(global_shape) != local.ndim:
+        return f"It needs as many dims as global_shape {tuple(global_shape)} has."
+    return problem
+
+
+def _census(local: Tensor, grid: Grid, placements: Any, global_shape: Any, needs_grad: bool) -> Census:
+    problem = _problem(local, grid, placements, global_shape)
     if problem:
         return Census("from_local", grid, grid.axes, (), f"placements={placements!r}", needs_grad, problem)
     request = described.read(placements, local.ndim)
@@ -57,8 +68,9 @@ def _census(local: Tensor, grid: Grid, placements: Any, needs_grad: bool) -> Cen
 
 @graph_call
 def take_census(local: Tensor, key: str, placements: Any, global_shape: Any, needs_grad: bool) -> Tensor:
-    expected = () if global_shape is None else sizes_from(global_shape, "global_shape")
-    return _census(local, GRIDS[key], placements, needs_grad).take(local, expected)
+    census = _census(local, GRIDS[key], placements, global_shape, needs_grad)
+    unknown = global_shape is None or census.complaint
+    return census.take(local, () if unknown else sizes_from(global_shape, "global_shape"))
 
 
 @graph_call
@@ -66,17 +78,15 @@ def join(
     local: Tensor, key: str, placements: Any, sizes: Any, global_shape: Any, found: list[int] | None
 ) -> ShardTensor:
     grid = GRIDS[key]
-    _require_plain(local)
-    require(described.problem_with(placements, grid, local.ndim, local.dtype), "from_local", local.shape)
+    require(_problem(local, grid, placements, global_shape), "from_local", local.shape)
     request = described.read(placements, local.ndim)
     if found is None:
         shape = _stated_shape(local, grid, request, sizes, global_shape)
         layout = described.layout_for(request, shape, sizes, grid.whole)
         _check_piece(local, shape, layout)
     else:
-        totals = None if global_shape is None or len(global_shape) != local.ndim else global_shape
         census = Census("from_local", grid, grid.axes, request.splits, "", False)
-        inferred = zip(request.splits, census.sizes(local.shape, found, totals), strict=True)
+        inferred = zip(request.splits, census.sizes(local.shape, found, global_shape), strict=True)
         layout = Layout(grid, tuple(Split(dim, axes, n) for (dim, axes), n in inferred), request.pending)
         shape = tuple(layout.on(d)[0].total if layout.on(d) else n for d, n in enumerate(local.shape))
     local = as_term(local.resolve_conj().resolve_neg(), shape, layout)
@@ -92,14 +102,7 @@ def _require_plain(local: Any, caller: str = "from_local") -> None:
 
 def _stated_shape(local: Tensor, grid: Grid, request: described.Request, sizes: Any, given: Any) -> Shape:
     if given is not None:
-        shape = sizes_from(given, "global_shape")
-        if len(shape) != local.ndim:
-            require(
-                f"Rank {dist.get_rank()} needs as many dims as global_shape {shape} has.",
-                "from_local",
-                local.shape,
-            )
-        return shape
+        return sizes_from(given, "global_shape")
     named = {} if isinstance(sizes, str) and sizes == "chunk" else described.named_sizes(sizes, request, grid)
     if any(dim not in named for dim, _ in request.splits):
         problem = 'Pass global_shape, the sizes of every split dim, or sharding_shapes="infer".'

@@ -59,7 +59,7 @@ def named_sizes(given: Any, request: Request, grid: Grid) -> dict[int, tuple[int
     """Explicit sizes, by tensor dim. An entry may be a piece's size in the split dim, or its whole shape."""
     if isinstance(given, Mapping):
         by_axis = {axis_of(grid, key): sizes for key, sizes in given.items()}
-    elif isinstance(given, str) or len(request.splits) != 1:
+    elif given is None or isinstance(given, str) or len(request.splits) != 1:
         raise refusal(
             f'Sizes are "chunk", a list for the one split dim, or a dict of lists by mesh dim; '
             f'from_local also takes "infer". Got {given!r} for {len(request.splits)} split dim(s).'

@@ -191,3 +191,17 @@ def never_compile(function: Any) -> Any:
     """
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return function
+
+
+def before_data_is_taken(hook: Callable[[torch.Tensor], None]) -> None:
+    """Call `hook(b)` when `a.data = b` runs with a wrapper subclass. This check is the only op on that path."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    @never_compile
+    def kernel(a: torch.Tensor, b: torch.Tensor) -> Any:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            hook(b)
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, a, b)
+
+    _LIBRARIES["data"] = torch.library.Library("aten", "IMPL")
+    _LIBRARIES["data"].impl(op, kernel, "PythonTLSSnapshot")

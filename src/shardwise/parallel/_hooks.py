@@ -1,7 +1,7 @@
 """What styles do to a module's inputs and outputs. Plain data, so that modules deep-copy and Dynamo inlines them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.distributed.tensor import Placement, Shard
@@ -90,10 +90,10 @@ class BeforeRows(OnFirstInput):
     def prepare(self, module: nn.Module, x: Any) -> Any:
         if isinstance(module, nn.Embedding):
             return _deferring(self.convert(x))
-        given = self.convert.given
+        given, weight = self.convert.given, cast(Tensor, module.weight)
         if not isinstance(x, ShardTensor) and isinstance(given, Shard) and given.dim in (-1, x.ndim - 1):
-            return _deferring(_piece_of_features(x, module.weight, self.convert.grid))
-        return _deferring(_like_features(self.convert(x), module.weight, self.convert.grid))
+            return _deferring(_piece_of_features(x, weight, self.convert.grid))
+        return _deferring(_like_features(self.convert(x), weight, self.convert.grid))
 
 
 def _feature_sizes(weight: Tensor, grid: str) -> Any:

@@ -37,7 +37,7 @@ def parallelize_module(
     for path, style in plan.items():
         if not isinstance(style, Style):
             raise refusal(f"The plan has a {type(style)} for {path!r}. Use the styles in shardwise.parallel.")
-        found = [module]
+        found: list[nn.Module] = [module]
         for pattern in path.split(".") if path else ():
             found = [child for m in found for name, child in m.named_children() if fnmatchcase(name, pattern)]
         if not found:

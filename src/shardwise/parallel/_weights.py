@@ -19,6 +19,8 @@ class Weights:
         grid = grid_of(mesh)
         if len(grid.shape) != 1:
             raise refusal(f"parallelize_module needs a mesh of one dim, not {grid.shape}. Pass mesh[name].")
+        if source is not None and source not in range(grid.shape[0]):
+            raise refusal(f"src_data_rank={source!r} is no rank of this mesh. Use 0 to {grid.shape[0] - 1}, or None.")
         self.mesh, self.key, self._source = mesh, grid.key, source
         self._new: dict[int, nn.Parameter] = {}
 
