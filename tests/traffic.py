@@ -1,0 +1,109 @@
+"""Watching what a rank hands to the backend, in eager and in compiled code."""
+
+import gc
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+
+from shardwise._comm import exchange, move
+
+
+@dataclass
+class Traffic:
+    calls: list[str] = field(default_factory=list)
+    """The kind of each collective. A batch of sends and receives counts as one."""
+    sent: int = 0
+    """Bytes for other ranks. An all-reduce counts its whole buffer."""
+
+    @property
+    def count(self):
+        return len(self.calls)
+
+
+def _to_peers(group, got, sent, counts_got, counts_sent, *options):
+    own = counts_sent[group.rank()] if counts_sent else len(sent) // group.size()
+    return sent.nbytes - sent[:own].nbytes
+
+
+@contextmanager
+def traffic():
+    """`with traffic() as seen:` counts the collectives that this rank starts inside the block."""
+    seen = Traffic()
+
+    def watched(owner, name, kind, size):
+        original = getattr(owner, name)
+
+        def call(*args, **kwargs):
+            seen.calls.append(kind)
+            seen.sent += size(*args)
+            return original(*args, **kwargs)
+
+        return patch.object(owner, name, call)
+
+    group = dist.ProcessGroup
+    with (
+        watched(group, "alltoall_base", "all_to_all", _to_peers),
+        watched(group, "allreduce", "all_reduce", lambda _, tensors, *rest: sum(t.nbytes for t in tensors)),
+        watched(group, "allgather", "all_gather", lambda g, _, ts, *rest: ts[0].nbytes * (g.size() - 1)),
+        watched(dist, "batch_isend_irecv", "pairwise", lambda b: sum(c.tensor.nbytes for c in b if c.op is dist.isend)),
+    ):
+        yield seen
+
+
+TRANSPORTS = ("packed", "runs", "staged")
+
+
+@contextmanager
+def transport(name):
+    """Make small tensors travel as large ones do: in "runs" straight into the result, or "staged" in blocks."""
+    with ExitStack() as patches:
+        if name != "packed":
+            patches.enter_context(patch.object(exchange, "PACKED_BYTES", -1))
+            patches.enter_context(patch.object(move, "STACKED_BYTES", -1))
+        if name == "runs":
+            patches.enter_context(patch.object(exchange, "RUN_BYTES", 1))
+        yield
+
+
+def in_turn(signal: Path, call):
+    """Rank 0 makes `call` first, and the others only once it has returned. `signal` is a new file's path."""
+    deadline = time.monotonic() + 20
+    while dist.get_rank() and not signal.exists():
+        assert time.monotonic() < deadline, "rank 0 is waiting for its peers inside the call"
+        time.sleep(0.002)
+    result = call()
+    signal.touch()
+    return result
+
+
+def leaked(call, repeats=5):
+    """How many more tensors are alive after `repeats` calls. Cycles count, since they hold memory until a sweep."""
+    call()
+    gc.disable()
+    try:
+        before = _count_tensors()
+        for _ in range(repeats):
+            call()
+        # The backend's threads let go of a dropped call's buffers shortly after it ends.
+        deadline = time.monotonic() + 5
+        dist.barrier()
+        while (extra := _count_tensors() - before) > 0 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return max(extra, 0)
+    finally:
+        gc.enable()
+
+
+def _count_tensors():
+    return sum(issubclass(type(x), torch.Tensor) for x in gc.get_objects())
+
+
+def on_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
