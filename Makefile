@@ -1,11 +1,11 @@
 # TORCH=2.16.0 runs any target against that version of torch, in a venv of its own.
-# ARGS is passed on to the demo, pytest or the benchmarks.
+# ARGS is passed on to the demo, pytest, the sweep or the benchmarks.
 PYTHON ?= python3
 VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-all bench lint format venv
+.PHONY: demo test test-all sweep bench lint format venv
 
 demo: $(INSTALLED)
 	$(BIN)/python -m shardwise._demo $(if $(FIELD),"$(FIELD)") $(ARGS)
@@ -15,6 +15,18 @@ test: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(BIN)/python -m pytest $(ARGS)
+
+# Each part runs even if an earlier one misses a target.
+sweep: $(INSTALLED)
+ifdef ARGS
+	$(BIN)/python -m sweep $(ARGS)
+else
+	status=0; \
+	for part in "" "--mesh 2x2 --slice 1/6" "--compile --slice 1/8"; do \
+		$(BIN)/python -m sweep $$part || status=1; \
+	done; \
+	exit $$status
+endif
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,0 +1,50 @@
+"""What particular ops leave unspecified, and what is asked of particular ops."""
+
+import re
+
+import torch
+
+UNINITIALISED = {"empty_like", "new_empty", "new_empty_strided"}
+RESIZING = {"resize_", "resize_as_"}
+VECTORS_UP_TO_PHASE = {"svd", "linalg.svd", "linalg.eig", "linalg.eigh", "svd_lowrank", "pca_lowrank"}
+
+_NEVER_GATHER = re.compile(
+    r"""(sum|nansum|mean|nanmean|(var|std)(_mean)?|norm|linalg\.(vector_|matrix_)?norm
+    |min|max|amin|amax|aminmax|argmin|argmax|any|all|softmax|log_softmax|logsumexp|cumsum|topk
+    |matmul|__rmatmul__|mm|bmm|mv|dot|vdot|inner|addmm|addmv|addbmm|baddbmm|tensordot|einsum
+    |slice|narrow|narrow_copy|select|cat|split|split_with_sizes|chunk|constant_pad_nd|roll|flip|fliplr|flipud|diff
+    |nn\.functional\.(linear|pad|normalize|softmin|kl_div|\w*cross_entropy\w*|(?!ctc)\w+_loss))(\..*)?""",
+    re.VERBOSE,
+)
+
+
+def forbidden_gathers(name, gathered):
+    """Those of the aten ops in `gathered` that the op `name` promises to do without.
+
+    Spectral and nuclear norms need an SVD, and the CTC loss is a recurrence over time, so they promise nothing.
+    """
+    if not _NEVER_GATHER.fullmatch(name) or any("svd" in op or "nuclear" in op for op in gathered):
+        return []
+    return gathered
+
+
+def specified(name, outputs, args, kwargs):
+    """Whole `outputs` of the op on `args`, reduced to what all correct answers share."""
+    if name in UNINITIALISED:
+        return [torch.zeros_like(output) for output in outputs]
+    if name in RESIZING:
+        return [torch.zeros_like(outputs[0]), outputs[0].flatten()[: args[0].numel()]]
+    if name in VECTORS_UP_TO_PHASE:
+        return [output.abs() if output.ndim >= args[0].ndim else output for output in outputs]
+    if name == "topk" and args[0].ndim:
+        return _top(*outputs, *args, **kwargs)
+    return outputs
+
+
+def _top(values, indices, x, k, dim=-1, largest=True, sorted=True):
+    """Ties may go to any index, but each index must point at its value, and appear once."""
+    picked = x.detach().gather(dim, indices)
+    if not sorted:
+        values, order = values.sort(dim)
+        picked = picked.gather(dim, order)
+    return [values, picked, indices.sort(dim).values.diff(dim=dim).eq(0).to(indices.dtype)]
