@@ -1,6 +1,10 @@
 """Matrix products."""
 
+from collections.abc import Hashable
+
 from shardwise._ops.forms import rule
+from shardwise._tensor.call import Call
+from shardwise._tensor.rules import Dims
 
 rule("linear", "... inner, cols inner, cols? -> ... cols", summed="inner", added="bias")
 rule("mm", "rows inner, inner cols -> rows cols", summed="inner")
@@ -21,3 +25,23 @@ rule(
     "| inner, ... inner cols -> ... cols | inner, inner ->",
     summed="inner",
 )
+rule("addbmm", "rows? cols?, batch rows inner, batch inner cols -> rows cols", summed="batch inner", added="self")
+rule("addr", "rows? cols?, rows, cols -> rows cols", takes_empty=True)
+rule("bilinear", "... a, ... b, cols a b, cols -> ... cols", summed="a b", added="bias")
+
+
+def equation(call: Call) -> Dims | None:
+    assert call.output  # raises for a bad equation
+    left, arrow, right = call["equation"].replace(" ", "").replace("...", ".").partition("->")
+    if not arrow:
+        right = "." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+
+    def labels(term: str, ndim: int) -> list[Hashable]:
+        return [x for letter in term for x in (range(len(term) - 1 - ndim, 0) if letter == "." else letter)]
+
+    inputs = [labels(term, o.tensor.ndim) for term, o in zip(left.split(","), call.operands, strict=True)]
+    output = labels(right, len(call.output.shape))
+    return Dims(inputs, [output], frozenset(label for term in inputs for label in term if label not in output))
+
+
+rule("einsum", equation, takes_empty=True)

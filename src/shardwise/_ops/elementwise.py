@@ -19,8 +19,12 @@ def broadcast(call: Call) -> Dims:
 
 TAGGED[torch.Tag.pointwise] = Rule(broadcast, takes_empty=True)
 rule("add sub neg clone", broadcast, takes_empty=True, additive=True)
+# Torch has not tagged these.
 rule(
-    "_to_copy copy copy_ fill fill_ zero zero_ masked_fill gelu gelu_backward threshold_backward",
+    """_to_copy copy fill zero masked_fill complex polar rsub floor_divide isclose gelu gelu_backward threshold_backward
+    hardswish hardswish_backward hardsigmoid_backward hardtanh_backward hardshrink_backward softshrink_backward
+    elu_backward leaky_relu_backward softplus_backward mish_backward log_sigmoid log_sigmoid_backward
+    _prelu_kernel""",
     broadcast,
     takes_empty=True,
 )

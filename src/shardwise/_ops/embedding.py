@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
-
 from shardwise._layout import Layout
 from shardwise._layout.sizes import holds
-from shardwise._ops.forms import joined, rule, shared_piece
+from shardwise._ops.forms import joined, never_empty, rule, shared_piece
+from shardwise._ops.indexing import own_rows
 from shardwise._tensor.call import Call
 from shardwise._tensor.gather import announcer
 from shardwise._tensor.pattern import Pattern
@@ -40,11 +39,8 @@ def split_rows(call: Call) -> Any:
 
     local, index = shared_piece(table.tensor, own, wanted), shared_piece(indices.tensor, wanted, wanted)
     start, count, padding = rows.start(grid), rows.size(grid), call["padding_idx"]
-    if holds(count == 0):
-        local = torch.cat([local, local.new_zeros(1, local.shape[1])])
-    mine = (index >= start) & (index < start + count)
-    # An index that no rank has stays out of range, so that every rank raises torch's error.
-    elsewhere = ((index < 0) | (index >= rows.total)) * local.shape[0]
+    local = never_empty(local, own, [0], 0)
+    mine, index = own_rows(index, start, count, rows.total, local.shape[0])
     padding = padding - start if padding >= 0 and holds(start <= padding) and holds(padding < start + count) else -1
-    found = call.op(local, torch.where(mine, index - start, elsewhere), padding)
+    found = call.op(local, index, padding)
     return joined(call, found.masked_fill(~mine.unsqueeze(-1), 0), result)

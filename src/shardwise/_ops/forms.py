@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._layout import Layout
+from shardwise._layout import Layout, Split
+from shardwise._layout.sizes import chunks, holds
 from shardwise._tensor.bridge import assemble, localize
 from shardwise._tensor.call import Call
 from shardwise._tensor.functional import result_of
@@ -16,12 +17,11 @@ from shardwise._tensor.rules import RULES, Dims, Ops, Rule
 Relation = Callable[[Call], Dims | None]
 
 
-def rule(ops: Ops, dims: str | Relation, *, summed: Any = "", added: str = "", **options: Any) -> None:
+def rule(ops: Ops, dims: str | Relation, *, summed: str = "", whole: str = "", added: str = "", **options: Any) -> None:
     """`dims` is a pattern, or a function for dims that depend on arguments. See `Rule` for the options."""
-    labels = frozenset(summed.split() if isinstance(summed, str) else summed)
-    options.setdefault("takes_empty", bool(labels))
-    relate = Pattern(dims) if isinstance(dims, str) else dims
-    RULES.add(ops, Rule(relate, labels, frozenset(added.split()), **options))
+    options.setdefault("takes_empty", bool(summed))
+    relate = Pattern(dims, summed, whole) if isinstance(dims, str) else dims
+    RULES.add(ops, Rule(relate, frozenset(added.split()), **options))
 
 
 def dims_named(call: Call, *names: str, ndim: int | None = None) -> list[int]:
@@ -52,7 +52,7 @@ def independent_except(call: Call, dims: Iterable[int]) -> Dims:
     inputs = [labels if o.tensor.ndim == ndim else [None] * o.tensor.ndim for o in call.operands]
     ranks = [len(output.shape) if output else 0 for output in call.outputs]
     kept = [label for label in labels if label is not None]
-    return Dims(inputs, [((labels if n >= ndim else kept) + [None] * n)[:n] for n in ranks])
+    return Dims(inputs, [((labels if n >= ndim else kept) + [None] * n)[:n] for n in ranks], broadcasts=False)
 
 
 def moving(order: Callable[[Call, list[Hashable | None]], Sequence[Hashable | None]]) -> Relation:
@@ -88,8 +88,71 @@ def joined(call: Call, local: Tensor, layout: Layout) -> Tensor:
 def after_reducing(layout: Layout, dims: Sequence[int], keepdim: bool, op: str = "sum") -> Layout:
     """The layout of local reductions over `dims`: the axes that split those are pending."""
     kept = [s if keepdim else s.at(s.dim - sum(dim < s.dim for dim in dims)) for s in layout.off(*dims)]
-    axes = sorted(axis for dim in set(dims) for split in layout.on(dim) for axis in split.axes)
-    return Layout(layout.grid, tuple(kept), tuple((axis, op) for axis in axes))
+    return Layout(layout.grid, tuple(kept), tuple((axis, op) for axis in axes_on(layout, dims)))
+
+
+def one_range_each(layout: Layout, dim: int, size: int) -> tuple[Layout, Split]:
+    """`layout`, or the nearest one in which each rank has one range of `dim`; and the split of that dim."""
+    split = layout.plain_split(dim)
+    if split is None:
+        axes = axes_on(layout, [dim])
+        split = Split(dim, axes, chunks(size, layout.grid.count(axes)))
+        layout = with_split(layout, split)
+    return layout, split
+
+
+def axes_on(layout: Layout, dims: Iterable[int]) -> tuple[int, ...]:
+    return tuple(sorted({axis for dim in dims for split in layout.on(dim) for axis in split.axes}))
+
+
+def with_split(layout: Layout, split: Split) -> Layout:
+    """`layout` with `split` in place of whatever splits its dim."""
+    return layout.with_splits([*layout.off(split.dim), split])
+
+
+def from_all_ranks(
+    call: Call, local: Tensor, layout: Layout, dims: Sequence[int], grad: Layout | None = None
+) -> Tensor:
+    """The ranks' partial results `local`, which lie as in `layout`, joined along `dims` on every rank.
+
+    By default all ranks go on to compute the same from them.
+    """
+    shared = layout.with_splits(layout.off(*dims))
+    return localize(joined(call, local, layout), shared, grad or shared)
+
+
+def one_row_each(layout: Layout, dims: Sequence[int]) -> Layout:
+    """The layout of local reductions over `dims` that keep them."""
+    rows = [Split(dim, axes, (1,) * layout.grid.count(axes)) for dim in dims if (axes := axes_on(layout, [dim]))]
+    return layout.with_splits([*layout.off(*dims), *rows])
+
+
+def never_empty(local: Tensor, layout: Layout, dims: Iterable[int], neutral: Any) -> Tensor:
+    """`local`, with a row that changes no result added along each split dim in which it may have none."""
+    for dim in dims:
+        if layout.on(dim) and not holds(local.shape[dim] > 0):
+            shape = [1 if d == dim else n for d, n in enumerate(local.shape)]
+            local = torch.cat([local, local.new_full(shape, neutral)], dim)
+    return local
+
+
+def global_indices(index: Tensor, layout: Layout, dim: int) -> Tensor:
+    """Indices along `dim` of this rank's piece, as indices of the whole tensor."""
+    found, scale = torch.zeros_like(index), 1
+    for split in reversed(layout.on(dim)):
+        size = torch.sym_max(split.size(layout.grid), 1)
+        row = index // size % torch.sym_max(split.outer, 1)
+        found = found + (row * split.total + split.start(layout.grid) + index % size) * scale
+        index, scale = index // torch.sym_max(size * split.outer, 1), scale * split.outer * split.total
+    return found
+
+
+def changed(call: Call, **arguments: Any) -> Any:
+    """The op again, with other values for some arguments."""
+    args, kwargs = list(call.args), dict(call.kwargs)
+    for name, value in arguments.items():
+        call.slot(name).put(args, kwargs, value)
+    return call.op(*args, **kwargs)
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

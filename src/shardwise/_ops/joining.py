@@ -1,10 +1,32 @@
-"""Joining tensors."""
+"""Joining, rolling, flipping and padding. Along a split dim, rows move only if they change owner."""
 
 from collections.abc import Hashable
+from typing import Any
 
-from shardwise._ops.forms import along, rule
+import torch
+from torch import Tensor
+
+from shardwise._comm.adjoint import exchange_rows
+from shardwise._layout import Layout, Split
+from shardwise._layout.sizes import between, chunks, clamp, cuts_of, holds, most
+from shardwise._ops.forms import (
+    along,
+    axes_on,
+    dims_named,
+    independent_except,
+    joined,
+    one_range_each,
+    own_piece,
+    rule,
+    with_split,
+)
 from shardwise._tensor.call import Call
-from shardwise._tensor.rules import Dims
+from shardwise._tensor.gather import announcer
+from shardwise._tensor.placing import is_placeholder, loses_split
+from shardwise._tensor.rules import Dims, across, rewrites
+from shardwise._torch.tracing import assume
+
+EDGE_PADS = " ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))
 
 
 def stacked(call: Call) -> Dims:
@@ -13,5 +35,146 @@ def stacked(call: Call) -> Dims:
     return Dims([labels] * len(call.operands), [[*labels[:dim], None, *labels[dim:]]])
 
 
+def _margins(call: Call) -> dict[int, tuple[int, int]]:
+    """How much a pad adds before and after each dim that it changes."""
+    pad = call.args[1]
+    pairs = {call.x.ndim - 1 - i: (pad[2 * i], pad[2 * i + 1]) for i in range(len(pad) // 2)}
+    return {dim: pair for dim, pair in pairs.items() if not (holds(pair[0] == 0) and holds(pair[1] == 0))}
+
+
+def _pad_list(call: Call, margins: dict[int, tuple[int, int]]) -> list[int]:
+    dims = range(call.x.ndim - 1, call.x.ndim - 1 - len(call.args[1]) // 2, -1)
+    return [n for dim in dims for n in margins.get(dim, (0, 0))]
+
+
+def repeated(call: Call) -> Dims:
+    repeats, ndim = call["repeats"], call.x.ndim
+    labels = [dim if holds(n == 1) else None for dim, n in enumerate(repeats)]
+    return Dims([labels[len(repeats) - ndim :]], [labels])
+
+
 rule("cat", along("dim"), takes_empty=True, additive=True)
 rule("stack", stacked, takes_empty=True, additive=True)
+rule("roll", along("dims"), takes_empty=True)
+rule("flip", lambda call: independent_except(call, dims_named(call, "dims") if call["dims"] else ()), takes_empty=True)
+rule(f"constant_pad_nd _pad_circular {EDGE_PADS}", lambda call: independent_except(call, _margins(call)))
+rule("repeat", repeated, takes_empty=True)
+
+
+@rewrites("cat")
+def without_placeholders(call: Call) -> Any:
+    """`cat` ignores tensors of shape (0,), whatever the shape of the others."""
+    kept = [x for x in call["tensors"] if not is_placeholder(x.shape)]
+    if len(kept) in (0, len(call["tensors"])) or kept[0].ndim == 1:
+        return NotImplemented
+    zero = sum(x.sum() for x in call["tensors"] if x.requires_grad and is_placeholder(x.shape))
+    found = torch.cat(kept, call["dim"]).to(call.output.dtype)
+    return found + zero if isinstance(zero, Tensor) else found
+
+
+@across("cat")
+def concatenate(call: Call) -> Any:
+    """Each rank ends up with as many rows as it had in all operands together."""
+    grid, dim = call.grid, call["dim"] % len(call.output.shape)
+    lead = next((operand.layout.settled for operand in call.operands if operand.layout.on(dim)), None)
+    if lead is None:
+        return NotImplemented
+    axes = axes_on(lead, [dim])
+    lengths = [operand.tensor.shape[dim] for operand in call.operands]
+    shares = [
+        split.sizes if (split := o.layout.plain_split(dim)) and split.axes == axes else chunks(n, grid.count(axes))
+        for o, n in zip(call.operands, lengths, strict=True)
+    ]
+    result = Split(dim, axes, tuple(map(sum, zip(*shares, strict=True))))
+    inner = cuts_of(result.sizes)[1:-1]
+    layouts = [
+        with_split(lead, Split(dim, axes, between([0, *(clamp(cut - start, 0, n) for cut in inner), n])))
+        for start, n in zip(cuts_of(lengths), lengths, strict=False)
+    ]
+    gathered = [o for o, layout in zip(call.operands, layouts, strict=True) if loses_split(o, layout)]
+    if gathered:
+        announcer(call, gathered)()
+    pieces = [own_piece(o.tensor, layout) for o, layout in zip(call.operands, layouts, strict=True)]
+    local = torch.cat(pieces, dim)
+    assume(local.shape[dim] == result.size(grid))
+    return joined(call, local, with_split(lead, result))
+
+
+@across("roll")
+def roll(call: Call) -> Any:
+    x, shifts, dims = call.x, call["shifts"], call["dims"]
+    if holds(x.numel() == 0) or len(shifts) != max(len(dims), 1):
+        return x.clone() if call.output else None
+    if not dims:
+        return x.reshape(-1).roll(shifts, 0).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        cut = size - shift % size
+        x = torch.cat([x.narrow(dim, cut, size - cut), x.narrow(dim, 0, cut)], dim)
+    return x
+
+
+@across("flip")
+def flip(call: Call) -> Any:
+    """Cut the tensor at the mirror images of its cuts, and swap pieces with the rank at the other end."""
+    x, grid, dims = call.x, call.grid, dims_named(call, "dims")
+    assert call.output  # raises for a dim that is named twice
+    layout, splits = call.layout.settled, []
+    for dim in dims:
+        if layout.on(dim):
+            layout, split = one_range_each(layout, dim, x.shape[dim])
+            splits.append(split)
+    mirrored: Layout = layout
+    for split in splits:
+        mirrored = with_split(mirrored, split._replace(sizes=split.sizes[::-1]))
+    local = own_piece(x, mirrored).flip(dims)
+    for split in splits:
+        partner = len(split.sizes) - 1 - grid.index(split.axes)
+        rows = (local.shape[split.dim], split.size(grid))
+        sent, got = ([n if i == partner else 0 for i in range(len(split.sizes))] for n in rows)
+        local = exchange_rows(local.movedim(split.dim, 0), grid, split.axes, sent, got, True).movedim(0, split.dim)
+    return joined(call, local, layout)
+
+
+@across("constant_pad_nd")
+def pad_with_constant(call: Call) -> Any:
+    """The first and the last rank pad their own pieces."""
+    x, margins = call.x, _margins(call)
+    assert call.output  # raises for a pad that is too long
+    crops = {dim: (most(-a, 0), most(-b, 0)) for dim, (a, b) in margins.items() if holds(a < 0) or holds(b < 0)}
+    if crops:
+        for dim, (a, b) in crops.items():
+            x = x.narrow(dim, a, x.shape[dim] - a - b)
+        rest = {dim: (most(a, 0), most(b, 0)) for dim, (a, b) in margins.items()}
+        return call.op(x, _pad_list(call, rest), call["value"])
+    layout = result = call.layout.settled
+    for dim, (before, after) in margins.items():
+        if layout.on(dim):
+            layout, split = one_range_each(layout, dim, x.shape[dim])
+            sizes, here = list(split.sizes), call.grid.index(split.axes)
+            sizes[0] += before
+            sizes[-1] += after
+            result = with_split(result, split._replace(sizes=tuple(sizes)))
+            margins[dim] = (before if here == 0 else 0, after if here == len(sizes) - 1 else 0)
+    return joined(call, call.op(own_piece(x, layout), _pad_list(call, margins), call["value"]), result)
+
+
+@across(f"_pad_circular {EDGE_PADS}")
+def pad_with_own_rows(call: Call) -> Any:
+    x, name = call.x, call.op.overloadpacket.__name__
+    assert call.output  # raises for a pad that is too wide
+    for dim, (before, after) in _margins(call).items():
+        size, left, right = x.shape[dim], most(before, 0), most(after, 0)
+        middle = x.narrow(dim, left - before, size - (left - before) - (right - after))
+        if "circular" in name:  # this one crops first
+            ends = [middle.narrow(dim, middle.shape[dim] - left, left), middle.narrow(dim, 0, right)]
+        elif "reflection" in name:
+            ends = [x.narrow(dim, 1, left).flip(dim), x.narrow(dim, size - 1 - right, right).flip(dim)]
+        else:
+            ends = [_repeat_row(x, dim, 0, left), _repeat_row(x, dim, size - 1, right)]
+        x = torch.cat([ends[0], middle, ends[1]], dim)
+    return x
+
+
+def _repeat_row(x: Tensor, dim: int, row: int, count: int) -> Tensor:
+    return x.narrow(dim, row, 1).expand([count if d == dim else n for d, n in enumerate(x.shape)])

@@ -2,30 +2,67 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from shardwise._ops.elementwise import broadcast
-from shardwise._ops.forms import accumulator, rule
+from shardwise._ops.forms import Relation, accumulator, changed, rule
 from shardwise._tensor.call import Call
+from shardwise._tensor.pattern import Pattern
 from shardwise._tensor.rules import Dims, across
 
 NONE, MEAN, SUM = range(3)
 ELEMENTWISE = (
     "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits"
 )
+BY_CLASS = "nll_loss nll_loss2d nll_loss_nd"
 
 
-def unreduced(call: Call) -> Dims | None:
-    return broadcast(call) if call["reduction"] == NONE else None
+def unreduced(relate: Relation) -> Relation:
+    def relate_terms(call: Call) -> Dims | None:
+        return relate(call) if call["reduction"] == NONE else None
+
+    return relate_terms
 
 
-rule(ELEMENTWISE, unreduced, takes_empty=True)
+rule(ELEMENTWISE, unreduced(broadcast), takes_empty=True)
+rule("multi_margin_loss", unreduced(Pattern("batch _, batch? -> batch | _?, _? ->")))
+rule("multilabel_margin_loss", unreduced(Pattern("batch _, batch _ -> batch | _?, _? ->")))
+rule(BY_CLASS, unreduced(Pattern("batch _ ..., batch ... -> batch ... | _, _? ->")))
 
 
-@across(ELEMENTWISE)
+def _total(terms: Tensor) -> Tensor:
+    return terms.sum(dtype=accumulator(terms.dtype))
+
+
+@across(f"{ELEMENTWISE} multi_margin_loss multilabel_margin_loss")
 def reduced(call: Call) -> Any:
     if call["reduction"] == NONE:
         return NotImplemented
-    args, kwargs = list(call.args), dict(call.kwargs)
-    call.slot("reduction").put(args, kwargs, NONE)
-    terms = call.op(*args, **kwargs)
-    total = terms.sum(dtype=accumulator(terms.dtype))
-    return (total / terms.numel() if call["reduction"] == MEAN else total).to(terms.dtype)
+    terms = changed(call, reduction=NONE)
+    return (_total(terms) / terms.numel() if call["reduction"] == MEAN else _total(terms)).to(terms.dtype)
+
+
+@across(BY_CLASS)
+def negative_log_likelihood(call: Call) -> Any:
+    x, target, weight, reduction = call.x, call["target"], call["weight"], call["reduction"]
+    dim = min(x.ndim - 1, 1)
+    split_classes = bool(call.layout.on(dim)) and target.ndim == x.ndim - 1
+    if reduction == NONE and not split_classes:
+        return NotImplemented
+    dtype = call.result_dtype  # raises for shapes that do not fit
+    counts = target != call["ignore_index"]
+    classes = target.long().masked_fill(~counts, 0)
+    weights = counts if weight is None else weight[classes].masked_fill(~counts, 0)
+    if split_classes:
+        terms = -x.gather(dim, classes.unsqueeze(dim)).squeeze(dim).masked_fill(~counts, 0) * weights
+    else:
+        terms = changed(call, reduction=NONE)
+    if reduction == NONE:
+        return terms.to(dtype)
+    total = _total(terms)
+    if reduction == MEAN:
+        count = weights.sum(dtype=total.dtype)
+        # With every target ignored the loss is NaN, but its gradient is zero.
+        total = torch.where(count == 0, torch.nan, total / count.masked_fill(count == 0, 1))
+    return total.to(dtype)

@@ -1,27 +1,128 @@
-"""Reductions. Along a split dim only partial results travel."""
+"""Sums and what is made of them. Along a split dim only partial results travel."""
 
 import math
 from typing import Any
 
-from shardwise._ops.forms import accumulator, after_reducing, along, dims_named, joined, own_piece, rule
+import torch
+from torch import Tensor
+
+from shardwise._layout.sizes import holds
+from shardwise._ops.forms import (
+    accumulator,
+    after_reducing,
+    along,
+    dims_named,
+    from_all_ranks,
+    joined,
+    never_empty,
+    one_row_each,
+    own_piece,
+    rule,
+)
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import across
 
 rule("sum", along("dim"), takes_empty=True, additive=True)
-rule("mean", along("dim"), takes_empty=True)
-rule(
-    "_softmax _log_softmax softmax log_softmax _softmax_backward_data _log_softmax_backward_data",
-    along("dim"),
-)
+rule("mean nansum count_nonzero prod var std var_mean std_mean linalg_vector_norm norm", along("dim"))
+rule("median nanmedian mode kthvalue hash_tensor", along("dim"))
 
 
-@across("sum mean")
+def reduced_dims(call: Call) -> tuple[list[int], bool]:
+    return dims_named(call, "dim"), call.get("keepdim", False)
+
+
+def _count(call: Call, dims: list[int]) -> int:
+    return math.prod(call.x.shape[dim] for dim in dims)
+
+
+def _name(call: Call) -> str:
+    return call.op.overloadpacket.__name__
+
+
+@across("sum mean nansum")
 def sum_or_mean(call: Call) -> Any:
-    dims, keepdim, layout = dims_named(call, "dim"), call.get("keepdim", False), call.layout.settled
-    dtype = call.result_dtype
+    (dims, keepdim), layout, dtype = reduced_dims(call), call.layout.settled, call.result_dtype
     local = own_piece(call.x, layout).to(call["dtype"] or call.x.dtype)
-    total = joined(call, local.sum(dims, keepdim, dtype=accumulator(dtype)), after_reducing(layout, dims, keepdim))
-    if call.op.overloadpacket.__name__ == "mean":
-        # Averaging the ranks' means would overweight short pieces and give NaN for an empty one.
-        total = total / math.prod(call.x.shape[dim] for dim in dims)
-    return total.to(dtype)
+    add = torch.nansum if _name(call) == "nansum" else torch.sum
+    total = joined(call, add(local, dims, keepdim, dtype=accumulator(dtype)), after_reducing(layout, dims, keepdim))
+    # Averaging the ranks' means would overweight short pieces and give NaN for an empty one.
+    return (total / _count(call, dims) if _name(call) == "mean" else total).to(dtype)
+
+
+@across("count_nonzero")
+def count_nonzero(call: Call) -> Any:
+    return (call.x != 0).sum(dims_named(call, "dim"))
+
+
+@across("var.correction std.correction var_mean.correction std_mean.correction")
+def spread(call: Call) -> Any:
+    """Two passes, because the difference of the mean square and the squared mean cancels."""
+    (dims, keepdim), dtype = reduced_dims(call), call.result_dtype
+    x, correction = call.x.to(accumulator(call.x.dtype)), 1 if call["correction"] is None else call["correction"]
+    mean = x.mean(dims, keepdim=True)
+    centred, freedom = x - mean, torch.sym_max(_count(call, dims) - correction, 0)
+    if _name(call).startswith("std"):  # through a norm, whose gradient at 0 is 0, as that of std is
+        found = torch.linalg.vector_norm(centred, 2, dims, keepdim) / torch.sym_sqrt(torch.sym_float(freedom))
+    else:
+        found = (centred * centred.conj()).real.sum(dims, keepdim) / freedom
+    if not _name(call).endswith("mean"):
+        return found.to(dtype)
+    return found.to(dtype), (mean if keepdim else mean.squeeze(dims)).to(call.x.dtype)
+
+
+def in_two_stages(call: Call, x: Tensor, reduce: Any, neutral: float) -> Tensor:
+    """`reduce(t, dims, keepdim)` of each piece, and then of those results."""
+    (dims, keepdim), layout = reduced_dims(call), call.layout.settled
+    partial = reduce(never_empty(own_piece(x, layout), layout, dims, neutral), dims, True)
+    total = reduce(from_all_ranks(call, partial, one_row_each(layout, dims), dims), dims, keepdim)
+    return joined(call, total, after_reducing(layout, dims, keepdim).settled)
+
+
+@across("prod")
+def product(call: Call) -> Any:
+    def multiply(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+        for dim in sorted(dims, reverse=True):
+            x = x.prod(dim, keepdim)
+        return x
+
+    dtype = call.result_dtype
+    return in_two_stages(call, call.x.to(dtype).to(accumulator(dtype)), multiply, 1).to(dtype)
+
+
+@across("linalg_vector_norm norm")
+def norm(call: Call) -> Any:
+    (dims, keepdim), dtype = reduced_dims(call), call.result_dtype
+    order = call["ord"] if _name(call) == "linalg_vector_norm" else 2 if call["p"] is None else call["p"]
+    x = call.x.to(call.get("dtype") or call.x.dtype)
+    if holds(order == 0):
+        return call.op(x.unsqueeze(-1), 0, [-1]).sum(dims, keepdim).to(dtype)
+    if holds(abs(order) == math.inf):  # ties share the gradient evenly, however they are spread over ranks
+        return (torch.amax if order > 0 else torch.amin)(x.abs(), dims, keepdim).to(dtype)
+    wide = accumulator(x.dtype)
+
+    def length(t: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+        return torch.linalg.vector_norm(t, order, dims, keepdim, dtype=wide if t.dtype is x.dtype else None)  # type: ignore[no-any-return]
+
+    return in_two_stages(call, x, length, 0 if order > 0 else math.inf).to(dtype)
+
+
+@across("dist")
+def distance(call: Call) -> Any:
+    return torch.linalg.vector_norm(call["self"] - call["other"], call["p"])
+
+
+@across("trace")
+def trace(call: Call) -> Any:
+    assert call.output  # raises unless it is a matrix
+    return call.x.tril().triu().sum()
+
+
+@across("equal")
+def equal(call: Call) -> bool:
+    a, b = call["self"], call["other"]
+    return a.shape == b.shape and bool((a == b).all())
+
+
+@across("allclose")
+def allclose(call: Call) -> bool:
+    return bool(torch.isclose(*call.args, **call.kwargs).all())

@@ -7,11 +7,12 @@ import torch
 
 from shardwise._comm.refusal import refusal
 from shardwise._layout.reshape import reshaped
-from shardwise._layout.sizes import holds
+from shardwise._layout.sizes import dense_strides, holds
 from shardwise._layout.strides import spell
 from shardwise._ops.forms import dims_named, moving, rule
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import Alias, aliases, rewrites
+from shardwise._tensor.spec import order_of
 
 aten = torch.ops.aten
 Labels = list[Hashable | None]
@@ -70,11 +71,25 @@ def as_strided(call: Call) -> Any:
     start = 0 if offset is None else offset - x.storage_offset()
     steps = spell(x.shape, x.stride(), call["size"], call["stride"], start)
     if steps is None:
-        raise refusal(
-            f"as_strided({call['size']}, {call['stride']}, {offset}) reads {x!r} in a way that no chain of "
-            "views does, and a split tensor has no common memory to read. Call it on full_tensor()."
-        )
+        return NotImplemented
     x = aten.alias.default(x)
     for name, *arguments in steps:
         x = getattr(aten, name)(x, *arguments)
     return x
+
+
+@aliases("as_strided")
+def as_strided_of_whole(call: Call) -> Alias:
+    """What no chain of views can spell reads a gathered copy, provided that the copy has all that it reads."""
+    x, shape, stride, offset = call.x, call["size"], call["stride"], call["storage_offset"]
+    start = 0 if offset is None else offset - x.storage_offset()
+    last = start + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
+    dense = dense_strides(x.shape, order_of(x.shape, x.stride()))
+    gaps = any(n != 1 and a != b for n, a, b in zip(x.shape, x.stride(), dense, strict=True))
+    if gaps or start < 0 or last >= x.numel():
+        raise refusal(
+            f"as_strided({shape}, {stride}, {offset}) reads memory outside the elements of {x!r}, and a split "
+            "tensor has no common memory to read. Take the view of its base, or of full_tensor()."
+        )
+    whole = call.grid.whole
+    return Alias([whole], lambda local: local.as_strided(shape, stride, start), (tuple(x.shape), whole))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwise._layout import Layout, Split
 from shardwise._layout.sizes import always, between, ceil_div, chunks, clamp, cuts_of, holds, least, most
-from shardwise._ops.forms import along, joined, moving, own_piece, rule
+from shardwise._ops.forms import along, axes_on, joined, moving, one_range_each, own_piece, rule, with_split
 from shardwise._ops.shapes import view_rule
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import wrap
@@ -64,16 +64,6 @@ rule("diagonal_backward", gradient_of(diagonal, "input_sizes"), size="input_size
 rule("unfold_backward", gradient_of(unfolded, "input_sizes"), size="input_sizes", takes_empty=True)
 
 
-def one_range_each(layout: Layout, dim: int, size: int) -> tuple[Layout, Split]:
-    """`layout`, or the nearest one in which each rank has one range of `dim`; and the split of that dim."""
-    split = layout.plain_split(dim)
-    if split is None:
-        axes = tuple(sorted(axis for split in layout.on(dim) for axis in split.axes))
-        split = Split(dim, axes, chunks(size, layout.grid.count(axes)))
-        layout = layout.with_splits([*layout.off(dim), split])
-    return layout, split
-
-
 def _slice_of(layout: Layout, split: Split, start: int | None, count: int, step: int) -> tuple[Layout, int, int]:
     """The layout of `count` rows from `start` on, and where this rank's rows start and end in its piece."""
     total, grid = split.total, layout.grid
@@ -84,7 +74,7 @@ def _slice_of(layout: Layout, split: Split, start: int | None, count: int, step:
     last = first + part.size(grid) if always(step == 1) else least(first + part.size(grid) * step, size)
     for bound in (first >= 0, part.size(grid) >= 0, first <= last, last <= size):
         assume(bound)
-    return layout.with_splits([*layout.off(split.dim), part]), first, last
+    return with_split(layout, part), first, last
 
 
 @aliases("slice")
@@ -118,9 +108,9 @@ def slice_backward(call: Call) -> Any:
     if layout is None or not layout.on(dim):
         if always(call.x.shape[dim] == shape[dim]):
             return call.x.clone()
-        axes = tuple(sorted(axis for split in call.layout.on(dim) for axis in split.axes))
+        axes = axes_on(call.layout, [dim])
         even = Split(dim, axes, chunks(shape[dim], call.grid.count(axes)))
-        layout = call.layout.settled.with_splits([*call.layout.off(dim), even])
+        layout = with_split(call.layout.settled, even)
     layout, split = one_range_each(layout, dim, shape[dim])
     part, first, last = _slice_of(layout, split, call["start"], call.x.shape[dim], step)
     local = call.op(own_piece(call.x, part), layout.local_shape(shape), dim, first, last, step)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from shardwise._layout import Layout, Shape
 from shardwise._tensor.bridge import assemble, localize
@@ -17,7 +18,7 @@ from shardwise._tensor.gather import announcer, gather_and_run
 from shardwise._tensor.placing import Placing, is_placeholder, kept_sums, place
 from shardwise._tensor.rules import Rule, across, rule_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of
-from shardwise._torch.dispatcher import is_composite, unwrapped
+from shardwise._torch.dispatcher import autocasting, is_composite, unwrapped
 
 Plan = Callable[[Sequence[Any], dict[str, Any]], Any]
 """Runs one kind of call. It holds no tensor. NotImplemented asks for torch's own decomposition."""
@@ -64,8 +65,7 @@ def placing_for(call: Call, rule: Rule | None, lead: bool = False) -> Placing | 
 
 def result_of(call: Call, shape: Shape, stride: Shape | None, dtype: torch.dtype, value: Layout) -> Output:
     """What comes back: sums are done unless the user asked for them, and what is then whole is plain."""
-    defers = any(type(o.tensor) is ShardTensor and o.tensor._spec.defers for o in call.operands)
-    asked = defers or (bool(value.pending) and value.pending == call.layout.pending)
+    asked = _defers(call) or (bool(value.pending) and value.pending == call.layout.pending)
     layout = value if asked else value.settled
     spec = dense_spec(shape, stride and order_of(shape, stride), dtype, layout, call.traced)
     value = spec.layout if layout is value else value  # the interned one, which `assemble` knows by identity
@@ -104,7 +104,34 @@ def _local_plan(call: Call, rule: Rule, placing: Placing) -> Plan:
             assemble(t, *out) if out and t is not None else t for t, out in zip(result, outputs, strict=True)
         )
 
-    return plan
+    return _in_float32(plan, call) if _rounds_terms(call, placing) else plan
+
+
+def _rounds_terms(call: Call, placing: Placing) -> bool:
+    """Whether the ranks' terms of a sum would be rounded to half precision, which one process does not do.
+
+    `RowwiseParallel` accepts that, since a float32 product would cost it several times the speed.
+    """
+    new_sums = any(layout.pending != call.layout.pending for layout in placing.outputs if layout.pending)
+    return new_sums and call.x.dtype in (torch.float16, torch.bfloat16) and not _defers(call)
+
+
+def _in_float32(plan: Plan, call: Call) -> Plan:
+    op, dtype = call.op, call.x.dtype
+
+    def widened(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if autocasting():
+            return plan(args, kwargs)
+        args, kwargs = Call(op, args, kwargs).mapped(
+            lambda o: o.tensor.float() if o.tensor.dtype is dtype else o.tensor
+        )
+        return tree_map_only(Tensor, lambda result: result.to(dtype), op(*args, **kwargs))
+
+    return widened
+
+
+def _defers(call: Call) -> bool:
+    return any(type(o.tensor) is ShardTensor and o.tensor._spec.defers for o in call.operands)
 
 
 def local_op(call: Call, rule: Rule, placing: Placing) -> Callable[..., Any]:

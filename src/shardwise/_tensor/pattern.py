@@ -7,6 +7,7 @@ repeat it, and their extra trailing dims are whole. Without an arrow, the result
 `|` separates alternatives; the first that fits the arguments' numbers of dims is used.
 """
 
+import re
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -22,8 +23,9 @@ class _Form(NamedTuple):
 
 
 class Pattern:
-    def __init__(self, text: str) -> None:
-        self.forms = []
+    def __init__(self, text: str, summed: str = "", whole: str = "") -> None:
+        self.summed, self.forms = frozenset(summed.split()), []
+        text = re.sub(r"\w+", lambda word: "_" if word[0] in whole.split() else word[0], text)
         for form in text.split("|"):
             inputs, _, outputs = form.partition("->") if "->" in form else (form, "", "...")
             self.forms.append(_Form(*([entry.split() for entry in side.split(",")] for side in (inputs, outputs))))
@@ -38,7 +40,8 @@ class Pattern:
                 width = max((-label for labels in inputs for label in labels if isinstance(label, int)), default=0)
                 ranks = [len(out.shape) if out else 0 for out in call.outputs]
                 last = len(form.outputs) - 1
-                return Dims(inputs, [_result(form.outputs[min(i, last)], width, n) for i, n in enumerate(ranks)])
+                outputs = [_result(form.outputs[min(i, last)], width, n) for i, n in enumerate(ranks)]
+                return Dims(inputs, outputs, self.summed)
         return None
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardwise._layout import Layout, Split
 from shardwise._layout.layout import same_splits
-from shardwise._layout.sizes import always, holds, known
+from shardwise._layout.sizes import always, chunks, holds, known
 from shardwise._tensor.call import Call, Operand, parameters_of
 from shardwise._tensor.rules import Dims, Labels, Rule
 from shardwise._torch.tracing import assume
@@ -34,9 +34,9 @@ def place(call: Call, rule: Rule, dims: Dims, keep: tuple[tuple[int, str], ...] 
         offer: Cuts = {}
         for dim in dict.fromkeys(split.dim for split in operand.layout.splits):
             label, size = labels[dim], operand.tensor.shape[dim]
-            if _may_split(call, rule, dims, label, size):
+            if _may_split(call, dims, label, size):
                 offer[label] = operand.layout.on(dim)
-            elif label is None or not always(size == 1) or not any(label in out for out in dims.outputs):
+            elif label is None or not (dims.broadcasts and holds(size == 1)):
                 blocked = True
         offers.append(offer)
 
@@ -44,6 +44,8 @@ def place(call: Call, rule: Rule, dims: Dims, keep: tuple[tuple[int, str], ...] 
     if not lead:
         rivals = [offer for offer in offers if not _agrees(offer, options[0])]
         options += [_merged([offer, *offers]) for offer in rivals]
+    if blocked and not lead and not call.op.is_view:
+        options = [_spread(call, dims, cuts) for cuts in options]
     placings = [_placing(call, rule, dims, cuts, keep, blocked) for cuts in options]
     return _cheapest(call, placings) if len(placings) > 1 else placings[0]
 
@@ -59,7 +61,7 @@ def kept_sums(call: Call, rule: Rule) -> tuple[tuple[int, str], ...]:
     return pending if alike and not numbers else ()
 
 
-def _may_split(call: Call, rule: Rule, dims: Dims, label: Hashable | None, size: int) -> bool:
+def _may_split(call: Call, dims: Dims, label: Hashable | None, size: int) -> bool:
     if label is None:
         return False
     for operand, labels in zip(call.operands, dims.inputs, strict=True):
@@ -67,14 +69,14 @@ def _may_split(call: Call, rule: Rule, dims: Dims, label: Hashable | None, size:
             return False
         if label in labels:
             other = operand.tensor.shape[labels.index(label)]
-            if not always(other == 1) and not _same_size(other, size):
+            if not (dims.broadcasts and holds(other == 1)) and not _same_size(other, size):
                 return False
     for output, labels in zip(call.outputs, dims.outputs, strict=True):
         if label in labels:
             assert output is not None
             if labels.count(label) > 1 or not _same_size(output.shape[labels.index(label)], size):
                 return False
-        elif label not in rule.summed and not (output and is_placeholder(output.shape)):
+        elif label not in dims.summed and not (output and is_placeholder(output.shape)):
             return False
     return True
 
@@ -112,6 +114,23 @@ def _merged(offers: Sequence[Cuts]) -> Cuts:
     return cuts
 
 
+def _spread(call: Call, dims: Dims, cuts: Cuts) -> Cuts:
+    """Instead of gathering an operand, split its longest free dim over the mesh axes that lost theirs."""
+    for operand, labels in zip(call.operands, dims.inputs, strict=True):
+        shape, taken = operand.tensor.shape, {axis for splits in cuts.values() for axis in _axes(splits)}
+        lost = [split for split in operand.layout.splits if not holds(split.outer * split.total == 1)]
+        axes = tuple(sorted(_axes(lost) - taken))
+        best = None
+        for dim, label in enumerate(labels):
+            free = axes and label not in cuts and label not in dims.summed and known(shape[dim])
+            longer = free and holds(shape[dim] > (1 if best is None else shape[best]))
+            if longer and _may_split(call, dims, label, shape[dim]):
+                best = dim
+        if best is not None:
+            cuts = {**cuts, labels[best]: (Split(best, axes, chunks(shape[best], call.grid.count(axes))),)}
+    return cuts
+
+
 def _placing(
     call: Call, rule: Rule, dims: Dims, cuts: Cuts, keep: tuple[tuple[int, str], ...], blocked: bool
 ) -> Placing:
@@ -130,7 +149,7 @@ def _placing(
     outputs, summing = [], set()
     for output, labels in zip(call.outputs, dims.outputs, strict=True):
         outputs.append(layout(labels, output.shape if output else ()))
-        lost = {a for label in rule.summed if label in cuts and label not in labels for a in _axes(cuts[label])}
+        lost = {a for label in dims.summed if label in cuts and label not in labels for a in _axes(cuts[label])}
         outputs[-1] = _with_sums(outputs[-1], lost)
         summing |= lost
 
@@ -145,21 +164,17 @@ def _placing(
         gradients.append(value if not value.pending and not gradient.pending else gradient)
         if loses_split(operand, value):
             gathered.append(operand)
-    idle = (
-        any(holds(split.size(grid) == 0) for splits in cuts.values() for split in splits)
-        if not rule.takes_empty
-        else False
-    )
+    idle = not rule.takes_empty and any(holds(s.size(grid) == 0) for splits in cuts.values() for s in splits)
     return Placing(inputs, gradients, outputs, blocked, gathered, idle)
 
 
 def loses_split(operand: Operand, layout: Layout) -> bool:
     """Whether moving to `layout` is a gather. Sharing the one row of a dim of size 1 is not."""
-    return any(set(s.axes) - layout.split_axes and not always(s.outer * s.total == 1) for s in operand.layout.splits)
+    return any(set(s.axes) - layout.split_axes and not holds(s.outer * s.total == 1) for s in operand.layout.splits)
 
 
 def _broadcasts(size: int, splits: Sequence[Split]) -> bool:
-    return always(size == 1) and not always(math.prod(split.outer * split.total for split in splits) == 1)
+    return holds(size == 1) and not holds(math.prod(split.outer * split.total for split in splits) == 1)
 
 
 def _with_sums(layout: Layout, axes: set[int]) -> Layout:

@@ -20,15 +20,17 @@ class Dims(NamedTuple):
 
     inputs: Sequence[Labels]
     outputs: Sequence[Labels]
+    summed: frozenset[Hashable] = frozenset()
+    broadcasts: bool = True
+    """Whether a dim of size 1 stands for any size of its label."""
 
 
 @dataclass(frozen=True)
 class Rule:
     relate: Callable[[Call], Dims | None]
     """None means that the rule does not cover this call."""
-    summed: frozenset[Hashable] = frozenset()
     added: frozenset[str] = frozenset()
-    """Arguments that are added to the sum over `summed`, and so must count once."""
+    """Arguments that are added to the sum over the summed labels, and so must count once."""
     size: str | None = None
     """An argument that is the result's shape."""
     additive: bool = False

@@ -39,7 +39,9 @@ def plan_view(call: Call) -> Plan:
     specs = []
     for output, layout in zip(call.outputs, layouts, strict=True):
         assert output is not None
-        offset = base.offset * x.itemsize // output.dtype.itemsize + in_sight(output.offset)
+        # The shape-only run starts at 0, so its offset is relative, unless the call names an absolute one.
+        start = 0 if call.get("storage_offset") is not None else base.offset * x.itemsize // output.dtype.itemsize
+        offset = start + in_sight(output.offset)
         stride = tuple(map(in_sight, output.stride))
         specs.append(spec_of(output.shape, stride, offset, output.dtype, layout, call.traced))
     announce = mirror_spec = None

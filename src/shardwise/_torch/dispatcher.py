@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._ops import OpOverload as Op
@@ -132,8 +131,12 @@ def family_name(family: OpFamily) -> str:
     return family._qualified_op_name
 
 
-def torch_decomposition(op: Op) -> Callable[..., Any] | None:
-    return decomposition_table.get(op)
+def run_generic_kernel(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run torch's device-independent kernel for `op`, which is written in other ops."""
+    key = torch._C.DispatchKey.CompositeExplicitAutograd
+    if not op.has_kernel_for_dispatch_key(key):
+        key = torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional
+    return op._op_dk(key, *args, **kwargs)
 
 
 def version_of(tensor: torch.Tensor) -> int:

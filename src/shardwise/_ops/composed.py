@@ -1,0 +1,45 @@
+"""Ops that are a view, a copy and perhaps a write."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from shardwise._tensor.bridge import layout_on, placed
+from shardwise._tensor.call import Call
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.rules import across
+from shardwise._torch.dispatcher import run_generic_kernel
+
+_VIEWS = """alias as_strided detach diagonal expand narrow permute select slice split split_with_sizes squeeze t
+    transpose unbind unfold unsqueeze view view_as_real view_as_complex"""
+
+
+def _view(call: Call, suffix: str) -> Any:
+    return getattr(torch.ops.aten, call.op.overloadpacket.__name__.removesuffix(suffix))
+
+
+@across([f"{view}_copy" for view in _VIEWS.split()])
+def copy_of_view(call: Call) -> Any:
+    view = torch.ops.aten.reshape if call.op is torch.ops.aten.view_copy.default else _view(call, "_copy")
+    found = view(*call.args, **call.kwargs)
+    return tree_map_only(Tensor, lambda t: t.clone(memory_format=torch.contiguous_format), found)
+
+
+@across("select_scatter slice_scatter diagonal_scatter")
+def write_to_copy(call: Call) -> Any:
+    x, source, *rest = call.args
+    if type(x) is not ShardTensor or not call.output:
+        if x.ndim != source.ndim or _view(call, "_scatter") is not torch.ops.aten.slice:
+            return NotImplemented
+        layout = layout_on(call.grid, source)
+        x = placed(x, layout.settled.with_splits(layout.off(call["dim"] % x.ndim)))
+    x = x.clone()
+    _view(call, "_scatter")(x, *rest, **call.kwargs).copy_(source)
+    return x
+
+
+@across("rot90 _chunk_cat")
+def by_torch(call: Call) -> Any:
+    return run_generic_kernel(call.op, call.args, call.kwargs)

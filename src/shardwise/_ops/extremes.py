@@ -1,0 +1,134 @@
+"""Minima, maxima and where they are."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._layout import Layout, Split
+from shardwise._layout.sizes import least
+from shardwise._ops.forms import (
+    after_reducing,
+    along,
+    from_all_ranks,
+    global_indices,
+    joined,
+    never_empty,
+    one_range_each,
+    own_piece,
+    rule,
+    with_split,
+)
+from shardwise._ops.reductions import reduced_dims
+from shardwise._tensor.call import Call
+from shardwise._tensor.rules import Dims, across
+from shardwise._torch.dispatcher import applier
+
+ONE_OPERAND = "max.default min.default max.dim min.dim"
+
+
+def tested(call: Call) -> Dims | None:
+    """For `any` and `all`, an empty list of dims means none."""
+    return None if call.get("dim") == [] else along("dim")(call)
+
+
+rule(f"{ONE_OPERAND} amax amin aminmax argmax argmin topk sort", along("dim"))
+rule("any all", tested)
+
+
+def _neutral(dtype: torch.dtype, op: str) -> Any:
+    if dtype is torch.bool:
+        return op == "min"
+    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return high if op == "min" else low
+
+
+def _extreme(call: Call, x: Tensor, op: str) -> Tensor:
+    """Outside autograd."""
+    (dims, keepdim), layout = reduced_dims(call), call.layout.settled
+    local = never_empty(own_piece(x, layout), layout, dims, _neutral(x.dtype, op))
+    found = (torch.amax if op == "max" else torch.amin)(local, dims, keepdim)
+    return joined(call, found, after_reducing(layout, dims, keepdim, op))
+
+
+class _Extreme(torch.autograd.Function):
+    """Ties share the gradient evenly, however they are spread over ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, call: Call, op: str) -> Tensor:
+        found = _extreme(call, x, op)
+        ctx.dims, ctx.nan_wins = reduced_dims(call)[0], call.op.overloadpacket.__name__ == op
+        ctx.save_for_backward(x, found)
+        return found
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        x, found = ctx.saved_tensors
+        shape = [1 if dim in ctx.dims else n for dim, n in enumerate(x.shape)]
+        wins = x == found.reshape(shape)
+        wins = wins | x.isnan() if ctx.nan_wins else wins
+        return grad.reshape(shape) / wins.sum(ctx.dims, keepdim=True) * wins, None, None
+
+
+_differentiable_extreme = applier(_Extreme)
+
+
+@across("amax amin aminmax max.default min.default")
+def extreme(call: Call) -> Any:
+    name = call.op.overloadpacket.__name__
+    found = tuple(_differentiable_extreme(call.x, call, op) for op in ("min", "max") if op in name and call.output)
+    return found if name == "aminmax" else found[0]
+
+
+@across("any all")
+def any_or_all(call: Call) -> Any:
+    dtype, truth = call.output.dtype, call.x != 0
+    if call.get("dim") == []:
+        return truth.to(dtype)
+    dims, keepdim = reduced_dims(call)
+    if call.op.overloadpacket.__name__ == "any":
+        return (truth.sum(dims, keepdim) > 0).to(dtype)
+    return (truth.logical_not().sum(dims, keepdim) == 0).to(dtype)
+
+
+@across("max.dim min.dim argmax argmin")
+def first_extreme(call: Call) -> Any:
+    """Each rank names its candidate, and then all choose alike among those."""
+    x, dim, keepdim, name = call.x, call["dim"], call["keepdim"], call.op.overloadpacket.__name__
+    if dim is None:
+        found = call.op(x.reshape(-1), 0)
+        return found.view(call.output.shape)
+    dim, op, layout = dim % x.ndim, name.removeprefix("arg"), call.layout.settled
+    if not call.output or not layout.on(dim):
+        return NotImplemented
+    pick = getattr(torch, op)
+    local = own_piece(x if name == op else x.detach(), layout)
+    values, index = pick(never_empty(local, layout, [dim], _neutral(x.dtype, op)), dim, True)
+    # An empty rank's candidate comes last, and so loses even a tie.
+    index = torch.where(index < local.shape[dim], global_indices(index, layout, dim), x.shape[dim])
+    axes = tuple(sorted(axis for split in layout.on(dim) for axis in split.axes))
+    rows = with_split(layout, Split(dim, axes, (1,) * call.grid.count(axes)))
+    index, order = from_all_ranks(call, index, rows, [dim]).sort(dim)
+    values, winner = pick(from_all_ranks(call, values, rows, [dim]).gather(dim, order), dim, True)
+    found = [values, index.gather(dim, winner)][name != op :]
+    result = after_reducing(layout, [dim], keepdim).settled
+    results = tuple(joined(call, t if keepdim else t.squeeze(dim), result) for t in found)
+    return results if name == op else results[0]
+
+
+@across("topk")
+def topk(call: Call) -> Any:
+    x, k, largest = call.x, call["k"], call["largest"]
+    dim = call["dim"] % x.ndim
+    if not call.output or not call.layout.on(dim):
+        return NotImplemented
+    layout, split = one_range_each(call.layout.settled, dim, x.shape[dim])
+    best = split._replace(sizes=tuple(least(n, k) for n in split.sizes))
+    values, index = own_piece(x, layout).topk(best.size(call.grid), dim, largest)
+    values, index = (
+        from_all_ranks(call, t, with_split(layout, best), [dim]) for t in (values, index + split.start(call.grid))
+    )
+    values, winners = values.topk(k, dim, largest, call["sorted"])
+    result: Layout = layout.with_splits(layout.off(dim))
+    return joined(call, values, result), joined(call, index.gather(dim, winners), result)
