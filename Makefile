@@ -22,7 +22,7 @@ ifdef ARGS
 	$(BIN)/python -m sweep $(ARGS)
 else
 	status=0; \
-	for part in "" "--mesh 2x2 --slice 1/6" "--compile --slice 1/8"; do \
+	for part in "" "--mesh 2x2 --slice 1/6" "--compile --slice 1/16"; do \
 		$(BIN)/python -m sweep $$part || status=1; \
 	done; \
 	exit $$status

@@ -23,7 +23,7 @@ COMPILED_CASES = 2
 def parse():
     parser = argparse.ArgumentParser(prog="python -m sweep", description=__doc__)
     add = parser.add_argument
-    add("patterns", nargs="*", help="op names or shell patterns; a name includes its variants")
+    add("patterns", nargs="*", help="op names or shell patterns; a name includes its variants. Give them first")
     add("--samples", type=int, default=4, help="main samples for each op (default 4)")
     add("--seed", type=int, default=0)
     add("--slice", type=part, help="K/N for the Kth of N seeded parts of the ops, or a fraction such as 0.1")

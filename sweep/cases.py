@@ -86,7 +86,9 @@ class _Maker:
             kinds = self.rng.sample(kinds, 2 if len(cut) > 1 else self.axes - 1)
         for kind in kinds:
             mode = next(self.others) if len(sample.tensors) > 1 else "alike"
-            natural = mode in ("alike", "plain")
+            # Along an independent dim, only the experiment tells a counterpart from a dim of equal size.
+            certain = (tested and not cut) or all(t.shape == lead.shape or not t.ndim for t in sample.tensors)
+            natural = mode == "plain" or (mode == "alike" and certain)
             along = "working" if tested and natural and not cut else None
             yield Case(sample, self._places(sample, dim, kind, mode), natural=natural, along=along)
         yield from self._variant(sample, self._places(sample, dim, self._kind(), next(self.others)))

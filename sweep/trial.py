@@ -38,7 +38,7 @@ class Trial:
 
         torch.default_generator.manual_seed(0)
         state = torch.get_rng_state()
-        with nullcontext() if backend else getattr(shardwise, "exact_random", nullcontext)():
+        with nullcontext() if backend else shardwise.exact_random():
             self.stage = "forward"
             with watch() as self.forward:
                 outputs = tree_leaves((_compiled(function, backend) if backend else function)(*args, **kwargs))
