@@ -2,6 +2,8 @@
 
 from shardwise import _ops, collectives, parallel  # noqa: F401
 from shardwise._errors import GatherWarning, ShardError
+from shardwise._ops.random import exact_random
+from shardwise._rule import rule
 from shardwise._tensor import ShardTensor
 from shardwise._tensor.functions import full, redistribute
 from shardwise._tensor.gather import no_gather
@@ -11,8 +13,10 @@ __all__ = [
     "ShardError",
     "ShardTensor",
     "collectives",
+    "exact_random",
     "full",
     "no_gather",
     "parallel",
     "redistribute",
+    "rule",
 ]
