@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from sweep.compare import difference, tolerance_for
-from sweep.quirks import specified
+from sweep.quirks import UNCHECKED, specified
 from sweep.samples import is_dense, name_of
 
 MOST_CANDIDATES = 40
@@ -22,6 +22,8 @@ def matching_dims(lead, dim, other):
 def independent_cut(op, sample, dim):
     """For each operand, the dim to cut or None to leave it whole, if the first can be cut along `dim`."""
     lead, *others = tensors = [t.detach() for t in sample.tensors]
+    if name_of(op).startswith(UNCHECKED):
+        return None
     whole = _outputs(op, sample, tensors) if lead.shape[dim] >= 2 and lead.numel() else None
     if not whole:
         return None

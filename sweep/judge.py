@@ -13,10 +13,20 @@ def reference(op, case):
     for order in range(case.order, -1, -1):
         case = replace(case, order=order)
         try:
-            return case, Trial().run(op, case)
+            return case, _consistent(Trial().run(op, case), op, case)
         except Exception:
             continue
     return case, None
+
+
+def _consistent(trial, op, case):
+    """A few of torch's `out=` variants disagree with the op itself, and so are no reference."""
+    if case.variant == "out":
+        returned = Trial().run(op, replace(case, variant="call")).values["output"]
+        tolerance = tolerance_for(trial.values)
+        if any(difference(a, b, tolerance) for a, b in zip(trial.values["output"], returned)):
+            return None
+    return trial
 
 
 def judge(op, case, expected, mesh, backend):

@@ -6,6 +6,8 @@ import torch
 
 UNINITIALISED = {"empty_like", "new_empty", "new_empty_strided"}
 RESIZING = {"resize_", "resize_as_"}
+UNCHECKED = ("_segment_reduce", "native_batch_norm", "_native_batch_norm", "_batch_norm")
+"""Kernels that trust their operands' sizes to agree, and so crash on the experiment's pieces."""
 VECTORS_UP_TO_PHASE = {"svd", "linalg.svd", "linalg.eig", "linalg.eigh", "svd_lowrank", "pca_lowrank"}
 
 _NEVER_GATHER = re.compile(
@@ -13,7 +15,7 @@ _NEVER_GATHER = re.compile(
     |min|max|amin|amax|aminmax|argmin|argmax|any|all|softmax|log_softmax|logsumexp|cumsum|topk
     |matmul|__rmatmul__|mm|bmm|mv|dot|vdot|inner|addmm|addmv|addbmm|baddbmm|tensordot|einsum
     |slice|narrow|narrow_copy|select|cat|split|split_with_sizes|chunk|constant_pad_nd|roll|flip|fliplr|flipud|diff
-    |nn\.functional\.(linear|pad|normalize|softmin|kl_div|\w*cross_entropy\w*|(?!ctc)\w+_loss))(\..*)?""",
+    |nn\.functional\.(linear|pad|normalize|softmin|kl_div|\w*cross_entropy\w*|(?!ctc|multilabel_margin)\w+_loss))(\..*)?""",
     re.VERBOSE,
 )
 
@@ -21,7 +23,8 @@ _NEVER_GATHER = re.compile(
 def forbidden_gathers(name, gathered):
     """Those of the aten ops in `gathered` that the op `name` promises to do without.
 
-    Spectral and nuclear norms need an SVD, and the CTC loss is a recurrence over time, so they promise nothing.
+    Spectral and nuclear norms need an SVD, the CTC loss is a recurrence over time, and the multi-label margin
+    loss pairs every class with every other, so they promise nothing.
     """
     if not _NEVER_GATHER.fullmatch(name) or any("svd" in op or "nuclear" in op for op in gathered):
         return []

@@ -5,26 +5,29 @@ travel as contiguous runs straight from the input into the output, because there
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+import mmap
+import sys
+from ctypes import CDLL, c_size_t, c_void_p
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm.groups import Team, team_of
-from shardwise._comm.transfer import PairwiseTransfer, Transfer, finished, lost_rank
+from shardwise._comm.packing import packing_for
+from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer, finished, lost_rank
 from shardwise._layout import Grid, Shape
-from shardwise._layout.route import Block, Route
-from shardwise._layout.sizes import dense_strides
+from shardwise._layout.route import Block, Route, offset_of
 
 PACKED_BYTES = 1 << 19
 """Pieces up to this size are packed."""
 RUN_BYTES = 1 << 17
 """The shortest run that is worth a message of its own."""
 
+_HUGE_BYTES = 1 << 22
+_LIBC: Any = CDLL(None) if sys.platform == "linux" else None
 _TAG = 0x5357
 _NATIVE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8}
 
@@ -38,14 +41,15 @@ def start_exchange(x: Tensor, route: Route, grid: Grid, shape: Shape, snapshot: 
     team = team_of(grid, route.axes, x.device)
     # Both tests read only what all ranks know, so all choose alike.
     if route.largest * x.itemsize <= PACKED_BYTES or not team.pairwise:
-        return _packed(x, _packing(_ById(route), tuple(team.ranks)), team, shape)
+        return _packed(x, route, team, shape, snapshot)
     return _pairwise(x.reshape(route.source_shape), route, team, shape, snapshot)
 
 
 def all_to_all(got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int], team: Team) -> Any:
-    """Start an `all_to_all_single` of flat tensors of any dtype."""
+    """Start an `all_to_all_single` of the rows of contiguous tensors of any dtype."""
     if sent.dtype not in _NATIVE:
-        counts_got, counts_sent = ([n * sent.itemsize for n in c] for c in (counts_got, counts_sent))
+        width = math.prod(sent.shape[1:]) * sent.itemsize
+        counts_got, counts_sent = ([n * width for n in c] for c in (counts_got, counts_sent))
         got, sent = _bytes(got), _bytes(sent)
     return team.group.alltoall_base(got, sent, counts_got, counts_sent)
 
@@ -56,11 +60,7 @@ def _bytes(x: Tensor) -> Tensor:
 
 def _box(x: Tensor, corner: Shape, size: Shape) -> Tensor:
     stride = x.stride()
-    return x.as_strided(size, stride, x.storage_offset() + _dot(corner, stride))
-
-
-def _dot(index: Sequence[int], stride: Sequence[int]) -> int:
-    return sum(i * step for i, step in zip(index, stride, strict=True))
+    return x.as_strided(size, stride, x.storage_offset() + offset_of(corner, stride))
 
 
 def _copy(blocks: list[Block], source: Tensor, target: Tensor) -> None:
@@ -68,75 +68,15 @@ def _copy(blocks: list[Block], source: Tensor, target: Tensor) -> None:
         _box(target, block.target, block.size).copy_(_box(source, block.source, block.size))
 
 
-class _Copy(NamedTuple):
-    """A copy between two contiguous buffers, as arguments for `as_strided`."""
-
-    size: Shape
-    source_stride: Shape
-    source_offset: int
-    target_stride: Shape
-    target_offset: int
-
-
-class _Packing(NamedTuple):
-    counts_sent: list[int]
-    counts_got: list[int]
-    pack: list[_Copy]
-    keep: list[_Copy]
-    unpack: list[_Copy]
-
-
-class _ById:
-    """A route as a cache key. Routes are cached themselves, and are too long to hash on every call."""
-
-    def __init__(self, route: Route) -> None:
-        self.route = route
-
-    def __hash__(self) -> int:
-        return id(self.route)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ById) and self.route is other.route
-
-
-@lru_cache(maxsize=256)
-def _packing(key: _ById, ranks: tuple[int, ...]) -> _Packing:
-    route = key.route
-    old, new = dense_strides(route.source_shape), dense_strides(route.target_shape)
-
-    def in_buffer(blocks: dict[int, list[Block]]) -> Iterator[tuple[Block, tuple[Shape, int]]]:
-        offset = 0
-        for block in (block for rank in ranks for block in blocks.get(rank, ())):
-            yield block, (dense_strides(block.size), offset)
-            offset += math.prod(block.size)
-
-    def counts(blocks: dict[int, list[Block]]) -> list[int]:
-        return [sum(math.prod(block.size) for block in blocks.get(rank, ())) for rank in ranks]
-
-    return _Packing(
-        counts(route.sent),
-        counts(route.received),
-        [_Copy(b.size, old, _dot(b.source, old), *at) for b, at in in_buffer(route.sent)],
-        [_Copy(b.size, old, _dot(b.source, old), new, _dot(b.target, new)) for b in route.kept],
-        [_Copy(b.size, *at, new, _dot(b.target, new)) for b, at in in_buffer(route.received)],
-    )
-
-
-def _run_copies(copies: list[_Copy], source: Tensor, target: Tensor) -> Tensor:
-    start = source.storage_offset()
-    for size, source_stride, source_offset, target_stride, target_offset in copies:
-        block = source.as_strided(size, source_stride, start + source_offset)
-        target.as_strided(size, target_stride, target_offset).copy_(block)
-    return target
-
-
-def _packed(x: Tensor, packing: _Packing, team: Team, shape: Shape) -> Transfer:
-    x = x.contiguous()
-    sent = _run_copies(packing.pack, x, x.new_empty(sum(packing.counts_sent)))
-    got = x.new_empty(sum(packing.counts_got))
-    work = all_to_all(got, sent, packing.counts_got, packing.counts_sent, team)
-    result = _run_copies(packing.keep, x, x.new_empty(shape))
-    return Transfer([work], lambda: _run_copies(packing.unpack, got, result))
+def _packed(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool) -> Transfer:
+    pack, unpack, counts_sent, counts_got, rows, width = packing_for(route, team.ranks, x.device)
+    sent, got = x.reshape(-1, width), x.new_empty(rows, width)
+    if pack:
+        sent = pack(sent.contiguous())
+    elif snapshot or x.is_conj() or x.is_neg() or not sent.is_contiguous():
+        sent = sent.clone(memory_format=torch.contiguous_format)
+    work = all_to_all(got, sent, counts_got, counts_sent, team)
+    return (ShortTransfer if x.is_cpu else Transfer)([work], lambda: (unpack(got) if unpack else got).view(shape))
 
 
 def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool) -> Transfer:
@@ -147,9 +87,9 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
     incoming = [(peer, block) for peer, blocks in route.received.items() for block in blocks]
     direct = all(_in_runs(block, x.itemsize) or _fills(block, route.target_shape) for _, block in incoming)
     # If blocks must be staged, the result is made only once the outgoing ones are freed, to bound the peak.
-    result = x.new_empty(shape) if direct else None
+    result = _large(x, shape) if direct else None
     if result is None:
-        landing = [x.new_empty(block.size) for _, block in incoming]
+        landing = [_large(x, block.size) for _, block in incoming]
     else:
         landing = [_box(result.view(route.target_shape), block.target, block.size) for _, block in incoming]
 
@@ -184,12 +124,21 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
 
     def assemble() -> Tensor:
         leaving.clear()
-        joined = like.new_empty(shape)
+        joined = _large(like, shape)
         for block in reversed(blocks):
             _box(joined.view(route.target_shape), block.target, block.size).copy_(boxes.pop())
         return joined
 
     return PairwiseTransfer(works, assemble)
+
+
+def _large(like: Tensor, shape: Shape) -> Tensor:
+    """A new buffer. On the CPU, faulting in small pages takes longer than the transfer that fills them."""
+    buffer = like.new_empty(shape)
+    if buffer.is_cpu and sys.platform == "linux" and buffer.nbytes >= _HUGE_BYTES:
+        start = -buffer.data_ptr() % mmap.PAGESIZE
+        _LIBC.madvise(c_void_p(buffer.data_ptr() + start), c_size_t(buffer.nbytes - start), mmap.MADV_HUGEPAGE)
+    return buffer
 
 
 def _in_runs(block: Block, itemsize: int) -> bool:

@@ -19,6 +19,7 @@ from shardwise._comm.pending import Pending, arrived
 from shardwise._comm.refusal import if_refused
 from shardwise._comm.transfer import Transfer
 from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.nodes import never_recomputed
 from shardwise._torch.tracing import order_calls, unknown_size
 
 
@@ -45,7 +46,8 @@ def record(
     name = f"{name} {_prepare()}"
     _ERRANDS[name] = errand
     if_refused(stand_in)
-    return _transfer_op(x, name, numbers, shape)
+    with never_recomputed():
+        return _transfer_op(x, name, numbers, shape)
 
 
 def deliver(transfer: Transfer, like: Tensor, shape: Sequence[int], wait: bool) -> Tensor:
@@ -64,7 +66,9 @@ def _prepare() -> str:
     """Set Inductor up, and return a digest of our source, which keeps other versions' cached code out."""
     from shardwise._torch.inductor import split_in_two
 
-    split_in_two(_transfer_op, torch.ops.shardwise.start.default, torch.ops.shardwise.wait.default, overlap)
+    split_in_two(
+        _transfer_op, {torch.ops.shardwise.start.default: _start, torch.ops.shardwise.wait.default: _wait}, overlap
+    )
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]
 

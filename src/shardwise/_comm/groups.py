@@ -14,6 +14,7 @@ from shardwise._layout import Grid
 from shardwise._torch.dispatcher import without_modes
 from shardwise._torch.distributed import (
     backend_name,
+    default_group,
     existing_groups,
     group_named,
     new_group_among,
@@ -99,7 +100,7 @@ class Team:
 
 def team_of(grid: Grid, axes: tuple[int, ...], device: torch.device) -> Team:
     """All ranks of the team must ask at the same point, since the first call may create its group."""
-    team, world = _TEAMS.get((grid, axes, device.type)), dist.group.WORLD
+    team, world = _TEAMS.get((grid, axes, device.type)), default_group()
     if team is None or team.world is not world:
         if world is None:
             raise refusal("This tensor's process group has been destroyed. Finish with it before that.")

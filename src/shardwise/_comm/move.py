@@ -32,6 +32,13 @@ def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: 
     """
     if source is target:
         return x
+    for split in source.splits:
+        if _becomes_term(split, source, target):
+            # The piece among zeros is a term of the whole.
+            after = split.total - split.start(source.grid) - split.size(source.grid)
+            x = torch.nn.functional.pad(x, [0, 0] * (x.ndim - 1 - split.dim) + [split.start(source.grid), after])
+            terms = sorted((*source.pending, *((axis, "sum") for axis in split.axes)))
+            source = Layout(source.grid, source.off(split.dim), tuple(terms))
     deferred = [entry for entry in target.pending if entry not in source.pending]
     kept = tuple(entry for entry in target.pending if entry in source.pending)
     goal = target._replace(pending=kept)
@@ -55,6 +62,11 @@ def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: 
     elif moves_pieces:
         x = _cut(x, [split for split in goal.splits if not source.on(split.dim)], goal)
     return torch.zeros_like(x) if zeros else x
+
+
+def _becomes_term(split: Split, source: Layout, target: Layout) -> bool:
+    summed = all((axis, "sum") in target.pending for axis in split.axes)
+    return summed and source.plain_split(split.dim) is split and all(op in ("sum", "avg") for _, op in source.pending)
 
 
 def send(

@@ -1,5 +1,7 @@
 """Traffic in flight."""
 
+import os
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -8,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._errors import ShardError
+
+_POLL_SECONDS = 1e-3
 
 
 class Transfer:
@@ -35,6 +39,18 @@ class Transfer:
         finish = self._finish
         self._finish = lambda: step(finish())
         return self
+
+
+class ShortTransfer(Transfer):
+    """For small CPU tensors. Waking a sleeping thread takes as long as the exchange, so this polls first."""
+
+    __slots__ = ()
+
+    def wait(self) -> Tensor:
+        deadline = time.perf_counter() + _POLL_SECONDS
+        while self._works and not self._works[0].is_completed() and time.perf_counter() < deadline:
+            os.sched_yield()
+        return super().wait()
 
 
 class PairwiseTransfer(Transfer):

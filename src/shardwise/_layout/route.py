@@ -6,6 +6,7 @@ sends another is the product of the overlaps of those lists.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
@@ -33,7 +34,8 @@ class Block(NamedTuple):
     """How many trailing dims are contiguous in both pieces."""
 
 
-class Route(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Route:
     """A piece is seen as `source_shape` before and `target_shape` after. Dim 0 stacks what is to be reduced."""
 
     axes: tuple[int, ...]
@@ -67,6 +69,10 @@ def plan_route(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -
             received[grid.rank_at(peer)] = _blocks(_holdings(before, grid, peer), want)
     largest = max(math.prod(max(f.sizes) for dim in side for f in dim) for side in (before, after))
     return Route(axes, _extent(have), _extent(want), _blocks(have, want), sent, received, largest)
+
+
+def offset_of(index: Sequence[int], stride: Sequence[int]) -> int:
+    return sum(i * step for i, step in zip(index, stride, strict=True))
 
 
 def _factors(shape: Shape, layout: Layout) -> list[Factor]:

@@ -12,7 +12,7 @@ rule("bmm", "batch rows inner, batch inner cols -> batch rows cols", summed="inn
 rule("mv", "rows inner, inner -> rows", summed="inner")
 rule("dot vdot", "inner, inner ->", summed="inner")
 rule("addmm", "rows? cols?, rows inner, inner cols -> rows cols", summed="inner", added="self")
-rule("addmv", "rows?, rows inner, inner -> rows", summed="inner", added="self")
+rule("addmv", "rows?, rows inner, inner -> rows", summed="inner", added="self", takes_empty=False)
 rule(
     "baddbmm",
     "batch? rows? cols?, batch rows inner, batch inner cols -> batch rows cols",
@@ -25,9 +25,15 @@ rule(
     "| inner, ... inner cols -> ... cols | inner, inner ->",
     summed="inner",
 )
-rule("addbmm", "rows? cols?, batch rows inner, batch inner cols -> rows cols", summed="batch inner", added="self")
+rule(
+    "addbmm",
+    "rows? cols?, batch rows inner, batch inner cols -> rows cols",
+    summed="batch inner",
+    added="self",
+    takes_empty=False,
+)
 rule("addr", "rows? cols?, rows, cols -> rows cols", takes_empty=True)
-rule("bilinear", "... a, ... b, cols a b, cols -> ... cols", summed="a b", added="bias")
+rule("bilinear", "... a, ... b, cols a b, cols -> ... cols", summed="a b", added="bias", takes_empty=False)
 
 
 def equation(call: Call) -> Dims | None:

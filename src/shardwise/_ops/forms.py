@@ -10,7 +10,7 @@ from shardwise._layout import Layout, Split
 from shardwise._layout.sizes import chunks, holds
 from shardwise._tensor.bridge import assemble, localize
 from shardwise._tensor.call import Call
-from shardwise._tensor.functional import result_of
+from shardwise._tensor.functional import result_of, with_extra_row
 from shardwise._tensor.pattern import Pattern
 from shardwise._tensor.rules import RULES, Dims, Ops, Rule
 
@@ -131,8 +131,7 @@ def never_empty(local: Tensor, layout: Layout, dims: Iterable[int], neutral: Any
     """`local`, with a row that changes no result added along each split dim in which it may have none."""
     for dim in dims:
         if layout.on(dim) and not holds(local.shape[dim] > 0):
-            shape = [1 if d == dim else n for d, n in enumerate(local.shape)]
-            local = torch.cat([local, local.new_full(shape, neutral)], dim)
+            local = with_extra_row(local, dim, neutral)
     return local
 
 

@@ -95,7 +95,8 @@ def concatenate(call: Call) -> Any:
     if gathered:
         announcer(call, gathered)()
     pieces = [own_piece(o.tensor, layout) for o, layout in zip(call.operands, layouts, strict=True)]
-    local = torch.cat(pieces, dim)
+    # `cat` would cut a piece of shape (0,) off the graph of second derivatives, on this rank alone.
+    local = torch.cat(pieces, dim) if pieces[0].ndim > 1 else torch.cat([p.unsqueeze(0) for p in pieces], 1)[0]
     assume(local.shape[dim] == result.size(grid))
     return joined(call, local, with_split(lead, result))
 

@@ -24,8 +24,10 @@ batched(
 )
 batched("linalg_pinv linalg_matrix_rank", "... _ _, ..., ...")
 batched("linalg_solve_triangular cholesky_solve triangular_solve", "... _ _, ... _ _")
-batched("linalg_householder_product lu_unpack", "... _ _, ... _")
-batched("linalg_lu_solve linalg_ldl_solve ormqr", "... _ _, ... _, ... _ _")
+batched("lu_unpack", "... _ _, ... _")
+rule("linalg_householder_product", "... _ _, ... _")
+rule("ormqr", "... _ _, ... _, ... _ _")
+batched("linalg_lu_solve linalg_ldl_solve", "... _ _, ... _, ... _ _")
 batched("cdist _cdist_forward", "... p _, ... q _ -> ... p q")
 
 _MATRICES, _VECTORS = Pattern("... _ _, ... _ _"), Pattern("... _ _, ... _")

@@ -35,12 +35,23 @@ def _total(terms: Tensor) -> Tensor:
     return terms.sum(dtype=accumulator(terms.dtype))
 
 
-@across(f"{ELEMENTWISE} multi_margin_loss multilabel_margin_loss")
+@across(f"{ELEMENTWISE} multilabel_margin_loss")
 def reduced(call: Call) -> Any:
     if call["reduction"] == NONE:
         return NotImplemented
     terms = changed(call, reduction=NONE)
     return (_total(terms) / terms.numel() if call["reduction"] == MEAN else _total(terms)).to(terms.dtype)
+
+
+@across("multi_margin_loss")
+def multi_margin(call: Call) -> Any:
+    x, target, weight = call.x, call["target"], call["weight"]
+    if call["reduction"] != NONE or not call.layout.on(x.ndim - 1):
+        return reduced(call)
+    shape, index = call.output.shape, target.reshape(*x.shape[:-1], 1)
+    others = torch.arange(x.shape[-1], device=x.device) != index
+    terms = (call["margin"] - x.gather(-1, index) + x).relu().masked_fill(~others, 0) ** call["p"]
+    return (terms if weight is None else terms * weight[index]).mean(-1).reshape(shape)
 
 
 @across(BY_CLASS)

@@ -30,7 +30,7 @@ from shardwise._tensor.gather import whole_arguments
 from shardwise._tensor.rules import rewrites
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.nodes import never_recomputed, next_node_number, running_node_number
+from shardwise._torch.nodes import next_node_number, running_node_number
 
 aten = torch.ops.aten
 SELU_SATURATION = 1.7580993408473766
@@ -85,8 +85,7 @@ def _sampled(call: Call, shape: Sequence[int], layout: Layout, sampler: bits.Sam
         key = bits.new_key(device, generator)
     elif generator is None:
         like = torch.empty(0, dtype=torch.int64, device=device)
-        with never_recomputed():
-            key = record("random key", Errand(_key_at_run_time), like, [], [bits.KEY_SIZE], lambda message: None)
+        key = record("random key", Errand(_key_at_run_time), like, [], [bits.KEY_SIZE], lambda message: None)
     else:
         raise refusal(f"A compiled {call.op} cannot draw from `generator=`. Leave it out, or draw outside the graph.")
     return bits.sample(key, shape, layout, sampler, call.traced)

@@ -57,6 +57,10 @@ class Parameter(NamedTuple):
     written: bool
 
 
+_UNDECLARED_WRITES = ("running_mean", "running_var")
+"""Batch norm's kernels update these, although their schemas do not say so."""
+
+
 @cache
 def parameters_of(op: Op) -> dict[str, Parameter]:
     return {
@@ -65,7 +69,7 @@ def parameters_of(op: Op) -> dict[str, Parameter]:
             None if a.kwarg_only else i,
             a.default_value,
             "Tensor" in str(a.type),
-            a.alias_info is not None and a.alias_info.is_write,
+            (a.alias_info is not None and a.alias_info.is_write) or a.name in _UNDECLARED_WRITES,
         )
         for i, a in enumerate(schema_of(op).arguments)
     }

@@ -134,9 +134,14 @@ class ShardTensor(Tensor):
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec and not self.ndim else repr(self)
 
+    # Torch's own versions of these two look for the device in the highest dispatch key, which is ours.
+
+    @never_compile
+    def new(self, *args: Any, **kwargs: Any) -> Any:
+        return torch.empty(0, dtype=self.dtype, device=self.device).new(*args, **kwargs)
+
     @never_compile
     def new_tensor(self, *args: Any, **kwargs: Any) -> Any:
-        # Torch's own looks for the device in the highest dispatch key, which is ours.
         return torch.empty(0, dtype=self.dtype, device=self.device).new_tensor(*args, **kwargs)
 
     # Torch's own versions of these read the wrapper's memory, which is empty, or would store one piece.

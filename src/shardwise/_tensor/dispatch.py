@@ -134,7 +134,7 @@ def _planned(op: Op, make_plan: Callable[[Call], Plan]) -> _Step:
         if kind is list or kind is tuple:
             return tuple(map(key_of, value))
         if isinstance(value, Tensor):
-            return value.shape, value.stride(), value.dtype, kind
+            return value.shape, value.stride() if value.layout is torch.strided else value.layout, value.dtype, kind
         return kind if kind in by_type or kind is torch.Generator else (kind, value)
 
     def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -54,6 +54,8 @@ def plan_functional(call: Call) -> Plan:
 
 def placing_for(call: Call, rule: Rule | None, lead: bool = False) -> Placing | None:
     """None if the rule does not cover the call."""
+    if any(operand.tensor.layout is not torch.strided for operand in call.operands):
+        return None
     try:
         dims = rule and rule.relate(call)
         if not rule or not dims or not all(call.outputs):
@@ -153,6 +155,11 @@ def _with_argument(run: Callable[..., Any], slot: Slot, value: Any) -> Callable[
     return changed
 
 
+def with_extra_row(x: Tensor, dim: int, value: Any) -> Tensor:
+    # Not by `cat`, whose gradient for a tensor of shape (0,) is a constant, and so has no second derivative.
+    return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [0, 1], value)
+
+
 def _on_a_dummy_row(run: Callable[..., Any], slots: list[Slot], placing: Placing) -> Callable[..., Any]:
     """Many kernels refuse an empty tensor, or answer it without a gradient, and the rank would then miss the
     collectives of backward. With one row, the op does here what it does on the other ranks."""
@@ -160,12 +167,14 @@ def _on_a_dummy_row(run: Callable[..., Any], slots: list[Slot], placing: Placing
     def empty_dims(layout: Layout) -> set[int]:
         return {split.dim for split in layout.splits if split.size(layout.grid) == 0}
 
+    # If only a summed dim is empty, the results are real, and a row of zeros adds nothing to them.
+    unused = any(map(empty_dims, placing.outputs))
+
     def padded(x: Tensor, layout: Layout) -> Tensor:
         for dim in empty_dims(layout):
-            shape = [1 if d == dim else n for d, n in enumerate(x.shape)]
             value = 0.5 if x.is_floating_point() or x.is_complex() else x.dtype is torch.bool
-            x = torch.cat([x, x.new_full(shape, value)], dim)
-        if x.requires_grad and not empty_dims(layout):  # whatever the dummy row gives, the gradient is zero
+            x = with_extra_row(x, dim, value if unused else 0)
+        if unused and x.requires_grad and not empty_dims(layout):  # whatever the dummy row gives, the gradient is zero
             x = torch.where(x.new_zeros((), dtype=torch.bool), x, x.detach())
         return x
 

@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ContextDecorator
+from contextlib import ContextDecorator, nullcontext
 from functools import partial
 from traceback import FrameSummary
 from typing import Any
@@ -14,14 +14,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from shardwise._comm.graph import Errand, record
+from shardwise._comm.move import move
 from shardwise._comm.refusal import refusal
 from shardwise._comm.transfer import finished
 from shardwise._errors import GatherWarning
 from shardwise._layout.sizes import equal
 from shardwise._tensor.bridge import placed, whole
-from shardwise._tensor.call import Call, Operand
+from shardwise._tensor.call import Call, Operand, parameters_of
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.mirror import overwrite
 from shardwise._tensor.placements import placements_of
 from shardwise._tensor.placing import loses_split
+from shardwise._torch.dispatcher import schema_of, tracking_versions
 from shardwise._torch.tracing import likely, traced_stack
 
 _LIBRARIES = tuple(os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("torch", "shardwise"))
@@ -99,7 +103,7 @@ def whole_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
 
 
 def gather_and_run(call: Call) -> Any:
-    """The op on whole tensors. A result is split again like an operand whose split dims it has."""
+    """The op on whole tensors. Writes go back to the pieces, and a result is split again like an operand whose split dims it has."""
     args, kwargs = whole_arguments(call)
 
     def split_again(result: Tensor) -> Tensor:
@@ -113,4 +117,15 @@ def gather_and_run(call: Call) -> Any:
                 return placed(result, layout.settled)
         return result
 
-    return tree_map_only(Tensor, split_again, call.op(*args, **kwargs))
+    with tracking_versions() if schema_of(call.op).is_mutable else nullcontext():
+        results = call.op(*args, **kwargs)
+    targets = {}
+    for name, slot, x, layout in call.operands:
+        if parameters_of(call.op)[name].written:
+            value = slot.get(args, kwargs)
+            targets[id(value)] = x
+            if type(x) is ShardTensor:
+                if not equal(value.shape, x.shape):
+                    raise refusal(f"{call.op} cannot resize {x!r}. Use the op that returns a new tensor.")
+                overwrite(x, move(value.detach(), value.shape, call.grid.whole, layout))
+    return tree_map_only(Tensor, lambda t: targets[id(t)] if id(t) in targets else split_again(t), results)

@@ -27,12 +27,12 @@ class Mirror:
     def refresh(self) -> None:
         writes, version = _stamp(self._base)
         if writes != self._stamp[0] or version > self._stamp[1]:
-            _overwrite(self.local, self._fetch())
+            _copy(self.local, self._fetch())
             self._stamp = writes, version
 
     def write_back(self) -> None:
         base, spec = self._base._spec, self._spec
-        _overwrite(self._base._local, _moved(self.local, spec.shape, spec.layout, base.shape, base.layout))
+        _copy(self._base._local, _moved(self.local, spec.shape, spec.layout, base.shape, base.layout))
         if self._base._mirror is not None:
             self._base._mirror.write_back()
         writes, version = _stamp(self._base)
@@ -73,6 +73,11 @@ def note_write(x: ShardTensor) -> None:
         x._mirror.write_back()
 
 
+def overwrite(x: ShardTensor, local: Tensor) -> None:
+    _copy(x._local, local)
+    note_write(x)
+
+
 def _stamp(x: ShardTensor) -> tuple[int, int]:
     """The version also counts the writes of compiled code."""
     return vars(x.untyped_storage()).get("writes", 0), 0 if x.is_inference() else version_of(x)
@@ -85,6 +90,6 @@ def _moved(x: Tensor, shape: Sequence[int], source: Layout, new_shape: Sequence[
     return move(x, shape, source, target)
 
 
-def _overwrite(target: Tensor, value: Tensor) -> None:
+def _copy(target: Tensor, value: Tensor) -> None:
     with torch.inference_mode(target.is_inference()), torch.no_grad(), tracking_versions():
         target.copy_(value)

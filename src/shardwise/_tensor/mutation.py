@@ -1,5 +1,6 @@
 """Ops that write. A write lands in the layout that its target has."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -7,15 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.move import move
 from shardwise._comm.refusal import refusal
-from shardwise._layout.sizes import equal
+from shardwise._layout.sizes import dense_strides, equal
 from shardwise._tensor.bridge import localize, piece, placed
-from shardwise._tensor.call import Call, Operand, parameters_of, tensors_in
+from shardwise._tensor.call import Call, parameters_of, tensors_in
 from shardwise._tensor.core import ShardTensor, become
 from shardwise._tensor.functional import Plan, local_op, placing_for
-from shardwise._tensor.gather import announcer, whole_arguments
-from shardwise._tensor.mirror import note_write
+from shardwise._tensor.gather import announcer, gather_and_run, whole_arguments
+from shardwise._tensor.mirror import note_write, overwrite
 from shardwise._tensor.placing import Placing
 from shardwise._tensor.rules import Rule, across, rule_for
 from shardwise._torch.dispatcher import Op, is_composite, schema_of, skipping_interception, tracking_versions
@@ -68,7 +68,13 @@ def _through_out(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     targets = [kwargs[name] for name in names]
     options = {name: value for name, value in kwargs.items() if name not in names}
     dtype = parameters_of(op).get("dtype")
-    if dtype and dtype.position is None and torch.Tag.reduction in twin.tags and options.get("dtype") is None:
+    if (
+        dtype
+        and dtype.position is None
+        and torch.Tag.reduction in twin.tags
+        and options.get("dtype") is None
+        and torch.can_cast(args[0].dtype, targets[0].dtype)
+    ):
         options["dtype"] = targets[0].dtype  # reductions accumulate in the dtype of `out`
     results = twin(*args, **options)
     results = results if isinstance(results, tuple) else (results,)
@@ -138,48 +144,31 @@ def _local_write(call: Call, rule: Rule, placing: Placing) -> Plan:
     return plan
 
 
-def _overwrite(x: ShardTensor, local: Tensor) -> None:
-    with tracking_versions():
-        x._local.copy_(local)
-    note_write(x)
-
-
 def _write_to_pending(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Reduce, write, and make the result pending again, because other views share the layout."""
     x, layout = args[0], args[0]._spec.layout
     with torch.no_grad():
         settled = op(placed(x, layout.settled), *args[1:], **kwargs)
-    _overwrite(x, piece(settled, layout))
+    overwrite(x, piece(settled, layout))
     return x
 
 
 def _gather_and_write(call: Call) -> Any:
     with torch.no_grad():
-        args, kwargs = whole_arguments(call)
-    with tracking_versions():
-        result = call.op(*args, **kwargs)
-    targets: dict[int, Operand] = {}
-    for operand in call.operands:
-        if parameters_of(call.op)[operand.name].written and type(operand.tensor) is ShardTensor:
-            value = operand.slot.get(args, kwargs)
-            targets[id(value)] = operand
-            if not equal(value.shape, operand.tensor.shape):
-                raise refusal(f"{call.op} cannot resize {operand.tensor!r}. Use the op that returns a new tensor.")
-            _overwrite(operand.tensor, move(value, value.shape, call.grid.whole, operand.layout))
-
-    def returned(value: Any) -> Any:
-        return targets[id(value)].tensor if id(value) in targets else value
-
-    return tuple(map(returned, result)) if isinstance(result, tuple) else returned(result)
+        return gather_and_run(call)
 
 
 def _restride(op: Op, twin: Op | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An op such as `transpose_`: the tensor becomes the view."""
     x = args[0]
-    if op is torch.ops.aten.detach_.default or (
-        op.overloadpacket is torch.ops.aten.resize_ and equal(x.shape, args[1])
-    ):
+    if op is torch.ops.aten.detach_.default:
         return x
+    if op.overloadpacket in (torch.ops.aten.resize_, torch.ops.aten.resize_as_) and type(x) is ShardTensor:
+        shape = args[1].shape if isinstance(args[1], Tensor) else args[1]
+        if equal(x.shape, shape):
+            return x
+        if math.prod(shape) <= x.numel() and kwargs.get("memory_format") in (None, torch.contiguous_format):
+            twin, args, kwargs = torch.ops.aten.as_strided.default, (x, shape, dense_strides(shape)), {}
     if twin is None or not twin.is_view or type(x) is not ShardTensor:
         raise refusal(f"{op} cannot give {x!r} other memory or another size. Make a new tensor instead.")
     # A mirror must go on seeing the tensor as it was.

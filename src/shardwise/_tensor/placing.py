@@ -170,7 +170,8 @@ def _placing(
 
 def loses_split(operand: Operand, layout: Layout) -> bool:
     """Whether moving to `layout` is a gather. Sharing the one row of a dim of size 1 is not."""
-    return any(set(s.axes) - layout.split_axes and not holds(s.outer * s.total == 1) for s in operand.layout.splits)
+    apart = layout.split_axes | {axis for axis, op in layout.pending if op == "sum"}
+    return any(set(s.axes) - apart and not holds(s.outer * s.total == 1) for s in operand.layout.splits)
 
 
 def _broadcasts(size: int, splits: Sequence[Split]) -> bool:

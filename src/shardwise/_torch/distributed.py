@@ -17,6 +17,10 @@ def group_named(name: str) -> dist.ProcessGroup:
     return _resolve_process_group(name)  # type: ignore[arg-type]
 
 
+def default_group() -> dist.ProcessGroup | None:
+    return _world.default_pg
+
+
 def existing_groups() -> list[dist.ProcessGroup]:
     """The groups that this rank is in, oldest first."""
     return list(_world.pg_map)

@@ -13,12 +13,16 @@ from torch._library.effects import EffectType
 Order = Callable[[list[set[int]], list[bool], list[bool]], Sequence[int]]
 
 
-def split_in_two(op: Any, start: Any, wait: Any, order: Order) -> None:
+def split_in_two(op: Any, kernels: dict[Any, Callable[..., Any]], order: Order) -> None:
     """Lower `op(x, *rest)` to `wait(start(x, *rest), x, *rest)`, and schedule such graphs by `order`.
 
+    `kernels` has the ops `start` and `wait`, each with its Python kernel.
     `order(needs, starts, waits)` is told each node's dependencies and kind, and returns the new sequence.
     """
-    start_before: str = "_shardwise_start"
+    start, wait = kernels
+    for half, kernel in kernels.items():
+        half.kernel = kernel
+    start_before = "_shardwise_start"
 
     @register_lowering(op, type_promotion_kind=None)
     def lower(x: Any, *rest: Any) -> Any:
@@ -30,6 +34,12 @@ def split_in_two(op: Any, start: Any, wait: Any, order: Order) -> None:
         started = ir._CollectiveKernel.create_out_of_place(start, x, *rest)
         # The wait reads `x` too, so that Inductor neither frees nor overwrites it while it is being sent.
         result = ir.FallbackKernel.create(wait, ir.TensorBox.create(started), x, *rest)  # type: ignore[arg-type]
+        for node in V.graph.operations[-3:]:
+            # Generated code calls the kernels themselves: the dispatcher would cost a tenth of a small exchange.
+            if getattr(node, "op_overload", None) in kernels:
+                node.python_kernel_name = f"torch.ops.{node.op_overload}.kernel"
+                node.codegen_size_asserts = node.codegen_alignment_asserts = lambda wrapper: None
+        V.graph.unaligned_buffers.discard(result.get_name())
         setattr(V.graph.operations[-1], start_before, started)
         return ir.TensorBox.create(result)  # type: ignore[arg-type]
 
