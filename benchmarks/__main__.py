@@ -2,10 +2,10 @@
 
 import argparse
 
-from . import memory, overlap, reshard
+from . import dispatch, memory, overlap, reshard
 from .harness import describe_machine
 
-BENCHMARKS = {"reshard": reshard.main, "memory": memory.main, "overlap": overlap.main}
+BENCHMARKS = {"reshard": reshard.main, "memory": memory.main, "overlap": overlap.main, "dispatch": dispatch.main}
 
 
 def main() -> None:

@@ -24,9 +24,14 @@ def forbidden_gathers(name, gathered):
     """Those of the aten ops in `gathered` that the op `name` promises to do without.
 
     Spectral and nuclear norms need an SVD, the CTC loss is a recurrence over time, and the multi-label margin
-    loss pairs every class with every other, so they promise nothing.
+    loss pairs every class with every other, so they promise nothing. Nor does the chunked linear cross-entropy,
+    which is one opaque kernel.
     """
-    if not _NEVER_GATHER.fullmatch(name) or any("svd" in op or "nuclear" in op for op in gathered):
+    if (
+        not _NEVER_GATHER.fullmatch(name)
+        or ".chunked" in name
+        or any("svd" in op or "nuclear" in op for op in gathered)
+    ):
         return []
     return gathered
 

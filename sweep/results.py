@@ -50,7 +50,7 @@ def _why_not_local(record):
 
 
 def _gathers(name, record):
-    found = {stage: forbidden_gathers(name, record[stage]["gathered"]) for stage in ("forward", "backward")}
+    found = {stage: forbidden_gathers(name, record[stage]["unsplit"]) for stage in ("forward", "backward")}
     return "; ".join(f"{stage} gathers in {', '.join(ops)}" for stage, ops in found.items() if ops)
 
 

@@ -15,6 +15,8 @@ _COLLECTIVES = ("alltoall_base", "alltoall", "allreduce", "allgather", "broadcas
 class Seen:
     calls: int = 0
     gathered: list[str] = field(default_factory=list)
+    unsplit: list[str] = field(default_factory=list)
+    """Those that gathered because they cannot work along a split dim, and not to align unlike operands."""
 
 
 _watching: list[Seen] = []
@@ -38,10 +40,11 @@ def _install():
     _count(dist, "batch_isend_irecv")
     announce = gather._announce
 
-    def noted(op, *args, **kwargs):
+    def noted(op, what, to_align):
         for seen in _watching:
             seen.gathered.append(str(op))
-        return announce(op, *args, **kwargs)
+            seen.unsplit += [] if to_align else [str(op)]
+        return announce(op, what, to_align)
 
     gather._announce = noted
 

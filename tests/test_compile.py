@@ -6,7 +6,6 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import check, sizes_for, split
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
@@ -14,6 +13,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.testing import assert_close
 
 import shardwise
+from compare import check, sizes_for, split
 from shardwise import ShardError, ShardTensor, collectives, parallel
 
 
@@ -252,7 +252,12 @@ def test_a_collectives_result_can_be_cloned_viewed_and_written_in_a_graph(mesh):
         return total.clone(), total.t(), total.detach() * 2
 
     x = randn(mesh, 3, 4)
-    check(lambda x: function(x * 2), [x], [x], run=lambda x: compiled(function)[0](collectives.all_reduce(x, "avg", mesh).mul_(2)))
+    check(
+        lambda x: function(x * 2),
+        [x],
+        [x],
+        run=lambda x: compiled(function)[0](collectives.all_reduce(x, "avg", mesh).mul_(2)),
+    )
     total = collectives.all_reduce(x.detach(), "sum", mesh)
     compiled(lambda t: t.add_(1).sum())[0](total)
     assert_close(total, x.detach() * 2 + 1)

@@ -27,7 +27,7 @@ def test_every_way_to_give_sizes(mesh):
                 x = from_local(local, mesh, placements, given, shape)
                 assert f"shape={(2, length)}" in repr(x) and str(tuple(sizes)) in f"{x}"
                 assert (x.shape, x.placements, x.device_mesh) == (whole.shape, (Shard(1),) * mesh.ndim, mesh)
-                assert x.piece_sizes() == dict.fromkeys(range(mesh.ndim), tuple(sizes))
+                assert {x.piece_sizes(axis) for axis in range(mesh.ndim)} == {tuple(sizes)}
                 assert x.piece_offsets("x") == tuple(accumulate(sizes[:-1], initial=0))
                 assert torch.equal(x.to_local(), local)
             assert seen.count == (given == "infer")

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import Shape
@@ -21,6 +20,8 @@ from shardwise._torch.dispatcher import (
     schema_of,
     set_geometry,
     tracking_versions,
+    tree_leaves,
+    tree_map_only,
 )
 from shardwise._torch.tracing import bypass_graph_cache
 

@@ -41,5 +41,5 @@ def if_refused(settle: Callable[[str], None] | None) -> None:
 
 
 def _debts(frame: Any) -> list[Callable[[str], None]]:
-    debts = [*vars(frame).pop("_shardwise_debts", []), None]
+    debts: list[Any] = [*vars(frame).pop("_shardwise_debts", []), None]
     return debts[: debts.index(None)]

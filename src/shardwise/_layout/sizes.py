@@ -1,8 +1,8 @@
 """Arithmetic on sizes. Every `int` here may be a SymInt, also one whose value is unknown while tracing."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx.experimental.symbolic_shapes import (
@@ -11,6 +11,8 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
     sym_eq,
 )
+
+_min, _max = (cast(Callable[[int, int], int], bound) for bound in (torch.sym_min, torch.sym_max))
 
 
 def holds(condition: Any) -> bool:
@@ -34,11 +36,11 @@ def known(*sizes: int) -> bool:
 
 
 def least(a: int, b: int) -> int:
-    return a if always(a <= b) else b if always(b <= a) else torch.sym_min(a, b)
+    return a if always(a <= b) else b if always(b <= a) else _min(a, b)
 
 
 def most(a: int, b: int) -> int:
-    return a if always(a >= b) else b if always(b >= a) else torch.sym_max(a, b)
+    return a if always(a >= b) else b if always(b >= a) else _max(a, b)
 
 
 def clamp(n: int, low: int, high: int) -> int:
@@ -62,7 +64,7 @@ def between(cuts: Iterable[int]) -> tuple[int, ...]:
 def chunks(total: int, count: int) -> tuple[int, ...]:
     """`torch.chunk`'s sizes, with empty pieces at the end to make up `count`."""
     step = ceil_div(total, count)
-    inner = (step if r == 1 else torch.sym_min(step * r, total) for r in range(1, count))
+    inner = (step if r == 1 else _min(step * r, total) for r in range(1, count))
     return between([0, *inner, total])
 
 
@@ -84,5 +86,5 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     strides, step = [0] * len(shape), 1
     for dim in reversed(order or range(len(shape))):
         strides[dim] = step
-        step = step * torch.sym_max(shape[dim], 1)
+        step = step * _max(shape[dim], 1)
     return tuple(strides)

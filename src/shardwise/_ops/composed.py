@@ -1,16 +1,17 @@
-"""Ops that are a view, a copy and perhaps a write."""
+"""Ops that are best spelled in others: mostly a view, a copy and perhaps a write."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from shardwise._tensor.bridge import layout_on, placed
+from shardwise._tensor.bridge import layout_on, placed, whole
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.rules import across
-from shardwise._torch.dispatcher import run_generic_kernel
+from shardwise._tensor.gather import announcer
+from shardwise._tensor.placing import loses_split
+from shardwise._tensor.rules import across, rewrites
+from shardwise._torch.dispatcher import run_generic_kernel, tree_map_only
 
 _VIEWS = """alias as_strided detach diagonal expand narrow permute select slice split split_with_sizes squeeze t
     transpose unbind unfold unsqueeze view view_as_real view_as_complex"""
@@ -43,3 +44,20 @@ def write_to_copy(call: Call) -> Any:
 @across("rot90 _chunk_cat")
 def by_torch(call: Call) -> Any:
     return run_generic_kernel(call.op, call.args, call.kwargs)
+
+
+@rewrites("tensor_split.tensor_indices_or_sections")
+def split_at_indices(call: Call) -> Any:
+    """Torch reads the indices straight from memory."""
+    x, indices = call.operands
+    if type(indices.tensor) is not ShardTensor:
+        return NotImplemented
+    if loses_split(indices, call.grid.whole):
+        announcer(call, [indices])()
+    return x.tensor.tensor_split(whole(indices.tensor), call["dim"])
+
+
+@rewrites("resize_as_")
+def resize_plain(call: Call) -> Any:
+    x, template = call.args
+    return NotImplemented if type(x) is ShardTensor else x.resize_(template.shape, **call.kwargs)

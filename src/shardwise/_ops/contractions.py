@@ -38,6 +38,8 @@ rule("bilinear", "... a, ... b, cols a b, cols -> ... cols", summed="a b", added
 
 def equation(call: Call) -> Dims | None:
     assert call.output  # raises for a bad equation
+    if len(call.operands) == 1:  # the result may be a view, which torch's own decomposition keeps one
+        return None
     left, arrow, right = call["equation"].replace(" ", "").replace("...", ".").partition("->")
     if not arrow:
         right = "." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))

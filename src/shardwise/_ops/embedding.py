@@ -33,7 +33,7 @@ def split_rows(call: Call) -> Any:
     own = table.layout.settled
     wanted = Layout(grid, tuple(s for s in indices.layout.splits if not own.split_axes & set(s.axes)))
     if loses_split(indices, wanted):
-        announcer(call, [indices])()
+        announcer(call, [indices], to_align=True)()
     ndim = indices.tensor.ndim
     result = wanted.with_splits([*wanted.splits, *(s.at(ndim) for s in own.on(1))]).summed_over(rows.axes)
 

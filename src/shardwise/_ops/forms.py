@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout, Split
-from shardwise._layout.sizes import chunks, holds
+from shardwise._layout.sizes import chunks, holds, most
 from shardwise._tensor.bridge import assemble, localize
 from shardwise._tensor.call import Call
 from shardwise._tensor.functional import result_of, with_extra_row
@@ -139,10 +139,10 @@ def global_indices(index: Tensor, layout: Layout, dim: int) -> Tensor:
     """Indices along `dim` of this rank's piece, as indices of the whole tensor."""
     found, scale = torch.zeros_like(index), 1
     for split in reversed(layout.on(dim)):
-        size = torch.sym_max(split.size(layout.grid), 1)
-        row = index // size % torch.sym_max(split.outer, 1)
+        size = most(split.size(layout.grid), 1)
+        row = index // size % most(split.outer, 1)
         found = found + (row * split.total + split.start(layout.grid) + index % size) * scale
-        index, scale = index // torch.sym_max(size * split.outer, 1), scale * split.outer * split.total
+        index, scale = index // most(size * split.outer, 1), scale * split.outer * split.total
     return found
 
 

@@ -1,6 +1,7 @@
 """Convolution, pooling, resampling and Fourier transforms, along dims that they treat independently."""
 
 from collections.abc import Hashable
+from typing import Any
 
 from shardwise._layout.sizes import holds
 from shardwise._ops.forms import along, independent_except, rule
@@ -40,7 +41,7 @@ def convolution(call: Call) -> Dims:
     space: list[Hashable | None] = [dim if pointwise(dim) else None for dim in range(x.ndim - 2)]
     made = "out" if holds(call["groups"] == 1) else None
     kernel = [None, made] if transposed else [made, None]
-    inputs = [["batch", None, *space], kernel + [None] * len(space), [made]]
+    inputs: list[Any] = [["batch", None, *space], kernel + [None] * len(space), [made]]
     return Dims(inputs[: len(call.operands)], [["batch", made, *space]], broadcasts=False)
 
 

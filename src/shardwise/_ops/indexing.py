@@ -67,7 +67,11 @@ rule("scatter scatter_add scatter_reduce", along("dim"), takes_empty=True)
 rule("index_add index_copy index_fill index_reduce", updated, takes_empty=True)
 rule("index.Tensor _unsafe_index.Tensor", indexed, takes_empty=True)
 rule("index_put _unsafe_index_put", assigned, takes_empty=True)
-rule("take", lambda call: Dims([[None] * call.x.ndim, range(call["index"].ndim)], [range(call["index"].ndim)]))
+rule(
+    "take",
+    lambda call: Dims([[None] * call.x.ndim, range(call["index"].ndim)], [range(call["index"].ndim)]),
+    takes_empty=True,
+)
 rule("bucketize.Tensor isin.Tensor_Tensor isin.Tensor_Scalar", "...", takes_empty=True)
 rule("searchsorted.Tensor", "_, ..., _ | ... _, ... values, ... _ -> ... values", takes_empty=True)
 

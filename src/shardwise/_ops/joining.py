@@ -93,7 +93,7 @@ def concatenate(call: Call) -> Any:
     ]
     gathered = [o for o, layout in zip(call.operands, layouts, strict=True) if loses_split(o, layout)]
     if gathered:
-        announcer(call, gathered)()
+        announcer(call, gathered, to_align=True)()
     pieces = [own_piece(o.tensor, layout) for o, layout in zip(call.operands, layouts, strict=True)]
     # `cat` would cut a piece of shape (0,) off the graph of second derivatives, on this rank alone.
     local = torch.cat(pieces, dim) if pieces[0].ndim > 1 else torch.cat([p.unsqueeze(0) for p in pieces], 1)[0]

@@ -31,6 +31,11 @@ rule("multilabel_margin_loss", unreduced(Pattern("batch _, batch _ -> batch | _?
 rule(BY_CLASS, unreduced(Pattern("batch _ ..., batch ... -> batch ... | _, _? ->")))
 
 
+def _of_classes(weight: Tensor, classes: Tensor) -> Tensor:
+    """`weight[classes]`, by an op that leaves a split `weight` where it is."""
+    return torch.embedding(weight.unsqueeze(1), classes).squeeze(-1)
+
+
 def _total(terms: Tensor) -> Tensor:
     return terms.sum(dtype=accumulator(terms.dtype))
 
@@ -51,7 +56,7 @@ def multi_margin(call: Call) -> Any:
     shape, index = call.output.shape, target.reshape(*x.shape[:-1], 1)
     others = torch.arange(x.shape[-1], device=x.device) != index
     terms = (call["margin"] - x.gather(-1, index) + x).relu().masked_fill(~others, 0) ** call["p"]
-    return (terms if weight is None else terms * weight[index]).mean(-1).reshape(shape)
+    return (terms if weight is None else terms * _of_classes(weight, index)).mean(-1).reshape(shape)
 
 
 @across(BY_CLASS)
@@ -64,7 +69,7 @@ def negative_log_likelihood(call: Call) -> Any:
     dtype = call.result_dtype  # raises for shapes that do not fit
     counts = target != call["ignore_index"]
     classes = target.long().masked_fill(~counts, 0)
-    weights = counts if weight is None else weight[classes].masked_fill(~counts, 0)
+    weights = counts if weight is None else _of_classes(weight, classes).masked_fill(~counts, 0)
     if split_classes:
         terms = -x.gather(dim, classes.unsqueeze(dim)).squeeze(dim).masked_fill(~counts, 0) * weights
     else:

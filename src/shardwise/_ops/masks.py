@@ -33,7 +33,7 @@ class _Masked:
         wanted = Layout(grid, tuple(split.at(0) for split in self.layout.on(dim)))
         masks = [operand for operand in call.operands if operand.name in ("mask", "indices")]
         if masks and loses_split(masks[0], wanted):
-            announcer(call, masks)()
+            announcer(call, masks, to_align=True)()
         self.mask = own_piece(mask, wanted)
         self.index = (slice(None),) * dim + (self.mask,)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._layout.sizes import most
 from shardwise._ops.forms import accumulator, independent_except, rule
 from shardwise._tensor.bridge import whole
 from shardwise._tensor.call import Call
@@ -35,7 +36,7 @@ rule("batch_norm", batch_norm_dims)
 rule("instance_norm", lambda call: _per_channel(call, [0, 1]) if call["running_mean"] is None else None)
 
 
-def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def _standardized(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1 along `dims`, and the mean and variance that it had."""
     x = x.to(accumulator(x.dtype))
     mean = x.mean(dims, keepdim=True)
@@ -76,15 +77,14 @@ def group_norm(call: Call) -> Any:
 @across("batch_norm instance_norm")
 def channel_norm(call: Call) -> Any:
     x, by_batch = call.x, call.op.overloadpacket is torch.ops.aten.batch_norm
-    if not call["training" if by_batch else "use_input_stats"]:
-        return (
-            torch.batch_norm(x, *(call[name] for name in _STATE), False, 0.0, call["eps"], False)
-            if not by_batch
-            else NotImplemented
-        )
+    if by_batch and not call["training"]:
+        return NotImplemented
+    if not by_batch and not call["use_input_stats"]:
+        state = call["weight"], call["bias"], call["running_mean"], call["running_var"]
+        return torch.batch_norm(x, *state, False, 0.0, call["eps"], False)
     assert call.output
     y, mean, variance = _standardized(x, [0] * by_batch + list(range(2, x.ndim)), call["eps"])
-    count = x.numel() // torch.sym_max(mean.numel(), 1)
+    count = x.numel() // most(mean.numel(), 1)
     with torch.no_grad():
         for name, value in (("running_mean", mean), ("running_var", variance * count / (count - 1))):
             if (running := call[name]) is not None:
@@ -93,6 +93,3 @@ def channel_norm(call: Call) -> Any:
                 # Through `.data`, since torch's kernels do not count this as a write either.
                 running.data.lerp_(value.to(running.dtype), call["momentum"])
     return _affine(call, y, True)
-
-
-_STATE = ("weight", "bias", "running_mean", "running_var")

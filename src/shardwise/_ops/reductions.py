@@ -54,11 +54,12 @@ def count_nonzero(call: Call) -> Any:
     return (call.x != 0).sum(dims_named(call, "dim"))
 
 
-@across("var.correction std.correction var_mean.correction std_mean.correction")
+@across("var std var_mean std_mean")
 def spread(call: Call) -> Any:
     """Two passes, because the difference of the mean square and the squared mean cancels."""
     (dims, keepdim), dtype = reduced_dims(call), call.result_dtype
-    x, correction = call.x.to(accumulator(call.x.dtype)), 1 if call["correction"] is None else call["correction"]
+    x, correction = call.x.to(accumulator(call.x.dtype)), call.get("correction")
+    correction = int(call.get("unbiased", True)) if correction is None else correction
     mean = x.mean(dims, keepdim=True)
     centred, freedom = x - mean, torch.sym_max(_count(call, dims) - correction, 0)
     if _name(call).startswith("std"):  # through a norm, whose gradient at 0 is 0, as that of std is
@@ -70,23 +71,19 @@ def spread(call: Call) -> Any:
     return found.to(dtype), (mean if keepdim else mean.squeeze(dims)).to(call.x.dtype)
 
 
-def in_two_stages(call: Call, x: Tensor, reduce: Any, neutral: float) -> Tensor:
-    """`reduce(t, dims, keepdim)` of each piece, and then of those results."""
-    (dims, keepdim), layout = reduced_dims(call), call.layout.settled
-    partial = reduce(never_empty(own_piece(x, layout), layout, dims, neutral), dims, True)
-    total = reduce(from_all_ranks(call, partial, one_row_each(layout, dims), dims), dims, keepdim)
-    return joined(call, total, after_reducing(layout, dims, keepdim).settled)
-
-
 @across("prod")
 def product(call: Call) -> Any:
-    def multiply(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    """The product of the ranks' products, so that torch's own gradient deals with zeros."""
+    (dims, keepdim), layout, dtype = reduced_dims(call), call.layout.settled, call.result_dtype
+
+    def multiply(x: Tensor, keepdim: bool) -> Tensor:
         for dim in sorted(dims, reverse=True):
             x = x.prod(dim, keepdim)
         return x
 
-    dtype = call.result_dtype
-    return in_two_stages(call, call.x.to(dtype).to(accumulator(dtype)), multiply, 1).to(dtype)
+    local = never_empty(own_piece(call.x, layout).to(dtype).to(accumulator(dtype)), layout, dims, 1)
+    total = multiply(from_all_ranks(call, multiply(local, True), one_row_each(layout, dims), dims), keepdim)
+    return joined(call, total.to(dtype), after_reducing(layout, dims, keepdim).settled)
 
 
 @across("linalg_vector_norm norm")
@@ -94,16 +91,19 @@ def norm(call: Call) -> Any:
     (dims, keepdim), dtype = reduced_dims(call), call.result_dtype
     order = call["ord"] if _name(call) == "linalg_vector_norm" else 2 if call["p"] is None else call["p"]
     x = call.x.to(call.get("dtype") or call.x.dtype)
+    x = x.to(accumulator(x.dtype))
     if holds(order == 0):
-        return call.op(x.unsqueeze(-1), 0, [-1]).sum(dims, keepdim).to(dtype)
-    if holds(abs(order) == math.inf):  # ties share the gradient evenly, however they are spread over ranks
+        return torch.linalg.vector_norm(x.unsqueeze(-1), 0, -1).sum(dims, keepdim).to(dtype)
+    if holds(abs(order) == math.inf):
         return (torch.amax if order > 0 else torch.amin)(x.abs(), dims, keepdim).to(dtype)
-    wide = accumulator(x.dtype)
+    terms = (x * x.conj()).real if holds(order == 2) else _power(x.abs(), order)
+    return _power(terms.sum(dims, keepdim), 1 / order).to(dtype)
 
-    def length(t: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-        return torch.linalg.vector_norm(t, order, dims, keepdim, dtype=wide if t.dtype is x.dtype else None)  # type: ignore[no-any-return]
 
-    return in_two_stages(call, x, length, 0 if order > 0 else math.inf).to(dtype)
+def _power(x: Tensor, exponent: float) -> Tensor:
+    """With gradient 0 at 0, as a norm has, and not NaN."""
+    zero = x == 0
+    return x.masked_fill(zero, 1).pow(exponent).masked_fill(zero, 0 if exponent > 0 else math.inf)
 
 
 @across("dist")

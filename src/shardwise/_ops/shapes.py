@@ -7,9 +7,9 @@ import torch
 
 from shardwise._comm.refusal import refusal
 from shardwise._layout.reshape import reshaped
-from shardwise._layout.sizes import dense_strides, holds
+from shardwise._layout.sizes import dense_strides
 from shardwise._layout.strides import spell
-from shardwise._ops.forms import dims_named, moving, rule
+from shardwise._ops.forms import moving, rule
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import Alias, aliases, rewrites
 from shardwise._tensor.spec import order_of
@@ -34,11 +34,6 @@ def unsqueezed(call: Call, labels: Labels) -> Labels:
     return labels
 
 
-def squeezed(call: Call, labels: Labels) -> Labels:
-    named = [] if call.get("dim") == [] else dims_named(call, "dim")
-    return [label for dim, label in enumerate(labels) if dim not in named or not holds(call.x.shape[dim] == 1)]
-
-
 view_rule("alias detach lift_fresh _conj", "...")
 view_rule("_neg_view", "...", additive=False)
 view_rule("view_as_real", "... -> ... _")
@@ -47,12 +42,12 @@ view_rule("view.dtype", "... last -> ... last | ->", additive=False)
 view_rule("t transpose", moving(transposed))
 view_rule("permute", moving(lambda call, labels: [labels[dim] for dim in call["dims"]]))
 view_rule("unsqueeze", moving(unsqueezed))
-view_rule("squeeze", moving(squeezed))
 view_rule("expand", moving(lambda call, labels: [None] * (len(call["size"]) - len(labels)) + labels), size="size")
 
 
 @aliases("view.default _reshape_alias squeeze")
 def reshape(call: Call) -> Alias:
+    """A squeeze is one too: on the piece itself it would also drop a split dim that has one row here."""
     shape = call.output.shape
     layout, stays = reshaped(call.x.shape, call.layout, shape)
     local_shape = layout.local_shape(shape)

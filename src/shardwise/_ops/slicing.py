@@ -24,7 +24,7 @@ Labels = list[Hashable | None]
 
 
 def windows(call: Call, labels: Labels) -> Labels:
-    return [None if dim == call["dimension"] % len(labels) else dim for dim in range(len(labels))] + [None]
+    return [*(None if dim == call["dimension"] % len(labels) else dim for dim in range(len(labels))), None]
 
 
 def diagonal(call: Call, labels: Labels) -> Labels:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -57,7 +57,7 @@ class Parameter(NamedTuple):
     written: bool
 
 
-_UNDECLARED_WRITES = ("running_mean", "running_var")
+RUNNING_STATISTICS = ("running_mean", "running_var")
 """Batch norm's kernels update these, although their schemas do not say so."""
 
 
@@ -69,7 +69,7 @@ def parameters_of(op: Op) -> dict[str, Parameter]:
             None if a.kwarg_only else i,
             a.default_value,
             "Tensor" in str(a.type),
-            (a.alias_info is not None and a.alias_info.is_write) or a.name in _UNDECLARED_WRITES,
+            (a.alias_info is not None and a.alias_info.is_write) or a.name in RUNNING_STATISTICS,
         )
         for i, a in enumerate(schema_of(op).arguments)
     }
@@ -164,7 +164,7 @@ class Call:
         """One entry for each result, or for each item if the result is a list. None if it is no tensor."""
         result = self._shape_only_result
         return [
-            Geometry(tuple(map(in_sight, t.shape)), t.stride(), t.storage_offset(), t.dtype)
+            Geometry(tuple(map(in_sight, t.shape)), t.stride(), cast(int, t.storage_offset()), t.dtype)
             if isinstance(t, Tensor)
             else None
             for t in (result if isinstance(result, list | tuple) else [result])

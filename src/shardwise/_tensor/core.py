@@ -114,17 +114,18 @@ class ShardTensor(Tensor):
         return described.placements_of(self._spec.layout)
 
     @never_compile
-    def piece_sizes(self, mesh_dim: int | str | None = None) -> Any:
-        """The size of each piece along `mesh_dim`. Without one, a dict of these for all mesh dims that split.
+    def piece_sizes(self, mesh_dim: int | str = 0) -> tuple[int, ...] | None:
+        """The size of each piece along the dim that `mesh_dim` splits, or None if it splits none.
 
         Where one dim is split over several mesh dims, each lists all its pieces, in row-major order.
         """
-        return described.per_mesh_dim(self._spec.layout, mesh_dim, lambda split: split.sizes)
+        return described.sizes_along(self._spec.layout, mesh_dim)
 
     @never_compile
-    def piece_offsets(self, mesh_dim: int | str | None = None) -> Any:
+    def piece_offsets(self, mesh_dim: int | str = 0) -> tuple[int, ...] | None:
         """Where each piece starts, in the form of `piece_sizes`."""
-        return described.per_mesh_dim(self._spec.layout, mesh_dim, lambda s: tuple(cuts_of(s.sizes)[:-1]))
+        sizes = self.piece_sizes(mesh_dim)
+        return sizes and tuple(cuts_of(sizes)[:-1])
 
     def __repr__(self) -> str:  # type: ignore[override]
         origin = f", grad_fn=<{self.grad_fn.name()}>" if self.grad_fn else ", requires_grad=True"
@@ -171,7 +172,8 @@ class ShardTensor(Tensor):
         if not self.is_leaf:
             raise refusal(f"Only leaves of the autograd graph can be deep-copied, not {self!r}. Detach it first.")
         spec = self._spec
-        twin = wrap(spec.conform(self._local.clone()), spec.dense).requires_grad_(self.requires_grad)
+        twin = wrap(spec.conform(self._local.clone()), spec.dense)
+        twin.requires_grad_(self.requires_grad)
         twin.grad = copy.deepcopy(self.grad, memo)
         vars(twin).update({k: copy.deepcopy(v, memo) for k, v in vars(self).items() if k not in _STATE})
         return twin

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from shardwise._layout import Layout, Shape
 from shardwise._tensor.bridge import assemble, localize
@@ -18,7 +17,7 @@ from shardwise._tensor.gather import announcer, gather_and_run
 from shardwise._tensor.placing import Placing, is_placeholder, kept_sums, place
 from shardwise._tensor.rules import Rule, across, rule_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of
-from shardwise._torch.dispatcher import autocasting, is_composite, unwrapped
+from shardwise._torch.dispatcher import autocasting, is_composite, tree_map_only, unwrapped
 
 Plan = Callable[[Sequence[Any], dict[str, Any]], Any]
 """Runs one kind of call. It holds no tensor. NotImplemented asks for torch's own decomposition."""
@@ -84,7 +83,7 @@ def _local_plan(call: Call, rule: Rule, placing: Placing) -> Plan:
     ]
     run = local_op(call, rule, placing)
     slots = list(zip((operand.slot for operand in call.operands), placing.inputs, placing.gradients, strict=True))
-    announce = announcer(call, placing.gathered) if placing.gathered else None
+    announce = announcer(call, placing.gathered, not placing.blocked) if placing.gathered else None
     positional = all(type(slot.key) is int and slot.item is None for slot, _, _ in slots)
     places: list[Any] = [(slot.key, value, grad) for slot, value, grad in slots]
 

@@ -1,5 +1,6 @@
 """The last resort, never hidden: give every rank the whole of an operand."""
 
+import inspect
 import os
 import sys
 import warnings
@@ -11,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from shardwise._comm.graph import Errand, record
 from shardwise._comm.move import move
@@ -20,12 +20,12 @@ from shardwise._comm.transfer import finished
 from shardwise._errors import GatherWarning
 from shardwise._layout.sizes import equal
 from shardwise._tensor.bridge import placed, whole
-from shardwise._tensor.call import Call, Operand, parameters_of
+from shardwise._tensor.call import RUNNING_STATISTICS, Call, Operand, parameters_of
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.mirror import overwrite
 from shardwise._tensor.placements import placements_of
 from shardwise._tensor.placing import loses_split
-from shardwise._torch.dispatcher import schema_of, tracking_versions
+from shardwise._torch.dispatcher import schema_of, tracking_versions, tree_map_only
 from shardwise._torch.tracing import likely, traced_stack
 
 _LIBRARIES = tuple(os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("torch", "shardwise"))
@@ -50,13 +50,13 @@ class no_gather(ContextDecorator):
         no_gather._depth -= 1
 
 
-def announcer(call: Call, operands: Sequence[Operand]) -> Callable[[], None]:
-    """The function to call before each gather of `operands`."""
+def announcer(call: Call, operands: Sequence[Operand], to_align: bool = False) -> Callable[[], None]:
+    """The function to call before each gather of `operands`. `to_align`: only the other operands force it."""
     tensors = " and ".join(
         f"{o.name} {tuple(map(likely, o.tensor.shape))} {list(placements_of(o.layout))}" for o in operands
     )
     size = sum(likely(operand.tensor.numel()) * operand.tensor.itemsize for operand in operands)
-    announce = partial(_announce, str(call.op), f"{tensors}, {size:,} bytes")
+    announce = partial(_announce, str(call.op), f"{tensors}, {size:,} bytes", to_align)
     if not call.traced:
         return announce
 
@@ -69,17 +69,21 @@ def announcer(call: Call, operands: Sequence[Operand]) -> Callable[[], None]:
     return trace
 
 
-def _announce(op: str, what: str) -> None:
+def _announce(op: str, what: str, to_align: bool) -> None:
     site = _user_frame()
+    reason = (
+        "because the operands are split along dims that do not match. Split them alike"
+        if to_align
+        else "because it cannot work on these pieces. Redistribute to a dim that the op treats independently"
+    )
     message = (
-        f"{op} at {site.filename}:{site.lineno} gathers {what}, because it cannot work on these pieces. "
-        "Redistribute to a dim that the op treats independently, or call full_tensor() to gather on purpose."
+        f"{op} at {site.filename}:{site.lineno} gathers {what}, {reason}, or call full_tensor() to gather on purpose."
     )
     if no_gather._depth:
         raise refusal(f"Inside no_gather(): {message}")
     if (site.filename, site.lineno, op) not in _WARNED:
-        _WARNED.add((site.filename, site.lineno, op))
         warnings.warn_explicit(message, GatherWarning, site.filename, site.lineno or 0)
+        _WARNED.add((site.filename, site.lineno, op))  # not reached if a filter makes the warning an error
 
 
 def _user_frame() -> FrameSummary:
@@ -89,7 +93,8 @@ def _user_frame() -> FrameSummary:
     for summary in reversed(traced_stack()):
         if is_users(summary.filename):
             return summary
-    frame = sys._getframe()
+    frame = inspect.currentframe()
+    assert frame is not None
     while frame.f_back and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return FrameSummary(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, lookup_line=False)
@@ -103,7 +108,7 @@ def whole_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
 
 
 def gather_and_run(call: Call) -> Any:
-    """The op on whole tensors. Writes go back to the pieces, and a result is split again like an operand whose split dims it has."""
+    """The op on whole tensors. Writes go back to the pieces, and results are split again where they can be."""
     args, kwargs = whole_arguments(call)
 
     def split_again(result: Tensor) -> Tensor:
@@ -117,7 +122,8 @@ def gather_and_run(call: Call) -> Any:
                 return placed(result, layout.settled)
         return result
 
-    with tracking_versions() if schema_of(call.op).is_mutable else nullcontext():
+    declared = schema_of(call.op).is_mutable
+    with tracking_versions() if declared else nullcontext():
         results = call.op(*args, **kwargs)
     targets = {}
     for name, slot, x, layout in call.operands:
@@ -127,5 +133,7 @@ def gather_and_run(call: Call) -> Any:
             if type(x) is ShardTensor:
                 if not equal(value.shape, x.shape):
                     raise refusal(f"{call.op} cannot resize {x!r}. Use the op that returns a new tensor.")
-                overwrite(x, move(value.detach(), value.shape, call.grid.whole, layout))
+                # Autograd counts no write to running statistics, and would take this one for an error.
+                local = move(value.detach(), value.shape, call.grid.whole, layout)
+                overwrite(x, local, counted=name not in RUNNING_STATISTICS)
     return tree_map_only(Tensor, lambda t: targets[id(t)] if id(t) in targets else split_again(t), results)

@@ -73,8 +73,8 @@ def note_write(x: ShardTensor) -> None:
         x._mirror.write_back()
 
 
-def overwrite(x: ShardTensor, local: Tensor) -> None:
-    _copy(x._local, local)
+def overwrite(x: ShardTensor, local: Tensor, counted: bool = True) -> None:
+    _copy(x._local if counted else x._local.data, local)
     note_write(x)
 
 

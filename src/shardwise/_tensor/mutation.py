@@ -127,7 +127,7 @@ def plan_write(call: Call) -> Plan:
 def _local_write(call: Call, rule: Rule, placing: Placing) -> Plan:
     run = local_op(call, rule, placing._replace(idle=False))
     slots = list(zip((operand.slot for operand in call.operands), placing.inputs, strict=True))
-    announce, idle = announcer(call, placing.gathered) if placing.gathered else None, placing.idle
+    announce, idle = announcer(call, placing.gathered, not placing.blocked) if placing.gathered else None, placing.idle
 
     def plan(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if announce:

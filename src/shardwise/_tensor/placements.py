@@ -1,6 +1,6 @@
 """Between layouts and what users write: torch's placements, and sizes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +58,7 @@ def read(placements: Sequence[Placement], ndim: int) -> Request:
 def named_sizes(given: Any, request: Request, grid: Grid) -> dict[int, tuple[int, ...]]:
     """Explicit sizes, by tensor dim. An entry may be a piece's size in the split dim, or its whole shape."""
     if isinstance(given, Mapping):
-        by_axis = {axis_of(grid, key): sizes for key, sizes in given.items()}
+        by_axis = {axis_of(grid, key): sizes for key, sizes in given.items() if sizes is not None}
     elif given is None or isinstance(given, str) or len(request.splits) != 1:
         raise refusal(
             f'Sizes are "chunk", a list for the one split dim, or a dict of lists by mesh dim; '
@@ -147,18 +147,15 @@ def placements_of(layout: Layout) -> tuple[Placement, ...]:
     return tuple(placements)
 
 
-def per_mesh_dim(layout: Layout, mesh_dim: int | str | None, value: Callable[[Split], Any]) -> Any:
-    splits = {axis: split for split in layout.splits for axis in split.axes}
-    axes = sorted(splits) if mesh_dim is None else [axis_of(layout.grid, mesh_dim)]
-    for axis in axes:
-        if axis not in splits:
-            raise refusal(f"Mesh dim {mesh_dim!r} splits nothing in a tensor with {describe(layout)}.")
-        if layout.plain_split(splits[axis].dim) is None:
-            raise refusal(
-                f"A piece is several ranges of dim {splits[axis].dim} in a tensor with {describe(layout)}, since "
-                f"that dim was flattened. Redistribute it to Shard({splits[axis].dim}) to have one range each."
-            )
-    return {axis: value(splits[axis]) for axis in axes} if mesh_dim is None else value(splits[axes[0]])
+def sizes_along(layout: Layout, mesh_dim: int | str) -> tuple[int, ...] | None:
+    axis = axis_of(layout.grid, mesh_dim)
+    split = next((split for split in layout.splits if axis in split.axes), None)
+    if split is not None and layout.plain_split(split.dim) is None:
+        raise refusal(
+            f"A piece is several ranges of dim {split.dim} in a tensor with {describe(layout)}, since that dim "
+            f"was flattened. Redistribute it to Shard({split.dim}) to have one range each."
+        )
+    return None if split is None else split.sizes
 
 
 def describe(layout: Layout) -> str:

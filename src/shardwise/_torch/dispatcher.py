@@ -15,8 +15,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["Op", "OpFamily"]
+__all__ = ["Op", "OpFamily", "tree_leaves", "tree_map_only"]
 
 # A key that torch leaves unused. It sits above autocast and autograd, and sees inside C++ composites.
 _KEY_NAME = "DeferredInit"

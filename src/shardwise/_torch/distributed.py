@@ -1,7 +1,7 @@
 """Process groups and placements."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -32,7 +32,8 @@ def new_group_among(ranks: Sequence[int], like: dist.ProcessGroup, device: torch
     # Torch names groups by a counter that all ranks must share, and the other ranks are not here.
     count, _world.group_count = _world.group_count, -1
     try:
-        return dist.new_group(list(ranks), timeout, dist.get_backend(like), use_local_synchronization=True)
+        group = dist.new_group(list(ranks), timeout, dist.get_backend(like), use_local_synchronization=True)
+        return cast(dist.ProcessGroup, group)
     finally:
         _world.group_count = count
 

@@ -34,6 +34,7 @@ def split_in_two(op: Any, kernels: dict[Any, Callable[..., Any]], order: Order) 
         started = ir._CollectiveKernel.create_out_of_place(start, x, *rest)
         # The wait reads `x` too, so that Inductor neither frees nor overwrites it while it is being sent.
         result = ir.FallbackKernel.create(wait, ir.TensorBox.create(started), x, *rest)  # type: ignore[arg-type]
+        node: Any
         for node in V.graph.operations[-3:]:
             # Generated code calls the kernels themselves: the dispatcher would cost a tenth of a small exchange.
             if getattr(node, "op_overload", None) in kernels:

@@ -60,7 +60,7 @@ def in_sight(size: Any) -> Any:
     mode = get_proxy_mode()
     if mode is None or not isinstance(size, torch.SymInt):
         return size
-    tracked = mode.tracer.symnode_tracker.sym_node_dict
+    tracked: Any = mode.tracer.symnode_tracker.sym_node_dict
     if size.node in tracked:
         return size
 

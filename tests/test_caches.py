@@ -1,0 +1,38 @@
+"""Compiled code from a warm cache, in new processes, is right for sizes that the first run never saw."""
+
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch.distributed.tensor import Shard
+
+from compare import check, split
+from shardwise import ShardTensor
+from shardwise._testing import RankPool, rank_mesh
+
+
+def run(lengths):
+    mesh = rank_mesh()
+    torch.manual_seed(0)
+
+    def on_split(x, weight):
+        return F.linear(x, weight).transpose(0, 1).softmax(0)
+
+    def on_local(local):
+        return ShardTensor.from_local(local, mesh, [Shard(1)]).redistribute(placements=[Shard(2)]).to_local()
+
+    weight = torch.randn(4, 4, device=mesh.device_type, requires_grad=True)
+    compiled = [torch.compile(function, fullgraph=True, dynamic=True) for function in (on_split, on_local)]
+    for length, kind in lengths:
+        whole = torch.randn(3, length, 4, device=mesh.device_type, requires_grad=True)
+        part = split(whole, mesh, 1, kind)
+        check(on_split, [whole, weight], [part, weight], run=compiled[0])
+        assert torch.equal(compiled[1](part.to_local().detach()), whole.chunk(2, 2)[mesh.get_local_rank()])
+    return counters["inductor"]["fxgraph_cache_hit"]
+
+
+def test_warm_cache():
+    hits = []
+    for lengths in ([(10, "chunk")], [(10, "chunk"), (21, "ragged"), (13, "chunk")]):
+        with RankPool(2) as pool:
+            hits.append(pool.run(run, lengths, timeout=400))
+    assert all(warm >= 3 for warm in hits[1]), hits
