@@ -51,3 +51,8 @@ def new_tensor(call: Call) -> Any:
 @across("is_same_size")
 def is_same_size(call: Call) -> bool:
     return equal(call["self"].shape, call["other"].shape)
+
+
+@across("is_pinned")
+def is_pinned(call: Call) -> bool:
+    return call.x._local.is_pinned()  # type: ignore[attr-defined, no-any-return]

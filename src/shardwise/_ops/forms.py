@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._layout import Layout, Split
+from shardwise._layout import Layout, Shape, Split
 from shardwise._layout.sizes import chunks, holds, most
 from shardwise._tensor.bridge import assemble, localize
 from shardwise._tensor.call import Call
@@ -75,14 +75,14 @@ def shared_piece(x: Tensor, layout: Layout, work: Layout) -> Tensor:
     return localize(x, layout, layout.summed_over(work.split_axes - layout.split_axes))
 
 
-def joined(call: Call, local: Tensor, layout: Layout) -> Tensor:
-    """The result of `call` that the ranks' `local` make up in `layout`."""
+def joined(call: Call, local: Tensor, layout: Layout, stride: Shape | None = None) -> Tensor:
+    """The result of `call` that the ranks' `local` make up in `layout`, by default contiguous."""
     shape = list(local.shape)
     for dim in {split.dim for split in layout.splits}:
         shape[dim] = 1
     for split in layout.splits:
         shape[split.dim] *= split.outer * split.total
-    return assemble(local, *result_of(call, tuple(shape), None, local.dtype, layout))  # type: ignore[no-any-return]
+    return assemble(local, *result_of(call, tuple(shape), stride, local.dtype, layout))  # type: ignore[no-any-return]
 
 
 def after_reducing(layout: Layout, dims: Sequence[int], keepdim: bool, op: str = "sum") -> Layout:

@@ -84,6 +84,8 @@ def gather_from_owners(call: Call) -> Any:
     split = layout.plain_split(dim)
     if split is None or gathered(call) is None or not holds(index.shape[dim] < x.shape[dim]):
         return NotImplemented
+    if call.operands[1].layout.on(dim):  # the picks are many, and all ranks would get all of them
+        return NotImplemented
     rest = layout.with_splits(layout.off(dim))
     if any(not holds(index.shape[s.dim] == x.shape[s.dim]) for s in rest.splits):
         return NotImplemented

@@ -98,7 +98,7 @@ def concatenate(call: Call) -> Any:
     # `cat` would cut a piece of shape (0,) off the graph of second derivatives, on this rank alone.
     local = torch.cat(pieces, dim) if pieces[0].ndim > 1 else torch.cat([p.unsqueeze(0) for p in pieces], 1)[0]
     assume(local.shape[dim] == result.size(grid))
-    return joined(call, local, with_split(lead, result))
+    return joined(call, local, with_split(lead, result), call.output.stride)
 
 
 @across("roll")
@@ -134,7 +134,7 @@ def flip(call: Call) -> Any:
         rows = (local.shape[split.dim], split.size(grid))
         sent, got = ([n if i == partner else 0 for i in range(len(split.sizes))] for n in rows)
         local = exchange_rows(local.movedim(split.dim, 0), grid, split.axes, sent, got, True).movedim(0, split.dim)
-    return joined(call, local, layout)
+    return joined(call, local, layout, call.output.stride)
 
 
 @across("constant_pad_nd")
@@ -157,7 +157,8 @@ def pad_with_constant(call: Call) -> Any:
             sizes[-1] += after
             result = with_split(result, split._replace(sizes=tuple(sizes)))
             margins[dim] = (before if here == 0 else 0, after if here == len(sizes) - 1 else 0)
-    return joined(call, call.op(own_piece(x, layout), _pad_list(call, margins), call["value"]), result)
+    local = call.op(own_piece(x, layout), _pad_list(call, margins), call["value"])
+    return joined(call, local, result, call.output.stride)
 
 
 @across(f"_pad_circular {EDGE_PADS}")

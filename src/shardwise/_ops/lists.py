@@ -64,3 +64,20 @@ def on_pieces(call: Call) -> None:
                 if type(x) is ShardTensor:
                     note_write(x)
                     torch.autograd.graph.increment_version(x)
+
+
+@rewrites("_amp_foreach_non_finite_check_and_unscale_")
+def unscale(call: Call) -> Any:
+    """For GradScaler. All ranks must learn of an overflow in any piece, and skip the step together."""
+    grads, found, scale = call.args
+    if type(found) is ShardTensor or any(operand.layout.pending for operand in call.operands):
+        return NotImplemented
+    whole = call.grid.whole
+    with torch.no_grad(), tracking_versions():
+        call.op([piece(grad, layout_on(call.grid, grad)) for grad in grads], found, piece(scale, whole))
+        anywhere = whole._replace(pending=tuple((axis, "max") for axis in call.grid.axes))
+        found.copy_(move(found, found.shape, anywhere, whole))
+        for grad in grads:
+            if type(grad) is ShardTensor:
+                note_write(grad)
+    return None

@@ -100,11 +100,21 @@ def remember_layout(call: Call) -> Any:
     return result
 
 
+def _remembered_layout() -> Layout | None:
+    node = current_node()
+    return node.metadata.get("shardwise") if node is not None else None
+
+
+@rewrites("slice_backward")
+def back_to_remembered_layout(call: Call) -> Any:
+    """The gradient of one row lies on one rank, where the op's rule would pad it to the global size."""
+    return NotImplemented if _remembered_layout() is None else slice_backward(call)
+
+
 @across("slice_backward")
 def slice_backward(call: Call) -> Any:
-    shape, node = call["input_sizes"], current_node()
+    shape, layout = call["input_sizes"], _remembered_layout()
     dim, step = call["dim"] % len(shape), call["step"]
-    layout = node.metadata.get("shardwise") if node is not None else None
     if layout is None or not layout.on(dim):
         if always(call.x.shape[dim] == shape[dim]):
             return call.x.clone()

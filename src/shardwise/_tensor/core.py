@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from shardwise._torch.dispatcher import (
     never_compile,
     set_geometry,
 )
-from shardwise._torch.tracing import bypass_graph_cache
+from shardwise._torch.tracing import bypass_graph_cache, pin_symbols
 
 Sizes = Literal["chunk"] | Sequence[Any] | Mapping[int | str, Sequence[Any]]
 
@@ -159,6 +159,12 @@ class ShardTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._held_whole("Pickling").__reduce_ex__(protocol)
 
+    def apply_(self, function: Any) -> NoReturn:
+        raise refusal(f"apply_() cannot reach the memory of {self!r}. Call it on to_local().")
+
+    def share_memory_(self) -> NoReturn:
+        raise refusal(f"share_memory_() cannot reach the memory of {self!r}. Share to_local() or full_tensor().")
+
     def _held_whole(self, use: str) -> Tensor:
         if not self._spec.layout.is_whole:
             raise refusal(
@@ -175,7 +181,7 @@ class ShardTensor(Tensor):
         twin = wrap(spec.conform(self._local.clone()), spec.dense)
         twin.requires_grad_(self.requires_grad)
         twin.grad = copy.deepcopy(self.grad, memo)
-        vars(twin).update({k: copy.deepcopy(v, memo) for k, v in vars(self).items() if k not in _STATE})
+        vars(twin).update({k: copy.deepcopy(v, memo) for k, v in vars(self).items() if k not in (*_STATE, "_placer")})
         return twin
 
     @property
@@ -187,7 +193,8 @@ class ShardTensor(Tensor):
         if type(other) is not ShardTensor:
             raise refusal(f"The data of {self!r} must be a ShardTensor. Use copy_() to write a plain tensor to it.")
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
-        become(self, other)
+        with torch.no_grad():
+            become(self, other)
 
     @classmethod
     @never_compile
@@ -215,13 +222,15 @@ class ShardTensor(Tensor):
         bypass_graph_cache("an input is a ShardTensor")
 
 
-_STATE = ("_spec", "_source", "_local", "_mirror", "_carrier", "_token")
+_STATE = ("_spec", "_source", "_local", "_mirror", "_carrier", "_token", "size", "stride")
 
 
 def shell(spec: Spec, device: torch.device) -> ShardTensor:
     """A ShardTensor that has yet to be given its `_local` or `_source`."""
     x: ShardTensor = make_intercepted_wrapper(ShardTensor, spec.shape, spec.stride, spec.offset, spec.dtype, device)
     x._spec = spec
+    if spec.traced:
+        pin_symbols(x)
     return x
 
 
@@ -237,6 +246,8 @@ def wrap(local: Tensor, spec: Spec) -> ShardTensor:
 def become(x: ShardTensor, other: ShardTensor) -> None:
     """Make `x` an alias of `other`."""
     set_geometry(x, other)
+    if "_placer" in vars(x):  # this hook knows the old layout
+        vars(x).pop("_placer").remove()
     for name in _STATE:
         vars(x).pop(name, None)
     vars(x).update({name: value for name, value in vars(other).items() if name in _STATE})

@@ -61,7 +61,10 @@ def announcer(call: Call, operands: Sequence[Operand], to_align: bool = False) -
         return announce
 
     def trace() -> None:
-        announce()
+        # One compilation runs the op several times, and only Dynamo's run knows the user's line.
+        if traced_stack() or no_gather._depth or ("", None, str(call.op)) not in _WARNED:
+            announce()
+            _WARNED.add(("", None, str(call.op)))
         # The graph may run later, inside `no_gather`.
         errand = Errand(lambda x, _: (no_gather._depth and announce(), finished(x.new_empty(0)))[1])
         record(f"gather for {call.op}", errand, operands[0].tensor._local.new_empty(0), [], [0])  # type: ignore[attr-defined]

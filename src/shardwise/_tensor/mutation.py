@@ -18,6 +18,7 @@ from shardwise._tensor.gather import announcer, gather_and_run, whole_arguments
 from shardwise._tensor.mirror import note_write, overwrite
 from shardwise._tensor.placing import Placing
 from shardwise._tensor.rules import Rule, across, rule_for
+from shardwise._tensor.user_functions import keep_gradient_in_place
 from shardwise._torch.dispatcher import Op, is_composite, schema_of, skipping_interception, tracking_versions
 
 
@@ -54,6 +55,8 @@ def write_above(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             if x.requires_grad and type(x) is not ShardTensor and not parameter.written:
                 layout, args, kwargs = Call(op, args, kwargs).grid.whole, list(args), dict(kwargs)
                 slot.put(args, kwargs, localize(x, layout, layout))
+            elif x.requires_grad and type(x) is ShardTensor and not parameter.written:
+                keep_gradient_in_place(x)
     if is_composite(op) and not _rule_for_write(op):
         return NotImplemented
     with skipping_interception():

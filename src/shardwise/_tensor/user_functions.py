@@ -1,39 +1,81 @@
-"""Plain inputs of a user's autograd Function get plain gradients, although its backward may compute split ones."""
+"""Gradients that come from formulas other than ours, such as a user's Function's, may lie anywhere.
+
+Hooks make those of plain tensors plain, and place those of split leaves.
+"""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from shardwise._tensor.bridge import whole
+from shardwise._tensor.bridge import _Assemble, _Localize, placed, whole
 from shardwise._tensor.core import ShardTensor
+from shardwise._torch.dispatcher import node_type
 
 _HOOKED = WeakTensorKeyDictionary()
+_SEEN, _WALKED = "shardwise: inputs found", "shardwise: leaves found"
+_BRIDGES = (node_type(_Localize), node_type(_Assemble))
+"""These take a gradient in any layout."""
 
 
 def function_inputs() -> list[Any]:
-    """Inside a Function's forward, its inputs. Autograd does not tell which one runs, so they come from the stack."""
-    frame = inspect.currentframe()
+    """Inside a Function's forward, its inputs, and perhaps other tensors, which a hook does not harm.
+
+    Autograd does not tell which Function runs, so they come from the stack.
+    """
+    frame, inputs = inspect.currentframe(), []
     while frame is not None:
         if frame.f_code.co_name == "forward":
             found = inspect.getargvalues(frame)
-            inputs = [
-                *(found.locals.get(name) for name in found.args),
-                *found.locals.get(found.varargs or "", ()),
-            ]
-            if inputs and not isinstance(inputs[0], nn.Module):
-                return inputs
+            values = [*(found.locals.get(name) for name in found.args), *found.locals.get(found.varargs or "", ())]
+            if values and isinstance(values[0], FunctionCtx):
+                return [*inputs, *values, *_leaves_behind(values[0], values)]
+            if values and not isinstance(values[0], nn.Module):
+                inputs += values
         frame = frame.f_back
-    return []
+    return inputs
+
+
+def _leaves_behind(ctx: Any, known: list[Any]) -> Iterator[Tensor]:
+    """Where the gradients of inputs end up whose names `forward` has since given to other tensors."""
+    if ctx.metadata.setdefault(_SEEN, False):
+        return
+    ctx.metadata[_SEEN] = True
+    covered = [x.grad_fn for x in known if isinstance(x, Tensor)]
+    nodes = [node for node, _ in ctx.next_functions if node not in covered]
+    while nodes:
+        node = nodes.pop()
+        if hasattr(node, "variable"):
+            yield node.variable
+        elif node is not None and not isinstance(node, _BRIDGES) and _WALKED not in node.metadata:
+            node.metadata[_WALKED] = True
+            nodes += [earlier for earlier, _ in node.next_functions]
+
+
+def keep_gradient_in_place(x: ShardTensor) -> None:
+    """Have the gradient of a leaf lie as the leaf does. Autograd's formulas for views and writes do not see to it."""
+    if "_placer" not in vars(x) and not x._spec.traced and x.is_leaf:
+        layout = x._spec.layout.settled
+
+        @unserializable_hook
+        def place(grad: Tensor | None) -> Tensor | None:
+            if grad is None or (type(grad) is ShardTensor and grad._spec.layout.matches(layout)):
+                return None
+            return placed(grad, layout)
+
+        vars(x)["_placer"] = x.register_hook(place)
 
 
 def keep_gradients_plain(inputs: Iterable[Any]) -> None:
     for x in inputs:
         if isinstance(x, Tensor) and type(x) is not ShardTensor and x.requires_grad and x not in _HOOKED:
             _HOOKED[x] = x.register_hook(_join)
+        elif type(x) is ShardTensor and x.requires_grad:
+            keep_gradient_in_place(x)
 
 
 @unserializable_hook

@@ -16,6 +16,7 @@ from shardwise._tensor.mirror import Mirror, MirrorView
 from shardwise._tensor.placing import loses_split, place
 from shardwise._tensor.rules import Alias, Dims, Rule, aliases, rule_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of, spec_of
+from shardwise._tensor.user_functions import keep_gradient_in_place
 from shardwise._torch.dispatcher import copy_lazy_signs, share_storage, tracking_versions
 from shardwise._torch.tracing import in_sight
 
@@ -51,11 +52,14 @@ def plan_view(call: Call) -> Plan:
         if loses_split(call.operands[0], moved[1]):
             announce = announcer(call, call.operands[:1])
     signed = x.is_complex() or call.op is torch.ops.aten._neg_view.default
+    differentiable = call.op is not torch.ops.aten.detach.default
 
     def plan(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         x = args[0]
         if announce:
             announce()
+        if x.requires_grad and differentiable and torch.is_grad_enabled():
+            keep_gradient_in_place(x)
         mirror = Mirror(x, mirror_spec) if mirror_spec else x._mirror
         with tracking_versions():
             result = take(mirror.local if mirror_spec else x._local)
