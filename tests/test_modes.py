@@ -201,7 +201,7 @@ def test_methods_that_need_the_memory_refuse(mesh):
     x, plain = split(randn(mesh, 4, 6), mesh, 0), nn.Parameter(randn(mesh, 4, 6))
     uses = [ShardTensor.tolist, ShardTensor.numpy, ShardTensor.share_memory_, pickle.dumps, torch.from_dlpack]
     uses += [lambda x: torch.save(x, io.BytesIO()), lambda x: x.apply_(abs), lambda x: x.set_(plain.detach())]
-    uses += [lambda x: setattr(x, "data", plain.data)]
+    uses += [lambda x: setattr(x, "data", plain.data), ShardTensor.data_ptr]
     with traffic() as seen:
         for use in uses:
             with pytest.raises(ShardError):

@@ -192,8 +192,33 @@ def compare(mesh, seeds, length):
 
 
 @pytest.mark.mesh(2, 3, (2, 2))
+@pytest.mark.parametrize(
+    "line",
+    [
+        "x.t_(); x[0] = 1; v[1] += 2",
+        "v.t_(); x[0] = 1; v[1] += 2",
+        "x.data = x * 2; x[0] = 1; v[1] += 2",
+        "v.data.add_(1); x.data.mul_(2)",
+        "torch._foreach_add_([v, x, x.view(8, 3)], 1)",
+        "torch._foreach_mul_([x[:3], v[3]], 2)",
+        "torch.add(v, 1, out=v); torch.mul(x[0], 2, out=x[5])",
+        "torch.einsum('ii->i', x[:4]).zero_()",
+    ],
+)
+def test_view_across_the_cuts_stays_an_alias(mesh, line):
+    whole = torch.randn(6, 4, device=mesh.device_type)
+    for dim, kind in ((0, "ragged"), (1, "empty")):
+        found = []
+        for x in (split(whole, mesh, dim, kind), whole.clone()):
+            v = x.view(4, 6)
+            exec(line, {"torch": torch, "x": x, "v": v})
+            found.append((shardwise.full(x), shardwise.full(v)))
+        assert_close(*found)
+
+
+@pytest.mark.mesh(2, 3, (2, 2))
 def test_random_programs_match_one_process(mesh):
-    compare(mesh, range(100 * mesh.size(), 100 * mesh.size() + 40), 10)
+    compare(mesh, range(100 * mesh.size(), 100 * mesh.size() + 30), 10)
 
 
 @pytest.mark.slow

@@ -30,7 +30,8 @@ def foreach(call: Call) -> Any:
             and operand.layout.matches(layout_on(call.grid, leads[item]).settled)
             for operand in items
         )
-        if alike:
+        # A mirror would miss this call's writes to its base, and then undo them.
+        if alike and not any(getattr(operand.tensor, "_mirror", None) for operand in items):
             return on_pieces(call)
     return run_generic_kernel(call.op, call.args, call.kwargs)
 

@@ -159,6 +159,9 @@ class ShardTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._held_whole("Pickling").__reduce_ex__(protocol)
 
+    def data_ptr(self) -> int:
+        return self._held_whole("data_ptr()").data_ptr()
+
     def apply_(self, function: Any) -> NoReturn:
         raise refusal(f"apply_() cannot reach the memory of {self!r}. Call it on to_local().")
 
@@ -236,10 +239,13 @@ def shell(spec: Spec, device: torch.device) -> ShardTensor:
 
 def wrap(local: Tensor, spec: Spec) -> ShardTensor:
     """Outside autograd: `local` must not require a gradient."""
-    x = shell(spec, local.device)
-    x._local = local
-    if spec.traced:  # torch may flatten it after the tracing modes are gone
-        x._carrier = boundary.carrier_of(spec, local)
+    x: ShardTensor = make_intercepted_wrapper(
+        ShardTensor, spec.shape, spec.stride, spec.offset, spec.dtype, local.device
+    )
+    x._spec, x._local = spec, local
+    if spec.traced:
+        pin_symbols(x)
+        x._carrier = boundary.carrier_of(spec, local)  # torch may flatten it after the tracing modes are gone
     return x
 
 

@@ -21,26 +21,38 @@ from shardwise._torch.dispatcher import tracking_versions, version_of
 class Mirror:
     def __init__(self, base: ShardTensor, spec: Spec) -> None:
         self._base, self._spec = base, spec
+        # These are kept apart, because an op such as `t_` makes `base` another view.
+        self._base_spec, self._base_local, self._base_mirror = base._spec, base._local, base._mirror
+        self._storage = base.untyped_storage()
         self.local = spec.conform(self._fetch())
-        self._stamp = _stamp(base)
+        self._stamp = self._now()
 
     def refresh(self) -> None:
-        writes, version = _stamp(self._base)
+        writes, version = self._now()
         if writes != self._stamp[0] or version > self._stamp[1]:
             _copy(self.local, self._fetch())
             self._stamp = writes, version
 
     def write_back(self) -> None:
-        base, spec = self._base._spec, self._spec
-        _copy(self._base._local, _moved(self.local, spec.shape, spec.layout, base.shape, base.layout))
-        if self._base._mirror is not None:
-            self._base._mirror.write_back()
-        writes, version = _stamp(self._base)
+        base, spec = self._base_spec, self._spec
+        _copy(self._base_piece(), _moved(self.local, spec.shape, spec.layout, base.shape, base.layout))
+        if self._base_mirror is not None:
+            self._base_mirror.write_back()
+        writes, version = self._now()
         self._stamp = writes, version + 1  # autograd has yet to count this write
 
+    def _base_piece(self) -> Tensor:
+        if isinstance(self._base_mirror, Mirror):
+            self._base_mirror.refresh()
+        return self._base_local
+
     def _fetch(self) -> Tensor:
-        base, spec = self._base._spec, self._spec
-        return _moved(self._base._local, base.shape, base.layout, spec.shape, spec.layout)
+        base, spec = self._base_spec, self._spec
+        return _moved(self._base_piece(), base.shape, base.layout, spec.shape, spec.layout)
+
+    def _now(self) -> tuple[int, int]:
+        """The version also counts the writes of compiled code."""
+        return vars(self._storage).get("writes", 0), 0 if self._base.is_inference() else version_of(self._base)
 
 
 class ReadOnly:
@@ -76,11 +88,6 @@ def note_write(x: ShardTensor) -> None:
 def overwrite(x: ShardTensor, local: Tensor, counted: bool = True) -> None:
     _copy(x._local if counted else x._local.data, local)
     note_write(x)
-
-
-def _stamp(x: ShardTensor) -> tuple[int, int]:
-    """The version also counts the writes of compiled code."""
-    return vars(x.untyped_storage()).get("writes", 0), 0 if x.is_inference() else version_of(x)
 
 
 def _moved(x: Tensor, shape: Sequence[int], source: Layout, new_shape: Sequence[int], target: Layout) -> Tensor:

@@ -12,14 +12,11 @@ from torch.autograd.function import FunctionCtx
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from shardwise._tensor.bridge import _Assemble, _Localize, placed, whole
+from shardwise._tensor.bridge import BRIDGE_NODES, placed, whole
 from shardwise._tensor.core import ShardTensor
-from shardwise._torch.dispatcher import node_type
 
 _HOOKED = WeakTensorKeyDictionary()
 _SEEN, _WALKED = "shardwise: inputs found", "shardwise: leaves found"
-_BRIDGES = (node_type(_Localize), node_type(_Assemble))
-"""These take a gradient in any layout."""
 
 
 def function_inputs() -> list[Any]:
@@ -27,7 +24,8 @@ def function_inputs() -> list[Any]:
 
     Autograd does not tell which Function runs, so they come from the stack.
     """
-    frame, inputs = inspect.currentframe(), []
+    frame = inspect.currentframe()
+    inputs: list[Any] = []
     while frame is not None:
         if frame.f_code.co_name == "forward":
             found = inspect.getargvalues(frame)
@@ -51,7 +49,7 @@ def _leaves_behind(ctx: Any, known: list[Any]) -> Iterator[Tensor]:
         node = nodes.pop()
         if hasattr(node, "variable"):
             yield node.variable
-        elif node is not None and not isinstance(node, _BRIDGES) and _WALKED not in node.metadata:
+        elif node is not None and not isinstance(node, BRIDGE_NODES) and _WALKED not in node.metadata:
             node.metadata[_WALKED] = True
             nodes += [earlier for earlier, _ in node.next_functions]
 
