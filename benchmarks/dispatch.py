@@ -18,8 +18,8 @@ from .memory import resident_bytes
 TARGET, WIDTH, LENGTHS = 0.7, 16, 10_000
 
 
-def chain(x: Tensor, weight: Tensor) -> Tensor:
-    return F.gelu(F.linear(x + x, weight)).transpose(0, 1).softmax(-1)
+def chain(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+    return F.gelu(F.linear(x + y, weight)).transpose(0, 1).softmax(-1)
 
 
 def operands(kind: str, rows: int, grad: bool) -> tuple[Tensor, Tensor]:
@@ -35,11 +35,11 @@ def operands(kind: str, rows: int, grad: bool) -> tuple[Tensor, Tensor]:
 
 def step_of(kind: str, rows: int, backward: bool) -> Callable[[], object]:
     """The weight is frozen, so that no variant communicates and only the overhead is left."""
-    x, weight = operands(kind, rows, backward)
+    (x, weight), (y, _) = (operands(kind, rows, backward) for _ in "xy")
     if not backward:
-        return lambda: chain(x, weight)
+        return lambda: chain(x, y, weight)
     upstream = torch.ones_like(x).transpose(0, 1).contiguous()
-    return lambda: torch.autograd.grad(chain(x, weight), x, upstream)
+    return lambda: torch.autograd.grad(chain(x, y, weight), (x, y), upstream)
 
 
 KINDS = ("plain", "DTensor", "shardwise")
@@ -64,7 +64,8 @@ def growth(lengths: int) -> list[int]:
         for length in itertools.islice(count, lengths // 5):
             sizes = (length // 100 + 1, length % 100 + 1)
             local = torch.randn(2, sizes[mesh.get_local_rank()], WIDTH, device=mesh.device_type)
-            chain(ShardTensor.from_local(local, mesh, [Shard(1)], sizes), weight).redistribute(placements=[Shard(2)])
+            x = ShardTensor.from_local(local, mesh, [Shard(1)], sizes)
+            chain(x, x, weight).redistribute(placements=[Shard(2)])
         gc.collect()
         found.append(resident_bytes("VmRSS"))
     return found

@@ -77,8 +77,8 @@ def _joined(notes):
         return first | {"verdict": "error", "message": "ranks disagree: " + " | ".join(n["message"] for n in notes)}
     if first["verdict"] == "right":
         for stage in ("forward", "backward"):
-            gathered = sorted({op for note in notes for op in note[stage]["gathered"]})
-            first[stage] = {"calls": max(note[stage]["calls"] for note in notes), "gathered": gathered}
+            ops = {kind: sorted({op for note in notes for op in note[stage][kind]}) for kind in ("gathered", "unsplit")}
+            first[stage] = {"calls": max(note[stage]["calls"] for note in notes), **ops}
         first["stayed_split"] = all(note["stayed_split"] for note in notes)
     return first
 

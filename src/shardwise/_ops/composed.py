@@ -41,7 +41,7 @@ def write_to_copy(call: Call) -> Any:
     return x
 
 
-@across("rot90 _chunk_cat")
+@across("rot90")
 def by_torch(call: Call) -> Any:
     return run_generic_kernel(call.op, call.args, call.kwargs)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from shardwise._ops.elementwise import broadcast
 from shardwise._ops.forms import Relation, accumulator, changed, rule
 from shardwise._tensor.call import Call
+from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.pattern import Pattern
 from shardwise._tensor.rules import Dims, across
 
@@ -64,7 +65,8 @@ def negative_log_likelihood(call: Call) -> Any:
     x, target, weight, reduction = call.x, call["target"], call["weight"], call["reduction"]
     dim = min(x.ndim - 1, 1)
     split_classes = bool(call.layout.on(dim)) and target.ndim == x.ndim - 1
-    if reduction == NONE and not split_classes:
+    split_weight = type(weight) is ShardTensor
+    if reduction == NONE and not (split_classes or split_weight):
         return NotImplemented
     dtype = call.result_dtype  # raises for shapes that do not fit
     counts = target != call["ignore_index"]
@@ -72,6 +74,8 @@ def negative_log_likelihood(call: Call) -> Any:
     weights = counts if weight is None else _of_classes(weight, classes).masked_fill(~counts, 0)
     if split_classes:
         terms = -x.gather(dim, classes.unsqueeze(dim)).squeeze(dim).masked_fill(~counts, 0) * weights
+    elif split_weight:
+        terms = changed(call, weight=None, reduction=NONE) * weights
     else:
         terms = changed(call, reduction=NONE)
     if reduction == NONE:

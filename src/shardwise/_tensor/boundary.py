@@ -22,7 +22,7 @@ from shardwise._tensor.core import ShardTensor, shell
 from shardwise._tensor.mirror import ReadOnly
 from shardwise._tensor.spec import Order, Spec, TracedSpec, dense_spec, spec_of
 from shardwise._torch.dispatcher import is_traced
-from shardwise._torch.tracing import DYNAMIC_DIMS, answer_hasattr, coerce_plain_tangents, in_sight
+from shardwise._torch.tracing import DYNAMIC_DIMS, answer_hasattr, coerce_plain_tangents, in_sight, pin_symbols
 
 _BIAS = 2
 """Added to carried numbers, so that Dynamo, which specialises on sizes 0 and 1, never sees those."""
@@ -48,6 +48,7 @@ class _Context(NamedTuple):
 
     def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int]) -> ShardTensor:
         local, carrier, grid = inner["_local"], inner["_carrier"], GRIDS[self.outline.grid]
+        given = shape, stride
         shape, stride = [in_sight(n) for n in shape], [in_sight(n) for n in stride]
         numbers, splits = (n - _BIAS for n in carrier.shape[1:]), []
         offset, dims = next(numbers), [dim for dim, _, _ in self.outline.splits]
@@ -63,6 +64,8 @@ class _Context(NamedTuple):
         spec = spec_of(shape, stride, 0 if traced else offset, local.dtype, layout, traced, self.defers)
         x = shell(spec, local.device)
         x._local, x._carrier = local, carrier
+        if traced:
+            pin_symbols(x, *given)
         if traced and self.mirrored:
             x._mirror = ReadOnly()
         return x

@@ -21,9 +21,10 @@ from shardwise._torch.dispatcher import applier, is_traced, node_type
 
 def localize(x: Tensor, value: Layout, grad: Layout) -> Tensor:
     """This rank's piece of `x`, which is plain or has any layout."""
+    stays = type(x) is ShardTensor and x._spec.layout is value
     if x.requires_grad and is_grad_enabled():
-        return _localize(x, value, grad, True)  # type: ignore[no-any-return]
-    return piece(x, value)
+        return unwrap(x)[0] if stays and grad is value else _localize(x, value, grad, True)  # type: ignore[no-any-return]
+    return x._local if stays else piece(x, value)  # type: ignore[attr-defined]
 
 
 def localize_later(x: Tensor, value: Layout, grad: Layout) -> Tensor:
@@ -33,9 +34,12 @@ def localize_later(x: Tensor, value: Layout, grad: Layout) -> Tensor:
 
 def assemble(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool = False) -> Any:
     """The tensor that the ranks' `local` make up, moved to `spec`'s layout. With `plain`, unwrapped."""
-    if local.requires_grad and is_grad_enabled():
-        return _assemble(local, value, grad, spec, plain)
-    return _joined(local.detach() if local.requires_grad else local, value, spec, plain)
+    stays = value is grad is spec.layout and type(local) is Tensor and local.dtype is spec.dtype and not plain
+    if not local.requires_grad:
+        return wrap(spec.conform(local), spec) if stays else _joined(local, value, spec, plain)
+    if is_grad_enabled():
+        return _wrap(local, spec) if stays else _assemble(local, value, grad, spec, plain)
+    return _joined(local.detach(), value, spec, plain)
 
 
 def placed(x: Tensor, layout: Layout, defers: bool = False) -> ShardTensor:
@@ -124,10 +128,8 @@ class _Localize(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        if type(grad) is ShardTensor:  # a whole local tensor went on to meet split ones
-            whole = grad._spec.layout.grid.whole
-            grad = localize(grad, whole, whole)
-        return assemble(grad, *ctx.reverse), None, None, None
+        # The gradient is split if a whole local tensor went on to meet split ones.
+        return assemble(whole(grad), *ctx.reverse), None, None, None
 
 
 def _plain_spec(x: Tensor, grid: Grid) -> Spec:
@@ -147,9 +149,46 @@ class _Assemble(Function):
         return grad if grad is None else localize(grad, *ctx.reverse), None, None, None, None
 
 
+class _Unwrap(Function):
+    """`_Localize` of several operands where nothing moves, forward or backward. Most ops take this shorter way."""
+
+    @staticmethod
+    def forward(ctx: Any, *operands: ShardTensor) -> tuple[Tensor, ...]:
+        ctx.specs = [x._spec.gradient for x in operands]
+        return tuple([x._local.detach() for x in operands])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return tuple(map(_wrapped_gradient, grads, ctx.specs))
+
+
+def _wrapped_gradient(grad: Tensor, spec: Spec) -> Any:
+    if type(grad) is Tensor and not grad.requires_grad:
+        return wrap(spec.conform(grad), spec)
+    return assemble(whole(grad), spec.layout, spec.layout, spec)
+
+
+class _Wrap(Function):
+    """The same for `_Assemble`."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, spec: Spec) -> Tensor:
+        ctx.layout = spec.layout
+        ctx.set_materialize_grads(False)
+        return wrap(spec.conform(local.detach()), spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+        return grad if grad is None else localize(grad, ctx.layout, ctx.layout), None
+
+
+unwrap = applier(_Unwrap)
+_wrap = applier(_Wrap)
 _localize = applier(_Localize)
 _assemble = applier(_Assemble)
-_ASSEMBLE_NODE = node_type(_Assemble)
+_ASSEMBLE_NODE = (node_type(_Assemble), node_type(_Wrap))
+BRIDGE_NODES = (node_type(_Localize), node_type(_Unwrap), *_ASSEMBLE_NODE)
+"""These take a gradient in any layout."""
 
 
 def whole(x: Tensor) -> Tensor:

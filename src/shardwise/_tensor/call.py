@@ -171,6 +171,10 @@ class Call:
         ]
 
     @property
+    def gives_a_tensor(self) -> bool:
+        return isinstance(self._shape_only_result, Tensor)
+
+    @property
     def result_dtype(self) -> torch.dtype:
         """The first result's dtype, autocast included."""
         if not autocasting():

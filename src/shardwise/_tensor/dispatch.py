@@ -98,10 +98,10 @@ def _step_below(op: Op) -> _Step:
     if schema_of(op).is_mutable:
         return _rewritten(op, _planned(op, plan_write))
     # Few such ops get here: custom ops without a rule, and what autograd calls inside a write.
-    planned = _rewritten(op, _planned(op, plan_functional))
+    planned, custom = _rewritten(op, _planned(op, plan_functional)), op.namespace != "aten"
 
     def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op.namespace != "aten":
+        if custom:
             keep_gradients_plain(x for _, _, x in tensors_in(op, args, kwargs))
         with torch.no_grad():
             return planned(op, args, kwargs)
@@ -125,6 +125,8 @@ def _planned(op: Op, make_plan: Callable[[Call], Plan]) -> _Step:
     # The numbers of an elementwise op, a learning rate say, change often and decide no shape.
     by_type = (float, complex) if torch.Tag.pointwise in op.tags else ()
 
+    number = id(op)
+
     def key_of(value: Any) -> Any:
         kind = type(value)
         if kind is ShardTensor:
@@ -138,7 +140,9 @@ def _planned(op: Op, make_plan: Callable[[Call], Plan]) -> _Step:
         return kind if kind in by_type or kind is torch.Generator else (kind, value)
 
     def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        key = (id(op), *map(key_of, args), *kwargs, *map(key_of, kwargs.values()))
+        key: tuple[Any, ...] = (number, *[a._spec if type(a) is ShardTensor else key_of(a) for a in args])
+        if kwargs:
+            key += (*kwargs, *map(key_of, kwargs.values()))
         try:
             plan = _PLANS.get(key)
         except TypeError:  # a traced spec or a SymInt: the same rule, with no cache and no guard

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from shardwise._layout import Layout, Shape
-from shardwise._tensor.bridge import assemble, localize
+from shardwise._tensor.bridge import assemble, localize, unwrap
 from shardwise._tensor.call import Call, Slot
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.gather import announcer, gather_and_run
@@ -105,7 +105,35 @@ def _local_plan(call: Call, rule: Rule, placing: Placing) -> Plan:
             assemble(t, *out) if out and t is not None else t for t, out in zip(result, outputs, strict=True)
         )
 
-    return _in_float32(plan, call) if _rounds_terms(call, placing) else plan
+    if _rounds_terms(call, placing):
+        return _in_float32(plan, call)
+    stays = all(value is operand.layout for operand, value in zip(call.operands, placing.inputs, strict=True))
+    output = outputs[0] if len(outputs) == 1 and call.gives_a_tensor else None
+    if stays and positional and output and output.value is output.spec.layout and not (output.plain or call.traced):
+        own = {key for key, value, grad in places if grad is value and type(call.args[key]) is ShardTensor}
+        return _short_plan(plan, run, [place[0] for place in places], own, output.spec)
+    return plan
+
+
+def _short_plan(general: Plan, run: Callable[..., Any], positions: list[int], own: set[int], spec: Spec) -> Plan:
+    """The commonest case, in few steps: nothing moves. Nor do the gradients of the operands in `own`."""
+
+    def plan(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        local, tracked = list(args), []
+        for i in positions:
+            x = local[i]
+            if x.requires_grad and is_grad_enabled():
+                if i not in own:
+                    return general(args, kwargs)
+                tracked.append(i)
+            elif type(x) is ShardTensor:
+                local[i] = x._local
+        if tracked:
+            for i, own_piece in zip(tracked, unwrap(*[args[i] for i in tracked]), strict=False):
+                local[i] = own_piece
+        return assemble(run(*local, **kwargs), spec.layout, spec.layout, spec)
+
+    return plan
 
 
 def _rounds_terms(call: Call, placing: Placing) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from weakref import WeakValueDictionary
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise._layout import Layout, Shape
 from shardwise._layout.sizes import always, dense_strides
-from shardwise._torch.tracing import likely
+from shardwise._torch.tracing import in_sight, likely
 
 Order = tuple[int, ...] | None
 """Dims from outermost to innermost in memory. None stands for the usual, contiguous order."""
@@ -59,8 +59,9 @@ class Spec:
         order = self.order
         if order is None:
             return local.contiguous()
-        if not self.traced and local.stride() == self.local_stride:
-            return local
+        if not self.traced:
+            stride = self.local_stride
+            return local if local.stride() == stride else local.new_empty_strided(local.shape, stride).copy_(local)
         return local.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
@@ -74,6 +75,11 @@ class TracedSpec(Spec):
 _SPECS: WeakValueDictionary[tuple[object, ...], Spec] = WeakValueDictionary()
 
 
+@lru_cache(maxsize=1024)
+def _interned(layout: Layout) -> Layout:
+    return layout
+
+
 def spec_of(
     shape: Sequence[int],
     stride: Sequence[int],
@@ -83,12 +89,13 @@ def spec_of(
     traced: bool,
     defers: bool = False,
 ) -> Spec:
-    key = (tuple(shape), tuple(stride), offset, dtype, layout, defers)
     if traced:
-        return TracedSpec(*key)
+        return TracedSpec(tuple(map(in_sight, shape)), tuple(map(in_sight, stride)), offset, dtype, layout, defers)
+    key = (tuple(shape), tuple(stride), offset, dtype, layout, defers)
     spec = _SPECS.get(key)
     if spec is None:
-        spec = _SPECS[key] = Spec(*key)
+        # Equal layouts become one object, so that the usual "nothing moves" is a test of identity.
+        spec = _SPECS[key] = Spec(*key[:4], _interned(layout), defers)
     return spec
 
 

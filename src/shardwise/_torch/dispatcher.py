@@ -180,6 +180,7 @@ def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, with the function's frames hidden from Dynamo."""
     never_compile(function.forward)
     never_compile(function.backward)
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]  # skips a layer of checks
     return function.apply
 
 

@@ -75,8 +75,28 @@ def in_sight(size: Any) -> Any:
             return None
         return _run_sympy_handler(PythonReferenceAnalysis, parts, expr)
 
-    built = build(size.node.expr)
+    expr = size.node.expr
+    if expr.is_Integer:
+        # It must stay a SymInt: AOTAutograd counted it among the outputs before it was specialised.
+        return next((torch.SymInt(node) for node in tracked if node.pytype is int and node.expr == expr), int(expr))
+    built = build(expr)
     return size if built is None else built
+
+
+class _Pinned(tuple[Any, ...]):
+    def __call__(self, dim: int | None = None) -> Any:
+        return self if dim is None else self[dim]
+
+
+def pin_symbols(wrapper: torch.Tensor, shape: Any = None, stride: Any = None) -> None:
+    """Have `size()` and `stride()` of a traced wrapper go on answering with the SymInts that they have now.
+
+    Tracing a backward may fix a symbol's value. Torch then reads a plain int, and leaves out a graph output
+    that its wrappers have already counted on. `shape` and `stride` may be another wrapper's answers.
+    """
+    if get_proxy_mode() is not None:
+        for name, given in (("size", shape), ("stride", stride)):
+            vars(wrapper)[name] = given if type(given) is _Pinned else _Pinned(getattr(wrapper, name)())
 
 
 def bypass_graph_cache(reason: str) -> NoReturn:
