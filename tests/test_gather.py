@@ -132,3 +132,20 @@ def test_caches_stay_bounded(mesh):
     with patch.object(dispatch, "PLAN_LIMIT", 20):
         assert run(range(10, 50)) == run(range(50, 130))
         assert len(dispatch._PLANS) == 20
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.filterwarnings("ignore::shardwise.GatherWarning")
+def test_an_op_whose_rule_must_gather_splits_its_result_again(mesh):
+    whole = torch.randn(10, device=mesh.device_type)
+    x = split(whole, mesh, 0)
+    values = x.sort().values
+    assert values.piece_sizes() == x.piece_sizes()
+    assert torch.equal(values.full_tensor(), whole.sort().values)
+
+
+@pytest.mark.mesh(2)
+def test_a_split_tensor_cannot_be_the_data_of_a_plain_one(mesh):
+    plain = torch.ones(4, device=mesh.device_type)
+    with pytest.raises(shardwise.ShardError, match="new nn.Parameter"):
+        plain.data = split(plain, mesh, 0)

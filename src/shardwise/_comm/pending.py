@@ -60,7 +60,7 @@ class Pending(Tensor):
         if op in (torch.ops.aten.detach.default, torch.ops.aten.clone.default) and args[0]._traced:
             # Torch makes an input's stand-in with these. A plain one would have the graph read the wrapper.
             return Pending.around(op(args[0]._value, **(kwargs or {})))
-        if op is torch.ops.aten.detach.default and not args[0]._traced:  # autograd's detaching is no use yet
+        if op is torch.ops.aten.detach.default:  # autograd's detaching is no use yet
             return args[0]._alias()
         if not schema_of(op).is_mutable:
             args, kwargs = tree_map_only(Pending, arrived, (args, kwargs or {}))
@@ -68,7 +68,7 @@ class Pending(Tensor):
         operands = [x for x in tree_leaves((args, kwargs)) if type(x) is Pending]
         with tracking_versions():
             for x in operands:  # the op may reshape it, and its aliases must keep their shape
-                x._transfer = finished(x._value.detach())
+                x._transfer = x._transfer if x._traced else finished(x._value.detach())
             args, kwargs = tree_map_only(Pending, arrived, (args, kwargs or {}))
             result = op(*args, **kwargs)
         for x in operands:
@@ -120,7 +120,7 @@ def _expose(x: Any) -> None:
 
 
 # `parameter.data = result` takes the wrapper's own memory, unseen by `__torch_dispatch__`.
-before_data_is_taken(_expose)
+before_data_is_taken(lambda target, source: _expose(source))
 
 
 def _on_value(name: str) -> Callable[..., Any]:

@@ -174,7 +174,7 @@ class Call:
     def gives_a_tensor(self) -> bool:
         return isinstance(self._shape_only_result, Tensor)
 
-    @property
+    @cached_property
     def result_dtype(self) -> torch.dtype:
         """The first result's dtype, autocast included."""
         if not autocasting():

@@ -20,6 +20,7 @@ from shardwise._tensor.spec import Spec
 from shardwise._torch.dispatcher import (
     NO_TORCH_FUNCTION,
     Op,
+    before_data_is_taken,
     make_intercepted_wrapper,
     never_compile,
     set_geometry,
@@ -226,6 +227,14 @@ class ShardTensor(Tensor):
 
 
 _STATE = ("_spec", "_source", "_local", "_mirror", "_carrier", "_token", "size", "stride")
+
+
+def _refuse_as_plain_data(target: Tensor, source: Tensor) -> None:
+    if type(source) is ShardTensor and type(target) is not ShardTensor:
+        raise refusal(f"{source!r} cannot be the data of a plain tensor. Wrap it in a new nn.Parameter instead.")
+
+
+before_data_is_taken(_refuse_as_plain_data)
 
 
 def shell(spec: Spec, device: torch.device) -> ShardTensor:

@@ -35,17 +35,24 @@ class Output(NamedTuple):
 def plan_functional(call: Call) -> Plan:
     op, rule, handler = call.op, rule_for(call.op), across.find(call.op)
     placing = placing_for(call, rule)
-    if rule and placing:
+    if rule and placing and not (placing.blocked and placing.gathered and all(o.is_whole for o in placing.outputs)):
         plan = _local_plan(call, rule, placing)
-    elif is_composite(op):
+    elif is_composite(op) and not placing:
         plan = lambda args, kwargs: NotImplemented  # noqa: E731
     else:
         plan = lambda args, kwargs: gather_and_run(Call(op, args, kwargs))  # noqa: E731
     if handler is None or (placing and not placing.blocked):
         return plan
 
+    learned: dict[Any, dict[str, Any]] = {}
+
     def handled(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = handler(Call(op, args, kwargs))
+        # What shape-only runs told one call holds for the next, under the same autocast.
+        again = Call(op, args, kwargs)
+        facts = learned.setdefault(autocasting() and torch.get_autocast_dtype(again.x.device.type), {})
+        vars(again).update(facts)
+        result = handler(again)
+        facts.update({name: value for name, value in vars(again).items() if name in ("outputs", "result_dtype")})
         return plan(args, kwargs) if result is NotImplemented else result
 
     return handled

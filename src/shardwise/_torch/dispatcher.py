@@ -198,15 +198,20 @@ def never_compile(function: Any) -> Any:
     return function
 
 
-def before_data_is_taken(hook: Callable[[torch.Tensor], None]) -> None:
-    """Call `hook(b)` when `a.data = b` runs with a wrapper subclass. This check is the only op on that path."""
-    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+def before_data_is_taken(hook: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Call `hook(a, b)` when `a.data = b` runs with a wrapper subclass. This check is the only op on that path."""
+    _DATA_HOOKS.append(hook)
 
-    @never_compile
-    def kernel(a: torch.Tensor, b: torch.Tensor) -> Any:
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            hook(b)
-        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, a, b)
 
-    _LIBRARIES["data"] = torch.library.Library("aten", "IMPL")
-    _LIBRARIES["data"].impl(op, kernel, "PythonTLSSnapshot")
+@never_compile
+def _check_data_types(a: torch.Tensor, b: torch.Tensor) -> Any:
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        for hook in _DATA_HOOKS:
+            hook(a, b)
+    return _DATA_CHECK._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, a, b)
+
+
+_DATA_HOOKS: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
+_DATA_CHECK = torch.ops.aten._has_compatible_shallow_copy_type.default
+_LIBRARIES["data"] = torch.library.Library("aten", "IMPL")
+_LIBRARIES["data"].impl(_DATA_CHECK, _check_data_types, "PythonTLSSnapshot")
