@@ -116,7 +116,7 @@ def _local_plan(call: Call, rule: Rule, placing: Placing) -> Plan:
         return _in_float32(plan, call)
     stays = all(value is operand.layout for operand, value in zip(call.operands, placing.inputs, strict=True))
     output = outputs[0] if len(outputs) == 1 and call.gives_a_tensor else None
-    if stays and positional and output and output.value is output.spec.layout and not (output.plain or call.traced):
+    if stays and positional and output and not (output.value.pending or output.plain or call.traced):
         own = {key for key, value, grad in places if grad is value and type(call.args[key]) is ShardTensor}
         return _short_plan(plan, run, [place[0] for place in places], own, output.spec)
     return plan
