@@ -60,6 +60,9 @@ def plan_route(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -
     before, after = [old for old, _ in dims], [new for _, new in dims]
     moving = {axis for old, new in dims if old != new for factor in old for axis in factor.axes}
     axes = tuple(axis for axis in sorted(moving) if grid.shape[axis] > 1)
+    # While tracing, one rank may know that nothing moves, and leave out a call that another rank makes.
+    if axes and not reduced and all(_stays(before, after, grid, at) for at in grid.along(grid.axes)):
+        axes = ()
 
     have, want = _holdings(before, grid, grid.here), _holdings(after, grid, grid.here)
     sent, received = {}, {}
@@ -130,6 +133,11 @@ def _holdings(dims: list[list[Factor]], grid: Grid, at: Sequence[int]) -> list[R
                 ranges = [(row, row + size) for row in rows] if size else []
         holdings.append(ranges)
     return holdings
+
+
+def _stays(before: list[list[Factor]], after: list[list[Factor]], grid: Grid, at: Sequence[int]) -> bool:
+    have, want = _holdings(before, grid, at), _holdings(after, grid, at)
+    return have == want or not (all(have) or all(want))
 
 
 def _extent(holdings: list[Ranges]) -> Shape:

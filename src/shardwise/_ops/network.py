@@ -12,6 +12,7 @@ _BY_BATCH = Pattern("... _ _ _, ... _ _ _, ... _ _ _, ... _? _? _? -> ... _ _ _"
 
 
 def attention(call: Call) -> Dims | None:
+    call.assume_not_empty()  # the choice of a kernel asks
     if holds(call["dropout_p"] != 0):
         return None
     if call["enable_gqa"]:

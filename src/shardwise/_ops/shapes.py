@@ -7,7 +7,7 @@ import torch
 
 from shardwise._comm.refusal import refusal
 from shardwise._layout.reshape import reshaped
-from shardwise._layout.sizes import dense_strides
+from shardwise._layout.sizes import always, dense_strides, known
 from shardwise._layout.strides import spell
 from shardwise._ops.forms import moving, rule
 from shardwise._tensor.call import Call
@@ -51,6 +51,9 @@ def reshape(call: Call) -> Alias:
     shape = call.output.shape
     layout, stays = reshaped(call.x.shape, call.layout, shape)
     local_shape = layout.local_shape(shape)
+    if not known(*local_shape) and any(always(split.total == 1) for split in call.layout.splits):
+        # Only a piece's size, 0 or 1, makes this a view. Torch would guess which, and assert its guess.
+        stays = False
     return Alias([layout], lambda local: local.view(local_shape), None if stays else (shape, layout))
 
 

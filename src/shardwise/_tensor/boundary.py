@@ -21,8 +21,15 @@ from shardwise._tensor.bridge import piece, whole
 from shardwise._tensor.core import ShardTensor, shell
 from shardwise._tensor.mirror import ReadOnly
 from shardwise._tensor.spec import Order, Spec, TracedSpec, dense_spec, spec_of
-from shardwise._torch.dispatcher import is_traced
-from shardwise._torch.tracing import DYNAMIC_DIMS, answer_hasattr, coerce_plain_tangents, in_sight, pin_symbols
+from shardwise._torch.dispatcher import is_traced, share_storage
+from shardwise._torch.tracing import (
+    DYNAMIC_DIMS,
+    answer_hasattr,
+    coerce_plain_tangents,
+    first_wrapper_of,
+    in_sight,
+    pin_symbols,
+)
 
 _BIAS = 2
 """Added to carried numbers, so that Dynamo, which specialises on sizes 0 and 1, never sees those."""
@@ -66,6 +73,8 @@ class _Context(NamedTuple):
         x._local, x._carrier = local, carrier
         if traced:
             pin_symbols(x, *given)
+            # AOTAutograd finds aliases by the wrappers' storage, which torch keeps for views but not for `detach`.
+            share_storage(x, first_wrapper_of(local, x))
         if traced and self.mirrored:
             x._mirror = ReadOnly()
         return x

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from shardwise._comm.refusal import refusal
 from shardwise._layout import Grid, Layout, Shape
+from shardwise._layout.sizes import known
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.core import ShardTensor
 from shardwise._torch.dispatcher import Op, autocasting, is_skipping_interception, schema_of, without_modes
-from shardwise._torch.tracing import FakeTensorMode, fake_mode_of, in_sight
+from shardwise._torch.tracing import FakeTensorMode, assume, fake_mode_of, in_sight
 
 
 class Slot(NamedTuple):
@@ -133,6 +134,13 @@ class Call:
         for operand in self.operands:
             operand.slot.put(args, kwargs, change(operand))
         return args, kwargs
+
+    def assume_not_empty(self) -> None:
+        """For ops that torch cannot trace unless it knows this. The graph checks it, alike on all ranks."""
+        for operand in self.operands:
+            for size in operand.tensor.shape:
+                if not known(size):
+                    assume(size > 0)
 
     def _fake_mode(self) -> Any:
         return (

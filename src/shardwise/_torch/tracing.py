@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from traceback import FrameSummary
 from typing import Any, NoReturn
+from weakref import ref
 
 import torch
 from torch._dynamo.exc import Unsupported as GraphBreak
@@ -12,7 +13,7 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._guards import TracingContext, detect_fake_mode
 from torch._library.effects import EffectType
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as untraced
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import optimization_hint
@@ -97,6 +98,17 @@ def pin_symbols(wrapper: torch.Tensor, shape: Any = None, stride: Any = None) ->
     if get_proxy_mode() is not None:
         for name, given in (("size", shape), ("stride", stride)):
             vars(wrapper)[name] = given if type(given) is _Pinned else _Pinned(getattr(wrapper, name)())
+
+
+def first_wrapper_of(inner: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor:
+    """Among the stand-ins for a graph's inputs, the first that wraps the same memory as `wrapper`."""
+    if type(inner) is not FakeTensor or get_proxy_mode() is not None:
+        return wrapper
+    seen, start = vars(inner.untyped_storage()).setdefault("_shardwise", {}), likely(inner.storage_offset())  # type: ignore[arg-type]
+    first: torch.Tensor | None = seen[start]() if start in seen else None
+    if first is None:
+        seen[start] = ref(wrapper)
+    return wrapper if first is None else first
 
 
 def bypass_graph_cache(reason: str) -> NoReturn:

@@ -1,0 +1,43 @@
+"""Compiled cases that only tracing can get wrong, so they run without Inductor."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.exc import BackendCompilerFailed
+from torch.distributed.tensor import Shard
+from torch.testing import assert_close
+
+import shardwise
+from compare import split
+from shardwise import ShardTensor
+
+
+def compiled(function):
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize(
+    "op",
+    [lambda x: x[:, -1] * 2, lambda x: F.scaled_dot_product_attention(*[x.unsqueeze(1)] * 3)],
+    ids=["last_row", "attention"],
+)
+def test_ops_along_a_length_that_is_inferred_in_the_graph(mesh, op):
+    run, rank = compiled(lambda local: op(ShardTensor.from_local(local, mesh, [Shard(1)]))), mesh.get_local_rank()
+    for sizes in ([3, 4], [3, 0]):  # rank 0 keeps its graph, and comes to own the last row
+        whole = torch.randn(2, sum(sizes), 8, device=mesh.device_type, requires_grad=True)
+        local = whole.detach().split(sizes, 1)[rank].clone().requires_grad_()
+        got, want = shardwise.full(run(local)), op(whole)
+        assert_close(got, want)
+        got.square().sum().backward()
+        want.square().sum().backward()
+        assert_close(local.grad, whole.grad.split(sizes, 1)[rank], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.mesh(2)
+def test_a_write_to_an_input_is_not_hidden_from_its_detached_alias(mesh):
+    whole = torch.randn(2, 7, device=mesh.device_type)
+    x = split(whole, mesh, 1)
+    assert_close(compiled(lambda a, b: a + b)(x, x.detach()).full_tensor(), whole * 2)
+    with pytest.raises(BackendCompilerFailed):
+        compiled(lambda a, b: a.mul_(2) + b)(x, x.detach())
