@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from shardwise import ShardError
 from sweep.compare import difference, tolerance_for
+from sweep.quirks import ILL_CONDITIONED
+from sweep.samples import name_of
 from sweep.trial import Trial
 
 
@@ -44,7 +46,7 @@ def judge(op, case, expected, mesh, backend):
             "details": traceback.format_exc(),
             "raised": trial.stage,
         }
-    message = _mismatch(trial, expected, backend)
+    message = _mismatch(op, trial, expected, backend)
     return {
         "verdict": "WRONG" if message else "right",
         "message": message,
@@ -57,7 +59,7 @@ def judge(op, case, expected, mesh, backend):
 
 def compiles_plain(op, case, expected, backend):
     try:
-        return not _mismatch(Trial().run(op, case, backend=backend), expected, backend)
+        return not _mismatch(op, Trial().run(op, case, backend=backend), expected, backend)
     except Exception:
         return False
 
@@ -68,9 +70,11 @@ def _refusal_in(error):
     return error
 
 
-def _mismatch(trial, expected, backend):
+def _mismatch(op, trial, expected, backend):
     # Compiled draws are not promised to equal eager ones.
     tolerance = None if backend and expected.random else tolerance_for(expected.values)
+    if tolerance and name_of(op) in ILL_CONDITIONED:
+        tolerance = max(tolerance, 1e-5)
     for name, wanted in expected.values.items():
         found = trial.values[name]
         if len(found) != len(wanted):

@@ -8,6 +8,8 @@ UNINITIALISED = {"empty_like", "new_empty", "new_empty_strided"}
 RESIZING = {"resize_", "resize_as_"}
 UNCHECKED = ("_segment_reduce", "native_batch_norm", "_native_batch_norm", "_batch_norm")
 """Kernels that trust their operands' sizes to agree, and so crash on the experiment's pieces."""
+ILL_CONDITIONED = {"svd_lowrank", "pca_lowrank"}
+"""Their derivatives divide by gaps between singular values, which magnifies another order of summation."""
 VECTORS_UP_TO_PHASE = {"svd", "linalg.svd", "linalg.eig", "linalg.eigh", "svd_lowrank", "pca_lowrank"}
 
 _NEVER_GATHER = re.compile(

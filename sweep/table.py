@@ -16,7 +16,8 @@ The operators and their inputs come from PyTorch's operator database, `op_db`. F
 several float64 samples, and a 0-dim, an empty, a complex and an integer one where they exist. It splits the first
 tensor along each dim, into `torch.chunk`, ragged and empty pieces. The other tensors are split alike, split
 differently, replicated or plain. Values, written inputs, gradients, some second derivatives, and the in-place and
-`out=` forms are compared with one process, to about 1e-9 in float64. An operator is right if all its cases are.
+`out=` forms are compared with one process, to about 1e-9 in float64 (1e-5 for the two low-rank
+factorisations, whose derivatives are ill-conditioned). An operator is right if all its cases are.
 
 A dim is *independent* if the plain operator on pieces, joined, equals the operator on the whole, for several cuts
 and several orders of the values. Every other dim counts as one that the operator *works on*.
@@ -26,6 +27,11 @@ and several orders of the values. Every other dim counts as one that the operato
 | Mesh and compiler | Cases | Operators right | Refuse | Wrong | Other failures | Local along independent dims |
 |---|---|---|---|---|---|---|
 {totals}
+
+Along the split dim itself, reductions, softmax, scans of sums, `topk`, contractions, slices, joins, pads, `roll`,
+`flip`, `diff` and the stock losses never gather, and the sweep checks that. The exceptions are spectral and nuclear
+norms, `ctc_loss`, `multilabel_margin_loss` and the chunked `linear_cross_entropy`. If two operands are split along
+dims that do not match, the cheaper one may be gathered.
 
 Operators with no dense tensor among their inputs, such as `arange`, are left out.
 

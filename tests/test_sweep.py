@@ -1,4 +1,4 @@
-"""The operator sweep notices each kind of fault.
+"""The operator sweep: a seeded slice of it, and that it notices each kind of fault.
 
 The sweep runs as a program, because importing torch's operator database changes global settings.
 """
@@ -30,6 +30,16 @@ def sweep(folder, *options):
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=600)
     assert results.exists() and "Traceback" not in done.stderr, done.stderr
     return done, json.loads(results.read_text())["2"]
+
+
+def test_slice_is_right(tmp_path):
+    done, summaries = sweep(tmp_path, "--slice", "1/14")
+    verdicts = [summary["verdict"] for summary in summaries.values() if summary["verdict"]]
+    assert len(verdicts) > 40
+    assert set(verdicts) <= {"right", "refused"}, done.stdout
+    # Shares mean little in a slice, so one refusal stands for the 1% that may refuse.
+    assert verdicts.count("refused") <= 1, done.stdout
+    assert not any(summary["gathers"] for summary in summaries.values()), done.stdout
 
 
 def made_up(name, on_split, plain=torch.sin, inplace=None, supports_out=False):

@@ -18,7 +18,9 @@ def _last_dims(call: Call) -> range:
     return range(call.x.ndim - len(call["normalized_shape"]), call.x.ndim)
 
 
-def _per_channel(call: Call, free: Sequence[int]) -> Dims:
+def _per_channel(call: Call, free: Sequence[int]) -> Dims | None:
+    if call.x.ndim < 2:
+        return None
     labels = [dim if dim in free else None for dim in range(call.x.ndim)]
     return Dims([labels] + [[1]] * (len(call.operands) - 1), [labels], broadcasts=False)
 
@@ -77,7 +79,7 @@ def group_norm(call: Call) -> Any:
 @across("batch_norm instance_norm")
 def channel_norm(call: Call) -> Any:
     x, by_batch = call.x, call.op.overloadpacket is torch.ops.aten.batch_norm
-    if by_batch and not call["training"]:
+    if x.ndim < 2 or (by_batch and not call["training"]):
         return NotImplemented
     if not by_batch and not call["use_input_stats"]:
         state = call["weight"], call["bias"], call["running_mean"], call["running_var"]

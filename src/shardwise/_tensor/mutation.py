@@ -121,10 +121,16 @@ def plan_write(call: Call) -> Plan:
         if call.layout.pending:
             return lambda args, kwargs: _write_to_pending(op, args, kwargs)
         if twin and (placing or across.find(twin)):
-            return lambda args, kwargs: args[0].copy_(twin(*args, **kwargs))
+            return lambda args, kwargs: _write_result(op, args[0], twin(*args, **kwargs))
     if is_composite(op):
         return lambda args, kwargs: NotImplemented
     return lambda args, kwargs: _gather_and_write(Call(op, args, kwargs))
+
+
+def _write_result(op: Op, x: Tensor, result: Tensor) -> Tensor:
+    if not equal(x.shape, result.shape):
+        raise refusal(f"{op} cannot resize {x!r} to {tuple(result.shape)}. Use the op that returns a new tensor.")
+    return x.copy_(result)
 
 
 def _local_write(call: Call, rule: Rule, placing: Placing) -> Plan:
