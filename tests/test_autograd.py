@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.tensor import Shard
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -247,3 +248,51 @@ def test_nothing_of_global_size_is_allocated(mesh):
         events = seen.profiler.kineto_results.events()
         largest[name] = max(event.nbytes() for event in events if event.name() == "[memory]")
     assert {name: size for name, size in largest.items() if size > 0.8 * whole.nbytes} == {}
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x + y,
+        lambda x, y: torch.add(x, y, alpha=1.0),
+        lambda x, y: x.t().t() + y.view(5, 3),
+        lambda x, y: x.clone().add_(y),
+        lambda x, y: torch.cat([x, y], 1)[:, :3] + y,
+    ],
+)
+def test_leaves_do_not_share_the_memory_of_their_gradients(mesh, function):
+    """Autograd adopts a gradient that nothing else refers to, and two wrappers may hide one piece."""
+    wholes = [torch.randn(5, 3, device=mesh.device_type, requires_grad=True) for _ in "xy"]
+    parts, given = [split(whole, mesh, 0) for whole in wholes], torch.randn(5, 3, device=mesh.device_type)
+    upstream = split(given, mesh, 0)
+    for _ in range(3):
+        function(*parts).backward(upstream)
+    wanted = torch.autograd.grad(function(*wholes), wholes, 3 * given)
+    assert_close([part.grad.full_tensor() for part in parts], list(wanted))
+    assert_close(upstream.full_tensor(), given)
+
+
+@pytest.mark.mesh(2)
+def test_pieces_do_not_share_the_memory_of_their_gradients(mesh):
+    pieces = [torch.ones(2, 3, device=mesh.device_type, requires_grad=True) for _ in "xy"]
+    upstream = torch.ones(2, 3, device=mesh.device_type)
+    for _ in range(3):
+        x, y = (ShardTensor.from_local(piece, mesh, [Shard(0)]) for piece in pieces)
+        (x + y).to_local().backward(upstream)
+        x, y = (ShardTensor.from_local(piece, mesh, [Shard(0)]) for piece in pieces)
+        x.clone().add_(y).backward(torch.ones(x.shape, device=mesh.device_type))
+    assert_close([piece.grad for piece in pieces], [6 * torch.ones_like(upstream)] * 2)
+    assert_close(upstream, torch.ones_like(upstream))
+
+
+@pytest.mark.mesh(2)
+def test_a_hook_on_a_leaf_writes_through_detach(mesh):
+    x, seen = (split(torch.ones(5, 3, device=mesh.device_type), mesh, 0) for _ in "xy")
+
+    def note(grad):
+        seen.detach().add_(grad)
+
+    x.requires_grad_().register_hook(note)
+    (x * 2).sum().backward()
+    assert_close(seen.full_tensor(), torch.full((5, 3), 3.0, device=mesh.device_type))

@@ -18,7 +18,8 @@ def broadcast(call: Call) -> Dims:
 
 
 TAGGED[torch.Tag.pointwise] = Rule(broadcast, takes_empty=True)
-rule("add sub neg clone", broadcast, takes_empty=True, additive=True)
+rule("add clone", broadcast, takes_empty=True, additive=True, passes_gradient=True)
+rule("sub neg", broadcast, takes_empty=True, additive=True)
 # Torch has not tagged these.
 rule(
     """_to_copy copy fill zero masked_fill complex polar rsub floor_divide isclose gelu gelu_backward threshold_backward

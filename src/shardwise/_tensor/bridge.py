@@ -5,6 +5,7 @@ how their gradients make up its gradient. They differ where a rank holds a copy 
 so that the copies' gradients are terms of a sum; and where it holds a term, whose gradient is a copy.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -14,6 +15,7 @@ from shardwise._comm.move import move
 from shardwise._comm.pending import Pending, arrived
 from shardwise._comm.refusal import refusal
 from shardwise._layout import Grid, Layout
+from shardwise._layout.layout import only_cuts
 from shardwise._tensor.core import ShardTensor, shell, wrap
 from shardwise._tensor.spec import Spec, dense_spec, order_of
 from shardwise._torch.dispatcher import applier, is_traced, node_type
@@ -38,7 +40,7 @@ def assemble(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool
     if not local.requires_grad:
         return wrap(spec.conform(local), spec) if stays else _joined(local, value, spec, plain)
     if is_grad_enabled():
-        return _wrap(local, spec) if stays else _assemble(local, value, grad, spec, plain)
+        return wrap_tracked(local, spec) if stays else _assemble(local, value, grad, spec, plain)
     return _joined(local.detach(), value, spec, plain)
 
 
@@ -146,7 +148,17 @@ class _Assemble(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
-        return grad if grad is None else localize(grad, *ctx.reverse), None, None, None, None
+        return _local_gradient(grad, *ctx.reverse), None, None, None, None
+
+
+def _local_gradient(grad: Tensor | None, value: Layout, reverse: Layout) -> Tensor | None:
+    if grad is None:
+        return None
+    local = localize(grad, value, reverse)
+    if type(grad) is ShardTensor and grad._spec.layout is value:
+        return local
+    # A cut is a view, which a leaf would adopt and then add to, although other leaves may have the same view.
+    return local.clone() if value.splits and only_cuts(layout_on(value.grid, grad), value) else local
 
 
 class _Unwrap(Function):
@@ -179,15 +191,35 @@ class _Wrap(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
-        return grad if grad is None else localize(grad, ctx.layout, ctx.layout), None
+        layout = ctx.layout
+        if type(grad) is ShardTensor and grad._spec.layout is layout and not grad.requires_grad:
+            return grad._local, None
+        return _local_gradient(grad, layout, layout), None
 
 
+class _Sum(Function):
+    """An op on like tensors that hands its gradient to each unchanged. One node does the work of three."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Tensor], spec: Spec, *operands: ShardTensor) -> Tensor:
+        ctx.layout, ctx.count = spec.layout, len(operands)
+        ctx.set_materialize_grads(False)
+        return wrap(spec.conform(run(*[x._local for x in operands])), spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+        if grad is not None and not (type(grad) is ShardTensor and grad._spec.layout is ctx.layout):
+            grad = placed(grad, ctx.layout)
+        return None, None, *[grad] * ctx.count
+
+
+sum_of_like = applier(_Sum)
 unwrap = applier(_Unwrap)
-_wrap = applier(_Wrap)
+wrap_tracked = applier(_Wrap)
 _localize = applier(_Localize)
 _assemble = applier(_Assemble)
 _ASSEMBLE_NODE = (node_type(_Assemble), node_type(_Wrap))
-BRIDGE_NODES = (node_type(_Localize), node_type(_Unwrap), *_ASSEMBLE_NODE)
+BRIDGE_NODES = (node_type(_Localize), node_type(_Unwrap), node_type(_Sum), *_ASSEMBLE_NODE)
 """These take a gradient in any layout."""
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from shardwise._layout import Layout, Shape
-from shardwise._tensor.bridge import assemble, localize, unwrap
+from shardwise._tensor.bridge import assemble, localize, sum_of_like, unwrap, wrap_tracked
 from shardwise._tensor.call import Call, Slot
-from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.gather import announcer, gather_and_run
 from shardwise._tensor.placing import Placing, is_placeholder, kept_sums, place
 from shardwise._tensor.rules import Rule, across, rule_for
@@ -118,6 +118,9 @@ def _local_plan(call: Call, rule: Rule, placing: Placing) -> Plan:
     output = outputs[0] if len(outputs) == 1 and call.gives_a_tensor else None
     if stays and positional and output and not (output.value.pending or output.plain or call.traced):
         own = {key for key, value, grad in places if grad is value and type(call.args[key]) is ShardTensor}
+        specs = {getattr(argument, "_spec", None) for argument in call.args}
+        if rule.passes_gradient and len(specs) == 1 and not call.kwargs and call.layout.splits:
+            own, plan = set(), lambda args, kwargs: sum_of_like(run, output.spec, *args)  # type: ignore[assignment]
         return _short_plan(plan, run, [place[0] for place in places], own, output.spec)
     return plan
 
@@ -138,7 +141,10 @@ def _short_plan(general: Plan, run: Callable[..., Any], positions: list[int], ow
         if tracked:
             for i, own_piece in zip(tracked, unwrap(*[args[i] for i in tracked]), strict=False):
                 local[i] = own_piece
-        return assemble(run(*local, **kwargs), spec.layout, spec.layout, spec)
+        result = run(*local, **kwargs)
+        if result.dtype is not spec.dtype:
+            return assemble(result, spec.layout, spec.layout, spec)
+        return wrap_tracked(result, spec) if result.requires_grad else wrap(spec.conform(result), spec)
 
     return plan
 

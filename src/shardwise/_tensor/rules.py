@@ -35,6 +35,8 @@ class Rule:
     """An argument that is the result's shape."""
     additive: bool = False
     """Whether the op on terms of sums gives a term of the result."""
+    passes_gradient: bool = False
+    """Whether, given like tensors and nothing else, each one's gradient is the result's."""
     reads: bool = True
     """False if the result does not depend on the values of the inputs."""
     takes_empty: bool = False

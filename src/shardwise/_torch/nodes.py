@@ -1,11 +1,13 @@
 """The nodes of autograd's graph, and of the graph being traced."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 import torch
+from torch.autograd.graph import _engine_run_backward
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 
@@ -18,6 +20,20 @@ def never_recomputed() -> Iterator[None]:
     yield
     for node in islice(reversed(nodes), len(nodes) - before):
         node.meta.pop("recompute", None)
+
+
+def is_adopting_gradient() -> bool:
+    """In a `detach`: whether autograd is taking the tensor over as a leaf's `.grad`, as opposed to running a hook."""
+    node = torch._C._current_autograd_node()
+    if type(node) is not torch._C._functions.AccumulateGrad or node.variable.grad is not None:  # type: ignore[attr-defined]
+        return False
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not _engine_run_backward.__code__:
+        ours = frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "shardwise")
+        if not ours and frame.f_code.co_name != "__torch_dispatch__":
+            return False
+        frame = frame.f_back
+    return True
 
 
 def next_node_number() -> int:
