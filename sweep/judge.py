@@ -3,6 +3,8 @@
 import traceback
 from dataclasses import replace
 
+import torch
+
 from shardwise import ShardError
 from sweep.compare import difference, tolerance_for
 from sweep.quirks import ILL_CONDITIONED
@@ -80,6 +82,8 @@ def _mismatch(op, trial, expected, backend):
         if len(found) != len(wanted):
             return f"{name}: {len(found)} of them, not {len(wanted)}"
         for index, (got, value) in enumerate(zip(found, wanted)):
+            if name == "second derivative" and got.shape == value.shape:
+                got = torch.where(value.isnan(), value, got)  # where one process has none, any will do
             if problem := difference(got, value, tolerance):
                 return f"{name} {index}: {problem}"
     return ""

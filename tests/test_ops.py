@@ -85,3 +85,16 @@ def test_op_matches_one_process_without_gathering(mesh, name):
 def test_op_that_gathers_matches_one_process(mesh, name):
     for dims, kind in layouts(mesh):
         check(GATHERING[name], *inputs(mesh, dims, kind), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("lazy", [lambda z: z.conj(), lambda z: z.conj().imag], ids=["conjugate", "negative"])
+def test_lazy_signs_survive_moves_inside_writes_and_views(mesh, lazy):
+    def function(z, target):
+        target.copy_(lazy(z))
+        lazy(z).view(6, 5)[1:4].mul_(3)
+        return lazy(z).view(2, 15) * 1, target * 1
+
+    z, target = (torch.randn(5, 6, dtype=torch.complex128, device=mesh.device_type) for _ in "zt")
+    for dim in (0, 1):
+        check(function, [z, target], [split(z, mesh, dim), split(target, mesh, 1 - dim)])

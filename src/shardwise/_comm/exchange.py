@@ -73,7 +73,7 @@ def _packed(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool) -
     sent, got = x.reshape(-1, width), x.new_empty(rows, width)
     if pack:
         sent = pack(sent.contiguous())
-    elif snapshot or x.is_conj() or x.is_neg() or not sent.is_contiguous():
+    elif snapshot or not sent.is_contiguous():
         sent = sent.clone(memory_format=torch.contiguous_format)
     work = all_to_all(got, sent, counts_got, counts_sent, team)
     return (ShortTransfer if x.is_cpu else Transfer)([work], lambda: (unpack(got) if unpack else got).view(shape))
@@ -83,7 +83,6 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
     if not team.connected:  # NCCL needs all ranks in a group's first call, and an idle rank sends nothing
         Transfer([team.group.allreduce([x.new_zeros(1, dtype=torch.int32)])], lambda: x).wait()
         team.connected = True
-    x = x.resolve_conj().resolve_neg()
     incoming = [(peer, block) for peer, blocks in route.received.items() for block in blocks]
     direct = all(_in_runs(block, x.itemsize) or _fills(block, route.target_shape) for _, block in incoming)
     # If blocks must be staged, the result is made only once the outgoing ones are freed, to bound the peak.

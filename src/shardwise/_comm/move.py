@@ -32,6 +32,7 @@ def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: 
     """
     if source is target:
         return x
+    x = _without_lazy_signs(x)
     for split in source.splits:
         if _becomes_term(split, source, target):
             # The piece among zeros is a term of the whole.
@@ -64,6 +65,11 @@ def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: 
     return torch.zeros_like(x) if zeros else x
 
 
+def _without_lazy_signs(x: Tensor) -> Tensor:
+    """Backends ignore a lazy conjugate or negation, and so do most ops inside `__torch_dispatch__`."""
+    return x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
+
+
 def _becomes_term(split: Split, source: Layout, target: Layout) -> bool:
     summed = all((axis, "sum") in target.pending for axis in split.axes)
     return summed and source.plain_split(split.dim) is split and all(op in ("sum", "avg") for _, op in source.pending)
@@ -78,7 +84,7 @@ def send(
     wait: bool = True,
 ) -> Tensor:
     """One collective, or none if the sizes need none, that also reshapes. The result is new and contiguous."""
-    local_shape = target.local_shape(new_shape)
+    x, local_shape = _without_lazy_signs(x), target.local_shape(new_shape)
     if not is_traced(x):
         start = _starter(tuple(shape), source, tuple(new_shape), target)
         return deliver(start(arrived(x), not wait), x, local_shape, wait)
