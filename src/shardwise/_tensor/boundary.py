@@ -14,6 +14,7 @@ from torch import Tensor
 from shardwise._comm.graph import Errand, record
 from shardwise._comm.groups import GRIDS
 from shardwise._comm.pending import Pending, arrived
+from shardwise._comm.refusal import refusal
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import Layout, Outline, Split
 from shardwise._layout.sizes import completed, essential
@@ -55,6 +56,11 @@ class _Context(NamedTuple):
 
     def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int]) -> ShardTensor:
         local, carrier, grid = inner["_local"], inner["_carrier"], GRIDS[self.outline.grid]
+        if any(n is None or isinstance(n, Tensor) for n in (*shape, *stride)):
+            raise refusal(
+                "Torch lost a size of this compiled function's ShardTensor output, because tracing fixed that size "
+                "on this rank only. Take this view outside the function."
+            )
         given = shape, stride
         shape, stride = [in_sight(n) for n in shape], [in_sight(n) for n in stride]
         numbers, splits = (n - _BIAS for n in carrier.shape[1:]), []
