@@ -1,51 +1,16 @@
 """Cutting tensors into pieces, and comparing a split run with one process."""
 
 import copy
-import math
-from itertools import pairwise
 
 import torch
-from torch.distributed.tensor import Replicate, Shard
 from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardTensor
+from shardwise._testing.splits import sizes_for as sizes_for
+from shardwise._testing.splits import split as split
 
 KINDS = ("chunk", "ragged", "empty")
-
-
-def sizes_for(total, count, kind):
-    """`count` sizes that add up to `total`. "empty" leaves the first rank nothing, and "last" the last."""
-    if kind == "chunk":
-        step = math.ceil(total / count)
-        return [max(0, min(step, total - step * r)) for r in range(count)]
-    weights = {
-        "ragged": [1 + 2 * (r % 3) for r in range(count)],
-        "empty": range(count) if count > 1 else [1],
-        "last": range(count - 1, -1, -1) if count > 1 else [1],
-    }[kind]
-    cuts = [total * sum(weights[:r]) // sum(weights) for r in range(count + 1)]
-    return [b - a for a, b in pairwise(cuts)]
-
-
-def split(whole, mesh, dims, kind="ragged"):
-    """A leaf ShardTensor with the values of `whole`. `dims` has a dim or None for each mesh dim.
-
-    One dim stands for all mesh dims. The piece is cut here, with no help from shardwise.
-    """
-    dims = [dims] * mesh.ndim if isinstance(dims, int) or dims is None else list(dims)
-    dims = [None if dim is None else dim % whole.ndim for dim in dims]
-    local, named = whole.detach(), {}
-    for dim in {dim for dim in dims if dim is not None}:
-        axes = [axis for axis, d in enumerate(dims) if d == dim]
-        index = 0
-        for axis in axes:
-            index = index * mesh.size(axis) + mesh.get_coordinate()[axis]
-        named[axes[0]] = sizes_for(whole.shape[dim], math.prod(mesh.size(a) for a in axes), kind)
-        local = local.split(named[axes[0]], dim)[index]
-    placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
-    x = ShardTensor.from_local(local.clone(), mesh, placements, named, whole.shape)
-    return x.requires_grad_(whole.requires_grad)
 
 
 def flat(value):

@@ -3,7 +3,6 @@
 import gc
 import time
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,49 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise._comm import exchange, move
-
-
-@dataclass
-class Traffic:
-    calls: list[str] = field(default_factory=list)
-    """The kind of each collective. A batch of sends and receives counts as one."""
-    sent: int = 0
-    """Bytes for other ranks. An all-reduce counts its whole buffer."""
-
-    @property
-    def count(self):
-        return len(self.calls)
-
-
-def _to_peers(group, got, sent, counts_got, counts_sent, *options):
-    own = counts_sent[group.rank()] if counts_sent else len(sent) // group.size()
-    return sent.nbytes - sent[:own].nbytes
-
-
-@contextmanager
-def traffic():
-    """`with traffic() as seen:` counts the collectives that this rank starts inside the block."""
-    seen = Traffic()
-
-    def watched(owner, name, kind, size):
-        original = getattr(owner, name)
-
-        def call(*args, **kwargs):
-            seen.calls.append(kind)
-            seen.sent += size(*args)
-            return original(*args, **kwargs)
-
-        return patch.object(owner, name, call)
-
-    group = dist.ProcessGroup
-    with (
-        watched(group, "alltoall_base", "all_to_all", _to_peers),
-        watched(group, "allreduce", "all_reduce", lambda _, tensors, *rest: sum(t.nbytes for t in tensors)),
-        watched(group, "allgather", "all_gather", lambda g, _, ts, *rest: ts[0].nbytes * (g.size() - 1)),
-        watched(dist, "batch_isend_irecv", "pairwise", lambda b: sum(c.tensor.nbytes for c in b if c.op is dist.isend)),
-    ):
-        yield seen
-
+from shardwise._testing.traffic import traffic as traffic
 
 TRANSPORTS = ("packed", "runs", "staged")
 

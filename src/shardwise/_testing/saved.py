@@ -1,0 +1,53 @@
+"""Counting the memory that autograd keeps for backward on this rank."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from shardwise import ShardTensor
+from shardwise._comm.pending import arrived
+
+
+@dataclass
+class Saved:
+    bytes: int = 0
+    """Set when the block ends."""
+
+
+@dataclass(eq=False)
+class _Packed:
+    tensor: Tensor
+    storage: UntypedStorage
+
+
+def _storage_of(x: Tensor) -> UntypedStorage:
+    return arrived(x._local if isinstance(x, ShardTensor) else x).untyped_storage()
+
+
+@contextmanager
+def saved_bytes(without: Iterable[Tensor] = ()) -> Iterator[Saved]:
+    """`with saved_bytes(model.parameters()) as saved:` counts what an eager forward pass in the block saves.
+
+    Each storage counts once and in full, a ShardTensor counts by its piece, and the storages of `without` are
+    left out. So are graphs that are dropped inside the block: keep the result in a variable.
+    """
+    saved = Saved()
+    left_out = [_storage_of(x) for x in without]
+    alive: weakref.WeakSet[_Packed] = weakref.WeakSet()
+
+    def pack(x: Tensor) -> _Packed:
+        # A saved output that kept its grad_fn would keep its own graph alive.
+        packed = _Packed(x.detach(), _storage_of(x))
+        alive.add(packed)
+        return packed
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed.tensor):
+        yield saved
+    sizes = {packed.storage.data_ptr(): packed.storage.nbytes() for packed in alive}
+    for storage in left_out:
+        sizes.pop(storage.data_ptr(), None)
+    saved.bytes = sum(sizes.values())
