@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from shardwise._layout import Layout
+import torch
+
 from shardwise._layout.sizes import holds
-from shardwise._ops.forms import joined, never_empty, rule, shared_piece
-from shardwise._ops.indexing import own_rows
+from shardwise._ops.forms import axes_on, joined, never_empty, rule, shared_piece
+from shardwise._ops.lookups import look_up, own_rows
+from shardwise._ops.picks import by_lists
 from shardwise._tensor.call import Call
-from shardwise._tensor.gather import announcer
 from shardwise._tensor.pattern import Pattern
-from shardwise._tensor.placing import loses_split
 from shardwise._tensor.rules import Dims, across
 
 _LOOKUP = Pattern("_ width, ... -> ... width")
@@ -25,15 +25,14 @@ rule("embedding", lookup, takes_empty=True)
 
 @across("embedding")
 def split_rows(call: Call) -> Any:
-    """Each rank looks up the rows that it has, and gives zeros for the others."""
+    """For indices that all owners have, each looks up its own rows, and gives zeros for the others."""
     table, indices = call.operands
     rows, grid = table.layout.plain_split(0), call.grid
-    if rows is None or lookup(call) is None:
+    if lookup(call) is None or not axes_on(table.layout, [0]):
         return NotImplemented
-    own = table.layout.settled
-    wanted = Layout(grid, tuple(s for s in indices.layout.splits if not own.split_axes & set(s.axes)))
-    if loses_split(indices, wanted):
-        announcer(call, [indices], to_align=True)()
+    own, wanted = table.layout.settled, indices.layout.settled
+    if rows is None or own.split_axes & wanted.split_axes:
+        return _from_owners(call)
     ndim = indices.tensor.ndim
     result = wanted.with_splits([*wanted.splits, *(s.at(ndim) for s in own.on(1))]).summed_over(rows.axes)
 
@@ -44,3 +43,12 @@ def split_rows(call: Call) -> Any:
     padding = padding - start if padding >= 0 and holds(start <= padding) and holds(padding < start + count) else -1
     found = call.op(local, index, padding)
     return joined(call, found.masked_fill(~mine.unsqueeze(-1), 0), result)
+
+
+def _from_owners(call: Call) -> Any:
+    index, padding = call["indices"], call["padding_idx"]
+    picks = by_lists(call.x, [index])
+    found = look_up(call, picks and picks._replace(wraps=False))
+    if found is NotImplemented or not (found.requires_grad and holds(padding >= 0)):
+        return found
+    return torch.where((index == padding).unsqueeze(-1), found.detach(), found)

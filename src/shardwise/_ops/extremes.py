@@ -1,12 +1,12 @@
 """Minima, maxima and where they are."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise._layout import Layout, Split
+from shardwise._comm.table import neutral
+from shardwise._layout import Layout
 from shardwise._layout.sizes import least
 from shardwise._ops.forms import (
     after_reducing,
@@ -16,6 +16,7 @@ from shardwise._ops.forms import (
     joined,
     never_empty,
     one_range_each,
+    one_row_each,
     own_piece,
     rule,
     with_split,
@@ -37,17 +38,10 @@ rule(f"{ONE_OPERAND} amax amin aminmax argmax argmin topk sort", along("dim"))
 rule("any all", tested)
 
 
-def _neutral(dtype: torch.dtype, op: str) -> Any:
-    if dtype is torch.bool:
-        return op == "min"
-    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return high if op == "min" else low
-
-
 def _extreme(call: Call, x: Tensor, op: str) -> Tensor:
     """Outside autograd."""
     (dims, keepdim), layout = reduced_dims(call), call.layout.settled
-    local = never_empty(own_piece(x, layout), layout, dims, _neutral(x.dtype, op))
+    local = never_empty(own_piece(x, layout), layout, dims, neutral(x.dtype, op))
     found = (torch.amax if op == "max" else torch.amin)(local, dims, keepdim)
     return joined(call, found, after_reducing(layout, dims, keepdim, op))
 
@@ -104,11 +98,10 @@ def first_extreme(call: Call) -> Any:
         return NotImplemented
     pick = getattr(torch, op)
     local = own_piece(x if name == op else x.detach(), layout)
-    values, index = pick(never_empty(local, layout, [dim], _neutral(x.dtype, op)), dim, True)
+    values, index = pick(never_empty(local, layout, [dim], neutral(x.dtype, op)), dim, True)
     # An empty rank's candidate comes last, and so loses even a tie.
     index = torch.where(index < local.shape[dim], global_indices(index, layout, dim), x.shape[dim])
-    axes = tuple(sorted(axis for split in layout.on(dim) for axis in split.axes))
-    rows = with_split(layout, Split(dim, axes, (1,) * call.grid.count(axes)))
+    rows = one_row_each(layout, [dim])
     index, order = from_all_ranks(call, index, rows, [dim]).sort(dim)
     values, winner = pick(from_all_ranks(call, values, rows, [dim]).gather(dim, order), dim, True)
     found = [values, index.gather(dim, winner)][name != op :]

@@ -1,14 +1,12 @@
-"""Indexing by tensors of integers."""
+"""Indexing by tensors of integers, along dims that are whole. `lookups.py` and `scatters.py` cross a split."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 
-from shardwise._layout.sizes import holds
-from shardwise._ops.forms import along, dims_named, independent_except, joined, never_empty, rule, shared_piece
+from shardwise._ops.forms import along, dims_named, independent_except, rule
 from shardwise._tensor.call import Call
-from shardwise._tensor.rules import Dims, across
+from shardwise._tensor.rules import Dims
 
 Labels = list[Hashable | None]
 
@@ -37,7 +35,7 @@ def updated(call: Call) -> Dims:
     return dims._replace(inputs=inputs)
 
 
-def by_lists(call: Call) -> tuple[Labels, list[Labels], Labels] | None:
+def _list_labels(call: Call) -> tuple[Labels, list[Labels], Labels] | None:
     """The labels of `self`, of each index and of the rows that `self[indices]` picks."""
     lists = {dim: index for dim, index in enumerate(call["indices"]) if index is not None}
     if not lists or any(index.dtype in (torch.bool, torch.uint8) for index in lists.values()):
@@ -50,12 +48,12 @@ def by_lists(call: Call) -> tuple[Labels, list[Labels], Labels] | None:
 
 
 def indexed(call: Call) -> Dims | None:
-    found = by_lists(call)
+    found = _list_labels(call)
     return found and Dims([found[0], *found[1]], [found[2]])
 
 
 def assigned(call: Call) -> Dims | None:
-    found, ndim = by_lists(call), call["values"].ndim
+    found, ndim = _list_labels(call), call["values"].ndim
     if found is None or ndim > len(found[2]):
         return None
     return Dims([found[0], *found[1], found[2][len(found[2]) - ndim :]], [found[0]])
@@ -74,32 +72,3 @@ rule(
 )
 rule("bucketize.Tensor isin.Tensor_Tensor isin.Tensor_Scalar", "...", takes_empty=True)
 rule("searchsorted.Tensor", "_, ..., _ | ... _, ... values, ... _ -> ... values", takes_empty=True)
-
-
-@across("gather")
-def gather_from_owners(call: Call) -> Any:
-    """For a few picks from each row, such as a loss makes: each rank gives those that it has, and zeros."""
-    x, index, dim, grid = call.x, call["index"], call["dim"] % max(call.x.ndim, 1), call.grid
-    layout = call.layout.settled
-    split = layout.plain_split(dim)
-    if split is None or gathered(call) is None or not holds(index.shape[dim] < x.shape[dim]):
-        return NotImplemented
-    if call.operands[1].layout.on(dim):  # the picks are many, and all ranks would get all of them
-        return NotImplemented
-    rest = layout.with_splits(layout.off(dim))
-    if any(not holds(index.shape[s.dim] == x.shape[s.dim]) for s in rest.splits):
-        return NotImplemented
-    local = never_empty(shared_piece(x, layout, layout), layout, [dim], 0)
-    mine, wanted = own_rows(
-        shared_piece(index, rest, rest), split.start(grid), split.size(grid), split.total, local.shape[dim]
-    )
-    return joined(call, local.gather(dim, wanted).masked_fill(~mine, 0), rest.summed_over(split.axes))
-
-
-def own_rows(index: torch.Tensor, start: int, count: int, total: int, beyond: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Which indices this rank's `count` rows answer, and local indices for all.
-
-    An index that no rank has becomes `beyond`, which is out of range, so that every rank raises torch's error.
-    """
-    mine = (index >= start) & (index < start + count)
-    return mine, torch.where(mine, index - start, ((index < 0) | (index >= total)) * beyond)

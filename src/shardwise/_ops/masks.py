@@ -61,7 +61,6 @@ def _only_mask(call: Call) -> tuple[Tensor, int] | None:
     return given[0] if mask.ndim and mask.shape == call.x.shape[dim : dim + mask.ndim] else None
 
 
-@across("index.Tensor")
 def index_by_mask(call: Call) -> Any:
     found = _only_mask(call)
     return _Masked(call, call.x, *found).picked() if found and not call.traced else NotImplemented
@@ -86,7 +85,6 @@ def nonzero(call: Call) -> Any:
     return joined(call, torch.stack(torch.unravel_index(flat, shape), 1), masked.picked_layout(flat.shape[0]))
 
 
-@across("index_put")
 def assign_by_mask(call: Call) -> Any:
     found, x, values = _only_mask(call), call.x, call["values"]
     if found is None or values.dtype is not x.dtype:

@@ -17,9 +17,12 @@ from shardwise._tensor.functional import Plan, local_op, placing_for
 from shardwise._tensor.gather import announcer, gather_and_run, whole_arguments
 from shardwise._tensor.mirror import note_write, overwrite
 from shardwise._tensor.placing import Placing
-from shardwise._tensor.rules import Rule, across, rule_for
+from shardwise._tensor.rules import Handler, Rule, Table, across, rule_for
 from shardwise._tensor.user_functions import keep_gradient_in_place
 from shardwise._torch.dispatcher import Op, is_composite, schema_of, skipping_interception, tracking_versions
+
+into_copies: Table[Handler] = Table()
+"""Tried for the twin of an op that writes split values to a plain or replicated tensor, before they are gathered."""
 
 
 @cache
@@ -47,8 +50,7 @@ def write_above(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _through_out(op, args, kwargs)
     found = list(tensors_in(op, args, kwargs))
     if not any(parameter.written and type(x) is ShardTensor for parameter, _, x in found):
-        args, kwargs = whole_arguments(Call(op, args, kwargs))
-        return op(*args, **kwargs)
+        return _write_to_plain(op, args, kwargs)
     if torch.is_grad_enabled():
         # Autograd's formula for the op will hand a plain operand a split gradient; this makes it plain.
         for parameter, slot, x in found:
@@ -61,6 +63,16 @@ def write_above(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     with skipping_interception():
         return op(*args, **kwargs)
+
+
+def _write_to_plain(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    twin = functional_twin(op)
+    handler = twin and into_copies.find(twin)
+    result = handler(Call(twin, args, kwargs)) if twin and handler else NotImplemented
+    if result is not NotImplemented:
+        return args[0].copy_(result)
+    args, kwargs = whole_arguments(Call(op, args, kwargs))
+    return op(*args, **kwargs)
 
 
 def _through_out(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -116,7 +128,8 @@ def plan_write(call: Call) -> Plan:
     if len(written) == 1 and written[0] is call.operands[0] and type(call.x) is ShardTensor:
         rule = _rule_for_write(op)
         placing = placing_for(call, rule, lead=True)
-        if rule and placing and placing.inputs[0] is call.layout and placing.outputs[0].matches(call.layout):
+        stays = placing and placing.inputs[0] is call.layout and placing.outputs[0].matches(call.layout)
+        if rule and placing and stays and not (placing.blocked and twin and into_copies.find(twin)):
             return _local_write(call, rule, placing)
         if call.layout.pending:
             return lambda args, kwargs: _write_to_pending(op, args, kwargs)
@@ -128,9 +141,13 @@ def plan_write(call: Call) -> Plan:
 
 
 def _write_result(op: Op, x: Tensor, result: Tensor) -> Tensor:
-    if not equal(x.shape, result.shape):
-        raise refusal(f"{op} cannot resize {x!r} to {tuple(result.shape)}. Use the op that returns a new tensor.")
+    refuse_resize(op, x, result.shape)
     return x.copy_(result)
+
+
+def refuse_resize(op: Op, x: Tensor, shape: Sequence[int]) -> None:
+    if not equal(x.shape, shape):
+        raise refusal(f"{op} cannot resize {x!r} to {tuple(shape)}. Use the op that returns a new tensor.")
 
 
 def _local_write(call: Call, rule: Rule, placing: Placing) -> Plan:

@@ -1,0 +1,128 @@
+"""Reading a split tensor by global indices. The result is split as the index is, and only the rows named travel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.table import fetch
+from shardwise._layout import Layout, Split
+from shardwise._layout.sizes import between, cuts_of, holds, known
+from shardwise._ops.forms import axes_on, joined, never_empty, shared_piece
+from shardwise._ops.indexing import gathered
+from shardwise._ops.masks import index_by_mask
+from shardwise._ops.picks import (
+    Picks,
+    Work,
+    also_over,
+    by_elements,
+    by_lists,
+    by_rows,
+    from_front,
+    longest,
+    merged,
+    to_front,
+)
+from shardwise._tensor.bridge import assemble
+from shardwise._tensor.call import Call
+from shardwise._tensor.functional import result_of
+from shardwise._tensor.rules import across
+
+
+def look_up(call: Call, picks: Picks | None) -> Any:
+    layout = call.layout.settled
+    if picks is None or not axes_on(layout, picks.dims):
+        return NotImplemented
+    share = merged(call.grid, picks.shape, picks.offers(call.grid))
+    work = Work.of(picks, layout, share if share.splits else _cut_like_rows(picks, layout))
+    if work is None:
+        return NotImplemented
+    local = to_front(shared_piece(picks.x, work.source, work.share), picks.dims)
+    found = fetch(local, work.table(), work.share.local_shape(picks.shape), *work.own_indices())
+    result = result_of(call, call.output.shape, call.output.stride, found.dtype, work.picked)
+    if work.unasked:  # of the ranks that fetch the same rows, one returns the gradient
+        result = result._replace(grad=result.grad.summed_over(work.unasked))
+    return assemble(from_front(found, picks.places), *result)
+
+
+def _cut_like_rows(picks: Picks, layout: Layout) -> Layout:
+    """Every rank takes a part of an index that all have, in proportion to its rows.
+
+    An index that is roughly in the rows' order, as sorted edges are, then names few remote rows.
+    """
+    share, shape = layout.grid.whole, picks.shape
+    for split in (split for split in layout.splits if split.dim in picks.dims):
+        open_dims = [dim for dim in range(len(shape)) if not share.on(dim)]
+        alike = [dim for dim in open_dims if known(shape[dim], split.total) and holds(shape[dim] == split.total)]
+        dim = longest(shape, alike or open_dims)
+        if dim is not None and not split.strided and known(shape[dim], *split.sizes) and holds(split.total > 0):
+            cuts = [0, *(cut * shape[dim] // split.total for cut in cuts_of(split.sizes)[1:-1]), shape[dim]]
+            sizes = split.sizes if alike else between(cuts)
+            share = share.with_splits([*share.splits, Split(dim, split.axes, sizes)])
+        elif (dim := longest(shape, range(len(shape)))) is not None:
+            share = also_over(share, dim, shape[dim], split.axes)
+    return share
+
+
+@across("index_select")
+def index_select(call: Call) -> Any:
+    assert call.output  # raises for a bad dim or index
+    return look_up(call, by_rows(call.x, call["dim"], call["index"]))
+
+
+@across("index.Tensor _unsafe_index.Tensor")
+def index(call: Call) -> Any:
+    picks = by_lists(call.x, call["indices"])
+    return index_by_mask(call) if picks is None else look_up(call, picks)
+
+
+@across("take")
+def take(call: Call) -> Any:
+    return torch.ops.aten.index(call.x.reshape(-1), [call["index"]]) if call.output else None
+
+
+@across("take_along_dim")
+def take_along_dim(call: Call) -> Any:
+    """Torch wraps negative indices after it has expanded them, which hides that they name whole rows."""
+    x, index, dim = call.x, call["indices"], call["dim"]
+    if dim is None or not call.layout.on(dim % max(x.ndim, 1)):
+        return NotImplemented
+    shape = list(call.output.shape)
+    index = index.remainder(x.shape[dim]).expand(shape)
+    shape[dim] = x.shape[dim]
+    return x.expand(shape).gather(dim, index)
+
+
+@across("gather")
+def gather(call: Call) -> Any:
+    if gathered(call) is None or not call.output:
+        return NotImplemented
+    found = _gather_few(call)
+    return look_up(call, by_elements(call)) if found is None else found
+
+
+def _gather_few(call: Call) -> Tensor | None:
+    """For a few picks from each row, such as a loss makes: each rank gives those that it has, and zeros."""
+    x, index, dim, grid = call.x, call["index"], call["dim"] % max(call.x.ndim, 1), call.grid
+    layout = call.layout.settled
+    split = layout.plain_split(dim)
+    if split is None or call.operands[1].layout.split_axes - layout.with_splits(layout.off(dim)).split_axes:
+        return None
+    few = holds(index.shape[dim] == 1) or holds(index.shape[dim] * len(split.sizes) ** 2 <= x.shape[dim])
+    rest = layout.with_splits(layout.off(dim))
+    if not few or any(not holds(index.shape[s.dim] == x.shape[s.dim]) for s in rest.splits):
+        return None
+    local = never_empty(shared_piece(x, layout, layout), layout, [dim], 0)
+    mine, wanted = own_rows(
+        shared_piece(index, rest, rest), split.start(grid), split.size(grid), split.total, local.shape[dim]
+    )
+    return joined(call, local.gather(dim, wanted).masked_fill(~mine, 0), rest.summed_over(split.axes))
+
+
+def own_rows(index: Tensor, start: int, count: int, total: int, beyond: int) -> tuple[Tensor, Tensor]:
+    """Which indices this rank's `count` rows answer, and local indices for all.
+
+    An index that no rank has becomes `beyond`, which is out of range, so that every rank raises torch's error.
+    """
+    mine = (index >= start) & (index < start + count)
+    return mine, torch.where(mine, index - start, ((index < 0) | (index >= total)) * beyond)
