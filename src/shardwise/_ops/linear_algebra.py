@@ -6,8 +6,10 @@ import torch
 
 from shardwise._ops.forms import along, independent_except, joined, one_range_each, own_piece, rule
 from shardwise._tensor.call import Call
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.mutation import refuse_resize
 from shardwise._tensor.pattern import Pattern
-from shardwise._tensor.rules import Dims, across
+from shardwise._tensor.rules import Dims, across, rewrites
 
 
 def batched(ops: str, dims: Any) -> None:
@@ -28,7 +30,6 @@ batched("lu_unpack", "... _ _, ... _")
 rule("linalg_householder_product", "... _ _, ... _")
 rule("ormqr", "... _ _, ... _, ... _ _")
 batched("linalg_lu_solve linalg_ldl_solve", "... _ _, ... _, ... _ _")
-batched("cdist _cdist_forward", "... p _, ... q _ -> ... p q")
 
 _MATRICES, _VECTORS = Pattern("... _ _, ... _ _"), Pattern("... _ _, ... _")
 
@@ -65,3 +66,11 @@ def triangle(call: Call) -> Any:
 @across("_linalg_check_errors")
 def check_own_errors(call: Call) -> None:
     torch.ops.aten._linalg_check_errors(own_piece(call.x, call.layout), call["api_name"], is_matrix=call["is_matrix"])
+
+
+@rewrites("addbmm_")
+def keep_size(call: Call) -> Any:
+    """Unlike other writes, this one resizes a target that broadcasts. A shape-only run does not."""
+    if type(call.x) is ShardTensor:
+        refuse_resize(call.op, call.x, Call(torch.ops.aten.addbmm.default, call.args, call.kwargs).output.shape)
+    return NotImplemented

@@ -1,0 +1,144 @@
+"""Distances between two sets of points that are split over the same ranks.
+
+The result is split by the first set's points. The pieces of the second visit each rank one at a time, and again
+in backward, so no rank holds that set whole, or keeps any piece but its own.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from shardwise._comm.adjoint import exchange_rows
+from shardwise._comm.rounds import in_rounds
+from shardwise._layout import Grid, Layout, Split
+from shardwise._layout.sizes import chunks, cuts_of
+from shardwise._ops.forms import axes_on, joined, own_piece, rule, shared_piece, with_split
+from shardwise._tensor.bridge import layout_on
+from shardwise._tensor.call import Call
+from shardwise._tensor.pattern import Pattern
+from shardwise._tensor.rules import Dims, across
+from shardwise._torch.dispatcher import applier
+
+_PAIRS = Pattern("... p _, ... q _ -> ... p q")
+_BY_PRODUCT_ABOVE = 25
+"""Torch takes Euclidean distances from a matrix product if either set has more points."""
+
+
+def _share_an_axis(call: Call) -> bool:
+    a, b = (set(axes_on(o.layout, [o.tensor.ndim - 2])) for o in call.operands)
+    return bool(a & b)
+
+
+def pairs(call: Call) -> Dims | None:
+    return None if _share_an_axis(call) else _PAIRS(call)
+
+
+rule("cdist _cdist_forward", pairs, takes_empty=True)
+
+
+@across("cdist _cdist_forward")
+def distances(call: Call) -> Any:
+    if not _share_an_axis(call):
+        return NotImplemented
+    grid, batch = call.grid, call.output.shape[:-2]
+    a, b = (o.tensor.to(call.result_dtype).expand(*batch, *o.tensor.shape[-2:]) for o in call.operands)
+    ours, theirs, dim = layout_on(grid, a), layout_on(grid, b), len(batch)
+    kept = Layout(grid, tuple(s for s in ours.splits if s.dim < dim and not set(s.axes) & set(axes_on(theirs, [dim]))))
+
+    def by_points(layout: Layout, size: int, over: set[int]) -> Layout:
+        axes, split = tuple(sorted(over - kept.split_axes)), layout.plain_split(dim)
+        stays = split is not None and split.axes == axes
+        return with_split(kept, split if split and stays else Split(dim, axes, chunks(size, grid.count(axes))))
+
+    rows = by_points(ours, a.shape[dim], ours.split_axes | theirs.split_axes)
+    columns = by_points(theirs, b.shape[dim], theirs.split_axes)
+    ring = _Ring(grid, columns.on(dim)[0].axes, call["p"], call["compute_mode"] or 0)
+    numbers = (a.shape[dim], *columns.on(dim)[0].sizes)
+    return joined(call, _distances(own_piece(a, rows), shared_piece(b, columns, rows), ring, numbers), rows)
+
+
+class _Ring(NamedTuple):
+    grid: Grid
+    axes: tuple[int, ...]
+    p: float
+    mode: int
+
+    def __str__(self) -> str:
+        return f"{self.grid.key} {self[1:]}"
+
+    def by_product(self, numbers: list[int]) -> bool:
+        """As one process would choose. `numbers` are the first set's size, and those of the second's pieces."""
+        return self.p == 2 and (
+            self.mode == 1 or (not self.mode and max(numbers[0], sum(numbers[1:])) > _BY_PRODUCT_ABOVE)
+        )
+
+    def visitors(self, b: Tensor, sizes: list[int]) -> Iterator[tuple[int, slice, Tensor]]:
+        """Each piece of the second set, with the step at which it comes and its columns in the result."""
+        here, cuts = self.grid.index(self.axes), cuts_of(sizes)
+        for step in range(len(sizes)):
+            owner = (here - step) % len(sizes)
+            yield step, slice(cuts[owner], cuts[owner + 1]), self.shifted(b, step, sizes[owner])
+
+    def shifted(self, points: Tensor, step: int, count: int) -> Tensor:
+        """Send `points` to the rank `step` places on, and get `count` points from the one as far back."""
+        if not step:
+            return points
+        here, ranks = self.grid.index(self.axes), self.grid.count(self.axes)
+        sent, got = [0] * ranks, [0] * ranks
+        sent[(here + step) % ranks], got[(here - step) % ranks] = points.shape[-2], count
+        return exchange_rows(points.movedim(-2, 0), self.grid, self.axes, sent, got, True).movedim(0, -2)  # type: ignore[no-any-return]
+
+
+def _measure(ring: _Ring, tensors: list[Tensor], numbers: list[int]) -> Tensor:
+    a, b = tensors
+    found, mode = a.new_empty(*a.shape[:-1], sum(numbers[1:])), 1 if ring.by_product(numbers) else 2
+    for _, columns, points in ring.visitors(b, numbers[1:]):
+        found[..., columns] = torch.ops.aten.cdist(a, points, ring.p, mode)
+    return found
+
+
+def _gradients(ring: _Ring, tensors: list[Tensor], numbers: list[int]) -> Tensor:
+    """Those of both pieces, one after the other. They have a derivative where torch's own have."""
+    grad, a, b, found = tensors
+    of_a, of_b = torch.zeros_like(a), torch.zeros_like(b)
+    pull = _pull_by_product if ring.by_product(numbers) else partial(_pull, p=ring.p)
+    for step, columns, points in ring.visitors(b, numbers[1:]):
+        weights, lengths = grad[..., columns], found[..., columns]
+        of_a = of_a + pull(weights, a, points, lengths)
+        of_b = of_b + ring.shifted(pull(weights.mT, points, a, lengths.mT), -step, b.shape[-2])
+    return torch.cat([of_a, of_b], -2).contiguous()
+
+
+def _pull(grad: Tensor, a: Tensor, b: Tensor, lengths: Tensor, p: float) -> Tensor:
+    grad, a, b, lengths = (x.contiguous() for x in (grad, a, b, lengths))
+    return torch.ops.aten._cdist_backward(grad, a, b, p, lengths)  # type: ignore[no-any-return]
+
+
+def _pull_by_product(grad: Tensor, a: Tensor, b: Tensor, lengths: Tensor) -> Tensor:
+    ratio = (grad / lengths.masked_fill(lengths == 0, 1)).masked_fill(lengths == 0, 0)
+    return a * ratio.sum(-1, keepdim=True) - ratio @ b
+
+
+class _Distances(Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, ring: _Ring, numbers: tuple[int, ...]) -> Tensor:
+        shape = (*a.shape[:-1], sum(numbers[1:]))
+        found = in_rounds(f"cdist {ring}", partial(_measure, ring), [a, b], numbers, shape)
+        ctx.ring, ctx.numbers = ring, numbers
+        ctx.save_for_backward(a, b, found)
+        return found
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        a, b, found = ctx.saved_tensors
+        sizes, ring = [a.shape[-2], b.shape[-2]], ctx.ring
+        shape = (*a.shape[:-2], sum(sizes), a.shape[-1])
+        both = in_rounds(f"cdist backward {ring}", partial(_gradients, ring), [grad, a, b, found], ctx.numbers, shape)
+        return *(part.clone(memory_format=torch.contiguous_format) for part in both.split(sizes, -2)), None, None
+
+
+_distances = applier(_Distances)
