@@ -1,11 +1,11 @@
 # TORCH=2.16.0 runs any target against that version of torch, in a venv of its own.
-# ARGS is passed on to the demo, pytest, the sweep or the benchmarks.
+# ARGS is passed on to the demo, pytest, the sweep, the models or the benchmarks.
 PYTHON ?= python3
 VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-all sweep bench lint format venv
+.PHONY: demo test test-all sweep models bench lint format venv
 
 demo: $(INSTALLED)
 	$(BIN)/python -m shardwise._demo $(if $(FIELD),"$(FIELD)") $(ARGS)
@@ -28,6 +28,9 @@ else
 	exit $$status
 endif
 
+models: $(INSTALLED)-models
+	$(BIN)/python -m models $(ARGS)
+
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -45,4 +48,9 @@ venv: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --editable ".[dev]" $(if $(TORCH),"torch==$(TORCH)")
+	touch $@
+
+# Torch is pinned to the version at hand, or the newest torchvision would replace it.
+$(INSTALLED)-models: $(INSTALLED)
+	$(BIN)/python -m pip install --editable ".[dev,models]" "$$($(BIN)/python -m pip list --format=freeze | grep '^torch==')"
 	touch $@

@@ -1,0 +1,1 @@
+"""Runs unmodified models on split inputs, and compares them with one process."""

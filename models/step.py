@@ -1,0 +1,47 @@
+"""One training step of a case, whole or split, and the tensors that it leaves."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+import shardwise
+from models.case import Case
+
+
+def model_of(case: Case, double: bool = True) -> nn.Module:
+    torch.manual_seed(0)
+    model = case.build().train(case.training)
+    if double:
+        for weight in model.double().parameters():
+            if weight.is_complex():  # `double()` passes these by
+                weight.data = weight.data.cdouble()
+    return model
+
+
+def inputs_of(case: Case, double: bool = True) -> dict[str, Tensor]:
+    torch.manual_seed(1)
+    return {
+        name: (x.double() if double else x).requires_grad_() if x.is_floating_point() else x
+        for name, x in case.inputs().items()
+    }
+
+
+def step_of(case: Case, mode: str) -> Callable[..., tuple[Tensor, Tensor]]:
+    return case.step if mode == "eager" else torch.compile(case.step, fullgraph=True, backend=mode)
+
+
+def outcome(model: nn.Module, inputs: Mapping[str, Tensor], output: Tensor, loss: Tensor) -> dict[str, Tensor]:
+    """All that is compared, after backward. Only the output and the inputs' gradients may be split."""
+
+    def gradient(x: Tensor) -> Tensor:
+        return torch.zeros_like(x) if x.grad is None else x.grad
+
+    found = {
+        "output": shardwise.full(output),
+        "loss": loss,
+        **{f"gradient of input {name}": shardwise.full(gradient(x)) for name, x in inputs.items() if x.requires_grad},
+        **{f"gradient of {name}": gradient(p) for name, p in model.named_parameters()},
+        **{f"buffer {name}": buffer for name, buffer in model.named_buffers()},
+    }
+    return {name: x.detach() for name, x in found.items()}
