@@ -15,7 +15,7 @@ def model_of(case: Case, double: bool = True) -> nn.Module:
     if double:
         for weight in model.double().parameters():
             if weight.is_complex():  # `double()` passes these by
-                weight.data = weight.data.cdouble()
+                weight.data = weight.data.to(torch.complex128)
     return model
 
 
