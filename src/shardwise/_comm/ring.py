@@ -1,0 +1,90 @@
+"""Pieces that go round a ring of ranks, so that each rank sees them all and holds two at a time. Plain ints only."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.pending import arrived
+from shardwise._comm.rows import send_rows
+from shardwise._layout import Layout
+
+Place = slice | Tensor
+"""Some indices of a whole dim, in rising order. A tensor of them is on the CPU."""
+
+
+def place_of(layout: Layout, dim: int, size: int, at: Sequence[int] | None = None) -> Place:
+    """The part of `dim` that the rank at coordinate `at` holds, by default this rank."""
+    found = torch.zeros(1, dtype=torch.int64, device="cpu")
+    for split in layout.on(dim):
+        index = layout.grid.index(split.axes, at)
+        start = sum(split.sizes[:index])
+        rows = slice(start, start + split.sizes[index])
+        if layout.plain_split(dim):
+            return rows
+        for place, total in ((slice(0, split.outer), split.outer), (rows, split.total)):
+            found = (found[:, None] * total + indices_of(place)).flatten()
+    return found if layout.on(dim) else slice(0, size)
+
+
+def indices_of(place: Place) -> Tensor:
+    return torch.arange(place.start, place.stop, device="cpu") if isinstance(place, slice) else place
+
+
+def length_of(place: Place) -> int:
+    return place.stop - place.start if isinstance(place, slice) else len(place)
+
+
+def within(place: Place, part: slice) -> Place:
+    return slice(place.start + part.start, place.start + part.stop) if isinstance(place, slice) else place[part]
+
+
+class Ring(NamedTuple):
+    """The ranks along `axes`, whose pieces differ in their rows only. Rows are the last dim but one."""
+
+    axes: tuple[int, ...]
+    layout: Layout
+    dim: int
+    """The rows' dim in `layout`."""
+    size: int
+    """How many rows the whole has."""
+
+    def places(self) -> list[Place]:
+        """The rows of each visitor in turn. The first is this rank's own piece."""
+        grid = self.layout.grid
+        members, here = list(grid.along(self.axes)), grid.index(self.axes)
+        return [place_of(self.layout, self.dim, self.size, members[here - step]) for step in range(len(members))]
+
+    def visits(self, *pieces: Tensor) -> Iterator[tuple[Place, Sequence[Tensor]]]:
+        """Each rank's `pieces`, with their place. The next ones travel while the caller works."""
+        places, widths = self.places(), [piece.shape[-1] for piece in pieces]
+        if len(places) == 1:
+            yield places[0], pieces
+            return
+        block = torch.cat(pieces, -1)
+        for place, following in pairwise(places):
+            coming, shape = self._shifted(block, 1, length_of(following))
+            yield place, block.split(widths, -1)
+            block = arrived(coming).view(shape)
+        yield places[-1], block.split(widths, -1)
+
+    def sums(self, terms: Iterable[Tensor]) -> Tensor:
+        """Given a term for each visitor's rows in turn, the sum of all ranks' terms for this rank's rows."""
+        rest = iter(terms)
+        total, coming = next(rest), None
+        for step, term in enumerate(rest, 1):
+            if coming is not None:
+                total += arrived(coming).view(total.shape)
+            coming, _ = self._shifted(term, -step, total.shape[-2])
+        return total if coming is None else total.add_(arrived(coming).view(total.shape))
+
+    def _shifted(self, x: Tensor, steps: int, rows: int) -> tuple[Tensor, tuple[int, ...]]:
+        """Start sending `x` so many ranks ahead. Returns the `rows` from as far behind, flat, and their shape."""
+        grid, shape = self.layout.grid, (*x.shape[:-2], rows, x.shape[-1])
+        count, here = grid.count(self.axes), grid.index(self.axes)
+        sent, got = [0] * count, [0] * count
+        sent[(here + steps) % count], got[(here - steps) % count] = x.numel(), math.prod(shape)
+        return send_rows(x.reshape(-1), grid, self.axes, sent, got, wait=False), shape
