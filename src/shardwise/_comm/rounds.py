@@ -5,10 +5,12 @@ The calls are in the same chain of effects as those of `graph.py`.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from shardwise._comm.graph import _prepare
 from shardwise._comm.pending import arrived
 from shardwise._comm.refusal import if_refused
 from shardwise._torch.dispatcher import is_traced, never_compile
@@ -25,10 +27,19 @@ def in_rounds(name: str, work: Work, tensors: Sequence[Tensor], numbers: Sequenc
     """`work(tensors, numbers)`, which has `shape`. `name` must tell this work from any other."""
     if not any(map(is_traced, tensors)):
         return work([arrived(x) for x in tensors], list(numbers))
+    name = f"{name} {_prepare_rounds()}"
     _WORKS[name] = work
     if_refused(None)
     with never_recomputed():
         return _rounds_op(list(tensors), name, list(numbers), list(shape))  # type: ignore[no-any-return]
+
+
+@cache
+def _prepare_rounds() -> str:
+    from shardwise._torch.ordering import lower_as_collective
+
+    lower_as_collective(_rounds_op)
+    return _prepare()
 
 
 @never_compile
