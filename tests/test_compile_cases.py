@@ -8,7 +8,7 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import shardwise
-from compare import split
+from compare import check, split
 from shardwise import ShardTensor
 
 
@@ -41,3 +41,17 @@ def test_a_write_to_an_input_is_not_hidden_from_its_detached_alias(mesh):
     assert_close(compiled(lambda a, b: a + b)(x, x.detach()).full_tensor(), whole * 2)
     with pytest.raises(BackendCompilerFailed):
         compiled(lambda a, b: a.mul_(2) + b)(x, x.detach())
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [(lambda x, sizes: x.split(sizes), [(1, 3, 1)]), (lambda x: x.sgn(), [])],
+    ids=["in_forward", "in_backward"],
+)
+def test_an_output_whose_size_tracing_fixes_on_one_rank(mesh, function, arguments):
+    whole = torch.randn(5, 5, 5, device=mesh.device_type, requires_grad=True)
+    run = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    check(
+        lambda x: function(x, *arguments), [whole], [split(whole, mesh, 0, "empty")], run=lambda x: run(x, *arguments)
+    )

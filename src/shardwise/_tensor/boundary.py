@@ -6,7 +6,7 @@ can be symbols. The flatten context is static data only; sizes in it would cost 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from torch import Tensor
 from shardwise._comm.graph import Errand, record
 from shardwise._comm.groups import GRIDS
 from shardwise._comm.pending import Pending, arrived
-from shardwise._comm.refusal import refusal
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import Layout, Outline, Split
 from shardwise._layout.sizes import completed, essential
@@ -29,7 +28,8 @@ from shardwise._torch.tracing import (
     coerce_plain_tangents,
     first_wrapper_of,
     in_sight,
-    pin_symbols,
+    is_functional,
+    pin_geometry,
 )
 
 _BIAS = 2
@@ -49,19 +49,16 @@ def carrier_of(spec: Spec, local: Tensor) -> Tensor:
         return local.new_empty_strided(shape, (0,) * len(shape), dtype=torch.uint8, device="cpu")
 
 
-class _Context(NamedTuple):
+@dataclass(frozen=True)
+class _Context:
     outline: Outline
     defers: bool
     mirrored: bool
+    leaving: bool = field(compare=False, repr=False)
+    """Whether AOTAutograd is taking the tensor out of the graph."""
 
     def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int]) -> ShardTensor:
         local, carrier, grid = inner["_local"], inner["_carrier"], GRIDS[self.outline.grid]
-        if any(n is None or isinstance(n, Tensor) for n in (*shape, *stride)):
-            raise refusal(
-                "Torch lost a size of this compiled function's ShardTensor output, because tracing fixed that size "
-                "on this rank only. Take this view outside the function."
-            )
-        given = shape, stride
         shape, stride = [in_sight(n) for n in shape], [in_sight(n) for n in stride]
         numbers, splits = (n - _BIAS for n in carrier.shape[1:]), []
         offset, dims = next(numbers), [dim for dim, _, _ in self.outline.splits]
@@ -77,8 +74,9 @@ class _Context(NamedTuple):
         spec = spec_of(shape, stride, 0 if traced else offset, local.dtype, layout, traced, self.defers)
         x = shell(spec, local.device)
         x._local, x._carrier = local, carrier
+        if self.leaving:
+            pin_geometry(x, local, carrier)
         if traced:
-            pin_symbols(x, *given)
             # AOTAutograd finds aliases by the wrappers' storage, which torch keeps for views but not for `detach`.
             share_storage(x, first_wrapper_of(local, x))
         if traced and self.mirrored:
@@ -93,7 +91,10 @@ def flatten(x: ShardTensor) -> tuple[list[str], Any]:
     if not spec.traced and not isinstance(x, torch.nn.Parameter):
         setattr(x._local, DYNAMIC_DIMS, set(_split_dims(x)))
         setattr(x._carrier, DYNAMIC_DIMS, set(range(1, x._carrier.ndim)))
-    return ["_local", "_carrier"], _Context(spec.layout.outline, spec.defers, x._mirror is not None)
+    leaving = is_functional(x._local)
+    if leaving:
+        pin_geometry(x, x._local, x._carrier)
+    return ["_local", "_carrier"], _Context(spec.layout.outline, spec.defers, x._mirror is not None, leaving)
 
 
 def _split_dims(x: ShardTensor) -> set[int]:

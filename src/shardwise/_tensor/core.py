@@ -25,7 +25,7 @@ from shardwise._torch.dispatcher import (
     never_compile,
     set_geometry,
 )
-from shardwise._torch.tracing import bypass_graph_cache, pin_symbols
+from shardwise._torch.tracing import bypass_graph_cache
 
 Sizes = Literal["chunk"] | Sequence[Any] | Mapping[int | str, Sequence[Any]]
 
@@ -241,8 +241,6 @@ def shell(spec: Spec, device: torch.device) -> ShardTensor:
     """A ShardTensor that has yet to be given its `_local` or `_source`."""
     x: ShardTensor = make_intercepted_wrapper(ShardTensor, spec.shape, spec.stride, spec.offset, spec.dtype, device)
     x._spec = spec
-    if spec.traced:
-        pin_symbols(x)
     return x
 
 
@@ -253,7 +251,6 @@ def wrap(local: Tensor, spec: Spec) -> ShardTensor:
     )
     x._spec, x._local = spec, local
     if spec.traced:
-        pin_symbols(x)
         x._carrier = boundary.carrier_of(spec, local)  # torch may flatten it after the tracing modes are gone
     return x
 
@@ -268,4 +265,4 @@ def become(x: ShardTensor, other: ShardTensor) -> None:
     vars(x).update({name: value for name, value in vars(other).items() if name in _STATE})
 
 
-from shardwise._tensor import boundary, dispatch, entry, mirror  # noqa: E402
+from shardwise._tensor import boundary, dispatch, entry, mirror

@@ -1,11 +1,14 @@
 """Dynamo, AOTAutograd and symbolic sizes."""
 
+import operator
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from itertools import product
 from traceback import FrameSummary
 from typing import Any, NoReturn
 from weakref import ref
 
+import sympy
 import torch
 from torch._dynamo.exc import Unsupported as GraphBreak
 from torch._dynamo.symbolic_convert import tls as _dynamo_state
@@ -15,10 +18,13 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as untraced
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils._sympy.interp import _run_sympy_handler
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._thunk import Thunk
 
 __all__ = ["FakeTensorMode", "GraphBreak", "untraced"]
 
@@ -78,8 +84,7 @@ def in_sight(size: Any) -> Any:
 
     expr = size.node.expr
     if expr.is_Integer:
-        # It must stay a SymInt: AOTAutograd counted it among the outputs before it was specialised.
-        return next((torch.SymInt(node) for node in tracked if node.pytype is int and node.expr == expr), int(expr))
+        return int(expr)
     built = build(expr)
     return size if built is None else built
 
@@ -89,15 +94,32 @@ class _Pinned(tuple[Any, ...]):
         return self if dim is None else self[dim]
 
 
-def pin_symbols(wrapper: torch.Tensor, shape: Any = None, stride: Any = None) -> None:
-    """Have `size()` and `stride()` of a traced wrapper go on answering with the SymInts that they have now.
+def pin_geometry(*tensors: torch.Tensor) -> None:
+    """Have `size()` and `stride()` answer with SymInts only, even for constants.
 
-    Tracing a backward may fix a symbol's value. Torch then reads a plain int, and leaves out a graph output
-    that its wrappers have already counted on. `shape` and `stride` may be another wrapper's answers.
+    AOTAutograd gives a subclass output one more graph output for each SymInt in those answers. It counts them in
+    one run and emits them in another, and a symbol whose value is fixed in between would shift all later outputs.
     """
-    if get_proxy_mode() is not None:
-        for name, given in (("size", shape), ("stride", stride)):
-            vars(wrapper)[name] = given if type(given) is _Pinned else _Pinned(getattr(wrapper, name)())
+    mode = get_proxy_mode()
+    shape_env = detect_fake_mode().shape_env  # type: ignore[union-attr]
+
+    def symbolic(n: Any) -> torch.SymInt:
+        if isinstance(n, torch.SymInt):
+            return n
+        constant = torch.SymInt(SymNode(sympy.Integer(n), shape_env, int, n, constant=n))
+        if mode is not None:
+            proxy = mode.tracer.create_proxy("call_function", operator.add, (n, 0), {})  # an output must be a node
+            proxy.node.meta["val"] = constant
+            mode.tracer.symnode_tracker[constant] = Thunk(lambda: proxy)
+        return constant
+
+    for x, name in product(tensors, ("size", "stride")):
+        vars(x)[name] = _Pinned(symbolic(in_sight(n)) for n in getattr(x, name)())
+
+
+def is_functional(x: torch.Tensor) -> bool:
+    """Whether AOTAutograd is tracing with `x`, as opposed to Dynamo."""
+    return type(x) is FunctionalTensor
 
 
 def first_wrapper_of(inner: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor:
