@@ -2,10 +2,17 @@
 
 import argparse
 
-from . import dispatch, memory, overlap, reshard
+from . import attention, convolution, dispatch, memory, overlap, reshard
 from .harness import describe_machine
 
-BENCHMARKS = {"reshard": reshard.main, "memory": memory.main, "overlap": overlap.main, "dispatch": dispatch.main}
+BENCHMARKS = {
+    "reshard": reshard.main,
+    "memory": memory.main,
+    "overlap": overlap.main,
+    "dispatch": dispatch.main,
+    "convolution": convolution.main,
+    "attention": attention.main,
+}
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ memory, which unlike torch's profiler also sees the buffers that gloo allocates.
 """
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -38,6 +39,15 @@ def resident_bytes(statistic: str) -> int:
     return 1024 * int(match[1])
 
 
+def peak_bytes(call: Callable[[], object]) -> int:
+    """How far `call` raises resident memory. Call it once before, to page in code and fill caches."""
+    dist.barrier()  # lets gloo's threads drop their buffers
+    RESET_PEAK.write_text("5")
+    before = resident_bytes("VmRSS")
+    call()
+    return resident_bytes("VmHWM") - before
+
+
 def measure(shape: tuple[int, ...], source: Placement, target: Placement, async_op: bool) -> tuple[float, float]:
     """This rank's output and its peak with the input included, both in pieces."""
     local = torch.ones(shape)
@@ -46,14 +56,7 @@ def measure(shape: tuple[int, ...], source: Placement, target: Placement, async_
     def reshard() -> torch.Tensor:
         return awaited(x.redistribute(placements=[target], async_op=async_op).to_local())
 
-    # The first call pages in code and fills caches. The barrier lets gloo's threads drop its buffers.
-    reshard()
-    dist.barrier()
-    RESET_PEAK.write_text("5")
-    before = resident_bytes("VmRSS")
-    output = reshard()
-    growth = resident_bytes("VmHWM") - before
-    return output.numel() / local.numel(), 1 + growth / local.nbytes
+    return reshard().numel() / local.numel(), 1 + peak_bytes(reshard) / local.nbytes
 
 
 def main(quick: bool) -> None:

@@ -4,6 +4,7 @@ from shardwise import _ops, collectives, parallel  # noqa: F401
 from shardwise._errors import GatherWarning, ShardError
 from shardwise._ops.random import exact_random
 from shardwise._rule import rule
+from shardwise._sync import sync
 from shardwise._tensor import ShardTensor
 from shardwise._tensor.functions import full, redistribute
 from shardwise._tensor.gather import no_gather
@@ -19,4 +20,5 @@ __all__ = [
     "parallel",
     "redistribute",
     "rule",
+    "sync",
 ]

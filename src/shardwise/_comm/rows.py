@@ -26,7 +26,7 @@ def send_rows(
 ) -> Tensor:
     """Send the next `sent[i]` rows of `x` to the i-th rank along `axes`, and join the `got[i]` from each."""
     shape, numbers = (sum(got), *x.shape[1:]) if x.ndim else (), [*sent, *got]
-    start = partial(_start, grid, axes)
+    start = partial(start_rows, grid, axes)
     if is_traced(x):
         return record(f"rows {grid.key} {axes}", Errand(start), x, numbers, shape)
     return deliver(start(arrived(x), numbers, snapshot=not wait), x, shape, wait)
@@ -37,16 +37,16 @@ def swap_counts(like: Tensor, grid: Grid, axes: tuple[int, ...], counts: Sequenc
 
     def start(like: Tensor, counts: list[int]) -> Transfer:
         mine = torch.tensor(counts, device=like.device)
-        return finished(_start(grid, axes, mine, [1] * (2 * len(counts))).wait().cpu())
+        return finished(start_rows(grid, axes, mine, [1] * (2 * len(counts))).wait().cpu())
 
     if is_traced(like):
         return record(f"counts {grid.key} {axes}", Errand(start, True), like.detach(), counts, [len(counts)])
     return start(like, list(counts)).wait()
 
 
-def _start(grid: Grid, axes: tuple[int, ...], x: Tensor, numbers: list[int], snapshot: bool = False) -> Transfer:
+def start_rows(grid: Grid, axes: tuple[int, ...], x: Tensor, numbers: list[int], snapshot: bool = False) -> Transfer:
     if not x.ndim:
-        return _start(grid, axes, as_rows(x), numbers, snapshot).then(lambda rows: rows[0].clone())
+        return start_rows(grid, axes, as_rows(x), numbers, snapshot).then(lambda rows: rows[0].clone())
     team = team_of(grid, axes, x.device)
     count, width = len(team.ranks), math.prod(x.shape[1:])
     sent, got = numbers[:count], numbers[count:]

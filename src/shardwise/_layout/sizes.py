@@ -47,6 +47,13 @@ def clamp(n: int, low: int, high: int) -> int:
     return least(most(n, low), high)
 
 
+def bounded(n: int, low: int, high: int) -> int:
+    """`clamp`, by guards where the values are known. Nested minima and maxima make tracing very slow."""
+    if not known(n, low, high):
+        return clamp(n, low, high)
+    return low if holds(n < low) else high if holds(n > high) else n
+
+
 def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
 

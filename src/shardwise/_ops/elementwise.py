@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from shardwise._layout.sizes import equal
-from shardwise._ops.forms import rule
+from shardwise._ops.forms import along, rule
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import wrap
 from shardwise._tensor.rules import TAGGED, Dims, Rule, across
@@ -29,6 +29,7 @@ rule(
     broadcast,
     takes_empty=True,
 )
+rule("glu", along("dim"))
 rule("empty_like zeros_like ones_like full_like", broadcast, takes_empty=True, reads=False)
 
 

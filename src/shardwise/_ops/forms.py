@@ -1,5 +1,6 @@
 """The ways to write a rule, and what handlers have in common."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -127,11 +128,19 @@ def one_row_each(layout: Layout, dims: Sequence[int]) -> Layout:
     return layout.with_splits([*layout.off(*dims), *rows])
 
 
-def never_empty(local: Tensor, layout: Layout, dims: Iterable[int], neutral: Any) -> Tensor:
+def neutral(dtype: torch.dtype, op: str) -> Any:
+    """The value that changes no "min" or "max"."""
+    if dtype is torch.bool:
+        return op == "min"
+    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return high if op == "min" else low
+
+
+def never_empty(local: Tensor, layout: Layout, dims: Iterable[int], value: Any) -> Tensor:
     """`local`, with a row that changes no result added along each split dim in which it may have none."""
     for dim in dims:
         if layout.on(dim) and not holds(local.shape[dim] > 0):
-            local = with_extra_row(local, dim, neutral)
+            local = with_extra_row(local, dim, value)
     return local
 
 
@@ -146,12 +155,17 @@ def global_indices(index: Tensor, layout: Layout, dim: int) -> Tensor:
     return found
 
 
-def changed(call: Call, **arguments: Any) -> Any:
+def changed(call: Call, /, **arguments: Any) -> Any:
     """The op again, with other values for some arguments."""
     args, kwargs = list(call.args), dict(call.kwargs)
     for name, value in arguments.items():
         call.slot(name).put(args, kwargs, value)
     return call.op(*args, **kwargs)
+
+
+def along_dim(values: Tensor, dim: int, ndim: int) -> Tensor:
+    """A vector, shaped to broadcast along `dim` of a tensor with `ndim` dims."""
+    return values.view(-1, *[1] * (ndim - 1 - dim))
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

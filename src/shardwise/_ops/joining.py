@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.adjoint import exchange_rows
+from shardwise._comm.halo import extend
 from shardwise._layout import Layout, Split
-from shardwise._layout.sizes import between, chunks, clamp, cuts_of, holds, most
+from shardwise._layout.halo import Reach, recut
+from shardwise._layout.sizes import between, bounded, chunks, cuts_of, holds, most
 from shardwise._ops.forms import (
     along,
     axes_on,
@@ -20,6 +22,7 @@ from shardwise._ops.forms import (
     rule,
     with_split,
 )
+from shardwise._ops.windows import Windows, in_ranges, splits_of
 from shardwise._tensor.call import Call
 from shardwise._tensor.gather import announcer
 from shardwise._tensor.placing import is_placeholder, loses_split
@@ -45,6 +48,14 @@ def _margins(call: Call) -> dict[int, tuple[int, int]]:
 def _pad_list(call: Call, margins: dict[int, tuple[int, int]]) -> list[int]:
     dims = range(call.x.ndim - 1, call.x.ndim - 1 - len(call.args[1]) // 2, -1)
     return [n for dim in dims for n in margins.get(dim, (0, 0))]
+
+
+def _cropped(x: Tensor, margins: dict[int, tuple[int, int]]) -> tuple[Tensor, dict[int, tuple[int, int]]] | None:
+    """If some margins are negative: `x` without those rows, and the margins that are left."""
+    crops = {dim: (most(-a, 0), most(-b, 0)) for dim, (a, b) in margins.items() if holds(a < 0) or holds(b < 0)}
+    for dim, (a, b) in crops.items():
+        x = x.narrow(dim, a, x.shape[dim] - a - b)
+    return (x, {dim: (most(a, 0), most(b, 0)) for dim, (a, b) in margins.items()}) if crops else None
 
 
 def repeated(call: Call) -> Dims:
@@ -88,7 +99,7 @@ def concatenate(call: Call) -> Any:
     result = Split(dim, axes, tuple(map(sum, zip(*shares, strict=True))))
     inner = cuts_of(result.sizes)[1:-1]
     layouts = [
-        with_split(lead, Split(dim, axes, between([0, *(clamp(cut - start, 0, n) for cut in inner), n])))
+        with_split(lead, Split(dim, axes, between([0, *(bounded(cut - start, 0, n) for cut in inner), n])))
         for start, n in zip(cuts_of(lengths), lengths, strict=False)
     ]
     gathered = [o for o, layout in zip(call.operands, layouts, strict=True) if loses_split(o, layout)]
@@ -108,11 +119,16 @@ def roll(call: Call) -> Any:
         return x.clone() if call.output else None
     if not dims:
         return x.reshape(-1).roll(shifts, 0).view(x.shape)
-    for shift, dim in zip(shifts, dims, strict=True):
-        size = x.shape[dim]
-        cut = size - shift % size
-        x = torch.cat([x.narrow(dim, cut, size - cut), x.narrow(dim, 0, cut)], dim)
-    return x
+    total = dict.fromkeys(dims_named(call, "dims"), 0)
+    for shift, dim in zip(shifts, dims_named(call, "dims"), strict=True):
+        total[dim] += shift
+    layout, reaches = in_ranges(call.layout, x.shape, list(total)), []
+    for _, split in splits_of(layout, list(total)):
+        shift = total.pop(split.dim)
+        reaches.append(Reach(split, split, -shift, -shift, edge="circular"))
+    windows = Windows(call, layout, reaches)
+    local = extend(windows.local, windows.halo, None)
+    return windows.joined(local.roll(list(total.values()), list(total)) if total else local, call.output.stride)
 
 
 @across("flip")
@@ -142,12 +158,8 @@ def pad_with_constant(call: Call) -> Any:
     """The first and the last rank pad their own pieces."""
     x, margins = call.x, _margins(call)
     assert call.output  # raises for a pad that is too long
-    crops = {dim: (most(-a, 0), most(-b, 0)) for dim, (a, b) in margins.items() if holds(a < 0) or holds(b < 0)}
-    if crops:
-        for dim, (a, b) in crops.items():
-            x = x.narrow(dim, a, x.shape[dim] - a - b)
-        rest = {dim: (most(a, 0), most(b, 0)) for dim, (a, b) in margins.items()}
-        return call.op(x, _pad_list(call, rest), call["value"])
+    if cropped := _cropped(x, margins):
+        return call.op(cropped[0], _pad_list(call, cropped[1]), call["value"])
     layout = result = call.layout.settled
     for dim, (before, after) in margins.items():
         if layout.on(dim):
@@ -163,20 +175,15 @@ def pad_with_constant(call: Call) -> Any:
 
 @across(f"_pad_circular {EDGE_PADS}")
 def pad_with_own_rows(call: Call) -> Any:
-    x, name = call.x, call.op.overloadpacket.__name__
-    assert call.output  # raises for a pad that is too wide
-    for dim, (before, after) in _margins(call).items():
-        size, left, right = x.shape[dim], most(before, 0), most(after, 0)
-        middle = x.narrow(dim, left - before, size - (left - before) - (right - after))
-        if "circular" in name:  # this one crops first
-            ends = [middle.narrow(dim, middle.shape[dim] - left, left), middle.narrow(dim, 0, right)]
-        elif "reflection" in name:
-            ends = [x.narrow(dim, 1, left).flip(dim), x.narrow(dim, size - 1 - right, right).flip(dim)]
-        else:
-            ends = [_repeat_row(x, dim, 0, left), _repeat_row(x, dim, size - 1, right)]
-        x = torch.cat([ends[0], middle, ends[1]], dim)
-    return x
-
-
-def _repeat_row(x: Tensor, dim: int, row: int, count: int) -> Tensor:
-    return x.narrow(dim, row, 1).expand([count if d == dim else n for d, n in enumerate(x.shape)])
+    """The first and the last rank get the new rows."""
+    x, shape, margins = call.x, call.output.shape, _margins(call)
+    edge = next(edge for edge in ("circular", "reflect", "replicate") if edge[:7] in call.op.name())
+    if edge == "circular" and (cropped := _cropped(x, {d: m for d, m in margins.items() if call.layout.on(d)})):
+        return call.op(cropped[0], _pad_list(call, margins | cropped[1]))  # this one crops first
+    layout, reaches = in_ranges(call.layout, x.shape, list(margins)), []
+    for _, split in splits_of(layout, list(margins)):
+        before = margins.pop(split.dim)[0]
+        reaches.append(Reach(split, recut(split, shape[split.dim], before), -before, -before, edge=edge))
+    windows = Windows(call, layout, reaches)
+    local = extend(windows.local, windows.halo, None)
+    return windows.joined(call.op(local, _pad_list(call, margins)) if margins else local, call.output.stride)

@@ -6,8 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._layout import Layout
+from shardwise._layout.halo import recut
 from shardwise._layout.sizes import most
-from shardwise._ops.forms import accumulator, independent_except, rule
+from shardwise._ops.forms import (
+    accumulator,
+    independent_except,
+    joined,
+    one_range_each,
+    own_piece,
+    rule,
+    shared_piece,
+    with_split,
+)
+from shardwise._ops.moments import Sample, normalize
 from shardwise._tensor.bridge import whole
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor
@@ -38,60 +50,61 @@ rule("batch_norm", batch_norm_dims)
 rule("instance_norm", lambda call: _per_channel(call, [0, 1]) if call["running_mean"] is None else None)
 
 
-def _standardized(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` with mean 0 and variance 1 along `dims`, and the mean and variance that it had."""
-    x = x.to(accumulator(x.dtype))
-    mean = x.mean(dims, keepdim=True)
-    centred = x - mean
-    variance = centred.square().mean(dims, keepdim=True)
-    return centred * (variance + eps).rsqrt(), mean, variance
+def _affine(call: Call, layout: Layout, dims: Sequence[int]) -> list[Tensor | None]:
+    """This rank's parts of the weight and the bias, which span `dims`, shaped to broadcast."""
+    own = layout.with_splits(split.at(split.dim - dims[0]) for split in layout.splits if split.dim in dims)
+    found = [shared_piece(t, own, layout) if (t := call.get(name)) is not None else None for name in ("weight", "bias")]
+    return [t if t is None else t.view(*t.shape, *[1] * (call.x.ndim - 1 - dims[-1])) for t in found]
 
 
-def _affine(call: Call, y: Tensor, per_channel: bool) -> Tensor:
-    shape = (-1, *[1] * (y.ndim - 2))
-    for name, combine in (("weight", torch.mul), ("bias", torch.add)):
-        if (values := call.get(name)) is not None:
-            y = combine(y, values.view(shape) if per_channel else values)
-    return y.to(call.result_dtype)
+def _result(call: Call, y: Tensor, layout: Layout) -> Tensor:
+    return joined(call, y, layout, call.output.stride)
 
 
-@across("layer_norm")
+@across("layer_norm rms_norm")
 def layer_norm(call: Call) -> Any:
-    assert call.output  # raises for shapes that do not fit
-    return _affine(call, _standardized(call.x, list(_last_dims(call)), call["eps"])[0], False)
-
-
-@across("rms_norm")
-def rms_norm(call: Call) -> Any:
-    assert call.output
-    x = call.x.to(accumulator(call.x.dtype))
-    eps = torch.finfo(x.dtype).eps if call["eps"] is None else call["eps"]
-    return _affine(call, x * (x.square().mean(list(_last_dims(call)), keepdim=True) + eps).rsqrt(), False)
+    x, dims, layout, dtype = call.x, list(_last_dims(call)), call.layout.settled, call.result_dtype
+    eps = torch.finfo(accumulator(x.dtype)).eps if call["eps"] is None else call["eps"]
+    centred = call.op.overloadpacket is torch.ops.aten.layer_norm
+    if x.is_complex():  # only the RMS norm takes these, and it squares them as they are
+        y = x * (x.square().mean(dims, keepdim=True) + eps).rsqrt()
+        return y if call["weight"] is None else y * call["weight"]
+    sample = Sample.along(layout, x.shape, dims, eps, dtype, centred)
+    return _result(call, normalize(own_piece(x, layout), *_affine(call, layout, dims), sample)[0], layout)
 
 
 @across("group_norm")
 def group_norm(call: Call) -> Any:
-    assert call.output
-    groups = call.x.unflatten(1, (call["num_groups"], call.x.shape[1] // call["num_groups"]))
-    return _affine(call, _standardized(groups, list(range(2, groups.ndim)), call["eps"])[0].flatten(1, 2), True)
+    x, layout, dtype = call.x, call.layout.settled, call.result_dtype
+    width = x.shape[1] // call["num_groups"]
+    if layout.on(1):  # cut the channels between groups
+        layout, split = one_range_each(layout, 1, x.shape[1])
+        groups = recut(split, call["num_groups"], 0, 1, most(width, 1))
+        layout = with_split(layout, split._replace(sizes=tuple(n * width for n in groups.sizes)))
+    local, affine = own_piece(x, layout), _affine(call, layout, [1])
+    shape = (local.shape[1] // most(width, 1), width)
+    sample = Sample.along(layout, x.shape, range(2, x.ndim), call["eps"], dtype)
+    sample = sample._replace(dims=list(range(2, x.ndim + 1)), count=sample.count * width)
+    y = normalize(local.unflatten(1, shape), *(t if t is None else t.unflatten(0, shape) for t in affine), sample)[0]
+    return _result(call, y.flatten(1, 2), layout)
 
 
 @across("batch_norm instance_norm")
 def channel_norm(call: Call) -> Any:
-    x, by_batch = call.x, call.op.overloadpacket is torch.ops.aten.batch_norm
+    x, by_batch, layout = call.x, call.op.overloadpacket is torch.ops.aten.batch_norm, call.layout.settled
     if x.ndim < 2 or (by_batch and not call["training"]):
         return NotImplemented
     if not by_batch and not call["use_input_stats"]:
         state = call["weight"], call["bias"], call["running_mean"], call["running_var"]
         return torch.batch_norm(x, *state, False, 0.0, call["eps"], False)
-    assert call.output
-    y, mean, variance = _standardized(x, [0] * by_batch + list(range(2, x.ndim)), call["eps"])
-    count = x.numel() // most(mean.numel(), 1)
+    sample = Sample.along(layout, x.shape, [0] * by_batch + list(range(2, x.ndim)), call["eps"], call.result_dtype)
+    y, mean, variance = normalize(own_piece(x, layout), *_affine(call, layout, [1]), sample)
+    rest = layout.with_splits(layout.off(*sample.dims))
     with torch.no_grad():
-        for name, value in (("running_mean", mean), ("running_var", variance * count / (count - 1))):
+        for name, value in (("running_mean", mean), ("running_var", variance * sample.count / (sample.count - 1))):
             if (running := call[name]) is not None:
-                value = value.mean([0, *range(2, x.ndim)])
+                value = (joined(call, value, rest) if rest.splits else value).mean([0, *range(2, x.ndim)])
                 value = value if type(running) is ShardTensor else whole(value)
-                # Through `.data`, since torch's kernels do not count this as a write either.
-                running.data.lerp_(value.to(running.dtype), call["momentum"])
-    return _affine(call, y, True)
+                # Torch's kernels do not count this as a write. A graph would miss one through `.data`.
+                (running if call.traced else running.data).lerp_(value.to(running.dtype), call["momentum"])
+    return _result(call, y, layout)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout, Split
-from shardwise._layout.sizes import always, between, ceil_div, chunks, clamp, cuts_of, holds, least, most
+from shardwise._layout.sizes import always, between, bounded, ceil_div, chunks, cuts_of, holds
 from shardwise._ops.forms import along, axes_on, joined, moving, one_range_each, own_piece, rule, with_split
 from shardwise._ops.shapes import view_rule
 from shardwise._tensor.call import Call
@@ -67,11 +67,11 @@ rule("unfold_backward", gradient_of(unfolded, "input_sizes"), size="input_sizes"
 def _slice_of(layout: Layout, split: Split, start: int | None, count: int, step: int) -> tuple[Layout, int, int]:
     """The layout of `count` rows from `start` on, and where this rank's rows start and end in its piece."""
     total, grid = split.total, layout.grid
-    start = 0 if start is None else most(start + total, 0) if holds(start < 0) else least(start, total)
-    cuts = [0, *(clamp(ceil_div(cut - start, step), 0, count) for cut in cuts_of(split.sizes)[1:-1]), count]
+    start = 0 if start is None else bounded(start + total if holds(start < 0) else start, 0, total)
+    cuts = [0, *(bounded(ceil_div(cut - start, step), 0, count) for cut in cuts_of(split.sizes)[1:-1]), count]
     part, size = split._replace(sizes=between(cuts)), split.size(grid)
-    first = clamp(start + cuts[grid.index(split.axes)] * step - split.start(grid), 0, size)
-    last = first + part.size(grid) if always(step == 1) else least(first + part.size(grid) * step, size)
+    first = bounded(start + cuts[grid.index(split.axes)] * step - split.start(grid), 0, size)
+    last = first + part.size(grid) if always(step == 1) else bounded(first + part.size(grid) * step, 0, size)
     for bound in (first >= 0, part.size(grid) >= 0, first <= last, last <= size):
         assume(bound)
     return with_split(layout, part), first, last

@@ -10,12 +10,14 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
+from torch.nn import Parameter
 
 from shardwise._comm.move import move
 from shardwise._comm.pending import Pending, arrived
 from shardwise._comm.refusal import refusal
 from shardwise._layout import Grid, Layout
 from shardwise._layout.layout import only_cuts
+from shardwise._tensor.buckets import MARKED, bucketed, is_marked
 from shardwise._tensor.core import ShardTensor, shell, wrap
 from shardwise._tensor.spec import Spec, dense_spec, order_of
 from shardwise._torch.dispatcher import applier, is_traced, node_type
@@ -25,7 +27,12 @@ def localize(x: Tensor, value: Layout, grad: Layout) -> Tensor:
     """This rank's piece of `x`, which is plain or has any layout."""
     stays = type(x) is ShardTensor and x._spec.layout is value
     if x.requires_grad and is_grad_enabled():
-        return unwrap(x)[0] if stays and grad is value else _localize(x, value, grad, True)  # type: ignore[no-any-return]
+        if stays and grad is value:
+            return unwrap(x)  # type: ignore[no-any-return]
+        if grad.pending and value.is_whole and type(x) in (Tensor, Parameter) and MARKED and is_marked(x):
+            spec = _plain_spec(x, value.grid)
+            return bucketed(x, grad, lambda term: assemble(whole(term), grad, value, spec, True))
+        return _localize(x, value, grad, True)  # type: ignore[no-any-return]
     return x._local if stays else piece(x, value)  # type: ignore[attr-defined]
 
 
@@ -162,22 +169,21 @@ def _local_gradient(grad: Tensor | None, value: Layout, reverse: Layout) -> Tens
 
 
 class _Unwrap(Function):
-    """`_Localize` of several operands where nothing moves, forward or backward. Most ops take this shorter way."""
+    """`_Localize` where nothing moves, forward or backward. Most ops take this shorter way."""
 
     @staticmethod
-    def forward(ctx: Any, *operands: ShardTensor) -> tuple[Tensor, ...]:
-        ctx.specs = [x._spec.gradient for x in operands]
-        return tuple([x._local.detach() for x in operands])
+    def forward(ctx: Any, x: ShardTensor) -> Tensor:
+        ctx.spec = x._spec.gradient
+        return x._local.detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return tuple(map(_wrapped_gradient, grads, ctx.specs))
-
-
-def _wrapped_gradient(grad: Tensor, spec: Spec) -> Any:
-    if type(grad) is Tensor and not grad.requires_grad:
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        spec = ctx.spec
+        if type(grad) is not Tensor or grad.requires_grad:
+            return assemble(whole(grad), spec.layout, spec.layout, spec)
+        if grad.is_contiguous() and (spec.order is None or spec.unpermuted):
+            return wrap(grad, spec.unpermuted or spec)
         return wrap(spec.conform(grad), spec)
-    return assemble(whole(grad), spec.layout, spec.layout, spec)
 
 
 class _Wrap(Function):

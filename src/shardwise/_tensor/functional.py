@@ -38,9 +38,9 @@ def plan_functional(call: Call) -> Plan:
     if rule and placing and not (placing.blocked and placing.gathered and all(o.is_whole for o in placing.outputs)):
         plan = _local_plan(call, rule, placing)
     elif is_composite(op) and not placing:
-        plan = lambda args, kwargs: NotImplemented  # noqa: E731
+        plan = lambda args, kwargs: NotImplemented
     else:
-        plan = lambda args, kwargs: gather_and_run(Call(op, args, kwargs))  # noqa: E731
+        plan = lambda args, kwargs: gather_and_run(Call(op, args, kwargs))
     if handler is None or (placing and not placing.blocked):
         return plan
 
@@ -129,18 +129,15 @@ def _short_plan(general: Plan, run: Callable[..., Any], positions: list[int], ow
     """The commonest case, in few steps: nothing moves. Nor do the gradients of the operands in `own`."""
 
     def plan(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        local, tracked = list(args), []
+        local = list(args)
         for i in positions:
             x = local[i]
             if x.requires_grad and is_grad_enabled():
                 if i not in own:
                     return general(args, kwargs)
-                tracked.append(i)
+                local[i] = unwrap(x)
             elif type(x) is ShardTensor:
                 local[i] = x._local
-        if tracked:
-            for i, own_piece in zip(tracked, unwrap(*[args[i] for i in tracked]), strict=False):
-                local[i] = own_piece
         result = run(*local, **kwargs)
         if result.dtype is not spec.dtype:
             return assemble(result, spec.layout, spec.layout, spec)

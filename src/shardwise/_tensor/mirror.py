@@ -4,7 +4,7 @@ Such a view looks at a moved copy of its base, the mirror. A write to the view i
 a write to the base reaches the mirror at its next use. So it acts as an alias, as in one process.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import torch
@@ -19,8 +19,8 @@ from shardwise._torch.dispatcher import tracking_versions, version_of
 
 
 class Mirror:
-    def __init__(self, base: ShardTensor, spec: Spec) -> None:
-        self._base, self._spec = base, spec
+    def __init__(self, base: ShardTensor, spec: Spec, fetch: Callable[[Tensor], Tensor] | None = None) -> None:
+        self._base, self._spec, self._one_way = base, spec, fetch
         # These are kept apart, because an op such as `t_` makes `base` another view.
         self._base_spec, self._base_local, self._base_mirror = base._spec, base._local, base._mirror
         self._storage = base.untyped_storage()
@@ -34,6 +34,12 @@ class Mirror:
             self._stamp = writes, version
 
     def write_back(self) -> None:
+        if self._one_way:
+            self._stamp = -1, 0
+            raise refusal(
+                f"Overlapping windows along a split dim of {self._base!r} cannot be written to, since several ranks "
+                "have a copy of some rows. Write to a clone, or to the tensor itself."
+            )
         base, spec = self._base_spec, self._spec
         _copy(self._base_piece(), _moved(self.local, spec.shape, spec.layout, base.shape, base.layout))
         if self._base_mirror is not None:
@@ -47,6 +53,8 @@ class Mirror:
         return self._base_local
 
     def _fetch(self) -> Tensor:
+        if self._one_way:
+            return self._one_way(self._base_piece())
         base, spec = self._base_spec, self._spec
         return _moved(self._base_piece(), base.shape, base.layout, spec.shape, spec.layout)
 

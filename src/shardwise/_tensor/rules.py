@@ -52,6 +52,8 @@ class Alias(NamedTuple):
     """The view of the local piece."""
     mirror: tuple[Shape, Layout] | None = None
     """The shape and layout to move the tensor to first, if it cannot be viewed where it is."""
+    fetch: Callable[[Tensor], Tensor] | None = None
+    """Makes the mirror from the piece, if that is no mere move. Such a view cannot be written to."""
 
 
 T = TypeVar("T")

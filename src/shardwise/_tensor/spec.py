@@ -46,6 +46,13 @@ class Spec:
     def gradient(self) -> Spec:
         return self._gradient or self
 
+    @cached_property
+    def unpermuted(self) -> Spec | None:
+        """The contiguous spec, if a contiguous piece means that all are. One with a single row says nothing."""
+        if self.order is None or any(min(split.sizes) < 2 for split in self.layout.splits):
+            return None
+        return dense_spec(self.shape, None, self.dtype, self.layout, False)
+
     @property
     def dense(self) -> Spec:
         """The spec of a copy."""

@@ -36,7 +36,7 @@ def plan_view(call: Call) -> Plan:
     by_rule = _by_rule(call)
     if planner and (by_rule.mirror or not rule_for(call.op)):
         alias = planner(call)
-    layouts, take, moved = alias or by_rule
+    layouts, take, moved, fetch = alias or by_rule
 
     specs = []
     for output, layout in zip(call.outputs, layouts, strict=True):
@@ -48,7 +48,7 @@ def plan_view(call: Call) -> Plan:
         specs.append(spec_of(output.shape, stride, offset, output.dtype, layout, call.traced))
     announce = mirror_spec = None
     if moved:
-        like = base if equal(moved[0], base.shape) else specs[0]
+        like = base if fetch or equal(moved[0], base.shape) else specs[0]
         mirror_spec = dense_spec(moved[0], order_of(like.shape, like.stride), x.dtype, moved[1], call.traced)
         if loses_split(call.operands[0], moved[1]):
             announce = announcer(call, call.operands[:1])
@@ -64,7 +64,7 @@ def plan_view(call: Call) -> Plan:
             return wrap(x._spec.conform(x._local.clone()), x._spec.dense)
         if x.requires_grad and differentiable and torch.is_grad_enabled():
             keep_gradient_in_place(x)
-        mirror = Mirror(x, mirror_spec) if mirror_spec else x._mirror
+        mirror = Mirror(x, mirror_spec, fetch) if mirror_spec else x._mirror
         with tracking_versions():
             result = take(mirror.local if mirror_spec else x._local)
         if isinstance(result, Tensor):

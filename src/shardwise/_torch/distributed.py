@@ -42,6 +42,11 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     return group._get_backend(device).name()
 
 
+def device_types(group: dist.ProcessGroup) -> list[str]:
+    """Those that the group has a backend for."""
+    return [device.type for device in group._device_types]
+
+
 def current_mesh() -> DeviceMesh:
     """The mesh of the innermost `with mesh:`."""
     return _mesh_resources.get_current_mesh()  # type: ignore[no-any-return]

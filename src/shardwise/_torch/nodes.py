@@ -36,6 +36,16 @@ def is_adopting_gradient() -> bool:
     return True
 
 
+def run_last(node: Any) -> None:
+    """Of the nodes that are ready, backward runs the one with the highest number."""
+    node._set_sequence_nr(0)
+
+
+def running_task() -> int:
+    """The number of the backward pass that is running. A reentrant checkpoint starts one of its own."""
+    return torch._C._current_graph_task_id()
+
+
 def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined, no-any-return]
 

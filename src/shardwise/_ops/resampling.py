@@ -1,0 +1,160 @@
+"""Interpolation."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._layout import Layout, Split
+from shardwise._layout.halo import Reach, recut
+from shardwise._layout.sizes import ceil_div, holds, most
+from shardwise._ops.forms import accumulator, independent_except, never_empty, own_piece, rule
+from shardwise._ops.windows import Windows, cropped, in_ranges, splits_of
+from shardwise._tensor.call import Call, parameters_of
+from shardwise._tensor.functional import with_extra_row
+from shardwise._tensor.rules import across
+
+_RESAMPLERS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
+    upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa"""
+_RADII = {"nearest": 0, "linear": 1, "cubic": 2, "lanczos": 3}
+
+rule(_RESAMPLERS, lambda call: independent_except(call, range(2, call.x.ndim)))
+rule(
+    "grid_sampler grid_sampler_2d grid_sampler_3d",
+    "batch channel _ _, batch h w _ -> batch channel h w | batch channel _ _ _, batch d h w _ -> batch channel d h w",
+)
+
+
+class _Filter(NamedTuple):
+    op: Any
+    radius: int
+    """In source rows, before antialiasing widens it."""
+    antialias: bool
+    corners: list[bool]
+    """`align_corners`, if the op has it."""
+    scales: list[float | None]
+
+    @staticmethod
+    def of(call: Call) -> "_Filter":
+        op, count = call.op.overloadpacket.default, call.x.ndim - 2
+        radius = next(radius for kind, radius in _RADII.items() if kind in op.name())
+        if call.op is op:
+            scales = [call[name] for name in list(parameters_of(op))[-count:]]
+        else:
+            scales = list(call["scale_factors"] or [None] * count)
+        return _Filter(op, radius, op.name().endswith("_aa"), [call["align_corners"]] if radius else [], scales)
+
+    def __call__(self, x: Tensor, sizes: list[int], scales: list[float | None]) -> Tensor:
+        return self.op(x, sizes, *self.corners, *scales)  # type: ignore[no-any-return]
+
+    def factor(self, i: int, rows: int, count: int) -> int | None:
+        """The enlargement, if it is a power of two. Only then does a shifted piece get the very same weights."""
+        if self.antialias or any(self.corners):
+            return None
+        return next((n for n in (2, 1, 4, 8, 16) if self.scales[i] in (None, n) and holds(count == n * rows)), None)
+
+
+@across(_RESAMPLERS)
+def resample(call: Call) -> Any:
+    x, shape, kind, dims = call.x, call.output.shape, _Filter.of(call), range(2, call.x.ndim)
+    if holds(x.numel() == 0) or (kind.radius and not x.is_floating_point()):  # bytes have their own rounding
+        return NotImplemented
+    layout = in_ranges(call.layout, x.shape, dims)
+    splits = splits_of(layout, dims)
+    factors = [kind.factor(i, split.total, shape[split.dim]) for i, split in splits]
+    if None not in factors:
+        return _enlarge(call, kind, layout, factors)
+    if not call.traced and any((s := kind.scales[i]) and abs(s * p.total - shape[p.dim]) >= 1 for i, p in splits):
+        return NotImplemented
+
+    local = never_empty(own_piece(x, layout), layout, {split.dim for split in layout.splits}, 0)
+    local = local.to(accumulator(x.dtype)) if kind.radius else local
+    if len(splits) < len(dims):
+        if kind.antialias and layout.on(dims[-1]):  # torch's CPU kernel is wrong for a single column
+            local = with_extra_row(local, dims[-1], 0)
+        sizes = [(local if layout.on(dim) else call.output).shape[dim] for dim in dims]
+        local = kind(local, sizes, [None if layout.on(dim) else s for dim, s in zip(dims, kind.scales, strict=True)])
+    reaches = [_reach(kind, split, shape[split.dim]) for _, split in splits]
+    windows = Windows(call, layout, reaches, local=cropped(local, layout))
+    y = windows.read()
+    for (i, split), reach in zip(splits, reaches, strict=True):
+        index, weights = _taps(call, kind, i, reach)
+        if kind.radius:  # a few taps at a time, to bound the temporaries
+            taps = zip(*(t.split(ceil_div(t.shape[1], 4), 1) for t in (index, weights)), strict=True)
+            y = sum(weighted(y, split.dim, *tap) for tap in taps)  # type: ignore[assignment]
+        else:
+            y = picked(y, split.dim, index).squeeze(split.dim + 1)
+    return windows.joined(y.to(call.result_dtype), call.output.stride)
+
+
+def _enlarge(call: Call, kind: _Filter, layout: Layout, factors: list[Any]) -> Tensor:
+    """The op itself, on the piece and its halo."""
+    dims, reaches, starts = range(2, call.x.ndim), [], {}
+    for (_, split), n in zip(splits_of(layout, dims), factors, strict=True):
+        margin = starts[split.dim] = kind.radius * n if n > 1 else 0
+        result = split._replace(sizes=tuple(size * n for size in split.sizes))
+        reaches.append(Reach(split, result, -margin, margin + n - 1, 1, n, "replicate"))
+    windows = Windows(call, layout, reaches)
+    sizes = list(call.output.shape)
+    for reach in reaches:
+        sizes[reach.source.dim] = windows.halo.extended[reach.source.dim] * reach.per
+    return windows.joined(kind(windows.read(), sizes[2:], kind.scales), call.output.stride, starts)
+
+
+def _margin(kind: _Filter, rows: int, count: int) -> int:
+    """How far from its middle a result may read. Torch finds that middle in float32, which drifts on long dims."""
+    return int(
+        kind.radius * (ceil_div(rows, count) if kind.antialias else 1)
+        + 2
+        + (rows >> 22 if holds(rows >= 1 << 22) else 0)
+    )
+
+
+def _reach(kind: _Filter, split: Split, count: int) -> Reach:
+    rows = split.total
+    margin = _margin(kind, rows, count) * count + rows  # one more result's rows cover every convention of alignment
+    return Reach(split, recut(split, count, 0, count, rows), -margin, margin + count, rows, count)
+
+
+def _taps(call: Call, kind: _Filter, i: int, reach: Reach) -> tuple[Tensor, Tensor]:
+    """For each of this rank's results along one dim, the rows that it reads and their weights.
+
+    The weights are torch's own. They are its answer to combs, whose teeth are further apart than any window is wide.
+    """
+    x, rows, count, grid = call.x, reach.source.total, reach.result.total, call.grid
+    margin, dtype = _margin(kind, rows, count), accumulator(x.dtype) if x.is_floating_point() else torch.float32
+    teeth, others = torch.arange(2 * margin + 1, device=x.device), [2] * (x.ndim - 3)
+    combs = (torch.arange(rows, device=x.device) % len(teeth) == teeth.unsqueeze(1)).to(dtype)
+    scales = [scale if j == i else None for j, scale in enumerate(kind.scales)]
+    combs = combs.view(1, -1, *[1] * i, rows, *[1] * (len(others) - i)).expand(1, -1, *others[:i], rows, *others[i:])
+    answer = kind(combs.contiguous(), [*others[:i], count, *others[i:]], scales).movedim(2 + i, 2)
+
+    row = reach.result.start(grid)
+    results = (torch.arange(most(reach.result.size(grid), 1), device=x.device) + row).clamp(max=count - 1)
+    weights, scale = answer.reshape(len(teeth), count, -1)[..., 0].T.index_select(0, results), kind.scales[i]
+    if any(kind.corners) and not kind.antialias:
+        middles = results * (rows - 1) // most(count - 1, 1)
+    else:
+        centres = results.double() + (0 if "nearest" in kind.op.name() and "exact" not in kind.op.name() else 0.5)
+        if any(kind.corners):
+            middles = (centres * (rows - 1) / most(count - 1, 1)).long()
+        else:
+            middles = (centres / scale if scale else centres * rows / count).long()
+    first = (middles.clamp(max=rows - 1) - margin).unsqueeze(1)
+    index = first + (teeth - first) % len(teeth) - reach.first(row)
+    if kind.antialias:
+        return index, weights
+    heaviest = weights.abs().topk(max(2 * kind.radius, 1)).indices
+    return index.gather(1, heaviest), weights.gather(1, heaviest)
+
+
+def picked(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`index` has a row of taps for each result. Those that are out of range must be of no consequence."""
+    return x.index_select(dim, index.clamp(0, x.shape[dim] - 1).flatten()).unflatten(dim, index.shape)
+
+
+def weighted(x: Tensor, dim: int, index: Tensor, weights: Tensor) -> Tensor:
+    """A NaN under a weight of 0 does not spread."""
+    weights = weights.view(*weights.shape, *[1] * (x.ndim - 1 - dim))
+    return (picked(x, dim, index).masked_fill(weights == 0, 0) * weights).sum(dim + 1)

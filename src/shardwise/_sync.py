@@ -1,0 +1,66 @@
+"""Making a model, and the random generator, equal on all ranks."""
+
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise._comm.groups import grid_of, grid_of_group
+from shardwise._comm.objects import from_all, transport_device
+from shardwise._errors import ShardError
+from shardwise._layout import Grid
+from shardwise._tensor.buckets import MARKED
+from shardwise.collectives import broadcast
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
+    """Give all ranks of the mesh, by default the world, its first rank's parameters, buffers and random state.
+
+    The parameters' gradients are from then on summed in buckets, late in backward. Returns `model`.
+    """
+    if device_mesh is None and not dist.is_initialized():
+        return model
+    world = dist.group.WORLD
+    grid = grid_of_group(world.group_name) if device_mesh is None else grid_of(device_mesh)  # type: ignore[union-attr]
+    named = {name: x for name, x in (*model.named_parameters(), *model.named_buffers()) if _is_copied(x)}
+    _check_alike(grid, {name: f"{tuple(x.shape)} {x.dtype}" + ", frozen" * _is_frozen(x) for name, x in named.items()})
+    with torch.no_grad():
+        for x in named.values():
+            x.copy_(broadcast(x.to(transport_device(grid, x.device)), 0, device_mesh or world))
+    MARKED.update(dict.fromkeys(model.parameters()))
+    sync_generators(grid)
+    return model
+
+
+def sync_generators(grid: Grid) -> None:
+    """The CPU's generator, and that of this rank's accelerator."""
+    device = transport_device(grid, torch.device("cpu"))
+    accelerator = torch.accelerator.current_accelerator(check_available=True) if device.type == "cpu" else device
+    modules = [torch, *([torch.get_device_module(accelerator)] if accelerator else [])]
+    for module, state in zip(modules, from_all(grid, [module.get_rng_state() for module in modules])[0], strict=False):
+        module.set_rng_state(state)
+
+
+def _is_copied(x: Tensor) -> bool:
+    """Split tensors differ on purpose, and lazy or meta ones have no values yet."""
+    return not (hasattr(x, "placements") or nn.parameter.is_lazy(x) or x.is_meta)
+
+
+def _is_frozen(x: Tensor) -> bool:
+    return isinstance(x, nn.Parameter) and not x.requires_grad
+
+
+def _check_alike(grid: Grid, own: dict[str, str]) -> None:
+    first, *others = from_all(grid, own)
+    for rank, other in zip(grid.ranks[1:], others, strict=True):
+        for ours, theirs in zip([*first.items(), None], [*other.items(), None], strict=False):
+            if ours != theirs:
+                found = [" ".join(entry) if entry else "nothing more" for entry in (ours, theirs)]
+                raise ShardError(
+                    f"sync got models that differ: rank {grid.ranks[0]} has {found[0]} where rank {rank} has "
+                    f"{found[1]}. Build the same model on every rank."
+                )
