@@ -45,6 +45,7 @@ def run_split(case: Case, mode: str, how: Split, reference: Path) -> Result:
     """This rank's result. A call site warns once in a process, so the ranks must be new."""
     mesh = rank_mesh(how.mesh)
     model, inputs = model_of(case), inputs_of(case)
+    shardwise.sync(model)
     for name, dims in case.dims.items():
         inputs[name] = split(inputs[name], mesh, dims[: mesh.ndim], how.kind)
 
