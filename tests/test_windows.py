@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from itertools import pairwise
 from unittest.mock import patch
 
 import pytest
@@ -27,7 +28,7 @@ def cut_anywhere(whole, mesh, dims, rng):
     sizes = {}
     for axis, dim in enumerate(dims):
         cuts = [0, *sorted(rng.randint(0, whole.shape[dim]) for _ in range(mesh.size(axis) - 1)), whole.shape[dim]]
-        sizes[axis] = [b - a for a, b in zip(cuts, cuts[1:])]
+        sizes[axis] = [b - a for a, b in pairwise(cuts)]
     return shardwise.redistribute(whole.detach(), mesh, [Shard(d) for d in dims], sizes=sizes).requires_grad_()
 
 
@@ -166,11 +167,13 @@ def test_second_derivatives_of_a_u_net(mesh, copy_bytes):
 
 @pytest.mark.mesh(2)
 def test_split_channels_channels_last_and_autocast(mesh):
+    def last(layer, x):
+        return layer(x.contiguous(memory_format=torch.channels_last))
+
     layer, whole = nn.Conv2d(4, 4, 3, padding=1), torch.randn(1, 4, 9, 6, requires_grad=True)
     with shardwise.no_gather():
         y = check(lambda layer, x: layer(x), [whole], [split(whole, mesh, 1)], layer)
         assert y.placements == (Shard(2),)
-        last = lambda layer, x: layer(x.contiguous(memory_format=torch.channels_last))
         assert check(last, [whole], [split(whole, mesh, 2)], layer).stride() == last(layer, whole).stride()
         cast = torch.autocast(mesh.device_type, torch.bfloat16)(lambda layer, x: layer(x))
         assert check(cast, [whole], [split(whole, mesh, 2)], layer, atol=0.1, rtol=0.02).dtype is torch.bfloat16

@@ -53,7 +53,7 @@ class _Kernel(NamedTuple):
     def span(self, weight: Tensor, i: int) -> int:
         return (weight.shape[2 + i] - 1) * self.dilation[i] + 1
 
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.convolution(x, weight, bias, *self)
 
     def backward(self, grad: Tensor, x: Tensor, weight: Tensor, wanted: tuple[bool, ...]) -> Any:
@@ -94,9 +94,9 @@ def convolve(call: Call) -> Any:
     if kernel.transposed:
         firsts = {reach.source.dim: (reach, reach.result.start(call.grid)) for reach in reaches}
         starts = {dim: row + padding[dim - 2] - r.first(row) * stride[dim - 2] for dim, (r, row) in firsts.items()}
-        return windows.joined(windows.run(inner, *weights), order, starts)
+        return windows.joined(windows.run(inner.forward, *weights), order, starts)
     if call.traced:
-        return windows.joined(inner(windows.read(), *weights), order)
+        return windows.joined(inner.forward(windows.read(), *weights), order)
     return windows.joined(_convolve(windows.halo, kernel, inner, windows.local, *weights), order)
 
 
@@ -114,11 +114,11 @@ class _Convolve(torch.autograd.Function):
         ctx.halo, ctx.kernel, ctx.inner, ctx.in_place = halo, kernel, inner, _lines_up(halo, x)
         arriving = halo.fetch(x)
         if ctx.in_place:
-            y = kernel(x, weight, bias)
+            y = kernel.forward(x, weight, bias)
             for box, strip, _ in _strips(halo, arriving.wait()):
-                y[box] += inner(strip, weight)
+                y[box] += inner.forward(strip, weight)
         else:
-            y = inner(halo.join(x, arriving.wait(), memory_format_of(x)), weight, bias)
+            y = inner.forward(halo.join(x, arriving.wait(), memory_format_of(x)), weight, bias)
         ctx.save_for_backward(x, weight, arriving.wait())
         return y
 

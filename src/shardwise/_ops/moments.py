@@ -18,8 +18,8 @@ class Sample(NamedTuple):
     """The elements that share their statistics."""
 
     dims: list[int]
-    count: int
-    """Over all ranks."""
+    size: int
+    """Their number over all ranks."""
     terms: Layout
     """That of the ranks' sums over `dims`."""
     eps: float
@@ -43,7 +43,7 @@ class Sample(NamedTuple):
         stacked, terms = torch.stack(sums), self.terms
         if terms.pending:
             stacked = linear_move(stacked, stacked.shape, terms, terms.settled, [a for a, _ in terms.pending], True)
-        return (stacked / most(self.count, 1)).unbind()
+        return (stacked / most(self.size, 1)).unbind()
 
     def moments(self, x: Tensor, scratch: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The mean and the variance. Each rank measures round its own mean, so that nothing large cancels."""
@@ -65,9 +65,10 @@ def _summed(x: Tensor, dims: list[int], dtype: torch.dtype | None = None) -> Ten
     return x.sum(dims, keepdim=True, dtype=dtype) if dims else x.to(dtype or x.dtype)
 
 
-def normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
+def normalize(x: Tensor, affine: Iterable[Tensor | None], sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
     """This rank's piece of the result, with the mean and the variance. A compiler fuses the plain formula itself."""
-    return (_formula if is_traced(x) else _normalize)(x, weight, bias, sample)  # type: ignore[no-any-return]
+    run: Any = _formula if is_traced(x) else _normalize
+    return run(x, *affine, sample)  # type: ignore[no-any-return]
 
 
 def _formula(x: Tensor, weight: Tensor | None, bias: Tensor | None, sample: Sample) -> tuple[Tensor, Tensor, Tensor]:

@@ -70,7 +70,7 @@ def layer_norm(call: Call) -> Any:
         y = x * (x.square().mean(dims, keepdim=True) + eps).rsqrt()
         return y if call["weight"] is None else y * call["weight"]
     sample = Sample.along(layout, x.shape, dims, eps, dtype, centred)
-    return _result(call, normalize(own_piece(x, layout), *_affine(call, layout, dims), sample)[0], layout)
+    return _result(call, normalize(own_piece(x, layout), _affine(call, layout, dims), sample)[0], layout)
 
 
 @across("group_norm")
@@ -84,8 +84,8 @@ def group_norm(call: Call) -> Any:
     local, affine = own_piece(x, layout), _affine(call, layout, [1])
     shape = (local.shape[1] // most(width, 1), width)
     sample = Sample.along(layout, x.shape, range(2, x.ndim), call["eps"], dtype)
-    sample = sample._replace(dims=list(range(2, x.ndim + 1)), count=sample.count * width)
-    y = normalize(local.unflatten(1, shape), *(t if t is None else t.unflatten(0, shape) for t in affine), sample)[0]
+    sample = sample._replace(dims=list(range(2, x.ndim + 1)), size=sample.size * width)
+    y = normalize(local.unflatten(1, shape), [t if t is None else t.unflatten(0, shape) for t in affine], sample)[0]
     return _result(call, y.flatten(1, 2), layout)
 
 
@@ -98,10 +98,10 @@ def channel_norm(call: Call) -> Any:
         state = call["weight"], call["bias"], call["running_mean"], call["running_var"]
         return torch.batch_norm(x, *state, False, 0.0, call["eps"], False)
     sample = Sample.along(layout, x.shape, [0] * by_batch + list(range(2, x.ndim)), call["eps"], call.result_dtype)
-    y, mean, variance = normalize(own_piece(x, layout), *_affine(call, layout, [1]), sample)
+    y, mean, variance = normalize(own_piece(x, layout), _affine(call, layout, [1]), sample)
     rest = layout.with_splits(layout.off(*sample.dims))
     with torch.no_grad():
-        for name, value in (("running_mean", mean), ("running_var", variance * sample.count / (sample.count - 1))):
+        for name, value in (("running_mean", mean), ("running_var", variance * sample.size / (sample.size - 1))):
             if (running := call[name]) is not None:
                 value = (joined(call, value, rest) if rest.splits else value).mean([0, *range(2, x.ndim)])
                 value = value if type(running) is ShardTensor else whole(value)

@@ -265,4 +265,4 @@ def become(x: ShardTensor, other: ShardTensor) -> None:
     vars(x).update({name: value for name, value in vars(other).items() if name in _STATE})
 
 
-from shardwise._tensor import boundary, dispatch, entry, mirror
+from shardwise._tensor import boundary, dispatch, entry, mirror  # noqa: E402

@@ -38,9 +38,9 @@ def plan_functional(call: Call) -> Plan:
     if rule and placing and not (placing.blocked and placing.gathered and all(o.is_whole for o in placing.outputs)):
         plan = _local_plan(call, rule, placing)
     elif is_composite(op) and not placing:
-        plan = lambda args, kwargs: NotImplemented
+        plan = lambda args, kwargs: NotImplemented  # noqa: E731
     else:
-        plan = lambda args, kwargs: gather_and_run(Call(op, args, kwargs))
+        plan = lambda args, kwargs: gather_and_run(Call(op, args, kwargs))  # noqa: E731
     if handler is None or (placing and not placing.blocked):
         return plan
 
