@@ -75,6 +75,14 @@ def test_a_round_trip_takes_two_exchanges_and_ends_on_the_dim_that_it_left(mesh)
 
 
 @pytest.mark.mesh(2)
+def test_padding_does_not_travel(mesh):
+    x = split(field(mesh, 4, 6), mesh, 1, "chunk")
+    with traffic() as seen:
+        fft.rfft(x, 60)
+    assert seen.sent == x.to_local().nbytes // 2
+
+
+@pytest.mark.mesh(2)
 def test_second_derivatives(mesh):
     def function(x):
         return torch.autograd.grad(fft.irfft2(fft.rfft2(x).square()).sin().sum(), x, create_graph=True)

@@ -20,6 +20,19 @@ TRANSFORMS = "_fft_c2c _fft_c2r _fft_r2c"
 rule(TRANSFORMS, along("dim"))
 
 
+@across("fft_fft fft_ifft fft_rfft fft_irfft fft_hfft fft_ihfft")
+def move_before_padding(call: Call) -> Any:
+    """Torch first pads to the length `n`. Along a split dim one rank would get all the zeros, and send them on."""
+    x, length = call.x, call["n"]
+    if length is None or not -x.ndim <= call["dim"] < x.ndim:
+        return NotImplemented
+    dims = dims_named(call, "dim")
+    if not call.layout.on(dims[0]) or not holds(length > x.shape[dims[0]]):
+        return NotImplemented
+    moved = _cleared(call.layout.settled, tuple(x.shape), dims, dims, dims, roomy=False)
+    return NotImplemented if moved is None else changed(call, self=placed(x, moved))
+
+
 @across(TRANSFORMS)
 def transform(call: Call) -> Any:
     """Transform the dims that are whole, move the splits to other dims, and go on."""
