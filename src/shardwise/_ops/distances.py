@@ -16,7 +16,7 @@ from shardwise._comm.adjoint import exchange_rows
 from shardwise._comm.rounds import in_rounds
 from shardwise._layout import Grid, Layout, Split
 from shardwise._layout.sizes import chunks, cuts_of
-from shardwise._ops.forms import axes_on, joined, own_piece, rule, shared_piece, with_split
+from shardwise._ops.forms import accumulator, axes_on, joined, own_piece, rule, shared_piece, with_split
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.call import Call
 from shardwise._tensor.pattern import Pattern
@@ -44,8 +44,14 @@ rule("cdist _cdist_forward", pairs, takes_empty=True)
 def distances(call: Call) -> Any:
     if not _share_an_axis(call):
         return NotImplemented
-    grid, batch = call.grid, call.output.shape[:-2]
-    a, b = (o.tensor.to(call.result_dtype).expand(*batch, *o.tensor.shape[-2:]) for o in call.operands)
+    # A shape-only run of `cdist` itself would branch on the numbers of points.
+    kernel = Call(torch.ops.aten._cdist_forward.default, (*call.args[:2], call["p"], call["compute_mode"]), {})
+    grid, batch = call.grid, kernel.output.shape[:-2]
+    a, b = (o.tensor.expand(*batch, *o.tensor.shape[-2:]) for o in call.operands)
+    if torch.is_autocast_enabled(a.device.type):
+        a, b = a.to(accumulator(a.dtype)), b.to(accumulator(b.dtype))
+    if a.dtype is not b.dtype:
+        raise RuntimeError(f"cdist: both sets must have one dtype, but got {a.dtype} and {b.dtype}")
     ours, theirs, dim = layout_on(grid, a), layout_on(grid, b), len(batch)
     kept = Layout(grid, tuple(s for s in ours.splits if s.dim < dim and not set(s.axes) & set(axes_on(theirs, [dim]))))
 
