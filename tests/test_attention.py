@@ -209,13 +209,18 @@ def with_gradients(function):
     return lambda *inputs: torch.autograd.grad(function(*inputs).square().sum(), inputs, create_graph=True)
 
 
-@pytest.mark.mesh(3)
+@pytest.mark.mesh(3, (2, 2))
 def test_second_derivatives(mesh):
     with sdpa_kernel(SDPBackend.MATH):
         compare(mesh, with_gradients(sdpa), qkv(mesh, EXCHANGE, dtype=torch.float64), [2] * 3)
-        compare(mesh, with_gradients(sdpa), qkv(mesh, RING, dtype=torch.float64), [2, None, None])
+        wholes = [*qkv(mesh, (1, 4), 6, 9, (1, 2), dtype=torch.float64), randn(mesh, 6, 9, dtype=torch.float64)]
+        causal = with_gradients(partial(sdpa, is_causal=True, enable_gqa=True, dropout_p=0.3))
+        for dims in ([2, 2, 2], [2, None, None], [None, 2, 2], [1, 1, 1], [(2, None)[: mesh.ndim], 2, 2]):
+            compare(mesh, with_gradients(partial(sdpa, enable_gqa=True)), wholes, [*dims, None])
+            with shardwise.exact_random():
+                compare(mesh, seeded(causal), wholes[:3], dims)
         with pytest.raises(ShardError, match="no second derivative"):
-            compare(mesh, with_gradients(sdpa), qkv(mesh, RING), [2] * 3)
+            compare(mesh, with_gradients(sdpa), qkv(mesh, (1, 4), key_batch=(1, 1)), [1, 2, 2])
     written_out = with_gradients(lambda q, k, v: (q @ k.mT).softmax(-1) @ v)
     compare(mesh, written_out, qkv(mesh, RING, 6, 9, width=3, dtype=torch.float64), [2] * 3)
 

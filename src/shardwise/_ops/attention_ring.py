@@ -4,6 +4,7 @@ Along a mesh axis that splits the keys but not the queries, nothing goes round: 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from shardwise._comm.adjoint import linear_move
 from shardwise._comm.graph import Procedure, perform
 from shardwise._comm.groups import GRIDS
 from shardwise._comm.move import move
@@ -18,8 +20,10 @@ from shardwise._comm.refusal import refusal
 from shardwise._comm.ring import Ring
 from shardwise._layout import Layout, Outline, Shape
 from shardwise._ops.attention_tiles import Scores, Softmax, finite
-from shardwise._ops.forms import accumulator
-from shardwise._tensor.bridge import whole
+from shardwise._ops.forms import accumulator, axes_on
+from shardwise._ops.ring_products import ring_product
+from shardwise._tensor.bridge import assemble, localize, whole
+from shardwise._tensor.spec import dense_spec
 from shardwise._torch.dispatcher import applier
 
 
@@ -85,6 +89,29 @@ class Job(NamedTuple):
         found += [] if mask_grad is None else [mask_grad]
         return [blank.copy_(x) for blank, x in zip(self.backward_blanks(tensors, numbers), found, strict=True)]
 
+    def differentiable_backward(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor | None] | None:
+        """`backward` for `create_graph=True`. It keeps this rank's scores. None if the ring's ranks differ in batch."""
+        # Aliases, since the inputs may be one tensor or depend on one another.
+        grad, peak, inputs = tensors[0], tensors[2], [x.view_as(x) for x in tensors[4:]]
+        scores, ring, terms = self.opened(inputs, numbers)
+        if not set(ring.axes) <= set(axes_on(terms, [ring.dim])):
+            return None
+        rows, k, v, merging = terms.settled, inputs[1], inputs[2], [axis for axis, _ in terms.pending]
+        with torch.autocast(grad.device.type, enabled=False):
+            if ring.axes:
+                score, mix = (partial(ring_product, n, layout=ring.layout, count=ring.size) for n in ("scores", "mix"))
+                both = scores.written_out(peak, slice(0, ring.size), k, v, score, mix)
+            else:
+                both = scores.written_out(peak, ring.places()[0], k, v, lambda q, k: q @ k.mT, torch.matmul)
+                both = linear_move(both, (*scores.shape[:-1], both.shape[-1]), terms, rows, merging, True)
+            total = both[..., -1:]
+            out = (both[..., :-1] / total.masked_fill(total == 0, 1)).to(grad.dtype)
+            # The ranks that merge all have the result, and each takes an equal share of its gradient.
+            spec = dense_spec((*scores.shape[:-1], grad.shape[-1]), None, grad.dtype, rows, False)
+            share = localize(assemble(grad, rows, rows, spec), rows, terms) / rows.grid.count(merging)
+            found = iter(torch.autograd.grad(out, [x for x in inputs if x.requires_grad], share, create_graph=True))
+        return [next(found) if x.requires_grad else None for x in inputs]
+
 
 def _merged(state: Softmax, rows: Shape, terms: Layout) -> Softmax:
     peaks = terms._replace(pending=tuple((axis, "max") for axis, _ in terms.pending))
@@ -107,7 +134,9 @@ class _Attention(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        found = _gradients(ctx.job, ctx.numbers, whole(grad), *ctx.saved_tensors)
+        tensors = [whole(grad), *ctx.saved_tensors]
+        found = ctx.job.differentiable_backward(tensors, ctx.numbers) if torch.is_grad_enabled() else None
+        found = found or _gradients(ctx.job, ctx.numbers, *tensors)
         return None, None, None, *found, *[None] * (len(ctx.needs_input_grad) - 3 - len(found))
 
 
@@ -120,8 +149,8 @@ class _Gradients(Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         raise refusal(
-            "scaled_dot_product_attention has no second derivative where it works block by block: with dropout, or "
-            "over a split sequence whose heads cannot be exchanged. Write it as softmax(q @ k.mT * scale) @ v."
+            "scaled_dot_product_attention has no second derivative where one mesh dim splits the keys' sequence and "
+            "also a dim of the queries that the keys are broadcast along. Split the queries along their sequence."
         )
 
 

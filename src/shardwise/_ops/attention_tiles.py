@@ -1,7 +1,7 @@
 """Attention of one rank's queries to one block of keys, in tiles that bound the temporaries. Plain tensors and ints."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ CPU_TILE, DEVICE_TILE = 1 << 20, 1 << 26
 """The most scores that are held at a time."""
 SWAMPING = -1e3
 """Below this, a row's bias rounds away so much of its log-sum-exp that blocks cannot be merged by it."""
+
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
 class Softmax(NamedTuple):
@@ -147,6 +149,15 @@ class Scores:
         if self._groups(shape):
             both = both.unflatten(-3, (shape[-2], both.shape[-3] // shape[-2])).sum(-3)
         return both.sum_to_size(*shape, both.shape[-1])
+
+    def written_out(self, peak: Tensor, place: Place, k: Tensor, v: Tensor, score: Product, mix: Product) -> Tensor:
+        """`values` and `total` side by side, by differentiable ops. The products cover the keys at `place`."""
+        tile = Tile(slice(0, self.q.shape[-2]), slice(0, length_of(place)), self.causal)
+        scores = score(self.q.to(self.wide) * self.scale, self._per_head(k).to(self.wide))
+        bias, _ = self._bias(tile, place, None)
+        weights = ((scores if bias is None else scores + bias) - peak).exp()
+        kept = weights if self.noise is None else weights * self._dropped(tile, place)
+        return torch.cat([mix(kept, self._per_head(v).to(self.wide)), weights.sum(-1, keepdim=True)], -1)
 
     def _groups(self, shape: Sequence[int]) -> bool:
         """Whether keys of this shape, less the width, have one head for each group of query heads."""

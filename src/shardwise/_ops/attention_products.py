@@ -1,86 +1,23 @@
-"""Batched products of two operands that one mesh axis splits along different dims, as in attention written out.
+"""Attention written out: batched products of two operands that one mesh axis splits along different dims.
 
-The left operand keeps its rows, and the right one goes round a ring. Three products, each linear in both operands,
-are one another's gradients. With `q` split by query, `k` by key, and `w` by query in whole rows:
-
-    scores(q, k) = q @ k.mT        mix(w, k) = w @ k        collect(w, q) = w.mT @ q
+The left operand keeps its rows, and the right one goes round a ring instead of being gathered.
 """
 
-from collections.abc import Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd import Function
 
-from shardwise._comm.graph import Procedure, perform
-from shardwise._comm.groups import GRIDS
-from shardwise._comm.ring import Ring
-from shardwise._layout import Outline
 from shardwise._layout.sizes import equal
 from shardwise._ops.attention import mask_piece, piece_for, without_repeats
 from shardwise._ops.attention_plan import Part
 from shardwise._ops.contractions import equation
-from shardwise._ops.forms import accumulator, axes_on, joined
-from shardwise._tensor.bridge import layout_on, whole
+from shardwise._ops.forms import axes_on, joined
+from shardwise._ops.ring_products import ring_product
+from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.rules import rewrites
-from shardwise._torch.dispatcher import applier, autocasting
-
-
-class Product(NamedTuple):
-    """Its numbers are how many keys there are, how many this rank has, and those of their layout."""
-
-    kind: str
-    keys: Outline
-    """The splits of the keys' rows, and no others."""
-
-    def blanks(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
-        a, b = tensors
-        rows = numbers[1] if self.kind == "collect" else a.shape[-2]
-        return [a.new_empty(*a.shape[:-2], rows, numbers[0] if self.kind == "scores" else b.shape[-1])]
-
-    def run(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
-        (a, b), (out,) = tensors, self.blanks(tensors, numbers)
-        layout, wide = self.keys.filled(GRIDS[self.keys.grid], islice(numbers, 2, None)), accumulator(a.dtype)
-        ring = Ring(tuple(sorted(layout.split_axes)), layout, a.ndim - 2, numbers[0])
-        if self.kind == "collect":
-            return [out.copy_(ring.sums(a[..., place].mT.to(wide) @ b.to(wide) for place in ring.places()))]
-        if self.kind == "mix":
-            total = torch.zeros_like(out, dtype=wide)
-            for place, (block,) in ring.visits(b):
-                total += a[..., place].to(wide) @ block.to(wide)
-            return [out.copy_(total)]
-        for place, (block,) in ring.visits(b):
-            out[..., place] = a @ block.mT
-        return [out]
-
-
-class _Product(Function):
-    @staticmethod
-    def forward(ctx: Any, product: Product, numbers: list[int], a: Tensor, b: Tensor) -> Tensor:
-        ctx.product, ctx.numbers = product, numbers
-        ctx.save_for_backward(a if ctx.needs_input_grad[3] else None, b if ctx.needs_input_grad[2] else None)
-        return perform(str(product), Procedure(product.run, product.blanks), [a, b], numbers)[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        (a, b), grad = ctx.saved_tensors, whole(grad)
-        formulas = {
-            "scores": (("mix", grad, b), ("collect", grad, a)),
-            "mix": (("scores", grad, b), ("collect", a, grad)),
-            "collect": (("scores", b, grad), ("mix", a, grad)),
-        }[ctx.product.kind]
-        found = [
-            _product(ctx.product._replace(kind=kind), ctx.numbers, *operands) if needed else None
-            for (kind, *operands), needed in zip(formulas, ctx.needs_input_grad[2:], strict=True)
-        ]
-        return None, None, *found
-
-
-_product = applier(_Product)
+from shardwise._torch.dispatcher import autocasting
 
 
 @rewrites("bmm.default baddbmm.default matmul.default")
@@ -107,7 +44,7 @@ def product_round_a_ring(call: Call) -> Any:
     left, keys = piece_for(a, rows, ndim, rows.split_axes), piece_for(b, lying, ndim, rows.split_axes)
     kind, keys = ("mix", keys) if dims[0] == row else ("scores", keys.mT)
     layout = rows.with_splits(split.at(row) for split in right.on(dims[0]))
-    local = _product(Product(kind, layout.outline), [b.shape[dims[0]], keys.shape[-2], *layout.numbers], left, keys)
+    local = ring_product(kind, left, keys, layout, b.shape[dims[0]])
     if adds and call["alpha"] != 1:
         local = local * call["alpha"]
     if adds and call["beta"] != 0:
