@@ -107,7 +107,7 @@ def _tracked(*tensors: Tensor) -> bool:
 
 
 def _work(call: Call, picks: Picks, values: Tensor | None = None) -> Work | None:
-    """None if no rank's picks are its own to handle, or if an operand would have to be gathered."""
+    """None if neither the picks nor the rows are split, or if an operand would have to be gathered."""
     layout, offers = call.layout.settled, picks.offers(call.grid)
     theirs = call.grid.whole if values is None else layout_on(call.grid, values)
     free = set(axes_on(layout, picks.free))
