@@ -114,6 +114,15 @@ def test_bucketed_gradients_equal_one_process(mesh, step):
 
 
 @pytest.mark.mesh(2)
+def test_a_weight_with_many_uses_travels_once(mesh):
+    layer = shardwise.sync(nn.Linear(8, 8, bias=False))
+    total = layer(layer(layer(split(torch.randn(5, 8), mesh, 0)))).sum()
+    with patch.object(buckets, "BUCKET_BYTES", 1), traffic() as seen:
+        total.backward()
+    assert seen.sent == layer.weight.nbytes
+
+
+@pytest.mark.mesh(2)
 @pytest.mark.parametrize("cast", [False, True])
 def test_all_gradients_travel_together(mesh, cast):
     model = shardwise.sync(nn.Sequential(*(nn.Conv1d(4, 4, 1) for _ in range(5))))

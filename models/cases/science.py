@@ -1,6 +1,7 @@
 """A volume segmenter from MONAI, and a Fourier neural operator from neuraloperator."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.case import Case
@@ -10,16 +11,14 @@ VOLUME = (64, 16, 8)
 
 
 def _segmenter() -> nn.Module:
-    from monai.losses import DiceLoss
     from monai.networks.nets import UNet
 
-    network = UNet(spatial_dims=3, in_channels=1, out_channels=3, channels=(4, 8), strides=(2,), num_res_units=1)
-    return nn.ModuleDict({"network": network, "loss": DiceLoss(softmax=True)})
+    return UNet(spatial_dims=3, in_channels=1, out_channels=3, channels=(4, 8), strides=(2,), num_res_units=1)
 
 
-def _segment(model: nn.ModuleDict, volume: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    logits = model["network"](volume)
-    return logits, model["loss"](logits, target)
+def _segment(model: nn.Module, volume: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    logits = model(volume)
+    return logits, F.cross_entropy(logits, target)
 
 
 def _fno() -> nn.Module:
@@ -31,7 +30,7 @@ def _fno() -> nn.Module:
 CASES = [
     Case(
         "unet3d",
-        "MONAI's 3-D residual `UNet` with instance norms, and its Dice loss; one volume of 64 x 16 x 8",
+        "MONAI's 3-D residual `UNet` with instance norms; one volume of 64 x 16 x 8",
         build=_segmenter,
         inputs=lambda: {"volume": torch.randn(1, 1, *VOLUME), "target": torch.randn(1, 3, *VOLUME).softmax(1)},
         dims={"volume": (2, 3), "target": (2, 3)},

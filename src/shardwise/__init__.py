@@ -2,6 +2,7 @@
 
 from shardwise import _ops, collectives, parallel  # noqa: F401
 from shardwise._errors import GatherWarning, ShardError
+from shardwise._ops.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
 from shardwise._ops.random import exact_random
 from shardwise._rule import rule
 from shardwise._sync import sync
@@ -22,3 +23,10 @@ __all__ = [
     "rule",
     "sync",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """opt_einsum, which tensor libraries build on, looks for these in the package that a tensor's class comes from."""
+    if name not in _ARRAY_FUNCTIONS:
+        raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
+    return _ARRAY_FUNCTIONS[name]

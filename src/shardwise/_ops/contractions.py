@@ -2,9 +2,18 @@
 
 from collections.abc import Hashable
 
+import torch
+
 from shardwise._ops.forms import rule
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import Dims
+
+ARRAY_FUNCTIONS = {
+    "einsum": torch.einsum,
+    "tensordot": lambda a, b, axes=2: torch.tensordot(a, b, axes),
+    "transpose": lambda a, axes: a.permute(*axes),
+}
+"""With numpy's arguments."""
 
 rule("linear", "... inner, cols inner, cols? -> ... cols", summed="inner", added="bias")
 rule("mm", "rows inner, inner cols -> rows cols", summed="inner")

@@ -8,7 +8,7 @@ That is too late for per-layer FSDP2, which is why only parameters that `sync` h
 from collections import deque
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -19,13 +19,15 @@ from shardwise._comm.move import move
 from shardwise._comm.pending import arrived
 from shardwise._layout import Layout
 from shardwise._torch.dispatcher import applier
-from shardwise._torch.nodes import run_last, running_task
+from shardwise._torch.nodes import run_last, running_task, will_run
 
 BUCKET_BYTES = 1 << 22
 IN_FLIGHT = 2
 """More buckets than this wait for the oldest, which bounds their memory."""
 
 MARKED = WeakTensorKeyDictionary()
+_USES = WeakTensorKeyDictionary()
+"""The inner nodes of each tensor that some graph still has."""
 _DEPTH = 4
 """How many casts and views may lie between a parameter and its use."""
 
@@ -43,53 +45,50 @@ def is_marked(x: Tensor) -> bool:
     return False
 
 
-class _Bucket:
-    def __init__(self) -> None:
-        self.terms: dict[int, tuple[Tensor, Tensor]] = {}
-        """For each tensor, the gradient that is to be filled, and this rank's term."""
-        self.bytes = 0
-
-
 class _Buckets:
     """Those of one backward pass."""
 
     def __init__(self) -> None:
-        self.open: dict[tuple[Layout, torch.dtype, torch.device], _Bucket] = {}
+        self.open: dict[tuple[Layout, torch.dtype, torch.device], list[Tensor]] = {}
         self.flying: deque[tuple[Tensor, list[Tensor]]] = deque()
-        self.totals: dict[int, Tensor] = {}
+        self.unfinished: dict[tuple[int, Layout], tuple[Tensor, int]] = {}
+        """For a tensor with several uses: this rank's terms so far, and how many are yet to come."""
 
-    def add(self, key: int, term: Tensor, layout: Layout) -> Tensor | None:
-        """Only the first use of a tensor gets a gradient, which then takes the terms of all."""
-        first = key not in self.totals
-        total = self.totals[key] = torch.zeros_like(term) if first else self.totals[key]
-        kind = layout, term.dtype, term.device
-        bucket = self.open.setdefault(kind, _Bucket())
-        if key in bucket.terms:
-            term = term + bucket.terms[key][1]
+    def add(self, use: "_Use", term: Tensor) -> Tensor | None:
+        """The last use of a tensor gets the gradient of all, so that it travels once."""
+        key = id(use.source), use.layout
+        if key in self.unfinished:
+            total, left = self.unfinished.pop(key)
+            total += term
         else:
-            bucket.bytes += term.nbytes
-        bucket.terms[key] = total, term
-        if bucket.bytes >= BUCKET_BYTES:
+            total = term.clone()
+            left = sum(will_run(node) for node in _USES[use.source] if node.use.layout == use.layout)
+        if left > 1:
+            self.unfinished[key] = total, left - 1
+            return None
+        kind = use.layout, term.dtype, term.device
+        bucket = self.open.setdefault(kind, [])
+        bucket.append(total)
+        if sum(x.nbytes for x in bucket) >= BUCKET_BYTES:
             self._launch(kind)
-        return total if first else None
+        return total
 
     def finish(self) -> None:
         for kind in list(self.open):
             self._launch(kind)
         self._land(0)
-        self.totals.clear()
 
     def _launch(self, kind: tuple[Layout, torch.dtype, torch.device]) -> None:
-        totals, terms = zip(*self.open.pop(kind).terms.values(), strict=True)
-        flat = torch.cat([term.reshape(-1) for term in terms])
-        self.flying.append((move(flat, flat.shape, kind[0], kind[0].settled, wait=False), list(totals)))
+        totals = self.open.pop(kind)
+        flat = torch.cat([term.reshape(-1) for term in totals]) if len(totals) > 1 else totals[0].reshape(-1)
+        self.flying.append((move(flat, flat.shape, kind[0], kind[0].settled, wait=False), totals))
         self._land(IN_FLIGHT)
 
     def _land(self, left: int) -> None:
         while len(self.flying) > left:
             flat, totals = self.flying.popleft()
             for total, part in zip(totals, arrived(flat).split([t.numel() for t in totals]), strict=True):
-                total += part.view(total.shape)
+                total.copy_(part.view(total.shape))
 
 
 _BY_TASK: WeakValueDictionary[int, _Buckets] = WeakValueDictionary()
@@ -121,15 +120,17 @@ class _Launch(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, use: _Use) -> Tensor:
         ctx.use = use
+        _USES.setdefault(use.source, WeakSet()).add(ctx)
         return x.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
         use = ctx.use
-        if torch.is_grad_enabled() or type(grad) is not Tensor:
+        if torch.is_grad_enabled():
             return use.reduce(grad), None
         use.buckets = _BY_TASK.setdefault(running_task(), _Buckets())
-        return use.buckets.add(id(use.source), grad, use.layout), None
+        # The gradient is split if a whole local tensor went on to meet split ones.
+        return use.buckets.add(use, grad.full_tensor() if hasattr(grad, "placements") else grad), None  # type: ignore[attr-defined]
 
 
 _wait, _launch = applier(_Wait), applier(_Launch)

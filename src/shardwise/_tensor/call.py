@@ -13,7 +13,14 @@ from shardwise._layout import Grid, Layout, Shape
 from shardwise._layout.sizes import known
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.core import ShardTensor
-from shardwise._torch.dispatcher import Op, autocasting, is_skipping_interception, schema_of, without_modes
+from shardwise._torch.dispatcher import (
+    Op,
+    autocasting,
+    is_skipping_interception,
+    schema_of,
+    without_autocast,
+    without_modes,
+)
 from shardwise._torch.tracing import FakeTensorMode, assume, fake_mode_of, in_sight
 
 
@@ -158,14 +165,13 @@ class Call:
             x = operand.tensor
             # Autocast skips these tensors, and would have made the dtypes agree.
             dtype = torch.float32 if one_float and x.is_floating_point() and not self.op.is_view else x.dtype
-            return torch.empty_strided(x.shape, x.stride(), dtype=dtype, device="meta")
+            # Fake tensors on the meta device get wrong shapes from some ops, such as `nll_loss`.
+            return torch.empty_strided(x.shape, x.stride(), dtype=dtype, device=x.device if mode else "meta")
 
-        with without_modes(), mode or nullcontext():
+        with without_modes(), mode or nullcontext(), without_autocast():
             args, kwargs = self.mapped(stand_in)
-            kwargs.update(
-                {k: v for k, v in (("device", "meta"), ("pin_memory", None), ("generator", None)) if k in kwargs}
-            )
-            return self.op(*args, **kwargs)
+            unset = {"pin_memory": None, "generator": None} | ({} if mode else {"device": "meta"})
+            return self.op(*args, **kwargs | {name: value for name, value in unset.items() if name in kwargs})
 
     @cached_property
     def outputs(self) -> list[Geometry | None]:

@@ -33,6 +33,7 @@ NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
+without_autocast = torch._C._DisableAutocast
 without_modes = _disable_current_modes
 skipping_interception = partial(torch._C._ExcludeDispatchKeyGuard, _KEYS)
 is_skipping_interception = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, _KEY)

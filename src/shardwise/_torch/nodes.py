@@ -41,6 +41,11 @@ def run_last(node: Any) -> None:
     node._set_sequence_nr(0)
 
 
+def will_run(node: Any) -> bool:
+    """Whether the backward pass that is running includes `node`."""
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
+
+
 def running_task() -> int:
     """The number of the backward pass that is running. A reentrant checkpoint starts one of its own."""
     return torch._C._current_graph_task_id()

@@ -71,22 +71,25 @@ def in_sight(size: Any) -> Any:
     if size.node in tracked:
         return size
 
-    def build(expr: Any) -> Any:
-        if expr.is_Integer:
-            return int(expr)
-        if expr.is_Symbol:
-            # The first is an input. Torch itself takes the latest, which may depend on a gradient, or on `size`.
-            return next((torch.SymInt(node) for node in tracked if node.expr == expr), None)
-        parts = [build(part) for part in expr.args]
-        if any(part is None for part in parts):
-            return None
-        return _run_sympy_handler(PythonReferenceAnalysis, parts, expr)
+    built = vars(mode.tracer).setdefault("_shardwise_sizes", {})
 
-    expr = size.node.expr
-    if expr.is_Integer:
-        return int(expr)
-    built = build(expr)
-    return size if built is None else built
+    def build(expr: Any) -> Any:
+        if expr.is_Number:
+            return int(expr) if expr.is_Integer else float(expr)
+        if built.get(expr) is None:
+            if expr.is_Symbol:
+                # The first is an input. Torch itself takes the latest, which may depend on a gradient, or on `size`.
+                built[expr] = next((torch.SymInt(node) for node in tracked if node.expr == expr), None)
+            elif all(build(part) is not None for part in expr.args):
+                built[expr] = _run_sympy_handler(_Arithmetic, list(map(build, expr.args)), expr)
+        return built.get(expr)
+
+    found = build(size.node.expr)
+    return size if found is None else found
+
+
+class _Arithmetic(PythonReferenceAnalysis):
+    int_truediv = staticmethod(operator.truediv)
 
 
 class _Pinned(tuple[Any, ...]):
