@@ -32,7 +32,8 @@ _cached_plan = lru_cache(maxsize=256)(plan_attention)
 
 @across("scaled_dot_product_attention")
 def attention(call: Call) -> Any:
-    call.assume_not_empty()  # the choice of a kernel asks
+    if call.traced:
+        call.assume_not_empty()  # the choice of a kernel asks
     shape, stride, dtype = _one_process_result(call)
     q, k, v, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
     if not holds(k.shape[-2] == v.shape[-2]):
