@@ -1,5 +1,6 @@
 """Dynamo, AOTAutograd and symbolic sizes."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -89,7 +90,10 @@ def in_sight(size: Any) -> Any:
 
 
 class _Arithmetic(PythonReferenceAnalysis):
+    """Torch's own would answer these two with sympy expressions."""
+
     int_truediv = staticmethod(operator.truediv)
+    trunc_to_int = staticmethod(lambda x, dtype: math.trunc(x))
 
 
 class _Pinned(tuple[Any, ...]):
