@@ -46,7 +46,7 @@ A model that computes part of its work in float32 regardless may be off by {floa
 
 Eager, on the `uneven` split, in MB for rank 0 + rank 1. Saved bytes are the distinct storages that autograd keeps for
 backward, without parameters and buffers; the ratios are their sum over all ranks to one process's. Backward traffic
-includes the sum of the weights' gradients. Seconds are for the first step, with planning or compilation.
+includes the sum of the weights' gradients.
 
 {costs}
 
@@ -61,7 +61,7 @@ Only the two pretrained models have their full depth. The others keep every kind
 def page(cases: Sequence[Case], results: Results) -> str:
     columns = [(mode, split) for mode, splits in MODES.items() for split in splits]
     notes = [f"- `{case.name}`: {note}\n" for case in cases for note in _notes(case, results)]
-    costs = ["Saved", "Ratio", "Ratio, `even`", "Sent forward", "Sent backward", "Seconds", "Seconds, Inductor"]
+    costs = ["Saved", "Ratio", "Ratio, `even`", "Sent forward", "Sent backward"]
     return PAGE.format(
         versions=", ".join(map(_version, PACKAGES)),
         float64=FLOAT64_SHARE,
@@ -115,11 +115,10 @@ def _costs(case: Case, results: Results) -> list[str]:
         if result is None or not result.sent_forward:
             return [NOT_RUN if result is None else "-"] * len(formats)
         sizes = {name: megabytes(getattr(result, name)) for name in ("saved", "sent_forward", "sent_backward")}
-        return [text.format(ratio=result.saved_ratio, seconds=result.seconds, **sizes) for text in formats]
+        return [text.format(ratio=result.saved_ratio, **sizes) for text in formats]
 
     return [
         *cells("eager", "uneven", "{saved}", "{ratio:.2f}"),
         *cells("eager", "even", "{ratio:.2f}"),
-        *cells("eager", "uneven", "{sent_forward}", "{sent_backward}", "{seconds:.1f}"),
-        *cells("inductor", "uneven", "{seconds:.0f}"),
+        *cells("eager", "uneven", "{sent_forward}", "{sent_backward}"),
     ]

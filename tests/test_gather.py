@@ -66,7 +66,7 @@ def test_result_is_split_again(mesh):
 def test_no_gather_raises_on_every_rank_before_any_traffic(mesh):
     whole = torch.randn(10, device=mesh.device_type)
     order = torch.randperm(10, device=whole.device)
-    uses = [torch.sort, lambda x: x.unfold(0, 3, 1), lambda x: whole.clone().add_(x)]
+    uses = [torch.sort, torch.fft.fft, lambda x: whole.clone().add_(x)]
     uses += [lambda x: whole.clone().scatter_(0, split(order, mesh, 0), x)]
     for kind in KINDS:
         x = split(whole, mesh, 0, kind)

@@ -132,8 +132,11 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
 
 
 def _large(like: Tensor, shape: Shape) -> Tensor:
-    """A new buffer. On the CPU, faulting in small pages takes longer than the transfer that fills them."""
-    buffer = like.new_empty(shape)
+    return in_huge_pages(like.new_empty(shape))
+
+
+def in_huge_pages(buffer: Tensor) -> Tensor:
+    """For a new buffer. On the CPU, faulting in small pages takes longer than the work that fills them."""
     if buffer.is_cpu and sys.platform == "linux" and buffer.nbytes >= _HUGE_BYTES:
         start = -buffer.data_ptr() % mmap.PAGESIZE
         _LIBC.madvise(c_void_p(buffer.data_ptr() + start), c_size_t(buffer.nbytes - start), mmap.MADV_HUGEPAGE)

@@ -6,53 +6,80 @@ The calls are in the same chain of effects as those of `graph.py`.
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise._comm.graph import _prepare
+from shardwise._comm.graph import prepare
 from shardwise._comm.pending import arrived
 from shardwise._comm.refusal import if_refused
 from shardwise._torch.dispatcher import is_traced, never_compile
 from shardwise._torch.nodes import never_recomputed
 from shardwise._torch.tracing import order_calls
 
-Work = Callable[[list[Tensor], list[int]], Tensor]
-"""Its result is new and contiguous, with the first tensor's dtype and device."""
 
-_WORKS: dict[str, Work] = {}
+class Procedure(NamedTuple):
+    """What a call does. Its results must be new and contiguous."""
+
+    run: Callable[[list[Tensor], list[int]], list[Tensor]]
+    blanks: Callable[[list[Tensor], list[int]], list[Tensor]]
+    """Tensors like the results, from the same arguments. The numbers may be symbolic."""
+
+
+Work = Callable[[list[Tensor], list[int]], Tensor]
+
+_PROCEDURES: dict[str, Procedure] = {}
+
+
+def perform(name: str, procedure: Procedure, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+    """Run a procedure outside autograd, or put a call into the graph. `name` must tell it from any other."""
+    if not any(map(is_traced, tensors)):
+        return _run(procedure, tensors, numbers)
+    name = f"{name} {_prepare()}"
+    _PROCEDURES[name] = procedure
+    if_refused(None)
+    with never_recomputed():
+        return _procedure_op(list(tensors), name, list(numbers))  # type: ignore[no-any-return]
 
 
 def in_rounds(name: str, work: Work, tensors: Sequence[Tensor], numbers: Sequence[int], shape: Sequence[int]) -> Tensor:
-    """`work(tensors, numbers)`, which has `shape`. `name` must tell this work from any other."""
+    """`perform` for one result of `shape`, with the first tensor's dtype. Eager work is open to autograd."""
     if not any(map(is_traced, tensors)):
         return work([arrived(x) for x in tensors], list(numbers))
-    name = f"{name} {_prepare_rounds()}"
-    _WORKS[name] = work
-    if_refused(None)
-    with never_recomputed():
-        return _rounds_op(list(tensors), name, list(numbers), list(shape))  # type: ignore[no-any-return]
+    ndim = len(shape)
+    procedure = Procedure(lambda xs, ns: [work(xs, ns[ndim:])], lambda xs, ns: [xs[0].new_empty(ns[:ndim])])
+    return perform(f"{name} {ndim}", procedure, tensors, [*shape, *numbers])[0]
 
 
 @cache
-def _prepare_rounds() -> str:
-    from shardwise._torch.ordering import lower_as_collective
+def _prepare() -> str:
+    from shardwise._torch.inductor import lower_as_collective
 
-    lower_as_collective(_rounds_op)
-    return _prepare()
+    lower_as_collective(_procedure_op)
+    return prepare()
+
+
+def _run(procedure: Procedure, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+    with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+        return procedure.run([arrived(x) for x in tensors], list(numbers))
 
 
 @never_compile
-def _rounds(tensors: list[Tensor], name: str, numbers: list[int], shape: list[int]) -> Tensor:
-    return _WORKS[name]([arrived(x) for x in tensors], numbers)
+def _procedure(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor]:
+    return _run(_PROCEDURES[name], tensors, numbers)
+
+
+def _blanks(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor]:
+    return _PROCEDURES[name].blanks(tensors, numbers)
 
 
 _LIBRARY = torch.library.Library("shardwise", "FRAGMENT")
 _LIBRARY.define(
-    "rounds(Tensor[] tensors, str name, SymInt[] numbers, SymInt[] shape) -> Tensor",
+    "procedure(Tensor[] tensors, str name, SymInt[] numbers) -> Tensor[]",
     tags=(torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout),
 )
-_LIBRARY.impl("rounds", _rounds, "CompositeExplicitAutograd")
-torch.library.register_fake("shardwise::rounds", lambda xs, name, numbers, shape: xs[0].new_empty(shape), lib=_LIBRARY)
-order_calls(_LIBRARY, "shardwise::rounds")
-_rounds_op = torch.ops.shardwise.rounds.default
+_LIBRARY.impl("procedure", _procedure, "CompositeExplicitAutograd")
+torch.library.register_fake("shardwise::procedure", _blanks, lib=_LIBRARY)
+order_calls(_LIBRARY, "shardwise::procedure")
+_procedure_op = torch.ops.shardwise.procedure.default

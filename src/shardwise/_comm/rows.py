@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardwise._comm.exchange import all_to_all
+from shardwise._comm.exchange import PACKED_BYTES, all_to_all
 from shardwise._comm.graph import Errand, deliver, record
 from shardwise._comm.groups import team_of
 from shardwise._comm.pending import arrived
-from shardwise._comm.transfer import Transfer, finished
+from shardwise._comm.transfer import ShortTransfer, Transfer, finished
 from shardwise._layout import Grid
 from shardwise._torch.dispatcher import is_traced
 
@@ -70,4 +70,4 @@ def start_rows(grid: Grid, axes: tuple[int, ...], x: Tensor, numbers: list[int],
         parts = dict(zip(order, result.split([got[i] for i in order]), strict=True))
         return torch.cat([parts[i] for i in range(count)])
 
-    return Transfer([work], finish)
+    return (ShortTransfer if x.is_cpu and x.nbytes <= PACKED_BYTES else Transfer)([work], finish)

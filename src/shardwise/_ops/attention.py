@@ -15,7 +15,7 @@ from shardwise._ops import bits
 from shardwise._ops.attention_plan import Part, Plan, adopting, plan_attention
 from shardwise._ops.attention_ring import attend_in_blocks
 from shardwise._ops.forms import changed
-from shardwise._ops.random import _is_exact, _key_at_run_time
+from shardwise._ops.random import is_exact, key_at_run_time
 from shardwise._tensor.bridge import assemble, layout_on, localize, piece
 from shardwise._tensor.call import Call, Operand
 from shardwise._tensor.core import ShardTensor
@@ -169,8 +169,8 @@ def _noise(call: Call, shape: Shape, plan: Plan) -> Tensor:
     device = call.x.device
     if call.traced:
         like = torch.empty(0, dtype=torch.int64, device=device)
-        return record("random key", Errand(_key_at_run_time), like, [], [bits.KEY_SIZE], lambda message: None)
-    if not _is_exact(call):
+        return record("random key", Errand(key_at_run_time), like, [], [bits.KEY_SIZE], lambda message: None)
+    if not is_exact(call):
         return bits.new_key(device)
     ones = torch.ones(shape, dtype=torch.promote_types(call.x.dtype, torch.float32), device=device)
     return piece(F.dropout(ones, call["dropout_p"]) != 0, plan.rows).clone()

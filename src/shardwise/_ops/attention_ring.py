@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.autograd import Function
 
 from shardwise._comm.adjoint import linear_move
-from shardwise._comm.graph import Procedure, perform
 from shardwise._comm.groups import GRIDS
 from shardwise._comm.move import move
 from shardwise._comm.refusal import refusal
 from shardwise._comm.ring import Ring
+from shardwise._comm.rounds import Procedure, perform
 from shardwise._layout import Layout, Outline, Shape
 from shardwise._ops.attention_tiles import Scores, Softmax, finite
 from shardwise._ops.forms import accumulator, axes_on

@@ -228,7 +228,7 @@ class Scores:
             key, index = self.noise.unbind(), self.noise.new_zeros(())
             for size, indices in zip(self.shape, self._indices(tile, place), strict=True):
                 index = index.unsqueeze(-1) * size + indices.to(index.device)
-            kept = bits.chance(bits._mixed(index.add_(key[0]).mul_(key[2]), key), 1 - self.dropout)
+            kept = bits.chance(bits.mixed(index.add_(key[0]).mul_(key[2]), key), 1 - self.dropout)
         return kept.to(self.wide).mul_(0 if self.dropout == 1 else 1 / (1 - self.dropout))
 
     def _flat(self, bias: Tensor | None) -> Tensor | None:

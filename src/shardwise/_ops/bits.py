@@ -51,10 +51,10 @@ def sample(key: Tensor, shape: Sequence[int], layout: Layout, sampler: Sampler, 
     local, runs, words = layout.local_shape(shape), _runs(shape, layout), key.unbind()
     block = CPU_BLOCK if key.is_cpu else DEVICE_BLOCK
     if traced or math.prod(local) <= block:  # the compiler fuses the passes, and needs no blocks
-        return sampler(_mixed(_counters(words, runs), words)).reshape(local)
+        return sampler(mixed(_counters(words, runs), words)).reshape(local)
     out, done = None, 0
     for counters in _blocks(words, runs, block):
-        values = sampler(_mixed(counters, words))
+        values = sampler(mixed(counters, words))
         out = values.new_empty(math.prod(local)) if out is None else out
         out[done : done + len(values)] = values
         done += len(values)
@@ -93,7 +93,7 @@ def _blocks(key: Sequence[Tensor], runs: Sequence[Run], size: int) -> Iterator[T
             yield first[: (cut.length - i) * row] + signed((offset + i * cut.step) * _MULTIPLIERS[0])
 
 
-def _mixed(z: Tensor, key: Sequence[Tensor]) -> Tensor:
+def mixed(z: Tensor, key: Sequence[Tensor]) -> Tensor:
     """All but SplitMix64's last step, which changes none of the top 31 bits. `complete` does that one."""
     return _folded(_folded(z, 30).mul_(key[3]).add_(key[1]), 27).mul_(key[4])
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.adjoint import linear_move
+from shardwise._comm.exchange import in_huge_pages
 from shardwise._layout import Layout
 from shardwise._layout.sizes import always, most
 from shardwise._ops.forms import accumulator, axes_on
@@ -65,6 +66,10 @@ def _summed(x: Tensor, dims: list[int], dtype: torch.dtype | None = None) -> Ten
     return x.sum(dims, keepdim=True, dtype=dtype) if dims else x.to(dtype or x.dtype)
 
 
+def _scratch(x: Tensor) -> Tensor:
+    return in_huge_pages(torch.empty_like(x, dtype=accumulator(x.dtype)))
+
+
 def normalize(x: Tensor, affine: Iterable[Tensor | None], sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
     """This rank's piece of the result, with the mean and the variance. A compiler fuses the plain formula itself."""
     run: Any = _formula if is_traced(x) else _normalize
@@ -83,7 +88,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, sample: Sample) -> Any:
-        y = torch.empty_like(x, dtype=accumulator(x.dtype))
+        y = _scratch(x)
         mean, variance = sample.moments(x, y)
         scale = (variance + sample.eps).rsqrt()
         torch.sub(x, mean, out=y).mul_(scale if weight is None else scale * weight)
@@ -102,14 +107,15 @@ class _Normalize(torch.autograd.Function):
         # First add up along the dims in which the weight is constant, since all four sums need that.
         like = next((t for t in (weight, bias) if t is not None), mean)
         inner = [dim for dim in sample.dims if dim < x.ndim - like.ndim or always(like.shape[dim - x.ndim] == 1)]
-        centred = x - mean
-        plain, along = _summed(grad, inner, mean.dtype), _summed(grad * centred, inner) * scale
+        products = torch.sub(x, mean, out=_scratch(x)).mul_(grad)
+        plain, along = _summed(grad, inner, mean.dtype), _summed(products, inner) * scale
         of_weight = along.sum_to_size(weight.shape) if wanted[1] else None
         of_bias = plain.sum_to_size(bias.shape) if wanted[2] else None
         if not wanted[0]:
             return None, of_weight, of_bias, None
         plain, along = sample.averages(*(sample.sum(t if weight is None else t * weight) for t in (plain, along)))
-        of_x = centred.mul_(-along * scale.square()).addcmul_(grad, scale if weight is None else scale * weight)
+        of_x = torch.sub(x, mean, out=products).mul_(-along * scale.square())
+        of_x.addcmul_(grad, scale if weight is None else scale * weight)
         return of_x.sub_(plain * scale) if sample.centred else of_x, of_weight, of_bias, None
 
 

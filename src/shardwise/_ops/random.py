@@ -61,7 +61,7 @@ class exact_random(ContextDecorator):
             self._spans[-1] = range(self._spans[-1].start, next_node_number())
 
 
-def _is_exact(call: Call) -> bool:
+def is_exact(call: Call) -> bool:
     if call.traced or not exact_random._spans:
         return False
     # A checkpoint must repeat its draws as it first made them, wherever backward is called.
@@ -69,7 +69,7 @@ def _is_exact(call: Call) -> bool:
     return bool(exact_random._depth) if node is None else any(node in span for span in exact_random._spans)
 
 
-def _key_at_run_time(like: Tensor, numbers: list[int]) -> Transfer:
+def key_at_run_time(like: Tensor, numbers: list[int]) -> Transfer:
     if exact_random._depth:
         raise ShardError(
             "A compiled function drew random numbers for a ShardTensor inside exact_random(), which works in eager "
@@ -85,7 +85,7 @@ def _sampled(call: Call, shape: Sequence[int], layout: Layout, sampler: bits.Sam
         key = bits.new_key(device, generator)
     elif generator is None:
         like = torch.empty(0, dtype=torch.int64, device=device)
-        key = record("random key", Errand(_key_at_run_time), like, [], [bits.KEY_SIZE], lambda message: None)
+        key = record("random key", Errand(key_at_run_time), like, [], [bits.KEY_SIZE], lambda message: None)
     else:
         raise refusal(f"A compiled {call.op} cannot draw from `generator=`. Leave it out, or draw outside the graph.")
     return bits.sample(key, shape, layout, sampler, call.traced)
@@ -187,7 +187,7 @@ def fill(call: Call) -> Any:
     x, numbers, layout = call.x, _arguments(call), call.layout.settled
     if type(x) is not ShardTensor:
         return NotImplemented
-    if _is_exact(call):
+    if is_exact(call):
         if any(operand.layout.splits for operand in call.operands[1:]):
             return NotImplemented
         args, kwargs = call.mapped(lambda o: _blank(x) if o is call.operands[0] else piece(o.tensor, call.grid.whole))
@@ -262,7 +262,7 @@ def native_dropout(call: Call) -> tuple[Tensor, Tensor]:
     mask = torch.empty_like(x, dtype=torch.bool)
     if call["train"] is False:
         return x.clone(), mask.fill_(True)
-    if _is_exact(call):  # the fused kernel has its own way of drawing
+    if is_exact(call):  # the fused kernel has its own way of drawing
         mask.copy_(call.op(_blank(x), p, True)[1])
     else:
         mask.bernoulli_(1 - p)
@@ -299,7 +299,7 @@ def rrelu(call: Call) -> Any:
         result = torch.nn.functional.leaky_relu(x, (lower + upper) / 2, in_place)
         return (result, noise) if functional else result
     slopes = torch.empty_like(x, memory_format=torch.contiguous_format)
-    if _is_exact(call):  # torch draws for the negative elements only, so this needs all values
+    if is_exact(call):  # torch draws for the negative elements only, so this needs all values
         with torch.no_grad():
             values = whole_arguments(call)[0][0]
             drawn = torch.empty_like(values, memory_format=torch.contiguous_format)
@@ -316,7 +316,7 @@ def rrelu(call: Call) -> Any:
 def multinomial(call: Call) -> Any:
     """Rows are independent. Split categories are gathered, and then drawn from in the same way."""
     x, count, layout = call.x.detach(), call["num_samples"], call.layout.settled
-    if _is_exact(call) or x.ndim not in (1, 2) or not x.is_floating_point() or not holds(count > 0):
+    if is_exact(call) or x.ndim not in (1, 2) or not x.is_floating_point() or not holds(count > 0):
         return NotImplemented
     if not holds(x.shape[-1] >= (1 if call["replacement"] else count)):
         return NotImplemented  # as above, for torch to raise

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._comm.graph import Procedure, perform
 from shardwise._comm.groups import GRIDS
 from shardwise._comm.ring import Ring
+from shardwise._comm.rounds import Procedure, perform
 from shardwise._layout import Layout, Outline
 from shardwise._ops.forms import accumulator
 from shardwise._tensor.bridge import whole

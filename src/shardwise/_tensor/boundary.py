@@ -6,7 +6,7 @@ can be symbols. The flatten context is static data only; sizes in it would cost 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +28,6 @@ from shardwise._torch.tracing import (
     coerce_plain_tangents,
     first_wrapper_of,
     in_sight,
-    is_functional,
     pin_geometry,
 )
 
@@ -49,13 +48,10 @@ def carrier_of(spec: Spec, local: Tensor) -> Tensor:
         return local.new_empty_strided(shape, (0,) * len(shape), dtype=torch.uint8, device="cpu")
 
 
-@dataclass(frozen=True)
-class _Context:
+class _Context(NamedTuple):
     outline: Outline
     defers: bool
     mirrored: bool
-    leaving: bool = field(compare=False, repr=False)
-    """Whether AOTAutograd is taking the tensor out of the graph."""
 
     def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int]) -> ShardTensor:
         local, carrier, grid = inner["_local"], inner["_carrier"], GRIDS[self.outline.grid]
@@ -74,8 +70,6 @@ class _Context:
         spec = spec_of(shape, stride, 0 if traced else offset, local.dtype, layout, traced, self.defers)
         x = shell(spec, local.device)
         x._local, x._carrier = local, carrier
-        if self.leaving:
-            pin_geometry(x, local, carrier)
         if traced:
             # AOTAutograd finds aliases by the wrappers' storage, which torch keeps for views but not for `detach`.
             share_storage(x, first_wrapper_of(local, x))
@@ -91,10 +85,9 @@ def flatten(x: ShardTensor) -> tuple[list[str], Any]:
     if not spec.traced and not isinstance(x, torch.nn.Parameter):
         setattr(x._local, DYNAMIC_DIMS, set(_split_dims(x)))
         setattr(x._carrier, DYNAMIC_DIMS, set(range(1, x._carrier.ndim)))
-    leaving = is_functional(x._local)
-    if leaving:
+    if spec.pinned:
         pin_geometry(x, x._local, x._carrier)
-    return ["_local", "_carrier"], _Context(spec.layout.outline, spec.defers, x._mirror is not None, leaving)
+    return ["_local", "_carrier"], _Context(spec.layout.outline, spec.defers, x._mirror is not None)
 
 
 def _split_dims(x: ShardTensor) -> set[int]:

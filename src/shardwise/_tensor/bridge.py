@@ -19,7 +19,7 @@ from shardwise._layout import Grid, Layout
 from shardwise._layout.layout import only_cuts
 from shardwise._tensor.buckets import MARKED, bucketed, is_marked
 from shardwise._tensor.core import ShardTensor, shell, wrap
-from shardwise._tensor.spec import Spec, dense_spec, order_of
+from shardwise._tensor.spec import Spec, dense_spec, order_of, reordered
 from shardwise._torch.dispatcher import applier, is_traced, node_type
 
 
@@ -66,9 +66,20 @@ def piece(x: Tensor, layout: Layout, wait: bool = True) -> Tensor:
         return x if layout.is_whole else move(x, x.shape, layout.grid.whole, layout, wait)
     spec = x._spec
     if spec.layout is layout:
-        source = None if wait else vars(x).get("_source")
-        return source.pending if isinstance(source, _Arriving) else x._local
-    return move(x._local, spec.shape, layout_on(layout.grid, x), layout, wait)
+        origin = None if wait else vars(x).get("_source")
+        return origin.pending if isinstance(origin, _Arriving) else x._local
+    source = layout_on(layout.grid, x)
+    return _moved(x._local, spec, source, layout) if wait else move(x._local, spec.shape, source, layout, wait)
+
+
+def _moved(local: Tensor, spec: Spec, source: Layout, target: Layout) -> Tensor:
+    """Elements travel in the order that they have in memory, which makes long runs and saves transposing."""
+    order = spec.order
+    if order is None or not source.splits:
+        return move(local, spec.shape, source, target)
+    back = [order.index(dim) for dim in range(len(order))]
+    source, target = (side.with_splits(s.at(back[s.dim]) for s in side.splits) for side in (source, target))
+    return move(local.permute(order), [spec.shape[dim] for dim in order], source, target).permute(back)
 
 
 def layout_on(grid: Grid, x: Tensor) -> Layout:
@@ -103,7 +114,7 @@ class _Arriving:
 
 def _joined(local: Tensor, value: Layout, spec: Spec, plain: bool) -> Tensor:
     if value is not spec.layout:
-        local = move(local, spec.shape, value, spec.layout)
+        local = _moved(local, spec, value, spec.layout)
     if local.dtype is not spec.dtype:  # autocast decides this, unseen by the plan
         spec = spec.cast(local.dtype)
     if type(local) is Pending and not plain:
@@ -181,9 +192,8 @@ class _Unwrap(Function):
         spec = ctx.spec
         if type(grad) is not Tensor or grad.requires_grad:
             return assemble(whole(grad), spec.layout, spec.layout, spec)
-        if grad.is_contiguous() and (spec.order is None or spec.unpermuted):
-            return wrap(grad, spec.unpermuted or spec)
-        return wrap(spec.conform(grad), spec)
+        found = reordered(spec, grad.stride())  # as in one process, a gradient keeps the order that it comes in
+        return wrap(grad, found) if found else wrap(spec.conform(grad), spec)
 
 
 class _Wrap(Function):

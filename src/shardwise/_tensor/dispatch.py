@@ -140,7 +140,9 @@ def _planned(op: Op, make_plan: Callable[[Call], Plan]) -> _Step:
         return kind if kind in by_type or kind is torch.Generator else (kind, value)
 
     def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        key: tuple[Any, ...] = (number, *[a._spec if type(a) is ShardTensor else key_of(a) for a in args])
+        key: tuple[Any, ...] = (number,)
+        for a in args:
+            key += (a._spec if type(a) is ShardTensor else a if type(a) is int else key_of(a),)
         if kwargs:
             key += (*kwargs, *map(key_of, kwargs.values()))
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from shardwise._layout import Layout, Shape
 from shardwise._layout.sizes import always, dense_strides
-from shardwise._torch.tracing import in_sight, likely
+from shardwise._torch.tracing import in_sight, is_past_dynamo, likely
 
 Order = tuple[int, ...] | None
 """Dims from outermost to innermost in memory. None stands for the usual, contiguous order."""
@@ -20,7 +21,7 @@ Order = tuple[int, ...] | None
 class Spec:
     """Shape, strides and offset are those that one process would have. Interned, so hashed by identity."""
 
-    traced = False
+    traced = pinned = False
 
     def __init__(
         self, shape: Shape, stride: Shape, offset: int, dtype: torch.dtype, layout: Layout, defers: bool
@@ -46,13 +47,6 @@ class Spec:
     def gradient(self) -> Spec:
         return self._gradient or self
 
-    @cached_property
-    def unpermuted(self) -> Spec | None:
-        """The contiguous spec, if a contiguous piece means that all are. One with a single row says nothing."""
-        if self.order is None or any(min(split.sizes) < 2 for split in self.layout.splits):
-            return None
-        return dense_spec(self.shape, None, self.dtype, self.layout, False)
-
     @property
     def dense(self) -> Spec:
         """The spec of a copy."""
@@ -77,6 +71,11 @@ class TracedSpec(Spec):
 
     traced = True
     __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, *fields: Any) -> None:
+        super().__init__(*fields)
+        self.pinned = is_past_dynamo()
+        """Whether AOTAutograd counts this tensor's symbolic sizes. Dynamo builds its guards from its own."""
 
 
 _SPECS: WeakValueDictionary[tuple[object, ...], Spec] = WeakValueDictionary()
@@ -110,6 +109,16 @@ def dense_spec(
     shape: Sequence[int], order: Order, dtype: torch.dtype, layout: Layout, traced: bool, defers: bool = False
 ) -> Spec:
     return spec_of(shape, dense_strides(shape, order), 0, dtype, layout, traced, defers)
+
+
+@lru_cache(maxsize=1024)
+def reordered(spec: Spec, local_stride: Shape) -> Spec | None:
+    """The spec whose pieces have these strides. None unless every rank can tell: a single row has no order."""
+    if any(min(split.sizes) < 2 for split in spec.layout.splits):
+        return None
+    order = order_of(spec.layout.local_shape(spec.shape), local_stride)
+    found = dense_spec(spec.shape, order, spec.dtype, spec.layout, False)
+    return found if found.local_stride == local_stride else None
 
 
 def order_of(shape: Sequence[int], stride: Sequence[int]) -> Order:

@@ -1,4 +1,4 @@
-"""Teach Inductor to run one op as a start and a wait. Imported on first use, because Inductor loads slowly."""
+"""Teach Inductor where our ops stand among collectives. Imported on first use, because Inductor loads slowly."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +11,14 @@ from torch._inductor.virtualized import V
 from torch._library.effects import EffectType
 
 Order = Callable[[list[set[int]], list[bool], list[bool]], Sequence[int]]
+
+
+def lower_as_collective(op: Any) -> None:
+    """Inductor keeps collective kernels in order. Being an ordered effect is not enough: 2.14 loses those edges."""
+
+    @register_lowering(op, type_promotion_kind=None)
+    def lower(*args: Any) -> Any:
+        return [ir.TensorBox.create(x) for x in ir._CollectiveKernel.create_out_of_place(op, *args)]  # type: ignore[union-attr]
 
 
 def split_in_two(op: Any, kernels: dict[Any, Callable[..., Any]], order: Order) -> None:

@@ -19,7 +19,6 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as untraced
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import optimization_hint
@@ -104,11 +103,11 @@ class _Pinned(tuple[Any, ...]):
 def pin_geometry(*tensors: torch.Tensor) -> None:
     """Have `size()` and `stride()` answer with SymInts only, even for constants.
 
-    AOTAutograd gives a subclass output one more graph output for each SymInt in those answers. It counts them in
-    one run and emits them in another, and a symbol whose value is fixed in between would shift all later outputs.
+    AOTAutograd gives a subclass one more graph input or output for each SymInt in those answers. It counts them in
+    one run and emits them in another, and a symbol whose value is fixed in between would shift all that follow.
     """
     mode = get_proxy_mode()
-    shape_env = detect_fake_mode().shape_env  # type: ignore[union-attr]
+    shape_env = detect_fake_mode(tensors).shape_env  # type: ignore[union-attr]
 
     def symbolic(n: Any) -> torch.SymInt:
         if isinstance(n, torch.SymInt):
@@ -124,9 +123,10 @@ def pin_geometry(*tensors: torch.Tensor) -> None:
         vars(x)[name] = _Pinned(symbolic(in_sight(n)) for n in getattr(x, name)())
 
 
-def is_functional(x: torch.Tensor) -> bool:
-    """Whether AOTAutograd is tracing with `x`, as opposed to Dynamo."""
-    return type(x) is FunctionalTensor
+def is_past_dynamo() -> bool:
+    """Whether the backend has taken over the graph."""
+    frame = dynamo_frame()
+    return frame is None or bool(frame.output.should_exit)
 
 
 def first_wrapper_of(inner: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor:
