@@ -17,7 +17,7 @@ from shardwise._tensor.gather import announcer, gather_and_run
 from shardwise._tensor.placing import Placing, is_placeholder, kept_sums, place
 from shardwise._tensor.rules import Rule, across, rule_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of
-from shardwise._torch.dispatcher import autocasting, is_composite, tree_map_only, unwrapped
+from shardwise._torch.dispatcher import applier, autocasting, is_composite, is_traced, tree_map_only, unwrapped
 
 Plan = Callable[[Sequence[Any], dict[str, Any]], Any]
 """Runs one kind of call. It holds no tensor. NotImplemented asks for torch's own decomposition."""
@@ -197,6 +197,25 @@ def with_extra_row(x: Tensor, dim: int, value: Any) -> Tensor:
     return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [0, 1], value)
 
 
+def _masked(x: Tensor) -> Tensor:
+    return torch.where(x.new_zeros((), dtype=torch.bool), x, x.detach())
+
+
+class _ZeroGradient(torch.autograd.Function):
+    """`_masked` without a copy, which the op would save: that of every weight, on a rank with an empty piece."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return torch.where(grad.new_zeros((), dtype=torch.bool), grad, 0)
+
+
+_zero_gradient = applier(_ZeroGradient)
+
+
 def _on_a_dummy_row(run: Callable[..., Any], slots: list[Slot], placing: Placing) -> Callable[..., Any]:
     """Many kernels refuse an empty tensor, or answer it without a gradient, and the rank would then miss the
     collectives of backward. With one row, the op does here what it does on the other ranks."""
@@ -212,7 +231,7 @@ def _on_a_dummy_row(run: Callable[..., Any], slots: list[Slot], placing: Placing
             value = 0.5 if x.is_floating_point() or x.is_complex() else x.dtype is torch.bool
             x = with_extra_row(x, dim, value if unused else 0)
         if unused and x.requires_grad and not empty_dims(layout):  # whatever the dummy row gives, the gradient is zero
-            x = torch.where(x.new_zeros((), dtype=torch.bool), x, x.detach())
+            x = _masked(x) if is_traced(x) else _zero_gradient(x)
         return x
 
     def emptied(x: Tensor | None, layout: Layout) -> Tensor | None:
