@@ -86,7 +86,7 @@ def test_torch_itself_leaves_our_dispatch_key_unused():
 
 
 def test_layers_import_one_way():
-    layers = ["_errors", "_layout", "_torch", "_comm", "collectives", "_tensor", "_ops", "_rule", "_sync", "parallel"]
+    layers = ["_errors", "_layout", "_torch", "_comm", "collectives", "_tensor", "_ops", "_rule", "_job", "_local_map", "parallel"]
     for path in SOURCE.rglob("*.py"):
         layer = path.relative_to(SOURCE).parts[0].removesuffix(".py")
         if layer in layers:

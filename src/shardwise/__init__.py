@@ -1,11 +1,17 @@
 """Split a tensor over ranks, in pieces of any size, and get what one process would give."""
 
-from shardwise import _ops, collectives, parallel  # noqa: F401
+from shardwise import _ops, collectives, parallel, testing  # noqa: F401
 from shardwise._errors import GatherWarning, ShardError
+from shardwise._job.batches import gather, scatter, shard
+from shardwise._job.factories import arange, empty, linspace, ones, rand, randint, randn, zeros
+from shardwise._job.loading import load
+from shardwise._job.saving import save
+from shardwise._job.start import init
+from shardwise._job.sync import sync
+from shardwise._local_map import local_map
 from shardwise._ops.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
 from shardwise._ops.random import exact_random
 from shardwise._rule import rule
-from shardwise._sync import sync
 from shardwise._tensor import ShardTensor
 from shardwise._tensor.functions import full, redistribute
 from shardwise._tensor.gather import no_gather
@@ -14,14 +20,30 @@ __all__ = [
     "GatherWarning",
     "ShardError",
     "ShardTensor",
+    "arange",
     "collectives",
+    "empty",
     "exact_random",
     "full",
+    "gather",
+    "init",
+    "linspace",
+    "load",
+    "local_map",
     "no_gather",
+    "ones",
     "parallel",
+    "rand",
+    "randint",
+    "randn",
     "redistribute",
     "rule",
+    "save",
+    "scatter",
+    "shard",
     "sync",
+    "testing",
+    "zeros",
 ]
 
 

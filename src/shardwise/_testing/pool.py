@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self, TypeVar
 
 import torch
@@ -48,8 +49,6 @@ class RankPool:
 
     `device_type` defaults to "cuda" (NCCL) if there is a GPU for each rank, else "cpu" (gloo).
     Once one rank has failed, the others get `grace` seconds to finish before they count as hung.
-
-    As with `multiprocessing`, a script needs an `if __name__ == "__main__":` guard.
     """
 
     def __init__(
@@ -109,7 +108,7 @@ class RankPool:
         # Daemon ranks would need no exit hook, but could not start DataLoader workers.
         atexit.register(self.close)
         self._folder = Path(tempfile.mkdtemp(prefix="shardwise-ranks-"))
-        with _environ_updated(_RANK_ENVIRON | (self._env or {})):
+        with _environ_updated(_RANK_ENVIRON | (self._env or {})), _main_hidden():
             launch = worker.Launch(self.size, self.device_type, self._folder, dict(os.environ))
             for rank in range(self.size):
                 ours, theirs = context.Pipe()
@@ -195,6 +194,16 @@ def _describe_exit(process: BaseProcess) -> str:
     if process.exitcode is not None and process.exitcode < 0:
         return f"Killed by signal {-process.exitcode} ({signal.strsignal(-process.exitcode)})."
     return f"Exited with code {process.exitcode}."
+
+
+@contextlib.contextmanager
+def _main_hidden() -> Iterator[None]:
+    """Otherwise each rank would run the script again. What the script defines is pickled by value."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 @contextlib.contextmanager

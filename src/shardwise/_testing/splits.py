@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
-from shardwise import ShardTensor
+from shardwise._tensor import ShardTensor
 
 Kind = str | Callable[[int, int], list[int]]
 """A kind that `sizes_for` knows, or a function of the total and the number of pieces."""

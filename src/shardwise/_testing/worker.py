@@ -16,13 +16,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from cloudpickle import dumps
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-
-try:
-    # Lambdas and closures need cloudpickle; anything importable works without it.
-    from cloudpickle import dumps
-except ImportError:
-    from pickle import dumps
 
 DUMP_STACK = signal.SIGUSR1
 

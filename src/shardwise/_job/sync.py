@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardwise._comm.groups import grid_of, grid_of_group
 from shardwise._comm.objects import from_all, transport_device
 from shardwise._errors import ShardError
+from shardwise._job.start import default_mesh, sync_generators
 from shardwise._layout import Grid
 from shardwise._tensor.buckets import MARKED
 from shardwise.collectives import broadcast
@@ -32,17 +33,9 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
         for x in named.values():
             x.copy_(broadcast(x.to(transport_device(grid, x.device)), 0, device_mesh or world))
     MARKED.update(dict.fromkeys(model.parameters()))
-    sync_generators(grid)
+    replica = default_mesh() if device_mesh is None else None  # data-parallel replicas keep their own draws
+    sync_generators(grid if replica is None else grid_of(replica))
     return model
-
-
-def sync_generators(grid: Grid) -> None:
-    """The CPU's generator, and that of this rank's accelerator."""
-    device = transport_device(grid, torch.device("cpu"))
-    accelerator = torch.accelerator.current_accelerator(check_available=True) if device.type == "cpu" else device
-    modules = [torch, *([torch.get_device_module(accelerator)] if accelerator else [])]
-    for module, state in zip(modules, from_all(grid, [module.get_rng_state() for module in modules])[0], strict=False):
-        module.set_rng_state(state)
 
 
 def _is_copied(x: Tensor) -> bool:

@@ -1,0 +1,188 @@
+"""Splitting and joining tensors, and nested batches of them."""
+
+import copy
+import dataclasses
+import pickle
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from shardwise._comm.groups import grid_of
+from shardwise._comm.move import move, send
+from shardwise._comm.objects import from_all, transport_device
+from shardwise._comm.refusal import refusal
+from shardwise._errors import ShardError
+from shardwise._job.start import mesh_for
+from shardwise._layout import Grid, Layout, Shape, Split
+from shardwise._tensor.core import ShardTensor, Sizes, wrap
+from shardwise._tensor.functions import redistribute
+from shardwise._tensor.placements import target_for
+from shardwise._tensor.spec import dense_spec
+
+Dim = int | Sequence[Any] | Mapping[Any, Any] | None
+"""A dim, or a tuple with a dim or None for each mesh dim. For a batch also a dict by key, or a list by position."""
+
+
+def mapped(change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, leaf: type = Tensor) -> Any:
+    """`batch` with `change(x, its dim)` in place of each `leaf`. Keys that a dict of dims leaves out get None."""
+
+    def by_key(items: dict[Any, Any]) -> dict[Any, Any]:
+        dims = dim if isinstance(dim, Mapping) else dict(enumerate(dim)) if isinstance(dim, list) else None
+        if dims is not None and (unknown := [key for key in dims if key not in items]):
+            raise refusal(f"dim names {unknown}, but this part of the batch has only {list(items)}.")
+        return {k: mapped(change, v, dim if dims is None else dims.get(k), leaf) for k, v in items.items()}
+
+    if isinstance(batch, leaf):
+        return change(batch, dim)
+    if isinstance(batch, Mapping):
+        found = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, value in by_key(dict(batch)).items():
+            found[key] = value
+        return found
+    if isinstance(batch, list | tuple):
+        items = by_key(dict(enumerate(batch))).values()
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch) if field.init}
+        return dataclasses.replace(batch, **by_key(fields))
+    return batch
+
+
+def leaves_of(batch: Any, leaf: type = Tensor) -> list[Any]:
+    found: list[Any] = []
+    mapped(lambda x, _: (found.append(x), x)[1], batch, None, leaf)
+    return found
+
+
+def placements_for(dim: Dim, mesh: DeviceMesh) -> list[Placement]:
+    dims = list(dim) if isinstance(dim, list | tuple) else [dim] * mesh.ndim
+    if len(dims) != mesh.ndim or not all(d is None or type(d) is int for d in dims):
+        raise refusal(
+            f"dim={dim!r} does not say how to split a tensor over a mesh of shape {tuple(mesh.shape)}. "
+            f"Give one dim, or a tuple with a dim or None for each of the {mesh.ndim} mesh dim(s)."
+        )
+    return [Replicate() if d is None else Shard(d) for d in dims]
+
+
+def layout_for(shape: Sequence[int], dim: Dim, mesh: DeviceMesh, sizes: Sizes | None) -> Layout:
+    placements = placements_for(dim, mesh)
+    splits = any(placement.is_shard() for placement in placements)
+    return target_for(grid_of(mesh).whole, torch.empty(shape, device="meta"), placements, sizes if splits else None)
+
+
+def joined(local: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
+    """A leaf from this rank's new piece: plain, if nothing is split."""
+    return wrap(local, dense_spec(shape, None, local.dtype, layout, False)) if layout.splits else local
+
+
+def _dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
+    """In a batch, a tensor that lacks a dim to split, such as a label, stays whole."""
+    dims = dim if isinstance(dim, list | tuple) else [dim]
+    lacking = any(type(d) is int and not -x.ndim <= d < x.ndim for d in dims)
+    return None if all(d is None for d in dims) or (lacking and not alone) else dim
+
+
+def shard(batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes: Sizes | None = None) -> Any:
+    """Cut a tensor that every rank has, or each tensor of a nested batch, along `dim`. Nothing is sent."""
+    mesh = mesh_for("shard", device_mesh)
+
+    def cut(x: Tensor, dim: Dim) -> Tensor:
+        dim = _dim_of(x, dim, x is batch)
+        x = x if dim is None else redistribute(x, mesh, placements_for(dim, mesh), sizes=sizes)
+        return x if x.is_meta else x.to(mesh.device_type)
+
+    if not leaves_of(batch):
+        raise refusal(f"shard found no tensor in a {type(batch).__name__}. For arrays, use shardwise.load.")
+    return mapped(cut, batch, dim)
+
+
+@dataclasses.dataclass
+class _Coming:
+    """Stands for a tensor in the description of a batch."""
+
+    shape: Shape
+    dtype: torch.dtype
+    device_type: str
+    requires_grad: bool
+    splits: tuple[Split, ...]
+
+
+class _Offer(NamedTuple):
+    src: int
+    batch: bytes = b""
+    problem: str = ""
+
+
+def scatter(
+    batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes: Sizes | None = None, src: int = 0
+) -> Any:
+    """Send each rank its pieces of a tensor or nested batch that the mesh's rank `src` has. Others pass None.
+
+    Tensors that are not split, and other values, reach every rank whole.
+    """
+    mesh = mesh_for("scatter", device_mesh)
+    grid = grid_of(mesh)
+    mine = grid.index(grid.axes) == src
+
+    def describe(x: Tensor, dim: Dim) -> _Coming:
+        if hasattr(x, "placements") or x.layout is not torch.strided:
+            raise ShardError(f"It holds a {type(x).__name__} with layout {x.layout}. Pass plain, dense tensors.")
+        splits = layout_for(x.shape, _dim_of(x, dim, x is batch), mesh, sizes).splits
+        return _Coming(tuple(x.shape), x.dtype, transport_device(grid, x.device).type, x.requires_grad, splits)
+
+    try:
+        offer = _Offer(src, pickle.dumps(mapped(describe, batch, dim)) if mine and batch is not None else b"")
+    except Exception as error:  # the peers are waiting to hear of it
+        offer = _Offer(src, problem=str(error))
+    description = _accepted(from_all(grid, offer))
+    tensors = iter(leaves_of(batch) if mine else ())
+
+    def receive(coming: _Coming, _: Dim) -> Tensor:
+        shape, layout = coming.shape, Layout(grid, coming.splits)
+        whole = next(tensors).detach().unsqueeze(0) if mine else torch.empty(0, *shape, dtype=coming.dtype)
+        local = send(whole.to(coming.device_type), (1, *shape), _held_by(grid, src), shape, layout)
+        return joined(local.to(mesh.device_type), shape, layout).requires_grad_(coming.requires_grad)
+
+    return mapped(receive, description, None, _Coming)
+
+
+def _accepted(offers: list[_Offer]) -> Any:
+    src = offers[0].src
+    if any(offer.src != src for offer in offers) or src not in range(len(offers)):
+        given = [offer.src for offer in offers]
+        raise ShardError(f"scatter needs the same src on all ranks, from 0 to {len(offers) - 1}, but got {given}.")
+    if offers[src].problem:
+        raise ShardError(f"scatter cannot send the batch of the mesh's rank {src}. {offers[src].problem}")
+    if not offers[src].batch:
+        raise ShardError(f"scatter got None on the mesh's rank {src}, its src. Pass the batch there.")
+    return pickle.loads(offers[src].batch)
+
+
+def _held_by(grid: Grid, rank: int) -> Layout:
+    """With a dim of size 1 put in front, whose row one rank has."""
+    return Layout(grid, (Split(0, grid.axes, tuple(int(i == rank) for i in range(len(grid.ranks)))),))
+
+
+def gather(batch: Any, *, dst: int = 0) -> Any:
+    """The inverse of `scatter`: whole, detached tensors on their mesh's rank `dst`, and None on the others."""
+    split = leaves_of(batch, ShardTensor)
+    grid = grid_of(split[0].device_mesh if split else mesh_for("gather", None))
+    if dst not in range(len(grid.ranks)):
+        raise ShardError(f"gather got dst={dst!r} for a mesh of {len(grid.ranks)} rank(s). Count from 0 in the mesh.")
+    if any(x._spec.layout.grid.ranks != grid.ranks for x in split):
+        raise ShardError("gather got tensors on meshes with different ranks. Gather those of each mesh apart.")
+
+    def collect(x: Tensor, _: Dim) -> Tensor:
+        if type(x) is not ShardTensor:
+            return x.detach()
+        shape, layout = tuple(x.shape), x._spec.layout
+        local = move(x._local, shape, layout, layout.settled)
+        whole = send(local, shape, layout.settled, (1, *shape), _held_by(layout.grid, dst))
+        return whole[0] if len(whole) else whole
+
+    found = mapped(collect, batch)
+    return found if grid.index(grid.axes) == dst else None

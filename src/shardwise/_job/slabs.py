@@ -1,0 +1,74 @@
+"""What reading and writing have in common: each rank's box, a slab at a time, and failing together."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import Any, TypeVar
+
+from shardwise._comm.objects import from_all
+from shardwise._errors import ShardError
+from shardwise._job.npy import Box
+from shardwise._layout import Grid, Layout
+
+T = TypeVar("T")
+
+SLAB_BYTES = 1 << 22
+"""How much of the array one read or write spans, unless a chunk of it is larger."""
+
+
+def box_of(layout: Layout, shape: Sequence[int], at: Sequence[int] | None = None) -> Box:
+    """The piece of the rank at coordinate `at`, by default this rank."""
+    box = [slice(0, n) for n in shape]
+    for split in layout.splits:
+        index = layout.grid.index(split.axes, at)
+        box[split.dim] = slice(sum(split.sizes[:index]), sum(split.sizes[: index + 1]))
+    return tuple(box)
+
+
+def unit_of(array: Any) -> tuple[int, ...] | None:
+    """The shape of the blocks in which h5py or zarr stores the array, if it does."""
+    unit = getattr(array, "shards", None) or getattr(array, "chunks", None)
+    return tuple(unit) if isinstance(unit, tuple) and all(type(n) is int for n in unit) else None
+
+
+def slabs(shape: Sequence[int], unit: Sequence[int] | None, itemsize: int, box: Box) -> Iterator[tuple[Box, Box]]:
+    """The box in parts that cut no stored block: each as it lies in the array, and in the box."""
+    block, room = list(unit or [1] * len(shape)), SLAB_BYTES // itemsize
+    for n in block:
+        room //= n
+    for dim in reversed(range(len(shape))):
+        count = max(min(room, -(-shape[dim] // block[dim])), 1)
+        block[dim], room = block[dim] * count, room // count
+    ranges = [
+        [slice(max(at, rows.start), min(at + n, rows.stop)) for at in range(rows.start // n * n, rows.stop, n)]
+        for rows, n in zip(box, block, strict=True)
+    ]
+    for slab in product(*ranges) if all(rows.stop > rows.start for rows in box) else ():
+        yield slab, tuple(slice(s.start - rows.start, s.stop - rows.start) for s, rows in zip(slab, box, strict=True))
+
+
+def together(grid: Grid | None, failure: str, step: Callable[[], T]) -> list[T]:
+    """Every rank's result of `step`. If it fails on any, all raise, with `failure` before the cause."""
+    cause, outcome = None, None
+    try:
+        outcome = step()
+    except Exception as error:
+        cause = error
+    own: tuple[Any, str] = (
+        outcome,
+        "" if cause is None else str(getattr(cause, "strerror", None) or cause or repr(cause)),
+    )
+    outcomes = [own] if grid is None else from_all(grid, own)
+    failed = {
+        rank: problem for rank, (_, problem) in zip(grid.ranks if grid else [0], outcomes, strict=True) if problem
+    }
+    if failed:
+        where = "" if len(failed) == len(outcomes) else f" on rank(s) {list(failed)}"
+        raise ShardError(f"{failure}{where}: {next(iter(failed.values())).rstrip('.')}.") from cause
+    return [outcome for outcome, _ in outcomes]
+
+
+def name_of(array: Any) -> str:
+    where = getattr(array, "filename", None) or getattr(array, "store_path", None)
+    return (
+        f"the array in {where}" if where else repr(array) if hasattr(array, "file") else f"the {type(array).__name__}"
+    )

@@ -1,0 +1,211 @@
+"""A user's function on local pieces, with the gradients that one process would give."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function
+from torch.distributed.tensor import Placement, Replicate
+
+from shardwise._comm.calls import graph_call
+from shardwise._comm.halo import Halo, extend
+from shardwise._comm.objects import from_all
+from shardwise._comm.refusal import refusal
+from shardwise._job.batches import leaves_of, mapped
+from shardwise._layout import Layout, Split
+from shardwise._layout.halo import Reach
+from shardwise._layout.sizes import equal, holds, most
+from shardwise._ops.forms import shared_piece
+from shardwise._ops.windows import in_ranges
+from shardwise._tensor.bridge import assemble, layout_on, placed, traced
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.placements import placements_of
+from shardwise._tensor.spec import dense_spec
+from shardwise._torch.dispatcher import applier
+
+EDGES = ("constant", "circular", "reflect", "replicate")
+Widths = int | tuple[tuple[int, int], ...]
+
+
+def local_map(
+    function: Callable[..., Any],
+    *,
+    halo: int | Mapping[int, int] = 0,
+    edge: str = "constant",
+    placements: Sequence[Placement] | None = None,
+) -> Callable[..., Any]:
+    """`function`, made to take ShardTensors and run on this rank's pieces.
+
+    Results are joined as the first ShardTensor argument lies, or as `placements` says. `halo` adds so many rows
+    on both sides of each split dim, or of the dims that it names; beyond the tensor they follow `edge`, a mode
+    of `pad`. Plain tensors and modules among the arguments get the gradients of all ranks.
+    """
+    widths: Widths = tuple(halo.items()) if isinstance(halo, Mapping) else halo
+    if edge not in EDGES or not all(type(n) is int and n >= 0 for n in _values(halo)):
+        raise refusal(f"local_map got halo={halo!r} and edge={edge!r}. Give rows from 0 up, and one of {EDGES}.")
+    owner = getattr(function, "__self__", function)
+
+    def on_pieces(*args: Any, **kwargs: Any) -> Any:
+        tensors = leaves_of((args, kwargs))
+        lead = next((x for x in tensors if isinstance(x, ShardTensor)), None)
+        if lead is None:
+            if widths:
+                raise refusal("local_map got no ShardTensor to put a halo round. Split an argument first.")
+            return function(*args, **kwargs)
+        caller = _Caller(function, leaves_of((owner, args, kwargs), nn.Module))
+        weights = dict(caller.named_parameters())
+        pieces = _enter(lead, [*tensors, *weights.values()], widths, edge)
+        rest = iter(pieces)
+        args, kwargs = mapped(lambda x, _: next(rest), (args, kwargs))
+        result = torch.func.functional_call(caller, dict(zip(weights, rest)), args, kwargs)
+        outputs = _leave(lead, leaves_of(result), pieces, widths, placements)
+        if placements is not None:
+            outputs = [_reduced(ShardTensor.from_local(y, lead.device_mesh, placements)) for y in outputs]
+        rest = iter(outputs)
+        return mapped(lambda y, _: next(rest), result)
+
+    return on_pieces
+
+
+def _values(halo: Any) -> list[Any]:
+    return list(halo.values()) if isinstance(halo, Mapping) else [halo]
+
+
+class _Caller(nn.Module):
+    """Lets `functional_call` stand in for the weights of all modules at once."""
+
+    def __init__(self, function: Callable[..., Any], modules: list[nn.Module]) -> None:
+        super().__init__()
+        self.given, self.function = nn.ModuleList(modules), (function,)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function[0](*args, **kwargs)
+
+
+def _work(lead: ShardTensor) -> Layout:
+    return in_ranges(lead._spec.layout, lead.shape, range(lead.ndim))
+
+
+def _margins(lead: ShardTensor, widths: Widths) -> dict[int, int]:
+    pairs = [(split.dim, widths) for split in _work(lead).splits] if isinstance(widths, int) else widths
+    if any(not -lead.ndim <= dim < lead.ndim for dim, _ in pairs):
+        raise refusal(f"local_map got halo={dict(pairs)} for {lead!r}. Name dims that it has.")
+    return {dim % lead.ndim: n for dim, n in pairs if n}
+
+
+@graph_call
+def _enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) -> list[Tensor]:
+    """Tensors with the split dims of `lead` get its cuts, and the halo."""
+    work, margins = _work(lead), _margins(lead, widths)
+    dims = [split.dim for split in work.splits]
+
+    def piece_of(x: Tensor) -> Tensor:
+        layout = layout_on(work.grid, x).settled
+        if layout.split_axes - work.split_axes:
+            raise refusal(
+                f"local_map got {x!r}, which is split over mesh dims that do not split {lead!r}. Put it first."
+            )
+        alike = [split.dim for split in layout.splits] == dims and equal(
+            *([t.shape[d] for d in dims] for t in (x, lead))
+        )
+        local = shared_piece(x, work if alike else layout, work)
+        if not (alike and margins and type(x) is ShardTensor):
+            return local
+        if edge == "reflect" and any(holds(n >= x.shape[dim]) for dim, n in margins.items()):
+            raise refusal(f"local_map cannot reflect halo={margins} off {x!r}. Make it narrower than the tensor.")
+        splits = {dim: work.plain_split(dim) or Split(dim, (), (x.shape[dim],)) for dim in margins}
+        reaches = [Reach(splits[dim], splits[dim], -n, n, edge=edge) for dim, n in margins.items()]
+        return extend(local, Halo(work.grid, reaches, local.shape), None)  # type: ignore[no-any-return]
+
+    return list(map(piece_of, tensors))
+
+
+@graph_call
+def _leave(
+    lead: ShardTensor, outputs: list[Tensor], pieces: list[Tensor], widths: Widths, placements: Any
+) -> list[Tensor]:
+    """Without `placements`, the results are joined here, with the cuts of `lead`."""
+    work, problems = _work(lead), [_stray_weight(outputs, pieces)]
+    wanted, margins = work.local_shape(lead.shape), _margins(lead, widths)
+    if placements is None:
+        outputs = [_cropped(y, wanted, margins) for y in outputs]
+        problems += [_misfit(y, wanted, work) for y in outputs]
+    elif any(type(p) is Replicate and axis in work.split_axes for axis, p in enumerate(placements)):
+        problems.append(f"{placements} has Replicate() where the ranks' pieces differ. Use Shard(dim) or Partial(op).")
+    problem = next(filter(None, problems), "")
+    if not traced(lead):  # one small collective, so that all ranks raise
+        dims = [split.dim for split in work.splits]
+        forms = [(y.dtype, [n for d, n in enumerate(y.shape) if d not in dims and placements is None]) for y in outputs]
+        heard = from_all(work.grid, (problem, forms))
+        problem = next((f"On rank {r}: {found}" for r, (found, _) in zip(work.grid.ranks, heard) if found), "")
+        if not problem and any(theirs != forms for _, theirs in heard):
+            problem = f"The ranks' results differ in dtype or along whole dims: {[theirs for _, theirs in heard]}."
+    if problem:
+        raise refusal(f"local_map cannot join the function's results. {problem}")
+    tracked = [x for x in pieces if x.requires_grad]
+    if tracked and outputs and torch.is_grad_enabled():
+        outputs = list(_tie(len(outputs), *outputs, *tracked))
+    return outputs if placements is not None else [_joined(y, work) for y in outputs]
+
+
+def _cropped(y: Tensor, wanted: Sequence[int], margins: dict[int, int]) -> Tensor:
+    """The function may keep the halo's rows or use them up. An empty piece had one dummy row."""
+    for dim, n in margins.items():
+        if dim < y.ndim and holds(y.shape[dim] == most(wanted[dim], 1) + 2 * n):
+            y = y.narrow(dim, n, wanted[dim])
+        elif dim < y.ndim and holds(wanted[dim] == 0) and holds(y.shape[dim] == 1):
+            y = y.narrow(dim, 0, 0)
+    return y
+
+
+def _misfit(y: Tensor, wanted: Sequence[int], work: Layout) -> str:
+    if all(split.dim < y.ndim and not holds(y.shape[split.dim] != wanted[split.dim]) for split in work.splits):
+        return ""
+    return (
+        f"One has shape {tuple(y.shape)}, which lacks the rows of the piece {tuple(wanted)} in {placements_of(work)}. "
+        "Pass placements=[Shard(dim)] for other sizes, or [Partial()] for terms of a sum."
+    )
+
+
+def _stray_weight(outputs: list[Tensor], pieces: list[Tensor]) -> str:
+    """A weight that the function closes over would get this rank's part of its gradient only."""
+    seen: set[Any] = {None, *(x.grad_fn for x in pieces)}
+    nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(y).node for y in outputs if y.requires_grad]
+    while nodes and torch.is_grad_enabled():
+        if (node := nodes.pop()) not in seen:
+            if hasattr(node, "variable"):
+                return (
+                    f"They depend on a tensor of shape {tuple(node.variable.shape)} that needs a gradient but is no "
+                    "argument. Pass it, or its module, as one."
+                )
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return ""
+
+
+def _joined(y: Tensor, work: Layout) -> Tensor:
+    shape = tuple(work.on(dim)[0].total if work.on(dim) else n for dim, n in enumerate(y.shape))
+    return assemble(y, work, work, dense_spec(shape, None, y.dtype, work, traced(y)))  # type: ignore[no-any-return]
+
+
+@graph_call
+def _reduced(y: ShardTensor) -> Tensor:
+    layout = y._spec.layout
+    return y if not layout.pending else placed(y, layout.settled) if layout.splits else y.full_tensor()
+
+
+class _Tie(Function):
+    """Makes every result depend on every input, so that a rank which ignored one still joins its backward."""
+
+    @staticmethod
+    def forward(ctx: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.others = len(tensors) - count
+        return tuple(y.detach() for y in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return None, *grads, *[None] * ctx.others
+
+
+_tie = applier(_Tie)

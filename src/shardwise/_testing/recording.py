@@ -1,0 +1,124 @@
+"""What a forward and backward pass gave at every module, and where two such passes first differ."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from shardwise._job.batches import leaves_of, mapped
+from shardwise._tensor.functions import full
+
+TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}
+"""By the bytes of a real number."""
+Values = dict[str, Tensor]
+
+
+@dataclass
+class Visit:
+    """One call of a module, or of the whole model."""
+
+    name: str
+    start: int
+    values: Values = field(default_factory=dict)
+    """Of its outputs and buffers."""
+    given: Values = field(default_factory=dict)
+    """The gradients of its outputs."""
+    gradients: Values = field(default_factory=dict)
+    """Those of its inputs and its own parameters."""
+
+
+@dataclass
+class Recording:
+    visits: list[Visit]
+    """In the order in which they ended."""
+
+    @staticmethod
+    def of(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Recording":
+        names = {module: name for name, module in model.named_modules()} if isinstance(model, nn.Module) else {}
+        visits: list[Visit] = []
+        running: list[Visit] = []
+
+        def enter(module: Any, inputs: Any) -> None:
+            kind = type(module).__name__ if isinstance(module, nn.Module) else "function"
+            name = "the model" if module is model else f"module {names[module]!r}" if module in names else "a module"
+            running.append(Visit(f"{name} ({kind})", len(visits) + len(running)))
+            running[-1].gradients = _numbered("the gradient of input", inputs)
+
+        def leave(module: Any, inputs: Any, result: Any) -> None:
+            visit = running.pop()
+            state, visit.given = _numbered("output", result), _numbered("the gradient of output", result)
+            if isinstance(module, nn.Module):
+                state |= {f"buffer {name!r}": x for name, x in module.named_buffers(recurse=False)}
+                visit.gradients |= {f"the gradient of {n!r}": x for n, x in module.named_parameters(recurse=False)}
+            visit.values = {name: full(x.detach()).clone() for name, x in state.items()}
+            visits.append(visit)
+
+        enter(model, (args, kwargs))
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave):
+            # Copies, since a model may write to its input.
+            copies = mapped(lambda x, _: x.clone(), (args, kwargs))
+            result = model(*copies[0], **copies[1])
+        leave(model, None, result)
+        _differentiate(visits)
+        return Recording(visits)
+
+
+def _numbered(name: str, values: Any) -> Values:
+    return {f"{name} {i}": x for i, x in enumerate(leaves_of(values))}
+
+
+def _differentiate(visits: list[Visit]) -> None:
+    """Put each tensor's gradient in its place, for a weighted sum of the model's outputs."""
+    generator = torch.Generator().manual_seed(0)
+    outputs = [full(y) for y in visits[-1].given.values() if y.requires_grad]
+    weights = [torch.randn(y.shape, dtype=y.dtype, generator=generator, device="cpu").to(y.device) for y in outputs]
+    tables = [table for visit in visits for table in (visit.given, visit.gradients)]
+    sources = {id(x): x for table in tables for x in table.values() if x.requires_grad}
+    found = torch.autograd.grad(outputs, list(sources.values()), weights, allow_unused=True) if outputs else ()
+    grads = {key: full(grad) for key, grad in zip(sources, found, strict=False) if grad is not None}
+    for table in tables:
+        for name, x in list(table.items()):
+            if x.is_floating_point() or x.is_complex():
+                table[name] = grads[id(x)] if id(x) in grads else torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+            else:
+                del table[name]
+
+
+def first_difference(got: Recording, want: Recording, tolerance: float | None) -> str:
+    """Forward, the first module whose result differs. Else the first that backward reaches right and leaves wrong."""
+    for ours, theirs in zip(got.visits, want.visits, strict=False):
+        if ours.name != theirs.name:
+            return f"{ours.name} ran where one process runs {theirs.name}."
+        for problem in _problems(ours.values, theirs.values, tolerance, 0):
+            return f"{ours.name} is the first to differ from one process: {problem}."
+    # Gradients that cancel, as a bias's before a norm does, are rounding noise on the scale of the others.
+    floor = max((_largest(x) for visit in want.visits for x in visit.gradients.values()), default=0) / 10
+    for ours, theirs in sorted(zip(got.visits, want.visits, strict=True), key=lambda pair: -pair[0].start):
+        if ours is got.visits[-1] or not any(_problems(ours.given, theirs.given, tolerance, floor)):
+            for problem in _problems(ours.gradients, theirs.gradients, tolerance, floor):
+                return f"{ours.name} is the first to differ from one process in backward: {problem}."
+    return ""
+
+
+def _largest(x: Tensor) -> float:
+    return float(x.abs().nan_to_num(0, 0).max()) if x.numel() else 0.0
+
+
+def _problems(got: Values, want: Values, tolerance: float | None, floor: float) -> Iterator[str]:
+    if got.keys() != want.keys():
+        yield f"it has {list(got)} in place of {list(want)}"
+        return
+    for (name, x), y in zip(got.items(), want.values(), strict=True):
+        if (x.shape, x.dtype) != (y.shape, y.dtype):
+            yield f"{name} is {x.dtype} {tuple(x.shape)} in place of {y.dtype} {tuple(y.shape)}"
+        elif not (y.is_floating_point() or y.is_complex()):
+            if not torch.equal(x, y):
+                yield f"{name} differs in {int((x != y).sum())} of {y.numel()} elements"
+        else:
+            share = TOLERANCES[y.dtype.to_real().itemsize] if tolerance is None else tolerance
+            allowed = share * max(_largest(y), floor)
+            if not torch.isclose(x, y, 0, allowed, equal_nan=True).all():
+                yield f"{name} is off by up to {float((x - y).abs().max()):.3g}, where {allowed:.3g} is allowed"
