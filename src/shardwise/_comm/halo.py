@@ -16,7 +16,7 @@ from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import Grid, Shape
 from shardwise._layout.halo import HaloPlan, Part, Reach, plan_halo
 from shardwise._layout.sizes import holds, most
-from shardwise._torch.dispatcher import applier, is_traced
+from shardwise._torch.dispatcher import applier, is_traced, without_autocast
 
 _planned = lru_cache(maxsize=1024)(plan_halo)
 
@@ -95,7 +95,8 @@ class Halo:
     def _swap(self, like: Tensor, parts: Sequence[Tensor], sent: list[list[Part]], got: list[list[Part]]) -> Transfer:
         if not self.plan.axes:
             return finished(like.new_empty(0))
-        flat = torch.cat([part.reshape(-1) for part in parts]) if parts else like.new_empty(0)
+        with without_autocast():  # whose `cat` refuses the other half-precision dtype
+            flat = torch.cat([part.reshape(-1) for part in parts]) if parts else like.new_empty(0)
         counts = [sum(math.prod(part.shape) for part in parts) for parts in (*sent, *got)]
         return start_rows(self.grid, self.plan.axes, flat, counts)
 

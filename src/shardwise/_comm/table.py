@@ -20,7 +20,7 @@ from shardwise._comm.rounds import in_rounds
 from shardwise._comm.rows import send_rows
 from shardwise._layout import Layout, Outline, Shape, Split
 from shardwise._layout.sizes import cuts_of
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.dispatcher import applier, without_autocast
 
 
 class Table(NamedTuple):
@@ -179,7 +179,8 @@ def _resume(
 ) -> Tensor:
     x, *indices = tensors
     layout = outline.filled(GRIDS[outline.grid], iter(numbers[len(indices) :]))
-    return step(Table(tuple(numbers[: len(indices)]), layout, wraps, silent), x, indices)
+    with without_autocast():
+        return step(Table(tuple(numbers[: len(indices)]), layout, wraps, silent), x, indices)
 
 
 class _Fetch(Function):

@@ -1,4 +1,4 @@
-"""Spell `as_strided` in views that say what they do with each dim."""
+"""Reading strides: whether channels come last, and `as_strided` in views that say what they do with each dim."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,18 @@ from shardwise._layout.sizes import dense_strides
 
 Step = tuple[Any, ...]
 """The name of an aten view, and its arguments."""
+
+
+def looks_channels_last(shape: Sequence[int], stride: Sequence[int]) -> bool:
+    """As torch's kernels judge it, for whom a slice of such a tensor counts too. Plain ints only."""
+    if len(shape) not in (4, 5) or 0 in shape or stride[1] == 0:
+        return False
+    least = 0
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
+        if stride[dim] < least or (dim == 0 and least == stride[1]):
+            return False
+        least = stride[dim] * shape[dim]
+    return True
 
 
 def spell(

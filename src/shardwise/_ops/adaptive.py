@@ -49,7 +49,11 @@ def average(call: Call) -> Any:
         return NotImplemented
     if ones := [dim for dim in dims if holds(call.output.shape[dim] == 1) and not holds(x.shape[dim] == 1)]:
         x = x.mean(ones, keepdim=True, dtype=accumulator(dtype))
-        return (x if len(ones) == len(dims) else call.op(x, *call.args[1:])).to(dtype)
+        if len(ones) == len(dims):
+            return x.to(dtype)
+        y = call.op(x, *call.args[1:]).to(dtype)
+        layout = layout_on(call.grid, y)
+        return joined(call, own_piece(y, layout), layout, call.output.stride)
     layout = in_ranges(call.layout, x.shape, dims)
     pooled, local = _whole_dims_pooled(call, layout, accumulator(dtype))
     y = joined(call, cropped(local if pooled is None else pooled, layout), layout)
@@ -66,7 +70,7 @@ def maximum(call: Call) -> Any:
     if holds(x.numel() == 0) or any(holds(n == 0) for n in call.output.shape):
         return NotImplemented
     layout = in_ranges(call.layout, x.shape, dims)
-    pooled, local = _whole_dims_pooled(call, layout, x.dtype)
+    pooled, local = _whole_dims_pooled(call, layout, call.result_dtype)
     if pooled is None:
         places = [along_dim(torch.arange(local.shape[dim], device=x.device), dim, x.ndim) for dim in dims]
     else:
@@ -92,4 +96,5 @@ def _first_largest(x: Tensor, index: Tensor, dim: int, real: Any = True) -> tupl
     never = torch.iinfo(index.dtype).max
     rank = torch.where(x.isnan(), -1 - index, index.masked_fill(x != x.detach().amax(dim, keepdim=True), never))
     best = rank.amin(dim, keepdim=True)
-    return x.masked_fill(~((rank == best) & real), 0).sum(dim), torch.where(best < 0, -1 - best, best).squeeze(dim)
+    largest = x.masked_fill(~((rank == best) & real), 0).sum(dim, dtype=x.dtype)
+    return largest, torch.where(best < 0, -1 - best, best).squeeze(dim)

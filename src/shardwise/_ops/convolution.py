@@ -8,10 +8,11 @@ from torch import Tensor
 
 from shardwise._comm.halo import Halo, extend, fold, memory_format_of
 from shardwise._layout.halo import sliding, spreading
-from shardwise._layout.sizes import ceil_div, dense_strides, holds, most
-from shardwise._ops.forms import rule, shared_piece
+from shardwise._layout.sizes import ceil_div, holds, most
+from shardwise._ops.forms import on_cpu, rule, shared_piece
 from shardwise._ops.windows import Windows, in_ranges, per_dim, splits_of
 from shardwise._tensor.call import Call
+from shardwise._tensor.functional import keeps_channels_last
 from shardwise._tensor.gather import announcer
 from shardwise._tensor.placing import loses_split
 from shardwise._tensor.rules import Dims, across
@@ -38,6 +39,9 @@ def convolution(call: Call) -> Dims:
 
 
 rule("convolution", convolution)
+keeps_channels_last.add(
+    "convolution", lambda call: call.x.dtype is not torch.float64 or (on_cpu(call) and call.x.ndim == 4)
+)
 
 
 class _Kernel(NamedTuple):
@@ -88,9 +92,7 @@ def convolve(call: Call) -> Any:
     weights = [shared_piece(operand.tensor, call.grid.whole, layout).to(dtype) for operand in call.operands[1:]]
     windows = Windows(call, layout, reaches)
     windows.local = windows.local.to(dtype)
-    # A shape-only run does not tell that the kernels keep channels last.
-    last = not call.traced and any(memory_format_of(t) is not torch.contiguous_format for t in (x, weight))
-    order = dense_strides(shape, [0, *space, 1]) if last else call.output.stride
+    order = call.output.stride
     if kernel.transposed:
         firsts = {reach.source.dim: (reach, reach.result.start(call.grid)) for reach in reaches}
         starts = {dim: row + padding[dim - 2] - r.first(row) * stride[dim - 2] for dim, (r, row) in firsts.items()}

@@ -66,6 +66,10 @@ def moving(order: Callable[[Call, list[Hashable | None]], Sequence[Hashable | No
     return relate
 
 
+def on_cpu(call: Call) -> bool:
+    return call.x.device.type == "cpu"
+
+
 def own_piece(x: Tensor, layout: Layout) -> Tensor:
     """This rank's piece of `x` in `layout`, for work in which each rank's result is its own."""
     return localize(x, layout, layout)

@@ -17,6 +17,7 @@ from shardwise._ops.forms import (
     dims_named,
     independent_except,
     joined,
+    on_cpu,
     one_range_each,
     own_piece,
     rule,
@@ -24,6 +25,7 @@ from shardwise._ops.forms import (
 )
 from shardwise._ops.windows import Windows, in_ranges, splits_of
 from shardwise._tensor.call import Call
+from shardwise._tensor.functional import keeps_channels_last
 from shardwise._tensor.gather import announcer
 from shardwise._tensor.placing import is_placeholder, loses_split
 from shardwise._tensor.rules import Dims, across, rewrites
@@ -70,6 +72,8 @@ rule("roll", along("dims"), takes_empty=True)
 rule("flip", lambda call: independent_except(call, dims_named(call, "dims") if call["dims"] else ()), takes_empty=True)
 rule(f"constant_pad_nd _pad_circular {EDGE_PADS}", lambda call: independent_except(call, _margins(call)))
 rule("repeat", repeated, takes_empty=True)
+keeps_channels_last.add("roll", lambda call: on_cpu(call) and bool(call["dims"]))
+keeps_channels_last.add(EDGE_PADS, lambda call: on_cpu(call) and len(call.args[1]) == 2 * (call.x.ndim - 2))
 
 
 @rewrites("cat")
@@ -79,7 +83,7 @@ def without_placeholders(call: Call) -> Any:
     if len(kept) in (0, len(call["tensors"])) or kept[0].ndim == 1:
         return NotImplemented
     zero = sum(x.sum() for x in call["tensors"] if x.requires_grad and is_placeholder(x.shape))
-    found = torch.cat(kept, call["dim"]).to(call.output.dtype)
+    found = torch.cat(kept, call["dim"]).to(call.result_dtype)
     return found + zero if isinstance(zero, Tensor) else found
 
 
@@ -185,5 +189,5 @@ def pad_with_own_rows(call: Call) -> Any:
         before = margins.pop(split.dim)[0]
         reaches.append(Reach(split, recut(split, shape[split.dim], before), -before, -before, edge=edge))
     windows = Windows(call, layout, reaches)
-    local = extend(windows.local, windows.halo, None)
+    local = extend(windows.local, windows.halo, None).to(call.result_dtype)
     return windows.joined(call.op(local, _pad_list(call, margins)) if margins else local, call.output.stride)

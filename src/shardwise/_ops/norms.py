@@ -13,6 +13,7 @@ from shardwise._ops.forms import (
     accumulator,
     independent_except,
     joined,
+    on_cpu,
     one_range_each,
     own_piece,
     rule,
@@ -23,6 +24,7 @@ from shardwise._ops.moments import Sample, normalize
 from shardwise._tensor.bridge import whole
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.functional import keeps_channels_last
 from shardwise._tensor.rules import Dims, across
 
 
@@ -48,6 +50,7 @@ rule("layer_norm rms_norm native_layer_norm", lambda call: independent_except(ca
 rule("group_norm", lambda call: independent_except(call, range(1, call.x.ndim)))
 rule("batch_norm", batch_norm_dims)
 rule("instance_norm", lambda call: _per_channel(call, [0, 1]) if call["running_mean"] is None else None)
+keeps_channels_last.add("group_norm", on_cpu)
 
 
 def _affine(call: Call, layout: Layout, dims: Sequence[int]) -> list[Tensor | None]:

@@ -13,6 +13,7 @@ from shardwise._ops.forms import rule, with_split
 from shardwise._ops.windows import Windows, cropped, in_ranges, overlaid, per_dim, splits_of
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.call import Call
+from shardwise._tensor.functional import keeps_channels_last
 from shardwise._tensor.rules import Alias, across, aliases
 
 aten = torch.ops.aten
@@ -20,6 +21,7 @@ aten = torch.ops.aten
 rule("pixel_shuffle pixel_unshuffle im2col", "... _ _ _")
 rule("col2im", "... _ _")
 rule("channel_shuffle native_channel_shuffle", "batch _ ... -> batch _ ...")
+keeps_channels_last.add("channel_shuffle native_channel_shuffle", lambda call: True)
 
 
 @across("pixel_shuffle pixel_unshuffle")

@@ -1,7 +1,7 @@
 """Pooling with windows of a fixed size."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise._layout.halo import Reach, sliding
 from shardwise._layout.sizes import holds
-from shardwise._ops.forms import accumulator, along_dim, changed, neutral, rule
+from shardwise._ops.forms import accumulator, along_dim, neutral, rule
 from shardwise._ops.windows import Windows, in_ranges, per_dim, splits_of
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import across
@@ -47,6 +47,13 @@ def _windows(call: Call, fill: Any, edge: str) -> tuple[Windows, list[int]]:
     return Windows(call, layout, reaches, fill), padding
 
 
+def _local_op(call: Call, padding: list[int], dtype: torch.dtype) -> Callable[[Tensor], Any]:
+    """It lives until backward, so it must not hold the call, whose input a checkpoint is to free."""
+    op, (args, kwargs) = call.op, call.mapped(lambda operand: None)
+    call.slot("padding").put(args, kwargs, padding)
+    return lambda x: op(x.to(dtype), *args[1:], **kwargs)
+
+
 @across(in_all_dims(_AVERAGES))
 def average(call: Call) -> Any:
     if not call.x.is_floating_point() or holds(call.x.numel() == 0):
@@ -56,7 +63,7 @@ def average(call: Call) -> Any:
     short = [r for r in windows.halo.reaches if call["ceil_mode"] or not (counts_pad or holds(r.before == 0))]
     short = [] if call.get("divisor_override") else short
     dtype = accumulator(call.result_dtype) if short else call.result_dtype
-    y = windows.run(lambda x: changed(call, self=x.to(dtype), padding=padding))
+    y = windows.run(_local_op(call, padding, dtype))
     for reach in short:  # the local op has counted rows that lie outside
         span, margin, dim = reach.span(0, 1), -reach.before if counts_pad else 0, reach.source.dim
         first = reach.first(torch.arange(y.shape[dim], device=y.device) + reach.result.start(call.grid))  # type: ignore[arg-type]
@@ -71,7 +78,7 @@ def maximum(call: Call) -> Any:
     if holds(call.x.numel() == 0):
         return NotImplemented
     windows, padding = _windows(call, neutral(call.x.dtype, "max"), "replicate")
-    found = windows.run(lambda x: changed(call, self=x, padding=padding))
+    found = windows.run(_local_op(call, padding, call.x.dtype))
     if isinstance(found, Tensor):
         return windows.joined(found, call.output.stride)
     dims, reaches = pooled_dims(call), {reach.source.dim: reach for reach in windows.halo.reaches}

@@ -10,17 +10,22 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from shardwise._layout import Layout, Shape
+from shardwise._layout.sizes import dense_strides
+from shardwise._layout.strides import looks_channels_last
 from shardwise._tensor.bridge import assemble, localize, sum_of_like, unwrap, wrap_tracked
 from shardwise._tensor.call import Call, Slot
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.gather import announcer, gather_and_run
 from shardwise._tensor.placing import Placing, is_placeholder, kept_sums, place
-from shardwise._tensor.rules import Rule, across, rule_for
+from shardwise._tensor.rules import Rule, Table, across, rule_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of
 from shardwise._torch.dispatcher import applier, autocasting, is_composite, is_traced, tree_map_only, unwrapped
 
 Plan = Callable[[Sequence[Any], dict[str, Any]], Any]
 """Runs one kind of call. It holds no tensor. NotImplemented asks for torch's own decomposition."""
+
+keeps_channels_last: Table[Callable[[Call], bool]] = Table()
+"""For kernels that may answer channels last in kind, which a shape-only run does not tell: whether this one does."""
 
 
 class Output(NamedTuple):
@@ -34,6 +39,7 @@ class Output(NamedTuple):
 
 def plan_functional(call: Call) -> Plan:
     op, rule, handler = call.op, rule_for(call.op), across.find(call.op)
+    corrected = _correct_strides(call)
     placing = placing_for(call, rule)
     if rule and placing and not (placing.blocked and placing.gathered and all(o.is_whole for o in placing.outputs)):
         plan = _local_plan(call, rule, placing)
@@ -51,11 +57,24 @@ def plan_functional(call: Call) -> Plan:
         again = Call(op, args, kwargs)
         facts = learned.setdefault(autocasting() and torch.get_autocast_dtype(again.x.device.type), {})
         vars(again).update(facts)
+        if corrected and not facts:
+            _correct_strides(again)
         result = handler(again)
         facts.update({name: value for name, value in vars(again).items() if name in ("outputs", "result_dtype")})
         return plan(args, kwargs) if result is NotImplemented else result
 
     return handled
+
+
+def _correct_strides(call: Call) -> bool:
+    """Whether the result has its channels last after all. A graph goes by what its fake tensors say."""
+    keeps = None if call.traced else keeps_channels_last.find(call.op)
+    tensors = (o.tensor for o in call.operands if o.tensor.layout is torch.strided)
+    if not keeps or not any(looks_channels_last(x.shape, x.stride()) for x in tensors) or not keeps(call):
+        return False
+    shape = call.output.shape
+    call.outputs[0] = call.output._replace(stride=dense_strides(shape, [0, *range(2, len(shape)), 1]))
+    return True
 
 
 def placing_for(call: Call, rule: Rule | None, lead: bool = False) -> Placing | None:
@@ -120,7 +139,9 @@ def _local_plan(call: Call, rule: Rule, placing: Placing) -> Plan:
         own = {key for key, value, grad in places if grad is value and type(call.args[key]) is ShardTensor}
         specs = {getattr(argument, "_spec", None) for argument in call.args}
         if rule.passes_gradient and len(specs) == 1 and not call.kwargs and call.layout.splits:
-            own, plan = set(), lambda args, kwargs: sum_of_like(run, output.spec, *args)  # type: ignore[assignment]
+            output = output._replace(spec=output.spec.cast(call.x.dtype))  # under autocast the plan says float32
+            spec = output.spec
+            own, plan = set(), lambda args, kwargs: sum_of_like(run, spec, *args)  # type: ignore[assignment]
         return _short_plan(plan, run, [place[0] for place in places], own, output.spec)
     return plan
 

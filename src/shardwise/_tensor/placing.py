@@ -57,7 +57,7 @@ def kept_sums(call: Call, rule: Rule) -> tuple[tuple[int, str], ...]:
         return ()
     named = {operand.name for operand in call.operands}
     numbers = any(p.takes_tensors and p.name not in named for p in parameters_of(call.op).values())
-    alike = all(o.layout.pending == pending and o.tensor.dtype == call.output.dtype for o in call.operands)
+    alike = all(o.layout.pending == pending and o.tensor.dtype == call.result_dtype for o in call.operands)
     return pending if alike and not numbers else ()
 
 
