@@ -1,6 +1,6 @@
 """Run unmodified models on split inputs, and compare output, loss, gradients and buffers with one process.
 
-By default every split runs eagerly, three run under aot_eager, and one under Inductor. --mode or --split narrows
+By default every split runs eagerly, two run under aot_eager, and one under Inductor. --mode or --split narrows
 that; both together run all of their pairs. The exit status is 1 if a run fails, or gathers in an op that its case
 does not declare.
 """

@@ -37,7 +37,7 @@ SPLITS = {
     "thin": Split((3,), _thin, "3 ranks, the middle one with a single row that halos must reach across"),
     "2x2": Split((2, 2), _uneven, "4 ranks, with two dims cut as in `uneven`"),
 }
-MODES = {"eager": tuple(SPLITS), "aot_eager": ("even", "uneven", "awkward"), "inductor": ("uneven",)}
+MODES = {"eager": tuple(SPLITS), "aot_eager": ("even", "awkward"), "inductor": ("uneven",)}
 """The splits that each mode runs by default."""
 
 
