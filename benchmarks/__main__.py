@@ -2,7 +2,7 @@
 
 import argparse
 
-from . import attention, convolution, dispatch, memory, overlap, reshard
+from . import attention, convolution, dispatch, files, memory, overlap, reshard
 from .harness import describe_machine
 
 BENCHMARKS = {
@@ -12,6 +12,7 @@ BENCHMARKS = {
     "dispatch": dispatch.main,
     "convolution": convolution.main,
     "attention": attention.main,
+    "files": files.main,
 }
 
 

@@ -23,6 +23,7 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.placements import placements_of
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.dispatcher import applier
+from shardwise._torch.modules import weights_of
 
 EDGES = ("constant", "circular", "reflect", "replicate")
 Widths = int | tuple[tuple[int, int], ...]
@@ -53,12 +54,18 @@ def local_map(
             if widths:
                 raise refusal("local_map got no ShardTensor to put a halo round. Split an argument first.")
             return function(*args, **kwargs)
-        caller = _Caller(function, leaves_of((owner, args, kwargs), nn.Module))
-        weights = dict(caller.named_parameters())
-        pieces = _enter(lead, [*tensors, *weights.values()], widths, edge)
+        modules = leaves_of((owner, args, kwargs), nn.Module)
+        slots = [(weights_of(part), name) for m in modules for part in m.modules() for name in weights_of(part)]
+        slots = [(table, name) for table, name in slots if table[name] is not None]
+        weights = [table[name] for table, name in slots]
+        pieces = _enter(lead, [*tensors, *weights], widths, edge)
         rest = iter(pieces)
         args, kwargs = mapped(lambda x, _: next(rest), (args, kwargs))
-        result = torch.func.functional_call(caller, dict(zip(weights, rest)), args, kwargs)
+        try:
+            _put(slots, pieces[len(tensors) :])
+            result = function(*args, **kwargs)
+        finally:
+            _put(slots, weights)
         outputs = _leave(lead, leaves_of(result), pieces, widths, placements)
         if placements is not None:
             outputs = [_reduced(ShardTensor.from_local(y, lead.device_mesh, placements)) for y in outputs]
@@ -72,15 +79,9 @@ def _values(halo: Any) -> list[Any]:
     return list(halo.values()) if isinstance(halo, Mapping) else [halo]
 
 
-class _Caller(nn.Module):
-    """Lets `functional_call` stand in for the weights of all modules at once."""
-
-    def __init__(self, function: Callable[..., Any], modules: list[nn.Module]) -> None:
-        super().__init__()
-        self.given, self.function = nn.ModuleList(modules), (function,)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function[0](*args, **kwargs)
+def _put(slots: list[tuple[dict[str, Any], str]], weights: list[Tensor]) -> None:
+    for (table, name), weight in zip(slots, weights, strict=True):
+        table[name] = weight
 
 
 def _work(lead: ShardTensor) -> Layout:

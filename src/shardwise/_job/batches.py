@@ -39,7 +39,7 @@ def mapped(change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, leaf:
     if isinstance(batch, leaf):
         return change(batch, dim)
     if isinstance(batch, Mapping):
-        found = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        found = copy.copy(batch) if isinstance(batch, MutableMapping) and type(batch) is not dict else {}
         for key, value in by_key(dict(batch)).items():
             found[key] = value
         return found

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._job.batches import Dim, joined, layout_for
 from shardwise._job.start import mesh_for
-from shardwise._tensor.core import Sizes
+from shardwise._tensor.core import ShardTensor, Sizes
 
 
 class Options(TypedDict, total=False):
@@ -71,8 +71,8 @@ def _sequence(like: Tensor, dim: Dim, value: Callable[[Tensor], Tensor], options
 
     def fill(x: Tensor) -> None:
         local, start = x, 0
-        if hasattr(x, "_spec"):
-            local, start = x._local, x._spec.layout.splits[0].start(x._spec.layout.grid)  # type: ignore[attr-defined]
+        if type(x) is ShardTensor:
+            local, start = x._local, x._spec.layout.splits[0].start(x._spec.layout.grid)
         local.copy_(value(torch.arange(start, start + len(local), device=local.device)))
 
     options["dtype"] = like.dtype

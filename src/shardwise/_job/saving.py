@@ -43,10 +43,9 @@ class _Pieces:
     def write(self, array: Any, failure: str, in_turns: bool) -> None:
         def own_part(turn: int) -> None:
             if turn == self.here and turn in self.boxes:
-                getattr(array, "refresh", lambda: None)()  # h5py caches the bytes round its last write
                 for slab, place in slabs(self.shape, unit_of(array), self.local.itemsize, self.boxes[turn]):
                     array[slab] = _like(array, self.local[place])
-                getattr(array, "flush", lambda: None)()
+                getattr(array, "flush", _nothing)()
 
         for turn in self.boxes if in_turns else [self.here]:
             together(self.grid, failure, lambda turn=turn: own_part(turn))  # type: ignore[misc]
@@ -88,13 +87,13 @@ def save(target: Any, x: Tensor) -> None:
         raise ShardError(f"save cannot write {first.path}: every rank needs the path, to write its own part.")
     if first.path:
         _to_file(pieces, Path(target).resolve(), dtype, failure)
-    elif len(holders) < len(targets):
-        _through_one_rank(pieces, target, holders[0], first.unit, failure)
-    elif len(targets) > 1 and not first.sharable:
+    elif len(holders) > 1 and first.grows:
         raise ShardError(
             f"{failure}: several processes would corrupt an HDF5 dataset that is chunked or not yet allocated. "
             "Open the file on one rank, and pass None on the others."
         )
+    elif len(targets) > 1 and (len(holders) == 1 or first.one_writer):
+        _through_one_rank(pieces, target if pieces.here == holders[0] else None, holders[0], first.unit, failure)
     else:
         pieces.write(target, failure, in_turns=not _cut_between_blocks(pieces, first))
 
@@ -102,7 +101,10 @@ def save(target: Any, x: Tensor) -> None:
 class _Target(NamedTuple):
     path: str
     unit: tuple[int, ...] | None = None
-    sharable: bool = True
+    one_writer: bool = False
+    """HDF5 writes back the bytes round its own from a cache, which would undo another process's."""
+    grows: bool = False
+    """Whether writing changes the file's structure, which the other processes would then overwrite."""
 
     @staticmethod
     def of(target: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "_Target | None":
@@ -113,7 +115,7 @@ class _Target(NamedTuple):
         if not isinstance(target, Tensor) and not np.can_cast(dtype, target.dtype, "same_kind"):
             raise TypeError(f"it holds {target.dtype}, and the tensor {dtype}. Cast the tensor first")
         is_hdf5 = hasattr(getattr(target, "id", None), "get_offset") and target.file.driver != "mpio"
-        return _Target("", unit_of(target), not is_hdf5 or target.id.get_offset() is not None)
+        return _Target("", unit_of(target), is_hdf5, is_hdf5 and target.id.get_offset() is None)
 
 
 def _cut_between_blocks(pieces: _Pieces, target: _Target) -> bool:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise._comm.groups import grid_of
-from shardwise._comm.objects import from_all, transport_device
+from shardwise._comm.objects import from_all
 from shardwise._comm.refusal import refusal
 from shardwise._errors import ShardError
 from shardwise._layout import Grid
@@ -63,7 +63,7 @@ def mesh_for(caller: str, given: DeviceMesh | None) -> DeviceMesh:
 
 def sync_generators(grid: Grid) -> None:
     """Give the CPU's generator, and that of this rank's GPU, the states that they have on the first rank."""
-    on_gpu = transport_device(grid, torch.device("cuda")).type == "cuda" and torch.cuda.is_initialized()
+    on_gpu = "nccl" in dist.get_backend_config() or torch.cuda.is_initialized()
     states = from_all(grid, [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if on_gpu else [])])[0]
     for module, state in zip((torch, torch.cuda), states, strict=False):
         module.set_rng_state(state)

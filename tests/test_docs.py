@@ -1,0 +1,85 @@
+"""The README's code, the tutorial's and the examples run as they say, under python and under torchrun."""
+
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from contextlib import chdir, redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shardwise
+
+ROOT = Path(__file__).parents[1]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def losses_of(folder, code, *commands):
+    """Run `code` under all of `commands` at once."""
+    (folder / "script.py").write_text(code)
+    options = {"cwd": folder, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    processes = [subprocess.Popen([*command, "script.py"], **options) for command in commands]
+    try:
+        outputs = [process.communicate(timeout=200)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.terminate()
+    assert [process.returncode for process in processes] == [0] * len(processes), outputs
+    assert not any("GatherWarning" in output for output in outputs)
+    return [float(loss) for output in outputs for loss in re.findall(r"loss (\d\.\d{4})", output)]
+
+
+def test_readme_under_python_and_torchrun(tmp_path):
+    (code,) = blocks("README.md")
+    (alone,) = losses_of(tmp_path, code, [sys.executable])
+    want = np.load(tmp_path / "prediction.npy")
+    assert losses_of(tmp_path, code, [*TORCHRUN, "--standalone", "--nproc-per-node", "2"]) == pytest.approx(
+        [alone] * 2, abs=1.1e-4
+    )
+    np.testing.assert_allclose(np.load(tmp_path / "prediction.npy"), want, atol=1e-5)
+
+
+def test_readme_commands_are_make_targets():
+    """Running them here would recurse: one is this suite, and `test_demo.py` runs the other's code."""
+    targets = re.findall(r"^make (\S+)", "".join(blocks("README.md", "sh")), re.M)
+    assert targets == ["demo", "test"]
+    subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
+
+
+def test_tutorial_on_one_device_and_on_two_machines(tmp_path):
+    plain, split, checking = blocks("docs/tutorial.md")
+    alone = float(printed_by(plain, tmp_path).split()[1])
+    want = np.load(tmp_path / "prediction.npy")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        master = ["--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+    machines = [[*TORCHRUN, *master, "--node-rank", str(node), "--nproc-per-node", "1"] for node in range(2)]
+    assert losses_of(tmp_path, split, *machines) == pytest.approx([alone] * 2, abs=1.1e-4)
+    np.testing.assert_allclose(np.load(tmp_path / "prediction.npy"), want, atol=1e-3)
+    losses_of(tmp_path, checking, [sys.executable])  # a plain script, with no main guard
+
+
+def printed_by(code, folder):
+    with chdir(folder), redirect_stdout(StringIO()) as printed:
+        exec(code, {})
+    return printed.getvalue()
+
+
+def loss_of_example(path):
+    with shardwise.no_gather(), redirect_stdout(StringIO()) as printed:
+        runpy.run_path(path)
+    return float(printed.getvalue().split()[1])
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_examples_give_one_ranks_loss(path):
+    (alone,) = shardwise.testing.run(loss_of_example, str(path), ranks=1)
+    assert shardwise.testing.run(loss_of_example, str(path), ranks=3) == pytest.approx([alone] * 3, abs=1e-3)

@@ -1,0 +1,98 @@
+"""`local_map`."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import Partial, Replicate, Shard
+
+import shardwise
+from compare import KINDS, check, split
+from shardwise import ShardError, ShardTensor, local_map
+
+MESHES = pytest.mark.mesh(3, (2, 2))
+
+
+def field():
+    return torch.randn(1, 2, 7, 5, dtype=torch.float64, requires_grad=True)
+
+
+@MESHES
+@pytest.mark.parametrize("edge", ["constant", "circular", "reflect", "replicate"])
+def test_a_stencil_with_a_plain_weight(mesh, edge):
+    whole, weight = field(), torch.randn(3, 2, 5, 3, dtype=torch.float64, requires_grad=True)
+
+    def want(x, weight):
+        return F.conv2d(F.pad(x, (1, 1, 2, 2), edge), weight)
+
+    for kind in KINDS:
+        for function in (F.conv2d, lambda x, weight: F.conv2d(x, weight, padding="same")):
+            run = local_map(function, halo={2: 2, -1: 1}, edge=edge)
+            check(want, [whole, weight], [split(whole, mesh, (2, 3)[: mesh.ndim], kind), weight], run=run)
+
+
+@MESHES
+def test_modules_nested_arguments_and_other_cuts(mesh):
+    def function(layer, a, b):
+        return layer(a) * b, a > 0
+
+    def run(layer, a, b):
+        assert local_map(layer.forward)(a).placements == local_map(layer)(a).placements == a.placements
+        found = local_map(lambda layer, pair: {"y": function(layer, *pair)})(layer, pair=[a, b])
+        return found["y"]
+
+    wholes, layer = [field(), field()], shardwise.sync(nn.Linear(5, 5).double())
+    parts = [split(x, mesh, (2, None)[: mesh.ndim], kind) for x, kind in zip(wholes, ("empty", "ragged"))]
+    check(function, wholes, parts, layer, run)
+
+
+@pytest.mark.mesh(3)
+def test_a_rank_that_ignores_its_input_hangs_no_one(mesh):
+    def want(x, weight):
+        return x.sin() * weight * (torch.arange(7)[:, None] >= 3)
+
+    def own(x, weight):
+        return x * weight if dist.get_rank() else torch.zeros(x.shape, dtype=x.dtype)
+
+    whole, weight = field(), torch.randn(5, dtype=torch.float64, requires_grad=True)
+    parts = [split(whole, mesh, 2, "chunk"), weight]
+    check(want, [whole, weight], parts, run=lambda x, weight: local_map(own, halo=1)(x.sin(), weight))
+
+
+@pytest.mark.mesh(3)
+def test_placements_for_sums_and_other_sizes(mesh):
+    whole, weight = field(), torch.randn(5, dtype=torch.float64, requires_grad=True)
+    for function, placement in [
+        (lambda x, weight: (x * weight).square().sum(2), Partial()),
+        (lambda x, weight: (x * weight).repeat_interleave(2, 2).mT, Shard(3)),
+    ]:
+        run = local_map(function, placements=[placement])
+        got = check(function, [whole, weight], [split(whole, mesh, 2, "empty"), weight], run=run)
+        assert isinstance(got, ShardTensor) == placement.is_shard()
+
+
+@pytest.mark.mesh(2)
+def test_what_would_be_wrong_raises_on_every_rank(mesh):
+    x, weight, rank = split(field(), mesh, 2), torch.ones(5, requires_grad=True), dist.get_rank()
+    for function, options, message in [
+        (lambda x: x * weight if rank else x, {}, r"rank 1: They depend on a tensor of shape \(5,\)"),
+        (lambda x: x[:, :, rank:], {}, "lacks the rows"),
+        (lambda x: x.sum(), {}, r"\[Partial\(\)\]"),
+        (lambda x: x[..., rank:], {}, "along whole dims"),
+        (lambda x: x.sum(), {"placements": [Replicate()]}, "has Replicate"),
+        (lambda x: x, {"halo": 7, "edge": "reflect"}, "cannot reflect"),
+        (lambda x: x, {"halo": -1}, "from 0 up"),
+    ]:
+        with pytest.raises(ShardError, match=message):
+            local_map(function, **options)(x)
+
+
+@pytest.mark.mesh(2, timeout=300)
+def test_compiled(mesh):
+    layer, whole = nn.Conv2d(2, 2, (3, 1)).double(), field()
+    mapped = local_map(lambda layer, x: layer(x).tanh(), halo=1, edge="circular")
+    run = torch.compile(mapped, backend="aot_eager", fullgraph=True)
+    check(
+        lambda layer, x: layer(F.pad(x, (0, 0, 1, 1), "circular")).tanh(), [whole], [split(whole, mesh, 2)], layer, run
+    )
