@@ -2,18 +2,20 @@
 
 import weakref
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import Partial
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import shardwise
 from compare import check, split
 from shardwise import ShardTensor
 from shardwise._layout.strides import looks_channels_last
+from shardwise._ops import convolution
 from shardwise._testing.saved import saved_bytes
 
 
@@ -97,3 +99,26 @@ def test_an_empty_piece_keeps_no_copy_of_the_weight(mesh):
         kept = layer(split(whole, mesh, 2, "empty"))
     assert kept.requires_grad and saved.bytes <= whole.nbytes
     check(lambda layer, x: layer(x), [whole], [split(whole, mesh, 2, "empty")], layer)
+
+
+@pytest.mark.mesh(3)
+def test_a_selective_checkpoint_gets_its_products_back_unchanged(mesh):
+    def region(layer, x):
+        x = layer(x)[:, :1]
+        x = F.scaled_dot_product_attention(x, x, x[..., :2]).sin()  # no fused kernel takes these widths
+        return (x.mT @ x).sin()
+
+    def checkpointed(layer, x):
+        products = [torch.ops.aten.convolution.default, torch.ops.aten.mm.default, torch.ops.aten.bmm.default]
+        contexts = partial(create_selective_checkpoint_contexts, products)
+        return checkpoint(region, layer, x, use_reentrant=False, context_fn=contexts)
+
+    layer, whole = nn.Conv2d(2, 2, 3, padding=1).double(), torch.randn(1, 2, 9, 5).double().requires_grad_()
+    with patch.object(convolution, "COPY_BYTES", 0):
+        check(region, [whole], [split(whole, mesh, 2, "empty")], layer, run=checkpointed)
+
+
+@pytest.mark.mesh(3)
+def test_an_empty_batch_leaves_running_statistics_alone(mesh):
+    whole = torch.randn(0, 4, 9, 5, requires_grad=True)
+    check(lambda layer, x: (layer(x), *layer.buffers()), [whole], [split(whole, mesh, 2)], nn.BatchNorm2d(4))

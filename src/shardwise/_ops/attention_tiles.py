@@ -101,7 +101,7 @@ class Scores:
             else:
                 scores = self._scores(q, keys, bias)
                 peak = scores.amax(-1, keepdim=True)
-                weights = scores.sub_(finite(peak)).exp_()
+                weights = (scores - finite(peak)).exp_()
                 total = weights.sum(-1, keepdim=True)
                 if self.noise is not None:
                     weights *= self._dropped(tile, place)
@@ -216,8 +216,9 @@ class Scores:
         return list(map(indices_of, [*self.places[:-1], within(self.places[-1], tile.rows), within(place, tile.keys)]))
 
     def _scores(self, q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
+        """Forward must not write to a product, which a selective checkpoint may keep and hand out again."""
         scores = (q.to(self.wide) * self.scale) @ k.to(self.wide).mT
-        return scores if bias is None else scores.add_(bias)
+        return scores if bias is None else scores + bias
 
     def _dropped(self, tile: Tile, place: Place) -> Tensor:
         """Dropout's factors. They are those that dropout would draw for the whole matrix of weights."""

@@ -16,7 +16,7 @@ from shardwise._tensor.functional import keeps_channels_last
 from shardwise._tensor.gather import announcer
 from shardwise._tensor.placing import loses_split
 from shardwise._tensor.rules import Dims, across
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.dispatcher import applier, without_modes
 
 aten = torch.ops.aten
 
@@ -155,7 +155,13 @@ def _lines_up(halo: Halo, x: Tensor) -> bool:
         in_step = reach.source.start(halo.grid) == reach.result.start(halo.grid) * reach.step
         return bool(size and count and in_step and (size - 2 * reach.before - span) // reach.step + 1 == count)
 
-    return x.nbytes > COPY_BYTES and x.itemsize >= 4 and all(map(fits, halo.reaches))
+    return x.nbytes > COPY_BYTES and x.itemsize >= 4 and all(map(fits, halo.reaches)) and not _is_watched()
+
+
+def _is_watched() -> bool:
+    """Whether a dispatch mode sees the ops. That of a selective checkpoint keeps results, which must not change."""
+    with without_modes() as modes:
+        return bool(modes)
 
 
 def _strips(halo: Halo, rows: Tensor) -> Iterator[tuple[tuple[slice, ...], Tensor, tuple[slice, ...]]]:

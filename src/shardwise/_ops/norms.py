@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise._layout import Layout
 from shardwise._layout.halo import recut
-from shardwise._layout.sizes import most
+from shardwise._layout.sizes import holds, most
 from shardwise._ops.forms import (
     accumulator,
     independent_except,
@@ -105,7 +105,7 @@ def channel_norm(call: Call) -> Any:
     rest = layout.with_splits(layout.off(*sample.dims))
     with torch.no_grad():
         for name, value in (("running_mean", mean), ("running_var", variance * sample.size / (sample.size - 1))):
-            if (running := call[name]) is not None:
+            if (running := call[name]) is not None and not holds(sample.size == 0):
                 value = (joined(call, value, rest) if rest.splits else value).mean([0, *range(2, x.ndim)])
                 value = value if type(running) is ShardTensor else whole(value)
                 # Torch's kernels do not count this as a write. A graph would miss one through `.data`.
