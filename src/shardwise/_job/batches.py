@@ -54,12 +54,17 @@ def mapped(change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, leaf:
 
 def leaves_of(batch: Any, leaf: type = Tensor) -> list[Any]:
     found: list[Any] = []
-    mapped(lambda x, _: (found.append(x), x)[1], batch, None, leaf)
+
+    def note(x: Any, dim: Dim) -> Any:
+        found.append(x)
+        return x
+
+    mapped(note, batch, None, leaf)
     return found
 
 
 def placements_for(dim: Dim, mesh: DeviceMesh) -> list[Placement]:
-    dims = list(dim) if isinstance(dim, list | tuple) else [dim] * mesh.ndim
+    dims: list[Any] = list(dim) if isinstance(dim, list | tuple) else [dim] * mesh.ndim
     if len(dims) != mesh.ndim or not all(d is None or type(d) is int for d in dims):
         raise refusal(
             f"dim={dim!r} does not say how to split a tensor over a mesh of shape {tuple(mesh.shape)}. "

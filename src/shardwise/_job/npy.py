@@ -86,7 +86,7 @@ class NpyFile:
         first, dim = self._offset([rows.start for rows in box]), self._run_dim(box)
         steps = [step * self.dtype.itemsize for step in dense_strides(self.shape)[:dim]]
         for index in product(*map(range, values.shape[:dim])):
-            yield first + offset_of(index, steps), values[(*index, ...)]
+            yield first + offset_of(index, steps), values[(*index, ...)]  # type: ignore[arg-type]
 
     def _span(self, file: io.FileIO, box: Box) -> tuple[np.ndarray, np.ndarray]:
         """All from the box's first element to its last, and the box within that."""

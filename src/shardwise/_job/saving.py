@@ -162,7 +162,8 @@ def _nothing() -> None:
 
 
 def _through_one_rank(pieces: _Pieces, array: Any, holder: int, unit: Any, failure: str) -> None:
-    x, errors = joined(pieces.local, pieces.shape, pieces.layout), []
+    x = joined(pieces.local, pieces.shape, pieces.layout)
+    errors: list[Exception] = []
     whole: Box = tuple(slice(0, n) for n in pieces.shape)
     for slab, _ in slabs(pieces.shape, unit, x.itemsize, whole):
         values = gather(x[slab], dst=holder) if pieces.layout.splits else x[slab]
