@@ -15,6 +15,7 @@ from torch.nn import Parameter
 from shardwise._comm.move import move
 from shardwise._comm.pending import Pending, arrived
 from shardwise._comm.refusal import refusal
+from shardwise._comm.submeshes import carried, spanning
 from shardwise._layout import Grid, Layout
 from shardwise._layout.layout import only_cuts
 from shardwise._tensor.buckets import MARKED, bucketed, is_marked
@@ -68,13 +69,15 @@ def piece(x: Tensor, layout: Layout, wait: bool = True) -> Tensor:
     if spec.layout is layout:
         origin = None if wait else vars(x).get("_source")
         return origin.pending if isinstance(origin, _Arriving) else x._local
-    source = layout_on(layout.grid, x)
-    return _moved(x._local, spec, source, layout) if wait else move(x._local, spec.shape, source, layout, wait)
+    if wait:
+        return _moved(x._local, spec, spec.layout, layout)
+    return move(x._local, spec.shape, *_on_one_grid(spec.layout, layout), wait)
 
 
 def _moved(local: Tensor, spec: Spec, source: Layout, target: Layout) -> Tensor:
     """Elements travel in the order that they have in memory, which makes long runs and saves transposing."""
     order = spec.order
+    source, target = _on_one_grid(source, target)
     if order is None or not source.splits:
         return move(local, spec.shape, source, target)
     back = [order.index(dim) for dim in range(len(order))]
@@ -83,19 +86,38 @@ def _moved(local: Tensor, spec: Spec, source: Layout, target: Layout) -> Tensor:
 
 
 def layout_on(grid: Grid, x: Tensor) -> Layout:
-    """The layout of `x`, which must be plain or live on the ranks of `grid`."""
+    """The layout of `x`, which must be plain, or split over axes that `grid` has too."""
     if type(x) is not ShardTensor:
         return grid.whole
     layout = x._spec.layout
     if layout.grid is grid:
         return layout
-    if (layout.grid.shape, layout.grid.ranks) != (grid.shape, grid.ranks):
+    found = carried(layout, grid)
+    if found is None:
+        common_grid(grid, layout.grid)
         raise refusal(
-            f"{x!r} is on a mesh of shape {layout.grid.shape}, and cannot be used on another mesh of shape "
-            f"{grid.shape} with other ranks or another order. Put all tensors on one mesh, with Replicate() "
-            "along the mesh dims that do not split them."
+            f"{x!r} is on the mesh dims {layout.grid.names}, and cannot be used on the mesh dims {grid.names}. "
+            "Go by a mesh that has them all, and redistribute it to Replicate() along those that it leaves."
         )
-    return layout._replace(grid=grid)
+    return found
+
+
+def common_grid(a: Grid, b: Grid) -> Grid:
+    """Where tensors on `a` and on `b` meet."""
+    grid = spanning(a, b)
+    if grid is None:
+        raise refusal(
+            f"A tensor on a mesh of shape {b.shape} cannot be used on another mesh of shape {a.shape} with other "
+            "ranks or another order. Put all tensors on one mesh, or on its sub-meshes mesh[name]."
+        )
+    return grid
+
+
+def _on_one_grid(source: Layout, target: Layout) -> tuple[Layout, Layout]:
+    if source.grid is target.grid:
+        return source, target
+    grid = common_grid(target.grid, source.grid)
+    return carried(source, grid), carried(target, grid)  # type: ignore[return-value]
 
 
 def traced(x: Tensor) -> bool:
@@ -132,7 +154,8 @@ class _Localize(Function):
     def forward(ctx: Any, x: Tensor, value: Layout, grad: Layout, wait: bool) -> Tensor:
         if type(x) is ShardTensor:
             spec = x._spec.gradient
-            if grad.pending and x._spec.layout.is_whole and isinstance(x.grad_fn, _ASSEMBLE_NODE):
+            copies = x._spec.layout.is_whole and x._spec.layout.grid is grad.grid
+            if grad.pending and copies and isinstance(x.grad_fn, _ASSEMBLE_NODE):
                 # Copies that came from a gather: their terms add up first, and are then scattered once.
                 spec = dense_spec(
                     spec.shape,
@@ -176,7 +199,8 @@ def _local_gradient(grad: Tensor | None, value: Layout, reverse: Layout) -> Tens
     if type(grad) is ShardTensor and grad._spec.layout is value:
         return local
     # A cut is a view, which a leaf would adopt and then add to, although other leaves may have the same view.
-    return local.clone() if value.splits and only_cuts(layout_on(value.grid, grad), value) else local
+    source = grad._spec.layout if type(grad) is ShardTensor else value.grid.whole
+    return local.clone() if value.splits and only_cuts(*_on_one_grid(source, value)) else local
 
 
 class _Unwrap(Function):

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
+from shardwise._comm.submeshes import alike
 from shardwise._layout import Grid, Layout, Shape
 from shardwise._layout.sizes import known
-from shardwise._tensor.bridge import layout_on
+from shardwise._tensor.bridge import common_grid, layout_on, placed
 from shardwise._tensor.core import ShardTensor
 from shardwise._torch.dispatcher import (
     Op,
@@ -68,6 +69,8 @@ class Parameter(NamedTuple):
 RUNNING_STATISTICS = ("running_mean", "running_var")
 """Batch norm's kernels update these, although their schemas do not say so."""
 
+_ITEM_BY_ITEM = ("aten::_foreach_", "aten::_amp_foreach_", "aten::_fused_ada", "aten::_fused_sgd")
+
 
 @cache
 def parameters_of(op: Op) -> dict[str, Parameter]:
@@ -101,13 +104,30 @@ class Call:
         lead = next(tensor for _, _, tensor in found if type(tensor) is ShardTensor)
         self.grid: Grid = lead._spec.layout.grid
         self.traced = lead._spec.traced
+        self.mixed = False
+        """Whether the lists of an op that works item by item span several meshes. It then has no `operands`."""
+        for _, _, x in found:
+            if not alike(x._spec.layout.grid, self.grid) if type(x) is ShardTensor else hasattr(x, "placements"):
+                self.mixed = op.name().startswith(_ITEM_BY_ITEM)
+                found = [] if self.mixed else self._on_one_mesh(found)
+                break
         self.operands = [Operand(p.name, slot, t, layout_on(self.grid, t)) for p, slot, t in found]
-        for operand in self.operands:
-            if type(operand.tensor) is not ShardTensor and hasattr(operand.tensor, "placements"):
+
+    def _on_one_mesh(self, found: list[tuple[Parameter, Slot, Tensor]]) -> list[tuple[Parameter, Slot, Tensor]]:
+        """Take operands on sub-meshes to the mesh that spans them. The target of a write stays where it is."""
+        for _, _, x in found:
+            if type(x) is not ShardTensor and hasattr(x, "placements"):
                 raise refusal(
-                    f"{op} got a {type(operand.tensor).__name__} beside a ShardTensor. Convert it with "
-                    "ShardTensor.from_local(t.to_local(), t.device_mesh, t.placements)."
+                    f"{self.op} got a {type(x).__name__} beside a ShardTensor. Convert one of them, with "
+                    "ShardTensor.from_dtensor(d) or x.to_dtensor()."
                 )
+        self.grid = reduce(common_grid, [x._spec.layout.grid for _, _, x in found if type(x) is ShardTensor])
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for parameter, slot, x in found:
+            if type(x) is ShardTensor and x._spec.layout.grid is not self.grid and not parameter.written:
+                slot.put(args, kwargs, placed(x, layout_on(self.grid, x), x._spec.defers))
+        self.args, self.kwargs = args, kwargs
+        return list(tensors_in(self.op, args, kwargs))
 
     def __getitem__(self, name: str) -> Any:
         parameter = parameters_of(self.op)[name]

@@ -12,6 +12,7 @@ from torch.autograd.function import FunctionCtx
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from shardwise._comm.submeshes import alike
 from shardwise._tensor.bridge import BRIDGE_NODES, placed, whole
 from shardwise._tensor.core import ShardTensor
 
@@ -61,7 +62,8 @@ def keep_gradient_in_place(x: ShardTensor) -> None:
 
         @unserializable_hook
         def place(grad: Tensor | None) -> Tensor | None:
-            if grad is None or (type(grad) is ShardTensor and grad._spec.layout.matches(layout)):
+            found = grad._spec.layout if type(grad) is ShardTensor else None
+            if grad is None or (found and alike(found.grid, layout.grid) and found.matches(layout)):
                 return None
             return placed(grad, layout)
 

@@ -1,4 +1,4 @@
-"""Process groups and placements."""
+"""Process groups, meshes, placements, and what trains with them."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -6,9 +6,13 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _resolve_process_group
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 from torch.distributed.distributed_c10d import _world
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.optim import optimizer
+from torch.utils import _foreach_utils
 
 __all__ = ["StridedShard"]
 
@@ -55,3 +59,26 @@ def current_mesh() -> DeviceMesh:
 def real_object(value: Any) -> Any:
     """A mesh or group itself. Traced code is handed a stand-in for it."""
     return getattr(value, "real_obj", value)
+
+
+def root_of(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that `mesh` was sliced from, or itself."""
+    return mesh._get_root_mesh()
+
+
+def is_in_flight(x: torch.Tensor) -> bool:
+    """Whether `x` is torch's stand-in for the result of a collective."""
+    return isinstance(x, AsyncCollectiveTensor)
+
+
+def allow_foreach(kind: type) -> None:
+    """As DTensor does. Otherwise one such parameter puts optimizers and clipping on their slow loops."""
+    for types in (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types):
+        types.append(kind)  # type: ignore[arg-type]
+
+
+def fsdp_stand_ins() -> set[int]:
+    """The ids of the plain parameters that FSDP2 puts into its modules while they are unsharded."""
+    states = [state() for state in list(_module_state_mapping.values())]
+    groups = [group for state in states for group in getattr(state, "_fsdp_param_groups", ())]
+    return {id(p._unsharded_param) for group in groups for p in group.fsdp_params if hasattr(p, "_unsharded_param")}

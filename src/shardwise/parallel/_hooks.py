@@ -4,13 +4,18 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from torch import Tensor, nn
-from torch.distributed.tensor import Placement, Shard
+from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardwise._comm.calls import graph_call
 from shardwise._comm.groups import GRIDS
 from shardwise._comm.refusal import refusal
+from shardwise._comm.submeshes import axes_within
+from shardwise._layout import Layout
+from shardwise._layout.sizes import chunks
 from shardwise._tensor import ShardTensor, entry
-from shardwise._tensor.bridge import layout_on, localize, placed
+from shardwise._tensor.bridge import common_grid, layout_on, localize, placed
+from shardwise._tensor.placements import placements_of
+from shardwise._torch.distributed import StridedShard
 
 
 @dataclass(frozen=True)
@@ -29,13 +34,40 @@ class Conversion:
             sizes = "infer" if isinstance(self.given, Shard) else "chunk"
             x = entry.from_local(x, self.grid, [self.given], sizes, None)
         if self.wanted is not None:
-            x = entry.place(x, self.grid, [self.wanted], None, False)
-        return _own_piece(x) if self.local else x
+            x = _place(x, self.grid, self.wanted, None)
+        return _own_piece(x, self.grid) if self.local else x
+
+
+def _beside(x: Tensor, key: str) -> tuple[Layout, int]:
+    """The layout of `x` on a mesh that has the style's one dim too, and which axis that is."""
+    line = GRIDS[key]
+    grid = common_grid(line, x._spec.layout.grid) if type(x) is ShardTensor else line
+    return layout_on(grid, x), cast(tuple[int, ...], axes_within(line, grid))[0]
 
 
 @graph_call
-def _own_piece(x: ShardTensor) -> Tensor:
-    """Unlike `to_local`, this may be written to, since the ShardTensor is not used again."""
+def _place(x: Tensor, key: str, wanted: Placement, sizes: Any) -> ShardTensor:
+    """Splits over other mesh dims stay."""
+    layout, axis = _beside(x, key)
+    placements = list(placements_of(layout))
+    if placements[axis] != wanted or sizes is not None:
+        placements = [Shard(p.dim) if isinstance(p, Shard | StridedShard) else Replicate() for p in placements]
+        placements[axis] = wanted
+    if sizes is not None:
+        shared = Shard(x.ndim - 1) in placements[:axis] + placements[axis + 1 :]
+        sizes = None if shared else {axis: sizes}
+    return entry.place(x, layout.grid.key, placements, sizes, False)
+
+
+@graph_call
+def _own_piece(x: ShardTensor, key: str) -> Tensor:
+    """Unlike `to_local`, this may be written to, since the ShardTensor is not used again.
+
+    What another mesh dim splits stays a ShardTensor, since no style would put those pieces together again.
+    """
+    spanned, axis = _beside(x, key)
+    if {*spanned.split_axes, *dict(spanned.pending)} - {axis}:
+        return x
     layout = x._spec.layout
     return x.to_local() if layout.pending else localize(x, layout, layout)
 
@@ -98,7 +130,7 @@ class BeforeRows(OnFirstInput):
 
 def _feature_sizes(weight: Tensor, grid: str) -> Any:
     split = layout_on(GRIDS[grid], weight).plain_split(1)
-    return split.sizes if split else "chunk"
+    return split.sizes if split else chunks(weight.shape[1], GRIDS[grid].shape[0])
 
 
 @graph_call
@@ -108,7 +140,7 @@ def _piece_of_features(x: Tensor, weight: Tensor, grid: str) -> ShardTensor:
 
 @graph_call
 def _like_features(x: Tensor, weight: Tensor, grid: str) -> ShardTensor:
-    return entry.place(x, grid, [Shard(-1)], _feature_sizes(weight, grid), False)
+    return _place(x, grid, Shard(-1), _feature_sizes(weight, grid))
 
 
 @graph_call
