@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, Protocol
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Placement
+from torch.distributed.tensor import DTensor, Placement
 
 from shardwise._comm.groups import grid_of, mesh_of
 from shardwise._comm.refusal import refusal
@@ -28,6 +28,10 @@ from shardwise._torch.dispatcher import (
 from shardwise._torch.tracing import bypass_graph_cache
 
 Sizes = Literal["chunk"] | Sequence[Any] | Mapping[int | str, Sequence[Any]]
+
+_TO_READ = "Call shardwise.gather(x) or x.full_tensor() on all ranks first, or x.to_local() for this rank's piece."
+_TO_STORE = "Store it with shardwise.save(path, x), or a state dict with torch.distributed.checkpoint, on all ranks."
+_TO_POINT = "Call full_tensor() on all ranks first, or to_local() for this rank's piece."
 
 
 class Source(Protocol):
@@ -75,6 +79,17 @@ class ShardTensor(Tensor):
         """
         return entry.from_local(local, entry.key_of(device_mesh), placements, sharding_shapes, global_shape)
 
+    @staticmethod
+    @never_compile
+    def from_dtensor(dtensor: DTensor) -> ShardTensor:
+        """The same tensor as a ShardTensor, differentiably. A contiguous piece is shared, not copied."""
+        return conversion.from_dtensor(dtensor)
+
+    @never_compile
+    def to_dtensor(self) -> DTensor:
+        """The same tensor as a DTensor, differentiably. Pieces are cut again to `torch.chunk`'s sizes."""
+        return conversion.to_dtensor(self)
+
     @never_compile
     def redistribute(
         self,
@@ -91,6 +106,11 @@ class ShardTensor(Tensor):
         """
         grid = self._spec.layout.grid if device_mesh is None else grid_of(device_mesh)
         return entry.replace(self, grid, placements, sizes, async_op)
+
+    @never_compile
+    def rebalance(self) -> ShardTensor:
+        """The same tensor in pieces whose sizes differ by at most 1, larger ones first. Itself if it is so already."""
+        return entry.rebalanced(self)
 
     @never_compile
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
@@ -149,19 +169,19 @@ class ShardTensor(Tensor):
     # Torch's own versions of these read the wrapper's memory, which is empty, or would store one piece.
 
     def tolist(self) -> Any:
-        return self._held_whole("tolist()").tolist()
+        return self._held_whole("tolist()", _TO_READ).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._held_whole("numpy()").numpy(force=force)
+        return self._held_whole("Conversion to numpy", _TO_READ).numpy(force=force)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._held_whole("DLPack").__dlpack__(**options)
+        return self._held_whole("DLPack", _TO_POINT).__dlpack__(**options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._held_whole("Pickling").__reduce_ex__(protocol)
+        return self._held_whole("torch.save or pickle", _TO_STORE).__reduce_ex__(protocol)
 
     def data_ptr(self) -> int:
-        return self._held_whole("data_ptr()").data_ptr()
+        return self._held_whole("data_ptr()", _TO_POINT).data_ptr()
 
     def apply_(self, function: Any) -> NoReturn:
         raise refusal(f"apply_() cannot reach the memory of {self!r}. Call it on to_local().")
@@ -169,13 +189,31 @@ class ShardTensor(Tensor):
     def share_memory_(self) -> NoReturn:
         raise refusal(f"share_memory_() cannot reach the memory of {self!r}. Share to_local() or full_tensor().")
 
-    def _held_whole(self, use: str) -> Tensor:
+    def _held_whole(self, use: str, fix: str) -> Tensor:
         if not self._spec.layout.is_whole:
-            raise refusal(
-                f"{use} needs the whole tensor, but this rank has a part of {self!r}. "
-                "Call full_tensor() on all ranks first, or to_local() for this rank's piece."
-            )
+            raise refusal(f"{use} needs the whole tensor, but this rank has a part of {self!r}. {fix}")
         return self._local.detach().requires_grad_(self.requires_grad)
+
+    # What torch.distributed.checkpoint asks a tensor for.
+
+    def __create_write_items__(self, name: str, _: Any) -> list[Any]:
+        return checkpoint.boxes_of(self).write_items(name, checkpoint.piece_to_save(self))
+
+    def __create_chunk_list__(self) -> list[Any]:
+        return checkpoint.chunks_to_load(self)
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return checkpoint.box_at(self, index)
+
+    # FSDP2 calls these if it was given a split parameter, whose pieces it would take for the whole.
+
+    def fsdp_pre_all_gather(self, *args: Any) -> NoReturn:
+        raise refusal(
+            "fully_shard cannot shard a parameter that is a ShardTensor. Pass those as ignored_params, and split "
+            "the batch over FSDP2's mesh as a ShardTensor, so that their gradients are summed over it."
+        )
+
+    fsdp_post_all_gather = fsdp_pre_all_gather
 
     @never_compile
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardTensor:
@@ -265,4 +303,5 @@ def become(x: ShardTensor, other: ShardTensor) -> None:
     vars(x).update({name: value for name, value in vars(other).items() if name in _STATE})
 
 
-from shardwise._tensor import boundary, dispatch, entry, mirror  # noqa: E402
+from shardwise._tensor import boundary, checkpoint, dispatch, entry, mirror  # noqa: E402
+from shardwise._tensor import dtensor as conversion  # noqa: E402

@@ -1,4 +1,4 @@
-"""The bodies of `from_local`, `redistribute`, `to_local` and `full_tensor`, with their checks."""
+"""The bodies of `from_local`, `redistribute`, `rebalance`, `to_local` and `full_tensor`, with their checks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -83,7 +83,7 @@ def join(
     if found is None:
         shape = _stated_shape(local, grid, request, sizes, global_shape)
         layout = described.layout_for(request, shape, sizes, grid.whole)
-        _check_piece(local, shape, layout)
+        check_piece(local, shape, layout)
     else:
         census = Census("from_local", grid, grid.axes, request.splits, "", False)
         inferred = zip(request.splits, census.sizes(local.shape, found, global_shape), strict=True)
@@ -97,7 +97,8 @@ def join(
 def _require_plain(local: Any, caller: str = "from_local") -> None:
     if not isinstance(local, Tensor) or hasattr(local, "placements") or local.layout is not torch.strided:
         kind = local.layout if type(local) is Tensor else type(local).__name__
-        raise refusal(f"{caller} cannot take a {kind}. Pass a plain, dense tensor.")
+        fix = "Convert it with ShardTensor.from_dtensor(d)" if kind == "DTensor" else "Pass a plain, dense tensor"
+        raise refusal(f"{caller} cannot take a {kind}. {fix}.")
 
 
 def _stated_shape(local: Tensor, grid: Grid, request: described.Request, sizes: Any, given: Any) -> Shape:
@@ -110,7 +111,7 @@ def _stated_shape(local: Tensor, grid: Grid, request: described.Request, sizes: 
     return tuple(sum(named[dim]) if dim in named else n for dim, n in enumerate(local.shape))
 
 
-def _check_piece(local: Tensor, shape: Shape, layout: Layout) -> None:
+def check_piece(local: Tensor, shape: Shape, layout: Layout) -> None:
     wanted = layout.local_shape(shape)
     if any(holds(a != b) for a, b in zip(local.shape, wanted, strict=True)):
         raise refusal(
@@ -128,6 +129,21 @@ def replace(x: Tensor, grid: Grid, placements: Any, sizes: Any, async_op: bool) 
     target = described.target_for(source, x, placements, sizes)
     if type(x) is ShardTensor and x._spec.layout.grid is grid and target.matches(source):
         return x
+    return _copied_to(x, source, target, async_op)
+
+
+def rebalanced(x: ShardTensor) -> ShardTensor:
+    source = x._spec.layout
+    target = source.with_splits(split._replace(sizes=_even(split.total, len(split.sizes))) for split in source.splits)
+    return x if target.matches(source) else _copied_to(x, source, target, False)
+
+
+def _even(total: int, count: int) -> tuple[int, ...]:
+    sizes = [(total + count - 1 - i) // count for i in range(count - 1)]
+    return (*sizes, total - sum(sizes))  # the symbolic sum is then exactly `total`
+
+
+def _copied_to(x: Tensor, source: Layout, target: Layout, async_op: bool) -> ShardTensor:
     local = (localize_later if async_op else localize)(x, target, target.settled)
     if type(local) is not Pending and _may_share(source, target):
         local = local.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,129 @@
+"""A ShardTensor as `torch.distributed.checkpoint` sees it: boxes of the whole tensor, each a view of the piece.
+
+Ranks with equal copies name the same boxes, of which torch writes one.
+"""
+
+from functools import lru_cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Size, Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+from shardwise._comm.refusal import refusal
+from shardwise._layout import Layout, Shape
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.mirror import note_write
+from shardwise._torch.dispatcher import NO_TORCH_FUNCTION
+from shardwise._torch.staging import stage_by_piece
+
+
+class Boxes(NamedTuple):
+    shape: Shape
+    runs: tuple[dict[int, slice], ...]
+    """For each dim, the piece's runs of consecutive rows, by where they start in the whole tensor."""
+
+    def chunks(self) -> list[ChunkStorageMetadata]:
+        return [
+            ChunkStorageMetadata(Size(offsets), Size(run.stop - run.start for run in self.slices(offsets)))
+            for offsets in product(*self.runs)
+        ]
+
+    def slices(self, offsets: Any) -> tuple[slice, ...]:
+        return tuple(runs[offset] for runs, offset in zip(self.runs, offsets, strict=True))
+
+    def write_items(self, name: str, piece: Tensor) -> list[WriteItem]:
+        properties = TensorProperties.create_from_tensor(piece)
+        return [
+            WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, properties, Size(self.shape)),
+            )
+            for chunk in self.chunks()
+        ]
+
+
+def boxes_of(x: ShardTensor) -> Boxes:
+    return _boxes(x._spec.shape, x._spec.layout)
+
+
+@lru_cache(maxsize=64)
+def _boxes(shape: Shape, layout: Layout) -> Boxes:
+    # An empty piece has no box: it would start where its neighbour's does, and torch would keep either one.
+    # A tensor without elements still needs one, to have an entry.
+    if 0 in shape:
+        return Boxes(shape, tuple({0: slice(0, n)} for n in shape))
+    return Boxes(shape, tuple(_runs(layout, dim, n) for dim, n in enumerate(shape)))
+
+
+def _runs(layout: Layout, dim: int, length: int) -> dict[int, slice]:
+    starts, size = [0], 1
+    for split in layout.on(dim):
+        rows = [start + i for start in starts for i in range(size)]
+        first, size = split.start(layout.grid), split.size(layout.grid)
+        starts = [(row * split.outer + i) * split.total + first for row in rows for i in range(split.outer)]
+    size = size if layout.on(dim) else length
+    return {start: slice(i * size, (i + 1) * size) for i, start in enumerate(starts) if size}
+
+
+def piece_to_save(x: ShardTensor) -> Tensor:
+    """Every rank calls this, so a piece that is not at hand arrives here and not in a writer's thread."""
+    _refuse_terms(x, "hold")
+    return x._local
+
+
+def chunks_to_load(x: ShardTensor) -> list[ChunkStorageMetadata]:
+    """Every rank calls this before the load, and only some of them write."""
+    _refuse_terms(x, "be loaded into")
+    if x._mirror is not None:
+        raise refusal(
+            f"A checkpoint cannot be loaded into {x!r}, which is a view across the cuts of a split tensor. "
+            "Load into a clone, and copy_() that to the view."
+        )
+    note_write(x)
+    torch.autograd.graph.increment_version(x)
+    return boxes_of(x).chunks()
+
+
+def box_at(x: ShardTensor, index: MetadataIndex) -> Tensor:
+    if 0 in x.shape:
+        return x._local.new_empty(x.shape)
+    return x._local[boxes_of(x).slices(index.offset)]
+
+
+def _refuse_terms(x: ShardTensor, verb: str) -> None:
+    if x._spec.layout.pending:
+        raise refusal(
+            f"A checkpoint cannot {verb} {x!r}, whose pieces are the terms of a reduction. "
+            "Redistribute it to Replicate() or Shard(dim) first."
+        )
+
+
+class Staged(Tensor):
+    """The copy that `async_save` writes from. It needs no mesh, so it can go to another thread or process.
+
+    It is a tensor because torch pickles a list that has none as one value.
+    """
+
+    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
+    boxes: Boxes
+
+    def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
+        return self.boxes.write_items(name, self)
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
+        if 0 in self.boxes.shape:
+            return self.new_empty(self.boxes.shape)
+        return self.detach()[self.boxes.slices(index.offset)]
+
+
+def _staged(x: ShardTensor, copy: Tensor) -> Staged:
+    staged = copy.as_subclass(Staged)
+    staged.boxes = boxes_of(x)
+    return staged
+
+
+stage_by_piece(ShardTensor, piece_to_save, _staged)

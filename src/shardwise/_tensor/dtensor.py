@@ -1,0 +1,58 @@
+"""To and from torch's DTensor, whose pieces always have `torch.chunk`'s sizes."""
+
+from collections.abc import Sequence
+
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from shardwise._comm.arguments import require
+from shardwise._comm.calls import graph_call
+from shardwise._comm.groups import grid_of
+from shardwise._comm.refusal import refusal
+from shardwise._layout.sizes import dense_strides
+from shardwise._tensor import placements as described
+from shardwise._tensor.bridge import assemble, localize, traced
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.entry import check_piece
+from shardwise._tensor.spec import dense_spec
+from shardwise._torch.distributed import StridedShard, is_in_flight
+
+
+@graph_call
+def from_dtensor(d: DTensor) -> ShardTensor:
+    if not isinstance(d, DTensor):
+        raise refusal(f"from_dtensor takes a DTensor, not a {type(d).__name__}. Join plain pieces with from_local.")
+    grid, placements = grid_of(d.device_mesh), tuple(map(_nearest, d.placements))
+    require(described.problem_with(placements, grid, d.ndim, d.dtype), "from_dtensor", d.shape)
+    if [type(p) for p in placements] != [type(p) for p in d.placements]:
+        d = d.redistribute(placements=placements)
+    layout = described.layout_for(described.read(placements, d.ndim), d.shape, "chunk", grid.whole)
+    local = d.to_local(grad_placements=_settled(placements))
+    local = local.clone() if is_in_flight(local) else local.resolve_conj().resolve_neg()
+    check_piece(local, d.shape, layout)
+    spec = dense_spec(d.shape, None, d.dtype, layout, traced(local))
+    return assemble(local if local.requires_grad else local.detach(), layout, layout.settled, spec)  # type: ignore[no-any-return]
+
+
+def to_dtensor(x: ShardTensor) -> DTensor:
+    source = x._spec.layout
+    layout = described.target_for(source, x, None, "chunk")
+    stays = layout.matches(source)
+    layout, placements = source if stays else layout, described.placements_of(layout)
+    local = localize(x, layout, layout.settled).contiguous()
+    options = {"grad_placements": _settled(placements), "shape": x.shape, "stride": dense_strides(x.shape)}
+    return DTensor.from_local(local, x.device_mesh, placements, **options)  # type: ignore[arg-type]
+
+
+def _nearest(placement: Placement) -> Placement:
+    """DTensor has more kinds, such as the terms of a norm."""
+    if type(placement) is StridedShard:
+        return Shard(placement.dim)
+    known = type(placement) is Shard or (
+        type(placement) is Partial and placement.reduce_op in ("sum", "avg", "min", "max")
+    )
+    return placement if known else Replicate()
+
+
+def _settled(placements: Sequence[Placement]) -> list[Placement]:
+    """Both sides hand over the gradient of the whole tensor, not that of a term."""
+    return [Replicate() if isinstance(p, Partial) else p for p in placements]
