@@ -2,7 +2,7 @@
 
 A use of such a parameter passes two nodes. In backward the inner one puts the gradient into a bucket, and hands
 on a tensor that is yet to be filled. The outer one runs when no other node can, and waits for all buckets.
-That is too late for per-layer FSDP2, which is why only parameters that `sync` has marked take this way.
+That is too late for per-layer FSDP2, so only parameters that `sync` has marked, and FSDP2 does not own, go this way.
 """
 
 from collections import deque
@@ -19,6 +19,7 @@ from shardwise._comm.move import move
 from shardwise._comm.pending import arrived
 from shardwise._layout import Layout
 from shardwise._torch.dispatcher import applier
+from shardwise._torch.distributed import fsdp_stand_ins
 from shardwise._torch.nodes import run_last, running_task, will_run
 
 BUCKET_BYTES = 1 << 22
@@ -26,6 +27,7 @@ IN_FLIGHT = 2
 """More buckets than this wait for the oldest, which bounds their memory."""
 
 MARKED = WeakTensorKeyDictionary()
+"""For each parameter that `sync` has seen, whether its gradient may come late. None until its first use."""
 _USES = WeakTensorKeyDictionary()
 """The inner nodes of each tensor that some graph still has."""
 _DEPTH = 4
@@ -35,14 +37,22 @@ _DEPTH = 4
 def is_marked(x: Tensor) -> bool:
     node: Any = x.grad_fn
     if node is None:
-        return x in MARKED
+        return _may_be_late(x)
     for _ in range(_DEPTH):
         if node is None or len(node.next_functions) != 1:
             return False
         node = node.next_functions[0][0]
         if hasattr(node, "variable"):
-            return node.variable in MARKED
+            return _may_be_late(node.variable)
     return False
+
+
+def _may_be_late(parameter: Tensor) -> bool:
+    if MARKED.get(parameter, False) is None:
+        # A module that was unsharded during `sync` showed it the plain tensors whose gradients FSDP2 reads early.
+        early = fsdp_stand_ins()
+        MARKED.update({x: id(x) not in early for x in list(MARKED)})
+    return bool(MARKED.get(parameter))
 
 
 class _Buckets:
