@@ -2,6 +2,10 @@
 
 from shardwise import _ops, collectives, parallel, testing  # noqa: F401
 from shardwise._errors import GatherWarning, ShardError
+from shardwise._inspect.debug import debug
+from shardwise._inspect.plan import plan
+from shardwise._inspect.show import show
+from shardwise._inspect.trace import trace
 from shardwise._job.batches import gather, scatter, shard
 from shardwise._job.factories import arange, empty, linspace, ones, rand, randint, randn, zeros
 from shardwise._job.loading import load
@@ -22,6 +26,7 @@ __all__ = [
     "ShardTensor",
     "arange",
     "collectives",
+    "debug",
     "empty",
     "exact_random",
     "full",
@@ -33,6 +38,7 @@ __all__ = [
     "no_gather",
     "ones",
     "parallel",
+    "plan",
     "rand",
     "randint",
     "randn",
@@ -41,8 +47,10 @@ __all__ = [
     "save",
     "scatter",
     "shard",
+    "show",
     "sync",
     "testing",
+    "trace",
     "zeros",
 ]
 

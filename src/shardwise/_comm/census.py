@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm.diagnosis import Report, Splits, explain
-from shardwise._comm.exchange import all_to_all
+from shardwise._comm.exchange import all_to_all, gather_objects
 from shardwise._comm.graph import Errand, record
 from shardwise._comm.groups import team_of
 from shardwise._comm.transfer import Transfer, finished
@@ -101,12 +100,14 @@ class Census:
         team = team_of(self.grid, self.axes, device)
         sent = torch.tensor(row * len(team.ranks), device=device)
         got, counts = torch.empty_like(sent), [len(row)] * len(team.ranks)
-        rows = Transfer([all_to_all(got, sent, counts, counts, team)], lambda: got).wait().view(-1, len(row))
+        rows = (
+            Transfer([all_to_all(got, sent, counts, counts, team, ("sizes", ""))], lambda: got)
+            .wait()
+            .view(-1, len(row))
+        )
         by_rank = dict(zip(team.ranks, rows.tolist(), strict=True))
         return {at: by_rank[self.grid.rank_at(at)] for at in self.grid.along(self.axes)}
 
     def _gather_reports(self, report: Report, device: torch.device) -> dict[int, Report]:
         team = team_of(self.grid, self.axes, device)
-        reports = [report] * len(team.ranks)
-        dist.all_gather_object(reports, report, team.group)
-        return dict(sorted(zip(team.ranks, reports, strict=True)))
+        return dict(sorted(zip(team.ranks, gather_objects(report, team), strict=True)))

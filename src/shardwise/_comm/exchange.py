@@ -6,7 +6,9 @@ travel as contiguous runs straight from the input into the output, because there
 
 import math
 import mmap
+import pickle
 import sys
+from contextlib import suppress
 from ctypes import CDLL, c_size_t, c_void_p
 from itertools import product
 from typing import Any
@@ -18,6 +20,7 @@ from torch import Tensor
 from shardwise._comm.groups import Team, team_of
 from shardwise._comm.packing import packing_for
 from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer, finished, lost_rank
+from shardwise._comm.watch import WATCHERS, Collective, tell
 from shardwise._layout import Grid, Shape
 from shardwise._layout.route import Block, Route, offset_of
 
@@ -31,8 +34,14 @@ _LIBC: Any = CDLL(None) if sys.platform == "linux" else None
 _TAG = 0x5357
 _NATIVE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8}
 
+Label = tuple[str, str]
+"""The `kind` and `what` of a `Collective`."""
+_UNNAMED = "exchange", ""
 
-def start_exchange(x: Tensor, route: Route, grid: Grid, shape: Shape, snapshot: bool) -> Transfer:
+
+def start_exchange(
+    x: Tensor, route: Route, grid: Grid, shape: Shape, snapshot: bool, label: Label = _UNNAMED
+) -> Transfer:
     """Start moving `x`. The result has `shape`, and is new. With `snapshot`, `x` may be overwritten at once."""
     if not route.axes:
         result = x.new_empty(shape)
@@ -41,17 +50,45 @@ def start_exchange(x: Tensor, route: Route, grid: Grid, shape: Shape, snapshot: 
     team = team_of(grid, route.axes, x.device)
     # Both tests read only what all ranks know, so all choose alike.
     if route.largest * x.itemsize <= PACKED_BYTES or not team.pairwise:
-        return _packed(x, route, team, shape, snapshot)
+        return _packed(x, route, team, shape, snapshot, label)
+    if WATCHERS:
+        sent, got = (
+            [sum(math.prod(b.size) for b in side.get(rank, ())) for rank in team.ranks]
+            for side in (route.sent, route.received)
+        )
+        _tell(label, team, x, x.itemsize, sent, got)
     return _pairwise(x.reshape(route.source_shape), route, team, shape, snapshot)
 
 
-def all_to_all(got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int], team: Team) -> Any:
+def all_to_all(
+    got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int], team: Team, label: Label = _UNNAMED
+) -> Any:
     """Start an `all_to_all_single` of the rows of contiguous tensors of any dtype."""
+    if WATCHERS:
+        _tell(label, team, sent, math.prod(sent.shape[1:]) * sent.itemsize, counts_sent, counts_got)
     if sent.dtype not in _NATIVE:
         width = math.prod(sent.shape[1:]) * sent.itemsize
         counts_got, counts_sent = ([n * width for n in c] for c in (counts_got, counts_sent))
         got, sent = _bytes(got), _bytes(sent)
     return team.group.alltoall_base(got, sent, counts_got, counts_sent)
+
+
+def gather_objects(value: Any, team: Team) -> list[Any]:
+    """Every rank's small Python `value`, in the group's order."""
+    if WATCHERS:
+        tell(Collective("objects", "", team.ranks, len(pickle.dumps(value)) * (len(team.ranks) - 1)))
+    values: list[Any] = [None] * len(team.ranks)
+    try:
+        dist.all_gather_object(values, value, team.group)
+    except RuntimeError as error:
+        raise lost_rank(error) from error
+    return values
+
+
+def _tell(label: Label, team: Team, x: Tensor, unit: int, sent: list[int], got: list[int]) -> None:
+    sent, got = [n * unit for n in sent], [n * unit for n in got]
+    what = f"{label[1]} {x.dtype}".replace("torch.", "").strip()
+    tell(Collective(label[0], what, team.ranks, sum(sent) - sent[team.group.rank()], sent, got))
 
 
 def _bytes(x: Tensor) -> Tensor:
@@ -68,19 +105,21 @@ def _copy(blocks: list[Block], source: Tensor, target: Tensor) -> None:
         _box(target, block.target, block.size).copy_(_box(source, block.source, block.size))
 
 
-def _packed(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool) -> Transfer:
+def _packed(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool, label: Label) -> Transfer:
     pack, unpack, counts_sent, counts_got, rows, width = packing_for(route, team.ranks, x.device)
     sent, got = x.reshape(-1, width), x.new_empty(rows, width)
     if pack:
         sent = pack(sent.contiguous())
     elif snapshot or not sent.is_contiguous():
         sent = sent.clone(memory_format=torch.contiguous_format)
-    work = all_to_all(got, sent, counts_got, counts_sent, team)
+    work = all_to_all(got, sent, counts_got, counts_sent, team, label)
     return (ShortTransfer if x.is_cpu else Transfer)([work], lambda: (unpack(got) if unpack else got).view(shape))
 
 
 def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool) -> Transfer:
     if not team.connected:  # NCCL needs all ranks in a group's first call, and an idle rank sends nothing
+        if WATCHERS:
+            tell(Collective("connect", "", team.ranks, 4))
         Transfer([team.group.allreduce([x.new_zeros(1, dtype=torch.int32)])], lambda: x).wait()
         team.connected = True
     incoming = [(peer, block) for peer, blocks in route.received.items() for block in blocks]
@@ -138,8 +177,9 @@ def _large(like: Tensor, shape: Shape) -> Tensor:
 def in_huge_pages(buffer: Tensor) -> Tensor:
     """For a new buffer. On the CPU, faulting in small pages takes longer than the work that fills them."""
     if buffer.is_cpu and sys.platform == "linux" and buffer.nbytes >= _HUGE_BYTES:
-        start = -buffer.data_ptr() % mmap.PAGESIZE
-        _LIBC.madvise(c_void_p(buffer.data_ptr() + start), c_size_t(buffer.nbytes - start), mmap.MADV_HUGEPAGE)
+        with suppress(RuntimeError):  # a tensor of `shardwise.plan` has no address
+            start = -buffer.data_ptr() % mmap.PAGESIZE
+            _LIBC.madvise(c_void_p(buffer.data_ptr() + start), c_size_t(buffer.nbytes - start), mmap.MADV_HUGEPAGE)
     return buffer
 
 

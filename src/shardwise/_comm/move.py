@@ -14,6 +14,7 @@ from shardwise._comm.groups import GRIDS, team_of
 from shardwise._comm.pending import arrived
 from shardwise._comm.reduce import reduce_stack, start_all_reduce
 from shardwise._comm.transfer import Transfer, finished
+from shardwise._comm.watch import WATCHERS
 from shardwise._layout import Layout, Outline, Shape, Split
 from shardwise._layout.layout import only_cuts, same_splits
 from shardwise._layout.route import plan_route
@@ -61,6 +62,9 @@ def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: 
     if source.pending != kept or (moves_pieces and not only_cuts(source, goal)):
         x = send(x, shape, source, shape, goal, wait or zeros)
     elif moves_pieces:
+        if WATCHERS and source.is_whole:
+            for watcher in WATCHERS:
+                watcher.cutting(x, source.grid)
         x = _cut(x, [split for split in goal.splits if not source.on(split.dim)], goal)
     return torch.zeros_like(x) if zeros else x
 
@@ -123,21 +127,29 @@ def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> 
     route = plan_route(shape, source, new_shape, target)
     reduced = [entry for entry in source.pending if entry not in target.pending]
     if not reduced:
-        return lambda x, snapshot: start_exchange(x, route, grid, local_shape, snapshot)
+        label = _kind_of(shape, source, new_shape, target), str(new_shape)
+        return lambda x, snapshot: start_exchange(x, route, grid, local_shape, snapshot, label)
 
     op = "sum" if reduced[0][1] == "avg" else reduced[0][1]
     divisor = grid.count(axis for axis, kind in reduced if kind == "avg")
     stack = route.target_shape[0]
     all_reduce = bool(route.axes) and (shape, source.splits) == (new_shape, target.splits)
     traffic = math.prod(local_shape) * (stack - 1)
+    label = "reduce-scatter" if target.split_axes - source.split_axes else "all-reduce", f"{reduced[0][1]} of {shape}"
 
     def start(x: Tensor, snapshot: bool) -> Transfer:
         if all_reduce and not (x.is_cpu and traffic * x.itemsize <= STACKED_BYTES):
-            return start_all_reduce(x, op, divisor, team_of(grid, route.axes, x.device))
-        stacking = start_exchange(x, route, grid, (stack, *local_shape), snapshot)
+            return start_all_reduce(x, op, divisor, team_of(grid, route.axes, x.device), label[1])
+        stacking = start_exchange(x, route, grid, (stack, *local_shape), snapshot, label)
         return stacking.then(lambda stacked: reduce_stack(stacked, op, divisor))
 
     return start
+
+
+def _kind_of(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> str:
+    if not source.split_axes - target.split_axes:
+        return "reshard"
+    return "broadcast" if shape == (1, *new_shape) and source.on(0) else "all-gather"
 
 
 def _cut(x: Tensor, splits: list[Split], layout: Layout) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from shardwise._comm.groups import Team
 from shardwise._comm.transfer import Transfer
+from shardwise._comm.watch import WATCHERS, Collective, tell
 
 OPS = ("sum", "avg", "min", "max")
 
@@ -27,7 +28,7 @@ def reduce_stack(stack: Tensor, op: str, divisor: int) -> Tensor:
     return (stack.to(_computable(dtype)).sum(0) / divisor).to(dtype)
 
 
-def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team) -> Transfer:
+def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team, what: str = "") -> Transfer:
     """The backend's own all-reduce, on a copy of `x` in a form that it reduces correctly."""
     dtype = x.dtype
     wide = _computable(dtype)
@@ -40,6 +41,8 @@ def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team) -> Transfer:
         # Backends drop NaN from a min or max. Integers in the order of the floats keep it.
         bounds, nan = torch.iinfo(_SAME_WIDTH[wide]), buffer.isnan()
         sent = _flip_negatives(buffer).masked_fill_(nan, bounds.max if op == "max" else bounds.min)
+    if WATCHERS:
+        tell(Collective("all-reduce", f"{what} {dtype}".replace("torch.", ""), team.ranks, sent.nbytes))
     options = dist.AllreduceOptions()
     options.reduceOp = _BACKEND_OPS[op]  # type: ignore[assignment]
 

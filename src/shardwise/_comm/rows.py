@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -50,9 +50,7 @@ def start_rows(grid: Grid, axes: tuple[int, ...], x: Tensor, numbers: list[int],
     team = team_of(grid, axes, x.device)
     count, width = len(team.ranks), math.prod(x.shape[1:])
     sent, got = numbers[:count], numbers[count:]
-    # The backend wants the rows in its group's order, which need not be the mesh's.
-    position = {grid.rank_at(at): i for i, at in enumerate(grid.along(axes))}
-    order = [position[rank] for rank in team.ranks]
+    order = _group_order(grid, axes, tuple(team.ranks))
     in_order = order == sorted(order)
     if not in_order:
         parts = x.split(sent)
@@ -64,10 +62,18 @@ def start_rows(grid: Grid, axes: tuple[int, ...], x: Tensor, numbers: list[int],
     counts_got, counts_sent = ([rows[i] * width for i in order] for rows in (got, sent))
     work = all_to_all(result.view(-1), x.view(-1), counts_got, counts_sent, team)
 
-    def finish() -> Tensor:
+    def finish(leaving: Tensor = x) -> Tensor:
+        # The backend holds on to what leaves. So does this, for `shardwise.plan` to see.
         if in_order:
             return result
         parts = dict(zip(order, result.split([got[i] for i in order]), strict=True))
         return torch.cat([parts[i] for i in range(count)])
 
     return (ShortTransfer if x.is_cpu and x.nbytes <= PACKED_BYTES else Transfer)([work], finish)
+
+
+@lru_cache(maxsize=256)
+def _group_order(grid: Grid, axes: tuple[int, ...], ranks: tuple[int, ...]) -> list[int]:
+    """The backend wants the rows in its group's order, which need not be the mesh's."""
+    position = {grid.rank_at(at): i for i, at in enumerate(grid.along(axes))}
+    return [position[rank] for rank in ranks]

@@ -36,6 +36,8 @@ _PLANS: dict[tuple[Any, ...], Plan] = {}
 _BELOW: dict[int, _Step] = {}
 _ABOVE: dict[str, list[Any]] = {}
 """For each intercepted op, the op and its step, once it has been called."""
+Check = Callable[[Op, Sequence[Any], dict[str, Any]], None]
+_CHECKS: list[Check] = []
 
 
 def intercept_ops(names: Iterable[str] = ()) -> None:
@@ -45,6 +47,13 @@ def intercept_ops(names: Iterable[str] = ()) -> None:
             intercept(name, _kernel(name))
     _PLANS.clear()
     _BELOW.clear()
+    for found in _ABOVE.values():
+        found.clear()
+
+
+def check_ops(check: Check | None) -> None:
+    """Have `check` see each op before it runs. The steps are swapped, so that without one an op costs no more."""
+    _CHECKS[:] = [check] if check else []
     for found in _ABOVE.values():
         found.clear()
 
@@ -65,7 +74,7 @@ def _kernel(name: str) -> Callable[..., Any]:
     @never_compile
     def above_autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if not found:
-            found[:] = op_named(name), _step_above(op_named(name))
+            found[:] = op_named(name), _checked(_step_above(op_named(name)))
         op, step = found
         if in_function_forward():
             keep_gradients_plain(function_inputs())
@@ -84,6 +93,18 @@ def below_autograd(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _pass_on(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return NotImplemented
+
+
+def _checked(step: _Step) -> _Step:
+    if not _CHECKS:
+        return step
+    check = _CHECKS[0]
+
+    def checked(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        check(op, args, kwargs)
+        return step(op, args, kwargs)
+
+    return checked
 
 
 def _step_above(op: Op) -> _Step:

@@ -4,8 +4,8 @@ import inspect
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ContextDecorator, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ContextDecorator, contextmanager, nullcontext
 from functools import partial
 from traceback import FrameSummary
 from typing import Any
@@ -16,7 +16,8 @@ from torch import Tensor
 from shardwise._comm.graph import Errand, record
 from shardwise._comm.move import move
 from shardwise._comm.refusal import refusal
-from shardwise._comm.transfer import finished
+from shardwise._comm.transfer import Transfer, finished
+from shardwise._comm.watch import WATCHERS
 from shardwise._errors import GatherWarning
 from shardwise._layout.sizes import equal
 from shardwise._tensor.bridge import placed, whole
@@ -50,24 +51,46 @@ class no_gather(ContextDecorator):
         no_gather._depth -= 1
 
 
+@contextmanager
+def unannounced() -> Iterator[None]:
+    """Gathers do not warn, and do not use up their call site's one warning."""
+    before = set(_WARNED)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", GatherWarning)
+        try:
+            yield
+        finally:
+            _WARNED.intersection_update(before)
+
+
 def announcer(call: Call, operands: Sequence[Operand], to_align: bool = False) -> Callable[[], None]:
     """The function to call before each gather of `operands`. `to_align`: only the other operands force it."""
     tensors = " and ".join(
         f"{o.name} {tuple(map(likely, o.tensor.shape))} {list(placements_of(o.layout))}" for o in operands
     )
     size = sum(likely(operand.tensor.numel()) * operand.tensor.itemsize for operand in operands)
-    announce = partial(_announce, str(call.op), f"{tensors}, {size:,} bytes", to_align)
+    op, count = str(call.op), len(operands)
+    announce = partial(_announce, op, f"{tensors}, {size:,} bytes", to_align)
+
+    def now(warns: bool = True) -> None:
+        if warns:
+            announce()
+        for watcher in WATCHERS:
+            watcher.gathering(op, count)
+
     if not call.traced:
-        return announce
+        return now
+
+    def at_run_time(x: Tensor, numbers: list[int]) -> Transfer:
+        now(warns=bool(no_gather._depth))  # the graph may run later, inside `no_gather`
+        return finished(x.new_empty(0))
 
     def trace() -> None:
         # One compilation runs the op several times, and only Dynamo's run knows the user's line.
         if traced_stack() or no_gather._depth or ("", None, str(call.op)) not in _WARNED:
             announce()
             _WARNED.add(("", None, str(call.op)))
-        # The graph may run later, inside `no_gather`.
-        errand = Errand(lambda x, _: (no_gather._depth and announce(), finished(x.new_empty(0)))[1])
-        record(f"gather for {call.op}", errand, operands[0].tensor._local.new_empty(0), [], [0])  # type: ignore[attr-defined]
+        record(f"gather of {count} for {op}", Errand(at_run_time), operands[0].tensor._local.new_empty(0), [], [0])  # type: ignore[attr-defined]
 
     return trace
 

@@ -36,6 +36,12 @@ def is_adopting_gradient() -> bool:
     return True
 
 
+BACKWARD_CODE = _engine_run_backward.__code__
+"""The frame in which a thread starts a backward pass."""
+MODULE_CODE = torch.nn.Module._call_impl.__code__
+"""The frame in which a module, its `self`, runs with its hooks."""
+
+
 def run_last(node: Any) -> None:
     """Of the nodes that are ready, backward runs the one with the highest number."""
     node._set_sequence_nr(0)

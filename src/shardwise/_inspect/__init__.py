@@ -1,0 +1,1 @@
+"""Tools to see, plan and check a split program. None costs anything while it is off."""

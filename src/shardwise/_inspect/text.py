@@ -1,0 +1,38 @@
+"""Tables and amounts, for reading."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+
+def amount(count: float) -> str:
+    """A number of bytes."""
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
+    """The columns `right` are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join(
+        "  ".join(c.rjust(n) if i in right else c.ljust(n) for i, (c, n) in enumerate(zip(row, widths))).rstrip()
+        for row in rows
+    )
+
+
+def ranks_named(ranks: Iterable[int]) -> str:
+    """Such as "rank 3" or "ranks 0-5, 8"."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    parts = parts if len(parts) <= 6 else [*parts[:3], "...", parts[-1]]
+    return f"rank{'s' * (sum(map(len, runs)) > 1)} {', '.join(parts)}"

@@ -1,0 +1,45 @@
+"""Plain tensors on a real device that have no memory, and the private state of real ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+NO_VALUES = "This tensor was made by shardwise.plan, and has no values."
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+swap_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
+_ADDRESS = 64
+
+
+def make_hollow(x: Tensor, shape: Sequence[int], stride: Sequence[int], nbytes: int) -> Tensor:
+    """Give `x` a storage of `nbytes` that is not there. Views work, and whatever asks for its address raises."""
+    storage = torch._C._construct_storage_from_data_pointer(_ADDRESS, x.device, nbytes)
+    x.set_(storage, 0, shape, stride)  # type: ignore[call-overload]
+    if nbytes:
+        forbid_reading(storage)  # type: ignore[arg-type]
+    return x
+
+
+def forbid_reading(storage: UntypedStorage) -> None:
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_VALUES)
+
+
+def has_values(x: Tensor) -> bool:
+    try:
+        x.untyped_storage().data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
+def set_version(x: Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((x,), (version,))
+
+
+def convolution_backend(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> str:
+    """The name of the kernel that torch would choose. `settings` are the arguments after the bias."""
+    return torch._C._select_conv_backend(x, weight, None, *settings).name  # type: ignore[attr-defined, no-any-return]
