@@ -28,7 +28,10 @@ def inputs_of(case: Case, double: bool = True) -> dict[str, Tensor]:
 
 
 def step_of(case: Case, mode: str) -> Callable[..., tuple[Tensor, Tensor]]:
-    return case.step if mode == "eager" else torch.compile(case.step, fullgraph=True, backend=mode)
+    if mode == "eager":
+        return case.step
+    options = {"cpp.simdlen": 1} if mode == "inductor" else None  # scalar kernels are quicker to build
+    return torch.compile(case.step, fullgraph=True, backend=mode, options=options)
 
 
 def outcome(model: nn.Module, inputs: Mapping[str, Tensor], output: Tensor, loss: Tensor) -> dict[str, Tensor]:
