@@ -112,7 +112,7 @@ def test_no_false_alarm_with_empty_pieces(mesh):
         return h[:, index], h[h > 0].sum(), h.amax(1)
 
     with shardwise.debug():
-        check(run, [whole], [split(whole, mesh, 2, "empty")], model.eval(), atol=1e-4, rtol=1e-4)
+        check(run, [whole], [split(whole, mesh, 2, "empty")], model, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.mesh((2, 2))

@@ -170,7 +170,7 @@ class debug(ContextDecorator):
     @torch.compiler.disable
     def __enter__(self) -> None:
         checker = debug._checker
-        self._outer.append(checker and checker.meetings.timeout)
+        self._outer.append(checker.meetings.timeout if checker else None)
         if checker:
             checker.meetings.timeout = self._timeout
             return

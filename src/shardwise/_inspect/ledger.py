@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from dataclasses import dataclass
+from itertools import accumulate
 
 from torch import UntypedStorage
 
@@ -12,59 +13,55 @@ INPUTS = Site(module="(inputs)")
 STATE = Site(module="(weights and other state)")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Entry:
     """One storage."""
 
     site: Site
     bytes: int
-    known: bool
+    known: bool = False
     """Whether it has real values."""
-    borrowed: bool
+    borrowed: bool = False
     """Whether it is older than the plan, and so must stay as it is."""
     watch: object = None
 
 
 class Ledger:
+    """Entries at the site `STATE` count from start to end, whenever they are first seen."""
+
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
-        self._held: Counter[Site] = Counter()
-        self._total = self._borrowed = self._peak = 0
-        self._at_peak: Counter[Site] | None = None
-        """None while the peak is now."""
-        self.peak_site = INPUTS
+        """By the storage's id."""
+        self._log: list[tuple[Entry, int]] = []
 
     def add(self, storage: UntypedStorage, site: Site, known: bool, borrowed: bool = False) -> Entry:
         key = id(storage)
         entry = self.entries[key] = Entry(site, storage.nbytes(), known, borrowed)
         entry.watch = weakref.ref(storage, lambda _: self._release(key))
-        if borrowed:  # it has been there all along
-            self._borrowed += entry.bytes
-        else:
-            self.change(site, entry.bytes)
+        self._log.append((entry, entry.bytes))
         return entry
 
     def _release(self, key: int) -> None:
         entry = self.entries.pop(key)
-        if not entry.borrowed:
-            self.change(entry.site, -entry.bytes)
+        entry.watch = None
+        self._log.append((entry, -entry.bytes))
 
-    def change(self, site: Site, count: int) -> None:
-        if count < 0 and self._at_peak is None:
-            self._at_peak = +self._held
-        self._held[site] += count
-        self._total += count
-        if self._total > self._peak:
-            self._peak, self._at_peak, self.peak_site = self._total, None, site
+    def briefly(self, site: Site, count: int) -> None:
+        entry = Entry(site, count)
+        self._log += [(entry, count), (entry, -count)]
 
-    def restart(self, site: Site) -> None:
-        """Forget the peak. What steps have left behind so far is from now on counted under `site`."""
-        self._held.clear()
-        for entry in list(self.entries.values()):
-            if not entry.borrowed:
-                entry.site = entry.site if entry.site in (INPUTS, STATE) else site
-                self._held[entry.site] += entry.bytes
-        self._peak, self._at_peak, self.peak_site = self._total, None, INPUTS
+    def start_step(self) -> None:
+        """Forget the past. What is held now is the inputs."""
+        self._log = [(entry, entry.bytes) for entry in list(self.entries.values())]
+        for entry, _ in self._log:
+            entry.site = INPUTS
 
-    def at_peak(self) -> Counter[Site]:
-        return (self._held if self._at_peak is None else self._at_peak) + Counter({STATE: self._borrowed})
+    def peak(self) -> tuple[Site, Counter[Site]]:
+        """The site that reaches it, and what each site then holds."""
+        log = [(entry.site, change) for entry, change in self._log[:] if entry.site is not STATE]
+        totals = list(accumulate(change for _, change in log))
+        log = log[: totals.index(max(totals)) + 1] if log else []
+        held = Counter({STATE: sum(change for entry, change in self._log[:] if entry.site is STATE and change > 0)})
+        for site, change in log:
+            held[site] += change
+        return log[-1][0] if log else INPUTS, +held

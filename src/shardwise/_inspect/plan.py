@@ -95,10 +95,7 @@ class _Planner:
         with _as_rank(rank, self.shape, self.device, recorder) as mesh, self.snapshot.restoring(self.device):
             try:
                 with self.sites.tagging(), rehearsal:
-                    before = self._optimizer_state()
                     self._run(mesh, rehearsal, recorder)
-                    if self._optimizer_state() > before:  # all later steps have that state from the start
-                        self._run(mesh, rehearsal, recorder)
             except RuntimeError as error:
                 if NO_VALUES not in str(error):
                     raise
@@ -107,19 +104,20 @@ class _Planner:
                 raise needs_values(lines[-1] if lines else "the step", [owner_of(e.filename) for e in stack]) from error
             finally:
                 rehearsal.undo()
-        held = [Held(count, *site) for site, count in rehearsal.ledger.at_peak().most_common()]
+        peak_at, held = rehearsal.ledger.peak()
         records = [record for record in recorder.records if record.kind != "connect"]  # only the first step does
-        return RankPlan(held, rehearsal.ledger.peak_site, records)
-
-    def _optimizer_state(self) -> int:
-        return sum(len(state) for optimizer in self.snapshot.optimizers for state in optimizer.state.values())
+        return RankPlan([Held(count, *site) for site, count in held.most_common()], peak_at, records)
 
     def _run(self, mesh: DeviceMesh, rehearsal: Rehearsal, recorder: Recorder) -> None:
-        rehearsal.ledger.restart(STATE)
-        args = self._split(mesh, rehearsal)
-        rehearsal.ledger.restart(INPUTS)
+        args, ledger = self._split(mesh, rehearsal), rehearsal.ledger
+        ledger.start_step()
         recorder.records.clear()
         self.step(*args)
+        # An optimizer makes its state in the first step, and all later ones have it from the start.
+        for x in leaves_of([list(optimizer.state.values()) for optimizer in self.snapshot.optimizers]):
+            local = x._local if type(x) is ShardTensor else x
+            if local.layout is torch.strided and (entry := ledger.entries.get(id(local.untyped_storage()))):
+                entry.site = STATE
 
     def _split(self, mesh: DeviceMesh, rehearsal: Rehearsal) -> list[Any]:
         def stand_in(x: Tensor, _: Dim) -> Tensor:

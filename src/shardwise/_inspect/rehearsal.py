@@ -18,7 +18,7 @@ from shardwise._inspect.ledger import STATE, Entry, Ledger
 from shardwise._inspect.sites import Sites, library_frames
 from shardwise._inspect.workspace import workspace
 from shardwise._tensor.call import tensors_in
-from shardwise._torch.dispatcher import Op, schema_of, tree_map_only, version_of
+from shardwise._torch.dispatcher import Op, schema_of, tree_leaves, tree_map_only, version_of
 from shardwise._torch.hollow import TorchDispatchMode, forbid_reading, has_values, make_hollow, set_version
 from shardwise._torch.worlds import finished_work
 
@@ -80,6 +80,8 @@ def _hollow(blank: Blank, device: torch.device) -> Tensor:
 class Rehearsal(TorchDispatchMode):
     """Leaves the values and versions of older tensors as they were, once `undo` is called."""
 
+    unseen = True
+
     def __init__(self, sites: Sites, outcomes: dict[Any, Outcome], notes: dict[str, None]) -> None:
         super().__init__()
         self.sites, self.notes, self.ledger = sites, notes, Ledger()
@@ -97,18 +99,19 @@ class Rehearsal(TorchDispatchMode):
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
+        if op.is_view and op is not _FRESH:
+            self._entry(args[0])
+            return op(*args, **kwargs)
+        if op.namespace == "c10d":
+            return self._communicated(op, args)
         operands: list[Tensor] = []
-        key = (op, _key_of(args, operands), _key_of(tuple(kwargs.items()), operands) if kwargs else ())
+        key = (id(op), _key_of(args, operands), _key_of(tuple(kwargs.items()), operands) if kwargs else ())
         device = kwargs.get("device") or _device_of(operands)
         if device.type == "meta" or op.namespace == "profiler":
             return op(*args, **kwargs)
-        if op is _FRESH and id(args[0].untyped_storage()) not in self.ledger.entries:
-            self.ledger.add(args[0].untyped_storage(), self.sites.here(), known=True)
+        if op is _FRESH:
+            return self._counted(op(*args))
         entries = [self._entry(x) for x in operands]
-        if op.is_view:
-            return op(*args, **kwargs)
-        if op.namespace == "c10d":
-            return self._communicated(op, args, operands, entries)
         known = _is_computed(op) and all(entry.known for entry in entries)
         if torch.Tag.data_dependent_output in op.tags:
             return op(*args, **kwargs) if known else self._assumed(op, operands[0])
@@ -148,13 +151,12 @@ class Rehearsal(TorchDispatchMode):
         for x in made:
             self.ledger.add(x.untyped_storage(), site, known=not x.numel())
         if extra := workspace(op, args, made, device):
-            self.ledger.change(site, extra)
-            self.ledger.change(site, -extra)
+            self.ledger.briefly(site, extra)
         return results
 
     def _entry(self, x: Tensor) -> Entry:
         if x.is_meta:
-            return Entry(STATE, 0, known=False, borrowed=False)
+            return Entry(STATE, 0)
         if x.layout is not torch.strided:
             raise ShardError(f"plan cannot follow the tensor with layout {x.layout} at {self.sites.here()}.")
         storage = x.untyped_storage()
@@ -180,11 +182,12 @@ class Rehearsal(TorchDispatchMode):
             forbid_reading(storage)
         entry.known = known or not entry.bytes
 
-    def _communicated(self, op: Op, args: Any, operands: list[Tensor], entries: list[Entry]) -> Any:
+    def _communicated(self, op: Op, args: Any) -> Any:
         if not any(owner.startswith("shardwise/_comm/") for owner, _ in library_frames(sys._getframe())):
             self.notes[f"The torch.distributed call at {self.sites.here().place} is not counted."] = None
-        if operands and op.overloadpacket is not torch.ops.c10d.send:
-            self._before_write(operands[0], entries[0], known=False)
+        for x in tree_leaves(args[0]) if op.overloadpacket is not torch.ops.c10d.send else ():
+            if isinstance(x, Tensor):
+                self._before_write(x, self._entry(x), known=False)
         results = [args[0] if "Tensor" in str(r.type) else finished_work() for r in schema_of(op).returns]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 
@@ -227,12 +230,14 @@ def _device_of(operands: list[Tensor]) -> torch.device:
 
 
 def _key_of(value: Any, operands: list[Tensor]) -> Any:
+    if type(value) is int:
+        return value
     if isinstance(value, Tensor):
         operands.append(value)
         return value.shape, value.stride() if value.layout is torch.strided else None, value.dtype
     if type(value) is tuple or type(value) is list:
         return tuple([_key_of(item, operands) for item in value])
-    return None if isinstance(value, torch.Generator | torch.ScriptObject) else (type(value), value)
+    return None if type(value) in (torch.Generator, torch.ScriptObject) else (type(value), value)
 
 
 def _outcome(op: Op, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Outcome:
