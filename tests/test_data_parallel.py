@@ -155,6 +155,20 @@ def test_tensor_parallel_beside_a_split_input_with_a_loss_over_split_classes(mes
         over_classes(logits).backward()
 
 
+@pytest.mark.mesh((2, 2))
+def test_a_split_vocabulary_beside_split_tokens(mesh):
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Tanh(), nn.Linear(4, 5, bias=False)).double()
+    model[2].weight = model[0].weight
+
+    def tokens(x, kind):
+        return x.abs().mul(3).long() % 5
+
+    want = train(copy.deepcopy(model), tokens, (2, 5), over_classes)
+    styles = {"0": RowwiseParallel(input_layouts=Replicate()), "2": ColwiseParallel()}
+    parallelize_module(model, mesh["y"], styles)
+    assert_close(train(model, lambda x, kind: split(tokens(x, kind), mesh["x"], 1, kind), (2, 5), over_classes), want)
+
+
 @pytest.mark.slow
 @pytest.mark.mesh((2, 2))
 def test_tensor_parallel_beside_a_split_input_compiles(mesh):

@@ -76,7 +76,7 @@ def test_foreach_ops_on_lists_that_span_meshes(mesh):
         weights = torch.tensor([1.0, 2.0, 3.0], device="cpu")
         return torch._foreach_addcmul(xs, xs, ys, weights), torch._foreach_pow(2.0, xs)
 
-    wholes = list(torch.randn(3, 5, 2, dtype=torch.float64, requires_grad=True))
+    wholes = list(torch.randn(3, 5, 2, dtype=torch.float64))
     parts = [split(wholes[0], mesh["x"], 0), wholes[1], split(wholes[2], mesh["y"], 1, "empty")]
     check(lambda *xs: run(xs, xs[::-1]), wholes, parts)
 
