@@ -100,6 +100,18 @@ def test_fsdp_in_mixed_precision_with_checkpointed_layers_resumes_from_a_checkpo
     assert_close(train(resumed, place), train(model, place), atol=0, rtol=0)
 
 
+@pytest.mark.mesh((2, 2))
+@pytest.mark.parametrize("wrap", [fsdp, lambda model, mesh: parallelize_module(model, mesh, {"*": ColwiseParallel()})])
+def test_sync_makes_the_copies_of_split_parameters_equal(mesh, wrap):
+    def build(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
+
+    for over in (None, mesh["y"]):
+        model = shardwise.sync(wrap(build(mesh.get_local_rank("y")), mesh["x"]), over)
+        assert_close([whole(p) for p in model.parameters()], list(build(0).parameters()), atol=0, rtol=0)
+
+
 @pytest.mark.mesh(2)
 def test_sync_of_an_unsharded_fsdp_model_does_not_delay_its_gradients(mesh):
     model = convolutions()

@@ -1,18 +1,21 @@
 """Making a model, and the random generator, equal on all ranks."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate
 
 from shardwise._comm.groups import grid_of, grid_of_group
 from shardwise._comm.objects import from_all, transport_device
+from shardwise._comm.submeshes import axes_within
 from shardwise._errors import ShardError
 from shardwise._job.start import default_mesh, sync_generators
 from shardwise._layout import Grid
 from shardwise._tensor.buckets import MARKED
+from shardwise._torch.distributed import root_of
 from shardwise.collectives import broadcast
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,7 +34,10 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
     _check_alike(grid, {name: f"{tuple(x.shape)} {x.dtype}" + ", frozen" * _is_frozen(x) for name, x in named.items()})
     with torch.no_grad():
         for x in named.values():
-            x.copy_(broadcast(x.to(transport_device(grid, x.device)), 0, device_mesh or world))
+            if hasattr(x, "placements"):
+                _copy_pieces(x, grid)
+            else:
+                x.copy_(broadcast(x.to(transport_device(grid, x.device)), 0, device_mesh or world))
     MARKED.update(dict.fromkeys(model.parameters()))
     replica = default_mesh() if device_mesh is None else None  # data-parallel replicas keep their own draws
     sync_generators(grid if replica is None else grid_of(replica))
@@ -39,8 +45,21 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
 
 
 def _is_copied(x: Tensor) -> bool:
-    """Split tensors differ on purpose, and lazy or meta ones have no values yet."""
-    return not (hasattr(x, "placements") or nn.parameter.is_lazy(x) or x.is_meta)
+    """Lazy and meta tensors have no values yet."""
+    return not (nn.parameter.is_lazy(x) or x.is_meta)
+
+
+def _copy_pieces(x: Any, grid: Grid) -> None:
+    """Pieces differ on purpose along the mesh dims that split a ShardTensor or DTensor, and along no others."""
+    own, mesh = grid_of(x.device_mesh), root_of(x.device_mesh)
+    axes = axes_within(own, grid_of(mesh))
+    if axes is None:
+        axes, mesh = own.axes, x.device_mesh
+    splitting = {axis for axis, placement in zip(axes, x.placements, strict=True) if placement != Replicate()}
+    wide, piece = grid_of(mesh), x.detach().to_local()
+    for axis in wide.axes:
+        if axis not in splitting and set(map(wide.rank_at, wide.along([axis]))) <= set(grid.ranks):
+            piece.copy_(broadcast(piece.to(transport_device(wide, piece.device)), 0, (mesh, axis)))
 
 
 def _is_frozen(x: Tensor) -> bool:
