@@ -1,6 +1,7 @@
 """One training step of a case, whole or split, and the tensors that it leaves."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,9 @@ def inputs_of(case: Case, double: bool = True) -> dict[str, Tensor]:
 def step_of(case: Case, mode: str) -> Callable[..., tuple[Tensor, Tensor]]:
     if mode == "eager":
         return case.step
-    options = {"cpp.simdlen": 1} if mode == "inductor" else None  # scalar kernels are quicker to build
+    options: dict[str, Any] | None = (
+        {"cpp.simdlen": 1} if mode == "inductor" else None
+    )  # scalar kernels are quicker to build
     return torch.compile(case.step, fullgraph=True, backend=mode, options=options)
 
 

@@ -13,6 +13,7 @@ import torch
 
 import shardwise
 import shardwise._torch
+from shardwise._torch.modules import weights_of
 
 SOURCE = Path(shardwise.__file__).parent
 INTERNALS = SOURCE / "_torch"
@@ -53,9 +54,15 @@ def test_private_names_are_in_one_package():
 def test_private_names_exist(path):
     importlib.import_module(f"shardwise._torch.{path.stem}")
     names = private_names(path)
-    assert names
+    assert names or path.stem == "modules"  # its one name is an instance's, and is checked below
     for name in names - {"torch.Tensor.__coerce_same_metadata_as_tangent__"}:
         assert pkgutil.resolve_name(name) is not None
+
+
+def test_a_module_reads_its_weights_from_the_table_that_we_write():
+    layer, stand_in = torch.nn.Linear(1, 1), torch.ones(1, 1)
+    weights_of(layer)["weight"] = stand_in
+    assert layer.weight is stand_in
 
 
 @pytest.mark.parametrize(
@@ -86,7 +93,19 @@ def test_torch_itself_leaves_our_dispatch_key_unused():
 
 
 def test_layers_import_one_way():
-    layers = ["_errors", "_layout", "_torch", "_comm", "collectives", "_tensor", "_ops", "_rule", "_job", "_local_map", "parallel"]
+    layers = [
+        "_errors",
+        "_layout",
+        "_torch",
+        "_comm",
+        "collectives",
+        "_tensor",
+        "_ops",
+        "_rule",
+        "_job",
+        "_local_map",
+        "parallel",
+    ]
     for path in SOURCE.rglob("*.py"):
         layer = path.relative_to(SOURCE).parts[0].removesuffix(".py")
         if layer in layers:
