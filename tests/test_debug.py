@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
@@ -130,6 +130,19 @@ def test_no_false_alarm_for_replicas_and_local_work(mesh):
             if dist.get_rank() == 0:
                 assert repr(loss) and repr(x) and loss.item() > 0 and x.to_local().sum() == 0
         assert collectives.all_reduce(torch.tensor(dist.get_rank()), "sum", mesh) == 6
+
+
+@pytest.mark.mesh(2)
+def test_no_false_alarm_for_targets_that_are_overwritten(mesh):
+    copies = shardwise.redistribute(torch.ones(3), mesh, [Replicate()])
+    targets = [torch.full((3,), float(dist.get_rank())) for _ in range(3)]
+    with shardwise.debug():
+        targets[0].copy_(copies)
+        torch.abs(copies, out=targets[1])
+        weights, grads, momenta = [copies.clone(), torch.ones(3)], [copies, torch.ones(3)], [copies.clone(), targets[2]]
+        settings = {"weight_decay": 0.0, "momentum": 0.9, "lr": 0.1, "dampening": 0.0}
+        torch._fused_sgd_(weights, grads, momenta, **settings, nesterov=False, maximize=False, is_first_step=True)
+    assert all(target.tolist() == [1, 1, 1] for target in targets)
 
 
 @pytest.mark.mesh(2)

@@ -19,7 +19,7 @@ from shardwise._inspect.meeting import Meetings, Note
 from shardwise._inspect.sites import Sites, frames, library_frames
 from shardwise._inspect.text import ranks_named
 from shardwise._layout import Grid
-from shardwise._tensor.call import tensors_in
+from shardwise._tensor.call import RUNNING_STATISTICS, tensors_in
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.dispatch import check_ops
 from shardwise._tensor.placements import placements_of
@@ -32,7 +32,7 @@ TIMEOUT = 60.0
 _OWN_WORK = ("shardwise/", "torch/_dynamo/", "torch/_functorch/", "torch/_inductor/", "torch/_subclasses/")
 """The ops that these call may differ between ranks."""
 _CUTTERS = ("shard", "redistribute")
-_VALUES_UNUSED = {"copy_": "self", "type_as": "other", "fill_": "self"}
+_VALUES_UNUSED = {"type_as": "other"} | dict.fromkeys(("copy_", "fill_", "_foreach_copy_", "_foreach_zero_"), "self")
 
 
 class _Checker(Watcher):
@@ -59,7 +59,8 @@ class _Checker(Watcher):
             return
         values, unused = {}, _VALUES_UNUSED.get(op.overloadpacket.__name__)
         for parameter, slot, x in tensors:
-            is_result = parameter.written and parameter.position is None
+            # Such as `out`, or a fused optimizer's new state, which may be uninitialised.
+            is_result = parameter.written and parameter.name not in ("self", *RUNNING_STATISTICS)
             if type(x) is not ShardTensor and parameter.name != unused and not is_result:
                 item = "" if slot.item is None else f"[{slot.item}]"
                 values[f"the plain operand `{parameter.name}{item}`"] = _digest(x)
