@@ -34,13 +34,19 @@ autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
 without_autocast = torch._C._DisableAutocast
-without_modes = _disable_current_modes
 skipping_interception = partial(torch._C._ExcludeDispatchKeyGuard, _KEYS)
 is_skipping_interception = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, _KEY)
 # `__torch_dispatch__` runs with this key off. Local views and writes need it on to share and bump
 # version counters; otherwise autograd would not notice that a saved piece was overwritten.
 tracking_versions = partial(torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey.ADInplaceOrView, False)
 _make_wrapper = torch.Tensor._make_wrapper_subclass
+
+
+@contextmanager
+def without_modes() -> Iterator[list[Any]]:
+    """Gives the dispatch modes that it has turned off, but for those that must not change which path an op takes."""
+    with _disable_current_modes() as modes:
+        yield [mode for mode in modes if not getattr(mode, "unseen", False)]
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
