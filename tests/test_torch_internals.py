@@ -104,6 +104,7 @@ def test_layers_import_one_way():
         "_rule",
         "_job",
         "_local_map",
+        "_inspect",
         "parallel",
     ]
     for path in SOURCE.rglob("*.py"):

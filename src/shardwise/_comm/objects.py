@@ -1,12 +1,11 @@
 """Small Python values between ranks, for set-up and for errors. Never on a hot path."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 
+from shardwise._comm.exchange import gather_objects
 from shardwise._comm.groups import team_of
-from shardwise._comm.transfer import lost_rank
 from shardwise._layout import Grid
 from shardwise._torch.distributed import device_types, group_named
 
@@ -22,10 +21,6 @@ def transport_device(grid: Grid, wanted: torch.device) -> torch.device:
 def from_all(grid: Grid, value: T) -> list[T]:
     """Every rank's `value`, in the grid's order."""
     team = team_of(grid, grid.axes, transport_device(grid, torch.device("cpu")))
-    values: list[Any] = [None] * len(team.ranks)
-    try:
-        dist.all_gather_object(values, value, team.group)
-    except RuntimeError as error:
-        raise lost_rank(error) from error
+    values = gather_objects(value, team)
     by_rank = dict(zip(team.ranks, values, strict=True))
     return [by_rank[rank] for rank in grid.ranks]
