@@ -114,7 +114,7 @@ def dense_spec(
 @lru_cache(maxsize=1024)
 def reordered(spec: Spec, local_stride: Shape) -> Spec | None:
     """The spec whose pieces have these strides. None unless every rank can tell: a single row has no order."""
-    if any(min(split.sizes) < 2 for split in spec.layout.splits):
+    if len(local_stride) != len(spec.shape) or any(min(split.sizes) < 2 for split in spec.layout.splits):
         return None
     order = order_of(spec.layout.local_shape(spec.shape), local_stride)
     found = dense_spec(spec.shape, order, spec.dtype, spec.layout, False)
