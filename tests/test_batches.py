@@ -1,8 +1,10 @@
 """`shard`, `scatter`, `gather` and the factories."""
 
 from collections import UserDict, namedtuple
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -52,6 +54,56 @@ def test_a_nested_batch_goes_out_and_comes_back(mesh, how):
             else:
                 assert back is None
     assert sent["x"].is_leaf
+
+
+@dataclass
+class Scaled:
+    image: torch.Tensor
+
+    def __post_init__(self):
+        self.image = self.image / 255
+
+
+class Wrapper(MutableMapping):
+    def __init__(self, **items):
+        self.inner = items
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
+@pytest.mark.mesh(3)
+def test_containers_are_neither_changed_nor_initialised_again(mesh):
+    sample = Scaled(torch.arange(7.0))
+    want = Wrapper(sample=sample)
+    with torch.device("meta"):
+        sent = shardwise.scatter(None if dist.get_rank() else want, 0, mesh)
+    for got in (sent, shardwise.shard(want, 0, mesh)):
+        assert type(got) is Wrapper and want["sample"] is sample
+        assert_close(got["sample"].image.full_tensor(), torch.arange(7.0) / 255)
+
+
+@pytest.mark.mesh(3)
+def test_what_would_stay_as_it_is_raises(mesh):
+    for given, dim in [(np.zeros(7), 0), ({"x": np.zeros(7), "y": torch.zeros(7)}, {"x": 0})]:
+        for cut in (shardwise.scatter, shardwise.shard):
+            with pytest.raises(ShardError, match="from_numpy|shardwise.load"):
+                cut(given, dim, mesh)
+    x = shardwise.zeros(7, dim=0, device_mesh=mesh)
+    with pytest.raises(ShardError, match="from_dtensor"):
+        shardwise.gather([x, x.to_dtensor()])
 
 
 @MESHES

@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -30,36 +31,54 @@ Dim = int | Sequence[Any] | Mapping[Any, Any] | None
 def mapped(change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, leaf: type = Tensor) -> Any:
     """`batch` with `change(x, its dim)` in place of each `leaf`. Keys that a dict of dims leaves out get None."""
 
-    def by_key(items: dict[Any, Any]) -> dict[Any, Any]:
-        dims = dim if isinstance(dim, Mapping) else dict(enumerate(dim)) if isinstance(dim, list) else None
-        if dims is not None and (unknown := [key for key in dims if key not in items]):
-            raise refusal(f"dim names {unknown}, but this part of the batch has only {list(items)}.")
-        return {k: mapped(change, v, dim if dims is None else dims.get(k), leaf) for k, v in items.items()}
-
     if isinstance(batch, leaf):
         return change(batch, dim)
-    if isinstance(batch, Mapping):
-        found = copy.copy(batch) if isinstance(batch, MutableMapping) and type(batch) is not dict else {}
-        for key, value in by_key(dict(batch)).items():
-            found[key] = value
-        return found
-    if isinstance(batch, list | tuple):
-        items = by_key(dict(enumerate(batch))).values()
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch) if field.init}
-        return dataclasses.replace(batch, **by_key(fields))
-    return batch
+    items = _items(batch)
+    if items is None:
+        return batch
+    dims = dim if isinstance(dim, Mapping) else dict(enumerate(dim)) if isinstance(dim, list) else None
+    if dims is not None and (unknown := [key for key in dims if key not in items]):
+        raise refusal(f"dim names {unknown}, but this part of the batch has only {list(items)}.")
+    for key, given in (dims or {}).items():
+        if given is not None and isinstance(items[key], np.ndarray):
+            raise refusal(f"dim names {key!r}, which is a numpy array. Use torch.from_numpy, or shardwise.load.")
+    changed = {k: mapped(change, v, dim if dims is None else dims.get(k), leaf) for k, v in items.items()}
+    return _rebuilt(batch, changed)
 
 
 def leaves_of(batch: Any, leaf: type = Tensor) -> list[Any]:
-    found: list[Any] = []
+    if isinstance(batch, leaf):
+        return [batch]
+    return [x for part in (_items(batch) or {}).values() for x in leaves_of(part, leaf)]
 
-    def note(x: Any, dim: Dim) -> Any:
-        found.append(x)
-        return x
 
-    mapped(note, batch, None, leaf)
+def _items(batch: Any) -> dict[Any, Any] | None:
+    """By key, position or field. None for anything but a container."""
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    if isinstance(batch, list | tuple):
+        return dict(enumerate(batch))
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        return {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch) if hasattr(batch, f.name)}
+    return None
+
+
+def _rebuilt(batch: Any, items: dict[Any, Any]) -> Any:
+    """A container like `batch`, which is left alone. A dataclass's `__post_init__` does not run again."""
+    if isinstance(batch, list | tuple):
+        return type(batch)(*items.values()) if hasattr(batch, "_fields") else type(batch)(items.values())
+    if type(batch) is dict or (isinstance(batch, Mapping) and not isinstance(batch, MutableMapping)):
+        return items
+    found = copy.copy(batch)
+    if not isinstance(batch, dict) and isinstance(batch, Mapping):  # the copy may share the dict that it wraps
+        for name, value in list(getattr(found, "__dict__", {}).items()):
+            if isinstance(value, dict):
+                vars(found)[name] = copy.copy(value)
+    for key, value in items.items():
+        if isinstance(batch, Mapping):
+            found[key] = value
+        else:
+            object.__setattr__(found, key, value)
     return found
 
 
@@ -68,7 +87,8 @@ def placements_for(dim: Dim, mesh: DeviceMesh) -> list[Placement]:
     if len(dims) != mesh.ndim or not all(d is None or type(d) is int for d in dims):
         raise refusal(
             f"dim={dim!r} does not say how to split a tensor over a mesh of shape {tuple(mesh.shape)}. "
-            f"Give one dim, or a tuple with a dim or None for each of the {mesh.ndim} mesh dim(s)."
+            f"Give one dim, or a tuple with a dim or None for each of the {mesh.ndim} mesh dim(s). "
+            "For a dim for each part of a batch, give a list or a dict."
         )
     return [Replicate() if d is None else Shard(d) for d in dims]
 
@@ -134,12 +154,15 @@ def scatter(
     mine = grid.index(grid.axes) == src
 
     def describe(x: Tensor, dim: Dim) -> _Coming:
-        if hasattr(x, "placements") or x.layout is not torch.strided:
-            raise ShardError(f"It holds a {type(x).__name__} with layout {x.layout}. Pass plain, dense tensors.")
+        if hasattr(x, "placements") or x.layout is not torch.strided or x.is_nested or x.is_meta:
+            found = f"{type(x).__name__} with layout {x.layout} on {x.device}"
+            raise ShardError(f"It holds a {found}. Pass plain, dense tensors.")
         splits = layout_for(x.shape, _dim_of(x, dim, x is batch), mesh, sizes).splits
         return _Coming(tuple(x.shape), x.dtype, transport_device(grid, x.device).type, x.requires_grad, splits)
 
     try:
+        if mine and batch is not None and not leaves_of(batch):
+            raise ShardError(f"It found no tensor in a {type(batch).__name__}. For arrays, use torch.from_numpy.")
         offer = _Offer(src, pickle.dumps(mapped(describe, batch, dim)) if mine and batch is not None else b"")
     except Exception as error:  # the peers are waiting to hear of it
         offer = _Offer(src, problem=str(error))
@@ -148,7 +171,8 @@ def scatter(
 
     def receive(coming: _Coming, _: Dim) -> Tensor:
         shape, layout = coming.shape, Layout(grid, coming.splits)
-        whole = next(tensors).detach().unsqueeze(0) if mine else torch.empty(0, *shape, dtype=coming.dtype)
+        nothing = torch.empty(0, *shape, dtype=coming.dtype, device=coming.device_type)
+        whole = next(tensors).detach().unsqueeze(0) if mine else nothing
         local = send(whole.to(coming.device_type), (1, *shape), _held_by(grid, src), shape, layout)
         return joined(local.to(mesh.device_type), shape, layout).requires_grad_(coming.requires_grad)
 
@@ -183,6 +207,8 @@ def gather(batch: Any, *, dst: int = 0) -> Any:
 
     def collect(x: Tensor, _: Dim) -> Tensor:
         if type(x) is not ShardTensor:
+            if hasattr(x, "placements"):
+                raise ShardError(f"gather got a {type(x).__name__}. Convert it with ShardTensor.from_dtensor.")
             return x.detach()
         shape, layout = tuple(x.shape), x._spec.layout
         local = move(x._local, shape, layout, layout.settled)
