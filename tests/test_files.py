@@ -169,11 +169,18 @@ def test_a_failed_save_raises_on_all_and_leaves_the_old_file(mesh, tmp_path):
         (path, x.bfloat16(), r"Save x.float\(\)"),
         (np.zeros((4, 7)), x, r"it has shape \(4, 7\)"),
         (np.zeros(VALUES.shape, int), x, "Cast the tensor"),
+        (torch.zeros(VALUES.shape, dtype=torch.int64), x, "Cast the tensor"),
+        (x.clone(), x, "split itself"),
+        (tmp_path, x, "not a regular file"),
         (tmp_path / f"{dist.get_rank()}.npy", x, "the same path"),
         (None if dist.get_rank() else path, x, "every rank needs the path"),
     ]:
         with pytest.raises(ShardError, match=message):
             shardwise.save(target, value)
+    with patch("os.access", return_value=False), pytest.raises(ShardError, match="read-only"):
+        shardwise.save(path, x * 2)
+    with pytest.raises(ShardError, match="split already"):
+        shardwise.load(x, 0, mesh)
     np.testing.assert_array_equal(np.load(path), VALUES)
     assert os.listdir(tmp_path) == ["x.npy"]
 

@@ -32,6 +32,8 @@ def load(
     found: list[Tensor] = []
 
     def read() -> tuple[tuple[int, ...], torch.dtype, object]:
+        if hasattr(source, "placements"):
+            raise TypeError("it is split already. Use shardwise.shard, or redistribute it")
         array, transposed = NpyFile.open(Path(source)) if is_path else (source, False)
         shape, stored = tuple(map(int, array.shape)), _dtype_of(array)
         whole = shape[::-1] if transposed else shape

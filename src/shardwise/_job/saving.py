@@ -110,9 +110,15 @@ class _Target(NamedTuple):
     def of(target: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "_Target | None":
         if target is None or isinstance(target, str | os.PathLike):
             return None if target is None else _Target(os.fspath(target) or ".")
+        if hasattr(target, "placements"):
+            raise TypeError("it is split itself. Use its copy_ method")
         if tuple(target.shape) != shape:
             raise ValueError(f"it has shape {tuple(target.shape)}, and the tensor {shape}")
-        if not isinstance(target, Tensor) and not np.can_cast(dtype, target.dtype, "same_kind"):
+        if not (
+            torch.can_cast(torch.from_numpy(np.empty(0, dtype)).dtype, target.dtype)
+            if isinstance(target, Tensor)
+            else np.can_cast(dtype, target.dtype, "same_kind")
+        ):
             raise TypeError(f"it holds {target.dtype}, and the tensor {dtype}. Cast the tensor first")
         is_hdf5 = hasattr(getattr(target, "id", None), "get_offset") and target.file.driver != "mpio"
         return _Target("", unit_of(target), is_hdf5, is_hdf5 and target.id.get_offset() is None)
@@ -129,9 +135,12 @@ def _to_file(pieces: _Pieces, path: Path, dtype: np.dtype[Any], failure: str) ->
     """The parts go to a draft beside the file. It gets its header, and then the file's name, once all are on disk."""
     header, leads = header_for(pieces.shape, dtype), pieces.here == 0
     token = together(pieces.grid, failure, lambda: uuid.uuid4().hex[:12])[0]
-    draft = NpyFile(path.with_name(f".{path.name}.{token}.partial"), pieces.shape, dtype, len(header))
+    draft = NpyFile(path.with_name(f".{path.name[:50]}.{token}.partial"), pieces.shape, dtype, len(header))
 
     def create() -> None:
+        # Renaming the draft would replace these, although writing to them would not.
+        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+            raise OSError("it is read-only" if path.is_file() else "it exists, and is not a regular file")
         with draft.path.open("xb") as file:
             file.truncate(draft.size)
 
