@@ -6,6 +6,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from compare import KINDS, check, split
@@ -72,6 +73,35 @@ def test_placements_for_sums_and_other_sizes(mesh):
         assert isinstance(got, ShardTensor) == placement.is_shard()
 
 
+@pytest.mark.mesh(3)
+def test_an_empty_piece_with_a_halo_adds_nothing(mesh):
+    whole = (field().detach().abs() + 2).requires_grad_()
+    weight = torch.rand(5, dtype=torch.float64, requires_grad=True)
+    for function, placements in [
+        (lambda x, weight: x.log() * weight, None),
+        (lambda x, weight: x.log() * weight, [Shard(2)]),
+        (lambda x, weight: (x.log() * weight).sum(2), [Partial()]),
+        (lambda x, weight: (x * weight).amin(2), [Partial("min")]),
+    ]:
+        run = local_map(lambda x, weight, f=function: f(x[:, :, 1:-1], weight), halo=1, placements=placements)
+        check(function, [whole, weight], [split(whole, mesh, 2, "empty"), weight], run=run)
+
+
+@pytest.mark.mesh(3)
+def test_all_ranks_recompute_under_checkpointing(mesh):
+    def want(x):
+        return x.sin() * (torch.arange(7)[:, None] >= 3)
+
+    mapped, whole = local_map(lambda x: x.sin() if dist.get_rank() else torch.zeros_like(x), halo=1), field()
+    check(want, [whole], [split(whole, mesh, 2, "chunk")], run=lambda x: checkpoint(mapped, x, use_reentrant=False))
+
+
+def test_it_can_be_planned():
+    layer = nn.Conv2d(2, 2, (3, 1)).double()
+    found = shardwise.plan(lambda x: local_map(layer, halo=1)(x).sum().backward(), field(), dim=2, ranks=2)
+    assert "halo" in [record.kind for record in found.ranks[0].records]
+
+
 @pytest.mark.mesh(2)
 def test_what_would_be_wrong_raises_on_every_rank(mesh):
     x, weight, rank = split(field(), mesh, 2), torch.ones(5, requires_grad=True), dist.get_rank()
@@ -82,6 +112,8 @@ def test_what_would_be_wrong_raises_on_every_rank(mesh):
         (lambda x: x[..., rank:], {}, "along whole dims"),
         (lambda x: x.sum(), {"placements": [Replicate()]}, "has Replicate"),
         (lambda x: x, {"halo": 7, "edge": "reflect"}, "cannot reflect"),
+        (lambda x: x * (1 / rank), {}, "rank 0: The function raised ZeroDivisionError"),
+        (lambda x: checkpoint(torch.sin, x, use_reentrant=True), {}, "use_reentrant=False"),
         (lambda x: x, {"halo": -1}, "from 0 up"),
     ]:
         with pytest.raises(ShardError, match=message):

@@ -1,12 +1,13 @@
 """A user's function on local pieces, with the gradients that one process would give."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
-from torch.distributed.tensor import Placement, Replicate
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from shardwise._comm.calls import graph_call
 from shardwise._comm.halo import Halo, extend
@@ -15,7 +16,7 @@ from shardwise._comm.refusal import refusal
 from shardwise._job.batches import leaves_of, mapped
 from shardwise._layout import Layout, Split
 from shardwise._layout.halo import Reach
-from shardwise._layout.sizes import equal, holds, most
+from shardwise._layout.sizes import always, equal, holds, most
 from shardwise._ops.forms import shared_piece
 from shardwise._ops.windows import in_ranges
 from shardwise._tensor.bridge import assemble, layout_on, placed, traced
@@ -24,8 +25,10 @@ from shardwise._tensor.placements import placements_of
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.dispatcher import applier
 from shardwise._torch.modules import weights_of
+from shardwise._torch.worlds import world_store
 
 EDGES = ("constant", "circular", "reflect", "replicate")
+_FAILURE = "local_map cannot join the function's results."
 Widths = int | tuple[tuple[int, int], ...]
 
 
@@ -64,6 +67,10 @@ def local_map(
         try:
             _put(slots, pieces[len(tensors) :])
             result = function(*args, **kwargs)
+        except Exception as error:
+            if torch.compiler.is_compiling():
+                raise
+            raise _raised(lead, error) from error
         finally:
             _put(slots, weights)
         outputs = _leave(lead, leaves_of(result), pieces, widths, placements)
@@ -73,6 +80,20 @@ def local_map(
         return mapped(lambda y, _: next(rest), result)
 
     return on_pieces
+
+
+def _raised(lead: ShardTensor, error: Exception) -> Exception:
+    """The peers are waiting in `_leave` to hear how the function went."""
+    return refusal(_agreed(_work(lead), f"The function raised {error!r}.", []))
+
+
+def _agreed(work: Layout, problem: str, forms: list[Any]) -> str:
+    """The same complaint on all ranks, if any has one, by one small collective."""
+    heard = from_all(work.grid, (problem, forms)) if world_store() else [(problem, forms)]  # a plan has no peers
+    problem = next((f"On rank {r}: {found}" for r, (found, _) in zip(work.grid.ranks, heard) if found), "")
+    if not problem and any(theirs != forms for _, theirs in heard):
+        problem = f"The ranks' results differ in dtype or along whole dims: {[theirs for _, theirs in heard]}."
+    return problem and f"{_FAILURE} {problem}"
 
 
 def _values(halo: Any) -> list[Any]:
@@ -119,7 +140,15 @@ def _enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) 
         reaches = [Reach(splits[dim], splits[dim], -n, n, edge=edge) for dim, n in margins.items()]
         return extend(local, Halo(work.grid, reaches, local.shape), None)  # type: ignore[no-any-return]
 
-    return list(map(piece_of, tensors))
+    pieces, wanted = list(map(piece_of, tensors)), work.local_shape(lead.shape)
+    for rows in [wanted[dim] for dim in dims if dim in margins and not always(wanted[dim] > 0)]:
+        # The gradients of a dummy row must be zero, even where the function makes them 0 * inf.
+        pieces = [_gated(x, rows) if x.requires_grad else x for x in pieces]
+    return pieces
+
+
+def _gated(x: Tensor, rows: int) -> Tensor:
+    return torch.where(x.new_ones(rows, dtype=torch.bool).any(), x, x.detach())
 
 
 @graph_call
@@ -134,19 +163,20 @@ def _leave(
         problems += [_misfit(y, wanted, work) for y in outputs]
     elif any(type(p) is Replicate and axis in work.split_axes for axis, p in enumerate(placements)):
         problems.append(f"{placements} has Replicate() where the ranks' pieces differ. Use Shard(dim) or Partial(op).")
+    elif margins:
+        outputs = [_without_dummy(y, wanted, margins, work, placements) for y in outputs]
     problem = next(filter(None, problems), "")
-    if not traced(lead):  # one small collective, so that all ranks raise
+    if traced(lead):
+        problem = problem and f"{_FAILURE} {problem}"
+    else:
         dims = [split.dim for split in work.splits]
         forms = [(y.dtype, [n for d, n in enumerate(y.shape) if d not in dims and placements is None]) for y in outputs]
-        heard = from_all(work.grid, (problem, forms))
-        problem = next((f"On rank {r}: {found}" for r, (found, _) in zip(work.grid.ranks, heard) if found), "")
-        if not problem and any(theirs != forms for _, theirs in heard):
-            problem = f"The ranks' results differ in dtype or along whole dims: {[theirs for _, theirs in heard]}."
+        problem = _agreed(work, problem, forms)
     if problem:
-        raise refusal(f"local_map cannot join the function's results. {problem}")
+        raise refusal(problem)
     tracked = [x for x in pieces if x.requires_grad]
     if tracked and outputs and torch.is_grad_enabled():
-        outputs = list(_tie(len(outputs), *outputs, *tracked))
+        outputs = list(_tie(len(outputs), not traced(lead), *outputs, *tracked))
     return outputs if placements is not None else [_joined(y, work) for y in outputs]
 
 
@@ -158,6 +188,24 @@ def _cropped(y: Tensor, wanted: Sequence[int], margins: dict[int, int]) -> Tenso
         elif dim < y.ndim and holds(wanted[dim] == 0) and holds(y.shape[dim] == 1):
             y = y.narrow(dim, 0, 0)
     return y
+
+
+def _without_dummy(y: Tensor, wanted: Sequence[int], margins: dict[int, int], work: Layout, placements: Any) -> Tensor:
+    """What the function made of an empty piece's dummy row adds no rows, and nothing to a reduction."""
+    axes = [axis for s in work.splits if s.dim in margins and holds(wanted[s.dim] == 0) for axis in s.axes]
+    for placement in [p for axis, p in enumerate(placements) if axis in axes]:
+        if isinstance(placement, Shard) and -y.ndim <= placement.dim < y.ndim:
+            y = y.narrow(placement.dim, 0, 0)
+        elif isinstance(placement, Partial):
+            y = y.masked_fill(y.new_ones((), dtype=torch.bool), _neutral(placement.reduce_op, y.dtype))
+    return y
+
+
+def _neutral(op: str, dtype: torch.dtype) -> float:
+    if op not in ("min", "max") or dtype == torch.bool:
+        return op == "min"
+    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return high if op == "min" else low
 
 
 def _misfit(y: Tensor, wanted: Sequence[int], work: Layout) -> str:
@@ -180,6 +228,8 @@ def _stray_weight(outputs: list[Tensor], pieces: list[Tensor]) -> str:
                     f"They depend on a tensor of shape {tuple(node.variable.shape)} that needs a gradient but is no "
                     "argument. Pass it, or its module, as one."
                 )
+            if node.name() == "CheckpointFunctionBackward":
+                return "A reentrant checkpoint in the function hides its weights. Pass use_reentrant=False."
             seen.add(node)
             nodes += [earlier for earlier, _ in node.next_functions]
     return ""
@@ -197,16 +247,22 @@ def _reduced(y: ShardTensor) -> Tensor:
 
 
 class _Tie(Function):
-    """Makes every result depend on every input, so that a rank which ignored one still joins its backward."""
+    """Makes every result depend on every input, so that a rank which ignored one still joins its backward.
+
+    It saves a tensor so that, under activation checkpointing, all ranks recompute, and as far as here.
+    """
 
     @staticmethod
-    def forward(ctx: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, count: int, eager: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if eager:
+            ctx.save_for_backward(tensors[0].new_empty(0))
         ctx.others = len(tensors) - count
         return tuple(y.detach() for y in tensors[:count])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return None, *grads, *[None] * ctx.others
+        _ = ctx.saved_tensors
+        return None, None, *grads, *[None] * ctx.others
 
 
 _tie = applier(_Tie)
