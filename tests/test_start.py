@@ -2,15 +2,18 @@
 
 import time
 
+import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import Shard
+from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError, ShardTensor
+from shardwise._testing.checking import _compare
 from shardwise.testing import RankError, check, run
 
 
@@ -100,3 +103,29 @@ def test_check_passes_a_module_with_dropout_and_a_function_of_a_batch():
 def test_check_names_the_first_module_that_differs(wrong, message):
     with pytest.raises(AssertionError, match=message):
         check(network(wrong()), torch.randn(3, 2, 11), dim=2, ranks=2)
+
+
+class UncalledChild(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.child = LocalScale()
+
+    def forward(self, x):
+        return self.child.forward(x)
+
+
+def test_check_has_no_false_alarms_or_passes():
+    def difference(model, dim=2):
+        return _compare(cloudpickle.dumps((model, (torch.randn(3, 2, 11),))), dim, None)
+
+    def on_ranks():
+        layer = nn.Conv1d(2, 2, 1)
+        assert not difference(shardwise.local_map(nn.Linear(11, 4)), dim=0)
+        assert not difference(lambda x: checkpoint(layer, x, use_reentrant=True))
+        assert "the gradient of 'child.scale'" in difference(UncalledChild())
+        with pytest.raises(ValueError, match="splits none"):
+            difference(layer, dim=3)
+        with pytest.raises(ValueError, match="no tensor to compare"):
+            difference(lambda x: x.sum().item())
+
+    run(on_ranks)

@@ -13,6 +13,7 @@ from torch import Tensor
 from shardwise._job.batches import Dim, leaves_of, mapped, placements_for, shard
 from shardwise._job.start import init, mesh_for
 from shardwise._ops.random import exact_random
+from shardwise._tensor.core import ShardTensor
 
 from .pool import RankPool
 from .recording import Recording, first_difference
@@ -87,6 +88,8 @@ def _record(job: bytes, dim: Dim, kind: str | None) -> Recording:
         return x.requires_grad_(x.is_floating_point() or x.is_complex())
 
     inputs = mapped(leaf, inputs, dim)
+    if kind and not leaves_of(inputs, ShardTensor):
+        raise ValueError(f"check has nothing to compare, since dim={dim!r} splits none of the inputs.")
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else ((inputs,) if alone else inputs, {})
     model = model.to(mesh.device_type) if isinstance(model, torch.nn.Module) else model
     torch.manual_seed(0)

@@ -1,5 +1,6 @@
 """What a forward and backward pass gave at every module, and where two such passes first differ."""
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
 
+from shardwise import _local_map
 from shardwise._job.batches import leaves_of, mapped
 from shardwise._tensor.functions import full
 
@@ -40,19 +43,27 @@ class Recording:
         names = {module: name for name, module in model.named_modules()} if isinstance(model, nn.Module) else {}
         visits: list[Visit] = []
         running: list[Visit] = []
+        called: set[nn.Module] = set()
 
         def enter(module: Any, inputs: Any) -> None:
+            if _on_pieces():
+                return
             kind = type(module).__name__ if isinstance(module, nn.Module) else "function"
             name = "the model" if module is model else f"module {names[module]!r}" if module in names else "a module"
             running.append(Visit(f"{name} ({kind})", len(visits) + len(running)))
             running[-1].gradients = _numbered("the gradient of input", inputs)
 
         def leave(module: Any, inputs: Any, result: Any) -> None:
+            if _on_pieces():
+                return
             visit = running.pop()
             state, visit.given = _numbered("output", result), _numbered("the gradient of output", result)
             if isinstance(module, nn.Module):
-                state |= {f"buffer {name!r}": x for name, x in module.named_buffers(recurse=False)}
-                visit.gradients |= {f"the gradient of {n!r}": x for n, x in module.named_parameters(recurse=False)}
+                called.add(module)
+                for prefix, part in _own_parts(module, "", called):
+                    state |= {f"buffer {n!r}": x for n, x in part.named_buffers(prefix, False) if not is_lazy(x)}
+                    weights = part.named_parameters(prefix, False)
+                    visit.gradients |= {f"the gradient of {n!r}": x for n, x in weights if not is_lazy(x)}
             visit.values = {name: full(x.detach()).clone() for name, x in state.items()}
             visits.append(visit)
 
@@ -61,9 +72,24 @@ class Recording:
             # Copies, since a model may write to its input.
             copies = mapped(lambda x, _: x.clone(), (args, kwargs))
             result = model(*copies[0], **copies[1])
+        if not leaves_of(result):
+            raise ValueError(f"check found no tensor to compare in the result, a {type(result).__name__}.")
         leave(model, None, result)
         _differentiate(visits)
         return Recording(visits)
+
+
+def _on_pieces() -> bool:
+    """Inside `local_map`, a module sees this rank's rows only."""
+    return any(frame.f_globals.get("__name__") == _local_map.__name__ for frame, _ in traceback.walk_stack(None))
+
+
+def _own_parts(module: nn.Module, prefix: str, called: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """With the submodules that have no visit of their own, such as a `ParameterList`."""
+    yield prefix, module
+    for name, child in module.named_children():
+        if child not in called:
+            yield from _own_parts(child, f"{prefix}.{name}" if prefix else name, called)
 
 
 def _numbered(name: str, values: Any) -> Values:
@@ -77,8 +103,12 @@ def _differentiate(visits: list[Visit]) -> None:
     weights = [torch.randn(y.shape, dtype=y.dtype, generator=generator, device="cpu").to(y.device) for y in outputs]
     tables = [table for visit in visits for table in (visit.given, visit.gradients)]
     sources = {id(x): x for table in tables for x in table.values() if x.requires_grad}
-    found = torch.autograd.grad(outputs, list(sources.values()), weights, allow_unused=True) if outputs else ()
-    grads = {key: full(grad) for key, grad in zip(sources, found, strict=False) if grad is not None}
+    for x in sources.values():
+        x.retain_grad()
+        x.grad = None
+    if outputs:
+        torch.autograd.backward(outputs, weights)  # as a job does; reentrant checkpoints allow no other way
+    grads = {key: full(x.grad) for key, x in sources.items() if x.grad is not None}
     for table in tables:
         for name, x in list(table.items()):
             if x.is_floating_point() or x.is_complex():
