@@ -1,6 +1,5 @@
 """A user's function on local pieces, with the gradients that one process would give."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from shardwise._comm.calls import graph_call
 from shardwise._comm.halo import Halo, extend
 from shardwise._comm.objects import from_all
+from shardwise._comm.reduce import neutral
 from shardwise._comm.refusal import refusal
 from shardwise._job.batches import leaves_of, mapped
 from shardwise._layout import Layout, Split
@@ -197,15 +197,8 @@ def _without_dummy(y: Tensor, wanted: Sequence[int], margins: dict[int, int], wo
         if isinstance(placement, Shard) and -y.ndim <= placement.dim < y.ndim:
             y = y.narrow(placement.dim, 0, 0)
         elif isinstance(placement, Partial):
-            y = y.masked_fill(y.new_ones((), dtype=torch.bool), _neutral(placement.reduce_op, y.dtype))
+            y = y.masked_fill(y.new_ones((), dtype=torch.bool), neutral(y.dtype, placement.reduce_op))
     return y
-
-
-def _neutral(op: str, dtype: torch.dtype) -> float:
-    if op not in ("min", "max") or dtype == torch.bool:
-        return op == "min"
-    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return high if op == "min" else low
 
 
 def _misfit(y: Tensor, wanted: Sequence[int], work: Layout) -> str:

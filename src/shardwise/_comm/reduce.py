@@ -1,5 +1,8 @@
 """Reductions over ranks that give the same answer for every dtype and backend."""
 
+import math
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -14,6 +17,16 @@ _BACKEND_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.
 _STORAGE_ONLY = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.complex32: torch.complex64}
 """Torch has no reductions for these, nor for 8-bit floats."""
 _SAME_WIDTH = {torch.float32: torch.int32, torch.float64: torch.int64}
+
+
+def neutral(dtype: torch.dtype, op: str) -> Any:
+    """The value that adds nothing to a "sum", "avg", "prod", "min" or "max"."""
+    if op not in ("min", "max"):
+        return int(op == "prod")
+    if dtype is torch.bool:
+        return op == "min"
+    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return high if op == "min" else low
 
 
 def reduce_stack(stack: Tensor, op: str, divisor: int) -> Tensor:

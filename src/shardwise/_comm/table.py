@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from shardwise._comm.groups import GRIDS
+from shardwise._comm.reduce import neutral
 from shardwise._comm.rounds import in_rounds
 from shardwise._comm.rows import send_rows
 from shardwise._layout import Layout, Outline, Shape, Split
@@ -40,16 +41,6 @@ class Table(NamedTuple):
 
 class _OutOfBounds(IndexError, RuntimeError):
     """Torch raises one or the other, depending on the op."""
-
-
-def neutral(dtype: torch.dtype, op: str) -> Any:
-    """The value that changes no "sum", "prod", "min" or "max"."""
-    if op in ("sum", "prod"):
-        return int(op == "prod")
-    if dtype is torch.bool:
-        return op == "min"
-    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return high if op == "min" else low
 
 
 class _Plan:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.table import neutral
+from shardwise._comm.reduce import neutral
 from shardwise._layout import Layout
 from shardwise._layout.sizes import least
 from shardwise._ops.forms import (

@@ -1,6 +1,5 @@
 """The ways to write a rule, and what handlers have in common."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from shardwise._tensor.functional import result_of, with_extra_row
 from shardwise._tensor.pattern import Pattern
 from shardwise._tensor.rules import RULES, Dims, Ops, Rule
 
+Labels = list[Hashable | None]
 Relation = Callable[[Call], Dims | None]
 
 
@@ -130,14 +130,6 @@ def one_row_each(layout: Layout, dims: Sequence[int]) -> Layout:
     """The layout of local reductions over `dims` that keep them."""
     rows = [Split(dim, axes, (1,) * layout.grid.count(axes)) for dim in dims if (axes := axes_on(layout, [dim]))]
     return layout.with_splits([*layout.off(*dims), *rows])
-
-
-def neutral(dtype: torch.dtype, op: str) -> Any:
-    """The value that changes no "min" or "max"."""
-    if dtype is torch.bool:
-        return op == "min"
-    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return high if op == "min" else low
 
 
 def never_empty(local: Tensor, layout: Layout, dims: Iterable[int], value: Any) -> Tensor:

@@ -1,14 +1,10 @@
 """Indexing by tensors of integers, along dims that are whole. `lookups.py` and `scatters.py` cross a split."""
 
-from collections.abc import Hashable
-
 import torch
 
-from shardwise._ops.forms import along, dims_named, independent_except, rule
+from shardwise._ops.forms import Labels, along, dims_named, independent_except, rule
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import Dims
-
-Labels = list[Hashable | None]
 
 
 def _labels(call: Call, name: str | None) -> Labels:

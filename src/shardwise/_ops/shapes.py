@@ -1,6 +1,5 @@
 """Views that keep every element: permuting, reshaping and expanding."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -9,13 +8,12 @@ from shardwise._comm.refusal import refusal
 from shardwise._layout.reshape import reshaped
 from shardwise._layout.sizes import always, dense_strides, known
 from shardwise._layout.strides import spell
-from shardwise._ops.forms import moving, rule
+from shardwise._ops.forms import Labels, moving, rule
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import Alias, aliases, rewrites
 from shardwise._tensor.spec import order_of
 
 aten = torch.ops.aten
-Labels = list[Hashable | None]
 
 
 def view_rule(ops: str, dims: Any, **options: Any) -> None:

@@ -1,6 +1,5 @@
 """Views of a part of a tensor, and their gradients."""
 
-from collections.abc import Hashable
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from shardwise._layout import Layout, Split
 from shardwise._layout.sizes import always, between, bounded, ceil_div, chunks, cuts_of, holds
-from shardwise._ops.forms import along, axes_on, joined, moving, one_range_each, own_piece, rule, with_split
+from shardwise._ops.forms import Labels, along, axes_on, joined, moving, one_range_each, own_piece, rule, with_split
 from shardwise._ops.shapes import view_rule
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import wrap
@@ -20,7 +19,6 @@ from shardwise._torch.dispatcher import applier, current_node, skipping_intercep
 from shardwise._torch.tracing import assume
 
 aten = torch.ops.aten
-Labels = list[Hashable | None]
 
 
 def windows(call: Call, labels: Labels) -> Labels:
