@@ -23,6 +23,8 @@ class Case:
     training: bool = True
     float32_inside: str = ""
     """What the model computes in float32 even when it is cast to float64, if anything."""
+    vector_kernels: bool = False
+    """Whether Inductor builds its usual kernels. Scalar ones build faster, but round long float32 sums worse."""
     gathers: Mapping[str, str] = field(default_factory=dict)
     """The reason for each op that has to gather."""
 

@@ -31,9 +31,7 @@ def inputs_of(case: Case, double: bool = True) -> dict[str, Tensor]:
 def step_of(case: Case, mode: str) -> Callable[..., tuple[Tensor, Tensor]]:
     if mode == "eager":
         return case.step
-    options: dict[str, Any] | None = (
-        {"cpp.simdlen": 1} if mode == "inductor" else None
-    )  # scalar kernels are quicker to build
+    options: dict[str, Any] | None = {"cpp.simdlen": 1} if mode == "inductor" and not case.vector_kernels else None
     return torch.compile(case.step, fullgraph=True, backend=mode, options=options)
 
 

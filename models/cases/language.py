@@ -88,6 +88,7 @@ CASES = [
         step=_own_loss,
         needs=("transformers.models.gpt2.modeling_gpt2", "transformers.models.auto.tokenization_auto"),
         float32_inside="The loss",
+        vector_kernels=True,
     ),
     Case(
         "llama",
