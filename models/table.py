@@ -28,7 +28,8 @@ make models ARGS=--table                               # writes this page
 
 A run is one forward and backward pass in float64, after `shardwise.sync(model)`, with dropout off. Compiled runs use
 `fullgraph=True` and include the loss; Inductor builds scalar C++ kernels (`cpp.simdlen=1`), except for `distilgpt2`,
-whose float32 loss over 50,257 classes they round too coarsely. Every rank compares the output, the loss, the gradient of every parameter and floating-point input, and every buffer with one eager process.
+whose float32 loss over 50,257 classes they round too coarsely. Every rank compares the output, the loss, the gradient
+of every parameter and floating-point input, and every buffer with one eager process.
 
 Each tensor's yardstick is one process's rounding error: the largest difference between its float32 and float64
 results, and at least one float32 rounding of the largest value. The split result may be off by {float64:g} of that.
