@@ -104,7 +104,15 @@ def interpolate(rng, n):
 
 
 def pad(rng, n):
-    return partial(F.pad, pad=draw(rng, 2 * n, -1, 5), mode=rng.choice(["circular", "reflect", "replicate"]))
+    margins, mode = draw(rng, 2 * n, -1, 5), rng.choice(["circular", "reflect", "replicate"])
+
+    def padded(x):
+        for size, a, b in zip(x.shape[::-1], margins[::2], margins[1::2]):
+            # Torch reads uninitialised memory if it wraps more rows than a crop has left.
+            assert mode != "circular" or max(a, b) <= size + min(a, 0) + min(b, 0)
+        return F.pad(x, margins, mode)
+
+    return padded
 
 
 def roll(rng, n):
