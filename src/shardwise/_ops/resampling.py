@@ -13,6 +13,7 @@ from shardwise._ops.windows import Windows, cropped, in_ranges, splits_of
 from shardwise._tensor.call import Call, parameters_of
 from shardwise._tensor.functional import with_extra_row
 from shardwise._tensor.rules import across
+from shardwise._torch.dispatcher import is_traced
 
 _RESAMPLERS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d _upsample_nearest_exact2d
@@ -46,7 +47,12 @@ class _Filter(NamedTuple):
         return _Filter(op, radius, op.name().endswith("_aa"), [call["align_corners"]] if radius else [], scales)
 
     def __call__(self, x: Tensor, sizes: list[int], scales: list[float | None]) -> Tensor:
-        return self.op(x, sizes, *self.corners, *scales)  # type: ignore[no-any-return]
+        if not is_traced(x):
+            return self.op(x, sizes, *self.corners, *scales)  # type: ignore[no-any-return]
+        # Only this overload has a backward for symbolic sizes. It takes sizes or factors, not both.
+        exact = all(scale is None or scale % 1 == 0 for scale in scales)
+        sizes_or_none, factors = (sizes, None) if exact else (None, [scale or 1.0 for scale in scales])
+        return self.op.overloadpacket.vec(x, sizes_or_none, *self.corners, factors)  # type: ignore[no-any-return]
 
     def factor(self, i: int, rows: int, count: int) -> int | None:
         """The enlargement, if it is a power of two. Only then does a shifted piece get the very same weights."""
