@@ -241,7 +241,9 @@ def test_one_graph_serves_many_lengths(mesh, backend):
     for i, sizes in enumerate([(7, 9), (13, 7), (9, 21)]):
         whole = torch.randn(1, 2, sum(sizes), 6, requires_grad=True)
         part = shardwise.redistribute(whole.detach(), mesh, [Shard(2)], sizes=sizes).requires_grad_()
-        with torch.compiler.set_stance("fail_on_recompile" if i else "default"), shardwise.no_gather():
+        # Inductor fixes the sizes in a convolution's backward, for plain tensors too.
+        stance = "fail_on_recompile" if i and backend != "inductor" else "default"
+        with torch.compiler.set_stance(stance), shardwise.no_gather():
             check(u_net, [whole], [part], net, run, atol=1e-4, rtol=1e-4)
 
 
