@@ -8,6 +8,7 @@ from shardwise._comm.objects import from_all
 from shardwise._errors import ShardError
 from shardwise._job.npy import Box
 from shardwise._layout import Grid, Layout
+from shardwise._layout.sizes import ceil_div
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ def slabs(shape: Sequence[int], unit: Sequence[int] | None, itemsize: int, box: 
     for n in block:
         room //= n
     for dim in reversed(range(len(shape))):
-        count = max(min(room, -(-shape[dim] // block[dim])), 1)
+        count = max(min(room, ceil_div(shape[dim], block[dim])), 1)
         block[dim], room = block[dim] * count, room // count
     ranges = [
         [slice(max(at, rows.start), min(at + n, rows.stop)) for at in range(rows.start // n * n, rows.stop, n)]
