@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch._inductor import ir
-from torch._inductor.lowering import register_lowering
+from torch._inductor.lowering import fallback_handler, lowerings, register_lowering
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import contains_collective, contains_wait
 from torch._inductor.virtualized import V
 from torch._library.effects import EffectType
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 Order = Callable[[list[set[int]], list[bool], list[bool]], Sequence[int]]
 
@@ -71,3 +73,27 @@ def split_in_two(op: Any, kernels: dict[Any, Callable[..., Any]], order: Order) 
         original(self)
 
     Scheduler.process_grouped_nodes = process_grouped_nodes  # type: ignore[method-assign]
+
+
+def _keep_convolutions_dynamic() -> None:
+    """PATCH. Inductor's own lowering of a convolution's backward guards on the strides, and so on every length.
+
+    It does that to choose a layout for Triton templates, which the CPU and CUDA do not use. A graph without our ops
+    keeps that lowering.
+    """
+    op = torch.ops.aten.convolution_backward.default
+    original, by_aten = lowerings[op], fallback_handler(op, add_to_fallback_set=False)
+
+    def is_ours(node: torch.fx.Node) -> bool:
+        # An ordered effect is an argument of the node that calls it.
+        return any(getattr(part, "namespace", None) == "shardwise" for part in (node.target, *node.args[1:2]))
+
+    def lower(*args: Any) -> Any:
+        node = V.graph.current_node
+        dynamic = has_free_symbols([x.meta["val"] for x in node.args[:2]])
+        return (by_aten if dynamic and any(map(is_ours, node.graph.nodes)) else original)(*args)
+
+    lowerings[op] = lower
+
+
+_keep_convolutions_dynamic()
