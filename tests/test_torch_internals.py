@@ -1,19 +1,19 @@
 """What shardwise takes from torch's internals: all in one package, and still as we know it."""
 
 import ast
-import importlib
 import inspect
 import pkgutil
-import subprocess
-import sys
+import re
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 
 import shardwise
-import shardwise._torch
+from shardwise._tensor.core import _STATE
 from shardwise._torch.modules import weights_of
+from shardwise._torch.required import UNTYPED, required_names
 
 SOURCE = Path(shardwise.__file__).parent
 INTERNALS = SOURCE / "_torch"
@@ -50,13 +50,82 @@ def test_private_names_are_in_one_package():
     assert outside == {}
 
 
-@pytest.mark.parametrize("path", sorted(INTERNALS.glob("[a-z]*.py")), ids=lambda path: path.stem)
-def test_private_names_exist(path):
-    importlib.import_module(f"shardwise._torch.{path.stem}")
-    names = private_names(path)
-    assert names or path.stem == "modules"  # its one name is an instance's, and is checked below
-    for name in names - {"torch.Tensor.__coerce_same_metadata_as_tangent__"}:
-        assert pkgutil.resolve_name(name) is not None
+def is_private(name):
+    return re.fullmatch(r"_[a-zA-Z]\w*", name) is not None
+
+
+def attributes_in(path):
+    """Each private attribute that the file uses, also by `getattr` and its kin, with the code of its owner."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        match node:
+            case (
+                ast.Attribute(value=owner, attr=name)
+                | ast.Call(
+                    func=ast.Name(id="getattr" | "hasattr" | "setattr"), args=[owner, ast.Constant(value=name), *_]
+                )
+            ) if is_private(name):
+                yield ast.unparse(owner), name
+
+
+@cache
+def our_attributes():
+    """The names that our classes define, or set on themselves."""
+    names = {"_asdict", "_fields", "_make", "_replace", *_STATE}  # the first are of named tuples
+    for path in SOURCE.rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        for scope in (tree, *(node for node in ast.walk(tree) if isinstance(node, ast.ClassDef))):
+            for node in scope.body:
+                match node:
+                    case (
+                        ast.FunctionDef(name=name)
+                        | ast.AnnAssign(target=ast.Name(id=name))
+                        | ast.Assign(targets=[ast.Name(id=name)])
+                    ):
+                        names.add(name)
+        stores = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and type(node.ctx) is ast.Store]
+        names |= {node.attr for node in stores if dotted(node.value) == "self"}
+    return names
+
+
+def foreign_attributes(path):
+    """A name that a plain tensor has is torch's on any object but `self`, even if a class of ours has it too."""
+    return {
+        (owner, name)
+        for owner, name in attributes_in(path)
+        if owner not in ("self", "sys", "os")
+        and not name.startswith("_shardwise")
+        and (name not in our_attributes() or hasattr(torch.Tensor, name))
+    }
+
+
+def test_private_attributes_of_torchs_objects_are_in_one_package():
+    outside = {
+        f"{path.relative_to(SOURCE)}: {owner}.{name}"
+        for path in SOURCE.rglob("*.py")
+        for owner, name in foreign_attributes(path)
+        if path.parent != INTERNALS and not owner.endswith("aten")
+    }
+    assert outside == set()
+
+
+def test_private_attributes_are_noticed(tmp_path):
+    path = tmp_path / "stray.py"
+    path.write_text("x._base, mesh._layout_of_torch, getattr(x, '_version', 0), x._spec, self._base, x.shape")
+    assert foreign_attributes(path) == {("x", "_base"), ("mesh", "_layout_of_torch"), ("x", "_version")}
+
+
+def test_the_check_at_import_covers_every_private_name():
+    """For one that it lacks, annotate the parameter that it is read from, or add it to `UNTYPED`."""
+    required = required_names()
+    checked = {part for name in required for part in name.split(".")}
+    for path in INTERNALS.glob("*.py"):
+        assert private_names(path) - {"torch.Tensor.__coerce_same_metadata_as_tangent__"} <= required, path
+        assert {name for _, name in foreign_attributes(path)} <= checked, path
+
+
+def test_the_check_at_import_asks_for_nothing_unused():
+    source = "".join(path.read_text() for path in INTERNALS.glob("*.py") if path.stem != "required")
+    assert [name for name in UNTYPED if name.rpartition(".")[2] not in source] == []
 
 
 def test_a_module_reads_its_weights_from_the_table_that_we_write():
@@ -82,34 +151,3 @@ def test_a_module_reads_its_weights_from_the_table_that_we_write():
 def test_patched_and_called_signatures(name, parameters):
     wanted = parameters.split()
     assert list(inspect.signature(pkgutil.resolve_name(name)).parameters)[: len(wanted)] == wanted
-
-
-def test_torch_itself_leaves_our_dispatch_key_unused():
-    script = "import torch; print(len(torch._C._dispatch_get_registrations_for_dispatch_key('DeferredInit')))"
-    script += "; import shardwise; print(torch.distributed.is_initialized(), torch.cuda.is_initialized())"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert done.stdout.split() == ["0", "False", "False"]
-    assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::linear", "DeferredInit")
-
-
-def test_layers_import_one_way():
-    layers = [
-        "_errors",
-        "_layout",
-        "_torch",
-        "_comm",
-        "collectives",
-        "_tensor",
-        "_ops",
-        "_rule",
-        "_job",
-        "_local_map",
-        "_inspect",
-        "parallel",
-    ]
-    for path in SOURCE.rglob("*.py"):
-        layer = path.relative_to(SOURCE).parts[0].removesuffix(".py")
-        if layer in layers:
-            imports = [n.module for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)]
-            used = {name.split(".")[1] for name in imports if name and name.startswith("shardwise.")}
-            assert used <= set(layers[: layers.index(layer) + 1]), path

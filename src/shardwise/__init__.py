@@ -1,5 +1,9 @@
 """Split a tensor over ranks, in pieces of any size, and get what one process would give."""
 
+# First, since it checks that torch has all that the rest will ask for.
+from shardwise import _torch  # noqa: F401
+
+# isort: split
 from shardwise import _ops, collectives, parallel, testing  # noqa: F401
 from shardwise._errors import GatherWarning, ShardError
 from shardwise._inspect.debug import debug

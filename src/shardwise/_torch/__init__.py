@@ -2,3 +2,7 @@
 
 `tests/test_torch_internals.py` fails when one of them changes, or when one is used outside this package.
 """
+
+from shardwise._torch.required import check_torch
+
+check_torch()

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-_TABLES = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_tags_to_pg", "_pg_to_tag")
 _GROUP_NUMBERS = count(1 << 30, 1 << 20)
 """Groups are registered under their numbers, and ours must not meet the user's."""
 
@@ -28,15 +27,29 @@ def pretended_world(rank: int, size: int) -> Iterator[None]:
     import torch.testing._internal.distributed.fake_pg  # registers the backend
 
     state, hook, world = vars(c10d), sys.excepthook, c10d._world.default_pg
-    saved = {name: state[name] for name in (*_TABLES, "_group_count", "_backend", "_default_pg_init_method")}
-    state.update({name: {} for name in _TABLES}, _group_count=next(_GROUP_NUMBERS))
+    # Read as attributes, so that the check at import sees them.
+    tables = {
+        "_pg_map": c10d._pg_map,
+        "_pg_names": c10d._pg_names,
+        "_pg_group_ranks": c10d._pg_group_ranks,
+        "_pg_backend_config": c10d._pg_backend_config,
+        "_tags_to_pg": c10d._tags_to_pg,
+        "_pg_to_tag": c10d._pg_to_tag,
+    }
+    saved = {
+        **tables,
+        "_group_count": c10d._group_count,
+        "_backend": c10d._backend,
+        "_default_pg_init_method": c10d._default_pg_init_method,
+    }
+    state.update({name: {} for name in tables}, _group_count=next(_GROUP_NUMBERS))
     own = dict(vars(c10d._world))
     vars(c10d._world).update(vars(c10d._World()))
     try:
         dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=size)
         yield
     finally:
-        for name in state["_pg_names"].values():
+        for name in c10d._pg_names.values():
             torch._C._distributed_c10d._unregister_process_group(name)
         state.update(saved)
         vars(c10d._world).update(own)

@@ -1,0 +1,133 @@
+"""One error at import for all that this torch lacks. The names are read from our own source.
+
+A name that may be absent, as in builds without CUDA, must therefore be fetched by `getattr` with a default.
+"""
+
+import ast
+import dis
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+SUPPORTED = "torch>=2.14,<2.17"
+
+UNTYPED = (
+    "torch._C._FunctionBase._sequence_nr",
+    "torch._C._FunctionBase._set_sequence_nr",
+    "torch._C._distributed_c10d.Backend.Options._timeout",
+    "torch._dynamo.output_graph.OutputGraph.should_exit",
+    "torch._dynamo.symbolic_convert.InstructionTranslatorBase.error_on_graph_break",
+    "torch._dynamo.symbolic_convert.InstructionTranslatorBase.one_graph",
+    "torch._inductor.graph.GraphLowering.effectful_ops",
+    "torch._inductor.graph.GraphLowering.unaligned_buffers",
+    "torch._library.custom_ops.CustomOpDef._opoverload",
+    "torch._library.fake_impl.FakeImplCtx._shape_env",
+    "torch.autograd.Function._backward_cls",
+    "torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam._unsharded_param",
+    "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_groups",
+    "torch.fx.experimental.proxy_tensor.PythonKeyTracer.symnode_tracker",
+)
+"""Attributes of objects whose class no annotation in our source gives away."""
+
+_HERE = Path(__file__).parent
+_SLOW_TO_IMPORT = "torch._inductor."
+
+
+def check_torch() -> None:
+    """Any version will do that has every name."""
+    missing = sorted({part for name in sorted(required_names()) if (part := _missing_part(name))})
+    if missing:
+        listed = "".join(f"  {name}\n" for name in missing)
+        raise ImportError(
+            f"shardwise needs these parts of torch, which torch {torch.__version__} lacks:\n{listed}"
+            f'Install a supported version: pip install "{SUPPORTED}"',
+            name="shardwise",
+        )
+
+
+def required_names() -> set[str]:
+    names = set(UNTYPED)
+    for path in _HERE.parent.rglob("*.py"):
+        source = path.read_text(encoding="utf-8")
+        # Other packages name only ops. Parsing them all would be slow, so a search picks the suspects.
+        ops = (f"torch.ops.{op}" for op in re.findall(r"aten\.\w+(?:\.\w+)?", source))
+        if path.parent == _HERE or any(map(_missing_part, ops)):
+            names.update(_names_in(ast.parse(source), {}))
+    return {name for name in names if name.startswith("torch.") and not name.startswith("torch.ops.shardwise")}
+
+
+def _names_in(node: ast.AST, known: dict[str, str]) -> Iterator[str]:
+    """The full names that this code reads. `known` has what each variable is, or its class followed by "()"."""
+    match node:
+        case ast.Import(names=aliases):
+            yield from (alias.name for alias in aliases)
+            known.update({alias.asname: alias.name for alias in aliases if alias.asname}, torch="torch")
+        case ast.ImportFrom(module=module, names=aliases):
+            imported = {alias.asname or alias.name: f"{module}.{alias.name}" for alias in aliases}
+            known.update(imported)
+            yield from imported.values()
+        case ast.FunctionDef() | ast.Lambda():
+            known = dict(known)
+        case ast.arg(arg=variable, annotation=annotation):
+            known[variable] = f"{_spelled(annotation, known)}()"
+        case ast.Assign(targets=[ast.Name(id=variable)], value=value) if _spelled(value, known) == "torch.ops.aten":
+            known[variable] = "torch.ops.aten"
+        case ast.Attribute(ctx=ast.Load()):
+            name, on_instance, attributes = _spelled(node, known).partition("()")
+            if not on_instance:
+                yield name
+            elif re.fullmatch(r"\._[a-z]\w*", attributes):
+                yield name + attributes
+    for child in ast.iter_child_nodes(node):
+        yield from _names_in(child, known)
+
+
+def _spelled(node: ast.AST | None, known: dict[str, str]) -> str:
+    if isinstance(node, ast.Attribute):
+        return f"{_spelled(node.value, known)}.{node.attr}"
+    return known.get(node.id, "") if isinstance(node, ast.Name) else ""
+
+
+def _missing_part(name: str) -> str | None:
+    """`name` up to its first part that is not there."""
+    parts = name.split(".")
+    owner: Any = torch
+    for index, part in enumerate(parts[1:], start=2):
+        path = ".".join(parts[:index])
+        if isinstance(getattr(type(owner), part, None), property):
+            return None  # its value depends on what is running
+        if sys.modules.get(path) is not None:
+            owner = sys.modules[path]
+        elif hasattr(owner, part):
+            owner = getattr(owner, part)
+        elif isinstance(owner, ModuleType) and "__path__" in vars(owner) and (spec := find_spec(path)):
+            if path.startswith(_SLOW_TO_IMPORT) and _defines(spec.origin, parts[index:]):
+                return None
+            owner = import_module(path)
+        else:
+            return None if isinstance(owner, type) and _instances_have(owner, part) else path
+    return None
+
+
+def _defines(file: str | None, names: list[str]) -> bool:
+    """Whether a module's text plainly defines these names. If not, only importing it can tell."""
+    source = Path(file).read_bytes() if file and file.endswith(".py") else b""
+    forms = ("def {}(", "class {}(", "class {}:", "\n{}:", "\n{} = ", "self.{}:", "self.{} = ")
+    return all(any(form.format(name).encode() in source for form in forms) for name in names)
+
+
+def _instances_have(cls: type, name: str) -> bool:
+    """Whether the class declares the attribute, or one of its methods sets it."""
+    methods = [inspect.unwrap(x) for base in cls.__mro__ for x in vars(base).values() if inspect.isfunction(x)]
+    codes = [x.__code__ for x in methods if inspect.isfunction(x) and name in x.__code__.co_names]
+    return any(name in inspect.get_annotations(base) for base in cls.__mro__) or any(
+        step.opname == "STORE_ATTR" and step.argval == name for code in codes for step in dis.get_instructions(code)
+    )
