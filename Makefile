@@ -1,14 +1,15 @@
 # TORCH=2.16.0 runs any target against that version of torch, in a venv of its own.
-# ARGS is passed on to the demo, pytest, the sweep, the models or the benchmarks.
+# ARGS is passed on to the demo, pytest, the sweep, the models, the benchmarks or the soak.
+# PEERS=1 installs PhysicsNeMo for the benchmarks to compare with.
 PYTHON ?= python3
 VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-all sweep models bench lint format venv
+.PHONY: demo test test-all sweep models bench soak lint format venv
 
 demo: $(INSTALLED)
-	$(BIN)/python -m shardwise._demo $(if $(FIELD),"$(FIELD)") $(ARGS)
+	$(BIN)/python -m shardwise demo $(if $(FIELD),"$(FIELD)") $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
@@ -31,12 +32,16 @@ endif
 models: $(INSTALLED)-models
 	$(BIN)/python -m models $(ARGS)
 
-bench: $(INSTALLED)
+bench: $(INSTALLED)-bench $(if $(filter-out 0,$(PEERS)),$(INSTALLED)-peers)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 format: $(INSTALLED)
@@ -50,7 +55,7 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m pip install --editable ".[dev]" $(if $(TORCH),"torch==$(TORCH)")
 	touch $@
 
-# Torch is pinned to the version at hand, or the newest torchvision would replace it.
-$(INSTALLED)-models: $(INSTALLED)
-	$(BIN)/python -m pip install --editable ".[dev,models]" "$$($(BIN)/python -m pip list --format=freeze | grep '^torch==')"
+# One extra of pyproject.toml. Torch is pinned to the version at hand, or the newest torchvision would replace it.
+$(INSTALLED)-%: $(INSTALLED)
+	$(BIN)/python -m pip install --editable ".[dev,$*]" "$$($(BIN)/python -m pip list --format=freeze | grep '^torch==')"
 	touch $@

@@ -1,11 +1,13 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from shardwise._demo import __main__ as demo
+from shardwise.__main__ import _main as main
+from shardwise._demo import run as demo
 from shardwise._demo.field import open_field
 
 SHAPE = (2, 6, 7, 3)
@@ -21,7 +23,7 @@ def saved(folder, values):
 
 
 def error_for(path, capsys):
-    assert demo.main([str(path)]) == 2
+    assert main(["demo", str(path)]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert str(path) in line
     return line
@@ -48,6 +50,24 @@ def test_a_file_that_is_no_npy_is_a_one_line_error(damage, tmp_path, capsys):
     path = saved(tmp_path, counts())
     path.write_bytes(damage(path.read_bytes()))
     assert "not a whole .npy file" in error_for(path, capsys)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [([], "required: command"), (["train"], "invalid choice"), (["demo", "--steps", "0"], "at least 1")],
+)
+def test_a_bad_command_line_shows_the_usage(arguments, expected, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    printed = capsys.readouterr().err
+    assert printed.startswith("usage: python -m shardwise") and expected in printed
+
+
+def test_make_demo_runs_the_same_command():
+    command = ["make", "--dry-run", "--no-print-directory", "demo", "FIELD=my field.npy", "ARGS=--steps 3", "TORCH=9.9"]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    assert '"torch==9.9"' in printed
+    assert printed.splitlines()[-1] == '.venv-9.9/bin/python -m shardwise demo "my field.npy" --steps 3'
 
 
 def test_a_missing_file_is_a_one_line_error(tmp_path, capsys):
@@ -81,13 +101,13 @@ def test_a_constant_channel_reads_as_zero(value, tmp_path):
 def test_a_loss_that_differs_on_one_rank_fails_the_demo(wrong, monkeypatch, capsys):
     monkeypatch.setattr(demo, "train_whole", lambda *_: [1.0])
     monkeypatch.setattr(demo.RankPool, "run", lambda *_, timeout: [[(1.0, 0.0)], [(wrong, 0.0)]])
-    assert demo.main(["--steps", "1"]) == 1
+    assert main(["demo", "--steps", "1"]) == 1
     assert "step 1: rank 1" in capsys.readouterr().err
 
 
 def test_training_on_a_users_field_matches_one_process(tmp_path):
     path = saved(tmp_path, np.asfortranarray(counts().astype(">f8")))
-    command = [sys.executable, "-m", "shardwise._demo", path, "--steps", "4"]
+    command = [sys.executable, "-m", "shardwise", "demo", path, "--steps", "4"]
     run = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stdout + run.stderr
 

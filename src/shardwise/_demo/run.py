@@ -1,11 +1,9 @@
-"""The demo's command line: `python -m shardwise._demo [FIELD.npy] [--steps N]`."""
+"""Train whole and split, and report how the two compare."""
 
-import argparse
 import math
 import statistics
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 from shardwise._testing import RankPool
@@ -18,19 +16,9 @@ from .train import train_split, train_whole
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-3, 1e-6
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m shardwise._demo",
-        description="Train a space-time transformer on two ranks, and compare it with one process.",
-    )
-    parser.add_argument("field", nargs="?", type=Path, help="a .npy file: (batch, time, space, channel)")
-    parser.add_argument("--steps", type=int, default=20, help="training steps (default: %(default)s)")
-    options = parser.parse_args(argv)
-    if options.steps < 1:
-        parser.error("--steps must be at least 1")
-
+def run_demo(path: Path | None, steps: int) -> int:
+    """Train on this file, or on generated waves, and return the exit status."""
     with tempfile.TemporaryDirectory() as folder:
-        path = options.field
         if path is None:
             path = Path(folder, "waves.npy")
             write_waves(path)
@@ -39,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except FieldError as error:
             print(f"error: {error}", file=sys.stderr)
             return 2
-        return compare(field, options.steps)
+        return compare(field, steps)
 
 
 def compare(field: Field, steps: int) -> int:
@@ -69,7 +57,3 @@ def compare(field: Field, steps: int) -> int:
 
 def uneven_halves(length: int) -> tuple[int, int]:
     return length - length // 3, length // 3
-
-
-if __name__ == "__main__":
-    sys.exit(main())
