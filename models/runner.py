@@ -24,7 +24,7 @@ def run_case(case: Case, runs: Sequence[tuple[str, str]], timeout: float) -> Ite
     """The mode, split and result of each run, as it ends."""
 
     def on_ranks(count: int, function: Callable[..., Returned], *args: Any) -> list[Returned]:
-        with RankPool(count, device_type="cpu", grace=GRACE) as pool:
+        with RankPool(count, grace=GRACE) as pool:
             return pool.run(function, case, *args, timeout=timeout)
 
     plain_failures: dict[str, Result | None] = {}

@@ -8,6 +8,7 @@ from models.compare import FLOAT32_SHARE, FLOAT64_SHARE
 from models.plan import MODES, SPLITS, runs_of
 from models.report import megabytes
 from models.results import Result, Results
+from shardwise._testing.pool import ranks_in_words
 
 PACKAGES = ("torch", "timm", "transformers", "diffusers", "monai", "neuraloperator")
 NOT_RUN = "not run"
@@ -16,7 +17,7 @@ PAGE = """\
 # Models
 
 Models as their libraries ship them, with no edit and no patch, run on split inputs and compared with one process.
-These results come from CPU ranks with gloo, and {versions}.
+These results come from {ranks}, and {versions}.
 
 ```sh
 make models                                            # everything; installs the `models` extra
@@ -64,6 +65,7 @@ def page(cases: Sequence[Case], results: Results) -> str:
     notes = [f"- `{case.name}`: {note}\n" for case in cases for note in _notes(case, results)]
     costs = ["Saved", "Ratio", "Ratio, `even`", "Sent forward", "Sent backward"]
     return PAGE.format(
+        ranks=ranks_in_words(),
         versions=", ".join(map(_version, PACKAGES)),
         float64=FLOAT64_SHARE,
         float32=FLOAT32_SHARE,

@@ -32,9 +32,9 @@ class Case:
         return f"({self.sample}) as {places}{variant}{' twice differentiated' * (self.order == 2)}"
 
 
-def cases_of(op, settings):
+def cases_of(op, settings, device):
     """The same list on every rank, and after every restart."""
-    main, extra = choose_samples(op, settings.samples, settings.seed)
+    main, extra = choose_samples(op, settings.samples, settings.seed, device)
     rng = random.Random(f"{settings.seed} {name_of(op)} cases")
     maker = _Maker(op, len(settings.mesh), rng)
     cases = [case for sample in main for case in maker.cases(sample, thorough=True)]

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from sweep.compare import difference, tolerance_for
 from sweep.quirks import UNCHECKED, specified
-from sweep.samples import is_dense, name_of
+from sweep.samples import is_dense, name_of, random_state
 
 MOST_CANDIDATES = 40
 SHUFFLES = 6
@@ -85,11 +85,11 @@ def _fit(a, b, whole, dim):
 def _outputs(op, sample, tensors):
     """The outputs that hold anything. There are none if the op fails, draws random numbers or gives other things."""
     args, kwargs = sample.holding(t.clone(memory_format=torch.contiguous_format) for t in tensors)
-    state = torch.get_rng_state()
+    state = random_state()
     try:
         outputs = [output for output in tree_leaves(op.op(*args, **kwargs)) if output is not None]
     except Exception:
         return []
-    if not all(map(is_dense, outputs)) or not torch.equal(state, torch.get_rng_state()):
+    if not all(map(is_dense, outputs)) or not torch.equal(state, random_state()):
         return []
     return [output for output in specified(name_of(op), outputs, args, kwargs) if output.numel()]

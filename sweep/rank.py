@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise._testing import rank_mesh
+from shardwise._testing.worker import without_tf32
 from sweep.cases import cases_of
 from sweep.judge import compiles_plain, judge, reference
 from sweep.samples import name_of
@@ -42,6 +43,7 @@ def run_op(name, settings, start, folder):
     logging.disable(logging.CRITICAL)
     op, mesh, group = _ops(settings.database)[name], rank_mesh(settings.mesh), _side_group()
     rank = dist.get_rank()
+    without_tf32()
     with (folder / f"{rank}.jsonl").open("w", buffering=1) as journal, (folder / f"{rank}.stack").open("w") as stack:
 
         def note(number, **fields):
@@ -52,7 +54,7 @@ def run_op(name, settings, start, folder):
 
         try:
             allow(PLANNING_TIMEOUT)
-            cases = cases_of(op, settings)
+            cases = cases_of(op, settings, mesh.device_type)
             dist.barrier(group)
             for number, case in enumerate(cases):
                 if number < start or settings.only not in (None, number):
@@ -61,6 +63,8 @@ def run_op(name, settings, start, folder):
                 # If the process dies here, plain torch has failed.
                 note(number, verdict="skipped")
                 case, expected = reference(op, case)
+                if mesh.device_type == "cuda":
+                    torch.cuda.synchronize()  # after a device-side assert every later case would count as skipped
                 if expected is None:
                     continue
                 note(number, verdict=None, case=str(case), natural=case.natural, along=case.along)

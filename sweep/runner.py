@@ -21,7 +21,7 @@ class Runner:
         preload(rank.__name__, settings.database, "torch._dynamo")
         if settings.backend:
             preload("torch._inductor.compile_fx")
-        self._pool = RankPool(math.prod(settings.mesh), device_type="cpu", grace=1)
+        self._pool = RankPool(math.prod(settings.mesh), grace=1)
 
     def close(self):
         self._pool.close()

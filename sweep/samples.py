@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 MAIN_DTYPES = (torch.float64, torch.float32, torch.complex128, torch.int64, torch.bfloat16, torch.uint8, torch.bool)
@@ -19,6 +20,21 @@ def name_of(op):
 
 def is_dense(value):
     return isinstance(value, torch.Tensor) and value.layout is torch.strided
+
+
+def _generators():
+    """The CPU's, and that of this rank's GPU if it has one."""
+    on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if "nccl" in dist.get_backend() else []
+    return [torch.default_generator, *on_gpu]
+
+
+def seed_torch(seed):
+    for generator in _generators():
+        generator.manual_seed(seed)
+
+
+def random_state():
+    return torch.cat([generator.get_state() for generator in _generators()])
 
 
 class Arguments:
@@ -50,32 +66,32 @@ class _Brief:
         return f"{dtype}[{','.join(map(str, self.tensor.shape))}]"
 
 
-def choose_samples(op, count, seed):
+def choose_samples(op, count, seed, device):
     """The main samples, and the extra ones: 0-dim, empty, complex and integer."""
     rng = random.Random(f"{seed} {name_of(op)}")
-    supported = op.supported_dtypes("cpu")
+    supported = op.supported_dtypes(device)
     dtype = next((dtype for dtype in (*MAIN_DTYPES, *sorted(supported, key=str)) if dtype in supported), None)
     if dtype is None:
         return [], []
-    found = _generate(op, dtype, rng)
+    found = _generate(op, dtype, rng, device)
     main = _varied(found, count)
     rest = [sample for sample in found if sample not in main]
     extra = [sample for sample in rest if sample.tensors[0].ndim == 0][:1]
     extra += [sample for sample in rest if sample.tensors[0].numel() == 0][:1]
     for other in (torch.complex128, torch.int64):
         if other in supported and other != dtype:
-            extra += _varied(_generate(op, other, rng), 1)
+            extra += _varied(_generate(op, other, rng, device), 1)
     return main, extra
 
 
-def _generate(op, dtype, rng):
+def _generate(op, dtype, rng, device):
     seed = rng.getrandbits(32)
-    torch.default_generator.manual_seed(seed)
+    seed_torch(seed)
     random.seed(seed)
     np.random.seed(seed)
     differentiable = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
     # Not `sample_inputs`, which searches the stack for a running test at every step.
-    made = islice(op.sample_inputs_func(op, "cpu", dtype, differentiable), MOST_GENERATED)
+    made = islice(op.sample_inputs_func(op, device, dtype, differentiable), MOST_GENERATED)
     found = [Arguments((sample.input, *sample.args), dict(sample.kwargs)) for sample in made]
     found = [sample for sample in found if sample.tensors]
     rng.shuffle(found)

@@ -2,13 +2,14 @@
 
 import torch
 
+from shardwise._testing.pool import ranks_in_words
 from sweep.report import Totals, share
 
 INTRO = """\
 # Operators
 
 What each PyTorch operator does with a split tensor. `make sweep` measures it, and `python -m sweep --table`
-writes this page. These results are from torch {version}, on CPU ranks with gloo.
+writes this page. These results are from torch {version}, on {ranks}.
 
 ## Method
 
@@ -63,7 +64,12 @@ def page(results):
         for name, summary in sorted(results["2"].items(), key=lambda item: item[0].lower())
         if summary["verdict"]
     ]
-    return INTRO.format(version=torch.__version__.partition("+")[0], totals="\n".join(totals), ops="\n".join(ops))
+    return INTRO.format(
+        ranks=ranks_in_words(),
+        version=torch.__version__.partition("+")[0],
+        totals="\n".join(totals),
+        ops="\n".join(ops),
+    )
 
 
 def _remark(summary):

@@ -10,7 +10,7 @@ import shardwise
 from shardwise import ShardTensor
 from sweep.placing import Place, is_split, placed
 from sweep.quirks import specified
-from sweep.samples import is_dense, name_of
+from sweep.samples import is_dense, name_of, random_state, seed_torch
 from sweep.watch import Seen, watch
 
 
@@ -36,13 +36,13 @@ class Trial:
             kwargs["out"] = _buffers(op, case, mesh)
         function = op.inplace_variant if case.variant == "inplace" else op.op
 
-        torch.default_generator.manual_seed(0)
-        state = torch.get_rng_state()
+        seed_torch(0)
+        state = random_state()
         with nullcontext() if backend else shardwise.exact_random():
             self.stage = "forward"
             with watch() as self.forward:
                 outputs = tree_leaves((_compiled(function, backend) if backend else function)(*args, **kwargs))
-            self.random = not torch.equal(state, torch.get_rng_state())
+            self.random = not torch.equal(state, random_state())
             self.stayed_split = all(is_split(x) for x in outputs if is_dense(x) and x.numel())
 
             self.stage = "reading the result"
@@ -72,7 +72,9 @@ class Trial:
         self.values[f"plain operand has a plain {name}"] = [
             isinstance(x, ShardTensor) or not isinstance(g, ShardTensor) for x, g in zip(sources, gradients)
         ]
-        filled = [torch.zeros(x.shape, dtype=x.dtype) if g is None else g for x, g in zip(sources, gradients)]
+        filled = [
+            torch.zeros(x.shape, dtype=x.dtype, device=x.device) if g is None else g for x, g in zip(sources, gradients)
+        ]
         self.values[name] = _whole(filled)
         return self.values[name]
 
@@ -87,7 +89,8 @@ def _gradients(outputs, sources, create_graph):
     if not live:
         return [None] * len(sources)
     weights = [
-        torch.randn(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(seed)) for seed, x in live.items()
+        torch.randn(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(seed)).to(x.device)
+        for seed, x in live.items()
     ]
     return torch.autograd.grad(list(live.values()), sources, weights, allow_unused=True, create_graph=create_graph)
 

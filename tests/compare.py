@@ -32,7 +32,7 @@ def check(function, wholes, parts, module=None, run=None, **tolerance):
         outputs = [shardwise.full(t) if isinstance(t, torch.Tensor) else t for t in flat(result)]
         generator = torch.Generator().manual_seed(1)
         terms = [
-            (t * torch.randn(t.shape, generator=generator, dtype=t.dtype).to(t.device)).real.sum()
+            (t * torch.randn(t.shape, generator=generator, dtype=t.dtype, device="cpu").to(t.device)).real.sum()
             for t in outputs
             if isinstance(t, torch.Tensor) and t.requires_grad
         ]

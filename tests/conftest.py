@@ -4,7 +4,8 @@
     def test_something(mesh, other_parameter): ...
 
 The body runs on every rank, with a DeviceMesh of each shape. Other arguments, fixtures included,
-are made in the pytest process and pickled.
+are made in the pytest process and pickled. With a GPU for each rank, the ranks use NCCL and their
+default device is CUDA, unless the test is marked `cpu_only`.
 """
 
 import functools
@@ -23,17 +24,32 @@ if "TORCHINDUCTOR_CACHE_DIR" in os.environ:
 else:
     OWN_CACHE = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="shardwise-inductor-")
 
+import torch
+
 import on_rank
 from shardwise._testing import RankError, RankPool, preload
 
 DEFAULT_TIMEOUT = 120
+GPUS = torch.cuda.device_count()
 
 preload("pytest", "torch.distributed.tensor", "torch._dynamo", "torch._inductor.compile_fx")
 
 
 @functools.cache
-def shared_pool(size):
-    return RankPool(size)
+def shared_pool(size, device_type=None):
+    return RankPool(size, device_type=device_type)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only: the test's ranks and scripts stay on the CPU, even beside GPUs")
+
+
+@pytest.fixture(autouse=True)
+def gpus_hidden_from_scripts(request, monkeypatch):
+    """A script's `init` refuses to put two ranks on one GPU. Tests on a mesh get a pool that suits them instead."""
+    marked = request.node.get_closest_marker
+    if GPUS and not marked("mesh") and (GPUS == 1 or marked("cpu_only")):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 def pytest_unconfigure():
@@ -64,8 +80,10 @@ def pytest_pyfunc_call(pyfuncitem):
     # Pickled apart, so that a rank can set up assertion rewriting before it imports the test.
     test = cloudpickle.dumps((pyfuncitem.obj, arguments))
     timeout = mark.kwargs.get("timeout", DEFAULT_TIMEOUT)
+    size = math.prod(shape)
+    pool = shared_pool(size, "cpu") if size <= GPUS and pyfuncitem.get_closest_marker("cpu_only") else shared_pool(size)
     try:
-        verdicts = shared_pool(math.prod(shape)).run(on_rank.run_test, test, shape, timeout=timeout)
+        verdicts = pool.run(on_rank.run_test, test, shape, timeout=timeout)
     except RankError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     for verdict, reason in filter(None, verdicts):

@@ -12,6 +12,7 @@ import torch
 from _pytest.assertion.rewrite import rewrite_asserts
 
 from shardwise._testing import rank_mesh
+from shardwise._testing.worker import without_tf32
 
 TESTS = Path(__file__).parent
 
@@ -56,6 +57,7 @@ def run_test(test, shape):
     mesh = rank_mesh(shape)
     if mesh.device_type != "cpu":
         torch.set_default_device(mesh.device_type)
+        without_tf32()
     body, arguments = pickle.loads(test)
     if "mesh" in arguments:
         arguments["mesh"] = mesh

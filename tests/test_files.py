@@ -20,6 +20,8 @@ from shardwise import ShardError, ShardTensor
 from shardwise._job import npy, slabs
 from shardwise.testing import RankError, run
 
+pytestmark = pytest.mark.cpu_only  # the references are numpy arrays
+
 MESHES = pytest.mark.mesh(3, (2, 2))
 VALUES = np.arange(4 * 7 * 5, dtype=np.float32).reshape(4, 7, 5)
 WHOLE = torch.from_numpy(VALUES)

@@ -18,6 +18,7 @@ from shardwise._tensor.core import ShardTensor
 from .pool import RankPool
 from .recording import Recording, first_difference
 from .splits import sizes_for
+from .worker import without_tf32
 
 Result = TypeVar("Result")
 SPLITS = {"even": "chunk", "ragged": "filled", "empty": "empty"}
@@ -63,6 +64,7 @@ def check(
 
 def _compare(job: bytes, dim: Dim, tolerance: float | None) -> str:
     """Every rank goes through all splits, since the others may have found nothing yet."""
+    without_tf32()
     want, differences = _record(job, dim, None), []
     for name, kind in SPLITS.items():
         if difference := first_difference(_record(job, dim, kind), want, tolerance):

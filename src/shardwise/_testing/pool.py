@@ -30,6 +30,7 @@ _START_TIMEOUT = 120.0
 _RANK_ENVIRON = {
     "OMP_NUM_THREADS": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 _preloaded = [worker.__name__]
@@ -40,12 +41,19 @@ def preload(*modules: str) -> None:
     _preloaded.extend(modules)
 
 
+def ranks_in_words() -> str:
+    """What this machine's pools run on."""
+    count = torch.cuda.device_count()
+    return f"GPUs with NCCL for meshes of up to {count}, else " * bool(count) + "CPU ranks with gloo"
+
+
 class RankPool:
     """`size` local processes in one process group, kept alive from call to call.
 
     The ranks start at the first call, and again after a call that failed. They are forked from a
     server that has imported torch, so that takes a fraction of a second. With `env` they are new
-    interpreters instead, because torch reads many variables only when it is imported.
+    interpreters instead, because torch reads many variables only when it is imported. So they are on
+    a machine with GPUs, where the server's imports may have started CUDA, which does not survive a fork.
 
     `device_type` defaults to "cuda" (NCCL) if there is a GPU for each rank, else "cpu" (gloo).
     Once one rank has failed, the others get `grace` seconds to finish before they count as hung.
@@ -103,7 +111,8 @@ class RankPool:
         self.close()
 
     def _start(self) -> None:
-        context: Any = multiprocessing.get_context("forkserver" if self._env is None else "spawn")
+        forks = self._env is None and not torch.cuda.device_count()
+        context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
         context.set_forkserver_preload(_preloaded)
         # Daemon ranks would need no exit hook, but could not start DataLoader workers.
         atexit.register(self.close)

@@ -48,6 +48,13 @@ def _cached_mesh(shape: tuple[int, ...]) -> DeviceMesh:
     return init_device_mesh(device_type, shape, mesh_dim_names=tuple("xyzuvw"[: len(shape)]))
 
 
+def without_tf32() -> None:
+    """For comparisons. With TF32 a GPU rounds float32 products to 10 bits, and differently for each shape."""
+    torch.backends.cuda.matmul.allow_tf32 = False
+    # Importing torch's operator database forbids assigning to cuDNN's flags.
+    torch.backends.cudnn.set_flags(_allow_tf32=False, _fp32_precision=None)  # type: ignore[no-untyped-call]
+
+
 def serve(rank: int, launch: Launch, connection: Connection) -> None:
     """Answer each call with `(True, pickled result)` or `(False, traceback)`."""
     threading.Thread(target=_exit_with_parent, args=(launch.folder,), daemon=True).start()
@@ -75,6 +82,7 @@ def join_group(launch: Launch) -> None:
     backend = "gloo"
     if launch.device_type == "cuda":
         torch.cuda.set_device(rank)
+        os.environ["LOCAL_RANK"] = str(rank)  # torch 2.16 binds NCCL by this, and the parent may have its own
         backend = "cpu:gloo,cuda:nccl"
     store = dist.FileStore(str(launch.folder / "store"), launch.size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=launch.size)
