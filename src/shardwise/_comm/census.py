@@ -12,6 +12,7 @@ from shardwise._comm.diagnosis import Report, Splits, explain
 from shardwise._comm.exchange import all_to_all, gather_objects
 from shardwise._comm.graph import Errand, record
 from shardwise._comm.groups import team_of
+from shardwise._comm.objects import device_for_counts
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._errors import ShardError
 from shardwise._layout import Grid, Shape
@@ -71,8 +72,17 @@ class Census:
     ) -> Tensor:
         grid, dims = self.grid, [dim for dim, _ in self.splits]
         report = Report(
-            shape, str(dtype), self.requires_grad, self.splits, self.request, expected, self.complaint, refusal
+            shape,
+            str(dtype),
+            device.type,
+            self.requires_grad,
+            self.splits,
+            self.request,
+            expected,
+            self.complaint,
+            refusal,
         )
+        device = device_for_counts(grid, device)
         # The row has one length whatever the arguments are, so that even ranks that disagree can exchange it.
         row = [
             -1 if self.complaint or refusal else zlib.crc32(repr(report.common).encode()),

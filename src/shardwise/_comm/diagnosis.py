@@ -13,6 +13,7 @@ class Report(NamedTuple):
 
     shape: Shape
     dtype: str
+    device_type: str
     requires_grad: bool
     splits: Splits
     request: str
@@ -53,6 +54,8 @@ def _cause(reports: dict[int, Report], joined: Shape | None, mesh_dims: int) -> 
         return "", "Give all pieces the same number of dims. An empty piece has size 0 in the split dim only."
     if differ("dtype"):
         return "{dtype}", "Cast all pieces to one dtype."
+    if differ("device_type"):
+        return "on {device_type}", "Move all pieces to one kind of device, empty ones too."
     if differ("requires_grad"):
         fix = "Set requires_grad alike on all pieces, empty ones too: every rank takes part in backward."
         return "requires_grad={requires_grad}", fix

@@ -28,6 +28,8 @@ PACKED_BYTES = 1 << 19
 """Pieces up to this size are packed."""
 RUN_BYTES = 1 << 17
 """The shortest run that is worth a message of its own."""
+DEVICE_RUNS = 128
+"""So many times longer on a GPU, which stages 16 MiB in about the time that Python takes to post a message."""
 
 _HUGE_BYTES = 1 << 22
 _LIBC: Any = CDLL(None) if sys.platform == "linux" else None
@@ -123,7 +125,7 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
         Transfer([team.group.allreduce([x.new_zeros(1, dtype=torch.int32)])], lambda: x).wait()
         team.connected = True
     incoming = [(peer, block) for peer, blocks in route.received.items() for block in blocks]
-    direct = all(_in_runs(block, x.itemsize) or _fills(block, route.target_shape) for _, block in incoming)
+    direct = all(_in_runs(block, x) or _fills(block, route.target_shape) for _, block in incoming)
     # If blocks must be staged, the result is made only once the outgoing ones are freed, to bound the peak.
     result = _large(x, shape) if direct else None
     if result is None:
@@ -183,8 +185,8 @@ def in_huge_pages(buffer: Tensor) -> Tensor:
     return buffer
 
 
-def _in_runs(block: Block, itemsize: int) -> bool:
-    return math.prod(block.size[-block.run :]) * itemsize >= RUN_BYTES
+def _in_runs(block: Block, like: Tensor) -> bool:
+    return math.prod(block.size[-block.run :]) * like.itemsize >= RUN_BYTES * (1 if like.is_cpu else DEVICE_RUNS)
 
 
 def _fills(block: Block, shape: Shape) -> bool:
@@ -195,7 +197,7 @@ def _fills(block: Block, shape: Shape) -> bool:
 
 def _runs(box: Tensor, block: Block) -> list[Tensor]:
     """The messages that carry a block. Sender and receiver cut it alike."""
-    if not _in_runs(block, box.itemsize):
+    if not _in_runs(block, box):
         return [box]
     return [box[index] for index in product(*map(range, block.size[: -block.run]))]
 

@@ -44,6 +44,10 @@ def grid_of(mesh: DeviceMesh) -> Grid:
         grid = _interned(mesh.shape, ranks, here, groups, mesh.mesh_dim_names)
         vars(mesh)["_shardwise_key"] = grid.key
     _MESHES[grid] = mesh
+    if mesh.device_type != "cpu":
+        # Backward runs nodes in order of their numbers, and each thread numbers its own. Were a second derivative's
+        # nodes made on autograd's device thread, ranks that make fewer would run the collectives in another order.
+        torch.autograd.set_multithreading_enabled(False)
     return grid
 
 
@@ -114,9 +118,15 @@ def team_of(grid: Grid, axes: tuple[int, ...], device: torch.device) -> Team:
 
 
 def _joint_group(ranks: tuple[int, ...], like: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
-    backend = dist.get_backend(like)
-    if len(ranks) == dist.get_world_size() and backend == dist.get_backend():
+    backend = dist.get_backend_config(like)  # a group split from "nccl" calls its backend "cuda:nccl"
+    if len(ranks) == dist.get_world_size() and backend == dist.get_backend_config():
         return existing_groups()[0]
     if _JOINT_GROUPS.get((ranks, backend)) not in existing_groups():
-        _JOINT_GROUPS[ranks, backend] = new_group_among(ranks, like, device)
+        # A world that is bound to a device would split its NCCL communicator, which takes all of its ranks.
+        world = existing_groups()[0]
+        bound, world.bound_device_id = world.bound_device_id, None
+        try:
+            _JOINT_GROUPS[ranks, backend] = new_group_among(ranks, like, device)
+        finally:
+            world.bound_device_id = bound
     return _JOINT_GROUPS[ranks, backend]

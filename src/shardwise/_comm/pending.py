@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._comm.streams import on_this_stream
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import Shape
 from shardwise._torch.dispatcher import (
@@ -35,13 +36,18 @@ class Pending(Tensor):
 
     @staticmethod
     def of(transfer: Transfer, shape: Shape, dtype: torch.dtype, device: torch.device) -> Pending:
+        """For a transfer that has just been started."""
+        return Pending._holding(on_this_stream(transfer, device), shape, dtype, device)
+
+    @staticmethod
+    def _holding(transfer: Transfer, shape: Shape, dtype: torch.dtype, device: torch.device) -> Pending:
         self: Pending = make_wrapper(Pending, shape, dtype, device)
         self._transfer = transfer
         return self
 
     @staticmethod
     def around(value: Tensor) -> Pending:
-        self = Pending.of(finished(value), value.shape, value.dtype, value.device)
+        self = Pending._holding(finished(value), value.shape, value.dtype, value.device)
         self._traced = is_traced(value)
         return self
 
@@ -78,7 +84,7 @@ class Pending(Tensor):
 
     def _alias(self) -> Pending:
         with torch.inference_mode(self.is_inference()):
-            alias = Pending.of(self._transfer, self.shape, self.dtype, self.device)
+            alias = Pending._holding(self._transfer, self.shape, self.dtype, self.device)
         if not self.is_contiguous():
             _expose(alias)
         return alias

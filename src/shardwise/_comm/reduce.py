@@ -32,6 +32,8 @@ def neutral(dtype: torch.dtype, op: str) -> Any:
 def reduce_stack(stack: Tensor, op: str, divisor: int) -> Tensor:
     """Reduce dim 0. Half-precision terms are added in float32 and rounded once."""
     dtype = stack.dtype
+    if dtype is torch.uint64:
+        return _unsigned(reduce_stack(_signed(stack, op), op, divisor), op)
     if dtype in _STORAGE_ONLY or (dtype.is_floating_point and dtype.itemsize == 1):
         return reduce_stack(stack.to(_computable(dtype)), op, divisor).to(dtype)
     if op != "sum":
@@ -44,6 +46,8 @@ def reduce_stack(stack: Tensor, op: str, divisor: int) -> Tensor:
 def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team, what: str = "") -> Transfer:
     """The backend's own all-reduce, on a copy of `x` in a form that it reduces correctly."""
     dtype = x.dtype
+    if dtype is torch.uint64:
+        return start_all_reduce(_signed(x, op), op, divisor, team, what).then(lambda total: _unsigned(total, op))
     wide = _computable(dtype)
     if op == "sum" and divisor == 1 and len(team.ranks) == 2 and dtype in (torch.float16, torch.bfloat16):
         wide = dtype  # one addition is rounded once anyway
@@ -65,6 +69,15 @@ def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team, what: str = "
         return (buffer if divisor == 1 else buffer.div_(divisor)).to(dtype)
 
     return Transfer([team.group.allreduce([sent], options)], finish)
+
+
+def _signed(x: Tensor, op: str) -> Tensor:
+    """Nothing reduces uint64. As int64 its sums wrap round alike, and with the top bit flipped it sorts alike."""
+    return x.view(torch.int64) if op == "sum" else x.view(torch.int64) ^ torch.iinfo(torch.int64).min
+
+
+def _unsigned(x: Tensor, op: str) -> Tensor:
+    return _signed(x, op).view(torch.uint64)
 
 
 def _computable(dtype: torch.dtype) -> torch.dtype:

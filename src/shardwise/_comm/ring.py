@@ -30,8 +30,11 @@ def place_of(layout: Layout, dim: int, size: int, at: Sequence[int] | None = Non
     return found if layout.on(dim) else slice(0, size)
 
 
-def indices_of(place: Place) -> Tensor:
-    return torch.arange(place.start, place.stop, device="cpu") if isinstance(place, slice) else place
+def indices_of(place: Place, device: torch.device | str = "cpu") -> Tensor:
+    """Made without a blocking copy, which would wait for all the work queued on the device."""
+    if isinstance(place, slice):
+        return torch.arange(place.start, place.stop, device=device)
+    return place.to(device, non_blocking=True)
 
 
 def length_of(place: Place) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardwise._comm.exchange import PACKED_BYTES, all_to_all
 from shardwise._comm.graph import Errand, deliver, record
 from shardwise._comm.groups import team_of
+from shardwise._comm.objects import device_for_counts
 from shardwise._comm.pending import arrived
 from shardwise._comm.transfer import ShortTransfer, Transfer, finished
 from shardwise._layout import Grid
@@ -36,7 +37,7 @@ def swap_counts(like: Tensor, grid: Grid, axes: tuple[int, ...], counts: Sequenc
     """Tell the i-th rank along `axes` the number `counts[i]`. Returns what each told us, on the CPU."""
 
     def start(like: Tensor, counts: list[int]) -> Transfer:
-        mine = torch.tensor(counts, device=like.device)
+        mine = torch.tensor(counts, device=device_for_counts(grid, like.device))
         return finished(start_rows(grid, axes, mine, [1] * (2 * len(counts))).wait().cpu())
 
     if is_traced(like):

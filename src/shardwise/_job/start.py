@@ -3,6 +3,7 @@
 import atexit
 import math
 import os
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -104,16 +105,19 @@ def _join(device_type: str, timeout: timedelta | None) -> None:
                 f"This machine runs {needed} ranks but has {present} {device_type} device(s). "
                 'Start one rank a device, or pass device_type="cpu".'
             )
-        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
+        # The device that torch 2.16 binds NCCL to, whichever is current.
+        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", os.environ.get("RANK", 0))) % present)
         # Gloo too, so that host data need not pass through a device.
         backend = f"cpu:gloo,{device_type}:{dist.get_default_backend_for_device(device_type)}"
     if "WORLD_SIZE" in os.environ:
         dist.init_process_group(backend, timeout=timeout)
     else:
         dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(_leave)
+    atexit.register(_leave, device_type)
 
 
-def _leave() -> None:
-    if dist.is_initialized():
+def _leave(device_type: str) -> None:
+    """NCCL's orderly end waits for the peers. After an uncaught error they are waiting for this rank instead."""
+    failed = hasattr(sys, "last_value")
+    if dist.is_initialized() and (device_type == "cpu" or not failed):
         dist.destroy_process_group()

@@ -202,7 +202,7 @@ class Scores:
         if bias is not None and bias.dtype is torch.bool:
             bias = zero.where(bias, -torch.inf)
         if tile.diagonal:
-            rows, keys = (x.to(zero.device) for x in self._indices(tile, place)[-2:])
+            rows, keys = self._indices(tile, place)[-2:]
             bias = (zero if bias is None else bias).where(keys <= rows[:, None], -torch.inf)
         return bias if bias is None else bias.expand(*bias.shape[:-1], length_of(tile.keys)).contiguous(), False
 
@@ -213,7 +213,8 @@ class Scores:
 
     def _indices(self, tile: Tile, place: Place) -> list[Tensor]:
         """The tile's indices in the whole matrix, dim by dim."""
-        return list(map(indices_of, [*self.places[:-1], within(self.places[-1], tile.rows), within(place, tile.keys)]))
+        places = [*self.places[:-1], within(self.places[-1], tile.rows), within(place, tile.keys)]
+        return [indices_of(place, self.q.device) for place in places]
 
     def _scores(self, q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
         """Forward must not write to a product, which a selective checkpoint may keep and hand out again."""
@@ -228,7 +229,7 @@ class Scores:
         else:
             key, index = self.noise.unbind(), self.noise.new_zeros(())
             for size, indices in zip(self.shape, self._indices(tile, place), strict=True):
-                index = index.unsqueeze(-1) * size + indices.to(index.device)
+                index = index.unsqueeze(-1) * size + indices
             kept = bits.chance(bits.mixed(index.add_(key[0]).mul_(key[2]), key), 1 - self.dropout)
         return kept.to(self.wide).mul_(0 if self.dropout == 1 else 1 / (1 - self.dropout))
 
