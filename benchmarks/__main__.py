@@ -1,9 +1,16 @@
 """Runs all benchmarks, or those named."""
 
 import argparse
+import importlib.metadata
+import importlib.util
+import time
+from pathlib import Path
 
 from . import attention, convolution, dispatch, files, memory, overlap, reshard
+from .comparison import Headlines
 from .harness import describe_machine
+from .libraries import PEERS, PHYSICSNEMO
+from .summary import draw, print_summary
 
 BENCHMARKS = {
     "reshard": reshard.main,
@@ -14,20 +21,41 @@ BENCHMARKS = {
     "attention": attention.main,
     "files": files.main,
 }
+CHARTED = ("reshard", "dispatch", "convolution", "attention")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(BENCHMARKS))
     parser.add_argument("--quick", action="store_true", help="smaller tensors and fewer rounds: a smoke run")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw this run's headline ratios")
     options = parser.parse_args()
-    for name in options.names:
+    names = options.names or list(BENCHMARKS)
+    for name in names:
         if name not in BENCHMARKS:
             parser.error(f"no benchmark is called {name!r}; choose from {', '.join(BENCHMARKS)}")
+    if options.chart:
+        if not set(names) & set(CHARTED):
+            parser.error(f"--chart needs one of {', '.join(CHARTED)}")
+        if options.chart.suffix not in (".svg", ".png") or not options.chart.parent.is_dir():
+            parser.error("--chart needs a .svg or .png file in a folder that exists")
+        if not importlib.util.find_spec("matplotlib"):
+            parser.error('--chart needs matplotlib: pip install ".[bench]"')
 
-    print(describe_machine(), flush=True)
-    for name in options.names or BENCHMARKS:
-        BENCHMARKS[name](quick=options.quick)
+    print(describe_machine())
+    if PHYSICSNEMO in PEERS:
+        print(f"PhysicsNeMo {importlib.metadata.version('nvidia-physicsnemo')}", flush=True)
+    else:
+        print('PhysicsNeMo is left out. To add it: make bench PEERS=1, or pip install ".[peers]"', flush=True)
+    began = time.monotonic()
+    headlines: Headlines = {}
+    for name in names:
+        headlines |= BENCHMARKS[name](quick=options.quick) or {}
+    if headlines:
+        print_summary(headlines)
+    if options.chart:
+        draw(headlines, options.chart)
+    print(f"\nThe run took {(time.monotonic() - began) / 60:.1f} minutes.")
 
 
 if __name__ == "__main__":

@@ -1,59 +1,66 @@
 """The overhead of small eager ops, with and without a cached plan, and the memory of the plan caches."""
 
+import functools
 import gc
 import itertools
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 
 from shardwise import ShardTensor
-from shardwise._testing import RankPool, rank_mesh
+from shardwise._testing import rank_mesh
 
-from .harness import Timings, interleave, print_table, verdict
+from .checks import expect
+from .comparison import Headlines, Step, Variant, compare
+from .harness import print_table
+from .libraries import DTENSOR, LIBRARIES, PLAIN, SHARDWISE, Failure, pools, wrapper
 from .memory import resident_bytes
 
-TARGET, WIDTH, LENGTHS = 0.7, 16, 10_000
+TARGET, ROWS, WIDTH, LENGTHS = 0.5, 8, 16, 10_000
+KINDS = (PLAIN, *LIBRARIES)
 
 
 def chain(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
     return F.gelu(F.linear(x + y, weight)).transpose(0, 1).softmax(-1)
 
 
-def operands(kind: str, rows: int, grad: bool) -> tuple[Tensor, Tensor]:
-    """DTensor takes no plain weight, so it gets a replicated one."""
-    mesh = rank_mesh()
-    x, weight = (torch.randn(shape, device=mesh.device_type) for shape in ((2, rows, WIDTH), (WIDTH, WIDTH)))
-    if kind == "shardwise":
-        x = ShardTensor.from_local(x, mesh, [Shard(1)], "chunk", (2, rows * mesh.size(), WIDTH))
-    elif kind == "DTensor":
-        x, weight = DTensor.from_local(x, mesh, [Shard(1)]), DTensor.from_local(weight, mesh, [Replicate()])
-    return x.requires_grad_(grad), weight
-
-
-def step_of(kind: str, rows: int, backward: bool) -> Callable[[], object]:
+def step_of(library: str, rows: int, backward: bool) -> Step:
     """The weight is frozen, so that no variant communicates and only the overhead is left."""
-    (x, weight), (y, _) = (operands(kind, rows, backward) for _ in "xy")
+    mesh, wrap = rank_mesh(), wrapper(library)
+    torch.manual_seed(0)
+    weight = torch.randn(WIDTH, WIDTH, device=mesh.device_type)
+    if library == DTENSOR:  # takes no plain weight
+        weight = wrap(weight, mesh, Replicate())
+    torch.manual_seed(1 + mesh.get_rank())
+    x, y = (wrap(torch.randn(2, rows, WIDTH, device=mesh.device_type), mesh, Shard(1)) for _ in "xy")
     if not backward:
-        return lambda: chain(x, y, weight)
-    upstream = torch.ones_like(x).transpose(0, 1).contiguous()
+        return lambda: (chain(x, y, weight),)
+    upstream = wrap(torch.randn(rows, 2, WIDTH, device=mesh.device_type), mesh, Shard(0))
+    x, y = x.requires_grad_(), y.requires_grad_()
     return lambda: torch.autograd.grad(chain(x, y, weight), (x, y), upstream)
 
 
-KINDS = ("plain", "DTensor", "shardwise")
+def cached(library: str, backward: bool) -> Step:
+    step = step_of(library, ROWS, backward)
+    if library != PLAIN:
+        pieces = [result.to_local() for result in step()]
+        expect("gradients" if backward else "values", pieces, step_of(PLAIN, ROWS, backward)(), 1e-4)
+    return step
 
 
-def cached(backward: bool, rounds: int) -> Timings:
-    return interleave({kind: step_of(kind, 8, backward) for kind in KINDS}, rounds, calls=100)
+def unplanned(library: str, backward: bool, rounds: int) -> Step:
+    """Every call has a length that no call had before, in any library: PhysicsNeMo shares DTensor's plans."""
+    cached(library, backward)
+    lengths = itertools.count(ROWS + 1 + 2 * KINDS.index(library) + backward, 2 * len(KINDS))
+    steps = iter([step_of(library, rows, backward) for rows in itertools.islice(lengths, 1 + rounds)])
+    return lambda: next(steps)()
 
 
-def unplanned(backward: bool, rounds: int) -> Timings:
-    """Every call has a length that no call had before."""
-    lengths = range(9 + backward, 11 + backward + 2 * rounds, 2)
-    steps = {kind: iter([step_of(kind, rows, backward) for rows in lengths]) for kind in KINDS}
-    return interleave({kind: lambda kind=kind: next(steps[kind])() for kind in KINDS}, rounds)
+def works(library: str) -> None:
+    for backward in (False, True):
+        cached(library, backward)
 
 
 def growth(lengths: int) -> list[int]:
@@ -71,25 +78,28 @@ def growth(lengths: int) -> list[int]:
     return found
 
 
-def main(quick: bool) -> None:
-    rounds, rows = 5 if quick else 40, []
-    with RankPool(2) as pool:
-        for measure, plans in ((cached, "cached"), (unplanned, "first call")):
-            for backward in (False, True):
-                timings = Timings.of_slowest(pool.run(measure, backward, rounds, timeout=600))
-                ratio = timings.ratio("shardwise", "DTensor")
-                times = [f"{1e3 * timings.milliseconds(kind):.0f}" for kind in KINDS]
-                target = verdict(ratio, TARGET) if measure is cached else ""
-                rows.append([plans, "with backward" if backward else "forward", *times, f"{ratio:.2f}", target])
-        print_table(
-            f"Add, linear, gelu, transpose and softmax on (2, 8, {WIDTH}) a rank, in microseconds",
-            ["Plans", "Pass", *KINDS, "To DTensor", "Target"],
-            rows,
-        )
-        lengths = LENGTHS // 10 if quick else LENGTHS
-        sizes = pool.run(growth, lengths, timeout=600)[0]
+def main(quick: bool) -> Headlines:
+    rounds, first_calls, lengths = (5, 3, LENGTHS // 10) if quick else (40, 15, LENGTHS)
+    title, headlines = f"Add, linear, gelu, transpose and softmax on (2, {ROWS}, {WIDTH}) a rank", {}
+    with pools() as run:
+        baseline = PLAIN if isinstance(run(DTENSOR, works, DTENSOR), Failure) else DTENSOR
+        kinds = sorted(KINDS, key=lambda kind: kind != baseline)
+        for backward, passes in ((False, ""), (True, " with backward")):
+            variants = [Variant(kind, kind, functools.partial(cached, kind, backward)) for kind in kinds]
+            found = compare(run, variants, rounds, calls=100)
+            found.show(f"{title}{passes}: cached plans", SHARDWISE, TARGET if baseline == DTENSOR else None, "µs")
+            headlines[f"Small ops{passes}, to {baseline}"] = found.headline(SHARDWISE)
+        for backward, passes in ((False, ""), (True, " with backward")):
+            variants = [
+                Variant(kind, kind, functools.partial(unplanned, kind, backward, first_calls)) for kind in kinds
+            ]
+            compare(run, variants, first_calls).show(f"{title}{passes}: first calls")
+    # Ranks on which a peer has run would have its garbage to reuse.
+    with pools() as run:
+        sizes = run(SHARDWISE, growth, lengths)[0]
     print_table(
-        "Resident memory of one rank, as that chain and a reshard meet new splits",
+        "Resident memory of one shardwise rank, as that chain and a reshard meet new uneven splits",
         ["Splits seen", "MiB"],
         [[f"{(i + 1) * lengths // 5:,}", f"{size / 2**20:.1f}"] for i, size in enumerate(sizes)],
     )
+    return headlines

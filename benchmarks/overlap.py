@@ -5,22 +5,25 @@ whole delay; waiting as late as the data allows hides it.
 """
 
 import functools
+import itertools
+import operator
 import time
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 
-from shardwise import ShardTensor, collectives
-from shardwise._testing import RankPool, rank_mesh
+from shardwise import collectives
+from shardwise._testing import rank_mesh
 
-from .harness import Timings, awaited, interleave, print_table
+from .checks import expect, ramp
+from .comparison import Step, Variant, compare
+from .harness import awaited
+from .libraries import LIBRARIES, PLAIN, SHARDWISE, labelled, on_pieces, pools
 
 DELAY = 0.1
-BASELINE = "work alone"
-PIECE = (1, 2, 512, 256)
+WHOLE = (1, 4, 512, 256)
+MOVES = {"none": (Shard(1), Shard(1)), "all-reduce": (Partial(), Replicate()), "reshard": (Shard(1), Shard(2))}
 
 
 def work(matrix: Tensor) -> Tensor:
@@ -30,31 +33,9 @@ def work(matrix: Tensor) -> Tensor:
     return result
 
 
-def work_alone(local: Tensor, matrix: Tensor, mesh: DeviceMesh) -> tuple[Tensor, Tensor]:
-    return local * 2, work(matrix)
-
-
-def beside_all_reduce(local: Tensor, matrix: Tensor, mesh: DeviceMesh) -> tuple[Tensor, Tensor]:
-    return collectives.all_reduce(local, "sum", mesh) * 2, work(matrix)
-
-
-def beside_reshard(local: Tensor, matrix: Tensor, mesh: DeviceMesh) -> tuple[Tensor, Tensor]:
-    batch, steps, space, width = local.shape
-    whole = (batch, steps * mesh.size(), space, width)
-    x = ShardTensor.from_local(local, mesh, [Shard(1)], sharding_shapes="chunk", global_shape=whole)
-    return x.redistribute(placements=[Shard(2)]).to_local() * 2, work(matrix)
-
-
-FUNCTIONS = {
-    BASELINE: work_alone,
-    "work and all_reduce": beside_all_reduce,
-    "work and reshard": beside_reshard,
-}
-
-
-def side_that_outlasts_delay(device: str) -> int:
+def side_that_outlasts_delay() -> int:
     """A matrix size whose work takes about twice the delay: less work could not hide it."""
-    side = 256
+    side, device = 256, rank_mesh().device_type
     while True:
         matrix = torch.eye(side, device=device)
         awaited(work(matrix))
@@ -65,34 +46,45 @@ def side_that_outlasts_delay(device: str) -> int:
         side = side * 5 // 4
 
 
-def measure(rounds: int) -> Timings:
-    mesh = rank_mesh()
+def build(side: int, library: str, traffic: str) -> Step:
+    mesh, local = rank_mesh(), ramp(WHOLE, Shard(1))
     late = mesh.get_rank() == 1
-    local = torch.ones(PIECE, device=mesh.device_type)
     # The late rank has next to no work, so that the two do not compete for a core.
-    side = 8 if late else side_that_outlasts_delay(mesh.device_type)
-    matrix = torch.eye(side, device=mesh.device_type)
+    matrix = torch.eye(8 if late else side, device=mesh.device_type)
 
-    def step(function: Callable[..., tuple[Tensor, Tensor]]) -> list[Tensor]:
+    source, target = MOVES[traffic]
+    # Shardwise has an all-reduce of plain tensors. The peers reduce by leaving Partial.
+    on_plain = (library, traffic) == (SHARDWISE, "all-reduce")
+
+    def beside(x: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        if on_plain:
+            x = collectives.all_reduce(x, "sum", mesh)
+        elif library != PLAIN:
+            x = x.redistribute(placements=[target]).to_local()
+        return x * 2, work(matrix)
+
+    both = on_pieces(PLAIN if on_plain else library, beside, source, "compiled")
+
+    def step() -> list[Tensor]:
         if late:
             time.sleep(DELAY)
-        return [awaited(result) for result in function(local, matrix, mesh)]
+        return [awaited(result) for result in both(local, matrix)]
 
-    variants = {}
-    for name, function in FUNCTIONS.items():
-        variants[name] = functools.partial(step, torch.compile(function, fullgraph=True, dynamic=False))
-        for got, want in zip(variants[name](), step(function)):
-            assert torch.equal(got, want), f"{name} differs between compiled and eager code"
-    return interleave(variants, rounds)
+    moved = sum(ramp(WHOLE, target).chunk(mesh.size(), 1)) if source.is_partial() else ramp(WHOLE, target)
+    expect("values", step(), [2 * moved, matrix])
+    return step
 
 
 def main(quick: bool) -> None:
-    with RankPool(2) as pool:
-        early, _ = pool.run(measure, 3 if quick else 15, timeout=900)
-    unhidden = 1 + 1e3 * DELAY / early.milliseconds(BASELINE)
-    print_table(
-        f"The early one of 2 {pool.device_type} ranks, with its peer {1e3 * DELAY:.0f} ms late "
-        f"(waiting before the work would give {unhidden:.2f})",
-        ["Compiled function", "ms", "To the work alone"],
-        [[name, f"{early.milliseconds(name):.1f}", f"{early.ratio(name, BASELINE):.2f}"] for name in FUNCTIONS],
+    ways = {"work alone, compiled": (PLAIN, "none")}
+    for library, traffic in itertools.product(LIBRARIES, ("all-reduce", "reshard")):
+        ways[labelled(f"{library}, {traffic}", library, "compiled")] = library, traffic
+    with pools() as run:
+        side = max(run(PLAIN, side_that_outlasts_delay))
+        variants = [Variant(name, way[0], functools.partial(build, side, *way)) for name, way in ways.items()]
+        found = compare(run, variants, 3 if quick else 15, combine=operator.itemgetter(0))
+    unhidden = 1 + 1e3 * DELAY / found.results[variants[0]].milliseconds
+    found.show(
+        f"Work beside a collective, on the early one of 2 ranks; the other is {1e3 * DELAY:.0f} ms late "
+        f"(waiting before the work would give {unhidden:.2f})"
     )

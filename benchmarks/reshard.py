@@ -1,45 +1,38 @@
 """A round trip from Shard(1) to Shard(2) and back, forward plus backward, from and to local tensors."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed._functional_collectives as functional
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import Shard
 
-from shardwise import ShardTensor
-from shardwise._testing import RankPool, rank_mesh
+from shardwise._testing import rank_mesh
 
-from .harness import Timings, awaited, interleave, print_table, verdict
+from .checks import expect
+from .comparison import Headlines, Step, Variant, compare
+from .harness import awaited
+from .libraries import LIBRARIES, MODES, PLAIN, labelled, on_pieces, pools
 
-BASELINE, SUBJECT = "hand-written, compiled", "shardwise, compiled"
+SUBJECT = "shardwise, compiled"
 
 
 @dataclass(frozen=True)
 class Case:
+    name: str
     piece: tuple[int, ...]
     target: float
     rounds: int
     calls: int
 
 
-LARGE = Case(piece=(1, 2, 12288, 1536), target=0.6, rounds=12, calls=1)
-SMALL = Case(piece=(1, 2, 16, 64), target=1.1, rounds=60, calls=20)
+LARGE = Case("Large", piece=(1, 2, 12288, 1536), target=0.4, rounds=12, calls=1)
+SMALL = Case("Small", piece=(1, 2, 16, 64), target=1.1, rounds=60, calls=20)
 
 
-def with_shardwise(local: Tensor, mesh: DeviceMesh) -> Tensor:
-    batch, time, space, width = local.shape
-    whole = (batch, time * mesh.size(), space, width)
-    x = ShardTensor.from_local(local, mesh, [Shard(1)], sharding_shapes="chunk", global_shape=whole)
-    x = x.redistribute(placements=[Shard(2)]) * 2
-    return x.redistribute(placements=[Shard(1)]).to_local()
-
-
-def with_dtensor(local: Tensor, mesh: DeviceMesh) -> Tensor:
-    x = DTensor.from_local(local, mesh, [Shard(1)], run_check=False)
+def by_redistribute(x: Tensor) -> Tensor:
     x = x.redistribute(placements=[Shard(2)]) * 2
     return x.redistribute(placements=[Shard(1)]).to_local()
 
@@ -55,44 +48,43 @@ def exchange(local: Tensor, mesh: DeviceMesh, join: int, cut: int) -> Tensor:
     return incoming.movedim(0, join).flatten(join, join + 1)
 
 
-ROUND_TRIPS = {"hand-written": by_hand, "shardwise": with_shardwise, "DTensor": with_dtensor}
-
-
-def measure(case: Case) -> Timings:
+@functools.lru_cache(1)
+def operands(piece: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     mesh = rank_mesh()
     torch.manual_seed(mesh.get_rank())
-    local, upstream = (torch.randn(case.piece, dtype=torch.bfloat16, device=mesh.device_type) for _ in "xy")
-    local.requires_grad_()
+    local, upstream = (torch.randn(piece, dtype=torch.bfloat16, device=mesh.device_type) for _ in "xy")
+    return local.requires_grad_(), upstream
 
-    def step(round_trip: Callable[[Tensor, DeviceMesh], Tensor]) -> tuple[Tensor, Tensor]:
-        result = round_trip(local, mesh)
+
+def build(piece: tuple[int, ...], library: str, mode: str) -> Step:
+    local, upstream = operands(piece)
+    if library == PLAIN:
+        round_trip = functools.partial(MODES[mode](by_hand), mesh=rank_mesh())
+    else:
+        round_trip = on_pieces(library, by_redistribute, Shard(1), mode)
+
+    def step() -> tuple[Tensor, Tensor]:
+        result = round_trip(local)
         (gradient,) = torch.autograd.grad(result, local, upstream)
         return result, awaited(gradient)
 
-    variants = {}
-    for name, round_trip in ROUND_TRIPS.items():
-        compiled = torch.compile(round_trip, fullgraph=True, dynamic=False)
-        variants[f"{name}, compiled"] = functools.partial(step, compiled)
-        variants[f"{name}, eager"] = functools.partial(step, round_trip)
-    for name, variant in variants.items():
-        result, gradient = variant()
-        assert torch.equal(result, 2 * local), f"{name} gives wrong values"
-        assert torch.equal(gradient, 2 * upstream), f"{name} gives a wrong gradient"
-    return interleave(variants, case.rounds, case.calls)
+    result, gradient = step()
+    expect("values", [result], [2 * local])
+    expect("gradients", [gradient], [2 * upstream])
+    return step
 
 
-def main(quick: bool) -> None:
-    cases = [replace(SMALL, rounds=6)] if quick else [LARGE, SMALL]
-    with RankPool(2) as pool:
-        for case in cases:
-            timings = Timings.of_slowest(pool.run(measure, case, timeout=1800))
-            rows = []
-            for name in timings.seconds:
-                ratio = timings.ratio(name, BASELINE)
-                target = verdict(ratio, case.target) if name == SUBJECT else ""
-                rows.append([name, f"{timings.milliseconds(name):.2f}", f"{ratio:.2f}", target])
-            print_table(
-                f"Round trip, forward and backward: 2 {pool.device_type} ranks, {case.piece} bf16 each",
-                ["Variant", "ms", "To compiled hand-written", "Target"],
-                rows,
-            )
+def main(quick: bool) -> Headlines:
+    headlines = {}
+    names = {PLAIN: "hand-written"} | {library: library for library in LIBRARIES}
+    with pools() as run:
+        for case in [replace(SMALL, rounds=6)] if quick else [LARGE, SMALL]:
+            variants = [
+                Variant(labelled(name, library, mode), library, functools.partial(build, case.piece, library, mode))
+                for library, name in names.items()
+                for mode in ("compiled", "eager")
+            ]
+            found = compare(run, variants, case.rounds, case.calls)
+            found.show(f"Round trip, forward and backward: 2 ranks, {case.piece} bf16 each", SUBJECT, case.target)
+            headlines[f"{case.name} reshard, to compiled hand-written"] = found.headline(SUBJECT)
+    return headlines
