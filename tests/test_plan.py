@@ -56,6 +56,7 @@ def allocator_peak(call):
 
 @pytest.mark.mesh(2, 4)
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.cpu_only
 def test_matches_a_real_step(mesh, case):
     build, shape, dim = CASES[case]
     torch.manual_seed(0)
