@@ -194,6 +194,7 @@ def compiled_after(*steps):
     return [[re.sub(r"# AOT ID: .*", "", code) for code in codes] for codes in found]
 
 
+@pytest.mark.slow
 def test_plain_and_dtensor_models_compile_to_the_same_code():
     (want,) = compiled_after("assert 'shardwise' not in sys.modules")
     assert len(want) == 4
