@@ -132,7 +132,8 @@ def _with_short_errors(function: Callable[..., Any], *args: Any) -> Any:
         raise
     except Exception as error:
         cause = getattr(error, "inner_exception", error)  # the compiler wraps what its backend raises
-        message = textwrap.shorten(str(cause).strip().partition("\n")[0], 70, placeholder=" ...")
+        first_sentence = str(cause).strip().partition("\n")[0].partition(". ")[0]
+        message = textwrap.shorten(first_sentence, 100, placeholder=" ...")
         raise RuntimeError(f"raises {type(cause).__name__}: {message}".replace("|", "/")) from error
 
 
