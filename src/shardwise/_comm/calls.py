@@ -16,7 +16,9 @@ from shardwise._comm.move import send
 from shardwise._comm.refusal import refusal
 from shardwise._comm.rows import as_rows, swap_counts
 from shardwise._layout import Grid, Layout, Split
-from shardwise._layout.sizes import chunks, holds
+from shardwise._layout.cuts import chunks, scaled
+from shardwise._layout.formulas import Sizes, total_of
+from shardwise._layout.sizes import holds
 from shardwise._torch.dispatcher import applier, is_traced, never_compile
 
 Team = tuple[str, tuple[int, ...]]
@@ -72,7 +74,7 @@ def reduce_scatter(x: Tensor, op: str, dim: int, team: Team, sizes: Sequence[int
     source, count = _pending("reduce_scatter", x, op, grid, axes), grid.count(axes)
     require(dim_problem(dim, x.ndim), "reduce_scatter", x.shape)
     sizes = chunks(x.shape[dim], count) if sizes is None else sizes_from(sizes, "sizes", count)
-    if holds(sum(sizes) != x.shape[dim]):
+    if holds(total_of(sizes) != x.shape[dim]):
         require(f"The sizes {list(sizes)} must add up to its size in dim {dim}.", "reduce_scatter", x.shape)
     target = Layout(grid, (Split(dim % x.ndim, axes, sizes),))
     return linear_move(as_term(x, x.shape, source), x.shape, source, target, axes, False)
@@ -90,7 +92,7 @@ def other_sizes(caller: str, x: Tensor, dim: int, team: Team, requires_grad: boo
     return _census(caller, x, dim, team, requires_grad).take(x)
 
 
-def _all_sizes(caller: str, x: Tensor, dim: int, team: Team, sizes: Any, others: list[int]) -> tuple[int, ...]:
+def _all_sizes(caller: str, x: Tensor, dim: int, team: Team, sizes: Any, others: list[int]) -> Sizes:
     grid, axes = _open(caller, x, team)
     require(dim_problem(dim, x.ndim), caller, x.shape)
     if isinstance(sizes, str):
@@ -98,7 +100,7 @@ def _all_sizes(caller: str, x: Tensor, dim: int, team: Team, sizes: Any, others:
             return _census(caller, x, dim, team, False).sizes(x.shape, others)[0]
         if sizes != "equal":
             require(f'sizes is "infer", "equal" or a list, not {sizes!r}.', caller, x.shape)
-        return (x.shape[dim],) * grid.count(axes)
+        return scaled((1,) * grid.count(axes), x.shape[dim])
     sizes = sizes_from(sizes, "sizes", grid.count(axes))
     if holds(sizes[grid.index(axes)] != x.shape[dim]):
         problem = f"The sizes {list(sizes)} give rank {dist.get_rank()} another size in dim {dim}."
@@ -110,7 +112,7 @@ def _all_sizes(caller: str, x: Tensor, dim: int, team: Team, sizes: Any, others:
 def all_gather(x: Tensor, dim: int, team: Team, sizes: Any, others: list[int]) -> Tensor:
     sizes, (grid, axes) = _all_sizes("all_gather", x, dim, team, sizes, others), _open("all_gather", x, team)
     shape = list(x.shape)
-    shape[dim] = sum(sizes)
+    shape[dim] = total_of(sizes)
     return linear_move(x, shape, Layout(grid, (Split(dim % x.ndim, axes, sizes),)), grid.whole, axes, False)
 
 

@@ -15,7 +15,8 @@ from shardwise._comm.groups import team_of
 from shardwise._comm.objects import device_for_counts
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._errors import ShardError
-from shardwise._layout import Grid, Shape
+from shardwise._layout import Grid, Shape, formulas
+from shardwise._layout.formulas import Sizes, Tabled, is_constant
 from shardwise._layout.sizes import completed, essential
 from shardwise._torch.dispatcher import is_traced, without_modes
 from shardwise._torch.tracing import likely, untraced
@@ -41,7 +42,7 @@ class Census:
         """
         if not is_traced(x):
             return self._run(x.dtype, x.device, tuple(x.shape), tuple(expected))
-        count = sum(self.grid.count(axes) - 1 for _, axes in self.splits)
+        count = sum(3 if self._is_tabled(axes) else self.grid.count(axes) - 1 for _, axes in self.splits)
         errand = Errand(lambda x, n: finished(self._run(x.dtype, x.device, tuple(x.shape), tuple(n))), True)
         name = f"census {self.grid.key} {zlib.crc32(repr(self).encode()):08x}"
         stand_in = partial(self._stand_in, x.dtype, x.device, tuple(map(likely, x.shape)))
@@ -49,19 +50,28 @@ class Census:
 
     def sizes(
         self, shape: Sequence[int], others: Sequence[int], totals: Sequence[int] | None = None
-    ) -> list[tuple[int, ...]]:
+    ) -> list[Sizes]:
         """Each split's sizes, from what `take` found.
 
         In a graph this rank's size stays the local tensor's symbol, and the total is one symbol of its own.
         All ranks then know equally little about the global shape, and so decide alike.
         """
-        rest, found = iter(others), []
+        rest = iter(others)
+        found: list[Sizes] = []
         for dim, axes in self.splits:
-            count = self.grid.count(axes)
+            count, own = self.grid.count(axes), self.grid.index(axes)
             total = next(rest) if count > 1 else shape[dim]
             total = total if totals is None else totals[dim]
-            found.append(completed(rest, count, self.grid.index(axes), shape[dim], total))
+            if self._is_tabled(axes):
+                tabled = Tabled.seen_from(own, count, total, next(rest), next(rest), shape[dim])
+                found.append(tabled.listed() if is_constant(tabled) else tabled)
+            else:
+                found.append(completed(rest, count, own, shape[dim], total))
         return found
+
+    def _is_tabled(self, axes: tuple[int, ...]) -> bool:
+        """Whether a graph learns a key in place of the peers' sizes. A permutation needs its sender's size."""
+        return self.grid.count(axes) > formulas.MOST_LISTED and self.caller != "permute"
 
     def _stand_in(self, dtype: torch.dtype, device: torch.device, shape: Shape, refusal: str) -> None:
         with without_modes(), untraced():
@@ -102,8 +112,13 @@ class Census:
             raise ShardError(explain(self.caller, reports, joined if fits else None, len(self.axes)))
         others = []
         for table, (dim, axes) in zip(tables, self.splits, strict=True):
-            if len(table) > 1:
-                others += [totals[dim], *essential([table[i] for i in sorted(table)], grid.index(axes))]
+            sizes, own = tuple(table[i] for i in sorted(table)), grid.index(axes)
+            if self._is_tabled(axes):
+                tabled = Tabled.holding(sizes, own)
+                tabled.keep()
+                others += [totals[dim], *tabled.terms[:2]]
+            elif len(sizes) > 1:
+                others += [totals[dim], *essential(sizes, own)]
         return torch.tensor(others, dtype=torch.int64, device="cpu")
 
     def _gather(self, row: list[int], device: torch.device) -> dict[tuple[int, ...], list[int]]:

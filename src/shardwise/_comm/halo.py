@@ -87,7 +87,7 @@ class Halo:
 
         def start(x: Tensor, numbers: list[int]) -> Transfer:
             rest = iter(numbers[ndim:])
-            return step(Halo(grid, [Reach.of(form, grid, rest) for form in forms], numbers[:ndim], fill), x)
+            return step(Halo(grid, [Reach.filled(form, rest) for form in forms], numbers[:ndim], fill), x)
 
         name = f"halo {step.__name__} {grid.key} {ndim} {forms} {fill}".replace("'", "")
         return record(name, Errand(start), x, [*self.shape, *(n for r in self.reaches for n in r.numbers)], shape)

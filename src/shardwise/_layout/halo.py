@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, product
 from typing import NamedTuple
 
-from shardwise._layout.layout import Grid, Split
-from shardwise._layout.sizes import always, between, bounded, ceil_div, cuts_of
+from shardwise._layout.formulas import Formula
+from shardwise._layout.layout import Grid, Split, SplitForm
+from shardwise._layout.sizes import always, cuts_of
 
 
 class Reach(NamedTuple):
@@ -35,6 +36,9 @@ class Reach(NamedTuple):
     @property
     def is_own_piece(self) -> bool:
         """Whether every rank reads its piece and no more, whatever the symbols' values."""
+        if any(isinstance(split.sizes, Formula) for split in (self.source, self.result)):
+            unmoved = self.before == 0, self.after == 0, self.step == self.per
+            return self.result.sizes is self.source.sizes and all(map(always, unmoved))
         pairs = zip(cuts_of(self.source.sizes), cuts_of(self.result.sizes), strict=True)
         return all(
             always(self.first(row) == cut) and always((row * self.step + self.after) // self.per == cut)
@@ -42,40 +46,31 @@ class Reach(NamedTuple):
         )
 
     @property
-    def form(self) -> tuple[int, tuple[int, ...], str]:
-        return self.source.dim, self.source.axes, self.edge
+    def form(self) -> tuple[SplitForm, SplitForm, str]:
+        return self.source.form, self.result.form, self.edge
 
     @property
     def numbers(self) -> list[int]:
         """All that `form` leaves out."""
-        return [*self.source.sizes, *self.result.sizes, self.before, self.after, self.step, self.per, self.period]
+        return [*self.source.numbers, *self.result.numbers, self.before, self.after, self.step, self.per, self.period]
 
     @staticmethod
-    def of(form: tuple[int, tuple[int, ...], str], grid: Grid, numbers: Iterator[int]) -> "Reach":
-        dim, axes, edge = form
-        source, result = (Split(dim, axes, tuple(islice(numbers, grid.count(axes)))) for _ in range(2))
+    def filled(form: tuple[SplitForm, SplitForm, str], numbers: Iterator[int]) -> "Reach":
+        source, result = (Split.filled(side, numbers) for side in form[:2])
         before, after, step, per, period = islice(numbers, 5)
-        return Reach(source, result, before, after, step, per, edge, period)
-
-
-def recut(split: Split, total: int, shift: int = 0, times: int = 1, per: int = 1) -> Split:
-    """The split of `total` result rows that has each cut at ceil((cut * times + shift) / per)."""
-    if all(map(always, (total == split.total, shift == 0, times == per))):
-        return split
-    inner = (bounded(ceil_div(cut * times + shift, per), 0, total) for cut in cuts_of(split.sizes)[1:-1])
-    return split._replace(sizes=between([0, *inner, total]))
+        return Reach(source, result, before, after, step, per, form[2], period)
 
 
 def sliding(split: Split, total: int, span: int, stride: int, padding: int) -> Reach:
     """`total` windows of `span` rows. Each goes to the rank that has its middle, so that branches stay aligned."""
     return Reach(
-        split, recut(split, total, padding - (span - 1) // 2, 1, stride), -padding, span - stride - padding, stride
+        split, split.recut(total, padding - (span - 1) // 2, 1, stride), -padding, span - stride - padding, stride
     )
 
 
 def spreading(split: Split, total: int, span: int, stride: int, padding: int) -> Reach:
     """The transpose: each source row is spread over `span` result rows, where `span` is at least `stride`."""
-    result = recut(split, total, (span - stride) // 2 - padding if always(stride == 1) else 0, stride)
+    result = split.recut(total, (span - stride) // 2 - padding if always(stride == 1) else 0, stride)
     return Reach(split, result, padding - span + stride, padding + stride - 1, 1, stride)
 
 

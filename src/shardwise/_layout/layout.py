@@ -6,12 +6,16 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, product
+from itertools import product
 from typing import NamedTuple
 
+from shardwise._layout import cuts, formulas
+from shardwise._layout.formulas import Form, Sizes, cut_of, form_of, numbers_of, same_sizes, total_of
 from shardwise._layout.sizes import always, equal
 
 Shape = tuple[int, ...]
+SplitForm = tuple[int, tuple[int, ...], bool, Form]
+"""A split's dim, its axes, whether it is strided, and the form of its sizes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +68,16 @@ class Split(NamedTuple):
 
     dim: int
     axes: tuple[int, ...]
-    sizes: tuple[int, ...]
+    sizes: Sizes
     outer: int = 1
+
+    @staticmethod
+    def chunked(dim: int, axes: tuple[int, ...], total: int, grid: Grid) -> Split:
+        return Split(dim, axes, cuts.chunks(total, grid.count(axes)))
 
     @property
     def total(self) -> int:
-        return sum(self.sizes)
+        return total_of(self.sizes)
 
     @property
     def strided(self) -> bool:
@@ -82,7 +90,30 @@ class Split(NamedTuple):
         return self.sizes[grid.index(self.axes)]
 
     def start(self, grid: Grid) -> int:
-        return sum(self.sizes[: grid.index(self.axes)])
+        return cut_of(self.sizes, grid.index(self.axes))
+
+    def recut(self, total: int, shift: int = 0, times: int = 1, per: int = 1) -> Split:
+        """The split of `total` rows that has each cut at ceil((cut * times + shift) / per)."""
+        sizes = cuts.recut(self.sizes, total, shift, times, per)
+        return self if sizes is self.sizes else self._replace(sizes=sizes)
+
+    def scaled(self, factor: int) -> Split:
+        return self._replace(sizes=cuts.scaled(self.sizes, factor))
+
+    @property
+    def form(self) -> SplitForm:
+        return self.dim, self.axes, self.strided, form_of(self.sizes)
+
+    @property
+    def numbers(self) -> Sequence[int]:
+        """All that `form` leaves out."""
+        return [*numbers_of(self.sizes), self.outer] if self.strided else numbers_of(self.sizes)
+
+    @staticmethod
+    def filled(form: SplitForm, numbers: Iterator[int], traced: bool = False) -> Split:
+        """The split again, taking its sizes from the front of `numbers`."""
+        dim, axes, strided, sizes = form
+        return Split(dim, axes, formulas.filled(sizes, numbers, traced), next(numbers) if strided else 1)
 
 
 class Layout(NamedTuple):
@@ -144,36 +175,31 @@ class Layout(NamedTuple):
 
     @property
     def outline(self) -> Outline:
-        splits = tuple((split.dim, split.axes, split.strided) for split in self.splits)
-        return Outline(self.grid.key, splits, self.pending)
+        return Outline(self.grid.key, tuple(split.form for split in self.splits), self.pending)
 
     @property
     def numbers(self) -> list[int]:
         """All that `outline` leaves out."""
-        return [n for s in self.splits for n in ((*s.sizes, s.outer) if s.strided else s.sizes)]
+        return [n for split in self.splits for n in split.numbers]
 
 
 class Outline(NamedTuple):
     """A layout without its sizes: the part that a compiled graph is specialised on."""
 
     grid: str
-    splits: tuple[tuple[int, tuple[int, ...], bool], ...]
+    splits: tuple[SplitForm, ...]
     pending: tuple[tuple[int, str], ...]
 
-    def filled(self, grid: Grid, numbers: Iterator[int]) -> Layout:
+    def filled(self, grid: Grid, numbers: Iterator[int], traced: bool = False) -> Layout:
         """The layout again, taking its sizes from the front of `numbers`."""
-        splits = tuple(
-            Split(dim, axes, tuple(islice(numbers, grid.count(axes))), next(numbers) if strided else 1)
-            for dim, axes, strided in self.splits
-        )
-        return Layout(grid, splits, self.pending)
+        return Layout(grid, tuple(Split.filled(form, numbers, traced) for form in self.splits), self.pending)
 
 
 def same_splits(ours: Sequence[Split], theirs: Sequence[Split]) -> bool:
     if [(s.dim, s.axes) for s in ours] != [(s.dim, s.axes) for s in theirs]:
         return False
     differing = [(a, b) for a, b in zip(ours, theirs, strict=True) if a is not b]
-    return all(equal(a.sizes, b.sizes) and equal([a.outer], [b.outer]) for a, b in differing)
+    return all(same_sizes(a.sizes, b.sizes) and equal([a.outer], [b.outer]) for a, b in differing)
 
 
 def only_cuts(source: Layout, target: Layout) -> bool:

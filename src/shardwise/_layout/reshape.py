@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from shardwise._layout.cuts import divided, recut, scaled
+from shardwise._layout.formulas import Sizes
 from shardwise._layout.layout import Layout, Split
-from shardwise._layout.sizes import always, between, ceil_div, chunks, cuts_of, equal, holds
+from shardwise._layout.sizes import always, equal, holds
 
 
 def reshaped(shape: Sequence[int], layout: Layout, new_shape: Sequence[int]) -> tuple[Layout, bool]:
@@ -37,14 +39,13 @@ def reshaped(shape: Sequence[int], layout: Layout, new_shape: Sequence[int]) -> 
         if (i + 1 < len(landed) and landed[i + 1][0] == dim) or holds(after == unit):
             pass
         elif holds(after % unit == 0):
-            sizes = tuple(n * (after // unit) for n in sizes)
+            sizes = scaled(sizes, after // unit)
         else:
-            stays = stays and equal([n * after % unit for n in sizes], [0] * len(sizes))
-            inner = (ceil_div(cut * after, unit) for cut in cuts_of(sizes)[1:-1])
             last = new_shape[dim] // (before // math.prod(new_shape[:dim]))
-            sizes = between([0, *inner, last])
+            exact: Sizes | None = divided(sizes, last, after, unit) if stays else None
+            stays, sizes = exact is not None, exact or recut(sizes, last, 0, after, unit)
         if always(split.total == 1):  # one rank has all of it, which is one range whatever the outer factor
-            sizes, outer = tuple(n * outer for n in sizes), 1
+            sizes, outer = scaled(sizes, outer), 1
         splits.append(Split(dim, split.axes, sizes, 1 if holds(outer == 1) else outer))
     return layout.with_splits(splits), stays
 
@@ -81,4 +82,4 @@ def _evenly(layout: Layout, shape: Sequence[int]) -> Layout:
         return layout.with_splits(())
     dims = [d for d, n in enumerate(shape) if always(n == 0)] or [d for d, n in enumerate(shape) if not always(n == 1)]
     dim, axes = (dims or [0])[0], tuple(sorted(layout.split_axes))
-    return layout.with_splits([Split(dim, axes, chunks(shape[dim], layout.grid.count(axes)))])
+    return layout.with_splits([Split.chunked(dim, axes, shape[dim], layout.grid)])

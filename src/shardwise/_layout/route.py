@@ -83,7 +83,7 @@ def _factors(shape: Shape, layout: Layout) -> list[Factor]:
     for dim, size in enumerate(shape):
         splits: Sequence[Split] = layout.on(dim) or [Split(dim, (), (size,))]
         for split in splits:
-            factors += [Factor((), (split.outer,)), Factor(split.axes, split.sizes)]
+            factors += [Factor((), (split.outer,)), Factor(split.axes, tuple(split.sizes))]
     return [factor for factor in factors if factor.axes or factor.total != 1]
 
 

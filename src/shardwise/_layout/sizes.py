@@ -68,13 +68,6 @@ def between(cuts: Iterable[int]) -> tuple[int, ...]:
     return tuple(b - a for a, b in pairwise(cuts))
 
 
-def chunks(total: int, count: int) -> tuple[int, ...]:
-    """`torch.chunk`'s sizes, with empty pieces at the end to make up `count`."""
-    step = ceil_div(total, count)
-    inner = (step if r == 1 else _min(step * r, total) for r in range(1, count))
-    return between([0, *inner, total])
-
-
 def essential(sizes: Sequence[int], own: int) -> list[int]:
     """The sizes that do not follow from a rank's own piece and the total."""
     return [n for i, n in enumerate(sizes) if i not in (own, (own + 1) % len(sizes))]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout, Split
-from shardwise._layout.halo import Reach, recut
+from shardwise._layout.halo import Reach
 from shardwise._layout.sizes import ceil_div, holds, most
 from shardwise._ops.forms import accumulator, along_dim, joined, never_empty, own_piece, rule
 from shardwise._ops.pooling import in_all_dims, pooled_dims, ravelled, unravelled
@@ -34,7 +34,7 @@ def _whole_dims_pooled(call: Call, layout: Layout, dtype: torch.dtype) -> tuple[
 def _read(call: Call, x: Tensor, split: Split) -> tuple[Windows, Tensor, Tensor]:
     """The rows of each of this rank's windows along one dim, made equally long, and which of those are real."""
     layout, rows, count = layout_on(call.grid, x), split.total, call.output.shape[split.dim]
-    reach = Reach(split, recut(split, count, 0, count, rows), 0, count - 1, rows, count)
+    reach = Reach(split, split.recut(count, 0, count, rows), 0, count - 1, rows, count)
     windows, row = Windows(call, layout, [reach], local=own_piece(x, layout)), reach.result.start(call.grid)
     results = torch.arange(most(reach.result.size(call.grid), 1), device=x.device).unsqueeze(1) + row
     index = results * rows // count + torch.arange(ceil_div(rows, count) + 1, device=x.device)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shardwise._layout import Layout, Shape, Split
-from shardwise._layout.sizes import between, ceil_div, chunks, cuts_of, holds, known
+from shardwise._layout.sizes import ceil_div, holds, known
 from shardwise._ops.forms import axes_on, one_range_each, with_split
 
 IMBALANCE = 4, 3
@@ -53,7 +53,7 @@ def plan_attention(shape: Shape, group: int, q: Part, k: Part, v: Part, mask: Pa
     grouped = not holds(group == 1)
 
     def per_query(split: Split) -> Split:
-        return split._replace(sizes=tuple(n * group for n in split.sizes)) if grouped and split.dim == head else split
+        return split.scaled(group) if grouped and split.dim == head else split
 
     home = q.layout.with_splits(q.layout.off(row + 1))
     if q.layout.on(row + 1) and not holds(shape[row] == 1):
@@ -65,7 +65,7 @@ def plan_attention(shape: Shape, group: int, q: Part, k: Part, v: Part, mask: Pa
     batch = rows.with_splits(rows.off(row))
     if grouped and rows.on(head):  # cut between groups only
         rows, split = one_range_each(rows, head, shape[head])
-        split = split._replace(sizes=between([*(cut // group for cut in cuts_of(split.sizes)[:-1]), k.shape[head]]))
+        split = split.recut(k.shape[head], 1 - group, 1, group)
         rows, batch = with_split(rows, per_query(split)), with_split(batch, split)
     keys = k.taking(batch.splits)
 
@@ -95,7 +95,7 @@ def _axes(splits: Iterable[Split]) -> set[int]:
 
 
 def _chunked(layout: Layout, dim: int, size: int, axes: Iterable[int]) -> Split:
-    return Split(dim, tuple(sorted(axes)), chunks(size, layout.grid.count(axes)))
+    return Split.chunked(dim, tuple(sorted(axes)), size, layout.grid)
 
 
 def adopting(layout: Layout, splits: Sequence[Split]) -> Layout:
@@ -126,4 +126,4 @@ def _shares(rows: Layout, dim: int, axes: set[int], k: Part, mask: Part | None) 
         return None
     if mask and holds(mask.shape[dim] == 1) and not (holds(mask.shape[-1] == 1) or holds(mask.shape[-2] == 1)):
         return None  # every rank would keep a whole matrix
-    return Split(dim, joint, between([0, *(size * rank // count for rank in range(1, count)), size]))
+    return Split(dim, joint, (1,) * count).recut(size, 1 - count, size, count)

@@ -15,7 +15,7 @@ from torch.autograd import Function
 from shardwise._comm.adjoint import exchange_rows
 from shardwise._comm.rounds import in_rounds
 from shardwise._layout import Grid, Layout, Split
-from shardwise._layout.sizes import chunks, cuts_of
+from shardwise._layout.sizes import cuts_of
 from shardwise._ops.forms import accumulator, axes_on, joined, own_piece, rule, shared_piece, with_split
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.call import Call
@@ -58,7 +58,7 @@ def distances(call: Call) -> Any:
     def by_points(layout: Layout, size: int, over: set[int]) -> Layout:
         axes, split = tuple(sorted(over - kept.split_axes)), layout.plain_split(dim)
         stays = split is not None and split.axes == axes
-        return with_split(kept, split if split and stays else Split(dim, axes, chunks(size, grid.count(axes))))
+        return with_split(kept, split if split and stays else Split.chunked(dim, axes, size, grid))
 
     rows = by_points(ours, a.shape[dim], ours.split_axes | theirs.split_axes)
     columns = by_points(theirs, b.shape[dim], theirs.split_axes)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout, Shape, Split
-from shardwise._layout.sizes import chunks, holds, most
+from shardwise._layout.sizes import holds, most
 from shardwise._tensor.bridge import assemble, localize
 from shardwise._tensor.call import Call
 from shardwise._tensor.functional import result_of, with_extra_row
@@ -101,7 +101,7 @@ def one_range_each(layout: Layout, dim: int, size: int) -> tuple[Layout, Split]:
     split = layout.plain_split(dim)
     if split is None:
         axes = axes_on(layout, [dim])
-        split = Split(dim, axes, chunks(size, layout.grid.count(axes)))
+        split = Split.chunked(dim, axes, size, layout.grid)
         layout = with_split(layout, split)
     return layout, split
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from shardwise._comm.adjoint import exchange_rows
 from shardwise._comm.halo import extend
 from shardwise._layout import Layout, Split
-from shardwise._layout.halo import Reach, recut
-from shardwise._layout.sizes import between, bounded, chunks, cuts_of, holds, most
+from shardwise._layout.cuts import chunks, padded, summed
+from shardwise._layout.halo import Reach
+from shardwise._layout.sizes import cuts_of, holds, most
 from shardwise._ops.forms import (
     along,
     axes_on,
@@ -100,12 +101,8 @@ def concatenate(call: Call) -> Any:
         split.sizes if (split := o.layout.plain_split(dim)) and split.axes == axes else chunks(n, grid.count(axes))
         for o, n in zip(call.operands, lengths, strict=True)
     ]
-    result = Split(dim, axes, tuple(map(sum, zip(*shares, strict=True))))
-    inner = cuts_of(result.sizes)[1:-1]
-    layouts = [
-        with_split(lead, Split(dim, axes, between([0, *(bounded(cut - start, 0, n) for cut in inner), n])))
-        for start, n in zip(cuts_of(lengths), lengths, strict=False)
-    ]
+    result = Split(dim, axes, summed(*shares))
+    layouts = [with_split(lead, result.recut(n, -start)) for start, n in zip(cuts_of(lengths), lengths, strict=False)]
     gathered = [o for o, layout in zip(call.operands, layouts, strict=True) if loses_split(o, layout)]
     if gathered:
         announcer(call, gathered, to_align=True)()
@@ -168,10 +165,8 @@ def pad_with_constant(call: Call) -> Any:
     for dim, (before, after) in margins.items():
         if layout.on(dim):
             layout, split = one_range_each(layout, dim, x.shape[dim])
-            sizes, here = list(split.sizes), call.grid.index(split.axes)
-            sizes[0] += before
-            sizes[-1] += after
-            result = with_split(result, split._replace(sizes=tuple(sizes)))
+            sizes, here = padded(split.sizes, before, after), call.grid.index(split.axes)
+            result = with_split(result, split._replace(sizes=sizes))
             margins[dim] = (before if here == 0 else 0, after if here == len(sizes) - 1 else 0)
     local = call.op(own_piece(x, layout), _pad_list(call, margins), call["value"])
     return joined(call, local, result, call.output.stride)
@@ -187,7 +182,7 @@ def pad_with_own_rows(call: Call) -> Any:
     layout, reaches = in_ranges(call.layout, x.shape, list(margins)), []
     for _, split in splits_of(layout, list(margins)):
         before = margins.pop(split.dim)[0]
-        reaches.append(Reach(split, recut(split, shape[split.dim], before), -before, -before, edge=edge))
+        reaches.append(Reach(split, split.recut(shape[split.dim], before), -before, -before, edge=edge))
     windows = Windows(call, layout, reaches)
     local = extend(windows.local, windows.halo, None).to(call.result_dtype)
     return windows.joined(call.op(local, _pad_list(call, margins)) if margins else local, call.output.stride)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.table import fetch
-from shardwise._layout import Layout, Split
-from shardwise._layout.sizes import between, cuts_of, holds, known
+from shardwise._layout import Layout
+from shardwise._layout.sizes import holds, known
 from shardwise._ops.forms import axes_on, joined, never_empty, shared_piece
 from shardwise._ops.indexing import gathered
 from shardwise._ops.masks import index_by_mask
@@ -55,10 +55,9 @@ def _cut_like_rows(picks: Picks, layout: Layout) -> Layout:
         open_dims = [dim for dim in range(len(shape)) if not share.on(dim)]
         alike = [dim for dim in open_dims if known(shape[dim], split.total) and holds(shape[dim] == split.total)]
         dim = longest(shape, alike or open_dims)
-        if dim is not None and not split.strided and known(shape[dim], *split.sizes) and holds(split.total > 0):
-            cuts = [0, *(cut * shape[dim] // split.total for cut in cuts_of(split.sizes)[1:-1]), shape[dim]]
-            sizes = split.sizes if alike else between(cuts)
-            share = share.with_splits([*share.splits, Split(dim, split.axes, sizes)])
+        if dim is not None and not split.strided and known(shape[dim], *split.numbers) and holds(split.total > 0):
+            part = split if alike else split.recut(shape[dim], 1 - split.total, shape[dim], split.total)
+            share = share.with_splits([*share.splits, part.at(dim)])
         elif (dim := longest(shape, range(len(shape)))) is not None:
             share = also_over(share, dim, shape[dim], split.axes)
     return share

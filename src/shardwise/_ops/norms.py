@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout
-from shardwise._layout.halo import recut
 from shardwise._layout.sizes import holds, most
 from shardwise._ops.forms import (
     accumulator,
@@ -82,8 +81,8 @@ def group_norm(call: Call) -> Any:
     width = x.shape[1] // call["num_groups"]
     if layout.on(1):  # cut the channels between groups
         layout, split = one_range_each(layout, 1, x.shape[1])
-        groups = recut(split, call["num_groups"], 0, 1, most(width, 1))
-        layout = with_split(layout, split._replace(sizes=tuple(n * width for n in groups.sizes)))
+        groups = split.recut(call["num_groups"], 0, 1, most(width, 1))
+        layout = with_split(layout, groups.scaled(width))
     local, affine = own_piece(x, layout), _affine(call, layout, [1])
     shape = (local.shape[1] // most(width, 1), width)
     sample = Sample.along(layout, x.shape, range(2, x.ndim), call["eps"], dtype)

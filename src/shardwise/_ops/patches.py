@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardwise._comm.halo import Halo
 from shardwise._comm.move import move
-from shardwise._layout.halo import recut, sliding, spreading
+from shardwise._layout.halo import sliding, spreading
 from shardwise._layout.sizes import holds, most
 from shardwise._ops.forms import rule, with_split
 from shardwise._ops.windows import Windows, cropped, in_ranges, overlaid, per_dim, splits_of
@@ -94,7 +94,7 @@ def windows_of(call: Call) -> Alias | None:
         return cropped(local.unfold(dim, size, step), result)
 
     if holds(size <= step):
-        layout = with_split(source, recut(reach.result, shape[dim], 0, step))
+        layout = with_split(source, reach.result.recut(shape[dim], 0, step))
         return Alias([result], take, None if layout.matches(call.layout) else (shape, layout))
     spans = reach.source._replace(sizes=tuple(reach.span(0, most(n, 1)) for n in reach.result.sizes))
     halo, start = Halo(grid, [reach], source.local_shape(shape)), call.layout

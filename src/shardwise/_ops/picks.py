@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise._comm.table import Table
 from shardwise._layout import Grid, Layout, Shape, Split
-from shardwise._layout.sizes import always, chunks, holds, known
+from shardwise._layout.sizes import always, holds, known
 from shardwise._ops.forms import axes_on, own_piece, with_split
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.call import Call
@@ -111,7 +111,7 @@ def also_over(layout: Layout, dim: int, size: int, axes: Iterable[int]) -> Layou
     if both == axes_on(layout, [dim]):
         return layout
     rest = layout.with_splits(split for split in layout.splits if not set(split.axes) & set(both))
-    return with_split(rest, Split(dim, both, chunks(size, layout.grid.count(both))))
+    return with_split(rest, Split.chunked(dim, both, size, layout.grid))
 
 
 def merged(grid: Grid, shape: Shape, offers: Iterable[Sequence[Split]]) -> Layout:

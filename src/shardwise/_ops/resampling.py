@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout, Split
-from shardwise._layout.halo import Reach, recut
+from shardwise._layout.halo import Reach
 from shardwise._layout.sizes import ceil_div, holds, most
 from shardwise._ops.forms import accumulator, independent_except, never_empty, own_piece, rule
 from shardwise._ops.windows import Windows, cropped, in_ranges, splits_of
@@ -99,8 +99,7 @@ def _enlarge(call: Call, kind: _Filter, layout: Layout, factors: list[Any]) -> T
     dims, reaches, starts = range(2, call.x.ndim), [], {}
     for (_, split), n in zip(splits_of(layout, dims), factors, strict=True):
         margin = starts[split.dim] = kind.radius * n if n > 1 else 0
-        result = split._replace(sizes=tuple(size * n for size in split.sizes))
-        reaches.append(Reach(split, result, -margin, margin + n - 1, 1, n, "replicate"))
+        reaches.append(Reach(split, split.scaled(n), -margin, margin + n - 1, 1, n, "replicate"))
     windows = Windows(call, layout, reaches)
     sizes = list(call.output.shape)
     for reach in reaches:
@@ -120,7 +119,7 @@ def _margin(kind: _Filter, rows: int, count: int) -> int:
 def _reach(kind: _Filter, split: Split, count: int) -> Reach:
     rows = split.total
     margin = _margin(kind, rows, count) * count + rows  # one more result's rows cover every convention of alignment
-    return Reach(split, recut(split, count, 0, count, rows), -margin, margin + count, rows, count)
+    return Reach(split, split.recut(count, 0, count, rows), -margin, margin + count, rows, count)
 
 
 def _taps(call: Call, kind: _Filter, i: int, reach: Reach) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout, Split
-from shardwise._layout.sizes import always, between, bounded, ceil_div, chunks, cuts_of, holds
+from shardwise._layout.sizes import always, bounded, holds
 from shardwise._ops.forms import Labels, along, axes_on, joined, moving, one_range_each, own_piece, rule, with_split
 from shardwise._ops.shapes import view_rule
 from shardwise._tensor.call import Call
@@ -66,9 +66,8 @@ def _slice_of(layout: Layout, split: Split, start: int | None, count: int, step:
     """The layout of `count` rows from `start` on, and where this rank's rows start and end in its piece."""
     total, grid = split.total, layout.grid
     start = 0 if start is None else bounded(start + total if holds(start < 0) else start, 0, total)
-    cuts = [0, *(bounded(ceil_div(cut - start, step), 0, count) for cut in cuts_of(split.sizes)[1:-1]), count]
-    part, size = split._replace(sizes=between(cuts)), split.size(grid)
-    first = bounded(start + cuts[grid.index(split.axes)] * step - split.start(grid), 0, size)
+    part, size = split.recut(count, -start, 1, step), split.size(grid)
+    first = bounded(start + part.start(grid) * step - split.start(grid), 0, size)
     last = first + part.size(grid) if always(step == 1) else bounded(first + part.size(grid) * step, 0, size)
     for bound in (first >= 0, part.size(grid) >= 0, first <= last, last <= size):
         assume(bound)
@@ -117,7 +116,7 @@ def slice_backward(call: Call) -> Any:
         if always(call.x.shape[dim] == shape[dim]):
             return call.x.clone()
         axes = axes_on(call.layout, [dim])
-        even = Split(dim, axes, chunks(shape[dim], call.grid.count(axes)))
+        even = Split.chunked(dim, axes, shape[dim], call.grid)
         layout = with_split(call.layout.settled, even)
     layout, split = one_range_each(layout, dim, shape[dim])
     part, first, last = _slice_of(layout, split, call["start"], call.x.shape[dim], step)

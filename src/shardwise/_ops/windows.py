@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise._comm.halo import Halo, extend, fold
 from shardwise._layout import Layout, Shape, Split
-from shardwise._layout.halo import Reach, recut
-from shardwise._layout.sizes import always, chunks, holds
+from shardwise._layout.halo import Reach
+from shardwise._layout.sizes import always, holds
 from shardwise._ops.forms import axes_on, joined, never_empty, one_range_each, own_piece, with_split
 from shardwise._tensor.call import Call
 
@@ -29,7 +29,7 @@ def in_ranges(layout: Layout, shape: Sequence[int], dims: Sequence[int], whole: 
         for dim in dims[1:]:
             longest = dim if holds(shape[dim] > shape[longest]) else longest
         axes = axes_on(layout, [*whole, longest])
-        split = Split(longest, axes, chunks(shape[longest], layout.grid.count(axes)))
+        split = Split.chunked(longest, axes, shape[longest], layout.grid)
         layout = layout.with_splits([*layout.off(*whole, longest), split])
     for dim in dims:
         if layout.on(dim):
@@ -112,7 +112,7 @@ def overlaid(
     reaches, result = [], layout
     for dim, (span, stride, padding) in windows.items():
         rows = layout.on(dim)[0]
-        source = recut(rows, shape[dim], (span - 1) // 2 - padding, stride)
+        source = rows.recut(shape[dim], (span - 1) // 2 - padding, stride)
         reaches.append(Reach(source, rows, -padding, span - stride - padding, stride))
         result = with_split(result, source)
     local = never_empty(own_piece(x, layout), layout, {split.dim for split in layout.splits}, 0)

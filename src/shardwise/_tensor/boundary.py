@@ -4,7 +4,7 @@ The sizes of the pieces travel as the shape of one inner tensor without storage,
 can be symbols. The flatten context is static data only; sizes in it would cost a graph for each split.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +15,9 @@ from shardwise._comm.graph import Errand, record
 from shardwise._comm.groups import GRIDS
 from shardwise._comm.pending import Pending, arrived
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._layout import Layout, Outline, Split
+from shardwise._layout import Layout, Outline, Split, formulas
+from shardwise._layout.formulas import Tabled, is_tabled
+from shardwise._layout.layout import SplitForm
 from shardwise._layout.sizes import completed, essential
 from shardwise._tensor.bridge import piece, whole
 from shardwise._tensor.core import ShardTensor, shell
@@ -36,16 +38,21 @@ _BIAS = 2
 
 
 def carrier_of(spec: Spec, local: Tensor) -> Tensor:
-    layout, numbers = spec.layout, [spec.offset]
+    layout, numbers = spec.carried, [spec.offset]
     for split in layout.splits:
-        if layout.plain_split(split.dim):
+        if type(split.sizes) is tuple and layout.plain_split(split.dim):
             numbers += essential(split.sizes, layout.grid.index(split.axes))
         else:
-            numbers += [*split.sizes, split.outer] if split.strided else split.sizes
+            numbers += [n + _sign_bias(split.form) for n in split.numbers]
     shape = (0, *(in_sight(n) + _BIAS for n in numbers))
     with torch.inference_mode(local.is_inference()):
         # Dense strides would overflow from 8 ranks on.
         return local.new_empty_strided(shape, (0,) * len(shape), dtype=torch.uint8, device="cpu")
+
+
+def _sign_bias(form: SplitForm) -> int:
+    """The terms of a formula may be negative, which a size cannot be. An input has none such."""
+    return 0 if type(form[3]) is int or is_tabled(form[3]) else 1 << 40
 
 
 class _Context(NamedTuple):
@@ -53,24 +60,35 @@ class _Context(NamedTuple):
     defers: bool
     mirrored: bool
 
+    def _split(self, form: SplitForm, numbers: Iterator[int], local: Tensor, shape: Sequence[int]) -> Split:
+        """A size that the tensor or its piece has too is taken from there, so that tracing knows them as one."""
+        dim, axes, strided, sizes = form
+        own, bias = GRIDS[self.outline.grid].index(axes), _sign_bias(form)
+        plain = not strided and sum(other[0] == dim for other in self.outline.splits) == 1
+        if plain and type(sizes) is int:
+            return Split(dim, axes, completed(numbers, sizes, own, local.shape[dim], shape[dim]))
+        split = Split.filled(form, (n - bias for n in numbers), is_traced(local))
+        if type(tabled := split.sizes) is Tabled:
+            key, start, size = tabled.terms
+            total, size = (shape[dim], local.shape[dim]) if plain else (tabled.total, size)
+            return split._replace(sizes=Tabled.seen_from(own, len(tabled), total, key, start, size))
+        return split
+
     def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int]) -> ShardTensor:
         local, carrier, grid = inner["_local"], inner["_carrier"], GRIDS[self.outline.grid]
         shape, stride = [in_sight(n) for n in shape], [in_sight(n) for n in stride]
-        numbers, splits = (n - _BIAS for n in carrier.shape[1:]), []
-        offset, dims = next(numbers), [dim for dim, _, _ in self.outline.splits]
-        for dim, axes, strided in self.outline.splits:
-            count = grid.count(axes)
-            if strided or dims.count(dim) > 1:
-                sizes = tuple(next(numbers) for _ in range(count))
-            else:
-                sizes = completed(numbers, count, grid.index(axes), local.shape[dim], shape[dim])
-            splits.append(Split(dim, axes, sizes, next(numbers) if strided else 1))
+        numbers = (n - _BIAS for n in carrier.shape[1:])
+        offset = next(numbers)
+        splits = [self._split(form, numbers, local, shape) for form in self.outline.splits]
         layout, traced = Layout(grid, tuple(splits), self.outline.pending), is_traced(local)
         # Only an output that views an input needs an offset, and torch adds the input's own to it.
         spec = spec_of(shape, stride, 0 if traced else offset, local.dtype, layout, traced, self.defers)
         x = shell(spec, local.device)
-        x._local, x._carrier = local, carrier
+        x._local = local
+        if traced or all(len(split.sizes) <= formulas.LISTED for split in splits):  # or else it takes another form
+            x._carrier = carrier
         if traced:
+            vars(spec)["carried"] = layout
             # AOTAutograd finds aliases by the wrappers' storage, which torch keeps for views but not for `detach`.
             share_storage(x, first_wrapper_of(local, x))
         if traced and self.mirrored:
@@ -85,9 +103,12 @@ def flatten(x: ShardTensor) -> tuple[list[str], Any]:
     if not spec.traced and not isinstance(x, torch.nn.Parameter):
         setattr(x._local, DYNAMIC_DIMS, set(_split_dims(x)))
         setattr(x._carrier, DYNAMIC_DIMS, set(range(1, x._carrier.ndim)))
+    for split in spec.carried.splits:
+        if type(split.sizes) is Tabled:
+            split.sizes.keep()
     if spec.pinned:
         pin_geometry(x, x._local, x._carrier)
-    return ["_local", "_carrier"], _Context(spec.layout.outline, spec.defers, x._mirror is not None)
+    return ["_local", "_carrier"], _Context(spec.carried.outline, spec.defers, x._mirror is not None)
 
 
 def _split_dims(x: ShardTensor) -> set[int]:
@@ -112,7 +133,7 @@ class _LateSpec(TracedSpec):
         if name != "layout":
             raise AttributeError(name)
         early = self._early
-        return early.outline.filled(early.grid, map(in_sight, early.numbers))
+        return early.outline.filled(early.grid, map(in_sight, early.numbers), traced=True)
 
 
 @dataclass(eq=False)

@@ -19,6 +19,7 @@ from shardwise._comm.groups import GRIDS, grid_of
 from shardwise._comm.pending import Pending
 from shardwise._comm.refusal import refusal
 from shardwise._layout import Grid, Layout, Shape, Split
+from shardwise._layout.cuts import even
 from shardwise._layout.layout import only_cuts
 from shardwise._layout.sizes import holds
 from shardwise._tensor import placements as described
@@ -134,13 +135,8 @@ def replace(x: Tensor, grid: Grid, placements: Any, sizes: Any, async_op: bool) 
 
 def rebalanced(x: ShardTensor) -> ShardTensor:
     source = x._spec.layout
-    target = source.with_splits(split._replace(sizes=_even(split.total, len(split.sizes))) for split in source.splits)
+    target = source.with_splits(split._replace(sizes=even(split.total, len(split.sizes))) for split in source.splits)
     return x if target.matches(source) else _copied_to(x, source, target, False)
-
-
-def _even(total: int, count: int) -> tuple[int, ...]:
-    sizes = [(total + count - 1 - i) // count for i in range(count - 1)]
-    return (*sizes, total - sum(sizes))  # the symbolic sum is then exactly `total`
 
 
 def _copied_to(x: Tensor, source: Layout, target: Layout, async_op: bool) -> ShardTensor:

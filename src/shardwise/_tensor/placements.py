@@ -11,7 +11,9 @@ from shardwise._comm.arguments import dim_problem, reduction_problem, require, s
 from shardwise._comm.groups import axis_of
 from shardwise._comm.refusal import refusal
 from shardwise._layout import Grid, Layout, Split
-from shardwise._layout.sizes import chunks, holds
+from shardwise._layout.cuts import subdivided
+from shardwise._layout.formulas import Sizes
+from shardwise._layout.sizes import between, cuts_of, holds
 from shardwise._torch.distributed import StridedShard
 from shardwise._torch.tracing import assume, likely
 
@@ -125,14 +127,15 @@ def _chunked(dim: int, axes: tuple[int, ...], total: int, grid: Grid, old: Split
     """Chunks of chunks, as in DTensor, within the cuts of the leading axes that `old` shares."""
     if old is not None and old.axes == axes:
         return old
-    sizes, shared = (total,), 0
+    sizes: Sizes = (total,)
+    shared = 0
     while old is not None and shared < min(len(axes), len(old.axes)) and axes[shared] == old.axes[shared]:
         shared += 1
     if old is not None and shared:
         width = grid.count(old.axes[shared:])
-        sizes = tuple(sum(old.sizes[i : i + width]) for i in range(0, len(old.sizes), width))  # type: ignore[assignment]
+        sizes = between(cuts_of(old.sizes)[::width]) if width > 1 else old.sizes
     for axis in axes[shared:]:
-        sizes = tuple(n for size in sizes for n in chunks(size, grid.shape[axis]))  # type: ignore[assignment]
+        sizes = subdivided(sizes, grid.shape[axis])
     return Split(dim, axes, sizes)
 
 
@@ -155,7 +158,7 @@ def sizes_along(layout: Layout, mesh_dim: int | str) -> tuple[int, ...] | None:
             f"A piece is several ranges of dim {split.dim} in a tensor with {describe(layout)}, since that dim "
             f"was flattened. Redistribute it to Shard({split.dim}) to have one range each."
         )
-    return None if split is None else split.sizes
+    return None if split is None else tuple(split.sizes)
 
 
 def describe(layout: Layout) -> str:

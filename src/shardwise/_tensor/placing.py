@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardwise._layout import Layout, Split
 from shardwise._layout.layout import same_splits
-from shardwise._layout.sizes import always, chunks, holds, known
+from shardwise._layout.sizes import always, holds, known
 from shardwise._tensor.call import Call, Operand, parameters_of
 from shardwise._tensor.rules import Dims, Labels, Rule
 from shardwise._torch.tracing import assume
@@ -127,7 +127,7 @@ def _spread(call: Call, dims: Dims, cuts: Cuts) -> Cuts:
             if longer and _may_split(call, dims, label, shape[dim]):
                 best = dim
         if best is not None:
-            cuts = {**cuts, labels[best]: (Split(best, axes, chunks(shape[best], call.grid.count(axes))),)}
+            cuts = {**cuts, labels[best]: (Split.chunked(best, axes, shape[best], call.grid),)}
     return cuts
 
 

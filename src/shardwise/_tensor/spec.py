@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout, Shape
+from shardwise._layout.formulas import compact
 from shardwise._layout.sizes import always, dense_strides
 from shardwise._torch.tracing import in_sight, is_past_dynamo, likely
 
@@ -37,6 +38,13 @@ class Spec:
     @cached_property
     def local_stride(self) -> Shape:
         return dense_strides(self.layout.local_shape(self.shape), self.order)
+
+    @cached_property
+    def carried(self) -> Layout:
+        """The layout as it crosses the edge of a graph."""
+        grid = self.layout.grid
+        splits = (s._replace(sizes=compact(s.sizes, grid.index(s.axes), self.traced)) for s in self.layout.splits)
+        return self.layout._replace(splits=tuple(splits))
 
     @cached_property
     def _gradient(self) -> Spec | None:

@@ -11,7 +11,7 @@ from shardwise._comm.groups import GRIDS
 from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import axes_within
 from shardwise._layout import Layout
-from shardwise._layout.sizes import chunks
+from shardwise._layout.cuts import chunks
 from shardwise._tensor import ShardTensor, entry
 from shardwise._tensor.bridge import common_grid, layout_on, localize, placed
 from shardwise._tensor.placements import placements_of
