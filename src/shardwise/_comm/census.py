@@ -48,9 +48,7 @@ class Census:
         stand_in = partial(self._stand_in, x.dtype, x.device, tuple(map(likely, x.shape)))
         return record(name, errand, x.detach(), expected, [count], stand_in)
 
-    def sizes(
-        self, shape: Sequence[int], others: Sequence[int], totals: Sequence[int] | None = None
-    ) -> list[Sizes]:
+    def sizes(self, shape: Sequence[int], others: Sequence[int], totals: Sequence[int] | None = None) -> list[Sizes]:
         """Each split's sizes, from what `take` found.
 
         In a graph this rank's size stays the local tensor's symbol, and the total is one symbol of its own.

@@ -53,12 +53,13 @@ def start_exchange(
     # Both tests read only what all ranks know, so all choose alike.
     if route.largest * x.itemsize <= PACKED_BYTES or not team.pairwise:
         return _packed(x, route, team, shape, snapshot, label)
+    connect(team, x)
     if WATCHERS:
         sent, got = (
-            [sum(math.prod(b.size) for b in side.get(rank, ())) for rank in team.ranks]
+            {rank: sum(math.prod(block.size) for block in blocks) for rank, blocks in side.items()}
             for side in (route.sent, route.received)
         )
-        _tell(label, team, x, x.itemsize, sent, got)
+        announce(team, x, sent, got, label)
     return _pairwise(x.reshape(route.source_shape), route, team, shape, snapshot)
 
 
@@ -85,6 +86,20 @@ def gather_objects(value: Any, team: Team) -> list[Any]:
     except RuntimeError as error:
         raise lost_rank(error) from error
     return values
+
+
+def connect(team: Team, like: Tensor) -> None:
+    """Call before `post`. NCCL needs all ranks in a group's first call, and an idle rank posts nothing."""
+    if not team.connected:
+        if WATCHERS:
+            tell(Collective("connect", "", team.ranks, 4))
+        Transfer([team.group.allreduce([like.new_zeros(1, dtype=torch.int32)])], lambda: like).wait()
+        team.connected = True
+
+
+def announce(team: Team, x: Tensor, sent: dict[int, int], got: dict[int, int], label: Label = _UNNAMED) -> None:
+    """Tell the watchers of a `post`, given the elements of `x` for and from each world rank."""
+    _tell(label, team, x, x.itemsize, [sent.get(r, 0) for r in team.ranks], [got.get(r, 0) for r in team.ranks])
 
 
 def _tell(label: Label, team: Team, x: Tensor, unit: int, sent: list[int], got: list[int]) -> None:
@@ -119,11 +134,6 @@ def _packed(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool, l
 
 
 def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool) -> Transfer:
-    if not team.connected:  # NCCL needs all ranks in a group's first call, and an idle rank sends nothing
-        if WATCHERS:
-            tell(Collective("connect", "", team.ranks, 4))
-        Transfer([team.group.allreduce([x.new_zeros(1, dtype=torch.int32)])], lambda: x).wait()
-        team.connected = True
     incoming = [(peer, block) for peer, blocks in route.received.items() for block in blocks]
     direct = all(_in_runs(block, x) or _fills(block, route.target_shape) for _, block in incoming)
     # If blocks must be staged, the result is made only once the outgoing ones are freed, to bound the peak.
@@ -148,7 +158,7 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
                     box = box.clone(memory_format=torch.contiguous_format)
                 leaving[block.source, block.size] = box
             calls += [(dist.isend, run, peer) for run in _runs(box, block)]
-    works = _post(calls, team)
+    works = post(calls, team)
 
     if result is not None:
         _copy(route.kept, x, result.view(route.target_shape))
@@ -202,7 +212,7 @@ def _runs(box: Tensor, block: Block) -> list[Tensor]:
     return [box[index] for index in product(*map(range, block.size[: -block.run]))]
 
 
-def _post(calls: list[tuple[Any, Tensor, int]], team: Team) -> list[Any]:
+def post(calls: list[tuple[Any, Tensor, int]], team: Team) -> list[Any]:
     """One batch, so that NCCL cannot deadlock. It has no tags: messages between two ranks pair up in order."""
     batch = [dist.P2POp(call, _bytes(run), peer, team.group, _TAG) for call, run, peer in calls]
     try:

@@ -10,13 +10,15 @@ from torch import Tensor
 from torch.autograd import Function
 
 from shardwise._comm.graph import Errand, record
+from shardwise._comm.neighbours import start_swap
 from shardwise._comm.pending import arrived
-from shardwise._comm.rows import start_rows
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import Grid, Shape
 from shardwise._layout.halo import HaloPlan, Part, Reach, plan_halo
 from shardwise._layout.sizes import holds, most
 from shardwise._torch.dispatcher import applier, is_traced, without_autocast
+
+ByPeer = dict[int, list[Part]]
 
 _planned = lru_cache(maxsize=1024)(plan_halo)
 
@@ -40,7 +42,7 @@ class Halo:
 
     def fetch(self, x: Tensor) -> Transfer:
         """Start getting the peers' rows. They arrive as one flat tensor."""
-        parts = [x[part.source] for parts in self.plan.sent for part in parts]
+        parts = [x[part.source] for parts in self.plan.sent.values() for part in parts]
         return self._swap(x, parts, self.plan.sent, self.plan.received)
 
     def arrivals(self, rows: Tensor) -> Iterator[tuple[Part, Tensor]]:
@@ -73,7 +75,7 @@ class Halo:
             value = joined[part.target].sum_to_size(part.shape)
             return value.flip(part.flips) if part.flips else value
 
-        returning = self.give_back(joined, [share(part) for parts in self.plan.received for part in parts])
+        returning = self.give_back(joined, [share(part) for parts in self.plan.received.values() for part in parts])
         total = joined.new_zeros(self.shape)
         for part in self.plan.kept:
             total[part.source] += share(part)
@@ -92,17 +94,20 @@ class Halo:
         name = f"halo {step.__name__} {grid.key} {ndim} {forms} {fill}".replace("'", "")
         return record(name, Errand(start), x, [*self.shape, *(n for r in self.reaches for n in r.numbers)], shape)
 
-    def _swap(self, like: Tensor, parts: Sequence[Tensor], sent: list[list[Part]], got: list[list[Part]]) -> Transfer:
+    def _swap(self, like: Tensor, parts: Sequence[Tensor], sent: ByPeer, got: ByPeer) -> Transfer:
         if not self.plan.axes:
             return finished(like.new_empty(0))
         with without_autocast():  # whose `cat` refuses the other half-precision dtype
             flat = torch.cat([part.reshape(-1) for part in parts]) if parts else like.new_empty(0)
-        counts = [sum(math.prod(part.shape) for part in parts) for parts in (*sent, *got)]
-        return start_rows(self.grid, self.plan.axes, flat, counts)
+        return start_swap(self.grid, self.plan.axes, flat, _counts(sent), _counts(got))
 
 
-def _unpacked(rows: Tensor, by_peer: list[list[Part]]) -> Iterator[tuple[Part, Tensor]]:
-    parts = [part for parts in by_peer for part in parts]
+def _counts(by_peer: ByPeer) -> dict[int, int]:
+    return {peer: sum(math.prod(part.shape) for part in parts) for peer, parts in by_peer.items()}
+
+
+def _unpacked(rows: Tensor, by_peer: ByPeer) -> Iterator[tuple[Part, Tensor]]:
+    parts = [part for parts in by_peer.values() for part in parts]
     values = rows.split([math.prod(part.shape) for part in parts]) if parts else ()
     return ((part, value.view(part.shape)) for part, value in zip(parts, values, strict=True))
 

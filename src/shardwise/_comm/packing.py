@@ -17,6 +17,8 @@ from shardwise._layout.sizes import dense_strides
 
 INDEXED_ROWS = 1024
 """Up to this many rows, packing is one `index_select`, whatever the number of ranks."""
+ROWS_PER_COPY = 64
+"""Or up to this many for each block, since copying a block costs as much."""
 
 
 Step = Callable[[Tensor], Tensor] | None
@@ -47,9 +49,8 @@ def packing_for(route: Route, ranks: Sequence[int], device: torch.device) -> Pac
 
 
 def _plan(route: Route, ranks: Sequence[int], device: torch.device) -> Packing:
-    sent, got = (
-        [{**by_rank, dist.get_rank(): route.kept}[rank] for rank in ranks] for by_rank in (route.sent, route.received)
-    )
+    own = dist.get_rank()
+    sent, got = ([route.kept if r == own else by_rank[r] for r in ranks] for by_rank in (route.sent, route.received))
     old, new = dense_strides(route.source_shape), dense_strides(route.target_shape)
     outgoing = [_Box(b, old, offset_of(b.source, old)) for blocks in sent for b in blocks]
     incoming = [_Box(b, new, offset_of(b.target, new)) for blocks in got for b in blocks]
@@ -59,7 +60,7 @@ def _plan(route: Route, ranks: Sequence[int], device: torch.device) -> Packing:
         [sum(math.prod(b.size) for b in blocks) // width for blocks in side] for side in (sent, got)
     )
 
-    if max(sum(counts_sent), sum(counts_got)) <= INDEXED_ROWS:
+    if max(sum(counts_sent), sum(counts_got)) <= max(INDEXED_ROWS, ROWS_PER_COPY * len(outgoing)):
         leaving, arriving = ([row for box in boxes for row in box.rows(width)] for boxes in (outgoing, incoming))
         places = sorted(range(len(arriving)), key=arriving.__getitem__)
         pack, unpack = _selection(leaving, sizes[0] // width, device), _selection(places, len(places), device)

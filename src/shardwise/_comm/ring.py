@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.pending import arrived
-from shardwise._comm.rows import send_rows
+from shardwise._comm.neighbours import start_swap
+from shardwise._comm.transfer import Transfer
 from shardwise._layout import Layout
 
 Place = slice | Tensor
@@ -69,9 +69,9 @@ class Ring(NamedTuple):
             return
         block = torch.cat(pieces, -1)
         for place, following in pairwise(places):
-            coming, shape = self._shifted(block, 1, length_of(following))
+            coming = self._shifted(block, 1, length_of(following))
             yield place, block.split(widths, -1)
-            block = arrived(coming).view(shape)
+            block = coming.wait()
         yield places[-1], block.split(widths, -1)
 
     def sums(self, terms: Iterable[Tensor]) -> Tensor:
@@ -80,14 +80,13 @@ class Ring(NamedTuple):
         total, coming = next(rest), None
         for step, term in enumerate(rest, 1):
             if coming is not None:
-                total += arrived(coming).view(total.shape)
-            coming, _ = self._shifted(term, -step, total.shape[-2])
-        return total if coming is None else total.add_(arrived(coming).view(total.shape))
+                total += coming.wait()
+            coming = self._shifted(term, -step, total.shape[-2])
+        return total if coming is None else total.add_(coming.wait())
 
-    def _shifted(self, x: Tensor, steps: int, rows: int) -> tuple[Tensor, tuple[int, ...]]:
-        """Start sending `x` so many ranks ahead. Returns the `rows` from as far behind, flat, and their shape."""
+    def _shifted(self, x: Tensor, steps: int, rows: int) -> Transfer:
+        """Start sending `x` so many ranks ahead. It brings the `rows` from as far behind."""
         grid, shape = self.layout.grid, (*x.shape[:-2], rows, x.shape[-1])
         count, here = grid.count(self.axes), grid.index(self.axes)
-        sent, got = [0] * count, [0] * count
-        sent[(here + steps) % count], got[(here - steps) % count] = x.numel(), math.prod(shape)
-        return send_rows(x.reshape(-1), grid, self.axes, sent, got, wait=False), shape
+        sent, got = {(here + steps) % count: x.numel()}, {(here - steps) % count: math.prod(shape)}
+        return start_swap(grid, self.axes, x.reshape(-1), sent, got, snapshot=True).then(lambda flat: flat.view(shape))

@@ -98,16 +98,16 @@ class HaloPlan(NamedTuple):
     axes: tuple[int, ...]
     """The mesh axes that rows cross. If there are none, no rank communicates."""
     kept: list[Part]
-    sent: list[list[Part]]
-    """By position along `axes`."""
-    received: list[list[Part]]
+    sent: dict[int, list[Part]]
+    """By the peer's position along `axes`, in rising order. Most ranks are no peers."""
+    received: dict[int, list[Part]]
     gaps: list[tuple[int, slice]]
     """The dim and the rows that no rank supplies."""
 
 
 def plan_halo(grid: Grid, reaches: Sequence[Reach], shape: Sequence[int], extended: Sequence[int]) -> HaloPlan:
     """Plain ints only. `shape` is this rank's piece, and `extended` what it reads."""
-    runs = [[run for reader in range(len(r.result.sizes)) for run in _runs(r, reader)] for r in reaches]
+    runs = [list(_all_runs(reach)) for reach in reaches]
     crossing = (r for r, found in zip(reaches, runs, strict=True) if any(run.owner != run.reader for run in found))
     axes = tuple(sorted(axis for reach in crossing for axis in reach.source.axes))
     here = [grid.index(reach.source.axes) for reach in reaches]
@@ -121,22 +121,28 @@ def plan_halo(grid: Grid, reaches: Sequence[Reach], shape: Sequence[int], extend
         flips = tuple(dim for dim, run in zip(dims, box, strict=True) if run.reversed)
         return Part(tuple(source), tuple(target), flips, tuple(rows.stop - rows.start for rows in source))
 
-    plan = HaloPlan(axes, [], [[] for _ in peers], [[] for _ in peers], [])
+    plan = HaloPlan(axes, [], {}, {}, [])
     read = [[run for run in found if run.reader == me] for found, me in zip(runs, here, strict=True)]
     for box in product(*read):
         owner = [run.owner for run in box]
-        (plan.kept if owner == here else plan.received[peers[tuple(owner)]]).append(part(box))
+        (plan.kept if owner == here else plan.received.setdefault(peers[tuple(owner)], [])).append(part(box))
     for box in product(*([run for run in found if run.owner == me] for found, me in zip(runs, here, strict=True))):
         if (reader := [run.reader for run in box]) != here:
-            plan.sent[peers[tuple(reader)]].append(part(box))
+            plan.sent.setdefault(peers[tuple(reader)], []).append(part(box))
     for dim, found in zip(dims, read, strict=True):
         ends = [0, *sorted(n for run in found for n in (run.target.start, run.target.stop)), extended[dim]]
         plan.gaps.extend((dim, slice(a, b)) for a, b in zip(ends[::2], ends[1::2], strict=True) if a < b)
-    return plan
+    return plan._replace(sent=dict(sorted(plan.sent.items())), received=dict(sorted(plan.received.items())))
 
 
-def _runs(reach: Reach, reader: int) -> Iterator[Run]:
-    cuts, row, count = cuts_of(reach.source.sizes), sum(reach.result.sizes[:reader]), reach.result.sizes[reader]
+def _all_runs(reach: Reach) -> Iterator[Run]:
+    cuts = cuts_of(reach.source.sizes)
+    for reader, (row, count) in enumerate(zip(cuts_of(reach.result.sizes), reach.result.sizes, strict=False)):
+        yield from _runs(reach, cuts, reader, row, count)
+
+
+def _runs(reach: Reach, cuts: list[int], reader: int, row: int, count: int) -> Iterator[Run]:
+    """What the rank `reader` reads for `count` result rows from `row` on, of a source with these `cuts`."""
     total, first = cuts[-1], reach.first(row)
     at, end = first, first + reach.span(row, count) if count and total else first
     while at < end:
