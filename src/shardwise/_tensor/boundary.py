@@ -30,6 +30,7 @@ from shardwise._torch.tracing import (
     coerce_plain_tangents,
     first_wrapper_of,
     in_sight,
+    keep_strides_in_views,
     pin_geometry,
 )
 
@@ -46,7 +47,7 @@ def carrier_of(spec: Spec, local: Tensor) -> Tensor:
             numbers += [n + _sign_bias(split.form) for n in split.numbers]
     shape = (0, *(in_sight(n) + _BIAS for n in numbers))
     with torch.inference_mode(local.is_inference()):
-        # Dense strides would overflow from 8 ranks on.
+        # Dense strides would overflow.
         return local.new_empty_strided(shape, (0,) * len(shape), dtype=torch.uint8, device="cpu")
 
 
@@ -108,6 +109,7 @@ def flatten(x: ShardTensor) -> tuple[list[str], Any]:
             split.sizes.keep()
     if spec.pinned:
         pin_geometry(x, x._local, x._carrier)
+        keep_strides_in_views(x._carrier)
     return ["_local", "_carrier"], _Context(spec.carried.outline, spec.defers, x._mirror is not None)
 
 

@@ -123,6 +123,11 @@ def pin_geometry(*tensors: torch.Tensor) -> None:
         vars(x)[name] = _Pinned(symbolic(in_sight(n)) for n in getattr(x, name)())
 
 
+def keep_strides_in_views(x: torch.Tensor) -> None:
+    """AOTAutograd views each inner tensor of an output as itself. If that is empty, torch works out dense strides."""
+    vars(x)["view"] = lambda shape: x.as_strided(shape, (0,) * len(shape))
+
+
 def is_past_dynamo() -> bool:
     """Whether the backend has taken over the graph."""
     frame = dynamo_frame()
