@@ -50,7 +50,7 @@ def compiled(function, backend="aot_eager", **options):
 
 def image_block(conv, x):
     y = F.interpolate(conv(F.pad(x, (0, 0, 2, 1))), scale_factor=2.0)
-    return torch.cat([y[:, :, 1:], x], 2).flatten(2).sin().unflatten(2, (-1, 4))
+    return torch.cat([y[:, :, 1:], x[:, :, :2]], 2).flatten(2).sin().unflatten(2, (-1, 4))
 
 
 def attention_block(linear, x):
