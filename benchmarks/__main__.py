@@ -6,7 +6,7 @@ import importlib.util
 import time
 from pathlib import Path
 
-from . import attention, convolution, dispatch, files, memory, overlap, reshard
+from . import attention, convolution, dispatch, files, memory, overlap, reshard, scale
 from .comparison import Headlines
 from .harness import describe_machine
 from .libraries import PEERS, PHYSICSNEMO
@@ -20,6 +20,7 @@ BENCHMARKS = {
     "convolution": convolution.main,
     "attention": attention.main,
     "files": files.main,
+    "scale": scale.main,
 }
 CHARTED = ("reshard", "dispatch", "convolution", "attention")
 

@@ -34,7 +34,7 @@ def whole(x):
 def train(model, place, shape=(4, 3, 7), loss=lambda y: y.sin().mean(), make=SGD):
     """Each step adds up two batches and clips. SGD, unlike Adam, notices a gradient that is off by a factor."""
     optimizer = make(model.parameters())
-    generator, norms = torch.Generator().manual_seed(1), []
+    generator, norms = torch.Generator(torch.get_default_device()).manual_seed(1), []
     for kind in ("ragged", "empty", "last"):
         for _ in range(2):
             loss(model(place(torch.randn(shape, dtype=torch.float64, generator=generator), kind))).backward()

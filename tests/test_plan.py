@@ -195,3 +195,8 @@ def test_a_tensor_that_escapes_has_no_values():
 def test_bad_ranks(ranks):
     with pytest.raises(ShardError, match="number of ranks"):
         shardwise.plan(torch.exp, torch.ones(4), dim=0, ranks=ranks)
+
+
+def test_a_reduction_over_two_of_three_mesh_dims():
+    found = shardwise.plan(lambda x: x.sum((0, 1)), torch.ones(4, 4, 4), dim=(0, 1, 2), ranks=(2, 2, 2))
+    assert "1 collective sent 24 B" in str(found)

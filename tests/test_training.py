@@ -42,7 +42,9 @@ def pair(mesh, dtype=torch.float64):
 
 
 def batches(count, dtype=torch.float64):
-    return torch.randn(count, 2, 3, 7, dtype=dtype, generator=torch.Generator().manual_seed(1))
+    return torch.randn(
+        count, 2, 3, 7, dtype=dtype, generator=torch.Generator(torch.get_default_device()).manual_seed(1)
+    )
 
 
 def values(model):
@@ -60,7 +62,10 @@ def test_optimizers(mesh, way):
     for make in FUSABLE if way == "fused" else [*FUSABLE, *OTHERS, optim.Adafactor]:
         found = []
         for model, _ in pair(mesh):
-            optimizer, generator = make(model.parameters(), lr=0.1, **options), torch.Generator().manual_seed(1)
+            optimizer, generator = (
+                make(model.parameters(), lr=0.1, **options),
+                torch.Generator(torch.get_default_device()).manual_seed(1),
+            )
             for _ in range(3):
                 for p in model.parameters():
                     p.grad = torch.empty_like(p).copy_(torch.randn(p.shape, dtype=p.dtype, generator=generator))

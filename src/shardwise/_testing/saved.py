@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
-from shardwise import ShardTensor
 from shardwise._comm.pending import arrived
+from shardwise._tensor import ShardTensor
 
 
 @dataclass

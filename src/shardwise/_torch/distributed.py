@@ -32,11 +32,13 @@ def existing_groups() -> list[dist.ProcessGroup]:
 
 def new_group_among(ranks: Sequence[int], like: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
     """A group with the backend and timeout of `like`, made by its members alone."""
-    timeout = like._get_backend(device).options._timeout  # type: ignore[attr-defined]
+    timeout = getattr(like._get_backend(device).options, "_timeout", None)  # a pretended group has no options
     # Torch names groups by a counter that all ranks must share, and the other ranks are not here.
     count, _world.group_count = _world.group_count, -1
     try:
-        group = dist.new_group(list(ranks), timeout, dist.get_backend(like), use_local_synchronization=True)
+        group = dist.new_group(
+            list(ranks), timeout, dist.get_backend(like), use_local_synchronization=True, device_id=like.bound_device_id
+        )
         return cast(dist.ProcessGroup, group)
     finally:
         _world.group_count = count
