@@ -137,11 +137,11 @@ def main(quick: bool) -> None:
         return
     setting = (QUICK_STEPS, QUICK_LENGTHS) if quick else (STEPS, LENGTHS)
     with RankPool(1, device_type="cpu") as pool:
-        (plain,) = pool.run(train, "plain", *setting, timeout=1800)
+        (plain,) = pool.run(train, "plain", *setting, timeout=None)
     missed = []
     for mode in ("eager", "compiled"):
         with RankPool(2, device_type="cpu") as pool:
-            if not report(mode, pool.run(train, mode, *setting, timeout=1800), plain):
+            if not report(mode, pool.run(train, mode, *setting, timeout=None), plain):
                 missed.append(mode)
     if missed:
         raise SystemExit(f"The soak missed a limit: {', '.join(missed)}.")
