@@ -1,4 +1,4 @@
-"""The README's code, the tutorial's and the examples run as they say, under python and under torchrun."""
+"""The docs' code and the examples run as they say, under python and under torchrun, and the links lead somewhere."""
 
 import re
 import runpy
@@ -11,8 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import shardwise
+from compare import KINDS, check, split
+from shardwise._tensor.dispatch import intercept_ops
 
 ROOT = Path(__file__).parents[1]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
@@ -72,6 +75,47 @@ def printed_by(code, folder):
     with chdir(folder), redirect_stdout(StringIO()) as printed:
         exec(code, {})
     return printed.getvalue()
+
+
+def follow_adding_an_op(own_op, own_function, *contribution):
+    mesh, page = shardwise.init(), {}
+    torch.manual_seed(0)
+    torch.set_default_device(mesh.device_type)
+    x, centres = torch.randn(7, 3, dtype=torch.float64, requires_grad=True), torch.randn(4, 3, dtype=torch.float64)
+    factor = (torch.rand(7, 7, dtype=torch.float64).tril() + torch.eye(7)).requires_grad_()
+
+    def compare(function, dim, *others, run=None):
+        for kind in KINDS:
+            with shardwise.no_gather():
+                check(function, [x, *others], [split(x, mesh, dim, kind), *others], run=run)
+
+    exec(own_op + own_function, page)
+    compare(page["nearest"], 0, centres)
+    compare(lambda u: (torch.cat([u[1:], u[-1:]]) - torch.cat([u[:1], u[:-1]])) / 2, 0, run=page["slope"])
+
+    cases = [(torch.cholesky_solve, 1, factor), (lambda x: x.detach().histc(5, -1, 1), 0)]
+    for code, case in zip(contribution, cases, strict=True):
+        with pytest.raises(shardwise.ShardError, match="no_gather"):
+            compare(*case)
+        exec(code, page)
+        intercept_ops()  # as importing `_ops` does
+        compare(*case)
+
+
+def test_adding_an_op():
+    """On ranks of its own, since it changes their tables."""
+    shardwise.testing.run(follow_adding_an_op, *blocks("docs/adding-an-op.md"), ranks=3)
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.stem)
+def test_links(page):
+    assert page.name == "README.md" or f"(docs/{page.name})" in (ROOT / "README.md").read_text()
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def loss_of_example(path):
