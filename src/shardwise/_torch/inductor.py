@@ -89,7 +89,7 @@ def _keep_convolutions_dynamic() -> None:
         return any(getattr(part, "namespace", None) == "shardwise" for part in (node.target, *node.args[1:2]))
 
     def lower(*args: Any) -> Any:
-        node = V.graph.current_node
+        node: Any = V.graph.current_node
         dynamic = has_free_symbols([x.meta["val"] for x in node.args[:2]])
         return (by_aten if dynamic and any(map(is_ours, node.graph.nodes)) else original)(*args)
 
