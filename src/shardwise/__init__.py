@@ -16,9 +16,9 @@ from shardwise._job.loading import load
 from shardwise._job.saving import save
 from shardwise._job.start import init
 from shardwise._job.sync import sync
-from shardwise._local_map import local_map
+from shardwise._local_map.wrapper import local_map
 from shardwise._ops.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
-from shardwise._ops.random import exact_random
+from shardwise._ops.keys import exact_random
 from shardwise._rule import rule
 from shardwise._tensor import ShardTensor
 from shardwise._tensor.functions import full, redistribute

@@ -141,7 +141,7 @@ def broadcast(x: Tensor, src: int, team: Team) -> Tensor:
     count = grid.count(axes)
     if src not in range(count):
         require(f"src={src!r} is no rank of this group. Use one from 0 to {count - 1}.", "broadcast", x.shape)
-    source = Layout(grid, (Split(0, axes, tuple(int(i == src) for i in range(count))),))
+    source = Layout(grid, (Split.one_row(axes, src, grid),))
     return _broadcast(x, source, axes)  # type: ignore[no-any-return]
 
 

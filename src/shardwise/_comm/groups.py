@@ -57,6 +57,10 @@ def grid_of_group(name: str, ranks: Sequence[int] | None = None) -> Grid:
     return _interned([len(ranks)], ranks, [ranks.index(dist.get_rank())], [name], None)
 
 
+def world_grid() -> Grid:
+    return grid_of_group(existing_groups()[0].group_name)
+
+
 def group_with(ranks: Sequence[int]) -> str:
     """The name of the oldest process group that has exactly these ranks."""
     for group in existing_groups():

@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise._comm.neighbours import start_swap
 from shardwise._comm.transfer import Transfer
 from shardwise._layout import Layout
+from shardwise._layout.held import factors_held
 
 Place = slice | Tensor
 """Some indices of a whole dim, in rising order. A tensor of them is on the CPU."""
@@ -18,16 +19,14 @@ Place = slice | Tensor
 
 def place_of(layout: Layout, dim: int, size: int, at: Sequence[int] | None = None) -> Place:
     """The part of `dim` that the rank at coordinate `at` holds, by default this rank."""
+    if not layout.on(dim):
+        return slice(0, size)
+    if split := layout.plain_split(dim):
+        return split.rows(layout.grid.index(split.axes, at))
     found = torch.zeros(1, dtype=torch.int64, device="cpu")
-    for split in layout.on(dim):
-        index = layout.grid.index(split.axes, at)
-        start = sum(split.sizes[:index])
-        rows = slice(start, start + split.sizes[index])
-        if layout.plain_split(dim):
-            return rows
-        for place, total in ((slice(0, split.outer), split.outer), (rows, split.total)):
-            found = (found[:, None] * total + indices_of(place)).flatten()
-    return found if layout.on(dim) else slice(0, size)
+    for factor in factors_held(layout, dim, size, at):
+        found = (found[:, None] * factor.total + indices_of(factor.rows)).flatten()
+    return found
 
 
 def indices_of(place: Place, device: torch.device | str = "cpu") -> Tensor:

@@ -101,7 +101,7 @@ def _locate(table: Table, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         if not splits:
             row = row * size + index
         for split in splits:
-            size //= split.outer * split.total
+            size //= split.extent
             inner = index
             if split.strided or len(splits) > 1:
                 inner, row = index // size % split.total, row * split.outer + index // size // split.total % split.outer

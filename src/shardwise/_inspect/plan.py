@@ -21,7 +21,9 @@ from shardwise._inspect.sites import Sites, owner_of
 from shardwise._inspect.snapshot import Snapshot
 from shardwise._inspect.trace import Recorder
 from shardwise._job import start
-from shardwise._job.batches import Dim, leaves_of, mapped, shard
+from shardwise._job.batches import shard
+from shardwise._job.dims import Dim
+from shardwise._job.nests import leaves_of, mapped
 from shardwise._tensor.core import ShardTensor, Sizes
 from shardwise._tensor.gather import unannounced
 from shardwise._torch.dispatcher import without_modes

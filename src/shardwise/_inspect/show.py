@@ -79,8 +79,8 @@ def _chosen(sizes: Sequence[int], own: int, limit: int) -> list[int | None]:
 
 
 def _range(split: Split, index: int) -> str:
-    start = sum(split.sizes[:index])
-    text = f"{start}:{start + split.sizes[index]}"
+    rows = split.rows(index)
+    text = f"{rows.start}:{rows.stop}"
     return f"{text} of each {split.total}" if split.strided else text
 
 
@@ -109,7 +109,7 @@ def _bar(factors: list[tuple[Split, int]]) -> str:
     """One dim, with a mark wherever the piece has some of it. A pattern too fine to draw is drawn coarser."""
     ranges = [(0.0, float(_BAR))]
     for split, index in factors:
-        start, outer = sum(split.sizes[:index]) / split.total, min(split.outer, 4)
+        start, outer = split.rows(index).start / split.total, min(split.outer, 4)
         stop = start + split.sizes[index] / split.total
         ranges = [
             (a + (b - a) * (block + start) / outer, a + (b - a) * (block + stop) / outer)

@@ -1,107 +1,24 @@
-"""Splitting and joining tensors, and nested batches of them."""
+"""`shard`, `scatter` and `gather`, for tensors and nested batches of them."""
 
-import copy
 import dataclasses
 import pickle
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardwise._comm.groups import grid_of
 from shardwise._comm.move import move, send
 from shardwise._comm.objects import from_all, transport_device
 from shardwise._comm.refusal import refusal
 from shardwise._errors import ShardError
+from shardwise._job.dims import Dim, from_piece, layout_along, placements_for
+from shardwise._job.nests import leaves_of, mapped
 from shardwise._job.start import mesh_for
 from shardwise._layout import Grid, Layout, Shape, Split
-from shardwise._tensor.core import ShardTensor, Sizes, wrap
+from shardwise._tensor.core import ShardTensor, Sizes
 from shardwise._tensor.functions import redistribute
-from shardwise._tensor.placements import target_for
-from shardwise._tensor.spec import dense_spec
-
-Dim = int | Sequence[Any] | Mapping[Any, Any] | None
-"""A dim, or a tuple with a dim or None for each mesh dim. For a batch also a dict by key, or a list by position."""
-
-
-def mapped(change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, leaf: type = Tensor) -> Any:
-    """`batch` with `change(x, its dim)` in place of each `leaf`. Keys that a dict of dims leaves out get None."""
-
-    if isinstance(batch, leaf):
-        return change(batch, dim)
-    items = _items(batch)
-    if items is None:
-        return batch
-    dims = dim if isinstance(dim, Mapping) else dict(enumerate(dim)) if isinstance(dim, list) else None
-    if dims is not None and (unknown := [key for key in dims if key not in items]):
-        raise refusal(f"dim names {unknown}, but this part of the batch has only {list(items)}.")
-    for key, given in (dims or {}).items():
-        if given is not None and isinstance(items[key], np.ndarray):
-            raise refusal(f"dim names {key!r}, which is a numpy array. Use torch.from_numpy, or shardwise.load.")
-    changed = {k: mapped(change, v, dim if dims is None else dims.get(k), leaf) for k, v in items.items()}
-    return _rebuilt(batch, changed)
-
-
-def leaves_of(batch: Any, leaf: type = Tensor) -> list[Any]:
-    if isinstance(batch, leaf):
-        return [batch]
-    return [x for part in (_items(batch) or {}).values() for x in leaves_of(part, leaf)]
-
-
-def _items(batch: Any) -> dict[Any, Any] | None:
-    """By key, position or field. None for anything but a container."""
-    if isinstance(batch, Mapping):
-        return dict(batch)
-    if isinstance(batch, list | tuple):
-        return dict(enumerate(batch))
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        return {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch) if hasattr(batch, f.name)}
-    return None
-
-
-def _rebuilt(batch: Any, items: dict[Any, Any]) -> Any:
-    """A container like `batch`, which is left alone. A dataclass's `__post_init__` does not run again."""
-    if isinstance(batch, list | tuple):
-        return type(batch)(*items.values()) if hasattr(batch, "_fields") else type(batch)(items.values())
-    if type(batch) is dict or (isinstance(batch, Mapping) and not isinstance(batch, MutableMapping)):
-        return items
-    found = copy.copy(batch)
-    if not isinstance(batch, dict) and isinstance(batch, Mapping):  # the copy may share the dict that it wraps
-        for name, value in list(getattr(found, "__dict__", {}).items()):
-            if isinstance(value, dict):
-                vars(found)[name] = copy.copy(value)
-    for key, value in items.items():
-        if isinstance(batch, Mapping):
-            found[key] = value
-        else:
-            object.__setattr__(found, key, value)
-    return found
-
-
-def placements_for(dim: Dim, mesh: DeviceMesh) -> list[Placement]:
-    dims: list[Any] = list(dim) if isinstance(dim, list | tuple) else [dim] * mesh.ndim
-    if len(dims) != mesh.ndim or not all(d is None or type(d) is int for d in dims):
-        raise refusal(
-            f"dim={dim!r} does not say how to split a tensor over a mesh of shape {tuple(mesh.shape)}. "
-            f"Give one dim, or a tuple with a dim or None for each of the {mesh.ndim} mesh dim(s). "
-            "For a dim for each part of a batch, give a list or a dict."
-        )
-    return [Replicate() if d is None else Shard(d) for d in dims]
-
-
-def layout_for(shape: Sequence[int], dim: Dim, mesh: DeviceMesh, sizes: Sizes | None) -> Layout:
-    placements = placements_for(dim, mesh)
-    splits = any(placement.is_shard() for placement in placements)
-    return target_for(grid_of(mesh).whole, torch.empty(shape, device="meta"), placements, sizes if splits else None)
-
-
-def joined(local: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
-    """A leaf from this rank's new piece: plain, if nothing is split."""
-    return wrap(local, dense_spec(shape, None, local.dtype, layout, False)) if layout.splits else local
 
 
 def _dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
@@ -157,7 +74,7 @@ def scatter(
         if hasattr(x, "placements") or x.layout is not torch.strided or x.is_nested or x.is_meta:
             found = f"{type(x).__name__} with layout {x.layout} on {x.device}"
             raise ShardError(f"It holds a {found}. Pass plain, dense tensors.")
-        splits = layout_for(x.shape, _dim_of(x, dim, x is batch), mesh, sizes).splits
+        splits = layout_along(x.shape, _dim_of(x, dim, x is batch), mesh, sizes).splits
         return _Coming(tuple(x.shape), x.dtype, transport_device(grid, x.device).type, x.requires_grad, splits)
 
     try:
@@ -174,7 +91,7 @@ def scatter(
         nothing = torch.empty(0, *shape, dtype=coming.dtype, device=coming.device_type)
         whole = next(tensors).detach().unsqueeze(0) if mine else nothing
         local = send(whole.to(coming.device_type), (1, *shape), _held_by(grid, src), shape, layout)
-        return joined(local.to(mesh.device_type), shape, layout).requires_grad_(coming.requires_grad)
+        return from_piece(local.to(mesh.device_type), shape, layout).requires_grad_(coming.requires_grad)
 
     return mapped(receive, description, None, _Coming)
 
@@ -193,7 +110,7 @@ def _accepted(offers: list[_Offer]) -> Any:
 
 def _held_by(grid: Grid, rank: int) -> Layout:
     """With a dim of size 1 put in front, whose row one rank has."""
-    return Layout(grid, (Split(0, grid.axes, tuple(int(i == rank) for i in range(len(grid.ranks)))),))
+    return Layout(grid, (Split.one_row(grid.axes, rank, grid),))
 
 
 def gather(batch: Any, *, dst: int = 0) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._job.batches import Dim, joined, layout_for
+from shardwise._job.dims import Dim, from_piece, layout_along
 from shardwise._job.start import mesh_for
 from shardwise._tensor.core import ShardTensor, Sizes
 
@@ -29,8 +29,8 @@ def _made(
     requires_grad: bool = False,
 ) -> Tensor:
     mesh, shape = mesh_for("A factory", device_mesh), torch.empty(*size, device="meta").shape  # type: ignore[arg-type]
-    layout = layout_for(shape, dim, mesh, sizes)
-    x = joined(torch.empty(layout.local_shape(shape), dtype=dtype, device=mesh.device_type), shape, layout)
+    layout = layout_along(shape, dim, mesh, sizes)
+    x = from_piece(torch.empty(layout.local_shape(shape), dtype=dtype, device=mesh.device_type), shape, layout)
     fill(x)
     return x.requires_grad_(requires_grad)
 

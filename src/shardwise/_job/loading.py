@@ -11,10 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._comm.groups import grid_of
 from shardwise._errors import ShardError
-from shardwise._job.batches import Dim, joined, layout_for
+from shardwise._job.dims import Dim, from_piece, layout_along
 from shardwise._job.npy import NpyFile
-from shardwise._job.slabs import box_of, name_of, slabs, together, unit_of
+from shardwise._job.slabs import name_of, slabs, together, unit_of
 from shardwise._job.start import mesh_for
+from shardwise._layout.held import box_held
 from shardwise._tensor.core import Sizes
 
 
@@ -37,14 +38,14 @@ def load(
         array, transposed = NpyFile.open(Path(source)) if is_path else (source, False)
         shape, stored = tuple(map(int, array.shape)), _dtype_of(array)
         whole = shape[::-1] if transposed else shape
-        layout = layout_for(whole, dim, mesh, sizes)
+        layout = layout_along(whole, dim, mesh, sizes)
         local = torch.empty(layout.local_shape(whole), dtype=dtype or stored, device=mesh.device_type)
-        box, target = box_of(layout, whole), local
+        box, target = box_held(layout, whole), local
         if transposed:
             box, target = box[::-1], local.permute(tuple(reversed(range(local.ndim))))
         for slab, place in slabs(shape, unit_of(array), stored.itemsize, box):
             target[place] = _tensor_of(array[slab])
-        found.append(joined(local, whole, layout))
+        found.append(from_piece(local, whole, layout))
         return whole, local.dtype, layout.splits
 
     first, *others = together(grid, failure, read)

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy_format
 
+from shardwise._layout.held import Box
 from shardwise._layout.route import offset_of
 from shardwise._layout.sizes import dense_strides
-
-Box = tuple[slice, ...]
 
 RUN_BYTES = 4096
 """Shorter runs share their pages with other ranks' data, so the whole span round them is read, and written back."""

@@ -12,15 +12,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.groups import grid_of, grid_of_group
+from shardwise._comm.groups import grid_of, world_grid
 from shardwise._errors import ShardError
-from shardwise._job.batches import gather, joined
-from shardwise._job.npy import Box, NpyFile, header_for
-from shardwise._job.slabs import box_of, name_of, slabs, together, unit_of
+from shardwise._job.batches import gather
+from shardwise._job.dims import from_piece
+from shardwise._job.npy import NpyFile, header_for
+from shardwise._job.slabs import name_of, slabs, together, unit_of
 from shardwise._job.start import default_mesh
 from shardwise._layout import Grid
+from shardwise._layout.arranging import in_ranges
+from shardwise._layout.held import Box, box_held
 from shardwise._layout.sizes import cuts_of
-from shardwise._ops.windows import in_ranges
 from shardwise._tensor.bridge import piece
 from shardwise._tensor.core import ShardTensor
 
@@ -38,7 +40,7 @@ class _Pieces:
             self.local, self.here = piece(x, self.layout).detach(), grid.index(grid.axes)
             copies = set(grid.axes) - self.layout.split_axes
             writers = (at for at in grid.along(grid.axes) if not any(at[axis] for axis in copies))
-            self.boxes = {grid.index(grid.axes, at): box_of(self.layout, self.shape, at) for at in writers}
+            self.boxes = {grid.index(grid.axes, at): box_held(self.layout, self.shape, at) for at in writers}
 
     def write(self, array: Any, failure: str, in_turns: bool) -> None:
         def own_part(turn: int) -> None:
@@ -54,7 +56,7 @@ class _Pieces:
 def _job_grid() -> Grid | None:
     if (mesh := default_mesh()) is not None:
         return grid_of(mesh)
-    return grid_of_group(dist.group.WORLD.group_name) if dist.is_initialized() else None  # type: ignore[union-attr]
+    return world_grid() if dist.is_initialized() else None
 
 
 def _like(array: Any, values: Tensor) -> Any:
@@ -171,7 +173,7 @@ def _nothing() -> None:
 
 
 def _through_one_rank(pieces: _Pieces, array: Any, holder: int, unit: Any, failure: str) -> None:
-    x = joined(pieces.local, pieces.shape, pieces.layout)
+    x = from_piece(pieces.local, pieces.shape, pieces.layout)
     errors: list[Exception] = []
     whole: Box = tuple(slice(0, n) for n in pieces.shape)
     for slab, _ in slabs(pieces.shape, unit, x.itemsize, whole):

@@ -1,4 +1,4 @@
-"""What reading and writing have in common: each rank's box, a slab at a time, and failing together."""
+"""What reading and writing have in common: going through a box a slab at a time, and failing together."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
@@ -6,23 +6,14 @@ from typing import Any, TypeVar
 
 from shardwise._comm.objects import from_all
 from shardwise._errors import ShardError
-from shardwise._job.npy import Box
-from shardwise._layout import Grid, Layout
+from shardwise._layout import Grid
+from shardwise._layout.held import Box
 from shardwise._layout.sizes import ceil_div
 
 T = TypeVar("T")
 
 SLAB_BYTES = 1 << 22
 """How much of the array one read or write spans, unless a chunk of it is larger."""
-
-
-def box_of(layout: Layout, shape: Sequence[int], at: Sequence[int] | None = None) -> Box:
-    """The piece of the rank at coordinate `at`, by default this rank."""
-    box = [slice(0, n) for n in shape]
-    for split in layout.splits:
-        index = layout.grid.index(split.axes, at)
-        box[split.dim] = slice(sum(split.sizes[:index]), sum(split.sizes[: index + 1]))
-    return tuple(box)
 
 
 def unit_of(array: Any) -> tuple[int, ...] | None:

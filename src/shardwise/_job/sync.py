@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate
 
-from shardwise._comm.groups import grid_of, grid_of_group
+from shardwise._comm.groups import grid_of, world_grid
 from shardwise._comm.objects import from_all, transport_device
 from shardwise._comm.submeshes import axes_within
 from shardwise._errors import ShardError
@@ -28,8 +28,7 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
     """
     if device_mesh is None and not dist.is_initialized():
         return model
-    world = dist.group.WORLD
-    grid = grid_of_group(world.group_name) if device_mesh is None else grid_of(device_mesh)  # type: ignore[union-attr]
+    grid = world_grid() if device_mesh is None else grid_of(device_mesh)
     named = {name: x for name, x in (*model.named_parameters(), *model.named_buffers()) if _is_copied(x)}
     _check_alike(grid, {name: f"{tuple(x.shape)} {x.dtype}" + ", frozen" * _is_frozen(x) for name, x in named.items()})
     with torch.no_grad():
@@ -37,7 +36,7 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
             if hasattr(x, "placements"):
                 _copy_pieces(x, grid)
             else:
-                x.copy_(broadcast(x.to(transport_device(grid, x.device)), 0, device_mesh or world))
+                x.copy_(broadcast(x.to(transport_device(grid, x.device)), 0, device_mesh or dist.group.WORLD))
     MARKED.update(dict.fromkeys(model.parameters()))
     replica = default_mesh() if device_mesh is None else None  # data-parallel replicas keep their own draws
     sync_generators(grid if replica is None else grid_of(replica))

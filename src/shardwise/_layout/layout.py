@@ -75,9 +75,19 @@ class Split(NamedTuple):
     def chunked(dim: int, axes: tuple[int, ...], total: int, grid: Grid) -> Split:
         return Split(dim, axes, cuts.chunks(total, grid.count(axes)))
 
+    @staticmethod
+    def one_row(axes: tuple[int, ...], owner: int, grid: Grid) -> Split:
+        """Of a dim 0 of size 1, whose row is with the rank at position `owner` along `axes`."""
+        return Split(0, axes, tuple(int(i == owner) for i in range(grid.count(axes))))
+
     @property
     def total(self) -> int:
         return total_of(self.sizes)
+
+    @property
+    def extent(self) -> int:
+        """The size of the dim, or of this split's factor of it."""
+        return self.outer * self.total
 
     @property
     def strided(self) -> bool:
@@ -91,6 +101,11 @@ class Split(NamedTuple):
 
     def start(self, grid: Grid) -> int:
         return cut_of(self.sizes, grid.index(self.axes))
+
+    def rows(self, index: int) -> slice:
+        """Those of piece `index`."""
+        start = cut_of(self.sizes, index)
+        return slice(start, start + self.sizes[index])
 
     def recut(self, total: int, shift: int = 0, times: int = 1, per: int = 1) -> Split:
         """The split of `total` rows that has each cut at ceil((cut * times + shift) / per)."""
@@ -131,7 +146,12 @@ class Layout(NamedTuple):
 
     @property
     def split_axes(self) -> set[int]:
-        return {axis for split in self.splits for axis in split.axes}
+        return axes_of(self.splits)
+
+    @property
+    def split_dims(self) -> list[int]:
+        """In rising order, each once."""
+        return dims_of(self.splits)
 
     @property
     def settled(self) -> Layout:
@@ -156,6 +176,10 @@ class Layout(NamedTuple):
     def off(self, *dims: int) -> tuple[Split, ...]:
         return tuple(split for split in self.splits if split.dim not in dims)
 
+    def without(self, *dims: int) -> Layout:
+        """The layout in which `dims` are whole."""
+        return self._replace(splits=self.off(*dims))
+
     def plain_split(self, dim: int) -> Split | None:
         """The split of `dim`, if it gives each rank one range of that dim."""
         found = self.on(dim)
@@ -168,6 +192,14 @@ class Layout(NamedTuple):
             local[split.dim] = size * local[split.dim] if split.dim == last else size
             last = split.dim
         return tuple(local)
+
+    def whole_shape(self, local_shape: Sequence[int]) -> Shape:
+        """The inverse of `local_shape`."""
+        shape, last = list(local_shape), None
+        for split in self.splits:
+            shape[split.dim] = shape[split.dim] * split.extent if split.dim == last else split.extent
+            last = split.dim
+        return tuple(shape)
 
     def matches(self, other: Layout) -> bool:
         """Equality that is safe on SymInts."""
@@ -193,6 +225,14 @@ class Outline(NamedTuple):
     def filled(self, grid: Grid, numbers: Iterator[int], traced: bool = False) -> Layout:
         """The layout again, taking its sizes from the front of `numbers`."""
         return Layout(grid, tuple(Split.filled(form, numbers, traced) for form in self.splits), self.pending)
+
+
+def axes_of(splits: Iterable[Split]) -> set[int]:
+    return {axis for split in splits for axis in split.axes}
+
+
+def dims_of(splits: Iterable[Split]) -> list[int]:
+    return list(dict.fromkeys(split.dim for split in splits))
 
 
 def same_splits(ours: Sequence[Split], theirs: Sequence[Split]) -> bool:

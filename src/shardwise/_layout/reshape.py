@@ -55,7 +55,7 @@ def _positions(shape: Sequence[int], layout: Layout) -> list[tuple[Split, int, i
     positions = []
     for dim in range(len(shape)):
         splits = layout.on(dim)
-        spans = [split.outer * split.total for split in splits]
+        spans = [split.extent for split in splits]
         for i, split in enumerate(splits):
             before = math.prod((*shape[:dim], *spans[:i], split.outer))
             positions.append((split, before, math.prod((*spans[i + 1 :], *shape[dim + 1 :]))))

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout, Split
+from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import Reach
 from shardwise._layout.sizes import ceil_div, holds, most
-from shardwise._ops.forms import accumulator, along_dim, joined, never_empty, own_piece, rule
+from shardwise._ops.forms import rule
+from shardwise._ops.pieces import accumulator, along_dim, joined, never_empty, own_piece
 from shardwise._ops.pooling import in_all_dims, pooled_dims, ravelled, unravelled
 from shardwise._ops.resampling import picked, weighted
-from shardwise._ops.windows import Windows, cropped, in_ranges, splits_of
+from shardwise._ops.windows import Windows, cropped, splits_of
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import across
@@ -25,7 +27,7 @@ for _n in (1, 2, 3):
 def _whole_dims_pooled(call: Call, layout: Layout, dtype: torch.dtype) -> tuple[Any, Tensor]:
     """The op on this rank's piece, with split dims kept as they are, or None if all are split; and that piece."""
     dims = pooled_dims(call)
-    local = never_empty(own_piece(call.x, layout), layout, {split.dim for split in layout.splits}, 0).to(dtype)
+    local = never_empty(own_piece(call.x, layout), layout, layout.split_dims, 0).to(dtype)
     if all(map(layout.on, dims)):
         return None, local
     return call.op(local, [(local if layout.on(dim) else call.output).shape[dim] for dim in dims]), local

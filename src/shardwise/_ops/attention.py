@@ -8,14 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise._comm.graph import Errand, record
 from shardwise._layout import Layout, Shape
+from shardwise._layout.arranging import adopting
 from shardwise._layout.sizes import always, equal, holds
-from shardwise._ops import bits
-from shardwise._ops.attention_plan import Part, Plan, adopting, plan_attention
+from shardwise._ops.attention_plan import Part, Plan, plan_attention
 from shardwise._ops.attention_ring import attend_in_blocks
-from shardwise._ops.forms import changed
-from shardwise._ops.random import is_exact, key_at_run_time
+from shardwise._ops.keys import is_exact, key_for
+from shardwise._ops.pieces import changed
 from shardwise._tensor.bridge import assemble, layout_on, localize, piece
 from shardwise._tensor.call import Call, Operand
 from shardwise._tensor.core import ShardTensor
@@ -166,20 +165,16 @@ def mask_piece(call: Call, name: str, mask: Tensor, layout: Layout, ndim: int, w
 
 def _noise(call: Call, shape: Shape, plan: Plan) -> Tensor:
     """A random key. Inside `exact_random`, which of this rank's weights are kept."""
-    device = call.x.device
-    if call.traced:
-        like = torch.empty(0, dtype=torch.int64, device=device)
-        return record("random key", Errand(key_at_run_time), like, [], [bits.KEY_SIZE], lambda message: None)
     if not is_exact(call):
-        return bits.new_key(device)
-    ones = torch.ones(shape, dtype=torch.promote_types(call.x.dtype, torch.float32), device=device)
+        return key_for(call)
+    ones = torch.ones(shape, dtype=torch.promote_types(call.x.dtype, torch.float32), device=call.x.device)
     return piece(F.dropout(ones, call["dropout_p"]) != 0, plan.rows).clone()
 
 
 def _by_torch(call: Call, pieces: list[Tensor], layouts: list[Layout], rows: Layout, ndim: int, group: int) -> Tensor:
     """Kernels answer an empty piece without a gradient, so a piece that may be empty gets a row that is dropped."""
     kept = {}
-    for dim in dict.fromkeys(split.dim for split in rows.splits):
+    for dim in rows.split_dims:
         holders = [i for i, layout in enumerate(layouts) if layout.on(dim)]
         size = pieces[holders[0]].shape[dim - ndim]
         if not holds(size > 0):

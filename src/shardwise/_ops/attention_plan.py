@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shardwise._layout import Layout, Shape, Split
+from shardwise._layout.arranging import adopting, axes_on, one_range_each, with_split
+from shardwise._layout.layout import axes_of
 from shardwise._layout.sizes import ceil_div, holds, known
-from shardwise._ops.forms import axes_on, one_range_each, with_split
 
 IMBALANCE = 4, 3
 """Heads are exchanged only if no rank gets more than this fraction of an equal share."""
@@ -55,14 +56,14 @@ def plan_attention(shape: Shape, group: int, q: Part, k: Part, v: Part, mask: Pa
     def per_query(split: Split) -> Split:
         return split.scaled(group) if grouped and split.dim == head else split
 
-    home = q.layout.with_splits(q.layout.off(row + 1))
+    home = q.layout.without(row + 1)
     if q.layout.on(row + 1) and not holds(shape[row] == 1):
         home = with_split(home, _chunked(q.layout, row, shape[row], axes_on(q.layout, [row, row + 1])))
     for part in (k, v):
         home = adopting(home, [per_query(split) for split in part.layout.off(row, row + 1)])
     home = rows = adopting(home, mask.layout.off(row + 1) if mask else ())
 
-    batch = rows.with_splits(rows.off(row))
+    batch = rows.without(row)
     if grouped and rows.on(head):  # cut between groups only
         rows, split = one_range_each(rows, head, shape[head])
         split = split.recut(k.shape[head], 1 - group, 1, group)
@@ -72,17 +73,17 @@ def plan_attention(shape: Shape, group: int, q: Part, k: Part, v: Part, mask: Pa
     # No split of the keys is given up: the mesh axes that no batch dim has taken split their rows.
     columns = [split.at(row) for split in mask.layout.on(row + 1)] if mask else []
     axes = (k.layout.split_axes | v.layout.split_axes) - keys.split_axes
-    axes |= {axis for split in columns for axis in split.axes} - rows.split_axes
+    axes |= axes_of(columns) - rows.split_axes
     if not axes or holds(shape[-1] == 1):
         return Plan(home, rows, keys, ())
 
     if axes == set(axes_on(rows, [row])) and _exchange_is_cheaper(rows.grid.count(axes), q, k, v):
         for dim in reversed(range(row)):
             if split_of_keys := _shares(rows, dim, axes, k, mask):
-                rows = with_split(rows.with_splits(rows.off(row)), per_query(split_of_keys))
+                rows = with_split(rows.without(row), per_query(split_of_keys))
                 return Plan(home, rows, with_split(keys, split_of_keys), ())
 
-    offers = (splits for splits in (k.layout.on(row), v.layout.on(row), columns) if _axes(splits) == axes)
+    offers = (splits for splits in (k.layout.on(row), v.layout.on(row), columns) if axes_of(splits) == axes)
     cuts = next(offers, None) or [_chunked(keys, row, shape[-1], axes)]
     goes_round = bool(axes & rows.split_axes)
     return Plan(
@@ -90,21 +91,8 @@ def plan_attention(shape: Shape, group: int, q: Part, k: Part, v: Part, mask: Pa
     )
 
 
-def _axes(splits: Iterable[Split]) -> set[int]:
-    return {axis for split in splits for axis in split.axes}
-
-
 def _chunked(layout: Layout, dim: int, size: int, axes: Iterable[int]) -> Split:
     return Split.chunked(dim, tuple(sorted(axes)), size, layout.grid)
-
-
-def adopting(layout: Layout, splits: Sequence[Split]) -> Layout:
-    """`layout` with those of `splits` whose dims and mesh axes are still free."""
-    for dim in dict.fromkeys(split.dim for split in splits):
-        offer = [split for split in splits if split.dim == dim]
-        if not layout.on(dim) and not _axes(offer) & layout.split_axes:
-            layout = layout.with_splits([*layout.splits, *offer])
-    return layout
 
 
 def _exchange_is_cheaper(ranks: int, q: Part, k: Part, v: Part) -> bool:

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from shardwise._layout.arranging import axes_on
 from shardwise._layout.sizes import equal
 from shardwise._ops.attention import mask_piece, piece_for, without_repeats
 from shardwise._ops.attention_plan import Part
 from shardwise._ops.contractions import equation
-from shardwise._ops.forms import axes_on, joined
+from shardwise._ops.pieces import joined
 from shardwise._ops.ring_products import ring_product
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.call import Call

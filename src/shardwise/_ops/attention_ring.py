@@ -19,8 +19,9 @@ from shardwise._comm.refusal import refusal
 from shardwise._comm.ring import Ring
 from shardwise._comm.rounds import Procedure, perform
 from shardwise._layout import Layout, Outline, Shape
+from shardwise._layout.arranging import axes_on
 from shardwise._ops.attention_tiles import Scores, Softmax, finite
-from shardwise._ops.forms import accumulator, axes_on
+from shardwise._ops.pieces import accumulator
 from shardwise._ops.ring_products import ring_product
 from shardwise._tensor.bridge import assemble, localize, whole
 from shardwise._tensor.spec import dense_spec

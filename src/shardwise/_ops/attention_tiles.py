@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwise._comm.ring import Place, indices_of, length_of, place_of, within
 from shardwise._layout import Layout, Shape
 from shardwise._ops import bits
-from shardwise._ops.forms import accumulator
+from shardwise._ops.pieces import accumulator
 from shardwise._torch.kernels import Kernel, fused_kernel
 
 CPU_TILE, DEVICE_TILE = 1 << 20, 1 << 26

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout
+from shardwise._layout.held import factors_held
 
 Sampler = Callable[[Tensor], Tensor]
 """From words to values, element by element. It may overwrite the words."""
@@ -65,10 +66,7 @@ def sample(key: Tensor, shape: Sequence[int], layout: Layout, sampler: Sampler, 
 def _runs(shape: Sequence[int], layout: Layout) -> list[Run]:
     runs, step = [], 1
     for dim in reversed(range(len(shape))):
-        factors = [] if layout.on(dim) else [(0, shape[dim], shape[dim])]
-        for split in layout.on(dim):
-            factors += [(0, split.outer, split.outer), (split.start(layout.grid), split.size(layout.grid), split.total)]
-        for start, length, total in reversed(factors):
+        for start, length, total in reversed(factors_held(layout, dim, shape[dim])):
             runs.append(Run(start, length, step))
             step = step * total
     return runs[::-1]

@@ -18,7 +18,7 @@ _VIEWS = """alias as_strided detach diagonal expand narrow permute select slice 
 
 
 def _view(call: Call, suffix: str) -> Any:
-    return getattr(torch.ops.aten, call.op.overloadpacket.__name__.removesuffix(suffix))
+    return getattr(torch.ops.aten, call.name.removesuffix(suffix))
 
 
 @across([f"{view}_copy" for view in _VIEWS.split()])
@@ -34,8 +34,7 @@ def write_to_copy(call: Call) -> Any:
     if type(x) is not ShardTensor or not call.output:
         if x.ndim != source.ndim or _view(call, "_scatter") is not torch.ops.aten.slice:
             return NotImplemented
-        layout = layout_on(call.grid, source)
-        x = placed(x, layout.settled.with_splits(layout.off(call["dim"] % x.ndim)))
+        x = placed(x, layout_on(call.grid, source).settled.without(call["dim"] % x.ndim))
     x = x.clone()
     _view(call, "_scatter")(x, *rest, **call.kwargs).copy_(source)
     return x

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.halo import Halo, extend, fold, memory_format_of
+from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import sliding, spreading
 from shardwise._layout.sizes import ceil_div, holds, most
-from shardwise._ops.forms import on_cpu, rule, shared_piece
-from shardwise._ops.windows import Windows, in_ranges, per_dim, splits_of
+from shardwise._ops.forms import on_cpu, rule
+from shardwise._ops.pieces import shared_piece
+from shardwise._ops.windows import Windows, per_dim, splits_of
 from shardwise._tensor.call import Call
-from shardwise._tensor.functional import keeps_channels_last
 from shardwise._tensor.gather import announcer
 from shardwise._tensor.placing import loses_split
-from shardwise._tensor.rules import Dims, across
+from shardwise._tensor.rules import Dims, across, keeps_channels_last
 from shardwise._torch.dispatcher import applier, without_modes
 
 aten = torch.ops.aten

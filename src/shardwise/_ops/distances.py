@@ -15,8 +15,10 @@ from torch.autograd import Function
 from shardwise._comm.adjoint import exchange_rows
 from shardwise._comm.rounds import in_rounds
 from shardwise._layout import Grid, Layout, Split
+from shardwise._layout.arranging import axes_on, with_split
 from shardwise._layout.sizes import cuts_of
-from shardwise._ops.forms import accumulator, axes_on, joined, own_piece, rule, shared_piece, with_split
+from shardwise._ops.forms import rule
+from shardwise._ops.pieces import accumulator, joined, own_piece, shared_piece
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.call import Call
 from shardwise._tensor.pattern import Pattern

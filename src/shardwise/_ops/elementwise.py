@@ -37,7 +37,7 @@ rule("empty_like zeros_like ones_like full_like", broadcast, takes_empty=True, r
 def new_tensor(call: Call) -> Any:
     """Split as `self` is, if it has the same number of dims and the same sizes in the split ones."""
     x, shape, layout = call.x, tuple(call["size"]), call.layout.settled
-    dims = [split.dim for split in layout.splits]
+    dims = layout.split_dims
     alike = len(shape) == x.ndim and equal([shape[dim] for dim in dims], [x.shape[dim] for dim in dims])
     args, kwargs = call.mapped(lambda operand: operand.tensor._local)  # type: ignore[attr-defined]
     if not alike or not dims:

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from shardwise._layout.arranging import axes_on
 from shardwise._layout.sizes import holds
-from shardwise._ops.forms import axes_on, joined, never_empty, rule, shared_piece
+from shardwise._ops.forms import rule
 from shardwise._ops.lookups import look_up, own_rows
 from shardwise._ops.picks import by_lists
+from shardwise._ops.pieces import joined, never_empty, shared_piece
 from shardwise._tensor.call import Call
 from shardwise._tensor.pattern import Pattern
 from shardwise._tensor.rules import Dims, across

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from shardwise._layout.sizes import holds
-from shardwise._ops.forms import accumulator, along, dims_named, rule
+from shardwise._ops.forms import along, dims_named, rule
+from shardwise._ops.pieces import accumulator
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import across
 from shardwise._torch.dispatcher import applier
@@ -52,7 +53,7 @@ _softmax = applier(_Softmax)
 
 @across(SOFTMAX)
 def softmax(call: Call) -> Any:
-    name, dtype = call.op.overloadpacket.__name__, call.result_dtype
+    name, dtype = call.name, call.result_dtype
     if holds(call.x.numel() == 0):
         return call.x.to(dtype, copy=True)
     return _softmax(call.x, call["dim"], "log" in name, "safe" in name, dtype)

@@ -6,21 +6,10 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.reduce import neutral
-from shardwise._layout import Layout
+from shardwise._layout.arranging import after_reducing, one_range_each, one_row_each, with_split
 from shardwise._layout.sizes import least
-from shardwise._ops.forms import (
-    after_reducing,
-    along,
-    from_all_ranks,
-    global_indices,
-    joined,
-    never_empty,
-    one_range_each,
-    one_row_each,
-    own_piece,
-    rule,
-    with_split,
-)
+from shardwise._ops.forms import along, rule
+from shardwise._ops.pieces import from_all_ranks, global_indices, joined, never_empty, own_piece
 from shardwise._ops.reductions import reduced_dims
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import Dims, across
@@ -52,7 +41,7 @@ class _Extreme(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, call: Call, op: str) -> Tensor:
         found = _extreme(call, x, op)
-        ctx.dims, ctx.nan_wins = reduced_dims(call)[0], call.op.overloadpacket.__name__ == op
+        ctx.dims, ctx.nan_wins = reduced_dims(call)[0], call.name == op
         ctx.save_for_backward(x, found)
         return found
 
@@ -70,7 +59,7 @@ _differentiable_extreme = applier(_Extreme)
 
 @across("amax amin aminmax max.default min.default")
 def extreme(call: Call) -> Any:
-    name = call.op.overloadpacket.__name__
+    name = call.name
     found = tuple(_differentiable_extreme(call.x, call, op) for op in ("min", "max") if op in name and call.output)
     return found if name == "aminmax" else found[0]
 
@@ -81,7 +70,7 @@ def any_or_all(call: Call) -> Any:
     if call.get("dim") == []:
         return truth.to(dtype)
     dims, keepdim = reduced_dims(call)
-    if call.op.overloadpacket.__name__ == "any":
+    if call.name == "any":
         return (truth.sum(dims, keepdim) > 0).to(dtype)
     return (truth.logical_not().sum(dims, keepdim) == 0).to(dtype)
 
@@ -89,7 +78,7 @@ def any_or_all(call: Call) -> Any:
 @across("max.dim min.dim argmax argmin")
 def first_extreme(call: Call) -> Any:
     """Each rank names its candidate, and then all choose alike among those."""
-    x, dim, keepdim, name = call.x, call["dim"], call["keepdim"], call.op.overloadpacket.__name__
+    x, dim, keepdim, name = call.x, call["dim"], call["keepdim"], call.name
     if dim is None:
         found = call.op(x.reshape(-1), 0)
         return found.view(call.output.shape)
@@ -123,5 +112,5 @@ def topk(call: Call) -> Any:
         from_all_ranks(call, t, with_split(layout, best), [dim]) for t in (values, index + split.start(call.grid))
     )
     values, winners = values.topk(k, dim, largest, call["sorted"])
-    result: Layout = layout.with_splits(layout.off(dim))
+    result = layout.without(dim)
     return joined(call, values, result), joined(call, index.gather(dim, winners), result)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout, Shape
+from shardwise._layout.arranging import also_over, axes_on, longest
 from shardwise._layout.sizes import holds, known
-from shardwise._ops.forms import along, axes_on, changed, dims_named, joined, own_piece, rule
-from shardwise._ops.picks import also_over, longest
+from shardwise._ops.forms import along, dims_named, rule
+from shardwise._ops.pieces import changed, joined, own_piece
 from shardwise._tensor.bridge import layout_on, placed
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import across
@@ -81,7 +82,7 @@ def _cleared(
     A transformed dim is the first choice, and a leading one the last: an inverse transform then brings the split
     back to the dim that it left, and batch and channels stay whole for the layers in between.
     """
-    result = layout.with_splits(layout.off(*clear))
+    result = layout.without(*clear)
     for axes in filter(None, (axes_on(layout, [dim]) for dim in clear)):
         hosts: dict[tuple[bool, ...], list[int]] = {}
         for dim, size in enumerate(shape):

@@ -9,27 +9,17 @@ from torch import Tensor
 from shardwise._comm.adjoint import exchange_rows
 from shardwise._comm.halo import extend
 from shardwise._layout import Layout, Split
+from shardwise._layout.arranging import axes_on, in_ranges, one_range_each, with_split
 from shardwise._layout.cuts import chunks, padded, summed
 from shardwise._layout.halo import Reach
 from shardwise._layout.sizes import cuts_of, holds, most
-from shardwise._ops.forms import (
-    along,
-    axes_on,
-    dims_named,
-    independent_except,
-    joined,
-    on_cpu,
-    one_range_each,
-    own_piece,
-    rule,
-    with_split,
-)
-from shardwise._ops.windows import Windows, in_ranges, splits_of
+from shardwise._ops.forms import along, dims_named, independent_except, on_cpu, rule
+from shardwise._ops.pieces import joined, own_piece
+from shardwise._ops.windows import Windows, splits_of
 from shardwise._tensor.call import Call
-from shardwise._tensor.functional import keeps_channels_last
 from shardwise._tensor.gather import announcer
 from shardwise._tensor.placing import is_placeholder, loses_split
-from shardwise._tensor.rules import Dims, across, rewrites
+from shardwise._tensor.rules import Dims, across, keeps_channels_last, rewrites
 from shardwise._torch.tracing import assume
 
 EDGE_PADS = " ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))

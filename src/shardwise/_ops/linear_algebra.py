@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-from shardwise._ops.forms import along, independent_except, joined, one_range_each, own_piece, rule
+from shardwise._layout.arranging import one_range_each
+from shardwise._ops.forms import along, independent_except, rule
+from shardwise._ops.pieces import joined, own_piece
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.mutation import refuse_resize

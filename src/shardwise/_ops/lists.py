@@ -65,7 +65,7 @@ def foreach(call: Call) -> Any:
     if call.op is _NORM and not (tracked or call.traced) and call["dtype"] is None and call["ord"] > 0:
         return norms(call)
     leads = call.args[0]
-    if call.op.overloadpacket.__name__.endswith("_") and not tracked:
+    if call.name.endswith("_") and not tracked:
         items = [operand for operand in call.operands if operand.slot.item is not None]
         alike = all(
             (item := operand.slot.item or 0) < len(leads)

@@ -7,22 +7,12 @@ from torch import Tensor
 
 from shardwise._comm.table import fetch
 from shardwise._layout import Layout
+from shardwise._layout.arranging import also_over, axes_on, longest, merged
 from shardwise._layout.sizes import holds, known
-from shardwise._ops.forms import axes_on, joined, never_empty, shared_piece
 from shardwise._ops.indexing import gathered
 from shardwise._ops.masks import index_by_mask
-from shardwise._ops.picks import (
-    Picks,
-    Work,
-    also_over,
-    by_elements,
-    by_lists,
-    by_rows,
-    from_front,
-    longest,
-    merged,
-    to_front,
-)
+from shardwise._ops.picks import Picks, Work, by_elements, by_lists, by_rows, from_front, to_front
+from shardwise._ops.pieces import joined, never_empty, shared_piece
 from shardwise._tensor.bridge import assemble
 from shardwise._tensor.call import Call
 from shardwise._tensor.functional import result_of
@@ -105,10 +95,10 @@ def _gather_few(call: Call) -> Tensor | None:
     x, index, dim, grid = call.x, call["index"], call["dim"] % max(call.x.ndim, 1), call.grid
     layout = call.layout.settled
     split = layout.plain_split(dim)
-    if split is None or call.operands[1].layout.split_axes - layout.with_splits(layout.off(dim)).split_axes:
+    if split is None or call.operands[1].layout.split_axes - layout.without(dim).split_axes:
         return None
     few = holds(index.shape[dim] == 1) or holds(index.shape[dim] * len(split.sizes) ** 2 <= x.shape[dim])
-    rest = layout.with_splits(layout.off(dim))
+    rest = layout.without(dim)
     if not few or any(not holds(index.shape[s.dim] == x.shape[s.dim]) for s in rest.splits):
         return None
     local = never_empty(shared_piece(x, layout, layout), layout, [dim], 0)

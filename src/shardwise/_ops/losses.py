@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from shardwise._ops.elementwise import broadcast
-from shardwise._ops.forms import Relation, accumulator, changed, rule
+from shardwise._ops.forms import Relation, rule
+from shardwise._ops.pieces import accumulator, changed
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.pattern import Pattern

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from shardwise._comm.census import Census
 from shardwise._layout import Layout, Split
-from shardwise._ops.forms import axes_on, joined, one_range_each, own_piece, with_split
+from shardwise._layout.arranging import axes_on, one_range_each, with_split
+from shardwise._ops.pieces import joined, own_piece
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.call import Call
 from shardwise._tensor.gather import announcer

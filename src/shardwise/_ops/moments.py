@@ -10,8 +10,9 @@ from torch import Tensor
 from shardwise._comm.adjoint import linear_move
 from shardwise._comm.exchange import in_huge_pages
 from shardwise._layout import Layout
+from shardwise._layout.arranging import axes_on
 from shardwise._layout.sizes import always, most
-from shardwise._ops.forms import accumulator, axes_on
+from shardwise._ops.pieces import accumulator
 from shardwise._torch.dispatcher import applier, is_traced
 
 

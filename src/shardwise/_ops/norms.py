@@ -7,24 +7,15 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout
+from shardwise._layout.arranging import one_range_each, with_split
 from shardwise._layout.sizes import holds, most
-from shardwise._ops.forms import (
-    accumulator,
-    independent_except,
-    joined,
-    on_cpu,
-    one_range_each,
-    own_piece,
-    rule,
-    shared_piece,
-    with_split,
-)
+from shardwise._ops.forms import independent_except, on_cpu, rule
 from shardwise._ops.moments import Sample, normalize
+from shardwise._ops.pieces import accumulator, joined, own_piece, shared_piece
 from shardwise._tensor.bridge import whole
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.functional import keeps_channels_last
-from shardwise._tensor.rules import Dims, across
+from shardwise._tensor.rules import Dims, across, keeps_channels_last
 
 
 def _last_dims(call: Call) -> range:

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from shardwise._comm.halo import Halo
 from shardwise._comm.move import move
+from shardwise._layout.arranging import in_ranges, with_split
 from shardwise._layout.halo import sliding, spreading
 from shardwise._layout.sizes import holds, most
-from shardwise._ops.forms import rule, with_split
-from shardwise._ops.windows import Windows, cropped, in_ranges, overlaid, per_dim, splits_of
+from shardwise._ops.forms import rule
+from shardwise._ops.windows import Windows, cropped, overlaid, per_dim, splits_of
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.call import Call
-from shardwise._tensor.functional import keeps_channels_last
-from shardwise._tensor.rules import Alias, across, aliases
+from shardwise._tensor.rules import Alias, across, aliases, keeps_channels_last
 
 aten = torch.ops.aten
 

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from shardwise._comm.table import Table
 from shardwise._layout import Grid, Layout, Shape, Split
-from shardwise._layout.sizes import always, holds, known
-from shardwise._ops.forms import axes_on, own_piece, with_split
+from shardwise._layout.arranging import also_over, axes_on, longest
+from shardwise._layout.sizes import always, holds
+from shardwise._ops.pieces import own_piece
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.call import Call
 
@@ -94,40 +95,6 @@ def counting(like: Tensor, dim: int) -> Tensor:
     return torch.arange(like.shape[dim], device=like.device).view([-1 if d == dim else 1 for d in range(like.ndim)])
 
 
-def longest(shape: Shape, dims: Iterable[int]) -> int | None:
-    """The longest of `dims` that has more than one row. A size that tracing does not know counts as long."""
-    best = None
-    for dim in dims:
-        if not known(shape[dim]):
-            return dim
-        if holds(shape[dim] > (1 if best is None else shape[best])):
-            best = dim
-    return best
-
-
-def also_over(layout: Layout, dim: int, size: int, axes: Iterable[int]) -> Layout:
-    """`layout`, in which `dim` is split over `axes` too, and no other dim is. `axes` cut no split in two."""
-    both = tuple(sorted({*axes, *axes_on(layout, [dim])}))
-    if both == axes_on(layout, [dim]):
-        return layout
-    rest = layout.with_splits(split for split in layout.splits if not set(split.axes) & set(both))
-    return with_split(rest, Split.chunked(dim, both, size, layout.grid))
-
-
-def merged(grid: Grid, shape: Shape, offers: Iterable[Sequence[Split]]) -> Layout:
-    """A layout that is split over every axis that an offer is. Earlier offers keep their cuts."""
-    layout = grid.whole
-    for offer in sorted(offers, key=lambda offer: -sum(len(split.axes) for split in offer)):
-        for dim in dict.fromkeys(split.dim for split in offer):
-            splits = [split for split in offer if split.dim == dim]
-            axes = {axis for split in splits for axis in split.axes}
-            if layout.on(dim) or axes & layout.split_axes:
-                layout = also_over(layout, dim, shape[dim], axes - layout.split_axes)
-            else:
-                layout = layout.with_splits([*layout.splits, *splits])
-    return layout
-
-
 class Work(NamedTuple):
     picks: Picks
     source: Layout
@@ -140,7 +107,7 @@ class Work(NamedTuple):
         """None if an index would have to be gathered."""
         for index, offer in zip(picks.indices, picks.offers(layout.grid), strict=True):
             kept = {axis for s in share.splits if not picks.broadcasts(index, s.dim) for axis in s.axes}
-            if any(set(s.axes) - kept and not holds(s.outer * s.total == 1) for s in offer):
+            if any(set(s.axes) - kept and not holds(s.extent == 1) for s in offer):
                 return None
         # An axis cannot split both the picks and a free dim.
         lost = {axis for s in layout.off(*picks.dims) if set(s.axes) & share.split_axes for axis in s.axes}

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.reduce import neutral
+from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import Reach, sliding
 from shardwise._layout.sizes import holds
-from shardwise._ops.forms import accumulator, along_dim, rule
-from shardwise._ops.windows import Windows, in_ranges, per_dim, splits_of
+from shardwise._ops.forms import rule
+from shardwise._ops.pieces import accumulator, along_dim
+from shardwise._ops.windows import Windows, per_dim, splits_of
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import across
 

@@ -5,24 +5,19 @@ they equal torch's whenever the fills do. Plain and alpha dropout need no entry:
 """
 
 import math
-import sys
-from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ContextDecorator
-from functools import lru_cache, partial
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise._comm.graph import Errand, record
-from shardwise._comm.refusal import refusal
-from shardwise._comm.transfer import Transfer, finished
-from shardwise._errors import ShardError
 from shardwise._layout import Layout
 from shardwise._layout.sizes import always, holds
 from shardwise._ops import bits
-from shardwise._ops.forms import accumulator, joined
+from shardwise._ops.distributions import FILLS
+from shardwise._ops.keys import is_exact, key_for
+from shardwise._ops.pieces import accumulator, joined
 from shardwise._tensor.bridge import layout_on, piece, placed
 from shardwise._tensor.call import Call, parameters_of
 from shardwise._tensor.core import ShardTensor, wrap
@@ -30,65 +25,14 @@ from shardwise._tensor.gather import whole_arguments
 from shardwise._tensor.rules import rewrites
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.nodes import next_node_number, running_node_number
 
 aten = torch.ops.aten
 SELU_SATURATION = 1.7580993408473766
 
 
-class exact_random(ContextDecorator):
-    """Within this context, random ops on ShardTensors give what they give on plain tensors with the same seed.
-
-    Every rank draws the whole tensor, so this is for comparing runs. It applies to the whole process, and to
-    eager code only: a compiled draw raises ShardError.
-    """
-
-    __module__ = "shardwise"
-    _depth = 0
-    _spans: ClassVar[deque[range]] = deque(maxlen=1024)
-    """The numbers of the autograd nodes that were made inside."""
-
-    @torch.compiler.disable
-    def __enter__(self) -> None:
-        if not exact_random._depth:
-            self._spans.append(range(next_node_number(), sys.maxsize))
-        exact_random._depth += 1
-
-    @torch.compiler.disable
-    def __exit__(self, *exception: object) -> None:
-        exact_random._depth -= 1
-        if not exact_random._depth:
-            self._spans[-1] = range(self._spans[-1].start, next_node_number())
-
-
-def is_exact(call: Call) -> bool:
-    if call.traced or not exact_random._spans:
-        return False
-    # A checkpoint must repeat its draws as it first made them, wherever backward is called.
-    node = running_node_number()
-    return bool(exact_random._depth) if node is None else any(node in span for span in exact_random._spans)
-
-
-def key_at_run_time(like: Tensor, numbers: list[int]) -> Transfer:
-    if exact_random._depth:
-        raise ShardError(
-            "A compiled function drew random numbers for a ShardTensor inside exact_random(), which works in eager "
-            "code only. Run it uncompiled, say under torch.compiler.set_stance('force_eager')."
-        )
-    return finished(bits.new_key(like.device))
-
-
 def _sampled(call: Call, shape: Sequence[int], layout: Layout, sampler: bits.Sampler) -> Tensor:
     """This rank's piece of a new draw."""
-    device, generator = call.x.device, call.get("generator")
-    if not call.traced:
-        key = bits.new_key(device, generator)
-    elif generator is None:
-        like = torch.empty(0, dtype=torch.int64, device=device)
-        key = record("random key", Errand(key_at_run_time), like, [], [bits.KEY_SIZE], lambda message: None)
-    else:
-        raise refusal(f"A compiled {call.op} cannot draw from `generator=`. Leave it out, or draw outside the graph.")
-    return bits.sample(key, shape, layout, sampler, call.traced)
+    return bits.sample(key_for(call), shape, layout, sampler, call.traced)
 
 
 def _wrapped(call: Call, local: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
@@ -110,13 +54,17 @@ def _rehearse(call: Call, value: float = 1) -> None:
         call.op(*args, **{**kwargs, "generator": torch.Generator()})
 
 
+def _on_any_rank(call: Call, faults: Tensor, layout: Layout) -> bool:
+    """Whether any rank's piece has a fault. One number goes round, so that all ranks raise."""
+    return bool(joined(call, faults.sum(), call.grid.whole.summed_over(layout.split_axes)).item())
+
+
 def _check_values(call: Call, x: Tensor, valid: Callable[[Tensor], Tensor]) -> None:
-    """One number goes round, so that all ranks raise. A compiled graph does not check, as in torch."""
+    """Raise torch's error unless all of `x` is valid. A compiled graph does not check, as in torch."""
     if call.traced:
         return
     layout = layout_on(call.grid, x).settled
-    faults = valid(piece(x, layout).detach()).logical_not().sum()
-    if joined(call, faults, call.grid.whole.summed_over(layout.split_axes)).item():
+    if _on_any_rank(call, valid(piece(x, layout).detach()).logical_not(), layout):
         _rehearse(call, -1)
 
 
@@ -127,54 +75,6 @@ def _with_zero_gradients(result: Tensor, *sources: Any) -> Tensor:
             never = torch.zeros((), dtype=torch.bool, device=result.device)
             result = torch.where(never, x.to(result.dtype), result) if result.is_floating_point() else result
     return result
-
-
-@lru_cache(maxsize=256)
-def _last_below(high: float, low: float, dtype: torch.dtype) -> float:
-    """The greatest value of `dtype` below `high`, unless that is below `low` too."""
-    with without_modes():
-        top, bottom, down = torch.tensor([high, low, -math.inf], dtype=dtype, device="cpu")
-        return max((top if top.item() < high else top.nextafter(down)).item(), bottom.item())
-
-
-def _uniform(z: Tensor, dtype: torch.dtype, low: float, high: float) -> Tensor:
-    return bits.unit(z, accumulator(dtype)).mul_(high - low).add_(low).clamp_(max=_last_below(high, low, dtype))
-
-
-def _normal(z: Tensor, dtype: torch.dtype, mean: float, std: float) -> Tensor:
-    return bits.centred(z, accumulator(dtype)).erfinv_().mul_(std * math.sqrt(2)).add_(mean)
-
-
-def _cauchy(z: Tensor, dtype: torch.dtype, median: float, sigma: float) -> Tensor:
-    return bits.centred(z, accumulator(dtype)).mul_(math.pi / 2).tan_().mul_(sigma).add_(median)
-
-
-def _integers(z: Tensor, dtype: torch.dtype, *bounds: int | None) -> Tensor:
-    low, high = (0, *bounds)[-2:] if bounds else (0, None)
-    assert low is not None
-    if dtype.is_floating_point:
-        high = (1 << bits.digits(dtype)) + 1 if high is None else high
-        return bits.integers(z, low, high).double().clamp_(max=_last_below(high, low, dtype))
-    if high is None:
-        high = 2 if dtype is torch.bool else min(torch.iinfo(dtype).max + 1, 1 << 63)
-    return bits.integers(z, low, high)
-
-
-FILLS: dict[str, Callable[..., Tensor]] = {
-    "uniform_": _uniform,
-    "normal_": _normal,
-    "cauchy_": _cauchy,
-    "random_": _integers,
-    "bernoulli_": lambda z, dtype, p: bits.chance(z, p),
-    "log_normal_": lambda z, dtype, mean, std: _normal(z, dtype, mean, std).exp_(),
-    "exponential_": lambda z, dtype, rate: bits.open_unit(z, accumulator(dtype)).log_().div_(-rate),
-    "geometric_": lambda z, dtype, p: bits.open_unit(z, torch.float64).log_().div_(math.log1p(-p)).ceil_(),
-}
-"""Each takes words, the tensor's dtype, and the op's own arguments."""
-
-
-def _name(call: Call) -> str:
-    return str(call.op.overloadpacket.__name__)
 
 
 def _arguments(call: Call) -> list[Any]:
@@ -203,7 +103,7 @@ def fill(call: Call) -> Any:
         local = _sampled(call, x.shape, layout, partial(bits.open_unit, dtype=accumulator(p.dtype)))
         heads = _wrapped(call, local, x.shape, layout) < p
         return x.copy_(_with_zero_gradients(heads.to(x.dtype), p))
-    name, dtype, shape = _name(call), x.dtype.to_real(), tuple(x.shape)
+    name, dtype, shape = call.name, x.dtype.to_real(), tuple(x.shape)
     if x.is_complex():
         shape += (2,)
         numbers = [numbers[0], numbers[1] / math.sqrt(2)] if name == "normal_" else numbers
@@ -221,7 +121,7 @@ def filled_copy(call: Call) -> Any:
     if type(x) is not ShardTensor:
         out = placed(out, call.grid.whole)
     numbers = [x.detach()] if call.op is aten.bernoulli.default else numbers
-    getattr(out, _name(call).removesuffix("_functional") + "_")(*numbers, generator=call["generator"])
+    getattr(out, call.name.removesuffix("_functional") + "_")(*numbers, generator=call["generator"])
     return _with_zero_gradients(out, x)
 
 
@@ -236,7 +136,7 @@ def filled_like(call: Call) -> Any:
             return NotImplemented
         bounds = [int(bounds[0])]
     out = aten.empty_like.default(call.x, **{k: v for k, v in call.kwargs.items() if k != "generator"})
-    return getattr(out, LIKES[_name(call)])(*bounds, generator=call.get("generator"))
+    return getattr(out, LIKES[call.name])(*bounds, generator=call.get("generator"))
 
 
 @rewrites("normal")
@@ -276,11 +176,11 @@ def feature_dropout(call: Call) -> Any:
     if not (call["train"] and 0 < p < 1) or x.ndim < 2 or holds(x.numel() == 0):
         return NotImplemented
     shape = (*x.shape[:2], *[1] * (x.ndim - 2))
-    layout = call.layout.settled.with_splits(call.layout.off(*range(2, x.ndim)))
+    layout = call.layout.settled.without(*range(2, x.ndim))
     local = torch.empty(layout.local_shape(shape), dtype=x.dtype, device=x.device)
     keep = _wrapped(call, local, shape, layout).bernoulli_(1 - p)
-    multiply = x.mul_ if _name(call).endswith("_") else x.mul
-    if "alpha" not in _name(call):
+    multiply = x.mul_ if call.name.endswith("_") else x.mul
+    if "alpha" not in call.name:
         return multiply(keep.div_(1 - p))
     scale = 1 / math.sqrt((SELU_SATURATION**2 * p + 1) * (1 - p))
     shift = (keep - 1).mul_(SELU_SATURATION * scale).add_(SELU_SATURATION * scale * p)
@@ -290,7 +190,7 @@ def feature_dropout(call: Call) -> Any:
 @rewrites("rrelu_with_noise rrelu_with_noise_ rrelu_with_noise_functional")
 def rrelu(call: Call) -> Any:
     x, noise, lower, upper = call.x, call["noise"], call["lower"], call["upper"]
-    in_place, functional = _name(call).endswith("_"), _name(call).endswith("_functional")
+    in_place, functional = call.name.endswith("_"), call.name.endswith("_functional")
     if type(x) is not ShardTensor:
         return NotImplemented
     _rehearse(call)
@@ -325,8 +225,8 @@ def multinomial(call: Call) -> Any:
             x, layout = whole_arguments(call)[0][0], call.grid.whole
     weights = piece(x, layout).double()
     if not call.traced:
-        faults = (~(weights.isfinite() & (weights >= 0)).all(-1) | (weights.sum(-1) <= 0)).sum()
-        if joined(call, faults, call.grid.whole.summed_over(layout.split_axes)).item():
+        faults = ~(weights.isfinite() & (weights >= 0)).all(-1) | (weights.sum(-1) <= 0)
+        if _on_any_rank(call, faults, layout):
             return NotImplemented
     chances = partial(bits.open_unit, dtype=torch.float64)
     if call["replacement"]:

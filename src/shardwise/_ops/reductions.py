@@ -6,19 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._layout.arranging import after_reducing, one_row_each
 from shardwise._layout.sizes import holds
-from shardwise._ops.forms import (
-    accumulator,
-    after_reducing,
-    along,
-    dims_named,
-    from_all_ranks,
-    joined,
-    never_empty,
-    one_row_each,
-    own_piece,
-    rule,
-)
+from shardwise._ops.forms import along, dims_named, rule
+from shardwise._ops.pieces import accumulator, from_all_ranks, joined, never_empty, own_piece
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import across
 
@@ -35,18 +26,14 @@ def _count(call: Call, dims: list[int]) -> int:
     return math.prod(call.x.shape[dim] for dim in dims)
 
 
-def _name(call: Call) -> str:
-    return call.op.overloadpacket.__name__
-
-
 @across("sum mean nansum")
 def sum_or_mean(call: Call) -> Any:
     (dims, keepdim), layout, dtype = reduced_dims(call), call.layout.settled, call.result_dtype
     local = own_piece(call.x, layout).to(call["dtype"] or call.x.dtype)
-    add = torch.nansum if _name(call) == "nansum" else torch.sum
+    add = torch.nansum if call.name == "nansum" else torch.sum
     total = joined(call, add(local, dims, keepdim, dtype=accumulator(dtype)), after_reducing(layout, dims, keepdim))
     # Averaging the ranks' means would overweight short pieces and give NaN for an empty one.
-    return (total / _count(call, dims) if _name(call) == "mean" else total).to(dtype)
+    return (total / _count(call, dims) if call.name == "mean" else total).to(dtype)
 
 
 @across("count_nonzero")
@@ -62,11 +49,11 @@ def spread(call: Call) -> Any:
     correction = int(call.get("unbiased", True)) if correction is None else correction
     mean = x.mean(dims, keepdim=True)
     centred, freedom = x - mean, torch.sym_max(_count(call, dims) - correction, 0)
-    if _name(call).startswith("std"):  # through a norm, whose gradient at 0 is 0, as that of std is
+    if call.name.startswith("std"):  # through a norm, whose gradient at 0 is 0, as that of std is
         found = torch.linalg.vector_norm(centred, 2, dims, keepdim) / torch.sym_sqrt(torch.sym_float(freedom))
     else:
         found = (centred * centred.conj()).real.sum(dims, keepdim) / freedom
-    if not _name(call).endswith("mean"):
+    if not call.name.endswith("mean"):
         return found.to(dtype)
     return found.to(dtype), (mean if keepdim else mean.squeeze(dims)).to(call.x.dtype)
 
@@ -89,7 +76,7 @@ def product(call: Call) -> Any:
 @across("linalg_vector_norm norm")
 def norm(call: Call) -> Any:
     (dims, keepdim), dtype = reduced_dims(call), call.result_dtype
-    order = call["ord"] if _name(call) == "linalg_vector_norm" else 2 if call["p"] is None else call["p"]
+    order = call["ord"] if call.name == "linalg_vector_norm" else 2 if call["p"] is None else call["p"]
     x = call.x.to(call.get("dtype") or call.x.dtype)
     x = x.to(accumulator(x.dtype))
     if holds(order == 0):

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout, Split
+from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import Reach
 from shardwise._layout.sizes import ceil_div, holds, most
-from shardwise._ops.forms import accumulator, independent_except, never_empty, own_piece, rule
-from shardwise._ops.windows import Windows, cropped, in_ranges, splits_of
+from shardwise._ops.forms import independent_except, rule
+from shardwise._ops.pieces import accumulator, never_empty, own_piece
+from shardwise._ops.windows import Windows, cropped, splits_of
 from shardwise._tensor.call import Call, parameters_of
-from shardwise._tensor.functional import with_extra_row
+from shardwise._tensor.dummies import with_extra_row
 from shardwise._tensor.rules import across
 from shardwise._torch.dispatcher import is_traced
 
@@ -74,7 +76,7 @@ def resample(call: Call) -> Any:
     if not call.traced and any((s := kind.scales[i]) and abs(s * p.total - shape[p.dim]) >= 1 for i, p in splits):
         return NotImplemented
 
-    local = never_empty(own_piece(x, layout), layout, {split.dim for split in layout.splits}, 0)
+    local = never_empty(own_piece(x, layout), layout, layout.split_dims, 0)
     local = local.to(accumulator(x.dtype)) if kind.radius else local
     if len(splits) < len(dims):
         if kind.antialias and layout.on(dims[-1]):  # torch's CPU kernel is wrong for a single column

@@ -17,7 +17,7 @@ from shardwise._comm.groups import GRIDS
 from shardwise._comm.ring import Ring
 from shardwise._comm.rounds import Procedure, perform
 from shardwise._layout import Layout, Outline
-from shardwise._ops.forms import accumulator
+from shardwise._ops.pieces import accumulator
 from shardwise._tensor.bridge import whole
 from shardwise._torch.dispatcher import applier
 

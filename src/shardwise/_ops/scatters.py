@@ -11,27 +11,15 @@ from torch import Tensor
 
 from shardwise._comm.table import deposit, fetch
 from shardwise._layout import Layout
+from shardwise._layout.arranging import also_over, axes_on, longest, merged
 from shardwise._layout.sizes import always, equal, holds
-from shardwise._ops.forms import accumulator, axes_on, joined, own_piece, shared_piece
 from shardwise._ops.masks import assign_by_mask
-from shardwise._ops.picks import (
-    Picks,
-    Work,
-    also_over,
-    by_elements,
-    by_lists,
-    by_rows,
-    counting,
-    from_front,
-    longest,
-    merged,
-    to_front,
-)
+from shardwise._ops.picks import Picks, Work, by_elements, by_lists, by_rows, counting, from_front, to_front
+from shardwise._ops.pieces import accumulator, joined, own_piece, shared_piece
 from shardwise._tensor.bridge import layout_on, placed
 from shardwise._tensor.call import Call, Operand
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.mutation import into_copies
-from shardwise._tensor.rules import Handler, across
+from shardwise._tensor.rules import Handler, across, into_copies
 
 _OPS = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "min"}
 _COMBINE: dict[str, Any] = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
@@ -49,7 +37,7 @@ def into_rows(call: Call) -> Any:
     picks, values = call.output and by_rows(call.x, call["dim"], call["index"]), call["source"]
     if not picks or not equal(values.shape, picks.picked_shape):
         return NotImplemented
-    name = call.op.overloadpacket.__name__
+    name = call.name
     return _scatter(call, picks, values, "put" if name == "index_copy" else call.get("reduce", "sum"))
 
 
@@ -67,7 +55,7 @@ def into_elements(call: Call) -> Any:
         return NotImplemented
     for dim, size in enumerate(picks.picked_shape):
         values = values if holds(values.shape[dim] == size) else values.narrow(dim, 0, size)
-    name = call.op.overloadpacket.__name__
+    name = call.name
     return _scatter(call, picks, values, "put" if name == "scatter" else call.get("reduce", "sum"))
 
 
@@ -115,7 +103,7 @@ def _work(call: Call, picks: Picks, values: Tensor | None = None) -> Work | None
     share = merged(call.grid, picks.shape, [[s for s in offer if not free & set(s.axes)], *offers])
     if not share.splits and not axes_on(layout, picks.dims):
         return None
-    lost = {a for s in theirs.splits if not holds(s.outer * s.total == 1) for a in s.axes} - free - share.split_axes
+    lost = {a for s in theirs.splits if not holds(s.extent == 1) for a in s.axes} - free - share.split_axes
     if values is not None and lost:
         dim = longest(picks.shape, [d for d, at in enumerate(picks.places) if not always(values.stride(at) == 0)])
         if dim is None:
@@ -144,7 +132,7 @@ def _counts(call: Call, work: Work) -> Tensor:
     picks, source = work.picks, work.source
     shape = (*work.share.local_shape(picks.shape), *[1] * len(picks.free))
     ones = torch.ones(shape, dtype=torch.int64, device=picks.x.device)
-    return _reduced(call, work, ones, "sum", source.with_splits(source.off(*picks.free)))
+    return _reduced(call, work, ones, "sum", source.without(*picks.free))
 
 
 def _result(call: Call, work: Work, local: Tensor) -> Tensor:
@@ -223,6 +211,6 @@ def _by_torchs_formula(call: Call, work: Work) -> Tensor:
         return index.expand(operand.tensor.shape)
 
     args, kwargs = call.mapped(prepared)
-    name = call.op.overloadpacket.__name__.removeprefix("_unsafe_")
+    name = call.name.removeprefix("_unsafe_")
     written = getattr(torch.ops.aten, f"{name}_")(*args, **kwargs)
     return _result(call, work, own_piece(written, work.source))

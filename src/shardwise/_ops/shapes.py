@@ -8,16 +8,12 @@ from shardwise._comm.refusal import refusal
 from shardwise._layout.reshape import reshaped
 from shardwise._layout.sizes import always, dense_strides, known
 from shardwise._layout.strides import spell
-from shardwise._ops.forms import Labels, moving, rule
+from shardwise._ops.forms import Labels, moving, view_rule
 from shardwise._tensor.call import Call
 from shardwise._tensor.rules import Alias, aliases, rewrites
 from shardwise._tensor.spec import order_of
 
 aten = torch.ops.aten
-
-
-def view_rule(ops: str, dims: Any, **options: Any) -> None:
-    rule(ops, dims, **{"additive": True, "takes_empty": True, **options})
 
 
 def transposed(call: Call, labels: Labels) -> Labels:

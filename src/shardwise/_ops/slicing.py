@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout, Split
+from shardwise._layout.arranging import axes_on, one_range_each, with_split
 from shardwise._layout.sizes import always, bounded, holds
-from shardwise._ops.forms import Labels, along, axes_on, joined, moving, one_range_each, own_piece, rule, with_split
-from shardwise._ops.shapes import view_rule
+from shardwise._ops.forms import Labels, along, moving, rule, view_rule
+from shardwise._ops.pieces import joined, own_piece
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import wrap
 from shardwise._tensor.rules import Alias, Dims, across, aliases, rewrites

@@ -9,9 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise._comm.halo import Halo, extend, fold
 from shardwise._layout import Layout, Shape, Split
+from shardwise._layout.arranging import with_split
 from shardwise._layout.halo import Reach
 from shardwise._layout.sizes import always, holds
-from shardwise._ops.forms import axes_on, joined, never_empty, one_range_each, own_piece, with_split
+from shardwise._ops.pieces import joined, never_empty, own_piece
 from shardwise._tensor.call import Call
 
 
@@ -19,22 +20,6 @@ def per_dim(values: Sequence[Any] | None, count: int, default: Any = None) -> li
     """An argument such as `stride`, which may give one value for all dims, or none."""
     values = [default] if values is None else [values] if isinstance(values, int) else values
     return list(values) * count if len(values) == 1 else list(values or default)
-
-
-def in_ranges(layout: Layout, shape: Sequence[int], dims: Sequence[int], whole: Sequence[int] = ()) -> Layout:
-    """`layout` with one range of each of `dims` on each rank. What splits the dims in `whole` joins the longest."""
-    layout = layout.settled
-    if any(map(layout.on, whole)):
-        longest = dims[0]
-        for dim in dims[1:]:
-            longest = dim if holds(shape[dim] > shape[longest]) else longest
-        axes = axes_on(layout, [*whole, longest])
-        split = Split.chunked(longest, axes, shape[longest], layout.grid)
-        layout = layout.with_splits([*layout.off(*whole, longest), split])
-    for dim in dims:
-        if layout.on(dim):
-            layout, _ = one_range_each(layout, dim, shape[dim])
-    return layout
 
 
 def splits_of(layout: Layout, dims: Sequence[int]) -> list[tuple[int, Split]]:
@@ -115,7 +100,7 @@ def overlaid(
         source = rows.recut(shape[dim], (span - 1) // 2 - padding, stride)
         reaches.append(Reach(source, rows, -padding, span - stride - padding, stride))
         result = with_split(result, source)
-    local = never_empty(own_piece(x, layout), layout, {split.dim for split in layout.splits}, 0)
+    local = never_empty(own_piece(x, layout), layout, layout.split_dims, 0)
     sizes = list(result.local_shape(shape))
     for split in layout.off(*windows):
         sizes[split.dim] = local.shape[split.dim]

@@ -143,6 +143,11 @@ class Call:
         return Slot(position if position is not None and position < len(self.args) else name)
 
     @property
+    def name(self) -> str:
+        """The op's, without namespace or overload."""
+        return self.op.overloadpacket.__name__
+
+    @property
     def x(self) -> Tensor:
         """The first tensor."""
         return self.operands[0].tensor

@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 
 from shardwise._comm.refusal import refusal
 from shardwise._layout import Layout, Shape
+from shardwise._layout.held import runs_held
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.mirror import note_write
 from shardwise._torch.dispatcher import NO_TORCH_FUNCTION
@@ -56,17 +57,7 @@ def _boxes(shape: Shape, layout: Layout) -> Boxes:
     # A tensor without elements still needs one, to have an entry.
     if 0 in shape:
         return Boxes(shape, tuple({0: slice(0, n)} for n in shape))
-    return Boxes(shape, tuple(_runs(layout, dim, n) for dim, n in enumerate(shape)))
-
-
-def _runs(layout: Layout, dim: int, length: int) -> dict[int, slice]:
-    starts, size = [0], 1
-    for split in layout.on(dim):
-        rows = [start + i for start in starts for i in range(size)]
-        first, size = split.start(layout.grid), split.size(layout.grid)
-        starts = [(row * split.outer + i) * split.total + first for row in rows for i in range(split.outer)]
-    size = size if layout.on(dim) else length
-    return {start: slice(i * size, (i + 1) * size) for i, start in enumerate(starts) if size}
+    return Boxes(shape, tuple(runs_held(layout, dim, n) for dim, n in enumerate(shape)))
 
 
 def piece_to_save(x: ShardTensor) -> Tensor:

@@ -89,7 +89,7 @@ def join(
         census = Census("from_local", grid, grid.axes, request.splits, "", False)
         inferred = zip(request.splits, census.sizes(local.shape, found, global_shape), strict=True)
         layout = Layout(grid, tuple(Split(dim, axes, n) for (dim, axes), n in inferred), request.pending)
-        shape = tuple(layout.on(d)[0].total if layout.on(d) else n for d, n in enumerate(local.shape))
+        shape = layout.whole_shape(local.shape)
     local = as_term(local.resolve_conj().resolve_neg(), shape, layout)
     spec = dense_spec(shape, None, local.dtype, layout, traced(local))
     return assemble(local if local.requires_grad else local.detach(), layout, layout.settled, spec)  # type: ignore[no-any-return]

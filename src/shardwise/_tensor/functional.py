@@ -15,17 +15,15 @@ from shardwise._layout.strides import looks_channels_last
 from shardwise._tensor.bridge import assemble, localize, sum_of_like, unwrap, wrap_tracked
 from shardwise._tensor.call import Call, Slot
 from shardwise._tensor.core import ShardTensor, wrap
+from shardwise._tensor.dummies import on_a_dummy_row
 from shardwise._tensor.gather import announcer, gather_and_run
 from shardwise._tensor.placing import Placing, is_placeholder, kept_sums, place
-from shardwise._tensor.rules import Rule, Table, across, rule_for
+from shardwise._tensor.rules import Rule, across, keeps_channels_last, rule_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of
-from shardwise._torch.dispatcher import applier, autocasting, is_composite, is_traced, tree_map_only, unwrapped
+from shardwise._torch.dispatcher import autocasting, is_composite, tree_map_only, unwrapped
 
 Plan = Callable[[Sequence[Any], dict[str, Any]], Any]
 """Runs one kind of call. It holds no tensor. NotImplemented asks for torch's own decomposition."""
-
-keeps_channels_last: Table[Callable[[Call], bool]] = Table()
-"""For kernels that may answer channels last in kind, which a shape-only run does not tell: whether this one does."""
 
 
 class Output(NamedTuple):
@@ -200,7 +198,7 @@ def local_op(call: Call, rule: Rule, placing: Placing) -> Callable[..., Any]:
     if rule.size:
         run = _with_argument(run, call.slot(rule.size), placing.outputs[0].local_shape(call.output.shape))
     if placing.idle:
-        run = _on_a_dummy_row(run, [operand.slot for operand in call.operands], placing)
+        run = on_a_dummy_row(run, [operand.slot for operand in call.operands], placing)
     return run
 
 
@@ -211,62 +209,3 @@ def _with_argument(run: Callable[..., Any], slot: Slot, value: Any) -> Callable[
         return run(*local, **kwargs)
 
     return changed
-
-
-def with_extra_row(x: Tensor, dim: int, value: Any) -> Tensor:
-    # Not by `cat`, whose gradient for a tensor of shape (0,) is a constant, and so has no second derivative.
-    return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [0, 1], value)
-
-
-def _masked(x: Tensor) -> Tensor:
-    return torch.where(x.new_zeros((), dtype=torch.bool), x, x.detach())
-
-
-class _ZeroGradient(torch.autograd.Function):
-    """`_masked` without a copy, which the op would save: that of every weight, on a rank with an empty piece."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
-        return torch.where(grad.new_zeros((), dtype=torch.bool), grad, 0)
-
-
-_zero_gradient = applier(_ZeroGradient)
-
-
-def _on_a_dummy_row(run: Callable[..., Any], slots: list[Slot], placing: Placing) -> Callable[..., Any]:
-    """Many kernels refuse an empty tensor, or answer it without a gradient, and the rank would then miss the
-    collectives of backward. With one row, the op does here what it does on the other ranks."""
-
-    def empty_dims(layout: Layout) -> set[int]:
-        return {split.dim for split in layout.splits if split.size(layout.grid) == 0}
-
-    # If only a summed dim is empty, the results are real, and a row of zeros adds nothing to them.
-    unused = any(map(empty_dims, placing.outputs))
-
-    def padded(x: Tensor, layout: Layout) -> Tensor:
-        for dim in empty_dims(layout):
-            value = 0.5 if x.is_floating_point() or x.is_complex() else x.dtype is torch.bool
-            x = with_extra_row(x, dim, value if unused else 0)
-        if unused and x.requires_grad and not empty_dims(layout):  # whatever the dummy row gives, the gradient is zero
-            x = _masked(x) if is_traced(x) else _zero_gradient(x)
-        return x
-
-    def emptied(x: Tensor | None, layout: Layout) -> Tensor | None:
-        for dim in empty_dims(layout):
-            x = x if x is None else x.narrow(dim, 0, 0)
-        return x
-
-    def dummy(*args: Any, **kwargs: Any) -> Any:
-        local = list(args)
-        for slot, layout in zip(slots, placing.inputs, strict=True):
-            slot.put(local, kwargs, padded(slot.get(local, kwargs), layout))
-        result = run(*local, **kwargs)
-        if isinstance(result, Tensor):
-            return emptied(result, placing.outputs[0])
-        return type(result)(map(emptied, result, placing.outputs))
-
-    return dummy

@@ -143,7 +143,7 @@ def gather_and_run(call: Call) -> Any:
         if not call.splits_something:
             return placed(result, call.grid.whole)
         for _, _, x, layout in call.operands:
-            dims = [split.dim for split in layout.splits]
+            dims = layout.split_dims
             if dims and x.ndim == result.ndim and equal([x.shape[d] for d in dims], [result.shape[d] for d in dims]):
                 return placed(result, layout.settled)
         return result

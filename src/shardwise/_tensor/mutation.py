@@ -17,12 +17,9 @@ from shardwise._tensor.functional import Plan, local_op, placing_for
 from shardwise._tensor.gather import announcer, gather_and_run, whole_arguments
 from shardwise._tensor.mirror import note_write, overwrite
 from shardwise._tensor.placing import Placing
-from shardwise._tensor.rules import Handler, Rule, Table, across, rule_for
+from shardwise._tensor.rules import Rule, across, into_copies, rule_for
 from shardwise._tensor.user_functions import keep_gradient_in_place
 from shardwise._torch.dispatcher import Op, is_composite, schema_of, skipping_interception, tracking_versions
-
-into_copies: Table[Handler] = Table()
-"""Tried for the twin of an op that writes split values to a plain or replicated tensor, before they are gathered."""
 
 
 @cache

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from shardwise._layout import Layout, Split
-from shardwise._layout.layout import same_splits
+from shardwise._layout.layout import axes_of, same_splits
 from shardwise._layout.sizes import always, holds, known
 from shardwise._tensor.call import Call, Operand, parameters_of
 from shardwise._tensor.rules import Dims, Labels, Rule
@@ -32,7 +32,7 @@ def place(call: Call, rule: Rule, dims: Dims, keep: tuple[tuple[int, str], ...] 
     offers, blocked = [], False
     for operand, labels in zip(call.operands, dims.inputs, strict=True):
         offer: Cuts = {}
-        for dim in dict.fromkeys(split.dim for split in operand.layout.splits):
+        for dim in operand.layout.split_dims:
             label, size = labels[dim], operand.tensor.shape[dim]
             if _may_split(call, dims, label, size):
                 offer[label] = operand.layout.on(dim)
@@ -101,15 +101,15 @@ def _at(splits: Sequence[Split], dim: int) -> list[Split]:
     return [split.at(dim) for split in splits]
 
 
-def _axes(splits: Sequence[Split]) -> set[int]:
-    return {axis for split in splits for axis in split.axes}
+def _working_axes(cuts: Cuts) -> set[int]:
+    return axes_of(split for splits in cuts.values() for split in splits)
 
 
 def _merged(offers: Sequence[Cuts]) -> Cuts:
     """First come, first served: a mesh axis can split one label only."""
     cuts: Cuts = {}
     for label, splits in (item for offer in offers for item in offer.items()):
-        if label not in cuts and not any(_axes(splits) & _axes(other) for other in cuts.values()):
+        if label not in cuts and not any(axes_of(splits) & axes_of(other) for other in cuts.values()):
             cuts[label] = splits
     return cuts
 
@@ -117,9 +117,9 @@ def _merged(offers: Sequence[Cuts]) -> Cuts:
 def _spread(call: Call, dims: Dims, cuts: Cuts) -> Cuts:
     """Instead of gathering an operand, split its longest free dim over the mesh axes that lost theirs."""
     for operand, labels in zip(call.operands, dims.inputs, strict=True):
-        shape, taken = operand.tensor.shape, {axis for splits in cuts.values() for axis in _axes(splits)}
-        lost = [split for split in operand.layout.splits if not holds(split.outer * split.total == 1)]
-        axes = tuple(sorted(_axes(lost) - taken))
+        shape, taken = operand.tensor.shape, _working_axes(cuts)
+        lost = [split for split in operand.layout.splits if not holds(split.extent == 1)]
+        axes = tuple(sorted(axes_of(lost) - taken))
         best = None
         for dim, label in enumerate(labels):
             free = axes and label not in cuts and label not in dims.summed and known(shape[dim])
@@ -135,7 +135,7 @@ def _placing(
     call: Call, rule: Rule, dims: Dims, cuts: Cuts, keep: tuple[tuple[int, str], ...], blocked: bool
 ) -> Placing:
     grid = call.grid
-    working = {axis for splits in cuts.values() for axis in _axes(splits)}
+    working = _working_axes(cuts)
 
     def layout(labels: Labels, shape: Sequence[int]) -> Layout:
         splits = [
@@ -149,7 +149,7 @@ def _placing(
     outputs, summing = [], set()
     for output, labels in zip(call.outputs, dims.outputs, strict=True):
         outputs.append(layout(labels, output.shape if output else ()))
-        lost = {a for label in dims.summed if label in cuts and label not in labels for a in _axes(cuts[label])}
+        lost = {a for label in dims.summed if label in cuts and label not in labels for a in axes_of(cuts[label])}
         outputs[-1] = _with_sums(outputs[-1], lost)
         summing |= lost
 
@@ -171,11 +171,11 @@ def _placing(
 def loses_split(operand: Operand, layout: Layout) -> bool:
     """Whether moving to `layout` is a gather. Sharing the one row of a dim of size 1 is not."""
     apart = layout.split_axes | {axis for axis, op in layout.pending if op == "sum"}
-    return any(set(s.axes) - apart and not holds(s.outer * s.total == 1) for s in operand.layout.splits)
+    return any(set(s.axes) - apart and not holds(s.extent == 1) for s in operand.layout.splits)
 
 
 def _broadcasts(size: int, splits: Sequence[Split]) -> bool:
-    return holds(size == 1) and not holds(math.prod(split.outer * split.total for split in splits) == 1)
+    return holds(size == 1) and not holds(math.prod(split.extent for split in splits) == 1)
 
 
 def _with_sums(layout: Layout, axes: set[int]) -> Layout:

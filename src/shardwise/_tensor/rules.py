@@ -105,6 +105,10 @@ aliases: Table[Callable[[Call], Alias | None]] = Table()
 """The same for views. These are planned once, so they may read shapes and layouts only."""
 rewrites: Table[Handler] = Table()
 """Tried first, on every call."""
+into_copies: Table[Handler] = Table()
+"""Tried for the twin of an op that writes split values to a plain or replicated tensor, before they are gathered."""
+keeps_channels_last: Table[Callable[[Call], bool]] = Table()
+"""For kernels that may answer channels last in kind, which a shape-only run does not tell: whether this one does."""
 
 
 def rule_for(op: Op) -> Rule | None:

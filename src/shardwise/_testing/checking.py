@@ -10,9 +10,11 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from shardwise._job.batches import Dim, leaves_of, mapped, placements_for, shard
+from shardwise._job.batches import shard
+from shardwise._job.dims import Dim, placements_for
+from shardwise._job.nests import leaves_of, mapped
 from shardwise._job.start import init, mesh_for
-from shardwise._ops.random import exact_random
+from shardwise._ops.keys import exact_random
 from shardwise._tensor.core import ShardTensor
 
 from .pool import RankPool

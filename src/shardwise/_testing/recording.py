@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
-from shardwise import _local_map
-from shardwise._job.batches import leaves_of, mapped
+from shardwise._job.nests import leaves_of, mapped
+from shardwise._local_map.wrapper import local_map
 from shardwise._tensor.functions import full
 
 TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}
@@ -81,7 +81,7 @@ class Recording:
 
 def _on_pieces() -> bool:
     """Inside `local_map`, a module sees this rank's rows only."""
-    return any(frame.f_globals.get("__name__") == _local_map.__name__ for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals.get("__name__") == local_map.__module__ for frame, _ in traceback.walk_stack(None))
 
 
 def _own_parts(module: nn.Module, prefix: str, called: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:

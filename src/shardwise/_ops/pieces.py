@@ -1,0 +1,77 @@
+"""What handlers have in common: taking this rank's piece, working on it, and joining the results."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._layout import Layout, Shape
+from shardwise._layout.sizes import holds, most
+from shardwise._tensor.bridge import assemble, localize
+from shardwise._tensor.call import Call
+from shardwise._tensor.dummies import with_extra_row
+from shardwise._tensor.functional import result_of
+
+
+def own_piece(x: Tensor, layout: Layout) -> Tensor:
+    """This rank's piece of `x` in `layout`, for work in which each rank's result is its own."""
+    return localize(x, layout, layout)
+
+
+def shared_piece(x: Tensor, layout: Layout, work: Layout) -> Tensor:
+    """The same, where the work is split as in `work`: copies of `x` get terms of its gradient."""
+    return localize(x, layout, layout.summed_over(work.split_axes - layout.split_axes))
+
+
+def joined(call: Call, local: Tensor, layout: Layout, stride: Shape | None = None) -> Tensor:
+    """The result of `call` that the ranks' `local` make up in `layout`, by default contiguous."""
+    return assemble(local, *result_of(call, layout.whole_shape(local.shape), stride, local.dtype, layout))  # type: ignore[no-any-return]
+
+
+def from_all_ranks(
+    call: Call, local: Tensor, layout: Layout, dims: Sequence[int], grad: Layout | None = None
+) -> Tensor:
+    """The ranks' partial results `local`, which lie as in `layout`, joined along `dims` on every rank.
+
+    By default all ranks go on to compute the same from them.
+    """
+    shared = layout.without(*dims)
+    return localize(joined(call, local, layout), shared, grad or shared)
+
+
+def never_empty(local: Tensor, layout: Layout, dims: Iterable[int], value: Any) -> Tensor:
+    """`local`, with a row that changes no result added along each split dim in which it may have none."""
+    for dim in dims:
+        if layout.on(dim) and not holds(local.shape[dim] > 0):
+            local = with_extra_row(local, dim, value)
+    return local
+
+
+def global_indices(index: Tensor, layout: Layout, dim: int) -> Tensor:
+    """Indices along `dim` of this rank's piece, as indices of the whole tensor."""
+    found, scale = torch.zeros_like(index), 1
+    for split in reversed(layout.on(dim)):
+        size = most(split.size(layout.grid), 1)
+        row = index // size % most(split.outer, 1)
+        found = found + (row * split.total + split.start(layout.grid) + index % size) * scale
+        index, scale = index // most(size * split.outer, 1), scale * split.outer * split.total
+    return found
+
+
+def changed(call: Call, /, **arguments: Any) -> Any:
+    """The op again, with other values for some arguments."""
+    args, kwargs = list(call.args), dict(call.kwargs)
+    for name, value in arguments.items():
+        call.slot(name).put(args, kwargs, value)
+    return call.op(*args, **kwargs)
+
+
+def along_dim(values: Tensor, dim: int, ndim: int) -> Tensor:
+    """A vector, shaped to broadcast along `dim` of a tensor with `ndim` dims."""
+    return values.view(-1, *[1] * (ndim - 1 - dim))
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which to add up values of `dtype`."""
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point or dtype.is_complex else dtype
