@@ -38,8 +38,8 @@ def all_reduce(x: Tensor, op: _Op, group: _Group) -> Tensor:
 @_never_compile
 def all_gather(x: Tensor, dim: int, group: _Group, *, sizes: _Sizes = "infer") -> Tensor:
     """All ranks' `x`, joined along `dim`. `sizes` gives each rank's size there."""
-    team = _resolve(group)
-    return _calls.all_gather(x, dim, team, sizes, _others("all_gather", x, dim, team, sizes))
+    members = _resolve(group)
+    return _calls.all_gather(x, dim, members, sizes, _others("all_gather", x, dim, members, sizes))
 
 
 @_never_compile
@@ -60,10 +60,10 @@ def all_to_all(
 
     With neither, all ranks send equal parts of equal tensors. With `send_sizes` alone, the rest is inferred.
     """
-    team = _resolve(group)
+    members = _resolve(group)
     if send_sizes is not None and recv_sizes is None:
-        recv_sizes = _integers_of(_calls.rows_coming(x, team, send_sizes, _needs_grad(x)))
-    return _calls.all_to_all(x, team, send_sizes, recv_sizes)
+        recv_sizes = _integers_of(_calls.rows_coming(x, members, send_sizes, _needs_grad(x)))
+    return _calls.all_to_all(x, members, send_sizes, recv_sizes)
 
 
 @_never_compile
@@ -75,19 +75,19 @@ def broadcast(x: Tensor, src: int, group: _Group) -> Tensor:
 @_never_compile
 def permute(x: Tensor, destinations: Sequence[int], group: _Group, *, sizes: _Sizes = "infer") -> Tensor:
     """Rank i sends `x` to rank `destinations[i]`. `sizes` gives each rank's size along dim 0."""
-    team = _resolve(group)
-    return _calls.permute(x, destinations, team, sizes, _others("permute", _as_rows(x), 0, team, sizes))
+    members = _resolve(group)
+    return _calls.permute(x, destinations, members, sizes, _others("permute", _as_rows(x), 0, members, sizes))
 
 
-def _resolve(group: Any) -> _calls.Team:
+def _resolve(group: Any) -> _calls.Members:
     """Dynamo inlines this, so the group becomes a constant of the graph, with a guard."""
     if isinstance(group, ProcessGroup):
-        return _calls.team_of_group(group.group_name)
+        return _calls.members_of_group(group.group_name)
     if isinstance(group, tuple | list) and len(group) == 2 and isinstance(group[0], DeviceMesh):
-        return _calls.team_of_mesh(group[0], _constant(group[1]))
+        return _calls.members_of_mesh(group[0], _constant(group[1]))
     if isinstance(group, DeviceMesh):
-        return _calls.team_of_mesh(group, None)
-    return _calls.team_of_ranks(
+        return _calls.members_of_mesh(group, None)
+    return _calls.members_of_ranks(
         tuple([_constant(r) for r in group]) if isinstance(group, tuple | list | range) else group
     )
 
@@ -99,9 +99,9 @@ def _constant(value: Any) -> Any:
     return "".join(list(value)) if isinstance(value, str) else value
 
 
-def _others(caller: str, x: Tensor, dim: int, team: _calls.Team, sizes: _Sizes) -> list[int]:
+def _others(caller: str, x: Tensor, dim: int, members: _calls.Members, sizes: _Sizes) -> list[int]:
     if isinstance(sizes, str) and sizes == "infer":
-        return _integers_of(_calls.other_sizes(caller, x, dim, team, _needs_grad(x)))
+        return _integers_of(_calls.other_sizes(caller, x, dim, members, _needs_grad(x)))
     return []
 
 

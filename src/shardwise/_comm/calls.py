@@ -1,7 +1,7 @@
 """The bodies of `shardwise.collectives`. Dynamo records each as one call, without reading it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardwise._comm.adjoint import as_term, exchange_rows, linear_move
 from shardwise._comm.arguments import dim_problem, reduction_problem, require, sizes_from, sizes_problem
 from shardwise._comm.census import Census
+from shardwise._comm.graph import graph_call
 from shardwise._comm.groups import GRIDS, axis_of, grid_of, grid_of_group, group_with
 from shardwise._comm.move import send
 from shardwise._comm.refusal import refusal
@@ -19,41 +20,34 @@ from shardwise._layout import Grid, Layout, Split
 from shardwise._layout.cuts import chunks, scaled
 from shardwise._layout.formulas import Sizes, total_of
 from shardwise._layout.sizes import holds
-from shardwise._torch.dispatcher import applier, is_traced, never_compile
+from shardwise._torch.dispatcher import applier, is_traced
 
-Team = tuple[str, tuple[int, ...]]
+Members = tuple[str, tuple[int, ...]]
 """A grid's key and some of its axes."""
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def graph_call(function: F) -> F:
-    """Dynamo records a call of `function` as one node, and AOTAutograd traces through it."""
-    return torch.compiler.allow_in_graph(never_compile(function))  # type: ignore[no-any-return]
 
 
 @torch.compiler.assume_constant_result
-def team_of_mesh(mesh: DeviceMesh, dim: int | str | None) -> Team:
+def members_of_mesh(mesh: DeviceMesh, dim: int | str | None) -> Members:
     grid = grid_of(mesh)
     return grid.key, grid.axes if dim is None else (axis_of(grid, dim),)
 
 
 @torch.compiler.assume_constant_result
-def team_of_group(name: str) -> Team:
+def members_of_group(name: str) -> Members:
     return grid_of_group(name).key, (0,)
 
 
 @torch.compiler.assume_constant_result
-def team_of_ranks(ranks: Any) -> Team:
+def members_of_ranks(ranks: Any) -> Members:
     if not isinstance(ranks, tuple) or not all(type(rank) is int for rank in ranks):
         raise refusal(f"A group is a mesh, (mesh, dim), a ProcessGroup or a list of ranks, but got {ranks!r}.")
     return grid_of_group(group_with(ranks), ranks).key, (0,)
 
 
-def _open(caller: str, x: Tensor, team: Team) -> tuple[Grid, tuple[int, ...]]:
+def _open(caller: str, x: Tensor, members: Members) -> tuple[Grid, tuple[int, ...]]:
     if not isinstance(x, Tensor) or hasattr(x, "placements"):
         raise refusal(f"{caller} takes a plain tensor, but got a {type(x).__name__}. Pass its to_local().")
-    return GRIDS[team[0]], team[1]
+    return GRIDS[members[0]], members[1]
 
 
 def _pending(caller: str, x: Tensor, op: str, grid: Grid, axes: tuple[int, ...]) -> Layout:
@@ -62,15 +56,15 @@ def _pending(caller: str, x: Tensor, op: str, grid: Grid, axes: tuple[int, ...])
 
 
 @graph_call
-def all_reduce(x: Tensor, op: str, team: Team) -> Tensor:
-    grid, axes = _open("all_reduce", x, team)
+def all_reduce(x: Tensor, op: str, members: Members) -> Tensor:
+    grid, axes = _open("all_reduce", x, members)
     source = _pending("all_reduce", x, op, grid, axes)
     return linear_move(as_term(x, x.shape, source), x.shape, source, grid.whole, axes, False)
 
 
 @graph_call
-def reduce_scatter(x: Tensor, op: str, dim: int, team: Team, sizes: Sequence[int] | None) -> Tensor:
-    grid, axes = _open("reduce_scatter", x, team)
+def reduce_scatter(x: Tensor, op: str, dim: int, members: Members, sizes: Sequence[int] | None) -> Tensor:
+    grid, axes = _open("reduce_scatter", x, members)
     source, count = _pending("reduce_scatter", x, op, grid, axes), grid.count(axes)
     require(dim_problem(dim, x.ndim), "reduce_scatter", x.shape)
     sizes = chunks(x.shape[dim], count) if sizes is None else sizes_from(sizes, "sizes", count)
@@ -80,24 +74,24 @@ def reduce_scatter(x: Tensor, op: str, dim: int, team: Team, sizes: Sequence[int
     return linear_move(as_term(x, x.shape, source), x.shape, source, target, axes, False)
 
 
-def _census(caller: str, x: Tensor, dim: int, team: Team, requires_grad: bool, problem: str = "") -> Census:
-    grid, axes = _open(caller, x, team)
+def _census(caller: str, x: Tensor, dim: int, members: Members, requires_grad: bool, problem: str = "") -> Census:
+    grid, axes = _open(caller, x, members)
     problem = problem or dim_problem(dim, x.ndim)
     splits = () if problem else ((dim % x.ndim, axes),)
     return Census(caller, grid, axes, splits, f"dim={splits[0][0] if splits else dim}", requires_grad, problem)
 
 
 @graph_call
-def other_sizes(caller: str, x: Tensor, dim: int, team: Team, requires_grad: bool) -> Tensor:
-    return _census(caller, x, dim, team, requires_grad).take(x)
+def other_sizes(caller: str, x: Tensor, dim: int, members: Members, requires_grad: bool) -> Tensor:
+    return _census(caller, x, dim, members, requires_grad).take(x)
 
 
-def _all_sizes(caller: str, x: Tensor, dim: int, team: Team, sizes: Any, others: list[int]) -> Sizes:
-    grid, axes = _open(caller, x, team)
+def _all_sizes(caller: str, x: Tensor, dim: int, members: Members, sizes: Any, others: list[int]) -> Sizes:
+    grid, axes = _open(caller, x, members)
     require(dim_problem(dim, x.ndim), caller, x.shape)
     if isinstance(sizes, str):
         if sizes == "infer":
-            return _census(caller, x, dim, team, False).sizes(x.shape, others)[0]
+            return _census(caller, x, dim, members, False).sizes(x.shape, others)[0]
         if sizes != "equal":
             require(f'sizes is "infer", "equal" or a list, not {sizes!r}.', caller, x.shape)
         return scaled((1,) * grid.count(axes), x.shape[dim])
@@ -109,8 +103,9 @@ def _all_sizes(caller: str, x: Tensor, dim: int, team: Team, sizes: Any, others:
 
 
 @graph_call
-def all_gather(x: Tensor, dim: int, team: Team, sizes: Any, others: list[int]) -> Tensor:
-    sizes, (grid, axes) = _all_sizes("all_gather", x, dim, team, sizes, others), _open("all_gather", x, team)
+def all_gather(x: Tensor, dim: int, members: Members, sizes: Any, others: list[int]) -> Tensor:
+    grid, axes = _open("all_gather", x, members)
+    sizes = _all_sizes("all_gather", x, dim, members, sizes, others)
     shape = list(x.shape)
     shape[dim] = total_of(sizes)
     return linear_move(x, shape, Layout(grid, (Split(dim % x.ndim, axes, sizes),)), grid.whole, axes, False)
@@ -136,8 +131,8 @@ _broadcast = applier(_Broadcast)
 
 
 @graph_call
-def broadcast(x: Tensor, src: int, team: Team) -> Tensor:
-    grid, axes = _open("broadcast", x, team)
+def broadcast(x: Tensor, src: int, members: Members) -> Tensor:
+    grid, axes = _open("broadcast", x, members)
     count = grid.count(axes)
     if src not in range(count):
         require(f"src={src!r} is no rank of this group. Use one from 0 to {count - 1}.", "broadcast", x.shape)
@@ -152,18 +147,18 @@ def _rows_problem(x: Tensor, sizes: Sequence[int]) -> str:
 
 
 @graph_call
-def rows_coming(x: Tensor, team: Team, send_sizes: Sequence[int], requires_grad: bool) -> Tensor:
-    grid, axes = _open("all_to_all", x, team)
+def rows_coming(x: Tensor, members: Members, send_sizes: Sequence[int], requires_grad: bool) -> Tensor:
+    grid, axes = _open("all_to_all", x, members)
     problem = sizes_problem(send_sizes, "send_sizes", grid.count(axes)) or _rows_problem(x, send_sizes)
-    _census("all_to_all", x, 0, team, requires_grad, problem).take(x)
+    _census("all_to_all", x, 0, members, requires_grad, problem).take(x)
     if is_traced(x):
         require(problem, "all_to_all", x.shape)
     return swap_counts(x, grid, axes, sizes_from(send_sizes, "send_sizes"))
 
 
 @graph_call
-def all_to_all(x: Tensor, team: Team, sent: Sequence[int] | None, got: Sequence[int] | None) -> Tensor:
-    grid, axes = _open("all_to_all", x, team)
+def all_to_all(x: Tensor, members: Members, sent: Sequence[int] | None, got: Sequence[int] | None) -> Tensor:
+    grid, axes = _open("all_to_all", x, members)
     count = grid.count(axes)
     require(dim_problem(0, x.ndim), "all_to_all", x.shape)
     if sent is None:
@@ -180,9 +175,9 @@ def all_to_all(x: Tensor, team: Team, sent: Sequence[int] | None, got: Sequence[
 
 
 @graph_call
-def permute(x: Tensor, destinations: Sequence[int], team: Team, sizes: Any, others: list[int]) -> Tensor:
-    grid, axes = _open("permute", x, team)
-    sizes = _all_sizes("permute", as_rows(x), 0, team, sizes, others)
+def permute(x: Tensor, destinations: Sequence[int], members: Members, sizes: Any, others: list[int]) -> Tensor:
+    grid, axes = _open("permute", x, members)
+    sizes = _all_sizes("permute", as_rows(x), 0, members, sizes, others)
     here, ranks = grid.index(axes), range(grid.count(axes))
     if sorted(sizes_from(destinations, "destinations")) != list(ranks):
         require(f"destinations {list(destinations)} must name each of {list(ranks)} once.", "permute", x.shape)

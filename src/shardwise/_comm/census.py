@@ -43,7 +43,7 @@ class Census:
         if not is_traced(x):
             return self._run(x.dtype, x.device, tuple(x.shape), tuple(expected))
         count = sum(3 if self._is_tabled(axes) else self.grid.count(axes) - 1 for _, axes in self.splits)
-        errand = Errand(lambda x, n: finished(self._run(x.dtype, x.device, tuple(x.shape), tuple(n))), True)
+        errand = Errand(lambda x, n: finished(self._run(x.dtype, x.device, tuple(x.shape), tuple(n))), integers=True)
         name = f"census {self.grid.key} {zlib.crc32(repr(self).encode()):08x}"
         stand_in = partial(self._stand_in, x.dtype, x.device, tuple(map(likely, x.shape)))
         return record(name, errand, x.detach(), expected, [count], stand_in)
@@ -92,13 +92,11 @@ class Census:
         )
         device = device_for_counts(grid, device)
         # The row has one length whatever the arguments are, so that even ranks that disagree can exchange it.
-        row = [
-            -1 if self.complaint or refusal else zlib.crc32(repr(report.common).encode()),
-            *(shape[dim] for dim in dims),
-        ]
+        checksum = -1 if self.complaint or refusal else zlib.crc32(repr(report.common).encode())
+        row = [checksum, *(shape[dim] for dim in dims)]
         rows = self._gather(row + [0] * (1 + len(grid.shape) - len(row)), device)
 
-        fits = all(other[0] == row[0] >= 0 for other in rows.values())
+        fits = all(other[0] == checksum >= 0 for other in rows.values())
         tables: list[dict[int, int]] = [{} for _ in self.splits]
         for at, other in rows.items():
             for table, (_, axes), size in zip(tables, self.splits, other[1:], strict=False):
@@ -123,11 +121,8 @@ class Census:
         team = team_of(self.grid, self.axes, device)
         sent = torch.tensor(row * len(team.ranks), device=device)
         got, counts = torch.empty_like(sent), [len(row)] * len(team.ranks)
-        rows = (
-            Transfer([all_to_all(got, sent, counts, counts, team, ("sizes", ""))], lambda: got)
-            .wait()
-            .view(-1, len(row))
-        )
+        work = all_to_all(got, sent, counts, counts, team, ("sizes", ""))
+        rows = Transfer([work], lambda: got).wait().view(-1, len(row))
         by_rank = dict(zip(team.ranks, rows.tolist(), strict=True))
         return {at: by_rank[self.grid.rank_at(at)] for at in self.grid.along(self.axes)}
 

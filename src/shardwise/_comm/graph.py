@@ -6,21 +6,28 @@ same order. Inductor runs each call as a start and a wait, as far apart as the d
 """
 
 import hashlib
-import heapq
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.pending import Pending, arrived
 from shardwise._comm.refusal import if_refused
+from shardwise._comm.schedule import overlap
 from shardwise._comm.transfer import Transfer
 from shardwise._torch.dispatcher import never_compile
 from shardwise._torch.nodes import never_recomputed
 from shardwise._torch.tracing import order_calls, unknown_size
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def graph_call(function: F) -> F:
+    """Dynamo records a call of `function` as one node, and AOTAutograd traces through it."""
+    return torch.compiler.allow_in_graph(never_compile(function))  # type: ignore[no-any-return]
 
 
 class Errand(NamedTuple):
@@ -66,35 +73,9 @@ def prepare() -> str:
     """Set Inductor up, and return a digest of our source, which keeps other versions' cached code out."""
     from shardwise._torch.inductor import split_in_two
 
-    split_in_two(
-        _transfer_op, {torch.ops.shardwise.start.default: _start, torch.ops.shardwise.wait.default: _wait}, overlap
-    )
+    split_in_two(_transfer_op, {_start_op: _start, _wait_op: _wait}, overlap)
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]
-
-
-def overlap(needs: list[set[int]], starts: list[bool], waits: list[bool]) -> list[int]:
-    """A topological order: first what the next start needs, waits last, and otherwise the order given."""
-    count = len(needs)
-    users: list[list[int]] = [[] for _ in needs]
-    feeds = [i if start else count for i, start in enumerate(starts)]
-    for i in reversed(range(count)):
-        for j in needs[i]:
-            users[j].append(i)
-            feeds[j] = min(feeds[j], feeds[i])
-
-    def priority(i: int) -> tuple[bool, int, int]:
-        return waits[i], feeds[i], i
-
-    missing = [len(need) for need in needs]
-    ready, order = sorted(priority(i) for i in range(count) if not missing[i]), []
-    while ready:
-        order.append(heapq.heappop(ready)[-1])
-        for j in users[order[-1]]:
-            missing[j] -= 1
-            if not missing[j]:
-                heapq.heappush(ready, priority(j))
-    return order
 
 
 @never_compile
@@ -120,17 +101,21 @@ def _result(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tenso
 
 
 _LIBRARY = torch.library.Library("shardwise", "DEF")
+
+
+def define_op(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], ordered: bool = False) -> Any:
+    """An op of ours. The calls of all `ordered` ones form one chain of effects."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout))
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"shardwise::{name}", fake, lib=_LIBRARY)
+    if ordered:
+        order_calls(_LIBRARY, f"shardwise::{name}")
+    return getattr(torch.ops.shardwise, name).default
+
+
 _CALL = "Tensor x, str name, SymInt[] numbers, SymInt[] shape"
-for _schema, _kernel, _fake in (
-    (f"transfer({_CALL}) -> Tensor", _transfer, _result),
-    (f"start({_CALL}) -> Tensor", _start, lambda x, *_: x.new_empty(0)),
-    (f"wait(Tensor ticket, {_CALL}) -> Tensor", _wait, lambda _, *call: _result(*call)),
-    # One node per symbol: the partitioner passes no other kind of binding on to the backward graph.
-    ("integer(Tensor table, int index) -> SymInt", lambda t, i: int(t[i]), lambda *_: unknown_size()),
-):
-    _name = _LIBRARY.define(_schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout))
-    _LIBRARY.impl(_name, _kernel, "CompositeExplicitAutograd")  # type: ignore[arg-type]
-    torch.library.register_fake(f"shardwise::{_name}", _fake, lib=_LIBRARY)  # type: ignore[arg-type]
-order_calls(_LIBRARY, "shardwise::transfer")
-_transfer_op = torch.ops.shardwise.transfer.default
-_integer_op = torch.ops.shardwise.integer.default
+_transfer_op = define_op(f"transfer({_CALL}) -> Tensor", _transfer, _result, ordered=True)
+_start_op = define_op(f"start({_CALL}) -> Tensor", _start, lambda x, *_: x.new_empty(0))
+_wait_op = define_op(f"wait(Tensor ticket, {_CALL}) -> Tensor", _wait, lambda _, *call: _result(*call))
+# One node per symbol: the partitioner passes no other kind of binding on to the backward graph.
+_integer_op = define_op("integer(Tensor table, int index) -> SymInt", lambda t, i: int(t[i]), lambda *_: unknown_size())

@@ -30,6 +30,7 @@ _JOINT_GROUPS: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = {}
 
 
 def grid_of(mesh: DeviceMesh) -> Grid:
+    """Every use of a mesh passes through here, so this is also where a GPU mesh keeps backward on its thread."""
     mesh = real_object(mesh)
     if not isinstance(mesh, DeviceMesh):
         raise refusal(f"Expected a DeviceMesh, but got {mesh!r}. Make one with init_device_mesh.")
@@ -126,11 +127,5 @@ def _joint_group(ranks: tuple[int, ...], like: dist.ProcessGroup, device: torch.
     if len(ranks) == dist.get_world_size() and backend == dist.get_backend_config():
         return existing_groups()[0]
     if _JOINT_GROUPS.get((ranks, backend)) not in existing_groups():
-        # A world that is bound to a device would split its NCCL communicator, which takes all of its ranks.
-        world = existing_groups()[0]
-        bound, world.bound_device_id = world.bound_device_id, None
-        try:
-            _JOINT_GROUPS[ranks, backend] = new_group_among(ranks, like, device)
-        finally:
-            world.bound_device_id = bound
+        _JOINT_GROUPS[ranks, backend] = new_group_among(ranks, like, device)
     return _JOINT_GROUPS[ranks, backend]

@@ -1,6 +1,5 @@
 """Pieces that go round a ring of ranks, so that each rank sees them all and holds two at a time. Plain ints only."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.neighbours import start_swap
+from shardwise._comm.shift import start_shift
 from shardwise._comm.transfer import Transfer
 from shardwise._layout import Layout
 from shardwise._layout.held import factors_held
@@ -84,8 +83,4 @@ class Ring(NamedTuple):
         return total if coming is None else total.add_(coming.wait())
 
     def _shifted(self, x: Tensor, steps: int, rows: int) -> Transfer:
-        """Start sending `x` so many ranks ahead. It brings the `rows` from as far behind."""
-        grid, shape = self.layout.grid, (*x.shape[:-2], rows, x.shape[-1])
-        count, here = grid.count(self.axes), grid.index(self.axes)
-        sent, got = {(here + steps) % count: x.numel()}, {(here - steps) % count: math.prod(shape)}
-        return start_swap(grid, self.axes, x.reshape(-1), sent, got, snapshot=True).then(lambda flat: flat.view(shape))
+        return start_shift(x, self.layout.grid, self.axes, steps, rows, snapshot=True)

@@ -11,12 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.graph import prepare
+from shardwise._comm.graph import define_op, prepare
 from shardwise._comm.pending import arrived
 from shardwise._comm.refusal import if_refused
 from shardwise._torch.dispatcher import is_traced, never_compile
 from shardwise._torch.nodes import never_recomputed
-from shardwise._torch.tracing import order_calls
 
 
 class Procedure(NamedTuple):
@@ -74,12 +73,6 @@ def _blanks(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor
     return _PROCEDURES[name].blanks(tensors, numbers)
 
 
-_LIBRARY = torch.library.Library("shardwise", "FRAGMENT")
-_LIBRARY.define(
-    "procedure(Tensor[] tensors, str name, SymInt[] numbers) -> Tensor[]",
-    tags=(torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout),
+_procedure_op = define_op(
+    "procedure(Tensor[] tensors, str name, SymInt[] numbers) -> Tensor[]", _procedure, _blanks, ordered=True
 )
-_LIBRARY.impl("procedure", _procedure, "CompositeExplicitAutograd")
-torch.library.register_fake("shardwise::procedure", _blanks, lib=_LIBRARY)
-order_calls(_LIBRARY, "shardwise::procedure")
-_procedure_op = torch.ops.shardwise.procedure.default

@@ -41,7 +41,7 @@ def swap_counts(like: Tensor, grid: Grid, axes: tuple[int, ...], counts: Sequenc
         return finished(start_rows(grid, axes, mine, [1] * (2 * len(counts))).wait().cpu())
 
     if is_traced(like):
-        return record(f"counts {grid.key} {axes}", Errand(start, True), like.detach(), counts, [len(counts)])
+        return record(f"counts {grid.key} {axes}", Errand(start, integers=True), like.detach(), counts, [len(counts)])
     return start(like, list(counts)).wait()
 
 

@@ -82,8 +82,8 @@ class Meetings:
 
     def _await_verdict(self, store: dist.Store, key: str, members: tuple[int, ...]) -> None:
         began = looked = time.monotonic()
+        # Each absent rank's last report, and since when it has been the same.
         seen: dict[int, tuple[Note, float]] = {}
-        """Each absent rank's last report, and since when it has been the same."""
         while not store.check([f"{key}/verdict"]):
             now = time.monotonic()
             time.sleep(min(1e-4 + (now - began) / 10, 0.02))

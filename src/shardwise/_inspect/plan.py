@@ -20,14 +20,13 @@ from shardwise._inspect.rehearsal import Outcome, Rehearsal, hollow_like, is_sma
 from shardwise._inspect.sites import Sites, owner_of
 from shardwise._inspect.snapshot import Snapshot
 from shardwise._inspect.trace import Recorder
-from shardwise._job import start
 from shardwise._job.batches import shard
 from shardwise._job.dims import Dim
 from shardwise._job.nests import leaves_of, mapped
+from shardwise._job.start import as_default, default_mesh
 from shardwise._tensor.core import ShardTensor, Sizes
 from shardwise._tensor.gather import unannounced
 from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.distributed import default_group
 from shardwise._torch.hollow import NO_VALUES
 from shardwise._torch.worlds import pretended_world
 
@@ -68,7 +67,7 @@ def plan(
 
 def _device_for(given: torch.device | str | None, tensors: list[Tensor]) -> torch.device:
     real = sorted((x.device for x in tensors if not x.is_meta), key=lambda device: device.type == "cpu")
-    mesh = start.default_mesh()
+    mesh = default_mesh()
     device = torch.device(given or (real[0] if real else mesh.device_type if mesh else "cpu"))
     if device.type == "meta" or not torch.get_device_module(device).is_available():
         raise ShardError(f"plan cannot use the device {device} on this machine. Leave `device` out, or pass 'cpu'.")
@@ -162,12 +161,13 @@ def _fullest(tensors: list[ShardTensor], mesh: DeviceMesh) -> int:
 @contextmanager
 def _as_rank(rank: int, shape: tuple[int, ...], device: torch.device, recorder: Recorder) -> Iterator[DeviceMesh]:
     """With a default mesh of `shape`. The user's traces hear nothing."""
-    default, watchers = start._default, WATCHERS[:]
+    watchers = WATCHERS[:]
     with pretended_world(rank, math.prod(shape)), unannounced(), torch.compiler.set_stance("force_eager"):
         mesh = init_device_mesh(device.type, shape)
         grid_of(mesh)
-        start._default, WATCHERS[:] = (mesh, default_group()), [recorder]
+        WATCHERS[:] = [recorder]
         try:
-            yield mesh
+            with as_default(mesh):
+                yield mesh
         finally:
-            start._default, WATCHERS[:] = default, watchers
+            WATCHERS[:] = watchers

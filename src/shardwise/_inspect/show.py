@@ -46,9 +46,8 @@ def _role(layout: Layout, axis: int) -> str:
     for split in layout.splits:
         if axis in split.axes:
             low, high, empty = min(split.sizes), max(split.sizes), split.sizes.count(0)
-            sizes = (
-                f"{len(split.sizes)} pieces of {low}" + f" to {high}" * (high > low) + f", {empty} empty" * (empty > 0)
-            )
+            sizes = f"{len(split.sizes)} pieces of {low}" + f" to {high}" * (high > low)
+            sizes += f", {empty} empty" * (empty > 0)
             return f"{name} splits dim {split.dim} into {sizes}" + f", in each of {split.outer} blocks" * split.strided
     if op := dict(layout.pending).get(axis):
         return f"{name} holds {counted(grid.shape[axis], 'term')} of a pending {op}"

@@ -20,6 +20,8 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 _KEY = "shardwise: site"
+_TYPED = ("<stdin", "<string", "<ipython", "<python-input", "<doctest", "<console")
+"""The file names of code that the user has typed in."""
 
 
 class Site(NamedTuple):
@@ -43,7 +45,7 @@ class Site(NamedTuple):
 
 @cache
 def owner_of(filename: str) -> str:
-    """ "user", or the library and the path within it, such as "shardwise/_comm/halo.py"."""
+    """Either "user", "python", or the library and the path within it, such as "shardwise/_comm/halo.py"."""
     if filename.startswith(_OURS) and not filename.startswith(f"{_OURS}_demo"):
         return "shardwise/" + filename.removeprefix(_OURS).replace(os.sep, "/")
     if filename.startswith(_TORCH):
@@ -52,9 +54,6 @@ def owner_of(filename: str) -> str:
     if (filename.startswith("<") and not filename.startswith(_TYPED)) or cache_folder in filename:
         return "python" if filename.startswith("<frozen") else "torch/_inductor/generated"
     return "python" if filename.startswith(_PYTHON) and "-packages" not in filename else "user"
-
-
-_TYPED = ("<stdin", "<string", "<ipython", "<python-input", "<doctest", "<console")
 
 
 def frames(frame: FrameType | None) -> Iterator[FrameType]:

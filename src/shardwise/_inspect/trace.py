@@ -97,16 +97,15 @@ def summary(records: Sequence[Record]) -> str:
         return "No collectives"
     forward, backward = (sum(r.bytes for r in records if r.backward is late) for late in (False, True))
     gathers = sum(record.kind == "all-gather" for record in records)
-    return (
-        f"{counted(len(records), 'collective')} sent {amount(forward + backward)}: "
-        f"{amount(forward)} forward, {amount(backward)} backward"
-        + f", with {counted(gathers, 'gather')}"
-        * bool(gathers)
-    )
+    text = f"{counted(len(records), 'collective')} sent {amount(forward + backward)}: "
+    text += f"{amount(forward)} forward, {amount(backward)} backward"
+    return f"{text}, with {counted(gathers, 'gather')}" if gathers else text
 
 
 def traffic_table(records: Sequence[Record], limit: int | None = None) -> str:
     """A row for each line, module and kind, in order of first use. With `limit`, the largest only."""
+    if not records:
+        return ""
     groups: dict[tuple[Site, str, str], list[Record]] = {}
     for r in records:
         # A bucket holds the gradients of many lines.
@@ -121,4 +120,4 @@ def traffic_table(records: Sequence[Record], limit: int | None = None) -> str:
             row += [amount(sum(sizes)), str(len(sizes))] if sizes else ["-", ""]
         rows.append([*row, f"<- GATHER for {op}" if op else "<- gather" * (kind == "all-gather")])
     rest = [r.bytes for key in order[len(rows) - 1 :] for r in groups[key]]
-    return table(rows, right=range(3, 7)) + f"\nand {amount(sum(rest))} elsewhere" * bool(rest) if groups else ""
+    return table(rows, right=range(3, 7)) + f"\nand {amount(sum(rest))} elsewhere" * bool(rest)

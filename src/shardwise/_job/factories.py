@@ -92,10 +92,8 @@ def arange(
 
 def linspace(start: float, end: float, steps: int, *, dim: Dim = 0, **options: Unpack[Options]) -> Tensor:
     """`torch.linspace`, split."""
-    like, step = (
-        torch.linspace(start, end, steps, dtype=options.get("dtype"), device="meta"),
-        (end - start) / max(steps - 1, 1),
-    )
+    like = torch.linspace(start, end, steps, dtype=options.get("dtype"), device="meta")
+    step = (end - start) / max(steps - 1, 1)
 
     def value(index: Tensor) -> Tensor:  # from both ends, so that both are met exactly
         return torch.where(2 * index < steps, start + step * index.double(), end - step * (steps - 1 - index).double())

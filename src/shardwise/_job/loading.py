@@ -29,7 +29,7 @@ def load(
 ) -> Tensor:
     """Read only this rank's slice of a .npy file, or of an array that has a `shape` and can be sliced."""
     mesh, is_path = mesh_for("load", device_mesh), isinstance(source, str | os.PathLike)
-    grid, failure = grid_of(mesh), f"load cannot read {os.fspath(source) if is_path else name_of(source)}"
+    grid, failure = grid_of(mesh), f"load cannot read {name_of(source)}"
     found: list[Tensor] = []
 
     def read() -> tuple[tuple[int, ...], torch.dtype, object]:

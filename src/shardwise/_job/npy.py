@@ -30,14 +30,11 @@ class NpyFile:
     def open(path: Path) -> tuple["NpyFile", bool]:
         """With whether the file is in Fortran order."""
         with path.open("rb") as file:
-            first = npy_format.read_magic(file) == (1, 0)
-            shape, fortran, dtype = (npy_format.read_array_header_1_0 if first else npy_format.read_array_header_2_0)(
-                file
-            )
-            found, size = (
-                NpyFile(path, shape[::-1] if fortran else shape, dtype, file.tell()),
-                os.fstat(file.fileno()).st_size,
-            )
+            is_first_version = npy_format.read_magic(file) == (1, 0)
+            read_header = npy_format.read_array_header_1_0 if is_first_version else npy_format.read_array_header_2_0
+            shape, fortran, dtype = read_header(file)
+            found = NpyFile(path, shape[::-1] if fortran else shape, dtype, file.tell())
+            size = os.fstat(file.fileno()).st_size
         if size < found.size and not dtype.hasobject:
             raise EOFError(f"it is truncated: it has {size:,} of the {found.size:,} bytes for shape {shape}")
         return found, fortran

@@ -75,10 +75,8 @@ def save(target: Any, x: Tensor) -> None:
         dtype = torch.empty(0, dtype=x.dtype, device="cpu").numpy().dtype
     except TypeError:
         raise ShardError(f"save cannot store {x.dtype}, which numpy lacks. Save x.float() instead.") from None
-    pieces, is_path = _Pieces(x), isinstance(target, str | os.PathLike)
-    failure = (
-        f"save cannot write {os.fspath(target) if is_path else 'the array' if target is None else name_of(target)}"
-    )
+    pieces = _Pieces(x)
+    failure = f"save cannot write {'the array' if target is None else name_of(target)}"
     targets = together(pieces.grid, failure, lambda: _Target.of(target, pieces.shape, dtype))
     holders = [rank for rank, found in enumerate(targets) if found is not None]
     if not holders or len({found[:2] for found in targets if found}) > 1 or 1 < len(holders) < len(targets):
@@ -110,17 +108,19 @@ class _Target(NamedTuple):
 
     @staticmethod
     def of(target: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "_Target | None":
-        if target is None or isinstance(target, str | os.PathLike):
-            return None if target is None else _Target(os.fspath(target) or ".")
+        if target is None:
+            return None
+        if isinstance(target, str | os.PathLike):
+            return _Target(os.fspath(target) or ".")
         if hasattr(target, "placements"):
             raise TypeError("it is split itself. Use its copy_ method")
         if tuple(target.shape) != shape:
             raise ValueError(f"it has shape {tuple(target.shape)}, and the tensor {shape}")
-        if not (
-            torch.can_cast(torch.from_numpy(np.empty(0, dtype)).dtype, target.dtype)
-            if isinstance(target, Tensor)
-            else np.can_cast(dtype, target.dtype, "same_kind")
-        ):
+        if isinstance(target, Tensor):
+            fits = torch.can_cast(torch.from_numpy(np.empty(0, dtype)).dtype, target.dtype)
+        else:
+            fits = np.can_cast(dtype, target.dtype, "same_kind")
+        if not fits:
             raise TypeError(f"it holds {target.dtype}, and the tensor {dtype}. Cast the tensor first")
         is_hdf5 = hasattr(getattr(target, "id", None), "get_offset") and target.file.driver != "mpio"
         return _Target("", unit_of(target), is_hdf5, is_hdf5 and target.id.get_offset() is None)

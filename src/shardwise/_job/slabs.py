@@ -1,5 +1,6 @@
 """What reading and writing have in common: going through a box a slab at a time, and failing together."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any, TypeVar
@@ -45,14 +46,11 @@ def together(grid: Grid | None, failure: str, step: Callable[[], T]) -> list[T]:
         outcome = step()
     except Exception as error:
         cause = error
-    own: tuple[Any, str] = (
-        outcome,
-        "" if cause is None else str(getattr(cause, "strerror", None) or cause or repr(cause)),
-    )
+    complaint = "" if cause is None else str(getattr(cause, "strerror", None) or cause)
+    own: tuple[Any, str] = outcome, complaint
     outcomes = [own] if grid is None else from_all(grid, own)
-    failed = {
-        rank: problem for rank, (_, problem) in zip(grid.ranks if grid else [0], outcomes, strict=True) if problem
-    }
+    ranks = grid.ranks if grid else (0,)
+    failed = {rank: problem for rank, (_, problem) in zip(ranks, outcomes, strict=True) if problem}
     if failed:
         where = "" if len(failed) == len(outcomes) else f" on rank(s) {list(failed)}"
         raise ShardError(f"{failure}{where}: {next(iter(failed.values())).rstrip('.')}.") from cause
@@ -60,7 +58,9 @@ def together(grid: Grid | None, failure: str, step: Callable[[], T]) -> list[T]:
 
 
 def name_of(array: Any) -> str:
-    where = getattr(array, "filename", None) or getattr(array, "store_path", None)
-    return (
-        f"the array in {where}" if where else repr(array) if hasattr(array, "file") else f"the {type(array).__name__}"
-    )
+    """A path or an array, for an error message."""
+    if isinstance(array, str | os.PathLike):
+        return str(os.fspath(array))
+    if where := getattr(array, "filename", None) or getattr(array, "store_path", None):
+        return f"the array in {where}"
+    return repr(array) if hasattr(array, "file") else f"the {type(array).__name__}"

@@ -4,7 +4,8 @@ import atexit
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -53,6 +54,16 @@ def init(
 
 def default_mesh() -> DeviceMesh | None:
     return _default[0] if _default is not None and _default[1] is default_group() else None
+
+
+@contextmanager
+def as_default(mesh: DeviceMesh) -> Iterator[None]:
+    global _default
+    before, _default = _default, (mesh, default_group())
+    try:
+        yield
+    finally:
+        _default = before
 
 
 def mesh_for(caller: str, given: DeviceMesh | None) -> DeviceMesh:

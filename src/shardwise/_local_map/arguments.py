@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardwise._comm.calls import graph_call
+from shardwise._comm.graph import graph_call
 from shardwise._comm.halo import Halo, extend
 from shardwise._comm.refusal import refusal
 from shardwise._layout import Layout, Split

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.distributed.tensor import Partial, Replicate, Shard
 
-from shardwise._comm.calls import graph_call
+from shardwise._comm.graph import graph_call
 from shardwise._comm.objects import from_all
 from shardwise._comm.reduce import neutral
 from shardwise._comm.refusal import refusal

@@ -10,11 +10,7 @@ from torch.distributed.tensor import Placement
 from shardwise._comm.refusal import refusal
 from shardwise._job.nests import leaves_of, mapped
 from shardwise._local_map.arguments import Widths, enter
-from shardwise._local_map.results import (
-    leave,
-    raised,
-    reduced,
-)
+from shardwise._local_map.results import leave, raised, reduced
 from shardwise._tensor.core import ShardTensor
 from shardwise._torch.modules import weights_of
 

@@ -19,12 +19,11 @@ from shardwise._tensor.bridge import assemble, layout_on, localize, piece
 from shardwise._tensor.call import Call, Operand
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.functional import result_of
-from shardwise._tensor.gather import announcer
-from shardwise._tensor.placing import loses_split
+from shardwise._tensor.gather import announce_gathers
 from shardwise._tensor.rules import across
 from shardwise._torch.dispatcher import autocasting, without_modes
 from shardwise._torch.kernels import kernel_settings
-from shardwise._torch.tracing import FakeTensorMode, fake_mode_of, in_sight
+from shardwise._torch.tracing import FakeTensorMode, in_sight
 
 _cached_plan = lru_cache(maxsize=256)(plan_attention)
 
@@ -36,7 +35,7 @@ def attention(call: Call) -> Any:
     shape, stride, dtype = _one_process_result(call)
     q, k, v, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
     if not holds(k.shape[-2] == v.shape[-2]):
-        assert call.output  # raises, which a fused kernel may not
+        call.validate()  # a fused kernel may not raise
     if any(holds(x.numel() == 0) for x in (q, k, v)):
         nothing = sum(x.narrow(-1, 0, 0).sum() for x in (q, k, v))
         return (q.new_zeros(shape) + nothing).to(dtype)
@@ -96,8 +95,7 @@ def _one_process_result(call: Call) -> tuple[Shape, Shape, torch.dtype]:
         lambda o: _StandIn(o.tensor.shape, o.tensor.stride(), o.tensor.dtype, o.tensor.device, o.tensor.requires_grad)
     )
     if call.traced:
-        mode = fake_mode_of(o.tensor._local for o in call.operands if type(o.tensor) is ShardTensor)
-        shape, stride, dtype = _rehearsed(mode, args, kwargs)
+        shape, stride, dtype = _rehearsed(call.fake_mode(), args, kwargs)
         return tuple(map(in_sight, shape)), stride, dtype
     device = call.x.device.type
     settings = kernel_settings(), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
@@ -155,9 +153,8 @@ def piece_for(x: Tensor, layout: Layout, ndim: int, working: set[int]) -> Tensor
 def mask_piece(call: Call, name: str, mask: Tensor, layout: Layout, ndim: int, working: set[int]) -> Tensor:
     """The same for what is added to scores. A single row or column of them may be shared without a word."""
     operand = Operand(name, call.slot(name), mask, layout_on(call.grid, mask))
-    is_matrix = mask.ndim > 1 and not any(holds(n == 1) for n in mask.shape[-2:])
-    if is_matrix and loses_split(operand, _for_own_dims(mask, layout, ndim)):
-        announcer(call, [operand], to_align=True)()
+    if mask.ndim > 1 and not any(holds(n == 1) for n in mask.shape[-2:]):
+        announce_gathers(call, [(operand, _for_own_dims(mask, layout, ndim))], to_align=True)
     local = piece_for(mask, layout, ndim, working)
     # A view would keep the whole mask alive until backward.
     return local.clone() if layout.splits and type(mask) is not ShardTensor and torch.is_grad_enabled() else local

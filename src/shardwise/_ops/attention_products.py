@@ -34,7 +34,7 @@ def product_round_a_ring(call: Call) -> Any:
         return NotImplemented
     if not right.split_axes <= rows.split_axes:
         return NotImplemented
-    assert call.output  # raises for shapes that do not match
+    call.validate()
     dtype, adds = call.result_dtype, len(call.operands) == 3
     if autocasting():
         a, b = a.to(dtype), b.to(dtype)

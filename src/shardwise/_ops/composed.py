@@ -8,8 +8,7 @@ from torch import Tensor
 from shardwise._tensor.bridge import layout_on, placed, whole
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.gather import announcer
-from shardwise._tensor.placing import loses_split
+from shardwise._tensor.gather import announce_gathers
 from shardwise._tensor.rules import across, rewrites
 from shardwise._torch.dispatcher import run_generic_kernel, tree_map_only
 
@@ -31,9 +30,11 @@ def copy_of_view(call: Call) -> Any:
 @across("select_scatter slice_scatter diagonal_scatter")
 def write_to_copy(call: Call) -> Any:
     x, source, *rest = call.args
-    if type(x) is not ShardTensor or not call.output:
-        if x.ndim != source.ndim or _view(call, "_scatter") is not torch.ops.aten.slice:
-            return NotImplemented
+    if type(x) is ShardTensor:
+        call.validate()
+    elif x.ndim != source.ndim or _view(call, "_scatter") is not torch.ops.aten.slice:
+        return NotImplemented
+    else:
         x = placed(x, layout_on(call.grid, source).settled.without(call["dim"] % x.ndim))
     x = x.clone()
     _view(call, "_scatter")(x, *rest, **call.kwargs).copy_(source)
@@ -51,8 +52,7 @@ def split_at_indices(call: Call) -> Any:
     x, indices = call.operands
     if type(indices.tensor) is not ShardTensor:
         return NotImplemented
-    if loses_split(indices, call.grid.whole):
-        announcer(call, [indices])()
+    announce_gathers(call, [(indices, call.grid.whole)])
     return x.tensor.tensor_split(whole(indices.tensor), call["dim"])
 
 

@@ -46,7 +46,7 @@ rule("bilinear", "... a, ... b, cols a b, cols -> ... cols", summed="a b", added
 
 
 def equation(call: Call) -> Dims | None:
-    assert call.output  # raises for a bad equation
+    call.validate()
     if len(call.operands) == 1:  # the result may be a view, which torch's own decomposition keeps one
         return None
     left, arrow, right = call["equation"].replace(" ", "").replace("...", ".").partition("->")

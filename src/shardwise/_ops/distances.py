@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._comm.adjoint import exchange_rows
 from shardwise._comm.rounds import in_rounds
+from shardwise._comm.shift import shift
 from shardwise._layout import Grid, Layout, Split
 from shardwise._layout.arranging import axes_on, with_split
 from shardwise._layout.sizes import cuts_of
@@ -26,6 +26,8 @@ from shardwise._tensor.rules import Dims, across
 from shardwise._torch.dispatcher import applier
 
 _PAIRS = Pattern("... p _, ... q _ -> ... p q")
+_IF_MANY, _ALWAYS, _NEVER = range(3)
+"""The values of `compute_mode`: when to use a matrix product."""
 _BY_PRODUCT_ABOVE = 25
 """Torch takes Euclidean distances from a matrix product if either set has more points."""
 
@@ -64,12 +66,14 @@ def distances(call: Call) -> Any:
 
     rows = by_points(ours, a.shape[dim], ours.split_axes | theirs.split_axes)
     columns = by_points(theirs, b.shape[dim], theirs.split_axes)
-    ring = _Ring(grid, columns.on(dim)[0].axes, call["p"], call["compute_mode"] or 0)
+    ring = _Ring(grid, columns.on(dim)[0].axes, call["p"], call["compute_mode"] or _IF_MANY)
     numbers = (a.shape[dim], *columns.on(dim)[0].sizes)
     return joined(call, _distances(own_piece(a, rows), shared_piece(b, columns, rows), ring, numbers), rows)
 
 
 class _Ring(NamedTuple):
+    """Unlike attention's ring, this one is open to autograd, which gives the second derivatives."""
+
     grid: Grid
     axes: tuple[int, ...]
     p: float
@@ -80,9 +84,8 @@ class _Ring(NamedTuple):
 
     def by_product(self, numbers: list[int]) -> bool:
         """As one process would choose. `numbers` are the first set's size, and those of the second's pieces."""
-        return self.p == 2 and (
-            self.mode == 1 or (not self.mode and max(numbers[0], sum(numbers[1:])) > _BY_PRODUCT_ABOVE)
-        )
+        many = max(numbers[0], sum(numbers[1:])) > _BY_PRODUCT_ABOVE
+        return self.p == 2 and (self.mode == _ALWAYS or (self.mode == _IF_MANY and many))
 
     def visitors(self, b: Tensor, sizes: list[int]) -> Iterator[tuple[int, slice, Tensor]]:
         """Each piece of the second set, with the step at which it comes and its columns in the result."""
@@ -93,17 +96,12 @@ class _Ring(NamedTuple):
 
     def shifted(self, points: Tensor, step: int, count: int) -> Tensor:
         """Send `points` to the rank `step` places on, and get `count` points from the one as far back."""
-        if not step:
-            return points
-        here, ranks = self.grid.index(self.axes), self.grid.count(self.axes)
-        sent, got = [0] * ranks, [0] * ranks
-        sent[(here + step) % ranks], got[(here - step) % ranks] = points.shape[-2], count
-        return exchange_rows(points.movedim(-2, 0), self.grid, self.axes, sent, got, True).movedim(0, -2)  # type: ignore[no-any-return]
+        return shift(points, self.grid, self.axes, step, count) if step else points  # type: ignore[no-any-return]
 
 
 def _measure(ring: _Ring, tensors: list[Tensor], numbers: list[int]) -> Tensor:
     a, b = tensors
-    found, mode = a.new_empty(*a.shape[:-1], sum(numbers[1:])), 1 if ring.by_product(numbers) else 2
+    found, mode = a.new_empty(*a.shape[:-1], sum(numbers[1:])), _ALWAYS if ring.by_product(numbers) else _NEVER
     for _, columns, points in ring.visitors(b, numbers[1:]):
         found[..., columns] = torch.ops.aten.cdist(a, points, ring.p, mode)
     return found

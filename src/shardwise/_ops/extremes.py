@@ -59,9 +59,9 @@ _differentiable_extreme = applier(_Extreme)
 
 @across("amax amin aminmax max.default min.default")
 def extreme(call: Call) -> Any:
-    name = call.name
-    found = tuple(_differentiable_extreme(call.x, call, op) for op in ("min", "max") if op in name and call.output)
-    return found if name == "aminmax" else found[0]
+    call.validate()
+    found = tuple(_differentiable_extreme(call.x, call, op) for op in ("min", "max") if op in call.name)
+    return found if call.name == "aminmax" else found[0]
 
 
 @across("any all")
@@ -83,7 +83,8 @@ def first_extreme(call: Call) -> Any:
         found = call.op(x.reshape(-1), 0)
         return found.view(call.output.shape)
     dim, op, layout = dim % x.ndim, name.removeprefix("arg"), call.layout.settled
-    if not call.output or not layout.on(dim):
+    call.validate()
+    if not layout.on(dim):
         return NotImplemented
     pick = getattr(torch, op)
     local = own_piece(x if name == op else x.detach(), layout)
@@ -93,7 +94,8 @@ def first_extreme(call: Call) -> Any:
     rows = one_row_each(layout, [dim])
     index, order = from_all_ranks(call, index, rows, [dim]).sort(dim)
     values, winner = pick(from_all_ranks(call, values, rows, [dim]).gather(dim, order), dim, True)
-    found = [values, index.gather(dim, winner)][name != op :]
+    index = index.gather(dim, winner)
+    found = [values, index] if name == op else [index]
     result = after_reducing(layout, [dim], keepdim).settled
     results = tuple(joined(call, t if keepdim else t.squeeze(dim), result) for t in found)
     return results if name == op else results[0]
@@ -103,7 +105,8 @@ def first_extreme(call: Call) -> Any:
 def topk(call: Call) -> Any:
     x, k, largest = call.x, call["k"], call["largest"]
     dim = call["dim"] % x.ndim
-    if not call.output or not call.layout.on(dim):
+    call.validate()
+    if not call.layout.on(dim):
         return NotImplemented
     layout, split = one_range_each(call.layout.settled, dim, x.shape[dim])
     best = split._replace(sizes=tuple(least(n, k) for n in split.sizes))

@@ -17,8 +17,8 @@ from shardwise._ops.forms import along, dims_named, independent_except, on_cpu, 
 from shardwise._ops.pieces import joined, own_piece
 from shardwise._ops.windows import Windows, splits_of
 from shardwise._tensor.call import Call
-from shardwise._tensor.gather import announcer
-from shardwise._tensor.placing import is_placeholder, loses_split
+from shardwise._tensor.gather import announce_gathers
+from shardwise._tensor.placing import is_placeholder
 from shardwise._tensor.rules import Dims, across, keeps_channels_last, rewrites
 from shardwise._torch.tracing import assume
 
@@ -93,9 +93,7 @@ def concatenate(call: Call) -> Any:
     ]
     result = Split(dim, axes, summed(*shares))
     layouts = [with_split(lead, result.recut(n, -start)) for start, n in zip(cuts_of(lengths), lengths, strict=False)]
-    gathered = [o for o, layout in zip(call.operands, layouts, strict=True) if loses_split(o, layout)]
-    if gathered:
-        announcer(call, gathered, to_align=True)()
+    announce_gathers(call, zip(call.operands, layouts, strict=True), to_align=True)
     pieces = [own_piece(o.tensor, layout) for o, layout in zip(call.operands, layouts, strict=True)]
     # `cat` would cut a piece of shape (0,) off the graph of second derivatives, on this rank alone.
     local = torch.cat(pieces, dim) if pieces[0].ndim > 1 else torch.cat([p.unsqueeze(0) for p in pieces], 1)[0]
@@ -107,7 +105,8 @@ def concatenate(call: Call) -> Any:
 def roll(call: Call) -> Any:
     x, shifts, dims = call.x, call["shifts"], call["dims"]
     if holds(x.numel() == 0) or len(shifts) != max(len(dims), 1):
-        return x.clone() if call.output else None
+        call.validate()
+        return x.clone()
     if not dims:
         return x.reshape(-1).roll(shifts, 0).view(x.shape)
     total = dict.fromkeys(dims_named(call, "dims"), 0)
@@ -126,7 +125,7 @@ def roll(call: Call) -> Any:
 def flip(call: Call) -> Any:
     """Cut the tensor at the mirror images of its cuts, and swap pieces with the rank at the other end."""
     x, grid, dims = call.x, call.grid, dims_named(call, "dims")
-    assert call.output  # raises for a dim that is named twice
+    call.validate()
     layout, splits = call.layout.settled, []
     for dim in dims:
         if layout.on(dim):
@@ -148,7 +147,7 @@ def flip(call: Call) -> Any:
 def pad_with_constant(call: Call) -> Any:
     """The first and the last rank pad their own pieces."""
     x, margins = call.x, _margins(call)
-    assert call.output  # raises for a pad that is too long
+    call.validate()
     if cropped := _cropped(x, margins):
         return call.op(cropped[0], _pad_list(call, cropped[1]), call["value"])
     layout = result = call.layout.settled

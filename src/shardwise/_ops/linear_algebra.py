@@ -57,9 +57,10 @@ rule("diag_embed", embedded, takes_empty=True)
 @across("tril triu")
 def triangle(call: Call) -> Any:
     """The same op on each piece, with the diagonal moved by the piece's corner."""
+    call.validate()
     x, layout, diagonal = call.x, call.layout.settled, call["diagonal"]
     for dim, sign in ((x.ndim - 2, 1), (x.ndim - 1, -1)):
-        if call.output and layout.on(dim):
+        if layout.on(dim):
             layout, split = one_range_each(layout, dim, x.shape[dim])
             diagonal = diagonal + sign * split.start(call.grid)
     return joined(call, call.op(own_piece(x, layout), diagonal), layout)

@@ -55,7 +55,7 @@ def _cut_like_rows(picks: Picks, layout: Layout) -> Layout:
 
 @across("index_select")
 def index_select(call: Call) -> Any:
-    assert call.output  # raises for a bad dim or index
+    call.validate()
     return look_up(call, by_rows(call.x, call["dim"], call["index"]))
 
 
@@ -67,7 +67,8 @@ def index(call: Call) -> Any:
 
 @across("take")
 def take(call: Call) -> Any:
-    return torch.ops.aten.index(call.x.reshape(-1), [call["index"]]) if call.output else None
+    call.validate()
+    return torch.ops.aten.index(call.x.reshape(-1), [call["index"]])
 
 
 @across("take_along_dim")
@@ -84,8 +85,9 @@ def take_along_dim(call: Call) -> Any:
 
 @across("gather")
 def gather(call: Call) -> Any:
-    if gathered(call) is None or not call.output:
+    if gathered(call) is None:
         return NotImplemented
+    call.validate()
     found = _gather_few(call)
     return look_up(call, by_elements(call)) if found is None else found
 
@@ -94,11 +96,10 @@ def _gather_few(call: Call) -> Tensor | None:
     """For a few picks from each row, such as a loss makes: each rank gives those that it has, and zeros."""
     x, index, dim, grid = call.x, call["index"], call["dim"] % max(call.x.ndim, 1), call.grid
     layout = call.layout.settled
-    split = layout.plain_split(dim)
-    if split is None or call.operands[1].layout.split_axes - layout.without(dim).split_axes:
+    split, rest = layout.plain_split(dim), layout.without(dim)
+    if split is None or call.operands[1].layout.split_axes - rest.split_axes:
         return None
     few = holds(index.shape[dim] == 1) or holds(index.shape[dim] * len(split.sizes) ** 2 <= x.shape[dim])
-    rest = layout.without(dim)
     if not few or any(not holds(index.shape[s.dim] == x.shape[s.dim]) for s in rest.splits):
         return None
     local = never_empty(shared_piece(x, layout, layout), layout, [dim], 0)

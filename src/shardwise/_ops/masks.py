@@ -10,12 +10,11 @@ from torch import Tensor
 
 from shardwise._comm.census import Census
 from shardwise._layout import Layout, Split
-from shardwise._layout.arranging import axes_on, one_range_each, with_split
+from shardwise._layout.arranging import one_range_each, with_split
 from shardwise._ops.pieces import joined, own_piece
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.call import Call
-from shardwise._tensor.gather import announcer
-from shardwise._tensor.placing import loses_split
+from shardwise._tensor.gather import announce_gathers
 from shardwise._tensor.rules import across
 
 
@@ -32,16 +31,13 @@ class _Masked:
         # Rank order must be the order of the result.
         self.layout = one_range_each(layout, dim, mask.shape[0])[0] if layout.on(dim) else layout
         wanted = Layout(grid, tuple(split.at(0) for split in self.layout.on(dim)))
-        masks = [operand for operand in call.operands if operand.name in ("mask", "indices")]
-        if masks and loses_split(masks[0], wanted):
-            announcer(call, masks, to_align=True)()
+        announce_gathers(call, [(o, wanted) for o in call.operands if o.name in ("mask", "indices")], to_align=True)
         self.mask = own_piece(mask, wanted)
         self.index = (slice(None),) * dim + (self.mask,)
 
     def picked_layout(self, count: int) -> Layout:
         """The layout of the rows that the mask picks, of which this rank has `count`."""
-        axes = axes_on(self.layout, [self.dim])
-        if not axes:
+        if not self.layout.on(self.dim):
             return self.layout
         axes = self.layout.on(self.dim)[0].axes
         census = Census(str(self.call.op), self.call.grid, tuple(sorted(axes)), ((0, axes),), "", False)
@@ -97,8 +93,9 @@ def assign_by_mask(call: Call) -> Any:
     if call.traced:
         return NotImplemented
     masked = _Masked(call, x, mask, dim)
-    layout = masked.picked_layout(int(masked.mask.sum()))
-    count = layout.on(dim)[0].total if layout.on(dim) else int(masked.mask.sum())
+    own = int(masked.mask.sum())
+    layout = masked.picked_layout(own)
+    count = layout.on(dim)[0].total if layout.on(dim) else own
     shape = [count if d == dim else n for d, n in enumerate(masked.flat.shape)]
     while values.ndim > len(shape) and values.shape[0] == 1:
         values = values.squeeze(0)

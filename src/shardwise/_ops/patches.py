@@ -1,6 +1,7 @@
 """Ops that cut an image into patches, or put it together from them."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,24 +37,37 @@ def shuffle(call: Call) -> Any:
     return windows.joined(call.op(windows.read(), factor), call.output.stride)
 
 
-def _geometry(call: Call, image: Any) -> list[tuple[int, int, int, int]]:
-    """For height and width: the number of patches, and their span, stride and padding."""
-    found = zip(image, *(per_dim(call[name], 2) for name in ("kernel_size", "dilation", "stride", "padding")))
-    return [((n + 2 * pad - (k - 1) * d - 1) // step + 1, (k - 1) * d + 1, step, pad) for n, k, d, step, pad in found]
+class _Patches(NamedTuple):
+    """Along the height or the width."""
+
+    total: int
+    span: int
+    stride: int
+    padding: int
+
+
+def _geometry(call: Call, image: Sequence[int]) -> list[_Patches]:
+    found = []
+    settings = (per_dim(call[name], 2) for name in ("kernel_size", "dilation", "stride", "padding"))
+    for size, kernel, dilation, stride, padding in zip(image, *settings):
+        span = (kernel - 1) * dilation + 1
+        found.append(_Patches((size + 2 * padding - span) // stride + 1, span, stride, padding))
+    return found
 
 
 @across("im2col")
 def to_columns(call: Call) -> Any:
+    call.validate()
     x = call.x
-    if not call.output or holds(x.numel() == 0):
+    if holds(x.numel() == 0):
         return NotImplemented
     dims, geometry = range(x.ndim - 2, x.ndim), _geometry(call, x.shape[-2:])
     layout = in_ranges(call.layout, x.shape, dims, whole=[x.ndim - 3])
     windows = Windows(call, layout, [sliding(split, *geometry[i]) for i, split in splits_of(layout, dims)])
-    padding = [0 if layout.on(dim) else found[3] for dim, found in zip(dims, geometry, strict=True)]
+    padding = [0 if layout.on(dim) else found.padding for dim, found in zip(dims, geometry, strict=True)]
     columns = call.op(windows.read(), call["kernel_size"], call["dilation"], padding, call["stride"])
     counts = [
-        most(windows.result.on(dim)[0].size(call.grid), 1) if layout.on(dim) else found[0]
+        most(windows.result.on(dim)[0].size(call.grid), 1) if layout.on(dim) else found.total
         for dim, found in zip(dims, geometry, strict=True)
     ]
     return windows.joined(columns.unflatten(-1, counts)).flatten(-2)
@@ -65,10 +79,10 @@ def from_columns(call: Call) -> Any:
     if holds(call.x.numel() == 0):
         return NotImplemented
     geometry = _geometry(call, shape[-2:])
-    x = call.x.unflatten(-1, [found[0] for found in geometry])
+    x = call.x.unflatten(-1, [found.total for found in geometry])
     dims = range(x.ndim - 2, x.ndim)
     layout = in_ranges(layout_on(call.grid, x), x.shape, dims, whole=[x.ndim - 3])
-    padding = [0 if layout.on(dim) else found[3] for dim, found in zip(dims, geometry, strict=True)]
+    padding = [0 if layout.on(dim) else found.padding for dim, found in zip(dims, geometry, strict=True)]
 
     def add_up(local: Tensor, size: Any) -> Tensor:
         return call.op(local.flatten(-2), size[-2:], call["kernel_size"], call["dilation"], padding, call["stride"])  # type: ignore[no-any-return]

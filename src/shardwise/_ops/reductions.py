@@ -100,7 +100,7 @@ def distance(call: Call) -> Any:
 
 @across("trace")
 def trace(call: Call) -> Any:
-    assert call.output  # raises unless it is a matrix
+    call.validate()
     return call.x.tril().triu().sum()
 
 

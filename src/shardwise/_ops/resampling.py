@@ -111,11 +111,9 @@ def _enlarge(call: Call, kind: _Filter, layout: Layout, factors: list[Any]) -> T
 
 def _margin(kind: _Filter, rows: int, count: int) -> int:
     """How far from its middle a result may read. Torch finds that middle in float32, which drifts on long dims."""
-    return int(
-        kind.radius * (ceil_div(rows, count) if kind.antialias else 1)
-        + 2
-        + (rows >> 22 if holds(rows >= 1 << 22) else 0)
-    )
+    radius = kind.radius * (ceil_div(rows, count) if kind.antialias else 1)
+    drift = rows >> 22 if holds(rows >= 1 << 22) else 0
+    return int(radius + 2 + drift)
 
 
 def _reach(kind: _Filter, split: Split, count: int) -> Reach:

@@ -34,34 +34,36 @@ def scatters(ops: str) -> Any:
 
 @scatters("index_add index_reduce index_copy")
 def into_rows(call: Call) -> Any:
-    picks, values = call.output and by_rows(call.x, call["dim"], call["index"]), call["source"]
+    call.validate()
+    picks, values = by_rows(call.x, call["dim"], call["index"]), call["source"]
     if not picks or not equal(values.shape, picks.picked_shape):
         return NotImplemented
-    name = call.name
-    return _scatter(call, picks, values, "put" if name == "index_copy" else call.get("reduce", "sum"))
+    return _scatter(call, picks, values, "put" if call.name == "index_copy" else call.get("reduce", "sum"))
 
 
 @scatters("index_fill.int_Scalar")
 def fill_rows(call: Call) -> Any:
-    return _fill(call, call.output and by_rows(call.x, call["dim"], call["index"], wraps=True), call["value"])
+    call.validate()
+    return _fill(call, by_rows(call.x, call["dim"], call["index"], wraps=True), call["value"])
 
 
 @scatters("scatter.src scatter_add scatter_reduce")
 def into_elements(call: Call) -> Any:
-    picks, values = call.output and by_elements(call), call["src"]
+    call.validate()
+    picks, values = by_elements(call), call["src"]
     if not picks or values.ndim != call.x.ndim:
         return NotImplemented
     if type(call.x) is not ShardTensor and not any(o.layout.on(call["dim"] % values.ndim) for o in call.operands):
         return NotImplemented
     for dim, size in enumerate(picks.picked_shape):
         values = values if holds(values.shape[dim] == size) else values.narrow(dim, 0, size)
-    name = call.name
-    return _scatter(call, picks, values, "put" if name == "scatter" else call.get("reduce", "sum"))
+    return _scatter(call, picks, values, "put" if call.name == "scatter" else call.get("reduce", "sum"))
 
 
 @scatters("scatter.value")
 def fill_elements(call: Call) -> Any:
-    picks = call.output and by_elements(call)
+    call.validate()
+    picks = by_elements(call)
     if not picks or not any(operand.layout.on(call["dim"] % call.x.ndim) for operand in call.operands):
         return NotImplemented
     return _fill(call, picks, call["value"])
@@ -79,7 +81,8 @@ def assign(call: Call) -> Any:
     picks = by_lists(x, call["indices"])
     if picks is None:
         return NotImplemented
-    if not call.output or values.dtype is not x.dtype or len(call["indices"]) > x.ndim:
+    call.validate()
+    if values.dtype is not x.dtype or len(call["indices"]) > x.ndim:
         return NotImplemented
     if not (call["accumulate"] or values.ndim or _tracked(values)):
         return _fill(call, picks, values)

@@ -131,7 +131,7 @@ def select(call: Call) -> Any:
     x, dim, index = call.x, call["dim"], call["index"]
     if not x.ndim or not call.layout.on(dim % x.ndim):
         return NotImplemented
-    assert call.output  # raises for an index out of range
+    call.validate()
     return x.narrow(dim, index + x.shape[dim] if holds(index < 0) else index, 1).squeeze(dim)
 
 

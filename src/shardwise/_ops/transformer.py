@@ -38,9 +38,9 @@ def _attended(
     weights = None
     if weigh:
         scores = (q / math.sqrt(q.shape[-1])) @ k.mT
-        weights = (scores if hidden is None else scores.masked_fill(_for_rows_of(scores, hidden), -torch.inf)).softmax(
-            -1
-        )
+        if hidden is not None:
+            scores = scores.masked_fill(_for_rows_of(scores, hidden), -torch.inf)
+        weights = scores.softmax(-1)
         out = weights @ v
     else:
         out = F.scaled_dot_product_attention(q, k, v, None if hidden is None else ~hidden)

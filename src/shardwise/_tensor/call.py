@@ -88,9 +88,8 @@ def parameters_of(op: Op) -> dict[str, Parameter]:
 
 def tensors_in(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[Parameter, Slot, Tensor]]:
     for parameter in parameters_of(op).values():
-        key = (
-            parameter.position if parameter.position is not None and parameter.position < len(args) else parameter.name
-        )
+        position = parameter.position
+        key = position if position is not None and position < len(args) else parameter.name
         if parameter.takes_tensors and (isinstance(key, int) or key in kwargs):
             value = Slot(key).get(args, kwargs)
             items = enumerate(value) if isinstance(value, list | tuple) else [(None, value)]
@@ -174,17 +173,16 @@ class Call:
                 if not known(size):
                     assume(size > 0)
 
-    def _fake_mode(self) -> Any:
-        return (
-            fake_mode_of(o.tensor._local for o in self.operands if type(o.tensor) is ShardTensor)
-            if self.traced
-            else None
-        )
+    def fake_mode(self) -> Any:
+        """That of the trace, or None in eager code."""
+        if not self.traced:
+            return None
+        return fake_mode_of(o.tensor._local for o in self.operands if type(o.tensor) is ShardTensor)
 
     @cached_property
     def _shape_only_result(self) -> Any:
         """The op on tensors without data, seen by no tracer. Bad arguments fail here, alike on all ranks."""
-        mode, one_float = self._fake_mode(), autocasting()
+        mode, one_float = self.fake_mode(), autocasting()
 
         def stand_in(operand: Operand) -> Tensor:
             x = operand.tensor
@@ -209,6 +207,10 @@ class Call:
             for t in (result if isinstance(result, list | tuple) else [result])
         ]
 
+    def validate(self) -> None:
+        """Raise torch's own error for bad arguments, alike on all ranks. Reading `outputs` does so too."""
+        _ = self.outputs
+
     @property
     def gives_a_tensor(self) -> bool:
         return isinstance(self._shape_only_result, Tensor)
@@ -218,7 +220,7 @@ class Call:
         """The first result's dtype, autocast included."""
         if not autocasting():
             return self.output.dtype
-        mode = self._fake_mode() or FakeTensorMode()
+        mode = self.fake_mode() or FakeTensorMode()
         with without_modes(), mode:
             args, kwargs = self.mapped(
                 lambda o: torch.empty(o.tensor.shape, dtype=o.tensor.dtype, device=o.tensor.device)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from shardwise._comm.arguments import require
-from shardwise._comm.calls import graph_call
+from shardwise._comm.graph import graph_call
 from shardwise._comm.groups import grid_of
+from shardwise._comm.reduce import OPS
 from shardwise._comm.refusal import refusal
 from shardwise._layout.sizes import dense_strides
 from shardwise._tensor import placements as described
@@ -47,9 +48,7 @@ def _nearest(placement: Placement) -> Placement:
     """DTensor has more kinds, such as the terms of a norm."""
     if type(placement) is StridedShard:
         return Shard(placement.dim)
-    known = type(placement) is Shard or (
-        type(placement) is Partial and placement.reduce_op in ("sum", "avg", "min", "max")
-    )
+    known = type(placement) is Shard or (type(placement) is Partial and placement.reduce_op in OPS)
     return placement if known else Replicate()
 
 

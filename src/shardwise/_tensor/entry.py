@@ -12,9 +12,8 @@ from torch.distributed.tensor import Placement
 
 from shardwise._comm.adjoint import as_term, averaged_over
 from shardwise._comm.arguments import require, sizes_from, sizes_problem
-from shardwise._comm.calls import graph_call
 from shardwise._comm.census import Census
-from shardwise._comm.graph import integers_of
+from shardwise._comm.graph import graph_call, integers_of
 from shardwise._comm.groups import GRIDS, grid_of
 from shardwise._comm.pending import Pending
 from shardwise._comm.refusal import refusal

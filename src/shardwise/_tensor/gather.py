@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ContextDecorator, contextmanager, nullcontext
 from functools import partial
 from traceback import FrameSummary
@@ -19,6 +19,7 @@ from shardwise._comm.refusal import refusal
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._comm.watch import WATCHERS
 from shardwise._errors import GatherWarning
+from shardwise._layout import Layout
 from shardwise._layout.sizes import equal
 from shardwise._tensor.bridge import placed, whole
 from shardwise._tensor.call import RUNNING_STATISTICS, Call, Operand, parameters_of
@@ -87,12 +88,19 @@ def announcer(call: Call, operands: Sequence[Operand], to_align: bool = False) -
 
     def trace() -> None:
         # One compilation runs the op several times, and only Dynamo's run knows the user's line.
-        if traced_stack() or no_gather._depth or ("", None, str(call.op)) not in _WARNED:
+        anywhere = "", None, op
+        if traced_stack() or no_gather._depth or anywhere not in _WARNED:
             announce()
-            _WARNED.add(("", None, str(call.op)))
+            _WARNED.add(anywhere)
         record(f"gather of {count} for {op}", Errand(at_run_time), operands[0].tensor._local.new_empty(0), [], [0])  # type: ignore[attr-defined]
 
     return trace
+
+
+def announce_gathers(call: Call, moves: Iterable[tuple[Operand, Layout]], to_align: bool = False) -> None:
+    """Call before moving each operand to its layout. Those that lose a split on the way are announced."""
+    if gathered := [operand for operand, layout in moves if loses_split(operand, layout)]:
+        announcer(call, gathered, to_align)()
 
 
 def _announce(op: str, what: str, to_align: bool) -> None:
@@ -127,9 +135,7 @@ def _user_frame() -> FrameSummary:
 
 
 def whole_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
-    gathered = [operand for operand in call.operands if loses_split(operand, call.grid.whole)]
-    if gathered:
-        announcer(call, gathered)()
+    announce_gathers(call, [(operand, call.grid.whole) for operand in call.operands])
     return call.mapped(lambda operand: whole(operand.tensor))
 
 

@@ -94,7 +94,9 @@ def _through_out(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         pairs = zip(target, result, strict=True) if isinstance(target, list) else [(target, result)]
         for out, value in pairs:
             _store(op, out, value)
-    return None if not schema_of(op).returns else targets[0] if len(targets) == 1 else tuple(targets)
+    if not schema_of(op).returns:
+        return None
+    return targets[0] if len(targets) == 1 else tuple(targets)
 
 
 def _store(op: Op, out: Tensor, value: Tensor) -> None:
@@ -150,7 +152,8 @@ def refuse_resize(op: Op, x: Tensor, shape: Sequence[int]) -> None:
 def _local_write(call: Call, rule: Rule, placing: Placing) -> Plan:
     run = local_op(call, rule, placing._replace(idle=False))
     slots = list(zip((operand.slot for operand in call.operands), placing.inputs, strict=True))
-    announce, idle = announcer(call, placing.gathered, not placing.blocked) if placing.gathered else None, placing.idle
+    announce = announcer(call, placing.gathered, not placing.blocked) if placing.gathered else None
+    idle = placing.idle
 
     def plan(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if announce:

@@ -27,8 +27,8 @@ class Pattern:
         self.summed, self.forms = frozenset(summed.split()), []
         text = re.sub(r"\w+", lambda word: "_" if word[0] in whole.split() else word[0], text)
         for form in text.split("|"):
-            inputs, _, outputs = form.partition("->") if "->" in form else (form, "", "...")
-            self.forms.append(_Form(*([entry.split() for entry in side.split(",")] for side in (inputs, outputs))))
+            inputs, arrow, outputs = form.partition("->")
+            self.forms.append(_Form(_entries(inputs), _entries(outputs if arrow else "...")))
 
     def __call__(self, call: Call) -> Dims | None:
         names = [p.name for p in parameters_of(call.op).values() if p.takes_tensors]
@@ -43,6 +43,10 @@ class Pattern:
                 outputs = [_result(form.outputs[min(i, last)], width, n) for i, n in enumerate(ranks)]
                 return Dims(inputs, outputs, self.summed)
         return None
+
+
+def _entries(side: str) -> list[_Entry]:
+    return [entry.split() for entry in side.split(",")]
 
 
 def _expand(entry: _Entry, width: int) -> list[Hashable | None]:

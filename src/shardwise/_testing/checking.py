@@ -84,10 +84,8 @@ def _record(job: bytes, dim: Dim, kind: str | None) -> Recording:
         dims = [getattr(placement, "dim", None) for placement in placements_for(dim, mesh)]
         if kind and (alone or all(d is None or -x.ndim <= d < x.ndim for d in dims)):
             dims = [d if d is None or not -x.ndim <= d < 0 else d + x.ndim for d in dims]
-            counts = {
-                d: math.prod(mesh.size(a) for a, same in enumerate(dims) if same == d) for d in dims if d is not None
-            }
-            sizes = {dims.index(d): sizes_for(x.shape[d], count, kind) for d, count in counts.items()}
+            axes = {d: [axis for axis, same in enumerate(dims) if same == d] for d in dims if d is not None}
+            sizes = {on[0]: sizes_for(x.shape[d], math.prod(map(mesh.size, on)), kind) for d, on in axes.items()}
             x = shard(x, tuple(dims), sizes=sizes)  # type: ignore[arg-type]
         return x.requires_grad_(x.is_floating_point() or x.is_complex())
 

@@ -35,13 +35,16 @@ def new_group_among(ranks: Sequence[int], like: dist.ProcessGroup, device: torch
     timeout = getattr(like._get_backend(device).options, "_timeout", None)  # a pretended group has no options
     # Torch names groups by a counter that all ranks must share, and the other ranks are not here.
     count, _world.group_count = _world.group_count, -1
+    # A world that is bound to a device would split its NCCL communicator, which takes all of its ranks.
+    world = existing_groups()[0]
+    bound, world.bound_device_id = world.bound_device_id, None
     try:
         group = dist.new_group(
             list(ranks), timeout, dist.get_backend(like), use_local_synchronization=True, device_id=like.bound_device_id
         )
         return cast(dist.ProcessGroup, group)
     finally:
-        _world.group_count = count
+        _world.group_count, world.bound_device_id = count, bound
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:

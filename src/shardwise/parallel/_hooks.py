@@ -6,7 +6,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from shardwise._comm.calls import graph_call
+from shardwise._comm.graph import graph_call
 from shardwise._comm.groups import GRIDS
 from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import axes_within
@@ -80,10 +80,8 @@ class OnInputs:
     def __call__(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.positional is not None:
             args = _convert_all(self.positional, args, "inputs")
-        return args, {
-            **kwargs,
-            **{name: convert(kwargs[name]) for name, convert in self.named if name in kwargs},
-        }
+        converted = {name: convert(kwargs[name]) for name, convert in self.named if name in kwargs}
+        return args, {**kwargs, **converted}
 
 
 @dataclass(frozen=True)

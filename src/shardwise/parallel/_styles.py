@@ -25,12 +25,11 @@ class _Layer(Style):
     output_layouts: Placement | None = None
     use_local_output: bool = True
 
-    def _is_linear(self, module: nn.Module) -> bool:
+    def _prepare(self, module: nn.Module) -> None:
         if isinstance(module, nn.Embedding) and module.norm_type == 2:
-            module.norm_type = 2  # under dynamic=True an unused float makes Dynamo compile twice
+            module.norm_type = 2  # 2.0 until now. Under dynamic=True an unused float makes Dynamo compile twice
         if not isinstance(module, nn.Linear | nn.Embedding):
             raise refusal(f"{type(self).__name__} takes an nn.Linear or nn.Embedding, not a {type(module).__name__}.")
-        return isinstance(module, nn.Linear)
 
     def _on_output(self, module: nn.Module, grid: str, default: Placement) -> None:
         wanted = _single(self.output_layouts, default)
@@ -41,7 +40,8 @@ class ColwiseParallel(_Layer):
     """Split the output features. By default the input is `Replicate()` and the output `Shard(-1)`."""
 
     def _apply(self, module: nn.Module, weights: Weights) -> None:
-        dim = 0 if self._is_linear(module) else 1
+        self._prepare(module)
+        dim = 0 if isinstance(module, nn.Linear) else 1
         for weight in module.parameters(recurse=False):
             weights.split(weight, dim)
         convert = Conversion(weights.key, _single(self.input_layouts, Replicate()), Replicate())
@@ -56,7 +56,8 @@ class RowwiseParallel(_Layer):
     """
 
     def _apply(self, module: nn.Module, weights: Weights) -> None:
-        linear = self._is_linear(module)
+        self._prepare(module)
+        linear = isinstance(module, nn.Linear)
         weights.split(module.get_parameter("weight"), 1 if linear else 0)
         weights.share(getattr(module, "bias", None))
         convert = Conversion(weights.key, _single(self.input_layouts, Shard(-1)), None if linear else Replicate())

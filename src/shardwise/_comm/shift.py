@@ -1,0 +1,35 @@
+"""Sending a block of rows to the rank so many places on. Rows are the last dim but one. Plain ints only."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import Function
+
+from shardwise._comm.neighbours import start_swap
+from shardwise._comm.pending import arrived
+from shardwise._comm.transfer import Transfer
+from shardwise._layout import Grid
+from shardwise._torch.dispatcher import applier
+
+
+def start_shift(x: Tensor, grid: Grid, axes: tuple[int, ...], steps: int, rows: int, snapshot: bool) -> Transfer:
+    """Start sending `x` so many ranks ahead. It brings the `rows` from as far behind."""
+    count, here, shape = grid.count(axes), grid.index(axes), (*x.shape[:-2], rows, x.shape[-1])
+    sent, got = {(here + steps) % count: x.numel()}, {(here - steps) % count: math.prod(shape)}
+    return start_swap(grid, axes, x.reshape(-1), sent, got, snapshot).then(lambda flat: flat.view(shape))
+
+
+class _Shift(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, grid: Grid, axes: tuple[int, ...], steps: int, rows: int) -> Tensor:
+        ctx.reverse = grid, axes, -steps, x.shape[-2]
+        return start_shift(arrived(x), grid, axes, steps, rows, snapshot=False).wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return shift(grad, *ctx.reverse), None, None, None, None
+
+
+shift = applier(_Shift)
+"""`shift(x, grid, axes, steps, rows)`: the same, awaited and differentiable."""
