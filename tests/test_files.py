@@ -187,6 +187,17 @@ def test_a_failed_save_raises_on_all_and_leaves_the_old_file(mesh, tmp_path):
     assert os.listdir(tmp_path) == ["x.npy"]
 
 
+@pytest.mark.mesh(2)
+def test_a_failure_without_a_message_is_no_success(mesh, tmp_path):
+    x, path = split(WHOLE, mesh, 0), tmp_path / "x.npy"
+    shardwise.save(path, x)
+    with ExitStack() as patches, pytest.raises(ShardError, match=r"on rank\(s\) \[1\]: MemoryError"):
+        if dist.get_rank() == 1:
+            patches.enter_context(patch("os.pwrite", side_effect=MemoryError))
+        shardwise.save(path, x * 2)
+    np.testing.assert_array_equal(np.load(path), VALUES)
+
+
 def test_a_killed_save_leaves_the_old_file(tmp_path):
     def killed():
         with patch("os.fsync", lambda file: dist.get_rank() and os.kill(os.getpid(), signal.SIGKILL)):

@@ -46,7 +46,7 @@ def together(grid: Grid | None, failure: str, step: Callable[[], T]) -> list[T]:
         outcome = step()
     except Exception as error:
         cause = error
-    complaint = "" if cause is None else str(getattr(cause, "strerror", None) or cause)
+    complaint = "" if cause is None else str(getattr(cause, "strerror", None) or cause) or repr(cause)
     own: tuple[Any, str] = outcome, complaint
     outcomes = [own] if grid is None else from_all(grid, own)
     ranks = grid.ranks if grid else (0,)
