@@ -149,6 +149,21 @@ def test_halos_and_rings_are_sent_to_peers_only(as_many):
         assert calls.count("pairwise") == 4 and "all_to_all" not in calls
 
 
+def test_distances_are_sent_to_peers_only(as_many):
+    def gradients(a, b):
+        return torch.autograd.grad(torch.cdist(a, b).sin().sum(), (a, b), create_graph=True)
+
+    def job():
+        (a, a_part), (b, b_part) = split_as(SPLITS[0], 0, 3), split_as(SPLITS[4], 0, 3)
+        check(gradients, [a + 0.5, b], [a_part + 0.5, b_part])
+        with traffic() as seen:
+            torch.cdist(a_part, b_part)
+        return seen.calls
+
+    for calls in as_many(job):
+        assert "pairwise" in calls and "all_to_all" not in calls
+
+
 def test_graph_and_halo_do_not_grow_with_the_mesh():
     def job():
         conv, found = nn.Conv1d(2, 2, 3, 2, 1), []
