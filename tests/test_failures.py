@@ -32,7 +32,6 @@ PATIENCE = 10 * TIMEOUT
 """For how long the survivors may go on, on a busy machine, before they count as hung."""
 
 slow = pytest.mark.slow
-KEEPS_FIRST_TIMEOUT = pytest.mark.xfail(reason="gloo's sends and receives keep the timeout of their group's creation")
 
 
 def die(*_):
@@ -105,7 +104,7 @@ def test_a_rank_killed_in_a_step_fails_the_others(compiled, phase, carrier):
     lose(1, train, compiled, phase, carrier, die)
 
 
-@pytest.mark.parametrize("carrier", ["packed", pytest.param("runs", marks=[slow, KEEPS_FIRST_TIMEOUT])])
+@pytest.mark.parametrize("carrier", ["packed", pytest.param("runs", marks=slow)])
 def test_a_rank_that_falls_silent_fails_the_others_by_the_timeout(carrier, tmp_path):
     """As when a machine loses power, no connection is closed. The victim dies only once the others have raised."""
 

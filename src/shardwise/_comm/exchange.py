@@ -167,7 +167,7 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
             leaving.clear()
             return result
 
-        return PairwiseTransfer(works, release)
+        return PairwiseTransfer(works, release, team, x.device)
     kept = [_box(x, block.source, block.size) for block in route.kept]
     boxes = [*(box.clone() if snapshot else box for box in kept), *landing]
     blocks, like = [*route.kept, *(block for _, block in incoming)], x.new_empty(0)
@@ -179,7 +179,7 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
             _box(joined.view(route.target_shape), block.target, block.size).copy_(boxes.pop())
         return joined
 
-    return PairwiseTransfer(works, assemble)
+    return PairwiseTransfer(works, assemble, team, x.device)
 
 
 def _large(like: Tensor, shape: Shape) -> Tensor:

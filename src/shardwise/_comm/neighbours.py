@@ -41,7 +41,7 @@ def start_swap(
         for position, part in zip(counts, buffer.split(list(counts.values())), strict=True)
         if part.numel()
     ]
-    return PairwiseTransfer(post(calls, team), lambda leaving=flat: result)  # type: ignore[misc]
+    return PairwiseTransfer(post(calls, team), lambda leaving=flat: result, team, flat.device)  # type: ignore[misc]
 
 
 @lru_cache(maxsize=256)

@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise._comm.groups import Team
 from shardwise._errors import ShardError
+from shardwise._torch.distributed import timeout_of
 
 _POLL_SECONDS = 1e-3
 
@@ -29,11 +32,14 @@ class Transfer:
             finish, self._finish = self._finish, _failed
             try:
                 while works:
-                    works.pop().wait()
+                    self._await(works.pop())
             except RuntimeError as error:
                 raise lost_rank(error) from error
             self._result = finish()
         return self._result
+
+    def _await(self, work: Any) -> None:
+        work.wait()
 
     def then(self, step: Callable[[Tensor], Tensor]) -> "Transfer":
         finish = self._finish
@@ -56,12 +62,20 @@ class ShortTransfer(Transfer):
 class PairwiseTransfer(Transfer):
     """Unlike a collective, a gloo send or receive is cancelled with its handle, which would strand the peer."""
 
-    __slots__ = ()
+    __slots__ = ("_timeout",)
+
+    def __init__(self, works: Sequence[Any], finish: Callable[[], Tensor], team: Team, device: torch.device) -> None:
+        super().__init__(works, finish)
+        # Gloo's would keep the timeout that their group was made with. On NCCL, passing one blocks the host.
+        self._timeout = timeout_of(team.group, device) if device.type == "cpu" else None
+
+    def _await(self, work: Any) -> None:
+        work.wait(self._timeout) if self._timeout else work.wait()
 
     def __del__(self) -> None:
         with suppress(RuntimeError):
             for work in self._works:
-                work.wait()
+                self._await(work)
 
 
 def finished(result: Tensor) -> Transfer:

@@ -1,6 +1,7 @@
 """Process groups, meshes, placements, and what trains with them."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any, cast
 
 import torch
@@ -30,9 +31,14 @@ def existing_groups() -> list[dist.ProcessGroup]:
     return list(_world.pg_map)
 
 
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta | None:
+    """None for a pretended group, which has no options."""
+    return getattr(group._get_backend(device).options, "_timeout", None)
+
+
 def new_group_among(ranks: Sequence[int], like: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
     """A group with the backend and timeout of `like`, made by its members alone."""
-    timeout = getattr(like._get_backend(device).options, "_timeout", None)  # a pretended group has no options
+    timeout = timeout_of(like, device)
     # Torch names groups by a counter that all ranks must share, and the other ranks are not here.
     count, _world.group_count = _world.group_count, -1
     # A world that is bound to a device would split its NCCL communicator, which takes all of its ranks.
