@@ -47,6 +47,29 @@ def test_values_gradients_and_running_statistics(mesh, name):
 
 
 @pytest.mark.mesh(3)
+@pytest.mark.parametrize("name", ["batch", "batch_cumulative", "group", "instance", "layer_bare", "layer", "rms"])
+def test_long_rows(mesh, name):
+    """These take kernels that reduce a row in one pass."""
+    shape = (*SHAPE[:-1], 40)
+    wide = {
+        "layer_bare": nn.LayerNorm(shape[1:], elementwise_affine=False),
+        "layer": nn.LayerNorm(shape[2:]),
+        "rms": nn.RMSNorm(shape[1:], elementwise_affine=False),
+    }
+    norm = wide.get(name) or built(name)
+    for dim, kind in ((2, "ragged"), (2, "empty"), (0, "ragged")):
+        whole = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+        check(with_buffers, [whole], [split(whole, mesh, dim, kind)], copy.deepcopy(norm).double())
+
+    whole, weights = (torch.randn(shape) + 1e3).requires_grad_(), torch.randn(shape)
+    part, want = split(whole, mesh, 2), copy.deepcopy(norm).double()(whole.double())
+    got = norm(part).full_tensor()
+    assert_close(got.double(), want, atol=1e-3, rtol=1e-3)
+    slopes = [torch.autograd.grad((y * weights).sum(), x)[0] for y, x in ((got, part), (want, whole))]
+    assert_close(slopes[0].full_tensor(), slopes[1], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.mesh(3)
 @pytest.mark.parametrize("name", NORMS)
 def test_second_derivatives(mesh, name):
     def slope(norm, x):

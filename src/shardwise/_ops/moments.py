@@ -15,6 +15,11 @@ from shardwise._layout.sizes import always, most
 from shardwise._ops.pieces import accumulator
 from shardwise._torch.dispatcher import applier, is_traced
 
+aten = torch.ops.aten
+
+SHORTEST_ROW, LONGEST_ROW = 32, 1 << 14
+"""The norm of a longer row loses digits, since its kernel does not add in a tree."""
+
 
 class Sample(NamedTuple):
     """The elements that share their statistics."""
@@ -47,20 +52,23 @@ class Sample(NamedTuple):
             stacked = linear_move(stacked, stacked.shape, terms, terms.settled, [a for a, _ in terms.pending], True)
         return (stacked / most(self.size, 1)).unbind()
 
-    def moments(self, x: Tensor, scratch: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The mean and the variance. Each rank measures round its own mean, so that nothing large cancels."""
-        dtype, count = accumulator(x.dtype), math.prod(x.shape[dim] for dim in self.dims)
-        if not self.centred:
-            (power,) = self.averages(self.sum(x.to(dtype).square()))
-            return torch.zeros_like(power), power
-        own = _summed(x, self.dims, dtype) / most(count, 1)
-        squares = self.sum((x - own).square() if scratch is None else torch.sub(x, own, out=scratch).square_())
+    def own_mean(self, x: Tensor) -> Tensor:
+        """Each rank measures round its own mean, so that nothing large cancels."""
+        return _summed(x, self.dims, accumulator(x.dtype)) / most(self.count(x), 1)
+
+    def count(self, x: Tensor) -> int:
+        return math.prod(x.shape[dim] for dim in self.dims)
+
+    def moments(self, own: Tensor, squares: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The mean and the variance, from each rank's mean and the sum of its `count` squared distances to that."""
+        dtype = own.dtype
         if dtype is torch.float64:
             (mean,) = self.averages(own * count)
             return mean, self.averages(squares + count * (own - mean).square())[0]
         own = own.double()  # the extra digits absorb the cancellation, and save an exchange
-        mean, power = self.averages(own * count, squares + count * own.square())
-        return mean.to(dtype), (power - mean.square()).clamp(min=0).to(dtype)
+        total = own * count
+        mean, power = self.averages(total, torch.addcmul(squares, total, own))
+        return mean.to(dtype), (power - mean * mean).clamp(min=0).to(dtype)
 
 
 def _summed(x: Tensor, dims: list[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -78,25 +86,64 @@ def normalize(x: Tensor, affine: Iterable[Tensor | None], sample: Sample) -> tup
 
 
 def _formula(x: Tensor, weight: Tensor | None, bias: Tensor | None, sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
-    mean, variance = sample.moments(x)
+    if sample.centred:
+        own = sample.own_mean(x)
+        mean, variance = sample.moments(own, sample.sum((x - own).square()), sample.count(x))
+    else:
+        (variance,) = sample.averages(sample.sum(x.to(accumulator(x.dtype)).square()))
+        mean = torch.zeros_like(variance)
     y = (x - mean) * (variance + sample.eps).rsqrt()
     y = y if weight is None else y * weight
     return (y if bias is None else y + bias).to(sample.dtype), mean.detach(), variance.detach()
 
 
+def _has_rows(x: Tensor, dims: list[int]) -> bool:
+    """Whether `dims` end in contiguous rows, long enough for a kernel that reduces each in one pass."""
+    return x.ndim - 1 in dims and x.is_contiguous() and x.shape[-1] >= SHORTEST_ROW and x.numel() > 0
+
+
+def _products(grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
+    """The sums over `dims` of `grad`, and of `grad` times the normalised `x`."""
+    if not (_has_rows(x, dims) and x.dtype is grad.dtype is mean.dtype):
+        products = torch.sub(x, mean, out=_scratch(x)).mul_(grad)
+        return _summed(grad, dims, mean.dtype), _summed(products, dims) * scale
+    # Batch norm's kernel gives both in one pass, if each run of the summed dims is a channel.
+    first = max(dim + 1 for dim in range(-1, x.ndim) if dim not in dims)
+    shape = (*x.shape[:first], *[1] * (x.ndim - first))
+    grad, x = (t.reshape(1, math.prod(shape), -1) for t in (grad, x))
+    mean, scale = (t.expand(shape).contiguous().view(-1) for t in (mean, scale))
+    wanted = [False, True, True]
+    _, along, plain = aten.native_batch_norm_backward.default(grad, x, scale, None, None, mean, scale, True, 0, wanted)
+    rest = [dim for dim in dims if dim < first]
+    return _summed(plain.view(shape), rest), _summed(along.view(shape), rest)
+
+
 class _Normalize(torch.autograd.Function):
-    """`_formula` with few temporaries. It keeps only its input, as torch's kernels do."""
+    """`_formula` in few passes over the piece. It keeps only its input, as torch's kernels do."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, sample: Sample) -> Any:
         y = _scratch(x)
-        mean, variance = sample.moments(x, y)
+        own = sample.own_mean(x) if sample.centred else y.new_zeros([1] * x.ndim)
+        torch.sub(x, own, out=y)
+        by_rows = _has_rows(y, sample.dims) and y.shape[-1] <= LONGEST_ROW
+        squares = sample.sum(torch.linalg.vector_norm(y, dim=-1, keepdim=True).square_() if by_rows else y.square_())
+        if sample.centred:
+            mean, variance = sample.moments(own, squares, sample.count(x))
+        else:
+            mean, (variance,) = own, sample.averages(squares)
         scale = (variance + sample.eps).rsqrt()
-        torch.sub(x, mean, out=y).mul_(scale if weight is None else scale * weight)
+        factor = scale if weight is None else scale * weight
+        if by_rows and factor.shape[-1] == 1:
+            shift = (own - mean) * factor
+            y.mul_(factor).add_(shift if bias is None else shift + bias)
+        else:
+            torch.sub(x, mean, out=y).mul_(factor)
+            y = y if bias is None else y.add_(bias)
         ctx.sample = sample
         ctx.save_for_backward(x, weight, bias, mean, scale)
         ctx.mark_non_differentiable(mean, variance)
-        return (y if bias is None else y.add_(bias)).to(sample.dtype), mean, variance
+        return y.to(sample.dtype), mean, variance
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> Any:  # type: ignore[override]
@@ -108,16 +155,15 @@ class _Normalize(torch.autograd.Function):
         # First add up along the dims in which the weight is constant, since all four sums need that.
         like = next((t for t in (weight, bias) if t is not None), mean)
         inner = [dim for dim in sample.dims if dim < x.ndim - like.ndim or always(like.shape[dim - x.ndim] == 1)]
-        products = torch.sub(x, mean, out=_scratch(x)).mul_(grad)
-        plain, along = _summed(grad, inner, mean.dtype), _summed(products, inner) * scale
+        plain, along = _products(grad, x, mean, scale, inner)
         of_weight = along.sum_to_size(weight.shape) if wanted[1] else None
         of_bias = plain.sum_to_size(bias.shape) if wanted[2] else None
         if not wanted[0]:
             return None, of_weight, of_bias, None
         plain, along = sample.averages(*(sample.sum(t if weight is None else t * weight) for t in (plain, along)))
-        of_x = torch.sub(x, mean, out=products).mul_(-along * scale.square())
-        of_x.addcmul_(grad, scale if weight is None else scale * weight)
-        return of_x.sub_(plain * scale) if sample.centred else of_x, of_weight, of_bias, None
+        slope = along * scale * scale
+        of_x = torch.mul(x, -slope, out=_scratch(x)).addcmul_(grad, scale if weight is None else scale * weight)
+        return of_x.add_(mean * slope - plain * scale) if sample.centred else of_x, of_weight, of_bias, None
 
 
 _normalize = applier(_Normalize)
