@@ -9,11 +9,14 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from functorch.compile import make_boxed_func
 from torch import Tensor
+from torch._C._distributed_c10d import FakeWork
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.utils import fresh_cache
 from torch.distributed.device_mesh import DeviceMesh
@@ -63,9 +66,15 @@ def cases() -> dict[str, Case]:
     }
 
 
+def deliver_zeros(group: dist.ProcessGroup, got: Tensor, *others: object) -> dist.Work:
+    """The fake group's all-to-all makes up data peer by peer, which takes longer than all that is measured here."""
+    got.zero_()
+    return FakeWork()
+
+
 @contextlib.contextmanager
 def meshes(counts: tuple[int, ...]) -> Iterator[dict[str, DeviceMesh]]:
-    with pretended_world(OWN, max(counts)):
+    with pretended_world(OWN, max(counts)), patch.object(dist.ProcessGroup, "alltoall_base", deliver_zeros):
         yield {str(count): DeviceMesh("cpu", list(range(count))) for count in counts}
 
 

@@ -5,11 +5,7 @@ travel as contiguous runs straight from the input into the output, because there
 """
 
 import math
-import mmap
 import pickle
-import sys
-from contextlib import suppress
-from ctypes import CDLL, c_size_t, c_void_p
 from itertools import product
 from typing import Any
 
@@ -17,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise._comm.buffers import as_bytes, in_huge_pages
 from shardwise._comm.groups import Team, team_of
 from shardwise._comm.packing import packing_for
 from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer, finished, lost_rank
@@ -31,8 +28,6 @@ RUN_BYTES = 1 << 17
 DEVICE_RUNS = 128
 """So many times longer on a GPU, which stages 16 MiB in about the time that Python takes to post a message."""
 
-_HUGE_BYTES = 1 << 22
-_LIBC: Any = CDLL(None) if sys.platform == "linux" else None
 _TAG = 0x5357
 _NATIVE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8}
 
@@ -72,7 +67,7 @@ def all_to_all(
     if sent.dtype not in _NATIVE:
         width = math.prod(sent.shape[1:]) * sent.itemsize
         counts_got, counts_sent = ([n * width for n in c] for c in (counts_got, counts_sent))
-        got, sent = _bytes(got), _bytes(sent)
+        got, sent = as_bytes(got), as_bytes(sent)
     return team.group.alltoall_base(got, sent, counts_got, counts_sent)
 
 
@@ -106,10 +101,6 @@ def _tell(label: Label, team: Team, x: Tensor, unit: int, sent: list[int], got: 
     sent, got = [n * unit for n in sent], [n * unit for n in got]
     what = f"{label[1]} {x.dtype}".replace("torch.", "").strip()
     tell(Collective(label[0], what, team.ranks, sum(sent) - sent[team.group.rank()], sent, got))
-
-
-def _bytes(x: Tensor) -> Tensor:
-    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
 
 
 def _box(x: Tensor, corner: Shape, size: Shape) -> Tensor:
@@ -186,15 +177,6 @@ def _large(like: Tensor, shape: Shape) -> Tensor:
     return in_huge_pages(like.new_empty(shape))
 
 
-def in_huge_pages(buffer: Tensor) -> Tensor:
-    """For a new buffer. On the CPU, faulting in small pages takes longer than the work that fills them."""
-    if buffer.is_cpu and sys.platform == "linux" and buffer.nbytes >= _HUGE_BYTES:
-        with suppress(RuntimeError):  # a tensor of `shardwise.plan` has no address
-            start = -buffer.data_ptr() % mmap.PAGESIZE
-            _LIBC.madvise(c_void_p(buffer.data_ptr() + start), c_size_t(buffer.nbytes - start), mmap.MADV_HUGEPAGE)
-    return buffer
-
-
 def _in_runs(block: Block, like: Tensor) -> bool:
     return math.prod(block.size[-block.run :]) * like.itemsize >= RUN_BYTES * (1 if like.is_cpu else DEVICE_RUNS)
 
@@ -214,7 +196,7 @@ def _runs(box: Tensor, block: Block) -> list[Tensor]:
 
 def post(calls: list[tuple[Any, Tensor, int]], team: Team) -> list[Any]:
     """One batch, so that NCCL cannot deadlock. It has no tags: messages between two ranks pair up in order."""
-    batch = [dist.P2POp(call, _bytes(run), peer, team.group, _TAG) for call, run, peer in calls]
+    batch = [dist.P2POp(call, as_bytes(run), peer, team.group, _TAG) for call, run, peer in calls]
     try:
         return dist.batch_isend_irecv(batch) if batch else []
     except RuntimeError as error:

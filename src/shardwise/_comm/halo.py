@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from shardwise._comm.buffers import memory_format_of, without_lazy_signs
 from shardwise._comm.graph import Errand, record
 from shardwise._comm.neighbours import start_swap
 from shardwise._comm.pending import arrived
@@ -84,7 +85,7 @@ class Halo:
     def run(self, step: Callable[["Halo", Tensor], Transfer], x: Tensor, shape: Shape) -> Tensor:
         """`start_extend` or `start_fold`, awaited. A graph gets one call, which plans at run time."""
         if not is_traced(x):
-            return step(self, arrived(x).resolve_conj().resolve_neg()).wait()
+            return step(self, without_lazy_signs(arrived(x))).wait()
         grid, forms, fill, ndim = self.grid, [reach.form for reach in self.reaches], self.fill, len(shape)
 
         def start(x: Tensor, numbers: list[int]) -> Transfer:
@@ -110,11 +111,6 @@ def _unpacked(rows: Tensor, by_peer: ByPeer) -> Iterator[tuple[Part, Tensor]]:
     parts = [part for parts in by_peer.values() for part in parts]
     values = rows.split([math.prod(part.shape) for part in parts]) if parts else ()
     return ((part, value.view(part.shape)) for part, value in zip(parts, values, strict=True))
-
-
-def memory_format_of(x: Tensor) -> torch.memory_format:
-    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
-    return last if last and not x.is_contiguous() and x.is_contiguous(memory_format=last) else torch.contiguous_format
 
 
 class _Extend(Function):

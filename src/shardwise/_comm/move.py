@@ -8,6 +8,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.exchange import start_exchange
 from shardwise._comm.graph import Errand, deliver, record
 from shardwise._comm.groups import GRIDS, team_of
@@ -16,7 +17,7 @@ from shardwise._comm.reduce import reduce_stack, start_all_reduce
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._comm.watch import WATCHERS
 from shardwise._layout import Layout, Outline, Shape, Split
-from shardwise._layout.layout import only_cuts, same_splits
+from shardwise._layout.layout import dims_of, only_cuts, same_splits
 from shardwise._layout.route import plan_route
 from shardwise._torch.dispatcher import is_traced
 
@@ -33,7 +34,7 @@ def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: 
     """
     if source is target:
         return x
-    x = _without_lazy_signs(x)
+    x = without_lazy_signs(x)
     for split in source.splits:
         if _becomes_term(split, source, target):
             # The piece among zeros is a term of the whole.
@@ -69,11 +70,6 @@ def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: 
     return torch.zeros_like(x) if zeros else x
 
 
-def _without_lazy_signs(x: Tensor) -> Tensor:
-    """Backends ignore a lazy conjugate or negation, and so do most ops inside `__torch_dispatch__`."""
-    return x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
-
-
 def _becomes_term(split: Split, source: Layout, target: Layout) -> bool:
     summed = all((axis, "sum") in target.pending for axis in split.axes)
     return summed and source.plain_split(split.dim) is split and all(op in ("sum", "avg") for _, op in source.pending)
@@ -88,7 +84,7 @@ def send(
     wait: bool = True,
 ) -> Tensor:
     """One collective, or none if the sizes need none, that also reshapes. The result is new and contiguous."""
-    x, local_shape = _without_lazy_signs(x), target.local_shape(new_shape)
+    x, local_shape = without_lazy_signs(x), target.local_shape(new_shape)
     if not is_traced(x):
         start = _starter(tuple(shape), source, tuple(new_shape), target)
         return deliver(start(arrived(x), not wait), x, local_shape, wait)
@@ -153,7 +149,7 @@ def _kind_of(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> 
 
 
 def _cut(x: Tensor, splits: list[Split], layout: Layout) -> Tensor:
-    for dim in dict.fromkeys(split.dim for split in splits):
+    for dim in dims_of(splits):
         factors = layout.on(dim)
         if layout.plain_split(dim):
             x = _rows(x, dim, factors[0], layout)

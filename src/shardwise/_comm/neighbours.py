@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.exchange import announce, connect, post
 from shardwise._comm.groups import team_of
 from shardwise._comm.rows import start_rows
@@ -28,12 +29,13 @@ def start_swap(
     if len(team.ranks) <= FEW_RANKS or not team.pairwise:
         counts = [side.get(position, 0) for side in (sent, got) for position in range(len(team.ranks))]
         return start_rows(grid, axes, flat, counts, snapshot)
-    flat = flat.resolve_conj().resolve_neg()
+    flat = without_lazy_signs(flat)
     flat = flat.clone() if snapshot else flat.contiguous()
     result, ranks = flat.new_empty(sum(got.values())), _ranks(grid, axes)
     connect(team, flat)
     if WATCHERS:
-        announce(team, flat, *({ranks[position]: n for position, n in side.items()} for side in (sent, got)))
+        to_ranks, from_ranks = ({ranks[position]: n for position, n in side.items()} for side in (sent, got))
+        announce(team, flat, to_ranks, from_ranks)
     calls = [
         (call, part, ranks[position])
         for call, buffer, counts in ((dist.irecv, result, got), (dist.isend, flat, sent))

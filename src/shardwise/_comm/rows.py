@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
+from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.exchange import PACKED_BYTES, all_to_all
 from shardwise._comm.graph import Errand, deliver, record
 from shardwise._comm.groups import team_of
@@ -58,7 +59,7 @@ def start_rows(grid: Grid, axes: tuple[int, ...], x: Tensor, numbers: list[int],
         x = torch.cat([parts[i] for i in order])
     elif snapshot:
         x = x.clone(memory_format=torch.contiguous_format)
-    x = x.resolve_conj().resolve_neg().contiguous()
+    x = without_lazy_signs(x).contiguous()
     result = x.new_empty(sum(got), *x.shape[1:])
     counts_got, counts_sent = ([rows[i] * width for i in order] for rows in (got, sent))
     work = all_to_all(result.view(-1), x.view(-1), counts_got, counts_sent, team)

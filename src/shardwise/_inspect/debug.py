@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.pending import arrived
 from shardwise._comm.watch import WATCHERS, Collective, Watcher
 from shardwise._errors import ShardError
@@ -99,7 +100,7 @@ def _digest(x: Tensor) -> str:
     with torch.no_grad(), without_modes():
         data = arrived(x).detach()
         data = data[tuple(slice(None if step else 1) for step in data.stride())]  # an expanded tensor may be huge
-        data = data.resolve_conj().resolve_neg().cpu().contiguous()
+        data = without_lazy_signs(data).cpu().contiguous()
         checksum = zlib.crc32((ctypes.c_char * data.nbytes).from_address(data.data_ptr()))
         first = ", ".join(f"{value:.6g}" for value in data.view(-1)[:3].tolist())
     return f"{_name_of(x)}[{first}{', ...' * (data.numel() > 3)}] with checksum {checksum:08x}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.halo import memory_format_of
+from shardwise._comm.buffers import memory_format_of
 from shardwise._torch.dispatcher import Op
 from shardwise._torch.hollow import convolution_backend
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.halo import Halo, extend, fold, memory_format_of
+from shardwise._comm.buffers import memory_format_of
+from shardwise._comm.halo import Halo, extend, fold
 from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import sliding, spreading
 from shardwise._layout.sizes import ceil_div, holds, most
@@ -14,8 +15,7 @@ from shardwise._ops.forms import on_cpu, rule
 from shardwise._ops.pieces import shared_piece
 from shardwise._ops.windows import Windows, per_dim, splits_of
 from shardwise._tensor.call import Call
-from shardwise._tensor.gather import announcer
-from shardwise._tensor.placing import loses_split
+from shardwise._tensor.gather import announce_gathers
 from shardwise._tensor.rules import Dims, across, keeps_channels_last
 from shardwise._torch.dispatcher import applier, without_modes
 
@@ -88,8 +88,7 @@ def convolve(call: Call) -> Any:
         else:
             reaches.append(sliding(split, shape[split.dim], span, stride[i], padding[i]))
 
-    if gathered := [operand for operand in call.operands[1:] if loses_split(operand, call.grid.whole)]:
-        announcer(call, gathered, to_align=True)()
+    announce_gathers(call, [(operand, call.grid.whole) for operand in call.operands[1:]], to_align=True)
     weights = [shared_piece(operand.tensor, call.grid.whole, layout).to(dtype) for operand in call.operands[1:]]
     windows = Windows(call, layout, reaches)
     windows.local = windows.local.to(dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.adjoint import linear_move
-from shardwise._comm.exchange import in_huge_pages
+from shardwise._comm.buffers import in_huge_pages
 from shardwise._layout import Layout
 from shardwise._layout.arranging import axes_on
 from shardwise._layout.sizes import always, most

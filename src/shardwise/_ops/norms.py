@@ -92,7 +92,7 @@ def channel_norm(call: Call) -> Any:
         return torch.batch_norm(x, *state, False, 0.0, call["eps"], False)
     sample = Sample.along(layout, x.shape, [0] * by_batch + list(range(2, x.ndim)), call["eps"], call.result_dtype)
     y, mean, variance = normalize(own_piece(x, layout), _affine(call, layout, [1]), sample)
-    rest = layout.with_splits(layout.off(*sample.dims))
+    rest = layout.without(*sample.dims)
     with torch.no_grad():
         for name, value in (("running_mean", mean), ("running_var", variance * sample.size / (sample.size - 1))):
             if (running := call[name]) is not None and not holds(sample.size == 0):

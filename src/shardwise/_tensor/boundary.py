@@ -102,7 +102,7 @@ def flatten(x: ShardTensor) -> tuple[list[str], Any]:
         return ["_token"], x._source
     spec = x._spec
     if not spec.traced and not isinstance(x, torch.nn.Parameter):
-        setattr(x._local, DYNAMIC_DIMS, set(_split_dims(x)))
+        setattr(x._local, DYNAMIC_DIMS, set(spec.layout.split_dims))
         setattr(x._carrier, DYNAMIC_DIMS, set(range(1, x._carrier.ndim)))
     for split in spec.carried.splits:
         if type(split.sizes) is Tabled:
@@ -113,15 +113,11 @@ def flatten(x: ShardTensor) -> tuple[list[str], Any]:
     return ["_local", "_carrier"], _Context(spec.carried.outline, spec.defers, x._mirror is not None)
 
 
-def _split_dims(x: ShardTensor) -> set[int]:
-    return {split.dim for split in x._spec.layout.splits}
-
-
 class _DynamicDims:
     """Split dims are dynamic from the first compilation on, so that one graph serves all splits."""
 
     def __get__(self, x: ShardTensor | None, owner: type) -> Any:
-        return self if x is None else set() if isinstance(x, torch.nn.Parameter) else _split_dims(x)
+        return self if x is None else set() if isinstance(x, torch.nn.Parameter) else set(x._spec.layout.split_dims)
 
 
 class _LateSpec(TracedSpec):

@@ -12,6 +12,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 from torch.nn import Parameter
 
+from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.move import move
 from shardwise._comm.pending import Pending, arrived
 from shardwise._comm.refusal import refusal
@@ -58,7 +59,7 @@ def placed(x: Tensor, layout: Layout, defers: bool = False) -> ShardTensor:
     local = localize(x, layout, layout.settled)
     if type(x) is not ShardTensor and layout.splits:  # a view would keep the whole tensor alive
         local = local.clone()
-    return assemble(local.resolve_conj().resolve_neg(), layout, layout.settled, spec)  # type: ignore[no-any-return]
+    return assemble(without_lazy_signs(local), layout, layout.settled, spec)  # type: ignore[no-any-return]
 
 
 def piece(x: Tensor, layout: Layout, wait: bool = True) -> Tensor:

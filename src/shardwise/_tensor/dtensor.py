@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from shardwise._comm.arguments import require
+from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.graph import graph_call
 from shardwise._comm.groups import grid_of
 from shardwise._comm.reduce import OPS
@@ -28,7 +29,7 @@ def from_dtensor(d: DTensor) -> ShardTensor:
         d = d.redistribute(placements=placements)
     layout = described.layout_for(described.read(placements, d.ndim), d.shape, "chunk", grid.whole)
     local = d.to_local(grad_placements=_settled(placements))
-    local = local.clone() if is_in_flight(local) else local.resolve_conj().resolve_neg()
+    local = local.clone() if is_in_flight(local) else without_lazy_signs(local)
     check_piece(local, d.shape, layout)
     spec = dense_spec(d.shape, None, d.dtype, layout, traced(local))
     return assemble(local if local.requires_grad else local.detach(), layout, layout.settled, spec)  # type: ignore[no-any-return]

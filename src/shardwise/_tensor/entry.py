@@ -12,6 +12,7 @@ from torch.distributed.tensor import Placement
 
 from shardwise._comm.adjoint import as_term, averaged_over
 from shardwise._comm.arguments import require, sizes_from, sizes_problem
+from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.census import Census
 from shardwise._comm.graph import graph_call, integers_of
 from shardwise._comm.groups import GRIDS, grid_of
@@ -89,7 +90,7 @@ def join(
         inferred = zip(request.splits, census.sizes(local.shape, found, global_shape), strict=True)
         layout = Layout(grid, tuple(Split(dim, axes, n) for (dim, axes), n in inferred), request.pending)
         shape = layout.whole_shape(local.shape)
-    local = as_term(local.resolve_conj().resolve_neg(), shape, layout)
+    local = as_term(without_lazy_signs(local), shape, layout)
     spec = dense_spec(shape, None, local.dtype, layout, traced(local))
     return assemble(local if local.requires_grad else local.detach(), layout, layout.settled, spec)  # type: ignore[no-any-return]
 
