@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.adjoint import linear_move
-from shardwise._comm.buffers import in_huge_pages
+from shardwise._comm.pending import arrived
 from shardwise._layout import Layout
 from shardwise._layout.arranging import axes_on
 from shardwise._layout.sizes import always, most
@@ -47,10 +47,16 @@ class Sample(NamedTuple):
 
     def averages(self, *sums: Tensor) -> Sequence[Tensor]:
         """From this rank's sums."""
-        stacked, terms = torch.stack(sums), self.terms
-        if terms.pending:
-            stacked = linear_move(stacked, stacked.shape, terms, terms.settled, [a for a, _ in terms.pending], True)
-        return (stacked / most(self.size, 1)).unbind()
+        return self.divided(self.totals(sums, wait=True))
+
+    def totals(self, sums: Sequence[Tensor], wait: bool) -> Tensor:
+        stacked, terms = torch.stack(list(sums)), self.terms
+        if not terms.pending:
+            return stacked
+        return linear_move(stacked, stacked.shape, terms, terms.settled, [a for a, _ in terms.pending], wait)  # type: ignore[no-any-return]
+
+    def divided(self, totals: Tensor) -> Sequence[Tensor]:
+        return (totals / most(self.size, 1)).unbind()
 
     def own_mean(self, x: Tensor) -> Tensor:
         """Each rank measures round its own mean, so that nothing large cancels."""
@@ -76,7 +82,7 @@ def _summed(x: Tensor, dims: list[int], dtype: torch.dtype | None = None) -> Ten
 
 
 def _scratch(x: Tensor) -> Tensor:
-    return in_huge_pages(torch.empty_like(x, dtype=accumulator(x.dtype)))
+    return torch.empty_like(x, dtype=accumulator(x.dtype))
 
 
 def normalize(x: Tensor, affine: Iterable[Tensor | None], sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
@@ -160,9 +166,11 @@ class _Normalize(torch.autograd.Function):
         of_bias = plain.sum_to_size(bias.shape) if wanted[2] else None
         if not wanted[0]:
             return None, of_weight, of_bias, None
-        plain, along = sample.averages(*(sample.sum(t if weight is None else t * weight) for t in (plain, along)))
+        totals = sample.totals([sample.sum(t if weight is None else t * weight) for t in (plain, along)], wait=False)
+        of_x = torch.mul(grad, scale if weight is None else scale * weight, out=_scratch(x))  # while those travel
+        plain, along = sample.divided(arrived(totals))
         slope = along * scale * scale
-        of_x = torch.mul(x, -slope, out=_scratch(x)).addcmul_(grad, scale if weight is None else scale * weight)
+        of_x.addcmul_(x, -slope)
         return of_x.add_(mean * slope - plain * scale) if sample.centred else of_x, of_weight, of_bias, None
 
 
