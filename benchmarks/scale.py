@@ -9,6 +9,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -16,7 +17,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from functorch.compile import make_boxed_func
 from torch import Tensor
-from torch._C._distributed_c10d import FakeWork
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.utils import fresh_cache
 from torch.distributed.device_mesh import DeviceMesh
@@ -66,10 +66,10 @@ def cases() -> dict[str, Case]:
     }
 
 
-def deliver_zeros(group: dist.ProcessGroup, got: Tensor, *others: object) -> dist.Work:
-    """The fake group's all-to-all makes up data peer by peer, which takes longer than all that is measured here."""
+def deliver_zeros(group: dist.ProcessGroup, got: Tensor, *others: object) -> SimpleNamespace:
+    """The fake group's all-to-all makes up data peer by peer and never says that it is done. Neither is our cost."""
     got.zero_()
-    return FakeWork()
+    return SimpleNamespace(is_completed=lambda: True, wait=lambda: True)
 
 
 @contextlib.contextmanager
