@@ -55,3 +55,31 @@ def test_an_output_whose_size_tracing_fixes_on_one_rank(mesh, function, argument
     check(
         lambda x: function(x, *arguments), [whole], [split(whole, mesh, 0, "empty")], run=lambda x: run(x, *arguments)
     )
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[:, :-1], lambda x: x[:, 2:].mT, lambda x: compiled(lambda x: (x * 2)[..., 2:])(x)],
+    ids=["back", "front", "from_a_graph"],
+)
+def test_a_slice_enters_a_graph(mesh, view):
+    def function(y):
+        return y.sin().cumsum(1), y[1:, 1:]
+
+    run = compiled(function)
+    for sizes in ((5, 6), (9, 4), (1, 7)):
+        whole = torch.randn(3, sum(sizes), 4, device=mesh.device_type, requires_grad=True)
+        part = shardwise.shard(whole.detach(), 1, mesh, sizes=sizes).requires_grad_()
+        check(lambda x: function(view(x)), [whole], [part], run=lambda x: run(view(x)))
+
+
+@pytest.mark.mesh(2, timeout=300)
+def test_a_slice_that_enters_a_graph_stays_an_alias(mesh):
+    whole = torch.randn(3, 11, 2, device=mesh.device_type)
+    x = split(whole.clone(), mesh, 1)
+    compiled(lambda y: y.mul_(2)[1:, 1:])(x[1:, 2:]).add_(1)
+    whole[1:, 2:].mul_(2)[1:, 1:].add_(1)
+    assert_close(x.full_tensor(), whole)
+    with pytest.raises(BackendCompilerFailed):
+        compiled(lambda a, b: a.mul_(2).sum() + b.sum())(x[1:, 2:], x)

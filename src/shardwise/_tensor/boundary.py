@@ -4,7 +4,7 @@ The sizes of the pieces travel as the shape of one inner tensor without storage,
 can be symbols. The flatten context is static data only; sizes in it would cost a graph for each split.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,18 +20,21 @@ from shardwise._layout.formulas import Tabled, is_tabled
 from shardwise._layout.layout import SplitForm
 from shardwise._layout.sizes import completed, essential
 from shardwise._tensor.bridge import piece, whole
-from shardwise._tensor.core import ShardTensor, shell
+from shardwise._tensor.core import ShardTensor, become, shell
 from shardwise._tensor.mirror import ReadOnly
 from shardwise._tensor.spec import Order, Spec, TracedSpec, dense_spec, spec_of
 from shardwise._torch.dispatcher import is_traced, share_storage
 from shardwise._torch.tracing import (
     DYNAMIC_DIMS,
     answer_hasattr,
+    base_of,
     coerce_plain_tangents,
     first_wrapper_of,
     in_sight,
     keep_strides_in_views,
     pin_geometry,
+    replay_view,
+    uncounted_writes,
 )
 
 _BIAS = 2
@@ -75,7 +78,9 @@ class _Context(NamedTuple):
             return split._replace(sizes=Tabled.seen_from(own, len(tabled), total, key, start, size))
         return split
 
-    def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int]) -> ShardTensor:
+    def unflatten(
+        self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int], traced_offset: int = 0
+    ) -> ShardTensor:
         local, carrier, grid = inner["_local"], inner["_carrier"], GRIDS[self.outline.grid]
         shape, stride = [in_sight(n) for n in shape], [in_sight(n) for n in stride]
         numbers = (n - _BIAS for n in carrier.shape[1:])
@@ -83,7 +88,7 @@ class _Context(NamedTuple):
         splits = [self._split(form, numbers, local, shape) for form in self.outline.splits]
         layout, traced = Layout(grid, tuple(splits), self.outline.pending), is_traced(local)
         # Only an output that views an input needs an offset, and torch adds the input's own to it.
-        spec = spec_of(shape, stride, 0 if traced else offset, local.dtype, layout, traced, self.defers)
+        spec = spec_of(shape, stride, traced_offset if traced else offset, local.dtype, layout, traced, self.defers)
         x = shell(spec, local.device)
         x._local = local
         if traced or all(len(split.sizes) <= formulas.LISTED for split in splits):  # or else it takes another form
@@ -111,6 +116,29 @@ def flatten(x: ShardTensor) -> tuple[list[str], Any]:
         pin_geometry(x, x._local, x._carrier)
         keep_strides_in_views(x._carrier)
     return ["_local", "_carrier"], _Context(spec.carried.outline, spec.defers, x._mirror is not None)
+
+
+def traced_view(x: ShardTensor, base: Tensor, symbol: Callable[[int], int], fake: Callable[[Tensor], Tensor]) -> Tensor:
+    """The stand-in for an input that is a view, given that for its base.
+
+    Torch would take the view again. New cuts would then be sums of symbols, which Dynamo cannot bind, and the
+    stand-in for a base has no offset. Such a view gets symbols of its own, and is an alias of its base all the same.
+    """
+    origin = base_of(x)
+    if type(origin) is not ShardTensor or x._spec.traced:
+        return replay_view(x, base, symbol, fake)
+    ours, theirs = ([split.sizes for split in t._spec.layout.splits] for t in (x, origin))
+    if ours == theirs and not origin._spec.offset:
+        return replay_view(x, base, symbol, fake)
+    names, context = flatten(x)
+    shape, stride = ([symbol(n) for n in numbers] for numbers in (x.shape, x.stride()))
+    inner = {name: fake(getattr(x, name)) for name in names}
+    twin = context.unflatten(inner, shape, stride, symbol(x._spec.offset))
+    share_storage(twin, base)
+    view = torch.ops.aten.alias.default(base)
+    with uncounted_writes():
+        become(view, twin)
+    return view  # type: ignore[no-any-return]
 
 
 class _DynamicDims:

@@ -256,6 +256,10 @@ class ShardTensor(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, stride: Any) -> ShardTensor:
         return context.unflatten(inner, shape, stride)  # type: ignore[no-any-return]
 
+    @never_compile
+    def _view_func_unsafe(self, base: Tensor, symbol: Any, fake: Any) -> Tensor:
+        return boundary.traced_view(self, base, symbol, fake)
+
     def __coerce_tangent_metadata__(self) -> ShardTensor:
         return boundary.traced_gradient(self)
 

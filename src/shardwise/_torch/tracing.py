@@ -145,6 +145,20 @@ def first_wrapper_of(inner: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor
     return wrapper if first is None else first
 
 
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+def replay_view(view: torch.Tensor, base: torch.Tensor, *stand_ins: Callable[[Any], Any]) -> torch.Tensor:
+    """The ops that made `view`, applied to `base`. That is how torch makes the stand-in for a subclass's view."""
+    return torch.Tensor._view_func_unsafe(view, base, *stand_ins)  # type: ignore[attr-defined, no-any-return]
+
+
+def uncounted_writes() -> AbstractContextManager[Any]:
+    """Autograd neither checks nor counts a write inside."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[return-value]
+
+
 def bypass_graph_cache(reason: str) -> NoReturn:
     raise BypassAOTAutogradCache(reason)
 
