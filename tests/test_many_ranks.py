@@ -208,6 +208,15 @@ def test_a_formula_gives_the_sizes_that_a_tuple_does(seed):
         assert formulas.filled(formulas.form_of(formula), iter(formulas.numbers_of(formula))) == listed
 
 
+def test_a_formula_does_not_double_for_ever():
+    listed = (3, 0, 7) * 4
+    formula = Tabled.holding(listed, 1)
+    formula.keep()
+    for _ in range(12):
+        listed, formula = (cuts.summed(cuts.recut(s, 39, -1), cuts.recut(s, 1)) for s in (listed, formula))
+        assert len(formulas.numbers_of(formula)) <= formulas.MOST_NUMBERS and tuple(formula) == listed
+
+
 def test_sizes_that_were_dropped_raise(monkeypatch):
     monkeypatch.setattr(formulas, "KEPT_TABLES", 1)
     monkeypatch.setattr(Tabled, "_recent", {})

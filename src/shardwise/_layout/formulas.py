@@ -19,6 +19,8 @@ LISTED = 8
 """Up to this many pieces, a graph has a symbol for each."""
 MOST_LISTED = 64
 """Up to this many, it may have, if it needs the peers' sizes. Beyond, tracing would take hours."""
+MOST_NUMBERS = 1024
+"""A longer formula is evaluated. Joining two parts of one tensor doubles its length each time."""
 KEPT_TABLES = 1024
 
 Sizes = Sequence[int]
@@ -49,7 +51,9 @@ class Formula(Sequence[int]):
         except TypeError:  # symbols and formulas have no hash
             formula = cls(pieces, total, sources, terms)
         listed = any(len(s) > LISTED and type(s) is tuple and not is_constant(s) for s in sources)
-        return formula.listed() if pieces <= LISTED or listed else formula
+        if pieces <= LISTED or listed:
+            return formula.listed()
+        return formula if len(numbers_of(formula)) <= MOST_NUMBERS else tuple(formula)
 
     def inner_cut(self, index: int) -> int:
         raise NotImplementedError
