@@ -55,7 +55,7 @@ class StreamWork:
     def is_completed(self):
         return False
 
-    def wait(self):
+    def wait(self, timeout=None):
         while self.works:
             self.works.pop().wait()
         assert all(torch.equal(raw(x), before) for x, before in self.inputs), "written while it was being sent"
