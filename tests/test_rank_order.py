@@ -264,7 +264,7 @@ def test_the_check_sees_like_calls_change_places():
     [
         ("moved(a, [Shard(1)]), moved(b, [Shard(3)])", "calls differ"),
         ("moved(b, [Shard(3)]), moved(a, [Shard(3)])", "calls differ in size"),
-        pytest.param("moved(a, [Shard(3)]), b", "", marks=pytest.mark.slow),
+        pytest.param("moved(a, [Shard(3)]), b", "calls differ|wait for each other", marks=pytest.mark.slow),
     ],
     ids=["layout", "order", "missing"],
 )
