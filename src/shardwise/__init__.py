@@ -1,6 +1,6 @@
 """Split a tensor over ranks, in pieces of any size, and get what one process would give."""
 
-# First, since it checks that torch has all that the rest will ask for.
+# First, since it checks that torch is new enough for the rest.
 from shardwise import _torch  # noqa: F401
 
 # isort: split

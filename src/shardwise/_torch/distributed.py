@@ -15,6 +15,8 @@ from torch.distributed.tensor.placement_types import _StridedShard as StridedSha
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
+from shardwise._torch.versions import before
+
 __all__ = ["StridedShard"]
 
 
@@ -90,6 +92,14 @@ def allow_foreach(kind: type) -> None:
 
 def fsdp_stand_ins() -> set[int]:
     """The ids of the plain parameters that FSDP2 puts into its modules while they are unsharded."""
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
     states = [state() for state in list(_module_state_mapping.values())]
-    groups = [group for state in states for group in getattr(state, "_fsdp_param_groups", ())]
+    groups = [group for state in states if isinstance(state, FSDPState) for group in _param_groups(state)]
     return {id(p._unsharded_param) for group in groups for p in group.fsdp_params if hasattr(p, "_unsharded_param")}
+
+
+def _param_groups(state: Any) -> list[Any]:
+    if before("2.12"):
+        return [state._fsdp_param_group] if state._fsdp_param_group else []
+    return state._fsdp_param_groups  # type: ignore[no-any-return]

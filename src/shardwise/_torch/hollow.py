@@ -11,7 +11,6 @@ __all__ = ["TorchDispatchMode"]
 
 NO_VALUES = "This tensor was made by shardwise.plan, and has no values."
 without_subclasses = torch._C.DisableTorchFunctionSubclass
-swap_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
 _ADDRESS = 64
 
 
@@ -22,6 +21,10 @@ def make_hollow(x: Tensor, shape: Sequence[int], stride: Sequence[int], nbytes: 
     if nbytes:
         forbid_reading(storage)  # type: ignore[arg-type]
     return x
+
+
+def swap_contents(a: Tensor, b: Tensor) -> None:
+    torch._C._swap_tensor_impl(a, b)  # type: ignore[attr-defined]
 
 
 def forbid_reading(storage: UntypedStorage) -> None:

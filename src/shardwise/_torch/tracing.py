@@ -19,16 +19,18 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as untraced
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils._sympy.interp import _run_sympy_handler
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._thunk import Thunk
 
+from shardwise._torch.versions import before
+
 __all__ = ["FakeTensorMode", "GraphBreak", "untraced"]
 
-DYNAMIC_DIMS = "_dynamo_propagated_dynamic_indices"
+DYNAMIC_DIMS = "_dynamo_weak_dynamic_indices" if before("2.13") else "_dynamo_propagated_dynamic_indices"
 """The attribute with the dims that Dynamo should treat as dynamic from the first compilation on."""
 
 assume: Callable[[Any], None] = torch._check
@@ -55,7 +57,11 @@ def unknown_size() -> Any:
 
 def likely(size: int) -> int:
     """A plausible value, with no guard. For choices that are right whatever the value is."""
-    return size if type(size) is int else optimization_hint(size, fallback=4096)
+    if type(size) is int:
+        return size
+    if before("2.12"):
+        return symbolic_shapes.size_hint(size, fallback=4096)  # type: ignore[attr-defined, no-any-return]
+    return symbolic_shapes.optimization_hint(size, fallback=4096)
 
 
 def in_sight(size: Any) -> Any:
