@@ -6,7 +6,7 @@ VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-all sweep models bench soak lint format venv
+.PHONY: demo test test-all gpu-check sweep models bench soak lint format venv
 
 demo: $(INSTALLED)
 	$(BIN)/python -m shardwise demo $(if $(FIELD),"$(FIELD)") $(ARGS)
@@ -16,6 +16,10 @@ test: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(BIN)/python -m pytest $(ARGS)
+
+# This one installs nothing: it runs on the torch that $(PYTHON) has.
+gpu-check:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m gpu_check $(ARGS)
 
 # Each part runs even if an earlier one misses a target.
 sweep: $(INSTALLED)

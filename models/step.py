@@ -4,23 +4,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 import shardwise
 from models.case import Case
-from shardwise._testing.worker import without_tf32
-
-
-def _device() -> str:
-    return "cuda" if dist.is_initialized() and "nccl" in dist.get_backend() else "cpu"
+from shardwise._testing.worker import rank_device, without_tf32
 
 
 def model_of(case: Case, double: bool = True) -> nn.Module:
     """Like the inputs, it is drawn on the CPU, so that ranks with and without GPUs get the same."""
     without_tf32()
     torch.manual_seed(0)
-    model = case.build().train(case.training).to(_device())
+    model = case.build().train(case.training).to(rank_device())
     if double:
         for weight in model.double().parameters():
             if weight.is_complex():  # `double()` passes these by
@@ -30,7 +25,7 @@ def model_of(case: Case, double: bool = True) -> nn.Module:
 
 def inputs_of(case: Case, double: bool = True) -> dict[str, Tensor]:
     torch.manual_seed(1)
-    inputs = {name: x.to(_device()) for name, x in case.inputs().items()}
+    inputs = {name: x.to(rank_device()) for name, x in case.inputs().items()}
     return {
         name: (x.double() if double else x).requires_grad_() if x.is_floating_point() else x
         for name, x in inputs.items()

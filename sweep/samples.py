@@ -6,8 +6,9 @@ from itertools import islice
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from shardwise._testing import rank_device
 
 MAIN_DTYPES = (torch.float64, torch.float32, torch.complex128, torch.int64, torch.bfloat16, torch.uint8, torch.bool)
 MOST_GENERATED = 300
@@ -24,7 +25,7 @@ def is_dense(value):
 
 def _generators():
     """The CPU's, and that of this rank's GPU if it has one."""
-    on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if "nccl" in dist.get_backend() else []
+    on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if rank_device() == "cuda" else []
     return [torch.default_generator, *on_gpu]
 
 

@@ -81,7 +81,7 @@ def pytest_pyfunc_call(pyfuncitem):
     test = cloudpickle.dumps((pyfuncitem.obj, arguments))
     timeout = mark.kwargs.get("timeout", DEFAULT_TIMEOUT)
     size = math.prod(shape)
-    pool = shared_pool(size, "cpu") if size <= GPUS and pyfuncitem.get_closest_marker("cpu_only") else shared_pool(size)
+    pool = shared_pool(size, "cpu") if GPUS and pyfuncitem.get_closest_marker("cpu_only") else shared_pool(size)
     try:
         verdicts = pool.run(on_rank.run_test, test, shape, timeout=timeout)
     except RankError as error:

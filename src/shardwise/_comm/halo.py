@@ -73,7 +73,8 @@ class Halo:
         """The adjoint of `start_extend`."""
 
         def share(part: Part) -> Tensor:
-            value = joined[part.target].sum_to_size(part.shape)
+            with without_autocast():  # CUDA's sums in float32, and the peers expect rows of this dtype
+                value = joined[part.target].sum_to_size(part.shape)
             return value.flip(part.flips) if part.flips else value
 
         returning = self.give_back(joined, [share(part) for parts in self.plan.received.values() for part in parts])

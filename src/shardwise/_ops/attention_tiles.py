@@ -17,6 +17,8 @@ CPU_TILE, DEVICE_TILE = 1 << 20, 1 << 26
 """The most scores that are held at a time."""
 SWAMPING = -1e3
 """Below this, a row's bias rounds away so much of its log-sum-exp that blocks cannot be merged by it."""
+NEGLIGIBLE = -1e6
+"""Beside a key that is not swamped, one with a lower bias has no weight. CUDA's kernels may overflow on it."""
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -81,9 +83,13 @@ class Scores:
         mask = self.mask
         if self.noise is not None or not v.shape[-1]:
             return None
-        # Where one process has a fused backward, that rounds the log-sum-exp in the same way.
-        if mask is not None and (forward or self.q.ndim not in (3, 4)) and _swamps(mask):
-            return None
+        if mask is not None and mask.is_floating_point():
+            on_cpu = self.q.is_cpu
+            if not on_cpu and mask.dtype is not self.q.dtype:  # the kernel would round the mask to the queries' dtype
+                return None
+            # Where one process has the CPU's fused backward, that rounds the log-sum-exp in the same way.
+            if (forward or not on_cpu or self.q.ndim not in (3, 4)) and _swamps(mask, self.causal):
+                return None
         return fused_kernel(self.q, v, mask is not None or self.causal)
 
     def attend(self, state: Softmax, place: Place, k: Tensor, v: Tensor, kernel: Kernel | None) -> None:
@@ -93,6 +99,8 @@ class Scores:
             q, keys, values = self.q[..., tile.rows, :], k[..., tile.keys, :], v[..., tile.keys, :]
             bias, causal = self._bias(tile, place, kernel)
             if kernel:
+                if self.mask is not None and self.mask.is_floating_point() and bias is not None:
+                    bias = bias.masked_fill(bias < NEGLIGIBLE, -torch.inf)
                 out, lse = kernel.forward(*map(_four_dims, (q, keys, values)), self._flat(bias), causal, self.scale)
                 peak = lse.reshape(*q.shape[:-1], 1)
                 if bias is not None:  # kernels answer 0 for a row without keys
@@ -239,10 +247,11 @@ class Scores:
         return bias if bias is None else _four_dims(bias)
 
 
-def _swamps(mask: Tensor) -> bool:
-    if not (mask.is_floating_point() and mask.numel()):
+def _swamps(mask: Tensor, causal: bool) -> bool:
+    """Whether some row may see only keys whose bias is below `SWAMPING`."""
+    if not mask.numel():
         return False
-    peak = mask.amax(-1)
+    peak = mask if causal else mask.amax(-1)
     return bool(((peak < SWAMPING) & (peak > -torch.inf)).any())
 
 

@@ -2,6 +2,6 @@
 
 from .pool import RankPool, preload
 from .report import RankError, RankReport
-from .worker import rank_mesh
+from .worker import rank_device, rank_mesh
 
-__all__ = ["RankError", "RankPool", "RankReport", "preload", "rank_mesh"]
+__all__ = ["RankError", "RankPool", "RankReport", "preload", "rank_device", "rank_mesh"]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
-import cloudpickle
 import torch
 from torch import Tensor
 
@@ -20,7 +19,7 @@ from shardwise._tensor.core import ShardTensor
 from .pool import RankPool
 from .recording import Recording, first_difference
 from .splits import sizes_for
-from .worker import without_tf32
+from .worker import pickled_by_value, without_tf32
 
 Result = TypeVar("Result")
 SPLITS = {"even": "chunk", "ragged": "filled", "empty": "empty"}
@@ -58,7 +57,7 @@ def check(
     """
     if not leaves_of(inputs):
         raise ValueError(f"check found no tensor to split in a {type(inputs).__name__}.")
-    found = run(_compare, cloudpickle.dumps((model, inputs)), dim, tolerance, ranks=ranks, timeout=timeout)
+    found = run(_compare, pickled_by_value((model, inputs)), dim, tolerance, ranks=ranks, timeout=timeout)
     for rank, difference in enumerate(found):
         if difference:
             raise AssertionError(f"{difference}\n(as rank {rank} saw it)")

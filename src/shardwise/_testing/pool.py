@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -33,7 +34,11 @@ _RANK_ENVIRON = {
     "NCCL_SOCKET_IFNAME": "lo",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
+SHARE_GPU = "SHARDWISE_SHARE_GPU"
+"""Set to "gloo" or "nccl", this variable has ranks share the GPUs where there are too few, and talk by that backend."""
 _preloaded = [worker.__name__]
+_STARTING = threading.Lock()
+"""A start changes this process's environment for a while, so pools in several threads take turns."""
 
 
 def preload(*modules: str) -> None:
@@ -43,8 +48,9 @@ def preload(*modules: str) -> None:
 
 def ranks_in_words() -> str:
     """What this machine's pools run on."""
-    count = torch.cuda.device_count()
-    return f"GPUs with NCCL for meshes of up to {count}, else " * bool(count) + "CPU ranks with gloo"
+    count, shared = torch.cuda.device_count(), os.environ.get(SHARE_GPU)
+    others = f"ranks that share them over {shared}" if count and shared else "CPU ranks with gloo"
+    return f"GPUs with NCCL for meshes of up to {count}, else " * bool(count) + others
 
 
 class RankPool:
@@ -55,7 +61,8 @@ class RankPool:
     interpreters instead, because torch reads many variables only when it is imported. So they are on
     a machine with GPUs, where the server's imports may have started CUDA, which does not survive a fork.
 
-    `device_type` defaults to "cuda" (NCCL) if there is a GPU for each rank, else "cpu" (gloo).
+    `device_type` defaults to "cuda" if there is a GPU for each rank or `SHARE_GPU` is set, else to "cpu".
+    `backend` is for CUDA tensors, and defaults to NCCL if there is a GPU for each rank.
     Once one rank has failed, the others get `grace` seconds to finish before they count as hung.
     """
 
@@ -64,13 +71,18 @@ class RankPool:
         size: int,
         *,
         device_type: str | None = None,
+        backend: str | None = None,
+        dumps: Callable[[Any], bytes] = worker.pickled_by_value,
         env: Mapping[str, str | os.PathLike[str]] | None = None,
         grace: float = 2.0,
     ) -> None:
         if size < 1:
             raise ValueError(f"A pool needs at least one rank, not {size}.")
         self.size = size
-        self.device_type = device_type or ("cuda" if torch.cuda.device_count() >= size else "cpu")
+        gpus, shared = torch.cuda.device_count(), os.environ.get(SHARE_GPU)
+        self.device_type = device_type or ("cuda" if gpus >= size or (gpus and shared) else "cpu")
+        self.backend = backend or ("nccl" if gpus >= size else shared or "gloo")
+        self._dumps = dumps
         self._env = None if env is None else {name: os.fspath(value) for name, value in env.items()}
         self._grace = grace
         self._ranks: list[_Rank] = []
@@ -81,7 +93,7 @@ class RankPool:
 
         Raises `RankError` if any rank raises, dies, or is still busy after `timeout` seconds.
         """
-        call = worker.dumps(functools.partial(fn, *args))
+        call = self._dumps(functools.partial(fn, *args))
         try:
             if not self._ranks:
                 self._start()
@@ -117,15 +129,17 @@ class RankPool:
         # Daemon ranks would need no exit hook, but could not start DataLoader workers.
         atexit.register(self.close)
         self._folder = Path(tempfile.mkdtemp(prefix="shardwise-ranks-"))
-        with _environ_updated(_RANK_ENVIRON | (self._env or {})), _main_hidden():
-            launch = worker.Launch(self.size, self.device_type, self._folder, dict(os.environ))
+        with _STARTING, _environ_updated(_RANK_ENVIRON | (self._env or {})), _main_hidden():
+            launch = worker.Launch(
+                self.size, self.device_type, self.backend, self._dumps, self._folder, dict(os.environ)
+            )
             for rank in range(self.size):
                 ours, theirs = context.Pipe()
                 process = context.Process(target=worker.serve, args=(rank, launch, theirs), name=f"rank-{rank}")
                 process.start()
                 theirs.close()
                 self._ranks.append(_Rank(process, ours, launch.stack_file(rank)))
-        self._call(worker.dumps(functools.partial(worker.join_group, launch)), _START_TIMEOUT)
+        self._call(self._dumps(functools.partial(worker.join_group, launch)), _START_TIMEOUT)
 
     def _call(self, call: bytes, timeout: float | None) -> list[Any]:
         for rank in self._ranks:

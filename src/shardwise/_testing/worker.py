@@ -10,16 +10,26 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from cloudpickle import dumps
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 DUMP_STACK = signal.SIGUSR1
+
+_device_type = "cpu"
+
+
+def pickled_by_value(value: Any) -> bytes:
+    """Lambdas, and what a script defines, reach a rank only this way."""
+    import cloudpickle
+
+    return cloudpickle.dumps(value)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -28,11 +38,18 @@ class Launch:
 
     size: int
     device_type: str
+    backend: str
+    dumps: Callable[[Any], bytes]
     folder: Path
     environ: dict[str, str]
 
     def stack_file(self, rank: int) -> Path:
         return self.folder / f"stack-{rank}.txt"
+
+
+def rank_device() -> str:
+    """The type of device that this rank's pool runs on. Outside a pool, "cpu"."""
+    return _device_type
 
 
 def rank_mesh(shape: int | tuple[int, ...] | None = None) -> DeviceMesh:
@@ -44,8 +61,7 @@ def rank_mesh(shape: int | tuple[int, ...] | None = None) -> DeviceMesh:
 
 @functools.cache
 def _cached_mesh(shape: tuple[int, ...]) -> DeviceMesh:
-    device_type = "cuda" if "nccl" in dist.get_backend() else "cpu"
-    return init_device_mesh(device_type, shape, mesh_dim_names=tuple("xyzuvw"[: len(shape)]))
+    return init_device_mesh(_device_type, shape, mesh_dim_names=tuple("xyzuvw"[: len(shape)]))
 
 
 def without_tf32() -> None:
@@ -73,24 +89,31 @@ def serve(rank: int, launch: Launch, connection: Connection) -> None:
                 sys.path[:], call = connection.recv()
             except EOFError:
                 _exit_with_parent(launch.folder)
-            connection.send(_answer(call))
+            connection.send(_answer(call, launch))
 
 
 def join_group(launch: Launch) -> None:
     """The first call on every rank, so that a failure to start is reported like any other."""
+    global _device_type
     rank = int(multiprocessing.current_process().name.removeprefix("rank-"))
-    backend = "gloo"
+    _device_type = launch.device_type
     if launch.device_type == "cuda":
-        torch.cuda.set_device(rank)
-        os.environ["LOCAL_RANK"] = str(rank)  # torch 2.16 binds NCCL by this, and the parent may have its own
-        backend = "cpu:gloo,cuda:nccl"
+        index = rank % torch.cuda.device_count()
+        torch.cuda.set_device(index)
+        torch.cuda.init()
+        os.environ["LOCAL_RANK"] = str(index)  # torch 2.16 binds NCCL by this, and the parent may have its own
+        if launch.size > torch.cuda.device_count():
+            # NCCL refuses two ranks on one GPU of one host. As hosts apart, they talk through sockets on loopback.
+            os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket")
+    # With "gloo" alone, a mesh of GPUs would make itself a group on NCCL.
+    backend = f"cpu:gloo,cuda:{launch.backend}" if launch.device_type == "cuda" else "gloo"
     store = dist.FileStore(str(launch.folder / "store"), launch.size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=launch.size)
 
 
-def _answer(call: bytes) -> tuple[bool, bytes | str]:
+def _answer(call: bytes, launch: Launch) -> tuple[bool, bytes | str]:
     try:
-        return True, dumps(pickle.loads(call)())
+        return True, launch.dumps(pickle.loads(call)())
     except BaseException:  # Test frameworks signal failure with exceptions outside Exception.
         return False, traceback.format_exc()
     finally:

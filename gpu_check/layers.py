@@ -1,0 +1,134 @@
+"""Layers that take kernels of their own on a GPU, and others whose traffic differs there."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
+
+from gpu_check.compare import Function, Step
+
+TOKENS = 200
+sdpa = F.scaled_dot_product_attention
+
+
+def _on(shape: tuple[int, ...], dim: int, build: Callable[[], nn.Module], cuda_op: str = "", **options: Any) -> Step:
+    return Step(build, lambda: [torch.randn(shape)], [dim], cuda_op, **options)
+
+
+def _image(build: Callable[[], nn.Module], cuda_op: str = "", **options: Any) -> Step:
+    return _on((2, 8, 45, 24), 2, build, cuda_op, **options)
+
+
+def _of_image(function: Callable[[Tensor], Tensor], cuda_op: str = "") -> Step:
+    """After a convolution, so that it gets half precision under autocast."""
+    return _image(lambda: nn.Sequential(nn.Conv2d(8, 8, 1), Function(function)), cuda_op)
+
+
+_ATTENTION_KERNELS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+}
+
+
+def _attention(kernel: str, heads: int, attend: Callable[..., Tensor] = sdpa) -> Step:
+    """With 8 heads the ranks exchange them. With one, the keys go round a ring."""
+    return Step(
+        lambda: Function(attend),
+        lambda: [torch.randn(1, heads, TOKENS, 64) for _ in "qkv"],
+        [2, 2, 2],
+        f"_scaled_dot_product_{kernel}_attention",
+        half_only=kernel != "efficient",
+        attention=_ATTENTION_KERNELS[kernel],
+    )
+
+
+def _causal_mask(like: Tensor) -> Tensor:
+    return torch.ones(TOKENS, TOKENS, dtype=torch.bool, device=like.device).tril()
+
+
+def _masked_by_lowest(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """As Transformers builds its masks. A fused kernel overflows on a block that holds nothing else."""
+    dtype = torch.bfloat16 if torch.is_autocast_enabled(q.device.type) else q.dtype
+    mask = torch.full((TOKENS, TOKENS), torch.finfo(dtype).min, dtype=dtype, device=q.device)
+    return sdpa(q, k, v, mask.triu(1))
+
+
+def _grouped_queries(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return sdpa(q, k[:, :1], v[:, :1], is_causal=True, enable_gqa=True)
+
+
+def _spectral(x: Tensor) -> Tensor:
+    spectrum = torch.fft.rfft2(x.to(torch.promote_types(x.dtype, torch.float32)))
+    return torch.fft.irfft2(spectrum * spectrum.abs().tanh(), x.shape[-2:])
+
+
+def _message_passing(linear: nn.Module, nodes: Tensor, edges: Tensor) -> Tensor:
+    return nodes.index_add(0, edges[1], linear(nodes[edges[0]]).to(nodes.dtype))
+
+
+def _block() -> nn.Module:
+    return nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 4, 1))
+
+
+def _encoder() -> nn.Module:
+    return nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, activation="gelu", batch_first=True)
+
+
+_causal = partial(sdpa, is_causal=True)
+_CONVOLUTION = "cudnn_convolution"
+
+LAYERS = {
+    **{f"{kernel} attention, heads exchanged": _attention(kernel, 8, _causal) for kernel in _ATTENTION_KERNELS},
+    "flash attention, ring": _attention("flash", 1),
+    "efficient attention, causal ring": _attention("efficient", 1, _causal),
+    "efficient attention, ring, boolean mask": _attention("efficient", 1, lambda *x: sdpa(*x, _causal_mask(x[0]))),
+    "efficient attention, ring, mask of finfo.min": _attention("efficient", 1, _masked_by_lowest),
+    "grouped-query attention": Step(
+        lambda: Function(_grouped_queries), lambda: [torch.randn(1, 4, TOKENS, 64) for _ in "qkv"], [2, 2, 2]
+    ),
+    "convolution": _image(lambda: nn.Conv2d(8, 16, 3, padding=1), _CONVOLUTION),
+    "convolution, large": _on((1, 16, 256, 96), 2, lambda: nn.Conv2d(16, 16, 3, padding=1), _CONVOLUTION),
+    "convolution, replicate padding": _image(lambda: nn.Conv2d(8, 8, 5, 2, 2, padding_mode="replicate"), _CONVOLUTION),
+    "convolution, channels last": _image(
+        lambda: Function(lambda conv, x: conv(x.contiguous(memory_format=torch.channels_last)), nn.Conv2d(8, 8, 3)),
+        _CONVOLUTION,
+    ),
+    "convolution, depthwise": _image(lambda: nn.Conv2d(8, 8, 7, padding=3, groups=8)),
+    "convolution, transposed": _image(lambda: nn.ConvTranspose2d(8, 8, 4, 2, 1), "cudnn_convolution_transpose"),
+    "convolution, 3-D": _on((1, 4, 21, 8, 8), 2, lambda: nn.Conv3d(4, 8, 3, padding=1), _CONVOLUTION),
+    "batch norm": _image(lambda: nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))),
+    "batch norm, eval": _image(lambda: nn.BatchNorm2d(8).eval(), "cudnn_batch_norm"),
+    "instance norm": _image(lambda: nn.InstanceNorm2d(8, affine=True)),
+    "instance norm, split batch": _on((9, 8, 6, 6), 0, lambda: nn.InstanceNorm2d(8, affine=True), "cudnn_batch_norm"),
+    "group norm": _image(_block),
+    "layer norm": _image(lambda: nn.Sequential(nn.Linear(24, 24), nn.LayerNorm(24), nn.LayerNorm((45, 24)))),
+    "RMS norm": _image(lambda: nn.Sequential(nn.RMSNorm(24, 1e-6), nn.RMSNorm((45, 24), 1e-6)), "_fused_rms_norm"),
+    "FFT": _of_image(_spectral, "_fft_c2c"),
+    "pooling": _of_image(lambda x: F.adaptive_avg_pool2d(F.avg_pool2d(F.max_pool2d(x, 3, 2, 1), 2), 5)),
+    "resizing": _of_image(lambda x: F.interpolate(F.interpolate(x, scale_factor=2), (61, 30), mode="bilinear")),
+    "softmax, scan and roll": _of_image(lambda x: x.softmax(2).cumsum(2).roll(3, 2)),
+    "cross entropy": Step(
+        lambda: Function(lambda head, x, y: F.cross_entropy(head(x), y, reduction="none"), nn.Linear(16, 11)),
+        lambda: [torch.randn(90, 16), torch.randint(11, (90,))],
+        [0, 0],
+    ),
+    "embedding": Step(lambda: nn.Embedding(50, 16), lambda: [torch.randint(50, (2, 90))], [1]),
+    "look-up and scatter": Step(
+        lambda: Function(_message_passing, nn.Linear(8, 8)),
+        lambda: [torch.randn(60, 8), torch.randint(60, (2, 300))],
+        [0, 1],
+    ),
+    "LSTM cell": _on((30, 8), 0, lambda: Function(lambda cell, x: cell(x, (x, x))[0], nn.LSTMCell(8, 8))),
+    "LSTM": _on((5, 12, 8), 1, lambda: Function(lambda lstm, x: lstm(x)[0], nn.LSTM(8, 8)), gathers=True),
+    "transformer layer": _on((2, 90, 64), 1, _encoder),
+}
+
+COMPILED = {
+    "Inductor, convolution and norm": _image(_block, compiled=True),
+    "Inductor, transformer layer": _on((2, 90, 64), 1, _encoder, compiled=True),
+}
