@@ -1,8 +1,11 @@
 """`load` and `save`, with numpy, h5py and zarr themselves."""
 
+import io
+import math
 import os
 import signal
 from contextlib import ExitStack
+from itertools import chain
 from unittest.mock import patch
 
 import h5py
@@ -17,7 +20,7 @@ from torch.testing import assert_close
 import shardwise
 from compare import KINDS, sizes_for, split
 from shardwise import ShardError, ShardTensor
-from shardwise._job import npy, slabs
+from shardwise._job import blocks, npy, slabs
 from shardwise.testing import RankError, run
 
 pytestmark = pytest.mark.cpu_only  # the references are numpy arrays
@@ -35,9 +38,10 @@ def once(step):
 
 
 def small(run_bytes):
-    """Have a tiny file take several slabs, and either way of reading."""
+    """Have a tiny file take several slabs and blocks, and either way of reading."""
     patches = ExitStack()
     patches.enter_context(patch.object(slabs, "SLAB_BYTES", 100))
+    patches.enter_context(patch.object(blocks, "BLOCK_BYTES", 64))
     patches.enter_context(patch.object(npy, "RUN_BYTES", run_bytes))
     return patches
 
@@ -120,13 +124,102 @@ def test_save_one_ordinary_file(mesh, tmp_path):
     tensors = [split(WHOLE, mesh, dim, kind) for dim, kind in zip(dims_for(mesh), KINDS)]
     tensors += [tensors[1].flatten(0, 1), tensors[2].mT.requires_grad_(), tensors[0] > 50, tensors[1][:, :0]]
     tensors += [ShardTensor.from_local(WHOLE, mesh, [Partial()] * mesh.ndim), WHOLE, WHOLE.sum()]
+    tensors += [(tensors[1] * 1j).cdouble().conj(), tensors[2].short()]
     for x in tensors:
-        for run_bytes in (1, 4096):
-            with small(run_bytes):
+        want = io.BytesIO()
+        np.save(want, shardwise.full(x).contiguous().numpy(force=True))
+        for block_bytes in (64, 192, 4096):
+            with patch.object(blocks, "BLOCK_BYTES", block_bytes):
                 shardwise.save(tmp_path / "x.npy", x)
-            assert_close(torch.from_numpy(np.load(tmp_path / "x.npy")), shardwise.full(x).detach(), atol=0, rtol=0)
+            assert (tmp_path / "x.npy").read_bytes() == want.getvalue()
     dist.barrier()
     assert os.listdir(tmp_path) == ["x.npy"]
+
+
+@MESHES
+def test_no_page_of_a_file_has_two_writers(mesh, tmp_path):
+    """On NFS, one machine's copy of such a page would overwrite the other's. Pages have up to 64 KiB."""
+    whole, path = torch.arange(5 * 301 * 1001.0).view(5, 301, 1001), tmp_path / "x.npy"
+    pwrite = os.pwrite
+
+    def recorded(file, data, offset):
+        done = pwrite(file, data[:100_000], offset)  # a write may be short
+        pages.update(range(offset >> 16, ((offset + done - 1) >> 16) + 1))
+        return done
+
+    for dim, kind in zip(dims_for(mesh), KINDS):
+        pages = {0} if dist.get_rank() == 0 else set()  # the header's
+        x = split(whole, mesh, dim, kind)
+        with patch("os.pwrite", recorded):
+            shardwise.save(path, x)
+        dist.all_gather_object(everyones := [None] * mesh.size(), sorted(pages))
+        assert sorted(chain(*everyones)) == list(range(math.ceil(path.stat().st_size / 2**16)))
+        np.testing.assert_array_equal(np.load(path), whole)
+
+
+@pytest.mark.mesh(2)
+def test_save_sends_only_the_blocks_that_pieces_share(mesh, tmp_path):
+    for dim, rounds in ((0, 1), (1, 4)):
+        x = split(torch.ones(2048, 1024), mesh, dim, "chunk")
+        with patch.object(blocks, "all_to_all", wraps=blocks.all_to_all) as exchange:
+            shardwise.save(tmp_path / "x.npy", x)
+        assert exchange.call_count == rounds
+        assert max(buffer.nbytes for call in exchange.call_args_list for buffer in call.args[:2]) < 1.01 * 2**20
+
+
+@pytest.mark.mesh(2)
+def test_ranks_on_different_machines_share_no_page_or_chunk_of_an_array(mesh, tmp_path):
+    def create():
+        np.save(tmp_path / "x.npy", np.zeros_like(VALUES))
+        for name, chunks in (("fine", (1, 7, 5)), ("coarse", (3, 7, 5))):
+            zarr.create_array(tmp_path / name, shape=VALUES.shape, dtype="f4", chunks=chunks)
+
+    once(create)
+    arrays = [np.load(tmp_path / "x.npy", "r+"), *(zarr.open_array(tmp_path / name) for name in ("coarse", "fine"))]
+    for array, writers in zip(arrays, ([0], [0], [0, 1])):
+        with (
+            patch("socket.gethostname", return_value=f"node{dist.get_rank()}"),
+            patch.object(type(array), "__setitem__", create=True, new=counted(type(array).__setitem__, calls := [])),
+        ):
+            shardwise.save(array, split(WHOLE, mesh, 0, "chunk"))
+        assert bool(calls) == (dist.get_rank() in writers)
+        np.testing.assert_array_equal(array[...], VALUES)
+
+
+def counted(function, calls):
+    return lambda *arguments: (calls.append(None), function(*arguments))[1]
+
+
+@pytest.mark.mesh(2)
+def test_ranks_that_disagree_on_the_tensor_all_raise_and_write_nothing(mesh, tmp_path):
+    rank, path, array = dist.get_rank(), tmp_path / "x.npy", np.zeros(VALUES.shape)
+    x = split(WHOLE, mesh, 0, "chunk")
+    shardwise.save(path, x)
+    partial = ShardTensor.from_local(WHOLE, mesh, [Partial()])
+    for other, message in [
+        (x.double(), r"rank 0 has torch.float32 .* rank 1 has torch.float64"),
+        (x.int(), "rank 1 has torch.int32"),
+        (x[:, 1:], r"rank 1 has torch.float32 \(4, 6, 5\)"),
+        (split(WHOLE, mesh, 1, "chunk"), "dim 0 cut into .* dim 1 cut into"),
+        (shardwise.shard(WHOLE, 0, mesh, sizes=[4, 0]), r"cut into \[2, 2\].* cut into \[4, 0\]"),
+        (partial, "a partial sum"),
+        (WHOLE, "the same tensor"),
+        (x.bfloat16(), r"on rank\(s\) \[1\].*Save x.float\(\)"),
+        (None, r"on rank\(s\) \[1\].*got a NoneType"),
+        (VALUES, "got a ndarray"),
+        (WHOLE.to_sparse(), "dense"),
+        (WHOLE.to("meta"), "on meta"),
+    ]:
+        for target in (path, array, None if rank else array):
+            with pytest.raises(ShardError, match=message):
+                shardwise.save(target, other if rank else x)
+    for other in (array, "a\0b", 3):
+        with pytest.raises(ShardError, match="the same path|null byte|neither"):
+            shardwise.save(other if rank else path, x)
+    with pytest.raises(ShardError, match="the same path or array"):
+        shardwise.save(array.astype("f4") if rank else array, x)
+    np.testing.assert_array_equal(np.load(path), VALUES)
+    assert os.listdir(tmp_path) == ["x.npy"] and not array.any()
 
 
 @MESHES
@@ -162,7 +255,7 @@ def test_save_into_arrays(mesh, tmp_path):
 def test_a_failed_save_raises_on_all_and_leaves_the_old_file(mesh, tmp_path):
     x, path = split(WHOLE, mesh, 0), tmp_path / "x.npy"
     shardwise.save(path, x)
-    with ExitStack() as patches, pytest.raises(ShardError, match=r"x.npy on rank\(s\) \[1\]: No space left"):
+    with small(1) as patches, pytest.raises(ShardError, match=r"x.npy on rank\(s\) \[1\]: No space left"):
         if dist.get_rank() == 1:
             patches.enter_context(patch("os.pwrite", side_effect=OSError(28, "No space left on device")))
         shardwise.save(path, x * 2)
@@ -191,7 +284,7 @@ def test_a_failed_save_raises_on_all_and_leaves_the_old_file(mesh, tmp_path):
 def test_a_failure_without_a_message_is_no_success(mesh, tmp_path):
     x, path = split(WHOLE, mesh, 0), tmp_path / "x.npy"
     shardwise.save(path, x)
-    with ExitStack() as patches, pytest.raises(ShardError, match=r"on rank\(s\) \[1\]: MemoryError"):
+    with small(1) as patches, pytest.raises(ShardError, match=r"on rank\(s\) \[1\]: MemoryError"):
         if dist.get_rank() == 1:
             patches.enter_context(patch("os.pwrite", side_effect=MemoryError))
         shardwise.save(path, x * 2)

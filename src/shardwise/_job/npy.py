@@ -16,7 +16,7 @@ from shardwise._layout.route import offset_of
 from shardwise._layout.sizes import dense_strides
 
 RUN_BYTES = 4096
-"""Shorter runs share their pages with other ranks' data, so the whole span round them is read, and written back."""
+"""Shorter runs share their pages with other ranks' data, so the whole span round them is read."""
 
 
 class NpyFile:
@@ -39,33 +39,28 @@ class NpyFile:
             raise EOFError(f"it is truncated: it has {size:,} of the {found.size:,} bytes for shape {shape}")
         return found, fortran
 
-    def is_in_runs(self, box: Box) -> bool:
-        """Whether writing the box leaves all other bytes alone."""
+    def _is_in_runs(self, box: Box) -> bool:
+        """Whether the box's runs are worth a read each."""
         dim = self._run_dim(box)
-        run = math.prod(_extent(box)[dim:])
-        return run * self.dtype.itemsize >= RUN_BYTES or run >= math.prod(_extent(box))
+        run = math.prod(extent_of(box)[dim:])
+        return run * self.dtype.itemsize >= RUN_BYTES or run >= math.prod(extent_of(box))
 
     def __getitem__(self, box: Box) -> np.ndarray:
         with self.path.open("rb", buffering=0) as file:
-            if not self.is_in_runs(box):
-                return self._span(file, box)[1]
-            values = np.empty(_extent(box), self.dtype)
+            if not self._is_in_runs(box):
+                return self._through_span(file, box)
+            values = np.empty(extent_of(box), self.dtype)
             for offset, run in self._runs(box, values):
                 _read(file, offset, run)
             return values
 
-    def __setitem__(self, box: Box, values: np.ndarray) -> None:
-        with self.path.open("r+b", buffering=0) as file:
-            if self.is_in_runs(box):
-                runs = self._runs(box, np.ascontiguousarray(values).reshape(_extent(box)))
-            else:
-                span, inside = self._span(file, box)
-                inside[...], runs = values, iter([(self._offset([rows.start for rows in box]), span)])
-            for offset, run in runs:
-                rest = run.reshape(-1).view(np.uint8)
-                while len(rest):
-                    done = os.pwrite(file.fileno(), rest.data, offset)
-                    rest, offset = rest[done:], offset + done
+    def write(self, file: io.FileIO, box: Box, values: np.ndarray) -> None:
+        """Store a box that is one contiguous run of the file."""
+        rest = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        offset = self._offset([rows.start for rows in box])
+        while len(rest):
+            done = os.pwrite(file.fileno(), rest.data, offset)
+            rest, offset = rest[done:], offset + done
 
     def flush(self) -> None:
         with self.path.open("r+b") as file:
@@ -76,7 +71,7 @@ class NpyFile:
 
     def _run_dim(self, box: Box) -> int:
         """The dim from which on the box is contiguous."""
-        return max((dim for dim, n in enumerate(_extent(box)) if n != self.shape[dim]), default=0)
+        return max((dim for dim, n in enumerate(extent_of(box)) if n != self.shape[dim]), default=0)
 
     def _runs(self, box: Box, values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         first, dim = self._offset([rows.start for rows in box]), self._run_dim(box)
@@ -84,12 +79,12 @@ class NpyFile:
         for index in product(*map(range, values.shape[:dim])):
             yield first + offset_of(index, steps), values[(*index, ...)]  # type: ignore[arg-type]
 
-    def _span(self, file: io.FileIO, box: Box) -> tuple[np.ndarray, np.ndarray]:
-        """All from the box's first element to its last, and the box within that."""
+    def _through_span(self, file: io.FileIO, box: Box) -> np.ndarray:
+        """Read all from the box's first element to its last, and return the box within that."""
         strides = dense_strides(self.shape)
-        span = np.empty(offset_of([n - 1 for n in _extent(box)], strides) + 1, self.dtype)
+        span = np.empty(offset_of([n - 1 for n in extent_of(box)], strides) + 1, self.dtype)
         _read(file, self._offset([rows.start for rows in box]), span)
-        return span, np.lib.stride_tricks.as_strided(span, _extent(box), [n * self.dtype.itemsize for n in strides])
+        return np.lib.stride_tricks.as_strided(span, extent_of(box), [n * self.dtype.itemsize for n in strides])
 
 
 def header_for(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
@@ -98,7 +93,7 @@ def header_for(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
     return header.getvalue()
 
 
-def _extent(box: Box) -> list[int]:
+def extent_of(box: Box) -> list[int]:
     return [rows.stop - rows.start for rows in box]
 
 

@@ -1,6 +1,5 @@
 """What reading and writing have in common: going through a box a slab at a time, and failing together."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any, TypeVar
@@ -15,12 +14,6 @@ T = TypeVar("T")
 
 SLAB_BYTES = 1 << 22
 """How much of the array one read or write spans, unless a chunk of it is larger."""
-
-
-def unit_of(array: Any) -> tuple[int, ...] | None:
-    """The shape of the blocks in which h5py or zarr stores the array, if it does."""
-    unit = getattr(array, "shards", None) or getattr(array, "chunks", None)
-    return tuple(unit) if isinstance(unit, tuple) and all(type(n) is int for n in unit) else None
 
 
 def slabs(shape: Sequence[int], unit: Sequence[int] | None, itemsize: int, box: Box) -> Iterator[tuple[Box, Box]]:
@@ -57,10 +50,25 @@ def together(grid: Grid | None, failure: str, step: Callable[[], T]) -> list[T]:
     return [outcome for outcome, _ in outcomes]
 
 
-def name_of(array: Any) -> str:
-    """A path or an array, for an error message."""
-    if isinstance(array, str | os.PathLike):
-        return str(os.fspath(array))
-    if where := getattr(array, "filename", None) or getattr(array, "store_path", None):
-        return f"the array in {where}"
-    return repr(array) if hasattr(array, "file") else f"the {type(array).__name__}"
+class DeferredError:
+    """Keeps an error of one rank until `report`, for a loop in which its peers go on sending."""
+
+    found: Exception | None = None
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self.found = error
+        return isinstance(error, Exception)
+
+    def report(self, grid: Grid | None, failure: str, last_step: Callable[[], object]) -> None:
+        """Raise on all ranks if any has found an error, or does so in `last_step`."""
+
+        def finish() -> None:
+            if self.found:
+                raise self.found
+            last_step()
+
+        together(grid, failure, finish)

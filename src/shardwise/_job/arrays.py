@@ -1,0 +1,76 @@
+"""What `load` and `save` need to know of the arrays of other libraries, none of which is imported.
+
+A NetCDF variable may be packed: it stores small integers, and its attributes `scale_factor` and `add_offset` say what
+they stand for. netCDF4, xarray and scipy (with `maskandscale`) apply those, and h5py, h5netcdf and zarr do not.
+"""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+def is_from(library: str, array: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] == library for kind in type(array).__mro__)
+
+
+def is_scipy_variable(array: Any) -> bool:
+    return is_from("scipy", array) and hasattr(array, "maskandscale")
+
+
+def name_of(array: Any) -> str:
+    """A path or an array, for an error message."""
+    if isinstance(array, str | os.PathLike):
+        return str(os.fspath(array))
+    if is_from("netCDF4", array) or is_from("xarray", array):
+        return f"the {type(array).__name__}"  # they would look the attributes below up in a file that may be closed
+    if where := getattr(array, "filename", None) or getattr(array, "store_path", None):
+        return f"the array in {where}"
+    return repr(array) if hasattr(array, "file") else f"the {type(array).__name__}"
+
+
+def dtype_of(array: Any) -> Any:
+    """The dtype that the array claims. That of a packed one's slices differs."""
+    return array.data.dtype if is_scipy_variable(array) else array.dtype
+
+
+def unit_of(array: Any) -> tuple[int, ...] | None:
+    """The shape of the chunks in which the array is stored, if it is."""
+    if is_from("netCDF4", array):
+        unit = tuple(chunks) if isinstance(chunks := array.chunking(), list) else None
+    elif is_from("xarray", array):
+        by_dim = array.encoding.get("preferred_chunks")
+        unit = tuple(by_dim.get(dim, 1) for dim in array.dims) if by_dim else None
+    else:
+        unit = getattr(array, "shards", None) or getattr(array, "chunks", None)
+    return unit if isinstance(unit, tuple) and all(type(n) is int for n in unit) else None
+
+
+def applied_packing(array: Any) -> tuple[float, float] | None:
+    """The scale and offset that the array's library applies as it reads and writes."""
+    if is_from("netCDF4", array) and array.scale:
+        return packing_in({name: array.getncattr(name) for name in array.ncattrs()})
+    return packing_in(vars(array)) if is_scipy_variable(array) and array.maskandscale else None
+
+
+def ignored_attributes(array: Any) -> Mapping[str, Any]:
+    """Those that the array's library keeps, but does not act on. Xarray removes the ones that it has applied."""
+    if is_scipy_variable(array):
+        return {} if array.maskandscale else vars(array)
+    attributes = getattr(array, "attrs", None)
+    return attributes if isinstance(attributes, Mapping) else {}
+
+
+def packing_in(attributes: Mapping[str, Any]) -> tuple[float, float] | None:
+    scale, offset = [*_numbers(attributes, "scale_factor"), 1][0], [*_numbers(attributes, "add_offset"), 0][0]
+    return None if (scale, offset) == (1, 0) else (float(scale), float(offset))
+
+
+def fill_values_in(attributes: Mapping[str, Any]) -> list[float]:
+    return [*_numbers(attributes, "_FillValue"), *_numbers(attributes, "missing_value")]
+
+
+def _numbers(attributes: Mapping[str, Any], name: str) -> list[float]:
+    values = np.ravel(attributes.get(name, ()))
+    return values.tolist() if values.dtype.kind in "iuf" else []
