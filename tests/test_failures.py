@@ -188,11 +188,15 @@ def test_a_checkpoint_killed_over_an_older_one_loses_that(tmp_path):
         pytest.param(2, "os.fsync", marks=slow),
     ],
 )
-@pytest.mark.parametrize("dim", [0, pytest.param(1, marks=slow)], ids=["at_once", "in_turns"])
+@pytest.mark.parametrize("dim", [0, pytest.param(1, marks=slow)], ids=["own_blocks", "shared_blocks"])
 def test_a_rank_killed_in_a_save_leaves_the_old_file(victim, function, dim, tmp_path):
     def job(victim):
         x = split(field_at(2), rank_mesh(), dim)
-        with dying_in(victim, function), pytest.raises(ShardError, match="a peer has exited"):
+        with (
+            patch("shardwise._job.blocks.BLOCK_BYTES", 4096),  # so that every rank has some to write
+            dying_in(victim, function),
+            pytest.raises(ShardError, match="a peer has exited"),
+        ):
             shardwise.save(tmp_path / "x.npy", x)
 
     np.save(tmp_path / "x.npy", field_at(1).numpy())
