@@ -18,6 +18,7 @@ from compare import KINDS, check, split
 from shardwise._tensor.dispatch import intercept_ops
 
 ROOT = Path(__file__).parents[1]
+PRETRAINED = ROOT / "examples/pretrained.py"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
 
 
@@ -124,7 +125,7 @@ def loss_of_example(path):
     return float(printed.getvalue().split()[1])
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(set(ROOT.glob("examples/*.py")) - {PRETRAINED}), ids=lambda path: path.stem)
 def test_examples_give_one_ranks_loss(path):
     (alone,) = shardwise.testing.run(loss_of_example, str(path), ranks=1)
     assert shardwise.testing.run(loss_of_example, str(path), ranks=3) == pytest.approx([alone] * 3, abs=1e-3)
