@@ -69,7 +69,7 @@ def cases() -> dict[str, Case]:
 def deliver_zeros(group: dist.ProcessGroup, got: Tensor, *others: object) -> SimpleNamespace:
     """The fake group's all-to-all makes up data peer by peer and never says that it is done. Neither is our cost."""
     got.zero_()
-    return SimpleNamespace(is_completed=lambda: True, wait=lambda: True)
+    return SimpleNamespace(get_future=lambda: SimpleNamespace(done=lambda: True), wait=lambda: True)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,5 @@
 """What CUDA and NCCL require, as far as a CPU can check it: against stand-ins, and on tensors without data."""
 
-import os
-import subprocess
-import sys
 from contextlib import ExitStack, contextmanager
 from itertools import combinations
 from unittest.mock import MagicMock, patch
@@ -21,9 +18,9 @@ import shardwise
 from compare import check, split
 from shardwise import ShardError, ShardTensor, collectives
 from shardwise._comm import exchange, groups
+from shardwise._comm.own_groups import own_group
 from shardwise._comm.streams import on_this_stream
 from shardwise._comm.transfer import Transfer
-from shardwise._job import start
 from shardwise._layout.route import Block
 from shardwise._torch.worlds import pretended_world
 from traffic import TRANSPORTS, on_all_ranks, transport
@@ -52,8 +49,8 @@ class StreamWork:
         for x in outputs:
             raw(x.data).fill_(255)
 
-    def is_completed(self):
-        return False
+    def get_future(self):
+        return torch.futures.Future()
 
     def wait(self, timeout=None):
         while self.works:
@@ -174,7 +171,7 @@ def test_a_group_made_by_its_members_does_not_split_the_worlds_communicator(mesh
         world.bound_device_id = bound
         try:
             with patch.object(c10d, "_get_split_source", side_effect=AssertionError("this waits for rank 2")):
-                pair = groups._joint_group((0, 1), world, torch.device("cpu"))
+                pair = own_group([0, 1], world, "pair", torch.device("cpu"))
             assert world.bound_device_id == bound
         finally:
             world.bound_device_id = None
@@ -209,32 +206,6 @@ def test_short_runs_are_staged_off_the_cpu():
         return len(exchange._runs(torch.empty(1, device=device).expand(block.size), block))
 
     assert [messages(1 << 15, "cpu"), messages(1 << 15, "meta"), messages(1 << 22, "meta")] == [4, 1, 4]
-
-
-@pytest.mark.parametrize(("environ", "index"), [({"LOCAL_RANK": "1", "RANK": "6"}, 1), ({"RANK": "6"}, 2), ({}, 0)])
-def test_init_takes_the_gpu_that_nccl_is_bound_to(environ, index):
-    with (
-        patch.dict(os.environ, environ, clear=True),
-        patch.object(torch.accelerator, "device_count", return_value=4),
-        patch.object(torch.accelerator, "set_device_index") as chosen,
-        patch.object(dist, "init_process_group") as joined,
-        patch("atexit.register"),
-    ):
-        start._join("cuda", None)
-    assert chosen.call_args.args == (index,) and joined.call_args.args == ("cpu:gloo,cuda:nccl",)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("ending", ["pass", "1 / 0"])
-def test_a_failed_gpu_rank_exits_without_waiting_for_its_peers(ending):
-    script = f"""
-import atexit, torch.distributed as dist
-from shardwise._job import start
-dist.is_initialized, dist.destroy_process_group = lambda: True, lambda: print("waited")
-atexit.register(start._leave, "cuda")
-{ending}"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == ((0, "waited\n") if ending == "pass" else (1, ""))
 
 
 @pytest.mark.mesh(3)

@@ -16,7 +16,8 @@ from torch import Tensor
 from shardwise._comm.buffers import as_bytes, in_huge_pages
 from shardwise._comm.groups import Team, team_of
 from shardwise._comm.packing import packing_for
-from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer, finished, lost_rank
+from shardwise._comm.refusal import lost_rank
+from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer, finished
 from shardwise._comm.watch import WATCHERS, Collective, tell
 from shardwise._layout import Grid, Shape
 from shardwise._layout.route import Block, Route, offset_of
@@ -76,8 +77,9 @@ def gather_objects(value: Any, team: Team) -> list[Any]:
     if WATCHERS:
         tell(Collective("objects", "", team.ranks, len(pickle.dumps(value)) * (len(team.ranks) - 1)))
     values: list[Any] = [None] * len(team.ranks)
+    group = team.group
     try:
-        dist.all_gather_object(values, value, team.group)
+        dist.all_gather_object(values, value, group)
     except RuntimeError as error:
         raise lost_rank(error) from error
     return values
@@ -100,7 +102,7 @@ def announce(team: Team, x: Tensor, sent: dict[int, int], got: dict[int, int], l
 def _tell(label: Label, team: Team, x: Tensor, unit: int, sent: list[int], got: list[int]) -> None:
     sent, got = [n * unit for n in sent], [n * unit for n in got]
     what = f"{label[1]} {x.dtype}".replace("torch.", "").strip()
-    tell(Collective(label[0], what, team.ranks, sum(sent) - sent[team.group.rank()], sent, got))
+    tell(Collective(label[0], what, team.ranks, sum(sent) - sent[team.rank], sent, got))
 
 
 def _box(x: Tensor, corner: Shape, size: Shape) -> Tensor:
@@ -121,7 +123,8 @@ def _packed(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool, l
     elif snapshot or not sent.is_contiguous():
         sent = sent.clone(memory_format=torch.contiguous_format)
     work = all_to_all(got, sent, counts_got, counts_sent, team, label)
-    return (ShortTransfer if x.is_cpu else Transfer)([work], lambda: (unpack(got) if unpack else got).view(shape))
+    kind = ShortTransfer if x.is_cpu else Transfer
+    return kind([work], lambda: (unpack(got) if unpack else got).view(shape), team.on_stream)
 
 
 def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool) -> Transfer:

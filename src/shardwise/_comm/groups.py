@@ -1,32 +1,42 @@
 """From meshes and process groups to grids, and back to the group that spans some axes of a grid."""
 
+import os
+import weakref
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._comm.refusal import refusal
+from shardwise._comm.forks import FORKED, INHERITED, hint_for_workers
+from shardwise._comm.in_flight import keep_forever
+from shardwise._comm.own_groups import PREFIX, own_group
+from shardwise._comm.refusal import lost_rank, refusal
+from shardwise._errors import ShardError
 from shardwise._layout import Grid
 from shardwise._torch.dispatcher import without_modes
 from shardwise._torch.distributed import (
-    backend_name,
-    default_group,
+    backends_of,
     existing_groups,
     group_named,
-    new_group_among,
+    groups_of,
+    is_alive,
+    options_of,
     real_object,
+    timeout_in,
 )
 from shardwise._torch.tracing import untraced
 
 GRIDS: dict[str, Grid] = {}
 """Compiled graphs and flattened tensors name a grid by its key."""
 _MESHES: dict[Grid, DeviceMesh] = {}
+_GROUPS: dict[Grid, list[weakref.ref[dist.ProcessGroup]]] = {}
+"""The default group, then the user's group along each axis. Their names recur once the default group is made anew."""
 _TEAMS: dict[tuple[Grid, tuple[int, ...], str], "Team"] = {}
-_JOINT_GROUPS: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = {}
 
 
 def grid_of(mesh: DeviceMesh) -> Grid:
@@ -36,14 +46,16 @@ def grid_of(mesh: DeviceMesh) -> Grid:
         raise refusal(f"Expected a DeviceMesh, but got {mesh!r}. Make one with init_device_mesh.")
     grid = GRIDS.get(vars(mesh).get("_shardwise_key", ""))
     if grid is None:
+        groups = _groups_of_mesh(mesh)
         here = mesh.get_coordinate()
         if here is None:
             raise refusal(f"Rank {dist.get_rank()} is not in {mesh}. Use a mesh on its own ranks only.")
         with without_modes(), untraced():
             ranks = mesh.mesh.flatten().tolist()
-        groups = [mesh.get_group(axis).group_name for axis in range(mesh.ndim)]
         grid = _interned(mesh.shape, ranks, here, groups, mesh.mesh_dim_names)
         vars(mesh)["_shardwise_key"] = grid.key
+    elif not is_alive(_GROUPS[grid][1]()):
+        raise _destroyed()
     _MESHES[grid] = mesh
     if mesh.device_type != "cpu":
         # Backward runs nodes in order of their numbers, and each thread numbers its own. Were a second derivative's
@@ -52,10 +64,39 @@ def grid_of(mesh: DeviceMesh) -> Grid:
     return grid
 
 
+def _groups_of_mesh(mesh: DeviceMesh) -> list[dist.ProcessGroup]:
+    if not dist.is_initialized():
+        raise _destroyed()
+    groups = [] if mesh.get_coordinate() is None else groups_of(mesh)
+    for group in groups:
+        require_alive(group)
+    return groups
+
+
+def require_alive(group: dist.ProcessGroup | None) -> None:
+    if not is_alive(group):
+        raise _destroyed()
+
+
+def require_one_world(a: Grid, b: Grid) -> None:
+    """The same rank may hold other rows in a world that was made anew."""
+    if _GROUPS[a][0] is not _GROUPS[b][0]:
+        raise _destroyed()
+
+
+def _destroyed() -> ShardError:
+    return refusal(
+        "The process group of this tensor, mesh or compiled function has been destroyed. A new group does not take its "
+        "place, since its ranks may be in another order. Finish with the tensor before that, or keep its to_local() "
+        f"and pass that to ShardTensor.from_local with a new mesh.{hint_for_workers()}"
+    )
+
+
 def grid_of_group(name: str, ranks: Sequence[int] | None = None) -> Grid:
     """A process group as a grid of one axis, with its ranks in the given order."""
-    ranks = ranks or dist.get_process_group_ranks(group_named(name))
-    return _interned([len(ranks)], ranks, [ranks.index(dist.get_rank())], [name], None)
+    group = group_named(name)
+    ranks = ranks or dist.get_process_group_ranks(group)
+    return _interned([len(ranks)], ranks, [ranks.index(dist.get_rank())], [group], None)
 
 
 def world_grid() -> Grid:
@@ -64,8 +105,10 @@ def world_grid() -> Grid:
 
 def group_with(ranks: Sequence[int]) -> str:
     """The name of the oldest process group that has exactly these ranks."""
+    if not dist.is_initialized():
+        raise refusal(f"There is no process group. Call shardwise.init() first.{hint_for_workers()}")
     for group in existing_groups():
-        if sorted(dist.get_process_group_ranks(group)) == sorted(ranks):
+        if sorted(dist.get_process_group_ranks(group)) == sorted(ranks) and not group.group_name.startswith(PREFIX):
             return group.group_name
     raise refusal(
         f"Rank {dist.get_rank()} is in no process group with the ranks {list(ranks)}. "
@@ -85,47 +128,104 @@ def mesh_of(grid: Grid) -> DeviceMesh:
     return _MESHES[grid]
 
 
+def user_group(grid: Grid, axis: int) -> dist.ProcessGroup:
+    """The user's group along one axis, for a call that is about to communicate."""
+    group = _GROUPS[grid][1 + axis]()
+    if group is None or not is_alive(group):
+        raise _destroyed()
+    if group in INHERITED:
+        raise refusal(FORKED)
+    return group
+
+
 def _interned(
-    shape: Sequence[int], ranks: Sequence[int], here: Sequence[int], groups: Sequence[str], names: Any
+    shape: Sequence[int], ranks: Sequence[int], here: Sequence[int], groups: Sequence[dist.ProcessGroup], names: Any
 ) -> Grid:
-    fields = (tuple(shape), tuple(ranks), tuple(here), tuple(groups), names and tuple(names))
-    key = f"{'x'.join(map(str, shape))}@{','.join(groups)}#{zlib.crc32(repr(fields).encode()):08x}"
-    return GRIDS.setdefault(key, Grid(key, *fields))
+    group_names = tuple(group.group_name for group in groups)
+    fields = (tuple(shape), tuple(ranks), tuple(here), group_names, names and tuple(names))
+    stem = f"{'x'.join(map(str, shape))}@{','.join(group_names)}#{zlib.crc32(repr(fields).encode()):08x}"
+    made_with = [weakref.ref(group) for group in (existing_groups()[0], *groups)]
+    # A grid of a destroyed world keeps its key, so that plans and graphs that name it never serve the new one.
+    keys = (f"{stem}+{earlier}" if earlier else stem for earlier in count())
+    key = next(key for key in keys if key not in GRIDS or _GROUPS[GRIDS[key]] == made_with)
+    if key not in GRIDS:
+        grid = Grid(key, *fields)
+        _GROUPS[grid], GRIDS[key] = made_with, grid
+    return GRIDS[key]
 
 
-@dataclass
 class Team:
     """The ranks that differ from this one along some mesh axes only."""
 
-    group: dist.ProcessGroup
-    ranks: list[int]
-    """World ranks, in the group's order."""
-    world: Any
-    """The default group that this team belongs to. Group names recur once that is made anew."""
-    pairwise: bool
-    """Whether the backend can send this device's tensors from one rank to another."""
-    connected: bool = False
+    def __init__(self, grid: Grid, axes: tuple[int, ...], device: torch.device) -> None:
+        source, *_ = (user_group(grid, axis) for axis in axes)
+        world = existing_groups()[0]
+        ranks, label = dist.get_process_group_ranks(source), source.group_name
+        if len(axes) > 1:
+            ranks, label = sorted(map(grid.rank_at, grid.along(axes))), "joint"
+            if len(ranks) == world.size() and backends_of(source) == backends_of(world):
+                source, label = world, world.group_name
+        if device.type not in backends_of(source):
+            raise refusal(
+                f"A tensor on {device.type} cannot travel over the backend {dist.get_backend_config(source)!r}. "
+                "Move it to the mesh's device."
+            )
+        self.source = source
+        """The user's group, whose backend and timeout this team has."""
+        self.ranks = ranks
+        """World ranks, in the group's order."""
+        self.rank = ranks.index(dist.get_rank())
+        self.on_stream = device.type != "cpu" and backends_of(source)[device.type] != "gloo"
+        """Whether a wait holds back a stream, and not the host."""
+        self.pairwise = device.type == "cpu" or self.on_stream
+        """Whether the backend can send this device's tensors from one rank to another."""
+        self.connected = False
+        self.source_options = options_of(source, device)
+        self.options: Any = None
+        """Those of `group`, once it is made, if it has a timeout."""
+        self._label, self._device = label, device
+
+    @cached_property
+    def group(self) -> dist.ProcessGroup:
+        """Made by the first collective, and so only after `debug` has checked that all ranks have come."""
+        if self.source_options is not None:  # else this world is pretended, and the real one only seems destroyed
+            _forget_destroyed(self.ranks)
+        try:
+            group = own_group(self.ranks, self.source, self._label, self._device)
+        except RuntimeError as error:
+            raise lost_rank(error) from error
+        if self.source_options is not None:
+            group.set_timeout(timeout_in(self.source_options))
+            self.options = options_of(group, self._device)
+        return group
+
+    def destroy(self) -> None:
+        """A joint group stays, since other meshes may share it."""
+        if is_alive(vars(self).get("group")) and self._label != "joint":
+            dist.destroy_process_group(self.group)
 
 
 def team_of(grid: Grid, axes: tuple[int, ...], device: torch.device) -> Team:
-    """All ranks of the team must ask at the same point, since the first call may create its group."""
-    team, world = _TEAMS.get((grid, axes, device.type)), default_group()
-    if team is None or team.world is not world:
-        if world is None:
-            raise refusal("This tensor's process group has been destroyed. Finish with it before that.")
-        group = group_named(grid.groups[axes[0]])
-        if len(axes) > 1:
-            group = _joint_group(tuple(sorted(map(grid.rank_at, grid.along(axes)))), group, device)
-        pairwise = device.type == "cpu" or backend_name(group, device) != "gloo"
-        team = Team(group, dist.get_process_group_ranks(group), world, pairwise)
-        _TEAMS[grid, axes, device.type] = team
+    team = _TEAMS.get((grid, axes, device.type))
+    if team is None or not is_alive(team.source):
+        team = _TEAMS[grid, axes, device.type] = Team(grid, axes, device)
+    elif team.options is not None and timeout_in(team.options) != timeout_in(team.source_options):
+        team.group.set_timeout(timeout_in(team.source_options))
     return team
 
 
-def _joint_group(ranks: tuple[int, ...], like: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
-    backend = dist.get_backend_config(like)  # a group split from "nccl" calls its backend "cuda:nccl"
-    if len(ranks) == dist.get_world_size() and backend == dist.get_backend_config():
-        return existing_groups()[0]
-    if _JOINT_GROUPS.get((ranks, backend)) not in existing_groups():
-        _JOINT_GROUPS[ranks, backend] = new_group_among(ranks, like, device)
-    return _JOINT_GROUPS[ranks, backend]
+def _forget_destroyed(ranks: list[int]) -> None:
+    """End our duplicates of destroyed groups. NCCL may wait for the peers there, and `ranks` are all here now."""
+    for key, team in list(_TEAMS.items()):
+        if not is_alive(team.source) and (team.ranks == ranks or not is_alive(vars(team).get("group"))):
+            del _TEAMS[key]
+            team.destroy()
+
+
+def _forget_teams() -> None:
+    """In a forked child, so that each collective asks `user_group`."""
+    keep_forever(list(_TEAMS.values()))
+    _TEAMS.clear()
+
+
+os.register_at_fork(after_in_child=_forget_teams)

@@ -5,9 +5,9 @@ from typing import TypeVar
 import torch
 
 from shardwise._comm.exchange import gather_objects
-from shardwise._comm.groups import team_of
+from shardwise._comm.groups import team_of, user_group
 from shardwise._layout import Grid
-from shardwise._torch.distributed import device_types, group_named
+from shardwise._torch.distributed import device_types
 
 T = TypeVar("T")
 
@@ -16,13 +16,13 @@ _CPU = torch.device("cpu")
 
 def transport_device(grid: Grid, wanted: torch.device) -> torch.device:
     """`wanted`, if the grid's backend can send from there, and else this rank's device that it can send from."""
-    types = device_types(group_named(grid.groups[0]))
+    types = device_types(user_group(grid, 0))
     return wanted if wanted.type in types else torch.device(types[0])
 
 
 def device_for_counts(grid: Grid, data: torch.device) -> torch.device:
     """The CPU if the grid can send from there: reading counts off a GPU waits for all the work queued on it."""
-    on_host = data.type == "cpu" or "cpu" in device_types(group_named(grid.groups[0]))
+    on_host = data.type == "cpu" or "cpu" in device_types(user_group(grid, 0))
     return _CPU if on_host else data
 
 

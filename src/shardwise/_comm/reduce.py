@@ -68,7 +68,7 @@ def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team, what: str = "
             _flip_negatives(buffer)
         return (buffer if divisor == 1 else buffer.div_(divisor)).to(dtype)
 
-    return Transfer([team.group.allreduce([sent], options)], finish)
+    return Transfer([team.group.allreduce([sent], options)], finish, team.on_stream)
 
 
 def _signed(x: Tensor, op: str) -> Tensor:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
+
 from shardwise._errors import ShardError
 from shardwise._torch.tracing import GraphBreak, dynamo_frame, forbids_graph_breaks
 
@@ -27,6 +29,13 @@ def refusal(message: str) -> ShardError:
         except ShardError as shared:
             message = str(shared)
     return _TracedShardError(message)
+
+
+def lost_rank(cause: Exception) -> ShardError:
+    return ShardError(
+        f"A collective failed on rank {dist.get_rank()}: a peer has exited, has timed out, or has not made the "
+        f"same call. Look for an earlier error on the other ranks. The backend said: {cause}"
+    )
 
 
 def if_refused(settle: Callable[[str], None] | None) -> None:

@@ -71,7 +71,7 @@ def start_rows(grid: Grid, axes: tuple[int, ...], x: Tensor, numbers: list[int],
         parts = dict(zip(order, result.split([got[i] for i in order]), strict=True))
         return torch.cat([parts[i] for i in range(count)])
 
-    return (ShortTransfer if x.is_cpu and x.nbytes <= PACKED_BYTES else Transfer)([work], finish)
+    return (ShortTransfer if x.is_cpu and x.nbytes <= PACKED_BYTES else Transfer)([work], finish, team.on_stream)
 
 
 @lru_cache(maxsize=256)

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from shardwise._comm.groups import grid_of, mesh_of
+from shardwise._comm.groups import grid_of, mesh_of, require_one_world
 from shardwise._layout import Grid, Layout
 from shardwise._torch.dispatcher import without_modes
 from shardwise._torch.distributed import root_of
@@ -11,7 +11,10 @@ from shardwise._torch.tracing import untraced
 
 def alike(a: Grid, b: Grid) -> bool:
     """Whether a layout means the same on both."""
-    return a is b or (a.shape, a.ranks) == (b.shape, b.ranks)
+    if a is b:
+        return True
+    require_one_world(a, b)
+    return (a.shape, a.ranks) == (b.shape, b.ranks)
 
 
 @lru_cache(maxsize=256)

@@ -3,16 +3,16 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm.groups import Team
+from shardwise._comm.in_flight import Claim, Handles
+from shardwise._comm.refusal import lost_rank
 from shardwise._errors import ShardError
-from shardwise._torch.distributed import timeout_of
+from shardwise._torch.distributed import timeout_in
 
 _POLL_SECONDS = 1e-3
 
@@ -20,11 +20,17 @@ _POLL_SECONDS = 1e-3
 class Transfer:
     """The backend's handles, and the step that makes the result once they are done."""
 
-    __slots__ = ("_finish", "_result", "_works")
+    __slots__ = ("_claim", "_finish", "_on_stream", "_result", "_works")
 
-    def __init__(self, works: Sequence[Any], finish: Callable[[], Tensor]) -> None:
-        self._works, self._finish = list(works), finish
+    def __init__(self, works: Sequence[Any], finish: Callable[[], Tensor], on_stream: bool = False) -> None:
+        self._works, self._finish, self._on_stream = list(works), finish, on_stream
         self._result: Tensor | None = None
+
+    def detach(self, result_bytes: int, device: torch.device) -> None:
+        """Call at once if this may never be waited for."""
+        if self._works:
+            stream = torch.accelerator.current_stream(device) if self._on_stream else None
+            self._claim = Claim(Handles(self._works, None, result_bytes, stream))
 
     def wait(self) -> Tensor:
         if self._result is None:
@@ -33,7 +39,10 @@ class Transfer:
             try:
                 while works:
                     self._await(works.pop())
+            except ShardError:
+                raise
             except RuntimeError as error:
+                works.clear()
                 raise lost_rank(error) from error
             self._result = finish()
         return self._result
@@ -53,9 +62,12 @@ class ShortTransfer(Transfer):
     __slots__ = ()
 
     def wait(self) -> Tensor:
-        deadline = time.perf_counter() + _POLL_SECONDS
-        while self._works and not self._works[0].is_completed() and time.perf_counter() < deadline:
-            os.sched_yield()
+        # Never `is_completed`: it takes the work's mutex with the GIL held, and under the profiler gloo's thread
+        # takes the GIL with that mutex held. The future's flag is read without a lock.
+        if self._works:
+            done, deadline = self._works[0].get_future().done, time.perf_counter() + _POLL_SECONDS
+            while not done() and time.perf_counter() < deadline:
+                os.sched_yield()
         return super().wait()
 
 
@@ -65,28 +77,21 @@ class PairwiseTransfer(Transfer):
     __slots__ = ("_timeout",)
 
     def __init__(self, works: Sequence[Any], finish: Callable[[], Tensor], team: Team, device: torch.device) -> None:
-        super().__init__(works, finish)
+        super().__init__(works, finish, team.on_stream)
         # Gloo's would keep the timeout that their group was made with. On NCCL, passing one blocks the host.
-        self._timeout = timeout_of(team.group, device) if device.type == "cpu" else None
+        self._timeout = None if team.on_stream or team.options is None else timeout_in(team.options)
+        stream = torch.accelerator.current_stream(device) if team.on_stream and team.options is not None else None
+        self._claim = Claim(Handles(self._works, self._timeout, 0, stream))
+
+    def detach(self, result_bytes: int, device: torch.device) -> None:
+        self._claim.handles.bytes = result_bytes
 
     def _await(self, work: Any) -> None:
         work.wait(self._timeout) if self._timeout else work.wait()
 
-    def __del__(self) -> None:
-        with suppress(RuntimeError):
-            for work in self._works:
-                self._await(work)
-
 
 def finished(result: Tensor) -> Transfer:
     return Transfer((), lambda: result)
-
-
-def lost_rank(cause: Exception) -> ShardError:
-    return ShardError(
-        f"A collective failed on rank {dist.get_rank()}: a peer has exited, has timed out, or has not made the "
-        f"same call. Look for an earlier error on the other ranks. The backend said: {cause}"
-    )
 
 
 def _failed() -> Tensor:

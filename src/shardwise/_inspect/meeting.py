@@ -37,6 +37,8 @@ class Meetings:
         self.timeout = timeout
         self._prefix = f"shardwise/debug/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{block}"
         self._world = world_store()
+        self._process = os.getpid()
+        """A forked child is no rank, and must keep off the connection to the store that it has inherited."""
         self._held: Counter[tuple[int, ...]] = Counter()
         self._waiting: Note | None = None
         self._thread, self._over = threading.get_ident(), threading.Event()
@@ -44,12 +46,16 @@ class Meetings:
         self._reporter.start()
 
     def close(self, how: str) -> None:
+        if os.getpid() != self._process:
+            return
         self._over.set()
         self._reporter.join(1)
         self._publish({"gone": how})
 
     def hold(self, ranks: Sequence[int], note: Note, judge: Judge) -> None:
         """Wait until all `ranks` have brought a note. If the judge objects, all raise the same error."""
+        if os.getpid() != self._process:
+            return
         self._world = world_store()
         assert self._world is not None
         (store, rank), members = self._world, tuple(sorted(ranks))

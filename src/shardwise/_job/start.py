@@ -1,9 +1,7 @@
 """Joining the ranks, and the default mesh."""
 
-import atexit
 import math
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,15 +10,20 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from shardwise._comm.groups import grid_of
-from shardwise._comm.objects import from_all
+from shardwise._comm.forks import FORKED, INHERITED, hint_for_workers
+from shardwise._comm.groups import grid_of, team_of
+from shardwise._comm.objects import from_all, transport_device
 from shardwise._comm.refusal import refusal
 from shardwise._errors import ShardError
+from shardwise._job.joining import join, select_device
+from shardwise._job.launch import launch_of
 from shardwise._layout import Grid
 from shardwise._torch.distributed import default_group
 
 _default: tuple[DeviceMesh, object] | None = None
 """With the world that it belongs to."""
+_joined: tuple[str, object] | None = None
+"""The type of device that `init` made a world for, and that world."""
 
 
 def init(
@@ -31,22 +34,29 @@ def init(
     timeout: float | timedelta | None = None,
     device_type: str | None = None,
 ) -> DeviceMesh:
-    """Join the ranks that torchrun has started, or be the only one, and return their mesh.
+    """Join the ranks that torchrun, srun or mpirun has started, or be the only one, and return their mesh.
 
     One size of `shape` may be -1. `split` names the mesh dims that split inputs, by default all. They become the
     default mesh, and their random generators are put in step; the others are for data parallelism.
     """
-    global _default
+    global _default, _joined
+    if default_group() in INHERITED:
+        raise ShardError(FORKED)
     timeout = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
     device_type = device_type or _best_device()
-    count = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    launch = None if dist.is_initialized() else launch_of(os.environ)
+    count = launch.size if launch else dist.get_world_size()
     shape = _fitted([count] if shape is None else [shape] if isinstance(shape, int) else list(shape), count)
     chosen = _chosen(shape, names, split)
-    if not dist.is_initialized():
-        _join(device_type, timeout)
+    if launch:
+        join(launch, device_type, timeout)
+        _joined = device_type, default_group()
+    elif device_type == "cuda" and torch.cuda.is_available() and not torch.cuda.is_initialized():
+        select_device(device_type, int(os.environ.get("LOCAL_RANK", dist.get_rank())))
     mesh = init_device_mesh(device_type, shape, mesh_dim_names=tuple(names) if names else None)
-    for group in mesh.get_all_groups() if timeout else ():
-        group.set_timeout(timeout)  # type: ignore[arg-type]
+    for group in (dist.group.WORLD, *mesh.get_all_groups()) if timeout else ():
+        group.set_timeout(timeout)  # type: ignore[arg-type, union-attr]
+    _connect(grid_of(mesh))
     _default = mesh[chosen] if chosen else mesh, default_group()
     sync_generators(grid_of(_default[0]))
     return mesh
@@ -69,7 +79,10 @@ def as_default(mesh: DeviceMesh) -> Iterator[None]:
 def mesh_for(caller: str, given: DeviceMesh | None) -> DeviceMesh:
     mesh = default_mesh() if given is None else given
     if mesh is None:
-        raise refusal(f"{caller} has no mesh to split over. Call shardwise.init() first, or pass device_mesh.")
+        raise refusal(
+            f"{caller} has no mesh to split over. Call shardwise.init() first, or pass device_mesh."
+            + hint_for_workers()
+        )
     return mesh
 
 
@@ -81,7 +94,16 @@ def sync_generators(grid: Grid) -> None:
         module.set_rng_state(state)
 
 
+def _connect(grid: Grid) -> None:
+    """Make our groups on the host now, so that no later collective has to wait for that."""
+    cpu = torch.device("cpu")
+    for axes in [*((axis,) for axis in grid.axes), grid.axes] if transport_device(grid, cpu) == cpu else ():
+        _ = team_of(grid, axes, cpu).group
+
+
 def _best_device() -> str:
+    if _joined is not None and _joined[1] is default_group():
+        return _joined[0]
     usable = not dist.is_initialized() or "nccl" in dist.get_backend_config()
     return "cuda" if usable and torch.cuda.is_available() else "cpu"
 
@@ -105,30 +127,3 @@ def _chosen(shape: Sequence[int], names: Sequence[str] | None, split: str | Sequ
     if unknown := [name for name in wanted if name not in (names or ())]:
         raise ShardError(f"init is to split over {unknown}, but the mesh dims are named {names!r}. Use those names.")
     return tuple(name for name in names or () if name in wanted)
-
-
-def _join(device_type: str, timeout: timedelta | None) -> None:
-    backend = "gloo"
-    if device_type != "cpu":
-        needed, present = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.accelerator.device_count()
-        if needed > present:
-            raise ShardError(
-                f"This machine runs {needed} ranks but has {present} {device_type} device(s). "
-                'Start one rank a device, or pass device_type="cpu".'
-            )
-        # The device that torch 2.16 binds NCCL to, whichever is current.
-        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", os.environ.get("RANK", 0))) % present)
-        # Gloo too, so that host data need not pass through a device.
-        backend = f"cpu:gloo,{device_type}:{dist.get_default_backend_for_device(device_type)}"
-    if "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend, timeout=timeout)
-    else:
-        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(_leave, device_type)
-
-
-def _leave(device_type: str) -> None:
-    """NCCL's orderly end waits for the peers. After an uncaught error they are waiting for this rank instead."""
-    failed = hasattr(sys, "last_value")
-    if dist.is_initialized() and (device_type == "cpu" or not failed):
-        dist.destroy_process_group()

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any, cast
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _resolve_process_group
+from torch.distributed import distributed_c10d as c10d
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
@@ -33,30 +36,65 @@ def existing_groups() -> list[dist.ProcessGroup]:
     return list(_world.pg_map)
 
 
+def is_alive(group: dist.ProcessGroup | None) -> bool:
+    """False once it is destroyed, even if a new group has its name."""
+    return group in c10d._pg_map
+
+
+def groups_of(mesh: DeviceMesh) -> list[dist.ProcessGroup]:
+    """Those that the mesh was made with. `get_group` looks them up by their names, which recur in a new world."""
+    made_with = root_of(mesh)._pg_registry
+    return [made_with.get(name) or group_named(name) for name in mesh._dim_group_names]
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return _world.pg_map[group][1]
+
+
+def options_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """The backend's own object, so its timeout is always the current one. None for a pretended group."""
+    options = getattr(group._get_backend(device), "options", None)
+    return options if hasattr(options, "_timeout") and backends_of(group)[device.type] != "fake" else None
+
+
+timeout_in = attrgetter("_timeout")
+"""Of `options_of` a group."""
+
+
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta | None:
-    """None for a pretended group, which has no options."""
-    return getattr(group._get_backend(device).options, "_timeout", None)
+    options = options_of(group, device)
+    return None if options is None else cast(timedelta, timeout_in(options))
 
 
-def new_group_among(ranks: Sequence[int], like: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
-    """A group with the backend and timeout of `like`, made by its members alone."""
-    timeout = timeout_of(like, device)
-    # Torch names groups by a counter that all ranks must share, and the other ranks are not here.
-    count, _world.group_count = _world.group_count, -1
+def new_group_among(
+    ranks: Sequence[int], name: str, backend: str, store: dist.Store, timeout: timedelta, device: torch.device | None
+) -> dist.ProcessGroup:
+    """A group made by its members alone, which torch ends with the world but never picks for these ranks.
+
+    `new_group` would name it by how many groups this rank has, on which the members need not agree.
+    """
     # A world that is bound to a device would split its NCCL communicator, which takes all of its ranks.
-    world = existing_groups()[0]
-    bound, world.bound_device_id = world.bound_device_id, None
-    try:
-        group = dist.new_group(
-            list(ranks), timeout, dist.get_backend(like), use_local_synchronization=True, device_id=like.bound_device_id
+    with patch.object(c10d, "_get_split_source", return_value=None):
+        group, _ = c10d._new_process_group_helper(
+            len(ranks),
+            ranks.index(dist.get_rank()),
+            list(ranks),
+            dist.Backend(backend),
+            store,
+            cast(Any, name),
+            timeout=timeout,
+            pg_tag=name,
+            device_id=device,
+            group_desc="shardwise",
         )
-        return cast(dist.ProcessGroup, group)
-    finally:
-        _world.group_count, world.bound_device_id = count, bound
+    made = cast(dist.ProcessGroup, group)
+    _world.pg_group_ranks[made] = {rank: index for index, rank in enumerate(ranks)}
+    return made
 
 
-def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
-    return group._get_backend(device).name()
+def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+    """The name of its backend for each type of device."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
 
 def device_types(group: dist.ProcessGroup) -> list[str]:

@@ -1,0 +1,138 @@
+"""Traffic that nobody waits for: that of a dropped result, and what is under way when the process exits or forks.
+
+The backend holds a collective's buffers until it ends, so a loop that drops its results could queue up any amount of
+memory. A thread waits for the dropped ones, and a new asynchronous call first waits while too many are left.
+"""
+
+import _thread
+import ctypes
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import torch
+
+MOST_DROPPED = 32
+MOST_DROPPED_BYTES = 1 << 26
+"""Of their results."""
+
+
+@dataclass(slots=True)
+class Handles:
+    """Those of one transfer."""
+
+    works: list[Any]
+    """The transfer's own list, from which it takes each as it waits."""
+    timeout: timedelta | None = None
+    bytes: int = 0
+    stream: torch.Stream | None = None
+    """Where they began, if waiting for them holds back a stream and not the host, as on NCCL."""
+
+
+class _Failed(NamedTuple):
+    """Takes the place of a handle that cannot be waited for."""
+
+    reason: Exception
+
+    def wait(self, timeout: timedelta | None = None) -> None:
+        raise self.reason
+
+    def get_future(self) -> None:
+        raise self.reason
+
+
+_CLAIMED: dict[int, Handles] = {}
+DROPPED: dict[int, Handles] = {}
+
+
+class Claim:
+    """Lives as long as its transfer, and then sees the handles through. It never blocks, since it may end anywhere."""
+
+    __slots__ = ("handles",)
+
+    def __init__(self, handles: Handles) -> None:
+        self.handles = _CLAIMED[id(self)] = handles
+
+    def __del__(self, claimed: dict[int, Handles] = _CLAIMED) -> None:  # the module's names may be gone at exit
+        if claimed.pop(id(self), None) and self.handles.works:
+            if self.handles.stream is None:
+                DROPPED[id(self.handles)] = self.handles
+                _queue_of(os.getpid()).put(id(self.handles))
+            else:
+                _finish(self.handles)
+
+
+def make_room() -> None:
+    while len(DROPPED) > MOST_DROPPED or sum(handles.bytes for handles in list(DROPPED.values())) > MOST_DROPPED_BYTES:
+        time.sleep(2e-4)
+
+
+def finish_all() -> None:
+    for handles in list(_CLAIMED.values()):
+        _finish(handles)
+    _CLAIMED.clear()
+    while DROPPED:
+        time.sleep(1e-3)
+
+
+def abandon_all() -> None:
+    keep_forever([list(handles.works) for handles in (*_CLAIMED.values(), *DROPPED.values())])
+    _CLAIMED.clear()
+    DROPPED.clear()
+
+
+def disown_all(reason: Exception) -> None:
+    """In a forked child, where no thread of the backend runs. A result that arrived before the fork can be read."""
+    claimed = list(_CLAIMED.values())
+    abandon_all()
+    for handles in claimed:
+        handles.works[:] = [_Failed(reason) for work in handles.works if not _has_succeeded(work)]
+
+
+def keep_forever(value: object) -> None:
+    """Not even the interpreter's end will run its destructor."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def _has_succeeded(work: Any) -> bool:
+    with suppress(RuntimeError):  # it has failed, or is a send or receive, which has no future
+        if work.get_future().done():
+            work.get_future().value()
+            return True
+    return False
+
+
+def _finish(handles: Handles) -> None:
+    works = handles.works
+    try:
+        while works:
+            if handles.stream is not None:
+                with handles.stream:
+                    works[-1].wait()
+            else:
+                works[-1].wait(handles.timeout) if handles.timeout else works[-1].wait()
+            works.pop()
+    except RuntimeError as error:  # the next collective that is waited for reports the lost peer
+        works[:] = [_Failed(RuntimeError(str(error)))]
+
+
+@cache
+def _queue_of(process: int) -> SimpleQueue[int]:
+    """Of keys in `DROPPED`. `threading` takes locks, which a destructor must not."""
+    queue: SimpleQueue[int] = SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            key = queue.get()
+            try:
+                _finish(DROPPED.get(key, Handles([])))
+            finally:
+                DROPPED.pop(key, None)
+
+    _thread.start_new_thread(serve, ())
+    return queue
