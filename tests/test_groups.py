@@ -184,7 +184,6 @@ def test_nothing_of_a_destroyed_world_serves_the_next(tmp_path):
                 ]:
                     with pytest.raises(ShardError, match="has been destroyed"):
                         use(*args)
-                        print(use, args)
             earlier.append((new, mesh, unused, dist.group.WORLD))
 
     on_new_ranks(job)

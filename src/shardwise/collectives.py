@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._comm import calls as _calls
 from shardwise._comm.graph import integers_of as _integers_of
+from shardwise._comm.groups import require_alive as _require_alive
 from shardwise._comm.rows import as_rows as _as_rows
 from shardwise._torch.dispatcher import never_compile as _never_compile
 
@@ -82,6 +83,8 @@ def permute(x: Tensor, destinations: Sequence[int], group: _Group, *, sizes: _Si
 def _resolve(group: Any) -> _calls.Members:
     """Dynamo inlines this, so the group becomes a constant of the graph, with a guard."""
     if isinstance(group, ProcessGroup):
+        if not torch.compiler.is_compiling():
+            _require_alive(group)  # its name may have passed to a new one
         return _calls.members_of_group(group.group_name)
     if isinstance(group, tuple | list) and len(group) == 2 and isinstance(group[0], DeviceMesh):
         return _calls.members_of_mesh(group[0], _constant(group[1]))

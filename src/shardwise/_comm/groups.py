@@ -29,7 +29,8 @@ from shardwise._torch.distributed import (
     real_object,
     timeout_in,
 )
-from shardwise._torch.tracing import untraced
+from shardwise._torch.tracing import dynamo_frame, untraced
+from shardwise._torch.worlds import guard_on_world
 
 GRIDS: dict[str, Grid] = {}
 """Compiled graphs and flattened tensors name a grid by its key."""
@@ -57,6 +58,8 @@ def grid_of(mesh: DeviceMesh) -> Grid:
     elif not is_alive(_GROUPS[grid][1]()):
         raise _destroyed()
     _MESHES[grid] = mesh
+    if frame := dynamo_frame():
+        guard_on_world(frame)
     if mesh.device_type != "cpu":
         # Backward runs nodes in order of their numbers, and each thread numbers its own. Were a second derivative's
         # nodes made on autograd's device thread, ranks that make fewer would run the collectives in another order.
@@ -94,6 +97,8 @@ def _destroyed() -> ShardError:
 
 def grid_of_group(name: str, ranks: Sequence[int] | None = None) -> Grid:
     """A process group as a grid of one axis, with its ranks in the given order."""
+    if frame := dynamo_frame():
+        guard_on_world(frame)
     group = group_named(name)
     ranks = ranks or dist.get_process_group_ranks(group)
     return _interned([len(ranks)], ranks, [ranks.index(dist.get_rank())], [group], None)

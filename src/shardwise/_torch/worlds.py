@@ -21,6 +21,15 @@ def world_store() -> tuple[dist.Store, int] | None:
     return None if world is None or store is None or backend == "fake" else (store, world.rank())
 
 
+def guard_on_world(frame: Any) -> None:
+    """Have the graph that Dynamo is tracing compiled again for a new default group. Its mesh may equal the old one."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    world = AttrSource(AttrSource(frame.import_source(c10d.__name__), "_world"), "_default_pg")
+    install_guard(world.make_guard(GuardBuilder.ID_MATCH))
+
+
 @contextmanager
 def pretended_world(rank: int, size: int) -> Iterator[None]:
     """Be `rank` of `size` ranks that do not exist. The real groups are put aside untouched."""
