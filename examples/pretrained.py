@@ -4,6 +4,8 @@
     torchrun --standalone --nproc-per-node 2 examples/pretrained.py [MODEL] [--image FILE] [--size PIXELS]
 
 Each rank holds a band of the image's rows, and the model is unmodified. The exit status is 1 if the results differ.
+Where a rounding error flips a ReLU or a maximum, float32 gradients can differ by a percent, in one process too.
+`--dtype float64` tells that from a fault.
 """
 
 import argparse
@@ -124,7 +126,7 @@ def main() -> None:
     for name, error in errors.items():
         print(f"relative error, {name}: {error:.1e}")
     if not all(error <= tolerance for error in errors.values()):
-        sys.exit(f"The split run differs from one process by more than {tolerance:.0e}.")
+        sys.exit(f"The split run differs from one process by more than {tolerance:.0e}. See --help on rounding.")
     print(f"The split run matches one process within {tolerance:.0e}.")
 
 
