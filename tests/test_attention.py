@@ -1,5 +1,6 @@
 """Attention over a split sequence, against one process."""
 
+import math
 from functools import partial
 from unittest.mock import patch
 
@@ -467,3 +468,20 @@ def test_compiled_modules(mesh, training):
     with torch.set_grad_enabled(training):
         wholes = [randn(mesh, 3, 11, 8), padding_of(mesh, 11, 3, 5, total=11)]
         compare(mesh, run, wholes, [1, None], ["ragged"], module=layer, run=compiled(run)[0])
+
+
+def overflowing_kernel(q, k, v, bias, causal, scale):
+    """As CUDA's efficient kernel: it works in powers of 2, and answers 0 for a row whose scores are all infinite."""
+    scores = (q @ k.mT * scale + bias.to(q.dtype)).float() * math.log2(math.e)
+    lse = scores.double().mul(math.log(2)).logsumexp(-1).nan_to_num(neginf=0)
+    return (scores.double().mul(math.log(2)) - lse[..., None]).exp().to(q.dtype) @ v, lse.float()
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("dtype", "hidden"), [(torch.float32, torch.finfo(torch.float32).min), (torch.float16, -1e9)])
+def test_a_block_of_masked_keys_adds_nothing_even_if_the_kernel_overflows_on_it(mesh, dtype, hidden):
+    wholes = [*qkv(mesh, RING, 9, 9, dtype=dtype), torch.full((9, 9), hidden).triu(1)]
+    tolerance = {"atol": 5e-3, "rtol": 5e-3} if dtype is torch.float16 else {}
+    with patch.object(kernels, "_CPU", kernels._CPU._replace(forward=overflowing_kernel)):
+        compare(mesh, sdpa, wholes, [2, 2, 2, None], **tolerance)

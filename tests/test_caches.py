@@ -27,6 +27,7 @@ def run(lengths):
         part = split(whole, mesh, 1, kind)
         check(on_split, [whole, weight], [part, weight], run=compiled[0])
         assert torch.equal(compiled[1](part.to_local().detach()), whole.chunk(2, 2)[mesh.get_local_rank()])
+    assert not counters["aot_autograd"]["autograd_cache_saved"], "that cache loses the guards on the pieces' sizes"
     return counters["inductor"]["fxgraph_cache_hit"]
 
 

@@ -283,7 +283,7 @@ def test_two_split_dims(mesh):
     "function",
     [
         lambda x: x.transpose(1, 2)[:, 2:5],
-        lambda x: x.view(3, -1, 2, 4)[1:, :, 1],
+        lambda x: x.view(len(x), -1, 2, 4)[1:, :, 1],
         lambda x: x[:, 1:-1],
         lambda x: x[:, 0].mul_(2).sum(),
     ],
@@ -295,7 +295,19 @@ def test_views_of_inputs_stay_aliases(mesh, function):
         whole, part = (x.detach() for x in ragged(mesh, sizes))
         for x, f in ((whole, function), (part, run)):
             f(x[:, :, :]).add_(1)
+            f(x[1:]).mul_(3)  # an input with an offset
         assert_close(part.full_tensor(), whole)
+
+
+@pytest.mark.mesh(2, timeout=400)
+def test_an_output_has_the_strides_of_one_process(mesh):
+    def function(x):
+        return x.softmax(1).transpose(0, 1)
+
+    run, _ = compiled(function, "aot_eager")
+    for sizes in ((4, 5), (7, 3)):
+        whole, part = ragged(mesh, sizes)
+        assert check(function, [whole], [part], run=run).stride() == function(whole).stride()
 
 
 @pytest.mark.mesh(2, timeout=400)

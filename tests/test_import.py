@@ -1,4 +1,4 @@
-"""`import shardwise` refuses a torch that lacks something, and changes nothing for code that does not use it."""
+"""`import shardwise` says why it cannot run on a torch, and changes nothing for code that does not use it."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardwise._torch import required
+from shardwise._torch.versions import before
 
 ROOT = Path(__file__).parents[1]
 # These have side effects of their own, which any program that compiles or saves a DTensor has too.
@@ -26,69 +26,65 @@ def result_of(script, *arguments):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-REMOVALS = {
-    # Imported by name, read at import, and read only inside a function.
-    "torch.utils._thunk.Thunk": "del torch.utils._thunk.Thunk",
-    "torch._C._swap_tensor_impl": "del torch._C._swap_tensor_impl",
-    "torch._C._will_engine_execute_node": "del torch._C._will_engine_execute_node",
-    # Through an alias, on an annotated parameter, and on an object of unstated type.
-    "torch.distributed.distributed_c10d._tags_to_pg": "del torch.distributed.distributed_c10d._tags_to_pg",
-    "torch.distributed.device_mesh.DeviceMesh._get_root_mesh": "del torch.distributed.DeviceMesh._get_root_mesh",
-    "torch._library.fake_impl.FakeImplCtx._shape_env": "del torch._library.fake_impl.FakeImplCtx.__init__",
-    # Whole modules, one of which is not imported before the first compilation.
-    "torch.utils._mode_utils": "sys.modules['torch.utils._mode_utils'] = None; del torch.utils._mode_utils",
-    "torch._inductor.scheduler": "sys.modules['torch._inductor.scheduler'] = None",
-    # Ops that other packages name, at import and inside a function.
-    "torch.ops.aten._local_scalar_dense": "remove_op('_local_scalar_dense')",
-    "torch.ops.aten._fft_c2r": "remove_op('_fft_c2r')",
-}
 REFUSED = """
-import json, sys
-
-def remove_op(name, find=torch._ops._OpNamespace.__getattr__, gone=set()):
-    gone.add(name)
-    vars(torch.ops.aten).pop(name, None)
-    torch._ops._OpNamespace.__getattr__ = lambda self, name: find(self, "absent" if name in gone else name)
-
+import json, sys, torch
 exec(sys.argv[1])
 try:
     import shardwise
 except ImportError as error:
-    patched = torch._C._dispatch_get_registrations_for_dispatch_key("DeferredInit")
-    print(json.dumps([str(error), error.__context__ is None, patched]))
+    print(json.dumps([str(error), torch._C._dispatch_get_registrations_for_dispatch_key("DeferredInit")]))
 """
 
 
-def test_missing_names_of_every_kind_give_one_error():
-    message, alone, patched = result_of(TORCH_PARTS + REFUSED, "\n".join(REMOVALS.values()))
-    first, *names, last = message.splitlines()
-    assert [name.strip() for name in names] == sorted(REMOVALS)
-    assert f"torch {torch.__version__} lacks" in first
+def test_an_old_torch_is_refused():
+    message, registered = result_of(REFUSED, "torch.__version__ = '2.10.0'")
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert last == f'Install a supported version: pip install "{dependencies[0]}"'
-    assert alone
+    assert message.endswith(f'torch 2.10.0. Install a newer one: pip install "{dependencies[0]}"')
     # So shardwise has registered nothing yet, and torch itself leaves our dispatch key unused.
-    assert not patched and torch._C._dispatch_has_kernel_for_dispatch_key("aten::linear", "DeferredInit")
+    assert not registered and torch._C._dispatch_has_kernel_for_dispatch_key("aten::linear", "DeferredInit")
 
 
-@pytest.mark.parametrize(
-    ("source", "missing", "imported"),
-    [
-        ("class Kernel:\n    def create(self): ...", None, False),
-        ("from types import SimpleNamespace\nKernel = SimpleNamespace(create=0)", None, True),
-        ("class Kernel:\n    def make(self): 'once named create'", "torch._inductor.later.Kernel.create", True),
-        ("", "torch._inductor.later.Kernel", True),
-    ],
-)
-def test_inductor_is_imported_only_if_its_text_leaves_doubt(source, missing, imported, tmp_path, monkeypatch):
-    (tmp_path / "later.py").write_text(source)
-    monkeypatch.setattr(torch._inductor, "__path__", [*torch._inductor.__path__, str(tmp_path)])
-    try:
-        assert required._missing_part("torch._inductor.later.Kernel.create") == missing
-        assert ("torch._inductor.later" in sys.modules) == imported
-    finally:
-        sys.modules.pop("torch._inductor.later", None)
-        vars(torch._inductor).pop("later", None)
+def test_a_library_that_owns_our_dispatch_key_is_named():
+    """Torchdistx registers a fallback, as this does."""
+    other = "keep = torch.library.Library('_', 'IMPL'); keep.fallback(lambda *args: None, 'DeferredInit')"
+    message, registered = result_of(REFUSED, other)
+    assert "DeferredInit" in message and "torchdistx" in message and not registered
+
+
+@pytest.mark.parametrize(("version", "old"), [("2.9.1", True), ("2.11.0a0+git1f2e.nv26.02", False), ("3.0.0", False)])
+def test_nightly_and_vendor_builds_count_as_their_release(version, old, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    assert before("2.11") == old
+
+
+WITHOUT_SOME_NAMES = """
+import json, warnings
+vars(torch._C).pop("_set_storage_data_ptr_access_error_msg", None)
+del torch._C._swap_tensor_impl, torch.utils._thunk.Thunk, torch.utils._sympy.interp._run_sympy_handler
+del torch.distributed.checkpoint._state_dict_stager.StateDictStager._offload_tensor
+with warnings.catch_warnings(record=True) as caught:
+    import shardwise
+shardwise.init(device_type="cpu")
+x = shardwise.shard(torch.arange(4.0), 0).requires_grad_()
+x.square().sum().backward()
+try:
+    shardwise.plan(torch.sin, torch.ones(4), dim=0, ranks=2)
+except shardwise.ShardError as error:
+    print(json.dumps([x.grad.full_tensor().tolist(), str(error), [str(w.message) for w in caught]]))
+"""
+
+
+def test_a_missing_name_costs_only_the_feature_that_uses_it():
+    gradient, refusal, warned = result_of(TORCH_PARTS + WITHOUT_SOME_NAMES)
+    assert gradient == [0, 2, 4, 6]
+    assert "plan needs" in refusal
+    assert [text for text in warned if "cannot support async_save" in text and "_offload_tensor" in text]
+
+
+def test_neither_the_package_nor_the_gpu_check_imports_what_torch_does_not_bring():
+    script = "import json, sys; sys.path += sys.argv[1:]; import gpu_check.__main__; print(json.dumps([*sys.modules]))"
+    loaded = result_of(script, str(ROOT))
+    assert not {"cloudpickle", "h5py", "netCDF4", "timm", "transformers", "xarray", "zarr"} & set(loaded)
 
 
 STATE = """

@@ -13,7 +13,7 @@ import torch
 import shardwise
 from shardwise._tensor.core import _STATE
 from shardwise._torch.modules import weights_of
-from shardwise._torch.required import UNTYPED, required_names
+from torch_names import UNTYPED, missing_names, required_names
 
 SOURCE = Path(shardwise.__file__).parent
 INTERNALS = SOURCE / "_torch"
@@ -114,7 +114,23 @@ def test_private_attributes_are_noticed(tmp_path):
     assert foreign_attributes(path) == {("x", "_base"), ("mesh", "_layout_of_torch"), ("x", "_version")}
 
 
-def test_the_check_at_import_covers_every_private_name():
+def test_this_torch_has_every_name():
+    assert missing_names() == []
+
+
+def test_names_that_torch_drops_are_noticed(monkeypatch):
+    """One read inside a function, one through an alias, and one on an annotated parameter."""
+    monkeypatch.delattr(torch._C, "_will_engine_execute_node")
+    monkeypatch.delattr(torch.distributed.distributed_c10d, "_tags_to_pg")
+    monkeypatch.delattr(torch.distributed.DeviceMesh, "_get_root_mesh")
+    assert [name.rpartition(".")[2] for name in missing_names()] == [
+        "_will_engine_execute_node",
+        "_get_root_mesh",
+        "_tags_to_pg",
+    ]
+
+
+def test_the_check_covers_every_private_name():
     """For one that it lacks, annotate the parameter that it is read from, or add it to `UNTYPED`."""
     required = required_names()
     checked = {part for name in required for part in name.split(".")}
@@ -123,8 +139,8 @@ def test_the_check_at_import_covers_every_private_name():
         assert {name for _, name in foreign_attributes(path)} <= checked, path
 
 
-def test_the_check_at_import_asks_for_nothing_unused():
-    source = "".join(path.read_text() for path in INTERNALS.glob("*.py") if path.stem != "required")
+def test_the_check_asks_for_nothing_unused():
+    source = "".join(path.read_text() for path in INTERNALS.glob("*.py"))
     assert [name for name in UNTYPED if name.rpartition(".")[2] not in source] == []
 
 

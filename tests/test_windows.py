@@ -259,3 +259,21 @@ def test_windows_compile(mesh, make):
         return lambda x: run(x) if isinstance(x, ShardTensor) else op(x)
 
     trials(mesh, compiled, 3)
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.cpu_only
+def test_a_halo_keeps_its_dtype_in_a_backward_under_cudas_autocast(mesh):
+    """Unlike the CPU's, CUDA's autocast sums in float32. This gives the CPU's that rule."""
+
+    def in_float32(x, *args, **kwargs):
+        with torch.autocast("cpu", enabled=False):
+            return x.float().sum(*args, **kwargs)
+
+    whole = torch.randint(-3, 4, (1, 2, 5, 4)).bfloat16().requires_grad_()
+    with torch.library._scoped_library("aten", "IMPL") as library, torch.autocast("cpu"):
+        library.impl("sum.dim_IntList", in_float32, "AutocastCPU")
+        for kind in ("empty", lambda total, count: [total, 0, 0], lambda total, count: [1, 0, total - 1]):
+            x = split(whole, mesh, 2, kind)
+            F.pad(x, (0, 0, 9, 9), mode="replicate").sum().backward()
+            assert x.grad.full_tensor()[0, 0, :, 0].tolist() == [10, 1, 1, 1, 10]

@@ -1,7 +1,4 @@
-"""One error at import for all that this torch lacks. The names are read from our own source.
-
-A name that may be absent, as in builds without CUDA, must therefore be fetched by `getattr` with a default.
-"""
+"""The names that shardwise takes from torch, read from its source, and whether this torch has them."""
 
 import ast
 import dis
@@ -17,7 +14,8 @@ from typing import Any
 
 import torch
 
-SUPPORTED = "torch>=2.14,<2.17"
+import shardwise
+from shardwise._torch.versions import before
 
 UNTYPED = (
     "torch._C._FunctionBase._sequence_nr",
@@ -32,25 +30,29 @@ UNTYPED = (
     "torch._library.fake_impl.FakeImplCtx._shape_env",
     "torch.autograd.Function._backward_cls",
     "torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam._unsharded_param",
+    "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_group",
     "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_groups",
     "torch.fx.experimental.proxy_tensor.PythonKeyTracer.symnode_tracker",
 )
 """Attributes of objects whose class no annotation in our source gives away."""
 
-_HERE = Path(__file__).parent
-_SLOW_TO_IMPORT = "torch._inductor."
+NOT_NEEDED = {
+    "torch._C._set_storage_data_ptr_access_error_msg": not torch.backends.cuda.is_built(),
+    "torch._dynamo.variables.distributed.DeviceMeshVariable": not before("2.12"),
+    "torch._dynamo.variables.distributed.PlacementVariable": not before("2.12"),
+    "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_group": not before("2.12"),
+    "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_groups": before("2.12"),
+    "torch.fx.experimental.symbolic_shapes.optimization_hint": before("2.12"),
+    "torch.fx.experimental.symbolic_shapes.size_hint": not before("2.12"),
+}
+"""Names that only some builds of torch have, each with whether this one may lack it."""
+
+_HERE = Path(shardwise.__file__).parent / "_torch"
 
 
-def check_torch() -> None:
-    """Any version will do that has every name."""
-    missing = sorted({part for name in sorted(required_names()) if (part := _missing_part(name))})
-    if missing:
-        listed = "".join(f"  {name}\n" for name in missing)
-        raise ImportError(
-            f"shardwise needs these parts of torch, which torch {torch.__version__} lacks:\n{listed}"
-            f'Install a supported version: pip install "{SUPPORTED}"',
-            name="shardwise",
-        )
+def missing_names() -> list[str]:
+    missing = {part for name in sorted(required_names()) if (part := _missing_part(name))}
+    return sorted(name for name in missing if not NOT_NEEDED.get(name))
 
 
 def required_names() -> set[str]:
@@ -108,20 +110,11 @@ def _missing_part(name: str) -> str | None:
             owner = sys.modules[path]
         elif hasattr(owner, part):
             owner = getattr(owner, part)
-        elif isinstance(owner, ModuleType) and "__path__" in vars(owner) and (spec := find_spec(path)):
-            if path.startswith(_SLOW_TO_IMPORT) and _defines(spec.origin, parts[index:]):
-                return None
+        elif isinstance(owner, ModuleType) and "__path__" in vars(owner) and find_spec(path):
             owner = import_module(path)
         else:
             return None if isinstance(owner, type) and _instances_have(owner, part) else path
     return None
-
-
-def _defines(file: str | None, names: list[str]) -> bool:
-    """Whether a module's text plainly defines these names. If not, only importing it can tell."""
-    source = Path(file).read_bytes() if file and file.endswith(".py") else b""
-    forms = ("def {}(", "class {}(", "class {}:", "\n{}:", "\n{} = ", "self.{}:", "self.{} = ")
-    return all(any(form.format(name).encode() in source for form in forms) for name in names)
 
 
 def _instances_have(cls: type, name: str) -> bool:

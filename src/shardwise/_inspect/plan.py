@@ -27,7 +27,7 @@ from shardwise._job.start import as_default, default_mesh
 from shardwise._tensor.core import ShardTensor, Sizes
 from shardwise._tensor.gather import unannounced
 from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.hollow import NO_VALUES
+from shardwise._torch.hollow import NO_VALUES, can_forbid_reading
 from shardwise._torch.worlds import pretended_world
 
 ALL_UP_TO = 4
@@ -48,6 +48,11 @@ def plan(
     Nothing is computed or sent, and models and optimizers are left as they were. `device` is by default that of the
     arguments, or else of the default mesh, or else the CPU.
     """
+    if not can_forbid_reading():
+        raise ShardError(
+            f"plan needs tensors without memory, which torch {torch.__version__} cannot guard, as no CPU-only build "
+            "can. Use a CUDA build of torch, which needs no GPU for this."
+        )
     shape = tuple(ranks) if isinstance(ranks, list | tuple) else (ranks,)
     if not shape or not all(type(n) is int and n > 0 for n in shape):
         raise ShardError(f"plan got ranks={ranks!r}. Give a number of ranks, or the shape of a mesh.")

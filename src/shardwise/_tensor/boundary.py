@@ -23,7 +23,7 @@ from shardwise._tensor.bridge import piece, whole
 from shardwise._tensor.core import ShardTensor, become, shell
 from shardwise._tensor.mirror import ReadOnly
 from shardwise._tensor.spec import Order, Spec, TracedSpec, dense_spec, spec_of
-from shardwise._torch import backports
+from shardwise._torch.backports import apply_backports
 from shardwise._torch.dispatcher import is_traced, share_storage
 from shardwise._torch.tracing import (
     DYNAMIC_DIMS,
@@ -37,7 +37,7 @@ from shardwise._torch.tracing import (
     replay_view,
     uncounted_writes,
 )
-from shardwise._torch.versions import before, patching
+from shardwise._torch.versions import patching
 
 _BIAS = 2
 """Added to carried numbers, so that Dynamo, which specialises on sizes 0 and 1, never sees those."""
@@ -222,6 +222,4 @@ setattr(ShardTensor, DYNAMIC_DIMS, _DynamicDims())
 coerce_plain_tangents(_real_gradient)
 with patching("torch.compile"):
     answer_hasattr(ShardTensor)
-    if before("2.12"):
-        backports.pass_meshes_and_placements(ShardTensor)
-        backports.ask_inputs_before_caching(ShardTensor, Pending)
+    apply_backports(ShardTensor, Pending)

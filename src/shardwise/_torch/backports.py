@@ -1,19 +1,35 @@
-"""Patches that give torch 2.11 what later versions have. Each acts only on graphs with shardwise's tensors or calls."""
+"""Patches that give torch 2.11 to 2.13 what 2.14 has. None changes a program that runs without shardwise."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
+import torch
+
+from shardwise._torch.versions import before
+
 _IN_OUR_CALL = ContextVar("in_our_call", default=False)
 _CONSTANTS: list[Any] = []
+
+
+def apply_backports(split: type, pending: type) -> None:
+    """For our two tensor subclasses: ShardTensor, and the result of a collective."""
+    if before("2.14"):
+        _offset_views_of_inputs(split)
+        _keep_storage_of_fakes(pending)
+    if before("2.12"):
+        _pass_meshes_and_placements(split)
+        _ask_inputs_before_caching(split, pending)
+        _read_strides_after_sizes(split, pending)
+        _donate_tensors_only()
 
 
 def _constant(index: int) -> Any:
     return _CONSTANTS[index]
 
 
-def pass_meshes_and_placements(cls: type) -> None:
+def _pass_meshes_and_placements(cls: type) -> None:
     """PATCH. Dynamo cannot put a mesh or a placement into a graph. In a call of ours it becomes a node of its own."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable, distributed
@@ -61,7 +77,7 @@ def _unless(is_ours: Callable[[Any], bool], handler: Callable[..., Any]) -> Call
     return lambda self, *args, **kwargs: None if is_ours(self) else handler(self, *args, **kwargs)
 
 
-def ask_inputs_before_caching(*kinds: type) -> None:
+def _ask_inputs_before_caching(*kinds: type) -> None:
     """PATCH. AOTAutograd's cache does not yet ask a subclass for its hash, which is how ours keep graphs out of it."""
     from torch._functorch._aot_autograd import autograd_cache
 
@@ -75,3 +91,69 @@ def ask_inputs_before_caching(*kinds: type) -> None:
         return original(graph, inputs, *rest)
 
     autograd_cache.autograd_cache_key = cache_key  # type: ignore[assignment]
+
+
+def _keep_storage_of_fakes(cls: type) -> None:
+    """For a wrapper that reports its inner tensor's storage as its own.
+
+    Torch takes the two for aliases, and gives the fake wrapper that storage, which fails since it is on "meta".
+    """
+
+    def set_(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._traced and args and isinstance(args[0], torch.UntypedStorage):
+            return self
+        return torch.Tensor.set_(self, *args, **kwargs)
+
+    cls.set_ = set_  # type: ignore[attr-defined]
+
+
+def _read_strides_after_sizes(*kinds: type) -> None:
+    """PATCH. AOTAutograd gives an output's symbolic strides the values of its symbolic sizes, which come first."""
+    from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
+    from torch._functorch._aot_autograd.subclass_utils import compute_symint_placeholders
+
+    original = SubclassCreationMeta.compute_outer_size_and_stride
+
+    @wraps(original)
+    def size_and_stride(self: Any, all_args: Any, *, curr_start_idx: int) -> Any:
+        size, stride = original(self, all_args, curr_start_idx=curr_start_idx)
+        if self.original_subclass_type in kinds:
+            values = iter(all_args[curr_start_idx + sum(compute_symint_placeholders(self.outer_size)) :])
+            symbolic = compute_symint_placeholders(self.outer_stride)
+            stride = [next(values) if is_symbolic else n for n, is_symbolic in zip(self.outer_stride, symbolic)]
+        return size, stride
+
+    SubclassCreationMeta.compute_outer_size_and_stride = size_and_stride  # type: ignore[method-assign]
+
+
+def _donate_tensors_only() -> None:
+    """PATCH. Behind an effect's token, AOTAutograd takes a graph's last output for a saved tensor, and fails on a size.
+
+    Under Inductor the token is gone by then, and the positions are right.
+    """
+    from torch._functorch._aot_autograd import graph_compile
+
+    original = graph_compile.collect_fw_donated_buffer_idxs
+
+    @wraps(original)
+    def donated(inputs: Any, outputs: Any, gradients: Any, saved: Any) -> Any:
+        return original(inputs, outputs, gradients, [x if isinstance(x, torch.Tensor) else None for x in saved])
+
+    graph_compile.collect_fw_donated_buffer_idxs = donated  # type: ignore[assignment]
+
+
+def _offset_views_of_inputs(cls: type) -> None:
+    """PATCH. An output that views an input has its offset from there, and AOTAutograd does not add the input's own."""
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    original = runtime_wrappers.gen_alias_from_base
+
+    @wraps(original)
+    def view_again(base: Any, view: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(base) is cls and base.storage_offset() and base.untyped_storage() is not view.untyped_storage():
+            moved = torch.empty(0, dtype=view.dtype, device="meta")
+            offset = base.storage_offset() + view.storage_offset()
+            view = moved.set_(moved.untyped_storage(), offset, view.shape, view.stride())
+        return original(base, view, *args, **kwargs)
+
+    runtime_wrappers.gen_alias_from_base = view_again  # type: ignore[assignment]

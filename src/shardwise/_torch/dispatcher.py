@@ -26,6 +26,13 @@ assert _KEY is not None
 _KEYS = torch._C.DispatchKeySet(_KEY)
 _BELOW_KEY = torch._C._dispatch_keyset_full_after(_KEY)
 _LIBRARIES = {"_": torch.library.Library("_", "IMPL")}
+if torch._C._dispatch_has_backend_fallback(_KEY):
+    raise ImportError(
+        f"shardwise needs torch's dispatch key {_KEY_NAME}, but another library has taken it, as torchdistx does. "
+        "The two cannot run in one process, and torch imports torchdistx wherever it is installed. Uninstall it, "
+        'and build large models under torch.device("meta") instead.',
+        name="shardwise",
+    )
 _LIBRARIES["_"].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
 
 _TRACED_TYPES = (FakeTensor, FunctionalTensor)

@@ -14,6 +14,11 @@ without_subclasses = torch._C.DisableTorchFunctionSubclass
 _ADDRESS = 64
 
 
+def can_forbid_reading() -> bool:
+    """Torch has this in its CUDA bindings, although it needs no GPU."""
+    return hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")
+
+
 def make_hollow(x: Tensor, shape: Sequence[int], stride: Sequence[int], nbytes: int) -> Tensor:
     """Give `x` a storage of `nbytes` that is not there. Views work, and whatever asks for its address raises."""
     storage = torch._C._construct_storage_from_data_pointer(_ADDRESS, x.device, nbytes)

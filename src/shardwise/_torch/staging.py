@@ -5,15 +5,19 @@ from functools import wraps
 from typing import Any
 
 from torch import Tensor
-from torch.distributed.checkpoint._state_dict_stager import StateDictStager
-from torch.distributed.checkpoint.staging import BlockingAsyncStager
+
+from shardwise._torch.versions import patching
 
 
+@patching("async_save")
 def stage_by_piece(kind: type, piece_of: Callable[[Any], Tensor], staged: Callable[[Any, Tensor], Tensor]) -> None:
     """Have the stagers copy `piece_of(x)` for an `x` of this kind, and keep `staged(x, copy)`.
 
     A patch, since they have no hook: they ask a tensor for its address, and then copy its storage or attributes.
     """
+    from torch.distributed.checkpoint._state_dict_stager import StateDictStager
+    from torch.distributed.checkpoint.staging import BlockingAsyncStager
+
     offload, stage = StateDictStager._offload_tensor, BlockingAsyncStager.stage
 
     @wraps(offload)

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import cache
 from itertools import product
 from traceback import FrameSummary
 from typing import Any, NoReturn
@@ -13,8 +14,6 @@ import sympy
 import torch
 from torch._dynamo.exc import Unsupported as GraphBreak
 from torch._dynamo.symbolic_convert import tls as _dynamo_state
-from torch._dynamo.variables import ConstantVariable, TensorVariable
-from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._guards import TracingContext, detect_fake_mode
 from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -22,9 +21,6 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily as untraced
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
-from torch.utils._sympy.interp import _run_sympy_handler
-from torch.utils._sympy.reference import PythonReferenceAnalysis
-from torch.utils._thunk import Thunk
 
 from shardwise._torch.versions import before
 
@@ -77,6 +73,8 @@ def in_sight(size: Any) -> Any:
     if size.node in tracked:
         return size
 
+    from torch.utils._sympy.interp import _run_sympy_handler
+
     built = vars(mode.tracer).setdefault("_shardwise_sizes", {})
 
     def build(expr: Any) -> Any:
@@ -87,18 +85,24 @@ def in_sight(size: Any) -> Any:
                 # The first is an input. Torch itself takes the latest, which may depend on a gradient, or on `size`.
                 built[expr] = next((torch.SymInt(node) for node in tracked if node.expr == expr), None)
             elif all(build(part) is not None for part in expr.args):
-                built[expr] = _run_sympy_handler(_Arithmetic, list(map(build, expr.args)), expr)
+                built[expr] = _run_sympy_handler(_arithmetic(), list(map(build, expr.args)), expr)
         return built.get(expr)
 
     found = build(size.node.expr)
     return size if found is None else found
 
 
-class _Arithmetic(PythonReferenceAnalysis):
-    """Torch's own would answer these two with sympy expressions."""
+@cache
+def _arithmetic() -> type:
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-    int_truediv = staticmethod(operator.truediv)
-    trunc_to_int = staticmethod(lambda x, dtype: math.trunc(x))
+    class Arithmetic(PythonReferenceAnalysis):
+        """Torch's own would answer these two with sympy expressions."""
+
+        int_truediv = staticmethod(operator.truediv)
+        trunc_to_int = staticmethod(lambda x, dtype: math.trunc(x))
+
+    return Arithmetic
 
 
 class _Pinned(tuple[Any, ...]):
@@ -112,6 +116,8 @@ def pin_geometry(*tensors: torch.Tensor) -> None:
     AOTAutograd gives a subclass one more graph input or output for each SymInt in those answers. It counts them in
     one run and emits them in another, and a symbol whose value is fixed in between would shift all that follow.
     """
+    from torch.utils._thunk import Thunk
+
     mode = get_proxy_mode()
     shape_env = detect_fake_mode(tensors).shape_env  # type: ignore[union-attr]
 
@@ -166,6 +172,8 @@ def uncounted_writes() -> AbstractContextManager[Any]:
 
 
 def bypass_graph_cache(reason: str) -> NoReturn:
+    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+
     raise BypassAOTAutogradCache(reason)
 
 
@@ -193,6 +201,8 @@ def coerce_plain_tangents(coerce: Callable[..., Any]) -> None:
 
 def answer_hasattr(cls: type) -> None:
     """PATCH. Dynamo denies that a subclass made inside the graph has its own methods. Changes `cls` only."""
+    from torch._dynamo.variables import ConstantVariable, TensorVariable
+
     original = TensorVariable.call_obj_hasattr
 
     def call_obj_hasattr(self: Any, tx: Any, name: str) -> Any:
