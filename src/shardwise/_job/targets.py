@@ -123,9 +123,9 @@ class _Packed:
         with np.errstate(invalid="ignore"):
             self.array[slab] = np.ma.array(np.where(missing, self.offset, values), mask=missing)
         # Reading back covers every reason: the integers' range, the fill value, `valid_range` and `_Unsigned`.
-        stored = np.ma.asarray(self.array[slab])
-        rounding = 4 * np.finfo(np.result_type(stored.dtype, np.float32)).eps * (abs(values) + abs(self.offset))
-        stored = np.ma.filled(stored.astype(np.float64), np.nan)
+        decoded = np.ma.asarray(self.array[slab])
+        rounding = 4 * np.finfo(np.result_type(decoded.dtype, np.float32)).eps * (abs(values) + abs(self.offset))
+        stored = np.ma.filled(decoded.astype(np.float64), np.nan)
         close = np.isfinite(values) & (abs(stored - values) <= abs(self.scale) + rounding)
         if (wrong := ~np.where(missing, np.isnan(stored), close)).any():
             raise ValueError(
