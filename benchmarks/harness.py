@@ -14,12 +14,14 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-DEVICE_TYPE = "cuda" if torch.cuda.device_count() >= 2 else "cpu"
+from shardwise._testing import RankPool
+
+DEVICE_TYPE = RankPool(2).device_type
 
 
 def rank_counts(*wanted: int) -> list[int]:
-    """NCCL needs a GPU for each rank, and a table must not mix devices."""
-    return [count for count in wanted if DEVICE_TYPE == "cpu" or count <= torch.cuda.device_count()]
+    """A table must not mix devices."""
+    return [count for count in wanted if DEVICE_TYPE in ("cpu", RankPool(count).device_type)]
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]
 def describe_machine() -> str:
     ranks = "CPU ranks on gloo"
     if DEVICE_TYPE == "cuda":
-        ranks = f"{torch.cuda.device_count()} of {torch.cuda.get_device_name()} on NCCL"
+        ranks = f"{torch.cuda.device_count()} of {torch.cuda.get_device_name()} on {RankPool(2).backend}"
     return (
         f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}, "
         f"{os.cpu_count()} cores, {ranks}, one thread a rank"

@@ -86,7 +86,7 @@ class Step:
 @contextmanager
 def _ops_seen(wanted: bool) -> Iterator[set[str]]:
     seen: set[str] = set()
-    with profile(activities=[ProfilerActivity.CPU]) if wanted else nullcontext() as profiler:
+    with profile(activities=[ProfilerActivity.CPU], acc_events=True) if wanted else nullcontext() as profiler:
         yield seen
     seen.update(event.name for event in (profiler.events() if profiler else ()))
 

@@ -91,7 +91,7 @@ def _cost(model: nn.Module, inputs: Sequence[Tensor], mesh: DeviceMesh, precisio
         return seconds
 
     host = statistics.median([step() for _ in range(2 * STEPS)][STEPS // 2 :])
-    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU], acc_events=True) as profiler:
         for _ in range(STEPS):
             step()
     events: list[Any] = list(profiler.events())

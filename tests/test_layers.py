@@ -122,3 +122,12 @@ def test_a_selective_checkpoint_gets_its_products_back_unchanged(mesh):
 def test_an_empty_batch_leaves_running_statistics_alone(mesh):
     whole = torch.randn(0, 4, 9, 5, requires_grad=True)
     check(lambda layer, x: (layer(x), *layer.buffers()), [whole], [split(whole, mesh, 2)], nn.BatchNorm2d(4))
+
+
+@pytest.mark.mesh(3)
+def test_recurrent_cells_train_on_a_split_batch(mesh):
+    whole = torch.randn(7, 4, requires_grad=True)
+    cells = {torch.nn.LSTMCell: lambda cell, x: cell(x, (x, x)), torch.nn.GRUCell: lambda cell, x: cell(x, x)}
+    for kind, step in cells.items():
+        with shardwise.no_gather():
+            check(step, [whole], [split(whole, mesh, 0, "empty")], kind(4, 4))

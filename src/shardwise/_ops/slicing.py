@@ -139,7 +139,9 @@ def select(call: Call) -> Any:
 def split(call: Call) -> Any:
     x, dim = call.x, call["dim"]
     if call.op.overloadpacket in (aten.unsafe_split, aten.unsafe_split_with_sizes):
-        return list(x.split(call.args[1], dim))
+        # Torch's recurrent cells write to these parts, which autograd refuses for views that come several at a time.
+        copies = x.requires_grad and torch.is_grad_enabled() and not call.layout.on(dim % max(x.ndim, 1))
+        return [part.clone() if copies else part for part in x.split(call.args[1], dim)]
     if not x.ndim or call.op is aten.split.sizes:
         return NotImplemented
     if call.layout.on(dim % x.ndim):
