@@ -18,7 +18,7 @@ from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import Layout, Outline, Split, formulas
 from shardwise._layout.formulas import Tabled, is_tabled
 from shardwise._layout.layout import SplitForm
-from shardwise._layout.sizes import completed, essential
+from shardwise._layout.sizes import always, completed, essential
 from shardwise._tensor.bridge import piece, whole
 from shardwise._tensor.core import ShardTensor, become, shell
 from shardwise._tensor.mirror import ReadOnly
@@ -98,7 +98,9 @@ class _Context(NamedTuple):
         if traced:
             vars(spec)["carried"] = layout
             # AOTAutograd finds aliases by the wrappers' storage, which torch keeps for views but not for `detach`.
-            share_storage(x, first_wrapper_of(local, x))
+            # Empty pieces of one buffer start alike without being aliases.
+            if not any(always(n == 0) for n in local.shape):
+                share_storage(x, first_wrapper_of(local, x))
         if traced and self.mirrored:
             x._mirror = ReadOnly()
         return x

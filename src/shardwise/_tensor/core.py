@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, NoReturn, Protocol
@@ -124,7 +123,7 @@ class ShardTensor(Tensor):
     @never_compile
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """The whole tensor, on every rank. `grad_placements` is as for `to_local`."""
-        return entry.local_of(self, self._spec.layout.grid.whole, grad_placements)
+        return entry.local_of(self, self._spec.layout.grid.whole, grad_placements, whole=True)
 
     @property
     def device_mesh(self) -> DeviceMesh:
@@ -215,17 +214,6 @@ class ShardTensor(Tensor):
 
     fsdp_post_all_gather = fsdp_pre_all_gather
 
-    @never_compile
-    def __deepcopy__(self, memo: dict[int, Any]) -> ShardTensor:
-        if not self.is_leaf:
-            raise refusal(f"Only leaves of the autograd graph can be deep-copied, not {self!r}. Detach it first.")
-        spec = self._spec
-        twin = wrap(spec.conform(self._local.clone()), spec.dense)
-        twin.requires_grad_(self.requires_grad)
-        twin.grad = copy.deepcopy(self.grad, memo)
-        vars(twin).update({k: copy.deepcopy(v, memo) for k, v in vars(self).items() if k not in (*_STATE, "_placer")})
-        return twin
-
     @property
     def data(self) -> Tensor:
         return Tensor.data.__get__(self)  # type: ignore[no-any-return, attr-defined]
@@ -300,11 +288,20 @@ def wrap(local: Tensor, spec: Spec) -> ShardTensor:
 def become(x: ShardTensor, other: ShardTensor) -> None:
     """Make `x` an alias of `other`."""
     set_geometry(x, other)
+    take_state(x, vars(other))
+
+
+def user_attributes(x: ShardTensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(x).items() if name not in (*_STATE, "_placer")}
+
+
+def take_state(x: ShardTensor, attributes: Mapping[str, Any]) -> None:
+    """Give `x` the spec and the piece among another tensor's attributes. It keeps those that users gave it."""
     if "_placer" in vars(x):  # this hook knows the old layout
         vars(x).pop("_placer").remove()
     for name in _STATE:
         vars(x).pop(name, None)
-    vars(x).update({name: value for name, value in vars(other).items() if name in _STATE})
+    vars(x).update({name: value for name, value in attributes.items() if name in _STATE})
 
 
 from shardwise._tensor import boundary, checkpoint, dispatch, entry, mirror  # noqa: E402

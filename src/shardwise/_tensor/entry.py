@@ -25,6 +25,8 @@ from shardwise._layout.sizes import holds
 from shardwise._tensor import placements as described
 from shardwise._tensor.bridge import assemble, layout_on, localize, localize_later, traced
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.mirror import Mirror
+from shardwise._tensor.piece_writes import hand_out
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.dispatcher import applier
 from shardwise._torch.tracing import assume
@@ -92,7 +94,10 @@ def join(
         shape = layout.whole_shape(local.shape)
     local = as_term(without_lazy_signs(local), shape, layout)
     spec = dense_spec(shape, None, local.dtype, layout, traced(local))
-    return assemble(local if local.requires_grad else local.detach(), layout, layout.settled, spec)  # type: ignore[no-any-return]
+    x: ShardTensor = assemble(local if local.requires_grad else local.detach(), layout, layout.settled, spec)
+    if local.is_inference():  # a write to any other `local` shows in its version
+        hand_out(x)
+    return x
 
 
 def _require_plain(local: Any, caller: str = "from_local") -> None:
@@ -159,12 +164,19 @@ def place(x: Tensor, key: str, placements: Any, sizes: Any, async_op: bool) -> S
     return replace(x, GRIDS[key], placements, sizes, async_op)
 
 
-def local_of(x: ShardTensor, layout: Layout, grad_placements: Sequence[Placement] | None) -> Tensor:
-    """`to_local` or `full_tensor`."""
+def local_of(
+    x: ShardTensor, layout: Layout, grad_placements: Sequence[Placement] | None, whole: bool = False
+) -> Tensor:
+    """`to_local`, or with `whole`, `full_tensor`."""
     grad = layout.settled if grad_placements is None else described.gradient_for(layout, x, grad_placements)
+    if whole and type(x._mirror) is Mirror:
+        if x._spec.layout.is_whole:  # like any gather, it gives a copy, which the base need not watch
+            return localize(x, layout, grad).clone()
+        x._mirror.before_gather(x._spec.layout.split_axes)
     if layout is not x._spec.layout and not layout.matches(x._spec.layout):
         return localize(x, layout, grad)
     local = localize_later(x, x._spec.layout, grad)
+    hand_out(x)
     return _shared(local, layout) if local.requires_grad else local  # type: ignore[no-any-return]
 
 

@@ -15,11 +15,14 @@ from shardwise._tensor.call import Call, parameters_of, tensors_in
 from shardwise._tensor.core import ShardTensor, become
 from shardwise._tensor.functional import Plan, local_op, placing_for
 from shardwise._tensor.gather import announcer, gather_and_run, whole_arguments
-from shardwise._tensor.mirror import note_write, overwrite
+from shardwise._tensor.mirror import Mirror, note_write, overwrite
 from shardwise._tensor.placing import Placing
 from shardwise._tensor.rules import Rule, across, into_copies, rule_for
 from shardwise._tensor.user_functions import keep_gradient_in_place
 from shardwise._torch.dispatcher import Op, is_composite, schema_of, skipping_interception, tracking_versions
+
+_REPLACING = (torch.ops.aten.copy_, torch.ops.aten.fill_, torch.ops.aten.zero_)
+"""Writes that do not read their target."""
 
 
 @cache
@@ -46,8 +49,13 @@ def write_above(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if out_names(op) and functional_twin(op):
         return _through_out(op, args, kwargs)
     found = list(tensors_in(op, args, kwargs))
-    if not any(parameter.written and type(x) is ShardTensor for parameter, _, x in found):
+    targets = [x for parameter, _, x in found if parameter.written and type(x) is ShardTensor]
+    if not targets:
         return _write_to_plain(op, args, kwargs)
+    for target in targets:
+        if type(target._mirror) is Mirror:
+            replaces = op.overloadpacket in _REPLACING and not any(getattr(y, "_mirror", None) for y in args[1:])
+            target._mirror.before_write(target.numel() if replaces else -1)
     if torch.is_grad_enabled():
         # Autograd's formula for the op will hand a plain operand a split gradient; this makes it plain.
         for parameter, slot, x in found:
@@ -56,6 +64,8 @@ def write_above(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 slot.put(args, kwargs, localize(x, layout, layout))
             elif x.requires_grad and type(x) is ShardTensor and not parameter.written:
                 keep_gradient_in_place(x)
+            elif x.requires_grad:
+                x.grad_fn  # noqa: B018  # a view whose base has since come to need a gradient would pass for a leaf
     if is_composite(op) and not _rule_for_write(op):
         return NotImplemented
     with skipping_interception():

@@ -12,7 +12,7 @@ from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor, shell, wrap
 from shardwise._tensor.functional import Plan, local_op
 from shardwise._tensor.gather import announcer
-from shardwise._tensor.mirror import Mirror, MirrorView
+from shardwise._tensor.mirror import Mirror, MirrorView, piece_to_view
 from shardwise._tensor.placing import loses_split, place
 from shardwise._tensor.rules import Alias, Dims, Rule, aliases, rule_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of, spec_of
@@ -66,7 +66,7 @@ def plan_view(call: Call) -> Plan:
             keep_gradient_in_place(x)
         mirror = Mirror(x, mirror_spec, fetch) if mirror_spec else x._mirror
         with tracking_versions():
-            result = take(mirror.local if mirror_spec else x._local)
+            result = take(x._local if mirror is None else mirror.local if mirror_spec else piece_to_view(x))
         if isinstance(result, Tensor):
             return _view(x, result, specs[0], mirror, signed)
         return [_view(x, local, spec, mirror, signed) for local, spec in zip(result, specs, strict=True)]

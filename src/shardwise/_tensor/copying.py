@@ -1,0 +1,99 @@
+"""`copy.copy` and `copy.deepcopy`. As for plain tensors, the deep copies of aliases are aliases of each other."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.refusal import refusal
+from shardwise._tensor.core import ShardTensor, become, shell, user_attributes, wrap
+from shardwise._tensor.mirror import Mirror, MirrorView
+from shardwise._tensor.piece_writes import hand_out, is_handed_out
+from shardwise._tensor.spec import Spec
+from shardwise._torch.aliasing import storage_id
+from shardwise._torch.dispatcher import never_compile, share_storage
+
+
+@never_compile
+def shallow_copy(x: ShardTensor) -> ShardTensor:
+    twin: ShardTensor = x.data.requires_grad_(x.requires_grad)  # type: ignore[assignment]
+    vars(twin).update(user_attributes(x))
+    return twin
+
+
+@never_compile
+def deep_copy(x: ShardTensor, memo: dict[Any, Any]) -> ShardTensor:
+    if not x.is_leaf:
+        raise refusal(f"Only leaves of the autograd graph can be deep-copied, not {x!r}. Detach it first.")
+    if id(x) in memo:
+        return memo[id(x)]  # type: ignore[no-any-return]
+    # Torch gives the copy of a parameter, or of a tensor with a lazy sign, memory of its own.
+    if isinstance(x, torch.nn.Parameter) or x.is_conj() or x.is_neg() or x.is_meta or x._spec.traced:
+        twin = _clone(x)
+    else:
+        twin = memo.setdefault((__name__, storage_id(x)), _Copies()).add(x, memo)
+    memo[id(x)] = twin.requires_grad_(x.requires_grad)
+    twin.grad = copy.deepcopy(x.grad, memo)
+    vars(twin).update(copy.deepcopy(user_attributes(x), memo))
+    return twin
+
+
+def _clone(x: ShardTensor) -> ShardTensor:
+    return wrap(x._spec.conform(x._local.clone()), x._spec.dense)
+
+
+class _Copies:
+    """What one `deepcopy` has made of the aliases of one tensor."""
+
+    def __init__(self) -> None:
+        self._originals: list[ShardTensor] = []
+        self._alone: ShardTensor | None = None
+        self._owner: ShardTensor | None = None
+        """A copy, whose storage the others share."""
+        self._mirrors: dict[Mirror, Mirror] = {}
+
+    def add(self, x: ShardTensor, memo: dict[Any, Any]) -> ShardTensor:
+        self._originals.append(x)
+        if len(self._originals) == 1 and x._mirror is not None:
+            # Alone, a view across cuts needs no base to keep in step with, and becomes an ordinary tensor.
+            self._alone = _clone(x)
+            return self._alone
+        if self._alone is not None:
+            with torch.no_grad():
+                become(self._alone, self._alias(self._originals[0], memo))
+            self._alone = None
+        return self._alias(x, memo)
+
+    def _alias(self, x: ShardTensor, memo: dict[Any, Any]) -> ShardTensor:
+        local, chain = x._local, x._mirror.chain if x._mirror else ()
+        return self._wrapped(x._spec, local, chain, memo)
+
+    def _wrapped(self, spec: Spec, local: Tensor, chain: tuple[Mirror, ...], memo: dict[Any, Any]) -> ShardTensor:
+        """A tensor around the copy of `local`, which is part of the first mirror in `chain`, if there is one."""
+        twin, local = shell(spec, local.device), _copied(local, memo)
+        if self._owner is None:
+            self._owner = twin
+            if is_handed_out(self._originals[0]):  # that piece may be among what is copied
+                hand_out(twin)
+        else:
+            share_storage(twin, self._owner)
+        if not chain:
+            twin._local = local
+            return twin
+        mirror = chain[0]
+        if mirror not in self._mirrors:
+            base = self._wrapped(mirror.base_spec, mirror.base_local, chain[1:], memo)
+            self._mirrors[mirror] = mirror.copied(base, _copied(mirror.local, memo))
+        twin._mirror = self._mirrors[mirror]
+        twin._source = MirrorView(twin._mirror, local)
+        return twin
+
+
+def _copied(local: Tensor, memo: dict[Any, Any]) -> Tensor:
+    """Torch copies each storage once. `detach` leaves out the attributes that a compilation has put on the piece."""
+    return copy.deepcopy(local.detach(), memo)
+
+
+ShardTensor.__copy__ = shallow_copy  # type: ignore[attr-defined]
+ShardTensor.__deepcopy__ = deep_copy  # type: ignore[method-assign, assignment]

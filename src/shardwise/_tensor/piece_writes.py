@@ -1,0 +1,153 @@
+"""Noticing writes that reach a piece through a plain alias, such as the result of `to_local()`.
+
+They matter only beside a view across cuts, which works on a copy (`mirror.py`). Such a write may happen on some ranks
+only, so noticing it must never start a collective, which the other ranks would not join. It leads to an error instead.
+
+There are two directions. A mirror watches the piece of its base, and checks at each of its own uses. If the mirror's
+piece is handed out, it is the base and its other aliases that must check. They have no hook, since reading a piece has
+to cost nothing, so one is put on the class for as long as such a piece is out.
+"""
+
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.refusal import refusal
+from shardwise._tensor.core import ShardTensor
+from shardwise._torch.aliasing import has_aliases
+from shardwise._torch.dispatcher import is_traced, never_compile, version_of, without_modes
+from shardwise._torch.tracing import dynamo_frame
+from shardwise._torch.worlds import world_store
+
+
+class Watch:
+    """Tells whether a plain tensor has been written to on this rank.
+
+    Its version tells most cheaply, and also for an empty piece. Only the values tell of writes to an inference
+    tensor, or through `.data`, a DTensor or numpy.
+    """
+
+    def __init__(self, local: Tensor) -> None:
+        self.local = local
+        self._values: Tensor | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self._version, self._written = self._current_version(), False
+        if self._values is not None:
+            self._values = _bytes_of(self.local)
+
+    def compare_values(self) -> None:
+        """From now on."""
+        if self._values is None and not is_traced(self.local) and not self.local.is_meta and world_store():
+            self._values = _bytes_of(self.local)
+
+    def was_written(self) -> bool:
+        self._written = self._written or self._version != self._current_version() or self.differs_from(self.local)
+        return self._written
+
+    def differs_from(self, local: Tensor) -> bool:
+        """Whether `local` is known to differ from what the tensor was."""
+        return self._values is not None and not torch.equal(self._values, _bytes_of(local))
+
+    def _current_version(self) -> int:
+        return 0 if self.local.is_inference() else version_of(self.local)
+
+
+def _bytes_of(x: Tensor) -> Tensor:
+    """A copy in which NaN equals NaN."""
+    with without_modes():
+        return x.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
+class Watches:
+    """Those of one ShardTensor and all its aliases."""
+
+    def __init__(self) -> None:
+        self.of_bases: WeakSet[Watch] = WeakSet()
+        """Each belongs to a mirror."""
+        self.of_mirrors: list[Watch] = []
+        """Each is on a mirror whose piece was handed out. It outlives the mirror if that piece does, or was written."""
+
+    def forget_returned(self) -> None:
+        def is_over(watch: Watch) -> bool:
+            if is_traced(watch.local):
+                return dynamo_frame() is None
+            return not has_aliases(watch.local) and not watch.was_written()
+
+        self.of_mirrors = [watch for watch in self.of_mirrors if not is_over(watch)]
+        if not self.of_mirrors:
+            _WITH_MIRRORS_OUT.discard(self)
+
+
+_WITH_MIRRORS_OUT: WeakSet[Watches] = WeakSet()
+
+
+def watch_base(x: ShardTensor, local: Tensor) -> Watch:
+    """For a mirror of `x`, a watch on a piece that it is a copy of."""
+    watch, shared = Watch(local), vars(x.untyped_storage())
+    if "watches" not in shared:
+        shared["watches"] = Watches()
+    shared["watches"].of_bases.add(watch)
+    if "handed_out" in shared:
+        watch.compare_values()
+    return watch
+
+
+def hand_out(x: ShardTensor) -> None:
+    """Call before the piece of `x` goes to code that may write to it."""
+    shared = vars(x.untyped_storage())
+    shared["handed_out"] = True
+    if "watches" not in shared:
+        return
+    watches: Watches = shared["watches"]
+    for watch in watches.of_bases:
+        watch.compare_values()
+    for mirror in x._mirror.chain[:1] if x._mirror else ():
+        if mirror.handed_out is None:
+            mirror.handed_out = Watch(mirror.local.detach())
+            mirror.handed_out.compare_values()
+            watches.of_mirrors.append(mirror.handed_out)
+        _WITH_MIRRORS_OUT.add(watches)
+        ShardTensor._local = _CHECKED  # type: ignore[assignment]
+
+
+def is_handed_out(x: ShardTensor) -> bool:
+    return "handed_out" in vars(x.untyped_storage())
+
+
+def refuse_if_out_of_date(x: ShardTensor) -> None:
+    """Raise if a view across the cuts of `x` was written through its piece."""
+    watches: Watches | None = vars(x.untyped_storage()).get("watches")
+    seen = [mirror.handed_out for mirror in x._mirror.chain] if x._mirror else []
+    if watches and any(watch not in seen and watch.was_written() for watch in watches.of_mirrors):
+        raise refusal(
+            f"{x!r} is out of date: a view across its cuts was written through that view's to_local(). Such a piece is "
+            "a copy of rows that other ranks hold. Write to the view itself, as in view.copy_(new), or write to the "
+            "piece of view.clone()."
+        )
+
+
+class _CheckedPiece:
+    """Takes the place of `ShardTensor._local`. With `__set__`, it comes before an instance's own attribute."""
+
+    @never_compile
+    def __get__(self, x: ShardTensor | None, owner: type) -> Any:
+        if x is None:
+            return self
+        for watches in list(_WITH_MIRRORS_OUT):
+            watches.forget_returned()
+        if _WITH_MIRRORS_OUT:
+            refuse_if_out_of_date(x)
+        else:
+            ShardTensor._local = _UNCHECKED
+        return vars(x)["_local"] if "_local" in vars(x) else x._source.piece(x)
+
+    @never_compile
+    def __set__(self, x: ShardTensor, local: Tensor) -> None:
+        vars(x)["_local"] = local
+
+
+_CHECKED, _UNCHECKED = _CheckedPiece(), ShardTensor._local

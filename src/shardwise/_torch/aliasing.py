@@ -1,0 +1,89 @@
+"""Who shares a tensor's memory, and which inputs a compiled graph writes to."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def storage_id(x: Tensor) -> int:
+    """Equal for all aliases of `x`. Unlike an address, it also tells empty tensors and wrappers apart."""
+    return x.untyped_storage()._cdata
+
+
+def has_aliases(x: Tensor) -> bool:
+    """Whether another tensor has the storage of `x`."""
+    storage = x.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # `x` and `storage`
+
+
+def may_have_views(x: Tensor) -> bool:
+    """A view shares the storage of its base, and holds on to the base itself."""
+    return x._use_count() > 1 and has_aliases(x)
+
+
+def swap_identities(a: Tensor, b: Tensor) -> None:
+    """Have each Python object stand for the other's tensor. Their attributes stay, as do references from C++."""
+    torch._C._swap_tensor_impl(a, b)
+
+
+def keeping_versions(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))  # type: ignore[attr-defined, no-any-return]
+
+
+def inner_tensors(x: Tensor) -> list[Tensor]:
+    """The tensors that hold the data of `x`, which may be a wrapper such as a DTensor."""
+    if not hasattr(x, "__tensor_flatten__"):
+        return [x]
+    parts = (getattr(x, name) for name in x.__tensor_flatten__()[0])
+    return [inner for part in parts if isinstance(part, Tensor) for inner in inner_tensors(part)]
+
+
+Graph = Callable[..., Any]
+_MUTATED: ContextVar[list[list[bool]] | None] = ContextVar("mutated inputs", default=None)
+
+
+def wrap_graphs(
+    kind: type, check: Callable[[Any], None], wrap: Callable[[Graph, list[Any], list[Any], list[bool]], Graph]
+) -> None:
+    """PATCH. Run `wrap(graph, inputs, outputs, mutated)` in place of each compiled graph with an input of this kind.
+
+    `inputs` and `outputs` are Dynamo's fake values, and `mutated` says which inputs AOTAutograd saw a write to. A
+    backend without AOTAutograd runs the ops one by one, as eager code does, and its graphs are left alone.
+    `check` sees each input of the kind before the backend does, which would wrap its errors.
+    """
+    from torch._dynamo.output_graph import OutputGraph
+    from torch._functorch._aot_autograd.runtime_wrappers import AOTDedupeWrapper
+
+    compile_graph, pre_compile = OutputGraph.call_user_compiler, AOTDedupeWrapper.pre_compile
+
+    @wraps(compile_graph)
+    def call_user_compiler(self: Any, module: Any, example_inputs: Any) -> Any:
+        inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        if not any(type(x) is kind for x in inputs):
+            return compile_graph(self, module, example_inputs)
+        for x in inputs:
+            if type(x) is kind:
+                check(x)
+        outputs = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+        found: list[list[bool]] = []
+        token = _MUTATED.set(found)
+        try:
+            graph = compile_graph(self, module, example_inputs)
+        finally:
+            _MUTATED.reset(token)
+        # AOTAutograd puts the module's own parameters and buffers first.
+        return wrap(graph, inputs, outputs, found[0][-len(inputs) :]) if found else graph
+
+    @wraps(pre_compile)
+    def note_mutations(*args: Any, fw_metadata: Any) -> Any:
+        if (found := _MUTATED.get()) is not None:
+            found.append([info.mutates_data for info in fw_metadata.input_info])
+        return pre_compile(*args, fw_metadata=fw_metadata)
+
+    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign, assignment]
+    AOTDedupeWrapper.pre_compile = note_mutations  # type: ignore[method-assign, assignment]
