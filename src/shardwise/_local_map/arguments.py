@@ -14,6 +14,7 @@ from shardwise._ops.pieces import shared_piece
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.dummies import gated
+from shardwise._tensor.piece_writes import hand_out
 
 Widths = int | tuple[tuple[int, int], ...]
 
@@ -47,6 +48,8 @@ def enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) -
         alike = same_dims and equal([x.shape[d] for d in dims], [lead.shape[d] for d in dims])
         local = shared_piece(x, work if alike else layout, work)
         if not (alike and margins and type(x) is ShardTensor):
+            if type(x) is ShardTensor:
+                hand_out(x)
             return local
         if edge == "reflect" and any(holds(n >= x.shape[dim]) for dim, n in margins.items()):
             raise refusal(f"local_map cannot reflect halo={margins} off {x!r}. Make it narrower than the tensor.")

@@ -15,6 +15,7 @@ from shardwise._tensor import placements as described
 from shardwise._tensor.bridge import assemble, localize, traced
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.entry import check_piece
+from shardwise._tensor.piece_writes import hand_out
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.distributed import StridedShard, is_in_flight
 
@@ -32,7 +33,9 @@ def from_dtensor(d: DTensor) -> ShardTensor:
     local = local.clone() if is_in_flight(local) else without_lazy_signs(local)
     check_piece(local, d.shape, layout)
     spec = dense_spec(d.shape, None, d.dtype, layout, traced(local))
-    return assemble(local if local.requires_grad else local.detach(), layout, layout.settled, spec)  # type: ignore[no-any-return]
+    x: ShardTensor = assemble(local if local.requires_grad else local.detach(), layout, layout.settled, spec)
+    hand_out(x)
+    return x
 
 
 def to_dtensor(x: ShardTensor) -> DTensor:
@@ -41,6 +44,8 @@ def to_dtensor(x: ShardTensor) -> DTensor:
     stays = layout.matches(source)
     layout, placements = source if stays else layout, described.placements_of(layout)
     local = localize(x, layout, layout.settled).contiguous()
+    if stays:
+        hand_out(x)
     options = {"grad_placements": _settled(placements), "shape": x.shape, "stride": dense_strides(x.shape)}
     return DTensor.from_local(local, x.device_mesh, placements, **options)  # type: ignore[arg-type]
 
