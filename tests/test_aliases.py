@@ -51,6 +51,7 @@ IN_PLACE_VIEWS = [
     "v = y.view(2, 8); y.unsqueeze_(0); u = y[0, 1]; y.transpose_(1, 2); v.mul_(like(v)); u.mul_(like(u))",
     "v = y[:]\nwith torch.no_grad(): v.t_()\nv.mul_(like(v))",
     "z = y.detach().clone(); v = z[1:]; v.t_(); z.t_(); v.mul_(y[:, 1:]); z.add_(y[2])",
+    "z = y.detach().clone(); v = z[:]; v.resize_(2, 3); v.mul_(y[:2, 1:])",
     "v = y[:]; torch.ops.aten.t_(v).mul_(like(v)); v[0] *= 2",
     "v = y[:]; torch.Tensor.t_(v); v.mul_(like(v))",
 ]
@@ -109,10 +110,10 @@ def test_in_place_view_ops_keep_the_object_and_refuse_what_autograd_cannot_follo
     assert_close(full(row), numbers(mesh, 4, 4)[:, 0])
 
 
-def sgd_step(local):
+def sgd_step(local, **kind):
     weight = nn.Parameter(local)
     weight.grad = local.clone()
-    torch.optim.SGD([weight], lr=1, foreach=True).step()
+    torch.optim.SGD([weight], lr=1, **kind).step()
 
 
 def zero_in_local_map(x):
@@ -127,7 +128,9 @@ PIECE_WRITES = {
     "data": lambda x, local: lambda: x.data.to_local().data.zero_(),
     "detach": lambda x, local: x.detach()[:].to_local().detach().zero_,
     "other_from_local": lambda x, local: ShardTensor.from_local(local, x.device_mesh, [Shard(0)]).zero_,
-    "optimizer": lambda x, local: lambda: sgd_step(x.to_local()),
+    "optimizer": lambda x, local: lambda: sgd_step(x.to_local(), foreach=True),
+    "fused_optimizer": lambda x, local: lambda: sgd_step(local, fused=True),
+    "data_of_from_local": lambda x, local: lambda: local.data.zero_(),
     "foreach": lambda x, local: lambda: torch._foreach_zero_([x.to_local()]),
     "dtensor": lambda x, local: x.to_dtensor().zero_,
     "graph_of_piece": lambda x, local: lambda: compiled(lambda t: t.zero_())(x.to_local()),
@@ -306,10 +309,11 @@ def test_deep_copies_of_pieces_gradients_and_modules(mesh):
         module.first = module.second = nn.Parameter(x.detach().clone())
         module.register_buffer("state", x.detach().clone())
         module.register_buffer("tail", module.state[2:])
+        module.first.sum().backward()
         twin, state = copy.deepcopy([module, module.state_dict()])
         state["first"].add_(1), state["tail"].zero_()
         assert a.note[0] is not x.grad and a.requires_grad
-        assert twin.first is twin.second and isinstance(twin.first, nn.Parameter)
+        assert twin.first is twin.second and isinstance(twin.first, nn.Parameter) and twin.first.grad is None
         found.append([full(t) for t in (a.grad, x.grad, twin.first, twin.state, state["second"], module.state)])
     assert_close(*found)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise._comm.refusal import refusal
 from shardwise._tensor.core import ShardTensor, become, shell, user_attributes, wrap
 from shardwise._tensor.mirror import Mirror, MirrorView
-from shardwise._tensor.piece_writes import hand_out, is_handed_out
+from shardwise._tensor.piece_writes import note_plain_alias
 from shardwise._tensor.spec import Spec
 from shardwise._torch.aliasing import storage_id
 from shardwise._torch.dispatcher import never_compile, share_storage
@@ -34,7 +34,8 @@ def deep_copy(x: ShardTensor, memo: dict[Any, Any]) -> ShardTensor:
     else:
         twin = memo.setdefault((__name__, storage_id(x)), _Copies()).add(x, memo)
     memo[id(x)] = twin.requires_grad_(x.requires_grad)
-    twin.grad = copy.deepcopy(x.grad, memo)
+    if not isinstance(x, torch.nn.Parameter):  # torch leaves out a parameter's gradient
+        twin.grad = copy.deepcopy(x.grad, memo)
     vars(twin).update(copy.deepcopy(user_attributes(x), memo))
     return twin
 
@@ -74,8 +75,7 @@ class _Copies:
         twin, local = shell(spec, local.device), _copied(local, memo)
         if self._owner is None:
             self._owner = twin
-            if is_handed_out(self._originals[0]):  # that piece may be among what is copied
-                hand_out(twin)
+            note_plain_alias(twin)  # the piece may be among what is copied
         else:
             share_storage(twin, self._owner)
         if not chain:

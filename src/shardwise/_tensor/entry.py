@@ -26,7 +26,7 @@ from shardwise._tensor import placements as described
 from shardwise._tensor.bridge import assemble, layout_on, localize, localize_later, traced
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.mirror import Mirror
-from shardwise._tensor.piece_writes import hand_out
+from shardwise._tensor.piece_writes import hand_out, note_plain_alias
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.dispatcher import applier
 from shardwise._torch.tracing import assume
@@ -95,8 +95,8 @@ def join(
     local = as_term(without_lazy_signs(local), shape, layout)
     spec = dense_spec(shape, None, local.dtype, layout, traced(local))
     x: ShardTensor = assemble(local if local.requires_grad else local.detach(), layout, layout.settled, spec)
-    if local.is_inference():  # a write to any other `local` shows in its version
-        hand_out(x)
+    if local.is_leaf:  # an activation is not worth the watch: its gradient would not survive a write
+        note_plain_alias(x)
     return x
 
 

@@ -23,8 +23,8 @@ from shardwise._torch.tracing import base_of, uncounted_writes
 _VIEWS = ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided")
 
 
-def _method(name: str) -> Callable[..., Any]:
-    view, in_place = getattr(Tensor, name), getattr(Tensor, f"{name}_")
+def _method(name: str, view: Callable[..., Any]) -> Callable[..., Any]:
+    in_place = getattr(Tensor, f"{name}_")
 
     @wraps(in_place)
     @never_compile
@@ -46,6 +46,21 @@ def _method(name: str) -> Callable[..., Any]:
             )
         with skipping_interception():
             return in_place(self, *args, **kwargs)
+
+    return method
+
+
+def _resizing(name: str) -> Callable[..., Any]:
+    """A ShardTensor can only shrink, which takes a view."""
+    in_place, restride = getattr(Tensor, f"{name}_"), _method("as_strided", Tensor.as_strided)
+
+    @wraps(in_place)
+    @never_compile
+    def method(self: ShardTensor, *args: Any, **kwargs: Any) -> Any:
+        if self.requires_grad or (base_of(self) is None and not may_have_views(self)):
+            return in_place(self, *args, **kwargs)
+        resized = in_place(self.data, *args, **kwargs)
+        return self if resized.shape == self.shape else restride(self, resized.shape, resized.stride())
 
     return method
 
@@ -97,4 +112,6 @@ def _swap(x: ShardTensor, new: ShardTensor) -> None:
 
 
 for _name in _VIEWS:
-    setattr(ShardTensor, f"{_name}_", _method(_name))
+    setattr(ShardTensor, f"{_name}_", _method(_name, getattr(Tensor, _name)))
+for _name in ("resize", "resize_as"):
+    setattr(ShardTensor, f"{_name}_", _resizing(_name))

@@ -57,7 +57,8 @@ class Mirror:
             self._take(self._fetch(self._base_piece()), self.local)
 
     def before_read(self) -> None:
-        self.refresh()
+        if self._is_behind():
+            self.refresh()
         if self._missed_a_write():
             raise refusal(
                 f"A view across the cuts of {self._base!r} is out of date: that tensor was written through its piece, "
@@ -146,7 +147,7 @@ class Mirror:
 
     def _missed_a_write(self) -> bool:
         """Whether a piece was written. Only this rank knows."""
-        return any(mirror._watch.was_written() for mirror in self.chain)
+        return self._watch.was_written() or (type(self._base_mirror) is Mirror and self._base_mirror._missed_a_write())
 
     def _mark_current(self, uncounted: int = 0) -> None:
         writes, fetches, version = self._now()

@@ -26,7 +26,7 @@ class Watch:
     """Tells whether a plain tensor has been written to on this rank.
 
     Its version tells most cheaply, and also for an empty piece. Only the values tell of writes to an inference
-    tensor, or through `.data`, a DTensor or numpy.
+    tensor, or through `.data`, a DTensor, a fused optimizer, a collective or numpy.
     """
 
     def __init__(self, local: Tensor) -> None:
@@ -91,15 +91,20 @@ def watch_base(x: ShardTensor, local: Tensor) -> Watch:
     if "watches" not in shared:
         shared["watches"] = Watches()
     shared["watches"].of_bases.add(watch)
-    if "handed_out" in shared:
+    if "aliased" in shared and has_aliases(local):
         watch.compare_values()
     return watch
+
+
+def note_plain_alias(x: ShardTensor) -> None:
+    """Call if the piece of a new tensor is memory that other code may still hold."""
+    vars(x.untyped_storage())["aliased"] = True
 
 
 def hand_out(x: ShardTensor) -> None:
     """Call before the piece of `x` goes to code that may write to it."""
     shared = vars(x.untyped_storage())
-    shared["handed_out"] = True
+    shared["handed_out"] = shared["aliased"] = True
     if "watches" not in shared:
         return
     watches: Watches = shared["watches"]
