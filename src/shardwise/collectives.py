@@ -4,7 +4,7 @@ A `group` is a DeviceMesh (all of its ranks, in row-major order), a `(mesh, dim)
 the world ranks of an existing group. Ranks in other arguments count from 0 within the group.
 
 An eager call returns at once, and its result waits for the data at first use. The input may be
-overwritten right away. The exception is sizes left to be inferred: finding them waits for the peers.
+overwritten right away. Finding sizes that are left to be inferred waits for the peers, and so may a group's first call.
 Backward is the adjoint: each rank's result is its own variable.
 """
 

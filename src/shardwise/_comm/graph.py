@@ -6,6 +6,7 @@ same order. Inductor runs each call as a start and a wait, as far apart as the d
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from shardwise._comm.in_flight import DROPPED, make_room
 from shardwise._comm.pending import Pending, arrived
 from shardwise._comm.refusal import if_refused
 from shardwise._comm.schedule import overlap
@@ -58,7 +60,13 @@ def record(
 
 
 def deliver(transfer: Transfer, like: Tensor, shape: Sequence[int], wait: bool) -> Tensor:
-    return transfer.wait() if wait else Pending.of(transfer, tuple(shape), like.dtype, like.device)
+    """The result of a transfer of `like` that has just been started."""
+    if wait:
+        return transfer.wait()
+    transfer.detach((like.numel() + math.prod(shape)) * like.itemsize, like.device)
+    if DROPPED:
+        make_room()
+    return Pending.of(transfer, tuple(shape), like.dtype, like.device)
 
 
 def integers_of(table: Tensor) -> list[int]:

@@ -165,7 +165,7 @@ class Team:
     def __init__(self, grid: Grid, axes: tuple[int, ...], device: torch.device) -> None:
         source, *_ = (user_group(grid, axis) for axis in axes)
         world = existing_groups()[0]
-        ranks, label = dist.get_process_group_ranks(source), source.group_name
+        ranks, label = dist.get_process_group_ranks(source), str(source.group_name)
         if len(axes) > 1:
             ranks, label = sorted(map(grid.rank_at, grid.along(axes))), "joint"
             if len(ranks) == world.size() and backends_of(source) == backends_of(world):

@@ -19,7 +19,7 @@ import torch
 
 MOST_DROPPED = 32
 MOST_DROPPED_BYTES = 1 << 26
-"""Of their results."""
+"""Of their inputs and results."""
 
 
 @dataclass(slots=True)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise._comm.in_flight import DROPPED, make_room
 from shardwise._comm.streams import on_this_stream
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import Shape
@@ -39,9 +37,6 @@ class Pending(Tensor):
     @staticmethod
     def of(transfer: Transfer, shape: Shape, dtype: torch.dtype, device: torch.device) -> Pending:
         """For a transfer that has just been started."""
-        transfer.detach(math.prod(shape) * dtype.itemsize, device)
-        if DROPPED:
-            make_room()
         return Pending._holding(on_this_stream(transfer, device), shape, dtype, device)
 
     @staticmethod

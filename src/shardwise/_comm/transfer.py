@@ -26,11 +26,11 @@ class Transfer:
         self._works, self._finish, self._on_stream = list(works), finish, on_stream
         self._result: Tensor | None = None
 
-    def detach(self, result_bytes: int, device: torch.device) -> None:
+    def detach(self, nbytes: int, device: torch.device) -> None:
         """Call at once if this may never be waited for."""
         if self._works:
             stream = torch.accelerator.current_stream(device) if self._on_stream else None
-            self._claim = Claim(Handles(self._works, None, result_bytes, stream))
+            self._claim = Claim(Handles(self._works, None, nbytes, stream))
 
     def wait(self) -> Tensor:
         if self._result is None:
@@ -83,8 +83,8 @@ class PairwiseTransfer(Transfer):
         stream = torch.accelerator.current_stream(device) if team.on_stream and team.options is not None else None
         self._claim = Claim(Handles(self._works, self._timeout, 0, stream))
 
-    def detach(self, result_bytes: int, device: torch.device) -> None:
-        self._claim.handles.bytes = result_bytes
+    def detach(self, nbytes: int, device: torch.device) -> None:
+        self._claim.handles.bytes = nbytes
 
     def _await(self, work: Any) -> None:
         work.wait(self._timeout) if self._timeout else work.wait()

@@ -196,7 +196,7 @@ class debug(ContextDecorator):
             return
         check_ops(None)
         WATCHERS.remove(checker)
-        self._tagging.__exit__()
+        self._tagging.__exit__(None, None, None)
         debug._checker = None
         checker.meetings.close(how)
 

@@ -13,13 +13,13 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._torch.dispatcher import current_node, never_compile
+from shardwise._torch.dispatcher import current_node
+from shardwise._torch.node_notes import note_of, noting_new_nodes
 from shardwise._torch.nodes import BACKWARD_CODE, MODULE_CODE
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
-_KEY = "shardwise: site"
 _TYPED = ("<stdin", "<string", "<ipython", "<python-input", "<doctest", "<console")
 """The file names of code that the user has typed in."""
 
@@ -77,11 +77,7 @@ class Sites:
         self._names = WeakIdKeyDictionary()
 
     def tagging(self) -> Any:
-        return torch.autograd.graph.node_creation_hook(self._tag)
-
-    @never_compile
-    def _tag(self, node: Any) -> None:
-        node.metadata[_KEY] = self.here()
+        return noting_new_nodes(self.here)
 
     def here(self) -> Site:
         site, node = self._of(sys._getframe(1)), current_node()
@@ -89,7 +85,7 @@ class Sites:
             return site
         # A checkpoint runs its modules again, and they know better than the node that asked for them.
         if not (site.file and site.module):
-            site = node.metadata.get(_KEY, site)
+            site = note_of(node) or site
         if not site.file:  # the node is older than the tagging
             site = self.caller(sys._getframe(1))
         return site._replace(backward=True)

@@ -16,7 +16,7 @@ from shardwise._comm.own_groups import unused_part_of
 from shardwise._errors import ShardError
 from shardwise._job.launch import Launch
 
-_JOINED = "SHARDWISE_JOINED"
+_JOINED = "_SHARDWISE_JOINED"
 """The process that has joined a job, and its place there. Its children inherit this with the launcher's variables."""
 
 
