@@ -7,9 +7,11 @@ tracing for this rank's own cuts only, and for the others when the graph runs.
 from __future__ import annotations
 
 import hashlib
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import islice
+from threading import Lock
 from typing import Any, ClassVar, Self
 
 from shardwise._errors import ShardError
@@ -107,8 +109,9 @@ def chunk_cut(index: int, pieces: int, total: int) -> int:
 class Tabled(Formula):
     """Any sizes. The terms are their key in a table, and the start and size of piece `own`. Chunks have key 0."""
 
-    _recent: ClassVar[dict[int, tuple[int, ...]]] = {}
-    _pinned: ClassVar[dict[int, tuple[int, ...]]] = {}
+    _recent: ClassVar[OrderedDict[int, tuple[int, ...]]] = OrderedDict()
+    _pinned: ClassVar[OrderedDict[int, tuple[int, ...]]] = OrderedDict()
+    _keeping: ClassVar[Lock] = Lock()
     wanted_listed: ClassVar[set[int]] = set()
     """The numbers of pieces for which a graph has needed the peers' sizes."""
     entry: tuple[int, ...] = ()
@@ -131,10 +134,11 @@ class Tabled(Formula):
         """A graph's input is needed until its backward has run. A constant of a graph is needed `forever`."""
         if self.entry:
             table, key = self._pinned if forever else self._recent, self.terms[0]
-            table.pop(key, None)
-            table[key] = self.entry
-            if len(self._recent) > KEPT_TABLES:
-                del self._recent[next(iter(self._recent))]
+            with self._keeping:
+                table[key] = self.entry
+                table.move_to_end(key)
+                if len(self._recent) > KEPT_TABLES:
+                    self._recent.popitem(last=False)
 
     def _looked_up(self, key: int) -> tuple[int, ...]:
         found = self._recent.get(key) or self._pinned.get(key)

@@ -1,10 +1,11 @@
 """Where ops arrive: first above autograd, and then, for views and writes, below it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from threading import Lock
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_autocast_dtype, get_default_dtype, is_autocast_enabled
 
 from shardwise._comm.refusal import refusal
 from shardwise._tensor.call import Call, tensors_in
@@ -17,6 +18,7 @@ from shardwise._tensor.views import plan_view
 from shardwise._torch.dispatcher import (
     Op,
     aten_names,
+    autocasting,
     in_forward_ad,
     in_function_forward,
     intercept,
@@ -27,12 +29,17 @@ from shardwise._torch.dispatcher import (
     schema_named,
     schema_of,
 )
+from shardwise._torch.transforms import in_jvp
 
 PLAN_LIMIT = 4096
 """Lengths change at every step in real jobs, so the oldest plans make room."""
 
+_DEVICE_TYPES = "cpu", (torch.accelerator.current_accelerator() or torch.device("cuda")).type
+
 _Step = Callable[[Op, Sequence[Any], dict[str, Any]], Any]
 _PLANS: dict[tuple[Any, ...], Plan] = {}
+_STORING = Lock()
+"""Held to change `_PLANS`. Reading it needs no lock."""
 _BELOW: dict[int, _Step] = {}
 _ABOVE: dict[str, list[Any]] = {}
 """For each intercepted op, the op and its step, once it has been called."""
@@ -45,7 +52,8 @@ def intercept_ops(names: Iterable[str] = ()) -> None:
     for name in (*aten_names(), *names):
         if name not in _ABOVE and _needs_interception(name):
             intercept(name, _kernel(name))
-    _PLANS.clear()
+    with _STORING:
+        _PLANS.clear()
     _BELOW.clear()
     for found in _ABOVE.values():
         found.clear()
@@ -73,13 +81,14 @@ def _kernel(name: str) -> Callable[..., Any]:
 
     @never_compile
     def above_autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if not found:
-            found[:] = op_named(name), _checked(_step_above(op_named(name)))
-        op, step = found
+        try:
+            op, step = found
+        except ValueError:  # the first call, or the first since the tables changed
+            found[:] = op, step = op_named(name), _checked(_step_above(op_named(name)))
         if in_function_forward():
             keep_gradients_plain(function_inputs())
-        if in_forward_ad():
-            raise refusal(f"{op} got a ShardTensor under forward-mode AD, which is not supported. Use backward().")
+        if in_forward_ad() and not in_jvp():
+            raise refusal(f"{op} got a ShardTensor under torch.autograd.forward_ad. Use torch.func.jvp or backward().")
         result = step(op, args, kwargs)
         return redispatch(op, keys, args, kwargs) if result is NotImplemented else result
 
@@ -151,19 +160,23 @@ def _planned(op: Op, make_plan: Callable[[Call], Plan]) -> _Step:
     def key_of(value: Any) -> Any:
         kind = type(value)
         if kind is ShardTensor:
-            return value._spec
+            return value._spec, value.device
         if kind is int or value is None:
             return value
         if kind is list or kind is tuple:
             return tuple(map(key_of, value))
         if isinstance(value, Tensor):
-            return value.shape, value.stride() if value.layout is torch.strided else value.layout, value.dtype, kind
+            stride = value.stride() if value.layout is torch.strided else value.layout
+            return value.shape, stride, value.dtype, value.device, kind
         return kind if kind in by_type or kind is torch.Generator else (kind, value)
 
     def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        key: tuple[Any, ...] = (number,)
+        # Besides the arguments, a plan depends on the settings that decide dtypes. It reads all others when it runs.
+        key: tuple[Any, ...] = (number, get_default_dtype())
+        if autocasting():
+            key += (*map(is_autocast_enabled, _DEVICE_TYPES), *map(get_autocast_dtype, _DEVICE_TYPES))
         for a in args:
-            key += (a._spec if type(a) is ShardTensor else a if type(a) is int else key_of(a),)
+            key += (a._spec, a.device) if type(a) is ShardTensor else (a if type(a) is int else key_of(a),)
         if kwargs:
             key += (*kwargs, *map(key_of, kwargs.values()))
         try:
@@ -173,9 +186,14 @@ def _planned(op: Op, make_plan: Callable[[Call], Plan]) -> _Step:
         if plan is None:
             plan = make_plan(Call(op, args, kwargs))
             if key:
-                if len(_PLANS) >= PLAN_LIMIT:
-                    del _PLANS[next(iter(_PLANS))]
-                _PLANS[key] = plan
+                _store(key, plan)
         return plan(args, kwargs)
 
     return step
+
+
+def _store(key: tuple[Any, ...], plan: Plan) -> None:
+    with _STORING:
+        if len(_PLANS) >= PLAN_LIMIT:
+            del _PLANS[next(iter(_PLANS))]
+        _PLANS[key] = plan

@@ -48,14 +48,13 @@ def plan_functional(call: Call) -> Plan:
     if handler is None or (placing and not placing.blocked):
         return plan
 
-    learned: dict[Any, dict[str, Any]] = {}
+    facts: dict[str, Any] = {}
 
     def handled(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        # What shape-only runs told one call holds for the next, under the same autocast.
+        # What shape-only runs told one call holds for the next.
         again = Call(op, args, kwargs)
-        facts = learned.setdefault(autocasting() and torch.get_autocast_dtype(again.x.device.type), {})
         vars(again).update(facts)
-        if corrected and not facts:
+        if corrected and "outputs" not in vars(again):
             _correct_strides(again)
         result = handler(again)
         facts.update({name: value for name, value in vars(again).items() if name in ("outputs", "result_dtype")})
