@@ -19,6 +19,7 @@ from shardwise._job.start import mesh_for
 from shardwise._layout import Grid, Layout, Shape, Split
 from shardwise._tensor.core import ShardTensor, Sizes
 from shardwise._tensor.functions import redistribute
+from shardwise._tensor.subclasses import unlabelled
 
 
 def _dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
@@ -89,7 +90,7 @@ def scatter(
     def receive(coming: _Coming, _: Dim) -> Tensor:
         shape, layout = coming.shape, Layout(grid, coming.splits)
         nothing = torch.empty(0, *shape, dtype=coming.dtype, device=coming.device_type)
-        whole = next(tensors).detach().unsqueeze(0) if mine else nothing
+        whole = unlabelled(next(tensors)).detach().unsqueeze(0) if mine else nothing
         local = send(whole.to(coming.device_type), (1, *shape), _held_by(grid, src), shape, layout)
         return from_piece(local.to(mesh.device_type), shape, layout).requires_grad_(coming.requires_grad)
 

@@ -14,7 +14,7 @@ from shardwise._comm.submeshes import axes_within
 from shardwise._errors import ShardError
 from shardwise._job.start import default_mesh, sync_generators
 from shardwise._layout import Grid
-from shardwise._tensor.buckets import MARKED
+from shardwise._tensor.marks import mark
 from shardwise._torch.distributed import root_of
 from shardwise.collectives import broadcast
 
@@ -37,7 +37,7 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
                 _copy_pieces(x, grid)
             else:
                 x.copy_(broadcast(x.to(transport_device(grid, x.device)), 0, device_mesh or dist.group.WORLD))
-    MARKED.update(dict.fromkeys(model.parameters()))
+    mark(model)
     replica = default_mesh() if device_mesh is None else None  # data-parallel replicas keep their own draws
     sync_generators(grid if replica is None else grid_of(replica))
     return model

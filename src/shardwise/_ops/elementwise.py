@@ -7,9 +7,11 @@ import torch
 from shardwise._layout.sizes import equal
 from shardwise._ops.forms import along, rule
 from shardwise._tensor.call import Call
-from shardwise._tensor.core import wrap
+from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.rules import TAGGED, Dims, Rule, across
 from shardwise._tensor.spec import dense_spec, order_of
+from shardwise._torch.engine import accumulating_leaf
+from shardwise._torch.nodes import is_adopting_gradient
 
 
 def broadcast(call: Call) -> Dims:
@@ -40,7 +42,7 @@ def new_tensor(call: Call) -> Any:
     dims = layout.split_dims
     alike = len(shape) == x.ndim and equal([shape[dim] for dim in dims], [x.shape[dim] for dim in dims])
     args, kwargs = call.mapped(lambda operand: operand.tensor._local)  # type: ignore[attr-defined]
-    if not alike or not dims:
+    if not alike or not dims or _is_for_plain_leaf():
         return call.op(*args, **kwargs)
     stride = call.get("stride")
     spec = dense_spec(shape, stride and order_of(shape, stride), call["dtype"] or x.dtype, layout, call.traced)
@@ -50,9 +52,21 @@ def new_tensor(call: Call) -> Any:
     return wrap(call.op(*args, **kwargs), spec)
 
 
+def _is_for_plain_leaf() -> bool:
+    """Whether autograd is making the `.grad` of a plain tensor like a gradient that a hook has split."""
+    return is_adopting_gradient() and type(accumulating_leaf()) is not ShardTensor
+
+
 @across("is_same_size")
 def is_same_size(call: Call) -> bool:
     return equal(call["self"].shape, call["other"].shape)
+
+
+@across("_has_same_storage_numel")
+def has_same_storage_numel(call: Call) -> bool:
+    """`torch.func.jvp` asks this of each tangent. A wrapper's storage has the size that one process's would."""
+    a, b = (x.untyped_storage().nbytes() // x.itemsize for x in call.args)
+    return bool(a == b)
 
 
 @across("is_pinned")

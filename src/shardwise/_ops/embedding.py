@@ -9,8 +9,9 @@ from shardwise._layout.sizes import holds
 from shardwise._ops.forms import rule
 from shardwise._ops.lookups import look_up, own_rows
 from shardwise._ops.picks import by_lists
-from shardwise._ops.pieces import joined, never_empty, shared_piece
+from shardwise._ops.pieces import changed, joined, never_empty, shared_piece
 from shardwise._tensor.call import Call
+from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.pattern import Pattern
 from shardwise._tensor.rules import Dims, across
 
@@ -30,6 +31,8 @@ def split_rows(call: Call) -> Any:
     """For indices that all owners have, each looks up its own rows, and gives zeros for the others."""
     table, indices = call.operands
     rows, grid = table.layout.plain_split(0), call.grid
+    if call["sparse"] and type(table.tensor) is ShardTensor:  # its gradient is a ShardTensor, and so dense
+        return changed(call, sparse=False)
     if lookup(call) is None or not axes_on(table.layout, [0]):
         return NotImplemented
     own, wanted = table.layout.settled, indices.layout.settled

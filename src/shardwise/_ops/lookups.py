@@ -12,9 +12,10 @@ from shardwise._layout.sizes import holds, known
 from shardwise._ops.indexing import gathered
 from shardwise._ops.masks import index_by_mask
 from shardwise._ops.picks import Picks, Work, by_elements, by_lists, by_rows, from_front, to_front
-from shardwise._ops.pieces import joined, never_empty, shared_piece
+from shardwise._ops.pieces import changed, joined, never_empty, shared_piece
 from shardwise._tensor.bridge import assemble
 from shardwise._tensor.call import Call
+from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.functional import result_of
 from shardwise._tensor.rules import across
 
@@ -85,6 +86,8 @@ def take_along_dim(call: Call) -> Any:
 
 @across("gather")
 def gather(call: Call) -> Any:
+    if call["sparse_grad"] and type(call.x) is ShardTensor:  # its gradient is a ShardTensor, and so dense
+        return changed(call, sparse_grad=False)
     if gathered(call) is None:
         return NotImplemented
     call.validate()

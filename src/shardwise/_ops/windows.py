@@ -14,6 +14,7 @@ from shardwise._layout.halo import Reach
 from shardwise._layout.sizes import always, holds
 from shardwise._ops.pieces import joined, never_empty, own_piece
 from shardwise._tensor.call import Call
+from shardwise._torch.transforms import may_checkpoint
 
 
 def per_dim(values: Sequence[Any] | None, count: int, default: Any = None) -> list[Any]:
@@ -57,7 +58,8 @@ class Windows:
     def run(self, op: Callable[..., Any], *weights: Tensor | None) -> Any:
         """`op(self.read(), *weights)`, for an op that saves its input. Only the piece and its halo are kept."""
         x, halo = self.local, self.halo
-        if self.call.traced or not torch.is_grad_enabled() or self._view() is not None:
+        tracked = torch.is_grad_enabled() and may_checkpoint()  # `torch.func.grad` forbids checkpoints
+        if self.call.traced or not tracked or self._view() is not None:
             return op(self.read(), *weights)
         return checkpoint(
             lambda x, rows, *weights: op(extend(x, halo, rows), *weights),

@@ -5,6 +5,6 @@ from shardwise._tensor.core import ShardTensor
 
 # isort: split
 # These add methods and hooks to it.
-from shardwise._tensor import copying, graph_inputs, inplace_views  # noqa: F401
+from shardwise._tensor import backward, copying, graph_inputs, inplace_views  # noqa: F401
 
 __all__ = ["ShardTensor"]

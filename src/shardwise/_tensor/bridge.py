@@ -19,19 +19,24 @@ from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import carried, spanning
 from shardwise._layout import Grid, Layout
 from shardwise._layout.layout import only_cuts
-from shardwise._tensor.buckets import MARKED, bucketed, is_marked
+from shardwise._tensor.buckets import bucketed
 from shardwise._tensor.core import ShardTensor, shell, wrap
+from shardwise._tensor.marks import is_marked
 from shardwise._tensor.spec import Spec, dense_spec, order_of, reordered
+from shardwise._tensor.subclasses import unlabelled
 from shardwise._torch.dispatcher import applier, is_traced, node_type
+from shardwise._torch.transforms import in_transform, innermost, is_transformed, outside_transforms
 
 
 def localize(x: Tensor, value: Layout, grad: Layout) -> Tensor:
     """This rank's piece of `x`, which is plain or has any layout."""
+    if in_transform():
+        return _as_constant(localize, x, value, grad)
     stays = type(x) is ShardTensor and x._spec.layout is value
     if x.requires_grad and is_grad_enabled():
         if stays and grad is value:
             return unwrap(x)  # type: ignore[no-any-return]
-        if grad.pending and value.is_whole and type(x) in (Tensor, Parameter) and MARKED and is_marked(x):
+        if grad.pending and value.is_whole and type(x) in (Tensor, Parameter) and is_marked(x):
             spec = _plain_spec(x, value.grid)
             return bucketed(x, grad, lambda term: assemble(whole(term), grad, value, spec, True))
         return _localize(x, value, grad, True)  # type: ignore[no-any-return]
@@ -40,17 +45,33 @@ def localize(x: Tensor, value: Layout, grad: Layout) -> Tensor:
 
 def localize_later(x: Tensor, value: Layout, grad: Layout) -> Tensor:
     """As `localize`, but the piece may still be on its way."""
+    if in_transform():
+        return _as_constant(localize_later, x, value, grad)
     return _localize(x, value, grad, False)  # type: ignore[no-any-return]
 
 
 def assemble(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool = False) -> Any:
     """The tensor that the ranks' `local` make up, moved to `spec`'s layout. With `plain`, unwrapped."""
+    if in_transform():
+        return _as_constant(assemble, local, value, grad, spec, plain)
     stays = value is grad is spec.layout and type(local) is Tensor and local.dtype is spec.dtype and not plain
     if not local.requires_grad:
         return wrap(spec.conform(local), spec) if stays else _joined(local, value, spec, plain)
     if is_grad_enabled():
         return wrap_tracked(local, spec) if stays else _assemble(local, value, grad, spec, plain)
     return _joined(local.detach(), value, spec, plain)
+
+
+def _as_constant(bridge: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
+    """Ops get here beneath all transforms. Only the user's own calls, such as `shard`, come from inside one."""
+    if is_transformed(x):
+        raise refusal(
+            f"Inside a torch.func transform, a tensor of shape {tuple(x.shape)} that is batched or has a derivative "
+            "cannot be split, moved or taken apart into pieces. Call shard, from_local, redistribute, to_local, "
+            "full_tensor and local_map outside the transformed function, or use backward() or autograd.grad."
+        )
+    with outside_transforms():
+        return bridge(innermost(x), *args)
 
 
 def placed(x: Tensor, layout: Layout, defers: bool = False) -> ShardTensor:
@@ -65,6 +86,8 @@ def placed(x: Tensor, layout: Layout, defers: bool = False) -> ShardTensor:
 def piece(x: Tensor, layout: Layout, wait: bool = True) -> Tensor:
     """`localize` outside autograd."""
     if type(x) is not ShardTensor:
+        if type(x) not in (Tensor, Parameter):
+            x = unlabelled(x)
         return x if layout.is_whole else move(x, x.shape, layout.grid.whole, layout, wait)
     spec = x._spec
     if spec.layout is layout:
@@ -131,11 +154,13 @@ class _Arriving:
 
     def piece(self, x: ShardTensor) -> Tensor:
         x._local = arrived(self.pending).detach()
-        del x._source
+        vars(x).pop("_source", None)  # another thread may have waited too
         return x._local
 
 
 def _joined(local: Tensor, value: Layout, spec: Spec, plain: bool) -> Tensor:
+    if type(local) is not Tensor:
+        local = unlabelled(local)
     if value is not spec.layout:
         local = _moved(local, spec, value, spec.layout)
     if local.dtype is not spec.dtype:  # autocast decides this, unseen by the plan
@@ -172,6 +197,8 @@ class _Localize(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        if grad.is_sparse:  # it can be neither sent nor a piece
+            grad = grad.to_dense()
         # The gradient is split if a whole local tensor went on to meet split ones.
         return assemble(whole(grad), *ctx.reverse), None, None, None
 

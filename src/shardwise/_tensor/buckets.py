@@ -7,52 +7,35 @@ That is too late for per-layer FSDP2, so only parameters that `sync` has marked,
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardwise._comm.move import move
 from shardwise._comm.pending import arrived
 from shardwise._layout import Layout
 from shardwise._torch.dispatcher import applier
-from shardwise._torch.distributed import fsdp_stand_ins
+from shardwise._torch.engine import when_backward_ends
 from shardwise._torch.nodes import run_last, running_task, will_run
 
 BUCKET_BYTES = 1 << 22
 IN_FLIGHT = 2
 """More buckets than this wait for the oldest, which bounds their memory."""
 
-MARKED = WeakTensorKeyDictionary()
-"""For each parameter that `sync` has seen, whether its gradient may come late. None until its first use."""
-_USES = WeakTensorKeyDictionary()
-"""The inner nodes of each tensor that some graph still has."""
-_DEPTH = 4
-"""How many casts and views may lie between a parameter and its use."""
+_USES = "shardwise: uses"
+"""In the metadata of an autograd node: the inner nodes that use its outputs, and that some graph still has."""
 
 
-def is_marked(x: Tensor) -> bool:
-    node: Any = x.grad_fn
-    if node is None:
-        return _may_be_late(x)
-    for _ in range(_DEPTH):
-        if node is None or len(node.next_functions) != 1:
-            return False
-        node = node.next_functions[0][0]
-        if hasattr(node, "variable"):
-            return _may_be_late(node.variable)
-    return False
+class _Use(NamedTuple):
+    """Uses are merged by autograd edge. The tensor will not do, since a write gives it another history."""
 
-
-def _may_be_late(parameter: Tensor) -> bool:
-    if MARKED.get(parameter, False) is None:
-        # A module that was unsharded during `sync` showed it the plain tensors whose gradients FSDP2 reads early.
-        early = fsdp_stand_ins()
-        MARKED.update({x: id(x) not in early for x in list(MARKED)})
-    return bool(MARKED.get(parameter))
+    siblings: WeakValueDictionary[int, Any]
+    """The inner nodes of all uses of this edge in this layout."""
+    layout: Layout
+    reduce: Callable[[Tensor], Tensor]
 
 
 class _Buckets:
@@ -61,18 +44,19 @@ class _Buckets:
     def __init__(self) -> None:
         self.open: dict[tuple[Layout, torch.dtype, torch.device], list[Tensor]] = {}
         self.flying: deque[tuple[Tensor, list[Tensor]]] = deque()
-        self.unfinished: dict[tuple[int, Layout], tuple[Tensor, int]] = {}
-        """For a tensor with several uses: this rank's terms so far, and how many are yet to come."""
+        self.unfinished: dict[int, tuple[Tensor, int]] = {}
+        """For an edge with several uses: this rank's terms so far, and how many are yet to come."""
 
-    def add(self, use: "_Use", term: Tensor) -> Tensor | None:
-        """The last use of a tensor gets the gradient of all, so that it travels once."""
-        key = id(use.source), use.layout
+    def add(self, use: _Use, term: Tensor) -> Tensor | None:
+        """The last use of an edge gets the gradient of all, so that it travels once."""
+        key = id(use.siblings)
         if key in self.unfinished:
             total, left = self.unfinished.pop(key)
             total += term
         else:
             total = term.clone()
-            left = sum(will_run(node) for node in _USES[use.source] if node.use.layout == use.layout)
+            nodes = [ref() for ref in use.siblings.valuerefs()]  # a snapshot, since another thread may add one
+            left = sum(will_run(node) for node in nodes if node is not None)
         if left > 1:
             self.unfinished[key] = total, left - 1
             return None
@@ -102,45 +86,46 @@ class _Buckets:
 
 
 _BY_TASK: WeakValueDictionary[int, _Buckets] = WeakValueDictionary()
-"""The nodes keep these alive, so a backward that fails leaves nothing behind for the next."""
+"""Each pass keeps its own alive, so one that fails leaves nothing behind for the next."""
 
 
-class _Use:
-    def __init__(self, x: Tensor, layout: Layout, reduce: Callable[[Tensor], Tensor]) -> None:
-        self.source, self.layout, self.reduce = x, layout, reduce
-        self.buckets: _Buckets | None = None
+def _running_buckets() -> _Buckets:
+    buckets = _BY_TASK.get(running_task())
+    if buckets is None:
+        buckets = _BY_TASK[running_task()] = _Buckets()
+        when_backward_ends(buckets.finish)
+    return buckets
 
 
 class _Wait(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, use: _Use) -> Tensor:
-        ctx.use = use
+    def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         return x.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
-        buckets, ctx.use.buckets = ctx.use.buckets, None
-        if buckets is not None:
+        if buckets := _BY_TASK.get(running_task()):
             buckets.finish()
-        return grad, None
+        return grad
 
 
 class _Launch(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, use: _Use) -> Tensor:
         ctx.use = use
-        _USES.setdefault(use.source, WeakSet()).add(ctx)
+        use.siblings[id(ctx)] = ctx
         return x.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
         use = ctx.use
+        if grad.is_sparse:
+            grad = grad.to_dense()
         if torch.is_grad_enabled():
             return use.reduce(grad), None
-        use.buckets = _BY_TASK.setdefault(running_task(), _Buckets())
         # The gradient is split if a whole local tensor went on to meet split ones.
-        return use.buckets.add(use, grad.full_tensor() if hasattr(grad, "placements") else grad), None  # type: ignore[attr-defined]
+        return _running_buckets().add(use, grad.full_tensor() if hasattr(grad, "placements") else grad), None  # type: ignore[attr-defined]
 
 
 _wait, _launch = applier(_Wait), applier(_Launch)
@@ -148,7 +133,8 @@ _wait, _launch = applier(_Wait), applier(_Launch)
 
 def bucketed(x: Tensor, layout: Layout, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """`x`, whose gradient is made of terms as in `layout`. `reduce` sums one at once, differentiably."""
-    use = _Use(x, layout, reduce)
-    waiting = _wait(x, use)
+    waiting = _wait(x)
     run_last(waiting.grad_fn)
-    return _launch(waiting, use)  # type: ignore[no-any-return]
+    source, output = waiting.grad_fn.next_functions[0]
+    siblings = source.metadata.setdefault((_USES, output, layout), WeakValueDictionary())
+    return _launch(waiting, _Use(siblings, layout, reduce))  # type: ignore[no-any-return]

@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.utils.hooks import unserializable_hook
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardwise._comm.submeshes import alike
 from shardwise._tensor.bridge import BRIDGE_NODES, placed, whole
 from shardwise._tensor.core import ShardTensor
+from shardwise._torch.engine import leaf_hooks, reset_leaf_hooks
 
-_HOOKED = WeakTensorKeyDictionary()
+_JOINED = "_shardwise_joined"
 _SEEN, _WALKED = "shardwise: inputs found", "shardwise: leaves found"
 
 
@@ -67,15 +67,30 @@ def keep_gradient_in_place(x: ShardTensor) -> None:
                 return None
             return placed(grad, layout)
 
+        reset_leaf_hooks(x, lambda hook: getattr(hook, "__code__", None) is place.__code__)
         vars(x)["_placer"] = x.register_hook(place)
 
 
 def keep_gradients_plain(inputs: Iterable[Any]) -> None:
     for x in inputs:
-        if isinstance(x, Tensor) and type(x) is not ShardTensor and x.requires_grad and x not in _HOOKED:
-            _HOOKED[x] = x.register_hook(_join)
+        if isinstance(x, Tensor) and type(x) is not ShardTensor and x.requires_grad:
+            _keep_gradient_plain(x)
         elif type(x) is ShardTensor and x.requires_grad:
             keep_gradient_in_place(x)
+
+
+def _keep_gradient_plain(x: Tensor) -> None:
+    """With no weak reference to `x`, which would keep `Module.to` from swapping it."""
+    node: Any = x.grad_fn
+    if node is not None:
+        key = _JOINED, x.output_nr  # by edge, since a write gives the tensor another
+        if key not in node.metadata:
+            node.metadata[key] = True
+            x.register_hook(_join)
+    elif not (vars(x).get(_JOINED) and _join in leaf_hooks(x)):  # a swap drops the first, and pickling the second
+        reset_leaf_hooks(x, lambda hook: hook is _join)
+        x.register_hook(_join)
+        vars(x)[_JOINED] = True
 
 
 @unserializable_hook

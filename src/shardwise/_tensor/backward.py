@@ -1,0 +1,66 @@
+"""The two ends of a backward pass, where gradients come from the user and go back.
+
+A plain tensor's gradient is plain. Ops see to that inside a graph, but the user may hand `backward()` a split gradient
+for a plain output, and no op of ours need run before it reaches a leaf.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from shardwise._tensor.bridge import whole
+from shardwise._tensor.core import ShardTensor
+from shardwise._torch.engine import batch_of_rows, is_batched_gradient, module_of, rows_of_batch, wrap_backward_passes
+from shardwise._torch.transforms import innermost
+
+
+def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if len(args) < 5:  # not a call of torch's own
+        return run(*args, **kwargs)
+    outputs, grads, retain_graph, create_graph, inputs, *rest = args
+    if any(map(is_batched_gradient, grads)) and _involves_shardwise(outputs, grads):
+        return _row_by_row(run, args, kwargs)
+    found = run(outputs, _plain_for_plain(outputs, grads), retain_graph, create_graph, inputs, *rest, **kwargs)
+    return found and _plain_for_plain(inputs, found)
+
+
+def _plain_for_plain(tensors: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
+    if ShardTensor not in map(type, grads):
+        return grads
+    return tuple(whole(grad) if _is_plain(x) else grad for x, grad in zip(tensors, grads, strict=True))
+
+
+def _is_plain(x: Any) -> bool:
+    return isinstance(x, Tensor) and type(innermost(x)) is not ShardTensor
+
+
+def _involves_shardwise(outputs: Sequence[Any], grads: Sequence[Any]) -> bool:
+    given = [row for grad in grads if is_batched_gradient(grad) for row in rows_of_batch(grad)[:1]]
+    if ShardTensor in map(type, (*outputs, *given)):
+        return True
+    edges = [get_gradient_edge(y) if isinstance(y, Tensor) else y for y in outputs if getattr(y, "requires_grad", True)]
+    nodes: list[Any] = [edge.node for edge in edges]
+    seen: set[Any] = {None}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            if module_of(node).startswith("shardwise.") or type(getattr(node, "variable", None)) is ShardTensor:
+                return True
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return False
+
+
+def _row_by_row(run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`is_grads_batched=True`. A collective cannot send a batched gradient, so each row has a pass of its own."""
+    outputs, grads, retain_graph, *rest = args
+    rows = list(zip(*map(rows_of_batch, grads), strict=True))
+    found = [
+        _backward_pass(run, outputs, row, retain_graph or i < len(rows) - 1, *rest, **kwargs)
+        for i, row in enumerate(rows)
+    ]
+    return tuple(None if of_input[0] is None else batch_of_rows(of_input) for of_input in zip(*found, strict=True))
+
+
+wrap_backward_passes(_backward_pass)

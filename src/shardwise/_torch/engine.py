@@ -1,0 +1,74 @@
+"""The autograd engine: where a backward pass starts and ends, and the hooks that it calls."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+
+def wrap_backward_passes(wrapper: Callable[..., Any]) -> None:
+    """Have `backward()` and `autograd.grad` call `wrapper(run, *args, **kwargs)` in place of `run(*args, **kwargs)`."""
+    run = torch.autograd._engine_run_backward
+
+    @wraps(run)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(run, *args, **kwargs)
+
+    # Dynamo skips these two frames only, and treats the pass itself as it would without them.
+    for function in (wrapped, wrapper):
+        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = wrapped
+
+
+def when_backward_ends(callback: Callable[[], None]) -> None:
+    """The running pass keeps `callback` alive until then, and drops it uncalled if it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def module_of(node: Any) -> str:
+    """The module that defines what `node` runs. For a Function that `applier` has seen, that is the Function's."""
+    return getattr(node, "apply", type(node)).__module__
+
+
+def accumulating_leaf() -> Tensor | None:
+    """The leaf whose hooks or whose `.grad` the running pass is at."""
+    node: Any = torch._C._current_autograd_node()
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+
+
+def reset_leaf_hooks(leaf: Tensor, is_stale: Callable[[Any], bool]) -> None:
+    """Remove the stale hooks of `leaf`, and make sure that the others, and those yet to come, are called.
+
+    `swap_tensors`, which `Module.to` uses, leaves a tensor its table of hooks but does not tell autograd of it.
+    """
+    hooks: Any = leaf._backward_hooks
+    if hooks is not None:
+        for key in [key for key, hook in hooks.items() if is_stale(hook)]:
+            del hooks[key]
+        leaf._backward_hooks = hooks
+
+
+def leaf_hooks(leaf: Tensor) -> list[Any]:
+    return list((leaf._backward_hooks or {}).values())
+
+
+def is_batched_gradient(grad: Any) -> bool:
+    """Whether `grad` stands for a batch of gradients, as under `is_grads_batched=True`."""
+    return isinstance(grad, Tensor) and torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def rows_of_batch(grad: Tensor) -> Sequence[Tensor]:
+    return torch._remove_batch_dim(grad, _batch_level(), 1, 0).unbind()
+
+
+def batch_of_rows(rows: Sequence[Tensor]) -> Tensor:
+    return torch._add_batch_dim(torch.stack(list(rows)), 0, _batch_level())
+
+
+def _batch_level() -> int:
+    torch._C._vmapmode_increment_nesting()
+    return torch._C._vmapmode_decrement_nesting()
