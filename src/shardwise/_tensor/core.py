@@ -16,6 +16,7 @@ from shardwise._comm.refusal import refusal
 from shardwise._layout.sizes import cuts_of
 from shardwise._tensor import placements as described
 from shardwise._tensor.spec import Spec
+from shardwise._tensor.subclasses import conversion_to
 from shardwise._torch.dispatcher import (
     NO_TORCH_FUNCTION,
     Op,
@@ -164,6 +165,13 @@ class ShardTensor(Tensor):
     @never_compile
     def new_tensor(self, *args: Any, **kwargs: Any) -> Any:
         return torch.empty(0, dtype=self.dtype, device=self.device).new_tensor(*args, **kwargs)
+
+    def as_subclass(self, cls: type) -> ShardTensor:  # type: ignore[override]
+        """Itself. A subclass such as MONAI's MetaTensor asks this of every result of an op that it takes part in."""
+        return self
+
+    __float__, __complex__ = conversion_to("float"), conversion_to("complex")
+    __int__, __index__, __bool__ = conversion_to("int"), conversion_to("index"), conversion_to("bool")
 
     # Torch's own versions of these read the wrapper's memory, which is empty, or would store one piece.
 

@@ -105,6 +105,8 @@ def _require_plain(local: Any, caller: str = "from_local") -> None:
         kind = local.layout if type(local) is Tensor else type(local).__name__
         fix = "Convert it with ShardTensor.from_dtensor(d)" if kind == "DTensor" else "Pass a plain, dense tensor"
         raise refusal(f"{caller} cannot take a {kind}. {fix}.")
+    if torch.autograd.forward_ad.unpack_dual(local).tangent is not None:
+        raise refusal(f"{caller} would lose this tensor's tangent. Split it first, and pass it to torch.func.jvp.")
 
 
 def _stated_shape(local: Tensor, grid: Grid, request: described.Request, sizes: Any, given: Any) -> Shape:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardwise._layout.sizes import equal
 from shardwise._tensor import boundary
+from shardwise._tensor.bridge import whole
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor, shell, wrap
 from shardwise._tensor.functional import Plan, local_op
@@ -18,6 +19,7 @@ from shardwise._tensor.rules import Alias, Dims, Rule, aliases, rule_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of, spec_of
 from shardwise._tensor.user_functions import keep_gradient_in_place
 from shardwise._torch.dispatcher import copy_lazy_signs, share_storage, tracking_versions
+from shardwise._torch.engine import accumulating_leaf
 from shardwise._torch.nodes import is_adopting_gradient
 from shardwise._torch.tracing import in_sight
 
@@ -60,6 +62,8 @@ def plan_view(call: Call) -> Plan:
         if announce:
             announce()
         if not differentiable and is_adopting_gradient():
+            if type(accumulating_leaf()) is not ShardTensor:  # a hook has split a plain tensor's gradient
+                return whole(x).clone()
             # Autograd adopts a wrapper that nothing else refers to, but another wrapper may have the same piece.
             return wrap(x._spec.conform(x._local.clone()), x._spec.dense)
         if x.requires_grad and differentiable and torch.is_grad_enabled():
