@@ -292,7 +292,7 @@ def test_deep_copies_of_aliases_are_aliases(mesh):
 @pytest.mark.mesh(2)
 def test_deep_copies_of_pieces_gradients_and_modules(mesh):
     whole, x, _ = joined(mesh)
-    a, piece, v = copy.deepcopy([x, x.to_local(), x.view(3, 2)])
+    v, a, piece = copy.deepcopy([x.view(3, 2), x, x.to_local()])
     piece.zero_()
     assert not full(a).any() and not full(v).any()
     alone = copy.deepcopy(x.view(3, 2))

@@ -50,7 +50,9 @@ class Mirror:
 
     def copied(self, base: ShardTensor, local: Tensor) -> "Mirror":
         """The same mirror of a copy of the base, given an up-to-date copy of its piece. That takes no traffic."""
-        return Mirror(base, self._spec, self._one_way, local)
+        twin = Mirror(base, self._spec, self._one_way, local)
+        twin._watch.compare_values()  # the copies of aliases each have a version of their own
+        return twin
 
     def refresh(self) -> None:
         if self._is_behind():
