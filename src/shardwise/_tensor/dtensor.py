@@ -46,8 +46,8 @@ def to_dtensor(x: ShardTensor) -> DTensor:
     local = localize(x, layout, layout.settled).contiguous()
     if stays:
         hand_out(x)
-    options = {"grad_placements": _settled(placements), "shape": x.shape, "stride": dense_strides(x.shape)}
-    return DTensor.from_local(local, x.device_mesh, placements, **options)  # type: ignore[arg-type]
+    # Its backward takes the gradient of a Partial tensor as Replicate, as ours does.
+    return DTensor.from_local(local, x.device_mesh, placements, shape=x.shape, stride=dense_strides(x.shape))
 
 
 def _nearest(placement: Placement) -> Placement:
