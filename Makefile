@@ -1,15 +1,18 @@
 # TORCH=2.16.0 runs any target against that version of torch, in a venv of its own.
-# ARGS is passed on to the demo, pytest, the sweep, the models, the benchmarks or the soak.
+# ARGS is passed on to the target's program.
 # PEERS=1 installs PhysicsNeMo for the benchmarks to compare with.
 PYTHON ?= python3
 VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-all gpu-check sweep models bench soak lint format venv
+.PHONY: demo pretrained test test-all gpu-check sweep models bench soak lint format venv
 
 demo: $(INSTALLED)
 	$(BIN)/python -m shardwise demo $(if $(FIELD),"$(FIELD)") $(ARGS)
+
+pretrained: $(INSTALLED)-examples
+	$(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2 examples/pretrained.py $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)

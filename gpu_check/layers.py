@@ -47,8 +47,8 @@ def _attention(kernel: str, heads: int, attend: Callable[..., Tensor] = sdpa) ->
     )
 
 
-def _causal_mask(like: Tensor) -> Tensor:
-    return torch.ones(TOKENS, TOKENS, dtype=torch.bool, device=like.device).tril()
+def _masked_by_booleans(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return sdpa(q, k, v, torch.ones(TOKENS, TOKENS, dtype=torch.bool, device=q.device).tril())
 
 
 def _masked_by_lowest(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ LAYERS = {
     **{f"{kernel} attention, heads exchanged": _attention(kernel, 8, _causal) for kernel in _ATTENTION_KERNELS},
     "flash attention, ring": _attention("flash", 1),
     "efficient attention, causal ring": _attention("efficient", 1, _causal),
-    "efficient attention, ring, boolean mask": _attention("efficient", 1, lambda *x: sdpa(*x, _causal_mask(x[0]))),
+    "efficient attention, ring, boolean mask": _attention("efficient", 1, _masked_by_booleans),
     "efficient attention, ring, mask of finfo.min": _attention("efficient", 1, _masked_by_lowest),
     "grouped-query attention": Step(
         lambda: Function(_grouped_queries), lambda: [torch.randn(1, 4, TOKENS, 64) for _ in "qkv"], [2, 2, 2]
@@ -106,8 +106,8 @@ LAYERS = {
     "instance norm": _image(lambda: nn.InstanceNorm2d(8, affine=True)),
     "instance norm, split batch": _on((9, 8, 6, 6), 0, lambda: nn.InstanceNorm2d(8, affine=True), "cudnn_batch_norm"),
     "group norm": _image(_block),
-    "layer norm": _image(lambda: nn.Sequential(nn.Linear(24, 24), nn.LayerNorm(24), nn.LayerNorm((45, 24)))),
-    "RMS norm": _image(lambda: nn.Sequential(nn.RMSNorm(24, 1e-6), nn.RMSNorm((45, 24), 1e-6)), "_fused_rms_norm"),
+    "layer norm": _image(lambda: nn.Sequential(nn.Linear(24, 24), nn.LayerNorm(24), nn.LayerNorm([45, 24]))),
+    "RMS norm": _image(lambda: nn.Sequential(nn.RMSNorm(24, 1e-6), nn.RMSNorm([45, 24], 1e-6)), "_fused_rms_norm"),
     "FFT": _of_image(_spectral, "_fft_c2c"),
     "pooling": _of_image(lambda x: F.adaptive_avg_pool2d(F.avg_pool2d(F.max_pool2d(x, 3, 2, 1), 2), 5)),
     "resizing": _of_image(lambda x: F.interpolate(F.interpolate(x, scale_factor=2), (61, 30), mode="bilinear")),

@@ -26,13 +26,13 @@ CHECK_SECONDS, COMPILE_SECONDS = 90, 300
 
 
 class Ranks(NamedTuple):
-    count: int
+    size: int
     device_type: str
     backend: str
 
     def __str__(self) -> str:
-        shared = self.device_type == "cuda" and self.count > torch.cuda.device_count()
-        return f"{self.count} on {self.backend}" + ", sharing" * shared
+        shared = self.device_type == "cuda" and self.size > torch.cuda.device_count()
+        return f"{self.size} on {self.backend}" + ", sharing" * shared
 
 
 class Result(NamedTuple):
@@ -62,7 +62,7 @@ def _check_on_rank(name: str, precision: str) -> Result:
 
 def run_checks(ranks: Ranks, names: Sequence[str], deadline: float) -> Iterator[tuple[str, str, Result]]:
     """The name, precision and result of each check, as it ends."""
-    with RankPool(ranks.count, device_type=ranks.device_type, backend=ranks.backend, dumps=pickle.dumps) as pool:
+    with RankPool(ranks.size, device_type=ranks.device_type, backend=ranks.backend, dumps=pickle.dumps) as pool:
         for name in names:
             for precision in PRECISIONS:
                 yield name, precision, _run_check(pool, name, precision, deadline)

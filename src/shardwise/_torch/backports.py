@@ -150,7 +150,8 @@ def _offset_views_of_inputs(cls: type) -> None:
 
     @wraps(original)
     def view_again(base: Any, view: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(base) is cls and base.storage_offset() and base.untyped_storage() is not view.untyped_storage():
+        is_ours = type(base) is cls
+        if is_ours and base.storage_offset() and base.untyped_storage() is not view.untyped_storage():
             moved = torch.empty(0, dtype=view.dtype, device="meta")
             offset = base.storage_offset() + view.storage_offset()
             view = moved.set_(moved.untyped_storage(), offset, view.shape, view.stride())
