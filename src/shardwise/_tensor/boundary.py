@@ -23,6 +23,7 @@ from shardwise._tensor.bridge import piece, whole
 from shardwise._tensor.core import ShardTensor, become, shell
 from shardwise._tensor.mirror import ReadOnly
 from shardwise._tensor.spec import Order, Spec, TracedSpec, dense_spec, spec_of
+from shardwise._tensor.subclasses import unlabelled
 from shardwise._torch.backports import apply_backports
 from shardwise._torch.dispatcher import is_traced, share_storage
 from shardwise._torch.tracing import (
@@ -84,6 +85,8 @@ class _Context(NamedTuple):
         self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int], traced_offset: int = 0
     ) -> ShardTensor:
         local, carrier, grid = inner["_local"], inner["_carrier"], GRIDS[self.outline.grid]
+        if type(local) is not Tensor:  # an uncompiled graph hands the subclass of an input on to its results
+            local = unlabelled(local)
         shape, stride = [in_sight(n) for n in shape], [in_sight(n) for n in stride]
         numbers = (n - _BIAS for n in carrier.shape[1:])
         offset = next(numbers)
