@@ -157,5 +157,5 @@ def test_attributes_of_results_and_options_of_factories():
 def test_environment_variables():
     source = "".join(path.read_text() for path in Path(shardwise.__file__).parent.rglob("*.py"))
     found = set(re.findall(r'"(SHARDWISE_\w+)"', source))
-    assert found == {"SHARDWISE_DEBUG", "SHARDWISE_DEBUG_TIMEOUT"}
+    assert found == {"SHARDWISE_DEBUG", "SHARDWISE_DEBUG_TIMEOUT", "SHARDWISE_SHARE_GPU"}
     assert all(map(documented, found))

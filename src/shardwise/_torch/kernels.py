@@ -41,6 +41,8 @@ def kernel_settings() -> tuple[object, ...]:
         torch._C._get_mem_efficient_sdp_enabled(),
         torch._C._get_cudnn_sdp_enabled(),
         torch._C._get_math_sdp_enabled(),
+        *torch._C._get_sdp_priority_order(),
+        torch.are_deterministic_algorithms_enabled(),
     )
 
 
