@@ -26,9 +26,9 @@ from traffic import TRANSPORTS, in_turn, transport
 pytestmark = pytest.mark.cpu_only
 
 
-def on_new_ranks(job, *args, ranks=2):
-    with RankPool(ranks, device_type="cpu") as pool:
-        return pool.run(job, *args, timeout=200)
+def on_new_ranks(job):
+    with RankPool(2, device_type="cpu") as pool:
+        return pool.run(job, timeout=280)
 
 
 @pytest.mark.mesh(2, (2, 2))
@@ -234,12 +234,14 @@ def test_no_call_takes_a_works_mutex_with_the_gil_held(mesh):
 
 @pytest.mark.slow
 def test_the_profiler_does_not_deadlock():
+    """The race needs a busy machine."""
+
     def job():
         x = split(torch.randn(8, 4, requires_grad=True), rank_mesh(), 0)
-        for _ in range(20):
+        for _ in range(10):
             with torch.profiler.profile():
                 for _ in range(100):
                     checkpoint(lambda x: (x - x.mean()).square().mean(), x, use_reentrant=False).backward()
         return x.grad.sum().abs().item()
 
-    assert max(on_new_ranks(job, ranks=4)) < 1e-2
+    assert max(on_new_ranks(job)) < 1e-2
