@@ -46,7 +46,7 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def gpus_hidden_from_scripts(request, monkeypatch):
-    """A script's `init` refuses to put two ranks on one GPU. Tests on a mesh get a pool that suits them instead."""
+    """Scripts expect a GPU for each rank, or none. Tests on a mesh get a pool that suits them instead."""
     marked = request.node.get_closest_marker
     if GPUS and not marked("mesh") and (GPUS == 1 or marked("cpu_only")):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -84,7 +84,7 @@ class RankPool:
         self.backend = backend or ("nccl" if gpus >= size else shared or "gloo")
         self._dumps = dumps
         self._env = None if env is None else {name: os.fspath(value) for name, value in env.items()}
-        self._grace = grace
+        self._grace, self._owner = grace, os.getpid()
         self._ranks: list[_Rank] = []
         self._folder: Path | None = None
 
@@ -106,6 +106,8 @@ class RankPool:
     def close(self) -> None:
         """Stop the ranks. A later call starts new ones."""
         atexit.unregister(self.close)
+        if os.getpid() != self._owner:  # a forked child inherits the exit hook
+            return
         for rank in self._ranks:
             rank.process.kill()
         for rank in self._ranks:

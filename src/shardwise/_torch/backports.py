@@ -17,7 +17,8 @@ def apply_backports(split: type, pending: type) -> None:
     """For our two tensor subclasses: ShardTensor, and the result of a collective."""
     if before("2.14"):
         _offset_views_of_inputs(split)
-        _keep_storage_of_fakes(pending)
+        _keep_storage_of_fakes(split, lambda x: x._spec.traced)
+        _keep_storage_of_fakes(pending, lambda x: x._traced)
     if before("2.12"):
         _pass_meshes_and_placements(split)
         _ask_inputs_before_caching(split, pending)
@@ -93,18 +94,16 @@ def _ask_inputs_before_caching(*kinds: type) -> None:
     autograd_cache.autograd_cache_key = cache_key  # type: ignore[assignment]
 
 
-def _keep_storage_of_fakes(cls: type) -> None:
-    """For a wrapper that reports its inner tensor's storage as its own.
-
-    Torch takes the two for aliases, and gives the fake wrapper that storage, which fails since it is on "meta".
-    """
+def _keep_storage_of_fakes(cls: Any, is_fake: Callable[[Any], bool]) -> None:
+    """Torch gives a fake input that has an offset or an alias a storage on "meta", which a wrapper cannot take."""
+    original = cls.set_
 
     def set_(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._traced and args and isinstance(args[0], torch.UntypedStorage):
+        if is_fake(self) and args and isinstance(args[0], torch.UntypedStorage):
             return self
-        return torch.Tensor.set_(self, *args, **kwargs)
+        return original(self, *args, **kwargs)
 
-    cls.set_ = set_  # type: ignore[attr-defined]
+    cls.set_ = set_
 
 
 def _read_strides_after_sizes(*kinds: type) -> None:
