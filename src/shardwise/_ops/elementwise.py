@@ -31,6 +31,8 @@ rule(
     broadcast,
     takes_empty=True,
 )
+# Nor had it these before 2.12.
+rule("leaky_relu _conj_physical", broadcast, takes_empty=True)
 rule("glu", along("dim"))
 rule("empty_like zeros_like ones_like full_like", broadcast, takes_empty=True, reads=False)
 
