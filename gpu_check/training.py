@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -89,6 +90,7 @@ def reshard(mesh: DeviceMesh, precision: str) -> None:
         whole = _randn(mesh, precision, rows, columns).requires_grad_()
         for kind in ("filled", "empty"):
             x = split(whole, mesh, 0, kind)
+            x.detach().redistribute(placements=[Shard(1)], async_op=True)  # type: ignore[attr-defined]  # dropped
             y = x.redistribute(placements=[Shard(1)], async_op=kind == "empty")  # type: ignore[attr-defined]
             (y * whole.detach()).sum().backward()
             assert_close([shardwise.full(y), shardwise.full(x.grad)], [whole, whole])  # type: ignore[arg-type]
@@ -118,12 +120,14 @@ def _through_files(mesh: DeviceMesh, precision: str, folder: Path) -> None:
     whole = _randn(mesh, precision, 41, 50)
     x, first = split(whole, mesh, 0, "empty"), mesh.get_local_rank() == 0
     shardwise.save(folder / "field.npy", x.float())
-    dcp.save({"x": x}, checkpoint_id=folder / precision)  # type: ignore[attr-defined]
+    saving: Any = dcp.async_save({"x": x}, checkpoint_id=folder / precision)  # type: ignore[attr-defined]
+    meanwhile = shardwise.full(x)
+    saving.result()
     restored = split(torch.zeros_like(whole), mesh, 1)
     dcp.load({"x": restored}, checkpoint_id=folder / precision)  # type: ignore[attr-defined]
     loaded = shardwise.load(folder / "field.npy", 1, mesh, dtype=whole.dtype)
     scattered = shardwise.scatter(whole.cpu() if first else None, 0, mesh)
-    assert_close([shardwise.full(y) for y in (restored, loaded, scattered)], [whole] * 3, atol=0, rtol=0)
+    assert_close([shardwise.full(y) for y in (meanwhile, restored, loaded, scattered)], [whole] * 4, atol=0, rtol=0)
 
 
 TRAINING: dict[str, Callable[[DeviceMesh, str], None]] = {

@@ -42,6 +42,12 @@ def shared_pool(size, device_type=None):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: the test's ranks and scripts stay on the CPU, even beside GPUs")
+    config.addinivalue_line("markers", "plans: the test calls shardwise.plan, which CPU-only builds of torch lack")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("plans") and not torch.backends.cuda.is_built():
+        pytest.skip("shardwise.plan needs a CUDA build of torch")
 
 
 @pytest.fixture(autouse=True)

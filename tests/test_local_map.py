@@ -96,6 +96,7 @@ def test_all_ranks_recompute_under_checkpointing(mesh):
     check(want, [whole], [split(whole, mesh, 2, "chunk")], run=lambda x: checkpoint(mapped, x, use_reentrant=False))
 
 
+@pytest.mark.plans
 def test_it_can_be_planned():
     layer = nn.Conv2d(2, 2, (3, 1)).double()
     found = shardwise.plan(lambda x: local_map(layer, halo=1)(x).sum().backward(), field(), dim=2, ranks=2)

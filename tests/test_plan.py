@@ -16,6 +16,8 @@ from shardwise import ShardError
 from shardwise._tensor.gather import _WARNED
 from shardwise._testing.traffic import traffic
 
+pytestmark = pytest.mark.plans
+
 
 def conv_net(width=16):
     layers = [nn.Conv2d(4, width, 3, padding=1), nn.GroupNorm(4, width), nn.GELU()]

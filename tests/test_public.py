@@ -134,6 +134,7 @@ def test_error_types():
     assert issubclass(testing.RankError, RuntimeError)
 
 
+@pytest.mark.plans
 def test_attributes_of_results_and_options_of_factories():
     plan = shardwise.plan(torch.sum, torch.empty(8, device="meta"), dim=0, ranks=2)
     rank = plan.ranks[0]
