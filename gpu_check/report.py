@@ -62,17 +62,20 @@ class Report:
         return "\n\n".join(filter(None, parts)) + "\n"
 
     def _row(self, name: str) -> list[str]:
-        def cell(result: Result) -> str:
+        def cell(result: Result | None) -> str:
+            if result is None:
+                return "not run"
             return result.verdict if result.share is None else f"{result.share:.2f}"
 
-        return [name, *(" / ".join(cell(self.checks[ranks, name, p]) for p in PRECISIONS) for ranks in self.sets)]
+        cells = [" / ".join(cell(self.checks.get((ranks, name, p))) for p in PRECISIONS) for ranks in self.sets]
+        return [name, *cells]
 
     def _cost_rows(self) -> list[list[str]]:
         return [
             [
                 *key,
                 f"{split.device_ms:.2f} / {plain.device_ms:.2f}",
-                f"{split.device_ms / plain.device_ms:.2f}",
+                f"{split.device_ms / plain.device_ms:.2f}" if plain.device_ms else "no kernel was recorded",
                 f"{split.launches} / {plain.launches}",
                 f"{split.host_ms:.2f} / {plain.host_ms:.2f}",
             ]

@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -43,6 +44,9 @@ class Result(NamedTuple):
     """The largest error, as a share of its bound."""
 
 
+TOO_LATE = Result("FAILED", "The time ran out before it started.")
+
+
 def sets_of_ranks() -> list[Ranks]:
     """Ranks that share a GPU are tried on both backends."""
     gpus = torch.cuda.device_count()
@@ -73,7 +77,7 @@ def _run_check(pool: RankPool, name: str, precision: str, deadline: float) -> Re
         return Result("left out", f"{library_of(name)} is not installed")
     seconds = min(COMPILE_SECONDS if name in COMPILED else CHECK_SECONDS, deadline - time.monotonic())
     if seconds <= 0:
-        return Result("FAILED", "The time ran out before it started.")
+        return TOO_LATE
     try:
         results = pool.run(_check_on_rank, name, precision, timeout=seconds)
     except RankError as error:
@@ -81,22 +85,28 @@ def _run_check(pool: RankPool, name: str, precision: str, deadline: float) -> Re
     return max(results, key=lambda result: (result.verdict != "ok", result.share or 0))
 
 
-def run_job(count: int) -> Result:
+def run_job(count: int, deadline: float) -> Result:
     """Under torchrun. The details name the device and the backend that `init` chose."""
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command += [f"--nproc-per-node={count}", "-m", "gpu_check.job"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | loopback)
-    if done.returncode:
-        return Result("FAILED", done.stdout + done.stderr)
-    return Result("ok", done.stdout.splitlines()[-1])
+    environ = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environ) as job:
+        try:
+            output, errors = job.communicate(timeout=min(CHECK_SECONDS, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            job.terminate()  # a kill would leave its ranks running
+            return Result("FAILED", "".join(job.communicate()) + "The time ran out.")
+    return Result("FAILED", output + errors) if job.returncode else Result("ok", output.splitlines()[-1])
 
 
-def run_timings(names: Sequence[str], device_type: str) -> Iterator[tuple[str, str, Sequence[timing.Cost] | Result]]:
+def run_timings(
+    names: Sequence[str], device_type: str, deadline: float
+) -> Iterator[tuple[str, str, Sequence[timing.Cost] | Result]]:
     with RankPool(1, device_type=device_type, dumps=pickle.dumps) as pool:
-        for name in names:
-            for precision in PRECISIONS:
-                try:
-                    yield name, precision, pool.run(timing.measure, name, precision, timeout=CHECK_SECONDS)[0]
-                except RankError as error:
-                    yield name, precision, Result("FAILED", str(error))
+        for name, precision in product(names, PRECISIONS):
+            seconds = min(CHECK_SECONDS, deadline - time.monotonic())
+            try:
+                costs = pool.run(timing.measure, name, precision, timeout=seconds)[0] if seconds > 0 else TOO_LATE
+            except RankError as error:
+                costs = Result("FAILED", str(error))
+            yield name, precision, costs

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise._layout import Layout, Shape
-from shardwise._layout.arranging import adopting
+from shardwise._layout.arranging import adopting, axes_on
 from shardwise._layout.sizes import always, equal, holds
 from shardwise._ops.attention_plan import Part, Plan, plan_attention
 from shardwise._ops.attention_ring import attend_in_blocks
@@ -61,7 +61,7 @@ def attention(call: Call) -> Any:
     result = result_of(call, shape, stride, dtype, _like_the_query(call, shape, plan.home))
     stays = plan.rows.matches(result.value)
     causal, dropout, scale = call["is_causal"], call["dropout_p"], call["scale"]
-    if plan.keys.on(ndim - 2) or dropout or (causal and plan.rows.on(ndim - 2)):
+    if _is_shared_out(plan.keys, ndim - 2) or dropout or (causal and _is_shared_out(plan.rows, ndim - 2)):
         noise = _noise(call, scores, plan) if dropout else None
         conform = result.spec.conform if stays else Tensor.contiguous
         local = attend_in_blocks(
@@ -71,6 +71,11 @@ def attention(call: Call) -> Any:
         local = _by_torch(call, pieces, layouts, plan.rows, ndim, group)
     rows = result.value if stays else plan.rows
     return assemble(local, rows, rows, result.spec, result.plain)
+
+
+def _is_shared_out(layout: Layout, dim: int) -> bool:
+    """Whether more than one rank has a part of `dim`."""
+    return layout.grid.count(axes_on(layout, [dim])) > 1
 
 
 def _like_the_query(call: Call, shape: Shape, home: Layout) -> Layout:
