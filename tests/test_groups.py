@@ -53,7 +53,7 @@ def test_the_users_collectives_need_no_order_with_ours(mesh):
     if dist.get_rank() == 0:
         other.start()
         time.sleep(0.2)
-    assert collectives.all_reduce(torch.ones(1), "sum", group).item() == 2
+    assert collectives.all_reduce(torch.ones(1), "sum", DeviceMesh.from_group(group, "cpu")).item() == 2
     if dist.get_rank() == 1:
         other.start()
     other.join()
@@ -66,7 +66,15 @@ def test_ranks_with_different_numbers_of_groups_agree_on_ours(mesh):
     for ranks in ([0, 1], [1, 2], [0, 1, 2]):
         group = dist.new_group(ranks)
         if dist.get_rank() in ranks:
-            assert collectives.all_reduce(torch.ones(()), "sum", group) == len(ranks)
+            assert collectives.all_reduce(torch.ones(()), "sum", DeviceMesh.from_group(group, "cpu")) == len(ranks)
+
+
+@pytest.mark.mesh(2)
+def test_first_calls_on_two_groups_may_start_in_any_order(mesh):
+    groups = [(number, dist.new_group([0, 1])) for number in (1.0, 2.0)]
+    order = groups if dist.get_rank() else groups[::-1]
+    sums = {number: collectives.all_reduce(torch.tensor(number), "sum", group) for number, group in order}
+    assert {number: total.item() for number, total in sums.items()} == {1: 2, 2: 4}
 
 
 @pytest.mark.mesh(2)
@@ -87,11 +95,12 @@ def test_a_destroyed_group_is_refused_and_its_duplicate_ends(mesh):
 def test_the_timeout_of_the_users_group_applies(used_before):
     def late():
         group = dist.new_group([0, 1])
+        mesh = DeviceMesh.from_group(group, "cpu")
         if used_before:
-            collectives.all_reduce(torch.ones(1), "sum", group).item()
+            collectives.all_reduce(torch.ones(1), "sum", mesh).item()
         group.set_timeout(timedelta(seconds=1))
         time.sleep(300 * dist.get_rank())
-        collectives.all_reduce(torch.ones(1), "sum", group).item()
+        collectives.all_reduce(torch.ones(1), "sum", mesh).item()
 
     with pytest.raises(RankError, match="ShardError: A collective failed on rank 0"):
         on_new_ranks(late)

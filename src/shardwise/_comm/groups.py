@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardwise._comm.exits import watch_at_exit
 from shardwise._comm.forks import FORKED, INHERITED, hint_for_workers
 from shardwise._comm.in_flight import keep_forever
 from shardwise._comm.own_groups import PREFIX, own_group
@@ -96,12 +97,12 @@ def _destroyed() -> ShardError:
 
 
 def grid_of_group(name: str, ranks: Sequence[int] | None = None) -> Grid:
-    """A process group as a grid of one axis, with its ranks in the given order."""
+    """A process group as a grid of one axis, with its ranks in the given order. No mesh has its `names`, `()`."""
     if frame := dynamo_frame():
         guard_on_world(frame)
     group = group_named(name)
     ranks = ranks or dist.get_process_group_ranks(group)
-    return _interned([len(ranks)], ranks, [ranks.index(dist.get_rank())], [group], None)
+    return _interned([len(ranks)], ranks, [ranks.index(dist.get_rank())], [group], ())
 
 
 def world_grid() -> Grid:
@@ -189,10 +190,15 @@ class Team:
         self.options: Any = None
         """Those of `group`, once it is made, if it has a timeout."""
         self._label, self._device = label, device
+        # Making a duplicate waits for the peers, who may start their calls on several such groups in another order.
+        self._is_named_by_user = grid.names == () and source is not world
 
     @cached_property
     def group(self) -> dist.ProcessGroup:
         """Made by the first collective, and so only after `debug` has checked that all ranks have come."""
+        if self._is_named_by_user:
+            watch_at_exit(self.source)
+            return self.source
         if self.source_options is not None:  # else this world is pretended, and the real one only seems destroyed
             _forget_destroyed(self.ranks)
         try:

@@ -1,7 +1,8 @@
 """Process groups that only shardwise uses.
 
 Collectives pair up by their order within a group. On a group of the user's, ours would get mixed up with those of any
-other thread, such as the one that `dcp.async_save` starts. So each has a duplicate, made at its first use.
+other thread, such as the one that `dcp.async_save` starts. So the default group and each group of a mesh have a
+duplicate, made at its first use.
 """
 
 import os
