@@ -54,6 +54,11 @@ IN_PLACE_VIEWS = [
     "z = y.detach().clone(); v = z[:]; v.resize_(2, 3); v.mul_(y[:2, 1:])",
     "v = y[:]; torch.ops.aten.t_(v).mul_(like(v)); v[0] *= 2",
     "v = y[:]; torch.Tensor.t_(v); v.mul_(like(v))",
+    "v = y.view(2, 8); v.register_hook(lambda g: g * 5); v.unsqueeze_(0)",
+    "v = y[:, :1]; v.squeeze_(1); v.register_hook(lambda g: g * 5)",
+    "v = y[1]; y.t_(); y.register_hook(lambda g: g * 5); del v",
+    "v = y[:, :1]; v.retain_grad(); v.squeeze_(1)",
+    "z = y.detach().clone(); v = z[1:]; z.unsqueeze_(0); z.detach_()",
 ]
 
 
@@ -105,9 +110,38 @@ def test_in_place_view_ops_keep_the_object_and_refuse_what_autograd_cannot_follo
     with pytest.raises(ShardError, match="as a method"):
         torch.ops.aten.t_(y)
     y.retain_grad()
-    with pytest.raises(ShardError, match="retain_grad"):
+    with pytest.raises(ShardError, match="retains its gradient"):
         y.t_()
     assert_close(full(row), numbers(mesh, 4, 4)[:, 0])
+    view = y[:]
+    view.retain_grad()
+    view.t_()
+    with pytest.raises(ShardError, match="lost track of its views"):
+        view.mul_(2)
+
+
+@pytest.mark.mesh(2)
+def test_a_gradient_and_a_leaf_change_shape_in_place(mesh):
+    x = split(numbers(mesh, 4, 2), mesh, 0).requires_grad_()
+    x[1:].sum().backward()
+    rows = x.grad[1:]
+    x.grad.t_()
+    assert x.grad.shape == (2, 4) and full(rows).all()
+    alias, loss = x.detach(), x.square().sum()  # neither is a view
+    with torch.no_grad():
+        x.unsqueeze_(0)
+    assert x.shape == (1, *alias.shape) and loss == 140
+
+
+@pytest.mark.mesh(2)
+def test_writes_to_pieces_that_change_nothing_for_a_reader_are_let_through(mesh):
+    whole, x, local = joined(mesh)
+    item = x[3]
+    local[1:] = 0
+    assert item * 1 == whole[3]
+    x.view(3, 2).to_local().zero_()
+    x.copy_(whole)
+    assert_close(full(x), whole)
 
 
 def sgd_step(local, **kind):

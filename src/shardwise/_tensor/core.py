@@ -300,7 +300,7 @@ def become(x: ShardTensor, other: ShardTensor) -> None:
 
 
 def user_attributes(x: ShardTensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(x).items() if name not in (*_STATE, "_placer")}
+    return {name: value for name, value in vars(x).items() if name not in (*_STATE, "_placer", "_was_base")}
 
 
 def take_state(x: ShardTensor, attributes: Mapping[str, Any]) -> None:

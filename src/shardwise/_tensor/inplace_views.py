@@ -5,6 +5,7 @@ that record goes wrong once either tensor changes shape. So the Python object is
 of the tensor, and autograd sees what `x = x.t()` would show it.
 """
 
+import gc
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
@@ -16,7 +17,7 @@ from shardwise._comm.refusal import refusal
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor, become, take_state
 from shardwise._tensor.rules import rewrites
-from shardwise._torch.aliasing import has_aliases, may_have_views, swap_identities
+from shardwise._torch.aliasing import has_aliases, has_other_holders, may_have_views, swap_identities
 from shardwise._torch.dispatcher import never_compile, skipping_interception
 from shardwise._torch.tracing import base_of, uncounted_writes
 
@@ -30,24 +31,59 @@ def _method(name: str, view: Callable[..., Any]) -> Callable[..., Any]:
     @never_compile
     def method(self: ShardTensor, *args: Any, **kwargs: Any) -> Any:
         base = base_of(self)
-        if _can_become_view(self) and (may_have_views(self) if base is None else not _is_read_only(base)):
-            other = _tracked(view, self, args, kwargs)
-            _swap(self, other)
-            if base is not None:  # no view depends on the old tensor, and C++ may hold it, say as a `.grad`
-                with torch.no_grad(), uncounted_writes():
-                    become(other, self)
-            torch.autograd.graph.increment_version(self)
-            return self
-        # Only a leaf that was viewed, or read by a write, has that hook. With gradients on, torch itself refuses.
-        if "_placer" in vars(self) and not torch.is_grad_enabled() and may_have_views(self):
+        related = may_have_views(self) if base is None else not _is_read_only(base)
+        if related and _can_become_view(self):
+            if not _must_stay(self):
+                _become_view(self, _tracked(view, self, args, kwargs))
+                return self
+            vars(self.untyped_storage())["views_misrecorded"] = True  # autograd reads that record at the next write
+        # With gradients on, torch itself refuses a leaf.
+        tracked = self.requires_grad and not (self.is_leaf and torch.is_grad_enabled())
+        if related and base is None and tracked and _has_views(self):
             raise refusal(
-                f"{name}_() cannot change the leaf {self!r} while it has views, whose gradients would go astray. "
-                "Delete the views first."
+                f"{name}_() cannot change {self!r} while it has views, whose gradients would go astray, since it is "
+                "a leaf or retains its gradient. Delete the views first."
             )
         with skipping_interception():
             return in_place(self, *args, **kwargs)
 
     return method
+
+
+def _become_view(x: ShardTensor, view: ShardTensor) -> None:
+    was_base = base_of(x) is None
+    _swap(x, view)
+    old = view
+    if was_base:
+        vars(x)["_was_base"] = True
+    elif not x.requires_grad:  # no view depends on the old tensor, and C++ may hold it, say as a `.grad`
+        with torch.no_grad(), uncounted_writes():
+            become(old, x)
+    else:  # a new version would have autograd replay the view from its base, past the hooks of the old one
+        return
+    torch.autograd.graph.increment_version(x)
+    x.grad_fn  # noqa: B018  # `register_hook` crashes if it is the first to ask since a new version
+
+
+def _must_stay(x: ShardTensor) -> bool:
+    """Whether autograd refers to this very tensor: to retain its gradient, or as the `.grad` of another."""
+    return x.retains_grad or (base_of(x) is None and not x.requires_grad and has_other_holders(x))
+
+
+def _has_views(x: ShardTensor) -> bool:
+    """Exact and slow, so that all ranks refuse alike, and only if they must."""
+    gc.collect()
+    return any(type(other) is ShardTensor and base_of(other) is x for other in gc.get_objects())
+
+
+@never_compile
+def detach_(self: ShardTensor) -> Tensor:
+    """Torch refuses this for a view, which a base has only become here."""
+    if vars(self).pop("_was_base", False) and (base := base_of(self)) is not None:
+        base.detach_()
+        _swap(self, self.detach())  # type: ignore[arg-type]
+        torch.autograd.graph.increment_version(self)
+    return Tensor.detach_(self)
 
 
 def _resizing(name: str) -> Callable[..., Any]:
@@ -70,6 +106,9 @@ def called_as_an_op(call: Call) -> Any:
     """As in `torch.ops.aten.t_(x)`. The caller may be C++, which knows no Python object, so the tensor does change."""
     x = call.x
     if call.below or type(x) is not ShardTensor or not _can_become_view(x):
+        return NotImplemented
+    if x.retains_grad and base_of(x) is not None:
+        vars(x.untyped_storage())["views_misrecorded"] = True
         return NotImplemented
     if base_of(x) is None:
         if x.requires_grad and torch.is_grad_enabled() and has_aliases(x):
@@ -95,11 +134,6 @@ def _is_read_only(base: Tensor) -> bool:
 
 
 def _tracked(view: Callable[..., Any], x: ShardTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> ShardTensor:
-    if x.retains_grad:  # autograd's weak reference would rule out the swap
-        raise refusal(
-            f"{x!r} is a view or has one, and cannot change shape in place after retain_grad(). "
-            "Call retain_grad() afterwards, or take a new view, as in x = x.t()."
-        )
     with torch.inference_mode(False), torch.enable_grad():
         return view(x, *args, **kwargs)  # type: ignore[no-any-return]
 
@@ -115,3 +149,4 @@ for _name in _VIEWS:
     setattr(ShardTensor, f"{_name}_", _method(_name, getattr(Tensor, _name)))
 for _name in ("resize", "resize_as"):
     setattr(ShardTensor, f"{_name}_", _resizing(_name))
+ShardTensor.detach_ = detach_  # type: ignore[method-assign, assignment]

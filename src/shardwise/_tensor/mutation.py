@@ -16,6 +16,7 @@ from shardwise._tensor.core import ShardTensor, become
 from shardwise._tensor.functional import Plan, local_op, placing_for
 from shardwise._tensor.gather import announcer, gather_and_run, whole_arguments
 from shardwise._tensor.mirror import Mirror, note_write, overwrite
+from shardwise._tensor.piece_writes import before_replacing
 from shardwise._tensor.placing import Placing
 from shardwise._tensor.rules import Rule, across, into_copies, rule_for
 from shardwise._tensor.user_functions import keep_gradient_in_place
@@ -56,6 +57,13 @@ def write_above(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if type(target._mirror) is Mirror:
             replaces = op.overloadpacket in _REPLACING and not any(getattr(y, "_mirror", None) for y in args[1:])
             target._mirror.before_write(target.numel() if replaces else -1)
+        elif op.overloadpacket in _REPLACING:
+            before_replacing(target)
+        if "views_misrecorded" in vars(target.untyped_storage()) and any(x.requires_grad for _, _, x in found):
+            raise refusal(
+                f"{op} cannot write to {target!r}: it or an alias changed shape in place after retain_grad() or as a "
+                "gradient, and autograd has lost track of its views. Take a new view there instead, as in x = x.t()."
+            )
     if torch.is_grad_enabled():
         # Autograd's formula for the op will hand a plain operand a split gradient; this makes it plain.
         for parameter, slot, x in found:

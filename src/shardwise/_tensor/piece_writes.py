@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
+from shardwise._layout.sizes import holds
 from shardwise._tensor.core import ShardTensor
 from shardwise._torch.aliasing import has_aliases
 from shardwise._torch.dispatcher import is_traced, never_compile, version_of, without_modes
@@ -25,8 +26,8 @@ from shardwise._torch.worlds import world_store
 class Watch:
     """Tells whether a plain tensor has been written to on this rank.
 
-    Its version tells most cheaply, and also for an empty piece. Only the values tell of writes to an inference
-    tensor, or through `.data`, a DTensor, a fused optimizer, a collective or numpy.
+    Its version tells most cheaply. Only the values tell of writes to an inference tensor, or through `.data`,
+    a DTensor, a fused optimizer, a collective or numpy, and that a write went to other elements of the storage.
     """
 
     def __init__(self, local: Tensor) -> None:
@@ -42,10 +43,14 @@ class Watch:
     def compare_values(self) -> None:
         """From now on."""
         if self._values is None and not is_traced(self.local) and not self.local.is_meta and world_store():
+            self.was_written()
             self._values = _bytes_of(self.local)
 
     def was_written(self) -> bool:
-        self._written = self._written or self._version != self._current_version() or self.differs_from(self.local)
+        if self._values is None:
+            self._written = self._written or self._version != self._current_version()
+        else:
+            self._written = self._written or self.differs_from(self.local)
         return self._written
 
     def differs_from(self, local: Tensor) -> bool:
@@ -121,6 +126,20 @@ def hand_out(x: ShardTensor) -> None:
 
 def is_handed_out(x: ShardTensor) -> bool:
     return "handed_out" in vars(x.untyped_storage())
+
+
+def before_replacing(x: ShardTensor) -> None:
+    """Call before a write that does not read `x`. If that covers the storage, earlier writes no longer matter."""
+    storage = x.untyped_storage()
+    watches: Watches | None = vars(storage).get("watches")
+    if (
+        watches
+        and x._mirror is None
+        and 0 not in x.stride()
+        and holds(x.numel() * x.element_size() == storage.nbytes())
+    ):
+        for watch in watches.of_mirrors:
+            watch.reset()
 
 
 def refuse_if_out_of_date(x: ShardTensor) -> None:

@@ -26,6 +26,11 @@ def may_have_views(x: Tensor) -> bool:
     return x._use_count() > 1 and has_aliases(x)
 
 
+def has_other_holders(x: Tensor) -> bool:
+    """True if C++ holds `x` once, besides its views: each of those holds it twice, and Python once."""
+    return x._use_count() % 2 == 0
+
+
 def swap_identities(a: Tensor, b: Tensor) -> None:
     """Have each Python object stand for the other's tensor. Their attributes stay, as do references from C++."""
     torch._C._swap_tensor_impl(a, b)
