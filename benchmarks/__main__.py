@@ -6,13 +6,14 @@ import importlib.util
 import time
 from pathlib import Path
 
-from . import attention, convolution, dispatch, files, memory, overlap, reshard, scale
+from . import attention, convolution, dispatch, files, memory, overlap, reshard, scale, whole_models
 from .comparison import Headlines
 from .harness import describe_machine
 from .libraries import PEERS, PHYSICSNEMO
 from .summary import draw, print_summary
 
 BENCHMARKS = {
+    "models": whole_models.main,
     "reshard": reshard.main,
     "memory": memory.main,
     "overlap": overlap.main,
@@ -22,7 +23,7 @@ BENCHMARKS = {
     "files": files.main,
     "scale": scale.main,
 }
-CHARTED = ("reshard", "dispatch", "convolution", "attention")
+CHARTED = ("models", "reshard", "dispatch", "convolution", "attention")
 
 
 def main() -> None:

@@ -84,6 +84,6 @@ def test_a_quick_run_prints_its_tables_and_draws_the_same_ratios(tmp_path):
 
     summary = done.stdout.partition("Job and baseline")[2]
     ratios = re.findall(r"\| (\d+\.\d\d) ", summary)
-    assert len(ratios) == 5 * len(LIBRARIES), summary
+    assert len(ratios) >= 5 * len(LIBRARIES), summary
     texts = {node.text for node in ElementTree.parse(chart).findall(".//{*}text")}
     assert {*ratios, *LIBRARIES} <= texts
