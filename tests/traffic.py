@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from shardwise._comm import exchange, move
+from shardwise._comm import exchange, reduce
 from shardwise._testing.traffic import traffic as traffic
 
 TRANSPORTS = ("packed", "runs", "staged")
@@ -21,7 +21,7 @@ def transport(name):
     with ExitStack() as patches:
         if name != "packed":
             patches.enter_context(patch.object(exchange, "PACKED_BYTES", -1))
-            patches.enter_context(patch.object(move, "STACKED_BYTES", -1))
+            patches.enter_context(patch.object(reduce, "STACKED_BYTES", -1))
         if name == "runs":
             patches.enter_context(patch.object(exchange, "RUN_BYTES", 1))
         yield

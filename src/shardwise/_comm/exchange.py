@@ -34,11 +34,11 @@ _NATIVE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.in
 
 Label = tuple[str, str]
 """The `kind` and `what` of a `Collective`."""
-_UNNAMED = "exchange", ""
+UNNAMED = "exchange", ""
 
 
 def start_exchange(
-    x: Tensor, route: Route, grid: Grid, shape: Shape, snapshot: bool, label: Label = _UNNAMED
+    x: Tensor, route: Route, grid: Grid, shape: Shape, snapshot: bool, label: Label = UNNAMED
 ) -> Transfer:
     """Start moving `x`. The result has `shape`, and is new. With `snapshot`, `x` may be overwritten at once."""
     if not route.axes:
@@ -60,7 +60,7 @@ def start_exchange(
 
 
 def all_to_all(
-    got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int], team: Team, label: Label = _UNNAMED
+    got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int], team: Team, label: Label = UNNAMED
 ) -> Any:
     """Start an `all_to_all_single` of the rows of contiguous tensors of any dtype."""
     if WATCHERS:
@@ -94,7 +94,7 @@ def connect(team: Team, like: Tensor) -> None:
         team.connected = True
 
 
-def announce(team: Team, x: Tensor, sent: dict[int, int], got: dict[int, int], label: Label = _UNNAMED) -> None:
+def announce(team: Team, x: Tensor, sent: dict[int, int], got: dict[int, int], label: Label = UNNAMED) -> None:
     """Tell the watchers of a `post`, given the elements of `x` for and from each world rank."""
     _tell(label, team, x, x.itemsize, [sent.get(r, 0) for r in team.ranks], [got.get(r, 0) for r in team.ranks])
 

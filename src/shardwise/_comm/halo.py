@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,17 +11,29 @@ from torch.autograd import Function
 
 from shardwise._comm.buffers import memory_format_of, without_lazy_signs
 from shardwise._comm.graph import Errand, record
-from shardwise._comm.neighbours import start_swap
+from shardwise._comm.neighbours import Swap
 from shardwise._comm.pending import arrived
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import Grid, Shape
-from shardwise._layout.halo import HaloPlan, Part, Reach, plan_halo
+from shardwise._layout.halo import Box, HaloPlan, Part, Reach, plan_halo
 from shardwise._layout.sizes import holds, most
-from shardwise._torch.dispatcher import applier, is_traced, without_autocast
-
-ByPeer = dict[int, list[Part]]
+from shardwise._torch.dispatcher import applier, copy_all, is_traced, unflattened, without_autocast
 
 _planned = lru_cache(maxsize=1024)(plan_halo)
+
+
+class _Boxes(NamedTuple):
+    """A plan in the form that is quickest to run."""
+
+    sent: list[Part]
+    received: list[Part]
+    forth: Swap | None
+    back: Swap | None
+    in_a_row: list[int | Shape] | None
+    """If the boxes just follow each other along one dim, their order.
+
+    Each is an index into the kept and the received parts, or the shape of a gap.
+    """
 
 
 class Halo:
@@ -41,46 +53,69 @@ class Halo:
     def plan(self) -> HaloPlan:
         return _planned(self.grid, self.reaches, self.shape, self.extended)
 
+    @cached_property
+    def _boxes(self) -> _Boxes:
+        plan = self.plan
+        sent, received = ([part for parts in side.values() for part in parts] for side in (plan.sent, plan.received))
+        counts = _counts(plan.sent), _counts(plan.received)
+        forth, back = (
+            Swap(self.grid, plan.axes, *sides, "halo") if plan.axes else None for sides in (counts, counts[::-1])
+        )
+        return _Boxes(sent, received, forth, back, self._row_of([*plan.kept, *received]))
+
+    def _row_of(self, parts: list[Part]) -> list[int | Shape] | None:
+        if len(self.reaches) != 1 or not all(part.is_copy for part in parts):
+            return None
+        dim, shape = self.reaches[0].source.dim, self.extended
+        gaps = {gap.start: (*shape[:dim], gap.stop - gap.start, *shape[dim + 1 :]) for _, gap in self.plan.gaps}
+        items: dict[int, int | Shape] = {**gaps, **{part.target[0].start: i for i, part in enumerate(parts)}}
+        return [items[start] for start in sorted(items)] or None
+
     def fetch(self, x: Tensor) -> Transfer:
         """Start getting the peers' rows. They arrive as one flat tensor."""
-        parts = [x[part.source] for parts in self.plan.sent.values() for part in parts]
-        return self._swap(x, parts, self.plan.sent, self.plan.received)
+        boxes = self._boxes
+        return _send(boxes.forth, x, [cut(x, part.source) for part in boxes.sent])
 
     def arrivals(self, rows: Tensor) -> Iterator[tuple[Part, Tensor]]:
-        return _unpacked(rows, self.plan.received)
+        parts = self._boxes.received
+        return zip(parts, _unpacked(rows, parts), strict=True)
 
     def join(self, x: Tensor, rows: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        boxes, kept = self._boxes, self.plan.kept
         joined = torch.empty(self.extended, dtype=x.dtype, device=x.device, memory_format=memory_format)
+        values = [cut(x, part.source) for part in kept] + _unpacked(rows, boxes.received)
+        if boxes.in_a_row and memory_format is torch.contiguous_format:
+            row = [values[item] if type(item) is int else x.new_full(item, self.fill) for item in boxes.in_a_row]  # type: ignore[arg-type, call-overload]
+            return torch.cat(row, self.reaches[0].source.dim, out=joined)
         for dim, gap in self.plan.gaps:
             joined.narrow(dim, gap.start, gap.stop - gap.start).fill_(self.fill)
-        for part, value in (*((part, x[part.source]) for part in self.plan.kept), *self.arrivals(rows)):
-            joined[part.target] = value.flip(part.flips) if part.flips else value
+        for part, value in zip((*kept, *boxes.received), values, strict=True):
+            cut(joined, part.target).copy_(value.flip(part.flips) if part.flips else value)
         return joined
 
     def give_back(self, like: Tensor, parts: Sequence[Tensor]) -> Transfer:
         """Start sending a gradient for each of the `arrivals` to its owner."""
-        return self._swap(like, parts, self.plan.received, self.plan.sent)
+        return _send(self._boxes.back, like, parts)
 
     def add_returned(self, grad: Tensor, rows: Tensor) -> Tensor:
-        for part, value in _unpacked(rows, self.plan.sent):
-            grad[part.source] += value
+        parts = self._boxes.sent
+        for part, value in zip(parts, _unpacked(rows, parts), strict=True):
+            cut(grad, part.source).add_(value)
         return grad
 
     def start_extend(self, x: Tensor) -> Transfer:
         return self.fetch(x).then(lambda rows: self.join(x, rows))
 
-    def start_fold(self, joined: Tensor) -> Transfer:
+    def start_fold(self, joined: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Transfer:
         """The adjoint of `start_extend`."""
-
-        def share(part: Part) -> Tensor:
-            with without_autocast():  # CUDA's sums in float32, and the peers expect rows of this dtype
-                value = joined[part.target].sum_to_size(part.shape)
-            return value.flip(part.flips) if part.flips else value
-
-        returning = self.give_back(joined, [share(part) for parts in self.plan.received.values() for part in parts])
-        total = joined.new_zeros(self.shape)
-        for part in self.plan.kept:
-            total[part.source] += share(part)
+        returning = self.give_back(joined, [_share(joined, part) for part in self._boxes.received])
+        kept = self.plan.kept
+        if kept and kept[0].shape == self.shape:
+            total, kept = _share(joined, kept[0]).clone(memory_format=memory_format), kept[1:]
+        else:
+            total = joined.new_zeros(self.shape)
+        for part in kept:
+            cut(total, part.source).add_(_share(joined, part))
         return returning.then(lambda rows: self.add_returned(total, rows))
 
     def run(self, step: Callable[["Halo", Tensor], Transfer], x: Tensor, shape: Shape) -> Tensor:
@@ -96,22 +131,43 @@ class Halo:
         name = f"halo {step.__name__} {grid.key} {ndim} {forms} {fill}".replace("'", "")
         return record(name, Errand(start), x, [*self.shape, *(n for r in self.reaches for n in r.numbers)], shape)
 
-    def _swap(self, like: Tensor, parts: Sequence[Tensor], sent: ByPeer, got: ByPeer) -> Transfer:
-        if not self.plan.axes:
-            return finished(like.new_empty(0))
-        with without_autocast():  # whose `cat` refuses the other half-precision dtype
-            flat = torch.cat([part.reshape(-1) for part in parts]) if parts else like.new_empty(0)
-        return start_swap(self.grid, self.plan.axes, flat, _counts(sent), _counts(got))
+
+def cut(x: Tensor, box: Box) -> Tensor:
+    for dim, start, count in box:
+        x = x.narrow(dim, start, count)
+    return x
 
 
-def _counts(by_peer: ByPeer) -> dict[int, int]:
+def _share(joined: Tensor, part: Part) -> Tensor:
+    """The gradient of a part's source."""
+    value = cut(joined, part.target)
+    if part.is_copy:
+        return value
+    with without_autocast():  # CUDA's sums in float32, and the peers expect rows of this dtype
+        value = value.sum_to_size(part.shape)
+    return value.flip(part.flips) if part.flips else value
+
+
+def _send(swap: Swap | None, like: Tensor, parts: Sequence[Tensor]) -> Transfer:
+    if swap is None:
+        return finished(like.new_empty(0))
+    if len(parts) == 1:
+        return swap.start(parts[0].reshape(-1))
+    flat = like.new_empty(sum(part.numel() for part in parts))
+    if len(flat):
+        copy_all(unflattened(flat, parts), parts)
+    return swap.start(flat)
+
+
+def _counts(by_peer: dict[int, list[Part]]) -> dict[int, int]:
     return {peer: sum(math.prod(part.shape) for part in parts) for peer, parts in by_peer.items()}
 
 
-def _unpacked(rows: Tensor, by_peer: ByPeer) -> Iterator[tuple[Part, Tensor]]:
-    parts = [part for parts in by_peer.values() for part in parts]
-    values = rows.split([math.prod(part.shape) for part in parts]) if parts else ()
-    return ((part, value.view(part.shape)) for part, value in zip(parts, values, strict=True))
+def _unpacked(rows: Tensor, parts: list[Part]) -> list[Tensor]:
+    if len(parts) <= 1:
+        return [rows.view(part.shape) for part in parts]
+    values = rows.split_with_sizes([math.prod(part.shape) for part in parts])
+    return [value.view(part.shape) for part, value in zip(parts, values, strict=True)]
 
 
 class _Extend(Function):

@@ -8,6 +8,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from shardwise._comm import reduce
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.exchange import start_exchange
 from shardwise._comm.graph import Errand, deliver, record
@@ -21,9 +22,7 @@ from shardwise._layout.layout import dims_of, only_cuts, same_splits
 from shardwise._layout.route import plan_route
 from shardwise._torch.dispatcher import is_traced
 
-STACKED_BYTES = 1 << 17
-"""On the CPU, an all-reduce that sends no more than this is one exchange and a local sum: half the latency."""
-
+Step = Callable[[Tensor], Tensor]
 Starter = Callable[[Tensor, bool], Transfer]
 
 
@@ -34,12 +33,20 @@ def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: 
     """
     if source is target:
         return x
-    x = without_lazy_signs(x)
+    x, lower = without_lazy_signs(x), _steps if is_traced(x) else _cached_steps
+    for step in lower(tuple(shape), source, target, wait):
+        x = step(x)
+    return x
+
+
+def _steps(shape: Shape, source: Layout, target: Layout, wait: bool) -> list[Step]:
+    steps: list[Step] = []
     for split in source.splits:
         if _becomes_term(split, source, target):
             # The piece among zeros is a term of the whole.
             after = split.total - split.start(source.grid) - split.size(source.grid)
-            x = torch.nn.functional.pad(x, [0, 0] * (x.ndim - 1 - split.dim) + [split.start(source.grid), after])
+            margins = [0, 0] * (len(shape) - 1 - split.dim) + [split.start(source.grid), after]
+            steps.append(partial(torch.nn.functional.pad, pad=margins))
             terms = sorted((*source.pending, *((axis, "sum") for axis in split.axes)))
             source = Layout(source.grid, source.off(split.dim), tuple(terms))
     deferred = [entry for entry in target.pending if entry not in source.pending]
@@ -55,19 +62,20 @@ def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: 
             middle = source._replace(pending=tuple(e for e in source.pending if e[0] not in everywhere))
         else:
             middle = goal._replace(pending=tuple(e for e in source.pending if e[0] in everywhere or e in kept))
-        x, source = move(x, shape, source, middle), middle
-        moves_pieces = middle.splits is not goal.splits
+        steps += _steps(shape, source, middle, True)
+        source, moves_pieces = middle, middle.splits is not goal.splits
 
     # Equal copies are their own average, minimum and maximum. Of a sum, one rank keeps the value.
     zeros = any(op == "sum" and target.grid.here[axis] for axis, op in deferred)
     if source.pending != kept or (moves_pieces and not only_cuts(source, goal)):
-        x = send(x, shape, source, shape, goal, wait or zeros)
+        steps.append(lambda x: send(x, shape, source, shape, goal, wait or zeros))
     elif moves_pieces:
-        if WATCHERS and source.is_whole:
-            for watcher in WATCHERS:
-                watcher.cutting(x, source.grid)
-        x = _cut(x, [split for split in goal.splits if not source.on(split.dim)], goal)
-    return torch.zeros_like(x) if zeros else x
+        cuts = [split for split in goal.splits if not source.on(split.dim)]
+        steps.append(partial(_cut, splits=cuts, layout=goal, from_copies=source.is_whole))
+    return [*steps, torch.zeros_like] if zeros else steps
+
+
+_cached_steps = lru_cache(maxsize=1024)(_steps)
 
 
 def _becomes_term(split: Split, source: Layout, target: Layout) -> bool:
@@ -84,10 +92,10 @@ def send(
     wait: bool = True,
 ) -> Tensor:
     """One collective, or none if the sizes need none, that also reshapes. The result is new and contiguous."""
-    x, local_shape = without_lazy_signs(x), target.local_shape(new_shape)
+    x = without_lazy_signs(x)
     if not is_traced(x):
-        start = _starter(tuple(shape), source, tuple(new_shape), target)
-        return deliver(start(arrived(x), not wait), x, local_shape, wait)
+        transfer = _starter(tuple(shape), source, tuple(new_shape), target)(arrived(x), not wait)
+        return transfer.wait() if wait else deliver(transfer, x, target.local_shape(new_shape), wait)
     form = (len(shape), source.outline, len(new_shape), target.outline)
     numbers = [*shape, *source.numbers, *new_shape, *target.numbers]
     starter = lru_cache(maxsize=16)(partial(_starter_from_numbers, *form))
@@ -97,7 +105,7 @@ def send(
         errand,
         x,
         numbers,
-        local_shape,
+        target.local_shape(new_shape),
     )
 
 
@@ -134,8 +142,8 @@ def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> 
     label = "reduce-scatter" if target.split_axes - source.split_axes else "all-reduce", f"{reduced[0][1]} of {shape}"
 
     def start(x: Tensor, snapshot: bool) -> Transfer:
-        if all_reduce and not (x.is_cpu and traffic * x.itemsize <= STACKED_BYTES):
-            return start_all_reduce(x, op, divisor, team_of(grid, route.axes, x.device), label[1])
+        if all_reduce and not (x.is_cpu and traffic * x.itemsize <= reduce.STACKED_BYTES):
+            return start_all_reduce(x, op, divisor, team_of(grid, route.axes, x.device), label)
         stacking = start_exchange(x, route, grid, (stack, *local_shape), snapshot, label)
         return stacking.then(lambda stacked: reduce_stack(stacked, op, divisor))
 
@@ -148,7 +156,9 @@ def _kind_of(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> 
     return "broadcast" if shape == (1, *new_shape) and source.on(0) else "all-gather"
 
 
-def _cut(x: Tensor, splits: list[Split], layout: Layout) -> Tensor:
+def _cut(x: Tensor, splits: list[Split], layout: Layout, from_copies: bool) -> Tensor:
+    for watcher in WATCHERS if from_copies else ():
+        watcher.cutting(x, layout.grid)
     for dim in dims_of(splits):
         factors = layout.on(dim)
         if layout.plain_split(dim):

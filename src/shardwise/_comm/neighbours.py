@@ -1,16 +1,16 @@
 """An exchange in which a rank has only a few peers, as in a halo or a ring. Its cost does not grow with the mesh."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm.buffers import without_lazy_signs
-from shardwise._comm.exchange import announce, connect, post
+from shardwise._comm.exchange import PACKED_BYTES, all_to_all, announce, connect, post
 from shardwise._comm.groups import team_of
 from shardwise._comm.rows import start_rows
-from shardwise._comm.transfer import PairwiseTransfer, Transfer
+from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer
 from shardwise._comm.watch import WATCHERS
 from shardwise._layout import Grid
 
@@ -21,29 +21,47 @@ Counts = Mapping[int, int]
 """Elements for or from each peer, by its position along the axes, in rising order."""
 
 
-def start_swap(
-    grid: Grid, axes: tuple[int, ...], flat: Tensor, sent: Counts, got: Counts, snapshot: bool = False
-) -> Transfer:
-    """Send consecutive parts of `flat` to the peers in `sent`, and join those from the peers in `got`."""
-    team = team_of(grid, axes, flat.device)
-    if len(team.ranks) <= FEW_RANKS or not team.pairwise:
-        counts = [side.get(position, 0) for side in (sent, got) for position in range(len(team.ranks))]
-        return start_rows(grid, axes, flat, counts, snapshot)
-    flat = without_lazy_signs(flat)
-    flat = flat.clone() if snapshot else flat.contiguous()
-    result, ranks = flat.new_empty(sum(got.values())), _ranks(grid, axes)
-    connect(team, flat)
-    if WATCHERS:
-        to_ranks, from_ranks = ({ranks[position]: n for position, n in side.items()} for side in (sent, got))
-        announce(team, flat, to_ranks, from_ranks)
-    calls = [
-        (call, part, ranks[position])
-        for call, buffer, counts in ((dist.irecv, result, got), (dist.isend, flat, sent))
-        if counts
-        for position, part in zip(counts, buffer.split(list(counts.values())), strict=True)
-        if part.numel()
-    ]
-    return PairwiseTransfer(post(calls, team), lambda leaving=flat: result, team, flat.device)  # type: ignore[misc]
+class Swap:
+    """Sends consecutive parts of a vector to the peers in `sent`, and joins those from the peers in `got`."""
+
+    def __init__(self, grid: Grid, axes: tuple[int, ...], sent: Counts, got: Counts, purpose: str) -> None:
+        self._grid, self._axes, self._sent, self._got = grid, axes, sent, got
+        self._size, self._label = sum(got.values()), (purpose, "")
+
+    @cached_property
+    def _counts(self) -> list[list[int]]:
+        """What goes to and comes from every rank."""
+        return [[side.get(i, 0) for i in range(self._grid.count(self._axes))] for side in (self._sent, self._got)]
+
+    def start(self, flat: Tensor, snapshot: bool = False) -> Transfer:
+        team, ranks = team_of(self._grid, self._axes, flat.device), _ranks(self._grid, self._axes)
+        collective = len(ranks) <= FEW_RANKS or not team.pairwise
+        if collective and ranks != team.ranks:
+            sent, got = self._counts
+            return start_rows(self._grid, self._axes, flat, [*sent, *got], snapshot, self._label)
+        flat = without_lazy_signs(flat)
+        flat, result = flat.clone() if snapshot else flat.contiguous(), flat.new_empty(self._size)
+
+        def finish(leaving: Tensor = flat) -> Tensor:
+            # The backend holds on to what leaves. So does this, for `shardwise.plan` to see.
+            return result
+
+        if collective:
+            sent, got = self._counts
+            kind = ShortTransfer if flat.is_cpu and flat.nbytes <= PACKED_BYTES else Transfer
+            return kind([all_to_all(result, flat, got, sent, team, self._label)], finish, team.on_stream)
+        connect(team, flat)
+        if WATCHERS:
+            to_ranks, from_ranks = ({ranks[i]: n for i, n in side.items()} for side in (self._sent, self._got))
+            announce(team, flat, to_ranks, from_ranks, self._label)
+        calls = [
+            (call, part, ranks[position])
+            for call, buffer, counts in ((dist.irecv, result, self._got), (dist.isend, flat, self._sent))
+            if counts
+            for position, part in zip(counts, buffer.split(list(counts.values())), strict=True)
+            if part.numel()
+        ]
+        return PairwiseTransfer(post(calls, team), finish, team, flat.device)
 
 
 @lru_cache(maxsize=256)

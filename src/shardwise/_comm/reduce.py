@@ -7,11 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.groups import Team
-from shardwise._comm.transfer import Transfer
+from shardwise._comm.exchange import Label, all_to_all
+from shardwise._comm.groups import Team, team_of
+from shardwise._comm.transfer import ShortTransfer, Transfer, finished
 from shardwise._comm.watch import WATCHERS, Collective, tell
+from shardwise._layout import Grid
 
 OPS = ("sum", "avg", "min", "max")
+STACKED_BYTES = 1 << 17
+"""On the CPU, an all-reduce that sends no more than this is one exchange and a local sum: half the latency."""
 
 _BACKEND_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 _STORAGE_ONLY = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.complex32: torch.complex64}
@@ -43,15 +47,31 @@ def reduce_stack(stack: Tensor, op: str, divisor: int) -> Tensor:
     return (stack.to(_computable(dtype)).sum(0) / divisor).to(dtype)
 
 
-def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team, what: str = "") -> Transfer:
-    """The backend's own all-reduce, on a copy of `x` in a form that it reduces correctly."""
+def start_sum(x: Tensor, grid: Grid, axes: tuple[int, ...], label: Label) -> Transfer:
+    """Add up the ranks' `x`, which is contiguous, and which nothing else needs. The sum may take its place."""
+    team = team_of(grid, axes, x.device)
+    count, size = len(team.ranks), x.numel()
+    if count == 1 or not size:
+        return finished(x)
+    if not x.is_cpu or x.nbytes * (count - 1) > STACKED_BYTES:
+        return start_all_reduce(x, "sum", 1, team, label, in_place=True)
+    if count == 2:
+        flat, got, counts = x.view(-1), torch.empty_like(x), [0, size] if team.rank == 0 else [size, 0]
+        return ShortTransfer([all_to_all(got.view(-1), flat, counts, counts, team, label)], lambda: x.add_(got))
+    sent, counts = x.expand(count, *x.shape).contiguous(), [1] * count
+    got = torch.empty_like(sent)
+    return ShortTransfer([all_to_all(got, sent, counts, counts, team, label)], lambda: got.sum(0))
+
+
+def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team, label: Label, in_place: bool = False) -> Transfer:
+    """The backend's own all-reduce, on `x` or a copy in a form that it reduces correctly."""
     dtype = x.dtype
     if dtype is torch.uint64:
-        return start_all_reduce(_signed(x, op), op, divisor, team, what).then(lambda total: _unsigned(total, op))
+        return start_all_reduce(_signed(x, op), op, divisor, team, label).then(lambda total: _unsigned(total, op))
     wide = _computable(dtype)
     if op == "sum" and divisor == 1 and len(team.ranks) == 2 and dtype in (torch.float16, torch.bfloat16):
         wide = dtype  # one addition is rounded once anyway
-    buffer = x.to(wide, copy=True, memory_format=torch.contiguous_format)
+    buffer = x.to(wide, copy=not in_place, memory_format=torch.contiguous_format)
     sent = torch.view_as_real(buffer) if wide.is_complex else buffer
     ordered = op != "sum" and wide.is_floating_point
     if ordered:
@@ -59,7 +79,7 @@ def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team, what: str = "
         bounds, nan = torch.iinfo(_SAME_WIDTH[wide]), buffer.isnan()
         sent = _flip_negatives(buffer).masked_fill_(nan, bounds.max if op == "max" else bounds.min)
     if WATCHERS:
-        tell(Collective("all-reduce", f"{what} {dtype}".replace("torch.", ""), team.ranks, sent.nbytes))
+        tell(Collective(label[0], f"{label[1]} {dtype}".replace("torch.", ""), team.ranks, sent.nbytes))
     options = dist.AllreduceOptions()
     options.reduceOp = _BACKEND_OPS[op]  # type: ignore[assignment]
 

@@ -83,4 +83,4 @@ class Ring(NamedTuple):
         return total if coming is None else total.add_(coming.wait())
 
     def _shifted(self, x: Tensor, steps: int, rows: int) -> Transfer:
-        return start_shift(x, self.layout.grid, self.axes, steps, rows, snapshot=True)
+        return start_shift(x, self.layout.grid, self.axes, steps, rows, snapshot=True, purpose="ring")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.buffers import without_lazy_signs
-from shardwise._comm.exchange import PACKED_BYTES, all_to_all
+from shardwise._comm.exchange import PACKED_BYTES, UNNAMED, Label, all_to_all
 from shardwise._comm.graph import Errand, deliver, record
 from shardwise._comm.groups import team_of
 from shardwise._comm.objects import device_for_counts
@@ -24,11 +24,17 @@ def as_rows(x: Tensor) -> Tensor:
 
 
 def send_rows(
-    x: Tensor, grid: Grid, axes: tuple[int, ...], sent: Sequence[int], got: Sequence[int], wait: bool = True
+    x: Tensor,
+    grid: Grid,
+    axes: tuple[int, ...],
+    sent: Sequence[int],
+    got: Sequence[int],
+    wait: bool = True,
+    label: Label = UNNAMED,
 ) -> Tensor:
     """Send the next `sent[i]` rows of `x` to the i-th rank along `axes`, and join the `got[i]` from each."""
     shape, numbers = (sum(got), *x.shape[1:]) if x.ndim else (), [*sent, *got]
-    start = partial(start_rows, grid, axes)
+    start = partial(start_rows, grid, axes, label=label)
     if is_traced(x):
         return record(f"rows {grid.key} {axes}", Errand(start), x, numbers, shape)
     return deliver(start(arrived(x), numbers, snapshot=not wait), x, shape, wait)
@@ -46,9 +52,11 @@ def swap_counts(like: Tensor, grid: Grid, axes: tuple[int, ...], counts: Sequenc
     return start(like, list(counts)).wait()
 
 
-def start_rows(grid: Grid, axes: tuple[int, ...], x: Tensor, numbers: list[int], snapshot: bool = False) -> Transfer:
+def start_rows(
+    grid: Grid, axes: tuple[int, ...], x: Tensor, numbers: list[int], snapshot: bool = False, label: Label = UNNAMED
+) -> Transfer:
     if not x.ndim:
-        return start_rows(grid, axes, as_rows(x), numbers, snapshot).then(lambda rows: rows[0].clone())
+        return start_rows(grid, axes, as_rows(x), numbers, snapshot, label).then(lambda rows: rows[0].clone())
     team = team_of(grid, axes, x.device)
     count, width = len(team.ranks), math.prod(x.shape[1:])
     sent, got = numbers[:count], numbers[count:]
@@ -62,7 +70,7 @@ def start_rows(grid: Grid, axes: tuple[int, ...], x: Tensor, numbers: list[int],
     x = without_lazy_signs(x).contiguous()
     result = x.new_empty(sum(got), *x.shape[1:])
     counts_got, counts_sent = ([rows[i] * width for i in order] for rows in (got, sent))
-    work = all_to_all(result.view(-1), x.view(-1), counts_got, counts_sent, team)
+    work = all_to_all(result.view(-1), x.view(-1), counts_got, counts_sent, team, label)
 
     def finish(leaving: Tensor = x) -> Tensor:
         # The backend holds on to what leaves. So does this, for `shardwise.plan` to see.

@@ -6,18 +6,20 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._comm.neighbours import start_swap
+from shardwise._comm.neighbours import Swap
 from shardwise._comm.pending import arrived
 from shardwise._comm.transfer import Transfer
 from shardwise._layout import Grid
 from shardwise._torch.dispatcher import applier
 
 
-def start_shift(x: Tensor, grid: Grid, axes: tuple[int, ...], steps: int, rows: int, snapshot: bool) -> Transfer:
+def start_shift(
+    x: Tensor, grid: Grid, axes: tuple[int, ...], steps: int, rows: int, snapshot: bool, purpose: str = "exchange"
+) -> Transfer:
     """Start sending `x` so many ranks ahead. It brings the `rows` from as far behind."""
     count, here, shape = grid.count(axes), grid.index(axes), (*x.shape[:-2], rows, x.shape[-1])
     sent, got = {(here + steps) % count: x.numel()}, {(here - steps) % count: math.prod(shape)}
-    return start_swap(grid, axes, x.reshape(-1), sent, got, snapshot).then(lambda flat: flat.view(shape))
+    return Swap(grid, axes, sent, got, purpose).start(x.reshape(-1), snapshot).then(lambda flat: flat.view(shape))
 
 
 class _Shift(Function):

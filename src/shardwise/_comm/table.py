@@ -80,7 +80,7 @@ class _Plan:
         return self._send(rows, self.served, self.wanted)
 
     def _send(self, x: Tensor, sent: list[int], got: list[int]) -> Tensor:
-        return send_rows(x, self.grid, self.axes, sent, got) if self.axes else x
+        return send_rows(x, self.grid, self.axes, sent, got, label=("look-up", "")) if self.axes else x
 
 
 def _first_fault(table: Table, indices: Sequence[Tensor]) -> tuple[int, int] | None:

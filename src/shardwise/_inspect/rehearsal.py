@@ -27,6 +27,12 @@ KNOWN_FLOAT_BYTES, KNOWN_INDEX_BYTES = 1 << 10, 1 << 20
 
 _READ = torch.ops.aten._local_scalar_dense.default
 _FRESH = torch.ops.aten.lift_fresh.default
+_META_KERNELS: dict[Op, Any] = {
+    torch.ops.aten.batch_norm_update_stats.default: lambda x, *_: tuple(
+        x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32)) for _ in range(2)
+    )
+}
+"""For the ops of ours that torch has none for."""
 _CAUSES = {
     "shardwise/_comm/table.py": "looks up rows of a split tensor, and its traffic depends on the indices",
     "shardwise/_comm/census.py": "infers sizes from the other ranks. State them, or split the tensor with dim=",
@@ -256,7 +262,7 @@ def _outcome(op: Op, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) 
     unset = {"pin_memory": None, "generator": None, "device": "meta"}
     takes_device = any(argument.name == "device" and argument.kwarg_only for argument in schema_of(op).arguments)
     kwargs |= {name: value for name, value in unset.items() if name in kwargs or (name == "device" and takes_device)}
-    results = op(*args, **kwargs)
+    results = _META_KERNELS.get(op, op)(*args, **kwargs)
 
     numbers = {id(x): i for i, x in enumerate(twins)}
     new: list[Tensor] = []

@@ -1,6 +1,5 @@
 """The collectives of a block of code, by the user's line and module."""
 
-import sys
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,16 +9,8 @@ import torch
 
 from shardwise._comm.watch import WATCHERS, Collective, Watcher
 from shardwise._errors import ShardError
-from shardwise._inspect.sites import Site, Sites, library_frames
+from shardwise._inspect.sites import Site, Sites
 from shardwise._inspect.text import amount, counted, table
-
-_PURPOSES = {
-    ("exchange", "shardwise/_comm/halo.py"): "halo",
-    ("exchange", "shardwise/_comm/ring.py"): "ring",
-    ("exchange", "shardwise/_comm/table.py"): "look-up",
-    ("all-reduce", "shardwise/_tensor/buckets.py"): "bucket",
-}
-"""A better name for a kind of collective, if this file starts it."""
 
 
 class Record(NamedTuple):
@@ -50,11 +41,9 @@ class Recorder(Watcher):
         self._owed[threading.get_ident()] = [op] * count
 
     def collective(self, call: Collective) -> None:
-        purposes = (_PURPOSES.get((call.kind, owner)) for owner, _ in library_frames(sys._getframe()))
-        kind = next(filter(None, purposes), call.kind)
         owed = self._owed.get(threading.get_ident())
-        op = owed.pop() if owed and kind == "all-gather" else ""
-        self.records.append(Record(kind, call.bytes, *self.sites.here(), tuple(call.ranks), op))
+        op = owed.pop() if owed and call.kind == "all-gather" else ""
+        self.records.append(Record(call.kind, call.bytes, *self.sites.here(), tuple(call.ranks), op))
 
 
 class trace:

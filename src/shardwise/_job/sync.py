@@ -14,7 +14,7 @@ from shardwise._comm.submeshes import axes_within
 from shardwise._errors import ShardError
 from shardwise._job.start import default_mesh, sync_generators
 from shardwise._layout import Grid
-from shardwise._tensor.marks import mark
+from shardwise._tensor.deadlines import mark
 from shardwise._torch.distributed import root_of
 from shardwise.collectives import broadcast
 

@@ -84,14 +84,29 @@ class Run(NamedTuple):
     reversed: bool
 
 
+class Rows(NamedTuple):
+    """The arguments of `narrow`."""
+
+    dim: int
+    start: int
+    length: int
+
+
+Box = tuple[Rows, ...]
+
+
 class Part(NamedTuple):
     """A box of one piece: a run for each dim."""
 
-    source: tuple[slice, ...]
-    target: tuple[slice, ...]
+    source: Box
+    """Without the dims that it spans."""
+    target: Box
+    """With an entry for each reach."""
     flips: tuple[int, ...]
     shape: tuple[int, ...]
     """Of the source."""
+    is_copy: bool
+    """Whether the target has the source's rows once each, and in order."""
 
 
 class HaloPlan(NamedTuple):
@@ -115,11 +130,17 @@ def plan_halo(grid: Grid, reaches: Sequence[Reach], shape: Sequence[int], extend
     dims = [reach.source.dim for reach in reaches]
 
     def part(box: Sequence[Run]) -> Part:
-        source, target = [slice(0, n) for n in shape], [slice(None)] * len(shape)
-        for dim, run in zip(dims, box, strict=True):
-            source[dim], target[dim] = run.source, run.target
+        source = [Rows(dim, r.source.start, r.source.stop - r.source.start) for dim, r in zip(dims, box, strict=True)]
+        target = [Rows(dim, r.target.start, r.target.stop - r.target.start) for dim, r in zip(dims, box, strict=True)]
         flips = tuple(dim for dim, run in zip(dims, box, strict=True) if run.reversed)
-        return Part(tuple(source), tuple(target), flips, tuple(rows.stop - rows.start for rows in source))
+        lengths = {rows.dim: rows.length for rows in source}
+        return Part(
+            tuple(rows for rows in source if rows.length < shape[rows.dim]),
+            tuple(target),
+            flips,
+            tuple(lengths.get(dim, n) for dim, n in enumerate(shape)),
+            not flips and all(rows.length == lengths[rows.dim] for rows in target),
+        )
 
     plan = HaloPlan(axes, [], {}, {}, [])
     read = [[run for run in found if run.reader == me] for found, me in zip(runs, here, strict=True)]

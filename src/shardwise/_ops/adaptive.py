@@ -33,15 +33,15 @@ def _whole_dims_pooled(call: Call, layout: Layout, dtype: torch.dtype) -> tuple[
     return call.op(local, [(local if layout.on(dim) else call.output).shape[dim] for dim in dims]), local
 
 
-def _read(call: Call, x: Tensor, split: Split) -> tuple[Windows, Tensor, Tensor]:
-    """The rows of each of this rank's windows along one dim, made equally long, and which of those are real."""
+def _read(call: Call, x: Tensor, split: Split) -> tuple[Windows, Tensor, Tensor, Tensor]:
+    """What this rank reads, the rows there of each of its windows, made equally long, and which of those are real."""
     layout, rows, count = layout_on(call.grid, x), split.total, call.output.shape[split.dim]
     reach = Reach(split, split.recut(count, 0, count, rows), 0, count - 1, rows, count)
-    windows, row = Windows(call, layout, [reach], local=own_piece(x, layout)), reach.result.start(call.grid)
+    windows, row = Windows(call, layout, [reach], piece=layout.local_shape(x.shape)), reach.result.start(call.grid)
     results = torch.arange(most(reach.result.size(call.grid), 1), device=x.device).unsqueeze(1) + row
     index = results * rows // count + torch.arange(ceil_div(rows, count) + 1, device=x.device)
     ends = ceil_div((results + 1) * rows, count)  # type: ignore[arg-type]
-    return windows, index.minimum(ends - 1) - reach.first(row), index < ends  # type: ignore[arg-type]
+    return windows, windows.read(windows.piece(x)), index.minimum(ends - 1) - reach.first(row), index < ends  # type: ignore[arg-type]
 
 
 @across(in_all_dims(_AVERAGES))
@@ -60,9 +60,9 @@ def average(call: Call) -> Any:
     pooled, local = _whole_dims_pooled(call, layout, accumulator(dtype))
     y = joined(call, cropped(local if pooled is None else pooled, layout), layout)
     for _, split in splits_of(layout, dims):
-        windows, index, real = _read(call, y, split)
+        windows, read, index, real = _read(call, y, split)
         weights = real.to(y.dtype) / real.sum(1, keepdim=True)
-        y = windows.joined(weighted(windows.read(), split.dim, index, weights), call.output.stride)
+        y = windows.joined(call, weighted(read, split.dim, index, weights), call.output.stride)
     return y.to(dtype)
 
 
@@ -86,10 +86,10 @@ def maximum(call: Call) -> Any:
         if holds(call.output.shape[dim] == 1):
             y, index = (t.unsqueeze(dim).clone() for t in _first_largest(y, index, dim))
             continue
-        (windows, rows, real), (beside, _, _) = _read(call, y, split), _read(call, index, split)
+        (windows, values, rows, real), (_, indices, _, _) = _read(call, y, split), _read(call, index, split)
         real = real.view(*real.shape, *[1] * (x.ndim - 1 - dim))
-        found = _first_largest(picked(windows.read(), dim, rows), picked(beside.read(), dim, rows), dim + 1, real)
-        y, index = (windows.joined(t, call.output.stride) for t in found)
+        found = _first_largest(picked(values, dim, rows), picked(indices, dim, rows), dim + 1, real)
+        y, index = (windows.joined(call, t, call.output.stride) for t in found)
     return y, index
 
 

@@ -1,8 +1,7 @@
 """`scaled_dot_product_attention`. Torch's own runs on the pieces if each rank has all keys of its heads."""
 
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +10,7 @@ from torch import Tensor
 from shardwise._layout import Layout, Shape
 from shardwise._layout.arranging import adopting, axes_on
 from shardwise._layout.sizes import always, equal, holds
+from shardwise._ops.attention_exchange import exchange_together
 from shardwise._ops.attention_plan import Part, Plan, plan_attention
 from shardwise._ops.attention_ring import attend_in_blocks
 from shardwise._ops.keys import is_exact, key_for
@@ -19,58 +19,81 @@ from shardwise._tensor.bridge import assemble, layout_on, localize, piece
 from shardwise._tensor.call import Call, Operand
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.functional import result_of
-from shardwise._tensor.gather import announce_gathers
-from shardwise._tensor.rules import across
+from shardwise._tensor.gather import announcer_of
+from shardwise._tensor.rules import Program, lowering
 from shardwise._torch.dispatcher import autocasting, without_modes
 from shardwise._torch.kernels import kernel_settings
 from shardwise._torch.tracing import FakeTensorMode, in_sight
 
-_cached_plan = lru_cache(maxsize=256)(plan_attention)
 
-
-@across("scaled_dot_product_attention")
-def attention(call: Call) -> Any:
+@lowering("scaled_dot_product_attention")
+def attention(call: Call) -> Program:
+    """The strides of the result depend on torch's choice of a kernel, and so on more than a program's key."""
     if call.traced:
-        call.assume_not_empty()  # the choice of a kernel asks
-    shape, stride, dtype = _one_process_result(call)
+        call.assume_not_empty()  # that choice asks
+        return _lowered(call)
+    op, programs = call.op, dict[tuple[Any, ...], Program]()
+
+    def by_kernel(*args: Any, **kwargs: Any) -> Any:
+        key = kernel_settings(), *[x is not None and x.requires_grad for x in args[:4]]
+        if key not in programs:
+            programs[key] = _lowered(Call(op, args, kwargs))
+        return programs[key](*args, **kwargs)
+
+    return by_kernel
+
+
+def _lowered(call: Call) -> Program:
+    op, (shape, stride, dtype) = call.op, _one_process_result(call)
     q, k, v, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
     if not holds(k.shape[-2] == v.shape[-2]):
         call.validate()  # a fused kernel may not raise
     if any(holds(x.numel() == 0) for x in (q, k, v)):
-        nothing = sum(x.narrow(-1, 0, 0).sum() for x in (q, k, v))
-        return (q.new_zeros(shape) + nothing).to(dtype)
+        return lambda *args, **_: (args[0].new_zeros(shape) + sum(x.narrow(-1, 0, 0).sum() for x in args[:3])).to(dtype)
     if not equal(k.shape[:-2], v.shape[:-2]):
-        return _with_like_keys_and_values(call, shape[:-2])
+        return lambda *args, **kwargs: _with_like_keys_and_values(Call(op, args, kwargs), shape[:-2])
     operands = [q, k, v] if mask is None else [q, k, v, without_repeats(mask)]
-    if autocasting():
-        operands = [x.to(dtype) if x.is_floating_point() and x.dtype is not torch.float64 else x for x in operands]
+    casts = [autocasting() and x.is_floating_point() and x.dtype not in (dtype, torch.float64) for x in operands]
 
     ndim, scores = len(shape), (*shape[:-1], k.shape[-2])
     parts = [Part.of(x.shape, layout_on(call.grid, x), ndim) for x in operands]
     grouped = call["enable_gqa"] and not holds(k.shape[-3] == 1) and not holds(k.shape[-3] == shape[-3])
     group = shape[-3] // k.shape[-3] if grouped else 1
-    planner = plan_attention if call.traced else _cached_plan
-    plan = planner(scores, group, parts[0], parts[1], parts[2], None if mask is None else parts[3])
-
+    plan = plan_attention(scores, group, parts[0], parts[1], parts[2], None if mask is None else parts[3])
     layouts = [parts[0].taking(plan.rows.splits), plan.keys, plan.keys]
-    pieces = [piece_for(x, layout, ndim, plan.working) for x, layout in zip(operands, layouts, strict=False)]
     if mask is not None:
         layouts.append(parts[3].taking([*plan.rows.splits, *plan.columns]))
-        pieces.append(mask_piece(call, "attn_mask", operands[3], layouts[3], ndim, plan.working))
+    takes = exchange_together(operands[:3], layouts, plan.working, group) or _apart(operands, layouts, ndim, plan)
+    take_mask = None if mask is None else mask_taker(call, "attn_mask", operands[3], layouts[3], ndim, plan.working)
 
     result = result_of(call, shape, stride, dtype, _like_the_query(call, shape, plan.home))
     stays = plan.rows.matches(result.value)
+    rows, conform = (result.value, result.spec.conform) if stays else (plan.rows, Tensor.contiguous)
     causal, dropout, scale = call["is_causal"], call["dropout_p"], call["scale"]
-    if _is_shared_out(plan.keys, ndim - 2) or dropout or (causal and _is_shared_out(plan.rows, ndim - 2)):
-        noise = _noise(call, scores, plan) if dropout else None
-        conform = result.spec.conform if stays else Tensor.contiguous
-        local = attend_in_blocks(
-            scores, plan.rows, plan.keys, pieces, noise, conform, causal=causal, dropout=dropout, scale=scale
-        )
-    else:
-        local = _by_torch(call, pieces, layouts, plan.rows, ndim, group)
-    rows = result.value if stays else plan.rows
-    return assemble(local, rows, rows, result.spec, result.plain)
+    in_blocks = _is_shared_out(plan.keys, ndim - 2) or dropout or (causal and _is_shared_out(plan.rows, ndim - 2))
+    by_torch = _by_torch(
+        {name: call[name] for name in ("is_causal", "scale", "enable_gqa")}, layouts, plan.rows, ndim, group
+    )
+
+    def program(*args: Any, **kwargs: Any) -> Any:
+        tensors = [*args[:3], without_repeats(args[3])] if take_mask else args[:3]
+        tensors = [x.to(dtype) if cast else x for x, cast in zip(tensors, casts, strict=True)]
+        pieces = [*takes(*tensors[:3]), *([take_mask(tensors[3])] if take_mask else ())]
+        if in_blocks:
+            noise = _noise(Call(op, args, kwargs), scores, plan) if dropout else None
+            local = attend_in_blocks(
+                scores, plan.rows, plan.keys, pieces, noise, conform, causal=causal, dropout=dropout, scale=scale
+            )
+        else:
+            local = by_torch(pieces)
+        return assemble(local, rows, rows, result.spec, result.plain)
+
+    return program
+
+
+def _apart(operands: list[Tensor], layouts: list[Layout], ndim: int, plan: Plan) -> Callable[..., list[Tensor]]:
+    places = [_place(x, layout, ndim, plan.working) for x, layout in zip(operands[:3], layouts, strict=False)]
+    return lambda *tensors: [localize(x, *place) for x, place in zip(tensors, places, strict=True)]
 
 
 def _is_shared_out(layout: Layout, dim: int) -> bool:
@@ -86,42 +109,19 @@ def _like_the_query(call: Call, shape: Shape, home: Layout) -> Layout:
     return adopting(lying, home.splits) if equal(call.x.shape, shape) else home
 
 
-class _StandIn(NamedTuple):
-    shape: Shape
-    stride: Shape
-    dtype: torch.dtype
-    device: torch.device
-    requires_grad: bool
-
-
 def _one_process_result(call: Call) -> tuple[Shape, Shape, torch.dtype]:
     """Its shape, strides and dtype. Fused kernels have strides of their own, which the meta device would not tell."""
-    args, kwargs = call.mapped(
-        lambda o: _StandIn(o.tensor.shape, o.tensor.stride(), o.tensor.dtype, o.tensor.device, o.tensor.requires_grad)
-    )
-    if call.traced:
-        shape, stride, dtype = _rehearsed(call.fake_mode(), args, kwargs)
-        return tuple(map(in_sight, shape)), stride, dtype
-    device = call.x.device.type
-    settings = kernel_settings(), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    return _remembered(settings, *args, **kwargs)
 
+    def fake(operand: Operand) -> Tensor:
+        x = operand.tensor
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
 
-@lru_cache(maxsize=256)
-def _remembered(settings: object, *args: Any, **kwargs: Any) -> tuple[Shape, Shape, torch.dtype]:
-    return _rehearsed(FakeTensorMode(), args, kwargs)
-
-
-def _rehearsed(mode: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Shape, Shape, torch.dtype]:
-    def made(x: Any) -> Any:
-        if not isinstance(x, _StandIn):
-            return x
-        return torch.empty_strided(x.shape, x.stride, dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
-
+    mode = call.fake_mode() or FakeTensorMode()
     # Without a graph, which a checkpoint around this call would take part in.
     with without_modes(), mode, torch.no_grad():
-        out = F.scaled_dot_product_attention(*map(made, args), **{name: made(x) for name, x in kwargs.items()})
-    return tuple(out.shape), out.stride(), out.dtype
+        args, kwargs = call.mapped(fake)
+        out = F.scaled_dot_product_attention(*args, **kwargs)
+    return tuple(map(in_sight, out.shape)), out.stride(), out.dtype
 
 
 def _with_like_keys_and_values(call: Call, batch: Shape) -> Any:
@@ -148,21 +148,36 @@ def _for_own_dims(x: Tensor, layout: Layout, ndim: int) -> Layout:
     return current if layout.matches(current) else layout
 
 
-def piece_for(x: Tensor, layout: Layout, ndim: int, working: set[int]) -> Tensor:
-    """The piece of `x` in a layout for `ndim` dims, where the mesh axes `working` share the work."""
+def _place(x: Tensor, layout: Layout, ndim: int, working: set[int]) -> tuple[Layout, Layout]:
     layout = _for_own_dims(x, layout, ndim)
     copies = working - layout.split_axes
-    return localize(x, layout, layout.summed_over(copies) if copies else layout)
+    return layout, layout.summed_over(copies) if copies else layout
 
 
-def mask_piece(call: Call, name: str, mask: Tensor, layout: Layout, ndim: int, working: set[int]) -> Tensor:
-    """The same for what is added to scores. A single row or column of them may be shared without a word."""
-    operand = Operand(name, call.slot(name), mask, layout_on(call.grid, mask))
-    if mask.ndim > 1 and not any(holds(n == 1) for n in mask.shape[-2:]):
-        announce_gathers(call, [(operand, _for_own_dims(mask, layout, ndim))], to_align=True)
-    local = piece_for(mask, layout, ndim, working)
-    # A view would keep the whole mask alive until backward.
-    return local.clone() if layout.splits and type(mask) is not ShardTensor and torch.is_grad_enabled() else local
+def piece_for(x: Tensor, layout: Layout, ndim: int, working: set[int]) -> Tensor:
+    """The piece of `x` in a layout for `ndim` dims, where the mesh axes `working` share the work."""
+    return localize(x, *_place(x, layout, ndim, working))
+
+
+def mask_taker(
+    call: Call, name: str, like: Tensor, layout: Layout, ndim: int, working: set[int]
+) -> Callable[[Tensor], Tensor]:
+    """`piece_for` what is added to scores. A single row or column of them may be shared without a word."""
+    operand, place = (
+        Operand(name, call.slot(name), like, layout_on(call.grid, like)),
+        _place(like, layout, ndim, working),
+    )
+    is_matrix = like.ndim > 1 and not any(holds(n == 1) for n in like.shape[-2:])
+    announce = announcer_of(call, [(operand, place[0])], to_align=True) if is_matrix else None
+
+    def take(mask: Tensor) -> Tensor:
+        if announce:
+            announce()
+        local = localize(mask, *place)
+        # A view would keep the whole mask alive until backward.
+        return local.clone() if layout.splits and type(mask) is not ShardTensor and torch.is_grad_enabled() else local
+
+    return take
 
 
 def _noise(call: Call, shape: Shape, plan: Plan) -> Tensor:
@@ -173,20 +188,24 @@ def _noise(call: Call, shape: Shape, plan: Plan) -> Tensor:
     return piece(F.dropout(ones, call["dropout_p"]) != 0, plan.rows).clone()
 
 
-def _by_torch(call: Call, pieces: list[Tensor], layouts: list[Layout], rows: Layout, ndim: int, group: int) -> Tensor:
+def _by_torch(
+    options: dict[str, Any], layouts: list[Layout], rows: Layout, ndim: int, group: int
+) -> Callable[[list[Tensor]], Tensor]:
     """Kernels answer an empty piece without a gradient, so a piece that may be empty gets a row that is dropped."""
-    kept = {}
-    for dim in rows.split_dims:
-        holders = [i for i, layout in enumerate(layouts) if layout.on(dim)]
-        size = pieces[holders[0]].shape[dim - ndim]
-        if not holds(size > 0):
-            kept[dim] = size
-            for i in holders:
-                extra = group if dim == ndim - 3 and i not in (1, 2) else 1
-                pieces[i] = F.pad(pieces[i], [0, 0] * (ndim - 1 - dim) + [0, extra])
-    q, k, v, *mask = pieces
-    options = {name: call[name] for name in ("is_causal", "scale", "enable_gqa")}
-    out = F.scaled_dot_product_attention(q, k, v, mask[0] if mask else None, **options)
-    for dim, size in kept.items():
-        out = out.narrow(dim, 0, size)
-    return out
+    holders = {dim: [i for i, layout in enumerate(layouts) if layout.on(dim)] for dim in rows.split_dims}
+
+    def attend(pieces: list[Tensor]) -> Tensor:
+        kept = {}
+        for dim, found in holders.items():
+            size = pieces[found[0]].shape[dim - ndim]
+            if not holds(size > 0):
+                kept[dim] = size
+                for i in found:
+                    extra = group if dim == ndim - 3 and i not in (1, 2) else 1
+                    pieces[i] = F.pad(pieces[i], [0, 0] * (ndim - 1 - dim) + [0, extra])
+        out = F.scaled_dot_product_attention(*pieces, **options)
+        for dim, size in kept.items():
+            out = out.narrow(dim, 0, size)
+        return out
+
+    return attend

@@ -9,7 +9,7 @@ import torch
 
 from shardwise._layout.arranging import axes_on
 from shardwise._layout.sizes import equal
-from shardwise._ops.attention import mask_piece, piece_for, without_repeats
+from shardwise._ops.attention import mask_taker, piece_for, without_repeats
 from shardwise._ops.attention_plan import Part
 from shardwise._ops.contractions import equation
 from shardwise._ops.pieces import joined
@@ -21,7 +21,9 @@ from shardwise._tensor.rules import rewrites
 from shardwise._torch.dispatcher import autocasting
 
 
-@rewrites("bmm.default baddbmm.default matmul.default")
+@rewrites(
+    "bmm.default baddbmm.default matmul.default", when=lambda *tensors, **_: type(tensors[-1]) is type(tensors[-2])
+)
 def product_round_a_ring(call: Call) -> Any:
     a, b = (operand.tensor for operand in call.operands[-2:])
     if type(a) is not ShardTensor or type(b) is not ShardTensor or a.ndim != b.ndim or a.ndim < 3:
@@ -51,7 +53,8 @@ def product_round_a_ring(call: Call) -> Any:
     if adds and call["beta"] != 0:
         bias = without_repeats(call.x)
         layout = Part.of(bias.shape, layout_on(call.grid, bias), ndim).taking(rows.splits)
-        local = local.add(mask_piece(call, "self", bias, layout, ndim, rows.split_axes).to(dtype), alpha=call["beta"])
+        bias = mask_taker(call, "self", bias, layout, ndim, rows.split_axes)(bias)
+        local = local.add(bias.to(dtype), alpha=call["beta"])
     return joined(call, local, rows)
 
 

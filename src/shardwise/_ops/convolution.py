@@ -1,25 +1,27 @@
 """Convolution and transposed convolution."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.buffers import memory_format_of
-from shardwise._comm.halo import Halo, extend, fold
+from shardwise._comm.halo import Halo, cut, extend, fold
+from shardwise._layout import Shape
 from shardwise._layout.arranging import in_ranges
-from shardwise._layout.halo import sliding, spreading
+from shardwise._layout.halo import Box, Part, Reach, Rows, sliding, spreading
 from shardwise._layout.sizes import ceil_div, holds, most
 from shardwise._ops.forms import on_cpu, rule
-from shardwise._ops.pieces import shared_piece
+from shardwise._ops.pieces import terms_of
 from shardwise._ops.windows import Windows, per_dim, splits_of
+from shardwise._tensor.bridge import localize
 from shardwise._tensor.call import Call
-from shardwise._tensor.gather import announce_gathers
-from shardwise._tensor.rules import Dims, across, keeps_channels_last
-from shardwise._torch.dispatcher import applier, without_modes
+from shardwise._tensor.gather import announcer_of
+from shardwise._tensor.rules import Dims, keeps_channels_last, lowering
+from shardwise._torch.dispatcher import applier, unwrapped, without_modes
 
-aten = torch.ops.aten
+_CONVOLUTION_BACKWARD = unwrapped(torch.ops.aten.convolution_backward.default)
 
 COPY_BYTES = 1 << 18
 """Up to this size, copying a piece into its halo costs less than convolving the edges apart."""
@@ -62,10 +64,10 @@ class _Kernel(NamedTuple):
         return torch.convolution(x, weight, bias, *self)
 
     def backward(self, grad: Tensor, x: Tensor, weight: Tensor, wanted: tuple[bool, ...]) -> Any:
-        return aten.convolution_backward.default(grad, x, weight, [weight.shape[0]], *self, wanted)
+        return _CONVOLUTION_BACKWARD(grad, x, weight, [grad.shape[1]], *self, wanted)
 
 
-@across("convolution")
+@lowering("convolution")
 def convolve(call: Call) -> Any:
     x, weight, shape, dtype = call.x, call["weight"], call.output.shape, call.result_dtype
     space = range(2, x.ndim)
@@ -88,18 +90,52 @@ def convolve(call: Call) -> Any:
         else:
             reaches.append(sliding(split, shape[split.dim], span, stride[i], padding[i]))
 
-    announce_gathers(call, [(operand, call.grid.whole) for operand in call.operands[1:]], to_align=True)
-    weights = [shared_piece(operand.tensor, call.grid.whole, layout).to(dtype) for operand in call.operands[1:]]
-    windows = Windows(call, layout, reaches)
-    windows.local = windows.local.to(dtype)
-    order = call.output.stride
-    if kernel.transposed:
-        firsts = {reach.source.dim: (reach, reach.result.start(call.grid)) for reach in reaches}
-        starts = {dim: row + padding[dim - 2] - r.first(row) * stride[dim - 2] for dim, (r, row) in firsts.items()}
-        return windows.joined(windows.run(inner.forward, *weights), order, starts)
-    if call.traced:
-        return windows.joined(inner.forward(windows.read(), *weights), order)
-    return windows.joined(_convolve(windows.halo, kernel, inner, windows.local, *weights), order)
+    whole = call.grid.whole
+    announce = announcer_of(call, [(operand, whole) for operand in call.operands[1:]], to_align=True)
+    windows, terms, starts = Windows(call, layout, reaches), terms_of(whole, layout), {}
+    for reach in reaches if kernel.transposed else ():
+        dim, row = reach.source.dim, reach.result.start(call.grid)
+        starts[dim] = row + padding[dim - 2] - reach.first(row) * stride[dim - 2]
+    join, casts = windows.joiner(call, dtype, starts), any(o.tensor.dtype is not dtype for o in call.operands)
+    plain = call.traced or windows.own_rows is not None
+    local = None if plain else _Convolution(windows.halo, kernel, inner, _edges(windows.halo, kernel, dtype))
+
+    def program(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Any:
+        if announce:
+            announce()
+        weights = [localize(t, whole, terms) for t in ((weight,) if bias is None else (weight, bias))]
+        x = windows.piece(x)
+        if casts:
+            x, *weights = (t.to(dtype) for t in (x, *weights))
+        return join(_convolve(local, x, *weights) if local else inner.forward(windows.read(x), *weights))
+
+    return program
+
+
+class _Edge(NamedTuple):
+    """Where one box of the halo counts."""
+
+    results: Box
+    """Those that read it."""
+    shape: Shape
+    """Of their input."""
+    place: Box
+    """Its place in that input."""
+
+    def strip(self, value: Tensor) -> Tensor:
+        """Their input, with zeros for all but this box."""
+        strip = value.new_zeros(self.shape)
+        cut(strip, self.place).copy_(value)
+        return strip
+
+
+class _Convolution(NamedTuple):
+    halo: Halo
+    kernel: _Kernel
+    inner: _Kernel
+    """Without padding along the split dims."""
+    edges: list[_Edge] | None
+    """One for each box of the halo, if convolving the piece alone gives this rank's rows."""
 
 
 class _Convolve(torch.autograd.Function):
@@ -110,52 +146,44 @@ class _Convolve(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, halo: Halo, kernel: _Kernel, inner: _Kernel, x: Tensor, weight: Tensor, bias: Tensor | None = None
-    ) -> Tensor:
-        ctx.halo, ctx.kernel, ctx.inner, ctx.in_place = halo, kernel, inner, _lines_up(halo, x)
+    def forward(ctx: Any, local: _Convolution, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        halo, kernel, inner, edges = ctx.local = local
+        ctx.in_place = edges is not None and x.nbytes > COPY_BYTES and not _is_watched()
         arriving = halo.fetch(x)
-        if ctx.in_place:
-            y = kernel.forward(x, weight, bias)
-            for box, strip, _ in _strips(halo, arriving.wait()):
-                y[box] += inner.forward(strip, weight)
+        if edges is not None and ctx.in_place:
+            y, rows = kernel.forward(x, weight, bias), arriving.wait()
+            for edge, (_, value) in zip(edges, halo.arrivals(rows), strict=True):
+                cut(y, edge.results).add_(inner.forward(edge.strip(value), weight))
         else:
-            y = inner.forward(halo.join(x, arriving.wait(), memory_format_of(x)), weight, bias)
-        ctx.save_for_backward(x, weight, arriving.wait())
+            rows = arriving.wait()
+            y = inner.forward(halo.join(x, rows, memory_format_of(x)), weight, bias)
+        ctx.save_for_backward(x, weight, rows)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        (x, weight, rows), halo, count = ctx.saved_tensors, ctx.halo, len(ctx.needs_input_grad)
-        wanted = (*ctx.needs_input_grad[3:], False)[:3]
-        if torch.is_grad_enabled() or not ctx.in_place:
-            of_joined, *others = ctx.inner.backward(grad, extend(x, halo, rows), weight, wanted)
-            return (None, None, None, fold(of_joined, halo) if wanted[0] else None, *others)[:count]
-        edges = [
-            (ctx.inner.backward(grad[box], strip, weight, (*wanted[:2], False)), inside)
-            for box, strip, inside in _strips(halo, rows)
+        (x, weight, rows), (halo, kernel, inner, edges) = ctx.saved_tensors, ctx.local
+        wanted, count = (*ctx.needs_input_grad[1:], False)[:3], len(ctx.needs_input_grad)
+        if torch.is_grad_enabled():
+            of_joined, *others = inner.backward(grad, extend(x, halo, rows), weight, wanted)
+            return (None, fold(of_joined, halo) if wanted[0] else None, *others)[:count]
+        if not ctx.in_place:
+            order = memory_format_of(x)
+            of_joined, *others = inner.backward(grad, halo.join(x, rows, order), weight, wanted)
+            return (None, halo.start_fold(of_joined, order).wait() if wanted[0] else None, *others)[:count]
+        at_edges = [
+            (inner.backward(cut(grad, edge.results), edge.strip(value), weight, (*wanted[:2], False)), edge.place)
+            for edge, (_, value) in zip(edges, halo.arrivals(rows), strict=True)
         ]
-        returning = wanted[0] and halo.give_back(x, [grads[0][inside] for grads, inside in edges])
-        of_x, of_weight, of_bias = ctx.kernel.backward(grad, x, weight, wanted)
-        for grads, _ in edges if wanted[1] else ():
+        returning = wanted[0] and halo.give_back(x, [cut(grads[0], place) for grads, place in at_edges])
+        of_x, of_weight, of_bias = kernel.backward(grad, x, weight, wanted)
+        for grads, _ in at_edges if wanted[1] else ():
             of_weight += grads[1]
         of_x = halo.add_returned(of_x, returning.wait()) if returning else None
-        return (None, None, None, of_x, of_weight, of_bias)[:count]
+        return (None, of_x, of_weight, of_bias)[:count]
 
 
-_convolve = applier(_Convolve)
-
-
-def _lines_up(halo: Halo, x: Tensor) -> bool:
-    """Whether convolving the piece alone gives this rank's rows. Half precision would round their edges twice."""
-
-    def fits(reach: Any) -> bool:
-        size, count = reach.source.size(halo.grid), reach.result.size(halo.grid)
-        span = reach.span(0, 1)
-        in_step = reach.source.start(halo.grid) == reach.result.start(halo.grid) * reach.step
-        return bool(size and count and in_step and (size - 2 * reach.before - span) // reach.step + 1 == count)
-
-    return x.nbytes > COPY_BYTES and x.itemsize >= 4 and all(map(fits, halo.reaches)) and not _is_watched()
+_convolve = applier(_Convolve, direct=True)
 
 
 def _is_watched() -> bool:
@@ -164,19 +192,28 @@ def _is_watched() -> bool:
         return bool(modes)
 
 
-def _strips(halo: Halo, rows: Tensor) -> Iterator[tuple[tuple[slice, ...], Tensor, tuple[slice, ...]]]:
-    """For each box of the halo: the results that read it, their input with zeros for the rest, and its place there."""
-    for part, value in halo.arrivals(rows):
-        box, inside, shape = [slice(None)] * value.ndim, [slice(None)] * value.ndim, list(value.shape)
-        for reach in halo.reaches:
-            dim, span, step = reach.source.dim, reach.span(0, 1), reach.step
-            start, stop = part.target[dim].start, part.target[dim].stop
-            # Rows that a long stride skips are read by no result, so this may take one result more than needed.
-            first = min(max(ceil_div(start - span + 1, step), 0), start // step)
-            last = max(min((stop - 1) // step, reach.result.size(halo.grid) - 1), ceil_div(stop - span, step))
-            count = last + 1 - first
-            box[dim], inside[dim] = slice(first, first + count), slice(start - first * step, stop - first * step)
-            shape[dim] = reach.span(0, count)
-        strip = value.new_zeros(shape)
-        strip[tuple(inside)] = value
-        yield tuple(box), strip, tuple(inside)
+def _edges(halo: Halo, kernel: _Kernel, dtype: torch.dtype) -> list[_Edge] | None:
+    """Half precision would round the edges twice."""
+
+    def lines_up(reach: Reach) -> bool:
+        size, count = reach.source.size(halo.grid), reach.result.size(halo.grid)
+        span = reach.span(0, 1)
+        in_step = reach.source.start(halo.grid) == reach.result.start(halo.grid) * reach.step
+        return bool(size and count and in_step and (size - 2 * reach.before - span) // reach.step + 1 == count)
+
+    if kernel.transposed or dtype.itemsize < 4 or not all(map(lines_up, halo.reaches)):
+        return None
+    return [_edge(halo, part) for parts in halo.plan.received.values() for part in parts]
+
+
+def _edge(halo: Halo, part: Part) -> _Edge:
+    results, place, shape = [], [], list(part.shape)
+    for reach, (dim, start, length) in zip(halo.reaches, part.target, strict=True):
+        span, step, stop = reach.span(0, 1), reach.step, start + length
+        # Rows that a long stride skips are read by no result, so this may take one result more than needed.
+        first = min(max(ceil_div(start - span + 1, step), 0), start // step)
+        last = max(min((stop - 1) // step, reach.result.size(halo.grid) - 1), ceil_div(stop - span, step))
+        results.append(Rows(dim, first, last + 1 - first))
+        place.append(Rows(dim, start - first * step, length))
+        shape[dim] = reach.span(0, last + 1 - first)
+    return _Edge(tuple(results), tuple(shape), tuple(place))

@@ -16,10 +16,12 @@ from shardwise._layout.sizes import cuts_of, holds, most
 from shardwise._ops.forms import along, dims_named, independent_except, on_cpu, rule
 from shardwise._ops.pieces import joined, own_piece
 from shardwise._ops.windows import Windows, splits_of
+from shardwise._tensor.bridge import assemble
 from shardwise._tensor.call import Call
-from shardwise._tensor.gather import announce_gathers
+from shardwise._tensor.functional import result_of
+from shardwise._tensor.gather import announcer_of
 from shardwise._tensor.placing import is_placeholder
-from shardwise._tensor.rules import Dims, across, keeps_channels_last, rewrites
+from shardwise._tensor.rules import Dims, across, keeps_channels_last, lowering, rewrites
 from shardwise._torch.tracing import assume
 
 EDGE_PADS = " ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))
@@ -67,7 +69,7 @@ keeps_channels_last.add("roll", lambda call: on_cpu(call) and bool(call["dims"])
 keeps_channels_last.add(EDGE_PADS, lambda call: on_cpu(call) and len(call.args[1]) == 2 * (call.x.ndim - 2))
 
 
-@rewrites("cat")
+@rewrites("cat", when=lambda tensors, *_: any(x.ndim == 1 for x in tensors))
 def without_placeholders(call: Call) -> Any:
     """`cat` ignores tensors of shape (0,), whatever the shape of the others."""
     kept = [x for x in call["tensors"] if not is_placeholder(x.shape)]
@@ -78,7 +80,7 @@ def without_placeholders(call: Call) -> Any:
     return found + zero if isinstance(zero, Tensor) else found
 
 
-@across("cat")
+@lowering("cat")
 def concatenate(call: Call) -> Any:
     """Each rank ends up with as many rows as it had in all operands together."""
     grid, dim = call.grid, call["dim"] % len(call.output.shape)
@@ -93,12 +95,19 @@ def concatenate(call: Call) -> Any:
     ]
     result = Split(dim, axes, summed(*shares))
     layouts = [with_split(lead, result.recut(n, -start)) for start, n in zip(cuts_of(lengths), lengths, strict=False)]
-    announce_gathers(call, zip(call.operands, layouts, strict=True), to_align=True)
-    pieces = [own_piece(o.tensor, layout) for o, layout in zip(call.operands, layouts, strict=True)]
-    # `cat` would cut a piece of shape (0,) off the graph of second derivatives, on this rank alone.
-    local = torch.cat(pieces, dim) if pieces[0].ndim > 1 else torch.cat([p.unsqueeze(0) for p in pieces], 1)[0]
-    assume(local.shape[dim] == result.size(grid))
-    return joined(call, local, with_split(lead, result), call.output.stride)
+    announce = announcer_of(call, zip(call.operands, layouts, strict=True), to_align=True)
+    output = result_of(call, call.output.shape, call.output.stride, call.output.dtype, with_split(lead, result))
+
+    def program(tensors: list[Tensor], *_: Any) -> Any:
+        if announce:
+            announce()
+        pieces = [own_piece(x, layout) for x, layout in zip(tensors, layouts, strict=True)]
+        # `cat` would cut a piece of shape (0,) off the graph of second derivatives, on this rank alone.
+        local = torch.cat(pieces, dim) if pieces[0].ndim > 1 else torch.cat([p.unsqueeze(0) for p in pieces], 1)[0]
+        assume(local.shape[dim] == result.size(grid))
+        return assemble(local, *output)
+
+    return program
 
 
 @across("roll")
@@ -117,8 +126,8 @@ def roll(call: Call) -> Any:
         shift = total.pop(split.dim)
         reaches.append(Reach(split, split, -shift, -shift, edge="circular"))
     windows = Windows(call, layout, reaches)
-    local = extend(windows.local, windows.halo, None)
-    return windows.joined(local.roll(list(total.values()), list(total)) if total else local, call.output.stride)
+    local = extend(windows.piece(call.x), windows.halo, None)
+    return windows.joined(call, local.roll(list(total.values()), list(total)) if total else local, call.output.stride)
 
 
 @across("flip")
@@ -173,5 +182,5 @@ def pad_with_own_rows(call: Call) -> Any:
         before = margins.pop(split.dim)[0]
         reaches.append(Reach(split, split.recut(shape[split.dim], before), -before, -before, edge=edge))
     windows = Windows(call, layout, reaches)
-    local = extend(windows.local, windows.halo, None).to(call.result_dtype)
-    return windows.joined(call.op(local, _pad_list(call, margins)) if margins else local, call.output.stride)
+    local = extend(windows.piece(call.x), windows.halo, None).to(call.result_dtype)
+    return windows.joined(call, call.op(local, _pad_list(call, margins)) if margins else local, call.output.stride)

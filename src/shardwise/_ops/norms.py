@@ -1,21 +1,24 @@
 """Normalisation layers. Along a split dim only statistics travel, in float32 at least."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise._layout import Layout
-from shardwise._layout.arranging import one_range_each, with_split
+from shardwise._layout.arranging import axes_on, one_range_each, with_split
 from shardwise._layout.sizes import holds, most
 from shardwise._ops.forms import independent_except, on_cpu, rule
-from shardwise._ops.moments import Sample, normalize
-from shardwise._ops.pieces import accumulator, joined, own_piece, shared_piece
-from shardwise._tensor.bridge import whole
+from shardwise._ops.moments import Norm
+from shardwise._ops.pieces import accumulator, piece_to_read, terms_of
+from shardwise._tensor.bridge import assemble, localize, whole
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.rules import Dims, across, keeps_channels_last
+from shardwise._tensor.functional import result_of
+from shardwise._tensor.rules import Dims, Program, keeps_channels_last, lowering
+from shardwise._torch.dispatcher import lerp_all
 
 
 def _last_dims(call: Call) -> range:
@@ -43,61 +46,95 @@ rule("instance_norm", lambda call: _per_channel(call, [0, 1]) if call["running_m
 keeps_channels_last.add("group_norm", on_cpu)
 
 
-def _affine(call: Call, layout: Layout, dims: Sequence[int]) -> list[Tensor | None]:
-    """This rank's parts of the weight and the bias, which span `dims`, shaped to broadcast."""
-    own = layout.with_splits(split.at(split.dim - dims[0]) for split in layout.splits if split.dim in dims)
-    found = [shared_piece(t, own, layout) if (t := call.get(name)) is not None else None for name in ("weight", "bias")]
-    return [t if t is None else t.view(*t.shape, *[1] * (call.x.ndim - 1 - dims[-1])) for t in found]
+def _normalizer(
+    call: Call, layout: Layout, kind: Any, first: int, eps: float, **options: Any
+) -> Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]:
+    """From the input, the weight and the bias, to the result and this rank's moments. See `Norm` for the arguments."""
+    shape, dtype, last = call.x.shape, call.result_dtype, range(first, call.x.ndim)
+    dims, spanned = [0] * (kind == "batch") + list(last), last if kind == "layer" else [1]
+    size = math.prod(shape[dim] for dim in dims) * options.get("width", 1)
+    norm = Norm(kind, layout.local_shape(shape), first, size, call.grid, axes_on(layout, dims), eps, dtype, **options)
+    own = layout.with_splits(split.at(split.dim - spanned[0]) for split in layout.splits if split.dim in spanned)
+    terms, output = terms_of(own, layout), result_of(call, shape, call.output.stride, dtype, layout)
+
+    def normalize(x: Tensor, *affine: Tensor | None) -> tuple[Tensor, Tensor]:
+        y, moments = norm(piece_to_read(x, layout), *[t if t is None else localize(t, own, terms) for t in affine])
+        return assemble(y, *output), moments
+
+    return normalize
 
 
-def _result(call: Call, y: Tensor, layout: Layout) -> Tensor:
-    return joined(call, y, layout, call.output.stride)
+@lowering("layer_norm rms_norm")
+def layer_norm(call: Call) -> Program:
+    dims, centred = _last_dims(call), call.op.overloadpacket is torch.ops.aten.layer_norm
+    eps = torch.finfo(accumulator(call.x.dtype)).eps if call["eps"] is None else call["eps"]
+    if call.x.is_complex():  # only the RMS norm takes these, and it squares them as they are
+        call.validate()
+
+        def of_complex(x: Tensor, shape: Any, weight: Tensor | None = None, *_: Any) -> Tensor:
+            y = x * (x.square().mean(list(dims), keepdim=True) + eps).rsqrt()
+            return y if weight is None else y * weight
+
+        return of_complex
+    normalize = _normalizer(call, call.layout.settled, "layer", dims[0], eps, centred=centred)
+    return lambda x, shape, weight=None, bias=None, *_: normalize(x, weight, bias if centred else None)[0]
 
 
-@across("layer_norm rms_norm")
-def layer_norm(call: Call) -> Any:
-    x, dims, layout, dtype = call.x, list(_last_dims(call)), call.layout.settled, call.result_dtype
-    eps = torch.finfo(accumulator(x.dtype)).eps if call["eps"] is None else call["eps"]
-    centred = call.op.overloadpacket is torch.ops.aten.layer_norm
-    if x.is_complex():  # only the RMS norm takes these, and it squares them as they are
-        y = x * (x.square().mean(dims, keepdim=True) + eps).rsqrt()
-        return y if call["weight"] is None else y * call["weight"]
-    sample = Sample.along(layout, x.shape, dims, eps, dtype, centred)
-    return _result(call, normalize(own_piece(x, layout), _affine(call, layout, dims), sample)[0], layout)
-
-
-@across("group_norm")
-def group_norm(call: Call) -> Any:
-    x, layout, dtype = call.x, call.layout.settled, call.result_dtype
-    width = x.shape[1] // call["num_groups"]
+@lowering("group_norm")
+def group_norm(call: Call) -> Program:
+    call.validate()
+    layout, channels = call.layout.settled, call.x.shape[1]
+    width = channels // call["num_groups"]
     if layout.on(1):  # cut the channels between groups
-        layout, split = one_range_each(layout, 1, x.shape[1])
+        layout, split = one_range_each(layout, 1, channels)
         groups = split.recut(call["num_groups"], 0, 1, most(width, 1))
         layout = with_split(layout, groups.scaled(width))
-    local, affine = own_piece(x, layout), _affine(call, layout, [1])
-    shape = (local.shape[1] // most(width, 1), width)
-    sample = Sample.along(layout, x.shape, range(2, x.ndim), call["eps"], dtype)
-    sample = sample._replace(dims=list(range(2, x.ndim + 1)), size=sample.size * width)
-    y = normalize(local.unflatten(1, shape), [t if t is None else t.unflatten(0, shape) for t in affine], sample)[0]
-    return _result(call, y.flatten(1, 2), layout)
+    normalize = _normalizer(call, layout, "group", 2, call["eps"], width=width)
+    return lambda x, groups, weight=None, bias=None, *_: normalize(x, weight, bias)[0]
 
 
-@across("batch_norm instance_norm")
+@lowering("batch_norm instance_norm")
 def channel_norm(call: Call) -> Any:
-    x, by_batch, layout = call.x, call.op.overloadpacket is torch.ops.aten.batch_norm, call.layout.settled
-    if x.ndim < 2 or (by_batch and not call["training"]):
+    by_batch, layout, eps = call.op.overloadpacket is torch.ops.aten.batch_norm, call.layout.settled, call["eps"]
+    if call.x.ndim < 2 or (by_batch and not call["training"]):
         return NotImplemented
     if not by_batch and not call["use_input_stats"]:
-        state = call["weight"], call["bias"], call["running_mean"], call["running_var"]
-        return torch.batch_norm(x, *state, False, 0.0, call["eps"], False)
-    sample = Sample.along(layout, x.shape, [0] * by_batch + list(range(2, x.ndim)), call["eps"], call.result_dtype)
-    y, mean, variance = normalize(own_piece(x, layout), _affine(call, layout, [1]), sample)
-    rest = layout.without(*sample.dims)
-    with torch.no_grad():
-        for name, value in (("running_mean", mean), ("running_var", variance * sample.size / (sample.size - 1))):
-            if (running := call[name]) is not None and not holds(sample.size == 0):
-                value = (joined(call, value, rest) if rest.splits else value).mean([0, *range(2, x.ndim)])
-                value = value if type(running) is ShardTensor else whole(value)
-                # Torch's kernels do not count this as a write. A graph would miss one through `.data`.
-                (running if call.traced else running.data).lerp_(value.to(running.dtype), call["momentum"])
-    return _result(call, y, layout)
+        return lambda *tensors: torch.batch_norm(*tensors[:5], False, 0.0, eps, False)
+    normalize = _normalizer(call, layout, "batch" if by_batch else "group", 2, eps)
+    update = _updater(call, layout, by_batch)
+
+    def program(x: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, *_: Any) -> Tensor:
+        y, moments = normalize(x, weight, bias)
+        if update:
+            update(moments, running_mean, running_var)
+        return y
+
+    return program
+
+
+def _updater(call: Call, layout: Layout, by_batch: bool) -> Callable[[Tensor, Any, Any], None] | None:
+    """What moves the running statistics towards this rank's moments, if there are any."""
+    shape, traced, momentum = call.x.shape, call.traced, call["momentum"]
+    dims, states = [0] * by_batch + list(range(2, len(shape))), [call["running_mean"], call["running_var"]]
+    size, rest, dtype = math.prod(shape[dim] for dim in dims), layout.without(*dims), accumulator(call.x.dtype)
+    if all(state is None for state in states) or holds(size == 0):
+        return None
+    samples = 1 if by_batch else shape[0], shape[1]
+    output = result_of(call, samples, None, dtype, rest) if rest.splits else None
+    at_once = by_batch and not (traced or output) and all(type(t) is Tensor and t.dtype is dtype for t in states)
+
+    def update(moments: Tensor, *running: Any) -> None:
+        # Torch's kernels do not count this as a write. A graph would miss one through `.data`.
+        mean, variance = moments.unbind()
+        if at_once and size > 1:
+            lerp_all([running[0].data, running[1].data], [mean, variance * (size / (size - 1))], momentum)
+            return
+        with torch.no_grad():
+            for state, value in zip(running, (mean, variance * size / (size - 1)), strict=True):
+                if state is not None:
+                    value = value.view(rest.local_shape(samples))
+                    value = (assemble(value, *output) if output else value).mean(0)
+                    value = value if type(state) is ShardTensor else whole(value)
+                    (state if traced else state.data).lerp_(value.to(state.dtype), momentum)
+
+    return update

@@ -34,7 +34,7 @@ def shuffle(call: Call) -> Any:
     layout = in_ranges(call.layout, x.shape, dims, whole=[x.ndim - 3])
     reach = spreading if call.op is aten.pixel_shuffle.default else sliding
     windows = Windows(call, layout, [reach(s, shape[s.dim], factor, factor, 0) for _, s in splits_of(layout, dims)])
-    return windows.joined(call.op(windows.read(), factor), call.output.stride)
+    return windows.joined(call, call.op(windows.read(windows.piece(x)), factor), call.output.stride)
 
 
 class _Patches(NamedTuple):
@@ -65,12 +65,12 @@ def to_columns(call: Call) -> Any:
     layout = in_ranges(call.layout, x.shape, dims, whole=[x.ndim - 3])
     windows = Windows(call, layout, [sliding(split, *geometry[i]) for i, split in splits_of(layout, dims)])
     padding = [0 if layout.on(dim) else found.padding for dim, found in zip(dims, geometry, strict=True)]
-    columns = call.op(windows.read(), call["kernel_size"], call["dilation"], padding, call["stride"])
+    columns = call.op(windows.read(windows.piece(x)), call["kernel_size"], call["dilation"], padding, call["stride"])
     counts = [
         most(windows.result.on(dim)[0].size(call.grid), 1) if layout.on(dim) else found.total
         for dim, found in zip(dims, geometry, strict=True)
     ]
-    return windows.joined(columns.unflatten(-1, counts)).flatten(-2)
+    return windows.joined(call, columns.unflatten(-1, counts)).flatten(-2)
 
 
 @across("col2im")

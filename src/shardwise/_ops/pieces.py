@@ -8,8 +8,9 @@ from torch import Tensor
 
 from shardwise._layout import Layout, Shape
 from shardwise._layout.sizes import holds, most
-from shardwise._tensor.bridge import assemble, localize
+from shardwise._tensor.bridge import assemble, localize, shared_unwrap
 from shardwise._tensor.call import Call
+from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.dummies import with_extra_row
 from shardwise._tensor.functional import result_of
 
@@ -19,9 +20,21 @@ def own_piece(x: Tensor, layout: Layout) -> Tensor:
     return localize(x, layout, layout)
 
 
+def piece_to_read(x: Tensor, layout: Layout) -> Tensor:
+    """`own_piece`, for a kernel that does not write to it."""
+    if type(x) is ShardTensor and x._spec.layout is layout and x.requires_grad and torch.is_grad_enabled():
+        return shared_unwrap(x)
+    return localize(x, layout, layout)
+
+
 def shared_piece(x: Tensor, layout: Layout, work: Layout) -> Tensor:
     """The same, where the work is split as in `work`: copies of `x` get terms of its gradient."""
-    return localize(x, layout, layout.summed_over(work.split_axes - layout.split_axes))
+    return localize(x, layout, terms_of(layout, work))
+
+
+def terms_of(layout: Layout, work: Layout) -> Layout:
+    """The layout of the gradients of `shared_piece`."""
+    return layout.summed_over(work.split_axes - layout.split_axes)
 
 
 def joined(call: Call, local: Tensor, layout: Layout, stride: Shape | None = None) -> Tensor:
@@ -74,4 +87,6 @@ def along_dim(values: Tensor, dim: int, ndim: int) -> Tensor:
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which to add up values of `dtype`."""
-    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point or dtype.is_complex else dtype
+    if dtype.is_complex:
+        return torch.complex64 if dtype is torch.complex32 else dtype
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype

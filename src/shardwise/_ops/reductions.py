@@ -9,9 +9,11 @@ from torch import Tensor
 from shardwise._layout.arranging import after_reducing, one_row_each
 from shardwise._layout.sizes import holds
 from shardwise._ops.forms import along, dims_named, rule
-from shardwise._ops.pieces import accumulator, from_all_ranks, joined, never_empty, own_piece
+from shardwise._ops.pieces import accumulator, from_all_ranks, joined, never_empty, own_piece, piece_to_read
+from shardwise._tensor.bridge import assemble
 from shardwise._tensor.call import Call
-from shardwise._tensor.rules import across
+from shardwise._tensor.functional import result_of
+from shardwise._tensor.rules import Program, across, lowering
 
 rule("sum", along("dim"), takes_empty=True, additive=True)
 rule("mean nansum count_nonzero prod var std var_mean std_mean linalg_vector_norm norm", along("dim"))
@@ -26,14 +28,23 @@ def _count(call: Call, dims: list[int]) -> int:
     return math.prod(call.x.shape[dim] for dim in dims)
 
 
-@across("sum mean nansum")
-def sum_or_mean(call: Call) -> Any:
+@lowering("sum mean nansum")
+def sum_or_mean(call: Call) -> Program:
     (dims, keepdim), layout, dtype = reduced_dims(call), call.layout.settled, call.result_dtype
-    local = own_piece(call.x, layout).to(call["dtype"] or call.x.dtype)
-    add = torch.nansum if call.name == "nansum" else torch.sum
-    total = joined(call, add(local, dims, keepdim, dtype=accumulator(dtype)), after_reducing(layout, dims, keepdim))
+    add, read, wide = (
+        torch.nansum if call.name == "nansum" else torch.sum,
+        call["dtype"] or call.x.dtype,
+        accumulator(dtype),
+    )
+    output = result_of(call, call.output.shape, None, wide, after_reducing(layout, dims, keepdim))
     # Averaging the ranks' means would overweight short pieces and give NaN for an empty one.
-    return (total / _count(call, dims) if call.name == "mean" else total).to(dtype)
+    count = _count(call, dims) if call.name == "mean" else None
+
+    def program(x: Tensor, *_: Any, **__: Any) -> Any:
+        total = assemble(add(piece_to_read(x, layout).to(read), dims, keepdim, dtype=wide), *output)
+        return (total if count is None else total / count).to(dtype)
+
+    return program
 
 
 @across("count_nonzero")

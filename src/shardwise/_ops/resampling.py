@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._layout import Layout, Split
+from shardwise._layout import Split
 from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import Reach
 from shardwise._layout.sizes import ceil_div, holds, most
@@ -14,7 +14,7 @@ from shardwise._ops.pieces import accumulator, never_empty, own_piece
 from shardwise._ops.windows import Windows, cropped, splits_of
 from shardwise._tensor.call import Call, parameters_of
 from shardwise._tensor.dummies import with_extra_row
-from shardwise._tensor.rules import across
+from shardwise._tensor.rules import Program, across, lowering
 from shardwise._torch.dispatcher import is_traced
 
 _RESAMPLERS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
@@ -66,13 +66,10 @@ class _Filter(NamedTuple):
 @across(_RESAMPLERS)
 def resample(call: Call) -> Any:
     x, shape, kind, dims = call.x, call.output.shape, _Filter.of(call), range(2, call.x.ndim)
-    if holds(x.numel() == 0) or (kind.radius and not x.is_floating_point()):  # bytes have their own rounding
+    if _is_left_to_torch(x, kind):
         return NotImplemented
     layout = in_ranges(call.layout, x.shape, dims)
     splits = splits_of(layout, dims)
-    factors = [kind.factor(i, split.total, shape[split.dim]) for i, split in splits]
-    if None not in factors:
-        return _enlarge(call, kind, layout, factors)
     if not call.traced and any((s := kind.scales[i]) and abs(s * p.total - shape[p.dim]) >= 1 for i, p in splits):
         return NotImplemented
 
@@ -84,8 +81,9 @@ def resample(call: Call) -> Any:
         sizes = [(local if layout.on(dim) else call.output).shape[dim] for dim in dims]
         local = kind(local, sizes, [None if layout.on(dim) else s for dim, s in zip(dims, kind.scales, strict=True)])
     reaches = [_reach(kind, split, shape[split.dim]) for _, split in splits]
-    windows = Windows(call, layout, reaches, local=cropped(local, layout))
-    y = windows.read()
+    local = cropped(local, layout)
+    windows = Windows(call, layout, reaches, piece=local.shape)
+    y = windows.read(windows.padded(local))
     for (i, split), reach in zip(splits, reaches, strict=True):
         index, weights = _taps(call, kind, i, reach)
         if kind.radius:  # a few taps at a time, to bound the temporaries
@@ -93,20 +91,31 @@ def resample(call: Call) -> Any:
             y = sum(weighted(y, split.dim, *tap) for tap in taps)  # type: ignore[assignment]
         else:
             y = picked(y, split.dim, index).squeeze(split.dim + 1)
-    return windows.joined(y.to(call.result_dtype), call.output.stride)
+    return windows.joined(call, y.to(call.result_dtype), call.output.stride)
 
 
-def _enlarge(call: Call, kind: _Filter, layout: Layout, factors: list[Any]) -> Tensor:
-    """The op itself, on the piece and its halo."""
-    dims, reaches, starts = range(2, call.x.ndim), [], {}
-    for (_, split), n in zip(splits_of(layout, dims), factors, strict=True):
+def _is_left_to_torch(x: Tensor, kind: _Filter) -> bool:
+    return holds(x.numel() == 0) or bool(kind.radius and not x.is_floating_point())  # bytes have their own rounding
+
+
+@lowering(_RESAMPLERS)
+def enlarge(call: Call) -> Program:
+    """By a power of two: the op itself, on the piece and its halo."""
+    kind, dims, sizes = _Filter.of(call), range(2, call.x.ndim), list(call.output.shape)
+    if _is_left_to_torch(call.x, kind):
+        return NotImplemented  # type: ignore[no-any-return]
+    layout, reaches, starts = in_ranges(call.layout, call.x.shape, dims), [], {}
+    for i, split in splits_of(layout, dims):
+        n = kind.factor(i, split.total, sizes[split.dim])
+        if n is None:
+            return NotImplemented  # type: ignore[no-any-return]
         margin = starts[split.dim] = kind.radius * n if n > 1 else 0
         reaches.append(Reach(split, split.scaled(n), -margin, margin + n - 1, 1, n, "replicate"))
     windows = Windows(call, layout, reaches)
-    sizes = list(call.output.shape)
     for reach in reaches:
         sizes[reach.source.dim] = windows.halo.extended[reach.source.dim] * reach.per
-    return windows.joined(kind(windows.read(), sizes[2:], kind.scales), call.output.stride, starts)
+    join = windows.joiner(call, call.result_dtype, starts)
+    return lambda x, *_: join(kind(windows.read(windows.piece(x)), sizes[2:], kind.scales))
 
 
 def _margin(kind: _Filter, rows: int, count: int) -> int:

@@ -13,7 +13,7 @@ from shardwise._layout.sizes import always, bounded, holds
 from shardwise._ops.forms import Labels, along, moving, rule, view_rule
 from shardwise._ops.pieces import joined, own_piece
 from shardwise._tensor.call import Call
-from shardwise._tensor.core import wrap
+from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.rules import Alias, Dims, across, aliases, rewrites
 from shardwise._tensor.spec import Spec
 from shardwise._torch.dispatcher import applier, current_node, skipping_interception
@@ -86,10 +86,14 @@ def slice_across(call: Call) -> Alias:
     return Alias([part], lambda local: aten.slice.Tensor(local, dim, first, last, step), moved)
 
 
-@rewrites("slice")
+def _splits(x: Any, dim: int) -> bool:
+    return type(x) is ShardTensor and bool(x._spec.layout.on(dim % max(x.ndim, 1)))
+
+
+@rewrites("slice", when=lambda x, dim=0, *_: x.requires_grad and _splits(x, dim))
 def remember_layout(call: Call) -> Any:
     """Autograd tells `slice_backward` the shape that was sliced, but not how it was split."""
-    if not (call.x.requires_grad and call.layout.on(call["dim"] % max(call.x.ndim, 1))) or call.below:
+    if call.below:
         return NotImplemented
     with skipping_interception():
         result = call.op(*call.args, **call.kwargs)
@@ -103,10 +107,10 @@ def _remembered_layout() -> Layout | None:
     return node.metadata.get("shardwise") if node is not None else None
 
 
-@rewrites("slice_backward")
+@rewrites("slice_backward", when=lambda *_: _remembered_layout() is not None)
 def back_to_remembered_layout(call: Call) -> Any:
     """The gradient of one row lies on one rank, where the op's rule would pad it to the global size."""
-    return NotImplemented if _remembered_layout() is None else slice_backward(call)
+    return slice_backward(call)
 
 
 @across("slice_backward")
@@ -125,13 +129,12 @@ def slice_backward(call: Call) -> Any:
     return joined(call, local, layout)
 
 
-@rewrites("select")
+@rewrites("select", when=lambda x, dim, index: _splits(x, dim))
 def select(call: Call) -> Any:
     """Along a split dim, one rank owns the result: it is split over another dim, with every other piece empty."""
     x, dim, index = call.x, call["dim"], call["index"]
-    if not x.ndim or not call.layout.on(dim % x.ndim):
-        return NotImplemented
-    call.validate()
+    if call.traced or not (-x.ndim <= dim < x.ndim and -x.shape[dim] <= index < x.shape[dim]):
+        call.validate()
     return x.narrow(dim, index + x.shape[dim] if holds(index < 0) else index, 1).squeeze(dim)
 
 

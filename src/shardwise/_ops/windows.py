@@ -5,16 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from shardwise._comm.halo import Halo, extend, fold
+from shardwise._comm.halo import Halo, cut, extend, fold
 from shardwise._layout import Layout, Shape, Split
 from shardwise._layout.arranging import with_split
-from shardwise._layout.halo import Reach
+from shardwise._layout.halo import Box, Reach
+from shardwise._layout.layout import dims_of
 from shardwise._layout.sizes import always, holds
-from shardwise._ops.pieces import joined, never_empty, own_piece
+from shardwise._ops.pieces import joined, never_empty, own_piece, piece_to_read
+from shardwise._tensor.bridge import assemble
 from shardwise._tensor.call import Call
-from shardwise._torch.transforms import may_checkpoint
+from shardwise._tensor.dummies import with_extra_row
+from shardwise._tensor.functional import result_of
 
 
 def per_dim(values: Sequence[Any] | None, count: int, default: Any = None) -> list[Any]:
@@ -38,50 +40,54 @@ def cropped(local: Tensor, layout: Layout, starts: dict[int, int] | None = None)
 
 
 class Windows:
-    """One op's windows along the split dims of `x`. `local` is its piece for `layout`, if already at hand."""
+    """One op's windows along the split dims of a tensor that lies as in `layout`. It may be part of a program."""
 
     def __init__(
-        self, call: Call, layout: Layout, reaches: Sequence[Reach], fill: Any = 0, local: Tensor | None = None
+        self, call: Call, layout: Layout, reaches: Sequence[Reach], fill: Any = 0, piece: Sequence[int] | None = None
     ) -> None:
-        self.call, self.result = call, layout
+        """`piece` is the shape of this rank's piece, by default that of the call's first operand."""
+        self.layout, self.result, self.traced = layout, layout, call.traced
         for reach in reaches:
             self.result = with_split(self.result, reach.result)
+        shape = list(layout.local_shape(call.x.shape) if piece is None else piece)
         # Kernels refuse empty tensors, or answer them without a gradient.
-        others = {split.dim for split in layout.off(*(reach.source.dim for reach in reaches))}
-        self.local = never_empty(own_piece(call.x, layout) if local is None else local, layout, others, 0)
-        self.halo = Halo(call.grid, reaches, self.local.shape, fill)
-
-    def read(self) -> Tensor:
-        view = self._view()
-        return extend(self.local, self.halo, None) if view is None else view
-
-    def run(self, op: Callable[..., Any], *weights: Tensor | None) -> Any:
-        """`op(self.read(), *weights)`, for an op that saves its input. Only the piece and its halo are kept."""
-        x, halo = self.local, self.halo
-        tracked = torch.is_grad_enabled() and may_checkpoint()  # `torch.func.grad` forbids checkpoints
-        if self.call.traced or not tracked or self._view() is not None:
-            return op(self.read(), *weights)
-        return checkpoint(
-            lambda x, rows, *weights: op(extend(x, halo, rows), *weights),
-            *(x, halo.fetch(x.detach()).wait(), *weights),
-            use_reentrant=False,
-            preserve_rng_state=False,
-            determinism_check="none",
-        )
-
-    def joined(self, local: Tensor, stride: Shape | None = None, starts: dict[int, int] | None = None) -> Tensor:
-        return joined(self.call, cropped(local, self.result, starts), self.result, stride)
-
-    def _view(self) -> Tensor | None:
+        others = dims_of(layout.off(*(reach.source.dim for reach in reaches)))
+        self._empty_dims = [dim for dim in others if not holds(shape[dim] > 0)]
+        self.halo = Halo(call.grid, reaches, [n + (dim in self._empty_dims) for dim, n in enumerate(shape)], fill)
+        self.own_rows = self._own_rows()
         """What this rank reads, if that is a part of its piece and no rank needs another's rows."""
+
+    def piece(self, x: Tensor) -> Tensor:
+        return self.padded(piece_to_read(x, self.layout))
+
+    def padded(self, local: Tensor) -> Tensor:
+        for dim in self._empty_dims:
+            local = with_extra_row(local, dim, 0)
+        return local
+
+    def read(self, local: Tensor) -> Tensor:
+        return extend(local, self.halo, None) if self.own_rows is None else cut(local, self.own_rows)  # type: ignore[no-any-return]
+
+    def joined(
+        self, call: Call, local: Tensor, stride: Shape | None = None, starts: dict[int, int] | None = None
+    ) -> Tensor:
+        return joined(call, cropped(local, self.result, starts), self.result, stride)
+
+    def joiner(self, call: Call, dtype: torch.dtype, starts: dict[int, int] | None = None) -> Callable[[Tensor], Any]:
+        """`joined` for a program, whose result has the shape and strides of the call's first."""
+        layout, output = self.result, result_of(call, call.output.shape, call.output.stride, dtype, self.result)
+        own = None if call.traced else layout.local_shape(call.output.shape)
+        return lambda local: assemble(local if own and local.shape == own else cropped(local, layout, starts), *output)
+
+    def _own_rows(self) -> Box | None:
         halo = self.halo
-        if self.call.traced:
+        if self.traced:
             own = all(reach.is_own_piece and holds(reach.result.size(halo.grid) > 0) for reach in halo.reaches)
-            return self.local if own else None
+            return () if own else None
         kept = halo.plan.kept
         if halo.plan.axes or len(kept) != 1 or kept[0].flips or kept[0].shape != halo.extended:
             return None
-        return self.local if halo.extended == halo.shape else self.local[kept[0].source]
+        return kept[0].source
 
 
 def overlaid(

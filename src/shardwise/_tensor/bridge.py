@@ -6,6 +6,7 @@ so that the copies' gradients are terms of a sum; and where it holds a term, who
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -17,15 +18,17 @@ from shardwise._comm.move import move
 from shardwise._comm.pending import Pending, arrived
 from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import carried, spanning
-from shardwise._layout import Grid, Layout
+from shardwise._layout import Grid, Layout, Shape
 from shardwise._layout.layout import only_cuts
 from shardwise._tensor.buckets import bucketed
 from shardwise._tensor.core import ShardTensor, shell, wrap
-from shardwise._tensor.marks import is_marked
+from shardwise._tensor.deadlines import deadline_of
 from shardwise._tensor.spec import Spec, dense_spec, order_of, reordered
 from shardwise._tensor.subclasses import unlabelled
 from shardwise._torch.dispatcher import applier, is_traced, node_type
 from shardwise._torch.transforms import in_transform, innermost, is_transformed, outside_transforms
+
+_PLAIN = Tensor, Parameter
 
 
 def localize(x: Tensor, value: Layout, grad: Layout) -> Tensor:
@@ -36,11 +39,26 @@ def localize(x: Tensor, value: Layout, grad: Layout) -> Tensor:
     if x.requires_grad and is_grad_enabled():
         if stays and grad is value:
             return unwrap(x)  # type: ignore[no-any-return]
-        if grad.pending and value.is_whole and type(x) in (Tensor, Parameter) and is_marked(x):
-            spec = _plain_spec(x, value.grid)
-            return bucketed(x, grad, lambda term: assemble(whole(term), grad, value, spec, True))
+        if grad.pending and type(x) in _PLAIN and not (value.splits or value.pending) and (deadline := deadline_of(x)):
+            return bucketed(x, grad, deadline, _summed_now)
         return _localize(x, value, grad, True)  # type: ignore[no-any-return]
     return x._local if stays else piece(x, value)  # type: ignore[attr-defined]
+
+
+def shared_unwrap(x: ShardTensor) -> Tensor:
+    """`unwrap`, for code that only reads the piece. All such uses of `x` share a node, and add their plain gradients."""
+    node, local, (known_node, known_local, tracked) = x.grad_fn, x._local, x._tracked
+    if node is known_node and local is known_local:
+        return tracked  # type: ignore[no-any-return]
+    tracked = unwrap(x)
+    if node is not None and not x._spec.traced:  # a leaf would keep itself alive
+        x._tracked = node, local, tracked
+    return tracked  # type: ignore[no-any-return]
+
+
+def _summed_now(term: Tensor, layout: Layout) -> Tensor:
+    term = whole(term)
+    return assemble(term, layout, layout.settled, _plain_spec(term, layout.grid), True)  # type: ignore[no-any-return]
 
 
 def localize_later(x: Tensor, value: Layout, grad: Layout) -> Tensor:
@@ -101,12 +119,23 @@ def piece(x: Tensor, layout: Layout, wait: bool = True) -> Tensor:
 def _moved(local: Tensor, spec: Spec, source: Layout, target: Layout) -> Tensor:
     """Elements travel in the order that they have in memory, which makes long runs and saves transposing."""
     order = spec.order
-    source, target = _on_one_grid(source, target)
+    if source.grid is not target.grid:
+        source, target = _on_one_grid(source, target)
     if order is None or not source.splits:
         return move(local, spec.shape, source, target)
+    permute = _permuted if spec.traced else _cached_permuted
+    back, *in_memory_order = permute(order, spec.shape, source, target)
+    return move(local.permute(order), *in_memory_order).permute(back)
+
+
+def _permuted(order: Shape, shape: Shape, source: Layout, target: Layout) -> tuple[Any, ...]:
+    """The inverse of `order`, and the other arguments with their dims in that order."""
     back = [order.index(dim) for dim in range(len(order))]
     source, target = (side.with_splits(s.at(back[s.dim]) for s in side.splits) for side in (source, target))
-    return move(local.permute(order), [spec.shape[dim] for dim in order], source, target).permute(back)
+    return back, tuple(shape[dim] for dim in order), source, target
+
+
+_cached_permuted = lru_cache(maxsize=256)(_permuted)
 
 
 def layout_on(grid: Grid, x: Tensor) -> Layout:
@@ -236,7 +265,8 @@ class _Unwrap(Function):
 
     @staticmethod
     def forward(ctx: Any, x: ShardTensor) -> Tensor:
-        ctx.spec = x._spec.gradient
+        spec = x._spec
+        ctx.spec = spec._gradient or spec
         return x._local.detach()
 
     @staticmethod
@@ -244,7 +274,10 @@ class _Unwrap(Function):
         spec = ctx.spec
         if type(grad) is not Tensor or grad.requires_grad:
             return assemble(whole(grad), spec.layout, spec.layout, spec)
-        found = reordered(spec, grad.stride())  # as in one process, a gradient keeps the order that it comes in
+        stride = grad.stride()
+        if stride == spec.local_stride and not spec.traced:
+            return wrap(grad, spec)
+        found = reordered(spec, stride)  # as in one process, a gradient keeps the order that it comes in
         return wrap(grad, found) if found else wrap(spec.conform(grad), spec)
 
 
@@ -281,11 +314,11 @@ class _Sum(Function):
         return None, None, *[grad] * ctx.count
 
 
-sum_of_like = applier(_Sum)
-unwrap = applier(_Unwrap)
-wrap_tracked = applier(_Wrap)
-_localize = applier(_Localize)
-_assemble = applier(_Assemble)
+sum_of_like = applier(_Sum, direct=True)
+unwrap = applier(_Unwrap, direct=True)
+wrap_tracked = applier(_Wrap, direct=True)
+_localize = applier(_Localize, direct=True)
+_assemble = applier(_Assemble, direct=True)
 _ASSEMBLE_NODE = (node_type(_Assemble), node_type(_Wrap))
 BRIDGE_NODES = (node_type(_Localize), node_type(_Unwrap), node_type(_Sum), *_ASSEMBLE_NODE)
 """These take a gradient in any layout."""

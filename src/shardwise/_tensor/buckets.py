@@ -1,140 +1,175 @@
-"""The gradients of marked parameters are summed over ranks in buckets, while backward goes on.
+"""The gradients of synced parameters are summed over ranks in buckets, while backward goes on.
 
-A use of such a parameter passes two nodes. In backward the inner one puts the gradient into a bucket, and hands
-on a tensor that is yet to be filled. The outer one runs when no other node can, and waits for all buckets.
-That is too late for per-layer FSDP2, so only parameters that `sync` has marked, and FSDP2 does not own, go this way.
+A use of such a parameter passes two nodes. In backward the inner one puts the gradient into a bucket, and hands on a
+tensor that is yet to be filled. The outer one is torch's own node of an alias, which does nothing, but is held back
+until its deadline (`deadlines.py`). That of a bucket's first gradient runs before the others, and waits for the sums.
+
+One node for many weights would be cheaper still. But backward would then reach the weights that a step has not used:
+it would call their hooks, and DDP would count them twice under a reentrant checkpoint.
 """
 
+import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._comm.move import move
-from shardwise._comm.pending import arrived
+from shardwise._comm.buffers import without_lazy_signs
+from shardwise._comm.reduce import start_sum
+from shardwise._comm.transfer import Transfer
 from shardwise._layout import Layout
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.aliasing import storage_id
+from shardwise._torch.dispatcher import applier, copy_all, flattened, unflattened
 from shardwise._torch.engine import when_backward_ends
-from shardwise._torch.nodes import run_last, running_task, will_run
+from shardwise._torch.nodes import renumber, running_task, will_run
 
-BUCKET_BYTES = 1 << 22
+BUCKET_BYTES = 1 << 23
+ALONE = 4
+"""A gradient of more than this fraction of a bucket travels alone, which saves copying it twice."""
 IN_FLIGHT = 2
 """More buckets than this wait for the oldest, which bounds their memory."""
 
-_USES = "shardwise: uses"
-"""In the metadata of an autograd node: the inner nodes that use its outputs, and that some graph still has."""
+
+class _Bucket:
+    transfer: Transfer
+
+    def __init__(self, layout: Layout, deadline: int) -> None:
+        self.layout, self.deadline, self.bytes = layout, deadline, 0
+        self.terms: list[Tensor] = []
+        self.totals: list[Tensor] = []
+        """Autograd has these already."""
+
+    def launch(self) -> None:
+        if len(self.terms) > 1:
+            flat = flattened(self.terms)
+        elif self.totals[0].is_contiguous():
+            flat = self.totals[0].copy_(self.terms[0]).view(-1)
+        else:
+            flat = self.terms[0].clone(memory_format=torch.contiguous_format).view(-1)
+        self.terms.clear()
+        axes = tuple(axis for axis, _ in self.layout.pending)
+        self.transfer = start_sum(flat, self.layout.grid, axes, ("bucket", f"sum of {len(flat)}"))
+        self.transfer.detach(self.bytes, flat.device)
+
+    def land(self) -> None:
+        flat = self.transfer.wait()
+        if storage_id(flat) != storage_id(self.totals[0]):
+            copy_all(self.totals, unflattened(flat, self.totals))
 
 
-class _Use(NamedTuple):
-    """Uses are merged by autograd edge. The tensor will not do, since a write gives it another history."""
-
-    siblings: WeakValueDictionary[int, Any]
-    """The inner nodes of all uses of this edge in this layout."""
-    layout: Layout
-    reduce: Callable[[Tensor], Tensor]
-
-
-class _Buckets:
-    """Those of one backward pass."""
+class _Pass:
+    """The buckets of one backward pass."""
 
     def __init__(self) -> None:
-        self.open: dict[tuple[Layout, torch.dtype, torch.device], list[Tensor]] = {}
-        self.flying: deque[tuple[Tensor, list[Tensor]]] = deque()
+        self.deadline = 0
+        """That of the open buckets."""
+        self.open: dict[tuple[Layout, torch.dtype, torch.device], _Bucket] = {}
+        self.flying: deque[_Bucket] = deque()
         self.unfinished: dict[int, tuple[Tensor, int]] = {}
         """For an edge with several uses: this rank's terms so far, and how many are yet to come."""
 
-    def add(self, use: _Use, term: Tensor) -> Tensor | None:
-        """The last use of an edge gets the gradient of all, so that it travels once."""
-        key = id(use.siblings)
-        if key in self.unfinished:
-            total, left = self.unfinished.pop(key)
-            total += term
+    def merged(self, uses: set[Any], term: Tensor) -> Tensor | None:
+        """The last use of an edge gets the terms of all, so that they travel once."""
+        if id(uses) in self.unfinished:
+            earlier, left = self.unfinished.pop(id(uses))
+            term = earlier + term
         else:
-            total = term.clone()
-            nodes = [ref() for ref in use.siblings.valuerefs()]  # a snapshot, since another thread may add one
+            nodes = [ref() for ref in tuple(uses)]  # a snapshot, since another thread may add one
             left = sum(will_run(node) for node in nodes if node is not None)
-        if left > 1:
-            self.unfinished[key] = total, left - 1
-            return None
-        kind = use.layout, term.dtype, term.device
-        bucket = self.open.setdefault(kind, [])
-        bucket.append(total)
-        if sum(x.nbytes for x in bucket) >= BUCKET_BYTES:
-            self._launch(kind)
+        if left == 1:
+            return term
+        self.unfinished[id(uses)] = term, left - 1
+        return None
+
+    def add(self, term: Tensor, layout: Layout, deadline: int, outer_node: Any) -> Tensor:
+        if deadline != self.deadline:
+            self._launch_open()
+            self.deadline = deadline
+        kind, size = (layout, term.dtype, term.device), term.nbytes
+        alone = size * ALONE > BUCKET_BYTES
+        bucket = None if alone else self.open.get(kind)
+        if bucket is None:
+            bucket = _Bucket(layout, deadline)
+            outer_node.register_prehook(partial(_land_due, deadline))
+            renumber(outer_node, deadline + 1)
+            if not alone:
+                self.open[kind] = bucket
+        else:
+            renumber(outer_node, deadline)
+        total = torch.empty_like(term)
+        bucket.terms.append(term)
+        bucket.totals.append(total)
+        bucket.bytes += size
+        if alone or bucket.bytes >= BUCKET_BYTES:
+            self._launch(bucket if alone else self.open.pop(kind))
         return total
 
-    def finish(self) -> None:
+    def land(self, deadline: int = 0) -> None:
+        """Finish the buckets that are due by `deadline`."""
+        if self.deadline >= deadline:
+            self._launch_open()
+        while any(bucket.deadline >= deadline for bucket in self.flying):
+            self.flying.popleft().land()
+
+    def _launch_open(self) -> None:
         for kind in list(self.open):
-            self._launch(kind)
-        self._land(0)
+            self._launch(self.open.pop(kind))
 
-    def _launch(self, kind: tuple[Layout, torch.dtype, torch.device]) -> None:
-        totals = self.open.pop(kind)
-        flat = torch.cat([term.reshape(-1) for term in totals]) if len(totals) > 1 else totals[0].reshape(-1)
-        self.flying.append((move(flat, flat.shape, kind[0], kind[0].settled, wait=False), totals))
-        self._land(IN_FLIGHT)
-
-    def _land(self, left: int) -> None:
-        while len(self.flying) > left:
-            flat, totals = self.flying.popleft()
-            for total, part in zip(totals, arrived(flat).split([t.numel() for t in totals]), strict=True):
-                total.copy_(part.view(total.shape))
+    def _launch(self, bucket: _Bucket) -> None:
+        bucket.launch()
+        self.flying.append(bucket)
+        if len(self.flying) > IN_FLIGHT:
+            self.flying.popleft().land()
 
 
-_BY_TASK: WeakValueDictionary[int, _Buckets] = WeakValueDictionary()
+_PASSES: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
 """Each pass keeps its own alive, so one that fails leaves nothing behind for the next."""
 
 
-def _running_buckets() -> _Buckets:
-    buckets = _BY_TASK.get(running_task())
-    if buckets is None:
-        buckets = _BY_TASK[running_task()] = _Buckets()
-        when_backward_ends(buckets.finish)
-    return buckets
+def _new_pass() -> _Pass:
+    running = _PASSES[running_task()] = _Pass()
+    when_backward_ends(running.land)
+    return running
 
 
-class _Wait(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
-        if buckets := _BY_TASK.get(running_task()):
-            buckets.finish()
-        return grad
+def _land_due(deadline: int, grads: Any) -> None:
+    if running := _PASSES.get(running_task()):
+        running.land(deadline)
 
 
 class _Launch(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, use: _Use) -> Tensor:
+    def forward(ctx: Any, x: Tensor, use: tuple[set[Any], Layout, int, Any]) -> Tensor:
         ctx.use = use
-        use.siblings[id(ctx)] = ctx
+        use[0].add(weakref.ref(ctx, use[0].discard))
         return x.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        use = ctx.use
+        uses, layout, deadline, sum_now = ctx.use
         if grad.is_sparse:
             grad = grad.to_dense()
         if torch.is_grad_enabled():
-            return use.reduce(grad), None
-        # The gradient is split if a whole local tensor went on to meet split ones.
-        return _running_buckets().add(use, grad.full_tensor() if hasattr(grad, "placements") else grad), None  # type: ignore[attr-defined]
+            return sum_now(grad, layout), None
+        if type(grad) is not Tensor or grad.is_conj() or grad.is_neg():
+            # The gradient is split if a whole local tensor went on to meet split ones.
+            grad = without_lazy_signs(grad.full_tensor() if hasattr(grad, "placements") else grad)  # type: ignore[attr-defined]
+        running = _PASSES.get(running_task()) or _new_pass()
+        term = running.merged(uses, grad) if len(uses) > 1 or running.unfinished else grad
+        return None if term is None else running.add(term, layout, deadline, ctx.next_functions[0][0]), None
 
 
-_wait, _launch = applier(_Wait), applier(_Launch)
+_launch = applier(_Launch, direct=True)
 
 
-def bucketed(x: Tensor, layout: Layout, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-    """`x`, whose gradient is made of terms as in `layout`. `reduce` sums one at once, differentiably."""
-    waiting = _wait(x)
-    run_last(waiting.grad_fn)
-    source, output = waiting.grad_fn.next_functions[0]
-    siblings = source.metadata.setdefault((_USES, output, layout), WeakValueDictionary())
-    return _launch(waiting, _Use(siblings, layout, reduce))  # type: ignore[no-any-return]
+def bucketed(x: Tensor, layout: Layout, deadline: int, sum_now: Callable[[Tensor, Layout], Tensor]) -> Tensor:
+    """`x`, whose gradient is made of terms as in `layout`. `sum_now` sums one at once, differentiably."""
+    alias: Any = x[...]
+    # Uses are merged by autograd edge. The tensor will not do, since a write gives it another history.
+    source, output = alias.grad_fn.next_functions[0]
+    uses = source.metadata.setdefault((output, layout), set())
+    return _launch(alias, (uses, layout, deadline, sum_now))  # type: ignore[no-any-return]

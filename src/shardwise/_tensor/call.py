@@ -103,6 +103,8 @@ class Call:
         lead = next(tensor for _, _, tensor in found if type(tensor) is ShardTensor)
         self.grid: Grid = lead._spec.layout.grid
         self.traced = lead._spec.traced
+        self.spans_meshes = False
+        """Whether operands on sub-meshes had to be taken to the mesh that spans them."""
         self.mixed = False
         """Whether the lists of an op that works item by item span several meshes. It then has no `operands`."""
         for _, _, x in found:
@@ -125,7 +127,7 @@ class Call:
         for parameter, slot, x in found:
             if type(x) is ShardTensor and x._spec.layout.grid is not self.grid and not parameter.written:
                 slot.put(args, kwargs, placed(x, layout_on(self.grid, x), x._spec.defers))
-        self.args, self.kwargs = args, kwargs
+        self.args, self.kwargs, self.spans_meshes = args, kwargs, True
         return list(tensors_in(self.op, args, kwargs))
 
     def __getitem__(self, name: str) -> Any:

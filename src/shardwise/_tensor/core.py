@@ -58,6 +58,8 @@ class ShardTensor(Tensor):
     _source: Source
     _local: Tensor = _FromSource()  # type: ignore[assignment]
     _mirror: mirror.Mirror | mirror.ReadOnly | None = None
+    _tracked: tuple[Any, Any, Any] = None, None, None
+    """A `grad_fn` and a piece that this tensor has had, and the piece with that history."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> ShardTensor:
         raise refusal("A ShardTensor is made by ShardTensor.from_local or shardwise.redistribute.")
@@ -264,7 +266,7 @@ class ShardTensor(Tensor):
         bypass_graph_cache("an input is a ShardTensor")
 
 
-_STATE = ("_spec", "_source", "_local", "_mirror", "_carrier", "_token", "size", "stride")
+_STATE = ("_spec", "_source", "_local", "_mirror", "_tracked", "_carrier", "_token", "size", "stride")
 
 
 def _refuse_as_plain_data(target: Tensor, source: Tensor) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor, get_autocast_dtype, get_default_dtype, is_autocast_ena
 from shardwise._comm.refusal import refusal
 from shardwise._tensor.call import Call, tensors_in
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.functional import Plan, plan_functional
+from shardwise._tensor.functional import plan_functional
 from shardwise._tensor.mutation import out_names, plan_write, write_above
-from shardwise._tensor.rules import RULES, across, rewrites
+from shardwise._tensor.rules import OVERRIDES, RULES, Lowering, Program, crosses_ranks
 from shardwise._tensor.user_functions import function_inputs, keep_gradients_plain
 from shardwise._tensor.views import plan_view
 from shardwise._torch.dispatcher import (
@@ -37,7 +37,7 @@ PLAN_LIMIT = 4096
 _DEVICE_TYPES = "cpu", (torch.accelerator.current_accelerator() or torch.device("cuda")).type
 
 _Step = Callable[[Op, Sequence[Any], dict[str, Any]], Any]
-_PLANS: dict[tuple[Any, ...], Plan] = {}
+_PLANS: dict[tuple[Any, ...], Program] = {}
 _STORING = Lock()
 """Held to change `_PLANS`. Reading it needs no lock."""
 _BELOW: dict[int, _Step] = {}
@@ -69,11 +69,11 @@ def check_ops(check: Check | None) -> None:
 def _needs_interception(name: str) -> bool:
     """Views go straight to autograd, and composites that we know nothing of come apart there."""
     schema = schema_named(name)
-    if rewrites.find(name) or schema.is_mutable:
+    if OVERRIDES.find(name) or schema.is_mutable:
         return True
     if any(result.alias_info for result in schema.returns):
         return False
-    return not is_composite(name) or bool(RULES.find(name) or across.find(name))
+    return not is_composite(name) or bool(RULES.find(name)) or crosses_ranks(name)
 
 
 def _kernel(name: str) -> Callable[..., Any]:
@@ -140,60 +140,69 @@ def _step_below(op: Op) -> _Step:
 
 
 def _rewritten(op: Op, step: _Step) -> _Step:
-    rewrite = rewrites.find(op)
-    if rewrite is None or out_names(op):
+    override = OVERRIDES.find(op)
+    if override is None or out_names(op):
         return step
+    rewrite, applies = override
 
     def try_rewrite(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = rewrite(Call(op, args, kwargs))
-        return step(op, args, kwargs) if result is NotImplemented else result
+        if applies is None or applies(*args, **kwargs):
+            result = rewrite(Call(op, args, kwargs))
+            if result is not NotImplemented:
+                return result
+        return step(op, args, kwargs)
 
     return try_rewrite
 
 
-def _planned(op: Op, make_plan: Callable[[Call], Plan]) -> _Step:
+def _planned(op: Op, lower: Lowering) -> _Step:
     # The numbers of an elementwise op, a learning rate say, change often and decide no shape.
     by_type = (float, complex) if torch.Tag.pointwise in op.tags else ()
-
+    types = [str(argument.type) for argument in schema_of(op).arguments]
+    lists_of_ints = not any("List[" in kind and not ("int]" in kind or "bool]" in kind) for kind in types)
     number = id(op)
 
     def key_of(value: Any) -> Any:
         kind = type(value)
         if kind is ShardTensor:
             return value._spec, value.device
-        if kind is int or value is None:
-            return value
-        if kind is list or kind is tuple:
-            return tuple(map(key_of, value))
         if isinstance(value, Tensor):
             stride = value.stride() if value.layout is torch.strided else value.layout
             return value.shape, stride, value.dtype, value.device, kind
+        if kind is list or kind is tuple:
+            return tuple(map(key_of, value))
         return kind if kind in by_type or kind is torch.Generator else (kind, value)
 
     def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        # Besides the arguments, a plan depends on the settings that decide dtypes. It reads all others when it runs.
+        # Besides the arguments, a program depends on the settings that decide dtypes. It reads all others as it runs.
         key: tuple[Any, ...] = (number, get_default_dtype())
         if autocasting():
             key += (*map(is_autocast_enabled, _DEVICE_TYPES), *map(get_autocast_dtype, _DEVICE_TYPES))
         for a in args:
-            key += (a._spec, a.device) if type(a) is ShardTensor else (a if type(a) is int else key_of(a),)
+            kind = type(a)
+            if kind is ShardTensor:
+                key += (a._spec, a.device)
+            elif kind is int or a is None:
+                key += (a,)
+            else:
+                key += (tuple(a) if kind is list and lists_of_ints else key_of(a),)
         if kwargs:
             key += (*kwargs, *map(key_of, kwargs.values()))
         try:
-            plan = _PLANS.get(key)
-        except TypeError:  # a traced spec or a SymInt: the same rule, with no cache and no guard
-            key, plan = (), None
-        if plan is None:
-            plan = make_plan(Call(op, args, kwargs))
+            program = _PLANS.get(key)
+        except TypeError:  # a traced spec or a SymInt: the same lowering, with no cache and no guard
+            key, program = (), None
+        if program is None:
+            program = lower(Call(op, args, kwargs))
             if key:
-                _store(key, plan)
-        return plan(args, kwargs)
+                _store(key, program)
+        return program(*args, **kwargs)
 
     return step
 
 
-def _store(key: tuple[Any, ...], plan: Plan) -> None:
+def _store(key: tuple[Any, ...], program: Program) -> None:
     with _STORING:
         if len(_PLANS) >= PLAN_LIMIT:
             del _PLANS[next(iter(_PLANS))]
-        _PLANS[key] = plan
+        _PLANS[key] = program

@@ -3,7 +3,7 @@
 Autograd sees the local op, so no op needs a rule for its backward, and second derivatives come for free.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,18 +12,15 @@ from torch import Tensor, is_grad_enabled
 from shardwise._layout import Layout, Shape
 from shardwise._layout.sizes import dense_strides
 from shardwise._layout.strides import looks_channels_last
-from shardwise._tensor.bridge import assemble, localize, sum_of_like, unwrap, wrap_tracked
+from shardwise._tensor.bridge import assemble, localize, shared_unwrap, sum_of_like, wrap_tracked
 from shardwise._tensor.call import Call, Slot
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.dummies import on_a_dummy_row
 from shardwise._tensor.gather import announcer, gather_and_run
 from shardwise._tensor.placing import Placing, is_placeholder, kept_sums, place
-from shardwise._tensor.rules import Rule, across, keeps_channels_last, rule_for
+from shardwise._tensor.rules import Program, Rule, across, keeps_channels_last, lowering, rule_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of
-from shardwise._torch.dispatcher import autocasting, is_composite, tree_map_only, unwrapped
-
-Plan = Callable[[Sequence[Any], dict[str, Any]], Any]
-"""Runs one kind of call. It holds no tensor. NotImplemented asks for torch's own decomposition."""
+from shardwise._torch.dispatcher import Op, autocasting, is_composite, tree_map_only, unwrapped
 
 
 class Output(NamedTuple):
@@ -35,22 +32,25 @@ class Output(NamedTuple):
     plain: bool
 
 
-def plan_functional(call: Call) -> Plan:
+def plan_functional(call: Call) -> Program:
     op, rule, handler = call.op, rule_for(call.op), across.find(call.op)
     corrected = _correct_strides(call)
     placing = placing_for(call, rule)
+    lower = None if placing and not placing.blocked else lowering.find(op)
+    if lower and (program := lower(call)) is not NotImplemented:
+        return _from_sub_meshes(op, program) if call.spans_meshes else program
     if rule and placing and not (placing.blocked and placing.gathered and all(o.is_whole for o in placing.outputs)):
         plan = _local_plan(call, rule, placing)
     elif is_composite(op) and not placing:
-        plan = lambda args, kwargs: NotImplemented  # noqa: E731
+        plan = lambda *args, **kwargs: NotImplemented  # noqa: E731
     else:
-        plan = lambda args, kwargs: gather_and_run(Call(op, args, kwargs))  # noqa: E731
+        plan = lambda *args, **kwargs: gather_and_run(Call(op, args, kwargs))  # noqa: E731
     if handler is None or (placing and not placing.blocked):
         return plan
 
     facts: dict[str, Any] = {}
 
-    def handled(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def handled(*args: Any, **kwargs: Any) -> Any:
         # What shape-only runs told one call holds for the next.
         again = Call(op, args, kwargs)
         vars(again).update(facts)
@@ -58,9 +58,17 @@ def plan_functional(call: Call) -> Plan:
             _correct_strides(again)
         result = handler(again)
         facts.update({name: value for name, value in vars(again).items() if name in ("outputs", "result_dtype")})
-        return plan(args, kwargs) if result is NotImplemented else result
+        return plan(*args, **kwargs) if result is NotImplemented else result
 
     return handled
+
+
+def _from_sub_meshes(op: Op, program: Program) -> Program:
+    def on_one_mesh(*args: Any, **kwargs: Any) -> Any:
+        call = Call(op, args, kwargs)
+        return program(*call.args, **call.kwargs)
+
+    return on_one_mesh
 
 
 def _correct_strides(call: Call) -> bool:
@@ -96,7 +104,7 @@ def result_of(call: Call, shape: Shape, stride: Shape | None, dtype: torch.dtype
     return Output(value, value.settled, spec, layout.is_whole and call.splits_something)
 
 
-def _local_plan(call: Call, rule: Rule, placing: Placing) -> Plan:
+def _local_plan(call: Call, rule: Rule, placing: Placing) -> Program:
     outputs = [
         None
         if is_placeholder(out.shape) and not layout.splits
@@ -110,7 +118,7 @@ def _local_plan(call: Call, rule: Rule, placing: Placing) -> Plan:
     positional = all(type(slot.key) is int and slot.item is None for slot, _, _ in slots)
     places: list[Any] = [(slot.key, value, grad) for slot, value, grad in slots]
 
-    def plan(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def plan(*args: Any, **kwargs: Any) -> Any:
         if announce:
             announce()
         local = list(args)
@@ -133,33 +141,37 @@ def _local_plan(call: Call, rule: Rule, placing: Placing) -> Plan:
     stays = all(value is operand.layout for operand, value in zip(call.operands, placing.inputs, strict=True))
     output = outputs[0] if len(outputs) == 1 and call.gives_a_tensor else None
     if stays and positional and output and not (output.value.pending or output.plain or call.traced):
-        own = {key for key, value, grad in places if grad is value and type(call.args[key]) is ShardTensor}
         specs = {getattr(argument, "_spec", None) for argument in call.args}
         if rule.passes_gradient and len(specs) == 1 and not call.kwargs and call.layout.splits:
-            output = output._replace(spec=output.spec.cast(call.x.dtype))  # under autocast the plan says float32
-            spec = output.spec
-            own, plan = set(), lambda args, kwargs: sum_of_like(run, spec, *args)  # type: ignore[assignment]
-        return _short_plan(plan, run, [place[0] for place in places], own, output.spec)
+            return _passing_gradient(run, output.spec.cast(call.x.dtype))  # under autocast the plan says float32
+        return _short_plan(run, places, output.spec)
     return plan
 
 
-def _short_plan(general: Plan, run: Callable[..., Any], positions: list[int], own: set[int], spec: Spec) -> Plan:
-    """The commonest case, in few steps: nothing moves. Nor do the gradients of the operands in `own`."""
+def _short_plan(run: Callable[..., Any], places: list[tuple[int, Layout, Layout]], spec: Spec) -> Program:
+    """The commonest case, in few steps: no operand moves, and nor does the result."""
 
-    def plan(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def plan(*args: Any, **kwargs: Any) -> Any:
         local = list(args)
-        for i in positions:
+        for i, value, grad in places:
             x = local[i]
             if x.requires_grad and is_grad_enabled():
-                if i not in own:
-                    return general(args, kwargs)
-                local[i] = unwrap(x)
+                local[i] = shared_unwrap(x) if grad is value and type(x) is ShardTensor else localize(x, value, grad)
             elif type(x) is ShardTensor:
                 local[i] = x._local
         result = run(*local, **kwargs)
-        if result.dtype is not spec.dtype:
+        if result.dtype is not spec.dtype or type(result) is not Tensor:
             return assemble(result, spec.layout, spec.layout, spec)
         return wrap_tracked(result, spec) if result.requires_grad else wrap(spec.conform(result), spec)
+
+    return plan
+
+
+def _passing_gradient(run: Callable[..., Any], spec: Spec) -> Program:
+    def plan(*operands: ShardTensor) -> Any:
+        if is_grad_enabled() and (operands[0].requires_grad or operands[-1].requires_grad):
+            return sum_of_like(run, spec, *operands)
+        return wrap(spec.conform(run(*[x._local for x in operands])), spec)
 
     return plan
 
@@ -173,12 +185,12 @@ def _rounds_terms(call: Call, placing: Placing) -> bool:
     return new_sums and call.x.dtype in (torch.float16, torch.bfloat16) and not _defers(call)
 
 
-def _in_float32(plan: Plan, call: Call) -> Plan:
+def _in_float32(plan: Program, call: Call) -> Program:
     op, dtype = call.op, call.x.dtype
 
-    def widened(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def widened(*args: Any, **kwargs: Any) -> Any:
         if autocasting():
-            return plan(args, kwargs)
+            return plan(*args, **kwargs)
         args, kwargs = Call(op, args, kwargs).mapped(
             lambda o: o.tensor.float() if o.tensor.dtype is dtype else o.tensor
         )

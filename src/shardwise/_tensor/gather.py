@@ -97,10 +97,17 @@ def announcer(call: Call, operands: Sequence[Operand], to_align: bool = False) -
     return trace
 
 
+def announcer_of(
+    call: Call, moves: Iterable[tuple[Operand, Layout]], to_align: bool = False
+) -> Callable[[], None] | None:
+    """What to call before moving each operand to its layout, if any loses a split on the way."""
+    gathered = [operand for operand, layout in moves if loses_split(operand, layout)]
+    return announcer(call, gathered, to_align) if gathered else None
+
+
 def announce_gathers(call: Call, moves: Iterable[tuple[Operand, Layout]], to_align: bool = False) -> None:
-    """Call before moving each operand to its layout. Those that lose a split on the way are announced."""
-    if gathered := [operand for operand, layout in moves if loses_split(operand, layout)]:
-        announcer(call, gathered, to_align)()
+    if announce := announcer_of(call, moves, to_align):
+        announce()
 
 
 def _announce(op: str, what: str, to_align: bool) -> None:

@@ -13,12 +13,12 @@ from shardwise._layout.sizes import dense_strides, equal
 from shardwise._tensor.bridge import localize, piece, placed
 from shardwise._tensor.call import Call, parameters_of, tensors_in
 from shardwise._tensor.core import ShardTensor, become
-from shardwise._tensor.functional import Plan, local_op, placing_for
+from shardwise._tensor.functional import local_op, placing_for
 from shardwise._tensor.gather import announcer, gather_and_run, whole_arguments
 from shardwise._tensor.mirror import Mirror, note_write, overwrite
 from shardwise._tensor.piece_writes import before_replacing
 from shardwise._tensor.placing import Placing
-from shardwise._tensor.rules import Rule, across, into_copies, rule_for
+from shardwise._tensor.rules import Program, Rule, crosses_ranks, into_copies, rule_for
 from shardwise._tensor.user_functions import keep_gradient_in_place
 from shardwise._torch.dispatcher import Op, is_composite, schema_of, skipping_interception, tracking_versions
 
@@ -134,13 +134,13 @@ def _rule_for_write(op: Op) -> Rule | None:
     return rule_for(op) or (rule_for(twin) if twin else None)
 
 
-def plan_write(call: Call) -> Plan:
+def plan_write(call: Call) -> Program:
     """Below autograd."""
     op, twin = call.op, functional_twin(call.op)
     if torch.Tag.inplace_view in op.tags:
-        return lambda args, kwargs: _restride(op, twin, args, kwargs)
+        return lambda *args, **kwargs: _restride(op, twin, args, kwargs)
     if out_names(op) and twin:
-        return lambda args, kwargs: _through_out(op, args, kwargs)
+        return lambda *args, **kwargs: _through_out(op, args, kwargs)
     written = [o for o in call.operands if parameters_of(op)[o.name].written]
     if len(written) == 1 and written[0] is call.operands[0] and type(call.x) is ShardTensor:
         rule = _rule_for_write(op)
@@ -149,12 +149,12 @@ def plan_write(call: Call) -> Plan:
         if rule and placing and stays and not (placing.blocked and twin and into_copies.find(twin)):
             return _local_write(call, rule, placing)
         if call.layout.pending:
-            return lambda args, kwargs: _write_to_pending(op, args, kwargs)
-        if twin and (placing or across.find(twin)):
-            return lambda args, kwargs: _write_result(op, args[0], twin(*args, **kwargs))
+            return lambda *args, **kwargs: _write_to_pending(op, args, kwargs)
+        if twin and (placing or crosses_ranks(twin)):
+            return lambda *args, **kwargs: _write_result(op, args[0], twin(*args, **kwargs))
     if is_composite(op):
-        return lambda args, kwargs: NotImplemented
-    return lambda args, kwargs: _gather_and_write(Call(op, args, kwargs))
+        return lambda *args, **kwargs: NotImplemented
+    return lambda *args, **kwargs: _gather_and_write(Call(op, args, kwargs))
 
 
 def _write_result(op: Op, x: Tensor, result: Tensor) -> Tensor:
@@ -167,13 +167,13 @@ def refuse_resize(op: Op, x: Tensor, shape: Sequence[int]) -> None:
         raise refusal(f"{op} cannot resize {x!r} to {tuple(shape)}. Use the op that returns a new tensor.")
 
 
-def _local_write(call: Call, rule: Rule, placing: Placing) -> Plan:
+def _local_write(call: Call, rule: Rule, placing: Placing) -> Program:
     run = local_op(call, rule, placing._replace(idle=False))
     slots = list(zip((operand.slot for operand in call.operands), placing.inputs, strict=True))
     announce = announcer(call, placing.gathered, not placing.blocked) if placing.gathered else None
     idle = placing.idle
 
-    def plan(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def plan(*args: Any, **kwargs: Any) -> Any:
         if announce:
             announce()
         local, kwargs = list(args), dict(kwargs)

@@ -58,6 +58,13 @@ class Alias(NamedTuple):
 
 T = TypeVar("T")
 Ops = str | Op | OpFamily | Iterable[Any]
+Program = Callable[..., Any]
+"""Runs one kind of call on pieces, and takes the op's own arguments. All that follows from shapes and layouts is bound.
+
+It holds no tensor, and so no `Call`. If it returns NotImplemented, torch takes the op apart.
+"""
+Lowering = Callable[[Call], Program]
+"""Builds the program for a call, or returns NotImplemented."""
 Handler = Callable[[Call], Any]
 """Computes an op from other ops, or returns NotImplemented."""
 
@@ -96,19 +103,40 @@ def _names(ops: Any) -> list[str]:
     return [name for op in ops for name in _names(op)]
 
 
+class Override(NamedTuple):
+    handler: Handler
+    when: Callable[..., Any] | None
+
+
 RULES: Table[Rule] = Table()
 TAGGED: dict[torch.Tag, Rule] = {}
 """Rules for whole families, by torch's own tags."""
-across: Table[Handler] = Table()
+lowering: Table[Lowering] = Table()
 """Tried when an op's rule would gather, or it has none."""
+across: Table[Handler] = Table()
+"""Likewise, for what is written in other ops on ShardTensors, which have programs of their own."""
 aliases: Table[Callable[[Call], Alias | None]] = Table()
 """The same for views. These are planned once, so they may read shapes and layouts only."""
-rewrites: Table[Handler] = Table()
-"""Tried first, on every call."""
+OVERRIDES: Table[Override] = Table()
 into_copies: Table[Handler] = Table()
 """Tried for the twin of an op that writes split values to a plain or replicated tensor, before they are gathered."""
 keeps_channels_last: Table[Callable[[Call], bool]] = Table()
 """For kernels that may answer channels last in kind, which a shape-only run does not tell: whether this one does."""
+
+
+def rewrites(ops: Ops, when: Callable[..., Any] | None = None) -> Callable[[Handler], Handler]:
+    """Try the handler first, on every call. `when` takes the op's arguments, and rules most calls out quickly."""
+
+    def register(handler: Handler) -> Handler:
+        OVERRIDES.add(ops, Override(handler, when))
+        return handler
+
+    return register
+
+
+def crosses_ranks(op: Op | str) -> bool:
+    """Whether the op has a way to work along a split dim."""
+    return bool(lowering.find(op) or across.find(op))
 
 
 def rule_for(op: Op) -> Rule | None:

@@ -1,6 +1,5 @@
 """Plans for views. They run below autograd, which so treats them as it treats the views of any tensor."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,11 +10,11 @@ from shardwise._tensor import boundary
 from shardwise._tensor.bridge import whole
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor, shell, wrap
-from shardwise._tensor.functional import Plan, local_op
+from shardwise._tensor.functional import local_op
 from shardwise._tensor.gather import announcer
 from shardwise._tensor.mirror import Mirror, MirrorView, piece_to_view
 from shardwise._tensor.placing import loses_split, place
-from shardwise._tensor.rules import Alias, Dims, Rule, aliases, rule_for
+from shardwise._tensor.rules import Alias, Dims, Program, Rule, aliases, rule_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of, spec_of
 from shardwise._tensor.user_functions import keep_gradient_in_place
 from shardwise._torch.dispatcher import copy_lazy_signs, share_storage, tracking_versions
@@ -31,7 +30,7 @@ _WHOLE = Rule(
 )
 
 
-def plan_view(call: Call) -> Plan:
+def plan_view(call: Call) -> Program:
     x, planner = call.x, aliases.find(call.op)
     assert isinstance(x, ShardTensor)
     base, alias = x._spec, None
@@ -57,7 +56,7 @@ def plan_view(call: Call) -> Plan:
     signed = x.is_complex() or call.op is torch.ops.aten._neg_view.default
     differentiable = call.op is not torch.ops.aten.detach.default
 
-    def plan(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def plan(*args: Any, **kwargs: Any) -> Any:
         x = args[0]
         if announce:
             announce()

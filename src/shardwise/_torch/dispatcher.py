@@ -154,6 +154,14 @@ def run_generic_kernel(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     return op._op_dk(key, *args, **kwargs)
 
 
+flattened: Callable[[Sequence[torch.Tensor]], torch.Tensor] = torch._C._nn.flatten_dense_tensors
+"""The elements of all, in one vector. It is a view if there is one tensor, and that is contiguous."""
+unflattened: Callable[[torch.Tensor, Sequence[torch.Tensor]], list[torch.Tensor]] = torch._C._nn.unflatten_dense_tensors
+"""Consecutive views of a vector, with the shapes of the other tensors."""
+copy_all, add_all, lerp_all = torch._foreach_copy_, torch._foreach_add_, torch._foreach_lerp_
+"""In place, on lists of tensors. A GPU takes one launch for all that are dense."""
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
@@ -190,12 +198,15 @@ def in_function_forward() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply`, with the function's frames hidden from Dynamo."""
+def applier(function: type[torch.autograd.Function], direct: bool = False) -> Callable[..., Any]:
+    """`function.apply`, with the function's frames hidden from Dynamo.
+
+    `direct` skips its Python half, which serves `torch.func`. Ops reach us beneath all transforms.
+    """
     never_compile(function.forward)
     never_compile(function.backward)
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]  # skips a layer of checks
-    return function.apply
+    return super(torch.autograd.Function, function).apply if direct else function.apply  # type: ignore[misc]
 
 
 def node_type(function: type[torch.autograd.Function]) -> type:

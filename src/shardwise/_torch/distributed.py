@@ -1,6 +1,6 @@
 """Process groups, meshes, placements, and what trains with them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any, cast
@@ -128,13 +128,28 @@ def allow_foreach(kind: type) -> None:
         types.append(kind)  # type: ignore[arg-type]
 
 
-def fsdp_stand_ins() -> set[int]:
-    """The ids of the plain parameters that FSDP2 puts into its modules while they are unsharded."""
+def fsdp_stand_ins() -> dict[int, Any]:
+    """The ids of the plain parameters that FSDP2 puts into its modules while they are unsharded, with their groups."""
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
     states = [state() for state in list(_module_state_mapping.values())]
     groups = [group for state in states if isinstance(state, FSDPState) for group in _param_groups(state)]
-    return {id(p._unsharded_param) for group in groups for p in group.fsdp_params if hasattr(p, "_unsharded_param")}
+    return {id(p._unsharded_param): g for g in groups for p in g.fsdp_params if hasattr(p, "_unsharded_param")}
+
+
+def after_fsdp_pre_forward(group: Any, hook: Callable[[], None]) -> None:
+    """PATCH of one object. Call `hook` whenever the group has made the node at which backward will read its gradients.
+
+    A module's own hooks would miss the methods given to `register_fsdp_forward_method`.
+    """
+    pre_forward = group.pre_forward
+
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        inputs = pre_forward(*args, **kwargs)
+        hook()
+        return inputs
+
+    group.pre_forward = hooked
 
 
 def _param_groups(state: Any) -> list[Any]:

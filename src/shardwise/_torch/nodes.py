@@ -42,9 +42,9 @@ MODULE_CODE = torch.nn.Module._call_impl.__code__
 """The frame in which a module, its `self`, runs with its hooks."""
 
 
-def run_last(node: Any) -> None:
-    """Of the nodes that are ready, backward runs the one with the highest number."""
-    node._set_sequence_nr(0)
+def renumber(node: Any, number: int) -> None:
+    """Of the nodes that are ready, backward runs the one with the highest number. Call this before `node` is ready."""
+    node._set_sequence_nr(number)
 
 
 def will_run(node: Any) -> bool:

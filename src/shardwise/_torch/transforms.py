@@ -10,10 +10,6 @@ from torch._functorch import eager_transforms, pyfunctorch
 in_transform = torch._C._are_functorch_transforms_active
 
 
-def may_checkpoint() -> bool:
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined, no-any-return]
-
-
 def in_jvp() -> bool:
     """Whether forward-mode AD is that of `torch.func`, whose tangents lie on its wrappers and never reach our ops."""
     return eager_transforms.JVP_NESTING > 0

@@ -1,0 +1,121 @@
+"""Which parameters get their gradients out of buckets, and how long backward may wait before it hands them over.
+
+Backward runs nodes in falling order of their numbers, so a deadline is a node's number. `sync` divides a model into
+segments of about one bucket, and a segment's gradients are due once backward has passed the segment before it. So the
+traffic overlaps with work, and DDP's can start soon after. FSDP2 reads gradients as soon as backward leaves a module,
+so those of its parameters are due there.
+
+A mark is an attribute of the parameter, since `Module.to` cannot swap a tensor that has weak references. A conversion
+or a load may leave a model with parameters that lack it, so the models are asked again about each one that is new.
+"""
+
+import threading
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from torch import Tensor, nn
+
+from shardwise._tensor import buckets
+from shardwise._torch.distributed import after_fsdp_pre_forward, fsdp_stand_ins
+from shardwise._torch.nodes import next_node_number, running_task
+
+_MARK = "_shardwise_bucketed"
+"""A segment's number, a `_ShardedModule` or False. None from `sync` until the first use."""
+_DEPTH = 4
+"""How many casts and views may lie between a parameter and its use."""
+_END_OF_BACKWARD = 1
+
+_MODULES: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+_SEGMENTS: dict[int, int] = {}
+"""By the id of a module in `_MODULES`."""
+_any_marked = False
+
+
+class _Position(threading.local):
+    """Where forward has got to. Each thread numbers its own nodes."""
+
+    segment = 0
+    starts = _END_OF_BACKWARD, _END_OF_BACKWARD
+    """Of the segment before this one, and of this one."""
+
+
+class _ShardedModule:
+    """The parameters that FSDP2 reduces together."""
+
+    def __init__(self, group: Any) -> None:
+        self.start = 0
+        """Of the module's current call, once it has used a parameter."""
+        after_fsdp_pre_forward(group, lambda: setattr(self, "start", 0))
+
+
+_POSITION = _Position()
+_SHARDED: WeakKeyDictionary[Any, _ShardedModule] = WeakKeyDictionary()
+
+
+def mark(model: nn.Module) -> None:
+    global _any_marked
+    _any_marked, segment, filled = True, 1, 0
+    for module in model.modules():
+        if filled >= buckets.BUCKET_BYTES:
+            segment, filled = segment + 1, 0
+        _MODULES[id(module)], _SEGMENTS[id(module)] = module, segment
+        for parameter in filter(_is_plain_parameter, module.parameters(recurse=False)):
+            vars(parameter)[_MARK] = None
+            filled += 0 if nn.parameter.is_lazy(parameter) else parameter.numel() * parameter.itemsize
+
+
+def deadline_of(x: Tensor) -> int:
+    """For a use of a marked parameter, or of a cast or view of one. For any other tensor, 0."""
+    if not _any_marked:
+        return 0
+    leaf = x if x.grad_fn is None else _leaf_behind(x.grad_fn)
+    found = getattr(leaf, _MARK, None)
+    if found is None and leaf is not None:
+        found = _look_up(leaf)
+    if not found:
+        return 0
+    if type(found) is _ShardedModule:
+        found.start = found.start or _reserved_numbers(x)
+        return found.start
+    # A checkpoint may stop its second run at another point on each rank.
+    if found != _POSITION.segment and running_task() < 0:
+        _POSITION.segment, _POSITION.starts = found, (_POSITION.starts[1], _reserved_numbers(x))
+    return _POSITION.starts[0]
+
+
+def _reserved_numbers(x: Tensor) -> int:
+    """The first of two numbers, above 0, that no node in a graph will have."""
+    x[...][...][...]
+    return next_node_number() - 2
+
+
+def _leaf_behind(node: Any) -> Tensor | None:
+    for _ in range(_DEPTH):
+        if node is None or len(node.next_functions) != 1:
+            return None
+        node = node.next_functions[0][0]
+        if hasattr(node, "variable"):
+            return node.variable  # type: ignore[no-any-return]
+    return None
+
+
+def _look_up(leaf: Tensor) -> Any:
+    if not _is_plain_parameter(leaf):
+        return False
+    groups = fsdp_stand_ins()
+    modules = [module for ref in _MODULES.valuerefs() if (module := ref()) is not None]
+    synced = [(p, _SEGMENTS[id(module)]) for module in modules for p in module.parameters(recurse=False)]
+    if _MARK in vars(leaf):  # it may have outlived its module
+        synced.append((leaf, 1))
+    for parameter, segment in synced:
+        if _is_plain_parameter(parameter) and vars(parameter).get(_MARK) is None:
+            group = groups.get(id(parameter))
+            if group is not None and group not in _SHARDED:
+                _SHARDED[group] = _ShardedModule(group)
+            vars(parameter)[_MARK] = segment if group is None else _SHARDED[group]
+    return vars(leaf).setdefault(_MARK, False)
+
+
+def _is_plain_parameter(x: Tensor) -> bool:
+    """`isinstance` would also say so of a ShardTensor or DTensor that serves as a parameter."""
+    return issubclass(type(x), nn.Parameter)
