@@ -47,7 +47,9 @@ def _bert(tokens: int) -> nn.Module:
     width = 128 if tokens > 16 else 32
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "max_position_embeddings": tokens}
     no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    return BertForMaskedLM(BertConfig(vocab_size=VOCABULARY, num_hidden_layers=4, num_attention_heads=4, **sizes, **no_dropout))
+    return BertForMaskedLM(
+        BertConfig(vocab_size=VOCABULARY, num_hidden_layers=4, num_attention_heads=4, **sizes, **no_dropout)
+    )
 
 
 def _unet(pixels: int) -> nn.Module:

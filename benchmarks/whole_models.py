@@ -102,7 +102,10 @@ def with_new_lengths(name: str, rounds: int) -> float:
     shardwise.sync(model)
     with pretended_world(1, 2):
         mesh, (ours, theirs) = init_device_mesh(rank_device(), (2,)), itertools.tee(wholes)
-        steps = lambda: step(name, model, shardwise.shard(next(ours), dim, mesh)), lambda: step(name, plain, next(theirs))
+        steps = (
+            lambda: step(name, model, shardwise.shard(next(ours), dim, mesh)),
+            lambda: step(name, plain, next(theirs)),
+        )
         _host_ratio(*steps, rounds=3)
         return _host_ratio(*steps, rounds)
 

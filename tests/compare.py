@@ -40,15 +40,11 @@ def check(function, wholes, parts, module=None, run=None, **tolerance):
         grads = torch.autograd.grad(sum(terms), sources, allow_unused=True) if terms else ()
         for source, grad in zip(sources, grads, strict=False):
             assert isinstance(source, ShardTensor) or not isinstance(grad, ShardTensor), "a split gradient"
-        grads = [
-            torch.zeros(x.shape, dtype=x.dtype, device=x.device) if g is None else g
-            for x, g in zip(sources, grads, strict=False)
-        ]
         found.append(
             {
                 "outputs": outputs,
                 "inputs": [shardwise.full(x) for x in args],
-                "gradients": [shardwise.full(g) for g in grads],
+                "gradients": [g if g is None else shardwise.full(g) for g in grads],
             }
         )
     assert_close(found[1], found[0], equal_nan=True, **tolerance)

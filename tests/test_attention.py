@@ -485,3 +485,16 @@ def test_a_block_of_masked_keys_adds_nothing_even_if_the_kernel_overflows_on_it(
     tolerance = {"atol": 5e-3, "rtol": 5e-3} if dtype is torch.float16 else {}
     with patch.object(kernels, "_CPU", kernels._CPU._replace(forward=overflowing_kernel)):
         compare(mesh, sdpa, wholes, [2, 2, 2, None], **tolerance)
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("key_heads", [8, 4])
+def test_queries_keys_and_values_travel_together(mesh, key_heads):
+    wholes = [torch.randn(1, heads, 9, 4, requires_grad=True) for heads in (8, key_heads, key_heads)]
+    attend = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    parts = [split(x, mesh, 2, "ragged") for x in wholes]
+    check(attend, wholes, parts)
+    with shardwise.trace() as traced:
+        y = attend(*parts)
+        y.backward(y.detach())
+    assert [record.kind for record in traced.records] == ["reshard"] * 4

@@ -1,5 +1,8 @@
 """Compiled code from a warm cache, in new processes, is right for sizes that the first run never saw."""
 
+import os
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
@@ -8,6 +11,7 @@ from torch.distributed.tensor import Shard
 from compare import check, split
 from shardwise import ShardTensor
 from shardwise._testing import RankPool, rank_mesh
+from shardwise._torch.versions import before
 
 
 def run(lengths):
@@ -31,11 +35,19 @@ def run(lengths):
     return counters["inductor"]["fxgraph_cache_hit"]
 
 
+def built_kernels():
+    folder = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+    return {path: path.stat().st_mtime_ns for kind in ("so", "cubin") for path in folder.rglob(f"*.{kind}")}
+
+
 def test_warm_cache():
-    hits = []
-    for lengths in ([(10, "chunk")], [(10, "chunk"), (21, "ragged"), (13, "chunk")]):
-        with RankPool(2) as pool:
-            hits.append(pool.run(run, lengths, timeout=400))
-    # Torch 2.14 reuses only these graphs' kernels. `run` has checked the values either way.
-    if torch.__version__ >= "2.16":
-        assert all(warm >= 3 for warm in hits[1]), hits
+    with RankPool(2) as pool:
+        pool.run(run, [(10, "chunk")], timeout=400)
+    cold = built_kernels()
+    with RankPool(2) as pool:
+        pool.run(run, [(10, "chunk")], timeout=400)
+        assert cold and built_kernels() == cold
+    with RankPool(2) as pool:
+        hits = pool.run(run, [(10, "chunk"), (21, "ragged"), (13, "chunk")], timeout=400)
+    # Torch 2.14 reuses only the kernels of graphs with collectives.
+    assert min(hits) >= 3 or before("2.16"), hits

@@ -8,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -224,3 +224,32 @@ def test_one_optimizer_and_one_clip_for_dtensors_and_split_parameters(mesh, opti
     fully_shard(model[0], mesh=mesh)
     assert {type(p).__name__ for p in model.parameters()} == {"DTensor", ShardTensor.__name__, "Parameter"}
     assert_close(train(model, unsplit, (5, 4), make=make), want)
+
+
+class Stack(nn.Sequential):
+    def twice(self, x):
+        return self.forward(self.forward(x))
+
+
+@pytest.mark.mesh((2, 2))
+@pytest.mark.parametrize("method", ["__call__", "twice"])
+def test_under_fsdp_each_modules_gradients_travel_in_one_bucket(mesh, method):
+    model = nn.Sequential(*(Stack(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)) for _ in range(3))).double()
+    plain, whole_x = copy.deepcopy(model), torch.randn(5, 3, dtype=torch.float64)
+    shardwise.sync(model, mesh["y"])
+    for block in model:
+        register_fsdp_forward_method(fully_shard(block, mesh=mesh["x"]), "twice")
+
+    def loss(blocks, x):
+        for block in blocks:
+            x = getattr(block, method)(x)
+        return x.sin().sum()
+
+    for _ in range(3):
+        x = split(whole_x, mesh["y"], 0, "empty").requires_grad_()
+        loss(model, x)  # a forward pass without a backward must not make the next one late
+        with shardwise.trace() as traced:
+            loss(model, x).backward()
+        loss(plain, whole_x).backward()
+        assert [record.kind for record in traced.records if record.backward] == ["bucket"] * 3
+        assert_close([whole(p.grad) for p in model.parameters()], [p.grad for p in plain.parameters()])

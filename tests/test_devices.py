@@ -1,6 +1,7 @@
 """What CUDA and NCCL require, as far as a CPU can check it: against stand-ins, and on tensors without data."""
 
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import combinations
 from unittest.mock import MagicMock, patch
 
@@ -13,6 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import shardwise
 from compare import check, split
@@ -21,8 +24,10 @@ from shardwise._comm import exchange, groups
 from shardwise._comm.own_groups import own_group
 from shardwise._comm.streams import on_this_stream
 from shardwise._comm.transfer import Transfer
+from shardwise._inspect.rehearsal import META_KERNELS
 from shardwise._layout.route import Block
-from shardwise._torch.worlds import pretended_world
+from shardwise._tensor import backward
+from shardwise._torch.worlds import finished_work, pretended_world
 from traffic import TRANSPORTS, on_all_ranks, transport
 
 pytestmark = pytest.mark.cpu_only
@@ -183,9 +188,13 @@ def test_a_group_made_by_its_members_does_not_split_the_worlds_communicator(mesh
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_backward_stays_on_the_calling_thread_beside_a_gpu_mesh(device):
-    with torch.autograd.set_multithreading_enabled(True), pretended_world(0, 2):
-        groups.grid_of(init_device_mesh(device, (2,)))
-        assert torch.autograd.is_multithreading_enabled() == (device == "cpu")
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda grad: seen.append(torch.autograd.is_multithreading_enabled()))
+    with patch.object(groups, "DEVICE_TYPES", set()) as used, patch.object(backward, "DEVICE_TYPES", used):
+        with pretended_world(0, 2):
+            groups.grid_of(init_device_mesh(device, (2,)))
+        x.backward()
+    assert seen == [device == "cpu"] and torch.autograd.is_multithreading_enabled()
 
 
 @pytest.mark.parametrize("used_on", ["origin", "other"])
@@ -262,7 +271,7 @@ def test_cuda_tensors_neither_gather_nor_meet_host_tensors(name):
     def new(*shape, **options):
         return torch.empty(shape, device="cuda", **options)
 
-    with torch.autograd.set_multithreading_enabled(True), pretended_world(1, 2):
+    with pretended_world(1, 2):
         mesh = init_device_mesh("cuda", (2,))
         groups.grid_of(mesh)
         with FakeTensorMode(), torch.no_grad(), shardwise.no_gather():
@@ -270,3 +279,39 @@ def test_cuda_tensors_neither_gather_nor_meet_host_tensors(name):
             got = ON_CUDA[name](x, new)
     want = ON_CUDA[name](torch.ones(2, 4, 12, 8), lambda *shape, **options: torch.ones(shape, **options))
     assert (got.shape, got.dtype, got.device.type) == (want.shape, want.dtype, "cuda")
+
+
+class OffHost(TorchDispatchMode):
+    """Has the meta device stand in for a GPU, and refuses to mix its tensors with the host's, as CUDA would."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(kind is not torch.Tensor and hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented
+        if op.namespace == "c10d":
+            results = [args[0] if "Tensor" in str(r.type) else finished_work() for r in op._schema.returns]
+            return tuple(results) if len(results) > 1 else results[0]
+        devices = {x.device.type for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.ndim}
+        assert len(devices) < 2 or op is torch.ops.aten.copy_.default, f"{op} got tensors on {devices}"
+        return META_KERNELS.get(op, op)(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", [name for name in ON_CUDA if name not in ("scatter", "fft", "cdist")])
+def test_eager_code_off_the_host_keeps_to_its_device(name, dtype):
+    """Fake tensors take the path of tracing. These take that of eager code, with its branches for a GPU."""
+
+    def new(*shape, device="meta"):
+        return torch.ones(shape, dtype=dtype, device=device)
+
+    with pretended_world(1, 2):
+        mesh = init_device_mesh("cpu", (2,))
+        with patch.object(groups, "backends_of", lambda _: {"meta": "fake"}), shardwise.no_gather(), OffHost():
+            with (
+                patch.object(groups, "own_group", lambda ranks, like, *_: like),
+                patch.object(groups, "options_of", lambda *_: None),
+            ):
+                x = ShardTensor.from_local(new(2, 4, 8, 8), mesh, [Shard(2)], [4, 8], (2, 4, 12, 8)).requires_grad_()
+                got = ON_CUDA[name](x, new)
+                got.backward(got.detach())
+    want = ON_CUDA[name](new(2, 4, 12, 8, device="cpu"), partial(new, device="cpu"))
+    assert (got.shape, got.dtype, x.grad.shape, x.grad.device.type) == (want.shape, want.dtype, x.shape, "meta")

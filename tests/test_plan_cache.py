@@ -1,6 +1,8 @@
 """Cached plans follow torch's settings, and serve several threads."""
 
+import gc
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -104,3 +106,23 @@ def test_threads_share_a_full_cache(mesh):
         assert len(dispatch._PLANS) <= 8
     own = whole.chunk(2)[rank]
     assert_close(found, [[own[:, first:stop] * 2 for stop in range(first, 100)] for first in range(12)])
+
+
+@pytest.mark.mesh(2)
+def test_a_cached_program_keeps_no_operand_alive(mesh):
+    layers = [
+        *CASES.values(),
+        lambda x, n: F.batch_norm(x, *torch.ones(4, 2), training=True),
+        lambda x, n: F.max_pool2d(x, 3, 2, 1, return_indices=True),
+        lambda x, n: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+        lambda x, n: (F.interpolate(x, scale_factor=2.0), F.interpolate(x, (7, 3), mode="bilinear")),
+        lambda x, n: F.scaled_dot_product_attention(x, x, x, x[..., :1] > 0),
+    ]
+    dispatch.intercept_ops()
+    x, n = split(torch.rand(2, 2, 5, 4, requires_grad=True), mesh, 2), split(torch.randint(4, (2, 2, 5, 4)), mesh, 2)
+    for layer in layers:
+        layer(x, n)
+    alive = [weakref.ref(t) for t in (x, n, x._local, n._local)]
+    del x, n
+    gc.collect()
+    assert dispatch._PLANS and not any(ref() is not None for ref in alive)

@@ -134,3 +134,26 @@ def test_all_gradients_travel_together(mesh, cast):
     assert seen.count == 1
     assert_close(*on_all_ranks(gradients(model)), atol=0, rtol=0)
     assert not leaked(lambda: loss(model, x).backward())
+
+
+@pytest.mark.mesh(2)
+def test_gradients_arrive_while_backward_goes_on(mesh):
+    """So DDP, which hooks them, can send a late layer's while the early ones still work."""
+    events = []
+    with patch.object(buckets, "BUCKET_BYTES", 64):
+        model = shardwise.sync(nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(5))))
+    for i, layer in enumerate(model):
+        layer.weight.register_post_accumulate_grad_hook(lambda _, i=i: events.append(f"weight {i}"))
+        layer.register_full_backward_pre_hook(lambda *_, i=i: events.append(f"layer {i}"))
+    for _ in range(2):
+        events.clear()
+        model(split(torch.randn(5, 4), mesh, 0, "empty").requires_grad_()).sum().backward()
+        assert events[:6] == ["layer 4", "layer 3", "weight 4", "layer 2", "weight 3", "layer 1"]
+
+
+@pytest.mark.mesh(3)
+def test_sync_sends_a_model_in_one_broadcast_for_each_dtype(mesh):
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
+    with traffic() as seen:
+        shardwise.sync(model)
+    assert seen.calls.count("broadcast") == 2

@@ -14,6 +14,7 @@ from shardwise._comm.graph import Errand, record
 from shardwise._comm.groups import team_of
 from shardwise._comm.objects import device_for_counts
 from shardwise._comm.transfer import Transfer, finished
+from shardwise._comm.watch import doing
 from shardwise._errors import ShardError
 from shardwise._layout import Grid, Shape, formulas
 from shardwise._layout.formulas import Sizes, Tabled, is_constant
@@ -41,7 +42,8 @@ class Census:
         `expected`, if given, is the shape that the pieces must add up to.
         """
         if not is_traced(x):
-            return self._run(x.dtype, x.device, tuple(x.shape), tuple(expected))
+            with doing("sizes"):
+                return self._run(x.dtype, x.device, tuple(x.shape), tuple(expected))
         count = sum(3 if self._is_tabled(axes) else self.grid.count(axes) - 1 for _, axes in self.splits)
         errand = Errand(lambda x, n: finished(self._run(x.dtype, x.device, tuple(x.shape), tuple(n))), integers=True)
         name = f"census {self.grid.key} {zlib.crc32(repr(self).encode()):08x}"

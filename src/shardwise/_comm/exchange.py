@@ -18,7 +18,7 @@ from shardwise._comm.groups import Team, team_of
 from shardwise._comm.packing import packing_for
 from shardwise._comm.refusal import lost_rank
 from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer, finished
-from shardwise._comm.watch import WATCHERS, Collective, tell
+from shardwise._comm.watch import WATCHERS, Collective, call_backend, doing, tell
 from shardwise._layout import Grid, Shape
 from shardwise._layout.route import Block, Route, offset_of
 
@@ -69,7 +69,7 @@ def all_to_all(
         width = math.prod(sent.shape[1:]) * sent.itemsize
         counts_got, counts_sent = ([n * width for n in c] for c in (counts_got, counts_sent))
         got, sent = as_bytes(got), as_bytes(sent)
-    return team.group.alltoall_base(got, sent, counts_got, counts_sent)
+    return call_backend(team.group.alltoall_base, got, sent, counts_got, counts_sent)
 
 
 def gather_objects(value: Any, team: Team) -> list[Any]:
@@ -79,10 +79,21 @@ def gather_objects(value: Any, team: Team) -> list[Any]:
     values: list[Any] = [None] * len(team.ranks)
     group = team.group
     try:
-        dist.all_gather_object(values, value, group)
+        with doing("objects"):
+            call_backend(dist.all_gather_object, values, value, group)
     except RuntimeError as error:
         raise lost_rank(error) from error
     return values
+
+
+def broadcast_in_place(x: Tensor, root: int, team: Team) -> None:
+    """Give the contiguous `x` the values that it has on the world rank `root`."""
+    if WATCHERS:
+        sent = x.nbytes * (len(team.ranks) - 1) if team.ranks[team.rank] == root else 0
+        tell(Collective("broadcast", f"{x.numel()} {x.dtype}".replace("torch.", ""), team.ranks, sent))
+    options = dist.BroadcastOptions()
+    options.rootRank = team.ranks.index(root)
+    Transfer([call_backend(team.group.broadcast, [as_bytes(x)], options)], lambda: x).wait()
 
 
 def connect(team: Team, like: Tensor) -> None:
@@ -90,7 +101,7 @@ def connect(team: Team, like: Tensor) -> None:
     if not team.connected:
         if WATCHERS:
             tell(Collective("connect", "", team.ranks, 4))
-        Transfer([team.group.allreduce([like.new_zeros(1, dtype=torch.int32)])], lambda: like).wait()
+        Transfer([call_backend(team.group.allreduce, [like.new_zeros(1, dtype=torch.int32)])], lambda: like).wait()
         team.connected = True
 
 
@@ -201,6 +212,6 @@ def post(calls: list[tuple[Any, Tensor, int]], team: Team) -> list[Any]:
     """One batch, so that NCCL cannot deadlock. It has no tags: messages between two ranks pair up in order."""
     batch = [dist.P2POp(call, as_bytes(run), peer, team.group, _TAG) for call, run, peer in calls]
     try:
-        return dist.batch_isend_irecv(batch) if batch else []
+        return call_backend(dist.batch_isend_irecv, batch) if batch else []
     except RuntimeError as error:
         raise lost_rank(error) from error

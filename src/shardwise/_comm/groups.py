@@ -35,6 +35,8 @@ from shardwise._torch.worlds import guard_on_world
 
 GRIDS: dict[str, Grid] = {}
 """Compiled graphs and flattened tensors name a grid by its key."""
+DEVICE_TYPES: set[str] = set()
+"""Of the meshes that have been used."""
 _MESHES: dict[Grid, DeviceMesh] = {}
 _GROUPS: dict[Grid, list[weakref.ref[dist.ProcessGroup]]] = {}
 """The default group, then the user's group along each axis. Their names recur once the default group is made anew."""
@@ -42,7 +44,6 @@ _TEAMS: dict[tuple[Grid, tuple[int, ...], str], "Team"] = {}
 
 
 def grid_of(mesh: DeviceMesh) -> Grid:
-    """Every use of a mesh passes through here, so this is also where a GPU mesh keeps backward on its thread."""
     mesh = real_object(mesh)
     if not isinstance(mesh, DeviceMesh):
         raise refusal(f"Expected a DeviceMesh, but got {mesh!r}. Make one with init_device_mesh.")
@@ -61,10 +62,7 @@ def grid_of(mesh: DeviceMesh) -> Grid:
     _MESHES[grid] = mesh
     if frame := dynamo_frame():
         guard_on_world(frame)
-    if mesh.device_type != "cpu":
-        # Backward runs nodes in order of their numbers, and each thread numbers its own. Were a second derivative's
-        # nodes made on autograd's device thread, ranks that make fewer would run the collectives in another order.
-        torch.autograd.set_multithreading_enabled(False)
+    DEVICE_TYPES.add(mesh.device_type)
     return grid
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwise._comm.exchange import Label, all_to_all
 from shardwise._comm.groups import Team, team_of
 from shardwise._comm.transfer import ShortTransfer, Transfer, finished
-from shardwise._comm.watch import WATCHERS, Collective, tell
+from shardwise._comm.watch import WATCHERS, Collective, call_backend, tell
 from shardwise._layout import Grid
 
 OPS = ("sum", "avg", "min", "max")
@@ -88,7 +88,7 @@ def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team, label: Label,
             _flip_negatives(buffer)
         return (buffer if divisor == 1 else buffer.div_(divisor)).to(dtype)
 
-    return Transfer([team.group.allreduce([sent], options)], finish, team.on_stream)
+    return Transfer([call_backend(team.group.allreduce, [sent], options)], finish, team.on_stream)
 
 
 def _signed(x: Tensor, op: str) -> Tensor:

@@ -19,6 +19,7 @@ from shardwise._comm.groups import GRIDS
 from shardwise._comm.reduce import neutral
 from shardwise._comm.rounds import in_rounds
 from shardwise._comm.rows import send_rows
+from shardwise._comm.watch import doing
 from shardwise._layout import Layout, Outline, Shape, Split
 from shardwise._layout.sizes import cuts_of
 from shardwise._torch.dispatcher import applier, without_autocast
@@ -170,7 +171,7 @@ def _resume(
 ) -> Tensor:
     x, *indices = tensors
     layout = outline.filled(GRIDS[outline.grid], iter(numbers[len(indices) :]))
-    with without_autocast():
+    with without_autocast(), doing("look-up"):
         return step(Table(tuple(numbers[: len(indices)]), layout, wraps, silent), x, indices)
 
 

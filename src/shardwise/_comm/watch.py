@@ -1,7 +1,9 @@
 """Where tools listen to the traffic. While nothing listens, a collective costs one test of `WATCHERS`."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -42,3 +44,37 @@ WATCHERS: list[Watcher] = []
 def tell(call: Collective) -> None:
     for watcher in WATCHERS:
         watcher.collective(call)
+
+
+class _Activity(threading.local):
+    label = ""
+    calls_backend = False
+
+
+ACTIVITY = _Activity()
+"""What this thread is in the middle of, for tools that see its ops."""
+
+
+@contextmanager
+def doing(label: str) -> Iterator[None]:
+    """An exception that leaves the block has it as `shardwise_activity`."""
+    outer = ACTIVITY.label
+    ACTIVITY.label = label
+    try:
+        yield
+    except RuntimeError as error:
+        vars(error).setdefault("shardwise_activity", ACTIVITY.label)
+        raise
+    finally:
+        ACTIVITY.label = outer
+
+
+def call_backend(function: Callable[..., Any], *args: Any) -> Any:
+    """Tools can so tell our collectives from the user's."""
+    if not WATCHERS:
+        return function(*args)
+    ACTIVITY.calls_backend = True
+    try:
+        return function(*args)
+    finally:
+        ACTIVITY.calls_backend = False

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.pending import arrived
-from shardwise._comm.watch import WATCHERS, Collective, Watcher
+from shardwise._comm.watch import ACTIVITY, WATCHERS, Collective, Watcher
 from shardwise._errors import ShardError
 from shardwise._inspect.meeting import Meetings, Note
 from shardwise._inspect.sites import Sites, frames, library_frames
@@ -32,7 +32,6 @@ TIMEOUT = 60.0
 
 _OWN_WORK = ("shardwise/", "torch/_dynamo/", "torch/_functorch/", "torch/_inductor/", "torch/_subclasses/")
 """The ops that these call may differ between ranks."""
-_CUTTERS = ("shard", "redistribute")
 _VALUES_UNUSED = {"type_as": "other"} | dict.fromkeys(("copy_", "fill_", "_foreach_copy_", "_foreach_zero_"), "self")
 
 
@@ -46,9 +45,8 @@ class _Checker(Watcher):
             self._meet(call.ranks, f"the collective {call.kind} {call.what}".strip(), **sizes)
 
     def cutting(self, x: Tensor, grid: Grid) -> None:
-        ours = [name for owner, name in library_frames(sys._getframe()) if owner.startswith("shardwise/")]
-        if ours[-1] in _CUTTERS and _is_checked(grid) and not is_traced(x):
-            self._meet(grid.ranks, f"{ours[-1]} of {_described(x)}", values={"the tensor to split": _digest(x)})
+        if ACTIVITY.label == "splitting" and _is_checked(grid) and not is_traced(x):
+            self._meet(grid.ranks, f"a split of {_described(x)}", values={"the tensor to split": _digest(x)})
 
     def op(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         # The frames below are those of dispatch.

@@ -107,7 +107,8 @@ class _Planner:
                     raise
                 stack = traceback.extract_tb(error.__traceback__)
                 lines = [f"{entry.filename}:{entry.lineno}" for entry in stack if owner_of(entry.filename) == "user"]
-                raise needs_values(lines[-1] if lines else "the step", [owner_of(e.filename) for e in stack]) from error
+                activity = getattr(error, "shardwise_activity", "")
+                raise needs_values(lines[-1] if lines else "the step", activity) from error
             finally:
                 rehearsal.undo()
         peak_at, held = rehearsal.ledger.peak()

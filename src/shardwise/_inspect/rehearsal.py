@@ -5,7 +5,6 @@ but hollow: a view is taken as usual, and any other op gets its results' shapes 
 tensors that follow from known ones are really computed, because step counters and index lists are read by Python.
 """
 
-import sys
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from shardwise._comm.watch import ACTIVITY
 from shardwise._errors import ShardError
 from shardwise._inspect.ledger import STATE, Entry, Ledger
-from shardwise._inspect.sites import Sites, library_frames
+from shardwise._inspect.sites import Sites
 from shardwise._inspect.workspace import workspace
 from shardwise._tensor.call import tensors_in
 from shardwise._torch.dispatcher import Op, schema_of, tree_leaves, tree_map_only, version_of
@@ -27,16 +27,16 @@ KNOWN_FLOAT_BYTES, KNOWN_INDEX_BYTES = 1 << 10, 1 << 20
 
 _READ = torch.ops.aten._local_scalar_dense.default
 _FRESH = torch.ops.aten.lift_fresh.default
-_META_KERNELS: dict[Op, Any] = {
+META_KERNELS: dict[Op, Any] = {
     torch.ops.aten.batch_norm_update_stats.default: lambda x, *_: tuple(
         x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32)) for _ in range(2)
     )
 }
 """For the ops of ours that torch has none for."""
 _CAUSES = {
-    "shardwise/_comm/table.py": "looks up rows of a split tensor, and its traffic depends on the indices",
-    "shardwise/_comm/census.py": "infers sizes from the other ranks. State them, or split the tensor with dim=",
-    "shardwise/_comm/objects.py": "exchanges Python objects with the other ranks. Do that before the step",
+    "look-up": "looks up rows of a split tensor, and its traffic depends on the indices",
+    "sizes": "infers sizes from the other ranks. State them, or split the tensor with dim=",
+    "objects": "exchanges Python objects with the other ranks. Do that before the step",
 }
 
 
@@ -64,8 +64,8 @@ class Same(NamedTuple):
     operand: int
 
 
-def needs_values(site: object, owners: Sequence[str]) -> ShardError:
-    cause = next((_CAUSES[o] for o in owners if o in _CAUSES), "needs a tensor's values, for a size or for Python")
+def needs_values(site: object, activity: str) -> ShardError:
+    cause = _CAUSES.get(activity, "needs a tensor's values, for a size or for Python")
     return ShardError(f"plan has no data, and cannot go on at {site}, which {cause}. Measure such a step with trace().")
 
 
@@ -189,7 +189,7 @@ class Rehearsal(TorchDispatchMode):
         entry.known = known or not entry.bytes
 
     def _communicated(self, op: Op, args: Any) -> Any:
-        if not any(owner.startswith("shardwise/_comm/") for owner, _ in library_frames(sys._getframe())):
+        if not ACTIVITY.calls_backend:
             self.notes[f"The torch.distributed call at {self.sites.here().place} is not counted."] = None
         for x in tree_leaves(args[0]) if op.overloadpacket is not torch.ops.c10d.send else ():
             if isinstance(x, Tensor):
@@ -199,8 +199,7 @@ class Rehearsal(TorchDispatchMode):
 
     def _assumed(self, op: Op, x: Tensor) -> bool | float:
         """A number may be logged or tested, but a size that is made up would go unnoticed."""
-        owners = [owner for owner, _ in library_frames(sys._getframe())]
-        if "shardwise/_ops/random.py" in owners:  # a count of invalid probabilities
+        if ACTIVITY.label == "validation":  # a count of invalid probabilities
             return False
         if op is _READ and not (x.is_floating_point() or x.is_complex() or x.dtype is torch.bool):
             raise self._stuck()
@@ -209,7 +208,7 @@ class Rehearsal(TorchDispatchMode):
         return value
 
     def _stuck(self) -> ShardError:
-        return needs_values(self.sites.here(), [owner for owner, _ in library_frames(sys._getframe())])
+        return needs_values(self.sites.here(), ACTIVITY.label)
 
 
 def _filled(result: Any, operands: list[Tensor], device: torch.device, made: list[Tensor]) -> Any:
@@ -262,7 +261,7 @@ def _outcome(op: Op, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) 
     unset = {"pin_memory": None, "generator": None, "device": "meta"}
     takes_device = any(argument.name == "device" and argument.kwarg_only for argument in schema_of(op).arguments)
     kwargs |= {name: value for name, value in unset.items() if name in kwargs or (name == "device" and takes_device)}
-    results = _META_KERNELS.get(op, op)(*args, **kwargs)
+    results = META_KERNELS.get(op, op)(*args, **kwargs)
 
     numbers = {id(x): i for i, x in enumerate(twins)}
     new: list[Tensor] = []

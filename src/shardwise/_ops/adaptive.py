@@ -12,7 +12,7 @@ from shardwise._layout.sizes import ceil_div, holds, most
 from shardwise._ops.forms import rule
 from shardwise._ops.pieces import accumulator, along_dim, joined, never_empty, own_piece
 from shardwise._ops.pooling import in_all_dims, pooled_dims, ravelled, unravelled
-from shardwise._ops.resampling import picked, weighted
+from shardwise._ops.taps import picked, weighted
 from shardwise._ops.windows import Windows, cropped, splits_of
 from shardwise._tensor.bridge import layout_on
 from shardwise._tensor.call import Call

@@ -6,6 +6,7 @@ of one sequence. Words are int64, and their arithmetic wraps round.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -14,12 +15,16 @@ from torch import Tensor
 
 from shardwise._layout import Layout
 from shardwise._layout.held import factors_held
+from shardwise._ops.fusing import fused
+from shardwise._torch.dispatcher import without_modes
 
 Sampler = Callable[[Tensor], Tensor]
 """From words to values, element by element. It may overwrite the words."""
 
 CPU_BLOCK, DEVICE_BLOCK = 1 << 16, 1 << 23
 """Elements hashed at a time: on the CPU what its cache holds, elsewhere enough to hide the launches."""
+_SHORT = 16
+"""A vector of indices is short if a piece has so many times its elements."""
 
 
 def signed(n: int) -> int:
@@ -63,6 +68,33 @@ def sample(key: Tensor, shape: Sequence[int], layout: Layout, sampler: Sampler, 
     return out.view(local)
 
 
+def mask(key: Tensor, shape: Sequence[int], layout: Layout, p: float) -> Tensor | None:
+    """`sample` for `chance`, in one kernel. None unless the piece's indices are sums from two short vectors."""
+    runs, local = _runs(shape, layout), layout.local_shape(shape)
+    lengths = [math.prod(run.length for run in runs[:i]) for i in range(len(runs) + 1)]
+    if not lengths[-1]:
+        return None
+    longest, at = min((max(n, lengths[-1] // n), i) for i, n in enumerate(lengths))
+    if longest * _SHORT > lengths[-1]:
+        return None
+    outer, inner = (_indices(tuple(part), key.device) for part in (runs[:at], runs[at:]))
+    return _fused_mask(key, outer, inner, key.new_full((), _threshold(p))).view(local)
+
+
+@lru_cache(maxsize=64)
+def _indices(runs: tuple[Run, ...], device: torch.device) -> Tensor:
+    with without_modes(), torch.inference_mode(False):
+        return _sums(torch.zeros((), dtype=torch.int64, device=device), runs).flatten().clone()
+
+
+def _mask_of_words(key: Tensor, outer: Tensor, inner: Tensor, threshold: Tensor) -> Tensor:
+    words = [key[i] for i in range(KEY_SIZE)]
+    return mixed((words[0] + outer.unsqueeze(1) + inner) * words[2], words) < threshold
+
+
+_fused_mask = fused("mask(Tensor key, Tensor outer, Tensor inner, Tensor threshold) -> Tensor", _mask_of_words)
+
+
 def _runs(shape: Sequence[int], layout: Layout) -> list[Run]:
     runs, step = [], 1
     for dim in reversed(range(len(shape))):
@@ -73,10 +105,13 @@ def _runs(shape: Sequence[int], layout: Layout) -> list[Run]:
 
 
 def _counters(key: Sequence[Tensor], runs: Sequence[Run]) -> Tensor:
-    index = key[0]
+    return _sums(key[0], runs) * key[2]
+
+
+def _sums(index: Tensor, runs: Sequence[Run]) -> Tensor:
     for start, length, step in runs:
         index = index.unsqueeze(-1) + (torch.arange(length, device=index.device) + start) * step
-    return index * key[2]
+    return index
 
 
 def _blocks(key: Sequence[Tensor], runs: Sequence[Run], size: int) -> Iterator[Tensor]:
@@ -134,7 +169,11 @@ def centred(z: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def chance(z: Tensor, p: float) -> Tensor:
-    return z < min(int(p * 2.0**64), (1 << 64) - 1) - (1 << 63)
+    return z < _threshold(p)
+
+
+def _threshold(p: float) -> int:
+    return min(int(p * 2.0**64), (1 << 64) - 1) - (1 << 63)
 
 
 def integers(z: Tensor, low: int, high: int) -> Tensor:

@@ -6,12 +6,12 @@ import torch
 
 from shardwise._layout.sizes import equal
 from shardwise._ops.forms import along, rule
+from shardwise._tensor.adoption import is_adopting_gradient
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.rules import TAGGED, Dims, Rule, across
 from shardwise._tensor.spec import dense_spec, order_of
 from shardwise._torch.engine import accumulating_leaf
-from shardwise._torch.nodes import is_adopting_gradient
 
 
 def broadcast(call: Call) -> Dims:

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._comm.watch import doing
 from shardwise._layout import Layout
 from shardwise._layout.sizes import always, holds
 from shardwise._ops import bits
 from shardwise._ops.distributions import FILLS
+from shardwise._ops.fusing import is_worth_fusing
 from shardwise._ops.keys import is_exact, key_for
 from shardwise._ops.pieces import accumulator, joined
 from shardwise._tensor.bridge import layout_on, piece, placed
@@ -56,7 +58,8 @@ def _rehearse(call: Call, value: float = 1) -> None:
 
 def _on_any_rank(call: Call, faults: Tensor, layout: Layout) -> bool:
     """Whether any rank's piece has a fault. One number goes round, so that all ranks raise."""
-    return bool(joined(call, faults.sum(), call.grid.whole.summed_over(layout.split_axes)).item())
+    with doing("validation"):
+        return bool(joined(call, faults.sum(), call.grid.whole.summed_over(layout.split_axes)).item())
 
 
 def _check_values(call: Call, x: Tensor, valid: Callable[[Tensor], Tensor]) -> None:
@@ -108,8 +111,11 @@ def fill(call: Call) -> Any:
         shape += (2,)
         numbers = [numbers[0], numbers[1] / math.sqrt(2)] if name == "normal_" else numbers
     # Masks stay boolean until they are stored, which saves a pass.
-    stored = torch.bool if name == "bernoulli_" else dtype
-    local = _sampled(call, shape, layout, lambda z: FILLS[name](z, dtype, *numbers).to(stored))
+    stored, key, local = torch.bool if name == "bernoulli_" else dtype, key_for(call), None
+    if name == "bernoulli_" and not call.traced and is_worth_fusing(x.numel(), x.device):
+        local = bits.mask(key, shape, layout, *numbers)
+    if local is None:
+        local = bits.sample(key, shape, layout, lambda z: FILLS[name](z, dtype, *numbers).to(stored), call.traced)
     return x.copy_(_wrapped(call, torch.view_as_complex(local) if x.is_complex() else local, x.shape, layout))
 
 

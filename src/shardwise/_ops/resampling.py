@@ -1,21 +1,25 @@
 """Interpolation."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise._layout import Split
+from shardwise._layout import Layout, Shape, Split
 from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import Reach
 from shardwise._layout.sizes import ceil_div, holds, most
 from shardwise._ops.forms import independent_except, rule
+from shardwise._ops.fusing import is_worth_fusing
 from shardwise._ops.pieces import accumulator, never_empty, own_piece
+from shardwise._ops.taps import Taps, fused_taps, picked
 from shardwise._ops.windows import Windows, cropped, splits_of
 from shardwise._tensor.call import Call, parameters_of
 from shardwise._tensor.dummies import with_extra_row
-from shardwise._tensor.rules import Program, across, lowering
-from shardwise._torch.dispatcher import is_traced
+from shardwise._tensor.rules import Program, lowering
+from shardwise._torch.dispatcher import is_traced, without_autocast, without_modes
 
 _RESAMPLERS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d _upsample_nearest_exact2d
@@ -63,52 +67,28 @@ class _Filter(NamedTuple):
         return next((n for n in (2, 1, 4, 8, 16) if self.scales[i] in (None, n) and holds(count == n * rows)), None)
 
 
-@across(_RESAMPLERS)
+@lowering(_RESAMPLERS)
 def resample(call: Call) -> Any:
     x, shape, kind, dims = call.x, call.output.shape, _Filter.of(call), range(2, call.x.ndim)
-    if _is_left_to_torch(x, kind):
+    if holds(x.numel() == 0) or (kind.radius and not x.is_floating_point()):  # bytes have their own rounding
         return NotImplemented
     layout = in_ranges(call.layout, x.shape, dims)
     splits = splits_of(layout, dims)
-    if not call.traced and any((s := kind.scales[i]) and abs(s * p.total - shape[p.dim]) >= 1 for i, p in splits):
+    factors = [kind.factor(i, split.total, shape[split.dim]) for i, split in splits]
+    fuses = kind.radius and not (kind.antialias or call.traced) and is_worth_fusing(x.numel(), x.device)
+    if None not in factors and not fuses:
+        return _enlarge(call, kind, layout, factors)
+    # A factor that contradicts the size would send the taps beyond the halo.
+    tapped = [(dim - 2, x.shape[dim]) for dim in dims if fuses or layout.on(dim)]
+    if not call.traced and any((s := kind.scales[i]) and abs(s * n - shape[2 + i]) >= 1 for i, n in tapped):
         return NotImplemented
-
-    local = never_empty(own_piece(x, layout), layout, layout.split_dims, 0)
-    local = local.to(accumulator(x.dtype)) if kind.radius else local
-    if len(splits) < len(dims):
-        if kind.antialias and layout.on(dims[-1]):  # torch's CPU kernel is wrong for a single column
-            local = with_extra_row(local, dims[-1], 0)
-        sizes = [(local if layout.on(dim) else call.output).shape[dim] for dim in dims]
-        local = kind(local, sizes, [None if layout.on(dim) else s for dim, s in zip(dims, kind.scales, strict=True)])
-    reaches = [_reach(kind, split, shape[split.dim]) for _, split in splits]
-    local = cropped(local, layout)
-    windows = Windows(call, layout, reaches, piece=local.shape)
-    y = windows.read(windows.padded(local))
-    for (i, split), reach in zip(splits, reaches, strict=True):
-        index, weights = _taps(call, kind, i, reach)
-        if kind.radius:  # a few taps at a time, to bound the temporaries
-            taps = zip(*(t.split(ceil_div(t.shape[1], 4), 1) for t in (index, weights)), strict=True)
-            y = sum(weighted(y, split.dim, *tap) for tap in taps)  # type: ignore[assignment]
-        else:
-            y = picked(y, split.dim, index).squeeze(split.dim + 1)
-    return windows.joined(call, y.to(call.result_dtype), call.output.stride)
+    return (_fused if fuses else _by_taps)(call, kind, layout)
 
 
-def _is_left_to_torch(x: Tensor, kind: _Filter) -> bool:
-    return holds(x.numel() == 0) or bool(kind.radius and not x.is_floating_point())  # bytes have their own rounding
-
-
-@lowering(_RESAMPLERS)
-def enlarge(call: Call) -> Program:
+def _enlarge(call: Call, kind: _Filter, layout: Layout, factors: list[Any]) -> Program:
     """By a power of two: the op itself, on the piece and its halo."""
-    kind, dims, sizes = _Filter.of(call), range(2, call.x.ndim), list(call.output.shape)
-    if _is_left_to_torch(call.x, kind):
-        return NotImplemented  # type: ignore[no-any-return]
-    layout, reaches, starts = in_ranges(call.layout, call.x.shape, dims), [], {}
-    for i, split in splits_of(layout, dims):
-        n = kind.factor(i, split.total, sizes[split.dim])
-        if n is None:
-            return NotImplemented  # type: ignore[no-any-return]
+    sizes, reaches, starts = list(call.output.shape), [], {}
+    for (_, split), n in zip(splits_of(layout, range(2, len(sizes))), factors, strict=True):
         margin = starts[split.dim] = kind.radius * n if n > 1 else 0
         reaches.append(Reach(split, split.scaled(n), -margin, margin + n - 1, 1, n, "replicate"))
     windows = Windows(call, layout, reaches)
@@ -116,6 +96,40 @@ def enlarge(call: Call) -> Program:
         sizes[reach.source.dim] = windows.halo.extended[reach.source.dim] * reach.per
     join = windows.joiner(call, call.result_dtype, starts)
     return lambda x, *_: join(kind(windows.read(windows.piece(x)), sizes[2:], kind.scales))
+
+
+def _by_taps(call: Call, kind: _Filter, layout: Layout) -> Program:
+    """The op itself along the whole dims, and then weighted sums along the split ones."""
+    shape, dims, dtype = call.output.shape, range(2, call.x.ndim), call.result_dtype
+    reaches = [_reach(kind, split, shape[split.dim]) for _, split in splits_of(layout, dims)]
+    resized = [n if dim < 2 or layout.on(dim) else shape[dim] for dim, n in enumerate(call.x.shape)]
+    windows = Windows(call, layout, reaches, piece=layout.local_shape(resized))
+    scales = [None if layout.on(dim) else scale for dim, scale in zip(dims, kind.scales, strict=True)]
+    all_taps, join = [_taps(call, kind, reach, windows.halo.extended) for reach in reaches], windows.joiner(call, dtype)
+
+    def program(x: Tensor, *_: Any) -> Any:
+        y = never_empty(own_piece(x, layout), layout, layout.split_dims, 0)
+        y = y.to(accumulator(x.dtype)) if kind.radius else y
+        if len(reaches) < len(dims):
+            if kind.antialias and layout.on(dims[-1]):  # torch's CPU kernel is wrong for a single column
+                y = with_extra_row(y, dims[-1], 0)
+            y = kind(y, [(y.shape if layout.on(dim) else shape)[dim] for dim in dims], scales)
+        y = windows.read(windows.padded(cropped(y, layout)))
+        for taps in all_taps:
+            y = taps(y) if kind.radius else picked(y, taps.dim, taps.index).squeeze(taps.dim + 1)
+        return join(y.to(dtype))
+
+    return program
+
+
+def _fused(call: Call, kind: _Filter, layout: Layout) -> Program:
+    """Weighted sums along all dims, in one pass."""
+    shape, dtype = call.output.shape, call.result_dtype
+    splits = [layout.plain_split(dim) or Split(dim, (), (call.x.shape[dim],)) for dim in range(2, len(shape))]
+    reaches = [_reach(kind, split, shape[split.dim]) for split in splits]
+    windows = Windows(call, layout, [reach for reach in reaches if reach.source.axes])
+    all_taps, join = [_taps(call, kind, reach, windows.halo.extended) for reach in reaches], windows.joiner(call, dtype)
+    return lambda x, *_: join(fused_taps(windows.read(windows.piece(x)), all_taps, dtype))
 
 
 def _margin(kind: _Filter, rows: int, count: int) -> int:
@@ -131,7 +145,22 @@ def _reach(kind: _Filter, split: Split, count: int) -> Reach:
     return Reach(split, split.recut(count, 0, count, rows), -margin, margin + count, rows, count)
 
 
-def _taps(call: Call, kind: _Filter, i: int, reach: Reach) -> tuple[Tensor, Tensor]:
+def _taps(call: Call, kind: _Filter, reach: Reach, read: Shape) -> Taps:
+    """Into a tensor of shape `read`. An eager program keeps them, so they are made outside the caller's modes."""
+    dim = reach.source.dim
+    with nullcontext() if call.traced else _for_constants():
+        index, weights = _rows_and_weights(call, kind, dim - 2, reach)
+        first = reach.first(reach.result.start(call.grid)) if reach.source.axes else 0
+        return Taps(dim, read[dim], index - first, weights)
+
+
+@contextmanager
+def _for_constants() -> Iterator[None]:
+    with without_modes(), without_autocast(), torch.inference_mode(False):
+        yield
+
+
+def _rows_and_weights(call: Call, kind: _Filter, i: int, reach: Reach) -> tuple[Tensor, Tensor]:
     """For each of this rank's results along one dim, the rows that it reads and their weights.
 
     The weights are torch's own. They are its answer to combs, whose teeth are further apart than any window is wide.
@@ -156,19 +185,8 @@ def _taps(call: Call, kind: _Filter, i: int, reach: Reach) -> tuple[Tensor, Tens
         else:
             middles = (centres / scale if scale else centres * rows / count).long()
     first = (middles.clamp(max=rows - 1) - margin).unsqueeze(1)
-    index = first + (teeth - first) % len(teeth) - reach.first(row)
+    index = first + (teeth - first) % len(teeth)
     if kind.antialias:
         return index, weights
     heaviest = weights.abs().topk(max(2 * kind.radius, 1)).indices
     return index.gather(1, heaviest), weights.gather(1, heaviest)
-
-
-def picked(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    """`index` has a row of taps for each result. Those that are out of range must be of no consequence."""
-    return x.index_select(dim, index.clamp(0, x.shape[dim] - 1).flatten()).unflatten(dim, index.shape)
-
-
-def weighted(x: Tensor, dim: int, index: Tensor, weights: Tensor) -> Tensor:
-    """A NaN under a weight of 0 does not spread."""
-    weights = weights.view(*weights.shape, *[1] * (x.ndim - 1 - dim))
-    return (picked(x, dim, index).masked_fill(weights == 0, 0) * weights).sum(dim + 1)

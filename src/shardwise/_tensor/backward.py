@@ -7,9 +7,11 @@ for a plain output, and no op of ours need run before it reaches a leaf.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from shardwise._comm.groups import DEVICE_TYPES
 from shardwise._tensor.bridge import whole
 from shardwise._tensor.core import ShardTensor
 from shardwise._torch.engine import batch_of_rows, is_batched_gradient, module_of, rows_of_batch, wrap_backward_passes
@@ -19,6 +21,11 @@ from shardwise._torch.transforms import innermost
 def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) < 5:  # not a call of torch's own
         return run(*args, **kwargs)
+    if DEVICE_TYPES - {"cpu"} and torch.autograd.is_multithreading_enabled():
+        # Backward runs nodes in order of their numbers, and each thread numbers its own. Were a second derivative's
+        # nodes made on autograd's device thread, ranks that make fewer would run the collectives in another order.
+        with torch.autograd.set_multithreading_enabled(False):
+            return _backward_pass(run, *args, **kwargs)
     outputs, grads, retain_graph, create_graph, inputs, *rest = args
     if any(map(is_batched_gradient, grads)) and _involves_shardwise(outputs, grads):
         return _row_by_row(run, args, kwargs)

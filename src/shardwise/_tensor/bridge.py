@@ -38,19 +38,19 @@ def localize(x: Tensor, value: Layout, grad: Layout) -> Tensor:
     stays = type(x) is ShardTensor and x._spec.layout is value
     if x.requires_grad and is_grad_enabled():
         if stays and grad is value:
-            return unwrap(x)  # type: ignore[no-any-return]
+            return _to_local(x, None)  # type: ignore[no-any-return]
         if grad.pending and type(x) in _PLAIN and not (value.splits or value.pending) and (deadline := deadline_of(x)):
             return bucketed(x, grad, deadline, _summed_now)
-        return _localize(x, value, grad, True)  # type: ignore[no-any-return]
+        return _to_local(x, (value, grad, True))  # type: ignore[no-any-return]
     return x._local if stays else piece(x, value)  # type: ignore[attr-defined]
 
 
 def shared_unwrap(x: ShardTensor) -> Tensor:
-    """`unwrap`, for code that only reads the piece. All such uses of `x` share a node, and add their plain gradients."""
+    """The piece of `x`, for code that only reads it. Such uses share a node, so autograd adds plain gradients."""
     node, local, (known_node, known_local, tracked) = x.grad_fn, x._local, x._tracked
     if node is known_node and local is known_local:
         return tracked  # type: ignore[no-any-return]
-    tracked = unwrap(x)
+    tracked = _to_local(x, None)
     if node is not None and not x._spec.traced:  # a leaf would keep itself alive
         x._tracked = node, local, tracked
     return tracked  # type: ignore[no-any-return]
@@ -65,7 +65,7 @@ def localize_later(x: Tensor, value: Layout, grad: Layout) -> Tensor:
     """As `localize`, but the piece may still be on its way."""
     if in_transform():
         return _as_constant(localize_later, x, value, grad)
-    return _localize(x, value, grad, False)  # type: ignore[no-any-return]
+    return _to_local(x, (value, grad, False))  # type: ignore[no-any-return]
 
 
 def assemble(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool = False) -> Any:
@@ -76,7 +76,7 @@ def assemble(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool
     if not local.requires_grad:
         return wrap(spec.conform(local), spec) if stays else _joined(local, value, spec, plain)
     if is_grad_enabled():
-        return wrap_tracked(local, spec) if stays else _assemble(local, value, grad, spec, plain)
+        return from_local_tracked(local, spec, None if stays else (value, grad, plain))
     return _joined(local.detach(), value, spec, plain)
 
 
@@ -204,32 +204,45 @@ def _joined(local: Tensor, value: Layout, spec: Spec, plain: bool) -> Tensor:
     return local if plain else wrap(local, spec)
 
 
-class _Localize(Function):
+class _ToLocal(Function):
+    """`move` is the two layouts and whether to wait, or None if nothing moves, forward or backward."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, value: Layout, grad: Layout, wait: bool) -> Tensor:
-        if type(x) is ShardTensor:
-            spec = x._spec.gradient
-            copies = x._spec.layout.is_whole and x._spec.layout.grid is grad.grid
-            if grad.pending and copies and isinstance(x.grad_fn, _ASSEMBLE_NODE):
-                # Copies that came from a gather: their terms add up first, and are then scattered once.
-                spec = dense_spec(
-                    spec.shape,
-                    spec.order,
-                    spec.dtype,
-                    spec.layout._replace(pending=grad.pending),
-                    spec.traced,
-                )
-            ctx.reverse = grad, value.as_sums, spec, False
-        else:
-            ctx.reverse = grad, value.as_sums, _plain_spec(x, value.grid), True
+    def forward(ctx: Any, x: Any, move: tuple[Layout, Layout, bool] | None) -> Tensor:
+        if move is None:
+            spec = x._spec
+            ctx.reverse = spec._gradient or spec
+            return x._local.detach()  # type: ignore[no-any-return]
+        value, grad, wait = move
+        is_split = type(x) is ShardTensor
+        spec = _gradient_spec(x, grad) if is_split else _plain_spec(x, value.grid)
+        ctx.reverse = grad, value.as_sums, spec, not is_split
         return piece(x, value, wait).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        spec = reverse = ctx.reverse
+        if type(reverse) is not tuple:
+            if type(grad) is Tensor and not grad.requires_grad and not grad.is_sparse:
+                stride = grad.stride()
+                if not spec.traced and stride == spec.local_stride:
+                    return wrap(grad, spec), None
+                # As in one process, a gradient keeps the order that it comes in.
+                found = reordered(spec, stride)
+                return wrap(grad, found) if found else wrap(spec.conform(grad), spec), None
+            reverse = spec.layout, spec.layout, spec
         if grad.is_sparse:  # it can be neither sent nor a piece
             grad = grad.to_dense()
         # The gradient is split if a whole local tensor went on to meet split ones.
-        return assemble(whole(grad), *ctx.reverse), None, None, None
+        return assemble(whole(grad), *reverse), None
+
+
+def _gradient_spec(x: ShardTensor, grad: Layout) -> Spec:
+    spec, layout = x._spec.gradient, x._spec.layout
+    if grad.pending and layout.is_whole and layout.grid is grad.grid and isinstance(x.grad_fn, _FROM_LOCAL_NODE):
+        # Copies that came from a gather: their terms add up first, and are then scattered once.
+        return dense_spec(spec.shape, spec.order, spec.dtype, spec.layout._replace(pending=grad.pending), spec.traced)
+    return spec
 
 
 def _plain_spec(x: Tensor, grid: Grid) -> Spec:
@@ -237,16 +250,25 @@ def _plain_spec(x: Tensor, grid: Grid) -> Spec:
     return dense_spec(x.shape, order, x.dtype, grid.whole, is_traced(x))
 
 
-class _Assemble(Function):
+class _FromLocal(Function):
+    """`move` is the other arguments of `assemble`, or None if nothing moves, forward or backward."""
+
     @staticmethod
-    def forward(ctx: Any, local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool) -> Tensor:
-        ctx.reverse = grad, value.as_sums
+    def forward(ctx: Any, local: Tensor, spec: Spec, move: tuple[Layout, Layout, bool] | None) -> Tensor:
         ctx.set_materialize_grads(False)  # the zeros would have the global size
+        if move is None:
+            ctx.reverse = spec.layout, spec.layout
+            return wrap(spec.conform(local.detach()), spec)
+        value, grad, plain = move
+        ctx.reverse = grad, value.as_sums
         return _joined(local.detach(), value, spec, plain)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
-        return _local_gradient(grad, *ctx.reverse), None, None, None, None
+        value, reverse = ctx.reverse
+        if type(grad) is ShardTensor and grad._spec.layout is value and not grad.requires_grad:
+            return grad._local, None, None
+        return _local_gradient(grad, value, reverse), None, None
 
 
 def _local_gradient(grad: Tensor | None, value: Layout, reverse: Layout) -> Tensor | None:
@@ -258,44 +280,6 @@ def _local_gradient(grad: Tensor | None, value: Layout, reverse: Layout) -> Tens
     # A cut is a view, which a leaf would adopt and then add to, although other leaves may have the same view.
     source = grad._spec.layout if type(grad) is ShardTensor else value.grid.whole
     return local.clone() if value.splits and only_cuts(*_on_one_grid(source, value)) else local
-
-
-class _Unwrap(Function):
-    """`_Localize` where nothing moves, forward or backward. Most ops take this shorter way."""
-
-    @staticmethod
-    def forward(ctx: Any, x: ShardTensor) -> Tensor:
-        spec = x._spec
-        ctx.spec = spec._gradient or spec
-        return x._local.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        spec = ctx.spec
-        if type(grad) is not Tensor or grad.requires_grad:
-            return assemble(whole(grad), spec.layout, spec.layout, spec)
-        stride = grad.stride()
-        if stride == spec.local_stride and not spec.traced:
-            return wrap(grad, spec)
-        found = reordered(spec, stride)  # as in one process, a gradient keeps the order that it comes in
-        return wrap(grad, found) if found else wrap(spec.conform(grad), spec)
-
-
-class _Wrap(Function):
-    """The same for `_Assemble`."""
-
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, spec: Spec) -> Tensor:
-        ctx.layout = spec.layout
-        ctx.set_materialize_grads(False)
-        return wrap(spec.conform(local.detach()), spec)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
-        layout = ctx.layout
-        if type(grad) is ShardTensor and grad._spec.layout is layout and not grad.requires_grad:
-            return grad._local, None
-        return _local_gradient(grad, layout, layout), None
 
 
 class _Sum(Function):
@@ -315,12 +299,10 @@ class _Sum(Function):
 
 
 sum_of_like = applier(_Sum, direct=True)
-unwrap = applier(_Unwrap, direct=True)
-wrap_tracked = applier(_Wrap, direct=True)
-_localize = applier(_Localize, direct=True)
-_assemble = applier(_Assemble, direct=True)
-_ASSEMBLE_NODE = (node_type(_Assemble), node_type(_Wrap))
-BRIDGE_NODES = (node_type(_Localize), node_type(_Unwrap), node_type(_Sum), *_ASSEMBLE_NODE)
+_to_local = applier(_ToLocal, direct=True)
+from_local_tracked = applier(_FromLocal, direct=True)
+_FROM_LOCAL_NODE = node_type(_FromLocal)
+BRIDGE_NODES = (node_type(_ToLocal), node_type(_Sum), _FROM_LOCAL_NODE)
 """These take a gradient in any layout."""
 
 

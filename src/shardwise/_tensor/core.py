@@ -15,6 +15,7 @@ from shardwise._comm.groups import grid_of, mesh_of
 from shardwise._comm.refusal import refusal
 from shardwise._layout.sizes import cuts_of
 from shardwise._tensor import placements as described
+from shardwise._tensor.adoption import asked_by_python
 from shardwise._tensor.spec import Spec
 from shardwise._tensor.subclasses import conversion_to
 from shardwise._torch.dispatcher import (
@@ -224,9 +225,13 @@ class ShardTensor(Tensor):
 
     fsdp_post_all_gather = fsdp_pre_all_gather
 
+    @never_compile
+    def detach(self) -> Tensor:
+        return asked_by_python(Tensor.detach, self)
+
     @property
     def data(self) -> Tensor:
-        return Tensor.data.__get__(self)  # type: ignore[no-any-return, attr-defined]
+        return asked_by_python(Tensor.data.__get__, self)  # type: ignore[attr-defined]
 
     @data.setter
     def data(self, other: Tensor) -> None:

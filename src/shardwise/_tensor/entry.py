@@ -18,6 +18,7 @@ from shardwise._comm.graph import graph_call, integers_of
 from shardwise._comm.groups import GRIDS, grid_of
 from shardwise._comm.pending import Pending
 from shardwise._comm.refusal import refusal
+from shardwise._comm.watch import doing
 from shardwise._layout import Grid, Layout, Shape, Split
 from shardwise._layout.cuts import even
 from shardwise._layout.layout import only_cuts
@@ -163,7 +164,8 @@ def _may_share(source: Layout, target: Layout) -> bool:
 def place(x: Tensor, key: str, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
     if type(x) is not ShardTensor:
         _require_plain(x, "redistribute")
-    return replace(x, GRIDS[key], placements, sizes, async_op)
+    with doing("splitting"):
+        return replace(x, GRIDS[key], placements, sizes, async_op)
 
 
 def local_of(

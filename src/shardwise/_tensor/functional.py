@@ -12,7 +12,7 @@ from torch import Tensor, is_grad_enabled
 from shardwise._layout import Layout, Shape
 from shardwise._layout.sizes import dense_strides
 from shardwise._layout.strides import looks_channels_last
-from shardwise._tensor.bridge import assemble, localize, shared_unwrap, sum_of_like, wrap_tracked
+from shardwise._tensor.bridge import assemble, from_local_tracked, localize, shared_unwrap, sum_of_like
 from shardwise._tensor.call import Call, Slot
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.dummies import on_a_dummy_row
@@ -162,7 +162,7 @@ def _short_plan(run: Callable[..., Any], places: list[tuple[int, Layout, Layout]
         result = run(*local, **kwargs)
         if result.dtype is not spec.dtype or type(result) is not Tensor:
             return assemble(result, spec.layout, spec.layout, spec)
-        return wrap_tracked(result, spec) if result.requires_grad else wrap(spec.conform(result), spec)
+        return from_local_tracked(result, spec, None) if result.requires_grad else wrap(spec.conform(result), spec)
 
     return plan
 

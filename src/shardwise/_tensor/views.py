@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardwise._layout.sizes import equal
 from shardwise._tensor import boundary
+from shardwise._tensor.adoption import is_adopting_gradient
 from shardwise._tensor.bridge import whole
 from shardwise._tensor.call import Call
 from shardwise._tensor.core import ShardTensor, shell, wrap
@@ -19,7 +20,6 @@ from shardwise._tensor.spec import Spec, dense_spec, order_of, spec_of
 from shardwise._tensor.user_functions import keep_gradient_in_place
 from shardwise._torch.dispatcher import copy_lazy_signs, share_storage, tracking_versions
 from shardwise._torch.engine import accumulating_leaf
-from shardwise._torch.nodes import is_adopting_gradient
 from shardwise._torch.tracing import in_sight
 
 _WHOLE = Rule(

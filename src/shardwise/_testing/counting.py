@@ -18,7 +18,7 @@ _NO_WORK = ("empty", "_unsafe_view", "resize_", "set_")
 
 
 class Kernels(TorchDispatchMode):
-    """`with Kernels() as kernels:` counts the aten calls on plain tensors, without views and allocations."""
+    """`with Kernels() as kernels:` counts the ops on plain tensors, without views and allocations."""
 
     unseen = True
 
@@ -37,7 +37,7 @@ class Kernels(TorchDispatchMode):
             return NotImplemented
         result = op(*args, **(kwargs or {}))
         name = op.overloadpacket.__name__
-        if op.namespace == "aten" and not op.is_view and not any(word in name for word in _NO_WORK):
+        if op.namespace in ("aten", "shardwise") and not op.is_view and not any(word in name for word in _NO_WORK):
             self.names[name] += 1
             self.bytes += sum(map(_bytes_touched, tree_leaves((_inputs(op, args, kwargs or {}), result))))
         return result

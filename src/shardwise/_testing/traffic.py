@@ -48,6 +48,7 @@ def traffic() -> Iterator[Traffic]:
     with (
         watched(group, "alltoall_base", "all_to_all", _to_peers),
         watched(group, "allreduce", "all_reduce", lambda _, tensors, *rest: sum(t.nbytes for t in tensors)),
+        watched(group, "broadcast", "broadcast", lambda g, ts, options: ts[0].nbytes * (g.rank() == options.rootRank)),
         watched(group, "allgather", "all_gather", lambda g, _, ts, *rest: ts[0].nbytes * (g.size() - 1)),
         watched(dist, "batch_isend_irecv", "pairwise", lambda b: sum(c.tensor.nbytes for c in b if c.op is dist.isend)),
     ):

@@ -1,6 +1,5 @@
 """The nodes of autograd's graph, and of the graph being traced."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -22,18 +21,10 @@ def never_recomputed() -> Iterator[None]:
         node.meta.pop("recompute", None)
 
 
-def is_adopting_gradient() -> bool:
-    """In a `detach`: whether autograd is taking the tensor over as a leaf's `.grad`, as opposed to running a hook."""
+def is_starting_gradient() -> bool:
+    """Whether backward is at a leaf that has no `.grad` yet: in its hooks, or giving it one."""
     node = torch._C._current_autograd_node()
-    if type(node) is not torch._C._functions.AccumulateGrad or node.variable.grad is not None:  # type: ignore[attr-defined]
-        return False
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not _engine_run_backward.__code__:
-        ours = frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "shardwise")
-        if not ours and frame.f_code.co_name != "__torch_dispatch__":
-            return False
-        frame = frame.f_back
-    return True
+    return type(node) is torch._C._functions.AccumulateGrad and node.variable.grad is None  # type: ignore[attr-defined]
 
 
 BACKWARD_CODE = _engine_run_backward.__code__
