@@ -10,14 +10,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
 import shardwise
 from shardwise._testing import RankPool, rank_device, rank_mesh
-from shardwise._testing.counting import Kernels
+from shardwise._testing.counting import Kernels, among_fake_ranks
 from shardwise._testing.traffic import traffic
-from shardwise._torch.worlds import pretended_world
 
 from .checks import WrongNumbers, own_part
 from .comparison import Figure, Headlines, Step, Variant, compare
@@ -82,8 +80,8 @@ def on_the_host(name: str, rounds: int) -> tuple[float, float, int]:
     """Host time and kernels to one process's, and collectives. This process plays the last of 2 ranks."""
     (plain, whole), (model, _) = (operands(name, ALL_MODELS[name].tiny_size) for _ in range(2))
     shardwise.sync(model)
-    with pretended_world(1, 2):
-        x = shardwise.shard(whole, ALL_MODELS[name].dim, init_device_mesh(rank_device(), (2,)))
+    with among_fake_ranks(1, 2, rank_device()) as mesh:
+        x = shardwise.shard(whole, ALL_MODELS[name].dim, mesh)
         steps = functools.partial(step, name, model, x), functools.partial(step, name, plain, whole)
         _host_ratio(*steps, rounds=3)
         with traffic() as seen, Kernels() as ours:
@@ -100,8 +98,8 @@ def with_new_lengths(name: str, rounds: int) -> float:
     lengths = [first.shape[dim] + CHANGING[name] * i for i in range(3 + rounds)]
     wholes = [first.index_select(dim, torch.arange(n, device=first.device) % first.shape[dim]) for n in lengths]
     shardwise.sync(model)
-    with pretended_world(1, 2):
-        mesh, (ours, theirs) = init_device_mesh(rank_device(), (2,)), itertools.tee(wholes)
+    with among_fake_ranks(1, 2, rank_device()) as mesh:
+        ours, theirs = itertools.tee(wholes)
         steps = (
             lambda: step(name, model, shardwise.shard(next(ours), dim, mesh)),
             lambda: step(name, plain, next(theirs)),

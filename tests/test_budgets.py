@@ -6,12 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise
 from shardwise._tensor.deadlines import mark
-from shardwise._testing.counting import Kernels, python_calls
-from shardwise._torch.worlds import pretended_world
+from shardwise._testing.counting import Kernels, among_fake_ranks, python_calls
 from traffic import traffic
 
 IMAGE, TOKENS = ((2, 8, 32, 6), 2), ((2, 32, 8), 1)
@@ -60,8 +58,7 @@ def costs(name):
     """On rank 1 of 4, with the weights marked as by `sync`."""
     layer, (shape, dim) = LAYERS[name]
     whole, ours = torch.randn(shape), copy.deepcopy(layer)
-    with pretended_world(1, 4):
-        mesh = init_device_mesh("cpu", (4,))
+    with among_fake_ranks(1, 4) as mesh:
         if isinstance(ours, nn.Module):
             mark(ours)
         x = shardwise.shard(whole, dim, mesh).clone()
@@ -91,8 +88,8 @@ NORMS = {
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norm_in_bfloat16_moves_at_most_three_times_the_bytes_of_torchs(name):
     whole, weight = torch.randn(4, 16, 256, 64).bfloat16(), torch.ones(16).bfloat16()
-    with pretended_world(1, 4):
-        x = shardwise.shard(whole, 2, init_device_mesh("cpu", (4,))).clone()
+    with among_fake_ranks(1, 4) as mesh:
+        x = shardwise.shard(whole, 2, mesh).clone()
         with Kernels() as kernels:
             NORMS[name](x, weight)
         assert kernels.bytes <= 3 * 2 * x.to_local().nbytes

@@ -219,7 +219,7 @@ def test_a_formula_does_not_double_for_ever():
 
 def test_sizes_that_were_dropped_raise(monkeypatch):
     monkeypatch.setattr(formulas, "KEPT_TABLES", 1)
-    monkeypatch.setattr(Tabled, "_recent", {})
+    monkeypatch.setattr(Tabled, "_recent", type(Tabled._recent)())
     old, new = (Tabled.holding((n, 0, 7), 0) for n in (1, 2))
     old.keep()
     new.keep()

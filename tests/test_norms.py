@@ -107,3 +107,13 @@ def test_compiled(mesh, kind):
     whole = torch.randn(SHAPE, requires_grad=True)
     run = torch.compile(with_buffers, backend="aot_eager", fullgraph=True)
     check(with_buffers, [whole], [split(whole, mesh, 2, kind)], net, run, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("batch", [1, 2])
+def test_large_pieces_with_an_offset_and_a_constant_channel(mesh, batch):
+    whole = torch.randn(batch, 4, 150, 64, dtype=torch.float64) + 50
+    whole[:, 0] = 3
+    for norm in (nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.LayerNorm([150, 64])):
+        whole.requires_grad_()
+        check(lambda norm, x: norm(x), [whole], [split(whole, mesh, 2, "chunk")], module=norm.double(), atol=1e-8, rtol=1e-7)

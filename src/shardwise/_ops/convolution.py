@@ -23,7 +23,7 @@ from shardwise._torch.dispatcher import applier, unwrapped, without_modes
 
 _CONVOLUTION_BACKWARD = unwrapped(torch.ops.aten.convolution_backward.default)
 
-COPY_BYTES = 1 << 18
+COPY_BYTES = 1 << 22
 """Up to this size, copying a piece into its halo costs less than convolving the edges apart."""
 
 

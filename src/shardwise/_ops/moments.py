@@ -23,6 +23,9 @@ from shardwise._torch.dispatcher import applier, is_traced, unwrapped
 
 _BATCH_NORM_BACKWARD = unwrapped(torch.ops.aten.native_batch_norm_backward.default)
 
+VECTORISED_FROM = 1 << 14
+"""On the CPU, so many elements get their moments from group norm's kernel, which is vectorised but writes a result."""
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -144,7 +147,7 @@ def _own_moments(x: Tensor) -> Sequence[Tensor]:
     channels = x.shape[1]
     if x.is_cpu and x.itemsize < 4:  # the CPU's kernel answers in the dtype of these
         return torch.batch_norm_update_stats(x, *x.new_zeros((2, channels), dtype=torch.float32), 0.0)  # type: ignore[call-arg]
-    if x.is_cpu and x.shape[0] == 1 and x.is_contiguous():  # group norm's is vectorised there
+    if x.is_cpu and x.shape[0] == 1 and x.is_contiguous() and x.numel() > VECTORISED_FROM:
         _, mean, scale = torch.native_group_norm(x, None, None, 1, channels, x.numel() // channels, channels, 0.0)
         return mean[0], scale[0].pow(-2)
     return torch.batch_norm_update_stats(x, None, None, 0.0)
@@ -213,18 +216,18 @@ def _gradients(
     if not wanted[0]:
         return [None, *of_affine]
 
-    terms = torch.stack(sums) if weight is None else torch.stack(sums).mul_(weight)
+    terms, factor = torch.stack(sums), scale if weight is None else scale * weight
     if norm.width > 1:
         groups = norm.channels // norm.width, norm.width
-        totals = norm.total(terms.view(2, *groups).sum(2, keepdim=True))
-        terms = (totals * scale.view(groups)).view(2, norm.channels)
+        terms = terms if weight is None else terms.mul_(weight)
+        terms = (norm.total(terms.view(2, *groups).sum(2, keepdim=True)) * scale.view(groups)).view(2, norm.channels)
     else:
-        terms = norm.total(terms).mul_(scale)
+        terms = norm.total(terms).mul_(factor)
     if not x.numel():
         return [x.new_empty(norm.shape), *of_affine]
     slope, shift = terms.mul_(-1 / norm.size).unbind()
     column = (-1, *[1] * (x.ndim - 2))
-    factor = (scale if weight is None else scale * weight).view(column)
+    factor = factor.view(column)
     if dtype is wide:
         of_x = torch.native_batch_norm(x, slope, shift if norm.centred else None, mean, variance, False, 0.0, norm.eps)[
             0

@@ -162,7 +162,8 @@ class _Parts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, op: Any, args: Any, kwargs: Any, dim: int) -> Any:
-        parts = op(x, *args, **kwargs)
+        with skipping_interception():
+            parts = op(x, *args, **kwargs)
         ctx.set_materialize_grads(False)
         ctx.specs, ctx.device = [part._spec.gradient for part in parts], x.device
         ctx.join = partial(torch.stack if op.overloadpacket is aten.unbind else torch.cat, dim=dim)
@@ -178,4 +179,4 @@ class _Parts(torch.autograd.Function):
         return ctx.join(filled), None, None, None, None
 
 
-_parts = applier(_Parts)
+_parts = applier(_Parts, direct=True)

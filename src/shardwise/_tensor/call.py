@@ -1,6 +1,6 @@
 """One call of an op, as rules see it: arguments by name, and the shapes that one process would get."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, cached_property, reduce
 from typing import Any, NamedTuple, cast
@@ -86,21 +86,35 @@ def parameters_of(op: Op) -> dict[str, Parameter]:
     }
 
 
-def tensors_in(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[Parameter, Slot, Tensor]]:
-    for parameter in parameters_of(op).values():
+_TENSOR_PARAMETERS: dict[int, list[tuple[Parameter, Slot, Slot]]] = {}
+"""By the op's id, which is quicker than its hash. Each has its slot by position, and that by name."""
+
+
+def tensors_in(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Parameter, Slot, Tensor]]:
+    if id(op) not in _TENSOR_PARAMETERS:
+        wanted = [p for p in parameters_of(op).values() if p.takes_tensors]
+        _TENSOR_PARAMETERS[id(op)] = [(p, Slot(p.position or 0), Slot(p.name)) for p in wanted]
+    found = []
+    for parameter, by_position, by_name in _TENSOR_PARAMETERS[id(op)]:
         position = parameter.position
-        key = position if position is not None and position < len(args) else parameter.name
-        if parameter.takes_tensors and (isinstance(key, int) or key in kwargs):
-            value = Slot(key).get(args, kwargs)
-            items = enumerate(value) if isinstance(value, list | tuple) else [(None, value)]
-            yield from ((parameter, Slot(key, i), item) for i, item in items if isinstance(item, Tensor))
+        if position is not None and position < len(args):
+            slot, value = by_position, args[position]
+        else:
+            slot, value = by_name, kwargs.get(parameter.name)
+        if isinstance(value, Tensor):
+            found.append((parameter, slot, value))
+        elif isinstance(value, list | tuple):
+            found += [(parameter, Slot(slot.key, i), x) for i, x in enumerate(value) if isinstance(x, Tensor)]
+    return found
 
 
 class Call:
     def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
-        found = list(tensors_in(op, args, kwargs))
-        lead = next(tensor for _, _, tensor in found if type(tensor) is ShardTensor)
+        found = tensors_in(op, args, kwargs)
+        lead: Any = found[0][2]
+        if type(lead) is not ShardTensor:
+            lead = next(tensor for _, _, tensor in found if type(tensor) is ShardTensor)
         self.grid: Grid = lead._spec.layout.grid
         self.traced = lead._spec.traced
         self.spans_meshes = False
@@ -128,7 +142,7 @@ class Call:
             if type(x) is ShardTensor and x._spec.layout.grid is not self.grid and not parameter.written:
                 slot.put(args, kwargs, placed(x, layout_on(self.grid, x), x._spec.defers))
         self.args, self.kwargs, self.spans_meshes = args, kwargs, True
-        return list(tensors_in(self.op, args, kwargs))
+        return tensors_in(self.op, args, kwargs)
 
     def __getitem__(self, name: str) -> Any:
         parameter = parameters_of(self.op)[name]

@@ -19,10 +19,11 @@ from shardwise._tensor.adoption import asked_by_python
 from shardwise._tensor.spec import Spec
 from shardwise._tensor.subclasses import conversion_to
 from shardwise._torch.dispatcher import (
+    INTERCEPTED,
     NO_TORCH_FUNCTION,
     Op,
     before_data_is_taken,
-    make_intercepted_wrapper,
+    make_wrapper_subclass,
     never_compile,
     set_geometry,
 )
@@ -284,16 +285,14 @@ before_data_is_taken(_refuse_as_plain_data)
 
 def shell(spec: Spec, device: torch.device) -> ShardTensor:
     """A ShardTensor that has yet to be given its `_local` or `_source`."""
-    x: ShardTensor = make_intercepted_wrapper(ShardTensor, spec.shape, spec.stride, spec.offset, spec.dtype, device)
+    x: ShardTensor = make_wrapper_subclass(ShardTensor, *spec.geometry, device, *INTERCEPTED)
     x._spec = spec
     return x
 
 
 def wrap(local: Tensor, spec: Spec) -> ShardTensor:
     """Outside autograd: `local` must not require a gradient."""
-    x: ShardTensor = make_intercepted_wrapper(
-        ShardTensor, spec.shape, spec.stride, spec.offset, spec.dtype, local.device
-    )
+    x: ShardTensor = make_wrapper_subclass(ShardTensor, *spec.geometry, local.device, *INTERCEPTED)
     x._spec, x._local = spec, local
     if spec.traced:
         x._carrier = boundary.carrier_of(spec, local)  # torch may flatten it after the tracing modes are gone

@@ -11,7 +11,7 @@ from shardwise._comm.refusal import refusal
 from shardwise._tensor.call import Call, tensors_in
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.functional import plan_functional
-from shardwise._tensor.mutation import out_names, plan_write, write_above
+from shardwise._tensor.mutation import out_names, plan_write, writer_above
 from shardwise._tensor.rules import OVERRIDES, RULES, Lowering, Program, crosses_ranks
 from shardwise._tensor.user_functions import function_inputs, keep_gradients_plain
 from shardwise._tensor.views import plan_view
@@ -119,7 +119,7 @@ def _checked(step: _Step) -> _Step:
 def _step_above(op: Op) -> _Step:
     if op.is_view or torch.Tag.inplace_view in op.tags:
         return _rewritten(op, _pass_on)
-    return _rewritten(op, write_above if schema_of(op).is_mutable else _planned(op, plan_functional))
+    return _rewritten(op, writer_above(op) if schema_of(op).is_mutable else _planned(op, plan_functional))
 
 
 def _step_below(op: Op) -> _Step:

@@ -1,8 +1,8 @@
 """Ops that write. A write lands in the layout that its target has."""
 
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from shardwise._tensor.piece_writes import before_replacing
 from shardwise._tensor.placing import Placing
 from shardwise._tensor.rules import Program, Rule, crosses_ranks, into_copies, rule_for
 from shardwise._tensor.user_functions import keep_gradient_in_place
-from shardwise._torch.dispatcher import Op, is_composite, schema_of, skipping_interception, tracking_versions
+from shardwise._torch.dispatcher import Op, is_composite, schema_of, skipping_interception, tracking_versions, unwrapped
 
 _REPLACING = (torch.ops.aten.copy_, torch.ops.aten.fill_, torch.ops.aten.zero_)
 """Writes that do not read their target."""
@@ -45,19 +45,26 @@ def out_names(op: Op) -> list[str]:
     return [argument.name for argument in schema_of(op).arguments if argument.is_out]
 
 
-def write_above(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def writer_above(op: Op) -> Callable[[Op, Sequence[Any], dict[str, Any]], Any]:
     """What must happen before autograd sees a write."""
     if out_names(op) and functional_twin(op):
-        return _through_out(op, args, kwargs)
-    found = list(tensors_in(op, args, kwargs))
+        return _through_out
+    comes_apart = is_composite(op) and not _rule_for_write(op)
+    return partial(_before_write, unwrapped(op), op.overloadpacket in _REPLACING, comes_apart)
+
+
+def _before_write(
+    run: Callable[..., Any], replacing: bool, comes_apart: bool, op: Op, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    found = tensors_in(op, args, kwargs)
     targets = [x for parameter, _, x in found if parameter.written and type(x) is ShardTensor]
     if not targets:
         return _write_to_plain(op, args, kwargs)
     for target in targets:
         if type(target._mirror) is Mirror:
-            replaces = op.overloadpacket in _REPLACING and not any(getattr(y, "_mirror", None) for y in args[1:])
+            replaces = replacing and not any(getattr(y, "_mirror", None) for y in args[1:])
             target._mirror.before_write(target.numel() if replaces else -1)
-        elif op.overloadpacket in _REPLACING:
+        elif replacing:
             before_replacing(target)
         if "views_misrecorded" in vars(target.untyped_storage()) and any(x.requires_grad for _, _, x in found):
             raise refusal(
@@ -74,10 +81,10 @@ def write_above(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 keep_gradient_in_place(x)
             elif x.requires_grad:
                 x.grad_fn  # noqa: B018  # a view whose base has since come to need a gradient would pass for a leaf
-    if is_composite(op) and not _rule_for_write(op):
+    if comes_apart:
         return NotImplemented
     with skipping_interception():
-        return op(*args, **kwargs)
+        return run(*args, **kwargs)
 
 
 def _write_to_plain(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

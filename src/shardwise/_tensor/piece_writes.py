@@ -55,7 +55,8 @@ class Watch:
 
     def differs_from(self, local: Tensor) -> bool:
         """Whether `local` is known to differ from what the tensor was."""
-        return self._values is not None and not torch.equal(self._values, _bytes_of(local))
+        with without_modes():
+            return self._values is not None and not torch.equal(self._values, _bytes_of(local))
 
     def _current_version(self) -> int:
         return 0 if self.local.is_inference() else version_of(self.local)

@@ -28,6 +28,8 @@ class Spec:
         self, shape: Shape, stride: Shape, offset: int, dtype: torch.dtype, layout: Layout, defers: bool
     ) -> None:
         self.shape, self.stride, self.offset, self.dtype, self.layout = shape, stride, offset, dtype, layout
+        self.geometry = shape, stride, offset, None, dtype, torch.strided
+        """What a wrapper is made from."""
         self.defers = defers
         """Whether a contraction of this tensor should leave its sum pending, for the caller to scatter."""
 

@@ -7,11 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from shardwise._torch.dispatcher import Op, schema_of, tree_leaves
+from shardwise._torch.dispatcher import Op, schema_of, tree_leaves, without_modes
 from shardwise._torch.hollow import TorchDispatchMode
+from shardwise._torch.worlds import pretended_world
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NO_WORK = ("empty", "_unsafe_view", "resize_", "set_")
@@ -54,6 +59,10 @@ def _bytes_touched(x: Any) -> int:
     return min(x.nbytes, x.untyped_storage().nbytes()) if type(x) is Tensor else getattr(x, "nbytes", 0)
 
 
+def _is_ours(filename: str) -> bool:
+    return filename.startswith(_PACKAGE) and filename != __file__
+
+
 @contextmanager
 def python_calls() -> Iterator[Counter[str]]:
     """Counts this thread's calls of shardwise's own functions, by name."""
@@ -62,7 +71,7 @@ def python_calls() -> Iterator[Counter[str]]:
     def note(frame: FrameType, event: str, _: Any) -> None:
         code = frame.f_code
         # Python 3.12 inlines comprehensions, so they do not count on any version.
-        if event == "call" and code.co_filename.startswith(_PACKAGE) and not code.co_name.endswith("comp>"):
+        if event == "call" and _is_ours(code.co_filename) and not code.co_name.endswith("comp>"):
             calls[code.co_qualname] += 1
 
     sys.setprofile(note)
@@ -70,4 +79,19 @@ def python_calls() -> Iterator[Counter[str]]:
         yield calls
     finally:
         sys.setprofile(None)
-        del calls[python_calls.__qualname__]
+
+
+@contextmanager
+def among_fake_ranks(rank: int, size: int, device_type: str = "cpu") -> Iterator[DeviceMesh]:
+    """Be `rank` of a mesh on torch's fake process group, which sends nothing."""
+    all_to_all = dist.ProcessGroup.alltoall_base
+
+    def never_empty(group: Any, got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int]) -> Any:
+        # Torch 2.14's fills what arrives from what is sent, and so refuses a rank that only receives.
+        if not len(sent):
+            with without_modes():
+                sent, counts_sent = torch.zeros_like(got), counts_got
+        return all_to_all(group, got, sent, counts_got, counts_sent)
+
+    with pretended_world(rank, size), patch.object(dist.ProcessGroup, "alltoall_base", never_empty):
+        yield init_device_mesh(device_type, (size,))

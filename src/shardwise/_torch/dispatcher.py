@@ -46,7 +46,10 @@ is_skipping_interception = partial(torch._C._dispatch_tls_is_dispatch_key_exclud
 # `__torch_dispatch__` runs with this key off. Local views and writes need it on to share and bump
 # version counters; otherwise autograd would not notice that a saved piece was overwritten.
 tracking_versions = partial(torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey.ADInplaceOrView, False)
-_make_wrapper = torch.Tensor._make_wrapper_subclass
+make_wrapper_subclass: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+"""From a class, shape, strides, offset, memory format, dtype, layout and device, to a tensor without data."""
+INTERCEPTED = False, False, None, False, False, _KEYS
+"""Its other arguments, for one whose ops reach the kernel given to `intercept`. Keywords would cost a microsecond."""
 
 
 @contextmanager
@@ -64,30 +67,7 @@ def is_traced(tensor: torch.Tensor) -> bool:
 
 def make_wrapper(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """A contiguous tensor without data."""
-    return _make_wrapper(cls, shape, dtype=dtype, device=device)  # type: ignore[arg-type]
-
-
-def make_intercepted_wrapper(
-    cls: type, shape: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype, device: Any
-) -> Any:
-    """A tensor without data, whose ops reach the kernel given to `intercept`."""
-    # Positional, because keywords cost a microsecond on every op.
-    return _make_wrapper(  # type: ignore[call-overload, misc]
-        cls,
-        shape,
-        stride,
-        offset,
-        None,
-        dtype,
-        torch.strided,
-        device,
-        False,
-        False,
-        None,
-        False,
-        False,
-        _KEYS,
-    )
+    return make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
 def aten_names() -> list[str]:
