@@ -27,17 +27,17 @@ gpu-check:
 # Each part runs even if an earlier one misses a target.
 sweep: $(INSTALLED)
 ifdef ARGS
-	$(BIN)/python -m sweep $(ARGS)
+	$(BIN)/python -m tests.opinfo $(ARGS)
 else
 	status=0; \
 	for part in "" "--mesh 2x2 --slice 1/6" "--compile --slice 1/16"; do \
-		$(BIN)/python -m sweep $$part || status=1; \
+		$(BIN)/python -m tests.opinfo $$part || status=1; \
 	done; \
 	exit $$status
 endif
 
 models: $(INSTALLED)-models
-	$(BIN)/python -m models $(ARGS)
+	$(BIN)/python -m tests.models $(ARGS)
 
 bench: $(INSTALLED)-bench $(if $(filter-out 0,$(PEERS)),$(INSTALLED)-peers)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -23,9 +23,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from shardwise import ShardTensor
+from shardwise._compat.worlds import pretended_world
 from shardwise._testing import RankPool
 from shardwise._testing.traffic import traffic
-from shardwise._torch.worlds import pretended_world
 
 from .harness import Timings, interleave, print_table, verdict
 

@@ -18,8 +18,8 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 import shardwise
 from gpu_check.compare import Function, autocast
+from shardwise._compat.worlds import pretended_world
 from shardwise._testing import rank_device
-from shardwise._torch.worlds import pretended_world
 
 RANKS, STEPS = 4, 5
 

@@ -26,8 +26,8 @@ else:
 
 import torch
 
-import on_rank
 from shardwise._testing import RankError, RankPool, preload
+from tests import on_rank
 
 DEFAULT_TIMEOUT = 120
 GPUS = torch.cuda.device_count()

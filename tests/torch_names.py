@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import shardwise
-from shardwise._torch.versions import before
+from shardwise._compat.versions import before
 
 UNTYPED = (
     "torch._C._FunctionBase._sequence_nr",
@@ -49,7 +49,7 @@ NOT_NEEDED = {
 }
 """Names that only some builds of torch have, each with whether this one may lack it."""
 
-_HERE = Path(shardwise.__file__).parent / "_torch"
+_HERE = Path(shardwise.__file__).parent / "_compat"
 
 
 def missing_names() -> list[str]:

@@ -1,28 +1,37 @@
 """Split a tensor over ranks, in pieces of any size, and get what one process would give."""
 
+import os as _os
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 # First, since it checks that torch is new enough for the rest.
-from shardwise import _torch  # noqa: F401
+from shardwise import _compat  # noqa: F401
 
 # isort: split
-from shardwise import _ops, collectives, parallel, testing  # noqa: F401
+from shardwise import _compile, _ops, collectives, parallel, testing  # noqa: F401
+from shardwise._api.batches import gather, scatter, shard
+from shardwise._api.factories import arange, empty, linspace, ones, rand, randint, randn, zeros
+from shardwise._api.loading import load
+from shardwise._api.local_map.wrapper import local_map
+from shardwise._api.rule import rule
+from shardwise._api.saving import save
+from shardwise._api.start import init
+from shardwise._api.sync import sync
 from shardwise._errors import GatherWarning, ShardError
-from shardwise._inspect.debug import debug
-from shardwise._inspect.plan import plan
-from shardwise._inspect.show import show
-from shardwise._inspect.trace import trace
-from shardwise._job.batches import gather, scatter, shard
-from shardwise._job.factories import arange, empty, linspace, ones, rand, randint, randn, zeros
-from shardwise._job.loading import load
-from shardwise._job.saving import save
-from shardwise._job.start import init
-from shardwise._job.sync import sync
-from shardwise._local_map.wrapper import local_map
-from shardwise._ops.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
-from shardwise._ops.keys import exact_random
-from shardwise._rule import rule
+from shardwise._lowering.gather import no_gather
+from shardwise._ops.math.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
+from shardwise._ops.random.keys import exact_random
 from shardwise._tensor import ShardTensor
 from shardwise._tensor.functions import full, redistribute
-from shardwise._tensor.gather import no_gather
+
+if _TYPE_CHECKING:
+    from shardwise._tools.debug import debug
+    from shardwise._tools.plan import plan
+    from shardwise._tools.show import show
+    from shardwise._tools.trace import trace
+
+_TOOLS = "debug", "plan", "show", "trace"
+"""These are imported on first use."""
 
 __all__ = [
     "GatherWarning",
@@ -60,7 +69,18 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """opt_einsum, which tensor libraries build on, looks for these in the package that a tensor's class comes from."""
+    if name in _TOOLS:
+        globals()[name] = getattr(_import_module(f"shardwise._tools.{name}"), name)
+        return globals()[name]
+    # opt_einsum, which tensor libraries build on, looks for these in the package that a tensor's class comes from.
     if name not in _ARRAY_FUNCTIONS:
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
     return _ARRAY_FUNCTIONS[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_TOOLS})
+
+
+if _os.environ.get("SHARDWISE_DEBUG"):
+    __getattr__("debug")  # which then checks the whole script

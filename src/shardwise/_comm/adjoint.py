@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from shardwise._comm.async_tensor import arrived
 from shardwise._comm.move import move, send
-from shardwise._comm.pending import arrived
 from shardwise._comm.rows import send_rows
-from shardwise._layout import Grid, Layout
-from shardwise._torch.dispatcher import applier
+from shardwise._compat.dispatcher import applier
+from shardwise._sharding import Grid, Layout
 
 
 def _adjoint(layout: Layout, axes: Sequence[int]) -> Layout:

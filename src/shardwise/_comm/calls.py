@@ -10,17 +10,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._comm.adjoint import as_term, exchange_rows, linear_move
 from shardwise._comm.arguments import dim_problem, reduction_problem, require, sizes_from, sizes_problem
-from shardwise._comm.census import Census
-from shardwise._comm.graph import graph_call
+from shardwise._comm.collective_op import graph_call
+from shardwise._comm.gather_sizes import Census
 from shardwise._comm.groups import GRIDS, axis_of, grid_of, grid_of_group, group_with
 from shardwise._comm.move import send
 from shardwise._comm.refusal import refusal
 from shardwise._comm.rows import as_rows, swap_counts
-from shardwise._layout import Grid, Layout, Split
-from shardwise._layout.cuts import chunks, scaled
-from shardwise._layout.formulas import Sizes, total_of
-from shardwise._layout.sizes import holds
-from shardwise._torch.dispatcher import applier, is_traced
+from shardwise._compat.dispatcher import applier, is_traced
+from shardwise._sharding import Grid, Layout, Split
+from shardwise._sharding.cuts import chunks, scaled
+from shardwise._sharding.formulas import Sizes, total_of
+from shardwise._sharding.sizes import holds
 
 Members = tuple[str, tuple[int, ...]]
 """A grid's key and some of its axes."""

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from shardwise._comm.buffers import as_bytes, in_huge_pages
 from shardwise._comm.groups import Team, team_of
+from shardwise._comm.observers import WATCHERS, Collective, call_backend, doing, tell
 from shardwise._comm.packing import packing_for
 from shardwise._comm.refusal import lost_rank
 from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer, finished
-from shardwise._comm.watch import WATCHERS, Collective, call_backend, doing, tell
-from shardwise._layout import Grid, Shape
-from shardwise._layout.route import Block, Route, offset_of
+from shardwise._sharding import Grid, Shape
+from shardwise._sharding.route import Block, Route, offset_of
 
 PACKED_BYTES = 1 << 19
 """Pieces up to this size are packed."""
@@ -55,7 +55,7 @@ def start_exchange(
             {rank: sum(math.prod(block.size) for block in blocks) for rank, blocks in side.items()}
             for side in (route.sent, route.received)
         )
-        announce(team, x, sent, got, label)
+        report_post(team, x, sent, got, label)
     return _pairwise(x.reshape(route.source_shape), route, team, shape, snapshot)
 
 
@@ -105,7 +105,7 @@ def connect(team: Team, like: Tensor) -> None:
         team.connected = True
 
 
-def announce(team: Team, x: Tensor, sent: dict[int, int], got: dict[int, int], label: Label = UNNAMED) -> None:
+def report_post(team: Team, x: Tensor, sent: dict[int, int], got: dict[int, int], label: Label = UNNAMED) -> None:
     """Tell the watchers of a `post`, given the elements of `x` for and from each world rank."""
     _tell(label, team, x, x.itemsize, [sent.get(r, 0) for r in team.ranks], [got.get(r, 0) for r in team.ranks])
 
@@ -177,14 +177,14 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
     boxes = [*(box.clone() if snapshot else box for box in kept), *landing]
     blocks, like = [*route.kept, *(block for _, block in incoming)], x.new_empty(0)
 
-    def assemble() -> Tensor:
+    def join_blocks() -> Tensor:
         leaving.clear()
         joined = _large(like, shape)
         for block in reversed(blocks):
             _box(joined.view(route.target_shape), block.target, block.size).copy_(boxes.pop())
         return joined
 
-    return PairwiseTransfer(works, assemble, team, x.device)
+    return PairwiseTransfer(works, join_blocks, team, x.device)
 
 
 def _large(like: Tensor, shape: Shape) -> Tensor:

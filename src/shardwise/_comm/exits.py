@@ -18,7 +18,7 @@ from weakref import WeakSet
 import torch.distributed as dist
 
 from shardwise._comm import in_flight
-from shardwise._torch.distributed import existing_groups
+from shardwise._compat.distributed import existing_groups
 
 GRACE_SECONDS = 5.0
 """How long a rank waits for its peers if its exit status cannot be seen, as after `raise SystemExit(status)`."""

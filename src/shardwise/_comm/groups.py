@@ -17,10 +17,8 @@ from shardwise._comm.forks import FORKED, INHERITED, hint_for_workers
 from shardwise._comm.in_flight import keep_forever
 from shardwise._comm.own_groups import PREFIX, own_group
 from shardwise._comm.refusal import lost_rank, refusal
-from shardwise._errors import ShardError
-from shardwise._layout import Grid
-from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.distributed import (
+from shardwise._compat.dispatcher import without_modes
+from shardwise._compat.distributed import (
     backends_of,
     existing_groups,
     group_named,
@@ -30,8 +28,10 @@ from shardwise._torch.distributed import (
     real_object,
     timeout_in,
 )
-from shardwise._torch.tracing import dynamo_frame, untraced
-from shardwise._torch.worlds import guard_on_world
+from shardwise._compat.tracing import dynamo_frame, untraced
+from shardwise._compat.worlds import guard_on_world
+from shardwise._errors import ShardError
+from shardwise._sharding import Grid
 
 GRIDS: dict[str, Grid] = {}
 """Compiled graphs and flattened tensors name a grid by its key."""

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from shardwise._comm.async_tensor import arrived
 from shardwise._comm.buffers import memory_format_of, without_lazy_signs
-from shardwise._comm.graph import Errand, record
+from shardwise._comm.collective_op import Errand, record
 from shardwise._comm.neighbours import Swap
-from shardwise._comm.pending import arrived
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._layout import Grid, Shape
-from shardwise._layout.halo import Box, HaloPlan, Part, Reach, plan_halo
-from shardwise._layout.sizes import holds, most
-from shardwise._torch.dispatcher import applier, copy_all, is_traced, unflattened, without_autocast
+from shardwise._compat.dispatcher import applier, copy_all, is_traced, unflattened, without_autocast
+from shardwise._sharding import Grid, Shape
+from shardwise._sharding.halo import Box, HaloPlan, Part, Reach, plan_halo
+from shardwise._sharding.sizes import holds, most
 
 _planned = lru_cache(maxsize=1024)(plan_halo)
 
@@ -155,7 +155,7 @@ def _send(swap: Swap | None, like: Tensor, parts: Sequence[Tensor]) -> Transfer:
         return swap.start(parts[0].reshape(-1))
     flat = like.new_empty(sum(part.numel() for part in parts))
     if len(flat):
-        copy_all(unflattened(flat, parts), parts)
+        copy_all(unflattened(flat, parts), list(parts))
     return swap.start(flat)
 
 

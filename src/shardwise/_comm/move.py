@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from shardwise._comm import reduce
+from shardwise._comm.async_tensor import arrived
 from shardwise._comm.buffers import without_lazy_signs
+from shardwise._comm.collective_op import Errand, deliver, record
 from shardwise._comm.exchange import start_exchange
-from shardwise._comm.graph import Errand, deliver, record
 from shardwise._comm.groups import GRIDS, team_of
-from shardwise._comm.pending import arrived
+from shardwise._comm.observers import WATCHERS
 from shardwise._comm.reduce import reduce_stack, start_all_reduce
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._comm.watch import WATCHERS
-from shardwise._layout import Layout, Outline, Shape, Split
-from shardwise._layout.layout import dims_of, only_cuts, same_splits
-from shardwise._layout.route import plan_route
-from shardwise._torch.dispatcher import is_traced
+from shardwise._compat.dispatcher import is_traced
+from shardwise._sharding import Layout, Outline, Shape, Split
+from shardwise._sharding.layout import dims_of, only_cuts, same_splits
+from shardwise._sharding.route import plan_route
 
 Step = Callable[[Tensor], Tensor]
 Starter = Callable[[Tensor, bool], Transfer]

@@ -7,12 +7,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm.buffers import without_lazy_signs
-from shardwise._comm.exchange import PACKED_BYTES, all_to_all, announce, connect, post
+from shardwise._comm.exchange import PACKED_BYTES, all_to_all, connect, post, report_post
 from shardwise._comm.groups import team_of
+from shardwise._comm.observers import WATCHERS
 from shardwise._comm.rows import start_rows
 from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer
-from shardwise._comm.watch import WATCHERS
-from shardwise._layout import Grid
+from shardwise._sharding import Grid
 
 FEW_RANKS = 4
 """Up to this many, one all-to-all is quicker. It sends every rank a message, even an empty one."""
@@ -53,7 +53,7 @@ class Swap:
         connect(team, flat)
         if WATCHERS:
             to_ranks, from_ranks = ({ranks[i]: n for i, n in side.items()} for side in (self._sent, self._got))
-            announce(team, flat, to_ranks, from_ranks, self._label)
+            report_post(team, flat, to_ranks, from_ranks, self._label)
         calls = [
             (call, part, ranks[position])
             for call, buffer, counts in ((dist.irecv, result, self._got), (dist.isend, flat, self._sent))

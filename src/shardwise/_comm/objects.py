@@ -6,8 +6,8 @@ import torch
 
 from shardwise._comm.exchange import gather_objects
 from shardwise._comm.groups import team_of, user_group
-from shardwise._layout import Grid
-from shardwise._torch.distributed import device_types
+from shardwise._compat.distributed import device_types
+from shardwise._sharding import Grid
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from shardwise._comm.exits import watch_at_exit
-from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.distributed import backends_of, existing_groups, new_group_among, store_of, timeout_of
+from shardwise._compat.dispatcher import without_modes
+from shardwise._compat.distributed import backends_of, existing_groups, new_group_among, store_of, timeout_of
 
 PREFIX = "shardwise-"
 """Of their names."""

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._layout import Shape
-from shardwise._layout.route import Block, Route, offset_of
-from shardwise._layout.sizes import dense_strides
+from shardwise._sharding import Shape
+from shardwise._sharding.route import Block, Route, offset_of
+from shardwise._sharding.sizes import dense_strides
 
 INDEXED_ROWS = 1024
 """Up to this many rows, packing is one `index_select`, whatever the number of ranks."""

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from shardwise._comm.exchange import Label, all_to_all
 from shardwise._comm.groups import Team, team_of
+from shardwise._comm.observers import WATCHERS, Collective, call_backend, tell
 from shardwise._comm.transfer import ShortTransfer, Transfer, finished
-from shardwise._comm.watch import WATCHERS, Collective, call_backend, tell
-from shardwise._layout import Grid
+from shardwise._sharding import Grid
 
 OPS = ("sum", "avg", "min", "max")
 STACKED_BYTES = 1 << 17

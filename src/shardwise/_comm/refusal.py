@@ -5,8 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardwise._compat.tracing import GraphBreak, dynamo_frame, forbids_graph_breaks
 from shardwise._errors import ShardError
-from shardwise._torch.tracing import GraphBreak, dynamo_frame, forbids_graph_breaks
 
 
 class _TracedShardError(ShardError, GraphBreak):

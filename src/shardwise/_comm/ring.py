@@ -9,8 +9,8 @@ from torch import Tensor
 
 from shardwise._comm.shift import start_shift
 from shardwise._comm.transfer import Transfer
-from shardwise._layout import Layout
-from shardwise._layout.held import factors_held
+from shardwise._sharding import Layout
+from shardwise._sharding.held import factors_held
 
 Place = slice | Tensor
 """Some indices of a whole dim, in rising order. A tensor of them is on the CPU."""

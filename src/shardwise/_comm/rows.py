@@ -7,15 +7,15 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
+from shardwise._comm.async_tensor import arrived
 from shardwise._comm.buffers import without_lazy_signs
+from shardwise._comm.collective_op import Errand, deliver, record
 from shardwise._comm.exchange import PACKED_BYTES, UNNAMED, Label, all_to_all
-from shardwise._comm.graph import Errand, deliver, record
 from shardwise._comm.groups import team_of
 from shardwise._comm.objects import device_for_counts
-from shardwise._comm.pending import arrived
 from shardwise._comm.transfer import ShortTransfer, Transfer, finished
-from shardwise._layout import Grid
-from shardwise._torch.dispatcher import is_traced
+from shardwise._compat.dispatcher import is_traced
+from shardwise._sharding import Grid
 
 
 def as_rows(x: Tensor) -> Tensor:

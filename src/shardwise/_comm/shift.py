@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import Function
 
+from shardwise._comm.async_tensor import arrived
 from shardwise._comm.neighbours import Swap
-from shardwise._comm.pending import arrived
 from shardwise._comm.transfer import Transfer
-from shardwise._layout import Grid
-from shardwise._torch.dispatcher import applier
+from shardwise._compat.dispatcher import applier
+from shardwise._sharding import Grid
 
 
 def start_shift(

@@ -3,10 +3,10 @@
 from functools import lru_cache
 
 from shardwise._comm.groups import grid_of, mesh_of, require_one_world
-from shardwise._layout import Grid, Layout
-from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.distributed import root_of
-from shardwise._torch.tracing import untraced
+from shardwise._compat.dispatcher import without_modes
+from shardwise._compat.distributed import root_of
+from shardwise._compat.tracing import untraced
+from shardwise._sharding import Grid, Layout
 
 
 def alike(a: Grid, b: Grid) -> bool:

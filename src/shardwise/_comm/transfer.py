@@ -11,8 +11,8 @@ from torch import Tensor
 from shardwise._comm.groups import Team
 from shardwise._comm.in_flight import Claim, Handles
 from shardwise._comm.refusal import lost_rank
+from shardwise._compat.distributed import timeout_in
 from shardwise._errors import ShardError
-from shardwise._torch.distributed import timeout_in
 
 _POLL_SECONDS = 1e-3
 

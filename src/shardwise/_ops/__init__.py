@@ -1,10 +1,10 @@
-"""What shardwise knows about torch's ops, one file per family. Importing this fills the tables."""
+"""What shardwise knows about torch's ops, one package per family. Importing this fills the registry."""
 
 from importlib import import_module
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 
-from shardwise._tensor.dispatch import intercept_ops
+from shardwise._lowering.dispatch import intercept_ops
 
-for _family in iter_modules(__path__):
-    import_module(f"{__name__}.{_family.name}")
+for _module in walk_packages(__path__, f"{__name__}."):
+    import_module(_module.name)
 intercept_ops()

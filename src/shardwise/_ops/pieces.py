@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._layout import Layout, Shape
-from shardwise._layout.sizes import holds, most
-from shardwise._tensor.bridge import assemble, localize, shared_unwrap
-from shardwise._tensor.call import Call
+from shardwise._lowering.call import Call
+from shardwise._lowering.functional import result_of
+from shardwise._lowering.padding import with_extra_row
+from shardwise._sharding import Layout, Shape
+from shardwise._sharding.sizes import holds, most
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.dummies import with_extra_row
-from shardwise._tensor.functional import result_of
+from shardwise._tensor.local import assemble, localize, shared_unwrap
 
 
 def own_piece(x: Tensor, layout: Layout) -> Tensor:

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from shardwise._comm.groups import DEVICE_TYPES
-from shardwise._tensor.bridge import whole
+from shardwise._compat.engine import batch_of_rows, is_batched_gradient, module_of, rows_of_batch, wrap_backward_passes
+from shardwise._compat.transforms import innermost
 from shardwise._tensor.core import ShardTensor
-from shardwise._torch.engine import batch_of_rows, is_batched_gradient, module_of, rows_of_batch, wrap_backward_passes
-from shardwise._torch.transforms import innermost
+from shardwise._tensor.local import whole
 
 
 def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -21,11 +21,11 @@ from torch.autograd import Function
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.reduce import start_sum
 from shardwise._comm.transfer import Transfer
-from shardwise._layout import Layout
-from shardwise._torch.aliasing import storage_id
-from shardwise._torch.dispatcher import applier, copy_all, flattened, unflattened
-from shardwise._torch.engine import when_backward_ends
-from shardwise._torch.nodes import renumber, running_task, will_run
+from shardwise._compat.aliasing import storage_id
+from shardwise._compat.dispatcher import applier, copy_all, flattened, unflattened
+from shardwise._compat.engine import when_backward_ends
+from shardwise._compat.nodes import renumber, running_task, will_run
+from shardwise._sharding import Layout
 
 BUCKET_BYTES = 1 << 23
 ALONE = 4

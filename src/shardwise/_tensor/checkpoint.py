@@ -13,12 +13,12 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from shardwise._comm.refusal import refusal
-from shardwise._layout import Layout, Shape
-from shardwise._layout.held import runs_held
-from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.mirror import note_write
-from shardwise._torch.dispatcher import NO_TORCH_FUNCTION
-from shardwise._torch.staging import stage_by_piece
+from shardwise._compat.dispatcher import NO_TORCH_FUNCTION
+from shardwise._compat.staging import stage_by_piece
+from shardwise._sharding import Layout, Shape
+from shardwise._sharding.held import runs_held
+from shardwise._tensor.core import ShardTensor, method
+from shardwise._tensor.materialized import note_write
 
 
 class Boxes(NamedTuple):
@@ -118,3 +118,21 @@ def _staged(x: ShardTensor, copy: Tensor) -> Staged:
 
 
 stage_by_piece(ShardTensor, piece_to_save, _staged)
+
+
+# What torch.distributed.checkpoint asks a tensor for.
+
+
+@method
+def __create_write_items__(self: ShardTensor, name: str, _: Any) -> list[Any]:
+    return boxes_of(self).write_items(name, piece_to_save(self))
+
+
+@method
+def __create_chunk_list__(self: ShardTensor) -> list[Any]:
+    return chunks_to_load(self)
+
+
+@method
+def __get_tensor_shard__(self: ShardTensor, index: Any) -> Tensor:
+    return box_at(self, index)

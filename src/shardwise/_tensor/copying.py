@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
+from shardwise._compat.aliasing import storage_id
+from shardwise._compat.dispatcher import never_compile, share_storage
 from shardwise._tensor.core import ShardTensor, become, shell, user_attributes, wrap
-from shardwise._tensor.mirror import Mirror, MirrorView
+from shardwise._tensor.materialized import Mirror, MirrorView
 from shardwise._tensor.piece_writes import note_plain_alias
 from shardwise._tensor.spec import Spec
-from shardwise._torch.aliasing import storage_id
-from shardwise._torch.dispatcher import never_compile, share_storage
 
 
 @never_compile

@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from shardwise._comm.groups import grid_of, mesh_of
+from shardwise._comm.groups import mesh_of
 from shardwise._comm.refusal import refusal
-from shardwise._layout.sizes import cuts_of
-from shardwise._tensor import placements as described
-from shardwise._tensor.adoption import asked_by_python
-from shardwise._tensor.spec import Spec
-from shardwise._tensor.subclasses import conversion_to
-from shardwise._torch.dispatcher import (
+from shardwise._compat.dispatcher import (
     INTERCEPTED,
     NO_TORCH_FUNCTION,
-    Op,
     before_data_is_taken,
     make_wrapper_subclass,
     never_compile,
     set_geometry,
 )
-from shardwise._torch.tracing import bypass_graph_cache
+from shardwise._sharding.sizes import cuts_of
+from shardwise._tensor import placements as described
+from shardwise._tensor.adoption import asked_by_python
+from shardwise._tensor.size_tensor import carrier_of
+from shardwise._tensor.spec import Spec
+from shardwise._tensor.subclasses import conversion_to
 
+if TYPE_CHECKING:
+    from shardwise._tensor import materialized as mirror
+
+F = TypeVar("F", bound=Callable[..., Any])
 Sizes = Literal["chunk"] | Sequence[Any] | Mapping[int | str, Sequence[Any]]
 
 _TO_READ = "Call shardwise.gather(x) or x.full_tensor() on all ranks first, or x.to_local() for this rank's piece."
@@ -66,69 +69,14 @@ class ShardTensor(Tensor):
     def __new__(cls, *args: Any, **kwargs: Any) -> ShardTensor:
         raise refusal("A ShardTensor is made by ShardTensor.from_local or shardwise.redistribute.")
 
-    @staticmethod
-    @never_compile
-    def from_local(
-        local: Tensor,
-        device_mesh: DeviceMesh,
-        placements: Sequence[Placement],
-        sharding_shapes: Literal["infer"] | Sizes = "infer",
-        global_shape: Sequence[int] | None = None,
-    ) -> ShardTensor:
-        """Join each rank's `local` piece. A contiguous piece is shared, not copied.
-
-        `sharding_shapes` tells the pieces' sizes. "infer" finds and checks them with one small collective.
-        "chunk" means `torch.chunk`'s sizes of `global_shape`. Explicit sizes are a list with one entry per
-        rank, or a dict of such lists by mesh dim.
-        """
-        return entry.from_local(local, entry.key_of(device_mesh), placements, sharding_shapes, global_shape)
-
-    @staticmethod
-    @never_compile
-    def from_dtensor(dtensor: DTensor) -> ShardTensor:
-        """The same tensor as a ShardTensor, differentiably. A contiguous piece is shared, not copied."""
-        return conversion.from_dtensor(dtensor)
-
-    @never_compile
-    def to_dtensor(self) -> DTensor:
-        """The same tensor as a DTensor, differentiably. Pieces are cut again to `torch.chunk`'s sizes."""
-        return conversion.to_dtensor(self)
-
-    @never_compile
-    def redistribute(
-        self,
-        device_mesh: DeviceMesh | None = None,
-        placements: Sequence[Placement] | None = None,
-        *,
-        sizes: Sizes | None = None,
-        async_op: bool = False,
-    ) -> ShardTensor:
-        """The same tensor, placed differently.
-
-        `sizes` takes the forms of `sharding_shapes`. By default a split that stays keeps its sizes, and a
-        new one gets `torch.chunk`'s. With `async_op` the call returns at once, and the result waits at first use.
-        """
-        grid = self._spec.layout.grid if device_mesh is None else grid_of(device_mesh)
-        return entry.replace(self, grid, placements, sizes, async_op)
-
-    @never_compile
-    def rebalance(self) -> ShardTensor:
-        """The same tensor in pieces whose sizes differ by at most 1, larger ones first. Itself if it is so already."""
-        return entry.rebalanced(self)
-
-    @never_compile
-    def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-        """This rank's piece, sharing its memory.
-
-        Along a mesh dim that holds copies, gradients are taken as equal on all ranks, unless
-        `grad_placements` has `Partial()` there to have them summed.
-        """
-        return entry.local_of(self, self._spec.layout, grad_placements)
-
-    @never_compile
-    def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-        """The whole tensor, on every rank. `grad_placements` is as for `to_local`."""
-        return entry.local_of(self, self._spec.layout.grid.whole, grad_placements, whole=True)
+    if TYPE_CHECKING:  # `methods.py` adds these, since their bodies need the class
+        to_dtensor: Callable[..., DTensor]
+        redistribute: Callable[..., ShardTensor]
+        rebalance: Callable[..., ShardTensor]
+        to_local: Callable[..., Tensor]
+        full_tensor: Callable[..., Tensor]
+        from_local: Callable[..., ShardTensor]
+        from_dtensor: Callable[..., ShardTensor]
 
     @property
     def device_mesh(self) -> DeviceMesh:
@@ -205,17 +153,6 @@ class ShardTensor(Tensor):
             raise refusal(f"{use} needs the whole tensor, but this rank has a part of {self!r}. {fix}")
         return self._local.detach().requires_grad_(self.requires_grad)
 
-    # What torch.distributed.checkpoint asks a tensor for.
-
-    def __create_write_items__(self, name: str, _: Any) -> list[Any]:
-        return checkpoint.boxes_of(self).write_items(name, checkpoint.piece_to_save(self))
-
-    def __create_chunk_list__(self) -> list[Any]:
-        return checkpoint.chunks_to_load(self)
-
-    def __get_tensor_shard__(self, index: Any) -> Tensor:
-        return checkpoint.box_at(self, index)
-
     # FSDP2 calls these if it was given a split parameter, whose pieces it would take for the whole.
 
     def fsdp_pre_all_gather(self, *args: Any) -> NoReturn:
@@ -242,37 +179,24 @@ class ShardTensor(Tensor):
         with torch.no_grad():
             become(self, other)
 
-    @classmethod
-    @never_compile
-    def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return dispatch.below_autograd(op, args, kwargs or {})
-
     @cached_property
     def _carrier(self) -> Tensor:
-        return boundary.carrier_of(self._spec, self._local)
-
-    @never_compile
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return boundary.flatten(self)
-
-    @staticmethod
-    @never_compile
-    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, stride: Any) -> ShardTensor:
-        return context.unflatten(inner, shape, stride)  # type: ignore[no-any-return]
-
-    @never_compile
-    def _view_func_unsafe(self, base: Tensor, symbol: Any, fake: Any) -> Tensor:
-        return boundary.traced_view(self, base, symbol, fake)
-
-    def __coerce_tangent_metadata__(self) -> ShardTensor:
-        return boundary.traced_gradient(self)
-
-    def _stable_hash_for_caching(self) -> str:
-        # That cache drops guards on symbols found only in inner tensors, and then serves wrong graphs.
-        bypass_graph_cache("an input is a ShardTensor")
+        return carrier_of(self._spec, self._local)
 
 
 _STATE = ("_spec", "_source", "_local", "_mirror", "_tracked", "_carrier", "_token", "size", "stride")
+
+
+def method(function: F) -> F:
+    """Make `function` a method of ShardTensor."""
+    function.__qualname__ = f"ShardTensor.{function.__name__}"
+    setattr(ShardTensor, function.__name__, function)
+    return function
+
+
+def static_method(function: F) -> F:
+    setattr(ShardTensor, function.__name__, staticmethod(method(function)))
+    return function
 
 
 def _refuse_as_plain_data(target: Tensor, source: Tensor) -> None:
@@ -295,7 +219,7 @@ def wrap(local: Tensor, spec: Spec) -> ShardTensor:
     x: ShardTensor = make_wrapper_subclass(ShardTensor, *spec.geometry, local.device, *INTERCEPTED)
     x._spec, x._local = spec, local
     if spec.traced:
-        x._carrier = boundary.carrier_of(spec, local)  # torch may flatten it after the tracing modes are gone
+        x._carrier = carrier_of(spec, local)  # torch may flatten it after the tracing modes are gone
     return x
 
 
@@ -316,7 +240,3 @@ def take_state(x: ShardTensor, attributes: Mapping[str, Any]) -> None:
     for name in _STATE:
         vars(x).pop(name, None)
     vars(x).update({name: value for name, value in attributes.items() if name in _STATE})
-
-
-from shardwise._tensor import boundary, checkpoint, dispatch, entry, mirror  # noqa: E402
-from shardwise._tensor import dtensor as conversion  # noqa: E402

@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from torch import Tensor, nn
 
+from shardwise._compat.distributed import after_fsdp_pre_forward, fsdp_stand_ins
+from shardwise._compat.nodes import next_node_number, running_task
 from shardwise._tensor import buckets
-from shardwise._torch.distributed import after_fsdp_pre_forward, fsdp_stand_ins
-from shardwise._torch.nodes import next_node_number, running_task
 
 _MARK = "_shardwise_bucketed"
 """A segment's number, a `_ShardedModule` or False. None from `sync` until the first use."""
@@ -104,7 +104,9 @@ def _look_up(leaf: Tensor) -> Any:
         return False
     groups = fsdp_stand_ins()
     modules = [module for ref in _MODULES.valuerefs() if (module := ref()) is not None]
-    synced = [(p, _SEGMENTS[id(module)]) for module in modules for p in module.parameters(recurse=False)]
+    synced: list[tuple[Tensor, int]] = [
+        (p, _SEGMENTS[id(module)]) for module in modules for p in module.parameters(recurse=False)
+    ]
     if _MARK in vars(leaf):  # it may have outlived its module
         synced.append((leaf, 1))
     for parameter, segment in synced:

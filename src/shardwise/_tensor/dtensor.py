@@ -6,18 +6,18 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from shardwise._comm.arguments import require
 from shardwise._comm.buffers import without_lazy_signs
-from shardwise._comm.graph import graph_call
+from shardwise._comm.collective_op import graph_call
 from shardwise._comm.groups import grid_of
 from shardwise._comm.reduce import OPS
 from shardwise._comm.refusal import refusal
-from shardwise._layout.sizes import dense_strides
+from shardwise._compat.distributed import StridedShard, is_in_flight
+from shardwise._sharding.sizes import dense_strides
 from shardwise._tensor import placements as described
-from shardwise._tensor.bridge import assemble, localize, traced
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.entry import check_piece
+from shardwise._tensor.local import assemble, localize, traced
 from shardwise._tensor.piece_writes import hand_out
 from shardwise._tensor.spec import dense_spec
-from shardwise._torch.distributed import StridedShard, is_in_flight
 
 
 @graph_call

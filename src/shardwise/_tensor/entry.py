@@ -12,25 +12,25 @@ from torch.distributed.tensor import Placement
 
 from shardwise._comm.adjoint import as_term, averaged_over
 from shardwise._comm.arguments import require, sizes_from, sizes_problem
+from shardwise._comm.async_tensor import Pending
 from shardwise._comm.buffers import without_lazy_signs
-from shardwise._comm.census import Census
-from shardwise._comm.graph import graph_call, integers_of
+from shardwise._comm.collective_op import graph_call, integers_of
+from shardwise._comm.gather_sizes import Census
 from shardwise._comm.groups import GRIDS, grid_of
-from shardwise._comm.pending import Pending
+from shardwise._comm.observers import doing
 from shardwise._comm.refusal import refusal
-from shardwise._comm.watch import doing
-from shardwise._layout import Grid, Layout, Shape, Split
-from shardwise._layout.cuts import even
-from shardwise._layout.layout import only_cuts
-from shardwise._layout.sizes import holds
+from shardwise._compat.dispatcher import applier
+from shardwise._compat.tracing import assume
+from shardwise._sharding import Grid, Layout, Shape, Split
+from shardwise._sharding.cuts import even
+from shardwise._sharding.layout import only_cuts
+from shardwise._sharding.sizes import holds
 from shardwise._tensor import placements as described
-from shardwise._tensor.bridge import assemble, layout_on, localize, localize_later, traced
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.mirror import Mirror
+from shardwise._tensor.local import assemble, layout_on, localize, localize_later, traced
+from shardwise._tensor.materialized import Mirror
 from shardwise._tensor.piece_writes import hand_out, note_plain_alias
 from shardwise._tensor.spec import dense_spec
-from shardwise._torch.dispatcher import applier
-from shardwise._torch.tracing import assume
 
 
 @torch.compiler.assume_constant_result
@@ -39,7 +39,7 @@ def key_of(mesh: DeviceMesh) -> str:
     return grid_of(mesh).key
 
 
-def from_local(local: Tensor, key: str, placements: Any, sizes: Any, global_shape: Any) -> ShardTensor:
+def wrap_piece(local: Tensor, key: str, placements: Any, sizes: Any, global_shape: Any) -> ShardTensor:
     """Dynamo inlines this, and so learns of the symbols for inferred sizes."""
     found = None
     if isinstance(sizes, str) and sizes == "infer":

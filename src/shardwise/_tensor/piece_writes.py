@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
-from shardwise._layout.sizes import holds
+from shardwise._compat.aliasing import has_aliases
+from shardwise._compat.dispatcher import is_traced, never_compile, version_of, without_modes
+from shardwise._compat.tracing import dynamo_frame
+from shardwise._compat.worlds import world_store
+from shardwise._sharding.sizes import holds
 from shardwise._tensor.core import ShardTensor
-from shardwise._torch.aliasing import has_aliases
-from shardwise._torch.dispatcher import is_traced, never_compile, version_of, without_modes
-from shardwise._torch.tracing import dynamo_frame
-from shardwise._torch.worlds import world_store
 
 
 class Watch:

@@ -10,10 +10,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from shardwise._layout import Layout, Shape
-from shardwise._layout.formulas import compact
-from shardwise._layout.sizes import always, dense_strides
-from shardwise._torch.tracing import in_sight, is_past_dynamo, likely
+from shardwise._compat.tracing import in_sight, is_past_dynamo, likely
+from shardwise._sharding import Layout, Shape
+from shardwise._sharding.formulas import compact
+from shardwise._sharding.sizes import always, dense_strides
 
 Order = tuple[int, ...] | None
 """Dims from outermost to innermost in memory. None stands for the usual, contiguous order."""

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from shardwise._job.batches import shard
-from shardwise._job.dims import Dim, placements_for
-from shardwise._job.nests import leaves_of, mapped
-from shardwise._job.start import init, mesh_for
-from shardwise._ops.keys import exact_random
+from shardwise._api.batches import shard
+from shardwise._api.dims import Dim, placements_for
+from shardwise._api.nests import leaves_of, mapped
+from shardwise._api.start import init, mesh_for
+from shardwise._ops.random.keys import exact_random
 from shardwise._tensor.core import ShardTensor
 
 from .pool import RankPool

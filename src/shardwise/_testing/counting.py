@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from shardwise._torch.dispatcher import Op, schema_of, tree_leaves, without_modes
-from shardwise._torch.hollow import TorchDispatchMode
-from shardwise._torch.worlds import pretended_world
+from shardwise._compat.dataless import TorchDispatchMode
+from shardwise._compat.dispatcher import Op, schema_of, tree_leaves, without_modes
+from shardwise._compat.worlds import pretended_world
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NO_WORK = ("empty", "_unsafe_view", "resize_", "set_")

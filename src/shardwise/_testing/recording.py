@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
-from shardwise._job.nests import leaves_of, mapped
-from shardwise._local_map.wrapper import local_map
+from shardwise._api.local_map.wrapper import local_map
+from shardwise._api.nests import leaves_of, mapped
 from shardwise._tensor.functions import full
 
 TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}

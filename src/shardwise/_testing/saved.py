@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
-from shardwise._comm.pending import arrived
+from shardwise._comm.async_tensor import arrived
 from shardwise._tensor import ShardTensor
 
 

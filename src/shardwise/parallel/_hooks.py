@@ -6,16 +6,16 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from shardwise._comm.graph import graph_call
+from shardwise._comm.collective_op import graph_call
 from shardwise._comm.groups import GRIDS
 from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import axes_within
-from shardwise._layout import Layout
-from shardwise._layout.cuts import chunks
+from shardwise._compat.distributed import StridedShard
+from shardwise._sharding import Layout
+from shardwise._sharding.cuts import chunks
 from shardwise._tensor import ShardTensor, entry
-from shardwise._tensor.bridge import common_grid, layout_on, localize, placed
+from shardwise._tensor.local import common_grid, layout_on, localize, placed
 from shardwise._tensor.placements import placements_of
-from shardwise._torch.distributed import StridedShard
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Conversion:
         if not isinstance(x, ShardTensor):
             # Pieces may be uneven, which only a census can tell.
             sizes = "infer" if isinstance(self.given, Shard) else "chunk"
-            x = entry.from_local(x, self.grid, [self.given], sizes, None)
+            x = entry.wrap_piece(x, self.grid, [self.given], sizes, None)
         if self.wanted is not None:
             x = _place(x, self.grid, self.wanted, None)
         return _own_piece(x, self.grid) if self.local else x

@@ -1,0 +1,1 @@
+"""What scripts call: start-up, batches, files, and users' own ops and functions."""

@@ -1,0 +1,137 @@
+"""`shard`, `scatter` and `gather`, for tensors and nested batches of them."""
+
+import dataclasses
+import pickle
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise._api.dims import Dim, from_piece, layout_along, placements_for
+from shardwise._api.nests import leaves_of, mapped
+from shardwise._api.start import mesh_for
+from shardwise._comm.groups import grid_of
+from shardwise._comm.move import move, send
+from shardwise._comm.objects import from_all, transport_device
+from shardwise._comm.refusal import refusal
+from shardwise._errors import ShardError
+from shardwise._sharding import Grid, Layout, Shape, Split
+from shardwise._tensor.core import ShardTensor, Sizes
+from shardwise._tensor.functions import redistribute
+from shardwise._tensor.subclasses import unlabelled
+
+
+def _dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
+    """In a batch, a tensor that lacks a dim to split, such as a label, stays whole."""
+    dims = dim if isinstance(dim, list | tuple) else [dim]
+    lacking = any(type(d) is int and not -x.ndim <= d < x.ndim for d in dims)
+    return None if all(d is None for d in dims) or (lacking and not alone) else dim
+
+
+def shard(batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes: Sizes | None = None) -> Any:
+    """Cut a tensor that every rank has, or each tensor of a nested batch, along `dim`. Nothing is sent."""
+    mesh = mesh_for("shard", device_mesh)
+
+    def cut(x: Tensor, dim: Dim) -> Tensor:
+        dim = _dim_of(x, dim, x is batch)
+        x = x if dim is None else redistribute(x, mesh, placements_for(dim, mesh), sizes=sizes)
+        return x if x.is_meta else x.to(mesh.device_type)
+
+    if not leaves_of(batch):
+        raise refusal(f"shard found no tensor in a {type(batch).__name__}. For arrays, use shardwise.load.")
+    return mapped(cut, batch, dim)
+
+
+@dataclasses.dataclass
+class _Coming:
+    """Stands for a tensor in the description of a batch."""
+
+    shape: Shape
+    dtype: torch.dtype
+    device_type: str
+    requires_grad: bool
+    splits: tuple[Split, ...]
+
+
+class _Offer(NamedTuple):
+    src: int
+    batch: bytes = b""
+    problem: str = ""
+
+
+def scatter(
+    batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes: Sizes | None = None, src: int = 0
+) -> Any:
+    """Send each rank its pieces of a tensor or nested batch that the mesh's rank `src` has. Others pass None.
+
+    Tensors that are not split, and other values, reach every rank whole.
+    """
+    mesh = mesh_for("scatter", device_mesh)
+    grid = grid_of(mesh)
+    mine = grid.index(grid.axes) == src
+
+    def describe(x: Tensor, dim: Dim) -> _Coming:
+        if hasattr(x, "placements") or x.layout is not torch.strided or x.is_nested or x.is_meta:
+            found = f"{type(x).__name__} with layout {x.layout} on {x.device}"
+            raise ShardError(f"It holds a {found}. Pass plain, dense tensors.")
+        splits = layout_along(x.shape, _dim_of(x, dim, x is batch), mesh, sizes).splits
+        return _Coming(tuple(x.shape), x.dtype, transport_device(grid, x.device).type, x.requires_grad, splits)
+
+    try:
+        if mine and batch is not None and not leaves_of(batch):
+            raise ShardError(f"It found no tensor in a {type(batch).__name__}. For arrays, use torch.from_numpy.")
+        offer = _Offer(src, pickle.dumps(mapped(describe, batch, dim)) if mine and batch is not None else b"")
+    except Exception as error:  # the peers are waiting to hear of it
+        offer = _Offer(src, problem=str(error))
+    description = _accepted(from_all(grid, offer))
+    tensors = iter(leaves_of(batch) if mine else ())
+
+    def receive(coming: _Coming, _: Dim) -> Tensor:
+        shape, layout = coming.shape, Layout(grid, coming.splits)
+        nothing = torch.empty(0, *shape, dtype=coming.dtype, device=coming.device_type)
+        whole = unlabelled(next(tensors)).detach().unsqueeze(0) if mine else nothing
+        local = send(whole.to(coming.device_type), (1, *shape), _held_by(grid, src), shape, layout)
+        return from_piece(local.to(mesh.device_type), shape, layout).requires_grad_(coming.requires_grad)
+
+    return mapped(receive, description, None, _Coming)
+
+
+def _accepted(offers: list[_Offer]) -> Any:
+    src = offers[0].src
+    if any(offer.src != src for offer in offers) or src not in range(len(offers)):
+        given = [offer.src for offer in offers]
+        raise ShardError(f"scatter needs the same src on all ranks, from 0 to {len(offers) - 1}, but got {given}.")
+    if offers[src].problem:
+        raise ShardError(f"scatter cannot send the batch of the mesh's rank {src}. {offers[src].problem}")
+    if not offers[src].batch:
+        raise ShardError(f"scatter got None on the mesh's rank {src}, its src. Pass the batch there.")
+    return pickle.loads(offers[src].batch)
+
+
+def _held_by(grid: Grid, rank: int) -> Layout:
+    """With a dim of size 1 put in front, whose row one rank has."""
+    return Layout(grid, (Split.one_row(grid.axes, rank, grid),))
+
+
+def gather(batch: Any, *, dst: int = 0) -> Any:
+    """The inverse of `scatter`: whole, detached tensors on their mesh's rank `dst`, and None on the others."""
+    split = leaves_of(batch, ShardTensor)
+    grid = grid_of(split[0].device_mesh if split else mesh_for("gather", None))
+    if dst not in range(len(grid.ranks)):
+        raise ShardError(f"gather got dst={dst!r} for a mesh of {len(grid.ranks)} rank(s). Count from 0 in the mesh.")
+    if any(x._spec.layout.grid.ranks != grid.ranks for x in split):
+        raise ShardError("gather got tensors on meshes with different ranks. Gather those of each mesh apart.")
+
+    def collect(x: Tensor, _: Dim) -> Tensor:
+        if type(x) is not ShardTensor:
+            if hasattr(x, "placements"):
+                raise ShardError(f"gather got a {type(x).__name__}. Convert it with ShardTensor.from_dtensor.")
+            return x.detach()
+        shape, layout = tuple(x.shape), x._spec.layout
+        local = move(x._local, shape, layout, layout.settled)
+        whole = send(local, shape, layout.settled, (1, *shape), _held_by(layout.grid, dst))
+        return whole[0] if len(whole) else whole
+
+    found = mapped(collect, batch)
+    return found if grid.index(grid.axes) == dst else None

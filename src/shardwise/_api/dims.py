@@ -1,0 +1,41 @@
+"""From the `dim` that scripts give to a layout, and to a tensor that has it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from shardwise._comm.groups import grid_of
+from shardwise._comm.refusal import refusal
+from shardwise._sharding import Layout
+from shardwise._tensor.core import Sizes, wrap
+from shardwise._tensor.placements import target_for
+from shardwise._tensor.spec import dense_spec
+
+Dim = int | Sequence[Any] | Mapping[Any, Any] | None
+"""A dim, or a tuple with a dim or None for each mesh dim. For a batch also a dict by key, or a list by position."""
+
+
+def placements_for(dim: Dim, mesh: DeviceMesh) -> list[Placement]:
+    dims: list[Any] = list(dim) if isinstance(dim, list | tuple) else [dim] * mesh.ndim
+    if len(dims) != mesh.ndim or not all(d is None or type(d) is int for d in dims):
+        raise refusal(
+            f"dim={dim!r} does not say how to split a tensor over a mesh of shape {tuple(mesh.shape)}. "
+            f"Give one dim, or a tuple with a dim or None for each of the {mesh.ndim} mesh dim(s). "
+            "For a dim for each part of a batch, give a list or a dict."
+        )
+    return [Replicate() if d is None else Shard(d) for d in dims]
+
+
+def layout_along(shape: Sequence[int], dim: Dim, mesh: DeviceMesh, sizes: Sizes | None) -> Layout:
+    placements = placements_for(dim, mesh)
+    splits = any(placement.is_shard() for placement in placements)
+    return target_for(grid_of(mesh).whole, torch.empty(shape, device="meta"), placements, sizes if splits else None)
+
+
+def from_piece(local: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
+    """A leaf from this rank's new piece: plain, if nothing is split."""
+    return wrap(local, dense_spec(shape, None, local.dtype, layout, False)) if layout.splits else local

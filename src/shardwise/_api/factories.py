@@ -1,0 +1,101 @@
+"""New split tensors. Each rank makes its own piece only."""
+
+from collections.abc import Callable, Sequence
+from typing import TypedDict, Unpack
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise._api.dims import Dim, from_piece, layout_along
+from shardwise._api.start import mesh_for
+from shardwise._tensor.core import ShardTensor, Sizes
+
+
+class Options(TypedDict, total=False):
+    device_mesh: DeviceMesh | None
+    sizes: Sizes | None
+    dtype: torch.dtype | None
+    requires_grad: bool
+
+
+def _made(
+    size: Sequence[int | Sequence[int]],
+    dim: Dim,
+    fill: Callable[[Tensor], object],
+    device_mesh: DeviceMesh | None = None,
+    sizes: Sizes | None = None,
+    dtype: torch.dtype | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    mesh, shape = mesh_for("A factory", device_mesh), torch.empty(*size, device="meta").shape  # type: ignore[arg-type]
+    layout = layout_along(shape, dim, mesh, sizes)
+    x = from_piece(torch.empty(layout.local_shape(shape), dtype=dtype, device=mesh.device_type), shape, layout)
+    fill(x)
+    return x.requires_grad_(requires_grad)
+
+
+def empty(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
+    """`torch.empty`, split along `dim`."""
+    return _made(size, dim, lambda x: None, **options)
+
+
+def zeros(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
+    """`torch.zeros`, split along `dim`."""
+    return _made(size, dim, Tensor.zero_, **options)
+
+
+def ones(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
+    """`torch.ones`, split along `dim`."""
+    return _made(size, dim, lambda x: x.fill_(1), **options)
+
+
+def rand(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
+    """`torch.rand`, split along `dim`. The whole is the same for every split."""
+    return _made(size, dim, Tensor.uniform_, **options)
+
+
+def randn(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
+    """`torch.randn`, split along `dim`. The whole is the same for every split."""
+    return _made(size, dim, Tensor.normal_, **options)
+
+
+def randint(low: int, high: int, size: Sequence[int], *, dim: Dim, **options: Unpack[Options]) -> Tensor:
+    """`torch.randint`, split along `dim`. The whole is the same for every split."""
+    options["dtype"] = options.get("dtype") or torch.int64
+    return _made([size], dim, lambda x: x.random_(low, high), **options)
+
+
+def _sequence(like: Tensor, dim: Dim, value: Callable[[Tensor], Tensor], options: Options) -> Tensor:
+    """`value` maps this rank's indices to its elements."""
+
+    def fill(x: Tensor) -> None:
+        local, start = x, 0
+        if type(x) is ShardTensor:
+            local, start = x._local, x._spec.layout.splits[0].start(x._spec.layout.grid)
+        local.copy_(value(torch.arange(start, start + len(local), device=local.device)))
+
+    options["dtype"] = like.dtype
+    return _made([like.shape], dim, fill, **options)
+
+
+def arange(
+    start: float, end: float | None = None, step: float = 1, *, dim: Dim = 0, **options: Unpack[Options]
+) -> Tensor:
+    """`torch.arange`, split."""
+    start, end = (0, start) if end is None else (start, end)
+    like = torch.arange(start, end, step, dtype=options.get("dtype"), device="meta")
+    if like.is_floating_point():
+        return _sequence(like, dim, lambda index: start + step * index.double(), options)
+    return _sequence(like, dim, lambda index: int(start) + int(step) * index, options)
+
+
+def linspace(start: float, end: float, steps: int, *, dim: Dim = 0, **options: Unpack[Options]) -> Tensor:
+    """`torch.linspace`, split."""
+    like = torch.linspace(start, end, steps, dtype=options.get("dtype"), device="meta")
+    step = (end - start) / max(steps - 1, 1)
+
+    def value(index: Tensor) -> Tensor:  # from both ends, so that both are met exactly
+        return torch.where(2 * index < steps, start + step * index.double(), end - step * (steps - 1 - index).double())
+
+    return _sequence(like, dim, value, options)

@@ -1,0 +1,64 @@
+"""The pieces that the function gets."""
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.collective_op import graph_call
+from shardwise._comm.halo import Halo, extend
+from shardwise._comm.refusal import refusal
+from shardwise._lowering.padding import gated
+from shardwise._ops.pieces import shared_piece
+from shardwise._sharding import Layout, Split
+from shardwise._sharding.arranging import in_ranges
+from shardwise._sharding.halo import Reach
+from shardwise._sharding.sizes import always, equal, holds
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import layout_on
+from shardwise._tensor.piece_writes import hand_out
+
+Widths = int | tuple[tuple[int, int], ...]
+
+
+def work_of(lead: ShardTensor) -> Layout:
+    """How the work is split: as the first ShardTensor argument is, with one range of each dim on each rank."""
+    return in_ranges(lead._spec.layout, lead.shape, range(lead.ndim))
+
+
+def margins_of(lead: ShardTensor, widths: Widths) -> dict[int, int]:
+    """The halo's width along each dim that has one."""
+    pairs = [(split.dim, widths) for split in work_of(lead).splits] if isinstance(widths, int) else widths
+    if any(not -lead.ndim <= dim < lead.ndim for dim, _ in pairs):
+        raise refusal(f"local_map got halo={dict(pairs)} for {lead!r}. Name dims that it has.")
+    return {dim % lead.ndim: n for dim, n in pairs if n}
+
+
+@graph_call
+def enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) -> list[Tensor]:
+    """Tensors with the split dims of `lead` get its cuts, and the halo."""
+    work, margins = work_of(lead), margins_of(lead, widths)
+    dims = work.split_dims
+
+    def piece_of(x: Tensor) -> Tensor:
+        layout = layout_on(work.grid, x).settled
+        if layout.split_axes - work.split_axes:
+            raise refusal(
+                f"local_map got {x!r}, which is split over mesh dims that do not split {lead!r}. Put it first."
+            )
+        same_dims = [split.dim for split in layout.splits] == dims
+        alike = same_dims and equal([x.shape[d] for d in dims], [lead.shape[d] for d in dims])
+        local = shared_piece(x, work if alike else layout, work)
+        if not (alike and margins and type(x) is ShardTensor):
+            if type(x) is ShardTensor:
+                hand_out(x)
+            return local
+        if edge == "reflect" and any(holds(n >= x.shape[dim]) for dim, n in margins.items()):
+            raise refusal(f"local_map cannot reflect halo={margins} off {x!r}. Make it narrower than the tensor.")
+        splits = {dim: work.plain_split(dim) or Split(dim, (), (x.shape[dim],)) for dim in margins}
+        reaches = [Reach(splits[dim], splits[dim], -n, n, edge=edge) for dim, n in margins.items()]
+        return extend(local, Halo(work.grid, reaches, local.shape), None)  # type: ignore[no-any-return]
+
+    pieces, wanted = list(map(piece_of, tensors)), work.local_shape(lead.shape)
+    for rows in [wanted[dim] for dim in dims if dim in margins and not always(wanted[dim] > 0)]:
+        # The gradients of a dummy row must be zero, even where the function makes them 0 * inf.
+        pieces = [gated(x, x.new_ones(rows, dtype=torch.bool).any()) if x.requires_grad else x for x in pieces]
+    return pieces

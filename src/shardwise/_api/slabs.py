@@ -1,0 +1,74 @@
+"""What reading and writing have in common: going through a box a slab at a time, and failing together."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import Any, TypeVar
+
+from shardwise._comm.objects import from_all
+from shardwise._errors import ShardError
+from shardwise._sharding import Grid
+from shardwise._sharding.held import Box
+from shardwise._sharding.sizes import ceil_div
+
+T = TypeVar("T")
+
+SLAB_BYTES = 1 << 22
+"""How much of the array one read or write spans, unless a chunk of it is larger."""
+
+
+def slabs(shape: Sequence[int], unit: Sequence[int] | None, itemsize: int, box: Box) -> Iterator[tuple[Box, Box]]:
+    """The box in parts that cut no stored block: each as it lies in the array, and in the box."""
+    block, room = list(unit or [1] * len(shape)), SLAB_BYTES // itemsize
+    for n in block:
+        room //= n
+    for dim in reversed(range(len(shape))):
+        count = max(min(room, ceil_div(shape[dim], block[dim])), 1)
+        block[dim], room = block[dim] * count, room // count
+    ranges = [
+        [slice(max(at, rows.start), min(at + n, rows.stop)) for at in range(rows.start // n * n, rows.stop, n)]
+        for rows, n in zip(box, block, strict=True)
+    ]
+    for slab in product(*ranges) if all(rows.stop > rows.start for rows in box) else ():
+        yield slab, tuple(slice(s.start - rows.start, s.stop - rows.start) for s, rows in zip(slab, box, strict=True))
+
+
+def together(grid: Grid | None, failure: str, step: Callable[[], T]) -> list[T]:
+    """Every rank's result of `step`. If it fails on any, all raise, with `failure` before the cause."""
+    cause, outcome = None, None
+    try:
+        outcome = step()
+    except Exception as error:
+        cause = error
+    complaint = "" if cause is None else str(getattr(cause, "strerror", None) or cause) or repr(cause)
+    own: tuple[Any, str] = outcome, complaint
+    outcomes = [own] if grid is None else from_all(grid, own)
+    ranks = grid.ranks if grid else (0,)
+    failed = {rank: problem for rank, (_, problem) in zip(ranks, outcomes, strict=True) if problem}
+    if failed:
+        where = "" if len(failed) == len(outcomes) else f" on rank(s) {list(failed)}"
+        raise ShardError(f"{failure}{where}: {next(iter(failed.values())).rstrip('.')}.") from cause
+    return [outcome for outcome, _ in outcomes]
+
+
+class DeferredError:
+    """Keeps an error of one rank until `report`, for a loop in which its peers go on sending."""
+
+    found: Exception | None = None
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self.found = error
+        return isinstance(error, Exception)
+
+    def report(self, grid: Grid | None, failure: str, last_step: Callable[[], object]) -> None:
+        """Raise on all ranks if any has found an error, or does so in `last_step`."""
+
+        def finish() -> None:
+            if self.found:
+                raise self.found
+            last_step()
+
+        together(grid, failure, finish)

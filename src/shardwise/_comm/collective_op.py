@@ -1,0 +1,129 @@
+"""How traffic appears in a compiled graph: as calls of one op, which plans at run time.
+
+A graph therefore holds no tensor and no guard per peer, whatever the sizes. The calls are chained as
+effects, so ranks whose graphs differ, as one with an empty piece does, still make the same calls in the
+same order. Inductor runs each call as a start and a wait, as far apart as the data allows.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.async_tensor import Pending, arrived
+from shardwise._comm.in_flight import DROPPED, make_room
+from shardwise._comm.refusal import if_refused
+from shardwise._comm.schedule import overlap
+from shardwise._comm.transfer import Transfer
+from shardwise._compat.dispatcher import never_compile
+from shardwise._compat.nodes import never_recomputed
+from shardwise._compat.tracing import order_calls, unknown_size
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def graph_call(function: F) -> F:
+    """Dynamo records a call of `function` as one node, and AOTAutograd traces through it."""
+    return torch.compiler.allow_in_graph(never_compile(function))  # type: ignore[no-any-return]
+
+
+class Errand(NamedTuple):
+    """What a call does. Its result must be new and contiguous."""
+
+    start: Callable[[Tensor, list[int]], Transfer]
+    integers: bool = False
+    """Whether the result is int64 on the CPU, and not of the input's dtype and device."""
+
+
+_ERRANDS: dict[str, Errand] = {}
+
+
+def record(
+    name: str,
+    errand: Errand,
+    x: Tensor,
+    numbers: Sequence[int],
+    shape: Sequence[int],
+    stand_in: Callable[[str], None] | None = None,
+) -> Tensor:
+    """Put a call into the graph being traced. `name` must tell this errand from any other."""
+    name = f"{name} {prepare()}"
+    _ERRANDS[name] = errand
+    if_refused(stand_in)
+    with never_recomputed():
+        return _transfer_op(x, name, numbers, shape)
+
+
+def deliver(transfer: Transfer, like: Tensor, shape: Sequence[int], wait: bool) -> Tensor:
+    """The result of a transfer of `like` that has just been started."""
+    if wait:
+        return transfer.wait()
+    transfer.detach((like.numel() + math.prod(shape)) * like.itemsize, like.device)
+    if DROPPED:
+        make_room()
+    return Pending.of(transfer, tuple(shape), like.dtype, like.device)
+
+
+def integers_of(table: Tensor) -> list[int]:
+    """`table.tolist()`, also under Dynamo, which must inline this to learn of the new symbols."""
+    if not torch.compiler.is_compiling():
+        return table.tolist()
+    return [_integer_op(table, index) for index in range(table.shape[0])]
+
+
+@cache
+def prepare() -> str:
+    """Set Inductor up, and return a digest of our source, which keeps other versions' cached code out."""
+    from shardwise._compat.inductor import split_in_two
+
+    split_in_two(_transfer_op, {_start_op: _start, _wait_op: _wait}, overlap)
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]
+
+
+@never_compile
+def _transfer(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
+    return _ERRANDS[name].start(arrived(x), numbers).wait()
+
+
+@never_compile
+def _start(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
+    ticket = x.new_empty(0)
+    vars(ticket)["transfer"] = _ERRANDS[name].start(x, numbers)
+    return ticket
+
+
+@never_compile
+def _wait(ticket: Tensor, x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
+    transfer: Transfer = vars(ticket).pop("transfer")
+    return transfer.wait()
+
+
+def _result(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
+    return x.new_empty(shape, dtype=torch.int64, device="cpu") if _ERRANDS[name].integers else x.new_empty(shape)
+
+
+_LIBRARY = torch.library.Library("shardwise", "DEF")
+
+
+def define_op(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], ordered: bool = False) -> Any:
+    """An op of ours. The calls of all `ordered` ones form one chain of effects."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout))
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"shardwise::{name}", fake, lib=_LIBRARY)
+    if ordered:
+        order_calls(_LIBRARY, f"shardwise::{name}")
+    return getattr(torch.ops.shardwise, name).default
+
+
+_CALL = "Tensor x, str name, SymInt[] numbers, SymInt[] shape"
+_transfer_op = define_op(f"transfer({_CALL}) -> Tensor", _transfer, _result, ordered=True)
+_start_op = define_op(f"start({_CALL}) -> Tensor", _start, lambda x, *_: x.new_empty(0))
+_wait_op = define_op(f"wait(Tensor ticket, {_CALL}) -> Tensor", _wait, lambda _, *call: _result(*call))
+# One node per symbol: the partitioner passes no other kind of binding on to the backward graph.
+_integer_op = define_op("integer(Tensor table, int index) -> SymInt", lambda t, i: int(t[i]), lambda *_: unknown_size())

@@ -1,0 +1,209 @@
+"""Reading and reducing into the rows of a split table, by their global numbers.
+
+Each rank sorts out the distinct rows that it names and does not have. It tells their owners how many, then
+which, and then those rows alone travel. `fetch` and a `deposit` of sums are each other's backward. They
+keep nothing but the indices, and plan again, because a graph cannot keep a plan whose size depends on data.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from shardwise._comm.groups import GRIDS
+from shardwise._comm.multi_step_op import in_rounds
+from shardwise._comm.observers import doing
+from shardwise._comm.reduce import neutral
+from shardwise._comm.rows import send_rows
+from shardwise._compat.dispatcher import applier, without_autocast
+from shardwise._sharding import Layout, Outline, Shape, Split
+from shardwise._sharding.sizes import cuts_of
+
+
+class Table(NamedTuple):
+    """The leading dims of a tensor, with one index for each. A row is all that lies behind them."""
+
+    shape: Shape
+    layout: Layout
+    wraps: bool
+    """Whether negative indices count from the end."""
+    silent: tuple[int, ...] = ()
+    """Axes along which all ranks name the same rows. Each serves its own, and nothing travels."""
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(sorted(self.layout.split_axes - set(self.silent)))
+
+
+class _OutOfBounds(IndexError, RuntimeError):
+    """Torch raises one or the other, depending on the op."""
+
+
+class _Plan:
+    """Which rows this rank needs from its peers, and which they need from it."""
+
+    def __init__(self, table: Table, indices: Sequence[Tensor]) -> None:
+        self.grid, self.axes = table.layout.grid, table.axes
+        self.count = math.prod(table.layout.local_shape(table.shape))
+        self.shape = torch.broadcast_shapes(*(index.shape for index in indices))
+        fault = _first_fault(table, indices) if math.prod(self.shape) else None
+        if fault or not math.prod(self.shape):
+            owner = self.rows = indices[0].new_empty(0, dtype=torch.int64)
+        else:
+            owner, self.rows = (t.expand(self.shape).reshape(-1) for t in _locate(table, indices))
+
+        # Rows that no peer is asked for get the key -1, which sorts first.
+        self.away = (owner != self.grid.index(self.axes)).nonzero().squeeze(1)
+        span, peers = max(math.prod(table.shape), 1), self.grid.count(self.axes)
+        keys = (owner[self.away] * span + self.rows[self.away]).clamp_(min=-1)
+        keys, slots = torch.cat([keys.new_full((1,), -1), keys]).unique(return_inverse=True)
+        self.slots, keys = slots[1:], keys[1:]
+        """For each pick that is `away`, 1 + its place among the distinct rows, or 0 if it is left to a silent peer."""
+
+        news = keys.new_tensor([0, *(fault or (0, -1))]).repeat(peers, 1)
+        news[:, 0] = torch.bincount(keys // span, minlength=peers)
+        heard = self._send(news, [1] * peers, [1] * peers).tolist()
+        for _, index, size in heard:
+            if size >= 0:
+                raise _OutOfBounds(f"index {index} is out of bounds for a dimension with size {size}")
+        self.wanted, self.served = news[:, 0].tolist(), [count for count, _, _ in heard]
+        self.asked = self.to_owners((keys % span).to(torch.int32 if span < 2**31 else torch.int64)).long()
+
+    def to_owners(self, rows: Tensor) -> Tensor:
+        return self._send(rows, self.wanted, self.served)
+
+    def from_owners(self, rows: Tensor) -> Tensor:
+        return self._send(rows, self.served, self.wanted)
+
+    def _send(self, x: Tensor, sent: list[int], got: list[int]) -> Tensor:
+        return send_rows(x, self.grid, self.axes, sent, got, label=("look-up", "")) if self.axes else x
+
+
+def _first_fault(table: Table, indices: Sequence[Tensor]) -> tuple[int, int] | None:
+    """An index that is out of range, and its dim's size."""
+    ranges = torch.stack([end.long() for index in indices for end in index.aminmax()]).view(-1, 2).tolist()
+    for (low, high), size in zip(ranges, table.shape, strict=True):
+        if high >= size or low < (-size if table.wraps else 0):
+            return (high if high >= size else low), size
+    return None
+
+
+def _locate(table: Table, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Each pick's owner, which is negative if that is a silent peer, and the row's number in the owner's piece."""
+    owner = row = indices[0].new_zeros((), dtype=torch.int64)
+    for dim, (index, size) in enumerate(zip(indices, table.shape, strict=True)):
+        index, splits = index.long(), table.layout.on(dim)
+        index = torch.where(index < 0, index + size, index) if table.wraps else index
+        if not splits:
+            row = row * size + index
+        for split in splits:
+            size //= split.extent
+            inner = index
+            if split.strided or len(splits) > 1:
+                inner, row = index // size % split.total, row * split.outer + index // size // split.total % split.outer
+            cuts, sizes, owners = map(index.new_tensor, (cuts_of(split.sizes), split.sizes, _owners(table, split)))
+            piece = torch.bucketize(inner.contiguous(), cuts[1:-1], right=True)
+            owner, row = owner + owners[piece], row * sizes[piece] + inner - cuts[piece]
+    return owner, row
+
+
+def _owners(table: Table, split: Split) -> list[int]:
+    """What each piece of `split` adds to its owner's position among the peers."""
+    grid, found = table.layout.grid, []
+    for place in product(*(range(grid.shape[axis]) for axis in split.axes)):
+        at = dict(zip(split.axes, place, strict=True))
+        heard = all(at[axis] == grid.here[axis] for axis in split.axes if axis in table.silent)
+        found.append(grid.index(table.axes, [at.get(axis, 0) for axis in grid.axes]) if heard else -len(grid.ranks))
+    return found
+
+
+def _fetch(table: Table, x: Tensor, indices: list[Tensor]) -> Tensor:
+    plan, ndim = _Plan(table, indices), len(indices)
+    row_shape = x.shape[ndim:]
+
+    def read(rows: Tensor) -> Tensor:
+        if not plan.count:
+            return x.new_empty(len(rows), *row_shape)
+        # Flattening the dims would copy an expanded table.
+        return x.index_select(0, rows) if ndim == 1 else x[torch.unravel_index(rows, x.shape[:ndim])]
+
+    remote = torch.cat([x.new_zeros(1, *row_shape), plan.from_owners(read(plan.asked))])
+    found = read(plan.rows.index_fill(0, plan.away, 0))
+    found[plan.away] = remote[plan.slots]
+    return found.contiguous().view((*plan.shape, *row_shape)).detach()
+
+
+def _deposit(op: str, table: Table, values: Tensor, indices: list[Tensor]) -> Tensor:
+    plan, dtype = _Plan(table, indices), values.dtype
+    row_shape = values.shape[len(plan.shape) :]
+    values = values.reshape(len(plan.rows), math.prod(row_shape))
+    if op in ("sum", "prod") and dtype in (torch.float16, torch.bfloat16):
+        values = values.float()
+
+    def reduce(target: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
+        if op == "sum":
+            return target.index_add_(0, rows, terms)
+        return target.scatter_reduce_(0, rows[:, None].expand_as(terms), terms, op if op == "prod" else f"a{op}")
+
+    # This rank's rows, one for the picks that are left to silent peers, and then those that leave.
+    both = values.new_full((plan.count + 1 + sum(plan.wanted), values.shape[1]), neutral(values.dtype, op))
+    reduce(both, plan.rows.index_copy(0, plan.away, plan.count + plan.slots), values)
+    own = reduce(both[: plan.count], plan.asked, plan.to_owners(both[plan.count + 1 :]))
+    return own.to(dtype).view((*table.layout.local_shape(table.shape), *row_shape)).detach()
+
+
+_Step = Callable[[Table, Tensor, list[Tensor]], Tensor]
+
+
+def _run(name: str, step: _Step, table: Table, x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Tensor:
+    form = (table.layout.outline, table.wraps, table.silent)
+    label = f"{name} {form[0].grid} {form[0].splits} {form[1:]}"
+    return in_rounds(label, partial(_resume, step, *form), [x, *indices], [*table.shape, *table.layout.numbers], shape)
+
+
+def _resume(
+    step: _Step, outline: Outline, wraps: bool, silent: tuple[int, ...], tensors: list[Tensor], numbers: list[int]
+) -> Tensor:
+    x, *indices = tensors
+    layout = outline.filled(GRIDS[outline.grid], iter(numbers[len(indices) :]))
+    with without_autocast(), doing("look-up"):
+        return step(Table(tuple(numbers[: len(indices)]), layout, wraps, silent), x, indices)
+
+
+class _Fetch(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, table: Table, picks: Shape, *indices: Tensor) -> Tensor:
+        ctx.table = table
+        ctx.save_for_backward(*indices)
+        return _run("fetch", _fetch, table, x, indices, (*picks, *x.shape[len(indices) :]))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        indices = ctx.saved_tensors
+        return deposit(grad, ctx.table, "sum", *indices), None, None, *[None] * len(indices)
+
+
+class _Deposit(Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, table: Table, op: str, *indices: Tensor) -> Tensor:
+        ndim = indices[0].ndim
+        ctx.reverse = table, tuple(values.shape[:ndim])
+        ctx.save_for_backward(*indices)
+        shape = (*table.layout.local_shape(table.shape), *values.shape[ndim:])
+        return _run(op, partial(_deposit, op), table, values, indices, shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        indices = ctx.saved_tensors
+        return fetch(grad, *ctx.reverse, *indices), None, None, *[None] * len(indices)
+
+
+fetch = applier(_Fetch)
+"""`fetch(piece, table, shape, *indices)`: the rows at `indices`, which broadcast to `shape`."""
+deposit = applier(_Deposit)
+"""`deposit(values, table, op, *indices)`: this rank's piece of the reduced rows. Only "sum" may need a gradient."""

@@ -1,0 +1,80 @@
+"""Where tools listen to the traffic. While nothing listens, a collective costs one test of `WATCHERS`."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from shardwise._sharding import Grid
+
+
+class Collective(NamedTuple):
+    """One call of the backend."""
+
+    kind: str
+    what: str
+    """The tensor, in words that are the same on all `ranks`."""
+    ranks: Sequence[int]
+    """World ranks, in the group's order."""
+    bytes: int
+    """For other ranks. The backend's all-reduce counts its whole buffer."""
+    sent: Sequence[int] = ()
+    """Bytes for each of `ranks`, where the peers must expect as many."""
+    got: Sequence[int] = ()
+
+
+class Watcher:
+    """Is told of each event before it happens, on the thread where it does."""
+
+    def collective(self, call: Collective) -> None:
+        """This rank is about to call the backend."""
+
+    def gathering(self, op: str, count: int) -> None:
+        """The next `count` gathers were not asked for, but are needed by `op`."""
+
+    def cutting(self, x: Tensor, grid: Grid) -> None:
+        """This rank is about to take its piece of `x`, trusting that all ranks of `grid` have the same `x`."""
+
+
+WATCHERS: list[Watcher] = []
+
+
+def tell(call: Collective) -> None:
+    for watcher in WATCHERS:
+        watcher.collective(call)
+
+
+class _Activity(threading.local):
+    label = ""
+    calls_backend = False
+
+
+ACTIVITY = _Activity()
+"""What this thread is in the middle of, for tools that see its ops."""
+
+
+@contextmanager
+def doing(label: str) -> Iterator[None]:
+    """An exception that leaves the block has it as `shardwise_activity`."""
+    outer = ACTIVITY.label
+    ACTIVITY.label = label
+    try:
+        yield
+    except RuntimeError as error:
+        vars(error).setdefault("shardwise_activity", ACTIVITY.label)
+        raise
+    finally:
+        ACTIVITY.label = outer
+
+
+def call_backend(function: Callable[..., Any], *args: Any) -> Any:
+    """Tools can so tell our collectives from the user's."""
+    if not WATCHERS:
+        return function(*args)
+    ACTIVITY.calls_backend = True
+    try:
+        return function(*args)
+    finally:
+        ACTIVITY.calls_backend = False

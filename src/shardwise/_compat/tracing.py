@@ -1,0 +1,214 @@
+"""Dynamo, AOTAutograd and symbolic sizes."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import cache
+from itertools import product
+from traceback import FrameSummary
+from typing import Any, NoReturn
+from weakref import ref
+
+import sympy
+import torch
+from torch._dynamo.exc import TorchDynamoException as CompilerError
+from torch._dynamo.exc import Unsupported as GraphBreak
+from torch._dynamo.symbolic_convert import tls as _dynamo_state
+from torch._guards import TracingContext, detect_fake_mode
+from torch._library.effects import EffectType
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import unset_fake_temporarily as untraced
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
+
+from shardwise._compat.versions import before
+
+__all__ = ["CompilerError", "FakeTensorMode", "GraphBreak", "untraced"]
+
+DYNAMIC_DIMS = "_dynamo_weak_dynamic_indices" if before("2.13") else "_dynamo_propagated_dynamic_indices"
+"""The attribute with the dims that Dynamo should treat as dynamic from the first compilation on."""
+
+assume: Callable[[Any], None] = torch._check
+
+
+def fake_mode_of(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any] | None:
+    return detect_fake_mode(list(tensors))
+
+
+def order_calls(library: torch.library.Library, name: str) -> None:
+    """Chain an op's calls in every graph, so that none is merged, dropped, reordered or recomputed."""
+    library._register_effectful_op(name, EffectType.ORDERED)
+
+
+def unknown_size() -> Any:
+    """In a fake kernel, a size that only the real call knows.
+
+    The public `new_dynamic_size` refuses unless fullgraph=True or a config flag is set.
+    """
+    size = torch.library.get_ctx()._shape_env.create_unbacked_symint()
+    assume(size >= 0)
+    return size
+
+
+def likely(size: int) -> int:
+    """A plausible value, with no guard. For choices that are right whatever the value is."""
+    if type(size) is int:
+        return size
+    if before("2.12"):
+        return symbolic_shapes.size_hint(size, fallback=4096)  # type: ignore[attr-defined, no-any-return]
+    return symbolic_shapes.optimization_hint(size, fallback=4096)
+
+
+def in_sight(size: Any) -> Any:
+    """`size`, computed again from values that the tracer has seen.
+
+    Sizes from a shape-only run, or from an earlier trace, have no node in the graph. Torch would
+    rebuild them itself, but emits a broken node for a product of three factors.
+    """
+    mode = get_proxy_mode()
+    if mode is None or not isinstance(size, torch.SymInt):
+        return size
+    tracked: Any = mode.tracer.symnode_tracker.sym_node_dict
+    if size.node in tracked:
+        return size
+
+    from torch.utils._sympy.interp import _run_sympy_handler
+
+    built = vars(mode.tracer).setdefault("_shardwise_sizes", {})
+
+    def build(expr: Any) -> Any:
+        if expr.is_Number:
+            return int(expr) if expr.is_Integer else float(expr)
+        if built.get(expr) is None:
+            if expr.is_Symbol:
+                # The first is an input. Torch itself takes the latest, which may depend on a gradient, or on `size`.
+                built[expr] = next((torch.SymInt(node) for node in tracked if node.expr == expr), None)
+            elif all(build(part) is not None for part in expr.args):
+                built[expr] = _run_sympy_handler(_arithmetic(), list(map(build, expr.args)), expr)
+        return built.get(expr)
+
+    found = build(size.node.expr)
+    return size if found is None else found
+
+
+@cache
+def _arithmetic() -> type:
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    class Arithmetic(PythonReferenceAnalysis):
+        """Torch's own would answer these two with sympy expressions."""
+
+        int_truediv = staticmethod(operator.truediv)
+        trunc_to_int = staticmethod(lambda x, dtype: math.trunc(x))
+
+    return Arithmetic
+
+
+class _Pinned(tuple[Any, ...]):
+    def __call__(self, dim: int | None = None) -> Any:
+        return self if dim is None else self[dim]
+
+
+def pin_geometry(*tensors: torch.Tensor) -> None:
+    """Have `size()` and `stride()` answer with SymInts only, even for constants.
+
+    AOTAutograd gives a subclass one more graph input or output for each SymInt in those answers. It counts them in
+    one run and emits them in another, and a symbol whose value is fixed in between would shift all that follow.
+    """
+    from torch.utils._thunk import Thunk
+
+    mode = get_proxy_mode()
+    shape_env = detect_fake_mode(tensors).shape_env  # type: ignore[union-attr]
+
+    def symbolic(n: Any) -> torch.SymInt:
+        if isinstance(n, torch.SymInt):
+            return n
+        constant = torch.SymInt(SymNode(sympy.Integer(n), shape_env, int, n, constant=n))
+        if mode is not None:
+            proxy = mode.tracer.create_proxy("call_function", operator.add, (n, 0), {})  # an output must be a node
+            proxy.node.meta["val"] = constant
+            mode.tracer.symnode_tracker[constant] = Thunk(lambda: proxy)
+        return constant
+
+    for x, name in product(tensors, ("size", "stride")):
+        vars(x)[name] = _Pinned(symbolic(in_sight(n)) for n in getattr(x, name)())
+
+
+def keep_strides_in_views(x: torch.Tensor) -> None:
+    """AOTAutograd views each inner tensor of an output as itself. If that is empty, torch works out dense strides."""
+    vars(x)["view"] = lambda shape: x.as_strided(shape, (0,) * len(shape))
+
+
+def is_past_dynamo() -> bool:
+    """Whether the backend has taken over the graph."""
+    frame = dynamo_frame()
+    return frame is None or bool(frame.output.should_exit)
+
+
+def first_wrapper_of(inner: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor:
+    """Among the stand-ins for a graph's inputs, the first that wraps the same memory as `wrapper`."""
+    if type(inner) is not FakeTensor or get_proxy_mode() is not None:
+        return wrapper
+    seen, start = vars(inner.untyped_storage()).setdefault("_shardwise", {}), likely(inner.storage_offset())  # type: ignore[arg-type]
+    first: torch.Tensor | None = seen[start]() if start in seen else None
+    if first is None:
+        seen[start] = ref(wrapper)
+    return wrapper if first is None else first
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+def replay_view(view: torch.Tensor, base: torch.Tensor, *stand_ins: Callable[[Any], Any]) -> torch.Tensor:
+    """The ops that made `view`, applied to `base`. That is how torch makes the stand-in for a subclass's view."""
+    return torch.Tensor._view_func_unsafe(view, base, *stand_ins)  # type: ignore[attr-defined, no-any-return]
+
+
+def uncounted_writes() -> AbstractContextManager[Any]:
+    """Autograd neither checks nor counts a write inside."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[return-value]
+
+
+def bypass_graph_cache(reason: str) -> NoReturn:
+    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+
+    raise BypassAOTAutogradCache(reason)
+
+
+def dynamo_frame() -> Any:
+    """Dynamo's state for the frame that it is tracing, or None."""
+    return getattr(_dynamo_state, "current_tx", None)
+
+
+def forbids_graph_breaks(frame: Any) -> bool:
+    return bool(frame.one_graph or frame.error_on_graph_break)
+
+
+def traced_stack() -> list[FrameSummary]:
+    """The user's frames while Dynamo traces them, outermost first. Empty otherwise."""
+    return list(TracingContext.extract_stack()) if dynamo_frame() else []
+
+
+def coerce_plain_tangents(coerce: Callable[..., Any]) -> None:
+    """PATCH. An unused output's gradient is plain zeros, and AOTAutograd asks that tensor to convert itself.
+
+    `coerce` must answer None for any subclass but ours, which gives torch's usual error.
+    """
+    torch.Tensor.__coerce_same_metadata_as_tangent__ = coerce  # type: ignore[attr-defined]
+
+
+def answer_hasattr(cls: type) -> None:
+    """PATCH. Dynamo denies that a subclass made inside the graph has its own methods. Changes `cls` only."""
+    from torch._dynamo.variables import ConstantVariable, TensorVariable
+
+    original = TensorVariable.call_obj_hasattr
+
+    def call_obj_hasattr(self: Any, tx: Any, name: str) -> Any:
+        if self.python_type() is cls and name in vars(cls):
+            return ConstantVariable.create(True)
+        return original(self, tx, name)
+
+    TensorVariable.call_obj_hasattr = call_obj_hasattr  # type: ignore[method-assign]

@@ -1,0 +1,240 @@
+"""How a ShardTensor, and its gradient, cross the edge of a compiled graph.
+
+The sizes of the pieces travel as the shape of one inner tensor without storage, the carrier, so that they
+can be symbols. The flatten context is static data only; sizes in it would cost a graph for each split.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.async_tensor import Pending, arrived
+from shardwise._comm.collective_op import Errand, record
+from shardwise._comm.groups import GRIDS
+from shardwise._comm.transfer import Transfer, finished
+from shardwise._compat.backports import apply_backports
+from shardwise._compat.dispatcher import is_traced, never_compile, share_storage
+from shardwise._compat.tracing import (
+    DYNAMIC_DIMS,
+    answer_hasattr,
+    base_of,
+    bypass_graph_cache,
+    coerce_plain_tangents,
+    first_wrapper_of,
+    in_sight,
+    keep_strides_in_views,
+    pin_geometry,
+    replay_view,
+    uncounted_writes,
+)
+from shardwise._compat.versions import patching
+from shardwise._sharding import Layout, Outline, Split, formulas
+from shardwise._sharding.formulas import Tabled
+from shardwise._sharding.layout import SplitForm
+from shardwise._sharding.sizes import always, completed
+from shardwise._tensor.core import ShardTensor, become, method, shell, static_method
+from shardwise._tensor.local import piece, whole
+from shardwise._tensor.materialized import ReadOnly
+from shardwise._tensor.size_tensor import BIAS, sign_bias
+from shardwise._tensor.spec import Order, Spec, TracedSpec, dense_spec, spec_of
+from shardwise._tensor.subclasses import unlabelled
+
+
+class _Context(NamedTuple):
+    outline: Outline
+    defers: bool
+    mirrored: bool
+
+    def _split(self, form: SplitForm, numbers: Iterator[int], local: Tensor, shape: Sequence[int]) -> Split:
+        """A size that the tensor or its piece has too is taken from there, so that tracing knows them as one."""
+        dim, axes, strided, sizes = form
+        own, bias = GRIDS[self.outline.grid].index(axes), sign_bias(form)
+        plain = not strided and sum(other[0] == dim for other in self.outline.splits) == 1
+        if plain and type(sizes) is int:
+            return Split(dim, axes, completed(numbers, sizes, own, local.shape[dim], shape[dim]))
+        split = Split.filled(form, (n - bias for n in numbers), is_traced(local))
+        if type(tabled := split.sizes) is Tabled:
+            key, start, size = tabled.terms
+            total, size = (shape[dim], local.shape[dim]) if plain else (tabled.total, size)
+            return split._replace(sizes=Tabled.seen_from(own, len(tabled), total, key, start, size))
+        return split
+
+    def unflatten(
+        self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int], traced_offset: int = 0
+    ) -> ShardTensor:
+        local, carrier, grid = inner["_local"], inner["_carrier"], GRIDS[self.outline.grid]
+        if type(local) is not Tensor:  # an uncompiled graph hands the subclass of an input on to its results
+            local = unlabelled(local)
+        shape, stride = [in_sight(n) for n in shape], [in_sight(n) for n in stride]
+        numbers = (n - BIAS for n in carrier.shape[1:])
+        offset = next(numbers)
+        splits = [self._split(form, numbers, local, shape) for form in self.outline.splits]
+        layout, traced = Layout(grid, tuple(splits), self.outline.pending), is_traced(local)
+        # Only an output that views an input needs an offset, and torch adds the input's own to it.
+        spec = spec_of(shape, stride, traced_offset if traced else offset, local.dtype, layout, traced, self.defers)
+        x = shell(spec, local.device)
+        x._local = local
+        if traced or all(len(split.sizes) <= formulas.LISTED for split in splits):  # or else it takes another form
+            x._carrier = carrier
+        if traced:
+            vars(spec)["carried"] = layout
+            # AOTAutograd finds aliases by the wrappers' storage, which torch keeps for views but not for `detach`.
+            # Empty pieces of one buffer start alike without being aliases.
+            if not any(always(n == 0) for n in local.shape):
+                share_storage(x, first_wrapper_of(local, x))
+        if traced and self.mirrored:
+            x._mirror = ReadOnly()
+        return x
+
+
+def flatten(x: ShardTensor) -> tuple[list[str], Any]:
+    if "_token" in vars(x):
+        return ["_token"], x._source
+    spec = x._spec
+    if not spec.traced and not isinstance(x, torch.nn.Parameter):
+        setattr(x._local, DYNAMIC_DIMS, set(spec.layout.split_dims))
+        setattr(x._carrier, DYNAMIC_DIMS, set(range(1, x._carrier.ndim)))
+    for split in spec.carried.splits:
+        if type(split.sizes) is Tabled:
+            split.sizes.keep()
+    if spec.pinned:
+        pin_geometry(x, x._local, x._carrier)
+        keep_strides_in_views(x._carrier)
+    return ["_local", "_carrier"], _Context(spec.carried.outline, spec.defers, x._mirror is not None)
+
+
+def traced_view(x: ShardTensor, base: Tensor, symbol: Callable[[int], int], fake: Callable[[Tensor], Tensor]) -> Tensor:
+    """The stand-in for an input that is a view, given that for its base.
+
+    Torch would take the view again. New cuts would then be sums of symbols, which Dynamo cannot bind, and the
+    stand-in for a base has no offset. Such a view gets symbols of its own, and is an alias of its base all the same.
+    """
+    origin = base_of(x)
+    if type(origin) is not ShardTensor or x._spec.traced:
+        return replay_view(x, base, symbol, fake)
+    ours, theirs = ([split.sizes for split in t._spec.layout.splits] for t in (x, origin))
+    if ours == theirs and not origin._spec.offset:
+        return replay_view(x, base, symbol, fake)
+    names, context = flatten(x)
+    shape, stride = ([symbol(n) for n in numbers] for numbers in (x.shape, x.stride()))
+    inner = {name: fake(getattr(x, name)) for name in names}
+    twin = context.unflatten(inner, shape, stride, symbol(x._spec.offset))
+    share_storage(twin, base)
+    view = torch.ops.aten.alias.default(base)
+    with uncounted_writes():
+        become(view, twin)
+    return view  # type: ignore[no-any-return]
+
+
+class _DynamicDims:
+    """Split dims are dynamic from the first compilation on, so that one graph serves all splits."""
+
+    def __get__(self, x: ShardTensor | None, owner: type) -> Any:
+        return self if x is None else set() if isinstance(x, torch.nn.Parameter) else set(x._spec.layout.split_dims)
+
+
+class _LateSpec(TracedSpec):
+    """The spec of a traced gradient. Its sizes come from an earlier trace, so they are rebuilt at first use."""
+
+    def __init__(self, spec: Spec) -> None:
+        vars(self).update(vars(spec))
+        self._early = vars(self).pop("layout")
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "layout":
+            raise AttributeError(name)
+        early = self._early
+        return early.outline.filled(early.grid, map(in_sight, early.numbers), traced=True)
+
+
+@dataclass(eq=False)
+class _Parcel:
+    """The flatten context and the source of a gradient that enters a compiled backward.
+
+    The gradient may have any layout, and torch's hook for converting it is told no sizes. So it rides on a
+    token, and the backward graph, which knows the sizes, brings it into the layout that it was traced with.
+    """
+
+    layout: Layout = field(repr=False)
+    order: Order
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Parcel":
+        return self
+
+    def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Any = None) -> ShardTensor:
+        token, shape = inner["_token"], [in_sight(n) for n in shape]
+        x = shell(_LateSpec(dense_spec(shape, self.order, token.dtype, self.layout, True)), token.device)
+        x._token, x._source = token, self  # type: ignore[attr-defined]
+        return x
+
+    def piece(self, x: ShardTensor) -> Tensor:
+        spec, layout = x._spec, x._spec.layout
+        outline = layout.outline
+
+        def start(token: Tensor, numbers: list[int]) -> Transfer:
+            local = arrived(piece(vars(token)["gradient"], outline.filled(GRIDS[outline.grid], iter(numbers))))
+            return finished(local.detach().clone(memory_format=torch.contiguous_format))  # the graph may overwrite it
+
+        shape = layout.local_shape([in_sight(n) for n in spec.shape])
+        token = x._token  # type: ignore[attr-defined]
+        opened = record(f"gradient {outline}".replace("'", ""), Errand(start), token, layout.numbers, shape)
+        x._local = spec.conform(opened)
+        return x._local
+
+
+def traced_gradient(x: ShardTensor) -> ShardTensor:
+    if "_token" in vars(x):
+        return x
+    spec = x._spec
+    return _Parcel(spec.layout.settled, spec.order).unflatten({"_token": x._local.new_empty(1)}, spec.shape)
+
+
+def _real_gradient(grad: Tensor, context: Any, expected: type = ShardTensor) -> Tensor | None:
+    if expected is Tensor and type(grad) is ShardTensor:
+        return whole(grad)
+    if expected is Pending:
+        return Pending.around(whole(grad).contiguous())
+    if expected is not ShardTensor:
+        return None
+    token = torch.empty(1, dtype=grad.dtype, device=grad.device)
+    vars(token)["gradient"] = grad
+    return context.unflatten({"_token": token}, grad.shape)  # type: ignore[no-any-return]
+
+
+@method
+@never_compile
+def __tensor_flatten__(self: ShardTensor) -> tuple[list[str], Any]:
+    return flatten(self)
+
+
+@static_method
+@never_compile
+def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, stride: Any) -> ShardTensor:
+    return context.unflatten(inner, shape, stride)  # type: ignore[no-any-return]
+
+
+@method
+@never_compile
+def _view_func_unsafe(self: ShardTensor, base: Tensor, symbol: Any, fake: Any) -> Tensor:
+    return traced_view(self, base, symbol, fake)
+
+
+@method
+def __coerce_tangent_metadata__(self: ShardTensor) -> ShardTensor:
+    return traced_gradient(self)
+
+
+@method
+def _stable_hash_for_caching(self: ShardTensor) -> str:
+    # That cache drops guards on symbols found only in inner tensors, and then serves wrong graphs.
+    bypass_graph_cache("an input is a ShardTensor")
+
+
+setattr(ShardTensor, DYNAMIC_DIMS, _DynamicDims())
+coerce_plain_tangents(_real_gradient)
+with patching("torch.compile"):
+    answer_hasattr(ShardTensor)
+    apply_backports(ShardTensor, Pending)

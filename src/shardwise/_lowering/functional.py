@@ -1,0 +1,223 @@
+"""Plans for ops that make new tensors: localize the operands, run the op itself, assemble the results.
+
+Autograd sees the local op, so no op needs a rule for its backward, and second derivatives come for free.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from shardwise._compat.dispatcher import Op, autocasting, is_composite, tree_map_only, unwrapped
+from shardwise._lowering.call import Call, Slot
+from shardwise._lowering.gather import announcer, gather_and_run
+from shardwise._lowering.padding import on_a_dummy_row
+from shardwise._lowering.propagation import Placing, is_placeholder, kept_sums, place
+from shardwise._lowering.registry import Program, Rule, handler_for, lowering, rule_for
+from shardwise._sharding import Layout, Shape
+from shardwise._sharding.sizes import dense_strides
+from shardwise._sharding.strides import looks_channels_last
+from shardwise._tensor.core import ShardTensor, wrap
+from shardwise._tensor.local import assemble, from_local_tracked, localize, shared_unwrap, sum_of_like
+from shardwise._tensor.spec import Spec, dense_spec, order_of
+
+
+class Output(NamedTuple):
+    """The arguments of `assemble`."""
+
+    value: Layout
+    grad: Layout
+    spec: Spec
+    plain: bool
+
+
+def plan_functional(call: Call) -> Program:
+    op, rule, handler = call.op, rule_for(call.op), handler_for(call.op, "across")
+    corrected = _correct_strides(call)
+    placing = placing_for(call, rule)
+    lower = None if placing and not placing.blocked else lowering.find(op)
+    if lower and (program := lower(call)) is not NotImplemented:
+        return _from_sub_meshes(op, program) if call.spans_meshes else program
+    if rule and placing and not (placing.blocked and placing.gathered and all(o.is_whole for o in placing.outputs)):
+        plan = _local_plan(call, rule, placing)
+    elif is_composite(op) and not placing:
+        plan = lambda *args, **kwargs: NotImplemented  # noqa: E731
+    else:
+        plan = lambda *args, **kwargs: gather_and_run(Call(op, args, kwargs))  # noqa: E731
+    if handler is None or (placing and not placing.blocked):
+        return plan
+
+    facts: dict[str, Any] = {}
+
+    def handled(*args: Any, **kwargs: Any) -> Any:
+        # What shape-only runs told one call holds for the next.
+        again = Call(op, args, kwargs)
+        vars(again).update(facts)
+        if corrected and "outputs" not in vars(again):
+            _correct_strides(again)
+        result = handler(again)
+        facts.update({name: value for name, value in vars(again).items() if name in ("outputs", "result_dtype")})
+        return plan(*args, **kwargs) if result is NotImplemented else result
+
+    return handled
+
+
+def _from_sub_meshes(op: Op, program: Program) -> Program:
+    def on_one_mesh(*args: Any, **kwargs: Any) -> Any:
+        call = Call(op, args, kwargs)
+        return program(*call.args, **call.kwargs)
+
+    return on_one_mesh
+
+
+def _correct_strides(call: Call) -> bool:
+    """Whether the result has its channels last after all. A graph goes by what its fake tensors say."""
+    rule = rule_for(call.op)
+    keeps = None if call.traced or not rule else rule.channels_last
+    tensors = (o.tensor for o in call.operands if o.tensor.layout is torch.strided)
+    if not keeps or not any(looks_channels_last(x.shape, x.stride()) for x in tensors) or not keeps(call):
+        return False
+    shape = call.output.shape
+    call.outputs[0] = call.output._replace(stride=dense_strides(shape, [0, *range(2, len(shape)), 1]))
+    return True
+
+
+def placing_for(call: Call, rule: Rule | None, lead: bool = False) -> Placing | None:
+    """None if the rule does not cover the call."""
+    if any(operand.tensor.layout is not torch.strided for operand in call.operands):
+        return None
+    try:
+        dims = rule and rule.relate(call)
+        if not rule or not dims or not all(call.outputs):
+            return None
+    except NotImplementedError:  # torch cannot tell the result's shape without data
+        return None
+    return place(call, rule, dims, kept_sums(call, rule), lead)
+
+
+def result_of(call: Call, shape: Shape, stride: Shape | None, dtype: torch.dtype, value: Layout) -> Output:
+    """What comes back: sums are done unless the user asked for them, and what is then whole is plain."""
+    asked = _defers(call) or (bool(value.pending) and value.pending == call.layout.pending)
+    layout = value if asked else value.settled
+    spec = dense_spec(shape, stride and order_of(shape, stride), dtype, layout, call.traced)
+    value = spec.layout if layout is value else value  # the interned one, which `assemble` knows by identity
+    return Output(value, value.settled, spec, layout.is_whole and call.splits_something)
+
+
+def _local_plan(call: Call, rule: Rule, placing: Placing) -> Program:
+    outputs = [
+        None
+        if is_placeholder(out.shape) and not layout.splits
+        else result_of(call, out.shape, out.stride, out.dtype, layout)
+        for out, layout in zip(call.outputs, placing.outputs, strict=True)
+        if out
+    ]
+    run = local_op(call, rule, placing)
+    slots = list(zip((operand.slot for operand in call.operands), placing.inputs, placing.gradients, strict=True))
+    announce = announcer(call, placing.gathered, not placing.blocked) if placing.gathered else None
+    positional = all(type(slot.key) is int and slot.item is None for slot, _, _ in slots)
+    places: list[Any] = [(slot.key, value, grad) for slot, value, grad in slots]
+
+    def plan(*args: Any, **kwargs: Any) -> Any:
+        if announce:
+            announce()
+        local = list(args)
+        if positional:
+            for i, value, grad in places:
+                local[i] = localize(local[i], value, grad)
+        else:
+            kwargs = dict(kwargs)
+            for slot, value, grad in slots:
+                slot.put(local, kwargs, localize(slot.get(local, kwargs), value, grad))
+        result = run(*local, **kwargs)
+        if isinstance(result, Tensor):
+            return assemble(result, *outputs[0]) if outputs[0] else result
+        return type(result)(
+            assemble(t, *out) if out and t is not None else t for t, out in zip(result, outputs, strict=True)
+        )
+
+    if _rounds_terms(call, placing):
+        return _in_float32(plan, call)
+    stays = all(value is operand.layout for operand, value in zip(call.operands, placing.inputs, strict=True))
+    output = outputs[0] if len(outputs) == 1 and call.gives_a_tensor else None
+    if stays and positional and output and not (output.value.pending or output.plain or call.traced):
+        specs = {getattr(argument, "_spec", None) for argument in call.args}
+        if rule.passes_gradient and len(specs) == 1 and not call.kwargs and call.layout.splits:
+            return _passing_gradient(run, output.spec.cast(call.x.dtype))  # under autocast the plan says float32
+        return _short_plan(run, places, output.spec)
+    return plan
+
+
+def _short_plan(run: Callable[..., Any], places: list[tuple[int, Layout, Layout]], spec: Spec) -> Program:
+    """The commonest case, in few steps: no operand moves, and nor does the result."""
+
+    def plan(*args: Any, **kwargs: Any) -> Any:
+        local = list(args)
+        for i, value, grad in places:
+            x = local[i]
+            if x.requires_grad and is_grad_enabled():
+                local[i] = shared_unwrap(x) if grad is value and type(x) is ShardTensor else localize(x, value, grad)
+            elif type(x) is ShardTensor:
+                local[i] = x._local
+        result = run(*local, **kwargs)
+        if result.dtype is not spec.dtype or type(result) is not Tensor:
+            return assemble(result, spec.layout, spec.layout, spec)
+        return from_local_tracked(result, spec, None) if result.requires_grad else wrap(spec.conform(result), spec)
+
+    return plan
+
+
+def _passing_gradient(run: Callable[..., Any], spec: Spec) -> Program:
+    def plan(*operands: ShardTensor) -> Any:
+        if is_grad_enabled() and (operands[0].requires_grad or operands[-1].requires_grad):
+            return sum_of_like(run, spec, *operands)
+        return wrap(spec.conform(run(*[x._local for x in operands])), spec)
+
+    return plan
+
+
+def _rounds_terms(call: Call, placing: Placing) -> bool:
+    """Whether the ranks' terms of a sum would be rounded to half precision, which one process does not do.
+
+    `RowwiseParallel` accepts that, since a float32 product would cost it several times the speed.
+    """
+    new_sums = any(layout.pending != call.layout.pending for layout in placing.outputs if layout.pending)
+    return new_sums and call.x.dtype in (torch.float16, torch.bfloat16) and not _defers(call)
+
+
+def _in_float32(plan: Program, call: Call) -> Program:
+    op, dtype = call.op, call.x.dtype
+
+    def widened(*args: Any, **kwargs: Any) -> Any:
+        if autocasting():
+            return plan(*args, **kwargs)
+        wide, kwargs = Call(op, args, kwargs).mapped(
+            lambda o: o.tensor.float() if o.tensor.dtype is dtype else o.tensor
+        )
+        return tree_map_only(Tensor, lambda result: result.to(dtype), op(*wide, **kwargs))
+
+    return widened
+
+
+def _defers(call: Call) -> bool:
+    return any(type(o.tensor) is ShardTensor and o.tensor._spec.defers for o in call.operands)
+
+
+def local_op(call: Call, rule: Rule, placing: Placing) -> Callable[..., Any]:
+    """The op as this rank runs it on its pieces."""
+    run = unwrapped(call.op)
+    if rule.size:
+        run = _with_argument(run, call.slot(rule.size), placing.outputs[0].local_shape(call.output.shape))
+    if placing.idle:
+        run = on_a_dummy_row(run, [operand.slot for operand in call.operands], placing)
+    return run
+
+
+def _with_argument(run: Callable[..., Any], slot: Slot, value: Any) -> Callable[..., Any]:
+    def changed(*args: Any, **kwargs: Any) -> Any:
+        local = list(args)
+        slot.put(local, kwargs, value)
+        return run(*local, **kwargs)
+
+    return changed

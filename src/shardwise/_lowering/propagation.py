@@ -1,0 +1,203 @@
+"""From a rule to layouts: which labels stay split, and so where each operand and result must lie."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from shardwise._compat.tracing import assume
+from shardwise._lowering.call import Call, Operand, parameters_of
+from shardwise._lowering.registry import Dims, Labels, Rule
+from shardwise._sharding import Layout, Split
+from shardwise._sharding.layout import axes_of, same_splits
+from shardwise._sharding.sizes import always, holds, known
+
+Cuts = dict[Hashable, tuple[Split, ...]]
+"""The splits chosen for each label."""
+
+
+class Placing(NamedTuple):
+    inputs: list[Layout]
+    gradients: list[Layout]
+    outputs: list[Layout]
+    """As the local op leaves them, with any sums pending."""
+    blocked: bool
+    """Whether an operand is split along a dim that the op needs whole."""
+    gathered: list[Operand]
+    idle: bool
+    """Whether this rank's share of the work is empty."""
+
+
+def place(call: Call, rule: Rule, dims: Dims, keep: tuple[tuple[int, str], ...] = (), lead: bool = False) -> Placing:
+    """`keep` stays pending throughout. With `lead`, only the first operand's splits are used."""
+    offers, blocked = [], False
+    for operand, labels in zip(call.operands, dims.inputs, strict=True):
+        offer: Cuts = {}
+        for dim in operand.layout.split_dims:
+            label, size = labels[dim], operand.tensor.shape[dim]
+            if _may_split(call, dims, label, size):
+                offer[label] = operand.layout.on(dim)
+            elif label is None or not (dims.broadcasts and holds(size == 1)):
+                blocked = True
+        offers.append(offer)
+
+    options = [_merged(offers[:1] if lead else offers)]
+    if not lead:
+        rivals = [offer for offer in offers if not _agrees(offer, options[0])]
+        options += [_merged([offer, *offers]) for offer in rivals]
+    if blocked and not lead and not call.op.is_view:
+        options = [_spread(call, dims, cuts) for cuts in options]
+    placings = [_placing(call, rule, dims, cuts, keep, blocked) for cuts in options]
+    return _cheapest(call, placings) if len(placings) > 1 else placings[0]
+
+
+def kept_sums(call: Call, rule: Rule) -> tuple[tuple[int, str], ...]:
+    """The reductions that may stay pending through the op."""
+    pending = call.layout.pending
+    if not pending or not rule.additive or any(op in ("min", "max") for _, op in pending):
+        return ()
+    named = {operand.name for operand in call.operands}
+    numbers = any(p.takes_tensors and p.name not in named for p in parameters_of(call.op).values())
+    alike = all(o.layout.pending == pending and o.tensor.dtype == call.result_dtype for o in call.operands)
+    return pending if alike and not numbers else ()
+
+
+def _may_split(call: Call, dims: Dims, label: Hashable | None, size: int) -> bool:
+    if label is None:
+        return False
+    for operand, labels in zip(call.operands, dims.inputs, strict=True):
+        if labels.count(label) > 1:
+            return False
+        if label in labels:
+            other = operand.tensor.shape[labels.index(label)]
+            if not (dims.broadcasts and holds(other == 1)) and not _same_size(other, size):
+                return False
+    for output, labels in zip(call.outputs, dims.outputs, strict=True):
+        if label in labels:
+            assert output is not None
+            if labels.count(label) > 1 or not _same_size(output.shape[labels.index(label)], size):
+                return False
+        elif label not in dims.summed and not (output and is_placeholder(output.shape)):
+            return False
+    return True
+
+
+def is_placeholder(shape: Sequence[int]) -> bool:
+    """Ops return a tensor of shape (0,) for a result that was not asked for."""
+    return len(shape) == 1 and always(shape[0] == 0)
+
+
+def _same_size(a: int, b: int) -> bool:
+    if holds(a != b):
+        return False
+    assume(a == b)
+    return True
+
+
+def _agrees(offer: Cuts, cuts: Cuts) -> bool:
+    return all(label in cuts and same_splits(_at(splits, 0), _at(cuts[label], 0)) for label, splits in offer.items())
+
+
+def _at(splits: Sequence[Split], dim: int) -> list[Split]:
+    return [split.at(dim) for split in splits]
+
+
+def _working_axes(cuts: Cuts) -> set[int]:
+    return axes_of(split for splits in cuts.values() for split in splits)
+
+
+def _merged(offers: Sequence[Cuts]) -> Cuts:
+    """First come, first served: a mesh axis can split one label only."""
+    cuts: Cuts = {}
+    for label, splits in (item for offer in offers for item in offer.items()):
+        if label not in cuts and not any(axes_of(splits) & axes_of(other) for other in cuts.values()):
+            cuts[label] = splits
+    return cuts
+
+
+def _spread(call: Call, dims: Dims, cuts: Cuts) -> Cuts:
+    """Instead of gathering an operand, split its longest free dim over the mesh axes that lost theirs."""
+    for operand, labels in zip(call.operands, dims.inputs, strict=True):
+        shape, taken = operand.tensor.shape, _working_axes(cuts)
+        lost = [split for split in operand.layout.splits if not holds(split.extent == 1)]
+        axes = tuple(sorted(axes_of(lost) - taken))
+        best = None
+        for dim, label in enumerate(labels):
+            free = axes and label not in cuts and label not in dims.summed and known(shape[dim])
+            longer = free and holds(shape[dim] > (1 if best is None else shape[best]))
+            if longer and _may_split(call, dims, label, shape[dim]):
+                best = dim
+        if best is not None:
+            cuts = {**cuts, labels[best]: (Split.chunked(best, axes, shape[best], call.grid),)}
+    return cuts
+
+
+def _placing(
+    call: Call, rule: Rule, dims: Dims, cuts: Cuts, keep: tuple[tuple[int, str], ...], blocked: bool
+) -> Placing:
+    grid = call.grid
+    working = _working_axes(cuts)
+
+    def layout(labels: Labels, shape: Sequence[int]) -> Layout:
+        splits = [
+            split
+            for dim, label in enumerate(labels)
+            if label in cuts and not _broadcasts(shape[dim], cuts[label])
+            for split in _at(cuts[label], dim)
+        ]
+        return Layout(grid, tuple(splits), keep)
+
+    outputs, summing = [], set()
+    for output, labels in zip(call.outputs, dims.outputs, strict=True):
+        outputs.append(layout(labels, output.shape if output else ()))
+        lost = {a for label in dims.summed if label in cuts and label not in labels for a in axes_of(cuts[label])}
+        outputs[-1] = _with_sums(outputs[-1], lost)
+        summing |= lost
+
+    inputs, gradients, gathered = [], [], []
+    for operand, labels in zip(call.operands, dims.inputs, strict=True):
+        value = layout(labels, operand.tensor.shape)
+        once = summing if operand.name in rule.added else set()
+        gradient = value.summed_over(working - value.split_axes - once)
+        value = _with_sums(value, once) if rule.reads else value._replace(pending=operand.layout.pending)
+        value = operand.layout if value.matches(operand.layout) else value
+        inputs.append(value)
+        gradients.append(value if not value.pending and not gradient.pending else gradient)
+        if loses_split(operand, value):
+            gathered.append(operand)
+    idle = not rule.takes_empty and any(holds(s.size(grid) == 0) for splits in cuts.values() for s in splits)
+    return Placing(inputs, gradients, outputs, blocked, gathered, idle)
+
+
+def loses_split(operand: Operand, layout: Layout) -> bool:
+    """Whether moving to `layout` is a gather. Sharing the one row of a dim of size 1 is not."""
+    apart = layout.split_axes | {axis for axis, op in layout.pending if op == "sum"}
+    return any(set(s.axes) - apart and not holds(s.extent == 1) for s in operand.layout.splits)
+
+
+def _broadcasts(size: int, splits: Sequence[Split]) -> bool:
+    return holds(size == 1) and not holds(math.prod(split.extent for split in splits) == 1)
+
+
+def _with_sums(layout: Layout, axes: set[int]) -> Layout:
+    return layout._replace(pending=tuple(sorted((*layout.pending, *((a, "sum") for a in axes))))) if axes else layout
+
+
+def _cheapest(call: Call, placings: list[Placing]) -> Placing:
+    """The one that sends the fewest elements."""
+    if not known(*(n for operand in call.operands for n in operand.tensor.shape)):
+        return min(placings, key=lambda placing: len(placing.gathered))
+
+    def cost(placing: Placing) -> int:
+        ranks, total = call.grid.count(call.grid.axes), 0
+        for operand, layout in zip(call.operands, placing.inputs, strict=True):
+            if operand.layout.splits and layout is not operand.layout:
+                total += operand.tensor.numel() * (ranks // call.grid.count(layout.split_axes))
+        for output, layout in zip(call.outputs, placing.outputs, strict=True):
+            if output and layout.pending:
+                total += 2 * math.prod(output.shape) * (ranks // call.grid.count(layout.split_axes))
+        return total
+
+    best = placings[0]
+    for placing in placings[1:]:
+        best = placing if holds(cost(placing) < cost(best)) else best
+    return best

@@ -1,0 +1,234 @@
+"""Ops that write. A write lands in the layout that its target has."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.refusal import refusal
+from shardwise._compat.dispatcher import (
+    Op,
+    is_composite,
+    schema_of,
+    skipping_interception,
+    tracking_versions,
+    unwrapped,
+)
+from shardwise._lowering.call import Call, parameters_of, tensors_in
+from shardwise._lowering.functional import local_op, placing_for
+from shardwise._lowering.gather import announcer, gather_and_run, whole_arguments
+from shardwise._lowering.propagation import Placing
+from shardwise._lowering.registry import Program, Rule, crosses_ranks, handler_for, rule_for
+from shardwise._sharding.sizes import dense_strides, equal
+from shardwise._tensor.core import ShardTensor, become
+from shardwise._tensor.local import localize, piece, placed
+from shardwise._tensor.materialized import Mirror, note_write, overwrite
+from shardwise._tensor.piece_writes import before_replacing
+from shardwise._tensor.user_functions import keep_gradient_in_place
+
+_REPLACING = (torch.ops.aten.copy_, torch.ops.aten.fill_, torch.ops.aten.zero_)
+"""Writes that do not read their target."""
+
+
+@cache
+def functional_twin(op: Op) -> Op | None:
+    """The overload that returns what `op` writes to its first argument or to `out=`."""
+
+    def inputs(op: Op) -> list[str]:
+        return [str(a.type) for a in schema_of(op).arguments if not a.is_out]
+
+    name = op.overloadpacket.__name__
+    name = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
+    family = getattr(getattr(torch.ops, op.namespace), name, None)
+    overloads = [getattr(family, overload) for overload in family.overloads()] if family else []
+    return next((o for o in overloads if not schema_of(o).is_mutable and inputs(o) == inputs(op)), None)
+
+
+@cache
+def out_names(op: Op) -> list[str]:
+    return [argument.name for argument in schema_of(op).arguments if argument.is_out]
+
+
+def writer_above(op: Op) -> Callable[[Op, Sequence[Any], dict[str, Any]], Any]:
+    """What must happen before autograd sees a write."""
+    if out_names(op) and functional_twin(op):
+        return _through_out
+    comes_apart = is_composite(op) and not _rule_for_write(op)
+    return partial(_before_write, unwrapped(op), op.overloadpacket in _REPLACING, comes_apart)
+
+
+def _before_write(
+    run: Callable[..., Any], replacing: bool, comes_apart: bool, op: Op, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    found = tensors_in(op, args, kwargs)
+    targets = [x for parameter, _, x in found if parameter.written and type(x) is ShardTensor]
+    if not targets:
+        return _write_to_plain(op, args, kwargs)
+    for target in targets:
+        if type(target._mirror) is Mirror:
+            replaces = replacing and not any(getattr(y, "_mirror", None) for y in args[1:])
+            target._mirror.before_write(target.numel() if replaces else -1)
+        elif replacing:
+            before_replacing(target)
+        if "views_misrecorded" in vars(target.untyped_storage()) and any(x.requires_grad for _, _, x in found):
+            raise refusal(
+                f"{op} cannot write to {target!r}: it or an alias changed shape in place after retain_grad() or as a "
+                "gradient, and autograd has lost track of its views. Take a new view there instead, as in x = x.t()."
+            )
+    if torch.is_grad_enabled():
+        # Autograd's formula for the op will hand a plain operand a split gradient; this makes it plain.
+        for parameter, slot, x in found:
+            if x.requires_grad and type(x) is not ShardTensor and not parameter.written:
+                layout, args, kwargs = Call(op, args, kwargs).grid.whole, list(args), dict(kwargs)
+                slot.put(args, kwargs, localize(x, layout, layout))
+            elif x.requires_grad and type(x) is ShardTensor and not parameter.written:
+                keep_gradient_in_place(x)
+            elif x.requires_grad:
+                x.grad_fn  # noqa: B018  # a view whose base has since come to need a gradient would pass for a leaf
+    if comes_apart:
+        return NotImplemented
+    with skipping_interception():
+        return run(*args, **kwargs)
+
+
+def _write_to_plain(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    twin = functional_twin(op)
+    handler = twin and handler_for(twin, "into whole")
+    result = handler(Call(twin, args, kwargs)) if twin and handler else NotImplemented
+    if result is not NotImplemented:
+        return args[0].copy_(result)
+    args, kwargs = whole_arguments(Call(op, args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _through_out(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    twin, names = functional_twin(op), out_names(op)
+    assert twin is not None
+    if torch.is_grad_enabled() and any(x.requires_grad for _, _, x in tensors_in(op, args, kwargs)):
+        raise RuntimeError(f"{op}: functions with out= arguments do not support automatic differentiation.")
+    targets = [kwargs[name] for name in names]
+    options = {name: value for name, value in kwargs.items() if name not in names}
+    dtype = parameters_of(op).get("dtype")
+    if (
+        dtype
+        and dtype.position is None
+        and torch.Tag.reduction in twin.tags
+        and options.get("dtype") is None
+        and torch.can_cast(args[0].dtype, targets[0].dtype)
+    ):
+        options["dtype"] = targets[0].dtype  # reductions accumulate in the dtype of `out`
+    results = twin(*args, **options)
+    results = results if isinstance(results, tuple) else (results,)
+    for target, result in zip(targets, results, strict=True):
+        pairs = zip(target, result, strict=True) if isinstance(target, list) else [(target, result)]
+        for out, value in pairs:
+            _store(op, out, value)
+    if not schema_of(op).returns:
+        return None
+    return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _store(op: Op, out: Tensor, value: Tensor) -> None:
+    if not torch.can_cast(value.dtype, out.dtype):
+        raise RuntimeError(f"{op}: result type {value.dtype} can't be cast to the output type {out.dtype}")
+    if not equal(out.shape, value.shape):
+        if type(out) is ShardTensor:
+            raise refusal(
+                f"{op} cannot resize {out!r} to {tuple(value.shape)}. Give `out` that shape, or leave it out."
+            )
+        out.resize_(value.shape)
+    out.copy_(value)
+
+
+def _rule_for_write(op: Op) -> Rule | None:
+    twin = functional_twin(op)
+    return rule_for(op) or (rule_for(twin) if twin else None)
+
+
+def plan_write(call: Call) -> Program:
+    """Below autograd."""
+    op, twin = call.op, functional_twin(call.op)
+    if torch.Tag.inplace_view in op.tags:
+        return lambda *args, **kwargs: _restride(op, twin, args, kwargs)
+    if out_names(op) and twin:
+        return lambda *args, **kwargs: _through_out(op, args, kwargs)
+    written = [o for o in call.operands if parameters_of(op)[o.name].written]
+    if len(written) == 1 and written[0] is call.operands[0] and type(call.x) is ShardTensor:
+        rule = _rule_for_write(op)
+        placing = placing_for(call, rule, lead=True)
+        stays = placing and placing.inputs[0] is call.layout and placing.outputs[0].matches(call.layout)
+        if rule and placing and stays and not (placing.blocked and twin and handler_for(twin, "into whole")):
+            return _local_write(call, rule, placing)
+        if call.layout.pending:
+            return lambda *args, **kwargs: _write_to_pending(op, args, kwargs)
+        if twin and (placing or crosses_ranks(twin)):
+            return lambda *args, **kwargs: _write_result(op, args[0], twin(*args, **kwargs))
+    if is_composite(op):
+        return lambda *args, **kwargs: NotImplemented
+    return lambda *args, **kwargs: _gather_and_write(Call(op, args, kwargs))
+
+
+def _write_result(op: Op, x: Tensor, result: Tensor) -> Tensor:
+    refuse_resize(op, x, result.shape)
+    return x.copy_(result)
+
+
+def refuse_resize(op: Op, x: Tensor, shape: Sequence[int]) -> None:
+    if not equal(x.shape, shape):
+        raise refusal(f"{op} cannot resize {x!r} to {tuple(shape)}. Use the op that returns a new tensor.")
+
+
+def _local_write(call: Call, rule: Rule, placing: Placing) -> Program:
+    run = local_op(call, rule, placing._replace(idle=False))
+    slots = list(zip((operand.slot for operand in call.operands), placing.inputs, strict=True))
+    announce = announcer(call, placing.gathered, not placing.blocked) if placing.gathered else None
+    idle = placing.idle
+
+    def plan(*args: Any, **kwargs: Any) -> Any:
+        if announce:
+            announce()
+        local, kwargs = list(args), dict(kwargs)
+        for slot, layout in slots:
+            slot.put(local, kwargs, piece(slot.get(local, kwargs), layout))
+        if not idle:
+            with tracking_versions():
+                run(*local, **kwargs)
+        note_write(args[0])
+        return args[0]
+
+    return plan
+
+
+def _write_to_pending(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Reduce, write, and make the result pending again, because other views share the layout."""
+    x, layout = args[0], args[0]._spec.layout
+    with torch.no_grad():
+        settled = op(placed(x, layout.settled), *args[1:], **kwargs)
+    overwrite(x, piece(settled, layout))
+    return x
+
+
+def _gather_and_write(call: Call) -> Any:
+    with torch.no_grad():
+        return gather_and_run(call)
+
+
+def _restride(op: Op, twin: Op | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An op such as `transpose_`: the tensor becomes the view."""
+    x = args[0]
+    if op is torch.ops.aten.detach_.default:
+        return x
+    if op.overloadpacket in (torch.ops.aten.resize_, torch.ops.aten.resize_as_) and type(x) is ShardTensor:
+        shape = args[1].shape if isinstance(args[1], Tensor) else args[1]
+        if equal(x.shape, shape):
+            return x
+        if math.prod(shape) <= x.numel() and kwargs.get("memory_format") in (None, torch.contiguous_format):
+            twin, args, kwargs = torch.ops.aten.as_strided.default, (x, shape, dense_strides(shape)), {}
+    if twin is None or not twin.is_view or type(x) is not ShardTensor:
+        raise refusal(f"{op} cannot give {x!r} other memory or another size. Make a new tensor instead.")
+    # A mirror must go on seeing the tensor as it was.
+    become(x, twin(torch.ops.aten.alias.default(x), *args[1:], **kwargs))
+    return x

@@ -1,0 +1,1 @@
+"""Attention, by an exchange of heads or round a ring."""

@@ -1,0 +1,83 @@
+"""Attention written out: batched products of two operands that one mesh axis splits along different dims.
+
+The left operand keeps its rows, and the right one goes round a ring instead of being gathered.
+"""
+
+from typing import Any
+
+import torch
+
+from shardwise._compat.dispatcher import autocasting
+from shardwise._lowering.call import Call
+from shardwise._lowering.registry import decomposition
+from shardwise._ops.attention.ring_products import ring_product
+from shardwise._ops.attention.sdpa import mask_taker, piece_for, without_repeats
+from shardwise._ops.attention.strategy import Part
+from shardwise._ops.math.contractions import equation
+from shardwise._ops.pieces import joined
+from shardwise._sharding.arranging import axes_on
+from shardwise._sharding.sizes import equal
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import layout_on
+
+
+@decomposition(
+    "bmm.default baddbmm.default matmul.default",
+    "first",
+    when=lambda *tensors, **_: type(tensors[-1]) is type(tensors[-2]),
+)
+def product_round_a_ring(call: Call) -> Any:
+    a, b = (operand.tensor for operand in call.operands[-2:])
+    if type(a) is not ShardTensor or type(b) is not ShardTensor or a.ndim != b.ndim or a.ndim < 3:
+        return NotImplemented
+    ndim, row = a.ndim, a.ndim - 2
+    rows, right = (operand.layout.settled for operand in call.operands[-2:])
+    axes = axes_on(rows, [row])
+    dims = [dim for dim in (row, row + 1) if right.on(dim)]
+    if len(dims) != 1 or axes_on(right, dims) != axes or rows.on(row + 1) or not equal(a.shape[:-2], b.shape[:-2]):
+        return NotImplemented
+    if not right.split_axes <= rows.split_axes:
+        return NotImplemented
+    call.validate()
+    dtype, adds = call.result_dtype, len(call.operands) == 3
+    if autocasting():
+        a, b = a.to(dtype), b.to(dtype)
+    if not (dtype.is_floating_point and all(x.dtype is dtype for x in (a, b))):
+        return NotImplemented
+
+    lying = rows.with_splits([*rows.off(row), *right.on(dims[0])])
+    left, keys = piece_for(a, rows, ndim, rows.split_axes), piece_for(b, lying, ndim, rows.split_axes)
+    kind, keys = ("mix", keys) if dims[0] == row else ("scores", keys.mT)
+    layout = rows.with_splits(split.at(row) for split in right.on(dims[0]))
+    local = ring_product(kind, left, keys, layout, b.shape[dims[0]])
+    if adds and call["alpha"] != 1:
+        local = local * call["alpha"]
+    if adds and call["beta"] != 0:
+        bias = without_repeats(call.x)
+        layout = Part.of(bias.shape, layout_on(call.grid, bias), ndim).taking(rows.splits)
+        bias = mask_taker(call, "self", bias, layout, ndim, rows.split_axes)(bias)
+        local = local.add(bias.to(dtype), alpha=call["beta"])
+    return joined(call, local, rows)
+
+
+@decomposition("einsum", "first")
+def einsum_round_a_ring(call: Call) -> Any:
+    """An equation that is such a product, with its dims in any order."""
+    if len(call.operands) != 2 or not all(operand.layout.splits for operand in call.operands):
+        return NotImplemented
+    dims = equation(call)
+    assert dims is not None
+    (left, right), (result,) = dims.inputs, dims.outputs
+    batch = [label for label in result if label in left and label in right]
+    rows, columns = ([label for label in result if label not in other] for other in (right, left))
+    inner = [label for label in left if label in right and label not in result]
+    if not batch or any(len(group) != 1 for group in (rows, columns, inner)):
+        return NotImplemented
+    if not len(left) == len(right) == len(batch) + 2 or not call.layout.on(left.index(rows[0])):
+        return NotImplemented
+    a = call.operands[0].tensor.permute([left.index(label) for label in batch + rows + inner])
+    b = call.operands[1].tensor.permute([right.index(label) for label in batch + inner + columns])
+    if not equal([a.shape[-1]], [b.shape[-2]]):  # einsum broadcasts here too
+        return NotImplemented
+    found = product_round_a_ring(Call(torch.ops.aten.matmul.default, (a, b), {}))
+    return found if found is NotImplemented else found.permute([(batch + rows + columns).index(x) for x in result])

@@ -1,0 +1,1 @@
+"""Look-ups, scatters and masks."""

@@ -1,0 +1,121 @@
+"""Reading a split tensor by global indices. The result is split as the index is, and only the rows named travel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.lookup import fetch
+from shardwise._lowering.call import Call
+from shardwise._lowering.functional import result_of
+from shardwise._lowering.registry import decomposition
+from shardwise._ops.indexing.masks import index_by_mask
+from shardwise._ops.indexing.picks import Picks, Work, by_elements, by_lists, by_rows, from_front, to_front
+from shardwise._ops.indexing.rules import gathered
+from shardwise._ops.pieces import changed, joined, never_empty, shared_piece
+from shardwise._sharding import Layout
+from shardwise._sharding.arranging import also_over, axes_on, longest, merged
+from shardwise._sharding.sizes import holds, known
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import assemble
+
+
+def look_up(call: Call, picks: Picks | None) -> Any:
+    layout = call.layout.settled
+    if picks is None or not axes_on(layout, picks.dims):
+        return NotImplemented
+    share = merged(call.grid, picks.shape, picks.offers(call.grid))
+    work = Work.of(picks, layout, share if share.splits else _cut_like_rows(picks, layout))
+    if work is None:
+        return NotImplemented
+    local = to_front(shared_piece(picks.x, work.source, work.share), picks.dims)
+    found = fetch(local, work.table(), work.share.local_shape(picks.shape), *work.own_indices())
+    result = result_of(call, call.output.shape, call.output.stride, found.dtype, work.picked)
+    if work.unasked:  # of the ranks that fetch the same rows, one returns the gradient
+        result = result._replace(grad=result.grad.summed_over(work.unasked))
+    return assemble(from_front(found, picks.places), *result)
+
+
+def _cut_like_rows(picks: Picks, layout: Layout) -> Layout:
+    """Every rank takes a part of an index that all have, in proportion to its rows.
+
+    An index that is roughly in the rows' order, as sorted edges are, then names few remote rows.
+    """
+    share, shape = layout.grid.whole, picks.shape
+    for split in (split for split in layout.splits if split.dim in picks.dims):
+        open_dims = [dim for dim in range(len(shape)) if not share.on(dim)]
+        alike = [dim for dim in open_dims if known(shape[dim], split.total) and holds(shape[dim] == split.total)]
+        dim = longest(shape, alike or open_dims)
+        if dim is not None and not split.strided and known(shape[dim], *split.numbers) and holds(split.total > 0):
+            part = split if alike else split.recut(shape[dim], 1 - split.total, shape[dim], split.total)
+            share = share.with_splits([*share.splits, part.at(dim)])
+        elif (dim := longest(shape, range(len(shape)))) is not None:
+            share = also_over(share, dim, shape[dim], split.axes)
+    return share
+
+
+@decomposition("index_select")
+def index_select(call: Call) -> Any:
+    call.validate()
+    return look_up(call, by_rows(call.x, call["dim"], call["index"]))
+
+
+@decomposition("index.Tensor _unsafe_index.Tensor")
+def index(call: Call) -> Any:
+    picks = by_lists(call.x, call["indices"])
+    return index_by_mask(call) if picks is None else look_up(call, picks)
+
+
+@decomposition("take")
+def take(call: Call) -> Any:
+    call.validate()
+    return torch.ops.aten.index(call.x.reshape(-1), [call["index"]])
+
+
+@decomposition("take_along_dim")
+def take_along_dim(call: Call) -> Any:
+    """Torch wraps negative indices after it has expanded them, which hides that they name whole rows."""
+    x, index, dim = call.x, call["indices"], call["dim"]
+    if dim is None or not call.layout.on(dim % max(x.ndim, 1)):
+        return NotImplemented
+    shape = list(call.output.shape)
+    index = index.remainder(x.shape[dim]).expand(shape)
+    shape[dim] = x.shape[dim]
+    return x.expand(shape).gather(dim, index)
+
+
+@decomposition("gather")
+def gather(call: Call) -> Any:
+    if call["sparse_grad"] and type(call.x) is ShardTensor:  # its gradient is a ShardTensor, and so dense
+        return changed(call, sparse_grad=False)
+    if gathered(call) is None:
+        return NotImplemented
+    call.validate()
+    found = _gather_few(call)
+    return look_up(call, by_elements(call)) if found is None else found
+
+
+def _gather_few(call: Call) -> Tensor | None:
+    """For a few picks from each row, such as a loss makes: each rank gives those that it has, and zeros."""
+    x, index, dim, grid = call.x, call["index"], call["dim"] % max(call.x.ndim, 1), call.grid
+    layout = call.layout.settled
+    split, rest = layout.plain_split(dim), layout.without(dim)
+    if split is None or call.operands[1].layout.split_axes - rest.split_axes:
+        return None
+    few = holds(index.shape[dim] == 1) or holds(index.shape[dim] * len(split.sizes) ** 2 <= x.shape[dim])
+    if not few or any(not holds(index.shape[s.dim] == x.shape[s.dim]) for s in rest.splits):
+        return None
+    local = never_empty(shared_piece(x, layout, layout), layout, [dim], 0)
+    mine, wanted = own_rows(
+        shared_piece(index, rest, rest), split.start(grid), split.size(grid), split.total, local.shape[dim]
+    )
+    return joined(call, local.gather(dim, wanted).masked_fill(~mine, 0), rest.summed_over(split.axes))
+
+
+def own_rows(index: Tensor, start: int, count: int, total: int, beyond: int) -> tuple[Tensor, Tensor]:
+    """Which indices this rank's `count` rows answer, and local indices for all.
+
+    An index that no rank has becomes `beyond`, which is out of range, so that every rank raises torch's error.
+    """
+    mine = (index >= start) & (index < start + count)
+    return mine, torch.where(mine, index - start, ((index < 0) | (index >= total)) * beyond)

@@ -1,0 +1,106 @@
+"""Boolean masks. A result whose size depends on the data stays split, in pieces as uneven as the data makes them.
+
+A graph cannot hold such a result, so there the op gathers.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.gather_sizes import Census
+from shardwise._lowering.call import Call
+from shardwise._lowering.gather import announce_gathers
+from shardwise._lowering.registry import decomposition
+from shardwise._ops.pieces import joined, own_piece
+from shardwise._sharding import Layout, Split
+from shardwise._sharding.arranging import one_range_each, with_split
+from shardwise._tensor.local import layout_on
+
+
+class _Masked:
+    """A tensor and a mask over some of its dims, with those dims flattened and lying alike."""
+
+    def __init__(self, call: Call, x: Tensor, mask: Tensor, dim: int) -> None:
+        grid = call.grid
+        self.call, self.dim = call, dim
+        self.flat, mask = x.flatten(dim, dim + mask.ndim - 1), mask.flatten()
+        layout, theirs = layout_on(grid, self.flat).settled, layout_on(grid, mask)
+        if not layout.on(dim) and theirs.splits and not theirs.split_axes & layout.split_axes:
+            layout = layout.with_splits([*layout.splits, *(split.at(dim) for split in theirs.splits)])
+        # Rank order must be the order of the result.
+        self.layout = one_range_each(layout, dim, mask.shape[0])[0] if layout.on(dim) else layout
+        wanted = Layout(grid, tuple(split.at(0) for split in self.layout.on(dim)))
+        announce_gathers(call, [(o, wanted) for o in call.operands if o.name in ("mask", "indices")], to_align=True)
+        self.mask = own_piece(mask, wanted)
+        self.index = (slice(None),) * dim + (self.mask,)
+
+    def picked_layout(self, count: int) -> Layout:
+        """The layout of the rows that the mask picks, of which this rank has `count`."""
+        if not self.layout.on(self.dim):
+            return self.layout
+        axes = self.layout.on(self.dim)[0].axes
+        census = Census(str(self.call.op), self.call.grid, tuple(sorted(axes)), ((0, axes),), "", False)
+        (sizes,) = census.sizes((count,), census.take(self.mask.new_empty(count, 0)).tolist())
+        return with_split(self.layout, Split(self.dim, axes, sizes))
+
+    def picked(self) -> Tensor:
+        local = own_piece(self.flat, self.layout)[self.index]
+        return joined(self.call, local, self.picked_layout(local.shape[self.dim]))
+
+
+def _only_mask(call: Call) -> tuple[Tensor, int] | None:
+    """The mask and its first dim, if `indices` is one mask that fits."""
+    given = [(index, dim) for dim, index in enumerate(call["indices"]) if index is not None]
+    if len(given) != 1 or given[0][0].dtype is not torch.bool:
+        return None
+    mask, dim = given[0]
+    return given[0] if mask.ndim and mask.shape == call.x.shape[dim : dim + mask.ndim] else None
+
+
+def index_by_mask(call: Call) -> Any:
+    found = _only_mask(call)
+    return _Masked(call, call.x, *found).picked() if found and not call.traced else NotImplemented
+
+
+@decomposition("masked_select")
+def masked_select(call: Call) -> Any:
+    x, mask = torch.broadcast_tensors(call["self"], call["mask"])
+    if call.traced or mask.dtype is not torch.bool or not x.ndim:
+        return NotImplemented
+    return _Masked(call, x, mask, 0).picked()
+
+
+@decomposition("nonzero")
+def nonzero(call: Call) -> Any:
+    if call.traced or not call.layout.splits:
+        return NotImplemented
+    truth = call.x != 0
+    masked = _Masked(call, truth, truth, 0)
+    flat = masked.mask.nonzero().squeeze(1) + masked.layout.splits[0].start(call.grid)
+    shape = [max(n, 1) for n in truth.shape]
+    return joined(call, torch.stack(torch.unravel_index(flat, shape), 1), masked.picked_layout(flat.shape[0]))
+
+
+def assign_by_mask(call: Call) -> Any:
+    found, x, values = _only_mask(call), call.x, call["values"]
+    if found is None or values.dtype is not x.dtype:
+        return NotImplemented
+    mask, dim = found
+    if values.ndim == 0:
+        where = mask.reshape(*mask.shape, *[1] * (x.ndim - dim - mask.ndim))
+        return torch.where(where, x + values if call["accumulate"] else values, x)
+    if call.traced:
+        return NotImplemented
+    masked = _Masked(call, x, mask, dim)
+    own = int(masked.mask.sum())
+    layout = masked.picked_layout(own)
+    count = layout.on(dim)[0].total if layout.on(dim) else own
+    shape = [count if d == dim else n for d, n in enumerate(masked.flat.shape)]
+    while values.ndim > len(shape) and values.shape[0] == 1:
+        values = values.squeeze(0)
+    indices = [None] * dim + [masked.mask]
+    local = call.op(
+        own_piece(masked.flat, masked.layout), indices, own_piece(values.expand(shape), layout), call["accumulate"]
+    )
+    return joined(call, local, masked.layout).reshape(x.shape)

@@ -1,0 +1,154 @@
+"""What look-ups and scatters have in common: which rows a call names, and where the work on them lies."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.lookup import Table
+from shardwise._lowering.call import Call
+from shardwise._ops.pieces import own_piece
+from shardwise._sharding import Grid, Layout, Shape, Split
+from shardwise._sharding.arranging import also_over, axes_on, longest
+from shardwise._sharding.sizes import always, holds
+from shardwise._tensor.local import layout_on
+
+
+class Picks(NamedTuple):
+    """Any indexing op as `x[indices]`. The picked tensor has the dims of `shape`, and the free dims of `x`."""
+
+    x: Tensor
+    dims: list[int]
+    """The dims of `x` that are indexed. The others are free."""
+    indices: list[Tensor]
+    """One for each of `dims`. They have as many dims as `shape`, and broadcast to it."""
+    shape: Shape
+    places: list[int]
+    """Where the dims of `shape` are in the picked tensor."""
+    wraps: bool
+
+    @property
+    def free(self) -> list[int]:
+        return [dim for dim in range(self.x.ndim) if dim not in self.dims]
+
+    @property
+    def free_places(self) -> list[int]:
+        return [dim for dim in range(len(self.places) + len(self.free)) if dim not in self.places]
+
+    @property
+    def picked_shape(self) -> Shape:
+        sizes = [*self.shape, *(self.x.shape[dim] for dim in self.free)]
+        return tuple(n for _, n in sorted(zip(self.places + self.free_places, sizes, strict=True), key=lambda p: p[0]))
+
+    def broadcasts(self, index: Tensor, dim: int) -> bool:
+        return holds(index.shape[dim] == 1) and not holds(self.shape[dim] == 1)
+
+    def offers(self, grid: Grid) -> list[list[Split]]:
+        """How each index splits `shape`."""
+        return [[s for s in layout_on(grid, i).splits if not self.broadcasts(i, s.dim)] for i in self.indices]
+
+
+def by_rows(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Picks | None:
+    """As in `index_select`."""
+    if not x.ndim or index.ndim > 1:
+        return None
+    dim, index = dim % x.ndim, index if index.ndim else index.unsqueeze(0)
+    return Picks(x, [dim], [index], tuple(index.shape), [dim], wraps)
+
+
+def by_elements(call: Call) -> Picks | None:
+    """As in `gather`. An index that is expanded along a dim names whole rows, and that dim is free."""
+    x, index = call.x, call["index"]
+    if not x.ndim or index.ndim != x.ndim or index.is_floating_point():
+        return None
+    dim, layout = call["dim"] % x.ndim, layout_on(call.grid, index)
+
+    def is_free(d: int) -> bool:
+        repeats = always(index.stride(d) == 0) or holds(index.shape[d] == 1)
+        return repeats and not layout.on(d) and holds(index.shape[d] == x.shape[d]) and holds(x.shape[d] > 0)
+
+    dims = [d for d in range(x.ndim) if d == dim or not is_free(d)]
+    for d in reversed(range(x.ndim)):
+        index = index if d in dims else index.select(d, 0)
+    indices = [index if d == dim else counting(index, at) for at, d in enumerate(dims)]
+    return Picks(x, dims, indices, tuple(index.shape), dims, False)
+
+
+def by_lists(x: Tensor, lists: Sequence[Tensor | None]) -> Picks | None:
+    """As in `x[lists]`."""
+    given = {dim: index for dim, index in enumerate(lists) if index is not None}
+    if not given or any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):
+        return None
+    shape, dims = tuple(torch.broadcast_shapes(*(index.shape for index in given.values()))), list(given)
+    indices = []
+    for index in given.values():
+        while index.ndim < len(shape):
+            index = index.unsqueeze(0)
+        indices.append(index)
+    at = dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0
+    return Picks(x, dims, indices, shape, list(range(at, at + len(shape))), True)
+
+
+def counting(like: Tensor, dim: int) -> Tensor:
+    """Each element's position along `dim`, in a plain tensor that broadcasts to `like`."""
+    return torch.arange(like.shape[dim], device=like.device).view([-1 if d == dim else 1 for d in range(like.ndim)])
+
+
+class Work(NamedTuple):
+    picks: Picks
+    source: Layout
+    """Of `x`."""
+    share: Layout
+    """Of `picks.shape`: which rank handles which picks."""
+
+    @classmethod
+    def of(cls, picks: Picks, layout: Layout, share: Layout) -> "Work | None":
+        """None if an index would have to be gathered."""
+        for index, offer in zip(picks.indices, picks.offers(layout.grid), strict=True):
+            kept = {axis for s in share.splits if not picks.broadcasts(index, s.dim) for axis in s.axes}
+            if any(set(s.axes) - kept and not holds(s.extent == 1) for s in offer):
+                return None
+        # An axis cannot split both the picks and a free dim.
+        lost = {axis for s in layout.off(*picks.dims) if set(s.axes) & share.split_axes for axis in s.axes}
+        return cls(picks, layout, share).rows_over(lost)
+
+    def rows_over(self, axes: Iterable[int]) -> "Work":
+        shape, dims = tuple(self.picks.x.shape), self.picks.dims
+        dim = longest(shape, dims) if axes else None
+        dim = dims[0] if dim is None else dim
+        return self._replace(source=also_over(self.source, dim, shape[dim], axes))
+
+    @property
+    def unasked(self) -> tuple[int, ...]:
+        """The axes that split the rows, but not the picks."""
+        return tuple(axis for axis in axes_on(self.source, self.picks.dims) if axis not in self.share.split_axes)
+
+    @property
+    def picked(self) -> Layout:
+        """The layout of the picked tensor."""
+        picks = self.picks
+        free = dict(zip(picks.free, picks.free_places, strict=True))
+        splits = [s.at(picks.places[s.dim]) for s in self.share.splits]
+        return self.share.with_splits([*splits, *(s.at(free[s.dim]) for s in self.source.off(*picks.dims))])
+
+    def table(self, silent: tuple[int, ...] = ()) -> Table:
+        dims = self.picks.dims
+        splits = [split.at(dims.index(split.dim)) for split in self.source.splits if split.dim in dims]
+        shape = tuple(self.picks.x.shape[dim] for dim in dims)
+        return Table(shape, self.source.with_splits(splits), self.picks.wraps, silent)
+
+    def layout_of(self, index: Tensor) -> Layout:
+        return self.share.with_splits(s for s in self.share.splits if not self.picks.broadcasts(index, s.dim))
+
+    def own_indices(self) -> list[Tensor]:
+        device = self.picks.x.device
+        return [own_piece(index, self.layout_of(index)).to(device) for index in self.picks.indices]
+
+
+def to_front(x: Tensor, dims: list[int]) -> Tensor:
+    return x if dims == list(range(len(dims))) else x.movedim(dims, list(range(len(dims))))
+
+
+def from_front(x: Tensor, dims: list[int]) -> Tensor:
+    return x if dims == list(range(len(dims))) else x.movedim(list(range(len(dims))), dims)

@@ -1,0 +1,70 @@
+"""Indexing by tensors of integers, along dims that are whole. `lookups.py` and `scatters.py` cross a split."""
+
+import torch
+
+from shardwise._lowering.call import Call
+from shardwise._lowering.registry import Dims
+from shardwise._ops.forms import Labels, along, dims_named, independent_except, rule
+
+
+def _labels(call: Call, name: str | None) -> Labels:
+    """Those of `self`, with `name` along the indexed dim."""
+    return [name if dim in dims_named(call, "dim") else dim for dim in range(call.x.ndim)]
+
+
+def selected(call: Call) -> Dims | None:
+    if not call.x.ndim or not call["index"].ndim:
+        return Dims([_labels(call, None), [None] * call["index"].ndim], [_labels(call, None)])
+    return Dims([_labels(call, None), ["picks"]], [_labels(call, "picks")])
+
+
+def gathered(call: Call) -> Dims | None:
+    if call["sparse_grad"] or call["index"].ndim != call.x.ndim:
+        return None
+    return Dims([_labels(call, None), _labels(call, "picks")], [_labels(call, "picks")], broadcasts=False)
+
+
+def updated(call: Call) -> Dims:
+    """`index` is a list, even where `self` is one too."""
+    dims = independent_except(call, dims_named(call, "dim"))
+    inputs = [[None] * len(ls) if o.name == "index" else ls for o, ls in zip(call.operands, dims.inputs, strict=True)]
+    return dims._replace(inputs=inputs)
+
+
+def _list_labels(call: Call) -> tuple[Labels, list[Labels], Labels] | None:
+    """The labels of `self`, of each index and of the rows that `self[indices]` picks."""
+    lists = {dim: index for dim, index in enumerate(call["indices"]) if index is not None}
+    if not lists or any(index.dtype in (torch.bool, torch.uint8) for index in lists.values()):
+        return None
+    own: Labels = [None if dim in lists else dim for dim in range(call.x.ndim)]
+    free = [label for label in own if label is not None]
+    picks = list(range(-max(index.ndim for index in lists.values()), 0))
+    at = min(lists) if max(lists) - min(lists) + 1 == len(lists) else 0
+    return own, [list(range(-index.ndim, 0)) for index in lists.values()], [*free[:at], *picks, *free[at:]]
+
+
+def indexed(call: Call) -> Dims | None:
+    found = _list_labels(call)
+    return found and Dims([found[0], *found[1]], [found[2]])
+
+
+def assigned(call: Call) -> Dims | None:
+    found, ndim = _list_labels(call), call["values"].ndim
+    if found is None or ndim > len(found[2]):
+        return None
+    return Dims([found[0], *found[1], found[2][len(found[2]) - ndim :]], [found[0]])
+
+
+rule("index_select", selected, takes_empty=True)
+rule("gather", gathered, takes_empty=True)
+rule("scatter scatter_add scatter_reduce", along("dim"), takes_empty=True)
+rule("index_add index_copy index_fill index_reduce", updated, takes_empty=True)
+rule("index.Tensor _unsafe_index.Tensor", indexed, takes_empty=True)
+rule("index_put _unsafe_index_put", assigned, takes_empty=True)
+rule(
+    "take",
+    lambda call: Dims([[None] * call.x.ndim, range(call["index"].ndim)], [range(call["index"].ndim)]),
+    takes_empty=True,
+)
+rule("bucketize.Tensor isin.Tensor_Tensor isin.Tensor_Scalar", "...", takes_empty=True)
+rule("searchsorted.Tensor", "_, ..., _ | ... _, ... values, ... _ -> ... values", takes_empty=True)

@@ -1,0 +1,150 @@
+"""Distances between two sets of points that are split over the same ranks.
+
+The result is split by the first set's points. The pieces of the second visit each rank one at a time, and again
+in backward, so no rank holds that set whole, or keeps any piece but its own.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from shardwise._comm.multi_step_op import in_rounds
+from shardwise._comm.shift import shift
+from shardwise._compat.dispatcher import applier
+from shardwise._lowering.call import Call
+from shardwise._lowering.pattern import Pattern
+from shardwise._lowering.registry import Dims, decomposition
+from shardwise._ops.forms import rule
+from shardwise._ops.pieces import accumulator, joined, own_piece, shared_piece
+from shardwise._sharding import Grid, Layout, Split
+from shardwise._sharding.arranging import axes_on, with_split
+from shardwise._sharding.sizes import cuts_of
+from shardwise._tensor.local import layout_on
+
+_PAIRS = Pattern("... p _, ... q _ -> ... p q")
+_IF_MANY, _ALWAYS, _NEVER = range(3)
+"""The values of `compute_mode`: when to use a matrix product."""
+_BY_PRODUCT_ABOVE = 25
+"""Torch takes Euclidean distances from a matrix product if either set has more points."""
+
+
+def _share_an_axis(call: Call) -> bool:
+    a, b = (set(axes_on(o.layout, [o.tensor.ndim - 2])) for o in call.operands)
+    return bool(a & b)
+
+
+def pairs(call: Call) -> Dims | None:
+    return None if _share_an_axis(call) else _PAIRS(call)
+
+
+rule("cdist _cdist_forward", pairs, takes_empty=True)
+
+
+@decomposition("cdist _cdist_forward")
+def distances(call: Call) -> Any:
+    if not _share_an_axis(call):
+        return NotImplemented
+    # A shape-only run of `cdist` itself would branch on the numbers of points.
+    kernel = Call(torch.ops.aten._cdist_forward.default, (*call.args[:2], call["p"], call["compute_mode"]), {})
+    grid, batch = call.grid, kernel.output.shape[:-2]
+    a, b = (o.tensor.expand(*batch, *o.tensor.shape[-2:]) for o in call.operands)
+    if torch.is_autocast_enabled(a.device.type):
+        a, b = a.to(accumulator(a.dtype)), b.to(accumulator(b.dtype))
+    if a.dtype is not b.dtype:
+        raise RuntimeError(f"cdist: both sets must have one dtype, but got {a.dtype} and {b.dtype}")
+    ours, theirs, dim = layout_on(grid, a), layout_on(grid, b), len(batch)
+    kept = Layout(grid, tuple(s for s in ours.splits if s.dim < dim and not set(s.axes) & set(axes_on(theirs, [dim]))))
+
+    def by_points(layout: Layout, size: int, over: set[int]) -> Layout:
+        axes, split = tuple(sorted(over - kept.split_axes)), layout.plain_split(dim)
+        stays = split is not None and split.axes == axes
+        return with_split(kept, split if split and stays else Split.chunked(dim, axes, size, grid))
+
+    rows = by_points(ours, a.shape[dim], ours.split_axes | theirs.split_axes)
+    columns = by_points(theirs, b.shape[dim], theirs.split_axes)
+    ring = _Ring(grid, columns.on(dim)[0].axes, call["p"], call["compute_mode"] or _IF_MANY)
+    numbers = (a.shape[dim], *columns.on(dim)[0].sizes)
+    return joined(call, _distances(own_piece(a, rows), shared_piece(b, columns, rows), ring, numbers), rows)
+
+
+class _Ring(NamedTuple):
+    """Unlike attention's ring, this one is open to autograd, which gives the second derivatives."""
+
+    grid: Grid
+    axes: tuple[int, ...]
+    p: float
+    mode: int
+
+    def __str__(self) -> str:
+        return f"{self.grid.key} {self[1:]}"
+
+    def by_product(self, numbers: list[int]) -> bool:
+        """As one process would choose. `numbers` are the first set's size, and those of the second's pieces."""
+        many = max(numbers[0], sum(numbers[1:])) > _BY_PRODUCT_ABOVE
+        return self.p == 2 and (self.mode == _ALWAYS or (self.mode == _IF_MANY and many))
+
+    def visitors(self, b: Tensor, sizes: list[int]) -> Iterator[tuple[int, slice, Tensor]]:
+        """Each piece of the second set, with the step at which it comes and its columns in the result."""
+        here, cuts = self.grid.index(self.axes), cuts_of(sizes)
+        for step in range(len(sizes)):
+            owner = (here - step) % len(sizes)
+            yield step, slice(cuts[owner], cuts[owner + 1]), self.shifted(b, step, sizes[owner])
+
+    def shifted(self, points: Tensor, step: int, count: int) -> Tensor:
+        """Send `points` to the rank `step` places on, and get `count` points from the one as far back."""
+        return shift(points, self.grid, self.axes, step, count) if step else points  # type: ignore[no-any-return]
+
+
+def _measure(ring: _Ring, tensors: list[Tensor], numbers: list[int]) -> Tensor:
+    a, b = tensors
+    found, mode = a.new_empty(*a.shape[:-1], sum(numbers[1:])), _ALWAYS if ring.by_product(numbers) else _NEVER
+    for _, columns, points in ring.visitors(b, numbers[1:]):
+        found[..., columns] = torch.ops.aten.cdist(a, points, ring.p, mode)
+    return found
+
+
+def _gradients(ring: _Ring, tensors: list[Tensor], numbers: list[int]) -> Tensor:
+    """Those of both pieces, one after the other. They have a derivative where torch's own have."""
+    grad, a, b, found = tensors
+    of_a, of_b = torch.zeros_like(a), torch.zeros_like(b)
+    pull = _pull_by_product if ring.by_product(numbers) else partial(_pull, p=ring.p)
+    for step, columns, points in ring.visitors(b, numbers[1:]):
+        weights, lengths = grad[..., columns], found[..., columns]
+        of_a = of_a + pull(weights, a, points, lengths)
+        of_b = of_b + ring.shifted(pull(weights.mT, points, a, lengths.mT), -step, b.shape[-2])
+    return torch.cat([of_a, of_b], -2).contiguous()
+
+
+def _pull(grad: Tensor, a: Tensor, b: Tensor, lengths: Tensor, p: float) -> Tensor:
+    grad, a, b, lengths = (x.contiguous() for x in (grad, a, b, lengths))
+    return torch.ops.aten._cdist_backward(grad, a, b, p, lengths)  # type: ignore[no-any-return]
+
+
+def _pull_by_product(grad: Tensor, a: Tensor, b: Tensor, lengths: Tensor) -> Tensor:
+    ratio = (grad / lengths.masked_fill(lengths == 0, 1)).masked_fill(lengths == 0, 0)
+    return a * ratio.sum(-1, keepdim=True) - ratio @ b
+
+
+class _Distances(Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, ring: _Ring, numbers: tuple[int, ...]) -> Tensor:
+        shape = (*a.shape[:-1], sum(numbers[1:]))
+        found = in_rounds(f"cdist {ring}", partial(_measure, ring), [a, b], numbers, shape)
+        ctx.ring, ctx.numbers = ring, numbers
+        ctx.save_for_backward(a, b, found)
+        return found
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        a, b, found = ctx.saved_tensors
+        sizes, ring = [a.shape[-2], b.shape[-2]], ctx.ring
+        shape = (*a.shape[:-2], sum(sizes), a.shape[-1])
+        both = in_rounds(f"cdist backward {ring}", partial(_gradients, ring), [grad, a, b, found], ctx.numbers, shape)
+        return *(part.clone(memory_format=torch.contiguous_format) for part in both.split(sizes, -2)), None, None
+
+
+_distances = applier(_Distances)

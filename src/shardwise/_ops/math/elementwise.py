@@ -1,0 +1,76 @@
+"""Ops that treat every element alone, and ops that make a tensor like another."""
+
+from typing import Any
+
+import torch
+
+from shardwise._compat.engine import accumulating_leaf
+from shardwise._lowering.call import Call
+from shardwise._lowering.registry import TAGGED, Dims, Rule, decomposition
+from shardwise._ops.forms import along, rule
+from shardwise._sharding.sizes import equal
+from shardwise._tensor.adoption import is_adopting_gradient
+from shardwise._tensor.core import ShardTensor, wrap
+from shardwise._tensor.spec import dense_spec, order_of
+
+
+def broadcast(call: Call) -> Dims:
+    inputs = [range(-operand.tensor.ndim, 0) for operand in call.operands]
+    return Dims(inputs, [range(-len(output.shape), 0) if output else () for output in call.outputs])
+
+
+TAGGED[torch.Tag.pointwise] = Rule(broadcast, takes_empty=True)
+rule("add clone", broadcast, takes_empty=True, additive=True, passes_gradient=True)
+rule("sub neg", broadcast, takes_empty=True, additive=True)
+# Torch has not tagged these.
+rule(
+    """_to_copy copy fill zero masked_fill complex polar rsub floor_divide isclose gelu gelu_backward threshold_backward
+    hardswish hardswish_backward hardsigmoid_backward hardtanh_backward hardshrink_backward softshrink_backward
+    elu_backward leaky_relu_backward softplus_backward mish_backward log_sigmoid log_sigmoid_backward
+    _prelu_kernel""",
+    broadcast,
+    takes_empty=True,
+)
+# Nor had it these before 2.12.
+rule("leaky_relu _conj_physical", broadcast, takes_empty=True)
+rule("glu", along("dim"))
+rule("empty_like zeros_like ones_like full_like", broadcast, takes_empty=True, reads=False)
+
+
+@decomposition("new_empty new_zeros new_ones new_full new_empty_strided")
+def new_tensor(call: Call) -> Any:
+    """Split as `self` is, if it has the same number of dims and the same sizes in the split ones."""
+    x, shape, layout = call.x, tuple(call["size"]), call.layout.settled
+    dims = layout.split_dims
+    alike = len(shape) == x.ndim and equal([shape[dim] for dim in dims], [x.shape[dim] for dim in dims])
+    args, kwargs = call.mapped(lambda operand: operand.tensor._local)  # type: ignore[attr-defined]
+    if not alike or not dims or _is_for_plain_leaf():
+        return call.op(*args, **kwargs)
+    stride = call.get("stride")
+    spec = dense_spec(shape, stride and order_of(shape, stride), call["dtype"] or x.dtype, layout, call.traced)
+    call.slot("size").put(args, kwargs, layout.local_shape(shape))
+    if stride:
+        call.slot("stride").put(args, kwargs, spec.local_stride)
+    return wrap(call.op(*args, **kwargs), spec)
+
+
+def _is_for_plain_leaf() -> bool:
+    """Whether autograd is making the `.grad` of a plain tensor like a gradient that a hook has split."""
+    return is_adopting_gradient() and type(accumulating_leaf()) is not ShardTensor
+
+
+@decomposition("is_same_size")
+def is_same_size(call: Call) -> bool:
+    return equal(call["self"].shape, call["other"].shape)
+
+
+@decomposition("_has_same_storage_numel")
+def has_same_storage_numel(call: Call) -> bool:
+    """`torch.func.jvp` asks this of each tangent. A wrapper's storage has the size that one process's would."""
+    a, b = (x.untyped_storage().nbytes() // x.itemsize for x in call.args)
+    return bool(a == b)
+
+
+@decomposition("is_pinned")
+def is_pinned(call: Call) -> bool:
+    return call.x._local.is_pinned()  # type: ignore[attr-defined, no-any-return]

@@ -1,0 +1,119 @@
+"""Minima, maxima and where they are."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.reduce import neutral
+from shardwise._compat.dispatcher import applier
+from shardwise._lowering.call import Call
+from shardwise._lowering.registry import Dims, decomposition
+from shardwise._ops.forms import along, rule
+from shardwise._ops.math.reductions import reduced_dims
+from shardwise._ops.pieces import from_all_ranks, global_indices, joined, never_empty, own_piece
+from shardwise._sharding.arranging import after_reducing, one_range_each, one_row_each, with_split
+from shardwise._sharding.sizes import least
+
+ONE_OPERAND = "max.default min.default max.dim min.dim"
+
+
+def tested(call: Call) -> Dims | None:
+    """For `any` and `all`, an empty list of dims means none."""
+    return None if call.get("dim") == [] else along("dim")(call)
+
+
+rule(f"{ONE_OPERAND} amax amin aminmax argmax argmin topk sort", along("dim"))
+rule("any all", tested)
+
+
+def _extreme(call: Call, x: Tensor, op: str) -> Tensor:
+    """Outside autograd."""
+    (dims, keepdim), layout = reduced_dims(call), call.layout.settled
+    local = never_empty(own_piece(x, layout), layout, dims, neutral(x.dtype, op))
+    found = (torch.amax if op == "max" else torch.amin)(local, dims, keepdim)
+    return joined(call, found, after_reducing(layout, dims, keepdim, op))
+
+
+class _Extreme(torch.autograd.Function):
+    """Ties share the gradient evenly, however they are spread over ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, call: Call, op: str) -> Tensor:
+        found = _extreme(call, x, op)
+        ctx.dims, ctx.nan_wins = reduced_dims(call)[0], call.name == op
+        ctx.save_for_backward(x, found)
+        return found
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        x, found = ctx.saved_tensors
+        shape = [1 if dim in ctx.dims else n for dim, n in enumerate(x.shape)]
+        wins = x == found.reshape(shape)
+        wins = wins | x.isnan() if ctx.nan_wins else wins
+        return grad.reshape(shape) / wins.sum(ctx.dims, keepdim=True) * wins, None, None
+
+
+_differentiable_extreme = applier(_Extreme)
+
+
+@decomposition("amax amin aminmax max.default min.default")
+def extreme(call: Call) -> Any:
+    call.validate()
+    found = tuple(_differentiable_extreme(call.x, call, op) for op in ("min", "max") if op in call.name)
+    return found if call.name == "aminmax" else found[0]
+
+
+@decomposition("any all")
+def any_or_all(call: Call) -> Any:
+    dtype, truth = call.output.dtype, call.x != 0
+    if call.get("dim") == []:
+        return truth.to(dtype)
+    dims, keepdim = reduced_dims(call)
+    if call.name == "any":
+        return (truth.sum(dims, keepdim) > 0).to(dtype)
+    return (truth.logical_not().sum(dims, keepdim) == 0).to(dtype)
+
+
+@decomposition("max.dim min.dim argmax argmin")
+def first_extreme(call: Call) -> Any:
+    """Each rank names its candidate, and then all choose alike among those."""
+    x, dim, keepdim, name = call.x, call["dim"], call["keepdim"], call.name
+    if dim is None:
+        found = call.op(x.reshape(-1), 0)
+        return found.view(call.output.shape)
+    dim, op, layout = dim % x.ndim, name.removeprefix("arg"), call.layout.settled
+    call.validate()
+    if not layout.on(dim):
+        return NotImplemented
+    pick = getattr(torch, op)
+    local = own_piece(x if name == op else x.detach(), layout)
+    values, index = pick(never_empty(local, layout, [dim], neutral(x.dtype, op)), dim, True)
+    # An empty rank's candidate comes last, and so loses even a tie.
+    index = torch.where(index < local.shape[dim], global_indices(index, layout, dim), x.shape[dim])
+    rows = one_row_each(layout, [dim])
+    index, order = from_all_ranks(call, index, rows, [dim]).sort(dim)
+    values, winner = pick(from_all_ranks(call, values, rows, [dim]).gather(dim, order), dim, True)
+    index = index.gather(dim, winner)
+    found = [values, index] if name == op else [index]
+    result = after_reducing(layout, [dim], keepdim).settled
+    results = tuple(joined(call, t if keepdim else t.squeeze(dim), result) for t in found)
+    return results if name == op else results[0]
+
+
+@decomposition("topk")
+def topk(call: Call) -> Any:
+    x, k, largest = call.x, call["k"], call["largest"]
+    dim = call["dim"] % x.ndim
+    call.validate()
+    if not call.layout.on(dim):
+        return NotImplemented
+    layout, split = one_range_each(call.layout.settled, dim, x.shape[dim])
+    best = split._replace(sizes=tuple(least(n, k) for n in split.sizes))
+    values, index = own_piece(x, layout).topk(best.size(call.grid), dim, largest)
+    values, index = (
+        from_all_ranks(call, t, with_split(layout, best), [dim]) for t in (values, index + split.start(call.grid))
+    )
+    values, winners = values.topk(k, dim, largest, call["sorted"])
+    result = layout.without(dim)
+    return joined(call, values, result), joined(call, index.gather(dim, winners), result)

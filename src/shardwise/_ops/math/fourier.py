@@ -1,0 +1,97 @@
+"""Fourier transforms. One over several dims is a transform along each, so the split moves out of each one's way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._lowering.call import Call
+from shardwise._lowering.registry import decomposition
+from shardwise._ops.forms import along, dims_named, rule
+from shardwise._ops.pieces import changed, joined, own_piece
+from shardwise._sharding import Layout, Shape
+from shardwise._sharding.arranging import also_over, axes_on, longest
+from shardwise._sharding.sizes import holds, known
+from shardwise._tensor.local import layout_on, placed
+
+aten = torch.ops.aten
+TRANSFORMS = "_fft_c2c _fft_c2r _fft_r2c"
+
+rule(TRANSFORMS, along("dim"))
+
+
+@decomposition("fft_fft fft_ifft fft_rfft fft_irfft fft_hfft fft_ihfft")
+def move_before_padding(call: Call) -> Any:
+    """Torch first pads to the length `n`. Along a split dim one rank would get all the zeros, and send them on."""
+    x, length = call.x, call["n"]
+    if length is None or not -x.ndim <= call["dim"] < x.ndim:
+        return NotImplemented
+    dims = dims_named(call, "dim")
+    if not call.layout.on(dims[0]) or not holds(length > x.shape[dims[0]]):
+        return NotImplemented
+    moved = _cleared(call.layout.settled, tuple(x.shape), dims, dims, dims, roomy=False)
+    return NotImplemented if moved is None else changed(call, self=placed(x, moved))
+
+
+@decomposition(TRANSFORMS)
+def transform(call: Call) -> Any:
+    """Transform the dims that are whole, move the splits to other dims, and go on."""
+    x, dims, stride = call.x, dims_named(call, "dim"), call.output.stride
+    if not call["dim"]:
+        return NotImplemented
+    todo, layout = dims, call.layout.settled
+    while todo:
+        ready = _ready(call, todo, layout)
+        if ready:
+            x, todo = _step(call, x, ready), [dim for dim in todo if dim not in ready]
+            layout = layout_on(call.grid, x)
+            continue
+        moved = _cleared(layout, tuple(x.shape), todo, dims, todo, roomy=True)
+        if moved is None:
+            # A real transform starts with its last dim.
+            first = [dim for dim in todo if layout.on(dim)][-1 if call.op is aten._fft_r2c.default else 0]
+            moved = _cleared(layout, tuple(x.shape), [first], dims, todo, roomy=False)
+        if moved is None:
+            return NotImplemented
+        x, layout = placed(x, moved), moved
+    return joined(call, own_piece(x, layout), layout, stride)
+
+
+def _ready(call: Call, todo: list[int], layout: Layout) -> list[int]:
+    """The dims that can be transformed now. The one between real and complex numbers comes first or last."""
+    whole, real = [dim for dim in todo if not layout.on(dim)], dims_named(call, "dim")[-1]
+    if call.op is aten._fft_r2c.default and real in todo and real not in whole:
+        return []
+    if call.op is aten._fft_c2r.default and whole != todo:
+        return [dim for dim in whole if dim != real]
+    return whole
+
+
+def _step(call: Call, x: Tensor, dims: list[int]) -> Any:
+    if call.op is aten._fft_c2c.default or dims_named(call, "dim")[-1] in dims:
+        return changed(call, self=x, dim=dims)
+    return aten._fft_c2c(x, dims, call["normalization"], call.op is aten._fft_r2c.default)
+
+
+def _cleared(
+    layout: Layout, shape: Shape, clear: Sequence[int], dims: Sequence[int], todo: Sequence[int], roomy: bool
+) -> Layout | None:
+    """`layout` with the splits of `clear` on other dims. With `roomy`, only on dims with a row for every rank.
+
+    A transformed dim is the first choice, and a leading one the last: an inverse transform then brings the split
+    back to the dim that it left, and batch and channels stay whole for the layers in between.
+    """
+    result = layout.without(*clear)
+    for axes in filter(None, (axes_on(layout, [dim]) for dim in clear)):
+        hosts: dict[tuple[bool, ...], list[int]] = {}
+        for dim, size in enumerate(shape):
+            if dim not in clear and longest(shape, [dim]) is not None:
+                fits = not known(size) or holds(size >= layout.grid.count((*axes, *axes_on(result, [dim]))))
+                if fits or not roomy:
+                    hosts.setdefault((fits, dim not in todo, dim in dims, dim > 1, not result.on(dim)), []).append(dim)
+        host = longest(shape, hosts[max(hosts)]) if hosts else None
+        if host is None:
+            return None
+        result = also_over(result, host, shape[host], axes)
+    return result

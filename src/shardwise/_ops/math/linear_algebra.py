@@ -1,0 +1,79 @@
+"""Batches of matrices."""
+
+from typing import Any
+
+import torch
+
+from shardwise._lowering.call import Call
+from shardwise._lowering.pattern import Pattern
+from shardwise._lowering.registry import Dims, decomposition
+from shardwise._lowering.writes import refuse_resize
+from shardwise._ops.forms import along, independent_except, rule
+from shardwise._ops.pieces import joined, own_piece
+from shardwise._sharding.arranging import one_range_each
+from shardwise._tensor.core import ShardTensor
+
+
+def batched(ops: str, dims: Any) -> None:
+    rule(ops, dims, takes_empty=True)  # a dummy matrix would be singular
+
+
+batched(
+    """_linalg_det _linalg_slogdet _linalg_eigh _linalg_svd linalg_det linalg_slogdet linalg_eig linalg_eigvals
+    _linalg_eigvals linalg_eigh linalg_eigvalsh linalg_svd linalg_svdvals linalg_qr geqrf linalg_polar
+    linalg_cholesky linalg_cholesky_ex cholesky cholesky_inverse linalg_inv linalg_inv_ex linalg_matrix_exp
+    linalg_matrix_sqrth linalg_matrix_power linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_ldl_factor
+    linalg_ldl_factor_ex tril triu""",
+    "... _ _",
+)
+batched("linalg_pinv linalg_matrix_rank", "... _ _, ..., ...")
+batched("linalg_solve_triangular cholesky_solve triangular_solve", "... _ _, ... _ _")
+batched("lu_unpack", "... _ _, ... _")
+rule("linalg_householder_product", "... _ _, ... _")
+rule("ormqr", "... _ _, ... _, ... _ _")
+batched("linalg_lu_solve linalg_ldl_solve", "... _ _, ... _, ... _ _")
+
+_MATRICES, _VECTORS = Pattern("... _ _, ... _ _"), Pattern("... _ _, ... _")
+
+
+def system(call: Call) -> Dims | None:
+    """The right-hand side is a batch of vectors if it can be."""
+    a, b = (operand.tensor for operand in call.operands)
+    return (_VECTORS if b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1]) else _MATRICES)(call)
+
+
+def embedded(call: Call) -> Dims:
+    labels, ndim = iter(range(call.x.ndim - 1)), call.x.ndim + 1
+    new = (call["dim1"] % ndim, call["dim2"] % ndim)
+    return Dims([[*range(call.x.ndim - 1), None]], [[None if dim in new else next(labels) for dim in range(ndim)]])
+
+
+batched("linalg_solve linalg_solve_ex _linalg_solve_ex", system)
+rule("linalg_cross", lambda call: along("dim")(call)._replace(broadcasts=True))  # type: ignore[union-attr]
+rule("renorm", lambda call: independent_except(call, set(range(call.x.ndim)) - {call["dim"] % call.x.ndim}))
+rule("diag_embed", embedded, takes_empty=True)
+
+
+@decomposition("tril triu")
+def triangle(call: Call) -> Any:
+    """The same op on each piece, with the diagonal moved by the piece's corner."""
+    call.validate()
+    x, layout, diagonal = call.x, call.layout.settled, call["diagonal"]
+    for dim, sign in ((x.ndim - 2, 1), (x.ndim - 1, -1)):
+        if layout.on(dim):
+            layout, split = one_range_each(layout, dim, x.shape[dim])
+            diagonal = diagonal + sign * split.start(call.grid)
+    return joined(call, call.op(own_piece(x, layout), diagonal), layout)
+
+
+@decomposition("_linalg_check_errors")
+def check_own_errors(call: Call) -> None:
+    torch.ops.aten._linalg_check_errors(own_piece(call.x, call.layout), call["api_name"], is_matrix=call["is_matrix"])
+
+
+@decomposition("addbmm_", "first")
+def keep_size(call: Call) -> Any:
+    """Unlike other writes, this one resizes a target that broadcasts. A shape-only run does not."""
+    if type(call.x) is ShardTensor:
+        refuse_resize(call.op, call.x, Call(torch.ops.aten.addbmm.default, call.args, call.kwargs).output.shape)
+    return NotImplemented

@@ -1,0 +1,126 @@
+"""Sums and what is made of them. Along a split dim only partial results travel."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._lowering.call import Call
+from shardwise._lowering.functional import result_of
+from shardwise._lowering.registry import Program, decomposition, lowering
+from shardwise._ops.forms import along, dims_named, rule
+from shardwise._ops.pieces import accumulator, from_all_ranks, joined, never_empty, own_piece, piece_to_read
+from shardwise._sharding.arranging import after_reducing, one_row_each
+from shardwise._sharding.sizes import holds
+from shardwise._tensor.local import assemble
+
+rule("sum", along("dim"), takes_empty=True, additive=True)
+rule("mean nansum count_nonzero prod var std var_mean std_mean linalg_vector_norm norm", along("dim"))
+rule("median nanmedian mode kthvalue hash_tensor", along("dim"))
+
+
+def reduced_dims(call: Call) -> tuple[list[int], bool]:
+    return dims_named(call, "dim"), call.get("keepdim", False)
+
+
+def _count(call: Call, dims: list[int]) -> int:
+    return math.prod(call.x.shape[dim] for dim in dims)
+
+
+@lowering("sum mean nansum")
+def sum_or_mean(call: Call) -> Program:
+    (dims, keepdim), layout, dtype = reduced_dims(call), call.layout.settled, call.result_dtype
+    add, read, wide = (
+        torch.nansum if call.name == "nansum" else torch.sum,
+        call["dtype"] or call.x.dtype,
+        accumulator(dtype),
+    )
+    output = result_of(call, call.output.shape, None, wide, after_reducing(layout, dims, keepdim))
+    # Averaging the ranks' means would overweight short pieces and give NaN for an empty one.
+    count = _count(call, dims) if call.name == "mean" else None
+
+    def program(x: Tensor, *_: Any, **__: Any) -> Any:
+        total = assemble(add(piece_to_read(x, layout).to(read), dims, keepdim, dtype=wide), *output)
+        return (total if count is None else total / count).to(dtype)
+
+    return program
+
+
+@decomposition("count_nonzero")
+def count_nonzero(call: Call) -> Any:
+    return (call.x != 0).sum(dims_named(call, "dim"))
+
+
+@decomposition("var std var_mean std_mean")
+def spread(call: Call) -> Any:
+    """Two passes, because the difference of the mean square and the squared mean cancels."""
+    (dims, keepdim), dtype = reduced_dims(call), call.result_dtype
+    x, correction = call.x.to(accumulator(call.x.dtype)), call.get("correction")
+    correction = int(call.get("unbiased", True)) if correction is None else correction
+    mean = x.mean(dims, keepdim=True)
+    centred, freedom = x - mean, torch.sym_max(_count(call, dims) - correction, 0)
+    if call.name.startswith("std"):  # through a norm, whose gradient at 0 is 0, as that of std is
+        found = torch.linalg.vector_norm(centred, 2, dims, keepdim) / torch.sym_sqrt(torch.sym_float(freedom))
+    else:
+        found = (centred * centred.conj()).real.sum(dims, keepdim) / freedom
+    if not call.name.endswith("mean"):
+        return found.to(dtype)
+    return found.to(dtype), (mean if keepdim else mean.squeeze(dims)).to(call.x.dtype)
+
+
+@decomposition("prod")
+def product(call: Call) -> Any:
+    """The product of the ranks' products, so that torch's own gradient deals with zeros."""
+    (dims, keepdim), layout, dtype = reduced_dims(call), call.layout.settled, call.result_dtype
+
+    def multiply(x: Tensor, keepdim: bool) -> Tensor:
+        for dim in sorted(dims, reverse=True):
+            x = x.prod(dim, keepdim)
+        return x
+
+    local = never_empty(own_piece(call.x, layout).to(dtype).to(accumulator(dtype)), layout, dims, 1)
+    total = multiply(from_all_ranks(call, multiply(local, True), one_row_each(layout, dims), dims), keepdim)
+    return joined(call, total.to(dtype), after_reducing(layout, dims, keepdim).settled)
+
+
+@decomposition("linalg_vector_norm norm")
+def norm(call: Call) -> Any:
+    (dims, keepdim), dtype = reduced_dims(call), call.result_dtype
+    order = call["ord"] if call.name == "linalg_vector_norm" else 2 if call["p"] is None else call["p"]
+    x = call.x.to(call.get("dtype") or call.x.dtype)
+    x = x.to(accumulator(x.dtype))
+    if holds(order == 0):
+        return torch.linalg.vector_norm(x.unsqueeze(-1), 0, -1).sum(dims, keepdim).to(dtype)
+    if holds(abs(order) == math.inf):
+        return (torch.amax if order > 0 else torch.amin)(x.abs(), dims, keepdim).to(dtype)
+    terms = (x * x.conj()).real if holds(order == 2) else _power(x.abs(), order)
+    return _power(terms.sum(dims, keepdim), 1 / order).to(dtype)
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    """With gradient 0 at 0, as a norm has, and not NaN."""
+    zero = x == 0
+    return x.masked_fill(zero, 1).pow(exponent).masked_fill(zero, 0 if exponent > 0 else math.inf)
+
+
+@decomposition("dist")
+def distance(call: Call) -> Any:
+    return torch.linalg.vector_norm(call["self"] - call["other"], call["p"])
+
+
+@decomposition("trace")
+def trace(call: Call) -> Any:
+    call.validate()
+    return call.x.tril().triu().sum()
+
+
+@decomposition("equal")
+def equal(call: Call) -> bool:
+    a, b = call["self"], call["other"]
+    return a.shape == b.shape and bool((a == b).all())
+
+
+@decomposition("allclose")
+def allclose(call: Call) -> bool:
+    return bool(torch.isclose(*call.args, **call.kwargs).all())

@@ -1,0 +1,141 @@
+"""Normalisation layers. Along a split dim only statistics travel, in float32 at least."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._compat.dispatcher import lerp_all
+from shardwise._lowering.call import Call
+from shardwise._lowering.functional import result_of
+from shardwise._lowering.registry import Dims, Program, lowering
+from shardwise._ops.forms import independent_except, on_cpu, rule
+from shardwise._ops.norm.moments import Norm
+from shardwise._ops.pieces import accumulator, piece_to_read, terms_of
+from shardwise._sharding import Layout
+from shardwise._sharding.arranging import axes_on, one_range_each, with_split
+from shardwise._sharding.sizes import holds, most
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import assemble, localize, whole
+
+
+def _last_dims(call: Call) -> range:
+    return range(call.x.ndim - len(call["normalized_shape"]), call.x.ndim)
+
+
+def _per_channel(call: Call, free: Sequence[int]) -> Dims | None:
+    if call.x.ndim < 2:
+        return None
+    labels = [dim if dim in free else None for dim in range(call.x.ndim)]
+    return Dims([labels] + [[1]] * (len(call.operands) - 1), [labels], broadcasts=False)
+
+
+def batch_norm_dims(call: Call) -> Dims | None:
+    """Running statistics are updated where they lie, so a kernel cannot be given a part of them."""
+    if not call["training"]:
+        return _per_channel(call, range(call.x.ndim))
+    return _per_channel(call, [1]) if call["running_mean"] is None else None
+
+
+rule("layer_norm rms_norm native_layer_norm", lambda call: independent_except(call, _last_dims(call)))
+rule("group_norm", lambda call: independent_except(call, range(1, call.x.ndim)), channels_last=on_cpu)
+rule("batch_norm", batch_norm_dims)
+rule("instance_norm", lambda call: _per_channel(call, [0, 1]) if call["running_mean"] is None else None)
+
+
+def _normalizer(
+    call: Call, layout: Layout, kind: Any, first: int, eps: float, **options: Any
+) -> Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]:
+    """From the input, the weight and the bias, to the result and this rank's moments. See `Norm` for the arguments."""
+    shape, dtype, last = call.x.shape, call.result_dtype, range(first, call.x.ndim)
+    dims, spanned = [0] * (kind == "batch") + list(last), last if kind == "layer" else [1]
+    size = math.prod(shape[dim] for dim in dims) * options.get("width", 1)
+    norm = Norm(kind, layout.local_shape(shape), first, size, call.grid, axes_on(layout, dims), eps, dtype, **options)
+    own = layout.with_splits(split.at(split.dim - spanned[0]) for split in layout.splits if split.dim in spanned)
+    terms, output = terms_of(own, layout), result_of(call, shape, call.output.stride, dtype, layout)
+
+    def normalize(x: Tensor, *affine: Tensor | None) -> tuple[Tensor, Tensor]:
+        y, moments = norm(piece_to_read(x, layout), *[t if t is None else localize(t, own, terms) for t in affine])
+        return assemble(y, *output), moments
+
+    return normalize
+
+
+@lowering("layer_norm rms_norm")
+def layer_norm(call: Call) -> Program:
+    dims, centred = _last_dims(call), call.op.overloadpacket is torch.ops.aten.layer_norm
+    eps = torch.finfo(accumulator(call.x.dtype)).eps if call["eps"] is None else call["eps"]
+    if call.x.is_complex():  # only the RMS norm takes these, and it squares them as they are
+        call.validate()
+
+        def of_complex(x: Tensor, shape: Any, weight: Tensor | None = None, *_: Any) -> Tensor:
+            y = x * (x.square().mean(list(dims), keepdim=True) + eps).rsqrt()
+            return y if weight is None else y * weight
+
+        return of_complex
+    normalize = _normalizer(call, call.layout.settled, "layer", dims[0], eps, centred=centred)
+    return lambda x, shape, weight=None, bias=None, *_: normalize(x, weight, bias if centred else None)[0]
+
+
+@lowering("group_norm")
+def group_norm(call: Call) -> Program:
+    call.validate()
+    layout, channels = call.layout.settled, call.x.shape[1]
+    width = channels // call["num_groups"]
+    if layout.on(1):  # cut the channels between groups
+        layout, split = one_range_each(layout, 1, channels)
+        groups = split.recut(call["num_groups"], 0, 1, most(width, 1))
+        layout = with_split(layout, groups.scaled(width))
+    normalize = _normalizer(call, layout, "group", 2, call["eps"], width=width)
+    return lambda x, groups, weight=None, bias=None, *_: normalize(x, weight, bias)[0]
+
+
+@lowering("batch_norm instance_norm")
+def channel_norm(call: Call) -> Any:
+    by_batch, layout, eps = call.op.overloadpacket is torch.ops.aten.batch_norm, call.layout.settled, call["eps"]
+    if call.x.ndim < 2 or (by_batch and not call["training"]):
+        return NotImplemented
+    if not by_batch and not call["use_input_stats"]:
+        return lambda x, weight, bias, mean, var, *_: torch.batch_norm(
+            x, weight, bias, mean, var, False, 0.0, eps, False
+        )
+    normalize = _normalizer(call, layout, "batch" if by_batch else "group", 2, eps)
+    update = _updater(call, layout, by_batch)
+
+    def program(x: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, *_: Any) -> Tensor:
+        y, moments = normalize(x, weight, bias)
+        if update:
+            update(moments, running_mean, running_var)
+        return y
+
+    return program
+
+
+def _updater(call: Call, layout: Layout, by_batch: bool) -> Callable[[Tensor, Any, Any], None] | None:
+    """What moves the running statistics towards this rank's moments, if there are any."""
+    shape, traced, momentum = call.x.shape, call.traced, call["momentum"]
+    dims, states = [0] * by_batch + list(range(2, len(shape))), [call["running_mean"], call["running_var"]]
+    size, rest, dtype = math.prod(shape[dim] for dim in dims), layout.without(*dims), accumulator(call.x.dtype)
+    if all(state is None for state in states) or holds(size == 0):
+        return None
+    samples = 1 if by_batch else shape[0], shape[1]
+    output = result_of(call, samples, None, dtype, rest) if rest.splits else None
+    at_once = by_batch and not (traced or output) and all(type(t) is Tensor and t.dtype is dtype for t in states)
+
+    def update(moments: Tensor, *running: Any) -> None:
+        # Torch's kernels do not count this as a write. A graph would miss one through `.data`.
+        mean, variance = moments.unbind()
+        if at_once and size > 1:
+            lerp_all([running[0].data, running[1].data], [mean, variance * (size / (size - 1))], momentum)
+            return
+        with torch.no_grad():
+            for state, value in zip(running, (mean, variance * size / (size - 1)), strict=True):
+                if state is not None:
+                    value = value.view(rest.local_shape(samples))
+                    value = (assemble(value, *output) if output else value).mean(0)
+                    value = value if type(state) is ShardTensor else whole(value)
+                    (state if traced else state.data).lerp_(value.to(state.dtype), momentum)
+
+    return update

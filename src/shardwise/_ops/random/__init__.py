@@ -1,0 +1,1 @@
+"""Random ops, whose values do not depend on the split."""

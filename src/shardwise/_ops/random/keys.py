@@ -1,0 +1,70 @@
+"""Where a draw gets its randomness: one key from torch's generator, or under `exact_random` torch's own numbers."""
+
+import sys
+from collections import deque
+from contextlib import ContextDecorator
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.collective_op import Errand, record
+from shardwise._comm.refusal import refusal
+from shardwise._comm.transfer import Transfer, finished
+from shardwise._compat.nodes import next_node_number, running_node_number
+from shardwise._errors import ShardError
+from shardwise._lowering.call import Call
+from shardwise._ops.random import bits
+
+
+class exact_random(ContextDecorator):
+    """Within this context, random ops on ShardTensors give what they give on plain tensors with the same seed.
+
+    Every rank draws the whole tensor, so this is for comparing runs. It applies to the whole process, and to
+    eager code only: a compiled draw raises ShardError.
+    """
+
+    __module__ = "shardwise"
+    _depth = 0
+    _spans: ClassVar[deque[range]] = deque(maxlen=1024)
+    """The numbers of the autograd nodes that were made inside."""
+
+    @torch.compiler.disable
+    def __enter__(self) -> None:
+        if not exact_random._depth:
+            self._spans.append(range(next_node_number(), sys.maxsize))
+        exact_random._depth += 1
+
+    @torch.compiler.disable
+    def __exit__(self, *exception: object) -> None:
+        exact_random._depth -= 1
+        if not exact_random._depth:
+            self._spans[-1] = range(self._spans[-1].start, next_node_number())
+
+
+def is_exact(call: Call) -> bool:
+    if call.traced or not exact_random._spans:
+        return False
+    # A checkpoint must repeat its draws as it first made them, wherever backward is called.
+    node = running_node_number()
+    return bool(exact_random._depth) if node is None else any(node in span for span in exact_random._spans)
+
+
+def key_for(call: Call) -> Tensor:
+    """The key of a new draw. A graph takes it when it runs."""
+    device, generator = call.x.device, call.get("generator")
+    if not call.traced:
+        return bits.new_key(device, generator)
+    if generator is not None:
+        raise refusal(f"A compiled {call.op} cannot draw from `generator=`. Leave it out, or draw outside the graph.")
+    like = torch.empty(0, dtype=torch.int64, device=device)
+    return record("random key", Errand(_key_at_run_time), like, [], [bits.KEY_SIZE], stand_in=lambda message: None)
+
+
+def _key_at_run_time(like: Tensor, numbers: list[int]) -> Transfer:
+    if exact_random._depth:
+        raise ShardError(
+            "A compiled function drew random numbers for a ShardTensor inside exact_random(), which works in eager "
+            "code only. Run it uncompiled, say under torch.compiler.set_stance('force_eager')."
+        )
+    return finished(bits.new_key(like.device))

@@ -1,0 +1,1 @@
+"""Ops with windows, which read a halo."""

@@ -1,0 +1,102 @@
+"""Adaptive pooling. The whole dims are pooled first, so that less is left to travel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._lowering.call import Call
+from shardwise._lowering.registry import decomposition
+from shardwise._ops.forms import rule
+from shardwise._ops.pieces import accumulator, along_dim, joined, never_empty, own_piece
+from shardwise._ops.spatial.pooling import in_all_dims, pooled_dims, ravelled, unravelled
+from shardwise._ops.spatial.taps import picked, weighted
+from shardwise._ops.spatial.windows import Windows, cropped, splits_of
+from shardwise._sharding import Layout, Split
+from shardwise._sharding.arranging import in_ranges
+from shardwise._sharding.halo import Reach
+from shardwise._sharding.sizes import ceil_div, holds, most
+from shardwise._tensor.local import layout_on
+
+_AVERAGES, _MAXIMA = "adaptive_avg_pool{0}d _adaptive_avg_pool{0}d", "adaptive_max_pool{0}d"
+
+for _n in (1, 2, 3):
+    rule(f"{_AVERAGES} {_MAXIMA}".format(_n), "..." + " _" * _n)
+
+
+def _whole_dims_pooled(call: Call, layout: Layout, dtype: torch.dtype) -> tuple[Any, Tensor]:
+    """The op on this rank's piece, with split dims kept as they are, or None if all are split; and that piece."""
+    dims = pooled_dims(call)
+    local = never_empty(own_piece(call.x, layout), layout, layout.split_dims, 0).to(dtype)
+    if all(map(layout.on, dims)):
+        return None, local
+    return call.op(local, [(local if layout.on(dim) else call.output).shape[dim] for dim in dims]), local
+
+
+def _read(call: Call, x: Tensor, split: Split) -> tuple[Windows, Tensor, Tensor, Tensor]:
+    """What this rank reads, the rows there of each of its windows, made equally long, and which of those are real."""
+    layout, rows, count = layout_on(call.grid, x), split.total, call.output.shape[split.dim]
+    reach = Reach(split, split.recut(count, 0, count, rows), 0, count - 1, rows, count)
+    windows, row = Windows(call, layout, [reach], piece=layout.local_shape(x.shape)), reach.result.start(call.grid)
+    results = torch.arange(most(reach.result.size(call.grid), 1), device=x.device).unsqueeze(1) + row
+    index = results * rows // count + torch.arange(ceil_div(rows, count) + 1, device=x.device)
+    ends = ceil_div((results + 1) * rows, count)  # type: ignore[arg-type]
+    return windows, windows.read(windows.piece(x)), index.minimum(ends - 1) - reach.first(row), index < ends  # type: ignore[arg-type]
+
+
+@decomposition(in_all_dims(_AVERAGES))
+def average(call: Call) -> Any:
+    x, dims, dtype = call.x, pooled_dims(call), call.result_dtype
+    if holds(x.numel() == 0) or any(holds(n == 0) for n in call.output.shape):
+        return NotImplemented
+    if ones := [dim for dim in dims if holds(call.output.shape[dim] == 1) and not holds(x.shape[dim] == 1)]:
+        x = x.mean(ones, keepdim=True, dtype=accumulator(dtype))
+        if len(ones) == len(dims):
+            return x.to(dtype)
+        y = call.op(x, *call.args[1:]).to(dtype)
+        layout = layout_on(call.grid, y)
+        return joined(call, own_piece(y, layout), layout, call.output.stride)
+    layout = in_ranges(call.layout, x.shape, dims)
+    pooled, local = _whole_dims_pooled(call, layout, accumulator(dtype))
+    y = joined(call, cropped(local if pooled is None else pooled, layout), layout)
+    for _, split in splits_of(layout, dims):
+        windows, read, index, real = _read(call, y, split)
+        weights = real.to(y.dtype) / real.sum(1, keepdim=True)
+        y = windows.joined(call, weighted(read, split.dim, index, weights), call.output.stride)
+    return y.to(dtype)
+
+
+@decomposition(in_all_dims(_MAXIMA))
+def maximum(call: Call) -> Any:
+    x, dims, grid = call.x, pooled_dims(call), call.grid
+    if holds(x.numel() == 0) or any(holds(n == 0) for n in call.output.shape):
+        return NotImplemented
+    layout = in_ranges(call.layout, x.shape, dims)
+    pooled, local = _whole_dims_pooled(call, layout, call.result_dtype)
+    if pooled is None:
+        places = [along_dim(torch.arange(local.shape[dim], device=x.device), dim, x.ndim) for dim in dims]
+    else:
+        local, places = pooled[0], unravelled(pooled[1], [local.shape[dim] for dim in dims])
+    for i, split in splits_of(layout, dims):
+        places[i] = places[i] + split.start(grid)
+    index = ravelled(places, [x.shape[dim] for dim in dims]).expand(local.shape)
+    y, index = (joined(call, cropped(t, layout), layout) for t in (local, index))
+    for _, split in splits_of(layout, dims):
+        dim = split.dim
+        if holds(call.output.shape[dim] == 1):
+            y, index = (t.unsqueeze(dim).clone() for t in _first_largest(y, index, dim))
+            continue
+        (windows, values, rows, real), (_, indices, _, _) = _read(call, y, split), _read(call, index, split)
+        real = real.view(*real.shape, *[1] * (x.ndim - 1 - dim))
+        found = _first_largest(picked(values, dim, rows), picked(indices, dim, rows), dim + 1, real)
+        y, index = (windows.joined(call, t, call.output.stride) for t in found)
+    return y, index
+
+
+def _first_largest(x: Tensor, index: Tensor, dim: int, real: Any = True) -> tuple[Tensor, Tensor]:
+    """Among ties the lowest `index` wins, and among NaNs the highest, as in torch's kernels."""
+    never = torch.iinfo(index.dtype).max
+    rank = torch.where(x.isnan(), -1 - index, index.masked_fill(x != x.detach().amax(dim, keepdim=True), never))
+    best = rank.amin(dim, keepdim=True)
+    largest = x.masked_fill(~((rank == best) & real), 0).sum(dim, dtype=x.dtype)
+    return largest, torch.where(best < 0, -1 - best, best).squeeze(dim)

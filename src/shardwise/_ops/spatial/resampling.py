@@ -1,0 +1,192 @@
+"""Interpolation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._compat.dispatcher import is_traced, without_autocast, without_modes
+from shardwise._lowering.call import Call, parameters_of
+from shardwise._lowering.padding import with_extra_row
+from shardwise._lowering.registry import Program, lowering
+from shardwise._ops.forms import independent_except, rule
+from shardwise._ops.fusing import is_worth_fusing
+from shardwise._ops.pieces import accumulator, never_empty, own_piece
+from shardwise._ops.spatial.taps import Taps, fused_taps, picked
+from shardwise._ops.spatial.windows import Windows, cropped, splits_of
+from shardwise._sharding import Layout, Shape, Split
+from shardwise._sharding.arranging import in_ranges
+from shardwise._sharding.halo import Reach
+from shardwise._sharding.sizes import ceil_div, holds, most
+
+_RESAMPLERS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
+    upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa"""
+_RADII = {"nearest": 0, "linear": 1, "cubic": 2, "lanczos": 3}
+
+rule(_RESAMPLERS, lambda call: independent_except(call, range(2, call.x.ndim)))
+rule(
+    "grid_sampler grid_sampler_2d grid_sampler_3d",
+    "batch channel _ _, batch h w _ -> batch channel h w | batch channel _ _ _, batch d h w _ -> batch channel d h w",
+)
+
+
+class _Filter(NamedTuple):
+    op: Any
+    radius: int
+    """In source rows, before antialiasing widens it."""
+    antialias: bool
+    corners: list[bool]
+    """`align_corners`, if the op has it."""
+    scales: list[float | None]
+
+    @staticmethod
+    def of(call: Call) -> "_Filter":
+        op, count = call.op.overloadpacket.default, call.x.ndim - 2
+        radius = next(radius for kind, radius in _RADII.items() if kind in op.name())
+        if call.op is op:
+            scales = [call[name] for name in list(parameters_of(op))[-count:]]
+        else:
+            scales = list(call["scale_factors"] or [None] * count)
+        return _Filter(op, radius, op.name().endswith("_aa"), [call["align_corners"]] if radius else [], scales)
+
+    def __call__(self, x: Tensor, sizes: list[int], scales: list[float | None]) -> Tensor:
+        if not is_traced(x):
+            return self.op(x, sizes, *self.corners, *scales)  # type: ignore[no-any-return]
+        # Only this overload has a backward for symbolic sizes. It takes sizes or factors, not both.
+        exact = all(scale is None or scale % 1 == 0 for scale in scales)
+        sizes_or_none, factors = (sizes, None) if exact else (None, [scale or 1.0 for scale in scales])
+        return self.op.overloadpacket.vec(x, sizes_or_none, *self.corners, factors)  # type: ignore[no-any-return]
+
+    def factor(self, i: int, rows: int, count: int) -> int | None:
+        """The enlargement, if it is a power of two. Only then does a shifted piece get the very same weights."""
+        if self.antialias or any(self.corners):
+            return None
+        return next((n for n in (2, 1, 4, 8, 16) if self.scales[i] in (None, n) and holds(count == n * rows)), None)
+
+
+@lowering(_RESAMPLERS)
+def resample(call: Call) -> Any:
+    x, shape, kind, dims = call.x, call.output.shape, _Filter.of(call), range(2, call.x.ndim)
+    if holds(x.numel() == 0) or (kind.radius and not x.is_floating_point()):  # bytes have their own rounding
+        return NotImplemented
+    layout = in_ranges(call.layout, x.shape, dims)
+    splits = splits_of(layout, dims)
+    factors = [kind.factor(i, split.total, shape[split.dim]) for i, split in splits]
+    fuses = kind.radius and not (kind.antialias or call.traced) and is_worth_fusing(x.numel(), x.device)
+    if None not in factors and not fuses:
+        return _enlarge(call, kind, layout, factors)
+    # A factor that contradicts the size would send the taps beyond the halo.
+    tapped = [(dim - 2, x.shape[dim]) for dim in dims if fuses or layout.on(dim)]
+    if not call.traced and any((s := kind.scales[i]) and abs(s * n - shape[2 + i]) >= 1 for i, n in tapped):
+        return NotImplemented
+    return (_fused if fuses else _by_taps)(call, kind, layout)
+
+
+def _enlarge(call: Call, kind: _Filter, layout: Layout, factors: list[Any]) -> Program:
+    """By a power of two: the op itself, on the piece and its halo."""
+    sizes, reaches, starts = list(call.output.shape), [], {}
+    for (_, split), n in zip(splits_of(layout, range(2, len(sizes))), factors, strict=True):
+        margin = starts[split.dim] = kind.radius * n if n > 1 else 0
+        reaches.append(Reach(split, split.scaled(n), -margin, margin + n - 1, 1, n, "replicate"))
+    windows = Windows(call, layout, reaches)
+    for reach in reaches:
+        sizes[reach.source.dim] = windows.halo.extended[reach.source.dim] * reach.per
+    join = windows.joiner(call, call.result_dtype, starts)
+    return lambda x, *_: join(kind(windows.read(windows.piece(x)), sizes[2:], kind.scales))
+
+
+def _by_taps(call: Call, kind: _Filter, layout: Layout) -> Program:
+    """The op itself along the whole dims, and then weighted sums along the split ones."""
+    shape, dims, dtype = call.output.shape, range(2, call.x.ndim), call.result_dtype
+    reaches = [_reach(kind, split, shape[split.dim]) for _, split in splits_of(layout, dims)]
+    resized = [n if dim < 2 or layout.on(dim) else shape[dim] for dim, n in enumerate(call.x.shape)]
+    windows = Windows(call, layout, reaches, piece=layout.local_shape(resized))
+    scales = [None if layout.on(dim) else scale for dim, scale in zip(dims, kind.scales, strict=True)]
+    all_taps, join = [_taps(call, kind, reach, windows.halo.extended) for reach in reaches], windows.joiner(call, dtype)
+
+    def program(x: Tensor, *_: Any) -> Any:
+        y = never_empty(own_piece(x, layout), layout, layout.split_dims, 0)
+        y = y.to(accumulator(x.dtype)) if kind.radius else y
+        if len(reaches) < len(dims):
+            if kind.antialias and layout.on(dims[-1]):  # torch's CPU kernel is wrong for a single column
+                y = with_extra_row(y, dims[-1], 0)
+            y = kind(y, [(y.shape if layout.on(dim) else shape)[dim] for dim in dims], scales)
+        y = windows.read(windows.padded(cropped(y, layout)))
+        for taps in all_taps:
+            y = taps(y) if kind.radius else picked(y, taps.dim, taps.index).squeeze(taps.dim + 1)
+        return join(y.to(dtype))
+
+    return program
+
+
+def _fused(call: Call, kind: _Filter, layout: Layout) -> Program:
+    """Weighted sums along all dims, in one pass."""
+    shape, dtype = call.output.shape, call.result_dtype
+    splits = [layout.plain_split(dim) or Split(dim, (), (call.x.shape[dim],)) for dim in range(2, len(shape))]
+    reaches = [_reach(kind, split, shape[split.dim]) for split in splits]
+    windows = Windows(call, layout, [reach for reach in reaches if reach.source.axes])
+    all_taps, join = [_taps(call, kind, reach, windows.halo.extended) for reach in reaches], windows.joiner(call, dtype)
+    return lambda x, *_: join(fused_taps(windows.read(windows.piece(x)), all_taps, dtype))
+
+
+def _margin(kind: _Filter, rows: int, count: int) -> int:
+    """How far from its middle a result may read. Torch finds that middle in float32, which drifts on long dims."""
+    radius = kind.radius * (ceil_div(rows, count) if kind.antialias else 1)
+    drift = rows >> 22 if holds(rows >= 1 << 22) else 0
+    return int(radius + 2 + drift)
+
+
+def _reach(kind: _Filter, split: Split, count: int) -> Reach:
+    rows = split.total
+    margin = _margin(kind, rows, count) * count + rows  # one more result's rows cover every convention of alignment
+    return Reach(split, split.recut(count, 0, count, rows), -margin, margin + count, rows, count)
+
+
+def _taps(call: Call, kind: _Filter, reach: Reach, read: Shape) -> Taps:
+    """Into a tensor of shape `read`. An eager program keeps them, so they are made outside the caller's modes."""
+    dim = reach.source.dim
+    with nullcontext() if call.traced else _for_constants():
+        index, weights = _rows_and_weights(call, kind, dim - 2, reach)
+        first = reach.first(reach.result.start(call.grid)) if reach.source.axes else 0
+        return Taps(dim, read[dim], index - first, weights)
+
+
+@contextmanager
+def _for_constants() -> Iterator[None]:
+    with without_modes(), without_autocast(), torch.inference_mode(False):
+        yield
+
+
+def _rows_and_weights(call: Call, kind: _Filter, i: int, reach: Reach) -> tuple[Tensor, Tensor]:
+    """For each of this rank's results along one dim, the rows that it reads and their weights.
+
+    The weights are torch's own. They are its answer to combs, whose teeth are further apart than any window is wide.
+    """
+    x, rows, count, grid = call.x, reach.source.total, reach.result.total, call.grid
+    margin, dtype = _margin(kind, rows, count), accumulator(x.dtype) if x.is_floating_point() else torch.float32
+    teeth, others = torch.arange(2 * margin + 1, device=x.device), [2] * (x.ndim - 3)
+    combs = (torch.arange(rows, device=x.device) % len(teeth) == teeth.unsqueeze(1)).to(dtype)
+    scales = [scale if j == i else None for j, scale in enumerate(kind.scales)]
+    combs = combs.view(1, -1, *[1] * i, rows, *[1] * (len(others) - i)).expand(1, -1, *others[:i], rows, *others[i:])
+    answer = kind(combs.contiguous(), [*others[:i], count, *others[i:]], scales).movedim(2 + i, 2)
+
+    row = reach.result.start(grid)
+    results = (torch.arange(most(reach.result.size(grid), 1), device=x.device) + row).clamp(max=count - 1)
+    weights, scale = answer.reshape(len(teeth), count, -1)[..., 0].T.index_select(0, results), kind.scales[i]
+    if any(kind.corners) and not kind.antialias:
+        middles = results * (rows - 1) // most(count - 1, 1)
+    else:
+        centres = results.double() + (0 if "nearest" in kind.op.name() and "exact" not in kind.op.name() else 0.5)
+        if any(kind.corners):
+            middles = (centres * (rows - 1) / most(count - 1, 1)).long()
+        else:
+            middles = (centres / scale if scale else centres * rows / count).long()
+    first = (middles.clamp(max=rows - 1) - margin).unsqueeze(1)
+    index = first + (teeth - first) % len(teeth)
+    if kind.antialias:
+        return index, weights
+    heaviest = weights.abs().topk(max(2 * kind.radius, 1)).indices
+    return index.gather(1, heaviest), weights.gather(1, heaviest)

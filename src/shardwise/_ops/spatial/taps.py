@@ -1,0 +1,114 @@
+"""Weighted sums of a few rows for each result, along one dim or several: what interpolation comes to."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._compat.dispatcher import applier, without_modes
+from shardwise._ops.fusing import fused
+from shardwise._ops.pieces import accumulator, along_dim
+from shardwise._sharding.sizes import ceil_div
+
+MOST_FUSED = 16
+"""One kernel takes several dims while it reads no more than so many elements for a result."""
+
+
+def picked(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`index` has a row of taps for each result. Those that are out of range must be of no consequence."""
+    return x.index_select(dim, index.clamp(0, x.shape[dim] - 1).flatten()).unflatten(dim, index.shape)
+
+
+def weighted(x: Tensor, dim: int, index: Tensor, weights: Tensor) -> Tensor:
+    """A NaN under a weight of 0 does not spread."""
+    weights = weights.view(*weights.shape, *[1] * (x.ndim - 1 - dim))
+    return (picked(x, dim, index).masked_fill(weights == 0, 0) * weights).sum(dim + 1)
+
+
+class Taps:
+    """Along `dim`, which has so many `rows`. `index` and `weights` have a row for each result."""
+
+    def __init__(self, dim: int, rows: int, index: Tensor, weights: Tensor) -> None:
+        self.dim, self.rows, self.index, self.weights = dim, rows, index, weights
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Unfused. A few taps at a time, to bound the temporaries."""
+        parts = zip(*(t.split(ceil_div(t.shape[1], 4), 1) for t in (self.index, self.weights)), strict=True)
+        first, *others = (weighted(x, self.dim, *part) for part in parts)
+        return sum(others, first)
+
+    @cached_property
+    def columns(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Each tap's rows and weights, as vectors of their own."""
+        with without_modes(), torch.inference_mode(False):
+            index, weights = self.index.clamp(0, self.rows - 1), self.weights
+            return [column.clone() for column in index.unbind(1)], [column.clone() for column in weights.unbind(1)]
+
+    @cached_property
+    def adjoint(self) -> "Taps":
+        """For each row, the results that read it. Summing those needs no atomics."""
+        with without_modes(), torch.inference_mode(False):
+            result, tap = self.weights.nonzero().unbind(1)
+            row, order = self.index[result, tap].clamp(0, self.rows - 1).sort(stable=True)
+            place = torch.arange(len(row), device=row.device) - torch.searchsorted(row, row)
+            shape = self.rows, int(place.max()) + 1 if len(row) else 1
+            index, weights = self.index.new_zeros(shape), self.weights.new_zeros(shape)
+            index[row, place], weights[row, place] = result[order], self.weights[result, tap][order]
+        return Taps(self.dim, len(self.index), index, weights)
+
+
+def _sum_of_taps(
+    x: Tensor, dims: list[int], counts: list[int], indices: list[Tensor], weights: list[Tensor], dtype: torch.dtype
+) -> Tensor:
+    """`indices` and `weights` have the `counts` taps of each of `dims` in turn."""
+    starts, total = [sum(counts[:i]) for i in range(len(counts))], None
+    for taps in product(*[range(start, start + count) for start, count in zip(starts, counts)]):
+        term, weight = x, None
+        for dim, tap in zip(dims, taps):
+            column = along_dim(weights[tap], dim, x.ndim)
+            term, weight = term.index_select(dim, indices[tap]), column if weight is None else weight * column
+        assert weight is not None
+        term = torch.where(weight == 0, 0, term * weight)
+        total = term if total is None else total + term
+    assert total is not None
+    return total.to(dtype).contiguous()
+
+
+_SCHEMA = "taps(Tensor x, int[] dims, int[] counts, Tensor[] indices, Tensor[] weights, ScalarType dtype) -> Tensor"
+_fused_taps = fused(_SCHEMA, _sum_of_taps)
+
+
+def _groups(all_taps: Sequence[Taps]) -> Iterator[list[Taps]]:
+    group: list[Taps] = []
+    reads = 1
+    for taps in all_taps:
+        reads *= taps.index.shape[1]
+        if group and reads > MOST_FUSED:
+            yield group
+            group, reads = [], taps.index.shape[1]
+        group.append(taps)
+    yield group
+
+
+class _FusedTaps(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, all_taps: Sequence[Taps], dtype: torch.dtype) -> Tensor:
+        ctx.taps, ctx.dtype, groups = all_taps, x.dtype, list(_groups(all_taps))
+        for group in groups:
+            indices, weights = ([column for taps in group for column in taps.columns[i]] for i in (0, 1))
+            dims, counts = [taps.dim for taps in group], [taps.index.shape[1] for taps in group]
+            x = _fused_taps(
+                x.detach(), dims, counts, indices, weights, dtype if group is groups[-1] else accumulator(dtype)
+            )
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return fused_taps(grad, [taps.adjoint for taps in ctx.taps], ctx.dtype), None, None
+
+
+fused_taps = applier(_FusedTaps, direct=True)
+"""`fused_taps(x, taps, dtype)`: each of `taps` applied to `x`, in one pass if they are few."""

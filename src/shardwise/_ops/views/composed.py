@@ -1,0 +1,62 @@
+"""Ops that are best spelled in others: mostly a view, a copy and perhaps a write."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._compat.dispatcher import run_generic_kernel, tree_map_only
+from shardwise._lowering.call import Call
+from shardwise._lowering.gather import announce_gathers
+from shardwise._lowering.registry import decomposition
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import layout_on, placed, whole
+
+_VIEWS = """alias as_strided detach diagonal expand narrow permute select slice split split_with_sizes squeeze t
+    transpose unbind unfold unsqueeze view view_as_real view_as_complex"""
+
+
+def _view(call: Call, suffix: str) -> Any:
+    return getattr(torch.ops.aten, call.name.removesuffix(suffix))
+
+
+@decomposition([f"{view}_copy" for view in _VIEWS.split()])
+def copy_of_view(call: Call) -> Any:
+    view = torch.ops.aten.reshape if call.op is torch.ops.aten.view_copy.default else _view(call, "_copy")
+    found = view(*call.args, **call.kwargs)
+    return tree_map_only(Tensor, lambda t: t.clone(memory_format=torch.contiguous_format), found)
+
+
+@decomposition("select_scatter slice_scatter diagonal_scatter")
+def write_to_copy(call: Call) -> Any:
+    x, source, *rest = call.args
+    if type(x) is ShardTensor:
+        call.validate()
+    elif x.ndim != source.ndim or _view(call, "_scatter") is not torch.ops.aten.slice:
+        return NotImplemented
+    else:
+        x = placed(x, layout_on(call.grid, source).settled.without(call["dim"] % x.ndim))
+    x = x.clone()
+    _view(call, "_scatter")(x, *rest, **call.kwargs).copy_(source)
+    return x
+
+
+@decomposition("rot90")
+def by_torch(call: Call) -> Any:
+    return run_generic_kernel(call.op, call.args, call.kwargs)
+
+
+@decomposition("tensor_split.tensor_indices_or_sections", "first")
+def split_at_indices(call: Call) -> Any:
+    """Torch reads the indices straight from memory."""
+    x, indices = call.operands
+    if type(indices.tensor) is not ShardTensor:
+        return NotImplemented
+    announce_gathers(call, [(indices, call.grid.whole)])
+    return x.tensor.tensor_split(whole(indices.tensor), call["dim"])
+
+
+@decomposition("resize_as_", "first")
+def resize_plain(call: Call) -> Any:
+    x, template = call.args
+    return NotImplemented if type(x) is ShardTensor else x.resize_(template.shape, **call.kwargs)

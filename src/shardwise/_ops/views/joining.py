@@ -1,0 +1,189 @@
+"""Joining, rolling, flipping and padding. Along a split dim, rows move only if they change owner."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.adjoint import exchange_rows
+from shardwise._comm.halo import extend
+from shardwise._compat.tracing import assume
+from shardwise._lowering.call import Call
+from shardwise._lowering.functional import result_of
+from shardwise._lowering.gather import announcer_of
+from shardwise._lowering.propagation import is_placeholder
+from shardwise._lowering.registry import Dims, decomposition, lowering
+from shardwise._ops.forms import along, dims_named, independent_except, on_cpu, rule
+from shardwise._ops.pieces import joined, own_piece
+from shardwise._ops.spatial.windows import Windows, splits_of
+from shardwise._sharding import Layout, Split
+from shardwise._sharding.arranging import axes_on, in_ranges, one_range_each, with_split
+from shardwise._sharding.cuts import chunks, padded, summed
+from shardwise._sharding.halo import Reach
+from shardwise._sharding.sizes import cuts_of, holds, most
+from shardwise._tensor.local import assemble
+
+EDGE_PADS = " ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))
+
+
+def stacked(call: Call) -> Dims:
+    labels: list[Hashable | None] = list(range(call.x.ndim))
+    dim = call["dim"] % (len(labels) + 1)
+    return Dims([labels] * len(call.operands), [[*labels[:dim], None, *labels[dim:]]])
+
+
+def _margins(call: Call) -> dict[int, tuple[int, int]]:
+    """How much a pad adds before and after each dim that it changes."""
+    pad = call.args[1]
+    pairs = {call.x.ndim - 1 - i: (pad[2 * i], pad[2 * i + 1]) for i in range(len(pad) // 2)}
+    return {dim: pair for dim, pair in pairs.items() if not (holds(pair[0] == 0) and holds(pair[1] == 0))}
+
+
+def _pad_list(call: Call, margins: dict[int, tuple[int, int]]) -> list[int]:
+    dims = range(call.x.ndim - 1, call.x.ndim - 1 - len(call.args[1]) // 2, -1)
+    return [n for dim in dims for n in margins.get(dim, (0, 0))]
+
+
+def _cropped(x: Tensor, margins: dict[int, tuple[int, int]]) -> tuple[Tensor, dict[int, tuple[int, int]]] | None:
+    """If some margins are negative: `x` without those rows, and the margins that are left."""
+    crops = {dim: (most(-a, 0), most(-b, 0)) for dim, (a, b) in margins.items() if holds(a < 0) or holds(b < 0)}
+    for dim, (a, b) in crops.items():
+        x = x.narrow(dim, a, x.shape[dim] - a - b)
+    return (x, {dim: (most(a, 0), most(b, 0)) for dim, (a, b) in margins.items()}) if crops else None
+
+
+def repeated(call: Call) -> Dims:
+    repeats, ndim = call["repeats"], call.x.ndim
+    labels = [dim if holds(n == 1) else None for dim, n in enumerate(repeats)]
+    return Dims([labels[len(repeats) - ndim :]], [labels])
+
+
+def _except_margins(call: Call) -> Dims:
+    return independent_except(call, _margins(call))
+
+
+rule("cat", along("dim"), takes_empty=True, additive=True)
+rule("stack", stacked, takes_empty=True, additive=True)
+rule("roll", along("dims"), takes_empty=True, channels_last=lambda call: on_cpu(call) and bool(call["dims"]))
+rule("flip", lambda call: independent_except(call, dims_named(call, "dims") if call["dims"] else ()), takes_empty=True)
+rule("constant_pad_nd _pad_circular", _except_margins)
+rule(EDGE_PADS, _except_margins, channels_last=lambda call: on_cpu(call) and len(call.args[1]) == 2 * (call.x.ndim - 2))
+rule("repeat", repeated, takes_empty=True)
+
+
+@decomposition("cat", "first", when=lambda tensors, *_: any(x.ndim == 1 for x in tensors))
+def without_placeholders(call: Call) -> Any:
+    """`cat` ignores tensors of shape (0,), whatever the shape of the others."""
+    kept = [x for x in call["tensors"] if not is_placeholder(x.shape)]
+    if len(kept) in (0, len(call["tensors"])) or kept[0].ndim == 1:
+        return NotImplemented
+    zero = sum(x.sum() for x in call["tensors"] if x.requires_grad and is_placeholder(x.shape))
+    found = torch.cat(kept, call["dim"]).to(call.result_dtype)
+    return found + zero if isinstance(zero, Tensor) else found
+
+
+@lowering("cat")
+def concatenate(call: Call) -> Any:
+    """Each rank ends up with as many rows as it had in all operands together."""
+    grid, dim = call.grid, call["dim"] % len(call.output.shape)
+    lead = next((operand.layout.settled for operand in call.operands if operand.layout.on(dim)), None)
+    if lead is None:
+        return NotImplemented
+    axes = axes_on(lead, [dim])
+    lengths = [operand.tensor.shape[dim] for operand in call.operands]
+    shares = [
+        split.sizes if (split := o.layout.plain_split(dim)) and split.axes == axes else chunks(n, grid.count(axes))
+        for o, n in zip(call.operands, lengths, strict=True)
+    ]
+    result = Split(dim, axes, summed(*shares))
+    layouts = [with_split(lead, result.recut(n, -start)) for start, n in zip(cuts_of(lengths), lengths, strict=False)]
+    announce = announcer_of(call, zip(call.operands, layouts, strict=True), to_align=True)
+    output = result_of(call, call.output.shape, call.output.stride, call.output.dtype, with_split(lead, result))
+
+    def program(tensors: list[Tensor], *_: Any) -> Any:
+        if announce:
+            announce()
+        pieces = [own_piece(x, layout) for x, layout in zip(tensors, layouts, strict=True)]
+        # `cat` would cut a piece of shape (0,) off the graph of second derivatives, on this rank alone.
+        local = torch.cat(pieces, dim) if pieces[0].ndim > 1 else torch.cat([p.unsqueeze(0) for p in pieces], 1)[0]
+        assume(local.shape[dim] == result.size(grid))
+        return assemble(local, *output)
+
+    return program
+
+
+@decomposition("roll")
+def roll(call: Call) -> Any:
+    x, shifts, dims = call.x, call["shifts"], call["dims"]
+    if holds(x.numel() == 0) or len(shifts) != max(len(dims), 1):
+        call.validate()
+        return x.clone()
+    if not dims:
+        return x.reshape(-1).roll(shifts, 0).view(x.shape)
+    total = dict.fromkeys(dims_named(call, "dims"), 0)
+    for shift, dim in zip(shifts, dims_named(call, "dims"), strict=True):
+        total[dim] += shift
+    layout, reaches = in_ranges(call.layout, x.shape, list(total)), []
+    for _, split in splits_of(layout, list(total)):
+        shift = total.pop(split.dim)
+        reaches.append(Reach(split, split, -shift, -shift, edge="circular"))
+    windows = Windows(call, layout, reaches)
+    local = extend(windows.piece(call.x), windows.halo, None)
+    return windows.joined(call, local.roll(list(total.values()), list(total)) if total else local, call.output.stride)
+
+
+@decomposition("flip")
+def flip(call: Call) -> Any:
+    """Cut the tensor at the mirror images of its cuts, and swap pieces with the rank at the other end."""
+    x, grid, dims = call.x, call.grid, dims_named(call, "dims")
+    call.validate()
+    layout, splits = call.layout.settled, []
+    for dim in dims:
+        if layout.on(dim):
+            layout, split = one_range_each(layout, dim, x.shape[dim])
+            splits.append(split)
+    mirrored: Layout = layout
+    for split in splits:
+        mirrored = with_split(mirrored, split._replace(sizes=split.sizes[::-1]))
+    local = own_piece(x, mirrored).flip(dims)
+    for split in splits:
+        partner = len(split.sizes) - 1 - grid.index(split.axes)
+        rows = (local.shape[split.dim], split.size(grid))
+        sent, got = ([n if i == partner else 0 for i in range(len(split.sizes))] for n in rows)
+        local = exchange_rows(local.movedim(split.dim, 0), grid, split.axes, sent, got, True).movedim(0, split.dim)
+    return joined(call, local, layout, call.output.stride)
+
+
+@decomposition("constant_pad_nd")
+def pad_with_constant(call: Call) -> Any:
+    """The first and the last rank pad their own pieces."""
+    x, margins = call.x, _margins(call)
+    call.validate()
+    if cropped := _cropped(x, margins):
+        return call.op(cropped[0], _pad_list(call, cropped[1]), call["value"])
+    layout = result = call.layout.settled
+    for dim, (before, after) in margins.items():
+        if layout.on(dim):
+            layout, split = one_range_each(layout, dim, x.shape[dim])
+            sizes, here = padded(split.sizes, before, after), call.grid.index(split.axes)
+            result = with_split(result, split._replace(sizes=sizes))
+            margins[dim] = (before if here == 0 else 0, after if here == len(sizes) - 1 else 0)
+    local = call.op(own_piece(x, layout), _pad_list(call, margins), call["value"])
+    return joined(call, local, result, call.output.stride)
+
+
+@decomposition(f"_pad_circular {EDGE_PADS}")
+def pad_with_own_rows(call: Call) -> Any:
+    """The first and the last rank get the new rows."""
+    x, shape, margins = call.x, call.output.shape, _margins(call)
+    edge = next(edge for edge in ("circular", "reflect", "replicate") if edge[:7] in call.op.name())
+    if edge == "circular" and (cropped := _cropped(x, {d: m for d, m in margins.items() if call.layout.on(d)})):
+        return call.op(cropped[0], _pad_list(call, margins | cropped[1]))  # this one crops first
+    layout, reaches = in_ranges(call.layout, x.shape, list(margins)), []
+    for _, split in splits_of(layout, list(margins)):
+        before = margins.pop(split.dim)[0]
+        reaches.append(Reach(split, split.recut(shape[split.dim], before), -before, -before, edge=edge))
+    windows = Windows(call, layout, reaches)
+    local = extend(windows.piece(call.x), windows.halo, None).to(call.result_dtype)
+    return windows.joined(call, call.op(local, _pad_list(call, margins)) if margins else local, call.output.stride)

@@ -1,0 +1,182 @@
+"""Views of a part of a tensor, and their gradients."""
+
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._compat.dispatcher import applier, current_node, skipping_interception
+from shardwise._compat.tracing import assume
+from shardwise._lowering.call import Call
+from shardwise._lowering.registry import Alias, Dims, decomposition, lowering
+from shardwise._ops.forms import Labels, along, moving, rule, view_rule
+from shardwise._ops.pieces import joined, own_piece
+from shardwise._sharding import Layout, Split
+from shardwise._sharding.arranging import axes_on, one_range_each, with_split
+from shardwise._sharding.sizes import always, bounded, holds
+from shardwise._tensor.core import ShardTensor, wrap
+from shardwise._tensor.spec import Spec
+
+aten = torch.ops.aten
+
+
+def windows(call: Call, labels: Labels) -> Labels:
+    return [*(None if dim == call["dimension"] % len(labels) else dim for dim in range(len(labels))), None]
+
+
+def diagonal(call: Call, labels: Labels) -> Labels:
+    return [label for label in labels if label not in (labels[call["dim1"]], labels[call["dim2"]])] + [None]
+
+
+def gradient_of(view: Any, sizes: str) -> Any:
+    """The rule of a view, backwards: the argument `sizes` is the shape that was viewed."""
+
+    def relate(call: Call) -> Dims:
+        labels: Labels = list(range(len(call[sizes])))
+        return Dims([view(call, list(labels))], [labels])
+
+    return relate
+
+
+def sliced(call: Call, labels: Labels) -> Labels:
+    labels[call["dim"]] = None
+    return labels
+
+
+def selected(call: Call, labels: Labels) -> Labels:
+    del labels[call["dim"]]
+    return labels
+
+
+def unfolded(call: Call, labels: Labels) -> Labels:
+    return sliced(call, labels) + [None] if labels else [None]
+
+
+view_rule("slice split split_with_sizes select unbind", along("dim"))
+view_rule("unfold", moving(windows))
+view_rule("diagonal", moving(diagonal))
+rule("slice_backward", gradient_of(sliced, "input_sizes"), size="input_sizes", takes_empty=True)
+rule("select_backward", gradient_of(selected, "input_sizes"), size="input_sizes", takes_empty=True)
+rule("diagonal_backward", gradient_of(diagonal, "input_sizes"), size="input_sizes", takes_empty=True)
+rule("unfold_backward", gradient_of(unfolded, "input_sizes"), size="input_sizes", takes_empty=True)
+
+
+def _slice_of(layout: Layout, split: Split, start: int | None, count: int, step: int) -> tuple[Layout, int, int]:
+    """The layout of `count` rows from `start` on, and where this rank's rows start and end in its piece."""
+    total, grid = split.total, layout.grid
+    start = 0 if start is None else bounded(start + total if holds(start < 0) else start, 0, total)
+    part, size = split.recut(count, -start, 1, step), split.size(grid)
+    first = bounded(start + part.start(grid) * step - split.start(grid), 0, size)
+    last = first + part.size(grid) if always(step == 1) else bounded(first + part.size(grid) * step, 0, size)
+    for bound in (first >= 0, part.size(grid) >= 0, first <= last, last <= size):
+        assume(bound)
+    return with_split(layout, part), first, last
+
+
+@lowering("slice")
+def slice_across(call: Call) -> Alias:
+    shape, dim, step = tuple(call.x.shape), call["dim"] % call.x.ndim, call["step"]
+    if always(call.output.shape[dim] == shape[dim]):
+        return Alias([call.layout], aten.alias.default)
+    layout, split = one_range_each(call.layout, dim, shape[dim])
+    part, first, last = _slice_of(layout, split, call["start"], call.output.shape[dim], step)
+    moved = None if layout is call.layout else (shape, layout)
+    return Alias([part], lambda local: aten.slice.Tensor(local, dim, first, last, step), moved)
+
+
+def _splits(x: Any, dim: int) -> bool:
+    return type(x) is ShardTensor and bool(x._spec.layout.on(dim % max(x.ndim, 1)))
+
+
+@decomposition("slice", "first", when=lambda x, dim=0, *_: x.requires_grad and _splits(x, dim))
+def remember_layout(call: Call) -> Any:
+    """Autograd tells `slice_backward` the shape that was sliced, but not how it was split."""
+    if call.below:
+        return NotImplemented
+    with skipping_interception():
+        result = call.op(*call.args, **call.kwargs)
+    if torch.is_grad_enabled():
+        result.grad_fn.metadata["shardwise"] = call.layout.settled
+    return result
+
+
+def _remembered_layout() -> Layout | None:
+    node = current_node()
+    return node.metadata.get("shardwise") if node is not None else None
+
+
+@decomposition("slice_backward", "first", when=lambda *_: _remembered_layout() is not None)
+def back_to_remembered_layout(call: Call) -> Any:
+    """The gradient of one row lies on one rank, where the op's rule would pad it to the global size."""
+    return slice_backward(call)
+
+
+@decomposition("slice_backward")
+def slice_backward(call: Call) -> Any:
+    shape, layout = call["input_sizes"], _remembered_layout()
+    dim, step = call["dim"] % len(shape), call["step"]
+    if layout is None or not layout.on(dim):
+        if always(call.x.shape[dim] == shape[dim]):
+            return call.x.clone()
+        axes = axes_on(call.layout, [dim])
+        even = Split.chunked(dim, axes, shape[dim], call.grid)
+        layout = with_split(call.layout.settled, even)
+    layout, split = one_range_each(layout, dim, shape[dim])
+    part, first, last = _slice_of(layout, split, call["start"], call.x.shape[dim], step)
+    local = call.op(own_piece(call.x, part), layout.local_shape(shape), dim, first, last, step)
+    return joined(call, local, layout)
+
+
+@decomposition("select", "first", when=lambda x, dim, index: _splits(x, dim))
+def select(call: Call) -> Any:
+    """Along a split dim, one rank owns the result: it is split over another dim, with every other piece empty."""
+    x, dim, index = call.x, call["dim"], call["index"]
+    if call.traced or not (-x.ndim <= dim < x.ndim and -x.shape[dim] <= index < x.shape[dim]):
+        call.validate()
+    return x.narrow(dim, index + x.shape[dim] if holds(index < 0) else index, 1).squeeze(dim)
+
+
+@decomposition("split split_with_sizes unsafe_split unsafe_split_with_sizes unbind", "first")
+def split(call: Call) -> Any:
+    x, dim = call.x, call["dim"]
+    if call.op.overloadpacket in (aten.unsafe_split, aten.unsafe_split_with_sizes):
+        # Torch's recurrent cells write to these parts, which autograd refuses for views that come several at a time.
+        copies = x.requires_grad and torch.is_grad_enabled() and not call.layout.on(dim % max(x.ndim, 1))
+        return [part.clone() if copies else part for part in x.split(call.args[1], dim)]
+    if not x.ndim or call.op is aten.split.sizes:
+        return NotImplemented
+    if call.layout.on(dim % x.ndim):
+        if call.op.overloadpacket is aten.unbind:
+            return [x.select(dim, index) for index in range(len(call.outputs))]
+        sizes = [output.shape[dim] for output in call.outputs if output]
+        return [x.narrow(dim, start, n) for start, n in zip(accumulate(sizes, initial=0), sizes, strict=False)]
+    if call.below or not (x.requires_grad and torch.is_grad_enabled()):
+        return NotImplemented
+    return list(_parts(x, call.op, call.args[1:], call.kwargs, dim))
+
+
+class _Parts(torch.autograd.Function):
+    """Autograd's own formula stands in for an unused part's gradient with plain zeros of the global size."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, op: Any, args: Any, kwargs: Any, dim: int) -> Any:
+        with skipping_interception():
+            parts = op(x, *args, **kwargs)
+        ctx.set_materialize_grads(False)
+        ctx.specs, ctx.device = [part._spec.gradient for part in parts], x.device
+        ctx.join = partial(torch.stack if op.overloadpacket is aten.unbind else torch.cat, dim=dim)
+        return tuple(parts)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        def zeros(spec: Spec) -> Tensor:
+            local = torch.zeros(spec.layout.local_shape(spec.shape), dtype=spec.dtype, device=ctx.device)
+            return wrap(spec.conform(local), spec)
+
+        filled = [zeros(spec) if grad is None else grad for grad, spec in zip(grads, ctx.specs, strict=True)]
+        return ctx.join(filled), None, None, None, None
+
+
+_parts = applier(_Parts, direct=True)

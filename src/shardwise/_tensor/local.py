@@ -1,0 +1,317 @@
+"""The two differentiable bridges between a ShardTensor and local tensors. Each is the other's backward.
+
+Local work is described by two layouts: `value`, how the local tensors make up the whole one, and `grad`,
+how their gradients make up its gradient. They differ where a rank holds a copy and works on its own part,
+so that the copies' gradients are terms of a sum; and where it holds a term, whose gradient is a copy.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+from torch.autograd import Function
+from torch.nn import Parameter
+
+from shardwise._comm.async_tensor import Pending, arrived
+from shardwise._comm.buffers import without_lazy_signs
+from shardwise._comm.move import move
+from shardwise._comm.refusal import refusal
+from shardwise._comm.submeshes import carried, spanning
+from shardwise._compat.dispatcher import applier, is_traced, node_type
+from shardwise._compat.transforms import in_transform, innermost, is_transformed, outside_transforms
+from shardwise._sharding import Grid, Layout, Shape
+from shardwise._sharding.layout import only_cuts
+from shardwise._tensor.buckets import bucketed
+from shardwise._tensor.core import ShardTensor, shell, wrap
+from shardwise._tensor.deadlines import deadline_of
+from shardwise._tensor.spec import Spec, dense_spec, order_of, reordered
+from shardwise._tensor.subclasses import unlabelled
+
+_PLAIN = Tensor, Parameter
+
+
+def localize(x: Tensor, value: Layout, grad: Layout) -> Tensor:
+    """This rank's piece of `x`, which is plain or has any layout."""
+    if in_transform():
+        return _as_constant(localize, x, value, grad)
+    stays = type(x) is ShardTensor and x._spec.layout is value
+    if x.requires_grad and is_grad_enabled():
+        if stays and grad is value:
+            return to_local_tracked(x, None)  # type: ignore[no-any-return]
+        if grad.pending and type(x) in _PLAIN and not (value.splits or value.pending) and (deadline := deadline_of(x)):
+            return bucketed(x, grad, deadline, _summed_now)
+        return to_local_tracked(x, (value, grad, True))  # type: ignore[no-any-return]
+    return x._local if stays else piece(x, value)  # type: ignore[attr-defined]
+
+
+def shared_unwrap(x: ShardTensor) -> Tensor:
+    """The piece of `x`, for code that only reads it. Such uses share a node, so autograd adds plain gradients."""
+    node, local, (known_node, known_local, tracked) = x.grad_fn, x._local, x._tracked
+    if node is known_node and local is known_local:
+        return tracked  # type: ignore[no-any-return]
+    tracked = to_local_tracked(x, None)
+    if node is not None and not x._spec.traced:  # a leaf would keep itself alive
+        x._tracked = node, local, tracked
+    return tracked  # type: ignore[no-any-return]
+
+
+def _summed_now(term: Tensor, layout: Layout) -> Tensor:
+    term = whole(term)
+    return assemble(term, layout, layout.settled, _plain_spec(term, layout.grid), True)  # type: ignore[no-any-return]
+
+
+def localize_later(x: Tensor, value: Layout, grad: Layout) -> Tensor:
+    """As `localize`, but the piece may still be on its way."""
+    if in_transform():
+        return _as_constant(localize_later, x, value, grad)
+    return to_local_tracked(x, (value, grad, False))  # type: ignore[no-any-return]
+
+
+def assemble(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool = False) -> Any:
+    """The tensor that the ranks' `local` make up, moved to `spec`'s layout. With `plain`, unwrapped."""
+    if in_transform():
+        return _as_constant(assemble, local, value, grad, spec, plain)
+    stays = value is grad is spec.layout and type(local) is Tensor and local.dtype is spec.dtype and not plain
+    if not local.requires_grad:
+        return wrap(spec.conform(local), spec) if stays else _joined(local, value, spec, plain)
+    if is_grad_enabled():
+        return from_local_tracked(local, spec, None if stays else (value, grad, plain))
+    return _joined(local.detach(), value, spec, plain)
+
+
+def _as_constant(convert: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
+    """Ops get here beneath all transforms. Only the user's own calls, such as `shard`, come from inside one."""
+    if is_transformed(x):
+        raise refusal(
+            f"Inside a torch.func transform, a tensor of shape {tuple(x.shape)} that is batched or has a derivative "
+            "cannot be split, moved or taken apart into pieces. Call shard, from_local, redistribute, to_local, "
+            "full_tensor and local_map outside the transformed function, or use backward() or autograd.grad."
+        )
+    with outside_transforms():
+        return convert(innermost(x), *args)
+
+
+def placed(x: Tensor, layout: Layout, defers: bool = False) -> ShardTensor:
+    """`x` in another layout, differentiably. It may share memory with `x`."""
+    spec = dense_spec(x.shape, order_of(x.shape, x.stride()), x.dtype, layout, traced(x), defers)
+    local = localize(x, layout, layout.settled)
+    if type(x) is not ShardTensor and layout.splits:  # a view would keep the whole tensor alive
+        local = local.clone()
+    return assemble(without_lazy_signs(local), layout, layout.settled, spec)  # type: ignore[no-any-return]
+
+
+def piece(x: Tensor, layout: Layout, wait: bool = True) -> Tensor:
+    """`localize` outside autograd."""
+    if type(x) is not ShardTensor:
+        if type(x) not in (Tensor, Parameter):
+            x = unlabelled(x)
+        return x if layout.is_whole else move(x, x.shape, layout.grid.whole, layout, wait)
+    spec = x._spec
+    if spec.layout is layout:
+        origin = None if wait else vars(x).get("_source")
+        return origin.result if isinstance(origin, _Arriving) else x._local
+    if wait:
+        return _moved(x._local, spec, spec.layout, layout)
+    return move(x._local, spec.shape, *_on_one_grid(spec.layout, layout), wait)
+
+
+def _moved(local: Tensor, spec: Spec, source: Layout, target: Layout) -> Tensor:
+    """Elements travel in the order that they have in memory, which makes long runs and saves transposing."""
+    order = spec.order
+    if source.grid is not target.grid:
+        source, target = _on_one_grid(source, target)
+    if order is None or not source.splits:
+        return move(local, spec.shape, source, target)
+    permute = _permuted if spec.traced else _cached_permuted
+    back, *in_memory_order = permute(order, spec.shape, source, target)
+    return move(local.permute(order), *in_memory_order).permute(back)
+
+
+def _permuted(order: Shape, shape: Shape, source: Layout, target: Layout) -> tuple[Any, ...]:
+    """The inverse of `order`, and the other arguments with their dims in that order."""
+    back = [order.index(dim) for dim in range(len(order))]
+    source, target = (side.with_splits(s.at(back[s.dim]) for s in side.splits) for side in (source, target))
+    return back, tuple(shape[dim] for dim in order), source, target
+
+
+_cached_permuted = lru_cache(maxsize=256)(_permuted)
+
+
+def layout_on(grid: Grid, x: Tensor) -> Layout:
+    """The layout of `x`, which must be plain, or split over axes that `grid` has too."""
+    if type(x) is not ShardTensor:
+        return grid.whole
+    layout = x._spec.layout
+    if layout.grid is grid:
+        return layout
+    found = carried(layout, grid)
+    if found is None:
+        common_grid(grid, layout.grid)
+        raise refusal(
+            f"{x!r} is on the mesh dims {layout.grid.names}, and cannot be used on the mesh dims {grid.names}. "
+            "Go by a mesh that has them all, and redistribute it to Replicate() along those that it leaves."
+        )
+    return found
+
+
+def common_grid(a: Grid, b: Grid) -> Grid:
+    """Where tensors on `a` and on `b` meet."""
+    grid = spanning(a, b)
+    if grid is None:
+        raise refusal(
+            f"A tensor on a mesh of shape {b.shape} cannot be used on another mesh of shape {a.shape} with other "
+            "ranks or another order. Put all tensors on one mesh, or on its sub-meshes mesh[name]."
+        )
+    return grid
+
+
+def _on_one_grid(source: Layout, target: Layout) -> tuple[Layout, Layout]:
+    if source.grid is target.grid:
+        return source, target
+    grid = common_grid(target.grid, source.grid)
+    return carried(source, grid), carried(target, grid)  # type: ignore[return-value]
+
+
+def traced(x: Tensor) -> bool:
+    return x._spec.traced if type(x) is ShardTensor else is_traced(x)
+
+
+class _Arriving:
+    def __init__(self, result: Pending) -> None:
+        self.result = result
+
+    def piece(self, x: ShardTensor) -> Tensor:
+        x._local = arrived(self.result).detach()
+        vars(x).pop("_source", None)  # another thread may have waited too
+        return x._local
+
+
+def _joined(local: Tensor, value: Layout, spec: Spec, plain: bool) -> Tensor:
+    if type(local) is not Tensor:
+        local = unlabelled(local)
+    if value is not spec.layout:
+        local = _moved(local, spec, value, spec.layout)
+    if local.dtype is not spec.dtype:  # autocast decides this, unseen by the plan
+        spec = spec.cast(local.dtype)
+    if type(local) is Pending and not plain:
+        if spec.order is None and not spec.traced:
+            x = shell(spec, local.device)
+            x._source = _Arriving(local)
+            return x
+        local = arrived(local)
+    local = spec.conform(local)
+    return local if plain else wrap(local, spec)
+
+
+class _ToLocal(Function):
+    """`move` is the two layouts and whether to wait, or None if nothing moves, forward or backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, move: tuple[Layout, Layout, bool] | None) -> Tensor:
+        if move is None:
+            spec = x._spec
+            ctx.reverse = spec._gradient or spec
+            return x._local.detach()  # type: ignore[no-any-return]
+        value, grad, wait = move
+        is_split = type(x) is ShardTensor
+        spec = _gradient_spec(x, grad) if is_split else _plain_spec(x, value.grid)
+        ctx.reverse = grad, value.as_sums, spec, not is_split
+        return piece(x, value, wait).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        spec = reverse = ctx.reverse
+        if type(reverse) is not tuple:
+            if type(grad) is Tensor and not grad.requires_grad and not grad.is_sparse:
+                stride = grad.stride()
+                if not spec.traced and stride == spec.local_stride:
+                    return wrap(grad, spec), None
+                # As in one process, a gradient keeps the order that it comes in.
+                found = reordered(spec, stride)
+                return wrap(grad, found) if found else wrap(spec.conform(grad), spec), None
+            reverse = spec.layout, spec.layout, spec
+        if grad.is_sparse:  # it can be neither sent nor a piece
+            grad = grad.to_dense()
+        # The gradient is split if a whole local tensor went on to meet split ones.
+        return assemble(whole(grad), *reverse), None
+
+
+def _gradient_spec(x: ShardTensor, grad: Layout) -> Spec:
+    spec, layout = x._spec.gradient, x._spec.layout
+    if grad.pending and layout.is_whole and layout.grid is grad.grid and isinstance(x.grad_fn, _FROM_LOCAL_NODE):
+        # Copies that came from a gather: their terms add up first, and are then scattered once.
+        return dense_spec(spec.shape, spec.order, spec.dtype, spec.layout._replace(pending=grad.pending), spec.traced)
+    return spec
+
+
+def _plain_spec(x: Tensor, grid: Grid) -> Spec:
+    order = None if not is_traced(x) and x.is_contiguous() else order_of(x.shape, x.stride())
+    return dense_spec(x.shape, order, x.dtype, grid.whole, is_traced(x))
+
+
+class _FromLocal(Function):
+    """`move` is the other arguments of `assemble`, or None if nothing moves, forward or backward."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, spec: Spec, move: tuple[Layout, Layout, bool] | None) -> Tensor:
+        ctx.set_materialize_grads(False)  # the zeros would have the global size
+        if move is None:
+            ctx.reverse = spec.layout, spec.layout
+            return wrap(spec.conform(local.detach()), spec)
+        value, grad, plain = move
+        ctx.reverse = grad, value.as_sums
+        return _joined(local.detach(), value, spec, plain)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+        value, reverse = ctx.reverse
+        if type(grad) is ShardTensor and grad._spec.layout is value and not grad.requires_grad:
+            return grad._local, None, None
+        return _local_gradient(grad, value, reverse), None, None
+
+
+def _local_gradient(grad: Tensor | None, value: Layout, reverse: Layout) -> Tensor | None:
+    if grad is None:
+        return None
+    local = localize(grad, value, reverse)
+    if type(grad) is ShardTensor and grad._spec.layout is value:
+        return local
+    # A cut is a view, which a leaf would adopt and then add to, although other leaves may have the same view.
+    source = grad._spec.layout if type(grad) is ShardTensor else value.grid.whole
+    return local.clone() if value.splits and only_cuts(*_on_one_grid(source, value)) else local
+
+
+class _Sum(Function):
+    """An op on like tensors that hands its gradient to each unchanged. One node does the work of three."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Tensor], spec: Spec, *operands: ShardTensor) -> Tensor:
+        ctx.layout, ctx.count = spec.layout, len(operands)
+        ctx.set_materialize_grads(False)
+        return wrap(spec.conform(run(*[x._local for x in operands])), spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+        if grad is not None and not (type(grad) is ShardTensor and grad._spec.layout is ctx.layout):
+            grad = placed(grad, ctx.layout)
+        return None, None, *[grad] * ctx.count
+
+
+sum_of_like = applier(_Sum, direct=True)
+to_local_tracked = applier(_ToLocal, direct=True)
+from_local_tracked = applier(_FromLocal, direct=True)
+_FROM_LOCAL_NODE = node_type(_FromLocal)
+BRIDGE_NODES = (node_type(_ToLocal), node_type(_Sum), _FROM_LOCAL_NODE)
+"""These take a gradient in any layout."""
+
+
+def whole(x: Tensor) -> Tensor:
+    """`x` as a plain tensor with the strides that one process would have."""
+    if type(x) is not ShardTensor:
+        return x
+    spec, layout = x._spec, x._spec.layout.grid.whole
+    local = localize(x, layout, layout)
+    if spec.layout.is_whole:
+        return local
+    return dense_spec(spec.shape, spec.order, spec.dtype, layout, spec.traced).conform(local)

@@ -1,0 +1,223 @@
+"""Views that no rank can take of its own piece, such as a reshape across a cut.
+
+Such a view looks at a moved copy of its base, the mirror. A write to the view is sent back to the base, and
+a write to the base reaches the mirror at its next use. So it acts as an alias, as in one process.
+
+That holds for writes to ShardTensors, which all ranks make. For writes to their pieces, see `piece_writes.py`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.move import move, send
+from shardwise._comm.refusal import refusal
+from shardwise._compat.dispatcher import tracking_versions, version_of
+from shardwise._compat.worlds import world_store
+from shardwise._sharding import Layout
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.piece_writes import Watch, watch_base
+from shardwise._tensor.spec import Spec
+
+_STALE = -1, 0, 0
+
+
+class Mirror:
+    def __init__(
+        self,
+        base: ShardTensor,
+        spec: Spec,
+        fetch: Callable[[Tensor], Tensor] | None = None,
+        local: Tensor | None = None,
+    ) -> None:
+        self._base, self._spec, self._one_way = base, spec, fetch
+        # These are kept apart, because an op such as `t_` makes `base` another view.
+        self.base_spec, self.base_local, self._base_mirror = base._spec, piece_to_view(base), base._mirror
+        self._storage = base.untyped_storage()
+        self.local = spec.conform(self._fetch(self.base_local)) if local is None else local
+        self.handed_out: Watch | None = None
+        self._fetches = 0
+        self._watch = watch_base(base, self.base_local)
+        self._stamp = self._now()
+
+    @property
+    def chain(self) -> tuple["Mirror", ...]:
+        """This mirror, that of its base, and so on."""
+        return (self, *(self._base_mirror.chain if self._base_mirror else ()))
+
+    def copied(self, base: ShardTensor, local: Tensor) -> "Mirror":
+        """The same mirror of a copy of the base, given an up-to-date copy of its piece. That takes no traffic."""
+        twin = Mirror(base, self._spec, self._one_way, local)
+        twin._watch.compare_values()  # the copies of aliases each have a version of their own
+        return twin
+
+    def refresh(self) -> None:
+        if self._is_behind():
+            self._take(self._fetch(self._base_piece()), self.local)
+
+    def before_read(self) -> None:
+        if self._is_behind():
+            self.refresh()
+        if self._missed_a_write():
+            raise refusal(
+                f"A view across the cuts of {self._base!r} is out of date: that tensor was written through its piece, "
+                "as given by to_local() or to from_local(). The view is a copy, and the other ranks cannot know that "
+                "it must be fetched again. Take the view after the write, or write to the ShardTensor itself."
+            )
+
+    def before_write(self, replaced: int) -> None:
+        """Call before a write that gives `replaced` elements new values without reading them.
+
+        The whole mirror is sent back afterwards, which must undo no write to a piece of the base. All ranks are
+        here, so they can fetch it again, whether or not any of them has seen one.
+        """
+        if self._one_way or self._spec.traced:
+            return
+        if isinstance(self._base_mirror, Mirror):
+            self._base_mirror.before_write(replaced)
+        if replaced == math.prod(self._spec.shape):
+            self._mark_current()
+        else:
+            self._take(self._fetch(self.base_local), self.local.data)  # the write itself will count
+
+    def before_gather(self, axes: set[int]) -> None:
+        """Call before a gather over these mesh axes. Its ranks can tell each other of writes to their pieces."""
+        layouts = [layout for mirror in self.chain for layout in (mirror.base_spec.layout, mirror._spec.layout)]
+        if self._spec.traced or self._is_behind() or not axes or not world_store():
+            return
+        if all(layout.split_axes <= axes and not layout.pending for layout in layouts):
+            whole = self._spec.layout.grid.whole
+            anywhere = whole._replace(pending=tuple((axis, "max") for axis in sorted(axes)))
+            missed = self.local.new_full((), self._missed_a_write(), dtype=torch.int32)
+            if move(missed, (), anywhere, whole).item():
+                for mirror in self.chain:
+                    mirror._stamp = _STALE
+
+    def write_back(self) -> None:
+        if self._one_way:
+            self._stamp = _STALE
+            raise refusal(
+                f"Overlapping windows along a split dim of {self._base!r} cannot be written to, since several ranks "
+                "have a copy of some rows. Write to a clone, or to the tensor itself."
+            )
+        base, spec = self.base_spec, self._spec
+        _copy(self._base_piece(), _moved(self.local, spec.shape, spec.layout, base.shape, base.layout))
+        if self._base_mirror is not None:
+            self._base_mirror.write_back()
+        if self.handed_out:
+            self.handed_out.reset()
+        self._mark_current(uncounted=1)  # autograd has yet to count this write
+
+    def _take(self, fetched: Tensor, target: Tensor) -> None:
+        own = self.handed_out
+        if own is None or not own.was_written():
+            _copy(target, fetched)
+            if own:
+                own.reset()
+        elif own.differs_from(fetched):
+            raise refusal(
+                f"A view across the cuts of {self._base!r} was written through its to_local(), and that tensor has "
+                "been written to as well. The view is a copy, and cannot have both. Write to the view itself."
+            )
+        self._fetches += 1
+        self._mark_current()
+
+    def _base_piece(self) -> Tensor:
+        if isinstance(self._base_mirror, Mirror):
+            self._base_mirror.refresh()
+        return self.base_local
+
+    def _fetch(self, local: Tensor) -> Tensor:
+        if self._one_way:
+            return self._one_way(local)
+        base, spec = self.base_spec, self._spec
+        return _moved(local, base.shape, base.layout, spec.shape, spec.layout)
+
+    def _now(self) -> tuple[int, int, int]:
+        """The version also counts what a user's autograd Function marks as dirty."""
+        fetches = self._base_mirror._fetches if isinstance(self._base_mirror, Mirror) else 0
+        version = 0 if self._base.is_inference() else version_of(self._base)
+        return vars(self._storage).get("writes", 0), fetches, version
+
+    def _is_behind(self) -> bool:
+        """Whether the base has changed in a way that all ranks know of."""
+        now = self._now()
+        return now[:2] != self._stamp[:2] or now[2] > self._stamp[2]
+
+    def _missed_a_write(self) -> bool:
+        """Whether a piece was written. Only this rank knows."""
+        return self._watch.was_written() or (type(self._base_mirror) is Mirror and self._base_mirror._missed_a_write())
+
+    def _mark_current(self, uncounted: int = 0) -> None:
+        writes, fetches, version = self._now()
+        self._stamp = writes, fetches, version + uncounted
+        self._watch.reset()
+
+
+class ReadOnly:
+    """The mirror of a graph's input. The graph does not have the base."""
+
+    chain: tuple[Mirror, ...] = ()
+
+    def write_back(self) -> NoReturn:
+        raise refusal(
+            "A compiled function cannot write to this input, which is a view across the cuts of a split tensor. "
+            "Take the view inside the function, or pass a clone."
+        )
+
+
+class MirrorView:
+    """The source of a view's piece."""
+
+    def __init__(self, mirror: Mirror, local: Tensor) -> None:
+        self._mirror, self.local = mirror, local
+
+    def piece(self, x: ShardTensor) -> Tensor:
+        self._mirror.before_read()
+        return self.local
+
+
+def piece_to_view(x: ShardTensor) -> Tensor:
+    """The piece of `x`, also if it is out of date on this rank. A view of it then is too, and may yet catch up."""
+    if type(x._mirror) is not Mirror:
+        return x._local
+    x._mirror.refresh()
+    return x._source.local  # type: ignore[attr-defined, no-any-return]
+
+
+def writes_to(x: ShardTensor) -> int:
+    """How often `x` or an alias has been written as a ShardTensor, and so on all ranks."""
+    return vars(x.untyped_storage()).get("writes", 0)  # type: ignore[no-any-return]
+
+
+def count_write(x: ShardTensor) -> None:
+    vars(x.untyped_storage())["writes"] = writes_to(x) + 1
+
+
+def note_write(x: ShardTensor) -> None:
+    """Call after each write to the piece of `x`."""
+    # Aliases share the wrapper's storage. Inference tensors and `.data` have no version in common.
+    state = vars(x.untyped_storage())
+    state["writes"] = state.get("writes", 0) + 1
+    if x._mirror is not None:
+        x._mirror.write_back()
+
+
+def overwrite(x: ShardTensor, local: Tensor, counted: bool = True) -> None:
+    _copy(x._local if counted else x._local.data, local)
+    note_write(x)
+
+
+def _moved(x: Tensor, shape: Sequence[int], source: Layout, new_shape: Sequence[int], target: Layout) -> Tensor:
+    """A new tensor. A write back may have to make a reduction pending again, which `send` cannot."""
+    if set(target.pending) <= set(source.pending):
+        return send(x, shape, source, new_shape, target)
+    return move(x, shape, source, target)
+
+
+def _copy(target: Tensor, value: Tensor) -> None:
+    with torch.inference_mode(target.is_inference()), torch.no_grad(), tracking_versions():
+        target.copy_(value)

@@ -1,0 +1,90 @@
+"""The public methods of ShardTensor that make or move one."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from shardwise._comm.groups import grid_of
+from shardwise._compat.dispatcher import never_compile
+from shardwise._tensor import dtensor as conversion
+from shardwise._tensor import entry
+from shardwise._tensor.core import ShardTensor, Sizes, method, static_method
+
+
+@static_method
+@never_compile
+def from_local(
+    local: Tensor,
+    device_mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    sharding_shapes: Literal["infer"] | Sizes = "infer",
+    global_shape: Sequence[int] | None = None,
+) -> ShardTensor:
+    """Join each rank's `local` piece. A contiguous piece is shared, not copied.
+
+    `sharding_shapes` tells the pieces' sizes. "infer" finds and checks them with one small collective.
+    "chunk" means `torch.chunk`'s sizes of `global_shape`. Explicit sizes are a list with one entry per
+    rank, or a dict of such lists by mesh dim.
+    """
+    return entry.wrap_piece(local, entry.key_of(device_mesh), placements, sharding_shapes, global_shape)
+
+
+@static_method
+@never_compile
+def from_dtensor(dtensor: DTensor) -> ShardTensor:
+    """The same tensor as a ShardTensor, differentiably. A contiguous piece is shared, not copied."""
+    return conversion.from_dtensor(dtensor)
+
+
+@method
+@never_compile
+def to_dtensor(self: ShardTensor) -> DTensor:
+    """The same tensor as a DTensor, differentiably. Pieces are cut again to `torch.chunk`'s sizes."""
+    return conversion.to_dtensor(self)
+
+
+@method
+@never_compile
+def redistribute(
+    self: ShardTensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Placement] | None = None,
+    *,
+    sizes: Sizes | None = None,
+    async_op: bool = False,
+) -> ShardTensor:
+    """The same tensor, placed differently.
+
+    `sizes` takes the forms of `sharding_shapes`. By default a split that stays keeps its sizes, and a
+    new one gets `torch.chunk`'s. With `async_op` the call returns at once, and the result waits at first use.
+    """
+    grid = self._spec.layout.grid if device_mesh is None else grid_of(device_mesh)
+    return entry.replace(self, grid, placements, sizes, async_op)
+
+
+@method
+@never_compile
+def rebalance(self: ShardTensor) -> ShardTensor:
+    """The same tensor in pieces whose sizes differ by at most 1, larger ones first. Itself if it is so already."""
+    return entry.rebalanced(self)
+
+
+@method
+@never_compile
+def to_local(self: ShardTensor, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+    """This rank's piece, sharing its memory.
+
+    Along a mesh dim that holds copies, gradients are taken as equal on all ranks, unless
+    `grad_placements` has `Partial()` there to have them summed.
+    """
+    return entry.local_of(self, self._spec.layout, grad_placements)
+
+
+@method
+@never_compile
+def full_tensor(self: ShardTensor, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+    """The whole tensor, on every rank. `grad_placements` is as for `to_local`."""
+    return entry.local_of(self, self._spec.layout.grid.whole, grad_placements, whole=True)

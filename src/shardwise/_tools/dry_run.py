@@ -1,0 +1,280 @@
+"""Running eager code without its data.
+
+Fake tensors would send shardwise down the path for compiled code. Here tensors are plain, and on their real device,
+but hollow: a view is taken as usual, and any other op gets its results' shapes from torch's meta kernel. Only small
+tensors that follow from known ones are really computed, because step counters and index lists are read by Python.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from shardwise._comm.observers import ACTIVITY
+from shardwise._compat.dataless import TorchDispatchMode, forbid_reading, has_values, make_hollow, set_version
+from shardwise._compat.dispatcher import Op, schema_of, tree_leaves, tree_map_only, version_of
+from shardwise._compat.worlds import finished_work
+from shardwise._errors import ShardError
+from shardwise._lowering.call import tensors_in
+from shardwise._tools.memory_tracker import STATE, Entry, Ledger
+from shardwise._tools.sites import Sites
+from shardwise._tools.workspace import workspace
+
+KNOWN_FLOAT_BYTES, KNOWN_INDEX_BYTES = 1 << 10, 1 << 20
+"""The largest tensors that are really computed."""
+
+_READ = torch.ops.aten._local_scalar_dense.default
+_FRESH = torch.ops.aten.lift_fresh.default
+META_KERNELS: dict[Op, Any] = {
+    torch.ops.aten.batch_norm_update_stats.default: lambda x, *_: tuple(
+        x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32)) for _ in range(2)
+    )
+}
+"""For the ops of ours that torch has none for."""
+_CAUSES = {
+    "look-up": "looks up rows of a split tensor, and its traffic depends on the indices",
+    "sizes": "infers sizes from the other ranks. State them, or split the tensor with dim=",
+    "objects": "exchanges Python objects with the other ranks. Do that before the step",
+}
+
+
+class Blank(NamedTuple):
+    """A new result, or the new form of one that is resized."""
+
+    shape: Sequence[int]
+    stride: Sequence[int]
+    dtype: torch.dtype
+    bytes: int
+
+
+class Outcome(NamedTuple):
+    """What an op does to tensors of certain shapes."""
+
+    results: Any
+    """With a `Blank` for each new tensor, and a `Same` for each operand."""
+    written: list[int]
+    resized: dict[int, Blank]
+    is_view: bool
+    is_small: bool
+
+
+class Same(NamedTuple):
+    operand: int
+
+
+def needs_values(site: object, activity: str) -> ShardError:
+    cause = _CAUSES.get(activity, "needs a tensor's values, for a size or for Python")
+    return ShardError(f"plan has no data, and cannot go on at {site}, which {cause}. Measure such a step with trace().")
+
+
+def is_small(count: int, dtype: torch.dtype) -> bool:
+    return count <= (KNOWN_FLOAT_BYTES if dtype.is_floating_point or dtype.is_complex else KNOWN_INDEX_BYTES)
+
+
+def hollow_like(x: Tensor, device: torch.device) -> Tensor:
+    """For use outside a rehearsal."""
+    dense = torch.empty_like(x, device="meta") if type(x) is Tensor else torch.empty(x.shape, device="meta")
+    return _hollow(Blank(x.shape, dense.stride(), x.dtype, x.numel() * x.itemsize), device)
+
+
+def _hollow(blank: Blank, device: torch.device) -> Tensor:
+    return make_hollow(torch.empty(0, dtype=blank.dtype, device=device), blank.shape, blank.stride, blank.bytes)
+
+
+class Rehearsal(TorchDispatchMode):
+    """Leaves the values and versions of older tensors as they were, once `undo` is called."""
+
+    unseen = True
+
+    def __init__(self, sites: Sites, outcomes: dict[Any, Outcome], notes: dict[str, None]) -> None:
+        super().__init__()
+        self.sites, self.notes, self.ledger = sites, notes, Ledger()
+        self._outcomes = outcomes
+        self._versions: dict[int, tuple[Tensor, int]] = {}
+        self._backups: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
+
+    def undo(self) -> None:
+        for storage, backup in self._backups.values():
+            storage.copy_(backup)
+        for x, version in reversed(self._versions.values()):
+            set_version(x, version)
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented
+        kwargs = kwargs or {}
+        if op.is_view and op is not _FRESH:
+            self._entry(args[0])
+            return op(*args, **kwargs)
+        if op.namespace == "c10d":
+            return self._communicated(op, args)
+        operands: list[Tensor] = []
+        key = (id(op), _key_of(args, operands), _key_of(tuple(kwargs.items()), operands) if kwargs else ())
+        device = kwargs.get("device") or _device_of(operands)
+        if device.type == "meta" or op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if op is _FRESH:
+            return self._counted(op(*args))
+        entries = [self._entry(x) for x in operands]
+        known = _is_computed(op) and all(entry.known for entry in entries)
+        if torch.Tag.data_dependent_output in op.tags:
+            return op(*args, **kwargs) if known else self._assumed(op, operands[0])
+
+        outcome = self._outcomes.get(key)
+        if outcome is None:
+            try:
+                outcome = self._outcomes[key] = _outcome(op, args, kwargs, operands)
+            except (NotImplementedError, RuntimeError) as error:
+                if torch.Tag.dynamic_output_shape not in op.tags:
+                    if not isinstance(error, NotImplementedError):
+                        raise
+                    raise ShardError(
+                        f"plan cannot tell the shape of the result of {op} at {self.sites.here()}. Register a fake "
+                        "kernel for it."
+                    ) from error
+                if not known:
+                    raise self._stuck() from None
+                return self._counted(op(*args, **kwargs))
+        if outcome.is_view:
+            return op(*args, **kwargs)
+        known = known and outcome.is_small
+        for i in outcome.written:
+            self._before_write(operands[i], entries[i], known)
+        if known:
+            return self._counted(op(*args, **kwargs))
+        return self._pretended(op, args, outcome, operands, device)
+
+    def _pretended(self, op: Op, args: Any, outcome: Outcome, operands: list[Tensor], device: torch.device) -> Any:
+        site = self.sites.here()
+        made: list[Tensor] = []
+        for i, blank in outcome.resized.items():
+            make_hollow(operands[i], blank.shape, blank.stride, blank.bytes)
+            self.ledger.add(operands[i].untyped_storage(), site, known=False)
+
+        results = _filled(outcome.results, operands, device, made)
+        for x in made:
+            self.ledger.add(x.untyped_storage(), site, known=not x.numel())
+        if extra := workspace(op, args, made, device):
+            self.ledger.briefly(site, extra)
+        return results
+
+    def _entry(self, x: Tensor) -> Entry:
+        if x.is_meta:
+            return Entry(STATE, 0)
+        if x.layout is not torch.strided:
+            raise ShardError(f"plan cannot follow the tensor with layout {x.layout} at {self.sites.here()}.")
+        storage = x.untyped_storage()
+        entry = self.ledger.entries.get(id(storage))
+        return entry or self.ledger.add(
+            storage, STATE, is_small(storage.nbytes(), x.dtype) and has_values(x), borrowed=True
+        )
+
+    def _counted(self, results: Any) -> Any:
+        for x in results if isinstance(results, list | tuple) else [results]:
+            if isinstance(x, Tensor) and id(x.untyped_storage()) not in self.ledger.entries:
+                self.ledger.add(x.untyped_storage(), self.sites.here(), known=True)
+        return results
+
+    def _before_write(self, x: Tensor, entry: Entry, known: bool) -> None:
+        storage = x.untyped_storage()
+        if entry.borrowed:
+            if not x.is_inference():
+                self._versions.setdefault(id(x), (x, version_of(x)))
+            if known and id(storage) not in self._backups:
+                self._backups[id(storage)] = storage, storage.clone()
+        elif entry.known and not known and entry.bytes:
+            forbid_reading(storage)
+        entry.known = known or not entry.bytes
+
+    def _communicated(self, op: Op, args: Any) -> Any:
+        if not ACTIVITY.calls_backend:
+            self.notes[f"The torch.distributed call at {self.sites.here().place} is not counted."] = None
+        for x in tree_leaves(args[0]) if op.overloadpacket is not torch.ops.c10d.send else ():
+            if isinstance(x, Tensor):
+                self._before_write(x, self._entry(x), known=False)
+        results = [args[0] if "Tensor" in str(r.type) else finished_work() for r in schema_of(op).returns]
+        return tuple(results) if len(results) > 1 else next(iter(results), None)
+
+    def _assumed(self, op: Op, x: Tensor) -> bool | float:
+        """A number may be logged or tested, but a size that is made up would go unnoticed."""
+        if ACTIVITY.label == "validation":  # a count of invalid probabilities
+            return False
+        if op is _READ and not (x.is_floating_point() or x.is_complex() or x.dtype is torch.bool):
+            raise self._stuck()
+        value = 0.0 if op is _READ and x.dtype is not torch.bool else False
+        self.notes[f"A value that {self.sites.here().place} reads from a tensor is taken as {value}."] = None
+        return value
+
+    def _stuck(self) -> ShardError:
+        return needs_values(self.sites.here(), ACTIVITY.label)
+
+
+def _filled(result: Any, operands: list[Tensor], device: torch.device, made: list[Tensor]) -> Any:
+    if type(result) is Blank:
+        made.append(_hollow(result, device))
+        return made[-1]
+    if type(result) is Same:
+        return operands[result.operand]
+    if isinstance(result, list | tuple):
+        return type(result)(_filled(item, operands, device, made) for item in result)
+    return result
+
+
+@cache
+def _is_computed(op: Op) -> bool:
+    """Draws would advance the user's generators, and what is made empty is about to be filled by a peer."""
+    return torch.Tag.nondeterministic_seeded not in op.tags and "empty" not in op.name()
+
+
+def _device_of(operands: list[Tensor]) -> torch.device:
+    """A scalar on the CPU may meet tensors anywhere."""
+    devices = [x.device for x in operands if not x.is_meta and (x.ndim or not x.is_cpu)]
+    return devices[0] if devices else torch.device("meta" if any(x.is_meta for x in operands) else "cpu")
+
+
+def _key_of(value: Any, operands: list[Tensor]) -> Any:
+    if type(value) is int:
+        return value
+    if isinstance(value, Tensor):
+        operands.append(value)
+        return value.shape, value.stride() if value.layout is torch.strided else None, value.dtype
+    if type(value) is tuple or type(value) is list:
+        return tuple([_key_of(item, operands) for item in value])
+    return None if type(value) in (torch.Generator, torch.ScriptObject) else (type(value), value)
+
+
+def _outcome(op: Op, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Outcome:
+    twins: list[Tensor] = []
+
+    def twin(x: Tensor) -> Tensor:
+        twins.append(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
+        return twins[-1]
+
+    def blank(x: Tensor) -> Blank:
+        return Blank(x.shape, x.stride(), x.dtype, x.untyped_storage().nbytes())
+
+    if torch.Tag.inplace_view in op.tags and "resize" not in op.name():
+        return Outcome(None, [], {}, True, True)
+    args, kwargs = tree_map_only(Tensor, twin, (args, kwargs))
+    unset = {"pin_memory": None, "generator": None, "device": "meta"}
+    takes_device = any(argument.name == "device" and argument.kwarg_only for argument in schema_of(op).arguments)
+    kwargs |= {name: value for name, value in unset.items() if name in kwargs or (name == "device" and takes_device)}
+    results = META_KERNELS.get(op, op)(*args, **kwargs)
+
+    numbers = {id(x): i for i, x in enumerate(twins)}
+    new: list[Tensor] = []
+
+    def described(x: Tensor) -> Any:
+        if id(x) in numbers:
+            return Same(numbers[id(x)])
+        new.append(x)
+        return blank(x)
+
+    results = tree_map_only(Tensor, described, results)
+    written = [numbers[id(x)] for parameter, _, x in tensors_in(op, args, kwargs) if parameter.written]
+    resized = {i: blank(twins[i]) for i in written if twins[i].shape != operands[i].shape}
+    is_view = op is torch.ops.aten._unsafe_view.default
+    small = all(is_small(x.numel() * x.itemsize, x.dtype) for x in (*twins, *new))
+    return Outcome(results, written, resized, is_view, small and not resized)

@@ -1,0 +1,83 @@
+"""What `plan` returns, as data and as text."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardwise._tools.sites import Site
+from shardwise._tools.text import amount, counted, ranks_named, table
+from shardwise._tools.trace import Record, summary, traffic_table
+
+_ROWS = 10
+
+
+class Held(NamedTuple):
+    """The memory that one line has allocated, and that is still in use at the peak."""
+
+    bytes: int
+    file: str
+    line: int
+    module: str
+    backward: bool
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    memory: list[Held]
+    """Largest first."""
+    peak_at: Site
+    records: list[Record]
+
+    @property
+    def peak(self) -> int:
+        return sum(held.bytes for held in self.memory)
+
+    @property
+    def bytes(self) -> int:
+        """Sent, as `trace` counts them."""
+        return sum(record.bytes for record in self.records)
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    shape: tuple[int, ...]
+    device_type: str
+    ranks: dict[int, RankPlan]
+    """Those that were simulated."""
+    notes: list[str]
+    """What had to be assumed."""
+
+    @property
+    def peak(self) -> int:
+        return max(rank.peak for rank in self.ranks.values())
+
+    @property
+    def bytes(self) -> int:
+        return max(rank.bytes for rank in self.ranks.values())
+
+    def __repr__(self) -> str:
+        count = math.prod(self.shape)
+        mesh = f" as {' x '.join(map(str, self.shape))}" * (len(self.shape) > 1)
+        some = f", of which {ranks_named(self.ranks)} were simulated" * (len(self.ranks) < count)
+        totals = [[str(i), amount(r.peak), amount(r.bytes), str(len(r.records))] for i, r in self.ranks.items()]
+        fullest = max(self.ranks, key=lambda i: self.ranks[i].peak)
+        busiest = max(self.ranks, key=lambda i: self.ranks[i].bytes)
+        records = self.ranks[busiest].records
+        parts = [
+            f"One step on {counted(count, f'{self.device_type} rank')}{mesh}{some}\n"
+            + table([["rank", "peak memory", "sent", "collectives"], *totals], right=range(4)),
+            f"Memory of rank {fullest} {_memory(self.ranks[fullest])}",
+            f"Traffic of rank {busiest}: {summary(records)}\n{traffic_table(records, _ROWS)}" * bool(records),
+            "\n".join(self.notes),
+        ]
+        return "\n\n".join(filter(None, parts))
+
+
+def _memory(rank: RankPlan) -> str:
+    rows = [["line", "module", "made in", "held"]]
+    for count, *fields in rank.memory[:_ROWS]:
+        site = Site(*fields)  # type: ignore[arg-type]
+        rows.append([site.place * bool(site.file), site.module, site.phase * bool(site.file), amount(count)])
+    rest, at = sum(held.bytes for held in rank.memory[_ROWS:]), rank.peak_at
+    where = f", in the {at.phase} of {at.place}" * bool(at.file) + f" ({at.module})" * bool(at.file and at.module)
+    return f"at its peak{where}\n{table(rows, right=[3])}" + f"\nand {amount(rest)} elsewhere" * bool(rest)

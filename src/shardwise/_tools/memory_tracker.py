@@ -1,0 +1,67 @@
+"""The bytes that a rehearsed rank holds, by the site that allocated them."""
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass
+from itertools import accumulate
+
+from torch import UntypedStorage
+
+from shardwise._tools.sites import Site
+
+INPUTS = Site(module="(inputs)")
+STATE = Site(module="(weights and other state)")
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """One storage."""
+
+    site: Site
+    bytes: int
+    known: bool = False
+    """Whether it has real values."""
+    borrowed: bool = False
+    """Whether it is older than the plan, and so must stay as it is."""
+    watch: object = None
+
+
+class Ledger:
+    """Entries at the site `STATE` count from start to end, whenever they are first seen."""
+
+    def __init__(self) -> None:
+        self.entries: dict[int, Entry] = {}
+        """By the storage's id."""
+        self._log: list[tuple[Entry, int]] = []
+
+    def add(self, storage: UntypedStorage, site: Site, known: bool, borrowed: bool = False) -> Entry:
+        key = id(storage)
+        entry = self.entries[key] = Entry(site, storage.nbytes(), known, borrowed)
+        entry.watch = weakref.ref(storage, lambda _: self._release(key))
+        self._log.append((entry, entry.bytes))
+        return entry
+
+    def _release(self, key: int) -> None:
+        entry = self.entries.pop(key)
+        entry.watch = None
+        self._log.append((entry, -entry.bytes))
+
+    def briefly(self, site: Site, count: int) -> None:
+        entry = Entry(site, count)
+        self._log += [(entry, count), (entry, -count)]
+
+    def start_step(self) -> None:
+        """Forget the past. What is held now is the inputs."""
+        self._log = [(entry, entry.bytes) for entry in list(self.entries.values())]
+        for entry, _ in self._log:
+            entry.site = INPUTS
+
+    def peak(self) -> tuple[Site, Counter[Site]]:
+        """The site that reaches it, and what each site then holds."""
+        log = [(entry.site, change) for entry, change in self._log[:] if entry.site is not STATE]
+        totals = list(accumulate(change for _, change in log))
+        log = log[: totals.index(max(totals)) + 1] if log else []
+        held = Counter({STATE: sum(change for entry, change in self._log[:] if entry.site is STATE and change > 0)})
+        for site, change in log:
+            held[site] += change
+        return log[-1][0] if log else INPUTS, +held

@@ -1,0 +1,179 @@
+"""What a step would cost on ranks that are not there."""
+
+import math
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from shardwise._api.batches import shard
+from shardwise._api.dims import Dim
+from shardwise._api.nests import leaves_of, mapped
+from shardwise._api.start import as_default, default_mesh
+from shardwise._comm.groups import grid_of
+from shardwise._comm.observers import WATCHERS
+from shardwise._compat.dataless import NO_VALUES, can_forbid_reading
+from shardwise._compat.dispatcher import without_modes
+from shardwise._compat.worlds import pretended_world
+from shardwise._errors import ShardError
+from shardwise._lowering.gather import unannounced
+from shardwise._tensor.core import ShardTensor, Sizes
+from shardwise._tools.dry_run import Outcome, Rehearsal, hollow_like, is_small, needs_values
+from shardwise._tools.estimate import Held, Plan, RankPlan
+from shardwise._tools.memory_tracker import INPUTS, STATE
+from shardwise._tools.sites import Sites, owner_of
+from shardwise._tools.snapshot import Snapshot
+from shardwise._tools.trace import Recorder
+
+ALL_UP_TO = 4
+"""Of more ranks than this, only a few are rehearsed."""
+
+
+def plan(
+    step: Callable[..., object],
+    *args: Any,
+    dim: Dim,
+    ranks: int | Sequence[int],
+    sizes: Sizes | None = None,
+    device: torch.device | str | None = None,
+) -> Plan:
+    """The peak memory and the traffic of eager `step(*args)` on `ranks`, a number or a mesh shape.
+
+    The arguments that hold tensors are split as by `shard(..., dim, sizes=sizes)`, and may be on the meta device.
+    Nothing is computed or sent, and models and optimizers are left as they were. `device` is by default that of the
+    arguments, or else of the default mesh, or else the CPU.
+    """
+    if not can_forbid_reading():
+        raise ShardError(
+            f"plan needs tensors without memory, which torch {torch.__version__} cannot guard, as no CPU-only build "
+            "can. Use a CUDA build of torch, which needs no GPU for this."
+        )
+    shape = tuple(ranks) if isinstance(ranks, list | tuple) else (ranks,)
+    if not shape or not all(type(n) is int and n > 0 for n in shape):
+        raise ShardError(f"plan got ranks={ranks!r}. Give a number of ranks, or the shape of a mesh.")
+    if not callable(step):
+        raise ShardError(f"plan takes the step as a function, but got a {type(step).__name__}.")
+    weights = [weight for module in (step, *args) if isinstance(module, nn.Module) for weight in module.parameters()]
+    if any(hasattr(weight, "placements") for weight in weights):
+        raise ShardError("plan got a model whose weights are split over real ranks. Pass one with plain weights.")
+    planner = _Planner(step, args, dim, sizes, shape, _device_for(device, [*leaves_of(args), *weights]))
+    count = math.prod(shape)
+    middle = sum(n // 2 * math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape))
+    found = {0: planner.rank(0)}
+    for rank in range(1, count) if count <= ALL_UP_TO else sorted({middle, count - 1, planner.fullest} - {0}):
+        found[rank] = planner.rank(rank)
+    return Plan(shape, planner.device.type, found, list(planner.notes))
+
+
+def _device_for(given: torch.device | str | None, tensors: list[Tensor]) -> torch.device:
+    real = sorted((x.device for x in tensors if not x.is_meta), key=lambda device: device.type == "cpu")
+    mesh = default_mesh()
+    device = torch.device(given or (real[0] if real else mesh.device_type if mesh else "cpu"))
+    if device.type == "meta" or not torch.get_device_module(device).is_available():
+        raise ShardError(f"plan cannot use the device {device} on this machine. Leave `device` out, or pass 'cpu'.")
+    return torch.empty(0, device=device).device
+
+
+class _Planner:
+    def __init__(
+        self,
+        step: Callable[..., object],
+        args: tuple[Any, ...],
+        dim: Dim,
+        sizes: Sizes | None,
+        shape: tuple[int, ...],
+        device: torch.device,
+    ) -> None:
+        self.step, self.args, self.dim, self.sizes, self.shape, self.device = step, args, dim, sizes, shape, device
+        self.sites, self.snapshot = Sites(), Snapshot()
+        self.outcomes: dict[Any, Outcome] = {}
+        self.notes: dict[str, None] = {}
+        self.fullest = 0
+        """The rank that has the most of the inputs."""
+
+    def rank(self, rank: int) -> RankPlan:
+        recorder, rehearsal = Recorder(self.sites), Rehearsal(self.sites, self.outcomes, self.notes)
+        with _as_rank(rank, self.shape, self.device, recorder) as mesh, self.snapshot.restoring(self.device):
+            try:
+                with self.sites.tagging(), rehearsal:
+                    self._run(mesh, rehearsal, recorder)
+            except RuntimeError as error:
+                if NO_VALUES not in str(error):
+                    raise
+                stack = traceback.extract_tb(error.__traceback__)
+                lines = [f"{entry.filename}:{entry.lineno}" for entry in stack if owner_of(entry.filename) == "user"]
+                activity = getattr(error, "shardwise_activity", "")
+                raise needs_values(lines[-1] if lines else "the step", activity) from error
+            finally:
+                rehearsal.undo()
+        peak_at, held = rehearsal.ledger.peak()
+        records = [record for record in recorder.records if record.kind != "connect"]  # only the first step does
+        return RankPlan([Held(count, *site) for site, count in held.most_common()], peak_at, records)
+
+    def _run(self, mesh: DeviceMesh, rehearsal: Rehearsal, recorder: Recorder) -> None:
+        args, ledger = self._split(mesh, rehearsal), rehearsal.ledger
+        ledger.start_step()
+        recorder.records.clear()
+        self.step(*args)
+        # An optimizer makes its state in the first step, and all later ones have it from the start.
+        for x in leaves_of([list(optimizer.state.values()) for optimizer in self.snapshot.optimizers]):
+            local = x._local if type(x) is ShardTensor else x
+            if local.layout is torch.strided and (entry := ledger.entries.get(id(local.untyped_storage()))):
+                entry.site = STATE
+
+    def _split(self, mesh: DeviceMesh, rehearsal: Rehearsal) -> list[Any]:
+        def stand_in(x: Tensor, _: Dim) -> Tensor:
+            if type(x) is Tensor and not x.is_meta and is_small(x.nbytes, x.dtype):
+                return x.detach().to(self.device, copy=True)
+            with without_modes():
+                x = hollow_like(x, self.device)
+            rehearsal.ledger.add(x.untyped_storage(), INPUTS, known=False)
+            return x
+
+        args, dim = list(self.args), self.dim
+        places = [i for i, arg in enumerate(args) if leaves_of(arg) and not isinstance(arg, nn.Parameter)]
+        if not places:
+            return args
+        batch = [mapped(stand_in, args[i]) for i in places]
+        if len(batch) == 1:
+            batch = [shard(batch[0], dim, mesh, sizes=self.sizes)]
+        else:
+            by_key = [None if isinstance(part, Tensor) else dim for part in batch]
+            batch = shard(batch, by_key if isinstance(dim, Mapping) else dim, mesh, sizes=self.sizes)
+        for i, part in zip(places, batch):
+            for x, original in zip(leaves_of(part), leaves_of(args[i])):
+                x.requires_grad_(original.requires_grad)
+            args[i] = part
+        if self.sizes is not None:
+            self.fullest = _fullest(leaves_of(batch, ShardTensor), mesh)
+        return args
+
+
+def _fullest(tensors: list[ShardTensor], mesh: DeviceMesh) -> int:
+    grid = grid_of(mesh)
+
+    def share(x: ShardTensor, at: Sequence[int]) -> float:
+        return math.prod(s.sizes[grid.index(s.axes, at)] / max(s.total, 1) for s in x._spec.layout.splits)
+
+    places = product(*map(range, grid.shape))
+    return grid.rank_at(max(places, key=lambda at: sum(x.numel() * x.itemsize * share(x, at) for x in tensors)))
+
+
+@contextmanager
+def _as_rank(rank: int, shape: tuple[int, ...], device: torch.device, recorder: Recorder) -> Iterator[DeviceMesh]:
+    """With a default mesh of `shape`. The user's traces hear nothing."""
+    watchers = WATCHERS[:]
+    with pretended_world(rank, math.prod(shape)), unannounced(), torch.compiler.set_stance("force_eager"):
+        mesh = init_device_mesh(device.type, shape)
+        grid_of(mesh)
+        WATCHERS[:] = [recorder]
+        try:
+            with as_default(mesh):
+                yield mesh
+        finally:
+            WATCHERS[:] = watchers

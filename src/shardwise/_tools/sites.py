@@ -1,0 +1,116 @@
+"""Which of the user's lines and modules is responsible for what happens now."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from itertools import takewhile
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise._compat.dispatcher import current_node
+from shardwise._compat.node_notes import note_of, noting_new_nodes
+from shardwise._compat.nodes import BACKWARD_CODE, MODULE_CODE
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PYTHON = sysconfig.get_path("stdlib") + os.sep
+_TYPED = ("<stdin", "<string", "<ipython", "<python-input", "<doctest", "<console")
+"""The file names of code that the user has typed in."""
+
+
+class Site(NamedTuple):
+    file: str = ""
+    line: int = 0
+    module: str = ""
+    backward: bool = False
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}" if self.file else "?"
+
+    @property
+    def phase(self) -> str:
+        return "backward" if self.backward else "forward"
+
+    def __str__(self) -> str:
+        text = f"{self.file}:{self.line}" if self.file else "an unknown line"
+        return "the backward of " * self.backward + text + (f" (in {self.module})" if self.module else "")
+
+
+@cache
+def owner_of(filename: str) -> str:
+    """Either "user", "python", or the library and the path within it, such as "shardwise/_comm/halo.py"."""
+    if filename.startswith(_OURS) and not filename.startswith(f"{_OURS}_demo"):
+        return "shardwise/" + filename.removeprefix(_OURS).replace(os.sep, "/")
+    if filename.startswith(_TORCH):
+        return "torch/" + filename.removeprefix(_TORCH).replace(os.sep, "/")
+    cache_folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or "torchinductor_"
+    if (filename.startswith("<") and not filename.startswith(_TYPED)) or cache_folder in filename:
+        return "python" if filename.startswith("<frozen") else "torch/_inductor/generated"
+    return "python" if filename.startswith(_PYTHON) and "-packages" not in filename else "user"
+
+
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """From `frame` outwards, as far as the start of the backward pass that it is in."""
+    while frame is not None and frame.f_code is not BACKWARD_CODE:
+        yield frame
+        frame = frame.f_back
+
+
+def library_frames(frame: FrameType | None) -> list[tuple[str, str]]:
+    """The owner and function name of each frame from `frame` out to the user's."""
+    # Not lazily: a frame that kept such a generator would be a cycle, with all the tensors on the stack in it.
+    named = ((owner_of(found.f_code.co_filename), found.f_code.co_name) for found in frames(frame))
+    return list(takewhile(lambda entry: entry[0] != "user", named))
+
+
+class Sites:
+    """While `tagging` is entered, autograd's new nodes remember their site, for what they do in backward."""
+
+    def __init__(self) -> None:
+        self._names = WeakIdKeyDictionary()
+
+    def tagging(self) -> Any:
+        return noting_new_nodes(self.here)
+
+    def here(self) -> Site:
+        site, node = self._of(sys._getframe(1)), current_node()
+        if node is None:
+            return site
+        # A checkpoint runs its modules again, and they know better than the node that asked for them.
+        if not (site.file and site.module):
+            site = note_of(node) or site
+        if not site.file:  # the node is older than the tagging
+            site = self.caller(sys._getframe(1))
+        return site._replace(backward=True)
+
+    @staticmethod
+    def caller(frame: FrameType | None) -> Site:
+        """The innermost line of the user's, even if that only calls `backward`."""
+        while frame is not None and owner_of(frame.f_code.co_filename) != "user":
+            frame = frame.f_back
+        return Site(frame.f_code.co_filename, frame.f_lineno) if frame else Site()
+
+    def _of(self, start: FrameType | None) -> Site:
+        file, line, inner, outer = "", 0, None, None
+        for frame in frames(start):
+            code = frame.f_code
+            if code is MODULE_CODE:
+                outer = frame
+                inner = inner or frame
+            elif not file and owner_of(code.co_filename) == "user":
+                file, line = code.co_filename, frame.f_lineno
+        return Site(file, line, self._name(inner.f_locals["self"], outer.f_locals["self"]) if inner and outer else "")
+
+    def _name(self, module: nn.Module, root: nn.Module) -> str:
+        if module not in self._names:
+            prefix = self._names.get(root, type(root).__name__)
+            for name, child in root.named_modules(prefix=prefix):
+                self._names.setdefault(child, name.replace("._orig_mod", ""))
+        return self._names.setdefault(module, type(module).__name__)  # type: ignore[no-any-return]

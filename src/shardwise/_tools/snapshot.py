@@ -1,0 +1,82 @@
+"""Putting back the training state that a rehearsed step changes.
+
+A step may close over anything, and drops gradients before any op shows whose they are. So this finds all modules,
+optimizers, schedulers, gradient scalers and leaves of the process.
+"""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from shardwise._compat.dataless import swap_contents, without_subclasses
+from shardwise._tools.dry_run import hollow_like
+
+_HOLDERS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
+_PLAIN = (Tensor, nn.Parameter, nn.UninitializedParameter, nn.UninitializedBuffer)
+_DEPTH = 3
+"""From an optimizer to its `state`, and on to that of one parameter."""
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        kinds = (*_HOLDERS, Tensor)
+        found = [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
+        holders = [thing for thing in found if not isinstance(thing, Tensor)]
+        self.optimizers = [holder for holder in holders if isinstance(holder, Optimizer)]
+        self._contents = [(box, box.copy()) for holder in holders for box in _boxes(vars(holder), _DEPTH)]
+        held = {id(x) for _, old in self._contents for x in _values(old) if type(x) in _PLAIN}
+        with without_subclasses():
+            tensors = [x for x in found if type(x) in _PLAIN and x.is_leaf and (x.requires_grad or id(x) in held)]
+            tensors = [x for x in tensors if x.layout is torch.strided and not x.is_nested]
+            self._leaves = [(x, x.data, x.grad, x.requires_grad) for x in tensors]
+            self._meta = [x for x in tensors if x.is_meta and not nn.parameter.is_lazy(x)]
+        self._classes = [(thing, type(thing)) for thing in chain(holders, tensors)]  # a lazy one changes its class
+
+    @contextmanager
+    def restoring(self, device: torch.device) -> Iterator[None]:
+        """Meanwhile, weights and buffers on the meta device are hollow ones on `device`."""
+        stand_ins = [(x, hollow_like(x.detach(), device).requires_grad_(x.requires_grad)) for x in self._meta]
+        for pair in stand_ins:
+            swap_contents(*pair)
+        try:
+            yield
+        finally:
+            for pair in stand_ins:
+                swap_contents(*pair)
+            self._restore()
+
+    def _restore(self) -> None:
+        for box, old in self._contents:
+            if len(box) != len(old) or any(a is not b for a, b in zip(_values(box), _values(old))):
+                box.clear()
+                box.update(old) if isinstance(box, dict) else box.extend(old)
+        with without_subclasses():
+            for x, data, grad, requires_grad in self._leaves:
+                if x.untyped_storage() is not data.untyped_storage():
+                    x.data = data
+                if x.is_leaf and x.grad is not grad:
+                    x.grad = grad
+                if x.is_leaf and x.requires_grad != requires_grad:
+                    x.requires_grad = requires_grad
+        for thing, kind in self._classes:
+            if type(thing) is not kind:
+                thing.__class__ = kind
+
+
+def _values(box: Any) -> Any:
+    return box.values() if isinstance(box, dict) else box
+
+
+def _boxes(box: Any, depth: int) -> Iterator[Any]:
+    """`box` and the standard dicts and lists within it."""
+    if depth and isinstance(box, dict | list) and type(box).__module__ in ("builtins", "collections"):
+        yield box
+        for item in list(_values(box)):
+            yield from _boxes(item, depth - 1)

@@ -1,0 +1,112 @@
+"""The collectives of a block of code, by the user's line and module."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import NamedTuple, Self
+
+import torch
+
+from shardwise._comm.observers import WATCHERS, Collective, Watcher
+from shardwise._errors import ShardError
+from shardwise._tools.sites import Site, Sites
+from shardwise._tools.text import amount, counted, table
+
+
+class Record(NamedTuple):
+    """One collective of this rank."""
+
+    kind: str
+    bytes: int
+    """Sent to other ranks. A large all-reduce counts its buffer once."""
+    file: str
+    line: int
+    """In backward, the forward line that caused it."""
+    module: str
+    backward: bool
+    ranks: tuple[int, ...]
+    """All that take part."""
+    gathered_for: str
+    """For a gather that was not asked for, the op that needs it."""
+
+
+class Recorder(Watcher):
+    def __init__(self, sites: Sites) -> None:
+        self.sites = sites
+        self.records: list[Record] = []
+        self._owed: dict[int, list[str]] = {}
+        """By thread, the op for each gather that has been announced."""
+
+    def gathering(self, op: str, count: int) -> None:
+        self._owed[threading.get_ident()] = [op] * count
+
+    def collective(self, call: Collective) -> None:
+        owed = self._owed.get(threading.get_ident())
+        op = owed.pop() if owed and call.kind == "all-gather" else ""
+        self.records.append(Record(call.kind, call.bytes, *self.sites.here(), tuple(call.ranks), op))
+
+
+class trace:
+    """`with shardwise.trace() as t:` records this rank's collectives, without communicating.
+
+    `print(t)` gives a table by line and module, `t.records` has one entry per collective, and `t.bytes` is their
+    total. It applies to the whole process, backward included. Enter it outside compiled functions.
+    """
+
+    __module__ = "shardwise"
+
+    def __init__(self) -> None:
+        self._recorder = Recorder(Sites())
+        self._stack = ExitStack()
+        self.records = self._recorder.records
+
+    @torch.compiler.disable
+    def __enter__(self) -> Self:
+        if self._recorder in WATCHERS:
+            raise ShardError("This trace is running already. Make another with shardwise.trace().")
+        self._stack.enter_context(self._recorder.sites.tagging())
+        WATCHERS.append(self._recorder)
+        self._stack.callback(WATCHERS.remove, self._recorder)
+        return self
+
+    @torch.compiler.disable
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    @property
+    def bytes(self) -> int:
+        return sum(record.bytes for record in self.records)
+
+    def __repr__(self) -> str:
+        return "\n".join(filter(None, [summary(self.records), traffic_table(self.records)]))
+
+
+def summary(records: Sequence[Record]) -> str:
+    if not records:
+        return "No collectives"
+    forward, backward = (sum(r.bytes for r in records if r.backward is late) for late in (False, True))
+    gathers = sum(record.kind == "all-gather" for record in records)
+    text = f"{counted(len(records), 'collective')} sent {amount(forward + backward)}: "
+    text += f"{amount(forward)} forward, {amount(backward)} backward"
+    return f"{text}, with {counted(gathers, 'gather')}" if gathers else text
+
+
+def traffic_table(records: Sequence[Record], limit: int | None = None) -> str:
+    """A row for each line, module and kind, in order of first use. With `limit`, the largest only."""
+    if not records:
+        return ""
+    groups: dict[tuple[Site, str, str], list[Record]] = {}
+    for r in records:
+        # A bucket holds the gradients of many lines.
+        site = Site(module="(synced weights)") if r.kind == "bucket" else Site(r.file, r.line, r.module)
+        groups.setdefault((site, r.kind, r.gathered_for), []).append(r)
+    order = list(groups) if limit is None else sorted(groups, key=lambda key: -sum(r.bytes for r in groups[key]))
+    rows = [["line", "module", "collective", "forward", "calls", "backward", "calls", ""]]
+    for site, kind, op in order[:limit]:
+        row = [site.place if kind != "bucket" else "", site.module, kind]
+        for late in (False, True):
+            sizes = [r.bytes for r in groups[site, kind, op] if r.backward is late]
+            row += [amount(sum(sizes)), str(len(sizes))] if sizes else ["-", ""]
+        rows.append([*row, f"<- GATHER for {op}" if op else "<- gather" * (kind == "all-gather")])
+    rest = [r.bytes for key in order[len(rows) - 1 :] for r in groups[key]]
+    return table(rows, right=range(3, 7)) + f"\nand {amount(sum(rest))} elsewhere" * bool(rest)

@@ -1,0 +1,31 @@
+"""Memory that a kernel holds only while it runs. That of the CPU's convolutions is as large as their operands."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.buffers import memory_format_of
+from shardwise._compat.dataless import convolution_backend
+from shardwise._compat.dispatcher import Op
+
+_FORWARD, _BACKWARD = torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default
+
+
+def workspace(op: Op, args: Sequence[Any], results: Sequence[Tensor], device: torch.device) -> int:
+    """Bytes beyond the operands and the results."""
+    if device.type != "cpu" or op not in (_FORWARD, _BACKWARD):
+        return 0
+    y, x, weight, _, *settings = (results[0], *args) if op is _FORWARD else args[:-1]
+    backend = convolution_backend(x, weight, settings)
+    if backend in ("Slow2d", "Slow3d"):  # these unfold the input
+        window = math.prod(weight.shape[2:])
+        return x.shape[0] * weight.shape[1] * window * math.prod(y.shape[2:]) * x.itemsize if window > 1 else 0
+    if not backend.startswith("Mkldnn") or memory_format_of(x) is not torch.contiguous_format:
+        return 0
+    # oneDNN works on copies whose channels come in blocks. It frees that of the input before the result is made.
+    block = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+    x_copy, y_copy = (t.nbytes // max(t.shape[1], 1) * math.ceil(t.shape[1] / block) * block for t in (x, y))
+    return max(x_copy + y_copy - y.nbytes, y_copy) if op is _FORWARD else x_copy + y_copy

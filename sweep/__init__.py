@@ -1,1 +1,0 @@
-"""Runs PyTorch's operator database on split tensors, against one process. See `python -m sweep --help`."""

@@ -1,0 +1,162 @@
+"""The public API is released. A name or a signature here may be added to, but not removed or changed."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import shardwise
+from shardwise import ShardTensor, collectives, parallel, testing
+from shardwise._api.factories import Options
+from shardwise._testing.report import RankReport
+
+ROOT = Path(__file__).parents[2]
+API = (ROOT / "docs/api.md").read_text()
+LAYER = "(*, input_layouts=None, output_layouts=None, use_local_output=True)"
+
+# As the API page writes them. A name without arguments is a module, an error type or a property.
+PUBLIC = {
+    shardwise: [
+        "GatherWarning",
+        "ShardError",
+        "ShardTensor",
+        "collectives",
+        "parallel",
+        "testing",
+        "arange(start, end=None, step=1, *, dim=0, **options)",
+        "debug(timeout=None)",
+        "empty(*size, dim, **options)",
+        "exact_random()",
+        "full(x, *, grad_placements=None)",
+        "gather(batch, *, dst=0)",
+        "init(shape=None, names=None, *, split=None, timeout=None, device_type=None)",
+        "linspace(start, end, steps, *, dim=0, **options)",
+        "load(source, dim, device_mesh=None, *, sizes=None, dtype=None)",
+        'local_map(function, *, halo=0, edge="constant", placements=None)',
+        "no_gather()",
+        "ones(*size, dim, **options)",
+        "plan(step, *args, dim, ranks, sizes=None, device=None)",
+        "rand(*size, dim, **options)",
+        "randint(low, high, size, *, dim, **options)",
+        "randn(*size, dim, **options)",
+        "redistribute(x, device_mesh=None, placements=None, *, sizes=None, async_op=False)",
+        'rule(op, dims, *, summed="", whole="", added="")',
+        "save(target, x)",
+        "scatter(batch, dim, device_mesh=None, *, sizes=None, src=0)",
+        "shard(batch, dim, device_mesh=None, *, sizes=None)",
+        "show(x)",
+        "sync(model, device_mesh=None)",
+        "trace()",
+        "zeros(*size, dim, **options)",
+    ],
+    ShardTensor: [
+        "device_mesh",
+        "placements",
+        "from_dtensor(dtensor)",
+        'from_local(local, device_mesh, placements, sharding_shapes="infer", global_shape=None)',
+        "full_tensor(*, grad_placements=None)",
+        "piece_offsets(mesh_dim=0)",
+        "piece_sizes(mesh_dim=0)",
+        "rebalance()",
+        "redistribute(device_mesh=None, placements=None, *, sizes=None, async_op=False)",
+        "to_dtensor()",
+        "to_local(*, grad_placements=None)",
+    ],
+    collectives: [
+        'all_gather(x, dim, group, *, sizes="infer")',
+        "all_reduce(x, op, group)",
+        "all_to_all(x, group, *, send_sizes=None, recv_sizes=None)",
+        "broadcast(x, src, group)",
+        'permute(x, destinations, group, *, sizes="infer")',
+        "reduce_scatter(x, op, dim, group, *, sizes=None)",
+    ],
+    parallel: [
+        f"ColwiseParallel{LAYER}",
+        f"RowwiseParallel{LAYER}",
+        "SequenceParallel(*, sequence_dim=1, use_local_output=False)",
+        "PrepareModuleInput(*, input_layouts=None, desired_input_layouts=None, input_kwarg_layouts=None, "
+        "desired_input_kwarg_layouts=None, use_local_output=False)",
+        "PrepareModuleOutput(*, output_layouts, desired_output_layouts, use_local_output=True)",
+        "parallelize_module(module, device_mesh=None, parallelize_plan=None, *, src_data_rank=0)",
+    ],
+    testing: [
+        "RankError",
+        "check(model, inputs, dim, *, ranks=3, tolerance=None, timeout=300)",
+        "run(function, *args, ranks=2, timeout=120)",
+    ],
+}
+
+
+def name_of(entry):
+    return entry.partition("(")[0]
+
+
+def names_in(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def documented(text):
+    return re.search(rf"`(x\.|ShardTensor\.)?{re.escape(text)}`|^## {re.escape(text)}$", API, re.M)
+
+
+def arguments_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return str(inspect.Signature(bare)).replace("'", '"')
+
+
+@pytest.mark.parametrize("module", [shardwise, collectives, parallel, testing], ids=lambda module: module.__name__)
+def test_a_module_has_these_names_and_no_others_of_ours(module):
+    assert sorted(module.__all__) == sorted(map(name_of, PUBLIC[module]))
+    for name in names_in(module) - set(module.__all__):
+        assert (inspect.getmodule(getattr(module, name)) or module).__name__.split(".")[0] != "shardwise", name
+
+
+def test_the_tensor_adds_these_names_to_torchs():
+    hooks = {"fsdp_pre_all_gather", "fsdp_post_all_gather"}
+    assert names_in(ShardTensor) - names_in(torch.Tensor) - hooks == set(map(name_of, PUBLIC[ShardTensor]))
+
+
+@pytest.mark.parametrize("owner", PUBLIC, ids=lambda owner: owner.__name__)
+def test_signatures_are_as_pinned_and_documented(owner):
+    for entry in PUBLIC[owner]:
+        name = name_of(entry)
+        found = getattr(owner, name)
+        assert entry == name or entry == name + arguments_of(found)
+        assert documented(entry), entry
+
+
+def test_error_types():
+    assert issubclass(shardwise.ShardError, RuntimeError) and issubclass(shardwise.GatherWarning, UserWarning)
+    assert issubclass(testing.RankError, RuntimeError)
+
+
+@pytest.mark.plans
+def test_attributes_of_results_and_options_of_factories():
+    plan = shardwise.plan(torch.sum, torch.empty(8, device="meta"), dim=0, ranks=2)
+    rank = plan.ranks[0]
+    error = testing.RankError([RankReport("hung")])
+    for found, pinned in [
+        (names_in(shardwise.trace()), "records bytes"),
+        (names_in(plan), "peak bytes ranks notes shape device_type"),
+        (names_in(rank), "peak bytes records memory peak_at"),
+        (set(vars(error)), "reports"),
+        (set(Options.__annotations__), "device_mesh sizes dtype requires_grad"),
+        # These unpack, so their order counts.
+        (rank.records[0]._fields, "kind bytes file line module backward ranks gathered_for"),
+        (rank.memory[0]._fields, "bytes file line module backward"),
+        (rank.peak_at._fields, "file line module backward"),
+        (tuple(dataclasses.asdict(error.reports[0])), "outcome details"),
+    ]:
+        assert found == type(found)(pinned.split())
+        assert all(map(documented, found)), found
+
+
+def test_environment_variables():
+    source = "".join(path.read_text() for path in Path(shardwise.__file__).parent.rglob("*.py"))
+    found = set(re.findall(r'"(SHARDWISE_\w+)"', source))
+    assert found == {"SHARDWISE_DEBUG", "SHARDWISE_DEBUG_TIMEOUT", "SHARDWISE_SHARE_GPU"}
+    assert all(map(documented, found))

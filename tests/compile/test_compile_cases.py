@@ -1,0 +1,85 @@
+"""Compiled cases that only tracing can get wrong, so they run without Inductor."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.exc import BackendCompilerFailed
+from torch.distributed.tensor import Shard
+from torch.testing import assert_close
+
+import shardwise
+from shardwise import ShardTensor
+from tests.compare import check, split
+
+
+def compiled(function):
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize(
+    "op",
+    [lambda x: x[:, -1] * 2, lambda x: F.scaled_dot_product_attention(*[x.unsqueeze(1)] * 3)],
+    ids=["last_row", "attention"],
+)
+def test_ops_along_a_length_that_is_inferred_in_the_graph(mesh, op):
+    run, rank = compiled(lambda local: op(ShardTensor.from_local(local, mesh, [Shard(1)]))), mesh.get_local_rank()
+    for sizes in ([3, 4], [3, 0]):  # rank 0 keeps its graph, and comes to own the last row
+        whole = torch.randn(2, sum(sizes), 8, device=mesh.device_type, requires_grad=True)
+        local = whole.detach().split(sizes, 1)[rank].clone().requires_grad_()
+        got, want = shardwise.full(run(local)), op(whole)
+        assert_close(got, want)
+        got.square().sum().backward()
+        want.square().sum().backward()
+        assert_close(local.grad, whole.grad.split(sizes, 1)[rank], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.mesh(2)
+def test_a_write_to_an_input_is_not_hidden_from_its_detached_alias(mesh):
+    whole = torch.randn(2, 7, device=mesh.device_type)
+    x = split(whole, mesh, 1)
+    assert_close(compiled(lambda a, b: a + b)(x, x.detach()).full_tensor(), whole * 2)
+    with pytest.raises(BackendCompilerFailed, match="[Aa]lias"):
+        compiled(lambda a, b: a.mul_(2) + b)(x, x.detach())
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [(lambda x, sizes: x.split(sizes), [(1, 3, 1)]), (lambda x: x.sgn(), [])],
+    ids=["in_forward", "in_backward"],
+)
+def test_an_output_whose_size_tracing_fixes_on_one_rank(mesh, function, arguments):
+    whole = torch.randn(5, 5, 5, device=mesh.device_type, requires_grad=True)
+    run = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    check(
+        lambda x: function(x, *arguments), [whole], [split(whole, mesh, 0, "empty")], run=lambda x: run(x, *arguments)
+    )
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[:, :-1], lambda x: x[:, 2:].mT, lambda x: compiled(lambda x: (x * 2)[..., 2:])(x)],
+    ids=["back", "front", "from_a_graph"],
+)
+def test_a_slice_enters_a_graph(mesh, view):
+    def function(y):
+        return y.sin().cumsum(1), y[1:, 1:]
+
+    run = compiled(function)
+    for sizes in ((5, 6), (9, 4), (1, 7)):
+        whole = torch.randn(3, sum(sizes), 4, device=mesh.device_type, requires_grad=True)
+        part = shardwise.shard(whole.detach(), 1, mesh, sizes=sizes).requires_grad_()
+        check(lambda x: function(view(x)), [whole], [part], run=lambda x: run(view(x)))
+
+
+@pytest.mark.mesh(2, timeout=300)
+def test_a_slice_that_enters_a_graph_stays_an_alias(mesh):
+    whole = torch.randn(3, 11, 2, device=mesh.device_type)
+    x = split(whole.clone(), mesh, 1)
+    compiled(lambda y: y.mul_(2)[1:, 1:])(x[1:, 2:]).add_(1)
+    whole[1:, 2:].mul_(2)[1:, 1:].add_(1)
+    assert_close(x.full_tensor(), whole)
+    with pytest.raises(BackendCompilerFailed, match="[Aa]lias"):
+        compiled(lambda a, b: a.mul_(2).sum() + b.sum())(x[1:, 2:], x)

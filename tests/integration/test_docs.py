@@ -1,0 +1,131 @@
+"""The docs' code and the examples run as they say, under python and under torchrun, and the links lead somewhere."""
+
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from contextlib import chdir, redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import shardwise
+from shardwise._lowering.dispatch import intercept_ops
+from tests.compare import KINDS, check, split
+
+ROOT = Path(__file__).parents[2]
+PRETRAINED = ROOT / "examples/pretrained.py"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def losses_of(folder, code, *commands):
+    """Run `code` under all of `commands` at once."""
+    (folder / "script.py").write_text(code)
+    options = {"cwd": folder, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    processes = [subprocess.Popen([*command, "script.py"], **options) for command in commands]
+    try:
+        outputs = [process.communicate(timeout=200)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.terminate()
+    assert [process.returncode for process in processes] == [0] * len(processes), outputs
+    assert not any("GatherWarning" in output for output in outputs)
+    return [float(loss) for output in outputs for loss in re.findall(r"loss (\d\.\d{4})", output)]
+
+
+def test_readme_under_python_and_torchrun(tmp_path):
+    (code,) = blocks("README.md")
+    (alone,) = losses_of(tmp_path, code, [sys.executable])
+    want = np.load(tmp_path / "prediction.npy")
+    assert losses_of(tmp_path, code, [*TORCHRUN, "--standalone", "--nproc-per-node", "2"]) == pytest.approx(
+        [alone] * 2, abs=1.1e-4
+    )
+    np.testing.assert_allclose(np.load(tmp_path / "prediction.npy"), want, atol=1e-5)
+
+
+def test_readme_commands_are_make_targets():
+    """Running them here would recurse: one is this suite, and `test_demo.py` runs the other's code."""
+    targets = re.findall(r"^make (\S+)", "".join(blocks("README.md", "sh")), re.M)
+    assert targets == ["demo", "test"]
+    subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
+
+
+@pytest.mark.cpu_only
+def test_tutorial_on_one_device_and_on_two_machines(tmp_path):
+    plain, split, checking = blocks("docs/tutorial.md")
+    alone = float(printed_by(plain, tmp_path).split()[1])
+    want = np.load(tmp_path / "prediction.npy")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        master = ["--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+    machines = [[*TORCHRUN, *master, "--node-rank", str(node), "--nproc-per-node", "1"] for node in range(2)]
+    assert losses_of(tmp_path, split, *machines) == pytest.approx([alone] * 2, abs=1.1e-4)
+    np.testing.assert_allclose(np.load(tmp_path / "prediction.npy"), want, atol=1e-3)
+    losses_of(tmp_path, checking, [sys.executable])  # a plain script, with no main guard
+
+
+def printed_by(code, folder):
+    with chdir(folder), redirect_stdout(StringIO()) as printed:
+        exec(code, {})
+    return printed.getvalue()
+
+
+def follow_adding_an_op(own_op, own_function, *contribution):
+    mesh, page = shardwise.init(), {}
+    torch.manual_seed(0)
+    torch.set_default_device(mesh.device_type)
+    x, centres = torch.randn(7, 3, dtype=torch.float64, requires_grad=True), torch.randn(4, 3, dtype=torch.float64)
+    factor = (torch.rand(7, 7, dtype=torch.float64).tril() + torch.eye(7)).requires_grad_()
+
+    def compare(function, dim, *others, run=None):
+        for kind in KINDS:
+            with shardwise.no_gather():
+                check(function, [x, *others], [split(x, mesh, dim, kind), *others], run=run)
+
+    exec(own_op + own_function, page)
+    compare(page["nearest"], 0, centres)
+    compare(lambda u: (torch.cat([u[1:], u[-1:]]) - torch.cat([u[:1], u[:-1]])) / 2, 0, run=page["slope"])
+
+    cases = [(torch.cholesky_solve, 1, factor), (lambda x: x.detach().histc(5, -1, 1), 0)]
+    for code, case in zip(contribution, cases, strict=True):
+        with pytest.raises(shardwise.ShardError, match="no_gather"):
+            compare(*case)
+        exec(code, page)
+        intercept_ops()  # as importing `_ops` does
+        compare(*case)
+
+
+def test_adding_an_op():
+    """On ranks of its own, since it changes their tables."""
+    shardwise.testing.run(follow_adding_an_op, *blocks("docs/adding-an-op.md"), ranks=3)
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.stem)
+def test_links(page):
+    assert page.name == "README.md" or f"(docs/{page.name})" in (ROOT / "README.md").read_text()
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def loss_of_example(path):
+    with shardwise.no_gather(), redirect_stdout(StringIO()) as printed:
+        runpy.run_path(path)
+    return float(printed.getvalue().split()[1])
+
+
+@pytest.mark.parametrize("path", sorted(set(ROOT.glob("examples/*.py")) - {PRETRAINED}), ids=lambda path: path.stem)
+def test_examples_give_one_ranks_loss(path):
+    (alone,) = shardwise.testing.run(loss_of_example, str(path), ranks=1)
+    assert shardwise.testing.run(loss_of_example, str(path), ranks=3) == pytest.approx([alone] * 3, abs=1e-3)

@@ -1,0 +1,50 @@
+"""`make gpu-check`: its whole list runs here too, so that it cannot rot, and its comparison notices faults."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from gpu_check.compare import PRECISIONS, Function
+from gpu_check.layers import LAYERS
+from gpu_check.runner import CHECKS
+from gpu_check.training import TRAINING
+from shardwise import ShardTensor
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.mesh(2, timeout=400)
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_eager_checks_pass(mesh, precision):
+    for name in (*LAYERS, *TRAINING, "torch nn.Transformer"):
+        CHECKS[name](mesh, precision)
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("precision", "error"), [("float32", 1e-5), ("bfloat16", 0.1)])
+def test_a_wrong_value_or_gradient_fails(mesh, precision, error):
+    def with_fault(fault):
+        def layer(convolution, x):
+            return fault(convolution(x)) if isinstance(x, ShardTensor) else convolution(x)
+
+        return replace(LAYERS["convolution"], build=lambda: Function(layer, torch.nn.Conv2d(8, 8, 3)))
+
+    with pytest.raises(AssertionError, match="the output is off"):
+        with_fault(lambda y: y * (1 + error))(mesh, precision)
+    with pytest.raises(AssertionError, match="the gradient of input 0 is off"):
+        with_fault(lambda y: y + error * (y - y.detach()))(mesh, precision)
+
+
+@pytest.mark.cpu_only
+def test_the_command_writes_one_report_and_says_that_it_had_no_gpu(tmp_path):
+    arguments = f"ARGS='batch norm' torchrun --report {tmp_path / 'report.md'}"
+    done = subprocess.run(["make", "gpu-check", f"PYTHON={sys.executable}", arguments], cwd=ROOT, capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = (tmp_path / "report.md").read_text()
+    assert "NO GPU" in report and "8 passed, 0 failed" in report and "| batch norm | bfloat16 |" in report

@@ -1,0 +1,421 @@
+"""Aliases against one process: in-place view ops, writes through pieces, copies, and the inputs of compiled graphs."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
+from torch.distributed.tensor import Shard
+from torch.testing import assert_close
+
+import shardwise
+from shardwise import ShardError, ShardTensor, full
+from tests.compare import check, split
+
+pytestmark = pytest.mark.filterwarnings("ignore::shardwise.GatherWarning")
+
+
+def numbers(mesh, *shape):
+    return torch.arange(float(torch.Size(shape).numel()), device=mesh.device_type).view(shape).clone()
+
+
+def compiled(function, backend="aot_eager"):
+    return torch.compile(function, backend=backend, fullgraph=True)
+
+
+def program(line):
+    """A function of `y` that runs the line, and returns the tensors that it has named."""
+
+    def function(y):
+        def like(t):
+            return torch.arange(1.0, t.numel() + 1, device=t.device).view(t.shape)
+
+        names = {"y": y}
+        exec(line, {"torch": torch, "like": like}, names)
+        return list(names.values())
+
+    return function
+
+
+IN_PLACE_VIEWS = [
+    "v = y[:]; v.t_(); v.mul_(like(v))",
+    "v = y[1:]; v.transpose_(dim0=0, dim1=1); u = v[1:]; u.mul_(like(u))",
+    "v = y[:, 1:]; v.swapaxes_(0, 1).unsqueeze_(1).swapdims_(0, 2).squeeze_(); v.mul_(like(v))",
+    "v = y[:]; v.as_strided_((2, 3), (1, 4), 1); v.mul_(like(v))",
+    "v = y.view(2, 8); v.t_(); v.mul_(like(v)); y[0] *= 2",
+    "v = y[1:]; v.t_()",
+    "v = y[1]; y.t_()",
+    "v = y[1]; y.t_(); v.mul_(like(v)); y.mul_(like(y))",
+    "v = y.view(2, 8); y.unsqueeze_(0); u = y[0, 1]; y.transpose_(1, 2); v.mul_(like(v)); u.mul_(like(u))",
+    "v = y[:]\nwith torch.no_grad(): v.t_()\nv.mul_(like(v))",
+    "z = y.detach().clone(); v = z[1:]; v.t_(); z.t_(); v.mul_(y[:, 1:]); z.add_(y[2])",
+    "z = y.detach().clone(); v = z[:]; v.resize_(2, 3); v.mul_(y[:2, 1:])",
+    "v = y[:]; torch.ops.aten.t_(v).mul_(like(v)); v[0] *= 2",
+    "v = y[:]; torch.Tensor.t_(v); v.mul_(like(v))",
+    "v = y.view(2, 8); v.register_hook(lambda g: g * 5); v.unsqueeze_(0)",
+    "v = y[:, :1]; v.squeeze_(1); v.register_hook(lambda g: g * 5)",
+    "v = y[1]; y.t_(); y.register_hook(lambda g: g * 5); del v",
+    "v = y[:, :1]; v.retain_grad(); v.squeeze_(1)",
+    "z = y.detach().clone(); v = z[1:]; z.unsqueeze_(0); z.detach_()",
+]
+
+
+@pytest.mark.mesh(2, 3, (2, 2))
+def test_in_place_view_ops_keep_values_and_gradients(mesh):
+    whole = numbers(mesh, 4, 4).requires_grad_()
+    for line in IN_PLACE_VIEWS:
+        for dim, kind in ((0, "ragged"), (1, "empty")):
+            try:
+                check(program(line), [whole], [split(whole, mesh, dim, kind)])
+            except Exception as error:
+                raise AssertionError(line) from error
+
+
+@pytest.mark.mesh(2)
+def test_in_place_view_ops_inside_a_graph(mesh):
+    def function(x):
+        y = x * 1
+        row, v = y[:, 1], y[:]
+        v.t_()
+        v.mul_(torch.arange(16.0, device=x.device).view(4, 4))
+        y.t_()
+        return y * 1, row * 1
+
+    whole = numbers(mesh, 4, 4).requires_grad_()
+    check(function, [whole], [split(whole, mesh, 0)], run=compiled(function))
+
+
+@pytest.mark.mesh(2)
+def test_in_place_view_ops_keep_the_object_and_refuse_what_autograd_cannot_follow(mesh):
+    x = split(numbers(mesh, 4, 4), mesh, 0).requires_grad_()
+    y = x * 1
+    y.note, row = "mine", y[0]
+    assert y.t_() is y and y.note == "mine" and y.placements == (Shard(1),)
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        x.t_()
+    with pytest.raises(RuntimeError, match="view of a leaf Variable"):
+        (x * 1).detach().requires_grad_()[:].t_()
+    with torch.no_grad():
+        assert x.t_().is_leaf
+    x.grad = y.detach()[:]
+    x.grad.t_()
+    assert_close(full(x.grad), numbers(mesh, 4, 4))
+    row = x[0]
+    with torch.no_grad(), pytest.raises(ShardError, match="while it has views"):
+        x.t_()
+    y = x * 1
+    row = y[0]
+    with pytest.raises(ShardError, match="as a method"):
+        torch.ops.aten.t_(y)
+    y.retain_grad()
+    with pytest.raises(ShardError, match="retains its gradient"):
+        y.t_()
+    assert_close(full(row), numbers(mesh, 4, 4)[:, 0])
+    view = y[:]
+    view.retain_grad()
+    view.t_()
+    with pytest.raises(ShardError, match="lost track of its views"):
+        view.mul_(2)
+
+
+@pytest.mark.mesh(2)
+def test_a_gradient_and_a_leaf_change_shape_in_place(mesh):
+    x = split(numbers(mesh, 4, 2), mesh, 0).requires_grad_()
+    x[1:].sum().backward()
+    rows = x.grad[1:]
+    x.grad.t_()
+    assert x.grad.shape == (2, 4) and full(rows).all()
+    alias, loss = x.detach(), x.square().sum()  # neither is a view
+    with torch.no_grad():
+        x.unsqueeze_(0)
+    assert x.shape == (1, *alias.shape) and loss == 140
+
+
+@pytest.mark.mesh(2)
+def test_writes_to_pieces_that_change_nothing_for_a_reader_are_let_through(mesh):
+    whole, x, local = joined(mesh)
+    item = x[3]
+    local[1:] = 0
+    assert item * 1 == whole[3]
+    x.view(3, 2).to_local().zero_()
+    x.copy_(whole)
+    assert_close(full(x), whole)
+
+
+def sgd_step(local, **kind):
+    weight = nn.Parameter(local)
+    weight.grad = local.clone()
+    torch.optim.SGD([weight], lr=1, **kind).step()
+
+
+def zero_in_local_map(x):
+    return lambda: shardwise.local_map(lambda piece: piece.zero_())(x)
+
+
+# Each takes a ShardTensor and the piece that it was made from, and gives a function that zeroes the piece.
+PIECE_WRITES = {
+    "to_local": lambda x, local: lambda: x.to_local().zero_(),
+    "earlier_to_local": lambda x, local: x.to_local().zero_,
+    "from_local": lambda x, local: local.zero_,
+    "data": lambda x, local: lambda: x.data.to_local().data.zero_(),
+    "detach": lambda x, local: x.detach()[:].to_local().detach().zero_,
+    "other_from_local": lambda x, local: ShardTensor.from_local(local, x.device_mesh, [Shard(0)]).zero_,
+    "optimizer": lambda x, local: lambda: sgd_step(x.to_local(), foreach=True),
+    "fused_optimizer": lambda x, local: lambda: sgd_step(local, fused=True),
+    "data_of_from_local": lambda x, local: lambda: local.data.zero_(),
+    "foreach": lambda x, local: lambda: torch._foreach_zero_([x.to_local()]),
+    "dtensor": lambda x, local: x.to_dtensor().zero_,
+    "graph_of_piece": lambda x, local: lambda: compiled(lambda t: t.zero_())(x.to_local()),
+    "graph_takes_piece": lambda x, local: lambda: compiled(lambda t: t.to_local().zero_().sum())(x),
+}
+
+
+def joined(mesh, sizes=(3, 3)):
+    whole = numbers(mesh, sum(sizes)) + 1
+    local = whole.split(sizes)[mesh.get_local_rank()].clone()
+    return whole, ShardTensor.from_local(local, mesh, [Shard(0)], sizes), local
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("inference", [False, True], ids=["normal", "inference"])
+def test_a_view_across_cuts_does_not_miss_a_write_to_the_piece(mesh, inference):
+    writes = {**PIECE_WRITES, "local_map": lambda x, local: zero_in_local_map(x)}
+    for name, make in writes.items():
+        for use in ("read", "gather", "write"):
+            with torch.inference_mode(inference):
+                _, x, local = joined(mesh)
+                write, v = make(x, local), x.view(3, 2)
+                write()
+                if use == "read":
+                    with pytest.raises(ShardError, match="out of date"):
+                        v * 2
+                    x.add_(1)
+                elif use == "gather":
+                    assert not v.full_tensor().any(), name
+                    x.add_(1)
+                else:
+                    v.add_(1)
+                assert full(x).tolist() == [1] * 6 == full(v * 1).view(-1).tolist(), name
+
+
+@pytest.mark.mesh(2)
+def test_a_write_to_one_ranks_piece_leaves_no_rank_waiting(mesh):
+    for name in ("to_local", "from_local", "data", "graph_takes_piece"):
+        for use in ("read", "gather", "write", "nested_write", "assign"):
+            whole, x, local = joined(mesh)
+            v = x.view(3, 2)
+            inner = v.view(2, 3)
+            if mesh.get_local_rank() == 1:
+                PIECE_WRITES[name](x, local)()
+            whole[3:] = 0
+            if use == "read" and mesh.get_local_rank() == 1:
+                with pytest.raises(ShardError, match="out of date"):
+                    v * 2
+            elif use == "read":
+                v * 2
+            elif use == "write":
+                v.add_(1), whole.add_(1)
+            elif use == "nested_write":
+                inner.add_(1), whole.add_(1)
+            elif use == "assign":
+                v[0, 0] = whole[0] = 9
+            assert_close([full(t).view(-1) for t in (inner, v, x)], [whole] * 3, msg=f"{name} {use}")
+
+
+@pytest.mark.mesh(2)
+def test_reading_pieces_beside_a_view_across_cuts_neither_raises_nor_communicates(mesh):
+    for inference in (False, True):
+        with torch.inference_mode(inference):
+            whole, x, _ = joined(mesh, (5, 1))
+            x[0] = whole[0] = float("nan")
+            v, item = x.view(3, 2), x[3]
+            if mesh.get_local_rank() == 0:
+                assert_close(x.to_local(), whole[:5], equal_nan=True)
+                assert v.to_local().shape[1] == 2 and item.item() == item.full_tensor() == 4
+            item.full_tensor().zero_()
+            assert_close(full(v + x.view(3, 2)), whole.view(3, 2) * 2, equal_nan=True)
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("inference", [False, True], ids=["normal", "inference"])
+def test_a_write_to_the_piece_of_a_view_across_cuts_is_not_lost(mesh, inference):
+    with torch.inference_mode(inference):
+        _, x, _ = joined(mesh)
+        earlier, v = x.detach(), x.view(3, 2)
+        v.to_local().zero_()
+        assert not full(v).any()
+        for alias in (x, earlier):
+            with pytest.raises(ShardError, match="out of date"):
+                alias * 2
+        v.add_(1)
+        assert full(x).tolist() == [1] * 6
+
+        x.view(3, 2).to_local().data.zero_()  # nothing is left of that view
+        with pytest.raises(ShardError, match="out of date"):
+            compiled(lambda t: t * 2)(x)
+    del x, earlier, v, alias
+    torch._dynamo.reset()
+    gc.collect()
+    assert full(joined(mesh)[1]).all()
+    assert not hasattr(vars(ShardTensor)["_local"], "__set__"), "ops still pay for the check"
+
+
+@pytest.mark.mesh(2)
+def test_pieces_and_views_across_cuts_inside_a_graph(mesh):
+    def through_base(x):
+        v = x.view(3, 2)
+        x.to_local().zero_()
+        return v * 2
+
+    def through_view(x):
+        return x.view(3, 2).to_local().zero_().sum()
+
+    for function in (through_base, through_view):
+        with pytest.raises(ShardError, match="out of date"):
+            compiled(function)(joined(mesh)[1])
+    with pytest.raises(BackendCompilerFailed, match="cannot write to this input"):
+        compiled(lambda t: t.to_local().zero_().sum())(joined(mesh)[1].view(3, 2))
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiled_writes_reach_a_view_across_cuts(mesh, backend):
+    double, clear = compiled(lambda t: t.mul_(2).sum(), backend), compiled(lambda t: t[:1].zero_(), backend)
+    for inference in (False, True):
+        for sizes in ((3, 3), (6, 0)):
+            with torch.inference_mode(inference):
+                whole, x, _ = joined(mesh, sizes)
+                v, item = x.view(3, 2), x[3]
+                for target in (x, x.data, x):
+                    v.data.mul_(1)
+                    double(target), whole.mul_(2)
+                    assert_close([full(v * 1).view(-1), full(item * 1)], [whole, whole[3]])
+                clear(x)
+                assert full(v * 1)[0, 0] == 0
+
+    whole, x, _ = joined(mesh)
+    v = x.view(3, 2)
+    compiled(lambda t: t.to_local()[:], backend)(x).zero_()
+    assert not full(v).any()
+
+    weight = torch.ones((), device=mesh.device_type, requires_grad=True)
+    loss = (x * weight).sum()
+    double(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+ALIASES = ["x", "x[1:]", "x.t()", "x.detach()", "x.data", "x.view(4, 6)", "x.view(4, 6)[1:].view(2, 9)", "x[3, 1]"]
+
+
+@pytest.mark.mesh(2, 3, (2, 2))
+def test_deep_copies_of_aliases_are_aliases(mesh):
+    whole = numbers(mesh, 6, 4)
+    for turn, first in enumerate(ALIASES):
+        for second in ALIASES[turn % 2 :: 2]:
+            found = []
+            for x in (split(whole.clone(), mesh, 0, "empty" if turn % 3 == 0 else "ragged"), whole.clone()):
+                a, b = copy.deepcopy([eval(first), eval(second)])
+                a.add_(100), b.mul_(2)
+                found.append([full(a), full(b), full(x), a.stride(), b.storage_offset()])
+            assert_close(*found, msg=f"{first}, {second}")
+
+
+@pytest.mark.mesh(2)
+def test_deep_copies_of_pieces_gradients_and_modules(mesh):
+    whole, x, _ = joined(mesh)
+    v, a, piece = copy.deepcopy([x.view(3, 2), x, x.to_local()])
+    piece.zero_()
+    assert not full(a).any() and not full(v).any()
+    alone = copy.deepcopy(x.view(3, 2))
+    compiled(lambda t: t.zero_())(alone)  # a view across cuts would refuse
+    assert_close(full(x), whole)
+
+    found = []
+    for x in (joined(mesh)[1], whole.clone()):
+        x.requires_grad_().grad = x.detach() * 2
+        x.note = [x.grad]
+        a, tail = copy.deepcopy([x, x.grad[1:]])
+        tail.zero_()
+        module = nn.Module()
+        module.first = module.second = nn.Parameter(x.detach().clone())
+        module.register_buffer("state", x.detach().clone())
+        module.register_buffer("tail", module.state[2:])
+        module.first.sum().backward()
+        twin, state = copy.deepcopy([module, module.state_dict()])
+        state["first"].add_(1), state["tail"].zero_()
+        assert a.note[0] is not x.grad and a.requires_grad
+        assert twin.first is twin.second and isinstance(twin.first, nn.Parameter) and twin.first.grad is None
+        found.append([full(t) for t in (a.grad, x.grad, twin.first, twin.state, state["second"], module.state)])
+    assert_close(*found)
+
+
+@pytest.mark.mesh(2)
+def test_a_shallow_copy_shares_memory(mesh):
+    whole, x, _ = joined(mesh, (5, 1))
+    x.note = []
+    twin, view = copy.copy(x), copy.copy(x.view(3, 2))
+    twin.add_(1), view.mul_(2), twin.unsqueeze_(0)
+    assert twin.note is x.note
+    assert_close(full(x), (whole + 1) * 2)
+    weight = copy.copy(nn.Parameter(x))
+    assert isinstance(weight, nn.Parameter) and weight.requires_grad and copy.copy(weight * 2).is_leaf
+
+
+def write_then_read(a, b):
+    a.mul_(2)
+    return b * 1
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize("kind", ["ragged", "empty"])
+def test_a_graph_that_writes_refuses_aliased_inputs_on_every_rank(mesh, kind):
+    whole = numbers(mesh, 4, 6)
+    for pair in [
+        "x, x.to_local()",
+        "x.to_local(), x",
+        "x, x.detach()",
+        "x[1:, 2:], x",
+        "x, x.view(6, 4)",
+        "x, ShardTensor.from_local(x.to_local(), mesh, [Shard(1)])",
+    ]:
+        torch._dynamo.reset()
+        run = compiled(write_then_read)
+        x, other = (split(whole.clone(), mesh, 1, kind) for _ in range(2))
+        a, b = eval(pair)
+        apart = eval(pair, {**globals(), "x": other, "mesh": mesh})[1]
+        assert_close(full(run(a, apart)), full(apart))
+        before = full(x).clone()
+        with pytest.raises(ShardError, match="shares memory"):
+            run(a, b)
+        assert_close(full(x), before)
+
+
+@pytest.mark.mesh(2, timeout=300)
+def test_a_graph_that_writes_refuses_aliased_captures_and_parameters(mesh):
+    _, x, local = joined(mesh)
+    module = nn.Module()
+    module.weight = nn.Parameter(x, requires_grad=False)
+    for function in (lambda t: write_then_read(t, x), lambda t: write_then_read(module.weight, t)):
+        with pytest.raises(ShardError, match="shares memory"):
+            compiled(function)(local)
+    with pytest.raises(ShardError, match="shares memory"):
+        compiled(write_then_read)(x, x.to_dtensor())
+
+
+@pytest.mark.mesh(2, timeout=300)
+def test_a_graph_takes_aliases_that_cannot_go_wrong(mesh):
+    whole = numbers(mesh, 4, 6)
+    x, other = split(whole.clone(), mesh, 0), split(whole.clone(), mesh, 0)
+    run = compiled(write_then_read)
+    run(x[:, ::2], other[:, 1::2])
+    assert_close(full(run(x[:, ::2], x[:, 1::2])), whole[:, 1::2])
+    got = compiled(lambda a, b, c: a.zero_().sum() + b.sum() + c.sum() * 0)(x, other, other.to_local())
+    assert_close(got, whole.sum())
+    flat = numbers(mesh, 4 * mesh.get_local_rank())  # two pieces of one buffer, both empty on rank 0
+    a, b = (ShardTensor.from_local(half, mesh, [Shard(0)]) for half in flat.tensor_split(2))
+    assert full(compiled(write_then_read)(a, b)).tolist() == [2, 3]
+    piece = other.to_local()
+    assert_close(compiled(write_then_read, "eager")(other, piece), piece)

@@ -1,0 +1,204 @@
+"""`shardwise.plan` against real runs."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import shardwise
+from shardwise import ShardError
+from shardwise._lowering.gather import _WARNED
+from shardwise._testing.traffic import traffic
+
+pytestmark = pytest.mark.plans
+
+
+def conv_net(width=16):
+    layers = [nn.Conv2d(4, width, 3, padding=1), nn.GroupNorm(4, width), nn.GELU()]
+    layers += [nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Conv2d(width, 4, 3, padding=1))
+
+
+def block(heads=4):
+    return nn.TransformerEncoderLayer(64, heads, 256, dropout=0.0, batch_first=True, norm_first=True)
+
+
+CASES = {
+    "conv": (conv_net, (2, 4, 258, 64), 2),
+    "heads": (block, (2, 514, 64), 1),
+    "ring": (lambda: block(1), (1, 1026, 64), 1),
+}
+
+
+def trainer(model):
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(x, y):
+        F.mse_loss(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step, optimizer
+
+
+def allocator_peak(call):
+    """How far `call` raises the bytes that torch's allocator has handed out, kernels' own buffers included."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
+    return int(changes.cumsum(0).max())
+
+
+@pytest.mark.mesh(2, 4)
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.cpu_only
+def test_matches_a_real_step(mesh, case):
+    build, shape, dim = CASES[case]
+    torch.manual_seed(0)
+    model = shardwise.sync(build(), mesh)
+    step, optimizer = trainer(model)
+    whole = torch.randn(shape)
+    plans = [shardwise.plan(step, whole, whole, dim=dim, ranks=mesh.size()) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(plans)
+    planned = plans[0].ranks[dist.get_rank()]
+
+    x, y = shardwise.shard((whole, whole), dim, mesh)
+    step(x, y)
+    with traffic() as seen:
+        step(x, y)
+    # The profiler misses a buffer that happens to be freed on one of gloo's threads.
+    grown = min(allocator_peak(lambda: step(x, y)) for _ in range(3))
+    state = [t for values in optimizer.state.values() for t in values.values()]
+    peak = grown + sum(t.nbytes for t in (x.to_local(), y.to_local(), *model.state_dict().values(), *state))
+    print(
+        f"{case} rank {dist.get_rank()} of {mesh.size()}: sent {seen.sent}, peak {peak}, plan {planned.peak / peak:.3f}"
+    )
+    assert (planned.bytes, len(planned.records)) == (seen.sent, seen.count)
+    assert planned.peak == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.mesh((2, 2))
+def test_large_pieces_on_two_mesh_dims(mesh):
+    def step(batch):
+        x = F.avg_pool2d(batch["x"] * batch["scale"], 3, 1, 1)
+        torch.fft.rfft2(F.dropout(x)).abs().sum().backward()
+
+    batch = {"x": torch.ones(1, 3, 600, 500, requires_grad=True), "scale": torch.ones(3, 1, 1), "name": "storm"}
+    options = {"dim": {"x": (2, 3)}, "sizes": {0: [450, 150], 1: [250, 250]}}
+    with shardwise.trace() as outer:
+        planned = shardwise.plan(step, batch, ranks=(2, 2), **options).ranks[dist.get_rank()]
+    assert not outer.records and batch["x"].grad is None
+    for _ in range(2):
+        split = shardwise.shard({**batch, "x": batch["x"].detach()}, device_mesh=mesh, **options)
+        split["x"].requires_grad_()
+        with shardwise.trace() as t:
+            step(split)
+    assert planned.records == t.records
+
+
+def test_leaves_the_training_state_as_it_was():
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(conv_net(), nn.Dropout())
+        optimizer = torch.optim.Adam(model.parameters())
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+        def step(x):
+            optimizer.zero_grad()
+            with torch.autocast("cpu"):
+                model.last = checkpoint(model, x, use_reentrant=False).square().mean()
+            model.last.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            schedule.step()
+            model[0][0].bias.data = model[0][0].bias.data * 0.5
+            return model.last.item()
+
+        return model, optimizer, step
+
+    x, found = torch.randn(2, 4, 8, 8), []
+    for plans in (False, True):
+        model, optimizer, step = build()
+        for _ in range(2):
+            waiting = model[0][3].weight.square().sum()
+            if plans:
+                plan = shardwise.plan(step, x, dim=2, ranks=2)
+                assert "is taken as 0.0" in str(plan) and not dist.is_initialized()
+            waiting.backward()  # it would refuse a weight that has been written to
+            grads = copy.deepcopy([p.grad for p in model.parameters()])
+            loss = step(x)
+        found.append((loss, grads, model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state()))
+    assert_close(found[1], found[0], rtol=0, atol=0)
+
+
+def test_a_step_that_no_machine_could_hold():
+    with torch.device("meta"):
+        model, x = conv_net(64), torch.empty(1, 4, 1 << 18, 1 << 18)
+    plan = shardwise.plan(lambda model, x: model(x).mean().backward(), model, x, dim=(2, 3), ranks=(16, 32))
+    assert list(plan.ranks) == [0, 272, 511] and "ranks 0, 272, 511 were simulated" in str(plan)
+    activation = 64 * 4 * (1 << 36) // 512
+    assert 5 * activation < plan.peak < 12 * activation
+    halos = [sum(r.bytes for r in plan.ranks[rank].records if r.kind == "halo") for rank in (0, 272)]
+    assert halos[1] == pytest.approx(2 * halos[0], rel=1e-3), "a corner has half the neighbours"
+    assert all(p.is_meta and p.grad is None for p in model.parameters())
+
+
+def test_names_the_lines_and_keeps_the_warning_for_the_real_run():
+    def step():
+        x = shardwise.randn(1 << 20, dim=0)
+        return x.sort()
+
+    line = step.__code__.co_firstlineno + 2
+    plan = shardwise.plan(step, dim=None, ranks=64)
+    (record,), largest = plan.ranks[63].records, plan.ranks[63].memory[0]
+    assert (record.line, record.gathered_for, record.bytes) == (line, "aten.sort.default", 63 * 4 << 14)
+    assert (largest.file, largest.line) == (__file__, line) and largest.bytes >= 16 << 20
+    assert not any(site[1] == line for site in _WARNED if site[0] == __file__)
+
+
+def test_simulates_the_rank_with_the_largest_piece():
+    plan = shardwise.plan(torch.exp, torch.ones(1005), dim=0, ranks=6, sizes=[1, 1000, 1, 1, 0, 2])
+    assert plan.peak == plan.ranks[1].peak == 8000
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda x, index: x[index], "looks up rows"),
+        (lambda x, index: x[x > 0], "needs a tensor's values"),
+        (lambda x, index: torch.ones(int(index.sum())), "needs a tensor's values"),
+        (lambda x, index: x.sum(0).tolist(), "needs a tensor's values"),
+        (lambda x, index: x.from_local(x.to_local(), x.device_mesh, x.placements), "infers sizes"),
+    ],
+)
+def test_refuses_what_depends_on_data(step, message):
+    x, index = torch.empty(9, 2, device="meta"), torch.empty(5, dtype=torch.int64, device="meta")
+    with pytest.raises(ShardError, match=f"test_plan.py:{step.__code__.co_firstlineno}, which {message}"):
+        shardwise.plan(step, x, index, dim=0, ranks=2)
+    assert not dist.is_initialized()
+
+
+def test_a_tensor_that_escapes_has_no_values():
+    kept = []
+    plan = shardwise.plan(lambda x: (kept.append(x.sum()), dist.all_reduce(kept[-1])), torch.ones(4), dim=0, ranks=2)
+    assert "torch.distributed call at test_plan.py" in plan.notes[0]
+    with pytest.raises(RuntimeError, match="made by shardwise.plan"):
+        kept[0].item()
+
+
+@pytest.mark.parametrize("ranks", [0, (2, -1), 2.0, ()])
+def test_bad_ranks(ranks):
+    with pytest.raises(ShardError, match="number of ranks"):
+        shardwise.plan(torch.exp, torch.ones(4), dim=0, ranks=ranks)
+
+
+def test_a_reduction_over_two_of_three_mesh_dims():
+    found = shardwise.plan(lambda x: x.sum((0, 1)), torch.ones(4, 4, 4), dim=(0, 1, 2), ranks=(2, 2, 2))
+    assert "1 collective sent 24 B" in str(found)
