@@ -20,7 +20,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError
-from shardwise._comm.observers import WATCHERS, Watcher
+from shardwise._comm.observers import OBSERVERS, Observer
 from shardwise._testing import RankError, RankPool, rank_mesh
 from tests.compare import split
 from tests.traffic import transport
@@ -53,7 +53,7 @@ def shorten_timeout():
     shardwise.init(timeout=TIMEOUT)
 
 
-class Fuse(Watcher):
+class Fuse(Observer):
     """Lets the first collective start, and calls `end` in place of the second."""
 
     def __init__(self, end):
@@ -75,9 +75,9 @@ def train(victim, compiled, phase, carrier, end):
     forward = torch.compile(loss_of, fullgraph=True) if compiled else loss_of
 
     def step(fatal=None):
-        WATCHERS.extend([Fuse(end)] if fatal == "forward" else [])
+        OBSERVERS.extend([Fuse(end)] if fatal == "forward" else [])
         loss = forward(x, kernel)
-        WATCHERS.extend([Fuse(end)] if fatal == "backward" else [])
+        OBSERVERS.extend([Fuse(end)] if fatal == "backward" else [])
         loss.backward()
         return loss.item(), kernel.grad.sum().item()
 

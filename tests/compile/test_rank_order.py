@@ -22,9 +22,8 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 import shardwise
 from shardwise import ShardTensor
-from shardwise._comm import collective_op as graph
-from shardwise._comm import multi_step_op as rounds
-from shardwise._comm.observers import WATCHERS, Watcher
+from shardwise._comm import collective_op, multi_step_op
+from shardwise._comm.observers import OBSERVERS, Observer
 from shardwise._compat.worlds import pretended_world
 from tests.compare import check, split
 from tests.traffic import transport
@@ -100,7 +99,7 @@ class Program:
         return wholes, [*(split(x, mesh, dims, kind) for x, dims, kind in zip(wholes, self.dims, kinds)), *wholes[2:]]
 
 
-class Log(Watcher):
+class Log(Observer):
     """One rank's calls of the backend, and the order in which the calls in its graphs ran."""
 
     def __init__(self):
@@ -125,7 +124,10 @@ class Log(Watcher):
 
 
 def our_calls(fx_graph):
-    tables = {"shardwise.transfer.default": graph._ERRANDS, "shardwise.procedure.default": rounds._PROCEDURES}
+    tables = {
+        "shardwise.transfer.default": collective_op._COLLECTIVES,
+        "shardwise.multi_step.default": multi_step_op._MULTI_STEP_OPS,
+    }
     effects = fx_graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects)
     return [(node, tables[str(node.args[1])]) for node in effects]
 
@@ -174,14 +176,14 @@ def log_of(rank, program, dynamic, calls, tamper=None):
         for call in range(calls):
             parts = program.inputs(mesh, call)[1]
             run, parts = (function, parts) if dynamic else with_fixed_sizes(function, parts)
-            WATCHERS.append(log)
+            OBSERVERS.append(log)
             try:
                 log.ran.append([])
                 trained, _ = torch.compile(run, backend=backend, fullgraph=True, dynamic=dynamic and None)(*parts)
                 log.ran.append([])
                 trained.sum().backward()
             finally:
-                WATCHERS.remove(log)
+                OBSERVERS.remove(log)
     torch._dynamo.reset()
     ran = {serial for serials in log.ran for serial in serials}
     assert ran == set(range(next(log.serials))), f"Inductor dropped a call on rank {rank}"

@@ -38,8 +38,28 @@ LAYERS = {
     "attention, ring": (attention, ((1, 1, 32, 8), 2)),
 }
 
-BUDGETS = {}
-"""Forward and backward: shardwise's Python calls, kernels beyond the plain layer's, and collectives."""
+BUDGETS = {
+    "gelu": ((10, 24), (0, 1), (0, 0)),
+    "residual": ((8, 29), (0, 1), (0, 0)),
+    "slice": ((22, 33), (0, 1), (0, 0)),
+    "chunk": ((38, 50), (0, 1), (0, 0)),
+    "linear": ((20, 68), (0, 5), (0, 1)),
+    "layer norm": ((20, 68), (0, 5), (0, 1)),
+    "mean": ((41, 25), (3, 2), (1, 0)),
+    "dropout": ((116, 24), (31, 1), (0, 0)),
+    "convolution": ((50, 104), (2, 10), (1, 2)),
+    "convolution without a halo": ((29, 68), (0, 5), (0, 1)),
+    "batch norm": ((52, 86), (11, 15), (1, 2)),
+    "group norm": ((45, 86), (11, 20), (1, 2)),
+    "max pooling": ((39, 58), (2, 4), (1, 1)),
+    "bilinear resizing": ((84, 60), (15, 14), (1, 1)),
+    "attention, heads exchanged": ((78, 147), (5, 5), (2, 2)),
+    "attention, ring": ((360, 453), (43, 30), (3, 6)),
+}
+"""Forward and backward: shardwise's Python calls, kernels beyond the plain layer's, and collectives.
+
+Backward includes the step that gives a split leaf its gradient, and for a layer with weights that of its bucket.
+"""
 
 
 def counted(counter, layer, x):

@@ -126,13 +126,13 @@ def test_caches_stay_bounded(mesh):
             x = shardwise.redistribute(torch.ones(length, 2, device=mesh.device_type), mesh, placements)
             assert (x + x).t().shape == (2, length)
         gc.collect()
-        return len(dispatch._PLANS), len(spec._SPECS)
+        return len(dispatch._PROGRAMS), len(spec._SPECS)
 
     placements = [torch.distributed.tensor.Shard(0)]
-    dispatch._PLANS.clear()
-    with patch.object(dispatch, "PLAN_LIMIT", 20):
+    dispatch._PROGRAMS.clear()
+    with patch.object(dispatch, "PROGRAM_LIMIT", 20):
         assert run(range(10, 50)) == run(range(50, 130))
-        assert len(dispatch._PLANS) == 20
+        assert len(dispatch._PROGRAMS) == 20
 
 
 @pytest.mark.mesh(3)

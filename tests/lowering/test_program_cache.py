@@ -97,13 +97,13 @@ def test_threads_share_a_full_cache(mesh):
         return [(x[:, first:stop] * 2).to_local() for stop in range(first, 100)]
 
     with (
-        patch.object(dispatch, "PLAN_LIMIT", 8),
+        patch.object(dispatch, "PROGRAM_LIMIT", 8),
         setting(sys.getswitchinterval, sys.setswitchinterval, 1e-6),
         ThreadPoolExecutor(4) as threads,
     ):
         dispatch.intercept_ops()
         found = list(threads.map(work, range(12)))
-        assert len(dispatch._PLANS) <= 8
+        assert len(dispatch._PROGRAMS) <= 8
     own = whole.chunk(2)[rank]
     assert_close(found, [[own[:, first:stop] * 2 for stop in range(first, 100)] for first in range(12)])
 
@@ -125,4 +125,4 @@ def test_a_cached_program_keeps_no_operand_alive(mesh):
     alive = [weakref.ref(t) for t in (x, n, x._local, n._local)]
     del x, n
     gc.collect()
-    assert dispatch._PLANS and not any(ref() is not None for ref in alive)
+    assert dispatch._PROGRAMS and not any(ref() is not None for ref in alive)

@@ -13,13 +13,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from shardwise._testing import preload
+from tests.long_runs import ROOT
 from tests.models import rank, report, results, table
 from tests.models.case import Case
 from tests.models.cases import CASES
 from tests.models.plan import MODES, SPLITS, runs_of
 from tests.models.runner import run_case
-
-ROOT = Path(__file__).parents[2]
 
 
 def parse() -> argparse.Namespace:

@@ -1,11 +1,10 @@
 """The result of one run, and the file that keeps results from call to call."""
 
-import json
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from tests.long_runs import read_results, write_results
 from tests.models.case import Case
 
 Verdict = Literal["right", "WRONG", "error", "crash", "hang", "no compile"]
@@ -49,13 +48,11 @@ Results = dict[tuple[str, str, str], Result]
 
 def load(path: Path) -> Results:
     results = {}
-    for key, fields in (json.loads(path.read_text()) if path.exists() else {}).items():
+    for key, fields in read_results(path).items():
         name, mode, split = key.split()
         results[name, mode, split] = Result(**fields | {"gathers": [Gather(**one) for one in fields["gathers"]]})
     return results
 
 
 def merge(path: Path, new: Results) -> None:
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
-    draft.write_text(json.dumps({" ".join(key): asdict(one) for key, one in (load(path) | new).items()}, indent=1))
-    draft.replace(path)
+    write_results(path, {" ".join(key): asdict(one) for key, one in (load(path) | new).items()})

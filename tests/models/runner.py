@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shardwise._testing import RankError, RankPool
+from tests.long_runs import cause_of
 from tests.models import rank
 from tests.models.case import Case
 from tests.models.plan import SPLITS
@@ -74,10 +75,7 @@ def _joined(ranks: Sequence[Result]) -> Result:
 
 
 def _failure(error: RankError) -> Result:
-    # A crash makes the peers raise, and an error makes them hang, so the cause comes first in this order.
-    details = {report.outcome: report.details for report in reversed(error.reports)}
-    if "crashed" in details:
-        return Result("crash", details["crashed"].splitlines()[0], str(error))
-    if "raised" in details:
-        return Result("error", headline(details["raised"]), str(error))
-    return Result("hang", details["hung"].splitlines()[0], str(error))
+    cause = cause_of(error)
+    if cause.outcome == "raised":
+        return Result("error", headline(cause.details), str(error))
+    return Result("crash" if cause.outcome == "crashed" else "hang", cause.details.splitlines()[0], str(error))

@@ -12,11 +12,11 @@ from contextlib import closing
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from tests.long_runs import ROOT
 from tests.opinfo import report, results, table
 from tests.opinfo.runner import Runner
 from tests.opinfo.settings import OP_DB, Settings
 
-ROOT = Path(__file__).parents[2]
 COMPILED_CASES = 2
 
 

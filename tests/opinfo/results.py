@@ -1,9 +1,8 @@
 """An op's cases summed up, and the file that keeps these summaries from run to run."""
 
-import json
-import os
 from collections import Counter
 
+from tests.long_runs import read_results, write_results
 from tests.opinfo.quirks import forbidden_gathers
 
 VERDICTS = ("WRONG", "hang", "crash", "error", "refused", "right")
@@ -66,12 +65,10 @@ def _distinct(records, complaint):
 
 def load(path):
     """Summaries by the settings' key, and then by op."""
-    return json.loads(path.read_text()) if path.exists() else {}
+    return read_results(path)
 
 
 def merge(path, key, summaries):
     results = load(path)
     results.setdefault(key, {}).update(summaries)
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
-    draft.write_text(json.dumps(results, indent=1))
-    draft.replace(path)
+    write_results(path, results)

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from shardwise._testing import RankError, RankPool, preload
+from tests.long_runs import cause_of
 from tests.opinfo import rank
 
 MOST_RESTARTS = 2
@@ -86,9 +87,8 @@ def _joined(notes):
 def _broken(notes, failure, stacks):
     """The verdict on a case that took the ranks down."""
     details = f"{stacks}\n{failure}"
-    crashed = [report for report in failure.reports if report.outcome == "crashed"]
-    if crashed and not stacks:
-        return {"verdict": "crash", "message": crashed[0].details.splitlines()[0], "details": details}
+    if (cause := cause_of(failure)).outcome == "crashed" and not stacks:
+        return {"verdict": "crash", "message": cause.details.splitlines()[0], "details": details}
     if raised := [note for note in notes if "raised" in note]:
         first = raised[0]
         return {"verdict": "error", "message": f"not on all ranks: {first['message']}", "details": first["details"]}

@@ -103,7 +103,7 @@ op_db = [op for ops in FAULTS.values() for op in ops]
 
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
-    return sweep(tmp_path_factory.mktemp("sweep"), "--database", Path(__file__).stem, "--timeout", "6")
+    return sweep(tmp_path_factory.mktemp("sweep"), "--database", __name__, "--timeout", "6")
 
 
 @pytest.mark.parametrize(("name", "verdict"), [(op.name, verdict) for verdict, ops in FAULTS.items() for op in ops])

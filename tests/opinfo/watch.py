@@ -38,7 +38,7 @@ def _install():
     for name in _COLLECTIVES:
         _count(dist.ProcessGroup, name)
     _count(dist, "batch_isend_irecv")
-    announce = gather._announce
+    announce = gather._warn
 
     def noted(op, what, to_align):
         for seen in _watching:
@@ -46,7 +46,7 @@ def _install():
             seen.unsplit += [] if to_align else [str(op)]
         return announce(op, what, to_align)
 
-    gather._announce = noted
+    gather._warn = noted
 
 
 def _count(owner, name):

@@ -106,7 +106,7 @@ def nccl_rules():
         return [work]
 
     with ExitStack() as patches:
-        patches.enter_context(patch.dict(groups._TEAMS, clear=True))
+        patches.enter_context(patch.dict(groups._COMMUNICATORS, clear=True))
         patches.enter_context(patch.object(dist.ProcessGroup, "alltoall_base", exchanging))
         patches.enter_context(patch.object(dist.ProcessGroup, "allreduce", reducing))
         patches.enter_context(patch.object(dist, "batch_isend_irecv", posting))
@@ -192,7 +192,7 @@ def test_backward_stays_on_the_calling_thread_beside_a_gpu_mesh(device):
     x.register_hook(lambda grad: seen.append(torch.autograd.is_multithreading_enabled()))
     with patch.object(groups, "DEVICE_TYPES", set()) as used, patch.object(backward, "DEVICE_TYPES", used):
         with pretended_world(0, 2):
-            groups.grid_of(init_device_mesh(device, (2,)))
+            groups.mesh_info_of(init_device_mesh(device, (2,)))
         x.backward()
     assert seen == [device == "cpu"] and torch.autograd.is_multithreading_enabled()
 
@@ -273,7 +273,7 @@ def test_cuda_tensors_neither_gather_nor_meet_host_tensors(name):
 
     with pretended_world(1, 2):
         mesh = init_device_mesh("cuda", (2,))
-        groups.grid_of(mesh)
+        groups.mesh_info_of(mesh)
         with FakeTensorMode(), torch.no_grad(), shardwise.no_gather():
             x = ShardTensor.from_local(new(2, 4, 8, 8), mesh, [Shard(2)], [4, 8], (2, 4, 12, 8))
             got = ON_CUDA[name](x, new)

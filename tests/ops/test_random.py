@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwise
 from shardwise import GatherWarning, ShardError, exact_random, full, no_gather
 from shardwise._ops.random import bits
-from shardwise._sharding import Grid, Layout, Split
+from shardwise._sharding import Layout, MeshInfo, Split
 from tests.compare import flat, split
 
 aten = torch.ops.aten
@@ -105,7 +105,7 @@ def test_exact_random_gives_torchs_numbers(mesh, order):
 
 def test_blocks_and_strided_splits_cut_one_sequence(monkeypatch):
     key, shape = bits.new_key(torch.device("cpu")), (3, 2 * 5 * 7, 11)
-    grid = Grid("test", (2, 2), (0, 1, 2, 3), (1, 0), ("", ""))
+    grid = MeshInfo("test", (2, 2), (0, 1, 2, 3), (1, 0), ("", ""))
     layout = Layout(grid, (Split(1, (0,), (2, 3), 2), Split(1, (1,), (4, 3))))
     expected = bits.sample(key, shape, grid.whole, bits.complete, False).view(3, 2, 5, 7, 11)[:, :, 2:, :4]
     for block in (4, 30, 100, 300, 10_000):
@@ -116,7 +116,7 @@ def test_blocks_and_strided_splits_cut_one_sequence(monkeypatch):
 def test_the_hash_is_splitmix64():
     key = bits.new_key(torch.device("cpu"))
     key[:2] = torch.tensor([1, 0])
-    words = bits.sample(key, (2,), Grid("test", (1,), (0,), (0,), ("",)).whole, bits.complete, False)
+    words = bits.sample(key, (2,), MeshInfo("test", (1,), (0,), (0,), ("",)).whole, bits.complete, False)
     assert words.tolist() == [bits.signed(0xE220A8397B1DCDAF), 0x6E789E6AA1B965F4]
 
 

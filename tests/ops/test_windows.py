@@ -277,3 +277,13 @@ def test_a_halo_keeps_its_dtype_in_a_backward_under_cudas_autocast(mesh):
             x = split(whole, mesh, 2, kind)
             F.pad(x, (0, 0, 9, 9), mode="replicate").sum().backward()
             assert x.grad.full_tensor()[0, 0, :, 0].tolist() == [10, 1, 1, 1, 10]
+
+
+@pytest.mark.mesh(2)
+def test_second_derivative_of_pooling_with_an_empty_piece(mesh):
+    def penalty(x):
+        y = F.max_pool3d(x, (3, 2, 3), 2, ceil_mode=True)
+        return torch.autograd.grad(y.square().sum(), x, create_graph=True)
+
+    whole = torch.randn(1, 2, 3, 6, 5, dtype=torch.float64, requires_grad=True)
+    check(penalty, [whole], [split(whole, mesh, 2, "empty")])

@@ -6,7 +6,7 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from shardwise._sharding import Grid, Layout, Split
+from shardwise._sharding import Layout, MeshInfo, Split
 from shardwise._sharding.reshape import reshaped
 from shardwise._sharding.route import plan_route
 
@@ -17,7 +17,7 @@ def random_grids(rng):
     """One mesh, as each of its ranks sees it."""
     shape = rng.choice(MESHES)
     ranks = tuple(rng.sample(range(20), math.prod(shape)))
-    return [Grid("", shape, ranks, at, ()) for at in product(*map(range, shape))]
+    return [MeshInfo("", shape, ranks, at, ()) for at in product(*map(range, shape))]
 
 
 def random_shape(rng, primes):
@@ -78,13 +78,13 @@ def test_a_route_delivers_each_wanted_element_once_and_nothing_else():
         target = random_layout(rng, first, new_shape, first.axes)
         routes, pieces = {}, {}
         for grid in grids:
-            rank = grid.rank_at(grid.here)
+            rank = grid.rank_at(grid.coordinate)
             routes[rank] = plan_route(shape, source._replace(grid=grid), new_shape, target._replace(grid=grid))
             pieces[rank] = (held(shape, source, grid) + 1000 * grid.index(reduced)).reshape(routes[rank].source_shape)
         assert len({(route.axes, route.largest) for route in routes.values()}) == 1, seed
 
         for grid in grids:
-            rank = grid.rank_at(grid.here)
+            rank = grid.rank_at(grid.coordinate)
             route = routes[rank]
             result = np.full(route.target_shape, -1)
             for peer, blocks in {rank: route.kept, **route.received}.items():

@@ -11,12 +11,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardwise._api.dims import Dim, from_piece, layout_along, placements_for
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.start import mesh_for
-from shardwise._comm.groups import grid_of
+from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.move import move, send
 from shardwise._comm.objects import from_all, transport_device
 from shardwise._comm.refusal import refusal
 from shardwise._errors import ShardError
-from shardwise._sharding import Grid, Layout, Shape, Split
+from shardwise._sharding import Layout, MeshInfo, Shape, Split
 from shardwise._tensor.core import ShardTensor, Sizes
 from shardwise._tensor.functions import redistribute
 from shardwise._tensor.subclasses import unlabelled
@@ -67,16 +67,16 @@ def scatter(
 
     Tensors that are not split, and other values, reach every rank whole.
     """
-    mesh = mesh_for("scatter", device_mesh)
-    grid = grid_of(mesh)
-    mine = grid.index(grid.axes) == src
+    device_mesh = mesh_for("scatter", device_mesh)
+    mesh = mesh_info_of(device_mesh)
+    mine = mesh.index(mesh.axes) == src
 
     def describe(x: Tensor, dim: Dim) -> _Coming:
         if hasattr(x, "placements") or x.layout is not torch.strided or x.is_nested or x.is_meta:
             found = f"{type(x).__name__} with layout {x.layout} on {x.device}"
             raise ShardError(f"It holds a {found}. Pass plain, dense tensors.")
-        splits = layout_along(x.shape, _dim_of(x, dim, x is batch), mesh, sizes).splits
-        return _Coming(tuple(x.shape), x.dtype, transport_device(grid, x.device).type, x.requires_grad, splits)
+        splits = layout_along(x.shape, _dim_of(x, dim, x is batch), device_mesh, sizes).splits
+        return _Coming(tuple(x.shape), x.dtype, transport_device(mesh, x.device).type, x.requires_grad, splits)
 
     try:
         if mine and batch is not None and not leaves_of(batch):
@@ -84,15 +84,15 @@ def scatter(
         offer = _Offer(src, pickle.dumps(mapped(describe, batch, dim)) if mine and batch is not None else b"")
     except Exception as error:  # the peers are waiting to hear of it
         offer = _Offer(src, problem=str(error))
-    description = _accepted(from_all(grid, offer))
+    description = _accepted(from_all(mesh, offer))
     tensors = iter(leaves_of(batch) if mine else ())
 
     def receive(coming: _Coming, _: Dim) -> Tensor:
-        shape, layout = coming.shape, Layout(grid, coming.splits)
+        shape, layout = coming.shape, Layout(mesh, coming.splits)
         nothing = torch.empty(0, *shape, dtype=coming.dtype, device=coming.device_type)
         whole = unlabelled(next(tensors)).detach().unsqueeze(0) if mine else nothing
-        local = send(whole.to(coming.device_type), (1, *shape), _held_by(grid, src), shape, layout)
-        return from_piece(local.to(mesh.device_type), shape, layout).requires_grad_(coming.requires_grad)
+        local = send(whole.to(coming.device_type), (1, *shape), _held_by(mesh, src), shape, layout)
+        return from_piece(local.to(device_mesh.device_type), shape, layout).requires_grad_(coming.requires_grad)
 
     return mapped(receive, description, None, _Coming)
 
@@ -109,18 +109,18 @@ def _accepted(offers: list[_Offer]) -> Any:
     return pickle.loads(offers[src].batch)
 
 
-def _held_by(grid: Grid, rank: int) -> Layout:
+def _held_by(mesh: MeshInfo, rank: int) -> Layout:
     """With a dim of size 1 put in front, whose row one rank has."""
-    return Layout(grid, (Split.one_row(grid.axes, rank, grid),))
+    return Layout(mesh, (Split.one_row(mesh.axes, rank, mesh),))
 
 
 def gather(batch: Any, *, dst: int = 0) -> Any:
     """The inverse of `scatter`: whole, detached tensors on their mesh's rank `dst`, and None on the others."""
     split = leaves_of(batch, ShardTensor)
-    grid = grid_of(split[0].device_mesh if split else mesh_for("gather", None))
-    if dst not in range(len(grid.ranks)):
-        raise ShardError(f"gather got dst={dst!r} for a mesh of {len(grid.ranks)} rank(s). Count from 0 in the mesh.")
-    if any(x._spec.layout.grid.ranks != grid.ranks for x in split):
+    mesh = mesh_info_of(split[0].device_mesh if split else mesh_for("gather", None))
+    if dst not in range(len(mesh.ranks)):
+        raise ShardError(f"gather got dst={dst!r} for a mesh of {len(mesh.ranks)} rank(s). Count from 0 in the mesh.")
+    if any(x._spec.layout.mesh.ranks != mesh.ranks for x in split):
         raise ShardError("gather got tensors on meshes with different ranks. Gather those of each mesh apart.")
 
     def collect(x: Tensor, _: Dim) -> Tensor:
@@ -129,9 +129,9 @@ def gather(batch: Any, *, dst: int = 0) -> Any:
                 raise ShardError(f"gather got a {type(x).__name__}. Convert it with ShardTensor.from_dtensor.")
             return x.detach()
         shape, layout = tuple(x.shape), x._spec.layout
-        local = move(x._local, shape, layout, layout.settled)
-        whole = send(local, shape, layout.settled, (1, *shape), _held_by(layout.grid, dst))
+        local = move(x._local, shape, layout, layout.reduced)
+        whole = send(local, shape, layout.reduced, (1, *shape), _held_by(layout.mesh, dst))
         return whole[0] if len(whole) else whole
 
     found = mapped(collect, batch)
-    return found if grid.index(grid.axes) == dst else None
+    return found if mesh.index(mesh.axes) == dst else None

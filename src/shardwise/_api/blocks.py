@@ -17,7 +17,7 @@ from shardwise._api.npy import NpyFile, extent_of
 from shardwise._api.pieces import Pieces
 from shardwise._api.slabs import DeferredError, together
 from shardwise._comm.exchange import all_to_all
-from shardwise._comm.groups import team_of
+from shardwise._comm.groups import communicator_of
 from shardwise._comm.objects import transport_device
 from shardwise._comm.transfer import Transfer
 from shardwise._sharding.held import Box
@@ -31,38 +31,38 @@ def write_pieces(file: NpyFile, pieces: Pieces, failure: str) -> None:
     blocks = range(math.ceil(file.size / BLOCK_BYTES))
 
     def write_own_blocks() -> list[int]:
-        if pieces.here not in pieces.boxes:
+        if pieces.coordinate not in pieces.boxes:
             return []
-        own, written = pieces.boxes[pieces.here], []
+        own, written = pieces.boxes[pieces.coordinate], []
         with file.path.open("r+b", buffering=0) as opened:
             for block in blocks:
                 boxes = _boxes_in(file, block)
-                if (block > 0 or pieces.here == 0) and all(_overlap(box, own) == box for box in boxes):
+                if (block > 0 or pieces.coordinate == 0) and all(_overlap(box, own) == box for box in boxes):
                     for box in boxes:
                         file.write(opened, box, pieces.local[_within(box, own)].numpy(force=True))
                     written.append(block)
         return written
 
-    shared = sorted(set(blocks).difference(*together(pieces.grid, failure, write_own_blocks)))
+    shared = sorted(set(blocks).difference(*together(pieces.mesh, failure, write_own_blocks)))
     errors = DeferredError()
-    ranks = len(pieces.grid.ranks) if pieces.grid else 1
+    ranks = len(pieces.mesh.ranks) if pieces.mesh else 1
     for first in range(0, len(shared), ranks):
         collected = _collect(pieces, [_boxes_in(file, block) for block in shared[first : first + ranks]])
         if collected and not errors.found:
             with errors, file.path.open("r+b", buffering=0) as opened:
                 for box, values in collected:
                     file.write(opened, box, values)
-    errors.report(pieces.grid, failure, file.flush)
+    errors.report(pieces.mesh, failure, file.flush)
 
 
 def _collect(pieces: Pieces, wanted: list[list[Box]]) -> list[tuple[Box, np.ndarray]]:
     """One round: the mesh's rank `i` gets the values of the boxes `wanted[i]`."""
-    grid = pieces.grid
-    assert grid is not None
-    device = transport_device(grid, torch.device("cpu"))
-    team = team_of(grid, grid.axes, device)
-    position = {rank: index for index, rank in enumerate(grid.ranks)}
-    peers = [position[rank] for rank in team.ranks]
+    mesh = pieces.mesh
+    assert mesh is not None
+    device = transport_device(mesh, torch.device("cpu"))
+    comm = communicator_of(mesh, mesh.axes, device)
+    position = {rank: index for index, rank in enumerate(mesh.ranks)}
+    peers = [position[rank] for rank in comm.ranks]
 
     def parts(sender: int, receiver: int) -> list[tuple[int, Box]]:
         """What one rank sends to another, each with the number of the wanted box that it belongs to."""
@@ -71,16 +71,19 @@ def _collect(pieces: Pieces, wanted: list[list[Box]]) -> list[tuple[Box, np.ndar
         overlaps = (_overlap(box, pieces.boxes[sender]) for box in wanted[receiver])
         return [(number, part) for number, part in enumerate(overlaps) if part is not None]
 
-    leaving, coming = [parts(pieces.here, peer) for peer in peers], [parts(peer, pieces.here) for peer in peers]
+    leaving, coming = (
+        [parts(pieces.coordinate, peer) for peer in peers],
+        [parts(peer, pieces.coordinate) for peer in peers],
+    )
     counts_sent, counts_got = (
         [sum(math.prod(extent_of(part)) for _, part in message) for message in side] for side in (leaving, coming)
     )
     sent, got = (pieces.local.new_empty(sum(counts), device=device) for counts in (counts_sent, counts_got))
     for _, part, place in _places(leaving, sent):
-        place.copy_(pieces.local[_within(part, pieces.boxes[pieces.here])])
-    Transfer([all_to_all(got, sent, counts_got, counts_sent, team)], lambda: got).wait()
+        place.copy_(pieces.local[_within(part, pieces.boxes[pieces.coordinate])])
+    Transfer([all_to_all(got, sent, counts_got, counts_sent, comm)], lambda: got).wait()
 
-    boxes = wanted[pieces.here] if pieces.here < len(wanted) else []
+    boxes = wanted[pieces.coordinate] if pieces.coordinate < len(wanted) else []
     values = [got.new_empty(extent_of(box), device="cpu") for box in boxes]
     for number, part, place in _places(coming, got):
         values[number][_within(part, boxes[number])].copy_(place)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from shardwise._comm.groups import grid_of
+from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.refusal import refusal
 from shardwise._sharding import Layout
 from shardwise._tensor.core import Sizes, wrap
@@ -33,7 +33,9 @@ def placements_for(dim: Dim, mesh: DeviceMesh) -> list[Placement]:
 def layout_along(shape: Sequence[int], dim: Dim, mesh: DeviceMesh, sizes: Sizes | None) -> Layout:
     placements = placements_for(dim, mesh)
     splits = any(placement.is_shard() for placement in placements)
-    return target_for(grid_of(mesh).whole, torch.empty(shape, device="meta"), placements, sizes if splits else None)
+    return target_for(
+        mesh_info_of(mesh).whole, torch.empty(shape, device="meta"), placements, sizes if splits else None
+    )
 
 
 def from_piece(local: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:

@@ -72,7 +72,7 @@ def _sequence(like: Tensor, dim: Dim, value: Callable[[Tensor], Tensor], options
     def fill(x: Tensor) -> None:
         local, start = x, 0
         if type(x) is ShardTensor:
-            local, start = x._local, x._spec.layout.splits[0].start(x._spec.layout.grid)
+            local, start = x._local, x._spec.layout.splits[0].start(x._spec.layout.mesh)
         local.copy_(value(torch.arange(start, start + len(local), device=local.device)))
 
     options["dtype"] = like.dtype

@@ -29,7 +29,7 @@ from shardwise._api.dims import Dim, from_piece, layout_along
 from shardwise._api.npy import NpyFile
 from shardwise._api.slabs import slabs, together
 from shardwise._api.start import mesh_for
-from shardwise._comm.groups import grid_of
+from shardwise._comm.groups import mesh_info_of
 from shardwise._errors import ShardError
 from shardwise._sharding import Layout, Shape, Split
 from shardwise._sharding.held import box_held
@@ -48,20 +48,20 @@ def load(
 
     Masked elements become NaN. If there are any, an array of integers gives floats on every rank.
     """
-    mesh = mesh_for("load", device_mesh)
-    grid, failure = grid_of(mesh), f"load cannot read {name_of(source)}"
+    device_mesh = mesh_for("load", device_mesh)
+    mesh, failure = mesh_info_of(device_mesh), f"load cannot read {name_of(source)}"
     reader = _Reader(dtype)
-    reports = together(grid, failure, lambda: reader.read(source, dim, mesh, sizes))
+    reports = together(mesh, failure, lambda: reader.read(source, dim, device_mesh, sizes))
     first = reports[0].request
-    for rank, report in zip(grid.ranks, reports, strict=True):
+    for rank, report in zip(mesh.ranks, reports, strict=True):
         if (other := report.request) != first:
             raise ShardError(
-                f"{failure}: rank {grid.ranks[0]} has {first.dtype} {first.shape} as {first.splits}, but rank {rank} "
+                f"{failure}: rank {mesh.ranks[0]} has {first.dtype} {first.shape} as {first.splits}, but rank {rank} "
                 f"has {other.dtype} {other.shape} as {other.splits}. Give every rank the same array and arguments."
             )
     agreed = _agreed_dtype(reports, failure)
     if agreed != first.dtype:
-        together(grid, failure, lambda: reader.hold_as(agreed))
+        together(mesh, failure, lambda: reader.hold_as(agreed))
     if ignored := next((report.ignored for report in reports if report.ignored), ""):
         warnings.warn(
             f"load gives the values of {name_of(source)} as they are stored, but {ignored}. To have them decoded, "

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from shardwise._api.slabs import together
 from shardwise._api.start import default_mesh
-from shardwise._comm.groups import grid_of, world_grid
+from shardwise._comm.groups import mesh_info_of, world_mesh
 from shardwise._errors import ShardError
-from shardwise._sharding import Grid
+from shardwise._sharding import MeshInfo
 from shardwise._sharding.arranging import in_ranges
 from shardwise._sharding.held import box_held
 from shardwise._tensor.core import ShardTensor
@@ -21,36 +21,36 @@ from shardwise._tensor.local import piece
 class Pieces:
     """`x` in boxes, by the position in the mesh of the rank that writes each. A plain tensor is one box."""
 
-    def __init__(self, x: Tensor, grid: Grid | None, failure: str) -> None:
+    def __init__(self, x: Tensor, mesh: MeshInfo | None, failure: str) -> None:
         # First of all: the ranks' moves below would not pair up if their tensors differed.
-        _check_alike(x, grid, failure)
-        self.grid, self.shape, self.dtype = grid, tuple(x.shape), _numpy_dtype(x)
-        self.local, self.here, self.boxes = x.detach(), 0, {0: tuple(slice(0, n) for n in self.shape)}
-        if grid is not None:
-            layout = x._spec.layout if type(x) is ShardTensor else grid.whole
+        _check_alike(x, mesh, failure)
+        self.mesh, self.shape, self.dtype = mesh, tuple(x.shape), _numpy_dtype(x)
+        self.local, self.coordinate, self.boxes = x.detach(), 0, {0: tuple(slice(0, n) for n in self.shape)}
+        if mesh is not None:
+            layout = x._spec.layout if type(x) is ShardTensor else mesh.whole
             self.layout = in_ranges(layout, self.shape, range(x.ndim))
-            self.local, self.here = piece(x, self.layout).detach(), grid.index(grid.axes)
-            copies = set(grid.axes) - self.layout.split_axes
-            writers = (at for at in grid.along(grid.axes) if not any(at[axis] for axis in copies))
-            self.boxes = {grid.index(grid.axes, at): box_held(self.layout, self.shape, at) for at in writers}
+            self.local, self.coordinate = piece(x, self.layout).detach(), mesh.index(mesh.axes)
+            copies = set(mesh.axes) - self.layout.split_axes
+            writers = (at for at in mesh.along(mesh.axes) if not any(at[axis] for axis in copies))
+            self.boxes = {mesh.index(mesh.axes, at): box_held(self.layout, self.shape, at) for at in writers}
 
 
-def grid_for(*arguments: Any) -> Grid | None:
+def mesh_info_for(*arguments: Any) -> MeshInfo | None:
     """The ranks that make the call: those of the first ShardTensor, and else the default mesh or the whole job."""
     for argument in arguments:
         if type(argument) is ShardTensor:
-            return argument._spec.layout.grid
+            return argument._spec.layout.mesh
     if (mesh := default_mesh()) is not None:
-        return grid_of(mesh)
-    return world_grid() if dist.is_initialized() else None
+        return mesh_info_of(mesh)
+    return world_mesh() if dist.is_initialized() else None
 
 
-def _check_alike(x: Any, grid: Grid | None, failure: str) -> None:
-    first, *others = together(grid, failure, lambda: _described(x))
-    for rank, other in zip(grid.ranks[1:] if grid else (), others, strict=True):
-        if grid and other != first:
+def _check_alike(x: Any, mesh: MeshInfo | None, failure: str) -> None:
+    first, *others = together(mesh, failure, lambda: _described(x))
+    for rank, other in zip(mesh.ranks[1:] if mesh else (), others, strict=True):
+        if mesh and other != first:
             raise ShardError(
-                f"{failure}: rank {grid.ranks[0]} has {first}, but rank {rank} has {other}. "
+                f"{failure}: rank {mesh.ranks[0]} has {first}, but rank {rank} has {other}. "
                 "Pass the same tensor on every rank."
             )
 
@@ -66,8 +66,8 @@ def _described(x: Any) -> str:
         for split in layout.splits:
             repeats = f" {split.outer} times" if split.strided else ""
             facts += [f"dim {split.dim} cut into {list(split.sizes)}{repeats} over mesh dim(s) {list(split.axes)}"]
-        facts += [f"a partial {op} over mesh dim {axis}" for axis, op in layout.pending]
-        facts += [f"on a mesh {layout.grid.shape} of ranks {list(layout.grid.ranks)}"]
+        facts += [f"a partial {op} over mesh dim {axis}" for axis, op in layout.partials]
+        facts += [f"on a mesh {layout.mesh.shape} of ranks {list(layout.mesh.ranks)}"]
     return ", ".join(facts)
 
 

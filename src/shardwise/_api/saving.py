@@ -16,7 +16,7 @@ from shardwise._api.batches import gather
 from shardwise._api.blocks import write_pieces
 from shardwise._api.dims import from_piece
 from shardwise._api.npy import NpyFile, header_for
-from shardwise._api.pieces import Pieces, grid_for
+from shardwise._api.pieces import Pieces, mesh_info_for
 from shardwise._api.slabs import DeferredError, slabs, together
 from shardwise._api.targets import Target, private_memory, writer_for
 from shardwise._errors import ShardError
@@ -31,7 +31,7 @@ def save(target: Any, x: Tensor) -> None:
     filled by that rank a slab at a time.
     """
     failure = f"save cannot write {'the array' if target is None else name_of(target)}"
-    pieces = Pieces(x, grid_for(x, target), failure)
+    pieces = Pieces(x, mesh_info_for(x, target), failure)
     holders = _holders(target, pieces, failure)
     if isinstance(target, str | os.PathLike):
         _to_file(pieces, Path(target).resolve(), failure)
@@ -66,7 +66,7 @@ def save(target: Any, x: Tensor) -> None:
 
 def _holders(target: Any, pieces: Pieces, failure: str) -> dict[int, Target]:
     """The targets of the ranks that have one, by their position in the mesh."""
-    targets = together(pieces.grid, failure, lambda: Target.of(target, pieces.shape, pieces.dtype))
+    targets = together(pieces.mesh, failure, lambda: Target.of(target, pieces.shape, pieces.dtype))
     holders = {position: found for position, found in enumerate(targets) if found is not None}
     first = next(iter(holders.values()), None)
     if first is None or not all(map(first.is_like, holders.values())) or 1 < len(holders) < len(targets):
@@ -83,8 +83,8 @@ def _holders(target: Any, pieces: Pieces, failure: str) -> dict[int, Target]:
 
 def _to_file(pieces: Pieces, path: Path, failure: str) -> None:
     """The parts go to a draft beside the file. It gets its header, and then the file's name, once all are on disk."""
-    header, leads = header_for(pieces.shape, pieces.dtype), pieces.here == 0
-    token = together(pieces.grid, failure, lambda: uuid.uuid4().hex[:12])[0]
+    header, leads = header_for(pieces.shape, pieces.dtype), pieces.coordinate == 0
+    token = together(pieces.mesh, failure, lambda: uuid.uuid4().hex[:12])[0]
     draft = NpyFile(path.with_name(f".{path.name[:50]}.{token}.partial"), pieces.shape, pieces.dtype, len(header))
 
     def create() -> None:
@@ -107,10 +107,10 @@ def _to_file(pieces: Pieces, path: Path, failure: str) -> None:
         draft.path.replace(path)
 
     try:
-        together(pieces.grid, failure, create if leads else _nothing)
-        together(pieces.grid, failure, find)
+        together(pieces.mesh, failure, create if leads else _nothing)
+        together(pieces.mesh, failure, find)
         write_pieces(draft, pieces, failure)
-        together(pieces.grid, failure, publish if leads else _nothing)
+        together(pieces.mesh, failure, publish if leads else _nothing)
     finally:
         with suppress(OSError):
             draft.path.unlink()
@@ -124,24 +124,24 @@ def _to_array(pieces: Pieces, array: Any, holders: dict[int, Target], failure: s
     at_once = _cut_between_chunks(pieces, first.unit)
     # Turns are not enough between machines: each may hold a stale copy of a page or chunk that they share.
     far_apart = first.stored_in and not at_once and len({found.host for found in holders.values()}) > 1
-    if pieces.grid and len(pieces.grid.ranks) > 1 and (len(holders) == 1 or first.one_writer or far_apart):
-        _through_one_rank(pieces, array if pieces.here == holder else None, holder, first.unit, failure)
+    if pieces.mesh and len(pieces.mesh.ranks) > 1 and (len(holders) == 1 or first.one_writer or far_apart):
+        _through_one_rank(pieces, array if pieces.coordinate == holder else None, holder, first.unit, failure)
         return
 
     def own_part(turn: int) -> None:
-        if turn == pieces.here and turn in pieces.boxes:
+        if turn == pieces.coordinate and turn in pieces.boxes:
             writer = writer_for(array)
             for slab, place in slabs(pieces.shape, first.unit, pieces.local.itemsize, pieces.boxes[turn]):
                 writer[slab] = _like(array, pieces.local[place])
             _flush(array)
 
-    for turn in [pieces.here] if at_once else pieces.boxes:
-        together(pieces.grid, failure, lambda turn=turn: own_part(turn))  # type: ignore[misc]
+    for turn in [pieces.coordinate] if at_once else pieces.boxes:
+        together(pieces.mesh, failure, lambda turn=turn: own_part(turn))  # type: ignore[misc]
 
 
 def _cut_between_chunks(pieces: Pieces, unit: tuple[int, ...] | None) -> bool:
     """Whether no two ranks write to one stored chunk."""
-    splits = pieces.layout.splits if pieces.grid else ()
+    splits = pieces.layout.splits if pieces.mesh else ()
     return unit is not None and all(cut % unit[s.dim] == 0 for s in splits for cut in cuts_of(s.sizes)[1:-1])
 
 
@@ -154,7 +154,7 @@ def _through_one_rank(pieces: Pieces, array: Any, holder: int, unit: Any, failur
         if array is not None and not errors.found:
             with errors:
                 writer_for(array)[slab] = _like(array, values)
-    errors.report(pieces.grid, failure, lambda: _flush(array))
+    errors.report(pieces.mesh, failure, lambda: _flush(array))
 
 
 def _like(array: Any, values: Tensor) -> Any:

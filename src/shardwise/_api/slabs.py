@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from shardwise._comm.objects import from_all
 from shardwise._errors import ShardError
-from shardwise._sharding import Grid
+from shardwise._sharding import MeshInfo
 from shardwise._sharding.held import Box
 from shardwise._sharding.sizes import ceil_div
 
@@ -32,7 +32,7 @@ def slabs(shape: Sequence[int], unit: Sequence[int] | None, itemsize: int, box: 
         yield slab, tuple(slice(s.start - rows.start, s.stop - rows.start) for s, rows in zip(slab, box, strict=True))
 
 
-def together(grid: Grid | None, failure: str, step: Callable[[], T]) -> list[T]:
+def together(mesh: MeshInfo | None, failure: str, step: Callable[[], T]) -> list[T]:
     """Every rank's result of `step`. If it fails on any, all raise, with `failure` before the cause."""
     cause, outcome = None, None
     try:
@@ -41,8 +41,8 @@ def together(grid: Grid | None, failure: str, step: Callable[[], T]) -> list[T]:
         cause = error
     complaint = "" if cause is None else str(getattr(cause, "strerror", None) or cause) or repr(cause)
     own: tuple[Any, str] = outcome, complaint
-    outcomes = [own] if grid is None else from_all(grid, own)
-    ranks = grid.ranks if grid else (0,)
+    outcomes = [own] if mesh is None else from_all(mesh, own)
+    ranks = mesh.ranks if mesh else (0,)
     failed = {rank: problem for rank, (_, problem) in zip(ranks, outcomes, strict=True) if problem}
     if failed:
         where = "" if len(failed) == len(outcomes) else f" on rank(s) {list(failed)}"
@@ -63,7 +63,7 @@ class DeferredError:
             self.found = error
         return isinstance(error, Exception)
 
-    def report(self, grid: Grid | None, failure: str, last_step: Callable[[], object]) -> None:
+    def report(self, mesh: MeshInfo | None, failure: str, last_step: Callable[[], object]) -> None:
         """Raise on all ranks if any has found an error, or does so in `last_step`."""
 
         def finish() -> None:
@@ -71,4 +71,4 @@ class DeferredError:
                 raise self.found
             last_step()
 
-        together(grid, failure, finish)
+        together(mesh, failure, finish)

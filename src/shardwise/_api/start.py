@@ -13,12 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from shardwise._api.joining import join, select_device
 from shardwise._api.launch import launch_of
 from shardwise._comm.forks import FORKED, INHERITED, hint_for_workers
-from shardwise._comm.groups import grid_of, team_of
+from shardwise._comm.groups import communicator_of, mesh_info_of
 from shardwise._comm.objects import from_all, transport_device
 from shardwise._comm.refusal import refusal
 from shardwise._compat.distributed import default_group
 from shardwise._errors import ShardError
-from shardwise._sharding import Grid
+from shardwise._sharding import MeshInfo
 
 _default: tuple[DeviceMesh, object] | None = None
 """With the world that it belongs to."""
@@ -56,9 +56,9 @@ def init(
     mesh = init_device_mesh(device_type, shape, mesh_dim_names=tuple(names) if names else None)
     for group in (dist.group.WORLD, *mesh.get_all_groups()) if timeout else ():
         group.set_timeout(timeout)  # type: ignore[arg-type, union-attr]
-    _connect(grid_of(mesh))
+    _connect(mesh_info_of(mesh))
     _default = mesh[chosen] if chosen else mesh, default_group()
-    sync_generators(grid_of(_default[0]))
+    sync_generators(mesh_info_of(_default[0]))
     return mesh
 
 
@@ -86,19 +86,19 @@ def mesh_for(caller: str, given: DeviceMesh | None) -> DeviceMesh:
     return mesh
 
 
-def sync_generators(grid: Grid) -> None:
+def sync_generators(mesh: MeshInfo) -> None:
     """Give the CPU's generator, and that of this rank's GPU, the states that they have on the first rank."""
     on_gpu = "nccl" in dist.get_backend_config() or torch.cuda.is_initialized()
-    states = from_all(grid, [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if on_gpu else [])])[0]
+    states = from_all(mesh, [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if on_gpu else [])])[0]
     for module, state in zip((torch, torch.cuda), states, strict=False):
         module.set_rng_state(state)
 
 
-def _connect(grid: Grid) -> None:
+def _connect(mesh: MeshInfo) -> None:
     """Make our groups on the host now, so that no later collective has to wait for that."""
     cpu = torch.device("cpu")
-    for axes in [*((axis,) for axis in grid.axes), grid.axes] if transport_device(grid, cpu) == cpu else ():
-        _ = team_of(grid, axes, cpu).group
+    for axes in [*((axis,) for axis in mesh.axes), mesh.axes] if transport_device(mesh, cpu) == cpu else ():
+        _ = communicator_of(mesh, axes, cpu).group
 
 
 def _best_device() -> str:

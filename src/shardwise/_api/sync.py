@@ -10,13 +10,13 @@ from torch.distributed.tensor import Replicate
 
 from shardwise._api.start import default_mesh, sync_generators
 from shardwise._comm.exchange import broadcast_in_place
-from shardwise._comm.groups import grid_of, team_of, world_grid
+from shardwise._comm.groups import communicator_of, mesh_info_of, world_mesh
 from shardwise._comm.objects import from_all, transport_device
 from shardwise._comm.submeshes import axes_within
 from shardwise._compat.dispatcher import unflattened
 from shardwise._compat.distributed import root_of
 from shardwise._errors import ShardError
-from shardwise._sharding import Grid
+from shardwise._sharding import MeshInfo
 from shardwise._tensor.deadlines import mark
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,23 +31,23 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
     """
     if device_mesh is None and not dist.is_initialized():
         return model
-    grid = world_grid() if device_mesh is None else grid_of(device_mesh)
+    mesh = world_mesh() if device_mesh is None else mesh_info_of(device_mesh)
     named = {name: x for name, x in (*model.named_parameters(), *model.named_buffers()) if _is_copied(x)}
-    _check_alike(grid, {name: f"{tuple(x.shape)} {x.dtype}" + ", frozen" * _is_frozen(x) for name, x in named.items()})
+    _check_alike(mesh, {name: f"{tuple(x.shape)} {x.dtype}" + ", frozen" * _is_frozen(x) for name, x in named.items()})
     with torch.no_grad():
-        _broadcast([x for x in named.values() if not hasattr(x, "placements")], grid, grid.axes)
+        _broadcast([x for x in named.values() if not hasattr(x, "placements")], mesh, mesh.axes)
         for x in named.values():
             if hasattr(x, "placements"):
-                _copy_pieces(x, grid)
+                _copy_pieces(x, mesh)
     mark(model)
     replica = default_mesh() if device_mesh is None else None  # data-parallel replicas keep their own draws
-    sync_generators(grid if replica is None else grid_of(replica))
+    sync_generators(mesh if replica is None else mesh_info_of(replica))
     return model
 
 
-def _broadcast(tensors: list[Tensor], grid: Grid, axes: tuple[int, ...]) -> None:
+def _broadcast(tensors: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...]) -> None:
     """From the first rank along `axes`. Neighbours of one dtype travel together."""
-    root = grid.rank_at(next(grid.along(axes)))
+    root = mesh.rank_at(next(mesh.along(axes)))
     batches: list[list[Tensor]] = []
     filled = 0
     for x in sorted((x for x in tensors if x.numel()), key=lambda x: str(x.dtype)):
@@ -57,9 +57,9 @@ def _broadcast(tensors: list[Tensor], grid: Grid, axes: tuple[int, ...]) -> None
         batches[-1].append(x)
         filled += x.nbytes
     for batch in batches:
-        device = transport_device(grid, batch[0].device)
+        device = transport_device(mesh, batch[0].device)
         flat = torch.cat([x.to(device).reshape(-1) for x in batch])
-        broadcast_in_place(flat, root, team_of(grid, axes, device))
+        broadcast_in_place(flat, root, communicator_of(mesh, axes, device))
         for x, values in zip(batch, unflattened(flat, batch), strict=True):
             x.copy_(values)
 
@@ -69,16 +69,16 @@ def _is_copied(x: Tensor) -> bool:
     return not (nn.parameter.is_lazy(x) or x.is_meta)
 
 
-def _copy_pieces(x: Any, grid: Grid) -> None:
+def _copy_pieces(x: Any, mesh: MeshInfo) -> None:
     """Pieces differ on purpose along the mesh dims that split a ShardTensor or DTensor, and along no others."""
-    own, mesh = grid_of(x.device_mesh), root_of(x.device_mesh)
-    axes = axes_within(own, grid_of(mesh))
+    own, device_mesh = mesh_info_of(x.device_mesh), root_of(x.device_mesh)
+    axes = axes_within(own, mesh_info_of(device_mesh))
     if axes is None:
-        axes, mesh = own.axes, x.device_mesh
+        axes, device_mesh = own.axes, x.device_mesh
     splitting = {axis for axis, placement in zip(axes, x.placements, strict=True) if placement != Replicate()}
-    wide, piece = grid_of(mesh), x.detach().to_local()
+    wide, piece = mesh_info_of(device_mesh), x.detach().to_local()
     for axis in wide.axes:
-        if axis not in splitting and set(map(wide.rank_at, wide.along([axis]))) <= set(grid.ranks):
+        if axis not in splitting and set(map(wide.rank_at, wide.along([axis]))) <= set(mesh.ranks):
             _broadcast([piece], wide, (axis,))
 
 
@@ -86,13 +86,13 @@ def _is_frozen(x: Tensor) -> bool:
     return isinstance(x, nn.Parameter) and not x.requires_grad
 
 
-def _check_alike(grid: Grid, own: dict[str, str]) -> None:
-    first, *others = from_all(grid, own)
-    for rank, other in zip(grid.ranks[1:], others, strict=True):
+def _check_alike(mesh: MeshInfo, own: dict[str, str]) -> None:
+    first, *others = from_all(mesh, own)
+    for rank, other in zip(mesh.ranks[1:], others, strict=True):
         for ours, theirs in zip([*first.items(), None], [*other.items(), None], strict=False):
             if ours != theirs:
                 found = [" ".join(entry) if entry else "nothing more" for entry in (ours, theirs)]
                 raise ShardError(
-                    f"sync got models that differ: rank {grid.ranks[0]} has {found[0]} where rank {rank} has "
+                    f"sync got models that differ: rank {mesh.ranks[0]} has {found[0]} where rank {rank} has "
                     f"{found[1]}. Build the same model on every rank."
                 )

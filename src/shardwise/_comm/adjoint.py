@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._comm.async_tensor import arrived
+from shardwise._comm.async_tensor import waited
 from shardwise._comm.move import move, send
 from shardwise._comm.rows import send_rows
 from shardwise._compat.dispatcher import applier
-from shardwise._sharding import Grid, Layout
+from shardwise._sharding import Layout, MeshInfo
 
 
 def _adjoint(layout: Layout, axes: Sequence[int]) -> Layout:
     """Copies become terms of a sum, and terms become copies."""
-    taken = layout.split_axes | {axis for axis, _ in layout.pending}
+    taken = layout.split_axes | {axis for axis, _ in layout.partials}
     return layout.summed_over(axis for axis in axes if axis not in taken)
 
 
@@ -35,9 +35,9 @@ class _Move(Function):
 
 class _Rows(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, grid: Grid, axes: Any, sent: Any, got: Any, wait: bool) -> Tensor:
-        ctx.reverse = grid, axes, got, sent
-        return send_rows(x, grid, axes, sent, got, wait)
+    def forward(ctx: Any, x: Tensor, mesh: MeshInfo, axes: Any, sent: Any, got: Any, wait: bool) -> Tensor:
+        ctx.reverse = mesh, axes, got, sent
+        return send_rows(x, mesh, axes, sent, got, wait)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
@@ -50,7 +50,7 @@ class _Term(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
         ctx.shape, ctx.layout = shape, layout
-        ctx.extreme = any(op in ("min", "max") for _, op in layout.pending)
+        ctx.extreme = any(op in ("min", "max") for _, op in layout.partials)
         if ctx.extreme:
             ctx.save_for_backward(x)
         return x.detach()
@@ -60,23 +60,23 @@ class _Term(Function):
         layout = ctx.layout
         if not ctx.extreme:
             return grad / averaged_over(layout), None, None
-        x = arrived(ctx.saved_tensors[0].detach())
+        x = waited(ctx.saved_tensors[0].detach())
         # Ranks that tie share the gradient equally, as in torch.amax.
-        wins = (x == move(x, ctx.shape, layout, layout.settled)).to(torch.int32)
-        return grad * wins / move(wins, ctx.shape, layout.as_sums, layout.settled), None, None
+        wins = (x == move(x, ctx.shape, layout, layout.reduced)).to(torch.int32)
+        return grad * wins / move(wins, ctx.shape, layout.as_sums, layout.reduced), None, None
 
 
 linear_move = applier(_Move)
-"""`send`, whose backward is its adjoint over `axes`. Pending ops count as sums: see `as_term`."""
+"""`send`, whose backward is its adjoint over `axes`. Partial ops count as sums: see `as_term`."""
 exchange_rows = applier(_Rows)
 _term = applier(_Term)
 
 
 def as_term(x: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
     """`x`, made ready for code whose backward treats the pending reductions of `layout` as sums."""
-    weighted = any(op != "sum" for _, op in layout.pending)
+    weighted = any(op != "sum" for _, op in layout.partials)
     return _term(x, shape, layout) if weighted and x.requires_grad and torch.is_grad_enabled() else x
 
 
 def averaged_over(layout: Layout) -> int:
-    return layout.grid.count(axis for axis, op in layout.pending if op == "avg")
+    return layout.mesh.count(axis for axis, op in layout.partials if op == "avg")

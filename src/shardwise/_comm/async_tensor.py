@@ -27,7 +27,7 @@ from shardwise._compat.tracing import bypass_graph_cache
 from shardwise._sharding import Shape
 
 
-class Pending(Tensor):
+class AsyncTensor(Tensor):
     """Has no storage while its data is on the way, so nothing can read the buffer before it is filled."""
 
     _transfer: Transfer
@@ -35,19 +35,19 @@ class Pending(Tensor):
     __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     @staticmethod
-    def of(transfer: Transfer, shape: Shape, dtype: torch.dtype, device: torch.device) -> Pending:
+    def of(transfer: Transfer, shape: Shape, dtype: torch.dtype, device: torch.device) -> AsyncTensor:
         """For a transfer that has just been started."""
-        return Pending._holding(on_this_stream(transfer, device), shape, dtype, device)
+        return AsyncTensor._holding(on_this_stream(transfer, device), shape, dtype, device)
 
     @staticmethod
-    def _holding(transfer: Transfer, shape: Shape, dtype: torch.dtype, device: torch.device) -> Pending:
-        self: Pending = make_wrapper(Pending, shape, dtype, device)
+    def _holding(transfer: Transfer, shape: Shape, dtype: torch.dtype, device: torch.device) -> AsyncTensor:
+        self: AsyncTensor = make_wrapper(AsyncTensor, shape, dtype, device)
         self._transfer = transfer
         return self
 
     @staticmethod
-    def around(value: Tensor) -> Pending:
-        self = Pending._holding(finished(value), value.shape, value.dtype, value.device)
+    def around(value: Tensor) -> AsyncTensor:
+        self = AsyncTensor._holding(finished(value), value.shape, value.dtype, value.device)
         self._traced = is_traced(value)
         return self
 
@@ -65,26 +65,26 @@ class Pending(Tensor):
     def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op in (torch.ops.aten.detach.default, torch.ops.aten.clone.default) and args[0]._traced:
             # Torch makes an input's stand-in with these. A plain one would have the graph read the wrapper.
-            return Pending.around(op(args[0]._value, **(kwargs or {})))
+            return AsyncTensor.around(op(args[0]._value, **(kwargs or {})))
         if op is torch.ops.aten.detach.default:  # autograd's detaching is no use yet
             return args[0]._alias()
         if not schema_of(op).is_mutable:
-            args, kwargs = tree_map_only(Pending, arrived, (args, kwargs or {}))
+            args, kwargs = tree_map_only(AsyncTensor, waited, (args, kwargs or {}))
             return op(*args, **kwargs)
-        operands = [x for x in tree_leaves((args, kwargs)) if type(x) is Pending]
+        operands = [x for x in tree_leaves((args, kwargs)) if type(x) is AsyncTensor]
         with tracking_versions():
             for x in operands:  # the op may reshape it, and its aliases must keep their shape
                 x._transfer = x._transfer if x._traced else finished(x._value.detach())
-            args, kwargs = tree_map_only(Pending, arrived, (args, kwargs or {}))
+            args, kwargs = tree_map_only(AsyncTensor, waited, (args, kwargs or {}))
             result = op(*args, **kwargs)
         for x in operands:
             if torch.Tag.inplace_view in op.tags or x.shape != x._value.shape:
                 _expose(x)
         return result
 
-    def _alias(self) -> Pending:
+    def _alias(self) -> AsyncTensor:
         with torch.inference_mode(self.is_inference()):
-            alias = Pending._holding(self._transfer, self.shape, self.dtype, self.device)
+            alias = AsyncTensor._holding(self._transfer, self.shape, self.dtype, self.device)
         if not self.is_contiguous():
             _expose(alias)
         return alias
@@ -96,14 +96,14 @@ class Pending(Tensor):
     @data.setter
     def data(self, other: Tensor) -> None:
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
-        self._transfer = finished(arrived(other).detach())
+        self._transfer = finished(waited(other).detach())
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["_value"], None
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], context: None, shape: Any, stride: Any) -> Pending:
-        return Pending.around(inner["_value"])
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: None, shape: Any, stride: Any) -> AsyncTensor:
+        return AsyncTensor.around(inner["_value"])
 
     def __coerce_same_metadata_as_tangent__(self, context: Any, expected: type | None = None) -> Tensor | None:
         if expected is Tensor:
@@ -114,14 +114,14 @@ class Pending(Tensor):
         bypass_graph_cache("the input is the result of a shardwise collective")
 
 
-def arrived(x: Tensor) -> Tensor:
+def waited(x: Tensor) -> Tensor:
     """The data of `x`, outside autograd."""
-    return x._value if type(x) is Pending else x
+    return x._value if type(x) is AsyncTensor else x
 
 
 def _expose(x: Any) -> None:
     """Wait, and give the wrapper its data's memory and shape."""
-    if type(x) is Pending and not x._traced:
+    if type(x) is AsyncTensor and not x._traced:
         set_geometry(x, x._value)
 
 
@@ -131,7 +131,7 @@ before_data_is_taken(lambda target, source: _expose(source))
 
 def _on_value(name: str) -> Callable[..., Any]:
     @never_compile
-    def method(self: Pending, *args: Any, **kwargs: Any) -> Any:
+    def method(self: AsyncTensor, *args: Any, **kwargs: Any) -> Any:
         value = self._value
         if self.requires_grad and name != "untyped_storage":  # that one is also called while tracing
             value = value.detach().requires_grad_()
@@ -144,4 +144,4 @@ def _on_value(name: str) -> Callable[..., Any]:
 _READERS = """tolist numpy data_ptr untyped_storage storage share_memory_ is_shared apply_
     __array__ __dlpack__ __deepcopy__ __reduce_ex__ __repr__ __format__"""
 for _name in _READERS.split():
-    setattr(Pending, _name, _on_value(_name))
+    setattr(AsyncTensor, _name, _on_value(_name))

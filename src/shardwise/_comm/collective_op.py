@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from shardwise._comm.async_tensor import Pending, arrived
+from shardwise._comm.async_tensor import AsyncTensor, waited
 from shardwise._comm.in_flight import DROPPED, make_room
 from shardwise._comm.refusal import if_refused
 from shardwise._comm.schedule import overlap
@@ -32,7 +32,7 @@ def graph_call(function: F) -> F:
     return torch.compiler.allow_in_graph(never_compile(function))  # type: ignore[no-any-return]
 
 
-class Errand(NamedTuple):
+class CollectiveOp(NamedTuple):
     """What a call does. Its result must be new and contiguous."""
 
     start: Callable[[Tensor, list[int]], Transfer]
@@ -40,20 +40,20 @@ class Errand(NamedTuple):
     """Whether the result is int64 on the CPU, and not of the input's dtype and device."""
 
 
-_ERRANDS: dict[str, Errand] = {}
+_COLLECTIVES: dict[str, CollectiveOp] = {}
 
 
 def record(
     name: str,
-    errand: Errand,
+    collective: CollectiveOp,
     x: Tensor,
     numbers: Sequence[int],
     shape: Sequence[int],
     stand_in: Callable[[str], None] | None = None,
 ) -> Tensor:
-    """Put a call into the graph being traced. `name` must tell this errand from any other."""
+    """Put a call into the graph being traced. `name` must tell this collective from any other."""
     name = f"{name} {prepare()}"
-    _ERRANDS[name] = errand
+    _COLLECTIVES[name] = collective
     if_refused(stand_in)
     with never_recomputed():
         return _transfer_op(x, name, numbers, shape)
@@ -66,7 +66,7 @@ def deliver(transfer: Transfer, like: Tensor, shape: Sequence[int], wait: bool) 
     transfer.detach((like.numel() + math.prod(shape)) * like.itemsize, like.device)
     if DROPPED:
         make_room()
-    return Pending.of(transfer, tuple(shape), like.dtype, like.device)
+    return AsyncTensor.of(transfer, tuple(shape), like.dtype, like.device)
 
 
 def integers_of(table: Tensor) -> list[int]:
@@ -88,24 +88,24 @@ def prepare() -> str:
 
 @never_compile
 def _transfer(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
-    return _ERRANDS[name].start(arrived(x), numbers).wait()
+    return _COLLECTIVES[name].start(waited(x), numbers).wait()
 
 
 @never_compile
 def _start(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
-    ticket = x.new_empty(0)
-    vars(ticket)["transfer"] = _ERRANDS[name].start(x, numbers)
-    return ticket
+    handle = x.new_empty(0)
+    vars(handle)["transfer"] = _COLLECTIVES[name].start(x, numbers)
+    return handle
 
 
 @never_compile
-def _wait(ticket: Tensor, x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
-    transfer: Transfer = vars(ticket).pop("transfer")
+def _wait(handle: Tensor, x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
+    transfer: Transfer = vars(handle).pop("transfer")
     return transfer.wait()
 
 
 def _result(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
-    return x.new_empty(shape, dtype=torch.int64, device="cpu") if _ERRANDS[name].integers else x.new_empty(shape)
+    return x.new_empty(shape, dtype=torch.int64, device="cpu") if _COLLECTIVES[name].integers else x.new_empty(shape)
 
 
 _LIBRARY = torch.library.Library("shardwise", "DEF")
@@ -124,6 +124,6 @@ def define_op(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any],
 _CALL = "Tensor x, str name, SymInt[] numbers, SymInt[] shape"
 _transfer_op = define_op(f"transfer({_CALL}) -> Tensor", _transfer, _result, ordered=True)
 _start_op = define_op(f"start({_CALL}) -> Tensor", _start, lambda x, *_: x.new_empty(0))
-_wait_op = define_op(f"wait(Tensor ticket, {_CALL}) -> Tensor", _wait, lambda _, *call: _result(*call))
+_wait_op = define_op(f"wait(Tensor handle, {_CALL}) -> Tensor", _wait, lambda _, *call: _result(*call))
 # One node per symbol: the partitioner passes no other kind of binding on to the backward graph.
 _integer_op = define_op("integer(Tensor table, int index) -> SymInt", lambda t, i: int(t[i]), lambda *_: unknown_size())

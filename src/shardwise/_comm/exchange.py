@@ -14,12 +14,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm.buffers import as_bytes, in_huge_pages
-from shardwise._comm.groups import Team, team_of
-from shardwise._comm.observers import WATCHERS, Collective, call_backend, doing, tell
+from shardwise._comm.groups import Communicator, communicator_of
+from shardwise._comm.observers import OBSERVERS, Collective, call_backend, doing, tell
 from shardwise._comm.packing import packing_for
 from shardwise._comm.refusal import lost_rank
 from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer, finished
-from shardwise._sharding import Grid, Shape
+from shardwise._sharding import MeshInfo, Shape
 from shardwise._sharding.route import Block, Route, offset_of
 
 PACKED_BYTES = 1 << 19
@@ -38,46 +38,46 @@ UNNAMED = "exchange", ""
 
 
 def start_exchange(
-    x: Tensor, route: Route, grid: Grid, shape: Shape, snapshot: bool, label: Label = UNNAMED
+    x: Tensor, route: Route, mesh: MeshInfo, shape: Shape, snapshot: bool, label: Label = UNNAMED
 ) -> Transfer:
     """Start moving `x`. The result has `shape`, and is new. With `snapshot`, `x` may be overwritten at once."""
     if not route.axes:
         result = x.new_empty(shape)
         _copy(route.kept, x.reshape(route.source_shape), result.view(route.target_shape))
         return finished(result)
-    team = team_of(grid, route.axes, x.device)
+    comm = communicator_of(mesh, route.axes, x.device)
     # Both tests read only what all ranks know, so all choose alike.
-    if route.largest * x.itemsize <= PACKED_BYTES or not team.pairwise:
-        return _packed(x, route, team, shape, snapshot, label)
-    connect(team, x)
-    if WATCHERS:
+    if route.largest * x.itemsize <= PACKED_BYTES or not comm.pairwise:
+        return _packed(x, route, comm, shape, snapshot, label)
+    connect(comm, x)
+    if OBSERVERS:
         sent, got = (
             {rank: sum(math.prod(block.size) for block in blocks) for rank, blocks in side.items()}
             for side in (route.sent, route.received)
         )
-        report_post(team, x, sent, got, label)
-    return _pairwise(x.reshape(route.source_shape), route, team, shape, snapshot)
+        report_post(comm, x, sent, got, label)
+    return _pairwise(x.reshape(route.source_shape), route, comm, shape, snapshot)
 
 
 def all_to_all(
-    got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int], team: Team, label: Label = UNNAMED
+    got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int], comm: Communicator, label: Label = UNNAMED
 ) -> Any:
     """Start an `all_to_all_single` of the rows of contiguous tensors of any dtype."""
-    if WATCHERS:
-        _tell(label, team, sent, math.prod(sent.shape[1:]) * sent.itemsize, counts_sent, counts_got)
+    if OBSERVERS:
+        _tell(label, comm, sent, math.prod(sent.shape[1:]) * sent.itemsize, counts_sent, counts_got)
     if sent.dtype not in _NATIVE:
         width = math.prod(sent.shape[1:]) * sent.itemsize
         counts_got, counts_sent = ([n * width for n in c] for c in (counts_got, counts_sent))
         got, sent = as_bytes(got), as_bytes(sent)
-    return call_backend(team.group.alltoall_base, got, sent, counts_got, counts_sent)
+    return call_backend(comm.group.alltoall_base, got, sent, counts_got, counts_sent)
 
 
-def gather_objects(value: Any, team: Team) -> list[Any]:
+def gather_objects(value: Any, comm: Communicator) -> list[Any]:
     """Every rank's small Python `value`, in the group's order."""
-    if WATCHERS:
-        tell(Collective("objects", "", team.ranks, len(pickle.dumps(value)) * (len(team.ranks) - 1)))
-    values: list[Any] = [None] * len(team.ranks)
-    group = team.group
+    if OBSERVERS:
+        tell(Collective("objects", "", comm.ranks, len(pickle.dumps(value)) * (len(comm.ranks) - 1)))
+    values: list[Any] = [None] * len(comm.ranks)
+    group = comm.group
     try:
         with doing("objects"):
             call_backend(dist.all_gather_object, values, value, group)
@@ -86,34 +86,36 @@ def gather_objects(value: Any, team: Team) -> list[Any]:
     return values
 
 
-def broadcast_in_place(x: Tensor, root: int, team: Team) -> None:
+def broadcast_in_place(x: Tensor, root: int, comm: Communicator) -> None:
     """Give the contiguous `x` the values that it has on the world rank `root`."""
-    if WATCHERS:
-        sent = x.nbytes * (len(team.ranks) - 1) if team.ranks[team.rank] == root else 0
-        tell(Collective("broadcast", f"{x.numel()} {x.dtype}".replace("torch.", ""), team.ranks, sent))
+    if OBSERVERS:
+        sent = x.nbytes * (len(comm.ranks) - 1) if comm.ranks[comm.rank] == root else 0
+        tell(Collective("broadcast", f"{x.numel()} {x.dtype}".replace("torch.", ""), comm.ranks, sent))
     options = dist.BroadcastOptions()
-    options.rootRank = team.ranks.index(root)
-    Transfer([call_backend(team.group.broadcast, [as_bytes(x)], options)], lambda: x).wait()
+    options.rootRank = comm.ranks.index(root)
+    Transfer([call_backend(comm.group.broadcast, [as_bytes(x)], options)], lambda: x).wait()
 
 
-def connect(team: Team, like: Tensor) -> None:
+def connect(comm: Communicator, like: Tensor) -> None:
     """Call before `post`. NCCL needs all ranks in a group's first call, and an idle rank posts nothing."""
-    if not team.connected:
-        if WATCHERS:
-            tell(Collective("connect", "", team.ranks, 4))
-        Transfer([call_backend(team.group.allreduce, [like.new_zeros(1, dtype=torch.int32)])], lambda: like).wait()
-        team.connected = True
+    if not comm.connected:
+        if OBSERVERS:
+            tell(Collective("connect", "", comm.ranks, 4))
+        Transfer([call_backend(comm.group.allreduce, [like.new_zeros(1, dtype=torch.int32)])], lambda: like).wait()
+        comm.connected = True
 
 
-def report_post(team: Team, x: Tensor, sent: dict[int, int], got: dict[int, int], label: Label = UNNAMED) -> None:
-    """Tell the watchers of a `post`, given the elements of `x` for and from each world rank."""
-    _tell(label, team, x, x.itemsize, [sent.get(r, 0) for r in team.ranks], [got.get(r, 0) for r in team.ranks])
+def report_post(
+    comm: Communicator, x: Tensor, sent: dict[int, int], got: dict[int, int], label: Label = UNNAMED
+) -> None:
+    """Tell the observers of a `post`, given the elements of `x` for and from each world rank."""
+    _tell(label, comm, x, x.itemsize, [sent.get(r, 0) for r in comm.ranks], [got.get(r, 0) for r in comm.ranks])
 
 
-def _tell(label: Label, team: Team, x: Tensor, unit: int, sent: list[int], got: list[int]) -> None:
+def _tell(label: Label, comm: Communicator, x: Tensor, unit: int, sent: list[int], got: list[int]) -> None:
     sent, got = [n * unit for n in sent], [n * unit for n in got]
     what = f"{label[1]} {x.dtype}".replace("torch.", "").strip()
-    tell(Collective(label[0], what, team.ranks, sum(sent) - sent[team.rank], sent, got))
+    tell(Collective(label[0], what, comm.ranks, sum(sent) - sent[comm.rank], sent, got))
 
 
 def _box(x: Tensor, corner: Shape, size: Shape) -> Tensor:
@@ -126,19 +128,19 @@ def _copy(blocks: list[Block], source: Tensor, target: Tensor) -> None:
         _box(target, block.target, block.size).copy_(_box(source, block.source, block.size))
 
 
-def _packed(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool, label: Label) -> Transfer:
-    pack, unpack, counts_sent, counts_got, rows, width = packing_for(route, team.ranks, x.device)
+def _packed(x: Tensor, route: Route, comm: Communicator, shape: Shape, snapshot: bool, label: Label) -> Transfer:
+    pack, unpack, counts_sent, counts_got, rows, width = packing_for(route, comm.ranks, x.device)
     sent, got = x.reshape(-1, width), x.new_empty(rows, width)
     if pack:
         sent = pack(sent.contiguous())
     elif snapshot or not sent.is_contiguous():
         sent = sent.clone(memory_format=torch.contiguous_format)
-    work = all_to_all(got, sent, counts_got, counts_sent, team, label)
+    work = all_to_all(got, sent, counts_got, counts_sent, comm, label)
     kind = ShortTransfer if x.is_cpu else Transfer
-    return kind([work], lambda: (unpack(got) if unpack else got).view(shape), team.on_stream)
+    return kind([work], lambda: (unpack(got) if unpack else got).view(shape), comm.on_stream)
 
 
-def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool) -> Transfer:
+def _pairwise(x: Tensor, route: Route, comm: Communicator, shape: Shape, snapshot: bool) -> Transfer:
     incoming = [(peer, block) for peer, blocks in route.received.items() for block in blocks]
     direct = all(_in_runs(block, x) or _fills(block, route.target_shape) for _, block in incoming)
     # If blocks must be staged, the result is made only once the outgoing ones are freed, to bound the peak.
@@ -163,7 +165,7 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
                     box = box.clone(memory_format=torch.contiguous_format)
                 leaving[block.source, block.size] = box
             calls += [(dist.isend, run, peer) for run in _runs(box, block)]
-    works = post(calls, team)
+    works = post(calls, comm)
 
     if result is not None:
         _copy(route.kept, x, result.view(route.target_shape))
@@ -172,7 +174,7 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
             leaving.clear()
             return result
 
-        return PairwiseTransfer(works, release, team, x.device)
+        return PairwiseTransfer(works, release, comm, x.device)
     kept = [_box(x, block.source, block.size) for block in route.kept]
     boxes = [*(box.clone() if snapshot else box for box in kept), *landing]
     blocks, like = [*route.kept, *(block for _, block in incoming)], x.new_empty(0)
@@ -184,7 +186,7 @@ def _pairwise(x: Tensor, route: Route, team: Team, shape: Shape, snapshot: bool)
             _box(joined.view(route.target_shape), block.target, block.size).copy_(boxes.pop())
         return joined
 
-    return PairwiseTransfer(works, join_blocks, team, x.device)
+    return PairwiseTransfer(works, join_blocks, comm, x.device)
 
 
 def _large(like: Tensor, shape: Shape) -> Tensor:
@@ -208,9 +210,9 @@ def _runs(box: Tensor, block: Block) -> list[Tensor]:
     return [box[index] for index in product(*map(range, block.size[: -block.run]))]
 
 
-def post(calls: list[tuple[Any, Tensor, int]], team: Team) -> list[Any]:
+def post(calls: list[tuple[Any, Tensor, int]], comm: Communicator) -> list[Any]:
     """One batch, so that NCCL cannot deadlock. It has no tags: messages between two ranks pair up in order."""
-    batch = [dist.P2POp(call, as_bytes(run), peer, team.group, _TAG) for call, run, peer in calls]
+    batch = [dist.P2POp(call, as_bytes(run), peer, comm.group, _TAG) for call, run, peer in calls]
     try:
         return call_backend(dist.batch_isend_irecv, batch) if batch else []
     except RuntimeError as error:

@@ -8,25 +8,25 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardwise._comm.collective_op import Errand, record
+from shardwise._comm.collective_op import CollectiveOp, record
 from shardwise._comm.exchange import all_to_all, gather_objects
-from shardwise._comm.groups import team_of
+from shardwise._comm.groups import communicator_of
 from shardwise._comm.mismatch import Report, Splits, explain
 from shardwise._comm.objects import device_for_counts
 from shardwise._comm.observers import doing
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.dispatcher import is_traced, without_modes
-from shardwise._compat.tracing import likely, untraced
+from shardwise._compat.tracing import size_hint, untraced
 from shardwise._errors import ShardError
-from shardwise._sharding import Grid, Shape, formulas
+from shardwise._sharding import MeshInfo, Shape, formulas
 from shardwise._sharding.formulas import Sizes, Tabled, is_constant
 from shardwise._sharding.sizes import completed, essential
 
 
 @dataclass(frozen=True)
-class Census:
+class SizeGather:
     caller: str
-    grid: Grid
+    mesh: MeshInfo
     axes: tuple[int, ...]
     """The mesh axes whose ranks take part."""
     splits: Splits
@@ -44,11 +44,13 @@ class Census:
         if not is_traced(x):
             with doing("sizes"):
                 return self._run(x.dtype, x.device, tuple(x.shape), tuple(expected))
-        count = sum(3 if self._is_tabled(axes) else self.grid.count(axes) - 1 for _, axes in self.splits)
-        errand = Errand(lambda x, n: finished(self._run(x.dtype, x.device, tuple(x.shape), tuple(n))), integers=True)
-        name = f"census {self.grid.key} {zlib.crc32(repr(self).encode()):08x}"
-        stand_in = partial(self._stand_in, x.dtype, x.device, tuple(map(likely, x.shape)))
-        return record(name, errand, x.detach(), expected, [count], stand_in)
+        count = sum(3 if self._is_tabled(axes) else self.mesh.count(axes) - 1 for _, axes in self.splits)
+        collective = CollectiveOp(
+            lambda x, n: finished(self._run(x.dtype, x.device, tuple(x.shape), tuple(n))), integers=True
+        )
+        name = f"sizes {self.mesh.key} {zlib.crc32(repr(self).encode()):08x}"
+        stand_in = partial(self._stand_in, x.dtype, x.device, tuple(map(size_hint, x.shape)))
+        return record(name, collective, x.detach(), expected, [count], stand_in)
 
     def sizes(self, shape: Sequence[int], others: Sequence[int], totals: Sequence[int] | None = None) -> list[Sizes]:
         """Each split's sizes, from what `take` found.
@@ -59,7 +61,7 @@ class Census:
         rest = iter(others)
         found: list[Sizes] = []
         for dim, axes in self.splits:
-            count, own = self.grid.count(axes), self.grid.index(axes)
+            count, own = self.mesh.count(axes), self.mesh.index(axes)
             total = next(rest) if count > 1 else shape[dim]
             total = total if totals is None else totals[dim]
             if self._is_tabled(axes):
@@ -71,7 +73,7 @@ class Census:
 
     def _is_tabled(self, axes: tuple[int, ...]) -> bool:
         """Whether a graph learns a key in place of the peers' sizes. A permutation needs its sender's size."""
-        return self.grid.count(axes) > formulas.MOST_LISTED and self.caller != "permute"
+        return self.mesh.count(axes) > formulas.MOST_LISTED and self.caller != "permute"
 
     def _stand_in(self, dtype: torch.dtype, device: torch.device, shape: Shape, refusal: str) -> None:
         with without_modes(), untraced():
@@ -80,7 +82,7 @@ class Census:
     def _run(
         self, dtype: torch.dtype, device: torch.device, shape: Shape, expected: Shape, refusal: str = ""
     ) -> Tensor:
-        grid, dims = self.grid, [dim for dim, _ in self.splits]
+        mesh, dims = self.mesh, [dim for dim, _ in self.splits]
         report = Report(
             shape,
             str(dtype),
@@ -92,17 +94,17 @@ class Census:
             self.complaint,
             refusal,
         )
-        device = device_for_counts(grid, device)
+        device = device_for_counts(mesh, device)
         # The row has one length whatever the arguments are, so that even ranks that disagree can exchange it.
         checksum = -1 if self.complaint or refusal else zlib.crc32(repr(report.common).encode())
         row = [checksum, *(shape[dim] for dim in dims)]
-        rows = self._gather(row + [0] * (1 + len(grid.shape) - len(row)), device)
+        rows = self._gather(row + [0] * (1 + len(mesh.shape) - len(row)), device)
 
         fits = all(other[0] == checksum >= 0 for other in rows.values())
         tables: list[dict[int, int]] = [{} for _ in self.splits]
         for at, other in rows.items():
             for table, (_, axes), size in zip(tables, self.splits, other[1:], strict=False):
-                fits = table.setdefault(grid.index(axes, at), size) == size and fits
+                fits = table.setdefault(mesh.index(axes, at), size) == size and fits
         totals = dict(zip(dims, (sum(table.values()) for table in tables), strict=True))
         joined = tuple(totals.get(dim, n) for dim, n in enumerate(shape))
         if not fits or expected not in ((), joined):
@@ -110,7 +112,7 @@ class Census:
             raise ShardError(explain(self.caller, reports, joined if fits else None, len(self.axes)))
         others = []
         for table, (dim, axes) in zip(tables, self.splits, strict=True):
-            sizes, own = tuple(table[i] for i in sorted(table)), grid.index(axes)
+            sizes, own = tuple(table[i] for i in sorted(table)), mesh.index(axes)
             if self._is_tabled(axes):
                 tabled = Tabled.holding(sizes, own)
                 tabled.keep()
@@ -120,14 +122,14 @@ class Census:
         return torch.tensor(others, dtype=torch.int64, device="cpu")
 
     def _gather(self, row: list[int], device: torch.device) -> dict[tuple[int, ...], list[int]]:
-        team = team_of(self.grid, self.axes, device)
-        sent = torch.tensor(row * len(team.ranks), device=device)
-        got, counts = torch.empty_like(sent), [len(row)] * len(team.ranks)
-        work = all_to_all(got, sent, counts, counts, team, ("sizes", ""))
+        comm = communicator_of(self.mesh, self.axes, device)
+        sent = torch.tensor(row * len(comm.ranks), device=device)
+        got, counts = torch.empty_like(sent), [len(row)] * len(comm.ranks)
+        work = all_to_all(got, sent, counts, counts, comm, ("sizes", ""))
         rows = Transfer([work], lambda: got).wait().view(-1, len(row))
-        by_rank = dict(zip(team.ranks, rows.tolist(), strict=True))
-        return {at: by_rank[self.grid.rank_at(at)] for at in self.grid.along(self.axes)}
+        by_rank = dict(zip(comm.ranks, rows.tolist(), strict=True))
+        return {at: by_rank[self.mesh.rank_at(at)] for at in self.mesh.along(self.axes)}
 
     def _gather_reports(self, report: Report, device: torch.device) -> dict[int, Report]:
-        team = team_of(self.grid, self.axes, device)
-        return dict(sorted(zip(team.ranks, gather_objects(report, team), strict=True)))
+        comm = communicator_of(self.mesh, self.axes, device)
+        return dict(sorted(zip(comm.ranks, gather_objects(report, comm), strict=True)))

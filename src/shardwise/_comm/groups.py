@@ -1,4 +1,4 @@
-"""From meshes and process groups to grids, and back to the group that spans some axes of a grid."""
+"""From meshes and process groups to meshes, and back to the group that spans some axes of a mesh."""
 
 import os
 import weakref
@@ -31,39 +31,39 @@ from shardwise._compat.distributed import (
 from shardwise._compat.tracing import dynamo_frame, untraced
 from shardwise._compat.worlds import guard_on_world
 from shardwise._errors import ShardError
-from shardwise._sharding import Grid
+from shardwise._sharding import MeshInfo
 
-GRIDS: dict[str, Grid] = {}
-"""Compiled graphs and flattened tensors name a grid by its key."""
+MESHES: dict[str, MeshInfo] = {}
+"""Compiled graphs and flattened tensors name a mesh by its key."""
 DEVICE_TYPES: set[str] = set()
 """Of the meshes that have been used."""
-_MESHES: dict[Grid, DeviceMesh] = {}
-_GROUPS: dict[Grid, list[weakref.ref[dist.ProcessGroup]]] = {}
+_DEVICE_MESHES: dict[MeshInfo, DeviceMesh] = {}
+_GROUPS: dict[MeshInfo, list[weakref.ref[dist.ProcessGroup]]] = {}
 """The default group, then the user's group along each axis. Their names recur once the default group is made anew."""
-_TEAMS: dict[tuple[Grid, tuple[int, ...], str], "Team"] = {}
+_COMMUNICATORS: dict[tuple[MeshInfo, tuple[int, ...], str], "Communicator"] = {}
 
 
-def grid_of(mesh: DeviceMesh) -> Grid:
-    mesh = real_object(mesh)
-    if not isinstance(mesh, DeviceMesh):
-        raise refusal(f"Expected a DeviceMesh, but got {mesh!r}. Make one with init_device_mesh.")
-    grid = GRIDS.get(vars(mesh).get("_shardwise_key", ""))
-    if grid is None:
-        groups = _groups_of_mesh(mesh)
-        here = mesh.get_coordinate()
+def mesh_info_of(device_mesh: DeviceMesh) -> MeshInfo:
+    device_mesh = real_object(device_mesh)
+    if not isinstance(device_mesh, DeviceMesh):
+        raise refusal(f"Expected a DeviceMesh, but got {device_mesh!r}. Make one with init_device_mesh.")
+    mesh = MESHES.get(vars(device_mesh).get("_shardwise_key", ""))
+    if mesh is None:
+        groups = _groups_of_mesh(device_mesh)
+        here = device_mesh.get_coordinate()
         if here is None:
-            raise refusal(f"Rank {dist.get_rank()} is not in {mesh}. Use a mesh on its own ranks only.")
+            raise refusal(f"Rank {dist.get_rank()} is not in {device_mesh}. Use a mesh on its own ranks only.")
         with without_modes(), untraced():
-            ranks = mesh.mesh.flatten().tolist()
-        grid = _interned(mesh.shape, ranks, here, groups, mesh.mesh_dim_names)
-        vars(mesh)["_shardwise_key"] = grid.key
-    elif not is_alive(_GROUPS[grid][1]()):
+            ranks = device_mesh.mesh.flatten().tolist()
+        mesh = _interned(device_mesh.shape, ranks, here, groups, device_mesh.mesh_dim_names)
+        vars(device_mesh)["_shardwise_key"] = mesh.key
+    elif not is_alive(_GROUPS[mesh][1]()):
         raise _destroyed()
-    _MESHES[grid] = mesh
+    _DEVICE_MESHES[mesh] = device_mesh
     if frame := dynamo_frame():
         guard_on_world(frame)
-    DEVICE_TYPES.add(mesh.device_type)
-    return grid
+    DEVICE_TYPES.add(device_mesh.device_type)
+    return mesh
 
 
 def _groups_of_mesh(mesh: DeviceMesh) -> list[dist.ProcessGroup]:
@@ -80,7 +80,7 @@ def require_alive(group: dist.ProcessGroup | None) -> None:
         raise _destroyed()
 
 
-def require_one_world(a: Grid, b: Grid) -> None:
+def require_one_world(a: MeshInfo, b: MeshInfo) -> None:
     """The same rank may hold other rows in a world that was made anew."""
     if _GROUPS[a][0] is not _GROUPS[b][0]:
         raise _destroyed()
@@ -94,8 +94,8 @@ def _destroyed() -> ShardError:
     )
 
 
-def grid_of_group(name: str, ranks: Sequence[int] | None = None) -> Grid:
-    """A process group as a grid of one axis, with its ranks in the given order. No mesh has its `names`, `()`."""
+def mesh_of_group(name: str, ranks: Sequence[int] | None = None) -> MeshInfo:
+    """A process group as a mesh of one axis, with its ranks in the given order. No mesh has its `names`, `()`."""
     if frame := dynamo_frame():
         guard_on_world(frame)
     group = group_named(name)
@@ -103,8 +103,8 @@ def grid_of_group(name: str, ranks: Sequence[int] | None = None) -> Grid:
     return _interned([len(ranks)], ranks, [ranks.index(dist.get_rank())], [group], ())
 
 
-def world_grid() -> Grid:
-    return grid_of_group(existing_groups()[0].group_name)
+def world_mesh() -> MeshInfo:
+    return mesh_of_group(existing_groups()[0].group_name)
 
 
 def group_with(ranks: Sequence[int]) -> str:
@@ -120,21 +120,21 @@ def group_with(ranks: Sequence[int]) -> str:
     )
 
 
-def axis_of(grid: Grid, dim: Any) -> int:
-    if dim in (grid.names or ()):
-        return (grid.names or ()).index(dim)
-    if type(dim) is int and -len(grid.shape) <= dim < len(grid.shape):
-        return dim % len(grid.shape)
-    raise refusal(f"A mesh of shape {grid.shape} has no dim {dim!r}. Use one of {[*grid.axes, *(grid.names or ())]}.")
+def axis_of(mesh: MeshInfo, dim: Any) -> int:
+    if dim in (mesh.names or ()):
+        return (mesh.names or ()).index(dim)
+    if type(dim) is int and -len(mesh.shape) <= dim < len(mesh.shape):
+        return dim % len(mesh.shape)
+    raise refusal(f"A mesh of shape {mesh.shape} has no dim {dim!r}. Use one of {[*mesh.axes, *(mesh.names or ())]}.")
 
 
-def mesh_of(grid: Grid) -> DeviceMesh:
-    return _MESHES[grid]
+def device_mesh_of(mesh: MeshInfo) -> DeviceMesh:
+    return _DEVICE_MESHES[mesh]
 
 
-def user_group(grid: Grid, axis: int) -> dist.ProcessGroup:
+def user_group(mesh: MeshInfo, axis: int) -> dist.ProcessGroup:
     """The user's group along one axis, for a call that is about to communicate."""
-    group = _GROUPS[grid][1 + axis]()
+    group = _GROUPS[mesh][1 + axis]()
     if group is None or not is_alive(group):
         raise _destroyed()
     if group in INHERITED:
@@ -144,29 +144,29 @@ def user_group(grid: Grid, axis: int) -> dist.ProcessGroup:
 
 def _interned(
     shape: Sequence[int], ranks: Sequence[int], here: Sequence[int], groups: Sequence[dist.ProcessGroup], names: Any
-) -> Grid:
+) -> MeshInfo:
     group_names = tuple(group.group_name for group in groups)
     fields = (tuple(shape), tuple(ranks), tuple(here), group_names, names and tuple(names))
     stem = f"{'x'.join(map(str, shape))}@{','.join(group_names)}#{zlib.crc32(repr(fields).encode()):08x}"
     made_with = [weakref.ref(group) for group in (existing_groups()[0], *groups)]
-    # A grid of a destroyed world keeps its key, so that plans and graphs that name it never serve the new one.
+    # A mesh of a destroyed world keeps its key, so that plans and graphs that name it never serve the new one.
     keys = (f"{stem}+{earlier}" if earlier else stem for earlier in count())
-    key = next(key for key in keys if key not in GRIDS or _GROUPS[GRIDS[key]] == made_with)
-    if key not in GRIDS:
-        grid = Grid(key, *fields)
-        _GROUPS[grid], GRIDS[key] = made_with, grid
-    return GRIDS[key]
+    key = next(key for key in keys if key not in MESHES or _GROUPS[MESHES[key]] == made_with)
+    if key not in MESHES:
+        mesh = MeshInfo(key, *fields)
+        _GROUPS[mesh], MESHES[key] = made_with, mesh
+    return MESHES[key]
 
 
-class Team:
+class Communicator:
     """The ranks that differ from this one along some mesh axes only."""
 
-    def __init__(self, grid: Grid, axes: tuple[int, ...], device: torch.device) -> None:
-        source, *_ = (user_group(grid, axis) for axis in axes)
+    def __init__(self, mesh: MeshInfo, axes: tuple[int, ...], device: torch.device) -> None:
+        source, *_ = (user_group(mesh, axis) for axis in axes)
         world = existing_groups()[0]
         ranks, label = dist.get_process_group_ranks(source), str(source.group_name)
         if len(axes) > 1:
-            ranks, label = sorted(map(grid.rank_at, grid.along(axes))), "joint"
+            ranks, label = sorted(map(mesh.rank_at, mesh.along(axes))), "joint"
             if len(ranks) == world.size() and backends_of(source) == backends_of(world):
                 source, label = world, world.group_name
         if device.type not in backends_of(source):
@@ -175,7 +175,7 @@ class Team:
                 "Move it to the mesh's device."
             )
         self.source = source
-        """The user's group, whose backend and timeout this team has."""
+        """The user's group, whose backend and timeout this communicator has."""
         self.ranks = ranks
         """World ranks, in the group's order."""
         self.rank = ranks.index(dist.get_rank())
@@ -189,7 +189,7 @@ class Team:
         """Those of `group`, once it is made, if it has a timeout."""
         self._label, self._device = label, device
         # Making a duplicate waits for the peers, who may start their calls on several such groups in another order.
-        self._is_named_by_user = grid.names == () and source is not world
+        self._is_named_by_user = mesh.names == () and source is not world
 
     @cached_property
     def group(self) -> dist.ProcessGroup:
@@ -214,27 +214,27 @@ class Team:
             dist.destroy_process_group(self.group)
 
 
-def team_of(grid: Grid, axes: tuple[int, ...], device: torch.device) -> Team:
-    team = _TEAMS.get((grid, axes, device.type))
-    if team is None or not is_alive(team.source):
-        team = _TEAMS[grid, axes, device.type] = Team(grid, axes, device)
-    elif team.options is not None and timeout_in(team.options) != timeout_in(team.source_options):
-        team.group.set_timeout(timeout_in(team.source_options))
-    return team
+def communicator_of(mesh: MeshInfo, axes: tuple[int, ...], device: torch.device) -> Communicator:
+    comm = _COMMUNICATORS.get((mesh, axes, device.type))
+    if comm is None or not is_alive(comm.source):
+        comm = _COMMUNICATORS[mesh, axes, device.type] = Communicator(mesh, axes, device)
+    elif comm.options is not None and timeout_in(comm.options) != timeout_in(comm.source_options):
+        comm.group.set_timeout(timeout_in(comm.source_options))
+    return comm
 
 
 def _forget_destroyed(ranks: list[int]) -> None:
     """End our duplicates of destroyed groups. NCCL may wait for the peers there, and `ranks` are all here now."""
-    for key, team in list(_TEAMS.items()):
-        if not is_alive(team.source) and (team.ranks == ranks or not is_alive(vars(team).get("group"))):
-            del _TEAMS[key]
-            team.destroy()
+    for key, comm in list(_COMMUNICATORS.items()):
+        if not is_alive(comm.source) and (comm.ranks == ranks or not is_alive(vars(comm).get("group"))):
+            del _COMMUNICATORS[key]
+            comm.destroy()
 
 
-def _forget_teams() -> None:
+def _forget_communicators() -> None:
     """In a forked child, so that each collective asks `user_group`."""
-    keep_forever(list(_TEAMS.values()))
-    _TEAMS.clear()
+    keep_forever(list(_COMMUNICATORS.values()))
+    _COMMUNICATORS.clear()
 
 
-os.register_at_fork(after_in_child=_forget_teams)
+os.register_at_fork(after_in_child=_forget_communicators)

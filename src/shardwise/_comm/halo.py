@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._comm.async_tensor import arrived
+from shardwise._comm.async_tensor import waited
 from shardwise._comm.buffers import memory_format_of, without_lazy_signs
-from shardwise._comm.collective_op import Errand, record
+from shardwise._comm.collective_op import CollectiveOp, record
 from shardwise._comm.neighbours import Swap
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.dispatcher import applier, copy_all, is_traced, unflattened, without_autocast
-from shardwise._sharding import Grid, Shape
-from shardwise._sharding.halo import Box, HaloPlan, Part, Reach, plan_halo
-from shardwise._sharding.sizes import holds, most
+from shardwise._sharding import MeshInfo, Shape
+from shardwise._sharding.halo import Box, HaloPlan, HaloSpec, Part, plan_halo
+from shardwise._sharding.sizes import guard_or_false, sym_max
 
 _planned = lru_cache(maxsize=1024)(plan_halo)
 
@@ -39,19 +39,19 @@ class _Boxes(NamedTuple):
 class Halo:
     """From a piece of `shape` to the rows that this rank reads. A rank without results reads one window of `fill`."""
 
-    def __init__(self, grid: Grid, reaches: Sequence[Reach], shape: Sequence[int], fill: Any = 0) -> None:
-        self.grid, self.reaches, self.shape, self.fill = grid, tuple(reaches), tuple(shape), fill
+    def __init__(self, mesh: MeshInfo, halo_specs: Sequence[HaloSpec], shape: Sequence[int], fill: Any = 0) -> None:
+        self.mesh, self.halo_specs, self.shape, self.fill = mesh, tuple(halo_specs), tuple(shape), fill
         extended = list(shape)
-        for reach in reaches:
-            count = reach.result.size(grid)
-            extended[reach.source.dim] = reach.span(
-                reach.result.start(grid), count if holds(count > 0) else most(count, 1)
+        for halo_spec in halo_specs:
+            count = halo_spec.result.size(mesh)
+            extended[halo_spec.source.dim] = halo_spec.span(
+                halo_spec.result.start(mesh), count if guard_or_false(count > 0) else sym_max(count, 1)
             )
         self.extended: Shape = tuple(extended)
 
     @cached_property
     def plan(self) -> HaloPlan:
-        return _planned(self.grid, self.reaches, self.shape, self.extended)
+        return _planned(self.mesh, self.halo_specs, self.shape, self.extended)
 
     @cached_property
     def _boxes(self) -> _Boxes:
@@ -59,14 +59,14 @@ class Halo:
         sent, received = ([part for parts in side.values() for part in parts] for side in (plan.sent, plan.received))
         counts = _counts(plan.sent), _counts(plan.received)
         forth, back = (
-            Swap(self.grid, plan.axes, *sides, "halo") if plan.axes else None for sides in (counts, counts[::-1])
+            Swap(self.mesh, plan.axes, *sides, "halo") if plan.axes else None for sides in (counts, counts[::-1])
         )
         return _Boxes(sent, received, forth, back, self._row_of([*plan.kept, *received]))
 
     def _row_of(self, parts: list[Part]) -> list[int | Shape] | None:
-        if len(self.reaches) != 1 or not all(part.is_copy for part in parts):
+        if len(self.halo_specs) != 1 or not all(part.is_copy for part in parts):
             return None
-        dim, shape = self.reaches[0].source.dim, self.extended
+        dim, shape = self.halo_specs[0].source.dim, self.extended
         gaps = {gap.start: (*shape[:dim], gap.stop - gap.start, *shape[dim + 1 :]) for _, gap in self.plan.gaps}
         items: dict[int, int | Shape] = {**gaps, **{part.target[0].start: i for i, part in enumerate(parts)}}
         return [items[start] for start in sorted(items)] or None
@@ -86,7 +86,7 @@ class Halo:
         values = [cut(x, part.source) for part in kept] + _unpacked(rows, boxes.received)
         if boxes.in_a_row and memory_format is torch.contiguous_format:
             row = [values[item] if type(item) is int else x.new_full(item, self.fill) for item in boxes.in_a_row]  # type: ignore[arg-type, call-overload]
-            return torch.cat(row, self.reaches[0].source.dim, out=joined)
+            return torch.cat(row, self.halo_specs[0].source.dim, out=joined)
         for dim, gap in self.plan.gaps:
             joined.narrow(dim, gap.start, gap.stop - gap.start).fill_(self.fill)
         for part, value in zip((*kept, *boxes.received), values, strict=True):
@@ -103,11 +103,11 @@ class Halo:
             cut(grad, part.source).add_(value)
         return grad
 
-    def start_extend(self, x: Tensor) -> Transfer:
+    def start_exchange(self, x: Tensor) -> Transfer:
         return self.fetch(x).then(lambda rows: self.join(x, rows))
 
-    def start_fold(self, joined: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Transfer:
-        """The adjoint of `start_extend`."""
+    def start_adjoint(self, joined: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Transfer:
+        """The adjoint of `start_exchange`."""
         returning = self.give_back(joined, [_share(joined, part) for part in self._boxes.received])
         kept = self.plan.kept
         if kept and kept[0].shape == self.shape:
@@ -119,17 +119,19 @@ class Halo:
         return returning.then(lambda rows: self.add_returned(total, rows))
 
     def run(self, step: Callable[["Halo", Tensor], Transfer], x: Tensor, shape: Shape) -> Tensor:
-        """`start_extend` or `start_fold`, awaited. A graph gets one call, which plans at run time."""
+        """`start_exchange` or `start_adjoint`, awaited. A graph gets one call, which plans at run time."""
         if not is_traced(x):
-            return step(self, without_lazy_signs(arrived(x))).wait()
-        grid, forms, fill, ndim = self.grid, [reach.form for reach in self.reaches], self.fill, len(shape)
+            return step(self, without_lazy_signs(waited(x))).wait()
+        mesh, forms, fill, ndim = self.mesh, [halo_spec.form for halo_spec in self.halo_specs], self.fill, len(shape)
 
         def start(x: Tensor, numbers: list[int]) -> Transfer:
             rest = iter(numbers[ndim:])
-            return step(Halo(grid, [Reach.filled(form, rest) for form in forms], numbers[:ndim], fill), x)
+            return step(Halo(mesh, [HaloSpec.filled(form, rest) for form in forms], numbers[:ndim], fill), x)
 
-        name = f"halo {step.__name__} {grid.key} {ndim} {forms} {fill}".replace("'", "")
-        return record(name, Errand(start), x, [*self.shape, *(n for r in self.reaches for n in r.numbers)], shape)
+        name = f"halo {step.__name__} {mesh.key} {ndim} {forms} {fill}".replace("'", "")
+        return record(
+            name, CollectiveOp(start), x, [*self.shape, *(n for r in self.halo_specs for n in r.numbers)], shape
+        )
 
 
 def cut(x: Tensor, box: Box) -> Tensor:
@@ -170,31 +172,31 @@ def _unpacked(rows: Tensor, parts: list[Part]) -> list[Tensor]:
     return [value.view(part.shape) for part, value in zip(parts, values, strict=True)]
 
 
-class _Extend(Function):
+class _HaloExchange(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, halo: Halo, rows: Tensor | None) -> Tensor:
         ctx.halo = halo
         if rows is None:
-            return halo.run(Halo.start_extend, x, halo.extended)
+            return halo.run(Halo.start_exchange, x, halo.extended)
         return halo.join(x, rows, memory_format_of(x))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        return fold(grad, ctx.halo), None, None
+        return halo_adjoint(grad, ctx.halo), None, None
 
 
-class _Fold(Function):
+class _HaloAdjoint(Function):
     @staticmethod
     def forward(ctx: Any, joined: Tensor, halo: Halo) -> Tensor:
         ctx.halo = halo
-        return halo.run(Halo.start_fold, joined, halo.shape)
+        return halo.run(Halo.start_adjoint, joined, halo.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
         halo = ctx.halo
-        return extend(grad, Halo(halo.grid, halo.reaches, halo.shape), None), None
+        return exchange_halo(grad, Halo(halo.mesh, halo.halo_specs, halo.shape), None), None
 
 
-extend = applier(_Extend)
+exchange_halo = applier(_HaloExchange)
 """The rows that this rank reads. If what `fetch` brought is given, only backward communicates."""
-fold = applier(_Fold)
+halo_adjoint = applier(_HaloAdjoint)

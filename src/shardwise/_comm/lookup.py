@@ -1,8 +1,8 @@
 """Reading and reducing into the rows of a split table, by their global numbers.
 
 Each rank sorts out the distinct rows that it names and does not have. It tells their owners how many, then
-which, and then those rows alone travel. `fetch` and a `deposit` of sums are each other's backward. They
-keep nothing but the indices, and plan again, because a graph cannot keep a plan whose size depends on data.
+which, and then those rows alone travel. A gather and a scatter of sums are each other's backward. They keep nothing
+but the indices, and plan again, because a graph cannot keep a plan whose size depends on data.
 """
 
 import math
@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._comm.groups import GRIDS
-from shardwise._comm.multi_step_op import in_rounds
+from shardwise._comm.groups import MESHES
+from shardwise._comm.multi_step_op import in_steps
 from shardwise._comm.observers import doing
 from shardwise._comm.reduce import neutral
 from shardwise._comm.rows import send_rows
@@ -25,7 +25,7 @@ from shardwise._sharding import Layout, Outline, Shape, Split
 from shardwise._sharding.sizes import cuts_of
 
 
-class Table(NamedTuple):
+class SplitTable(NamedTuple):
     """The leading dims of a tensor, with one index for each. A row is all that lies behind them."""
 
     shape: Shape
@@ -44,11 +44,11 @@ class _OutOfBounds(IndexError, RuntimeError):
     """Torch raises one or the other, depending on the op."""
 
 
-class _Plan:
+class _Requests:
     """Which rows this rank needs from its peers, and which they need from it."""
 
-    def __init__(self, table: Table, indices: Sequence[Tensor]) -> None:
-        self.grid, self.axes = table.layout.grid, table.axes
+    def __init__(self, table: SplitTable, indices: Sequence[Tensor]) -> None:
+        self.mesh, self.axes = table.layout.mesh, table.axes
         self.count = math.prod(table.layout.local_shape(table.shape))
         self.shape = torch.broadcast_shapes(*(index.shape for index in indices))
         fault = _first_fault(table, indices) if math.prod(self.shape) else None
@@ -58,8 +58,8 @@ class _Plan:
             owner, self.rows = (t.expand(self.shape).reshape(-1) for t in _locate(table, indices))
 
         # Rows that no peer is asked for get the key -1, which sorts first.
-        self.away = (owner != self.grid.index(self.axes)).nonzero().squeeze(1)
-        span, peers = max(math.prod(table.shape), 1), self.grid.count(self.axes)
+        self.away = (owner != self.mesh.index(self.axes)).nonzero().squeeze(1)
+        span, peers = max(math.prod(table.shape), 1), self.mesh.count(self.axes)
         keys = (owner[self.away] * span + self.rows[self.away]).clamp_(min=-1)
         keys, slots = torch.cat([keys.new_full((1,), -1), keys]).unique(return_inverse=True)
         self.slots, keys = slots[1:], keys[1:]
@@ -81,10 +81,10 @@ class _Plan:
         return self._send(rows, self.served, self.wanted)
 
     def _send(self, x: Tensor, sent: list[int], got: list[int]) -> Tensor:
-        return send_rows(x, self.grid, self.axes, sent, got, label=("look-up", "")) if self.axes else x
+        return send_rows(x, self.mesh, self.axes, sent, got, label=("look-up", "")) if self.axes else x
 
 
-def _first_fault(table: Table, indices: Sequence[Tensor]) -> tuple[int, int] | None:
+def _first_fault(table: SplitTable, indices: Sequence[Tensor]) -> tuple[int, int] | None:
     """An index that is out of range, and its dim's size."""
     ranges = torch.stack([end.long() for index in indices for end in index.aminmax()]).view(-1, 2).tolist()
     for (low, high), size in zip(ranges, table.shape, strict=True):
@@ -93,7 +93,7 @@ def _first_fault(table: Table, indices: Sequence[Tensor]) -> tuple[int, int] | N
     return None
 
 
-def _locate(table: Table, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _locate(table: SplitTable, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Each pick's owner, which is negative if that is a silent peer, and the row's number in the owner's piece."""
     owner = row = indices[0].new_zeros((), dtype=torch.int64)
     for dim, (index, size) in enumerate(zip(indices, table.shape, strict=True)):
@@ -112,36 +112,36 @@ def _locate(table: Table, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return owner, row
 
 
-def _owners(table: Table, split: Split) -> list[int]:
+def _owners(table: SplitTable, split: Split) -> list[int]:
     """What each piece of `split` adds to its owner's position among the peers."""
-    grid, found = table.layout.grid, []
-    for place in product(*(range(grid.shape[axis]) for axis in split.axes)):
+    mesh, found = table.layout.mesh, []
+    for place in product(*(range(mesh.shape[axis]) for axis in split.axes)):
         at = dict(zip(split.axes, place, strict=True))
-        heard = all(at[axis] == grid.here[axis] for axis in split.axes if axis in table.silent)
-        found.append(grid.index(table.axes, [at.get(axis, 0) for axis in grid.axes]) if heard else -len(grid.ranks))
+        heard = all(at[axis] == mesh.coordinate[axis] for axis in split.axes if axis in table.silent)
+        found.append(mesh.index(table.axes, [at.get(axis, 0) for axis in mesh.axes]) if heard else -len(mesh.ranks))
     return found
 
 
-def _fetch(table: Table, x: Tensor, indices: list[Tensor]) -> Tensor:
-    plan, ndim = _Plan(table, indices), len(indices)
+def _gather(table: SplitTable, x: Tensor, indices: list[Tensor]) -> Tensor:
+    requests, ndim = _Requests(table, indices), len(indices)
     row_shape = x.shape[ndim:]
 
     def read(rows: Tensor) -> Tensor:
-        if not plan.count:
+        if not requests.count:
             return x.new_empty(len(rows), *row_shape)
         # Flattening the dims would copy an expanded table.
         return x.index_select(0, rows) if ndim == 1 else x[torch.unravel_index(rows, x.shape[:ndim])]
 
-    remote = torch.cat([x.new_zeros(1, *row_shape), plan.from_owners(read(plan.asked))])
-    found = read(plan.rows.index_fill(0, plan.away, 0))
-    found[plan.away] = remote[plan.slots]
-    return found.contiguous().view((*plan.shape, *row_shape)).detach()
+    remote = torch.cat([x.new_zeros(1, *row_shape), requests.from_owners(read(requests.asked))])
+    found = read(requests.rows.index_fill(0, requests.away, 0))
+    found[requests.away] = remote[requests.slots]
+    return found.contiguous().view((*requests.shape, *row_shape)).detach()
 
 
-def _deposit(op: str, table: Table, values: Tensor, indices: list[Tensor]) -> Tensor:
-    plan, dtype = _Plan(table, indices), values.dtype
-    row_shape = values.shape[len(plan.shape) :]
-    values = values.reshape(len(plan.rows), math.prod(row_shape))
+def _scatter(op: str, table: SplitTable, values: Tensor, indices: list[Tensor]) -> Tensor:
+    requests, dtype = _Requests(table, indices), values.dtype
+    row_shape = values.shape[len(requests.shape) :]
+    values = values.reshape(len(requests.rows), math.prod(row_shape))
     if op in ("sum", "prod") and dtype in (torch.float16, torch.bfloat16):
         values = values.float()
 
@@ -151,59 +151,59 @@ def _deposit(op: str, table: Table, values: Tensor, indices: list[Tensor]) -> Te
         return target.scatter_reduce_(0, rows[:, None].expand_as(terms), terms, op if op == "prod" else f"a{op}")
 
     # This rank's rows, one for the picks that are left to silent peers, and then those that leave.
-    both = values.new_full((plan.count + 1 + sum(plan.wanted), values.shape[1]), neutral(values.dtype, op))
-    reduce(both, plan.rows.index_copy(0, plan.away, plan.count + plan.slots), values)
-    own = reduce(both[: plan.count], plan.asked, plan.to_owners(both[plan.count + 1 :]))
+    both = values.new_full((requests.count + 1 + sum(requests.wanted), values.shape[1]), neutral(values.dtype, op))
+    reduce(both, requests.rows.index_copy(0, requests.away, requests.count + requests.slots), values)
+    own = reduce(both[: requests.count], requests.asked, requests.to_owners(both[requests.count + 1 :]))
     return own.to(dtype).view((*table.layout.local_shape(table.shape), *row_shape)).detach()
 
 
-_Step = Callable[[Table, Tensor, list[Tensor]], Tensor]
+_Step = Callable[[SplitTable, Tensor, list[Tensor]], Tensor]
 
 
-def _run(name: str, step: _Step, table: Table, x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Tensor:
+def _run(name: str, step: _Step, table: SplitTable, x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Tensor:
     form = (table.layout.outline, table.wraps, table.silent)
-    label = f"{name} {form[0].grid} {form[0].splits} {form[1:]}"
-    return in_rounds(label, partial(_resume, step, *form), [x, *indices], [*table.shape, *table.layout.numbers], shape)
+    label = f"{name} {form[0].mesh} {form[0].splits} {form[1:]}"
+    return in_steps(label, partial(_resume, step, *form), [x, *indices], [*table.shape, *table.layout.numbers], shape)
 
 
 def _resume(
     step: _Step, outline: Outline, wraps: bool, silent: tuple[int, ...], tensors: list[Tensor], numbers: list[int]
 ) -> Tensor:
     x, *indices = tensors
-    layout = outline.filled(GRIDS[outline.grid], iter(numbers[len(indices) :]))
+    layout = outline.filled(MESHES[outline.mesh], iter(numbers[len(indices) :]))
     with without_autocast(), doing("look-up"):
-        return step(Table(tuple(numbers[: len(indices)]), layout, wraps, silent), x, indices)
+        return step(SplitTable(tuple(numbers[: len(indices)]), layout, wraps, silent), x, indices)
 
 
-class _Fetch(Function):
+class _DistributedGather(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, table: Table, picks: Shape, *indices: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, table: SplitTable, picks: Shape, *indices: Tensor) -> Tensor:
         ctx.table = table
         ctx.save_for_backward(*indices)
-        return _run("fetch", _fetch, table, x, indices, (*picks, *x.shape[len(indices) :]))
+        return _run("fetch", _gather, table, x, indices, (*picks, *x.shape[len(indices) :]))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
         indices = ctx.saved_tensors
-        return deposit(grad, ctx.table, "sum", *indices), None, None, *[None] * len(indices)
+        return distributed_scatter(grad, ctx.table, "sum", *indices), None, None, *[None] * len(indices)
 
 
-class _Deposit(Function):
+class _DistributedScatter(Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, table: Table, op: str, *indices: Tensor) -> Tensor:
+    def forward(ctx: Any, values: Tensor, table: SplitTable, op: str, *indices: Tensor) -> Tensor:
         ndim = indices[0].ndim
         ctx.reverse = table, tuple(values.shape[:ndim])
         ctx.save_for_backward(*indices)
         shape = (*table.layout.local_shape(table.shape), *values.shape[ndim:])
-        return _run(op, partial(_deposit, op), table, values, indices, shape)
+        return _run(op, partial(_scatter, op), table, values, indices, shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
         indices = ctx.saved_tensors
-        return fetch(grad, *ctx.reverse, *indices), None, None, *[None] * len(indices)
+        return distributed_gather(grad, *ctx.reverse, *indices), None, None, *[None] * len(indices)
 
 
-fetch = applier(_Fetch)
-"""`fetch(piece, table, shape, *indices)`: the rows at `indices`, which broadcast to `shape`."""
-deposit = applier(_Deposit)
-"""`deposit(values, table, op, *indices)`: this rank's piece of the reduced rows. Only "sum" may need a gradient."""
+distributed_gather = applier(_DistributedGather)
+"""`distributed_gather(piece, table, shape, *indices)`: the rows at `indices`, which broadcast to `shape`."""
+distributed_scatter = applier(_DistributedScatter)
+"""From `(values, table, op, *indices)` to this rank's piece of the reduced rows. Only "sum" may need a gradient."""

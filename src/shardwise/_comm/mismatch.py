@@ -1,4 +1,4 @@
-"""Why the pieces of a census do not fit. Made from the reports alone, so that every rank says the same."""
+"""Why the ranks' pieces do not fit. Made from the reports alone, so that every rank says the same."""
 
 from typing import NamedTuple
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from shardwise._comm import reduce
-from shardwise._comm.async_tensor import arrived
+from shardwise._comm.async_tensor import waited
 from shardwise._comm.buffers import without_lazy_signs
-from shardwise._comm.collective_op import Errand, deliver, record
+from shardwise._comm.collective_op import CollectiveOp, deliver, record
 from shardwise._comm.exchange import start_exchange
-from shardwise._comm.groups import GRIDS, team_of
-from shardwise._comm.observers import WATCHERS
+from shardwise._comm.groups import MESHES, communicator_of
+from shardwise._comm.observers import OBSERVERS
 from shardwise._comm.reduce import reduce_stack, start_all_reduce
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.dispatcher import is_traced
@@ -29,7 +29,7 @@ Starter = Callable[[Tensor, bool], Transfer]
 def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: bool = True) -> Tensor:
     """The piece for `target` of a tensor of `shape`, of which `x` is the piece for `source`.
 
-    The result may be `x` or a view of it. Without `wait`, an eager result that is still on its way is `Pending`.
+    The result may be `x` or a view of it. Without `wait`, an eager result that is still on its way is `AsyncTensor`.
     """
     if source is target:
         return x
@@ -44,30 +44,30 @@ def _steps(shape: Shape, source: Layout, target: Layout, wait: bool) -> list[Ste
     for split in source.splits:
         if _becomes_term(split, source, target):
             # The piece among zeros is a term of the whole.
-            after = split.total - split.start(source.grid) - split.size(source.grid)
-            margins = [0, 0] * (len(shape) - 1 - split.dim) + [split.start(source.grid), after]
+            after = split.total - split.start(source.mesh) - split.size(source.mesh)
+            margins = [0, 0] * (len(shape) - 1 - split.dim) + [split.start(source.mesh), after]
             steps.append(partial(torch.nn.functional.pad, pad=margins))
-            terms = sorted((*source.pending, *((axis, "sum") for axis in split.axes)))
-            source = Layout(source.grid, source.off(split.dim), tuple(terms))
-    deferred = [entry for entry in target.pending if entry not in source.pending]
-    kept = tuple(entry for entry in target.pending if entry in source.pending)
-    goal = target._replace(pending=kept)
+            terms = sorted((*source.partials, *((axis, "sum") for axis in split.axes)))
+            source = Layout(source.mesh, source.off(split.dim), tuple(terms))
+    deferred = [entry for entry in target.partials if entry not in source.partials]
+    kept = tuple(entry for entry in target.partials if entry in source.partials)
+    goal = target._replace(partials=kept)
     moves_pieces = not same_splits(source.splits, goal.splits)
 
     # A reduction that leaves the axis whole is an all-reduce. It goes where the pieces are smaller.
     # Two steps would wait in between, so a call that must not wait sends all terms in one exchange.
-    everywhere = {axis for axis, _ in set(source.pending) - set(kept)} - goal.split_axes
+    everywhere = {axis for axis, _ in set(source.partials) - set(kept)} - goal.split_axes
     if everywhere and moves_pieces and wait:
         if len(goal.split_axes) < len(source.split_axes):
-            middle = source._replace(pending=tuple(e for e in source.pending if e[0] not in everywhere))
+            middle = source._replace(partials=tuple(e for e in source.partials if e[0] not in everywhere))
         else:
-            middle = goal._replace(pending=tuple(e for e in source.pending if e[0] in everywhere or e in kept))
+            middle = goal._replace(partials=tuple(e for e in source.partials if e[0] in everywhere or e in kept))
         steps += _steps(shape, source, middle, True)
         source, moves_pieces = middle, middle.splits is not goal.splits
 
     # Equal copies are their own average, minimum and maximum. Of a sum, one rank keeps the value.
-    zeros = any(op == "sum" and target.grid.here[axis] for axis, op in deferred)
-    if source.pending != kept or (moves_pieces and not only_cuts(source, goal)):
+    zeros = any(op == "sum" and target.mesh.coordinate[axis] for axis, op in deferred)
+    if source.partials != kept or (moves_pieces and not only_cuts(source, goal)):
         steps.append(lambda x: send(x, shape, source, shape, goal, wait or zeros))
     elif moves_pieces:
         cuts = [split for split in goal.splits if not source.on(split.dim)]
@@ -79,8 +79,8 @@ _cached_steps = lru_cache(maxsize=1024)(_steps)
 
 
 def _becomes_term(split: Split, source: Layout, target: Layout) -> bool:
-    summed = all((axis, "sum") in target.pending for axis in split.axes)
-    return summed and source.plain_split(split.dim) is split and all(op in ("sum", "avg") for _, op in source.pending)
+    summed = all((axis, "sum") in target.partials for axis in split.axes)
+    return summed and source.plain_split(split.dim) is split and all(op in ("sum", "avg") for _, op in source.partials)
 
 
 def send(
@@ -94,15 +94,15 @@ def send(
     """One collective, or none if the sizes need none, that also reshapes. The result is new and contiguous."""
     x = without_lazy_signs(x)
     if not is_traced(x):
-        transfer = _starter(tuple(shape), source, tuple(new_shape), target)(arrived(x), not wait)
+        transfer = _starter(tuple(shape), source, tuple(new_shape), target)(waited(x), not wait)
         return transfer.wait() if wait else deliver(transfer, x, target.local_shape(new_shape), wait)
     form = (len(shape), source.outline, len(new_shape), target.outline)
     numbers = [*shape, *source.numbers, *new_shape, *target.numbers]
     starter = lru_cache(maxsize=16)(partial(_starter_from_numbers, *form))
-    errand = Errand(lambda x, numbers: starter(*numbers)(x, False))
+    collective = CollectiveOp(lambda x, numbers: starter(*numbers)(x, False))
     return record(
         f"move {_name(source.outline)} to {_name(target.outline)} {form[::2]}",
-        errand,
+        collective,
         x,
         numbers,
         target.local_shape(new_shape),
@@ -110,32 +110,32 @@ def send(
 
 
 def _name(outline: Outline) -> str:
-    return f"{outline.grid}{list(outline.splits + outline.pending)}".replace("'", "")
+    return f"{outline.mesh}{list(outline.splits + outline.partials)}".replace("'", "")
 
 
 def _starter_from_numbers(ndim: int, source: Outline, new_ndim: int, target: Outline, *numbers: int) -> Starter:
-    grid, rest = GRIDS[source.grid], iter(numbers)
+    mesh, rest = MESHES[source.mesh], iter(numbers)
     return _starter(
         tuple(islice(rest, ndim)),
-        source.filled(grid, rest),
+        source.filled(mesh, rest),
         tuple(islice(rest, new_ndim)),
-        target.filled(grid, rest),
+        target.filled(mesh, rest),
     )
 
 
 @lru_cache(maxsize=256)
 def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> Starter:
-    grid, local_shape = source.grid, target.local_shape(new_shape)
+    mesh, local_shape = source.mesh, target.local_shape(new_shape)
     if 0 in shape:
         return lambda x, snapshot: finished(x.new_empty(local_shape))
     route = plan_route(shape, source, new_shape, target)
-    reduced = [entry for entry in source.pending if entry not in target.pending]
+    reduced = [entry for entry in source.partials if entry not in target.partials]
     if not reduced:
         label = _kind_of(shape, source, new_shape, target), str(new_shape)
-        return lambda x, snapshot: start_exchange(x, route, grid, local_shape, snapshot, label)
+        return lambda x, snapshot: start_exchange(x, route, mesh, local_shape, snapshot, label)
 
     op = "sum" if reduced[0][1] == "avg" else reduced[0][1]
-    divisor = grid.count(axis for axis, kind in reduced if kind == "avg")
+    divisor = mesh.count(axis for axis, kind in reduced if kind == "avg")
     stack = route.target_shape[0]
     all_reduce = bool(route.axes) and (shape, source.splits) == (new_shape, target.splits)
     traffic = math.prod(local_shape) * (stack - 1)
@@ -143,8 +143,8 @@ def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> 
 
     def start(x: Tensor, snapshot: bool) -> Transfer:
         if all_reduce and not (x.is_cpu and traffic * x.itemsize <= reduce.STACKED_BYTES):
-            return start_all_reduce(x, op, divisor, team_of(grid, route.axes, x.device), label)
-        stacking = start_exchange(x, route, grid, (stack, *local_shape), snapshot, label)
+            return start_all_reduce(x, op, divisor, communicator_of(mesh, route.axes, x.device), label)
+        stacking = start_exchange(x, route, mesh, (stack, *local_shape), snapshot, label)
         return stacking.then(lambda stacked: reduce_stack(stacked, op, divisor))
 
     return start
@@ -157,8 +157,8 @@ def _kind_of(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> 
 
 
 def _cut(x: Tensor, splits: list[Split], layout: Layout, from_copies: bool) -> Tensor:
-    for watcher in WATCHERS if from_copies else ():
-        watcher.cutting(x, layout.grid)
+    for observer in OBSERVERS if from_copies else ():
+        observer.cutting(x, layout.mesh)
     for dim in dims_of(splits):
         factors = layout.on(dim)
         if layout.plain_split(dim):
@@ -172,7 +172,7 @@ def _cut(x: Tensor, splits: list[Split], layout: Layout, from_copies: bool) -> T
 
 
 def _rows(x: Tensor, dim: int, split: Split, layout: Layout) -> Tensor:
-    start, size = split.start(layout.grid), split.size(layout.grid)
+    start, size = split.start(layout.mesh), split.size(layout.mesh)
     if all(type(n) is int for n in (start, size, x.shape[dim])):
         return x.narrow(dim, start, size)
     # With symbolic bounds a slice guards on them, or gets a size of its own. Inductor fuses this as well.

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.exchange import PACKED_BYTES, all_to_all, connect, post, report_post
-from shardwise._comm.groups import team_of
-from shardwise._comm.observers import WATCHERS
+from shardwise._comm.groups import communicator_of
+from shardwise._comm.observers import OBSERVERS
 from shardwise._comm.rows import start_rows
 from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer
-from shardwise._sharding import Grid
+from shardwise._sharding import MeshInfo
 
 FEW_RANKS = 4
 """Up to this many, one all-to-all is quicker. It sends every rank a message, even an empty one."""
@@ -24,21 +24,21 @@ Counts = Mapping[int, int]
 class Swap:
     """Sends consecutive parts of a vector to the peers in `sent`, and joins those from the peers in `got`."""
 
-    def __init__(self, grid: Grid, axes: tuple[int, ...], sent: Counts, got: Counts, purpose: str) -> None:
-        self._grid, self._axes, self._sent, self._got = grid, axes, sent, got
+    def __init__(self, mesh: MeshInfo, axes: tuple[int, ...], sent: Counts, got: Counts, purpose: str) -> None:
+        self._mesh, self._axes, self._sent, self._got = mesh, axes, sent, got
         self._size, self._label = sum(got.values()), (purpose, "")
 
     @cached_property
     def _counts(self) -> list[list[int]]:
         """What goes to and comes from every rank."""
-        return [[side.get(i, 0) for i in range(self._grid.count(self._axes))] for side in (self._sent, self._got)]
+        return [[side.get(i, 0) for i in range(self._mesh.count(self._axes))] for side in (self._sent, self._got)]
 
     def start(self, flat: Tensor, snapshot: bool = False) -> Transfer:
-        team, ranks = team_of(self._grid, self._axes, flat.device), _ranks(self._grid, self._axes)
-        collective = len(ranks) <= FEW_RANKS or not team.pairwise
-        if collective and ranks != team.ranks:
+        comm, ranks = communicator_of(self._mesh, self._axes, flat.device), _ranks(self._mesh, self._axes)
+        collective = len(ranks) <= FEW_RANKS or not comm.pairwise
+        if collective and ranks != comm.ranks:
             sent, got = self._counts
-            return start_rows(self._grid, self._axes, flat, [*sent, *got], snapshot, self._label)
+            return start_rows(self._mesh, self._axes, flat, [*sent, *got], snapshot, self._label)
         flat = without_lazy_signs(flat)
         flat, result = flat.clone() if snapshot else flat.contiguous(), flat.new_empty(self._size)
 
@@ -49,11 +49,11 @@ class Swap:
         if collective:
             sent, got = self._counts
             kind = ShortTransfer if flat.is_cpu and flat.nbytes <= PACKED_BYTES else Transfer
-            return kind([all_to_all(result, flat, got, sent, team, self._label)], finish, team.on_stream)
-        connect(team, flat)
-        if WATCHERS:
+            return kind([all_to_all(result, flat, got, sent, comm, self._label)], finish, comm.on_stream)
+        connect(comm, flat)
+        if OBSERVERS:
             to_ranks, from_ranks = ({ranks[i]: n for i, n in side.items()} for side in (self._sent, self._got))
-            report_post(team, flat, to_ranks, from_ranks, self._label)
+            report_post(comm, flat, to_ranks, from_ranks, self._label)
         calls = [
             (call, part, ranks[position])
             for call, buffer, counts in ((dist.irecv, result, self._got), (dist.isend, flat, self._sent))
@@ -61,9 +61,9 @@ class Swap:
             for position, part in zip(counts, buffer.split(list(counts.values())), strict=True)
             if part.numel()
         ]
-        return PairwiseTransfer(post(calls, team), finish, team, flat.device)
+        return PairwiseTransfer(post(calls, comm), finish, comm, flat.device)
 
 
 @lru_cache(maxsize=256)
-def _ranks(grid: Grid, axes: tuple[int, ...]) -> list[int]:
-    return [grid.rank_at(at) for at in grid.along(axes)]
+def _ranks(mesh: MeshInfo, axes: tuple[int, ...]) -> list[int]:
+    return [mesh.rank_at(at) for at in mesh.along(axes)]

@@ -1,4 +1,4 @@
-"""Where tools listen to the traffic. While nothing listens, a collective costs one test of `WATCHERS`."""
+"""Where tools listen to the traffic. While nothing listens, a collective costs one test of `OBSERVERS`."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardwise._sharding import Grid
+from shardwise._sharding import MeshInfo
 
 
 class Collective(NamedTuple):
@@ -25,7 +25,7 @@ class Collective(NamedTuple):
     got: Sequence[int] = ()
 
 
-class Watcher:
+class Observer:
     """Is told of each event before it happens, on the thread where it does."""
 
     def collective(self, call: Collective) -> None:
@@ -34,16 +34,16 @@ class Watcher:
     def gathering(self, op: str, count: int) -> None:
         """The next `count` gathers were not asked for, but are needed by `op`."""
 
-    def cutting(self, x: Tensor, grid: Grid) -> None:
-        """This rank is about to take its piece of `x`, trusting that all ranks of `grid` have the same `x`."""
+    def cutting(self, x: Tensor, mesh: MeshInfo) -> None:
+        """This rank is about to take its piece of `x`, trusting that all ranks of `mesh` have the same `x`."""
 
 
-WATCHERS: list[Watcher] = []
+OBSERVERS: list[Observer] = []
 
 
 def tell(call: Collective) -> None:
-    for watcher in WATCHERS:
-        watcher.collective(call)
+    for observer in OBSERVERS:
+        observer.collective(call)
 
 
 class _Activity(threading.local):
@@ -71,7 +71,7 @@ def doing(label: str) -> Iterator[None]:
 
 def call_backend(function: Callable[..., Any], *args: Any) -> Any:
     """Tools can so tell our collectives from the user's."""
-    if not WATCHERS:
+    if not OBSERVERS:
         return function(*args)
     ACTIVITY.calls_backend = True
     try:

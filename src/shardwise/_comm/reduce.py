@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm.exchange import Label, all_to_all
-from shardwise._comm.groups import Team, team_of
-from shardwise._comm.observers import WATCHERS, Collective, call_backend, tell
+from shardwise._comm.groups import Communicator, communicator_of
+from shardwise._comm.observers import OBSERVERS, Collective, call_backend, tell
 from shardwise._comm.transfer import ShortTransfer, Transfer, finished
-from shardwise._sharding import Grid
+from shardwise._sharding import MeshInfo
 
 OPS = ("sum", "avg", "min", "max")
 STACKED_BYTES = 1 << 17
@@ -47,29 +47,31 @@ def reduce_stack(stack: Tensor, op: str, divisor: int) -> Tensor:
     return (stack.to(_computable(dtype)).sum(0) / divisor).to(dtype)
 
 
-def start_sum(x: Tensor, grid: Grid, axes: tuple[int, ...], label: Label) -> Transfer:
+def start_sum(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], label: Label) -> Transfer:
     """Add up the ranks' `x`, which is contiguous, and which nothing else needs. The sum may take its place."""
-    team = team_of(grid, axes, x.device)
-    count, size = len(team.ranks), x.numel()
+    comm = communicator_of(mesh, axes, x.device)
+    count, size = len(comm.ranks), x.numel()
     if count == 1 or not size:
         return finished(x)
     if not x.is_cpu or x.nbytes * (count - 1) > STACKED_BYTES:
-        return start_all_reduce(x, "sum", 1, team, label, in_place=True)
+        return start_all_reduce(x, "sum", 1, comm, label, in_place=True)
     if count == 2:
-        flat, got, counts = x.view(-1), torch.empty_like(x), [0, size] if team.rank == 0 else [size, 0]
-        return ShortTransfer([all_to_all(got.view(-1), flat, counts, counts, team, label)], lambda: x.add_(got))
+        flat, got, counts = x.view(-1), torch.empty_like(x), [0, size] if comm.rank == 0 else [size, 0]
+        return ShortTransfer([all_to_all(got.view(-1), flat, counts, counts, comm, label)], lambda: x.add_(got))
     sent, counts = x.expand(count, *x.shape).contiguous(), [1] * count
     got = torch.empty_like(sent)
-    return ShortTransfer([all_to_all(got, sent, counts, counts, team, label)], lambda: got.sum(0))
+    return ShortTransfer([all_to_all(got, sent, counts, counts, comm, label)], lambda: got.sum(0))
 
 
-def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team, label: Label, in_place: bool = False) -> Transfer:
+def start_all_reduce(
+    x: Tensor, op: str, divisor: int, comm: Communicator, label: Label, in_place: bool = False
+) -> Transfer:
     """The backend's own all-reduce, on `x` or a copy in a form that it reduces correctly."""
     dtype = x.dtype
     if dtype is torch.uint64:
-        return start_all_reduce(_signed(x, op), op, divisor, team, label).then(lambda total: _unsigned(total, op))
+        return start_all_reduce(_signed(x, op), op, divisor, comm, label).then(lambda total: _unsigned(total, op))
     wide = _computable(dtype)
-    if op == "sum" and divisor == 1 and len(team.ranks) == 2 and dtype in (torch.float16, torch.bfloat16):
+    if op == "sum" and divisor == 1 and len(comm.ranks) == 2 and dtype in (torch.float16, torch.bfloat16):
         wide = dtype  # one addition is rounded once anyway
     buffer = x.to(wide, copy=not in_place, memory_format=torch.contiguous_format)
     sent = torch.view_as_real(buffer) if wide.is_complex else buffer
@@ -78,8 +80,8 @@ def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team, label: Label,
         # Backends drop NaN from a min or max. Integers in the order of the floats keep it.
         bounds, nan = torch.iinfo(_SAME_WIDTH[wide]), buffer.isnan()
         sent = _flip_negatives(buffer).masked_fill_(nan, bounds.max if op == "max" else bounds.min)
-    if WATCHERS:
-        tell(Collective(label[0], f"{label[1]} {dtype}".replace("torch.", ""), team.ranks, sent.nbytes))
+    if OBSERVERS:
+        tell(Collective(label[0], f"{label[1]} {dtype}".replace("torch.", ""), comm.ranks, sent.nbytes))
     options = dist.AllreduceOptions()
     options.reduceOp = _BACKEND_OPS[op]  # type: ignore[assignment]
 
@@ -88,7 +90,7 @@ def start_all_reduce(x: Tensor, op: str, divisor: int, team: Team, label: Label,
             _flip_negatives(buffer)
         return (buffer if divisor == 1 else buffer.div_(divisor)).to(dtype)
 
-    return Transfer([call_backend(team.group.allreduce, [sent], options)], finish, team.on_stream)
+    return Transfer([call_backend(comm.group.allreduce, [sent], options)], finish, comm.on_stream)
 
 
 def _signed(x: Tensor, op: str) -> Tensor:

@@ -21,7 +21,7 @@ def place_of(layout: Layout, dim: int, size: int, at: Sequence[int] | None = Non
     if not layout.on(dim):
         return slice(0, size)
     if split := layout.plain_split(dim):
-        return split.rows(layout.grid.index(split.axes, at))
+        return split.rows(layout.mesh.index(split.axes, at))
     found = torch.zeros(1, dtype=torch.int64, device="cpu")
     for factor in factors_held(layout, dim, size, at):
         found = (found[:, None] * factor.total + indices_of(factor.rows)).flatten()
@@ -55,8 +55,8 @@ class Ring(NamedTuple):
 
     def places(self) -> list[Place]:
         """The rows of each visitor in turn. The first is this rank's own piece."""
-        grid = self.layout.grid
-        members, here = list(grid.along(self.axes)), grid.index(self.axes)
+        mesh = self.layout.mesh
+        members, here = list(mesh.along(self.axes)), mesh.index(self.axes)
         return [place_of(self.layout, self.dim, self.size, members[here - step]) for step in range(len(members))]
 
     def visits(self, *pieces: Tensor) -> Iterator[tuple[Place, Sequence[Tensor]]]:
@@ -83,4 +83,4 @@ class Ring(NamedTuple):
         return total if coming is None else total.add_(coming.wait())
 
     def _shifted(self, x: Tensor, steps: int, rows: int) -> Transfer:
-        return start_shift(x, self.layout.grid, self.axes, steps, rows, snapshot=True, purpose="ring")
+        return start_shift(x, self.layout.mesh, self.axes, steps, rows, snapshot=True, purpose="ring")

@@ -6,27 +6,27 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._comm.async_tensor import arrived
+from shardwise._comm.async_tensor import waited
 from shardwise._comm.neighbours import Swap
 from shardwise._comm.transfer import Transfer
 from shardwise._compat.dispatcher import applier
-from shardwise._sharding import Grid
+from shardwise._sharding import MeshInfo
 
 
 def start_shift(
-    x: Tensor, grid: Grid, axes: tuple[int, ...], steps: int, rows: int, snapshot: bool, purpose: str = "exchange"
+    x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], steps: int, rows: int, snapshot: bool, purpose: str = "exchange"
 ) -> Transfer:
     """Start sending `x` so many ranks ahead. It brings the `rows` from as far behind."""
-    count, here, shape = grid.count(axes), grid.index(axes), (*x.shape[:-2], rows, x.shape[-1])
+    count, here, shape = mesh.count(axes), mesh.index(axes), (*x.shape[:-2], rows, x.shape[-1])
     sent, got = {(here + steps) % count: x.numel()}, {(here - steps) % count: math.prod(shape)}
-    return Swap(grid, axes, sent, got, purpose).start(x.reshape(-1), snapshot).then(lambda flat: flat.view(shape))
+    return Swap(mesh, axes, sent, got, purpose).start(x.reshape(-1), snapshot).then(lambda flat: flat.view(shape))
 
 
 class _Shift(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, grid: Grid, axes: tuple[int, ...], steps: int, rows: int) -> Tensor:
-        ctx.reverse = grid, axes, -steps, x.shape[-2]
-        return start_shift(arrived(x), grid, axes, steps, rows, snapshot=False).wait()
+    def forward(ctx: Any, x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], steps: int, rows: int) -> Tensor:
+        ctx.reverse = mesh, axes, -steps, x.shape[-2]
+        return start_shift(waited(x), mesh, axes, steps, rows, snapshot=False).wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
@@ -34,4 +34,4 @@ class _Shift(Function):
 
 
 shift = applier(_Shift)
-"""`shift(x, grid, axes, steps, rows)`: the same, awaited and differentiable."""
+"""`shift(x, mesh, axes, steps, rows)`: the same, awaited and differentiable."""

@@ -2,14 +2,14 @@
 
 from functools import lru_cache
 
-from shardwise._comm.groups import grid_of, mesh_of, require_one_world
+from shardwise._comm.groups import device_mesh_of, mesh_info_of, require_one_world
 from shardwise._compat.dispatcher import without_modes
 from shardwise._compat.distributed import root_of
 from shardwise._compat.tracing import untraced
-from shardwise._sharding import Grid, Layout
+from shardwise._sharding import Layout, MeshInfo
 
 
-def alike(a: Grid, b: Grid) -> bool:
+def alike(a: MeshInfo, b: MeshInfo) -> bool:
     """Whether a layout means the same on both."""
     if a is b:
         return True
@@ -18,39 +18,41 @@ def alike(a: Grid, b: Grid) -> bool:
 
 
 @lru_cache(maxsize=256)
-def axes_within(part: Grid, grid: Grid) -> tuple[int, ...] | None:
-    """Which axes of `grid` those of `part` are, if it is a sub-mesh."""
-    if alike(part, grid):
-        return grid.axes
-    ours, theirs = (list(zip(side.names or (), side.groups, strict=False)) for side in (part, grid))
+def axes_within(part: MeshInfo, mesh: MeshInfo) -> tuple[int, ...] | None:
+    """Which axes of `mesh` those of `part` are, if it is a sub-mesh."""
+    if alike(part, mesh):
+        return mesh.axes
+    ours, theirs = (list(zip(side.names or (), side.groups, strict=False)) for side in (part, mesh))
     axes = tuple(theirs.index(axis) for axis in ours if axis in theirs)
     return axes if len(axes) == len(part.shape) and list(axes) == sorted(axes) else None
 
 
 @lru_cache(maxsize=256)
-def spanning(a: Grid, b: Grid) -> Grid | None:
-    """The smallest grid that has the axes of both, if there is one."""
-    for part, grid in ((b, a), (a, b)):
-        if axes_within(part, grid) is not None:
-            return grid
-    root = root_of(mesh_of(a))
-    if any(axes_within(part, grid_of(root)) is None for part in (a, b)):
+def spanning(a: MeshInfo, b: MeshInfo) -> MeshInfo | None:
+    """The smallest mesh that has the axes of both, if there is one."""
+    for part, mesh in ((b, a), (a, b)):
+        if axes_within(part, mesh) is not None:
+            return mesh
+    root = root_of(device_mesh_of(a))
+    if any(axes_within(part, mesh_info_of(root)) is None for part in (a, b)):
         return None
     with without_modes(), untraced():
-        return grid_of(root[tuple(n for n in root.mesh_dim_names or () if n in (*(a.names or ()), *(b.names or ())))])
+        return mesh_info_of(
+            root[tuple(n for n in root.mesh_dim_names or () if n in (*(a.names or ()), *(b.names or ())))]
+        )
 
 
-def carried(layout: Layout, grid: Grid) -> Layout | None:
-    """The same pieces as a layout on `grid`. None if that lacks an axis which the layout uses."""
-    if layout.grid is grid:
+def carried(layout: Layout, mesh: MeshInfo) -> Layout | None:
+    """The same pieces as a layout on `mesh`. None if that lacks an axis which the layout uses."""
+    if layout.mesh is mesh:
         return layout
-    if (axes := axes_within(layout.grid, grid)) is not None:
+    if (axes := axes_within(layout.mesh, mesh)) is not None:
         new = dict(enumerate(axes))
-    elif (axes := axes_within(grid, layout.grid)) is not None:
+    elif (axes := axes_within(mesh, layout.mesh)) is not None:
         new = {old: axis for axis, old in enumerate(axes)}
     else:
         return None
-    if not {*layout.split_axes, *dict(layout.pending)} <= set(new):
+    if not {*layout.split_axes, *dict(layout.partials)} <= set(new):
         return None
     splits = tuple(split._replace(axes=tuple(new[axis] for axis in split.axes)) for split in layout.splits)
-    return Layout(grid, splits, tuple((new[axis], op) for axis, op in layout.pending))
+    return Layout(mesh, splits, tuple((new[axis], op) for axis, op in layout.partials))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.groups import Team
+from shardwise._comm.groups import Communicator
 from shardwise._comm.in_flight import Claim, Handles
 from shardwise._comm.refusal import lost_rank
 from shardwise._compat.distributed import timeout_in
@@ -76,11 +76,13 @@ class PairwiseTransfer(Transfer):
 
     __slots__ = ("_timeout",)
 
-    def __init__(self, works: Sequence[Any], finish: Callable[[], Tensor], team: Team, device: torch.device) -> None:
-        super().__init__(works, finish, team.on_stream)
+    def __init__(
+        self, works: Sequence[Any], finish: Callable[[], Tensor], comm: Communicator, device: torch.device
+    ) -> None:
+        super().__init__(works, finish, comm.on_stream)
         # Gloo's would keep the timeout that their group was made with. On NCCL, passing one blocks the host.
-        self._timeout = None if team.on_stream or team.options is None else timeout_in(team.options)
-        stream = torch.accelerator.current_stream(device) if team.on_stream and team.options is not None else None
+        self._timeout = None if comm.on_stream or comm.options is None else timeout_in(comm.options)
+        stream = torch.accelerator.current_stream(device) if comm.on_stream and comm.options is not None else None
         self._claim = Claim(Handles(self._works, self._timeout, 0, stream))
 
     def detach(self, nbytes: int, device: torch.device) -> None:

@@ -13,16 +13,16 @@ _IN_OUR_CALL = ContextVar("in_our_call", default=False)
 _CONSTANTS: list[Any] = []
 
 
-def apply_backports(split: type, pending: type) -> None:
+def apply_backports(split: type, partials: type) -> None:
     """For our two tensor subclasses: ShardTensor, and the result of a collective."""
     if before("2.14"):
         _offset_views_of_inputs(split)
         _keep_storage_of_fakes(split, lambda x: x._spec.traced)
-        _keep_storage_of_fakes(pending, lambda x: x._traced)
+        _keep_storage_of_fakes(partials, lambda x: x._traced)
     if before("2.12"):
         _pass_meshes_and_placements(split)
-        _ask_inputs_before_caching(split, pending)
-        _read_strides_after_sizes(split, pending)
+        _ask_inputs_before_caching(split, partials)
+        _read_strides_after_sizes(split, partials)
         _donate_tensors_only()
 
 

@@ -19,7 +19,7 @@ def can_forbid_reading() -> bool:
     return hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")
 
 
-def make_hollow(x: Tensor, shape: Sequence[int], stride: Sequence[int], nbytes: int) -> Tensor:
+def make_dataless(x: Tensor, shape: Sequence[int], stride: Sequence[int], nbytes: int) -> Tensor:
     """Give `x` a storage of `nbytes` that is not there. Views work, and whatever asks for its address raises."""
     storage = torch._C._construct_storage_from_data_pointer(_ADDRESS, x.device, nbytes)
     x.set_(storage, 0, shape, stride)  # type: ignore[call-overload]

@@ -30,7 +30,7 @@ __all__ = ["CompilerError", "FakeTensorMode", "GraphBreak", "untraced"]
 DYNAMIC_DIMS = "_dynamo_weak_dynamic_indices" if before("2.13") else "_dynamo_propagated_dynamic_indices"
 """The attribute with the dims that Dynamo should treat as dynamic from the first compilation on."""
 
-assume: Callable[[Any], None] = torch._check
+runtime_check: Callable[[Any], None] = torch._check
 
 
 def fake_mode_of(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any] | None:
@@ -48,11 +48,11 @@ def unknown_size() -> Any:
     The public `new_dynamic_size` refuses unless fullgraph=True or a config flag is set.
     """
     size = torch.library.get_ctx()._shape_env.create_unbacked_symint()
-    assume(size >= 0)
+    runtime_check(size >= 0)
     return size
 
 
-def likely(size: int) -> int:
+def size_hint(size: int) -> int:
     """A plausible value, with no guard. For choices that are right whatever the value is."""
     if type(size) is int:
         return size
@@ -61,7 +61,7 @@ def likely(size: int) -> int:
     return symbolic_shapes.optimization_hint(size, fallback=4096)
 
 
-def in_sight(size: Any) -> Any:
+def reproxied(size: Any) -> Any:
     """`size`, computed again from values that the tracer has seen.
 
     Sizes from a shape-only run, or from an earlier trace, have no node in the graph. Torch would
@@ -111,7 +111,7 @@ class _Pinned(tuple[Any, ...]):
         return self if dim is None else self[dim]
 
 
-def pin_geometry(*tensors: torch.Tensor) -> None:
+def force_symbolic(*tensors: torch.Tensor) -> None:
     """Have `size()` and `stride()` answer with SymInts only, even for constants.
 
     AOTAutograd gives a subclass one more graph input or output for each SymInt in those answers. It counts them in
@@ -133,7 +133,7 @@ def pin_geometry(*tensors: torch.Tensor) -> None:
         return constant
 
     for x, name in product(tensors, ("size", "stride")):
-        vars(x)[name] = _Pinned(symbolic(in_sight(n)) for n in getattr(x, name)())
+        vars(x)[name] = _Pinned(symbolic(reproxied(n)) for n in getattr(x, name)())
 
 
 def keep_strides_in_views(x: torch.Tensor) -> None:
@@ -151,7 +151,7 @@ def first_wrapper_of(inner: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor
     """Among the stand-ins for a graph's inputs, the first that wraps the same memory as `wrapper`."""
     if type(inner) is not FakeTensor or get_proxy_mode() is not None:
         return wrapper
-    seen, start = vars(inner.untyped_storage()).setdefault("_shardwise", {}), likely(inner.storage_offset())  # type: ignore[arg-type]
+    seen, start = vars(inner.untyped_storage()).setdefault("_shardwise", {}), size_hint(inner.storage_offset())  # type: ignore[arg-type]
     first: torch.Tensor | None = seen[start]() if start in seen else None
     if first is None:
         seen[start] = ref(wrapper)

@@ -1,6 +1,6 @@
 """How a ShardTensor, and its gradient, cross the edge of a compiled graph.
 
-The sizes of the pieces travel as the shape of one inner tensor without storage, the carrier, so that they
+The sizes of the pieces travel as the shape of one inner tensor without storage, the size tensor, so that they
 can be symbols. The flatten context is static data only; sizes in it would cost a graph for each split.
 """
 
@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.async_tensor import Pending, arrived
-from shardwise._comm.collective_op import Errand, record
-from shardwise._comm.groups import GRIDS
+from shardwise._comm.async_tensor import AsyncTensor, waited
+from shardwise._comm.collective_op import CollectiveOp, record
+from shardwise._comm.groups import MESHES
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.backports import apply_backports
 from shardwise._compat.dispatcher import is_traced, never_compile, share_storage
@@ -24,18 +24,18 @@ from shardwise._compat.tracing import (
     bypass_graph_cache,
     coerce_plain_tangents,
     first_wrapper_of,
-    in_sight,
+    force_symbolic,
     keep_strides_in_views,
-    pin_geometry,
     replay_view,
+    reproxied,
     uncounted_writes,
 )
 from shardwise._compat.versions import patching
 from shardwise._sharding import Layout, Outline, Split, formulas
 from shardwise._sharding.formulas import Tabled
 from shardwise._sharding.layout import SplitForm
-from shardwise._sharding.sizes import always, completed
-from shardwise._tensor.core import ShardTensor, become, method, shell, static_method
+from shardwise._sharding.sizes import completed, statically_known_true
+from shardwise._tensor.core import ShardTensor, bare_wrapper, become, method, static_method
 from shardwise._tensor.local import piece, whole
 from shardwise._tensor.materialized import ReadOnly
 from shardwise._tensor.size_tensor import BIAS, sign_bias
@@ -45,13 +45,13 @@ from shardwise._tensor.subclasses import unlabelled
 
 class _Context(NamedTuple):
     outline: Outline
-    defers: bool
-    mirrored: bool
+    keeps_partial: bool
+    is_materialized: bool
 
     def _split(self, form: SplitForm, numbers: Iterator[int], local: Tensor, shape: Sequence[int]) -> Split:
         """A size that the tensor or its piece has too is taken from there, so that tracing knows them as one."""
         dim, axes, strided, sizes = form
-        own, bias = GRIDS[self.outline.grid].index(axes), sign_bias(form)
+        own, bias = MESHES[self.outline.mesh].index(axes), sign_bias(form)
         plain = not strided and sum(other[0] == dim for other in self.outline.splits) == 1
         if plain and type(sizes) is int:
             return Split(dim, axes, completed(numbers, sizes, own, local.shape[dim], shape[dim]))
@@ -65,45 +65,47 @@ class _Context(NamedTuple):
     def unflatten(
         self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int], traced_offset: int = 0
     ) -> ShardTensor:
-        local, carrier, grid = inner["_local"], inner["_carrier"], GRIDS[self.outline.grid]
+        local, size_tensor, mesh = inner["_local"], inner["_size_tensor"], MESHES[self.outline.mesh]
         if type(local) is not Tensor:  # an uncompiled graph hands the subclass of an input on to its results
             local = unlabelled(local)
-        shape, stride = [in_sight(n) for n in shape], [in_sight(n) for n in stride]
-        numbers = (n - BIAS for n in carrier.shape[1:])
+        shape, stride = [reproxied(n) for n in shape], [reproxied(n) for n in stride]
+        numbers = (n - BIAS for n in size_tensor.shape[1:])
         offset = next(numbers)
         splits = [self._split(form, numbers, local, shape) for form in self.outline.splits]
-        layout, traced = Layout(grid, tuple(splits), self.outline.pending), is_traced(local)
+        layout, traced = Layout(mesh, tuple(splits), self.outline.partials), is_traced(local)
         # Only an output that views an input needs an offset, and torch adds the input's own to it.
-        spec = spec_of(shape, stride, traced_offset if traced else offset, local.dtype, layout, traced, self.defers)
-        x = shell(spec, local.device)
+        spec = spec_of(
+            shape, stride, traced_offset if traced else offset, local.dtype, layout, traced, self.keeps_partial
+        )
+        x = bare_wrapper(spec, local.device)
         x._local = local
         if traced or all(len(split.sizes) <= formulas.LISTED for split in splits):  # or else it takes another form
-            x._carrier = carrier
+            x._size_tensor = size_tensor
         if traced:
             vars(spec)["carried"] = layout
             # AOTAutograd finds aliases by the wrappers' storage, which torch keeps for views but not for `detach`.
             # Empty pieces of one buffer start alike without being aliases.
-            if not any(always(n == 0) for n in local.shape):
+            if not any(statically_known_true(n == 0) for n in local.shape):
                 share_storage(x, first_wrapper_of(local, x))
-        if traced and self.mirrored:
-            x._mirror = ReadOnly()
+        if traced and self.is_materialized:
+            x._materialized = ReadOnly()
         return x
 
 
 def flatten(x: ShardTensor) -> tuple[list[str], Any]:
-    if "_token" in vars(x):
-        return ["_token"], x._source
+    if "_placeholder" in vars(x):
+        return ["_placeholder"], x._source
     spec = x._spec
     if not spec.traced and not isinstance(x, torch.nn.Parameter):
         setattr(x._local, DYNAMIC_DIMS, set(spec.layout.split_dims))
-        setattr(x._carrier, DYNAMIC_DIMS, set(range(1, x._carrier.ndim)))
+        setattr(x._size_tensor, DYNAMIC_DIMS, set(range(1, x._size_tensor.ndim)))
     for split in spec.carried.splits:
         if type(split.sizes) is Tabled:
             split.sizes.keep()
-    if spec.pinned:
-        pin_geometry(x, x._local, x._carrier)
-        keep_strides_in_views(x._carrier)
-    return ["_local", "_carrier"], _Context(spec.carried.outline, spec.defers, x._mirror is not None)
+    if spec.forces_symbolic:
+        force_symbolic(x, x._local, x._size_tensor)
+        keep_strides_in_views(x._size_tensor)
+    return ["_local", "_size_tensor"], _Context(spec.carried.outline, spec.keeps_partial, x._materialized is not None)
 
 
 def traced_view(x: ShardTensor, base: Tensor, symbol: Callable[[int], int], fake: Callable[[Tensor], Tensor]) -> Tensor:
@@ -147,11 +149,11 @@ class _LateSpec(TracedSpec):
         if name != "layout":
             raise AttributeError(name)
         early = self._early
-        return early.outline.filled(early.grid, map(in_sight, early.numbers), traced=True)
+        return early.outline.filled(early.mesh, map(reproxied, early.numbers), traced=True)
 
 
 @dataclass(eq=False)
-class _Parcel:
+class _TangentSource:
     """The flatten context and the source of a gradient that enters a compiled backward.
 
     The gradient may have any layout, and torch's hook for converting it is told no sizes. So it rides on a
@@ -161,47 +163,51 @@ class _Parcel:
     layout: Layout = field(repr=False)
     order: Order
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Parcel":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_TangentSource":
         return self
 
     def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Any = None) -> ShardTensor:
-        token, shape = inner["_token"], [in_sight(n) for n in shape]
-        x = shell(_LateSpec(dense_spec(shape, self.order, token.dtype, self.layout, True)), token.device)
-        x._token, x._source = token, self  # type: ignore[attr-defined]
+        placeholder, shape = inner["_placeholder"], [reproxied(n) for n in shape]
+        x = bare_wrapper(
+            _LateSpec(dense_spec(shape, self.order, placeholder.dtype, self.layout, True)), placeholder.device
+        )
+        x._placeholder, x._source = placeholder, self  # type: ignore[attr-defined]
         return x
 
     def piece(self, x: ShardTensor) -> Tensor:
         spec, layout = x._spec, x._spec.layout
         outline = layout.outline
 
-        def start(token: Tensor, numbers: list[int]) -> Transfer:
-            local = arrived(piece(vars(token)["gradient"], outline.filled(GRIDS[outline.grid], iter(numbers))))
+        def start(placeholder: Tensor, numbers: list[int]) -> Transfer:
+            local = waited(piece(vars(placeholder)["gradient"], outline.filled(MESHES[outline.mesh], iter(numbers))))
             return finished(local.detach().clone(memory_format=torch.contiguous_format))  # the graph may overwrite it
 
-        shape = layout.local_shape([in_sight(n) for n in spec.shape])
-        token = x._token  # type: ignore[attr-defined]
-        opened = record(f"gradient {outline}".replace("'", ""), Errand(start), token, layout.numbers, shape)
+        shape = layout.local_shape([reproxied(n) for n in spec.shape])
+        placeholder = x._placeholder  # type: ignore[attr-defined]
+        opened = record(f"gradient {outline}".replace("'", ""), CollectiveOp(start), placeholder, layout.numbers, shape)
         x._local = spec.conform(opened)
         return x._local
 
 
 def traced_gradient(x: ShardTensor) -> ShardTensor:
-    if "_token" in vars(x):
+    if "_placeholder" in vars(x):
         return x
     spec = x._spec
-    return _Parcel(spec.layout.settled, spec.order).unflatten({"_token": x._local.new_empty(1)}, spec.shape)
+    return _TangentSource(spec.layout.reduced, spec.order).unflatten(
+        {"_placeholder": x._local.new_empty(1)}, spec.shape
+    )
 
 
 def _real_gradient(grad: Tensor, context: Any, expected: type = ShardTensor) -> Tensor | None:
     if expected is Tensor and type(grad) is ShardTensor:
         return whole(grad)
-    if expected is Pending:
-        return Pending.around(whole(grad).contiguous())
+    if expected is AsyncTensor:
+        return AsyncTensor.around(whole(grad).contiguous())
     if expected is not ShardTensor:
         return None
-    token = torch.empty(1, dtype=grad.dtype, device=grad.device)
-    vars(token)["gradient"] = grad
-    return context.unflatten({"_token": token}, grad.shape)  # type: ignore[no-any-return]
+    placeholder = torch.empty(1, dtype=grad.dtype, device=grad.device)
+    vars(placeholder)["gradient"] = grad
+    return context.unflatten({"_placeholder": placeholder}, grad.shape)  # type: ignore[no-any-return]
 
 
 @method
@@ -237,4 +243,4 @@ setattr(ShardTensor, DYNAMIC_DIMS, _DynamicDims())
 coerce_plain_tangents(_real_gradient)
 with patching("torch.compile"):
     answer_hasattr(ShardTensor)
-    apply_backports(ShardTensor, Pending)
+    apply_backports(ShardTensor, AsyncTensor)

@@ -41,9 +41,11 @@ def _checked(graph: Graph, inputs: list[Any], outputs: list[Any], mutated: list[
             hand_out(args[i])
         # Inductor's kernels count no write, and what an earlier op saved for backward is the piece.
         torch.autograd.graph.increment_version([args[i]._local for i in here])
-        for i in everywhere:  # before the call too, or a mirror among the inputs would blame `to_local()` for that
+        for i in (
+            everywhere
+        ):  # before the call too, or a materialised view among the inputs would blame `to_local()` for that
             count_write(args[i])
-        # A new version of the wrapper would have this rank, perhaps alone, fetch its mirrors again.
+        # A new version of the wrapper would have this rank, perhaps alone, fetch its materialised views again.
         with keeping_versions([args[i] for i in only_here if not args[i].is_inference()]):
             result = graph(*args)
         for i in everywhere:
@@ -91,7 +93,10 @@ def _refuse_aliases(args: Sequence[Any], tensors: list[int], written: set[int]) 
         if type(x) is ShardTensor:
             storage = storage_id(x)
             by_storage[storage].append((i, i, x))
-            for local in (x._local, *(mirror.base_local for mirror in (x._mirror.chain if x._mirror else ()))):
+            for local in (
+                x._local,
+                *(materialized.base_local for materialized in (x._materialized.chain if x._materialized else ())),
+            ):
                 by_storage[storage_id(local)].append((i, storage, local))
         else:
             for local in inner_tensors(x):

@@ -18,11 +18,11 @@ from shardwise._compat.dispatcher import (
     without_autocast,
     without_modes,
 )
-from shardwise._compat.tracing import FakeTensorMode, assume, fake_mode_of, in_sight
-from shardwise._sharding import Grid, Layout, Shape
+from shardwise._compat.tracing import FakeTensorMode, fake_mode_of, reproxied, runtime_check
+from shardwise._sharding import Layout, MeshInfo, Shape
 from shardwise._sharding.sizes import known
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import common_grid, layout_on, placed
+from shardwise._tensor.local import common_mesh, layout_on, redistributed
 
 
 class Slot(NamedTuple):
@@ -115,18 +115,18 @@ class Call:
         lead: Any = found[0][2]
         if type(lead) is not ShardTensor:
             lead = next(tensor for _, _, tensor in found if type(tensor) is ShardTensor)
-        self.grid: Grid = lead._spec.layout.grid
+        self.mesh: MeshInfo = lead._spec.layout.mesh
         self.traced = lead._spec.traced
         self.spans_meshes = False
         """Whether operands on sub-meshes had to be taken to the mesh that spans them."""
         self.mixed = False
         """Whether the lists of an op that works item by item span several meshes. It then has no `operands`."""
         for _, _, x in found:
-            if not alike(x._spec.layout.grid, self.grid) if type(x) is ShardTensor else hasattr(x, "placements"):
+            if not alike(x._spec.layout.mesh, self.mesh) if type(x) is ShardTensor else hasattr(x, "placements"):
                 self.mixed = op.name().startswith(_ITEM_BY_ITEM)
                 found = [] if self.mixed else self._on_one_mesh(found)
                 break
-        self.operands = [Operand(p.name, slot, t, layout_on(self.grid, t)) for p, slot, t in found]
+        self.operands = [Operand(p.name, slot, t, layout_on(self.mesh, t)) for p, slot, t in found]
 
     def _on_one_mesh(self, found: list[tuple[Parameter, Slot, Tensor]]) -> list[tuple[Parameter, Slot, Tensor]]:
         """Take operands on sub-meshes to the mesh that spans them. The target of a write stays where it is."""
@@ -136,11 +136,11 @@ class Call:
                     f"{self.op} got a {type(x).__name__} beside a ShardTensor. Convert one of them, with "
                     "ShardTensor.from_dtensor(d) or x.to_dtensor()."
                 )
-        self.grid = reduce(common_grid, [x._spec.layout.grid for _, _, x in found if type(x) is ShardTensor])
+        self.mesh = reduce(common_mesh, [x._spec.layout.mesh for _, _, x in found if type(x) is ShardTensor])
         args, kwargs = list(self.args), dict(self.kwargs)
         for parameter, slot, x in found:
-            if type(x) is ShardTensor and x._spec.layout.grid is not self.grid and not parameter.written:
-                slot.put(args, kwargs, placed(x, layout_on(self.grid, x), x._spec.defers))
+            if type(x) is ShardTensor and x._spec.layout.mesh is not self.mesh and not parameter.written:
+                slot.put(args, kwargs, redistributed(x, layout_on(self.mesh, x), x._spec.keeps_partial))
         self.args, self.kwargs, self.spans_meshes = args, kwargs, True
         return tensors_in(self.op, args, kwargs)
 
@@ -182,12 +182,12 @@ class Call:
             operand.slot.put(args, kwargs, change(operand))
         return args, kwargs
 
-    def assume_not_empty(self) -> None:
+    def check_not_empty(self) -> None:
         """For ops that torch cannot trace unless it knows this. The graph checks it, alike on all ranks."""
         for operand in self.operands:
             for size in operand.tensor.shape:
                 if not known(size):
-                    assume(size > 0)
+                    runtime_check(size > 0)
 
     def fake_mode(self) -> Any:
         """That of the trace, or None in eager code."""
@@ -217,7 +217,7 @@ class Call:
         """One entry for each result, or for each item if the result is a list. None if it is no tensor."""
         result = self._shape_only_result
         return [
-            Geometry(tuple(map(in_sight, t.shape)), t.stride(), cast(int, t.storage_offset()), t.dtype)
+            Geometry(tuple(map(reproxied, t.shape)), t.stride(), cast(int, t.storage_offset()), t.dtype)
             if isinstance(t, Tensor)
             else None
             for t in (result if isinstance(result, list | tuple) else [result])

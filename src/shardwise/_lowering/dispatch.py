@@ -24,22 +24,22 @@ from shardwise._compat.dispatcher import (
 )
 from shardwise._compat.transforms import in_jvp
 from shardwise._lowering.call import Call, tensors_in
-from shardwise._lowering.functional import plan_functional
+from shardwise._lowering.functional import lower_functional
 from shardwise._lowering.registry import DECOMPOSITIONS, RULES, Lowering, Program, crosses_ranks
-from shardwise._lowering.views import plan_view
-from shardwise._lowering.writes import out_names, plan_write, writer_above
+from shardwise._lowering.views import lower_view
+from shardwise._lowering.writes import lower_write, out_names, writer_above
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.user_functions import function_inputs, keep_gradients_plain
 
-PLAN_LIMIT = 4096
+PROGRAM_LIMIT = 4096
 """Lengths change at every step in real jobs, so the oldest plans make room."""
 
 _DEVICE_TYPES = "cpu", (torch.accelerator.current_accelerator() or torch.device("cuda")).type
 
 _Step = Callable[[Op, Sequence[Any], dict[str, Any]], Any]
-_PLANS: dict[tuple[Any, ...], Program] = {}
+_PROGRAMS: dict[tuple[Any, ...], Program] = {}
 _STORING = Lock()
-"""Held to change `_PLANS`. Reading it needs no lock."""
+"""Held to change `_PROGRAMS`. Reading it needs no lock."""
 _BELOW: dict[int, _Step] = {}
 _ABOVE: dict[str, list[Any]] = {}
 """For each intercepted op, the op and its step, once it has been called."""
@@ -53,7 +53,7 @@ def intercept_ops(names: Iterable[str] = ()) -> None:
         if name not in _ABOVE and _needs_interception(name):
             intercept(name, _kernel(name))
     with _STORING:
-        _PLANS.clear()
+        _PROGRAMS.clear()
     _BELOW.clear()
     for found in _ABOVE.values():
         found.clear()
@@ -123,17 +123,17 @@ def _checked(step: _Step) -> _Step:
 
 def _step_above(op: Op) -> _Step:
     if op.is_view or torch.Tag.inplace_view in op.tags:
-        return _rewritten(op, _pass_on)
-    return _rewritten(op, writer_above(op) if schema_of(op).is_mutable else _planned(op, plan_functional))
+        return _decomposed_first(op, _pass_on)
+    return _decomposed_first(op, writer_above(op) if schema_of(op).is_mutable else _cached(op, lower_functional))
 
 
 def _step_below(op: Op) -> _Step:
     if op.is_view:
-        return _rewritten(op, _pass_on if is_composite(op) else _planned(op, plan_view))
+        return _decomposed_first(op, _pass_on if is_composite(op) else _cached(op, lower_view))
     if schema_of(op).is_mutable:
-        return _rewritten(op, _planned(op, plan_write))
+        return _decomposed_first(op, _cached(op, lower_write))
     # Few such ops get here: custom ops without a rule, and what autograd calls inside a write.
-    planned, custom = _rewritten(op, _planned(op, plan_functional)), op.namespace != "aten"
+    planned, custom = _decomposed_first(op, _cached(op, lower_functional)), op.namespace != "aten"
 
     def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if custom:
@@ -144,23 +144,23 @@ def _step_below(op: Op) -> _Step:
     return step
 
 
-def _rewritten(op: Op, step: _Step) -> _Step:
-    override = DECOMPOSITIONS["first"].find(op)
-    if override is None or out_names(op):
+def _decomposed_first(op: Op, step: _Step) -> _Step:
+    found = DECOMPOSITIONS["first"].find(op)
+    if found is None or out_names(op):
         return step
-    rewrite, applies = override
+    handler, applies = found
 
-    def try_rewrite(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def try_decomposition(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if applies is None or applies(*args, **kwargs):
-            result = rewrite(Call(op, args, kwargs))
+            result = handler(Call(op, args, kwargs))
             if result is not NotImplemented:
                 return result
         return step(op, args, kwargs)
 
-    return try_rewrite
+    return try_decomposition
 
 
-def _planned(op: Op, lower: Lowering) -> _Step:
+def _cached(op: Op, lower: Lowering) -> _Step:
     # The numbers of an elementwise op, a learning rate say, change often and decide no shape.
     by_type = (float, complex) if torch.Tag.pointwise in op.tags else ()
     types = [str(argument.type) for argument in schema_of(op).arguments]
@@ -194,7 +194,7 @@ def _planned(op: Op, lower: Lowering) -> _Step:
         if kwargs:
             key += (*kwargs, *map(key_of, kwargs.values()))
         try:
-            program = _PLANS.get(key)
+            program = _PROGRAMS.get(key)
         except TypeError:  # a traced spec or a SymInt: the same lowering, with no cache and no guard
             key, program = (), None
         if program is None:
@@ -208,6 +208,6 @@ def _planned(op: Op, lower: Lowering) -> _Step:
 
 def _store(key: tuple[Any, ...], program: Program) -> None:
     with _STORING:
-        if len(_PLANS) >= PLAN_LIMIT:
-            del _PLANS[next(iter(_PLANS))]
-        _PLANS[key] = program
+        if len(_PROGRAMS) >= PROGRAM_LIMIT:
+            del _PROGRAMS[next(iter(_PROGRAMS))]
+        _PROGRAMS[key] = program

@@ -11,20 +11,20 @@ from torch import Tensor, is_grad_enabled
 
 from shardwise._compat.dispatcher import Op, autocasting, is_composite, tree_map_only, unwrapped
 from shardwise._lowering.call import Call, Slot
-from shardwise._lowering.gather import announcer, gather_and_run
-from shardwise._lowering.padding import on_a_dummy_row
-from shardwise._lowering.propagation import Placing, is_placeholder, kept_sums, place
+from shardwise._lowering.gather import gather_and_run, gather_warning
+from shardwise._lowering.padding import with_padding
+from shardwise._lowering.propagation import Sharding, is_placeholder, kept_sums, propagate
 from shardwise._lowering.registry import Program, Rule, handler_for, lowering, rule_for
 from shardwise._sharding import Layout, Shape
 from shardwise._sharding.sizes import dense_strides
 from shardwise._sharding.strides import looks_channels_last
 from shardwise._tensor.core import ShardTensor, wrap
-from shardwise._tensor.local import assemble, from_local_tracked, localize, shared_unwrap, sum_of_like
+from shardwise._tensor.local import from_local, from_local_tracked, shared_unwrap, sum_of_like, to_local
 from shardwise._tensor.spec import Spec, dense_spec, order_of
 
 
 class Output(NamedTuple):
-    """The arguments of `assemble`."""
+    """The arguments of `from_local`."""
 
     value: Layout
     grad: Layout
@@ -32,21 +32,21 @@ class Output(NamedTuple):
     plain: bool
 
 
-def plan_functional(call: Call) -> Program:
+def lower_functional(call: Call) -> Program:
     op, rule, handler = call.op, rule_for(call.op), handler_for(call.op, "across")
     corrected = _correct_strides(call)
-    placing = placing_for(call, rule)
-    lower = None if placing and not placing.blocked else lowering.find(op)
+    sharding = sharding_for(call, rule)
+    lower = None if sharding and not sharding.blocked else lowering.find(op)
     if lower and (program := lower(call)) is not NotImplemented:
         return _from_sub_meshes(op, program) if call.spans_meshes else program
-    if rule and placing and not (placing.blocked and placing.gathered and all(o.is_whole for o in placing.outputs)):
-        plan = _local_plan(call, rule, placing)
-    elif is_composite(op) and not placing:
-        plan = lambda *args, **kwargs: NotImplemented  # noqa: E731
+    if rule and sharding and not (sharding.blocked and sharding.gathered and all(o.is_whole for o in sharding.outputs)):
+        program = _local_program(call, rule, sharding)
+    elif is_composite(op) and not sharding:
+        program = lambda *args, **kwargs: NotImplemented  # noqa: E731
     else:
-        plan = lambda *args, **kwargs: gather_and_run(Call(op, args, kwargs))  # noqa: E731
-    if handler is None or (placing and not placing.blocked):
-        return plan
+        program = lambda *args, **kwargs: gather_and_run(Call(op, args, kwargs))  # noqa: E731
+    if handler is None or (sharding and not sharding.blocked):
+        return program
 
     facts: dict[str, Any] = {}
 
@@ -58,7 +58,7 @@ def plan_functional(call: Call) -> Program:
             _correct_strides(again)
         result = handler(again)
         facts.update({name: value for name, value in vars(again).items() if name in ("outputs", "result_dtype")})
-        return plan(*args, **kwargs) if result is NotImplemented else result
+        return program(*args, **kwargs) if result is NotImplemented else result
 
     return handled
 
@@ -83,7 +83,7 @@ def _correct_strides(call: Call) -> bool:
     return True
 
 
-def placing_for(call: Call, rule: Rule | None, lead: bool = False) -> Placing | None:
+def sharding_for(call: Call, rule: Rule | None, lead: bool = False) -> Sharding | None:
     """None if the rule does not cover the call."""
     if any(operand.tensor.layout is not torch.strided for operand in call.operands):
         return None
@@ -93,105 +93,105 @@ def placing_for(call: Call, rule: Rule | None, lead: bool = False) -> Placing | 
             return None
     except NotImplementedError:  # torch cannot tell the result's shape without data
         return None
-    return place(call, rule, dims, kept_sums(call, rule), lead)
+    return propagate(call, rule, dims, kept_sums(call, rule), lead)
 
 
 def result_of(call: Call, shape: Shape, stride: Shape | None, dtype: torch.dtype, value: Layout) -> Output:
     """What comes back: sums are done unless the user asked for them, and what is then whole is plain."""
-    asked = _defers(call) or (bool(value.pending) and value.pending == call.layout.pending)
-    layout = value if asked else value.settled
+    asked = _keeps_partial(call) or (bool(value.partials) and value.partials == call.layout.partials)
+    layout = value if asked else value.reduced
     spec = dense_spec(shape, stride and order_of(shape, stride), dtype, layout, call.traced)
-    value = spec.layout if layout is value else value  # the interned one, which `assemble` knows by identity
-    return Output(value, value.settled, spec, layout.is_whole and call.splits_something)
+    value = spec.layout if layout is value else value  # the interned one, which `from_local` knows by identity
+    return Output(value, value.reduced, spec, layout.is_whole and call.splits_something)
 
 
-def _local_plan(call: Call, rule: Rule, placing: Placing) -> Program:
+def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
     outputs = [
         None
         if is_placeholder(out.shape) and not layout.splits
         else result_of(call, out.shape, out.stride, out.dtype, layout)
-        for out, layout in zip(call.outputs, placing.outputs, strict=True)
+        for out, layout in zip(call.outputs, sharding.outputs, strict=True)
         if out
     ]
-    run = local_op(call, rule, placing)
-    slots = list(zip((operand.slot for operand in call.operands), placing.inputs, placing.gradients, strict=True))
-    announce = announcer(call, placing.gathered, not placing.blocked) if placing.gathered else None
+    run = local_op(call, rule, sharding)
+    slots = list(zip((operand.slot for operand in call.operands), sharding.inputs, sharding.gradients, strict=True))
+    warn = gather_warning(call, sharding.gathered, not sharding.blocked) if sharding.gathered else None
     positional = all(type(slot.key) is int and slot.item is None for slot, _, _ in slots)
     places: list[Any] = [(slot.key, value, grad) for slot, value, grad in slots]
 
-    def plan(*args: Any, **kwargs: Any) -> Any:
-        if announce:
-            announce()
+    def program(*args: Any, **kwargs: Any) -> Any:
+        if warn:
+            warn()
         local = list(args)
         if positional:
             for i, value, grad in places:
-                local[i] = localize(local[i], value, grad)
+                local[i] = to_local(local[i], value, grad)
         else:
             kwargs = dict(kwargs)
             for slot, value, grad in slots:
-                slot.put(local, kwargs, localize(slot.get(local, kwargs), value, grad))
+                slot.put(local, kwargs, to_local(slot.get(local, kwargs), value, grad))
         result = run(*local, **kwargs)
         if isinstance(result, Tensor):
-            return assemble(result, *outputs[0]) if outputs[0] else result
+            return from_local(result, *outputs[0]) if outputs[0] else result
         return type(result)(
-            assemble(t, *out) if out and t is not None else t for t, out in zip(result, outputs, strict=True)
+            from_local(t, *out) if out and t is not None else t for t, out in zip(result, outputs, strict=True)
         )
 
-    if _rounds_terms(call, placing):
-        return _in_float32(plan, call)
-    stays = all(value is operand.layout for operand, value in zip(call.operands, placing.inputs, strict=True))
+    if _rounds_terms(call, sharding):
+        return _in_float32(program, call)
+    stays = all(value is operand.layout for operand, value in zip(call.operands, sharding.inputs, strict=True))
     output = outputs[0] if len(outputs) == 1 and call.gives_a_tensor else None
-    if stays and positional and output and not (output.value.pending or output.plain or call.traced):
+    if stays and positional and output and not (output.value.partials or output.plain or call.traced):
         specs = {getattr(argument, "_spec", None) for argument in call.args}
         if rule.passes_gradient and len(specs) == 1 and not call.kwargs and call.layout.splits:
             return _passing_gradient(run, output.spec.cast(call.x.dtype))  # under autocast the plan says float32
-        return _short_plan(run, places, output.spec)
-    return plan
+        return _short_program(run, places, output.spec)
+    return program
 
 
-def _short_plan(run: Callable[..., Any], places: list[tuple[int, Layout, Layout]], spec: Spec) -> Program:
+def _short_program(run: Callable[..., Any], places: list[tuple[int, Layout, Layout]], spec: Spec) -> Program:
     """The commonest case, in few steps: no operand moves, and nor does the result."""
 
-    def plan(*args: Any, **kwargs: Any) -> Any:
+    def program(*args: Any, **kwargs: Any) -> Any:
         local = list(args)
         for i, value, grad in places:
             x = local[i]
             if x.requires_grad and is_grad_enabled():
-                local[i] = shared_unwrap(x) if grad is value and type(x) is ShardTensor else localize(x, value, grad)
+                local[i] = shared_unwrap(x) if grad is value and type(x) is ShardTensor else to_local(x, value, grad)
             elif type(x) is ShardTensor:
                 local[i] = x._local
         result = run(*local, **kwargs)
         if result.dtype is not spec.dtype or type(result) is not Tensor:
-            return assemble(result, spec.layout, spec.layout, spec)
+            return from_local(result, spec.layout, spec.layout, spec)
         return from_local_tracked(result, spec, None) if result.requires_grad else wrap(spec.conform(result), spec)
 
-    return plan
+    return program
 
 
 def _passing_gradient(run: Callable[..., Any], spec: Spec) -> Program:
-    def plan(*operands: ShardTensor) -> Any:
+    def program(*operands: ShardTensor) -> Any:
         if is_grad_enabled() and (operands[0].requires_grad or operands[-1].requires_grad):
             return sum_of_like(run, spec, *operands)
         return wrap(spec.conform(run(*[x._local for x in operands])), spec)
 
-    return plan
+    return program
 
 
-def _rounds_terms(call: Call, placing: Placing) -> bool:
+def _rounds_terms(call: Call, sharding: Sharding) -> bool:
     """Whether the ranks' terms of a sum would be rounded to half precision, which one process does not do.
 
     `RowwiseParallel` accepts that, since a float32 product would cost it several times the speed.
     """
-    new_sums = any(layout.pending != call.layout.pending for layout in placing.outputs if layout.pending)
-    return new_sums and call.x.dtype in (torch.float16, torch.bfloat16) and not _defers(call)
+    new_sums = any(layout.partials != call.layout.partials for layout in sharding.outputs if layout.partials)
+    return new_sums and call.x.dtype in (torch.float16, torch.bfloat16) and not _keeps_partial(call)
 
 
-def _in_float32(plan: Program, call: Call) -> Program:
+def _in_float32(program: Program, call: Call) -> Program:
     op, dtype = call.op, call.x.dtype
 
     def widened(*args: Any, **kwargs: Any) -> Any:
         if autocasting():
-            return plan(*args, **kwargs)
+            return program(*args, **kwargs)
         wide, kwargs = Call(op, args, kwargs).mapped(
             lambda o: o.tensor.float() if o.tensor.dtype is dtype else o.tensor
         )
@@ -200,17 +200,17 @@ def _in_float32(plan: Program, call: Call) -> Program:
     return widened
 
 
-def _defers(call: Call) -> bool:
-    return any(type(o.tensor) is ShardTensor and o.tensor._spec.defers for o in call.operands)
+def _keeps_partial(call: Call) -> bool:
+    return any(type(o.tensor) is ShardTensor and o.tensor._spec.keeps_partial for o in call.operands)
 
 
-def local_op(call: Call, rule: Rule, placing: Placing) -> Callable[..., Any]:
+def local_op(call: Call, rule: Rule, sharding: Sharding) -> Callable[..., Any]:
     """The op as this rank runs it on its pieces."""
     run = unwrapped(call.op)
     if rule.size:
-        run = _with_argument(run, call.slot(rule.size), placing.outputs[0].local_shape(call.output.shape))
-    if placing.idle:
-        run = on_a_dummy_row(run, [operand.slot for operand in call.operands], placing)
+        run = _with_argument(run, call.slot(rule.size), sharding.outputs[0].local_shape(call.output.shape))
+    if sharding.is_empty:
+        run = with_padding(run, [operand.slot for operand in call.operands], sharding)
     return run
 
 

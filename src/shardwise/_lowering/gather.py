@@ -13,20 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.collective_op import Errand, record
+from shardwise._comm.collective_op import CollectiveOp, record
 from shardwise._comm.move import move
-from shardwise._comm.observers import WATCHERS
+from shardwise._comm.observers import OBSERVERS
 from shardwise._comm.refusal import refusal
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.dispatcher import schema_of, tracking_versions, tree_map_only
-from shardwise._compat.tracing import likely, traced_stack
+from shardwise._compat.tracing import size_hint, traced_stack
 from shardwise._errors import GatherWarning
 from shardwise._lowering.call import RUNNING_STATISTICS, Call, Operand, parameters_of
 from shardwise._lowering.propagation import loses_split
 from shardwise._sharding import Layout
 from shardwise._sharding.sizes import equal
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import placed, whole
+from shardwise._tensor.local import redistributed, whole
 from shardwise._tensor.materialized import overwrite
 from shardwise._tensor.placements import placements_of
 
@@ -53,7 +53,7 @@ class no_gather(ContextDecorator):
 
 
 @contextmanager
-def unannounced() -> Iterator[None]:
+def without_gather_warnings() -> Iterator[None]:
     """Gathers do not warn, and do not use up their call site's one warning."""
     before = set(_WARNED)
     with warnings.catch_warnings():
@@ -64,20 +64,20 @@ def unannounced() -> Iterator[None]:
             _WARNED.intersection_update(before)
 
 
-def announcer(call: Call, operands: Sequence[Operand], to_align: bool = False) -> Callable[[], None]:
+def gather_warning(call: Call, operands: Sequence[Operand], to_align: bool = False) -> Callable[[], None]:
     """The function to call before each gather of `operands`. `to_align`: only the other operands force it."""
     tensors = " and ".join(
-        f"{o.name} {tuple(map(likely, o.tensor.shape))} {list(placements_of(o.layout))}" for o in operands
+        f"{o.name} {tuple(map(size_hint, o.tensor.shape))} {list(placements_of(o.layout))}" for o in operands
     )
-    size = sum(likely(operand.tensor.numel()) * operand.tensor.itemsize for operand in operands)
+    size = sum(size_hint(operand.tensor.numel()) * operand.tensor.itemsize for operand in operands)
     op, count = str(call.op), len(operands)
-    announce = partial(_announce, op, f"{tensors}, {size:,} bytes", to_align)
+    warn = partial(_warn, op, f"{tensors}, {size:,} bytes", to_align)
 
     def now(warns: bool = True) -> None:
         if warns:
-            announce()
-        for watcher in WATCHERS:
-            watcher.gathering(op, count)
+            warn()
+        for observer in OBSERVERS:
+            observer.gathering(op, count)
 
     if not call.traced:
         return now
@@ -90,27 +90,28 @@ def announcer(call: Call, operands: Sequence[Operand], to_align: bool = False) -
         # One compilation runs the op several times, and only Dynamo's run knows the user's line.
         anywhere = "", None, op
         if traced_stack() or no_gather._depth or anywhere not in _WARNED:
-            announce()
+            warn()
             _WARNED.add(anywhere)
-        record(f"gather of {count} for {op}", Errand(at_run_time), operands[0].tensor._local.new_empty(0), [], [0])  # type: ignore[attr-defined]
+        nothing = operands[0].tensor._local.new_empty(0)  # type: ignore[attr-defined]
+        record(f"gather of {count} for {op}", CollectiveOp(at_run_time), nothing, [], [0])
 
     return trace
 
 
-def announcer_of(
+def gather_warning_for(
     call: Call, moves: Iterable[tuple[Operand, Layout]], to_align: bool = False
 ) -> Callable[[], None] | None:
     """What to call before moving each operand to its layout, if any loses a split on the way."""
     gathered = [operand for operand, layout in moves if loses_split(operand, layout)]
-    return announcer(call, gathered, to_align) if gathered else None
+    return gather_warning(call, gathered, to_align) if gathered else None
 
 
-def announce_gathers(call: Call, moves: Iterable[tuple[Operand, Layout]], to_align: bool = False) -> None:
-    if announce := announcer_of(call, moves, to_align):
-        announce()
+def warn_of_gathers(call: Call, moves: Iterable[tuple[Operand, Layout]], to_align: bool = False) -> None:
+    if warn := gather_warning_for(call, moves, to_align):
+        warn()
 
 
-def _announce(op: str, what: str, to_align: bool) -> None:
+def _warn(op: str, what: str, to_align: bool) -> None:
     site = _user_frame()
     reason = (
         "because the operands are split along dims that do not match. Split them alike"
@@ -142,7 +143,7 @@ def _user_frame() -> FrameSummary:
 
 
 def whole_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
-    announce_gathers(call, [(operand, call.grid.whole) for operand in call.operands])
+    warn_of_gathers(call, [(operand, call.mesh.whole) for operand in call.operands])
     return call.mapped(lambda operand: whole(operand.tensor))
 
 
@@ -154,11 +155,11 @@ def gather_and_run(call: Call) -> Any:
         if result.layout is not torch.strided:
             return result
         if not call.splits_something:
-            return placed(result, call.grid.whole)
+            return redistributed(result, call.mesh.whole)
         for _, _, x, layout in call.operands:
             dims = layout.split_dims
             if dims and x.ndim == result.ndim and equal([x.shape[d] for d in dims], [result.shape[d] for d in dims]):
-                return placed(result, layout.settled)
+                return redistributed(result, layout.reduced)
         return result
 
     declared = schema_of(call.op).is_mutable
@@ -173,6 +174,6 @@ def gather_and_run(call: Call) -> Any:
                 if not equal(value.shape, x.shape):
                     raise refusal(f"{call.op} cannot resize {x!r}. Use the op that returns a new tensor.")
                 # Autograd counts no write to running statistics, and would take this one for an error.
-                local = move(value.detach(), value.shape, call.grid.whole, layout)
+                local = move(value.detach(), value.shape, call.mesh.whole, layout)
                 overwrite(x, local, counted=name not in RUNNING_STATISTICS)
     return tree_map_only(Tensor, lambda t: targets[id(t)] if id(t) in targets else split_again(t), results)

@@ -1,4 +1,4 @@
-"""Dummy rows, which stand in for an empty piece.
+"""Padding an empty piece with one row.
 
 Many kernels refuse an empty tensor, or answer it without a gradient, and the rank would then miss the collectives of
 backward. With one row, an op does on that rank what it does on the others.
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardwise._compat.dispatcher import applier, is_traced
 from shardwise._lowering.call import Slot
-from shardwise._lowering.propagation import Placing
+from shardwise._lowering.propagation import Sharding
 from shardwise._sharding import Layout
 
 
@@ -21,7 +21,7 @@ def with_extra_row(x: Tensor, dim: int, value: Any) -> Tensor:
     return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [0, 1], value)
 
 
-def gated(x: Tensor, is_open: Tensor) -> Tensor:
+def with_masked_gradient(x: Tensor, is_open: Tensor) -> Tensor:
     """`x`, whose gradient is zero unless `is_open`. Multiplying by zero would let a NaN through."""
     return torch.where(is_open, x, x.detach())
 
@@ -41,21 +41,21 @@ class _ZeroGradient(torch.autograd.Function):
 _zero_gradient = applier(_ZeroGradient)
 
 
-def on_a_dummy_row(run: Callable[..., Any], slots: list[Slot], placing: Placing) -> Callable[..., Any]:
+def with_padding(run: Callable[..., Any], slots: list[Slot], sharding: Sharding) -> Callable[..., Any]:
     """`run`, with a row added to each empty operand and dropped from the results."""
 
     def empty_dims(layout: Layout) -> set[int]:
-        return {split.dim for split in layout.splits if split.size(layout.grid) == 0}
+        return {split.dim for split in layout.splits if split.size(layout.mesh) == 0}
 
     # If only a summed dim is empty, the results are real, and a row of zeros adds nothing to them.
-    unused = any(map(empty_dims, placing.outputs))
+    unused = any(map(empty_dims, sharding.outputs))
 
     def padded(x: Tensor, layout: Layout) -> Tensor:
         for dim in empty_dims(layout):
             value = 0.5 if x.is_floating_point() or x.is_complex() else x.dtype is torch.bool
             x = with_extra_row(x, dim, value if unused else 0)
-        if unused and x.requires_grad and not empty_dims(layout):  # whatever the dummy row gives, the gradient is zero
-            x = gated(x, x.new_zeros((), dtype=torch.bool)) if is_traced(x) else _zero_gradient(x)
+        if unused and x.requires_grad and not empty_dims(layout):  # whatever the padding gives, the gradient is zero
+            x = with_masked_gradient(x, x.new_zeros((), dtype=torch.bool)) if is_traced(x) else _zero_gradient(x)
         return x
 
     def emptied(x: Tensor | None, layout: Layout) -> Tensor | None:
@@ -63,13 +63,13 @@ def on_a_dummy_row(run: Callable[..., Any], slots: list[Slot], placing: Placing)
             x = x if x is None else x.narrow(dim, 0, 0)
         return x
 
-    def dummy(*args: Any, **kwargs: Any) -> Any:
+    def run_padded(*args: Any, **kwargs: Any) -> Any:
         local = list(args)
-        for slot, layout in zip(slots, placing.inputs, strict=True):
+        for slot, layout in zip(slots, sharding.inputs, strict=True):
             slot.put(local, kwargs, padded(slot.get(local, kwargs), layout))
         result = run(*local, **kwargs)
         if isinstance(result, Tensor):
-            return emptied(result, placing.outputs[0])
-        return type(result)(map(emptied, result, placing.outputs))
+            return emptied(result, sharding.outputs[0])
+        return type(result)(map(emptied, result, sharding.outputs))
 
-    return dummy
+    return run_padded

@@ -4,18 +4,18 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from shardwise._compat.tracing import assume
+from shardwise._compat.tracing import runtime_check
 from shardwise._lowering.call import Call, Operand, parameters_of
 from shardwise._lowering.registry import Dims, Labels, Rule
 from shardwise._sharding import Layout, Split
 from shardwise._sharding.layout import axes_of, same_splits
-from shardwise._sharding.sizes import always, holds, known
+from shardwise._sharding.sizes import guard_or_false, known, statically_known_true
 
 Cuts = dict[Hashable, tuple[Split, ...]]
 """The splits chosen for each label."""
 
 
-class Placing(NamedTuple):
+class Sharding(NamedTuple):
     inputs: list[Layout]
     gradients: list[Layout]
     outputs: list[Layout]
@@ -23,11 +23,13 @@ class Placing(NamedTuple):
     blocked: bool
     """Whether an operand is split along a dim that the op needs whole."""
     gathered: list[Operand]
-    idle: bool
+    is_empty: bool
     """Whether this rank's share of the work is empty."""
 
 
-def place(call: Call, rule: Rule, dims: Dims, keep: tuple[tuple[int, str], ...] = (), lead: bool = False) -> Placing:
+def propagate(
+    call: Call, rule: Rule, dims: Dims, keep: tuple[tuple[int, str], ...] = (), lead: bool = False
+) -> Sharding:
     """`keep` stays pending throughout. With `lead`, only the first operand's splits are used."""
     offers, blocked = [], False
     for operand, labels in zip(call.operands, dims.inputs, strict=True):
@@ -36,7 +38,7 @@ def place(call: Call, rule: Rule, dims: Dims, keep: tuple[tuple[int, str], ...] 
             label, size = labels[dim], operand.tensor.shape[dim]
             if _may_split(call, dims, label, size):
                 offer[label] = operand.layout.on(dim)
-            elif label is None or not (dims.broadcasts and holds(size == 1)):
+            elif label is None or not (dims.broadcasts and guard_or_false(size == 1)):
                 blocked = True
         offers.append(offer)
 
@@ -46,19 +48,19 @@ def place(call: Call, rule: Rule, dims: Dims, keep: tuple[tuple[int, str], ...] 
         options += [_merged([offer, *offers]) for offer in rivals]
     if blocked and not lead and not call.op.is_view:
         options = [_spread(call, dims, cuts) for cuts in options]
-    placings = [_placing(call, rule, dims, cuts, keep, blocked) for cuts in options]
-    return _cheapest(call, placings) if len(placings) > 1 else placings[0]
+    shardings = [_sharding(call, rule, dims, cuts, keep, blocked) for cuts in options]
+    return _cheapest(call, shardings) if len(shardings) > 1 else shardings[0]
 
 
 def kept_sums(call: Call, rule: Rule) -> tuple[tuple[int, str], ...]:
     """The reductions that may stay pending through the op."""
-    pending = call.layout.pending
-    if not pending or not rule.additive or any(op in ("min", "max") for _, op in pending):
+    partials = call.layout.partials
+    if not partials or not rule.additive or any(op in ("min", "max") for _, op in partials):
         return ()
     named = {operand.name for operand in call.operands}
     numbers = any(p.takes_tensors and p.name not in named for p in parameters_of(call.op).values())
-    alike = all(o.layout.pending == pending and o.tensor.dtype == call.result_dtype for o in call.operands)
-    return pending if alike and not numbers else ()
+    alike = all(o.layout.partials == partials and o.tensor.dtype == call.result_dtype for o in call.operands)
+    return partials if alike and not numbers else ()
 
 
 def _may_split(call: Call, dims: Dims, label: Hashable | None, size: int) -> bool:
@@ -69,7 +71,7 @@ def _may_split(call: Call, dims: Dims, label: Hashable | None, size: int) -> boo
             return False
         if label in labels:
             other = operand.tensor.shape[labels.index(label)]
-            if not (dims.broadcasts and holds(other == 1)) and not _same_size(other, size):
+            if not (dims.broadcasts and guard_or_false(other == 1)) and not _same_size(other, size):
                 return False
     for output, labels in zip(call.outputs, dims.outputs, strict=True):
         if label in labels:
@@ -83,13 +85,13 @@ def _may_split(call: Call, dims: Dims, label: Hashable | None, size: int) -> boo
 
 def is_placeholder(shape: Sequence[int]) -> bool:
     """Ops return a tensor of shape (0,) for a result that was not asked for."""
-    return len(shape) == 1 and always(shape[0] == 0)
+    return len(shape) == 1 and statically_known_true(shape[0] == 0)
 
 
 def _same_size(a: int, b: int) -> bool:
-    if holds(a != b):
+    if guard_or_false(a != b):
         return False
-    assume(a == b)
+    runtime_check(a == b)
     return True
 
 
@@ -118,23 +120,23 @@ def _spread(call: Call, dims: Dims, cuts: Cuts) -> Cuts:
     """Instead of gathering an operand, split its longest free dim over the mesh axes that lost theirs."""
     for operand, labels in zip(call.operands, dims.inputs, strict=True):
         shape, taken = operand.tensor.shape, _working_axes(cuts)
-        lost = [split for split in operand.layout.splits if not holds(split.extent == 1)]
+        lost = [split for split in operand.layout.splits if not guard_or_false(split.extent == 1)]
         axes = tuple(sorted(axes_of(lost) - taken))
         best = None
         for dim, label in enumerate(labels):
             free = axes and label not in cuts and label not in dims.summed and known(shape[dim])
-            longer = free and holds(shape[dim] > (1 if best is None else shape[best]))
+            longer = free and guard_or_false(shape[dim] > (1 if best is None else shape[best]))
             if longer and _may_split(call, dims, label, shape[dim]):
                 best = dim
         if best is not None:
-            cuts = {**cuts, labels[best]: (Split.chunked(best, axes, shape[best], call.grid),)}
+            cuts = {**cuts, labels[best]: (Split.chunked(best, axes, shape[best], call.mesh),)}
     return cuts
 
 
-def _placing(
+def _sharding(
     call: Call, rule: Rule, dims: Dims, cuts: Cuts, keep: tuple[tuple[int, str], ...], blocked: bool
-) -> Placing:
-    grid = call.grid
+) -> Sharding:
+    mesh = call.mesh
     working = _working_axes(cuts)
 
     def layout(labels: Labels, shape: Sequence[int]) -> Layout:
@@ -144,7 +146,7 @@ def _placing(
             if label in cuts and not _broadcasts(shape[dim], cuts[label])
             for split in _at(cuts[label], dim)
         ]
-        return Layout(grid, tuple(splits), keep)
+        return Layout(mesh, tuple(splits), keep)
 
     outputs, summing = [], set()
     for output, labels in zip(call.outputs, dims.outputs, strict=True):
@@ -158,46 +160,48 @@ def _placing(
         value = layout(labels, operand.tensor.shape)
         once = summing if operand.name in rule.added else set()
         gradient = value.summed_over(working - value.split_axes - once)
-        value = _with_sums(value, once) if rule.reads else value._replace(pending=operand.layout.pending)
+        value = _with_sums(value, once) if rule.reads else value._replace(partials=operand.layout.partials)
         value = operand.layout if value.matches(operand.layout) else value
         inputs.append(value)
-        gradients.append(value if not value.pending and not gradient.pending else gradient)
+        gradients.append(value if not value.partials and not gradient.partials else gradient)
         if loses_split(operand, value):
             gathered.append(operand)
-    idle = not rule.takes_empty and any(holds(s.size(grid) == 0) for splits in cuts.values() for s in splits)
-    return Placing(inputs, gradients, outputs, blocked, gathered, idle)
+    is_empty = not rule.takes_empty and any(
+        guard_or_false(s.size(mesh) == 0) for splits in cuts.values() for s in splits
+    )
+    return Sharding(inputs, gradients, outputs, blocked, gathered, is_empty)
 
 
 def loses_split(operand: Operand, layout: Layout) -> bool:
     """Whether moving to `layout` is a gather. Sharing the one row of a dim of size 1 is not."""
-    apart = layout.split_axes | {axis for axis, op in layout.pending if op == "sum"}
-    return any(set(s.axes) - apart and not holds(s.extent == 1) for s in operand.layout.splits)
+    apart = layout.split_axes | {axis for axis, op in layout.partials if op == "sum"}
+    return any(set(s.axes) - apart and not guard_or_false(s.extent == 1) for s in operand.layout.splits)
 
 
 def _broadcasts(size: int, splits: Sequence[Split]) -> bool:
-    return holds(size == 1) and not holds(math.prod(split.extent for split in splits) == 1)
+    return guard_or_false(size == 1) and not guard_or_false(math.prod(split.extent for split in splits) == 1)
 
 
 def _with_sums(layout: Layout, axes: set[int]) -> Layout:
-    return layout._replace(pending=tuple(sorted((*layout.pending, *((a, "sum") for a in axes))))) if axes else layout
+    return layout._replace(partials=tuple(sorted((*layout.partials, *((a, "sum") for a in axes))))) if axes else layout
 
 
-def _cheapest(call: Call, placings: list[Placing]) -> Placing:
+def _cheapest(call: Call, shardings: list[Sharding]) -> Sharding:
     """The one that sends the fewest elements."""
     if not known(*(n for operand in call.operands for n in operand.tensor.shape)):
-        return min(placings, key=lambda placing: len(placing.gathered))
+        return min(shardings, key=lambda sharding: len(sharding.gathered))
 
-    def cost(placing: Placing) -> int:
-        ranks, total = call.grid.count(call.grid.axes), 0
-        for operand, layout in zip(call.operands, placing.inputs, strict=True):
+    def cost(sharding: Sharding) -> int:
+        ranks, total = call.mesh.count(call.mesh.axes), 0
+        for operand, layout in zip(call.operands, sharding.inputs, strict=True):
             if operand.layout.splits and layout is not operand.layout:
-                total += operand.tensor.numel() * (ranks // call.grid.count(layout.split_axes))
-        for output, layout in zip(call.outputs, placing.outputs, strict=True):
-            if output and layout.pending:
-                total += 2 * math.prod(output.shape) * (ranks // call.grid.count(layout.split_axes))
+                total += operand.tensor.numel() * (ranks // call.mesh.count(layout.split_axes))
+        for output, layout in zip(call.outputs, sharding.outputs, strict=True):
+            if output and layout.partials:
+                total += 2 * math.prod(output.shape) * (ranks // call.mesh.count(layout.split_axes))
         return total
 
-    best = placings[0]
-    for placing in placings[1:]:
-        best = placing if holds(cost(placing) < cost(best)) else best
+    best = shardings[0]
+    for sharding in shardings[1:]:
+        best = sharding if guard_or_false(cost(sharding) < cost(best)) else best
     return best

@@ -56,10 +56,10 @@ class Alias(NamedTuple):
     """Of each result."""
     take: Callable[[Tensor], Any]
     """The view of the local piece."""
-    mirror: tuple[Shape, Layout] | None = None
+    materialized: tuple[Shape, Layout] | None = None
     """The shape and layout to move the tensor to first, if it cannot be viewed where it is."""
     fetch: Callable[[Tensor], Tensor] | None = None
-    """Makes the mirror from the piece, if that is no mere move. Such a view cannot be written to."""
+    """Makes the materialised view from the piece, if that is no mere move. Such a view cannot be written to."""
 
 
 T = TypeVar("T")

@@ -18,14 +18,14 @@ from shardwise._compat.dispatcher import (
     unwrapped,
 )
 from shardwise._lowering.call import Call, parameters_of, tensors_in
-from shardwise._lowering.functional import local_op, placing_for
-from shardwise._lowering.gather import announcer, gather_and_run, whole_arguments
-from shardwise._lowering.propagation import Placing
+from shardwise._lowering.functional import local_op, sharding_for
+from shardwise._lowering.gather import gather_and_run, gather_warning, whole_arguments
+from shardwise._lowering.propagation import Sharding
 from shardwise._lowering.registry import Program, Rule, crosses_ranks, handler_for, rule_for
 from shardwise._sharding.sizes import dense_strides, equal
 from shardwise._tensor.core import ShardTensor, become
-from shardwise._tensor.local import localize, piece, placed
-from shardwise._tensor.materialized import Mirror, note_write, overwrite
+from shardwise._tensor.local import piece, redistributed, to_local
+from shardwise._tensor.materialized import MaterializedView, note_write, overwrite
 from shardwise._tensor.piece_writes import before_replacing
 from shardwise._tensor.user_functions import keep_gradient_in_place
 
@@ -34,7 +34,7 @@ _REPLACING = (torch.ops.aten.copy_, torch.ops.aten.fill_, torch.ops.aten.zero_)
 
 
 @cache
-def functional_twin(op: Op) -> Op | None:
+def functional_variant(op: Op) -> Op | None:
     """The overload that returns what `op` writes to its first argument or to `out=`."""
 
     def inputs(op: Op) -> list[str]:
@@ -54,7 +54,7 @@ def out_names(op: Op) -> list[str]:
 
 def writer_above(op: Op) -> Callable[[Op, Sequence[Any], dict[str, Any]], Any]:
     """What must happen before autograd sees a write."""
-    if out_names(op) and functional_twin(op):
+    if out_names(op) and functional_variant(op):
         return _through_out
     comes_apart = is_composite(op) and not _rule_for_write(op)
     return partial(_before_write, unwrapped(op), op.overloadpacket in _REPLACING, comes_apart)
@@ -68,9 +68,9 @@ def _before_write(
     if not targets:
         return _write_to_plain(op, args, kwargs)
     for target in targets:
-        if type(target._mirror) is Mirror:
-            replaces = replacing and not any(getattr(y, "_mirror", None) for y in args[1:])
-            target._mirror.before_write(target.numel() if replaces else -1)
+        if type(target._materialized) is MaterializedView:
+            replaces = replacing and not any(getattr(y, "_materialized", None) for y in args[1:])
+            target._materialized.before_write(target.numel() if replaces else -1)
         elif replacing:
             before_replacing(target)
         if "views_misrecorded" in vars(target.untyped_storage()) and any(x.requires_grad for _, _, x in found):
@@ -82,8 +82,8 @@ def _before_write(
         # Autograd's formula for the op will hand a plain operand a split gradient; this makes it plain.
         for parameter, slot, x in found:
             if x.requires_grad and type(x) is not ShardTensor and not parameter.written:
-                layout, args, kwargs = Call(op, args, kwargs).grid.whole, list(args), dict(kwargs)
-                slot.put(args, kwargs, localize(x, layout, layout))
+                layout, args, kwargs = Call(op, args, kwargs).mesh.whole, list(args), dict(kwargs)
+                slot.put(args, kwargs, to_local(x, layout, layout))
             elif x.requires_grad and type(x) is ShardTensor and not parameter.written:
                 keep_gradient_in_place(x)
             elif x.requires_grad:
@@ -95,9 +95,9 @@ def _before_write(
 
 
 def _write_to_plain(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    twin = functional_twin(op)
-    handler = twin and handler_for(twin, "into whole")
-    result = handler(Call(twin, args, kwargs)) if twin and handler else NotImplemented
+    variant = functional_variant(op)
+    handler = variant and handler_for(variant, "into whole")
+    result = handler(Call(variant, args, kwargs)) if variant and handler else NotImplemented
     if result is not NotImplemented:
         return args[0].copy_(result)
     args, kwargs = whole_arguments(Call(op, args, kwargs))
@@ -105,8 +105,8 @@ def _write_to_plain(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _through_out(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    twin, names = functional_twin(op), out_names(op)
-    assert twin is not None
+    variant, names = functional_variant(op), out_names(op)
+    assert variant is not None
     if torch.is_grad_enabled() and any(x.requires_grad for _, _, x in tensors_in(op, args, kwargs)):
         raise RuntimeError(f"{op}: functions with out= arguments do not support automatic differentiation.")
     targets = [kwargs[name] for name in names]
@@ -115,12 +115,12 @@ def _through_out(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (
         dtype
         and dtype.position is None
-        and torch.Tag.reduction in twin.tags
+        and torch.Tag.reduction in variant.tags
         and options.get("dtype") is None
         and torch.can_cast(args[0].dtype, targets[0].dtype)
     ):
         options["dtype"] = targets[0].dtype  # reductions accumulate in the dtype of `out`
-    results = twin(*args, **options)
+    results = variant(*args, **options)
     results = results if isinstance(results, tuple) else (results,)
     for target, result in zip(targets, results, strict=True):
         pairs = zip(target, result, strict=True) if isinstance(target, list) else [(target, result)]
@@ -144,28 +144,28 @@ def _store(op: Op, out: Tensor, value: Tensor) -> None:
 
 
 def _rule_for_write(op: Op) -> Rule | None:
-    twin = functional_twin(op)
-    return rule_for(op) or (rule_for(twin) if twin else None)
+    variant = functional_variant(op)
+    return rule_for(op) or (rule_for(variant) if variant else None)
 
 
-def plan_write(call: Call) -> Program:
+def lower_write(call: Call) -> Program:
     """Below autograd."""
-    op, twin = call.op, functional_twin(call.op)
+    op, variant = call.op, functional_variant(call.op)
     if torch.Tag.inplace_view in op.tags:
-        return lambda *args, **kwargs: _restride(op, twin, args, kwargs)
-    if out_names(op) and twin:
+        return lambda *args, **kwargs: _restride(op, variant, args, kwargs)
+    if out_names(op) and variant:
         return lambda *args, **kwargs: _through_out(op, args, kwargs)
     written = [o for o in call.operands if parameters_of(op)[o.name].written]
     if len(written) == 1 and written[0] is call.operands[0] and type(call.x) is ShardTensor:
         rule = _rule_for_write(op)
-        placing = placing_for(call, rule, lead=True)
-        stays = placing and placing.inputs[0] is call.layout and placing.outputs[0].matches(call.layout)
-        if rule and placing and stays and not (placing.blocked and twin and handler_for(twin, "into whole")):
-            return _local_write(call, rule, placing)
-        if call.layout.pending:
-            return lambda *args, **kwargs: _write_to_pending(op, args, kwargs)
-        if twin and (placing or crosses_ranks(twin)):
-            return lambda *args, **kwargs: _write_result(op, args[0], twin(*args, **kwargs))
+        sharding = sharding_for(call, rule, lead=True)
+        stays = sharding and sharding.inputs[0] is call.layout and sharding.outputs[0].matches(call.layout)
+        if rule and sharding and stays and not (sharding.blocked and variant and handler_for(variant, "into whole")):
+            return _local_write(call, rule, sharding)
+        if call.layout.partials:
+            return lambda *args, **kwargs: _write_to_partial(op, args, kwargs)
+        if variant and (sharding or crosses_ranks(variant)):
+            return lambda *args, **kwargs: _write_result(op, args[0], variant(*args, **kwargs))
     if is_composite(op):
         return lambda *args, **kwargs: NotImplemented
     return lambda *args, **kwargs: _gather_and_write(Call(op, args, kwargs))
@@ -181,33 +181,33 @@ def refuse_resize(op: Op, x: Tensor, shape: Sequence[int]) -> None:
         raise refusal(f"{op} cannot resize {x!r} to {tuple(shape)}. Use the op that returns a new tensor.")
 
 
-def _local_write(call: Call, rule: Rule, placing: Placing) -> Program:
-    run = local_op(call, rule, placing._replace(idle=False))
-    slots = list(zip((operand.slot for operand in call.operands), placing.inputs, strict=True))
-    announce = announcer(call, placing.gathered, not placing.blocked) if placing.gathered else None
-    idle = placing.idle
+def _local_write(call: Call, rule: Rule, sharding: Sharding) -> Program:
+    run = local_op(call, rule, sharding._replace(is_empty=False))
+    slots = list(zip((operand.slot for operand in call.operands), sharding.inputs, strict=True))
+    warn = gather_warning(call, sharding.gathered, not sharding.blocked) if sharding.gathered else None
+    is_empty = sharding.is_empty
 
-    def plan(*args: Any, **kwargs: Any) -> Any:
-        if announce:
-            announce()
+    def program(*args: Any, **kwargs: Any) -> Any:
+        if warn:
+            warn()
         local, kwargs = list(args), dict(kwargs)
         for slot, layout in slots:
             slot.put(local, kwargs, piece(slot.get(local, kwargs), layout))
-        if not idle:
+        if not is_empty:
             with tracking_versions():
                 run(*local, **kwargs)
         note_write(args[0])
         return args[0]
 
-    return plan
+    return program
 
 
-def _write_to_pending(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _write_to_partial(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Reduce, write, and make the result pending again, because other views share the layout."""
     x, layout = args[0], args[0]._spec.layout
     with torch.no_grad():
-        settled = op(placed(x, layout.settled), *args[1:], **kwargs)
-    overwrite(x, piece(settled, layout))
+        reduced = op(redistributed(x, layout.reduced), *args[1:], **kwargs)
+    overwrite(x, piece(reduced, layout))
     return x
 
 
@@ -216,7 +216,7 @@ def _gather_and_write(call: Call) -> Any:
         return gather_and_run(call)
 
 
-def _restride(op: Op, twin: Op | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _restride(op: Op, variant: Op | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An op such as `transpose_`: the tensor becomes the view."""
     x = args[0]
     if op is torch.ops.aten.detach_.default:
@@ -226,9 +226,9 @@ def _restride(op: Op, twin: Op | None, args: Sequence[Any], kwargs: dict[str, An
         if equal(x.shape, shape):
             return x
         if math.prod(shape) <= x.numel() and kwargs.get("memory_format") in (None, torch.contiguous_format):
-            twin, args, kwargs = torch.ops.aten.as_strided.default, (x, shape, dense_strides(shape)), {}
-    if twin is None or not twin.is_view or type(x) is not ShardTensor:
+            variant, args, kwargs = torch.ops.aten.as_strided.default, (x, shape, dense_strides(shape)), {}
+    if variant is None or not variant.is_view or type(x) is not ShardTensor:
         raise refusal(f"{op} cannot give {x!r} other memory or another size. Make a new tensor instead.")
-    # A mirror must go on seeing the tensor as it was.
-    become(x, twin(torch.ops.aten.alias.default(x), *args[1:], **kwargs))
+    # A materialised view must go on seeing the tensor as it was.
+    become(x, variant(torch.ops.aten.alias.default(x), *args[1:], **kwargs))
     return x

@@ -10,26 +10,26 @@ from shardwise._lowering.call import Call
 from shardwise._lowering.functional import result_of
 from shardwise._lowering.padding import with_extra_row
 from shardwise._sharding import Layout, Shape
-from shardwise._sharding.sizes import holds, most
+from shardwise._sharding.sizes import guard_or_false, sym_max
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import assemble, localize, shared_unwrap
+from shardwise._tensor.local import from_local, shared_unwrap, to_local
 
 
 def own_piece(x: Tensor, layout: Layout) -> Tensor:
     """This rank's piece of `x` in `layout`, for work in which each rank's result is its own."""
-    return localize(x, layout, layout)
+    return to_local(x, layout, layout)
 
 
 def piece_to_read(x: Tensor, layout: Layout) -> Tensor:
     """`own_piece`, for a kernel that does not write to it."""
     if type(x) is ShardTensor and x._spec.layout is layout and x.requires_grad and torch.is_grad_enabled():
         return shared_unwrap(x)
-    return localize(x, layout, layout)
+    return to_local(x, layout, layout)
 
 
 def shared_piece(x: Tensor, layout: Layout, work: Layout) -> Tensor:
     """The same, where the work is split as in `work`: copies of `x` get terms of its gradient."""
-    return localize(x, layout, terms_of(layout, work))
+    return to_local(x, layout, terms_of(layout, work))
 
 
 def terms_of(layout: Layout, work: Layout) -> Layout:
@@ -39,7 +39,7 @@ def terms_of(layout: Layout, work: Layout) -> Layout:
 
 def joined(call: Call, local: Tensor, layout: Layout, stride: Shape | None = None) -> Tensor:
     """The result of `call` that the ranks' `local` make up in `layout`, by default contiguous."""
-    return assemble(local, *result_of(call, layout.whole_shape(local.shape), stride, local.dtype, layout))  # type: ignore[no-any-return]
+    return from_local(local, *result_of(call, layout.whole_shape(local.shape), stride, local.dtype, layout))  # type: ignore[no-any-return]
 
 
 def from_all_ranks(
@@ -50,13 +50,13 @@ def from_all_ranks(
     By default all ranks go on to compute the same from them.
     """
     shared = layout.without(*dims)
-    return localize(joined(call, local, layout), shared, grad or shared)
+    return to_local(joined(call, local, layout), shared, grad or shared)
 
 
 def never_empty(local: Tensor, layout: Layout, dims: Iterable[int], value: Any) -> Tensor:
     """`local`, with a row that changes no result added along each split dim in which it may have none."""
     for dim in dims:
-        if layout.on(dim) and not holds(local.shape[dim] > 0):
+        if layout.on(dim) and not guard_or_false(local.shape[dim] > 0):
             local = with_extra_row(local, dim, value)
     return local
 
@@ -65,10 +65,10 @@ def global_indices(index: Tensor, layout: Layout, dim: int) -> Tensor:
     """Indices along `dim` of this rank's piece, as indices of the whole tensor."""
     found, scale = torch.zeros_like(index), 1
     for split in reversed(layout.on(dim)):
-        size = most(split.size(layout.grid), 1)
-        row = index // size % most(split.outer, 1)
-        found = found + (row * split.total + split.start(layout.grid) + index % size) * scale
-        index, scale = index // most(size * split.outer, 1), scale * split.outer * split.total
+        size = sym_max(split.size(layout.mesh), 1)
+        row = index // size % sym_max(split.outer, 1)
+        found = found + (row * split.total + split.start(layout.mesh) + index % size) * scale
+        index, scale = index // sym_max(size * split.outer, 1), scale * split.outer * split.total
     return found
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from shardwise._sharding.layout import Grid, Layout, Shape, Split, axes_of, dims_of
-from shardwise._sharding.sizes import holds, known
+from shardwise._sharding.layout import Layout, MeshInfo, Shape, Split, axes_of, dims_of
+from shardwise._sharding.sizes import guard_or_false, known
 
 
 def axes_on(layout: Layout, dims: Iterable[int]) -> tuple[int, ...]:
@@ -20,32 +20,32 @@ def one_range_each(layout: Layout, dim: int, size: int) -> tuple[Layout, Split]:
     split = layout.plain_split(dim)
     if split is None:
         axes = axes_on(layout, [dim])
-        split = Split.chunked(dim, axes, size, layout.grid)
+        split = Split.chunked(dim, axes, size, layout.mesh)
         layout = with_split(layout, split)
     return layout, split
 
 
 def one_row_each(layout: Layout, dims: Sequence[int]) -> Layout:
     """The layout of local reductions over `dims` that keep them."""
-    rows = [Split(dim, axes, (1,) * layout.grid.count(axes)) for dim in dims if (axes := axes_on(layout, [dim]))]
+    rows = [Split(dim, axes, (1,) * layout.mesh.count(axes)) for dim in dims if (axes := axes_on(layout, [dim]))]
     return layout.with_splits([*layout.off(*dims), *rows])
 
 
 def after_reducing(layout: Layout, dims: Sequence[int], keepdim: bool, op: str = "sum") -> Layout:
     """The layout of local reductions over `dims`: the axes that split those are pending."""
     kept = [s if keepdim else s.at(s.dim - sum(dim < s.dim for dim in dims)) for s in layout.off(*dims)]
-    return Layout(layout.grid, tuple(kept), tuple((axis, op) for axis in axes_on(layout, dims)))
+    return Layout(layout.mesh, tuple(kept), tuple((axis, op) for axis in axes_on(layout, dims)))
 
 
 def in_ranges(layout: Layout, shape: Sequence[int], dims: Sequence[int], whole: Sequence[int] = ()) -> Layout:
     """`layout` with one range of each of `dims` on each rank. What splits the dims in `whole` joins the longest."""
-    layout = layout.settled
+    layout = layout.reduced
     if any(map(layout.on, whole)):
         host = dims[0]
         for dim in dims[1:]:
-            host = dim if holds(shape[dim] > shape[host]) else host
+            host = dim if guard_or_false(shape[dim] > shape[host]) else host
         axes = axes_on(layout, [*whole, host])
-        split = Split.chunked(host, axes, shape[host], layout.grid)
+        split = Split.chunked(host, axes, shape[host], layout.mesh)
         layout = layout.with_splits([*layout.off(*whole, host), split])
     for dim in dims:
         if layout.on(dim):
@@ -59,7 +59,7 @@ def longest(shape: Shape, dims: Iterable[int]) -> int | None:
     for dim in dims:
         if not known(shape[dim]):
             return dim
-        if holds(shape[dim] > (1 if best is None else shape[best])):
+        if guard_or_false(shape[dim] > (1 if best is None else shape[best])):
             best = dim
     return best
 
@@ -70,12 +70,12 @@ def also_over(layout: Layout, dim: int, size: int, axes: Iterable[int]) -> Layou
     if both == axes_on(layout, [dim]):
         return layout
     rest = layout.with_splits(split for split in layout.splits if not set(split.axes) & set(both))
-    return with_split(rest, Split.chunked(dim, both, size, layout.grid))
+    return with_split(rest, Split.chunked(dim, both, size, layout.mesh))
 
 
-def merged(grid: Grid, shape: Shape, offers: Iterable[Sequence[Split]]) -> Layout:
+def merged(mesh: MeshInfo, shape: Shape, offers: Iterable[Sequence[Split]]) -> Layout:
     """A layout that is split over every axis that an offer is. Earlier offers keep their cuts."""
-    layout = grid.whole
+    layout = mesh.whole
     for offer in sorted(offers, key=lambda offer: -sum(len(split.axes) for split in offer)):
         for dim in dims_of(offer):
             splits = [split for split in offer if split.dim == dim]

@@ -4,7 +4,7 @@ from typing import Any
 
 from shardwise._sharding import formulas
 from shardwise._sharding.formulas import Chunks, Formula, Sizes, chunk_cut, is_constant, total_of
-from shardwise._sharding.sizes import always, bounded, ceil_div, equal, holds, least
+from shardwise._sharding.sizes import bounded, ceil_div, equal, guard_or_false, statically_known_true, sym_min
 
 
 def chunks(total: int, count: int) -> Sizes:
@@ -27,7 +27,7 @@ def subdivided(sizes: Sizes, count: int) -> Sizes:
 
 class _Even(Formula):
     def inner_cut(self, index: int) -> int:
-        return index * (self.total // self.pieces) + least(self.total % self.pieces, index)
+        return index * (self.total // self.pieces) + sym_min(self.total % self.pieces, index)
 
 
 def even(total: int, count: int) -> Sizes:
@@ -44,7 +44,7 @@ class _Recut(Formula):
 def recut(sizes: Sizes, total: int, shift: int = 0, times: int = 1, per: int = 1) -> Sizes:
     """Sizes of `total` rows that have each cut at ceil((cut * times + shift) / per), or as near as it can be."""
     # A formula's kind must not depend on which symbols tracing has fixed so far.
-    test = always if type(sizes) is tuple else holds
+    test = statically_known_true if type(sizes) is tuple else guard_or_false
     if test(shift == 0) and test(times == per) and test(total == total_of(sizes)):
         return sizes
     return _Recut.of(len(sizes), total, (sizes,), shift, times, per)
@@ -86,14 +86,14 @@ class _Scaled(Formula):
 def scaled(sizes: Sizes, factor: int) -> Sizes:
     if type(sizes) is _Scaled:
         return scaled(sizes.sources[0], sizes.terms[0] * factor)
-    if type(sizes) is not tuple and holds(factor == 1):
+    if type(sizes) is not tuple and guard_or_false(factor == 1):
         return sizes
     return _Scaled.of(len(sizes), total_of(sizes) * factor, (sizes,), factor)
 
 
 def divided(sizes: Sizes, total: int, times: int, per: int) -> Sizes | None:
     """Each size times `times / per`, which add up to `total`. None unless tracing can tell that all divide."""
-    if type(sizes) is _Scaled and holds(sizes.terms[0] * times % per == 0):
+    if type(sizes) is _Scaled and guard_or_false(sizes.terms[0] * times % per == 0):
         return scaled(sizes.sources[0], sizes.terms[0] * times // per)
     listed = type(sizes) is tuple and (len(sizes) <= formulas.LISTED or not is_constant(sizes))
     if not listed and not (is_constant(sizes) and is_constant((times, per))):

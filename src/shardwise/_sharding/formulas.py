@@ -15,7 +15,7 @@ from threading import Lock
 from typing import Any, ClassVar, Self
 
 from shardwise._errors import ShardError
-from shardwise._sharding.sizes import between, ceil_div, cuts_of, equal, holds, least
+from shardwise._sharding.sizes import between, ceil_div, cuts_of, equal, guard_or_false, sym_min
 
 LISTED = 8
 """Up to this many pieces, a graph has a symbol for each."""
@@ -103,7 +103,7 @@ class Chunks(Formula):
 
 def chunk_cut(index: int, pieces: int, total: int) -> int:
     step = ceil_div(total, pieces)
-    return step * index if index <= 1 else least(step * index, total)
+    return step * index if index <= 1 else sym_min(step * index, total)
 
 
 class Tabled(Formula):
@@ -246,7 +246,7 @@ def same_sizes(a: Sizes, b: Sizes) -> bool:
     if keys[0] is not None and keys[1] is not None:
         # That the own pieces are equal follows, but tracing must be told.
         owns = {sizes.own for sizes in (a, b) if type(sizes) is Tabled}
-        return holds(keys[0] == keys[1]) and equal(*([total_of(s), *(s[i] for i in owns)] for s in (a, b)))
+        return guard_or_false(keys[0] == keys[1]) and equal(*([total_of(s), *(s[i] for i in owns)] for s in (a, b)))
     if not isinstance(a, Formula) or not isinstance(b, Formula) or type(a) is not type(b):
         return False
     alike = [len(s) for s in a.sources] == [len(s) for s in b.sources] and all(map(same_sizes, a.sources, b.sources))

@@ -6,11 +6,11 @@ from itertools import islice, product
 from typing import NamedTuple
 
 from shardwise._sharding.formulas import Formula
-from shardwise._sharding.layout import Grid, Split, SplitForm
-from shardwise._sharding.sizes import always, cuts_of
+from shardwise._sharding.layout import MeshInfo, Split, SplitForm
+from shardwise._sharding.sizes import cuts_of, statically_known_true
 
 
-class Reach(NamedTuple):
+class HaloSpec(NamedTuple):
     """Result rows [a, b) read the source rows [(a * step + before) // per, (b * step + after) // per)."""
 
     source: Split
@@ -29,7 +29,7 @@ class Reach(NamedTuple):
 
     def span(self, row: int, count: int) -> int:
         """How many source rows `count` result rows from `row` on read."""
-        if always(self.per == 1):
+        if statically_known_true(self.per == 1):
             return count * self.step + self.after - self.before
         return ((row + count) * self.step + self.after) // self.per - self.first(row)
 
@@ -38,10 +38,11 @@ class Reach(NamedTuple):
         """Whether every rank reads its piece and no more, whatever the symbols' values."""
         if any(isinstance(split.sizes, Formula) for split in (self.source, self.result)):
             unmoved = self.before == 0, self.after == 0, self.step == self.per
-            return self.result.sizes is self.source.sizes and all(map(always, unmoved))
+            return self.result.sizes is self.source.sizes and all(map(statically_known_true, unmoved))
         pairs = zip(cuts_of(self.source.sizes), cuts_of(self.result.sizes), strict=True)
         return all(
-            always(self.first(row) == cut) and always((row * self.step + self.after) // self.per == cut)
+            statically_known_true(self.first(row) == cut)
+            and statically_known_true((row * self.step + self.after) // self.per == cut)
             for cut, row in pairs
         )
 
@@ -55,23 +56,23 @@ class Reach(NamedTuple):
         return [*self.source.numbers, *self.result.numbers, self.before, self.after, self.step, self.per, self.period]
 
     @staticmethod
-    def filled(form: tuple[SplitForm, SplitForm, str], numbers: Iterator[int]) -> "Reach":
+    def filled(form: tuple[SplitForm, SplitForm, str], numbers: Iterator[int]) -> "HaloSpec":
         source, result = (Split.filled(side, numbers) for side in form[:2])
         before, after, step, per, period = islice(numbers, 5)
-        return Reach(source, result, before, after, step, per, form[2], period)
+        return HaloSpec(source, result, before, after, step, per, form[2], period)
 
 
-def sliding(split: Split, total: int, span: int, stride: int, padding: int) -> Reach:
+def sliding(split: Split, total: int, span: int, stride: int, padding: int) -> HaloSpec:
     """`total` windows of `span` rows. Each goes to the rank that has its middle, so that branches stay aligned."""
-    return Reach(
+    return HaloSpec(
         split, split.recut(total, padding - (span - 1) // 2, 1, stride), -padding, span - stride - padding, stride
     )
 
 
-def spreading(split: Split, total: int, span: int, stride: int, padding: int) -> Reach:
+def spreading(split: Split, total: int, span: int, stride: int, padding: int) -> HaloSpec:
     """The transpose: each source row is spread over `span` result rows, where `span` is at least `stride`."""
-    result = split.recut(total, (span - stride) // 2 - padding if always(stride == 1) else 0, stride)
-    return Reach(split, result, padding - span + stride, padding + stride - 1, 1, stride)
+    result = split.recut(total, (span - stride) // 2 - padding if statically_known_true(stride == 1) else 0, stride)
+    return HaloSpec(split, result, padding - span + stride, padding + stride - 1, 1, stride)
 
 
 class Run(NamedTuple):
@@ -120,14 +121,16 @@ class HaloPlan(NamedTuple):
     """The dim and the rows that no rank supplies."""
 
 
-def plan_halo(grid: Grid, reaches: Sequence[Reach], shape: Sequence[int], extended: Sequence[int]) -> HaloPlan:
+def plan_halo(
+    mesh: MeshInfo, halo_specs: Sequence[HaloSpec], shape: Sequence[int], extended: Sequence[int]
+) -> HaloPlan:
     """Plain ints only. `shape` is this rank's piece, and `extended` what it reads."""
-    runs = [list(_all_runs(reach)) for reach in reaches]
-    crossing = (r for r, found in zip(reaches, runs, strict=True) if any(run.owner != run.reader for run in found))
-    axes = tuple(sorted(axis for reach in crossing for axis in reach.source.axes))
-    here = [grid.index(reach.source.axes) for reach in reaches]
-    peers = {tuple(grid.index(r.source.axes, at) for r in reaches): i for i, at in enumerate(grid.along(axes))}
-    dims = [reach.source.dim for reach in reaches]
+    runs = [list(_all_runs(halo_spec)) for halo_spec in halo_specs]
+    crossing = (r for r, found in zip(halo_specs, runs, strict=True) if any(run.owner != run.reader for run in found))
+    axes = tuple(sorted(axis for halo_spec in crossing for axis in halo_spec.source.axes))
+    here = [mesh.index(halo_spec.source.axes) for halo_spec in halo_specs]
+    peers = {tuple(mesh.index(r.source.axes, at) for r in halo_specs): i for i, at in enumerate(mesh.along(axes))}
+    dims = [halo_spec.source.dim for halo_spec in halo_specs]
 
     def part(box: Sequence[Run]) -> Part:
         source = [Rows(dim, r.source.start, r.source.stop - r.source.start) for dim, r in zip(dims, box, strict=True)]
@@ -156,36 +159,36 @@ def plan_halo(grid: Grid, reaches: Sequence[Reach], shape: Sequence[int], extend
     return plan._replace(sent=dict(sorted(plan.sent.items())), received=dict(sorted(plan.received.items())))
 
 
-def _all_runs(reach: Reach) -> Iterator[Run]:
-    cuts = cuts_of(reach.source.sizes)
-    for reader, (row, count) in enumerate(zip(cuts_of(reach.result.sizes), reach.result.sizes, strict=False)):
-        yield from _runs(reach, cuts, reader, row, count)
+def _all_runs(halo_spec: HaloSpec) -> Iterator[Run]:
+    cuts = cuts_of(halo_spec.source.sizes)
+    for reader, (row, count) in enumerate(zip(cuts_of(halo_spec.result.sizes), halo_spec.result.sizes, strict=False)):
+        yield from _runs(halo_spec, cuts, reader, row, count)
 
 
-def _runs(reach: Reach, cuts: list[int], reader: int, row: int, count: int) -> Iterator[Run]:
+def _runs(halo_spec: HaloSpec, cuts: list[int], reader: int, row: int, count: int) -> Iterator[Run]:
     """What the rank `reader` reads for `count` result rows from `row` on, of a source with these `cuts`."""
-    total, first = cuts[-1], reach.first(row)
-    at, end = first, first + reach.span(row, count) if count and total else first
+    total, first = cuts[-1], halo_spec.first(row)
+    at, end = first, first + halo_spec.span(row, count) if count and total else first
     while at < end:
-        start, direction, length = _source_of(reach, at, total)
+        start, direction, length = _source_of(halo_spec, at, total)
         length = min(length, end - at)
         if 0 <= start < total:
             owner = bisect_right(cuts, start) - 1
-            own, size = start - cuts[owner], reach.source.sizes[owner]
+            own, size = start - cuts[owner], halo_spec.source.sizes[owner]
             length = min(length, {1: size - own, -1: own + 1, 0: length}[direction])
             rows = {1: slice(own, own + length), -1: slice(own + 1 - length, own + 1), 0: slice(own, own + 1)}
             yield Run(owner, reader, rows[direction], slice(at - first, at - first + length), direction < 0)
         at += length
 
 
-def _source_of(reach: Reach, at: int, total: int) -> tuple[int, int, int]:
+def _source_of(halo_spec: HaloSpec, at: int, total: int) -> tuple[int, int, int]:
     """The row that stands at `at`, the step to the next one's, and for how many rows that holds."""
-    if 0 <= at < total or reach.edge == "circular":
+    if 0 <= at < total or halo_spec.edge == "circular":
         return at % total, 1, total - at % total
     outside = -at if at < 0 else 1 << 62
-    if reach.edge == "reflect":
+    if halo_spec.edge == "reflect":
         return (-at if at < 0 else 2 * (total - 1) - at), -1, outside
-    if reach.edge == "replicate":
-        nearest = at % reach.period if at < 0 else total - 1 - (total - 1 - at) % reach.period
-        return nearest, 0, outside if reach.period == 1 else 1
+    if halo_spec.edge == "replicate":
+        nearest = at % halo_spec.period if at < 0 else total - 1 - (total - 1 - at) % halo_spec.period
+        return nearest, 0, outside if halo_spec.period == 1 else 1
     return -1, 0, outside

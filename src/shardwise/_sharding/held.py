@@ -25,7 +25,7 @@ def factors_held(layout: Layout, dim: int, size: int, at: Sequence[int] | None =
     """For the rank at coordinate `at`, by default this rank. The outermost factor comes first."""
     factors = []
     for split in layout.on(dim):
-        index = layout.grid.index(split.axes, at)
+        index = layout.mesh.index(split.axes, at)
         factors += [
             Held(0, split.outer, split.outer),
             Held(cut_of(split.sizes, index), split.sizes[index], split.total),
@@ -47,5 +47,5 @@ def box_held(layout: Layout, shape: Sequence[int], at: Sequence[int] | None = No
     """The piece of the rank at `at`, where each rank has one range of each dim."""
     box = [slice(0, n) for n in shape]
     for split in layout.splits:
-        box[split.dim] = split.rows(layout.grid.index(split.axes, at))
+        box[split.dim] = split.rows(layout.mesh.index(split.axes, at))
     return tuple(box)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from shardwise._sharding import cuts, formulas
 from shardwise._sharding.formulas import Form, Sizes, cut_of, form_of, numbers_of, same_sizes, total_of
-from shardwise._sharding.sizes import always, equal
+from shardwise._sharding.sizes import equal, statically_known_true
 
 Shape = tuple[int, ...]
 SplitForm = tuple[int, tuple[int, ...], bool, Form]
@@ -19,14 +19,14 @@ SplitForm = tuple[int, tuple[int, ...], bool, Form]
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
-    """A mesh as plain data. There is one object per `key`, so grids compare by identity."""
+class MeshInfo:
+    """A mesh as plain data. There is one object per `key`, so meshes compare by identity."""
 
     key: str
     shape: Shape
     ranks: tuple[int, ...]
     """World ranks, in row-major order."""
-    here: tuple[int, ...]
+    coordinate: tuple[int, ...]
     """This rank's coordinate."""
     groups: tuple[str, ...]
     """The name of this rank's process group along each axis."""
@@ -46,14 +46,14 @@ class Grid:
 
     def index(self, axes: Iterable[int], at: Sequence[int] | None = None) -> int:
         """The row-major position along `axes` of the rank at coordinate `at`, by default this rank."""
-        at, index = at or self.here, 0
+        at, index = at or self.coordinate, 0
         for axis in axes:
             index = index * self.shape[axis] + at[axis]
         return index
 
     def along(self, axes: Sequence[int]) -> Iterator[tuple[int, ...]]:
         """The coordinates that differ from this rank's along `axes` only, in row-major order."""
-        return product(*(range(n) if a in axes else (self.here[a],) for a, n in enumerate(self.shape)))
+        return product(*(range(n) if a in axes else (self.coordinate[a],) for a, n in enumerate(self.shape)))
 
     def rank_at(self, at: Sequence[int]) -> int:
         return self.ranks[self.index(self.axes, at)]
@@ -72,13 +72,13 @@ class Split(NamedTuple):
     outer: int = 1
 
     @staticmethod
-    def chunked(dim: int, axes: tuple[int, ...], total: int, grid: Grid) -> Split:
-        return Split(dim, axes, cuts.chunks(total, grid.count(axes)))
+    def chunked(dim: int, axes: tuple[int, ...], total: int, mesh: MeshInfo) -> Split:
+        return Split(dim, axes, cuts.chunks(total, mesh.count(axes)))
 
     @staticmethod
-    def one_row(axes: tuple[int, ...], owner: int, grid: Grid) -> Split:
+    def one_row(axes: tuple[int, ...], owner: int, mesh: MeshInfo) -> Split:
         """Of a dim 0 of size 1, whose row is with the rank at position `owner` along `axes`."""
-        return Split(0, axes, tuple(int(i == owner) for i in range(grid.count(axes))))
+        return Split(0, axes, tuple(int(i == owner) for i in range(mesh.count(axes))))
 
     @property
     def total(self) -> int:
@@ -91,16 +91,16 @@ class Split(NamedTuple):
 
     @property
     def strided(self) -> bool:
-        return not always(self.outer == 1)
+        return not statically_known_true(self.outer == 1)
 
     def at(self, dim: int) -> Split:
         return self if dim == self.dim else self._replace(dim=dim)
 
-    def size(self, grid: Grid) -> int:
-        return self.sizes[grid.index(self.axes)]
+    def size(self, mesh: MeshInfo) -> int:
+        return self.sizes[mesh.index(self.axes)]
 
-    def start(self, grid: Grid) -> int:
-        return cut_of(self.sizes, grid.index(self.axes))
+    def start(self, mesh: MeshInfo) -> int:
+        return cut_of(self.sizes, mesh.index(self.axes))
 
     def rows(self, index: int) -> slice:
         """Those of piece `index`."""
@@ -132,17 +132,17 @@ class Split(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A mesh axis that is in neither `splits` nor `pending` holds equal copies."""
+    """A mesh axis that is in neither `splits` nor `partials` holds equal copies."""
 
-    grid: Grid
+    mesh: MeshInfo
     splits: tuple[Split, ...] = ()
     """Sorted by dim, and within a dim from the outer factor to the inner."""
-    pending: tuple[tuple[int, str], ...] = ()
+    partials: tuple[tuple[int, str], ...] = ()
     """Each axis over which a reduction is still to be done, with its op. Sorted."""
 
     @property
     def is_whole(self) -> bool:
-        return not (self.splits or self.pending)
+        return not (self.splits or self.partials)
 
     @property
     def split_axes(self) -> set[int]:
@@ -154,18 +154,18 @@ class Layout(NamedTuple):
         return dims_of(self.splits)
 
     @property
-    def settled(self) -> Layout:
+    def reduced(self) -> Layout:
         """The layout with every reduction done. Gradients have this layout."""
-        return self._replace(pending=()) if self.pending else self
+        return self._replace(partials=()) if self.partials else self
 
     @property
     def as_sums(self) -> Layout:
-        if all(op == "sum" for _, op in self.pending):
+        if all(op == "sum" for _, op in self.partials):
             return self
-        return self.summed_over(axis for axis, _ in self.pending)
+        return self.summed_over(axis for axis, _ in self.partials)
 
     def summed_over(self, axes: Iterable[int]) -> Layout:
-        return self._replace(pending=tuple((axis, "sum") for axis in sorted(axes)))
+        return self._replace(partials=tuple((axis, "sum") for axis in sorted(axes)))
 
     def with_splits(self, splits: Iterable[Split]) -> Layout:
         return self._replace(splits=tuple(sorted(splits, key=lambda split: split.dim)))
@@ -188,7 +188,7 @@ class Layout(NamedTuple):
     def local_shape(self, shape: Sequence[int]) -> Shape:
         local, last = list(shape), None
         for split in self.splits:
-            size = split.outer * split.size(self.grid)
+            size = split.outer * split.size(self.mesh)
             local[split.dim] = size * local[split.dim] if split.dim == last else size
             last = split.dim
         return tuple(local)
@@ -203,11 +203,11 @@ class Layout(NamedTuple):
 
     def matches(self, other: Layout) -> bool:
         """Equality that is safe on SymInts."""
-        return self is other or (self.pending == other.pending and same_splits(self.splits, other.splits))
+        return self is other or (self.partials == other.partials and same_splits(self.splits, other.splits))
 
     @property
     def outline(self) -> Outline:
-        return Outline(self.grid.key, tuple(split.form for split in self.splits), self.pending)
+        return Outline(self.mesh.key, tuple(split.form for split in self.splits), self.partials)
 
     @property
     def numbers(self) -> list[int]:
@@ -218,13 +218,13 @@ class Layout(NamedTuple):
 class Outline(NamedTuple):
     """A layout without its sizes: the part that a compiled graph is specialised on."""
 
-    grid: str
+    mesh: str
     splits: tuple[SplitForm, ...]
-    pending: tuple[tuple[int, str], ...]
+    partials: tuple[tuple[int, str], ...]
 
-    def filled(self, grid: Grid, numbers: Iterator[int], traced: bool = False) -> Layout:
+    def filled(self, mesh: MeshInfo, numbers: Iterator[int], traced: bool = False) -> Layout:
         """The layout again, taking its sizes from the front of `numbers`."""
-        return Layout(grid, tuple(Split.filled(form, numbers, traced) for form in self.splits), self.pending)
+        return Layout(mesh, tuple(Split.filled(form, numbers, traced) for form in self.splits), self.partials)
 
 
 def axes_of(splits: Iterable[Split]) -> set[int]:

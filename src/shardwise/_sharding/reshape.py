@@ -7,7 +7,7 @@ from typing import Any
 from shardwise._sharding.cuts import divided, recut, scaled
 from shardwise._sharding.formulas import Sizes
 from shardwise._sharding.layout import Layout, Split
-from shardwise._sharding.sizes import always, equal, holds
+from shardwise._sharding.sizes import equal, guard_or_false, statically_known_true
 
 
 def reshaped(shape: Sequence[int], layout: Layout, new_shape: Sequence[int]) -> tuple[Layout, bool]:
@@ -17,14 +17,14 @@ def reshaped(shape: Sequence[int], layout: Layout, new_shape: Sequence[int]) -> 
     """
     if not layout.splits or equal(shape, new_shape):
         return layout, True
-    if not new_shape or any(always(n == 0) for n in shape):
+    if not new_shape or any(statically_known_true(n == 0) for n in shape):
         return _evenly(layout, new_shape), bool(new_shape)
 
     landed = []
     for split, before, after in _positions(shape, layout):
         # Asking only what is true of all sizes comes first, since that adds no guard.
-        dim = _landing(before, after, new_shape, always)
-        dim = _landing(before, after, new_shape, holds) if dim is None else dim
+        dim = _landing(before, after, new_shape, statically_known_true)
+        dim = _landing(before, after, new_shape, guard_or_false) if dim is None else dim
         if dim is None:
             return _evenly(layout, new_shape), False
         landed.append((dim, split, before, after))
@@ -36,17 +36,19 @@ def reshaped(shape: Sequence[int], layout: Layout, new_shape: Sequence[int]) -> 
         else:
             outer = before // math.prod(new_shape[:dim])
         sizes, unit = split.sizes, math.prod(new_shape[dim + 1 :])
-        if (i + 1 < len(landed) and landed[i + 1][0] == dim) or holds(after == unit):
+        if (i + 1 < len(landed) and landed[i + 1][0] == dim) or guard_or_false(after == unit):
             pass
-        elif holds(after % unit == 0):
+        elif guard_or_false(after % unit == 0):
             sizes = scaled(sizes, after // unit)
         else:
             last = new_shape[dim] // (before // math.prod(new_shape[:dim]))
             exact: Sizes | None = divided(sizes, last, after, unit) if stays else None
             stays, sizes = exact is not None, exact or recut(sizes, last, 0, after, unit)
-        if always(split.total == 1):  # one rank has all of it, which is one range whatever the outer factor
+        if statically_known_true(
+            split.total == 1
+        ):  # one rank has all of it, which is one range whatever the outer factor
             sizes, outer = scaled(sizes, outer), 1
-        splits.append(Split(dim, split.axes, sizes, 1 if holds(outer == 1) else outer))
+        splits.append(Split(dim, split.axes, sizes, 1 if guard_or_false(outer == 1) else outer))
     return layout.with_splits(splits), stays
 
 
@@ -80,6 +82,8 @@ def _evenly(layout: Layout, shape: Sequence[int]) -> Layout:
     """All split axes on one dim: the first that has no rows, or else the first that has several."""
     if not shape:
         return layout.with_splits(())
-    dims = [d for d, n in enumerate(shape) if always(n == 0)] or [d for d, n in enumerate(shape) if not always(n == 1)]
+    dims = [d for d, n in enumerate(shape) if statically_known_true(n == 0)] or [
+        d for d, n in enumerate(shape) if not statically_known_true(n == 1)
+    ]
     dim, axes = (dims or [0])[0], tuple(sorted(layout.split_axes))
-    return layout.with_splits([Split.chunked(dim, axes, shape[dim], layout.grid)])
+    return layout.with_splits([Split.chunked(dim, axes, shape[dim], layout.mesh)])

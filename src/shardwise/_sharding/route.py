@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from shardwise._sharding.layout import Grid, Layout, Shape, Split
+from shardwise._sharding.layout import Layout, MeshInfo, Shape, Split
 
 
 class Factor(NamedTuple):
@@ -52,24 +52,24 @@ class Route:
 
 def plan_route(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> Route:
     """Plan a move, and with it a reshape. Axes that are pending in `source` only are stacked in dim 0."""
-    grid = source.grid
-    reduced = tuple(axis for axis, op in source.pending if (axis, op) not in target.pending)
-    stack = grid.count(reduced)
+    mesh = source.mesh
+    reduced = tuple(axis for axis, op in source.partials if (axis, op) not in target.partials)
+    stack = mesh.count(reduced)
     dims = [([Factor(reduced, (1,) * stack)], [Factor((), (stack,))])]
     dims += _common_dims(_factors(shape, source), _factors(new_shape, target))
     before, after = [old for old, _ in dims], [new for _, new in dims]
     moving = {axis for old, new in dims if old != new for factor in old for axis in factor.axes}
-    axes = tuple(axis for axis in sorted(moving) if grid.shape[axis] > 1)
+    axes = tuple(axis for axis in sorted(moving) if mesh.shape[axis] > 1)
     # While tracing, one rank may know that nothing moves, and leave out a call that another rank makes.
-    if axes and not reduced and all(_stays(before, after, grid, at) for at in grid.along(grid.axes)):
+    if axes and not reduced and all(_stays(before, after, mesh, at) for at in mesh.along(mesh.axes)):
         axes = ()
 
-    have, want = _holdings(before, grid, grid.here), _holdings(after, grid, grid.here)
+    have, want = _holdings(before, mesh, mesh.coordinate), _holdings(after, mesh, mesh.coordinate)
     sent, received = {}, {}
-    for peer in grid.along(axes):
-        if peer != grid.here:
-            sent[grid.rank_at(peer)] = _blocks(have, _holdings(after, grid, peer))
-            received[grid.rank_at(peer)] = _blocks(_holdings(before, grid, peer), want)
+    for peer in mesh.along(axes):
+        if peer != mesh.coordinate:
+            sent[mesh.rank_at(peer)] = _blocks(have, _holdings(after, mesh, peer))
+            received[mesh.rank_at(peer)] = _blocks(_holdings(before, mesh, peer), want)
     largest = max(math.prod(max(f.sizes) for dim in side for f in dim) for side in (before, after))
     return Route(axes, _extent(have), _extent(want), _blocks(have, want), sent, received, largest)
 
@@ -118,13 +118,13 @@ def _opening_side(old: list[Factor], new: list[Factor]) -> int:
 Ranges = list[tuple[int, int]]
 
 
-def _holdings(dims: list[list[Factor]], grid: Grid, at: Sequence[int]) -> list[Ranges]:
+def _holdings(dims: list[list[Factor]], mesh: MeshInfo, at: Sequence[int]) -> list[Ranges]:
     """For each common dim, the (start, stop) ranges that the rank at `at` holds, in its piece's order."""
     holdings = []
     for factors in dims:
         ranges = [(0, 1)]
         for factor in factors:
-            index, total = grid.index(factor.axes, at), factor.total
+            index, total = mesh.index(factor.axes, at), factor.total
             start, size = sum(factor.sizes[:index]), factor.sizes[index]
             if size == total:
                 ranges = [(a * total, b * total) for a, b in ranges]
@@ -135,8 +135,8 @@ def _holdings(dims: list[list[Factor]], grid: Grid, at: Sequence[int]) -> list[R
     return holdings
 
 
-def _stays(before: list[list[Factor]], after: list[list[Factor]], grid: Grid, at: Sequence[int]) -> bool:
-    have, want = _holdings(before, grid, at), _holdings(after, grid, at)
+def _stays(before: list[list[Factor]], after: list[list[Factor]], mesh: MeshInfo, at: Sequence[int]) -> bool:
+    have, want = _holdings(before, mesh, at), _holdings(after, mesh, at)
     return have == want or not (all(have) or all(want))
 
 

@@ -5,29 +5,25 @@ from itertools import accumulate, pairwise
 from typing import Any, cast
 
 import torch
-from torch.fx.experimental.symbolic_shapes import (
-    guard_or_false,
-    has_free_unbacked_symbols,
-    statically_known_true,
-    sym_eq,
-)
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sym_eq
 
 _min, _max = (cast(Callable[[int, int], int], bound) for bound in (torch.sym_min, torch.sym_max))
 
 
-def holds(condition: Any) -> bool:
+def guard_or_false(condition: Any) -> bool:
     """Whether `condition` is true for this call. Tracing guards on the answer; unknown counts as false."""
-    return condition if type(condition) is bool else guard_or_false(condition)
+    return condition if type(condition) is bool else symbolic_shapes.guard_or_false(condition)
 
 
-def always(condition: Any) -> bool:
+def statically_known_true(condition: Any) -> bool:
     """Whether `condition` is true for every call that a graph may serve. Adds no guard."""
-    return condition if type(condition) is bool else statically_known_true(condition)
+    return condition if type(condition) is bool else symbolic_shapes.statically_known_true(condition)
 
 
 def equal(a: Sequence[int], b: Sequence[int]) -> bool:
     # One guard for the whole sequence: a guard per entry would tie the graph to which entries differ.
-    return a is b or (len(a) == len(b) and holds(sym_eq(tuple(a), tuple(b))))
+    return a is b or (len(a) == len(b) and guard_or_false(sym_eq(tuple(a), tuple(b))))
 
 
 def known(*sizes: int) -> bool:
@@ -35,23 +31,23 @@ def known(*sizes: int) -> bool:
     return not has_free_unbacked_symbols([n for n in sizes if type(n) is not int])
 
 
-def least(a: int, b: int) -> int:
-    return a if always(a <= b) else b if always(b <= a) else _min(a, b)
+def sym_min(a: int, b: int) -> int:
+    return a if statically_known_true(a <= b) else b if statically_known_true(b <= a) else _min(a, b)
 
 
-def most(a: int, b: int) -> int:
-    return a if always(a >= b) else b if always(b >= a) else _max(a, b)
+def sym_max(a: int, b: int) -> int:
+    return a if statically_known_true(a >= b) else b if statically_known_true(b >= a) else _max(a, b)
 
 
 def clamp(n: int, low: int, high: int) -> int:
-    return least(most(n, low), high)
+    return sym_min(sym_max(n, low), high)
 
 
 def bounded(n: int, low: int, high: int) -> int:
     """`clamp`, by guards where the values are known. Nested minima and maxima make tracing very slow."""
     if not known(n, low, high):
         return clamp(n, low, high)
-    return low if holds(n < low) else high if holds(n > high) else n
+    return low if guard_or_false(n < low) else high if guard_or_false(n > high) else n
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -51,8 +51,8 @@ class _Bucket:
         else:
             flat = self.terms[0].clone(memory_format=torch.contiguous_format).view(-1)
         self.terms.clear()
-        axes = tuple(axis for axis, _ in self.layout.pending)
-        self.transfer = start_sum(flat, self.layout.grid, axes, ("bucket", f"sum of {len(flat)}"))
+        axes = tuple(axis for axis, _ in self.layout.partials)
+        self.transfer = start_sum(flat, self.layout.mesh, axes, ("bucket", f"sum of {len(flat)}"))
         self.transfer.detach(self.bytes, flat.device)
 
     def land(self) -> None:

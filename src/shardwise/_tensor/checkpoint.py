@@ -69,7 +69,7 @@ def piece_to_save(x: ShardTensor) -> Tensor:
 def chunks_to_load(x: ShardTensor) -> list[ChunkStorageMetadata]:
     """Every rank calls this before the load, and only some of them write."""
     _refuse_terms(x, "be loaded into")
-    if x._mirror is not None:
+    if x._materialized is not None:
         raise refusal(
             f"A checkpoint cannot be loaded into {x!r}, which is a view across the cuts of a split tensor. "
             "Load into a clone, and copy_() that to the view."
@@ -86,7 +86,7 @@ def box_at(x: ShardTensor, index: MetadataIndex) -> Tensor:
 
 
 def _refuse_terms(x: ShardTensor, verb: str) -> None:
-    if x._spec.layout.pending:
+    if x._spec.layout.partials:
         raise refusal(
             f"A checkpoint cannot {verb} {x!r}, whose pieces are the terms of a reduction. "
             "Redistribute it to Replicate() or Shard(dim) first."

@@ -9,8 +9,8 @@ from torch import Tensor
 from shardwise._comm.refusal import refusal
 from shardwise._compat.aliasing import storage_id
 from shardwise._compat.dispatcher import never_compile, share_storage
-from shardwise._tensor.core import ShardTensor, become, shell, user_attributes, wrap
-from shardwise._tensor.materialized import Mirror, MirrorView
+from shardwise._tensor.core import ShardTensor, bare_wrapper, become, user_attributes, wrap
+from shardwise._tensor.materialized import MaterializedSource, MaterializedView
 from shardwise._tensor.piece_writes import note_plain_alias
 from shardwise._tensor.spec import Spec
 
@@ -52,11 +52,11 @@ class _Copies:
         self._alone: ShardTensor | None = None
         self._owner: ShardTensor | None = None
         """A copy, whose storage the others share."""
-        self._mirrors: dict[Mirror, Mirror] = {}
+        self._materialized_views: dict[MaterializedView, MaterializedView] = {}
 
     def add(self, x: ShardTensor, memo: dict[Any, Any]) -> ShardTensor:
         self._originals.append(x)
-        if len(self._originals) == 1 and x._mirror is not None:
+        if len(self._originals) == 1 and x._materialized is not None:
             # Alone, a view across cuts needs no base to keep in step with, and becomes an ordinary tensor.
             self._alone = _clone(x)
             return self._alone
@@ -67,12 +67,14 @@ class _Copies:
         return self._alias(x, memo)
 
     def _alias(self, x: ShardTensor, memo: dict[Any, Any]) -> ShardTensor:
-        local, chain = x._local, x._mirror.chain if x._mirror else ()
+        local, chain = x._local, x._materialized.chain if x._materialized else ()
         return self._wrapped(x._spec, local, chain, memo)
 
-    def _wrapped(self, spec: Spec, local: Tensor, chain: tuple[Mirror, ...], memo: dict[Any, Any]) -> ShardTensor:
-        """A tensor around the copy of `local`, which is part of the first mirror in `chain`, if there is one."""
-        twin, local = shell(spec, local.device), _copied(local, memo)
+    def _wrapped(
+        self, spec: Spec, local: Tensor, chain: tuple[MaterializedView, ...], memo: dict[Any, Any]
+    ) -> ShardTensor:
+        """A tensor around the copy of `local`, which is part of the first view in `chain`, if that has any."""
+        twin, local = bare_wrapper(spec, local.device), _copied(local, memo)
         if self._owner is None:
             self._owner = twin
             note_plain_alias(twin)  # the piece may be among what is copied
@@ -81,12 +83,12 @@ class _Copies:
         if not chain:
             twin._local = local
             return twin
-        mirror = chain[0]
-        if mirror not in self._mirrors:
-            base = self._wrapped(mirror.base_spec, mirror.base_local, chain[1:], memo)
-            self._mirrors[mirror] = mirror.copied(base, _copied(mirror.local, memo))
-        twin._mirror = self._mirrors[mirror]
-        twin._source = MirrorView(twin._mirror, local)
+        materialized = chain[0]
+        if materialized not in self._materialized_views:
+            base = self._wrapped(materialized.base_spec, materialized.base_local, chain[1:], memo)
+            self._materialized_views[materialized] = materialized.copied(base, _copied(materialized.local, memo))
+        twin._materialized = self._materialized_views[materialized]
+        twin._source = MaterializedSource(twin._materialized, local)
         return twin
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from shardwise._comm.groups import mesh_of
+from shardwise._comm.groups import device_mesh_of
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import (
     INTERCEPTED,
@@ -24,12 +24,12 @@ from shardwise._compat.dispatcher import (
 from shardwise._sharding.sizes import cuts_of
 from shardwise._tensor import placements as described
 from shardwise._tensor.adoption import asked_by_python
-from shardwise._tensor.size_tensor import carrier_of
+from shardwise._tensor.size_tensor import size_tensor_of
 from shardwise._tensor.spec import Spec
 from shardwise._tensor.subclasses import conversion_to
 
 if TYPE_CHECKING:
-    from shardwise._tensor import materialized as mirror
+    from shardwise._tensor import materialized
 
 F = TypeVar("F", bound=Callable[..., Any])
 Sizes = Literal["chunk"] | Sequence[Any] | Mapping[int | str, Sequence[Any]]
@@ -62,7 +62,7 @@ class ShardTensor(Tensor):
     _spec: Spec
     _source: Source
     _local: Tensor = _FromSource()  # type: ignore[assignment]
-    _mirror: mirror.Mirror | mirror.ReadOnly | None = None
+    _materialized: materialized.MaterializedView | materialized.ReadOnly | None = None
     _tracked: tuple[Any, Any, Any] = None, None, None
     """A `grad_fn` and a piece that this tensor has had, and the piece with that history."""
 
@@ -80,7 +80,7 @@ class ShardTensor(Tensor):
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        return mesh_of(self._spec.layout.grid)
+        return device_mesh_of(self._spec.layout.mesh)
 
     @property
     def placements(self) -> tuple[Placement, ...]:
@@ -180,11 +180,11 @@ class ShardTensor(Tensor):
             become(self, other)
 
     @cached_property
-    def _carrier(self) -> Tensor:
-        return carrier_of(self._spec, self._local)
+    def _size_tensor(self) -> Tensor:
+        return size_tensor_of(self._spec, self._local)
 
 
-_STATE = ("_spec", "_source", "_local", "_mirror", "_tracked", "_carrier", "_token", "size", "stride")
+_STATE = ("_spec", "_source", "_local", "_materialized", "_tracked", "_size_tensor", "_placeholder", "size", "stride")
 
 
 def method(function: F) -> F:
@@ -207,7 +207,7 @@ def _refuse_as_plain_data(target: Tensor, source: Tensor) -> None:
 before_data_is_taken(_refuse_as_plain_data)
 
 
-def shell(spec: Spec, device: torch.device) -> ShardTensor:
+def bare_wrapper(spec: Spec, device: torch.device) -> ShardTensor:
     """A ShardTensor that has yet to be given its `_local` or `_source`."""
     x: ShardTensor = make_wrapper_subclass(ShardTensor, *spec.geometry, device, *INTERCEPTED)
     x._spec = spec
@@ -219,7 +219,7 @@ def wrap(local: Tensor, spec: Spec) -> ShardTensor:
     x: ShardTensor = make_wrapper_subclass(ShardTensor, *spec.geometry, local.device, *INTERCEPTED)
     x._spec, x._local = spec, local
     if spec.traced:
-        x._carrier = carrier_of(spec, local)  # torch may flatten it after the tracing modes are gone
+        x._size_tensor = size_tensor_of(spec, local)  # torch may flatten it after the tracing modes are gone
     return x
 
 

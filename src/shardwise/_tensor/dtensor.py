@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from shardwise._comm.arguments import require
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.collective_op import graph_call
-from shardwise._comm.groups import grid_of
+from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.reduce import OPS
 from shardwise._comm.refusal import refusal
 from shardwise._compat.distributed import StridedShard, is_in_flight
@@ -15,7 +15,7 @@ from shardwise._sharding.sizes import dense_strides
 from shardwise._tensor import placements as described
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.entry import check_piece
-from shardwise._tensor.local import assemble, localize, traced
+from shardwise._tensor.local import from_local, to_local, traced
 from shardwise._tensor.piece_writes import hand_out
 from shardwise._tensor.spec import dense_spec
 
@@ -24,16 +24,16 @@ from shardwise._tensor.spec import dense_spec
 def from_dtensor(d: DTensor) -> ShardTensor:
     if not isinstance(d, DTensor):
         raise refusal(f"from_dtensor takes a DTensor, not a {type(d).__name__}. Join plain pieces with from_local.")
-    grid, placements = grid_of(d.device_mesh), tuple(map(_nearest, d.placements))
-    require(described.problem_with(placements, grid, d.ndim, d.dtype), "from_dtensor", d.shape)
+    mesh, placements = mesh_info_of(d.device_mesh), tuple(map(_nearest, d.placements))
+    require(described.problem_with(placements, mesh, d.ndim, d.dtype), "from_dtensor", d.shape)
     if [type(p) for p in placements] != [type(p) for p in d.placements]:
         d = d.redistribute(placements=placements)
-    layout = described.layout_for(described.read(placements, d.ndim), d.shape, "chunk", grid.whole)
-    local = d.to_local(grad_placements=_settled(placements))
+    layout = described.layout_for(described.read(placements, d.ndim), d.shape, "chunk", mesh.whole)
+    local = d.to_local(grad_placements=_reduced(placements))
     local = local.clone() if is_in_flight(local) else without_lazy_signs(local)
     check_piece(local, d.shape, layout)
     spec = dense_spec(d.shape, None, d.dtype, layout, traced(local))
-    x: ShardTensor = assemble(local if local.requires_grad else local.detach(), layout, layout.settled, spec)
+    x: ShardTensor = from_local(local if local.requires_grad else local.detach(), layout, layout.reduced, spec)
     hand_out(x)
     return x
 
@@ -43,7 +43,7 @@ def to_dtensor(x: ShardTensor) -> DTensor:
     layout = described.target_for(source, x, None, "chunk")
     stays = layout.matches(source)
     layout, placements = source if stays else layout, described.placements_of(layout)
-    local = localize(x, layout, layout.settled).contiguous()
+    local = to_local(x, layout, layout.reduced).contiguous()
     if stays:
         hand_out(x)
     # Its backward takes the gradient of a Partial tensor as Replicate, as ours does.
@@ -58,6 +58,6 @@ def _nearest(placement: Placement) -> Placement:
     return placement if known else Replicate()
 
 
-def _settled(placements: Sequence[Placement]) -> list[Placement]:
+def _reduced(placements: Sequence[Placement]) -> list[Placement]:
     """Both sides hand over the gradient of the whole tensor, not that of a term."""
     return [Replicate() if isinstance(p, Partial) else p for p in placements]

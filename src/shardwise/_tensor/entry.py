@@ -12,23 +12,23 @@ from torch.distributed.tensor import Placement
 
 from shardwise._comm.adjoint import as_term, averaged_over
 from shardwise._comm.arguments import require, sizes_from, sizes_problem
-from shardwise._comm.async_tensor import Pending
+from shardwise._comm.async_tensor import AsyncTensor
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.collective_op import graph_call, integers_of
-from shardwise._comm.gather_sizes import Census
-from shardwise._comm.groups import GRIDS, grid_of
+from shardwise._comm.gather_sizes import SizeGather
+from shardwise._comm.groups import MESHES, mesh_info_of
 from shardwise._comm.observers import doing
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import applier
-from shardwise._compat.tracing import assume
-from shardwise._sharding import Grid, Layout, Shape, Split
+from shardwise._compat.tracing import runtime_check
+from shardwise._sharding import Layout, MeshInfo, Shape, Split
 from shardwise._sharding.cuts import even
 from shardwise._sharding.layout import only_cuts
-from shardwise._sharding.sizes import holds
+from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor import placements as described
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import assemble, layout_on, localize, localize_later, traced
-from shardwise._tensor.materialized import Mirror
+from shardwise._tensor.local import from_local, layout_on, to_local, to_local_async, traced
+from shardwise._tensor.materialized import MaterializedView
 from shardwise._tensor.piece_writes import hand_out, note_plain_alias
 from shardwise._tensor.spec import dense_spec
 
@@ -36,7 +36,7 @@ from shardwise._tensor.spec import dense_spec
 @torch.compiler.assume_constant_result
 def key_of(mesh: DeviceMesh) -> str:
     """A mesh as a constant of the graph. Dynamo guards on the mesh itself."""
-    return grid_of(mesh).key
+    return mesh_info_of(mesh).key
 
 
 def wrap_piece(local: Tensor, key: str, placements: Any, sizes: Any, global_shape: Any) -> ShardTensor:
@@ -44,14 +44,14 @@ def wrap_piece(local: Tensor, key: str, placements: Any, sizes: Any, global_shap
     found = None
     if isinstance(sizes, str) and sizes == "infer":
         needs_grad = isinstance(local, Tensor) and local.requires_grad and torch.is_grad_enabled()
-        found = integers_of(take_census(local, key, placements, global_shape, needs_grad))
+        found = integers_of(gather_sizes(local, key, placements, global_shape, needs_grad))
     return join(local, key, placements, sizes, global_shape, found)
 
 
-def _problem(local: Tensor, grid: Grid, placements: Any, global_shape: Any) -> str:
+def _problem(local: Tensor, mesh: MeshInfo, placements: Any, global_shape: Any) -> str:
     """What is wrong with this rank's own arguments, or the empty string."""
     _require_plain(local)
-    problem = described.problem_with(placements, grid, local.ndim, local.dtype)
+    problem = described.problem_with(placements, mesh, local.ndim, local.dtype)
     if problem or global_shape is None:
         return problem
     problem = sizes_problem(global_shape, "global_shape")
@@ -60,42 +60,42 @@ def _problem(local: Tensor, grid: Grid, placements: Any, global_shape: Any) -> s
     return problem
 
 
-def _census(local: Tensor, grid: Grid, placements: Any, global_shape: Any, needs_grad: bool) -> Census:
-    problem = _problem(local, grid, placements, global_shape)
+def _size_gather(local: Tensor, mesh: MeshInfo, placements: Any, global_shape: Any, needs_grad: bool) -> SizeGather:
+    problem = _problem(local, mesh, placements, global_shape)
     if problem:
-        return Census("from_local", grid, grid.axes, (), f"placements={placements!r}", needs_grad, problem)
+        return SizeGather("from_local", mesh, mesh.axes, (), f"placements={placements!r}", needs_grad, problem)
     request = described.read(placements, local.ndim)
-    layout = Layout(grid, tuple(Split(dim, axes, ()) for dim, axes in request.splits), request.pending)
+    layout = Layout(mesh, tuple(Split(dim, axes, ()) for dim, axes in request.splits), request.partials)
     asked = f"placements={list(described.placements_of(layout))}"
-    return Census("from_local", grid, grid.axes, request.splits, asked, needs_grad)
+    return SizeGather("from_local", mesh, mesh.axes, request.splits, asked, needs_grad)
 
 
 @graph_call
-def take_census(local: Tensor, key: str, placements: Any, global_shape: Any, needs_grad: bool) -> Tensor:
-    census = _census(local, GRIDS[key], placements, global_shape, needs_grad)
-    unknown = global_shape is None or census.complaint
-    return census.take(local, () if unknown else sizes_from(global_shape, "global_shape"))
+def gather_sizes(local: Tensor, key: str, placements: Any, global_shape: Any, needs_grad: bool) -> Tensor:
+    size_gather = _size_gather(local, MESHES[key], placements, global_shape, needs_grad)
+    unknown = global_shape is None or size_gather.complaint
+    return size_gather.take(local, () if unknown else sizes_from(global_shape, "global_shape"))
 
 
 @graph_call
 def join(
     local: Tensor, key: str, placements: Any, sizes: Any, global_shape: Any, found: list[int] | None
 ) -> ShardTensor:
-    grid = GRIDS[key]
-    require(_problem(local, grid, placements, global_shape), "from_local", local.shape)
+    mesh = MESHES[key]
+    require(_problem(local, mesh, placements, global_shape), "from_local", local.shape)
     request = described.read(placements, local.ndim)
     if found is None:
-        shape = _stated_shape(local, grid, request, sizes, global_shape)
-        layout = described.layout_for(request, shape, sizes, grid.whole)
+        shape = _stated_shape(local, mesh, request, sizes, global_shape)
+        layout = described.layout_for(request, shape, sizes, mesh.whole)
         check_piece(local, shape, layout)
     else:
-        census = Census("from_local", grid, grid.axes, request.splits, "", False)
-        inferred = zip(request.splits, census.sizes(local.shape, found, global_shape), strict=True)
-        layout = Layout(grid, tuple(Split(dim, axes, n) for (dim, axes), n in inferred), request.pending)
+        size_gather = SizeGather("from_local", mesh, mesh.axes, request.splits, "", False)
+        inferred = zip(request.splits, size_gather.sizes(local.shape, found, global_shape), strict=True)
+        layout = Layout(mesh, tuple(Split(dim, axes, n) for (dim, axes), n in inferred), request.partials)
         shape = layout.whole_shape(local.shape)
     local = as_term(without_lazy_signs(local), shape, layout)
     spec = dense_spec(shape, None, local.dtype, layout, traced(local))
-    x: ShardTensor = assemble(local if local.requires_grad else local.detach(), layout, layout.settled, spec)
+    x: ShardTensor = from_local(local if local.requires_grad else local.detach(), layout, layout.reduced, spec)
     if local.is_leaf:  # an activation is not worth the watch: its gradient would not survive a write
         note_plain_alias(x)
     return x
@@ -110,10 +110,10 @@ def _require_plain(local: Any, caller: str = "from_local") -> None:
         raise refusal(f"{caller} would lose this tensor's tangent. Split it first, and pass it to torch.func.jvp.")
 
 
-def _stated_shape(local: Tensor, grid: Grid, request: described.Request, sizes: Any, given: Any) -> Shape:
+def _stated_shape(local: Tensor, mesh: MeshInfo, request: described.Request, sizes: Any, given: Any) -> Shape:
     if given is not None:
         return sizes_from(given, "global_shape")
-    named = {} if isinstance(sizes, str) and sizes == "chunk" else described.named_sizes(sizes, request, grid)
+    named = {} if isinstance(sizes, str) and sizes == "chunk" else described.named_sizes(sizes, request, mesh)
     if any(dim not in named for dim, _ in request.splits):
         problem = 'Pass global_shape, the sizes of every split dim, or sharding_shapes="infer".'
         require(f"The global shape does not follow from one piece. {problem}", "from_local", local.shape)
@@ -122,21 +122,21 @@ def _stated_shape(local: Tensor, grid: Grid, request: described.Request, sizes: 
 
 def check_piece(local: Tensor, shape: Shape, layout: Layout) -> None:
     wanted = layout.local_shape(shape)
-    if any(holds(a != b) for a, b in zip(local.shape, wanted, strict=True)):
+    if any(guard_or_false(a != b) for a, b in zip(local.shape, wanted, strict=True)):
         raise refusal(
             f"from_local on rank {dist.get_rank()} got a piece of shape {tuple(local.shape)}, but its piece of "
             f"the global shape {shape} with {described.describe(layout)} has shape {wanted}. "
             'Correct the piece or the sizes, or pass sharding_shapes="infer".'
         )
     for a, b in zip(local.shape, wanted, strict=True):
-        assume(a == b)
+        runtime_check(a == b)
 
 
-def replace(x: Tensor, grid: Grid, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
+def replace(x: Tensor, mesh: MeshInfo, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
     """`redistribute` of a ShardTensor or a plain tensor."""
-    source = layout_on(grid, x)
+    source = layout_on(mesh, x)
     target = described.target_for(source, x, placements, sizes)
-    if type(x) is ShardTensor and x._spec.layout.grid is grid and target.matches(source):
+    if type(x) is ShardTensor and x._spec.layout.mesh is mesh and target.matches(source):
         return x
     return _copied_to(x, source, target, async_op)
 
@@ -148,16 +148,16 @@ def rebalanced(x: ShardTensor) -> ShardTensor:
 
 
 def _copied_to(x: Tensor, source: Layout, target: Layout, async_op: bool) -> ShardTensor:
-    local = (localize_later if async_op else localize)(x, target, target.settled)
-    if type(local) is not Pending and _may_share(source, target):
+    local = (to_local_async if async_op else to_local)(x, target, target.reduced)
+    if type(local) is not AsyncTensor and _may_share(source, target):
         local = local.clone(memory_format=torch.contiguous_format)
     spec = dense_spec(x.shape, None, x.dtype, target, traced(x))
-    return assemble(local, target, target.settled, spec)  # type: ignore[no-any-return]
+    return from_local(local, target, target.reduced, spec)  # type: ignore[no-any-return]
 
 
 def _may_share(source: Layout, target: Layout) -> bool:
     """Whether a move may have been a local cut. That would alias the input on some ranks only."""
-    return set(source.pending) <= set(target.pending) and only_cuts(source, target)
+    return set(source.partials) <= set(target.partials) and only_cuts(source, target)
 
 
 @graph_call
@@ -165,21 +165,21 @@ def place(x: Tensor, key: str, placements: Any, sizes: Any, async_op: bool) -> S
     if type(x) is not ShardTensor:
         _require_plain(x, "redistribute")
     with doing("splitting"):
-        return replace(x, GRIDS[key], placements, sizes, async_op)
+        return replace(x, MESHES[key], placements, sizes, async_op)
 
 
 def local_of(
     x: ShardTensor, layout: Layout, grad_placements: Sequence[Placement] | None, whole: bool = False
 ) -> Tensor:
     """`to_local`, or with `whole`, `full_tensor`."""
-    grad = layout.settled if grad_placements is None else described.gradient_for(layout, x, grad_placements)
-    if whole and type(x._mirror) is Mirror:
+    grad = layout.reduced if grad_placements is None else described.gradient_for(layout, x, grad_placements)
+    if whole and type(x._materialized) is MaterializedView:
         if x._spec.layout.is_whole:  # like any gather, it gives a copy, which the base need not watch
-            return localize(x, layout, grad).clone()
-        x._mirror.before_gather(x._spec.layout.split_axes)
+            return to_local(x, layout, grad).clone()
+        x._materialized.before_gather(x._spec.layout.split_axes)
     if layout is not x._spec.layout and not layout.matches(x._spec.layout):
-        return localize(x, layout, grad)
-    local = localize_later(x, x._spec.layout, grad)
+        return to_local(x, layout, grad)
+    local = to_local_async(x, x._spec.layout, grad)
     hand_out(x)
     return _shared(local, layout) if local.requires_grad else local  # type: ignore[no-any-return]
 
@@ -193,11 +193,11 @@ class _Shared(Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, layout: Layout) -> Tensor:
         ctx.layout = layout
-        return local.detach() if type(local) is Pending else local
+        return local.detach() if type(local) is AsyncTensor else local
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        if any(op in ("min", "max") for _, op in ctx.layout.pending):
+        if any(op in ("min", "max") for _, op in ctx.layout.partials):
             raise refusal(
                 f"to_local() of a tensor with {described.describe(ctx.layout)} has no gradient, because the "
                 "whole tensor does not determine its terms. Use the tensors that it was made from."

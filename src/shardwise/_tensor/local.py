@@ -1,4 +1,4 @@
-"""The two differentiable bridges between a ShardTensor and local tensors. Each is the other's backward.
+"""The two differentiable conversions between a ShardTensor and local tensors. Each is the other's backward.
 
 Local work is described by two layouts: `value`, how the local tensors make up the whole one, and `grad`,
 how their gradients make up its gradient. They differ where a rank holds a copy and works on its own part,
@@ -13,17 +13,17 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 from torch.nn import Parameter
 
-from shardwise._comm.async_tensor import Pending, arrived
+from shardwise._comm.async_tensor import AsyncTensor, waited
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.move import move
 from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import carried, spanning
 from shardwise._compat.dispatcher import applier, is_traced, node_type
 from shardwise._compat.transforms import in_transform, innermost, is_transformed, outside_transforms
-from shardwise._sharding import Grid, Layout, Shape
+from shardwise._sharding import Layout, MeshInfo, Shape
 from shardwise._sharding.layout import only_cuts
 from shardwise._tensor.buckets import bucketed
-from shardwise._tensor.core import ShardTensor, shell, wrap
+from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
 from shardwise._tensor.deadlines import deadline_of
 from shardwise._tensor.spec import Spec, dense_spec, order_of, reordered
 from shardwise._tensor.subclasses import unlabelled
@@ -31,15 +31,20 @@ from shardwise._tensor.subclasses import unlabelled
 _PLAIN = Tensor, Parameter
 
 
-def localize(x: Tensor, value: Layout, grad: Layout) -> Tensor:
+def to_local(x: Tensor, value: Layout, grad: Layout) -> Tensor:
     """This rank's piece of `x`, which is plain or has any layout."""
     if in_transform():
-        return _as_constant(localize, x, value, grad)
+        return _as_constant(to_local, x, value, grad)
     stays = type(x) is ShardTensor and x._spec.layout is value
     if x.requires_grad and is_grad_enabled():
         if stays and grad is value:
             return to_local_tracked(x, None)  # type: ignore[no-any-return]
-        if grad.pending and type(x) in _PLAIN and not (value.splits or value.pending) and (deadline := deadline_of(x)):
+        if (
+            grad.partials
+            and type(x) in _PLAIN
+            and not (value.splits or value.partials)
+            and (deadline := deadline_of(x))
+        ):
             return bucketed(x, grad, deadline, _summed_now)
         return to_local_tracked(x, (value, grad, True))  # type: ignore[no-any-return]
     return x._local if stays else piece(x, value)  # type: ignore[attr-defined]
@@ -58,20 +63,20 @@ def shared_unwrap(x: ShardTensor) -> Tensor:
 
 def _summed_now(term: Tensor, layout: Layout) -> Tensor:
     term = whole(term)
-    return assemble(term, layout, layout.settled, _plain_spec(term, layout.grid), True)  # type: ignore[no-any-return]
+    return from_local(term, layout, layout.reduced, _plain_spec(term, layout.mesh), True)  # type: ignore[no-any-return]
 
 
-def localize_later(x: Tensor, value: Layout, grad: Layout) -> Tensor:
-    """As `localize`, but the piece may still be on its way."""
+def to_local_async(x: Tensor, value: Layout, grad: Layout) -> Tensor:
+    """As `to_local`, but the piece may still be on its way."""
     if in_transform():
-        return _as_constant(localize_later, x, value, grad)
+        return _as_constant(to_local_async, x, value, grad)
     return to_local_tracked(x, (value, grad, False))  # type: ignore[no-any-return]
 
 
-def assemble(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool = False) -> Any:
+def from_local(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool = False) -> Any:
     """The tensor that the ranks' `local` make up, moved to `spec`'s layout. With `plain`, unwrapped."""
     if in_transform():
-        return _as_constant(assemble, local, value, grad, spec, plain)
+        return _as_constant(from_local, local, value, grad, spec, plain)
     stays = value is grad is spec.layout and type(local) is Tensor and local.dtype is spec.dtype and not plain
     if not local.requires_grad:
         return wrap(spec.conform(local), spec) if stays else _joined(local, value, spec, plain)
@@ -92,35 +97,35 @@ def _as_constant(convert: Callable[..., Tensor], x: Tensor, *args: Any) -> Tenso
         return convert(innermost(x), *args)
 
 
-def placed(x: Tensor, layout: Layout, defers: bool = False) -> ShardTensor:
+def redistributed(x: Tensor, layout: Layout, keeps_partial: bool = False) -> ShardTensor:
     """`x` in another layout, differentiably. It may share memory with `x`."""
-    spec = dense_spec(x.shape, order_of(x.shape, x.stride()), x.dtype, layout, traced(x), defers)
-    local = localize(x, layout, layout.settled)
+    spec = dense_spec(x.shape, order_of(x.shape, x.stride()), x.dtype, layout, traced(x), keeps_partial)
+    local = to_local(x, layout, layout.reduced)
     if type(x) is not ShardTensor and layout.splits:  # a view would keep the whole tensor alive
         local = local.clone()
-    return assemble(without_lazy_signs(local), layout, layout.settled, spec)  # type: ignore[no-any-return]
+    return from_local(without_lazy_signs(local), layout, layout.reduced, spec)  # type: ignore[no-any-return]
 
 
 def piece(x: Tensor, layout: Layout, wait: bool = True) -> Tensor:
-    """`localize` outside autograd."""
+    """`to_local` outside autograd."""
     if type(x) is not ShardTensor:
         if type(x) not in (Tensor, Parameter):
             x = unlabelled(x)
-        return x if layout.is_whole else move(x, x.shape, layout.grid.whole, layout, wait)
+        return x if layout.is_whole else move(x, x.shape, layout.mesh.whole, layout, wait)
     spec = x._spec
     if spec.layout is layout:
         origin = None if wait else vars(x).get("_source")
-        return origin.result if isinstance(origin, _Arriving) else x._local
+        return origin.result if isinstance(origin, _InFlight) else x._local
     if wait:
         return _moved(x._local, spec, spec.layout, layout)
-    return move(x._local, spec.shape, *_on_one_grid(spec.layout, layout), wait)
+    return move(x._local, spec.shape, *_on_one_mesh(spec.layout, layout), wait)
 
 
 def _moved(local: Tensor, spec: Spec, source: Layout, target: Layout) -> Tensor:
     """Elements travel in the order that they have in memory, which makes long runs and saves transposing."""
     order = spec.order
-    if source.grid is not target.grid:
-        source, target = _on_one_grid(source, target)
+    if source.mesh is not target.mesh:
+        source, target = _on_one_mesh(source, target)
     if order is None or not source.splits:
         return move(local, spec.shape, source, target)
     permute = _permuted if spec.traced else _cached_permuted
@@ -138,51 +143,51 @@ def _permuted(order: Shape, shape: Shape, source: Layout, target: Layout) -> tup
 _cached_permuted = lru_cache(maxsize=256)(_permuted)
 
 
-def layout_on(grid: Grid, x: Tensor) -> Layout:
-    """The layout of `x`, which must be plain, or split over axes that `grid` has too."""
+def layout_on(mesh: MeshInfo, x: Tensor) -> Layout:
+    """The layout of `x`, which must be plain, or split over axes that `mesh` has too."""
     if type(x) is not ShardTensor:
-        return grid.whole
+        return mesh.whole
     layout = x._spec.layout
-    if layout.grid is grid:
+    if layout.mesh is mesh:
         return layout
-    found = carried(layout, grid)
+    found = carried(layout, mesh)
     if found is None:
-        common_grid(grid, layout.grid)
+        common_mesh(mesh, layout.mesh)
         raise refusal(
-            f"{x!r} is on the mesh dims {layout.grid.names}, and cannot be used on the mesh dims {grid.names}. "
+            f"{x!r} is on the mesh dims {layout.mesh.names}, and cannot be used on the mesh dims {mesh.names}. "
             "Go by a mesh that has them all, and redistribute it to Replicate() along those that it leaves."
         )
     return found
 
 
-def common_grid(a: Grid, b: Grid) -> Grid:
+def common_mesh(a: MeshInfo, b: MeshInfo) -> MeshInfo:
     """Where tensors on `a` and on `b` meet."""
-    grid = spanning(a, b)
-    if grid is None:
+    mesh = spanning(a, b)
+    if mesh is None:
         raise refusal(
             f"A tensor on a mesh of shape {b.shape} cannot be used on another mesh of shape {a.shape} with other "
             "ranks or another order. Put all tensors on one mesh, or on its sub-meshes mesh[name]."
         )
-    return grid
+    return mesh
 
 
-def _on_one_grid(source: Layout, target: Layout) -> tuple[Layout, Layout]:
-    if source.grid is target.grid:
+def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
+    if source.mesh is target.mesh:
         return source, target
-    grid = common_grid(target.grid, source.grid)
-    return carried(source, grid), carried(target, grid)  # type: ignore[return-value]
+    mesh = common_mesh(target.mesh, source.mesh)
+    return carried(source, mesh), carried(target, mesh)  # type: ignore[return-value]
 
 
 def traced(x: Tensor) -> bool:
     return x._spec.traced if type(x) is ShardTensor else is_traced(x)
 
 
-class _Arriving:
-    def __init__(self, result: Pending) -> None:
+class _InFlight:
+    def __init__(self, result: AsyncTensor) -> None:
         self.result = result
 
     def piece(self, x: ShardTensor) -> Tensor:
-        x._local = arrived(self.result).detach()
+        x._local = waited(self.result).detach()
         vars(x).pop("_source", None)  # another thread may have waited too
         return x._local
 
@@ -194,12 +199,12 @@ def _joined(local: Tensor, value: Layout, spec: Spec, plain: bool) -> Tensor:
         local = _moved(local, spec, value, spec.layout)
     if local.dtype is not spec.dtype:  # autocast decides this, unseen by the plan
         spec = spec.cast(local.dtype)
-    if type(local) is Pending and not plain:
+    if type(local) is AsyncTensor and not plain:
         if spec.order is None and not spec.traced:
-            x = shell(spec, local.device)
-            x._source = _Arriving(local)
+            x = bare_wrapper(spec, local.device)
+            x._source = _InFlight(local)
             return x
-        local = arrived(local)
+        local = waited(local)
     local = spec.conform(local)
     return local if plain else wrap(local, spec)
 
@@ -215,7 +220,7 @@ class _ToLocal(Function):
             return x._local.detach()  # type: ignore[no-any-return]
         value, grad, wait = move
         is_split = type(x) is ShardTensor
-        spec = _gradient_spec(x, grad) if is_split else _plain_spec(x, value.grid)
+        spec = _gradient_spec(x, grad) if is_split else _plain_spec(x, value.mesh)
         ctx.reverse = grad, value.as_sums, spec, not is_split
         return piece(x, value, wait).detach()
 
@@ -234,24 +239,24 @@ class _ToLocal(Function):
         if grad.is_sparse:  # it can be neither sent nor a piece
             grad = grad.to_dense()
         # The gradient is split if a whole local tensor went on to meet split ones.
-        return assemble(whole(grad), *reverse), None
+        return from_local(whole(grad), *reverse), None
 
 
 def _gradient_spec(x: ShardTensor, grad: Layout) -> Spec:
     spec, layout = x._spec.gradient, x._spec.layout
-    if grad.pending and layout.is_whole and layout.grid is grad.grid and isinstance(x.grad_fn, _FROM_LOCAL_NODE):
+    if grad.partials and layout.is_whole and layout.mesh is grad.mesh and isinstance(x.grad_fn, _FROM_LOCAL_NODE):
         # Copies that came from a gather: their terms add up first, and are then scattered once.
-        return dense_spec(spec.shape, spec.order, spec.dtype, spec.layout._replace(pending=grad.pending), spec.traced)
+        return dense_spec(spec.shape, spec.order, spec.dtype, spec.layout._replace(partials=grad.partials), spec.traced)
     return spec
 
 
-def _plain_spec(x: Tensor, grid: Grid) -> Spec:
+def _plain_spec(x: Tensor, mesh: MeshInfo) -> Spec:
     order = None if not is_traced(x) and x.is_contiguous() else order_of(x.shape, x.stride())
-    return dense_spec(x.shape, order, x.dtype, grid.whole, is_traced(x))
+    return dense_spec(x.shape, order, x.dtype, mesh.whole, is_traced(x))
 
 
 class _FromLocal(Function):
-    """`move` is the other arguments of `assemble`, or None if nothing moves, forward or backward."""
+    """`move` is the other arguments of `from_local`, or None if nothing moves, forward or backward."""
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, spec: Spec, move: tuple[Layout, Layout, bool] | None) -> Tensor:
@@ -274,12 +279,12 @@ class _FromLocal(Function):
 def _local_gradient(grad: Tensor | None, value: Layout, reverse: Layout) -> Tensor | None:
     if grad is None:
         return None
-    local = localize(grad, value, reverse)
+    local = to_local(grad, value, reverse)
     if type(grad) is ShardTensor and grad._spec.layout is value:
         return local
     # A cut is a view, which a leaf would adopt and then add to, although other leaves may have the same view.
-    source = grad._spec.layout if type(grad) is ShardTensor else value.grid.whole
-    return local.clone() if value.splits and only_cuts(*_on_one_grid(source, value)) else local
+    source = grad._spec.layout if type(grad) is ShardTensor else value.mesh.whole
+    return local.clone() if value.splits and only_cuts(*_on_one_mesh(source, value)) else local
 
 
 class _Sum(Function):
@@ -294,7 +299,7 @@ class _Sum(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
         if grad is not None and not (type(grad) is ShardTensor and grad._spec.layout is ctx.layout):
-            grad = placed(grad, ctx.layout)
+            grad = redistributed(grad, ctx.layout)
         return None, None, *[grad] * ctx.count
 
 
@@ -302,7 +307,7 @@ sum_of_like = applier(_Sum, direct=True)
 to_local_tracked = applier(_ToLocal, direct=True)
 from_local_tracked = applier(_FromLocal, direct=True)
 _FROM_LOCAL_NODE = node_type(_FromLocal)
-BRIDGE_NODES = (node_type(_ToLocal), node_type(_Sum), _FROM_LOCAL_NODE)
+LOCAL_NODES = (node_type(_ToLocal), node_type(_Sum), _FROM_LOCAL_NODE)
 """These take a gradient in any layout."""
 
 
@@ -310,8 +315,8 @@ def whole(x: Tensor) -> Tensor:
     """`x` as a plain tensor with the strides that one process would have."""
     if type(x) is not ShardTensor:
         return x
-    spec, layout = x._spec, x._spec.layout.grid.whole
-    local = localize(x, layout, layout)
+    spec, layout = x._spec, x._spec.layout.mesh.whole
+    local = to_local(x, layout, layout)
     if spec.layout.is_whole:
         return local
     return dense_spec(spec.shape, spec.order, spec.dtype, layout, spec.traced).conform(local)

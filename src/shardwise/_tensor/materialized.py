@@ -1,7 +1,7 @@
 """Views that no rank can take of its own piece, such as a reshape across a cut.
 
-Such a view looks at a moved copy of its base, the mirror. A write to the view is sent back to the base, and
-a write to the base reaches the mirror at its next use. So it acts as an alias, as in one process.
+Such a view is materialised: it looks at a moved copy of its base. A write to the view is sent back to the base, and
+a write to the base reaches the copy at its next use. So it acts as an alias, as in one process.
 
 That holds for writes to ShardTensors, which all ranks make. For writes to their pieces, see `piece_writes.py`.
 """
@@ -25,7 +25,7 @@ from shardwise._tensor.spec import Spec
 _STALE = -1, 0, 0
 
 
-class Mirror:
+class MaterializedView:
     def __init__(
         self,
         base: ShardTensor,
@@ -35,7 +35,7 @@ class Mirror:
     ) -> None:
         self._base, self._spec, self._one_way = base, spec, fetch
         # These are kept apart, because an op such as `t_` makes `base` another view.
-        self.base_spec, self.base_local, self._base_mirror = base._spec, piece_to_view(base), base._mirror
+        self.base_spec, self.base_local, self._base_materialized = base._spec, piece_to_view(base), base._materialized
         self._storage = base.untyped_storage()
         self.local = spec.conform(self._fetch(self.base_local)) if local is None else local
         self.handed_out: Watch | None = None
@@ -44,13 +44,13 @@ class Mirror:
         self._stamp = self._now()
 
     @property
-    def chain(self) -> tuple["Mirror", ...]:
-        """This mirror, that of its base, and so on."""
-        return (self, *(self._base_mirror.chain if self._base_mirror else ()))
+    def chain(self) -> tuple["MaterializedView", ...]:
+        """This materialised view, that of its base, and so on."""
+        return (self, *(self._base_materialized.chain if self._base_materialized else ()))
 
-    def copied(self, base: ShardTensor, local: Tensor) -> "Mirror":
-        """The same mirror of a copy of the base, given an up-to-date copy of its piece. That takes no traffic."""
-        twin = Mirror(base, self._spec, self._one_way, local)
+    def copied(self, base: ShardTensor, local: Tensor) -> "MaterializedView":
+        """The same view of a copy of the base, given an up-to-date copy of its piece. That takes no traffic."""
+        twin = MaterializedView(base, self._spec, self._one_way, local)
         twin._watch.compare_values()  # the copies of aliases each have a version of their own
         return twin
 
@@ -71,13 +71,13 @@ class Mirror:
     def before_write(self, replaced: int) -> None:
         """Call before a write that gives `replaced` elements new values without reading them.
 
-        The whole mirror is sent back afterwards, which must undo no write to a piece of the base. All ranks are
+        The whole copy is sent back afterwards, which must undo no write to a piece of the base. All ranks are
         here, so they can fetch it again, whether or not any of them has seen one.
         """
         if self._one_way or self._spec.traced:
             return
-        if isinstance(self._base_mirror, Mirror):
-            self._base_mirror.before_write(replaced)
+        if isinstance(self._base_materialized, MaterializedView):
+            self._base_materialized.before_write(replaced)
         if replaced == math.prod(self._spec.shape):
             self._mark_current()
         else:
@@ -85,16 +85,20 @@ class Mirror:
 
     def before_gather(self, axes: set[int]) -> None:
         """Call before a gather over these mesh axes. Its ranks can tell each other of writes to their pieces."""
-        layouts = [layout for mirror in self.chain for layout in (mirror.base_spec.layout, mirror._spec.layout)]
+        layouts = [
+            layout
+            for materialized in self.chain
+            for layout in (materialized.base_spec.layout, materialized._spec.layout)
+        ]
         if self._spec.traced or self._is_behind() or not axes or not world_store():
             return
-        if all(layout.split_axes <= axes and not layout.pending for layout in layouts):
-            whole = self._spec.layout.grid.whole
-            anywhere = whole._replace(pending=tuple((axis, "max") for axis in sorted(axes)))
+        if all(layout.split_axes <= axes and not layout.partials for layout in layouts):
+            whole = self._spec.layout.mesh.whole
+            anywhere = whole._replace(partials=tuple((axis, "max") for axis in sorted(axes)))
             missed = self.local.new_full((), self._missed_a_write(), dtype=torch.int32)
             if move(missed, (), anywhere, whole).item():
-                for mirror in self.chain:
-                    mirror._stamp = _STALE
+                for materialized in self.chain:
+                    materialized._stamp = _STALE
 
     def write_back(self) -> None:
         if self._one_way:
@@ -105,8 +109,8 @@ class Mirror:
             )
         base, spec = self.base_spec, self._spec
         _copy(self._base_piece(), _moved(self.local, spec.shape, spec.layout, base.shape, base.layout))
-        if self._base_mirror is not None:
-            self._base_mirror.write_back()
+        if self._base_materialized is not None:
+            self._base_materialized.write_back()
         if self.handed_out:
             self.handed_out.reset()
         self._mark_current(uncounted=1)  # autograd has yet to count this write
@@ -126,8 +130,8 @@ class Mirror:
         self._mark_current()
 
     def _base_piece(self) -> Tensor:
-        if isinstance(self._base_mirror, Mirror):
-            self._base_mirror.refresh()
+        if isinstance(self._base_materialized, MaterializedView):
+            self._base_materialized.refresh()
         return self.base_local
 
     def _fetch(self, local: Tensor) -> Tensor:
@@ -138,7 +142,7 @@ class Mirror:
 
     def _now(self) -> tuple[int, int, int]:
         """The version also counts what a user's autograd Function marks as dirty."""
-        fetches = self._base_mirror._fetches if isinstance(self._base_mirror, Mirror) else 0
+        fetches = self._base_materialized._fetches if isinstance(self._base_materialized, MaterializedView) else 0
         version = 0 if self._base.is_inference() else version_of(self._base)
         return vars(self._storage).get("writes", 0), fetches, version
 
@@ -149,7 +153,9 @@ class Mirror:
 
     def _missed_a_write(self) -> bool:
         """Whether a piece was written. Only this rank knows."""
-        return self._watch.was_written() or (type(self._base_mirror) is Mirror and self._base_mirror._missed_a_write())
+        return self._watch.was_written() or (
+            type(self._base_materialized) is MaterializedView and self._base_materialized._missed_a_write()
+        )
 
     def _mark_current(self, uncounted: int = 0) -> None:
         writes, fetches, version = self._now()
@@ -158,9 +164,9 @@ class Mirror:
 
 
 class ReadOnly:
-    """The mirror of a graph's input. The graph does not have the base."""
+    """The materialised view of a graph's input. The graph does not have the base."""
 
-    chain: tuple[Mirror, ...] = ()
+    chain: tuple[MaterializedView, ...] = ()
 
     def write_back(self) -> NoReturn:
         raise refusal(
@@ -169,22 +175,22 @@ class ReadOnly:
         )
 
 
-class MirrorView:
+class MaterializedSource:
     """The source of a view's piece."""
 
-    def __init__(self, mirror: Mirror, local: Tensor) -> None:
-        self._mirror, self.local = mirror, local
+    def __init__(self, materialized: MaterializedView, local: Tensor) -> None:
+        self._materialized, self.local = materialized, local
 
     def piece(self, x: ShardTensor) -> Tensor:
-        self._mirror.before_read()
+        self._materialized.before_read()
         return self.local
 
 
 def piece_to_view(x: ShardTensor) -> Tensor:
     """The piece of `x`, also if it is out of date on this rank. A view of it then is too, and may yet catch up."""
-    if type(x._mirror) is not Mirror:
+    if type(x._materialized) is not MaterializedView:
         return x._local
-    x._mirror.refresh()
+    x._materialized.refresh()
     return x._source.local  # type: ignore[attr-defined, no-any-return]
 
 
@@ -202,8 +208,8 @@ def note_write(x: ShardTensor) -> None:
     # Aliases share the wrapper's storage. Inference tensors and `.data` have no version in common.
     state = vars(x.untyped_storage())
     state["writes"] = state.get("writes", 0) + 1
-    if x._mirror is not None:
-        x._mirror.write_back()
+    if x._materialized is not None:
+        x._materialized.write_back()
 
 
 def overwrite(x: ShardTensor, local: Tensor, counted: bool = True) -> None:
@@ -213,7 +219,7 @@ def overwrite(x: ShardTensor, local: Tensor, counted: bool = True) -> None:
 
 def _moved(x: Tensor, shape: Sequence[int], source: Layout, new_shape: Sequence[int], target: Layout) -> Tensor:
     """A new tensor. A write back may have to make a reduction pending again, which `send` cannot."""
-    if set(target.pending) <= set(source.pending):
+    if set(target.partials) <= set(source.partials):
         return send(x, shape, source, new_shape, target)
     return move(x, shape, source, target)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from shardwise._comm.groups import grid_of
+from shardwise._comm.groups import mesh_info_of
 from shardwise._compat.dispatcher import never_compile
 from shardwise._tensor import dtensor as conversion
 from shardwise._tensor import entry
@@ -61,8 +61,8 @@ def redistribute(
     `sizes` takes the forms of `sharding_shapes`. By default a split that stays keeps its sizes, and a
     new one gets `torch.chunk`'s. With `async_op` the call returns at once, and the result waits at first use.
     """
-    grid = self._spec.layout.grid if device_mesh is None else grid_of(device_mesh)
-    return entry.replace(self, grid, placements, sizes, async_op)
+    mesh = self._spec.layout.mesh if device_mesh is None else mesh_info_of(device_mesh)
+    return entry.replace(self, mesh, placements, sizes, async_op)
 
 
 @method
@@ -87,4 +87,4 @@ def to_local(self: ShardTensor, *, grad_placements: Sequence[Placement] | None =
 @never_compile
 def full_tensor(self: ShardTensor, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
     """The whole tensor, on every rank. `grad_placements` is as for `to_local`."""
-    return entry.local_of(self, self._spec.layout.grid.whole, grad_placements, whole=True)
+    return entry.local_of(self, self._spec.layout.mesh.whole, grad_placements, whole=True)

@@ -1,11 +1,11 @@
 """Noticing writes that reach a piece through a plain alias, such as the result of `to_local()`.
 
-They matter only beside a view across cuts, which works on a copy (`mirror.py`). Such a write may happen on some ranks
-only, so noticing it must never start a collective, which the other ranks would not join. It leads to an error instead.
+They matter only beside a view across cuts, which works on a copy (`materialized.py`). Such a write may happen on some
+ranks only, so noticing it must never start a collective, which the other ranks would not join. It raises instead.
 
-There are two directions. A mirror watches the piece of its base, and checks at each of its own uses. If the mirror's
-piece is handed out, it is the base and its other aliases that must check. They have no hook, since reading a piece has
-to cost nothing, so one is put on the class for as long as such a piece is out.
+There are two directions. A materialised view watches the piece of its base, and checks at each of its own uses. If the
+view's piece is handed out, it is the base and its other aliases that must check. They have no hook, since reading a
+piece has to cost nothing, so one is put on the class for as long as such a piece is out.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ from shardwise._compat.aliasing import has_aliases
 from shardwise._compat.dispatcher import is_traced, never_compile, version_of, without_modes
 from shardwise._compat.tracing import dynamo_frame
 from shardwise._compat.worlds import world_store
-from shardwise._sharding.sizes import holds
+from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.core import ShardTensor
 
 
@@ -73,9 +73,9 @@ class Watches:
 
     def __init__(self) -> None:
         self.of_bases: WeakSet[Watch] = WeakSet()
-        """Each belongs to a mirror."""
-        self.of_mirrors: list[Watch] = []
-        """Each is on a mirror whose piece was handed out. It outlives the mirror if that piece does, or was written."""
+        """Each belongs to a materialised view."""
+        self.of_views: list[Watch] = []
+        """Each is on a view whose piece was handed out. It outlives the view if that piece does, or was written."""
 
     def forget_returned(self) -> None:
         def is_over(watch: Watch) -> bool:
@@ -83,16 +83,16 @@ class Watches:
                 return dynamo_frame() is None
             return not has_aliases(watch.local) and not watch.was_written()
 
-        self.of_mirrors = [watch for watch in self.of_mirrors if not is_over(watch)]
-        if not self.of_mirrors:
-            _WITH_MIRRORS_OUT.discard(self)
+        self.of_views = [watch for watch in self.of_views if not is_over(watch)]
+        if not self.of_views:
+            _WITH_VIEWS_OUT.discard(self)
 
 
-_WITH_MIRRORS_OUT: WeakSet[Watches] = WeakSet()
+_WITH_VIEWS_OUT: WeakSet[Watches] = WeakSet()
 
 
 def watch_base(x: ShardTensor, local: Tensor) -> Watch:
-    """For a mirror of `x`, a watch on a piece that it is a copy of."""
+    """For a materialised view of `x`, a watch on a piece that it is a copy of."""
     watch, shared = Watch(local), vars(x.untyped_storage())
     if "watches" not in shared:
         shared["watches"] = Watches()
@@ -116,12 +116,12 @@ def hand_out(x: ShardTensor) -> None:
     watches: Watches = shared["watches"]
     for watch in watches.of_bases:
         watch.compare_values()
-    for mirror in x._mirror.chain[:1] if x._mirror else ():
-        if mirror.handed_out is None:
-            mirror.handed_out = Watch(mirror.local.detach())
-            mirror.handed_out.compare_values()
-            watches.of_mirrors.append(mirror.handed_out)
-        _WITH_MIRRORS_OUT.add(watches)
+    for materialized in x._materialized.chain[:1] if x._materialized else ():
+        if materialized.handed_out is None:
+            materialized.handed_out = Watch(materialized.local.detach())
+            materialized.handed_out.compare_values()
+            watches.of_views.append(materialized.handed_out)
+        _WITH_VIEWS_OUT.add(watches)
         ShardTensor._local = _CHECKED  # type: ignore[assignment]
 
 
@@ -135,19 +135,19 @@ def before_replacing(x: ShardTensor) -> None:
     watches: Watches | None = vars(storage).get("watches")
     if (
         watches
-        and x._mirror is None
+        and x._materialized is None
         and 0 not in x.stride()
-        and holds(x.numel() * x.element_size() == storage.nbytes())
+        and guard_or_false(x.numel() * x.element_size() == storage.nbytes())
     ):
-        for watch in watches.of_mirrors:
+        for watch in watches.of_views:
             watch.reset()
 
 
 def refuse_if_out_of_date(x: ShardTensor) -> None:
     """Raise if a view across the cuts of `x` was written through its piece."""
     watches: Watches | None = vars(x.untyped_storage()).get("watches")
-    seen = [mirror.handed_out for mirror in x._mirror.chain] if x._mirror else []
-    if watches and any(watch not in seen and watch.was_written() for watch in watches.of_mirrors):
+    seen = [materialized.handed_out for materialized in x._materialized.chain] if x._materialized else []
+    if watches and any(watch not in seen and watch.was_written() for watch in watches.of_views):
         raise refusal(
             f"{x!r} is out of date: a view across its cuts was written through that view's to_local(). Such a piece is "
             "a copy of rows that other ranks hold. Write to the view itself, as in view.copy_(new), or write to the "
@@ -162,9 +162,9 @@ class _CheckedPiece:
     def __get__(self, x: ShardTensor | None, owner: type) -> Any:
         if x is None:
             return self
-        for watches in list(_WITH_MIRRORS_OUT):
+        for watches in list(_WITH_VIEWS_OUT):
             watches.forget_returned()
-        if _WITH_MIRRORS_OUT:
+        if _WITH_VIEWS_OUT:
             refuse_if_out_of_date(x)
         else:
             ShardTensor._local = _UNCHECKED

@@ -11,11 +11,11 @@ from shardwise._comm.arguments import dim_problem, reduction_problem, require, s
 from shardwise._comm.groups import axis_of
 from shardwise._comm.refusal import refusal
 from shardwise._compat.distributed import StridedShard
-from shardwise._compat.tracing import assume, likely
-from shardwise._sharding import Grid, Layout, Split
+from shardwise._compat.tracing import runtime_check, size_hint
+from shardwise._sharding import Layout, MeshInfo, Split
 from shardwise._sharding.cuts import subdivided
 from shardwise._sharding.formulas import Sizes
-from shardwise._sharding.sizes import between, cuts_of, holds
+from shardwise._sharding.sizes import between, cuts_of, guard_or_false
 
 
 class Request(NamedTuple):
@@ -23,14 +23,14 @@ class Request(NamedTuple):
 
     splits: tuple[tuple[int, tuple[int, ...]], ...]
     """Each split dim, with its mesh axes."""
-    pending: tuple[tuple[int, str], ...]
+    partials: tuple[tuple[int, str], ...]
 
 
-def problem_with(placements: Any, grid: Grid, ndim: int, dtype: torch.dtype) -> str:
+def problem_with(placements: Any, mesh: MeshInfo, ndim: int, dtype: torch.dtype) -> str:
     """Why a tensor cannot be placed so, or the empty string."""
-    if not isinstance(placements, Sequence) or len(placements) != len(grid.shape):
+    if not isinstance(placements, Sequence) or len(placements) != len(mesh.shape):
         return (
-            f"A mesh of shape {grid.shape} needs a list of {len(grid.shape)} placement(s), one per mesh dim, "
+            f"A mesh of shape {mesh.shape} needs a list of {len(mesh.shape)} placement(s), one per mesh dim, "
             f"but got {placements!r}."
         )
     for placement in placements:
@@ -53,14 +53,14 @@ def read(placements: Sequence[Placement], ndim: int) -> Request:
     for axis, placement in enumerate(placements):
         if isinstance(placement, Shard):
             axes[placement.dim % ndim] = (*axes.get(placement.dim % ndim, ()), axis)
-    pending = tuple((axis, p.reduce_op) for axis, p in enumerate(placements) if isinstance(p, Partial))
-    return Request(tuple(sorted(axes.items())), pending)
+    partials = tuple((axis, p.reduce_op) for axis, p in enumerate(placements) if isinstance(p, Partial))
+    return Request(tuple(sorted(axes.items())), partials)
 
 
-def named_sizes(given: Any, request: Request, grid: Grid) -> dict[int, tuple[int, ...]]:
+def named_sizes(given: Any, request: Request, mesh: MeshInfo) -> dict[int, tuple[int, ...]]:
     """Explicit sizes, by tensor dim. An entry may be a piece's size in the split dim, or its whole shape."""
     if isinstance(given, Mapping):
-        by_axis = {axis_of(grid, key): sizes for key, sizes in given.items() if sizes is not None}
+        by_axis = {axis_of(mesh, key): sizes for key, sizes in given.items() if sizes is not None}
     elif given is None or isinstance(given, str) or len(request.splits) != 1:
         raise refusal(
             f'Sizes are "chunk", a list for the one split dim, or a dict of lists by mesh dim; '
@@ -75,7 +75,7 @@ def named_sizes(given: Any, request: Request, grid: Grid) -> dict[int, tuple[int
                 entries = by_axis.pop(axis)
                 if isinstance(entries, Sequence):
                     entries = [n[dim] if isinstance(n, Sequence) and dim < len(n) else n for n in entries]
-                found[dim] = sizes_from(entries, f"The sizes for dim {dim}", grid.count(axes))
+                found[dim] = sizes_from(entries, f"The sizes for dim {dim}", mesh.count(axes))
     if by_axis:
         raise refusal(f"Sizes are given for mesh dims {list(by_axis)}, which split nothing. Leave those out.")
     return found
@@ -83,21 +83,21 @@ def named_sizes(given: Any, request: Request, grid: Grid) -> dict[int, tuple[int
 
 def layout_for(request: Request, shape: Sequence[int], sizes: Any, current: Layout) -> Layout:
     """A dim without given sizes keeps what it can of its `current` cuts, unless `sizes` is "chunk"."""
-    grid, rechunk = current.grid, isinstance(sizes, str) and sizes == "chunk"
-    named = {} if sizes is None or rechunk else named_sizes(sizes, request, grid)
+    mesh, rechunk = current.mesh, isinstance(sizes, str) and sizes == "chunk"
+    named = {} if sizes is None or rechunk else named_sizes(sizes, request, mesh)
     splits = []
     for dim, axes in request.splits:
         if dim not in named:
-            splits.append(_chunked(dim, axes, shape[dim], grid, None if rechunk else current.plain_split(dim)))
+            splits.append(_chunked(dim, axes, shape[dim], mesh, None if rechunk else current.plain_split(dim)))
             continue
-        if holds(sum(named[dim]) != shape[dim]):
+        if guard_or_false(sum(named[dim]) != shape[dim]):
             raise refusal(
                 f"The sizes {list(named[dim])} add up to {sum(named[dim])}, but dim {dim} of the shape "
                 f"{tuple(shape)} has size {shape[dim]}. Make them agree."
             )
-        assume(sum(named[dim]) == shape[dim])
+        runtime_check(sum(named[dim]) == shape[dim])
         splits.append(Split(dim, axes, (*named[dim][:-1], shape[dim] - sum(named[dim][:-1]))))
-    return Layout(grid, tuple(splits), request.pending)
+    return Layout(mesh, tuple(splits), request.partials)
 
 
 def target_for(source: Layout, x: Tensor, placements: Any, sizes: Any) -> Layout:
@@ -106,7 +106,7 @@ def target_for(source: Layout, x: Tensor, placements: Any, sizes: Any) -> Layout
         if sizes is None:
             return source
         placements = [Shard(p.dim) if type(p) is StridedShard else p for p in placements_of(source)]
-    require(problem_with(placements, source.grid, x.ndim, x.dtype), "redistribute", x.shape)
+    require(problem_with(placements, source.mesh, x.ndim, x.dtype), "redistribute", x.shape)
     return layout_for(read(placements, x.ndim), x.shape, sizes, source)
 
 
@@ -120,10 +120,10 @@ def gradient_for(layout: Layout, x: Tensor, placements: Any) -> Layout:
     if not fits or any(p not in allowed for p, allowed in zip(placements, options, strict=True)):
         problem = f"Got {placements!r}, but it needs one placement per mesh dim, from {options}."
         require(problem, "grad_placements", x.shape)
-    return layout._replace(pending=read(placements, x.ndim).pending)
+    return layout._replace(partials=read(placements, x.ndim).partials)
 
 
-def _chunked(dim: int, axes: tuple[int, ...], total: int, grid: Grid, old: Split | None) -> Split:
+def _chunked(dim: int, axes: tuple[int, ...], total: int, mesh: MeshInfo, old: Split | None) -> Split:
     """Chunks of chunks, as in DTensor, within the cuts of the leading axes that `old` shares."""
     if old is not None and old.axes == axes:
         return old
@@ -132,26 +132,28 @@ def _chunked(dim: int, axes: tuple[int, ...], total: int, grid: Grid, old: Split
     while old is not None and shared < min(len(axes), len(old.axes)) and axes[shared] == old.axes[shared]:
         shared += 1
     if old is not None and shared:
-        width = grid.count(old.axes[shared:])
+        width = mesh.count(old.axes[shared:])
         sizes = between(cuts_of(old.sizes)[::width]) if width > 1 else old.sizes
     for axis in axes[shared:]:
-        sizes = subdivided(sizes, grid.shape[axis])
+        sizes = subdivided(sizes, mesh.shape[axis])
     return Split(dim, axes, sizes)
 
 
 def placements_of(layout: Layout) -> tuple[Placement, ...]:
-    placements: list[Placement] = [Replicate() for _ in layout.grid.shape]
-    for axis, op in layout.pending:
+    placements: list[Placement] = [Replicate() for _ in layout.mesh.shape]
+    for axis, op in layout.partials:
         placements[axis] = Partial(op)
     for split in layout.splits:
         plain = layout.plain_split(split.dim) is not None
         for axis in split.axes:
-            placements[axis] = Shard(split.dim) if plain else StridedShard(split.dim, split_factor=likely(split.outer))  # type: ignore[call-overload]
+            placements[axis] = (
+                Shard(split.dim) if plain else StridedShard(split.dim, split_factor=size_hint(split.outer))
+            )  # type: ignore[call-overload]
     return tuple(placements)
 
 
 def sizes_along(layout: Layout, mesh_dim: int | str) -> tuple[int, ...] | None:
-    axis = axis_of(layout.grid, mesh_dim)
+    axis = axis_of(layout.mesh, mesh_dim)
     split = next((split for split in layout.splits if axis in split.axes), None)
     if split is not None and layout.plain_split(split.dim) is None:
         raise refusal(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardwise._compat.tracing import in_sight
+from shardwise._compat.tracing import reproxied
 from shardwise._sharding.formulas import is_tabled
 from shardwise._sharding.layout import SplitForm
 from shardwise._sharding.sizes import essential
@@ -13,14 +13,14 @@ BIAS = 2
 """Added to carried numbers, so that Dynamo, which specialises on sizes 0 and 1, never sees those."""
 
 
-def carrier_of(spec: Spec, local: Tensor) -> Tensor:
+def size_tensor_of(spec: Spec, local: Tensor) -> Tensor:
     layout, numbers = spec.carried, [spec.offset]
     for split in layout.splits:
         if type(split.sizes) is tuple and layout.plain_split(split.dim):
-            numbers += essential(split.sizes, layout.grid.index(split.axes))
+            numbers += essential(split.sizes, layout.mesh.index(split.axes))
         else:
             numbers += [n + sign_bias(split.form) for n in split.numbers]
-    shape = (0, *(in_sight(n) + BIAS for n in numbers))
+    shape = (0, *(reproxied(n) + BIAS for n in numbers))
     with torch.inference_mode(local.is_inference()):
         # Dense strides would overflow.
         return local.new_empty_strided(shape, (0,) * len(shape), dtype=torch.uint8, device="cpu")

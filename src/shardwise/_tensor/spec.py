@@ -10,10 +10,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from shardwise._compat.tracing import in_sight, is_past_dynamo, likely
+from shardwise._compat.tracing import is_past_dynamo, reproxied, size_hint
 from shardwise._sharding import Layout, Shape
 from shardwise._sharding.formulas import compact
-from shardwise._sharding.sizes import always, dense_strides
+from shardwise._sharding.sizes import dense_strides, statically_known_true
 
 Order = tuple[int, ...] | None
 """Dims from outermost to innermost in memory. None stands for the usual, contiguous order."""
@@ -22,15 +22,15 @@ Order = tuple[int, ...] | None
 class Spec:
     """Shape, strides and offset are those that one process would have. Interned, so hashed by identity."""
 
-    traced = pinned = False
+    traced = forces_symbolic = False
 
     def __init__(
-        self, shape: Shape, stride: Shape, offset: int, dtype: torch.dtype, layout: Layout, defers: bool
+        self, shape: Shape, stride: Shape, offset: int, dtype: torch.dtype, layout: Layout, keeps_partial: bool
     ) -> None:
         self.shape, self.stride, self.offset, self.dtype, self.layout = shape, stride, offset, dtype, layout
         self.geometry = shape, stride, offset, None, dtype, torch.strided
         """What a wrapper is made from."""
-        self.defers = defers
+        self.keeps_partial = keeps_partial
         """Whether a contraction of this tensor should leave its sum pending, for the caller to scatter."""
 
     @cached_property
@@ -44,13 +44,13 @@ class Spec:
     @cached_property
     def carried(self) -> Layout:
         """The layout as it crosses the edge of a graph."""
-        grid = self.layout.grid
-        splits = (s._replace(sizes=compact(s.sizes, grid.index(s.axes), self.traced)) for s in self.layout.splits)
+        mesh = self.layout.mesh
+        splits = (s._replace(sizes=compact(s.sizes, mesh.index(s.axes), self.traced)) for s in self.layout.splits)
         return self.layout._replace(splits=tuple(splits))
 
     @cached_property
     def _gradient(self) -> Spec | None:
-        spec = dense_spec(self.shape, self.order, self.dtype, self.layout.settled, self.traced)
+        spec = dense_spec(self.shape, self.order, self.dtype, self.layout.reduced, self.traced)
         return None if spec is self else spec  # a cycle would outlive the last tensor
 
     @property
@@ -84,7 +84,7 @@ class TracedSpec(Spec):
 
     def __init__(self, *fields: Any) -> None:
         super().__init__(*fields)
-        self.pinned = is_past_dynamo()
+        self.forces_symbolic = is_past_dynamo()
         """Whether AOTAutograd counts this tensor's symbolic sizes. Dynamo builds its guards from its own."""
 
 
@@ -103,22 +103,24 @@ def spec_of(
     dtype: torch.dtype,
     layout: Layout,
     traced: bool,
-    defers: bool = False,
+    keeps_partial: bool = False,
 ) -> Spec:
     if traced:
-        return TracedSpec(tuple(map(in_sight, shape)), tuple(map(in_sight, stride)), offset, dtype, layout, defers)
-    key = (tuple(shape), tuple(stride), offset, dtype, layout, defers)
+        return TracedSpec(
+            tuple(map(reproxied, shape)), tuple(map(reproxied, stride)), offset, dtype, layout, keeps_partial
+        )
+    key = (tuple(shape), tuple(stride), offset, dtype, layout, keeps_partial)
     spec = _SPECS.get(key)
     if spec is None:
         # Equal layouts become one object, so that the usual "nothing moves" is a test of identity.
-        spec = _SPECS[key] = Spec(*key[:4], _interned(layout), defers)
+        spec = _SPECS[key] = Spec(*key[:4], _interned(layout), keeps_partial)
     return spec
 
 
 def dense_spec(
-    shape: Sequence[int], order: Order, dtype: torch.dtype, layout: Layout, traced: bool, defers: bool = False
+    shape: Sequence[int], order: Order, dtype: torch.dtype, layout: Layout, traced: bool, keeps_partial: bool = False
 ) -> Spec:
-    return spec_of(shape, dense_strides(shape, order), 0, dtype, layout, traced, defers)
+    return spec_of(shape, dense_strides(shape, order), 0, dtype, layout, traced, keeps_partial)
 
 
 @lru_cache(maxsize=1024)
@@ -132,8 +134,8 @@ def reordered(spec: Spec, local_stride: Shape) -> Spec | None:
 
 
 def order_of(shape: Sequence[int], stride: Sequence[int]) -> Order:
-    steps = [likely(step) for step in stride]
-    wide = [step for step, size in zip(steps, shape, strict=True) if not always(size == 1)]
+    steps = [size_hint(step) for step in stride]
+    wide = [step for step, size in zip(steps, shape, strict=True) if not statically_known_true(size == 1)]
     if 0 in wide or wide == sorted(wide, reverse=True):
         return None
-    return tuple(sorted(range(len(steps)), key=lambda dim: (-steps[dim], always(shape[dim] == 1))))
+    return tuple(sorted(range(len(steps)), key=lambda dim: (-steps[dim], statically_known_true(shape[dim] == 1))))

@@ -14,7 +14,7 @@ from torch.utils.hooks import unserializable_hook
 from shardwise._comm.submeshes import alike
 from shardwise._compat.engine import leaf_hooks, reset_leaf_hooks
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import BRIDGE_NODES, placed, whole
+from shardwise._tensor.local import LOCAL_NODES, redistributed, whole
 
 _JOINED = "_shardwise_joined"
 _SEEN, _WALKED = "shardwise: inputs found", "shardwise: leaves found"
@@ -50,7 +50,7 @@ def _leaves_behind(ctx: Any, known: list[Any]) -> Iterator[Tensor]:
         node = nodes.pop()
         if hasattr(node, "variable"):
             yield node.variable
-        elif node is not None and not isinstance(node, BRIDGE_NODES) and _WALKED not in node.metadata:
+        elif node is not None and not isinstance(node, LOCAL_NODES) and _WALKED not in node.metadata:
             node.metadata[_WALKED] = True
             nodes += [earlier for earlier, _ in node.next_functions]
 
@@ -58,14 +58,14 @@ def _leaves_behind(ctx: Any, known: list[Any]) -> Iterator[Tensor]:
 def keep_gradient_in_place(x: ShardTensor) -> None:
     """Have the gradient of a leaf lie as the leaf does. Autograd's formulas for views and writes do not see to it."""
     if "_placer" not in vars(x) and not x._spec.traced and x.is_leaf:
-        layout = x._spec.layout.settled
+        layout = x._spec.layout.reduced
 
         @unserializable_hook
         def place(grad: Tensor | None) -> Tensor | None:
             found = grad._spec.layout if type(grad) is ShardTensor else None
-            if grad is None or (found and alike(found.grid, layout.grid) and found.matches(layout)):
+            if grad is None or (found and alike(found.mesh, layout.mesh) and found.matches(layout)):
                 return None
-            return placed(grad, layout)
+            return redistributed(grad, layout)
 
         reset_leaf_hooks(x, lambda hook: getattr(hook, "__code__", None) is place.__code__)
         vars(x)["_placer"] = x.register_hook(place)

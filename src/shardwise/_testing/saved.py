@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
-from shardwise._comm.async_tensor import arrived
+from shardwise._comm.async_tensor import waited
 from shardwise._tensor import ShardTensor
 
 
@@ -25,7 +25,7 @@ class _Packed:
 
 
 def _storage_of(x: Tensor) -> UntypedStorage:
-    return arrived(x._local if isinstance(x, ShardTensor) else x).untyped_storage()
+    return waited(x._local if isinstance(x, ShardTensor) else x).untyped_storage()
 
 
 @contextmanager

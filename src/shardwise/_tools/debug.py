@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._comm.async_tensor import arrived
+from shardwise._comm.async_tensor import waited
 from shardwise._comm.buffers import without_lazy_signs
-from shardwise._comm.observers import ACTIVITY, WATCHERS, Collective, Watcher
+from shardwise._comm.observers import ACTIVITY, OBSERVERS, Collective, Observer
 from shardwise._compat.dispatcher import Op, current_node, is_traced, without_modes
 from shardwise._compat.nodes import MODULE_CODE
 from shardwise._compat.worlds import world_store
 from shardwise._errors import ShardError
 from shardwise._lowering.call import RUNNING_STATISTICS, tensors_in
 from shardwise._lowering.dispatch import check_ops
-from shardwise._sharding import Grid
+from shardwise._sharding import MeshInfo
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.placements import placements_of
-from shardwise._tools.rendezvous import Meetings, Note
+from shardwise._tools.rendezvous import Note, Rendezvous
 from shardwise._tools.sites import Sites, frames, library_frames
 from shardwise._tools.text import ranks_named
 
@@ -35,18 +35,18 @@ _OWN_WORK = ("shardwise/", "torch/_dynamo/", "torch/_functorch/", "torch/_induct
 _VALUES_UNUSED = {"type_as": "other"} | dict.fromkeys(("copy_", "fill_", "_foreach_copy_", "_foreach_zero_"), "self")
 
 
-class _Checker(Watcher):
-    def __init__(self, meetings: Meetings) -> None:
-        self.meetings, self.sites = meetings, Sites()
+class _Checker(Observer):
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self.rendezvous, self.sites = rendezvous, Sites()
 
     def collective(self, call: Collective) -> None:
         if len(call.ranks) > 1 and world_store():
             sizes = {"order": list(call.ranks), "sent": call.sent, "got": call.got}
             self._meet(call.ranks, f"the collective {call.kind} {call.what}".strip(), **sizes)
 
-    def cutting(self, x: Tensor, grid: Grid) -> None:
-        if ACTIVITY.label == "splitting" and _is_checked(grid) and not is_traced(x):
-            self._meet(grid.ranks, f"a split of {_described(x)}", values={"the tensor to split": _digest(x)})
+    def cutting(self, x: Tensor, mesh: MeshInfo) -> None:
+        if ACTIVITY.label == "splitting" and _is_checked(mesh) and not is_traced(x):
+            self._meet(mesh.ranks, f"a split of {_described(x)}", values={"the tensor to split": _digest(x)})
 
     def op(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         # The frames below are those of dispatch.
@@ -54,7 +54,7 @@ class _Checker(Watcher):
             return
         tensors = list(tensors_in(op, args, kwargs))
         spec = next((x._spec for _, _, x in tensors if type(x) is ShardTensor), None)
-        if spec is None or spec.traced or not _is_checked(spec.layout.grid):
+        if spec is None or spec.traced or not _is_checked(spec.layout.mesh):
             return
         values, unused = {}, _VALUES_UNUSED.get(op.overloadpacket.__name__)
         for parameter, slot, x in tensors:
@@ -64,15 +64,15 @@ class _Checker(Watcher):
                 item = "" if slot.item is None else f"[{slot.item}]"
                 values[f"the plain operand `{parameter.name}{item}`"] = _digest(x)
         listed = [*map(_described, args), *(f"{name}={_described(value)}" for name, value in kwargs.items())]
-        self._meet(spec.layout.grid.ranks, f"{op}({', '.join(listed)})", values=values)
+        self._meet(spec.layout.mesh.ranks, f"{op}({', '.join(listed)})", values=values)
 
     def _meet(self, ranks: Sequence[int], does: str, **facts: Any) -> None:
-        self.meetings.hold(ranks, {"does": does, "at": str(self.sites.here()), **facts}, _judge)
+        self.rendezvous.hold(ranks, {"does": does, "at": str(self.sites.here()), **facts}, _judge)
 
 
-def _is_checked(grid: Grid) -> bool:
+def _is_checked(mesh: MeshInfo) -> bool:
     """Autograd takes other steps on a rank with an empty piece, so in backward only collectives are compared."""
-    return len(grid.ranks) > 1 and current_node() is None and world_store() is not None
+    return len(mesh.ranks) > 1 and current_node() is None and world_store() is not None
 
 
 def _described(value: Any) -> str:
@@ -96,7 +96,7 @@ def _digest(x: Tensor) -> str:
     if x.is_meta or x.layout is not torch.strided or hasattr(x, "placements") or not x.numel():
         return ""
     with torch.no_grad(), without_modes():
-        data = arrived(x).detach()
+        data = waited(x).detach()
         data = data[tuple(slice(None if step else 1) for step in data.stride())]  # an expanded tensor may be huge
         data = without_lazy_signs(data).cpu().contiguous()
         checksum = zlib.crc32((ctypes.c_char * data.nbytes).from_address(data.data_ptr()))
@@ -170,15 +170,15 @@ class debug(ContextDecorator):
     @torch.compiler.disable
     def __enter__(self) -> None:
         checker = debug._checker
-        self._outer.append(checker.meetings.timeout if checker else None)
+        self._outer.append(checker.rendezvous.timeout if checker else None)
         if checker:
-            checker.meetings.timeout = self._timeout
+            checker.rendezvous.timeout = self._timeout
             return
         debug._blocks += 1
-        checker = debug._checker = _Checker(Meetings(debug._blocks, self._timeout))
+        checker = debug._checker = _Checker(Rendezvous(debug._blocks, self._timeout))
         self._tagging = checker.sites.tagging()
         self._tagging.__enter__()
-        WATCHERS.append(checker)
+        OBSERVERS.append(checker)
         check_ops(checker.op)
 
     @torch.compiler.disable
@@ -190,13 +190,13 @@ class debug(ContextDecorator):
         checker, outer = debug._checker, self._outer.pop()
         assert checker is not None
         if outer is not None:
-            checker.meetings.timeout = outer
+            checker.rendezvous.timeout = outer
             return
         check_ops(None)
-        WATCHERS.remove(checker)
+        OBSERVERS.remove(checker)
         self._tagging.__exit__(None, None, None)
         debug._checker = None
-        checker.meetings.close(how)
+        checker.rendezvous.close(how)
 
 
 if os.environ.get("SHARDWISE_DEBUG", "").lower() not in ("", "0", "false", "no", "off"):

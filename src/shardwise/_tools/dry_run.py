@@ -1,7 +1,7 @@
 """Running eager code without its data.
 
 Fake tensors would send shardwise down the path for compiled code. Here tensors are plain, and on their real device,
-but hollow: a view is taken as usual, and any other op gets its results' shapes from torch's meta kernel. Only small
+but dataless: a view is taken as usual, and any other op gets its results' shapes from torch's meta kernel. Only small
 tensors that follow from known ones are really computed, because step counters and index lists are read by Python.
 """
 
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardwise._comm.observers import ACTIVITY
-from shardwise._compat.dataless import TorchDispatchMode, forbid_reading, has_values, make_hollow, set_version
+from shardwise._compat.dataless import TorchDispatchMode, forbid_reading, has_values, make_dataless, set_version
 from shardwise._compat.dispatcher import Op, schema_of, tree_leaves, tree_map_only, version_of
 from shardwise._compat.worlds import finished_work
 from shardwise._errors import ShardError
 from shardwise._lowering.call import tensors_in
-from shardwise._tools.memory_tracker import STATE, Entry, Ledger
+from shardwise._tools.memory_tracker import STATE, Entry, MemoryTracker
 from shardwise._tools.sites import Sites
 from shardwise._tools.workspace import workspace
 
@@ -40,7 +40,7 @@ _CAUSES = {
 }
 
 
-class Blank(NamedTuple):
+class OutputShape(NamedTuple):
     """A new result, or the new form of one that is resized."""
 
     shape: Sequence[int]
@@ -53,9 +53,9 @@ class Outcome(NamedTuple):
     """What an op does to tensors of certain shapes."""
 
     results: Any
-    """With a `Blank` for each new tensor, and a `Same` for each operand."""
+    """With a `OutputShape` for each new tensor, and a `Same` for each operand."""
     written: list[int]
-    resized: dict[int, Blank]
+    resized: dict[int, OutputShape]
     is_view: bool
     is_small: bool
 
@@ -73,24 +73,24 @@ def is_small(count: int, dtype: torch.dtype) -> bool:
     return count <= (KNOWN_FLOAT_BYTES if dtype.is_floating_point or dtype.is_complex else KNOWN_INDEX_BYTES)
 
 
-def hollow_like(x: Tensor, device: torch.device) -> Tensor:
-    """For use outside a rehearsal."""
+def dataless_like(x: Tensor, device: torch.device) -> Tensor:
+    """For use outside a dry run."""
     dense = torch.empty_like(x, device="meta") if type(x) is Tensor else torch.empty(x.shape, device="meta")
-    return _hollow(Blank(x.shape, dense.stride(), x.dtype, x.numel() * x.itemsize), device)
+    return _dataless(OutputShape(x.shape, dense.stride(), x.dtype, x.numel() * x.itemsize), device)
 
 
-def _hollow(blank: Blank, device: torch.device) -> Tensor:
-    return make_hollow(torch.empty(0, dtype=blank.dtype, device=device), blank.shape, blank.stride, blank.bytes)
+def _dataless(output: OutputShape, device: torch.device) -> Tensor:
+    return make_dataless(torch.empty(0, dtype=output.dtype, device=device), output.shape, output.stride, output.bytes)
 
 
-class Rehearsal(TorchDispatchMode):
+class DryRun(TorchDispatchMode):
     """Leaves the values and versions of older tensors as they were, once `undo` is called."""
 
     unseen = True
 
     def __init__(self, sites: Sites, outcomes: dict[Any, Outcome], notes: dict[str, None]) -> None:
         super().__init__()
-        self.sites, self.notes, self.ledger = sites, notes, Ledger()
+        self.sites, self.notes, self.tracker = sites, notes, MemoryTracker()
         self._outcomes = outcomes
         self._versions: dict[int, tuple[Tensor, int]] = {}
         self._backups: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
@@ -149,15 +149,15 @@ class Rehearsal(TorchDispatchMode):
     def _pretended(self, op: Op, args: Any, outcome: Outcome, operands: list[Tensor], device: torch.device) -> Any:
         site = self.sites.here()
         made: list[Tensor] = []
-        for i, blank in outcome.resized.items():
-            make_hollow(operands[i], blank.shape, blank.stride, blank.bytes)
-            self.ledger.add(operands[i].untyped_storage(), site, known=False)
+        for i, output in outcome.resized.items():
+            make_dataless(operands[i], output.shape, output.stride, output.bytes)
+            self.tracker.add(operands[i].untyped_storage(), site, known=False)
 
         results = _filled(outcome.results, operands, device, made)
         for x in made:
-            self.ledger.add(x.untyped_storage(), site, known=not x.numel())
+            self.tracker.add(x.untyped_storage(), site, known=not x.numel())
         if extra := workspace(op, args, made, device):
-            self.ledger.briefly(site, extra)
+            self.tracker.briefly(site, extra)
         return results
 
     def _entry(self, x: Tensor) -> Entry:
@@ -166,15 +166,15 @@ class Rehearsal(TorchDispatchMode):
         if x.layout is not torch.strided:
             raise ShardError(f"plan cannot follow the tensor with layout {x.layout} at {self.sites.here()}.")
         storage = x.untyped_storage()
-        entry = self.ledger.entries.get(id(storage))
-        return entry or self.ledger.add(
+        entry = self.tracker.entries.get(id(storage))
+        return entry or self.tracker.add(
             storage, STATE, is_small(storage.nbytes(), x.dtype) and has_values(x), borrowed=True
         )
 
     def _counted(self, results: Any) -> Any:
         for x in results if isinstance(results, list | tuple) else [results]:
-            if isinstance(x, Tensor) and id(x.untyped_storage()) not in self.ledger.entries:
-                self.ledger.add(x.untyped_storage(), self.sites.here(), known=True)
+            if isinstance(x, Tensor) and id(x.untyped_storage()) not in self.tracker.entries:
+                self.tracker.add(x.untyped_storage(), self.sites.here(), known=True)
         return results
 
     def _before_write(self, x: Tensor, entry: Entry, known: bool) -> None:
@@ -212,8 +212,8 @@ class Rehearsal(TorchDispatchMode):
 
 
 def _filled(result: Any, operands: list[Tensor], device: torch.device, made: list[Tensor]) -> Any:
-    if type(result) is Blank:
-        made.append(_hollow(result, device))
+    if type(result) is OutputShape:
+        made.append(_dataless(result, device))
         return made[-1]
     if type(result) is Same:
         return operands[result.operand]
@@ -252,8 +252,8 @@ def _outcome(op: Op, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) 
         twins.append(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
         return twins[-1]
 
-    def blank(x: Tensor) -> Blank:
-        return Blank(x.shape, x.stride(), x.dtype, x.untyped_storage().nbytes())
+    def output(x: Tensor) -> OutputShape:
+        return OutputShape(x.shape, x.stride(), x.dtype, x.untyped_storage().nbytes())
 
     if torch.Tag.inplace_view in op.tags and "resize" not in op.name():
         return Outcome(None, [], {}, True, True)
@@ -270,11 +270,11 @@ def _outcome(op: Op, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) 
         if id(x) in numbers:
             return Same(numbers[id(x)])
         new.append(x)
-        return blank(x)
+        return output(x)
 
     results = tree_map_only(Tensor, described, results)
     written = [numbers[id(x)] for parameter, _, x in tensors_in(op, args, kwargs) if parameter.written]
-    resized = {i: blank(twins[i]) for i in written if twins[i].shape != operands[i].shape}
+    resized = {i: output(twins[i]) for i in written if twins[i].shape != operands[i].shape}
     is_view = op is torch.ops.aten._unsafe_view.default
     small = all(is_small(x.numel() * x.itemsize, x.dtype) for x in (*twins, *new))
     return Outcome(results, written, resized, is_view, small and not resized)

@@ -26,7 +26,7 @@ class Entry:
     watch: object = None
 
 
-class Ledger:
+class MemoryTracker:
     """Entries at the site `STATE` count from start to end, whenever they are first seen."""
 
     def __init__(self) -> None:

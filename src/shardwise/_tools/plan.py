@@ -15,15 +15,15 @@ from shardwise._api.batches import shard
 from shardwise._api.dims import Dim
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.start import as_default, default_mesh
-from shardwise._comm.groups import grid_of
-from shardwise._comm.observers import WATCHERS
+from shardwise._comm.groups import mesh_info_of
+from shardwise._comm.observers import OBSERVERS
 from shardwise._compat.dataless import NO_VALUES, can_forbid_reading
 from shardwise._compat.dispatcher import without_modes
 from shardwise._compat.worlds import pretended_world
 from shardwise._errors import ShardError
-from shardwise._lowering.gather import unannounced
+from shardwise._lowering.gather import without_gather_warnings
 from shardwise._tensor.core import ShardTensor, Sizes
-from shardwise._tools.dry_run import Outcome, Rehearsal, hollow_like, is_small, needs_values
+from shardwise._tools.dry_run import DryRun, Outcome, dataless_like, is_small, needs_values
 from shardwise._tools.estimate import Held, Plan, RankPlan
 from shardwise._tools.memory_tracker import INPUTS, STATE
 from shardwise._tools.sites import Sites, owner_of
@@ -97,11 +97,11 @@ class _Planner:
         """The rank that has the most of the inputs."""
 
     def rank(self, rank: int) -> RankPlan:
-        recorder, rehearsal = Recorder(self.sites), Rehearsal(self.sites, self.outcomes, self.notes)
+        recorder, dry_run = Recorder(self.sites), DryRun(self.sites, self.outcomes, self.notes)
         with _as_rank(rank, self.shape, self.device, recorder) as mesh, self.snapshot.restoring(self.device):
             try:
-                with self.sites.tagging(), rehearsal:
-                    self._run(mesh, rehearsal, recorder)
+                with self.sites.tagging(), dry_run:
+                    self._run(mesh, dry_run, recorder)
             except RuntimeError as error:
                 if NO_VALUES not in str(error):
                     raise
@@ -110,29 +110,29 @@ class _Planner:
                 activity = getattr(error, "shardwise_activity", "")
                 raise needs_values(lines[-1] if lines else "the step", activity) from error
             finally:
-                rehearsal.undo()
-        peak_at, held = rehearsal.ledger.peak()
+                dry_run.undo()
+        peak_at, held = dry_run.tracker.peak()
         records = [record for record in recorder.records if record.kind != "connect"]  # only the first step does
         return RankPlan([Held(count, *site) for site, count in held.most_common()], peak_at, records)
 
-    def _run(self, mesh: DeviceMesh, rehearsal: Rehearsal, recorder: Recorder) -> None:
-        args, ledger = self._split(mesh, rehearsal), rehearsal.ledger
-        ledger.start_step()
+    def _run(self, mesh: DeviceMesh, dry_run: DryRun, recorder: Recorder) -> None:
+        args, tracker = self._split(mesh, dry_run), dry_run.tracker
+        tracker.start_step()
         recorder.records.clear()
         self.step(*args)
         # An optimizer makes its state in the first step, and all later ones have it from the start.
         for x in leaves_of([list(optimizer.state.values()) for optimizer in self.snapshot.optimizers]):
             local = x._local if type(x) is ShardTensor else x
-            if local.layout is torch.strided and (entry := ledger.entries.get(id(local.untyped_storage()))):
+            if local.layout is torch.strided and (entry := tracker.entries.get(id(local.untyped_storage()))):
                 entry.site = STATE
 
-    def _split(self, mesh: DeviceMesh, rehearsal: Rehearsal) -> list[Any]:
+    def _split(self, mesh: DeviceMesh, dry_run: DryRun) -> list[Any]:
         def stand_in(x: Tensor, _: Dim) -> Tensor:
             if type(x) is Tensor and not x.is_meta and is_small(x.nbytes, x.dtype):
                 return x.detach().to(self.device, copy=True)
             with without_modes():
-                x = hollow_like(x, self.device)
-            rehearsal.ledger.add(x.untyped_storage(), INPUTS, known=False)
+                x = dataless_like(x, self.device)
+            dry_run.tracker.add(x.untyped_storage(), INPUTS, known=False)
             return x
 
         args, dim = list(self.args), self.dim
@@ -154,26 +154,26 @@ class _Planner:
         return args
 
 
-def _fullest(tensors: list[ShardTensor], mesh: DeviceMesh) -> int:
-    grid = grid_of(mesh)
+def _fullest(tensors: list[ShardTensor], device_mesh: DeviceMesh) -> int:
+    mesh = mesh_info_of(device_mesh)
 
     def share(x: ShardTensor, at: Sequence[int]) -> float:
-        return math.prod(s.sizes[grid.index(s.axes, at)] / max(s.total, 1) for s in x._spec.layout.splits)
+        return math.prod(s.sizes[mesh.index(s.axes, at)] / max(s.total, 1) for s in x._spec.layout.splits)
 
-    places = product(*map(range, grid.shape))
-    return grid.rank_at(max(places, key=lambda at: sum(x.numel() * x.itemsize * share(x, at) for x in tensors)))
+    places = product(*map(range, mesh.shape))
+    return mesh.rank_at(max(places, key=lambda at: sum(x.numel() * x.itemsize * share(x, at) for x in tensors)))
 
 
 @contextmanager
 def _as_rank(rank: int, shape: tuple[int, ...], device: torch.device, recorder: Recorder) -> Iterator[DeviceMesh]:
     """With a default mesh of `shape`. The user's traces hear nothing."""
-    watchers = WATCHERS[:]
-    with pretended_world(rank, math.prod(shape)), unannounced(), torch.compiler.set_stance("force_eager"):
+    observers = OBSERVERS[:]
+    with pretended_world(rank, math.prod(shape)), without_gather_warnings(), torch.compiler.set_stance("force_eager"):
         mesh = init_device_mesh(device.type, shape)
-        grid_of(mesh)
-        WATCHERS[:] = [recorder]
+        mesh_info_of(mesh)
+        OBSERVERS[:] = [recorder]
         try:
             with as_default(mesh):
                 yield mesh
         finally:
-            WATCHERS[:] = watchers
+            OBSERVERS[:] = observers

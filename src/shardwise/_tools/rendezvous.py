@@ -30,7 +30,7 @@ Judge = Callable[[dict[int, Note]], str]
 _AGREED = "agreed"
 
 
-class Meetings:
+class Rendezvous:
     """Those of one debug block. Each set of ranks numbers its own."""
 
     def __init__(self, block: int, timeout: float) -> None:

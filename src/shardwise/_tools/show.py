@@ -31,8 +31,8 @@ def drawing(x: Tensor) -> str:
     if not isinstance(x, ShardTensor):
         return f"Tensor {title}\nplain: every rank holds all of it"
     layout = x._spec.layout
-    grid = layout.grid
-    lines = [f"ShardTensor {title}, on {counted(len(grid.ranks), 'rank')}", *(_role(layout, a) for a in grid.axes)]
+    mesh = layout.mesh
+    lines = [f"ShardTensor {title}, on {counted(len(mesh.ranks), 'rank')}", *(_role(layout, a) for a in mesh.axes)]
     if len(layout.splits) == 2 and not any(s.strided or len(layout.on(s.dim)) > 1 for s in layout.splits):
         lines.append(_tiles(layout, shape))
     else:
@@ -41,30 +41,30 @@ def drawing(x: Tensor) -> str:
 
 
 def _role(layout: Layout, axis: int) -> str:
-    grid = layout.grid
-    name = f"mesh dim {grid.names[axis]!r}" if grid.names else f"mesh dim {axis}"
+    mesh = layout.mesh
+    name = f"mesh dim {mesh.names[axis]!r}" if mesh.names else f"mesh dim {axis}"
     for split in layout.splits:
         if axis in split.axes:
             low, high, empty = min(split.sizes), max(split.sizes), split.sizes.count(0)
             sizes = f"{len(split.sizes)} pieces of {low}" + f" to {high}" * (high > low)
             sizes += f", {empty} empty" * (empty > 0)
             return f"{name} splits dim {split.dim} into {sizes}" + f", in each of {split.outer} blocks" * split.strided
-    if op := dict(layout.pending).get(axis):
-        return f"{name} holds {counted(grid.shape[axis], 'term')} of a pending {op}"
-    return f"{name} holds {grid.shape[axis]} {'copies' if grid.shape[axis] > 1 else 'copy'}"
+    if op := dict(layout.partials).get(axis):
+        return f"{name} holds {counted(mesh.shape[axis], 'term')} of a pending {op}"
+    return f"{name} holds {mesh.shape[axis]} {'copies' if mesh.shape[axis] > 1 else 'copy'}"
 
 
 def _holders(layout: Layout) -> dict[tuple[int, ...], list[Coordinate]]:
     """The ranks' coordinates, by the number of their piece in each split."""
-    grid = layout.grid
+    mesh = layout.mesh
     found: dict[tuple[int, ...], list[Coordinate]] = {}
-    for at in product(*map(range, grid.shape)):
-        found.setdefault(tuple(grid.index(split.axes, at) for split in layout.splits), []).append(at)
+    for at in product(*map(range, mesh.shape)):
+        found.setdefault(tuple(mesh.index(split.axes, at) for split in layout.splits), []).append(at)
     return dict(sorted(found.items()))
 
 
 def _who(layout: Layout, holders: list[Coordinate]) -> str:
-    return ranks_named(map(layout.grid.rank_at, holders)) + " *" * (layout.grid.here in holders)
+    return ranks_named(map(layout.mesh.rank_at, holders)) + " *" * (layout.mesh.coordinate in holders)
 
 
 def _chosen(sizes: Sequence[int], own: int, limit: int) -> list[int | None]:
@@ -89,7 +89,7 @@ def _bars(layout: Layout, shape: Shape, itemsize: int) -> str:
     for piece in pieces:
         own = {s.dim: math.prod(t.outer * t.sizes[i] for t, i in zip(splits, piece) if t.dim == s.dim) for s in splits}
         shapes.append(tuple(own.get(dim, size) for dim, size in enumerate(shape)))
-    here = pieces.index(tuple(layout.grid.index(split.axes) for split in splits))
+    here = pieces.index(tuple(layout.mesh.index(split.axes) for split in splits))
     rows = []
     for i in _chosen(list(map(math.prod, shapes)), here, _ROWS):
         if i is None:
@@ -121,7 +121,7 @@ def _bar(factors: list[tuple[Split, int]]) -> str:
 
 def _tiles(layout: Layout, shape: Shape) -> str:
     holders, (down, across) = _holders(layout), layout.splits
-    rows, columns = (_chosen(s.sizes, layout.grid.index(s.axes), n) for s, n in ((down, _ROWS), (across, _COLUMNS)))
+    rows, columns = (_chosen(s.sizes, layout.mesh.index(s.axes), n) for s, n in ((down, _ROWS), (across, _COLUMNS)))
 
     def cell(i: int | None, j: int | None) -> str:
         if i is None or j is None:

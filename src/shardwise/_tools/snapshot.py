@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from shardwise._compat.dataless import swap_contents, without_subclasses
-from shardwise._tools.dry_run import hollow_like
+from shardwise._tools.dry_run import dataless_like
 
 _HOLDERS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
 _PLAIN = (Tensor, nn.Parameter, nn.UninitializedParameter, nn.UninitializedBuffer)
@@ -41,8 +41,8 @@ class Snapshot:
 
     @contextmanager
     def restoring(self, device: torch.device) -> Iterator[None]:
-        """Meanwhile, weights and buffers on the meta device are hollow ones on `device`."""
-        stand_ins = [(x, hollow_like(x.detach(), device).requires_grad_(x.requires_grad)) for x in self._meta]
+        """Meanwhile, weights and buffers on the meta device are dataless ones on `device`."""
+        stand_ins = [(x, dataless_like(x.detach(), device).requires_grad_(x.requires_grad)) for x in self._meta]
         for pair in stand_ins:
             swap_contents(*pair)
         try:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from shardwise._comm.observers import WATCHERS, Collective, Watcher
+from shardwise._comm.observers import OBSERVERS, Collective, Observer
 from shardwise._errors import ShardError
 from shardwise._tools.sites import Site, Sites
 from shardwise._tools.text import amount, counted, table
@@ -30,7 +30,7 @@ class Record(NamedTuple):
     """For a gather that was not asked for, the op that needs it."""
 
 
-class Recorder(Watcher):
+class Recorder(Observer):
     def __init__(self, sites: Sites) -> None:
         self.sites = sites
         self.records: list[Record] = []
@@ -62,11 +62,11 @@ class trace:
 
     @torch.compiler.disable
     def __enter__(self) -> Self:
-        if self._recorder in WATCHERS:
+        if self._recorder in OBSERVERS:
             raise ShardError("This trace is running already. Make another with shardwise.trace().")
         self._stack.enter_context(self._recorder.sites.tagging())
-        WATCHERS.append(self._recorder)
-        self._stack.callback(WATCHERS.remove, self._recorder)
+        OBSERVERS.append(self._recorder)
+        self._stack.callback(OBSERVERS.remove, self._recorder)
         return self
 
     @torch.compiler.disable

@@ -7,20 +7,20 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardwise._comm.collective_op import graph_call
-from shardwise._comm.groups import GRIDS
+from shardwise._comm.groups import MESHES
 from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import axes_within
 from shardwise._compat.distributed import StridedShard
 from shardwise._sharding import Layout
 from shardwise._sharding.cuts import chunks
 from shardwise._tensor import ShardTensor, entry
-from shardwise._tensor.local import common_grid, layout_on, localize, placed
+from shardwise._tensor.local import common_mesh, layout_on, redistributed, to_local
 from shardwise._tensor.placements import placements_of
 
 
 @dataclass(frozen=True)
 class Conversion:
-    grid: str
+    mesh: str
     given: Placement | None
     """What a plain tensor is a piece of. None leaves the value alone."""
     wanted: Placement | None
@@ -30,19 +30,19 @@ class Conversion:
         if self.given is None or x is None:
             return x
         if not isinstance(x, ShardTensor):
-            # Pieces may be uneven, which only a census can tell.
+            # Pieces may be uneven, which only a gather of sizes can tell.
             sizes = "infer" if isinstance(self.given, Shard) else "chunk"
-            x = entry.wrap_piece(x, self.grid, [self.given], sizes, None)
+            x = entry.wrap_piece(x, self.mesh, [self.given], sizes, None)
         if self.wanted is not None:
-            x = _place(x, self.grid, self.wanted, None)
-        return _own_piece(x, self.grid) if self.local else x
+            x = _place(x, self.mesh, self.wanted, None)
+        return _own_piece(x, self.mesh) if self.local else x
 
 
 def _beside(x: Tensor, key: str) -> tuple[Layout, int]:
     """The layout of `x` on a mesh that has the style's one dim too, and which axis that is."""
-    line = GRIDS[key]
-    grid = common_grid(line, x._spec.layout.grid) if type(x) is ShardTensor else line
-    return layout_on(grid, x), cast(tuple[int, ...], axes_within(line, grid))[0]
+    line = MESHES[key]
+    mesh = common_mesh(line, x._spec.layout.mesh) if type(x) is ShardTensor else line
+    return layout_on(mesh, x), cast(tuple[int, ...], axes_within(line, mesh))[0]
 
 
 @graph_call
@@ -56,7 +56,7 @@ def _place(x: Tensor, key: str, wanted: Placement, sizes: Any) -> ShardTensor:
     if sizes is not None:
         shared = Shard(x.ndim - 1) in placements[:axis] + placements[axis + 1 :]
         sizes = None if shared else {axis: sizes}
-    return entry.place(x, layout.grid.key, placements, sizes, False)
+    return entry.place(x, layout.mesh.key, placements, sizes, False)
 
 
 @graph_call
@@ -66,10 +66,10 @@ def _own_piece(x: ShardTensor, key: str) -> Tensor:
     What another mesh dim splits stays a ShardTensor, since no style would put those pieces together again.
     """
     spanned, axis = _beside(x, key)
-    if {*spanned.split_axes, *dict(spanned.pending)} - {axis}:
+    if {*spanned.split_axes, *dict(spanned.partials)} - {axis}:
         return x
     layout = x._spec.layout
-    return x.to_local() if layout.pending else localize(x, layout, layout)
+    return x.to_local() if layout.partials else to_local(x, layout, layout)
 
 
 @dataclass(frozen=True)
@@ -119,28 +119,28 @@ class BeforeRows(OnFirstInput):
 
     def prepare(self, module: nn.Module, x: Any) -> Any:
         if isinstance(module, nn.Embedding):
-            return _deferring(self.convert(x))
+            return _keeping_partial(self.convert(x))
         given, weight = self.convert.given, cast(Tensor, module.weight)
         if not isinstance(x, ShardTensor) and isinstance(given, Shard) and given.dim in (-1, x.ndim - 1):
-            return _deferring(_piece_of_features(x, weight, self.convert.grid))
-        return _deferring(_like_features(self.convert(x), weight, self.convert.grid))
+            return _keeping_partial(_piece_of_features(x, weight, self.convert.mesh))
+        return _keeping_partial(_like_features(self.convert(x), weight, self.convert.mesh))
 
 
-def _feature_sizes(weight: Tensor, grid: str) -> Any:
-    split = layout_on(GRIDS[grid], weight).plain_split(1)
-    return split.sizes if split else chunks(weight.shape[1], GRIDS[grid].shape[0])
-
-
-@graph_call
-def _piece_of_features(x: Tensor, weight: Tensor, grid: str) -> ShardTensor:
-    return entry.join(x, grid, [Shard(-1)], _feature_sizes(weight, grid), (*x.shape[:-1], weight.shape[1]), None)
+def _feature_sizes(weight: Tensor, mesh: str) -> Any:
+    split = layout_on(MESHES[mesh], weight).plain_split(1)
+    return split.sizes if split else chunks(weight.shape[1], MESHES[mesh].shape[0])
 
 
 @graph_call
-def _like_features(x: Tensor, weight: Tensor, grid: str) -> ShardTensor:
-    return _place(x, grid, Shard(-1), _feature_sizes(weight, grid))
+def _piece_of_features(x: Tensor, weight: Tensor, mesh: str) -> ShardTensor:
+    return entry.join(x, mesh, [Shard(-1)], _feature_sizes(weight, mesh), (*x.shape[:-1], weight.shape[1]), None)
 
 
 @graph_call
-def _deferring(x: ShardTensor) -> ShardTensor:
-    return placed(x, x._spec.layout, defers=True)
+def _like_features(x: Tensor, weight: Tensor, mesh: str) -> ShardTensor:
+    return _place(x, mesh, Shard(-1), _feature_sizes(weight, mesh))
+
+
+@graph_call
+def _keeping_partial(x: ShardTensor) -> ShardTensor:
+    return redistributed(x, x._spec.layout, keeps_partial=True)

@@ -31,9 +31,9 @@ class _Layer(Style):
         if not isinstance(module, nn.Linear | nn.Embedding):
             raise refusal(f"{type(self).__name__} takes an nn.Linear or nn.Embedding, not a {type(module).__name__}.")
 
-    def _on_output(self, module: nn.Module, grid: str, default: Placement) -> None:
+    def _on_output(self, module: nn.Module, mesh: str, default: Placement) -> None:
         wanted = _single(self.output_layouts, default)
-        module.register_forward_hook(OnOutputs((Conversion(grid, Replicate(), wanted, self.use_local_output),)))
+        module.register_forward_hook(OnOutputs((Conversion(mesh, Replicate(), wanted, self.use_local_output),)))
 
 
 class ColwiseParallel(_Layer):
@@ -94,16 +94,16 @@ class PrepareModuleInput(Style):
     def __post_init__(self) -> None:
         self._hook("")
 
-    def _hook(self, grid: str) -> OnInputs:
+    def _hook(self, mesh: str) -> OnInputs:
         given, wanted = self.input_kwarg_layouts or {}, self.desired_input_kwarg_layouts or {}
         if set(given) != set(wanted):
             raise refusal(
                 f"Keyword layouts are given for {list(given)}, but desired for {list(wanted)}. Name the same."
             )
-        named = tuple((name, Conversion(grid, given[name], wanted[name], self.use_local_output)) for name in given)
+        named = tuple((name, Conversion(mesh, given[name], wanted[name], self.use_local_output)) for name in given)
         if self.input_layouts is None:
             return OnInputs(None, named)
-        return OnInputs(_pairs(grid, self.input_layouts, self.desired_input_layouts, self.use_local_output), named)
+        return OnInputs(_pairs(mesh, self.input_layouts, self.desired_input_layouts, self.use_local_output), named)
 
     def _apply(self, module: nn.Module, weights: Weights) -> None:
         module.register_forward_pre_hook(self._hook(weights.key), with_kwargs=True)
@@ -120,8 +120,8 @@ class PrepareModuleOutput(Style):
     def __post_init__(self) -> None:
         self._hook("")
 
-    def _hook(self, grid: str) -> OnOutputs:
-        return OnOutputs(_pairs(grid, self.output_layouts, self.desired_output_layouts, self.use_local_output))
+    def _hook(self, mesh: str) -> OnOutputs:
+        return OnOutputs(_pairs(mesh, self.output_layouts, self.desired_output_layouts, self.use_local_output))
 
     def _apply(self, module: nn.Module, weights: Weights) -> None:
         module.register_forward_hook(self._hook(weights.key))
@@ -131,8 +131,8 @@ def _single(layout: Placement | None, default: Placement) -> Placement:
     return default if layout is None else layout
 
 
-def _pairs(grid: str, given: Layouts, wanted: Layouts | None, local: bool) -> tuple[Conversion, ...]:
+def _pairs(mesh: str, given: Layouts, wanted: Layouts | None, local: bool) -> tuple[Conversion, ...]:
     sources, targets = ([side] if isinstance(side, Placement) else side or () for side in (given, wanted))
     if len(sources) != len(targets):
         raise refusal(f"There are {len(sources)} layouts, but {len(targets)} desired ones. Give as many of each.")
-    return tuple(Conversion(grid, a, b, local) for a, b in zip(sources, targets, strict=True))
+    return tuple(Conversion(mesh, a, b, local) for a, b in zip(sources, targets, strict=True))

@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from shardwise import collectives
-from shardwise._comm.groups import grid_of
+from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.refusal import refusal
 from shardwise._tensor import ShardTensor
 from shardwise._tensor.functions import redistribute
@@ -15,13 +15,13 @@ from shardwise._tensor.functions import redistribute
 class Weights:
     """The new parameters of one call of `parallelize_module`, by the identity of the old ones."""
 
-    def __init__(self, mesh: DeviceMesh, source: int | None) -> None:
-        grid = grid_of(mesh)
-        if len(grid.shape) != 1:
-            raise refusal(f"parallelize_module needs a mesh of one dim, not {grid.shape}. Pass mesh[name].")
-        if source is not None and source not in range(grid.shape[0]):
-            raise refusal(f"src_data_rank={source!r} is no rank of this mesh. Use 0 to {grid.shape[0] - 1}, or None.")
-        self.mesh, self.key, self._source = mesh, grid.key, source
+    def __init__(self, device_mesh: DeviceMesh, source: int | None) -> None:
+        mesh = mesh_info_of(device_mesh)
+        if len(mesh.shape) != 1:
+            raise refusal(f"parallelize_module needs a mesh of one dim, not {mesh.shape}. Pass mesh[name].")
+        if source is not None and source not in range(mesh.shape[0]):
+            raise refusal(f"src_data_rank={source!r} is no rank of this mesh. Use 0 to {mesh.shape[0] - 1}, or None.")
+        self.mesh, self.key, self._source = device_mesh, mesh.key, source
         self._new: dict[int, nn.Parameter] = {}
 
     def split(self, weight: Tensor | None, dim: int) -> None:

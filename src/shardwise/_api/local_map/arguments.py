@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.collective_op import graph_call
-from shardwise._comm.halo import Halo, extend
+from shardwise._comm.halo import Halo, exchange_halo
 from shardwise._comm.refusal import refusal
-from shardwise._lowering.padding import gated
+from shardwise._lowering.padding import with_masked_gradient
 from shardwise._ops.pieces import shared_piece
 from shardwise._sharding import Layout, Split
 from shardwise._sharding.arranging import in_ranges
-from shardwise._sharding.halo import Reach
-from shardwise._sharding.sizes import always, equal, holds
+from shardwise._sharding.halo import HaloSpec
+from shardwise._sharding.sizes import equal, guard_or_false, statically_known_true
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on
 from shardwise._tensor.piece_writes import hand_out
@@ -39,7 +39,7 @@ def enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) -
     dims = work.split_dims
 
     def piece_of(x: Tensor) -> Tensor:
-        layout = layout_on(work.grid, x).settled
+        layout = layout_on(work.mesh, x).reduced
         if layout.split_axes - work.split_axes:
             raise refusal(
                 f"local_map got {x!r}, which is split over mesh dims that do not split {lead!r}. Put it first."
@@ -51,14 +51,16 @@ def enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) -
             if type(x) is ShardTensor:
                 hand_out(x)
             return local
-        if edge == "reflect" and any(holds(n >= x.shape[dim]) for dim, n in margins.items()):
+        if edge == "reflect" and any(guard_or_false(n >= x.shape[dim]) for dim, n in margins.items()):
             raise refusal(f"local_map cannot reflect halo={margins} off {x!r}. Make it narrower than the tensor.")
         splits = {dim: work.plain_split(dim) or Split(dim, (), (x.shape[dim],)) for dim in margins}
-        reaches = [Reach(splits[dim], splits[dim], -n, n, edge=edge) for dim, n in margins.items()]
-        return extend(local, Halo(work.grid, reaches, local.shape), None)  # type: ignore[no-any-return]
+        halo_specs = [HaloSpec(splits[dim], splits[dim], -n, n, edge=edge) for dim, n in margins.items()]
+        return exchange_halo(local, Halo(work.mesh, halo_specs, local.shape), None)  # type: ignore[no-any-return]
 
     pieces, wanted = list(map(piece_of, tensors)), work.local_shape(lead.shape)
-    for rows in [wanted[dim] for dim in dims if dim in margins and not always(wanted[dim] > 0)]:
-        # The gradients of a dummy row must be zero, even where the function makes them 0 * inf.
-        pieces = [gated(x, x.new_ones(rows, dtype=torch.bool).any()) if x.requires_grad else x for x in pieces]
+    for rows in [wanted[dim] for dim in dims if dim in margins and not statically_known_true(wanted[dim] > 0)]:
+        # The gradients of padding must be zero, even where the function makes them 0 * inf.
+        pieces = [
+            with_masked_gradient(x, x.new_ones(rows, dtype=torch.bool).any()) if x.requires_grad else x for x in pieces
+        ]
     return pieces

@@ -16,9 +16,9 @@ from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import applier
 from shardwise._compat.worlds import world_store
 from shardwise._sharding import Layout
-from shardwise._sharding.sizes import holds, most
+from shardwise._sharding.sizes import guard_or_false, sym_max
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import assemble, placed, traced
+from shardwise._tensor.local import from_local, redistributed, traced
 from shardwise._tensor.placements import placements_of
 from shardwise._tensor.spec import dense_spec
 
@@ -38,7 +38,7 @@ def leave(
     elif any(type(p) is Replicate and axis in work.split_axes for axis, p in enumerate(placements)):
         problems.append(f"{placements} has Replicate() where the ranks' pieces differ. Use Shard(dim) or Partial(op).")
     elif margins:
-        outputs = [_without_dummy(y, wanted, margins, work, placements) for y in outputs]
+        outputs = [_without_padding(y, wanted, margins, work, placements) for y in outputs]
     problem = next(filter(None, problems), "")
     if traced(lead):
         problem = problem and f"{_FAILURE} {problem}"
@@ -57,9 +57,9 @@ def leave(
 @graph_call
 def reduced(y: ShardTensor) -> Tensor:
     layout = y._spec.layout
-    if not layout.pending:
+    if not layout.partials:
         return y
-    return placed(y, layout.settled) if layout.splits else y.full_tensor()
+    return redistributed(y, layout.reduced) if layout.splits else y.full_tensor()
 
 
 def raised(lead: ShardTensor, error: Exception) -> Exception:
@@ -69,26 +69,28 @@ def raised(lead: ShardTensor, error: Exception) -> Exception:
 
 def _agreed(work: Layout, problem: str, forms: list[Any]) -> str:
     """The same complaint on all ranks, if any has one, by one small collective."""
-    heard = from_all(work.grid, (problem, forms)) if world_store() else [(problem, forms)]  # a plan has no peers
-    problem = next((f"On rank {r}: {found}" for r, (found, _) in zip(work.grid.ranks, heard) if found), "")
+    heard = from_all(work.mesh, (problem, forms)) if world_store() else [(problem, forms)]  # a plan has no peers
+    problem = next((f"On rank {r}: {found}" for r, (found, _) in zip(work.mesh.ranks, heard) if found), "")
     if not problem and any(theirs != forms for _, theirs in heard):
         problem = f"The ranks' results differ in dtype or along whole dims: {[theirs for _, theirs in heard]}."
     return problem and f"{_FAILURE} {problem}"
 
 
 def _cropped(y: Tensor, wanted: Sequence[int], margins: dict[int, int]) -> Tensor:
-    """The function may keep the halo's rows or use them up. An empty piece had one dummy row."""
+    """The function may keep the halo's rows or use them up. An empty piece had one row of padding."""
     for dim, n in margins.items():
-        if dim < y.ndim and holds(y.shape[dim] == most(wanted[dim], 1) + 2 * n):
+        if dim < y.ndim and guard_or_false(y.shape[dim] == sym_max(wanted[dim], 1) + 2 * n):
             y = y.narrow(dim, n, wanted[dim])
-        elif dim < y.ndim and holds(wanted[dim] == 0) and holds(y.shape[dim] == 1):
+        elif dim < y.ndim and guard_or_false(wanted[dim] == 0) and guard_or_false(y.shape[dim] == 1):
             y = y.narrow(dim, 0, 0)
     return y
 
 
-def _without_dummy(y: Tensor, wanted: Sequence[int], margins: dict[int, int], work: Layout, placements: Any) -> Tensor:
-    """What the function made of an empty piece's dummy row adds no rows, and nothing to a reduction."""
-    axes = [axis for s in work.splits if s.dim in margins and holds(wanted[s.dim] == 0) for axis in s.axes]
+def _without_padding(
+    y: Tensor, wanted: Sequence[int], margins: dict[int, int], work: Layout, placements: Any
+) -> Tensor:
+    """What the function made of an empty piece's padding adds no rows, and nothing to a reduction."""
+    axes = [axis for s in work.splits if s.dim in margins and guard_or_false(wanted[s.dim] == 0) for axis in s.axes]
     for placement in [p for axis, p in enumerate(placements) if axis in axes]:
         if isinstance(placement, Shard) and -y.ndim <= placement.dim < y.ndim:
             y = y.narrow(placement.dim, 0, 0)
@@ -98,7 +100,7 @@ def _without_dummy(y: Tensor, wanted: Sequence[int], margins: dict[int, int], wo
 
 
 def _misfit(y: Tensor, wanted: Sequence[int], work: Layout) -> str:
-    if all(split.dim < y.ndim and not holds(y.shape[split.dim] != wanted[split.dim]) for split in work.splits):
+    if all(split.dim < y.ndim and not guard_or_false(y.shape[split.dim] != wanted[split.dim]) for split in work.splits):
         return ""
     return (
         f"One has shape {tuple(y.shape)}, which lacks the rows of the piece {tuple(wanted)} in {placements_of(work)}. "
@@ -126,7 +128,7 @@ def _stray_weight(outputs: list[Tensor], pieces: list[Tensor]) -> str:
 
 def _joined(y: Tensor, work: Layout) -> Tensor:
     shape = work.whole_shape(y.shape)
-    return assemble(y, work, work, dense_spec(shape, None, y.dtype, work, traced(y)))  # type: ignore[no-any-return]
+    return from_local(y, work, work, dense_spec(shape, None, y.dtype, work, traced(y)))  # type: ignore[no-any-return]
 
 
 class _Tie(Function):

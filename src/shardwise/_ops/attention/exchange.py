@@ -8,7 +8,7 @@ from torch import Tensor
 from shardwise._comm.adjoint import linear_move
 from shardwise._ops.pieces import piece_to_read
 from shardwise._sharding import Layout
-from shardwise._sharding.sizes import always, equal
+from shardwise._sharding.sizes import equal, statically_known_true
 from shardwise._tensor.local import layout_on
 
 
@@ -20,12 +20,12 @@ def exchange_together(
     `group` query heads share each head of keys and values, and are stacked with those on a new dim.
     """
     (q, k, v), target = operands, targets[1]
-    source, ndim, grouped = layout_on(target.grid, k), k.ndim, not always(group == 1)
-    if ndim < 3 or not equal(k.shape, v.shape) or source.pending or source.matches(target):
+    source, ndim, grouped = layout_on(target.mesh, k), k.ndim, not statically_known_true(group == 1)
+    if ndim < 3 or not equal(k.shape, v.shape) or source.partials or source.matches(target):
         return None
     heads = ndim - 3
     queries = target.with_splits(s.scaled(group) if grouped and s.dim == heads else s for s in target.splits)
-    alike = all(source.matches(layout_on(target.grid, x)) for x in (q, v)) and queries.matches(targets[0])
+    alike = all(source.matches(layout_on(target.mesh, x)) for x in (q, v)) and queries.matches(targets[0])
     if not alike or not equal(q.shape, (*k.shape[:-3], k.shape[-3] * group, *k.shape[-2:])):
         return None
     if not source.split_axes == target.split_axes == working or (grouped and source.on(heads)):
@@ -38,7 +38,7 @@ def exchange_together(
         return layout.with_splits(s.at(0 if s.dim == ndim - 2 else s.dim + 1) for s in layout.splits)
 
     shape = (k.shape[-2], *k.shape[:-2], group + 2, k.shape[-1])
-    move, lying = (shape, stacked(source), stacked(target), (), True), [layout_on(target.grid, x) for x in operands]
+    move, lying = (shape, stacked(source), stacked(target), (), True), [layout_on(target.mesh, x) for x in operands]
     key_heads = source.local_shape(k.shape)[heads]
 
     def take(*tensors: Tensor) -> Sequence[Tensor]:

@@ -12,7 +12,7 @@ from shardwise._lowering.call import Call
 from shardwise._lowering.registry import decomposition
 from shardwise._ops.attention.ring_products import ring_product
 from shardwise._ops.attention.sdpa import mask_taker, piece_for, without_repeats
-from shardwise._ops.attention.strategy import Part
+from shardwise._ops.attention.strategy import Aligned
 from shardwise._ops.math.contractions import equation
 from shardwise._ops.pieces import joined
 from shardwise._sharding.arranging import axes_on
@@ -31,7 +31,7 @@ def product_round_a_ring(call: Call) -> Any:
     if type(a) is not ShardTensor or type(b) is not ShardTensor or a.ndim != b.ndim or a.ndim < 3:
         return NotImplemented
     ndim, row = a.ndim, a.ndim - 2
-    rows, right = (operand.layout.settled for operand in call.operands[-2:])
+    rows, right = (operand.layout.reduced for operand in call.operands[-2:])
     axes = axes_on(rows, [row])
     dims = [dim for dim in (row, row + 1) if right.on(dim)]
     if len(dims) != 1 or axes_on(right, dims) != axes or rows.on(row + 1) or not equal(a.shape[:-2], b.shape[:-2]):
@@ -54,7 +54,7 @@ def product_round_a_ring(call: Call) -> Any:
         local = local * call["alpha"]
     if adds and call["beta"] != 0:
         bias = without_repeats(call.x)
-        layout = Part.of(bias.shape, layout_on(call.grid, bias), ndim).taking(rows.splits)
+        layout = Aligned.of(bias.shape, layout_on(call.mesh, bias), ndim).taking(rows.splits)
         bias = mask_taker(call, "self", bias, layout, ndim, rows.split_axes)(bias)
         local = local.add(bias.to(dtype), alpha=call["beta"])
     return joined(call, local, rows)

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.autograd import Function
 
 from shardwise._comm.adjoint import linear_move
-from shardwise._comm.groups import GRIDS
+from shardwise._comm.groups import MESHES
 from shardwise._comm.move import move
-from shardwise._comm.multi_step_op import Procedure, perform
+from shardwise._comm.multi_step_op import MultiStepOp, perform
 from shardwise._comm.refusal import refusal
 from shardwise._comm.ring import Ring
 from shardwise._compat.dispatcher import applier
@@ -24,7 +24,7 @@ from shardwise._ops.attention.tiles import Scores, Softmax, finite
 from shardwise._ops.pieces import accumulator
 from shardwise._sharding import Layout, Outline, Shape
 from shardwise._sharding.arranging import axes_on
-from shardwise._tensor.local import assemble, localize, whole
+from shardwise._tensor.local import from_local, to_local, whole
 from shardwise._tensor.spec import dense_spec
 
 
@@ -43,9 +43,9 @@ class Job(NamedTuple):
 
     def opened(self, tensors: Sequence[Tensor], numbers: list[int]) -> tuple[Scores, Ring, Layout]:
         """`tensors` are q, k, v, and the mask and the noise if there are any. The layout is that of local results."""
-        grid, rest = GRIDS[self.rows.grid], iter(numbers)
+        mesh, rest = MESHES[self.rows.mesh], iter(numbers)
         shape = tuple(islice(rest, self.ndim))
-        rows, keys = self.rows.filled(grid, rest), self.keys.filled(grid, rest)
+        rows, keys = self.rows.filled(mesh, rest), self.keys.filled(mesh, rest)
         mask, noise = tensors[3] if self.masked else None, tensors[-1] if self.dropout else None
         return (
             Scores(shape, rows, tensors[0], mask, noise, self.causal, self.dropout, self.scale),
@@ -53,7 +53,7 @@ class Job(NamedTuple):
             rows.summed_over(keys.split_axes - rows.split_axes),
         )
 
-    def forward_blanks(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
+    def forward_shapes(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
         """The result, and each row's peak and total."""
         q, _, v = tensors[:3]
         statistics = [q.new_empty(*q.shape[:-1], 1, dtype=accumulator(q.dtype)) for _ in range(2)]
@@ -61,17 +61,17 @@ class Job(NamedTuple):
 
     def forward(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
         scores, ring, terms = self.opened(tensors, numbers)
-        out, peak, total = self.forward_blanks(tensors, numbers)
+        out, peak, total = self.forward_shapes(tensors, numbers)
         state = Softmax(torch.zeros_like(out, dtype=peak.dtype), peak.fill_(-torch.inf), total.zero_())
         kernel = scores.kernel_for(tensors[2], forward=True)
         for place, (k, v) in ring.visits(*tensors[1:3]):
             scores.attend(state, place, k, v, kernel)
-        if terms.pending:
+        if terms.partials:
             state = _merged(state, scores.shape[:-1], terms)
         total = state.total.masked_fill(state.total == 0, 1).contiguous()
         return [torch.div(state.values, total, out=out), finite(state.peak), total]
 
-    def backward_blanks(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
+    def backward_shapes(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
         return [x.new_empty(x.shape) for x in tensors[4 : 7 + self.learns_mask]]
 
     def backward(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
@@ -88,7 +88,7 @@ class Job(NamedTuple):
 
         found = [q_grad, *ring.sums(terms()).split([x.shape[-1] for x in inputs[1:3]], -1)]
         found += [] if mask_grad is None else [mask_grad]
-        return [blank.copy_(x) for blank, x in zip(self.backward_blanks(tensors, numbers), found, strict=True)]
+        return [blank.copy_(x) for blank, x in zip(self.backward_shapes(tensors, numbers), found, strict=True)]
 
     def differentiable_backward(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor | None] | None:
         """`backward` for `create_graph=True`. It keeps this rank's scores. None if the ring's ranks differ in batch."""
@@ -97,7 +97,7 @@ class Job(NamedTuple):
         scores, ring, terms = self.opened(inputs, numbers)
         if not set(ring.axes) <= set(axes_on(terms, [ring.dim])):
             return None
-        rows, k, v, merging = terms.settled, inputs[1], inputs[2], [axis for axis, _ in terms.pending]
+        rows, k, v, merging = terms.reduced, inputs[1], inputs[2], [axis for axis, _ in terms.partials]
         with torch.autocast(grad.device.type, enabled=False):
             if ring.axes:
                 score, mix = (partial(ring_product, n, layout=ring.layout, count=ring.size) for n in ("scores", "mix"))
@@ -109,16 +109,16 @@ class Job(NamedTuple):
             out = (both[..., :-1] / total.masked_fill(total == 0, 1)).to(grad.dtype)
             # The ranks that merge all have the result, and each takes an equal share of its gradient.
             spec = dense_spec((*scores.shape[:-1], grad.shape[-1]), None, grad.dtype, rows, False)
-            share = localize(assemble(grad, rows, rows, spec), rows, terms) / rows.grid.count(merging)
+            share = to_local(from_local(grad, rows, rows, spec), rows, terms) / rows.mesh.count(merging)
             found = iter(torch.autograd.grad(out, [x for x in inputs if x.requires_grad], share, create_graph=True))
         return [next(found) if x.requires_grad else None for x in inputs]
 
 
 def _merged(state: Softmax, rows: Shape, terms: Layout) -> Softmax:
-    peaks = terms._replace(pending=tuple((axis, "max") for axis, _ in terms.pending))
-    state.lower(move(state.peak, (*rows, 1), peaks, terms.settled))
+    peaks = terms._replace(partials=tuple((axis, "max") for axis, _ in terms.partials))
+    state.lower(move(state.peak, (*rows, 1), peaks, terms.reduced))
     both = torch.cat([state.values, state.total], -1)
-    both = move(both, (*rows, both.shape[-1]), terms, terms.settled)
+    both = move(both, (*rows, both.shape[-1]), terms, terms.reduced)
     return Softmax(both[..., :-1], state.peak, both[..., -1:])
 
 
@@ -127,7 +127,7 @@ class _Attention(Function):
     def forward(
         ctx: Any, job: Job, numbers: list[int], conform: Callable[[Tensor], Tensor], *tensors: Tensor
     ) -> Tensor:
-        out, peak, total = perform(f"attention {job}", Procedure(job.forward, job.forward_blanks), tensors, numbers)
+        out, peak, total = perform(f"attention {job}", MultiStepOp(job.forward, job.forward_shapes), tensors, numbers)
         out = conform(out)  # so that the next op, which saves it too, saves the same memory
         ctx.job, ctx.numbers = job, numbers
         ctx.save_for_backward(out, peak, total, *tensors)
@@ -144,8 +144,8 @@ class _Attention(Function):
 class _Gradients(Function):
     @staticmethod
     def forward(ctx: Any, job: Job, numbers: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
-        procedure = Procedure(job.backward, job.backward_blanks)
-        return tuple(perform(f"attention's gradients {job}", procedure, tensors, numbers))
+        multi_step = MultiStepOp(job.backward, job.backward_shapes)
+        return tuple(perform(f"attention's gradients {job}", multi_step, tensors, numbers))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

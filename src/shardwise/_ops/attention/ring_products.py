@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._comm.groups import GRIDS
-from shardwise._comm.multi_step_op import Procedure, perform
+from shardwise._comm.groups import MESHES
+from shardwise._comm.multi_step_op import MultiStepOp, perform
 from shardwise._comm.ring import Ring
 from shardwise._compat.dispatcher import applier
 from shardwise._ops.pieces import accumulator
@@ -29,14 +29,14 @@ class Product(NamedTuple):
     keys: Outline
     """The splits of the keys' rows, and no others."""
 
-    def blanks(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
+    def output_shapes(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
         a, b = tensors
         rows = numbers[1] if self.kind == "collect" else a.shape[-2]
         return [a.new_empty(*a.shape[:-2], rows, numbers[0] if self.kind == "scores" else b.shape[-1])]
 
     def run(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
-        (a, b), (out,) = tensors, self.blanks(tensors, numbers)
-        layout, wide = self.keys.filled(GRIDS[self.keys.grid], islice(numbers, 2, None)), accumulator(a.dtype)
+        (a, b), (out,) = tensors, self.output_shapes(tensors, numbers)
+        layout, wide = self.keys.filled(MESHES[self.keys.mesh], islice(numbers, 2, None)), accumulator(a.dtype)
         ring = Ring(tuple(sorted(layout.split_axes)), layout, a.ndim - 2, numbers[0])
         if self.kind == "collect":
             return [out.copy_(ring.sums(a[..., place].mT.to(wide) @ b.to(wide) for place in ring.places()))]
@@ -55,7 +55,7 @@ class _Product(Function):
     def forward(ctx: Any, product: Product, numbers: list[int], a: Tensor, b: Tensor) -> Tensor:
         ctx.product, ctx.numbers = product, numbers
         ctx.save_for_backward(a if ctx.needs_input_grad[3] else None, b if ctx.needs_input_grad[2] else None)
-        return perform(str(product), Procedure(product.run, product.blanks), [a, b], numbers)[0]
+        return perform(str(product), MultiStepOp(product.run, product.output_shapes), [a, b], numbers)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]

@@ -11,9 +11,9 @@ from shardwise._comm.refusal import refusal
 from shardwise._lowering.call import Call
 from shardwise._lowering.registry import decomposition
 from shardwise._ops.attention.sdpa import without_repeats
-from shardwise._sharding.sizes import holds
+from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import placed, whole
+from shardwise._tensor.local import redistributed, whole
 
 _BY_KEY = 1
 """The `mask_type` of a (batch, key) mask. The others broadcast as they are."""
@@ -51,7 +51,7 @@ def _attended(
 
 def _for_rows_of(scores: Tensor, hidden: Tensor) -> Tensor:
     """Every rank needs all of a mask that has one row."""
-    return whole(hidden) if type(scores) is ShardTensor and holds(hidden.shape[-2] == 1) else hidden
+    return whole(hidden) if type(scores) is ShardTensor and guard_or_false(hidden.shape[-2] == 1) else hidden
 
 
 @decomposition("_native_multi_head_attention")
@@ -100,7 +100,7 @@ def stand_in_for_nested(call: Call) -> Any:
         raise RuntimeError("Mask must be left-aligned without gaps")
     padding = _padding_after(call["mask"])
     x = call["t"].masked_fill(padding.unsqueeze(-1), 0)
-    x = x if type(x) is ShardTensor else placed(x, call.grid.whole)
+    x = x if type(x) is ShardTensor else redistributed(x, call.mesh.whole)
     vars(x)["_padding"] = padding
     return x
 

@@ -12,7 +12,7 @@ from shardwise._ops.indexing.lookups import look_up, own_rows
 from shardwise._ops.indexing.picks import by_lists
 from shardwise._ops.pieces import changed, joined, never_empty, shared_piece
 from shardwise._sharding.arranging import axes_on
-from shardwise._sharding.sizes import holds
+from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.core import ShardTensor
 
 _LOOKUP = Pattern("_ width, ... -> ... width")
@@ -30,22 +30,26 @@ rule("embedding", lookup, takes_empty=True)
 def split_rows(call: Call) -> Any:
     """For indices that all owners have, each looks up its own rows, and gives zeros for the others."""
     table, indices = call.operands
-    rows, grid = table.layout.plain_split(0), call.grid
+    rows, mesh = table.layout.plain_split(0), call.mesh
     if call["sparse"] and type(table.tensor) is ShardTensor:  # its gradient is a ShardTensor, and so dense
         return changed(call, sparse=False)
     if lookup(call) is None or not axes_on(table.layout, [0]):
         return NotImplemented
-    own, wanted = table.layout.settled, indices.layout.settled
+    own, wanted = table.layout.reduced, indices.layout.reduced
     if rows is None or own.split_axes & wanted.split_axes:
         return _from_owners(call)
     ndim = indices.tensor.ndim
     result = wanted.with_splits([*wanted.splits, *(s.at(ndim) for s in own.on(1))]).summed_over(rows.axes)
 
     local, index = shared_piece(table.tensor, own, wanted), shared_piece(indices.tensor, wanted, wanted)
-    start, count, padding = rows.start(grid), rows.size(grid), call["padding_idx"]
+    start, count, padding = rows.start(mesh), rows.size(mesh), call["padding_idx"]
     local = never_empty(local, own, [0], 0)
     mine, index = own_rows(index, start, count, rows.total, local.shape[0])
-    padding = padding - start if padding >= 0 and holds(start <= padding) and holds(padding < start + count) else -1
+    padding = (
+        padding - start
+        if padding >= 0 and guard_or_false(start <= padding) and guard_or_false(padding < start + count)
+        else -1
+    )
     found = call.op(local, index, padding)
     return joined(call, found.masked_fill(~mine.unsqueeze(-1), 0), result)
 
@@ -54,6 +58,6 @@ def _from_owners(call: Call) -> Any:
     index, padding = call["indices"], call["padding_idx"]
     picks = by_lists(call.x, [index])
     found = look_up(call, picks and picks._replace(wraps=False))
-    if found is NotImplemented or not (found.requires_grad and holds(padding >= 0)):
+    if found is NotImplemented or not (found.requires_grad and guard_or_false(padding >= 0)):
         return found
     return torch.where((index == padding).unsqueeze(-1), found.detach(), found)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.lookup import fetch
+from shardwise._comm.lookup import distributed_gather
 from shardwise._lowering.call import Call
 from shardwise._lowering.functional import result_of
 from shardwise._lowering.registry import decomposition
@@ -15,25 +15,25 @@ from shardwise._ops.indexing.rules import gathered
 from shardwise._ops.pieces import changed, joined, never_empty, shared_piece
 from shardwise._sharding import Layout
 from shardwise._sharding.arranging import also_over, axes_on, longest, merged
-from shardwise._sharding.sizes import holds, known
+from shardwise._sharding.sizes import guard_or_false, known
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import assemble
+from shardwise._tensor.local import from_local
 
 
 def look_up(call: Call, picks: Picks | None) -> Any:
-    layout = call.layout.settled
+    layout = call.layout.reduced
     if picks is None or not axes_on(layout, picks.dims):
         return NotImplemented
-    share = merged(call.grid, picks.shape, picks.offers(call.grid))
+    share = merged(call.mesh, picks.shape, picks.offers(call.mesh))
     work = Work.of(picks, layout, share if share.splits else _cut_like_rows(picks, layout))
     if work is None:
         return NotImplemented
     local = to_front(shared_piece(picks.x, work.source, work.share), picks.dims)
-    found = fetch(local, work.table(), work.share.local_shape(picks.shape), *work.own_indices())
+    found = distributed_gather(local, work.table(), work.share.local_shape(picks.shape), *work.own_indices())
     result = result_of(call, call.output.shape, call.output.stride, found.dtype, work.picked)
     if work.unasked:  # of the ranks that fetch the same rows, one returns the gradient
         result = result._replace(grad=result.grad.summed_over(work.unasked))
-    return assemble(from_front(found, picks.places), *result)
+    return from_local(from_front(found, picks.places), *result)
 
 
 def _cut_like_rows(picks: Picks, layout: Layout) -> Layout:
@@ -41,12 +41,19 @@ def _cut_like_rows(picks: Picks, layout: Layout) -> Layout:
 
     An index that is roughly in the rows' order, as sorted edges are, then names few remote rows.
     """
-    share, shape = layout.grid.whole, picks.shape
+    share, shape = layout.mesh.whole, picks.shape
     for split in (split for split in layout.splits if split.dim in picks.dims):
         open_dims = [dim for dim in range(len(shape)) if not share.on(dim)]
-        alike = [dim for dim in open_dims if known(shape[dim], split.total) and holds(shape[dim] == split.total)]
+        alike = [
+            dim for dim in open_dims if known(shape[dim], split.total) and guard_or_false(shape[dim] == split.total)
+        ]
         dim = longest(shape, alike or open_dims)
-        if dim is not None and not split.strided and known(shape[dim], *split.numbers) and holds(split.total > 0):
+        if (
+            dim is not None
+            and not split.strided
+            and known(shape[dim], *split.numbers)
+            and guard_or_false(split.total > 0)
+        ):
             part = split if alike else split.recut(shape[dim], 1 - split.total, shape[dim], split.total)
             share = share.with_splits([*share.splits, part.at(dim)])
         elif (dim := longest(shape, range(len(shape)))) is not None:
@@ -97,17 +104,19 @@ def gather(call: Call) -> Any:
 
 def _gather_few(call: Call) -> Tensor | None:
     """For a few picks from each row, such as a loss makes: each rank gives those that it has, and zeros."""
-    x, index, dim, grid = call.x, call["index"], call["dim"] % max(call.x.ndim, 1), call.grid
-    layout = call.layout.settled
+    x, index, dim, mesh = call.x, call["index"], call["dim"] % max(call.x.ndim, 1), call.mesh
+    layout = call.layout.reduced
     split, rest = layout.plain_split(dim), layout.without(dim)
     if split is None or call.operands[1].layout.split_axes - rest.split_axes:
         return None
-    few = holds(index.shape[dim] == 1) or holds(index.shape[dim] * len(split.sizes) ** 2 <= x.shape[dim])
-    if not few or any(not holds(index.shape[s.dim] == x.shape[s.dim]) for s in rest.splits):
+    few = guard_or_false(index.shape[dim] == 1) or guard_or_false(
+        index.shape[dim] * len(split.sizes) ** 2 <= x.shape[dim]
+    )
+    if not few or any(not guard_or_false(index.shape[s.dim] == x.shape[s.dim]) for s in rest.splits):
         return None
     local = never_empty(shared_piece(x, layout, layout), layout, [dim], 0)
     mine, wanted = own_rows(
-        shared_piece(index, rest, rest), split.start(grid), split.size(grid), split.total, local.shape[dim]
+        shared_piece(index, rest, rest), split.start(mesh), split.size(mesh), split.total, local.shape[dim]
     )
     return joined(call, local.gather(dim, wanted).masked_fill(~mine, 0), rest.summed_over(split.axes))
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.gather_sizes import Census
+from shardwise._comm.gather_sizes import SizeGather
 from shardwise._lowering.call import Call
-from shardwise._lowering.gather import announce_gathers
+from shardwise._lowering.gather import warn_of_gathers
 from shardwise._lowering.registry import decomposition
 from shardwise._ops.pieces import joined, own_piece
 from shardwise._sharding import Layout, Split
@@ -22,16 +22,16 @@ class _Masked:
     """A tensor and a mask over some of its dims, with those dims flattened and lying alike."""
 
     def __init__(self, call: Call, x: Tensor, mask: Tensor, dim: int) -> None:
-        grid = call.grid
+        mesh = call.mesh
         self.call, self.dim = call, dim
         self.flat, mask = x.flatten(dim, dim + mask.ndim - 1), mask.flatten()
-        layout, theirs = layout_on(grid, self.flat).settled, layout_on(grid, mask)
+        layout, theirs = layout_on(mesh, self.flat).reduced, layout_on(mesh, mask)
         if not layout.on(dim) and theirs.splits and not theirs.split_axes & layout.split_axes:
             layout = layout.with_splits([*layout.splits, *(split.at(dim) for split in theirs.splits)])
         # Rank order must be the order of the result.
         self.layout = one_range_each(layout, dim, mask.shape[0])[0] if layout.on(dim) else layout
-        wanted = Layout(grid, tuple(split.at(0) for split in self.layout.on(dim)))
-        announce_gathers(call, [(o, wanted) for o in call.operands if o.name in ("mask", "indices")], to_align=True)
+        wanted = Layout(mesh, tuple(split.at(0) for split in self.layout.on(dim)))
+        warn_of_gathers(call, [(o, wanted) for o in call.operands if o.name in ("mask", "indices")], to_align=True)
         self.mask = own_piece(mask, wanted)
         self.index = (slice(None),) * dim + (self.mask,)
 
@@ -40,8 +40,8 @@ class _Masked:
         if not self.layout.on(self.dim):
             return self.layout
         axes = self.layout.on(self.dim)[0].axes
-        census = Census(str(self.call.op), self.call.grid, tuple(sorted(axes)), ((0, axes),), "", False)
-        (sizes,) = census.sizes((count,), census.take(self.mask.new_empty(count, 0)).tolist())
+        size_gather = SizeGather(str(self.call.op), self.call.mesh, tuple(sorted(axes)), ((0, axes),), "", False)
+        (sizes,) = size_gather.sizes((count,), size_gather.take(self.mask.new_empty(count, 0)).tolist())
         return with_split(self.layout, Split(self.dim, axes, sizes))
 
     def picked(self) -> Tensor:
@@ -77,7 +77,7 @@ def nonzero(call: Call) -> Any:
         return NotImplemented
     truth = call.x != 0
     masked = _Masked(call, truth, truth, 0)
-    flat = masked.mask.nonzero().squeeze(1) + masked.layout.splits[0].start(call.grid)
+    flat = masked.mask.nonzero().squeeze(1) + masked.layout.splits[0].start(call.mesh)
     shape = [max(n, 1) for n in truth.shape]
     return joined(call, torch.stack(torch.unravel_index(flat, shape), 1), masked.picked_layout(flat.shape[0]))
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.lookup import Table
+from shardwise._comm.lookup import SplitTable
 from shardwise._lowering.call import Call
 from shardwise._ops.pieces import own_piece
-from shardwise._sharding import Grid, Layout, Shape, Split
+from shardwise._sharding import Layout, MeshInfo, Shape, Split
 from shardwise._sharding.arranging import also_over, axes_on, longest
-from shardwise._sharding.sizes import always, holds
+from shardwise._sharding.sizes import guard_or_false, statically_known_true
 from shardwise._tensor.local import layout_on
 
 
@@ -42,11 +42,11 @@ class Picks(NamedTuple):
         return tuple(n for _, n in sorted(zip(self.places + self.free_places, sizes, strict=True), key=lambda p: p[0]))
 
     def broadcasts(self, index: Tensor, dim: int) -> bool:
-        return holds(index.shape[dim] == 1) and not holds(self.shape[dim] == 1)
+        return guard_or_false(index.shape[dim] == 1) and not guard_or_false(self.shape[dim] == 1)
 
-    def offers(self, grid: Grid) -> list[list[Split]]:
+    def offers(self, mesh: MeshInfo) -> list[list[Split]]:
         """How each index splits `shape`."""
-        return [[s for s in layout_on(grid, i).splits if not self.broadcasts(i, s.dim)] for i in self.indices]
+        return [[s for s in layout_on(mesh, i).splits if not self.broadcasts(i, s.dim)] for i in self.indices]
 
 
 def by_rows(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Picks | None:
@@ -62,11 +62,16 @@ def by_elements(call: Call) -> Picks | None:
     x, index = call.x, call["index"]
     if not x.ndim or index.ndim != x.ndim or index.is_floating_point():
         return None
-    dim, layout = call["dim"] % x.ndim, layout_on(call.grid, index)
+    dim, layout = call["dim"] % x.ndim, layout_on(call.mesh, index)
 
     def is_free(d: int) -> bool:
-        repeats = always(index.stride(d) == 0) or holds(index.shape[d] == 1)
-        return repeats and not layout.on(d) and holds(index.shape[d] == x.shape[d]) and holds(x.shape[d] > 0)
+        repeats = statically_known_true(index.stride(d) == 0) or guard_or_false(index.shape[d] == 1)
+        return (
+            repeats
+            and not layout.on(d)
+            and guard_or_false(index.shape[d] == x.shape[d])
+            and guard_or_false(x.shape[d] > 0)
+        )
 
     dims = [d for d in range(x.ndim) if d == dim or not is_free(d)]
     for d in reversed(range(x.ndim)):
@@ -105,9 +110,9 @@ class Work(NamedTuple):
     @classmethod
     def of(cls, picks: Picks, layout: Layout, share: Layout) -> "Work | None":
         """None if an index would have to be gathered."""
-        for index, offer in zip(picks.indices, picks.offers(layout.grid), strict=True):
+        for index, offer in zip(picks.indices, picks.offers(layout.mesh), strict=True):
             kept = {axis for s in share.splits if not picks.broadcasts(index, s.dim) for axis in s.axes}
-            if any(set(s.axes) - kept and not holds(s.extent == 1) for s in offer):
+            if any(set(s.axes) - kept and not guard_or_false(s.extent == 1) for s in offer):
                 return None
         # An axis cannot split both the picks and a free dim.
         lost = {axis for s in layout.off(*picks.dims) if set(s.axes) & share.split_axes for axis in s.axes}
@@ -132,11 +137,11 @@ class Work(NamedTuple):
         splits = [s.at(picks.places[s.dim]) for s in self.share.splits]
         return self.share.with_splits([*splits, *(s.at(free[s.dim]) for s in self.source.off(*picks.dims))])
 
-    def table(self, silent: tuple[int, ...] = ()) -> Table:
+    def table(self, silent: tuple[int, ...] = ()) -> SplitTable:
         dims = self.picks.dims
         splits = [split.at(dims.index(split.dim)) for split in self.source.splits if split.dim in dims]
         shape = tuple(self.picks.x.shape[dim] for dim in dims)
-        return Table(shape, self.source.with_splits(splits), self.picks.wraps, silent)
+        return SplitTable(shape, self.source.with_splits(splits), self.picks.wraps, silent)
 
     def layout_of(self, index: Tensor) -> Layout:
         return self.share.with_splits(s for s in self.share.splits if not self.picks.broadcasts(index, s.dim))

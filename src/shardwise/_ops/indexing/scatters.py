@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.lookup import deposit, fetch
+from shardwise._comm.lookup import distributed_gather, distributed_scatter
 from shardwise._lowering.call import Call, Operand
 from shardwise._lowering.registry import Handler, decomposition
 from shardwise._ops.indexing.masks import assign_by_mask
@@ -17,9 +17,9 @@ from shardwise._ops.indexing.picks import Picks, Work, by_elements, by_lists, by
 from shardwise._ops.pieces import accumulator, joined, own_piece, shared_piece
 from shardwise._sharding import Layout
 from shardwise._sharding.arranging import also_over, axes_on, longest, merged
-from shardwise._sharding.sizes import always, equal, holds
+from shardwise._sharding.sizes import equal, guard_or_false, statically_known_true
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import layout_on, placed
+from shardwise._tensor.local import layout_on, redistributed
 
 _OPS = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "min"}
 _COMBINE: dict[str, Any] = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
@@ -56,7 +56,7 @@ def into_elements(call: Call) -> Any:
     if type(call.x) is not ShardTensor and not any(o.layout.on(call["dim"] % values.ndim) for o in call.operands):
         return NotImplemented
     for dim, size in enumerate(picks.picked_shape):
-        values = values if holds(values.shape[dim] == size) else values.narrow(dim, 0, size)
+        values = values if guard_or_false(values.shape[dim] == size) else values.narrow(dim, 0, size)
     return _scatter(call, picks, values, "put" if call.name == "scatter" else call.get("reduce", "sum"))
 
 
@@ -87,7 +87,7 @@ def assign(call: Call) -> Any:
     if not (call["accumulate"] or values.ndim or _tracked(values)):
         return _fill(call, picks, values)
     shape = picks.picked_shape
-    while values.ndim > len(shape) and holds(values.shape[0] == 1):
+    while values.ndim > len(shape) and guard_or_false(values.shape[0] == 1):
         values = values.squeeze(0)
     values = values if values.ndim else values.to(x.device)
     return _scatter(call, picks, values.expand(shape), "sum" if call["accumulate"] else "put")
@@ -99,16 +99,18 @@ def _tracked(*tensors: Tensor) -> bool:
 
 def _work(call: Call, picks: Picks, values: Tensor | None = None) -> Work | None:
     """None if neither the picks nor the rows are split, or if an operand would have to be gathered."""
-    layout, offers = call.layout.settled, picks.offers(call.grid)
-    theirs = call.grid.whole if values is None else layout_on(call.grid, values)
+    layout, offers = call.layout.reduced, picks.offers(call.mesh)
+    theirs = call.mesh.whole if values is None else layout_on(call.mesh, values)
     free = set(axes_on(layout, picks.free))
     offer = [s.at(picks.places.index(s.dim)) for s in theirs.splits if s.dim in picks.places]
-    share = merged(call.grid, picks.shape, [[s for s in offer if not free & set(s.axes)], *offers])
+    share = merged(call.mesh, picks.shape, [[s for s in offer if not free & set(s.axes)], *offers])
     if not share.splits and not axes_on(layout, picks.dims):
         return None
-    lost = {a for s in theirs.splits if not holds(s.extent == 1) for a in s.axes} - free - share.split_axes
+    lost = {a for s in theirs.splits if not guard_or_false(s.extent == 1) for a in s.axes} - free - share.split_axes
     if values is not None and lost:
-        dim = longest(picks.shape, [d for d, at in enumerate(picks.places) if not always(values.stride(at) == 0)])
+        dim = longest(
+            picks.shape, [d for d, at in enumerate(picks.places) if not statically_known_true(values.stride(at) == 0)]
+        )
         if dim is None:
             return None
         share = also_over(share, dim, picks.shape[dim], lost)
@@ -124,7 +126,7 @@ def _reduced(call: Call, work: Work, local: Tensor, op: str, layout: Layout) -> 
     """This rank's piece, in `layout`, of all ranks' `local` values reduced by row."""
     if op != "sum":  # no all-reduce takes products, or carries NaN through a maximum
         work = work.rows_over(_copies(work))
-    rows = from_front(deposit(local, work.table(work.unasked), op, *work.own_indices()), work.picks.dims)
+    rows = from_front(distributed_scatter(local, work.table(work.unasked), op, *work.own_indices()), work.picks.dims)
     source = work.source.with_splits(s for s in work.source.splits if s.dim in work.picks.dims or layout.on(s.dim))
     terms = source.summed_over(_copies(work))
     return rows if terms.matches(layout) else own_piece(joined(call, rows, terms), layout)
@@ -166,7 +168,7 @@ def _scatter(call: Call, picks: Picks, values: Tensor, reduce: str) -> Any:
     if op in ("sum", "prod"):
         local = local.to(torch.int64 if x.dtype is torch.bool else accumulator(x.dtype))
     found = _reduced(call, work, local, op, work.source)
-    if not holds(call.get("alpha", 1) == 1):
+    if not guard_or_false(call.get("alpha", 1) == 1):
         found = found * call["alpha"]
     include_self = call.get("include_self", True)
     if include_self:
@@ -188,8 +190,10 @@ def _put(work: Work, own: Tensor, local: Tensor) -> Tensor:
     for dim, size in enumerate(picks.shape):
         turn = turn * size + own_piece(counting(like, dim), work.share.with_splits(work.share.on(dim)))
     turn = (turn + 1).view((*shape, *[1] * len(picks.free)))
-    last = deposit(turn, table, "max", *indices)
-    rows = deposit(local.masked_fill(fetch(last, table, shape, *indices) != turn, 0), table, "sum", *indices)
+    last = distributed_scatter(turn, table, "max", *indices)
+    rows = distributed_scatter(
+        local.masked_fill(distributed_gather(last, table, shape, *indices) != turn, 0), table, "sum", *indices
+    )
     return torch.where(from_front(last, picks.dims) > 0, from_front(rows, picks.dims), own)
 
 
@@ -202,11 +206,11 @@ def _by_torchs_formula(call: Call, work: Work) -> Tensor:
 
     def prepared(operand: Operand) -> Tensor:
         if operand is call.operands[0]:
-            return placed(call.x, work.source).clone()
+            return redistributed(call.x, work.source).clone()
         if operand.name != "index" or operand.layout.splits or not work.share.splits:
             return operand.tensor
         # With a plain index, the formula would make the whole of the picked tensor on every rank.
-        index = placed(picks.indices[picks.dims.index(call["dim"] % call.x.ndim)], work.share)
+        index = redistributed(picks.indices[picks.dims.index(call["dim"] % call.x.ndim)], work.share)
         if call.get("source") is not None:
             return index
         for dim in picks.free:

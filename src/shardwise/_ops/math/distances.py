@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._comm.multi_step_op import in_rounds
+from shardwise._comm.multi_step_op import in_steps
 from shardwise._comm.shift import shift
 from shardwise._compat.dispatcher import applier
 from shardwise._lowering.call import Call
@@ -20,7 +20,7 @@ from shardwise._lowering.pattern import Pattern
 from shardwise._lowering.registry import Dims, decomposition
 from shardwise._ops.forms import rule
 from shardwise._ops.pieces import accumulator, joined, own_piece, shared_piece
-from shardwise._sharding import Grid, Layout, Split
+from shardwise._sharding import Layout, MeshInfo, Split
 from shardwise._sharding.arranging import axes_on, with_split
 from shardwise._sharding.sizes import cuts_of
 from shardwise._tensor.local import layout_on
@@ -50,23 +50,23 @@ def distances(call: Call) -> Any:
         return NotImplemented
     # A shape-only run of `cdist` itself would branch on the numbers of points.
     kernel = Call(torch.ops.aten._cdist_forward.default, (*call.args[:2], call["p"], call["compute_mode"]), {})
-    grid, batch = call.grid, kernel.output.shape[:-2]
+    mesh, batch = call.mesh, kernel.output.shape[:-2]
     a, b = (o.tensor.expand(*batch, *o.tensor.shape[-2:]) for o in call.operands)
     if torch.is_autocast_enabled(a.device.type):
         a, b = a.to(accumulator(a.dtype)), b.to(accumulator(b.dtype))
     if a.dtype is not b.dtype:
         raise RuntimeError(f"cdist: both sets must have one dtype, but got {a.dtype} and {b.dtype}")
-    ours, theirs, dim = layout_on(grid, a), layout_on(grid, b), len(batch)
-    kept = Layout(grid, tuple(s for s in ours.splits if s.dim < dim and not set(s.axes) & set(axes_on(theirs, [dim]))))
+    ours, theirs, dim = layout_on(mesh, a), layout_on(mesh, b), len(batch)
+    kept = Layout(mesh, tuple(s for s in ours.splits if s.dim < dim and not set(s.axes) & set(axes_on(theirs, [dim]))))
 
     def by_points(layout: Layout, size: int, over: set[int]) -> Layout:
         axes, split = tuple(sorted(over - kept.split_axes)), layout.plain_split(dim)
         stays = split is not None and split.axes == axes
-        return with_split(kept, split if split and stays else Split.chunked(dim, axes, size, grid))
+        return with_split(kept, split if split and stays else Split.chunked(dim, axes, size, mesh))
 
     rows = by_points(ours, a.shape[dim], ours.split_axes | theirs.split_axes)
     columns = by_points(theirs, b.shape[dim], theirs.split_axes)
-    ring = _Ring(grid, columns.on(dim)[0].axes, call["p"], call["compute_mode"] or _IF_MANY)
+    ring = _Ring(mesh, columns.on(dim)[0].axes, call["p"], call["compute_mode"] or _IF_MANY)
     numbers = (a.shape[dim], *columns.on(dim)[0].sizes)
     return joined(call, _distances(own_piece(a, rows), shared_piece(b, columns, rows), ring, numbers), rows)
 
@@ -74,13 +74,13 @@ def distances(call: Call) -> Any:
 class _Ring(NamedTuple):
     """Unlike attention's ring, this one is open to autograd, which gives the second derivatives."""
 
-    grid: Grid
+    mesh: MeshInfo
     axes: tuple[int, ...]
     p: float
     mode: int
 
     def __str__(self) -> str:
-        return f"{self.grid.key} {self[1:]}"
+        return f"{self.mesh.key} {self[1:]}"
 
     def by_product(self, numbers: list[int]) -> bool:
         """As one process would choose. `numbers` are the first set's size, and those of the second's pieces."""
@@ -89,14 +89,14 @@ class _Ring(NamedTuple):
 
     def visitors(self, b: Tensor, sizes: list[int]) -> Iterator[tuple[int, slice, Tensor]]:
         """Each piece of the second set, with the step at which it comes and its columns in the result."""
-        here, cuts = self.grid.index(self.axes), cuts_of(sizes)
+        here, cuts = self.mesh.index(self.axes), cuts_of(sizes)
         for step in range(len(sizes)):
             owner = (here - step) % len(sizes)
             yield step, slice(cuts[owner], cuts[owner + 1]), self.shifted(b, step, sizes[owner])
 
     def shifted(self, points: Tensor, step: int, count: int) -> Tensor:
         """Send `points` to the rank `step` places on, and get `count` points from the one as far back."""
-        return shift(points, self.grid, self.axes, step, count) if step else points  # type: ignore[no-any-return]
+        return shift(points, self.mesh, self.axes, step, count) if step else points  # type: ignore[no-any-return]
 
 
 def _measure(ring: _Ring, tensors: list[Tensor], numbers: list[int]) -> Tensor:
@@ -133,7 +133,7 @@ class _Distances(Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, ring: _Ring, numbers: tuple[int, ...]) -> Tensor:
         shape = (*a.shape[:-1], sum(numbers[1:]))
-        found = in_rounds(f"cdist {ring}", partial(_measure, ring), [a, b], numbers, shape)
+        found = in_steps(f"cdist {ring}", partial(_measure, ring), [a, b], numbers, shape)
         ctx.ring, ctx.numbers = ring, numbers
         ctx.save_for_backward(a, b, found)
         return found
@@ -143,7 +143,7 @@ class _Distances(Function):
         a, b, found = ctx.saved_tensors
         sizes, ring = [a.shape[-2], b.shape[-2]], ctx.ring
         shape = (*a.shape[:-2], sum(sizes), a.shape[-1])
-        both = in_rounds(f"cdist backward {ring}", partial(_gradients, ring), [grad, a, b, found], ctx.numbers, shape)
+        both = in_steps(f"cdist backward {ring}", partial(_gradients, ring), [grad, a, b, found], ctx.numbers, shape)
         return *(part.clone(memory_format=torch.contiguous_format) for part in both.split(sizes, -2)), None, None
 
 

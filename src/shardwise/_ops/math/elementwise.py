@@ -40,7 +40,7 @@ rule("empty_like zeros_like ones_like full_like", broadcast, takes_empty=True, r
 @decomposition("new_empty new_zeros new_ones new_full new_empty_strided")
 def new_tensor(call: Call) -> Any:
     """Split as `self` is, if it has the same number of dims and the same sizes in the split ones."""
-    x, shape, layout = call.x, tuple(call["size"]), call.layout.settled
+    x, shape, layout = call.x, tuple(call["size"]), call.layout.reduced
     dims = layout.split_dims
     alike = len(shape) == x.ndim and equal([shape[dim] for dim in dims], [x.shape[dim] for dim in dims])
     args, kwargs = call.mapped(lambda operand: operand.tensor._local)  # type: ignore[attr-defined]

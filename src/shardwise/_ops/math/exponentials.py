@@ -10,7 +10,7 @@ from shardwise._lowering.call import Call
 from shardwise._lowering.registry import decomposition
 from shardwise._ops.forms import along, dims_named, rule
 from shardwise._ops.pieces import accumulator
-from shardwise._sharding.sizes import holds
+from shardwise._sharding.sizes import guard_or_false
 
 SOFTMAX = "softmax log_softmax _softmax _log_softmax _safe_softmax"
 
@@ -54,7 +54,7 @@ _softmax = applier(_Softmax)
 @decomposition(SOFTMAX)
 def softmax(call: Call) -> Any:
     name, dtype = call.name, call.result_dtype
-    if holds(call.x.numel() == 0):
+    if guard_or_false(call.x.numel() == 0):
         return call.x.to(dtype, copy=True)
     return _softmax(call.x, call["dim"], "log" in name, "safe" in name, dtype)
 
@@ -63,7 +63,7 @@ def softmax(call: Call) -> Any:
 def logsumexp(call: Call) -> Any:
     dims, dtype = dims_named(call, "dim"), call.result_dtype
     x = call.x.to(accumulator(dtype))
-    if holds(x.numel() == 0):
+    if guard_or_false(x.numel() == 0):
         return x.exp().sum(dims, call["keepdim"]).log().to(dtype)
     x, largest = _shifted(x, dims)
     found = x.exp().sum(dims, keepdim=True).log() + largest

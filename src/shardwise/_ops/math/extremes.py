@@ -13,7 +13,7 @@ from shardwise._ops.forms import along, rule
 from shardwise._ops.math.reductions import reduced_dims
 from shardwise._ops.pieces import from_all_ranks, global_indices, joined, never_empty, own_piece
 from shardwise._sharding.arranging import after_reducing, one_range_each, one_row_each, with_split
-from shardwise._sharding.sizes import least
+from shardwise._sharding.sizes import sym_min
 
 ONE_OPERAND = "max.default min.default max.dim min.dim"
 
@@ -29,7 +29,7 @@ rule("any all", tested)
 
 def _extreme(call: Call, x: Tensor, op: str) -> Tensor:
     """Outside autograd."""
-    (dims, keepdim), layout = reduced_dims(call), call.layout.settled
+    (dims, keepdim), layout = reduced_dims(call), call.layout.reduced
     local = never_empty(own_piece(x, layout), layout, dims, neutral(x.dtype, op))
     found = (torch.amax if op == "max" else torch.amin)(local, dims, keepdim)
     return joined(call, found, after_reducing(layout, dims, keepdim, op))
@@ -82,7 +82,7 @@ def first_extreme(call: Call) -> Any:
     if dim is None:
         found = call.op(x.reshape(-1), 0)
         return found.view(call.output.shape)
-    dim, op, layout = dim % x.ndim, name.removeprefix("arg"), call.layout.settled
+    dim, op, layout = dim % x.ndim, name.removeprefix("arg"), call.layout.reduced
     call.validate()
     if not layout.on(dim):
         return NotImplemented
@@ -96,7 +96,7 @@ def first_extreme(call: Call) -> Any:
     values, winner = pick(from_all_ranks(call, values, rows, [dim]).gather(dim, order), dim, True)
     index = index.gather(dim, winner)
     found = [values, index] if name == op else [index]
-    result = after_reducing(layout, [dim], keepdim).settled
+    result = after_reducing(layout, [dim], keepdim).reduced
     results = tuple(joined(call, t if keepdim else t.squeeze(dim), result) for t in found)
     return results if name == op else results[0]
 
@@ -108,11 +108,11 @@ def topk(call: Call) -> Any:
     call.validate()
     if not call.layout.on(dim):
         return NotImplemented
-    layout, split = one_range_each(call.layout.settled, dim, x.shape[dim])
-    best = split._replace(sizes=tuple(least(n, k) for n in split.sizes))
-    values, index = own_piece(x, layout).topk(best.size(call.grid), dim, largest)
+    layout, split = one_range_each(call.layout.reduced, dim, x.shape[dim])
+    best = split._replace(sizes=tuple(sym_min(n, k) for n in split.sizes))
+    values, index = own_piece(x, layout).topk(best.size(call.mesh), dim, largest)
     values, index = (
-        from_all_ranks(call, t, with_split(layout, best), [dim]) for t in (values, index + split.start(call.grid))
+        from_all_ranks(call, t, with_split(layout, best), [dim]) for t in (values, index + split.start(call.mesh))
     )
     values, winners = values.topk(k, dim, largest, call["sorted"])
     result = layout.without(dim)

@@ -12,8 +12,8 @@ from shardwise._ops.forms import along, dims_named, rule
 from shardwise._ops.pieces import changed, joined, own_piece
 from shardwise._sharding import Layout, Shape
 from shardwise._sharding.arranging import also_over, axes_on, longest
-from shardwise._sharding.sizes import holds, known
-from shardwise._tensor.local import layout_on, placed
+from shardwise._sharding.sizes import guard_or_false, known
+from shardwise._tensor.local import layout_on, redistributed
 
 aten = torch.ops.aten
 TRANSFORMS = "_fft_c2c _fft_c2r _fft_r2c"
@@ -28,10 +28,10 @@ def move_before_padding(call: Call) -> Any:
     if length is None or not -x.ndim <= call["dim"] < x.ndim:
         return NotImplemented
     dims = dims_named(call, "dim")
-    if not call.layout.on(dims[0]) or not holds(length > x.shape[dims[0]]):
+    if not call.layout.on(dims[0]) or not guard_or_false(length > x.shape[dims[0]]):
         return NotImplemented
-    moved = _cleared(call.layout.settled, tuple(x.shape), dims, dims, dims, roomy=False)
-    return NotImplemented if moved is None else changed(call, self=placed(x, moved))
+    moved = _cleared(call.layout.reduced, tuple(x.shape), dims, dims, dims, roomy=False)
+    return NotImplemented if moved is None else changed(call, self=redistributed(x, moved))
 
 
 @decomposition(TRANSFORMS)
@@ -40,12 +40,12 @@ def transform(call: Call) -> Any:
     x, dims, stride = call.x, dims_named(call, "dim"), call.output.stride
     if not call["dim"]:
         return NotImplemented
-    todo, layout = dims, call.layout.settled
+    todo, layout = dims, call.layout.reduced
     while todo:
         ready = _ready(call, todo, layout)
         if ready:
             x, todo = _step(call, x, ready), [dim for dim in todo if dim not in ready]
-            layout = layout_on(call.grid, x)
+            layout = layout_on(call.mesh, x)
             continue
         moved = _cleared(layout, tuple(x.shape), todo, dims, todo, roomy=True)
         if moved is None:
@@ -54,7 +54,7 @@ def transform(call: Call) -> Any:
             moved = _cleared(layout, tuple(x.shape), [first], dims, todo, roomy=False)
         if moved is None:
             return NotImplemented
-        x, layout = placed(x, moved), moved
+        x, layout = redistributed(x, moved), moved
     return joined(call, own_piece(x, layout), layout, stride)
 
 
@@ -87,7 +87,7 @@ def _cleared(
         hosts: dict[tuple[bool, ...], list[int]] = {}
         for dim, size in enumerate(shape):
             if dim not in clear and longest(shape, [dim]) is not None:
-                fits = not known(size) or holds(size >= layout.grid.count((*axes, *axes_on(result, [dim]))))
+                fits = not known(size) or guard_or_false(size >= layout.mesh.count((*axes, *axes_on(result, [dim]))))
                 if fits or not roomy:
                     hosts.setdefault((fits, dim not in todo, dim in dims, dim > 1, not result.on(dim)), []).append(dim)
         host = longest(shape, hosts[max(hosts)]) if hosts else None

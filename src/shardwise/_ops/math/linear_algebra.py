@@ -58,11 +58,11 @@ rule("diag_embed", embedded, takes_empty=True)
 def triangle(call: Call) -> Any:
     """The same op on each piece, with the diagonal moved by the piece's corner."""
     call.validate()
-    x, layout, diagonal = call.x, call.layout.settled, call["diagonal"]
+    x, layout, diagonal = call.x, call.layout.reduced, call["diagonal"]
     for dim, sign in ((x.ndim - 2, 1), (x.ndim - 1, -1)):
         if layout.on(dim):
             layout, split = one_range_each(layout, dim, x.shape[dim])
-            diagonal = diagonal + sign * split.start(call.grid)
+            diagonal = diagonal + sign * split.start(call.mesh)
     return joined(call, call.op(own_piece(x, layout), diagonal), layout)
 
 

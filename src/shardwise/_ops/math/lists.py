@@ -70,11 +70,11 @@ def foreach(call: Call) -> Any:
         alike = all(
             (item := operand.slot.item or 0) < len(leads)
             and equal(operand.tensor.shape, leads[item].shape)
-            and operand.layout.matches(layout_on(call.grid, leads[item]).settled)
+            and operand.layout.matches(layout_on(call.mesh, leads[item]).reduced)
             for operand in items
         )
-        # A mirror would miss this call's writes to its base, and then undo them.
-        if alike and not any(getattr(operand.tensor, "_mirror", None) for operand in items):
+        # A materialised view would miss this call's writes to its base, and then undo them.
+        if alike and not any(getattr(operand.tensor, "_materialized", None) for operand in items):
             return on_pieces(call)
     return run_generic_kernel(call.op, call.args, call.kwargs)
 
@@ -84,16 +84,16 @@ def norms(call: Call) -> Any:
     order, groups = call["ord"], defaultdict(list)
     found = [None] * len(call.operands)
     for i, (_, _, x, layout) in enumerate(call.operands):
-        if layout.splits and not layout.pending and x.numel() and x.dtype in (torch.float32, torch.float64):
+        if layout.splits and not layout.partials and x.numel() and x.dtype in (torch.float32, torch.float64):
             groups[tuple(sorted(layout.split_axes)), x.dtype, x.device].append(i)
         else:
             found[i] = torch.linalg.vector_norm(x, order)
     for (axes, _, _), items in groups.items():
         pieces = [piece(call.operands[i].tensor, call.operands[i].layout) for i in items]
         own = torch.stack(call.op([x if x.numel() else x.new_zeros(1) for x in pieces], order))
-        count = call.grid.count(axes)
-        rows = Layout(call.grid, (Split(0, axes, (1,) * count),))
-        totals = torch.linalg.vector_norm(move(own[None], (count, len(items)), rows, call.grid.whole), order, 0)
+        count = call.mesh.count(axes)
+        rows = Layout(call.mesh, (Split(0, axes, (1,) * count),))
+        totals = torch.linalg.vector_norm(move(own[None], (count, len(items)), rows, call.mesh.whole), order, 0)
         for i, total in zip(items, totals, strict=True):
             found[i] = total.clone()
     return found
@@ -109,7 +109,7 @@ def on_pieces(call: Call) -> Any:
     def local(operand: Any) -> Tensor:
         x, item = operand.tensor, operand.slot.item
         follows = item is not None and x.ndim == leads[item].ndim
-        layout = layout_on(call.grid, leads[item]).settled if follows else call.grid.whole
+        layout = layout_on(call.mesh, leads[item]).reduced if follows else call.mesh.whole
         layout = operand.layout if operand.layout.matches(layout) else layout
         found = piece(x, layout)
         if layout is not operand.layout:
@@ -139,12 +139,12 @@ def unscale(call: Call) -> Any:
     if call.mixed:
         return mesh_by_mesh(call)
     grads, found, scale = call.args
-    if type(found) is ShardTensor or any(operand.layout.pending for operand in call.operands):
+    if type(found) is ShardTensor or any(operand.layout.partials for operand in call.operands):
         return NotImplemented
-    whole = call.grid.whole
+    whole = call.mesh.whole
     with torch.no_grad(), tracking_versions():
-        call.op([piece(grad, layout_on(call.grid, grad)) for grad in grads], found, piece(scale, whole))
-        anywhere = whole._replace(pending=tuple((axis, "max") for axis in call.grid.axes))
+        call.op([piece(grad, layout_on(call.mesh, grad)) for grad in grads], found, piece(scale, whole))
+        anywhere = whole._replace(partials=tuple((axis, "max") for axis in call.mesh.axes))
         found.copy_(move(found, found.shape, anywhere, whole))
         for grad in grads:
             if type(grad) is ShardTensor:

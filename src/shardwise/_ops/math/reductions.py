@@ -12,8 +12,8 @@ from shardwise._lowering.registry import Program, decomposition, lowering
 from shardwise._ops.forms import along, dims_named, rule
 from shardwise._ops.pieces import accumulator, from_all_ranks, joined, never_empty, own_piece, piece_to_read
 from shardwise._sharding.arranging import after_reducing, one_row_each
-from shardwise._sharding.sizes import holds
-from shardwise._tensor.local import assemble
+from shardwise._sharding.sizes import guard_or_false
+from shardwise._tensor.local import from_local
 
 rule("sum", along("dim"), takes_empty=True, additive=True)
 rule("mean nansum count_nonzero prod var std var_mean std_mean linalg_vector_norm norm", along("dim"))
@@ -30,7 +30,7 @@ def _count(call: Call, dims: list[int]) -> int:
 
 @lowering("sum mean nansum")
 def sum_or_mean(call: Call) -> Program:
-    (dims, keepdim), layout, dtype = reduced_dims(call), call.layout.settled, call.result_dtype
+    (dims, keepdim), layout, dtype = reduced_dims(call), call.layout.reduced, call.result_dtype
     add, read, wide = (
         torch.nansum if call.name == "nansum" else torch.sum,
         call["dtype"] or call.x.dtype,
@@ -41,7 +41,7 @@ def sum_or_mean(call: Call) -> Program:
     count = _count(call, dims) if call.name == "mean" else None
 
     def program(x: Tensor, *_: Any, **__: Any) -> Any:
-        total = assemble(add(piece_to_read(x, layout).to(read), dims, keepdim, dtype=wide), *output)
+        total = from_local(add(piece_to_read(x, layout).to(read), dims, keepdim, dtype=wide), *output)
         return (total if count is None else total / count).to(dtype)
 
     return program
@@ -72,7 +72,7 @@ def spread(call: Call) -> Any:
 @decomposition("prod")
 def product(call: Call) -> Any:
     """The product of the ranks' products, so that torch's own gradient deals with zeros."""
-    (dims, keepdim), layout, dtype = reduced_dims(call), call.layout.settled, call.result_dtype
+    (dims, keepdim), layout, dtype = reduced_dims(call), call.layout.reduced, call.result_dtype
 
     def multiply(x: Tensor, keepdim: bool) -> Tensor:
         for dim in sorted(dims, reverse=True):
@@ -81,7 +81,7 @@ def product(call: Call) -> Any:
 
     local = never_empty(own_piece(call.x, layout).to(dtype).to(accumulator(dtype)), layout, dims, 1)
     total = multiply(from_all_ranks(call, multiply(local, True), one_row_each(layout, dims), dims), keepdim)
-    return joined(call, total.to(dtype), after_reducing(layout, dims, keepdim).settled)
+    return joined(call, total.to(dtype), after_reducing(layout, dims, keepdim).reduced)
 
 
 @decomposition("linalg_vector_norm norm")
@@ -90,11 +90,11 @@ def norm(call: Call) -> Any:
     order = call["ord"] if call.name == "linalg_vector_norm" else 2 if call["p"] is None else call["p"]
     x = call.x.to(call.get("dtype") or call.x.dtype)
     x = x.to(accumulator(x.dtype))
-    if holds(order == 0):
+    if guard_or_false(order == 0):
         return torch.linalg.vector_norm(x.unsqueeze(-1), 0, -1).sum(dims, keepdim).to(dtype)
-    if holds(abs(order) == math.inf):
+    if guard_or_false(abs(order) == math.inf):
         return (torch.amax if order > 0 else torch.amin)(x.abs(), dims, keepdim).to(dtype)
-    terms = (x * x.conj()).real if holds(order == 2) else _power(x.abs(), order)
+    terms = (x * x.conj()).real if guard_or_false(order == 2) else _power(x.abs(), order)
     return _power(terms.sum(dims, keepdim), 1 / order).to(dtype)
 
 

@@ -16,7 +16,7 @@ def running_total(call: Call) -> Any:
     """The local scan, combined with the totals of the ranks before this one."""
     x, dtype, adds = call.x, call.result_dtype, call.name == "cumsum"
     dim = call["dim"] % x.ndim
-    layout, split = one_range_each(call.layout.settled, dim, x.shape[dim])
+    layout, split = one_range_each(call.layout.reduced, dim, x.shape[dim])
     local = own_piece(x, layout).to(dtype).to(accumulator(dtype))
 
     def total(t: Any) -> Any:
@@ -24,6 +24,6 @@ def running_total(call: Call) -> Any:
 
     rows = with_split(layout, split._replace(sizes=(1,) * len(split.sizes)))
     terms = layout.without(dim).summed_over(split.axes)
-    before = total(from_all_ranks(call, total(local), rows, [dim], terms).narrow(dim, 0, call.grid.index(split.axes)))
+    before = total(from_all_ranks(call, total(local), rows, [dim], terms).narrow(dim, 0, call.mesh.index(split.axes)))
     scanned = call.op(local, dim, dtype=local.dtype)
     return joined(call, (scanned + before if adds else scanned * before).to(dtype), layout)

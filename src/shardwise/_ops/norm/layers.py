@@ -16,9 +16,9 @@ from shardwise._ops.norm.moments import Norm
 from shardwise._ops.pieces import accumulator, piece_to_read, terms_of
 from shardwise._sharding import Layout
 from shardwise._sharding.arranging import axes_on, one_range_each, with_split
-from shardwise._sharding.sizes import holds, most
+from shardwise._sharding.sizes import guard_or_false, sym_max
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import assemble, localize, whole
+from shardwise._tensor.local import from_local, to_local, whole
 
 
 def _last_dims(call: Call) -> range:
@@ -52,13 +52,13 @@ def _normalizer(
     shape, dtype, last = call.x.shape, call.result_dtype, range(first, call.x.ndim)
     dims, spanned = [0] * (kind == "batch") + list(last), last if kind == "layer" else [1]
     size = math.prod(shape[dim] for dim in dims) * options.get("width", 1)
-    norm = Norm(kind, layout.local_shape(shape), first, size, call.grid, axes_on(layout, dims), eps, dtype, **options)
+    norm = Norm(kind, layout.local_shape(shape), first, size, call.mesh, axes_on(layout, dims), eps, dtype, **options)
     own = layout.with_splits(split.at(split.dim - spanned[0]) for split in layout.splits if split.dim in spanned)
     terms, output = terms_of(own, layout), result_of(call, shape, call.output.stride, dtype, layout)
 
     def normalize(x: Tensor, *affine: Tensor | None) -> tuple[Tensor, Tensor]:
-        y, moments = norm(piece_to_read(x, layout), *[t if t is None else localize(t, own, terms) for t in affine])
-        return assemble(y, *output), moments
+        y, moments = norm(piece_to_read(x, layout), *[t if t is None else to_local(t, own, terms) for t in affine])
+        return from_local(y, *output), moments
 
     return normalize
 
@@ -75,18 +75,18 @@ def layer_norm(call: Call) -> Program:
             return y if weight is None else y * weight
 
         return of_complex
-    normalize = _normalizer(call, call.layout.settled, "layer", dims[0], eps, centred=centred)
+    normalize = _normalizer(call, call.layout.reduced, "layer", dims[0], eps, centred=centred)
     return lambda x, shape, weight=None, bias=None, *_: normalize(x, weight, bias if centred else None)[0]
 
 
 @lowering("group_norm")
 def group_norm(call: Call) -> Program:
     call.validate()
-    layout, channels = call.layout.settled, call.x.shape[1]
+    layout, channels = call.layout.reduced, call.x.shape[1]
     width = channels // call["num_groups"]
     if layout.on(1):  # cut the channels between groups
         layout, split = one_range_each(layout, 1, channels)
-        groups = split.recut(call["num_groups"], 0, 1, most(width, 1))
+        groups = split.recut(call["num_groups"], 0, 1, sym_max(width, 1))
         layout = with_split(layout, groups.scaled(width))
     normalize = _normalizer(call, layout, "group", 2, call["eps"], width=width)
     return lambda x, groups, weight=None, bias=None, *_: normalize(x, weight, bias)[0]
@@ -94,7 +94,7 @@ def group_norm(call: Call) -> Program:
 
 @lowering("batch_norm instance_norm")
 def channel_norm(call: Call) -> Any:
-    by_batch, layout, eps = call.op.overloadpacket is torch.ops.aten.batch_norm, call.layout.settled, call["eps"]
+    by_batch, layout, eps = call.op.overloadpacket is torch.ops.aten.batch_norm, call.layout.reduced, call["eps"]
     if call.x.ndim < 2 or (by_batch and not call["training"]):
         return NotImplemented
     if not by_batch and not call["use_input_stats"]:
@@ -118,7 +118,7 @@ def _updater(call: Call, layout: Layout, by_batch: bool) -> Callable[[Tensor, An
     shape, traced, momentum = call.x.shape, call.traced, call["momentum"]
     dims, states = [0] * by_batch + list(range(2, len(shape))), [call["running_mean"], call["running_var"]]
     size, rest, dtype = math.prod(shape[dim] for dim in dims), layout.without(*dims), accumulator(call.x.dtype)
-    if all(state is None for state in states) or holds(size == 0):
+    if all(state is None for state in states) or guard_or_false(size == 0):
         return None
     samples = 1 if by_batch else shape[0], shape[1]
     output = result_of(call, samples, None, dtype, rest) if rest.splits else None
@@ -134,7 +134,7 @@ def _updater(call: Call, layout: Layout, by_batch: bool) -> Callable[[Tensor, An
             for state, value in zip(running, (mean, variance * size / (size - 1)), strict=True):
                 if state is not None:
                     value = value.view(rest.local_shape(samples))
-                    value = (assemble(value, *output) if output else value).mean(0)
+                    value = (from_local(value, *output) if output else value).mean(0)
                     value = value if type(state) is ShardTensor else whole(value)
                     (state if traced else state.data).lerp_(value.to(state.dtype), momentum)
 

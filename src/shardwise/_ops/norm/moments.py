@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.adjoint import linear_move
-from shardwise._comm.async_tensor import arrived
+from shardwise._comm.async_tensor import waited
 from shardwise._comm.reduce import start_sum
 from shardwise._compat.dispatcher import applier, is_traced, unwrapped
 from shardwise._ops.pieces import accumulator
-from shardwise._sharding import Grid, Shape
-from shardwise._sharding.sizes import most
+from shardwise._sharding import MeshInfo, Shape
+from shardwise._sharding.sizes import sym_max
 
 _BATCH_NORM_BACKWARD = unwrapped(torch.ops.aten.native_batch_norm_backward.default)
 
@@ -38,7 +38,7 @@ class Norm:
     """The first of the last dims, all of which share their statistics."""
     size: int
     """How many elements share their statistics, over all ranks."""
-    grid: Grid
+    mesh: MeshInfo
     axes: tuple[int, ...]
     """The mesh axes that those elements are split over."""
     eps: float
@@ -68,11 +68,11 @@ class Norm:
         if self.kind != "layer":
             affine = [t if t is None else t.view(*t.shape, *[1] * (x.ndim - 2)) for t in affine]
         if grouped := self.kind == "group":
-            groups, dims = (x.shape[1] // most(self.width, 1), self.width), list(range(2, x.ndim + 1))
+            groups, dims = (x.shape[1] // sym_max(self.width, 1), self.width), list(range(2, x.ndim + 1))
             x, affine = x.unflatten(1, groups), [t if t is None else t.unflatten(0, groups) for t in affine]
         if self.centred:
             # Each rank measures round its own mean, so that nothing large cancels.
-            own = x.sum(dims, keepdim=True, dtype=wide) / most(self.count, 1)
+            own = x.sum(dims, keepdim=True, dtype=wide) / sym_max(self.count, 1)
             mean, variance = self._moments_from(own, (x - own).square().sum(dims, keepdim=True))
         else:
             (variance,) = self._averages(x.to(wide).square().sum(dims, keepdim=True))
@@ -94,16 +94,16 @@ class Norm:
         return mean.to(dtype), (power - mean * mean).clamp(min=0).to(dtype)
 
     def _averages(self, *sums: Tensor) -> Sequence[Tensor]:
-        stacked, terms = torch.stack(sums), self.grid.whole.summed_over(self.axes)
+        stacked, terms = torch.stack(sums), self.mesh.whole.summed_over(self.axes)
         if self.axes:
-            stacked = linear_move(stacked, stacked.shape, terms, terms.settled, self.axes, True)
-        return (stacked / most(self.size, 1)).unbind()
+            stacked = linear_move(stacked, stacked.shape, terms, terms.reduced, self.axes, True)
+        return (stacked / sym_max(self.size, 1)).unbind()
 
     def total(self, terms: Tensor) -> Tensor:
         """Outside autograd, and perhaps in place."""
         if not self.axes:
             return terms
-        return start_sum(terms, self.grid, self.axes, ("all-reduce", "sum of a norm's statistics")).wait()
+        return start_sum(terms, self.mesh, self.axes, ("all-reduce", "sum of a norm's statistics")).wait()
 
     def by_channel(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         x = x if x.dtype is dtype else x.to(dtype)
@@ -113,7 +113,7 @@ class Norm:
         """The weight or the bias, unless it differs within a channel."""
         if values is None or self.kind == "layer":
             return None
-        values = arrived(values) if values.dtype is dtype else values.to(dtype)
+        values = waited(values) if values.dtype is dtype else values.to(dtype)
         return values.repeat(self.shape[0]) if self.kind == "group" and self.shape[0] != 1 else values.contiguous()
 
     def moments(self, x: Tensor) -> Tensor:
@@ -179,13 +179,13 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, unused: None) -> Any:  # type: ignore[override]
         (x, weight, bias, moments), norm, wanted = ctx.saved_tensors, ctx.norm, ctx.needs_input_grad
-        if grad is None:
-            return None, None, None, None
+        if grad is None:  # the peers may have one, and wait for this rank's sums
+            grad = torch.zeros_like(x, dtype=norm.dtype)
         if torch.is_grad_enabled():
             sources = [t for t, want in zip((x, weight, bias), wanted, strict=False) if want]
             found = iter(torch.autograd.grad(norm.formula(x, weight, bias)[0], sources, grad, create_graph=True))
             return tuple(next(found) if want else None for want in wanted)
-        return (*_gradients(norm, arrived(grad), x, weight, moments, wanted), None)
+        return (*_gradients(norm, waited(grad), x, weight, moments, wanted), None)
 
 
 def _gradients(

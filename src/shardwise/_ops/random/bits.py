@@ -36,7 +36,7 @@ _MULTIPLIERS = tuple(map(signed, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D0
 KEY_SIZE = 2 + len(_MULTIPLIERS)
 
 
-class Run(NamedTuple):
+class IndexRange(NamedTuple):
     """The indices (start + i) * step, for i below length. A piece's indices are all sums of one from each run."""
 
     start: int
@@ -82,7 +82,7 @@ def mask(key: Tensor, shape: Sequence[int], layout: Layout, p: float) -> Tensor 
 
 
 @lru_cache(maxsize=64)
-def _indices(runs: tuple[Run, ...], device: torch.device) -> Tensor:
+def _indices(runs: tuple[IndexRange, ...], device: torch.device) -> Tensor:
     with without_modes(), torch.inference_mode(False):
         return _sums(torch.zeros((), dtype=torch.int64, device=device), runs).flatten().clone()
 
@@ -95,26 +95,26 @@ def _mask_of_words(key: Tensor, outer: Tensor, inner: Tensor, threshold: Tensor)
 _fused_mask = fused("mask(Tensor key, Tensor outer, Tensor inner, Tensor threshold) -> Tensor", _mask_of_words)
 
 
-def _runs(shape: Sequence[int], layout: Layout) -> list[Run]:
+def _runs(shape: Sequence[int], layout: Layout) -> list[IndexRange]:
     runs, step = [], 1
     for dim in reversed(range(len(shape))):
         for start, length, total in reversed(factors_held(layout, dim, shape[dim])):
-            runs.append(Run(start, length, step))
+            runs.append(IndexRange(start, length, step))
             step = step * total
     return runs[::-1]
 
 
-def _counters(key: Sequence[Tensor], runs: Sequence[Run]) -> Tensor:
+def _counters(key: Sequence[Tensor], runs: Sequence[IndexRange]) -> Tensor:
     return _sums(key[0], runs) * key[2]
 
 
-def _sums(index: Tensor, runs: Sequence[Run]) -> Tensor:
+def _sums(index: Tensor, runs: Sequence[IndexRange]) -> Tensor:
     for start, length, step in runs:
         index = index.unsqueeze(-1) + (torch.arange(length, device=index.device) + start) * step
     return index
 
 
-def _blocks(key: Sequence[Tensor], runs: Sequence[Run], size: int) -> Iterator[Tensor]:
+def _blocks(key: Sequence[Tensor], runs: Sequence[IndexRange], size: int) -> Iterator[Tensor]:
     """The counters in row-major order, at most `size` at a time. Each block is the first plus a constant."""
     rows = [math.prod(run.length for run in runs[i + 1 :]) for i in range(len(runs))]
     at, row = next((i, row) for i, row in enumerate(rows) if row <= size)

@@ -23,9 +23,9 @@ from shardwise._ops.random import bits
 from shardwise._ops.random.distributions import FILLS
 from shardwise._ops.random.keys import is_exact, key_for
 from shardwise._sharding import Layout
-from shardwise._sharding.sizes import always, holds
+from shardwise._sharding.sizes import guard_or_false, statically_known_true
 from shardwise._tensor.core import ShardTensor, wrap
-from shardwise._tensor.local import layout_on, piece, placed
+from shardwise._tensor.local import layout_on, piece, redistributed
 from shardwise._tensor.spec import dense_spec
 
 aten = torch.ops.aten
@@ -47,7 +47,7 @@ def _blank(x: Tensor) -> Tensor:
     return torch.zeros(int(span), dtype=x.dtype, device=x.device).as_strided(x.shape, x.stride(), x.storage_offset())
 
 
-def _rehearse(call: Call, value: float = 1) -> None:
+def _dry_run(call: Call, value: float = 1) -> None:
     """Have torch raise its own errors, by running the op on one element and a generator of no consequence."""
     with without_modes(), torch.no_grad():
         args, kwargs = call.mapped(lambda o: torch.full([1], value, device="cpu").to(o.tensor.dtype))
@@ -59,16 +59,16 @@ def _rehearse(call: Call, value: float = 1) -> None:
 def _on_any_rank(call: Call, faults: Tensor, layout: Layout) -> bool:
     """Whether any rank's piece has a fault. One number goes round, so that all ranks raise."""
     with doing("validation"):
-        return bool(joined(call, faults.sum(), call.grid.whole.summed_over(layout.split_axes)).item())
+        return bool(joined(call, faults.sum(), call.mesh.whole.summed_over(layout.split_axes)).item())
 
 
 def _check_values(call: Call, x: Tensor, valid: Callable[[Tensor], Tensor]) -> None:
     """Raise torch's error unless all of `x` is valid. A compiled graph does not check, as in torch."""
     if call.traced:
         return
-    layout = layout_on(call.grid, x).settled
+    layout = layout_on(call.mesh, x).reduced
     if _on_any_rank(call, valid(piece(x, layout).detach()).logical_not(), layout):
-        _rehearse(call, -1)
+        _dry_run(call, -1)
 
 
 def _with_zero_gradients(result: Tensor, *sources: Any) -> Tensor:
@@ -87,16 +87,18 @@ def _arguments(call: Call) -> list[Any]:
 
 @decomposition(" ".join(FILLS), "first")
 def fill(call: Call) -> Any:
-    x, numbers, layout = call.x, _arguments(call), call.layout.settled
+    x, numbers, layout = call.x, _arguments(call), call.layout.reduced
     if type(x) is not ShardTensor:
         return NotImplemented
     if is_exact(call):
         if any(operand.layout.splits for operand in call.operands[1:]):
             return NotImplemented
-        args, kwargs = call.mapped(lambda o: _blank(x) if o is call.operands[0] else piece(o.tensor, call.grid.whole))
+        args, kwargs = call.mapped(lambda o: _blank(x) if o is call.operands[0] else piece(o.tensor, call.mesh.whole))
         return x.copy_(call.op(*args, **kwargs))
-    _rehearse(call)
-    if any(always(step == 0) and holds(n > 1) for n, step in zip(x.shape, x.stride(), strict=True)):
+    _dry_run(call)
+    if any(
+        statically_known_true(step == 0) and guard_or_false(n > 1) for n, step in zip(x.shape, x.stride(), strict=True)
+    ):
         with without_modes():  # torch's error for overlapping elements, which an empty piece would not get
             torch.empty(1, device="cpu").expand(2).uniform_()
     if call.op is aten.bernoulli_.Tensor:
@@ -126,7 +128,7 @@ def filled_copy(call: Call) -> Any:
     in_order = call.op in (aten.bernoulli.default, aten.bernoulli.p)
     out = torch.empty_like(x, memory_format=torch.contiguous_format if in_order else torch.preserve_format)
     if type(x) is not ShardTensor:
-        out = placed(out, call.grid.whole)
+        out = redistributed(out, call.mesh.whole)
     numbers = [x.detach()] if call.op is aten.bernoulli.default else numbers
     getattr(out, call.name.removesuffix("_functional") + "_")(*numbers, generator=call["generator"])
     return _with_zero_gradients(out, x)
@@ -149,13 +151,13 @@ def filled_like(call: Call) -> Any:
 @decomposition("normal", "first")
 def normal(call: Call) -> Tensor:
     mean, std = call["mean"], call["std"]
-    _rehearse(call)
+    _dry_run(call)
     if isinstance(std, Tensor):
         _check_values(call, std, lambda std: std >= 0)
     tensors = [operand.tensor.detach() for operand in call.operands]
     like = tensors[0] if len(tensors) == 1 else tensors[0] + tensors[1]
     if type(like) is not ShardTensor:
-        like = placed(like, call.grid.whole)
+        like = redistributed(like, call.mesh.whole)
     out = torch.empty_like(like, dtype=call.x.dtype, memory_format=torch.contiguous_format)
     out.normal_(0, 1 if isinstance(std, Tensor) else std, generator=call["generator"])
     if isinstance(std, Tensor):
@@ -180,10 +182,10 @@ def native_dropout(call: Call) -> tuple[Tensor, Tensor]:
 def feature_dropout(call: Call) -> Any:
     """Torch's own would draw plain noise for some splits, and so other numbers than for the rest."""
     x, p = call.x, call["p"]
-    if not (call["train"] and 0 < p < 1) or x.ndim < 2 or holds(x.numel() == 0):
+    if not (call["train"] and 0 < p < 1) or x.ndim < 2 or guard_or_false(x.numel() == 0):
         return NotImplemented
     shape = (*x.shape[:2], *[1] * (x.ndim - 2))
-    layout = call.layout.settled.without(*range(2, x.ndim))
+    layout = call.layout.reduced.without(*range(2, x.ndim))
     local = torch.empty(layout.local_shape(shape), dtype=x.dtype, device=x.device)
     keep = _wrapped(call, local, shape, layout).bernoulli_(1 - p)
     multiply = x.mul_ if call.name.endswith("_") else x.mul
@@ -200,7 +202,7 @@ def rrelu(call: Call) -> Any:
     in_place, functional = call.name.endswith("_"), call.name.endswith("_functional")
     if type(x) is not ShardTensor:
         return NotImplemented
-    _rehearse(call)
+    _dry_run(call)
     noise = noise.clone() if functional else noise
     if not call["training"]:
         result = torch.nn.functional.leaky_relu(x, (lower + upper) / 2, in_place)
@@ -222,14 +224,14 @@ def rrelu(call: Call) -> Any:
 @decomposition("multinomial", "first")
 def multinomial(call: Call) -> Any:
     """Rows are independent. Split categories are gathered, and then drawn from in the same way."""
-    x, count, layout = call.x.detach(), call["num_samples"], call.layout.settled
-    if is_exact(call) or x.ndim not in (1, 2) or not x.is_floating_point() or not holds(count > 0):
+    x, count, layout = call.x.detach(), call["num_samples"], call.layout.reduced
+    if is_exact(call) or x.ndim not in (1, 2) or not x.is_floating_point() or not guard_or_false(count > 0):
         return NotImplemented
-    if not holds(x.shape[-1] >= (1 if call["replacement"] else count)):
+    if not guard_or_false(x.shape[-1] >= (1 if call["replacement"] else count)):
         return NotImplemented  # as above, for torch to raise
     if layout.on(x.ndim - 1):
         with torch.no_grad():
-            x, layout = whole_arguments(call)[0][0], call.grid.whole
+            x, layout = whole_arguments(call)[0][0], call.mesh.whole
     weights = piece(x, layout).double()
     if not call.traced:
         faults = ~(weights.isfinite() & (weights >= 0)).all(-1) | (weights.sum(-1) <= 0)

@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from shardwise._comm.collective_op import Errand, record
+from shardwise._comm.collective_op import CollectiveOp, record
 from shardwise._comm.refusal import refusal
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.nodes import next_node_number, running_node_number
@@ -58,7 +58,9 @@ def key_for(call: Call) -> Tensor:
     if generator is not None:
         raise refusal(f"A compiled {call.op} cannot draw from `generator=`. Leave it out, or draw outside the graph.")
     like = torch.empty(0, dtype=torch.int64, device=device)
-    return record("random key", Errand(_key_at_run_time), like, [], [bits.KEY_SIZE], stand_in=lambda message: None)
+    return record(
+        "random key", CollectiveOp(_key_at_run_time), like, [], [bits.KEY_SIZE], stand_in=lambda message: None
+    )
 
 
 def _key_at_run_time(like: Tensor, numbers: list[int]) -> Transfer:

@@ -14,8 +14,8 @@ from shardwise._ops.spatial.taps import picked, weighted
 from shardwise._ops.spatial.windows import Windows, cropped, splits_of
 from shardwise._sharding import Layout, Split
 from shardwise._sharding.arranging import in_ranges
-from shardwise._sharding.halo import Reach
-from shardwise._sharding.sizes import ceil_div, holds, most
+from shardwise._sharding.halo import HaloSpec
+from shardwise._sharding.sizes import ceil_div, guard_or_false, sym_max
 from shardwise._tensor.local import layout_on
 
 _AVERAGES, _MAXIMA = "adaptive_avg_pool{0}d _adaptive_avg_pool{0}d", "adaptive_max_pool{0}d"
@@ -35,26 +35,31 @@ def _whole_dims_pooled(call: Call, layout: Layout, dtype: torch.dtype) -> tuple[
 
 def _read(call: Call, x: Tensor, split: Split) -> tuple[Windows, Tensor, Tensor, Tensor]:
     """What this rank reads, the rows there of each of its windows, made equally long, and which of those are real."""
-    layout, rows, count = layout_on(call.grid, x), split.total, call.output.shape[split.dim]
-    reach = Reach(split, split.recut(count, 0, count, rows), 0, count - 1, rows, count)
-    windows, row = Windows(call, layout, [reach], piece=layout.local_shape(x.shape)), reach.result.start(call.grid)
-    results = torch.arange(most(reach.result.size(call.grid), 1), device=x.device).unsqueeze(1) + row
+    layout, rows, count = layout_on(call.mesh, x), split.total, call.output.shape[split.dim]
+    halo_spec = HaloSpec(split, split.recut(count, 0, count, rows), 0, count - 1, rows, count)
+    windows, row = (
+        Windows(call, layout, [halo_spec], piece=layout.local_shape(x.shape)),
+        halo_spec.result.start(call.mesh),
+    )
+    results = torch.arange(sym_max(halo_spec.result.size(call.mesh), 1), device=x.device).unsqueeze(1) + row
     index = results * rows // count + torch.arange(ceil_div(rows, count) + 1, device=x.device)
     ends = ceil_div((results + 1) * rows, count)  # type: ignore[arg-type]
-    return windows, windows.read(windows.piece(x)), index.minimum(ends - 1) - reach.first(row), index < ends  # type: ignore[arg-type]
+    return windows, windows.read(windows.piece(x)), index.minimum(ends - 1) - halo_spec.first(row), index < ends  # type: ignore[arg-type]
 
 
 @decomposition(in_all_dims(_AVERAGES))
 def average(call: Call) -> Any:
     x, dims, dtype = call.x, pooled_dims(call), call.result_dtype
-    if holds(x.numel() == 0) or any(holds(n == 0) for n in call.output.shape):
+    if guard_or_false(x.numel() == 0) or any(guard_or_false(n == 0) for n in call.output.shape):
         return NotImplemented
-    if ones := [dim for dim in dims if holds(call.output.shape[dim] == 1) and not holds(x.shape[dim] == 1)]:
+    if ones := [
+        dim for dim in dims if guard_or_false(call.output.shape[dim] == 1) and not guard_or_false(x.shape[dim] == 1)
+    ]:
         x = x.mean(ones, keepdim=True, dtype=accumulator(dtype))
         if len(ones) == len(dims):
             return x.to(dtype)
         y = call.op(x, *call.args[1:]).to(dtype)
-        layout = layout_on(call.grid, y)
+        layout = layout_on(call.mesh, y)
         return joined(call, own_piece(y, layout), layout, call.output.stride)
     layout = in_ranges(call.layout, x.shape, dims)
     pooled, local = _whole_dims_pooled(call, layout, accumulator(dtype))
@@ -68,8 +73,8 @@ def average(call: Call) -> Any:
 
 @decomposition(in_all_dims(_MAXIMA))
 def maximum(call: Call) -> Any:
-    x, dims, grid = call.x, pooled_dims(call), call.grid
-    if holds(x.numel() == 0) or any(holds(n == 0) for n in call.output.shape):
+    x, dims, mesh = call.x, pooled_dims(call), call.mesh
+    if guard_or_false(x.numel() == 0) or any(guard_or_false(n == 0) for n in call.output.shape):
         return NotImplemented
     layout = in_ranges(call.layout, x.shape, dims)
     pooled, local = _whole_dims_pooled(call, layout, call.result_dtype)
@@ -78,12 +83,12 @@ def maximum(call: Call) -> Any:
     else:
         local, places = pooled[0], unravelled(pooled[1], [local.shape[dim] for dim in dims])
     for i, split in splits_of(layout, dims):
-        places[i] = places[i] + split.start(grid)
+        places[i] = places[i] + split.start(mesh)
     index = ravelled(places, [x.shape[dim] for dim in dims]).expand(local.shape)
     y, index = (joined(call, cropped(t, layout), layout) for t in (local, index))
     for _, split in splits_of(layout, dims):
         dim = split.dim
-        if holds(call.output.shape[dim] == 1):
+        if guard_or_false(call.output.shape[dim] == 1):
             y, index = (t.unsqueeze(dim).clone() for t in _first_largest(y, index, dim))
             continue
         (windows, values, rows, real), (_, indices, _, _) = _read(call, y, split), _read(call, index, split)

@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.buffers import memory_format_of
-from shardwise._comm.halo import Halo, cut, extend, fold
+from shardwise._comm.halo import Halo, cut, exchange_halo, halo_adjoint
 from shardwise._compat.dispatcher import applier, unwrapped, without_modes
 from shardwise._lowering.call import Call
-from shardwise._lowering.gather import announcer_of
+from shardwise._lowering.gather import gather_warning_for
 from shardwise._lowering.registry import Dims, lowering
 from shardwise._ops.forms import on_cpu, rule
 from shardwise._ops.pieces import terms_of
 from shardwise._ops.spatial.windows import Windows, per_dim, splits_of
 from shardwise._sharding import Shape
 from shardwise._sharding.arranging import in_ranges
-from shardwise._sharding.halo import Box, Part, Reach, Rows, sliding, spreading
-from shardwise._sharding.sizes import ceil_div, holds, most
-from shardwise._tensor.local import localize
+from shardwise._sharding.halo import Box, HaloSpec, Part, Rows, sliding, spreading
+from shardwise._sharding.sizes import ceil_div, guard_or_false, sym_max
+from shardwise._tensor.local import to_local
 
 _CONVOLUTION_BACKWARD = unwrapped(torch.ops.aten.convolution_backward.default)
 
@@ -32,10 +32,12 @@ def convolution(call: Call) -> Dims:
 
     def pointwise(dim: int) -> bool:
         stride, padding = (values[dim % len(values)] for values in (call["stride"], call["padding"]))
-        return holds(weight.shape[2 + dim] == 1) and holds(stride == 1) and holds(padding == 0)
+        return (
+            guard_or_false(weight.shape[2 + dim] == 1) and guard_or_false(stride == 1) and guard_or_false(padding == 0)
+        )
 
     space: list[Hashable | None] = [dim if pointwise(dim) else None for dim in range(x.ndim - 2)]
-    made = "out" if holds(call["groups"] == 1) else None
+    made = "out" if guard_or_false(call["groups"] == 1) else None
     kernel = [None, made] if transposed else [made, None]
     inputs: list[Any] = [["batch", None, *space], kernel + [None] * len(space), [made]]
     return Dims(inputs[: len(call.operands)], [["batch", made, *space]], broadcasts=False)
@@ -72,9 +74,9 @@ class _Kernel(NamedTuple):
 def convolve(call: Call) -> Any:
     x, weight, shape, dtype = call.x, call["weight"], call.output.shape, call.result_dtype
     space = range(2, x.ndim)
-    if not any(map(call.layout.on, range(1, x.ndim))) or holds(x.numel() == 0):
+    if not any(map(call.layout.on, range(1, x.ndim))) or guard_or_false(x.numel() == 0):
         return NotImplemented
-    if not any(map(call.layout.on, space)) and all(holds(x.shape[dim] == 1) for dim in space):
+    if not any(map(call.layout.on, space)) and all(guard_or_false(x.shape[dim] == 1) for dim in space):
         return NotImplemented
     layout = in_ranges(call.layout, x.shape, space, whole=[1])
     stride, padding, dilation, extra = (
@@ -82,29 +84,29 @@ def convolve(call: Call) -> Any:
         for name in ("stride", "padding", "dilation", "output_padding")
     )
     kernel = _Kernel(stride, padding, dilation, call["transposed"], extra, call["groups"])
-    inner, reaches = kernel._replace(padding=list(padding), output_padding=list(extra)), []
+    inner, halo_specs = kernel._replace(padding=list(padding), output_padding=list(extra)), []
     for i, split in splits_of(layout, space):
         span, inner.padding[i] = kernel.span(weight, i), 0
         if kernel.transposed:
-            inner.output_padding[i] = most(stride[i] - span, 0)
-            reaches.append(spreading(split, shape[split.dim], most(span, stride[i]), stride[i], padding[i]))
+            inner.output_padding[i] = sym_max(stride[i] - span, 0)
+            halo_specs.append(spreading(split, shape[split.dim], sym_max(span, stride[i]), stride[i], padding[i]))
         else:
-            reaches.append(sliding(split, shape[split.dim], span, stride[i], padding[i]))
+            halo_specs.append(sliding(split, shape[split.dim], span, stride[i], padding[i]))
 
-    whole = call.grid.whole
-    announce = announcer_of(call, [(operand, whole) for operand in call.operands[1:]], to_align=True)
-    windows, terms, starts = Windows(call, layout, reaches), terms_of(whole, layout), {}
-    for reach in reaches if kernel.transposed else ():
-        dim, row = reach.source.dim, reach.result.start(call.grid)
-        starts[dim] = row + padding[dim - 2] - reach.first(row) * stride[dim - 2]
+    whole = call.mesh.whole
+    warn = gather_warning_for(call, [(operand, whole) for operand in call.operands[1:]], to_align=True)
+    windows, terms, starts = Windows(call, layout, halo_specs), terms_of(whole, layout), {}
+    for halo_spec in halo_specs if kernel.transposed else ():
+        dim, row = halo_spec.source.dim, halo_spec.result.start(call.mesh)
+        starts[dim] = row + padding[dim - 2] - halo_spec.first(row) * stride[dim - 2]
     join, casts = windows.joiner(call, dtype, starts), any(o.tensor.dtype is not dtype for o in call.operands)
     plain = call.traced or windows.own_rows is not None
     local = None if plain else _Convolution(windows.halo, kernel, inner, _edges(windows.halo, kernel, dtype))
 
     def program(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Any:
-        if announce:
-            announce()
-        weights = [localize(t, whole, terms) for t in ((weight,) if bias is None else (weight, bias))]
+        if warn:
+            warn()
+        weights = [to_local(t, whole, terms) for t in ((weight,) if bias is None else (weight, bias))]
         x = windows.piece(x)
         if casts:
             x, *weights = (t.to(dtype) for t in (x, *weights))
@@ -166,12 +168,12 @@ class _Convolve(torch.autograd.Function):
         (x, weight, rows), (halo, kernel, inner, edges) = ctx.saved_tensors, ctx.local
         wanted, count = (*ctx.needs_input_grad[1:], False)[:3], len(ctx.needs_input_grad)
         if torch.is_grad_enabled():
-            of_joined, *others = inner.backward(grad, extend(x, halo, rows), weight, wanted)
-            return (None, fold(of_joined, halo) if wanted[0] else None, *others)[:count]
+            of_joined, *others = inner.backward(grad, exchange_halo(x, halo, rows), weight, wanted)
+            return (None, halo_adjoint(of_joined, halo) if wanted[0] else None, *others)[:count]
         if not ctx.in_place:
             order = memory_format_of(x)
             of_joined, *others = inner.backward(grad, halo.join(x, rows, order), weight, wanted)
-            return (None, halo.start_fold(of_joined, order).wait() if wanted[0] else None, *others)[:count]
+            return (None, halo.start_adjoint(of_joined, order).wait() if wanted[0] else None, *others)[:count]
         at_edges = [
             (inner.backward(cut(grad, edge.results), edge.strip(value), weight, (*wanted[:2], False)), edge.place)
             for edge, (_, value) in zip(edges, halo.arrivals(rows), strict=True)
@@ -196,25 +198,25 @@ def _is_watched() -> bool:
 def _edges(halo: Halo, kernel: _Kernel, dtype: torch.dtype) -> list[_Edge] | None:
     """Half precision would round the edges twice."""
 
-    def lines_up(reach: Reach) -> bool:
-        size, count = reach.source.size(halo.grid), reach.result.size(halo.grid)
-        span = reach.span(0, 1)
-        in_step = reach.source.start(halo.grid) == reach.result.start(halo.grid) * reach.step
-        return bool(size and count and in_step and (size - 2 * reach.before - span) // reach.step + 1 == count)
+    def lines_up(halo_spec: HaloSpec) -> bool:
+        size, count = halo_spec.source.size(halo.mesh), halo_spec.result.size(halo.mesh)
+        span = halo_spec.span(0, 1)
+        in_step = halo_spec.source.start(halo.mesh) == halo_spec.result.start(halo.mesh) * halo_spec.step
+        return bool(size and count and in_step and (size - 2 * halo_spec.before - span) // halo_spec.step + 1 == count)
 
-    if kernel.transposed or dtype.itemsize < 4 or not all(map(lines_up, halo.reaches)):
+    if kernel.transposed or dtype.itemsize < 4 or not all(map(lines_up, halo.halo_specs)):
         return None
     return [_edge(halo, part) for parts in halo.plan.received.values() for part in parts]
 
 
 def _edge(halo: Halo, part: Part) -> _Edge:
     results, place, shape = [], [], list(part.shape)
-    for reach, (dim, start, length) in zip(halo.reaches, part.target, strict=True):
-        span, step, stop = reach.span(0, 1), reach.step, start + length
+    for halo_spec, (dim, start, length) in zip(halo.halo_specs, part.target, strict=True):
+        span, step, stop = halo_spec.span(0, 1), halo_spec.step, start + length
         # Rows that a long stride skips are read by no result, so this may take one result more than needed.
         first = min(max(ceil_div(start - span + 1, step), 0), start // step)
-        last = max(min((stop - 1) // step, reach.result.size(halo.grid) - 1), ceil_div(stop - span, step))
+        last = max(min((stop - 1) // step, halo_spec.result.size(halo.mesh) - 1), ceil_div(stop - span, step))
         results.append(Rows(dim, first, last + 1 - first))
         place.append(Rows(dim, start - first * step, length))
-        shape[dim] = reach.span(0, last + 1 - first)
+        shape[dim] = halo_spec.span(0, last + 1 - first)
     return _Edge(tuple(results), tuple(shape), tuple(place))

@@ -14,7 +14,7 @@ from shardwise._ops.forms import rule
 from shardwise._ops.spatial.windows import Windows, cropped, overlaid, per_dim, splits_of
 from shardwise._sharding.arranging import in_ranges, with_split
 from shardwise._sharding.halo import sliding, spreading
-from shardwise._sharding.sizes import holds, most
+from shardwise._sharding.sizes import guard_or_false, sym_max
 from shardwise._tensor.local import layout_on
 
 aten = torch.ops.aten
@@ -27,12 +27,12 @@ rule("channel_shuffle native_channel_shuffle", "batch _ ... -> batch _ ...", cha
 @decomposition("pixel_shuffle pixel_unshuffle")
 def shuffle(call: Call) -> Any:
     x, shape, factor = call.x, call.output.shape, call.args[1]
-    if holds(x.numel() == 0):
+    if guard_or_false(x.numel() == 0):
         return NotImplemented
     dims = range(x.ndim - 2, x.ndim)
     layout = in_ranges(call.layout, x.shape, dims, whole=[x.ndim - 3])
-    reach = spreading if call.op is aten.pixel_shuffle.default else sliding
-    windows = Windows(call, layout, [reach(s, shape[s.dim], factor, factor, 0) for _, s in splits_of(layout, dims)])
+    halo_spec = spreading if call.op is aten.pixel_shuffle.default else sliding
+    windows = Windows(call, layout, [halo_spec(s, shape[s.dim], factor, factor, 0) for _, s in splits_of(layout, dims)])
     return windows.joined(call, call.op(windows.read(windows.piece(x)), factor), call.output.stride)
 
 
@@ -58,7 +58,7 @@ def _geometry(call: Call, image: Sequence[int]) -> list[_Patches]:
 def to_columns(call: Call) -> Any:
     call.validate()
     x = call.x
-    if holds(x.numel() == 0):
+    if guard_or_false(x.numel() == 0):
         return NotImplemented
     dims, geometry = range(x.ndim - 2, x.ndim), _geometry(call, x.shape[-2:])
     layout = in_ranges(call.layout, x.shape, dims, whole=[x.ndim - 3])
@@ -66,7 +66,7 @@ def to_columns(call: Call) -> Any:
     padding = [0 if layout.on(dim) else found.padding for dim, found in zip(dims, geometry, strict=True)]
     columns = call.op(windows.read(windows.piece(x)), call["kernel_size"], call["dilation"], padding, call["stride"])
     counts = [
-        most(windows.result.on(dim)[0].size(call.grid), 1) if layout.on(dim) else found.total
+        sym_max(windows.result.on(dim)[0].size(call.mesh), 1) if layout.on(dim) else found.total
         for dim, found in zip(dims, geometry, strict=True)
     ]
     return windows.joined(call, columns.unflatten(-1, counts)).flatten(-2)
@@ -75,12 +75,12 @@ def to_columns(call: Call) -> Any:
 @decomposition("col2im")
 def from_columns(call: Call) -> Any:
     shape = call.output.shape
-    if holds(call.x.numel() == 0):
+    if guard_or_false(call.x.numel() == 0):
         return NotImplemented
     geometry = _geometry(call, shape[-2:])
     x = call.x.unflatten(-1, [found.total for found in geometry])
     dims = range(x.ndim - 2, x.ndim)
-    layout = in_ranges(layout_on(call.grid, x), x.shape, dims, whole=[x.ndim - 3])
+    layout = in_ranges(layout_on(call.mesh, x), x.shape, dims, whole=[x.ndim - 3])
     padding = [0 if layout.on(dim) else found.padding for dim, found in zip(dims, geometry, strict=True)]
 
     def add_up(local: Tensor, size: Any) -> Tensor:
@@ -92,37 +92,37 @@ def from_columns(call: Call) -> Any:
 @lowering("unfold")
 def windows_of(call: Call) -> Alias | None:
     """Windows that do not overlap need new cuts at most. Those that do look at a copy with a halo."""
-    shape, grid, size, step = tuple(call.x.shape), call.grid, call["size"], call["step"]
+    shape, mesh, size, step = tuple(call.x.shape), call.mesh, call["size"], call["step"]
     dim = call["dimension"] % max(len(shape), 1)
-    if not call.layout.on(dim) or holds(size == 0):
+    if not call.layout.on(dim) or guard_or_false(size == 0):
         return None
-    source = in_ranges(call.layout, shape, [dim])._replace(pending=call.layout.pending)
-    reach = sliding(source.on(dim)[0], call.output.shape[dim], size, step, 0)
-    result = with_split(source, reach.result)
+    source = in_ranges(call.layout, shape, [dim])._replace(partials=call.layout.partials)
+    halo_spec = sliding(source.on(dim)[0], call.output.shape[dim], size, step, 0)
+    result = with_split(source, halo_spec.result)
 
     def take(local: Tensor) -> Tensor:
-        if holds(reach.result.size(grid) == 0):
+        if guard_or_false(halo_spec.result.size(mesh) == 0):
             empty = local.narrow(dim, 0, 0)
             return empty.unsqueeze(-1).expand(*empty.shape, size)
         return cropped(local.unfold(dim, size, step), result)
 
-    if holds(size <= step):
-        layout = with_split(source, reach.result.recut(shape[dim], 0, step))
+    if guard_or_false(size <= step):
+        layout = with_split(source, halo_spec.result.recut(shape[dim], 0, step))
         return Alias([result], take, None if layout.matches(call.layout) else (shape, layout))
-    spans = reach.source._replace(sizes=tuple(reach.span(0, most(n, 1)) for n in reach.result.sizes))
-    halo, start = Halo(grid, [reach], source.local_shape(shape)), call.layout
+    spans = halo_spec.source._replace(sizes=tuple(halo_spec.span(0, sym_max(n, 1)) for n in halo_spec.result.sizes))
+    halo, start = Halo(mesh, [halo_spec], source.local_shape(shape)), call.layout
     return Alias(
         [result],
         take,
         ((*shape[:dim], spans.total, *shape[dim + 1 :]), with_split(source, spans)),
-        lambda local: halo.run(Halo.start_extend, move(local, shape, start, source), halo.extended),
+        lambda local: halo.run(Halo.start_exchange, move(local, shape, start, source), halo.extended),
     )
 
 
 @decomposition("unfold_backward")
 def add_windows(call: Call) -> Any:
     x, shape, size, step = call.x, call["input_sizes"], call["size"], call["step"]
-    if not shape or holds(x.numel() == 0):
+    if not shape or guard_or_false(x.numel() == 0):
         return NotImplemented
     dim = call["dim"] % len(shape)
     layout = in_ranges(call.layout, x.shape, [dim], whole=[x.ndim - 1])

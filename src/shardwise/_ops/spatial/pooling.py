@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.buffers import memory_format_of
-from shardwise._comm.halo import fold
+from shardwise._comm.halo import halo_adjoint
 from shardwise._comm.reduce import neutral
 from shardwise._compat.dispatcher import applier
 from shardwise._lowering.call import Call
@@ -16,10 +17,10 @@ from shardwise._lowering.registry import lowering
 from shardwise._ops.forms import rule
 from shardwise._ops.pieces import accumulator, along_dim
 from shardwise._ops.spatial.windows import Windows, per_dim, splits_of
-from shardwise._sharding import Grid
+from shardwise._sharding import MeshInfo
 from shardwise._sharding.arranging import in_ranges
-from shardwise._sharding.halo import Reach, sliding
-from shardwise._sharding.sizes import holds
+from shardwise._sharding.halo import HaloSpec, sliding
+from shardwise._sharding.sizes import guard_or_false
 
 _AVERAGES, _MAXIMA = "avg_pool{0}d", "max_pool{0}d max_pool{0}d_with_indices"
 
@@ -56,11 +57,11 @@ class _Pooling(NamedTuple):
         kernel = per_dim(call["kernel_size"], len(dims))
         stride, padding = per_dim(call["stride"], len(dims), kernel), per_dim(call["padding"], len(dims))
         dilation = per_dim(call.get("dilation"), len(dims), 1)
-        layout, reaches = in_ranges(call.layout, call.x.shape, dims), []
+        layout, halo_specs = in_ranges(call.layout, call.x.shape, dims), []
         for i, split in splits_of(layout, dims):
             span = (kernel[i] - 1) * dilation[i] + 1
-            reach = sliding(split, call.output.shape[split.dim], span, stride[i], padding[i])
-            reaches.append(reach._replace(edge=edge, period=dilation[i]))
+            halo_spec = sliding(split, call.output.shape[split.dim], span, stride[i], padding[i])
+            halo_specs.append(halo_spec._replace(edge=edge, period=dilation[i]))
             padding[i] = 0
         if lifted := len(dims) == 1:
             kernel, stride, padding, dilation = [1, *kernel], [1, *stride], [0, *padding], [1, *dilation]
@@ -78,7 +79,7 @@ class _Pooling(NamedTuple):
         forward, backward = (
             getattr(torch.ops.aten, family.format(len(kernel)) + end).default for end in ("", "_backward")
         )
-        return _Pooling(Windows(call, layout, reaches, fill), forward, backward, options, lifted)
+        return _Pooling(Windows(call, layout, halo_specs, fill), forward, backward, options, lifted)
 
     def __call__(self, x: Tensor, dtype: torch.dtype) -> Any:
         local = self.windows.piece(x)
@@ -100,18 +101,18 @@ class _Pool(torch.autograd.Function):
         halo, ctx.pooling, ctx.dtype, ctx.order = pooling.windows.halo, pooling, x.dtype, memory_format_of(x)
         y, *indices = pooling.run(halo.join(x, halo.fetch(x).wait(), ctx.order).to(dtype))
         ctx.save_for_backward(*indices)
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(False)  # or the indices would get zeros too
+        ctx.zeros = partial(torch.zeros, y.shape, dtype=y.dtype, device=y.device)
         return y, *indices
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *unused: None) -> Any:  # type: ignore[override]
-        if grad is None:
-            return None, None, None
         pooling, halo = ctx.pooling, ctx.pooling.windows.halo
+        grad = ctx.zeros() if grad is None else grad  # the peers may have a gradient, and wait for this rank's
         like = torch.empty(halo.extended, dtype=grad.dtype, device=grad.device, memory_format=ctx.order)
         grad, like, *indices = (t.unsqueeze(-2) if pooling.lifted else t for t in (grad, like, *ctx.saved_tensors))
         of_joined = pooling.backward(grad, like, *pooling.options, *indices).view(halo.extended)
-        return fold(of_joined.to(ctx.dtype), halo), None, None
+        return halo_adjoint(of_joined.to(ctx.dtype), halo), None, None
 
 
 _pool = applier(_Pool, direct=True)
@@ -119,19 +120,23 @@ _pool = applier(_Pool, direct=True)
 
 @lowering(in_all_dims(_AVERAGES))
 def average(call: Call) -> Any:
-    if not call.x.is_floating_point() or holds(call.x.numel() == 0):
+    if not call.x.is_floating_point() or guard_or_false(call.x.numel() == 0):
         return NotImplemented
-    pool, counts_pad, grid = _Pooling.of(call, _AVERAGES, 0, "constant"), call["count_include_pad"], call.grid
-    short = [r for r in pool.windows.halo.reaches if call["ceil_mode"] or not (counts_pad or holds(r.before == 0))]
+    pool, counts_pad, mesh = _Pooling.of(call, _AVERAGES, 0, "constant"), call["count_include_pad"], call.mesh
+    short = [
+        r
+        for r in pool.windows.halo.halo_specs
+        if call["ceil_mode"] or not (counts_pad or guard_or_false(r.before == 0))
+    ]
     short, result_dtype = [] if call.get("divisor_override") else short, call.result_dtype
     dtype, join = accumulator(result_dtype) if short else result_dtype, pool.windows.joiner(call, result_dtype)
 
     def program(x: Tensor, *_: Any) -> Any:
         (y,) = pool(x, dtype)
-        for reach in short:  # the local op has counted rows that lie outside
-            span, margin, dim = reach.span(0, 1), -reach.before if counts_pad else 0, reach.source.dim
-            first = reach.first(torch.arange(y.shape[dim], device=y.device) + reach.result.start(grid))  # type: ignore[arg-type]
-            rows = (first + span).clamp(max=reach.source.total + margin) - first.clamp(min=-margin)  # type: ignore[attr-defined]
+        for halo_spec in short:  # the local op has counted rows that lie outside
+            span, margin, dim = halo_spec.span(0, 1), -halo_spec.before if counts_pad else 0, halo_spec.source.dim
+            first = halo_spec.first(torch.arange(y.shape[dim], device=y.device) + halo_spec.result.start(mesh))  # type: ignore[arg-type]
+            rows = (first + span).clamp(max=halo_spec.source.total + margin) - first.clamp(min=-margin)  # type: ignore[attr-defined]
             y = y * along_dim(span / rows.clamp(min=1).to(dtype), dim, y.ndim)
         return join(y.to(result_dtype))
 
@@ -141,27 +146,32 @@ def average(call: Call) -> Any:
 @lowering(in_all_dims(_MAXIMA))
 def maximum(call: Call) -> Any:
     """The padding repeats rows of the same window, so that even a window of -inf picks a real element."""
-    if holds(call.x.numel() == 0):
+    if guard_or_false(call.x.numel() == 0):
         return NotImplemented
-    dtype, dims, grid = call.result_dtype, pooled_dims(call), call.grid
+    dtype, dims, mesh = call.result_dtype, pooled_dims(call), call.mesh
     pool = _Pooling.of(call, "max_pool{0}d_with_indices", neutral(call.x.dtype, "max"), "replicate")
     halo, join = pool.windows.halo, pool.windows.joiner(call, dtype)
     if call.gives_a_tensor:
         return lambda x, *_: join(pool(x, dtype)[0])
-    reaches, join_indices = {reach.source.dim: reach for reach in halo.reaches}, pool.windows.joiner(call, torch.int64)
+    halo_specs, join_indices = (
+        {halo_spec.source.dim: halo_spec for halo_spec in halo.halo_specs},
+        pool.windows.joiner(call, torch.int64),
+    )
 
     def with_indices(x: Tensor, *_: Any) -> Any:
         y, index = pool(x, dtype)
         places = unravelled(index, [halo.extended[dim] for dim in dims])
-        places = [_source_row(at, reaches[d], grid) if d in reaches else at for d, at in zip(dims, places, strict=True)]
+        places = [
+            _source_row(at, halo_specs[d], mesh) if d in halo_specs else at for d, at in zip(dims, places, strict=True)
+        ]
         return join(y), join_indices(ravelled(places, [x.shape[dim] for dim in dims]))
 
     return with_indices
 
 
-def _source_row(at: Tensor, reach: Reach, grid: Grid) -> Tensor:
-    at, last = at + reach.first(reach.result.start(grid)), reach.source.total - 1
-    return torch.where(at < 0, at % reach.period, torch.where(at > last, last - (last - at) % reach.period, at))
+def _source_row(at: Tensor, halo_spec: HaloSpec, mesh: MeshInfo) -> Tensor:
+    at, last = at + halo_spec.first(halo_spec.result.start(mesh)), halo_spec.source.total - 1
+    return torch.where(at < 0, at % halo_spec.period, torch.where(at > last, last - (last - at) % halo_spec.period, at))
 
 
 def unravelled(index: Tensor, shape: Sequence[int]) -> list[Tensor]:

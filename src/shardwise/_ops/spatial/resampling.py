@@ -18,8 +18,8 @@ from shardwise._ops.spatial.taps import Taps, fused_taps, picked
 from shardwise._ops.spatial.windows import Windows, cropped, splits_of
 from shardwise._sharding import Layout, Shape, Split
 from shardwise._sharding.arranging import in_ranges
-from shardwise._sharding.halo import Reach
-from shardwise._sharding.sizes import ceil_div, holds, most
+from shardwise._sharding.halo import HaloSpec
+from shardwise._sharding.sizes import ceil_div, guard_or_false, sym_max
 
 _RESAMPLERS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d _upsample_nearest_exact2d
@@ -64,13 +64,15 @@ class _Filter(NamedTuple):
         """The enlargement, if it is a power of two. Only then does a shifted piece get the very same weights."""
         if self.antialias or any(self.corners):
             return None
-        return next((n for n in (2, 1, 4, 8, 16) if self.scales[i] in (None, n) and holds(count == n * rows)), None)
+        return next(
+            (n for n in (2, 1, 4, 8, 16) if self.scales[i] in (None, n) and guard_or_false(count == n * rows)), None
+        )
 
 
 @lowering(_RESAMPLERS)
 def resample(call: Call) -> Any:
     x, shape, kind, dims = call.x, call.output.shape, _Filter.of(call), range(2, call.x.ndim)
-    if holds(x.numel() == 0) or (kind.radius and not x.is_floating_point()):  # bytes have their own rounding
+    if guard_or_false(x.numel() == 0) or (kind.radius and not x.is_floating_point()):  # bytes have their own rounding
         return NotImplemented
     layout = in_ranges(call.layout, x.shape, dims)
     splits = splits_of(layout, dims)
@@ -87,13 +89,13 @@ def resample(call: Call) -> Any:
 
 def _enlarge(call: Call, kind: _Filter, layout: Layout, factors: list[Any]) -> Program:
     """By a power of two: the op itself, on the piece and its halo."""
-    sizes, reaches, starts = list(call.output.shape), [], {}
+    sizes, halo_specs, starts = list(call.output.shape), [], {}
     for (_, split), n in zip(splits_of(layout, range(2, len(sizes))), factors, strict=True):
         margin = starts[split.dim] = kind.radius * n if n > 1 else 0
-        reaches.append(Reach(split, split.scaled(n), -margin, margin + n - 1, 1, n, "replicate"))
-    windows = Windows(call, layout, reaches)
-    for reach in reaches:
-        sizes[reach.source.dim] = windows.halo.extended[reach.source.dim] * reach.per
+        halo_specs.append(HaloSpec(split, split.scaled(n), -margin, margin + n - 1, 1, n, "replicate"))
+    windows = Windows(call, layout, halo_specs)
+    for halo_spec in halo_specs:
+        sizes[halo_spec.source.dim] = windows.halo.extended[halo_spec.source.dim] * halo_spec.per
     join = windows.joiner(call, call.result_dtype, starts)
     return lambda x, *_: join(kind(windows.read(windows.piece(x)), sizes[2:], kind.scales))
 
@@ -101,16 +103,19 @@ def _enlarge(call: Call, kind: _Filter, layout: Layout, factors: list[Any]) -> P
 def _by_taps(call: Call, kind: _Filter, layout: Layout) -> Program:
     """The op itself along the whole dims, and then weighted sums along the split ones."""
     shape, dims, dtype = call.output.shape, range(2, call.x.ndim), call.result_dtype
-    reaches = [_reach(kind, split, shape[split.dim]) for _, split in splits_of(layout, dims)]
+    halo_specs = [_halo_spec(kind, split, shape[split.dim]) for _, split in splits_of(layout, dims)]
     resized = [n if dim < 2 or layout.on(dim) else shape[dim] for dim, n in enumerate(call.x.shape)]
-    windows = Windows(call, layout, reaches, piece=layout.local_shape(resized))
+    windows = Windows(call, layout, halo_specs, piece=layout.local_shape(resized))
     scales = [None if layout.on(dim) else scale for dim, scale in zip(dims, kind.scales, strict=True)]
-    all_taps, join = [_taps(call, kind, reach, windows.halo.extended) for reach in reaches], windows.joiner(call, dtype)
+    all_taps, join = (
+        [_taps(call, kind, halo_spec, windows.halo.extended) for halo_spec in halo_specs],
+        windows.joiner(call, dtype),
+    )
 
     def program(x: Tensor, *_: Any) -> Any:
         y = never_empty(own_piece(x, layout), layout, layout.split_dims, 0)
         y = y.to(accumulator(x.dtype)) if kind.radius else y
-        if len(reaches) < len(dims):
+        if len(halo_specs) < len(dims):
             if kind.antialias and layout.on(dims[-1]):  # torch's CPU kernel is wrong for a single column
                 y = with_extra_row(y, dims[-1], 0)
             y = kind(y, [(y.shape if layout.on(dim) else shape)[dim] for dim in dims], scales)
@@ -126,31 +131,34 @@ def _fused(call: Call, kind: _Filter, layout: Layout) -> Program:
     """Weighted sums along all dims, in one pass."""
     shape, dtype = call.output.shape, call.result_dtype
     splits = [layout.plain_split(dim) or Split(dim, (), (call.x.shape[dim],)) for dim in range(2, len(shape))]
-    reaches = [_reach(kind, split, shape[split.dim]) for split in splits]
-    windows = Windows(call, layout, [reach for reach in reaches if reach.source.axes])
-    all_taps, join = [_taps(call, kind, reach, windows.halo.extended) for reach in reaches], windows.joiner(call, dtype)
+    halo_specs = [_halo_spec(kind, split, shape[split.dim]) for split in splits]
+    windows = Windows(call, layout, [halo_spec for halo_spec in halo_specs if halo_spec.source.axes])
+    all_taps, join = (
+        [_taps(call, kind, halo_spec, windows.halo.extended) for halo_spec in halo_specs],
+        windows.joiner(call, dtype),
+    )
     return lambda x, *_: join(fused_taps(windows.read(windows.piece(x)), all_taps, dtype))
 
 
 def _margin(kind: _Filter, rows: int, count: int) -> int:
     """How far from its middle a result may read. Torch finds that middle in float32, which drifts on long dims."""
     radius = kind.radius * (ceil_div(rows, count) if kind.antialias else 1)
-    drift = rows >> 22 if holds(rows >= 1 << 22) else 0
+    drift = rows >> 22 if guard_or_false(rows >= 1 << 22) else 0
     return int(radius + 2 + drift)
 
 
-def _reach(kind: _Filter, split: Split, count: int) -> Reach:
+def _halo_spec(kind: _Filter, split: Split, count: int) -> HaloSpec:
     rows = split.total
     margin = _margin(kind, rows, count) * count + rows  # one more result's rows cover every convention of alignment
-    return Reach(split, split.recut(count, 0, count, rows), -margin, margin + count, rows, count)
+    return HaloSpec(split, split.recut(count, 0, count, rows), -margin, margin + count, rows, count)
 
 
-def _taps(call: Call, kind: _Filter, reach: Reach, read: Shape) -> Taps:
+def _taps(call: Call, kind: _Filter, halo_spec: HaloSpec, read: Shape) -> Taps:
     """Into a tensor of shape `read`. An eager program keeps them, so they are made outside the caller's modes."""
-    dim = reach.source.dim
+    dim = halo_spec.source.dim
     with nullcontext() if call.traced else _for_constants():
-        index, weights = _rows_and_weights(call, kind, dim - 2, reach)
-        first = reach.first(reach.result.start(call.grid)) if reach.source.axes else 0
+        index, weights = _rows_and_weights(call, kind, dim - 2, halo_spec)
+        first = halo_spec.first(halo_spec.result.start(call.mesh)) if halo_spec.source.axes else 0
         return Taps(dim, read[dim], index - first, weights)
 
 
@@ -160,12 +168,12 @@ def _for_constants() -> Iterator[None]:
         yield
 
 
-def _rows_and_weights(call: Call, kind: _Filter, i: int, reach: Reach) -> tuple[Tensor, Tensor]:
+def _rows_and_weights(call: Call, kind: _Filter, i: int, halo_spec: HaloSpec) -> tuple[Tensor, Tensor]:
     """For each of this rank's results along one dim, the rows that it reads and their weights.
 
     The weights are torch's own. They are its answer to combs, whose teeth are further apart than any window is wide.
     """
-    x, rows, count, grid = call.x, reach.source.total, reach.result.total, call.grid
+    x, rows, count, mesh = call.x, halo_spec.source.total, halo_spec.result.total, call.mesh
     margin, dtype = _margin(kind, rows, count), accumulator(x.dtype) if x.is_floating_point() else torch.float32
     teeth, others = torch.arange(2 * margin + 1, device=x.device), [2] * (x.ndim - 3)
     combs = (torch.arange(rows, device=x.device) % len(teeth) == teeth.unsqueeze(1)).to(dtype)
@@ -173,15 +181,15 @@ def _rows_and_weights(call: Call, kind: _Filter, i: int, reach: Reach) -> tuple[
     combs = combs.view(1, -1, *[1] * i, rows, *[1] * (len(others) - i)).expand(1, -1, *others[:i], rows, *others[i:])
     answer = kind(combs.contiguous(), [*others[:i], count, *others[i:]], scales).movedim(2 + i, 2)
 
-    row = reach.result.start(grid)
-    results = (torch.arange(most(reach.result.size(grid), 1), device=x.device) + row).clamp(max=count - 1)
+    row = halo_spec.result.start(mesh)
+    results = (torch.arange(sym_max(halo_spec.result.size(mesh), 1), device=x.device) + row).clamp(max=count - 1)
     weights, scale = answer.reshape(len(teeth), count, -1)[..., 0].T.index_select(0, results), kind.scales[i]
     if any(kind.corners) and not kind.antialias:
-        middles = results * (rows - 1) // most(count - 1, 1)
+        middles = results * (rows - 1) // sym_max(count - 1, 1)
     else:
         centres = results.double() + (0 if "nearest" in kind.op.name() and "exact" not in kind.op.name() else 0.5)
         if any(kind.corners):
-            middles = (centres * (rows - 1) / most(count - 1, 1)).long()
+            middles = (centres * (rows - 1) / sym_max(count - 1, 1)).long()
         else:
             middles = (centres / scale if scale else centres * rows / count).long()
     first = (middles.clamp(max=rows - 1) - margin).unsqueeze(1)

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.halo import Halo, cut, extend, fold
+from shardwise._comm.halo import Halo, cut, exchange_halo, halo_adjoint
 from shardwise._lowering.call import Call
 from shardwise._lowering.functional import result_of
 from shardwise._lowering.padding import with_extra_row
 from shardwise._ops.pieces import joined, never_empty, own_piece, piece_to_read
 from shardwise._sharding import Layout, Shape, Split
 from shardwise._sharding.arranging import with_split
-from shardwise._sharding.halo import Box, Reach
+from shardwise._sharding.halo import Box, HaloSpec
 from shardwise._sharding.layout import dims_of
-from shardwise._sharding.sizes import always, holds
-from shardwise._tensor.local import assemble
+from shardwise._sharding.sizes import guard_or_false, statically_known_true
+from shardwise._tensor.local import from_local
 
 
 def per_dim(values: Sequence[Any] | None, count: int, default: Any = None) -> list[Any]:
@@ -31,11 +31,11 @@ def splits_of(layout: Layout, dims: Sequence[int]) -> list[tuple[int, Split]]:
 
 
 def cropped(local: Tensor, layout: Layout, starts: dict[int, int] | None = None) -> Tensor:
-    """This rank's piece for `layout`, from a result that may have dummy rows or a margin."""
+    """This rank's piece for `layout`, from a result that may have padding or a margin."""
     for split in layout.splits:
         size = layout.local_shape(local.shape)[split.dim]
-        if not always(local.shape[split.dim] == size):
-            local = local.narrow(split.dim, 0 if holds(size == 0) else (starts or {}).get(split.dim, 0), size)
+        if not statically_known_true(local.shape[split.dim] == size):
+            local = local.narrow(split.dim, 0 if guard_or_false(size == 0) else (starts or {}).get(split.dim, 0), size)
     return local
 
 
@@ -43,17 +43,22 @@ class Windows:
     """One op's windows along the split dims of a tensor that lies as in `layout`. It may be part of a program."""
 
     def __init__(
-        self, call: Call, layout: Layout, reaches: Sequence[Reach], fill: Any = 0, piece: Sequence[int] | None = None
+        self,
+        call: Call,
+        layout: Layout,
+        halo_specs: Sequence[HaloSpec],
+        fill: Any = 0,
+        piece: Sequence[int] | None = None,
     ) -> None:
         """`piece` is the shape of this rank's piece, by default that of the call's first operand."""
         self.layout, self.result, self.traced = layout, layout, call.traced
-        for reach in reaches:
-            self.result = with_split(self.result, reach.result)
+        for halo_spec in halo_specs:
+            self.result = with_split(self.result, halo_spec.result)
         shape = list(layout.local_shape(call.x.shape) if piece is None else piece)
         # Kernels refuse empty tensors, or answer them without a gradient.
-        others = dims_of(layout.off(*(reach.source.dim for reach in reaches)))
-        self._empty_dims = [dim for dim in others if not holds(shape[dim] > 0)]
-        self.halo = Halo(call.grid, reaches, [n + (dim in self._empty_dims) for dim, n in enumerate(shape)], fill)
+        others = dims_of(layout.off(*(halo_spec.source.dim for halo_spec in halo_specs)))
+        self._empty_dims = [dim for dim in others if not guard_or_false(shape[dim] > 0)]
+        self.halo = Halo(call.mesh, halo_specs, [n + (dim in self._empty_dims) for dim, n in enumerate(shape)], fill)
         self.own_rows = self._own_rows()
         """What this rank reads, if that is a part of its piece and no rank needs another's rows."""
 
@@ -66,7 +71,7 @@ class Windows:
         return local
 
     def read(self, local: Tensor) -> Tensor:
-        return extend(local, self.halo, None) if self.own_rows is None else cut(local, self.own_rows)  # type: ignore[no-any-return]
+        return exchange_halo(local, self.halo, None) if self.own_rows is None else cut(local, self.own_rows)  # type: ignore[no-any-return]
 
     def joined(
         self, call: Call, local: Tensor, stride: Shape | None = None, starts: dict[int, int] | None = None
@@ -77,12 +82,17 @@ class Windows:
         """`joined` for a program, whose result has the shape and strides of the call's first."""
         layout, output = self.result, result_of(call, call.output.shape, call.output.stride, dtype, self.result)
         own = None if call.traced else layout.local_shape(call.output.shape)
-        return lambda local: assemble(local if own and local.shape == own else cropped(local, layout, starts), *output)
+        return lambda local: from_local(
+            local if own and local.shape == own else cropped(local, layout, starts), *output
+        )
 
     def _own_rows(self) -> Box | None:
         halo = self.halo
         if self.traced:
-            own = all(reach.is_own_piece and holds(reach.result.size(halo.grid) > 0) for reach in halo.reaches)
+            own = all(
+                halo_spec.is_own_piece and guard_or_false(halo_spec.result.size(halo.mesh) > 0)
+                for halo_spec in halo.halo_specs
+            )
             return () if own else None
         kept = halo.plan.kept
         if halo.plan.axes or len(kept) != 1 or kept[0].flips or kept[0].shape != halo.extended:
@@ -102,15 +112,15 @@ def overlaid(
 
     `windows` has the span, stride and padding for each split dim of `x` that counts windows. The result has `shape`.
     """
-    reaches, result = [], layout
+    halo_specs, result = [], layout
     for dim, (span, stride, padding) in windows.items():
         rows = layout.on(dim)[0]
         source = rows.recut(shape[dim], (span - 1) // 2 - padding, stride)
-        reaches.append(Reach(source, rows, -padding, span - stride - padding, stride))
+        halo_specs.append(HaloSpec(source, rows, -padding, span - stride - padding, stride))
         result = with_split(result, source)
     local = never_empty(own_piece(x, layout), layout, layout.split_dims, 0)
     sizes = list(result.local_shape(shape))
     for split in layout.off(*windows):
         sizes[split.dim] = local.shape[split.dim]
-    halo = Halo(call.grid, reaches, sizes)
-    return joined(call, cropped(fold(op(local, halo.extended), halo), result), result)
+    halo = Halo(call.mesh, halo_specs, sizes)
+    return joined(call, cropped(halo_adjoint(op(local, halo.extended), halo), result), result)

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from shardwise._compat.dispatcher import run_generic_kernel, tree_map_only
 from shardwise._lowering.call import Call
-from shardwise._lowering.gather import announce_gathers
+from shardwise._lowering.gather import warn_of_gathers
 from shardwise._lowering.registry import decomposition
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import layout_on, placed, whole
+from shardwise._tensor.local import layout_on, redistributed, whole
 
 _VIEWS = """alias as_strided detach diagonal expand narrow permute select slice split split_with_sizes squeeze t
     transpose unbind unfold unsqueeze view view_as_real view_as_complex"""
@@ -35,7 +35,7 @@ def write_to_copy(call: Call) -> Any:
     elif x.ndim != source.ndim or _view(call, "_scatter") is not torch.ops.aten.slice:
         return NotImplemented
     else:
-        x = placed(x, layout_on(call.grid, source).settled.without(call["dim"] % x.ndim))
+        x = redistributed(x, layout_on(call.mesh, source).reduced.without(call["dim"] % x.ndim))
     x = x.clone()
     _view(call, "_scatter")(x, *rest, **call.kwargs).copy_(source)
     return x
@@ -52,7 +52,7 @@ def split_at_indices(call: Call) -> Any:
     x, indices = call.operands
     if type(indices.tensor) is not ShardTensor:
         return NotImplemented
-    announce_gathers(call, [(indices, call.grid.whole)])
+    warn_of_gathers(call, [(indices, call.mesh.whole)])
     return x.tensor.tensor_split(whole(indices.tensor), call["dim"])
 
 

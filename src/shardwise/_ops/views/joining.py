@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.adjoint import exchange_rows
-from shardwise._comm.halo import extend
-from shardwise._compat.tracing import assume
+from shardwise._comm.halo import exchange_halo
+from shardwise._compat.tracing import runtime_check
 from shardwise._lowering.call import Call
 from shardwise._lowering.functional import result_of
-from shardwise._lowering.gather import announcer_of
+from shardwise._lowering.gather import gather_warning_for
 from shardwise._lowering.propagation import is_placeholder
 from shardwise._lowering.registry import Dims, decomposition, lowering
 from shardwise._ops.forms import along, dims_named, independent_except, on_cpu, rule
@@ -20,9 +20,9 @@ from shardwise._ops.spatial.windows import Windows, splits_of
 from shardwise._sharding import Layout, Split
 from shardwise._sharding.arranging import axes_on, in_ranges, one_range_each, with_split
 from shardwise._sharding.cuts import chunks, padded, summed
-from shardwise._sharding.halo import Reach
-from shardwise._sharding.sizes import cuts_of, holds, most
-from shardwise._tensor.local import assemble
+from shardwise._sharding.halo import HaloSpec
+from shardwise._sharding.sizes import cuts_of, guard_or_false, sym_max
+from shardwise._tensor.local import from_local
 
 EDGE_PADS = " ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))
 
@@ -37,7 +37,9 @@ def _margins(call: Call) -> dict[int, tuple[int, int]]:
     """How much a pad adds before and after each dim that it changes."""
     pad = call.args[1]
     pairs = {call.x.ndim - 1 - i: (pad[2 * i], pad[2 * i + 1]) for i in range(len(pad) // 2)}
-    return {dim: pair for dim, pair in pairs.items() if not (holds(pair[0] == 0) and holds(pair[1] == 0))}
+    return {
+        dim: pair for dim, pair in pairs.items() if not (guard_or_false(pair[0] == 0) and guard_or_false(pair[1] == 0))
+    }
 
 
 def _pad_list(call: Call, margins: dict[int, tuple[int, int]]) -> list[int]:
@@ -47,15 +49,19 @@ def _pad_list(call: Call, margins: dict[int, tuple[int, int]]) -> list[int]:
 
 def _cropped(x: Tensor, margins: dict[int, tuple[int, int]]) -> tuple[Tensor, dict[int, tuple[int, int]]] | None:
     """If some margins are negative: `x` without those rows, and the margins that are left."""
-    crops = {dim: (most(-a, 0), most(-b, 0)) for dim, (a, b) in margins.items() if holds(a < 0) or holds(b < 0)}
+    crops = {
+        dim: (sym_max(-a, 0), sym_max(-b, 0))
+        for dim, (a, b) in margins.items()
+        if guard_or_false(a < 0) or guard_or_false(b < 0)
+    }
     for dim, (a, b) in crops.items():
         x = x.narrow(dim, a, x.shape[dim] - a - b)
-    return (x, {dim: (most(a, 0), most(b, 0)) for dim, (a, b) in margins.items()}) if crops else None
+    return (x, {dim: (sym_max(a, 0), sym_max(b, 0)) for dim, (a, b) in margins.items()}) if crops else None
 
 
 def repeated(call: Call) -> Dims:
     repeats, ndim = call["repeats"], call.x.ndim
-    labels = [dim if holds(n == 1) else None for dim, n in enumerate(repeats)]
+    labels = [dim if guard_or_false(n == 1) else None for dim, n in enumerate(repeats)]
     return Dims([labels[len(repeats) - ndim :]], [labels])
 
 
@@ -86,29 +92,29 @@ def without_placeholders(call: Call) -> Any:
 @lowering("cat")
 def concatenate(call: Call) -> Any:
     """Each rank ends up with as many rows as it had in all operands together."""
-    grid, dim = call.grid, call["dim"] % len(call.output.shape)
-    lead = next((operand.layout.settled for operand in call.operands if operand.layout.on(dim)), None)
+    mesh, dim = call.mesh, call["dim"] % len(call.output.shape)
+    lead = next((operand.layout.reduced for operand in call.operands if operand.layout.on(dim)), None)
     if lead is None:
         return NotImplemented
     axes = axes_on(lead, [dim])
     lengths = [operand.tensor.shape[dim] for operand in call.operands]
     shares = [
-        split.sizes if (split := o.layout.plain_split(dim)) and split.axes == axes else chunks(n, grid.count(axes))
+        split.sizes if (split := o.layout.plain_split(dim)) and split.axes == axes else chunks(n, mesh.count(axes))
         for o, n in zip(call.operands, lengths, strict=True)
     ]
     result = Split(dim, axes, summed(*shares))
     layouts = [with_split(lead, result.recut(n, -start)) for start, n in zip(cuts_of(lengths), lengths, strict=False)]
-    announce = announcer_of(call, zip(call.operands, layouts, strict=True), to_align=True)
+    warn = gather_warning_for(call, zip(call.operands, layouts, strict=True), to_align=True)
     output = result_of(call, call.output.shape, call.output.stride, call.output.dtype, with_split(lead, result))
 
     def program(tensors: list[Tensor], *_: Any) -> Any:
-        if announce:
-            announce()
+        if warn:
+            warn()
         pieces = [own_piece(x, layout) for x, layout in zip(tensors, layouts, strict=True)]
         # `cat` would cut a piece of shape (0,) off the graph of second derivatives, on this rank alone.
         local = torch.cat(pieces, dim) if pieces[0].ndim > 1 else torch.cat([p.unsqueeze(0) for p in pieces], 1)[0]
-        assume(local.shape[dim] == result.size(grid))
-        return assemble(local, *output)
+        runtime_check(local.shape[dim] == result.size(mesh))
+        return from_local(local, *output)
 
     return program
 
@@ -116,7 +122,7 @@ def concatenate(call: Call) -> Any:
 @decomposition("roll")
 def roll(call: Call) -> Any:
     x, shifts, dims = call.x, call["shifts"], call["dims"]
-    if holds(x.numel() == 0) or len(shifts) != max(len(dims), 1):
+    if guard_or_false(x.numel() == 0) or len(shifts) != max(len(dims), 1):
         call.validate()
         return x.clone()
     if not dims:
@@ -124,34 +130,34 @@ def roll(call: Call) -> Any:
     total = dict.fromkeys(dims_named(call, "dims"), 0)
     for shift, dim in zip(shifts, dims_named(call, "dims"), strict=True):
         total[dim] += shift
-    layout, reaches = in_ranges(call.layout, x.shape, list(total)), []
+    layout, halo_specs = in_ranges(call.layout, x.shape, list(total)), []
     for _, split in splits_of(layout, list(total)):
         shift = total.pop(split.dim)
-        reaches.append(Reach(split, split, -shift, -shift, edge="circular"))
-    windows = Windows(call, layout, reaches)
-    local = extend(windows.piece(call.x), windows.halo, None)
+        halo_specs.append(HaloSpec(split, split, -shift, -shift, edge="circular"))
+    windows = Windows(call, layout, halo_specs)
+    local = exchange_halo(windows.piece(call.x), windows.halo, None)
     return windows.joined(call, local.roll(list(total.values()), list(total)) if total else local, call.output.stride)
 
 
 @decomposition("flip")
 def flip(call: Call) -> Any:
-    """Cut the tensor at the mirror images of its cuts, and swap pieces with the rank at the other end."""
-    x, grid, dims = call.x, call.grid, dims_named(call, "dims")
+    """Cut the tensor at the materialised view images of its cuts, and swap pieces with the rank at the other end."""
+    x, mesh, dims = call.x, call.mesh, dims_named(call, "dims")
     call.validate()
-    layout, splits = call.layout.settled, []
+    layout, splits = call.layout.reduced, []
     for dim in dims:
         if layout.on(dim):
             layout, split = one_range_each(layout, dim, x.shape[dim])
             splits.append(split)
-    mirrored: Layout = layout
+    is_materialized: Layout = layout
     for split in splits:
-        mirrored = with_split(mirrored, split._replace(sizes=split.sizes[::-1]))
-    local = own_piece(x, mirrored).flip(dims)
+        is_materialized = with_split(is_materialized, split._replace(sizes=split.sizes[::-1]))
+    local = own_piece(x, is_materialized).flip(dims)
     for split in splits:
-        partner = len(split.sizes) - 1 - grid.index(split.axes)
-        rows = (local.shape[split.dim], split.size(grid))
+        partner = len(split.sizes) - 1 - mesh.index(split.axes)
+        rows = (local.shape[split.dim], split.size(mesh))
         sent, got = ([n if i == partner else 0 for i in range(len(split.sizes))] for n in rows)
-        local = exchange_rows(local.movedim(split.dim, 0), grid, split.axes, sent, got, True).movedim(0, split.dim)
+        local = exchange_rows(local.movedim(split.dim, 0), mesh, split.axes, sent, got, True).movedim(0, split.dim)
     return joined(call, local, layout, call.output.stride)
 
 
@@ -162,11 +168,11 @@ def pad_with_constant(call: Call) -> Any:
     call.validate()
     if cropped := _cropped(x, margins):
         return call.op(cropped[0], _pad_list(call, cropped[1]), call["value"])
-    layout = result = call.layout.settled
+    layout = result = call.layout.reduced
     for dim, (before, after) in margins.items():
         if layout.on(dim):
             layout, split = one_range_each(layout, dim, x.shape[dim])
-            sizes, here = padded(split.sizes, before, after), call.grid.index(split.axes)
+            sizes, here = padded(split.sizes, before, after), call.mesh.index(split.axes)
             result = with_split(result, split._replace(sizes=sizes))
             margins[dim] = (before if here == 0 else 0, after if here == len(sizes) - 1 else 0)
     local = call.op(own_piece(x, layout), _pad_list(call, margins), call["value"])
@@ -180,10 +186,10 @@ def pad_with_own_rows(call: Call) -> Any:
     edge = next(edge for edge in ("circular", "reflect", "replicate") if edge[:7] in call.op.name())
     if edge == "circular" and (cropped := _cropped(x, {d: m for d, m in margins.items() if call.layout.on(d)})):
         return call.op(cropped[0], _pad_list(call, margins | cropped[1]))  # this one crops first
-    layout, reaches = in_ranges(call.layout, x.shape, list(margins)), []
+    layout, halo_specs = in_ranges(call.layout, x.shape, list(margins)), []
     for _, split in splits_of(layout, list(margins)):
         before = margins.pop(split.dim)[0]
-        reaches.append(Reach(split, split.recut(shape[split.dim], before), -before, -before, edge=edge))
-    windows = Windows(call, layout, reaches)
-    local = extend(windows.piece(call.x), windows.halo, None).to(call.result_dtype)
+        halo_specs.append(HaloSpec(split, split.recut(shape[split.dim], before), -before, -before, edge=edge))
+    windows = Windows(call, layout, halo_specs)
+    local = exchange_halo(windows.piece(call.x), windows.halo, None).to(call.result_dtype)
     return windows.joined(call, call.op(local, _pad_list(call, margins)) if margins else local, call.output.stride)

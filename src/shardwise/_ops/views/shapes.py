@@ -9,7 +9,7 @@ from shardwise._lowering.call import Call
 from shardwise._lowering.registry import Alias, decomposition, lowering
 from shardwise._ops.forms import Labels, moving, view_rule
 from shardwise._sharding.reshape import reshaped
-from shardwise._sharding.sizes import always, dense_strides, known
+from shardwise._sharding.sizes import dense_strides, known, statically_known_true
 from shardwise._sharding.strides import spell
 from shardwise._tensor.spec import order_of
 
@@ -45,7 +45,7 @@ def reshape(call: Call) -> Alias:
     shape = call.output.shape
     layout, stays = reshaped(call.x.shape, call.layout, shape)
     local_shape = layout.local_shape(shape)
-    if not known(*local_shape) and any(always(split.total == 1) for split in call.layout.splits):
+    if not known(*local_shape) and any(statically_known_true(split.total == 1) for split in call.layout.splits):
         # Only a piece's size, 0 or 1, makes this a view. Torch would guess which, and assert its guess.
         stays = False
     return Alias([layout], lambda local: local.view(local_shape), None if stays else (shape, layout))
@@ -83,5 +83,5 @@ def as_strided_of_whole(call: Call) -> Alias:
             f"as_strided({shape}, {stride}, {offset}) reads memory outside the elements of {x!r}, and a split "
             "tensor has no common memory to read. Take the view of its base, or of full_tensor()."
         )
-    whole = call.grid.whole
+    whole = call.mesh.whole
     return Alias([whole], lambda local: local.as_strided(shape, stride, start), (tuple(x.shape), whole))

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from shardwise._compat.dispatcher import applier, current_node, skipping_interception
-from shardwise._compat.tracing import assume
+from shardwise._compat.tracing import runtime_check
 from shardwise._lowering.call import Call
 from shardwise._lowering.registry import Alias, Dims, decomposition, lowering
 from shardwise._ops.forms import Labels, along, moving, rule, view_rule
 from shardwise._ops.pieces import joined, own_piece
 from shardwise._sharding import Layout, Split
 from shardwise._sharding.arranging import axes_on, one_range_each, with_split
-from shardwise._sharding.sizes import always, bounded, holds
+from shardwise._sharding.sizes import bounded, guard_or_false, statically_known_true
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.spec import Spec
 
@@ -65,20 +65,24 @@ rule("unfold_backward", gradient_of(unfolded, "input_sizes"), size="input_sizes"
 
 def _slice_of(layout: Layout, split: Split, start: int | None, count: int, step: int) -> tuple[Layout, int, int]:
     """The layout of `count` rows from `start` on, and where this rank's rows start and end in its piece."""
-    total, grid = split.total, layout.grid
-    start = 0 if start is None else bounded(start + total if holds(start < 0) else start, 0, total)
-    part, size = split.recut(count, -start, 1, step), split.size(grid)
-    first = bounded(start + part.start(grid) * step - split.start(grid), 0, size)
-    last = first + part.size(grid) if always(step == 1) else bounded(first + part.size(grid) * step, 0, size)
-    for bound in (first >= 0, part.size(grid) >= 0, first <= last, last <= size):
-        assume(bound)
+    total, mesh = split.total, layout.mesh
+    start = 0 if start is None else bounded(start + total if guard_or_false(start < 0) else start, 0, total)
+    part, size = split.recut(count, -start, 1, step), split.size(mesh)
+    first = bounded(start + part.start(mesh) * step - split.start(mesh), 0, size)
+    last = (
+        first + part.size(mesh)
+        if statically_known_true(step == 1)
+        else bounded(first + part.size(mesh) * step, 0, size)
+    )
+    for bound in (first >= 0, part.size(mesh) >= 0, first <= last, last <= size):
+        runtime_check(bound)
     return with_split(layout, part), first, last
 
 
 @lowering("slice")
 def slice_across(call: Call) -> Alias:
     shape, dim, step = tuple(call.x.shape), call["dim"] % call.x.ndim, call["step"]
-    if always(call.output.shape[dim] == shape[dim]):
+    if statically_known_true(call.output.shape[dim] == shape[dim]):
         return Alias([call.layout], aten.alias.default)
     layout, split = one_range_each(call.layout, dim, shape[dim])
     part, first, last = _slice_of(layout, split, call["start"], call.output.shape[dim], step)
@@ -98,7 +102,7 @@ def remember_layout(call: Call) -> Any:
     with skipping_interception():
         result = call.op(*call.args, **call.kwargs)
     if torch.is_grad_enabled():
-        result.grad_fn.metadata["shardwise"] = call.layout.settled
+        result.grad_fn.metadata["shardwise"] = call.layout.reduced
     return result
 
 
@@ -118,11 +122,11 @@ def slice_backward(call: Call) -> Any:
     shape, layout = call["input_sizes"], _remembered_layout()
     dim, step = call["dim"] % len(shape), call["step"]
     if layout is None or not layout.on(dim):
-        if always(call.x.shape[dim] == shape[dim]):
+        if statically_known_true(call.x.shape[dim] == shape[dim]):
             return call.x.clone()
         axes = axes_on(call.layout, [dim])
-        even = Split.chunked(dim, axes, shape[dim], call.grid)
-        layout = with_split(call.layout.settled, even)
+        even = Split.chunked(dim, axes, shape[dim], call.mesh)
+        layout = with_split(call.layout.reduced, even)
     layout, split = one_range_each(layout, dim, shape[dim])
     part, first, last = _slice_of(layout, split, call["start"], call.x.shape[dim], step)
     local = call.op(own_piece(call.x, part), layout.local_shape(shape), dim, first, last, step)
@@ -135,7 +139,7 @@ def select(call: Call) -> Any:
     x, dim, index = call.x, call["dim"], call["index"]
     if call.traced or not (-x.ndim <= dim < x.ndim and -x.shape[dim] <= index < x.shape[dim]):
         call.validate()
-    return x.narrow(dim, index + x.shape[dim] if holds(index < 0) else index, 1).squeeze(dim)
+    return x.narrow(dim, index + x.shape[dim] if guard_or_false(index < 0) else index, 1).squeeze(dim)
 
 
 @decomposition("split split_with_sizes unsafe_split unsafe_split_with_sizes unbind", "first")
