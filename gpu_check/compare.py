@@ -79,7 +79,7 @@ class Step:
                 ):
                     found.append((kind, _outcome(synced, parts, forward, backward), plain))
         # Only now, so that no rank leaves its peers waiting in a collective.
-        assert not expects or f"aten::{self.cuda_op}" in seen, f"it did not reach {self.cuda_op}"
+        assert not expects or self.cuda_op in seen, f"it did not reach {self.cuda_op}"
         return max(_share_of_bound(*run, exact, getattr(torch, precision)) for run in found)
 
 
@@ -88,7 +88,7 @@ def _ops_seen(wanted: bool) -> Iterator[set[str]]:
     seen: set[str] = set()
     with profile(activities=[ProfilerActivity.CPU], acc_events=True) if wanted else nullcontext() as profiler:
         yield seen
-    seen.update(event.name for event in (profiler.events() if profiler else ()))
+    seen.update(event.name.rpartition("::")[2] for event in (profiler.events() if profiler else ()))
 
 
 _AS_IT_IS = nullcontext()

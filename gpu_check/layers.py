@@ -7,9 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention import SDPBackend
 
 from gpu_check.compare import Function, Step
+from gpu_check.training import fused_dropout
 
 TOKENS = 200
 sdpa = F.scaled_dot_product_attention
@@ -128,7 +130,9 @@ LAYERS = {
     "transformer layer": _on((2, 90, 64), 1, _encoder),
 }
 
-COMPILED = {
+COMPILED: dict[str, Callable[[DeviceMesh, str], float | None]] = {
     "Inductor, convolution and norm": _image(_block, compiled=True),
     "Inductor, transformer layer": _on((2, 90, 64), 1, _encoder, compiled=True),
+    "fused resizing": _on((1, 4, 512, 520), 2, lambda: nn.UpsamplingBilinear2d(scale_factor=1.5), "taps"),
+    "fused dropout": fused_dropout,
 }

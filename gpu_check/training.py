@@ -2,10 +2,12 @@
 
 import copy
 import tempfile
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -18,6 +20,7 @@ from torch.testing import assert_close
 
 import shardwise
 from gpu_check.compare import autocast
+from shardwise._ops import fusing
 from shardwise._testing.splits import split
 
 
@@ -43,6 +46,17 @@ def dropout(mesh: DeviceMesh, precision: str) -> None:
     assert_close(exact, F.dropout(ones, 0.5))
     assert all(torch.equal(x, found[0]) for x in found), "the draw depends on the split, or backward has another"
     assert found[0].unique().tolist() == [0, 2] and abs(float(found[0].float().mean()) - 1) < 0.02
+
+
+def fused_dropout(mesh: DeviceMesh, precision: str) -> None:
+    """The compiler's kernel, which a large tensor takes on a GPU, draws what the unfused ops draw."""
+    x, found = split(torch.ones(4, 600, 512, device=mesh.device_type, dtype=getattr(torch, precision)), mesh, 1), []
+    for device_types in ({mesh.device_type}, set()):
+        torch.manual_seed(0)
+        with patch.object(fusing, "DEVICE_TYPES", device_types), warnings.catch_warnings():
+            warnings.filterwarnings("error", "shardwise cannot compile")
+            found.append(shardwise.full(F.dropout(x, 0.3)))
+    assert torch.equal(*found), "the fused kernel draws other values"
 
 
 def attention_dropout(mesh: DeviceMesh, precision: str) -> None:

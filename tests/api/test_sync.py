@@ -1,6 +1,7 @@
 """`sync`, and the gradients that it has summed in buckets."""
 
 import copy
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -8,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import shardwise
 from shardwise import ShardError
 from shardwise._tensor import buckets
+from shardwise._testing import RankPool, rank_mesh
 from tests.compare import split
 from tests.traffic import leaked, on_all_ranks, traffic
 
@@ -92,6 +94,16 @@ def penalised(model, x):
     return gradients(model)
 
 
+def looking_for_nan(model, x):
+    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills new tensors with NaN
+    try:
+        with torch.autograd.set_detect_anomaly(True):
+            loss(model, x).backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    return gradients(model)
+
+
 def after_a_failure(model, x):
     middle = model(x)
     middle.register_hook(lambda grad: 1 / 0)
@@ -103,7 +115,9 @@ def after_a_failure(model, x):
 
 
 @pytest.mark.mesh(3, (2, 2))
-@pytest.mark.parametrize("step", [accumulated, some, reused, hooked, checkpointed, penalised, after_a_failure])
+@pytest.mark.parametrize(
+    "step", [accumulated, some, reused, hooked, checkpointed, penalised, looking_for_nan, after_a_failure]
+)
 def test_bucketed_gradients_equal_one_process(mesh, step):
     whole = torch.randn(2, 4, 9, dtype=torch.float64)
     for size, kind in ((1, "empty"), (200, "ragged"), (1 << 20, "empty")):
@@ -157,3 +171,44 @@ def test_sync_sends_a_model_in_one_broadcast_for_each_dtype(mesh):
     with traffic() as seen:
         shardwise.sync(model)
     assert seen.calls.count("broadcast") == 2
+
+
+@pytest.mark.mesh(2)
+def test_a_hook_that_writes_to_an_inputs_gradient_leaves_the_weights_alone(mesh):
+    model = shardwise.sync(nn.ParameterList([torch.zeros(1, 4)]))
+    x = split(torch.ones(2, 4), mesh, 0, "chunk").requires_grad_() * 1
+    x.register_hook(lambda grad: grad.neg_())
+    (x + model[0]).square().sum().backward()
+    assert model[0].grad.tolist() == [[4] * 4]
+
+
+@pytest.mark.mesh(2)
+def test_a_selective_checkpoint_may_keep_the_result_of_every_op(mesh):
+    def policy(context, op, *args, **kwargs):
+        recomputed = op in (torch.ops.aten.addmm.default, torch.ops.aten.tanh.default)
+        return CheckpointPolicy.PREFER_RECOMPUTE if recomputed else CheckpointPolicy.MUST_SAVE
+
+    with patch.object(buckets, "BUCKET_BYTES", 1):
+        model = shardwise.sync(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)))
+    plain, whole = copy.deepcopy(model), torch.randn(5, 4)
+    keeping = partial(create_selective_checkpoint_contexts, policy)
+    checkpoint(model, split(whole, mesh, 0, "chunk"), use_reentrant=False, context_fn=keeping).sum().backward()
+    plain(whole).sum().backward()
+    assert_close(gradients(model), gradients(plain))
+
+
+def test_a_first_step_needs_no_equal_node_numbers_on_the_ranks():
+    """In new processes, where the numbers start at 0."""
+
+    def step():
+        mesh = rank_mesh()
+        model = shardwise.sync(nn.Conv2d(2, 2, 1).to(mesh.device_type))
+        whole = torch.ones(1, 2, 6, 4, device=mesh.device_type)
+        x = shardwise.shard(whole, 2, mesh).requires_grad_()
+        if dist.get_rank() == 0:
+            model(whole).sum()
+        model(nn.functional.avg_pool2d(x, 3, 1, 1)).sum().backward()
+        return model.bias.grad.tolist()
+
+    with RankPool(2) as pool:
+        assert pool.run(step, timeout=60) == [[24, 24]] * 2

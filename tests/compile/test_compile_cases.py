@@ -39,7 +39,7 @@ def test_a_write_to_an_input_is_not_hidden_from_its_detached_alias(mesh):
     whole = torch.randn(2, 7, device=mesh.device_type)
     x = split(whole, mesh, 1)
     assert_close(compiled(lambda a, b: a + b)(x, x.detach()).full_tensor(), whole * 2)
-    with pytest.raises(BackendCompilerFailed, match="[Aa]lias"):
+    with pytest.raises(BackendCompilerFailed, match="shares memory with"):
         compiled(lambda a, b: a.mul_(2) + b)(x, x.detach())
 
 
@@ -81,5 +81,5 @@ def test_a_slice_that_enters_a_graph_stays_an_alias(mesh):
     compiled(lambda y: y.mul_(2)[1:, 1:])(x[1:, 2:]).add_(1)
     whole[1:, 2:].mul_(2)[1:, 1:].add_(1)
     assert_close(x.full_tensor(), whole)
-    with pytest.raises(BackendCompilerFailed, match="[Aa]lias"):
+    with pytest.raises(BackendCompilerFailed, match="shares memory with"):
         compiled(lambda a, b: a.mul_(2).sum() + b.sum())(x[1:, 2:], x)

@@ -28,6 +28,7 @@ LAYERS = {
     "layer norm": (nn.LayerNorm(8), TOKENS),
     "mean": (lambda x: x.mean(1), TOKENS),
     "dropout": (nn.Dropout(), TOKENS),
+    "dropout as on a GPU": (lambda x: torch.native_dropout(x, 0.5, True)[0], TOKENS),
     "convolution": (nn.Conv2d(8, 8, 3, padding=1), IMAGE),
     "convolution without a halo": (nn.Conv2d(8, 8, 2, 2), IMAGE),
     "batch norm": (nn.BatchNorm2d(8), IMAGE),
@@ -101,7 +102,7 @@ NORMS = {
     "batch": lambda x, weight: F.batch_norm(x, None, None, weight, weight, True),
     "group": lambda x, weight: F.group_norm(x, 4, weight, weight),
     "instance": lambda x, weight: F.instance_norm(x, weight=weight, bias=weight),
-    "layer": lambda x, weight: F.layer_norm(x, x.shape[2:], *[weight[:1].expand(x.shape[2:])] * 2),
+    "layer": lambda x, weight: F.layer_norm(x, x.shape[2:]),
 }
 
 

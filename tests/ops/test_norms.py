@@ -124,3 +124,14 @@ def test_large_pieces_with_an_offset_and_a_constant_channel(mesh, batch):
             atol=1e-8,
             rtol=1e-7,
         )
+
+
+@pytest.mark.mesh(2)
+def test_a_weight_that_is_computed_from_the_input_has_a_differentiable_gradient(mesh):
+    def gradient(leaf):
+        x = leaf * 1
+        y = torch.nn.functional.layer_norm(x, (6,), x.tanh().mean(0))
+        return torch.autograd.grad(y.sin().sum(), leaf, create_graph=True)
+
+    whole = torch.randn(3, 6, dtype=torch.float64, requires_grad=True)
+    check(gradient, [whole], [split(whole, mesh, 1, "ragged")])

@@ -282,3 +282,16 @@ def test_ops_trace_with_dynamic_sizes(mesh):
         expected = [full(t) for t in flat(function(x.clone()))]
         sum(t.square().sum() for t in expected).backward()
         assert_close(got, (expected, [full(x.grad)], generator_state(mesh)))
+
+
+@pytest.mark.mesh(2, (2, 2))
+def test_native_dropout_draws_the_mask_of_bernoulli(mesh):
+    whole = torch.randn(5, 7, 3).requires_grad_()
+    x = split(whole, mesh, (1, 0)[: mesh.ndim], "empty")
+    torch.manual_seed(1)
+    y, mask = torch.native_dropout(x.mT, 0.25, True)
+    torch.manual_seed(1)
+    want = torch.empty_like(x.mT, dtype=torch.bool).bernoulli_(0.75).full_tensor()
+    y.sum().backward()
+    assert torch.equal(mask.full_tensor(), want) and y.stride() == mask.stride() == whole.mT.stride()
+    assert_close([y.full_tensor(), x.grad.full_tensor().mT], [whole.mT * want / 0.75, want / 0.75])

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -419,3 +420,14 @@ def test_a_graph_takes_aliases_that_cannot_go_wrong(mesh):
     assert full(compiled(write_then_read)(a, b)).tolist() == [2, 3]
     piece = other.to_local()
     assert_close(compiled(write_then_read, "eager")(other, piece), piece)
+
+
+@pytest.mark.mesh(2)
+def test_detaching_in_place_frees_the_graph(mesh):
+    factor = torch.ones(2, device=mesh.device_type)
+    x = split(numbers(mesh, 4, 2), mesh, 0).requires_grad_() * factor
+    x.sin()
+    saved = weakref.ref(factor)
+    del factor
+    x.detach_()
+    assert saved() is None

@@ -13,7 +13,7 @@ from shardwise._comm.exchange import broadcast_in_place
 from shardwise._comm.groups import communicator_of, mesh_info_of, world_mesh
 from shardwise._comm.objects import from_all, transport_device
 from shardwise._comm.submeshes import axes_within
-from shardwise._compat.dispatcher import unflattened
+from shardwise._compat.dispatcher import unflattened, without_autocast
 from shardwise._compat.distributed import root_of
 from shardwise._errors import ShardError
 from shardwise._sharding import MeshInfo
@@ -34,7 +34,7 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
     mesh = world_mesh() if device_mesh is None else mesh_info_of(device_mesh)
     named = {name: x for name, x in (*model.named_parameters(), *model.named_buffers()) if _is_copied(x)}
     _check_alike(mesh, {name: f"{tuple(x.shape)} {x.dtype}" + ", frozen" * _is_frozen(x) for name, x in named.items()})
-    with torch.no_grad():
+    with torch.no_grad(), without_autocast():
         _broadcast([x for x in named.values() if not hasattr(x, "placements")], mesh, mesh.axes)
         for x in named.values():
             if hasattr(x, "placements"):

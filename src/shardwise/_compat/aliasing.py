@@ -9,6 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._compat.versions import before
+
+_HOLDERS_OF_A_GRADIENT = 2 if before("2.12") else 1
+"""Python, and on older versions the engine too."""
+
 
 def storage_id(x: Tensor) -> int:
     """Equal for all aliases of `x`. Unlike an address, it also tells empty tensors and wrappers apart."""
@@ -19,6 +24,16 @@ def has_aliases(x: Tensor) -> bool:
     """Whether another tensor has the storage of `x`."""
     storage = x.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2  # `x` and `storage`
+
+
+def is_shared(grad: Tensor) -> bool:
+    """In a Function's backward: whether another node of the graph may have been given this memory too."""
+    if grad._use_count() > _HOLDERS_OF_A_GRADIENT:
+        return True
+    base, storage = grad._base, grad.untyped_storage()
+    if base is not None and base._use_count() > 2:  # the view and Python
+        return True
+    return torch._C._storage_Use_Count(storage._cdata) > (2 if base is None else 3)  # type: ignore[no-any-return]
 
 
 def may_have_views(x: Tensor) -> bool:
@@ -53,13 +68,17 @@ _MUTATED: ContextVar[list[list[bool]] | None] = ContextVar("mutated inputs", def
 
 
 def wrap_graphs(
-    kind: type, check: Callable[[Any], None], wrap: Callable[[Graph, list[Any], list[Any], list[bool]], Graph]
+    kind: type,
+    check: Callable[[Any], None],
+    explain: Callable[[list[Any], Sequence[Any]], str],
+    wrap: Callable[[Graph, list[Any], list[Any], list[bool]], Graph],
 ) -> None:
     """PATCH. Run `wrap(graph, inputs, outputs, mutated)` in place of each compiled graph with an input of this kind.
 
     `inputs` and `outputs` are Dynamo's fake values, and `mutated` says which inputs AOTAutograd saw a write to. A
     backend without AOTAutograd runs the ops one by one, as eager code does, and its graphs are left alone.
-    `check` sees each input of the kind before the backend does, which would wrap its errors.
+    `check` sees each input of the kind before the backend does, which would wrap its errors. If the backend fails,
+    `explain(inputs, real_inputs)` may give a cause to add to its error.
     """
     from torch._dynamo.output_graph import OutputGraph
     from torch._functorch._aot_autograd.runtime_wrappers import AOTDedupeWrapper
@@ -79,6 +98,10 @@ def wrap_graphs(
         token = _MUTATED.set(found)
         try:
             graph = compile_graph(self, module, example_inputs)
+        except Exception as error:
+            if cause := explain(inputs, example_inputs):
+                error.add_note(cause)
+            raise
         finally:
             _MUTATED.reset(token)
         # AOTAutograd puts the module's own parameters and buffers first.

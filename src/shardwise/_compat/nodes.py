@@ -9,6 +9,8 @@ import torch
 from torch.autograd.graph import _engine_run_backward
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from shardwise._compat.dispatcher import applier
+
 
 @contextmanager
 def never_recomputed() -> Iterator[None]:
@@ -50,6 +52,24 @@ def running_task() -> int:
 
 def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined, no-any-return]
+
+
+class _Nothing(torch.autograd.Function):
+    """A call takes a number, although it records nothing and runs no op that a dispatch mode could see."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+_take_number = applier(_Nothing, direct=True)
+
+
+def reserve_node_numbers(count: int) -> int:
+    """The first of `count` consecutive numbers that no node of this thread's graphs will have."""
+    for _ in range(count):
+        _take_number()
+    return next_node_number() - count
 
 
 def running_node_number() -> int | None:

@@ -36,7 +36,8 @@ def _checked(graph: Graph, inputs: list[Any], outputs: list[Any], mutated: list[
     tensors = [i for i, x in enumerate(inputs) if _has_memory(x)] if written else []
 
     def run(*args: Any) -> Any:
-        _refuse_aliases(args, tensors, written)
+        if problem := _alias_problem(args, tensors, written):
+            raise refusal(problem)
         for i in handed_out:
             hand_out(args[i])
         # Inductor's kernels count no write, and what an earlier op saved for backward is the piece.
@@ -53,6 +54,13 @@ def _checked(graph: Graph, inputs: list[Any], outputs: list[Any], mutated: list[
         return result
 
     return run
+
+
+def _cause_of_failure(inputs: list[Any], args: Sequence[Any]) -> str:
+    """Torch fails on written aliases of a subclass, in some cases with an error that does not say so."""
+    written = {i for i, x in enumerate(inputs) if type(x) is ShardTensor and writes_to(x)}
+    split = [i for i, x in enumerate(args) if type(x) is ShardTensor and not x._spec.traced]
+    return _alias_problem(args, split, written) if written else ""
 
 
 def _has_memory(x: Any) -> bool:
@@ -85,7 +93,7 @@ class _Region(NamedTuple):
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def _refuse_aliases(args: Sequence[Any], tensors: list[int], written: set[int]) -> None:
+def _alias_problem(args: Sequence[Any], tensors: list[int], written: set[int]) -> str:
     """Aliases of one ShardTensor are compared as wholes, with one answer on all ranks. Other pairs, by their pieces."""
     by_storage: dict[int, list[tuple[int, int | None, Tensor]]] = defaultdict(list)
     for i in tensors:
@@ -112,11 +120,12 @@ def _refuse_aliases(args: Sequence[Any], tensors: list[int], written: set[int]) 
             regions.append(_Region(i, groups.setdefault(group, len(groups)), i in written, exposed, *place))
         if pair := _first_conflict(tuple(regions)):
             target, other = (_described(args[i]) for i in pair)
-            raise refusal(
+            return (
                 f"A compiled function writes to {target}, which shares memory with {other}. Both are inputs of its "
                 "graph, as arguments, captured tensors or parameters, and the graph would not see the write through "
                 "the second. Pass one tensor and take the alias inside the function, or pass a clone."
             )
+    return ""
 
 
 @lru_cache(maxsize=256)
@@ -137,4 +146,4 @@ def _described(x: Tensor) -> str:
     return repr(x) if type(x) is ShardTensor else f"a {type(x).__name__} of shape {tuple(x.shape)}"
 
 
-wrap_graphs(ShardTensor, refuse_if_out_of_date, _checked)
+wrap_graphs(ShardTensor, refuse_if_out_of_date, _cause_of_failure, _checked)

@@ -79,6 +79,7 @@ def _has_views(x: ShardTensor) -> bool:
 @never_compile
 def detach_(self: ShardTensor) -> Tensor:
     """Torch refuses this for a view, which a base has only become here."""
+    vars(self).pop("_tracked", None)  # which would keep the graph alive
     if vars(self).pop("_was_base", False) and (base := base_of(self)) is not None:
         base.detach_()
         _swap(self, self.detach())  # type: ignore[arg-type]

@@ -21,8 +21,8 @@ from torch.autograd import Function
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.reduce import start_sum
 from shardwise._comm.transfer import Transfer
-from shardwise._compat.aliasing import storage_id
-from shardwise._compat.dispatcher import applier, copy_all, flattened, unflattened
+from shardwise._compat.aliasing import is_shared, storage_id
+from shardwise._compat.dispatcher import applier, copy_all, flattened, unflattened, without_autocast
 from shardwise._compat.engine import when_backward_ends
 from shardwise._compat.nodes import renumber, running_task, will_run
 from shardwise._sharding import Layout
@@ -45,7 +45,8 @@ class _Bucket:
 
     def launch(self) -> None:
         if len(self.terms) > 1:
-            flat = flattened(self.terms)
+            with without_autocast():  # whose `cat` refuses the other half-precision dtype
+                flat = flattened(self.terms)
         elif self.totals[0].is_contiguous():
             flat = self.totals[0].copy_(self.terms[0]).view(-1)
         else:
@@ -100,7 +101,7 @@ class _Pass:
                 self.open[kind] = bucket
         else:
             renumber(outer_node, deadline)
-        total = torch.empty_like(term)
+        total = torch.zeros_like(term) if torch.is_anomaly_enabled() else torch.empty_like(term)  # which looks for NaN
         bucket.terms.append(term)
         bucket.totals.append(total)
         bucket.bytes += size
@@ -158,6 +159,8 @@ class _Launch(Function):
         if type(grad) is not Tensor or grad.is_conj() or grad.is_neg():
             # The gradient is split if a whole local tensor went on to meet split ones.
             grad = without_lazy_signs(grad.full_tensor() if hasattr(grad, "placements") else grad)  # type: ignore[attr-defined]
+        if is_shared(grad):  # as in `x + weight`, where a hook on `x` may yet write to it
+            grad = grad.clone()
         running = _PASSES.get(running_task()) or _new_pass()
         term = running.merged(uses, grad) if len(uses) > 1 or running.unfinished else grad
         return None if term is None else running.add(term, layout, deadline, ctx.next_functions[0][0]), None

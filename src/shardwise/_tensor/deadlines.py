@@ -16,13 +16,21 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from torch import Tensor, nn
 
 from shardwise._compat.distributed import after_fsdp_pre_forward, fsdp_stand_ins
-from shardwise._compat.nodes import next_node_number, running_task
+from shardwise._compat.nodes import reserve_node_numbers, running_task
 from shardwise._tensor import buckets
 
 _MARK = "_shardwise_bucketed"
 """A segment's number, a `_ShardedModule` or False. None from `sync` until the first use."""
 _DEPTH = 4
 """How many casts and views may lie between a parameter and its use."""
+
+
+def _new_deadline() -> int:
+    """It is above 0, and no node has its number or the next, on any rank."""
+    return reserve_node_numbers(3) + 1
+
+
+_new_deadline()  # so that no collective's node has the lowest numbers
 _END_OF_BACKWARD = 1
 
 _MODULES: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
@@ -75,18 +83,12 @@ def deadline_of(x: Tensor) -> int:
     if not found:
         return 0
     if type(found) is _ShardedModule:
-        found.start = found.start or _reserved_numbers(x)
+        found.start = found.start or _new_deadline()
         return found.start
     # A checkpoint may stop its second run at another point on each rank.
     if found != _POSITION.segment and running_task() < 0:
-        _POSITION.segment, _POSITION.starts = found, (_POSITION.starts[1], _reserved_numbers(x))
+        _POSITION.segment, _POSITION.starts = found, (_POSITION.starts[1], _new_deadline())
     return _POSITION.starts[0]
-
-
-def _reserved_numbers(x: Tensor) -> int:
-    """The first of two numbers, above 0, that no node in a graph will have."""
-    x[...][...][...]
-    return next_node_number() - 2
 
 
 def _leaf_behind(node: Any) -> Tensor | None:

@@ -48,7 +48,6 @@ FILLS: dict[str, Callable[..., Tensor]] = {
     "normal_": _normal,
     "cauchy_": _cauchy,
     "random_": _integers,
-    "bernoulli_": lambda z, dtype, p: bits.chance(z, p),
     "log_normal_": lambda z, dtype, mean, std: _normal(z, dtype, mean, std).exp_(),
     "exponential_": lambda z, dtype, rate: bits.open_unit(z, accumulator(dtype)).log_().div_(-rate),
     "geometric_": lambda z, dtype, p: bits.open_unit(z, torch.float64).log_().div_(math.log1p(-p)).ceil_(),

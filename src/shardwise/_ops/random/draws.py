@@ -18,7 +18,7 @@ from shardwise._lowering.call import Call, parameters_of
 from shardwise._lowering.gather import whole_arguments
 from shardwise._lowering.registry import decomposition
 from shardwise._ops.fusing import is_worth_fusing
-from shardwise._ops.pieces import accumulator, joined
+from shardwise._ops.pieces import accumulator, joined, piece_to_read
 from shardwise._ops.random import bits
 from shardwise._ops.random.distributions import FILLS
 from shardwise._ops.random.keys import is_exact, key_for
@@ -35,6 +35,13 @@ SELU_SATURATION = 1.7580993408473766
 def _sampled(call: Call, shape: Sequence[int], layout: Layout, sampler: bits.Sampler) -> Tensor:
     """This rank's piece of a new draw."""
     return bits.sample(key_for(call), shape, layout, sampler, call.traced)
+
+
+def _mask(call: Call, shape: Sequence[int], layout: Layout, p: float) -> Tensor:
+    """This rank's piece of a new draw of booleans, each true with probability `p`."""
+    key, fuses = key_for(call), not call.traced and is_worth_fusing(math.prod(shape), call.x.device)
+    mask = bits.mask(key, shape, layout, p) if fuses else None
+    return bits.sample(key, shape, layout, partial(bits.chance, p=p), call.traced) if mask is None else mask
 
 
 def _wrapped(call: Call, local: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
@@ -85,7 +92,7 @@ def _arguments(call: Call) -> list[Any]:
     return [call[p.name] for p in parameters_of(call.op).values() if p.position]
 
 
-@decomposition(" ".join(FILLS), "first")
+@decomposition([*FILLS, "bernoulli_"], "first")
 def fill(call: Call) -> Any:
     x, numbers, layout = call.x, _arguments(call), call.layout.reduced
     if type(x) is not ShardTensor:
@@ -112,13 +119,10 @@ def fill(call: Call) -> Any:
     if x.is_complex():
         shape += (2,)
         numbers = [numbers[0], numbers[1] / math.sqrt(2)] if name == "normal_" else numbers
-    # Masks stay boolean until they are stored, which saves a pass.
-    stored, key = torch.bool if name == "bernoulli_" else dtype, key_for(call)
-    fuses = name == "bernoulli_" and not call.traced and is_worth_fusing(x.numel(), x.device)
-    if fuses and (mask := bits.mask(key, shape, layout, *numbers)) is not None:
-        local = mask
+    if name == "bernoulli_":
+        local = _mask(call, shape, layout, *numbers)
     else:
-        local = bits.sample(key, shape, layout, lambda z: FILLS[name](z, dtype, *numbers).to(stored), call.traced)
+        local = _sampled(call, shape, layout, lambda z: FILLS[name](z, dtype, *numbers).to(dtype))
     return x.copy_(_wrapped(call, torch.view_as_complex(local) if x.is_complex() else local, x.shape, layout))
 
 
@@ -168,6 +172,17 @@ def normal(call: Call) -> Tensor:
 @decomposition("native_dropout", "first")
 def native_dropout(call: Call) -> tuple[Tensor, Tensor]:
     x, p = call.x, call["p"]
+    if (
+        call["train"] is not False
+        and 0 <= p < 1
+        and x.is_floating_point()
+        and call.layout.splits
+        and not is_exact(call)
+    ):
+        layout = call.layout.reduced
+        kept = _mask(call, x.shape, layout, 1 - p)
+        y = (piece_to_read(x, layout) * kept).mul_(1 / (1 - p))
+        return joined(call, y, layout, x.stride()), joined(call, kept, layout, x.stride())
     mask = torch.empty_like(x, dtype=torch.bool)
     if call["train"] is False:
         return x.clone(), mask.fill_(True)

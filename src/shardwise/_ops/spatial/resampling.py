@@ -25,6 +25,8 @@ _RESAMPLERS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsamp
     upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa"""
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2, "lanczos": 3}
+MOST_FUSED_FACTOR = 4
+"""The fused backward has a line of code for each result that reads a row."""
 
 rule(_RESAMPLERS, lambda call: independent_except(call, range(2, call.x.ndim)))
 rule(
@@ -78,6 +80,7 @@ def resample(call: Call) -> Any:
     splits = splits_of(layout, dims)
     factors = [kind.factor(i, split.total, shape[split.dim]) for i, split in splits]
     fuses = kind.radius and not (kind.antialias or call.traced) and is_worth_fusing(x.numel(), x.device)
+    fuses = fuses and all(shape[dim] <= MOST_FUSED_FACTOR * x.shape[dim] for dim in dims)
     if None not in factors and not fuses:
         return _enlarge(call, kind, layout, factors)
     # A factor that contradicts the size would send the taps beyond the halo.
