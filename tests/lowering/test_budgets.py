@@ -102,7 +102,7 @@ NORMS = {
     "batch": lambda x, weight: F.batch_norm(x, None, None, weight, weight, True),
     "group": lambda x, weight: F.group_norm(x, 4, weight, weight),
     "instance": lambda x, weight: F.instance_norm(x, weight=weight, bias=weight),
-    "layer": lambda x, weight: F.layer_norm(x, x.shape[2:]),
+    "layer": lambda x, weight: F.layer_norm(x, x.shape[2:], *[weight[:1].expand(x.shape[2:])] * 2),
 }
 
 

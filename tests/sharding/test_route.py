@@ -55,7 +55,7 @@ def held(shape, layout, grid):
             rows = np.arange(shape[dim]).reshape([n for s in splits for n in (s.outer, s.total)])
             cut = [c for s in splits for c in (slice(None), slice(s.start(grid), s.start(grid) + s.size(grid)))]
             piece = piece.take(rows[tuple(cut)].ravel(), dim)
-    assert piece.shape == layout._replace(grid=grid).local_shape(shape)
+    assert piece.shape == layout._replace(mesh=grid).local_shape(shape)
     return piece
 
 
@@ -79,7 +79,7 @@ def test_a_route_delivers_each_wanted_element_once_and_nothing_else():
         routes, pieces = {}, {}
         for grid in grids:
             rank = grid.rank_at(grid.coordinate)
-            routes[rank] = plan_route(shape, source._replace(grid=grid), new_shape, target._replace(grid=grid))
+            routes[rank] = plan_route(shape, source._replace(mesh=grid), new_shape, target._replace(mesh=grid))
             pieces[rank] = (held(shape, source, grid) + 1000 * grid.index(reduced)).reshape(routes[rank].source_shape)
         assert len({(route.axes, route.largest) for route in routes.values()}) == 1, seed
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise._compat.versions import before
 
-_HOLDERS_OF_A_GRADIENT = 2 if before("2.12") else 1
+_HOLDERS_OF_A_GRADIENT = 2 if before("2.13") else 1
 """Python, and on older versions the engine too."""
 
 

@@ -50,8 +50,9 @@ class Kernels(TorchDispatchMode):
 
 def _inputs(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     outputs = {argument.name for argument in schema_of(op).arguments if argument.is_out}
-    replaces = op.overloadpacket.__name__ in ("copy_", "fill_", "zero_")
-    return [*args[replaces:], *(value for name, value in kwargs.items() if name not in outputs)]
+    name = op.overloadpacket.__name__
+    first_is_unread = name in ("copy_", "fill_", "zero_") or name.startswith("new_") or name.endswith("_like")
+    return [*args[first_is_unread:], *(value for key, value in kwargs.items() if key not in outputs)]
 
 
 def _bytes_touched(x: Any) -> int:
