@@ -310,6 +310,7 @@ def test_bad_arguments_name_the_fix(mesh):
 
 
 @pytest.mark.mesh((2, 2), timeout=300)
+@pytest.mark.slow
 def test_compiled_with_every_form_of_group(mesh):
     def all_six(x, ranks, group):
         y = C.all_reduce(x, "sum", mesh).sin()

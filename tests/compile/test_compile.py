@@ -264,6 +264,7 @@ def test_a_collectives_result_can_be_cloned_viewed_and_written_in_a_graph(mesh):
 
 
 @pytest.mark.mesh((2, 2), timeout=400)
+@pytest.mark.slow
 def test_two_split_dims(mesh):
     layer = nn.Linear(8, 8).to(mesh.device_type)
 

@@ -1,7 +1,10 @@
 """Compiled cases that only tracing can get wrong, so they run without Inductor."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.distributed.tensor import Shard
@@ -83,3 +86,18 @@ def test_a_slice_that_enters_a_graph_stays_an_alias(mesh):
     assert_close(x.full_tensor(), whole)
     with pytest.raises(BackendCompilerFailed, match="shares memory with"):
         compiled(lambda a, b: a.mul_(2).sum() + b.sum())(x[1:, 2:], x)
+
+
+@pytest.mark.mesh(2)
+def test_a_rank_that_refuses_while_tracing_calls_the_backend_without_the_python_dispatcher(mesh):
+    """That dispatcher keeps the GIL, which deadlocks with gloo's thread now and then."""
+    seen, all_gather_object = [], dist.all_gather_object
+
+    def noting(*args):
+        seen.append(torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PythonDispatcher))
+        return all_gather_object(*args)
+
+    local = torch.ones([2, 3][: 2 - mesh.get_local_rank()], device=mesh.device_type)
+    with patch.object(dist, "all_gather_object", noting), pytest.raises(shardwise.ShardError, match="number of dims"):
+        compiled(lambda t: ShardTensor.from_local(t, mesh, [Shard(1)]))(local)
+    assert seen == [False]

@@ -59,6 +59,7 @@ def test_readme_commands_are_make_targets():
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_tutorial_on_one_device_and_on_two_machines(tmp_path):
     plain, split, checking = blocks("docs/tutorial.md")
     alone = float(printed_by(plain, tmp_path).split()[1])

@@ -85,6 +85,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel, repository):
     assert wheel.name.endswith("-py3-none-any.whl")
 
 
+@pytest.mark.slow
 def test_the_wheel_needs_only_its_declared_dependencies(wheel, tmp_path):
     check_installed(python_with(wheel, tmp_path), tmp_path)
 

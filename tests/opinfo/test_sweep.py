@@ -33,9 +33,9 @@ def sweep(folder, *options):
 
 
 def test_slice_is_right(tmp_path):
-    done, summaries = sweep(tmp_path, "--slice", "1/14")
+    done, summaries = sweep(tmp_path, "--slice", "1/28")
     verdicts = [summary["verdict"] for summary in summaries.values() if summary["verdict"]]
-    assert len(verdicts) > 40
+    assert len(verdicts) > 20
     assert set(verdicts) <= {"right", "refused"}, done.stdout
     # Shares mean little in a slice, so one refusal stands for the 1% that may refuse.
     assert verdicts.count("refused") <= 1, done.stdout

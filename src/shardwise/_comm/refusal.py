@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardwise._compat.tracing import GraphBreak, dynamo_frame, forbids_graph_breaks
+from shardwise._compat.tracing import GraphBreak, dynamo_frame, forbids_graph_breaks, no_python_dispatcher
 from shardwise._errors import ShardError
 
 
@@ -24,8 +24,10 @@ def refusal(message: str) -> ShardError:
     if forbids_graph_breaks(frame):
         # This graph will never run, but peers whose graphs did compile are waiting for it.
         try:
-            for settle in _debts(frame):
-                settle(message)
+            # It would call the backend with the GIL held, which gloo's thread may wait for with its queue locked.
+            with no_python_dispatcher():
+                for settle in _debts(frame):
+                    settle(message)
         except ShardError as shared:
             message = str(shared)
     return _TracedShardError(message)

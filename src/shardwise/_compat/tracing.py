@@ -12,6 +12,7 @@ from weakref import ref
 
 import sympy
 import torch
+from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.exc import TorchDynamoException as CompilerError
 from torch._dynamo.exc import Unsupported as GraphBreak
 from torch._dynamo.symbolic_convert import tls as _dynamo_state
@@ -25,7 +26,7 @@ from torch.fx.experimental.sym_node import SymNode
 
 from shardwise._compat.versions import before
 
-__all__ = ["CompilerError", "FakeTensorMode", "GraphBreak", "untraced"]
+__all__ = ["CompilerError", "FakeTensorMode", "GraphBreak", "no_python_dispatcher", "untraced"]
 
 DYNAMIC_DIMS = "_dynamo_weak_dynamic_indices" if before("2.13") else "_dynamo_propagated_dynamic_indices"
 """The attribute with the dims that Dynamo should treat as dynamic from the first compilation on."""
