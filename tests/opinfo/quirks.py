@@ -10,6 +10,8 @@ UNCHECKED = ("_segment_reduce", "native_batch_norm", "_native_batch_norm", "_bat
 """Kernels that trust their operands' sizes to agree, and so crash on the experiment's pieces."""
 ILL_CONDITIONED = {"svd_lowrank", "pca_lowrank"}
 """Their derivatives divide by gaps between singular values, which magnifies another order of summation."""
+CANCELLING = {"cov"}
+"""With two samples, the gradient of its float32 weights is 0, as a difference of large terms whose order may vary."""
 VECTORS_UP_TO_PHASE = {"svd", "linalg.svd", "linalg.eig", "linalg.eigh", "svd_lowrank", "pca_lowrank"}
 
 _NEVER_GATHER = re.compile(

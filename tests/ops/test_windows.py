@@ -283,7 +283,8 @@ def test_a_halo_keeps_its_dtype_in_a_backward_under_cudas_autocast(mesh):
 def test_second_derivative_of_pooling_with_an_empty_piece(mesh):
     def penalty(x):
         y = F.max_pool3d(x, (3, 2, 3), 2, ceil_mode=True)
-        return torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        weights = torch.ones(y.shape, dtype=y.dtype, requires_grad=True)
+        return torch.autograd.grad(y, x, weights, create_graph=True)
 
     whole = torch.randn(1, 2, 3, 6, 5, dtype=torch.float64, requires_grad=True)
     check(penalty, [whole], [split(whole, mesh, 2, "empty")])

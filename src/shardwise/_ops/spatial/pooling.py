@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.buffers import memory_format_of
-from shardwise._comm.halo import halo_adjoint
+from shardwise._comm.halo import exchange_halo, halo_adjoint
 from shardwise._comm.reduce import neutral
 from shardwise._compat.dispatcher import applier
 from shardwise._lowering.call import Call
@@ -94,13 +94,13 @@ class _Pooling(NamedTuple):
 
 
 class _Pool(torch.autograd.Function):
-    """Torch's own node would keep the piece and its halo, joined, although backward reads only their shape."""
+    """Torch's own node would keep the piece and its halo, joined, although a first derivative reads only their shape."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, pooling: _Pooling, dtype: torch.dtype) -> Any:
-        halo, ctx.pooling, ctx.dtype, ctx.order = pooling.windows.halo, pooling, x.dtype, memory_format_of(x)
-        y, *indices = pooling.run(halo.join(x, halo.fetch(x).wait(), ctx.order).to(dtype))
-        ctx.save_for_backward(*indices)
+        halo, ctx.pooling = pooling.windows.halo, pooling
+        y, *indices = pooling.run(halo.join(x, halo.fetch(x).wait(), memory_format_of(x)).to(dtype))
+        ctx.save_for_backward(x, *indices)
         ctx.set_materialize_grads(False)  # or the indices would get zeros too
         ctx.zeros = partial(torch.zeros, y.shape, dtype=y.dtype, device=y.device)
         return y, *indices
@@ -109,10 +109,14 @@ class _Pool(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, *unused: None) -> Any:  # type: ignore[override]
         pooling, halo = ctx.pooling, ctx.pooling.windows.halo
         grad = ctx.zeros() if grad is None else grad  # the peers may have a gradient, and wait for this rank's
-        like = torch.empty(halo.extended, dtype=grad.dtype, device=grad.device, memory_format=ctx.order)
-        grad, like, *indices = (t.unsqueeze(-2) if pooling.lifted else t for t in (grad, like, *ctx.saved_tensors))
+        x, *indices = ctx.saved_tensors
+        if torch.is_grad_enabled():  # torch's second derivative is zeros, and a rank without a halo gets those
+            like = exchange_halo(x, halo, None).to(grad.dtype)
+        else:
+            like = torch.empty(halo.extended, dtype=grad.dtype, device=grad.device, memory_format=memory_format_of(x))
+        grad, like, *indices = (t.unsqueeze(-2) if pooling.lifted else t for t in (grad, like, *indices))
         of_joined = pooling.backward(grad, like, *pooling.options, *indices).view(halo.extended)
-        return halo_adjoint(of_joined.to(ctx.dtype), halo), None, None
+        return halo_adjoint(of_joined.to(x.dtype), halo), None, None
 
 
 _pool = applier(_Pool, direct=True)
