@@ -184,7 +184,7 @@ class _Normalize(torch.autograd.Function):
         if torch.is_grad_enabled():
             # Aliases of their own, or a weight that was computed from `x` would count as a path to it.
             x, weight, bias = (t if t is None else t.view_as(t) for t in (x, weight, bias))
-            sources = [t for t, want in zip((x, weight, bias), wanted, strict=False) if want]
+            sources: list[Any] = [t for t, want in zip((x, weight, bias), wanted, strict=False) if want]
             found = iter(torch.autograd.grad(norm.formula(x, weight, bias)[0], sources, grad, create_graph=True))
             return tuple(next(found) if want else None for want in wanted)
         return (*_gradients(norm, waited(grad), x, weight, moments, wanted), None)
