@@ -15,7 +15,7 @@ from shardwise._tensor.core import ShardTensor
 
 
 def batched(ops: str, dims: Any) -> None:
-    rule(ops, dims, takes_empty=True)  # a dummy matrix would be singular
+    rule(ops, dims, takes_empty=True)  # a padded matrix would be singular
 
 
 batched(
