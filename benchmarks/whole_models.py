@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import Shard
 
@@ -31,6 +32,8 @@ CHANGING = {"ResNet-18": 64, "Llama, 4 layers": 2, "diffusers UNet": 8}
 
 class Row(NamedTuple):
     step: float
+    own_step: float
+    """Without traffic."""
     host: float
     kernels: float
     collectives: int
@@ -65,14 +68,15 @@ def build(name: str, size: int, library: str) -> Step:
     return functools.partial(step, name, model, x)
 
 
-def _host_ratio(split: Callable[[], object], plain: Callable[[], object], rounds: int) -> float:
-    """Of this thread's CPU time."""
+def _ratio(
+    split: Callable[[], object], plain: Callable[[], object], rounds: int, clock: Callable[[], float] = time.thread_time
+) -> float:
     seconds: dict[str, list[float]] = {"split": [], "plain": []}
     for _ in range(rounds):
         for variant, run in (("split", split), ("plain", plain)):
-            began = time.thread_time()
+            began = clock()
             run()
-            seconds[variant].append(time.thread_time() - began)
+            seconds[variant].append(clock() - began)
     return Timings(seconds).ratio("split", "plain")
 
 
@@ -83,12 +87,27 @@ def on_the_host(name: str, rounds: int) -> tuple[float, float, int]:
     with among_fake_ranks(1, 2, rank_device()) as mesh:
         x = shardwise.shard(whole, ALL_MODELS[name].dim, mesh)
         steps = functools.partial(step, name, model, x), functools.partial(step, name, plain, whole)
-        _host_ratio(*steps, rounds=3)
+        _ratio(*steps, rounds=3)
         with traffic() as seen, Kernels() as ours:
             steps[0]()
         with Kernels() as theirs:
             steps[1]()
-        return _host_ratio(*steps, rounds), ours.count / theirs.count, seen.count
+        return _ratio(*steps, rounds), ours.count / theirs.count, seen.count
+
+
+def without_traffic(name: str, size: int, rounds: int) -> float:
+    """This rank's step on a process group that sends nothing, to half of one process's."""
+    (plain, whole), (model, _) = (operands(name, size) for _ in range(2))
+    shardwise.sync(model)
+    with among_fake_ranks(dist.get_rank(), 2, rank_device()) as mesh:
+        x = shardwise.shard(whole, ALL_MODELS[name].dim, mesh)
+
+        def finished(model: nn.Module, x: Tensor) -> float:
+            return step(name, model, x)[0].sum().item()  # which waits for a GPU
+
+        steps = functools.partial(finished, model, x), functools.partial(finished, plain, whole)
+        _ratio(*steps, 1, time.perf_counter)
+        return 2 * _ratio(*steps, rounds, time.perf_counter)
 
 
 def with_new_lengths(name: str, rounds: int) -> float:
@@ -104,8 +123,8 @@ def with_new_lengths(name: str, rounds: int) -> float:
             lambda: step(name, model, shardwise.shard(next(ours), dim, mesh)),
             lambda: step(name, plain, next(theirs)),
         )
-        _host_ratio(*steps, rounds=3)
-        return _host_ratio(*steps, rounds)
+        _ratio(*steps, rounds=3)
+        return _ratio(*steps, rounds)
 
 
 def measure(names: Sequence[str], quick: bool) -> dict[str, Row]:
@@ -117,7 +136,8 @@ def measure(names: Sequence[str], quick: bool) -> dict[str, Row]:
             results = compare(run, variants, 2 if quick else 9).results
             steps = {v.library: 2 * r.ratio if isinstance(r, Figure) else r.reason for v, r in results.items()}
             (host,) = alone.run(on_the_host, name, 3 if quick else 40)
-            rows[name] = Row(float(steps[SHARDWISE]), *host, {peer: steps[peer] for peer in PEERS})
+            own_step = max(run(SHARDWISE, without_traffic, name, size, 1 if quick else 7))
+            rows[name] = Row(float(steps[SHARDWISE]), own_step, *host, {peer: steps[peer] for peer in PEERS})
     return rows
 
 
@@ -125,13 +145,18 @@ def show(title: str, rows: Mapping[str, Row], judged: bool) -> None:
     def cell(value: float | str) -> str:
         return value if isinstance(value, str) else f"{value:.2f}"
 
-    means = {field: statistics.geometric_mean(getattr(row, field) for row in rows.values()) for field in TARGETS}
-    lines = [[name, *map(cell, row[:3]), str(row[3]), *map(cell, row.peers.values())] for name, row in rows.items()]
+    means = {
+        field: statistics.geometric_mean(getattr(row, field) for row in rows.values()) for field in Row._fields[:4]
+    }
+    lines = [
+        [name, *map(cell, row[:4]), str(row.collectives), *map(cell, row.peers.values())] for name, row in rows.items()
+    ]
     blanks = [""] * (1 + len(PEERS))
     lines.append(["Geometric mean", *map(cell, means.values()), *blanks])
     if judged:
-        lines.append(["Target", *(verdict(means[field], limit) for field, limit in TARGETS.items()), *blanks])
-    header = ["Model", "Step, to half of one process's", "Host time", "Kernels", "Collectives"]
+        verdicts = [verdict(mean, TARGETS[field]) if field in TARGETS else "" for field, mean in means.items()]
+        lines.append(["Target", *verdicts, *blanks])
+    header = ["Model", "Step, to half of one process's", "Without traffic", "Host time", "Kernels", "Collectives"]
     print_table(title, [*header, *(f"Step of {peer}" for peer in PEERS)], lines)
 
 

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from shardwise._comm import exchange, reduce
+from shardwise._comm import reduce, reshard
 from shardwise._testing.traffic import traffic as traffic
 
 TRANSPORTS = ("packed", "runs", "staged")
@@ -20,10 +20,10 @@ def transport(name):
     """Make small tensors travel as large ones do: in "runs" straight into the result, or "staged" in blocks."""
     with ExitStack() as patches:
         if name != "packed":
-            patches.enter_context(patch.object(exchange, "PACKED_BYTES", -1))
+            patches.enter_context(patch.object(reshard, "PACKED_BYTES", -1))
             patches.enter_context(patch.object(reduce, "STACKED_BYTES", -1))
         if name == "runs":
-            patches.enter_context(patch.object(exchange, "RUN_BYTES", 1))
+            patches.enter_context(patch.object(reshard, "RUN_BYTES", 1))
         yield
 
 

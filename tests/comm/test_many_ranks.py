@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor
-from shardwise._comm import neighbours
+from shardwise._comm import exchange
 from shardwise._compat.worlds import pretended_world
 from shardwise._sharding import cuts, formulas
 from shardwise._sharding.formulas import Tabled
@@ -29,7 +29,7 @@ def as_many():
     """Runs a job on four ranks that count as many. Others may not share them, since their caches outlast the job."""
 
     def patched(job, *args):
-        formulas.LISTED = neighbours.FEW_RANKS = 1
+        formulas.LISTED = exchange.FEW_RANKS = 1
         return job(*args)
 
     with RankPool(4, device_type="cpu") as pool:

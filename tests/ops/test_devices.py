@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 import shardwise
 from shardwise import ShardError, ShardTensor, collectives
-from shardwise._comm import exchange, groups
+from shardwise._comm import groups, reshard
 from shardwise._comm.own_groups import own_group
 from shardwise._comm.streams import on_this_stream
 from shardwise._comm.transfer import Transfer
@@ -212,7 +212,7 @@ def test_a_pending_result_ends_on_the_stream_where_it_began(used_on):
 def test_short_runs_are_staged_off_the_cpu():
     def messages(floats, device):
         block = Block(source=(0, 0), target=(0, 0), size=(4, floats), run=1)
-        return len(exchange._runs(torch.empty(1, device=device).expand(block.size), block))
+        return len(reshard._runs(torch.empty(1, device=device).expand(block.size), block))
 
     assert [messages(1 << 15, "cpu"), messages(1 << 15, "meta"), messages(1 << 22, "meta")] == [4, 1, 4]
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from shardwise._api.npy import NpyFile, extent_of
 from shardwise._api.pieces import Pieces
 from shardwise._api.slabs import DeferredError, together
-from shardwise._comm.exchange import all_to_all
+from shardwise._comm.backend import all_to_all
 from shardwise._comm.groups import communicator_of
 from shardwise._comm.objects import transport_device
 from shardwise._comm.transfer import Transfer

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate
 
 from shardwise._api.start import default_mesh, sync_generators
-from shardwise._comm.exchange import broadcast_in_place
+from shardwise._comm.backend import broadcast_in_place
 from shardwise._comm.groups import communicator_of, mesh_info_of, world_mesh
 from shardwise._comm.objects import from_all, transport_device
 from shardwise._comm.submeshes import axes_within

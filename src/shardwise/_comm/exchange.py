@@ -1,219 +1,96 @@
-"""The one uneven exchange, run: blocks of a piece go to peers, and blocks from peers make the new piece.
+"""The uneven exchange that halos, rings, look-ups and small reshards share: consecutive rows go to each peer."""
 
-Small pieces are packed into one `all_to_all_single`, because each message costs a fixed time. Large ones
-travel as contiguous runs straight from the input into the output, because there the temporaries are the cost.
-"""
-
-import math
-import pickle
-from itertools import product
-from typing import Any
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.buffers import as_bytes, in_huge_pages
+from shardwise._comm.backend import Label, all_to_all, connect, post, report_post
+from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.groups import Communicator, communicator_of
-from shardwise._comm.observers import OBSERVERS, Collective, call_backend, doing, tell
-from shardwise._comm.packing import packing_for
-from shardwise._comm.refusal import lost_rank
-from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer, finished
-from shardwise._sharding import MeshInfo, Shape
-from shardwise._sharding.route import Block, Route, offset_of
+from shardwise._comm.observers import OBSERVERS
+from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer
+from shardwise._compat.dispatcher import without_autocast
+from shardwise._sharding import MeshInfo
 
-PACKED_BYTES = 1 << 19
-"""Pieces up to this size are packed."""
-RUN_BYTES = 1 << 17
-"""The shortest run that is worth a message of its own."""
-DEVICE_RUNS = 128
-"""So many times longer on a GPU, which stages 16 MiB in about the time that Python takes to post a message."""
+FEW_RANKS = 4
+"""Up to this many, an all-to-all is quickest even for few peers. It sends every rank a message, even an empty one."""
+POLLED_BYTES = 1 << 19
+"""On the CPU, the wait for so many bytes polls before it sleeps."""
 
-_TAG = 0x5357
-_NATIVE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8}
-
-Label = tuple[str, str]
-"""The `kind` and `what` of a `Collective`."""
-UNNAMED = "exchange", ""
+Counts = Mapping[int, int]
+"""Rows for or from each peer, by its position along the axes, in rising order."""
 
 
-def start_exchange(
-    x: Tensor, route: Route, mesh: MeshInfo, shape: Shape, snapshot: bool, label: Label = UNNAMED
-) -> Transfer:
-    """Start moving `x`. The result has `shape`, and is new. With `snapshot`, `x` may be overwritten at once."""
-    if not route.axes:
-        result = x.new_empty(shape)
-        _copy(route.kept, x.reshape(route.source_shape), result.view(route.target_shape))
-        return finished(result)
-    comm = communicator_of(mesh, route.axes, x.device)
-    # Both tests read only what all ranks know, so all choose alike.
-    if route.largest * x.itemsize <= PACKED_BYTES or not comm.pairwise:
-        return _packed(x, route, comm, shape, snapshot, label)
-    connect(comm, x)
-    if OBSERVERS:
-        sent, got = (
-            {rank: sum(math.prod(block.size) for block in blocks) for rank, blocks in side.items()}
-            for side in (route.sent, route.received)
-        )
-        report_post(comm, x, sent, got, label)
-    return _pairwise(x.reshape(route.source_shape), route, comm, shape, snapshot)
+class Exchange:
+    """Sends consecutive rows to the ranks in `sent`, and joins those from the ranks in `got`.
 
+    With `few_peers`, as in a halo or a ring, the rows are single elements, and the cost does not grow with the mesh.
+    """
 
-def all_to_all(
-    got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int], comm: Communicator, label: Label = UNNAMED
-) -> Any:
-    """Start an `all_to_all_single` of the rows of contiguous tensors of any dtype."""
-    if OBSERVERS:
-        _tell(label, comm, sent, math.prod(sent.shape[1:]) * sent.itemsize, counts_sent, counts_got)
-    if sent.dtype not in _NATIVE:
-        width = math.prod(sent.shape[1:]) * sent.itemsize
-        counts_got, counts_sent = ([n * width for n in c] for c in (counts_got, counts_sent))
-        got, sent = as_bytes(got), as_bytes(sent)
-    return call_backend(comm.group.alltoall_base, got, sent, counts_got, counts_sent)
+    def __init__(
+        self, mesh: MeshInfo, axes: tuple[int, ...], sent: Counts, got: Counts, few_peers: bool = False
+    ) -> None:
+        self._mesh, self._axes, self._sent, self._got, self._few_peers = mesh, axes, sent, got, few_peers
+        self._rows, self._ranks = sum(got.values()), ranks_along(mesh, axes)
 
+    @cached_property
+    def _counts(self) -> list[list[int]]:
+        """What goes to and comes from every rank."""
+        return [[side.get(i, 0) for i in range(len(self._ranks))] for side in (self._sent, self._got)]
 
-def gather_objects(value: Any, comm: Communicator) -> list[Any]:
-    """Every rank's small Python `value`, in the group's order."""
-    if OBSERVERS:
-        tell(Collective("objects", "", comm.ranks, len(pickle.dumps(value)) * (len(comm.ranks) - 1)))
-    values: list[Any] = [None] * len(comm.ranks)
-    group = comm.group
-    try:
-        with doing("objects"):
-            call_backend(dist.all_gather_object, values, value, group)
-    except RuntimeError as error:
-        raise lost_rank(error) from error
-    return values
+    def start(self, x: Tensor, label: Label, snapshot: bool = False) -> Transfer:
+        """With `snapshot`, `x` may be overwritten at once."""
+        comm, x = communicator_of(self._mesh, self._axes, x.device), without_lazy_signs(x)
+        pairwise = self._few_peers and len(self._ranks) > FEW_RANKS and comm.pairwise
+        if not pairwise and self._ranks != comm.ranks:
+            return self._in_group_order(x, comm, label)
+        x = x.clone(memory_format=torch.contiguous_format) if snapshot else x.contiguous()
+        if pairwise:
+            return self._pairwise(x, comm, label)
+        sent, got = self._counts
+        return self._all_to_all(x, sent, got, comm, label)
 
+    def _all_to_all(self, x: Tensor, sent: list[int], got: list[int], comm: Communicator, label: Label) -> Transfer:
+        result = x.new_empty((self._rows, *x.shape[1:]))
+        kind = ShortTransfer if x.is_cpu and x.nbytes <= POLLED_BYTES else Transfer
+        # The backend holds on to what leaves. So does this, for `shardwise.plan` to see.
+        return kind([all_to_all(result, x, got, sent, comm, label)], lambda leaving=x: result, comm.on_stream)  # type: ignore[misc]
 
-def broadcast_in_place(x: Tensor, root: int, comm: Communicator) -> None:
-    """Give the contiguous `x` the values that it has on the world rank `root`."""
-    if OBSERVERS:
-        sent = x.nbytes * (len(comm.ranks) - 1) if comm.ranks[comm.rank] == root else 0
-        tell(Collective("broadcast", f"{x.numel()} {x.dtype}".replace("torch.", ""), comm.ranks, sent))
-    options = dist.BroadcastOptions()
-    options.rootRank = comm.ranks.index(root)
-    Transfer([call_backend(comm.group.broadcast, [as_bytes(x)], options)], lambda: x).wait()
+    def _in_group_order(self, x: Tensor, comm: Communicator, label: Label) -> Transfer:
+        """The backend wants the rows in its group's order, which need not be the mesh's."""
+        position = {rank: i for i, rank in enumerate(self._ranks)}
+        order, parts = [position[rank] for rank in comm.ranks], x.split(self._counts[0])
+        sent, got = ([counts[i] for i in order] for counts in self._counts)
 
+        def in_mesh_order(rows: Tensor) -> Tensor:
+            by_position = dict(zip(order, rows.split(got), strict=True))
+            with without_autocast():
+                return torch.cat([by_position[i] for i in range(len(order))])
 
-def connect(comm: Communicator, like: Tensor) -> None:
-    """Call before `post`. NCCL needs all ranks in a group's first call, and an idle rank posts nothing."""
-    if not comm.connected:
+        with without_autocast():  # whose `cat` refuses the other half-precision dtype
+            leaving = torch.cat([parts[i] for i in order])
+        return self._all_to_all(leaving, sent, got, comm, label).then(in_mesh_order)
+
+    def _pairwise(self, x: Tensor, comm: Communicator, label: Label) -> Transfer:
+        result, ranks = x.new_empty(self._rows), self._ranks
+        connect(comm, x)
         if OBSERVERS:
-            tell(Collective("connect", "", comm.ranks, 4))
-        Transfer([call_backend(comm.group.allreduce, [like.new_zeros(1, dtype=torch.int32)])], lambda: like).wait()
-        comm.connected = True
+            to_ranks, from_ranks = ({ranks[i]: n for i, n in side.items()} for side in (self._sent, self._got))
+            report_post(comm, x, to_ranks, from_ranks, label)
+        calls = [
+            (call, part, ranks[position])
+            for call, buffer, counts in ((dist.irecv, result, self._got), (dist.isend, x, self._sent))
+            if counts
+            for position, part in zip(counts, buffer.split(list(counts.values())), strict=True)
+            if part.numel()
+        ]
+        return PairwiseTransfer(post(calls, comm), lambda leaving=x: result, comm, x.device)  # type: ignore[misc]
 
 
-def report_post(
-    comm: Communicator, x: Tensor, sent: dict[int, int], got: dict[int, int], label: Label = UNNAMED
-) -> None:
-    """Tell the observers of a `post`, given the elements of `x` for and from each world rank."""
-    _tell(label, comm, x, x.itemsize, [sent.get(r, 0) for r in comm.ranks], [got.get(r, 0) for r in comm.ranks])
-
-
-def _tell(label: Label, comm: Communicator, x: Tensor, unit: int, sent: list[int], got: list[int]) -> None:
-    sent, got = [n * unit for n in sent], [n * unit for n in got]
-    what = f"{label[1]} {x.dtype}".replace("torch.", "").strip()
-    tell(Collective(label[0], what, comm.ranks, sum(sent) - sent[comm.rank], sent, got))
-
-
-def _box(x: Tensor, corner: Shape, size: Shape) -> Tensor:
-    stride = x.stride()
-    return x.as_strided(size, stride, x.storage_offset() + offset_of(corner, stride))
-
-
-def _copy(blocks: list[Block], source: Tensor, target: Tensor) -> None:
-    for block in blocks:
-        _box(target, block.target, block.size).copy_(_box(source, block.source, block.size))
-
-
-def _packed(x: Tensor, route: Route, comm: Communicator, shape: Shape, snapshot: bool, label: Label) -> Transfer:
-    pack, unpack, counts_sent, counts_got, rows, width = packing_for(route, comm.ranks, x.device)
-    sent, got = x.reshape(-1, width), x.new_empty(rows, width)
-    if pack:
-        sent = pack(sent.contiguous())
-    elif snapshot or not sent.is_contiguous():
-        sent = sent.clone(memory_format=torch.contiguous_format)
-    work = all_to_all(got, sent, counts_got, counts_sent, comm, label)
-    kind = ShortTransfer if x.is_cpu else Transfer
-    return kind([work], lambda: (unpack(got) if unpack else got).view(shape), comm.on_stream)
-
-
-def _pairwise(x: Tensor, route: Route, comm: Communicator, shape: Shape, snapshot: bool) -> Transfer:
-    incoming = [(peer, block) for peer, blocks in route.received.items() for block in blocks]
-    direct = all(_in_runs(block, x) or _fills(block, route.target_shape) for _, block in incoming)
-    # If blocks must be staged, the result is made only once the outgoing ones are freed, to bound the peak.
-    result = _large(x, shape) if direct else None
-    if result is None:
-        landing = [_large(x, block.size) for _, block in incoming]
-    else:
-        landing = [_box(result.view(route.target_shape), block.target, block.size) for _, block in incoming]
-
-    calls: list[tuple[Any, Tensor, int]] = [
-        (dist.irecv, run, peer)
-        for (peer, block), box in zip(incoming, landing, strict=True)
-        for run in _runs(box, block)
-    ]
-    leaving: dict[tuple[Shape, Shape], Tensor] = {}  # a gather sends one block to every peer
-    for peer, blocks in route.sent.items():
-        for block in blocks:
-            box = leaving.get((block.source, block.size))
-            if box is None:
-                box = _box(x, block.source, block.size)
-                if snapshot or not all(run.is_contiguous() for run in _runs(box, block)):
-                    box = box.clone(memory_format=torch.contiguous_format)
-                leaving[block.source, block.size] = box
-            calls += [(dist.isend, run, peer) for run in _runs(box, block)]
-    works = post(calls, comm)
-
-    if result is not None:
-        _copy(route.kept, x, result.view(route.target_shape))
-
-        def release() -> Tensor:
-            leaving.clear()
-            return result
-
-        return PairwiseTransfer(works, release, comm, x.device)
-    kept = [_box(x, block.source, block.size) for block in route.kept]
-    boxes = [*(box.clone() if snapshot else box for box in kept), *landing]
-    blocks, like = [*route.kept, *(block for _, block in incoming)], x.new_empty(0)
-
-    def join_blocks() -> Tensor:
-        leaving.clear()
-        joined = _large(like, shape)
-        for block in reversed(blocks):
-            _box(joined.view(route.target_shape), block.target, block.size).copy_(boxes.pop())
-        return joined
-
-    return PairwiseTransfer(works, join_blocks, comm, x.device)
-
-
-def _large(like: Tensor, shape: Shape) -> Tensor:
-    return in_huge_pages(like.new_empty(shape))
-
-
-def _in_runs(block: Block, like: Tensor) -> bool:
-    return math.prod(block.size[-block.run :]) * like.itemsize >= RUN_BYTES * (1 if like.is_cpu else DEVICE_RUNS)
-
-
-def _fills(block: Block, shape: Shape) -> bool:
-    """Whether the block is one contiguous run in a piece of this shape."""
-    first = next((dim for dim, n in enumerate(block.size) if n > 1), len(shape))
-    return block.size[first + 1 :] == shape[first + 1 :]
-
-
-def _runs(box: Tensor, block: Block) -> list[Tensor]:
-    """The messages that carry a block. Sender and receiver cut it alike."""
-    if not _in_runs(block, box):
-        return [box]
-    return [box[index] for index in product(*map(range, block.size[: -block.run]))]
-
-
-def post(calls: list[tuple[Any, Tensor, int]], comm: Communicator) -> list[Any]:
-    """One batch, so that NCCL cannot deadlock. It has no tags: messages between two ranks pair up in order."""
-    batch = [dist.P2POp(call, as_bytes(run), peer, comm.group, _TAG) for call, run, peer in calls]
-    try:
-        return call_backend(dist.batch_isend_irecv, batch) if batch else []
-    except RuntimeError as error:
-        raise lost_rank(error) from error
+@lru_cache(maxsize=256)
+def ranks_along(mesh: MeshInfo, axes: tuple[int, ...]) -> list[int]:
+    """World ranks, in the mesh's order."""
+    return [mesh.rank_at(at) for at in mesh.along(axes)]

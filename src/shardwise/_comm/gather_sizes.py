@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from shardwise._comm.backend import all_to_all, gather_objects
 from shardwise._comm.collective_op import CollectiveOp, record
-from shardwise._comm.exchange import all_to_all, gather_objects
 from shardwise._comm.groups import communicator_of
 from shardwise._comm.mismatch import Report, Splits, explain
 from shardwise._comm.objects import device_for_counts

@@ -12,13 +12,14 @@ from torch.autograd import Function
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.buffers import memory_format_of, without_lazy_signs
 from shardwise._comm.collective_op import CollectiveOp, record
-from shardwise._comm.neighbours import Swap
+from shardwise._comm.exchange import Exchange
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.dispatcher import applier, copy_all, is_traced, unflattened, without_autocast
 from shardwise._sharding import MeshInfo, Shape
 from shardwise._sharding.halo import Box, HaloPlan, HaloSpec, Part, plan_halo
 from shardwise._sharding.sizes import guard_or_false, sym_max
 
+_LABEL = "halo", ""
 _planned = lru_cache(maxsize=1024)(plan_halo)
 
 
@@ -27,8 +28,8 @@ class _Boxes(NamedTuple):
 
     sent: list[Part]
     received: list[Part]
-    forth: Swap | None
-    back: Swap | None
+    forth: Exchange | None
+    back: Exchange | None
     in_a_row: list[int | Shape] | None
     """If the boxes just follow each other along one dim, their order.
 
@@ -59,7 +60,8 @@ class Halo:
         sent, received = ([part for parts in side.values() for part in parts] for side in (plan.sent, plan.received))
         counts = _counts(plan.sent), _counts(plan.received)
         forth, back = (
-            Swap(self.mesh, plan.axes, *sides, "halo") if plan.axes else None for sides in (counts, counts[::-1])
+            Exchange(self.mesh, plan.axes, *sides, few_peers=True) if plan.axes else None
+            for sides in (counts, counts[::-1])
         )
         return _Boxes(sent, received, forth, back, self._row_of([*plan.kept, *received]))
 
@@ -150,15 +152,15 @@ def _share(joined: Tensor, part: Part) -> Tensor:
     return value.flip(part.flips) if part.flips else value
 
 
-def _send(swap: Swap | None, like: Tensor, parts: Sequence[Tensor]) -> Transfer:
-    if swap is None:
+def _send(exchange: Exchange | None, like: Tensor, parts: Sequence[Tensor]) -> Transfer:
+    if exchange is None:
         return finished(like.new_empty(0))
     if len(parts) == 1:
-        return swap.start(parts[0].reshape(-1))
+        return exchange.start(parts[0].reshape(-1), _LABEL)
     flat = like.new_empty(sum(part.numel() for part in parts))
     if len(flat):
         copy_all(unflattened(flat, parts), list(parts))
-    return swap.start(flat)
+    return exchange.start(flat, _LABEL)
 
 
 def _counts(by_peer: dict[int, list[Part]]) -> dict[int, int]:

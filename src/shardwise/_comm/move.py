@@ -12,10 +12,10 @@ from shardwise._comm import reduce
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.collective_op import CollectiveOp, deliver, record
-from shardwise._comm.exchange import start_exchange
 from shardwise._comm.groups import MESHES, communicator_of
 from shardwise._comm.observers import OBSERVERS
 from shardwise._comm.reduce import reduce_stack, start_all_reduce
+from shardwise._comm.reshard import start_reshard
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.dispatcher import is_traced
 from shardwise._sharding import Layout, Outline, Shape, Split
@@ -132,7 +132,7 @@ def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> 
     reduced = [entry for entry in source.partials if entry not in target.partials]
     if not reduced:
         label = _kind_of(shape, source, new_shape, target), str(new_shape)
-        return lambda x, snapshot: start_exchange(x, route, mesh, local_shape, snapshot, label)
+        return lambda x, snapshot: start_reshard(x, route, mesh, local_shape, snapshot, label)
 
     op = "sum" if reduced[0][1] == "avg" else reduced[0][1]
     divisor = mesh.count(axis for axis, kind in reduced if kind == "avg")
@@ -144,7 +144,7 @@ def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> 
     def start(x: Tensor, snapshot: bool) -> Transfer:
         if all_reduce and not (x.is_cpu and traffic * x.itemsize <= reduce.STACKED_BYTES):
             return start_all_reduce(x, op, divisor, communicator_of(mesh, route.axes, x.device), label)
-        stacking = start_exchange(x, route, mesh, (stack, *local_shape), snapshot, label)
+        stacking = start_reshard(x, route, mesh, (stack, *local_shape), snapshot, label)
         return stacking.then(lambda stacked: reduce_stack(stacked, op, divisor))
 
     return start

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import torch
 
-from shardwise._comm.exchange import gather_objects
+from shardwise._comm.backend import gather_objects
 from shardwise._comm.groups import communicator_of, user_group
 from shardwise._compat.distributed import device_types
 from shardwise._sharding import MeshInfo

@@ -1,17 +1,16 @@
 """Lay the blocks of a small piece out in one buffer, rank by rank, and put those received in their places."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from itertools import product
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._sharding import Shape
+from shardwise._comm.exchange import Exchange, ranks_along
+from shardwise._sharding import MeshInfo, Shape
 from shardwise._sharding.route import Block, Route, offset_of
 from shardwise._sharding.sizes import dense_strides
 
@@ -26,30 +25,27 @@ Step = Callable[[Tensor], Tensor] | None
 
 
 class Packing(NamedTuple):
-    """Both buffers have rows of one length, and the counts are in rows. This rank's own blocks go along."""
+    """Both buffers have rows of `width` elements. This rank's own blocks go along."""
 
     pack: Step
     unpack: Step
-    counts_sent: list[int]
-    counts_got: list[int]
-    rows_got: int
+    exchange: Exchange
     width: int
 
 
 _PACKINGS: WeakKeyDictionary[Route, dict[torch.device, Packing]] = WeakKeyDictionary()
 
 
-def packing_for(route: Route, ranks: Sequence[int], device: torch.device) -> Packing:
-    """`ranks` is the order of the group along the route's axes."""
+def packing_for(route: Route, mesh: MeshInfo, device: torch.device) -> Packing:
     try:
         return _PACKINGS[route][device]
     except KeyError:
-        packing = _PACKINGS.setdefault(route, {})[device] = _plan(route, ranks, device)
+        packing = _PACKINGS.setdefault(route, {})[device] = _plan(route, mesh, device)
         return packing
 
 
-def _plan(route: Route, ranks: Sequence[int], device: torch.device) -> Packing:
-    own = dist.get_rank()
+def _plan(route: Route, mesh: MeshInfo, device: torch.device) -> Packing:
+    own, ranks = mesh.rank_at(mesh.coordinate), ranks_along(mesh, route.axes)
     sent, got = ([route.kept if r == own else by_rank[r] for r in ranks] for by_rank in (route.sent, route.received))
     old, new = dense_strides(route.source_shape), dense_strides(route.target_shape)
     outgoing = [_Box(b, old, offset_of(b.source, old)) for blocks in sent for b in blocks]
@@ -66,7 +62,8 @@ def _plan(route: Route, ranks: Sequence[int], device: torch.device) -> Packing:
         pack, unpack = _selection(leaving, sizes[0] // width, device), _selection(places, len(places), device)
     else:
         pack, unpack = partial(_pack, outgoing, (sum(counts_sent), width)), partial(_unpack, incoming)
-    return Packing(pack, unpack, counts_sent, counts_got, sum(counts_got), width)
+    exchange = Exchange(mesh, route.axes, dict(enumerate(counts_sent)), dict(enumerate(counts_got)))
+    return Packing(pack, unpack, exchange, width)
 
 
 class _Box(NamedTuple):
@@ -84,8 +81,13 @@ class _Box(NamedTuple):
 
     def rows(self, width: int) -> list[int]:
         size, run = self.block.size, self.block.run
-        starts = (self.offset + offset_of(at, self.stride[:-run]) for at in product(*map(range, size[:-run])))
-        return [start // width + i for start in starts for i in range(math.prod(size[-run:]) // width)]
+        rows = [self.offset // width]
+        for count, stride in zip(
+            (*size[:-run], math.prod(size[-run:]) // width), (*self.stride[:-run], width), strict=True
+        ):
+            offsets = [i * stride // width for i in range(count)]
+            rows = [row + offset for row in rows for offset in offsets]
+        return rows
 
     def of(self, piece: Tensor) -> Tensor:
         return piece.as_strided(self.block.size, self.stride, piece.storage_offset() + self.offset)

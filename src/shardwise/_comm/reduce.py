@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.exchange import Label, all_to_all
+from shardwise._comm.backend import Label, all_to_all
 from shardwise._comm.groups import Communicator, communicator_of
 from shardwise._comm.observers import OBSERVERS, Collective, call_backend, tell
 from shardwise._comm.transfer import ShortTransfer, Transfer, finished

@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.async_tensor import waited
-from shardwise._comm.buffers import without_lazy_signs
+from shardwise._comm.backend import UNNAMED, Label
 from shardwise._comm.collective_op import CollectiveOp, deliver, record
-from shardwise._comm.exchange import PACKED_BYTES, UNNAMED, Label, all_to_all
-from shardwise._comm.groups import communicator_of
+from shardwise._comm.exchange import Exchange
 from shardwise._comm.objects import device_for_counts
-from shardwise._comm.transfer import ShortTransfer, Transfer, finished
+from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.dispatcher import is_traced
 from shardwise._sharding import MeshInfo
 
@@ -59,33 +58,7 @@ def start_rows(
 ) -> Transfer:
     if not x.ndim:
         return start_rows(mesh, axes, as_rows(x), numbers, snapshot, label).then(lambda rows: rows[0].clone())
-    comm = communicator_of(mesh, axes, x.device)
-    count, width = len(comm.ranks), math.prod(x.shape[1:])
-    sent, got = numbers[:count], numbers[count:]
-    order = _group_order(mesh, axes, tuple(comm.ranks))
-    in_order = order == sorted(order)
-    if not in_order:
-        parts = x.split(sent)
-        x = torch.cat([parts[i] for i in order])
-    elif snapshot:
-        x = x.clone(memory_format=torch.contiguous_format)
-    x = without_lazy_signs(x).contiguous()
-    result = x.new_empty(sum(got), *x.shape[1:])
-    counts_got, counts_sent = ([rows[i] * width for i in order] for rows in (got, sent))
-    work = all_to_all(result.view(-1), x.view(-1), counts_got, counts_sent, comm, label)
-
-    def finish(leaving: Tensor = x) -> Tensor:
-        # The backend holds on to what leaves. So does this, for `shardwise.plan` to see.
-        if in_order:
-            return result
-        parts = dict(zip(order, result.split([got[i] for i in order]), strict=True))
-        return torch.cat([parts[i] for i in range(count)])
-
-    return (ShortTransfer if x.is_cpu and x.nbytes <= PACKED_BYTES else Transfer)([work], finish, comm.on_stream)
-
-
-@lru_cache(maxsize=256)
-def _group_order(mesh: MeshInfo, axes: tuple[int, ...], ranks: tuple[int, ...]) -> list[int]:
-    """The backend wants the rows in its group's order, which need not be the mesh's."""
-    position = {mesh.rank_at(at): i for i, at in enumerate(mesh.along(axes))}
-    return [position[rank] for rank in ranks]
+    count, width = mesh.count(axes), math.prod(x.shape[1:])
+    sent, got = ({i: n * width for i, n in enumerate(side)} for side in (numbers[:count], numbers[count:]))
+    shape = (sum(numbers[count:]), *x.shape[1:])
+    return Exchange(mesh, axes, sent, got).start(x.reshape(-1), label, snapshot).then(lambda flat: flat.view(shape))

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from shardwise._comm.async_tensor import waited
-from shardwise._comm.neighbours import Swap
+from shardwise._comm.exchange import Exchange
 from shardwise._comm.transfer import Transfer
 from shardwise._compat.dispatcher import applier
 from shardwise._sharding import MeshInfo
@@ -19,7 +19,8 @@ def start_shift(
     """Start sending `x` so many ranks ahead. It brings the `rows` from as far behind."""
     count, here, shape = mesh.count(axes), mesh.index(axes), (*x.shape[:-2], rows, x.shape[-1])
     sent, got = {(here + steps) % count: x.numel()}, {(here - steps) % count: math.prod(shape)}
-    return Swap(mesh, axes, sent, got, purpose).start(x.reshape(-1), snapshot).then(lambda flat: flat.view(shape))
+    exchange = Exchange(mesh, axes, sent, got, few_peers=True)
+    return exchange.start(x.reshape(-1), (purpose, ""), snapshot).then(lambda flat: flat.view(shape))
 
 
 class _Shift(Function):

@@ -4,7 +4,7 @@ Many kernels refuse an empty tensor, or answer it without a gradient, and the ra
 backward. With one row, an op does on that rank what it does on the others.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,11 +14,20 @@ from shardwise._compat.dispatcher import applier, is_traced
 from shardwise._lowering.call import Slot
 from shardwise._lowering.propagation import Sharding
 from shardwise._sharding import Layout
+from shardwise._sharding.sizes import guard_or_false
 
 
-def with_extra_row(x: Tensor, dim: int, value: Any) -> Tensor:
+def with_extra_row(x: Tensor, dim: int, value: Any, count: int = 1) -> Tensor:
     # Not by `cat`, whose gradient for a tensor of shape (0,) is a constant, and so has no second derivative.
-    return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [0, 1], value)
+    return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [0, count], value)
+
+
+def never_empty(local: Tensor, layout: Layout, dims: Iterable[int], value: Any) -> Tensor:
+    """`local`, with a row that changes no result added along each split dim in which it may have none."""
+    for dim in dims:
+        if layout.on(dim) and not guard_or_false(local.shape[dim] > 0):
+            local = with_extra_row(local, dim, value)
+    return local
 
 
 def with_masked_gradient(x: Tensor, is_open: Tensor) -> Tensor:

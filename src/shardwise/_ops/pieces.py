@@ -1,6 +1,6 @@
 """What handlers have in common: taking this rank's piece, working on it, and joining the results."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,9 +8,8 @@ from torch import Tensor
 
 from shardwise._lowering.call import Call
 from shardwise._lowering.functional import result_of
-from shardwise._lowering.padding import with_extra_row
 from shardwise._sharding import Layout, Shape
-from shardwise._sharding.sizes import guard_or_false, sym_max
+from shardwise._sharding.sizes import sym_max
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, shared_unwrap, to_local
 
@@ -51,14 +50,6 @@ def from_all_ranks(
     """
     shared = layout.without(*dims)
     return to_local(joined(call, local, layout), shared, grad or shared)
-
-
-def never_empty(local: Tensor, layout: Layout, dims: Iterable[int], value: Any) -> Tensor:
-    """`local`, with a row that changes no result added along each split dim in which it may have none."""
-    for dim in dims:
-        if layout.on(dim) and not guard_or_false(local.shape[dim] > 0):
-            local = with_extra_row(local, dim, value)
-    return local
 
 
 def global_indices(index: Tensor, layout: Layout, dim: int) -> Tensor:

@@ -82,5 +82,6 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     strides, step = [0] * len(shape), 1
     for dim in reversed(order or range(len(shape))):
         strides[dim] = step
-        step = step * _max(shape[dim], 1)
+        size = shape[dim]
+        step = step * (size or 1 if type(size) is int else _max(size, 1))
     return tuple(strides)

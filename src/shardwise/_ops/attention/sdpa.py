@@ -13,6 +13,7 @@ from shardwise._compat.tracing import FakeTensorMode, reproxied
 from shardwise._lowering.call import Call, Operand
 from shardwise._lowering.functional import result_of
 from shardwise._lowering.gather import gather_warning_for
+from shardwise._lowering.padding import with_extra_row
 from shardwise._lowering.registry import Program, lowering
 from shardwise._ops.attention.exchange import exchange_together
 from shardwise._ops.attention.ring import attend_in_blocks
@@ -216,7 +217,7 @@ def _by_torch(
                 kept[dim] = size
                 for i in found:
                     extra = group if dim == ndim - 3 and i not in (1, 2) else 1
-                    pieces[i] = F.pad(pieces[i], [0, 0] * (ndim - 1 - dim) + [0, extra])
+                    pieces[i] = with_extra_row(pieces[i], dim - ndim + pieces[i].ndim, 0, extra)
         q, k, v, *mask = pieces
         out = F.scaled_dot_product_attention(q, k, v, mask[0] if mask else None, **options)
         for dim, size in kept.items():

@@ -8,10 +8,11 @@ from torch import Tensor
 from shardwise._comm.reduce import neutral
 from shardwise._compat.dispatcher import applier
 from shardwise._lowering.call import Call
+from shardwise._lowering.padding import never_empty
 from shardwise._lowering.registry import Dims, decomposition
 from shardwise._ops.forms import along, rule
 from shardwise._ops.math.reductions import reduced_dims
-from shardwise._ops.pieces import from_all_ranks, global_indices, joined, never_empty, own_piece
+from shardwise._ops.pieces import from_all_ranks, global_indices, joined, own_piece
 from shardwise._sharding.arranging import after_reducing, one_range_each, one_row_each, with_split
 from shardwise._sharding.sizes import sym_min
 

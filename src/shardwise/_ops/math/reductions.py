@@ -8,9 +8,10 @@ from torch import Tensor
 
 from shardwise._lowering.call import Call
 from shardwise._lowering.functional import result_of
+from shardwise._lowering.padding import never_empty
 from shardwise._lowering.registry import Program, decomposition, lowering
 from shardwise._ops.forms import along, dims_named, rule
-from shardwise._ops.pieces import accumulator, from_all_ranks, joined, never_empty, own_piece, piece_to_read
+from shardwise._ops.pieces import accumulator, from_all_ranks, joined, own_piece, piece_to_read
 from shardwise._sharding.arranging import after_reducing, one_row_each
 from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.local import from_local

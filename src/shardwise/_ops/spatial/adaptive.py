@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from shardwise._lowering.call import Call
+from shardwise._lowering.padding import never_empty
 from shardwise._lowering.registry import decomposition
 from shardwise._ops.forms import rule
-from shardwise._ops.pieces import accumulator, along_dim, joined, never_empty, own_piece
+from shardwise._ops.pieces import accumulator, along_dim, joined, own_piece
 from shardwise._ops.spatial.pooling import in_all_dims, pooled_dims, ravelled, unravelled
 from shardwise._ops.spatial.taps import picked, weighted
 from shardwise._ops.spatial.windows import Windows, cropped, splits_of

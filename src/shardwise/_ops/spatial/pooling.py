@@ -94,7 +94,7 @@ class _Pooling(NamedTuple):
 
 
 class _Pool(torch.autograd.Function):
-    """Torch's own node would keep the piece and its halo, joined, although a first derivative reads only their shape."""
+    """Torch's own node would keep the piece joined with its halo, but a first derivative reads only their shape."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, pooling: _Pooling, dtype: torch.dtype) -> Any:

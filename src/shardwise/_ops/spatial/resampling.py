@@ -9,11 +9,11 @@ from torch import Tensor
 
 from shardwise._compat.dispatcher import is_traced, without_autocast, without_modes
 from shardwise._lowering.call import Call, parameters_of
-from shardwise._lowering.padding import with_extra_row
+from shardwise._lowering.padding import never_empty, with_extra_row
 from shardwise._lowering.registry import Program, lowering
 from shardwise._ops.forms import independent_except, rule
 from shardwise._ops.fusing import is_worth_fusing
-from shardwise._ops.pieces import accumulator, never_empty, own_piece
+from shardwise._ops.pieces import accumulator, own_piece
 from shardwise._ops.spatial.taps import Taps, fused_taps, picked
 from shardwise._ops.spatial.windows import Windows, cropped, splits_of
 from shardwise._sharding import Layout, Shape, Split

@@ -9,8 +9,8 @@ from torch import Tensor
 from shardwise._comm.halo import Halo, cut, exchange_halo, halo_adjoint
 from shardwise._lowering.call import Call
 from shardwise._lowering.functional import result_of
-from shardwise._lowering.padding import with_extra_row
-from shardwise._ops.pieces import joined, never_empty, own_piece, piece_to_read
+from shardwise._lowering.padding import never_empty, with_extra_row
+from shardwise._ops.pieces import joined, own_piece, piece_to_read
 from shardwise._sharding import Layout, Shape, Split
 from shardwise._sharding.arranging import with_split
 from shardwise._sharding.halo import Box, HaloSpec
