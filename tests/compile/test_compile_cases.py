@@ -101,3 +101,15 @@ def test_a_rank_that_refuses_while_tracing_calls_the_backend_without_the_python_
     with patch.object(dist, "all_gather_object", noting), pytest.raises(shardwise.ShardError, match="number of dims"):
         compiled(lambda t: ShardTensor.from_local(t, mesh, [Shard(1)]))(local)
     assert seen == [False]
+
+
+@pytest.mark.mesh(2, timeout=300)
+def test_a_frame_that_holds_a_split_tensor_and_captures_no_op(mesh):
+    def centred(x):
+        y = x
+        torch._dynamo.graph_break()
+        return y - y.mean()
+
+    whole = torch.randn(7, 3)
+    found = torch.compile(centred, backend="aot_eager")(split(whole, mesh, 0, "ragged"))
+    assert_close(found.full_tensor(), centred(whole))

@@ -253,3 +253,46 @@ def test_under_fsdp_each_modules_gradients_travel_in_one_bucket(mesh, method):
         loss(plain, whole_x).backward()
         assert [record.kind for record in traced.records if record.backward] == ["bucket"] * 3
         assert_close([whole(p.grad) for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+
+def ddp_in_small_buckets(model, mesh):
+    return DistributedDataParallel(model, process_group=mesh.get_group(), bucket_cap_mb=1)
+
+
+def compiled_by_block(model, backend):
+    for layer in model:
+        layer.compile(backend=backend)
+    return model
+
+
+ORDERS = {
+    "ddp inside": lambda model, mesh, backend: torch.compile(ddp_in_small_buckets(model, mesh), backend=backend),
+    "ddp outside": lambda model, mesh, backend: ddp_in_small_buckets(torch.compile(model, backend=backend), mesh),
+    "fsdp inside": lambda model, mesh, backend: torch.compile(fsdp(model, mesh), backend=backend),
+    "fsdp of compiled blocks": lambda model, mesh, backend: fsdp(compiled_by_block(model, backend), mesh),
+}
+
+
+def check_compiled(order, backend, replicas, space):
+    model = nn.Sequential(nn.Linear(3, 400), nn.Linear(400, 400), nn.Linear(400, 3)).double()  # two buckets
+    want = train(copy.deepcopy(model), unsplit, (4, 7, 3))
+    model = ORDERS[order](shardwise.sync(model, space), replicas, backend)
+
+    def place(x, kind):
+        return split(x if replicas is space else x.chunk(2)[replicas.get_local_rank()], space, 1, kind)
+
+    assert_close(train(model, place, (4, 7, 3)), want)
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize("order", ["ddp inside", "fsdp of compiled blocks"])
+def test_data_parallel_and_compile(mesh, order):
+    check_compiled(order, "aot_eager", mesh, mesh)
+
+
+@pytest.mark.slow
+@pytest.mark.mesh((2, 2), timeout=900)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("order", ORDERS)
+def test_data_parallel_and_compile_in_every_order(mesh, order, backend):
+    check_compiled(order, backend, mesh["x"], mesh["y"])

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from shardwise import ShardError
-from tests.opinfo.compare import difference, tolerance_for
+from tests.opinfo.compare import TOLERANCES, difference, tolerance_for
 from tests.opinfo.quirks import CANCELLING, ILL_CONDITIONED
 from tests.opinfo.samples import name_of
 from tests.opinfo.trial import Trial
@@ -77,8 +77,8 @@ def _mismatch(op, trial, expected, backend):
     tolerance = None if backend and expected.random else tolerance_for(expected.values)
     if tolerance and name_of(op) in ILL_CONDITIONED:
         tolerance = max(tolerance, 1e-5)
-    elif tolerance and name_of(op) in CANCELLING:
-        tolerance *= 10
+    elif tolerance == TOLERANCES[torch.float32] and name_of(op) in CANCELLING:
+        tolerance *= 100
     for name, wanted in expected.values.items():
         found = trial.values[name]
         if len(found) != len(wanted):

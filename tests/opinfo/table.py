@@ -18,7 +18,7 @@ several float64 samples, and a 0-dim, an empty, a complex and an integer one whe
 tensor along each dim, into `torch.chunk`, ragged and empty pieces. The other tensors are split alike, split
 differently, replicated or plain. Values, written inputs, gradients, some second derivatives, and the in-place and
 `out=` forms are compared with one process, to about 1e-9 in float64 (1e-5 for the two low-rank
-factorisations, whose derivatives are ill-conditioned, and 10 times the usual for `cov`).
+factorisations, whose derivatives are ill-conditioned, and 2e-3 for `cov` with float32 weights).
 A second derivative that is NaN in one process is not
 compared. An operator is right if all its cases are.
 

@@ -27,8 +27,12 @@ from shardwise._compat.tracing import order_calls, unknown_size
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+GRAPH_CALLS: list[Callable[..., Any]] = []
+
+
 def graph_call(function: F) -> F:
     """Dynamo records a call of `function` as one node, and AOTAutograd traces through it."""
+    GRAPH_CALLS.append(function)
     return torch.compiler.allow_in_graph(never_compile(function))  # type: ignore[no-any-return]
 
 

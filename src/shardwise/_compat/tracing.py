@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, wraps
 from itertools import product
 from traceback import FrameSummary
 from typing import Any, NoReturn
@@ -112,7 +112,7 @@ class _Pinned(tuple[Any, ...]):
         return self if dim is None else self[dim]
 
 
-def force_symbolic(*tensors: torch.Tensor) -> None:
+def force_symbolic(wrapper: torch.Tensor, *inner: torch.Tensor) -> None:
     """Have `size()` and `stride()` answer with SymInts only, even for constants.
 
     AOTAutograd gives a subclass one more graph input or output for each SymInt in those answers. It counts them in
@@ -121,7 +121,8 @@ def force_symbolic(*tensors: torch.Tensor) -> None:
     from torch.utils._thunk import Thunk
 
     mode = get_proxy_mode()
-    shape_env = detect_fake_mode(tensors).shape_env  # type: ignore[union-attr]
+    # Not from the wrapper, which this would flatten again.
+    shape_env = detect_fake_mode(inner).shape_env  # type: ignore[union-attr]
 
     def symbolic(n: Any) -> torch.SymInt:
         if isinstance(n, torch.SymInt):
@@ -133,7 +134,7 @@ def force_symbolic(*tensors: torch.Tensor) -> None:
             mode.tracer.symnode_tracker[constant] = Thunk(lambda: proxy)
         return constant
 
-    for x, name in product(tensors, ("size", "stride")):
+    for x, name in product((wrapper, *inner), ("size", "stride")):
         vars(x)[name] = _Pinned(symbolic(reproxied(n)) for n in getattr(x, name)())
 
 
@@ -213,3 +214,22 @@ def answer_hasattr(cls: type) -> None:
         return original(self, tx, name)
 
     TensorVariable.call_obj_hasattr = call_obj_hasattr  # type: ignore[method-assign]
+
+
+def keep_whole_under_ddp(is_ours: Callable[[torch.fx.Node], bool]) -> None:
+    """PATCH. Inside DDP, Dynamo cuts a graph at each bucket. It cannot run the parts of one with ordered effects.
+
+    A graph without such a node is cut as before.
+    """
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    in_buckets = DDPOptimizer.compile_fn
+
+    @wraps(in_buckets)
+    def compile_fn(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+        if any(is_ours(node) for graph in graphs for node in graph.nodes):
+            return self.backend_compile_fn(module, *args, **kwargs)
+        return in_buckets(self, module, *args, **kwargs)
+
+    DDPOptimizer.compile_fn = compile_fn  # type: ignore[method-assign]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.async_tensor import AsyncTensor, waited
-from shardwise._comm.collective_op import CollectiveOp, record
+from shardwise._comm.collective_op import GRAPH_CALLS, CollectiveOp, record
 from shardwise._comm.groups import MESHES
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.backports import apply_backports
@@ -26,6 +26,7 @@ from shardwise._compat.tracing import (
     first_wrapper_of,
     force_symbolic,
     keep_strides_in_views,
+    keep_whole_under_ddp,
     replay_view,
     reproxied,
     uncounted_writes,
@@ -239,8 +240,13 @@ def _stable_hash_for_caching(self: ShardTensor) -> str:
     bypass_graph_cache("an input is a ShardTensor")
 
 
+def _is_ours(node: torch.fx.Node) -> bool:
+    return type(node.meta.get("example_value")) is ShardTensor or node.target in GRAPH_CALLS
+
+
 setattr(ShardTensor, DYNAMIC_DIMS, _DynamicDims())
 coerce_plain_tangents(_real_gradient)
 with patching("torch.compile"):
     answer_hasattr(ShardTensor)
+    keep_whole_under_ddp(_is_ours)
     apply_backports(ShardTensor, AsyncTensor)
