@@ -232,4 +232,4 @@ def keep_whole_under_ddp(is_ours: Callable[[torch.fx.Node], bool]) -> None:
             return self.backend_compile_fn(module, *args, **kwargs)
         return in_buckets(self, module, *args, **kwargs)
 
-    DDPOptimizer.compile_fn = compile_fn  # type: ignore[method-assign]
+    DDPOptimizer.compile_fn = compile_fn  # type: ignore[method-assign, assignment]
