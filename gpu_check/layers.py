@@ -69,6 +69,11 @@ def _spectral(x: Tensor) -> Tensor:
     return torch.fft.irfft2(spectrum * spectrum.abs().tanh(), x.shape[-2:])
 
 
+def _recurrent(lstm: nn.Module, x: Tensor) -> Tensor:
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # many CPUs lack its kernel for bfloat16
+        return lstm(x)[0]
+
+
 def _message_passing(linear: nn.Module, nodes: Tensor, edges: Tensor) -> Tensor:
     return nodes.index_add(0, edges[1], linear(nodes[edges[0]]).to(nodes.dtype))
 
@@ -126,7 +131,7 @@ LAYERS = {
         [0, 1],
     ),
     "LSTM cell": _on((30, 8), 0, lambda: Function(lambda cell, x: cell(x, (x, x))[0], nn.LSTMCell(8, 8))),
-    "LSTM": _on((5, 12, 8), 1, lambda: Function(lambda lstm, x: lstm(x)[0], nn.LSTM(8, 8)), gathers=True),
+    "LSTM": _on((5, 12, 8), 1, lambda: Function(_recurrent, nn.LSTM(8, 8)), gathers=True),
     "transformer layer": _on((2, 90, 64), 1, _encoder),
 }
 

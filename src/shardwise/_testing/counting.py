@@ -1,5 +1,6 @@
 """Counting the work of eager code. Unlike times, counts do not depend on the machine or its load."""
 
+import gc
 import os
 import sys
 from collections import Counter
@@ -75,11 +76,13 @@ def python_calls() -> Iterator[Counter[str]]:
         if event == "call" and _is_ours(code.co_filename) and not code.co_name.endswith("comp>"):
             calls[code.co_qualname] += 1
 
+    gc.disable()  # it would run the destructors of earlier work
     sys.setprofile(note)
     try:
         yield calls
     finally:
         sys.setprofile(None)
+        gc.enable()
 
 
 @contextmanager

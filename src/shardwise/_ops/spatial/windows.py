@@ -58,7 +58,8 @@ class Windows:
         # Kernels refuse empty tensors, or answer them without a gradient.
         others = dims_of(layout.off(*(halo_spec.source.dim for halo_spec in halo_specs)))
         self._empty_dims = [dim for dim in others if not guard_or_false(shape[dim] > 0)]
-        self.halo = Halo(call.mesh, halo_specs, [n + (dim in self._empty_dims) for dim, n in enumerate(shape)], fill)
+        padded = [n + 1 if dim in self._empty_dims else n for dim, n in enumerate(shape)]
+        self.halo = Halo(call.mesh, halo_specs, padded, fill)
         self.own_rows = self._own_rows()
         """What this rank reads, if that is a part of its piece and no rank needs another's rows."""
 
