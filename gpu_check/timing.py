@@ -27,7 +27,7 @@ RANKS, STEPS = 4, 5
 class Layer(NamedTuple):
     build: Callable[[], nn.Module]
     piece: tuple[int, ...]
-    """On a GPU. The CPU takes a 32nd of the split dim."""
+    """On a GPU. The CPU, whose bfloat16 can be very slow, takes a 128th of the split dim."""
     dim: int
     attends: bool = False
     """The plain layer then gets one piece of queries and all keys, which is the same work."""
@@ -62,7 +62,7 @@ class Cost(NamedTuple):
 def measure(name: str, precision: str) -> tuple[Cost, Cost]:
     """The split layer's cost, and the plain layer's."""
     layer, device = HOT_LAYERS[name], rank_device()
-    shape = [n // 32 if dim == layer.dim and device == "cpu" else n for dim, n in enumerate(layer.piece)]
+    shape = [n // 128 if dim == layer.dim and device == "cpu" else n for dim, n in enumerate(layer.piece)]
     whole = [n * RANKS if dim == layer.dim else n for dim, n in enumerate(shape)]
     piece = torch.randn(shape, device=device, dtype=getattr(torch, precision))
     with pretended_world(1, RANKS):
