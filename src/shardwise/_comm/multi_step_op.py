@@ -1,7 +1,7 @@
 """Work on several tensors that takes several collectives, as one call of a compiled graph.
 
 The work runs eagerly when the graph does, so its messages may depend on the data and on the peers' sizes.
-The calls are in the same chain of effects as those of `graph.py`.
+The calls are in the same chain of effects as those of `collective_op.py`.
 """
 
 from collections.abc import Callable, Sequence
