@@ -108,7 +108,21 @@ def schema_of(op: Op) -> Any:
 
 def unwrapped(op: Op) -> Callable[..., Any]:
     """The op without its Python wrapper, which costs as much as a small kernel."""
-    return op._op
+    return _BINDINGS.get(op.name(), op._op)
+
+
+_BINDINGS: dict[str, Callable[..., Any]] = {
+    "aten::add.Tensor": torch.add,
+    "aten::gelu": torch._C._nn.gelu,
+    "aten::linear": torch._C._nn.linear,
+    "aten::mul.Tensor": torch.mul,
+    "aten::permute": torch.permute,
+    "aten::relu": torch.relu,
+    "aten::silu": torch._C._nn.silu,
+    "aten::softmax.int": torch.softmax,
+    "aten::transpose.int": torch.transpose,
+}
+"""Torch's own functions for the commonest ops. They take the op's arguments, and parse them a microsecond sooner."""
 
 
 def is_composite(op: Op | str) -> bool:
