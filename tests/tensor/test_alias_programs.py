@@ -34,7 +34,7 @@ def copy_of(rng, x):
 
 
 def piece_write(rng, x):
-    """All ranks scale their pieces of the first tensor. The write to X then brings it up to date."""
+    """All ranks scale their pieces of the first tensor. The write to its alias X then brings it up to date."""
     return rng.choice(["piece(t0).mul_(3); X.mul_(0.5)", "piece(t0).data.neg_(); X.add_(1)"])
 
 
@@ -62,7 +62,10 @@ def program(seed, length, tracked, device):
         if not live:
             break
         name = rng.choice([*live, list(live)[-1]])
-        line = rng.choice(kinds)(rng, live[name]).replace("X", name).replace("Y", rng.choice(list(live)))
+        x, kind = live[name], rng.choice(kinds)
+        if kind is piece_write and x.untyped_storage() is not world.names["t0"].untyped_storage():
+            name = "t0"  # a write to a copy would leave the views of t0 out of date, and their next use raises
+        line = kind(rng, x).replace("X", name).replace("Y", rng.choice(list(live)))
         line = line.replace("NEW", f"t{step}")
         try:
             with torch.set_grad_enabled(tracked):
