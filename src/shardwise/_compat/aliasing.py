@@ -28,22 +28,22 @@ def has_aliases(x: Tensor) -> bool:
 
 def is_shared(grad: Tensor) -> bool:
     """In a Function's backward: whether another node of the graph may have been given this memory too."""
-    if grad._use_count() > _HOLDERS_OF_A_GRADIENT:
+    if grad._use_count() > _HOLDERS_OF_A_GRADIENT:  # type: ignore[attr-defined]
         return True
     base, storage = grad._base, grad.untyped_storage()
-    if base is not None and base._use_count() > 2:  # the view and Python
+    if base is not None and base._use_count() > 2:  # type: ignore[attr-defined]  # the view and Python
         return True
     return torch._C._storage_Use_Count(storage._cdata) > (2 if base is None else 3)  # type: ignore[no-any-return]
 
 
 def may_have_views(x: Tensor) -> bool:
     """A view shares the storage of its base, and holds on to the base itself."""
-    return x._use_count() > 1 and has_aliases(x)
+    return x._use_count() > 1 and has_aliases(x)  # type: ignore[attr-defined]
 
 
 def has_other_holders(x: Tensor) -> bool:
     """True if C++ holds `x` once, besides its views: each of those holds it twice, and Python once."""
-    return x._use_count() % 2 == 0
+    return x._use_count() % 2 == 0  # type: ignore[attr-defined]
 
 
 def swap_identities(a: Tensor, b: Tensor) -> None:

@@ -136,7 +136,8 @@ def _donate_tensors_only() -> None:
 
     @wraps(original)
     def donated(inputs: Any, outputs: Any, gradients: Any, saved: Any) -> Any:
-        return original(inputs, outputs, gradients, [x if isinstance(x, torch.Tensor) else None for x in saved])
+        tensors: list[Any] = [x if isinstance(x, torch.Tensor) else None for x in saved]
+        return original(inputs, outputs, gradients, tensors)
 
     graph_compile.collect_fw_donated_buffer_idxs = donated  # type: ignore[assignment]
 
