@@ -6,7 +6,7 @@ import importlib.util
 import time
 from pathlib import Path
 
-from . import attention, convolution, dispatch, files, memory, overlap, passes, reshard, scale, whole_models
+from . import attention, compiling, convolution, dispatch, files, memory, overlap, passes, reshard, scale, whole_models
 from .comparison import Headlines
 from .harness import describe_machine
 from .libraries import PEERS, PHYSICSNEMO
@@ -14,6 +14,7 @@ from .summary import draw, print_summary
 
 BENCHMARKS = {
     "models": whole_models.main,
+    "compiling": compiling.main,
     "passes": passes.main,
     "reshard": reshard.main,
     "memory": memory.main,

@@ -68,7 +68,7 @@ def build(name: str, size: int, library: str) -> Step:
     return functools.partial(step, name, model, x)
 
 
-def _ratio(
+def time_ratio(
     split: Callable[[], object], plain: Callable[[], object], rounds: int, clock: Callable[[], float] = time.thread_time
 ) -> float:
     seconds: dict[str, list[float]] = {"split": [], "plain": []}
@@ -87,12 +87,12 @@ def on_the_host(name: str, rounds: int) -> tuple[float, float, int]:
     with among_fake_ranks(1, 2, rank_device()) as mesh:
         x = shardwise.shard(whole, ALL_MODELS[name].dim, mesh)
         steps = functools.partial(step, name, model, x), functools.partial(step, name, plain, whole)
-        _ratio(*steps, rounds=3)
+        time_ratio(*steps, rounds=3)
         with traffic() as seen, Kernels() as ours:
             steps[0]()
         with Kernels() as theirs:
             steps[1]()
-        return _ratio(*steps, rounds), ours.count / theirs.count, seen.count
+        return time_ratio(*steps, rounds), ours.count / theirs.count, seen.count
 
 
 def without_traffic(name: str, size: int, rounds: int) -> float:
@@ -106,8 +106,8 @@ def without_traffic(name: str, size: int, rounds: int) -> float:
             return step(name, model, x)[0].sum().item()  # which waits for a GPU
 
         steps = functools.partial(finished, model, x), functools.partial(finished, plain, whole)
-        _ratio(*steps, 1, time.perf_counter)
-        return 2 * _ratio(*steps, rounds, time.perf_counter)
+        time_ratio(*steps, 1, time.perf_counter)
+        return 2 * time_ratio(*steps, rounds, time.perf_counter)
 
 
 def with_new_lengths(name: str, rounds: int) -> float:
@@ -123,8 +123,8 @@ def with_new_lengths(name: str, rounds: int) -> float:
             lambda: step(name, model, shardwise.shard(next(ours), dim, mesh)),
             lambda: step(name, plain, next(theirs)),
         )
-        _ratio(*steps, rounds=3)
-        return _ratio(*steps, rounds)
+        time_ratio(*steps, rounds=3)
+        return time_ratio(*steps, rounds)
 
 
 def measure(names: Sequence[str], quick: bool) -> dict[str, Row]:

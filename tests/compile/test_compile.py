@@ -113,16 +113,16 @@ def test_sequence_parallel_block_keeps_the_input_symbol(mesh, copied):
     assert length.node.expr == tokens.shape[1].node.expr
 
 
-def schedule(function, *args):
+def schedule(function, *args, fullgraph=True):
     """For each generated graph: S for a start, W for a wait and m for a matrix product, in order."""
 
     def step():
-        result = torch.compile(function, fullgraph=True, dynamic=False)(*args)
+        result = torch.compile(function, fullgraph=fullgraph, dynamic=False)(*args)
         if result.requires_grad:
             result.sum().backward()
 
     letters = {"start": "S", "wait": "W", "mm": "m", "addmm": "m"}
-    call = re.compile(r"^\s+(?:\w+ = )?(?:torch\.ops\.shardwise|extern_kernels)\.(start|wait|mm|addmm)\b", re.M)
+    call = re.compile(r"^\s+(?:\w+ = )?(?:torch\.ops\.shardwise|extern_kernels)\.(start|wait|mm|addmm)", re.M)
     return ["".join(letters[name] for name in call.findall(code)) for code in run_and_get_code(step)[1]]
 
 
@@ -146,14 +146,17 @@ def test_collectives_start_first_and_wait_last(mesh, kind):
 
 
 @pytest.mark.mesh(2, timeout=400)
-def test_weight_gradients_are_summed_while_backward_goes_on(mesh):
+@pytest.mark.parametrize(("fullgraph", "order"), [(True, "mmmSmmSWW"), (False, "mSmmSmmSWWW")])
+def test_weight_gradients_are_summed_while_backward_goes_on(mesh, fullgraph, order):
+    """Two of these weights fill a bucket."""
+
     def function(x, *weights):
         for weight in weights:
             x = F.linear(x, weight).sin()
         return x.to_local()
 
-    x = split(torch.ones(32, 64, device=mesh.device_type), mesh, 0)
-    assert schedule(function, x, *(randn(mesh, 64, 64) for _ in range(3))) == ["mmm", "mSmmSmmSWWW"]
+    x = split(torch.ones(4, 1024, device=mesh.device_type), mesh, 0)
+    assert schedule(function, x, *(randn(mesh, 1024, 1024) for _ in range(3)), fullgraph=fullgraph) == ["mmm", order]
 
 
 class Block(nn.Module):

@@ -22,7 +22,8 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 import shardwise
 from shardwise import ShardTensor
-from shardwise._comm import collective_op, multi_step_op
+from shardwise._comm import bucket_op, collective_op, multi_step_op
+from shardwise._comm.descriptors import work_of
 from shardwise._comm.observers import OBSERVERS, Observer
 from shardwise._compat.worlds import pretended_world
 from tests.compare import check, split
@@ -110,30 +111,31 @@ class Log(Observer):
 
     def number(self, module):
         """Sizes cannot show that two like calls have changed places, so each is made to report its place."""
-        for node, table in our_calls(module.graph):
-            serial, name = next(self.serials), node.args[3]
-            work, field = table[name][0], table[name]._fields[0]
-
-            def reporting(*args, serial=serial, work=work):
-                self.ran[-1].append(serial)
-                return work(*args)
-
-            table[f"{name} {serial}"] = table[name]._replace(**{field: reporting})
-            node.update_arg(3, f"{name} {serial}")
+        for node in our_calls(module.graph):
+            node.update_arg(3, f"{next(self.serials)} {node.args[3]}")
         module.recompile()
+
+    def work_of(self, name):
+        serial, work = name.split()[0], work_of(name)
+        if not serial.isdigit():
+            return work
+        if type(work) is tuple:  # a bucket's mesh and axes, which only its start asks for
+            self.ran[-1].append(int(serial))
+            return work
+
+        def reporting(*args):
+            self.ran[-1].append(int(serial))
+            return work[0](*args)
+
+        return type(work)(reporting, *work[1:])
 
 
 def our_calls(fx_graph):
-    tables = {
-        "shardwise.transfer.default": collective_op._COLLECTIVES,
-        "shardwise.multi_step.default": multi_step_op._MULTI_STEP_OPS,
-    }
-    effects = fx_graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects)
-    return [(node, tables[str(node.args[1])]) for node in effects]
+    return fx_graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects)
 
 
 def with_fixed_sizes(function, parts):
-    """A ShardTensor that enters a graph is always dynamic, so these are made inside, from constants."""
+    """The ShardTensors are made inside the graph, from constants."""
     forms = [
         (
             x.device_mesh,
@@ -169,6 +171,9 @@ def log_of(rank, program, dynamic, calls, tamper=None):
         patch.object(AsyncCompile, "cpp_pybinding", lambda *_: lambda *_: None),
         # The pretended backend fills the result from the input, and refuses an empty one.
         patch.object(dist.ProcessGroup, "alltoall_base", lambda *_: Mock()),
+        patch.object(bucket_op, "work_of", log.work_of),
+        patch.object(collective_op, "work_of", log.work_of),
+        patch.object(multi_step_op, "work_of", log.work_of),
         config.patch({"fx_graph_cache": False, "cpp.vec_isa_ok": True, "compile_threads": 1}),
         transport("runs" if program.seed % 3 == 2 else "packed"),
     ):
@@ -251,7 +256,7 @@ def test_a_program_gives_the_values_of_one_process_on_real_ranks(mesh):
 
 
 def swap(fx_graph):
-    (first, _), (second, _) = our_calls(fx_graph)
+    first, second = our_calls(fx_graph)
     first.args, second.args = (first.args[0], *second.args[1:]), (second.args[0], *first.args[1:])
 
 

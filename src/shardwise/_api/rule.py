@@ -8,6 +8,7 @@ from shardwise._errors import ShardError
 from shardwise._lowering.call import parameters_of
 from shardwise._lowering.dispatch import intercept_ops
 from shardwise._lowering.pattern import Pattern
+from shardwise._lowering.registry import USER_RULES
 from shardwise._ops import forms
 
 
@@ -28,6 +29,7 @@ def rule(op: Any, dims: str, *, summed: str = "", whole: str = "", added: str = 
     if problem:
         raise ShardError(f"The rule {dims!r} for {op} {problem}")
     forms.rule(op, dims, summed=summed, whole=whole, added=added)
+    USER_RULES[str(op)] = dims, summed, whole, added
     intercept_ops(overload.name() for overload in overloads)
 
 

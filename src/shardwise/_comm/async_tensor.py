@@ -23,7 +23,6 @@ from shardwise._compat.dispatcher import (
     tree_leaves,
     tree_map_only,
 )
-from shardwise._compat.tracing import bypass_graph_cache
 from shardwise._sharding import Shape
 
 
@@ -109,9 +108,6 @@ class AsyncTensor(Tensor):
         if expected is Tensor:
             return self._value
         return self._value.__coerce_same_metadata_as_tangent__(context, expected)  # type: ignore[attr-defined]
-
-    def _stable_hash_for_caching(self) -> str:
-        bypass_graph_cache("the input is the result of a shardwise collective")
 
 
 def waited(x: Tensor) -> Tensor:

@@ -5,17 +5,16 @@ effects, so ranks whose graphs differ, as one with an empty piece does, still ma
 same order. Inductor runs each call as a start and a wait, as far apart as the data allows.
 """
 
-import hashlib
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.async_tensor import AsyncTensor, waited
+from shardwise._comm.descriptors import descriptor_of, work_of
 from shardwise._comm.in_flight import DROPPED, make_room
 from shardwise._comm.refusal import if_refused
 from shardwise._comm.schedule import overlap
@@ -37,30 +36,26 @@ def graph_call(function: F) -> F:
 
 
 class CollectiveOp(NamedTuple):
-    """What a call does. Its result must be new and contiguous."""
+    """What a call does. Its result must be new and contiguous. It is pickled into the graph, so it holds no closure."""
 
     start: Callable[[Tensor, list[int]], Transfer]
     integers: bool = False
     """Whether the result is int64 on the CPU, and not of the input's dtype and device."""
 
 
-_COLLECTIVES: dict[str, CollectiveOp] = {}
-
-
 def record(
-    name: str,
+    label: str,
     collective: CollectiveOp,
     x: Tensor,
     numbers: Sequence[int],
     shape: Sequence[int],
     stand_in: Callable[[str], None] | None = None,
 ) -> Tensor:
-    """Put a call into the graph being traced. `name` must tell this collective from any other."""
-    name = f"{name} {prepare()}"
-    _COLLECTIVES[name] = collective
+    """Put a call into the graph being traced."""
+    prepare()
     if_refused(stand_in)
     with never_recomputed():
-        return _transfer_op(x, name, numbers, shape)
+        return _transfer_op(x, descriptor_of(label, collective), numbers, shape)
 
 
 def deliver(transfer: Transfer, like: Tensor, shape: Sequence[int], wait: bool) -> Tensor:
@@ -81,24 +76,24 @@ def integers_of(table: Tensor) -> list[int]:
 
 
 @cache
-def prepare() -> str:
-    """Set Inductor up, and return a digest of our source, which keeps other versions' cached code out."""
-    from shardwise._compat.inductor import split_in_two
+def prepare() -> None:
+    """Set Inductor up, before it meets our ops or runs cached code that calls them."""
+    from shardwise._compat.inductor import schedule_by, split_in_two
 
-    split_in_two(_transfer_op, {_start_op: _start, _wait_op: _wait}, overlap)
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]
+    # The wait reads the input too, so that Inductor neither frees nor overwrites it while it is being sent.
+    split_in_two(_transfer_op, {_start_op: _start, _wait_op: _wait}, lambda *args: args)
+    schedule_by(overlap)
 
 
 @never_compile
 def _transfer(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
-    return _COLLECTIVES[name].start(waited(x), numbers).wait()
+    return work_of(name).start(waited(x), numbers).wait()  # type: ignore[no-any-return]
 
 
 @never_compile
 def _start(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
     handle = x.new_empty(0)
-    vars(handle)["transfer"] = _COLLECTIVES[name].start(x, numbers)
+    vars(handle)["transfer"] = work_of(name).start(x, numbers)
     return handle
 
 
@@ -109,7 +104,7 @@ def _wait(handle: Tensor, x: Tensor, name: str, numbers: list[int], shape: list[
 
 
 def _result(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
-    return x.new_empty(shape, dtype=torch.int64, device="cpu") if _COLLECTIVES[name].integers else x.new_empty(shape)
+    return x.new_empty(shape, dtype=torch.int64, device="cpu") if work_of(name).integers else x.new_empty(shape)
 
 
 _LIBRARY = torch.library.Library("shardwise", "DEF")

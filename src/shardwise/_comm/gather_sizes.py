@@ -45,12 +45,8 @@ class SizeGather:
             with doing("sizes"):
                 return self._run(x.dtype, x.device, tuple(x.shape), tuple(expected))
         count = sum(3 if self._is_tabled(axes) else self.mesh.count(axes) - 1 for _, axes in self.splits)
-        collective = CollectiveOp(
-            lambda x, n: finished(self._run(x.dtype, x.device, tuple(x.shape), tuple(n))), integers=True
-        )
-        name = f"sizes {self.mesh.key} {zlib.crc32(repr(self).encode()):08x}"
         stand_in = partial(self._stand_in, x.dtype, x.device, tuple(map(size_hint, x.shape)))
-        return record(name, collective, x.detach(), expected, [count], stand_in)
+        return record("sizes", CollectiveOp(self._start, integers=True), x.detach(), expected, [count], stand_in)
 
     def sizes(self, shape: Sequence[int], others: Sequence[int], totals: Sequence[int] | None = None) -> list[Sizes]:
         """Each split's sizes, from what `take` found.
@@ -74,6 +70,9 @@ class SizeGather:
     def _is_tabled(self, axes: tuple[int, ...]) -> bool:
         """Whether a graph learns a key in place of the peers' sizes. A permutation needs its sender's size."""
         return self.mesh.count(axes) > formulas.MOST_LISTED and self.caller != "permute"
+
+    def _start(self, x: Tensor, expected: list[int]) -> Transfer:
+        return finished(self._run(x.dtype, x.device, tuple(x.shape), tuple(expected)))
 
     def _stand_in(self, dtype: torch.dtype, device: torch.device, shape: Shape, refusal: str) -> None:
         with without_modes(), untraced():

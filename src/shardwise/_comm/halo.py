@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,9 @@ from shardwise._sharding.sizes import guard_or_false, sym_max
 
 _LABEL = "halo", ""
 _planned = lru_cache(maxsize=1024)(plan_halo)
+
+HaloForm = tuple[MeshInfo, int, tuple[Any, ...], str, Any]
+"""The mesh, the number of dims, each spec's form, and the fill. That is also there as text, since -0.0 equals 0."""
 
 
 class _Boxes(NamedTuple):
@@ -99,9 +102,16 @@ class Halo:
         """Start sending a gradient for each of the `arrivals` to its owner."""
         return _send(self._boxes.back, like, parts)
 
-    def add_returned(self, grad: Tensor, rows: Tensor) -> Tensor:
+    def return_gradients(self, joined: Tensor) -> Transfer:
+        """`give_back` from the gradient of all the rows that this rank reads."""
+        return self.give_back(joined, [source_gradient(joined, part) for part in self._boxes.received])
+
+    def returns(self, rows: Tensor) -> Iterator[tuple[Part, Tensor]]:
         parts = self._boxes.sent
-        for part, value in zip(parts, _unpacked(rows, parts), strict=True):
+        return zip(parts, _unpacked(rows, parts), strict=True)
+
+    def add_returned(self, grad: Tensor, rows: Tensor) -> Tensor:
+        for part, value in self.returns(rows):
             cut(grad, part.source).add_(value)
         return grad
 
@@ -110,30 +120,49 @@ class Halo:
 
     def start_adjoint(self, joined: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Transfer:
         """The adjoint of `start_exchange`."""
-        returning = self.give_back(joined, [_share(joined, part) for part in self._boxes.received])
-        kept = self.plan.kept
+        returning, kept = self.return_gradients(joined), self.plan.kept
         if kept and kept[0].shape == self.shape:
-            total, kept = _share(joined, kept[0]).clone(memory_format=memory_format), kept[1:]
+            total, kept = source_gradient(joined, kept[0]).clone(memory_format=memory_format), kept[1:]
         else:
             total = joined.new_zeros(self.shape)
         for part in kept:
-            cut(total, part.source).add_(_share(joined, part))
+            cut(total, part.source).add_(source_gradient(joined, part))
         return returning.then(lambda rows: self.add_returned(total, rows))
 
     def run(self, step: Callable[["Halo", Tensor], Transfer], x: Tensor, shape: Shape) -> Tensor:
         """`start_exchange` or `start_adjoint`, awaited. A graph gets one call, which plans at run time."""
         if not is_traced(x):
             return step(self, without_lazy_signs(waited(x))).wait()
-        mesh, forms, fill, ndim = self.mesh, [halo_spec.form for halo_spec in self.halo_specs], self.fill, len(shape)
+        start = partial(_start_in_graph, step, self.form)
+        return record("halo", CollectiveOp(start), x, self.numbers, shape)
 
-        def start(x: Tensor, numbers: list[int]) -> Transfer:
-            rest = iter(numbers[ndim:])
-            return step(Halo(mesh, [HaloSpec.filled(form, rest) for form in forms], numbers[:ndim], fill), x)
-
-        name = f"halo {step.__name__} {mesh.key} {ndim} {forms} {fill}".replace("'", "")
-        return record(
-            name, CollectiveOp(start), x, [*self.shape, *(n for r in self.halo_specs for n in r.numbers)], shape
+    @property
+    def form(self) -> HaloForm:
+        return (
+            self.mesh,
+            len(self.shape),
+            tuple(halo_spec.form for halo_spec in self.halo_specs),
+            repr(self.fill),
+            self.fill,
         )
+
+    @property
+    def numbers(self) -> list[int]:
+        """All that `form` leaves out."""
+        return [*self.shape, *(n for halo_spec in self.halo_specs for n in halo_spec.numbers)]
+
+
+@lru_cache(maxsize=1024)
+def halo_of(form: HaloForm, *numbers: int) -> Halo:
+    mesh, ndim, forms, _, fill = form
+    rest = iter(numbers[ndim:])
+    return Halo(mesh, [HaloSpec.filled(one, rest) for one in forms], numbers[:ndim], fill)
+
+
+def _start_in_graph(
+    step: Callable[[Halo, Tensor], Transfer], form: HaloForm, x: Tensor, numbers: list[int]
+) -> Transfer:
+    return step(halo_of(form, *numbers), x)
 
 
 def cut(x: Tensor, box: Box) -> Tensor:
@@ -142,7 +171,7 @@ def cut(x: Tensor, box: Box) -> Tensor:
     return x
 
 
-def _share(joined: Tensor, part: Part) -> Tensor:
+def source_gradient(joined: Tensor, part: Part) -> Tensor:
     """The gradient of a part's source."""
     value = cut(joined, part.target)
     if part.is_copy:

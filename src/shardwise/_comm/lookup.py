@@ -162,8 +162,7 @@ _Step = Callable[[SplitTable, Tensor, list[Tensor]], Tensor]
 
 def _run(name: str, step: _Step, table: SplitTable, x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Tensor:
     form = (table.layout.outline, table.wraps, table.silent)
-    label = f"{name} {form[0].mesh} {form[0].splits} {form[1:]}"
-    return in_steps(label, partial(_resume, step, *form), [x, *indices], [*table.shape, *table.layout.numbers], shape)
+    return in_steps(name, partial(_resume, step, *form), [x, *indices], [*table.shape, *table.layout.numbers], shape)
 
 
 def _resume(

@@ -98,21 +98,14 @@ def send(
         return transfer.wait() if wait else deliver(transfer, x, target.local_shape(new_shape), wait)
     form = (len(shape), source.outline, len(new_shape), target.outline)
     numbers = [*shape, *source.numbers, *new_shape, *target.numbers]
-    starter = lru_cache(maxsize=16)(partial(_starter_from_numbers, *form))
-    collective = CollectiveOp(lambda x, numbers: starter(*numbers)(x, False))
-    return record(
-        f"move {_name(source.outline)} to {_name(target.outline)} {form[::2]}",
-        collective,
-        x,
-        numbers,
-        target.local_shape(new_shape),
-    )
+    return record("move", CollectiveOp(partial(_start_in_graph, form)), x, numbers, target.local_shape(new_shape))
 
 
-def _name(outline: Outline) -> str:
-    return f"{outline.mesh}{list(outline.splits + outline.partials)}".replace("'", "")
+def _start_in_graph(form: tuple[int, Outline, int, Outline], x: Tensor, numbers: list[int]) -> Transfer:
+    return _starter_from_numbers(*form, *numbers)(x, False)
 
 
+@lru_cache(maxsize=1024)
 def _starter_from_numbers(ndim: int, source: Outline, new_ndim: int, target: Outline, *numbers: int) -> Starter:
     mesh, rest = MESHES[source.mesh], iter(numbers)
     return _starter(

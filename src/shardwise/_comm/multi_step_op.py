@@ -5,7 +5,7 @@ The calls are in the same chain of effects as those of `collective_op.py`.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -13,13 +13,14 @@ from torch import Tensor
 
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.collective_op import define_op, prepare
+from shardwise._comm.descriptors import descriptor_of, work_of
 from shardwise._comm.refusal import if_refused
 from shardwise._compat.dispatcher import is_traced, never_compile
 from shardwise._compat.nodes import never_recomputed
 
 
 class MultiStepOp(NamedTuple):
-    """What a call does. Its results must be new and contiguous."""
+    """What a call does. Its results must be new and contiguous. Like a `CollectiveOp`, it holds no closure."""
 
     run: Callable[[list[Tensor], list[int]], list[Tensor]]
     output_shapes: Callable[[list[Tensor], list[int]], list[Tensor]]
@@ -28,35 +29,39 @@ class MultiStepOp(NamedTuple):
 
 Work = Callable[[list[Tensor], list[int]], Tensor]
 
-_MULTI_STEP_OPS: dict[str, MultiStepOp] = {}
 
-
-def perform(name: str, multi_step: MultiStepOp, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
-    """Run a multi-step op outside autograd, or put a call into the graph. `name` must tell it from any other."""
+def perform(label: str, multi_step: MultiStepOp, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+    """Run a multi-step op outside autograd, or put a call into the graph."""
     if not any(map(is_traced, tensors)):
         return _run(multi_step, tensors, numbers)
-    name = f"{name} {_prepare()}"
-    _MULTI_STEP_OPS[name] = multi_step
+    _prepare()
     if_refused(None)
     with never_recomputed():
-        return _multi_step_op(list(tensors), name, list(numbers))  # type: ignore[no-any-return]
+        return _multi_step_op(list(tensors), descriptor_of(label, multi_step), list(numbers))  # type: ignore[no-any-return]
 
 
-def in_steps(name: str, work: Work, tensors: Sequence[Tensor], numbers: Sequence[int], shape: Sequence[int]) -> Tensor:
+def in_steps(label: str, work: Work, tensors: Sequence[Tensor], numbers: Sequence[int], shape: Sequence[int]) -> Tensor:
     """`perform` for one result of `shape`, with the first tensor's dtype. Eager work is open to autograd."""
     if not any(map(is_traced, tensors)):
         return work([waited(x) for x in tensors], list(numbers))
-    ndim = len(shape)
-    multi_step = MultiStepOp(lambda xs, ns: [work(xs, ns[ndim:])], lambda xs, ns: [xs[0].new_empty(ns[:ndim])])
-    return perform(f"{name} {ndim}", multi_step, tensors, [*shape, *numbers])[0]
+    multi_step = MultiStepOp(partial(_one_result, work, len(shape)), partial(_one_shape, len(shape)))
+    return perform(label, multi_step, tensors, [*shape, *numbers])[0]
+
+
+def _one_result(work: Work, ndim: int, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+    return [work(tensors, numbers[ndim:])]
+
+
+def _one_shape(ndim: int, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+    return [tensors[0].new_empty(numbers[:ndim])]
 
 
 @cache
-def _prepare() -> str:
+def _prepare() -> None:
     from shardwise._compat.inductor import lower_as_collective
 
     lower_as_collective(_multi_step_op)
-    return prepare()
+    prepare()
 
 
 def _run(multi_step: MultiStepOp, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
@@ -66,11 +71,11 @@ def _run(multi_step: MultiStepOp, tensors: Sequence[Tensor], numbers: Sequence[i
 
 @never_compile
 def _multi_step(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor]:
-    return _run(_MULTI_STEP_OPS[name], tensors, numbers)
+    return _run(work_of(name), tensors, numbers)
 
 
 def _output_shapes(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor]:
-    return _MULTI_STEP_OPS[name].output_shapes(tensors, numbers)
+    return work_of(name).output_shapes(tensors, numbers)  # type: ignore[no-any-return]
 
 
 _multi_step_op = define_op(

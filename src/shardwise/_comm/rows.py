@@ -35,22 +35,21 @@ def send_rows(
     shape, numbers = (sum(got), *x.shape[1:]) if x.ndim else (), [*sent, *got]
     start = partial(start_rows, mesh, axes, label=label)
     if is_traced(x):
-        return record(f"rows {mesh.key} {axes}", CollectiveOp(start), x, numbers, shape)
+        return record("rows", CollectiveOp(start), x, numbers, shape)
     return deliver(start(waited(x), numbers, snapshot=not wait), x, shape, wait)
 
 
 def swap_counts(like: Tensor, mesh: MeshInfo, axes: tuple[int, ...], counts: Sequence[int]) -> Tensor:
     """Tell the i-th rank along `axes` the number `counts[i]`. Returns what each told us, on the CPU."""
-
-    def start(like: Tensor, counts: list[int]) -> Transfer:
-        mine = torch.tensor(counts, device=device_for_counts(mesh, like.device))
-        return finished(start_rows(mesh, axes, mine, [1] * (2 * len(counts))).wait().cpu())
-
+    start = partial(_start_counts, mesh, axes)
     if is_traced(like):
-        return record(
-            f"counts {mesh.key} {axes}", CollectiveOp(start, integers=True), like.detach(), counts, [len(counts)]
-        )
+        return record("counts", CollectiveOp(start, integers=True), like.detach(), counts, [len(counts)])
     return start(like, list(counts)).wait()
+
+
+def _start_counts(mesh: MeshInfo, axes: tuple[int, ...], like: Tensor, counts: list[int]) -> Transfer:
+    mine = torch.tensor(counts, device=device_for_counts(mesh, like.device))
+    return finished(start_rows(mesh, axes, mine, [1] * (2 * len(counts))).wait().cpu())
 
 
 def start_rows(

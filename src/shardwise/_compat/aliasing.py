@@ -83,7 +83,8 @@ def wrap_graphs(
     from torch._dynamo.output_graph import OutputGraph
     from torch._functorch._aot_autograd.runtime_wrappers import AOTDedupeWrapper
 
-    compile_graph, pre_compile = OutputGraph.call_user_compiler, AOTDedupeWrapper.pre_compile
+    compile_graph = OutputGraph.call_user_compiler
+    pre_compile, post_compile = AOTDedupeWrapper.pre_compile, AOTDedupeWrapper.post_compile
 
     @wraps(compile_graph)
     def call_user_compiler(self: Any, module: Any, example_inputs: Any) -> Any:
@@ -105,13 +106,20 @@ def wrap_graphs(
         finally:
             _MUTATED.reset(token)
         # AOTAutograd puts the module's own parameters and buffers first.
-        return wrap(graph, inputs, outputs, found[0][-len(inputs) :]) if found else graph
+        return wrap(graph, inputs, outputs, found[-1][-len(inputs) :]) if found else graph
 
     @wraps(pre_compile)
-    def note_mutations(*args: Any, fw_metadata: Any) -> Any:
-        if (found := _MUTATED.get()) is not None:
-            found.append([info.mutates_data for info in fw_metadata.input_info])
-        return pre_compile(*args, fw_metadata=fw_metadata)
+    def note_mutations(self: Any, *args: Any, fw_metadata: Any) -> Any:
+        if _MUTATED.get() is not None:  # on the wrapper, which AOTAutograd's cache stores
+            self.shardwise_mutated = [info.mutates_data for info in fw_metadata.input_info]
+        return pre_compile(self, *args, fw_metadata=fw_metadata)
+
+    @wraps(post_compile)
+    def report_mutations(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (found := _MUTATED.get()) is not None and hasattr(self, "shardwise_mutated"):
+            found.append(self.shardwise_mutated)
+        return post_compile(self, *args, **kwargs)
 
     OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign, assignment]
     AOTDedupeWrapper.pre_compile = note_mutations  # type: ignore[method-assign, assignment]
+    AOTDedupeWrapper.post_compile = report_mutations  # type: ignore[method-assign, assignment]

@@ -21,7 +21,6 @@ def apply_backports(split: type, partials: type) -> None:
         _keep_storage_of_fakes(partials, lambda x: x._traced)
     if before("2.12"):
         _pass_meshes_and_placements(split)
-        _ask_inputs_before_caching(split, partials)
         _read_strides_after_sizes(split, partials)
         _donate_tensors_only()
 
@@ -76,22 +75,6 @@ def _note_our_calls(owner: type, name: str, is_ours: Callable[[Any], bool]) -> N
 
 def _unless(is_ours: Callable[[Any], bool], handler: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: None if is_ours(self) else handler(self, *args, **kwargs)
-
-
-def _ask_inputs_before_caching(*kinds: type) -> None:
-    """PATCH. AOTAutograd's cache does not yet ask a subclass for its hash, which is how ours keep graphs out of it."""
-    from torch._functorch._aot_autograd import autograd_cache
-
-    original = autograd_cache.autograd_cache_key
-
-    @wraps(original)
-    def cache_key(graph: Any, inputs: Any, *rest: Any) -> Any:
-        for x in inputs:
-            if type(x) in kinds:
-                x._stable_hash_for_caching()
-        return original(graph, inputs, *rest)
-
-    autograd_cache.autograd_cache_key = cache_key  # type: ignore[assignment]
 
 
 def _keep_storage_of_fakes(cls: Any, is_fake: Callable[[Any], bool]) -> None:

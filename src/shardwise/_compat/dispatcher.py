@@ -65,6 +65,19 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return kind is not torch.Tensor and (kind in _TRACED_TYPES or getattr(tensor, "_traced", False))
 
 
+def detached(tensor: torch.Tensor) -> torch.Tensor:
+    """`detach()` that leaves no node in a graph, for a caller that does not change the result's shape in place."""
+    if type(tensor) is not FunctionalTensor:
+        return tensor.detach()
+    with no_dispatch():
+        alias = torch.Tensor._make_subclass(FunctionalTensor, tensor)
+    vars(alias).update({name: value for name, value in vars(tensor).items() if name in _FUNCTIONAL_STATE})
+    return alias
+
+
+_FUNCTIONAL_STATE = "elem", "_inference_mode_base"
+
+
 def make_wrapper(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """A contiguous tensor without data."""
     return make_wrapper_subclass(cls, shape, dtype=dtype, device=device)

@@ -23,27 +23,29 @@ def lower_as_collective(op: Any) -> None:
         return [ir.TensorBox.create(x) for x in ir._CollectiveKernel.create_out_of_place(op, *args)]  # type: ignore[union-attr]
 
 
-def split_in_two(op: Any, kernels: dict[Any, Callable[..., Any]], order: Order) -> None:
-    """Lower `op(x, *rest)` to `wait(start(x, *rest), x, *rest)`, and schedule such graphs by `order`.
+_WAITS: set[Any] = set()
+
+
+def split_in_two(op: Any, kernels: dict[Any, Callable[..., Any]], awaited: Callable[..., Sequence[Any]]) -> None:
+    """Lower `op(*args)` to `wait(start(*args), *awaited(*args))`.
 
     `kernels` has the ops `start` and `wait`, each with its Python kernel.
-    `order(needs, starts, waits)` is told each node's dependencies and kind, and returns the new sequence.
     """
     start, wait = kernels
     for half, kernel in kernels.items():
         half.kernel = kernel
+    _WAITS.add(wait)
     start_before = "_shardwise_start"
 
     @register_lowering(op, type_promotion_kind=None)
-    def lower(x: Any, *rest: Any) -> Any:
+    def lower(*args: Any) -> Any:
         # Inductor chains each effect behind the last node of the one before, which would be its wait.
         previous = V.graph.effectful_ops.get(EffectType.ORDERED)
         if hasattr(previous, start_before):
             V.graph.effectful_ops[EffectType.ORDERED] = getattr(previous, start_before)
         # As a collective kernel the start also keeps its place among torch's own collectives.
-        started = ir._CollectiveKernel.create_out_of_place(start, x, *rest)
-        # The wait reads `x` too, so that Inductor neither frees nor overwrites it while it is being sent.
-        result = ir.FallbackKernel.create(wait, ir.TensorBox.create(started), x, *rest)  # type: ignore[arg-type]
+        started = ir._CollectiveKernel.create_out_of_place(start, *args)
+        result = ir.FallbackKernel.create(wait, ir.TensorBox.create(started), *awaited(*args))  # type: ignore[arg-type]
         node: Any
         for node in V.graph.operations[-3:]:
             # Generated code calls the kernels themselves: the dispatcher would cost a tenth of a small exchange.
@@ -54,8 +56,12 @@ def split_in_two(op: Any, kernels: dict[Any, Callable[..., Any]], order: Order) 
         setattr(V.graph.operations[-1], start_before, started)
         return ir.TensorBox.create(result)  # type: ignore[arg-type]
 
+
+def schedule_by(order: Order) -> None:
+    """`order(needs, starts, waits)` is told each node's dependencies and kind, and returns the new sequence."""
+
     def is_our_wait(node: Any) -> bool:
-        return getattr(node.node, "op_overload", None) is wait
+        return getattr(node.node, "op_overload", None) in _WAITS
 
     original = Scheduler.process_grouped_nodes
 

@@ -8,19 +8,38 @@ from typing import Any
 import torch
 from torch.autograd.graph import _engine_run_backward
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.checkpoint import CheckpointPolicy
 
 from shardwise._compat.dispatcher import applier
 
 
 @contextmanager
-def never_recomputed() -> Iterator[None]:
-    """Trace as if outside any checkpoint. Inside one, the partitioner runs even an effect again in backward."""
+def _new_nodes() -> Iterator[list[torch.fx.Node]]:
+    """Once the block has ended, the nodes that it has put into the graph."""
     mode = get_proxy_mode()
     nodes: Any = mode.tracer.graph.nodes if mode else []
-    before = len(nodes)
-    yield
-    for node in islice(reversed(nodes), len(nodes) - before):
+    before, added = len(nodes), list[torch.fx.Node]()
+    yield added
+    added += islice(reversed(nodes), len(nodes) - before)
+
+
+@contextmanager
+def never_recomputed() -> Iterator[None]:
+    """Trace as if outside any checkpoint. Inside one, the partitioner runs even an effect again in backward."""
+    with _new_nodes() as nodes:
+        yield
+    for node in nodes:
         node.meta.pop("recompute", None)
+
+
+@contextmanager
+def always_recomputed() -> Iterator[None]:
+    """Backward does not keep the block's results, but makes them again."""
+    with _new_nodes() as nodes:
+        yield
+    for node in nodes:
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        node.meta.setdefault("ac_graph_id", 0)
 
 
 def is_starting_gradient() -> bool:

@@ -3,11 +3,11 @@
 import math
 import operator
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, wraps
 from itertools import product
 from traceback import FrameSummary
-from typing import Any, NoReturn
+from typing import Any
 from weakref import ref
 
 import sympy
@@ -16,10 +16,11 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.exc import TorchDynamoException as CompilerError
 from torch._dynamo.exc import Unsupported as GraphBreak
 from torch._dynamo.symbolic_convert import tls as _dynamo_state
-from torch._guards import TracingContext, detect_fake_mode
+from torch._guards import CompileContext, TracingContext, detect_fake_mode
 from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as untraced
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
@@ -36,6 +37,12 @@ runtime_check: Callable[[Any], None] = torch._check
 
 def fake_mode_of(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any] | None:
     return detect_fake_mode(list(tensors))
+
+
+def mode_for(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """What ops on `tensor` need. AOTAutograd flattens its results after it has left its own mode."""
+    is_off = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is None
+    return FunctionalTensorMode() if is_off and type(tensor) is FunctionalTensor else nullcontext()
 
 
 def order_calls(library: torch.library.Library, name: str) -> None:
@@ -149,6 +156,33 @@ def is_past_dynamo() -> bool:
     return frame is None or bool(frame.output.should_exit)
 
 
+def is_tracing_whole_graph() -> bool:
+    """Whether the backend is tracing a graph of `fullgraph=True`."""
+    frame = dynamo_frame()
+    return frame is not None and bool(frame.one_graph and frame.output.should_exit)
+
+
+def asks_for_static_shapes(frame: Any) -> bool:
+    """Whether Dynamo's `frame` is compiled with `dynamic=False`."""
+    return (
+        frame is not None
+        and not torch._dynamo.config.automatic_dynamic_shapes
+        and torch._dynamo.config.assume_static_by_default
+    )
+
+
+def is_first_graph() -> bool:
+    """Of the function that Dynamo is compiling."""
+    compilation = CompileContext.current_compile_id()
+    return compilation is None or not compilation.frame_compile_id
+
+
+def is_decomposing() -> bool:
+    """Whether ops are being recorded for a backend that takes torch's own apart."""
+    mode = get_proxy_mode()
+    return mode is not None and torch.ops.aten.native_layer_norm_backward.default in mode.decomposition_table
+
+
 def first_wrapper_of(inner: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor:
     """Among the stand-ins for a graph's inputs, the first that wraps the same memory as `wrapper`."""
     if type(inner) is not FakeTensor or get_proxy_mode() is not None:
@@ -172,12 +206,6 @@ def replay_view(view: torch.Tensor, base: torch.Tensor, *stand_ins: Callable[[An
 def uncounted_writes() -> AbstractContextManager[Any]:
     """Autograd neither checks nor counts a write inside."""
     return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[return-value]
-
-
-def bypass_graph_cache(reason: str) -> NoReturn:
-    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
-
-    raise BypassAOTAutogradCache(reason)
 
 
 def dynamo_frame() -> Any:
@@ -216,10 +244,10 @@ def answer_hasattr(cls: type) -> None:
     TensorVariable.call_obj_hasattr = call_obj_hasattr  # type: ignore[method-assign]
 
 
-def keep_whole_under_ddp(is_ours: Callable[[torch.fx.Node], bool]) -> None:
+def keep_whole_under_ddp(is_ours: Callable[[torch.fx.GraphModule], bool]) -> None:
     """PATCH. Inside DDP, Dynamo cuts a graph at each bucket. It cannot run the parts of one with ordered effects.
 
-    A graph without such a node is cut as before.
+    A graph that is not ours is cut as before.
     """
     from torch._dynamo.backends.distributed import DDPOptimizer
 
@@ -227,8 +255,7 @@ def keep_whole_under_ddp(is_ours: Callable[[torch.fx.Node], bool]) -> None:
 
     @wraps(in_buckets)
     def compile_fn(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
-        if any(is_ours(node) for graph in graphs for node in graph.nodes):
+        if is_ours(module):
             return self.backend_compile_fn(module, *args, **kwargs)
         return in_buckets(self, module, *args, **kwargs)
 

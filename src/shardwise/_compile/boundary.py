@@ -6,13 +6,14 @@ can be symbols. The flatten context is static data only; sizes in it would cost 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.async_tensor import AsyncTensor, waited
-from shardwise._comm.collective_op import GRAPH_CALLS, CollectiveOp, record
+from shardwise._comm.collective_op import CollectiveOp, record
 from shardwise._comm.groups import MESHES
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.backports import apply_backports
@@ -21,17 +22,17 @@ from shardwise._compat.tracing import (
     DYNAMIC_DIMS,
     answer_hasattr,
     base_of,
-    bypass_graph_cache,
     coerce_plain_tangents,
+    dynamo_frame,
     first_wrapper_of,
     force_symbolic,
     keep_strides_in_views,
-    keep_whole_under_ddp,
     replay_view,
     reproxied,
     uncounted_writes,
 )
 from shardwise._compat.versions import patching
+from shardwise._compile.dynamic_dims import is_dynamic
 from shardwise._sharding import Layout, Outline, Split, formulas
 from shardwise._sharding.formulas import Tabled
 from shardwise._sharding.layout import SplitForm
@@ -97,9 +98,10 @@ def flatten(x: ShardTensor) -> tuple[list[str], Any]:
     if "_placeholder" in vars(x):
         return ["_placeholder"], x._source
     spec = x._spec
-    if not spec.traced and not isinstance(x, torch.nn.Parameter):
-        setattr(x._local, DYNAMIC_DIMS, set(spec.layout.split_dims))
-        setattr(x._size_tensor, DYNAMIC_DIMS, set(range(1, x._size_tensor.ndim)))
+    if not spec.traced and dynamo_frame():
+        dynamic = is_dynamic(x)
+        setattr(x._local, DYNAMIC_DIMS, set(spec.layout.split_dims if dynamic else ()))
+        setattr(x._size_tensor, DYNAMIC_DIMS, set(range(1, x._size_tensor.ndim) if dynamic else ()))
     for split in spec.carried.splits:
         if type(split.sizes) is Tabled:
             split.sizes.keep()
@@ -118,9 +120,6 @@ def traced_view(x: ShardTensor, base: Tensor, symbol: Callable[[int], int], fake
     origin = base_of(x)
     if type(origin) is not ShardTensor or x._spec.traced:
         return replay_view(x, base, symbol, fake)
-    ours, theirs = ([split.sizes for split in t._spec.layout.splits] for t in (x, origin))
-    if ours == theirs and not origin._spec.offset:
-        return replay_view(x, base, symbol, fake)
     names, context = flatten(x)
     shape, stride = ([symbol(n) for n in numbers] for numbers in (x.shape, x.stride()))
     inner = {name: fake(getattr(x, name)) for name in names}
@@ -130,13 +129,6 @@ def traced_view(x: ShardTensor, base: Tensor, symbol: Callable[[int], int], fake
     with uncounted_writes():
         become(view, twin)
     return view  # type: ignore[no-any-return]
-
-
-class _DynamicDims:
-    """Split dims are dynamic from the first compilation on, so that one graph serves all splits."""
-
-    def __get__(self, x: ShardTensor | None, owner: type) -> Any:
-        return self if x is None else set() if isinstance(x, torch.nn.Parameter) else set(x._spec.layout.split_dims)
 
 
 class _LateSpec(TracedSpec):
@@ -167,6 +159,10 @@ class _TangentSource:
     def __deepcopy__(self, memo: dict[int, Any]) -> "_TangentSource":
         return self
 
+    def __reduce__(self) -> Any:
+        """For AOTAutograd's cache. Only tracing reads the layout, whose sizes are symbols."""
+        return _TangentSource, (None, self.order)
+
     def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Any = None) -> ShardTensor:
         placeholder, shape = inner["_placeholder"], [reproxied(n) for n in shape]
         x = bare_wrapper(
@@ -177,17 +173,21 @@ class _TangentSource:
 
     def piece(self, x: ShardTensor) -> Tensor:
         spec, layout = x._spec, x._spec.layout
-        outline = layout.outline
-
-        def start(placeholder: Tensor, numbers: list[int]) -> Transfer:
-            local = waited(piece(vars(placeholder)["gradient"], outline.filled(MESHES[outline.mesh], iter(numbers))))
-            return finished(local.detach().clone(memory_format=torch.contiguous_format))  # the graph may overwrite it
-
         shape = layout.local_shape([reproxied(n) for n in spec.shape])
         placeholder = x._placeholder  # type: ignore[attr-defined]
-        opened = record(f"gradient {outline}".replace("'", ""), CollectiveOp(start), placeholder, layout.numbers, shape)
+        opened = record("gradient", CollectiveOp(partial(_open, layout.outline)), placeholder, layout.numbers, shape)
         x._local = spec.conform(opened)
         return x._local
+
+
+def _open(outline: Outline, placeholder: Tensor, numbers: list[int]) -> Transfer:
+    local = waited(piece(vars(placeholder)["gradient"], _layout_of(outline, *numbers)))
+    return finished(local.detach().clone(memory_format=torch.contiguous_format))  # the graph may overwrite it
+
+
+@lru_cache(maxsize=256)
+def _layout_of(outline: Outline, *numbers: int) -> Layout:
+    return outline.filled(MESHES[outline.mesh], iter(numbers))
 
 
 def traced_gradient(x: ShardTensor) -> ShardTensor:
@@ -234,19 +234,7 @@ def __coerce_tangent_metadata__(self: ShardTensor) -> ShardTensor:
     return traced_gradient(self)
 
 
-@method
-def _stable_hash_for_caching(self: ShardTensor) -> str:
-    # That cache drops guards on symbols found only in inner tensors, and then serves wrong graphs.
-    bypass_graph_cache("an input is a ShardTensor")
-
-
-def _is_ours(node: torch.fx.Node) -> bool:
-    return type(node.meta.get("example_value")) is ShardTensor or node.target in GRAPH_CALLS
-
-
-setattr(ShardTensor, DYNAMIC_DIMS, _DynamicDims())
 coerce_plain_tangents(_real_gradient)
 with patching("torch.compile"):
     answer_hasattr(ShardTensor)
-    keep_whole_under_ddp(_is_ours)
     apply_backports(ShardTensor, AsyncTensor)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import alike
@@ -15,9 +16,11 @@ from shardwise._compat.dispatcher import (
     autocasting,
     is_skipping_interception,
     schema_of,
+    tree_leaves,
     without_autocast,
     without_modes,
 )
+from shardwise._compat.symbols import memo_of, symbolic_key
 from shardwise._compat.tracing import FakeTensorMode, fake_mode_of, reproxied, runtime_check
 from shardwise._sharding import Layout, MeshInfo, Shape
 from shardwise._sharding.sizes import known
@@ -207,10 +210,21 @@ class Call:
             # Fake tensors on the meta device get wrong shapes from some ops, such as `nll_loss`.
             return torch.empty_strided(x.shape, x.stride(), dtype=dtype, device=x.device if mode else "meta")
 
-        with without_modes(), mode or nullcontext(), without_autocast():
-            args, kwargs = self.mapped(stand_in)
-            unset = {"pin_memory": None, "generator": None} | ({} if mode else {"device": "meta"})
-            return self.op(*args, **kwargs | {name: value for name, value in unset.items() if name in kwargs})
+        def run() -> Any:
+            with without_modes(), mode or nullcontext(), without_autocast():
+                args, kwargs = self.mapped(stand_in)
+                unset = {"pin_memory": None, "generator": None} | ({} if mode else {"device": "meta"})
+                return self.op(*args, **kwargs | {name: value for name, value in unset.items() if name in kwargs})
+
+        if mode is None or any(operand.tensor.layout is not torch.strided for operand in self.operands):
+            return run()
+        # The guards of the first run hold for the whole compilation.
+        memo = memo_of(mode)
+        key = id(self.op), one_float, torch.get_default_dtype(), symbolic_key([self.args, *self.kwargs.items()])
+        result = memo[key] if key in memo else run()
+        if not has_free_unbacked_symbols([x for x in tree_leaves(result) if isinstance(x, Tensor | torch.SymInt)]):
+            memo[key] = result
+        return result
 
     @cached_property
     def outputs(self) -> list[Geometry | None]:

@@ -73,29 +73,35 @@ def gather_warning(call: Call, operands: Sequence[Operand], to_align: bool = Fal
     op, count = str(call.op), len(operands)
     warn = partial(_warn, op, f"{tensors}, {size:,} bytes", to_align)
 
-    def now(warns: bool = True) -> None:
-        if warns:
-            warn()
-        for observer in OBSERVERS:
-            observer.gathering(op, count)
-
     if not call.traced:
-        return now
-
-    def at_run_time(x: Tensor, numbers: list[int]) -> Transfer:
-        now(warns=bool(no_gather._depth))  # the graph may run later, inside `no_gather`
-        return finished(x.new_empty(0))
+        return partial(_before_gather, warn, op, count)
 
     def trace() -> None:
-        # One compilation runs the op several times, and only Dynamo's run knows the user's line.
-        anywhere = "", None, op
-        if traced_stack() or no_gather._depth or anywhere not in _WARNED:
-            warn()
-            _WARNED.add(anywhere)
+        _warn_for_graph(warn, op)
         nothing = operands[0].tensor._local.new_empty(0)  # type: ignore[attr-defined]
-        record(f"gather of {count} for {op}", CollectiveOp(at_run_time), nothing, [], [0])
+        record("gather warning", CollectiveOp(partial(_in_graph, warn, op, count)), nothing, [], [0])
 
     return trace
+
+
+def _before_gather(warn: Callable[[], None], op: str, count: int) -> None:
+    warn()
+    for observer in OBSERVERS:
+        observer.gathering(op, count)
+
+
+def _warn_for_graph(warn: Callable[[], None], op: str) -> None:
+    """One compilation runs the op several times, and only Dynamo's run knows the user's line."""
+    anywhere = "", None, op
+    if traced_stack() or no_gather._depth or anywhere not in _WARNED:
+        warn()
+        _WARNED.add(anywhere)
+
+
+def _in_graph(warn: Callable[[], None], op: str, count: int, x: Tensor, numbers: list[int]) -> Transfer:
+    """The graph may run inside `no_gather`, or come from a cache, so that its backward has never been traced here."""
+    _before_gather(partial(_warn_for_graph, warn, op), op, count)
+    return finished(x.new_empty(0))
 
 
 def gather_warning_for(

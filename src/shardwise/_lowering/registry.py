@@ -122,6 +122,8 @@ takes the call. "into whole": for the in-place form of the op, before it gathers
 """
 
 RULES: Table[Rule] = Table()
+USER_RULES: dict[str, tuple[str, ...]] = {}
+"""What `shardwise.rule` was told, by op. Cached graphs depend on it."""
 TAGGED: dict[torch.Tag, Rule] = {}
 """Rules for whole families, by torch's own tags."""
 lowering: Table[Callable[[Call], Any]] = Table()

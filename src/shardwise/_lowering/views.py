@@ -18,7 +18,6 @@ from shardwise._tensor.adoption import is_adopting_gradient
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
 from shardwise._tensor.local import whole
 from shardwise._tensor.materialized import MaterializedSource, MaterializedView, piece_to_view
-from shardwise._tensor.size_tensor import size_tensor_of
 from shardwise._tensor.spec import Spec, dense_spec, order_of, spec_of
 from shardwise._tensor.user_functions import keep_gradient_in_place
 
@@ -108,6 +107,4 @@ def _view(base: ShardTensor, local: Tensor, spec: Spec, materialized: Any, signe
         x._source = MaterializedSource(materialized, local)
     else:
         x._local = local
-    if spec.traced:
-        x._size_tensor = size_tensor_of(spec, local)
     return x

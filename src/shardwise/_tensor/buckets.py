@@ -22,7 +22,7 @@ from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.reduce import start_sum
 from shardwise._comm.transfer import Transfer
 from shardwise._compat.aliasing import is_shared, storage_id
-from shardwise._compat.dispatcher import applier, copy_all, flattened, unflattened, without_autocast
+from shardwise._compat.dispatcher import applier, copy_all, detached, flattened, unflattened, without_autocast
 from shardwise._compat.engine import when_backward_ends
 from shardwise._compat.nodes import renumber, running_task, will_run
 from shardwise._sharding import Layout
@@ -62,7 +62,7 @@ class _Bucket:
             copy_all(self.totals, unflattened(flat, self.totals))
 
 
-class _Pass:
+class Pass:
     """The buckets of one backward pass."""
 
     def __init__(self) -> None:
@@ -127,12 +127,12 @@ class _Pass:
             self.flying.popleft().land()
 
 
-_PASSES: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
+_PASSES: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
 """Each pass keeps its own alive, so one that fails leaves nothing behind for the next."""
 
 
-def _new_pass() -> _Pass:
-    running = _PASSES[running_task()] = _Pass()
+def _new_pass(kind: type[Pass]) -> Pass:
+    running = _PASSES[running_task()] = kind()
     when_backward_ends(running.land)
     return running
 
@@ -144,14 +144,14 @@ def _land_due(deadline: int, grads: Any) -> None:
 
 class _Launch(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, use: tuple[set[Any], Layout, int, Any]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, use: tuple[set[Any], Layout, int, Any, type[Pass]]) -> Tensor:
         ctx.use = use
         use[0].add(weakref.ref(ctx, use[0].discard))
-        return x.detach()
+        return x.detach() if use[4] is Pass else detached(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        uses, layout, deadline, sum_now = ctx.use
+        uses, layout, deadline, sum_now, kind = ctx.use
         if grad.is_sparse:
             grad = grad.to_dense()
         if torch.is_grad_enabled():
@@ -159,9 +159,9 @@ class _Launch(Function):
         if type(grad) is not Tensor or grad.is_conj() or grad.is_neg():
             # The gradient is split if a whole local tensor went on to meet split ones.
             grad = without_lazy_signs(grad.full_tensor() if hasattr(grad, "placements") else grad)  # type: ignore[attr-defined]
-        if is_shared(grad):  # as in `x + weight`, where a hook on `x` may yet write to it
+        if kind is Pass and is_shared(grad):  # as in `x + weight`, where a hook on `x` may yet write to it
             grad = grad.clone()
-        running = _PASSES.get(running_task()) or _new_pass()
+        running = _PASSES.get(running_task()) or _new_pass(kind)
         term = running.merged(uses, grad) if len(uses) > 1 or running.unfinished else grad
         return None if term is None else running.add(term, layout, deadline, ctx.next_functions[0][0]), None
 
@@ -169,10 +169,12 @@ class _Launch(Function):
 _launch = applier(_Launch, direct=True)
 
 
-def bucketed(x: Tensor, layout: Layout, deadline: int, sum_now: Callable[[Tensor, Layout], Tensor]) -> Tensor:
+def bucketed(
+    x: Tensor, layout: Layout, deadline: int, sum_now: Callable[[Tensor, Layout], Tensor], kind: type[Pass] = Pass
+) -> Tensor:
     """`x`, whose gradient is made of terms as in `layout`. `sum_now` sums one at once, differentiably."""
     alias: Any = x[...]
     # Uses are merged by autograd edge. The tensor will not do, since a write gives it another history.
     source, output = alias.grad_fn.next_functions[0]
     uses = source.metadata.setdefault((output, layout), set())
-    return _launch(alias, (uses, layout, deadline, sum_now))  # type: ignore[no-any-return]
+    return _launch(alias, (uses, layout, deadline, sum_now, kind))  # type: ignore[no-any-return]

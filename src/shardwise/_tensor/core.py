@@ -218,8 +218,6 @@ def wrap(local: Tensor, spec: Spec) -> ShardTensor:
     """Outside autograd: `local` must not require a gradient."""
     x: ShardTensor = make_wrapper_subclass(ShardTensor, *spec.geometry, local.device, *INTERCEPTED)
     x._spec, x._local = spec, local
-    if spec.traced:
-        x._size_tensor = size_tensor_of(spec, local)  # torch may flatten it after the tracing modes are gone
     return x
 
 

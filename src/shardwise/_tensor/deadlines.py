@@ -31,7 +31,7 @@ def _new_deadline() -> int:
 
 
 _new_deadline()  # so that no collective's node has the lowest numbers
-_END_OF_BACKWARD = 1
+END_OF_BACKWARD = 1
 
 _MODULES: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 _SEGMENTS: dict[int, int] = {}
@@ -43,7 +43,7 @@ class _Position(threading.local):
     """Where forward has got to. Each thread numbers its own nodes."""
 
     segment = 0
-    starts = _END_OF_BACKWARD, _END_OF_BACKWARD
+    starts = END_OF_BACKWARD, END_OF_BACKWARD
     """Of the segment before this one, and of this one."""
 
 

@@ -18,13 +18,14 @@ from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.move import move
 from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import carried, spanning
-from shardwise._compat.dispatcher import applier, is_traced, node_type
+from shardwise._compat.dispatcher import applier, detached, is_traced, node_type
 from shardwise._compat.transforms import in_transform, innermost, is_transformed, outside_transforms
 from shardwise._sharding import Layout, MeshInfo, Shape
 from shardwise._sharding.layout import only_cuts
 from shardwise._tensor.buckets import bucketed
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
-from shardwise._tensor.deadlines import deadline_of
+from shardwise._tensor.deadlines import END_OF_BACKWARD, deadline_of
+from shardwise._tensor.graph_buckets import GraphPass, goes_into_bucket
 from shardwise._tensor.spec import Spec, dense_spec, order_of, reordered
 from shardwise._tensor.subclasses import unlabelled
 
@@ -39,13 +40,11 @@ def to_local(x: Tensor, value: Layout, grad: Layout) -> Tensor:
     if x.requires_grad and is_grad_enabled():
         if stays and grad is value:
             return to_local_tracked(x, None)  # type: ignore[no-any-return]
-        if (
-            grad.partials
-            and type(x) in _PLAIN
-            and not (value.splits or value.partials)
-            and (deadline := deadline_of(x))
-        ):
-            return bucketed(x, grad, deadline, _summed_now)
+        if grad.partials and not (value.splits or value.partials):
+            if type(x) in _PLAIN and (deadline := deadline_of(x)):
+                return bucketed(x, grad, deadline, _summed_now)
+            if type(x) is not ShardTensor and is_traced(x) and goes_into_bucket(x):
+                return bucketed(x, grad, END_OF_BACKWARD, _summed_now, GraphPass)
         return to_local_tracked(x, (value, grad, True))  # type: ignore[no-any-return]
     return x._local if stays else piece(x, value)  # type: ignore[attr-defined]
 
@@ -217,7 +216,7 @@ class _ToLocal(Function):
         if move is None:
             spec = x._spec
             ctx.reverse = spec._gradient or spec
-            return x._local.detach()  # type: ignore[no-any-return]
+            return detached(x._local) if spec.traced else x._local.detach()  # type: ignore[no-any-return]
         value, grad, wait = move
         is_split = type(x) is ShardTensor
         spec = _gradient_spec(x, grad) if is_split else _plain_spec(x, value.mesh)
@@ -263,7 +262,7 @@ class _FromLocal(Function):
         ctx.set_materialize_grads(False)  # the zeros would have the global size
         if move is None:
             ctx.reverse = spec.layout, spec.layout
-            return wrap(spec.conform(local.detach()), spec)
+            return wrap(spec.conform(detached(local) if spec.traced else local.detach()), spec)
         value, grad, plain = move
         ctx.reverse = grad, value.as_sums
         return _joined(local.detach(), value, spec, plain)

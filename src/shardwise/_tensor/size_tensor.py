@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardwise._compat.tracing import reproxied
+from shardwise._compat.tracing import mode_for, reproxied
 from shardwise._sharding.formulas import is_tabled
 from shardwise._sharding.layout import SplitForm
 from shardwise._sharding.sizes import essential
@@ -21,7 +21,7 @@ def size_tensor_of(spec: Spec, local: Tensor) -> Tensor:
         else:
             numbers += [n + sign_bias(split.form) for n in split.numbers]
     shape = (0, *(reproxied(n) + BIAS for n in numbers))
-    with torch.inference_mode(local.is_inference()):
+    with torch.inference_mode(local.is_inference()), mode_for(local):
         # Dense strides would overflow.
         return local.new_empty_strided(shape, (0,) * len(shape), dtype=torch.uint8, device="cpu")
 

@@ -73,6 +73,9 @@ class Spec:
         if not self.traced:
             stride = self.local_stride
             return local if local.stride() == stride else local.new_empty_strided(local.shape, stride).copy_(local)
+        steps = zip(local.stride(), dense_strides(local.shape, order), local.shape, strict=True)
+        if all(statically_known_true(found == wanted) or statically_known_true(n == 1) for found, wanted, n in steps):
+            return local
         return local.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 

@@ -127,7 +127,7 @@ class _Attention(Function):
     def forward(
         ctx: Any, job: Job, numbers: list[int], conform: Callable[[Tensor], Tensor], *tensors: Tensor
     ) -> Tensor:
-        out, peak, total = perform(f"attention {job}", MultiStepOp(job.forward, job.forward_shapes), tensors, numbers)
+        out, peak, total = perform("attention", MultiStepOp(job.forward, job.forward_shapes), tensors, numbers)
         out = conform(out)  # so that the next op, which saves it too, saves the same memory
         ctx.job, ctx.numbers = job, numbers
         ctx.save_for_backward(out, peak, total, *tensors)
@@ -145,7 +145,7 @@ class _Gradients(Function):
     @staticmethod
     def forward(ctx: Any, job: Job, numbers: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
         multi_step = MultiStepOp(job.backward, job.backward_shapes)
-        return tuple(perform(f"attention's gradients {job}", multi_step, tensors, numbers))
+        return tuple(perform("attention backward", multi_step, tensors, numbers))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

@@ -55,7 +55,7 @@ class _Product(Function):
     def forward(ctx: Any, product: Product, numbers: list[int], a: Tensor, b: Tensor) -> Tensor:
         ctx.product, ctx.numbers = product, numbers
         ctx.save_for_backward(a if ctx.needs_input_grad[3] else None, b if ctx.needs_input_grad[2] else None)
-        return perform(str(product), MultiStepOp(product.run, product.output_shapes), [a, b], numbers)[0]
+        return perform(product.kind, MultiStepOp(product.run, product.output_shapes), [a, b], numbers)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]

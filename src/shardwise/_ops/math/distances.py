@@ -79,9 +79,6 @@ class _Ring(NamedTuple):
     p: float
     mode: int
 
-    def __str__(self) -> str:
-        return f"{self.mesh.key} {self[1:]}"
-
     def by_product(self, numbers: list[int]) -> bool:
         """As one process would choose. `numbers` are the first set's size, and those of the second's pieces."""
         many = max(numbers[0], sum(numbers[1:])) > _BY_PRODUCT_ABOVE
@@ -133,7 +130,7 @@ class _Distances(Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, ring: _Ring, numbers: tuple[int, ...]) -> Tensor:
         shape = (*a.shape[:-1], sum(numbers[1:]))
-        found = in_steps(f"cdist {ring}", partial(_measure, ring), [a, b], numbers, shape)
+        found = in_steps("cdist", partial(_measure, ring), [a, b], numbers, shape)
         ctx.ring, ctx.numbers = ring, numbers
         ctx.save_for_backward(a, b, found)
         return found
@@ -143,7 +140,7 @@ class _Distances(Function):
         a, b, found = ctx.saved_tensors
         sizes, ring = [a.shape[-2], b.shape[-2]], ctx.ring
         shape = (*a.shape[:-2], sum(sizes), a.shape[-1])
-        both = in_steps(f"cdist backward {ring}", partial(_gradients, ring), [grad, a, b, found], ctx.numbers, shape)
+        both = in_steps("cdist backward", partial(_gradients, ring), [grad, a, b, found], ctx.numbers, shape)
         return *(part.clone(memory_format=torch.contiguous_format) for part in both.split(sizes, -2)), None, None
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from shardwise._lowering.functional import result_of
 from shardwise._lowering.registry import Dims, Program, lowering
 from shardwise._ops.forms import independent_except, on_cpu, rule
 from shardwise._ops.norm.moments import Norm
+from shardwise._ops.norm.traced import normalize_in_graph
 from shardwise._ops.pieces import accumulator, piece_to_read, terms_of
 from shardwise._sharding import Layout
 from shardwise._sharding.arranging import axes_on, one_range_each, with_split
@@ -55,9 +57,10 @@ def _normalizer(
     norm = Norm(kind, layout.local_shape(shape), first, size, call.mesh, axes_on(layout, dims), eps, dtype, **options)
     own = layout.with_splits(split.at(split.dim - spanned[0]) for split in layout.splits if split.dim in spanned)
     terms, output = terms_of(own, layout), result_of(call, shape, call.output.stride, dtype, layout)
+    run = partial(normalize_in_graph, norm) if call.traced else norm
 
     def normalize(x: Tensor, *affine: Tensor | None) -> tuple[Tensor, Tensor]:
-        y, moments = norm(piece_to_read(x, layout), *[t if t is None else to_local(t, own, terms) for t in affine])
+        y, moments = run(piece_to_read(x, layout), *[t if t is None else to_local(t, own, terms) for t in affine])
         return from_local(y, *output), moments
 
     return normalize
@@ -133,8 +136,9 @@ def _updater(call: Call, layout: Layout, by_batch: bool) -> Callable[[Tensor, An
         with torch.no_grad():
             for state, value in zip(running, (mean, variance * size / (size - 1)), strict=True):
                 if state is not None:
-                    value = value.view(rest.local_shape(samples))
-                    value = (from_local(value, *output) if output else value).mean(0)
+                    if output or not by_batch:
+                        value = value.view(rest.local_shape(samples))
+                        value = (from_local(value, *output) if output else value).mean(0)
                     value = value if type(state) is ShardTensor else whole(value)
                     (state if traced else state.data).lerp_(value.to(state.dtype), momentum)
 

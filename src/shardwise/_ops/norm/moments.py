@@ -1,7 +1,7 @@
 """Normalising a piece by statistics of all pieces: one small exchange forward, and one backward.
 
-Eager code hands every norm to batch norm's kernels, which on a GPU are those of SyncBatchNorm. Tracing and second
-derivatives take the formula itself, which a compiler fuses.
+Eager code hands every norm to batch norm's kernels, which on a GPU are those of SyncBatchNorm. Second derivatives take
+the formula itself.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch import Tensor
 from shardwise._comm.adjoint import linear_move
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.reduce import start_sum
-from shardwise._compat.dispatcher import applier, is_traced, unwrapped
+from shardwise._compat.dispatcher import applier, unwrapped
 from shardwise._ops.pieces import accumulator
 from shardwise._sharding import MeshInfo, Shape
 from shardwise._sharding.sizes import sym_max
@@ -50,7 +50,7 @@ class Norm:
 
     def __call__(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """This rank's piece of the result. Then the means and the variances, as two rows, with one column a channel."""
-        return self.formula(x, weight, bias) if is_traced(x) else _normalize(x, weight, bias, self)  # type: ignore[no-any-return]
+        return _normalize(x, weight, bias, self)  # type: ignore[no-any-return]
 
     @cached_property
     def count(self) -> int:
@@ -81,6 +81,15 @@ class Norm:
         y = y if affine[0] is None else y * affine[0]
         y = (y if affine[1] is None else y + affine[1]).to(self.dtype)
         return y.flatten(1, 2) if grouped else y, torch.stack([mean, variance]).detach().flatten(1)
+
+    def differentiable_gradients(
+        self, grad: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, wanted: Sequence[bool]
+    ) -> tuple[Tensor | None, ...]:
+        # Aliases of their own, or a weight that was computed from `x` would count as a path to it.
+        inputs: list[Any] = [t if t is None else t.view_as(t) for t in (x, weight, bias)]
+        sources = [t for t, want in zip(inputs, wanted, strict=False) if want]
+        found = iter(torch.autograd.grad(self.formula(*inputs)[0], sources, grad, create_graph=True))
+        return tuple(next(found) if want else None for want in wanted)
 
     def _moments_from(self, own: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
         """From each rank's mean, and the sum of its squared distances to that."""
@@ -182,11 +191,7 @@ class _Normalize(torch.autograd.Function):
         if grad is None:  # the peers may have one, and wait for this rank's sums
             grad = torch.zeros_like(x, dtype=norm.dtype)
         if torch.is_grad_enabled():
-            # Aliases of their own, or a weight that was computed from `x` would count as a path to it.
-            x, weight, bias = (t if t is None else t.view_as(t) for t in (x, weight, bias))
-            sources: list[Any] = [t for t, want in zip((x, weight, bias), wanted, strict=False) if want]
-            found = iter(torch.autograd.grad(norm.formula(x, weight, bias)[0], sources, grad, create_graph=True))
-            return tuple(next(found) if want else None for want in wanted)
+            return norm.differentiable_gradients(grad, x, weight, bias, wanted)
         return (*_gradients(norm, waited(grad), x, weight, moments, wanted), None)
 
 

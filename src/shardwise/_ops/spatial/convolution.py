@@ -100,7 +100,10 @@ def convolve(call: Call) -> Any:
         dim, row = halo_spec.source.dim, halo_spec.result.start(call.mesh)
         starts[dim] = row + padding[dim - 2] - halo_spec.first(row) * stride[dim - 2]
     join, casts = windows.joiner(call, dtype, starts), any(o.tensor.dtype is not dtype for o in call.operands)
-    plain = call.traced or windows.own_rows is not None
+    plain, read = (
+        call.traced or windows.own_rows is not None,
+        windows.read if kernel.transposed else windows.read_sliding,
+    )
     local = None if plain else _Convolution(windows.halo, kernel, inner, _edges(windows.halo, kernel, dtype))
 
     def program(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Any:
@@ -110,7 +113,7 @@ def convolve(call: Call) -> Any:
         x = windows.piece(x)
         if casts:
             x, *weights = (t.to(dtype) for t in (x, *weights))
-        return join(_convolve(local, x, *weights) if local else inner.forward(windows.read(x), *weights))
+        return join(_convolve(local, x, *weights) if local else inner.forward(read(x), *weights))
 
     return program
 

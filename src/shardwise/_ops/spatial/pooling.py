@@ -50,6 +50,7 @@ class _Pooling(NamedTuple):
     """The arguments after the tensors, with the padding that is left to the local op."""
     lifted: bool
     """Whether it pools along one dim, for which torch has no kernels of its own."""
+    ceil_mode: bool
 
     @staticmethod
     def of(call: Call, family: str, fill: Any, edge: str) -> "_Pooling":
@@ -79,12 +80,12 @@ class _Pooling(NamedTuple):
         forward, backward = (
             getattr(torch.ops.aten, family.format(len(kernel)) + end).default for end in ("", "_backward")
         )
-        return _Pooling(Windows(call, layout, halo_specs, fill), forward, backward, options, lifted)
+        return _Pooling(Windows(call, layout, halo_specs, fill), forward, backward, options, lifted, call["ceil_mode"])
 
     def __call__(self, x: Tensor, dtype: torch.dtype) -> Any:
         local = self.windows.piece(x)
         if self.windows.traced or self.windows.own_rows is not None:
-            return self.run(self.windows.read(local).to(dtype))
+            return self.run(self.windows.read_sliding(local, self.ceil_mode).to(dtype))
         return _pool(local, self, dtype)
 
     def run(self, joined: Tensor) -> tuple[Tensor, ...]:

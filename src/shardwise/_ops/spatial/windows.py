@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.halo import Halo, cut, exchange_halo, halo_adjoint
+from shardwise._comm.margins import sliding_halo
 from shardwise._lowering.call import Call
 from shardwise._lowering.functional import result_of
 from shardwise._lowering.padding import never_empty, with_extra_row
@@ -73,6 +74,10 @@ class Windows:
 
     def read(self, local: Tensor) -> Tensor:
         return exchange_halo(local, self.halo, None) if self.own_rows is None else cut(local, self.own_rows)  # type: ignore[no-any-return]
+
+    def read_sliding(self, local: Tensor, overshoots: bool = False) -> Tensor:
+        """`read`, if `sliding` has made the specs."""
+        return sliding_halo(local, self.halo, overshoots) if self.traced and self.own_rows is None else self.read(local)
 
     def joined(
         self, call: Call, local: Tensor, stride: Shape | None = None, starts: dict[int, int] | None = None
