@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention import SDPBackend
 
+from gpu_check.capture import captured_step
 from gpu_check.compare import Function, Step
 from gpu_check.training import fused_dropout
 
@@ -138,6 +139,7 @@ LAYERS = {
 COMPILED: dict[str, Callable[[DeviceMesh, str], float | None]] = {
     "Inductor, convolution and norm": _image(_block, compiled=True),
     "Inductor, transformer layer": _on((2, 90, 64), 1, _encoder, compiled=True),
+    "Inductor, a step as a CUDA graph": captured_step,
     "fused resizing": _on((1, 4, 512, 520), 2, lambda: nn.UpsamplingBilinear2d(scale_factor=1.5), "taps"),
     "fused dropout": fused_dropout,
 }

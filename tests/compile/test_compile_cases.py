@@ -113,3 +113,16 @@ def test_a_frame_that_holds_a_split_tensor_and_captures_no_op(mesh):
     whole = torch.randn(7, 3)
     found = torch.compile(centred, backend="aot_eager")(split(whole, mesh, 0, "ragged"))
     assert_close(found.full_tensor(), centred(whole))
+
+
+@pytest.mark.mesh(2, 3, timeout=300)
+@pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("view", [lambda x: x.mT, lambda x: x[:, 1]], ids=["transpose", "column"])
+def test_an_input_and_then_a_view_of_it(mesh, view, dynamic):
+    def function(x, y):
+        return view(x).sin() * y, y[1:]
+
+    run = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    for rows in (13, 17):
+        whole = torch.randn(rows, 4, device=mesh.device_type, requires_grad=True)
+        check(lambda x: function(x, view(x)), [whole], [split(whole, mesh, 0)], run=lambda x: run(x, view(x)))

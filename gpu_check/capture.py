@@ -1,0 +1,70 @@
+"""A compiled step of fixed shapes as one CUDA graph. Capturing fails if an op waits for the device or reads from it."""
+
+import copy
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.testing import assert_close
+
+import shardwise
+from gpu_check.compare import autocast
+from shardwise._testing.counting import python_calls
+from shardwise._testing.splits import split
+
+PLANNERS = {
+    "plan_route",
+    "plan_halo",
+    "Split.filled",
+    "Exchange.__init__",
+    "Call.__init__",
+    "_Unpickler.persistent_load",
+}
+
+
+class _Model(nn.Module):
+    """A halo, a norm's statistics, an exchange of heads and a bucket."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv1d(4, 32, 3, padding=1), nn.GroupNorm(4, 32), nn.GELU())
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.stem(x).mT.unflatten(2, (4, 8)).transpose(1, 2).contiguous()
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads).float().square().mean()
+
+
+def captured_step(mesh: DeviceMesh, precision: str) -> None:
+    """Gloo's waits block the host, so there the step is called and not captured. It must plan nothing all the same."""
+    torch.manual_seed(0)
+    plain = _Model().to(mesh.device_type)
+    model, (first, second) = copy.deepcopy(plain), torch.randn(2, 2, 4, 64).to(mesh.device_type)
+    x = split(first, mesh, 2, "filled")
+    torch.compiler.reset()
+    model.compile(fullgraph=True, dynamic=False)
+
+    def step(model: nn.Module = model, x: Tensor = x) -> list[Tensor]:
+        with autocast(mesh, precision):
+            loss = model(x)
+        return [shardwise.full(loss.detach()), *torch.autograd.grad(loss, list(model.parameters()))]
+
+    device = torch.get_device_module(mesh.device_type)
+    with device.stream(stream := device.Stream()):
+        device.synchronize()
+        step()
+    device.synchronize()
+    graph = (
+        torch.cuda.CUDAGraph() if mesh.device_type == "cuda" and "nccl" in dist.get_backend(mesh.get_group()) else None
+    )
+    if graph is None:
+        x.copy_(second)
+    with torch.cuda.graph(graph, stream=stream) if graph else nullcontext(), python_calls() as calls:
+        found = step()
+    if graph is not None:
+        x.copy_(second)
+        graph.replay()
+    assert calls and not PLANNERS & set(calls), f"the second step plans: {PLANNERS & set(calls)}"
+    tolerance = 1e-3 if precision == "float32" else 5e-2
+    assert_close(found, step(plain, second), atol=tolerance, rtol=tolerance)
