@@ -11,6 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError, ShardTensor, collectives, parallel
@@ -157,6 +158,18 @@ def test_weight_gradients_are_summed_while_backward_goes_on(mesh, fullgraph, ord
 
     x = split(torch.ones(4, 1024, device=mesh.device_type), mesh, 0)
     assert schedule(function, x, *(randn(mesh, 1024, 1024) for _ in range(3)), fullgraph=fullgraph) == ["mmm", order]
+
+
+@pytest.mark.mesh(2, timeout=400)
+def test_a_wait_is_not_filled_with_all_that_backward_recomputes(mesh):
+    def function(x, weight):
+        for _ in range(8):
+            x = checkpoint(lambda x: (x @ weight).sin(), x, use_reentrant=False)
+        return (x * x.sum(0)).to_local()
+
+    x, weight = shardwise.shard(randn(mesh, 1 << 15, 64), 0, mesh), torch.ones(64, 64, device=mesh.device_type)
+    backward = schedule(function, x, weight)[1]
+    assert backward.count("m") == 16 and 0 < backward[: backward.index("W")].count("m") <= 6, backward
 
 
 class Block(nn.Module):

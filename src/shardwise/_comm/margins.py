@@ -125,7 +125,8 @@ def _folded(dim: int, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]
         grad = torch.constant_pad_nd(grad, [0, 0] * (grad.ndim - 1 - dim) + [offset, width - offset - length])
     slots = torch.arange(before + after, device=grad.device)
     places = torch.where(slots < after, slots + before, slots + (rows - after))
-    return [grad.index_add(dim, places, edges).narrow(dim, before, rows)]
+    # A copy in any order. A later `contiguous()` would tie Inductor's convolutions to the order that tracing sees.
+    return [grad.index_add(dim, places, edges).narrow(dim, before, rows).clone()]
 
 
 def _is_all(width: int, offset: int, length: int) -> bool:

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import fallback_handler, lowerings, register_lowering
+from torch._inductor.memory import compute_size_for_scheduler_buffer
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import contains_collective, contains_wait
 from torch._inductor.virtualized import V
 from torch._library.effects import EffectType
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-Order = Callable[[list[set[int]], list[bool], list[bool]], Sequence[int]]
+Order = Callable[[list[set[int]], list[bool], list[bool], list[int]], Sequence[int]]
 
 
 def lower_as_collective(op: Any) -> None:
@@ -58,7 +59,7 @@ def split_in_two(op: Any, kernels: dict[Any, Callable[..., Any]], awaited: Calla
 
 
 def schedule_by(order: Order) -> None:
-    """`order(needs, starts, waits)` is told each node's dependencies and kind, and returns the new sequence."""
+    """`order(needs, starts, waits, sizes)` is told each node's dependencies, kind and bytes. It gives the sequence."""
 
     def is_our_wait(node: Any) -> bool:
         return getattr(node.node, "op_overload", None) in _WAITS
@@ -75,7 +76,12 @@ def schedule_by(order: Order) -> None:
                 for i, node in enumerate(nodes)
             ]
             waits = [is_our_wait(node) or contains_wait(node) for node in nodes]
-            self.nodes = [nodes[i] for i in order(needs, list(map(contains_collective, nodes)), waits)]
+            starts, allocated = (
+                list(map(contains_collective, nodes)),
+                compute_size_for_scheduler_buffer(self.name_to_buf),
+            )
+            sizes = [sum(allocated[name][0] for name in node.get_buffer_names()) for node in nodes]
+            self.nodes = [nodes[i] for i in order(needs, starts, waits, sizes)]
         original(self)
 
     Scheduler.process_grouped_nodes = process_grouped_nodes  # type: ignore[method-assign]
