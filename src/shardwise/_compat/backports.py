@@ -1,4 +1,4 @@
-"""Patches that give torch 2.11 to 2.13 what 2.14 has. None changes a program that runs without shardwise."""
+"""Patches that give older versions of torch what newer ones have. None changes a program that runs without shardwise."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardwise._compat.symbols import has_memo
 from shardwise._compat.versions import before
 
 _IN_OUR_CALL = ContextVar("in_our_call", default=False)
@@ -15,6 +16,8 @@ _CONSTANTS: list[Any] = []
 
 def apply_backports(split: type, partials: type) -> None:
     """For our two tensor subclasses: ShardTensor, and the result of a collective."""
+    if before("2.16"):
+        _keep_saved_strides_symbolic()
     if before("2.14"):
         _offset_views_of_inputs(split)
         _keep_storage_of_fakes(split, lambda x: x._spec.traced)
@@ -23,6 +26,19 @@ def apply_backports(split: type, partials: type) -> None:
         _pass_meshes_and_placements(split)
         _read_strides_after_sizes(split, partials)
         _donate_tensors_only()
+
+
+def _keep_saved_strides_symbolic() -> None:
+    """PATCH. Where Inductor puts the channels last, backward takes a saved tensor's strides to be those of one call."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    by_hints = ShapeEnv.evaluate_symexpr
+
+    @wraps(by_hints)
+    def evaluate_symexpr(self: Any, code: str) -> Any:
+        return self.deserialize_symexpr(code) if has_memo(self) else by_hints(self, code)
+
+    ShapeEnv.evaluate_symexpr = evaluate_symexpr  # type: ignore[method-assign]
 
 
 def _constant(index: int) -> Any:

@@ -13,6 +13,8 @@ from torch._inductor.virtualized import V
 from torch._library.effects import EffectType
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from shardwise._compat.symbols import has_memo
+
 Order = Callable[[list[set[int]], list[bool], list[bool], list[int]], Sequence[int]]
 
 
@@ -90,20 +92,21 @@ def schedule_by(order: Order) -> None:
 def _keep_convolutions_dynamic() -> None:
     """PATCH. Inductor's own lowering of a convolution's backward guards on the strides, and so on every length.
 
-    It does that to choose a layout for Triton templates, which the CPU and CUDA do not use. A graph without our ops
+    It does that to choose a layout for Triton templates, which the CPU and CUDA do not use. A graph without shardwise
     keeps that lowering.
     """
     op = torch.ops.aten.convolution_backward.default
     original, by_aten = lowerings[op], fallback_handler(op, add_to_fallback_set=False)
 
-    def is_ours(node: torch.fx.Node) -> bool:
+    def is_our_call(node: torch.fx.Node) -> bool:
         # An ordered effect is an argument of the node that calls it.
         return any(getattr(part, "namespace", None) == "shardwise" for part in (node.target, *node.args[1:2]))
 
     def lower(*args: Any) -> Any:
         node: Any = V.graph.current_node
         dynamic = has_free_symbols([x.meta["val"] for x in node.args[:2]])
-        return (by_aten if dynamic and any(map(is_ours, node.graph.nodes)) else original)(*args)
+        is_ours = has_memo(V.graph.sizevars.shape_env) or any(map(is_our_call, node.graph.nodes))
+        return (by_aten if dynamic and is_ours else original)(*args)
 
     lowerings[op] = lower
 

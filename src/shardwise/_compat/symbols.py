@@ -23,6 +23,11 @@ def memo_of(fake_mode: Any) -> dict[Hashable, Any]:
     return vars(fake_mode.shape_env).setdefault(_MEMO, {})  # type: ignore[no-any-return]
 
 
+def has_memo(shape_env: Any) -> bool:
+    """Whether an op of this compilation has met a ShardTensor."""
+    return hasattr(shape_env, _MEMO)
+
+
 def symbolic_key(value: Any) -> Hashable:
     """Equal for arguments with equal expressions for their sizes. Unlike `==` on those, it adds no guard."""
     if isinstance(value, Tensor):

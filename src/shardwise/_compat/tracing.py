@@ -21,7 +21,7 @@ from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as untraced
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 
@@ -180,7 +180,11 @@ def is_first_graph() -> bool:
 def is_decomposing() -> bool:
     """Whether ops are being recorded for a backend that takes torch's own apart."""
     mode = get_proxy_mode()
-    return mode is not None and torch.ops.aten.native_layer_norm_backward.default in mode.decomposition_table
+    if mode is None:
+        return False
+    # On older versions the table is a global.
+    table = getattr(mode, "decomposition_table", None) or vars(proxy_tensor).get("CURRENT_DECOMPOSITION_TABLE", {})
+    return torch.ops.aten.native_layer_norm_backward.default in table
 
 
 def first_wrapper_of(inner: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor:
