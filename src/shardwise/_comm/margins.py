@@ -124,7 +124,7 @@ def _folded(dim: int, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]
     if not _is_all(width, offset, length):
         grad = torch.constant_pad_nd(grad, [0, 0] * (grad.ndim - 1 - dim) + [offset, width - offset - length])
     slots = torch.arange(before + after, device=grad.device)
-    places = torch.where(slots < after, slots + before, slots + (rows - after))
+    places = slots + before + (slots + before) // (before + after) * (rows - before - after)
     # A copy in any order. A later `contiguous()` would tie Inductor's convolutions to the order that tracing sees.
     return [grad.index_add(dim, places, edges).narrow(dim, before, rows).clone()]
 

@@ -53,9 +53,14 @@ def _remembering(name: str, operator: Callable[[Any, Any], Any]) -> Callable[[An
     @wraps(operator)
     def remembered(a: Any, b: Any) -> Any:
         memo = getattr(a.shape_env, _MEMO, None)
-        # A tracer notes the operation, and then asks for it again without itself.
-        if memo is None or type(b) is not SymNode or get_proxy_mode():
+        if memo is None or type(b) is not SymNode:
             return operator(a, b)
+        if mode := get_proxy_mode():  # which notes the operation, and then asks for it again without itself
+            noted = vars(mode.tracer).setdefault(_MEMO, {})
+            operands = name, *(id(n) if n.constant is None else (n.pytype, n.constant) for n in (a, b))
+            if operands not in noted:
+                noted[operands] = operator(a, b), a, b
+            return noted[operands][0]
         key = name, a.expr, b.expr, a.pytype, b.pytype, a._hint, b._hint
         state = memo.get(key)
         if state is None:
