@@ -130,3 +130,12 @@ def test_a_users_rule_is_part_of_the_key(mesh):
     shardwise.rule(double, "... -> ...")
     with shardwise.no_gather():
         assert_close(afresh(lambda x: double(x))(x).to_local(), x.to_local() * 2)
+
+
+@pytest.mark.mesh((2, 2), timeout=400)
+@pytest.mark.slow
+def test_a_mesh_that_is_an_argument_is_part_of_the_key(mesh):
+    whole = torch.randn(6, 3, device=mesh.device_type)
+    for name in "xyx":
+        found = afresh(lambda x, over: shardwise.redistribute(x, over, [Shard(0)]).to_local() * 2)(whole, mesh[name])
+        assert_close(found, whole.chunk(2)[mesh.get_local_rank(name)] * 2)

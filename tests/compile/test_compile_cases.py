@@ -126,3 +126,10 @@ def test_an_input_and_then_a_view_of_it(mesh, view, dynamic):
     for rows in (13, 17):
         whole = torch.randn(rows, 4, device=mesh.device_type, requires_grad=True)
         check(lambda x: function(x, view(x)), [whole], [split(whole, mesh, 0)], run=lambda x: run(x, view(x)))
+
+
+@pytest.mark.mesh(2)
+def test_a_write_to_what_backward_needs_is_refused(mesh):
+    x = split(torch.randn(7, 3, device=mesh.device_type, requires_grad=True), mesh, 0)
+    with pytest.raises(Exception, match="modified by an inplace operation"):
+        compiled(lambda x: x.exp().add_(1))(x).sum().backward()

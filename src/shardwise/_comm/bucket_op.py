@@ -1,4 +1,4 @@
-"""A bucket of weight gradients, as one call of a compiled graph. It is in the chain of effects of `collective_op.py`."""
+"""A bucket of weight gradients, as one call of a compiled graph, in the chain of effects of `collective_op.py`."""
 
 from collections.abc import Sequence
 from functools import cache

@@ -1,6 +1,6 @@
 """The halo of sliding windows in a compiled graph. The collective brings only the margins, and the graph joins them.
 
-So the compiler chooses the order in memory, and backward keeps the piece and its margins, and no copy of the two joined.
+So the compiler chooses the order in memory, and backward keeps the piece and its margins, but not the two joined.
 The margins have a fixed number of rows, enough for any cuts. Rows that no window reads do not travel.
 """
 

@@ -1,4 +1,4 @@
-"""Patches that give older versions of torch what newer ones have. None changes a program that runs without shardwise."""
+"""Patches that give older versions of torch what newer ones have. None changes a program without shardwise."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

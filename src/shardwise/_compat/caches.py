@@ -1,4 +1,4 @@
-"""AOTAutograd's and Inductor's caches on disk."""
+"""AOTAutograd's and Inductor's caches on disk. Imported on first use, because Inductor loads slowly."""
 
 import hashlib
 from collections.abc import Callable, Collection, Sequence
@@ -25,11 +25,13 @@ _IS_OURS = ContextVar("the graph is ours", default=False)
 
 
 def cache_our_graphs(
-    is_ours: Callable[[torch.fx.GraphModule], bool], calls: Collection[Any], facts: Callable[[Sequence[Any]], str]
+    is_ours: Callable[[torch.fx.GraphModule], bool],
+    calls: Collection[Any],
+    facts: Callable[[torch.fx.GraphModule, Sequence[Any]], str],
 ) -> None:
     """PATCH. AOTAutograd's cache refuses our `calls`, and keeps no guard on a symbol that only an inner tensor has.
 
-    `facts(inputs)` is all else that the tracing of a graph of ours depends on.
+    `facts(module, inputs)` is all else that the tracing of a graph of ours depends on.
     """
     key_of, check_node, try_load = (
         autograd_cache.autograd_cache_key,
@@ -53,7 +55,7 @@ def cache_our_graphs(
         # Torch hashes a wrapper by its pickle, or by its hints. What is in it is among the facts.
         opened = [inner for x in inputs for inner in (inner_tensors(x) if _is_our_tensor(x) else [x])]
         key, lines = key_of(module, opened, *args, **kwargs)
-        return key + hashlib.sha256(facts(inputs).encode()).hexdigest()[:24], lines
+        return key + hashlib.sha256(facts(getattr(module, "gm", module), inputs).encode()).hexdigest()[:24], lines
 
     def symbols(inputs: Sequence[Any]) -> list[torch.SymInt]:
         if not _IS_OURS.get():

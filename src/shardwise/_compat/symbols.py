@@ -90,7 +90,7 @@ def _remembering_answer(name: str, question: Callable[[Any], Any]) -> Callable[[
 
 
 def _one_division(quotient: Any) -> Any:
-    """(n // a + c) // b as (n + c * a) // (a * b). Each strided layer would otherwise nest the cuts one level deeper."""
+    """(n // a + c) // b as (n + c * a) // (a * b). Each strided layer would nest the cuts one level deeper."""
     if type(quotient) is not FloorDiv:
         return quotient
     (constant, inner), outer = quotient.args[0].as_coeff_Add(), quotient.args[1]

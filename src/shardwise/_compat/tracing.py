@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache, wraps
 from itertools import product
 from traceback import FrameSummary
-from typing import Any
+from typing import Any, NoReturn
 from weakref import ref
 
 import sympy
@@ -210,6 +210,26 @@ def replay_view(view: torch.Tensor, base: torch.Tensor, *stand_ins: Callable[[An
 def uncounted_writes() -> AbstractContextManager[Any]:
     """Autograd neither checks nor counts a write inside."""
     return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[return-value]
+
+
+def bypass_graph_cache(reason: str) -> NoReturn:
+    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+
+    raise BypassAOTAutogradCache(reason)
+
+
+def before_each_backend(hook: Callable[[torch.fx.GraphModule], None]) -> None:
+    """PATCH. Show `hook` each graph that Dynamo is about to hand over."""
+    from torch._dynamo.output_graph import OutputGraph
+
+    hand_over = OutputGraph.call_user_compiler
+
+    @wraps(hand_over)
+    def call_user_compiler(self: Any, module: Any, example_inputs: Any) -> Any:
+        hook(module)
+        return hand_over(self, module, example_inputs)
+
+    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign, assignment]
 
 
 def dynamo_frame() -> Any:
