@@ -1,3 +1,3 @@
 """How ShardTensors enter and leave a compiled graph."""
 
-from shardwise._compile import boundary, graph_inputs  # noqa: F401  # they add methods and hooks
+from shardwise._compile import boundary, graph_inputs, higher_order  # noqa: F401  # they add methods and hooks

@@ -1,0 +1,112 @@
+"""Where higher-order ops arrive. Branches, loops and regions are supported, and every other one is refused."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.fx import GraphModule
+
+from shardwise._comm.collective_op import GRAPH_CALLS
+from shardwise._comm.refusal import refusal
+from shardwise._compat.dispatcher import applier, tree_leaves
+from shardwise._compat.higher_order import intercept_higher_order_ops, run_inline
+from shardwise._compat.versions import patching
+from shardwise._compile.bodies import Body, Branches, Flow, Loop, described, is_differentiable, needs_gradient
+from shardwise._compile.control_flow_op import record_flow
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import traced
+
+
+def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
+    return _branch(Branches("torch.cond", (if_false, if_true)), predicate, operands)
+
+
+def _switch(index: Any, branches: Sequence[Body], operands: Sequence[Any]) -> Any:
+    return _branch(Branches("switch", branches), index, operands)
+
+
+def _branch(flow: Branches, choice: Any, operands: Sequence[Any]) -> Any:
+    if isinstance(choice, torch.SymBool):
+        choice = torch.scalar_tensor(choice, dtype=torch.bool, device="cpu")
+    return _control(flow, [choice, *operands])
+
+
+def _while_loop(condition: Body, step: Body, carried: Sequence[Any], captured: Sequence[Any], **hints: Any) -> Any:
+    return _control(Loop("torch.while_loop", (condition, step), len(carried)), [*carried, *captured])
+
+
+def _control(flow: Flow, operands: list[Any]) -> tuple[Any, ...]:
+    if any(isinstance(x, Tensor) and traced(x) for x in operands):
+        return tuple(record_flow(flow, operands))
+    results, _ = flow.run(operands)
+    trained = [x for x in operands if needs_gradient(x)]
+    positions = [i for i, x in enumerate(results) if trained and is_differentiable(x)]
+    if positions:
+        tied = _tied(len(positions), *(results[i] for i in positions), *trained)
+        for i, x in zip(positions, tied, strict=True):
+            results[i] = x
+    return tuple(results)
+
+
+class _Tied(Function):
+    """The first `count` tensors. As in torch, an operand that the path did not use gets zeros as its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.operands = [x.detach() for x in tensors[count:]]
+        ctx.set_materialize_grads(False)  # the zeros would have the global size
+        return tuple(x.detach() for x in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return None, *grads, *map(torch.zeros_like, ctx.operands)
+
+
+_tied = applier(_Tied)
+
+
+def _region(body: Body, identifier: str | None, *operands: Any) -> Any:
+    """`nested_compile_region`. Dynamo has traced the body once, and each call is lowered where it stands."""
+    return run_inline(body, operands)
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "cond": _cond,
+    "switch": _switch,
+    "while_loop": _while_loop,
+    "invoke_subgraph": _region,
+}
+
+_FIXES = {
+    "flex_attention": "Use scaled_dot_product_attention",
+    "map_impl": "Use torch.vmap or a Python loop",
+    "scan": "Use torch.while_loop or a Python loop",
+}
+
+
+def _handle(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if name in _RULES:
+        return _RULES[name](*args, **kwargs)
+    split = [described(x) for x in tree_leaves((args, kwargs)) if type(x) is ShardTensor]
+    raise refusal(
+        f"The higher-order op {name} got {' and '.join(split) or 'a body that calls shardwise'}, and has no rule for "
+        f"that. {_FIXES.get(name, 'Run it on the pieces with shardwise.local_map')}, or call full_tensor() first."
+    )
+
+
+_CALLS_US: WeakKeyDictionary[GraphModule, bool] = WeakKeyDictionary()
+
+
+def _calls_us(body: GraphModule) -> bool:
+    """Such a body may make collectives although all its operands are plain."""
+    if body not in _CALLS_US:
+        graphs = [part.graph for part in body.modules() if isinstance(part, GraphModule)]
+        _CALLS_US[body] = any(node.target in GRAPH_CALLS for graph in graphs for node in graph.nodes)
+    return _CALLS_US[body]
+
+
+with patching("torch.cond and other higher-order ops"):
+    intercept_higher_order_ops(_handle, _calls_us)
