@@ -1,8 +1,12 @@
 """Branches, loops and regions on ShardTensors against one process, and the higher-order ops that are refused."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch._higher_order_ops.while_loop import while_loop
 from torch.distributed.tensor import Shard
 from torch.testing import assert_close
@@ -10,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError, ShardTensor
+from shardwise.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from tests.compare import check, split
 
 slow = pytest.mark.slow
@@ -196,22 +201,118 @@ def test_a_body_that_splits_a_plain_operand_itself(mesh, backend):
     check(make(python_cond, lambda x: x), args, args, run=compiled(function, backend))
 
 
+@pytest.mark.mesh(2, timeout=300)
+def test_one_graph_serves_both_branches_and_many_lengths(mesh):
+    def make(cond):
+        # As in an `if`, any number but zero is true.
+        return lambda x, number: cond(number, lambda x: x[..., 1:] - x.mean(), lambda x: x[..., 1:].sin(), (x,))
+
+    counter = CompileCounterWithBackend("aot_eager")
+    run = compiled(make(torch.cond), counter)
+    for rows, number in ((17, -0.5), (22, 0.0), (31, 2.0)):
+        x, number = inputs(rows)[0], torch.tensor(number)
+        check(make(python_cond), [x, number], [split(x, mesh, 2), number], run=run)
+    assert counter.frame_count == 1
+
+
+@slow
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_synced_model_with_split_weights_attention_and_channels_last(mesh, backend):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.up, self.down = nn.Conv2d(2, 2, 3, padding=1), nn.Linear(4, 5), nn.Linear(5, 4)
+
+        def attend(self, x):
+            x = self.conv(x).contiguous()
+            return F.scaled_dot_product_attention(x, x, x).clone(memory_format=torch.channels_last)
+
+        def forward(self, x, plain, flag, cond):
+            y = cond(flag, self.attend, lambda x: x.sin(), (x,)).permute(0, 2, 3, 1).view(2, -1)
+            z = cond(flag, lambda x: self.down(self.up(x).tanh()), lambda x: x.sin(), (plain,))
+            return y, z, self.conv(x)
+
+    model, flag = Model().double(), torch.tensor(True)
+    x = torch.randn(2, 2, 7, 4).double().contiguous(memory_format=torch.channels_last).requires_grad_()
+    plain, reference = torch.randn(3, 4).double(), copy.deepcopy(model)
+    parallelize_module(shardwise.sync(model, mesh), mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    part = split(x, mesh, 2, "empty").contiguous(memory_format=torch.channels_last)
+    found = compiled(model, backend)(part, plain, flag, torch.cond), reference(x, plain, flag, python_cond)
+    for results in found:
+        sum(y.sin().sum() for y in results).backward()
+    assert_close([shardwise.full(y) for y in found[0]], found[1])
+    assert_close([shardwise.full(p.grad) for p in model.parameters()], [p.grad for p in reference.parameters()])
+
+
+@slow
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_sizes_that_are_inferred_in_the_graph(mesh, backend):
+    def make(cond, joined):
+        return lambda x, flag: cond(flag, lambda x: x - x.mean(0), lambda x: x.sin(), (joined(x),))
+
+    x, flag = torch.randn(7, 3, dtype=torch.float64), torch.tensor(True)
+    run = compiled(make(torch.cond, lambda local: ShardTensor.from_local(local, mesh, [Shard(0)], "infer")), backend)
+    for kind in ("ragged", "empty"):
+        assert_close(run(split(x, mesh, 0, kind).to_local().clone(), flag).full_tensor(), x - x.mean(0))
+
+
+@slow
+@pytest.mark.mesh(9, timeout=600)
+def test_cond_on_a_split_that_is_a_formula(mesh):
+    def make(cond):
+        return lambda x, flag: cond(flag, lambda x: x[..., 1:] - x.mean(), lambda x: x[..., :-1].sin(), (x,))
+
+    run = compiled(make(torch.cond), "aot_eager")
+    for flag in map(torch.tensor, (True, False)):
+        x = inputs(40)[0]
+        check(make(python_cond), [x, flag], [split(x, mesh, 2, "empty"), flag], run=run)
+
+
+@slow
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_switch(mesh, backend):
+    switch = pytest.importorskip("torch._higher_order_ops.switch").switch
+
+    def make(switch):
+        return lambda x, kernel, scale, index: switch(
+            index, [lambda x: x.sin() * scale, lambda x: x.softmax(2) * scale, lambda x: x * scale.exp()], (x,)
+        ) * kernel.sum()  # fmt: skip
+
+    compare(make(switch), make(lambda i, bodies, operands: bodies[min(i, 2)](*operands)), mesh, backend, 0, 1, 5)
+
+
 @pytest.mark.mesh(2)
 @pytest.mark.parametrize("backend", BACKENDS[:2])
 def test_bodies_that_cannot_be_supported_are_refused(mesh, backend):
-    x, flag, mean, variance = split(torch.randn(2, 3, 9), mesh, 2, "empty"), torch.tensor(True), *torch.ones(2, 3)
+    x, flag = split(torch.randn(2, 3, 9), mesh, 2, "empty"), torch.tensor(True)
 
-    def two_shapes():
-        return torch.cond(flag, lambda: x[:1] * 2, lambda: x * 2)
+    def refusal_of(branch):
+        with pytest.raises(ShardError) as caught:
+            compiled(lambda: torch.cond(flag, branch, lambda: x * 2), backend)()
+        return str(caught.value)
 
-    def writes():
-        return torch.cond(flag, lambda: F.batch_norm(x, mean, variance, training=True), lambda: x * 2)
+    assert "(1, 3, 9) of torch.float32 as one result" in refusal_of(lambda: x[:1] * 2)
+    with shardwise.no_gather():
+        assert "Inside no_gather()" in refusal_of(lambda: x * x[0, 0].sort().values)
 
-    variance = variance.clone()
-    with pytest.raises(ShardError, match=r"\(1, 3, 9\).*must agree in shape"):
-        compiled(two_shapes, backend)()
-    with pytest.raises(ShardError, match=r"writes to a tensor \(3,\)"):
-        compiled(writes, backend)()
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+@pytest.mark.parametrize("target", ["split", "plain"])
+def test_a_body_that_writes_to_an_operand_is_refused(mesh, backend, target):
+    x, flag = split(torch.ones(2, 9), mesh, 1, "empty"), torch.tensor(True)
+    written = x.clone() if target == "split" else torch.ones(2, 1)
+
+    def function():
+        return torch.cond(flag, lambda: x * written.add_(1), lambda: x * 2)
+
+    # Torch itself refuses this if gradients are on, and its older versions always do.
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"writes to a \w+ \(2, |input mutation"):
+        compiled(function, backend)()
+    assert shardwise.full(written).eq(1).all()
 
 
 def block(x, kernel, scale):
@@ -277,12 +378,6 @@ def scanned(x):
     return scan(lambda total, row: (total + row, total * row), torch.zeros_like(x[0]), x)
 
 
-def scanned_associatively(x):
-    from torch._higher_order_ops.associative_scan import associative_scan
-
-    return associative_scan(lambda a, b: a + b, x, 0, combine_mode="pointwise" if x.is_cuda else "generic")
-
-
 def mapped(x):
     from torch._higher_order_ops.map import map as map_rows
 
@@ -321,3 +416,12 @@ def test_a_higher_order_op_that_is_defined_later_is_refused(mesh):
     assert_close(twice(torch.sin, x), x.sin().sin())
     with pytest.raises(ShardError, match=r"twice got a ShardTensor \(5,\)"):
         twice(torch.sin, split(x, mesh, 0))
+
+
+@pytest.mark.mesh(2)
+def test_the_generic_associative_scan_is_made_of_plain_ops(mesh):
+    from torch._higher_order_ops.associative_scan import associative_scan
+
+    x = torch.randn(6, 5)
+    found = associative_scan(torch.add, split(x, mesh, 1), 0, combine_mode="generic")
+    assert_close(found.full_tensor(), x.cumsum(0))

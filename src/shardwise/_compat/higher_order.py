@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce, wraps
+from importlib.util import find_spec
 from operator import or_
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import ShortenTraceback as BackendError
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.utils import suspend_functionalization
 from torch._ops import HigherOrderOperator
@@ -19,6 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise._compat.aliasing import storage_id
 from shardwise._compat.dispatcher import _KEY, never_compile, schema_of, tree_leaves
+from shardwise._compat.tracing import GraphBreak
+
+__all__ = ["BackendError"]
 
 Handler = Callable[[str, Sequence[Any], dict[str, Any]], Any]
 
@@ -34,11 +39,49 @@ def intercept_higher_order_ops(handler: Handler, is_ours: Callable[[GraphModule]
     @wraps(original)
     @never_compile
     def dispatch(self: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if key == _KEY or any(isinstance(a, GraphModule) and is_ours(a) for a in args):
-            return handler(self.name(), args, kwargs)
+        bodies = args[1] if self.name() == "switch" else args
+        if key == _KEY or any(isinstance(body, GraphModule) and is_ours(body) for body in bodies):
+            try:
+                return handler(self.name(), args, kwargs)
+            except GraphBreak as error:
+                vars(error).setdefault("_hop_name", self.name())  # see `keep_type_in_bodies`
+                raise
         return original(self, key, *args, **kwargs)
 
     HigherOrderOperator.dispatch = dispatch  # type: ignore[method-assign, assignment]
+
+
+def trace_regions_again(kind: type, is_ours: Callable[[GraphModule], bool]) -> None:
+    """PATCH. Dynamo skips tracing a `nested_compile_region` whose inputs have the shapes of an earlier call's.
+
+    It compares no layouts, and takes the results for plain tensors. So it must not do that for a graph that
+    `is_ours`, or for an input of this kind. It still keeps one graph for all the calls that come out equal.
+    """
+    if find_spec("torch._dynamo.variables.invoke_subgraph") is None:
+        return
+    from torch._dynamo.variables import invoke_subgraph as regions
+
+    save, find = regions.save_reuse_entry, regions.find_reuse_match
+
+    @wraps(save)
+    def save_reuse_entry(*args: Any, **kwargs: Any) -> None:
+        if not any(isinstance(a, GraphModule) and is_ours(a) for a in args):
+            save(*args, **kwargs)
+
+    @wraps(find)
+    def find_reuse_match(tx: Any, function: Any, inputs: Any) -> Any:
+        if any(x.is_tensor() and x.python_type() is kind for _, x in inputs.flat_vts):
+            return None
+        return find(tx, function, inputs)
+
+    regions.save_reuse_entry, regions.find_reuse_match = save_reuse_entry, find_reuse_match  # type: ignore[assignment]
+
+
+def keep_type_in_bodies(error: Exception, frame: Any) -> None:
+    """Dynamo wraps an error from inside a `cond` or the like in its own, unless the error already names such an op."""
+    tracer = frame.output.current_tracer
+    if tracer.parent is not None:
+        vars(error)["_hop_name"] = str(tracer.source_target)
 
 
 def run_inline(graph: Callable[..., Any], operands: Sequence[Any]) -> Any:
@@ -76,7 +119,7 @@ def unknowns_in(numbers: Sequence[int]) -> set[Any]:
 class WriteWatch(TorchDispatchMode):
     """Notes the storages that ops write to."""
 
-    supports_higher_order_operators = True
+    supports_higher_order_operators = unseen = True
 
     def __init__(self) -> None:
         super().__init__()

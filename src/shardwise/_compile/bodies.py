@@ -33,10 +33,12 @@ _HOMES: WeakKeyDictionary[Body, list[Home]] = WeakKeyDictionary()
 
 @dataclass
 class Branches:
-    """`cond` or `switch`. The first operand is the position of the branch to take, or a predicate that is one."""
+    """`cond` or `switch`. The first operand chooses the branch, whose position is the path."""
 
     name: str
     bodies: Sequence[Body]
+    position: Callable[[Any], int]
+    """Reads the first operand."""
 
     def settle(self, operands: Sequence[Any]) -> list[Any]:
         """Choose the homes, from traced operands. Returns stand-ins for the results."""
@@ -58,7 +60,7 @@ class Branches:
     def run(self, operands: Sequence[Any], path: int | None = None) -> tuple[list[Any], int]:
         """The results, and the path that was taken. A given `path` is taken again."""
         if path is None:
-            path = min(max(int(whole(operands[0])), 0), len(self.bodies) - 1)
+            path = min(max(int(self.position(whole(operands[0]))), 0), len(self.bodies) - 1)
         results = tree_leaves(self.bodies[path](*operands[1:]))
         homes = _HOMES.get(self.bodies[0], [_anywhere] * len(results))
         return [home(x, operands) for home, x in zip(homes, results, strict=True)], path

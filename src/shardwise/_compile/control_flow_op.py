@@ -2,7 +2,7 @@
 
 Torch allows no ordered effect inside its own `cond` and `while_loop`, and without them a rank with an empty piece
 would drop or reorder collectives. So the graph hands the pieces to one op in the chain of effects, which makes
-ShardTensors of them again. Backward is a second such call. Like torch's own, it runs the path again to differentiate it.
+ShardTensors of them again. Backward is a second such call. Like torch's own, it first runs the path again.
 """
 
 from collections.abc import Iterator, Sequence
@@ -52,7 +52,9 @@ class _Slot(NamedTuple):
     @staticmethod
     def of(x: Tensor) -> "_Slot":
         shape, stride, layout = tuple(x.shape), x.stride(), x._spec.layout if type(x) is ShardTensor else None
-        return _Slot(_Form(x.ndim, order_of(shape, stride), x.dtype, x.device, layout and layout.outline), shape, layout)
+        return _Slot(
+            _Form(x.ndim, order_of(shape, stride), x.dtype, x.device, layout and layout.outline), shape, layout
+        )
 
     @staticmethod
     def filled(form: _Form, numbers: Iterator[int], traced: bool) -> "_Slot":

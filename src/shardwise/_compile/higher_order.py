@@ -12,20 +12,22 @@ from torch.fx import GraphModule
 from shardwise._comm.collective_op import GRAPH_CALLS
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import applier, tree_leaves
-from shardwise._compat.higher_order import intercept_higher_order_ops, run_inline
+from shardwise._compat.higher_order import BackendError, intercept_higher_order_ops, run_inline, trace_regions_again
+from shardwise._compat.tracing import dynamo_frame, is_past_dynamo
 from shardwise._compat.versions import patching
 from shardwise._compile.bodies import Body, Branches, Flow, Loop, described, is_differentiable, needs_gradient
 from shardwise._compile.control_flow_op import record_flow
+from shardwise._errors import ShardError
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import traced
 
 
 def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
-    return _branch(Branches("torch.cond", (if_false, if_true)), predicate, operands)
+    return _branch(Branches("torch.cond", (if_false, if_true), bool), predicate, operands)
 
 
 def _switch(index: Any, branches: Sequence[Body], operands: Sequence[Any]) -> Any:
-    return _branch(Branches("switch", branches), index, operands)
+    return _branch(Branches("switch", branches, int), index, operands)
 
 
 def _branch(flow: Branches, choice: Any, operands: Sequence[Any]) -> Any:
@@ -56,20 +58,20 @@ class _Tied(Function):
 
     @staticmethod
     def forward(ctx: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.operands = [x.detach() for x in tensors[count:]]
+        ctx.save_for_backward(*tensors[count:])
         ctx.set_materialize_grads(False)  # the zeros would have the global size
         return tuple(x.detach() for x in tensors[:count])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        return None, *grads, *map(torch.zeros_like, ctx.operands)
+        return None, *grads, *map(torch.zeros_like, ctx.saved_tensors)
 
 
 _tied = applier(_Tied)
 
 
 def _region(body: Body, identifier: str | None, *operands: Any) -> Any:
-    """`nested_compile_region`. Dynamo has traced the body once, and each call is lowered where it stands."""
+    """`nested_compile_region`. Each call is lowered where it stands, so its collectives join the chain of effects."""
     return run_inline(body, operands)
 
 
@@ -87,26 +89,33 @@ _FIXES = {
 }
 
 
+class _BackendShardError(ShardError, BackendError):
+    """Dynamo wraps any other exception from a backend in its own."""
+
+
 def _handle(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name in _RULES:
         return _RULES[name](*args, **kwargs)
     split = [described(x) for x in tree_leaves((args, kwargs)) if type(x) is ShardTensor]
-    raise refusal(
+    error = refusal(
         f"The higher-order op {name} got {' and '.join(split) or 'a body that calls shardwise'}, and has no rule for "
         f"that. {_FIXES.get(name, 'Run it on the pieces with shardwise.local_map')}, or call full_tensor() first."
     )
+    # Dynamo records some of these ops without running them.
+    raise _BackendShardError(str(error), first_useful_frame=None) if dynamo_frame() and is_past_dynamo() else error
 
 
-_CALLS_US: WeakKeyDictionary[GraphModule, bool] = WeakKeyDictionary()
+_OURS: WeakKeyDictionary[GraphModule, bool] = WeakKeyDictionary()
 
 
-def _calls_us(body: GraphModule) -> bool:
-    """Such a body may make collectives although all its operands are plain."""
-    if body not in _CALLS_US:
-        graphs = [part.graph for part in body.modules() if isinstance(part, GraphModule)]
-        _CALLS_US[body] = any(node.target in GRAPH_CALLS for graph in graphs for node in graph.nodes)
-    return _CALLS_US[body]
+def _is_ours(body: GraphModule) -> bool:
+    """Whether Dynamo saw shardwise in it. It may then make collectives although all its operands are plain."""
+    if body not in _OURS:
+        nodes = [node for part in body.modules() if isinstance(part, GraphModule) for node in part.graph.nodes]
+        _OURS[body] = any(n.target in GRAPH_CALLS or type(n.meta.get("example_value")) is ShardTensor for n in nodes)
+    return _OURS[body]
 
 
 with patching("torch.cond and other higher-order ops"):
-    intercept_higher_order_ops(_handle, _calls_us)
+    intercept_higher_order_ops(_handle, _is_ours)
+    trace_regions_again(ShardTensor, _is_ours)
