@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
-from shardwise import ShardError, ShardTensor
+from shardwise import ShardError, ShardTensor, collectives
 from shardwise.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from tests.compare import check, split
 
@@ -199,6 +199,37 @@ def test_a_body_that_splits_a_plain_operand_itself(mesh, backend):
     function = make(torch.cond, lambda x: shardwise.redistribute(x, mesh, [Shard(2)]))
     args = [inputs()[0], torch.tensor(True)]
     check(make(python_cond, lambda x: x), args, args, run=compiled(function, backend))
+
+
+@slow
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_collectives_on_plain_tensors_in_a_body_and_before_it(mesh, backend):
+    def make(cond):
+        def function(x, flag):
+            total = collectives.all_reduce(x, "sum", mesh)
+            return cond(flag, lambda y: collectives.all_reduce(y * x, "sum", mesh), lambda y: y * x, (total,))
+
+        return function
+
+    args = [inputs()[0] + mesh.get_local_rank(), torch.tensor(True)]
+    check(make(python_cond), args, args, run=compiled(make(torch.cond), backend))
+
+
+@slow
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_a_region_with_a_checkpoint_and_a_branch_inside(mesh, backend):
+    def make(mark, cond):
+        @mark
+        def layer(x, kernel, scale, flag):
+            y = checkpoint(block, x, kernel, scale, use_reentrant=False)
+            return cond(flag, lambda y: y - y.mean(), lambda y: y.sin(), (y,))
+
+        return lambda x, *rest: layer(layer(x.sin(), *rest), *rest)
+
+    function = make(torch.compiler.nested_compile_region, torch.cond)
+    compare(function, make(lambda layer: layer, python_cond), mesh, backend, True, kinds=["empty"])
 
 
 @pytest.mark.mesh(2, timeout=300)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.exc import ShortenTraceback as BackendError
 from torch._guards import detect_fake_mode
-from torch._higher_order_ops.utils import suspend_functionalization
+from torch._higher_order_ops import utils
 from torch._ops import HigherOrderOperator
 from torch._subclasses.functional_tensor import disable_functional_mode
 from torch.fx import GraphModule, Interpreter
@@ -19,9 +19,10 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwise._compat.aliasing import storage_id
+from shardwise._compat.aliasing import inner_tensors, storage_id
 from shardwise._compat.dispatcher import _KEY, never_compile, schema_of, tree_leaves
 from shardwise._compat.tracing import GraphBreak
+from shardwise._compat.versions import before
 
 __all__ = ["BackendError"]
 
@@ -77,6 +78,19 @@ def trace_regions_again(kind: type, is_ours: Callable[[GraphModule], bool]) -> N
     regions.save_reuse_entry, regions.find_reuse_match = save_reuse_entry, find_reuse_match  # type: ignore[assignment]
 
 
+def admit_to_bodies(*kinds: type) -> None:
+    """PATCH. Before 2.14, Dynamo's search for aliases in a body fails on a subclass. It gets the inner tensors."""
+    if not before("2.14"):
+        return
+    original = utils._collect_fake_inputs
+
+    def fakes_of(node: Any) -> Any:
+        value = getattr(node, "meta", {}).get("example_value")
+        return inner_tensors(value) if type(value) in kinds else original([node])
+
+    utils._collect_fake_inputs = lambda inputs: [fake for node in inputs for fake in fakes_of(node)]
+
+
 def keep_type_in_bodies(error: Exception, frame: Any) -> None:
     """Dynamo wraps an error from inside a `cond` or the like in its own, unless the error already names such an op."""
     tracer = frame.output.current_tracer
@@ -97,7 +111,7 @@ def shapes_only(traced: Iterable[Any]) -> Iterator[None]:
     mode: Any = detect_fake_mode(list(traced))
     with (
         disable_proxy_modes_tracing(),
-        suspend_functionalization(),
+        utils.suspend_functionalization(),
         disable_functional_mode(),
         mode,
         mode.shape_env.ignore_fresh_unbacked_symbols(),

@@ -9,10 +9,17 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.fx import GraphModule
 
+from shardwise._comm.async_tensor import AsyncTensor
 from shardwise._comm.collective_op import GRAPH_CALLS
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import applier, tree_leaves
-from shardwise._compat.higher_order import BackendError, intercept_higher_order_ops, run_inline, trace_regions_again
+from shardwise._compat.higher_order import (
+    BackendError,
+    admit_to_bodies,
+    intercept_higher_order_ops,
+    run_inline,
+    trace_regions_again,
+)
 from shardwise._compat.tracing import dynamo_frame, is_past_dynamo
 from shardwise._compat.versions import patching
 from shardwise._compile.bodies import Body, Branches, Flow, Loop, described, is_differentiable, needs_gradient
@@ -118,4 +125,5 @@ def _is_ours(body: GraphModule) -> bool:
 
 with patching("torch.cond and other higher-order ops"):
     intercept_higher_order_ops(_handle, _is_ours)
+    admit_to_bodies(ShardTensor, AsyncTensor)
     trace_regions_again(ShardTensor, _is_ours)
