@@ -17,7 +17,7 @@ from torch import Tensor
 
 from shardwise._comm.async_tensor import AsyncTensor, waited
 from shardwise._comm.in_flight import DROPPED, make_room
-from shardwise._comm.refusal import if_refused
+from shardwise._comm.refusal import if_refused, refuse_export
 from shardwise._comm.schedule import overlap
 from shardwise._comm.transfer import Transfer
 from shardwise._compat.dispatcher import never_compile
@@ -56,6 +56,7 @@ def record(
     stand_in: Callable[[str], None] | None = None,
 ) -> Tensor:
     """Put a call into the graph being traced. `name` must tell this collective from any other."""
+    refuse_export()
     name = f"{name} {prepare()}"
     _COLLECTIVES[name] = collective
     if_refused(stand_in)

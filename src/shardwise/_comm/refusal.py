@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from shardwise._compat.higher_order import keep_type_in_bodies
 from shardwise._compat.tracing import GraphBreak, dynamo_frame, forbids_graph_breaks, no_python_dispatcher
 from shardwise._errors import ShardError
 
@@ -30,7 +32,17 @@ def refusal(message: str) -> ShardError:
                     settle(message)
         except ShardError as shared:
             message = str(shared)
-    return _TracedShardError(message)
+    error = _TracedShardError(message)
+    keep_type_in_bodies(error, frame)
+    return error
+
+
+def refuse_export() -> None:
+    if torch.compiler.is_exporting():
+        raise refusal(
+            "torch.export cannot take a program with ShardTensors or shardwise's collectives, which are planned in "
+            "Python at run time. Export the model with plain tensors and weights, or use torch.compile."
+        )
 
 
 def lost_rank(cause: Exception) -> ShardError:

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from shardwise._comm.refusal import refuse_export
 from shardwise._compat.tracing import is_past_dynamo, reproxied, size_hint
 from shardwise._sharding import Layout, Shape
 from shardwise._sharding.formulas import compact
@@ -83,6 +84,7 @@ class TracedSpec(Spec):
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, *fields: Any) -> None:
+        refuse_export()
         super().__init__(*fields)
         self.forces_symbolic = is_past_dynamo()
         """Whether AOTAutograd counts this tensor's symbolic sizes. Dynamo builds its guards from its own."""
