@@ -4,6 +4,7 @@ A plain tensor's gradient is plain. Ops see to that inside a graph, but the user
 for a plain output, and no op of ours need run before it reaches a leaf.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from shardwise._comm.groups import DEVICE_TYPES
+from shardwise._comm.groups import DEVICE_TYPES, MESHES
+from shardwise._compat.compiled_autograd import is_compiling_backward_passes, usual_backward_passes
 from shardwise._compat.engine import batch_of_rows, is_batched_gradient, module_of, rows_of_batch, wrap_backward_passes
 from shardwise._compat.transforms import innermost
 from shardwise._tensor.core import ShardTensor
@@ -21,6 +23,11 @@ from shardwise._tensor.local import whole
 def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) < 5:  # not a call of torch's own
         return run(*args, **kwargs)
+    if is_compiling_backward_passes() and MESHES:
+        # It would trace our nodes, and the entry of a gradient into a graph, but both need real tensors.
+        warnings.warn("With shardwise, backward runs without compiled autograd. Turn that off.", stacklevel=1)
+        with usual_backward_passes():
+            return _backward_pass(run, *args, **kwargs)
     if DEVICE_TYPES - {"cpu"} and torch.autograd.is_multithreading_enabled():
         # Backward runs nodes in order of their numbers, and each thread numbers its own. Were a second derivative's
         # nodes made on autograd's device thread, ranks that make fewer would run the collectives in another order.
