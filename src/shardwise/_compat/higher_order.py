@@ -85,7 +85,7 @@ def admit_to_bodies(*kinds: type) -> None:
     original = utils._collect_fake_inputs
 
     def fakes_of(node: Any) -> Any:
-        value = getattr(node, "meta", {}).get("example_value")
+        value: Any = getattr(node, "meta", {}).get("example_value")
         return inner_tensors(value) if type(value) in kinds else original([node])
 
     utils._collect_fake_inputs = lambda inputs: [fake for node in inputs for fake in fakes_of(node)]
