@@ -4,11 +4,11 @@ import re
 from typing import Any
 
 from shardwise._compat.dispatcher import Op, OpFamily, op_of
+from shardwise._compile.caching import USER_RULES
 from shardwise._errors import ShardError
 from shardwise._lowering.call import parameters_of
 from shardwise._lowering.dispatch import intercept_ops
 from shardwise._lowering.pattern import Pattern
-from shardwise._lowering.registry import USER_RULES
 from shardwise._ops import forms
 
 

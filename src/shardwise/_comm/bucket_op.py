@@ -36,7 +36,8 @@ def _start(terms: list[Tensor], name: str, length: int) -> Tensor:
     """It copies the terms, so a compiler may reuse their memory at once."""
     flat, handle = terms[0].new_empty(length), terms[0].new_empty(0)
     copy_all(unflattened(flat, terms), terms)
-    vars(handle)["transfer"] = start_sum(flat, *work_of(name), ("bucket", f"sum of {length}"))
+    mesh, axes = work_of(name)
+    vars(handle)["transfer"] = start_sum(flat, mesh, axes, ("bucket", f"sum of {length}"))
     return handle
 
 

@@ -32,13 +32,13 @@ def _keep_saved_strides_symbolic() -> None:
     """PATCH. Where Inductor puts the channels last, backward takes a saved tensor's strides to be those of one call."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    by_hints = ShapeEnv.evaluate_symexpr
+    by_hints = ShapeEnv.evaluate_symexpr  # type: ignore[attr-defined]
 
     @wraps(by_hints)
     def evaluate_symexpr(self: Any, code: str) -> Any:
         return self.deserialize_symexpr(code) if has_memo(self) else by_hints(self, code)
 
-    ShapeEnv.evaluate_symexpr = evaluate_symexpr  # type: ignore[method-assign]
+    ShapeEnv.evaluate_symexpr = evaluate_symexpr  # type: ignore[attr-defined, method-assign]
 
 
 def _constant(index: int) -> Any:

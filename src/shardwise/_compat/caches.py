@@ -70,19 +70,19 @@ def cache_our_graphs(
         if type(info.forward_symints) is not _Ours or not info.forward_symints:
             return guards_of(info)
         # Torch's own choice leaves out a guard on a symbol that has since been replaced.
-        shape_env = info.forward_symints[0].node.shape_env
+        shape_env: Any = info.forward_symints[0].node.shape_env
         own = set[sympy.Symbol]().union(*(n.node.expr.free_symbols for n in info.forward_symints))
         kept = [guard for guard in shape_env.guards if shape_env.replace(guard.expr).free_symbols <= own]
         return shape_env.produce_guards_expression(info.forward_symints, guards=kept)  # type: ignore[no-any-return]
 
-    autograd_cache.autograd_cache_key = cache_key
+    autograd_cache.autograd_cache_key = cache_key  # type: ignore[assignment]
     autograd_cache.check_node_safe = lambda node: None if node.target in calls else check_node(node)
     for name, patched in (
         ("try_load", load),
         ("_filter_backed_symints", symbols),
         ("generate_guards_expression", guards),
     ):
-        setattr(AOTAutogradCache, name, staticmethod(patched))
+        setattr(AOTAutogradCache, name, staticmethod(patched))  # type: ignore[arg-type]
     if before("2.16"):
         _cache_our_effects()
 
@@ -108,5 +108,5 @@ def _cache_our_effects() -> None:
         finally:
             only_ours.reset(token)
 
-    FxGraphCache.prepare_key = staticmethod(prepared)  # type: ignore[method-assign]
-    with_effects.cacheable = only_ours.get
+    FxGraphCache.prepare_key = staticmethod(prepared)  # type: ignore[method-assign, assignment]
+    with_effects.cacheable = only_ours.get  # type: ignore[method-assign, misc]

@@ -28,7 +28,7 @@ def has_memo(shape_env: Any) -> bool:
     return hasattr(shape_env, _MEMO)
 
 
-def symbolic_key(value: Any) -> Hashable:
+def symbolic_key(value: Any) -> Any:
     """Equal for arguments with equal expressions for their sizes. Unlike `==` on those, it adds no guard."""
     if isinstance(value, Tensor):
         return symbolic_key(value.shape), symbolic_key(value.stride()), value.dtype, value.device

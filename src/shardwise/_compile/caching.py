@@ -19,8 +19,10 @@ from shardwise._compat.tracing import (
     keep_whole_under_ddp,
 )
 from shardwise._compat.versions import patching
-from shardwise._lowering.registry import USER_RULES
 from shardwise._tensor.core import ShardTensor
+
+USER_RULES: dict[str, tuple[str, ...]] = {}
+"""What `shardwise.rule` was told, by op."""
 
 
 def _nodes_of(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
@@ -40,7 +42,7 @@ def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
     first_user = {storage: i for i, storage in reversed(list(enumerate(storages)))}
     aliases = [first_user[storage] for storage in storages]
     wrappers = [
-        (i, type(x).__name__, x.shape, x.stride(), x.storage_offset(), x.requires_grad, x.__tensor_flatten__()[1])
+        (i, type(x).__name__, x.shape, x.stride(), x.storage_offset(), x.requires_grad, x.__tensor_flatten__()[1])  # type: ignore[union-attr]
         for i, x in enumerate(inputs)
         if isinstance(x, ShardTensor | AsyncTensor)
     ]

@@ -6,9 +6,8 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ContextDecorator, contextmanager, nullcontext
-from functools import partial
 from traceback import FrameSummary
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -70,38 +69,44 @@ def gather_warning(call: Call, operands: Sequence[Operand], to_align: bool = Fal
         f"{o.name} {tuple(map(size_hint, o.tensor.shape))} {list(placements_of(o.layout))}" for o in operands
     )
     size = sum(size_hint(operand.tensor.numel()) * operand.tensor.itemsize for operand in operands)
-    op, count = str(call.op), len(operands)
-    warn = partial(_warn, op, f"{tensors}, {size:,} bytes", to_align)
-
+    gather = _Gather(str(call.op), f"{tensors}, {size:,} bytes", to_align, len(operands))
     if not call.traced:
-        return partial(_before_gather, warn, op, count)
+        return gather.announce
 
     def trace() -> None:
-        _warn_for_graph(warn, op)
+        gather.warn_for_graph()
         nothing = operands[0].tensor._local.new_empty(0)  # type: ignore[attr-defined]
-        record("gather warning", CollectiveOp(partial(_in_graph, warn, op, count)), nothing, [], [0])
+        record("gather warning", CollectiveOp(gather.announce_in_graph), nothing, [], [0])
 
     return trace
 
 
-def _before_gather(warn: Callable[[], None], op: str, count: int) -> None:
-    warn()
-    for observer in OBSERVERS:
-        observer.gathering(op, count)
+class _Gather(NamedTuple):
+    op: str
+    what: str
+    to_align: bool
+    operands: int
 
+    def announce(self) -> None:
+        _warn(self.op, self.what, self.to_align)
+        self._tell_observers()
 
-def _warn_for_graph(warn: Callable[[], None], op: str) -> None:
-    """One compilation runs the op several times, and only Dynamo's run knows the user's line."""
-    anywhere = "", None, op
-    if traced_stack() or no_gather._depth or anywhere not in _WARNED:
-        warn()
-        _WARNED.add(anywhere)
+    def warn_for_graph(self) -> None:
+        """One compilation runs the op several times, and only Dynamo's run knows the user's line."""
+        anywhere = "", None, self.op
+        if traced_stack() or no_gather._depth or anywhere not in _WARNED:
+            _warn(self.op, self.what, self.to_align)
+            _WARNED.add(anywhere)
 
+    def announce_in_graph(self, x: Tensor, numbers: list[int]) -> Transfer:
+        """The graph may run inside `no_gather`, or come from a cache, so that its backward was never traced here."""
+        self.warn_for_graph()
+        self._tell_observers()
+        return finished(x.new_empty(0))
 
-def _in_graph(warn: Callable[[], None], op: str, count: int, x: Tensor, numbers: list[int]) -> Transfer:
-    """The graph may run inside `no_gather`, or come from a cache, so that its backward has never been traced here."""
-    _before_gather(partial(_warn_for_graph, warn, op), op, count)
-    return finished(x.new_empty(0))
+    def _tell_observers(self) -> None:
+        for observer in OBSERVERS:
+            observer.gathering(self.op, self.operands)
 
 
 def gather_warning_for(

@@ -1,0 +1,170 @@
+"""Higher-order ops, such as `torch.cond`, whose arguments are graphs. They have a dispatcher of their own."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce, wraps
+from importlib.util import find_spec
+from operator import or_
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.exc import ShortenTraceback as BackendError
+from torch._guards import detect_fake_mode
+from torch._higher_order_ops import utils
+from torch._ops import HigherOrderOperator
+from torch._subclasses.functional_tensor import disable_functional_mode
+from torch.fx import GraphModule, Interpreter
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardwise._compat.aliasing import inner_tensors, storage_id
+from shardwise._compat.dispatcher import _KEY, never_compile, schema_of, tree_leaves
+from shardwise._compat.tracing import GraphBreak
+from shardwise._compat.versions import before
+
+__all__ = ["BackendError"]
+
+Handler = Callable[[str, Sequence[Any], dict[str, Any]], Any]
+
+
+def intercept_higher_order_ops(handler: Handler, is_ours: Callable[[GraphModule], bool]) -> None:
+    """PATCH. Send a call to `handler(name, args, kwargs)` if it has an intercepted tensor, or a graph that `is_ours`.
+
+    These ops know no fallback, so a kernel for each would miss those that are defined later. The ones that only wrap
+    their graph, as activation checkpoints do, never dispatch.
+    """
+    original = HigherOrderOperator.dispatch
+
+    @wraps(original)
+    @never_compile
+    def dispatch(self: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        bodies = args[1] if self.name() == "switch" else args
+        if key == _KEY or any(isinstance(body, GraphModule) and is_ours(body) for body in bodies):
+            try:
+                return handler(self.name(), args, kwargs)
+            except GraphBreak as error:
+                vars(error).setdefault("_hop_name", self.name())  # see `keep_type_in_bodies`
+                raise
+        return original(self, key, *args, **kwargs)
+
+    HigherOrderOperator.dispatch = dispatch  # type: ignore[method-assign, assignment]
+
+
+def trace_regions_again(kind: type, is_ours: Callable[[GraphModule], bool]) -> None:
+    """PATCH. Dynamo skips tracing a `nested_compile_region` whose inputs have the shapes of an earlier call's.
+
+    It compares no layouts, and takes the results for plain tensors. So it must not do that for a graph that
+    `is_ours`, or for an input of this kind. It still keeps one graph for all the calls that come out equal.
+    """
+    if find_spec("torch._dynamo.variables.invoke_subgraph") is None:
+        return
+    from torch._dynamo.variables import invoke_subgraph as regions
+
+    save, find = regions.save_reuse_entry, regions.find_reuse_match
+
+    @wraps(save)
+    def save_reuse_entry(*args: Any, **kwargs: Any) -> None:
+        if not any(isinstance(a, GraphModule) and is_ours(a) for a in args):
+            save(*args, **kwargs)
+
+    @wraps(find)
+    def find_reuse_match(tx: Any, function: Any, inputs: Any) -> Any:
+        if any(x.is_tensor() and x.python_type() is kind for _, x in inputs.flat_vts):
+            return None
+        return find(tx, function, inputs)
+
+    regions.save_reuse_entry, regions.find_reuse_match = save_reuse_entry, find_reuse_match  # type: ignore[assignment]
+
+
+def admit_to_bodies(*kinds: type) -> None:
+    """PATCH. Before 2.14, Dynamo's search for aliases in a body fails on a subclass. It gets the inner tensors."""
+    if not before("2.14"):
+        return
+    original = utils._collect_fake_inputs
+
+    def fakes_of(node: Any) -> Any:
+        value: Any = getattr(node, "meta", {}).get("example_value")
+        return inner_tensors(value) if type(value) in kinds else original([node])
+
+    utils._collect_fake_inputs = lambda inputs: [fake for node in inputs for fake in fakes_of(node)]
+
+
+def keep_type_in_bodies(error: Exception, frame: Any) -> None:
+    """Dynamo wraps an error from inside a `cond` or the like in its own, unless the error already names such an op."""
+    tracer = frame.output.current_tracer
+    if tracer.parent is not None:
+        vars(error)["_hop_name"] = str(tracer.source_target)
+
+
+def run_inline(graph: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Call a graph so that, while tracing, its nodes keep their lines of source and their checkpoint tags."""
+    if isinstance(graph, GraphModule) and torch.fx.traceback.has_preserved_node_meta():
+        return Interpreter(graph).run(*operands)
+    return graph(*operands)
+
+
+@contextmanager
+def shapes_only(traced: Iterable[Any]) -> Iterator[None]:
+    """Work on fake tensors that leaves nothing in the graph being traced. Tensors from outside must not enter it."""
+    mode: Any = detect_fake_mode(list(traced))
+    with (
+        disable_proxy_modes_tracing(),
+        utils.suspend_functionalization(),
+        disable_functional_mode(),
+        mode,
+        mode.shape_env.ignore_fresh_unbacked_symbols(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def unknown_integer() -> Any:
+    """Among fake tensors, a number of any sign that only the real call knows."""
+    return detect_fake_mode().shape_env.create_unbacked_symint()  # type: ignore[union-attr]
+
+
+def unknowns_in(numbers: Sequence[int]) -> set[Any]:
+    """The symbols that depend on data."""
+    return set(free_unbacked_symbols(list(numbers)))
+
+
+class WriteWatch(TorchDispatchMode):
+    """Notes the storages that ops write to."""
+
+    supports_higher_order_operators = unseen = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._written: list[Tensor] = []
+
+    def wrote_to(self, x: Tensor) -> bool:
+        return storage_id(x) in map(storage_id, self._written)
+
+    @never_compile
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, HigherOrderOperator):
+            parameters = schema_of(op).arguments
+            given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
+            names = [p.name for p in parameters if p.is_write]
+            if given.get("training") or given.get("use_input_stats"):  # the norms' schemas do not declare these
+                names += ["running_mean", "running_var"]
+            self._written += [x for x in tree_leaves([given.get(name) for name in names]) if isinstance(x, Tensor)]
+        return op(*args, **kwargs)
+
+
+def _keys(names: Iterable[str]) -> Any:
+    return reduce(or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names))
+
+
+@contextmanager
+def as_top_level_code() -> Iterator[None]:
+    """Inside an op's kernel, turn on again what the dispatcher has passed, such as autograd. Autocast is off."""
+    autocast = _keys(name for name in dir(torch._C.DispatchKey) if name.startswith("Autocast") and name != "Autocast")
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), autocast),
+        torch.inference_mode(False),
+    ):
+        yield

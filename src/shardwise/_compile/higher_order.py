@@ -1,0 +1,129 @@
+"""Where higher-order ops arrive. Branches, loops and regions are supported, and every other one is refused."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.fx import GraphModule
+
+from shardwise._comm.async_tensor import AsyncTensor
+from shardwise._comm.collective_op import GRAPH_CALLS
+from shardwise._comm.refusal import refusal
+from shardwise._compat.dispatcher import applier, tree_leaves
+from shardwise._compat.higher_order import (
+    BackendError,
+    admit_to_bodies,
+    intercept_higher_order_ops,
+    run_inline,
+    trace_regions_again,
+)
+from shardwise._compat.tracing import dynamo_frame, is_past_dynamo
+from shardwise._compat.versions import patching
+from shardwise._compile.bodies import Body, Branches, Flow, Loop, described, is_differentiable, needs_gradient
+from shardwise._compile.control_flow_op import record_flow
+from shardwise._errors import ShardError
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import traced
+
+
+def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
+    return _branch(Branches("torch.cond", (if_false, if_true), bool), predicate, operands)
+
+
+def _switch(index: Any, branches: Sequence[Body], operands: Sequence[Any]) -> Any:
+    return _branch(Branches("switch", branches, int), index, operands)
+
+
+def _branch(flow: Branches, choice: Any, operands: Sequence[Any]) -> Any:
+    if isinstance(choice, torch.SymBool):
+        choice = torch.scalar_tensor(choice, dtype=torch.bool, device="cpu")
+    return _control(flow, [choice, *operands])
+
+
+def _while_loop(condition: Body, step: Body, carried: Sequence[Any], captured: Sequence[Any], **hints: Any) -> Any:
+    return _control(Loop("torch.while_loop", (condition, step), len(carried)), [*carried, *captured])
+
+
+def _control(flow: Flow, operands: list[Any]) -> tuple[Any, ...]:
+    if any(isinstance(x, Tensor) and traced(x) for x in operands):
+        return tuple(record_flow(flow, operands))
+    results, _ = flow.run(operands)
+    trained = [x for x in operands if needs_gradient(x)]
+    positions = [i for i, x in enumerate(results) if trained and is_differentiable(x)]
+    if positions:
+        tied = _tied(len(positions), *(results[i] for i in positions), *trained)
+        for i, x in zip(positions, tied, strict=True):
+            results[i] = x
+    return tuple(results)
+
+
+class _Tied(Function):
+    """The first `count` tensors. As in torch, an operand that the path did not use gets zeros as its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*tensors[count:])
+        ctx.set_materialize_grads(False)  # the zeros would have the global size
+        return tuple(x.detach() for x in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return None, *grads, *map(torch.zeros_like, ctx.saved_tensors)
+
+
+_tied = applier(_Tied)
+
+
+def _region(body: Body, identifier: str | None, *operands: Any) -> Any:
+    """`nested_compile_region`. Each call is lowered where it stands, so its collectives join the chain of effects."""
+    return run_inline(body, operands)
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "cond": _cond,
+    "switch": _switch,
+    "while_loop": _while_loop,
+    "invoke_subgraph": _region,
+}
+
+_FIXES = {
+    "flex_attention": "Use scaled_dot_product_attention",
+    "map_impl": "Use torch.vmap or a Python loop",
+    "scan": "Use torch.while_loop or a Python loop",
+}
+
+
+class _BackendShardError(ShardError, BackendError):
+    """Dynamo wraps any other exception from a backend in its own."""
+
+
+def _handle(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if name in _RULES:
+        return _RULES[name](*args, **kwargs)
+    split = [described(x) for x in tree_leaves((args, kwargs)) if type(x) is ShardTensor]
+    error = refusal(
+        f"The higher-order op {name} got {' and '.join(split) or 'a body that calls shardwise'}, and has no rule for "
+        f"that. {_FIXES.get(name, 'Run it on the pieces with shardwise.local_map')}, or call full_tensor() first."
+    )
+    # Dynamo records some of these ops without running them.
+    raise _BackendShardError(str(error), first_useful_frame=None) if dynamo_frame() and is_past_dynamo() else error
+
+
+_OURS: WeakKeyDictionary[GraphModule, bool] = WeakKeyDictionary()
+
+
+def _is_ours(body: GraphModule) -> bool:
+    """Whether Dynamo saw shardwise in it. It may then make collectives although all its operands are plain."""
+    if body not in _OURS:
+        nodes = [node for part in body.modules() if isinstance(part, GraphModule) for node in part.graph.nodes]
+        _OURS[body] = any(n.target in GRAPH_CALLS or type(n.meta.get("example_value")) is ShardTensor for n in nodes)
+    return _OURS[body]
+
+
+with patching("torch.cond and other higher-order ops"):
+    intercept_higher_order_ops(_handle, _is_ours)
+    admit_to_bodies(ShardTensor, AsyncTensor)
+    trace_regions_again(ShardTensor, _is_ours)
