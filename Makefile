@@ -30,7 +30,7 @@ ifdef ARGS
 	$(BIN)/python -m tests.opinfo $(ARGS)
 else
 	status=0; \
-	for part in "" "--mesh 2x2 --slice 1/6" "--compile --slice 1/16"; do \
+	for part in "" "--mesh 2x2 --slice 1/6" "--compile"; do \
 		$(BIN)/python -m tests.opinfo $$part || status=1; \
 	done; \
 	exit $$status

@@ -59,7 +59,7 @@ def test_a_new_process_traces_no_backward_and_builds_no_kernel():
 def afresh(function, **options):
     """Only the caches on disk remember an earlier compilation."""
     torch.compiler.reset()
-    hits_and_misses()
+    counters.clear()
     return torch.compile(function, **{"fullgraph": True, **options})
 
 
@@ -130,6 +130,16 @@ def test_a_users_rule_is_part_of_the_key(mesh):
     shardwise.rule(double, "... -> ...")
     with shardwise.no_gather():
         assert_close(afresh(lambda x: double(x))(x).to_local(), x.to_local() * 2)
+
+
+@pytest.mark.mesh(2, timeout=400)
+def test_a_graph_with_a_branch_is_traced_in_each_process(mesh):
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x - x.mean(0), lambda x: x * 2, (x,))
+
+    whole = torch.rand(7, 3, device=mesh.device_type)
+    assert_close(afresh(function)(split(whole, mesh, 0)).full_tensor(), whole - whole.mean(0))
+    assert not counters.pop("aot_autograd")["autograd_cache_saved"]
 
 
 @pytest.mark.mesh((2, 2), timeout=400)

@@ -1,6 +1,6 @@
 """What a graph's tracing depends on, beyond what torch's own cache key holds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -19,24 +19,21 @@ from shardwise._compat.tracing import (
     keep_whole_under_ddp,
 )
 from shardwise._compat.versions import patching
+from shardwise._compile.graphs import nodes_of, uses_shardwise
+from shardwise._compile.higher_order import CONTROL_FLOW
 from shardwise._tensor.core import ShardTensor
 
 USER_RULES: dict[str, tuple[str, ...]] = {}
 """What `shardwise.rule` was told, by op."""
 
 
-def _nodes_of(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
-    return (node for part in module.modules() if isinstance(part, torch.fx.GraphModule) for node in part.graph.nodes)
-
-
 def _is_ours(module: torch.fx.GraphModule) -> bool:
-    return any(
-        type(node.meta.get("example_value")) in (ShardTensor, AsyncTensor) or node.target in GRAPH_CALLS
-        for node in _nodes_of(module)
-    )
+    return uses_shardwise(module, ShardTensor, AsyncTensor)
 
 
 def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
+    if any(getattr(node.target, "__name__", None) in CONTROL_FLOW for node in nodes_of(module)):
+        bypass_graph_cache("shardwise keeps the bodies of branches and loops in this process")
     tensors = [x for x in inputs if isinstance(x, torch.Tensor) and x.layout is torch.strided]
     storages = [storage_id(inner) for x in tensors for inner in inner_tensors(x)]
     first_user = {storage: i for i, storage in reversed(list(enumerate(storages)))}
@@ -48,7 +45,7 @@ def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
     ]
     sizes = [x for x in inputs if isinstance(x, torch.SymInt)]
     # Torch's key does not tell one mesh from another where they are arguments.
-    values = (node.meta.get("example_value") for node in _nodes_of(module))
+    values = (node.meta.get("example_value") for node in nodes_of(module))
     layouts = [x._spec.layout.outline for x in values if type(x) is ShardTensor]
     settings = source_digest(), sorted(USER_RULES.items()), is_tracing_whole_graph(), kernel_settings()
     return repr((settings, wrappers, aliases, sizes, layouts))

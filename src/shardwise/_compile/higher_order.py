@@ -10,7 +10,6 @@ from torch.autograd import Function
 from torch.fx import GraphModule
 
 from shardwise._comm.async_tensor import AsyncTensor
-from shardwise._comm.collective_op import GRAPH_CALLS
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import applier, tree_leaves
 from shardwise._compat.higher_order import (
@@ -24,6 +23,7 @@ from shardwise._compat.tracing import dynamo_frame, is_past_dynamo
 from shardwise._compat.versions import patching
 from shardwise._compile.bodies import Body, Branches, Flow, Loop, described, is_differentiable, needs_gradient
 from shardwise._compile.control_flow_op import record_flow
+from shardwise._compile.graphs import uses_shardwise
 from shardwise._errors import ShardError
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import traced
@@ -82,12 +82,8 @@ def _region(body: Body, identifier: str | None, *operands: Any) -> Any:
     return run_inline(body, operands)
 
 
-_RULES: dict[str, Callable[..., Any]] = {
-    "cond": _cond,
-    "switch": _switch,
-    "while_loop": _while_loop,
-    "invoke_subgraph": _region,
-}
+CONTROL_FLOW: dict[str, Callable[..., Any]] = {"cond": _cond, "switch": _switch, "while_loop": _while_loop}
+_RULES = {**CONTROL_FLOW, "invoke_subgraph": _region}
 
 _FIXES = {
     "flex_attention": "Use scaled_dot_product_attention",
@@ -118,8 +114,7 @@ _OURS: WeakKeyDictionary[GraphModule, bool] = WeakKeyDictionary()
 def _is_ours(body: GraphModule) -> bool:
     """Whether Dynamo saw shardwise in it. It may then make collectives although all its operands are plain."""
     if body not in _OURS:
-        nodes = [node for part in body.modules() if isinstance(part, GraphModule) for node in part.graph.nodes]
-        _OURS[body] = any(n.target in GRAPH_CALLS or type(n.meta.get("example_value")) is ShardTensor for n in nodes)
+        _OURS[body] = uses_shardwise(body, ShardTensor)
     return _OURS[body]
 
 
