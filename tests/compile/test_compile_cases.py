@@ -133,3 +133,50 @@ def test_a_write_to_what_backward_needs_is_refused(mesh):
     x = split(torch.randn(7, 3, device=mesh.device_type, requires_grad=True), mesh, 0)
     with pytest.raises(Exception, match="modified by an inplace operation"):
         compiled(lambda x: x.exp().add_(1))(x).sum().backward()
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize(
+    ("view", "dim"),
+    [(lambda x, n: x[:, n:], 0), (lambda x, n: x[:, n:], 1), (lambda x, n: x[:, n], 0)],
+    ids=["slice", "slice_across", "select"],
+)
+def test_a_bound_that_depends_on_data_needs_its_range(mesh, view, dim):
+    def function(x, count, checked=True):
+        n = count.item()
+        if checked:
+            torch._check(n >= 0)
+            torch._check(n < x.shape[1])
+        return view(x, n).square().sum()
+
+    whole, run = torch.randn(9, 6, device=mesh.device_type, requires_grad=True), compiled(function)
+    for count in map(torch.tensor, (1, 5)):
+        check(function, [whole, count], [split(whole, mesh, dim), count], run=run)
+    with pytest.raises((shardwise.ShardError, BackendCompilerFailed), match="depends on data"):
+        run(split(whole, mesh, dim), count, False)
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.filterwarnings("ignore::shardwise.GatherWarning")
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, w: x.mul_(w.sum()),
+        lambda x, w: x.masked_scatter_(w > 0, w),
+        lambda x, w: x.cumsum_(1),
+        lambda x, w: x.view(-1)[3:9].copy_(w[0]),
+        lambda x, w: x[:, 0].mul_(w[:, 0]),
+    ],
+    ids=["local", "gathered", "scan", "across_cuts", "one_rank"],
+)
+def test_a_written_input_has_the_gradient_of_its_new_value(mesh, write):
+    def function(x, w):
+        write(x, w)
+
+    def then_read(run):
+        return lambda x, w: (run(x, w), x * 3)[1]
+
+    whole, weight = (torch.randn(4, 6, device=mesh.device_type, requires_grad=True) for _ in range(2))
+    for kind in ("ragged", "last"):
+        parts = [split(whole, mesh, 1, kind), weight]
+        check(then_read(function), [whole, weight], parts, run=then_read(compiled(function)))

@@ -45,6 +45,15 @@ def mode_for(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     return FunctionalTensorMode() if is_off and type(tensor) is FunctionalTensor else nullcontext()
 
 
+def note_differentiable_write(local: torch.Tensor) -> None:
+    """AOTAutograd gives a written input no gradient if all the writes to its inner tensors were under `no_grad`."""
+    if type(local) is FunctionalTensor and torch._functionalize_are_all_mutations_under_no_grad_or_inference_mode(
+        local.elem
+    ):
+        with uncounted_writes():
+            local.copy_(local)
+
+
 def order_calls(library: torch.library.Library, name: str) -> None:
     """Chain an op's calls in every graph, so that none is merged, dropped, reordered or recomputed."""
     library._register_effectful_op(name, EffectType.ORDERED)

@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import copy_lazy_signs, share_storage, tracking_versions
+from shardwise._comm.refusal import refusal
+from shardwise._compat.dispatcher import copy_lazy_signs, share_storage, tracking_versions, tree_leaves
 from shardwise._compat.engine import accumulating_leaf
+from shardwise._compat.higher_order import unknowns_in
 from shardwise._compat.tracing import reproxied
 from shardwise._lowering.call import Call
 from shardwise._lowering.functional import local_op
 from shardwise._lowering.gather import gather_warning
 from shardwise._lowering.propagation import loses_split, propagate
 from shardwise._lowering.registry import Alias, Dims, Program, Rule, lowering, rule_for
-from shardwise._sharding.sizes import equal
+from shardwise._sharding.sizes import equal, known
 from shardwise._tensor.adoption import is_adopting_gradient
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
 from shardwise._tensor.local import whole
@@ -33,6 +35,8 @@ def lower_view(call: Call) -> Program:
     x, lower = call.x, lowering.find(call.op)
     assert isinstance(x, ShardTensor)
     base, alias = x._spec, None
+    if call.traced:
+        _refuse_bounds_out_of_sight(call)
     by_rule = _by_rule(call)
     if lower and (by_rule.materialized or not rule_for(call.op)):
         alias = lower(call)
@@ -76,6 +80,19 @@ def lower_view(call: Call) -> Program:
         return [_view(x, local, spec, materialized, signed) for local, spec in zip(result, specs, strict=True)]
 
     return program
+
+
+def _refuse_bounds_out_of_sight(call: Call) -> None:
+    """Torch gives a view new symbols if it cannot tell that its bounds are in range, and others for the piece."""
+    given = [n for n in tree_leaves((call.args, call.kwargs)) if type(n) is torch.SymInt and not known(n)]
+    if not given:
+        return
+    found = [n for output in call.outputs if output for n in (*output.shape, output.offset)]
+    if unknowns_in(found) - unknowns_in([*given, *call.x.shape, *call.x.stride()]):
+        raise refusal(
+            f"A compiled {call.op} of {call.x!r} has a bound that depends on data, and may be out of range. State its "
+            "range first, as in torch._check(0 <= n) and torch._check(n <= size), or use index_select."
+        )
 
 
 def _by_rule(call: Call) -> Alias:

@@ -17,6 +17,7 @@ from shardwise._compat.dispatcher import (
     tracking_versions,
     unwrapped,
 )
+from shardwise._compat.tracing import note_differentiable_write
 from shardwise._lowering.call import Call, parameters_of, tensors_in
 from shardwise._lowering.functional import local_op, sharding_for
 from shardwise._lowering.gather import gather_and_run, gather_warning, whole_arguments
@@ -91,7 +92,12 @@ def _before_write(
     if comes_apart:
         return NotImplemented
     with skipping_interception():
-        return run(*args, **kwargs)
+        result = run(*args, **kwargs)
+    for target in targets:
+        if target._spec.traced and target.requires_grad and torch.is_grad_enabled():
+            chain = target._materialized.chain if type(target._materialized) is MaterializedView else ()
+            note_differentiable_write(chain[-1].base_local if chain else target._local)
+    return result
 
 
 def _write_to_plain(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

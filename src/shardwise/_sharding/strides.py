@@ -62,7 +62,7 @@ def _pick(old: list[tuple[int, int]], new: list[tuple[int, int]], start: int) ->
     steps: list[Step] = []
     dim, rest = 0, list(new)
     for size, unit in old:
-        first, start = divmod(start, unit)
+        first, start = start // unit, start % unit  # a SymInt has no `divmod`
         walks = [(n, step // unit) for n, step in rest if step >= unit]
         if any(step % unit for _, step in rest[: len(walks)]):
             return None
