@@ -9,7 +9,7 @@ from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import copy_lazy_signs, share_storage, tracking_versions, tree_leaves
 from shardwise._compat.engine import accumulating_leaf
 from shardwise._compat.higher_order import unknowns_in
-from shardwise._compat.tracing import reproxied
+from shardwise._compat.tracing import reproxied, size_hint
 from shardwise._lowering.call import Call
 from shardwise._lowering.functional import local_op
 from shardwise._lowering.gather import gather_warning
@@ -90,8 +90,9 @@ def _refuse_bounds_out_of_sight(call: Call) -> None:
     found = [n for output in call.outputs if output for n in (*output.shape, output.offset)]
     if unknowns_in(found) - unknowns_in([*given, *call.x.shape, *call.x.stride()]):
         raise refusal(
-            f"A compiled {call.op} of {call.x!r} has a bound that depends on data, and may be out of range. State its "
-            "range first, as in torch._check(0 <= n) and torch._check(n <= size), or use index_select."
+            f"A compiled {call.op} of a ShardTensor {tuple(map(size_hint, call.x.shape))} has a bound that depends on "
+            "data, and may be out of range. State its range first, as in torch._check(0 <= n) and "
+            "torch._check(n <= size), or use index_select."
         )
 
 
