@@ -40,6 +40,7 @@ UNTYPED = (
 """Attributes of objects whose class no annotation in our source gives away."""
 
 NOT_NEEDED = {
+    "torch.fx.experimental.symbolic_shapes.ShapeEnv.evaluate_symexpr": not before("2.16"),
     "torch._C._set_storage_data_ptr_access_error_msg": not torch.backends.cuda.is_built(),
     "torch._dynamo.variables.distributed.DeviceMeshVariable": not before("2.12"),
     "torch._dynamo.variables.distributed.PlacementVariable": not before("2.12"),

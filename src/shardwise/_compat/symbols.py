@@ -51,7 +51,7 @@ def _remember_arithmetic() -> None:
 
 def _remembering(name: str, operator: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     @wraps(operator)
-    def remembered(a: Any, b: Any) -> Any:
+    def remembered(a: SymNode, b: Any) -> Any:
         memo = getattr(a.shape_env, _MEMO, None)
         if memo is None or type(b) is not SymNode:
             return operator(a, b)

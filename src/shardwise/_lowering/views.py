@@ -84,7 +84,8 @@ def lower_view(call: Call) -> Program:
 
 def _refuse_bounds_out_of_sight(call: Call) -> None:
     """Torch gives a view new symbols if it cannot tell that its bounds are in range, and others for the piece."""
-    given = [n for n in tree_leaves((call.args, call.kwargs)) if type(n) is torch.SymInt and not known(n)]
+    symbols: list[Any] = [n for n in tree_leaves((call.args, call.kwargs)) if type(n) is torch.SymInt]
+    given = [n for n in symbols if not known(n)]
     if not given:
         return
     found = [n for output in call.outputs if output for n in (*output.shape, output.offset)]
