@@ -19,6 +19,7 @@ from shardwise._api.start import init
 from shardwise._api.sync import sync
 from shardwise._errors import GatherWarning, ShardError
 from shardwise._lowering.gather import no_gather
+from shardwise._ops.attention.settings import set_attention
 from shardwise._ops.math.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
 from shardwise._ops.random.keys import exact_random
 from shardwise._tensor import ShardTensor
@@ -59,6 +60,7 @@ __all__ = [
     "rule",
     "save",
     "scatter",
+    "set_attention",
     "shard",
     "show",
     "sync",

@@ -33,13 +33,25 @@ from shardwise._compat.worlds import guard_on_world
 from shardwise._errors import ShardError
 from shardwise._sharding import MeshInfo
 
-MESHES: dict[str, MeshInfo] = {}
+
+class _Meshes(dict[str, MeshInfo]):
+    def __missing__(self, key: str) -> MeshInfo:
+        """A graph from a cache may name a factored mesh that this process has not made yet."""
+        base, slash, factor = key.rpartition("/")
+        if not slash:
+            raise KeyError(key)
+        return factored(self[base], *map(int, factor.split(":")))
+
+
+MESHES = _Meshes()
 """Compiled graphs and flattened tensors name a mesh by its key."""
 DEVICE_TYPES: set[str] = set()
 """Of the meshes that have been used."""
 _DEVICE_MESHES: dict[MeshInfo, DeviceMesh] = {}
 _GROUPS: dict[MeshInfo, list[weakref.ref[dist.ProcessGroup]]] = {}
 """The default group, then the user's group along each axis. Their names recur once the default group is made anew."""
+FACTORED: dict[MeshInfo, tuple[MeshInfo, int]] = {}
+"""For each result of `factored`, the user's mesh and the axis that became two."""
 _COMMUNICATORS: dict[tuple[MeshInfo, tuple[int, ...], str], "Communicator"] = {}
 
 
@@ -158,6 +170,23 @@ def _interned(
     return MESHES[key]
 
 
+def factored(base: MeshInfo, axis: int, inner: int) -> MeshInfo:
+    """`base` with two axes in place of one, of which the second has `inner` ranks. No tensor lies on such a mesh."""
+    key = f"{base.key}/{axis}:{inner}"
+    if key not in MESHES:
+
+        def spliced(items: Sequence[Any], *two: Any) -> tuple[Any, ...]:
+            return *items[:axis], *two, *items[axis + 1 :]
+
+        shape = spliced(base.shape, base.shape[axis] // inner, inner)
+        here, names = spliced(base.coordinate, *divmod(base.coordinate[axis], inner)), base.groups
+        mesh = MeshInfo(key, shape, base.ranks, here, spliced(names, names[axis], names[axis]))
+        world, *groups = _GROUPS[base]
+        _GROUPS[mesh] = [world, *spliced(groups, groups[axis], groups[axis])]
+        FACTORED[mesh], MESHES[key] = (base, axis), mesh
+    return MESHES[key]
+
+
 class Communicator:
     """The ranks that differ from this one along some mesh axes only."""
 
@@ -165,7 +194,7 @@ class Communicator:
         source, *_ = (user_group(mesh, axis) for axis in axes)
         world = existing_groups()[0]
         ranks, label = dist.get_process_group_ranks(source), str(source.group_name)
-        if len(axes) > 1:
+        if len({mesh.groups[axis] for axis in axes}) > 1 or mesh.count(axes) != len(ranks):
             ranks, label = sorted(map(mesh.rank_at, mesh.along(axes))), "joint"
             if len(ranks) == world.size() and backends_of(source) == backends_of(world):
                 source, label = world, world.group_name

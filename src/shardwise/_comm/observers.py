@@ -28,11 +28,17 @@ class Collective(NamedTuple):
 class Observer:
     """Is told of each event before it happens, on the thread where it does."""
 
+    pretends = False
+    """Whether the code runs without values and without peers."""
+
     def collective(self, call: Collective) -> None:
         """This rank is about to call the backend."""
 
     def gathering(self, op: str, count: int) -> None:
         """The next `count` gathers were not asked for, but are needed by `op`."""
+
+    def choosing(self, choice: str) -> None:
+        """An op has several ways to share out its work, and is about to take this one."""
 
     def cutting(self, x: Tensor, mesh: MeshInfo) -> None:
         """This rank is about to take its piece of `x`, trusting that all ranks of `mesh` have the same `x`."""
@@ -44,6 +50,15 @@ OBSERVERS: list[Observer] = []
 def tell(call: Collective) -> None:
     for observer in OBSERVERS:
         observer.collective(call)
+
+
+def is_pretended() -> bool:
+    return any(observer.pretends for observer in OBSERVERS)
+
+
+def tell_choice(choice: str) -> None:
+    for observer in OBSERVERS:
+        observer.choosing(choice)
 
 
 class _Activity(threading.local):

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from shardwise._comm.groups import device_mesh_of, mesh_info_of, require_one_world
+from shardwise._comm.groups import FACTORED, device_mesh_of, mesh_info_of, require_one_world
 from shardwise._compat.dispatcher import without_modes
 from shardwise._compat.distributed import root_of
 from shardwise._compat.tracing import untraced
@@ -31,6 +31,9 @@ def axes_within(part: MeshInfo, mesh: MeshInfo) -> tuple[int, ...] | None:
 def spanning(a: MeshInfo, b: MeshInfo) -> MeshInfo | None:
     """The smallest mesh that has the axes of both, if there is one."""
     for part, mesh in ((b, a), (a, b)):
+        if mesh in FACTORED:  # made for one op, from a mesh that spans its operands
+            return mesh
+    for part, mesh in ((b, a), (a, b)):
         if axes_within(part, mesh) is not None:
             return mesh
     root = root_of(device_mesh_of(a))
@@ -46,6 +49,9 @@ def carried(layout: Layout, mesh: MeshInfo) -> Layout | None:
     """The same pieces as a layout on `mesh`. None if that lacks an axis which the layout uses."""
     if layout.mesh is mesh:
         return layout
+    if mesh in FACTORED:
+        on_base = carried(layout, FACTORED[mesh][0])
+        return on_base and _on_factored(on_base, mesh)
     if (axes := axes_within(layout.mesh, mesh)) is not None:
         new = dict(enumerate(axes))
     elif (axes := axes_within(mesh, layout.mesh)) is not None:
@@ -56,3 +62,13 @@ def carried(layout: Layout, mesh: MeshInfo) -> Layout | None:
         return None
     splits = tuple(split._replace(axes=tuple(new[axis] for axis in split.axes)) for split in layout.splits)
     return Layout(mesh, splits, tuple((new[axis], op) for axis, op in layout.partials))
+
+
+def _on_factored(layout: Layout, mesh: MeshInfo) -> Layout:
+    doubled = FACTORED[mesh][1]
+
+    def new(axis: int) -> tuple[int, ...]:
+        return (axis, axis + 1) if axis == doubled else (axis + (axis > doubled),)
+
+    splits = tuple(split._replace(axes=sum(map(new, split.axes), ())) for split in layout.splits)
+    return Layout(mesh, splits, tuple((axis, op) for old, op in layout.partials for axis in new(old)))

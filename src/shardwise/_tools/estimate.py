@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardwise._tools.sites import Site
 from shardwise._tools.text import amount, counted, ranks_named, table
-from shardwise._tools.trace import Record, summary, traffic_table
+from shardwise._tools.trace import Choice, Record, choice_table, summary, traffic_table
 
 _ROWS = 10
 
@@ -27,6 +27,8 @@ class RankPlan:
     """Largest first."""
     peak_at: Site
     records: list[Record]
+    choices: list[Choice]
+    """How each call of attention was shared out."""
 
     @property
     def peak(self) -> int:
@@ -68,6 +70,7 @@ class Plan:
             + table([["rank", "peak memory", "sent", "collectives"], *totals], right=range(4)),
             f"Memory of rank {fullest} {_memory(self.ranks[fullest])}",
             f"Traffic of rank {busiest}: {summary(records)}\n{traffic_table(records, _ROWS)}" * bool(records),
+            choice_table(self.ranks[busiest].choices),
             "\n".join(self.notes),
         ]
         return "\n\n".join(filter(None, parts))

@@ -97,7 +97,7 @@ class _Planner:
         """The rank that has the most of the inputs."""
 
     def rank(self, rank: int) -> RankPlan:
-        recorder, dry_run = Recorder(self.sites), DryRun(self.sites, self.outcomes, self.notes)
+        recorder, dry_run = Recorder(self.sites, pretends=True), DryRun(self.sites, self.outcomes, self.notes)
         with _as_rank(rank, self.shape, self.device, recorder) as mesh, self.snapshot.restoring(self.device):
             try:
                 with self.sites.tagging(), dry_run:
@@ -113,7 +113,8 @@ class _Planner:
                 dry_run.undo()
         peak_at, held = dry_run.tracker.peak()
         records = [record for record in recorder.records if record.kind != "connect"]  # only the first step does
-        return RankPlan([Held(count, *site) for site, count in held.most_common()], peak_at, records)
+        memory = [Held(count, *site) for site, count in held.most_common()]
+        return RankPlan(memory, peak_at, records, recorder.choices)
 
     def _run(self, mesh: DeviceMesh, dry_run: DryRun, recorder: Recorder) -> None:
         args, tracker = self._split(mesh, dry_run), dry_run.tracker

@@ -1,6 +1,7 @@
 """The collectives of a block of code, by the user's line and module."""
 
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple, Self
@@ -30,15 +31,28 @@ class Record(NamedTuple):
     """For a gather that was not asked for, the op that needs it."""
 
 
+class Choice(NamedTuple):
+    """How one call of attention was shared out."""
+
+    method: str
+    file: str
+    line: int
+    module: str
+
+
 class Recorder(Observer):
-    def __init__(self, sites: Sites) -> None:
-        self.sites = sites
+    def __init__(self, sites: Sites, pretends: bool = False) -> None:
+        self.sites, self.pretends = sites, pretends
+        self.choices: list[Choice] = []
         self.records: list[Record] = []
         self._owed: dict[int, list[str]] = {}
         """By thread, the op for each gather that has been announced."""
 
     def gathering(self, op: str, count: int) -> None:
         self._owed[threading.get_ident()] = [op] * count
+
+    def choosing(self, choice: str) -> None:
+        self.choices.append(Choice(choice, *self.sites.here()[:3]))
 
     def collective(self, call: Collective) -> None:
         owed = self._owed.get(threading.get_ident())
@@ -50,7 +64,8 @@ class trace:
     """`with shardwise.trace() as t:` records this rank's collectives, without communicating.
 
     `print(t)` gives a table by line and module, `t.records` has one entry per collective, and `t.bytes` is their
-    total. It applies to the whole process, backward included. Enter it outside compiled functions.
+    total. `t.choices` says how each call of attention was shared out. It applies to the whole process, backward
+    included. Enter it outside compiled functions.
     """
 
     __module__ = "shardwise"
@@ -58,7 +73,7 @@ class trace:
     def __init__(self) -> None:
         self._recorder = Recorder(Sites())
         self._stack = ExitStack()
-        self.records = self._recorder.records
+        self.records, self.choices = self._recorder.records, self._recorder.choices
 
     @torch.compiler.disable
     def __enter__(self) -> Self:
@@ -78,7 +93,7 @@ class trace:
         return sum(record.bytes for record in self.records)
 
     def __repr__(self) -> str:
-        return "\n".join(filter(None, [summary(self.records), traffic_table(self.records)]))
+        return "\n".join(filter(None, [summary(self.records), traffic_table(self.records), choice_table(self.choices)]))
 
 
 def summary(records: Sequence[Record]) -> str:
@@ -110,3 +125,10 @@ def traffic_table(records: Sequence[Record], limit: int | None = None) -> str:
         rows.append([*row, f"<- GATHER for {op}" if op else "<- gather" * (kind == "all-gather")])
     rest = [r.bytes for key in order[len(rows) - 1 :] for r in groups[key]]
     return table(rows, right=range(3, 7)) + f"\nand {amount(sum(rest))} elsewhere" * bool(rest)
+
+
+def choice_table(choices: Sequence[Choice]) -> str:
+    """A row for each line and method."""
+    counts = Counter((Site(choice.file, choice.line).place, choice.method) for choice in choices)
+    rows = [[place, str(count), method] for (place, method), count in counts.items()]
+    return table([["attention at", "calls", "method"], *rows], right=[1]) if rows else ""

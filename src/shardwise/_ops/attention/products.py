@@ -11,7 +11,7 @@ from shardwise._compat.dispatcher import autocasting
 from shardwise._lowering.call import Call
 from shardwise._lowering.registry import decomposition
 from shardwise._ops.attention.ring_products import ring_product
-from shardwise._ops.attention.sdpa import mask_taker, piece_for, without_repeats
+from shardwise._ops.attention.placing import mask_taker, piece_for, without_repeats
 from shardwise._ops.attention.strategy import Aligned
 from shardwise._ops.math.contractions import equation
 from shardwise._ops.pieces import joined
@@ -54,7 +54,7 @@ def product_round_a_ring(call: Call) -> Any:
         local = local * call["alpha"]
     if adds and call["beta"] != 0:
         bias = without_repeats(call.x)
-        layout = Aligned.of(bias.shape, layout_on(call.mesh, bias), ndim).taking(rows.splits)
+        layout = Aligned.of(bias.shape, layout_on(call.mesh, bias), ndim).taking(rows)
         bias = mask_taker(call, "self", bias, layout, ndim, rows.split_axes)(bias)
         local = local.add(bias.to(dtype), alpha=call["beta"])
     return joined(call, local, rows)

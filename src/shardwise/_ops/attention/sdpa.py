@@ -1,30 +1,36 @@
 """`scaled_dot_product_attention`. Torch's own runs on the pieces if each rank has all keys of its heads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwise._comm.observers import OBSERVERS, tell_choice
 from shardwise._compat.dispatcher import autocasting, without_modes
-from shardwise._compat.kernels import kernel_settings
+from shardwise._compat.kernels import enabled_backends, kernel_settings
 from shardwise._compat.tracing import FakeTensorMode, reproxied
 from shardwise._lowering.call import Call, Operand
 from shardwise._lowering.functional import result_of
-from shardwise._lowering.gather import gather_warning_for
 from shardwise._lowering.padding import with_extra_row
 from shardwise._lowering.registry import Program, lowering
-from shardwise._ops.attention.exchange import exchange_together
-from shardwise._ops.attention.ring import attend_in_blocks
-from shardwise._ops.attention.strategy import Aligned, Strategy, choose_strategy
+from shardwise._ops.attention.job import Recipe, attend_in_blocks, with_dims
+from shardwise._ops.attention.masks import MaskInPlace, Matrix, Pattern, Unmasked
+from shardwise._ops.attention.placing import Placing, mask_taker, mask_warning, piece_for, without_repeats
+from shardwise._ops.attention.settings import attention_settings
+from shardwise._ops.attention.strategy import SHORT, Strategy
 from shardwise._ops.pieces import changed
 from shardwise._ops.random.keys import is_exact, key_for
 from shardwise._sharding import Layout, Shape
 from shardwise._sharding.arranging import adopting, axes_on
-from shardwise._sharding.sizes import equal, guard_or_false, statically_known_true
-from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import from_local, layout_on, piece, to_local
+from shardwise._sharding.layout import only_cuts
+from shardwise._sharding.sizes import equal, guard_or_false
+from shardwise._tensor.local import from_local, layout_on, piece
+from shardwise._ops.attention.strategy import Aligned
+
+LONG = 2048
+"""From so many keys on, skipping the padded ones is worth more than leaving a call to torch."""
 
 
 @lowering("scaled_dot_product_attention")
@@ -36,7 +42,7 @@ def attention(call: Call) -> Program:
     op, programs = call.op, dict[tuple[Any, ...], Program]()
 
     def by_kernel(*args: Any, **kwargs: Any) -> Any:
-        key = kernel_settings(), *[x is not None and x.requires_grad for x in args[:4]]
+        key = kernel_settings(), attention_settings(), *[x is not None and x.requires_grad for x in args[:4]]
         if key not in programs:
             programs[key] = _lowered(Call(op, args, kwargs))
         return programs[key](*args, **kwargs)
@@ -53,52 +59,52 @@ def _lowered(call: Call) -> Program:
         return lambda *args, **_: (args[0].new_zeros(shape) + sum(x.narrow(-1, 0, 0).sum() for x in args[:3])).to(dtype)
     if not equal(k.shape[:-2], v.shape[:-2]):
         return lambda *args, **kwargs: _with_like_keys_and_values(Call(op, args, kwargs), shape[:-2])
-    operands = [q, k, v] if mask is None else [q, k, v, without_repeats(mask)]
+    mask = mask if mask is None else without_repeats(mask)
+    ndim, scores, operands = len(shape), (*shape[:-1], k.shape[-2]), [q, k, v, *([] if mask is None else [mask])]
     casts = [autocasting() and x.is_floating_point() and x.dtype not in (dtype, torch.float64) for x in operands]
-
-    ndim, scores = len(shape), (*shape[:-1], k.shape[-2])
-    parts = [Aligned.of(x.shape, layout_on(call.mesh, x), ndim) for x in operands]
-    grouped = (
-        call["enable_gqa"] and not guard_or_false(k.shape[-3] == 1) and not guard_or_false(k.shape[-3] == shape[-3])
-    )
-    group = shape[-3] // k.shape[-3] if grouped else 1
-    strategy = choose_strategy(scores, group, parts[0], parts[1], parts[2], None if mask is None else parts[3])
-    layouts = [parts[0].taking(strategy.rows.splits), strategy.keys, strategy.keys]
-    if mask is not None:
-        layouts.append(parts[3].taking([*strategy.rows.splits, *strategy.columns]))
-    takes = exchange_together(operands[:3], layouts, strategy.working, group) or _apart(
-        operands, layouts, ndim, strategy
-    )
-    take_mask = None if mask is None else mask_taker(call, "attn_mask", operands[3], layouts[3], ndim, strategy.working)
+    # Whether the mask is constant, and has one row for all queries or a row for each.
+    by_key = mask is not None and not mask.requires_grad and mask.ndim > 0 and not guard_or_false(mask.shape[-1] == 1)
+    is_padding = by_key and (mask.ndim == 1 or guard_or_false(mask.shape[-2] == 1))
+    is_matrix = by_key and not is_padding
+    sparse = is_matrix and not guard_or_false(scores[-1] <= SHORT)
+    placing = Placing(call.mesh, scores, operands, call["enable_gqa"], sparse)
+    strategy, method = placing.strategy, placing.strategy.method
 
     result = result_of(call, shape, stride, dtype, _like_the_query(call, shape, strategy.home))
-    stays = strategy.rows.matches(result.value)
+    stays = strategy.rows.mesh is call.mesh and strategy.rows.matches(result.value)
     rows, conform = (result.value, result.spec.conform) if stays else (strategy.rows, Tensor.contiguous)
-    causal, dropout, scale = call["is_causal"], call["dropout_p"], call["scale"]
+    causal, dropout = call["is_causal"], call["dropout_p"]
     in_blocks = (
-        _is_shared_out(strategy.keys, ndim - 2) or dropout or (causal and _is_shared_out(strategy.rows, ndim - 2))
+        _is_shared_out(strategy.keys, ndim - 2)
+        or dropout
+        or (causal and _is_shared_out(strategy.rows, ndim - 2))
+        or (is_padding and strategy.exchange and guard_or_false(scores[-1] >= LONG))
     )
-    by_torch = _by_torch(
-        {name: call[name] for name in ("is_causal", "scale", "enable_gqa")}, layouts, strategy.rows, ndim, group
-    )
+    options = {name: call[name] for name in ("is_causal", "scale", "enable_gqa")}
+    by_torch = _by_torch(options, placing.layouts, strategy.rows, ndim, placing.group)
+
+    pattern: Pattern = Unmasked()
+    take_mask, numbers = None, list[int]()
+    if is_matrix and in_blocks:
+        pattern, numbers, take_mask = _matrix(call, mask, placing, dtype if casts[3] else mask.dtype)
+        casts[3] = False
+    elif mask is not None:
+        pattern = MaskInPlace(is_padding)
+        take_mask = mask_taker(call, "attn_mask", mask, placing.layouts[3], ndim, strategy.working)
+    recipe = Recipe(pattern, causal, call["scale"], enabled_backends(), dropout, method=method)
+    traced = call.traced
 
     def program(*args: Any, **kwargs: Any) -> Any:
         tensors = [*args[:3], without_repeats(args[3])] if take_mask else args[:3]
         tensors = [x.to(dtype) if cast else x for x, cast in zip(tensors, casts, strict=True)]
-        pieces = [*takes(*tensors[:3]), *([take_mask(tensors[3])] if take_mask else ())]
+        if OBSERVERS and method and not (in_blocks or traced):
+            tell_choice(method)
+        pieces = [*placing.take(*tensors[:3]), *([take_mask(tensors[3])] if take_mask else ())]
         if in_blocks:
-            noise = _noise(Call(op, args, kwargs), scores, strategy) if dropout else None
-            local = attend_in_blocks(
-                scores,
-                strategy.rows,
-                strategy.keys,
-                pieces,
-                noise,
-                conform,
-                causal=causal,
-                dropout=dropout,
-                scale=scale,
-            )
+            pieces[3:] = [with_dims(x, ndim) for x in pieces[3:]]
+            noise, fused = _noise(Call(op, args, kwargs), scores, strategy) if dropout else ([], False)
+            how = recipe._replace(fused_dropout=fused)
+            (local,) = attend_in_blocks(scores, strategy.rows, strategy.keys, how, [*pieces, *noise], numbers, conform)
         else:
             local = by_torch(pieces)
         return from_local(local, rows, rows, result.spec, result.plain)
@@ -106,9 +112,21 @@ def _lowered(call: Call) -> Program:
     return program
 
 
-def _apart(operands: list[Tensor], layouts: list[Layout], ndim: int, strategy: Strategy) -> Callable[..., list[Tensor]]:
-    places = [_place(x, layout, ndim, strategy.working) for x, layout in zip(operands[:3], layouts, strict=False)]
-    return lambda *tensors: [to_local(x, *place) for x, place in zip(tensors, places, strict=True)]
+def _matrix(
+    call: Call, like: Tensor, placing: Placing, dtype: torch.dtype
+) -> tuple[Pattern, list[int], Callable[[Tensor], Tensor]]:
+    """The pattern of a mask with a row for each query, its numbers, and the way to its piece, which sends nothing."""
+    wanted, ndim = placing.layouts[3], placing.strategy.row + 2
+    shape, lying = Aligned.of(like.shape, layout_on(wanted.mesh, like), ndim)
+    lying = wanted if only_cuts(lying, wanted) else lying
+    warn = mask_warning(call, "attn_mask", like, wanted, ndim)
+
+    def take(mask: Tensor) -> Tensor:
+        if warn:
+            warn()
+        return piece_for(mask, lying, ndim, set())
+
+    return Matrix(lying.outline, wanted.outline, dtype), [*shape, *lying.numbers, *wanted.numbers], take
 
 
 def _is_shared_out(layout: Layout, dim: int) -> bool:
@@ -148,59 +166,13 @@ def _with_like_keys_and_values(call: Call, batch: Shape) -> Any:
     return changed(call, key=spread(call["key"]), value=spread(call["value"]))
 
 
-def without_repeats(mask: Tensor) -> Tensor:
-    """An expanded plain mask as it was before, so that it is neither copied nor saved at full size."""
-    if type(mask) is not ShardTensor and not mask.requires_grad:
-        for dim, step in enumerate(mask.stride()):
-            if statically_known_true(step == 0) and guard_or_false(mask.shape[dim] > 1):
-                mask = mask.narrow(dim, 0, 1)
-    return mask
-
-
-def _for_own_dims(x: Tensor, layout: Layout, ndim: int) -> Layout:
-    layout = layout.with_splits(split.at(split.dim - ndim + x.ndim) for split in layout.splits)
-    current = layout_on(layout.mesh, x)
-    return current if layout.matches(current) else layout
-
-
-def _place(x: Tensor, layout: Layout, ndim: int, working: set[int]) -> tuple[Layout, Layout]:
-    layout = _for_own_dims(x, layout, ndim)
-    copies = working - layout.split_axes
-    return layout, layout.summed_over(copies) if copies else layout
-
-
-def piece_for(x: Tensor, layout: Layout, ndim: int, working: set[int]) -> Tensor:
-    """The piece of `x` in a layout for `ndim` dims, where the mesh axes `working` share the work."""
-    return to_local(x, *_place(x, layout, ndim, working))
-
-
-def mask_taker(
-    call: Call, name: str, like: Tensor, layout: Layout, ndim: int, working: set[int]
-) -> Callable[[Tensor], Tensor]:
-    """`piece_for` what is added to scores. A single row or column of them may be shared without a word."""
-    operand, place = (
-        Operand(name, call.slot(name), like, layout_on(call.mesh, like)),
-        _place(like, layout, ndim, working),
-    )
-    is_matrix = like.ndim > 1 and not any(guard_or_false(n == 1) for n in like.shape[-2:])
-    warn = gather_warning_for(call, [(operand, place[0])], to_align=True) if is_matrix else None
-
-    def take(mask: Tensor) -> Tensor:
-        if warn:
-            warn()
-        local = to_local(mask, *place)
-        # A view would keep the whole mask alive until backward.
-        return local.clone() if layout.splits and type(mask) is not ShardTensor and torch.is_grad_enabled() else local
-
-    return take
-
-
-def _noise(call: Call, shape: Shape, strategy: Strategy) -> Tensor:
-    """A random key. Inside `exact_random`, which of this rank's weights are kept."""
+def _noise(call: Call, shape: Shape, strategy: Strategy) -> tuple[Sequence[Tensor], bool]:
+    """A random key, or inside `exact_random` which of this rank's weights are kept. And whether dropout is fused."""
     if not is_exact(call):
-        return key_for(call)
+        fused = attention_settings().fused_dropout
+        return [key_for(call, torch.device("cpu") if fused else None)], fused
     ones = torch.ones(shape, dtype=torch.promote_types(call.x.dtype, torch.float32), device=call.x.device)
-    return piece(F.dropout(ones, call["dropout_p"]) != 0, strategy.rows).clone()
+    return [piece(F.dropout(ones, call["dropout_p"]) != 0, strategy.rows).clone()], False
 
 
 def _by_torch(

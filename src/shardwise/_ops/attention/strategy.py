@@ -1,4 +1,4 @@
-"""Where attention's operands lie while it runs: as they are, with heads exchanged, or ready for a ring.
+"""Where attention's operands lie while it runs: as they are, with heads exchanged, ready for a ring, or both.
 
 Layouts here count dims as the scores do: batch dims, then rows, then columns. Choices rest on global sizes only.
 """
@@ -7,13 +7,19 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from shardwise._sharding import Layout, Shape, Split
+from shardwise._comm.groups import factored
+from shardwise._comm.refusal import refusal
+from shardwise._comm.submeshes import carried
+from shardwise._ops.attention.settings import attention_settings
+from shardwise._sharding import Layout, MeshInfo, Shape, Split
 from shardwise._sharding.arranging import adopting, axes_on, one_range_each, with_split
 from shardwise._sharding.layout import axes_of
 from shardwise._sharding.sizes import ceil_div, guard_or_false, known
 
-IMBALANCE = 4, 3
+IMBALANCE = 11, 10
 """Heads are exchanged only if no rank gets more than this fraction of an equal share."""
+SHORT = 256
+"""With so few keys, a mask has too few blocks to be worth skipping, and every rank may keep a plain one."""
 
 
 class Aligned(NamedTuple):
@@ -29,27 +35,49 @@ class Aligned(NamedTuple):
         splits = [s.at(s.dim + extra) for s in layout.splits if not guard_or_false(shape[s.dim] == 1)]
         return cls((1,) * extra + tuple(shape), Layout(layout.mesh, tuple(splits)))
 
-    def taking(self, splits: Iterable[Split]) -> Layout:
-        """The layout with those of `splits` along which this operand does not broadcast."""
-        return self.layout.with_splits(split for split in splits if not guard_or_false(self.shape[split.dim] == 1))
+    @property
+    def is_matrix(self) -> bool:
+        return not any(guard_or_false(size == 1) for size in self.shape[-2:])
+
+    def taking(self, layout: Layout, more: Iterable[Split] = ()) -> Layout:
+        """Those splits of `layout`, and of `more`, along which this operand does not broadcast."""
+        splits = *layout.splits, *more
+        return layout.with_splits(split for split in splits if not guard_or_false(self.shape[split.dim] == 1))
 
 
 class Strategy(NamedTuple):
+    row: int
+    """The dim of the sequence."""
     home: Layout
     """Of the result."""
     rows: Layout
-    """Of the queries and the result, during the work."""
+    """Of the queries and the result, during the work. Its mesh may be a factored one."""
     keys: Layout
     columns: tuple[Split, ...]
     """The splits of the mask's last dim."""
+    exchange: str = ""
+    """What is exchanged, in words."""
 
     @property
     def working(self) -> set[int]:
         return self.rows.split_axes | self.keys.split_axes
 
+    @property
+    def method(self) -> str:
+        """In words. Empty if all that is needed is at hand."""
+        mesh, along_keys = self.keys.mesh, set(axes_on(self.keys, [self.row]))
+        ring, merged = mesh.count(along_keys & self.rows.split_axes), mesh.count(along_keys - self.rows.split_axes)
+        parts = [self.exchange, f"keys passed among {ring} ranks" * (ring > 1), f"{merged} results merged" * (merged > 1)]
+        return ", ".join(filter(None, parts))
 
-def choose_strategy(shape: Shape, group: int, q: Aligned, k: Aligned, v: Aligned, mask: Aligned | None) -> Strategy:
-    """`shape` is that of the scores. `group` query heads share each head of `k` and `v`, which have one batch shape."""
+
+def choose_strategy(
+    shape: Shape, group: int, q: Aligned, k: Aligned, v: Aligned, mask: Aligned | None, sparse: bool
+) -> Strategy:
+    """`shape` is that of the scores. `group` query heads share each head of `k` and `v`, which have one batch shape.
+
+    With `sparse`, blocks of scores may be hidden. Only a ring then sends no more than is read.
+    """
     row, head = len(shape) - 2, len(shape) - 3
     grouped = not guard_or_false(group == 1)
 
@@ -68,54 +96,93 @@ def choose_strategy(shape: Shape, group: int, q: Aligned, k: Aligned, v: Aligned
         rows, split = one_range_each(rows, head, shape[head])
         split = split.recut(k.shape[head], 1 - group, 1, group)
         rows, batch = with_split(rows, per_query(split)), with_split(batch, split)
-    keys = k.taking(batch.splits)
+    keys = k.taking(batch)
 
     # No split of the keys is given up: the mesh axes that no batch dim has taken split their rows.
     columns = [split.at(row) for split in mask.layout.on(row + 1)] if mask else []
     axes = (k.layout.split_axes | v.layout.split_axes) - keys.split_axes
     axes |= axes_of(columns) - rows.split_axes
     if not axes or guard_or_false(shape[-1] == 1):
-        return Strategy(home, rows, keys, ())
+        return Strategy(row, home, rows, keys, ())
 
-    if axes == set(axes_on(rows, [row])) and _exchange_is_cheaper(rows.mesh.count(axes), q, k, v):
+    for degree in _degrees(rows.mesh.count(axes), q, k, sparse) if axes == set(axes_on(rows, [row])) else ():
+        if not (found := _inner_axes(rows.mesh, sorted(axes), degree)):
+            continue
+        (mesh, inner), fair = found, attention_settings().ulysses_degree is None
+        new_rows, new_keys = (_carried(layout, mesh) for layout in (rows, keys))
+        ring = set(axes_on(new_rows, [row])) - inner
         for dim in reversed(range(row)):
-            if split_of_keys := _shares(rows, dim, axes, k, mask):
-                rows = with_split(rows.without(row), per_query(split_of_keys))
-                return Strategy(home, rows, with_split(keys, split_of_keys), ())
+            if split := _shares(new_rows, dim, inner, k, mask, fair):
+                new_rows, new_keys = with_split(new_rows.without(row), per_query(split)), with_split(new_keys, split)
+                if ring:
+                    new_rows = with_split(new_rows, _chunked(new_rows, row, shape[row], ring))
+                    new_keys = with_split(new_keys, _chunked(new_keys, row, shape[-1], ring))
+                what = "heads" if dim == head else "samples"
+                return Strategy(row, home, new_rows, new_keys, (), f"{what} exchanged among {degree} ranks")
 
     offers = (splits for splits in (k.layout.on(row), v.layout.on(row), columns) if axes_of(splits) == axes)
     cuts = next(offers, None) or [_chunked(keys, row, shape[-1], axes)]
     goes_round = bool(axes & rows.split_axes)
-    return Strategy(
-        home, rows, keys.with_splits([*keys.splits, *cuts]), () if goes_round else tuple(s.at(row + 1) for s in cuts)
-    )
+    columns = [] if goes_round else [split.at(row + 1) for split in cuts]
+    return Strategy(row, home, rows, keys.with_splits([*keys.splits, *cuts]), tuple(columns))
+
+
+def _carried(layout: Layout, mesh: MeshInfo) -> Layout:
+    found = carried(layout, mesh)
+    assert found is not None
+    return found
 
 
 def _chunked(layout: Layout, dim: int, size: int, axes: Iterable[int]) -> Split:
     return Split.chunked(dim, tuple(sorted(axes)), size, layout.mesh)
 
 
-def _exchange_is_cheaper(ranks: int, q: Aligned, k: Aligned, v: Aligned) -> bool:
+def _degrees(ranks: int, q: Aligned, k: Aligned, sparse: bool) -> list[int]:
+    """How many ranks could exchange heads, the best first. None is worse than a pure ring."""
+    wanted = attention_settings().ulysses_degree
+    if wanted and ranks % wanted:
+        raise refusal(
+            f"Attention of queries {q.shape} to keys {k.shape} has its sequence split over {ranks} ranks, which "
+            f"ulysses_degree={wanted} does not divide. Give shardwise.set_attention a divisor of {ranks}, or 'auto'."
+        )
+    divisors = [degree for degree in range(ranks, 1, -1) if (wanted or ranks) % degree == 0]
+    if wanted:
+        return divisors
+    return divisors if not sparse and exchange_is_cheaper(ranks, q.shape, k.shape) else []
+
+
+def exchange_is_cheaper(ranks: int, q: Shape, k: Shape) -> bool:
     """In a training step, an exchange sends q, k, v and the result once each way. A ring sends k and v to every
-    rank twice, and their gradients once."""
-    lengths = (q.shape[-2], k.shape[-2]) if known(q.shape[-2], k.shape[-2]) else (1, 1)
-    heads = [math.prod(x.shape[:-2]) for x in (q, k)] if known(*q.shape[:-2], *k.shape[:-2]) else (1, 1)
+    rank twice, and their gradients once. The bytes of a mixture are linear in the ring's length, so lie in between."""
+    lengths = (q[-2], k[-2]) if known(q[-2], k[-2]) else (1, 1)
+    heads = [math.prod(shape[:-2]) for shape in (q, k)] if known(*q[:-2], *k[:-2]) else (1, 1)
     queries, keys = lengths[0] * heads[0], lengths[1] * heads[1]
     return guard_or_false(2 * queries <= (3 * ranks - 2) * keys)
 
 
-def _shares(rows: Layout, dim: int, axes: set[int], k: Aligned, mask: Aligned | None) -> Split | None:
-    """A split of the keys' batch dim `dim` over `axes` too, if it gives each rank a fair share of the work."""
+def _inner_axes(mesh: MeshInfo, axes: list[int], degree: int) -> tuple[MeshInfo, set[int]] | None:
+    """The last of `axes` that make up `degree` ranks, which are neighbours. One may have to be cut in two."""
+    inner: set[int] = set()
+    for axis in reversed(axes):
+        if degree % mesh.shape[axis] == 0:
+            inner, degree = {axis, *inner}, degree // mesh.shape[axis]
+        elif degree == 1:
+            break
+        else:
+            fits = mesh.shape[axis] % degree == 0
+            return (factored(mesh, axis, degree), {later + 1 for later in (axis, *inner)}) if fits else None
+    return mesh, inner
+
+
+def _shares(rows: Layout, dim: int, axes: set[int], k: Aligned, mask: Aligned | None, fair: bool) -> Split | None:
+    """A split of the keys' batch dim `dim` over `axes` too, if it gives each rank work. With `fair`, about as much."""
     size, joint = k.shape[dim], (*axes_on(rows, [dim]), *sorted(axes))
     count = rows.mesh.count(joint)
     if not known(size) or not guard_or_false(size >= max(count, 2)):
         return None
-    if not guard_or_false(ceil_div(size, count) * count * IMBALANCE[1] <= size * IMBALANCE[0]):
+    if fair and not guard_or_false(ceil_div(size, count) * count * IMBALANCE[1] <= size * IMBALANCE[0]):
         return None
-    if (
-        mask
-        and guard_or_false(mask.shape[dim] == 1)
-        and not (guard_or_false(mask.shape[-1] == 1) or guard_or_false(mask.shape[-2] == 1))
-    ):
-        return None  # every rank would keep a whole matrix
+    if fair and mask and mask.is_matrix and guard_or_false(mask.shape[dim] == 1):
+        if mask.layout.splits or not guard_or_false(mask.shape[-1] <= SHORT):
+            return None  # every rank would keep a whole matrix
     return Split(dim, joint, (1,) * count).recut(size, 1 - count, size, count)

@@ -1,24 +1,24 @@
-"""Attention of one rank's queries to one block of keys, in tiles that bound the temporaries. Plain tensors and ints."""
+"""Attention of one run of queries to a tile of keys, forward and backward. Plain tensors and ints."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise._comm.ring import Place, indices_of, length_of, place_of, within
-from shardwise._compat.kernels import Kernel, fused_kernel
+from shardwise._comm.ring import Place, indices_of, length_of, within
+from shardwise._compat.higher_order import as_top_level_code
+from shardwise._compat.kernels import Kernel, Options, for_each_head, fused_kernel
+from shardwise._ops.attention.cover import ALL, Tile
+from shardwise._ops.attention.dropout import Dropout
+from shardwise._ops.attention.masks import NEGLIGIBLE, Masking
 from shardwise._ops.pieces import accumulator
-from shardwise._ops.random import bits
-from shardwise._sharding import Layout, Shape
+from shardwise._sharding import Shape
 
 CPU_TILE, DEVICE_TILE = 1 << 20, 1 << 26
 """The most scores that are held at a time."""
-SWAMPING = -1e3
-"""Below this, a row's bias rounds away so much of its log-sum-exp that blocks cannot be merged by it."""
-NEGLIGIBLE = -1e6
-"""Beside a key that is not swamped, one with a lower bias has no weight. CUDA's kernels may overflow on it."""
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -49,226 +49,262 @@ def finite(peak: Tensor) -> Tensor:
     return peak.masked_fill(peak == -torch.inf, 0)
 
 
-class Tile(NamedTuple):
-    rows: slice
-    """Among this rank's queries."""
-    keys: slice
-    """Within the block."""
-    diagonal: bool = False
-    """Whether some of its keys come after some of its queries."""
+class Setup(NamedTuple):
+    """What all the tiles of a call share."""
+
+    shape: Shape
+    """Of the whole matrix of scores."""
+    batch: Sequence[Place]
+    """This rank's part of each batch dim."""
+    masking: Masking
+    extras: Sequence[Tensor]
+    """The pattern's tensors."""
+    causal: bool
+    scale: float
+    dropout: Dropout | None
+    backends: tuple[int, ...]
+    """The fused kernels to try."""
 
 
 class Scores:
-    """This rank's rows of a matrix of scores that is never stored. `q` has all the batch dims."""
+    """Some rows of a matrix of scores that is never stored. `q` has all the batch dims.
 
-    def __init__(
-        self,
-        shape: Shape,
-        layout: Layout,
-        q: Tensor,
-        mask: Tensor | None,
-        noise: Tensor | None,
-        causal: bool,
-        dropout: float,
-        scale: float | None,
-    ) -> None:
-        """`mask` has all columns, or those of the one block. `noise` is a random key, or which weights are kept."""
-        self.shape, self.q, self.mask, self.noise = shape, _rows_in_runs(q), mask, noise
-        self.causal, self.dropout = causal, dropout
-        self.scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
-        self.places = [place_of(layout, dim, size) for dim, size in enumerate(shape[:-1])]
+    A tile counts from the first of these rows, and from the first of the keys at `place`.
+    """
+
+    def __init__(self, setup: Setup, rows: Place, q: Tensor, mask: Tensor | None) -> None:
+        """`mask` has all columns, or those of the one run of keys."""
+        self.setup, self.rows, self.q, self.mask = setup, rows, _rows_in_runs(q), mask
         self.wide = accumulator(q.dtype)
 
-    def kernel_for(self, v: Tensor, forward: bool) -> Kernel | None:
-        mask = self.mask
-        if self.noise is not None or not v.shape[-1]:
-            return None
-        if mask is not None and mask.is_floating_point():
-            on_cpu = self.q.is_cpu
-            if not on_cpu and mask.dtype is not self.q.dtype:  # the kernel would round the mask to the queries' dtype
-                return None
-            # Where one process has the CPU's fused backward, that rounds the log-sum-exp in the same way.
-            if (forward or not on_cpu or self.q.ndim not in (3, 4)) and _swamps(mask, self.causal):
-                return None
-        return fused_kernel(self.q, v, mask is not None or self.causal)
-
-    def attend(self, state: Softmax, place: Place, k: Tensor, v: Tensor, kernel: Kernel | None) -> None:
-        """Add the keys at `place` to `state`."""
-        k, v = self._per_head(k), self._per_head(v)
-        for tile in self._tiles(place, kernel):
-            q, keys, values = self.q[..., tile.rows, :], k[..., tile.keys, :], v[..., tile.keys, :]
-            bias, causal = self._bias(tile, place, kernel)
+    def attend(self, state: Softmax, whole: Tile, place: Place, k: Tensor, v: Tensor) -> None:
+        """Add a tile to `state`."""
+        for tile, kernel in self._parts(whole, place, k, v):
+            (q, keys, values), bias = self._operands(tile, k, v), self._bias(tile, place)
             if kernel:
                 if self.mask is not None and self.mask.is_floating_point() and bias is not None:
                     bias = bias.masked_fill(bias < NEGLIGIBLE, -torch.inf)
-                out, lse = kernel.forward(*map(_four_dims, (q, keys, values)), self._flat(bias), causal, self.scale)
+                with self._seeding(tile, place):
+                    out, lse, *_ = kernel.forward(*map(_four_dims, (q, keys, values)), self._options(tile, q, bias))
                 peak = lse.reshape(*q.shape[:-1], 1)
                 if bias is not None:  # kernels answer 0 for a row without keys
                     peak = peak.masked_fill(bias.amax(-1, keepdim=True) == -torch.inf, -torch.inf)
                 found = Softmax(out.reshape(*q.shape[:-1], -1), peak, torch.ones_like(peak))
             else:
-                scores = self._scores(q, keys, bias)
+                keys, values = (self._per_head(x) for x in (keys, values))
+                scores = self._modified(self._products(q, keys), bias, tile, place, self.setup.extras)
                 peak = scores.amax(-1, keepdim=True)
                 weights = (scores - finite(peak)).exp_()
                 total = weights.sum(-1, keepdim=True)
-                if self.noise is not None:
+                if self.setup.dropout:
                     weights *= self._dropped(tile, place)
-                found = Softmax(weights @ values.to(self.wide), peak, total)
-            Softmax(*(x[..., tile.rows, :] for x in state)).add(found)
+                found = Softmax(weights @ values, peak, total)
+            Softmax(*(_part(x, tile, tile.rows) for x in state)).add(found)
 
     def gradients(
         self,
-        grad: Tensor,
-        result: Softmax,
+        given: Sequence[Tensor],
+        whole: Tile,
         place: Place,
         k: Tensor,
         v: Tensor,
-        kernel: Kernel | None,
-        q_grad: Tensor,
-        mask_grad: Tensor | None,
-    ) -> Tensor:
-        """Add to `q_grad` and `mask_grad`, and return the gradients of `k` and `v` side by side.
+        sums: Sequence[Tensor],
+        learned: dict[int, Tensor],
+    ) -> None:
+        """Add a tile's terms to `sums`, the gradients of q, k and v, and to those of the `learned` extras.
 
-        `result.values` is the final result.
+        `given` are the result's gradient, the result, each row's peak and total, and any gradient of the log-sum-exp.
         """
-        shape, width = k.shape[:-1], k.shape[-1]
-        k, v, grad = self._per_head(k), self._per_head(v), _rows_in_runs(grad)
-        both = k.new_zeros(*k.shape[:-1], width + v.shape[-1], dtype=self.wide)
-        for tile in self._tiles(place, kernel):
-            q, upstream, out, peak, total = (x[..., tile.rows, :] for x in (self.q, grad, *result))
-            keys, values = k[..., tile.keys, :], v[..., tile.keys, :]
-            bias, causal = self._bias(tile, place, kernel)
+        for tile, kernel in self._parts(whole, place, k, v):
+            operands, bias = self._operands(tile, k, v), self._bias(tile, place)
+            rows = [_part(x, tile, tile.rows) for x in given]
             if kernel:
-                tensors = [_four_dims(x) for x in (upstream, q, keys, values, _rows_in_runs(out))]
-                lse = _four_dims(peak + total.log()).squeeze(-1)
-                terms = kernel.backward(tensors, lse, self._flat(bias), causal, self.scale)
+                terms = self._fused_gradients(kernel, rows, operands, bias, tile, place)
             else:
-                weights = self._scores(q, keys, bias).sub_(peak).exp_().div_(total)
-                q, keys, values, upstream = (x.to(self.wide) for x in (q, keys, values, upstream))
-                kept = weights if self.noise is None else weights * self._dropped(tile, place)
-                scores = (upstream @ values.mT).mul_(kept).sub_(weights * (upstream * out).sum(-1, keepdim=True))
-                terms = (scores @ keys).mul_(self.scale), (scores.mT @ q).mul_(self.scale), kept.mT @ upstream
-                if mask_grad is not None:
-                    index = self._index(mask_grad, tile, place)
-                    mask_grad[index] += scores.sum_to_size(mask_grad[index].shape)
-            targets = q_grad[..., tile.rows, :], both[..., tile.keys, :width], both[..., tile.keys, width:]
-            for target, term in zip(targets, terms, strict=True):
-                target += term.reshape(target.shape)
-        if self._groups(shape):
-            both = both.unflatten(-3, (shape[-2], both.shape[-3] // shape[-2])).sum(-3)
-        return both.sum_to_size(*shape, both.shape[-1])
+                terms = self._unfused_gradients(rows, operands, bias, tile, place, learned)
+            for total, term, at, like in zip(sums, terms, (tile.rows, tile.keys, tile.keys), operands, strict=True):
+                _add(_part(total, tile, at), term if term.ndim == like.ndim else _like(term, like))
+
+    def _fused_gradients(
+        self,
+        kernel: Kernel,
+        rows: Sequence[Tensor],
+        operands: Sequence[Tensor],
+        bias: Tensor | None,
+        tile: Tile,
+        place: Place,
+    ) -> Sequence[Tensor]:
+        (grad, out, peak, total), options = rows, self._options(tile, operands[0], bias)
+        tensors, state = [_four_dims(_rows_in_runs(x)) for x in (grad, *operands, out)], list[Tensor]()
+        if options.dropout:  # a short forward pass tells where the kernel's generator starts
+            with self._seeding(tile, place):
+                short = (x[:1, :, :64] for x in tensors[1:4])
+                state += kernel.forward(*short, options._replace(bias=None, causal=False))[2:]  # type: ignore[call-arg]
+        return kernel.backward(tensors, _four_dims(peak + total.log()).squeeze(-1), options, state)
+
+    def _unfused_gradients(
+        self,
+        rows: Sequence[Tensor],
+        operands: Sequence[Tensor],
+        bias: Tensor | None,
+        tile: Tile,
+        place: Place,
+        learned: dict[int, Tensor],
+    ) -> Sequence[Tensor]:
+        (grad, out, peak, total, *lse_grad), setup = rows, self.setup
+        grad, q, k, v = grad.to(self.wide), operands[0].to(self.wide), *map(self._per_head, operands[1:])
+        modifies, extras = setup.masking.modify is not None, list(setup.extras)
+        with as_top_level_code() if modifies else nullcontext(), torch.set_grad_enabled(modifies):
+            products = self._products(q.detach(), k.detach()).requires_grad_(modifies)
+            for i in learned if modifies else ():
+                extras[i] = extras[i].detach().requires_grad_()
+            scores = self._modified(products, bias, tile, place, extras)
+        weights = (scores - peak).exp_().div_(total)
+        kept = weights * self._dropped(tile, place) if setup.dropout else weights
+        mean = (grad * out).sum(-1, keepdim=True)
+        term = (grad @ v.mT).mul_(kept).sub_(weights * (mean - lse_grad[0] if lse_grad else mean))
+        if modifies:
+            with as_top_level_code():
+                term, *found = _through(scores, [products, *(extras[i] for i in learned)], term)
+            for target, extra in zip(learned.values(), found, strict=True):
+                target += extra
+        elif learned:
+            index = self._index(learned[0], tile, place)
+            learned[0][index] += term.sum_to_size(learned[0][index].shape)
+        return (term @ k).mul_(setup.scale), (term.mT @ q).mul_(setup.scale), kept.mT @ grad
 
     def written_out(self, peak: Tensor, place: Place, k: Tensor, v: Tensor, score: Product, mix: Product) -> Tensor:
         """`values` and `total` side by side, by differentiable ops. The products cover the keys at `place`."""
-        tile = Tile(slice(0, self.q.shape[-2]), slice(0, length_of(place)), self.causal)
-        scores = score(self.q.to(self.wide) * self.scale, self._per_head(k).to(self.wide))
-        bias, _ = self._bias(tile, place, None)
+        tile = Tile(slice(0, self.q.shape[-2]), slice(0, length_of(place)), masked=True)
+        k, v = (self._per_head(x).expand(*self.q.shape[:-2], -1, -1) for x in (k, v))
+        scores, bias = score(self.q.to(self.wide) * self.setup.scale, k), self._bias(tile, place)
         weights = ((scores if bias is None else scores + bias) - peak).exp()
-        kept = weights if self.noise is None else weights * self._dropped(tile, place)
-        return torch.cat([mix(kept, self._per_head(v).to(self.wide)), weights.sum(-1, keepdim=True)], -1)
+        kept = weights * self._dropped(tile, place) if self.setup.dropout else weights
+        return torch.cat([mix(kept, v), weights.sum(-1, keepdim=True)], -1)
 
-    def _groups(self, shape: Sequence[int]) -> bool:
-        """Whether keys of this shape, less the width, have one head for each group of query heads."""
-        return len(shape) > 1 and shape[-2] not in (1, self.q.shape[-3])
+    def _operands(self, tile: Tile, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """They are alike in all batch dims but the heads."""
+        q, k, v = _part(self.q, tile, tile.rows), _part(k, tile, tile.keys), _part(v, tile, tile.keys)
+        if k.shape[:-3] != q.shape[:-3]:
+            k, v = (x.expand(*q.shape[:-3], -1, -1, -1) for x in (k, v))
+        return q, _rows_in_runs(k), _rows_in_runs(v)
 
     def _per_head(self, x: Tensor) -> Tensor:
-        if self._groups(x.shape[:-1]):
-            x = x.repeat_interleave(self.q.shape[-3] // x.shape[-3], -3)
-        return _rows_in_runs(x).expand(*self.q.shape[:-2], -1, -1)
+        return for_each_head(x.to(self.wide), self.q.shape[-3]) if x.ndim > 2 else x.to(self.wide)
 
-    def _tiles(self, place: Place, kernel: Kernel | None) -> Iterator[Tile]:
-        own, rows, keys = self.places[-1], self.q.shape[-2], length_of(place)
-        batch = math.prod(self.q.shape[:-2])
-        if not (batch and rows and keys):
+    def _kernel(self, tile: Tile, k: Tensor, v: Tensor) -> Kernel | None:
+        mask, setup = self.mask, self.setup
+        if tile.masked and mask is not None and not mask.is_cpu and mask.dtype not in (torch.bool, self.q.dtype):
+            return None  # the kernel would round the mask to the queries' dtype
+        q, k, v = (self.q, k, v) if self.q.is_cpu else map(_four_dims, self._operands(tile, k, v))
+        return fused_kernel(setup.backends, q, k, v, tile.masked, tile.triangle, setup.dropout.p if setup.dropout else 0)
+
+    def _parts(self, tile: Tile, place: Place, k: Tensor, v: Tensor) -> Iterator[tuple[Tile, Kernel | None]]:
+        """The tile, in parts whose scores or bias may be held. Each has its kernel."""
+        if not (batch := math.prod(_part(self.q, tile, ALL).shape[:-2])):
             return
-        if self._needs_no_bias(place, kernel):
-            tiles = [Tile(slice(0, rows), slice(0, keys))]
-            if self.causal:
-                assert isinstance(own, slice) and isinstance(place, slice)
-                tiles = _under_the_diagonal(own, place)
-            yield from (t for t in tiles if t.rows.start < t.rows.stop and t.keys.start < t.keys.stop)
+        kernel = self._kernel(tile, k, v)
+        if kernel and not tile.masked:
+            yield tile, kernel
             return
-        if kernel:  # only the bias is held
-            batch = 1 if self.mask is None else math.prod(self.mask.shape[:-2])
-        step = max((CPU_TILE if self.q.is_cpu else DEVICE_TILE) // (batch * keys), 16)
-        for start in range(0, rows, step):
-            part = slice(start, min(start + step, rows))
-            seen = int((indices_of(place) <= indices_of(within(own, part))[-1]).sum()) if self.causal else keys
-            if seen:
-                yield Tile(part, slice(0, seen), self.causal)
+        if kernel and not self.setup.masking.seen:  # only the bias is held
+            batch = 1 if self.mask is None else math.prod(_part(self.mask, tile, ALL).shape[:-2])
+        step = max((CPU_TILE if self.q.is_cpu else DEVICE_TILE) // (batch * length_of(tile.keys)), 16)
+        for start in range(tile.rows.start, tile.rows.stop, step):
+            rows, keys = slice(start, min(start + step, tile.rows.stop)), tile.keys
+            if self.setup.causal:
+                keys = slice(keys.start, min(keys.stop, _count_to(place, _index_at(self.rows, rows.stop - 1))))
+            if keys.start < keys.stop:
+                part = Tile(rows, keys, tile.masked or tile.triangle, False, tile.samples)
+                yield part, kernel and self._kernel(part, k, v)
 
-    def _needs_no_bias(self, place: Place, kernel: Kernel | None) -> bool:
-        in_ranges = isinstance(place, slice) and isinstance(self.places[-1], slice)
-        return kernel is not None and self.mask is None and (in_ranges or not self.causal)
-
-    def _bias(self, tile: Tile, place: Place, kernel: Kernel | None) -> tuple[Tensor | None, bool]:
-        """What to add to the scores, and whether the kernel is to mask them causally."""
-        if self._needs_no_bias(place, kernel):
-            return None, tile.diagonal
-        zero = self.q.new_zeros([1] * self.q.ndim)
+    def _bias(self, tile: Tile, place: Place) -> Tensor | None:
+        """What to add to the scores."""
+        if not tile.masked:
+            return None
+        zero, seen = self.q.new_zeros([1] * self.q.ndim), self.setup.masking.seen
         bias = None if self.mask is None else self.mask[self._index(self.mask, tile, place)]
+        bias = seen(self._indices(tile, place)) if seen else bias
         if bias is not None and bias.dtype is torch.bool:
             bias = zero.where(bias, -torch.inf)
-        if tile.diagonal:
-            rows, keys = self._indices(tile, place)[-2:]
+        if self.setup.causal:
+            rows, keys = (indices_of(at, self.q.device) for at in self._places(tile, place)[-2:])
             bias = (zero if bias is None else bias).where(keys <= rows[:, None], -torch.inf)
-        return bias if bias is None else bias.expand(*bias.shape[:-1], length_of(tile.keys)).contiguous(), False
+        return bias if bias is None else bias.expand(*bias.shape[:-1], length_of(tile.keys)).contiguous()
 
     def _index(self, x: Tensor, tile: Tile, place: Place) -> tuple[Any, ...]:
         """Where a tile is in a tensor that lies like the mask."""
-        keys = within(place, tile.keys) if x.shape[-1] == self.shape[-1] else tile.keys
-        return ..., slice(None) if x.shape[-2] == 1 else tile.rows, slice(None) if x.shape[-1] == 1 else keys
+        keys = within(place, tile.keys) if x.shape[-1] == self.setup.shape[-1] else tile.keys
+        samples = () if tile.samples == ALL or len(x) == 1 else (tile.samples,)
+        return *samples, ..., ALL if x.shape[-2] == 1 else tile.rows, ALL if x.shape[-1] == 1 else keys
+
+    def _places(self, tile: Tile, place: Place) -> list[Place]:
+        """The tile in the whole matrix, dim by dim."""
+        batch = self.setup.batch
+        batch = batch if tile.samples == ALL else [within(batch[0], tile.samples), *batch[1:]]
+        return [*batch, within(self.rows, tile.rows), within(place, tile.keys)]
 
     def _indices(self, tile: Tile, place: Place) -> list[Tensor]:
-        """The tile's indices in the whole matrix, dim by dim."""
-        places = [*self.places[:-1], within(self.places[-1], tile.rows), within(place, tile.keys)]
-        return [indices_of(place, self.q.device) for place in places]
+        return [indices_of(at, self.q.device) for at in self._places(tile, place)]
 
-    def _scores(self, q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
-        """Forward must not write to a product, which a selective checkpoint may keep and hand out again."""
-        scores = (q.to(self.wide) * self.scale) @ k.to(self.wide).mT
-        return scores if bias is None else scores + bias
+    def _products(self, q: Tensor, k: Tensor) -> Tensor:
+        return (q.to(self.wide) * self.setup.scale) @ k.mT
+
+    def _modified(
+        self, products: Tensor, bias: Tensor | None, tile: Tile, place: Place, extras: Sequence[Tensor]
+    ) -> Tensor:
+        """The scores. Forward must not write to a product, which a selective checkpoint may keep and hand out again."""
+        if modify := self.setup.masking.modify:
+            scores = modify(products, self._indices(tile, place), extras).to(self.wide)
+            return scores if bias is None else scores.where(bias == 0, -torch.inf)
+        return products if bias is None else products + bias
 
     def _dropped(self, tile: Tile, place: Place) -> Tensor:
-        """Dropout's factors. They are those that dropout would draw for the whole matrix of weights."""
-        assert self.noise is not None
-        if self.noise.dtype is torch.bool:
-            kept = self.noise[self._index(self.noise, tile, place)]
-        else:
-            key, index = self.noise.unbind(), self.noise.new_zeros(())
-            for size, indices in zip(self.shape, self._indices(tile, place), strict=True):
-                index = index.unsqueeze(-1) * size + indices
-            kept = bits.chance(bits.mixed(index.add_(key[0]).mul_(key[2]), key), 1 - self.dropout)
-        return kept.to(self.wide).mul_(0 if self.dropout == 1 else 1 / (1 - self.dropout))
+        dropout = self.setup.dropout
+        assert dropout is not None
+        if dropout.noise.dtype is torch.bool:
+            return dropout.factors(dropout.noise[self._index(dropout.noise, tile, place)], self.wide)
+        return dropout.factors(dropout.drawn(self.setup.shape, self._places(tile, place), self.q.device), self.wide)
 
-    def _flat(self, bias: Tensor | None) -> Tensor | None:
-        if bias is not None and bias.ndim > 4:
-            bias = bias.expand(*self.q.shape[:-3], -1, -1, -1)
-        return bias if bias is None else _four_dims(bias)
+    def _seeding(self, tile: Tile, place: Place) -> AbstractContextManager[None]:
+        dropout = self.setup.dropout
+        return dropout.seeding(self._places(tile, place), self.q.device) if dropout else nullcontext()
 
-
-def _swamps(mask: Tensor, causal: bool) -> bool:
-    """Whether some row may see only keys whose bias is below `SWAMPING`."""
-    if not mask.numel():
-        return False
-    peak = mask if causal else mask.amax(-1)
-    return bool(((peak < SWAMPING) & (peak > -torch.inf)).any())
+    def _options(self, tile: Tile, q: Tensor, bias: Tensor | None) -> Options:
+        if bias is not None:
+            bias = _four_dims(bias.expand(*q.shape[:-3], -1, -1, -1) if bias.ndim > 4 else bias)
+        return Options(bias, tile.triangle, self.setup.scale, self.setup.dropout.p if self.setup.dropout else 0.0)
 
 
-def _under_the_diagonal(rows: slice, keys: slice) -> list[Tile]:
-    """The keys before all these queries, the square that the diagonal crosses, and the queries after that square."""
-    start, stop = max(rows.start, keys.start), min(rows.stop, keys.stop)
+def _part(x: Tensor, tile: Tile, rows: slice) -> Tensor:
+    return x[..., rows, :] if tile.samples == ALL or len(x) == 1 else x[tile.samples, ..., rows, :]
 
-    def tile(top: int, bottom: int, left: int, right: int, diagonal: bool = False) -> Tile:
-        return Tile(
-            slice(top - rows.start, bottom - rows.start), slice(left - keys.start, right - keys.start), diagonal
-        )
 
-    return [
-        tile(rows.start, rows.stop, keys.start, min(rows.start, keys.stop)),
-        tile(start, stop, start, stop, True),
-        tile(max(start, stop), rows.stop, start, stop),
-    ]
+def _like(term: Tensor, operand: Tensor) -> Tensor:
+    """A kernel's result with the dims of its operand."""
+    return term.reshape(*operand.shape[:-3], *term.shape[-min(operand.ndim, 3) :])
+
+
+def _add(total: Tensor, term: Tensor) -> None:
+    """`term` may have a head for each query head, and dims along which `total` was broadcast."""
+    if term.shape != total.shape:
+        term = term.unflatten(-3, (total.shape[-3], -1)).sum(-3, dtype=total.dtype).sum_to_size(total.shape)
+    total += term
+
+
+def _through(scores: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> Sequence[Tensor]:
+    if not scores.requires_grad:
+        return [torch.zeros_like(x) for x in inputs]
+    return torch.autograd.grad(scores, inputs, grad, materialize_grads=True)
+
+
+def _index_at(place: Place, position: int) -> int:
+    return place.start + position if isinstance(place, slice) else int(place[position])
+
+
+def _count_to(place: Place, index: int) -> int:
+    """How many of the indices are at most `index`. For a range, that may be more or less than it has."""
+    return index + 1 - place.start if isinstance(place, slice) else int((place <= index).sum())
 
 
 def _rows_in_runs(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwise._comm.refusal import refusal
 from shardwise._lowering.call import Call
 from shardwise._lowering.registry import decomposition
-from shardwise._ops.attention.sdpa import without_repeats
+from shardwise._ops.attention.placing import without_repeats
 from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed, whole

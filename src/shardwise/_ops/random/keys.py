@@ -50,9 +50,9 @@ def is_exact(call: Call) -> bool:
     return bool(exact_random._depth) if node is None else any(node in span for span in exact_random._spans)
 
 
-def key_for(call: Call) -> Tensor:
-    """The key of a new draw. A graph takes it when it runs."""
-    device, generator = call.x.device, call.get("generator")
+def key_for(call: Call, device: torch.device | None = None) -> Tensor:
+    """The key of a new draw, by default from the generator of the call's device. A graph takes it when it runs."""
+    device, generator = device or call.x.device, call.get("generator")
     if not call.traced:
         return bits.new_key(device, generator)
     if generator is not None:

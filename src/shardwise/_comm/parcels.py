@@ -1,0 +1,72 @@
+"""Runs of rows that go to several peers at once. Rows are the last dim but one. Plain ints only."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.exchange import Counts, Exchange
+from shardwise._comm.transfer import Transfer
+from shardwise._sharding import MeshInfo
+
+Parcel = tuple[int, slice]
+"""A peer's position along the axes, and rows of the sender's piece."""
+
+
+class Delivery(NamedTuple):
+    """This rank's part in one exchange, in which every rank along the axes takes part. Peers are in rising order."""
+
+    mesh: MeshInfo
+    axes: tuple[int, ...]
+    sent: Sequence[Parcel]
+    got: Sequence[Parcel]
+
+    def start(self, piece: Tensor, purpose: str) -> Transfer:
+        """Brings the rows of `got`, one run after another. `piece` must not change until then."""
+        runs = [piece[..., rows, :].movedim(-2, 0) for _, rows in self.sent or [(0, slice(0))]]
+        return self._start(runs[0] if len(runs) == 1 else torch.cat(runs), self.sent, self.got, purpose)
+
+    def start_back(self, rows: Tensor, purpose: str) -> Transfer:
+        """The other way: `rows` stand for those of `got`, and what arrives stands for those of `sent`."""
+        return self._start(rows.movedim(-2, 0), self.got, self.sent, purpose)
+
+    def returned(self, rows: Tensor) -> list[tuple[slice, Tensor]]:
+        """What `start_back` brought, run by run, each with its place in this rank's piece."""
+        places = [place for _, place in self.sent]
+        return list(zip(places, rows.split_with_sizes([p.stop - p.start for p in places], -2), strict=True))
+
+    def _start(self, rows_first: Tensor, sent: Sequence[Parcel], got: Sequence[Parcel], purpose: str) -> Transfer:
+        shape = sum(rows.stop - rows.start for _, rows in got), *rows_first.shape[1:]
+        width = math.prod(shape[1:])
+        exchange = Exchange(self.mesh, self.axes, _counts(sent, width), _counts(got, width), few_peers=True)
+        return exchange.start(rows_first.reshape(-1), (purpose, "")).then(lambda flat: flat.view(shape).movedim(0, -2))
+
+
+def _counts(parcels: Sequence[Parcel], width: int) -> Counts:
+    counts: dict[int, int] = {}
+    for peer, rows in parcels:
+        counts[peer] = counts.get(peer, 0) + (rows.stop - rows.start) * width
+    return counts
+
+
+def side_by_side(*pieces: Tensor) -> Tensor:
+    """The pieces joined along their last dim, and laid out so that a run of rows can be sent without a copy."""
+    return torch.cat([piece.movedim(-2, 0) for piece in pieces], -1).contiguous().movedim(0, -2)
+
+
+def zero_rows(like: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    """Zeros with the batch dims of `like`, laid out in the same way."""
+    return like.new_zeros(rows, *like.shape[:-2], width, dtype=dtype).movedim(0, -2)
+
+
+def share(rows: Tensor, counts: Sequence[int], mesh: MeshInfo, axes: tuple[int, ...], purpose: str) -> Tensor:
+    """The few `rows` of every rank along `axes`, joined. Each has so many as `counts` says."""
+    if len(counts) == 1:
+        return rows
+    own = slice(0, rows.shape[-2])
+    sent, got = [(peer, own) for peer in range(len(counts))], [(peer, slice(0, n)) for peer, n in enumerate(counts)]
+    # Not as parcels, since a rank cannot post a message to itself.
+    exchange = Exchange(mesh, axes, _counts(sent, 1), _counts(got, 1))
+    return exchange.start(rows.repeat(len(counts), 1), (purpose, "")).wait()

@@ -1,0 +1,199 @@
+"""The ranks that pass queries and keys to one another in one call of attention, and this rank's schedule."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, lru_cache
+from itertools import accumulate, islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise._comm.groups import MESHES
+from shardwise._comm.parcels import Delivery, Parcel
+from shardwise._comm.ring import Place, length_of, place_of, within
+from shardwise._compat.dispatcher import without_modes
+from shardwise._ops.attention import balance
+from shardwise._ops.attention.balance import Assignment
+from shardwise._ops.attention.blocks import FULL, PARTIAL, Blocks, Grid, Run, States, readers
+from shardwise._ops.attention.cover import Costs, Tile, cover, under_the_diagonal
+from shardwise._sharding import Outline
+from shardwise._sharding.arranging import axes_on
+
+CPU_CALL, DEVICE_CALL = 1 << 21, 1 << 33
+"""Running and merging one more tile takes as long as this many scores of width 1."""
+CPU_BIAS, DEVICE_BIAS = 1.3, 2.5
+"""How much dearer a score is with a bias. On a GPU that rules out the flash kernel."""
+_SCHEDULES_KEPT = 8
+
+
+class Queries(NamedTuple):
+    """A run of queries that this rank works on."""
+
+    place: Place
+    """In the whole dim."""
+    rows: slice
+    """Among this rank's own rows, or among those that it has borrowed."""
+    borrowed: bool
+
+
+class Visit(NamedTuple):
+    """The work on one run of keys."""
+
+    place: Place
+    rows: slice
+    """Among the keys of the stage."""
+    tiles: list[tuple[int, Tile]]
+    """Each with the number of its run of queries."""
+
+
+class Stage(NamedTuple):
+    fetch: Delivery | None
+    """What brings its keys. None for this rank's own."""
+    visits: list[Visit]
+
+
+class Schedule(NamedTuple):
+    queries: list[Queries]
+    loan: Delivery | None
+    """What takes queries to the ranks that work on them, if any do move."""
+    stages: list[Stage]
+    """The first and the last are on this rank's own queries and keys, to hide the first and the last traffic."""
+    summary: str
+
+
+class Team:
+    """The ranks along the mesh axes that split both the queries and the keys' rows. Plain ints only."""
+
+    def __init__(self, ndim: int, rows: Outline, keys: Outline, numbers: Sequence[int], width: int, on_cpu: bool):
+        """`numbers` are the scores' shape, those of the two layouts, and any of the pattern. `width` is a head's."""
+        self.mesh, rest, row = MESHES[rows.mesh], iter(numbers), ndim - 2
+        self.shape = shape = tuple(islice(rest, ndim))
+        self.rows, self.keys = rows.filled(self.mesh, rest), keys.filled(self.mesh, rest)
+        self.pattern_numbers = list(rest)
+        self.axes = tuple(sorted(self.keys.split_axes & self.rows.split_axes))
+        self.here, members = self.mesh.index(self.axes), list(self.mesh.along(self.axes))
+        with without_modes():
+            self.batch = [place_of(self.rows, dim, shape[dim]) for dim in range(row)]
+            self.row_places = [place_of(self.rows, row, shape[-2], at) for at in members]
+            self.key_places = [place_of(self.keys, row, shape[-1], at) for at in members]
+        self.same_batch = set(self.axes) <= set(axes_on(self.rows, [row]))
+        """Whether all have the same samples and heads, so that any of them can work on any row."""
+        self.terms = self.rows.summed_over(self.keys.split_axes - self.rows.split_axes)
+        """The layout of the local results."""
+        call, heads = CPU_CALL if on_cpu else DEVICE_CALL, math.prod(map(length_of, self.batch))
+        self.costs = Costs(call / max(heads * width, 1), CPU_BIAS if on_cpu else DEVICE_BIAS)
+        self.is_large = shape[-2] > 1 and math.prod(shape) * width >= call
+        """Whether skipping blocks may repay a look at a mask's values. All ranks of the mesh agree on it."""
+        self._schedules: dict[Hashable, Schedule] = {}
+
+    @cached_property
+    def grid(self) -> Grid:
+        with without_modes():
+            return Grid(Blocks.of(self.row_places), Blocks.of(self.key_places))
+
+    def remembered(self, key: Hashable, make: Callable[[], Schedule]) -> Schedule:
+        if (found := self._schedules.get(key)) is None:
+            if len(self._schedules) >= _SCHEDULES_KEPT:
+                self._schedules.clear()
+            found = self._schedules[key] = make()
+        return found
+
+    def dense(self, causal: bool, masked: bool, movable: bool) -> Schedule:
+        """For a mask whose values are not looked at, or for none."""
+
+        def make() -> Schedule:
+            if len(self.row_places) == 1 and not causal:
+                return self._alone(masked)
+            states = self.grid.filled(PARTIAL if masked else FULL)
+            states = np.minimum(states, self.grid.causal()) if causal else states
+            assignment = self.assigned(readers(states), movable)
+            return self.scheduled(assignment, lambda run: states[:, run.blocks], causal and not masked)
+
+        return self.remembered((causal, masked, movable), make)
+
+    def assigned(self, reads: NDArray[np.uint8], movable: bool) -> Assignment:
+        return balance.assign(self.grid, reads, len(self.row_places), movable and self.same_batch)
+
+    def _alone(self, masked: bool) -> Schedule:
+        """One tile. This is how a token is generated, with other sizes at each call."""
+        (rows,), (keys,) = self.row_places, self.key_places
+        tile = Tile(slice(0, length_of(rows)), slice(0, length_of(keys)), masked)
+        visit = Visit(keys, tile.keys, [(0, tile)] if tile.rows.stop and tile.keys.stop else [])
+        return Schedule([Queries(rows, tile.rows, False)], None, [Stage(None, [visit])], "")
+
+    def loan(self, assignment: Assignment) -> Delivery | None:
+        queries, workers = self.grid.queries, assignment.workers
+        if (workers == queries.owner).all():
+            return None
+        return self._delivery(queries, np.arange(len(self.row_places))[:, None] == workers)
+
+    def _delivery(self, blocks: Blocks, wanted: NDArray[np.bool_]) -> Delivery:
+        """`wanted` has a row for each rank."""
+        own, sent = blocks.owner == self.here, list[Parcel]()
+        for peer in np.flatnonzero(wanted[:, own].any(1)).tolist():
+            sent += [(peer, run.rows) for run in blocks.runs(wanted[peer] & own) if peer != self.here]
+        got = [(run.owner, run.rows) for run in blocks.runs(wanted[self.here] & ~own)]
+        return Delivery(self.mesh, self.axes, sent, got)
+
+    def scheduled(self, assignment: Assignment, states_in: Callable[[Run], States], triangles: bool = False) -> Schedule:
+        """`states_in` a run of queries that this rank works on. With `triangles`, they are just the causal mask's."""
+        (queries, keys), here = self.grid, self.here
+        mine, own_rows = assignment.workers == here, queries.owner == here
+        kept, borrowed = queries.runs(mine & own_rows), queries.runs(mine & ~own_rows)
+        runs = [*kept, *borrowed]
+        at = [*(run.rows for run in kept), *_one_after_another(borrowed)]
+        with without_modes():
+            parts = [
+                Queries(within(self.row_places[run.owner], run.rows), rows, run.owner != here)
+                for run, rows in zip(runs, at, strict=True)
+            ]
+        states = [states_in(run) for run in runs]
+
+        def tiles(part: int, run: Run, place: Place) -> list[Tile]:
+            if triangles and isinstance(rows := parts[part].place, slice) and isinstance(place, slice):
+                return under_the_diagonal(rows, place)
+            sizes = queries.size[runs[part].blocks], keys.size[run.blocks]
+            return cover(states[part][:, :, run.blocks], *sizes, self.costs)
+
+        def stage(chosen: NDArray[np.bool_], workers: range, fetch: Delivery | None = None) -> Stage:
+            key_runs, visits = keys.runs(chosen), []
+            at = _one_after_another(key_runs) if fetch else [run.rows for run in key_runs]
+            for run, rows in zip(key_runs, at, strict=True):
+                with without_modes():
+                    place = within(self.key_places[run.owner], run.rows)
+                visits.append(Visit(place, rows, [(i, tile) for i in workers for tile in tiles(i, run, place)]))
+            return Stage(fetch, visits)
+
+        loan, own_keys, everyone = self.loan(assignment), keys.owner == here, range(len(runs))
+        fetches = [assignment.stages == number for number in range(assignment.stage_count)]
+        last = self._held_back(own_keys, int(queries.size[mine & own_rows].sum())) & bool(loan or fetches)
+        stages = [
+            stage(own_keys & ~last, everyone[: len(kept)]),
+            stage(own_keys, everyone[len(kept) :]),
+            *(stage(wanted[here], everyone, self._delivery(keys, wanted)) for wanted in fetches),
+            stage(last, everyone[: len(kept)]),
+        ]
+        return Schedule(parts, loan, stages, self._summary(assignment))
+
+    def _held_back(self, own: NDArray[np.bool_], rows: int) -> NDArray[np.bool_]:
+        """The later half of this rank's keys, if the work on them is worth some more tiles."""
+        count = int(own.sum())
+        if rows * int(self.grid.keys.size[own].sum()) < 32 * self.costs.call:
+            return np.zeros_like(own)
+        return own & (own.cumsum() > count // 2)  # type: ignore[no-any-return]
+
+    def _summary(self, assignment: Assignment) -> str:
+        queries, loads = self.grid.queries, assignment.work.sum(1)
+        if len(loads) == 1 or not loads.any():
+            return ""
+        moved = queries.size[assignment.workers != queries.owner].sum() / queries.size.sum()
+        return f"{moved:.0%} of the queries move, busiest rank {loads.max() / loads.mean():.2f} of the mean"
+
+
+def _one_after_another(runs: Sequence[Run]) -> list[slice]:
+    sizes = [length_of(run.rows) for run in runs]
+    return [slice(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
+
+
+team_of = lru_cache(maxsize=64)(Team)
