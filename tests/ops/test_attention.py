@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.tensor import Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -18,32 +17,12 @@ from shardwise import ShardError, ShardTensor
 from shardwise._compat import kernels
 from shardwise._ops.attention import tiles as attention_tiles
 from tests.compare import check, split
+from tests.ops.attending import CLOSE, compare, compiled, qkv, randn, sdpa, seeded
 from tests.traffic import on_all_ranks, traffic
 
-sdpa = F.scaled_dot_product_attention
-CLOSE = {"atol": 2e-5, "rtol": 2e-5}
 EXCHANGE, RING = (1, 12), (1, 1)
 """Batch dims that lead to each method."""
 METHODS = pytest.mark.parametrize("batch", [EXCHANGE, RING], ids=["exchange", "ring"])
-
-
-def randn(mesh, *shape, **options):
-    return torch.randn(shape, device=mesh.device_type, requires_grad=True, **options)
-
-
-def qkv(mesh, batch, queries=7, keys=7, key_batch=None, width=4, **options):
-    key_batch = batch if key_batch is None else key_batch
-    shapes = (*batch, queries, 4), (*key_batch, keys, 4), (*key_batch, keys, width)
-    return [randn(mesh, *shape, **options) for shape in shapes]
-
-
-def compare(mesh, function, wholes, dims, kinds=("ragged", "empty"), **options):
-    """`dims` has an entry for each input: what `split` takes, or None to leave it plain."""
-    for kind in kinds:
-        parts = [x if dim is None else split(x, mesh, dim, kind) for x, dim in zip(wholes, dims, strict=True)]
-        with shardwise.no_gather():
-            result = check(function, wholes, parts, **{**CLOSE, **options})
-    return result, parts
 
 
 SHAPES = {
@@ -176,14 +155,6 @@ def test_half_precision_is_as_accurate_as_one_process(mesh, batch, autocast):
     assert (errors([split(x, mesh, 2) for x in wholes]) < 1.5 * errors(wholes)).all()
 
 
-def seeded(function):
-    def run(*args):
-        torch.manual_seed(3)
-        return function(*args), torch.rand(2)
-
-    return run
-
-
 @pytest.mark.mesh(3, (2, 2))
 @METHODS
 def test_dropout_is_that_of_the_whole_weights_for_every_split(mesh, batch):
@@ -270,12 +241,13 @@ def test_traffic(mesh):
         q, k, v = qkv(mesh, (1, heads), queries, 8, (1, key_heads))
         keys = [x if plain_keys else split(x, mesh, 2, "chunk") for x in (k, v)]
         with traffic() as seen:
-            sdpa(split(q, mesh, 2, "chunk"), *keys, is_causal=True, enable_gqa=True)
+            sdpa(split(q, mesh, 2, "chunk"), *keys, enable_gqa=True)
         return seen.sent
 
     head = 2 * 4 * 4  # the bytes of one head of a piece
     assert sent(4, 4) == 4 * 3 * head  # three quarters of q, k, v and the result
-    assert sent(8, 2) == 3 * 2 * 2 * head  # k and v, three times
+    assert sent(8, 1) == 3 * 2 * head  # k and v, three times
+    assert sent(4, 2) == (4 + 2 + 2 + 4) * head // 2 + 2 * 2 * head  # half of each, then a head of two pieces of k and v
     assert sent(4, 4, queries=800) == 3 * 2 * 4 * head
     assert sent(4, 4, plain_keys=True) == 0
 
@@ -378,18 +350,16 @@ def test_an_encoder_that_loses_track_of_its_padding_says_so(mesh):
         encoder(split(randn(mesh, 2, 7, 8), mesh, 1), src_key_padding_mask=padding_of(mesh, 6, 3))
 
 
-@pytest.mark.parametrize("kernel", [kernels._FLASH, kernels._EFFICIENT], ids=["flash", "efficient"])
-def test_the_cuda_kernels_accept_our_arguments(kernel):
-    q, k = (torch.empty(2, 3, n, 8, dtype=torch.float16, device="meta") for n in (5, 7))
-    bias = q.new_empty(1, 1, 5, 7) if kernel is kernels._EFFICIENT else None
-    out, lse = kernel.forward(q, k, k, bias, False, 1.0)
-    grads = kernel.backward([out, q, k, k, out], lse, bias, False, 1.0)
-    assert [x.shape for x in (out, lse, *grads)] == [q.shape, q.shape[:3], q.shape, k.shape, k.shape]
-
-
-def compiled(function, backend="aot_eager", **options):
-    counter = CompileCounterWithBackend(backend)
-    return torch.compile(function, backend=counter, fullgraph=True, **options), counter
+@pytest.mark.parametrize("name", ["_FLASH", "_EFFICIENT", "_CUDNN"])
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_the_cuda_kernels_accept_our_arguments(name, dropout):
+    q, k = (torch.empty(2, heads, n, 8, dtype=torch.float16, device="meta") for heads, n in ((4, 5), (2, 7)))
+    kernel = getattr(kernels, name)
+    options = kernels.Options(None if name == "_FLASH" else q.new_empty(1, 1, 5, 7), False, 1.0, dropout)
+    out, lse, *state = kernel.forward(q, k, k, options)
+    grads = kernel.backward([out, q, k, k, out], lse, options, state if dropout else [])
+    assert [x.shape for x in (out, lse, grads[0])] == [q.shape, q.shape[:3], q.shape]
+    assert all(x.shape in (k.shape, (2, 4, 7, 8)) for x in grads[1:]) and len(state) == 2
 
 
 @pytest.mark.mesh(2, timeout=600)
@@ -470,9 +440,9 @@ def test_compiled_modules(mesh, training):
         compare(mesh, run, wholes, [1, None], ["ragged"], module=layer, run=compiled(run)[0])
 
 
-def overflowing_kernel(q, k, v, bias, causal, scale):
+def overflowing_kernel(q, k, v, options):
     """As CUDA's efficient kernel: it works in powers of 2, and answers 0 for a row whose scores are all infinite."""
-    scores = (q @ k.mT * scale + bias.to(q.dtype)).float() * math.log2(math.e)
+    scores = (q @ k.mT * options.scale + options.bias.to(q.dtype)).float() * math.log2(math.e)
     lse = scores.double().mul(math.log(2)).logsumexp(-1).nan_to_num(neginf=0)
     return (scores.double().mul(math.log(2)) - lse[..., None]).exp().to(q.dtype) @ v, lse.float()
 

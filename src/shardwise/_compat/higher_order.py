@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex as indexing_by_tensors
 from torch._dynamo.exc import ShortenTraceback as BackendError
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops import utils
@@ -24,7 +25,7 @@ from shardwise._compat.dispatcher import _KEY, never_compile, schema_of, tree_le
 from shardwise._compat.tracing import GraphBreak
 from shardwise._compat.versions import before
 
-__all__ = ["BackendError"]
+__all__ = ["BackendError", "indexing_by_tensors"]
 
 Handler = Callable[[str, Sequence[Any], dict[str, Any]], Any]
 

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from shardwise._compat.dispatcher import without_modes
 
 aten = torch.ops.aten
+VARLEN_ATTENTION = "torch_attn::_varlen_attn"
 FLASH, EFFICIENT, CUDNN, MATH = (
     backend.value
     for backend in (

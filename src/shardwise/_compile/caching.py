@@ -20,7 +20,8 @@ from shardwise._compat.tracing import (
 )
 from shardwise._compat.versions import patching
 from shardwise._compile.graphs import nodes_of, uses_shardwise
-from shardwise._compile.higher_order import CONTROL_FLOW
+from shardwise._compile.higher_order import KEPT_IN_PROCESS
+from shardwise._settings import attention_settings
 from shardwise._tensor.core import ShardTensor
 
 USER_RULES: dict[str, tuple[str, ...]] = {}
@@ -32,8 +33,8 @@ def _is_ours(module: torch.fx.GraphModule) -> bool:
 
 
 def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
-    if any(getattr(node.target, "__name__", None) in CONTROL_FLOW for node in nodes_of(module)):
-        bypass_graph_cache("shardwise keeps the bodies of branches and loops in this process")
+    if any(getattr(node.target, "__name__", None) in KEPT_IN_PROCESS for node in nodes_of(module)):
+        bypass_graph_cache("shardwise keeps the bodies of higher-order ops in this process")
     tensors = [x for x in inputs if isinstance(x, torch.Tensor) and x.layout is torch.strided]
     storages = [storage_id(inner) for x in tensors for inner in inner_tensors(x)]
     first_user = {storage: i for i, storage in reversed(list(enumerate(storages)))}
@@ -47,7 +48,8 @@ def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
     # Torch's key does not tell one mesh from another where they are arguments.
     values = (node.meta.get("example_value") for node in nodes_of(module))
     layouts = [x._spec.layout.outline for x in values if type(x) is ShardTensor]
-    settings = source_digest(), sorted(USER_RULES.items()), is_tracing_whole_graph(), kernel_settings()
+    attention = kernel_settings(), attention_settings()
+    settings = source_digest(), sorted(USER_RULES.items()), is_tracing_whole_graph(), attention
     return repr((settings, wrappers, aliases, sizes, layouts))
 
 

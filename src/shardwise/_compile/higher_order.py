@@ -1,4 +1,4 @@
-"""Where higher-order ops arrive. Branches, loops and regions are supported, and every other one is refused."""
+"""Where higher-order ops arrive. Those with a rule are supported, and every other one is refused."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -82,11 +82,16 @@ def _region(body: Body, identifier: str | None, *operands: Any) -> Any:
     return run_inline(body, operands)
 
 
-CONTROL_FLOW: dict[str, Callable[..., Any]] = {"cond": _cond, "switch": _switch, "while_loop": _while_loop}
-_RULES = {**CONTROL_FLOW, "invoke_subgraph": _region}
+RULES: dict[str, Callable[..., Any]] = {
+    "cond": _cond,
+    "switch": _switch,
+    "while_loop": _while_loop,
+    "invoke_subgraph": _region,
+}
+KEPT_IN_PROCESS = {"cond", "switch", "while_loop"}
+"""The ops whose bodies a compiled graph finds in a table, so that no other process can use that graph."""
 
 _FIXES = {
-    "flex_attention": "Use scaled_dot_product_attention",
     "map_impl": "Use torch.vmap or a Python loop",
     "scan": "Use torch.while_loop or a Python loop",
 }
@@ -97,8 +102,8 @@ class _BackendShardError(ShardError, BackendError):
 
 
 def _handle(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if name in _RULES:
-        return _RULES[name](*args, **kwargs)
+    if name in RULES:
+        return RULES[name](*args, **kwargs)
     split = [described(x) for x in tree_leaves((args, kwargs)) if type(x) is ShardTensor]
     error = refusal(
         f"The higher-order op {name} got {' and '.join(split) or 'a body that calls shardwise'}, and has no rule for "

@@ -42,6 +42,8 @@ class Recipe(NamedTuple):
     """The fused kernels that may be used, the best first."""
     dropout: float = 0.0
     fused_dropout: bool = False
+    rounds_totals: bool = False
+    """Whether one process has the CPU's fused backward, which loses the total of a row whose bias swamps it."""
     method: str = ""
     """How the work is shared out, for `shardwise.trace`."""
 
@@ -81,8 +83,7 @@ class Job(NamedTuple):
 
     def setup(self, team: Team, tensors: Sequence[Tensor], fusable: bool, forward: bool) -> Setup:
         recipe, q, masking = self.recipe, tensors[0], self.masking(team, tensors)
-        # Where one process has the CPU's fused backward, that rounds a swamped log-sum-exp in the same way.
-        swamps = masking.swamps and (forward or not q.is_cpu or q.ndim not in (3, 4))
+        swamps = masking.swamps and (forward or not recipe.rounds_totals)
         # No kernel gives a mask's gradient, and dropout must draw in the same way in both passes.
         learns = bool(self.learned) and (not forward or recipe.fused_dropout)
         unfused = swamps or learns or masking.modify or (recipe.dropout and not recipe.fused_dropout) or not fusable

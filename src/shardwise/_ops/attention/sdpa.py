@@ -18,7 +18,7 @@ from shardwise._lowering.registry import Program, lowering
 from shardwise._ops.attention.job import Recipe, attend_in_blocks, with_dims
 from shardwise._ops.attention.masks import MaskInPlace, Matrix, Pattern, Unmasked
 from shardwise._ops.attention.placing import Placing, mask_taker, mask_warning, piece_for, without_repeats
-from shardwise._ops.attention.settings import attention_settings
+from shardwise._settings import attention_settings
 from shardwise._ops.attention.strategy import SHORT, Strategy
 from shardwise._ops.pieces import changed
 from shardwise._ops.random.keys import is_exact, key_for
@@ -91,7 +91,7 @@ def _lowered(call: Call) -> Program:
     elif mask is not None:
         pattern = MaskInPlace(is_padding)
         take_mask = mask_taker(call, "attn_mask", mask, placing.layouts[3], ndim, strategy.working)
-    recipe = Recipe(pattern, causal, call["scale"], enabled_backends(), dropout, method=method)
+    recipe = Recipe(pattern, causal, call["scale"], enabled_backends(), dropout, False, _is_fused_on_cpu(call), method)
     traced = call.traced
 
     def program(*args: Any, **kwargs: Any) -> Any:
@@ -127,6 +127,16 @@ def _matrix(
         return piece_for(mask, lying, ndim, set())
 
     return Matrix(lying.outline, wanted.outline, dtype), [*shape, *lying.numbers, *wanted.numbers], take
+
+
+def _is_fused_on_cpu(call: Call) -> bool:
+    """In one process, as far as the shapes decide. What else does, decides in the same way for each tile."""
+    q, k, v, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
+    if mask is None or not mask.is_floating_point() or not q.is_cpu or q.ndim not in (3, 4):
+        return False
+    batch = -3 if call["enable_gqa"] else -2
+    dense_rows = all(guard_or_false(x.stride(-1) == 1) for x in (q, k, v))
+    return dense_rows and mask.ndim in (2, q.ndim) and q.ndim == k.ndim and equal(q.shape[:batch], k.shape[:batch])
 
 
 def _is_shared_out(layout: Layout, dim: int) -> bool:

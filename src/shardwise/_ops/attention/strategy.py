@@ -10,7 +10,7 @@ from typing import NamedTuple
 from shardwise._comm.groups import factored
 from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import carried
-from shardwise._ops.attention.settings import attention_settings
+from shardwise._settings import attention_settings
 from shardwise._sharding import Layout, MeshInfo, Shape, Split
 from shardwise._sharding.arranging import adopting, axes_on, one_range_each, with_split
 from shardwise._sharding.layout import axes_of

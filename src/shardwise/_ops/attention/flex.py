@@ -1,0 +1,213 @@
+"""`flex_attention`. Its block mask sets the schedule, and its two functions run on tiles, with global indices."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise._comm.refusal import refusal
+from shardwise._comm.ring import indices_of, length_of
+from shardwise._compat.dispatcher import tree_leaves, without_modes
+from shardwise._compat.kernels import enabled_backends
+from shardwise._compile.higher_order import KEPT_IN_PROCESS, RULES
+from shardwise._lowering.call import Operand, Slot
+from shardwise._lowering.gather import gather_warning_for
+from shardwise._ops.attention.blocks import EMPTY, FULL, PARTIAL, Grid, States, readers, states_of
+from shardwise._ops.attention.by_index import AttentionByIndex
+from shardwise._ops.attention.job import Recipe
+from shardwise._ops.attention.masks import Masking, can_look_at
+from shardwise._ops.attention.mods import Mod
+from shardwise._ops.attention.placing import piece_for, without_repeats
+from shardwise._ops.attention.team import Schedule, Team
+from shardwise._sharding import Shape
+from shardwise._sharding.sizes import ceil_div, equal, guard_or_false
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import common_mesh, layout_on, traced, whole
+
+_NO_BLOCKS = 1 << 30
+"""Torch's block size when no block mask was given."""
+
+
+class Functions(NamedTuple):
+    """The extras are the captured tensors, and then any table of the block mask's states. Captured ints are numbers."""
+
+    score_mod: Mod
+    mask_mod: Mod
+    kinds: tuple[list[type | None], list[type | None]]
+    """Whether each capture of the two is a tensor or an int. None if it is not used."""
+    block: tuple[int, int] | None
+    """The size of the block mask's blocks."""
+
+    def opened(self, team: Team, extras: Sequence[Tensor], causal: bool, movable: bool) -> Masking:
+        own = team.row_places[team.here]
+        top = own.start if isinstance(own, slice) else 0
+        movable = movable and not (self.score_mod.local_rows or self.mask_mod.local_rows)
+
+        def captured(tensors: Sequence[Tensor]) -> list[list[Any]]:
+            sources: dict[type, Any] = {Tensor: iter(tensors), int: iter(team.pattern_numbers)}
+            return [[kind and next(sources[kind]) for kind in kinds] for kinds in self.kinds]
+
+        def modify(scores: Tensor, indices: list[Tensor], tensors: Sequence[Tensor]) -> Tensor:
+            return self.score_mod.on_tile([scores], indices, captured(tensors)[0], top)
+
+        def seen(indices: list[Tensor]) -> Tensor:
+            found = without_repeats(self.mask_mod.on_tile([], indices, captured(extras)[1], top))
+            if self.block is None:
+                return found
+            states = _selected(extras[-1], [*indices[:2], *(i // n for i, n in zip(indices[2:], self.block))])
+            return (states == FULL) | (found & (states == PARTIAL))
+
+        masked = self.block is not None or not self.mask_mod.does_nothing
+        looks = self.block is not None and can_look_at(extras[-1], team)
+        return Masking(
+            self._by_blocks(team, extras[-1], movable) if looks else team.dense(False, masked, movable),
+            seen=seen if masked else None,
+            modify=None if self.score_mod.does_nothing else modify,
+            irregular=looks,
+        )
+
+    def _by_blocks(self, team: Team, table: Tensor, movable: bool) -> Schedule:
+        with without_modes():
+            if team.same_batch and all(map(length_of, team.batch)):
+                table = _selected(table, [indices_of(place, table.device) for place in team.batch])
+            else:  # all ranks of the team must count the same blocks
+                table = table.flatten(0, 1)[None]
+            some, every = torch.stack([table.amax(1) != EMPTY, table.amin(1) == FULL]).cpu().numpy()
+
+        def make() -> Schedule:
+            assert self.block is not None
+            states = _on_grid(team.grid, some, every, self.block)
+            return team.scheduled(team.assigned(readers(states), movable), lambda run: states[:, run.blocks])
+
+        return team.remembered((self.block, some.tobytes(), every.tobytes(), movable), make)
+
+
+class Registered(NamedTuple):
+    """`Functions` in a graph, whose calls hold plain data only."""
+
+    number: int
+
+    def opened(self, team: Team, extras: Sequence[Tensor], causal: bool, movable: bool) -> Masking:
+        return _REGISTERED[self.number].opened(team, extras, causal, movable)
+
+
+_REGISTERED: list[Functions] = []
+"""AOTAutograd caches no graph that names one, so each process fills this."""
+
+
+def _selected(table: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """Along its first dims. One sample or head stands for all."""
+    for dim, index in enumerate(indices):
+        table = table if table.shape[dim] == 1 else table.index_select(dim, index)
+    return table
+
+
+def _on_grid(grid: Grid, some: Any, every: Any, block: tuple[int, int]) -> States:
+    """From the block mask's blocks to ours, each of which touches a rectangle of those."""
+    for dim, blocks, size in zip((1, 2), grid, block, strict=True):
+        start, stop = blocks.first // size, blocks.last // size + 1
+
+        def anywhere(flags: Any, dim: int = dim, start: Any = start, stop: Any = stop) -> Any:
+            counts = np.insert(flags.cumsum(dim, dtype=np.int32), 0, 0, dim)
+            return counts.take(stop, dim) > counts.take(start, dim)
+
+        some, every = anywhere(some), ~anywhere(~every)
+    return states_of(some, every)
+
+
+def _table(lists: Sequence[Tensor | None], columns: int) -> Tensor:
+    """The state of each block, from how many blocks each row lists as partial and which, and the same for full ones."""
+    table = None
+    for state, counts, indices in ((PARTIAL, *lists[:2]), (FULL, *lists[2:])):
+        if counts is not None and indices is not None:
+            counts, indices = whole(counts), whole(indices).long()
+            listed = torch.arange(indices.shape[-1], device=indices.device) < counts.unsqueeze(-1)
+            table = counts.new_zeros(*counts.shape, columns + 1, dtype=torch.uint8) if table is None else table
+            table = table.scatter(-1, indices.masked_fill(~listed, columns).clamp(max=columns), state)
+    assert table is not None
+    return table[..., :columns]
+
+
+class _Caller(NamedTuple):
+    """As much of a `Call` as a warning needs."""
+
+    op: str
+    traced: bool
+
+
+def _flex_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    score_mod: Callable[..., Tensor],
+    block_mask: Sequence[Any],
+    scale: float,
+    options: dict[str, Any],
+    score_captures: Sequence[Any] = (),
+    mask_captures: Sequence[Any] = (),
+) -> tuple[Tensor, Tensor, Tensor]:
+    split = [x for x in tree_leaves((q, k, v, block_mask, score_captures, mask_captures)) if type(x) is ShardTensor]
+    mesh, is_traced = reduce(common_mesh, [x._spec.layout.mesh for x in split]), traced(split[0])
+    if not equal(k.shape[:-1], v.shape[:-1]) or any(guard_or_false(x.numel() == 0) for x in (q, k, v)):
+        raise refusal(
+            f"flex_attention got a query {tuple(q.shape)}, a key {tuple(k.shape)} and a value {tuple(v.shape)}. None "
+            "may be empty, and the last two may differ in their width only."
+        )
+    mods, captures = [Mod(score_mod, True, {}), Mod(block_mask[-1], False, {})], (score_captures, mask_captures)
+    block: tuple[int, int] | None = int(block_mask[-3]), int(block_mask[-2])
+    # Torch's eager code reads the mask's function and not its lists, which tells if there are only lists.
+    if block == (_NO_BLOCKS, _NO_BLOCKS) or (mods[1].does_nothing and not is_traced):
+        block = None
+    matrices = any(_is_split_matrix(x, (q.shape[-2], k.shape[-2])) for x in (*score_captures, *mask_captures))
+    attention = AttentionByIndex(mesh, [q, k, v], block is not None or matrices, is_traced)
+
+    extras, numbers, kinds = list[Tensor](), list[int](), (list[type | None](), list[type | None]())
+    for mod, values, noted in zip(mods, captures, kinds, strict=True):
+        for position, value in enumerate(values):
+            noted.append(None if not mod.uses(position) else Tensor if isinstance(value, Tensor) else int)
+            if noted[-1] is Tensor:
+                extras.append(_captured(attention, mod, position, value, is_traced))
+            elif noted[-1] is int:
+                numbers.append(value)
+    if block:
+        extras.append(_table(block_mask[2:6], ceil_div(k.shape[-2], block[1])))
+    functions = Functions(mods[0], mods[1], kinds, block)
+    if is_traced:
+        _REGISTERED.append(functions)
+    peaks = bool(options.get("OUTPUT_MAX"))  # which no fused kernel gives
+    pattern = Registered(len(_REGISTERED) - 1) if is_traced else functions
+    recipe = Recipe(pattern, False, float(scale), () if peaks else enabled_backends())
+    out, *statistics = attention.run(recipe, extras, numbers, peaks)
+    if options.get("BACKEND") != "FLASH":
+        statistics = [x / math.log(2) for x in statistics]
+    return out, statistics[0], statistics[1] if peaks else torch.empty(0, device=q.device)
+
+
+def _is_split_matrix(x: Any, lengths: Shape) -> bool:
+    if type(x) is not ShardTensor or not x._spec.layout.splits or guard_or_false(lengths[0] == 1):
+        return False
+    return x.ndim > 1 and guard_or_false(x.numel() >= math.prod(lengths))
+
+
+def _captured(attention: AttentionByIndex, mod: Mod, position: int, x: Tensor, is_traced: bool) -> Tensor:
+    """Every rank gets all of a tensor, but for a matrix that is indexed by query, whose rows go with the queries."""
+    rows, row = attention.strategy.rows, len(attention.shape) - 2
+    layout = rows.mesh.whole
+    if _is_split_matrix(x, attention.shape[-2:]):
+        found, split = mod.rows_of(position), rows.plain_split(row)
+        if found and split and guard_or_false(x.shape[found[0]] == attention.shape[row]):
+            layout = layout.with_splits([split.at(found[0])])
+            mod.local_rows.update(found[1])
+        operand = Operand("a captured tensor", Slot(0), x, layout_on(rows.mesh, x))
+        caller: Any = _Caller("flex_attention", is_traced)
+        if warn := gather_warning_for(caller, [(operand, layout)], to_align=True):
+            warn()
+    return piece_for(x, layout, x.ndim, attention.strategy.working)
+
+
+RULES["flex_attention"] = _flex_attention
+KEPT_IN_PROCESS.add("flex_attention")
