@@ -6,7 +6,7 @@ import importlib.util
 import time
 from pathlib import Path
 
-from . import attention, compiling, convolution, dispatch, files, memory, overlap, passes, reshard, scale, whole_models
+from . import attention, compiling, convolution, dispatch, files, long_attention, memory, overlap, passes, reshard, scale, whole_models
 from .comparison import Headlines
 from .harness import describe_machine
 from .libraries import PEERS, PHYSICSNEMO
@@ -22,6 +22,7 @@ BENCHMARKS = {
     "dispatch": dispatch.main,
     "convolution": convolution.main,
     "attention": attention.main,
+    "long-attention": long_attention.main,
     "files": files.main,
     "scale": scale.main,
 }

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
+from benchmarks.attention_counts import MASKS, counts_for
 from shardwise import ShardError
 from shardwise._lowering.gather import without_gather_warnings
 from shardwise._ops.attention import masks
@@ -260,3 +261,44 @@ def test_fused_dropout(mesh, heads):
     assert (quarters.corrcoef().triu(1).abs() < 0.15).all()
     torch.manual_seed(1)
     assert not torch.equal(kept_weights(mesh, heads, attend), found[0])
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("even", [True, False])
+def test_work_is_even_on_many_ranks(mask, even):
+    for ranks in (2, 3, 8, 64):
+        counts = counts_for(mask, ranks, even)
+        assert counts.busiest <= 1.1 and counts.pairs <= 1.1, (ranks, counts)
+
+
+@pytest.mark.mesh(2)
+def test_a_few_queries_go_to_the_keys(mesh):
+    """As Transformers folds grouped heads into the queries' length, to generate for a padded batch."""
+
+    def traffic_for(keys):
+        wholes = [*qkv(mesh, (2, 2), 4, keys), torch.rand(2, 1, 1, keys, device=mesh.device_type) < 0.8]
+        _, parts = compare(mesh, sdpa, wholes, [2, 2, 2, 3])
+        with shardwise.trace() as traced:
+            sdpa(*parts)
+        return traced.bytes
+
+    assert traffic_for(50) == traffic_for(800)
+
+
+@pytest.mark.mesh(3)
+def test_attention_over_a_short_time_dim_is_split_by_space(mesh):
+    def written_out(q, k, v):
+        weights = torch.einsum("bqxhc,bkxhc->bqkxh", q, k).masked_fill(~past[:, :, None, None], -torch.inf).softmax(2)
+        return torch.einsum("bqkxh,bkxhc->bqxhc", weights, v)
+
+    def fused(*operands):
+        return sdpa(*(x.movedim(1, 3) for x in operands), past).movedim(3, 1)
+
+    wholes, past = [randn(mesh, 1, 6, 30, 2, 32) for _ in range(3)], window(6, 4, mesh.device_type)
+    for attend in (written_out, fused):
+        out, parts = compare(mesh, attend, wholes, [1] * 3, ["empty", "chunk"], atol=1e-3)
+        with shardwise.trace() as traced:
+            out = attend(*(x.requires_grad_() for x in (part.detach() for part in parts)))
+            out.backward(out.detach())
+        assert out.placements == parts[0].placements
+        assert traced.bytes <= 1.1 * 8 * parts[0].to_local().nbytes * 2 / 3  # four tensors there and back

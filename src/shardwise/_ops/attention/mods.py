@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.nn.attention.flex_attention import noop_mask
 
-from shardwise._compat.higher_order import indexing_by_tensors
+from shardwise._compat.higher_order import as_top_level_code, indexing_by_tensors
 
 RowUses = dict[Node, int]
 """Nodes that index a captured tensor by the query's number, each with that number's position in its index."""
@@ -71,7 +71,8 @@ class Mod(NamedTuple):
         function = for_one
         for mapped in reversed(range(4)):
             function = torch.vmap(function, (0,) * len(scores) + tuple(0 if i == mapped else None for i in range(4)))
-        with indexing_by_tensors():
+        tracked = torch.is_grad_enabled()
+        with as_top_level_code(), torch.set_grad_enabled(tracked), indexing_by_tensors():
             return function(*scores, *indices)
 
 

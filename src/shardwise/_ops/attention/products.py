@@ -1,6 +1,7 @@
 """Attention written out: batched products of two operands that one mesh axis splits along different dims.
 
-The left operand keeps its rows, and the right one goes round a ring instead of being gathered.
+The result is split like the left operand's rows. The right one goes round a ring instead of being gathered, unless
+it sends less to split both along a batch dim for the product.
 """
 
 from typing import Any
@@ -12,11 +13,14 @@ from shardwise._lowering.call import Call
 from shardwise._lowering.registry import decomposition
 from shardwise._ops.attention.ring_products import ring_product
 from shardwise._ops.attention.placing import mask_taker, piece_for, without_repeats
-from shardwise._ops.attention.strategy import Aligned
+from shardwise._ops.attention.strategy import Aligned, shared_out
 from shardwise._ops.math.contractions import equation
 from shardwise._ops.pieces import joined
-from shardwise._sharding.arranging import axes_on
-from shardwise._sharding.sizes import equal
+from shardwise._sharding.arranging import axes_on, with_split
+from shardwise._sharding import Layout, Shape
+from shardwise._settings import attention_settings
+from shardwise._comm.adjoint import linear_move
+from shardwise._sharding.sizes import equal, guard_or_false, known
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on
 
@@ -45,11 +49,15 @@ def product_round_a_ring(call: Call) -> Any:
     if not (dtype.is_floating_point and all(x.dtype is dtype for x in (a, b))):
         return NotImplemented
 
-    lying = rows.with_splits([*rows.off(row), *right.on(dims[0])])
-    left, keys = piece_for(a, rows, ndim, rows.split_axes), piece_for(b, lying, ndim, rows.split_axes)
-    kind, keys = ("mix", keys) if dims[0] == row else ("scores", keys.mT)
-    layout = rows.with_splits(split.at(row) for split in right.on(dims[0]))
-    local = ring_product(kind, left, keys, layout, b.shape[dims[0]])
+    if by_batch := _by_batch(rows, axes, a.shape, b.shape):
+        local = piece_for(a, by_batch, ndim, rows.split_axes) @ piece_for(b, by_batch, ndim, rows.split_axes)
+        local = linear_move(local, (*a.shape[:-1], b.shape[-1]), by_batch, rows, axes, True)
+    else:
+        lying = rows.with_splits([*rows.off(row), *right.on(dims[0])])
+        left, keys = piece_for(a, rows, ndim, rows.split_axes), piece_for(b, lying, ndim, rows.split_axes)
+        kind, keys = ("mix", keys) if dims[0] == row else ("scores", keys.mT)
+        layout = rows.with_splits(split.at(row) for split in right.on(dims[0]))
+        local = ring_product(kind, left, keys, layout, b.shape[dims[0]])
     if adds and call["alpha"] != 1:
         local = local * call["alpha"]
     if adds and call["beta"] != 0:
@@ -58,6 +66,18 @@ def product_round_a_ring(call: Call) -> Any:
         bias = mask_taker(call, "self", bias, layout, ndim, rows.split_axes)(bias)
         local = local.add(bias.to(dtype), alpha=call["beta"])
     return joined(call, local, rows)
+
+
+def _by_batch(rows: Layout, axes: tuple[int, ...], a: Shape, b: Shape) -> Layout | None:
+    """In a training step, an exchange sends both operands and the result once each way, from each rank's own part.
+    A ring sends the right operand to every rank twice, and its gradient once."""
+    (height, depth), width, row = a[-2:], b[-1], len(a) - 2
+    if attention_settings().ulysses_degree == 1 or not known(height, depth, width):
+        return None
+    if not guard_or_false(2 * height * (depth + width) < (3 * rows.mesh.count(axes) - 2) * depth * width):
+        return None
+    splits = (shared_out(rows, dim, a[dim], axes) for dim in reversed(range(row)))
+    return next((with_split(rows.without(row), split) for split in splits if split), None)
 
 
 @decomposition("einsum", "first")

@@ -105,7 +105,10 @@ def choose_strategy(
     if not axes or guard_or_false(shape[-1] == 1):
         return Strategy(row, home, rows, keys, ())
 
-    for degree in _degrees(rows.mesh.count(axes), q, k, sparse) if axes == set(axes_on(rows, [row])) else ():
+    ranks, both_split = rows.mesh.count(axes), axes == set(axes_on(rows, [row]))
+    if both_split and _queries_are_few(ranks, q.shape, k.shape):
+        rows, both_split = rows.without(row), False
+    for degree in _degrees(ranks, q, k, sparse) if both_split else ():
         if not (found := _inner_axes(rows.mesh, sorted(axes), degree)):
             continue
         (mesh, inner), fair = found, attention_settings().ulysses_degree is None
@@ -148,16 +151,27 @@ def _degrees(ranks: int, q: Aligned, k: Aligned, sparse: bool) -> list[int]:
     divisors = [degree for degree in range(ranks, 1, -1) if (wanted or ranks) % degree == 0]
     if wanted:
         return divisors
-    return divisors if not sparse and exchange_is_cheaper(ranks, q.shape, k.shape) else []
+    return divisors if not sparse and _exchange_is_cheaper(ranks, q.shape, k.shape) else []
 
 
-def exchange_is_cheaper(ranks: int, q: Shape, k: Shape) -> bool:
+def _exchange_is_cheaper(ranks: int, q: Shape, k: Shape) -> bool:
     """In a training step, an exchange sends q, k, v and the result once each way. A ring sends k and v to every
     rank twice, and their gradients once. The bytes of a mixture are linear in the ring's length, so lie in between."""
+    queries, keys = _row_counts(q, k)
+    return guard_or_false(2 * queries <= (3 * ranks - 2) * keys)
+
+
+def _queries_are_few(ranks: int, q: Shape, k: Shape) -> bool:
+    """Whether it sends least to give all queries to every rank, and merge the results. A step sends them five times."""
+    queries, keys = _row_counts(q, k)
+    return attention_settings().ulysses_degree is None and guard_or_false((5 * ranks - 4) * queries < 4 * keys)
+
+
+def _row_counts(q: Shape, k: Shape) -> tuple[int, int]:
+    """Over all samples and heads. Sizes that tracing does not know count as equal."""
     lengths = (q[-2], k[-2]) if known(q[-2], k[-2]) else (1, 1)
     heads = [math.prod(shape[:-2]) for shape in (q, k)] if known(*q[:-2], *k[:-2]) else (1, 1)
-    queries, keys = lengths[0] * heads[0], lengths[1] * heads[1]
-    return guard_or_false(2 * queries <= (3 * ranks - 2) * keys)
+    return lengths[0] * heads[0], lengths[1] * heads[1]
 
 
 def _inner_axes(mesh: MeshInfo, axes: list[int], degree: int) -> tuple[MeshInfo, set[int]] | None:
@@ -175,14 +189,19 @@ def _inner_axes(mesh: MeshInfo, axes: list[int], degree: int) -> tuple[MeshInfo,
 
 
 def _shares(rows: Layout, dim: int, axes: set[int], k: Aligned, mask: Aligned | None, fair: bool) -> Split | None:
-    """A split of the keys' batch dim `dim` over `axes` too, if it gives each rank work. With `fair`, about as much."""
-    size, joint = k.shape[dim], (*axes_on(rows, [dim]), *sorted(axes))
-    count = rows.mesh.count(joint)
+    """A split of the keys' batch dim `dim`, unless every rank would then keep a large mask whole."""
+    if fair and mask and mask.is_matrix and guard_or_false(mask.shape[dim] == 1):
+        if mask.layout.splits or not guard_or_false(mask.shape[-1] <= SHORT):
+            return None
+    return shared_out(rows, dim, k.shape[dim], axes, fair)
+
+
+def shared_out(layout: Layout, dim: int, size: int, axes: Iterable[int], fair: bool = True) -> Split | None:
+    """A split of `dim` over `axes` too, if it gives each rank work. With `fair`, about as much as any other."""
+    joint = *axes_on(layout, [dim]), *sorted(axes)
+    count = layout.mesh.count(joint)
     if not known(size) or not guard_or_false(size >= max(count, 2)):
         return None
     if fair and not guard_or_false(ceil_div(size, count) * count * IMBALANCE[1] <= size * IMBALANCE[0]):
         return None
-    if fair and mask and mask.is_matrix and guard_or_false(mask.shape[dim] == 1):
-        if mask.layout.splits or not guard_or_false(mask.shape[-1] <= SHORT):
-            return None  # every rank would keep a whole matrix
     return Split(dim, joint, (1,) * count).recut(size, 1 - count, size, count)
