@@ -6,7 +6,20 @@ import importlib.util
 import time
 from pathlib import Path
 
-from . import attention, compiling, convolution, dispatch, files, long_attention, memory, overlap, passes, reshard, scale, whole_models
+from . import (
+    attention,
+    compiling,
+    convolution,
+    dispatch,
+    files,
+    long_attention,
+    memory,
+    overlap,
+    passes,
+    reshard,
+    scale,
+    whole_models,
+)
 from .comparison import Headlines
 from .harness import describe_machine
 from .libraries import PEERS, PHYSICSNEMO

@@ -127,7 +127,7 @@ def main(quick: bool) -> None:
             times = [f"{figure.milliseconds:,.0f}" for figure in found]
             rows.append([name, *times, f"{ratio:.2f}", "" if quick else verdict(ratio, target)])
         print_table(
-            f"{LAYERS} attention calls, forward and backward, in ms: 2 ranks, {tokens} tokens, {HEADS} heads of {WIDTH}",
+            f"{LAYERS} calls, forward and backward, in ms: 2 ranks, {tokens} tokens, {HEADS} heads of {WIDTH}",
             ["Mask", "shardwise", "Zigzag ring", "Head exchange", "To the best", "Target"],
             rows,
         )

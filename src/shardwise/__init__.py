@@ -19,9 +19,9 @@ from shardwise._api.start import init
 from shardwise._api.sync import sync
 from shardwise._errors import GatherWarning, ShardError
 from shardwise._lowering.gather import no_gather
-from shardwise._settings import set_attention
 from shardwise._ops.math.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
 from shardwise._ops.random.keys import exact_random
+from shardwise._settings import set_attention
 from shardwise._tensor import ShardTensor
 from shardwise._tensor.functions import full, redistribute
 

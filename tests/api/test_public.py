@@ -46,6 +46,7 @@ PUBLIC = {
         'rule(op, dims, *, summed="", whole="", added="")',
         "save(target, x)",
         "scatter(batch, dim, device_mesh=None, *, sizes=None, src=0)",
+        "set_attention(*, ulysses_degree=None, fused_dropout=None)",
         "shard(batch, dim, device_mesh=None, *, sizes=None)",
         "show(x)",
         "sync(model, device_mesh=None)",

@@ -247,7 +247,9 @@ def test_traffic(mesh):
     head = 2 * 4 * 4  # the bytes of one head of a piece
     assert sent(4, 4) == 4 * 3 * head  # three quarters of q, k, v and the result
     assert sent(8, 1) == 3 * 2 * head  # k and v, three times
-    assert sent(4, 2) == (4 + 2 + 2 + 4) * head // 2 + 2 * 2 * head  # half of each, then a head of two pieces of k and v
+    assert (
+        sent(4, 2) == (4 + 2 + 2 + 4) * head // 2 + 2 * 2 * head
+    )  # half of each, then a head of two pieces of k and v
     assert sent(4, 4, queries=800) == 3 * 2 * 4 * head
     assert sent(4, 4, plain_keys=True) == 0
 

@@ -78,7 +78,9 @@ def test_gradients_reach_captured_tensors_and_come_from_the_log_sum_exp(mesh, ho
         return found[0], found[1].clamp(min=-99), found[2]
 
     def by_flex(q, k, v, score_mod, mask_mod):
-        mask = BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=4, mask_mod=mask_mod, seq_lengths=(37, 37)) if masked else None
+        mask = (
+            BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=4, mask_mod=mask_mod, seq_lengths=(37, 37)) if masked else None
+        )
         out, aux = flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_aux=AuxRequest(lse=True))
         return out, aux.lse
 

@@ -104,11 +104,15 @@ def test_random_masks_and_splits(mesh, seed):
             wholes = qkv(mesh, batch, queries, keys, rng.choice([batch, (2, 2), (1, 1)]), rng.choice([4, 4, 6]))
             mask, q_dim = random_mask(rng, batch, queries, keys, mesh.device_type), rng.choice([*tokens, *tokens, None])
             k_dim = rng.choice(tokens) if q_dim is None or rng.random() < 0.3 else q_dim
-            parts = [split(x, mesh, dim, kind) if dim else x for x, dim, kind in _lying(rng, wholes, [q_dim, k_dim, k_dim])]
+            parts = [
+                split(x, mesh, dim, kind) if dim else x for x, dim, kind in _lying(rng, wholes, [q_dim, k_dim, k_dim])
+            ]
             lying = rng.choice([None, -1, -2])
             with without_gather_warnings():
                 check(causal, wholes, parts, **CLOSE)
-                check(grouped, [*wholes, mask], [*parts, split(mask, mesh, lying, "ragged") if lying else mask], **CLOSE)
+                check(
+                    grouped, [*wholes, mask], [*parts, split(mask, mesh, lying, "ragged") if lying else mask], **CLOSE
+                )
 
 
 def _lying(rng, wholes, dims):

@@ -30,7 +30,7 @@ def axes_within(part: MeshInfo, mesh: MeshInfo) -> tuple[int, ...] | None:
 @lru_cache(maxsize=256)
 def spanning(a: MeshInfo, b: MeshInfo) -> MeshInfo | None:
     """The smallest mesh that has the axes of both, if there is one."""
-    for part, mesh in ((b, a), (a, b)):
+    for mesh in (a, b):
         if mesh in FACTORED:  # made for one op, from a mesh that spans its operands
             return mesh
     for part, mesh in ((b, a), (a, b)):

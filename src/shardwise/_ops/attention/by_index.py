@@ -31,7 +31,9 @@ class AttentionByIndex:
         """The result, in the queries' order in memory, and each row's log-sum-exp. With `peaks`, also those."""
         (q, _, v), strategy = self._operands, self.strategy
         tensors, recipe = [*self._placing.take(*self._operands), *extras], recipe._replace(method=strategy.method)
-        out, *rows = attend_in_blocks(self.shape, strategy.rows, strategy.keys, recipe, tensors, numbers, statistics=True)
+        out, *rows = attend_in_blocks(
+            self.shape, strategy.rows, strategy.keys, recipe, tensors, numbers, statistics=True
+        )
         order = order_of(q.shape, q.stride()) if guard_or_false(q.stride(-1) == 1) else None
         statistics = (self._joined(x.squeeze(-1), q.shape[:-1], None) for x in rows[: 1 + peaks])
         return [self._joined(out, (*q.shape[:-1], v.shape[-1]), order), *statistics]

@@ -225,7 +225,7 @@ def attend_in_blocks(
     conform: Callable[[Tensor], Tensor] = Tensor.contiguous,
     statistics: bool = False,
 ) -> tuple[Tensor, ...]:
-    """This rank's `rows` of the results, for scores of `shape`. `tensors` are a `Job`'s, and `numbers` the pattern's."""
+    """This rank's `rows` of the results, for scores of `shape`. `tensors` are a `Job`'s, `numbers` the pattern's."""
     ndim = len(shape)
     q, k, v = (with_dims(x, ndim) for x in tensors[:3])
     q, keys = q.expand(*rows.local_shape(shape)[:-1], -1), keys.with_splits(keys.on(ndim - 2))

@@ -16,11 +16,11 @@ from torch import Tensor, UntypedStorage
 from shardwise._comm.move import move
 from shardwise._comm.observers import is_pretended
 from shardwise._comm.parcels import share
-from shardwise._comm.ring import Place, length_of, within
+from shardwise._comm.ring import Place, length_of
 from shardwise._compat.dispatcher import without_modes
 from shardwise._ops.attention.blocks import FULL, Run, States, readers, states_of
 from shardwise._ops.attention.team import Schedule, Team
-from shardwise._sharding import Layout, MeshInfo, Outline, Shape
+from shardwise._sharding import MeshInfo, Outline
 
 SWAMPING = -1e3
 """Below this, a row's bias rounds away so much of its log-sum-exp that blocks cannot be merged by it."""

@@ -22,7 +22,9 @@ def attend(setup: Setup, q: Tensor, k: Tensor, v: Tensor) -> Softmax:
     schedule, wide = setup.masking.schedule, accumulator(q.dtype)
     loan, returning = schedule.loan, None
     lent = loan and loan.start(q, "balance")
-    state = _nothing_seen(q.new_zeros(*q.shape[:-1], v.shape[-1], dtype=wide), *q.new_zeros(2, *q.shape[:-1], 1, dtype=wide))
+    state = _nothing_seen(
+        q.new_zeros(*q.shape[:-1], v.shape[-1], dtype=wide), *q.new_zeros(2, *q.shape[:-1], 1, dtype=wide)
+    )
     sides, work = [(q, state)], dict[int, tuple[Scores, Softmax]]()
     if loan:
         for_owners = zero_rows(q, _rows_in(loan), v.shape[-1] + 2, wide)

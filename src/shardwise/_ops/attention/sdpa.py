@@ -18,16 +18,15 @@ from shardwise._lowering.registry import Program, lowering
 from shardwise._ops.attention.job import Recipe, attend_in_blocks, with_dims
 from shardwise._ops.attention.masks import MaskInPlace, Matrix, Pattern, Unmasked
 from shardwise._ops.attention.placing import Placing, mask_taker, mask_warning, piece_for, without_repeats
-from shardwise._settings import attention_settings
-from shardwise._ops.attention.strategy import SHORT, Strategy
+from shardwise._ops.attention.strategy import SHORT, Aligned, Strategy
 from shardwise._ops.pieces import changed
 from shardwise._ops.random.keys import is_exact, key_for
+from shardwise._settings import attention_settings
 from shardwise._sharding import Layout, Shape
 from shardwise._sharding.arranging import adopting, axes_on
 from shardwise._sharding.layout import only_cuts
 from shardwise._sharding.sizes import equal, guard_or_false
 from shardwise._tensor.local import from_local, layout_on, piece
-from shardwise._ops.attention.strategy import Aligned
 
 LONG = 2048
 """From so many keys on, skipping the padded ones is worth more than leaving a call to torch."""

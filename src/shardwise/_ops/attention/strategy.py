@@ -67,7 +67,11 @@ class Strategy(NamedTuple):
         """In words. Empty if all that is needed is at hand."""
         mesh, along_keys = self.keys.mesh, set(axes_on(self.keys, [self.row]))
         ring, merged = mesh.count(along_keys & self.rows.split_axes), mesh.count(along_keys - self.rows.split_axes)
-        parts = [self.exchange, f"keys passed among {ring} ranks" * (ring > 1), f"{merged} results merged" * (merged > 1)]
+        parts = [
+            self.exchange,
+            f"keys passed among {ring} ranks" * (ring > 1),
+            f"{merged} results merged" * (merged > 1),
+        ]
         return ", ".join(filter(None, parts))
 
 
@@ -190,9 +194,9 @@ def _inner_axes(mesh: MeshInfo, axes: list[int], degree: int) -> tuple[MeshInfo,
 
 def _shares(rows: Layout, dim: int, axes: set[int], k: Aligned, mask: Aligned | None, fair: bool) -> Split | None:
     """A split of the keys' batch dim `dim`, unless every rank would then keep a large mask whole."""
-    if fair and mask and mask.is_matrix and guard_or_false(mask.shape[dim] == 1):
-        if mask.layout.splits or not guard_or_false(mask.shape[-1] <= SHORT):
-            return None
+    repeats = mask and mask.is_matrix and guard_or_false(mask.shape[dim] == 1)
+    if fair and mask and repeats and (mask.layout.splits or not guard_or_false(mask.shape[-1] <= SHORT)):
+        return None
     return shared_out(rows, dim, k.shape[dim], axes, fair)
 
 

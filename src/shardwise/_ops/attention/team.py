@@ -136,7 +136,9 @@ class Team:
         got = [(run.owner, run.rows) for run in blocks.runs(wanted[self.here] & ~own)]
         return Delivery(self.mesh, self.axes, sent, got)
 
-    def scheduled(self, assignment: Assignment, states_in: Callable[[Run], States], triangles: bool = False) -> Schedule:
+    def scheduled(
+        self, assignment: Assignment, states_in: Callable[[Run], States], triangles: bool = False
+    ) -> Schedule:
         """`states_in` a run of queries that this rank works on. With `triangles`, they are just the causal mask's."""
         (queries, keys), here = self.grid, self.here
         mine, own_rows = assignment.workers == here, queries.owner == here

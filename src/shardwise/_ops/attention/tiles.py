@@ -197,7 +197,9 @@ class Scores:
         if tile.masked and mask is not None and not mask.is_cpu and mask.dtype not in (torch.bool, self.q.dtype):
             return None  # the kernel would round the mask to the queries' dtype
         q, k, v = (self.q, k, v) if self.q.is_cpu else map(_four_dims, self._operands(tile, k, v))
-        return fused_kernel(setup.backends, q, k, v, tile.masked, tile.triangle, setup.dropout.p if setup.dropout else 0)
+        return fused_kernel(
+            setup.backends, q, k, v, tile.masked, tile.triangle, setup.dropout.p if setup.dropout else 0
+        )
 
     def _parts(self, tile: Tile, place: Place, k: Tensor, v: Tensor) -> Iterator[tuple[Tile, Kernel | None]]:
         """The tile, in parts whose scores or bias may be held. Each has its kernel."""

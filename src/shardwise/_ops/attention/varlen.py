@@ -75,7 +75,9 @@ def packed_attention(call: Call) -> Any:
         )
     counts = key_starts.diff() if call.get("seqused_k") is None else whole(call["seqused_k"]).long()
     left, right = call["window_size"] or (-1, -1)
-    recipe = Recipe(Documents(int(left), 0 if call["is_causal"] else int(right)), False, call["scale"], enabled_backends())
+    recipe = Recipe(
+        Documents(int(left), 0 if call["is_causal"] else int(right)), False, call["scale"], enabled_backends()
+    )
     attention = AttentionByIndex(call.mesh, [x.transpose(0, 1) for x in (q, k, v)], sparse=True, traced=call.traced)
     out, lse = attention.run(recipe, [query_starts, key_starts, counts], [], peaks=False)
     lse = lse.float().masked_fill(lse == -torch.inf, torch.inf)  # flash attention's answer for a row without keys
