@@ -1,21 +1,17 @@
 """Layers that take kernels of their own on a GPU, and others whose traffic differs there."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.nn.attention import SDPBackend
 
+from gpu_check.attention import ATTENTION
 from gpu_check.capture import captured_step
 from gpu_check.compare import Function, Step
 from gpu_check.training import fused_dropout
-
-TOKENS = 200
-sdpa = F.scaled_dot_product_attention
 
 
 def _on(shape: tuple[int, ...], dim: int, build: Callable[[], nn.Module], cuda_op: str = "", **options: Any) -> Step:
@@ -29,40 +25,6 @@ def _image(build: Callable[[], nn.Module], cuda_op: str = "", **options: Any) ->
 def _of_image(function: Callable[[Tensor], Tensor], cuda_op: str = "") -> Step:
     """After a convolution, so that it gets half precision under autocast."""
     return _image(lambda: nn.Sequential(nn.Conv2d(8, 8, 1), Function(function)), cuda_op)
-
-
-_ATTENTION_KERNELS = {
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-}
-
-
-def _attention(kernel: str, heads: int, attend: Callable[..., Tensor] = sdpa) -> Step:
-    """With 8 heads the ranks exchange them. With one, the keys go round a ring."""
-    return Step(
-        lambda: Function(attend),
-        lambda: [torch.randn(1, heads, TOKENS, 64) for _ in "qkv"],
-        [2, 2, 2],
-        f"_scaled_dot_product_{kernel}_attention",
-        half_only=kernel != "efficient",
-        attention=_ATTENTION_KERNELS[kernel],
-    )
-
-
-def _masked_by_booleans(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return sdpa(q, k, v, torch.ones(TOKENS, TOKENS, dtype=torch.bool, device=q.device).tril())
-
-
-def _masked_by_lowest(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """As Transformers builds its masks. A fused kernel overflows on a block that holds nothing else."""
-    dtype = torch.bfloat16 if torch.is_autocast_enabled(q.device.type) else q.dtype
-    mask = torch.full((TOKENS, TOKENS), torch.finfo(dtype).min, dtype=dtype, device=q.device)
-    return sdpa(q, k, v, mask.triu(1))
-
-
-def _grouped_queries(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return sdpa(q, k[:, :1], v[:, :1], is_causal=True, enable_gqa=True)
 
 
 def _spectral(x: Tensor) -> Tensor:
@@ -87,18 +49,10 @@ def _encoder() -> nn.Module:
     return nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, activation="gelu", batch_first=True)
 
 
-_causal = partial(sdpa, is_causal=True)
 _CONVOLUTION = "cudnn_convolution"
 
 LAYERS = {
-    **{f"{kernel} attention, heads exchanged": _attention(kernel, 8, _causal) for kernel in _ATTENTION_KERNELS},
-    "flash attention, ring": _attention("flash", 1),
-    "efficient attention, causal ring": _attention("efficient", 1, _causal),
-    "efficient attention, ring, boolean mask": _attention("efficient", 1, _masked_by_booleans),
-    "efficient attention, ring, mask of finfo.min": _attention("efficient", 1, _masked_by_lowest),
-    "grouped-query attention": Step(
-        lambda: Function(_grouped_queries), lambda: [torch.randn(1, 4, TOKENS, 64) for _ in "qkv"], [2, 2, 2]
-    ),
+    **ATTENTION,
     "convolution": _image(lambda: nn.Conv2d(8, 16, 3, padding=1), _CONVOLUTION),
     "convolution, large": _on((1, 16, 256, 96), 2, lambda: nn.Conv2d(16, 16, 3, padding=1), _CONVOLUTION),
     "convolution, replicate padding": _image(lambda: nn.Conv2d(8, 8, 5, 2, 2, padding_mode="replicate"), _CONVOLUTION),

@@ -419,17 +419,9 @@ def widened(x):
     return torch.ops.higher_order.out_dtype(torch.ops.aten.mm.default, torch.int32, x.char(), x.char().T)
 
 
-def attended(x):
-    from torch.nn.attention.flex_attention import flex_attention
-
-    q = x.T[None, None]
-    return flex_attention(q, q, q)
-
-
 @pytest.mark.mesh(2)
 @pytest.mark.parametrize("backend", BACKENDS[:2])
-@pytest.mark.parametrize("function", [scanned, mapped, widened, attended])
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("function", [scanned, mapped, widened])
 def test_other_higher_order_ops_are_refused(mesh, function, backend):
     with pytest.raises(ShardError, match=r"higher-order op \w+ got a ShardTensor \(.*full_tensor"):
         compiled(function, backend)(split(torch.randn(16, 8), mesh, 1, "empty"))

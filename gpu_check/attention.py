@@ -1,0 +1,121 @@
+"""Attention on each of CUDA's kernels, by each method."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+from torch.testing import assert_close
+
+import shardwise
+from gpu_check.compare import Function, Step
+from shardwise._testing.splits import split
+
+SHORT, LONG = 200, 1100
+"""Tokens. Only the second are enough for blocks to be skipped and for queries to be lent."""
+DOCUMENTS = [0, 130, 140, 800, LONG]
+KERNELS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+}
+sdpa = partial(F.scaled_dot_product_attention, enable_gqa=True)
+_causal = partial(sdpa, is_causal=True)
+
+
+def _attention(kernel: str, heads: tuple[int, int], attend: Callable[..., Tensor], tokens: int = SHORT) -> Step:
+    """`heads` are those of the queries and of the keys. With 8 of the latter they are exchanged, and with one not."""
+    return Step(
+        lambda: Function(attend),
+        lambda: [torch.randn(1, count, tokens, 64) for count in (*heads, heads[1])],
+        [2, 2, 2],
+        kernel and f"_scaled_dot_product_{kernel}_attention",
+        half_only=kernel != "efficient",
+        attention=KERNELS.get(kernel),
+    )
+
+
+def _autocast_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if torch.is_autocast_enabled(q.device.type) else q.dtype
+
+
+def _in_window(sample: object, head: object, query: Tensor, key: Tensor) -> Tensor:
+    return (query >= key) & (query - key < 150)
+
+
+def _window(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    at = torch.arange(q.shape[2], device=q.device)
+    return sdpa(q, k, v, _in_window(0, 0, at[:, None], at))
+
+
+def _masked_by_lowest(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """As Transformers builds its masks. A fused kernel overflows on a block that holds nothing else."""
+    dtype = _autocast_dtype(q)
+    return sdpa(q, k, v, torch.full([q.shape[2]] * 2, torch.finfo(dtype).min, dtype=dtype, device=q.device).triu(1))
+
+
+def _documents(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    document = torch.bucketize(torch.arange(LONG), torch.tensor(DOCUMENTS), right=True).to(q.device)
+    return sdpa(q, k, v, (document[:, None] == document).tril())
+
+
+def _varlen(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Torch's own has no kernel for float64, so one process gets the same as a mask."""
+    if not isinstance(q, shardwise.ShardTensor):
+        return _documents(q, k, v)
+    starts = torch.tensor(DOCUMENTS, dtype=torch.int32, device=q.device)
+    q, k, v = (x[0].transpose(0, 1).to(_autocast_dtype(q)) for x in (q, k, v))
+    return varlen_attn(q, k, v, starts, starts, LONG, LONG, window_size=(-1, 0)).transpose(0, 1)[None]
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Likewise. Torch refuses a backward on the CPU before shardwise is reached."""
+    if not isinstance(q, shardwise.ShardTensor):
+        return _window(q, k, v)
+    block_mask = flex_attention.create_block_mask(_in_window, None, None, LONG, LONG, q.device)
+    q, k, v = (x.to(_autocast_dtype(q)) for x in (q, k, v))
+    with patch.object(flex_attention, "_validate_device") if q.is_cpu else nullcontext():
+        return flex_attention.flex_attention(q, k, v, block_mask=block_mask, enable_gqa=True)
+
+
+def _fused_dropout(kernel: str, mesh: DeviceMesh, precision: str) -> None:
+    """With the identity for V, the result is the weights that dropout has kept. Backward must have the same."""
+    torch.manual_seed(0)
+    options = {"device": mesh.device_type, "dtype": getattr(torch, precision)}
+    q, k, grad = (torch.randn(1, 1, 128, 128, **options) / 2 for _ in range(3))
+    v = split(torch.eye(128, **options)[None, None].requires_grad_(), mesh, 2)
+    has_kernel = mesh.device_type == "cuda" and (precision == "bfloat16" or kernel == "efficient")
+    shardwise.set_attention(fused_dropout=True)
+    try:
+        with sdpa_kernel(KERNELS[kernel]) if has_kernel else nullcontext():
+            kept = sdpa(split(q, mesh, 2), split(k, mesh, 2), v, dropout_p=0.25)
+        kept.backward(grad)
+    finally:
+        shardwise.set_attention(fused_dropout=False)
+    kept, found = shardwise.full(kept.detach()).float(), shardwise.full(v.grad).float()
+    weights = (q.float() @ k.float().mT / 128**0.5).softmax(-1)
+    assert abs(float((kept == 0).float().mean()) - 0.25) < 0.02, "another share was dropped"
+    assert_close(kept, weights * (kept != 0) / 0.75, atol=0, rtol=5e-2)
+    assert_close(found, kept.mT @ grad.float(), atol=3e-3, rtol=0)
+
+
+ATTENTION: dict[str, Callable[[DeviceMesh, str], float | None]] = {
+    **{f"{kernel} attention, heads exchanged": _attention(kernel, (8, 8), _causal) for kernel in KERNELS},
+    **{f"{kernel} attention, causal ring": _attention(kernel, (1, 1), _causal, LONG) for kernel in KERNELS},
+    **{f"{kernel} attention, fused dropout": partial(_fused_dropout, kernel) for kernel in KERNELS},
+    "flash attention, ring": _attention("flash", (1, 1), sdpa),
+    "flash attention, ring, grouped queries": _attention("flash", (4, 1), _causal),
+    "cudnn attention, ring, grouped queries": _attention("cudnn", (4, 1), _causal),
+    "flash attention, heads and a ring": _attention("flash", (4, 2), _causal),
+    "efficient attention, sliding window": _attention("efficient", (1, 1), _window, LONG),
+    "efficient attention, mask of finfo.min": _attention("efficient", (1, 1), _masked_by_lowest, LONG),
+    "attention, packed documents": _attention("", (4, 2), _documents, LONG),
+    "varlen_attn": _attention("", (2, 2), _varlen, LONG),
+    "flex_attention": _attention("", (4, 2), _flex, LONG),
+}
