@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from typing import cast
 from unittest.mock import patch
 
 import torch
@@ -71,7 +72,8 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return _documents(q, k, v)
     starts = torch.tensor(DOCUMENTS, dtype=torch.int32, device=q.device)
     q, k, v = (x[0].transpose(0, 1).to(_autocast_dtype(q)) for x in (q, k, v))
-    return varlen_attn(q, k, v, starts, starts, LONG, LONG, window_size=(-1, 0)).transpose(0, 1)[None]
+    out = varlen_attn(q, k, v, starts, starts, LONG, LONG, window_size=(-1, 0))
+    return cast(Tensor, out).transpose(0, 1)[None]
 
 
 def _flex(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

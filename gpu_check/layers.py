@@ -51,7 +51,7 @@ def _encoder() -> nn.Module:
 
 _CONVOLUTION = "cudnn_convolution"
 
-LAYERS = {
+LAYERS: dict[str, Callable[[DeviceMesh, str], float | None]] = {
     **ATTENTION,
     "convolution": _image(lambda: nn.Conv2d(8, 16, 3, padding=1), _CONVOLUTION),
     "convolution, large": _on((1, 16, 256, 96), 2, lambda: nn.Conv2d(16, 16, 3, padding=1), _CONVOLUTION),

@@ -12,6 +12,7 @@ import shardwise
 from shardwise import ShardTensor, collectives, parallel, testing
 from shardwise._api.factories import Options
 from shardwise._testing.report import RankReport
+from shardwise._tools.trace import Choice
 
 ROOT = Path(__file__).parents[2]
 API = (ROOT / "docs/api.md").read_text()
@@ -141,14 +142,15 @@ def test_attributes_of_results_and_options_of_factories():
     rank = plan.ranks[0]
     error = testing.RankError([RankReport("hung")])
     for found, pinned in [
-        (names_in(shardwise.trace()), "records bytes"),
+        (names_in(shardwise.trace()), "records bytes choices"),
         (names_in(plan), "peak bytes ranks notes shape device_type"),
-        (names_in(rank), "peak bytes records memory peak_at"),
+        (names_in(rank), "peak bytes records memory peak_at choices"),
         (set(vars(error)), "reports"),
         (set(Options.__annotations__), "device_mesh sizes dtype requires_grad"),
         # These unpack, so their order counts.
         (rank.records[0]._fields, "kind bytes file line module backward ranks gathered_for"),
         (rank.memory[0]._fields, "bytes file line module backward"),
+        (Choice._fields, "method file line module"),
         (rank.peak_at._fields, "file line module backward"),
         (tuple(dataclasses.asdict(error.reports[0])), "outcome details"),
     ]:

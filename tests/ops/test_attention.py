@@ -284,8 +284,8 @@ def saved_bytes(module, *inputs):
 @pytest.mark.parametrize("heads", [1, 4])
 @pytest.mark.parametrize("masked", [False, True])
 def test_the_ranks_together_save_little_more_than_one_process(mesh, heads, masked):
-    block, x = Block(heads).to(mesh.device_type), randn(mesh, 1, 200, 24)
-    mask = randn(mesh, 200, 200).detach() if masked else None
+    block, x = Block(heads).to(mesh.device_type), randn(mesh, 1, 300, 24)
+    mask = randn(mesh, 300, 300).detach() if masked else None  # every rank may keep one of up to 256 keys
     assert sum(on_all_ranks(saved_bytes(block, split(x, mesh, 1), mask))) <= 1.1 * saved_bytes(block, x, mask)
 
 

@@ -122,7 +122,7 @@ def _on_grid(grid: Grid, some: Any, every: Any, block: tuple[int, int]) -> State
 def _table(lists: Sequence[Tensor | None], columns: int) -> Tensor:
     """The state of each block, from how many blocks each row lists as partial and which, and the same for full ones."""
     table = None
-    for state, counts, indices in ((PARTIAL, *lists[:2]), (FULL, *lists[2:])):
+    for state, (counts, indices) in ((PARTIAL, lists[:2]), (FULL, lists[2:])):
         if counts is not None and indices is not None:
             counts, indices = whole(counts), whole(indices).long()
             listed = torch.arange(indices.shape[-1], device=indices.device) < counts.unsqueeze(-1)

@@ -198,8 +198,8 @@ def _classified(team: Team, mask: Tensor, blocks: Sequence[slice], causal: bool)
     if mask.shape[-1] == team.shape[-1]:
         by_key = np.concatenate([by_key[..., _index(place)] for place in team.key_places], -1)
     starts = keys.size.cumsum() - keys.size
-    some, every = np.maximum.reduceat(by_key[:, ::2], starts, -1), np.minimum.reduceat(by_key[:, 1::2], starts, -1)
-    return states_of(some > 0, every > 0)
+    most, least = np.maximum.reduceat(by_key[:, ::2], starts, -1), np.minimum.reduceat(by_key[:, 1::2], starts, -1)
+    return states_of(most > 0, least > 0)
 
 
 def _index(place: Place) -> slice | np.ndarray:  # type: ignore[type-arg]

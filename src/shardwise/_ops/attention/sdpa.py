@@ -63,7 +63,7 @@ def _lowered(call: Call) -> Program:
     casts = [autocasting() and x.is_floating_point() and x.dtype not in (dtype, torch.float64) for x in operands]
     # Whether the mask is constant, and has one row for all queries or a row for each.
     by_key = mask is not None and not mask.requires_grad and mask.ndim > 0 and not guard_or_false(mask.shape[-1] == 1)
-    is_padding = by_key and (mask.ndim == 1 or guard_or_false(mask.shape[-2] == 1))
+    is_padding = mask is not None and by_key and (mask.ndim == 1 or guard_or_false(mask.shape[-2] == 1))
     is_matrix = by_key and not is_padding
     sparse = is_matrix and not guard_or_false(scores[-1] <= SHORT)
     placing = Placing(call.mesh, scores, operands, call["enable_gqa"], sparse)
@@ -84,7 +84,7 @@ def _lowered(call: Call) -> Program:
 
     pattern: Pattern = Unmasked()
     take_mask, numbers = None, list[int]()
-    if is_matrix and in_blocks:
+    if mask is not None and is_matrix and in_blocks:
         pattern, numbers, take_mask = _matrix(call, mask, placing, dtype if casts[3] else mask.dtype)
         casts[3] = False
     elif mask is not None:

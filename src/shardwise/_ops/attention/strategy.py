@@ -119,8 +119,8 @@ def choose_strategy(
         new_rows, new_keys = (_carried(layout, mesh) for layout in (rows, keys))
         ring = set(axes_on(new_rows, [row])) - inner
         for dim in reversed(range(row)):
-            if split := _shares(new_rows, dim, inner, k, mask, fair):
-                new_rows, new_keys = with_split(new_rows.without(row), per_query(split)), with_split(new_keys, split)
+            if shares := _shares(new_rows, dim, inner, k, mask, fair):
+                new_rows, new_keys = with_split(new_rows.without(row), per_query(shares)), with_split(new_keys, shares)
                 if ring:
                     new_rows = with_split(new_rows, _chunked(new_rows, row, shape[row], ring))
                     new_keys = with_split(new_keys, _chunked(new_keys, row, shape[-1], ring))

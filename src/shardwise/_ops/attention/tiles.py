@@ -84,8 +84,9 @@ class Scores:
             if kernel:
                 if self.mask is not None and self.mask.is_floating_point() and bias is not None:
                     bias = bias.masked_fill(bias < NEGLIGIBLE, -torch.inf)
+                options = self._options(tile, q, bias)
                 with self._seeding(tile, place):
-                    out, lse, *_ = kernel.forward(*map(_four_dims, (q, keys, values)), self._options(tile, q, bias))
+                    out, lse, *_ = kernel.forward(_four_dims(q), _four_dims(keys), _four_dims(values), options)
                 peak = lse.reshape(*q.shape[:-1], 1)
                 if bias is not None:  # kernels answer 0 for a row without keys
                     peak = peak.masked_fill(bias.amax(-1, keepdim=True) == -torch.inf, -torch.inf)
@@ -138,8 +139,8 @@ class Scores:
         tensors, state = [_four_dims(_rows_in_runs(x)) for x in (grad, *operands, out)], list[Tensor]()
         if options.dropout:  # a short forward pass tells where the kernel's generator starts
             with self._seeding(tile, place):
-                short = (x[:1, :, :64] for x in tensors[1:4])
-                state += kernel.forward(*short, options._replace(bias=None, causal=False))[2:]  # type: ignore[call-arg]
+                q, k, v = (x[:1, :, :64] for x in tensors[1:4])
+                state += kernel.forward(q, k, v, options._replace(bias=None, causal=False))[2:]
         return kernel.backward(tensors, _four_dims(peak + total.log()).squeeze(-1), options, state)
 
     def _unfused_gradients(

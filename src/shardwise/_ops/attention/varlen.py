@@ -66,7 +66,8 @@ def packed_attention(call: Call) -> Any:
     q, k, v = (call[name] for name in ("query", "key", "value"))
     if call.get("block_table") is not None or any(guard_or_false(x.numel() == 0) for x in (q, k, v)):
         return NotImplemented
-    query_starts, key_starts = (x if x is None else whole(x).long() for x in (call["cu_seq_q"], call["cu_seq_k"]))
+    query_starts = whole(call["cu_seq_q"]).long()
+    key_starts = None if call["cu_seq_k"] is None else whole(call["cu_seq_k"]).long()
     alike = q.ndim == k.ndim == 3 and equal([*k.shape[:2], k.shape[2]], [*v.shape[:2], q.shape[2]])
     if not alike or key_starts is None or not equal(query_starts.shape, key_starts.shape):
         raise refusal(
