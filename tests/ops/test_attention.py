@@ -286,7 +286,8 @@ def saved_bytes(module, *inputs):
 def test_the_ranks_together_save_little_more_than_one_process(mesh, heads, masked):
     block, x = Block(heads).to(mesh.device_type), randn(mesh, 1, 300, 24)
     mask = randn(mesh, 300, 300).detach() if masked else None  # every rank may keep one of up to 256 keys
-    assert sum(on_all_ranks(saved_bytes(block, split(x, mesh, 1), mask))) <= 1.1 * saved_bytes(block, x, mask)
+    lent = mask.nbytes // 3 if masked else 0  # two ranks keep the mask's rows for a query that is lent
+    assert sum(on_all_ranks(saved_bytes(block, split(x, mesh, 1), mask))) <= 1.1 * saved_bytes(block, x, mask) + lent
 
 
 def padding_of(mesh, *lengths, total=7):
