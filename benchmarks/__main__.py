@@ -18,6 +18,7 @@ from . import (
     passes,
     reshard,
     scale,
+    scaling,
     whole_models,
 )
 from .comparison import Headlines
@@ -38,6 +39,7 @@ BENCHMARKS = {
     "long-attention": long_attention.main,
     "files": files.main,
     "scale": scale.main,
+    "scaling": scaling.main,
 }
 CHARTED = ("models", "reshard", "dispatch", "convolution", "attention")
 

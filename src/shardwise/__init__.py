@@ -15,9 +15,10 @@ from shardwise._api.loading import load
 from shardwise._api.local_map.wrapper import local_map
 from shardwise._api.rule import rule
 from shardwise._api.saving import save
+from shardwise._api.split.wrapper import split
 from shardwise._api.start import init
 from shardwise._api.sync import sync
-from shardwise._errors import GatherWarning, ShardError
+from shardwise._errors import GatherWarning, ScalingWarning, ShardError
 from shardwise._lowering.gather import no_gather
 from shardwise._ops.math.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
 from shardwise._ops.random.keys import exact_random
@@ -36,6 +37,7 @@ _TOOLS = "debug", "plan", "show", "trace"
 
 __all__ = [
     "GatherWarning",
+    "ScalingWarning",
     "ShardError",
     "ShardTensor",
     "arange",
@@ -63,6 +65,7 @@ __all__ = [
     "set_attention",
     "shard",
     "show",
+    "split",
     "sync",
     "testing",
     "trace",

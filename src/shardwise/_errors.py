@@ -1,4 +1,4 @@
-"""The one error type and the one warning type."""
+"""The error type and the warning types."""
 
 
 class ShardError(RuntimeError):
@@ -9,5 +9,11 @@ class ShardError(RuntimeError):
 
 class GatherWarning(UserWarning):
     """An op needed a split tensor whole, so every rank received all of it."""
+
+    __module__ = "shardwise"
+
+
+class ScalingWarning(UserWarning):
+    """Something large is whole on every rank, or runs on one rank alone, so more ranks will not make it cheaper."""
 
     __module__ = "shardwise"

@@ -24,7 +24,7 @@ MESHES = pytest.mark.mesh(2, 3, (2, 2))
 def gather_warnings():
     """As a new process would see them."""
     found = []
-    with patch.object(gather, "_WARNED", set()), warnings.catch_warnings(record=True) as seen:
+    with patch.object(gather, "WARNED", set()), warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         yield found
     found += [warning for warning in seen if warning.category is GatherWarning]

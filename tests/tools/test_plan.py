@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError
-from shardwise._lowering.gather import _WARNED
+from shardwise._lowering.gather import WARNED
+from shardwise._testing.saved import allocator_peak
 from shardwise._testing.traffic import traffic
 
 pytestmark = pytest.mark.plans
@@ -45,15 +45,6 @@ def trainer(model):
         optimizer.zero_grad()
 
     return step, optimizer
-
-
-def allocator_peak(call):
-    """How far `call` raises the bytes that torch's allocator has handed out, kernels' own buffers included."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
-    return int(changes.cumsum(0).max())
 
 
 @pytest.mark.mesh(2, 4)
@@ -160,7 +151,7 @@ def test_names_the_lines_and_keeps_the_warning_for_the_real_run():
     (record,), largest = plan.ranks[63].records, plan.ranks[63].memory[0]
     assert (record.line, record.gathered_for, record.bytes) == (line, "aten.sort.default", 63 * 4 << 14)
     assert (largest.file, largest.line) == (__file__, line) and largest.bytes >= 16 << 20
-    assert not any(site[1] == line for site in _WARNED if site[0] == __file__)
+    assert not any(site[1] == line for site in WARNED if site[0] == __file__)
 
 
 def test_simulates_the_rank_with_the_largest_piece():

@@ -10,6 +10,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.refusal import refusal
+from shardwise._compat.dispatcher import is_traced
 from shardwise._sharding import Layout
 from shardwise._tensor.core import Sizes, wrap
 from shardwise._tensor.placements import target_for
@@ -40,4 +41,4 @@ def layout_along(shape: Sequence[int], dim: Dim, mesh: DeviceMesh, sizes: Sizes 
 
 def from_piece(local: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
     """A leaf from this rank's new piece: plain, if nothing is split."""
-    return wrap(local, dense_spec(shape, None, local.dtype, layout, False)) if layout.splits else local
+    return wrap(local, dense_spec(shape, None, local.dtype, layout, is_traced(local))) if layout.splits else local

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._api.dims import Dim, from_piece, layout_along
 from shardwise._api.start import mesh_for
+from shardwise._sharding import Layout
 from shardwise._tensor.core import ShardTensor, Sizes
 
 
@@ -66,14 +67,20 @@ def randint(low: int, high: int, size: Sequence[int], *, dim: Dim, **options: Un
     return _made([size], dim, lambda x: x.random_(low, high), **options)
 
 
+def count_into(local: Tensor, layout: Layout | None, value: Callable[[Tensor], Tensor]) -> None:
+    """Fill this rank's piece of a vector, each element with the `value` of its index."""
+    start = layout.splits[0].start(layout.mesh) if layout and layout.splits else 0
+    local.copy_(value(torch.arange(local.shape[0], device=local.device) + start))
+
+
 def _sequence(like: Tensor, dim: Dim, value: Callable[[Tensor], Tensor], options: Options) -> Tensor:
     """`value` maps this rank's indices to its elements."""
 
     def fill(x: Tensor) -> None:
-        local, start = x, 0
         if type(x) is ShardTensor:
-            local, start = x._local, x._spec.layout.splits[0].start(x._spec.layout.mesh)
-        local.copy_(value(torch.arange(start, start + len(local), device=local.device)))
+            count_into(x._local, x._spec.layout, value)
+        else:
+            count_into(x, None, value)
 
     options["dtype"] = like.dtype
     return _made([like.shape], dim, fill, **options)

@@ -1,5 +1,6 @@
 """From meshes and process groups to meshes, and back to the group that spans some axes of a mesh."""
 
+import dataclasses
 import os
 import weakref
 import zlib
@@ -33,10 +34,14 @@ from shardwise._compat.worlds import guard_on_world
 from shardwise._errors import ShardError
 from shardwise._sharding import MeshInfo
 
+_TWIN = "~"
+
 
 class _Meshes(dict[str, MeshInfo]):
     def __missing__(self, key: str) -> MeshInfo:
-        """A graph from a cache may name a factored mesh that this process has not made yet."""
+        """A graph from a cache may name a factored mesh or a twin that this process has not made yet."""
+        if key.endswith(_TWIN):
+            return keeping_split(self[key.removesuffix(_TWIN)])
         base, slash, factor = key.rpartition("/")
         if not slash:
             raise KeyError(key)
@@ -141,7 +146,7 @@ def axis_of(mesh: MeshInfo, dim: Any) -> int:
 
 
 def device_mesh_of(mesh: MeshInfo) -> DeviceMesh:
-    return _DEVICE_MESHES[mesh]
+    return _DEVICE_MESHES[original(mesh)]
 
 
 def user_group(mesh: MeshInfo, axis: int) -> dist.ProcessGroup:
@@ -170,6 +175,20 @@ def _interned(
     return MESHES[key]
 
 
+def keeping_split(base: MeshInfo) -> MeshInfo:
+    """The twin of `base` for a split model. Results inherit it, so it reaches backward, graphs and their caches."""
+    key = base.key if base.keeps_split else base.key + _TWIN
+    if key not in MESHES:
+        mesh = dataclasses.replace(base, key=key, keeps_split=True)
+        _GROUPS[mesh], MESHES[key] = _GROUPS[base], mesh
+    return MESHES[key]
+
+
+def original(mesh: MeshInfo) -> MeshInfo:
+    """The inverse of `keeping_split`."""
+    return MESHES[mesh.key.removesuffix(_TWIN)]
+
+
 def factored(base: MeshInfo, axis: int, inner: int) -> MeshInfo:
     """`base` with two axes in place of one, of which the second has `inner` ranks. No tensor lies on such a mesh."""
     key = f"{base.key}/{axis}:{inner}"
@@ -180,7 +199,7 @@ def factored(base: MeshInfo, axis: int, inner: int) -> MeshInfo:
 
         shape = spliced(base.shape, base.shape[axis] // inner, inner)
         here, names = spliced(base.coordinate, *divmod(base.coordinate[axis], inner)), base.groups
-        mesh = MeshInfo(key, shape, base.ranks, here, spliced(names, names[axis], names[axis]))
+        mesh = MeshInfo(key, shape, base.ranks, here, spliced(names, names[axis], names[axis]), None, base.keeps_split)
         world, *groups = _GROUPS[base]
         _GROUPS[mesh] = [world, *spliced(groups, groups[axis], groups[axis])]
         FACTORED[mesh], MESHES[key] = (base, axis), mesh

@@ -17,7 +17,7 @@ from torch.autograd import Function
 
 from shardwise._comm.groups import MESHES
 from shardwise._comm.multi_step_op import in_steps
-from shardwise._comm.observers import doing
+from shardwise._comm.observers import doing, is_pretended, tell_assumption
 from shardwise._comm.reduce import neutral
 from shardwise._comm.rows import send_rows
 from shardwise._compat.dispatcher import applier, without_autocast
@@ -51,6 +51,9 @@ class _Requests:
         self.mesh, self.axes = table.layout.mesh, table.axes
         self.count = math.prod(table.layout.local_shape(table.shape))
         self.shape = torch.broadcast_shapes(*(index.shape for index in indices))
+        if is_pretended():
+            self._assume(table, indices[0])
+            return
         fault = _first_fault(table, indices) if math.prod(self.shape) else None
         if fault or not math.prod(self.shape):
             owner = self.rows = indices[0].new_empty(0, dtype=torch.int64)
@@ -73,6 +76,17 @@ class _Requests:
                 raise _OutOfBounds(f"index {index} is out of bounds for a dimension with size {size}")
         self.wanted, self.served = news[:, 0].tolist(), [count for count, _, _ in heard]
         self.asked = self.to_owners((keys % span).to(torch.int32 if span < 2**31 else torch.int64)).long()
+
+    def _assume(self, table: SplitTable, like: Tensor) -> None:
+        """Without values, the picks count as spread evenly over the rows, and so do the peers'."""
+        tell_assumption("The indices of a look-up at {} are taken as random. Those of a sorted mesh send far less.")
+        picks, peers, total = math.prod(self.shape), self.mesh.count(self.axes), math.prod(table.shape)
+        each, here = min(picks // peers, -(-total // peers)), self.mesh.index(self.axes)
+        self.wanted = self.served = [each * (peer != here) for peer in range(peers)]
+        self.rows = like.new_empty(picks, dtype=torch.int64)
+        self.away, self.slots = (like.new_empty(picks - picks // peers, dtype=torch.int64) for _ in range(2))
+        self._send(like.new_empty(peers, 3, dtype=torch.int64), [1] * peers, [1] * peers)
+        self.asked = self.to_owners(like.new_empty(sum(self.wanted), dtype=torch.int32)).long()
 
     def to_owners(self, rows: Tensor) -> Tensor:
         return self._send(rows, self.wanted, self.served)

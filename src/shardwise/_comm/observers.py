@@ -40,6 +40,9 @@ class Observer:
     def choosing(self, choice: str) -> None:
         """An op has several ways to share out its work, and is about to take this one."""
 
+    def assuming(self, note: str) -> None:
+        """An op has no values to go by. The note has `{}` for the user's line."""
+
     def cutting(self, x: Tensor, mesh: MeshInfo) -> None:
         """This rank is about to take its piece of `x`, trusting that all ranks of `mesh` have the same `x`."""
 
@@ -59,6 +62,11 @@ def is_pretended() -> bool:
 def tell_choice(choice: str) -> None:
     for observer in OBSERVERS:
         observer.choosing(choice)
+
+
+def tell_assumption(note: str) -> None:
+    for observer in OBSERVERS:
+        observer.assuming(note)
 
 
 class _Activity(threading.local):

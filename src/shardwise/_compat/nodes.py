@@ -95,3 +95,8 @@ def running_node_number() -> int | None:
     """The number of the node that backward is running, or None outside backward."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def is_observed(x: torch.Tensor) -> bool:
+    """Whether the user will be shown the gradient of `x`, which is no leaf."""
+    return x.retains_grad or bool(x._backward_hooks)

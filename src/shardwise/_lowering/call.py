@@ -129,6 +129,8 @@ class Call:
                 self.mixed = op.name().startswith(_ITEM_BY_ITEM)
                 found = [] if self.mixed else self._on_one_mesh(found)
                 break
+            if type(x) is ShardTensor and x._spec.layout.mesh.keeps_split:
+                self.mesh = x._spec.layout.mesh
         self.operands = [Operand(p.name, slot, t, layout_on(self.mesh, t)) for p, slot, t in found]
 
     def _on_one_mesh(self, found: list[tuple[Parameter, Slot, Tensor]]) -> list[tuple[Parameter, Slot, Tensor]]:

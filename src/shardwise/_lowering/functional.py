@@ -3,6 +3,7 @@
 Autograd sees the local op, so no op needs a rule for its backward, and second derivatives come for free.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,11 +12,15 @@ from torch import Tensor, is_grad_enabled
 
 from shardwise._compat.dispatcher import Op, autocasting, is_composite, tree_map_only, unwrapped
 from shardwise._lowering.call import Call, Slot
+from shardwise._lowering.evening import evening
 from shardwise._lowering.gather import gather_and_run, gather_warning
 from shardwise._lowering.padding import with_padding
 from shardwise._lowering.propagation import Sharding, is_placeholder, kept_sums, propagate
 from shardwise._lowering.registry import Program, Rule, handler_for, lowering, rule_for
+from shardwise._lowering.scaling import cut_warning, watched
 from shardwise._sharding import Layout, Shape
+from shardwise._sharding.arranging import with_split
+from shardwise._sharding.guessing import dims_like, is_large, over_longest
 from shardwise._sharding.sizes import dense_strides
 from shardwise._sharding.strides import looks_channels_last
 from shardwise._tensor.core import ShardTensor, wrap
@@ -33,6 +38,11 @@ class Output(NamedTuple):
 
 
 def lower_functional(call: Call) -> Program:
+    evener = evening(call) if call.mesh.keeps_split else None
+    return evener or watched(call, _lowered(call))
+
+
+def _lowered(call: Call) -> Program:
     op, rule, handler = call.op, rule_for(call.op), handler_for(call.op, "across")
     corrected = _correct_strides(call)
     sharding = sharding_for(call, rule)
@@ -97,12 +107,28 @@ def sharding_for(call: Call, rule: Rule | None, lead: bool = False) -> Sharding 
 
 
 def result_of(call: Call, shape: Shape, stride: Shape | None, dtype: torch.dtype, value: Layout) -> Output:
-    """What comes back: sums are done unless the user asked for them, and what is then whole is plain."""
+    """What comes back: sums are done unless the user asked for them, and what is then whole is plain.
+
+    In a split model, a large sum is scattered.
+    """
     asked = _keeps_partial(call) or (bool(value.partials) and value.partials == call.layout.partials)
     layout = value if asked else value.reduced
+    if value.partials and not asked and call.mesh.keeps_split and is_large(shape, dtype.itemsize):
+        layout = _scattered(call, value, shape)
     spec = dense_spec(shape, stride and order_of(shape, stride), dtype, layout, call.traced)
     value = spec.layout if layout is value else value  # the interned one, which `from_local` knows by identity
     return Output(value, value.reduced, spec, layout.is_whole and call.splits_something)
+
+
+def _scattered(call: Call, terms: Layout, shape: Shape) -> Layout:
+    """With the cuts of an operand, if it has a dim as long."""
+    axes = {axis for axis, _ in terms.partials}
+    for operand in call.operands:
+        for split in operand.layout.splits:
+            dims = dims_like(shape, operand.layout.with_splits([split]))
+            if dims and set(split.axes) == axes and not split.strided and not terms.on(dims[0]):
+                return with_split(terms.reduced, split.at(dims[0]))
+    return over_longest(terms.reduced, shape, axes)
 
 
 def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
@@ -115,13 +141,16 @@ def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
     ]
     run = local_op(call, rule, sharding)
     slots = list(zip((operand.slot for operand in call.operands), sharding.inputs, sharding.gradients, strict=True))
-    warn = gather_warning(call, sharding.gathered, not sharding.blocked) if sharding.gathered else None
+    warn = _gather_warning(call, sharding) if sharding.gathered else None
+    look = None if sharding.contracts else cut_warning(call, [(slot, value) for slot, value, _ in slots])
     positional = all(type(slot.key) is int and slot.item is None for slot, _, _ in slots)
     places: list[Any] = [(slot.key, value, grad) for slot, value, grad in slots]
 
     def program(*args: Any, **kwargs: Any) -> Any:
         if warn:
             warn()
+        if look:
+            look(args, kwargs)
         local = list(args)
         if positional:
             for i, value, grad in places:
@@ -147,6 +176,11 @@ def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
             return _passing_gradient(run, output.spec.cast(call.x.dtype))  # under autocast the plan says float32
         return _short_program(run, places, output.spec)
     return program
+
+
+def _gather_warning(call: Call, sharding: Sharding) -> Callable[[], None]:
+    piece_bytes = math.prod(call.output.shape) * call.output.dtype.itemsize // len(call.mesh.ranks)
+    return gather_warning(call, sharding.gathered, not sharding.blocked, piece_bytes)
 
 
 def _short_program(run: Callable[..., Any], places: list[tuple[int, Layout, Layout]], spec: Spec) -> Program:

@@ -1,12 +1,8 @@
 """The last resort, never hidden: give every rank the whole of an operand."""
 
-import inspect
-import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ContextDecorator, contextmanager, nullcontext
-from traceback import FrameSummary
 from typing import Any, NamedTuple
 
 import torch
@@ -18,58 +14,84 @@ from shardwise._comm.observers import OBSERVERS
 from shardwise._comm.refusal import refusal
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.dispatcher import schema_of, tracking_versions, tree_map_only
-from shardwise._compat.tracing import size_hint, traced_stack
-from shardwise._errors import GatherWarning
+from shardwise._compat.tracing import is_past_dynamo, size_hint, traced_stack
+from shardwise._errors import GatherWarning, ScalingWarning
 from shardwise._lowering.call import RUNNING_STATISTICS, Call, Operand, parameters_of
 from shardwise._lowering.propagation import loses_split
+from shardwise._lowering.user_line import user_frame
 from shardwise._sharding import Layout
-from shardwise._sharding.sizes import equal
+from shardwise._sharding.guessing import is_large
+from shardwise._sharding.sizes import equal, guard_or_false
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed, whole
 from shardwise._tensor.materialized import overwrite
 from shardwise._tensor.placements import placements_of
 
-_LIBRARIES = tuple(os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("torch", "shardwise"))
-_WARNED: set[tuple[str, int | None, str]] = set()
+WARNED: set[tuple[str, int | None, str]] = set()
+"""The file, the line, and the op or the kind of warning."""
 
 
 class no_gather(ContextDecorator):
     """Within this context, an op that would gather a split tensor raises ShardError instead of warning.
 
-    It applies to the whole process, backward included. Enter it outside compiled functions.
+    With `strict`, so does whatever would give a ScalingWarning. It applies to the whole process, backward included.
+    Enter it outside compiled functions.
     """
 
     __module__ = "shardwise"
-    _depth = 0
+    _depth = _strict_depth = 0
+
+    def __init__(self, *, strict: bool = False) -> None:
+        self._strict = bool(strict)
 
     @torch.compiler.disable
     def __enter__(self) -> None:
         no_gather._depth += 1
+        no_gather._strict_depth += self._strict
 
     @torch.compiler.disable
     def __exit__(self, *exception: object) -> None:
         no_gather._depth -= 1
+        no_gather._strict_depth -= self._strict
+
+
+class Caller(NamedTuple):
+    """As much of a `Call` as a warning needs."""
+
+    op: str
+    traced: bool
 
 
 @contextmanager
 def without_gather_warnings() -> Iterator[None]:
     """Gathers do not warn, and do not use up their call site's one warning."""
-    before = set(_WARNED)
+    before = set(WARNED)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", GatherWarning)
+        warnings.simplefilter("ignore", ScalingWarning)
         try:
             yield
         finally:
-            _WARNED.intersection_update(before)
+            WARNED.intersection_update(before)
 
 
-def gather_warning(call: Call, operands: Sequence[Operand], to_align: bool = False) -> Callable[[], None]:
-    """The function to call before each gather of `operands`. `to_align`: only the other operands force it."""
+def gather_warning(
+    call: Call | Caller, operands: Sequence[Operand], to_align: bool = False, piece_bytes: int = 0
+) -> Callable[[], None]:
+    """The function to call before each gather of `operands`. `to_align`: only the other operands force it.
+
+    A split model's layouts are guesses, so there a gather warns only if it is large, and exceeds the `piece_bytes` of
+    the result. `trace` shows them all.
+    """
     tensors = " and ".join(
         f"{o.name} {tuple(map(size_hint, o.tensor.shape))} {list(placements_of(o.layout))}" for o in operands
     )
     size = sum(size_hint(operand.tensor.numel()) * operand.tensor.itemsize for operand in operands)
-    gather = _Gather(str(call.op), f"{tensors}, {size:,} bytes", to_align, len(operands))
+    guessed, count = operands[0].layout.mesh.keeps_split, sum(o.tensor.numel() * o.tensor.itemsize for o in operands)
+    quiet = guessed and (not is_large([count], 1) or guard_or_false(count <= piece_bytes))
+    # Dynamo's own run has yet to split what the model makes.
+    quiet = quiet or (guessed and call.traced and not is_past_dynamo())
+    gather = _Gather(str(call.op), f"{tensors}, {size:,} bytes", to_align, len(operands), quiet)
     if not call.traced:
         return gather.announce
 
@@ -86,17 +108,19 @@ class _Gather(NamedTuple):
     what: str
     to_align: bool
     operands: int
+    quiet: bool
 
     def announce(self) -> None:
-        _warn(self.op, self.what, self.to_align)
+        if not self.quiet:
+            _warn(self.op, self.what, self.to_align)
         self._tell_observers()
 
     def warn_for_graph(self) -> None:
         """One compilation runs the op several times, and only Dynamo's run knows the user's line."""
         anywhere = "", None, self.op
-        if traced_stack() or no_gather._depth or anywhere not in _WARNED:
+        if not self.quiet and (traced_stack() or no_gather._depth or anywhere not in WARNED):
             _warn(self.op, self.what, self.to_align)
-            _WARNED.add(anywhere)
+            WARNED.add(anywhere)
 
     def announce_in_graph(self, x: Tensor, numbers: list[int]) -> Transfer:
         """The graph may run inside `no_gather`, or come from a cache, so that its backward was never traced here."""
@@ -110,7 +134,7 @@ class _Gather(NamedTuple):
 
 
 def gather_warning_for(
-    call: Call, moves: Iterable[tuple[Operand, Layout]], to_align: bool = False
+    call: Call | Caller, moves: Iterable[tuple[Operand, Layout]], to_align: bool = False
 ) -> Callable[[], None] | None:
     """What to call before moving each operand to its layout, if any loses a split on the way."""
     gathered = [operand for operand, layout in moves if loses_split(operand, layout)]
@@ -123,7 +147,7 @@ def warn_of_gathers(call: Call, moves: Iterable[tuple[Operand, Layout]], to_alig
 
 
 def _warn(op: str, what: str, to_align: bool) -> None:
-    site = _user_frame()
+    site = user_frame()
     reason = (
         "because the operands are split along dims that do not match. Split them alike"
         if to_align
@@ -134,23 +158,9 @@ def _warn(op: str, what: str, to_align: bool) -> None:
     )
     if no_gather._depth:
         raise refusal(f"Inside no_gather(): {message}")
-    if (site.filename, site.lineno, op) not in _WARNED:
+    if (site.filename, site.lineno, op) not in WARNED:
         warnings.warn_explicit(message, GatherWarning, site.filename, site.lineno or 0)
-        _WARNED.add((site.filename, site.lineno, op))  # not reached if a filter makes the warning an error
-
-
-def _user_frame() -> FrameSummary:
-    def is_users(filename: str) -> bool:
-        return not filename.startswith((*_LIBRARIES, "<eval_with_key", "<frozen")) and "torchinductor" not in filename
-
-    for summary in reversed(traced_stack()):
-        if is_users(summary.filename):
-            return summary
-    frame = inspect.currentframe()
-    assert frame is not None
-    while frame.f_back and not is_users(frame.f_code.co_filename):
-        frame = frame.f_back
-    return FrameSummary(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, lookup_line=False)
+        WARNED.add((site.filename, site.lineno, op))  # not reached if a filter makes the warning an error
 
 
 def whole_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:

@@ -8,6 +8,7 @@ from shardwise._compat.tracing import runtime_check
 from shardwise._lowering.call import Call, Operand, parameters_of
 from shardwise._lowering.registry import Dims, Labels, Rule
 from shardwise._sharding import Layout, Split
+from shardwise._sharding.guessing import is_large
 from shardwise._sharding.layout import axes_of, same_splits
 from shardwise._sharding.sizes import guard_or_false, known, statically_known_true
 
@@ -25,6 +26,8 @@ class Sharding(NamedTuple):
     gathered: list[Operand]
     is_empty: bool
     """Whether this rank's share of the work is empty."""
+    contracts: bool
+    """Whether the op sums over some dim, so that a plain operand is a weight."""
 
 
 def propagate(
@@ -48,8 +51,15 @@ def propagate(
         options += [_merged([offer, *offers]) for offer in rivals]
     if blocked and not lead and not call.op.is_view:
         options = [_spread(call, dims, cuts) for cuts in options]
+    if call.mesh.keeps_split and not lead and any(label in dims.summed for label in options[0]) and _is_large(call):
+        # Each rank's term would be as large as the whole result.
+        options.append(_spread(call, dims, {k: cuts for k, cuts in options[0].items() if k not in dims.summed}))
     shardings = [_sharding(call, rule, dims, cuts, keep, blocked) for cuts in options]
     return _cheapest(call, shardings) if len(shardings) > 1 else shardings[0]
+
+
+def _is_large(call: Call) -> bool:
+    return is_large(call.output.shape, call.output.dtype.itemsize)
 
 
 def kept_sums(call: Call, rule: Rule) -> tuple[tuple[int, str], ...]:
@@ -169,7 +179,7 @@ def _sharding(
     is_empty = not rule.takes_empty and any(
         guard_or_false(s.size(mesh) == 0) for splits in cuts.values() for s in splits
     )
-    return Sharding(inputs, gradients, outputs, blocked, gathered, is_empty)
+    return Sharding(inputs, gradients, outputs, blocked, gathered, is_empty, bool(dims.summed))
 
 
 def loses_split(operand: Operand, layout: Layout) -> bool:

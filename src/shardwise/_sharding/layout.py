@@ -31,6 +31,8 @@ class MeshInfo:
     groups: tuple[str, ...]
     """The name of this rank's process group along each axis."""
     names: tuple[str, ...] | None = None
+    keeps_split: bool = False
+    """Whether this is the twin on which a split model's tensors lie. Their large results stay split."""
 
     @cached_property
     def whole(self) -> Layout:

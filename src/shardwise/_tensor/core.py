@@ -24,6 +24,7 @@ from shardwise._compat.dispatcher import (
 from shardwise._sharding.sizes import cuts_of
 from shardwise._tensor import placements as described
 from shardwise._tensor.adoption import asked_by_python
+from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.size_tensor import size_tensor_of
 from shardwise._tensor.spec import Spec
 from shardwise._tensor.subclasses import conversion_to
@@ -128,10 +129,10 @@ class ShardTensor(Tensor):
     # Torch's own versions of these read the wrapper's memory, which is empty, or would store one piece.
 
     def tolist(self) -> Any:
-        return self._held_whole("tolist()", _TO_READ).tolist()
+        return self._values("tolist()").tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._held_whole("Conversion to numpy", _TO_READ).numpy(force=force)
+        return self._values("Conversion to numpy").numpy(force=force)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._held_whole("DLPack", _TO_POINT).__dlpack__(**options)
@@ -147,6 +148,12 @@ class ShardTensor(Tensor):
 
     def share_memory_(self) -> NoReturn:
         raise refusal(f"share_memory_() cannot reach the memory of {self!r}. Share to_local() or full_tensor().")
+
+    def _values(self, use: str) -> Tensor:
+        """A split model's own code knows nothing of pieces, and runs on all ranks."""
+        if SCOPE.read and not self._spec.layout.is_whole:
+            return SCOPE.read(self, use)
+        return self._held_whole(use, _TO_READ)
 
     def _held_whole(self, use: str, fix: str) -> Tensor:
         if not self._spec.layout.is_whole:

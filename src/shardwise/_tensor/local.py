@@ -8,6 +8,7 @@ so that the copies' gradients are terms of a sum; and where it holds a term, who
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
+from weakref import ref
 
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
@@ -15,13 +16,17 @@ from torch.nn import Parameter
 
 from shardwise._comm.async_tensor import AsyncTensor, waited
 from shardwise._comm.buffers import without_lazy_signs
+from shardwise._comm.groups import FACTORED, original
 from shardwise._comm.move import move
+from shardwise._comm.observers import ACTIVITY, OBSERVERS
 from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import carried, spanning
 from shardwise._compat.dispatcher import applier, detached, is_traced, node_type
+from shardwise._compat.nodes import is_observed
 from shardwise._compat.transforms import in_transform, innermost, is_transformed, outside_transforms
 from shardwise._sharding import Layout, MeshInfo, Shape
 from shardwise._sharding.layout import only_cuts
+from shardwise._sharding.sizes import guard_or_false, statically_known_true
 from shardwise._tensor.buckets import bucketed
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
 from shardwise._tensor.deadlines import END_OF_BACKWARD, deadline_of
@@ -219,8 +224,15 @@ class _ToLocal(Function):
             return detached(x._local) if spec.traced else x._local.detach()  # type: ignore[no-any-return]
         value, grad, wait = move
         is_split = type(x) is ShardTensor
-        spec = _gradient_spec(x, grad) if is_split else _plain_spec(x, value.mesh)
-        ctx.reverse = grad, value.as_sums, spec, not is_split
+        if value.splits and value.mesh not in FACTORED and takes_split_gradient(x, value):
+            ctx.expanded = ref(x)
+            # Not on a split model's mesh, where the sum might stay split.
+            spec = dense_spec(x.shape, None, x.dtype, grad.reduced._replace(mesh=original(grad.mesh)), traced(x))
+            ctx.reverse = grad, value.as_sums, spec, False
+        else:
+            spec = _gradient_spec(x, grad) if is_split else _plain_spec(x, value.mesh)
+            ctx.reverse = grad, value.as_sums, spec, not is_split
+            ctx.gathers = not is_split and bool(value.splits) and ACTIVITY.label != "splitting"
         return piece(x, value, wait).detach()
 
     @staticmethod
@@ -235,10 +247,22 @@ class _ToLocal(Function):
                 found = reordered(spec, stride)
                 return wrap(grad, found) if found else wrap(spec.conform(grad), spec), None
             reverse = spec.layout, spec.layout, spec
+        elif OBSERVERS and getattr(ctx, "gathers", False):
+            for observer in OBSERVERS:
+                observer.gathering("the gradient of a plain operand", 1)
         if grad.is_sparse:  # it can be neither sent nor a piece
             grad = grad.to_dense()
         # The gradient is split if a whole local tensor went on to meet split ones.
-        return from_local(whole(grad), *reverse), None
+        found = from_local(whole(grad), *reverse)
+        expanded = ctx.expanded() if "expanded" in vars(ctx) else None
+        return whole(found) if expanded is not None and is_observed(expanded) else found, None
+
+
+def takes_split_gradient(x: Tensor, value: Layout) -> bool:
+    """Whether `x` was just expanded along each dim that `value` splits. Backward sums over those, and needs no whole."""
+    if type(x.grad_fn).__name__ != "ExpandBackward0" or (type(x) is ShardTensor and x._spec.layout.splits):
+        return False
+    return all(statically_known_true(x.stride(s.dim) == 0) and guard_or_false(s.extent > 1) for s in value.splits)
 
 
 def _gradient_spec(x: ShardTensor, grad: Layout) -> Spec:

@@ -1,12 +1,13 @@
-"""Counting the memory that autograd keeps for backward on this rank."""
+"""Counting this rank's memory: what autograd keeps for backward, and the peak."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.profiler import ProfilerActivity, profile
 
 from shardwise._comm.async_tensor import waited
 from shardwise._tensor import ShardTensor
@@ -51,3 +52,13 @@ def saved_bytes(without: Iterable[Tensor] = ()) -> Iterator[Saved]:
     for storage in left_out:
         sizes.pop(storage.data_ptr(), None)
     saved.bytes = sum(sizes.values())
+
+
+def allocator_peak(call: Callable[[], object]) -> int:
+    """How far `call` raises the bytes that torch's CPU allocator has handed out, kernels' own buffers included."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    assert profiler.profiler is not None
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = torch.tensor([0, *(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))])
+    return int(changes.cumsum(0).max())

@@ -34,7 +34,6 @@ META_KERNELS: dict[Op, Any] = {
 }
 """For the ops of ours that torch has none for."""
 _CAUSES = {
-    "look-up": "looks up rows of a split tensor, and its traffic depends on the indices",
     "sizes": "infers sizes from the other ranks. State them, or split the tensor with dim=",
     "objects": "exchanges Python objects with the other ranks. Do that before the step",
 }

@@ -1,8 +1,8 @@
 """What `plan` returns, as data and as text."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from shardwise._tools.sites import Site
 from shardwise._tools.text import amount, counted, ranks_named, table
@@ -48,6 +48,10 @@ class Plan:
     """Those that were simulated."""
     notes: list[str]
     """What had to be assumed."""
+    dim: Any = None
+    """As given, or as recommended."""
+    advice: list[str] = field(default_factory=list)
+    """With `memory`: which split fits, and what limits the scaling."""
 
     @property
     def peak(self) -> int:
@@ -66,6 +70,7 @@ class Plan:
         busiest = max(self.ranks, key=lambda i: self.ranks[i].bytes)
         records = self.ranks[busiest].records
         parts = [
+            "\n".join(self.advice),
             f"One step on {counted(count, f'{self.device_type} rank')}{mesh}{some}\n"
             + table([["rank", "peak memory", "sent", "collectives"], *totals], right=range(4)),
             f"Memory of rank {fullest} {_memory(self.ranks[fullest])}",

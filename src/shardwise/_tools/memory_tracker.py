@@ -24,6 +24,8 @@ class Entry:
     borrowed: bool = False
     """Whether it is older than the plan, and so must stay as it is."""
     watch: object = None
+    ranks: int = 1
+    """How many share it out, as FSDP2 would."""
 
 
 class MemoryTracker:
@@ -32,6 +34,7 @@ class MemoryTracker:
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
         """By the storage's id."""
+        self._constant = Counter[Site]()
         self._log: list[tuple[Entry, int]] = []
 
     def add(self, storage: UntypedStorage, site: Site, known: bool, borrowed: bool = False) -> Entry:
@@ -50,6 +53,9 @@ class MemoryTracker:
         entry = Entry(site, count)
         self._log += [(entry, count), (entry, -count)]
 
+    def throughout(self, site: Site, count: int) -> None:
+        self._constant[site] += count
+
     def start_step(self) -> None:
         """Forget the past. What is held now is the inputs."""
         self._log = [(entry, entry.bytes) for entry in list(self.entries.values())]
@@ -58,10 +64,11 @@ class MemoryTracker:
 
     def peak(self) -> tuple[Site, Counter[Site]]:
         """The site that reaches it, and what each site then holds."""
-        log = [(entry.site, change) for entry, change in self._log[:] if entry.site is not STATE]
+        everything = [(entry.site, int(change / entry.ranks)) for entry, change in self._log[:]]
+        log = [(site, change) for site, change in everything if site is not STATE]
         totals = list(accumulate(change for _, change in log))
         log = log[: totals.index(max(totals)) + 1] if log else []
-        held = Counter({STATE: sum(change for entry, change in self._log[:] if entry.site is STATE and change > 0)})
+        held = self._constant + Counter({STATE: sum(max(change, 0) for site, change in everything if site is STATE)})
         for site, change in log:
             held[site] += change
         return log[-1][0] if log else INPUTS, +held

@@ -23,9 +23,11 @@ from shardwise._compat.worlds import pretended_world
 from shardwise._errors import ShardError
 from shardwise._lowering.gather import without_gather_warnings
 from shardwise._tensor.core import ShardTensor, Sizes
+from shardwise._tools.data_parallel import DataParallel
 from shardwise._tools.dry_run import DryRun, Outcome, dataless_like, is_small, needs_values
 from shardwise._tools.estimate import Held, Plan, RankPlan
 from shardwise._tools.memory_tracker import INPUTS, STATE
+from shardwise._tools.recommend import recommend
 from shardwise._tools.sites import Sites, owner_of
 from shardwise._tools.snapshot import Snapshot
 from shardwise._tools.trace import Recorder
@@ -37,37 +39,69 @@ ALL_UP_TO = 4
 def plan(
     step: Callable[..., object],
     *args: Any,
-    dim: Dim,
-    ranks: int | Sequence[int],
+    dim: Dim = None,
+    ranks: int | Sequence[int] | None = None,
     sizes: Sizes | None = None,
     device: torch.device | str | None = None,
+    memory: float | None = None,
+    fsdp: int | None = None,
 ) -> Plan:
     """The peak memory and the traffic of eager `step(*args)` on `ranks`, a number or a mesh shape.
 
     The arguments that hold tensors are split as by `shard(..., dim, sizes=sizes)`, and may be on the meta device.
     Nothing is computed or sent, and models and optimizers are left as they were. `device` is by default that of the
     arguments, or else of the default mesh, or else the CPU.
+
+    Given a device's `memory` in bytes, and no `dim` or `ranks`, it finds the fewest ranks and the dims with which the step
+    fits. `fsdp` is a number of ranks over which FSDP2 would share out the weights.
     """
     if not can_forbid_reading():
         raise ShardError(
             f"plan needs tensors without memory, which torch {torch.__version__} cannot guard, as no CPU-only build "
             "can. Use a CUDA build of torch, which needs no GPU for this."
         )
-    shape = tuple(ranks) if isinstance(ranks, list | tuple) else (ranks,)
-    if not shape or not all(type(n) is int and n > 0 for n in shape):
-        raise ShardError(f"plan got ranks={ranks!r}. Give a number of ranks, or the shape of a mesh.")
+    shape: Any = tuple(ranks) if isinstance(ranks, list | tuple) else (ranks,)
+    if memory is None and not (shape and all(type(n) is int and n > 0 for n in shape)):
+        raise ShardError(f"plan got ranks={ranks!r}. Give a number of ranks, the shape of a mesh, or `memory`.")
+    if memory is not None and not (
+        (dim, ranks, sizes) == (None,) * 3 and isinstance(memory, int | float) and memory > 0
+    ):
+        raise ShardError(
+            f"plan got memory={memory!r}. Give a device's bytes, and leave `dim`, `ranks` and `sizes` to plan."
+        )
+    if fsdp is not None and not (type(fsdp) is int and fsdp > 0):
+        raise ShardError(f"plan got fsdp={fsdp!r}. Give the number of ranks that share out the weights.")
     if not callable(step):
         raise ShardError(f"plan takes the step as a function, but got a {type(step).__name__}.")
     weights = [weight for module in (step, *args) if isinstance(module, nn.Module) for weight in module.parameters()]
     if any(hasattr(weight, "placements") for weight in weights):
-        raise ShardError("plan got a model whose weights are split over real ranks. Pass one with plain weights.")
-    planner = _Planner(step, args, dim, sizes, shape, _device_for(device, [*leaves_of(args), *weights]))
+        raise ShardError(
+            "plan got a model whose weights are split over real ranks. Pass one with plain weights, which may be on the "
+            "meta device, and for FSDP2 its number of ranks as `fsdp`."
+        )
+    device = _device_for(device, [*leaves_of(args), *weights])
+    if memory is None:
+        return _planned(_Planner(step, args, dim, sizes, shape, device, fsdp))
+    lead = next((x for x in leaves_of(args) if x.ndim and not isinstance(x, nn.Parameter)), None)
+    if lead is None:
+        raise ShardError("plan has no tensor among its arguments, and so no dim to recommend. Pass the step's input.")
+
+    def attempt(dims: tuple[int, ...], shape: tuple[int, ...]) -> Plan:
+        planner = _Planner(step, args, dims[0] if len(dims) == 1 else dims, None, shape, device, fsdp)
+        planner.lengths = {dim: lead.shape[dim] for dim in dims}
+        return _planned(planner)
+
+    return recommend(attempt, lead.shape, memory)
+
+
+def _planned(planner: "_Planner") -> Plan:
+    shape = planner.shape
     count = math.prod(shape)
     middle = sum(n // 2 * math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape))
     found = {0: planner.rank(0)}
     for rank in range(1, count) if count <= ALL_UP_TO else sorted({middle, count - 1, planner.fullest} - {0}):
         found[rank] = planner.rank(rank)
-    return Plan(shape, planner.device.type, found, list(planner.notes))
+    return Plan(shape, planner.device.type, found, list(planner.notes), planner.dim)
 
 
 def _device_for(given: torch.device | str | None, tensors: list[Tensor]) -> torch.device:
@@ -88,9 +122,12 @@ class _Planner:
         sizes: Sizes | None,
         shape: tuple[int, ...],
         device: torch.device,
+        fsdp: int | None,
     ) -> None:
         self.step, self.args, self.dim, self.sizes, self.shape, self.device = step, args, dim, sizes, shape, device
-        self.sites, self.snapshot = Sites(), Snapshot()
+        self.fsdp, self.sites, self.snapshot = fsdp, Sites(), Snapshot()
+        self.lengths: dict[int, int] = {}
+        """If there are any, only tensors with these lengths in these dims are split."""
         self.outcomes: dict[Any, Outcome] = {}
         self.notes: dict[str, None] = {}
         self.fullest = 0
@@ -111,6 +148,7 @@ class _Planner:
                 raise needs_values(lines[-1] if lines else "the step", activity) from error
             finally:
                 dry_run.undo()
+        self.notes |= recorder.notes
         peak_at, held = dry_run.tracker.peak()
         records = [record for record in recorder.records if record.kind != "connect"]  # only the first step does
         memory = [Held(count, *site) for site, count in held.most_common()]
@@ -120,9 +158,14 @@ class _Planner:
         args, tracker = self._split(mesh, dry_run), dry_run.tracker
         tracker.start_step()
         recorder.records.clear()
-        self.step(*args)
+        replicas = DataParallel(self.snapshot.modules, tracker, self.fsdp)
+        with replicas.pretending():
+            self.step(*args)
         # An optimizer makes its state in the first step, and all later ones have it from the start.
-        for x in leaves_of([list(optimizer.state.values()) for optimizer in self.snapshot.optimizers]):
+        state = leaves_of([list(optimizer.state.values()) for optimizer in self.snapshot.optimizers])
+        replicas.finish(state)
+        recorder.records += replicas.records
+        for x in state:
             local = x._local if type(x) is ShardTensor else x
             if local.layout is torch.strided and (entry := tracker.entries.get(id(local.untyped_storage()))):
                 entry.site = STATE
@@ -141,7 +184,9 @@ class _Planner:
         if not places:
             return args
         batch = [mapped(stand_in, args[i]) for i in places]
-        if len(batch) == 1:
+        if self.lengths:
+            batch = mapped(lambda x, _: shard(x, dim if self._is_as_long(x) else None, mesh), batch)
+        elif len(batch) == 1:
             batch = [shard(batch[0], dim, mesh, sizes=self.sizes)]
         else:
             by_key = [None if isinstance(part, Tensor) else dim for part in batch]
@@ -153,6 +198,9 @@ class _Planner:
         if self.sizes is not None:
             self.fullest = _fullest(leaves_of(batch, ShardTensor), mesh)
         return args
+
+    def _is_as_long(self, x: Tensor) -> bool:
+        return all(dim < x.ndim and x.shape[dim] == length for dim, length in self.lengths.items())
 
 
 def _fullest(tensors: list[ShardTensor], device_mesh: DeviceMesh) -> int:

@@ -29,6 +29,7 @@ class Snapshot:
         kinds = (*_HOLDERS, Tensor)
         found = [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
         holders = [thing for thing in found if not isinstance(thing, Tensor)]
+        self.modules = [holder for holder in holders if isinstance(holder, nn.Module) and vars(holder)]
         self.optimizers = [holder for holder in holders if isinstance(holder, Optimizer)]
         self._contents = [(box, box.copy()) for holder in holders for box in _boxes(vars(holder), _DEPTH)]
         held = {id(x) for _, old in self._contents for x in _values(old) if type(x) in _PLAIN}

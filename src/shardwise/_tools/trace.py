@@ -45,6 +45,7 @@ class Recorder(Observer):
         self.sites, self.pretends = sites, pretends
         self.choices: list[Choice] = []
         self.records: list[Record] = []
+        self.notes: dict[str, None] = {}
         self._owed: dict[int, list[str]] = {}
         """By thread, the op for each gather that has been announced."""
 
@@ -53,6 +54,9 @@ class Recorder(Observer):
 
     def choosing(self, choice: str) -> None:
         self.choices.append(Choice(choice, *self.sites.here()[:3]))
+
+    def assuming(self, note: str) -> None:
+        self.notes[note.format(self.sites.here().place)] = None
 
     def collective(self, call: Collective) -> None:
         owed = self._owed.get(threading.get_ident())

@@ -15,7 +15,7 @@ from shardwise._compat.dispatcher import tree_leaves, without_modes
 from shardwise._compat.kernels import enabled_backends
 from shardwise._compile.higher_order import KEPT_IN_PROCESS, RULES
 from shardwise._lowering.call import Operand, Slot
-from shardwise._lowering.gather import gather_warning_for
+from shardwise._lowering.gather import Caller, gather_warning_for
 from shardwise._ops.attention.blocks import EMPTY, FULL, PARTIAL, Grid, States, readers, states_of
 from shardwise._ops.attention.by_index import AttentionByIndex
 from shardwise._ops.attention.job import Recipe
@@ -132,13 +132,6 @@ def _table(lists: Sequence[Tensor | None], columns: int) -> Tensor:
     return table[..., :columns]
 
 
-class _Caller(NamedTuple):
-    """As much of a `Call` as a warning needs."""
-
-    op: str
-    traced: bool
-
-
 def _flex_attention(
     q: Tensor,
     k: Tensor,
@@ -203,8 +196,7 @@ def _captured(attention: AttentionByIndex, mod: Mod, position: int, x: Tensor, i
             layout = layout.with_splits([split.at(found[0])])
             mod.local_rows.update(found[1])
         operand = Operand("a captured tensor", Slot(0), x, layout_on(rows.mesh, x))
-        caller: Any = _Caller("flex_attention", is_traced)
-        if warn := gather_warning_for(caller, [(operand, layout)], to_align=True):
+        if warn := gather_warning_for(Caller("flex_attention", is_traced), [(operand, layout)], to_align=True):
             warn()
     return piece_for(x, layout, x.ndim, attention.strategy.working)
 

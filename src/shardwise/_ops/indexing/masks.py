@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.gather_sizes import SizeGather
+from shardwise._comm.observers import is_pretended, tell_assumption
 from shardwise._lowering.call import Call
 from shardwise._lowering.gather import warn_of_gathers
 from shardwise._lowering.registry import decomposition
 from shardwise._ops.pieces import joined, own_piece
 from shardwise._sharding import Layout, Split
 from shardwise._sharding.arranging import one_range_each, with_split
-from shardwise._tensor.local import layout_on
+from shardwise._sharding.sizes import guard_or_false, statically_known_true
+from shardwise._tensor.local import layout_on, redistributed
 
 
 class _Masked:
@@ -45,7 +47,11 @@ class _Masked:
         return with_split(self.layout, Split(self.dim, axes, sizes))
 
     def picked(self) -> Tensor:
-        local = own_piece(self.flat, self.layout)[self.index]
+        local = own_piece(self.flat, self.layout)
+        if is_pretended():
+            tell_assumption("The boolean mask at {} is taken to keep every element.")
+            return joined(self.call, local.clone(), self.layout)
+        local = local[self.index]
         return joined(self.call, local, self.picked_layout(local.shape[self.dim]))
 
 
@@ -104,3 +110,30 @@ def assign_by_mask(call: Call) -> Any:
         own_piece(masked.flat, masked.layout), indices, own_piece(values.expand(shape), layout), call["accumulate"]
     )
     return joined(call, local, masked.layout).reshape(x.shape)
+
+
+@decomposition("masked_scatter")
+def fill_in_order(call: Call) -> Any:
+    """A look-up of the source's rows, by the count of places before. A mask that repeats takes them as whole rows."""
+    x, mask, source = call["self"], call["mask"], call["source"]
+    shape = call.output.shape
+    fits = mask.dtype is torch.bool and source.dtype is x.dtype and guard_or_false(source.numel() > 0)
+    if not fits or not shape or not any(operand.layout.splits for operand in call.operands[:2]):
+        return NotImplemented
+    mask, width = mask.expand(shape), 1
+    for dim in reversed(range(1, len(shape))):
+        repeats = statically_known_true(mask.stride(dim) == 0) and not layout_on(call.mesh, mask).on(dim)
+        if (
+            not repeats
+            or not guard_or_false(shape[dim] > 0)
+            or not guard_or_false(source.numel() % (width * shape[dim]) == 0)
+        ):
+            break
+        mask, width = mask.select(dim, 0), width * shape[dim]
+    rows = source.reshape(-1, *shape[mask.ndim :])
+    if not layout_on(call.mesh, mask).splits:
+        mask = redistributed(mask, call.layout.reduced.with_splits(s for s in call.layout.splits if s.dim < mask.ndim))
+    index = (mask.flatten().cumsum(0) - 1).clamp(min=0).view(mask.shape)
+    layout = layout_on(call.mesh, mask).reduced
+    picked = torch.ops.aten.index(rows, [redistributed(index, layout) if layout.splits else index])
+    return torch.where(mask[(..., *[None] * (len(shape) - mask.ndim))], picked, x).contiguous()

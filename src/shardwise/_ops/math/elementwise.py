@@ -8,6 +8,7 @@ from shardwise._compat.engine import accumulating_leaf
 from shardwise._lowering.call import Call
 from shardwise._lowering.registry import TAGGED, Dims, Rule, decomposition
 from shardwise._ops.forms import along, rule
+from shardwise._sharding.guessing import guessed, is_large
 from shardwise._sharding.sizes import equal
 from shardwise._tensor.adoption import is_adopting_gradient
 from shardwise._tensor.core import ShardTensor, wrap
@@ -39,12 +40,17 @@ rule("empty_like zeros_like ones_like full_like", broadcast, takes_empty=True, r
 
 @decomposition("new_empty new_zeros new_ones new_full new_empty_strided")
 def new_tensor(call: Call) -> Any:
-    """Split as `self` is, if it has the same number of dims and the same sizes in the split ones."""
+    """Split as `self` is, if it has the same number of dims and the same sizes in the split ones.
+
+    In a split model, any large one is split.
+    """
     x, shape, layout = call.x, tuple(call["size"]), call.layout.reduced
     dims = layout.split_dims
     alike = len(shape) == x.ndim and equal([shape[dim] for dim in dims], [x.shape[dim] for dim in dims])
     args, kwargs = call.mapped(lambda operand: operand.tensor._local)  # type: ignore[attr-defined]
-    if not alike or not dims or _is_for_plain_leaf():
+    guesses = not alike and call.mesh.keeps_split and is_large(shape, (call["dtype"] or x.dtype).itemsize)
+    layout = guessed(shape, layout) if guesses else layout
+    if not (alike or guesses) or not layout.splits or _is_for_plain_leaf():
         return call.op(*args, **kwargs)
     stride = call.get("stride")
     spec = dense_spec(shape, stride and order_of(shape, stride), call["dtype"] or x.dtype, layout, call.traced)

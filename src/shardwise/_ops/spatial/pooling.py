@@ -13,14 +13,14 @@ from shardwise._comm.halo import exchange_halo, halo_adjoint
 from shardwise._comm.reduce import neutral
 from shardwise._compat.dispatcher import applier
 from shardwise._lowering.call import Call
-from shardwise._lowering.registry import lowering
+from shardwise._lowering.registry import decomposition, lowering
 from shardwise._ops.forms import rule
-from shardwise._ops.pieces import accumulator, along_dim
+from shardwise._ops.pieces import accumulator, along_dim, joined
 from shardwise._ops.spatial.windows import Windows, per_dim, splits_of
 from shardwise._sharding import MeshInfo
-from shardwise._sharding.arranging import in_ranges
+from shardwise._sharding.arranging import axes_on, in_ranges
 from shardwise._sharding.halo import HaloSpec, sliding
-from shardwise._sharding.sizes import guard_or_false
+from shardwise._sharding.sizes import equal, guard_or_false
 
 _AVERAGES, _MAXIMA = "avg_pool{0}d", "max_pool{0}d max_pool{0}d_with_indices"
 
@@ -185,3 +185,20 @@ def unravelled(index: Tensor, shape: Sequence[int]) -> list[Tensor]:
 
 def ravelled(places: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     return sum(at * math.prod(shape[i + 1 :]) for i, at in enumerate(places))  # type: ignore[return-value]
+
+
+@decomposition("max_unpool2d max_unpool3d")
+def unpool(call: Call) -> Any:
+    """Where there are too few samples and channels to share out, each value goes to the rank that has its place."""
+    x, indices, size = call.x, call["indices"], call["output_size"]
+    first = x.ndim - len(size)
+    ranks = call.mesh.count(axes_on(call.layout, range(first, x.ndim)))
+    if ranks == 1 or first < 1 or not equal(x.shape, indices.shape) or not guard_or_false(x.numel() > 0):
+        return NotImplemented
+    if not call.mesh.keeps_split or not guard_or_false(math.prod(x.shape[:first]) < ranks):
+        return NotImplemented
+    shape = (*x.shape[:first], *size)
+    layout = in_ranges(call.layout, x.shape, range(x.ndim))
+    layout = layout.with_splits(s.recut(shape[s.dim], 0, shape[s.dim], s.total) for s in layout.splits)
+    zeros = joined(call, torch.zeros(layout.local_shape(shape), dtype=x.dtype, device=x.device), layout)
+    return zeros.flatten(first).scatter(first, indices.flatten(first), x.flatten(first)).view(shape)

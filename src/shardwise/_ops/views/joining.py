@@ -20,9 +20,10 @@ from shardwise._ops.spatial.windows import Windows, splits_of
 from shardwise._sharding import Layout, Split
 from shardwise._sharding.arranging import axes_on, in_ranges, one_range_each, with_split
 from shardwise._sharding.cuts import chunks, padded, summed
+from shardwise._sharding.guessing import is_large
 from shardwise._sharding.halo import HaloSpec
-from shardwise._sharding.sizes import cuts_of, guard_or_false, sym_max
-from shardwise._tensor.local import from_local
+from shardwise._sharding.sizes import cuts_of, dense_strides, guard_or_false, sym_max
+from shardwise._tensor.local import from_local, redistributed
 
 EDGE_PADS = " ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))
 
@@ -161,14 +162,43 @@ def flip(call: Call) -> Any:
     return joined(call, local, layout, call.output.stride)
 
 
+def _would_swamp(call: Call, dim: int, rows: int) -> bool:
+    """Whether so many new rows are more than one rank should get."""
+    ranks, shape = call.mesh.count(axes_on(call.layout, [dim])), call.output.shape
+    if ranks == 1 or not is_large(shape, call.x.itemsize) or call.output.stride != dense_strides(shape):
+        return False
+    return guard_or_false(2 * rows * ranks > shape[dim])
+
+
+@decomposition("repeat")
+def repeat(call: Call) -> Any:
+    """Each rank repeats its own piece, and ends up with so many times its rows."""
+    x, repeats, shape = call.x, call["repeats"], call.output.shape
+    extra = len(repeats) - x.ndim
+    layout = in_ranges(call.layout, x.shape, call.layout.split_dims)
+    if not all(guard_or_false(n > 0) for n in repeats):
+        return NotImplemented
+    interleaved = [s._replace(dim=s.dim + extra, outer=repeats[s.dim + extra]) for s in layout.splits]
+    local = from_local(
+        own_piece(x, layout).repeat(repeats), *result_of(call, shape, None, x.dtype, layout.with_splits(interleaved))
+    )
+    return redistributed(local, layout.with_splits(s._replace(outer=1).scaled(s.outer) for s in interleaved))
+
+
 @decomposition("constant_pad_nd")
 def pad_with_constant(call: Call) -> Any:
-    """The first and the last rank pad their own pieces."""
+    """The first and the last rank pad their own pieces, unless the margins are wide. Those are shared out."""
     x, margins = call.x, _margins(call)
     call.validate()
     if cropped := _cropped(x, margins):
         return call.op(cropped[0], _pad_list(call, cropped[1]), call["value"])
     layout = result = call.layout.reduced
+    for dim, (before, after) in margins.items():
+        if _would_swamp(call, dim, before + after):
+            x = call.op(x, _pad_list(call, {d: pair for d, pair in margins.items() if d != dim}), call["value"])
+            value = torch.full((), call["value"], dtype=x.dtype, device=x.device)
+            sides = [value.expand(*x.shape[:dim], n, *x.shape[dim + 1 :]) for n in (before, after)]
+            return torch.cat([sides[0], x, sides[1]], dim)
     for dim, (before, after) in margins.items():
         if layout.on(dim):
             layout, split = one_range_each(layout, dim, x.shape[dim])

@@ -1,0 +1,195 @@
+"""Unmodified models for the benchmark of memory against ranks. Each is small enough to run here, or of a real size."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+VOCABULARY = 512
+
+
+class Case(NamedTuple):
+    model: nn.Module
+    inputs: dict[str, Any]
+    dim: Any
+    """For `shardwise.split`."""
+    output: Callable[[Any], Tensor] = lambda result: result
+
+    def loss(self, inputs: dict[str, Any]) -> Tensor:
+        return self.output(self.model(**inputs)).square().mean()
+
+
+def _ids(tokens: int) -> Tensor:
+    return torch.randint(3, VOCABULARY, (1, tokens))
+
+
+def sfno(real: bool) -> Case:
+    """73 fields of 721 x 1440; 8 layers of 384 channels"""
+    from torch_harmonics.examples.models import SphericalFourierNeuralOperator
+
+    shape, fields, width, depth = ((721, 1440), 73, 384, 8) if real else ((181, 360), 8, 64, 3)
+    with torch.device("cpu"):  # its transforms' tables are computed
+        model = SphericalFourierNeuralOperator(
+            shape, in_chans=fields, out_chans=fields, embed_dim=width, num_layers=depth
+        )
+    return Case(model, {"x": torch.randn(1, fields, *shape)}, 2)
+
+
+def fno(real: bool) -> Case:
+    """20 fields of 720 x 1440; 4 layers of 64 channels, 32 modes"""
+    from physicsnemo.models.fno import FNO
+
+    shape, fields, width, modes = ((720, 1440), 20, 64, 32) if real else ((180, 360), 4, 32, 12)
+    model = FNO(fields, fields, dimension=2, latent_channels=width, num_fno_modes=modes)
+    return Case(model, {"x": torch.randn(1, fields, *shape)}, 2)
+
+
+def afno(real: bool) -> Case:
+    """20 fields of 720 x 1440; 12 layers of 768 channels, patches of 8"""
+    from physicsnemo.models.afno import AFNO
+
+    shape, fields, width, depth, patch = ([720, 1440], 20, 768, 12, 8) if real else ([180, 360], 4, 128, 3, 3)
+    model = AFNO(shape, fields, fields, [patch, patch], width, depth, num_blocks=8)
+    return Case(model, {"x": torch.randn(1, fields, *shape)}, 2)
+
+
+def _grid_edges(side: int) -> Tensor:
+    """Each node of a triangulated torus has an edge from its six neighbours."""
+    node = torch.arange(side * side)
+    steps = torch.tensor([-side - 1, -side, -1, 1, side, side + 1])
+    return torch.stack([((node[:, None] + steps) % len(node)).flatten(), node[:, None].expand(-1, 6).flatten()])
+
+
+def _graph_network(name: str, real: bool) -> Case:
+    from torch_geometric.nn import models
+
+    side, width = (2048, 128) if real else (192, 32)
+    model = getattr(models, name)(16, width, 3, 4)
+    return Case(model, {"x": torch.randn(side * side, 16), "edge_index": _grid_edges(side)}, 0)
+
+
+def gcn(real: bool) -> Case:
+    """A mesh of 4 million nodes; 3 layers of 128"""
+    return _graph_network("GCN", real)
+
+
+def gat(real: bool) -> Case:
+    """A mesh of 4 million nodes; 3 layers of 128"""
+    return _graph_network("GAT", real)
+
+
+def edge_cnn(real: bool) -> Case:
+    """A mesh of 4 million nodes; 3 layers of 128"""
+    return _graph_network("EdgeCNN", real)
+
+
+def mesh_graph_net(real: bool) -> Case:
+    """A mesh of 1 million nodes; 15 layers of 128"""
+    from physicsnemo.models.meshgraphnet import MeshGraphNet
+    from torch_geometric.data import Data
+
+    side, width, depth = (1024, 128, 15) if real else (128, 32, 3)
+    parts = "processor node_encoder edge_encoder node_decoder".split()
+    model = MeshGraphNet(8, 4, 3, depth, **{f"hidden_dim_{part}": width for part in parts})
+    nodes, edges = torch.randn(side * side, 8), torch.randn(6 * side * side, 4)
+    graph = Data(edge_index=_grid_edges(side), num_nodes=side * side)
+    return Case(model, {"node_features": nodes, "edge_features": edges, "graph": graph}, 0)
+
+
+def _decoder(real: bool) -> dict[str, Any]:
+    width, inner, depth, heads, shared = (4096, 14336, 32, 32, 8) if real else (128, 384, 2, 4, 2)
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth}
+    return sizes | {
+        "num_attention_heads": heads,
+        "num_key_value_heads": shared,
+        "vocab_size": 32000 if real else VOCABULARY,
+    }
+
+
+def _logits(result: Any) -> Tensor:
+    return result.logits
+
+
+def mistral(real: bool) -> Case:
+    """7B; 131,072 tokens, a window of 4,096"""
+    from transformers import MistralConfig, MistralForCausalLM
+
+    model = MistralForCausalLM(MistralConfig(sliding_window=4096 if real else 256, use_cache=False, **_decoder(real)))
+    return Case(model, {"input_ids": _ids(131072 if real else 4096)}, 1, _logits)
+
+
+def mixtral(real: bool) -> Case:
+    """8x7B; 131,072 tokens"""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    model = MixtralForCausalLM(MixtralConfig(use_cache=False, **_decoder(real)))
+    return Case(model.bfloat16() if real else model, {"input_ids": _ids(131072 if real else 4096)}, 1, _logits)
+
+
+def llava(real: bool) -> Case:
+    """7B; 64 frames of 336 pixels among 65,536 tokens"""
+    from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig, LlavaForConditionalGeneration
+
+    frames, pixels, tokens, width, depth = (64, 336, 65536, 1024, 24) if real else (8, 224, 4096, 64, 3)
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64}
+    vision = CLIPVisionConfig(image_size=pixels, patch_size=14, num_hidden_layers=depth, **sizes)
+    text = LlamaConfig(use_cache=False, **_decoder(real))
+    model = LlavaForConditionalGeneration(LlavaConfig(vision_config=vision, text_config=text, image_token_index=2))
+    with torch.device("cpu"):  # the model counts the images' places
+        ids = _ids(tokens)
+    ids[:, 5 : 5 + frames * (pixels // 14) ** 2] = 2
+    inputs = {"input_ids": ids, "pixel_values": torch.randn(frames, 3, pixels, pixels)}
+    return Case(model, inputs, {"input_ids": 1, "pixel_values": 0}, _logits)
+
+
+def wan_vae(real: bool) -> Case:
+    """17 frames of 720 x 1280, split by time"""
+    from diffusers import AutoencoderKLWan
+
+    model = AutoencoderKLWan() if real else AutoencoderKLWan(base_dim=16, num_res_blocks=1)
+    video = torch.randn(1, 3, *((17, 720, 1280) if real else (5, 160, 160)))
+    return Case(model, {"sample": video}, 2, lambda result: result.sample)
+
+
+def video_healda(real: bool) -> Case:
+    """8 frames of 49,152 pixels, no observations; 32 layers of 1,536"""
+    from physicsnemo.experimental.models.healda.obs_context import ObsContext
+    from physicsnemo.experimental.models.healda.video_healda import VideoHealDA
+
+    small = {"hidden_size": 128, "num_layers": 2, "num_heads": 4, "level_in": 4, "level_model": 3}
+    model = VideoHealDA(
+        drop_path=0.0, **({} if real else small | {"pixel_attn_n_q_heads": 32, "pixel_attn_head_dim": 4})
+    )
+    with torch.device("cpu"):
+        none, starts = (
+            torch.zeros(0, dtype=torch.int64),
+            torch.zeros(8 * 12 * 4**model.level_model + 1, dtype=torch.int32),
+        )
+        context = ObsContext(torch.zeros(0), torch.zeros(0, 50), none, none, none, starts, 0)
+    times = {"t": torch.rand(1), "second_of_day": torch.rand(1, 8), "day_of_year": torch.rand(1, 8)}
+    for weight in model.parameters():  # the gates start at zero, which would hide most layers
+        nn.init.normal_(weight, std=0.05)
+    return Case(model, {"x": torch.randn(1, 2, 8, model.npix), **times, "obs_ctx": context}, 3)
+
+
+class Family(NamedTuple):
+    libraries: str
+    build: Callable[[bool], Case]
+    """Its docstring says what the real size is."""
+
+
+FAMILIES = {
+    "SFNO": Family("torch_harmonics", sfno),
+    "FNO": Family("physicsnemo", fno),
+    "AFNO": Family("physicsnemo", afno),
+    "GCN": Family("torch_geometric", gcn),
+    "GAT": Family("torch_geometric", gat),
+    "EdgeConv": Family("torch_geometric", edge_cnn),
+    "MeshGraphNet": Family("physicsnemo torch_geometric", mesh_graph_net),
+    "Mistral": Family("transformers", mistral),
+    "Mixtral": Family("transformers", mixtral),
+    "LLaVA": Family("transformers", llava),
+    "Wan VAE": Family("diffusers", wan_vae),
+    "VideoHealDA": Family("physicsnemo earth2grid", video_healda),
+}

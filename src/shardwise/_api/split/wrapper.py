@@ -1,0 +1,173 @@
+"""`split` itself: the model's methods, and how their arguments enter."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise._api.dims import Dim, placements_for
+from shardwise._api.nests import leaves_of, mapped
+from shardwise._api.split import eager, graphs, made  # noqa: F401  # the second adds a hook
+from shardwise._api.start import default_mesh, init, mesh_for
+from shardwise._api.sync import sync
+from shardwise._comm.collective_op import graph_call
+from shardwise._comm.groups import MESHES, device_mesh_of, keeping_split
+from shardwise._comm.observers import doing
+from shardwise._comm.refusal import refusal
+from shardwise._errors import ShardError
+from shardwise._sharding.guessing import is_large
+from shardwise._sharding.sizes import guard_or_false
+from shardwise._tensor import entry
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import layout_on, redistributed
+from shardwise._tensor.scope import SCOPE
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+
+METHODS = "forward", "generate", "encode", "decode"
+
+
+def split(
+    model: Model, dim: Dim, device_mesh: DeviceMesh | None = None, *, methods: Sequence[str] | None = None
+) -> Model:
+    """Sync a model, split its inputs as they enter, and keep the large tensors inside it split. Returns `model`.
+
+    Args:
+        model: A module, which is changed in place, or a function.
+        dim: The dim to split in the first tensor argument, or a tuple with one for each mesh dim. Other arguments
+            follow if they are as long there, or if they are large. A dict or a list gives each argument's own.
+        device_mesh: By default that of `init`, which is called if it has not been.
+        methods: The names of the module's entry points. By default `forward`, `generate`, `encode` and `decode`.
+    """
+    if not callable(model):
+        raise ShardError(f"split takes a module or a function, but got a {type(model).__name__}. For data, use shard.")
+    if device_mesh is None and default_mesh() is None:
+        init()
+    if not isinstance(model, nn.Module):
+        return _checked([_Entry(model, dim, device_mesh)])[0]  # type: ignore[return-value]
+    names = [methods] if isinstance(methods, str) else methods or [name for name in METHODS if _has(model, name)]
+    if missing := [name for name in names if not _has(model, name)]:
+        raise ShardError(f"split is to wrap {missing}, but {type(model).__name__} has no such method.")
+    entries = _checked([_Entry(getattr(model, name), dim, device_mesh) for name in names])
+    sync(model, device_mesh)
+    vars(model).update(zip(names, entries, strict=True))
+    return model  # type: ignore[return-value]
+
+
+def _has(model: nn.Module, name: str) -> bool:
+    found = getattr(model, name, None)
+    return callable(found) and not isinstance(found, nn.Module)
+
+
+def _checked(entries: list["_Entry"]) -> list["_Entry"]:
+    dim, mesh = entries[0].dim, mesh_for("split", entries[0].device_mesh)
+    if isinstance(dim, Mapping):
+        known = {name: None for found in entries for name in found.names}
+        takes_any = any(found.takes_any for found in entries)
+        if not takes_any and (unknown := [key for key in dim if key not in known]):
+            raise ShardError(f"split got dims for {unknown}, but the model's arguments are {list(known)}.")
+    elif not isinstance(dim, list):
+        placements_for(dim, mesh)
+    return entries
+
+
+class _Entry:
+    """A method of a split model. It is an object, and no closure, so that the model can be copied and pickled."""
+
+    def __init__(self, method: Callable[..., Any], dim: Dim, device_mesh: DeviceMesh | None) -> None:
+        self.method: Callable[..., Any] = method.method if isinstance(method, _Entry) else method
+        self.dim, self.device_mesh = dim, device_mesh
+        parameters = inspect.signature(self.method).parameters.values()
+        self.names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Trainers and `generate` choose what to pass by it."""
+        return inspect.signature(self.method)
+
+    @property
+    def __name__(self) -> str:
+        return getattr(self.method, "__name__", "forward")
+
+    def around(self, method: Callable[..., Any]) -> "_Entry":
+        return _Entry(method, self.dim, self.device_mesh)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            args, kwargs, _ = self._entered(args, kwargs)
+            return self.method(*args, **kwargs)
+        if SCOPE.read:  # `generate` calls `forward`
+            return self.method(*args, **kwargs)
+        args, kwargs, lead = self._entered(args, kwargs)
+        with eager.inside(None if lead is None else lead._spec.layout):
+            return self.method(*args, **kwargs)
+
+    def _entered(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], ShardTensor | None]:
+        """The arguments, and the first that is split."""
+        key = _key_of(self.device_mesh)
+        given: dict[Any, Any] = dict(enumerate(args))
+        given.update({name: kwargs[name] for name in (*self.names, *kwargs) if name in kwargs})
+        leads: list[ShardTensor] = []
+
+        def enter(x: Tensor, dim: Dim) -> Tensor:
+            if isinstance(x, nn.Parameter):
+                return x
+            follows = len(leads) > 0 and not isinstance(self.dim, Mapping | list)
+            x = _following(x, leads[0]) if follows else _leading(x, key, dim)
+            if isinstance(x, ShardTensor):
+                leads.append(x)
+            return x
+
+        for place, value in given.items():
+            if leaves_of(value):
+                given[place] = mapped(enter, value, self._dim_at(place))
+        return [given[i] for i in range(len(args))], {name: given[name] for name in kwargs}, leads[0] if leads else None
+
+    def _dim_at(self, place: int | str) -> Dim:
+        if isinstance(self.dim, Mapping):
+            return self.dim.get(self.names[place] if isinstance(place, int) and place < len(self.names) else place)
+        if isinstance(self.dim, list):
+            position = self.names.index(place) if isinstance(place, str) and place in self.names else place
+            return self.dim[position] if isinstance(position, int) and position < len(self.dim) else None
+        return self.dim
+
+
+@torch.compiler.assume_constant_result
+def _key_of(device_mesh: DeviceMesh | None) -> str:
+    return entry.key_of(mesh_for("A split model", device_mesh))
+
+
+@graph_call
+def _leading(x: Tensor, key: str, dim: Any) -> Tensor:
+    """A tensor that lacks the dim stays whole."""
+    if type(x) is ShardTensor:
+        mesh = keeping_split(x._spec.layout.mesh)
+        return x if x._spec.layout.mesh is mesh else redistributed(x, layout_on(mesh, x))
+    if hasattr(x, "placements"):
+        raise refusal(f"A split model got a {type(x).__name__}. Convert it with ShardTensor.from_dtensor.")
+    mesh, dims = (
+        keeping_split(MESHES[key]),
+        [d for d in (dim if isinstance(dim, list | tuple) else [dim]) if d is not None],
+    )
+    if dims and x.layout is torch.strided and all(-x.ndim <= d < x.ndim for d in dims):
+        with doing("splitting"):
+            x = entry.replace(x, mesh, placements_for(dim, device_mesh_of(mesh)), None, False)
+    return x if x.is_meta or not x.ndim else x.to(device_mesh_of(mesh).device_type)
+
+
+@graph_call
+def _following(x: Tensor, lead: ShardTensor) -> Tensor:
+    like = lead._spec.layout.reduced
+    if hasattr(x, "placements") or x.layout is not torch.strided:
+        return _leading(x, like.mesh.key, None)
+    dims = like.split_dims
+    if dims and all(d < x.ndim and guard_or_false(x.shape[d] == lead.shape[d]) for d in dims):
+        with doing("splitting"):
+            x = redistributed(x, like)
+    elif dims and is_large(x.shape, x.itemsize):
+        x = made.cut(x, like)
+    return x if x.is_meta or not x.ndim else x.to(lead.device)

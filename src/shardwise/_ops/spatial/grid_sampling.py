@@ -1,0 +1,170 @@
+"""`grid_sample` of a split input. A rank fetches the box of rows that its part of the grid reaches, and samples that."""
+
+import math
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from shardwise._comm.groups import MESHES
+from shardwise._comm.lookup import SplitTable, distributed_gather
+from shardwise._comm.multi_step_op import MultiStepOp, perform
+from shardwise._comm.observers import is_pretended, tell_assumption
+from shardwise._compat.dispatcher import applier
+from shardwise._compat.higher_order import as_top_level_code
+from shardwise._lowering.call import Call
+from shardwise._lowering.padding import with_extra_row
+from shardwise._lowering.registry import decomposition
+from shardwise._lowering.scaling import warn_of_scaling
+from shardwise._ops.indexing.picks import from_front, to_front
+from shardwise._ops.pieces import accumulator, along_dim, joined, shared_piece
+from shardwise._sharding import Layout, Outline, guessing
+from shardwise._sharding.arranging import also_over, axes_on, in_ranges, longest
+from shardwise._sharding.sizes import guard_or_false
+
+LINEAR, NEAREST, CUBIC = range(3)
+ZEROS, BORDER, REFLECTION = range(3)
+
+
+@decomposition("grid_sampler grid_sampler_2d grid_sampler_3d")
+def grid_sample(call: Call) -> Any:
+    (x, grid), shape = (operand.tensor for operand in call.operands), call.output.shape
+    source, offer = in_ranges(call.layout, x.shape, range(x.ndim)), call.operands[1].layout
+    spatial = range(2, x.ndim)
+    if not axes_on(source, spatial) or any(guard_or_false(t.numel() == 0) for t in (x, grid)):
+        return NotImplemented
+    if not (offer.splits or call.mesh.keeps_split):  # a plain grid gives a plain result
+        return NotImplemented
+
+    # The result lies as the grid does, and along the batch and the channels as the input does.
+    result = source.without(*spatial)
+    for split in offer.splits:
+        if split.dim + 1 in spatial and not split.strided and not set(split.axes) & result.split_axes:
+            result = (
+                result if result.on(split.dim + 1) else result.with_splits([*result.splits, split.at(split.dim + 1)])
+            )
+    for axes in (*(split.axes for split in source.splits), *(split.axes for split in offer.splits)):
+        same = [split.dim for split in source.splits if split.axes == axes and split.dim in spatial]
+        dim = longest(shape, same) or longest(shape, spatial) or 2
+        result = also_over(result, dim, shape[dim], set(axes) - result.split_axes)
+    points = result.with_splits(split.at(max(split.dim - 1, 0)) for split in result.off(1))
+
+    dtype = call.result_dtype
+    pieces = [shared_piece(t, layout, result).to(accumulator(dtype)) for t, layout in ((x, source), (grid, points))]
+    job = _Job(source.outline, call["interpolation_mode"], call["padding_mode"], call["align_corners"])
+    numbers = [*x.shape, *source.numbers]
+    local = _in_graph(job, numbers, *pieces) if call.traced else job.sample(*pieces, numbers)
+    return joined(call, local.to(dtype), result)
+
+
+class _Job(NamedTuple):
+    source: Outline
+    mode: int
+    padding: int
+    corners: bool
+
+    def sample(self, piece: Tensor, grid: Tensor, numbers: Sequence[int]) -> Tensor:
+        """Differentiable. The numbers are the input's shape, and those of its layout."""
+        rest = iter(numbers)
+        shape = tuple(islice(rest, piece.ndim))
+        layout = self.source.filled(MESHES[self.source.mesh], rest)
+        dims, coordinates = [dim for dim in layout.split_dims if dim > 1], list(grid.unbind(-1))
+        rows = []
+        for dim in dims:
+            at = self._pixels(coordinates[1 - dim], shape[dim])
+            rows.append(self._reach(at, shape[dim], layout, dim))
+            if len(rows[-1]) < shape[dim]:
+                coordinates[1 - dim] = self._within(at, rows[-1], shape[dim])
+        table = SplitTable(
+            tuple(shape[dim] for dim in dims),
+            layout.with_splits(layout.on(dim)[0].at(i) for i, dim in enumerate(dims)),
+            False,
+        )
+        indices = [
+            along_dim(torch.arange(r.start, r.stop, device=piece.device), i, len(dims)) for i, r in enumerate(rows)
+        ]
+        indices = [index[(None,) * (len(dims) - index.ndim)] for index in indices]
+        box = from_front(distributed_gather(to_front(piece, dims), table, tuple(map(len, rows)), *indices), dims)
+        if tuple(map(len, rows)) == table.shape and box.nbytes >= guessing.LARGE and len(layout.mesh.ranks) > 1:
+            problem = (
+                f"has a grid that reaches all of its input {shape}, so this rank fetches that whole. Sort the points."
+            )
+            warn_of_scaling("whole", "grid_sample", problem, on_all_ranks=False)
+        return self._on_box(box, torch.stack(coordinates, -1))
+
+    def _on_box(self, box: Tensor, grid: Tensor) -> Tensor:
+        """The kernels refuse empty tensors, or give them no gradient."""
+        shape = (*box.shape[:2], *grid.shape[1:-1])
+        for dim in (dim for dim in range(2) if not box.shape[dim]):
+            box = with_extra_row(box, dim, 0)
+        for dim in (dim for dim in range(grid.ndim - 1) if not grid.shape[dim]):
+            grid = with_extra_row(grid, dim, 0)
+        return torch.grid_sampler(box, grid, self.mode, self.padding, self.corners)[tuple(map(slice, shape))]
+
+    def _pixels(self, coordinate: Tensor, size: int) -> Tensor:
+        return (coordinate + 1) * ((size - 1) / 2) if self.corners else (coordinate + 1) * (size / 2) - 0.5
+
+    def _reach(self, at: Tensor, size: int, layout: Layout, dim: int) -> range:
+        """Two rows at least. It has the input's own edge wherever a point passes that, so padding works alike."""
+        if is_pretended():
+            tell_assumption("The grid at {} is taken to stay near its own rows.")
+            own = layout.on(dim)[0].rows(layout.mesh.index(layout.on(dim)[0].axes))
+            low, high = own.start, own.stop
+        else:
+            low, high = torch.stack(at.detach().aminmax()).tolist() if at.numel() else (0, 0)
+        if not (math.isfinite(low) and math.isfinite(high)):
+            return range(size)
+        first, last = math.floor(low) - 1 - (self.mode == CUBIC), math.floor(high) + 2 + (self.mode == CUBIC)
+        if self.padding == REFLECTION:
+            first, last = min(first, 2 * (size - 1) - last), max(last, -first)
+        first = max(min(first, size - 2), 0)
+        return range(first, min(max(last + 1, first + 2), size))
+
+    def _within(self, at: Tensor, rows: range, size: int) -> Tensor:
+        """The coordinate of the same point in a tensor of these rows only."""
+        if self.mode == NEAREST:
+            at = at.round() - rows.start
+        else:
+            on_edge, at = (at == 0) | (at == size - 1), at - rows.start
+            if self.mode == LINEAR:
+                # Rounding must not take a point into the next cell, which has another slope.
+                margin, fraction = 2 * len(rows) * torch.finfo(at.dtype).eps, at.detach() - at.detach().floor()
+                at = at + (fraction.clamp(margin, 1 - margin) - fraction)
+                at = at if self.padding == ZEROS else torch.where(on_edge, at.detach(), at)
+        return at * (2 / (len(rows) - 1)) - 1 if self.corners else (2 * at + 1) / len(rows) - 1
+
+    def forward(self, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+        return [self.forward_shapes(tensors, numbers)[0].copy_(self.sample(tensors[0], tensors[1], numbers))]
+
+    def forward_shapes(self, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+        return [tensors[0].new_empty(*tensors[0].shape[:2], *tensors[1].shape[1:-1])]
+
+    def backward(self, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+        with as_top_level_code(), torch.enable_grad():
+            piece, grid = (x.detach().requires_grad_() for x in tensors[:2])
+            found = torch.autograd.grad(self.sample(piece, grid, numbers), (piece, grid), tensors[2])
+        return [blank.copy_(x) for blank, x in zip(self.backward_shapes(tensors, numbers), found, strict=True)]
+
+    def backward_shapes(self, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+        return [x.new_empty(x.shape) for x in tensors[:2]]
+
+
+class _InGraph(Function):
+    """The box's size depends on the grid's values, so a graph cannot keep it. Backward fetches it again."""
+
+    @staticmethod
+    def forward(ctx: Any, job: _Job, numbers: list[int], piece: Tensor, grid: Tensor) -> Tensor:
+        ctx.job, ctx.numbers = job, numbers
+        ctx.save_for_backward(piece, grid)
+        return perform("grid_sample", MultiStepOp(job.forward, job.forward_shapes), [piece, grid], numbers)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        multi_step = MultiStepOp(ctx.job.backward, ctx.job.backward_shapes)
+        return None, None, *perform("grid_sample backward", multi_step, [*ctx.saved_tensors, grad], ctx.numbers)
+
+
+_in_graph = applier(_InGraph)

@@ -1,0 +1,86 @@
+"""What DDP and FSDP2 add to a rehearsed step, and take from it. Their own code needs real peers, and does not run."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shardwise._tools.memory_tracker import MemoryTracker
+from shardwise._tools.sites import Site
+from shardwise._tools.trace import Record
+
+BUCKETS, GATHERED = Site(module="(DDP's buckets)"), Site(module="(FSDP2's gathered weights)")
+
+
+class DataParallel:
+    """For one rank's step. `fsdp` is the number of ranks that share out the weights, or None."""
+
+    def __init__(self, modules: Sequence[nn.Module], tracker: MemoryTracker, fsdp: int | None) -> None:
+        self.modules, self.tracker, self.fsdp = modules, tracker, fsdp
+        self.records: list[Record] = []
+        self._wrappers: dict[DistributedDataParallel, None] = {}
+        self._weights: dict[Tensor, None] = {}
+        """Those that got a gradient."""
+
+    @contextmanager
+    def pretending(self) -> Iterator[None]:
+        """The caller restores the modules' attributes."""
+        with ExitStack() as hooks:
+            for module in self.modules:
+                if isinstance(module, DistributedDataParallel):
+                    self._bypass(module)
+                for weight in module.parameters(recurse=False) if self.fsdp else ():
+                    if type(weight) is nn.Parameter and weight.requires_grad:
+                        hooks.enter_context(weight.register_post_accumulate_grad_hook(self._note_gradient))
+            yield
+
+    def _bypass(self, wrapper: DistributedDataParallel) -> None:
+        def forward(*args: object, **kwargs: object) -> object:
+            self._wrappers[wrapper] = None
+            return wrapper.module(*args, **kwargs)
+
+        entry = vars(wrapper).get("forward")
+        vars(wrapper)["forward"] = entry.around(forward) if hasattr(entry, "around") else forward  # type: ignore[union-attr]
+
+    def _note_gradient(self, weight: Tensor) -> None:
+        self._weights[weight] = None
+        self._share_out([weight.grad])
+
+    def _share_out(self, tensors: Iterable[Tensor | None]) -> None:
+        for x in tensors:
+            if type(x) in (Tensor, nn.Parameter) and (entry := self.tracker.entries.get(id(x.untyped_storage()))):  # type: ignore[union-attr]
+                entry.ranks = self.fsdp or 1
+
+    def finish(self, optimizer_state: Iterable[Tensor]) -> None:
+        """After the step."""
+        for wrapper in self._wrappers:
+            count = sum(weight.nbytes for weight in wrapper.parameters() if weight.requires_grad)
+            self.tracker.throughout(BUCKETS, 0 if wrapper.gradient_as_bucket_view else count)
+            self._send("all-reduce", count, BUCKETS, True)
+        if not self.fsdp:
+            return
+        used = [module for module in self.modules if any(map(self._was_used, module.parameters(recurse=False)))]
+        weights = {weight: None for module in used for weight in module.parameters(recurse=False)}
+        self._share_out([*weights, *optimizer_state])
+        total, blocks = sum(weight.nbytes for weight in weights), self._blocks(weights)
+        # The root's weights stay, with their gradients. A block has both too, and the next one is on its way.
+        self.tracker.throughout(GATHERED, 2 * (total - sum(blocks)) + 3 * max(blocks, default=0))
+        sent = total - total // self.fsdp
+        self._send("all-gather", sent, GATHERED, False)
+        if self._weights:
+            self._send("all-gather", sum(blocks) - sum(blocks) // self.fsdp, GATHERED, True)
+            self._send("reduce-scatter", sent, GATHERED, True)
+
+    def _was_used(self, weight: Tensor) -> bool:
+        return type(weight) is nn.Parameter and id(weight.untyped_storage()) in self.tracker.entries
+
+    def _blocks(self, weights: dict[Tensor, None]) -> list[int]:
+        """The bytes of each item of the outermost ModuleLists."""
+        lists = [module for module in self.modules if isinstance(module, nn.ModuleList)]
+        inner = {part for found in lists for item in found for part in item.modules()}
+        items = {item for found in lists if found not in inner for item in found}
+        return [sum(weight.nbytes for weight in item.parameters() if weight in weights) for item in items]
+
+    def _send(self, kind: str, count: int, site: Site, backward: bool) -> None:
+        self.records.append(Record(kind, count, "", 0, site.module, backward, (), ""))
