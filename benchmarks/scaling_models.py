@@ -90,7 +90,7 @@ def mesh_graph_net(real: bool) -> Case:
     from torch_geometric.data import Data
 
     side, width, depth = (1024, 128, 15) if real else (128, 32, 3)
-    parts = "processor node_encoder edge_encoder node_decoder".split()
+    parts = "processor", "node_encoder", "edge_encoder", "node_decoder"
     model = MeshGraphNet(8, 4, 3, depth, **{f"hidden_dim_{part}": width for part in parts})
     nodes, edges = torch.randn(side * side, 8), torch.randn(6 * side * side, 4)
     graph = Data(edge_index=_grid_edges(side), num_nodes=side * side)

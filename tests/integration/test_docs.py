@@ -15,6 +15,7 @@ import torch
 
 import shardwise
 from shardwise._lowering.dispatch import intercept_ops
+from shardwise._lowering.registry import DECOMPOSITIONS
 from tests.compare import KINDS, check, split
 
 ROOT = Path(__file__).parents[2]
@@ -95,6 +96,7 @@ def follow_adding_an_op(own_op, own_function, *contribution):
     compare(page["nearest"], 0, centres)
     compare(lambda u: (torch.cat([u[1:], u[-1:]]) - torch.cat([u[:1], u[:-1]])) / 2, 0, run=page["slope"])
 
+    del DECOMPOSITIONS["across"].entries["aten::histc"]  # the page writes a simpler one
     cases = [(torch.cholesky_solve, 1, factor), (lambda x: x.detach().histc(5, -1, 1), 0)]
     for code, case in zip(contribution, cases, strict=True):
         with pytest.raises(shardwise.ShardError, match="no_gather"):

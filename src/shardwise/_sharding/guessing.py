@@ -27,7 +27,7 @@ def dims_like(shape: Sequence[int], like: Layout) -> list[int]:
 
 
 def guessed(shape: Shape, like: Layout) -> Layout:
-    """A layout over the axes that `like` splits. A dim as long as a split one gets its cuts, or else the longest is cut."""
+    """Over the axes that `like` splits. A dim as long as a split one gets its cuts, or else the longest is cut."""
     layout, left = like.mesh.whole, list[int]()
     for split in like.splits:
         alike = [dim for dim in dims_like(shape, like.with_splits([split])) if not layout.on(dim)]

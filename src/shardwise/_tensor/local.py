@@ -259,7 +259,7 @@ class _ToLocal(Function):
 
 
 def takes_split_gradient(x: Tensor, value: Layout) -> bool:
-    """Whether `x` was just expanded along each dim that `value` splits. Backward sums over those, and needs no whole."""
+    """Whether `x` was just expanded along each dim that `value` splits. Backward then only sums over those."""
     if type(x.grad_fn).__name__ != "ExpandBackward0" or (type(x) is ShardTensor and x._spec.layout.splits):
         return False
     return all(statically_known_true(x.stride(s.dim) == 0) and guard_or_false(s.extent > 1) for s in value.splits)

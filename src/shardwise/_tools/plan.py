@@ -52,8 +52,8 @@ def plan(
     Nothing is computed or sent, and models and optimizers are left as they were. `device` is by default that of the
     arguments, or else of the default mesh, or else the CPU.
 
-    Given a device's `memory` in bytes, and no `dim` or `ranks`, it finds the fewest ranks and the dims with which the step
-    fits. `fsdp` is a number of ranks over which FSDP2 would share out the weights.
+    Given a device's `memory` in bytes, and no `dim` or `ranks`, it finds the fewest ranks and the dims with which the
+    step fits. `fsdp` is a number of ranks over which FSDP2 would share out the weights.
     """
     if not can_forbid_reading():
         raise ShardError(
@@ -76,8 +76,8 @@ def plan(
     weights = [weight for module in (step, *args) if isinstance(module, nn.Module) for weight in module.parameters()]
     if any(hasattr(weight, "placements") for weight in weights):
         raise ShardError(
-            "plan got a model whose weights are split over real ranks. Pass one with plain weights, which may be on the "
-            "meta device, and for FSDP2 its number of ranks as `fsdp`."
+            "plan got a model whose weights are split over real ranks. Pass one with plain weights, which may be on "
+            "the meta device, and for FSDP2 its number of ranks as `fsdp`."
         )
     device = _device_for(device, [*leaves_of(args), *weights])
     if memory is None:

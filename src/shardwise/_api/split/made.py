@@ -1,4 +1,4 @@
-"""Large tensors that a model makes from no split tensor: by a factory, or by an op that is much larger than its operands.
+"""Large tensors that a model makes from no split tensor: by a factory, or by an op whose result outgrows its operands.
 
 Eager code and graphs ask the same two questions here, and then call `filled` or `cut`.
 """
@@ -24,16 +24,14 @@ GROWTH = 4
 """An op on plain tensors is split if its result has so many times the elements of each operand. Work on a weight, such
 as a cast, has not."""
 
-FACTORIES = frozenset("empty zeros ones full new_empty new_zeros new_ones new_full arange".split())
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor".split()
+_FACTORIES = "empty zeros ones full new_empty new_zeros new_ones new_full arange"
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor eq ne lt le gt ge getitem"
+_OTHERS = """div true_divide floor_divide remainder and_ or_ logical_and logical_or logical_xor bitwise_and bitwise_or
+    maximum minimum atan2 where masked_fill polar outer mm bmm einsum linear cdist embedding index_select repeat tile
+    contiguous clone cat stack"""
+FACTORIES = frozenset(_FACTORIES.split())
 GROWING = frozenset(
-    [
-        *"""add sub mul div true_divide floor_divide remainder pow eq ne lt le gt ge and_ or_ truediv floordiv mod xor
-        logical_and logical_or logical_xor bitwise_and bitwise_or maximum minimum atan2 where masked_fill polar outer
-        matmul mm bmm einsum linear cdist embedding index_select getitem repeat tile contiguous clone cat stack""".split(),
-        *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")),
-        *(f"__{name}__" for name in "eq ne lt le gt ge getitem".split()),
-    ]
+    [*_OTHERS.split(), *(form.format(name) for name in _OPERATORS.split() for form in ("{}", "__{}__", "__r{}__"))]
 )
 """By the names of torch's functions, of `Tensor`'s methods, and of Python's operators."""
 FUNCTIONS: dict[Any, str] = {

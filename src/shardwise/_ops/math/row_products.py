@@ -41,7 +41,7 @@ def _enough(local: Tensor, fewest: int) -> Tensor:
 
 @decomposition("_grouped_mm")
 def experts(call: Call) -> Any:
-    """The rows are sorted by expert, and `offs` says where each expert's end. A rank counts those from its first row."""
+    """`offs` says where each expert's rows end. A rank counts from its own first row."""
     if call["offs"] is None or call["mat2"].ndim != 3 or call["bias"] is not None:
         return NotImplemented
     if (layout := _by_rows(call, "mat2")) is None:

@@ -1,4 +1,4 @@
-"""`grid_sample` of a split input. A rank fetches the box of rows that its part of the grid reaches, and samples that."""
+"""`grid_sample` of a split input. A rank fetches the box of rows that its part of the grid reaches."""
 
 import math
 from collections.abc import Sequence
