@@ -214,7 +214,7 @@ def test_other_methods_and_reading_values(mesh):
     with large_from(4096), warned() as seen:
         assert_close(model.decode(x), plain.decode(x))
     assert ["Conversion to numpy" in str(w.message) and w.filename == __file__ for w in seen] == [True]
-    with pytest.raises(ShardError, match="needs the whole tensor"):
+    with large_from(LIMIT), pytest.raises(ShardError, match="needs the whole tensor"):
         model(x).tolist()
     assert type(model.own(x)) is torch.Tensor
     assert type(shardwise.split(model, 0, mesh, methods=["own"]).own(x)) is ShardTensor

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, wraps
@@ -253,6 +254,13 @@ def forbids_graph_breaks(frame: Any) -> bool:
 def traced_stack() -> list[FrameSummary]:
     """The user's frames while Dynamo traces them, outermost first. Empty otherwise."""
     return list(TracingContext.extract_stack()) if dynamo_frame() else []
+
+
+def stack_of_graph_node() -> list[FrameSummary]:
+    """The frames that Dynamo noted for the node that the backend is tracing, outermost first."""
+    noted = torch.fx.traceback.get_current_meta().get("stack_trace") or ""
+    frames = re.findall(r'File "(.+)", line (\d+), in (.+)', noted)
+    return [FrameSummary(file, int(line), name, lookup_line=False) for file, line, name in frames]
 
 
 def coerce_plain_tangents(coerce: Callable[..., Any]) -> None:

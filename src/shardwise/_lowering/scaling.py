@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwise._comm.observers import ACTIVITY
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import current_node, tree_leaves
-from shardwise._compat.tracing import base_of, is_past_dynamo, size_hint
+from shardwise._compat.tracing import base_of, is_past_dynamo, size_hint, stack_of_graph_node
 from shardwise._errors import ScalingWarning
 from shardwise._lowering.call import Call, Slot
 from shardwise._lowering.gather import WARNED, no_gather
@@ -32,10 +32,13 @@ def _described(x: Tensor) -> str:
     return f"{tuple(map(size_hint, x.shape))}, {_bytes_of(x.shape, x.itemsize):,} bytes"
 
 
-def _is_heard(call: Call) -> bool:
-    """Dynamo's own run of a split model has yet to split what the model makes."""
-    sees_all = not (call.traced and call.mesh.keeps_split) or is_past_dynamo()
-    return sees_all and len(call.mesh.ranks) > 1
+def _is_heard(mesh: MeshInfo, traced: bool) -> bool:
+    """Not in backward, since forward has told of the cause, and in only one of a compilation's runs of an op."""
+    if current_node() is not None or len(mesh.ranks) == 1:
+        return False
+    if traced and mesh.keeps_split:  # Dynamo's run has yet to split what the model makes
+        return bool(stack_of_graph_node())
+    return not (traced and is_past_dynamo())
 
 
 def warn_of_scaling(kind: str, op: object, problem: str, on_all_ranks: bool = True) -> None:
@@ -59,15 +62,15 @@ def watched(call: Call, program: Program) -> Program:
     if max((_bytes_of(*shape) for shape in shapes), default=0) < guessing.LARGE:
         return program
     split = [o for o in call.operands if o.layout.splits]
-    if not split or not _is_heard(call):
+    if not split:
         return program
-    op, mesh = call.op, call.mesh
+    op, mesh, traced = call.op, call.mesh, call.traced
     piece = max(_bytes_of(o.tensor.shape, o.tensor.itemsize) // mesh.count(o.layout.split_axes) for o in split)
-    is_layer = any(not o.layout.splits and o.tensor.ndim > 1 for o in call.operands) or "attention" in call.name
+    is_layer = any(not o.layout.splits and o.tensor.ndim > 1 for o in call.operands)
 
     def watching(*args: Any, **kwargs: Any) -> Any:
         results = program(*args, **kwargs)
-        if current_node() is None:  # else forward has told of the cause
+        if _is_heard(mesh, traced):
             for x in tree_leaves(results):
                 if isinstance(x, Tensor) and x.layout is torch.strided:
                     _look_at(op, x, mesh, piece, is_layer)
@@ -93,17 +96,17 @@ def _look_at(op: object, x: Tensor, mesh: MeshInfo, piece: int, is_layer: bool) 
 
 def cut_warning(call: Call, cuts: Sequence[tuple[Slot, Layout]]) -> Callable[[Any, dict[str, Any]], None] | None:
     """For an op that takes these operands in these layouts, and has no weights. It takes the op's arguments."""
-    op, mesh = call.op, call.mesh
+    op, mesh, traced = call.op, call.mesh, call.traced
 
     def is_cut(x: Tensor, layout: Layout) -> bool:
         return type(x) is not ShardTensor and bool(layout.splits) and _bytes_of(x.shape, x.itemsize) >= guessing.LARGE
 
     cuts = [(slot, layout) for slot, layout in cuts if is_cut(slot.get(call.args, call.kwargs), layout)]
-    if not cuts or not _is_heard(call):
+    if not cuts:
         return None
 
     def warn(args: Any, kwargs: dict[str, Any]) -> None:
-        for slot, layout in cuts if current_node() is None and ACTIVITY.label != "splitting" else ():
+        for slot, layout in cuts if _is_heard(mesh, traced) and ACTIVITY.label != "splitting" else ():
             _look_at_operand(op, slot.get(args, kwargs), layout, mesh)
 
     return warn

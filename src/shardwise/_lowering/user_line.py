@@ -5,7 +5,7 @@ import os
 import sys
 from traceback import FrameSummary
 
-from shardwise._compat.tracing import traced_stack
+from shardwise._compat.tracing import stack_of_graph_node, traced_stack
 
 _LIBRARIES = tuple(os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("torch", "shardwise"))
 
@@ -14,7 +14,7 @@ def user_frame() -> FrameSummary:
     def is_users(filename: str) -> bool:
         return not filename.startswith((*_LIBRARIES, "<eval_with_key", "<frozen")) and "torchinductor" not in filename
 
-    for summary in reversed(traced_stack()):
+    for summary in reversed(stack_of_graph_node() or traced_stack()):
         if is_users(summary.filename):
             return summary
     frame = inspect.currentframe()

@@ -6,7 +6,7 @@ so that the copies' gradients are terms of a sum; and where it holds a term, who
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from weakref import ref
 
@@ -229,6 +229,8 @@ class _ToLocal(Function):
             # Not on a split model's mesh, where the sum might stay split.
             spec = dense_spec(x.shape, None, x.dtype, grad.reduced._replace(mesh=original(grad.mesh)), traced(x))
             ctx.reverse = grad, value.as_sums, spec, False
+            if is_split:
+                x.grad_fn.register_hook(partial(_as_shard_tensors, value.mesh))
         else:
             spec = _gradient_spec(x, grad) if is_split else _plain_spec(x, value.mesh)
             ctx.reverse = grad, value.as_sums, spec, not is_split
@@ -263,6 +265,11 @@ def takes_split_gradient(x: Tensor, value: Layout) -> bool:
     if type(x.grad_fn).__name__ != "ExpandBackward0" or (type(x) is ShardTensor and x._spec.layout.splits):
         return False
     return all(statically_known_true(x.stride(s.dim) == 0) and guard_or_false(s.extent > 1) for s in value.splits)
+
+
+def _as_shard_tensors(mesh: MeshInfo, grads: tuple[Any, ...], _: object) -> tuple[Any, ...]:
+    """The backward of a view would pad a plain gradient to the size of its whole base."""
+    return tuple(redistributed(grad, mesh.whole) if type(grad) is Tensor else grad for grad in grads)
 
 
 def _gradient_spec(x: ShardTensor, grad: Layout) -> Spec:

@@ -43,25 +43,22 @@ def _name_of(node: Node) -> str:
 
 def _rewrite(module: GraphModule) -> None:
     like: Node | None = None
-    split: set[Node] = set()
-    """Dynamo has taken some of these for plain."""
-    changed = False
+    rewritten: set[Node] = set()
+    """With all that follows from them. Dynamo has taken these for plain."""
     for node in list(module.graph.nodes):
         value = _value(node)
         if node.target in ("to_local", ShardTensor.to_local, enter):
             break
         if type(value) is ShardTensor:
-            split.add(node)
             like = like or (node if value._spec.layout.mesh.keeps_split and value._spec.layout.splits else None)
-        elif any(source in split for source in node.all_input_nodes):
+        elif any(source in rewritten for source in node.all_input_nodes):
             if isinstance(value, Tensor | list | tuple):
-                split.add(node)
+                rewritten.add(node)
         elif like and isinstance(value, Tensor) and is_traced(value) and value.device == _value(like).device:
             with module.graph.inserting_before(node):
                 if _split(node, like):
-                    split.add(node)
-                    changed = True
-    if changed:
+                    rewritten.add(node)
+    if rewritten:
         module.recompile()
     if like:
         for part in module.children():  # the bodies of checkpoints and of autocast
@@ -83,7 +80,7 @@ def _split(node: Node, like: Node) -> bool:
     """Make the node's result split, if it should be."""
     name, result, layout = _name_of(node), _value(node), _value(like)._spec.layout
     operands = [x for x in tree_leaves((node.args, node.kwargs)) if type(x) is Node and isinstance(_value(x), Tensor)]
-    if "out" in node.kwargs:
+    if "out" in node.kwargs or any(type(_value(x)) is ShardTensor for x in operands):
         return False
     if name in made.GROWING:
         place = made.operand_to_cut([_value(x) for x in operands], result, layout)

@@ -13,7 +13,7 @@ from shardwise._lowering.registry import Program, decomposition, lowering
 from shardwise._ops.forms import along, dims_named, rule
 from shardwise._ops.pieces import accumulator, from_all_ranks, joined, own_piece, piece_to_read
 from shardwise._sharding.arranging import after_reducing, one_row_each
-from shardwise._sharding.sizes import guard_or_false
+from shardwise._sharding.sizes import equal, guard_or_false
 from shardwise._tensor.local import from_local
 
 rule("sum", along("dim"), takes_empty=True, additive=True)
@@ -125,3 +125,22 @@ def equal(call: Call) -> bool:
 @decomposition("allclose")
 def allclose(call: Call) -> bool:
     return bool(torch.isclose(*call.args, **call.kwargs).all())
+
+
+@decomposition("cosine_similarity", "first")
+def cosine_similarity(call: Call) -> Any:
+    """Torch first expands the operands to one shape, and so would work on a small plain one at the global size."""
+    first, second, dim = call["x1"], call["x2"], call["dim"]
+    if first.dtype is not second.dtype or not first.is_floating_point() or equal(first.shape, second.shape):
+        return NotImplemented
+    call.validate()
+    ndim = max(first.ndim, second.ndim)
+    first, second = (x[(None,) * (ndim - x.ndim)] for x in (first, second))
+    if not guard_or_false(first.shape[dim] == second.shape[dim]):
+        return NotImplemented
+
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, 2, dim, True)
+        return x / torch.where(norm < call["eps"], call["eps"] + (norm - norm.detach()), norm)  # type: ignore[no-any-return]
+
+    return (unit(first) * unit(second)).sum(dim)
