@@ -6,7 +6,7 @@ VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo pretrained test test-all gpu-check sweep models bench soak lint format venv
+.PHONY: demo pretrained test test-all gpu-check sweep models bench scaling soak lint format venv
 
 demo: $(INSTALLED)
 	$(BIN)/python -m shardwise demo $(if $(FIELD),"$(FIELD)") $(ARGS)
@@ -41,6 +41,9 @@ models: $(INSTALLED)-models
 
 bench: $(INSTALLED)-bench $(if $(filter-out 0,$(PEERS)),$(INSTALLED)-peers)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+scaling: $(INSTALLED)-scaling
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 soak: $(INSTALLED)
 	$(BIN)/python -m benchmarks.soak $(ARGS)

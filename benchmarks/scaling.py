@@ -37,7 +37,7 @@ class Measured(NamedTuple):
 
 def _step(case: Case) -> tuple[Tensor, Tensor]:
     loss = case.loss(case.inputs)
-    grads = torch.autograd.grad(loss, list(case.model.parameters()), allow_unused=True)
+    grads = torch.autograd.grad(loss, [w for w in case.model.parameters() if w.requires_grad], allow_unused=True)
     return shardwise.full(loss.detach()), torch.cat([grad.flatten() for grad in grads if grad is not None])
 
 

@@ -50,7 +50,8 @@ def afno(real: bool) -> Case:
     from physicsnemo.models.afno import AFNO
 
     shape, fields, width, depth, patch = ([720, 1440], 20, 768, 12, 8) if real else ([180, 360], 4, 128, 3, 3)
-    model = AFNO(shape, fields, fields, [patch, patch], width, depth, num_blocks=8)
+    with torch.device("cpu"):  # it reads its rates of dropout from a tensor
+        model = AFNO(shape, fields, fields, [patch, patch], width, depth, num_blocks=8)
     return Case(model, {"x": torch.randn(1, fields, *shape)}, 2)
 
 
@@ -186,7 +187,7 @@ FAMILIES = {
     "GCN": Family("torch_geometric", gcn),
     "GAT": Family("torch_geometric", gat),
     "EdgeConv": Family("torch_geometric", edge_cnn),
-    "MeshGraphNet": Family("physicsnemo torch_geometric", mesh_graph_net),
+    "MeshGraphNet": Family("physicsnemo torch_geometric torch_scatter", mesh_graph_net),
     "Mistral": Family("transformers", mistral),
     "Mixtral": Family("transformers", mixtral),
     "LLaVA": Family("transformers", llava),

@@ -22,6 +22,7 @@ LAYER = "(*, input_layouts=None, output_layouts=None, use_local_output=True)"
 PUBLIC = {
     shardwise: [
         "GatherWarning",
+        "ScalingWarning",
         "ShardError",
         "ShardTensor",
         "collectives",
@@ -37,9 +38,9 @@ PUBLIC = {
         "linspace(start, end, steps, *, dim=0, **options)",
         "load(source, dim, device_mesh=None, *, sizes=None, dtype=None)",
         'local_map(function, *, halo=0, edge="constant", placements=None)',
-        "no_gather()",
+        "no_gather(*, strict=False)",
         "ones(*size, dim, **options)",
-        "plan(step, *args, dim, ranks, sizes=None, device=None)",
+        "plan(step, *args, dim=None, ranks=None, sizes=None, device=None, memory=None, fsdp=None)",
         "rand(*size, dim, **options)",
         "randint(low, high, size, *, dim, **options)",
         "randn(*size, dim, **options)",
@@ -50,6 +51,7 @@ PUBLIC = {
         "set_attention(*, ulysses_degree=None, fused_dropout=None)",
         "shard(batch, dim, device_mesh=None, *, sizes=None)",
         "show(x)",
+        "split(model, dim, device_mesh=None, *, methods=None)",
         "sync(model, device_mesh=None)",
         "trace()",
         "zeros(*size, dim, **options)",
@@ -133,6 +135,7 @@ def test_signatures_are_as_pinned_and_documented(owner):
 
 def test_error_types():
     assert issubclass(shardwise.ShardError, RuntimeError) and issubclass(shardwise.GatherWarning, UserWarning)
+    assert issubclass(shardwise.ScalingWarning, UserWarning)
     assert issubclass(testing.RankError, RuntimeError)
 
 
@@ -143,7 +146,7 @@ def test_attributes_of_results_and_options_of_factories():
     error = testing.RankError([RankReport("hung")])
     for found, pinned in [
         (names_in(shardwise.trace()), "records bytes choices"),
-        (names_in(plan), "peak bytes ranks notes shape device_type"),
+        (names_in(plan), "peak bytes ranks notes shape device_type dim advice"),
         (names_in(rank), "peak bytes records memory peak_at choices"),
         (set(vars(error)), "reports"),
         (set(Options.__annotations__), "device_mesh sizes dtype requires_grad"),

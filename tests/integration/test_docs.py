@@ -52,6 +52,12 @@ def test_readme_under_python_and_torchrun(tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "prediction.npy"), want, atol=1e-5)
 
 
+def test_one_line_under_python_and_torchrun(tmp_path):
+    (code,) = blocks("docs/scaling.md")
+    losses = losses_of(tmp_path, code, [sys.executable], [*TORCHRUN, "--standalone", "--nproc-per-node", "2"])
+    assert losses == pytest.approx([losses[0]] * 3, abs=1.1e-4)
+
+
 def test_readme_commands_are_make_targets():
     """Running them here would recurse: one is this suite, and `test_demo.py` runs the other's code."""
     targets = re.findall(r"^make (\S+)", "".join(blocks("README.md", "sh")), re.M)

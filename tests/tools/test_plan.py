@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -162,8 +164,7 @@ def test_simulates_the_rank_with_the_largest_piece():
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (lambda x, index: x[index], "looks up rows"),
-        (lambda x, index: x[x > 0], "needs a tensor's values"),
+        (lambda x, index: index.unique(), "needs a tensor's values"),
         (lambda x, index: torch.ones(int(index.sum())), "needs a tensor's values"),
         (lambda x, index: x.sum(0).tolist(), "needs a tensor's values"),
         (lambda x, index: x.from_local(x.to_local(), x.device_mesh, x.placements), "infers sizes"),
@@ -174,6 +175,114 @@ def test_refuses_what_depends_on_data(step, message):
     with pytest.raises(ShardError, match=f"test_plan.py:{step.__code__.co_firstlineno}, which {message}"):
         shardwise.plan(step, x, index, dim=0, ranks=2)
     assert not dist.is_initialized()
+
+
+@pytest.mark.mesh(2)
+def test_masks_count_as_keeping_every_element(mesh):
+    def step(x):
+        plain = x.full_tensor()
+        picked = x[x[:, 0] > 0], x.nonzero(), plain[plain[:, 0] > 0], plain.masked_select(plain > 0), plain.nonzero()
+        x[x[:, 0] > 0] = 2 * picked[0]
+        shapes.append([part.shape for part in picked])
+
+    shapes, whole = [], torch.ones(1001, 3)
+    planned = shardwise.plan(step, whole, dim=0, ranks=2)
+    step(shardwise.shard(whole, 0, mesh))
+    assert shapes[0] == shapes[1] == shapes[2]
+    assert planned.notes and all("keep every element" in note for note in planned.notes)
+
+
+@pytest.mark.mesh(2)
+def test_random_look_ups_send_about_what_is_planned(mesh):
+    def step(table, index):
+        table[index].sum().backward()
+
+    torch.manual_seed(0)
+    table, index = torch.randn(1 << 16, 16, requires_grad=True), torch.randint(1 << 16, (1 << 12,))
+    planned = shardwise.plan(step, table, index, dim=0, ranks=2)
+    with shardwise.trace() as t:
+        step(shardwise.shard(table.detach(), 0, mesh).requires_grad_(), shardwise.shard(index, 0, mesh))
+    assert planned.bytes == pytest.approx(t.bytes, rel=0.1) and "taken as random" in planned.notes[0]
+
+
+def test_a_count_that_follows_from_small_inputs_is_known():
+    def step(ids):
+        count = int((ids == 2).sum())
+        assert (ids == 2).any()
+        sizes.add(count)
+
+    sizes = set()
+    assert not shardwise.plan(step, torch.arange(100) % 4, dim=0, ranks=4).notes
+    assert sizes == {25}
+
+
+def big_conv_net():
+    with torch.device("meta"):
+        return conv_net(64), torch.empty(1, 4, 8192, 4096)
+
+
+def test_recommends_the_fewest_ranks_that_fit():
+    model, x = big_conv_net()
+
+    def step(x):
+        model(x).mean().backward()
+
+    memory = 8 << 30
+    found = shardwise.plan(step, x, memory=memory)
+    ranks = torch.Size(found.shape).numel()
+    assert found.peak <= memory < shardwise.plan(step, x, dim=2, ranks=ranks // 2).peak
+    assert found.peak == shardwise.plan(step, x, dim=found.dim, ranks=found.shape).peak
+    assert f"over {ranks} ranks" in found.advice[0] and found.advice[0] in str(found)
+    assert shardwise.plan(step, x, memory=1 << 40).shape == (1,)
+
+
+def test_names_the_line_that_limits_the_scaling():
+    model, x = big_conv_net()
+
+    def step(x):
+        table = torch.ones(1 << 32)
+        (model(x).mean() + table[0]).backward()
+
+    verdict, limit = shardwise.plan(step, x, memory=8 << 30).advice
+    assert "No split fits" in verdict and f"test_plan.py:{step.__code__.co_firstlineno + 1} 16.0 GiB" in limit
+
+
+def wide_layers():
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(nn.Linear(512, 512) for _ in range(12))
+
+        def forward(self, x):
+            for layer in self.blocks:
+                x = layer(x).tanh()
+            return x
+
+    torch.manual_seed(0)
+    return Stack()
+
+
+@pytest.mark.mesh(2, 4)
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.cpu_only
+def test_data_parallel_memory_matches_a_real_step(mesh, wrapper):
+    whole, model = torch.randn(64, 512), wide_layers()
+    if wrapper == "ddp":
+        model = DistributedDataParallel(model)
+    step, optimizer = trainer(model)
+    planned = shardwise.plan(step, whole, whole, ranks=1, fsdp=mesh.size() if wrapper == "fsdp" else None)
+    if wrapper == "fsdp":
+        for part in (*model.blocks, model):
+            fully_shard(part, mesh=mesh)
+        step, optimizer = trainer(model)
+    for _ in range(2):
+        step(whole, whole)
+    grown = min(allocator_peak(lambda: step(whole, whole)) for _ in range(3))
+    state = [*model.parameters(), *(t for values in optimizer.state.values() for t in values.values())]
+    held = sum((t.to_local() if hasattr(t, "to_local") else t).nbytes for t in state)
+    buckets = sum(weight.nbytes for weight in model.parameters()) * (wrapper == "ddp")
+    print(f"{wrapper} on {mesh.size()}: plan {planned.peak / (grown + held + buckets):.3f}")
+    assert planned.peak == pytest.approx(grown + held + buckets + 2 * whole.nbytes, rel=0.2)
 
 
 def test_a_tensor_that_escapes_has_no_values():

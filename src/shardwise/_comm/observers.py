@@ -64,6 +64,9 @@ def tell_choice(choice: str) -> None:
         observer.choosing(choice)
 
 
+KEEPS_EVERY_ELEMENT = "The boolean mask at {} is taken to keep every element."
+
+
 def tell_assumption(note: str) -> None:
     for observer in OBSERVERS:
         observer.assuming(note)

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from shardwise._comm.observers import ACTIVITY
+from shardwise._comm.observers import ACTIVITY, KEEPS_EVERY_ELEMENT
 from shardwise._compat.dataless import TorchDispatchMode, forbid_reading, has_values, make_dataless, set_version
 from shardwise._compat.dispatcher import Op, schema_of, tree_leaves, tree_map_only, version_of
 from shardwise._compat.worlds import finished_work
 from shardwise._errors import ShardError
 from shardwise._lowering.call import tensors_in
+from shardwise._tools.assumptions import Reads, keeping_every_element
 from shardwise._tools.memory_tracker import STATE, Entry, MemoryTracker
 from shardwise._tools.sites import Sites
 from shardwise._tools.workspace import workspace
@@ -87,9 +88,9 @@ class DryRun(TorchDispatchMode):
 
     unseen = True
 
-    def __init__(self, sites: Sites, outcomes: dict[Any, Outcome], notes: dict[str, None]) -> None:
+    def __init__(self, sites: Sites, outcomes: dict[Any, Outcome], notes: dict[str, None], reads: Reads) -> None:
         super().__init__()
-        self.sites, self.notes, self.tracker = sites, notes, MemoryTracker()
+        self.sites, self.notes, self.reads, self.tracker = sites, notes, reads, MemoryTracker()
         self._outcomes = outcomes
         self._versions: dict[int, tuple[Tensor, int]] = {}
         self._backups: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
@@ -119,7 +120,10 @@ class DryRun(TorchDispatchMode):
         entries = [self._entry(x) for x in operands]
         known = _is_computed(op) and all(entry.known for entry in entries)
         if torch.Tag.data_dependent_output in op.tags:
-            return op(*args, **kwargs) if known else self._assumed(op, operands[0])
+            value = op(*args, **kwargs) if known else None
+            if not ACTIVITY.label:
+                value = self.reads.note(self.sites.here(), operands[0], value)
+            return self._assumed(op, operands[0]) if value is None else value
 
         outcome = self._outcomes.get(key)
         if outcome is None:
@@ -133,9 +137,7 @@ class DryRun(TorchDispatchMode):
                         f"plan cannot tell the shape of the result of {op} at {self.sites.here()}. Register a fake "
                         "kernel for it."
                     ) from error
-                if not known:
-                    raise self._stuck() from None
-                return self._counted(op(*args, **kwargs))
+                return self._counted(op(*args, **kwargs)) if known else self._picked(op, args, device)
         if outcome.is_view:
             return op(*args, **kwargs)
         known = known and outcome.is_small
@@ -158,6 +160,15 @@ class DryRun(TorchDispatchMode):
         if extra := workspace(op, args, made, device):
             self.tracker.briefly(site, extra)
         return results
+
+    def _picked(self, op: Op, args: Any, device: torch.device) -> Tensor:
+        largest, site = keeping_every_element(op, args), self.sites.here()
+        if largest is None:
+            raise self._stuck() from None
+        self.notes[KEEPS_EVERY_ELEMENT.format(site.place)] = None
+        result = _dataless(OutputShape(largest.shape, largest.stride(), largest.dtype, largest.nbytes), device)
+        self.tracker.add(result.untyped_storage(), site, known=not result.numel())
+        return result
 
     def _entry(self, x: Tensor) -> Entry:
         if x.is_meta:

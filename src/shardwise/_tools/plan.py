@@ -23,6 +23,7 @@ from shardwise._compat.worlds import pretended_world
 from shardwise._errors import ShardError
 from shardwise._lowering.gather import without_gather_warnings
 from shardwise._tensor.core import ShardTensor, Sizes
+from shardwise._tools.assumptions import Reads
 from shardwise._tools.data_parallel import DataParallel
 from shardwise._tools.dry_run import DryRun, Outcome, dataless_like, is_small, needs_values
 from shardwise._tools.estimate import Held, Plan, RankPlan
@@ -98,7 +99,7 @@ def _planned(planner: "_Planner") -> Plan:
     shape = planner.shape
     count = math.prod(shape)
     middle = sum(n // 2 * math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape))
-    found = {0: planner.rank(0)}
+    found = {0: planner.first_rank()}
     for rank in range(1, count) if count <= ALL_UP_TO else sorted({middle, count - 1, planner.fullest} - {0}):
         found[rank] = planner.rank(rank)
     return Plan(shape, planner.device.type, found, list(planner.notes), planner.dim)
@@ -132,9 +133,26 @@ class _Planner:
         self.notes: dict[str, None] = {}
         self.fullest = 0
         """The rank that has the most of the inputs."""
+        self.reads = Reads()
+        self.reads_on_one_rank: Reads | None = None
+
+    def first_rank(self) -> RankPlan:
+        try:
+            return self.rank(0)
+        except Exception:  # a model may raise anything for a value that was made up
+            if not self.reads.lacked_one or math.prod(self.shape) == 1:
+                raise
+        alone = _Planner(self.step, self.args, self.dim, None, (1,) * len(self.shape), self.device, None)
+        alone.lengths = self.lengths
+        alone.rank(0)
+        self.reads_on_one_rank = alone.reads
+        self.notes.clear()
+        return self.rank(0)
 
     def rank(self, rank: int) -> RankPlan:
-        recorder, dry_run = Recorder(self.sites, pretends=True), DryRun(self.sites, self.outcomes, self.notes)
+        self.reads = Reads(self.reads_on_one_rank)
+        recorder = Recorder(self.sites, pretends=True)
+        dry_run = DryRun(self.sites, self.outcomes, self.notes, self.reads)
         with _as_rank(rank, self.shape, self.device, recorder) as mesh, self.snapshot.restoring(self.device):
             try:
                 with self.sites.tagging(), dry_run:

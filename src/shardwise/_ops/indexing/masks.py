@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.gather_sizes import SizeGather
-from shardwise._comm.observers import is_pretended, tell_assumption
+from shardwise._comm.observers import KEEPS_EVERY_ELEMENT, is_pretended, tell_assumption
 from shardwise._lowering.call import Call
 from shardwise._lowering.gather import warn_of_gathers
 from shardwise._lowering.registry import decomposition
@@ -35,23 +35,26 @@ class _Masked:
         wanted = Layout(mesh, tuple(split.at(0) for split in self.layout.on(dim)))
         warn_of_gathers(call, [(o, wanted) for o in call.operands if o.name in ("mask", "indices")], to_align=True)
         self.mask = own_piece(mask, wanted)
+        self.is_assumed = is_pretended() and mesh.count(wanted.split_axes) > 1
+        """A plan cannot know what the peers' masks keep."""
+        if self.is_assumed:
+            tell_assumption(KEEPS_EVERY_ELEMENT)
+            self.mask = torch.ones_like(self.mask)
         self.index = (slice(None),) * dim + (self.mask,)
 
     def picked_layout(self, count: int) -> Layout:
         """The layout of the rows that the mask picks, of which this rank has `count`."""
-        if not self.layout.on(self.dim):
+        if not self.layout.on(self.dim) or self.is_assumed:
             return self.layout
         axes = self.layout.on(self.dim)[0].axes
+        if self.call.mesh.count(axes) == 1:
+            return with_split(self.layout, Split(self.dim, axes, (count,)))
         size_gather = SizeGather(str(self.call.op), self.call.mesh, tuple(sorted(axes)), ((0, axes),), "", False)
         (sizes,) = size_gather.sizes((count,), size_gather.take(self.mask.new_empty(count, 0)).tolist())
         return with_split(self.layout, Split(self.dim, axes, sizes))
 
     def picked(self) -> Tensor:
-        local = own_piece(self.flat, self.layout)
-        if is_pretended():
-            tell_assumption("The boolean mask at {} is taken to keep every element.")
-            return joined(self.call, local.clone(), self.layout)
-        local = local[self.index]
+        local = own_piece(self.flat, self.layout)[self.index]
         return joined(self.call, local, self.picked_layout(local.shape[self.dim]))
 
 
@@ -99,7 +102,7 @@ def assign_by_mask(call: Call) -> Any:
     if call.traced:
         return NotImplemented
     masked = _Masked(call, x, mask, dim)
-    own = int(masked.mask.sum())
+    own = len(masked.mask) if masked.is_assumed else int(masked.mask.sum())
     layout = masked.picked_layout(own)
     count = layout.on(dim)[0].total if layout.on(dim) else own
     shape = [count if d == dim else n for d, n in enumerate(masked.flat.shape)]

@@ -13,7 +13,7 @@ from shardwise._lowering.registry import Program, decomposition, lowering
 from shardwise._ops.forms import along, dims_named, rule
 from shardwise._ops.pieces import accumulator, from_all_ranks, joined, own_piece, piece_to_read
 from shardwise._sharding.arranging import after_reducing, one_row_each
-from shardwise._sharding.sizes import equal, guard_or_false
+from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.local import from_local
 
 rule("sum", along("dim"), takes_empty=True, additive=True)
@@ -131,7 +131,7 @@ def allclose(call: Call) -> bool:
 def cosine_similarity(call: Call) -> Any:
     """Torch first expands the operands to one shape, and so would work on a small plain one at the global size."""
     first, second, dim = call["x1"], call["x2"], call["dim"]
-    if first.dtype is not second.dtype or not first.is_floating_point() or equal(first.shape, second.shape):
+    if first.dtype is not second.dtype or not first.is_floating_point():
         return NotImplemented
     call.validate()
     ndim = max(first.ndim, second.ndim)
