@@ -6,6 +6,8 @@ python -m benchmarks.scaling [NAME ...] [--chart FILE.svg] picks models, and dra
 import argparse
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,11 +43,13 @@ def _step(case: Case) -> tuple[Tensor, Tensor]:
     return shardwise.full(loss.detach()), torch.cat([grad.flatten() for grad in grads if grad is not None])
 
 
-def _drop_gradients(case: Case) -> None:
-    """As soon as they are made, so that only activations count."""
-    for weight in case.model.parameters():
-        if weight.requires_grad:
-            weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+def _backward(case: Case, inputs: dict[str, Any]) -> None:
+    """The weights' gradients are dropped as soon as they are made, so that only activations count."""
+    with ExitStack() as hooks:
+        for weight in case.model.parameters():
+            if weight.requires_grad:
+                hooks.enter_context(weight.register_post_accumulate_grad_hook(lambda w: setattr(w, "grad", None)))
+        case.loss(inputs).backward()
 
 
 def measure(name: str) -> Measured:
@@ -53,8 +57,7 @@ def measure(name: str) -> Measured:
     shardwise.init()
     torch.manual_seed(0)
     case = FAMILIES[name].build(False)
-    _drop_gradients(case)
-    wanted, plain_peak = _step(case), allocator_peak(lambda: case.loss(case.inputs).backward())
+    wanted, plain_peak = _step(case), allocator_peak(lambda: _backward(case, case.inputs))
     shardwise.split(case.model, case.dim)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
@@ -63,7 +66,7 @@ def measure(name: str) -> Measured:
     if not max(errors) <= 2e-3:
         raise WrongNumbers(f"{name} is off by {errors[0]:.1e} in its loss, and by {errors[1]:.1e} in its gradients")
     ours = [str(w.message) for w in seen if w.category in (shardwise.GatherWarning, shardwise.ScalingWarning)]
-    return Measured(allocator_peak(lambda: case.loss(case.inputs).backward()) / plain_peak, errors[1], ours)
+    return Measured(allocator_peak(lambda: _backward(case, case.inputs)) / plain_peak, errors[1], ours)
 
 
 def plans(name: str, counts: Sequence[int]) -> dict[int, Any]:
@@ -71,11 +74,7 @@ def plans(name: str, counts: Sequence[int]) -> dict[int, Any]:
     with torch.device("meta"):
         case = FAMILIES[name].build(True)
     case.model.to("meta")
-    _drop_gradients(case)
-
-    def step(inputs: dict[str, Any]) -> None:
-        case.loss(inputs).backward()
-
+    step = partial(_backward, case)
     found = {1: shardwise.plan(step, case.inputs, ranks=1)}
     shardwise.split(case.model, case.dim)
     return found | {count: shardwise.plan(step, case.inputs, ranks=count) for count in counts}

@@ -107,7 +107,10 @@ class DryRun(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.is_view and op is not _FRESH:
             self._entry(args[0])
-            return op(*args, **kwargs)
+            if not _may_copy(op):
+                return op(*args, **kwargs)
+            with self:
+                return op.decompose(*args, **kwargs)
         if op.namespace == "c10d":
             return self._communicated(op, args)
         operands: list[Tensor] = []
@@ -230,6 +233,12 @@ def _filled(result: Any, operands: list[Tensor], device: torch.device, made: lis
     if isinstance(result, list | tuple):
         return type(result)(_filled(item, operands, device, made) for item in result)
     return result
+
+
+@cache
+def _may_copy(op: Op) -> bool:
+    """As `to` and `reshape` do. Such composites arrive whole where autograd is off."""
+    return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 
 
 @cache

@@ -142,8 +142,7 @@ class _Planner:
         except Exception:  # a model may raise anything for a value that was made up
             if not self.reads.lacked_one or math.prod(self.shape) == 1:
                 raise
-        alone = _Planner(self.step, self.args, self.dim, None, (1,) * len(self.shape), self.device, None)
-        alone.lengths = self.lengths
+        alone = _Planner(self.step, self.args, None, None, (1,) * len(self.shape), self.device, None)
         alone.rank(0)
         self.reads_on_one_rank = alone.reads
         self.notes.clear()

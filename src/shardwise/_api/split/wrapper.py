@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -15,7 +16,7 @@ from shardwise._api.start import default_mesh, init, mesh_for
 from shardwise._api.sync import sync
 from shardwise._comm.collective_op import graph_call
 from shardwise._comm.groups import MESHES, device_mesh_of, keeping_split
-from shardwise._comm.observers import doing
+from shardwise._comm.observers import doing, is_pretended
 from shardwise._comm.refusal import refusal
 from shardwise._errors import ShardError
 from shardwise._sharding.guessing import is_large
@@ -100,7 +101,8 @@ class _Entry:
         if torch.compiler.is_compiling():
             args, kwargs, _ = self._entered(args, kwargs)
             return self.method(*args, **kwargs)
-        if SCOPE.read:  # `generate` calls `forward`
+        # `generate` calls `forward`. And a plan for one rank stands for the plain model.
+        if SCOPE.read or (is_pretended() and dist.get_world_size() == 1):
             return self.method(*args, **kwargs)
         args, kwargs, lead = self._entered(args, kwargs)
         with eager.inside(None if lead is None else lead._spec.layout):

@@ -43,6 +43,7 @@ class Documents(NamedTuple):
         def make() -> Schedule:
             queries = team.grid.queries
             with without_modes():
+                _check_bounds(*bounds.split([len(x) for x in extras]), team)
                 rows = torch.from_numpy(np.stack([queries.first, queries.last], 1))
                 ends = self.ends(rows, *bounds.split([len(x) for x in extras]))
                 states = team.grid.band(*(end.numpy() for end in ends))
@@ -59,6 +60,18 @@ class Documents(NamedTuple):
         own = rows - query_starts[document + 1] + stop
         lowest = start if self.left < 0 else (own - self.left).clamp(start, stop)
         return lowest, stop - 1 if self.right < 0 else (own + self.right).clamp(start - 1, stop - 1)
+
+
+def _check_bounds(query_starts: Tensor, key_starts: Tensor, counts: Tensor, team: Team) -> None:
+    """Torch's kernel would read beyond the tensors."""
+    ends = {"q": query_starts, "k": torch.cat([key_starts[:1], key_starts[:-1] + counts])}
+    for (name, found), blocks in zip(ends.items(), (team.grid.queries, team.grid.keys), strict=True):
+        tokens = int(blocks.last.max()) + 1
+        if found[0] < 0 or found[-1] > tokens or (found.diff() < 0).any():
+            raise refusal(
+                f"varlen_attn got a cu_seq_{name} from {int(found[0])} to {int(found[-1])}, for {tokens} tokens. It "
+                "must rise, and count tokens of the whole tensor."
+            )
 
 
 @decomposition(VARLEN_ATTENTION, "first")
