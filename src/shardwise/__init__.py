@@ -11,10 +11,10 @@ from shardwise import _compat  # noqa: F401
 from shardwise import _compile, _ops, collectives, parallel, testing  # noqa: F401
 from shardwise._api.batches import gather, scatter, shard
 from shardwise._api.factories import arange, empty, linspace, ones, rand, randint, randn, zeros
-from shardwise._api.loading import load
+from shardwise._api.files.loading import load
 from shardwise._api.local_map.wrapper import local_map
 from shardwise._api.rule import rule
-from shardwise._api.saving import save
+from shardwise._api.files.saving import save
 from shardwise._api.split.wrapper import split
 from shardwise._api.start import init
 from shardwise._api.sync import sync

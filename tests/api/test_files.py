@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor
-from shardwise._api import blocks, npy, slabs
+from shardwise._api.files import blocks, npy, slabs
 from shardwise.testing import RankError, run
 from tests.compare import KINDS, sizes_for, split
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._api.slabs import together
+from shardwise._api.files.slabs import together
 from shardwise._api.start import default_mesh
 from shardwise._comm.groups import mesh_info_of, world_mesh
 from shardwise._errors import ShardError

@@ -11,14 +11,14 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise._api.arrays import is_from, name_of
+from shardwise._api.files.arrays import is_from, name_of
 from shardwise._api.batches import gather
-from shardwise._api.blocks import write_pieces
+from shardwise._api.files.blocks import write_pieces
 from shardwise._api.dims import from_piece
-from shardwise._api.npy import NpyFile, header_for
-from shardwise._api.pieces import Pieces, mesh_info_for
-from shardwise._api.slabs import DeferredError, slabs, together
-from shardwise._api.targets import Target, private_memory, writer_for
+from shardwise._api.files.npy import NpyFile, header_for
+from shardwise._api.files.pieces import Pieces, mesh_info_for
+from shardwise._api.files.slabs import DeferredError, slabs, together
+from shardwise._api.files.targets import Target, private_memory, writer_for
 from shardwise._errors import ShardError
 from shardwise._sharding.held import Box
 from shardwise._sharding.sizes import cuts_of

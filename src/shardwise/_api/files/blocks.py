@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._api.npy import NpyFile, extent_of
-from shardwise._api.pieces import Pieces
-from shardwise._api.slabs import DeferredError, together
+from shardwise._api.files.npy import NpyFile, extent_of
+from shardwise._api.files.pieces import Pieces
+from shardwise._api.files.slabs import DeferredError, together
 from shardwise._comm.backend import all_to_all
 from shardwise._comm.groups import communicator_of
 from shardwise._comm.objects import transport_device

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._api.arrays import (
+from shardwise._api.files.arrays import (
     applied_packing,
     dtype_of,
     fill_values_in,
@@ -26,8 +26,8 @@ from shardwise._api.arrays import (
     unit_of,
 )
 from shardwise._api.dims import Dim, from_piece, layout_along
-from shardwise._api.npy import NpyFile
-from shardwise._api.slabs import slabs, together
+from shardwise._api.files.npy import NpyFile
+from shardwise._api.files.slabs import slabs, together
 from shardwise._api.start import mesh_for
 from shardwise._comm.groups import mesh_info_of
 from shardwise._errors import ShardError

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._api.arrays import (
+from shardwise._api.files.arrays import (
     applied_packing,
     dtype_of,
     ignored_attributes,

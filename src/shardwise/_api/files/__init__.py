@@ -1,0 +1,1 @@
+"""Reading and writing stored arrays, each rank its own piece."""
