@@ -12,13 +12,15 @@ from shardwise import _compile, _ops, collectives, parallel, testing  # noqa: F4
 from shardwise._api.batches import gather, scatter, shard
 from shardwise._api.factories import arange, empty, linspace, ones, rand, randint, randn, zeros
 from shardwise._api.files.loading import load
+from shardwise._api.files.opening import Lazy
+from shardwise._api.files.saving import save
+from shardwise._api.loader.loader import DataLoader
 from shardwise._api.local_map.wrapper import local_map
 from shardwise._api.rule import rule
-from shardwise._api.files.saving import save
 from shardwise._api.split.wrapper import split
 from shardwise._api.start import init
 from shardwise._api.sync import sync
-from shardwise._errors import GatherWarning, ScalingWarning, ShardError
+from shardwise._errors import GatherWarning, MismatchWarning, ScalingWarning, ShardError
 from shardwise._lowering.gather import no_gather
 from shardwise._ops.math.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
 from shardwise._ops.random.keys import exact_random
@@ -36,7 +38,10 @@ _TOOLS = "debug", "plan", "show", "trace"
 """These are imported on first use."""
 
 __all__ = [
+    "DataLoader",
     "GatherWarning",
+    "Lazy",
+    "MismatchWarning",
     "ScalingWarning",
     "ShardError",
     "ShardTensor",

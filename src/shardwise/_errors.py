@@ -17,3 +17,9 @@ class ScalingWarning(UserWarning):
     """Something large is whole on every rank, or runs on one rank alone, so more ranks will not make it cheaper."""
 
     __module__ = "shardwise"
+
+
+class MismatchWarning(UserWarning):
+    """Ranks that split one sample between them have been given different samples."""
+
+    __module__ = "shardwise"

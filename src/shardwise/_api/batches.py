@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardwise._api.agreement import fingerprints_of, warn_if_ranks_differ
 from shardwise._api.dims import Dim, from_piece, layout_along, placements_for
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.start import mesh_for
@@ -22,7 +23,7 @@ from shardwise._tensor.functions import redistribute
 from shardwise._tensor.subclasses import unlabelled
 
 
-def _dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
+def dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
     """In a batch, a tensor that lacks a dim to split, such as a label, stays whole."""
     dims = dim if isinstance(dim, list | tuple) else [dim]
     lacking = any(type(d) is int and not -x.ndim <= d < x.ndim for d in dims)
@@ -32,15 +33,21 @@ def _dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
 def shard(batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes: Sizes | None = None) -> Any:
     """Cut a tensor that every rank has, or each tensor of a nested batch, along `dim`. Nothing is sent."""
     mesh = mesh_for("shard", device_mesh)
+    sources: list[Tensor] = []
 
     def cut(x: Tensor, dim: Dim) -> Tensor:
-        dim = _dim_of(x, dim, x is batch)
+        dim = dim_of(x, dim, x is batch)
+        if dim is not None:
+            sources.append(x)
         x = x if dim is None else redistribute(x, mesh, placements_for(dim, mesh), sizes=sizes)
         return x if x.is_meta else x.to(mesh.device_type)
 
-    if not leaves_of(batch):
+    if not leaves_of(batch, graphs=False):
         raise refusal(f"shard found no tensor in a {type(batch).__name__}. For arrays, use shardwise.load.")
-    return mapped(cut, batch, dim)
+    found = mapped(cut, batch, dim, graphs=False)
+    if not torch.compiler.is_compiling():
+        warn_if_ranks_differ(mesh_info_of(mesh), "shard", lambda: fingerprints_of(sources))
+    return found
 
 
 @dataclasses.dataclass
@@ -75,17 +82,19 @@ def scatter(
         if hasattr(x, "placements") or x.layout is not torch.strided or x.is_nested or x.is_meta:
             found = f"{type(x).__name__} with layout {x.layout} on {x.device}"
             raise ShardError(f"It holds a {found}. Pass plain, dense tensors.")
-        splits = layout_along(x.shape, _dim_of(x, dim, x is batch), device_mesh, sizes).splits
+        splits = layout_along(x.shape, dim_of(x, dim, x is batch), mesh, sizes).splits
         return _Coming(tuple(x.shape), x.dtype, transport_device(mesh, x.device).type, x.requires_grad, splits)
 
     try:
-        if mine and batch is not None and not leaves_of(batch):
+        if mine and batch is not None and not leaves_of(batch, graphs=False):
             raise ShardError(f"It found no tensor in a {type(batch).__name__}. For arrays, use torch.from_numpy.")
-        offer = _Offer(src, pickle.dumps(mapped(describe, batch, dim)) if mine and batch is not None else b"")
+        offer = _Offer(
+            src, pickle.dumps(mapped(describe, batch, dim, graphs=False)) if mine and batch is not None else b""
+        )
     except Exception as error:  # the peers are waiting to hear of it
         offer = _Offer(src, problem=str(error))
     description = _accepted(from_all(mesh, offer))
-    tensors = iter(leaves_of(batch) if mine else ())
+    tensors = iter(leaves_of(batch, graphs=False) if mine else ())
 
     def receive(coming: _Coming, _: Dim) -> Tensor:
         shape, layout = coming.shape, Layout(mesh, coming.splits)
@@ -94,7 +103,7 @@ def scatter(
         local = send(whole.to(coming.device_type), (1, *shape), _held_by(mesh, src), shape, layout)
         return from_piece(local.to(device_mesh.device_type), shape, layout).requires_grad_(coming.requires_grad)
 
-    return mapped(receive, description, None, _Coming)
+    return mapped(receive, description, None, _Coming, graphs=False)
 
 
 def _accepted(offers: list[_Offer]) -> Any:

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._api.dims import Dim, from_piece, layout_along
 from shardwise._api.start import mesh_for
+from shardwise._comm.groups import mesh_info_of
 from shardwise._sharding import Layout
 from shardwise._tensor.core import ShardTensor, Sizes
 
@@ -30,7 +31,7 @@ def _made(
     requires_grad: bool = False,
 ) -> Tensor:
     mesh, shape = mesh_for("A factory", device_mesh), torch.empty(*size, device="meta").shape  # type: ignore[arg-type]
-    layout = layout_along(shape, dim, mesh, sizes)
+    layout = layout_along(shape, dim, mesh_info_of(mesh), sizes)
     x = from_piece(torch.empty(layout.local_shape(shape), dtype=dtype, device=mesh.device_type), shape, layout)
     fill(x)
     return x.requires_grad_(requires_grad)

@@ -1,8 +1,12 @@
-"""Walking nested batches: dicts, lists, tuples and dataclasses. Unlike a pytree, none needs to be registered."""
+"""Walking nested batches: dicts, lists, tuples, dataclasses and PyG's graphs. None needs to be registered.
+
+With `graphs=False` a graph counts as a container only if it is the batch itself. That is how `shard`, `scatter` and
+`gather` were released.
+"""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +16,9 @@ from shardwise._api.dims import Dim
 from shardwise._comm.refusal import refusal
 
 
-def mapped(change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, leaf: type = Tensor) -> Any:
+def mapped(
+    change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, leaf: Any = Tensor, *, graphs: bool = True
+) -> Any:
     """`batch` with `change(x, its dim)` in place of each `leaf`. Keys that a dict of dims leaves out get None."""
 
     if isinstance(batch, leaf):
@@ -20,20 +26,49 @@ def mapped(change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, leaf:
     items = _items(batch)
     if items is None:
         return batch
+    if is_graph(batch) and not isinstance(dim, Mapping):
+        dim = _dims_in_graph(items, dim)
     dims = dim if isinstance(dim, Mapping) else dict(enumerate(dim)) if isinstance(dim, list) else None
     if dims is not None and (unknown := [key for key in dims if key not in items]):
         raise refusal(f"dim names {unknown}, but this part of the batch has only {list(items)}.")
     for key, given in (dims or {}).items():
         if given is not None and isinstance(items[key], np.ndarray):
             raise refusal(f"dim names {key!r}, which is a numpy array. Use torch.from_numpy, or shardwise.load.")
-    changed = {k: mapped(change, v, dim if dims is None else dims.get(k), leaf) for k, v in items.items()}
-    return _rebuilt(batch, changed)
+    for key, part in items.items():
+        if graphs or not is_graph(part):
+            items[key] = mapped(change, part, dim if dims is None else dims.get(key), leaf, graphs=graphs)
+    return _rebuilt(batch, items)
 
 
-def leaves_of(batch: Any, leaf: type = Tensor) -> list[Any]:
+def leaves_of(batch: Any, leaf: Any = Tensor, *, graphs: bool = True) -> list[Any]:
     if isinstance(batch, leaf):
         return [batch]
-    return [x for part in (_items(batch) or {}).values() for x in leaves_of(part, leaf)]
+    parts = [part for part in (_items(batch) or {}).values() if graphs or not is_graph(part)]
+    return [x for part in parts for x in leaves_of(part, leaf, graphs=graphs)]
+
+
+def zipped(join: Callable[[list[Any]], Any], samples: Sequence[Any]) -> Any:
+    """A container like each of `samples`, which has for each key `join` of their parts."""
+    items = [_items(sample) or {} for sample in samples]
+    return _rebuilt(samples[0], {key: join([parts[key] for parts in items]) for key in items[0]})
+
+
+def is_graph(batch: Any) -> bool:
+    """Whether it is PyG's `Data` or `HeteroData`, or a `Batch` of those."""
+    return hasattr(type(batch), "node_stores")
+
+
+def _dims_in_graph(items: dict[Any, Any], dim: Dim) -> dict[Any, Dim]:
+    """Dim 0 stands for the nodes and the edges, which PyG lays along the last dim of `edge_index` and `face`."""
+
+    def own(key: Any, part: Any) -> Dim:
+        if isinstance(part, dict):  # a type of node or edge
+            return _dims_in_graph(part, dim)
+        if key == "ptr" or isinstance(part, np.ndarray):
+            return None
+        return -1 if dim == 0 and ("index" in key or key == "face") else dim
+
+    return {key: own(key, part) for key, part in items.items()}
 
 
 def _items(batch: Any) -> dict[Any, Any] | None:
@@ -42,6 +77,9 @@ def _items(batch: Any) -> dict[Any, Any] | None:
         return dict(batch)
     if isinstance(batch, list | tuple):
         return dict(enumerate(batch))
+    if is_graph(batch):
+        items = batch.to_dict()
+        return items.pop("_global_store", {}) | items  # type: ignore[no-any-return]
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         return {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch) if hasattr(batch, f.name)}
     return None
@@ -59,7 +97,9 @@ def _rebuilt(batch: Any, items: dict[Any, Any]) -> Any:
             if isinstance(value, dict):
                 vars(found)[name] = copy.copy(value)
     for key, value in items.items():
-        if isinstance(batch, Mapping):
+        if is_graph(batch) and isinstance(value, dict) and hasattr(found[key], "update"):
+            found[key].update(value)
+        elif isinstance(batch, Mapping) or is_graph(batch):
             found[key] = value
         else:
             object.__setattr__(found, key, value)

@@ -14,6 +14,8 @@ from shardwise._sharding import Layout
 class _Scope(threading.local):
     read: Callable[[Tensor, str], Tensor] | None = None
     """Gives a split tensor's values to a use such as `tolist()`. None outside."""
+    in_model: bool = False
+    """False in a pipeline's own code, which may read values too."""
     like: Layout | None = None
     """The input's layout, by which those of the tensors that the model makes are guessed. None if they stay plain."""
 

@@ -36,6 +36,8 @@ _VALUES_UNUSED = {"type_as": "other"} | dict.fromkeys(("copy_", "fill_", "_forea
 
 
 class _Checker(Observer):
+    compares_values = True
+
     def __init__(self, rendezvous: Rendezvous) -> None:
         self.rendezvous, self.sites = rendezvous, Sites()
 

@@ -5,10 +5,14 @@ they stand for. netCDF4, xarray and scipy (with `maskandscale`) apply those, and
 """
 
 import os
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch import Tensor
+
+from shardwise._api.files.slabs import Unit
 
 
 def is_from(library: str, array: Any) -> bool:
@@ -45,6 +49,45 @@ def unit_of(array: Any) -> tuple[int, ...] | None:
     else:
         unit = getattr(array, "shards", None) or getattr(array, "chunks", None)
     return unit if isinstance(unit, tuple) and all(type(n) is int for n in unit) else None
+
+
+def read_unit_of(array: Any) -> Unit | None:
+    """Dask computes one of its own chunks whole, however little of it is wanted."""
+    is_computed = hasattr(type(array), "__dask_graph__") and array.chunks and all(map(any, array.chunks))
+    return tuple(tuple(map(int, lengths)) for lengths in array.chunks) if is_computed else unit_of(array)
+
+
+def dim_names_of(array: Any) -> tuple[str, ...]:
+    """Empty if the dims have no names."""
+    names: Any = ()
+    if is_from("xarray", array):
+        names = array.dims
+    elif is_from("netCDF4", array) or is_from("h5netcdf", array) or is_scipy_variable(array):
+        names = array.dimensions
+    elif is_from("zarr", array) and hasattr(array, "shape"):
+        names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS", ())
+    elif is_from("h5py", array) and hasattr(array, "dims"):
+        names = [dim.label for dim in array.dims]
+    return tuple(names) if all(names) else ()
+
+
+def origin_of(array: Any) -> str | None:
+    """Words that are equal on two ranks only if their arrays are, found without reading any values.
+
+    The empty string if the array is in memory, where values are cheap to compare. None if nothing is known.
+    """
+    if isinstance(array, np.ndarray | Tensor) or (is_from("xarray", array) and array._in_memory):
+        return ""
+    if is_from("xarray", array):
+        labels = [
+            str(found.values) for found in getattr(array, "coords", {}).values() if found._in_memory or not found.ndim
+        ]
+        return f"{array.encoding.get('source')} {getattr(array, 'name', '')} {zlib.crc32(repr(labels).encode())}"
+    if is_from("netCDF4", array):
+        return f"{array.group().filepath()} {array.group().path} {array.name}"
+    if is_from("h5py", array):
+        return f"{array.file.filename} {array.name}"
+    return str(array.store_path) if is_from("zarr", array) else None
 
 
 def applied_packing(array: Any) -> tuple[float, float] | None:

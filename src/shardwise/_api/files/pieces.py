@@ -33,6 +33,7 @@ class Pieces:
             copies = set(mesh.axes) - self.layout.split_axes
             writers = (at for at in mesh.along(mesh.axes) if not any(at[axis] for axis in copies))
             self.boxes = {mesh.index(mesh.axes, at): box_held(self.layout, self.shape, at) for at in writers}
+        self.local = self.local.to(_widened(x.dtype))
 
 
 def mesh_info_for(*arguments: Any) -> MeshInfo | None:
@@ -71,8 +72,13 @@ def _described(x: Any) -> str:
     return ", ".join(facts)
 
 
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    """Numpy lacks bfloat16, and float32 holds it exactly."""
+    return torch.float32 if dtype is torch.bfloat16 else dtype
+
+
 def _numpy_dtype(x: Tensor) -> np.dtype[Any]:
     try:
-        return torch.empty(0, dtype=x.dtype, device="cpu").numpy().dtype
+        return torch.empty(0, dtype=_widened(x.dtype), device="cpu").numpy().dtype
     except TypeError:
         raise TypeError(f"it cannot store {x.dtype}, which numpy lacks. Save x.float() instead") from None

@@ -1,42 +1,76 @@
 """Writing a split tensor as one array."""
 
+import math
 import os
 import shutil
 import uuid
 import warnings
 import weakref
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from shardwise._api.files.arrays import is_from, name_of
-from shardwise._api.batches import gather
 from shardwise._api.files.blocks import write_pieces
-from shardwise._api.dims import from_piece
+from shardwise._api.files.filling import fill
+from shardwise._api.files.formats import format_to_write
 from shardwise._api.files.npy import NpyFile, header_for
+from shardwise._api.files.opening import SUFFIXES, library
 from shardwise._api.files.pieces import Pieces, mesh_info_for
-from shardwise._api.files.slabs import DeferredError, slabs, together
-from shardwise._api.files.targets import Target, private_memory, writer_for
+from shardwise._api.files.slabs import together
+from shardwise._api.files.targets import Target, private_memory
+from shardwise._api.files.variables import Variables, prepare
 from shardwise._errors import ShardError
-from shardwise._sharding.held import Box
-from shardwise._sharding.sizes import cuts_of
 
 
-def save(target: Any, x: Tensor) -> None:
-    """Write `x` to a .npy file, or into an array of its shape. All ranks of its mesh call this.
+def save(
+    target: Any,
+    x: Tensor,
+    *,
+    region: Any = None,
+    variable: str | Sequence[str] | None = None,
+    dims: Sequence[str] | None = None,
+    coords: Mapping[str, Any] | None = None,
+) -> None:
+    """Write `x` to a file, or into an array. All ranks of its mesh call this. bfloat16 is stored as float32.
 
-    A file is replaced whole or not at all. An array that only one rank has, while the others pass None, is
-    filled by that rank a slab at a time.
+    Args:
+        target: A path, or an array. Without `variable`, a path gets a .npy file, which is replaced whole or not at
+            all. An array that only one rank has, while the others pass None, is filled by that rank.
+        x: The tensor, split or plain.
+        region: The part of the array or file that `x` goes to, such as `{"time": 3}`. By default all of it.
+        variable: The name under which to store `x` in a .nc, .h5 or .zarr file, which is made if it does not exist.
+            With a list of names, each gets one index of the first dim of `x`.
+        dims: The names of a new variable's dims, with those that `region` indexes. Such a dim grows as needed.
+        coords: The values along those dims, by name. For a dim that `region` indexes, this step's value is enough.
     """
     failure = f"save cannot write {'the array' if target is None else name_of(target)}"
     pieces = Pieces(x, mesh_info_for(x, target), failure)
-    holders = _holders(target, pieces, failure)
+    holders = _holders(target, pieces, region, failure)
+    if variable is not None or dims is not None or coords is not None or region is not None:
+        _check_options(target, pieces, region, variable, dims is None and coords is None, failure)
+    if variable is not None:
+        _to_variables(x, pieces, Path(target), variable, (dims, coords or {}, region), failure)
+        return
+    if isinstance(target, str | os.PathLike) and region is not None:
+        arrays: list[Any] = []
+        together(pieces.mesh, failure, lambda: arrays.append(np.load(target, mmap_mode="r+")))
+        fill(pieces, arrays[0], _holders(arrays[0], pieces, region, failure), failure)
+        return
     if isinstance(target, str | os.PathLike):
         _to_file(pieces, Path(target).resolve(), failure)
+        if Path(target).suffix.lower() in SUFFIXES:
+            warnings.warn(
+                f"save wrote {name_of(target)} in the .npy format, whatever its suffix says. For a file that xarray "
+                'opens, name the variable: shardwise.save(path, x, variable="t2m", dims=("lat", "lon")).',
+                stacklevel=2,
+            )
         return
-    _to_array(pieces, target, holders, failure)
+    fill(pieces, target, holders, failure)
 
     # Warnings come after the last collective, since a filter may turn one into an error on a single rank.
     if (memory := private_memory(target)) is not None:
@@ -46,8 +80,7 @@ def save(target: Any, x: Tensor) -> None:
         if alive() is None:
             warnings.warn(
                 "save wrote into a temporary array, so nothing is stored. Indexing a zarr, HDF5 or NetCDF array, as "
-                "in z[3], gives a copy. Pass a whole array. Or save into a named buffer on one rank, with None on the "
-                "others, and then assign z[3] = buffer there.",
+                "in z[3], gives a copy. Pass the whole array, and region=3.",
                 stacklevel=2,
             )
         elif from_file and len(holders) > 1:
@@ -64,9 +97,24 @@ def save(target: Any, x: Tensor) -> None:
         )
 
 
-def _holders(target: Any, pieces: Pieces, failure: str) -> dict[int, Target]:
+def _check_options(target: Any, pieces: Pieces, region: Any, variable: Any, unnamed: bool, failure: str) -> None:
+    def described() -> str:
+        is_path = isinstance(target, str | os.PathLike)
+        if variable is None and (not unnamed or (is_path and Path(target).suffix.lower() in SUFFIXES)):
+            raise ValueError('it needs the name of a variable, as in variable="t2m"')
+        if variable is not None and not is_path:
+            raise ValueError("variable= goes with a path. Pass that, or the variable's own array")
+        if variable is not None and not isinstance(variable, str) and (len(variable),) != pieces.shape[:1]:
+            raise ValueError(f"there are {len(variable)} variable(s) for the first dim of the shape {pieces.shape}")
+        return f"variable={variable!r} and region={region!r}" if is_path else ""
+
+    if len(found := list(dict.fromkeys(together(pieces.mesh, failure, described)))) > 1:
+        raise ShardError(f"{failure}: one rank has {found[0]}, and another {found[1]}. Pass the same on all ranks.")
+
+
+def _holders(target: Any, pieces: Pieces, region: Any, failure: str) -> dict[int, Target]:
     """The targets of the ranks that have one, by their position in the mesh."""
-    targets = together(pieces.mesh, failure, lambda: Target.of(target, pieces.shape, pieces.dtype))
+    targets = together(pieces.mesh, failure, lambda: Target.of(target, pieces.shape, pieces.dtype, region))
     holders = {position: found for position, found in enumerate(targets) if found is not None}
     first = next(iter(holders.values()), None)
     if first is None or not all(map(first.is_like, holders.values())) or 1 < len(holders) < len(targets):
@@ -119,50 +167,39 @@ def _to_file(pieces: Pieces, path: Path, failure: str) -> None:
         os.close(os.open(path.parent, os.O_RDONLY))
 
 
-def _to_array(pieces: Pieces, array: Any, holders: dict[int, Target], failure: str) -> None:
-    holder, first = next(iter(holders.items()))
-    at_once = _cut_between_chunks(pieces, first.unit)
-    # Turns are not enough between machines: each may hold a stale copy of a page or chunk that they share.
-    far_apart = first.stored_in and not at_once and len({found.host for found in holders.values()}) > 1
-    if pieces.mesh and len(pieces.mesh.ranks) > 1 and (len(holders) == 1 or first.one_writer or far_apart):
-        _through_one_rank(pieces, array if pieces.coordinate == holder else None, holder, first.unit, failure)
-        return
+def _to_variables(
+    x: Tensor, pieces: Pieces, path: Path, variable: str | Sequence[str], options: tuple[Any, Any, Any], failure: str
+) -> None:
+    """The first rank makes room. It also writes NetCDF and HDF5, which allow one writer. All ranks write Zarr."""
+    stacked, leads, region = not isinstance(variable, str), pieces.coordinate == 0, options[2]
+    names = [variable] if isinstance(variable, str) else list(variable)
+    wanted = Variables(names, *options, pieces.shape[stacked:], _chunks_for(pieces)[stacked:], pieces.dtype)
+    arrays: list[Any] = [None] * len(names)
 
-    def own_part(turn: int) -> None:
-        if turn == pieces.coordinate and turn in pieces.boxes:
-            writer = writer_for(array)
-            for slab, place in slabs(pieces.shape, first.unit, pieces.local.itemsize, pieces.boxes[turn]):
-                writer[slab] = _like(array, pieces.local[place])
-            _flush(array)
+    def make_room() -> None:
+        arrays[:] = prepare(path, wanted, files)
 
-    for turn in [pieces.coordinate] if at_once else pieces.boxes:
-        together(pieces.mesh, failure, lambda turn=turn: own_part(turn))  # type: ignore[misc]
+    def join() -> None:
+        if format_to_write(path) == "zarr":
+            arrays[:] = [library("zarr", "zarr").open_array(path, path=name, mode="r+") for name in names]
 
-
-def _cut_between_chunks(pieces: Pieces, unit: tuple[int, ...] | None) -> bool:
-    """Whether no two ranks write to one stored chunk."""
-    splits = pieces.layout.splits if pieces.mesh else ()
-    return unit is not None and all(cut % unit[s.dim] == 0 for s in splits for cut in cuts_of(s.sizes)[1:-1])
-
-
-def _through_one_rank(pieces: Pieces, array: Any, holder: int, unit: Any, failure: str) -> None:
-    x = from_piece(pieces.local, pieces.shape, pieces.layout)
-    errors = DeferredError()
-    whole: Box = tuple(slice(0, n) for n in pieces.shape)
-    for slab, _ in slabs(pieces.shape, unit, x.itemsize, whole):
-        values = gather(x[slab], dst=holder) if pieces.layout.splits else x[slab]
-        if array is not None and not errors.found:
-            with errors:
-                writer_for(array)[slab] = _like(array, values)
-    errors.report(pieces.mesh, failure, lambda: _flush(array))
+    with ExitStack() as files:
+        together(pieces.mesh, failure, make_room if leads else _nothing)
+        together(pieces.mesh, failure, join)
+        for index, array in enumerate(arrays):
+            own = Pieces(x.detach()[index], pieces.mesh, failure) if stacked else pieces
+            fill(own, array, _holders(array, own, region, failure), failure)
+        together(pieces.mesh, failure, files.close)
 
 
-def _like(array: Any, values: Tensor) -> Any:
-    return values if isinstance(array, Tensor) else values.numpy(force=True)
-
-
-def _flush(array: Any) -> None:
-    getattr(array, "flush", _nothing)()
+def _chunks_for(pieces: Pieces) -> tuple[int, ...]:
+    """With the cuts between chunks, all ranks can write at once. That is not worth chunks of a few rows."""
+    chunks = []
+    for dim, size in enumerate(pieces.shape):
+        longest = max(box[dim].stop - box[dim].start for box in pieces.boxes.values())
+        common = math.gcd(*(box[dim].start for box in pieces.boxes.values() if box[dim].start < size)) or size
+        chunks.append(common if 8 * common >= longest else longest)
+    return tuple(chunks)
 
 
 def _nothing() -> None:

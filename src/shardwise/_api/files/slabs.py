@@ -1,7 +1,7 @@
 """What reading and writing have in common: going through a box a slab at a time, and failing together."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import product
+from itertools import accumulate, pairwise, product
 from typing import Any, TypeVar
 
 from shardwise._comm.objects import from_all
@@ -16,20 +16,34 @@ SLAB_BYTES = 1 << 22
 """How much of the array one read or write spans, unless a chunk of it is larger."""
 
 
-def slabs(shape: Sequence[int], unit: Sequence[int] | None, itemsize: int, box: Box) -> Iterator[tuple[Box, Box]]:
+Unit = Sequence[int | tuple[int, ...]]
+"""For each dim the length of a stored chunk, or the lengths of all chunks, as dask has them."""
+
+
+def slabs(shape: Sequence[int], unit: Unit | None, itemsize: int, box: Box) -> Iterator[tuple[Box, Box]]:
     """The box in parts that cut no stored block: each as it lies in the array, and in the box."""
-    block, room = list(unit or [1] * len(shape)), SLAB_BYTES // itemsize
-    for n in block:
+    if any(rows.stop <= rows.start for rows in box):
+        return
+    unit, room = unit or [1] * len(shape), SLAB_BYTES // itemsize
+    longest = [n if isinstance(n, int) else max(n) for n in unit]
+    for n in longest:
         room //= n
+    ranges: list[list[slice]] = []
     for dim in reversed(range(len(shape))):
-        count = max(min(room, ceil_div(shape[dim], block[dim])), 1)
-        block[dim], room = block[dim] * count, room // count
-    ranges = [
-        [slice(max(at, rows.start), min(at + n, rows.stop)) for at in range(rows.start // n * n, rows.stop, n)]
-        for rows, n in zip(box, block, strict=True)
-    ]
-    for slab in product(*ranges) if all(rows.stop > rows.start for rows in box) else ():
+        count = max(min(room, ceil_div(shape[dim], longest[dim])), 1)
+        ranges, room = [_ranges(box[dim], unit[dim], count), *ranges], room // count
+    for slab in product(*ranges):
         yield slab, tuple(slice(s.start - rows.start, s.stop - rows.start) for s, rows in zip(slab, box, strict=True))
+
+
+def _ranges(rows: slice, chunks: int | tuple[int, ...], count: int) -> list[slice]:
+    """`rows`, cut after every `count` chunks."""
+    if isinstance(chunks, int):
+        step = chunks * count
+        cuts: Sequence[int] = range((rows.start // step + 1) * step, rows.stop, step)
+    else:
+        cuts = sorted({cut for cut in list(accumulate(chunks, initial=0))[::count] if rows.start < cut < rows.stop})
+    return [slice(start, stop) for start, stop in pairwise([rows.start, *cuts, rows.stop])]
 
 
 def together(mesh: MeshInfo | None, failure: str, step: Callable[[], T]) -> list[T]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardwise._api.files.arrays import (
     applied_packing,
+    dim_names_of,
     dtype_of,
     ignored_attributes,
     is_from,
@@ -19,6 +20,8 @@ from shardwise._api.files.arrays import (
     packing_in,
     unit_of,
 )
+from shardwise._api.files.regions import Region
+from shardwise._sharding.held import Box
 
 
 class Target(NamedTuple):
@@ -35,15 +38,19 @@ class Target(NamedTuple):
     stored_in: str = ""
     """The file or folder of an array that several processes can write."""
     host: str = ""
+    box: Box = ()
+    """The part of the array to write."""
+    dropped: tuple[int, ...] = ()
+    """The array's dims that the tensor lacks."""
 
     @staticmethod
-    def of(target: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Target | None":
+    def of(target: Any, shape: tuple[int, ...], dtype: np.dtype[Any], region: Any = None) -> "Target | None":
         if target is None:
             return None
         if isinstance(target, str | os.PathLike):
             Path(target).resolve()  # may fail on one rank
             return Target(os.fspath(target) or ".")
-        _check(target, shape, dtype)
+        part = _checked(target, shape, dtype, region)
         is_hdf5 = hasattr(getattr(target, "id", None), "get_offset") and target.file.driver != "mpio"
         one_opener = ""
         if is_hdf5 and target.id.get_offset() is None:
@@ -51,13 +58,14 @@ class Target(NamedTuple):
         elif is_from("netCDF4", target) or is_from("h5netcdf", target) or is_scipy_variable(target):
             one_opener = "a NetCDF file"
         unit = None if is_from("xarray", target) else unit_of(target)
-        return Target("", str(dtype_of(target)), unit, is_hdf5, one_opener, _stored_in(target), socket.gethostname())
+        where = _stored_in(target), socket.gethostname(), part.as_box(), tuple(part.dropped)
+        return Target("", str(dtype_of(target)), unit, is_hdf5, one_opener, *where)
 
     def is_like(self, other: "Target") -> bool:
         return self._replace(stored_in=other.stored_in, host=other.host) == other
 
 
-def _check(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def _checked(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any], region: Any) -> Region:
     if hasattr(array, "placements"):
         raise TypeError("it is split itself. Use its copy_ method")
     if not hasattr(array, "shape"):
@@ -67,8 +75,9 @@ def _check(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
             "it is lazy, so a write would change a copy and never its file. Pass the zarr array or the netCDF4 "
             "variable behind it. Or load it into memory on one rank, pass None on the others, and then store it"
         )
-    if tuple(array.shape) != shape:
-        raise ValueError(f"it has shape {tuple(array.shape)}, and the tensor {shape}")
+    part = Region.of(region, tuple(array.shape), dim_names_of(array))
+    if part.shape != shape:
+        raise ValueError(f"{'it' if region is None else 'the region'} has shape {part.shape}, and the tensor {shape}")
     if isinstance(array, Tensor):
         fits = torch.can_cast(torch.from_numpy(np.empty(0, dtype)).dtype, array.dtype)
     else:
@@ -77,6 +86,7 @@ def _check(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         raise TypeError(f"it is packed as {dtype_of(array)}, but its library does not pack. Open it with netCDF4")
     if not fits:
         raise TypeError(f"it holds {dtype_of(array)}, and the tensor {dtype}. Cast the tensor first")
+    return part
 
 
 def _stored_in(array: Any) -> str:

@@ -42,13 +42,23 @@ never_compile(_Mode.__torch_function__)
 @contextmanager
 def inside(like: Layout | None) -> Iterator[None]:
     _follow_checkpoints()
-    before = SCOPE.read, SCOPE.like
-    SCOPE.read, SCOPE.like = _read, like
+    before = SCOPE.in_model, SCOPE.like
+    SCOPE.in_model, SCOPE.like = True, like
     try:
-        with nullcontext() if before[0] else _Mode():
+        with reading(), nullcontext() if before[0] else _Mode():
             yield
     finally:
-        SCOPE.read, SCOPE.like = before
+        SCOPE.in_model, SCOPE.like = before
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """For code that runs on all ranks and knows nothing of pieces: `tolist()` and `numpy()` gather."""
+    before, SCOPE.read = SCOPE.read, _read
+    try:
+        yield
+    finally:
+        SCOPE.read = before
 
 
 @cache
@@ -56,7 +66,7 @@ def _follow_checkpoints() -> None:
     """A second run must save what the first did, although backward runs outside the model."""
 
     def change(recompute: Callable[..., Any]) -> Callable[..., Any]:
-        return inside(SCOPE.like)(recompute) if SCOPE.read else recompute
+        return inside(SCOPE.like)(recompute) if SCOPE.in_model else recompute
 
     wrap_recomputations(change)
 

@@ -106,7 +106,7 @@ def _split(node: Node, like: Node) -> bool:
 
 
 def _keep_large_tensors_split(module: GraphModule) -> None:
-    if SCOPE.like is not None or not SCOPE.read:  # else an earlier part of this call has taken pieces
+    if SCOPE.like is not None or not SCOPE.in_model:  # else an earlier part of this call has taken pieces
         _rewrite(module)
 
 

@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardwise._api.agreement import fingerprints_of, warn_if_ranks_differ
 from shardwise._api.dims import Dim, placements_for
 from shardwise._api.nests import leaves_of, mapped
-from shardwise._api.split import eager, graphs, made  # noqa: F401  # the second adds a hook
+from shardwise._api.split import eager, graphs, made, pipelines  # noqa: F401  # the second adds a hook
 from shardwise._api.start import default_mesh, init, mesh_for
 from shardwise._api.sync import sync
 from shardwise._comm.collective_op import graph_call
@@ -23,7 +24,7 @@ from shardwise._sharding.guessing import is_large
 from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor import entry
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import layout_on, redistributed
+from shardwise._tensor.local import layout_on, redistributed, whole
 from shardwise._tensor.scope import SCOPE
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -37,7 +38,7 @@ def split(
     """Sync a model, split its inputs as they enter, and keep the large tensors inside it split. Returns `model`.
 
     Args:
-        model: A module, which is changed in place, or a function.
+        model: A module or a diffusers pipeline, which is changed in place, or a function.
         dim: The dim to split in the first tensor argument, or a tuple with one for each mesh dim. Other arguments
             follow if they are as long there, or if they are large. A dict or a list gives each argument's own.
         device_mesh: By default that of `init`, which is called if it has not been.
@@ -47,6 +48,8 @@ def split(
         raise ShardError(f"split takes a module or a function, but got a {type(model).__name__}. For data, use shard.")
     if device_mesh is None and default_mesh() is None:
         init()
+    if pipelines.is_pipeline(model):
+        return _split_pipeline(model, dim, device_mesh)
     if not isinstance(model, nn.Module):
         return _checked([_Entry(model, dim, device_mesh)])[0]  # type: ignore[return-value]
     names = [methods] if isinstance(methods, str) else methods or [name for name in METHODS if _has(model, name)]
@@ -56,6 +59,30 @@ def split(
     sync(model, device_mesh)
     vars(model).update(zip(names, entries, strict=True))
     return model  # type: ignore[return-value]
+
+
+def _split_pipeline(pipeline: Model, dim: Dim, device_mesh: DeviceMesh | None) -> Model:
+    modules = pipelines.modules_of(pipeline)
+    dims = dim if isinstance(dim, Mapping) else {name: dim for name in modules if name.startswith(pipelines.DENOISERS)}
+    if not dims or set(dims) - set(modules):
+        raise ShardError(f"split needs a dim for some of the pipeline's modules {list(modules)}, as a dict by name.")
+    for name, module in modules.items():
+        if name in dims:
+            split(module, dims[name], device_mesh)
+        else:
+            sync(module, device_mesh)
+    pipelines.let_read_results(pipeline)
+    return pipeline
+
+
+def is_split(model: nn.Module) -> bool:
+    return any(
+        isinstance(inspect.unwrap(found, stop=_is_entry), _Entry) for found in vars(model).values() if callable(found)
+    )
+
+
+def _is_entry(method: Any) -> bool:
+    return isinstance(method, _Entry)
 
 
 def _has(model: nn.Module, name: str) -> bool:
@@ -102,11 +129,16 @@ class _Entry:
             args, kwargs, _ = self._entered(args, kwargs)
             return self.method(*args, **kwargs)
         # `generate` calls `forward`. And a plan for one rank stands for the plain model.
-        if SCOPE.read or (is_pretended() and dist.get_world_size() == 1):
+        if SCOPE.in_model or (is_pretended() and dist.get_world_size() == 1):
             return self.method(*args, **kwargs)
+        given = leaves_of([args, kwargs])
         args, kwargs, lead = self._entered(args, kwargs)
+        if lead is not None:
+            cut = [x for x, now in zip(given, leaves_of([args, kwargs]), strict=True) if isinstance(now, ShardTensor)]
+            warn_if_ranks_differ(lead._spec.layout.mesh, "A split model", lambda: fingerprints_of(cut))
         with eager.inside(None if lead is None else lead._spec.layout):
-            return self.method(*args, **kwargs)
+            result = self.method(*args, **kwargs)
+        return _with_whole_tokens(result) if self.__name__ == "generate" else result
 
     def _entered(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], ShardTensor | None]:
         """The arguments, and the first that is split."""
@@ -136,6 +168,15 @@ class _Entry:
             position = self.names.index(place) if isinstance(place, str) and place in self.names else place
             return self.dim[position] if isinstance(position, int) and position < len(self.dim) else None
         return self.dim
+
+
+def _with_whole_tokens(result: Any) -> Any:
+    """They are few, and a tokenizer is about to read them. Scores and caches stay split."""
+
+    def tokens(x: Tensor, _: Dim) -> Tensor:
+        return x if x.is_floating_point() else whole(x)
+
+    return mapped(tokens, result, None, ShardTensor)
 
 
 @torch.compiler.assume_constant_result

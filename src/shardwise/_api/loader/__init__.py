@@ -1,0 +1,1 @@
+"""A DataLoader whose batches are split."""

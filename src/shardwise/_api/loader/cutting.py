@@ -1,0 +1,104 @@
+"""What a loader's worker does with samples: collate them, and keep this rank's rows. Nothing here communicates."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from shardwise._api.agreement import Fingerprint
+from shardwise._api.batches import dim_of
+from shardwise._api.dims import Dim, by_position, from_piece, layout_along
+from shardwise._api.files.arrays import name_of
+from shardwise._api.files.opening import Lazy
+from shardwise._api.files.reading import Reader
+from shardwise._api.nests import is_graph, leaves_of, mapped, zipped
+from shardwise._errors import ShardError
+from shardwise._sharding import Layout, MeshInfo, Shape, Split
+from shardwise._sharding.held import box_held
+from shardwise._tensor.subclasses import unlabelled
+
+
+@dataclasses.dataclass
+class _Stack:
+    """One `Lazy` from each sample of a batch."""
+
+    sources: Sequence[Lazy]
+
+
+class _Piece:
+    def __init__(self, local: Tensor, shape: Shape, splits: tuple[Split, ...]) -> None:
+        self.local, self.shape, self.splits = local, shape, splits
+
+
+@dataclasses.dataclass
+class CutBatch:
+    """On its way from a worker to the rank."""
+
+    batch: Any = None
+    fingerprints: list[Fingerprint] = dataclasses.field(default_factory=list)
+    undecoded: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    """Arrays whose values mean something else, with the reason."""
+
+    def pin_memory(self) -> "CutBatch":
+        for piece in leaves_of(self.batch, _Piece):
+            piece.local = piece.local.pin_memory()
+        return self
+
+    def joined(self, mesh: MeshInfo, device_type: str) -> Any:
+        def join(piece: _Piece, _: Dim) -> Tensor:
+            local = piece.local.to(device_type, non_blocking=True)
+            return from_piece(local, piece.shape, Layout(mesh, piece.splits))
+
+        return mapped(join, self.batch, None, _Piece)
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """As torch's default, but it takes arrays that have not been read, and PyG's graphs."""
+    first = samples[0]
+    if isinstance(first, Lazy):
+        return _Stack(samples)
+    if is_graph(first):
+        return import_module("torch_geometric.data").Batch.from_data_list(samples)
+    return zipped(collate, samples) if leaves_of(first, Lazy) else default_collate(list(samples))
+
+
+def cut(batch: Any, dim: Dim, mesh: MeshInfo) -> CutBatch:
+    found = CutBatch()
+
+    def piece_of(x: Tensor | Lazy | _Stack, dim: Dim) -> _Piece:
+        def layout_of(shape: Shape, names: Sequence[str] = ()) -> Layout:
+            own = by_position(dim, names) if names or not isinstance(x, Tensor) else dim
+            return layout_along(shape, dim_of(torch.empty(shape, device="meta"), own, x is batch), mesh, None)
+
+        if not isinstance(x, Tensor):
+            return _read(x.sources if isinstance(x, _Stack) else x, layout_of, found)
+        found.fingerprints.append(Fingerprint.of(x))
+        shape, layout = tuple(x.shape), layout_of(tuple(x.shape))
+        local = unlabelled(x.detach())
+        # A view would carry all of the batch's memory to the rank.
+        local = local[box_held(layout, shape)].clone(memory_format=torch.contiguous_format) if layout.splits else local
+        return _Piece(local.contiguous(), shape, layout.splits)
+
+    found.batch = mapped(piece_of, mapped(_as_tensor, batch, None, np.ndarray), dim, (Tensor, Lazy, _Stack))
+    return found
+
+
+def _as_tensor(values: np.ndarray, _: Dim) -> Any:
+    return torch.as_tensor(values) if values.dtype.kind in "biufc" else values
+
+
+def _read(source: Lazy | Sequence[Lazy], layout_of: Callable[..., Layout], batch: CutBatch) -> _Piece:
+    lazies = [source] if isinstance(source, Lazy) else source
+    reader, name = Reader(lazies[0]._dtype, "cpu", alone=True), name_of(lazies[0]._source)
+    try:
+        report = reader.read(source, layout_of)
+    except Exception as error:
+        raise ShardError(f"DataLoader cannot read {name}: {str(error).rstrip('.')}.") from error
+    batch.fingerprints.append(Fingerprint(f"{report.request.dtype} {report.request.shape} from {lazies}"))
+    batch.undecoded += [(name, report.ignored)] if report.ignored else []
+    return _Piece(reader.local, report.request.shape, report.request.splits)

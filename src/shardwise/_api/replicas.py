@@ -1,0 +1,59 @@
+"""Replicas: the ranks of one split a sample between them, and different replicas train on different samples."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise._comm.groups import mesh_info_of
+from shardwise._comm.submeshes import axes_within
+from shardwise._compat.distributed import root_of
+
+
+class Replica(NamedTuple):
+    """This rank's."""
+
+    number: int
+    total: int
+
+    @staticmethod
+    def of(split: DeviceMesh, data: DeviceMesh | None = None) -> "Replica":
+        """Replicas lie along `data`, by default along all other dims of the mesh that `split` is a slice of."""
+        mesh = mesh_info_of(root_of(split) if data is None else data)
+        splitting = () if data is not None else axes_within(mesh_info_of(split), mesh)
+        axes = [] if splitting is None else [axis for axis in mesh.axes if axis not in splitting]
+        return Replica(mesh.index(axes), mesh.count(axes))
+
+
+def seed_from(*numbers: int) -> int:
+    return int(np.random.SeedSequence([number % (1 << 64) for number in numbers]).generate_state(1)[0])
+
+
+def seed_host(seed: int) -> None:
+    """The generators that datasets draw from. A GPU's is left alone."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def host_states() -> tuple[torch.Tensor, tuple, tuple]:
+    return torch.get_rng_state(), random.getstate(), np.random.get_state()  # type: ignore[return-value]
+
+
+def set_host_states(states: tuple[torch.Tensor, tuple, tuple]) -> None:
+    torch.set_rng_state(states[0])
+    random.setstate(states[1])
+    np.random.set_state(states[2])
+
+
+@contextmanager
+def host_states_kept() -> Iterator[None]:
+    states = host_states()
+    try:
+        yield
+    finally:
+        set_host_states(states)

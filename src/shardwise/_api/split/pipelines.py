@@ -1,0 +1,35 @@
+"""Splitting a diffusers pipeline, which is no module, makes its own latents, and ends by reading its result."""
+
+from functools import cache, wraps
+from typing import Any
+
+from torch import nn
+
+from shardwise._api.split import eager
+
+DENOISERS = "unet", "transformer", "controlnet", "vae", "vqvae", "movq"
+"""The components whose names start so work on latents or pixels. Text encoders stay as they are."""
+
+
+def is_pipeline(model: Any) -> bool:
+    return not isinstance(model, nn.Module) and hasattr(type(model), "components")
+
+
+def modules_of(pipeline: Any) -> dict[str, nn.Module]:
+    return {name: part for name, part in pipeline.components.items() if isinstance(part, nn.Module)}
+
+
+def let_read_results(pipeline: Any) -> None:
+    """Python looks `__call__` up on the class, so the pipeline gets a subclass of the same name."""
+    if not hasattr(pipeline, "_reads_split_tensors"):
+        pipeline.__class__ = _reading(type(pipeline))
+
+
+@cache
+def _reading(kind: type) -> type:
+    @wraps(kind.__call__)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with eager.reading():
+            return kind.__call__(self, *args, **kwargs)
+
+    return type(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__, "_reads_split_tensors": True})

@@ -1,0 +1,60 @@
+"""What the trainers have in common: a mesh of replicas, and generators and workers that agree within a replica."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.data import get_worker_info
+
+from shardwise._api.replicas import host_states, seed_from, seed_host, set_host_states
+from shardwise._api.start import default_mesh, init, sync_generators
+from shardwise._comm.groups import mesh_info_of
+from shardwise._comm.objects import from_all
+from shardwise._compat.distributed import root_of
+from shardwise._errors import ShardError
+
+Ranks = int | Sequence[int] | None
+"""How many ranks split a sample, or the shape of their mesh."""
+
+
+class Replicas:
+    """The job's ranks as a mesh with the dims "data" and "split". The second becomes the default mesh."""
+
+    def __init__(self, ranks: Ranks, device_type: str) -> None:
+        known = default_mesh()
+        if ranks is None:
+            ranks = known.shape if known is not None else dist.get_world_size() if dist.is_initialized() else 1
+        shape = (ranks,) if isinstance(ranks, int) else tuple(ranks)
+        names = ("split",) if len(shape) == 1 else tuple(f"split_{axis}" for axis in range(len(shape)))
+        is_ours = known is not None and root_of(known).mesh_dim_names == ("data", *names) and known.shape == shape
+        if not is_ours:
+            try:
+                init((-1, *shape), ("data", *names), split=names, device_type=device_type)
+            except ShardError as error:
+                raise ShardError(f"The job cannot be divided into replicas of ranks={ranks}. {error}") from None
+        self.split: DeviceMesh = default_mesh()  # type: ignore[assignment]
+        self.mesh = root_of(self.split)
+        self.group = self.mesh.get_group("data")
+        """This rank and those at its place in the other replicas."""
+        self.count, self.number, self.ranks = self.mesh.size(0), self.mesh.get_local_rank("data"), self.split.size()
+        self.leads = not any(self.split.get_coordinate() or ())
+
+    def sync_generators(self) -> None:
+        """With Python's and numpy's, which datasets and collators draw from."""
+        mesh = mesh_info_of(self.split)
+        set_host_states(from_all(mesh, host_states())[0])
+        sync_generators(mesh)
+
+    def seed_workers(self, loader: Any) -> None:
+        """Trainers seed a loader's workers by the rank, so the ranks of a replica would augment differently."""
+        before = loader.worker_init_fn
+        if getattr(before, "func", None) is not _start_worker:
+            loader.worker_init_fn = partial(_start_worker, before, self.number)
+
+
+def _start_worker(before: Callable[[int], None] | None, replica: int, worker: int) -> None:
+    if before is not None:
+        before(worker)
+    seed_host(seed_from(get_worker_info().seed, replica))  # type: ignore[union-attr]

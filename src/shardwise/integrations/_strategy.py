@@ -1,0 +1,49 @@
+"""What Lightning's strategies have in common, for its Trainer and for Fabric."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from shardwise._api.dims import Dim
+from shardwise._tensor.functions import full
+from shardwise.integrations._replicas import Ranks, Replicas
+
+
+class AmongReplicas:
+    """Comes before one of Lightning's strategies among the base classes. Samplers and reductions count replicas."""
+
+    root_device: Any
+    _replicas: Replicas
+
+    def __init__(self, *args: Any, dim: Dim, ranks: Ranks = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._dim, self._ranks = dim, ranks
+
+    def setup_environment(self) -> None:
+        super().setup_environment()  # type: ignore[misc]
+        self._replicas = Replicas(self._ranks, self.root_device.type)
+        self._replicas.sync_generators()
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self._replicas.count, "rank": self._replicas.number}
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        if isinstance(dataloader, DataLoader):
+            self._replicas.seed_workers(dataloader)
+        return dataloader
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return super().all_gather(full(tensor), self._group_for(group), sync_grads)  # type: ignore[misc, no-any-return]
+
+    def _group_for(self, group: Any) -> Any:
+        return self._replicas.group if group is None or group is dist.group.WORLD else group
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        """Every rank has a say, or those of one replica might part ways."""
+        votes = torch.tensor(int(decision), device=self.root_device)
+        dist.all_reduce(votes)
+        return bool(votes == dist.get_world_size() if all else votes)

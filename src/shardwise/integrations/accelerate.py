@@ -1,0 +1,179 @@
+"""An Accelerator for which a replica is what a process is otherwise."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType, PartialState
+from accelerate.scheduler import AcceleratedScheduler
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedDataParallelKwargs, recursively_apply
+from torch import Tensor, nn
+
+from shardwise._api.dims import Dim
+from shardwise._api.nests import mapped
+from shardwise._api.split.wrapper import is_split, split
+from shardwise._errors import ShardError
+from shardwise._tensor.functions import full
+from shardwise.integrations._replicas import Ranks, Replicas
+
+__all__ = ["SplitAccelerator"]
+
+_UNSUPPORTED = DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA
+
+
+class SplitAccelerator(Accelerator):
+    """An `Accelerator` that splits each batch over `ranks` ranks, and is data-parallel over the rest.
+
+    `prepare` passes models through `shardwise.split`, and gives all ranks of a replica the same batches.
+    `num_processes`, `gather`, `reduce` and schedulers count replicas, so that nothing is counted once for each rank.
+
+    Args:
+        *args: For `Accelerator`.
+        dim: The dim of the model's inputs to split, as for `shardwise.split`. None if they are ShardTensors already.
+        ranks: How many ranks split one batch, by default all.
+        **kwargs: For `Accelerator`.
+    """
+
+    def __init__(self, *args: Any, dim: Dim, ranks: Ranks = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._start(dim, ranks)
+
+    @classmethod
+    def _replacing(cls, accelerator: Accelerator, dim: Dim, ranks: Ranks) -> "SplitAccelerator":
+        found = cls.__new__(cls)
+        vars(found).update(vars(accelerator))
+        found._start(dim, ranks)
+        return found
+
+    def _start(self, dim: Dim, ranks: Ranks) -> None:
+        is_fsdp1 = self.distributed_type == DistributedType.FSDP and not self.is_fsdp2
+        if self.distributed_type in _UNSUPPORTED or is_fsdp1 or self.parallelism_config:
+            raise ShardError(
+                "shardwise works beside accelerate's DDP and FSDP2, but not with FSDP1, DeepSpeed, Megatron-LM or a "
+                "parallelism_config. Leave those out, and give the ranks that split a sample as ranks=."
+            )
+        if self.dispatch_batches:
+            raise ShardError("dispatch_batches=True gives each rank other samples, which cannot be split. Turn it off.")
+        self._dim, self._replicas = dim, Replicas(ranks, self.device.type)
+        if dist.get_world_size() != self.state.num_processes:
+            raise ShardError(
+                f"The job has {dist.get_world_size()} ranks, but accelerate sees {self.state.num_processes}. Start it "
+                "with torchrun. Without GPUs, also pass cpu=True, or use_cpu=True to TrainingArguments."
+            )
+        self.dataloader_config = dataclasses.replace(self.dataloader_config, dispatch_batches=False)
+        self.ddp_handler = _AmongReplicas(**vars(self.ddp_handler or DistributedDataParallelKwargs()))
+        self.ddp_handler.group = self._replicas.group
+
+    @property
+    def num_processes(self) -> int:
+        """The number of replicas, which is how many batches a step takes."""
+        return self._replicas.count if "_replicas" in vars(self) else self.state.num_processes
+
+    def _split(self, model: nn.Module) -> None:
+        model = self.unwrap_model(model, keep_torch_compile=False)
+        if not is_split(model):
+            split(model, self._dim)
+        if "torchmetrics" in sys.modules:
+            import_module("shardwise.integrations.torchmetrics").count_once(model)
+        self._replicas.sync_generators()
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        prepared = super().prepare(*args, device_placement=device_placement)
+        # FSDP2 does not go through `prepare_model`, and may be the first to give some ranks their weights.
+        for found in (prepared if len(args) > 1 else [prepared]) if self.is_fsdp2 else ():
+            if isinstance(found, nn.Module):
+                self._split(found)
+        return prepared
+
+    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        self._split(model)
+        return super().prepare_model(model, *args, **kwargs)
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        self._replicas.seed_workers(data_loader)
+        with _as_processes(self._replicas):
+            return super().prepare_data_loader(data_loader, *args, **kwargs)
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)
+        prepared.__class__, prepared.replicas = _Scheduler, self._replicas
+        return prepared
+
+    @contextmanager
+    def split_between_processes(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        with _as_processes(self._replicas), super().split_between_processes(*args, **kwargs) as found:
+            share = found
+        yield share
+
+    def gather(self, tensor: Any) -> Any:
+        """Whole tensors, one from each replica."""
+
+        def from_replicas(x: Tensor) -> Tensor:
+            x = torch.atleast_1d(full(x.detach())).contiguous()
+            parts = [torch.empty_like(x) for _ in range(self._replicas.count)]
+            dist.all_gather(parts, x, self._replicas.group)
+            return torch.cat(parts)
+
+        return recursively_apply(from_replicas, tensor, error_on_other_type=True)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        try:
+            recursively_apply(lambda x: x, input_data, error_on_other_type=True)
+        except TypeError:
+            use_gather_object = True
+        if use_gather_object:  # accelerate joins the lists of all ranks
+            input_data = _whole(input_data)
+            input_data = input_data if self._replicas.leads else []
+        return super().gather_for_metrics(input_data, use_gather_object)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        is_copy = reduction == "sum" and not self._replicas.leads
+        return super().reduce(
+            mapped(lambda x, _: torch.zeros_like(x) if is_copy else x, _whole(tensor)), reduction, scale
+        )
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        super().load_state(*args, **kwargs)
+        self._replicas.sync_generators()  # the checkpoint may be of other ranks
+
+
+def _whole(batch: Any) -> Any:
+    return mapped(lambda x, _: full(x), batch)
+
+
+@contextmanager
+def _as_processes(replicas: Replicas) -> Iterator[None]:
+    """Accelerate's loaders and schedulers read these from its global states."""
+    states = PartialState(), AcceleratorState()
+    before = [(state.num_processes, state.process_index) for state in states]
+    for state in states:
+        state.num_processes, state.process_index = replicas.count, replicas.number
+    try:
+        yield
+    finally:
+        for state, numbers in zip(states, before, strict=True):
+            state.num_processes, state.process_index = numbers
+
+
+class _Scheduler(AcceleratedScheduler):
+    """Takes one step for each replica, where accelerate's takes one for each process."""
+
+    replicas: Replicas
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        with _as_processes(self.replicas):
+            super().step(*args, **kwargs)
+
+
+class _AmongReplicas(DistributedDataParallelKwargs):
+    """Gradients are equal within a replica already."""
+
+    def to_kwargs(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return DistributedDataParallelKwargs(**fields).to_kwargs(*args, **kwargs) | {"process_group": self.group}

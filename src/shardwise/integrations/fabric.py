@@ -1,0 +1,70 @@
+"""Strategies for Lightning Fabric."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise._api.dims import Dim
+from shardwise._api.split.wrapper import is_split, split
+from shardwise._tensor.functions import full
+from shardwise.integrations._replicas import Ranks
+from shardwise.integrations._strategy import AmongReplicas
+from shardwise.integrations.torchmetrics import count_once
+
+__all__ = ["SplitModelParallelStrategy", "SplitStrategy"]
+
+
+class _SplitModules(AmongReplicas):
+    def _split(self, module: nn.Module) -> nn.Module:
+        if not is_split(module):
+            split(module, self._dim)
+        self._replicas.sync_generators()
+        return count_once(module)
+
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        tensor = full(tensor) if isinstance(tensor, Tensor) else tensor
+        return super().all_reduce(tensor, self._group_for(group), reduce_op)  # type: ignore[misc]
+
+
+class SplitStrategy(_SplitModules, DDPStrategy):
+    """Splits each batch over `ranks` ranks, with DDP over the rest. A loader's batch size is then for each replica.
+
+    Args:
+        dim: The dim of the model's inputs to split, as for `shardwise.split`. None if they are ShardTensors already.
+        ranks: How many ranks split one batch, by default all.
+        **kwargs: For Fabric's `DDPStrategy`.
+    """
+
+    def __init__(self, dim: Dim, ranks: Ranks = None, **kwargs: Any) -> None:
+        super().__init__(dim=dim, ranks=ranks, **kwargs)
+
+    def setup_module(self, module: nn.Module) -> Any:
+        self._ddp_kwargs["process_group"] = self._replicas.group
+        return super().setup_module(self._split(module))
+
+
+class SplitModelParallelStrategy(_SplitModules, ModelParallelStrategy):
+    """As `SplitStrategy`, with FSDP2 in place of DDP.
+
+    Args:
+        parallelize_fn: Applies `fully_shard`. The dim "data_parallel" of the mesh that it gets has all ranks.
+        dim: As for `SplitStrategy`.
+        ranks: How many ranks split one batch, by default all.
+        **kwargs: For Fabric's `ModelParallelStrategy`.
+    """
+
+    def __init__(
+        self, parallelize_fn: Callable[[Any, DeviceMesh], Any], dim: Dim, ranks: Ranks = None, **kwargs: Any
+    ) -> None:
+        super().__init__(parallelize_fn, dim=dim, ranks=ranks, tensor_parallel_size=1, **kwargs)
+
+    def setup_environment(self) -> None:
+        self._set_world_ranks()
+        self._data_parallel_size = self.world_size
+        super().setup_environment()
+
+    def setup_module(self, module: nn.Module) -> nn.Module:
+        return self._split(super().setup_module(module))
