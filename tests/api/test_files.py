@@ -204,7 +204,7 @@ def test_ranks_that_disagree_on_the_tensor_all_raise_and_write_nothing(mesh, tmp
         (shardwise.shard(WHOLE, 0, mesh, sizes=[4, 0]), r"cut into \[2, 2\].* cut into \[4, 0\]"),
         (partial, "a partial sum"),
         (WHOLE, "the same tensor"),
-        (x.bfloat16(), r"on rank\(s\) \[1\].*Save x.float\(\)"),
+        (x.to(torch.float8_e5m2), r"on rank\(s\) \[1\].*Save x.float\(\)"),
         (None, r"on rank\(s\) \[1\].*got a NoneType"),
         (VALUES, "got a ndarray"),
         (WHOLE.to_sparse(), "dense"),
@@ -261,7 +261,7 @@ def test_a_failed_save_raises_on_all_and_leaves_the_old_file(mesh, tmp_path):
         shardwise.save(path, x * 2)
     for target, value, message in [
         (tmp_path / "none" / "x.npy", x, "No such file"),
-        (path, x.bfloat16(), r"Save x.float\(\)"),
+        (path, x.to(torch.float8_e5m2), r"Save x.float\(\)"),
         (np.zeros((4, 7)), x, r"it has shape \(4, 7\)"),
         (np.zeros(VALUES.shape, int), x, "Cast the tensor"),
         (torch.zeros(VALUES.shape, dtype=torch.int64), x, "Cast the tensor"),

@@ -1,0 +1,80 @@
+"""Each trainer under torchrun, as two replicas of two ranks, against the library's own classes in one process."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+pytestmark = pytest.mark.cpu_only
+
+ROOT = Path(__file__).parents[2]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node"]
+
+
+def results_of(script, folder, world, names):
+    """Each job's results on each rank."""
+    launcher, ranks = ([*TORCHRUN, str(world)], "2") if world > 1 else ([], "0")
+    command = [sys.executable, *launcher, "-m", f"tests.trainers.{script}", folder, ranks, *names]
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout[-20000:]
+    return {name: [torch.load(folder / f"{name}-{world}-{rank}.pt") for rank in range(world)] for name in names}
+
+
+def compare(name, found, want):
+    tolerance = 2e-2 if name.endswith("bf16") else 2e-4
+    for own in found:
+        assert own["split"] and not own["warnings"], name
+        assert own["counts"] == want["counts"], name
+        for curve, wanted in zip(own["curves"], want["curves"], strict=True):
+            # A resumed job has only its own steps.
+            assert len(curve) == len(wanted) or (name.endswith("resumed") and 3 * len(curve) > len(wanted)), name
+            assert curve == pytest.approx(wanted[-len(curve) :], rel=tolerance), name
+        assert own["metrics"] == pytest.approx(want["metrics"], abs=tolerance), name
+        assert (own["weights"] - want["weights"]).norm() < tolerance * want["weights"].norm(), name
+        assert_close(own["weights"], found[0]["weights"], atol=0, rtol=0)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("script", "names", "resumed"),
+    [
+        ("with_accelerate", "trainer accelerate", ""),
+        ("with_lightning", "lightning fabric", ""),
+        slow("with_accelerate", "trainer_lora_bf16 accelerate_bf16", "trainer trainer_fsdp accelerate accelerate_fsdp"),
+        slow(
+            "with_lightning",
+            "lightning_bf16 fabric_bf16",
+            "lightning lightning_loader lightning_fsdp fabric fabric_fsdp",
+        ),
+    ],
+    ids=["accelerate", "lightning", "accelerate-all", "lightning-all"],
+)
+def test_twenty_steps_match_one_process(tmp_path, script, names, resumed):
+    names, resumed = [*names.split(), *resumed.split()], [f"{name}_resumed" for name in resumed.split()]
+    want = results_of(script, tmp_path, 1, names)
+    found = results_of(script, tmp_path, 4, names)
+    if resumed:  # on another number of ranks
+        found |= results_of(script, tmp_path, 2, resumed)
+    for name, own in found.items():
+        compare(name, own, want[name.removesuffix("_resumed")][0])
+
+
+@pytest.mark.slow
+def test_lightnings_default_strategy_is_caught(tmp_path):
+    for own in results_of("with_lightning", tmp_path, 2, ["unaided"])["unaided"]:
+        (warning,) = [message for message in own["warnings"] if "different data" in message]
+        assert "shardwise.integrations" in warning
+
+
+def test_importing_shardwise_imports_none_of_the_libraries():
+    libraries = (
+        "accelerate diffusers h5py lightning monai netCDF4 torch_geometric torchmetrics transformers xarray zarr"
+    )
+    code = f"import sys, shardwise; print(sorted(set(sys.modules) & set({libraries.split()})))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
