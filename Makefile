@@ -6,7 +6,7 @@ VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo pretrained test test-all gpu-check sweep models bench scaling soak lint format venv
+.PHONY: demo pretrained test test-all gpu-check sweep models bench scaling soak docs lint format venv
 
 demo: $(INSTALLED)
 	$(BIN)/python -m shardwise demo $(if $(FIELD),"$(FIELD)") $(ARGS)
@@ -47,6 +47,10 @@ scaling: $(INSTALLED)-scaling
 
 soak: $(INSTALLED)
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+# Fails on a link or an anchor that leads nowhere.
+docs: $(INSTALLED)-docs
+	$(BIN)/mkdocs build
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

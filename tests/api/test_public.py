@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,11 @@ LAYER = "(*, input_layouts=None, output_layouts=None, use_local_output=True)"
 # As the API page writes them. A name without arguments is a module, an error type or a property.
 PUBLIC = {
     shardwise: [
+        "DataLoader(dataset, dim, device_mesh=None, *, batch_size=1, shuffle=False, seed=0, drop_last=False, "
+        "collate_fn=None, data_mesh=None, **options)",
         "GatherWarning",
+        "Lazy(source, *, dtype=None, region=None, variable=None)",
+        "MismatchWarning",
         "ScalingWarning",
         "ShardError",
         "ShardTensor",
@@ -36,7 +41,7 @@ PUBLIC = {
         "gather(batch, *, dst=0)",
         "init(shape=None, names=None, *, split=None, timeout=None, device_type=None)",
         "linspace(start, end, steps, *, dim=0, **options)",
-        "load(source, dim, device_mesh=None, *, sizes=None, dtype=None)",
+        "load(source, dim, device_mesh=None, *, sizes=None, dtype=None, region=None, variable=None)",
         'local_map(function, *, halo=0, edge="constant", placements=None)',
         "no_gather(*, strict=False)",
         "ones(*size, dim, **options)",
@@ -46,7 +51,7 @@ PUBLIC = {
         "randn(*size, dim, **options)",
         "redistribute(x, device_mesh=None, placements=None, *, sizes=None, async_op=False)",
         'rule(op, dims, *, summed="", whole="", added="")',
-        "save(target, x)",
+        "save(target, x, *, region=None, variable=None, dims=None, coords=None)",
         "scatter(batch, dim, device_mesh=None, *, sizes=None, src=0)",
         "set_attention(*, ulysses_degree=None, fused_dropout=None)",
         "shard(batch, dim, device_mesh=None, *, sizes=None)",
@@ -115,7 +120,7 @@ def arguments_of(function):
 @pytest.mark.parametrize("module", [shardwise, collectives, parallel, testing], ids=lambda module: module.__name__)
 def test_a_module_has_these_names_and_no_others_of_ours(module):
     assert sorted(module.__all__) == sorted(map(name_of, PUBLIC[module]))
-    for name in names_in(module) - set(module.__all__):
+    for name in names_in(module) - {*module.__all__, "integrations"}:
         assert (inspect.getmodule(getattr(module, name)) or module).__name__.split(".")[0] != "shardwise", name
 
 
@@ -131,6 +136,25 @@ def test_signatures_are_as_pinned_and_documented(owner):
         found = getattr(owner, name)
         assert entry == name or entry == name + arguments_of(found)
         assert documented(entry), entry
+
+
+INTEGRATIONS = {
+    "accelerate": ["SplitAccelerator(*args, dim, ranks=None, **kwargs)"],
+    "fabric": [
+        "SplitModelParallelStrategy(parallelize_fn, dim, ranks=None, **kwargs)",
+        "SplitStrategy(dim, ranks=None, **kwargs)",
+    ],
+    "lightning": ["SplitModelParallelStrategy(dim, ranks=None, **kwargs)", "SplitStrategy(dim, ranks=None, **kwargs)"],
+    "torchmetrics": ["count_once(module)"],
+    "transformers": ["SplitTrainer(*args, dim=1, ranks=None, **kwargs)"],
+}
+
+
+@pytest.mark.parametrize("library", INTEGRATIONS)
+def test_the_trainers_names(library):
+    module = import_module(f"shardwise.integrations.{library}")
+    assert [name + arguments_of(getattr(module, name)) for name in module.__all__] == INTEGRATIONS[library]
+    assert all(map(documented, INTEGRATIONS[library]))
 
 
 def test_error_types():

@@ -58,6 +58,34 @@ def test_one_line_under_python_and_torchrun(tmp_path):
     assert losses == pytest.approx([losses[0]] * 3, abs=1.1e-4)
 
 
+def guide(page, together=True, slow=False):
+    scripts = ["\n".join(blocks(f"docs/{page}.md"))] if together else blocks(f"docs/{page}.md")
+    return [pytest.param(code, id=f"{page}-{i}", marks=[pytest.mark.slow] * slow) for i, code in enumerate(scripts)]
+
+
+def run_in(folder, code):
+    torch.manual_seed(0)
+    printed_by(code, folder)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "code",
+    [code for page in ("index", "concepts", "data", "loading", "arrays", "troubleshooting") for code in guide(page)],
+)
+def test_a_guides_code_runs_and_its_assertions_hold(tmp_path, code):
+    shardwise.testing.run(run_in, tmp_path, code)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("code", [*guide("trainers", False, slow=True), *guide("inference", False, slow=True)])
+def test_a_guides_script_runs_under_torchrun(tmp_path, code):
+    (tmp_path / "script.py").write_text(code)
+    command = [*TORCHRUN, "--standalone", "--nproc-per-node", "2", "script.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0 and not re.search("Gather|Mismatch", done.stderr), done.stderr
+
+
 def test_readme_commands_are_make_targets():
     """Running them here would recurse: one is this suite, and `test_demo.py` runs the other's code."""
     targets = re.findall(r"^make (\S+)", "".join(blocks("README.md", "sh")), re.M)
