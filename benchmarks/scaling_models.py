@@ -1,7 +1,9 @@
 """Unmodified models for the benchmark of memory against ranks. Each is small enough to run here, or of a real size."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -153,15 +155,20 @@ def wan_vae(real: bool) -> Case:
     return Case(model, {"sample": video}, 2, lambda result: result.sample)
 
 
+def _grid_of_pixels(level: int, **_: Any) -> Any:
+    return SimpleNamespace(lon=torch.linspace(0, 360, 12 * 4**level))
+
+
 def video_healda(real: bool) -> Case:
     """8 frames of 49,152 pixels, no observations; 32 layers of 1,536"""
     from physicsnemo.experimental.models.healda.obs_context import ObsContext
     from physicsnemo.experimental.models.healda.video_healda import VideoHealDA
 
     small = {"hidden_size": 128, "num_layers": 2, "num_heads": 4, "level_in": 4, "level_model": 3}
-    model = VideoHealDA(
-        drop_path=0.0, **({} if real else small | {"pixel_attn_n_q_heads": 32, "pixel_attn_head_dim": 4})
-    )
+    small |= {"pixel_attn_n_q_heads": 32, "pixel_attn_head_dim": 4}
+    # It asks earth2grid, which no registry has, for its pixels' longitudes. Any will do here.
+    with patch("physicsnemo.nn.module.hpx.tokenizer.hpx_grid", _grid_of_pixels):
+        model = VideoHealDA(drop_path=0.0, **({} if real else small))
     with torch.device("cpu"):
         none, starts = (
             torch.zeros(0, dtype=torch.int64),
@@ -192,5 +199,5 @@ FAMILIES = {
     "Mixtral": Family("transformers", mixtral),
     "LLaVA": Family("transformers", llava),
     "Wan VAE": Family("diffusers", wan_vae),
-    "VideoHealDA": Family("physicsnemo earth2grid", video_healda),
+    "VideoHealDA": Family("physicsnemo", video_healda),
 }

@@ -174,7 +174,7 @@ def test_packed_documents(mesh, window, how):
 @pytest.mark.mesh(2)
 @pytest.mark.parametrize("starts", [[0, 30, 90], [0, 30, 20, 44]])
 def test_varlen_refuses_bounds_that_do_not_fit(mesh, starts):
-    q = split(randn(mesh, 44, 1, 8), mesh, 0, "even")
+    q = split(randn(mesh, 44, 1, 8), mesh, 0, "chunk")
     bounds = torch.tensor(starts, dtype=torch.int32, device=mesh.device_type)
     with as_if_long(), pytest.raises(shardwise.ShardError, match="for 44 tokens"):
         varlen_attn(q, q, q, bounds, bounds, 30, 30)

@@ -76,6 +76,8 @@ def operand_to_cut(operands: Sequence[Tensor], result: Tensor, like: Layout) -> 
     """Splitting this one splits the result. Rows go before columns, so that a mask lies as the queries do."""
     if not operands or not is_large(result.shape, result.itemsize):
         return None
+    if (table := _table_to_cut(operands, result, like)) is not None:
+        return table
     for x in operands:
         held = math.prod(n for n, step in zip(x.shape, x.stride(), strict=True) if not statically_known_true(step == 0))
         if not guard_or_false(GROWTH * held <= result.numel()):
@@ -91,6 +93,17 @@ def operand_to_cut(operands: Sequence[Tensor], result: Tensor, like: Layout) -> 
         (d - operands[i].ndim, i) for i in free for d, n in enumerate(operands[i].shape) if _same(n, result, dim)
     ]
     return min(sources)[1] if sources else None
+
+
+def _table_to_cut(operands: Sequence[Tensor], result: Tensor, like: Layout) -> int | None:
+    """A constant that takes a small tensor back to the input's length, as that of an inverse Legendre transform does."""
+    tables = [i for i, x in enumerate(operands) if dims_like(x.shape, like)]
+    if len(tables) != 1 or len(operands) != 2 or not dims_like(result.shape, like):
+        return None
+    table, other = operands[tables[0]], operands[1 - tables[0]]
+    is_constant = not table.requires_grad and not isinstance(table, torch.nn.Parameter)
+    grows = not isinstance(other, torch.nn.Parameter) and guard_or_false(2 * other.numel() <= result.numel())
+    return tables[0] if is_constant and grows and other.ndim > 1 else None
 
 
 def _same(size: int, result: Tensor, dim: int) -> bool:
