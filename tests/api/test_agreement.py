@@ -39,7 +39,7 @@ def told(step, calls=3):
 
 
 def sample(seed, shape=(2, 300, 40)):
-    return 280 + torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return 280 + torch.randn(shape, generator=torch.Generator().manual_seed(int(seed)), device="cpu")
 
 
 @pytest.mark.mesh(3, (2, 2))

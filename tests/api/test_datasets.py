@@ -94,7 +94,7 @@ def test_random_regions_of_any_array(mesh, tmp_path):
     sources += [torch.from_numpy(values), dask.array.from_array(values, ((1, 4), (2, 2, 3), (6,)))]
     for source in sources * 12:
         region = tuple(map(index, values.shape))
-        want = xarray.Variable("abc", values)[tuple(np.array(i, int) if type(i) is list else i for i in region)]
+        want = xarray.Variable(DIMS, values)[tuple(np.array(i, int) if type(i) is list else i for i in region)]
         with small(1):
             same(shardwise.load(source, draw.randrange(want.ndim) if want.ndim else None, mesh, region=region), want)
 

@@ -16,6 +16,7 @@ from shardwise import DataLoader, Lazy, ShardError, ShardTensor, full
 from tests.api.test_agreement import mismatches
 from tests.api.test_datasets import same, weather
 from tests.api.test_files import once
+from tests.tensor.test_subclasses import monai_data
 
 pytestmark = pytest.mark.cpu_only
 
@@ -133,8 +134,7 @@ def test_a_dataset_with_its_own_generator_is_caught(mesh):
 
 
 @pytest.mark.mesh(2)
-def test_batches_of_pyg_transformers_and_monai(mesh):
-    from monai import data, transforms
+def test_batches_of_pyg_and_transformers(mesh):
     from torch_geometric.data import Batch, Data, HeteroData
     from transformers import BatchEncoding
 
@@ -154,6 +154,12 @@ def test_batches_of_pyg_transformers_and_monai(mesh):
     ids = torch.arange(14).view(2, 7)
     (text,) = DataLoader(ids, 1, mesh, batch_size=2, collate_fn=lambda rows: BatchEncoding({"ids": torch.stack(rows)}))
     assert type(text) is BatchEncoding and text.ids.piece_sizes() == (4, 3) and torch.equal(full(text.ids), ids)
+
+
+@pytest.mark.mesh(2)
+def test_a_random_crop_of_monai_is_the_same_on_both_ranks(mesh):
+    data = monai_data()
+    from monai import transforms
 
     volumes = [{"image": data.MetaTensor(torch.arange(9 * 64.0).view(1, 9, 8, 8))}] * 3
     crops = data.Dataset(volumes, transforms.Compose([transforms.RandSpatialCropd("image", (7, 2, 2))]))

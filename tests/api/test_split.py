@@ -62,6 +62,13 @@ def transform(x):
     return found.tanh(), found
 
 
+def small_spectrum(x):
+    modes = torch.stack([(x * n).sin().sum(0) for n in range(4)], 1)  # too small to stay split
+    table = torch.arange(4 * x.shape[0], dtype=x.dtype, device=x.device).view(-1, 4).cos()
+    found = torch.einsum("cm,km->kc", modes, table)
+    return found.tanh(), found
+
+
 def messages(x):
     source = torch.arange(2 * x.shape[0], device=x.device) * 7 % x.shape[0]
     sent = x[source]
@@ -97,6 +104,7 @@ MADE = [
     filled_mask,
     position_table,
     transform,
+    small_spectrum,
     messages,
     plain_target,
     large_sum,

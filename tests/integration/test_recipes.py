@@ -10,6 +10,7 @@ import pytest
 import xarray
 
 from tests.integration.test_docs import ROOT, TORCHRUN
+from tests.tensor.test_subclasses import monai_data
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 
@@ -52,7 +53,7 @@ def test_finetune(tmp_path):
 
 
 def test_segmentation(tmp_path):
-    pytest.importorskip("monai", exc_type=(ImportError, AttributeError))
+    monai_data()
     alone_and_split(tmp_path, "segmentation.py", "--epochs", "1", tolerance=5e-3)
 
 

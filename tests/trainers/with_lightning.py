@@ -6,7 +6,7 @@ import lightning
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 from torchmetrics.classification import MulticlassAccuracy
@@ -26,7 +26,7 @@ class Segmentation(lightning.LightningModule):
         self.accuracy, self.pixels = MulticlassAccuracy(3, average="micro"), SumMetric()
 
     def configure_model(self):
-        if self.fsdp:
+        if self.fsdp and not isinstance(self.net, FSDPModule):
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch):
