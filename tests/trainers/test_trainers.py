@@ -12,6 +12,9 @@ pytestmark = pytest.mark.cpu_only
 
 ROOT = Path(__file__).parents[2]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node"]
+INEXACT = "accelerate_resumed", "lightning_resumed"
+"""The libraries themselves do not resume these exactly: a scheduler counts processes, and a sampler forgets its epoch.
+So they are compared with one process that resumes from the same checkpoint."""
 
 
 def results_of(script, folder, world, names):
@@ -61,8 +64,10 @@ def test_twenty_steps_match_one_process(tmp_path, script, names, resumed):
     found = results_of(script, tmp_path, 4, names)
     if resumed:  # on another number of ranks
         found |= results_of(script, tmp_path, 2, resumed)
+        want |= results_of(script, tmp_path, 1, [name for name in resumed if name in INEXACT])
     for name, own in found.items():
-        compare(name, own, want[name.removesuffix("_resumed")][0])
+        without_fsdp = name.replace("_fsdp", "")
+        compare(name, own, want[without_fsdp if without_fsdp in INEXACT else name.removesuffix("_resumed")][0])
 
 
 @pytest.mark.slow

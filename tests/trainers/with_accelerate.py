@@ -28,7 +28,7 @@ def padded(samples):
 
 def metrics(found):
     real = found.label_ids != -100
-    return {"samples": len(real), "tokens": real.sum(), "right": (found.predictions == found.label_ids)[real].sum()}
+    return {"samples": len(real), "tokens": real.sum(), "above": (found.predictions > found.label_ids)[real].sum()}
 
 
 def turn_on_fsdp2(accelerator, **options):
@@ -53,7 +53,7 @@ def fine_tune(run, lora=False, fsdp=False, resume=None, **options):
         max_steps=STEPS,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=4 // run.replicas,
-        per_device_eval_batch_size=1,
+        per_device_eval_batch_size=2 // run.replicas,
         learning_rate=3e-3,
         max_grad_norm=0.3,
         logging_steps=1,
@@ -70,7 +70,7 @@ def fine_tune(run, lora=False, fsdp=False, resume=None, **options):
         args,
         data_collator=padded,
         train_dataset=texts(56, 1),
-        eval_dataset=texts(5, 2),
+        eval_dataset=texts(6, 2),
         compute_metrics=metrics,
         preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
     )
@@ -84,9 +84,10 @@ def fine_tune(run, lora=False, fsdp=False, resume=None, **options):
     return {
         "curves": [[float(log[name]) for log in logs if "loss" in log] for name in ("loss", "grad_norm")],
         "weights": weights_of(model),
-        "metrics": [evaluated["eval_loss"]] + [evaluated["eval_right"]] * (not options.get("bf16")),
+        "metrics": [evaluated["eval_loss"]] + [evaluated["eval_above"]] * (not options.get("bf16")),
         "counts": [
             *(evaluated[name] for name in ("eval_samples", "eval_tokens")),
+            len(trainer.predict(texts(5, 3)).predictions),  # the last step repeats one
             trainer.state.num_input_tokens_seen,
             trainer.get_total_train_batch_size(args),
         ],

@@ -69,7 +69,7 @@ def fit(run, fsdp=False, resume=None, own_loader=False, **options):
         max_steps=STEPS,
         accumulate_grad_batches=2,
         gradient_clip_val=0.3,
-        callbacks=[saving, EarlyStopping("loss", patience=STEPS)],
+        callbacks=[saving, EarlyStopping("loss", patience=STEPS, strict=False)],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
