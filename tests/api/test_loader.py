@@ -20,6 +20,8 @@ from tests.tensor.test_subclasses import monai_data
 
 pytestmark = pytest.mark.cpu_only
 
+WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
+
 
 class Augmented:
     """Draws from all three generators."""
@@ -50,7 +52,7 @@ def test_a_replica_shares_its_samples_and_their_augmentations(mesh):
     space, replica = two_replicas()
     options = {"batch_size": 2, "shuffle": True, "seed": 3}
     loader = DataLoader(Augmented(), 2, space, **options)
-    in_workers = DataLoader(Augmented(), 2, space, num_workers=2, persistent_workers=True, **options)
+    in_workers = DataLoader(Augmented(), 2, space, persistent_workers=True, **WORKERS, **options)
     sampler = DistributedSampler(Augmented(), 2, replica, seed=3)
     random.seed(dist.get_rank())
     states = torch.get_rng_state(), random.getstate()
@@ -110,7 +112,7 @@ def test_lazy_variables_of_a_packed_file(mesh, tmp_path):
     want, path = weather(), tmp_path / "x.nc"
     once(lambda: want.to_netcdf(path))
     samples = [{"x": Lazy(path, variable=["t2m", "u10"], region=(t, slice(5, 7))), "t": t} for t in range(4)]
-    for batch in DataLoader(samples, {"x": "lat"}, mesh, batch_size=2, num_workers=1):
+    for batch in DataLoader(samples, {"x": "lat"}, mesh, batch_size=2, **WORKERS):
         assert batch["x"].piece_sizes() == (1, 1, 0)
         same(batch["x"], want.to_array().transpose("time", ...)[batch["t"].tolist(), :, 5:])
     with pytest.raises(ShardError, match="cannot be stacked"):
@@ -134,13 +136,15 @@ def test_a_dataset_with_its_own_generator_is_caught(mesh):
 
 
 @pytest.mark.mesh(2)
-def test_batches_of_pyg_and_transformers(mesh):
+def test_graphs_of_pyg_are_batches(mesh):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("PyG does not support this torch")
+    pytest.importorskip("torch_geometric")
     from torch_geometric.data import Batch, Data, HeteroData
-    from transformers import BatchEncoding
 
     graphs = [Data(torch.randn(n, 3), torch.randint(n, (2, 2 * n)), y=torch.tensor([n])) for n in (4, 7)]
     want = Batch.from_data_list(graphs)
-    (loaded,) = DataLoader(graphs, 0, mesh, batch_size=2, num_workers=1)
+    (loaded,) = DataLoader(graphs, 0, mesh, batch_size=2, **WORKERS)
     for found in (loaded, shardwise.shard(want, 0, mesh), shardwise.scatter(want, 0, mesh)):
         assert (found.num_graphs, found.num_nodes, found.edge_index.piece_sizes()) == (2, 11, (11, 11))
         assert_close({key: full(value) for key, value in found}, want.to_dict())
@@ -150,6 +154,11 @@ def test_batches_of_pyg_and_transformers(mesh):
     found = shardwise.shard(mixed, 0, mesh)
     assert found["paper"].x.piece_sizes() == (6, 5) and found["cites"].edge_index.piece_sizes() == (11, 11)
     assert type(mixed["paper"].x) is torch.Tensor
+
+
+@pytest.mark.mesh(2)
+def test_a_batch_encoding_stays_one(mesh):
+    from transformers import BatchEncoding
 
     ids = torch.arange(14).view(2, 7)
     (text,) = DataLoader(ids, 1, mesh, batch_size=2, collate_fn=lambda rows: BatchEncoding({"ids": torch.stack(rows)}))

@@ -71,14 +71,16 @@ def run_in(folder, code):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
     "code",
-    [code for page in ("index", "concepts", "data", "loading", "arrays", "troubleshooting") for code in guide(page)],
+    [code for page in ("index", "concepts", "data", "arrays", "troubleshooting") for code in guide(page)],
 )
 def test_a_guides_code_runs_and_its_assertions_hold(tmp_path, code):
     shardwise.testing.run(run_in, tmp_path, code)
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("code", [*guide("trainers", False, slow=True), *guide("inference", False, slow=True)])
+@pytest.mark.parametrize(
+    "code", [*guide("loading"), *guide("trainers", False, slow=True), *guide("inference", False, slow=True)]
+)
 def test_a_guides_script_runs_under_torchrun(tmp_path, code):
     (tmp_path / "script.py").write_text(code)
     command = [*TORCHRUN, "--standalone", "--nproc-per-node", "2", "script.py"]

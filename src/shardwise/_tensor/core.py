@@ -129,10 +129,10 @@ class ShardTensor(Tensor):
     # Torch's own versions of these read the wrapper's memory, which is empty, or would store one piece.
 
     def tolist(self) -> Any:
-        return self._values("tolist()").tolist()
+        return self._readable("tolist()").tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._values("Conversion to numpy").numpy(force=force)
+        return self._readable("Conversion to numpy").numpy(force=force)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._held_whole("DLPack", _TO_POINT).__dlpack__(**options)
@@ -149,7 +149,7 @@ class ShardTensor(Tensor):
     def share_memory_(self) -> NoReturn:
         raise refusal(f"share_memory_() cannot reach the memory of {self!r}. Share to_local() or full_tensor().")
 
-    def _values(self, use: str) -> Tensor:
+    def _readable(self, use: str) -> Tensor:
         """A split model's own code knows nothing of pieces, and runs on all ranks."""
         if SCOPE.read and not self._spec.layout.is_whole:
             return SCOPE.read(self, use)

@@ -61,7 +61,7 @@ class DataParallel:
         if not self.fsdp:
             return
         used = [module for module in self.modules if any(map(self._was_used, module.parameters(recurse=False)))]
-        weights = {weight: None for module in used for weight in module.parameters(recurse=False)}
+        weights: dict[Tensor, None] = {w: None for module in used for w in module.parameters(recurse=False)}
         self._share_out([*weights, *optimizer_state])
         total, blocks = sum(weight.nbytes for weight in weights), self._blocks(weights)
         # The root's weights stay, with their gradients. A block has both too, and the next one is on its way.

@@ -40,6 +40,9 @@ class SplitAccelerator(Accelerator):
         **kwargs: For `Accelerator`.
     """
 
+    dataloader_config: Any
+    ddp_handler: Any
+
     def __init__(self, *args: Any, dim: Dim, ranks: Ranks = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._start(dim, ranks)
@@ -47,7 +50,7 @@ class SplitAccelerator(Accelerator):
     @classmethod
     def _replacing(cls, accelerator: Accelerator, dim: Dim, ranks: Ranks) -> "SplitAccelerator":
         found = cls.__new__(cls)
-        vars(found).update(vars(accelerator))
+        found.__dict__.update(vars(accelerator))
         found._start(dim, ranks)
         return found
 

@@ -96,7 +96,7 @@ def operand_to_cut(operands: Sequence[Tensor], result: Tensor, like: Layout) -> 
 
 
 def _table_to_cut(operands: Sequence[Tensor], result: Tensor, like: Layout) -> int | None:
-    """A constant that takes a small tensor back to the input's length, as that of an inverse Legendre transform does."""
+    """A constant that takes a small tensor back to the input's length, as in an inverse Legendre transform."""
     tables = [i for i, x in enumerate(operands) if dims_like(x.shape, like)]
     if len(tables) != 1 or len(operands) != 2 or not dims_like(result.shape, like):
         return None

@@ -22,7 +22,7 @@ def modules_of(pipeline: Any) -> dict[str, nn.Module]:
 def let_read_results(pipeline: Any) -> None:
     """Python looks `__call__` up on the class, so the pipeline gets a subclass of the same name."""
     if not hasattr(pipeline, "_reads_split_tensors"):
-        pipeline.__class__ = _reading(type(pipeline))
+        pipeline.__class__ = _reading(pipeline.__class__)
 
 
 @cache

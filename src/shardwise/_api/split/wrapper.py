@@ -1,6 +1,7 @@
 """`split` itself: the model's methods, and how their arguments enter."""
 
 import inspect
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from shardwise._comm.groups import MESHES, device_mesh_of, keeping_split
 from shardwise._comm.observers import doing, is_pretended
 from shardwise._comm.refusal import refusal
 from shardwise._errors import ShardError
+from shardwise._ops.random.keys import exact_random
 from shardwise._sharding.guessing import is_large
 from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor import entry
@@ -137,8 +139,7 @@ class _Entry:
             cut = [x for x, now in zip(given, leaves_of([args, kwargs]), strict=True) if isinstance(now, ShardTensor)]
             warn_if_ranks_differ(lead._spec.layout.mesh, "A split model", lambda: fingerprints_of(cut))
         with eager.inside(None if lead is None else lead._spec.layout):
-            result = self.method(*args, **kwargs)
-        return _with_whole_tokens(result) if self.__name__ == "generate" else result
+            return (_generated if self.__name__ == "generate" else operator.call)(self.method, *args, **kwargs)
 
     def _entered(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], ShardTensor | None]:
         """The arguments, and the first that is split."""
@@ -170,13 +171,11 @@ class _Entry:
         return self.dim
 
 
-def _with_whole_tokens(result: Any) -> Any:
-    """They are few, and a tokenizer is about to read them. Scores and caches stay split."""
-
-    def tokens(x: Tensor, _: Dim) -> Tensor:
-        return x if x.is_floating_point() else whole(x)
-
-    return mapped(tokens, result, None, ShardTensor)
+def _generated(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Tokens are few. So they are drawn as in one process, and given whole to the tokenizer. Scores stay split."""
+    with exact_random():
+        result = generate(*args, **kwargs)
+    return mapped(lambda x, _: x if x.is_floating_point() else whole(x), result, None, ShardTensor)
 
 
 @torch.compiler.assume_constant_result

@@ -43,7 +43,7 @@ class Documents(NamedTuple):
         def make() -> Schedule:
             queries = team.grid.queries
             with without_modes():
-                _check_bounds(*bounds.split([len(x) for x in extras]), team)
+                _check_bounds(team, *bounds.split([len(x) for x in extras]))
                 rows = torch.from_numpy(np.stack([queries.first, queries.last], 1))
                 ends = self.ends(rows, *bounds.split([len(x) for x in extras]))
                 states = team.grid.band(*(end.numpy() for end in ends))
@@ -62,7 +62,7 @@ class Documents(NamedTuple):
         return lowest, stop - 1 if self.right < 0 else (own + self.right).clamp(start - 1, stop - 1)
 
 
-def _check_bounds(query_starts: Tensor, key_starts: Tensor, counts: Tensor, team: Team) -> None:
+def _check_bounds(team: Team, query_starts: Tensor, key_starts: Tensor, counts: Tensor) -> None:
     """Torch's kernel would read beyond the tensors."""
     ends = {"q": query_starts, "k": torch.cat([key_starts[:1], key_starts[:-1] + counts])}
     for (name, found), blocks in zip(ends.items(), (team.grid.queries, team.grid.keys), strict=True):

@@ -56,7 +56,7 @@ def grid_sample(call: Call) -> Any:
     pieces = [shared_piece(t, layout, result).to(accumulator(dtype)) for t, layout in ((x, source), (grid, points))]
     job = _Job(source.outline, call["interpolation_mode"], call["padding_mode"], call["align_corners"])
     numbers = [*x.shape, *source.numbers]
-    local = _in_graph(job, numbers, *pieces) if call.traced else job.sample(*pieces, numbers)
+    local = _in_graph(job, numbers, *pieces) if call.traced else job.sample(pieces[0], pieces[1], numbers)
     return joined(call, local.to(dtype), result)
 
 
