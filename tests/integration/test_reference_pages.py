@@ -1,0 +1,145 @@
+"""The code on the reference pages runs as it stands, prints what they show, and does what its comments say.
+
+Each page gets new ranks, since its call of `init` sets their default mesh.
+"""
+
+import re
+import warnings
+from contextlib import chdir, redirect_stdout
+from functools import partial
+from io import StringIO
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing import assert_close
+
+import shardwise
+from shardwise import ShardTensor, full
+from shardwise._testing import RankPool
+from tests.integration.test_docs import blocks
+
+pytestmark = pytest.mark.cpu_only
+
+
+def follow(page, gathers=0):
+    """Run a page's blocks as one script, and return its variables and what it has `printed`."""
+    names, printed = {}, StringIO()
+    with redirect_stdout(printed), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        exec(compile("\n".join(blocks(f"docs/{page}.md")), "train.py", "exec"), names)
+    ours = shardwise.GatherWarning, shardwise.MismatchWarning
+    assert [warning.category for warning in caught if warning.category in ours] == [shardwise.GatherWarning] * gathers
+    return SimpleNamespace(printed=printed.getvalue(), **names)
+
+
+def assert_shown(output, printed):
+    """A line of three dots stands for any lines. Planned GiB include workspaces, which depend on the kernel."""
+    output, printed = (re.sub(r" +[\d.]+ GiB", " GiB", text) for text in (output, printed))
+    pattern = ".*".join(map(re.escape, output.split("...\n")))
+    assert dist.get_rank() or re.search(pattern, printed, re.S), printed
+
+
+def on_ranks(count, function):
+    with RankPool(count, device_type="cpu") as pool:
+        return pool.run(function)
+
+
+def behaviour():
+    page = follow("behaviour", gathers=1)
+    x, w = full(page.x), page.w.detach().requires_grad_()
+    (x @ w).square().mean().backward()
+    assert [type(value) for value in (page.y, page.loss, page.w.grad)] == [ShardTensor, torch.Tensor, torch.Tensor]
+    assert_close(page.w.grad, w.grad)
+    assert page.middle == x.median()
+    assert full(page.grid).sum(1).tolist() == [0, 0, 4, 4, 4, 0]
+    torch.manual_seed(0)
+    assert torch.equal(full(page.noise), torch.rand(10, 4))
+
+
+def test_behaviour():
+    on_ranks(3, behaviour)
+
+
+def compiling():
+    counter = CompileCounterWithBackend("aot_eager")
+    with mock.patch("torch.compile", partial(torch.compile, backend=counter)):
+        page = follow("compiling")
+    assert counter.frame_count == 1
+    assert_close(page.loss, page.model(full(page.x)).square().mean())
+
+
+def test_compiling():
+    on_ranks(2, compiling)
+
+
+def layers():
+    page = follow("layers")
+    assert [record.kind for record in page.t.records] == ["halo", "all-reduce"]
+    assert_close(full(page.y), page.model(full(page.x)))
+
+
+def test_layers():
+    on_ranks(3, layers)
+
+
+def attention():
+    page = follow("attention")
+    assert_shown(*blocks("docs/attention.md", "text"), page.printed)
+    q, k, v = map(full, (page.q, page.k, page.v))
+    assert_close(full(page.out), F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
+
+
+def test_attention():
+    on_ranks(4, attention)
+
+
+def inspecting():
+    page = follow("inspecting", gathers=1)
+    *outputs, _errors_of_debug = blocks("docs/inspecting.md", "text")
+    for output in outputs:
+        assert_shown(output, page.printed)
+    assert page.found.advice
+    assert page.found.peak <= 80 * 2**30
+
+
+@pytest.mark.plans
+def test_inspecting():
+    on_ranks(3, inspecting)
+
+
+def pytorch(folder):
+    with chdir(folder):
+        page = follow("pytorch")
+    assert all(isinstance(weight.grad, DTensor) for weight in page.model.parameters())
+    assert page.logits.placements == (Shard(1), Shard(2))
+    assert all(weight.grad is not None for weight in page.mlp.parameters())
+    stored = {"field": torch.zeros(page.field.shape)}
+    page.dcp.load(stored, checkpoint_id=folder / "step-100")
+    assert torch.equal(stored["field"], full(page.field))
+
+
+def test_pytorch(tmp_path):
+    on_ranks(4, partial(pytorch, tmp_path))
+
+
+def launching():
+    torch.manual_seed(dist.get_rank())  # a launcher's processes have different seeds, but these were forked
+    page = follow("launching")
+    assert page.x.device_mesh == page.mesh["space"]
+    return torch.rand(()).item()
+
+
+def test_launching():
+    draws = on_ranks(4, launching)
+    assert draws[0] == draws[1] != draws[2] == draws[3]
+
+
+@pytest.mark.parametrize("page", ["architecture", "devices"])
+def test_other_pages_have_no_code_to_run(page):
+    assert not blocks(f"docs/{page}.md")
