@@ -71,6 +71,7 @@ def measure(name: str) -> Measured:
 
 def plans(name: str, counts: Sequence[int]) -> dict[int, Any]:
     """At the real size. One rank runs the model as it comes."""
+    FAMILIES[name].build(False)  # some libraries compute as they are imported
     with torch.device("meta"):
         case = FAMILIES[name].build(True)
     case.model.to("meta")

@@ -285,6 +285,17 @@ def test_data_parallel_memory_matches_a_real_step(mesh, wrapper):
     assert planned.peak == pytest.approx(grown + held + buckets + 2 * whole.nbytes, rel=0.2)
 
 
+def test_hooks_of_weights_on_the_meta_device_run():
+    """As those of an optimizer that steps in backward do."""
+    layer, called = nn.Linear(4, 4, bias=False, device="meta"), []
+    layer.weight.register_hook(lambda _: called.append("before"))
+    layer.weight.register_post_accumulate_grad_hook(lambda _: called.append("after"))
+    for _ in range(2):
+        called.clear()
+        shardwise.plan(lambda x: layer(x).sum().backward(), torch.empty(8, 4, device="meta"), dim=0, ranks=1)
+        assert called == ["before", "after"]
+
+
 def test_a_tensor_that_escapes_has_no_values():
     kept = []
     plan = shardwise.plan(lambda x: (kept.append(x.sum()), dist.all_reduce(kept[-1])), torch.ones(4), dim=0, ranks=2)

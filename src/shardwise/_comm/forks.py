@@ -12,7 +12,7 @@ from shardwise._errors import ShardError
 INHERITED: list[dist.ProcessGroup] = []
 """The groups of the processes that this one was forked from."""
 
-_FIX = "Let workers return plain tensors and split those with shardwise.shard, or use num_workers=0."
+_FIX = "Use shardwise.DataLoader, whose samples may be shardwise.Lazy arrays, or use num_workers=0."
 FORKED = (
     "This call communicates, but this process was forked from a rank, as a DataLoader worker is. "
     f"Only the rank itself can use its process groups. {_FIX}"

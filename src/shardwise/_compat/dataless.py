@@ -29,7 +29,13 @@ def make_dataless(x: Tensor, shape: Sequence[int], stride: Sequence[int], nbytes
 
 
 def swap_contents(a: Tensor, b: Tensor) -> None:
+    """Each keeps its hooks. Their dicts stay with the Python object, but it is the contents that call them."""
     torch._C._swap_tensor_impl(a, b)  # type: ignore[attr-defined]
+    for x in (a, b):
+        if x.requires_grad and x._backward_hooks is not None:
+            x._backward_hooks = x._backward_hooks
+        if x.requires_grad and x._post_accumulate_grad_hooks is not None:
+            x._post_accumulate_grad_hooks = x._post_accumulate_grad_hooks
 
 
 def forbid_reading(storage: UntypedStorage) -> None:
