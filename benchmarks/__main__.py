@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="smaller tensors and fewer rounds: a smoke run")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw this run's headline ratios")
     options = parser.parse_args()
-    names = options.names or list(BENCHMARKS)
+    names = options.names or [name for name in BENCHMARKS if name != "scaling"]  # which needs an extra of its own
     for name in names:
         if name not in BENCHMARKS:
             parser.error(f"no benchmark is called {name!r}; choose from {', '.join(BENCHMARKS)}")

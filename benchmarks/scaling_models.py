@@ -181,6 +181,62 @@ def video_healda(real: bool) -> Case:
     return Case(model, {"x": torch.randn(1, 2, 8, model.npix), **times, "obs_ctx": context}, 3)
 
 
+def swin(real: bool) -> Case:
+    """Base; 3,584 x 3,584 pixels"""
+    from timm.models import SwinTransformer
+
+    side, sizes = (3584, (128, (2, 2, 18, 2), (4, 8, 16, 32))) if real else (448, (32, (2, 2), (2, 4)))
+    model = SwinTransformer(side, **dict(zip(("embed_dim", "depths", "num_heads"), sizes)), drop_path_rate=0.0)
+    return Case(model, {"x": torch.randn(1, 3, side, side)}, 2)
+
+
+def segformer(real: bool) -> Case:
+    """B2; 4,096 x 4,096 pixels"""
+    from transformers import SegformerConfig, SegformerForSemanticSegmentation
+
+    large = {"hidden_sizes": [64, 128, 320, 512], "depths": [3, 4, 6, 3], "decoder_hidden_size": 768}
+    model = SegformerForSemanticSegmentation(SegformerConfig(**(large if real else {"depths": [1] * 4})))
+    side = 4096 if real else 512
+    return Case(model.eval(), {"pixel_values": torch.randn(1, 3, side, side)}, 2, _logits)
+
+
+def t5(real: bool) -> Case:
+    """The base encoder; 32,768 tokens"""
+    from transformers import T5Config, T5EncoderModel
+
+    width, depth, heads = (768, 12, 12) if real else (64, 2, 4)
+    config = T5Config(VOCABULARY, d_model=width, d_kv=width // heads, d_ff=4 * width, num_layers=depth, num_heads=heads)
+    return Case(T5EncoderModel(config).eval(), {"input_ids": _ids(32768 if real else 1024)}, 1, lambda found: found[0])
+
+
+def hubert(real: bool) -> Case:
+    """Base; 20 minutes of sound"""
+    from transformers import HubertConfig, HubertModel
+
+    small = {"hidden_size": 96, "num_hidden_layers": 2, "intermediate_size": 256, "conv_dim": [64] * 7}
+    with torch.device("cpu"):
+        model = HubertModel(HubertConfig(**({} if real else small)))
+    sound = torch.randn(1, 16000 * (1200 if real else 30))
+    return Case(model.eval(), {"input_values": sound}, 1, lambda found: found[0])
+
+
+def flux(real: bool) -> Case:
+    """12B; 4,096 x 4,096 pixels, which are 65,536 tokens"""
+    from diffusers import FluxTransformer2DModel
+
+    small = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2}
+    model, tokens = FluxTransformer2DModel(**({} if real else small)), 65536 if real else 3072
+    inputs = {
+        "hidden_states": torch.randn(1, tokens, 64),
+        "encoder_hidden_states": torch.randn(1, 64, 4096),
+        "pooled_projections": torch.randn(1, 768),
+        "timestep": torch.rand(1),
+        "img_ids": torch.rand(tokens, 3),
+        "txt_ids": torch.zeros(64, 3),
+    }
+    return Case(model, inputs, 1, lambda result: result.sample)
+
+
 class Family(NamedTuple):
     libraries: str
     build: Callable[[bool], Case]
@@ -200,4 +256,9 @@ FAMILIES = {
     "LLaVA": Family("transformers", llava),
     "Wan VAE": Family("diffusers", wan_vae),
     "VideoHealDA": Family("physicsnemo", video_healda),
+    "Swin": Family("timm", swin),
+    "SegFormer": Family("transformers", segformer),
+    "T5": Family("transformers", t5),
+    "HuBERT": Family("transformers", hubert),
+    "Flux": Family("diffusers", flux),
 }

@@ -271,6 +271,7 @@ mesh = init_device_mesh("cpu", (2,))"""
         pytest.param(BY_HAND, "sys.exit(3)", 3, marks=slow, id="without_init"),
     ],
 )
+@pytest.mark.slow
 def test_a_failed_rank_exits_without_its_peers_and_its_exchanges(start, ending, status, tmp_path):
     with tasks(LEAVES_EARLY.format(start=start, ending=ending), tmp_path) as (first, second):
         assert first.wait(PATIENCE) == status
@@ -278,6 +279,7 @@ def test_a_failed_rank_exits_without_its_peers_and_its_exchanges(start, ending, 
 
 
 @pytest.mark.parametrize("ending", ["sys.exit(0)", *(pytest.param(e, marks=slow) for e in ("pass", "exit()"))])
+@pytest.mark.slow
 def test_a_rank_that_succeeds_finishes_its_exchanges(ending, tmp_path):
     with tasks(LEAVES_EARLY.format(start=INIT, ending=ending), tmp_path) as processes:
         while not (tmp_path / "leaving").exists():

@@ -83,6 +83,7 @@ def check_block(name, backend, splits):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.slow
 def test_one_graph_serves_many_splits(as_many, name):
     for graphs in as_many(check_block, name, "aot_eager", SPLITS[:3]):
         assert graphs == [1, 1, 1]
@@ -94,6 +95,7 @@ def test_under_inductor(as_many, name):
     as_many(check_block, name, "inductor", SPLITS[2:])
 
 
+@pytest.mark.slow
 def test_a_graph_that_needs_the_peers_sizes_is_compiled_once_more():
     def job():
         formulas.LISTED = 1

@@ -44,6 +44,7 @@ def test_an_old_torch_is_refused():
     assert not registered and torch._C._dispatch_has_kernel_for_dispatch_key("aten::linear", "DeferredInit")
 
 
+@pytest.mark.slow
 def test_a_library_that_owns_our_dispatch_key_is_named():
     """Torchdistx registers a fallback, as this does."""
     other = "keep = torch.library.Library('_', 'IMPL'); keep.fallback(lambda *args: None, 'DeferredInit')"
@@ -74,6 +75,7 @@ except shardwise.ShardError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_missing_name_costs_only_the_feature_that_uses_it():
     gradient, refusal, warned = result_of(TORCH_PARTS + WITHOUT_SOME_NAMES)
     assert gradient == [0, 2, 4, 6]

@@ -47,6 +47,7 @@ def built_kernels():
     return {path: path.stat().st_mtime_ns for kind in ("so", "cubin") for path in folder.rglob(f"*.{kind}")}
 
 
+@pytest.mark.slow
 def test_a_new_process_traces_no_backward_and_builds_no_kernel():
     with RankPool(2) as pool:
         pool.run(run, [(14, "chunk")], timeout=400)
@@ -64,6 +65,7 @@ def afresh(function, **options):
 
 
 @pytest.mark.mesh(2, timeout=400)
+@pytest.mark.slow
 def test_a_guard_on_the_size_of_a_piece_is_kept(mesh):
     """Only the tracing of backward meets this guard, and only an inner tensor has the size."""
 
@@ -99,7 +101,7 @@ def test_a_cached_graph_still_checks_its_writes_and_its_gathers(mesh):
         return a.mul_(2) + b
 
     def gathers(x):
-        return x.flatten().sort().values
+        return x.flatten().cummax(0).values
 
     whole = torch.randn(8, 3, device=mesh.device_type)
     for hits in (0, 1):
@@ -111,7 +113,7 @@ def test_a_cached_graph_still_checks_its_writes_and_its_gathers(mesh):
     with pytest.warns(shardwise.GatherWarning):
         afresh(gathers)(x)
     run = afresh(gathers)
-    assert_close(shardwise.full(run(x)), whole.flatten().sort().values * 2)
+    assert_close(shardwise.full(run(x)), whole.flatten().cummax(0).values * 2)
     assert hits_and_misses() == (1, 0)
     with shardwise.no_gather(), pytest.raises(ShardError, match="gathers"):
         run(x)

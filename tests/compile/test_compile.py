@@ -46,6 +46,7 @@ def check_local_reshard(mesh, run, sizes):
 
 
 @pytest.mark.mesh(2, 4, timeout=400)
+@pytest.mark.slow
 def test_reshard_of_inferred_pieces_when_one_rank_changes(mesh):
     def outer(local, shape):
         def inner(t):
@@ -161,6 +162,7 @@ def test_weight_gradients_are_summed_while_backward_goes_on(mesh, fullgraph, ord
 
 
 @pytest.mark.mesh(2, timeout=400)
+@pytest.mark.slow
 def test_a_wait_is_not_filled_with_all_that_backward_recomputes(mesh):
     def function(x, weight):
         for _ in range(8):
@@ -188,6 +190,7 @@ class Block(nn.Module):
 
 
 @pytest.mark.mesh(2, timeout=600)
+@pytest.mark.slow
 def test_one_graph_serves_many_splits(mesh):
     block = Block().to(mesh.device_type)
     run, counter = compiled(lambda block, x: block(x))
@@ -202,6 +205,7 @@ def test_one_graph_serves_many_splits(mesh):
 
 
 @pytest.mark.mesh(3, timeout=400)
+@pytest.mark.slow
 def test_a_rank_with_an_empty_piece_makes_every_call(mesh):
     """There the two weight gradients are the same zeros, which a compiler would like to merge."""
     layers = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).to(mesh.device_type)

@@ -141,6 +141,7 @@ def test_a_write_to_what_backward_needs_is_refused(mesh):
     [(lambda x, n: x[:, n:], 0), (lambda x, n: x[:, n:], 1), (lambda x, n: x[:, n], 0)],
     ids=["slice", "slice_across", "select"],
 )
+@pytest.mark.slow
 def test_a_bound_that_depends_on_data_needs_its_range(mesh, view, dim):
     def function(x, count, checked=True):
         n = count.item()

@@ -327,7 +327,7 @@ def test_bodies_that_cannot_be_supported_are_refused(mesh, backend):
 
     assert "(1, 3, 9) of torch.float32 as one result" in refusal_of(lambda: x[:1] * 2)
     with shardwise.no_gather():
-        assert "Inside no_gather()" in refusal_of(lambda: x * x[0, 0].sort().values)
+        assert "Inside no_gather()" in refusal_of(lambda: x * x[0, 0].cummax(0).values)
 
 
 @pytest.mark.mesh(2)

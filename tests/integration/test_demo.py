@@ -105,6 +105,7 @@ def test_a_loss_that_differs_on_one_rank_fails_the_demo(wrong, monkeypatch, caps
     assert "step 1: rank 1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_training_on_a_users_field_matches_one_process(tmp_path):
     path = saved(tmp_path, np.asfortranarray(counts().astype(">f8")))
     command = [sys.executable, "-m", "shardwise", "demo", path, "--steps", "4"]

@@ -52,6 +52,7 @@ def test_readme_under_python_and_torchrun(tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "prediction.npy"), want, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_one_line_under_python_and_torchrun(tmp_path):
     (code,) = blocks("docs/scaling.md")
     losses = losses_of(tmp_path, code, [sys.executable], [*TORCHRUN, "--standalone", "--nproc-per-node", "2"])

@@ -42,6 +42,7 @@ def test_a_wrong_value_or_gradient_fails(mesh, precision, error):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_the_command_writes_one_report_and_says_that_it_had_no_gpu(tmp_path):
     arguments = f"ARGS='batch norm' torchrun --report {tmp_path / 'report.md'}"
     done = subprocess.run(["make", "gpu-check", f"PYTHON={sys.executable}", arguments], cwd=ROOT, capture_output=True)

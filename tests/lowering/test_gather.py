@@ -35,10 +35,10 @@ def test_warning_comes_once_per_call_site(mesh):
     with gather_warnings() as seen:
         for length in (10, 10, 12):
             x = split(torch.randn(length, device=mesh.device_type), mesh, 0, "empty")
-            _, first = x.sort(), inspect.currentframe().f_lineno
-            _, second = x.sort(), inspect.currentframe().f_lineno
+            _, first = x.cummax(0), inspect.currentframe().f_lineno
+            _, second = x.cummax(0), inspect.currentframe().f_lineno
     assert [(warning.filename, warning.lineno) for warning in seen] == [(__file__, first), (__file__, second)]
-    assert all(part in str(seen[0].message) for part in ("aten.sort", f"test_gather.py:{first}", "40 bytes"))
+    assert all(part in str(seen[0].message) for part in ("aten.cummax", f"test_gather.py:{first}", "40 bytes"))
 
 
 @pytest.mark.mesh(2)
@@ -48,7 +48,7 @@ def test_warning_that_is_an_error_is_raised_every_time(mesh):
         warnings.simplefilter("error", GatherWarning)
         for _ in range(2):
             with pytest.raises(GatherWarning):
-                x.sort()
+                x.cummax(0)
 
 
 @MESHES
@@ -67,7 +67,7 @@ def test_result_is_split_again(mesh):
 def test_no_gather_raises_on_every_rank_before_any_traffic(mesh):
     whole = torch.randn(10, device=mesh.device_type)
     order = torch.randperm(10, device=whole.device)
-    uses = [torch.sort, torch.fft.fft, lambda x: whole.clone().add_(x)]
+    uses = [lambda x: x.cummax(0), torch.fft.fft, lambda x: whole.clone().add_(x)]
     uses += [lambda x: whole.clone().scatter_(0, split(order, mesh, 0), x)]
     for kind in KINDS:
         x = split(whole, mesh, 0, kind)
@@ -84,16 +84,16 @@ def test_no_gather_stops_a_graph_compiled_earlier(mesh):
     whole = torch.randn(10, device=mesh.device_type)
 
     def ordered(x):
-        values, _ = x.sort()
+        values, _ = x.cummax(0)
         return values
 
     x, compiled = split(whole, mesh, 0, "empty"), torch.compile(ordered, backend="aot_eager")
     with gather_warnings() as seen:
-        assert_close(full(compiled(x)), whole.sort().values)
+        assert_close(full(compiled(x)), whole.cummax(0).values)
     assert [(warning.filename, warning.lineno) for warning in seen] == [(__file__, ordered.__code__.co_firstlineno + 1)]
-    with shardwise.no_gather(), pytest.raises(ShardError, match="aten.sort"):
+    with shardwise.no_gather(), pytest.raises(ShardError, match="aten.cummax"):
         compiled(x)
-    assert_close(full(compiled(x)), whole.sort().values)
+    assert_close(full(compiled(x)), whole.cummax(0).values)
 
 
 @pytest.mark.mesh(2, 3)
@@ -140,9 +140,9 @@ def test_caches_stay_bounded(mesh):
 def test_an_op_whose_rule_must_gather_splits_its_result_again(mesh):
     whole = torch.randn(10, device=mesh.device_type)
     x = split(whole, mesh, 0)
-    values = x.sort().values
+    values = x.cummax(0).values
     assert values.piece_sizes() == x.piece_sizes()
-    assert torch.equal(values.full_tensor(), whole.sort().values)
+    assert torch.equal(values.full_tensor(), whole.cummax(0).values)
 
 
 @pytest.mark.mesh(2)

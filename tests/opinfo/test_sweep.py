@@ -107,6 +107,7 @@ def faulty(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("name", "verdict"), [(op.name, verdict) for verdict, ops in FAULTS.items() for op in ops])
+@pytest.mark.slow
 def test_verdict(faulty, name, verdict):
     done, summaries = faulty
     assert summaries[name]["verdict"] == verdict, done.stdout

@@ -66,6 +66,7 @@ def test_as_torch_does_it(mesh, masked):
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("how", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.slow
 def test_gradients_reach_captured_tensors_and_come_from_the_log_sum_exp(mesh, how, masked):
     def run(attend, q, k, v, by_distance, by_key, number):
         def score_mod(score, b, h, m, n):

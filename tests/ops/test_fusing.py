@@ -74,6 +74,7 @@ def resized(x):
 
 @pytest.mark.mesh(2, timeout=400)
 @pytest.mark.parametrize("layer", [dropped, resized])
+@pytest.mark.slow
 def test_the_compiler_makes_one_pass_of_at_most_three_times_torchs_bytes(mesh, layer):
     x = split(torch.randn(2, 8, 128, 32).bfloat16(), mesh, 2, "chunk")
     want = layer(x).full_tensor()

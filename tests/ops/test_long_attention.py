@@ -215,6 +215,7 @@ def test_the_degree_can_be_set(mesh):
 
 
 @pytest.mark.mesh(4, timeout=600)
+@pytest.mark.slow
 def test_a_compiled_mixture_serves_many_lengths(mesh):
     run, counter = compiled(causal, dynamic=True)
     with as_if_long():

@@ -252,6 +252,7 @@ def test_checkpointing_repeats_the_draw(mesh, reentrant, mode):
 
 
 @pytest.mark.mesh(2, timeout=300)
+@pytest.mark.slow
 def test_compiled_draws_equal_eager_ones(mesh):
     def function(x):
         y = checkpoint(noisy, x, use_reentrant=False)

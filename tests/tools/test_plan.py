@@ -265,6 +265,7 @@ def wide_layers():
 @pytest.mark.mesh(2, 4)
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_data_parallel_memory_matches_a_real_step(mesh, wrapper):
     whole, model = torch.randn(64, 512), wide_layers()
     if wrapper == "ddp":

@@ -75,7 +75,7 @@ def test_counts_every_transport_and_marks_gathers(mesh):
     small, large = shardwise.shard(torch.rand(7), 0, mesh), shardwise.shard(torch.ones(700, 700), 0, mesh)
     with traffic() as seen, shardwise.trace() as t, warnings.catch_warnings():
         warnings.simplefilter("ignore", shardwise.GatherWarning)
-        small.sort()
+        small.cummax(0)
         small.full_tensor()
         large.redistribute(placements=[Shard(1)])
         collectives.all_reduce(torch.ones(50_000), "max", mesh).sum()
@@ -84,8 +84,8 @@ def test_counts_every_transport_and_marks_gathers(mesh):
     assert (t.bytes, len(t.records)) == (seen.sent, seen.count)
     kinds = [r.kind for r in t.records if r.kind != "connect"]
     assert kinds == ["all-gather", "all-gather", "reshard", "all-reduce", "reduce-scatter", "sizes"]
-    assert [r.gathered_for for r in t.records[:2]] == ["aten.sort.default", ""]
-    assert "<- GATHER for aten.sort.default" in str(t)
+    assert [r.gathered_for for r in t.records[:2]] == ["aten.cummax.default", ""]
+    assert "<- GATHER for aten.cummax.default" in str(t)
 
 
 @pytest.mark.mesh(2)
@@ -93,7 +93,7 @@ def test_counts_every_transport_and_marks_gathers(mesh):
 def test_compiled_graphs(mesh, backend):
     x = shardwise.shard(torch.rand(8), 0, mesh).requires_grad_()
     line = next_line()
-    f = torch.compile(lambda x: (x.sort()[0] * x.mean()).sum(), backend=backend, fullgraph=True)
+    f = torch.compile(lambda x: (x.cummax(0)[0] * x.mean()).sum(), backend=backend, fullgraph=True)
     for _ in range(2):  # while it compiles, and afterwards
         with traffic() as seen, shardwise.trace() as t, warnings.catch_warnings():
             warnings.simplefilter("ignore", shardwise.GatherWarning)

@@ -39,7 +39,8 @@ class no_gather(ContextDecorator):
     """
 
     __module__ = "shardwise"
-    _depth = _strict_depth = 0
+    _depth = 0
+    _strict_depth = 0
 
     def __init__(self, *, strict: bool = False) -> None:
         self._strict = bool(strict)

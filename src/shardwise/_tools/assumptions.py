@@ -20,18 +20,18 @@ class Reads:
     """
 
     def __init__(self, on_one_rank: "Reads | None" = None) -> None:
-        self._values: dict[Any, list[Any]] = defaultdict(list)
-        self._answers = on_one_rank._values if on_one_rank else {}
+        self.values: dict[Any, list[Any]] = defaultdict(list)
+        self._answers = on_one_rank.values if on_one_rank else {}
         self.lacked_one = False
 
     def note(self, site: Site, x: Tensor, value: Any) -> Any:
         """Returns `value`, or for None what one rank has read there, if anything."""
         key = site.place, x.dtype
-        answers, count = self._answers.get(key, ()), len(self._values[key])
+        answers, count = self._answers.get(key, ()), len(self.values[key])
         if value is None and count < len(answers):
             value = answers[count]
         self.lacked_one |= value is None
-        self._values[key].append(value)
+        self.values[key].append(value)
         return value
 
 

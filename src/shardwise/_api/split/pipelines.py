@@ -1,6 +1,6 @@
 """Splitting a diffusers pipeline, which is no module, makes its own latents, and ends by reading its result."""
 
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 from torch import nn
@@ -9,6 +9,8 @@ from shardwise._api.split import eager
 
 DENOISERS = "unet", "transformer", "controlnet", "vae", "vqvae", "movq"
 """The components whose names start so work on latents or pixels. Text encoders stay as they are."""
+
+_SUBCLASSES: dict[type, type] = {}
 
 
 def is_pipeline(model: Any) -> bool:
@@ -21,15 +23,15 @@ def modules_of(pipeline: Any) -> dict[str, nn.Module]:
 
 def let_read_results(pipeline: Any) -> None:
     """Python looks `__call__` up on the class, so the pipeline gets a subclass of the same name."""
-    if not hasattr(pipeline, "_reads_split_tensors"):
-        pipeline.__class__ = _reading(pipeline.__class__)
+    if pipeline.__class__ not in _SUBCLASSES.values():
+        kind = pipeline.__class__
+        pipeline.__class__ = _SUBCLASSES.setdefault(kind, _reading(kind))
 
 
-@cache
 def _reading(kind: type) -> type:
     @wraps(kind.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         with eager.reading():
             return kind.__call__(self, *args, **kwargs)
 
-    return type(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__, "_reads_split_tensors": True})
+    return type(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__})
