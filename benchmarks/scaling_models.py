@@ -205,7 +205,7 @@ def t5(real: bool) -> Case:
     from transformers import T5Config, T5EncoderModel
 
     width, depth, heads = (768, 12, 12) if real else (64, 2, 4)
-    config = T5Config(VOCABULARY, d_model=width, d_kv=width // heads, d_ff=4 * width, num_layers=depth, num_heads=heads)
+    config = T5Config(d_model=width, d_kv=width // heads, d_ff=4 * width, num_layers=depth, num_heads=heads)
     return Case(T5EncoderModel(config).eval(), {"input_ids": _ids(32768 if real else 1024)}, 1, lambda found: found[0])
 
 
