@@ -19,7 +19,7 @@ from torch.distributed.tensor import Shard
 
 import shardwise
 
-FRAMES, PIXELS, FIELDS, WIDTH, OBSERVATIONS = 4, 48, 3, 64, 600
+FRAMES, PIXELS, FIELDS, WIDTH, OBSERVATIONS = 4, 12, 3, 64, 150
 
 
 class PerRank(nn.Module):

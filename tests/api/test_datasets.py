@@ -3,6 +3,7 @@
 import random
 import warnings
 
+import cftime
 import dask.array
 import h5py
 import netCDF4
@@ -142,7 +143,9 @@ def test_variables_are_added_and_what_does_not_fit_is_refused(mesh, tmp_path, su
     x = shardwise.shard(torch.randn(7, 5).bfloat16(), 0, mesh)
     shardwise.save(path, x, variable="a", dims=DIMS[1:], coords={"lat": LAT, "lon": list("abcde")})
     shardwise.save(path, x > 0, variable="mask", dims=DIMS[1:])
-    shardwise.save(path, x, variable="b", dims=("lead", *DIMS[1:]), coords={"lead": lead}, region=0)
+    shardwise.save(
+        path, x, variable="b", dims=("lead", *DIMS[1:]), coords={"lead": lead, "lon": list("abcde")}, region=0
+    )
     shardwise.save(path, x[2:5] * 2, variable="b", region={"lead": 1, "lat": slice(2, 5)})
     for value, options, message in [
         (x[1:], {"variable": "a"}, r"the region has shape \(7, 5\)"),
@@ -193,3 +196,40 @@ def test_a_suffix_alone_still_gives_npy_and_warns(mesh, tmp_path):
     same(x, np.load(tmp_path / "p.nc"))
     with pytest.raises(ShardError, match="holds a .npy array"):
         shardwise.save(tmp_path / "p.nc", x, variable="x")
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+@pytest.mark.mesh(2)
+def test_appending_to_what_xarray_wrote_never_relabels_its_data(mesh, tmp_path, suffix):
+    def write():
+        found = want.assign(square=(("lat", "y"), np.ones((7, 5))))
+        found.to_zarr(path) if suffix == ".zarr" else found.to_netcdf(path, unlimited_dims=["time"])
+
+    want, path, later = weather(), tmp_path / f"x{suffix}", TIMES[-1] + np.timedelta64(6, "h")
+    once(write)
+    x = shardwise.shard(torch.randn(7, 5), 0, mesh)
+    for step, time, options, message in [
+        (0, later, {}, "'time' has other values"),
+        (4, None, {}, "needs a value for it"),
+        (5, later, {}, "Write step 4 next"),
+        (4, later + np.timedelta64(1, "m"), {}, "cannot take"),
+        (4, cftime.DatetimeNoLeap(2024, 3, 1), {}, "with the calendar"),
+        (4, later, {"variable": ["u10", "square"]}, "has the dims"),
+        *[(4, later, {"variable": "t2m"}, "does not pack")] * (suffix == ".zarr"),
+    ]:
+        value, coords = torch.stack([x, x]) if type(options.get("variable")) is list else x, time and {"time": time}
+        with pytest.raises(ShardError, match=message):
+            shardwise.save(path, value, region={"time": step}, coords=coords, **{"variable": "u10"} | options)
+    with xarray.open_dataset(path) as found:
+        xarray.testing.assert_equal(found[["t2m", "u10"]], want)
+    dist.barrier()
+    shardwise.save(path, x, variable="u10", region={"time": 4}, coords={"time": later})
+    with xarray.open_dataset(path) as found:
+        assert (found.time == [*TIMES, later]).all()
+        same(x, found.u10[4])
+
+
+@pytest.mark.mesh(2)
+def test_h5py_views_with_another_dtype(mesh, tmp_path):
+    with h5py.File(tmp_path / f"{dist.get_rank()}.h5", "w") as file:
+        same(shardwise.load(file.create_dataset("a", data=np.arange(5)).astype("f4"), 0, mesh), np.arange(5))

@@ -86,6 +86,25 @@ def test_it_resumes_on_other_ranks(mesh, kind, drop_last):
     assert_close([seen_in(resumed), seen_in(resumed)], [want[1][1:], want[2]], atol=0, rtol=0)
 
 
+@pytest.mark.mesh(2)
+def test_workers_of_a_stream_draw_their_own_numbers(mesh):
+    class Drawn(IterableDataset):
+        def __iter__(self):
+            return ([n, torch.utils.data.get_worker_info().seed % 1000003] for n in torch.randint(1 << 30, (3,)))
+
+    loader = DataLoader(Drawn(), None, mesh, **WORKERS)
+    numbers, seeds = zip(*[map(int, batch) for _ in range(2) for batch in loader])
+    assert (len(set(numbers)), len(set(seeds))) == (12, 4)
+
+
+@pytest.mark.mesh(2)
+def test_a_look_at_the_first_batch_on_one_rank_is_no_epoch(mesh):
+    loader, unseen = (DataLoader(Augmented(), 2, mesh, shuffle=True) for _ in range(2))
+    if dist.get_rank() == 0:
+        next(iter(loader))
+    assert_close(seen_in(loader), seen_in(unseen), atol=0, rtol=0)
+
+
 class Recorded:
     """An array that gives, for each element read, the number of rows in that read."""
 
@@ -112,7 +131,7 @@ def test_lazy_variables_of_a_packed_file(mesh, tmp_path):
     want, path = weather(), tmp_path / "x.nc"
     once(lambda: want.to_netcdf(path))
     samples = [{"x": Lazy(path, variable=["t2m", "u10"], region=(t, slice(5, 7))), "t": t} for t in range(4)]
-    for batch in DataLoader(samples, {"x": "lat"}, mesh, batch_size=2, **WORKERS):
+    for batch in DataLoader(samples, "lat", mesh, batch_size=2, **WORKERS):
         assert batch["x"].piece_sizes() == (1, 1, 0)
         same(batch["x"], want.to_array().transpose("time", ...)[batch["t"].tolist(), :, 5:])
     with pytest.raises(ShardError, match="cannot be stacked"):
@@ -172,5 +191,5 @@ def test_a_random_crop_of_monai_is_the_same_on_both_ranks(mesh):
 
     volumes = [{"image": data.MetaTensor(torch.arange(9 * 64.0).view(1, 9, 8, 8))}] * 3
     crops = data.Dataset(volumes, transforms.Compose([transforms.RandSpatialCropd("image", (7, 2, 2))]))
-    for batch in DataLoader(crops, 2, mesh):
+    for batch in DataLoader(crops + crops, 2, mesh):
         assert (full(batch["image"]).diff(dim=2) == 64).all()  # both halves are of one crop

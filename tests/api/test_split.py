@@ -276,6 +276,35 @@ def test_bad_arguments(mesh):
             shardwise.split(*arguments, mesh, **options)
 
 
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_changes_to_arguments_reach_the_caller(mesh, compiled):
+    def step(x, total, state, log):
+        if not compiled:
+            total += x
+        state["hidden"], state["steps"] = state["hidden"] + x, state["steps"] + 1
+        state.pop("first", None)
+        log.append(x.sum())
+
+    x, run = randn(7, 3), shardwise.split(step, 0, mesh)
+    run = torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run
+    total, state, log = torch.zeros_like(x), {"hidden": x, "kept": x, "first": x, "steps": x.new_zeros(())}, [x]
+    for _ in range(2):
+        run(x, total, state, log)
+    assert list(state) == ["hidden", "kept", "steps"] and state["kept"] is log[0] is x
+    assert_close([shardwise.full(state["hidden"]), state["steps"].item(), log[1:]], [3 * x, 2.0, [x.sum()] * 2])
+    assert compiled or torch.equal(total, 2 * x)
+
+
+@pytest.mark.mesh(2)
+def test_a_range_by_fractions_stays_torchs(mesh):
+    def counted(x):
+        return torch.arange(0.0, 4e3, 1.5, dtype=torch.int64, device=x.device)
+
+    with large_from(LIMIT):
+        assert torch.equal(shardwise.split(counted, 0, mesh)(randn(7, 3)), counted(randn(7, 3)))
+
+
 def test_under_plain_python():
     code = """
 import pickle, torch, shardwise

@@ -129,6 +129,12 @@ def loop(run, fsdp=False, resume=None, **options):
         if step + 1 == STEPS:
             accelerator.save_state(str(run.output / "half"))
 
+    shuffled = accelerator.prepare(DataLoader(images(6, 3), shuffle=True))
+    torch.rand(accelerator.process_index)  # which must not part the ranks' orders
+    for batch in shuffled:
+        with torch.no_grad():
+            model(batch["image"])
+
     pixels, outputs, names = count_once(SumMetric()) if run.ranks else SumMetric(), [], []
     for batch in test:
         with torch.no_grad():

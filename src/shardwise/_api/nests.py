@@ -23,7 +23,7 @@ def mapped(
 
     if isinstance(batch, leaf):
         return change(batch, dim)
-    items = _items(batch)
+    items = items_of(batch)
     if items is None:
         return batch
     if is_graph(batch) and not isinstance(dim, Mapping):
@@ -43,13 +43,13 @@ def mapped(
 def leaves_of(batch: Any, leaf: Any = Tensor, *, graphs: bool = True) -> list[Any]:
     if isinstance(batch, leaf):
         return [batch]
-    parts = [part for part in (_items(batch) or {}).values() if graphs or not is_graph(part)]
+    parts = [part for part in (items_of(batch) or {}).values() if graphs or not is_graph(part)]
     return [x for part in parts for x in leaves_of(part, leaf, graphs=graphs)]
 
 
 def zipped(join: Callable[[list[Any]], Any], samples: Sequence[Any]) -> Any:
     """A container like each of `samples`, which has for each key `join` of their parts."""
-    items = [_items(sample) or {} for sample in samples]
+    items = [items_of(sample) or {} for sample in samples]
     return _rebuilt(samples[0], {key: join([parts[key] for parts in items]) for key in items[0]})
 
 
@@ -71,7 +71,7 @@ def _dims_in_graph(items: dict[Any, Any], dim: Dim) -> dict[Any, Dim]:
     return {key: own(key, part) for key, part in items.items()}
 
 
-def _items(batch: Any) -> dict[Any, Any] | None:
+def items_of(batch: Any) -> dict[Any, Any] | None:
     """By key, position or field. None for anything but a container."""
     if isinstance(batch, Mapping):
         return dict(batch)

@@ -42,6 +42,7 @@ class SplitAccelerator(Accelerator):
 
     dataloader_config: Any
     ddp_handler: Any
+    rng_types: list[Any]
 
     def __init__(self, *args: Any, dim: Dim, ranks: Ranks = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -70,6 +71,8 @@ class SplitAccelerator(Accelerator):
                 "with torchrun. Without GPUs, also pass cpu=True, or use_cpu=True to TrainingArguments."
             )
         self.dataloader_config = dataclasses.replace(self.dataloader_config, dispatch_batches=False)
+        if self._replicas.count == 1:  # accelerate then leaves the sampler on the global generator
+            self.rng_types = [*self.rng_types, "torch"]
         self.ddp_handler = _AmongReplicas(**vars(self.ddp_handler or DistributedDataParallelKwargs()))
         self.ddp_handler.group = self._replicas.group
 

@@ -85,7 +85,7 @@ def origin_of(array: Any) -> str | None:
         return f"{array.encoding.get('source')} {getattr(array, 'name', '')} {zlib.crc32(repr(labels).encode())}"
     if is_from("netCDF4", array):
         return f"{array.group().filepath()} {array.group().path} {array.name}"
-    if is_from("h5py", array):
+    if is_from("h5py", array) and hasattr(array, "file"):  # a view with another dtype has none
         return f"{array.file.filename} {array.name}"
     return str(array.store_path) if is_from("zarr", array) else None
 

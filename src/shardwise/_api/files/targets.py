@@ -78,6 +78,11 @@ def _checked(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any], region: A
     part = Region.of(region, tuple(array.shape), dim_names_of(array))
     if part.shape != shape:
         raise ValueError(f"{'it' if region is None else 'the region'} has shape {part.shape}, and the tensor {shape}")
+    check_dtype(array, dtype)
+    return part
+
+
+def check_dtype(array: Any, dtype: np.dtype[Any]) -> None:
     if isinstance(array, Tensor):
         fits = torch.can_cast(torch.from_numpy(np.empty(0, dtype)).dtype, array.dtype)
     else:
@@ -86,7 +91,6 @@ def _checked(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any], region: A
         raise TypeError(f"it is packed as {dtype_of(array)}, but its library does not pack. Open it with netCDF4")
     if not fits:
         raise TypeError(f"it holds {dtype_of(array)}, and the tensor {dtype}. Cast the tensor first")
-    return part
 
 
 def _stored_in(array: Any) -> str:

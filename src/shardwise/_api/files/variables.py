@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwise._api.files.arrays import dim_names_of
+from shardwise._api.files.coordinates import Coordinate, coordinates_in
 from shardwise._api.files.formats import File, open_to_write
 from shardwise._api.files.regions import Region, indices_by_dim
+from shardwise._api.files.targets import check_dtype
 
 CHUNK_BYTES = 1 << 24
-_EPOCH = "seconds since 1970-01-01"
 
 
 class Variables(NamedTuple):
@@ -35,19 +36,27 @@ class Variables(NamedTuple):
 
 def prepare(path: Path, wanted: Variables, files: ExitStack) -> list[Any]:
     """Create or extend the variables, write the coordinates, and return the variables' arrays."""
+    if nested := [name for name in wanted.names if "/" in name]:
+        raise ValueError(f"the name {nested[0]!r} is of a variable in a group. Open the file, and pass that array")
     file = open_to_write(path, files)
     found = [file.get(name) for name in wanted.names]
-    dims = _dims_of(wanted, next((array for array in found if array is not None), None))
+    existing = [array for array in found if array is not None]
+    dims = _dims_of(wanted, next(iter(existing), None))
+    for array in existing:
+        _dims_of(wanted._replace(dims=dims), array)
+        check_dtype(array, wanted.dtype)
     indices = dict(zip(dims, indices_by_dim(wanted.region, len(dims), dims), strict=True))
     steps = {dim: int(index) for dim, index in indices.items() if not isinstance(index, slice) and np.ndim(index) == 0}
-    coords = _coordinates(wanted.coords, dims, steps)
+    coords = coordinates_in(wanted.coords, dims, steps)
     sizes = _sizes(file, wanted, indices, steps, coords)
     shape = tuple(sizes.values())
     if (room := Region.of(wanted.region, shape, dims)).shape != wanted.shape:
         raise ValueError(f"the region has shape {room.shape} in the dims {sizes}, and the tensor {wanted.shape}")
     room.as_box()
-    for name, coordinate in coords.items():
-        coordinate.check(name, file.get(name), sizes)
+    coords = {name: coordinate.fitted(name, file.get(name), sizes, steps) for name, coordinate in coords.items()}
+    for dim in steps:
+        if dim not in coords and file.get(dim) is not None and file.get(dim).shape[0] < sizes[dim]:
+            raise ValueError(f"its dim {dim!r} has a coordinate, so a new step needs a value for it in coords")
 
     file.make_dims(sizes, growing=set(steps))
     for name, coordinate in coords.items():
@@ -73,7 +82,7 @@ def _dims_of(wanted: Variables, existing: Any) -> tuple[str, ...]:
 
 
 def _sizes(
-    file: File, wanted: Variables, indices: dict[str, Any], steps: dict[str, int], coords: dict[str, "_Coordinate"]
+    file: File, wanted: Variables, indices: dict[str, Any], steps: dict[str, int], coords: dict[str, Coordinate]
 ) -> dict[str, int]:
     """Of the dims, once the file has room."""
     if len(indices) - len(steps) != len(wanted.shape):
@@ -102,72 +111,3 @@ def _capped(chunks: list[int], itemsize: int) -> tuple[int, ...]:
             if length % parts == 0:
                 chunks[dim] = length // parts
     return tuple(chunks)
-
-
-class _Coordinate(NamedTuple):
-    dims: tuple[str, ...]
-    values: np.ndarray
-    """Encoded. Without dims if they are one step's."""
-    attributes: dict[str, Any]
-
-    def check(self, name: str, stored: Any, sizes: dict[str, int]) -> None:
-        """Before anything is written."""
-        shape = tuple(sizes[dim] for dim in self.dims)
-        if self.values.ndim and self.values.shape != shape:
-            raise ValueError(f"the coordinate {name!r} has shape {self.values.shape}, but its dims have {shape}")
-        if stored is None:
-            return
-        units = stored.attrs.get("units") if hasattr(stored, "attrs") else getattr(stored, "units", None)
-        if str(self.attributes.get("units")).startswith("seconds") and units != self.attributes["units"]:
-            raise ValueError(f"its coordinate {name!r} has the units {units!r}. Give numbers in those units")
-        if self.values.ndim:
-            before = np.ma.filled(stored[...], np.nan if self.values.dtype.kind == "f" else None)
-            now = self.values[tuple(map(slice, before.shape))]
-            if ((before != now) & (before == before)).any():
-                raise ValueError(f"its coordinate {name!r} has other values. Write to a new file, or remove this one")
-        elif not np.can_cast(self.values.dtype, np.dtype(stored.dtype), "same_kind") and self.values.dtype.kind != "U":
-            raise ValueError(f"its coordinate {name!r} holds {stored.dtype}, and cannot take {self.values}")
-
-    def write(self, file: File, name: str, sizes: dict[str, int], steps: dict[str, int]) -> None:
-        if file.get(name) is None:
-            chunks = tuple(1024 if dim in steps else max(sizes[dim], 1) for dim in self.dims)
-            file.create(name, self.dims, self.values.dtype, chunks, self.attributes)
-        values = self.values.astype(object) if self.values.dtype.kind == "U" else self.values
-        if self.values.ndim:
-            file.get(name)[...] = values
-        else:
-            file.get(name)[steps[self.dims[0]] : steps[self.dims[0]] + 1] = values[None]
-
-
-def _coordinates(coords: Mapping[str, Any], dims: tuple[str, ...], steps: dict[str, int]) -> dict[str, _Coordinate]:
-    """A dataset's `coords` may be passed whole, so those of its own that lie along other dims are left out."""
-    found = {}
-    for name, given in coords.items():
-        along = tuple(getattr(given, "dims", ())) or (name,)
-        values, units = _encoded(given)
-        if hasattr(given, "dims") and not set(along) <= set(dims):
-            continue
-        if not set(along) <= set(dims) or (not values.ndim and name not in steps):
-            raise ValueError(f"the coordinate {name!r} needs a value for each index of one of the dims {dims}")
-        attributes = {key: np.asarray(value).tolist() for key, value in getattr(given, "attrs", {}).items()}
-        found[name] = _Coordinate(along, values, attributes | units)
-    return found
-
-
-def _encoded(given: Any) -> tuple[np.ndarray, dict[str, str]]:
-    """Times become seconds, as the CF conventions have them. Floats let a step that is not yet written be NaN."""
-    values = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
-    first = values.flat[0] if values.dtype == object and values.size else None
-    if hasattr(first, "calendar"):
-        epoch = first.replace(year=1970, month=1, day=1, hour=0, minute=0, second=0, microsecond=0)  # type: ignore[union-attr]
-        seconds = np.vectorize(lambda time: (time - epoch).total_seconds(), [float])(values)
-        return seconds, {"units": _EPOCH, "calendar": epoch.calendar}
-    if first is not None:
-        kind = "timedelta64[us]" if hasattr(first, "days") else "datetime64[us]" if hasattr(first, "year") else str
-        values = values.astype(kind)
-    if values.dtype.kind == "M":
-        seconds = np.asarray((values - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
-        return seconds, {"units": _EPOCH, "calendar": "proleptic_gregorian"}
-    if values.dtype.kind == "m":
-        return np.asarray(values / np.timedelta64(1, "s")), {"units": "seconds", "dtype": "timedelta64[ns]"}
-    return values, {}

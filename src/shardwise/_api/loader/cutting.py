@@ -72,7 +72,8 @@ def cut(batch: Any, dim: Dim, mesh: MeshInfo) -> CutBatch:
 
     def piece_of(x: Tensor | Lazy | _Stack, dim: Dim) -> _Piece:
         def layout_of(shape: Shape, names: Sequence[str] = ()) -> Layout:
-            own = by_position(dim, names) if names or not isinstance(x, Tensor) else dim
+            is_label = isinstance(x, Tensor) and x is not batch and _is_named(dim)
+            own = None if is_label else by_position(dim, names)
             return layout_along(shape, dim_of(torch.empty(shape, device="meta"), own, x is batch), mesh, None)
 
         if not isinstance(x, Tensor):
@@ -86,6 +87,10 @@ def cut(batch: Any, dim: Dim, mesh: MeshInfo) -> CutBatch:
 
     found.batch = mapped(piece_of, mapped(_as_tensor, batch, None, np.ndarray), dim, (Tensor, Lazy, _Stack))
     return found
+
+
+def _is_named(dim: Dim) -> bool:
+    return any(isinstance(one, str) for one in (dim if isinstance(dim, tuple) else [dim]))
 
 
 def _as_tensor(values: np.ndarray, _: Dim) -> Any:

@@ -14,7 +14,7 @@ from shardwise._api.dims import Dim
 from shardwise._api.files.loading import warn_of_raw_values
 from shardwise._api.loader.cutting import collate
 from shardwise._api.loader.samples import Batches, ByStep, Steps, Stream
-from shardwise._api.replicas import Replica
+from shardwise._api.replicas import Replica, seed_from
 from shardwise._api.start import mesh_for
 from shardwise._comm.groups import mesh_info_of
 from shardwise._errors import ShardError
@@ -70,10 +70,13 @@ class DataLoader:
         self._dim, self._given_mesh, self._data_mesh, self._options = dim, device_mesh, data_mesh, options
         self._shuffle, self._seed, self._drop_last = shuffle, seed, drop_last
         self._collate = collate_fn or (_unchanged if batch_size is None else collate)
+        self._generator = torch.Generator()
+        """With this, torch's loader leaves the global one as it is."""
         self._epoch = 0
         self._position = 0
         """How many samples of the epoch all replicas together have been given."""
-        self._begun = False
+        self._start: int | None = None
+        """The position at which a pass began that has not come to its end."""
 
     @cached_property
     def _mesh(self) -> DeviceMesh:
@@ -87,8 +90,7 @@ class DataLoader:
         )
 
     def _torch_loader(self, dataset: Any, sampler: Steps | None = None) -> Any:
-        # With a generator of its own, torch's loader leaves the global one as it is.
-        options = {"pin_memory": self._mesh.device_type == "cuda", "generator": torch.Generator(), **self._options}
+        options = {"pin_memory": self._mesh.device_type == "cuda", "generator": self._generator, **self._options}
         return torch.utils.data.DataLoader(dataset, batch_size=None, sampler=sampler, collate_fn=_unchanged, **options)
 
     @cached_property
@@ -100,9 +102,13 @@ class DataLoader:
         return total // size if self._drop_last else ceil_div(total, size)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._begun:
-            self._epoch, self._position = self._epoch + 1, 0
-        self._begun, mesh, size = True, self._batches.mesh, self._batches.step_size
+        mesh, size = self._batches.mesh, self._batches.step_size
+        if self._start is not None:
+            # A look at the first batch is no epoch. Often only one rank takes it.
+            is_a_look = self._position <= self._start + size
+            self._epoch, self._position = (self._epoch, self._start) if is_a_look else (self._epoch + 1, 0)
+        self._start = self._position
+        self._generator.manual_seed(seed_from(self._seed, self._epoch))
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(self._epoch)
         with torch.device("cpu"):
@@ -117,12 +123,12 @@ class DataLoader:
             for name, reason in batch.undecoded:
                 warn_of_raw_values("DataLoader", name, reason)
             yield batch.joined(mesh, self._mesh.device_type)
-        self._epoch, self._position, self._begun = self._epoch + 1, 0, False
+        self._epoch, self._position, self._start = self._epoch + 1, 0, None
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. A position that was loaded for this same epoch is kept."""
-        if epoch != self._epoch or self._begun:
-            self._epoch, self._position, self._begun = epoch, 0, False
+        if epoch != self._epoch or self._start is not None:
+            self._epoch, self._position, self._start = epoch, 0, None
 
     def state_dict(self) -> dict[str, int]:
         """The epoch and the position in it. They are equal on all ranks, and hold for any number of ranks."""
@@ -134,7 +140,7 @@ class DataLoader:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         """Make the next pass go on from there."""
-        self._epoch, self._position, self._begun = int(state["epoch"]), int(state["position"]), False
+        self._epoch, self._position, self._start = int(state["epoch"]), int(state["position"]), None
 
 
 def _unchanged(batch: Any) -> Any:

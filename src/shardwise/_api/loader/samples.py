@@ -7,11 +7,12 @@ of workers, and after a resume.
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import count, cycle, islice
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, get_worker_info
 
 from shardwise._api.dims import Dim
 from shardwise._api.loader.cutting import CutBatch, cut
@@ -49,11 +50,19 @@ class Batches:
 
     def reseed(self, *numbers: int) -> None:
         seed_host(seed := seed_from(self.seed, *numbers))
-        dataset = self.dataset
-        while dataset is not None:  # MONAI's transforms have generators of their own
-            if hasattr(getattr(dataset, "transform", None), "set_random_state"):
-                dataset.transform.set_random_state(seed)
-            dataset = vars(dataset).get("dataset") if hasattr(dataset, "__dict__") else None
+        for transform in self._own_generators:
+            transform.set_random_state(seed)
+
+    @cached_property
+    def _own_generators(self) -> list[Any]:
+        """MONAI's transforms have such, also behind a Subset or a ConcatDataset."""
+        datasets, found = [self.dataset], []
+        for dataset in datasets:
+            parts = getattr(dataset, "__dict__", {})
+            found += [parts["transform"]] if hasattr(parts.get("transform"), "set_random_state") else []
+            inner = dataset.datasets if isinstance(dataset, ConcatDataset) else map(parts.get, ("dataset", "data"))
+            datasets += [part for part in inner if isinstance(part, Dataset) and part is not dataset]
+        return found
 
     def finish(self, samples: list[Any]) -> CutBatch:
         return cut(self.collate(samples[0] if self.batch_size is None else samples), self.dim, self.mesh)
@@ -98,8 +107,7 @@ class Stream(IterableDataset[CutBatch]):
         worker, samples, size = get_worker_info(), None, self.batches.step_size
         for number in count():
             with host_states_kept(), torch.device("cpu"):
-                # All workers start from one seed, so that they can shuffle alike before each takes its part.
-                self.batches.reseed(self.epoch, number, worker.id if worker and number else 0)
+                self.batches.reseed(self.epoch, number, worker.id if worker else 0)
                 samples = samples or iter(self.batches.dataset)
                 step = list(islice(samples, size))
                 if not step or (len(step) < size and self.batches.drop_last):

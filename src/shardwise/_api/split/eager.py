@@ -136,7 +136,7 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if place is not None and _is_on(like, operands[place].device):
             rest = iter([made.cut(x, like) if i == place else x for i, x in enumerate(operands)])
             args, kwargs = tree_map_only(Tensor, lambda _: next(rest), (args, kwargs))
-    elif len(operands) == name.startswith("new_") and made.is_worth_making_split(name, result, kwargs, like):
+    elif len(operands) == name.startswith("new_") and made.is_worth_making_split(name, result, args, kwargs, like):
         device = torch.device(kwargs.get("device") or (operands[0].device if operands else torch.get_default_device()))
         if _is_on(like, device):
             return made.filled(name, made.values_of(name, args, kwargs), result.shape, result.dtype, device, like)

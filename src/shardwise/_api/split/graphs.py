@@ -90,7 +90,7 @@ def _split(node: Node, like: Node) -> bool:
         return place is not None
     if name not in made.FACTORIES or len(operands) != name.startswith("new_"):
         return False
-    if not made.is_worth_making_split(name, result, dict(node.kwargs), layout):
+    if not made.is_worth_making_split(name, result, node.args, dict(node.kwargs), layout):
         return False
     # The factory itself, on the meta device, tells the shape.
     probe = node.graph.create_node(node.op, node.target, node.args, {**node.kwargs, "device": "meta"})

@@ -39,14 +39,15 @@ FUNCTIONS: dict[Any, str] = {
 }
 
 
-def is_worth_making_split(name: str, result: Tensor, kwargs: dict[str, Any], like: Layout) -> bool:
+def is_worth_making_split(name: str, result: Tensor, args: Sequence[Any], kwargs: dict[str, Any], like: Layout) -> bool:
     """`result` has the shape and dtype that the factory would give."""
     if any(kwargs.get(option) for option in ("requires_grad", "pin_memory", "memory_format")):
         return False
     if result.layout is not torch.strided or not is_large(result.shape, result.itemsize):
         return False
     if name == "arange":
-        return not result.is_floating_point()  # whose rounding differs between torch's kernels
+        # The rounding of floats differs between torch's kernels.
+        return not result.is_floating_point() and not any(type(n) is float for n in values_of(name, args, kwargs))
     # An empty tensor of another shape is mostly a buffer for a kernel that is not torch's.
     return not name.endswith("empty") or bool(dims_like(result.shape, like))
 

@@ -14,6 +14,7 @@ from shardwise._api.agreement import fingerprints_of, warn_if_ranks_differ
 from shardwise._api.dims import Dim, placements_for
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.split import eager, graphs, made, pipelines  # noqa: F401  # the second adds a hook
+from shardwise._api.split.arguments import changes_to_carry
 from shardwise._api.start import default_mesh, init, mesh_for
 from shardwise._api.sync import sync
 from shardwise._comm.collective_op import graph_call
@@ -128,21 +129,22 @@ class _Entry:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            args, kwargs, _ = self._entered(args, kwargs)
-            return self.method(*args, **kwargs)
+            args, kwargs, _, changes = self._entered(args, kwargs)
+            return _then(self.method(*args, **kwargs), changes)
         # `generate` calls `forward`. And a plan for one rank stands for the plain model.
         if SCOPE.in_model or (is_pretended() and dist.get_world_size() == 1):
             return self.method(*args, **kwargs)
         given = leaves_of([args, kwargs])
-        args, kwargs, lead = self._entered(args, kwargs)
+        args, kwargs, lead, changes = self._entered(args, kwargs)
         if lead is not None:
             cut = [x for x, now in zip(given, leaves_of([args, kwargs]), strict=True) if isinstance(now, ShardTensor)]
             warn_if_ranks_differ(lead._spec.layout.mesh, "A split model", lambda: fingerprints_of(cut))
         with eager.inside(None if lead is None else lead._spec.layout):
-            return (_generated if self.__name__ == "generate" else operator.call)(self.method, *args, **kwargs)
+            result = (_generated if self.__name__ == "generate" else operator.call)(self.method, *args, **kwargs)
+        return _then(result, changes)
 
-    def _entered(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], ShardTensor | None]:
-        """The arguments, and the first that is split."""
+    def _entered(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], ShardTensor | None, list[Any]]:
+        """The arguments, the first that is split, and what carries the model's changes back to those given."""
         key = _key_of(self.device_mesh)
         given: dict[Any, Any] = dict(enumerate(args))
         given.update({name: kwargs[name] for name in (*self.names, *kwargs) if name in kwargs})
@@ -157,10 +159,15 @@ class _Entry:
                 leads.append(x)
             return x
 
+        changes = []
         for place, value in given.items():
-            if leaves_of(value):
-                given[place] = mapped(enter, value, self._dim_at(place))
-        return [given[i] for i in range(len(args))], {name: given[name] for name in kwargs}, leads[0] if leads else None
+            if tensors := leaves_of(value):
+                entered = mapped(enter, value, self._dim_at(place))
+                if any(x is not y for x, y in zip(tensors, leaves_of(entered), strict=True)):
+                    given[place] = entered
+                    changes += changes_to_carry(value, entered)
+        lead = leads[0] if leads else None
+        return [given[i] for i in range(len(args))], {name: given[name] for name in kwargs}, lead, changes
 
     def _dim_at(self, place: int | str) -> Dim:
         if isinstance(self.dim, Mapping):
@@ -169,6 +176,12 @@ class _Entry:
             position = self.names.index(place) if isinstance(place, str) and place in self.names else place
             return self.dim[position] if isinstance(position, int) and position < len(self.dim) else None
         return self.dim
+
+
+def _then(result: Any, steps: list[Callable[[], None]]) -> Any:
+    for step in steps:
+        step()
+    return result
 
 
 def _generated(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
