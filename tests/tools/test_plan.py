@@ -297,6 +297,14 @@ def test_hooks_of_weights_on_the_meta_device_run():
         assert called == ["before", "after"]
 
 
+def test_a_convolution_along_transposed_tokens():
+    layer = nn.Conv1d(8, 8, 3, device="meta")
+    found = shardwise.plan(
+        lambda x: layer(x.mT).sum().backward(), torch.empty(1, 600, 8, device="meta"), dim=1, ranks=1
+    )
+    assert found.peak > 2 * 600 * 8 * 4
+
+
 def test_a_tensor_that_escapes_has_no_values():
     kept = []
     plan = shardwise.plan(lambda x: (kept.append(x.sum()), dist.all_reduce(kept[-1])), torch.ones(4), dim=0, ranks=2)

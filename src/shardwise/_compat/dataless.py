@@ -56,4 +56,7 @@ def set_version(x: Tensor, version: int) -> None:
 
 def convolution_backend(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> str:
     """The name of the kernel that torch would choose. `settings` are the arguments after the bias."""
+    if x.ndim == 3:  # torch would add this dim too, but copy a transposed input first
+        x, weight = x.unsqueeze(2), weight.unsqueeze(2)
+        settings = [[n, *given] if isinstance(given, list) else given for n, given in zip((1, 0, 1, 0, 0, 0), settings)]
     return torch._C._select_conv_backend(x, weight, None, *settings).name  # type: ignore[attr-defined, no-any-return]
