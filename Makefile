@@ -2,8 +2,6 @@
 # ARGS is passed on to the target's program.
 # PEERS=1 installs PhysicsNeMo for the benchmarks to compare with.
 PYTHON ?= python3
-# Ranks often wait for each other, so a second worker keeps the cores busy. With GPUs, pass WORKERS= for one.
-WORKERS ?= -n 2 --dist loadfile
 VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
@@ -17,10 +15,10 @@ pretrained: $(INSTALLED)-examples
 	$(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2 examples/pretrained.py $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(WORKERS) -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
 test-all: $(INSTALLED)
-	$(BIN)/python -m pytest $(WORKERS) $(ARGS)
+	$(BIN)/python -m pytest $(ARGS)
 
 # This one installs nothing: it runs on the torch that $(PYTHON) has.
 gpu-check:

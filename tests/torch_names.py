@@ -18,6 +18,7 @@ import shardwise
 from shardwise._compat.versions import before
 
 UNTYPED = (
+    "torch.Tensor._post_accumulate_grad_hooks",
     "torch._C._FunctionBase._sequence_nr",
     "torch._C._FunctionBase._set_sequence_nr",
     "torch._C._distributed_c10d.Backend.Options._timeout",

@@ -216,6 +216,7 @@ def test_mpirun_makes_one_job(tmp_path):
     assert results_in(tmp_path) == ["0 0 3 10.0", "1 1 2 10.0"]
 
 
+@pytest.mark.slow
 def test_slurms_variables_make_one_job(tmp_path):
     with tasks(SUM, tmp_path, {"SLURM_JOB_ID": str(os.getpid())}) as processes:
         assert [process.wait(PATIENCE) for process in processes] == [0, 0]

@@ -305,6 +305,7 @@ def test_a_range_by_fractions_stays_torchs(mesh):
         assert torch.equal(shardwise.split(counted, 0, mesh)(randn(7, 3)), counted(randn(7, 3)))
 
 
+@pytest.mark.slow
 def test_under_plain_python():
     code = """
 import pickle, torch, shardwise

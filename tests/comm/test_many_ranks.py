@@ -108,6 +108,7 @@ def test_a_graph_that_needs_the_peers_sizes_is_compiled_once_more():
     assert shardwise.testing.run(job, ranks=4) == [2] * 4
 
 
+@pytest.mark.slow
 def test_inferred_sizes(as_many):
     def job():
         mesh, most, formulas.MOST_LISTED = rank_mesh(), formulas.MOST_LISTED, 1

@@ -36,6 +36,7 @@ except ImportError as error:
 """
 
 
+@pytest.mark.slow
 def test_an_old_torch_is_refused():
     message, registered = result_of(REFUSED, "torch.__version__ = '2.10.0'")
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
@@ -129,6 +130,7 @@ print(json.dumps([changed_by(code) for code in sys.argv[1:]]))
 """
 
 
+@pytest.mark.slow
 def test_an_untested_version_imports_and_global_state_is_left_alone():
     load = "torch.__version__ = type(torch.__version__)('9.0.0'); import shardwise"
     meddle = "torch._inductor.config.reorder_for_locality ^= True; torch.rand(1); warnings.simplefilter('error')"

@@ -83,6 +83,7 @@ def test_a_guard_on_the_size_of_a_piece_is_kept(mesh):
 
 
 @pytest.mark.mesh(2, timeout=400)
+@pytest.mark.slow
 def test_another_split_or_mode_gets_another_graph(mesh):
     def function(x, weight):
         return (x @ weight).square().mean(0)

@@ -62,6 +62,7 @@ def test_reshard_of_inferred_pieces_when_one_rank_changes(mesh):
 
 
 @pytest.mark.mesh(2, 4, timeout=400)
+@pytest.mark.slow
 def test_reshard_of_chunks(mesh):
     def reshard(local, shape):
         x = ShardTensor.from_local(local, mesh, [Shard(1)], "chunk", shape)
@@ -255,6 +256,7 @@ def test_inferred_tensors_cross_graph_breaks(mesh):
 
 @pytest.mark.mesh(2, timeout=400)
 @pytest.mark.parametrize("local", [False, True])
+@pytest.mark.slow
 def test_pending_results_enter_a_graph_with_their_gradient(mesh, local):
     run, _ = compiled(lambda x: x.sin())
     whole, part = ragged(mesh, (2, 5))

@@ -66,6 +66,7 @@ def test_an_output_whose_size_tracing_fixes_on_one_rank(mesh, function, argument
     [lambda x: x[:, :-1], lambda x: x[:, 2:].mT, lambda x: compiled(lambda x: (x * 2)[..., 2:])(x)],
     ids=["back", "front", "from_a_graph"],
 )
+@pytest.mark.slow
 def test_a_slice_enters_a_graph(mesh, view):
     def function(y):
         return y.sin().cumsum(1), y[1:, 1:]
@@ -118,6 +119,7 @@ def test_a_frame_that_holds_a_split_tensor_and_captures_no_op(mesh):
 @pytest.mark.mesh(2, 3, timeout=300)
 @pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("view", [lambda x: x.mT, lambda x: x[:, 1]], ids=["transpose", "column"])
+@pytest.mark.slow
 def test_an_input_and_then_a_view_of_it(mesh, view, dynamic):
     def function(x, y):
         return view(x).sin() * y, y[1:]

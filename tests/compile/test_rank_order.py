@@ -228,6 +228,7 @@ def assert_ranks_agree(program, dynamic, calls=1, tamper=None):
     [(0, ["reshard", "norm", "attention", "repeat"], False), (1, ["halo", "reduction", "ring"], True)],
     ids=["static", "dynamic"],
 )
+@pytest.mark.slow
 def test_ranks_agree_on_short_programs(seed, families, dynamic):
     assert_ranks_agree(Program(seed, (2,), families), dynamic)
 

@@ -80,7 +80,7 @@ def test_a_guides_code_runs_and_its_assertions_hold(tmp_path, code):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
-    "code", [*guide("loading"), *guide("trainers", False, slow=True), *guide("inference", False, slow=True)]
+    "code", [*guide("loading", slow=True), *guide("trainers", False, slow=True), *guide("inference", False, slow=True)]
 )
 def test_a_guides_script_runs_under_torchrun(tmp_path, code):
     (tmp_path / "script.py").write_text(code)

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.mesh(2, timeout=400)
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.slow
 def test_the_eager_checks_pass(mesh, precision):
     for name in (*LAYERS, *TRAINING, "torch nn.Transformer"):
         CHECKS[name](mesh, precision)

@@ -32,6 +32,7 @@ def sweep(folder, *options):
     return done, json.loads(results.read_text())["2"]
 
 
+@pytest.mark.slow
 def test_slice_is_right(tmp_path):
     done, summaries = sweep(tmp_path, "--slice", "1/28")
     verdicts = [summary["verdict"] for summary in summaries.values() if summary["verdict"]]
@@ -115,6 +116,7 @@ def test_verdict(faulty, name, verdict):
 
 
 @pytest.mark.parametrize("name", ["sleeps", "dies", "one_rank_refuses"])
+@pytest.mark.slow
 def test_names_the_fatal_case_and_goes_on(faulty, name):
     summary = faulty[1][name]
     assert "f64[4,5]) as S0:chunk" in summary["failures"][0]["case"]

@@ -46,6 +46,7 @@ def blocks_of(mask_mod, q, k):
 
 @pytest.mark.mesh(3, (2, 2))
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.slow
 def test_as_torch_does_it(mesh, masked):
     def attend(q, k, v, slopes):
         def alibi(score, b, h, m, n):

@@ -95,6 +95,7 @@ def random_mask(rng, batch, queries, keys, device):
 
 @pytest.mark.mesh(3, 5, (2, 2))
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_random_masks_and_splits(mesh, seed):
     rng = random.Random(seed)
     tokens = [2] if mesh.ndim == 1 else [2, (0, 2), (2, 1), (2, None)]

@@ -267,6 +267,7 @@ def test_compiled_draws_equal_eager_ones(mesh):
 
 
 @pytest.mark.mesh(2, timeout=300)
+@pytest.mark.slow
 def test_ops_trace_with_dynamic_sizes(mesh):
     names = ["alpha_dropout", "rrelu", "uniform_"]
     functions = [(NOISE_ONLY | READ_VALUES)[name] for name in names]

@@ -30,6 +30,7 @@ def near_identity(*shape, spread=0.1):
 @pytest.mark.mesh(3, (2, 2))
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.slow
 def test_grid_sample(mesh, mode, padding):
     torch.manual_seed(0)
     x, dims = randn(2, 3, 33, 17), (2, 3)[: mesh.ndim]

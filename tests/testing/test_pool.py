@@ -87,6 +87,7 @@ def test_closing_ends_the_ranks(pool):
             os.kill(process, 0)
 
 
+@pytest.mark.slow
 def test_env_reaches_the_ranks_only():
     with RankPool(1, env={"SHARDWISE_PROBE": "set"}) as pool:
         assert pool.run(os.getenv, "SHARDWISE_PROBE") == ["set"]

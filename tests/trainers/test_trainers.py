@@ -48,7 +48,6 @@ def slow(*values):
     ("script", "names", "resumed"),
     [
         ("with_accelerate", "trainer accelerate", ""),
-        ("with_lightning", "lightning fabric", ""),
         slow("with_accelerate", "trainer_lora_bf16 accelerate_bf16", "trainer trainer_fsdp accelerate accelerate_fsdp"),
         slow(
             "with_lightning",
@@ -56,7 +55,7 @@ def slow(*values):
             "lightning lightning_loader lightning_fsdp fabric fabric_fsdp",
         ),
     ],
-    ids=["accelerate", "lightning", "accelerate-all", "lightning-all"],
+    ids=["accelerate", "accelerate-all", "lightning-all"],
 )
 def test_twenty_steps_match_one_process(tmp_path, script, names, resumed):
     names, resumed = [*names.split(), *resumed.split()], [f"{name}_resumed" for name in resumed.split()]

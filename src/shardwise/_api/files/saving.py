@@ -183,12 +183,14 @@ def _to_variables(
         if format_to_write(path) == "zarr":
             arrays[:] = [library("zarr", "zarr").open_array(path, path=name, mode="r+") for name in names]
 
-    with ExitStack() as files:
+    files = ExitStack()
+    try:
         together(pieces.mesh, failure, make_room if leads else _nothing)
         together(pieces.mesh, failure, join)
         for index, array in enumerate(arrays):
             own = Pieces(x.detach()[index], pieces.mesh, failure) if stacked else pieces
             fill(own, array, _holders(array, own, region, failure), failure)
+    finally:  # also after an error, no rank may go on while the file is locked
         together(pieces.mesh, failure, files.close)
 
 
