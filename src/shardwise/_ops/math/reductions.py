@@ -131,7 +131,7 @@ def allclose(call: Call) -> bool:
 def cosine_similarity(call: Call) -> Any:
     """Torch first expands the operands to one shape, and so would work on a small plain one at the global size."""
     first, second, dim = call["x1"], call["x2"], call["dim"]
-    if first.dtype is not second.dtype or not first.is_floating_point():
+    if first.dtype is not second.dtype or not first.is_floating_point() or not (first.ndim or second.ndim):
         return NotImplemented
     call.validate()
     ndim = max(first.ndim, second.ndim)
