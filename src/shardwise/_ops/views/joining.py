@@ -24,6 +24,7 @@ from shardwise._sharding.guessing import is_large
 from shardwise._sharding.halo import HaloSpec
 from shardwise._sharding.sizes import cuts_of, dense_strides, guard_or_false, sym_max
 from shardwise._tensor.local import from_local, redistributed
+from shardwise._tensor.spec import order_of
 
 EDGE_PADS = " ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))
 
@@ -165,9 +166,12 @@ def flip(call: Call) -> Any:
 def _would_swamp(call: Call, dim: int, rows: int) -> bool:
     """Whether so many new rows are more than one rank should get."""
     ranks, shape = call.mesh.count(axes_on(call.layout, [dim])), call.output.shape
-    if ranks == 1 or not is_large(shape, call.x.itemsize) or call.output.stride != dense_strides(shape):
+    if ranks == 1 or not guard_or_false(2 * rows * ranks > shape[dim]) or not is_large(shape, call.x.itemsize):
         return False
-    return guard_or_false(2 * rows * ranks > shape[dim])
+    # The result must be contiguous. Its strides were worked out apart from the graph, which cannot compare them.
+    return (
+        order_of(call.x.shape, call.x.stride()) is None if call.traced else call.output.stride == dense_strides(shape)
+    )
 
 
 @decomposition("repeat")
