@@ -64,7 +64,8 @@ def open_all(lazy: Lazy, files: ExitStack) -> tuple[list[Opened], bool]:
         raise TypeError("it is split already. Use shardwise.shard, or redistribute it")
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        source, transposed = NpyFile.open(path) if format_in(path) == "npy" else (_open_dataset(path, files), False)
+        kind = format_in(path)
+        source, transposed = NpyFile.open(path) if kind == "npy" else (_open_dataset(path, kind, files), False)
         origin = f"{path.resolve()} {variable}"
     stacked = variable is not None and not isinstance(variable, str)
     if stacked and not variable:
@@ -99,8 +100,7 @@ def library(name: str, extra: str) -> ModuleType:
         raise ImportError(f'this format needs {name}. Install it with: pip install "shardwise[{extra}]"') from error
 
 
-def _open_dataset(path: Path, files: ExitStack) -> Any:
-    kind = format_in(path)
+def _open_dataset(path: Path, kind: str, files: ExitStack) -> Any:
     if kind == "netcdf":
         return files.enter_context(library("netCDF4", kind).Dataset(path))
     if kind == "hdf5":

@@ -134,11 +134,11 @@ class _Entry:
         # `generate` calls `forward`. And a plan for one rank stands for the plain model.
         if SCOPE.in_model or (is_pretended() and dist.get_world_size() == 1):
             return self.method(*args, **kwargs)
-        given = leaves_of([args, kwargs])
+        given = args, kwargs
         args, kwargs, lead, changes = self._entered(args, kwargs)
         if lead is not None:
-            cut = [x for x, now in zip(given, leaves_of([args, kwargs]), strict=True) if isinstance(now, ShardTensor)]
-            warn_if_ranks_differ(lead._spec.layout.mesh, "A split model", lambda: fingerprints_of(cut))
+            mesh = lead._spec.layout.mesh
+            warn_if_ranks_differ(mesh, "A split model", lambda: fingerprints_of(_were_split(given, (args, kwargs))))
         with eager.inside(None if lead is None else lead._spec.layout):
             result = (_generated if self.__name__ == "generate" else operator.call)(self.method, *args, **kwargs)
         return _then(result, changes)
@@ -176,6 +176,10 @@ class _Entry:
             position = self.names.index(place) if isinstance(place, str) and place in self.names else place
             return self.dim[position] if isinstance(position, int) and position < len(self.dim) else None
         return self.dim
+
+
+def _were_split(given: Any, entered: Any) -> list[Tensor]:
+    return [x for x, now in zip(leaves_of(given), leaves_of(entered), strict=True) if isinstance(now, ShardTensor)]
 
 
 def _then(result: Any, steps: list[Callable[[], None]]) -> Any:
