@@ -48,6 +48,13 @@ def seen_in(batches):
 
 
 @pytest.mark.mesh(4)
+def test_replicas_lie_along_the_dims_that_a_flattened_mesh_leaves(mesh):
+    root = init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=("data", "height", "width"))
+    batches = DataLoader(Augmented(), 2, root["height", "width"]._flatten("space"), drop_last=True)
+    assert [batch["index"].item() for batch in batches] == list(range(root.get_local_rank("data"), 10, 2))
+
+
+@pytest.mark.mesh(4)
 def test_a_replica_shares_its_samples_and_their_augmentations(mesh):
     space, replica = two_replicas()
     options = {"batch_size": 2, "shuffle": True, "seed": 3}

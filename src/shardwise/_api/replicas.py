@@ -10,7 +10,6 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._comm.groups import mesh_info_of
-from shardwise._comm.submeshes import axes_within
 from shardwise._compat.distributed import root_of
 
 
@@ -24,9 +23,14 @@ class Replica(NamedTuple):
     def of(split: DeviceMesh, data: DeviceMesh | None = None) -> "Replica":
         """Replicas lie along `data`, by default along all other dims of the mesh that `split` is a slice of."""
         mesh = mesh_info_of(root_of(split) if data is None else data)
-        splitting = () if data is not None else axes_within(mesh_info_of(split), mesh)
-        axes = [] if splitting is None else [axis for axis in mesh.axes if axis not in splitting]
+        axes = replica_axes(split) if data is None else mesh.axes
         return Replica(mesh.index(axes), mesh.count(axes))
+
+
+def replica_axes(split: DeviceMesh) -> tuple[int, ...]:
+    """The dims of the whole mesh that `split` does not span. It may be a slice of that mesh, also a flattened one."""
+    mesh, splitting = mesh_info_of(root_of(split)), set(mesh_info_of(split).ranks)
+    return tuple(axis for axis in mesh.axes if len(splitting.intersection(map(mesh.rank_at, mesh.along([axis])))) == 1)
 
 
 def seed_from(*numbers: int) -> int:

@@ -6,9 +6,8 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from shardwise._api.replicas import replica_axes
 from shardwise._api.start import mesh_for
-from shardwise._comm.groups import mesh_info_of
-from shardwise._comm.submeshes import axes_within
 from shardwise._compat.distributed import root_of
 from shardwise._tensor.functions import full
 
@@ -32,8 +31,6 @@ def count_once(module: Module) -> Module:
 def _gather_from_replicas(state: Tensor, group: Any = None) -> list[Tensor]:
     split = mesh_for("A metric", None)
     mesh, states = root_of(split), [full(state)]
-    splitting = axes_within(mesh_info_of(split), mesh_info_of(mesh)) or ()
-    for axis in range(mesh.ndim):
-        if axis not in splitting:
-            states = [found for own in states for found in gather_all_tensors(own, mesh.get_group(axis))]
+    for axis in replica_axes(split):
+        states = [found for own in states for found in gather_all_tensors(own, mesh.get_group(axis))]
     return states

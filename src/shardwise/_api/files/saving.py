@@ -45,7 +45,7 @@ def save(
         region: The part of the array or file that `x` goes to, such as `{"time": 3}`. By default all of it.
         variable: The name under which to store `x` in a .nc, .h5 or .zarr file, which is made if it does not exist.
             With a list of names, each gets one index of the first dim of `x`.
-        dims: The names of a new variable's dims, with those that `region` indexes. Such a dim grows as needed.
+        dims: The names of a new variable's dims, with those that `region` indexes. A dim indexed by an int grows.
         coords: The values along those dims, by name. For a dim that `region` indexes, this step's value is enough.
     """
     failure = f"save cannot write {'the array' if target is None else name_of(target)}"

@@ -51,7 +51,10 @@ def prepare(path: Path, wanted: Variables, files: ExitStack) -> list[Any]:
     sizes = _sizes(file, wanted, indices, steps, coords)
     shape = tuple(sizes.values())
     if (room := Region.of(wanted.region, shape, dims)).shape != wanted.shape:
-        raise ValueError(f"the region has shape {room.shape} in the dims {sizes}, and the tensor {wanted.shape}")
+        raise ValueError(
+            f"the region has shape {room.shape} in the dims {sizes}, and the tensor {wanted.shape}. "
+            "A dim grows only where the region indexes it with an int, so append one step at a time"
+        )
     room.as_box()
     coords = {name: coordinate.fitted(name, file.get(name), sizes, steps) for name, coordinate in coords.items()}
     for dim in steps:
