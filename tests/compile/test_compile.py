@@ -149,9 +149,9 @@ def test_collectives_start_first_and_wait_last(mesh, kind):
 
 
 @pytest.mark.mesh(2, timeout=400)
-@pytest.mark.parametrize(("fullgraph", "order"), [(True, "mmmSmmSWW"), (False, "mSmmSmmSWWW")])
+@pytest.mark.parametrize(("fullgraph", "order"), [(True, "mmmSmmSWW"), (False, "mSmmSm(mSW|WmS)WW")])
 def test_weight_gradients_are_summed_while_backward_goes_on(mesh, fullgraph, order):
-    """Two of these weights fill a bucket."""
+    """Two of these weights fill a bucket. Without buckets, torch 2.11 waits for the first sum one product earlier."""
 
     def function(x, *weights):
         for weight in weights:
@@ -159,7 +159,8 @@ def test_weight_gradients_are_summed_while_backward_goes_on(mesh, fullgraph, ord
         return x.to_local()
 
     x = split(torch.ones(4, 1024, device=mesh.device_type), mesh, 0)
-    assert schedule(function, x, *(randn(mesh, 1024, 1024) for _ in range(3)), fullgraph=fullgraph) == ["mmm", order]
+    forward, backward = schedule(function, x, *(randn(mesh, 1024, 1024) for _ in range(3)), fullgraph=fullgraph)
+    assert forward == "mmm" and re.fullmatch(order, backward)
 
 
 @pytest.mark.mesh(2, timeout=400)

@@ -6,7 +6,9 @@ With `graphs=False` a graph counts as a container only if it is the batch itself
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -55,7 +57,8 @@ def zipped(join: Callable[[list[Any]], Any], samples: Sequence[Any]) -> Any:
 
 def is_graph(batch: Any) -> bool:
     """Whether it is PyG's `Data` or `HeteroData`, or a `Batch` of those."""
-    return hasattr(type(batch), "node_stores")
+    pyg = sys.modules.get("torch_geometric.data.data")
+    return pyg is not None and isinstance(batch, pyg.BaseData)
 
 
 def _dims_in_graph(items: dict[Any, Any], dim: Dim) -> dict[Any, Dim]:
@@ -80,7 +83,8 @@ def items_of(batch: Any) -> dict[Any, Any] | None:
     if is_graph(batch):
         items = batch.to_dict()
         return items.pop("_global_store", {}) | items  # type: ignore[no-any-return]
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+    # Torch 2.11 cannot trace `is_dataclass` for a tensor or a function that a graph has made.
+    if not isinstance(batch, (Tensor, FunctionType, MethodType, type)) and dataclasses.is_dataclass(batch):
         return {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch) if hasattr(batch, f.name)}
     return None
 

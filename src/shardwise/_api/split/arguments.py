@@ -8,18 +8,23 @@ from torch import Tensor
 
 from shardwise._api.nests import is_graph, items_of
 from shardwise._compat.dispatcher import version_of
+from shardwise._compat.versions import before
 from shardwise._tensor.local import whole
+
+_TRACES_IDENTITY = not before("2.14")
+"""Whether Dynamo can trace `a is b` for two lists or dicts."""
 
 
 def changes_to_carry(original: Any, copy: Any) -> list[Callable[[], None]]:
     """Call this before the model runs, and each result after it."""
-    if original is copy:
-        return []
     if isinstance(original, Tensor):
-        return [] if torch.compiler.is_compiling() or copy.is_inference() else [_for_tensor(original, copy)]
-    own, before = items_of(original) or {}, items_of(copy) or {}
-    found = [carry for key in own for carry in changes_to_carry(own[key], before[key])]
-    return found if isinstance(original, tuple) else [*found, _for_container(original, copy, own, before)]
+        is_tracked = original is not copy and not torch.compiler.is_compiling() and not copy.is_inference()
+        return [_for_tensor(original, copy)] if is_tracked else []
+    own, given = items_of(original), items_of(copy)
+    if own is None or given is None:
+        return []
+    found = [carry for key in own for carry in changes_to_carry(own[key], given[key])]
+    return found if isinstance(original, tuple) else [*found, _for_container(original, copy, own, given)]
 
 
 def _for_tensor(original: Tensor, copy: Tensor) -> Callable[[], None]:
@@ -32,11 +37,11 @@ def _for_tensor(original: Tensor, copy: Tensor) -> Callable[[], None]:
     return carry
 
 
-def _for_container(original: Any, copy: Any, own: dict[Any, Any], before: dict[Any, Any]) -> Callable[[], None]:
+def _for_container(original: Any, copy: Any, own: dict[Any, Any], given: dict[Any, Any]) -> Callable[[], None]:
     def carry() -> None:
         now = items_of(copy) or {}
-        changed = {key: value for key, value in now.items() if key not in before or value is not before[key]}
-        removed = [key for key in before if key not in now]
+        changed = {key: value for key, value in now.items() if key not in given or not _is_same(value, given[key])}
+        removed = [key for key in given if key not in now]
         if isinstance(original, list):
             if changed or removed:
                 original[:] = [changed[key] if key in changed else own[key] for key in now]
@@ -51,3 +56,13 @@ def _for_container(original: Any, copy: Any, own: dict[Any, Any], before: dict[A
                 object.__setattr__(original, key, value)
 
     return carry
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """`a is b`. Where that cannot be traced, two containers are the same if their parts are."""
+    if _TRACES_IDENTITY or not torch.compiler.is_compiling():
+        return a is b
+    ours, theirs = items_of(a), items_of(b)
+    if ours is None or theirs is None:
+        return a is b
+    return list(ours) == list(theirs) and all(_is_same(ours[key], theirs[key]) for key in ours)
