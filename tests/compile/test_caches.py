@@ -97,6 +97,7 @@ def test_another_split_or_mode_gets_another_graph(mesh):
 
 
 @pytest.mark.mesh(2, timeout=400)
+@pytest.mark.slow
 def test_a_cached_graph_still_checks_its_writes_and_its_gathers(mesh):
     def writes(a, b):
         return a.mul_(2) + b

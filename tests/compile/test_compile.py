@@ -87,6 +87,7 @@ class SequenceBlock(nn.Module):
 
 @pytest.mark.mesh(2, timeout=400)
 @pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.slow
 def test_sequence_parallel_block_keeps_the_input_symbol(mesh, copied):
     reference = SequenceBlock().to(mesh.device_type)
     plan = {

@@ -86,6 +86,7 @@ def loops(loop):
 
 @pytest.mark.mesh(2, timeout=300)
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_while_loop_with_collectives_and_a_plain_carry_that_becomes_split(mesh, backend):
     with shardwise.no_gather():
         compare(loops(while_loop), loops(python_loop), mesh, backend, 3, 0)

@@ -261,6 +261,7 @@ def swap(fx_graph):
     first.args, second.args = (first.args[0], *second.args[1:]), (second.args[0], *first.args[1:])
 
 
+@pytest.mark.slow
 def test_the_check_sees_like_calls_change_places():
     program = Program(0, (2,))
     program.define(["return moved(a, [Shard(3)]), moved(a, [Shard(3)])"])

@@ -132,6 +132,7 @@ def test_names_the_fatal_case_and_goes_on(faulty, name):
         ("mixes_all", None, "communicates"),
     ],
 )
+@pytest.mark.slow
 def test_finds_independent_dims_and_traffic(faulty, name, independent, working):
     summary = faulty[1][name]
     assert (summary["independent"], summary["working"]) == (independent, working)

@@ -182,6 +182,7 @@ def with_gradients(function):
 
 
 @pytest.mark.mesh(3, (2, 2))
+@pytest.mark.slow
 def test_second_derivatives(mesh):
     with sdpa_kernel(SDPBackend.MATH):
         compare(mesh, with_gradients(sdpa), qkv(mesh, EXCHANGE, dtype=torch.float64), [2] * 3)
@@ -326,6 +327,7 @@ def test_multihead_attention(mesh, batch_first, need_weights, training):
 @pytest.mark.filterwarnings("ignore:.*nested")
 @pytest.mark.parametrize("norm_first", [False, True])
 @pytest.mark.parametrize("training", [False, True])
+@pytest.mark.slow
 def test_transformer(mesh, norm_first, training):
     def run(model, x, target, padding):
         with torch.set_grad_enabled(training):

@@ -99,6 +99,7 @@ def test_gradients_reach_captured_tensors_and_come_from_the_log_sum_exp(mesh, ho
 
 
 @pytest.mark.mesh(3)
+@pytest.mark.slow
 def test_a_captured_matrix_stays_split(mesh):
     def run(attend, q, k, v, bias):
         constant = bias.detach()  # torch has no backward for an index in several steps

@@ -100,6 +100,7 @@ def test_matches_one_process_without_gathering(mesh, name):
 @pytest.mark.mesh(3, (2, 2))
 @pytest.mark.parametrize("reduce", ["sum", "mean", "amax", "amin", "prod"])
 @pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.slow
 def test_reductions_share_gradients_among_ties_and_zeros_as_one_process_does(mesh, reduce):
     def function(h, i, m):
         found = [h.scatter_reduce(0, wide(i), m, reduce, include_self=own) for own in (True, False)]

@@ -152,6 +152,7 @@ def test_counts_and_products_in_8_bits(mesh, name):
 @pytest.mark.mesh(3, (2, 2))
 @pytest.mark.parametrize("mask_shape", [(2, 9, 1), (2, 9, 4), (9, 1)])
 @pytest.mark.parametrize("how", ["eager", "in place", "compiled"])
+@pytest.mark.slow
 def test_masked_scatter(mesh, mask_shape, how):
     def fill(x, mask, source):
         return x.masked_scatter_(mask, source) if how == "in place" else x.masked_scatter(mask, source)
