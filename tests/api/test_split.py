@@ -283,17 +283,19 @@ def test_changes_to_arguments_reach_the_caller(mesh, compiled):
         if not compiled:
             total += x
         state["hidden"], state["steps"] = state["hidden"] + x, state["steps"] + 1
-        state["cache"] = (*state["cache"], x)
+        state["cache"], state["seen"] = (*state["cache"], x), [*state["seen"], {"x": x}]
         state.pop("first", None)
         log.append(x.sum())
 
     x, run = randn(7, 3), shardwise.split(step, 0, mesh)
     run = torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run
     total, log, kept = torch.zeros_like(x), [x], [x]
-    state = {"hidden": x, "kept": kept, "first": x, "steps": x.new_zeros(()), "cache": ()}
+    state = {"hidden": x, "kept": kept, "first": x, "steps": x.new_zeros(()), "cache": (), "seen": []}
     for _ in range(2):
         run(x, total, state, log)
-    assert list(state) == ["hidden", "kept", "steps", "cache"] and len(state["cache"]) == 2
+    assert (
+        list(state) == ["hidden", "kept", "steps", "cache", "seen"] and len(state["cache"]) == len(state["seen"]) == 2
+    )
     assert state["kept"] is kept and kept[0] is log[0] is x
     assert_close([shardwise.full(state["hidden"]), state["steps"].item(), log[1:]], [3 * x, 2.0, [x.sum()] * 2])
     assert compiled or torch.equal(total, 2 * x)

@@ -12,7 +12,7 @@ from shardwise._compat.versions import before
 from shardwise._tensor.local import whole
 
 _TRACES_IDENTITY = not before("2.14")
-"""Whether Dynamo can trace `a is b` for two lists or dicts."""
+"""Whether Dynamo can trace `a is b` for two lists or dicts. For two tuples it cannot."""
 
 
 def changes_to_carry(original: Any, copy: Any) -> list[Callable[[], None]]:
@@ -60,7 +60,7 @@ def _for_container(original: Any, copy: Any, own: dict[Any, Any], given: dict[An
 
 def _is_same(a: Any, b: Any) -> bool:
     """`a is b`. Where that cannot be traced, two containers are the same if their parts are."""
-    if _TRACES_IDENTITY or not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() or (_TRACES_IDENTITY and not isinstance(a, tuple)):
         return a is b
     ours, theirs = items_of(a), items_of(b)
     if ours is None or theirs is None:
