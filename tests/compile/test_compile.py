@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError, ShardTensor, collectives, parallel
+from shardwise._compat.versions import before
 from tests.compare import check, sizes_for, split
 
 
@@ -150,7 +151,9 @@ def test_collectives_start_first_and_wait_last(mesh, kind):
 
 
 @pytest.mark.mesh(2, timeout=400)
-@pytest.mark.parametrize(("fullgraph", "order"), [(True, "mmmSmmSWW"), (False, "mSmmSm(mSW|WmS)WW")])
+@pytest.mark.parametrize(
+    ("fullgraph", "order"), [(True, "mmmSmmSWW"), (False, "mSmmSmWmSWW" if before("2.12") else "mSmmSmmSWWW")]
+)
 def test_weight_gradients_are_summed_while_backward_goes_on(mesh, fullgraph, order):
     """Two of these weights fill a bucket. Without buckets, torch 2.11 waits for the first sum one product earlier."""
 
@@ -160,8 +163,7 @@ def test_weight_gradients_are_summed_while_backward_goes_on(mesh, fullgraph, ord
         return x.to_local()
 
     x = split(torch.ones(4, 1024, device=mesh.device_type), mesh, 0)
-    forward, backward = schedule(function, x, *(randn(mesh, 1024, 1024) for _ in range(3)), fullgraph=fullgraph)
-    assert forward == "mmm" and re.fullmatch(order, backward)
+    assert schedule(function, x, *(randn(mesh, 1024, 1024) for _ in range(3)), fullgraph=fullgraph) == ["mmm", order]
 
 
 @pytest.mark.mesh(2, timeout=400)

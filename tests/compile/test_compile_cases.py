@@ -117,7 +117,7 @@ def test_a_frame_that_holds_a_split_tensor_and_captures_no_op(mesh):
 
 
 @pytest.mark.mesh(2, 3, timeout=300)
-@pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize("view", [lambda x: x.mT, lambda x: x[:, 1]], ids=["transpose", "column"])
 @pytest.mark.slow
 def test_an_input_and_then_a_view_of_it(mesh, view, dynamic):

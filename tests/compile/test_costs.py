@@ -81,8 +81,8 @@ def test_backward_keeps_no_copy_of_a_piece_with_its_halo(mesh, backend):
             y = run(x)
         y.sum().backward()
         kept.append(saved.bytes)
-    # Below a half where backward works out the ReLUs again. The convolutions' results alone are more than a quarter.
-    assert 0.25 < kept[1] / kept[0] < 0.55
+    # Under Inductor, backward works out the ReLUs again. The convolutions' results alone are more than a quarter.
+    assert (0.25 if backend == "inductor" else 0.4) < kept[1] / kept[0] < 0.55
 
 
 @pytest.mark.mesh(3, (2, 2))
