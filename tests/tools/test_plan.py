@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwise
 from shardwise import ShardError
 from shardwise._lowering.gather import WARNED
+from shardwise._ops.attention import tiles
 from shardwise._testing.saved import allocator_peak
 from shardwise._testing.traffic import traffic
 
@@ -141,6 +142,32 @@ def test_a_step_that_no_machine_could_hold():
     halos = [sum(r.bytes for r in plan.ranks[rank].records if r.kind == "halo") for rank in (0, 272)]
     assert halos[1] == pytest.approx(2 * halos[0], rel=1e-3), "a corner has half the neighbours"
     assert all(p.is_meta and p.grad is None for p in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("masked", "options"),
+    [(True, {}), (True, {"dropout_p": 0.1}), (False, {"dropout_p": 0.1, "is_causal": True})],
+    ids=["mask", "mask and dropout", "causal and dropout"],
+)
+def test_a_few_parts_of_each_tile_of_attention_give_the_whole_plan(monkeypatch, masked, options):
+    def step(x, mask):
+        F.scaled_dot_product_attention(x, x, x, mask if masked else None, **options).sum().backward()
+
+    def planned(length):
+        x = torch.empty(1, 1, length, 8, device="meta", requires_grad=True)
+        mask = torch.empty(1, 1, length, length, dtype=torch.bool, device="meta")
+        parts.clear()
+        ranks = shardwise.plan(step, x, mask, dim=2, ranks=2).ranks.values()
+        return [(rank.peak, rank.records) for rank in ranks], len(parts)
+
+    parts, bias = [], tiles.Scores._bias
+    monkeypatch.setattr(tiles.Scores, "_bias", lambda *args: parts.append(None) or bias(*args))
+    (found, few), (_, for_longer) = planned(5001), planned(100_001)
+    monkeypatch.setattr(tiles, "is_pretended", lambda: False)
+    wanted, many = planned(5001)
+    assert found == wanted
+    assert few < many
+    assert for_longer < 4 * few, "though there are 400 times as many scores"
 
 
 def test_names_the_lines_and_keeps_the_warning_for_the_real_run():

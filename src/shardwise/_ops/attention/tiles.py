@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise._comm.observers import is_pretended
 from shardwise._comm.ring import Place, indices_of, length_of, within
 from shardwise._compat.higher_order import as_top_level_code
 from shardwise._compat.kernels import Kernel, Options, for_each_head, fused_kernel
@@ -213,7 +214,11 @@ class Scores:
         if kernel and not self.setup.masking.seen:  # only the bias is held
             batch = 1 if self.mask is None else math.prod(_part(self.mask, tile, ALL).shape[:-2])
         step = max((CPU_TILE if self.q.is_cpu else DEVICE_TILE) // (batch * length_of(tile.keys)), 16)
-        for start in range(tile.rows.start, tile.rows.stop, step):
+        starts: Sequence[int] = range(tile.rows.start, tile.rows.stop, step)
+        if is_pretended():
+            # A plan wants only the peak. That is where one of the widest parts follows another, and the last is short.
+            starts = starts[-3:]
+        for start in starts:
             rows, keys = slice(start, min(start + step, tile.rows.stop)), tile.keys
             if self.setup.causal:
                 keys = slice(keys.start, min(keys.stop, _count_to(place, _index_at(self.rows, rows.stop - 1))))
