@@ -132,6 +132,21 @@ def test_leaves_the_training_state_as_it_was():
     assert_close(found[1], found[0], rtol=0, atol=0)
 
 
+def test_ignores_views_whose_base_has_changed():
+    def planned():
+        return shardwise.plan(lambda x: x.exp().sum(), torch.ones(1000), dim=0, ranks=2).peak
+
+    before = planned()
+    weight, activation = torch.ones(4, requires_grad=True), torch.ones(4, requires_grad=True).clone()
+    views = list(weight.chunk(2))
+    with torch.no_grad():
+        views.append(activation[:2])
+        weight.mul_(2)
+    activation.mul_(2)
+    assert planned() == before > 0
+    assert all(view.tolist() == [2, 2] for view in views)
+
+
 def test_a_step_that_no_machine_could_hold():
     with torch.device("meta"):
         model, x = conv_net(64), torch.empty(1, 4, 1 << 18, 1 << 18)

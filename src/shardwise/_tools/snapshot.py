@@ -34,7 +34,7 @@ class Snapshot:
         self._contents = [(box, box.copy()) for holder in holders for box in _boxes(vars(holder), _DEPTH)]
         held = {id(x) for _, old in self._contents for x in _values(old) if type(x) in _PLAIN}
         with without_subclasses():
-            tensors = [x for x in found if type(x) in _PLAIN and x.is_leaf and (x.requires_grad or id(x) in held)]
+            tensors = [x for x in found if type(x) in _PLAIN and _is_leaf(x) and (x.requires_grad or id(x) in held)]
             tensors = [x for x in tensors if x.layout is torch.strided and not x.is_nested]
             self._leaves = [(x, x.data, x.grad, x.requires_grad) for x in tensors]
             self._meta = [x for x in tensors if x.is_meta and not nn.parameter.is_lazy(x)]
@@ -62,13 +62,21 @@ class Snapshot:
             for x, data, grad, requires_grad in self._leaves:
                 if x.untyped_storage() is not data.untyped_storage():
                     x.data = data
-                if x.is_leaf and x.grad is not grad:
+                if _is_leaf(x) and x.grad is not grad:
                     x.grad = grad
-                if x.is_leaf and x.requires_grad != requires_grad:
+                if _is_leaf(x) and x.requires_grad != requires_grad:
                     x.requires_grad = requires_grad
         for thing, kind in self._classes:
             if type(thing) is not kind:
                 thing.__class__ = kind
+
+
+def _is_leaf(x: Tensor) -> bool:
+    """Torch refuses to say for some views whose base has changed, such as the chunks of a weight after an update."""
+    try:
+        return x.is_leaf
+    except RuntimeError:
+        return False
 
 
 def _values(box: Any) -> Any:
