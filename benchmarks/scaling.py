@@ -117,7 +117,7 @@ def main(quick: bool, names: Sequence[str] = (), chart: Path | None = None) -> N
     rows, peaks, heard = [], {}, []
     for name in names or (["Mistral"] if quick else FAMILIES):
         if missing := [library for library in FAMILIES[name].libraries.split() if not find_spec(library)]:
-            print(f'\n{name} is left out, for want of {" and ".join(missing)}: pip install ".[scaling]"')
+            print(f"\n{name} is left out, for want of {' and '.join(missing)}. See docs/benchmarks.md.")
             continue
         with RankPool(2, device_type="cpu") as pool:
             small = max(pool.run(measure, name, timeout=900))
