@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import shutil
 import socket
 import subprocess
@@ -76,7 +77,6 @@ def test_the_first_host_of_a_node_list(nodes, first):
         (STEP | {"RANK": "0", "WORLD_SIZE": "1"}, (0, 1, 0, "")),
         (BATCH, (0, 1, 0, "")),
         (BATCH | {"SLURM_STEP_ID": "4294967290", "SLURM_STEP_NUM_TASKS": "16"}, (0, 1, 0, "")),
-        (STEP | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "4000"}, (0, 1, 0, "")),
         (OPEN_MPI, (1, 2, 1, LOOPBACK)),
         (STEP | OPEN_MPI, (1, 2, 1, LOOPBACK)),
         (OPEN_MPI | {"OMPI_COMM_WORLD_SIZE": "4", "MASTER_ADDR": "head"}, (1, 4, 1, "head")),
@@ -85,6 +85,34 @@ def test_the_first_host_of_a_node_list(nodes, first):
 )
 def test_the_innermost_launcher_counts(environ, place):
     assert launch_of(environ)[:4] == place
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("has_terminal", "in_own_group", "size"),
+    [(True, True, 1), (True, False, 4), (False, True, 4)],
+    ids=["python in the shell of srun --pty", "srun --pty python", "srun python in that shell"],
+)
+def test_the_port_of_a_pseudo_terminal_may_be_inherited(has_terminal, in_own_group, size):
+    """The sessions and process groups are set up as slurmstepd and an interactive shell do it."""
+    task, terminal = pty.fork() if has_terminal else (os.fork(), None)
+    if not task:
+        status = 99
+        try:
+            if not has_terminal:
+                os.setsid()
+            if in_own_group and (command := os.fork()):
+                status = os.waitstatus_to_exitcode(os.waitpid(command, 0)[1])
+            else:
+                if in_own_group:
+                    os.setpgid(0, 0)
+                status = launch_of(STEP | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "4000"}).size
+        finally:
+            os._exit(status)
+    found = os.waitstatus_to_exitcode(os.waitpid(task, 0)[1])
+    if has_terminal:
+        os.close(terminal)
+    assert found == size
 
 
 def test_jobs_and_steps_have_their_own_ports_unless_one_is_given():

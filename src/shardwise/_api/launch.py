@@ -1,5 +1,6 @@
 """This process's place in its job, read from the variables that its launcher has set. Nothing here connects."""
 
+import os
 import re
 import warnings
 import zlib
@@ -75,11 +76,25 @@ def _from_open_mpi(environ: Environment) -> Launch:
 
 def _is_slurm_step(environ: Environment) -> bool:
     """A batch script has SLURM_NTASKS and SLURM_PROCID too, though it is one process. So is `srun --pty bash`."""
-    if "SLURM_PROCID" not in environ or "SLURM_PTY_PORT" in environ:
+    if "SLURM_PROCID" not in environ or ("SLURM_PTY_PORT" in environ and _is_typed_at_a_prompt()):
         return False
     if "SLURM_STEP_ID" in environ or "SLURM_STEPID" in environ:
         return 0 <= _number(environ, "SLURM_STEP_ID", "SLURM_STEPID") < _FIRST_SPECIAL_STEP
     return "SLURM_STEP_NUM_TASKS" in environ
+
+
+def _is_typed_at_a_prompt() -> bool:
+    """Whether an interactive shell has started this process.
+
+    The shell of `srun --pty` hands SLURM_PTY_PORT on to every `srun` inside it, so the variables cannot tell. But SLURM
+    gives a terminal only to the first task of `srun --pty`, which leads its session and its process group. Only an
+    interactive shell then puts each command into another process group.
+    """
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return os.getpgrp() != os.getsid(0)
 
 
 def _from_slurm(environ: Environment) -> Launch:
