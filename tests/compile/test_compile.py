@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError, ShardTensor, collectives, parallel
-from shardwise._compat.versions import before
 from tests.compare import check, sizes_for, split
 
 
@@ -123,7 +122,7 @@ def schedule(function, *args, fullgraph=True):
 
     def step():
         result = torch.compile(function, fullgraph=fullgraph, dynamic=False)(*args)
-        if result.requires_grad:
+        if isinstance(result, torch.Tensor) and result.requires_grad:
             result.sum().backward()
 
     letters = {"start": "S", "wait": "W", "mm": "m", "addmm": "m"}
@@ -150,12 +149,33 @@ def test_collectives_start_first_and_wait_last(mesh, kind):
     assert schedule(function, x, y, w) == ["SSmmmWW"]
 
 
+def chained(w):
+    for _ in range(8):
+        w = (w @ w).tanh()
+    return w.sum()
+
+
 @pytest.mark.mesh(2, timeout=400)
 @pytest.mark.parametrize(
-    ("fullgraph", "order"), [(True, "mmmSmmSWW"), (False, "mSmmSmWmSWW" if before("2.12") else "mSmmSmmSWWW")]
+    "products",
+    [chained, lambda w: sum((w[i:] @ w).sum() for i in range(8)), lambda w: [w[i:] @ w for i in range(8)]],
+    ids=["chained", "summed", "returned"],
 )
+def test_a_wait_comes_after_all_products_however_large(mesh, products):
+    """Each result is over `AHEAD_BYTES`, but running them first does not raise the peak."""
+
+    def function(x, w):
+        total = collectives.all_reduce(x, "sum", mesh)
+        return total.relu().sum(), products(w)
+
+    x = torch.ones(1100, 1100, device=mesh.device_type)
+    assert schedule(function, x, x.clone()) == ["SmmmmmmmmW"]
+
+
+@pytest.mark.mesh(2, timeout=400)
+@pytest.mark.parametrize(("fullgraph", "order"), [(True, "mmmSmmSWW"), (False, "mSmmSmmSWWW")])
 def test_weight_gradients_are_summed_while_backward_goes_on(mesh, fullgraph, order):
-    """Two of these weights fill a bucket. Without buckets, torch 2.11 waits for the first sum one product earlier."""
+    """Two of these weights fill a bucket."""
 
     def function(x, *weights):
         for weight in weights:
@@ -169,14 +189,16 @@ def test_weight_gradients_are_summed_while_backward_goes_on(mesh, fullgraph, ord
 @pytest.mark.mesh(2, timeout=400)
 @pytest.mark.slow
 def test_a_wait_is_not_filled_with_all_that_backward_recomputes(mesh):
+    """The weight's gradient needs each layer's input, so a product that is recomputed early frees nothing."""
+
     def function(x, weight):
         for _ in range(8):
             x = checkpoint(lambda x: (x @ weight).sin(), x, use_reentrant=False)
         return (x * x.sum(0)).to_local()
 
-    x, weight = shardwise.shard(randn(mesh, 1 << 15, 64), 0, mesh), torch.ones(64, 64, device=mesh.device_type)
+    x, weight = shardwise.shard(randn(mesh, 1 << 15, 64), 0, mesh), randn(mesh, 64, 64)
     backward = schedule(function, x, weight)[1]
-    assert backward.count("m") == 16 and 0 < backward[: backward.index("W")].count("m") <= 6, backward
+    assert backward.count("m") == 24 and 0 < backward[: backward.index("W")].count("m") <= 6, backward
 
 
 class Block(nn.Module):

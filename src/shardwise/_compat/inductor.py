@@ -1,12 +1,13 @@
 """Teach Inductor where our ops stand among collectives. Imported on first use, because Inductor loads slowly."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import fallback_handler, lowerings, register_lowering
-from torch._inductor.memory import compute_size_for_scheduler_buffer
+from torch._inductor.memory import compute_size_for_scheduler_buffer, get_freeable_input_buf
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import contains_collective, contains_wait
 from torch._inductor.virtualized import V
@@ -15,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from shardwise._compat.symbols import has_memo
 
-Order = Callable[[list[set[int]], list[bool], list[bool], list[int]], Sequence[int]]
+Order = Callable[[list[set[int]], list[bool], list[bool], list[int], list[tuple[int, set[int]]]], Sequence[int]]
 
 
 def lower_as_collective(op: Any) -> None:
@@ -61,32 +62,44 @@ def split_in_two(op: Any, kernels: dict[Any, Callable[..., Any]], awaited: Calla
 
 
 def schedule_by(order: Order) -> None:
-    """`order(needs, starts, waits, sizes)` is told each node's dependencies, kind and bytes. It gives the sequence."""
+    """Have `order(needs, starts, waits, sizes, freed)` give the sequence of the nodes of a graph with our waits.
 
-    def is_our_wait(node: Any) -> bool:
-        return getattr(node.node, "op_overload", None) in _WAITS
-
+    It is told each node's dependencies, kind and bytes, and the bytes and users of each buffer that the graph frees.
+    """
     original = Scheduler.process_grouped_nodes
 
     def process_grouped_nodes(self: Any) -> None:
         """PATCH. The last step that reorders nodes. A graph without our wait keeps its order."""
-        nodes = self.nodes
-        if any(map(is_our_wait, nodes)):
-            maker = {name: i for i, node in enumerate(nodes) for name in node.get_buffer_names()}
-            needs = [
-                {maker[dep.name] for dep in node.unmet_dependencies if dep.name in maker} - {i}
-                for i, node in enumerate(nodes)
-            ]
-            waits = [is_our_wait(node) or contains_wait(node) for node in nodes]
-            starts, allocated = (
-                list(map(contains_collective, nodes)),
-                compute_size_for_scheduler_buffer(self.name_to_buf),
-            )
-            sizes = [sum(allocated[name][0] for name in node.get_buffer_names()) for node in nodes]
-            self.nodes = [nodes[i] for i in order(needs, starts, waits, sizes)]
+        if any(map(_is_our_wait, self.nodes)):
+            self.nodes = [self.nodes[i] for i in order(*_described(self))]
         original(self)
 
     Scheduler.process_grouped_nodes = process_grouped_nodes  # type: ignore[method-assign]
+
+
+def _is_our_wait(node: Any) -> bool:
+    return getattr(node.node, "op_overload", None) in _WAITS
+
+
+def _described(scheduler: Any) -> Any:
+    nodes = scheduler.nodes
+    maker = {name: i for i, node in enumerate(nodes) for name in node.get_buffer_names()}
+    needs = [
+        {maker[dep.name] for dep in node.unmet_dependencies if dep.name in maker} - {i} for i, node in enumerate(nodes)
+    ]
+    starts = list(map(contains_collective, nodes))
+    waits = [_is_our_wait(node) or contains_wait(node) for node in nodes]
+    buffers = compute_size_for_scheduler_buffer(scheduler.name_to_buf)  # the bytes that each allocates and frees
+    sizes = [sum(buffers[name][0] for name in node.get_buffer_names()) for node in nodes]
+
+    users = defaultdict(set, {name: {i} for name, i in maker.items()})
+    for i, node in enumerate(nodes):
+        for dep in node.read_writes.reads:
+            users[dep.name].add(i)
+    inputs = get_freeable_input_buf(nodes, V.graph.graph_inputs)  # type: ignore[arg-type]
+    freed = {name: buffers[name][1] for name in maker} | {name: x.mpi_buffer.size_free for name, x in inputs.items()}
+    kept = set(V.graph.get_output_names())
+    return needs, starts, waits, sizes, [(size, users[name]) for name, size in freed.items() if name not in kept]
 
 
 def _keep_convolutions_dynamic() -> None:
