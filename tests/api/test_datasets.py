@@ -233,3 +233,35 @@ def test_appending_to_what_xarray_wrote_never_relabels_its_data(mesh, tmp_path, 
 def test_h5py_views_with_another_dtype(mesh, tmp_path):
     with h5py.File(tmp_path / f"{dist.get_rank()}.h5", "w") as file:
         same(shardwise.load(file.create_dataset("a", data=np.arange(5)).astype("f4"), 0, mesh), np.arange(5))
+
+
+@pytest.mark.mesh(2)
+def test_the_repr_of_a_lazy_is_equal_on_ranks_that_name_the_same_data(mesh, tmp_path):
+    def write():
+        for n in range(2):
+            weather().drop_vars("time").to_netcdf(tmp_path / f"{n}.nc")
+            weather().to_zarr(tmp_path / f"{n}.zarr")
+
+    def samples(n):
+        values, path = np.arange(4000.0).reshape(4, 1000), tmp_path / "0.nc"
+        long = np.zeros(5000, int)
+        long[2500] = n
+        sources = [tmp_path / f"{n}.nc", values[n], torch.from_numpy(values)[n], xarray.DataArray(values)[n]]
+        sources += [zarr.create_array({}, data=values[n]), {"x": values[n]}, zarr.open(tmp_path / f"{n}.zarr/u10")]
+        with (
+            netCDF4.Dataset(tmp_path / f"{n}.nc") as netcdf,
+            h5py.File(tmp_path / f"{n}.nc") as hdf5,
+            xarray.open_dataset(path) as unlabelled,
+            xarray.open_zarr(tmp_path / "0.zarr") as labelled,
+        ):
+            lazies = [shardwise.Lazy(source) for source in (*sources, unlabelled.u10[n], labelled.u10[n])]
+            lazies += [shardwise.Lazy(file, variable=["t2m"]) for file in (netcdf, hdf5, labelled.isel(time=n))]
+            lazies += [shardwise.Lazy(path, region=region) for region in (n, {"time": n}, long, slice(n, 3))]
+            return [*map(repr, lazies), repr(shardwise.Lazy(path, variable=["t2m", "u10"][n]))]
+
+    once(write)
+    rank = dist.get_rank()
+    spelled = shardwise.Lazy([tmp_path / "0.nc", f"{tmp_path}/./0.nc"][rank], region=[1, np.int64(1)][rank])
+    dist.all_gather_object(found := [None] * 2, ([*samples(0), repr(spelled)], samples(rank)))
+    assert found[0][0] == found[1][0]
+    assert [ours for ours, theirs in zip(found[0][1], found[1][1]) if ours == theirs] == []

@@ -4,6 +4,7 @@ A NetCDF variable may be packed: it stores small integers, and its attributes `s
 they stand for. netCDF4, xarray and scipy (with `maskandscale`) apply those, and h5py, h5netcdf and zarr do not.
 """
 
+import math
 import os
 import zlib
 from collections.abc import Mapping
@@ -12,7 +13,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from shardwise._api.files.regions import as_builtins
 from shardwise._api.files.slabs import Unit
+
+CHECKED_VALUES = 256
 
 
 def is_from(library: str, array: Any) -> bool:
@@ -76,18 +80,48 @@ def origin_of(array: Any) -> str | None:
 
     The empty string if the array is in memory, where values are cheap to compare. None if nothing is known.
     """
-    if isinstance(array, np.ndarray | Tensor) or (is_from("xarray", array) and array._in_memory):
+    if isinstance(array, np.ndarray | Tensor) or is_scipy_variable(array):
         return ""
     if is_from("xarray", array):
-        labels = [
-            str(found.values) for found in getattr(array, "coords", {}).values() if found._in_memory or not found.ndim
-        ]
-        return f"{array.encoding.get('source')} {getattr(array, 'name', '')} {zlib.crc32(repr(labels).encode())}"
+        return "" if array._in_memory else _origin_in_xarray(array)
     if is_from("netCDF4", array):
-        return f"{array.group().filepath()} {array.group().path} {array.name}"
+        return f"{os.path.realpath(array.group().filepath())} {array.group().path} {array.name}"
     if is_from("h5py", array) and hasattr(array, "file"):  # a view with another dtype has none
-        return f"{array.file.filename} {array.name}"
-    return str(array.store_path) if is_from("zarr", array) else None
+        return f"{os.path.realpath(array.file.filename)} {array.name}" if array.file.driver != "fileobj" else None
+    if is_from("zarr", array):
+        return "" if str(array.store).startswith("memory://") else str(array.store_path)
+    return None
+
+
+def _origin_in_xarray(array: Any) -> str:
+    """The labels tell selections from one variable apart. So do the positions, which only xarray's wrappers keep."""
+    coords = getattr(array, "coords", {})
+    labels = [(name, found.values) for name, found in coords.items() if found._in_memory or not found.ndim]
+    checksums = sorted((str(name), _checksum(values)) for name, values in labels)
+    positions, wrapper = [], getattr(array, "variable", array)._data
+    while is_from("xarray", wrapper):
+        positions += getattr(getattr(wrapper, "key", None), "tuple", ())
+        wrapper = getattr(wrapper, "array", None)
+    selection = zlib.crc32(repr((checksums, as_builtins(positions))).encode())
+    return f"{array.encoding.get('source')} {getattr(array, 'name', '')} {selection:08x}"
+
+
+def identity_of(array: Any) -> str:
+    """Words that are equal on ranks that have the same array, and that differ where its name or its values do."""
+    origin = origin_of(array)
+    if origin == "":
+        origin = f"checksum {_checksum(array.data if is_scipy_variable(array) else array):08x}"
+    return f"{origin or type(array).__name__} {tuple(map(int, array.shape))}"
+
+
+def _checksum(array: Any) -> int:
+    """Of up to `CHECKED_VALUES` values, at places that fall in step with no dim's size."""
+    size = math.prod(array.shape)
+    steps = np.arange(min(size, CHECKED_VALUES))
+    places = steps if size <= CHECKED_VALUES else (steps * (5**0.5 - 1) / 2 % 1 * size).astype(np.int64)
+    index = np.unravel_index(places, tuple(array.shape)) if size and len(array.shape) else ...
+    values = array[index] if isinstance(array, Tensor) else np.asarray(array)[index]
+    return zlib.crc32(repr(values.tolist()).encode())
 
 
 def applied_packing(array: Any) -> tuple[float, float] | None:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise._api.files.arrays import dim_names_of, is_from, origin_of
+from shardwise._api.files.arrays import dim_names_of, identity_of, is_from, origin_of
 from shardwise._api.files.npy import NpyFile
-from shardwise._api.files.regions import Region
+from shardwise._api.files.regions import Region, as_builtins
 
 SUFFIXES = {".nc": "netcdf", ".nc4": "netcdf", ".h5": "hdf5", ".hdf5": "hdf5", ".zarr": "zarr"}
 """The formats are named as the extras that install their libraries."""
@@ -43,7 +43,20 @@ class Lazy:
         self._source, self._dtype, self._region, self._variable = source, dtype, region, variable
 
     def __repr__(self) -> str:
-        return f"Lazy(region={self._region!r}, variable={self._variable!r})"
+        """Names the source, the region and the variable, in words that do not depend on the process.
+
+        No stored values are read. An array in memory has no name, so a checksum of some of its values stands for it.
+        """
+        variable = self._variable if self._variable is None or isinstance(self._variable, str) else [*self._variable]
+        if isinstance(self._source, str | os.PathLike):
+            source = repr(os.path.realpath(self._source))
+        else:
+            try:
+                names = variable if isinstance(variable, list) else [variable]
+                source = ", ".join(f"<{identity_of(_variable_of(self._source, name))}>" for name in names)
+            except Exception:  # reading it will say what is wrong
+                source = f"<{type(self._source).__name__}>"
+        return f"Lazy({source}, dtype={self._dtype}, region={as_builtins(self._region)!r}, variable={variable!r})"
 
 
 class Opened(NamedTuple):

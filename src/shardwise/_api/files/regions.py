@@ -85,6 +85,19 @@ def indices_by_dim(region: Any, ndim: int, names: Sequence[str]) -> list[Any]:
     return [*before, *[slice(None)] * (ndim - len(before) - len(after)), *after]
 
 
+def as_builtins(region: Any) -> Any:
+    """A region in Python's own types, whose `repr` neither abbreviates a long index nor names a device."""
+    if isinstance(region, Mapping):
+        return {key: as_builtins(region[key]) for key in sorted(region, key=str)}
+    if isinstance(region, slice):
+        return slice(*map(as_builtins, (region.start, region.stop, region.step)))
+    if isinstance(region, tuple | list):
+        return (tuple if isinstance(region, tuple) else list)(map(as_builtins, region))
+    if isinstance(region, Tensor):
+        return region.tolist()
+    return np.asarray(region).tolist() if hasattr(region, "__array__") else region
+
+
 def _picked(index: Any, size: int, dim: int) -> int | range | tuple[int, ...]:
     if isinstance(index, slice):
         return range(size)[index]
