@@ -55,7 +55,7 @@ BUDGETS = {
     "group norm": ((44, 89), (11, 20), (1, 2)),
     "max pooling": ((40, 63), (2, 4), (1, 1)),
     "bilinear resizing": ((85, 64), (15, 14), (1, 1)),
-    "attention, heads exchanged": ((91, 160), (5, 5), (2, 2)),
+    "attention, heads exchanged": ((91, 104), (5, 6), (2, 2)),
     "attention, ring": ((249, 332), (40, 34), (3, 6)),
 }
 """Forward and backward: shardwise's Python calls, kernels beyond the plain layer's, and collectives.

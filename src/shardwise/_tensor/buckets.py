@@ -47,10 +47,8 @@ class _Bucket:
         if len(self.terms) > 1:
             with without_autocast():  # whose `cat` refuses the other half-precision dtype
                 flat = flattened(self.terms)
-        elif self.totals[0].is_contiguous():
-            flat = self.totals[0].copy_(self.terms[0]).view(-1)
         else:
-            flat = self.terms[0].clone(memory_format=torch.contiguous_format).view(-1)
+            flat = self.totals[0].copy_(self.terms[0]).view(-1)
         self.terms.clear()
         axes = tuple(axis for axis, _ in self.layout.partials)
         self.transfer = start_sum(flat, self.layout.mesh, axes, ("bucket", f"sum of {len(flat)}"))
@@ -101,7 +99,8 @@ class Pass:
                 self.open[kind] = bucket
         else:
             renumber(outer_node, deadline)
-        total = torch.zeros_like(term) if torch.is_anomaly_enabled() else torch.empty_like(term)  # which looks for NaN
+        new = torch.zeros_like if torch.is_anomaly_enabled() else torch.empty_like  # that mode looks for NaN
+        total = new(term, memory_format=torch.contiguous_format)  # the ranks' own strides may differ
         bucket.terms.append(term)
         bucket.totals.append(total)
         bucket.bytes += size

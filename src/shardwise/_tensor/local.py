@@ -31,7 +31,7 @@ from shardwise._tensor.buckets import bucketed
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
 from shardwise._tensor.deadlines import END_OF_BACKWARD, deadline_of
 from shardwise._tensor.graph_buckets import GraphPass, goes_into_bucket
-from shardwise._tensor.spec import Spec, dense_spec, order_of, reordered
+from shardwise._tensor.spec import Spec, dense_spec, order_of
 from shardwise._tensor.subclasses import unlabelled
 
 _PLAIN = Tensor, Parameter
@@ -67,7 +67,8 @@ def shared_unwrap(x: ShardTensor) -> Tensor:
 
 def _summed_now(term: Tensor, layout: Layout) -> Tensor:
     term = whole(term)
-    return from_local(term, layout, layout.reduced, _plain_spec(term, layout.mesh), True)  # type: ignore[no-any-return]
+    spec = dense_spec(term.shape, None, term.dtype, layout.mesh.whole, is_traced(term))
+    return from_local(term, layout, layout.reduced, spec, True)  # type: ignore[no-any-return]
 
 
 def to_local_async(x: Tensor, value: Layout, grad: Layout) -> Tensor:
@@ -242,12 +243,9 @@ class _ToLocal(Function):
         spec = reverse = ctx.reverse
         if type(reverse) is not tuple:
             if type(grad) is Tensor and not grad.requires_grad and not grad.is_sparse:
-                stride = grad.stride()
-                if not spec.traced and stride == spec.local_stride:
-                    return wrap(grad, spec), None
-                # As in one process, a gradient keeps the order that it comes in.
-                found = reordered(spec, stride)
-                return wrap(grad, found) if found else wrap(spec.conform(grad), spec), None
+                # The order that a gradient comes in may differ between ranks, so it must not reach the spec.
+                in_order = not spec.traced and grad.stride() == spec.local_stride
+                return wrap(grad if in_order else spec.conform(grad), spec), None
             reverse = spec.layout, spec.layout, spec
         elif OBSERVERS and getattr(ctx, "gathers", False):
             for observer in OBSERVERS:

@@ -128,16 +128,6 @@ def dense_spec(
     return spec_of(shape, dense_strides(shape, order), 0, dtype, layout, traced, keeps_partial)
 
 
-@lru_cache(maxsize=1024)
-def reordered(spec: Spec, local_stride: Shape) -> Spec | None:
-    """The spec whose pieces have these strides. None unless every rank can tell: a single row has no order."""
-    if len(local_stride) != len(spec.shape) or any(min(split.sizes) < 2 for split in spec.layout.splits):
-        return None
-    order = order_of(spec.layout.local_shape(spec.shape), local_stride)
-    found = dense_spec(spec.shape, order, spec.dtype, spec.layout, False)
-    return found if found.local_stride == local_stride else None
-
-
 def order_of(shape: Sequence[int], stride: Sequence[int]) -> Order:
     steps = [size_hint(step) for step in stride]
     wide = [step for step, size in zip(steps, shape, strict=True) if not statically_known_true(size == 1)]
