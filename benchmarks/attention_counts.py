@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise._ops.attention.balance import NEVER, assign
+from shardwise._ops.attention.balance import assign
 from shardwise._ops.attention.blocks import Blocks, Grid, readers
 
 from .harness import print_table
@@ -40,12 +40,12 @@ def counts_for(mask: str, ranks: int, even: bool, tokens: int = TOKENS) -> Count
         "documents": starts[starts.searchsorted(rows, "right") - 1],
     }[mask]
     ends = np.stack([blocks.first, blocks.last], 1)
-    found = assign(grid, readers(grid.band(lowest[ends], ends)), ranks, movable=True)
-    loads = found.work.sum(1)
+    found = assign(grid, lambda chosen: readers(grid.band(lowest[ends[chosen]], ends[chosen])), ranks, 0, movable=True)
+    loads = found.loads
     return Counts(
         loads.max() / loads.mean(),
         loads.sum() / (rows - lowest + 1).sum(),
-        ((found.stages != NEVER) @ blocks.size).sum() / (tokens * (ranks - 1)),
+        found.fetched.sum() / (tokens * (ranks - 1)),
         blocks.size[found.workers != blocks.owner].sum() / tokens,
     )
 

@@ -2,18 +2,24 @@
 
 import gc
 import random
+import tracemalloc
 from functools import partial
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from benchmarks.attention_counts import MASKS, counts_for
 from shardwise import ShardError
+from shardwise._comm.groups import mesh_info_of
+from shardwise._compat.worlds import pretended_world
 from shardwise._lowering.gather import without_gather_warnings
 from shardwise._ops.attention import masks
+from shardwise._ops.attention.team import Team
+from shardwise._sharding import Split
 from tests.compare import check, split
 from tests.ops.attending import (
     CLOSE,
@@ -275,6 +281,24 @@ def test_work_is_even_on_many_ranks(mask, even):
     for ranks in (2, 3, 8, 64):
         counts = counts_for(mask, ranks, even)
         assert counts.busiest <= 1.1 and counts.pairs <= 1.1, (ranks, counts)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_schedule_for_many_ranks_takes_little_memory(is_causal):
+    ranks, piece = 512, 4096
+    with pretended_world(ranks // 3, ranks):
+        mesh = mesh_info_of(init_device_mesh("cpu", (ranks,)))
+    layout = mesh.whole.with_splits([Split(2, (0,), (piece,) * ranks)])
+    numbers = 1, 8, ranks * piece, ranks * piece, *layout.numbers * 2
+    tracemalloc.start()
+    try:
+        schedule = Team(4, layout.outline, layout.outline, numbers, 64, False).dense(is_causal, False, True)
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+    last_read = max(part.place.stop for part in schedule.queries) if is_causal else ranks * piece
+    fetched = [rows.stop - rows.start for stage in schedule.stages if stage.fetch for _, rows in stage.fetch.got]
+    assert sum(fetched) == last_read - piece
 
 
 @pytest.mark.mesh(2)

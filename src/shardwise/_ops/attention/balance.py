@@ -1,14 +1,16 @@
 """Which rank works on each block of queries, and in which stage it fetches each block of keys that those read.
 
-Every rank works this out for all ranks, and must find the same. So no sum here is of floating-point numbers.
+Every rank works this out for all ranks, and must find the same. So no sum here is of floating-point numbers. It goes
+through the ranks one at a time and keeps only its own messages, so it never holds a table of all ranks and all blocks.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise._ops.attention.blocks import Grid, Integers
+from shardwise._ops.attention.blocks import Blocks, Grid, Integers, grouped
 
 UNEVEN = 1.05
 """Queries move only if a rank has more than this much of the mean work."""
@@ -19,72 +21,95 @@ WORTH_MOVING = 128
 NEVER = -1
 
 
+Reads = Callable[[Integers], NDArray[np.uint8]]
+"""Gives, for these blocks of queries and every block of keys, a number that is proportional to the work for a pair."""
+
+
 class Assignment(NamedTuple):
     workers: Integers
-    """For each block of queries."""
-    stages: Integers
-    """For each rank and block of keys. `NEVER` for its own, and for those that it does not read."""
-    work: Integers
-    """For each rank and block of keys, proportional to the scores that it computes."""
+    """The rank that works on each block of queries."""
+    loads: Integers
+    """For each rank, a number that is proportional to the scores that it computes."""
+    fetched: Integers
+    """How many of its peers' keys each rank reads."""
+    got: Integers
+    """The stage in which this rank fetches each block of keys. `NEVER` for its own, and for those that it skips."""
+    sent: Integers
+    """The same for each rank, and this rank's blocks of keys only."""
+    stage_count: int
 
-    @property
-    def stage_count(self) -> int:
-        return int(self.stages.max(initial=NEVER)) + 1
 
-
-def assign(grid: Grid, reads: NDArray[np.uint8], ranks: int, movable: bool) -> Assignment:
-    """`reads` is proportional to the work for a pair in each block."""
+def assign(grid: Grid, reads: Reads, ranks: int, here: int, movable: bool) -> Assignment:
+    """Shares out the work among `ranks` ranks, of which this one is number `here`."""
     queries, keys = grid
     workers = queries.owner
     if movable:
-        keys_read = np.einsum("qk,k->q", reads, keys.size)
-        worth_it = keys_read >= WORTH_MOVING * max(int(reads.max(initial=0)), 1)
-        workers = _balanced(workers, keys_read * queries.size, worth_it, ranks)
-    mine = (workers == rank for rank in range(ranks))
-    work = np.stack([np.einsum("q,qk->k", queries.size[rows], reads[rows]) for rows in mine]) * keys.size
-    return Assignment(workers, _staged(grid, work), work)
+        keys_read, most = np.zeros_like(queries.size), 1
+        for blocks in grouped(queries.owner, ranks):
+            rows = reads(blocks)
+            keys_read[blocks], most = np.einsum("qk,k->q", rows, keys.size), int(rows.max(initial=most))
+        workers = _balanced(workers, keys_read * queries.size, keys_read >= WORTH_MOVING * most, ranks)
+
+    loads, fetched, own = np.zeros(ranks, np.int64), np.zeros(ranks, np.int64), np.flatnonzero(keys.owner == here)
+    backwards, sent, furthest = np.argsort(-keys.owner, kind="stable"), np.empty((ranks, len(own))), float(NEVER)
+    for rank, blocks in enumerate(grouped(workers, ranks)):
+        work = np.einsum("q,qk->k", queries.size[blocks], reads(blocks)) * keys.size
+        progress = _progress(keys, backwards, work, rank)
+        loads[rank], fetched[rank], sent[rank] = work.sum(), keys.size @ (progress != NEVER), progress[own]
+        furthest = progress.max(initial=furthest)
+        if rank == here:
+            got = progress
+    # A stage brings about one piece of keys.
+    count = -(-int(fetched.max()) // max(int(_totals(keys.owner, keys.size, ranks).max()), 1))
+
+    def stages(progress: NDArray[np.float64]) -> Integers:
+        return np.where(progress == NEVER, NEVER, np.minimum(progress * count, count - 1)).astype(np.int64)
+
+    return Assignment(workers, loads, fetched, stages(got), stages(sent), int(stages(np.array(furthest))) + 1)
+
+
+def _totals(owners: Integers, values: Integers, ranks: int) -> Integers:
+    totals = np.zeros(ranks, np.int64)
+    np.add.at(totals, owners, values)
+    return totals
 
 
 def _balanced(owners: Integers, costs: Integers, movable: NDArray[np.bool_], ranks: int) -> Integers:
     """The busiest rank lends its dearest blocks to the idlest, again and again. Those are the fewest rows to send."""
-    loads = [int(costs[owners == rank].sum()) for rank in range(ranks)]
-    mean = sum(loads) / ranks
-    if max(loads) <= UNEVEN * mean:
+    loads = _totals(owners, costs, ranks)
+    mean = sum(loads.tolist()) / ranks
+    if loads.max() <= UNEVEN * mean:
         return owners
     workers, price = owners.copy(), costs.tolist()
     dearest_first = np.argsort(costs, kind="stable")[::-1]
-    spare = [dearest_first[(movable & (owners == rank))[dearest_first]].tolist() for rank in range(ranks)]
-    lenders = [rank for rank in range(ranks) if loads[rank] > mean]
-    while lenders:
-        busiest, idlest = max(lenders, key=loads.__getitem__), loads.index(min(loads))
-        if loads[busiest] <= EVEN * mean:
+    dearest_first = dearest_first[movable[dearest_first]]
+    spare = [dearest_first[positions].tolist() for positions in grouped(owners[dearest_first], ranks)]
+    may_give = loads > mean
+    while may_give.any():
+        busiest, idlest = int((loads * may_give).argmax()), int(loads.argmin())
+        high, low = int(loads[busiest]), int(loads[idlest])
+        if high <= EVEN * mean:
             break
-        helpful = [block for block in spare[busiest] if loads[idlest] + price[block] < loads[busiest]]
-        if not helpful:
-            lenders.remove(busiest)
+        helpful = [block for block in spare[busiest] if low + price[block] < high]
+        may_give[busiest] = bool(helpful)
         for count, block in enumerate(helpful):
-            if count and price[block] / 2 > min(loads[busiest] - mean, mean - loads[idlest]):
+            if count and price[block] / 2 > min(high - mean, mean - low):
                 break
             workers[block] = idlest
             spare[busiest].remove(block)
-            loads[busiest] -= price[block]
-            loads[idlest] += price[block]
+            high, low = high - price[block], low + price[block]
+        loads[busiest], loads[idlest] = high, low
     return workers
 
 
-def _staged(grid: Grid, work: Integers) -> Integers:
-    """A stage brings about one piece of keys. Each rank starts with the rank before it, so that all send at once."""
-    keys, ranks = grid.keys, len(work)
-    fetched = (work > 0) & (keys.owner != np.arange(ranks)[:, None])
-    stages = np.full(work.shape, NEVER)
-    if not fetched.any():
-        return stages
-    largest_piece = max(int(keys.size[keys.owner == rank].sum()) for rank in range(ranks))
-    count = -(-int((fetched @ keys.size).max()) // largest_piece)
-    for rank in range(ranks):
-        blocks = np.flatnonzero(fetched[rank])
-        blocks = blocks[np.argsort((rank - keys.owner[blocks]) % ranks, kind="stable")]
-        # Stages are as alike as they can be in both work and bytes.
-        done = sum((x.cumsum() - x / 2) / x.sum() for x in (work[rank, blocks], keys.size[blocks])) / 2
-        stages[rank, blocks] = np.minimum(done * count, count - 1)
-    return stages
+def _progress(keys: Blocks, backwards: Integers, work: Integers, rank: int) -> NDArray[np.float64]:
+    """For each block of keys, how far from 0 to 1 `rank` is through its fetches when it gets that block, or `NEVER`.
+
+    Each rank starts with the rank before it, so that all send at once. `backwards` lists the last rank's blocks first.
+    """
+    after, from_own = len(backwards) - keys.owner.searchsorted([rank + 1, rank])
+    blocks = np.concatenate([backwards[from_own:], backwards[:after]])
+    blocks, progress = blocks[work[blocks] > 0], np.full(len(work), float(NEVER))
+    # Stages are as alike as they can be in both work and bytes.
+    progress[blocks] = sum((x.cumsum() - x / 2) / x.sum() for x in (work[blocks], keys.size[blocks])) / 2
+    return progress

@@ -1,6 +1,6 @@
 """The matrix of scores as a grid of blocks, each of which is hidden, partly seen or wholly seen. Host arrays only."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,6 +13,10 @@ EMPTY, PARTIAL, FULL = 0, 1, 2
 States = NDArray[np.uint8]
 """One of those three for each sample, block of queries and block of keys. One sample may stand for all."""
 Integers = NDArray[np.int64]
+Chosen = slice | Integers
+"""Some blocks of queries."""
+StatesOf = Callable[[Chosen], States]
+"""Gives the states of some blocks of queries, so that the whole grid is never held."""
 
 SMALLEST_BLOCK, LARGE_BLOCK = 16, 256
 BLOCKS_PER_RANK = 32
@@ -53,9 +57,8 @@ class Blocks(NamedTuple):
             found.append(np.stack([np.full_like(start, owner), start, stop - start, *ends]))
         return Blocks(*np.concatenate(found, 1))
 
-    def runs(self, chosen: NDArray[np.bool_]) -> list[Run]:
-        """The chosen blocks, in as few runs as hold them."""
-        numbers = np.flatnonzero(chosen)
+    def runs(self, numbers: Integers) -> list[Run]:
+        """The blocks with these rising numbers, in as few runs as hold them."""
         breaks = np.flatnonzero((np.diff(numbers) > 1) | (np.diff(self.owner[numbers]) > 0)) + 1
         edges = [0, *breaks, len(numbers)] if len(numbers) else []
         return [self._run(int(numbers[a]), int(numbers[b - 1])) for a, b in pairwise(edges)]
@@ -69,8 +72,8 @@ class Grid(NamedTuple):
     queries: Blocks
     keys: Blocks
 
-    def filled(self, state: int) -> States:
-        return np.full((1, len(self.queries.size), len(self.keys.size)), state, np.uint8)
+    def filled(self, state: int, chosen: Chosen) -> States:
+        return np.full((1, len(self.queries.size[chosen]), len(self.keys.size)), state, np.uint8)
 
     def band(self, lowest: Integers, highest: Integers) -> States:
         """Each query sees one range of keys, whose ends do not fall from one query to the next.
@@ -82,9 +85,15 @@ class Grid(NamedTuple):
         every = (first >= lowest[:, 1:]) & (last <= highest[:, :1])
         return states_of(some, every)[None]
 
-    def causal(self) -> States:
-        ends = np.stack([self.queries.first, self.queries.last], 1)
+    def causal(self, chosen: Chosen) -> States:
+        ends = np.stack([self.queries.first[chosen], self.queries.last[chosen]], 1)
         return self.band(np.zeros_like(ends), ends)
+
+
+def grouped(labels: Integers, count: int) -> list[Integers]:
+    """For each label from 0 to `count` - 1, the rising positions that have it. Negative labels are left out."""
+    order = np.argsort(labels, kind="stable")
+    return [order[start:stop] for start, stop in pairwise(labels[order].searchsorted(np.arange(count + 1)).tolist())]
 
 
 def states_of(some: NDArray[np.bool_], every: NDArray[np.bool_]) -> States:

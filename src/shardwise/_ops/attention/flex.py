@@ -16,7 +16,7 @@ from shardwise._compat.kernels import enabled_backends
 from shardwise._compile.higher_order import KEPT_IN_PROCESS, RULES
 from shardwise._lowering.call import Operand, Slot
 from shardwise._lowering.gather import Caller, gather_warning_for
-from shardwise._ops.attention.blocks import EMPTY, FULL, PARTIAL, Grid, States, readers, states_of
+from shardwise._ops.attention.blocks import EMPTY, FULL, PARTIAL, Chosen, Grid, Integers, States, StatesOf, states_of
 from shardwise._ops.attention.by_index import AttentionByIndex
 from shardwise._ops.attention.job import Recipe
 from shardwise._ops.attention.masks import Masking, can_look_at
@@ -80,8 +80,7 @@ class Functions(NamedTuple):
 
         def make() -> Schedule:
             assert self.block is not None
-            states = _on_grid(team.grid, some, every, self.block)
-            return team.scheduled(team.assigned(readers(states), movable), lambda run: states[:, run.blocks])
+            return team.schedule_for(_on_grid(team.grid, some, every, self.block), movable)
 
         return team.remembered((self.block, some.tobytes(), every.tobytes(), movable), make)
 
@@ -106,17 +105,23 @@ def _selected(table: Tensor, indices: Sequence[Tensor]) -> Tensor:
     return table
 
 
-def _on_grid(grid: Grid, some: Any, every: Any, block: tuple[int, int]) -> States:
+def _on_grid(grid: Grid, some: Any, every: Any, block: tuple[int, int]) -> StatesOf:
     """From the block mask's blocks to ours, each of which touches a rectangle of those."""
-    for dim, blocks, size in zip((1, 2), grid, block, strict=True):
-        start, stop = blocks.first // size, blocks.last // size + 1
 
-        def anywhere(flags: Any, dim: int = dim, start: Any = start, stop: Any = stop) -> Any:
-            counts = np.insert(flags.cumsum(dim, dtype=np.int32), 0, 0, dim)
-            return counts.take(stop, dim) > counts.take(start, dim)
+    def counted(flags: Any, dim: int) -> Any:
+        return np.insert(flags.cumsum(dim, dtype=np.int32), 0, 0, dim)
 
-        some, every = anywhere(some), ~anywhere(~every)
-    return states_of(some, every)
+    def anywhere(counts: Any, dim: int, first: Integers, last: Integers) -> Any:
+        return counts.take(last // block[dim - 1] + 1, dim) > counts.take(first // block[dim - 1], dim)
+
+    (queries, keys), down = grid, [counted(flags, 1) for flags in (some, ~every)]
+
+    def states(chosen: Chosen) -> States:
+        rows = (anywhere(counts, 1, queries.first[chosen], queries.last[chosen]) for counts in down)
+        seen, not_full = (anywhere(counted(flags, 2), 2, keys.first, keys.last) for flags in rows)
+        return states_of(seen, ~not_full)
+
+    return states
 
 
 def _table(lists: Sequence[Tensor | None], columns: int) -> Tensor:

@@ -18,7 +18,7 @@ from shardwise._comm.observers import is_pretended
 from shardwise._comm.parcels import share
 from shardwise._comm.ring import Place, length_of
 from shardwise._compat.dispatcher import without_modes
-from shardwise._ops.attention.blocks import FULL, Run, States, readers, states_of
+from shardwise._ops.attention.blocks import FULL, Chosen, Run, States, readers, states_of
 from shardwise._ops.attention.team import Schedule, Team
 from shardwise._sharding import MeshInfo, Outline
 
@@ -79,11 +79,10 @@ class MaskInPlace(NamedTuple):
         with without_modes():
             row, swamps = _classified(team, mask, [slice(0, 1)], causal), _swamps(mask, causal)
 
-        def make() -> Schedule:
-            states = np.minimum(row, team.grid.causal() if causal else team.grid.filled(FULL))
-            return team.scheduled(team.assigned(readers(states), movable), lambda run: states[:, run.blocks])
+        def states(chosen: Chosen) -> States:
+            return np.minimum(row, team.grid.causal(chosen) if causal else team.grid.filled(FULL, chosen))
 
-        schedule = team.remembered((row.tobytes(), causal, movable), make)
+        schedule = team.remembered((row.tobytes(), causal, movable), lambda: team.schedule_for(states, movable))
         return Masking(schedule, [mask, mask], swamps, irregular=True)
 
 
@@ -157,18 +156,17 @@ def _as_words(copy: Tensor, piece: Tensor) -> tuple[Tensor, Tensor]:
 def _analysed(team: Team, rows: Tensor, causal: bool, movable: bool) -> Masking:
     """Each rank classifies its own rows. Then it knows what all ranks read, and gets the rows that it borrows."""
     queries, ranks = team.grid.queries, len(team.row_places)
-    limit = team.grid.causal() if causal else None
 
     def states_in(run: Run, mask: Tensor, top: int) -> States:
         starts, sizes = (queries.start[run.blocks] - run.rows.start + top).tolist(), queries.size[run.blocks].tolist()
         found = _classified(team, mask, [slice(a, a + n) for a, n in zip(starts, sizes, strict=True)], causal)
-        return found if limit is None else np.minimum(found, limit[:, run.blocks])
+        return np.minimum(found, team.grid.causal(run.blocks)) if causal else found
 
-    whole_piece = queries.runs(queries.owner == team.here)
-    own = states_in(whole_piece[0], rows, 0) if whole_piece else team.grid.filled(0)[:, :0]
+    whole_piece = queries.runs(np.flatnonzero(queries.owner == team.here))
+    own = states_in(whole_piece[0], rows, 0) if whole_piece else team.grid.filled(FULL, slice(0))
     counts = np.bincount(queries.owner, minlength=ranks).tolist()
     reads = share(torch.from_numpy(readers(own)).to(rows.device), counts, team.mesh, team.axes, "mask")
-    assignment = team.assigned(reads.cpu().numpy(), movable)
+    assignment = team.assigned(reads.cpu().numpy().__getitem__, movable)
     loan = team.loan(assignment)
     masks = [rows, loan.start(rows, "mask").wait()] if loan else [rows]
     borrowed = 0

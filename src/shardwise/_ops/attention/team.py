@@ -3,19 +3,30 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, lru_cache
-from itertools import accumulate, islice
+from itertools import accumulate, groupby, islice
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardwise._comm.groups import MESHES
-from shardwise._comm.parcels import Delivery, Parcel
+from shardwise._comm.parcels import Delivery
 from shardwise._comm.ring import Place, length_of, place_of, within
 from shardwise._compat.dispatcher import without_modes
 from shardwise._ops.attention import balance
 from shardwise._ops.attention.balance import Assignment
-from shardwise._ops.attention.blocks import FULL, PARTIAL, Blocks, Grid, Run, States, readers
+from shardwise._ops.attention.blocks import (
+    FULL,
+    PARTIAL,
+    Blocks,
+    Chosen,
+    Grid,
+    Integers,
+    Run,
+    States,
+    StatesOf,
+    grouped,
+    readers,
+)
 from shardwise._ops.attention.cover import Costs, Tile, cover, under_the_diagonal
 from shardwise._sharding import Outline
 from shardwise._sharding.arranging import axes_on
@@ -105,15 +116,22 @@ class Team:
         def make() -> Schedule:
             if len(self.row_places) == 1 and not causal:
                 return self._alone(masked)
-            states = self.grid.filled(PARTIAL if masked else FULL)
-            states = np.minimum(states, self.grid.causal()) if causal else states
-            assignment = self.assigned(readers(states), movable)
-            return self.scheduled(assignment, lambda run: states[:, run.blocks], causal and not masked)
+
+            def states(chosen: Chosen) -> States:
+                found = self.grid.filled(PARTIAL if masked else FULL, chosen)
+                return np.minimum(found, self.grid.causal(chosen)) if causal else found
+
+            return self.schedule_for(states, movable, causal and not masked)
 
         return self.remembered((causal, masked, movable), make)
 
-    def assigned(self, reads: NDArray[np.uint8], movable: bool) -> Assignment:
-        return balance.assign(self.grid, reads, len(self.row_places), movable and self.same_batch)
+    def schedule_for(self, states: StatesOf, movable: bool, triangles: bool = False) -> Schedule:
+        """The schedule of a pattern that every rank can evaluate for all queries. See `scheduled` for `triangles`."""
+        assignment = self.assigned(lambda chosen: readers(states(chosen)), movable)
+        return self.scheduled(assignment, lambda run: states(run.blocks), triangles)
+
+    def assigned(self, reads: balance.Reads, movable: bool) -> Assignment:
+        return balance.assign(self.grid, reads, len(self.row_places), self.here, movable and self.same_batch)
 
     def _alone(self, masked: bool) -> Schedule:
         """One tile. This is how a token is generated, with other sizes at each call."""
@@ -126,15 +144,19 @@ class Team:
         queries, workers = self.grid.queries, assignment.workers
         if (workers == queries.owner).all():
             return None
-        return self._delivery(queries, np.arange(len(self.row_places))[:, None] == workers)
+        own, mine = queries.owner == self.here, workers == self.here
+        sent = np.flatnonzero(own & ~mine)
+        sent = sent[np.argsort(workers[sent], kind="stable")]
+        return self._delivery(queries, workers[sent], sent, np.flatnonzero(mine & ~own))
 
-    def _delivery(self, blocks: Blocks, wanted: NDArray[np.bool_]) -> Delivery:
-        """`wanted` has a row for each rank."""
-        own, sent = blocks.owner == self.here, list[Parcel]()
-        for peer in np.flatnonzero(wanted[:, own].any(1)).tolist():
-            sent += [(peer, run.rows) for run in blocks.runs(wanted[peer] & own) if peer != self.here]
-        got = [(run.owner, run.rows) for run in blocks.runs(wanted[self.here] & ~own)]
-        return Delivery(self.mesh, self.axes, sent, got)
+    def _delivery(self, blocks: Blocks, peers: Integers, sent: Integers, got: Integers) -> Delivery:
+        """Sends each block of `sent` to the rank beside it in `peers`, which are in rising order, and fetches `got`."""
+        leaving = [
+            (peer, run.rows)
+            for peer, positions in groupby(range(len(sent)), peers.tolist().__getitem__)
+            for run in blocks.runs(sent[list(positions)])
+        ]
+        return Delivery(self.mesh, self.axes, leaving, [(run.owner, run.rows) for run in blocks.runs(got)])
 
     def scheduled(
         self, assignment: Assignment, states_in: Callable[[Run], States], triangles: bool = False
@@ -142,7 +164,7 @@ class Team:
         """`states_in` a run of queries that this rank works on. With `triangles`, they are just the causal mask's."""
         (queries, keys), here = self.grid, self.here
         mine, own_rows = assignment.workers == here, queries.owner == here
-        kept, borrowed = queries.runs(mine & own_rows), queries.runs(mine & ~own_rows)
+        kept, borrowed = (queries.runs(np.flatnonzero(mine & side)) for side in (own_rows, ~own_rows))
         runs = [*kept, *borrowed]
         at = [*(run.rows for run in kept), *_one_after_another(borrowed)]
         with without_modes():
@@ -158,7 +180,7 @@ class Team:
             sizes = queries.size[runs[part].blocks], keys.size[run.blocks]
             return cover(states[part][:, :, run.blocks], *sizes, self.costs)
 
-        def stage(chosen: NDArray[np.bool_], workers: range, fetch: Delivery | None = None) -> Stage:
+        def stage(chosen: Integers, workers: range, fetch: Delivery | None = None) -> Stage:
             key_runs, visits = keys.runs(chosen), []
             at = _one_after_another(key_runs) if fetch else [run.rows for run in key_runs]
             for run, rows in zip(key_runs, at, strict=True):
@@ -167,26 +189,22 @@ class Team:
                 visits.append(Visit(place, rows, [(i, tile) for i in workers for tile in tiles(i, run, place)]))
             return Stage(fetch, visits)
 
-        loan, own_keys, everyone = self.loan(assignment), keys.owner == here, range(len(runs))
-        fetches = [assignment.stages == number for number in range(assignment.stage_count)]
-        last = self._held_back(own_keys, int(queries.size[mine & own_rows].sum())) & bool(loan or fetches)
-        stages = [
-            stage(own_keys & ~last, everyone[: len(kept)]),
-            stage(own_keys, everyone[len(kept) :]),
-            *(stage(wanted[here], everyone, self._delivery(keys, wanted)) for wanted in fetches),
-            stage(last, everyone[: len(kept)]),
-        ]
+        loan, own_keys, everyone = self.loan(assignment), np.flatnonzero(keys.owner == here), range(len(runs))
+        count, rows_kept = assignment.stage_count, int(queries.size[mine & own_rows].sum())
+        early = self._done_early(own_keys, rows_kept) if loan or count else len(own_keys)
+        stages = [stage(own_keys[:early], everyone[: len(kept)]), stage(own_keys, everyone[len(kept) :])]
+        for got, sent in zip(grouped(assignment.got, count), grouped(assignment.sent.ravel(), count), strict=True):
+            peers, positions = np.unravel_index(sent, assignment.sent.shape)
+            stages.append(stage(got, everyone, self._delivery(keys, peers, own_keys[positions], got)))
+        stages.append(stage(own_keys[early:], everyone[: len(kept)]))
         return Schedule(parts, loan, stages, self._summary(assignment))
 
-    def _held_back(self, own: NDArray[np.bool_], rows: int) -> NDArray[np.bool_]:
-        """The later half of this rank's keys, if the work on them is worth some more tiles."""
-        count = int(own.sum())
-        if rows * int(self.grid.keys.size[own].sum()) < 32 * self.costs.call:
-            return np.zeros_like(own)
-        return own & (own.cumsum() > count // 2)  # type: ignore[no-any-return]
+    def _done_early(self, own: Integers, rows: int) -> int:
+        """How many of this rank's blocks of keys the first stage takes: half, if the work is worth some more tiles."""
+        return len(own) if rows * int(self.grid.keys.size[own].sum()) < 32 * self.costs.call else len(own) // 2
 
     def _summary(self, assignment: Assignment) -> str:
-        queries, loads = self.grid.queries, assignment.work.sum(1)
+        queries, loads = self.grid.queries, assignment.loads
         if len(loads) == 1 or not loads.any():
             return ""
         moved = queries.size[assignment.workers != queries.owner].sum() / queries.size.sum()

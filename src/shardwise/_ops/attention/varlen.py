@@ -14,7 +14,6 @@ from shardwise._compat.kernels import VARLEN_ATTENTION, enabled_backends
 from shardwise._lowering.call import Call
 from shardwise._lowering.dispatch import intercept_ops
 from shardwise._lowering.registry import decomposition
-from shardwise._ops.attention.blocks import readers
 from shardwise._ops.attention.by_index import AttentionByIndex
 from shardwise._ops.attention.job import Recipe
 from shardwise._ops.attention.masks import Masking, can_look_at
@@ -45,9 +44,8 @@ class Documents(NamedTuple):
             with without_modes():
                 _check_bounds(team, *bounds.split([len(x) for x in extras]))
                 rows = torch.from_numpy(np.stack([queries.first, queries.last], 1))
-                ends = self.ends(rows, *bounds.split([len(x) for x in extras]))
-                states = team.grid.band(*(end.numpy() for end in ends))
-            return team.scheduled(team.assigned(readers(states), movable), lambda run: states[:, run.blocks])
+                lowest, highest = (end.numpy() for end in self.ends(rows, *bounds.split([len(x) for x in extras])))
+            return team.schedule_for(lambda chosen: team.grid.band(lowest[chosen], highest[chosen]), movable)
 
         return Masking(team.remembered((self, bounds.numpy().tobytes()), make), seen=seen, irregular=True)
 
