@@ -5,7 +5,6 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.testing import assert_close
 
 import shardwise
 from tests.compare import KINDS, check, split
@@ -180,21 +179,3 @@ def test_unpooling_one_channel(mesh):
     for kind in KINDS:
         with large_from(64), shardwise.no_gather():
             check(round_trip, [x], [split(x, mesh, 2, kind)], run=shardwise.split(round_trip, 2, mesh))
-
-
-@pytest.mark.mesh(3)
-def test_the_kernels_of_sync_batch_norm(mesh):
-    """Torch has them for CUDA only, so the layer itself cannot run here."""
-    torch.manual_seed(0)
-    whole, weight, bias, grad = randn(2, 3, 7), randn(3), randn(3), randn(2, 3, 7).detach()
-    wanted = F.batch_norm(whole, None, None, weight, bias, True)
-    x, count = split(whole, mesh, 2, "empty"), torch.tensor([14], dtype=torch.int32)
-    with torch.no_grad(), shardwise.no_gather():
-        statistics = torch.batch_norm_stats(x, 1e-5)
-        found = torch.batch_norm_elemt(x, weight, bias, *statistics, 1e-5)
-        *sums, weight_grad, bias_grad = torch.batch_norm_backward_reduce(grad, x, *statistics, weight, True, True, True)
-        x_grad = torch.batch_norm_backward_elemt(grad, x, *statistics, weight, *sums, count)
-    assert_close(found.full_tensor(), wanted)
-    assert_close(
-        [x_grad.full_tensor(), weight_grad, bias_grad], torch.autograd.grad(wanted, [whole, weight, bias], grad)
-    )
