@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from shardwise._comm.device_cache import device_cache
 from shardwise._comm.exchange import Exchange, ranks_along
 from shardwise._sharding import MeshInfo, Shape
 from shardwise._sharding.route import Block, Route, offset_of
@@ -33,18 +33,8 @@ class Packing(NamedTuple):
     width: int
 
 
-_PACKINGS: WeakKeyDictionary[Route, dict[torch.device, Packing]] = WeakKeyDictionary()
-
-
+@device_cache(maxsize=1024)
 def packing_for(route: Route, mesh: MeshInfo, device: torch.device) -> Packing:
-    try:
-        return _PACKINGS[route][device]
-    except KeyError:
-        packing = _PACKINGS.setdefault(route, {})[device] = _plan(route, mesh, device)
-        return packing
-
-
-def _plan(route: Route, mesh: MeshInfo, device: torch.device) -> Packing:
     own, ranks = mesh.rank_at(mesh.coordinate), ranks_along(mesh, route.axes)
     sent, got = ([route.kept if r == own else by_rank[r] for r in ranks] for by_rank in (route.sent, route.received))
     old, new = dense_strides(route.source_shape), dense_strides(route.target_shape)

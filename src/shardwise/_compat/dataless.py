@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
@@ -12,6 +13,13 @@ __all__ = ["TorchDispatchMode"]
 NO_VALUES = "This tensor was made by shardwise.plan, and has no values."
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 _ADDRESS = 64
+
+
+def uncached_fake_mode() -> FakeTensorMode:
+    """A fake mode for eager code. Torch's cache of fake results is shared by all modes, and keeps every shape."""
+    mode = FakeTensorMode()
+    mode.cache_enabled = False
+    return mode
 
 
 def can_forbid_reading() -> bool:

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import alike
+from shardwise._compat.dataless import uncached_fake_mode
 from shardwise._compat.dispatcher import (
     Op,
     autocasting,
@@ -21,7 +22,7 @@ from shardwise._compat.dispatcher import (
     without_modes,
 )
 from shardwise._compat.symbols import memo_of, symbolic_key
-from shardwise._compat.tracing import FakeTensorMode, fake_mode_of, reproxied, runtime_check
+from shardwise._compat.tracing import fake_mode_of, reproxied, runtime_check
 from shardwise._sharding import Layout, MeshInfo, Shape
 from shardwise._sharding.sizes import known
 from shardwise._tensor.core import ShardTensor
@@ -252,7 +253,7 @@ class Call:
         """The first result's dtype, autocast included."""
         if not autocasting():
             return self.output.dtype
-        mode = self.fake_mode() or FakeTensorMode()
+        mode = self.fake_mode() or uncached_fake_mode()
         with without_modes(), mode:
             args, kwargs = self.mapped(
                 lambda o: torch.empty(o.tensor.shape, dtype=o.tensor.dtype, device=o.tensor.device)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.move import move
 from shardwise._comm.observers import is_pretended
 from shardwise._comm.parcels import share
@@ -132,7 +133,7 @@ _ANALYSED: Counter[tuple[MeshInfo, tuple[int, ...]]] = Counter()
 
 def can_look_at(x: Tensor, team: Team) -> bool:
     """Not in `shardwise.plan`, and not while a CUDA graph is captured, which allows no wait for the device."""
-    return team.is_large and not is_pretended() and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    return team.is_large and not is_pretended() and not is_capturing(x.device)
 
 
 def _still_holds(analysis: _Analysis | None, piece: Tensor, mesh: MeshInfo, axes: tuple[int, ...]) -> bool:
@@ -217,7 +218,7 @@ def _seen(mask: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
 def _swamps(mask: Tensor, causal: bool) -> bool:
     if not mask.numel() or not mask.is_floating_point():
         return False
-    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(mask.device):
         return True
     peak = mask if causal else mask.amax(-1)
     return bool(((peak < SWAMPING) & (peak > -torch.inf)).any())

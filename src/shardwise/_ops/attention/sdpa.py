@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise._comm.observers import OBSERVERS, tell_choice
+from shardwise._compat.dataless import uncached_fake_mode
 from shardwise._compat.dispatcher import autocasting, without_modes
 from shardwise._compat.kernels import enabled_backends, kernel_settings
-from shardwise._compat.tracing import FakeTensorMode, reproxied
+from shardwise._compat.tracing import reproxied
 from shardwise._lowering.call import Call, Operand
 from shardwise._lowering.functional import result_of
 from shardwise._lowering.padding import with_extra_row
@@ -158,7 +159,7 @@ def _one_process_result(call: Call) -> tuple[Shape, Shape, torch.dtype]:
         x = operand.tensor
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
 
-    mode = call.fake_mode() or FakeTensorMode()
+    mode = call.fake_mode() or uncached_fake_mode()
     # Without a graph, which a checkpoint around this call would take part in.
     with without_modes(), mode, torch.no_grad():
         args, kwargs = call.mapped(fake)

@@ -6,14 +6,13 @@ of one sequence. Words are int64, and their arithmetic wraps round.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import without_modes
+from shardwise._comm.device_cache import device_cache
 from shardwise._ops.fusing import fused
 from shardwise._sharding import Layout
 from shardwise._sharding.held import factors_held
@@ -81,10 +80,9 @@ def mask(key: Tensor, shape: Sequence[int], layout: Layout, p: float) -> Tensor 
     return _fused_mask(key, outer, inner, key.new_full((), _threshold(p))).view(local)
 
 
-@lru_cache(maxsize=64)
+@device_cache(maxsize=64)
 def _indices(runs: tuple[IndexRange, ...], device: torch.device) -> Tensor:
-    with without_modes(), torch.inference_mode(False):
-        return _sums(torch.zeros((), dtype=torch.int64, device=device), runs).flatten().clone()
+    return _sums(torch.zeros((), dtype=torch.int64, device=device), runs).flatten().clone()
 
 
 def _mask_of_words(key: Tensor, outer: Tensor, inner: Tensor, threshold: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """Interpolation."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import is_traced, without_autocast, without_modes
+from shardwise._comm.device_cache import device_cache
+from shardwise._compat.dispatcher import is_traced
 from shardwise._lowering.call import Call, parameters_of
 from shardwise._lowering.padding import never_empty, with_extra_row
 from shardwise._lowering.registry import Program, lowering
@@ -16,7 +17,7 @@ from shardwise._ops.fusing import is_worth_fusing
 from shardwise._ops.pieces import accumulator, own_piece
 from shardwise._ops.spatial.taps import Taps, fused_taps, picked
 from shardwise._ops.spatial.windows import Windows, cropped, splits_of
-from shardwise._sharding import Layout, Shape, Split
+from shardwise._sharding import Layout, MeshInfo, Shape, Split
 from shardwise._sharding.arranging import in_ranges
 from shardwise._sharding.halo import HaloSpec
 from shardwise._sharding.sizes import ceil_div, guard_or_false, sym_max
@@ -110,10 +111,7 @@ def _by_taps(call: Call, kind: _Filter, layout: Layout) -> Program:
     resized = [n if dim < 2 or layout.on(dim) else shape[dim] for dim, n in enumerate(call.x.shape)]
     windows = Windows(call, layout, halo_specs, piece=layout.local_shape(resized))
     scales = [None if layout.on(dim) else scale for dim, scale in zip(dims, kind.scales, strict=True)]
-    all_taps, join = (
-        [_taps(call, kind, halo_spec, windows.halo.extended) for halo_spec in halo_specs],
-        windows.joiner(call, dtype),
-    )
+    all_taps, join = _taps(call, kind, halo_specs, windows.halo.extended), windows.joiner(call, dtype)
 
     def program(x: Tensor, *_: Any) -> Any:
         y = never_empty(own_piece(x, layout), layout, layout.split_dims, 0)
@@ -123,7 +121,7 @@ def _by_taps(call: Call, kind: _Filter, layout: Layout) -> Program:
                 y = with_extra_row(y, dims[-1], 0)
             y = kind(y, [(y.shape if layout.on(dim) else shape)[dim] for dim in dims], scales)
         y = windows.read(windows.padded(cropped(y, layout)))
-        for taps in all_taps:
+        for taps in all_taps():
             y = taps(y) if kind.radius else picked(y, taps.dim, taps.index).squeeze(taps.dim + 1)
         return join(y.to(dtype))
 
@@ -136,11 +134,8 @@ def _fused(call: Call, kind: _Filter, layout: Layout) -> Program:
     splits = [layout.plain_split(dim) or Split(dim, (), (call.x.shape[dim],)) for dim in range(2, len(shape))]
     halo_specs = [_halo_spec(kind, split, shape[split.dim]) for split in splits]
     windows = Windows(call, layout, [halo_spec for halo_spec in halo_specs if halo_spec.source.axes])
-    all_taps, join = (
-        [_taps(call, kind, halo_spec, windows.halo.extended) for halo_spec in halo_specs],
-        windows.joiner(call, dtype),
-    )
-    return lambda x, *_: join(fused_taps(windows.read(windows.piece(x)), all_taps, dtype))
+    all_taps, join = _taps(call, kind, halo_specs, windows.halo.extended), windows.joiner(call, dtype)
+    return lambda x, *_: join(fused_taps(windows.read(windows.piece(x)), all_taps(), dtype))
 
 
 def _margin(kind: _Filter, rows: int, count: int) -> int:
@@ -156,36 +151,44 @@ def _halo_spec(kind: _Filter, split: Split, count: int) -> HaloSpec:
     return HaloSpec(split, split.recut(count, 0, count, rows), -margin, margin + count, rows, count)
 
 
-def _taps(call: Call, kind: _Filter, halo_spec: HaloSpec, read: Shape) -> Taps:
-    """Into a tensor of shape `read`. An eager program keeps them, so they are made outside the caller's modes."""
-    dim = halo_spec.source.dim
-    with nullcontext() if call.traced else _for_constants():
-        index, weights = _rows_and_weights(call, kind, dim - 2, halo_spec)
-        first = halo_spec.first(halo_spec.result.start(call.mesh)) if halo_spec.source.axes else 0
+def _taps(call: Call, kind: _Filter, halo_specs: list[HaloSpec], read: Shape) -> Callable[[], list[Taps]]:
+    """A function that gives the taps into a tensor of shape `read`, which eager code computes once."""
+    mesh, device = call.mesh, call.x.device
+    dtype = accumulator(call.x.dtype) if call.x.is_floating_point() else torch.float32
+
+    def along(halo_spec: HaloSpec) -> Taps:
+        dim, (index, weights) = halo_spec.source.dim, _rows_and_weights(kind, halo_spec, mesh, dtype, device)
+        first = halo_spec.first(halo_spec.result.start(mesh)) if halo_spec.source.axes else 0
         return Taps(dim, read[dim], index - first, weights)
 
+    def make() -> list[Taps]:
+        return [along(halo_spec) for halo_spec in halo_specs]
 
-@contextmanager
-def _for_constants() -> Iterator[None]:
-    with without_modes(), without_autocast(), torch.inference_mode(False):
-        yield
+    return make if call.traced else partial(_kept, make, device)
 
 
-def _rows_and_weights(call: Call, kind: _Filter, i: int, halo_spec: HaloSpec) -> tuple[Tensor, Tensor]:
+@device_cache(maxsize=1024)
+def _kept(make: Callable[[], list[Taps]], device: torch.device) -> list[Taps]:
+    return make()
+
+
+def _rows_and_weights(
+    kind: _Filter, halo_spec: HaloSpec, mesh: MeshInfo, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """For each of this rank's results along one dim, the rows that it reads and their weights.
 
     The weights are torch's own. They are its answer to combs, whose teeth are further apart than any window is wide.
     """
-    x, rows, count, mesh = call.x, halo_spec.source.total, halo_spec.result.total, call.mesh
-    margin, dtype = _margin(kind, rows, count), accumulator(x.dtype) if x.is_floating_point() else torch.float32
-    teeth, others = torch.arange(2 * margin + 1, device=x.device), [2] * (x.ndim - 3)
-    combs = (torch.arange(rows, device=x.device) % len(teeth) == teeth.unsqueeze(1)).to(dtype)
+    i, rows, count = halo_spec.source.dim - 2, halo_spec.source.total, halo_spec.result.total
+    margin = _margin(kind, rows, count)
+    teeth, others = torch.arange(2 * margin + 1, device=device), [2] * (len(kind.scales) - 1)
+    combs = (torch.arange(rows, device=device) % len(teeth) == teeth.unsqueeze(1)).to(dtype)
     scales = [scale if j == i else None for j, scale in enumerate(kind.scales)]
     combs = combs.view(1, -1, *[1] * i, rows, *[1] * (len(others) - i)).expand(1, -1, *others[:i], rows, *others[i:])
     answer = kind(combs.contiguous(), [*others[:i], count, *others[i:]], scales).movedim(2 + i, 2)
 
     row = halo_spec.result.start(mesh)
-    results = (torch.arange(sym_max(halo_spec.result.size(mesh), 1), device=x.device) + row).clamp(max=count - 1)
+    results = (torch.arange(sym_max(halo_spec.result.size(mesh), 1), device=device) + row).clamp(max=count - 1)
     weights, scale = answer.reshape(len(teeth), count, -1)[..., 0].T.index_select(0, results), kind.scales[i]
     if any(kind.corners) and not kind.antialias:
         middles = results * (rows - 1) // sym_max(count - 1, 1)

@@ -1,14 +1,14 @@
 """Weighted sums of a few rows for each result, along one dim or several: what interpolation comes to."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import applier, without_modes
+from shardwise._comm.device_cache import device_cache
+from shardwise._compat.dispatcher import applier
 from shardwise._ops.fusing import fused
 from shardwise._ops.pieces import accumulator, along_dim
 from shardwise._sharding.sizes import ceil_div
@@ -36,28 +36,29 @@ class Taps:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Unfused. A few taps at a time, to bound the temporaries."""
-        parts = zip(*(t.split(ceil_div(t.shape[1], 4), 1) for t in (self.index, self.weights)), strict=True)
+        step = ceil_div(self.index.shape[1], 4)
+        parts = zip(*(t.split(step, 1) for t in (self.index, self.weights)), strict=True)
         first, *others = (weighted(x, self.dim, *part) for part in parts)
         return sum(others, first)
 
-    @cached_property
-    def columns(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Each tap's rows and weights, as vectors of their own."""
-        with without_modes(), torch.inference_mode(False):
-            index, weights = self.index.clamp(0, self.rows - 1), self.weights
-            return [column.clone() for column in index.unbind(1)], [column.clone() for column in weights.unbind(1)]
 
-    @cached_property
-    def adjoint(self) -> "Taps":
-        """For each row, the results that read it. Summing those needs no atomics."""
-        with without_modes(), torch.inference_mode(False):
-            result, tap = self.weights.nonzero().unbind(1)
-            row, order = self.index[result, tap].clamp(0, self.rows - 1).sort(stable=True)
-            place = torch.arange(len(row), device=row.device) - torch.searchsorted(row, row)
-            shape = self.rows, int(place.max()) + 1 if len(row) else 1
-            index, weights = self.index.new_zeros(shape), self.weights.new_zeros(shape)
-            index[row, place], weights[row, place] = result[order], self.weights[result, tap][order]
-        return Taps(self.dim, len(self.index), index, weights)
+@device_cache(maxsize=1024)
+def _columns(taps: Taps, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
+    """Each tap's rows and weights, as vectors of their own."""
+    index = taps.index.clamp(0, taps.rows - 1)
+    return [column.clone() for column in index.unbind(1)], [column.clone() for column in taps.weights.unbind(1)]
+
+
+@device_cache(maxsize=1024)
+def _adjoint(taps: Taps, device: torch.device) -> Taps:
+    """For each row, the results that read it. Summing those needs no atomics."""
+    result, tap = taps.weights.nonzero().unbind(1)
+    row, order = taps.index[result, tap].clamp(0, taps.rows - 1).sort(stable=True)
+    place = torch.arange(len(row), device=device) - torch.searchsorted(row, row)
+    shape = taps.rows, int(place.max()) + 1 if len(row) else 1
+    index, weights = taps.index.new_zeros(shape), taps.weights.new_zeros(shape)
+    index[row, place], weights[row, place] = result[order], taps.weights[result, tap][order]
+    return Taps(taps.dim, len(taps.index), index, weights)
 
 
 def _sum_of_taps(
@@ -98,7 +99,8 @@ class _FusedTaps(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, all_taps: Sequence[Taps], dtype: torch.dtype) -> Tensor:
         ctx.taps, ctx.dtype, groups = all_taps, x.dtype, list(_groups(all_taps))
         for group in groups:
-            indices, weights = ([column for taps in group for column in taps.columns[i]] for i in (0, 1))
+            columns = [_columns(taps, x.device) for taps in group]
+            indices, weights = ([column for pair in columns for column in pair[i]] for i in (0, 1))
             dims, counts = [taps.dim for taps in group], [taps.index.shape[1] for taps in group]
             x = _fused_taps(
                 x.detach(), dims, counts, indices, weights, dtype if group is groups[-1] else accumulator(dtype)
@@ -107,7 +109,7 @@ class _FusedTaps(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        return fused_taps(grad, [taps.adjoint for taps in ctx.taps], ctx.dtype), None, None
+        return fused_taps(grad, [_adjoint(taps, grad.device) for taps in ctx.taps], ctx.dtype), None, None
 
 
 fused_taps = applier(_FusedTaps, direct=True)
