@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 import shardwise
+from shardwise._compat.patches import PATCHES
 from shardwise._compat.versions import before
 
 UNTYPED = (
@@ -22,6 +23,8 @@ UNTYPED = (
     "torch._C._FunctionBase._sequence_nr",
     "torch._C._FunctionBase._set_sequence_nr",
     "torch._C._distributed_c10d.Backend.Options._timeout",
+    "torch._dynamo.backends.distributed.DDPOptimizer.backend_compile_fn",
+    "torch._dynamo.output_graph.OutputGraph.compiler_fn",
     "torch._dynamo.output_graph.OutputGraph.current_tracer",
     "torch._dynamo.output_graph.OutputGraph.should_exit",
     "torch._dynamo.output_graph.SubgraphTracer.source_target",
@@ -31,21 +34,18 @@ UNTYPED = (
     "torch._inductor.graph.GraphLowering.unaligned_buffers",
     "torch._library.custom_ops.CustomOpDef._opoverload",
     "torch._library.fake_impl.FakeImplCtx._shape_env",
-    "torch.autograd.Function._backward_cls",
+    "torch.autograd.Function._backward_cls._forward_cls",
     "torch.distributed.device_mesh.DeviceMesh._pg_registry",
     "torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam._unsharded_param",
     "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_group",
     "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_groups",
     "torch.fx.experimental.proxy_tensor.PythonKeyTracer.symnode_tracker",
+    "torch.utils.checkpoint._CheckpointFrame.recompute_fn",
 )
 """Attributes of objects whose class no annotation in our source gives away."""
 
 NOT_NEEDED = {
-    "torch.fx.experimental.symbolic_shapes.ShapeEnv.evaluate_symexpr": not before("2.16"),
     "torch._C._set_storage_data_ptr_access_error_msg": not torch.backends.cuda.is_built(),
-    "torch._dynamo.variables.distributed.DeviceMeshVariable": not before("2.12"),
-    "torch._dynamo.variables.distributed.PlacementVariable": not before("2.12"),
-    "torch._dynamo.variables.invoke_subgraph": before("2.14"),
     "torch.autograd.graph.node_creation_hook": before("2.14"),
     "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_group": not before("2.12"),
     "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_groups": before("2.12"),
@@ -63,7 +63,7 @@ def missing_names() -> list[str]:
 
 
 def required_names() -> set[str]:
-    names = set(UNTYPED)
+    names = {*UNTYPED, *(p.target.replace(":", ".") for p in PATCHES.values() if p.applies and not p.is_new)}
     for path in _HERE.parent.rglob("*.py"):
         source = path.read_text(encoding="utf-8")
         # Other packages name only ops. Parsing them all would be slow, so a search picks the suspects.

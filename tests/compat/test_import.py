@@ -66,7 +66,7 @@ del torch._C._swap_tensor_impl, torch.utils._thunk.Thunk, torch.utils._sympy.int
 del torch.distributed.checkpoint._state_dict_stager.StateDictStager._offload_tensor
 with warnings.catch_warnings(record=True) as caught:
     import shardwise
-shardwise.init(device_type="cpu")
+    shardwise.init(device_type="cpu")
 x = shardwise.shard(torch.arange(4.0), 0).requires_grad_()
 x.square().sum().backward()
 try:
@@ -171,11 +171,14 @@ dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
 mesh = init_device_mesh("cpu", (2,))
 found = []
 for code in sys.argv[1:]:
-    exec(code)
+    exec(code, globals())
     found.append([*code_of(split=False), *code_of(split=True)])
 print(json.dumps(found))
 """
-PATCH_INDUCTOR = "from shardwise._comm.collective_op import prepare; prepare()"
+PATCH_INDUCTOR = """
+summed = torch.compile(lambda x: shardwise.collectives.all_reduce(x, "sum", mesh), backend="aot_eager")
+summed(torch.ones(2))
+"""
 # What that patch would be without its test for our own ops: one that reorders any graph.
 CARELESS_PATCH = """
 from torch._inductor.scheduler import Scheduler

@@ -136,7 +136,7 @@ def test_the_check_covers_every_private_name():
     required = required_names()
     checked = {part for name in required for part in name.split(".")}
     for path in INTERNALS.glob("*.py"):
-        assert private_names(path) - {"torch.Tensor.__coerce_same_metadata_as_tangent__"} <= required, path
+        assert private_names(path) <= required, path
         assert {name for _, name in foreign_attributes(path)} <= checked, path
 
 

@@ -19,6 +19,7 @@ def rule(op: Any, dims: str, *, summed: str = "", whole: str = "", added: str = 
     `dims` labels the dims of each tensor argument and result, as in "rows inner, inner cols -> rows cols".
     A label that every result has may be split. `summed` lists labels that the op adds up over, which may be
     split too, and `added` the arguments that it adds to that sum. `whole` lists labels that may not be split.
+    A later rule for the same op replaces this one, in compiled functions too.
     """
     op = op_of(op)
     if not isinstance(op, Op | OpFamily):
@@ -29,7 +30,7 @@ def rule(op: Any, dims: str, *, summed: str = "", whole: str = "", added: str = 
     if problem:
         raise ShardError(f"The rule {dims!r} for {op} {problem}")
     forms.rule(op, dims, summed=summed, whole=whole, added=added)
-    USER_RULES[str(op)] = dims, summed, whole, added
+    USER_RULES.set(dict(sorted({**USER_RULES.value, str(op): (dims, summed, whole, added)}.items())))
     intercept_ops(overload.name() for overload in overloads)
 
 

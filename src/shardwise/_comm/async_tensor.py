@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardwise._comm.streams import on_this_stream
 from shardwise._comm.transfer import Transfer, finished
+from shardwise._compat.compilations import meet_compiler
 from shardwise._compat.dispatcher import (
     NO_TORCH_FUNCTION,
     Op,
@@ -98,6 +99,8 @@ class AsyncTensor(Tensor):
         self._transfer = finished(waited(other).detach())
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
+        if self._traced:
+            meet_compiler()
         return ["_value"], None
 
     @staticmethod
@@ -107,7 +110,8 @@ class AsyncTensor(Tensor):
     def __coerce_same_metadata_as_tangent__(self, context: Any, expected: type | None = None) -> Tensor | None:
         if expected is Tensor:
             return self._value
-        return self._value.__coerce_same_metadata_as_tangent__(context, expected)  # type: ignore[attr-defined]
+        coerce = getattr(self._value, "__coerce_same_metadata_as_tangent__", None)  # once a graph has had shardwise
+        return coerce and coerce(context, expected)  # type: ignore[no-any-return]
 
 
 def waited(x: Tensor) -> Tensor:

@@ -1,20 +1,19 @@
 """Activation checkpoints."""
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
-from torch.utils.checkpoint import _CheckpointFrame
+from shardwise._compat.patches import install, replaces
 
 Recompute = Callable[..., Any]
 
 
 def wrap_recomputations(change: Callable[[Recompute], Recompute]) -> None:
-    """PATCH. A checkpoint that is not reentrant shows `change` its second run, as its first run starts."""
-    start = _CheckpointFrame.__init__
+    """Have a checkpoint that is not reentrant show `change` its second run, as its first run starts."""
 
-    @wraps(start)
-    def __init__(self: Any, recompute: Recompute, *args: Any, **kwargs: Any) -> None:
-        start(self, change(recompute), *args, **kwargs)
+    @replaces("recomputation")
+    def start(original: Any, frame: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(frame, *args, **kwargs)
+        frame.recompute_fn = change(frame.recompute_fn)
 
-    _CheckpointFrame.__init__ = __init__  # type: ignore[method-assign, assignment]
+    install("split model")

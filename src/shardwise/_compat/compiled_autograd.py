@@ -2,16 +2,16 @@
 
 from contextlib import AbstractContextManager
 
-from torch._dynamo import compiled_autograd
+import torch
 
 from shardwise._compat.dispatcher import never_compile
 
 
 @never_compile
 def is_compiling_backward_passes() -> bool:
-    return compiled_autograd.compiled_autograd_enabled
+    return torch._dynamo.compiled_autograd.compiled_autograd_enabled
 
 
 @never_compile
 def usual_backward_passes() -> AbstractContextManager[None]:
-    return compiled_autograd._disable()
+    return torch._dynamo.compiled_autograd._disable()

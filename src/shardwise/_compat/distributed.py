@@ -10,14 +10,12 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed import distributed_c10d as c10d
-from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 from torch.distributed.distributed_c10d import _world
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
-from torch.optim import optimizer
-from torch.utils import _foreach_utils
 
+from shardwise._compat.patches import changes, check_use, install
 from shardwise._compat.versions import before
 
 __all__ = ["StridedShard"]
@@ -124,12 +122,20 @@ def is_in_flight(x: torch.Tensor) -> bool:
 
 def allow_foreach(kind: type) -> None:
     """As DTensor does. Otherwise one such parameter puts optimizers and clipping on their slow loops."""
-    for types in (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types):
-        types.append(kind)  # type: ignore[arg-type]
+
+    @changes("foreach in optimizers", "foreach in clipping")
+    def add(types: list[type]) -> list[type]:
+        types.append(kind)
+        return types
 
 
 def fsdp_stand_ins() -> dict[int, Any]:
     """The ids of the plain parameters that FSDP2 puts into its modules while they are unsharded, with their groups."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    if not _module_state_mapping:
+        return {}
+    install("FSDP2")
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
     states = [state() for state in list(_module_state_mapping.values())]
@@ -137,8 +143,15 @@ def fsdp_stand_ins() -> dict[int, Any]:
     return {id(p._unsharded_param): g for g in groups for p in g.fsdp_params if hasattr(p, "_unsharded_param")}
 
 
+@changes("FSDP2's forward")
+def _check_fsdp(pre_forward: Any) -> Any:
+    """The class stays as it is. Parameters that were not recognised as FSDP2's would get their gradients too late."""
+    check_use("torch.distributed.fsdp._fully_shard._fsdp_param", "_unsharded_param = ")
+    return pre_forward
+
+
 def after_fsdp_pre_forward(group: Any, hook: Callable[[], None]) -> None:
-    """PATCH of one object. Call `hook` whenever the group has made the node at which backward will read its gradients.
+    """Call `hook` whenever the group has made the node at which backward will read its gradients.
 
     A module's own hooks would miss the methods given to `register_fsdp_forward_method`.
     """

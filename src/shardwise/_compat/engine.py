@@ -1,27 +1,18 @@
 """The autograd engine: where a backward pass starts and ends, and the hooks that it calls."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+from shardwise._compat.compilations import is_our_compiled_node
+from shardwise._compat.patches import replaces
 
 
 def wrap_backward_passes(wrapper: Callable[..., Any]) -> None:
     """Have `backward()` and `autograd.grad` call `wrapper(run, *args, **kwargs)` in place of `run(*args, **kwargs)`."""
-    run = torch.autograd._engine_run_backward
-
-    @wraps(run)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(run, *args, **kwargs)
-
-    # Dynamo skips these two frames only, and treats the pass itself as it would without them.
-    for function in (wrapped, wrapper):
-        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = wrapped
+    replaces("backward", "backward by its own name")(wrapper)
 
 
 def when_backward_ends(callback: Callable[[], None]) -> None:
@@ -30,8 +21,11 @@ def when_backward_ends(callback: Callable[[], None]) -> None:
 
 
 def module_of(node: Any) -> str:
-    """The module that defines what `node` runs. For a Function that `applier` has seen, that is the Function's."""
-    return getattr(node, "apply", type(node)).__module__
+    """The module that defines what `node` runs. For a Function that `applier` has seen, that is the Function's.
+
+    The backward of a compiled graph with shardwise counts as ours.
+    """
+    return __name__ if is_our_compiled_node(node) else getattr(node, "apply", type(node)).__module__
 
 
 def accumulating_leaf() -> Tensor | None:

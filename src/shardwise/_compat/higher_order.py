@@ -1,95 +1,63 @@
 """Higher-order ops, such as `torch.cond`, whose arguments are graphs. They have a dispatcher of their own."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import reduce, wraps
-from importlib.util import find_spec
+from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
 from operator import or_
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex as indexing_by_tensors
-from torch._dynamo.exc import ShortenTraceback as BackendError
-from torch._guards import detect_fake_mode
-from torch._higher_order_ops import utils
 from torch._ops import HigherOrderOperator
-from torch._subclasses.functional_tensor import disable_functional_mode
 from torch.fx import GraphModule, Interpreter
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwise._compat.aliasing import inner_tensors, storage_id
+from shardwise._compat.aliasing import storage_id
+from shardwise._compat.compilations import has_met_shardwise
 from shardwise._compat.dispatcher import _KEY, never_compile, schema_of, tree_leaves
+from shardwise._compat.patches import replaces
 from shardwise._compat.tracing import GraphBreak
-from shardwise._compat.versions import before
-
-__all__ = ["BackendError", "indexing_by_tensors"]
 
 Handler = Callable[[str, Sequence[Any], dict[str, Any]], Any]
 
 
 def intercept_higher_order_ops(handler: Handler, is_ours: Callable[[GraphModule], bool]) -> None:
-    """PATCH. Send a call to `handler(name, args, kwargs)` if it has an intercepted tensor, or a graph that `is_ours`.
+    """Send a call to `handler(name, args, kwargs)` if it has an intercepted tensor, or a graph that `is_ours`.
 
     These ops know no fallback, so a kernel for each would miss those that are defined later. The ones that only wrap
     their graph, as activation checkpoints do, never dispatch.
     """
-    original = HigherOrderOperator.dispatch
 
-    @wraps(original)
     @never_compile
-    def dispatch(self: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
-        bodies = args[1] if self.name() == "switch" else args
+    @replaces("higher-order ops")
+    def dispatch(original: Any, op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        bodies = args[1] if op.name() == "switch" else args
         if key == _KEY or any(isinstance(body, GraphModule) and is_ours(body) for body in bodies):
             try:
-                return handler(self.name(), args, kwargs)
+                return handler(op.name(), args, kwargs)
             except GraphBreak as error:
-                vars(error).setdefault("_hop_name", self.name())  # see `keep_type_in_bodies`
+                vars(error).setdefault("_hop_name", op.name())  # see `keep_type_in_bodies`
                 raise
-        return original(self, key, *args, **kwargs)
-
-    HigherOrderOperator.dispatch = dispatch  # type: ignore[method-assign, assignment]
+        return original(op, key, *args, **kwargs)
 
 
-def trace_regions_again(kind: type, is_ours: Callable[[GraphModule], bool]) -> None:
-    """PATCH. Dynamo skips tracing a `nested_compile_region` whose inputs have the shapes of an earlier call's.
-
-    It compares no layouts, and takes the results for plain tensors. So it must not do that for a graph that
-    `is_ours`, or for an input of this kind. It still keeps one graph for all the calls that come out equal.
-    """
-    if find_spec("torch._dynamo.variables.invoke_subgraph") is None:
-        return
-    from torch._dynamo.variables import invoke_subgraph as regions
-
-    save, find = regions.save_reuse_entry, regions.find_reuse_match
-
-    @wraps(save)
-    def save_reuse_entry(*args: Any, **kwargs: Any) -> None:
-        if not any(isinstance(a, GraphModule) and is_ours(a) for a in args):
-            save(*args, **kwargs)
-
-    @wraps(find)
-    def find_reuse_match(tx: Any, function: Any, inputs: Any) -> Any:
-        if any(x.is_tensor() and x.python_type() is kind for _, x in inputs.flat_vts):
-            return None
-        return find(tx, function, inputs)
-
-    regions.save_reuse_entry, regions.find_reuse_match = save_reuse_entry, find_reuse_match  # type: ignore[assignment]
+@replaces("regions")
+def _trace_regions_again(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo files a region's trace under its function's code. It still keeps one graph for traces that are equal."""
+    return None if has_met_shardwise() else original(*args, **kwargs)
 
 
-def admit_to_bodies(*kinds: type) -> None:
-    """PATCH. Before 2.14, Dynamo's search for aliases in a body fails on a subclass. It gets the inner tensors."""
-    if not before("2.14"):
-        return
-    original = utils._collect_fake_inputs
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator)
 
-    def fakes_of(node: Any) -> Any:
-        value: Any = getattr(node, "meta", {}).get("example_value")
-        return inner_tensors(value) if type(value) in kinds else original([node])
 
-    utils._collect_fake_inputs = lambda inputs: [fake for node in inputs for fake in fakes_of(node)]
+def indexing_by_tensors() -> AbstractContextManager[Any]:
+    """Inside, `table[i]` works for a 0-d tensor `i` under `vmap`, as it must in the mods of flex attention."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
 
 
 def keep_type_in_bodies(error: Exception, frame: Any) -> None:
@@ -109,10 +77,13 @@ def run_inline(graph: Callable[..., Any], operands: Sequence[Any]) -> Any:
 @contextmanager
 def shapes_only(traced: Iterable[Any]) -> Iterator[None]:
     """Work on fake tensors that leaves nothing in the graph being traced. Tensors from outside must not enter it."""
-    mode: Any = detect_fake_mode(list(traced))
+    from torch._higher_order_ops.utils import suspend_functionalization
+    from torch._subclasses.functional_tensor import disable_functional_mode
+
+    mode: Any = torch._guards.detect_fake_mode(list(traced))
     with (
         disable_proxy_modes_tracing(),
-        utils.suspend_functionalization(),
+        suspend_functionalization(),
         disable_functional_mode(),
         mode,
         mode.shape_env.ignore_fresh_unbacked_symbols(),
@@ -123,7 +94,7 @@ def shapes_only(traced: Iterable[Any]) -> Iterator[None]:
 
 def unknown_integer() -> Any:
     """Among fake tensors, a number of any sign that only the real call knows."""
-    return detect_fake_mode().shape_env.create_unbacked_symint()  # type: ignore[union-attr]
+    return torch._guards.detect_fake_mode().shape_env.create_unbacked_symint()  # type: ignore[union-attr]
 
 
 def unknowns_in(numbers: Sequence[int]) -> set[Any]:

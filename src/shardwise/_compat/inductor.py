@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch._inductor import ir
-from torch._inductor.lowering import fallback_handler, lowerings, register_lowering
+from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.memory import compute_size_for_scheduler_buffer, get_freeable_input_buf
-from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import contains_collective, contains_wait
 from torch._inductor.virtualized import V
 from torch._library.effects import EffectType
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from shardwise._compat.patches import changes, replaces
 from shardwise._compat.symbols import has_memo
 
 Order = Callable[[list[set[int]], list[bool], list[bool], list[int], list[tuple[int, set[int]]]], Sequence[int]]
@@ -28,6 +28,7 @@ def lower_as_collective(op: Any) -> None:
 
 
 _WAITS: set[Any] = set()
+_ORDER: list[Order] = []
 
 
 def split_in_two(op: Any, kernels: dict[Any, Callable[..., Any]], awaited: Callable[..., Sequence[Any]]) -> None:
@@ -66,15 +67,14 @@ def schedule_by(order: Order) -> None:
 
     It is told each node's dependencies, kind and bytes, and the bytes and users of each buffer that the graph frees.
     """
-    original = Scheduler.process_grouped_nodes
+    _ORDER[:] = [order]
 
-    def process_grouped_nodes(self: Any) -> None:
-        """PATCH. The last step that reorders nodes. A graph without our wait keeps its order."""
-        if any(map(_is_our_wait, self.nodes)):
-            self.nodes = [self.nodes[i] for i in order(*_described(self))]
-        original(self)
 
-    Scheduler.process_grouped_nodes = process_grouped_nodes  # type: ignore[method-assign]
+@replaces("scheduler")
+def _schedule(original: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if any(map(_is_our_wait, scheduler.nodes)):
+        scheduler.nodes = [scheduler.nodes[i] for i in _ORDER[0](*_described(scheduler))]
+    return original(scheduler, *args, **kwargs)
 
 
 def _is_our_wait(node: Any) -> bool:
@@ -102,12 +102,9 @@ def _described(scheduler: Any) -> Any:
     return needs, starts, waits, sizes, [(size, users[name]) for name, size in freed.items() if name not in kept]
 
 
-def _keep_convolutions_dynamic() -> None:
-    """PATCH. Inductor's own lowering of a convolution's backward guards on the strides, and so on every length.
-
-    It does that to choose a layout for Triton templates, which the CPU and CUDA do not use. A graph without shardwise
-    keeps that lowering.
-    """
+@changes("convolution's backward")
+def _keep_convolutions_dynamic(lowerings: dict[Any, Any]) -> dict[Any, Any]:
+    """Inductor guards on the strides to choose a layout for Triton templates, which the CPU and CUDA do not use."""
     op = torch.ops.aten.convolution_backward.default
     original, by_aten = lowerings[op], fallback_handler(op, add_to_fallback_set=False)
 
@@ -115,13 +112,11 @@ def _keep_convolutions_dynamic() -> None:
         # An ordered effect is an argument of the node that calls it.
         return any(getattr(part, "namespace", None) == "shardwise" for part in (node.target, *node.args[1:2]))
 
-    def lower(*args: Any) -> Any:
+    def lower(*args: Any, **kwargs: Any) -> Any:
         node: Any = V.graph.current_node
-        dynamic = has_free_symbols([x.meta["val"] for x in node.args[:2]])
         is_ours = has_memo(V.graph.sizevars.shape_env) or any(map(is_our_call, node.graph.nodes))
-        return (by_aten if dynamic and is_ours else original)(*args)
+        keeps_symbols = is_ours and has_free_symbols([x.meta["val"] for x in node.args[:2]])
+        return (by_aten if keeps_symbols else original)(*args, **kwargs)
 
     lowerings[op] = lower
-
-
-_keep_convolutions_dynamic()
+    return lowerings

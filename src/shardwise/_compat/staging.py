@@ -1,30 +1,23 @@
 """The copy that `torch.distributed.checkpoint.async_save` takes before it returns."""
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 from torch import Tensor
 
-from shardwise._compat.versions import patching
+from shardwise._compat.patches import replaces
 
 
-@patching("async_save")
 def stage_by_piece(kind: type, piece_of: Callable[[Any], Tensor], staged: Callable[[Any, Tensor], Tensor]) -> None:
-    """Have the stagers copy `piece_of(x)` for an `x` of this kind, and keep `staged(x, copy)`.
+    """Have the stagers copy `piece_of(x)` for an `x` of this kind, and keep `staged(x, copy)`."""
 
-    A patch, since they have no hook: they ask a tensor for its address, and then copy its storage or attributes.
-    """
-    from torch.distributed.checkpoint._state_dict_stager import StateDictStager
-    from torch.distributed.checkpoint.staging import BlockingAsyncStager
-
-    offload, stage = StateDictStager._offload_tensor, BlockingAsyncStager.stage
-
-    @wraps(offload)
-    def offload_tensor(self: Any, x: Any, memo: Any, non_blocking: bool = False) -> Any:
+    @replaces("stager")
+    def offload_tensor(offload: Any, stager: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(x) is not kind:
-            return offload(self, x, memo, non_blocking)
-        return staged(x, self.deepcopy_with_tensor_offload(piece_of(x), memo, non_blocking=non_blocking))
+            return offload(stager, x, *args, **kwargs)
+        memo, *rest = args
+        options = dict(zip(["non_blocking"], rest), **kwargs)
+        return staged(x, stager.deepcopy_with_tensor_offload(piece_of(x), memo, **options))
 
     def has_any(value: Any) -> bool:
         items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
@@ -41,9 +34,7 @@ def stage_by_piece(kind: type, piece_of: Callable[[Any], Tensor], staged: Callab
             return items if isinstance(value, list) else tuple(items)
         return change(value, other)
 
-    @wraps(stage)
-    def stage_pieces(self: Any, state_dict: Any) -> Any:
-        return mapped(staged, state_dict, stage(self, mapped(lambda x, _: piece_of(x), state_dict, state_dict)))
-
-    StateDictStager._offload_tensor = offload_tensor  # type: ignore[method-assign]
-    BlockingAsyncStager.stage = stage_pieces  # type: ignore[method-assign]
+    @replaces("blocking stager")
+    def stage_pieces(stage: Any, stager: Any, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        pieces = mapped(lambda x, _: piece_of(x), state_dict, state_dict)
+        return mapped(staged, state_dict, stage(stager, pieces, *args, **kwargs))

@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, wraps
+from functools import cache
 from itertools import product
 from traceback import FrameSummary
 from typing import Any, NoReturn
@@ -13,11 +13,9 @@ from weakref import ref
 
 import sympy
 import torch
-from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.exc import TorchDynamoException as CompilerError
 from torch._dynamo.exc import Unsupported as GraphBreak
-from torch._dynamo.symbolic_convert import tls as _dynamo_state
-from torch._guards import CompileContext, TracingContext, detect_fake_mode
+from torch._dynamo.symbolic_convert import tls as dynamo_state
 from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as untraced
@@ -26,9 +24,10 @@ from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 
+from shardwise._compat.patches import changes, replaces
 from shardwise._compat.versions import before
 
-__all__ = ["CompilerError", "FakeTensorMode", "GraphBreak", "no_python_dispatcher", "untraced"]
+__all__ = ["CompilerError", "FakeTensorMode", "GraphBreak", "dynamo_state", "untraced"]
 
 DYNAMIC_DIMS = "_dynamo_weak_dynamic_indices" if before("2.13") else "_dynamo_propagated_dynamic_indices"
 """The attribute with the dims that Dynamo should treat as dynamic from the first compilation on."""
@@ -36,8 +35,12 @@ DYNAMIC_DIMS = "_dynamo_weak_dynamic_indices" if before("2.13") else "_dynamo_pr
 runtime_check: Callable[[Any], None] = torch._check
 
 
+def no_python_dispatcher() -> AbstractContextManager[Any]:
+    return torch._C._DisablePythonDispatcher()  # type: ignore[return-value]
+
+
 def fake_mode_of(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any] | None:
-    return detect_fake_mode(list(tensors))
+    return torch._guards.detect_fake_mode(list(tensors))
 
 
 def mode_for(tensor: torch.Tensor) -> AbstractContextManager[Any]:
@@ -139,7 +142,7 @@ def force_symbolic(wrapper: torch.Tensor, *inner: torch.Tensor) -> None:
 
     mode = get_proxy_mode()
     # Not from the wrapper, which this would flatten again.
-    shape_env = detect_fake_mode(inner).shape_env  # type: ignore[union-attr]
+    shape_env = torch._guards.detect_fake_mode(inner).shape_env  # type: ignore[union-attr]
 
     def symbolic(n: Any) -> torch.SymInt:
         if isinstance(n, torch.SymInt):
@@ -183,8 +186,14 @@ def asks_for_static_shapes(frame: Any) -> bool:
 
 def is_first_graph() -> bool:
     """Of the function that Dynamo is compiling."""
-    compilation = CompileContext.current_compile_id()
+    compilation = torch._guards.CompileContext.current_compile_id()
     return compilation is None or not compilation.frame_compile_id
+
+
+def frame_number() -> int | None:
+    """Dynamo's number for the function that it is compiling."""
+    compilation = torch._guards.CompileContext.current_compile_id()
+    return None if compilation is None else compilation.frame_id
 
 
 def is_decomposing() -> bool:
@@ -228,23 +237,14 @@ def bypass_graph_cache(reason: str) -> NoReturn:
     raise BypassAOTAutogradCache(reason)
 
 
-def before_each_backend(hook: Callable[[torch.fx.GraphModule], None]) -> None:
-    """PATCH. Show `hook` each graph that Dynamo is about to hand over."""
-    from torch._dynamo.output_graph import OutputGraph
-
-    hand_over = OutputGraph.call_user_compiler
-
-    @wraps(hand_over)
-    def call_user_compiler(self: Any, module: Any, example_inputs: Any) -> Any:
-        hook(module)
-        return hand_over(self, module, example_inputs)
-
-    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign, assignment]
+def without_graph_cache() -> Any:
+    """Inside, AOTAutograd neither loads nor stores a graph."""
+    return torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
 def dynamo_frame() -> Any:
     """Dynamo's state for the frame that it is tracing, or None."""
-    return getattr(_dynamo_state, "current_tx", None)
+    return getattr(dynamo_state, "current_tx", None)
 
 
 def forbids_graph_breaks(frame: Any) -> bool:
@@ -253,7 +253,7 @@ def forbids_graph_breaks(frame: Any) -> bool:
 
 def traced_stack() -> list[FrameSummary]:
     """The user's frames while Dynamo traces them, outermost first. Empty otherwise."""
-    return list(TracingContext.extract_stack()) if dynamo_frame() else []
+    return list(torch._guards.TracingContext.extract_stack()) if dynamo_frame() else []
 
 
 def stack_of_graph_node() -> list[FrameSummary]:
@@ -264,40 +264,18 @@ def stack_of_graph_node() -> list[FrameSummary]:
 
 
 def coerce_plain_tangents(coerce: Callable[..., Any]) -> None:
-    """PATCH. An unused output's gradient is plain zeros, and AOTAutograd asks that tensor to convert itself.
+    """Have AOTAutograd ask `coerce(grad, context, expected)` for a gradient that is not of the type that it expects.
 
-    `coerce` must answer None for any subclass but ours, which gives torch's usual error.
+    Another library's subclass inherits the method. If `coerce` answers None, torch raises its usual error.
     """
-    torch.Tensor.__coerce_same_metadata_as_tangent__ = coerce  # type: ignore[attr-defined]
+    changes("tangents")(lambda missing: coerce)
 
 
 def answer_hasattr(cls: type) -> None:
-    """PATCH. Dynamo denies that a subclass made inside the graph has its own methods. Changes `cls` only."""
-    from torch._dynamo.variables import ConstantVariable, TensorVariable
+    """Have Dynamo know the methods of `cls`, also for a tensor that is made inside the graph."""
 
-    original = TensorVariable.call_obj_hasattr
-
-    def call_obj_hasattr(self: Any, tx: Any, name: str) -> Any:
-        if self.python_type() is cls and name in vars(cls):
-            return ConstantVariable.create(True)
-        return original(self, tx, name)
-
-    TensorVariable.call_obj_hasattr = call_obj_hasattr  # type: ignore[method-assign]
-
-
-def keep_whole_under_ddp(is_ours: Callable[[torch.fx.GraphModule], bool]) -> None:
-    """PATCH. Inside DDP, Dynamo cuts a graph at each bucket. It cannot run the parts of one with ordered effects.
-
-    A graph that is not ours is cut as before.
-    """
-    from torch._dynamo.backends.distributed import DDPOptimizer
-
-    in_buckets = DDPOptimizer.compile_fn
-
-    @wraps(in_buckets)
-    def compile_fn(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_ours(module):
-            return self.backend_compile_fn(module, *args, **kwargs)
-        return in_buckets(self, module, *args, **kwargs)
-
-    DDPOptimizer.compile_fn = compile_fn  # type: ignore[method-assign, assignment]
+    @replaces("hasattr")
+    def has_attribute(original: Any, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if variable.python_type() is cls and any(type(a) is str and a in vars(cls) for a in (*args, *kwargs.values())):
+            return torch._dynamo.variables.ConstantVariable.create(True)
+        return original(variable, *args, **kwargs)

@@ -1,9 +1,5 @@
 """What differs between the supported versions of torch. `docs/versions.md` has the table for users."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
 SUPPORTED = "torch>=2.11,<2.17"
@@ -16,22 +12,9 @@ def before(version: str) -> bool:
 
 
 def refuse_old_torch() -> None:
-    """A newer torch than we know is let in, and loses the features whose private names it has dropped."""
+    """A newer torch than we know is let in. `patches.py` refuses the features whose private names it has dropped."""
     if before("2.11"):
         raise ImportError(
             f'shardwise does not run on torch {torch.__version__}. Install a newer one: pip install "{SUPPORTED}"',
             name="shardwise",
-        )
-
-
-@contextmanager
-def patching(feature: str) -> Iterator[None]:
-    """For a patch that is applied at import. If torch lacks what it changes, only `feature` is lost."""
-    try:
-        yield
-    except (AttributeError, ImportError) as error:
-        warnings.warn(
-            f"shardwise cannot support {feature} on torch {torch.__version__}: {error}. "
-            f'For that, install a supported version: pip install "{SUPPORTED}"',
-            stacklevel=1,
         )

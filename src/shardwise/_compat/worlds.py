@@ -10,6 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from shardwise._compat.compilations import meet_compiler
+from shardwise._compat.guards import Guarded, guard_on
+
+DEFAULT_MESH = Guarded[str]("default_mesh", "")
+"""The key of the mesh that `init` has chosen."""
 _GROUP_NUMBERS = count(1 << 30, 1 << 20)
 """Groups are registered under their numbers, and ours must not meet the user's."""
 
@@ -22,12 +27,13 @@ def world_store() -> tuple[dist.Store, int] | None:
 
 
 def guard_on_world(frame: Any) -> None:
-    """Have the graph that Dynamo is tracing compiled again for a new default group. Its mesh may equal the old one."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource
+    """Have the graph that Dynamo is tracing compiled again for a new default group, or a new default mesh.
 
-    world = AttrSource(AttrSource(frame.import_source(c10d.__name__), "_world"), "_default_pg")
-    install_guard(world.make_guard(GuardBuilder.ID_MATCH))
+    Dynamo's own guards miss both: the new mesh may equal the old one, and code that it does not trace reads it.
+    """
+    meet_compiler()
+    guard_on(frame, c10d.__name__, "_world._default_pg", "ID_MATCH")
+    DEFAULT_MESH.get()
 
 
 @contextmanager

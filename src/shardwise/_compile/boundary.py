@@ -16,7 +16,8 @@ from shardwise._comm.async_tensor import AsyncTensor, waited
 from shardwise._comm.collective_op import CollectiveOp, record
 from shardwise._comm.groups import MESHES
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._compat.backports import apply_backports
+from shardwise._compat.backports import backport_for
+from shardwise._compat.compilations import meet_compiler
 from shardwise._compat.dispatcher import is_traced, never_compile, share_storage
 from shardwise._compat.tracing import (
     DYNAMIC_DIMS,
@@ -31,7 +32,7 @@ from shardwise._compat.tracing import (
     reproxied,
     uncounted_writes,
 )
-from shardwise._compat.versions import patching
+from shardwise._compile.caching import USER_RULES
 from shardwise._compile.dynamic_dims import is_dynamic
 from shardwise._sharding import Layout, Outline, Split, formulas
 from shardwise._sharding.formulas import Tabled
@@ -98,10 +99,8 @@ def flatten(x: ShardTensor) -> tuple[list[str], Any]:
     if "_placeholder" in vars(x):
         return ["_placeholder"], x._source
     spec = x._spec
-    if not spec.traced and dynamo_frame():
-        dynamic = is_dynamic(x)
-        setattr(x._local, DYNAMIC_DIMS, set(spec.layout.split_dims if dynamic else ()))
-        setattr(x._size_tensor, DYNAMIC_DIMS, set(range(1, x._size_tensor.ndim) if dynamic else ()))
+    if spec.traced or dynamo_frame():
+        _enter_tracing(x)
     for split in spec.carried.splits:
         if type(split.sizes) is Tabled:
             split.sizes.keep()
@@ -109,6 +108,15 @@ def flatten(x: ShardTensor) -> tuple[list[str], Any]:
         force_symbolic(x, x._local, x._size_tensor)
         keep_strides_in_views(x._size_tensor)
     return ["_local", "_size_tensor"], _Context(spec.carried.outline, spec.keeps_partial, x._materialized is not None)
+
+
+def _enter_tracing(x: ShardTensor) -> None:
+    meet_compiler()
+    USER_RULES.get()  # on all of them, since Dynamo does not see the ops that only backward calls
+    if not x._spec.traced:
+        dynamic = is_dynamic(x)
+        setattr(x._local, DYNAMIC_DIMS, set(x._spec.layout.split_dims if dynamic else ()))
+        setattr(x._size_tensor, DYNAMIC_DIMS, set(range(1, x._size_tensor.ndim) if dynamic else ()))
 
 
 def traced_view(x: ShardTensor, base: Tensor, symbol: Callable[[int], int], fake: Callable[[Tensor], Tensor]) -> Tensor:
@@ -199,7 +207,9 @@ def traced_gradient(x: ShardTensor) -> ShardTensor:
     )
 
 
-def _real_gradient(grad: Tensor, context: Any, expected: type = ShardTensor) -> Tensor | None:
+def _real_gradient(grad: Tensor, context: Any, expected: type | None = None) -> Tensor | None:
+    """`grad` as a compiled backward expects it. Torch leaves `expected` out if that is the gradient's own type."""
+    expected = expected or type(grad)
     if expected is Tensor and type(grad) is ShardTensor:
         return whole(grad)
     if expected is AsyncTensor:
@@ -234,7 +244,12 @@ def __coerce_tangent_metadata__(self: ShardTensor) -> ShardTensor:
     return traced_gradient(self)
 
 
+@method
+def __coerce_same_metadata_as_tangent__(self: ShardTensor, context: Any, expected: type | None = None) -> Tensor | None:
+    """A graph without shardwise may be given a split gradient too."""
+    return _real_gradient(self, context, expected)
+
+
 coerce_plain_tangents(_real_gradient)
-with patching("torch.compile"):
-    answer_hasattr(ShardTensor)
-    apply_backports(ShardTensor, AsyncTensor)
+answer_hasattr(ShardTensor)
+backport_for(ShardTensor, AsyncTensor)

@@ -1,7 +1,6 @@
 """What a graph's tracing depends on, beyond what torch's own cache key holds."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,25 +10,18 @@ from shardwise._comm.bucket_op import prepare_buckets
 from shardwise._comm.collective_op import GRAPH_CALLS
 from shardwise._comm.descriptors import source_digest
 from shardwise._compat.aliasing import inner_tensors, storage_id
+from shardwise._compat.compilations import Graph, around_backends, keep_whole_under_ddp
+from shardwise._compat.guards import Guarded
 from shardwise._compat.kernels import kernel_settings
-from shardwise._compat.tracing import (
-    before_each_backend,
-    bypass_graph_cache,
-    is_tracing_whole_graph,
-    keep_whole_under_ddp,
-)
-from shardwise._compat.versions import patching
+from shardwise._compat.patches import CACHE, is_supported
+from shardwise._compat.tracing import bypass_graph_cache, is_tracing_whole_graph, without_graph_cache
 from shardwise._compile.graphs import nodes_of, uses_shardwise
 from shardwise._compile.higher_order import KEPT_IN_PROCESS
-from shardwise._settings import attention_settings
+from shardwise._settings import ATTENTION
 from shardwise._tensor.core import ShardTensor
 
-USER_RULES: dict[str, tuple[str, ...]] = {}
+USER_RULES = Guarded[dict[str, tuple[str, ...]]]("rules", {})
 """What `shardwise.rule` was told, by op."""
-
-
-def _is_ours(module: torch.fx.GraphModule) -> bool:
-    return uses_shardwise(module, ShardTensor, AsyncTensor)
 
 
 def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
@@ -48,18 +40,23 @@ def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
     # Torch's key does not tell one mesh from another where they are arguments.
     values = (node.meta.get("example_value") for node in nodes_of(module))
     layouts = [x._spec.layout.outline for x in values if type(x) is ShardTensor]
-    attention = kernel_settings(), attention_settings()
-    settings = source_digest(), sorted(USER_RULES.items()), is_tracing_whole_graph(), attention
+    attention = kernel_settings(), ATTENTION.value
+    settings = source_digest(), USER_RULES.value, is_tracing_whole_graph(), attention
     return repr((settings, wrappers, aliases, sizes, layouts))
 
 
-@cache
-def _open_the_caches() -> None:
-    with patching("the cache of compiled graphs"):
-        from shardwise._compat.caches import cache_our_graphs
+def _compile_ours(compile_graph: Callable[[], Graph], module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Graph:
+    if not uses_shardwise(module, ShardTensor, AsyncTensor):
+        return compile_graph()
+    keep_whole_under_ddp()
+    prepare_buckets()  # cached code calls the ops' kernels
+    if not is_supported(CACHE):
+        with without_graph_cache():
+            return compile_graph()
+    from shardwise._compat.caches import caching_our_graph
 
-        prepare_buckets()  # cached code calls the ops' kernels
-        cache_our_graphs(_is_ours, GRAPH_CALLS, _facts)
+    with caching_our_graph(GRAPH_CALLS, _facts):
+        return compile_graph()
 
 
 def _stable_hash_for_caching(x: torch.Tensor) -> str:
@@ -68,6 +65,4 @@ def _stable_hash_for_caching(x: torch.Tensor) -> str:
 
 
 ShardTensor._stable_hash_for_caching = AsyncTensor._stable_hash_for_caching = _stable_hash_for_caching  # type: ignore[attr-defined]
-with patching("torch.compile"):
-    keep_whole_under_ddp(_is_ours)
-    before_each_backend(lambda module: _open_the_caches() if _is_ours(module) else None)
+around_backends(_compile_ours)

@@ -5,7 +5,7 @@ compiles, and not inside subclasses, so each call looks for them here. It also t
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import combinations
 from types import SimpleNamespace
@@ -14,12 +14,34 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.aliasing import Graph, inner_tensors, keeping_versions, storage_id, wrap_graphs
+from shardwise._compat.aliasing import inner_tensors, keeping_versions, storage_id
+from shardwise._compat.compilations import Graph, around_backends, noting_writes
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.materialized import count_write, writes_to
 from shardwise._tensor.piece_writes import hand_out, is_handed_out, refuse_if_out_of_date
+
+
+def _compile_checked(compile_graph: Callable[[], Graph], module: GraphModule, real_inputs: Sequence[Any]) -> Graph:
+    """A backend without AOTAutograd runs the ops one by one, as eager code does, and its graphs are left alone."""
+    inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    split = [x for x in inputs if type(x) is ShardTensor]
+    if not split:
+        return compile_graph()
+    for x in split:  # before the backend does, which would wrap the error
+        refuse_if_out_of_date(x)
+    outputs = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+    try:
+        with noting_writes() as mutated:
+            graph = compile_graph()
+    except Exception as error:
+        if cause := _cause_of_failure(inputs, real_inputs):
+            error.add_note(cause)
+        raise
+    # AOTAutograd puts the module's own parameters and buffers first.
+    return _checked(graph, inputs, outputs, mutated[-1][-len(inputs) :]) if mutated else graph
 
 
 def _checked(graph: Graph, inputs: list[Any], outputs: list[Any], mutated: list[bool]) -> Graph:
@@ -146,4 +168,4 @@ def _described(x: Tensor) -> str:
     return repr(x) if type(x) is ShardTensor else f"a {type(x).__name__} of shape {tuple(x.shape)}"
 
 
-wrap_graphs(ShardTensor, refuse_if_out_of_date, _cause_of_failure, _checked)
+around_backends(_compile_checked)

@@ -9,22 +9,15 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.fx import GraphModule
 
-from shardwise._comm.async_tensor import AsyncTensor
 from shardwise._comm.refusal import refusal
+from shardwise._compat.compilations import Graph, around_backends, as_hard_error, hard_error
 from shardwise._compat.dispatcher import applier, tree_leaves
-from shardwise._compat.higher_order import (
-    BackendError,
-    admit_to_bodies,
-    intercept_higher_order_ops,
-    run_inline,
-    trace_regions_again,
-)
+from shardwise._compat.higher_order import intercept_higher_order_ops, is_higher_order, run_inline
+from shardwise._compat.patches import HIGHER_ORDER, REGIONS, require
 from shardwise._compat.tracing import dynamo_frame, is_past_dynamo
-from shardwise._compat.versions import patching
 from shardwise._compile.bodies import Body, Branches, Flow, Loop, described, is_differentiable, needs_gradient
 from shardwise._compile.control_flow_op import record_flow
-from shardwise._compile.graphs import uses_shardwise
-from shardwise._errors import ShardError
+from shardwise._compile.graphs import nodes_of, uses_shardwise
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import traced
 
@@ -97,10 +90,6 @@ _FIXES = {
 }
 
 
-class _BackendShardError(ShardError, BackendError):
-    """Dynamo wraps any other exception from a backend in its own."""
-
-
 def _handle(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name in RULES:
         return RULES[name](*args, **kwargs)
@@ -110,7 +99,7 @@ def _handle(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         f"that. {_FIXES.get(name, 'Run it on the pieces with shardwise.local_map')}, or call full_tensor() first."
     )
     # Dynamo records some of these ops without running them.
-    raise _BackendShardError(str(error), first_useful_frame=None) if dynamo_frame() and is_past_dynamo() else error
+    raise hard_error(str(error)) if dynamo_frame() and is_past_dynamo() else error
 
 
 _OURS: WeakKeyDictionary[GraphModule, bool] = WeakKeyDictionary()
@@ -123,7 +112,14 @@ def _is_ours(body: GraphModule) -> bool:
     return _OURS[body]
 
 
-with patching("torch.cond and other higher-order ops"):
-    intercept_higher_order_ops(_handle, _is_ours)
-    admit_to_bodies(ShardTensor, AsyncTensor)
-    trace_regions_again(ShardTensor, _is_ours)
+def _refuse_unpatched(compile_graph: Callable[[], Graph], module: GraphModule, inputs: Sequence[Any]) -> Graph:
+    with as_hard_error():
+        for name in {node.target.name() for node in nodes_of(module) if is_higher_order(node.target)}:  # type: ignore[union-attr]
+            require(HIGHER_ORDER)
+            if name == "invoke_subgraph":
+                require(REGIONS)
+    return compile_graph()
+
+
+intercept_higher_order_ops(_handle, _is_ours)
+around_backends(_refuse_unpatched)

@@ -1,7 +1,7 @@
 """Inside a split model in a graph. What the mode does for eager code is done to Dynamo's graph, before the backend."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,8 @@ from torch.fx import GraphModule, Node, map_arg
 from shardwise._api.local_map.arguments import enter
 from shardwise._api.split import made
 from shardwise._comm.collective_op import graph_call
+from shardwise._compat.compilations import Graph, around_backends
 from shardwise._compat.dispatcher import is_traced, tree_leaves
-from shardwise._compat.tracing import before_each_backend
-from shardwise._compat.versions import patching
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.scope import SCOPE
 
@@ -105,10 +104,10 @@ def _split(node: Node, like: Node) -> bool:
     return True
 
 
-def _keep_large_tensors_split(module: GraphModule) -> None:
+def _keep_large_tensors_split(compile_graph: Callable[[], Graph], module: GraphModule, inputs: Sequence[Any]) -> Graph:
     if SCOPE.like is not None or not SCOPE.in_model:  # else an earlier part of this call has taken pieces
         _rewrite(module)
+    return compile_graph()
 
 
-with patching("torch.compile"):
-    before_each_backend(_keep_large_tensors_split)
+around_backends(_keep_large_tensors_split)

@@ -1,0 +1,54 @@
+"""No rank falls back to eager code alone, since the collectives of eager code differ from those of a graph."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import shardwise
+from shardwise import ShardError
+from tests.compare import check
+
+
+def forward(model, x):
+    return model(x)
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_rank_at_the_recompile_limit_goes_on_with_the_same_collectives(mesh, fullgraph):
+    """Only rank 1 compiles again, for its piece of one row."""
+    model = shardwise.sync(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)).to(mesh.device_type), mesh)
+    counter = CompileCounterWithBackend("aot_eager")
+    run = torch.compile(forward, backend=counter, fullgraph=fullgraph)
+    with torch._dynamo.config.patch(recompile_limit=1), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for sizes in ((5, 6), (9, 1), (7, 8)):
+            whole = torch.randn(sum(sizes), 4, requires_grad=True)
+            check(forward, [whole], [shardwise.shard(whole, 0, mesh, sizes=sizes)], model, run)
+    rank = mesh.get_local_rank()
+    assert counter.frame_count == 1 + rank
+    assert sum("recompile_limit (1)" in str(warning.message) for warning in caught) == rank
+
+
+@pytest.mark.mesh(2)
+def test_the_accumulated_limit_is_an_error_and_other_functions_keep_their_limit(mesh):
+    def ours(x, name):
+        return x * len(name)
+
+    def plain(x, name):
+        return x + len(name)
+
+    x, counter = shardwise.shard(torch.ones(4), 0, mesh), CompileCounterWithBackend("eager")
+    with torch._dynamo.config.patch(recompile_limit=1, accumulated_recompile_limit=2):
+        with pytest.warns(UserWarning, match="compiled again"):
+            for name in "ab":
+                torch.compile(ours, backend="eager")(x, name)
+        with pytest.raises(ShardError, match=r"accumulated_recompile_limit \(2\) in .*ours.*raise that limit"):
+            torch.compile(ours, backend="eager")(x, "c")
+        torch.compiler.reset()  # `plain` gets the number that `ours` had
+        for name in "abc":
+            torch.compile(plain, backend=counter)(torch.ones(4), name)
+    assert counter.frame_count == 1
