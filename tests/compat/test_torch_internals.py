@@ -94,7 +94,7 @@ def foreign_attributes(path):
         for owner, name in attributes_in(path)
         if owner not in ("self", "sys", "os")
         and not name.startswith("_shardwise")
-        and name != "_in_memory"  # xarray's, which `test_file_libraries.py` covers
+        and name not in ("_data", "_in_memory")  # xarray's, which `test_file_libraries.py` covers
         and (name not in our_attributes() or hasattr(torch.Tensor, name))
     }
 
