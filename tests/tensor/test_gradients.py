@@ -10,11 +10,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd.functional import hessian, jacobian
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise
 from shardwise import ShardTensor, full
-from shardwise._tensor import buckets
-from tests.compare import split
+from shardwise._tensor import buckets, deadlines
+from shardwise._testing.counting import among_fake_ranks, python_calls
+from tests.compare import check, split
 from tests.tensor.test_autograd import Scale
 from tests.traffic import traffic
 
@@ -299,3 +301,50 @@ def test_a_marked_parameter_can_be_stored(mesh):
     Scale.apply(split(torch.ones(4, 3), mesh, 0) * w, w).sum().backward()
     torch.save(w, file)
     assert_close(torch.load(io.BytesIO(file.getvalue()), weights_only=True), w)
+
+
+class Largest(TorchDispatchMode):
+    """Notes the most bytes that any op has allocated for a plain result."""
+
+    bytes = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if shardwise.ShardTensor in types:
+            return NotImplemented
+        result = op(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor and not result.is_meta:
+            self.bytes = max(self.bytes, result.untyped_storage().nbytes())
+        return result
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize(
+    "line", ["y[:] = w", "y[2:] = w", "y[:, 1:] = w[1:]", "y[...] = w[0]", "y.mul_(w.expand_as(y))", "y += w"]
+)
+def test_writing_a_broadcast_weight_allocates_only_pieces(mesh, line):
+    def function(x, w):
+        names = {"y": x * 2, "w": w}
+        exec(line, names)
+        return names["y"]
+
+    x, w = torch.randn(90, 8, requires_grad=True), torch.randn(8, requires_grad=True)
+    check(function, [x, w], [split(x, mesh, 0, "empty"), w])
+    part = split(x, mesh, 0, "chunk")
+    with Largest() as largest:
+        function(part, w).square().sum().backward()
+    assert 0 < largest.bytes < x.nbytes / 2
+
+
+def test_a_deep_copys_first_step_is_linear_in_its_layers():
+    def calls(layers):
+        model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers)))
+        deadlines.mark(model)
+        duplicate = copy.deepcopy(model)
+        with python_calls() as counted:
+            duplicate(x)
+        return counted.total()
+
+    with among_fake_ranks(0, 2) as mesh:
+        x = shardwise.shard(torch.ones(4, 2), 0, mesh)
+        calls(2)
+        assert calls(40) <= 4.1 * calls(10)

@@ -1,5 +1,6 @@
 """The nodes of autograd's graph, and of the graph being traced."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -52,6 +53,14 @@ BACKWARD_CODE = _engine_run_backward.__code__
 """The frame in which a thread starts a backward pass."""
 MODULE_CODE = torch.nn.Module._call_impl.__code__
 """The frame in which a module, its `self`, runs with its hooks."""
+
+
+def running_module() -> torch.nn.Module | None:
+    """The innermost module that this thread is calling."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not MODULE_CODE:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
 
 
 def renumber(node: Any, number: int) -> None:

@@ -23,9 +23,10 @@ from shardwise._lowering.functional import local_op, sharding_for
 from shardwise._lowering.gather import gather_and_run, gather_warning, whole_arguments
 from shardwise._lowering.propagation import Sharding
 from shardwise._lowering.registry import Program, Rule, crosses_ranks, handler_for, rule_for
+from shardwise._sharding import Layout
 from shardwise._sharding.sizes import dense_strides, equal
 from shardwise._tensor.core import ShardTensor, become
-from shardwise._tensor.local import piece, redistributed, to_local
+from shardwise._tensor.local import piece, redistributed, takes_split_gradient, to_local
 from shardwise._tensor.materialized import MaterializedView, note_write, overwrite
 from shardwise._tensor.piece_writes import before_replacing
 from shardwise._tensor.user_functions import keep_gradient_in_place
@@ -83,8 +84,8 @@ def _before_write(
         # Autograd's formula for the op will hand a plain operand a split gradient; this makes it plain.
         for parameter, slot, x in found:
             if x.requires_grad and type(x) is not ShardTensor and not parameter.written:
-                layout, args, kwargs = Call(op, args, kwargs).mesh.whole, list(args), dict(kwargs)
-                slot.put(args, kwargs, to_local(x, layout, layout))
+                call, args, kwargs = Call(op, args, kwargs), list(args), dict(kwargs)
+                slot.put(args, kwargs, _with_plain_gradient(x, targets[0], call.mesh.whole))
             elif x.requires_grad and type(x) is ShardTensor and not parameter.written:
                 keep_gradient_in_place(x)
             elif x.requires_grad:
@@ -98,6 +99,14 @@ def _before_write(
             chain = target._materialized.chain if type(target._materialized) is MaterializedView else ()
             note_differentiable_write(chain[-1].base_local if chain else target._local)
     return result
+
+
+def _with_plain_gradient(x: Tensor, target: ShardTensor, whole: Layout) -> Tensor:
+    """The plain operand of a write. The gradient of one that is expanded to the target is summed piece by piece."""
+    layout = target._spec.layout.reduced
+    if layout.splits and equal(x.shape, target.shape) and takes_split_gradient(x, layout):
+        return redistributed(x, layout)
+    return to_local(x, whole, whole)
 
 
 def _write_to_plain(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

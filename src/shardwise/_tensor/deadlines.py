@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from torch import Tensor, nn
 
 from shardwise._compat.distributed import after_fsdp_pre_forward, fsdp_stand_ins
-from shardwise._compat.nodes import reserve_node_numbers, running_task
+from shardwise._compat.nodes import reserve_node_numbers, running_module, running_task
 from shardwise._tensor import buckets
 
 _MARK = "_shardwise_bucketed"
@@ -104,6 +104,8 @@ def _leaf_behind(node: Any) -> Tensor | None:
 def _look_up(leaf: Tensor) -> Any:
     if not _is_plain_parameter(leaf):
         return False
+    if _MARK not in vars(leaf) and _mark_unsynced(leaf):
+        return False
     groups = fsdp_stand_ins()
     modules = [module for ref in _MODULES.valuerefs() if (module := ref()) is not None]
     synced: list[tuple[Tensor, int]] = [
@@ -118,6 +120,19 @@ def _look_up(leaf: Tensor) -> Any:
                 _SHARDED[group] = _ShardedModule(group)
             vars(parameter)[_MARK] = segment if group is None else _SHARDED[group]
     return vars(leaf).setdefault(_MARK, False)
+
+
+def _mark_unsynced(leaf: Tensor) -> bool:
+    """Whether `leaf` belongs to a running module that was never synced, such as a deep copy.
+
+    That spares a search of all synced models for each of its parameters.
+    """
+    running = running_module()
+    for module in running.modules() if running is not None and id(running) not in _MODULES else ():
+        if id(module) not in _MODULES:
+            for parameter in filter(_is_plain_parameter, module.parameters(recurse=False)):
+                vars(parameter).setdefault(_MARK, False)
+    return _MARK in vars(leaf)
 
 
 def _is_plain_parameter(x: Tensor) -> bool:
