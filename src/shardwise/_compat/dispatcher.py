@@ -48,8 +48,10 @@ is_skipping_interception = partial(torch._C._dispatch_tls_is_dispatch_key_exclud
 tracking_versions = partial(torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey.ADInplaceOrView, False)
 make_wrapper_subclass: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 """From a class, shape, strides, offset, memory format, dtype, layout and device, to a tensor without data."""
+forbid_data_ptr: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
+"""Make C++ raise when it asks for the address of this tensor or of an alias, as it does for a fake tensor."""
 INTERCEPTED = False, False, None, False, False, _KEYS
-"""Its other arguments, for one whose ops reach the kernel given to `intercept`. Keywords would cost a microsecond."""
+"""A wrapper's other arguments, for one whose ops reach the kernel given to `intercept`. Keywords cost more."""
 
 
 @contextmanager

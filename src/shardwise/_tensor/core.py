@@ -17,6 +17,7 @@ from shardwise._compat.dispatcher import (
     INTERCEPTED,
     NO_TORCH_FUNCTION,
     before_data_is_taken,
+    forbid_data_ptr,
     make_wrapper_subclass,
     never_compile,
     set_geometry,
@@ -143,6 +144,8 @@ class ShardTensor(Tensor):
     def data_ptr(self) -> int:
         return self._held_whole("data_ptr()", _TO_POINT).data_ptr()
 
+    const_data_ptr = data_ptr
+
     def apply_(self, function: Any) -> NoReturn:
         raise refusal(f"apply_() cannot reach the memory of {self!r}. Call it on to_local().")
 
@@ -217,6 +220,7 @@ before_data_is_taken(_refuse_as_plain_data)
 def bare_wrapper(spec: Spec, device: torch.device) -> ShardTensor:
     """A ShardTensor that has yet to be given its `_local` or `_source`."""
     x: ShardTensor = make_wrapper_subclass(ShardTensor, *spec.geometry, device, *INTERCEPTED)
+    forbid_data_ptr(x)  # which would be null
     x._spec = spec
     return x
 
@@ -224,6 +228,7 @@ def bare_wrapper(spec: Spec, device: torch.device) -> ShardTensor:
 def wrap(local: Tensor, spec: Spec) -> ShardTensor:
     """Outside autograd: `local` must not require a gradient."""
     x: ShardTensor = make_wrapper_subclass(ShardTensor, *spec.geometry, local.device, *INTERCEPTED)
+    forbid_data_ptr(x)
     x._spec, x._local = spec, local
     return x
 
