@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from shardwise._comm.groups import DEVICE_TYPES, MESHES
+from shardwise._comm.groups import DEVICE_TYPES
 from shardwise._compat.compiled_autograd import is_compiling_backward_passes, usual_backward_passes
+from shardwise._compat.dispatcher import never_compile
 from shardwise._compat.engine import batch_of_rows, is_batched_gradient, module_of, rows_of_batch, wrap_backward_passes
 from shardwise._compat.transforms import innermost
 from shardwise._tensor.core import ShardTensor
@@ -23,7 +24,7 @@ from shardwise._tensor.local import whole
 def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) < 5:  # not a call of torch's own
         return run(*args, **kwargs)
-    if is_compiling_backward_passes() and MESHES:
+    if is_compiling_backward_passes() and _involves_shardwise(*args[:2]):
         # It would trace our nodes, and the entry of a gradient into a graph, but both need real tensors.
         warnings.warn("With shardwise, backward runs without compiled autograd. Turn that off.", stacklevel=1)
         with usual_backward_passes():
@@ -50,6 +51,7 @@ def _is_plain(x: Any) -> bool:
     return isinstance(x, Tensor) and type(innermost(x)) is not ShardTensor
 
 
+@never_compile
 def _involves_shardwise(outputs: Sequence[Any], grads: Sequence[Any]) -> bool:
     given = [row for grad in grads if is_batched_gradient(grad) for row in rows_of_batch(grad)[:1]]
     if ShardTensor in map(type, (*outputs, *given)):
