@@ -154,11 +154,15 @@ def test_all_gradients_travel_together(mesh, cast):
 def test_gradients_arrive_while_backward_goes_on(mesh):
     """So DDP, which hooks them, can send a late layer's while the early ones still work."""
     events = []
+
+    def note_backward(name, layer, args, y):
+        y.register_hook(lambda _: events.append(name))
+
     with patch.object(buckets, "BUCKET_BYTES", 64):
         model = shardwise.sync(nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(5))))
     for i, layer in enumerate(model):
         layer.weight.register_post_accumulate_grad_hook(lambda _, i=i: events.append(f"weight {i}"))
-        layer.register_full_backward_pre_hook(lambda *_, i=i: events.append(f"layer {i}"))
+        layer.register_forward_hook(partial(note_backward, f"layer {i}"))
     for _ in range(2):
         events.clear()
         model(split(torch.randn(5, 4), mesh, 0, "empty").requires_grad_()).sum().backward()

@@ -23,13 +23,14 @@ from shardwise._compat.versions import SUPPORTED, before
 from shardwise._errors import ShardError
 
 F = TypeVar("F", bound=Callable[..., Any])
-Stage = Literal["mesh", "compiler", "split model", "FSDP2"]
+Stage = Literal["mesh", "compiler", "split model", "sync", "FSDP2"]
 """When a patch is made: at the first use of a mesh, when the compiler first meets shardwise, and so on."""
 
 STAGES: dict[Stage, str] = {
     "mesh": "split tensors",
     "compiler": "torch.compile",
     "split model": "shardwise.split",
+    "sync": "shardwise.sync",
     "FSDP2": "synced weights under FSDP2",
 }
 """What each stage's patches are for."""
@@ -160,6 +161,12 @@ PATCHES = {
         "torch.utils.checkpoint:_CheckpointFrame.__init__",
         "split model",
         "A checkpoint's second run is outside the model, and must split the tensors that its first run did.",
+    ),
+    "backward hooks": Patch(
+        "torch.utils.hooks:BackwardHook._apply_on_tensors",
+        "sync",
+        "Gradients must arrive before a module's backward hook reads them, and nothing tells of such a hook.",
+        called_in="torch.utils.hooks",
     ),
     "FSDP2's forward": Patch(
         f"{_FSDP}._fsdp_param_group:FSDPParamGroup.pre_forward",

@@ -26,6 +26,7 @@ from shardwise._compat.dispatcher import applier, copy_all, detached, flattened,
 from shardwise._compat.engine import when_backward_ends
 from shardwise._compat.nodes import renumber, running_task, will_run
 from shardwise._sharding import Layout
+from shardwise._tensor.pending import Pending
 
 BUCKET_BYTES = 1 << 23
 ALONE = 4
@@ -70,6 +71,7 @@ class Pass:
         self.flying: deque[_Bucket] = deque()
         self.unfinished: dict[int, tuple[Tensor, int]] = {}
         """For an edge with several uses: this rank's terms so far, and how many are yet to come."""
+        self.pending = Pending()
 
     def merged(self, uses: set[Any], term: Tensor) -> Tensor | None:
         """The last use of an edge gets the terms of all, so that they travel once."""
@@ -101,6 +103,7 @@ class Pass:
             renumber(outer_node, deadline)
         new = torch.zeros_like if torch.is_anomaly_enabled() else torch.empty_like  # that mode looks for NaN
         total = new(term, memory_format=torch.contiguous_format)  # the ranks' own strides may differ
+        self.pending.added.append((outer_node, deadline))
         bucket.terms.append(term)
         bucket.totals.append(total)
         bucket.bytes += size
@@ -139,6 +142,7 @@ def _new_pass(kind: type[Pass]) -> Pass:
 def _land_due(deadline: int, grads: Any) -> None:
     if running := _PASSES.get(running_task()):
         running.land(deadline)
+        running.pending.reached = deadline
 
 
 class _Launch(Function):

@@ -3,26 +3,29 @@
 Backward runs nodes in falling order of their numbers, so a deadline is a node's number. `sync` divides a model into
 segments of about one bucket, and a segment's gradients are due once backward has passed the segment before it. So the
 traffic overlaps with work, and DDP's can start soon after. FSDP2 reads gradients as soon as backward leaves a module,
-so those of its parameters are due there.
+so those of its parameters are due there. A module's backward hooks may read them too, so all gradients from behind
+such a hook are due before it runs.
 
 A mark is an attribute of the parameter, since `Module.to` cannot swap a tensor that has weak references. A conversion
 or a load may leave a model with parameters that lack it, so the models are asked again about each one that is new.
 """
 
 import threading
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from torch import Tensor, nn
 
+from shardwise._compat.dispatcher import never_compile
 from shardwise._compat.distributed import after_fsdp_pre_forward, fsdp_stand_ins
 from shardwise._compat.nodes import reserve_node_numbers, running_module, running_task
+from shardwise._compat.patches import install, replaces
 from shardwise._tensor import buckets
+from shardwise._tensor.pending import leaf_behind
 
 _MARK = "_shardwise_bucketed"
 """A segment's number, a `_ShardedModule` or False. None from `sync` until the first use."""
-_DEPTH = 4
-"""How many casts and views may lie between a parameter and its use."""
 
 
 def _new_deadline() -> int:
@@ -45,6 +48,8 @@ class _Position(threading.local):
     segment = 0
     starts = END_OF_BACKWARD, END_OF_BACKWARD
     """Of the segment before this one, and of this one."""
+    last_hook = END_OF_BACKWARD
+    """Just after the last node that runs a module's backward hooks."""
 
 
 class _ShardedModule:
@@ -62,6 +67,7 @@ _SHARDED: WeakKeyDictionary[Any, _ShardedModule] = WeakKeyDictionary()
 
 def mark(model: nn.Module) -> None:
     global _any_marked
+    install("sync")
     _any_marked, segment, filled = True, 1, 0
     for module in model.modules():
         if filled >= buckets.BUCKET_BYTES:
@@ -76,7 +82,7 @@ def deadline_of(x: Tensor) -> int:
     """For a use of a marked parameter, or of a cast or view of one. For any other tensor, 0."""
     if not _any_marked:
         return 0
-    leaf = x if x.grad_fn is None else _leaf_behind(x.grad_fn)
+    leaf = x if x.grad_fn is None else leaf_behind(x.grad_fn)
     found = getattr(leaf, _MARK, None)
     if found is None and leaf is not None:
         found = _look_up(leaf)
@@ -84,21 +90,23 @@ def deadline_of(x: Tensor) -> int:
         return 0
     if type(found) is _ShardedModule:
         found.start = found.start or _new_deadline()
-        return found.start
+        return max(found.start, _POSITION.last_hook)
     # A checkpoint may stop its second run at another point on each rank.
     if found != _POSITION.segment and running_task() < 0:
         _POSITION.segment, _POSITION.starts = found, (_POSITION.starts[1], _new_deadline())
-    return _POSITION.starts[0]
+    return max(_POSITION.starts[0], _POSITION.last_hook)
 
 
-def _leaf_behind(node: Any) -> Tensor | None:
-    for _ in range(_DEPTH):
-        if node is None or len(node.next_functions) != 1:
-            return None
-        node = node.next_functions[0][0]
-        if hasattr(node, "variable"):
-            return node.variable  # type: ignore[no-any-return]
-    return None
+@replaces("backward hooks")
+def _deliver_before_hook(add_node: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = add_node(*args, **kwargs)
+    _note_hook()
+    return result
+
+
+@never_compile
+def _note_hook() -> None:
+    _POSITION.last_hook = _new_deadline()
 
 
 def _look_up(leaf: Tensor) -> Any:
