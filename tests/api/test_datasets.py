@@ -1,7 +1,6 @@
 """Regions, variables and named dims of NetCDF, HDF5 and Zarr files, read and written against xarray."""
 
 import random
-import warnings
 
 import cftime
 import dask.array
@@ -152,10 +151,10 @@ def test_variables_are_added_and_what_does_not_fit_is_refused(mesh, tmp_path, su
         (x[1:], {"variable": "c", "dims": DIMS[1:]}, r"the region has shape \(7, 5\)"),
         (x, {"variable": "a", "dims": ("y", "x")}, "has the dims"),
         (x, {"variable": "a", "coords": {"lat": -LAT}}, "'lat' has other values"),
-        (x, {"variable": "a", "coords": {"time": 3}}, "the coordinate 'time' needs"),
+        (x, {"variable": "a", "coords": {"time": [3, 4]}}, "the coordinate 'time' needs"),
         (x, {"variable": "c", "region": 0}, "needs the names of its dims"),
         (x, {"variable": ["c", "d"]}, r"2 variable\(s\)"),
-        (x, {"dims": DIMS[1:]}, "needs the name of a variable"),
+        (x, {"dims": DIMS[1:]}, r"it has the variables \['.*', '.*', '.*'\], which a tensor without a name"),
         (x[::2], {"variable": "a", "region": slice(0, 7, 2)}, "without a step"),
         (x, {"variable": "b", "region": dist.get_rank()}, "Pass the same on all ranks"),
     ]:
@@ -185,17 +184,25 @@ def test_save_into_a_region_of_an_array(mesh, tmp_path):
         assert found is None or (found == want).all()
 
 
+@FORMATS
 @pytest.mark.mesh(2)
-def test_a_suffix_alone_still_gives_npy_and_warns(mesh, tmp_path):
-    x = shardwise.shard(torch.randn(5, 3), 0, mesh)
-    with pytest.warns(UserWarning, match=r"in the .npy format.*variable="):
-        shardwise.save(tmp_path / "p.nc", x)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        same(shardwise.load(tmp_path / "p.nc", 1, mesh), np.load(tmp_path / "p.nc"))
-    same(x, np.load(tmp_path / "p.nc"))
+def test_a_suffix_alone_chooses_the_format(mesh, tmp_path, suffix):
+    def write_npy():
+        with path.open("wb") as file:
+            np.save(file, np.arange(6.0))
+
+    path = tmp_path / f"p{suffix}"
+    once(write_npy)
+    same(shardwise.load(path, 0, mesh), np.arange(6.0))
     with pytest.raises(ShardError, match="holds a .npy array"):
-        shardwise.save(tmp_path / "p.nc", x, variable="x")
+        shardwise.save(path, shardwise.ones(6, dim=0, device_mesh=mesh), variable="x")
+    for shape in ((5, 3), (4,)):
+        x = shardwise.shard(torch.randn(shape), 0, mesh)
+        shardwise.save(path, x, coords={"height": 2.0})
+        same(shardwise.load(path, 0, mesh), shardwise.full(x))
+        with xarray.open_dataset(path) as found:
+            same(x, found["data"])
+    assert [found.name for found in tmp_path.iterdir()] == [path.name]
 
 
 @pytest.mark.parametrize("suffix", [".nc", ".zarr"])
@@ -215,7 +222,6 @@ def test_appending_to_what_xarray_wrote_never_relabels_its_data(mesh, tmp_path, 
         (4, later + np.timedelta64(1, "m"), {}, "cannot take"),
         (4, cftime.DatetimeNoLeap(2024, 3, 1), {}, "with the calendar"),
         (4, later, {"variable": ["u10", "square"]}, "has the dims"),
-        *[(4, later, {"variable": "t2m"}, "does not pack")] * (suffix == ".zarr"),
     ]:
         value, coords = torch.stack([x, x]) if type(options.get("variable")) is list else x, time and {"time": time}
         with pytest.raises(ShardError, match=message):

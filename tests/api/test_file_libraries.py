@@ -1,9 +1,10 @@
 """`load` and `save` with arrays that are packed, masked, lazy or temporary, from the libraries that make them."""
 
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 
 import dask.array
+import h5netcdf
 import h5py
 import netCDF4
 import numpy as np
@@ -18,6 +19,7 @@ from torch.testing import assert_close
 import shardwise
 from shardwise import ShardError
 from tests.api.test_files import once, small
+from tests.compare import split
 
 pytestmark = pytest.mark.cpu_only  # the references are numpy arrays
 
@@ -122,7 +124,7 @@ def test_load_a_packed_variable_without_records(mesh, tmp_path):
 
 
 @pytest.mark.mesh(3)
-def test_load_warns_of_attributes_that_the_library_ignores(mesh, tmp_path):
+def test_load_decodes_what_the_library_does_not(mesh, tmp_path):
     variables = {"t": (RAW, -32767, PACKED), "holes": (RAW, -32767, {}), "full": (RAW, -1, {})}
     old, new = write_netcdf(tmp_path / "3.nc", variables), write_netcdf(tmp_path / "4.nc", variables, "NETCDF4")
     stored = {
@@ -131,16 +133,15 @@ def test_load_warns_of_attributes_that_the_library_ignores(mesh, tmp_path):
     }
     with (
         h5py.File(new) as hdf5,
+        h5netcdf.File(new) as h5netcdfs,
         netcdf_file(old, mmap=False) as scipys,
         xarray.open_dataset(old, mask_and_scale=False) as undecoded,
     ):
-        for file in (hdf5, scipys.variables, undecoded, stored):
-            with pytest.warns(UserWarning, match="packed with scale_factor 0.25 and add_offset 270"):
-                check_load(file["t"], RAW, mesh)
-            with pytest.warns(UserWarning, match="marks with -32767"):
-                check_load(file["holes"], RAW, mesh)
-            with no_warning():
-                check_load(file["full"], RAW, mesh)
+        for file in (hdf5, h5netcdfs.variables, scipys.variables, stored):
+            check_load(file["t"], KELVIN, mesh)
+            check_load(file["holes"], np.where(RAW < 0, np.nan, RAW).astype("f4"), mesh)
+            check_load(file["full"], RAW, mesh)
+        check_load(undecoded["t"], RAW, mesh)
 
 
 def on_one_rank(files, opener):
@@ -164,7 +165,7 @@ def test_save_into_netcdf(mesh, tmp_path, library, packed):
     with ExitStack() as files, small(1), no_warning():
         variable = on_one_rank(files, lambda: opener(paths[1]))
         for wrong in (1e5, np.inf, 270 - 32767 / 4) if packed else ():
-            with pytest.raises(ShardError, match=r"on rank\(s\) \[1\]: it is packed as .* reads back as"):
+            with pytest.raises(ShardError, match=r"on rank\(s\) \[2\]: it is packed as .* reads back as"):
                 shardwise.save(variable, x.nan_to_num(wrong))
         shardwise.save(variable, x + 0.1 * packed)
     dist.barrier()
@@ -181,20 +182,49 @@ def test_save_refuses_what_would_not_reach_the_file(mesh, tmp_path):
             for target in (array, None if dist.get_rank() else array):
                 with pytest.raises(ShardError, match="it is lazy"):
                     shardwise.save(target, x)
-        with pytest.warns(UserWarning, match="own copy of an xarray array"):
-            shardwise.save(lazy.load()["t"], x)
-        with no_warning():
-            shardwise.save(None if dist.get_rank() else lazy["t"], x)
-        if dist.get_rank() == 0:
-            np.testing.assert_array_equal(lazy["t"], KELVIN)
-    with pytest.raises(ShardError, match="does not pack"):
-        shardwise.save(zarr.create_array({}, data=RAW, attributes=PACKED), x)
-    with pytest.warns(UserWarning, match="Open the same array on all ranks"):
-        shardwise.save(zarr.create_array(tmp_path / f"{dist.get_rank()}.zarr", data=KELVIN), x)
+
+
+@pytest.mark.mesh(3, (2, 2))
+def test_an_array_of_which_each_rank_has_its_own_gets_the_whole_tensor(mesh, tmp_path):
+    class Custom:
+        shape, dtype, values = RAW.shape, KELVIN.dtype, np.zeros(RAW.shape)
+
+        def __setitem__(self, box, values):
+            self.values[box] = values
+
+    rank, zeros = dist.get_rank(), np.zeros(RAW.shape)
+    x = split(torch.from_numpy(KELVIN), mesh, 0 if mesh.ndim == 1 else (0, 1))
+    once(lambda: np.save(tmp_path / "x.npy", np.zeros((4, *RAW.shape))))
+    with h5py.File(tmp_path / f"{rank}.h5", "w") as file, small(1):
+        for array in (
+            zeros.copy(),
+            torch.zeros(RAW.shape),
+            xarray.DataArray(zeros.copy()),
+            Custom(),
+            zarr.create_array({}, data=zeros),
+            zarr.create_array(tmp_path / f"{rank}.zarr", data=zeros, chunks=(1, 1)),
+            np.memmap(tmp_path / f"{rank}.raw", float, "w+", shape=RAW.shape),
+            np.load(tmp_path / "x.npy", "c")[0],
+            np.load(tmp_path / "x.npy", "r+")[rank],
+            file.create_dataset("x", data=zeros),
+        ):
+            shardwise.save(array, x)
+            np.testing.assert_array_equal(array.values if isinstance(array, Custom) else array[...], KELVIN)
+    assert not list(tmp_path.rglob("*.incomplete"))
 
 
 @pytest.mark.mesh(2)
-def test_save_warns_of_a_temporary_target(mesh, tmp_path):
+def test_one_path_on_the_disks_of_two_machines(mesh, tmp_path):
+    """Each rank has a working directory of its own, in which the same relative path names another file."""
+    (own := tmp_path / str(dist.get_rank())).mkdir()
+    x = shardwise.shard(torch.from_numpy(KELVIN), 0, mesh)
+    with chdir(own):
+        shardwise.save(array := zarr.create_array("x.zarr", data=KELVIN * 0, chunks=(3, 4)), x)
+        np.testing.assert_array_equal(array[...], KELVIN)
+
+
+@pytest.mark.mesh(2)
+def test_save_refuses_a_temporary_target(mesh, tmp_path):
     own, values = tmp_path / str(dist.get_rank()), np.zeros((6, 4))
     x = shardwise.ones(4, dim=0, device_mesh=mesh)
     path = write_netcdf(tmp_path / "x.nc", {"t": (values, None, {})})
@@ -213,13 +243,14 @@ def test_save_warns_of_a_temporary_target(mesh, tmp_path):
             lambda: labelled[[3, 2, 1, 0], 0],
             lambda: np.load(tmp_path / "x.npy")[3],
             lambda: np.load(tmp_path / "x.npy", "c")[3],
+            lambda: torch.from_numpy(stored[3]),
+            lambda: tensor.double().numpy()[3],
         ):
-            with pytest.warns(UserWarning, match="temporary array") as caught:
+            with pytest.raises(ShardError, match="temporary array"):
                 shardwise.save(copy(), x)
-            assert caught[0].filename == __file__
-        with no_warning() if dist.get_rank() else pytest.warns(UserWarning, match="temporary array"):
+        with pytest.raises(ShardError, match=r"on rank\(s\) \[0\]: it is a temporary array"):
             shardwise.save(None if dist.get_rank() else stored[3], x)
-    named = stored[3]
+    named, shared = stored[3], torch.from_numpy(values)
     for view in (
         lambda: named,
         lambda: values[3],
@@ -228,7 +259,7 @@ def test_save_warns_of_a_temporary_target(mesh, tmp_path):
         lambda: tensor[3],
         lambda: tensor.detach()[3],
         lambda: tensor.numpy()[3],
-        lambda: torch.from_numpy(values)[3],
+        lambda: shared[3],
         lambda: np.load(tmp_path / "x.npy", "r+")[3],
         lambda: np.asarray(np.load(tmp_path / "x.npy", "r+"))[3],
     ):
@@ -236,5 +267,5 @@ def test_save_warns_of_a_temporary_target(mesh, tmp_path):
         dist.barrier()
         with no_warning():
             shardwise.save(view(), x)
-        assert view()[2 * dist.get_rank()] == 1
+        assert (view() == 1).all()
         dist.barrier()

@@ -176,18 +176,22 @@ def test_ranks_on_different_machines_share_no_page_or_chunk_of_an_array(mesh, tm
 
     once(create)
     arrays = [np.load(tmp_path / "x.npy", "r+"), *(zarr.open_array(tmp_path / name) for name in ("coarse", "fine"))]
-    for array, writers in zip(arrays, ([0], [0], [0, 1])):
+    for array, writers in zip(arrays, ([0], [0, 1], [0, 1])):
         with (
             patch("socket.gethostname", return_value=f"node{dist.get_rank()}"),
             patch.object(type(array), "__setitem__", create=True, new=counted(type(array).__setitem__, calls := [])),
         ):
             shardwise.save(array, split(WHOLE, mesh, 0, "chunk"))
         assert bool(calls) == (dist.get_rank() in writers)
+        if hasattr(array, "chunks"):  # rank 1 has a row of the first coarse chunk, and hands it over
+            dist.all_gather_object(everyones := [None] * 2, [rows for rows, *_ in calls])
+            chunks = [{row // array.chunks[0] for rows in own for row in range(4)[rows]} for own in everyones]
+            assert not chunks[0] & chunks[1]
         np.testing.assert_array_equal(array[...], VALUES)
 
 
 def counted(function, calls):
-    return lambda *arguments: (calls.append(None), function(*arguments))[1]
+    return lambda *arguments: (calls.append(arguments[1]), function(*arguments))[1]
 
 
 @pytest.mark.mesh(2)

@@ -1,9 +1,6 @@
-"""What `load` and `save` need to know of the arrays of other libraries, none of which is imported.
+"""What `load` and `save` need to know of the arrays of other libraries, none of which is imported."""
 
-A NetCDF variable may be packed: it stores small integers, and its attributes `scale_factor` and `add_offset` say what
-they stand for. netCDF4, xarray and scipy (with `maskandscale`) apply those, and h5py, h5netcdf and zarr do not.
-"""
-
+import base64
 import math
 import os
 import zlib
@@ -13,14 +10,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from shardwise._api.files.coding import MASKING, PACKING, Coding
+from shardwise._api.files.libraries import is_from
 from shardwise._api.files.regions import as_builtins
 from shardwise._api.files.slabs import Unit
 
 CHECKED_VALUES = 256
-
-
-def is_from(library: str, array: Any) -> bool:
-    return any(kind.__module__.partition(".")[0] == library for kind in type(array).__mro__)
 
 
 def is_scipy_variable(array: Any) -> bool:
@@ -31,11 +26,11 @@ def name_of(array: Any) -> str:
     """A path or an array, for an error message."""
     if isinstance(array, str | os.PathLike):
         return str(os.fspath(array))
-    if is_from("netCDF4", array) or is_from("xarray", array):
-        return f"the {type(array).__name__}"  # they would look the attributes below up in a file that may be closed
-    if where := getattr(array, "filename", None) or getattr(array, "store_path", None):
-        return f"the array in {where}"
-    return repr(array) if hasattr(array, "file") else f"the {type(array).__name__}"
+    if is_from("h5py", array):
+        return repr(array)
+    if is_from("zarr", array) and hasattr(array, "store_path"):
+        return f"the array in {array.store_path}"
+    return f"the array in {array.filename}" if isinstance(array, np.memmap) else f"the {type(array).__name__}"
 
 
 def dtype_of(array: Any) -> Any:
@@ -71,8 +66,13 @@ def dim_names_of(array: Any) -> tuple[str, ...]:
     elif is_from("zarr", array) and hasattr(array, "shape"):
         names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS", ())
     elif is_from("h5py", array) and hasattr(array, "dims"):
-        names = [dim.label for dim in array.dims]
+        names = [dim.label or _name_of_scale(dim[0] if len(dim) else array) for dim in array.dims]
     return tuple(names) if all(names) else ()
+
+
+def _name_of_scale(dataset: Any) -> str:
+    """NetCDF names an HDF5 dataset's dim by attaching a scale to it. A scale's own dim has its name too."""
+    return (dataset.name or "").rpartition("/")[2] if dataset.ndim == 1 and dataset.is_scale else ""
 
 
 def origin_of(array: Any) -> str | None:
@@ -124,30 +124,87 @@ def _checksum(array: Any) -> int:
     return zlib.crc32(repr(values.tolist()).encode())
 
 
-def applied_packing(array: Any) -> tuple[float, float] | None:
-    """The scale and offset that the array's library applies as it reads and writes."""
-    if is_from("netCDF4", array) and array.scale:
-        return packing_in({name: array.getncattr(name) for name in array.ncattrs()})
-    return packing_in(vars(array)) if is_scipy_variable(array) and array.maskandscale else None
-
-
-def ignored_attributes(array: Any) -> Mapping[str, Any]:
-    """Those that the array's library keeps, but does not act on. Xarray removes the ones that it has applied."""
+def attributes_of(array: Any) -> Mapping[str, Any]:
+    """Those of a stored variable. An array of xarray has none here, since xarray has decoded it as it was asked to."""
+    if is_from("netCDF4", array):
+        return {name: array.getncattr(name) for name in array.ncattrs()}
     if is_scipy_variable(array):
-        return {} if array.maskandscale else vars(array)
-    attributes = getattr(array, "attrs", None)
-    return attributes if isinstance(attributes, Mapping) else {}
+        return array._attributes
+    if is_from("zarr", array) and hasattr(array, "shape"):
+        attributes = dict(array.attrs)
+        # Xarray keeps the fill value in the metadata of Zarr 2, and that of floats in base64 in Zarr 3.
+        if array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes and array.fill_value is not None:
+            attributes.setdefault("_FillValue", array.fill_value)
+        elif isinstance(fill := attributes.get("_FillValue"), str) and array.dtype.kind == "f" and len(fill) == 12:
+            attributes["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8")[0]
+        return attributes
+    return getattr(array, "attrs", {}) if any(is_from(name, array) for name in ("h5py", "h5netcdf", "zarr")) else {}
 
 
-def packing_in(attributes: Mapping[str, Any]) -> tuple[float, float] | None:
-    scale, offset = [*_numbers(attributes, "scale_factor"), 1][0], [*_numbers(attributes, "add_offset"), 0][0]
-    return None if (scale, offset) == (1, 0) else (float(scale), float(offset))
+def coding_of(array: Any) -> Coding:
+    """A variable of netCDF4 whose scaling or masking the user has turned off has none."""
+    attributes = attributes_of(array)
+    if is_from("netCDF4", array):
+        ignored = (() if array.scale else (*PACKING, "_Unsigned")) + (() if array.mask else MASKING)
+        attributes = {name: value for name, value in attributes.items() if name not in ignored}
+        return Coding.of(array.dtype, attributes, netcdf=bool(array.mask))
+    return Coding.of(dtype_of(array), attributes)
 
 
-def fill_values_in(attributes: Mapping[str, Any]) -> list[float]:
-    return [*_numbers(attributes, "_FillValue"), *_numbers(attributes, "missing_value")]
+def decodes_itself(array: Any) -> bool:
+    """Whether this is a variable that netCDF4 unpacks or masks.
+
+    netCDF4 also masks its default fill value, such as 65535 in uint16, in integers that declare no missing elements.
+    Those are read as stored numbers instead, as xarray reads them.
+    """
+    if not is_from("netCDF4", array):
+        return False
+    return np.dtype(array.dtype).kind not in "iu" or not {*PACKING, *MASKING}.isdisjoint(array.ncattrs())
 
 
-def _numbers(attributes: Mapping[str, Any], name: str) -> list[float]:
-    values = np.ravel(attributes.get(name, ()))
-    return values.tolist() if values.dtype.kind in "iuf" else []
+def undecoded(array: Any) -> Any:
+    """What to slice or assign to for the array's stored numbers."""
+    return _Undecoded(array) if is_from("netCDF4", array) else array.data if is_scipy_variable(array) else array
+
+
+class _Undecoded:
+    """A variable of netCDF4, with its scaling and masking turned off during each access."""
+
+    def __init__(self, variable: Any) -> None:
+        self.variable = variable
+
+    def __getitem__(self, box: Any) -> Any:
+        return self._access(self.variable.__getitem__, box)
+
+    def __setitem__(self, box: Any, numbers: Any) -> None:
+        self._access(self.variable.__setitem__, box, numbers)
+
+    def _access(self, method: Any, *arguments: Any) -> Any:
+        mask, scale = self.variable.mask, self.variable.scale
+        self.variable.set_auto_maskandscale(False)
+        try:
+            return method(*arguments)
+        finally:
+            self.variable.set_auto_mask(mask)
+            self.variable.set_auto_scale(scale)
+
+
+def bases_of(array: Any) -> list[Any]:
+    """The values of an array in memory, what those are a view of, and so on up to the owner of the memory."""
+    chain = [array.values if is_from("xarray", array) and array._in_memory else array]
+    while isinstance(chain[-1], np.ndarray) and chain[-1].base is not None:
+        chain.append(chain[-1].base)
+    return chain
+
+
+def file_of(array: Any) -> str | None:
+    """The HDF5 or NetCDF file on disk of an open variable."""
+    array = array._h5ds if is_from("h5netcdf", array) else array
+    path = None
+    if is_from("netCDF4", array):
+        path = array.group().filepath()
+    elif is_from("h5py", array):
+        path = getattr(array, "_dset", array).file.filename  # a view with another dtype wraps its dataset
+    elif is_from("xarray", array) and not array._in_memory:
+        path = array.encoding.get("source")
+    return os.path.realpath(path) if isinstance(path, str) and os.path.isfile(path) else None

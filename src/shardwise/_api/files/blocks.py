@@ -39,7 +39,7 @@ def write_pieces(file: NpyFile, pieces: Pieces, failure: str) -> None:
                 boxes = _boxes_in(file, block)
                 if (block > 0 or pieces.coordinate == 0) and all(_overlap(box, own) == box for box in boxes):
                     for box in boxes:
-                        file.write(opened, box, pieces.local[_within(box, own)].numpy(force=True))
+                        file.write(opened, box, pieces.local[within(box, own)].numpy(force=True))
                     written.append(block)
         return written
 
@@ -47,7 +47,7 @@ def write_pieces(file: NpyFile, pieces: Pieces, failure: str) -> None:
     errors = DeferredError()
     ranks = len(pieces.mesh.ranks) if pieces.mesh else 1
     for first in range(0, len(shared), ranks):
-        collected = _collect(pieces, [_boxes_in(file, block) for block in shared[first : first + ranks]])
+        collected = collect(pieces, [_boxes_in(file, block) for block in shared[first : first + ranks]])
         if collected and not errors.found:
             with errors, file.path.open("r+b", buffering=0) as opened:
                 for box, values in collected:
@@ -55,10 +55,11 @@ def write_pieces(file: NpyFile, pieces: Pieces, failure: str) -> None:
     errors.report(pieces.mesh, failure, file.flush)
 
 
-def _collect(pieces: Pieces, wanted: list[list[Box]]) -> list[tuple[Box, np.ndarray]]:
+def collect(pieces: Pieces, wanted: list[list[Box]]) -> list[tuple[Box, np.ndarray]]:
     """One round: the mesh's rank `i` gets the values of the boxes `wanted[i]`."""
-    mesh = pieces.mesh
-    assert mesh is not None
+    mesh, boxes = pieces.mesh, wanted[pieces.coordinate] if pieces.coordinate < len(wanted) else []
+    if mesh is None or not pieces.layout.splits:
+        return [(box, pieces.local[box].numpy(force=True)) for box in boxes]
     device = transport_device(mesh, torch.device("cpu"))
     comm = communicator_of(mesh, mesh.axes, device)
     position = {rank: index for index, rank in enumerate(mesh.ranks)}
@@ -80,13 +81,12 @@ def _collect(pieces: Pieces, wanted: list[list[Box]]) -> list[tuple[Box, np.ndar
     )
     sent, got = (pieces.local.new_empty(sum(counts), device=device) for counts in (counts_sent, counts_got))
     for _, part, place in _places(leaving, sent):
-        place.copy_(pieces.local[_within(part, pieces.boxes[pieces.coordinate])])
+        place.copy_(pieces.local[within(part, pieces.boxes[pieces.coordinate])])
     Transfer([all_to_all(got, sent, counts_got, counts_sent, comm)], lambda: got).wait()
 
-    boxes = wanted[pieces.coordinate] if pieces.coordinate < len(wanted) else []
     values = [got.new_empty(extent_of(box), device="cpu") for box in boxes]
     for number, part, place in _places(coming, got):
-        values[number][_within(part, boxes[number])].copy_(place)
+        values[number][within(part, boxes[number])].copy_(place)
     return [(box, filled.numpy()) for box, filled in zip(boxes, values, strict=True)]
 
 
@@ -130,5 +130,6 @@ def _overlap(a: Box, b: Box) -> Box | None:
     return box if all(rows.start < rows.stop for rows in box) else None
 
 
-def _within(box: Box, outer: Box) -> Box:
+def within(box: Box, outer: Box) -> Box:
+    """The same elements, counted from the start of `outer`."""
     return tuple(slice(i.start - j.start, i.stop - j.start) for i, j in zip(box, outer, strict=True))

@@ -1,108 +1,180 @@
-"""The values along a variable's dims, encoded as the CF conventions have them, and checked against a file's own."""
+"""The labels along a variable's dims, encoded as the CF conventions have them, and checked against a file's own."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise._api.files.formats import File
+from shardwise._api.files.arrays import undecoded
+from shardwise._api.files.coding import Coding, text_of
+from shardwise._api.files.formats import File, Stored
+from shardwise._api.files.times import as_times, encode_times, units_for
+from shardwise._sharding.held import Box
 
-_EPOCH = "seconds since 1970-01-01"
-_SECONDS_IN = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
-_USUAL_CALENDARS = None, "standard", "gregorian", "proleptic_gregorian"
+STEPS_IN_CHUNK = 1024
+
+
+class Labels(NamedTuple):
+    """Stored numbers or strings that go into a box of a coordinate."""
+
+    box: Box
+    numbers: np.ndarray
 
 
 class Coordinate(NamedTuple):
+    """A coordinate as the user has given it."""
+
     dims: tuple[str, ...]
     values: np.ndarray
-    """Encoded. Without dims if they are one step's."""
+    """Without dims if the coordinate is a scalar, or if they are one step's."""
     attributes: dict[str, Any]
-    is_time: bool
 
-    def fitted(self, name: str, stored: Any, sizes: dict[str, int], steps: dict[str, int]) -> "Coordinate":
-        """In the units of the `stored` one, if there is one. Raises if it would give stored data other labels."""
-        shape = tuple(sizes[dim] for dim in self.dims)
-        if self.values.ndim and self.values.shape != shape:
+    def new_in(self, file: File, sizes: dict[str, int], steps: dict[str, int]) -> Stored:
+        """The variable to create for it."""
+        shape, grows = tuple(sizes[dim] for dim in self.dims), any(dim in steps for dim in self.dims)
+        dtype, attributes = self.values.dtype, dict(self.attributes)
+        if _is_time(self.values):
+            dtype, units = units_for(self.values, grows, file.has_int64)
+            attributes |= units
+        elif dtype.kind in "iu" and self.values.ndim < len(shape) and shape != (1,):
+            dtype = np.dtype(float)  # the other steps are NaN for now
+        dtype, marker = file.storable(dtype)
+        attributes = file.converted(dict(marker) | attributes)
+        chunks = tuple(
+            STEPS_IN_CHUNK if self.dims == (dim,) and grows else 1 if dim in steps else max(sizes[dim], 1)
+            for dim in self.dims
+        )
+        return Stored(self.dims, shape, Coding.of(dtype, attributes, netcdf=file.is_netcdf), attributes, chunks)
+
+    def labels(
+        self, name: str, file: File, stored: Stored, sizes: dict[str, int], steps: dict[str, int]
+    ) -> Labels | None:
+        """What to write, or None if the file has it already. Raises if stored data would get other labels."""
+        box = tuple(slice(0, sizes[dim]) for dim in self.dims)
+        if self.values.ndim < len(self.dims):
+            box = (slice(steps[self.dims[0]], steps[self.dims[0]] + 1),)
+        elif self.values.shape != (shape := tuple(rows.stop for rows in box)):
             raise ValueError(f"the coordinate {name!r} has shape {self.values.shape}, but its dims have {shape}")
-        if stored is None:
-            has_gaps = not self.values.ndim and shape != (1,) and self.values.dtype.kind in "iu"
-            return self._replace(values=self.values.astype(float)) if has_gaps else self  # which can be NaN
-        values, before = self._in_units_of(name, stored) if self.is_time else self.values, _values_of(stored)
-        if before.dtype.kind in "iu" and (values.dtype.kind not in "iuf" or (values % 1).any()):
-            raise ValueError(f"its coordinate {name!r} holds {before.dtype}, and cannot take {values}")
-        values = values.astype(before.dtype) if before.dtype.kind in "iuf" else values
-        if values.ndim:
-            now = values[tuple(map(slice, before.shape))]
-        elif (step := steps[self.dims[0]]) > len(before) and before.dtype.kind != "f":
-            raise ValueError(f"its coordinate {name!r} cannot mark a step as missing. Write step {len(before)} next")
-        else:
-            before, now = before[step:][:1], values
-        if ((before != now) & (before == before)).any():
-            raise ValueError(f"its coordinate {name!r} has other values. Write to a new file, or remove this one")
-        return self._replace(values=values)
+        if len(stored.shape) != len(self.dims) or stored.dims not in ((), self.dims):
+            raise ValueError(f"its coordinate {name!r} has the dims {stored.dims}, and not {self.dims}")
+        try:
+            numbers, is_exact = self._encoded(stored)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"its coordinate {name!r} cannot take {self.values}: {error}") from error
+        numbers, is_exact = (found.reshape([rows.stop - rows.start for rows in box]) for found in (numbers, is_exact))
 
-    def _in_units_of(self, name: str, stored: Any) -> np.ndarray:
-        attributes = stored.attrs if hasattr(stored, "attrs") else stored.__dict__
-        units, calendar = str(attributes.get("units")), attributes.get("calendar")
-        (unit, _, start), own = units.partition(" since "), self.attributes.get("calendar")
-        is_usual = calendar in _USUAL_CALENDARS and own in _USUAL_CALENDARS
-        if units == self.attributes["units"] and (is_usual or calendar == own):
-            return self.values
-        if not is_usual or unit not in _SECONDS_IN or bool(start) != bool(own) or len(start.split()) > 2:
-            raise ValueError(f"its coordinate {name!r} is in {units!r}, with the calendar {calendar!r}. Give numbers")
-        day, *time = start.split() or ["1970-01-01"]
-        day = "-".join(part.zfill(2) for part in day.split("-"))
-        offset = (np.datetime64("T".join([day, *time])) - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-        return np.asarray((self.values - offset) / _SECONDS_IN[unit])
+        is_known, length = np.zeros(numbers.shape, bool), 0
+        if (array := file.array(name)) is not None:
+            before, is_set = _read(array, stored, file.marks(name).boxes(), box)
+            overlap, length = tuple(map(slice, before.shape)), math.prod(stored.shape[:1])
+            if (is_set & ~self._is_equal(before, numbers[(*overlap, ...)])).any():
+                raise ValueError(f"its coordinate {name!r} has other values. {self._remedy(name, steps)}")
+            is_known[(*overlap, ...)] = is_set
+        if (inexact := self.values.ravel()[~(is_exact | is_known).ravel()]).size:
+            raise ValueError(
+                f"its coordinate {name!r} holds {stored.coding.dtype} {text_of(stored.attributes['units'])!r}, "
+                f"and cannot take {inexact[0]!s} exactly. Write to a new file"
+            )
+        if is_known.all() and array is not None:
+            return None
+        if self.values.ndim < len(self.dims) and (gap := box[0].start - length) > 0:
+            if stored.coding.missing is None:
+                raise ValueError(f"its coordinate {name!r} cannot mark a step as missing. Write step {length} next")
+            numbers = np.concatenate([np.full(gap, stored.coding.missing, numbers.dtype), numbers])
+            box = (slice(length, box[0].stop),)
+        return Labels(box, numbers)
 
-    def write(self, file: File, name: str, sizes: dict[str, int], steps: dict[str, int]) -> None:
-        if file.get(name) is None:
-            chunks = tuple(1024 if dim in steps else max(sizes[dim], 1) for dim in self.dims)
-            file.create(name, self.dims, self.values.dtype, chunks, self.attributes)
-        values = self.values.astype(object) if self.values.dtype.kind == "U" else self.values
-        if self.values.ndim:
-            file.get(name)[...] = values
-        else:
-            file.get(name)[steps[self.dims[0]] : steps[self.dims[0]] + 1] = values[None]
+    def _encoded(self, stored: Stored) -> tuple[np.ndarray, np.ndarray]:
+        """The values as a vector of stored numbers, and whether each stands for its value exactly."""
+        values, coding = self.values.ravel(), stored.coding
+        is_exact, units = np.ones(values.shape, bool), text_of(stored.attributes.get("units", ""))
+        if (values.dtype.kind == "U") != (coding.dtype.kind in "OSTU"):
+            raise TypeError(f"it holds {coding.dtype}")
+        if values.dtype.kind == "U":
+            if coding.dtype.kind in "SU" and (values.astype(coding.dtype).astype(str) != values).any():
+                raise ValueError(f"it holds {coding.dtype}")
+            return values.astype(coding.dtype if coding.dtype.kind == "S" else object), is_exact
+        if not _is_time(values):
+            if " since " in units and text_of(self.attributes.get("units", units)) != units:
+                raise ValueError(f"it is in {units!r}, and they are in {self.attributes['units']!r}")
+            is_encoded = not Coding.of(values.dtype, self.attributes).is_plain  # as xarray leaves them undecoded
+            return (Coding(coding.dtype) if is_encoded else coding).encode(values).astype(coding.dtype), is_exact
+        present = np.ones(values.shape, bool) if values.dtype == object else ~np.isnat(values)
+        if coding.packing or (coding.missing is None and not present.all()):
+            raise ValueError("it is packed" if coding.packing else "it cannot mark a time as missing")
+        numbers, calendar = np.full(values.shape, coding.missing or 0, coding.dtype), stored.attributes.get("calendar")
+        if present.any():
+            found = encode_times(values[present], units, text_of(calendar or "standard"), coding.dtype)
+            numbers[present], is_exact[present] = coding.encode(found[0]), found[1]
+        return numbers, is_exact
+
+    def _is_equal(self, before: np.ndarray, now: np.ndarray) -> np.ndarray:
+        """Two writers may round a time in floats differently."""
+        if _is_time(self.values) and now.dtype == np.float64:
+            return abs(before - now) <= np.spacing(abs(now))
+        return before == (_texts(now) if now.dtype.kind in "OS" else now)
+
+    def _remedy(self, name: str, steps: dict[str, int]) -> str:
+        if self.dims or not steps:
+            return "Write to a new file, or remove this one"
+        return (
+            f"If it changes with each step, write a new file with coords={{{name!r}: ({next(iter(steps))!r}, value)}}"
+        )
 
 
-def _values_of(stored: Any) -> np.ndarray:
-    values = stored[...]
-    if values.dtype.kind in "iuf":
-        return np.ma.filled(values.astype(float), np.nan) if np.ma.is_masked(values) else np.asarray(values)
-    texts = [text.decode() if isinstance(text, bytes) else text for text in values.ravel()]
-    return np.array(texts, object).reshape(values.shape)
+def _is_time(values: np.ndarray) -> bool:
+    return values.dtype.kind in "MmO"
 
 
-def coordinates_in(coords: Mapping[str, Any], dims: tuple[str, ...], steps: dict[str, int]) -> dict[str, Coordinate]:
+def _read(array: Any, stored: Stored, unfinished: list[Box], box: Box) -> tuple[np.ndarray, np.ndarray]:
+    """The stored numbers in as much of the box as the array has, and which of them are not missing."""
+    box = tuple(slice(min(rows.start, n), min(rows.stop, n)) for rows, n in zip(box, stored.shape, strict=True))
+    numbers = np.asarray(undecoded(array)[box or ...])
+    is_set = np.ones(numbers.shape, bool)
+    if numbers.dtype.kind in "iuf":
+        is_set[...] = ~np.isnan(numbers) & ~np.ma.getmaskarray(stored.coding.decode(numbers))
+    elif numbers.dtype.kind in "OSTU":
+        numbers = _texts(numbers)
+    for marked in unfinished:
+        is_set[tuple(slice(max(i.start - j.start, 0), max(i.stop - j.start, 0)) for i, j in zip(marked, box))] = False
+    return numbers, is_set
+
+
+def _texts(values: np.ndarray) -> np.ndarray:
+    return np.array([text_of(text) for text in values.flat], object).reshape(values.shape)
+
+
+def coordinates_in(
+    coords: Mapping[str, Any], file: File, dims: tuple[str, ...], steps: dict[str, int]
+) -> dict[str, Coordinate]:
     """A dataset's `coords` may be passed whole, so those of its own that lie along other dims are left out."""
     found = {}
     for name, given in coords.items():
-        along = tuple(getattr(given, "dims", ())) or (name,)
-        values, units = _encoded(given)
-        if hasattr(given, "dims") and not set(along) <= set(dims):
-            continue
-        if not set(along) <= set(dims) or (not values.ndim and name not in steps):
+        along, values, attributes = _parts_of(name, given, dims)
+        fits = set(along) <= set(dims) and (values.ndim == len(along) or (len(along) == 1 and along[0] in steps))
+        if not along and (stored := file.stored(name)) is not None and stored.shape:
+            along, fits = stored.dims, len(stored.dims) == 1 and stored.dims[0] in steps
+        elif not along:
+            fits = name not in file.sizes()
+        if fits:
+            found[name] = Coordinate(along, values, attributes)
+        elif name in dims or not hasattr(given, "dims"):
             raise ValueError(f"the coordinate {name!r} needs a value for each index of one of the dims {dims}")
-        attributes = {key: np.asarray(value).tolist() for key, value in getattr(given, "attrs", {}).items()}
-        found[name] = Coordinate(along, values, attributes | units, bool(units))
     return found
 
 
-def _encoded(given: Any) -> tuple[np.ndarray, dict[str, str]]:
-    """Times become seconds, as the CF conventions have them. Floats let a step that is not yet written be NaN."""
-    values = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
-    first = values.flat[0] if values.dtype == object and values.size else None
-    if hasattr(first, "calendar"):
-        epoch = first.replace(year=1970, month=1, day=1, hour=0, minute=0, second=0, microsecond=0)  # type: ignore[union-attr]
-        seconds = np.vectorize(lambda time: (time - epoch).total_seconds(), [float])(values)
-        return seconds, {"units": _EPOCH, "calendar": epoch.calendar}
-    if first is not None:
-        kind = "timedelta64[us]" if hasattr(first, "days") else "datetime64[us]" if hasattr(first, "year") else str
-        values = values.astype(kind)
-    if values.dtype.kind == "M":
-        seconds = np.asarray((values - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
-        return seconds, {"units": _EPOCH, "calendar": "proleptic_gregorian"}
-    if values.dtype.kind == "m":
-        return np.asarray(values / np.timedelta64(1, "s")), {"units": "seconds", "dtype": "timedelta64[ns]"}
-    return values, {}
+def _parts_of(name: str, given: Any, dims: tuple[str, ...]) -> tuple[tuple[str, ...], np.ndarray, dict[str, Any]]:
+    """The dims, values and attributes of an array, an array of xarray, or a tuple of the three as xarray takes it."""
+    along, attributes = tuple(getattr(given, "dims", ())), dict(getattr(given, "attrs", {}))
+    if isinstance(given, tuple) and len(given) in (2, 3) and isinstance(given[0], str | tuple):
+        named = (given[0],) if isinstance(given[0], str) else given[0]
+        if name not in dims or named == (name,):
+            along, given, attributes = named, given[1], dict(*given[2:])
+    values = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+    if (times := as_times(values)) is not None:
+        values = times
+    elif values.dtype.kind in "OST":
+        values = _texts(values).astype(str)
+    values = values.astype(values.dtype.newbyteorder("="))
+    return along or ((name,) if values.ndim or name in dims else ()), values, attributes

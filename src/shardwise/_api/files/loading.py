@@ -34,7 +34,8 @@ def load(
 ) -> Tensor:
     """Read only this rank's slice of a stored array. All ranks of the mesh call this.
 
-    Masked elements become NaN. If there are any, an array of integers gives floats on every rank.
+    Packed values are decoded, and missing elements become NaN. If any are missing, an array of integers gives floats
+    on every rank.
 
     Args:
         source: The path of a .npy, NetCDF, HDF5 or Zarr file, an open dataset such as xarray's, or an array that has
@@ -44,7 +45,7 @@ def load(
         sizes: The pieces' sizes, by default those of `torch.chunk`.
         dtype: By default the one that the array's library decodes to.
         region: The part to read: a dict such as `{"time": 3, "level": [0, 5]}`, or an int, a slice or a tuple.
-        variable: The name of an array in the dataset. A list of names is stacked along a new first dim.
+        variable: The name of an array in the dataset, such as "t" or "air/t". A list is stacked along a new first dim.
     """
     device_mesh = mesh_for("load", device_mesh)
     mesh, failure = mesh_info_of(device_mesh), f"load cannot read {name_of(source)}"
@@ -66,8 +67,6 @@ def load(
         together(mesh, failure, lambda: reader.hold_as(agreed))
     if first.splits and 0 not in first.shape:
         _compare_samples(lazy, reports, mesh)
-    if ignored := next((report.ignored for report in reports if report.ignored), ""):
-        warn_of_raw_values("load", name_of(source), ignored)
     return from_piece(reader.local, first.shape, reader.layout)
 
 

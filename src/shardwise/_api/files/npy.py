@@ -56,11 +56,8 @@ class NpyFile:
 
     def write(self, file: io.FileIO, box: Box, values: np.ndarray) -> None:
         """Store a box that is one contiguous run of the file."""
-        rest = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-        offset = self._offset([rows.start for rows in box])
-        while len(rest):
-            done = os.pwrite(file.fileno(), rest.data, offset)
-            rest, offset = rest[done:], offset + done
+        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+        write_all(file, data, self._offset([rows.start for rows in box]))
 
     def flush(self) -> None:
         with self.path.open("r+b") as file:
@@ -95,6 +92,14 @@ def header_for(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
 
 def extent_of(box: Box) -> list[int]:
     return [rows.stop - rows.start for rows in box]
+
+
+def write_all(file: Any, data: bytes | memoryview, offset: int) -> None:
+    """Write at an offset, however few bytes the system takes at a time."""
+    rest = memoryview(data)
+    while len(rest):
+        done = os.pwrite(file.fileno(), rest, offset)
+        rest, offset = rest[done:], offset + done
 
 
 def _read(file: io.FileIO, offset: int, into: np.ndarray) -> None:

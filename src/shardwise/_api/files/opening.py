@@ -3,14 +3,26 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
-from shardwise._api.files.arrays import dim_names_of, identity_of, is_from, origin_of
+from shardwise._api.files.arrays import (
+    attributes_of,
+    coding_of,
+    decodes_itself,
+    dim_names_of,
+    file_of,
+    identity_of,
+    origin_of,
+)
+from shardwise._api.files.classic import check_length, is_classic
+from shardwise._api.files.coding import Coding, text_of
+from shardwise._api.files.drafts import set_aside
+from shardwise._api.files.journal import finish_journal, has_journal
+from shardwise._api.files.libraries import is_from, library
+from shardwise._api.files.marks import Marks
 from shardwise._api.files.npy import NpyFile
 from shardwise._api.files.regions import Region, as_builtins
 
@@ -68,6 +80,8 @@ class Opened(NamedTuple):
     """Of the dims that the region keeps, if they have names."""
     origin: str | None
     """As `origin_of` gives it, with the region."""
+    coding: Coding | None
+    """What turns the stored numbers into values. None if slices of `array` are values already."""
 
 
 def open_all(lazy: Lazy, files: ExitStack) -> tuple[list[Opened], bool]:
@@ -77,9 +91,11 @@ def open_all(lazy: Lazy, files: ExitStack) -> tuple[list[Opened], bool]:
         raise TypeError("it is split already. Use shardwise.shard, or redistribute it")
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        kind = format_in(path)
-        source, transposed = NpyFile.open(path) if kind == "npy" else (_open_dataset(path, kind, files), False)
         origin = f"{path.resolve()} {variable}"
+        if not path.exists() and set_aside(path.resolve()).exists():  # a save was killed between its two renames
+            path = set_aside(path.resolve())
+        kind = format_in(path)
+        source, transposed = NpyFile.open(path) if kind == "npy" else (open_dataset(path, kind, files), False)
     stacked = variable is not None and not isinstance(variable, str)
     if stacked and not variable:
         raise ValueError("the list of variables is empty")
@@ -90,12 +106,32 @@ def open_all(lazy: Lazy, files: ExitStack) -> tuple[list[Opened], bool]:
         region = Region.of(lazy._region, tuple(map(int, array.shape))[:: -1 if transposed else 1], names)
         kept = tuple(name for dim, name in enumerate(names) if dim not in region.dropped)
         where = origin or origin_of(array)
-        found.append(Opened(array, transposed, region, kept, where and f"{where} {region.picks}"))
+        if origin is None and (file := file_of(array)):
+            _check_file_of(array, file)
+        if marks := Marks.of(array, transposed):
+            marks.check(region)
+        found.append(Opened(array, transposed, region, kept, where and f"{where} {region.picks}", _coding_for(array)))
     return found, stacked
 
 
+def _coding_for(array: Any) -> Coding | None:
+    if is_from("netCDF4", array):
+        return None if decodes_itself(array) else coding_of(array)
+    return coding_of(array) if attributes_of(array) else None
+
+
+def _check_file_of(array: Any, file: str) -> None:
+    """Raise if the file of a variable that the user has opened is not whole."""
+    if is_classic(file):
+        if is_from("netCDF4", array):
+            array.group().sync()
+        check_length(file)
+    elif has_journal(file):
+        raise OSError(f"it is incomplete, since a save was killed. Close {file}, and load it by its path to finish it")
+
+
 def format_in(path: Path) -> str:
-    """By its contents, since `save` writes .npy under any name unless it is given a variable."""
+    """By its contents, since earlier versions of `save` wrote .npy under any name."""
     if path.is_dir():
         return "zarr"
     with path.open("rb") as file:
@@ -106,48 +142,64 @@ def format_in(path: Path) -> str:
     return "npy" if start.startswith(b"\x93NUMPY") or named in (None, "zarr") else named  # HDF5 may start later
 
 
-def library(name: str, extra: str) -> ModuleType:
-    try:
-        return import_module(name)
-    except ImportError as error:
-        raise ImportError(f'this format needs {name}. Install it with: pip install "shardwise[{extra}]"') from error
-
-
-def _open_dataset(path: Path, kind: str, files: ExitStack) -> Any:
-    if kind == "netcdf":
-        return files.enter_context(library("netCDF4", kind).Dataset(path))
-    if kind == "hdf5":
-        return files.enter_context(library("h5py", kind).File(path))
-    found = library("zarr", kind).open(path, mode="r")
-    if hasattr(found, "shape") or not all(dim_names_of(array) or not array.ndim for array in found.array_values()):
-        return found
-    # Zarr itself knows nothing of packing and fill values.
-    options = {"decode_times": False, "decode_timedelta": False, "create_default_indexes": False}
-    return library("xarray", kind).open_zarr(path, chunks=None, consolidated=False, **options)
+def open_dataset(path: Path, kind: str, files: ExitStack) -> Any:
+    """Open a file to read it. A Zarr store's summary of its arrays may be out of date, so it is not used."""
+    if kind == "zarr":
+        zarr = library("zarr", kind)
+        try:
+            return zarr.open_group(path, mode="r", use_consolidated=False)
+        except (zarr.errors.ContainsArrayError, FileNotFoundError):
+            return zarr.open_array(path, mode="r")
+    if is_classic(path):
+        check_length(path)
+    else:
+        finish_journal(path)
+    return files.enter_context(
+        library("netCDF4", kind).Dataset(path) if kind == "netcdf" else library("h5py", kind).File(path)
+    )
 
 
 def _variable_of(source: Any, name: str | None) -> Any:
-    names = _variables_in(source)
-    if names is None:
+    """A name may be that of a group, or a path through groups such as "air/t"."""
+    if not _is_dataset(source):
         if name is not None:
             raise TypeError(f"it is a single array, so it has no variable {name!r}")
         return source
-    if name is None and len(names) != 1:
+    if name is None and len(names := variables_in(source)) != 1:
         raise ValueError(f"it has the variables {names}. Choose with variable=")
     try:
         array = (source.variables if is_from("scipy", source) else source)[names[0] if name is None else name]
     except (KeyError, IndexError):
-        raise ValueError(f"it has no variable {name!r}, only {names}") from None
-    return _variable_of(array, None)  # a name may be that of a group
+        raise ValueError(f"it has no variable {name!r}, only {variables_in(source)}") from None
+    return _variable_of(array, None)
 
 
-def _variables_in(source: Any) -> list[str] | None:
-    """Those that are not coordinates. None if `source` is an array."""
+def _is_dataset(source: Any) -> bool:
     if is_from("xarray", source):
-        return list(source.data_vars) if hasattr(source, "data_vars") else None
-    if hasattr(source, "shape"):
-        return None
-    if not hasattr(source, "variables") and not hasattr(source, "keys"):
+        return hasattr(source, "data_vars")
+    if not any(hasattr(source, name) for name in ("shape", "variables", "keys")):
         raise TypeError("it is neither a path, an array nor a dataset")
-    arrays = getattr(source, "variables", source)
-    return [name for name in arrays.keys() if dim_names_of(arrays[name]) != (name,)]  # noqa: SIM118
+    return not hasattr(source, "shape")
+
+
+def variables_in(source: Any) -> list[str]:
+    """The names of a dataset's arrays, also within groups, other than coordinates and their bounds."""
+    if is_from("xarray", source):
+        below = getattr(source, "children", {}) if type(source).__name__ == "DataTree" else {}
+        return [*source.data_vars, *(f"{name}/{inner}" for name in below for inner in variables_in(below[name]))]
+    members = getattr(source, "variables", source)
+    found = dict(members.members()) if is_from("zarr", source) else {name: members.get(name) for name in members}
+    found |= source.groups if is_from("netCDF4", source) or is_from("h5netcdf", source) else {}
+    arrays = {name: member for name, member in found.items() if hasattr(member, "shape")}
+    labels = {name for name, array in arrays.items() if dim_names_of(array) == (name,) or _is_scale(array)}
+    for attributes in map(attributes_of, arrays.values()):
+        labels.update(*(text_of(attributes.get(key, "")).split() for key in ("coordinates", "bounds")))
+    groups = [
+        name for name in found if name not in arrays and any(hasattr(found[name], key) for key in ("keys", "variables"))
+    ]
+    inner = [f"{name}/{inner}" for name in groups for inner in variables_in(found[name])]
+    return [name for name in arrays if name not in labels] + inner
+
+
+def _is_scale(array: Any) -> bool:
+    return is_from("h5py", array) and array.is_scale

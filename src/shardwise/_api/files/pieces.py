@@ -24,7 +24,7 @@ class Pieces:
     def __init__(self, x: Tensor, mesh: MeshInfo | None, failure: str) -> None:
         # First of all: the ranks' moves below would not pair up if their tensors differed.
         _check_alike(x, mesh, failure)
-        self.mesh, self.shape, self.dtype = mesh, tuple(x.shape), _numpy_dtype(x)
+        self.mesh, self.shape, self.dtype = mesh, tuple(x.shape), numpy_dtype(x)
         self.local, self.coordinate, self.boxes = x.detach(), 0, {0: tuple(slice(0, n) for n in self.shape)}
         if mesh is not None:
             layout = x._spec.layout if type(x) is ShardTensor else mesh.whole
@@ -61,7 +61,7 @@ def _described(x: Any) -> str:
         raise TypeError(f"save takes a path or an array, and then a tensor, but got a {type(x).__name__}")
     if x.layout is not torch.strided or x.is_nested or x.is_meta:
         raise TypeError(f"the tensor has layout {x.layout} on {x.device}. Pass a dense one that has values")
-    _numpy_dtype(x)
+    numpy_dtype(x)
     facts = [f"{x.dtype} {tuple(x.shape)}"]
     if type(x) is ShardTensor and not (layout := x._spec.layout).is_whole:
         for split in layout.splits:
@@ -77,7 +77,7 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype is torch.bfloat16 else dtype
 
 
-def _numpy_dtype(x: Tensor) -> np.dtype[Any]:
+def numpy_dtype(x: Tensor) -> np.dtype[Any]:
     try:
         return torch.empty(0, dtype=_widened(x.dtype), device="cpu").numpy().dtype
     except TypeError:

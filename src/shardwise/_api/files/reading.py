@@ -16,16 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._api.files.arrays import (
-    applied_packing,
-    dtype_of,
-    fill_values_in,
-    ignored_attributes,
-    is_from,
-    is_scipy_variable,
-    packing_in,
-    read_unit_of,
-)
+from shardwise._api.files.arrays import decodes_itself, dtype_of, is_scipy_variable, read_unit_of, undecoded
+from shardwise._api.files.coding import PACKING
 from shardwise._api.files.opening import Lazy, Opened, open_all
 from shardwise._sharding import Layout, Shape, Split
 from shardwise._sharding.held import Box, box_held
@@ -52,7 +44,6 @@ class Report:
     masked: bool = False
     exceeds_float64: bool = False
     ignored: str = ""
-    """An attribute by which the values mean something else."""
 
 
 class Reader:
@@ -75,9 +66,9 @@ class Reader:
             stacks |= {"variable": len(opened[0][0])} if opened[0][1] else {}
             _check_stackable(parts, math.prod(stacks.values()))
             if stacks or self.alone:
-                self.dtype = self.dtype or reduce(_common_dtype, (_decoded_dtype(part.array) for part in parts))
+                self.dtype = self.dtype or reduce(_common_dtype, map(_decoded_dtype, parts))
 
-            shape, claimed = (*stacks.values(), *parts[0].region.shape), _torch_dtype(dtype_of(parts[0].array))
+            shape, claimed = (*stacks.values(), *parts[0].region.shape), _claimed_dtype(parts[0])
             self.layout = layout_of(shape, (*stacks, *parts[0].names) if parts[0].names else ())
             self.local = torch.empty(
                 self.layout.local_shape(shape), dtype=self.dtype or claimed, device=self.device_type
@@ -87,18 +78,14 @@ class Reader:
             for part, at in zip(parts, product(*map(range, stacks.values())), strict=True):
                 if all(rows.start <= index < rows.stop for index, rows in zip(at, box)):
                     self._read_part(part, box[len(at) :], tuple(index - rows.start for index, rows in zip(at, box)))
-            if 0 in shape and applied_packing(parts[0].array):  # no rank has a slab to tell the dtype by
-                self._note_dtype(_decoded_dtype(parts[0].array))
+            if 0 in shape and decodes_itself(parts[0].array):  # no rank has a slab to tell the dtype by
+                self._note_dtype(_decoded_dtype(parts[0]))
         return self.report
 
     def _read_part(self, part: Opened, box: Box, at: tuple[int, ...]) -> None:
-        attributes = ignored_attributes(part.array)
-        if packing := packing_in(attributes):
-            self.report.ignored = f"it is packed with scale_factor {packing[0]} and add_offset {packing[1]}"
-        fills = fill_values_in(attributes)
         for place, values, mask in _values_in(part, box):
             self._note_dtype(values.dtype)
-            self._note_values(values, mask, fills)
+            self._note_values(values, mask)
             _as_stored(self.local[at], part)[place] = values
             if mask is not None:
                 _as_stored(self.local[at], part)[place].masked_fill_(mask.to(self.local.device), math.nan)
@@ -117,7 +104,7 @@ class Reader:
             self.local = self.local.new_empty(shape, dtype=found)
         self.report.seen.add(found)
 
-    def _note_values(self, values: Tensor, mask: Tensor | None, fills: list[float]) -> None:
+    def _note_values(self, values: Tensor, mask: Tensor | None) -> None:
         report = self.report
         if mask is not None:
             if self.dtype and with_nan(self.dtype) != self.dtype:
@@ -129,18 +116,16 @@ class Reader:
         if values.is_cpu and values.dtype in (torch.int64, torch.uint64):
             present = values.numpy() if mask is None else values.numpy()[~mask.numpy()]
             report.exceeds_float64 |= max(int(present.max(initial=0)), -int(present.min(initial=0))) > 1 << 53
-        for fill in fills:
-            if not report.ignored and (values.numpy(force=True) == fill).any():
-                report.ignored = f"it has missing elements, which it marks with {fill}"
 
 
 def _values_in(part: Opened, box: Box) -> Iterator[tuple[Box, Tensor, Tensor | None]]:
     """A box of the region, a slab at a time: the place in `_as_stored` of that box, the values and their mask."""
     array, region = part.array, part.region.narrowed(box)
     region = region._replace(picks=region.picks[::-1]) if part.transposed else region
-    itemsize = 8 if applied_packing(array) else _torch_dtype(dtype_of(array)).itemsize
+    itemsize = _decoded_dtype(part).itemsize
+    stored = undecoded(array) if part.coding or is_scipy_variable(array) else array
     for slab, wanted in region.reads(tuple(map(int, array.shape)), read_unit_of(array), itemsize):
-        values, mask = _values_and_mask(array[slab])
+        values, mask = _values_and_mask(part.coding.decode(stored[slab]) if part.coding else stored[slab])
         for one in wanted:
             yield one.place, one.of(values), one.of(mask) if mask is not None and one.of(mask).any() else None
 
@@ -173,10 +158,15 @@ def _check_stackable(parts: list[Opened], count: int) -> None:
         raise ValueError(f"arrays with the dims {names} cannot be stacked. Read them one at a time")
 
 
-def _decoded_dtype(array: Any) -> torch.dtype:
-    """That of the array's slices. Only these two libraries claim another."""
-    claimed = _torch_dtype(dtype_of(array))
-    if not is_from("netCDF4", array) and not is_scipy_variable(array):
+def _claimed_dtype(part: Opened) -> torch.dtype:
+    stored = _torch_dtype(dtype_of(part.array))
+    return _torch_dtype(part.coding.decode(np.empty(0, part.coding.dtype)).dtype) if part.coding else stored
+
+
+def _decoded_dtype(part: Opened) -> torch.dtype:
+    """That of the array's slices. Only netCDF4 claims another."""
+    array, claimed = part.array, _claimed_dtype(part)
+    if not decodes_itself(array) or {*PACKING, "_Unsigned"}.isdisjoint(array.ncattrs()):
         return claimed
     found = _values_and_mask(array[tuple(slice(0, min(n, 1)) for n in array.shape)])[0].dtype
     return claimed if _holds(claimed, found) else found

@@ -51,6 +51,10 @@ class Region(NamedTuple):
         rows = iter(box)
         return Region(tuple(pick if isinstance(pick, int) else pick[next(rows)] for pick in self.picks))
 
+    def meets(self, box: Box) -> bool:
+        """Whether the region has an element in a box of the array."""
+        return 0 not in self.shape and all(map(_within, map(_runs_of, self.picks), box))
+
     def as_box(self) -> Box:
         runs = [_runs_of(pick) for pick in self.picks]
         if any(len(found) != 1 or found[0][1].step != 1 for found in runs):

@@ -1,8 +1,9 @@
-"""What `save` can write into, by how many ranks at once, and where a write would be lost."""
+"""What `save` can write into, and by how many ranks at once."""
 
 import mmap
 import os
 import socket
+from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,62 +11,83 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._api.files.arrays import (
-    applied_packing,
-    dim_names_of,
-    dtype_of,
-    ignored_attributes,
-    is_from,
-    is_scipy_variable,
-    packing_in,
-    unit_of,
-)
+from shardwise._api.files.arrays import bases_of, coding_of, dim_names_of, file_of, is_scipy_variable, unit_of
+from shardwise._api.files.coding import Coding
+from shardwise._api.files.drafts import check_room
+from shardwise._api.files.libraries import is_from
+from shardwise._api.files.pieces import numpy_dtype
 from shardwise._api.files.regions import Region
 from shardwise._sharding.held import Box
 
 
-class Target(NamedTuple):
-    """One rank's target, as it tells the others."""
+class Writers(Enum):
+    """Which processes can write different parts of one array at the same time."""
 
-    path: str = ""
-    """As given, if the target is a path and not an array."""
-    dtype: str = ""
-    unit: tuple[int, ...] | None = None
-    one_writer: bool = False
-    """HDF5 writes back the bytes round its own from a cache, which would undo another process's."""
-    one_opener: str = ""
-    """What the array is, if each process that has it open would overwrite the others' changes to the file."""
-    stored_in: str = ""
-    """The file or folder of an array that several processes can write."""
-    host: str = ""
-    box: Box = ()
-    """The part of the array to write."""
-    dropped: tuple[int, ...] = ()
+    BY_CHUNK = "Any, if each chunk has one writer: a Zarr array."
+    ON_ONE_MACHINE = "Those that share a page cache: a memmap."
+    ONE = "Only one, though others may have it open. HDF5 writes back the bytes round its own from a cache."
+    ONE_OPENER = "Only one may even have it open, since each would overwrite the others' changes to the file."
+
+
+class Target(NamedTuple):
+    """The part of an array that a tensor goes to. It is equal on all ranks that have the array."""
+
+    coding: Coding
+    box: Box
+    dropped: tuple[int, ...]
     """The array's dims that the tensor lacks."""
+    unit: tuple[int, ...] | None
+    """The shape of the array's chunks."""
+    writers: Writers
 
     @staticmethod
-    def of(target: Any, shape: tuple[int, ...], dtype: np.dtype[Any], region: Any = None) -> "Target | None":
-        if target is None:
-            return None
-        if isinstance(target, str | os.PathLike):
-            Path(target).resolve()  # may fail on one rank
-            return Target(os.fspath(target) or ".")
-        part = _checked(target, shape, dtype, region)
-        is_hdf5 = hasattr(getattr(target, "id", None), "get_offset") and target.file.driver != "mpio"
-        one_opener = ""
-        if is_hdf5 and target.id.get_offset() is None:
-            one_opener = "an HDF5 dataset that is chunked or not yet allocated"
-        elif is_from("netCDF4", target) or is_from("h5netcdf", target) or is_scipy_variable(target):
-            one_opener = "a NetCDF file"
-        unit = None if is_from("xarray", target) else unit_of(target)
-        where = _stored_in(target), socket.gethostname(), part.as_box(), tuple(part.dropped)
-        return Target("", str(dtype_of(target)), unit, is_hdf5, one_opener, *where)
+    def of(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any], region: Any) -> "Target":
+        """Raises unless a tensor of this shape and dtype can be written to the region."""
+        _check_writable(array)
+        part = Region.of(region, tuple(array.shape), dim_names_of(array))
+        if part.shape != shape:
+            raise ValueError(
+                f"{'it' if region is None else 'the region'} has shape {part.shape}, and the tensor {shape}"
+            )
+        if isinstance(array, Tensor) and array.dtype is torch.bfloat16 and dtype.kind in "iu":
+            raise TypeError(f"it holds {array.dtype}, and the tensor {dtype}. Cast the tensor first")
+        coding = Coding(numpy_dtype(array)) if isinstance(array, Tensor) else coding_of(array)
+        coding.check_kind(dtype)
+        writers = _writers_of(array)
+        if writers is Writers.ONE_OPENER and (file := file_of(array)):
+            check_room(Path(file), _growth(array, part.as_box(), coding.dtype.itemsize))
+        unit = None if is_from("xarray", array) else unit_of(array)
+        return Target(coding, part.as_box(), tuple(part.dropped), unit, writers)
 
-    def is_like(self, other: "Target") -> bool:
-        return self._replace(stored_in=other.stored_in, host=other.host) == other
+    @property
+    def kept(self) -> list[int]:
+        """The array's dim for each of the tensor's."""
+        return [dim for dim in range(len(self.box)) if dim not in self.dropped]
+
+    def in_array(self, box: Box) -> Box:
+        """Where a box of the tensor goes."""
+        stored = list(self.box)
+        for dim, rows in zip(self.kept, box, strict=True):
+            stored[dim] = slice(stored[dim].start + rows.start, stored[dim].start + rows.stop)
+        return tuple(stored)
 
 
-def _checked(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any], region: Any) -> Region:
+class Held(NamedTuple):
+    """What one rank has passed to `save`, as it tells the others. Both are empty if it has passed None."""
+
+    path: str = ""
+    target: Target | None = None
+    host: str = ""
+
+    @staticmethod
+    def of(given: Any, shape: tuple[int, ...], dtype: np.dtype[Any], region: Any) -> "Held":
+        if isinstance(given, str | os.PathLike):
+            Path(given).resolve()  # may fail on one rank
+            return Held(os.fspath(given) or ".")
+        return Held() if given is None else Held("", Target.of(given, shape, dtype, region), socket.gethostname())
+
+
+def _check_writable(array: Any) -> None:
     if hasattr(array, "placements"):
         raise TypeError("it is split itself. Use its copy_ method")
     if not hasattr(array, "shape"):
@@ -73,76 +95,39 @@ def _checked(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any], region: A
     if is_from("dask", array) or (is_from("xarray", array) and not array._in_memory):
         raise TypeError(
             "it is lazy, so a write would change a copy and never its file. Pass the zarr array or the netCDF4 "
-            "variable behind it. Or load it into memory on one rank, pass None on the others, and then store it"
+            "variable behind it. Or load it into memory, save into that, and then store it"
         )
-    part = Region.of(region, tuple(array.shape), dim_names_of(array))
-    if part.shape != shape:
-        raise ValueError(f"{'it' if region is None else 'the region'} has shape {part.shape}, and the tensor {shape}")
-    check_dtype(array, dtype)
-    return part
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise ValueError("it is read-only")
+    if isinstance(array, Tensor) and array.is_meta:
+        raise TypeError("it is on the meta device, which holds no values")
 
 
-def check_dtype(array: Any, dtype: np.dtype[Any]) -> None:
-    if isinstance(array, Tensor):
-        fits = torch.can_cast(torch.from_numpy(np.empty(0, dtype)).dtype, array.dtype)
-    else:
-        fits = np.can_cast(dtype, np.float64 if applied_packing(array) else dtype_of(array), "same_kind")
-    if not fits and packing_in(ignored_attributes(array)):
-        raise TypeError(f"it is packed as {dtype_of(array)}, but its library does not pack. Open it with netCDF4")
-    if not fits:
-        raise TypeError(f"it holds {dtype_of(array)}, and the tensor {dtype}. Cast the tensor first")
-
-
-def _stored_in(array: Any) -> str:
+def _writers_of(array: Any) -> Writers:
+    if is_from("netCDF4", array) or is_from("h5netcdf", array) or is_scipy_variable(array):
+        return Writers.ONE_OPENER
+    if is_from("h5py", array):  # a dataset without an offset is chunked, or not yet allocated
+        return Writers.ONE_OPENER if array.id.get_offset() is None else Writers.ONE
     if is_from("zarr", array):
-        root = getattr(array.store, "root", None)
-        return os.path.realpath(Path(root, array.path)) if root else ""
-    mapped = [view for view in _bases(array) if isinstance(view, np.memmap) and view.filename and view.mode != "c"]
-    return os.path.realpath(mapped[-1].filename or "") if mapped else ""
+        return Writers.ONE_OPENER if type(array.store).__name__ == "ZipStore" else Writers.BY_CHUNK
+    return Writers.ON_ONE_MACHINE
 
 
-def _bases(array: Any) -> list[Any]:
-    """The array's values, what those are a view of, and so on up to the owner of the memory."""
-    chain = [array.values if is_from("xarray", array) else array]
-    while isinstance(chain[-1], np.ndarray) and chain[-1].base is not None:
-        chain.append(chain[-1].base)
-    return chain
+def _growth(array: Any, box: Box, itemsize: int) -> int:
+    """About how many bytes an HDF5 or NetCDF file gains at most: the chunks that the box touches, and their index."""
+    size, count = itemsize, 1
+    for rows, n in zip(box, unit_of(array) or [max(n, 1) for n in array.shape], strict=True):
+        count, size = count * (-(-rows.stop // n) - rows.start // n), size * n
+    is_allocated = is_from("netCDF4", array) and array.group().data_model.startswith("NETCDF3")
+    return 0 if is_allocated else count * (size + 128) + (1 << 16)
 
 
 def private_memory(array: Any) -> object | None:
-    """The object whose end frees the array's values, if those are in this process's memory and nowhere else."""
-    *views, owner = _bases(array)
+    """The object that the array's values end with, if those are in this process's memory and not in a file."""
+    *views, owner = bases_of(array)
     if isinstance(owner, Tensor):
-        storage = owner.untyped_storage()  # not resizable if it borrows its memory, or lends it to numpy
-        return storage if storage.resizable() and not (owner.is_cpu and storage.is_shared()) else None
+        storage = owner.untyped_storage()
+        return None if owner.is_cpu and storage.is_shared() and storage.filename else storage
     if isinstance(owner, mmap.mmap):
         return owner if getattr(views[-1], "mode", None) == "c" else None
     return owner if isinstance(owner, np.ndarray) and owner.flags.owndata else None
-
-
-def writer_for(array: Any) -> Any:
-    """What to assign slabs to."""
-    packing = applied_packing(array)
-    return _Packed(array, *packing) if packing and np.dtype(dtype_of(array)).kind in "iu" else array
-
-
-class _Packed:
-    """netCDF4 and scipy turn NaN, and a value beyond the packed range, into some other number without an error."""
-
-    def __init__(self, array: Any, scale: float, offset: float) -> None:
-        self.array, self.scale, self.offset = array, scale, offset
-
-    def __setitem__(self, slab: tuple[slice, ...], values: np.ndarray) -> None:
-        values, missing = values.astype(np.float64), np.isnan(values)
-        with np.errstate(invalid="ignore"):
-            self.array[slab] = np.ma.array(np.where(missing, self.offset, values), mask=missing)
-        # Reading back covers every reason: the integers' range, the fill value, `valid_range` and `_Unsigned`.
-        decoded = np.ma.asarray(self.array[slab])
-        rounding = 4 * np.finfo(np.result_type(decoded.dtype, np.float32)).eps * (abs(values) + abs(self.offset))
-        stored = np.ma.filled(decoded.astype(np.float64), np.nan)
-        close = np.isfinite(values) & (abs(stored - values) <= abs(self.scale) + rounding)
-        if (wrong := ~np.where(missing, np.isnan(stored), close)).any():
-            raise ValueError(
-                f"it is packed as {dtype_of(self.array)} with scale_factor {self.scale} and add_offset {self.offset}, "
-                f"so {values[wrong][0]} reads back as {stored[wrong][0]}. Clamp the tensor, or use a float variable"
-            )
