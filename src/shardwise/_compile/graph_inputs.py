@@ -4,12 +4,12 @@ A graph takes its inputs to be apart, and applies its writes when it likes. Torc
 compiles, and not inside subclasses, so each call looks for them here. It also tells views across cuts of the writes.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import combinations
+from operator import itemgetter
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from shardwise._compat.compilations import Graph, around_backends, noting_writes
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.materialized import count_write, writes_to
 from shardwise._tensor.piece_writes import hand_out, is_handed_out, refuse_if_out_of_date
+
+T = TypeVar("T")
 
 
 def _compile_checked(compile_graph: Callable[[], Graph], module: GraphModule, real_inputs: Sequence[Any]) -> Graph:
@@ -89,13 +91,25 @@ def _has_memory(x: Any) -> bool:
     return isinstance(x, Tensor) and x.layout is torch.strided
 
 
+class _Use(NamedTuple):
+    """A tensor that holds data of an input. For a ShardTensor that is its wrapper too, which stands for the whole."""
+
+    position: int
+    owner: int | None
+    """The storage of the ShardTensor whose piece this is. Its aliases are compared as wholes, and not by pieces."""
+    tensor: Tensor
+    address: int
+    """Of its storage. A wrapper's is 0."""
+
+
 class _Region(NamedTuple):
-    """The part of a storage that an input covers. Offset and strides count elements."""
+    """The memory that a `_Use` covers, as a key of the cache. Offset and strides count bytes."""
 
     position: int
     group: int
-    """Regions of one group are not compared: the pieces of one ShardTensor's aliases, or all that are not ours."""
+    """Regions of one group are not compared."""
     written: bool
+    is_split: bool
     exposed: bool
     """Whether user code has had this memory as a plain tensor."""
     itemsize: int
@@ -103,43 +117,35 @@ class _Region(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
 
+    @property
+    def span(self) -> tuple[int, int]:
+        extent = sum(max(n - 1, 0) * step for n, step in zip(self.shape, self.stride))
+        return self.offset, self.offset + extent + self.itemsize
+
     def as_array(self) -> Any:
         """An array that lies so, at an address that is never read."""
         interface = {
             "version": 3,
             "typestr": f"|V{self.itemsize}",
-            "data": (4096 + self.offset * self.itemsize, True),
+            "data": (4096 + self.offset, True),
             "shape": self.shape,
-            "strides": tuple(step * self.itemsize for step in self.stride),
+            "strides": self.stride,
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _alias_problem(args: Sequence[Any], tensors: list[int], written: set[int]) -> str:
     """Aliases of one ShardTensor are compared as wholes, with one answer on all ranks. Other pairs, by their pieces."""
-    by_storage: dict[int, list[tuple[int, int | None, Tensor]]] = defaultdict(list)
-    for i in tensors:
-        x = args[i]
-        if type(x) is ShardTensor:
-            storage = storage_id(x)
-            by_storage[storage].append((i, i, x))
-            for local in (
-                x._local,
-                *(materialized.base_local for materialized in (x._materialized.chain if x._materialized else ())),
-            ):
-                by_storage[storage_id(local)].append((i, storage, local))
-        else:
-            for local in inner_tensors(x):
-                by_storage[storage_id(local)].append((i, None, local))
-    for users in by_storage.values():
-        if len(users) == 1:
-            continue
+    for uses in _clusters(_storages(args, tensors)):
         regions: list[_Region] = []
-        groups: dict[int | None, int] = {}  # numbered, since storages come and go and the regions are a cache key
-        for i, group, x in users:
-            exposed = group is None or (x is not args[i] and is_handed_out(args[i]))
-            place = x.itemsize, int(x.storage_offset()), tuple(x.shape), x.stride()
-            regions.append(_Region(i, groups.setdefault(group, len(groups)), i in written, exposed, *place))
+        groups: dict[Any, int] = {}  # numbered, since storages come and go and the regions are a cache key
+        for i, owner, x, address in uses:
+            group = groups.setdefault(("input", i) if owner is None else owner, len(groups))
+            is_split = type(args[i]) is ShardTensor
+            exposed = not is_split or (owner is not None and is_handed_out(args[i]))
+            offset = address - uses[0].address + int(x.storage_offset()) * x.itemsize
+            place = x.itemsize, offset, tuple(x.shape), tuple(step * x.itemsize for step in x.stride())
+            regions.append(_Region(i, group, i in written, is_split, exposed, *place))
         if pair := _first_conflict(tuple(regions)):
             target, other = (_described(args[i]) for i in pair)
             return (
@@ -150,17 +156,51 @@ def _alias_problem(args: Sequence[Any], tensors: list[int], written: set[int]) -
     return ""
 
 
+def _storages(args: Sequence[Any], tensors: list[int]) -> Iterator[tuple[int, int, _Use]]:
+    """Each use with the addresses that its storage spans, since `from_numpy` and DLPack make a new storage each time.
+
+    A storage without memory gets a negative address of its own.
+    """
+    for i in tensors:
+        x, owner = args[i], None
+        if type(x) is ShardTensor:
+            owner = storage_id(x)
+            yield -owner, 1 - owner, _Use(i, None, x, 0)
+            held = [x._local, *(view.base_local for view in (x._materialized.chain if x._materialized else ()))]
+        else:
+            held = [x] if type(x) is Tensor else inner_tensors(x)
+        for local in held:
+            storage = local.untyped_storage()
+            address = storage.data_ptr()
+            start = address or -storage_id(local)
+            yield start, start + (max(storage.nbytes(), 1) if address else 1), _Use(i, owner, local, address)
+
+
+def _clusters(spans: Iterable[tuple[int, int, T]]) -> list[list[T]]:
+    """The items of each run of spans that overlap one another, lowest first. A span that is alone is left out."""
+    runs: list[list[T]] = []
+    end = 0
+    for start, stop, item in sorted(spans, key=itemgetter(0)):
+        if runs and start < end:
+            runs[-1].append(item)
+            end = max(end, stop)
+        else:
+            runs.append([item])
+            end = stop
+    return [run for run in runs if len(run) > 1]
+
+
 @lru_cache(maxsize=256)
 def _first_conflict(regions: tuple[_Region, ...]) -> tuple[int, int] | None:
     """The positions of a written input and of another that overlaps it."""
-    arrays = [region.as_array() for region in regions]
-    for (a, ours), (b, theirs) in combinations(zip(regions, arrays, strict=True), 2):
-        if a.group == b.group or not (a.written or b.written):
-            continue
-        # An empty piece overlaps nothing, but its rank must raise with the others if it is passed twice.
-        twice = (a.exposed or b.exposed) and 0 in a.shape and (a.offset, a.shape) == (b.offset, b.shape)
-        if twice or np.shares_memory(ours, theirs):
-            return (a.position, b.position) if a.written else (b.position, a.position)
+    for near in _clusters((*region.span, region) for region in regions):
+        for a, b in combinations(near, 2):
+            if a.group == b.group or not (a.written or b.written):
+                continue
+            # An empty piece overlaps nothing, but its rank must raise with the others if it is passed twice.
+            twice = 0 in a.shape and (a.offset, a.shape) == (b.offset, b.shape) and (a.is_split or b.is_split)
+            if (twice and (a.exposed or b.exposed)) or np.shares_memory(a.as_array(), b.as_array()):
+                return (a.position, b.position) if a.written else (b.position, a.position)
     return None
 
 
