@@ -115,6 +115,7 @@ def test_private_attributes_are_noticed(tmp_path):
     assert foreign_attributes(path) == {("x", "_base"), ("mesh", "_layout_of_torch"), ("x", "_version")}
 
 
+@pytest.mark.oldest_torch
 def test_this_torch_has_every_name():
     assert missing_names() == []
 

@@ -66,6 +66,7 @@ def afresh(function, **options):
 
 @pytest.mark.mesh(2, timeout=400)
 @pytest.mark.slow
+@pytest.mark.oldest_torch
 def test_a_guard_on_the_size_of_a_piece_is_kept(mesh):
     """Only the tracing of backward meets this guard, and only an inner tensor has the size."""
 

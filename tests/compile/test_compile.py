@@ -47,6 +47,7 @@ def check_local_reshard(mesh, run, sizes):
 
 @pytest.mark.mesh(2, 4, timeout=400)
 @pytest.mark.slow
+@pytest.mark.oldest_torch
 def test_reshard_of_inferred_pieces_when_one_rank_changes(mesh):
     def outer(local, shape):
         def inner(t):
@@ -63,6 +64,7 @@ def test_reshard_of_inferred_pieces_when_one_rank_changes(mesh):
 
 @pytest.mark.mesh(2, 4, timeout=400)
 @pytest.mark.slow
+@pytest.mark.oldest_torch
 def test_reshard_of_chunks(mesh):
     def reshard(local, shape):
         x = ShardTensor.from_local(local, mesh, [Shard(1)], "chunk", shape)
@@ -88,6 +90,7 @@ class SequenceBlock(nn.Module):
 @pytest.mark.mesh(2, timeout=400)
 @pytest.mark.parametrize("copied", [False, True])
 @pytest.mark.slow
+@pytest.mark.oldest_torch
 def test_sequence_parallel_block_keeps_the_input_symbol(mesh, copied):
     reference = SequenceBlock().to(mesh.device_type)
     plan = {
@@ -132,6 +135,7 @@ def schedule(function, *args, fullgraph=True):
 
 @pytest.mark.mesh(2, timeout=400)
 @pytest.mark.parametrize("kind", ["all_reduce", "reshard"])
+@pytest.mark.oldest_torch
 def test_collectives_start_first_and_wait_last(mesh, kind):
     def communicate(x):
         if kind == "all_reduce":
@@ -161,6 +165,7 @@ def chained(w):
     [chained, lambda w: sum((w[i:] @ w).sum() for i in range(8)), lambda w: [w[i:] @ w for i in range(8)]],
     ids=["chained", "summed", "returned"],
 )
+@pytest.mark.oldest_torch
 def test_a_wait_comes_after_all_products_however_large(mesh, products):
     """Each result is over `AHEAD_BYTES`, but running them first does not raise the peak."""
 
@@ -174,6 +179,7 @@ def test_a_wait_comes_after_all_products_however_large(mesh, products):
 
 @pytest.mark.mesh(2, timeout=400)
 @pytest.mark.parametrize(("fullgraph", "order"), [(True, "mmmSmmSWW"), (False, "mSmmSmmSWWW")])
+@pytest.mark.oldest_torch
 def test_weight_gradients_are_summed_while_backward_goes_on(mesh, fullgraph, order):
     """Two of these weights fill a bucket."""
 
@@ -218,6 +224,7 @@ class Block(nn.Module):
 
 @pytest.mark.mesh(2, timeout=600)
 @pytest.mark.slow
+@pytest.mark.oldest_torch
 def test_one_graph_serves_many_splits(mesh):
     block = Block().to(mesh.device_type)
     run, counter = compiled(lambda block, x: block(x))
@@ -338,6 +345,7 @@ def test_two_split_dims(mesh):
     ],
     ids=["transpose", "reshape", "slice_across", "write"],
 )
+@pytest.mark.oldest_torch
 def test_views_of_inputs_stay_aliases(mesh, function):
     run, _ = compiled(function, "aot_eager")
     for sizes in ((4, 5), (7, 3)):
@@ -349,6 +357,7 @@ def test_views_of_inputs_stay_aliases(mesh, function):
 
 
 @pytest.mark.mesh(2, timeout=400)
+@pytest.mark.oldest_torch
 def test_an_output_has_the_strides_of_one_process(mesh):
     def function(x):
         return x.softmax(1).transpose(0, 1)
@@ -360,6 +369,7 @@ def test_an_output_has_the_strides_of_one_process(mesh):
 
 
 @pytest.mark.mesh(2, timeout=400)
+@pytest.mark.oldest_torch
 def test_layout_can_be_read_while_tracing(mesh):
     def function(x):
         y = x.redistribute(x.device_mesh, [Shard(2)]) * 2

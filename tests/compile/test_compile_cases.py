@@ -67,6 +67,7 @@ def test_an_output_whose_size_tracing_fixes_on_one_rank(mesh, function, argument
     ids=["back", "front", "from_a_graph"],
 )
 @pytest.mark.slow
+@pytest.mark.oldest_torch
 def test_a_slice_enters_a_graph(mesh, view):
     def function(y):
         return y.sin().cumsum(1), y[1:, 1:]
@@ -79,6 +80,7 @@ def test_a_slice_enters_a_graph(mesh, view):
 
 
 @pytest.mark.mesh(2, timeout=300)
+@pytest.mark.oldest_torch
 def test_a_slice_that_enters_a_graph_stays_an_alias(mesh):
     whole = torch.randn(3, 11, 2, device=mesh.device_type)
     x = split(whole.clone(), mesh, 1)

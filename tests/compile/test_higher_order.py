@@ -234,6 +234,7 @@ def test_a_region_with_a_checkpoint_and_a_branch_inside(mesh, backend):
 
 
 @pytest.mark.mesh(2, timeout=300)
+@pytest.mark.oldest_torch
 def test_one_graph_serves_both_branches_and_many_lengths(mesh):
     def make(cond):
         # As in an `if`, any number but zero is true.

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch.distributed import distributed_c10d as c10d
 
 from shardwise._compat.aliasing import inner_tensors
 from shardwise._compat.patches import replaces
@@ -61,6 +63,14 @@ def _collect_inner_tensors(original: Any, nodes: Any, /, *args: Any, **kwargs: A
         return inner_tensors(value) if type(value) in _KINDS else original([node], *args, **kwargs)
 
     return [fake for node in nodes for fake in fakes_of(node)]
+
+
+@replaces("names of groups")
+def _name_without_our_groups(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Ranks that have not used the same meshes would choose different names, and wait for each other for ever."""
+    users = {group: name for group, name in c10d._pg_names.items() if not name.startswith("shardwise-")}
+    with patch.object(c10d, "_pg_names", users):
+        return original(*args, **kwargs)
 
 
 @replaces("strides of outputs")

@@ -201,6 +201,12 @@ PATCHES = {
         HIGHER_ORDER,
         applies=before("2.14"),
     ),
+    "names of groups": Patch(
+        "torch.distributed.distributed_c10d:_hash_ranks_to_str",
+        "mesh",
+        "A group that its members make alone is named by how many groups each has, and ours must not count.",
+        applies=before("2.14"),
+    ),
     "strides of outputs": Patch(
         f"{_AOT}.schemas:SubclassCreationMeta.compute_outer_size_and_stride",
         "compiler",
