@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler, WeightedRandomSampler
 
 import shardwise
 from shardwise import DataLoader, Lazy, ShardError, ShardTensor, full
@@ -105,11 +106,196 @@ def test_workers_of_a_stream_draw_their_own_numbers(mesh):
 
 
 @pytest.mark.mesh(2)
-def test_a_look_at_the_first_batch_on_one_rank_is_no_epoch(mesh):
-    loader, unseen = (DataLoader(Augmented(), 2, mesh, shuffle=True) for _ in range(2))
-    if dist.get_rank() == 0:
-        next(iter(loader))
-    assert_close(seen_in(loader), seen_in(unseen), atol=0, rtol=0)
+@pytest.mark.parametrize("kind", [Augmented, Stream])
+def test_every_pass_is_an_epoch_however_short(mesh, kind):
+    def made(batch_size):
+        return DataLoader(kind(), 2, mesh, batch_size=batch_size, shuffle=kind is Augmented)
+
+    whole, looked_at, of_one_batch = made(1), made(1), made(11)
+    want = [seen_in(whole) for _ in range(3)]
+    assert not torch.equal(want[0][0][1], want[1][0][1])
+    assert_close([seen_in([next(iter(looked_at))]) for _ in range(3)], [epoch[:1] for epoch in want], atol=0, rtol=0)
+    # A trainer that knows the length does not ask for a batch after the last.
+    first_samples = [full(next(iter(of_one_batch))["x"])[:1] for _ in range(3)]
+    assert_close(first_samples, [epoch[0][1] for epoch in want], atol=0, rtol=0)
+
+
+@pytest.mark.mesh(2)
+def test_a_pass_inside_another_leaves_it_its_position(mesh):
+    loader = DataLoader(Augmented(), 2, mesh, batch_size=2, shuffle=True)
+    outer = iter(loader)
+    next(outer)
+    list(loader)
+    next(outer)
+    assert loader.state_dict() == {"epoch": 0, "position": 4}
+
+
+RELEASED = {
+    "Augmented": [
+        ([1, 4, 5, 9], 1.6203),
+        ([3, 6, 10], 1.6933),
+        ([3, 0, 9, 2], 1.692),
+        ([5, 8, 4, 10], 1.4956),
+        ([1, 7, 6], 1.6113),
+    ],
+    "Stream": [
+        ([4, 5, 6, 7], 1.6203),
+        ([8, 9, 10], 0.5546),
+        ([0, 1, 2, 3], 2.2945),
+        ([4, 5, 6, 7], 1.6113),
+        ([8, 9, 10], 0.8984),
+    ],
+}
+"""For each kind of dataset, the indices and the first value of the batches that shardwise 0.1.0 (commit 9f9c4e8) gave
+after it had written the state {"epoch": 1, "position": 4}."""
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("kind", [Augmented, Stream])
+def test_a_released_state_resumes_as_it_did(mesh, kind, tmp_path):
+    loader = DataLoader(kind(), 2, mesh, batch_size=4, shuffle=kind is Augmented, seed=5)
+    next(iter(loader))
+    dcp.save({"loader": {"epoch": 1, "position": 4}}, checkpoint_id=tmp_path)
+    dcp.load({"loader": loader}, checkpoint_id=tmp_path)
+    found = [(indices, round(float(x[0, 0, 0]), 4)) for _ in range(2) for indices, x in seen_in(loader)]
+    assert found == RELEASED[kind.__name__]
+
+
+@pytest.mark.mesh(2)
+def test_a_stream_resumes_only_as_it_was_read(mesh, tmp_path):
+    stopped = DataLoader(Stream(), 2, mesh, batch_size=2)
+    want = seen_in(stopped)
+    stopped.set_epoch(0)
+    list(islice(stopped, 2))
+    dcp.save({"loader": stopped}, checkpoint_id=tmp_path)
+
+    def resumed(**options):
+        loader = DataLoader(Stream(), 2, mesh, **options)
+        dcp.load({"loader": loader}, checkpoint_id=tmp_path)
+        return seen_in(loader)
+
+    assert_close(resumed(batch_size=2), want[2:], atol=0, rtol=0)
+    for options in ({"batch_size": 4}, {"batch_size": 2, **WORKERS}):
+        with pytest.raises(ShardError, match="cannot resume a stream at sample 4.*2 samples a step and 1 worker"):
+            resumed(**options)
+    stopped.load_state_dict({"epoch": 0, "position": 3})
+    with pytest.raises(ShardError, match="steps of another size"):
+        list(stopped)
+
+
+class Numbers(IterableDataset):
+    """A stream whose workers share it by `give_each_worker_a_part`."""
+
+    def __init__(self, stop):
+        self.start, self.stop = 0, stop
+
+    def __iter__(self):
+        return iter(range(self.start, self.stop))
+
+
+def give_each_worker_a_part(worker):
+    info = torch.utils.data.get_worker_info()
+    size = -(-info.dataset.stop // info.num_workers)
+    info.dataset.start, info.dataset.stop = worker * size, min(info.dataset.stop, (worker + 1) * size)
+
+
+@pytest.mark.mesh(4)
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_a_worker_init_fn_shares_a_stream_among_workers(mesh, start):
+    space, replica = two_replicas()
+    options = {"num_workers": 2, "multiprocessing_context": start, "worker_init_fn": give_each_worker_a_part}
+    assert sorted(map(int, DataLoader(Numbers(11), None, mesh, **options))) == list(range(11))
+    assert sorted(map(int, DataLoader(Numbers(12), None, space, **options))) == list(range(replica, 12, 2))
+
+
+@pytest.mark.mesh(2)
+def test_workers_that_outlive_an_epoch_have_the_users_dataset_and_its_epoch(mesh):
+    class Epochs(Augmented):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __getitem__(self, index):
+            return self.epoch + self.offset
+
+    def start(_):
+        torch.utils.data.get_worker_info().dataset.offset = 10
+
+    loader = DataLoader(Epochs(), None, mesh, persistent_workers=True, worker_init_fn=start, **WORKERS)
+    assert [set(map(int, loader)) for _ in range(2)] == [{10}, {11}]
+
+
+class Endless:
+    def __iter__(self):
+        while True:
+            yield random.randrange(11)
+
+
+SAMPLERS = {
+    "weighted": lambda: WeightedRandomSampler([0, 1, 0, 3, 1], 12),
+    "generator": lambda: RandomSampler(range(11), num_samples=12, generator=torch.Generator().manual_seed(1)),
+    "set_epoch": lambda: DistributedSampler(range(12), 1, 0),
+    "endless": Endless,
+}
+
+
+@pytest.mark.mesh(4)
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_sampler_is_shared_out_and_resumes(mesh, name):
+    space, replica = two_replicas()
+    random.seed(dist.get_rank())
+    torch.manual_seed(dist.get_rank())
+    whole = DataLoader(Augmented(), 2, mesh, batch_size=4, sampler=SAMPLERS[name]())
+    want = [seen_in(islice(whole, 3)) for _ in range(2)]
+    assert [indices for indices, _ in want[0]] != [indices for indices, _ in want[1]]
+    assert len(torch.cat([x for _, x in want[0]]).unique(dim=0)) == 12  # a repeated index is augmented anew
+    assert name != "weighted" or {index for indices, _ in want[0] for index in indices} <= {1, 3, 4}
+
+    shared = DataLoader(Augmented(), 2, space, batch_size=2, sampler=SAMPLERS[name](), **WORKERS)
+    own = [(indices[replica::2], x[replica::2]) for indices, x in want[0]]
+    assert_close(seen_in(islice(shared, 3)), own, atol=0, rtol=0)
+    next(iter(shared))
+    resumed = DataLoader(Augmented(), 2, mesh, batch_size=4, sampler=SAMPLERS[name]())
+    resumed.load_state_dict(shared.state_dict())
+    assert_close(seen_in(islice(resumed, 2)), want[1][1:], atol=0, rtol=0)
+
+
+@pytest.mark.mesh(4)
+def test_samplers_give_the_order_of_one_process(mesh):
+    space, replica = two_replicas()
+
+    def indices(mesh, **options):
+        loader = DataLoader(Augmented(), 2, mesh, **options)
+        found = [batch["index"].tolist() for batch in loader]
+        assert len(found) == len(loader)
+        return found
+
+    assert indices(mesh, sampler=[7, 7, 2], batch_size=2) == [[7, 7], [2]]
+    assert indices(space, sampler=[7, 1, 2]) == [[[7], [2]], [[1], [2]]][replica]
+    assert indices(space, sampler=[7, 1, 2], drop_last=True) == [[[7]], [[1]]][replica]
+    assert indices(space, batch_sampler=[[3], [0, 1, 2], [4, 5], [6]]) == [[[3], [4, 5]], [[0, 1, 2], [6]]][replica]
+    assert indices(mesh, sampler=[]) == []
+
+    sampler, own = DistributedSampler(range(11), 1, 0), DistributedSampler(range(11), 1, 0)
+    loader = DataLoader(Augmented(), 2, mesh, batch_sampler=BatchSampler(sampler, 11, False))
+    for epoch in (0, 5, 2):
+        sampler.set_epoch(epoch)
+        own.set_epoch(epoch)
+        assert [batch["index"].tolist() for batch in loader] == [list(own)]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options", "message"),
+    [
+        (Augmented(), {"sampler": DistributedSampler(range(4), 2, 0)}, "one of 2 processes"),
+        (Augmented(), {"batch_sampler": BatchSampler(DistributedSampler(range(4), 2, 0), 2, True)}, "one of 2"),
+        (Augmented(), {"sampler": [0], "shuffle": True}, "both shuffle and sampler"),
+        (Augmented(), {"batch_sampler": [[0]], "batch_size": 2}, "both batch_sampler and batch_size"),
+        (Stream(), {"sampler": [0]}, "no sampler for an IterableDataset"),
+    ],
+)
+def test_an_order_that_cannot_be_kept_is_refused(dataset, options, message):
+    with pytest.raises(ShardError, match=message):
+        DataLoader(dataset, 2, **options)
 
 
 class Recorded:
@@ -145,8 +331,6 @@ def test_lazy_variables_of_a_packed_file(mesh, tmp_path):
         next(iter(DataLoader([Lazy(Recorded(3)), Lazy(Recorded(4))], 1, mesh, batch_size=2)))
     with pytest.raises(ShardError, match="DataLoader cannot read .*none.npy"):
         next(iter(DataLoader([Lazy(tmp_path / "none.npy")], 1, mesh)))
-    with pytest.raises(ShardError, match="takes no sampler"):
-        DataLoader(samples, 1, mesh, sampler=range(4))
 
 
 @pytest.mark.mesh(2)

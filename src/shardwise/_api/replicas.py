@@ -3,11 +3,12 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.data import get_worker_info
 
 from shardwise._comm.groups import mesh_info_of
 from shardwise._compat.distributed import root_of
@@ -61,3 +62,11 @@ def host_states_kept() -> Iterator[None]:
         yield
     finally:
         set_host_states(states)
+
+
+def show_dataset(dataset: Any) -> None:
+    """Make `get_worker_info().dataset` the user's dataset, in a worker that iterates over a wrapper round it.
+
+    That attribute is how a `worker_init_fn` gives each worker its part of a stream. Torch's worker does not read it.
+    """
+    object.__setattr__(get_worker_info(), "dataset", dataset)

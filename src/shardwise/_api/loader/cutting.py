@@ -41,8 +41,6 @@ class CutBatch:
 
     batch: Any = None
     fingerprints: list[Fingerprint] = dataclasses.field(default_factory=list)
-    undecoded: list[tuple[str, str]] = dataclasses.field(default_factory=list)
-    """Arrays whose values mean something else, with the reason."""
 
     def pin_memory(self) -> "CutBatch":
         for piece in leaves_of(self.batch, _Piece):
@@ -105,5 +103,4 @@ def _read(source: Lazy | Sequence[Lazy], layout_of: Callable[..., Layout], batch
     except Exception as error:
         raise ShardError(f"DataLoader cannot read {name}: {str(error).rstrip('.')}.") from error
     batch.fingerprints.append(Fingerprint(f"{report.request.dtype} {report.request.shape} from {lazies}"))
-    batch.undecoded += [(name, report.ignored)] if report.ignored else []
     return _Piece(reader.local, report.request.shape, report.request.splits)

@@ -1,9 +1,10 @@
 """The loader itself: epochs, the position in one, and the ShardTensors that it gives."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sized
+from functools import cached_property, partial
 from itertools import islice
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -11,23 +12,33 @@ from torch.utils.data import IterableDataset
 
 from shardwise._api.agreement import warn_if_ranks_differ
 from shardwise._api.dims import Dim
-from shardwise._api.files.loading import warn_of_raw_values
 from shardwise._api.loader.cutting import collate
-from shardwise._api.loader.samples import Batches, ByStep, Steps, Stream
+from shardwise._api.loader.order import Sampled, Steps
+from shardwise._api.loader.samples import Batches, ByStep, Stream, start_worker
 from shardwise._api.replicas import Replica, seed_from
 from shardwise._api.start import mesh_for
 from shardwise._comm.groups import mesh_info_of
 from shardwise._errors import ShardError
 from shardwise._sharding.sizes import ceil_div
 
-_SET_HERE = "sampler", "batch_sampler", "generator", "in_order"
+_SET_HERE = "generator", "in_order"
+
+
+class _Place(NamedTuple):
+    """A place in the sequence of epochs."""
+
+    epoch: int
+    position: int = 0
+    """How many samples of the epoch all replicas together have been given, or how many batches of a batch sampler."""
+    read_with: tuple[int, ...] = ()
+    """For a stream, the samples in a step and the number of workers, on which the order of its samples depends."""
 
 
 class DataLoader:
     """Batches of ShardTensors. All ranks of a replica get the same samples, and each replica gets its own.
 
     Each rank keeps only its own rows, and of a `Lazy` array it reads no others. Every pass over the loader is a new
-    epoch. Nothing is sent between ranks.
+    epoch, also one that ends early. Nothing is sent between ranks.
 
     Args:
         dataset: An ordinary dataset, indexed or iterable. Samples may hold tensors, arrays and `Lazy` arrays.
@@ -35,6 +46,8 @@ class DataLoader:
         device_mesh: The ranks that split a sample. By default those of `init`, or of the trainer, at the first use.
         batch_size: For each replica. With None, samples are given one by one, without a batch dim.
         shuffle: Whether each epoch has an order of its own.
+        sampler: The order of an epoch, as a single process would have it. The loader shares it out among the replicas.
+        batch_sampler: The same for whole batches, in place of `batch_size`. A step takes one for each replica.
         seed: Of that order, and of the random numbers that the dataset draws. It must be equal on all ranks.
         drop_last: Whether to leave out a last step that is short. Otherwise it repeats fewer samples than there are
             replicas, so that each replica has equally many.
@@ -54,6 +67,8 @@ class DataLoader:
         *,
         batch_size: int | None = 1,
         shuffle: bool = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
         seed: int = 0,
         drop_last: bool = False,
         collate_fn: Callable[[Any], Any] | None = None,
@@ -61,9 +76,14 @@ class DataLoader:
         **options: Any,
     ) -> None:
         if given := [name for name in _SET_HERE if name in options]:
-            raise ShardError(f"DataLoader takes no {given[0]}: it orders the samples itself. Use shuffle and seed.")
-        if shuffle and isinstance(dataset, IterableDataset):
-            raise ShardError("DataLoader cannot shuffle an IterableDataset. Let the dataset shuffle itself.")
+            raise ShardError(f"DataLoader takes no {given[0]}: all ranks must get the same samples. Use seed.")
+        orders = {"shuffle": shuffle or None, "sampler": sampler, "batch_sampler": batch_sampler}
+        given = [name for name, value in orders.items() if value is not None]
+        if given and isinstance(dataset, IterableDataset):
+            raise ShardError(f"DataLoader takes no {given[0]} for an IterableDataset. Let the dataset shuffle itself.")
+        given += ["batch_size"] * (batch_sampler is not None and batch_size != 1)
+        if len(given) > 1:
+            raise ShardError(f"DataLoader got both {given[0]} and {given[1]}, which exclude each other. Pass one.")
         if batch_size is not None and batch_size < 1:
             raise ShardError(f"DataLoader needs a batch_size of at least 1, or None, but got {batch_size}.")
         self.dataset, self.batch_size = dataset, batch_size
@@ -72,11 +92,14 @@ class DataLoader:
         self._collate = collate_fn or (_unchanged if batch_size is None else collate)
         self._generator = torch.Generator()
         """With this, torch's loader leaves the global one as it is."""
-        self._epoch = 0
-        self._position = 0
-        """How many samples of the epoch all replicas together have been given."""
-        self._start: int | None = None
-        """The position at which a pass began that has not come to its end."""
+        users = sampler if batch_sampler is None else batch_sampler
+        self._sampled = None if users is None else Sampled(users, gives_batches=batch_sampler is not None)
+        self._is_stream = isinstance(dataset, IterableDataset)
+        self._next = _Place(0)
+        """Where the next pass starts."""
+        self._reached = _Place(0)
+        """How far the latest pass has come."""
+        self._has_loaded = False
 
     @cached_property
     def _mesh(self) -> DeviceMesh:
@@ -91,56 +114,107 @@ class DataLoader:
 
     def _torch_loader(self, dataset: Any, sampler: Steps | None = None) -> Any:
         options = {"pin_memory": self._mesh.device_type == "cuda", "generator": self._generator, **self._options}
+        options["worker_init_fn"] = partial(start_worker, options.get("worker_init_fn"))
         return torch.utils.data.DataLoader(dataset, batch_size=None, sampler=sampler, collate_fn=_unchanged, **options)
 
     @cached_property
     def _indexed(self) -> Any:
-        return self._torch_loader(ByStep(self._batches), Steps(self._batches, self._shuffle))
+        return self._torch_loader(ByStep(self._batches), Steps(self._batches, self._shuffle, self._sampled))
+
+    @property
+    def _items(self) -> Any:
+        """The dataset or the sampler, whichever has the items that a position counts."""
+        return self.dataset if self._sampled is None else self._sampled.sampler
 
     def __len__(self) -> int:
-        total, size = len(self.dataset), self._batches.step_size
+        total, size = len(self._items), self._batches.step_size
         return total // size if self._drop_last else ceil_div(total, size)
 
     def __iter__(self) -> Iterator[Any]:
         mesh, size = self._batches.mesh, self._batches.step_size
-        if self._start is not None:
-            # A look at the first batch is no epoch. Often only one rank takes it.
-            is_a_look = self._position <= self._start + size
-            self._epoch, self._position = (self._epoch, self._start) if is_a_look else (self._epoch + 1, 0)
-        self._start = self._position
-        self._generator.manual_seed(seed_from(self._seed, self._epoch))
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(self._epoch)
+        if self._sampled is not None and (chosen := self._sampled.epoch_set_by_user()) is not None:
+            self.set_epoch(chosen)
+        read_with = self._how_stream_is_read() if self._is_stream else ()
+        epoch, position, _ = self._reached = self._next
+        self._next = _Place(epoch + 1)
+        self._generator.manual_seed(seed_from(self._seed, epoch))
+        self._batches.set_epoch(epoch)
         with torch.device("cpu"):
-            if isinstance(self.dataset, IterableDataset):
-                batches = islice(self._torch_loader(Stream(self._batches, self._epoch)), self._position // size, None)
+            if self._is_stream:
+                batches = islice(self._torch_loader(Stream(self._batches, epoch)), position // size, None)
             else:
-                self._indexed.sampler.epoch, self._indexed.sampler.start = self._epoch, self._position
+                self._indexed.sampler.epoch, self._indexed.sampler.start = epoch, position
                 batches = iter(self._indexed)
         for batch in batches:
-            self._position += size
+            position += size
+            self._reached = _Place(epoch, position, read_with)
             warn_if_ranks_differ(mesh, "DataLoader", lambda batch=batch: batch.fingerprints)  # type: ignore[misc]
-            for name, reason in batch.undecoded:
-                warn_of_raw_values("DataLoader", name, reason)
             yield batch.joined(mesh, self._mesh.device_type)
-        self._epoch, self._position, self._start = self._epoch + 1, 0, None
+        self._reached = self._next
+
+    def _how_stream_is_read(self) -> tuple[int, int]:
+        """The samples in a step and the number of workers. It refuses to resume a stream that was read otherwise."""
+        size, workers = self._batches.step_size, max(self._options.get("num_workers", 0), 1)
+        _, position, before = self._next
+        if position and (before != (size, workers) if before else position % size):
+            then = f"{before[0]} samples a step and {before[1]} worker(s)" if before else "steps of another size"
+            raise ShardError(
+                f"DataLoader cannot resume a stream at sample {position}: it was read with {then}, and now there are "
+                f"{size} samples a step and {workers} worker(s), so other samples would follow. Keep both numbers, "
+                "where a step has batch_size samples for each replica, or resume from the end of an epoch."
+            )
+        return size, workers
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. A position that was loaded for this same epoch is kept."""
-        if epoch != self._epoch or self._start is not None:
-            self._epoch, self._position, self._start = epoch, 0, None
+        self._go_to(self._next if epoch == self._next.epoch else _Place(epoch))
 
-    def state_dict(self) -> dict[str, int]:
+    def _go_to(self, place: _Place) -> None:
+        self._next = self._reached = place
+        if self._sampled is not None:
+            self._sampled.epoch_set_by_user()  # this call is the later one, so it counts
+
+    def state_dict(self) -> dict[str, Any]:
         """The epoch and the position in it. They are equal on all ranks, and hold for any number of ranks."""
-        if not isinstance(self.dataset, IterableDataset):
-            left = len(self.dataset) - self._position
-            if self._position and left < (self._batches.step_size if self._drop_last else 1):
-                return {"epoch": self._epoch + 1, "position": 0}
-        return {"epoch": self._epoch, "position": self._position}
+        epoch, position, read_with = self._reached
+        if position and not self._is_stream and isinstance(self._items, Sized):
+            left = len(self._items) - position
+            if left < (self._batches.step_size if self._drop_last else 1):
+                return {"epoch": epoch + 1, "position": 0}
+        # The keys never vary, since torch.distributed.checkpoint fails on one that a checkpoint lacks.
+        return {"epoch": epoch, "position": (position, *read_with) if read_with else position}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from there."""
-        self._epoch, self._position, self._start = int(state["epoch"]), int(state["position"]), None
+        found = state["position"]
+        position, *read_with = map(int, found if isinstance(found, tuple | list) else [found])
+        self._go_to(_Place(int(state["epoch"]), position, tuple(read_with)))
+        self._has_loaded = True
+
+    @property
+    def batch_sampler(self) -> Any:
+        """For Lightning, which tells a loader the trainer's epoch by calling `batch_sampler.sampler.set_epoch`."""
+        return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self._catch_up))
+
+    def _catch_up(self, epoch: int) -> None:
+        """Bring a loader that was made in a later epoch to that epoch. One that is ahead, or has a state, stays."""
+        if epoch > self._next.epoch and not self._has_loaded:
+            self._go_to(_Place(epoch))
+
+    def _step_back(self, steps: int) -> None:
+        """Go back from a loaded state by the batches that a trainer had fetched, but had not trained on."""
+        size = self._batches.step_size
+        for _ in range(steps):
+            epoch, position, read_with = self._next
+            if position:
+                self._go_to(_Place(epoch, max(position - (read_with[0] if read_with else size), 0), read_with))
+            elif epoch and not self._is_stream and isinstance(self._items, Sized):
+                self._go_to(_Place(epoch - 1, (len(self) - 1) * size))
+
+    def _end_epoch(self) -> None:
+        """Leave out the rest of a loaded epoch, which the trainer had ended early."""
+        if self._next.position:
+            self._go_to(_Place(self._next.epoch + 1))
 
 
 def _unchanged(batch: Any) -> Any:

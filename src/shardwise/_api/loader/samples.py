@@ -16,13 +16,20 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, get_worker
 
 from shardwise._api.dims import Dim
 from shardwise._api.loader.cutting import CutBatch, cut
-from shardwise._api.replicas import Replica, host_states_kept, seed_from, seed_host
+from shardwise._api.replicas import Replica, host_states_kept, seed_from, seed_host, show_dataset
 from shardwise._sharding import MeshInfo
+
+
+class Draw(NamedTuple):
+    """One sample to fetch: its index in the dataset, and the numbers that seed its augmentation within the epoch."""
+
+    index_in_dataset: Any
+    seeds: tuple[int, ...]
 
 
 class Step(NamedTuple):
     epoch: int
-    indices: list[int]
+    draws: list[Draw]
 
 
 @dataclasses.dataclass
@@ -47,6 +54,10 @@ class Batches:
         """A short last step is filled up from `spare`, so that all replicas get equally many."""
         filled = [*step, *islice(cycle(spare), -len(step) % self.replica.total)]
         return filled[self.replica.number :: self.replica.total]
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
 
     def reseed(self, *numbers: int) -> None:
         seed_host(seed := seed_from(self.seed, *numbers))
@@ -73,28 +84,19 @@ class ByStep(Dataset[CutBatch]):
 
     def __init__(self, batches: Batches) -> None:
         self.batches = batches
+        self._epoch: int | None = None
 
     def __getitem__(self, step: Step) -> CutBatch:
         samples = []
         with host_states_kept(), torch.device("cpu"):
-            for index in step.indices:
-                self.batches.reseed(step.epoch, index)
+            # A persistent worker's copy of the dataset does not see the rank's call of `set_epoch`.
+            if self._epoch != step.epoch and get_worker_info():
+                self.batches.set_epoch(step.epoch)
+            self._epoch = step.epoch
+            for index, seeds in step.draws:
+                self.batches.reseed(step.epoch, *seeds)
                 samples.append(self.batches.dataset[index])
             return self.batches.finish(samples)
-
-
-class Steps:
-    """The sampler of `ByStep`. It stays in the rank, so it also serves workers that outlive an epoch."""
-
-    def __init__(self, batches: Batches, shuffle: bool) -> None:
-        self.batches, self.shuffle, self.epoch, self.start = batches, shuffle, 0, 0
-
-    def __iter__(self) -> Iterator[Step]:
-        total, size, epoch = len(self.batches.dataset), self.batches.step_size, self.epoch
-        generator = torch.Generator().manual_seed(self.batches.seed + epoch)
-        order = torch.randperm(total, generator=generator, device="cpu").numpy() if self.shuffle else range(total)
-        for start in range(self.start, total - (size - 1) * self.batches.drop_last, size):
-            yield Step(epoch, list(map(int, self.batches.share_of(order[start : start + size], order[:size]))))  # type: ignore[arg-type]
 
 
 class Stream(IterableDataset[CutBatch]):
@@ -114,3 +116,10 @@ class Stream(IterableDataset[CutBatch]):
                     return
                 batch = self.batches.finish(self.batches.share_of(step, step))
             yield batch
+
+
+def start_worker(users: Callable[[int], None] | None, worker: int) -> None:
+    """The `worker_init_fn` of torch's loader, which calls the user's."""
+    show_dataset(get_worker_info().dataset.batches.dataset)  # type: ignore[union-attr]
+    if users is not None:
+        users(worker)
