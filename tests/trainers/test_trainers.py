@@ -12,9 +12,9 @@ pytestmark = pytest.mark.cpu_only
 
 ROOT = Path(__file__).parents[2]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node"]
-INEXACT = "accelerate_resumed", "lightning_resumed"
-"""The libraries themselves do not resume these exactly: a scheduler counts processes, and a sampler forgets its epoch.
-So they are compared with one process that resumes from the same checkpoint."""
+INEXACT = ("accelerate_resumed",)
+"""Accelerate itself does not resume this exactly, since a scheduler counts processes. So it is compared with one
+process that resumes from the same checkpoint."""
 
 
 def results_of(script, folder, world, names):
@@ -47,7 +47,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("script", "names", "resumed"),
     [
-        ("with_accelerate", "trainer accelerate", ""),
+        ("with_accelerate", "trainer accelerate uneven_ends", ""),
         slow("with_accelerate", "trainer_lora_bf16 accelerate_bf16", "trainer trainer_fsdp accelerate accelerate_fsdp"),
         slow(
             "with_lightning",
@@ -63,10 +63,18 @@ def test_twenty_steps_match_one_process(tmp_path, script, names, resumed):
     found = results_of(script, tmp_path, 4, names)
     if resumed:  # on another number of ranks
         found |= results_of(script, tmp_path, 2, resumed)
-        want |= results_of(script, tmp_path, 1, [name for name in resumed if name in INEXACT])
+    if inexact := [name for name in resumed if name in INEXACT]:
+        want |= results_of(script, tmp_path, 1, inexact)
     for name, own in found.items():
         without_fsdp = name.replace("_fsdp", "")
         compare(name, own, want[without_fsdp if without_fsdp in INEXACT else name.removesuffix("_resumed")][0])
+
+
+@pytest.mark.parametrize("kinds", ["shuffled stream", slow("two cycled torch workers")])
+def test_lightning_resumes_with_the_next_sample(tmp_path, kinds):
+    command = [sys.executable, "-m", "tests.trainers.resuming_lightning", tmp_path, *kinds.split()]
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout[-20000:]
 
 
 @pytest.mark.slow

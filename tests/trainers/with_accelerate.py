@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState, PartialState
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import SumMetric
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 from shardwise.integrations.accelerate import SplitAccelerator
 from shardwise.integrations.torchmetrics import count_once
 from shardwise.integrations.transformers import SplitTrainer
-from tests.trainers.jobs import STEPS, images, main, note_splits, segmenter, weights_of
+from tests.trainers.jobs import STEPS, WORLD, images, main, note_splits, segmenter, weights_of
 
 
 def texts(count, seed):
@@ -152,7 +152,76 @@ def loop(run, fsdp=False, resume=None, **options):
     }
 
 
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return len(self.samples)
+
+
+def give_each_worker_a_part(worker):
+    dataset = torch.utils.data.get_worker_info().dataset
+    dataset.samples = dataset.samples[worker::2]
+
+
+def uneven_ends(run):
+    """Evaluation whose last step is short, and resuming after an epoch, with two replicas and with one."""
+    losses, counts, seen = [], [], []
+    for ranks in (run.ranks, run.ranks and WORLD):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=20, use_cache=False, initializer_range=1.0, **sizes))
+        seen.append(note_splits(model.model.norm))
+        size = 6 * (ranks or WORLD) // WORLD
+        args = TrainingArguments(run.output, use_cpu=True, per_device_eval_batch_size=size, disable_tqdm=True)
+        trainer = (partial(SplitTrainer, ranks=ranks) if ranks else Trainer)(model, args, data_collator=padded)
+        for kind, count in [(list, 7), (list, 10), (Stream, 1), (Stream, 6), (Stream, 7), (SizedStream, 10)]:
+            found = trainer.predict(kind(texts(count, 2)))
+            losses.append(found.metrics["test_loss"])
+            counts.append([row[row != -100].tolist() for row in found.label_ids])
+        losses.append(trainer.evaluate(Stream(texts(11, 2)))["eval_loss"])
+        # A model that takes no count of tokens gives the mean of its own batch. These samples are equally long.
+        trainer.model_accepts_loss_kwargs = False
+        losses += [
+            trainer.evaluate(kind(texts(20, 2)[::2][:count]))["eval_loss"] for kind, count in [(list, 10), (Stream, 7)]
+        ]
+
+        def started(ranks=ranks):
+            torch.manual_seed(0)
+            accelerator = SplitAccelerator(dim=0, ranks=ranks, cpu=True) if ranks else Accelerator(cpu=True)
+            return accelerator, accelerator.prepare(DataLoader(torch.arange(11), 2, shuffle=True))
+
+        def gathered(accelerator, loader, convert=lambda x: x):
+            return [int(x) for batch in loader for x in accelerator.gather_for_metrics(convert(batch))]
+
+        accelerator, shuffled = started()
+        first = gathered(accelerator, shuffled)
+        accelerator.save_state(str(run.output / "epoch"))
+        accelerator.wait_for_everyone()
+        second = gathered(accelerator, shuffled)
+        accelerator, shuffled = started()
+        accelerator.load_state(str(run.output / "epoch"))
+        assert first != second == gathered(accelerator, shuffled) and sorted(second) == list(range(11))
+
+        in_workers = {"num_workers": 2, "worker_init_fn": give_each_worker_a_part}
+        for options, convert in [({}, torch.clone), (in_workers, torch.clone), (in_workers, torch.Tensor.tolist)]:
+            loader = accelerator.prepare(DataLoader(Stream(torch.arange(11)), 2, **options))
+            assert sorted(gathered(accelerator, loader, convert)) == list(range(11))
+        whole = accelerator.prepare(DataLoader(Stream(torch.arange(8)), 2))
+        rest = gathered(accelerator, accelerator.skip_first_batches(whole, 2 // accelerator.num_processes))
+        assert rest == [4, 5, 6, 7]
+    split = all(map(all, seen))
+    return {"curves": [losses], "weights": weights_of(model), "metrics": [], "counts": counts, "split": split}
+
+
 JOBS = {
+    "uneven_ends": uneven_ends,
     "trainer": fine_tune,
     "trainer_resumed": partial(fine_tune, resume="world-4/checkpoint-10"),
     "trainer_lora_bf16": partial(fine_tune, lora=True, bf16=True, gradient_checkpointing=True),

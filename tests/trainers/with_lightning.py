@@ -3,11 +3,12 @@
 from functools import partial
 
 import lightning
+import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.utils.data import DataLoader
+from torch.utils.data import ChainDataset, DataLoader
 from torchmetrics import SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
@@ -41,6 +42,9 @@ class Segmentation(lightning.LightningModule):
         self.log_dict({"accuracy": self.accuracy, "pixels": self.pixels})
         self.log("loss", F.cross_entropy(logits, batch["label"]), sync_dist=True)
         self.log("samples", float(len(logits)), sync_dist=True, reduce_fx="sum")
+
+    def predict_step(self, batch):
+        return self.net(batch["image"])
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), 1e-2)
@@ -77,10 +81,15 @@ def fit(run, fsdp=False, resume=None, own_loader=False, **options):
     )
     trainer.fit(model, train, test, ckpt_path=resume and run.folder / resume / f"step={every}.ckpt")
     (found,) = trainer.validate(model, test, verbose=False)
+    loader = partial(shardwise.DataLoader, dim=DIMS) if run.ranks and own_loader else DataLoader
+    predicted = shardwise.full(trainer.predict(model, loader(images(1, 3) * run.replicas))[0]).float().numpy()
+    if run.ranks and run.replicas > 1:
+        with pytest.raises(shardwise.ShardError, match="whole of this IterableDataset.*use_distributed_sampler"):
+            trainer.validate(model, DataLoader(ChainDataset([])))
     return {
         "curves": [model.losses],
         "weights": weights_of(model),
-        "metrics": [found["loss"], found["accuracy"]],
+        "metrics": [found["loss"], found["accuracy"], float(predicted.mean())],
         "counts": [found["pixels"], found["samples"]],
         "split": all(seen),
     }
@@ -102,9 +111,16 @@ def loop(run, fsdp=False, resume=None, **options):
     train, test = fabric.setup_dataloaders(
         DataLoader(images(8 * STEPS, 1), 4 // run.replicas), DataLoader(images(6, 2))
     )
+    if run.ranks and run.replicas > 1:
+        with pytest.raises(shardwise.ShardError, match="whole of this IterableDataset.*setup_dataloaders"):
+            fabric.setup_dataloaders(DataLoader(ChainDataset([])))
     state, losses = {"model": model, "optimizer": optimizer}, []
+    if run.ranks:
+        state["loader"] = shardwise.DataLoader(range(4), None)
+        state["loader"].set_epoch(0 if resume else 3)
     if resume:
         fabric.load(run.folder / resume, state)
+        assert state["loader"].state_dict()["epoch"] == 3
     for step, batch in enumerate(train):
         if resume and step < STEPS:
             continue

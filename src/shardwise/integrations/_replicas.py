@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import get_worker_info
 
@@ -14,6 +15,7 @@ from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.objects import from_all
 from shardwise._compat.distributed import root_of
 from shardwise._errors import ShardError
+from shardwise.collectives import all_gather
 
 Ranks = int | Sequence[int] | None
 """How many ranks split a sample, or the shape of their mesh."""
@@ -47,8 +49,15 @@ class Replicas:
         set_host_states(from_all(mesh, host_states())[0])
         sync_generators(mesh)
 
+    def joined(self, x: Tensor, may_differ: bool) -> Tensor:
+        """All replicas' `x`, one after another along dim 0. It may be on the host, whatever the trainer's backend."""
+        if self.count > 1:
+            x = all_gather(x, 0, (self.mesh, "data"), sizes="infer" if may_differ else "equal")
+        return x.clone()  # which waits for the data
+
     def seed_workers(self, loader: Any) -> None:
         """Trainers seed a loader's workers by the rank, so the ranks of a replica would augment differently."""
+        loader.in_order = True  # or else each rank takes the batch that its own workers finish first
         before = loader.worker_init_fn
         if getattr(before, "func", None) is not _start_worker:
             loader.worker_init_fn = partial(_start_worker, before, self.number)

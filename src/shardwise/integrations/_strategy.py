@@ -5,9 +5,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from shardwise._api.dims import Dim
+from shardwise._errors import ShardError
 from shardwise._tensor.functions import full
 from shardwise.integrations._replicas import Ranks, Replicas
 
@@ -35,6 +36,16 @@ class AmongReplicas:
         if isinstance(dataloader, DataLoader):
             self._replicas.seed_workers(dataloader)
         return dataloader
+
+    def _refuse_unshared_stream(self, dataloader: Any, if_shared: str) -> None:
+        """Lightning shares samples out with a sampler, which an IterableDataset cannot have."""
+        is_stream = isinstance(dataloader, DataLoader) and isinstance(dataloader.dataset, IterableDataset)
+        if is_stream and self._replicas.count > 1:
+            raise ShardError(
+                f"Lightning would give all {self._replicas.count} replicas the whole of this IterableDataset, so each "
+                "sample would count that many times. Use shardwise.DataLoader, which shares a stream out. If the "
+                f"dataset gives each replica its own samples already, {if_shared}."
+            )
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         return super().all_gather(full(tensor), self._group_for(group), sync_grads)  # type: ignore[misc, no-any-return]

@@ -20,6 +20,7 @@ from shardwise._api.nests import mapped
 from shardwise._api.split.wrapper import is_split, split
 from shardwise._errors import ShardError
 from shardwise._tensor.functions import full
+from shardwise.integrations._prepared import prepared_loader, short_step_of
 from shardwise.integrations._replicas import Ranks, Replicas
 
 __all__ = ["SplitAccelerator"]
@@ -43,6 +44,7 @@ class SplitAccelerator(Accelerator):
     dataloader_config: Any
     ddp_handler: Any
     rng_types: list[Any]
+    _prepares_evaluation = False
 
     def __init__(self, *args: Any, dim: Dim, ranks: Ranks = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -102,9 +104,24 @@ class SplitAccelerator(Accelerator):
         return super().prepare_model(model, *args, **kwargs)
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        def prepare(loader: Any) -> Any:
+            with _as_processes(self._replicas):
+                return super(SplitAccelerator, self).prepare_data_loader(loader, *args, **kwargs)
+
+        if getattr(data_loader, "_is_accelerate_prepared", False):
+            return prepare(data_loader)
         self._replicas.seed_workers(data_loader)
-        with _as_processes(self._replicas):
-            return super().prepare_data_loader(data_loader, *args, **kwargs)
+        found = prepared_loader(data_loader, prepare, self._replicas, self.split_batches, self._prepares_evaluation)
+        self._dataloaders[-1] = found
+        return found
+
+    @contextmanager
+    def _preparing_evaluation(self) -> Iterator[None]:
+        self._prepares_evaluation = True
+        try:
+            yield
+        finally:
+            self._prepares_evaluation = False
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
@@ -118,13 +135,10 @@ class SplitAccelerator(Accelerator):
         yield share
 
     def gather(self, tensor: Any) -> Any:
-        """Whole tensors, one from each replica."""
+        """Whole tensors, one from each replica. They may differ in length."""
 
         def from_replicas(x: Tensor) -> Tensor:
-            x = torch.atleast_1d(full(x.detach())).contiguous()
-            parts = [torch.empty_like(x) for _ in range(self._replicas.count)]
-            dist.all_gather(parts, x, self._replicas.group)
-            return torch.cat(parts)
+            return self._replicas.joined(torch.atleast_1d(full(x.detach())), may_differ=x.ndim > 0)
 
         return recursively_apply(from_replicas, tensor, error_on_other_type=True)
 
@@ -136,7 +150,10 @@ class SplitAccelerator(Accelerator):
         if use_gather_object:  # accelerate joins the lists of all ranks
             input_data = _whole(input_data)
             input_data = input_data if self._replicas.leads else []
-        return super().gather_for_metrics(input_data, use_gather_object)
+        found = super().gather_for_metrics(input_data, use_gather_object)
+        if samples := short_step_of(self.gradient_state.active_dataloader):
+            return found[:samples] if use_gather_object else recursively_apply(lambda x: x[:samples], found)
+        return found
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         is_copy = reduction == "sum" and not self._replicas.leads
@@ -147,6 +164,8 @@ class SplitAccelerator(Accelerator):
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         super().load_state(*args, **kwargs)
         self._replicas.sync_generators()  # the checkpoint may be of other ranks
+        for loader in self._dataloaders:
+            loader.is_resumed = True
 
 
 def _whole(batch: Any) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._api.dims import Dim
+from shardwise._api.loader.loader import DataLoader
 from shardwise._api.split.wrapper import is_split, split
 from shardwise._tensor.functions import full
 from shardwise.integrations._replicas import Ranks
@@ -23,6 +24,10 @@ class _SplitModules(AmongReplicas):
             split(module, self._dim)
         self._replicas.sync_generators()
         return count_once(module)
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        self._refuse_unshared_stream(dataloader, "leave this loader out of setup_dataloaders")
+        return super().process_dataloader(dataloader)
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         tensor = full(tensor) if isinstance(tensor, Tensor) else tensor
@@ -68,3 +73,14 @@ class SplitModelParallelStrategy(_SplitModules, ModelParallelStrategy):
 
     def setup_module(self, module: nn.Module) -> nn.Module:
         return self._split(super().setup_module(module))
+
+    def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Fabric's own would put a loader's stored state in the loader's place, and leave the loader at its start."""
+        given = state if isinstance(state, dict) else {}
+        loaders = {key: one for key, one in given.items() if isinstance(one, DataLoader)}
+        remainder = super().load_checkpoint(path, state, *args, **kwargs)
+        for key, loader in loaders.items():
+            if state[key] is not loader:
+                loader.load_state_dict(state[key])
+                state[key] = loader
+        return remainder

@@ -7,10 +7,13 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import Tensor
 
 from shardwise._api.dims import Dim
+from shardwise._api.loader.loader import DataLoader
 from shardwise._api.split.wrapper import split
 from shardwise._api.sync import sync
+from shardwise._errors import ShardError
 from shardwise._tensor.functions import full
 from shardwise.integrations._replicas import Ranks
+from shardwise.integrations._resuming import ResumeLoaders
 from shardwise.integrations._strategy import AmongReplicas
 from shardwise.integrations.torchmetrics import count_once
 
@@ -21,6 +24,7 @@ class _SplitSteps(AmongReplicas):
     """The module stays as it is: its steps are called as split functions."""
 
     lightning_module: Any
+    _resumption: ResumeLoaders | None = None
 
     def _as_split(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """A dict or a list of dims describes the batch, which is a step's first argument."""
@@ -29,6 +33,24 @@ class _SplitSteps(AmongReplicas):
     def _sync(self) -> None:
         sync(count_once(self.lightning_module))
         self._replicas.sync_generators()
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        trainer = self.lightning_module.trainer
+        if trainer.overfit_batches and isinstance(dataloader, DataLoader) and dataloader._shuffle:
+            raise ShardError("overfit_batches needs the same samples in each epoch. Give the loader shuffle=False.")
+        if trainer._accelerator_connector.use_distributed_sampler:
+            self._refuse_unshared_stream(dataloader, "pass use_distributed_sampler=False to the Trainer")
+        return super().process_dataloader(dataloader)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+        super().load_model_state_dict(checkpoint, *args, **kwargs)  # type: ignore[misc]
+        self._resumption = ResumeLoaders(checkpoint["loops"]["fit_loop"]) if checkpoint.get("loops") else None
+
+    def on_train_start(self) -> None:
+        super().on_train_start()  # type: ignore[misc]
+        trainer = self.lightning_module.trainer
+        if trainer.fit_loop.is_resuming and self._resumption is not None:
+            self._resumption.start(trainer)
 
     def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         """Only this rank's piece goes to the device."""

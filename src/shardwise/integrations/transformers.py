@@ -3,11 +3,13 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import Trainer, TrainingArguments
 
 from shardwise._api.dims import Dim
 from shardwise._errors import ShardError
+from shardwise.integrations._prepared import short_step_of
 from shardwise.integrations._replicas import Ranks
 from shardwise.integrations.accelerate import SplitAccelerator
 
@@ -29,6 +31,10 @@ class SplitTrainer(Trainer):
 
     def __init__(self, *args: Any, dim: Dim = 1, ranks: Ranks = None, **kwargs: Any) -> None:
         self._split_dim, self._split_ranks, self._is_in_step = dim, ranks, False
+        self._has_only_a_repeat = False
+        """Whether evaluation has run out of samples for this replica, which repeats one to stay in step."""
+        self._pools_tokens = False
+        """Whether the latest loss was divided by the tokens of all replicas."""
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -42,6 +48,37 @@ class SplitTrainer(Trainer):
         self.gather_function = partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with self.accelerator._preparing_evaluation():
+            return super().get_eval_dataloader(*args, **kwargs)
+
+    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with self.accelerator._preparing_evaluation():
+            return super().get_test_dataloader(*args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """In a short last step, the loss is that of the samples that are there, as in one process."""
+        replicas, samples = self.accelerator._replicas, short_step_of(self.accelerator.gradient_state.active_dataloader)
+        batch_size = self.args.eval_batch_size // (replicas.count if self.accelerator.split_batches else 1)
+        self._has_only_a_repeat, self._pools_tokens = 0 < samples <= replicas.number * batch_size, False
+        try:
+            loss, *others = super().prediction_step(*args, **kwargs)
+            if samples and loss is not None and self._pools_tokens:
+                # Each replica's loss is then its part of the step's, times the number of replicas.
+                loss = self.accelerator.gather(torch.zeros_like(loss) if self._has_only_a_repeat else loss).mean()
+        finally:
+            self._has_only_a_repeat = False
+        return loss, *others
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], *args: Any, **kwargs: Any) -> Any:
+        if self._has_only_a_repeat:
+            (batch,) = batch_samples
+            labels = [name for name in ("labels", "shift_labels") if isinstance(batch.get(name), Tensor)]
+            batch_samples = [{**batch, **{name: torch.full_like(batch[name], -100) for name in labels}}]
+        found = super()._get_num_items_in_batch(batch_samples, *args, **kwargs)
+        self._pools_tokens = found is not None and self.args.average_tokens_across_devices
+        return found
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return super().get_total_train_batch_size(args) // self.accelerator._replicas.ranks
