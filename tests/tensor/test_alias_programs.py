@@ -34,8 +34,8 @@ def copy_of(rng, x):
 
 
 def piece_write(rng, x):
-    """All ranks scale their pieces of the first tensor. The write to its alias X then brings it up to date."""
-    return rng.choice(["piece(t0).mul_(3); X.mul_(0.5)", "piece(t0).data.neg_(); X.add_(1)"])
+    """All ranks scale their pieces of the first tensor. A write to all of it then brings its views up to date."""
+    return rng.choice(["piece(t0).mul_(3); t0.mul_(0.5)", "piece(t0).data.neg_(); t0.add_(1)"])
 
 
 def new_view(rng, x):
@@ -63,8 +63,8 @@ def program(seed, length, tracked, device):
             break
         name = rng.choice([*live, list(live)[-1]])
         x, kind = live[name], rng.choice(kinds)
-        if kind is piece_write and x.untyped_storage() is not world.names["t0"].untyped_storage():
-            name = "t0"  # a write to a copy would leave the views of t0 out of date, and their next use raises
+        if kind is in_place_view and x._base is None and any(y._base is x for y in world.tensors().values()):
+            continue  # which is refused
         line = kind(rng, x).replace("X", name).replace("Y", rng.choice(list(live)))
         line = line.replace("NEW", f"t{step}")
         try:

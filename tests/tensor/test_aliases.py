@@ -4,11 +4,12 @@ import copy
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
 
 import shardwise
@@ -47,19 +48,15 @@ IN_PLACE_VIEWS = [
     "v = y[:]; v.as_strided_((2, 3), (1, 4), 1); v.mul_(like(v))",
     "v = y.view(2, 8); v.t_(); v.mul_(like(v)); y[0] *= 2",
     "v = y[1:]; v.t_()",
-    "v = y[1]; y.t_()",
-    "v = y[1]; y.t_(); v.mul_(like(v)); y.mul_(like(y))",
-    "v = y.view(2, 8); y.unsqueeze_(0); u = y[0, 1]; y.transpose_(1, 2); v.mul_(like(v)); u.mul_(like(u))",
+    "d = y.detach(); y.t_(); y.unsqueeze_(0); del d",
+    "y[1].sum(); y.t_(); v = y[1]; v.mul_(like(v))",
     "v = y[:]\nwith torch.no_grad(): v.t_()\nv.mul_(like(v))",
-    "z = y.detach().clone(); v = z[1:]; v.t_(); z.t_(); v.mul_(y[:, 1:]); z.add_(y[2])",
-    "z = y.detach().clone(); v = z[:]; v.resize_(2, 3); v.mul_(y[:2, 1:])",
+    "z = y.detach().clone(); v = z[1:]; v.t_(); v.mul_(y[:, 1:]); z.add_(y[2])",
+    "z = y.detach().clone(); z.resize_as_(y[1:]); z.resize_(2, 3); z.mul_(y[:2, 1:])",
     "v = y[:]; torch.ops.aten.t_(v).mul_(like(v)); v[0] *= 2",
     "v = y[:]; torch.Tensor.t_(v); v.mul_(like(v))",
     "v = y.view(2, 8); v.register_hook(lambda g: g * 5); v.unsqueeze_(0)",
     "v = y[:, :1]; v.squeeze_(1); v.register_hook(lambda g: g * 5)",
-    "v = y[1]; y.t_(); y.register_hook(lambda g: g * 5); del v",
-    "v = y[:, :1]; v.retain_grad(); v.squeeze_(1)",
-    "z = y.detach().clone(); v = z[1:]; z.unsqueeze_(0); z.detach_()",
 ]
 
 
@@ -78,10 +75,10 @@ def test_in_place_view_ops_keep_values_and_gradients(mesh):
 def test_in_place_view_ops_inside_a_graph(mesh):
     def function(x):
         y = x * 1
+        y.t_()
         row, v = y[:, 1], y[:]
         v.t_()
         v.mul_(torch.arange(16.0, device=x.device).view(4, 4))
-        y.t_()
         return y * 1, row * 1
 
     whole = numbers(mesh, 4, 4).requires_grad_()
@@ -92,8 +89,10 @@ def test_in_place_view_ops_inside_a_graph(mesh):
 def test_in_place_view_ops_keep_the_object_and_refuse_what_autograd_cannot_follow(mesh):
     x = split(numbers(mesh, 4, 4), mesh, 0).requires_grad_()
     y = x * 1
-    y.note, row = "mine", y[0]
-    assert y.t_() is y and y.note == "mine" and y.placements == (Shard(1),)
+    for z in (y, x.clone()[:]):
+        z.note = "mine"
+        assert z.t_() is z and z.note == "mine"
+    assert y.placements == (Shard(1),)
     with pytest.raises(RuntimeError, match="leaf Variable"):
         x.t_()
     with pytest.raises(RuntimeError, match="view of a leaf Variable"):
@@ -103,46 +102,43 @@ def test_in_place_view_ops_keep_the_object_and_refuse_what_autograd_cannot_follo
     x.grad = y.detach()[:]
     x.grad.t_()
     assert_close(full(x.grad), numbers(mesh, 4, 4))
-    row = x[0]
-    with torch.no_grad(), pytest.raises(ShardError, match="while it has views"):
-        x.t_()
-    y = x * 1
-    row = y[0]
-    with pytest.raises(ShardError, match="as a method"):
-        torch.ops.aten.t_(y)
-    y.retain_grad()
-    with pytest.raises(ShardError, match="retains its gradient"):
-        y.t_()
-    assert_close(full(row), numbers(mesh, 4, 4)[:, 0])
     view = y[:]
     view.retain_grad()
-    view.t_()
-    with pytest.raises(ShardError, match="lost track of its views"):
-        view.mul_(2)
+    with pytest.raises(ShardError, match="retains its gradient"):
+        view.t_()
+    with pytest.raises(ShardError, match="which is a view"):
+        y.detach()[:].resize_(2, 3)
+
+
+@pytest.mark.mesh(2)
+def test_a_tensor_that_has_views_cannot_change_shape_in_place(mesh):
+    whole = numbers(mesh, 4, 4)
+    changes = [ShardTensor.t_, torch.ops.aten.t_, lambda y: y.unsqueeze_(0), lambda y: y.resize_as_(whole[0])]
+    for change in changes:
+        for needs_grad in (False, True):
+            for view in (lambda y: y[0], lambda y: y.view(2, 8)[1:]):
+                y = split(whole, mesh, 0, "empty").requires_grad_(needs_grad) * 1
+                v = view(y)
+                with pytest.raises(ShardError, match="while it has views"):
+                    change(y)
+                assert_close([full(y), full(v)], [whole, view(whole)])
+    with torch.inference_mode():
+        y = split(whole, mesh, 0)
+        v = y[0]
+        y.t_()[:, 0] = 1
+        assert full(v).tolist() == [1] * 4
 
 
 @pytest.mark.mesh(2)
 def test_a_gradient_and_a_leaf_change_shape_in_place(mesh):
     x = split(numbers(mesh, 4, 2), mesh, 0).requires_grad_()
     x[1:].sum().backward()
-    rows = x.grad[1:]
     x.grad.t_()
-    assert x.grad.shape == (2, 4) and full(rows).all()
-    alias, loss = x.detach(), x.square().sum()  # neither is a view
+    assert full(x.grad).tolist() == [[0, 1, 1, 1]] * 2
+    loss = x.square().sum()
     with torch.no_grad():
         x.unsqueeze_(0)
-    assert x.shape == (1, *alias.shape) and loss == 140
-
-
-@pytest.mark.mesh(2)
-def test_writes_to_pieces_that_change_nothing_for_a_reader_are_let_through(mesh):
-    whole, x, local = joined(mesh)
-    item = x[3]
-    local[1:] = 0
-    assert item * 1 == whole[3]
-    x.view(3, 2).to_local().zero_()
-    x.copy_(whole)
-    assert_close(full(x), whole)
+    assert x.shape == (1, 4, 2) and loss == 140
 
 
 def sgd_step(local, **kind):
@@ -184,45 +180,83 @@ def joined(mesh, sizes=(3, 3)):
 def test_a_view_across_cuts_does_not_miss_a_write_to_the_piece(mesh, inference):
     writes = {**PIECE_WRITES, "local_map": lambda x, local: zero_in_local_map(x)}
     for name, make in writes.items():
-        for use in ("read", "gather", "write"):
-            with torch.inference_mode(inference):
-                _, x, local = joined(mesh)
-                write, v = make(x, local), x.view(3, 2)
-                write()
-                if use == "read":
-                    with pytest.raises(ShardError, match="out of date"):
-                        v * 2
-                    x.add_(1)
-                elif use == "gather":
-                    assert not v.full_tensor().any(), name
-                    x.add_(1)
-                else:
-                    v.add_(1)
-                assert full(x).tolist() == [1] * 6 == full(v * 1).view(-1).tolist(), name
+        with torch.inference_mode(inference):
+            _, x, local = joined(mesh)
+            write, v = make(x, local), x.view(3, 2)
+            write()
+            for use in (lambda v: v * 2, full, lambda v: v.add_(1), lambda v: v.view(2, 3) * 2):
+                with pytest.raises(ShardError, match="out of date"):
+                    use(v)
+            assert not full(x.view(3, 2)).any(), name
+            x.add_(1)
+            assert full(x).tolist() == [1] * 6 == full(v * 1).view(-1).tolist(), name
 
 
 @pytest.mark.mesh(2)
-def test_a_write_to_one_ranks_piece_leaves_no_rank_waiting(mesh):
-    for name in ("to_local", "from_local", "data", "graph_takes_piece"):
-        for use in ("read", "gather", "write", "nested_write", "assign"):
-            whole, x, local = joined(mesh)
-            v = x.view(3, 2)
-            inner = v.view(2, 3)
-            if mesh.get_local_rank() == 1:
-                PIECE_WRITES[name](x, local)()
-            whole[3:] = 0
-            if use == "read" and mesh.get_local_rank() == 1:
-                with pytest.raises(ShardError, match="out of date"):
-                    v * 2
-            elif use == "read":
-                v * 2
-            elif use == "write":
-                v.add_(1), whole.add_(1)
-            elif use == "nested_write":
-                inner.add_(1), whole.add_(1)
-            elif use == "assign":
-                v[0, 0] = whole[0] = 9
-            assert_close([full(t).view(-1) for t in (inner, v, x)], [whole] * 3, msg=f"{name} {use}")
+@pytest.mark.parametrize("inference", [False, True], ids=["normal", "inference"])
+def test_an_element_is_out_of_date_also_on_the_rank_that_does_not_own_it(mesh, inference):
+    for name in ("to_local", "data", "foreach", "optimizer"):
+        with torch.inference_mode(inference):
+            _, x, local = joined(mesh)
+            item = x[3]
+            PIECE_WRITES[name](x, local)()
+            with pytest.raises(ShardError, match="out of date"):
+                item.item()
+            assert x[3].item() == 0
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.cpu_only
+def test_a_view_across_cuts_does_not_miss_a_write_to_the_array_of_a_piece(mesh):
+    array = np.ones(3)
+    v = ShardTensor.from_local(torch.from_numpy(array), mesh, [Shard(0)]).view(3, 2)
+    array[:] = 0
+    with pytest.raises(ShardError, match="out of date"):
+        v * 2
+
+
+@pytest.mark.mesh(2)
+def test_an_activation_shares_no_memory_behind_autograds_back(mesh):
+    """A write on either side would give the other new values, and leave it its old history."""
+    leaf = torch.ones(3, requires_grad=True)
+
+    def join(local):
+        return ShardTensor.from_local(local, mesh, [Shard(0)])
+
+    def own(x):
+        return x.to_local() if hasattr(x, "placements") else x
+
+    for source, convert in [
+        (lambda: leaf * 2, join),
+        (lambda: DTensor.from_local(leaf, mesh, [Shard(0)]) * 2, ShardTensor.from_dtensor),
+        (lambda: join(leaf) * 2, ShardTensor.to_dtensor),
+    ]:
+        for written in range(2):
+            pair = [source()]
+            pair.append(convert(pair[0]))
+            pair[written].mul_(5)
+            total = own(pair[0]).sum() + own(pair[1]).sum()
+            assert total == 36 and torch.autograd.grad(total, leaf)[0].tolist() == [12] * 3
+
+    for x in (join(leaf), join(leaf[:]), ShardTensor.from_dtensor(join(leaf.detach()).to_dtensor().requires_grad_())):
+        with pytest.raises(ShardError, match="memory of a leaf"):
+            x.mul_(2)
+        with torch.no_grad():
+            x.mul_(2)
+    assert leaf.tolist() == [8] * 3
+
+
+@pytest.mark.mesh(2)
+def test_local_map_refuses_a_write_that_would_not_reach_its_argument(mesh):
+    whole = numbers(mesh, 6)
+    x, other = split(whole, mesh, 0, "chunk"), split(whole, mesh, 0, "empty")
+    tracked = x.clone().requires_grad_() * 1
+    for run in (lambda f: f, compiled):
+        for options, args in [({"halo": 1}, [x]), ({}, [x, other]), ({}, [tracked])]:
+            torch._dynamo.reset()
+            function = shardwise.local_map(lambda *pieces: pieces[-1].mul_(2), **options)
+            with pytest.raises(ShardError, match="wrote to an input"):
+                run(function)(*args)
 
 
 @pytest.mark.mesh(2)
@@ -245,18 +279,19 @@ def test_a_write_to_the_piece_of_a_view_across_cuts_is_not_lost(mesh, inference)
     with torch.inference_mode(inference):
         _, x, _ = joined(mesh)
         earlier, v = x.detach(), x.view(3, 2)
-        v.to_local().zero_()
-        assert not full(v).any()
-        for alias in (x, earlier):
+        piece = v.to_local()
+        v.add_(1), x.mul_(2)
+        assert full(v).view(-1).tolist() == [4, 6, 8, 10, 12, 14] == full(x).tolist()
+        piece.zero_()
+        for alias in (x, earlier, v):
             with pytest.raises(ShardError, match="out of date"):
                 alias * 2
-        v.add_(1)
-        assert full(x).tolist() == [1] * 6
 
+        x = joined(mesh)[1]
         x.view(3, 2).to_local().data.zero_()  # nothing is left of that view
         with pytest.raises(ShardError, match="out of date"):
             compiled(lambda t: t * 2)(x)
-    del x, earlier, v, alias
+    del x, earlier, v, alias, piece
     torch._dynamo.reset()
     gc.collect()
     assert full(joined(mesh)[1]).all()
@@ -298,8 +333,9 @@ def test_compiled_writes_reach_a_view_across_cuts(mesh, backend):
 
     whole, x, _ = joined(mesh)
     v = x.view(3, 2)
-    compiled(lambda t: t.to_local()[:], backend)(x).zero_()
-    assert not full(v).any()
+    compiled(lambda t: t.to_local()[:], backend)(x).data.zero_()
+    with pytest.raises(ShardError, match="out of date"):
+        full(v)
 
     weight = torch.ones((), device=mesh.device_type, requires_grad=True)
     loss = (x * weight).sum()
@@ -329,7 +365,9 @@ def test_deep_copies_of_pieces_gradients_and_modules(mesh):
     whole, x, _ = joined(mesh)
     v, a, piece = copy.deepcopy([x.view(3, 2), x, x.to_local()])
     piece.zero_()
-    assert not full(a).any() and not full(v).any()
+    assert not full(a).any()
+    with pytest.raises(ShardError, match="out of date"):
+        full(v)
     alone = copy.deepcopy(x.view(3, 2))
     compiled(lambda t: t.zero_())(alone)  # a view across cuts would refuse
     assert_close(full(x), whole)

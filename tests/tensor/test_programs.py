@@ -195,7 +195,6 @@ def compare(mesh, seeds, length):
 @pytest.mark.parametrize(
     "line",
     [
-        "x.t_(); x[0] = 1; v[1] += 2",
         "v.t_(); x[0] = 1; v[1] += 2",
         "x.data = x * 2; x[0] = 1; v[1] += 2",
         "v.data.add_(1); x.data.mul_(2)",

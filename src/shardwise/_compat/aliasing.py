@@ -33,16 +33,6 @@ def is_shared(grad: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > (2 if base is None else 3)  # type: ignore[no-any-return]
 
 
-def may_have_views(x: Tensor) -> bool:
-    """A view shares the storage of its base, and holds on to the base itself."""
-    return x._use_count() > 1 and has_aliases(x)  # type: ignore[attr-defined]
-
-
-def has_other_holders(x: Tensor) -> bool:
-    """True if C++ holds `x` once, besides its views: each of those holds it twice, and Python once."""
-    return x._use_count() % 2 == 0  # type: ignore[attr-defined]
-
-
 def swap_identities(a: Tensor, b: Tensor) -> None:
     """Have each Python object stand for the other's tensor. Their attributes stay, as do references from C++."""
     torch._C._swap_tensor_impl(a, b)

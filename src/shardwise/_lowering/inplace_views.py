@@ -1,11 +1,10 @@
-"""Methods such as `t_` and `unsqueeze_`, on a view or on a tensor that has views.
+"""Ops such as `t_` and `unsqueeze_`, on a view or on a tensor that has views.
 
 Autograd relates a plain view to its base by their strides. For a subclass it replays the ops that made the view, and
-that record goes wrong once either tensor changes shape. So the Python object is made to stand for a new view
-of the tensor, and autograd sees what `x = x.t()` would show it.
+that record goes wrong once either tensor changes shape. So the Python object of a view is made to stand for a new view,
+and autograd sees what `x = x.t()` would show it. A tensor that has views is refused.
 """
 
-import gc
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
@@ -14,90 +13,33 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.aliasing import has_aliases, has_other_holders, may_have_views, swap_identities
+from shardwise._compat.aliasing import has_aliases, swap_identities
 from shardwise._compat.dispatcher import never_compile, skipping_interception
 from shardwise._compat.tracing import base_of, uncounted_writes
 from shardwise._lowering.call import Call
 from shardwise._lowering.registry import decomposition
+from shardwise._sharding.sizes import equal
 from shardwise._tensor.core import ShardTensor, become, take_state
 
 _VIEWS = ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided")
 
 
-def _method(name: str, view: Callable[..., Any]) -> Callable[..., Any]:
-    in_place = getattr(Tensor, f"{name}_")
+def _method(name: str) -> Callable[..., Any]:
+    in_place, view = getattr(Tensor, f"{name}_"), getattr(Tensor, name)
 
     @wraps(in_place)
     @never_compile
     def method(self: ShardTensor, *args: Any, **kwargs: Any) -> Any:
-        base = base_of(self)
-        related = may_have_views(self) if base is None else not _is_read_only(base)
-        if related and _can_become_view(self):
-            if not _must_stay(self):
-                _become_view(self, _tracked(view, self, args, kwargs))
-                return self
-            vars(self.untyped_storage())["views_misrecorded"] = True  # autograd reads that record at the next write
-        # With gradients on, torch itself refuses a leaf.
-        tracked = self.requires_grad and not (self.is_leaf and torch.is_grad_enabled())
-        if related and base is None and tracked and _has_views(self):
-            raise refusal(
-                f"{name}_() cannot change {self!r} while it has views, whose gradients would go astray, since it is "
-                "a leaf or retains its gradient. Delete the views first."
-            )
-        with skipping_interception():
+        if not _is_recorded_view(self) or self.retains_grad:
             return in_place(self, *args, **kwargs)
-
-    return method
-
-
-def _become_view(x: ShardTensor, view: ShardTensor) -> None:
-    was_base = base_of(x) is None
-    _swap(x, view)
-    old = view
-    if was_base:
-        vars(x)["_was_base"] = True
-    elif not x.requires_grad:  # no view depends on the old tensor, and C++ may hold it, say as a `.grad`
-        with torch.no_grad(), uncounted_writes():
-            become(old, x)
-    else:  # a new version would have autograd replay the view from its base, past the hooks of the old one
-        return
-    torch.autograd.graph.increment_version(x)
-    x.grad_fn  # noqa: B018  # `register_hook` crashes if it is the first to ask since a new version
-
-
-def _must_stay(x: ShardTensor) -> bool:
-    """Whether autograd refers to this very tensor: to retain its gradient, or as the `.grad` of another."""
-    return x.retains_grad or (base_of(x) is None and not x.requires_grad and has_other_holders(x))
-
-
-def _has_views(x: ShardTensor) -> bool:
-    """Exact and slow, so that all ranks refuse alike, and only if they must."""
-    gc.collect()
-    return any(type(other) is ShardTensor and base_of(other) is x for other in gc.get_objects())
-
-
-@never_compile
-def detach_(self: ShardTensor) -> Tensor:
-    """Torch refuses this for a view, which a base has only become here."""
-    vars(self).pop("_tracked", None)  # which would keep the graph alive
-    if vars(self).pop("_was_base", False) and (base := base_of(self)) is not None:
-        base.detach_()
-        _swap(self, self.detach())  # type: ignore[arg-type]
-        torch.autograd.graph.increment_version(self)
-    return Tensor.detach_(self)
-
-
-def _resizing(name: str) -> Callable[..., Any]:
-    """A ShardTensor can only shrink, which takes a view."""
-    in_place, restride = getattr(Tensor, f"{name}_"), _method("as_strided", Tensor.as_strided)
-
-    @wraps(in_place)
-    @never_compile
-    def method(self: ShardTensor, *args: Any, **kwargs: Any) -> Any:
-        if self.requires_grad or (base_of(self) is None and not may_have_views(self)):
-            return in_place(self, *args, **kwargs)
-        resized = in_place(self.data, *args, **kwargs)
-        return self if resized.shape == self.shape else restride(self, resized.shape, resized.stride())
+        old = _tracked(view, self, args, kwargs)
+        _swap(self, old)
+        # With a gradient, a new version would have autograd replay the view from its base, past the old one's hooks.
+        if not self.requires_grad:
+            with torch.no_grad(), uncounted_writes():
+                become(old, self)  # C++ may hold it, say as a `.grad`
+            torch.autograd.graph.increment_version(self)
+        return self
 
     return method
 
@@ -106,18 +48,13 @@ def _resizing(name: str) -> Callable[..., Any]:
 def called_as_an_op(call: Call) -> Any:
     """As in `torch.ops.aten.t_(x)`. The caller may be C++, which knows no Python object, so the tensor does change."""
     x = call.x
-    if call.below or type(x) is not ShardTensor or not _can_become_view(x):
+    if call.below or type(x) is not ShardTensor:
         return NotImplemented
-    if x.retains_grad and base_of(x) is not None:
-        vars(x.untyped_storage())["views_misrecorded"] = True
+    _refuse_if_viewed(call.name, x)
+    if not _is_recorded_view(x):
         return NotImplemented
-    if base_of(x) is None:
-        if x.requires_grad and torch.is_grad_enabled() and has_aliases(x):
-            raise refusal(
-                f"{call.op} cannot change {x!r} while it has views, whose gradients would go astray. "
-                f"Call it as a method: x.{call.name}(...)."
-            )
-        return NotImplemented
+    if x.retains_grad:
+        raise refusal(f"{call.name}() cannot change {x!r}, a view that retains its gradient. {_fix(call.name)}")
     new = _tracked(getattr(torch.ops.aten, call.name.removesuffix("_")), x, call.args[1:], call.kwargs)
     with skipping_interception():
         call.op(*call.args, **call.kwargs)
@@ -125,13 +62,33 @@ def called_as_an_op(call: Call) -> Any:
     return x
 
 
-def _can_become_view(x: Tensor) -> bool:
-    """Autograd keeps no record for an inference tensor, and a leaf must stay one to get its gradient."""
-    return not x.is_inference() and not (x.requires_grad and x.is_leaf)
+@decomposition("resize_", "first")
+def resize(call: Call) -> Any:
+    x = call.x
+    if not call.below and type(x) is ShardTensor and not equal(x.shape, call["size"]):
+        _refuse_if_viewed(call.name, x)
+        if _is_recorded_view(x):
+            raise refusal(f"resize_() cannot change {x!r}, which is a view. {_fix(call.name)}")
+    return NotImplemented
 
 
-def _is_read_only(base: Tensor) -> bool:
-    return torch.is_grad_enabled() and base.requires_grad and base.is_leaf
+def _refuse_if_viewed(name: str, x: ShardTensor) -> None:
+    """Autograd keeps no record for an inference tensor. The views of a view are recorded as those of its base."""
+    if x._was_viewed and base_of(x) is None and not x.is_inference() and has_aliases(x):
+        raise refusal(f"{name}() cannot change {x!r} while it has views or other aliases. {_fix(name)}")
+
+
+def _fix(name: str) -> str:
+    view = "flatten()[:n].view" if name == "resize_" else name.removesuffix("_")
+    return f"Write x = x.{view}(...) instead."
+
+
+def _is_recorded_view(x: Tensor) -> bool:
+    """A leaf must stay one to get its gradient, and torch itself refuses a view of one."""
+    base = base_of(x)
+    if base is None or x.is_inference() or (x.requires_grad and x.is_leaf):
+        return False
+    return not (torch.is_grad_enabled() and base.requires_grad and base.is_leaf)
 
 
 def _tracked(view: Callable[..., Any], x: ShardTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> ShardTensor:
@@ -146,8 +103,12 @@ def _swap(x: ShardTensor, new: ShardTensor) -> None:
     take_state(new, ours)
 
 
+@never_compile
+def detach_(self: ShardTensor) -> Tensor:
+    vars(self).pop("_tracked", None)  # which would keep the graph alive
+    return Tensor.detach_(self)
+
+
 for _name in _VIEWS:
-    setattr(ShardTensor, f"{_name}_", _method(_name, getattr(Tensor, _name)))
-for _name in ("resize", "resize_as"):
-    setattr(ShardTensor, f"{_name}_", _resizing(_name))
+    setattr(ShardTensor, f"{_name}_", _method(_name))
 ShardTensor.detach_ = detach_  # type: ignore[method-assign, assignment]

@@ -68,8 +68,10 @@ def lower_view(call: Call) -> Program:
                 return whole(x).clone()
             # Autograd adopts a wrapper that nothing else refers to, but another wrapper may have the same piece.
             return wrap(x._spec.conform(x._local.clone()), x._spec.dense)
-        if x.requires_grad and differentiable and torch.is_grad_enabled():
-            keep_gradient_in_place(x)
+        if differentiable:
+            x._was_viewed = True
+            if x.requires_grad and torch.is_grad_enabled():
+                keep_gradient_in_place(x)
         materialized = MaterializedView(x, materialized_spec, fetch) if materialized_spec else x._materialized
         with tracking_versions():
             result = take(

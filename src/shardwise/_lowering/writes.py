@@ -28,11 +28,7 @@ from shardwise._sharding.sizes import dense_strides, equal
 from shardwise._tensor.core import ShardTensor, become
 from shardwise._tensor.local import piece, redistributed, takes_split_gradient, to_local
 from shardwise._tensor.materialized import MaterializedView, note_write, overwrite
-from shardwise._tensor.piece_writes import before_replacing
 from shardwise._tensor.user_functions import keep_gradient_in_place
-
-_REPLACING = (torch.ops.aten.copy_, torch.ops.aten.fill_, torch.ops.aten.zero_)
-"""Writes that do not read their target."""
 
 
 @cache
@@ -59,27 +55,16 @@ def writer_above(op: Op) -> Callable[[Op, Sequence[Any], dict[str, Any]], Any]:
     if out_names(op) and functional_variant(op):
         return _through_out
     comes_apart = is_composite(op) and not _rule_for_write(op)
-    return partial(_before_write, unwrapped(op), op.overloadpacket in _REPLACING, comes_apart)
+    return partial(_before_write, unwrapped(op), comes_apart)
 
 
 def _before_write(
-    run: Callable[..., Any], replacing: bool, comes_apart: bool, op: Op, args: Sequence[Any], kwargs: dict[str, Any]
+    run: Callable[..., Any], comes_apart: bool, op: Op, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     found = tensors_in(op, args, kwargs)
     targets = [x for parameter, _, x in found if parameter.written and type(x) is ShardTensor]
     if not targets:
         return _write_to_plain(op, args, kwargs)
-    for target in targets:
-        if type(target._materialized) is MaterializedView:
-            replaces = replacing and not any(getattr(y, "_materialized", None) for y in args[1:])
-            target._materialized.before_write(target.numel() if replaces else -1)
-        elif replacing:
-            before_replacing(target)
-        if "views_misrecorded" in vars(target.untyped_storage()) and any(x.requires_grad for _, _, x in found):
-            raise refusal(
-                f"{op} cannot write to {target!r}: it or an alias changed shape in place after retain_grad() or as a "
-                "gradient, and autograd has lost track of its views. Take a new view there instead, as in x = x.t()."
-            )
     if torch.is_grad_enabled():
         # Autograd's formula for the op will hand a plain operand a split gradient; this makes it plain.
         for parameter, slot, x in found:
@@ -89,6 +74,11 @@ def _before_write(
             elif x.requires_grad and type(x) is ShardTensor and not parameter.written:
                 keep_gradient_in_place(x)
             elif x.requires_grad:
+                if type(x) is ShardTensor and "of_a_leaf" in vars(x.untyped_storage()):
+                    raise refusal(
+                        f"{op} cannot write to {x!r}, which has the memory of a leaf that needs a gradient. "
+                        "Write to a clone, or under torch.no_grad()."
+                    )
                 x.grad_fn  # noqa: B018  # a view whose base has since come to need a gradient would pass for a leaf
     if comes_apart:
         return NotImplemented
@@ -236,8 +226,8 @@ def _restride(op: Op, variant: Op | None, args: Sequence[Any], kwargs: dict[str,
     x = args[0]
     if op is torch.ops.aten.detach_.default:
         return x
-    if op.overloadpacket in (torch.ops.aten.resize_, torch.ops.aten.resize_as_) and type(x) is ShardTensor:
-        shape = args[1].shape if isinstance(args[1], Tensor) else args[1]
+    if op.overloadpacket is torch.ops.aten.resize_ and type(x) is ShardTensor:
+        shape = args[1]
         if equal(x.shape, shape):
             return x
         if math.prod(shape) <= x.numel() and kwargs.get("memory_format") in (None, torch.contiguous_format):
@@ -245,5 +235,7 @@ def _restride(op: Op, variant: Op | None, args: Sequence[Any], kwargs: dict[str,
     if variant is None or not variant.is_view or type(x) is not ShardTensor:
         raise refusal(f"{op} cannot give {x!r} other memory or another size. Make a new tensor instead.")
     # A materialised view must go on seeing the tensor as it was.
+    was_viewed = x._was_viewed
     become(x, variant(torch.ops.aten.alias.default(x), *args[1:], **kwargs))
+    x._was_viewed = was_viewed
     return x

@@ -65,6 +65,7 @@ class ShardTensor(Tensor):
     _source: Source
     _local: Tensor = _FromSource()  # type: ignore[assignment]
     _materialized: materialized.MaterializedView | materialized.ReadOnly | None = None
+    _was_viewed = False
     _tracked: tuple[Any, Any, Any] = None, None, None
     """A `grad_fn` and a piece that this tensor has had, and the piece with that history."""
 
@@ -240,7 +241,7 @@ def become(x: ShardTensor, other: ShardTensor) -> None:
 
 
 def user_attributes(x: ShardTensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(x).items() if name not in (*_STATE, "_placer", "_was_base")}
+    return {name: value for name, value in vars(x).items() if name not in (*_STATE, "_placer", "_was_viewed")}
 
 
 def take_state(x: ShardTensor, attributes: Mapping[str, Any]) -> None:

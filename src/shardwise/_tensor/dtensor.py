@@ -14,7 +14,7 @@ from shardwise._compat.distributed import StridedShard, is_in_flight
 from shardwise._sharding.sizes import dense_strides
 from shardwise._tensor import placements as described
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.entry import check_piece
+from shardwise._tensor.entry import check_piece, is_activation, note_shared
 from shardwise._tensor.local import from_local, to_local, traced
 from shardwise._tensor.piece_writes import hand_out
 from shardwise._tensor.spec import dense_spec
@@ -30,11 +30,14 @@ def from_dtensor(d: DTensor) -> ShardTensor:
         d = d.redistribute(placements=placements)
     layout = described.layout_for(described.read(placements, d.ndim), d.shape, "chunk", mesh.whole)
     local = d.to_local(grad_placements=_reduced(placements))
-    local = local.clone() if is_in_flight(local) else without_lazy_signs(local)
+    copies = is_activation(d) or is_in_flight(local)
+    local = local.clone() if copies else without_lazy_signs(local)
     check_piece(local, d.shape, layout)
     spec = dense_spec(d.shape, None, d.dtype, layout, traced(local))
     x: ShardTensor = from_local(local if local.requires_grad else local.detach(), layout, layout.reduced, spec)
-    hand_out(x)
+    if not copies:
+        note_shared(x)
+        hand_out(x)
     return x
 
 
@@ -44,7 +47,9 @@ def to_dtensor(x: ShardTensor) -> DTensor:
     stays = layout.matches(source)
     layout, placements = source if stays else layout, described.placements_of(layout)
     local = to_local(x, layout, layout.reduced).contiguous()
-    if stays:
+    if stays and is_activation(x):
+        local = local.clone()
+    elif stays:
         hand_out(x)
     # Its backward takes the gradient of a Partial tensor as Replicate, as ours does.
     return DTensor.from_local(local, x.device_mesh, placements, shape=x.shape, stride=dense_strides(x.shape))

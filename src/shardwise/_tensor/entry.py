@@ -20,7 +20,7 @@ from shardwise._comm.groups import MESHES, mesh_info_of
 from shardwise._comm.observers import doing
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import applier
-from shardwise._compat.tracing import runtime_check
+from shardwise._compat.tracing import base_of, runtime_check
 from shardwise._sharding import Layout, MeshInfo, Shape, Split
 from shardwise._sharding.cuts import even
 from shardwise._sharding.layout import only_cuts
@@ -40,13 +40,15 @@ def key_of(mesh: DeviceMesh) -> str:
     return mesh_info_of(mesh).key
 
 
-def wrap_piece(local: Tensor, key: str, placements: Any, sizes: Any, global_shape: Any) -> ShardTensor:
-    """Dynamo inlines this, and so learns of the symbols for inferred sizes."""
+def wrap_piece(
+    local: Tensor, key: str, placements: Any, sizes: Any, global_shape: Any, is_users: bool = False
+) -> ShardTensor:
+    """Dynamo inlines this, and so learns of the symbols for inferred sizes. `is_users`: the user may keep `local`."""
     found = None
     if isinstance(sizes, str) and sizes == "infer":
         needs_grad = isinstance(local, Tensor) and local.requires_grad and torch.is_grad_enabled()
         found = integers_of(gather_sizes(local, key, placements, global_shape, needs_grad))
-    return join(local, key, placements, sizes, global_shape, found)
+    return join(local, key, placements, sizes, global_shape, found, is_users)
 
 
 def _problem(local: Tensor, mesh: MeshInfo, placements: Any, global_shape: Any) -> str:
@@ -80,7 +82,13 @@ def gather_sizes(local: Tensor, key: str, placements: Any, global_shape: Any, ne
 
 @graph_call
 def join(
-    local: Tensor, key: str, placements: Any, sizes: Any, global_shape: Any, found: list[int] | None
+    local: Tensor,
+    key: str,
+    placements: Any,
+    sizes: Any,
+    global_shape: Any,
+    found: list[int] | None,
+    is_users: bool = False,
 ) -> ShardTensor:
     mesh = MESHES[key]
     require(_problem(local, mesh, placements, global_shape), "from_local", local.shape)
@@ -94,12 +102,32 @@ def join(
         inferred = zip(request.splits, size_gather.sizes(local.shape, found, global_shape), strict=True)
         layout = Layout(mesh, tuple(Split(dim, axes, n) for (dim, axes), n in inferred), request.partials)
         shape = layout.whole_shape(local.shape)
+    copies = is_users and is_activation(local)
+    local = local.clone(memory_format=torch.contiguous_format) if copies else local
     local = as_term(without_lazy_signs(local), shape, layout)
     spec = dense_spec(shape, None, local.dtype, layout, traced(local))
     x: ShardTensor = from_local(local if local.requires_grad else local.detach(), layout, layout.reduced, spec)
-    if local.is_leaf:  # an activation is not worth the watch: its gradient would not survive a write
-        note_plain_alias(x)
+    if not copies and (is_users or local.is_leaf):
+        note_shared(x)
     return x
+
+
+def is_activation(x: Tensor) -> bool:
+    """Whether autograd could record a write to `x`, which it would not see through a second tensor of that memory.
+
+    A graph cannot tell which of its inputs are leaves.
+    """
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return False
+    base = base_of(x)
+    return traced(x) or not (x if base is None else base).is_leaf
+
+
+def note_shared(x: ShardTensor) -> None:
+    """Call if the piece of a new tensor is the memory of a leaf, or of a tensor without a gradient."""
+    note_plain_alias(x)
+    if x.requires_grad and not x._spec.traced:
+        vars(x.untyped_storage())["of_a_leaf"] = True
 
 
 def _require_plain(local: Any, caller: str = "from_local") -> None:
@@ -174,10 +202,8 @@ def local_of(
 ) -> Tensor:
     """`to_local`, or with `whole`, `full_tensor`."""
     grad = layout.reduced if grad_placements is None else described.gradient_for(layout, x, grad_placements)
-    if whole and type(x._materialized) is MaterializedView:
-        if x._spec.layout.is_whole:  # like any gather, it gives a copy, which the base need not watch
-            return to_local(x, layout, grad).clone()
-        x._materialized.before_gather(x._spec.layout.split_axes)
+    if whole and type(x._materialized) is MaterializedView and x._spec.layout.is_whole:
+        return to_local(x, layout, grad).clone()  # like any gather, it gives a copy, which the base need not watch
     if layout is not x._spec.layout and not layout.matches(x._spec.layout):
         return to_local(x, layout, grad)
     local = to_local_async(x, x._spec.layout, grad)

@@ -6,7 +6,6 @@ a write to the base reaches the copy at its next use. So it acts as an alias, as
 That holds for writes to ShardTensors, which all ranks make. For writes to their pieces, see `piece_writes.py`.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -16,10 +15,9 @@ from torch import Tensor
 from shardwise._comm.move import move, send
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import tracking_versions, version_of
-from shardwise._compat.worlds import world_store
 from shardwise._sharding import Layout
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.piece_writes import Watch, watch_base
+from shardwise._tensor.piece_writes import Watch, has_plain_alias, watches_of
 from shardwise._tensor.spec import Spec
 
 _STALE = -1, 0, 0
@@ -38,10 +36,10 @@ class MaterializedView:
         self.base_spec, self.base_local, self._base_materialized = base._spec, piece_to_view(base), base._materialized
         self._storage = base.untyped_storage()
         self.local = spec.conform(self._fetch(self.base_local)) if local is None else local
-        self.handed_out: Watch | None = None
         self._fetches = 0
-        self._watch = watch_base(base, self.base_local)
-        self._stamp = self._now()
+        self._shared = watches_of(base)
+        self._shared.views.add(self)
+        self._mark_current()
 
     @property
     def chain(self) -> tuple["MaterializedView", ...]:
@@ -50,13 +48,15 @@ class MaterializedView:
 
     def copied(self, base: ShardTensor, local: Tensor) -> "MaterializedView":
         """The same view of a copy of the base, given an up-to-date copy of its piece. That takes no traffic."""
-        twin = MaterializedView(base, self._spec, self._one_way, local)
-        twin._watch.compare_values()  # the copies of aliases each have a version of their own
-        return twin
+        view = MaterializedView(base, self._spec, self._one_way, local)
+        view.watches["base"] = Watch(view.base_local, True)  # the copies of aliases each have a version of their own
+        return view
 
     def refresh(self) -> None:
         if self._is_behind():
-            self._take(self._fetch(self._base_piece()), self.local)
+            _copy(self.local, self._fetch(self._base_piece()))
+            self._fetches += 1
+            self._mark_current()
 
     def before_read(self) -> None:
         if self._is_behind():
@@ -67,38 +67,6 @@ class MaterializedView:
                 "as given by to_local() or to from_local(). The view is a copy, and the other ranks cannot know that "
                 "it must be fetched again. Take the view after the write, or write to the ShardTensor itself."
             )
-
-    def before_write(self, replaced: int) -> None:
-        """Call before a write that gives `replaced` elements new values without reading them.
-
-        The whole copy is sent back afterwards, which must undo no write to a piece of the base. All ranks are
-        here, so they can fetch it again, whether or not any of them has seen one.
-        """
-        if self._one_way or self._spec.traced:
-            return
-        if isinstance(self._base_materialized, MaterializedView):
-            self._base_materialized.before_write(replaced)
-        if replaced == math.prod(self._spec.shape):
-            self._mark_current()
-        else:
-            self._take(self._fetch(self.base_local), self.local.data)  # the write itself will count
-
-    def before_gather(self, axes: set[int]) -> None:
-        """Call before a gather over these mesh axes. Its ranks can tell each other of writes to their pieces."""
-        layouts = [
-            layout
-            for materialized in self.chain
-            for layout in (materialized.base_spec.layout, materialized._spec.layout)
-        ]
-        if self._spec.traced or self._is_behind() or not axes or not world_store():
-            return
-        if all(layout.split_axes <= axes and not layout.partials for layout in layouts):
-            whole = self._spec.layout.mesh.whole
-            anywhere = whole._replace(partials=tuple((axis, "max") for axis in sorted(axes)))
-            missed = self.local.new_full((), self._missed_a_write(), dtype=torch.int32)
-            if move(missed, (), anywhere, whole).item():
-                for materialized in self.chain:
-                    materialized._stamp = _STALE
 
     def write_back(self) -> None:
         if self._one_way:
@@ -111,23 +79,7 @@ class MaterializedView:
         _copy(self._base_piece(), _moved(self.local, spec.shape, spec.layout, base.shape, base.layout))
         if self._base_materialized is not None:
             self._base_materialized.write_back()
-        if self.handed_out:
-            self.handed_out.reset()
         self._mark_current(uncounted=1)  # autograd has yet to count this write
-
-    def _take(self, fetched: Tensor, target: Tensor) -> None:
-        own = self.handed_out
-        if own is None or not own.was_written():
-            _copy(target, fetched)
-            if own:
-                own.reset()
-        elif own.differs_from(fetched):
-            raise refusal(
-                f"A view across the cuts of {self._base!r} was written through its to_local(), and that tensor has "
-                "been written to as well. The view is a copy, and cannot have both. Write to the view itself."
-            )
-        self._fetches += 1
-        self._mark_current()
 
     def _base_piece(self) -> Tensor:
         if isinstance(self._base_materialized, MaterializedView):
@@ -153,14 +105,17 @@ class MaterializedView:
 
     def _missed_a_write(self) -> bool:
         """Whether a piece was written. Only this rank knows."""
-        return self._watch.was_written() or (
+        return any(watch.was_written() for watch in self.watches.values()) or (
             type(self._base_materialized) is MaterializedView and self._base_materialized._missed_a_write()
         )
 
     def _mark_current(self, uncounted: int = 0) -> None:
         writes, fetches, version = self._now()
-        self._stamp = writes, fetches, version + uncounted
-        self._watch.reset()
+        self._stamp: tuple[int, int, int] = writes, fetches, version + uncounted
+        self.watches: dict[object, Watch] = {
+            "base": Watch(self.base_local, has_plain_alias(self._base, self.base_local))
+        }
+        self._shared.renew(self.local)
 
 
 class ReadOnly:
@@ -187,7 +142,7 @@ class MaterializedSource:
 
 
 def piece_to_view(x: ShardTensor) -> Tensor:
-    """The piece of `x`, also if it is out of date on this rank. A view of it then is too, and may yet catch up."""
+    """The piece of `x`, also if it is out of date on this rank. A view of it then is too, and raises if read."""
     if type(x._materialized) is not MaterializedView:
         return x._local
     x._materialized.refresh()

@@ -23,19 +23,19 @@ def from_local(
     sharding_shapes: Literal["infer"] | Sizes = "infer",
     global_shape: Sequence[int] | None = None,
 ) -> ShardTensor:
-    """Join each rank's `local` piece. A contiguous piece is shared, not copied.
+    """Join each rank's `local` piece. A contiguous piece is shared, unless autograd has computed it.
 
     `sharding_shapes` tells the pieces' sizes. "infer" finds and checks them with one small collective.
     "chunk" means `torch.chunk`'s sizes of `global_shape`. Explicit sizes are a list with one entry per
     rank, or a dict of such lists by mesh dim.
     """
-    return entry.wrap_piece(local, entry.key_of(device_mesh), placements, sharding_shapes, global_shape)
+    return entry.wrap_piece(local, entry.key_of(device_mesh), placements, sharding_shapes, global_shape, True)
 
 
 @static_method
 @never_compile
 def from_dtensor(dtensor: DTensor) -> ShardTensor:
-    """The same tensor as a ShardTensor, differentiably. A contiguous piece is shared, not copied."""
+    """The same tensor as a ShardTensor, differentiably. It shares memory where `from_local` would."""
     return conversion.from_dtensor(dtensor)
 
 

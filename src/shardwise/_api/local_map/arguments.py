@@ -2,10 +2,13 @@
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._comm.collective_op import graph_call
 from shardwise._comm.halo import Halo, exchange_halo
 from shardwise._comm.refusal import refusal
+from shardwise._compat.aliasing import storage_id
+from shardwise._compat.dispatcher import version_of
 from shardwise._lowering.padding import with_masked_gradient
 from shardwise._ops.pieces import shared_piece
 from shardwise._sharding import Layout, Split
@@ -18,6 +21,8 @@ from shardwise._tensor.piece_writes import hand_out
 from shardwise._tensor.scope import note_pieces_taken
 
 Widths = int | tuple[tuple[int, int], ...]
+_READ_ONLY = WeakIdKeyDictionary()
+"""The pieces that the function must not write to, with the versions that they had."""
 
 
 def work_of(lead: ShardTensor) -> Layout:
@@ -65,4 +70,21 @@ def enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) -
         pieces = [
             with_masked_gradient(x, x.new_ones(rows, dtype=torch.bool).any()) if x.requires_grad else x for x in pieces
         ]
+    for x, local in zip(tensors, pieces, strict=True):
+        own = x._local if type(x) is ShardTensor else x
+        if not local.is_inference() and (
+            (local.requires_grad and torch.is_grad_enabled()) or storage_id(local) != storage_id(own)
+        ):
+            _READ_ONLY[local] = version_of(local)
     return pieces
+
+
+def written_input(pieces: list[Tensor]) -> str:
+    """The complaint if the function wrote to a piece that is a copy, or whose history its tensor does not share."""
+    for local in pieces:
+        if local in _READ_ONLY and _READ_ONLY.pop(local) != version_of(local):
+            return (
+                f"The function wrote to an input of shape {tuple(local.shape)} that needs a gradient, or that got a "
+                "halo or other cuts. Write to a clone, and return that."
+            )
+    return ""

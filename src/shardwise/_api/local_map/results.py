@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.distributed.tensor import Partial, Replicate, Shard
 
-from shardwise._api.local_map.arguments import Widths, margins_of, work_of
+from shardwise._api.local_map.arguments import Widths, margins_of, work_of, written_input
 from shardwise._comm.collective_op import graph_call
 from shardwise._comm.objects import from_all
 from shardwise._comm.reduce import neutral
@@ -30,7 +30,7 @@ def leave(
     lead: ShardTensor, outputs: list[Tensor], pieces: list[Tensor], widths: Widths, placements: Any
 ) -> list[Tensor]:
     """Without `placements`, the results are joined here, with the cuts of `lead`."""
-    work, problems = work_of(lead), [_stray_weight(outputs, pieces)]
+    work, problems = work_of(lead), [written_input(pieces), _stray_weight(outputs, pieces)]
     wanted, margins = work.local_shape(lead.shape), margins_of(lead, widths)
     if placements is None:
         outputs = [_cropped(y, wanted, margins) for y in outputs]

@@ -13,6 +13,7 @@ from shardwise._api.nests import leaves_of, mapped
 from shardwise._comm.refusal import refusal
 from shardwise._compat.modules import weights_of
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.entry import key_of, wrap_piece
 
 EDGES = ("constant", "circular", "reflect", "replicate")
 
@@ -61,7 +62,7 @@ def local_map(
             _put(slots, weights)
         outputs = leave(lead, leaves_of(result), pieces, widths, placements)
         if placements is not None:
-            outputs = [reduced(ShardTensor.from_local(y, lead.device_mesh, placements)) for y in outputs]
+            outputs = [reduced(wrap_piece(y, key_of(lead.device_mesh), placements, "infer", None)) for y in outputs]
         rest = iter(outputs)
         return mapped(lambda y, _: next(rest), result)
 

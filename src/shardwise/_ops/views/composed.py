@@ -57,6 +57,6 @@ def split_at_indices(call: Call) -> Any:
 
 
 @decomposition("resize_as_", "first")
-def resize_plain(call: Call) -> Any:
+def resize_as(call: Call) -> Any:
     x, template = call.args
-    return NotImplemented if type(x) is ShardTensor else x.resize_(template.shape, **call.kwargs)
+    return x.resize_(template.shape, **call.kwargs)
