@@ -1,4 +1,4 @@
-"""The table of all that shardwise replaces in torch, and the one way in which that is done.
+"""The table of all that shardwise replaces in torch for good, and the one way in which that is done.
 
 `import shardwise` replaces nothing. Each patch waits for the first use of what needs it, passes on the arguments that
 it does not know, and leaves programs without shardwise as they are.
