@@ -2,10 +2,15 @@
 
     pip install transformers torchvision pillow scikit-image
     torchrun --standalone --nproc-per-node 2 examples/pretrained.py [MODEL] [--image FILE] [--size PIXELS]
+        [--autocast] [--compile]
 
 Each rank holds a band of the image's rows, and the model is unmodified. The exit status is 1 if the results differ.
 Where a rounding error flips a ReLU or a maximum, float32 gradients can differ by a percent, in one process too.
 `--dtype float64` tells that from a fault.
+
+In bfloat16, rounding alone changes gradients by several percent. So with `--autocast`, one process runs both with and
+without it. Each tensor of the split run may then be 3 times as far from the float32 result as one process's is.
+Distances are then L1 norms, since the rounding of a few large elements would swamp an L2 norm.
 """
 
 import argparse
@@ -25,30 +30,37 @@ from PIL import Image, ImageOps
 
 import shardwise
 
+TOLERANCES = {"float32": 1e-3, "float64": 1e-9}
+AUTOCAST_FACTOR = 3
+ACTIVATIONS = "output", "image gradient"
+
 
 def split_run(args: argparse.Namespace) -> tuple[dict[str, np.ndarray], list[int]]:
     model, image = load(args)
     model = shardwise.sync(model)  # the same weights on all ranks, whose gradients are summed
     image = shardwise.shard(image, dim=2).clone()  # keep this rank's rows only
-    results = forward_and_backward(model, image)
+    if args.compile:
+        model.compile(backend=args.compile, fullgraph=True)
+    results = forward_and_backward(model, image, args.autocast)
     peaks = [0] * dist.get_world_size()
     dist.all_gather_object(peaks, peak_memory(args.device))
     return {name: shardwise.full(x).numpy(force=True) for name, x in results.items()}, peaks
 
 
-def plain_run(args: argparse.Namespace) -> tuple[dict[str, np.ndarray], int]:
+def plain_run(args: argparse.Namespace, autocast: bool) -> tuple[dict[str, np.ndarray], int]:
     model, image = load(args)
-    results = forward_and_backward(model, image.to(args.device))
+    results = forward_and_backward(model, image.to(args.device), autocast)
     peak = peak_memory(args.device)
     return {name: x.numpy(force=True) for name, x in results.items()}, peak
 
 
-def forward_and_backward(model: torch.nn.Module, image: torch.Tensor) -> dict[str, torch.Tensor]:
+def forward_and_backward(model: torch.nn.Module, image: torch.Tensor, autocast: bool) -> dict[str, torch.Tensor]:
     """The same code for a split image and a plain one."""
     # ViT and its relatives take only the size that they were trained at, unless they are told otherwise.
     must_be_told = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
     options = {"interpolate_pos_encoding": True} if must_be_told else {}
-    output = model(image.requires_grad_(), **options).last_hidden_state
+    with torch.autocast(image.device.type, torch.bfloat16, enabled=autocast):
+        output = model(image.requires_grad_(), **options).last_hidden_state.to(image.dtype)
     output.square().mean().backward()
     gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
     return {"output": output.detach(), "image gradient": image.grad, **gradients}
@@ -90,14 +102,31 @@ def peak_memory(device: str) -> int:
     return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) >> 10
 
 
-def relative_errors(got: dict[str, np.ndarray], want: dict[str, np.ndarray]) -> dict[str, float]:
-    """The norm of each difference, over the norm of one process's result. For the weights, the worst one's."""
-    norms = {name: np.linalg.norm(x) for name, x in want.items()}
-    gaps = {name: np.linalg.norm(got[name] - x) for name, x in want.items()}
-    errors = {name: gaps.pop(name) / norms.pop(name) for name in ("output", "image gradient")}
-    # Some gradients, such as that of attention's key bias, are zero but for rounding, so the norms have a floor.
-    floor = np.median(list(norms.values())) / 100
-    return errors | {"weight gradients": np.max([gaps[name] / max(norms[name], floor) for name in gaps])}
+def relative_errors(got: dict[str, np.ndarray], want: dict[str, np.ndarray], order: int = 2) -> dict[str, float]:
+    """For each tensor, the norm of the difference over the norm of one process's result."""
+    norms = {name: np.linalg.norm(x.ravel(), order) for name, x in want.items()}
+    # Some gradients, such as that of attention's key bias, are zero but for rounding, so their norms have a floor.
+    floor = np.median([norm for name, norm in norms.items() if name not in ACTIVATIONS]) / 100
+    scales = {name: norm if name in ACTIVATIONS else max(norm, floor) for name, norm in norms.items()}
+    return {name: np.linalg.norm((got[name] - x).ravel(), order) / scales[name] for name, x in want.items()}
+
+
+def autocast_tolerances(rounded: dict[str, np.ndarray], want: dict[str, np.ndarray]) -> dict[str, float]:
+    """From one process's results with autocast and without. A weight that was lucky gets the median weight's error."""
+    own = relative_errors(rounded, want, order=1)
+    median = np.median([error for name, error in own.items() if name not in ACTIVATIONS])
+    return {
+        name: AUTOCAST_FACTOR * (error if name in ACTIVATIONS else max(error, median)) for name, error in own.items()
+    }
+
+
+def matches(errors: dict[str, float], tolerances: dict[str, float]) -> bool:
+    """Prints the errors of the output, the image's gradient, and the weight that is nearest to its tolerance."""
+    weights = [name for name in errors if name not in ACTIVATIONS]
+    worst = weights[np.argmax([errors[name] / tolerances[name] for name in weights])]
+    for label, name in (*zip(ACTIVATIONS, ACTIVATIONS), ("weight gradients", worst)):
+        print(f"relative error, {label}: {errors[name]:.1e}, where {tolerances[name]:.1e} is allowed")
+    return all(error <= tolerances[name] for name, error in errors.items())
 
 
 def main() -> None:
@@ -106,8 +135,18 @@ def main() -> None:
     parser.add_argument("--image", type=Path, help="by default scikit-image's photograph of an astronaut")
     parser.add_argument("--size", type=int, default=1024, help="of the image's shorter side, by default 1024")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="by default cuda, if there is a GPU")
-    parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
+    parser.add_argument("--dtype", choices=list(TOLERANCES), default="float32")
+    parser.add_argument("--autocast", action="store_true", help="run forward under bfloat16 autocast")
+    parser.add_argument(
+        "--compile",
+        nargs="?",
+        const="inductor",
+        metavar="BACKEND",
+        help="compile the split model into one graph, by default with Inductor; one process stays eager",
+    )
     args = parser.parse_args()
+    if args.autocast and args.dtype != "float32":
+        parser.error("--autocast needs --dtype float32, since autocast leaves float64 as it is")
 
     args.device = shardwise.init(device_type=args.device).device_type
     got, peaks = split_run(args)
@@ -115,19 +154,21 @@ def main() -> None:
         return
     # In a new process, so that neither run's memory counts towards the other's peak.
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        want, peak = process.submit(plain_run, args).result()
+        want, peak = process.submit(plain_run, args, args.autocast).result()
+        tolerances, within = dict.fromkeys(want, TOLERANCES[args.dtype]), f"{TOLERANCES[args.dtype]:.0e}"
+        if args.autocast:
+            rounded, (want, _) = want, process.submit(plain_run, args, False).result()
+            tolerances, within = autocast_tolerances(rounded, want), f"{AUTOCAST_FACTOR} times its own rounding error"
 
     height, width = want["image gradient"].shape[2:]
-    print(f"{args.model}, {height} x {width} pixels, {args.dtype} on {args.device}, torch {torch.__version__}")
+    how = args.dtype + " with bfloat16 autocast" * args.autocast + f", compiled by {args.compile}," * bool(args.compile)
+    print(f"{args.model}, {height} x {width} pixels, {how} on {args.device}, torch {torch.__version__}")
     print(f"peak memory, one process: {peak} MiB")
     for rank, own in enumerate(peaks):
         print(f"peak memory, rank {rank}: {own} MiB ({own / peak:.0%})")
-    errors, tolerance = relative_errors(got, want), 1e-3 if args.dtype == "float32" else 1e-9
-    for name, error in errors.items():
-        print(f"relative error, {name}: {error:.1e}")
-    if not all(error <= tolerance for error in errors.values()):
-        sys.exit(f"The split run differs from one process by more than {tolerance:.0e}. See --help on rounding.")
-    print(f"The split run matches one process within {tolerance:.0e}.")
+    if not matches(relative_errors(got, want, order=1 if args.autocast else 2), tolerances):
+        sys.exit(f"The split run differs from one process by more than {within}. See --help on rounding.")
+    print(f"The split run matches one process within {within}.")
 
 
 if __name__ == "__main__":

@@ -57,10 +57,25 @@ def test_the_comparison_sees_one_wrong_tensor(example, wrong, factor):
     assert sum(not error < 0.009 for error in errors.values()) == 1
 
 
+@pytest.mark.parametrize("wrong", [None, "output", "image gradient", "large", "small"])
+@pytest.mark.parametrize("factor", [0.8, np.nan])
+def test_under_autocast_rounding_passes_and_a_fault_does_not(example, wrong, factor):
+    rng, scales = np.random.default_rng(0), {"output": 1, "image gradient": 1, "large": 1, "small": 0.01}
+    want = {name: rng.normal(0, scale, 500) for name, scale in scales.items()}
+    rounded, got = ({name: x * rng.normal(1, 0.04, 500) for name, x in want.items()} for _ in range(2))
+    got |= {wrong: got[wrong] * factor} if wrong else {}
+    errors, tolerances = example["relative_errors"](got, want, 1), example["autocast_tolerances"](rounded, want)
+    assert example["matches"](errors, tolerances) == (wrong is None)
+
+
 @pytest.mark.slow
-def test_two_ranks_match_one_process():
-    command = [*TORCHRUN, "--standalone", "--nproc-per-node", "2", PRETRAINED, "--size", "230", "--dtype", "float64"]
+@pytest.mark.parametrize(
+    ("options", "within"),
+    [(["--dtype", "float64"], "1e-09"), (["--autocast", "--compile", "aot_eager"], "3 times its own rounding error")],
+)
+def test_two_ranks_match_one_process(options, within):
+    command = [*TORCHRUN, "--standalone", "--nproc-per-node", "2", PRETRAINED, "--size", "230", *options]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0 and "GatherWarning" not in done.stderr, done.stderr
     assert re.findall(r"peak memory, (.*): [1-9]\d* MiB", done.stdout) == ["one process", "rank 0", "rank 1"]
-    assert "matches one process within 1e-09" in done.stdout
+    assert f"matches one process within {within}" in done.stdout
