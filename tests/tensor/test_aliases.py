@@ -48,7 +48,7 @@ IN_PLACE_VIEWS = [
     "v = y[:]; v.as_strided_((2, 3), (1, 4), 1); v.mul_(like(v))",
     "v = y.view(2, 8); v.t_(); v.mul_(like(v)); y[0] *= 2",
     "v = y[1:]; v.t_()",
-    "d = y.detach(); y.t_(); y.unsqueeze_(0); del d",
+    "d = y.detach(); y[0].sum(); y.t_(); y.unsqueeze_(0); del d",
     "y[1].sum(); y.t_(); v = y[1]; v.mul_(like(v))",
     "v = y[:]\nwith torch.no_grad(): v.t_()\nv.mul_(like(v))",
     "z = y.detach().clone(); v = z[1:]; v.t_(); v.mul_(y[:, 1:]); z.add_(y[2])",

@@ -38,13 +38,13 @@ HOOKS = {
 
 
 @pytest.mark.mesh(2, 3)
-@pytest.mark.parametrize("checkpointed", [False, True], ids=["plain", "checkpointed"])
-def test_a_modules_backward_hook_finds_the_gradients_of_one_process(mesh, checkpointed):
+@pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpointed", "reentrant"])
+def test_a_modules_backward_hook_finds_the_gradients_of_one_process(mesh, reentrant):
     def steps(model, x, register):
         seen = []
         with register(model, lambda *_: seen.append(gradients(model))):
             for _ in range(2):
-                y = checkpoint(model, x, use_reentrant=False) if checkpointed else model(x)
+                y = model(x) if reentrant is None else checkpoint(model, x, use_reentrant=reentrant)
                 y.square().sum().backward()
         return seen, gradients(model)
 
@@ -53,6 +53,17 @@ def test_a_modules_backward_hook_finds_the_gradients_of_one_process(mesh, checkp
         model = shardwise.sync(network())
         wanted = steps(copy.deepcopy(model), whole, register)
         assert_close(steps(model, split(whole, mesh, 0, "empty"), register), wanted, msg=name)
+
+
+@pytest.mark.mesh(2)
+def test_clipping_in_the_hook_of_a_compiled_model(mesh):
+    model = shardwise.sync(network())
+    reference, whole = copy.deepcopy(model), torch.randn(5, 4, dtype=torch.float64)
+    for hooked in (model, reference):
+        hooked[1].register_full_backward_hook(clip)
+    torch.compile(model, backend="aot_eager")(split(whole, mesh, 0)).square().sum().backward()
+    reference(whole).square().sum().backward()
+    assert_close(gradients(model), gradients(reference))
 
 
 @pytest.mark.mesh(2)

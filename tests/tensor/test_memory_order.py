@@ -16,16 +16,26 @@ from tests.traffic import TRANSPORTS, on_all_ranks, transport
 pytestmark = pytest.mark.filterwarnings("ignore::shardwise.GatherWarning")
 
 
+def padded_attention(x, w):
+    q = x @ w
+    return F.pad(F.scaled_dot_product_attention(q, q, q), (0, 0, 0, 7)).transpose(1, 2).flatten(2).sin()
+
+
 @pytest.mark.mesh(2, 3)
 @pytest.mark.parametrize("how", TRANSPORTS)
 def test_gradient_of_attention_that_one_rank_pads(mesh, how):
-    def function(x, w):
-        q = x @ w
-        return F.pad(F.scaled_dot_product_attention(q, q, q), (0, 0, 0, 7)).transpose(1, 2).flatten(2).sin()
-
     x, w = torch.randn(1, 6, 16, 8).double(), torch.randn(8, 8).double().requires_grad_()
     with transport(how):
-        check(function, [x, w], [split(x, mesh, 2, "chunk"), w])
+        check(padded_attention, [x, w], [split(x, mesh, 2, "chunk"), w])
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("tokens", [64, 2100])
+def test_gradient_of_padded_attention_at_real_sizes_eager_and_compiled(mesh, tokens):
+    x, w = torch.randn(1, 4, tokens, 32).double(), (torch.randn(32, 32).double() / 8).requires_grad_()
+    for run in (padded_attention, torch.compile(padded_attention, backend="aot_eager", fullgraph=True)):
+        check(padded_attention, [x, w], [split(x, mesh, 2, "chunk"), w], run=run)
 
 
 @pytest.mark.mesh(2)

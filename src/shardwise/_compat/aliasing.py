@@ -33,6 +33,11 @@ def is_shared(grad: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > (2 if base is None else 3)  # type: ignore[no-any-return]
 
 
+def is_held_by_torch(x: Tensor) -> bool:
+    """Whether C++ refers to this very tensor, as each of its views does. So does an op that is running on it."""
+    return x._use_count() > 1  # type: ignore[attr-defined, no-any-return]
+
+
 def swap_identities(a: Tensor, b: Tensor) -> None:
     """Have each Python object stand for the other's tensor. Their attributes stay, as do references from C++."""
     torch._C._swap_tensor_impl(a, b)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.aliasing import has_aliases, swap_identities
+from shardwise._compat.aliasing import has_aliases, is_held_by_torch, swap_identities
 from shardwise._compat.dispatcher import never_compile, skipping_interception
 from shardwise._compat.tracing import base_of, uncounted_writes
 from shardwise._lowering.call import Call
@@ -30,6 +30,8 @@ def _method(name: str) -> Callable[..., Any]:
     @wraps(in_place)
     @never_compile
     def method(self: ShardTensor, *args: Any, **kwargs: Any) -> Any:
+        if not is_held_by_torch(self):
+            self._was_viewed = False
         if not _is_recorded_view(self) or self.retains_grad:
             return in_place(self, *args, **kwargs)
         old = _tracked(view, self, args, kwargs)
@@ -75,7 +77,7 @@ def resize(call: Call) -> Any:
 def _refuse_if_viewed(name: str, x: ShardTensor) -> None:
     """Autograd keeps no record for an inference tensor. The views of a view are recorded as those of its base."""
     if x._was_viewed and base_of(x) is None and not x.is_inference() and has_aliases(x):
-        raise refusal(f"{name}() cannot change {x!r} while it has views or other aliases. {_fix(name)}")
+        raise refusal(f"{name}() cannot change {x!r} while it has views. {_fix(name)}")
 
 
 def _fix(name: str) -> str:

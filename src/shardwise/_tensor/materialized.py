@@ -24,6 +24,8 @@ _STALE = -1, 0, 0
 
 
 class MaterializedView:
+    _stamp: tuple[int, int, int]
+
     def __init__(
         self,
         base: ShardTensor,
@@ -111,7 +113,7 @@ class MaterializedView:
 
     def _mark_current(self, uncounted: int = 0) -> None:
         writes, fetches, version = self._now()
-        self._stamp: tuple[int, int, int] = writes, fetches, version + uncounted
+        self._stamp = writes, fetches, version + uncounted
         self.watches: dict[object, Watch] = {
             "base": Watch(self.base_local, has_plain_alias(self._base, self.base_local))
         }
