@@ -42,6 +42,7 @@ def shared_pool(size, device_type=None):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: the test's ranks and scripts stay on the CPU, even beside GPUs")
+    config.addinivalue_line("markers", "diverges: the test leaves its ranks out of step, so that they are replaced")
     config.addinivalue_line("markers", "plans: the test calls shardwise.plan, which CPU-only builds of torch lack")
 
 
@@ -89,9 +90,15 @@ def pytest_pyfunc_call(pyfuncitem):
     size = math.prod(shape)
     pool = shared_pool(size, "cpu") if GPUS and pyfuncitem.get_closest_marker("cpu_only") else shared_pool(size)
     try:
-        verdicts = pool.run(on_rank.run_test, test, shape, timeout=timeout)
+        verdicts, failed, logs = zip(*pool.run(on_rank.run_test, test, shape, timeout=timeout))
     except RankError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
+    if any(failed) or any(
+        ours[name] != theirs[name] for ours in logs for theirs in logs for name in ours.keys() & theirs
+    ):
+        pool.close()
+        if not pyfuncitem.get_closest_marker("diverges"):
+            pytest.fail("The ranks are out of step. Mark the test `diverges` if it means them to be.", pytrace=False)
     for verdict, reason in filter(None, verdicts):
         getattr(pytest, verdict)(reason)
     return True

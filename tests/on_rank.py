@@ -11,6 +11,7 @@ import pytest
 import torch
 from _pytest.assertion.rewrite import rewrite_asserts
 
+from shardwise._comm.watchdog import running_watchdog
 from shardwise._testing import rank_mesh
 from shardwise._testing.worker import without_tf32
 
@@ -52,6 +53,13 @@ def reset_dynamo_if_used():
 
 
 def run_test(test, shape):
+    """Gives the test's verdict, and the state in which it has left the ranks' check of each other."""
+    verdict, check = _verdict(test, shape), running_watchdog()
+    logs = {name: log.hash for name, log in check.logs.items()} if check else {}
+    return verdict, bool(check and check.look()), logs
+
+
+def _verdict(test, shape):
     """Return None if the test passed, else ("skip" or "xfail", reason). A failure is raised."""
     rewrite_test_modules()
     mesh = rank_mesh(shape)

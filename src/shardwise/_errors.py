@@ -1,4 +1,6 @@
-"""The error type and the warning types."""
+"""The error type, the warning types, and how their messages name ranks."""
+
+from collections.abc import Iterable
 
 
 class ShardError(RuntimeError):
@@ -23,3 +25,16 @@ class MismatchWarning(UserWarning):
     """Ranks that split one sample between them have been given different samples."""
 
     __module__ = "shardwise"
+
+
+def ranks_named(ranks: Iterable[int]) -> str:
+    """Such as "rank 3" or "ranks 0-5, 8"."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    parts = parts if len(parts) <= 6 else [*parts[:3], "...", parts[-1]]
+    return f"rank{'s' * (sum(map(len, runs)) > 1)} {', '.join(parts)}"

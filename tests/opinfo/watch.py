@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
+from shardwise._comm import backend
 from shardwise._lowering import gather
 
 _COLLECTIVES = ("alltoall_base", "alltoall", "allreduce", "allgather", "broadcast", "reduce_scatter", "barrier")
@@ -38,6 +39,7 @@ def _install():
     for name in _COLLECTIVES:
         _count(dist.ProcessGroup, name)
     _count(dist, "batch_isend_irecv")
+    _count(backend, "all_to_all_by_tags")
     announce = gather._warn
 
     def noted(op, what, to_align):

@@ -107,6 +107,8 @@ def nccl_rules():
 
     with ExitStack() as patches:
         patches.enter_context(patch.dict(groups._COMMUNICATORS, clear=True))
+        untagged = property(lambda _: False, lambda *_: None)
+        patches.enter_context(patch.object(groups.Communicator, "has_tags", untagged, create=True))
         patches.enter_context(patch.object(dist.ProcessGroup, "alltoall_base", exchanging))
         patches.enter_context(patch.object(dist.ProcessGroup, "allreduce", reducing))
         patches.enter_context(patch.object(dist, "batch_isend_irecv", posting))
@@ -176,7 +178,7 @@ def test_a_group_made_by_its_members_does_not_split_the_worlds_communicator(mesh
         world.bound_device_id = bound
         try:
             with patch.object(c10d, "_get_split_source", side_effect=AssertionError("this waits for rank 2")):
-                pair = own_group([0, 1], world, "pair", torch.device("cpu"))
+                pair = own_group([0, 1], world, "pair", "gloo", torch.device("cpu"))
             assert world.bound_device_id == bound
         finally:
             world.bound_device_id = None

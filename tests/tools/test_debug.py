@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError, ShardTensor, collectives
-from shardwise._tools import rendezvous as meeting
+from shardwise._comm import watchdog
 from tests.compare import check, split
 
 
@@ -60,6 +60,7 @@ def test_all_ranks_raise_the_same_error(mesh, case):
     assert len(set(messages)) == 1
 
 
+@pytest.mark.diverges
 @pytest.mark.mesh(2)
 def test_a_rank_that_leaves(mesh):
     x = split(torch.ones(4, requires_grad=True), mesh, 0)
@@ -71,17 +72,17 @@ def test_a_rank_that_leaves(mesh):
                 loss.backward()
 
 
+@pytest.mark.diverges
 @pytest.mark.mesh(2)
 def test_a_rank_in_a_call_of_its_own(mesh):
     x = split(torch.ones(4), mesh, 0)
-    with shardwise.debug(), patch.object(meeting, "STUCK_SECONDS", 0.3):
-        if dist.get_rank() == 0:
-            line = inspect.currentframe().f_lineno + 3
-            with pytest.raises(ShardError, match=rf"rank 1: torch.distributed.barrier at .*:{line}"):
-                x.full_tensor()
-        dist.barrier()
+    with shardwise.debug(), patch.object(watchdog, "STUCK_SECONDS", 0.3):
+        line = inspect.currentframe().f_lineno + 2
+        with pytest.raises(ShardError, match=rf"rank 1: torch.distributed.barrier at .*:{line}"):
+            dist.barrier() if dist.get_rank() else x.full_tensor()
 
 
+@pytest.mark.diverges
 @pytest.mark.mesh(2)
 def test_a_rank_that_comes_too_late_raises_too(mesh):
     x, store = split(torch.ones(4), mesh, 0), dist.group.WORLD.get_group_store()
@@ -93,6 +94,7 @@ def test_a_rank_that_comes_too_late_raises_too(mesh):
         store.set("gave up", "")
 
 
+@pytest.mark.diverges
 @pytest.mark.mesh((2, 2))
 def test_ranks_that_wait_for_each_other_on_different_meshes(mesh):
     x, row = split(torch.ones(4), mesh, 0), split(torch.ones(4), mesh["y"], 0)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._api.agreement import fingerprints_of, warn_if_ranks_differ
 from shardwise._api.dims import Dim, from_piece, layout_along, placements_for
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.start import mesh_for
+from shardwise._comm.agreement import require_same_tensors
 from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.move import move, send
 from shardwise._comm.objects import from_all, transport_device
@@ -19,6 +19,7 @@ from shardwise._comm.refusal import refusal
 from shardwise._errors import ShardError
 from shardwise._sharding import Layout, MeshInfo, Shape, Split
 from shardwise._tensor.core import ShardTensor, Sizes
+from shardwise._tensor.entry import key_of
 from shardwise._tensor.functions import redistribute
 from shardwise._tensor.subclasses import unlabelled
 
@@ -31,7 +32,7 @@ def dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
 
 
 def shard(batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes: Sizes | None = None) -> Any:
-    """Cut a tensor that every rank has, or each tensor of a nested batch, along `dim`. Nothing is sent."""
+    """Cut a tensor that every rank has, or each tensor of a nested batch, along `dim`. No rank waits."""
     mesh = mesh_for("shard", device_mesh)
     sources: list[Tensor] = []
 
@@ -45,8 +46,7 @@ def shard(batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes:
     if not leaves_of(batch, graphs=False):
         raise refusal(f"shard found no tensor in a {type(batch).__name__}. For arrays, use shardwise.load.")
     found = mapped(cut, batch, dim, graphs=False)
-    if not torch.compiler.is_compiling():
-        warn_if_ranks_differ(mesh_info_of(mesh), "shard", lambda: fingerprints_of(sources))
+    require_same_tensors(key_of(mesh), "shard", sources)
     return found
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from shardwise._api.launch import Launch
 from shardwise._comm.exits import destroy_world_at_exit
-from shardwise._comm.own_groups import unused_part_of
+from shardwise._comm.store import unused_part_of
 from shardwise._errors import ShardError
 
 _JOINED = "_SHARDWISE_JOINED"

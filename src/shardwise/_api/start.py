@@ -2,10 +2,13 @@
 
 import math
 import os
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -13,10 +16,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from shardwise._api.joining import join, select_device
 from shardwise._api.launch import launch_of
 from shardwise._comm.forks import FORKED, INHERITED, hint_for_workers
-from shardwise._comm.groups import communicator_of, mesh_info_of
+from shardwise._comm.groups import communicator_of, mesh_info_of, start_afresh
 from shardwise._comm.objects import from_all, transport_device
 from shardwise._comm.refusal import refusal
 from shardwise._compat.distributed import default_group
+from shardwise._compat.worlds import DEFAULT_MESH
 from shardwise._errors import ShardError
 from shardwise._sharding import MeshInfo
 
@@ -37,13 +41,15 @@ def init(
     """Join the ranks that torchrun, srun or mpirun has started, or be the only one, and return their mesh.
 
     One size of `shape` may be -1. `split` names the mesh dims that split inputs, by default all. They become the
-    default mesh, and their random generators are put in step; the others are for data parallelism.
+    default mesh, and their random generators are put in step; the others are for data parallelism. Once the ranks
+    have diverged, and each has raised, another call on all of them lets them communicate again.
     """
     global _default, _joined
     if default_group() in INHERITED:
         raise ShardError(FORKED)
     timeout = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
     device_type = device_type or _best_device()
+    start_afresh()
     launch = None if dist.is_initialized() else launch_of(os.environ)
     count = launch.size if launch else dist.get_world_size()
     shape = _fitted([count] if shape is None else [shape] if isinstance(shape, int) else list(shape), count)
@@ -58,6 +64,7 @@ def init(
         group.set_timeout(timeout)  # type: ignore[arg-type, union-attr]
     _connect(mesh_info_of(mesh))
     _default = mesh[chosen] if chosen else mesh, default_group()
+    DEFAULT_MESH.set(mesh_info_of(_default[0]).key)
     sync_generators(mesh_info_of(_default[0]))
     return mesh
 
@@ -87,11 +94,17 @@ def mesh_for(caller: str, given: DeviceMesh | None) -> DeviceMesh:
 
 
 def sync_generators(mesh: MeshInfo) -> None:
-    """Give the CPU's generator, and that of this rank's GPU, the states that they have on the first rank."""
+    """Give the generators of Python, numpy, the CPU and this rank's GPU the states that they have on the first rank."""
     on_gpu = "nccl" in dist.get_backend_config() or torch.cuda.is_initialized()
-    states = from_all(mesh, [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if on_gpu else [])])[0]
-    for module, state in zip((torch, torch.cuda), states, strict=False):
-        module.set_rng_state(state)
+    generators: list[tuple[Any, Any]] = [
+        (random.getstate, random.setstate),
+        (np.random.get_state, np.random.set_state),
+        (torch.get_rng_state, torch.set_rng_state),
+        *[(torch.cuda.get_rng_state, torch.cuda.set_rng_state)] * on_gpu,
+    ]
+    states = from_all(mesh, [get() for get, _ in generators] if mesh.index(mesh.axes) == 0 else [])[0]
+    for (_, put), state in zip(generators, states, strict=False):
+        put(state)
 
 
 def _connect(mesh: MeshInfo) -> None:

@@ -1,5 +1,6 @@
 """Making a model, and the random generator, equal on all ranks."""
 
+import io
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from shardwise._comm.submeshes import axes_within
 from shardwise._compat.dispatcher import unflattened, without_autocast
 from shardwise._compat.distributed import root_of
 from shardwise._errors import ShardError
+from shardwise._ops.norm.synced import count_plain_inputs_once
 from shardwise._sharding import MeshInfo
 from shardwise._tensor.deadlines import mark
 
@@ -35,13 +37,17 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
     named = {name: x for name, x in (*model.named_parameters(), *model.named_buffers()) if _is_copied(x)}
     _check_alike(mesh, {name: f"{tuple(x.shape)} {x.dtype}" + ", frozen" * _is_frozen(x) for name, x in named.items()})
     with torch.no_grad(), without_autocast():
-        _broadcast([x for x in named.values() if not hasattr(x, "placements")], mesh, mesh.axes)
+        plain = [x for x in named.values() if not hasattr(x, "placements")]
+        _broadcast([x for x in plain if _is_dense(x)], mesh, mesh.axes)
+        _broadcast_stored([x for x in plain if not _is_dense(x)], mesh)
         for x in named.values():
             if hasattr(x, "placements"):
                 _copy_pieces(x, mesh)
     mark(model)
     replica = default_mesh() if device_mesh is None else None  # data-parallel replicas keep their own draws
-    sync_generators(mesh if replica is None else mesh_info_of(replica))
+    in_step = mesh if replica is None else mesh_info_of(replica)
+    sync_generators(in_step)
+    count_plain_inputs_once(model, in_step)
     return model
 
 
@@ -61,7 +67,28 @@ def _broadcast(tensors: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...]) -> 
         flat = torch.cat([x.to(device).reshape(-1) for x in batch])
         broadcast_in_place(flat, root, communicator_of(mesh, axes, device))
         for x, values in zip(batch, unflattened(flat, batch), strict=True):
-            x.copy_(values)
+            once = tuple(slice(None if step else 1) for step in x.stride())  # an expanded tensor refuses a write
+            x[once].copy_(values[once])
+
+
+def _broadcast_stored(tensors: list[Tensor], mesh: MeshInfo) -> None:
+    """Sparse and quantized tensors travel as `torch.save` stores them, since their size differs between ranks."""
+    if not tensors:
+        return
+    stream = io.BytesIO()
+    torch.save([x.detach() for x in tensors], stream)
+    stored = torch.empty(from_all(mesh, stream.tell())[0], dtype=torch.uint8, device="cpu")
+    if mesh.index(mesh.axes) == 0:
+        stored = torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
+    _broadcast([stored], mesh, mesh.axes)
+    for x, first in zip(tensors, torch.load(io.BytesIO(stored.numpy().data), map_location="cpu"), strict=True):
+        if x.layout not in (torch.strided, torch.sparse_coo):  # these copy only into room for as many elements
+            x.resize_as_sparse_(first.to(x.device))
+        x.copy_(first.to(x.device))
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_quantized
 
 
 def _is_copied(x: Tensor) -> bool:

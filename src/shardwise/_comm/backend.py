@@ -1,7 +1,13 @@
-"""The calls of the backend that move data. Each tells the observers first."""
+"""The calls of the backend that move data. Each tells the observers first, and is entered in the group's call log.
+
+Gloo ends the process if a message is longer than its receiver expects, so there calls that differ must never pair up.
+Its sends and receives are therefore tagged with the log's hash and their length, and an all-to-all is made of those.
+Its other collectives take no tag. Before them, the ranks compare their logs through the store.
+"""
 
 import math
 import pickle
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,16 +15,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm.buffers import as_bytes
+from shardwise._comm.call_log import Entry, Label, Sizes
 from shardwise._comm.groups import Communicator
+from shardwise._comm.in_flight import Messages
 from shardwise._comm.observers import OBSERVERS, Collective, call_backend, doing, tell
 from shardwise._comm.refusal import lost_rank
 from shardwise._comm.transfer import Transfer
+from shardwise._comm.whereabouts import waits_for_peers
+from shardwise._compat.distributed import timeout_in
 
-_TAG = 0x5357
 _NATIVE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8}
 
-Label = tuple[str, str]
-"""The `kind` and `what` of a `Collective`."""
 UNNAMED = "exchange", ""
 
 
@@ -27,7 +34,11 @@ def all_to_all(
 ) -> Any:
     """Start an `all_to_all_single` of the rows of contiguous tensors of any dtype."""
     if OBSERVERS:
-        _tell(label, comm, sent, math.prod(sent.shape[1:]) * sent.itemsize, counts_sent, counts_got)
+        unit = math.prod(sent.shape[1:]) * sent.itemsize
+        _tell(label, comm, sent, [n * unit for n in counts_sent], [n * unit for n in counts_got])
+    if comm.has_tags:
+        return call_backend(all_to_all_by_tags, got, sent, counts_got, counts_sent, comm, label)
+    _begin(comm, label, sent.dtype)
     if sent.dtype not in _NATIVE:
         width = math.prod(sent.shape[1:]) * sent.itemsize
         counts_got, counts_sent = ([n * width for n in c] for c in (counts_got, counts_sent))
@@ -35,10 +46,66 @@ def all_to_all(
     return call_backend(comm.group.alltoall_base, got, sent, counts_got, counts_sent)
 
 
+def all_to_all_by_tags(
+    got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int], comm: Communicator, label: Label
+) -> Messages:
+    """The same on gloo, as one message to each peer that gets any rows."""
+    arriving, leaving = _parts(got, counts_got), _parts(sent.detach() if sent.requires_grad else sent, counts_sent)
+    own, kept, ranks = arriving.pop(comm.rank, None), leaving.pop(comm.rank, None), comm.ranks
+    sizes = {ranks[i]: x.nbytes for i, x in leaving.items()}, {ranks[i]: x.nbytes for i, x in arriving.items()}
+    entry, group = comm.log.add(label, sent.dtype, sizes), comm.group
+    try:
+        works = [group.recv([x], peer, _tag(entry, x)) for peer, x in arriving.items()]
+        works += [group.send([x], peer, _tag(entry, x)) for peer, x in leaving.items()]
+    except RuntimeError as error:
+        raise lost_rank(error) from error
+    messages = Messages(works, timeout_in(comm.source_options))
+    if own is not None and kept is not None:
+        own.copy_(kept)
+    return messages
+
+
+def _parts(x: Tensor, counts: list[int]) -> dict[int, Tensor]:
+    """The rows for each position in the group that has any."""
+    if not x.numel():
+        return {}
+    if (most := max(counts)) == x.shape[0]:
+        return {counts.index(most): x}
+    return {i: part for i, part in enumerate(x.split_with_sizes(counts)) if counts[i]}
+
+
+def _tag(entry: Entry, message: Tensor) -> int:
+    return (entry.hash + message.nbytes * 0x9E3779B1) & 0x7FFFFFFF
+
+
+def _begin(comm: Communicator, label: Label, dtype: torch.dtype | None = None, text: str = "", at: str = "") -> None:
+    """Enter a collective that has no tag in the log. On gloo, raise if a peer has begun another in its place."""
+    entry = comm.log.add(label, dtype, None, text, at)
+    if comm.watchdog and comm.backend == "gloo":
+        comm.watchdog.first_to_come(f"collectives/{comm.log.name}", entry)
+
+
+def all_reduce(x: Tensor, op: Any, comm: Communicator, label: Label, dtype: torch.dtype | None) -> Any:
+    """Start the backend's all-reduce of `x` in place. `x` holds values that the program has as `dtype`."""
+    if OBSERVERS:
+        tell(Collective(label[0], _described(label, dtype), comm, x.nbytes))
+    _begin(comm, label, dtype)
+    options = dist.AllreduceOptions()
+    options.reduceOp = op
+    return call_backend(comm.group.allreduce, [x], options)
+
+
 def gather_objects(value: Any, comm: Communicator) -> list[Any]:
     """Every rank's small Python `value`, in the group's order."""
     if OBSERVERS:
-        tell(Collective("objects", "", comm.ranks, len(pickle.dumps(value)) * (len(comm.ranks) - 1)))
+        tell(Collective("objects", "", comm, len(pickle.dumps(value)) * (len(comm.ranks) - 1)))
+    return gather_unobserved(value, comm, ("objects", ""))
+
+
+@waits_for_peers
+def gather_unobserved(value: Any, comm: Communicator, label: Label, text: str = "", at: str = "") -> list[Any]:
+    """The same for an observer's own use. `text` and `at` are for the log."""
+    _begin(comm, label, None, text, at)
     values: list[Any] = [None] * len(comm.ranks)
     group = comm.group
     try:
@@ -51,40 +118,49 @@ def gather_objects(value: Any, comm: Communicator) -> list[Any]:
 
 def broadcast_in_place(x: Tensor, root: int, comm: Communicator) -> None:
     """Give the contiguous `x` the values that it has on the world rank `root`."""
+    label = "broadcast", str(x.numel())
     if OBSERVERS:
         sent = x.nbytes * (len(comm.ranks) - 1) if comm.ranks[comm.rank] == root else 0
-        tell(Collective("broadcast", f"{x.numel()} {x.dtype}".replace("torch.", ""), comm.ranks, sent))
+        tell(Collective("broadcast", _described(label, x.dtype), comm, sent))
+    _begin(comm, label, x.dtype)
     options = dist.BroadcastOptions()
     options.rootRank = comm.ranks.index(root)
     Transfer([call_backend(comm.group.broadcast, [as_bytes(x)], options)], lambda: x).wait()
 
 
-def connect(comm: Communicator, like: Tensor) -> None:
-    """Call before `post`. NCCL needs all ranks in a group's first call, and an idle rank posts nothing."""
+def announce_post(
+    comm: Communicator, x: Tensor, sent: Mapping[int, int], got: Mapping[int, int], label: Label
+) -> Entry:
+    """Call before `post`, with the number of elements of `x` for and from each world rank."""
+    # NCCL needs all ranks in a group's first call, and an idle rank posts nothing.
     if not comm.connected:
-        if OBSERVERS:
-            tell(Collective("connect", "", comm.ranks, 4))
-        Transfer([call_backend(comm.group.allreduce, [like.new_zeros(1, dtype=torch.int32)])], lambda: like).wait()
+        work = all_reduce(x.new_zeros(1, dtype=torch.int32), dist.ReduceOp.SUM, comm, ("connect", ""), None)
+        Transfer([work], lambda: x).wait()
         comm.connected = True
+    unit = x.itemsize
+    sizes: Sizes = {r: n * unit for r, n in sent.items()}, {r: n * unit for r, n in got.items()}
+    if OBSERVERS:
+        _tell(label, comm, x, *([side.get(r, 0) for r in comm.ranks] for side in sizes))
+    return comm.log.add(label, x.dtype, sizes)
 
 
-def post(calls: list[tuple[Any, Tensor, int]], comm: Communicator) -> list[Any]:
-    """One batch, so that NCCL cannot deadlock. It has no tags: messages between two ranks pair up in order."""
-    batch = [dist.P2POp(call, as_bytes(run), peer, comm.group, _TAG) for call, run, peer in calls]
+def post(
+    calls: list[tuple[Any, Tensor, int]], comm: Communicator, entry: Entry, finish: Callable[[], Tensor]
+) -> Transfer:
+    """One batch, so that NCCL cannot deadlock. It ignores the tags: messages between two ranks pair up in order."""
+    batch = [dist.P2POp(call, as_bytes(run), peer, comm.group, _tag(entry, run)) for call, run, peer in calls]
     try:
-        return call_backend(dist.batch_isend_irecv, batch) if batch else []
+        works = call_backend(dist.batch_isend_irecv, batch) if batch else []
     except RuntimeError as error:
         raise lost_rank(error) from error
+    return Transfer(
+        [Messages(works, timeout_in(comm.source_options))] if comm.has_tags else works, finish, comm.on_stream
+    )
 
 
-def report_post(
-    comm: Communicator, x: Tensor, sent: dict[int, int], got: dict[int, int], label: Label = UNNAMED
-) -> None:
-    """Tell the observers of a `post`, given the elements of `x` for and from each world rank."""
-    _tell(label, comm, x, x.itemsize, [sent.get(r, 0) for r in comm.ranks], [got.get(r, 0) for r in comm.ranks])
+def _described(label: Label, dtype: torch.dtype | None) -> str:
+    return f"{label[1]} {dtype or ''}".replace("torch.", "").strip()
 
 
-def _tell(label: Label, comm: Communicator, x: Tensor, unit: int, sent: list[int], got: list[int]) -> None:
-    sent, got = [n * unit for n in sent], [n * unit for n in got]
-    what = f"{label[1]} {x.dtype}".replace("torch.", "").strip()
-    tell(Collective(label[0], what, comm.ranks, sum(sent) - sent[comm.rank], sent, got))
+def _tell(label: Label, comm: Communicator, x: Tensor, sent: list[int], got: list[int]) -> None:
+    tell(Collective(label[0], _described(label, x.dtype), comm, sum(sent) - sent[comm.rank], sent, got))

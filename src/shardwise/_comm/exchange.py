@@ -7,18 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.backend import Label, all_to_all, connect, post, report_post
+from shardwise._comm.backend import all_to_all, announce_post, post
 from shardwise._comm.buffers import without_lazy_signs
+from shardwise._comm.call_log import Label
 from shardwise._comm.groups import Communicator, communicator_of
-from shardwise._comm.observers import OBSERVERS
-from shardwise._comm.transfer import PairwiseTransfer, ShortTransfer, Transfer
+from shardwise._comm.transfer import Transfer
 from shardwise._compat.dispatcher import without_autocast
 from shardwise._sharding import MeshInfo
 
 FEW_RANKS = 4
 """Up to this many, an all-to-all is quickest even for few peers. It sends every rank a message, even an empty one."""
-POLLED_BYTES = 1 << 19
-"""On the CPU, the wait for so many bytes polls before it sleeps."""
 
 Counts = Mapping[int, int]
 """Rows for or from each peer, by its position along the axes, in rising order."""
@@ -55,9 +53,8 @@ class Exchange:
 
     def _all_to_all(self, x: Tensor, sent: list[int], got: list[int], comm: Communicator, label: Label) -> Transfer:
         result = x.new_empty((self._rows, *x.shape[1:]))
-        kind = ShortTransfer if x.is_cpu and x.nbytes <= POLLED_BYTES else Transfer
         # The backend holds on to what leaves. So does this, for `shardwise.plan` to see.
-        return kind([all_to_all(result, x, got, sent, comm, label)], lambda leaving=x: result, comm.on_stream)  # type: ignore[misc]
+        return Transfer([all_to_all(result, x, got, sent, comm, label)], lambda leaving=x: result, comm.on_stream)  # type: ignore[misc]
 
     def _in_group_order(self, x: Tensor, comm: Communicator, label: Label) -> Transfer:
         """The backend wants the rows in its group's order, which need not be the mesh's."""
@@ -76,10 +73,8 @@ class Exchange:
 
     def _pairwise(self, x: Tensor, comm: Communicator, label: Label) -> Transfer:
         result, ranks = x.new_empty(self._rows), self._ranks
-        connect(comm, x)
-        if OBSERVERS:
-            to_ranks, from_ranks = ({ranks[i]: n for i, n in side.items()} for side in (self._sent, self._got))
-            report_post(comm, x, to_ranks, from_ranks, label)
+        to_ranks, from_ranks = [{ranks[i]: n for i, n in side.items()} for side in (self._sent, self._got)]
+        entry = announce_post(comm, x, to_ranks, from_ranks, label)
         calls = [
             (call, part, ranks[position])
             for call, buffer, counts in ((dist.irecv, result, self._got), (dist.isend, x, self._sent))
@@ -87,7 +82,7 @@ class Exchange:
             for position, part in zip(counts, buffer.split(list(counts.values())), strict=True)
             if part.numel()
         ]
-        return PairwiseTransfer(post(calls, comm), lambda leaving=x: result, comm, x.device)  # type: ignore[misc]
+        return post(calls, comm, entry, lambda leaving=x: result)  # type: ignore[misc]
 
 
 @lru_cache(maxsize=256)

@@ -1,27 +1,29 @@
 """How a rank ends. After success it finishes its traffic, which the peers may need. After a failure it must not.
 
 The peers of a failed rank wait for it in some other collective, and the launcher stops them only once it has exited.
-Python tells an exit hook nothing of the exit status, so this watches the script's outermost frame and `sys.exit`.
+Python tells an exit hook nothing of the exit status, so this looks at how the script's outermost frame has ended.
 """
 
 import atexit
 import dis
 import functools
+import gc
 import os
 import sys
 import threading
 import traceback
 from types import FrameType
-from typing import Any, NoReturn
 from weakref import WeakSet
 
+import torch
 import torch.distributed as dist
 
 from shardwise._comm import in_flight
+from shardwise._comm.watchdog import stop_watching
 from shardwise._compat.distributed import existing_groups
 
 GRACE_SECONDS = 5.0
-"""How long a rank waits for its peers if its exit status cannot be seen, as after `raise SystemExit(status)`."""
+"""How long a rank waits for its peers if its exit status cannot be seen, as after `sys.exit(status)`."""
 
 
 class _Exit:
@@ -30,8 +32,6 @@ class _Exit:
         self.owns_world = False
         self.groups: WeakSet[dist.ProcessGroup] = WeakSet()
         """Ours, which outlive `destroy_process_group`."""
-        self.failed: bool | None = None
-        """By the main thread's last call of `sys.exit`."""
         running = sys._current_frames()[threading.main_thread().ident or 0]
         self.script: FrameType = [frame for frame, _ in traceback.walk_stack(running)][-1]
 
@@ -39,42 +39,46 @@ class _Exit:
         if os.getpid() != self.process:  # a forked child inherits the hook
             return
         returned = dis.opname[self.script.f_code.co_code[self.script.f_lasti]].startswith("RETURN")
-        failed = False if returned else hasattr(sys, "last_value") or self.failed
+        error = None if returned else getattr(sys, "last_value", None)
         del self.script
-        if failed is False:
-            self._finish()
-            return
+        try:
+            stop_watching(f"ended with {type(error).__name__}: {error!s:.500}" if error else "ended")
+        finally:
+            self._finish() if returned else self._abandon(GRACE_SECONDS if error is None else 0)
+
+    def _abandon(self, grace: float) -> None:
         # A group's destructor waits for its collectives.
         in_flight.keep_forever([*existing_groups(), *self.groups])
-        if failed is None:
+        if grace:
             finishing = threading.Thread(target=self._finish, daemon=True)
             finishing.start()
-            finishing.join(GRACE_SECONDS)
+            finishing.join(grace)
         in_flight.abandon_all()
 
     def _finish(self) -> None:
         in_flight.finish_all()
         if self.owns_world and dist.is_initialized():
+            _release_cuda_graphs()
             dist.destroy_process_group()
+
+
+def _release_cuda_graphs() -> None:
+    """NCCL destroys a communicator only once every graph that has captured a collective on it is gone."""
+    if torch.cuda.is_initialized():
+        for graph in [found for found in gc.get_objects() if issubclass(type(found), torch.cuda.CUDAGraph)]:
+            graph.reset()
 
 
 @functools.cache
 def _hook_of(process: int) -> _Exit:
-    hook, original = _Exit(), sys.exit
-
-    @functools.wraps(original)
-    def noting_exit(status: Any = None, /) -> NoReturn:
-        if threading.current_thread() is threading.main_thread():
-            hook.failed = status not in (None, 0)
-        original(status)
-
-    sys.exit = noting_exit  # type: ignore[assignment]
+    hook = _Exit()
     atexit.register(hook.leave)
     return hook
 
 
-def watch_at_exit(group: dist.ProcessGroup) -> None:
-    _hook_of(os.getpid()).groups.add(group)
+def watch_at_exit(*groups: dist.ProcessGroup) -> None:
+    """Have this rank end as described above, and keep it from waiting for `groups` after a failure."""
+    _hook_of(os.getpid()).groups.update(groups)
 
 
 def destroy_world_at_exit() -> None:

@@ -33,4 +33,4 @@ def _after_fork() -> None:
         in_flight.disown_all(ShardError(f"This tensor was still on its way at the fork. {FORKED}"))
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=in_flight.notice_arrivals, after_in_child=_after_fork)

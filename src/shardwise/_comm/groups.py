@@ -13,11 +13,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardwise._comm.call_log import CallLog
 from shardwise._comm.exits import watch_at_exit
 from shardwise._comm.forks import FORKED, INHERITED, hint_for_workers
 from shardwise._comm.in_flight import keep_forever
-from shardwise._comm.own_groups import PREFIX, own_group
+from shardwise._comm.own_groups import PREFIX, own_group, served_device
 from shardwise._comm.refusal import lost_rank, refusal
+from shardwise._comm.watchdog import running_watchdog, stop_watching, watchdog
 from shardwise._compat.dispatcher import without_modes
 from shardwise._compat.distributed import (
     backends_of,
@@ -29,6 +31,7 @@ from shardwise._compat.distributed import (
     real_object,
     timeout_in,
 )
+from shardwise._compat.patches import install
 from shardwise._compat.tracing import dynamo_frame, untraced
 from shardwise._compat.worlds import guard_on_world
 from shardwise._errors import ShardError
@@ -170,8 +173,11 @@ def _interned(
     keys = (f"{stem}+{earlier}" if earlier else stem for earlier in count())
     key = next(key for key in keys if key not in MESHES or _GROUPS[MESHES[key]] == made_with)
     if key not in MESHES:
+        install("mesh")
         mesh = MeshInfo(key, *fields)
         _GROUPS[mesh], MESHES[key] = made_with, mesh
+        if watchdog():  # a rank must answer for itself even if it never comes to a collective
+            watch_at_exit()
     return MESHES[key]
 
 
@@ -217,7 +223,9 @@ class Communicator:
             ranks, label = sorted(map(mesh.rank_at, mesh.along(axes))), "joint"
             if len(ranks) == world.size() and backends_of(source) == backends_of(world):
                 source, label = world, world.group_name
-        if device.type not in backends_of(source):
+        # Tensors on the CPU get gloo beside a backend for GPUs only, as in the NCCL groups that trainers make.
+        backend = backends_of(source).get(device.type, "gloo" if device.type == "cpu" else None)
+        if backend is None:
             raise refusal(
                 f"A tensor on {device.type} cannot travel over the backend {dist.get_backend_config(source)!r}. "
                 "Move it to the mesh's device."
@@ -227,28 +235,46 @@ class Communicator:
         self.ranks = ranks
         """World ranks, in the group's order."""
         self.rank = ranks.index(dist.get_rank())
-        self.on_stream = device.type != "cpu" and backends_of(source)[device.type] != "gloo"
+        self.on_stream = device.type != "cpu" and backend != "gloo"
         """Whether a wait holds back a stream, and not the host."""
         self.pairwise = device.type == "cpu" or self.on_stream
         """Whether the backend can send this device's tensors from one rank to another."""
-        self.connected = False
-        self.source_options = options_of(source, device)
+        self.has_tags = device.type == "cpu" and backend == "gloo"
+        """Whether messages between two ranks pair up by a tag, and not by their order alone."""
+        self.backend, self.connected = backend, False
+        self.source_options = options_of(source, served_device(source, device))
         self.options: Any = None
         """Those of `group`, once it is made, if it has a timeout."""
-        self._label, self._device = label, device
+        self.mesh, self.axes, self._label, self._device = mesh, axes, label, device
         # Making a duplicate waits for the peers, who may start their calls on several such groups in another order.
-        self._is_named_by_user = mesh.names == () and source is not world
+        self._is_named_by_user = mesh.names == () and source is not world and device.type in backends_of(source)
+        in_one_order = mesh.names != () or source is world
+        name = f"{label}-{in_one_order}-{zlib.crc32(repr(ranks).encode()):08x}"
+        self.watchdog = watchdog() if len(ranks) > 1 else None
+        """The check that the ranks are in step, unless they are fake or there is only one."""
+        self.log = (self.watchdog.log if self.watchdog else CallLog)(name, ranks, dist.get_rank(), in_one_order)
+
+    @property
+    def on_host(self) -> "Communicator":
+        """The one among the same ranks for tensors on the CPU."""
+        return communicator_of(self.mesh, self.axes, torch.device("cpu"))
 
     @cached_property
     def group(self) -> dist.ProcessGroup:
-        """Made by the first collective, and so only after `debug` has checked that all ranks have come."""
-        if self._is_named_by_user:
-            watch_at_exit(self.source)
-            return self.source
+        """Made by the first collective, once that is in the log, where the watchdog sees if the peers never come."""
+        group = self.source if self._is_named_by_user else self._duplicate()
+        if self.backend != "fake":
+            watch_at_exit(group)
+        if self.watchdog:
+            self.watchdog.groups.add(group)
+            self.log.on_stream |= self.on_stream
+        return group
+
+    def _duplicate(self) -> dist.ProcessGroup:
         if self.source_options is not None:  # else this world is pretended, and the real one only seems destroyed
             _forget_destroyed(self.ranks)
         try:
-            group = own_group(self.ranks, self.source, self._label, self._device)
+            group = own_group(self.ranks, self.source, self._label, self.backend, self._device)
         except RuntimeError as error:
             raise lost_rank(error) from error
         if self.source_options is not None:
@@ -258,8 +284,11 @@ class Communicator:
 
     def destroy(self) -> None:
         """A joint group stays, since other meshes may share it."""
-        if is_alive(vars(self).get("group")) and self._label != "joint":
-            dist.destroy_process_group(self.group)
+        if self._label != "joint":
+            if self.watchdog:
+                self.watchdog.logs.pop(self.log.name, None)
+            if is_alive(vars(self).get("group")):
+                dist.destroy_process_group(self.group)
 
 
 def communicator_of(mesh: MeshInfo, axes: tuple[int, ...], device: torch.device) -> Communicator:
@@ -277,6 +306,17 @@ def _forget_destroyed(ranks: list[int]) -> None:
         if not is_alive(comm.source) and (comm.ranks == ranks or not is_alive(vars(comm).get("group"))):
             del _COMMUNICATORS[key]
             comm.destroy()
+
+
+def start_afresh() -> None:
+    """If the ranks have diverged, drop the groups that were disconnected, so that the next calls make new ones."""
+    if (check := running_watchdog()) and check.look():
+        stop_watching()
+        watchdog()
+        _COMMUNICATORS.clear()
+        for group in existing_groups():
+            if group.group_name.startswith(PREFIX):
+                dist.destroy_process_group(group)
 
 
 def _forget_communicators() -> None:

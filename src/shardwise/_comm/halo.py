@@ -11,6 +11,7 @@ from torch.autograd import Function
 
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.buffers import memory_format_of, without_lazy_signs
+from shardwise._comm.call_log import Label
 from shardwise._comm.collective_op import CollectiveOp, record
 from shardwise._comm.exchange import Exchange
 from shardwise._comm.transfer import Transfer, finished
@@ -19,7 +20,6 @@ from shardwise._sharding import MeshInfo, Shape
 from shardwise._sharding.halo import Box, HaloPlan, HaloSpec, Part, plan_halo
 from shardwise._sharding.sizes import guard_or_false, sym_max
 
-_LABEL = "halo", ""
 _planned = lru_cache(maxsize=1024)(plan_halo)
 
 HaloForm = tuple[MeshInfo, int, tuple[Any, ...], str, Any]
@@ -33,6 +33,7 @@ class _Boxes(NamedTuple):
     received: list[Part]
     forth: Exchange | None
     back: Exchange | None
+    label: Label
     in_a_row: list[int | Shape] | None
     """If the boxes just follow each other along one dim, their order.
 
@@ -66,7 +67,10 @@ class Halo:
             Exchange(self.mesh, plan.axes, *sides, few_peers=True) if plan.axes else None
             for sides in (counts, counts[::-1])
         )
-        return _Boxes(sent, received, forth, back, self._row_of([*plan.kept, *received]))
+        totals = {spec.source.dim: spec.source.total for spec in self.halo_specs}
+        rows = ", ".join(f"{spec.before} to {spec.after} in dim {spec.source.dim}" for spec in self.halo_specs)
+        label = "halo", "", f"of {tuple(totals.get(dim, n) for dim, n in enumerate(self.shape))}, rows {rows}"
+        return _Boxes(sent, received, forth, back, label, self._row_of([*plan.kept, *received]))
 
     def _row_of(self, parts: list[Part]) -> list[int | Shape] | None:
         if len(self.halo_specs) != 1 or not all(part.is_copy for part in parts):
@@ -79,7 +83,7 @@ class Halo:
     def fetch(self, x: Tensor) -> Transfer:
         """Start getting the peers' rows. They arrive as one flat tensor."""
         boxes = self._boxes
-        return _send(boxes.forth, x, [cut(x, part.source) for part in boxes.sent])
+        return _send(boxes.forth, boxes.label, x, [cut(x, part.source) for part in boxes.sent])
 
     def arrivals(self, rows: Tensor) -> Iterator[tuple[Part, Tensor]]:
         parts = self._boxes.received
@@ -100,7 +104,7 @@ class Halo:
 
     def give_back(self, like: Tensor, parts: Sequence[Tensor]) -> Transfer:
         """Start sending a gradient for each of the `arrivals` to its owner."""
-        return _send(self._boxes.back, like, parts)
+        return _send(self._boxes.back, (*self._boxes.label, "in backward"), like, parts)
 
     def return_gradients(self, joined: Tensor) -> Transfer:
         """`give_back` from the gradient of all the rows that this rank reads."""
@@ -181,15 +185,15 @@ def source_gradient(joined: Tensor, part: Part) -> Tensor:
     return value.flip(part.flips) if part.flips else value
 
 
-def _send(exchange: Exchange | None, like: Tensor, parts: Sequence[Tensor]) -> Transfer:
+def _send(exchange: Exchange | None, label: Label, like: Tensor, parts: Sequence[Tensor]) -> Transfer:
     if exchange is None:
         return finished(like.new_empty(0))
     if len(parts) == 1:
-        return exchange.start(parts[0].reshape(-1), _LABEL)
+        return exchange.start(parts[0].reshape(-1), label)
     flat = like.new_empty(sum(part.numel() for part in parts))
     if len(flat):
         copy_all(unflattened(flat, parts), list(parts))
-    return exchange.start(flat, _LABEL)
+    return exchange.start(flat, label)
 
 
 def _counts(by_peer: dict[int, list[Part]]) -> dict[int, int]:

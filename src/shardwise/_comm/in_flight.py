@@ -7,7 +7,10 @@ memory. A thread waits for the dropped ones, and a new asynchronous call first w
 import _thread
 import ctypes
 import os
+import sys
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -28,10 +31,34 @@ class Handles:
 
     works: list[Any]
     """The transfer's own list, from which it takes each as it waits."""
-    timeout: timedelta | None = None
     bytes: int = 0
     stream: torch.Stream | None = None
     """Where they began, if waiting for them holds back a stream and not the host, as on NCCL."""
+
+
+class Messages:
+    """The handles of sends and receives on gloo, as one. Unlike a collective, each is cancelled when it is dropped."""
+
+    __slots__ = ("_lock", "_timeout", "works")
+
+    def __init__(self, works: list[Any], timeout: timedelta) -> None:
+        # Without a timeout, they would keep the one that their group was made with.
+        self.works, self._timeout, self._lock = works, timeout, _thread.allocate_lock()
+
+    def wait(self) -> None:
+        with self._lock:  # a second wait for the same handle would never end
+            works = self.works
+            try:
+                while works:
+                    works[-1].wait(self._timeout)
+                    works.pop()
+            except RuntimeError as error:
+                works[:] = [_Failed(RuntimeError(str(error)))]
+                raise
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.works and not is_finalizing() and type(self.works[0]) is not _Failed:
+            _finish_later(Handles([Messages(self.works, self._timeout)]))
 
 
 class _Failed(NamedTuple):
@@ -61,8 +88,7 @@ class Claim:
     def __del__(self, claimed: dict[int, Handles] = _CLAIMED) -> None:  # the module's names may be gone at exit
         if claimed.pop(id(self), None) and self.handles.works:
             if self.handles.stream is None:
-                DROPPED[id(self.handles)] = self.handles
-                _queue_of(os.getpid()).put(id(self.handles))
+                _finish_later(self.handles)
             else:
                 _finish(self.handles)
 
@@ -86,6 +112,16 @@ def abandon_all() -> None:
     DROPPED.clear()
 
 
+def notice_arrivals() -> None:
+    """Before a fork. That a send or a receive has ended shows only when it is waited for, so threads do that."""
+    works = [work for handles in list(_CLAIMED.values()) for work in handles.works if type(work) is Messages]
+    waiters = [threading.Thread(target=_finish, args=(Handles([work]),), daemon=True) for work in works if work.works]
+    deadline = time.monotonic() + 0.1
+    for waiter in waiters:
+        waiter.start()
+        waiter.join(max(deadline - time.monotonic(), 0))
+
+
 def disown_all(reason: Exception) -> None:
     """In a forked child, where no thread of the backend runs. A result that arrived before the fork can be read."""
     claimed = list(_CLAIMED.values())
@@ -100,7 +136,9 @@ def keep_forever(value: object) -> None:
 
 
 def _has_succeeded(work: Any) -> bool:
-    with suppress(RuntimeError):  # it has failed, or is a send or receive, which has no future
+    if type(work) is Messages:
+        return not work.works
+    with suppress(RuntimeError):  # it has failed
         if work.get_future().done():
             work.get_future().value()
             return True
@@ -115,10 +153,15 @@ def _finish(handles: Handles) -> None:
                 with handles.stream:
                     works[-1].wait()
             else:
-                works[-1].wait(handles.timeout) if handles.timeout else works[-1].wait()
+                works[-1].wait()
             works.pop()
     except RuntimeError as error:  # the next collective that is waited for reports the lost peer
         works[:] = [_Failed(RuntimeError(str(error)))]
+
+
+def _finish_later(handles: Handles) -> None:
+    DROPPED[id(handles)] = handles
+    _queue_of(os.getpid()).put(id(handles))
 
 
 @cache

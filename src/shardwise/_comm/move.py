@@ -26,20 +26,23 @@ Step = Callable[[Tensor], Tensor]
 Starter = Callable[[Tensor, bool], Transfer]
 
 
-def move(x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: bool = True) -> Tensor:
+def move(
+    x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: bool = True, order: Shape = ()
+) -> Tensor:
     """The piece for `target` of a tensor of `shape`, of which `x` is the piece for `source`.
 
     The result may be `x` or a view of it. Without `wait`, an eager result that is still on its way is `AsyncTensor`.
+    If the caller has permuted the dims, `order` says how, so that the ranks can check that all have done so alike.
     """
     if source is target:
         return x
     x, lower = without_lazy_signs(x), _steps if is_traced(x) else _cached_steps
-    for step in lower(tuple(shape), source, target, wait):
+    for step in lower(tuple(shape), source, target, wait, order):
         x = step(x)
     return x
 
 
-def _steps(shape: Shape, source: Layout, target: Layout, wait: bool) -> list[Step]:
+def _steps(shape: Shape, source: Layout, target: Layout, wait: bool, order: Shape) -> list[Step]:
     steps: list[Step] = []
     for split in source.splits:
         if _becomes_term(split, source, target):
@@ -62,13 +65,13 @@ def _steps(shape: Shape, source: Layout, target: Layout, wait: bool) -> list[Ste
             middle = source._replace(partials=tuple(e for e in source.partials if e[0] not in everywhere))
         else:
             middle = goal._replace(partials=tuple(e for e in source.partials if e[0] in everywhere or e in kept))
-        steps += _steps(shape, source, middle, True)
+        steps += _steps(shape, source, middle, True, order)
         source, moves_pieces = middle, middle.splits is not goal.splits
 
     # Equal copies are their own average, minimum and maximum. Of a sum, one rank keeps the value.
     zeros = any(op == "sum" and target.mesh.coordinate[axis] for axis, op in deferred)
     if source.partials != kept or (moves_pieces and not only_cuts(source, goal)):
-        steps.append(lambda x: send(x, shape, source, shape, goal, wait or zeros))
+        steps.append(lambda x: send(x, shape, source, shape, goal, wait or zeros, order))
     elif moves_pieces:
         cuts = [split for split in goal.splits if not source.on(split.dim)]
         steps.append(partial(_cut, splits=cuts, layout=goal, from_copies=source.is_whole))
@@ -90,41 +93,48 @@ def send(
     new_shape: Sequence[int],
     target: Layout,
     wait: bool = True,
+    order: Shape = (),
 ) -> Tensor:
     """One collective, or none if the sizes need none, that also reshapes. The result is new and contiguous."""
     x = without_lazy_signs(x)
     if not is_traced(x):
-        transfer = _starter(tuple(shape), source, tuple(new_shape), target)(waited(x), not wait)
+        transfer = _starter(tuple(shape), source, tuple(new_shape), target, order)(waited(x), not wait)
         return transfer.wait() if wait else deliver(transfer, x, target.local_shape(new_shape), wait)
-    form = (len(shape), source.outline, len(new_shape), target.outline)
+    form = (len(shape), source.outline, len(new_shape), target.outline, order)
     numbers = [*shape, *source.numbers, *new_shape, *target.numbers]
     return record("move", CollectiveOp(partial(_start_in_graph, form)), x, numbers, target.local_shape(new_shape))
 
 
-def _start_in_graph(form: tuple[int, Outline, int, Outline], x: Tensor, numbers: list[int]) -> Transfer:
+def _start_in_graph(form: tuple[int, Outline, int, Outline, Shape], x: Tensor, numbers: list[int]) -> Transfer:
     return _starter_from_numbers(*form, *numbers)(x, False)
 
 
 @lru_cache(maxsize=1024)
-def _starter_from_numbers(ndim: int, source: Outline, new_ndim: int, target: Outline, *numbers: int) -> Starter:
+def _starter_from_numbers(
+    ndim: int, source: Outline, new_ndim: int, target: Outline, order: Shape, *numbers: int
+) -> Starter:
     mesh, rest = MESHES[source.mesh], iter(numbers)
     return _starter(
         tuple(islice(rest, ndim)),
         source.filled(mesh, rest),
         tuple(islice(rest, new_ndim)),
         target.filled(mesh, rest),
+        order,
     )
 
 
 @lru_cache(maxsize=256)
-def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> Starter:
+def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout, order: Shape) -> Starter:
     mesh, local_shape = source.mesh, target.local_shape(new_shape)
     if 0 in shape:
         return lambda x, snapshot: finished(x.new_empty(local_shape))
     route = plan_route(shape, source, new_shape, target)
     reduced = [entry for entry in source.partials if entry not in target.partials]
+    layouts = f"from {shape} {_in_words(source)} to {_in_words(target)}" + f", with dims {order} in memory" * bool(
+        order
+    )
     if not reduced:
-        label = _kind_of(shape, source, new_shape, target), str(new_shape)
+        label = _kind_of(shape, source, new_shape, target), str(new_shape), layouts
         return lambda x, snapshot: start_reshard(x, route, mesh, local_shape, snapshot, label)
 
     op = "sum" if reduced[0][1] == "avg" else reduced[0][1]
@@ -132,7 +142,8 @@ def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> 
     stack = route.target_shape[0]
     all_reduce = bool(route.axes) and (shape, source.splits) == (new_shape, target.splits)
     traffic = math.prod(local_shape) * (stack - 1)
-    label = "reduce-scatter" if target.split_axes - source.split_axes else "all-reduce", f"{reduced[0][1]} of {shape}"
+    kind = "reduce-scatter" if target.split_axes - source.split_axes else "all-reduce"
+    label = kind, f"{reduced[0][1]} of {shape}", layouts
 
     def start(x: Tensor, snapshot: bool) -> Transfer:
         if all_reduce and not (x.is_cpu and traffic * x.itemsize <= reduce.STACKED_BYTES):
@@ -141,6 +152,12 @@ def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> 
         return stacking.then(lambda stacked: reduce_stack(stacked, op, divisor))
 
     return start
+
+
+def _in_words(layout: Layout) -> str:
+    """The splits, in the same words on every rank."""
+    splits = [f"dim {s.dim} in {f'{s.outer} x ' * (s.outer != 1)}{list(s.sizes)}" for s in layout.splits]
+    return f"split on {' and '.join(splits)}" if splits else "whole"
 
 
 def _kind_of(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from shardwise._comm.groups import Communicator
 from shardwise._sharding import MeshInfo
 
 
@@ -16,13 +17,17 @@ class Collective(NamedTuple):
     kind: str
     what: str
     """The tensor, in words that are the same on all `ranks`."""
-    ranks: Sequence[int]
-    """World ranks, in the group's order."""
+    among: Communicator
     bytes: int
     """For other ranks. The backend's all-reduce counts its whole buffer."""
     sent: Sequence[int] = ()
     """Bytes for each of `ranks`, where the peers must expect as many."""
     got: Sequence[int] = ()
+
+    @property
+    def ranks(self) -> Sequence[int]:
+        """World ranks, in the group's order."""
+        return self.among.ranks
 
 
 class Observer:

@@ -5,17 +5,21 @@ other thread, such as the one that `dcp.async_save` starts. So the default group
 duplicate, made at its first use.
 """
 
-import os
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import Future
 from datetime import timedelta
+from threading import Thread
 
 import torch
 import torch.distributed as dist
 
-from shardwise._comm.exits import watch_at_exit
+from shardwise._comm.store import unused_part_of
+from shardwise._comm.watchdog import running_watchdog
+from shardwise._comm.whereabouts import waits_for_peers
 from shardwise._compat.dispatcher import without_modes
 from shardwise._compat.distributed import backends_of, existing_groups, new_group_among, store_of, timeout_of
+from shardwise._compat.sequence_numbers import calls_started
 
 PREFIX = "shardwise-"
 """Of their names."""
@@ -24,35 +28,34 @@ _CPU = torch.device("cpu")
 _TIME_TO_CONNECT = timedelta(minutes=5)
 
 
-def own_group(ranks: Sequence[int], like: dist.ProcessGroup, label: str, device: torch.device) -> dist.ProcessGroup:
-    """The group of `ranks` that goes by `label`, with the backend that `like` has for `device`.
+def served_device(like: dist.ProcessGroup, device: torch.device) -> torch.device:
+    """`device` if `like` has a backend for it, and else a device that it has one for."""
+    return device if device.type in backends_of(like) else torch.device(next(iter(backends_of(like))))
+
+
+@waits_for_peers
+def own_group(
+    ranks: Sequence[int], like: dist.ProcessGroup, label: str, backend: str, device: torch.device
+) -> dist.ProcessGroup:
+    """The group of `ranks` that goes by `label`, with `backend`, and otherwise like `like`.
 
     All of `ranks` must ask at the same point: the first call makes the group, and waits for them.
     """
-    backend, same_ranks = backends_of(like)[device.type], list(ranks) == dist.get_process_group_ranks(like)
+    same_ranks = list(ranks) == dist.get_process_group_ranks(like)
     if backend in ("fake", "mpi") and same_ranks:  # one sends nothing, and the other cannot be made by its members
         return like
     name = f"{PREFIX}{label}-{backend}-{zlib.crc32(repr(list(ranks)).encode()):08x}"
     for group in existing_groups():
         if group.group_name == name:
             return group
-    world, timeout = existing_groups()[0], timeout_of(like, device) or dist.default_pg_timeout
-    if _meet(ranks, like if same_ranks else world, zlib.crc32(name.encode()) >> 1, timeout):
-        timeout = _TIME_TO_CONNECT
+    world, timeout = existing_groups()[0], timeout_of(like, served_device(like, device)) or dist.default_pg_timeout
     store = unused_part_of(store_of(world), name, world.rank())
-    group = new_group_among(ranks, name, backend, store, timeout, None if device == _CPU else like.bound_device_id)
-    if backend != "fake":
-        watch_at_exit(group)
-    return group
+    if _meet(ranks, store, like if same_ranks else world, zlib.crc32(name.encode()) >> 1, timeout):
+        timeout = _TIME_TO_CONNECT
+    return new_group_among(ranks, name, backend, store, timeout, None if device == _CPU else like.bound_device_id)
 
 
-def unused_part_of(store: dist.Store, name: str, rank: int) -> dist.Store:
-    """Torchrun's store outlives restarts and destroyed groups, whose keys hold addresses that nobody answers at."""
-    prefix = f"shardwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
-    return dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/uses/{rank}', 1)}", store)
-
-
-def _meet(ranks: Sequence[int], through: dist.ProcessGroup, tag: int, timeout: timedelta) -> bool:
+def _meet(ranks: Sequence[int], store: dist.Store, through: dist.ProcessGroup, tag: int, timeout: timedelta) -> bool:
     """Wait for `ranks`, if `through` has gloo. Unlike the store, its connections tell at once that a peer has exited.
 
     Messages with a tag of their own pair up whatever collectives other threads make on `through`.
@@ -60,12 +63,34 @@ def _meet(ranks: Sequence[int], through: dist.ProcessGroup, tag: int, timeout: t
     if backends_of(through).get("cpu") != "gloo":
         return False
     peers = [dist.get_group_rank(through, rank) for rank in ranks if rank != dist.get_rank()]
+    before, check = calls_started(through), running_watchdog()
     with without_modes():
         works = [
             call([torch.zeros(1, dtype=torch.uint8, device=_CPU)], peer, tag)
             for call in (through.recv, through.send)
             for peer in peers
         ]
-    for work in works:
-        work.wait(timeout)
+    if check:
+        check.own_calls[through.group_name] += calls_started(through) - before
+    met: Future[None] = Future()
+
+    def wait() -> None:
+        try:
+            for work in works:
+                work.wait(timeout)
+            met.set_result(None)
+        except RuntimeError as error:
+            met.set_exception(error)
+
+    # If the ranks have diverged, this wait must end without disconnecting the user's group.
+    waiter = Thread(target=wait, daemon=True)
+    waiter.start()
+    while waiter.is_alive() and not (check and check.failure):
+        waiter.join(0.1)
+    # Either all ranks go on to make the group, or none does. The first to know which decides that for the others.
+    has_met = met.done() and met.result() is None
+    if check and store.compare_set("outcome", "", "met" if has_met else "given up") != b"met":
+        check.look()
+        raise check.error()
+    met.result()
     return True

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.backend import Label, all_to_all
+from shardwise._comm.backend import all_reduce, all_to_all
+from shardwise._comm.call_log import Label
 from shardwise._comm.groups import Communicator, communicator_of
-from shardwise._comm.observers import OBSERVERS, Collective, call_backend, tell
-from shardwise._comm.transfer import ShortTransfer, Transfer, finished
+from shardwise._comm.transfer import Transfer, finished
 from shardwise._sharding import MeshInfo
 
 OPS = ("sum", "avg", "min", "max")
@@ -57,10 +57,10 @@ def start_sum(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], label: Label) ->
         return start_all_reduce(x, "sum", 1, comm, label, in_place=True)
     if count == 2:
         flat, got, counts = x.view(-1), torch.empty_like(x), [0, size] if comm.rank == 0 else [size, 0]
-        return ShortTransfer([all_to_all(got.view(-1), flat, counts, counts, comm, label)], lambda: x.add_(got))
+        return Transfer([all_to_all(got.view(-1), flat, counts, counts, comm, label)], lambda: x.add_(got))
     sent, counts = x.expand(count, *x.shape).contiguous(), [1] * count
     got = torch.empty_like(sent)
-    return ShortTransfer([all_to_all(got, sent, counts, counts, comm, label)], lambda: got.sum(0))
+    return Transfer([all_to_all(got, sent, counts, counts, comm, label)], lambda: got.sum(0))
 
 
 def start_all_reduce(
@@ -80,17 +80,13 @@ def start_all_reduce(
         # Backends drop NaN from a min or max. Integers in the order of the floats keep it.
         bounds, nan = torch.iinfo(_SAME_WIDTH[wide]), buffer.isnan()
         sent = _flip_negatives(buffer).masked_fill_(nan, bounds.max if op == "max" else bounds.min)
-    if OBSERVERS:
-        tell(Collective(label[0], f"{label[1]} {dtype}".replace("torch.", ""), comm.ranks, sent.nbytes))
-    options = dist.AllreduceOptions()
-    options.reduceOp = _BACKEND_OPS[op]  # type: ignore[assignment]
 
     def finish() -> Tensor:
         if ordered:
             _flip_negatives(buffer)
         return (buffer if divisor == 1 else buffer.div_(divisor)).to(dtype)
 
-    return Transfer([call_backend(comm.group.allreduce, [sent], options)], finish, comm.on_stream)
+    return Transfer([all_reduce(sent, _BACKEND_OPS[op], comm, label, dtype)], finish, comm.on_stream)
 
 
 def _signed(x: Tensor, op: str) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardwise._comm.watchdog import running_watchdog
 from shardwise._compat.higher_order import keep_type_in_bodies
 from shardwise._compat.tracing import GraphBreak, dynamo_frame, forbids_graph_breaks, no_python_dispatcher
 from shardwise._errors import ShardError
@@ -46,6 +47,9 @@ def refuse_export() -> None:
 
 
 def lost_rank(cause: Exception) -> ShardError:
+    """The error for a collective that the backend has failed. If the ranks have diverged, it says how."""
+    if (check := running_watchdog()) and check.look(is_blocked=True):
+        return check.error()
     return ShardError(
         f"A collective failed on rank {dist.get_rank()}: a peer has exited, has timed out, or has not made the "
         f"same call. Look for an earlier error on the other ranks. The backend said: {cause}"

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.backend import Label, connect, post, report_post
+from shardwise._comm.backend import announce_post, post
 from shardwise._comm.buffers import in_huge_pages
+from shardwise._comm.call_log import Entry, Label
 from shardwise._comm.groups import Communicator, communicator_of
-from shardwise._comm.observers import OBSERVERS
 from shardwise._comm.packing import packing_for
-from shardwise._comm.transfer import PairwiseTransfer, Transfer, finished
+from shardwise._comm.transfer import Transfer, finished
 from shardwise._sharding import MeshInfo, Shape
 from shardwise._sharding.route import Block, Route, offset_of
 
@@ -39,14 +39,12 @@ def start_reshard(x: Tensor, route: Route, mesh: MeshInfo, shape: Shape, snapsho
     is_small = route.largest * x.itemsize <= PACKED_BYTES
     if is_small or not (comm := communicator_of(mesh, route.axes, x.device)).pairwise:
         return _packed(x, route, mesh, shape, snapshot, label)
-    connect(comm, x)
-    if OBSERVERS:
-        sent, got = (
-            {rank: sum(math.prod(block.size) for block in blocks) for rank, blocks in side.items()}
-            for side in (route.sent, route.received)
-        )
-        report_post(comm, x, sent, got, label)
-    return _pairwise(x.reshape(route.source_shape), route, comm, shape, snapshot)
+    sent, got = [
+        {rank: sum([math.prod(block.size) for block in blocks]) for rank, blocks in side.items()}
+        for side in (route.sent, route.received)
+    ]
+    entry = announce_post(comm, x, sent, got, label)
+    return _pairwise(x.reshape(route.source_shape), route, comm, entry, shape, snapshot)
 
 
 def _box(x: Tensor, corner: Shape, size: Shape) -> Tensor:
@@ -66,7 +64,7 @@ def _packed(x: Tensor, route: Route, mesh: MeshInfo, shape: Shape, snapshot: boo
     return transfer.then(lambda got: (unpack(got) if unpack else got).view(shape))
 
 
-def _pairwise(x: Tensor, route: Route, comm: Communicator, shape: Shape, snapshot: bool) -> Transfer:
+def _pairwise(x: Tensor, route: Route, comm: Communicator, entry: Entry, shape: Shape, snapshot: bool) -> Transfer:
     incoming = [(peer, block) for peer, blocks in route.received.items() for block in blocks]
     direct = all(_in_runs(block, x) or _fills(block, route.target_shape) for _, block in incoming)
     # If blocks must be staged, the result is made only once the outgoing ones are freed, to bound the peak.
@@ -91,16 +89,16 @@ def _pairwise(x: Tensor, route: Route, comm: Communicator, shape: Shape, snapsho
                     box = box.clone(memory_format=torch.contiguous_format)
                 leaving[block.source, block.size] = box
             calls += [(dist.isend, run, peer) for run in _runs(box, block)]
-    works = post(calls, comm)
 
     if result is not None:
-        _copy(route.kept, x, result.view(route.target_shape))
 
         def release() -> Tensor:
             leaving.clear()
             return result
 
-        return PairwiseTransfer(works, release, comm, x.device)
+        transfer = post(calls, comm, entry, release)
+        _copy(route.kept, x, result.view(route.target_shape))
+        return transfer
     kept = [_box(x, block.source, block.size) for block in route.kept]
     boxes = [*(box.clone() if snapshot else box for box in kept), *landing]
     blocks, like = [*route.kept, *(block for _, block in incoming)], x.new_empty(0)
@@ -112,7 +110,7 @@ def _pairwise(x: Tensor, route: Route, comm: Communicator, shape: Shape, snapsho
             _box(joined.view(route.target_shape), block.target, block.size).copy_(boxes.pop())
         return joined
 
-    return PairwiseTransfer(works, join_blocks, comm, x.device)
+    return post(calls, comm, entry, join_blocks)
 
 
 def _large(like: Tensor, shape: Shape) -> Tensor:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.async_tensor import waited
-from shardwise._comm.backend import UNNAMED, Label
+from shardwise._comm.backend import UNNAMED
+from shardwise._comm.call_log import Label
 from shardwise._comm.collective_op import CollectiveOp, deliver, record
 from shardwise._comm.exchange import Exchange
 from shardwise._comm.objects import device_for_counts

@@ -1,20 +1,15 @@
 """Traffic in flight."""
 
-import os
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise._comm.groups import Communicator
 from shardwise._comm.in_flight import Claim, Handles
 from shardwise._comm.refusal import lost_rank
-from shardwise._compat.distributed import timeout_in
+from shardwise._comm.whereabouts import waits_for_peers
 from shardwise._errors import ShardError
-
-_POLL_SECONDS = 1e-3
 
 
 class Transfer:
@@ -30,15 +25,16 @@ class Transfer:
         """Call at once if this may never be waited for."""
         if self._works:
             stream = torch.accelerator.current_stream(device) if self._on_stream else None
-            self._claim = Claim(Handles(self._works, None, nbytes, stream))
+            self._claim = Claim(Handles(self._works, nbytes, stream))
 
+    @waits_for_peers
     def wait(self) -> Tensor:
         if self._result is None:
             works, self._works = self._works, []
             finish, self._finish = self._finish, _failed
             try:
                 while works:
-                    self._await(works.pop())
+                    works.pop().wait()
             except ShardError:
                 raise
             except RuntimeError as error:
@@ -47,49 +43,10 @@ class Transfer:
             self._result = finish()
         return self._result
 
-    def _await(self, work: Any) -> None:
-        work.wait()
-
     def then(self, step: Callable[[Tensor], Tensor]) -> "Transfer":
         finish = self._finish
         self._finish = lambda: step(finish())
         return self
-
-
-class ShortTransfer(Transfer):
-    """For small CPU tensors. Waking a sleeping thread takes as long as the exchange, so this polls first."""
-
-    __slots__ = ()
-
-    def wait(self) -> Tensor:
-        # Never `is_completed`: it takes the work's mutex with the GIL held, and under the profiler gloo's thread
-        # takes the GIL with that mutex held. The future's flag is read without a lock.
-        if self._works:
-            done, deadline = self._works[0].get_future().done, time.perf_counter() + _POLL_SECONDS
-            while not done() and time.perf_counter() < deadline:
-                os.sched_yield()
-        return super().wait()
-
-
-class PairwiseTransfer(Transfer):
-    """Unlike a collective, a gloo send or receive is cancelled with its handle, which would strand the peer."""
-
-    __slots__ = ("_timeout",)
-
-    def __init__(
-        self, works: Sequence[Any], finish: Callable[[], Tensor], comm: Communicator, device: torch.device
-    ) -> None:
-        super().__init__(works, finish, comm.on_stream)
-        # Gloo's would keep the timeout that their group was made with. On NCCL, passing one blocks the host.
-        self._timeout = None if comm.on_stream or comm.options is None else timeout_in(comm.options)
-        stream = torch.accelerator.current_stream(device) if comm.on_stream and comm.options is not None else None
-        self._claim = Claim(Handles(self._works, self._timeout, 0, stream))
-
-    def detach(self, nbytes: int, device: torch.device) -> None:
-        self._claim.handles.bytes = nbytes
-
-    def _await(self, work: Any) -> None:
-        work.wait(self._timeout) if self._timeout else work.wait()
 
 
 def finished(result: Tensor) -> Transfer:

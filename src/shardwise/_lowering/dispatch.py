@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_autocast_dtype, get_default_dtype, is_autocast_enabled
 
+from shardwise._comm.agreement import share_error
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import (
     Op,
@@ -21,9 +22,12 @@ from shardwise._compat.dispatcher import (
     redispatch,
     schema_named,
     schema_of,
+    tree_leaves,
 )
 from shardwise._compat.transforms import in_jvp
+from shardwise._errors import ShardError
 from shardwise._lowering.call import Call, tensors_in
+from shardwise._lowering.distributed import is_distributed, run_distributed
 from shardwise._lowering.functional import lower_functional
 from shardwise._lowering.registry import DECOMPOSITIONS, RULES, Lowering, Program, crosses_ranks
 from shardwise._lowering.views import lower_view
@@ -89,8 +93,12 @@ def _kernel(name: str) -> Callable[..., Any]:
             keep_gradients_plain(function_inputs())
         if in_forward_ad() and not in_jvp():
             raise refusal(f"{op} got a ShardTensor under torch.autograd.forward_ad. Use torch.func.jvp or backward().")
-        result = step(op, args, kwargs)
-        return redispatch(op, keys, args, kwargs) if result is NotImplemented else result
+        try:
+            result = step(op, args, kwargs)
+            return redispatch(op, keys, args, kwargs) if result is NotImplemented else result
+        except Exception as error:
+            _share(error, args, kwargs)
+            raise
 
     return above_autograd
 
@@ -98,11 +106,22 @@ def _kernel(name: str) -> Callable[..., Any]:
 @never_compile
 def _below_autograd(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
-    result = (_BELOW.get(id(op)) or _BELOW.setdefault(id(op), _step_below(op)))(op, args, kwargs)
-    return op.decompose(*args, **kwargs) if result is NotImplemented else result
+    try:
+        result = (_BELOW.get(id(op)) or _BELOW.setdefault(id(op), _step_below(op)))(op, args, kwargs)
+        return op.decompose(*args, **kwargs) if result is NotImplemented else result
+    except Exception as error:
+        _share(error, args, kwargs)
+        raise
 
 
 ShardTensor.__torch_dispatch__ = classmethod(_below_autograd)  # type: ignore[assignment]
+
+
+def _share(error: Exception, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """A kernel's error may depend on the values in this rank's piece. A refusal follows from what all ranks know."""
+    spec = next((x._spec for x in tree_leaves((args, kwargs)) if type(x) is ShardTensor), None)
+    if spec is not None and not spec.traced and not isinstance(error, ShardError):
+        share_error(spec.layout.mesh, error)
 
 
 def _pass_on(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -128,6 +147,8 @@ def _step_above(op: Op) -> _Step:
 
 
 def _step_below(op: Op) -> _Step:
+    if is_distributed(op):
+        return run_distributed
     if op.is_view:
         return _decomposed_first(op, _pass_on if is_composite(op) else _cached(op, lower_view))
     if schema_of(op).is_mutable:

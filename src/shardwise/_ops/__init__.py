@@ -3,10 +3,8 @@
 from importlib import import_module
 from pkgutil import walk_packages
 
-from shardwise._compat.patches import install
 from shardwise._lowering.dispatch import intercept_ops
 
 for _module in walk_packages(__path__, f"{__name__}."):
     import_module(_module.name)
 intercept_ops()
-install("mesh")

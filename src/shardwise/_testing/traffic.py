@@ -9,6 +9,8 @@ from unittest.mock import patch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise._comm import backend
+
 
 @dataclass
 class Traffic:
@@ -22,11 +24,12 @@ class Traffic:
         return len(self.calls)
 
 
-def _to_peers(
-    group: dist.ProcessGroup, got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int], *options: Any
-) -> int:
-    own = counts_sent[group.rank()] if counts_sent else len(sent) // group.size()
-    return sent.nbytes - sent[:own].nbytes
+def _to_peers(rank: int, got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int]) -> int:
+    return sent.nbytes - sent[: counts_sent[rank]].nbytes
+
+
+def _evenly(group: dist.ProcessGroup, sent: Tensor) -> int:
+    return sent.nbytes - sent.nbytes // group.size()
 
 
 @contextmanager
@@ -46,7 +49,13 @@ def traffic() -> Iterator[Traffic]:
 
     group = dist.ProcessGroup
     with (
-        watched(group, "alltoall_base", "all_to_all", _to_peers),
+        watched(
+            group,
+            "alltoall_base",
+            "all_to_all",
+            lambda g, *args: _to_peers(g.rank(), *args[:4]) if args[3] else _evenly(g, args[1]),
+        ),
+        watched(backend, "all_to_all_by_tags", "all_to_all", lambda *args: _to_peers(args[4].rank, *args[:4])),
         watched(group, "allreduce", "all_reduce", lambda _, tensors, *rest: sum(t.nbytes for t in tensors)),
         watched(group, "broadcast", "broadcast", lambda g, ts, options: ts[0].nbytes * (g.rank() == options.rootRank)),
         watched(group, "allgather", "all_gather", lambda g, _, ts, *rest: ts[0].nbytes * (g.size() - 1)),

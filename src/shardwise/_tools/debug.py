@@ -1,34 +1,42 @@
-"""The switch that has ranks compare each op and collective before they run it."""
+"""The switch that has ranks compare each op and collective before they run it.
 
-import atexit
+The ranks gather notes of what they are about to do. That is a collective like any other, so the watchdog reports a rank
+that does not come to it.
+"""
+
 import ctypes
 import os
 import sys
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ContextDecorator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from shardwise._comm.async_tensor import waited
+from shardwise._comm.backend import gather_unobserved
 from shardwise._comm.buffers import without_lazy_signs
+from shardwise._comm.call_log import DEBUG
+from shardwise._comm.diagnosis import SAME_CALLS, diverged, unexpected_size
+from shardwise._comm.groups import Communicator, communicator_of
 from shardwise._comm.observers import ACTIVITY, OBSERVERS, Collective, Observer
+from shardwise._comm.watchdog import Watchdog, running_watchdog, watchdog
 from shardwise._compat.dispatcher import Op, current_node, is_traced, without_modes
 from shardwise._compat.nodes import MODULE_CODE
-from shardwise._compat.worlds import world_store
 from shardwise._errors import ShardError
 from shardwise._lowering.call import RUNNING_STATISTICS, tensors_in
 from shardwise._lowering.dispatch import check_ops
 from shardwise._sharding import MeshInfo
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.placements import placements_of
-from shardwise._tools.rendezvous import Note, Rendezvous
 from shardwise._tools.sites import Sites, frames, library_frames
-from shardwise._tools.text import ranks_named
 
 TIMEOUT = 60.0
+
+Note = dict[str, Any]
+"""What a rank is about to do: "does" and "at" in words, and perhaps checksums of values, or the sizes of messages."""
 
 _OWN_WORK = ("shardwise/", "torch/_dynamo/", "torch/_functorch/", "torch/_inductor/", "torch/_subclasses/")
 """The ops that these call may differ between ranks."""
@@ -38,17 +46,17 @@ _VALUES_UNUSED = {"type_as": "other"} | dict.fromkeys(("copy_", "fill_", "_forea
 class _Checker(Observer):
     compares_values = True
 
-    def __init__(self, rendezvous: Rendezvous) -> None:
-        self.rendezvous, self.sites = rendezvous, Sites()
+    def __init__(self) -> None:
+        self.sites = Sites()
 
     def collective(self, call: Collective) -> None:
-        if len(call.ranks) > 1 and world_store():
+        if call.among.watchdog and watchdog():
             sizes = {"order": list(call.ranks), "sent": call.sent, "got": call.got}
-            self._meet(call.ranks, f"the collective {call.kind} {call.what}".strip(), **sizes)
+            self._meet(call.among.on_host, f"the collective {call.kind} {call.what}".strip(), **sizes)
 
     def cutting(self, x: Tensor, mesh: MeshInfo) -> None:
         if ACTIVITY.label == "splitting" and _is_checked(mesh) and not is_traced(x):
-            self._meet(mesh.ranks, f"a split of {_described(x)}", values={"the tensor to split": _digest(x)})
+            self._meet(_on_host(mesh), f"a split of {_described(x)}", values={"the tensor to split": _digest(x)})
 
     def op(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         # The frames below are those of dispatch.
@@ -66,15 +74,24 @@ class _Checker(Observer):
                 item = "" if slot.item is None else f"[{slot.item}]"
                 values[f"the plain operand `{parameter.name}{item}`"] = _digest(x)
         listed = [*map(_described, args), *(f"{name}={_described(value)}" for name, value in kwargs.items())]
-        self._meet(spec.layout.mesh.ranks, f"{op}({', '.join(listed)})", values=values)
+        self._meet(_on_host(spec.layout.mesh), f"{op}({', '.join(listed)})", values=values)
 
-    def _meet(self, ranks: Sequence[int], does: str, **facts: Any) -> None:
-        self.rendezvous.hold(ranks, {"does": does, "at": str(self.sites.here()), **facts}, _judge)
+    def _meet(self, comm: Communicator, does: str, **facts: Any) -> None:
+        """Wait until all ranks have brought a note. If the notes differ, all raise the same error."""
+        at = str(self.sites.here())
+        with without_modes():
+            notes = gather_unobserved({"does": does, "at": at, **facts}, comm, (DEBUG, ""), does, at)
+        if problem := _judge(dict(sorted(zip(comm.ranks, notes)))):
+            raise ShardError(problem)
+
+
+def _on_host(mesh: MeshInfo) -> Communicator:
+    return communicator_of(mesh, mesh.axes, torch.device("cpu"))
 
 
 def _is_checked(mesh: MeshInfo) -> bool:
     """Autograd takes other steps on a rank with an empty piece, so in backward only collectives are compared."""
-    return len(mesh.ranks) > 1 and current_node() is None and world_store() is not None
+    return len(mesh.ranks) > 1 and current_node() is None and watchdog() is not None
 
 
 def _described(value: Any) -> str:
@@ -115,35 +132,25 @@ def _name_of(x: Tensor) -> str:
 
 
 def _judge(notes: dict[int, Note]) -> str:
-    def listed(describe: Callable[[Note], str]) -> str:
-        ranks: dict[str, list[int]] = {}
-        for rank, note in notes.items():
-            ranks.setdefault(f"{describe(note)} at {note['at']}", []).append(rank)
-        lines = [f"  {ranks_named(found)}: {text}\n" for text, found in ranks.items()]
-        return "".join(lines[:8]) + "  ...\n" * (len(lines) > 8)
+    def lines(describe: Callable[[Note], str] = lambda note: note["does"]) -> dict[int, str]:
+        return {rank: f"{describe(note)} at {note['at']}" for rank, note in notes.items()}
 
     first = next(iter(notes.values()))
     if any(note["does"] != first["does"] for note in notes.values()):
-        return (
-            f"The ranks have diverged: they make different calls.\n{listed(lambda note: note['does'])}"
-            "All ranks of a mesh must make the same calls in the same order."
-        )
+        return diverged("they make different calls", lines(), SAME_CALLS)
     for name in first.get("values", ()):
         if len({note["values"][name].rpartition(" ")[2] for note in notes.values()}) > 1:
-            return (
-                f"The ranks have diverged: {name} differs between them, in {first['does']}.\n"
-                f"{listed(lambda note, name=name: note['values'][name])}"  # type: ignore[misc]
+            return diverged(
+                f"{name} differs between them, in {first['does']}",
+                lines(lambda note, name=name: note["values"][name]),  # type: ignore[misc]
                 "A plain tensor must be equal on all ranks of the mesh. Pass the model to shardwise.sync, seed the "
-                "ranks alike, and join data that differs on purpose with ShardTensor.from_local."
+                "ranks alike, and join data that differs on purpose with ShardTensor.from_local.",
             )
     for sender, note in notes.items():
         for receiver, count in zip(note.get("order", ()), note.get("sent", ())):
             other = notes[receiver]
             if count != (expected := other["got"][other["order"].index(sender)]):
-                return (
-                    f"The ranks have diverged: rank {sender} sends {count:,} bytes to rank {receiver}, which expects "
-                    f"{expected:,}.\n{listed(lambda note: note['does'])}Give all ranks the same shapes and sizes."
-                )
+                return unexpected_size(sender, count, receiver, expected, lines())
     return ""
 
 
@@ -155,7 +162,6 @@ class debug(ContextDecorator):
     """
 
     __module__ = "shardwise"
-    _blocks = 0
     _checker: _Checker | None = None
 
     def __init__(self, timeout: float | None = None) -> None:
@@ -171,13 +177,11 @@ class debug(ContextDecorator):
 
     @torch.compiler.disable
     def __enter__(self) -> None:
-        checker = debug._checker
-        self._outer.append(checker.rendezvous.timeout if checker else None)
-        if checker:
-            checker.rendezvous.timeout = self._timeout
+        self._outer.append(Watchdog.timeout)
+        Watchdog.timeout = self._timeout
+        if debug._checker:
             return
-        debug._blocks += 1
-        checker = debug._checker = _Checker(Rendezvous(debug._blocks, self._timeout))
+        checker = debug._checker = _Checker()
         self._tagging = checker.sites.tagging()
         self._tagging.__enter__()
         OBSERVERS.append(checker)
@@ -185,23 +189,18 @@ class debug(ContextDecorator):
 
     @torch.compiler.disable
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
-        reason = f"raised {error!r:.300}" if error else f"left the debug block at {Sites.caller(sys._getframe())}"
-        self._leave(reason)
-
-    def _leave(self, how: str) -> None:
-        checker, outer = debug._checker, self._outer.pop()
-        assert checker is not None
-        if outer is not None:
-            checker.rendezvous.timeout = outer
+        Watchdog.timeout = self._outer.pop()
+        if Watchdog.timeout is not None:
             return
         check_ops(None)
-        OBSERVERS.remove(checker)
+        OBSERVERS.remove(cast(_Checker, debug._checker))
         self._tagging.__exit__(None, None, None)
         debug._checker = None
-        checker.rendezvous.close(how)
+        if (check := running_watchdog()) and not check.failure:
+            how = f"raised {error!r:.300}" if error else "left the debug block"
+            for log in [log for log in check.logs.values() if log.count]:
+                log.add((DEBUG, "end"), text=how)
 
 
 if os.environ.get("SHARDWISE_DEBUG", "").lower() not in ("", "0", "false", "no", "off"):
-    _whole_script = debug()
-    _whole_script.__enter__()
-    atexit.register(_whole_script._leave, "ended")
+    debug().__enter__()

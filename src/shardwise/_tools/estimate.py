@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from shardwise._errors import ranks_named
 from shardwise._tools.sites import Site
-from shardwise._tools.text import amount, counted, ranks_named, table
+from shardwise._tools.text import amount, counted, table
 from shardwise._tools.trace import Choice, Record, choice_table, summary, traffic_table
 
 _ROWS = 10

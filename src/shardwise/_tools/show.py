@@ -6,10 +6,10 @@ from itertools import product
 
 from torch import Tensor
 
-from shardwise._errors import ShardError
+from shardwise._errors import ShardError, ranks_named
 from shardwise._sharding import Layout, Shape, Split
 from shardwise._tensor.core import ShardTensor
-from shardwise._tools.text import amount, counted, ranks_named, table
+from shardwise._tools.text import amount, counted, table
 
 _BAR = 32
 _ROWS, _COLUMNS = 12, 6

@@ -2,26 +2,18 @@
 
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator
-from functools import cache
 from itertools import takewhile
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwise._comm.callers import owner_of, user_line
 from shardwise._compat.dispatcher import current_node
 from shardwise._compat.node_notes import note_of, noting_new_nodes
 from shardwise._compat.nodes import BACKWARD_CODE, MODULE_CODE
-
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_PYTHON = sysconfig.get_path("stdlib") + os.sep
-_TYPED = ("<stdin", "<string", "<ipython", "<python-input", "<doctest", "<console")
-"""The file names of code that the user has typed in."""
 
 
 class Site(NamedTuple):
@@ -41,19 +33,6 @@ class Site(NamedTuple):
     def __str__(self) -> str:
         text = f"{self.file}:{self.line}" if self.file else "an unknown line"
         return "the backward of " * self.backward + text + (f" (in {self.module})" if self.module else "")
-
-
-@cache
-def owner_of(filename: str) -> str:
-    """Either "user", "python", or the library and the path within it, such as "shardwise/_comm/halo.py"."""
-    if filename.startswith(_OURS) and not filename.startswith(f"{_OURS}_demo"):
-        return "shardwise/" + filename.removeprefix(_OURS).replace(os.sep, "/")
-    if filename.startswith(_TORCH):
-        return "torch/" + filename.removeprefix(_TORCH).replace(os.sep, "/")
-    cache_folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or "torchinductor_"
-    if (filename.startswith("<") and not filename.startswith(_TYPED)) or cache_folder in filename:
-        return "python" if filename.startswith("<frozen") else "torch/_inductor/generated"
-    return "python" if filename.startswith(_PYTHON) and "-packages" not in filename else "user"
 
 
 def frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -87,15 +66,8 @@ class Sites:
         if not (site.file and site.module):
             site = note_of(node) or site
         if not site.file:  # the node is older than the tagging
-            site = self.caller(sys._getframe(1))
+            site = Site(*user_line(sys._getframe(1)))
         return site._replace(backward=True)
-
-    @staticmethod
-    def caller(frame: FrameType | None) -> Site:
-        """The innermost line of the user's, even if that only calls `backward`."""
-        while frame is not None and owner_of(frame.f_code.co_filename) != "user":
-            frame = frame.f_back
-        return Site(frame.f_code.co_filename, frame.f_lineno) if frame else Site()
 
     def _of(self, start: FrameType | None) -> Site:
         file, line, inner, outer = "", 0, None, None

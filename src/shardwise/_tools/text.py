@@ -1,6 +1,6 @@
 """Tables and amounts, for reading."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 
 def amount(count: float) -> str:
@@ -23,16 +23,3 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
         "  ".join(c.rjust(n) if i in right else c.ljust(n) for i, (c, n) in enumerate(zip(row, widths))).rstrip()
         for row in rows
     )
-
-
-def ranks_named(ranks: Iterable[int]) -> str:
-    """Such as "rank 3" or "ranks 0-5, 8"."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    parts = parts if len(parts) <= 6 else [*parts[:3], "...", parts[-1]]
-    return f"rank{'s' * (sum(map(len, runs)) > 1)} {', '.join(parts)}"

@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._api.agreement import fingerprints_of, warn_if_ranks_differ
 from shardwise._api.dims import Dim, placements_for
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.split import eager, graphs, made, pipelines  # noqa: F401  # the second adds a hook
 from shardwise._api.split.arguments import changes_to_carry
 from shardwise._api.start import default_mesh, init, mesh_for
 from shardwise._api.sync import sync
+from shardwise._comm.agreement import require_same_tensors
 from shardwise._comm.collective_op import graph_call
-from shardwise._comm.groups import MESHES, device_mesh_of, keeping_split
+from shardwise._comm.groups import MESHES, device_mesh_of, keeping_split, original
 from shardwise._comm.observers import doing, is_pretended
 from shardwise._comm.refusal import refusal
 from shardwise._errors import ShardError
@@ -134,11 +134,7 @@ class _Entry:
         # `generate` calls `forward`. And a plan for one rank stands for the plain model.
         if SCOPE.in_model or (is_pretended() and dist.get_world_size() == 1):
             return self.method(*args, **kwargs)
-        given = args, kwargs
         args, kwargs, lead, changes = self._entered(args, kwargs)
-        if lead is not None:
-            mesh = lead._spec.layout.mesh
-            warn_if_ranks_differ(mesh, "A split model", lambda: fingerprints_of(_were_split(given, (args, kwargs))))
         with eager.inside(None if lead is None else lead._spec.layout):
             result = (_generated if self.__name__ == "generate" else operator.call)(self.method, *args, **kwargs)
         return _then(result, changes)
@@ -149,15 +145,17 @@ class _Entry:
         given: dict[Any, Any] = dict(enumerate(args))
         given.update({name: kwargs[name] for name in (*self.names, *kwargs) if name in kwargs})
         leads: list[ShardTensor] = []
+        sources: list[Tensor] = []
 
         def enter(x: Tensor, dim: Dim) -> Tensor:
             if isinstance(x, nn.Parameter):
                 return x
             follows = len(leads) > 0 and not isinstance(self.dim, Mapping | list)
-            x = _following(x, leads[0]) if follows else _leading(x, key, dim)
-            if isinstance(x, ShardTensor):
-                leads.append(x)
-            return x
+            entered = _following(x, leads[0]) if follows else _leading(x, key, dim)
+            if isinstance(entered, ShardTensor):
+                leads.append(entered)
+                sources.append(x)
+            return entered
 
         changes = []
         for place, value in given.items():
@@ -167,6 +165,8 @@ class _Entry:
                     given[place] = entered
                     changes += changes_to_carry(value, entered)
         lead = leads[0] if leads else None
+        if lead is not None:
+            _require_same(lead, sources)
         return [given[i] for i in range(len(args))], {name: given[name] for name in kwargs}, lead, changes
 
     def _dim_at(self, place: int | str) -> Dim:
@@ -176,10 +176,6 @@ class _Entry:
             position = self.names.index(place) if isinstance(place, str) and place in self.names else place
             return self.dim[position] if isinstance(position, int) and position < len(self.dim) else None
         return self.dim
-
-
-def _were_split(given: Any, entered: Any) -> list[Tensor]:
-    return [x for x, now in zip(leaves_of(given), leaves_of(entered), strict=True) if isinstance(now, ShardTensor)]
 
 
 def _then(result: Any, steps: list[Callable[[], None]]) -> Any:
@@ -198,6 +194,11 @@ def _generated(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 @torch.compiler.assume_constant_result
 def _key_of(device_mesh: DeviceMesh | None) -> str:
     return entry.key_of(mesh_for("A split model", device_mesh))
+
+
+@graph_call
+def _require_same(lead: ShardTensor, sources: list[Tensor]) -> None:
+    require_same_tensors(original(lead._spec.layout.mesh).key, "a split model's input", sources)
 
 
 @graph_call

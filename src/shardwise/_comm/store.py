@@ -1,0 +1,56 @@
+"""Shardwise's part of the job's key-value store. Unlike a collective, a call of the store waits for no other rank."""
+
+import os
+import pickle
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch.distributed as dist
+
+SLOTS = 64
+"""How many of a sequence's notes the store keeps. A rank that is further behind than that finds no earlier note."""
+
+
+def unused_part_of(store: dist.Store, name: str, rank: int) -> dist.Store:
+    """Torchrun's store outlives restarts and destroyed groups, whose keys hold addresses that nobody answers at."""
+    prefix = f"shardwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+    return dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/uses/{rank}', 1)}", store)
+
+
+class SharedNotes:
+    """Python values in the store, under a bounded number of keys."""
+
+    def __init__(self, store: dist.Store) -> None:
+        self._store = store
+        self._existing: set[str] = set()
+        self._counts: Counter[str] = Counter()
+        self._slots: dict[str, bytes] = {}
+
+    def write(self, key: str, value: Any) -> None:
+        self._store.set(key, pickle.dumps(value))
+
+    def write_first(self, key: str, value: Any) -> Any:
+        """Write `value` unless another rank has written one, and return the one that stands."""
+        return pickle.loads(self._store.compare_set(key, "", pickle.dumps(value)))  # type: ignore[arg-type]
+
+    def read(self, keys: Iterable[str]) -> list[Any]:
+        """The values, with None for those that nobody has written."""
+        keys = list(keys)
+        for key in set(keys) - self._existing:  # the store would wait for a key that it lacks
+            self._store.append(key, "")
+            self._existing.add(key)
+        return [pickle.loads(value) if value else None for value in self._store.multi_get(keys)]
+
+    def add(self, key: str, amount: int) -> int:
+        return self._store.add(key, amount)
+
+    def first_of_next(self, sequence: str, value: Any) -> Any:
+        """Offer this rank's next value in `sequence`, and return that of the first rank to have come this far."""
+        number = self._counts[sequence] = self._counts[sequence] + 1
+        key = f"{sequence}/{number % SLOTS}"
+        old = self._slots.get(key, b"")
+        if not old or pickle.loads(old)[0] < number:
+            self._slots[key] = self._store.compare_set(key, old, pickle.dumps((number, value)))  # type: ignore[arg-type]
+        found, first = pickle.loads(self._slots[key])
+        return first if found == number else value

@@ -1,0 +1,298 @@
+"""The ranks' check of each other. It turns a mismatch or a deadlock into the same ShardError on every rank.
+
+A thread of each rank publishes the ends of the rank's call logs in the job's store, a few times a second, and compares
+its peers' with them. The first rank to find a fault writes the message to the store. Each rank then disconnects
+shardwise's groups, which ends the waits that it is in, and raises that message from every later collective.
+"""
+
+import math
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+from weakref import WeakSet
+
+import torch.distributed as dist
+
+from shardwise._comm import diagnosis
+from shardwise._comm.call_log import ERROR, CallLog, Entry
+from shardwise._comm.diagnosis import LogReport, Report, Wait
+from shardwise._comm.in_flight import keep_forever
+from shardwise._comm.store import SharedNotes, unused_part_of
+from shardwise._comm.whereabouts import disconnect, raise_in, whereabouts
+from shardwise._compat.distributed import default_group, existing_groups
+from shardwise._compat.sequence_numbers import calls_started
+from shardwise._compat.worlds import world_store
+from shardwise._errors import ShardError
+
+BEAT_SECONDS = 0.25
+"""How often a rank reports and compares. Beyond 512 ranks that is rarer, so that the store's load stays the same."""
+STUCK_SECONDS = 2.0
+"""How long ranks must have waited for each other to count as deadlocked, since a report may be out of date."""
+LINGER_SECONDS = 1.0
+"""How long a rank that ends waits to hear whether the others have made calls that it has not."""
+REPORTED = 6
+"""How many entries of each log a report holds."""
+
+
+class Watchdog:
+    """There is one in each rank, for the default group that exists."""
+
+    timeout: float | None = None
+    """How long a peer may be late for a call. Only `debug` sets a limit."""
+
+    def __init__(self, store: dist.Store, rank: int) -> None:
+        self.world, self.rank, self.size = default_group(), rank, dist.get_world_size()
+        self.logs: dict[str, CallLog] = {}
+        self.groups: WeakSet[dist.ProcessGroup] = WeakSet()
+        """Those that shardwise's collectives run on."""
+        self.own_calls: Counter[str] = Counter()
+        """How many of the calls on each of the user's groups were shardwise's, and not made by all members."""
+        self.thread = threading.get_ident()
+        """The thread that started the check. Inputs and errors of other threads come in no fixed order."""
+        self.failure = ""
+        self.at_end: list[Callable[[], None]] = []
+        """Checks that are still to be made, before the rank ends."""
+        store = unused_part_of(store, f"check-{self.size}", rank)
+        # A connection serves one call at a time, and the rank's own may be waiting for a key.
+        self._notes, self._own_notes = SharedNotes(store.clone()), SharedNotes(store)
+        self._lock, self._stop = threading.RLock(), threading.Event()
+        self._ending, self._has_store = "", True
+        self._has_raised = self._is_interrupted = False
+        self._reported = Report()
+        self._stuck: tuple[Any, float] = None, 0.0
+        """What this rank has been waiting in, and since when."""
+        self._watcher = threading.Thread(target=self._watch, name="shardwise-watchdog", daemon=True)
+        self._watcher.start()
+
+    def log(self, name: str, ranks: Sequence[int], rank: int, in_one_order: bool) -> CallLog:
+        """The log of that name, which is made on first use."""
+        if name not in self.logs:
+            self.logs[name] = CallLog(name, ranks, rank, in_one_order)
+            self.logs[name].failure = self.error if self.failure else None
+        return self.logs[name]
+
+    def first_to_come(self, sequence: str, entry: Entry, value: Any = None) -> tuple[int, Entry, Any]:
+        """The first rank to reach this point of `sequence`, its entry and its value. Raises if the entries differ.
+
+        Of two ranks that differ, the later therefore never goes on, and neither waits for the other.
+        """
+        first = own = self.rank, entry._replace(sizes=None), value
+        if self._has_store:
+            with suppress(RuntimeError):  # its host has ended, which must not stop a correct program
+                first = self._own_notes.first_of_next(sequence, own)
+        if first[1].hash != entry.hash:
+            raise self.fail(diagnosis.different_calls({self.rank: entry, first[0]: first[1]}))
+        return first
+
+    def fail(self, message: str) -> ShardError:
+        """End the job's collectives for this reason, unless a rank has given one already. Returns the error."""
+        self._has_raised = True
+        self._declare(message)
+        return self.error()
+
+    def error(self) -> ShardError:
+        self._has_raised = True
+        return ShardError(self.failure)
+
+    def look(self, is_blocked: bool = False) -> str:
+        """Report and compare once. Returns the job's failure, or the empty string."""
+        with self._lock:
+            if self._has_store and not self.failure:
+                try:
+                    if found := self._compare(is_blocked):
+                        self._declare(found)
+                except RuntimeError:
+                    self._has_store = False
+        return self.failure
+
+    def end(self, how: str) -> None:
+        """Tell the peers that this rank makes no more calls. Raises the job's failure if this rank has not yet."""
+        has_raised, deadline = self._has_raised, time.monotonic() + LINGER_SECONDS
+        with suppress(RuntimeError):
+            while self.at_end:
+                self.at_end.pop()()
+        self._ending = how
+        self.stop()
+        with suppress(RuntimeError):
+            # The host of the store must not take it away before the others have read it, either.
+            while self._has_store and self._notes.add("stopped", 0) < self.size and time.monotonic() < deadline:
+                time.sleep(0.02)
+                self.look()
+        if self.look():
+            self._disconnect()
+            if not has_raised:
+                raise self.error()
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._watcher.join(LINGER_SECONDS)
+        if self.failure:
+            self._disconnect()
+
+    def _watch(self) -> None:
+        while not self._stop.wait(BEAT_SECONDS * max(1, self.size / 512)) and self._has_store and not self.look():
+            pass
+        with suppress(RuntimeError), self._lock:
+            if self._ending:
+                self.look()
+            self._notes.add("stopped", 1)
+        if self.failure:
+            self._free_thread()
+
+    def _latest(self) -> CallLog | None:
+        return max((log for log in list(self.logs.values()) if log.count), key=lambda log: log.time, default=None)
+
+    def _report(self, is_blocked: bool) -> Report:
+        logs = {
+            log.name: LogReport(entries, log.peers, log.in_one_order)
+            for log in list(self.logs.values())
+            if (entries := log.latest(REPORTED))
+        }
+        if self._ending:
+            return Report(logs, self._ending, has_ended=True)
+        found = whereabouts(self._thread_of_calls())
+        is_blocked = is_blocked or found.is_waiting or self._is_on_stream() or self._last_call_raised()
+        group = found.group.group_name if found.group else ""
+        groups = existing_groups() if is_blocked or group else []
+        started = {g.group_name: calls_started(g) - self.own_calls[g.group_name] for g in groups}
+        return Report(logs, found.doing, is_blocked, False, found.is_compiling, group * (group in started), started)
+
+    def _last_call_raised(self) -> bool:
+        latest = self._latest()
+        return latest is not None and latest.latest(1)[0].label[0] == ERROR
+
+    def _compare(self, is_blocked: bool) -> str:
+        own, logs = self._report(is_blocked), list(self.logs.values())
+        if own != self._reported:
+            self._notes.write(f"report/{self.rank}", own)
+            self._reported = own
+        peers = list({peer for log in logs if log.count for peer in log.peers})
+        failure, has_host_ended, *found = self._notes.read(["failure", "closing", *(f"report/{p}" for p in peers)])
+        reports = {self.rank: own} | {peer: report or Report() for peer, report in zip(peers, found)}
+
+        @cache
+        def report_of(rank: int) -> Report:
+            return reports.get(rank) or self._notes.read([f"report/{rank}"])[0] or Report()
+
+        mismatches = (
+            diagnosis.mismatch(log, self.rank, peer, reports[peer])
+            for log in logs
+            for peer in log.peers
+            if peer in reports
+        )
+        fault = failure or next(filter(None, mismatches), "") or self._endless_wait(report_of)
+        if self._ending and _hosts_store(self.rank):
+            self._notes.write("closing", True)
+        elif has_host_ended and not fault and not self._ending:
+            self._has_store = False  # torch logs a stack trace for each call of a store that is gone
+        return fault
+
+    def _endless_wait(self, report_of: Callable[[int], Report]) -> str:
+        waits = list(diagnosis.waits_of(self.rank, report_of, self.rank))
+        for wait in waits:
+            if report_of(wait.on).has_ended:
+                return diagnosis.missing(wait, {wait.on: report_of(wait.on).doing})
+        chain: list[Wait] = diagnosis.deadlock(self.rank, report_of)
+        late = next((wait for wait in waits if not report_of(wait.on).is_compiling), None)
+        counts = [log.count for log in list(self.logs.values())]
+        state, now = (counts, [report_of(wait.on) for wait in chain[:-1]], late is None), time.monotonic()
+        if state != self._stuck[0]:
+            self._stuck = state, now
+        if chain and now - self._stuck[1] > STUCK_SECONDS:
+            return diagnosis.missing(chain[0], {wait.rank: wait.call for wait in chain})
+        if late and self.timeout is not None and now - self._stuck[1] > self.timeout:
+            return diagnosis.missing(late, {late.on: report_of(late.on).doing}, self.timeout)
+        return ""
+
+    def _declare(self, message: str) -> None:
+        with self._lock:
+            if self.failure:
+                return
+            with suppress(RuntimeError):
+                message = self._notes.write_first("failure", message)
+            self.failure, self._has_raised = message, self._has_raised or self._last_call_raised()
+            for log in list(self.logs.values()):
+                log.failure = self.error
+
+    def _thread_of_calls(self) -> int:
+        latest = self._latest()
+        return latest.thread if latest else self.thread
+
+    def _interrupt(self) -> None:
+        if not (self._has_raised or self._is_interrupted or self._ending):
+            self._is_interrupted = True
+            raise_in(self._thread_of_calls(), self.error)
+
+    def _disconnect(self) -> None:
+        while self.groups:
+            disconnect(self.groups.pop())
+
+    def _free_thread(self) -> None:
+        """After a failure, see to it that the thread which makes the collectives raises, whatever it waits in."""
+        if self._is_on_stream():  # an aborted collective gives garbage and no error, and the host may wait anywhere
+            self._interrupt()
+            self._disconnect()
+        deadline = math.inf
+        # Gloo fails no message that it is in the middle of, so those that can end get a moment to do so.
+        while not self._stop.wait(BEAT_SECONDS / 2):
+            found = whereabouts(self._thread_of_calls())
+            if found.is_waiting:
+                self._disconnect()
+            elif found.group is not None and not self._has_raised:
+                # It raises when the user's collective ends. If the other ranks do not come to that, it is made to end.
+                self._interrupt()
+                deadline = min(deadline, time.monotonic() + 2 * STUCK_SECONDS)
+                if time.monotonic() > deadline:
+                    disconnect(found.group)
+
+    def _is_on_stream(self) -> bool:
+        return any(log.on_stream for log in list(self.logs.values()))
+
+
+def _hosts_store(rank: int) -> bool:
+    """Torchrun keeps the store in a process of its own. Under other launchers it ends with rank 0."""
+    return rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+
+_current: Watchdog | None = None
+_is_child = False
+
+
+def watchdog() -> Watchdog | None:
+    """That of the default group, started on first use. None if this process has no peers, or only fake ones."""
+    global _current
+    world = world_store()
+    if world is None or _is_child:
+        return None
+    if _current is None or _current.world is not default_group():
+        stop_watching()
+        _current = Watchdog(*world) if dist.get_world_size() > 1 else None
+    return _current
+
+
+def running_watchdog() -> Watchdog | None:
+    """That of the default group, if it has been started."""
+    return _current if _current is not None and _current.world is default_group() else None
+
+
+def stop_watching(ending: str = "") -> None:
+    """With an `ending` in words, the peers are told of it, and this raises if they have diverged."""
+    global _current
+    last, _current = _current, None
+    if last is not None:
+        last.end(ending) if ending else last.stop()
+
+
+def _after_fork() -> None:
+    """A child is no rank, and must keep off the connections to the store that it has inherited."""
+    global _current, _is_child
+    keep_forever(_current)
+    _current, _is_child = None, _is_child or _current is not None
+
+
+os.register_at_fork(after_in_child=_after_fork)

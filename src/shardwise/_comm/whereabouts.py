@@ -1,0 +1,77 @@
+"""Looking at the thread that makes the collectives from another one, and freeing it from a wait that cannot end."""
+
+import ctypes
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardwise._comm.callers import owner_of, place_of
+from shardwise._compat.dispatcher import without_modes
+from shardwise._compat.distributed import backends_of, default_group
+from shardwise._errors import ShardError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_WAITS: set[CodeType] = set()
+_COMPILERS = "torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py"
+_COLLECTIVES = "all_", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter"
+"""How the names of those in `torch.distributed` begin."""
+_UNUSED_TAG = 0x5357
+
+
+def waits_for_peers(function: F) -> F:
+    """Mark a function in which a thread waits for other ranks. The stack then shows that, at no cost to the caller."""
+    _WAITS.add(function.__code__)
+    return function
+
+
+class Whereabouts(NamedTuple):
+    """What a thread is in the middle of."""
+
+    doing: str
+    is_waiting: bool
+    """Whether it is in a function that `waits_for_peers`."""
+    is_compiling: bool
+    group: dist.ProcessGroup | None
+    """That of the user's own collective, if it is in one."""
+
+
+def whereabouts(thread: int) -> Whereabouts:
+    innermost = sys._current_frames().get(thread)
+    does, is_waiting, is_compiling, group = "last seen", False, False, None
+    for frame, _ in traceback.walk_stack(innermost) if innermost else ():
+        code, owner = frame.f_code, owner_of(frame.f_code.co_filename)
+        is_waiting, is_compiling = is_waiting or code in _WAITS, is_compiling or owner in _COMPILERS
+        if owner == "torch/distributed/distributed_c10d.py" and code.co_name.startswith(_COLLECTIVES):
+            does, group = f"torch.distributed.{code.co_name}", frame.f_locals.get("group") or default_group()
+    is_users = isinstance(group, dist.ProcessGroup) and not is_waiting
+    return Whereabouts(f"{does} at {place_of(innermost)}", is_waiting, is_compiling, group if is_users else None)
+
+
+def raise_in(thread: int, make_error: Callable[[], ShardError]) -> None:
+    """Have `thread` raise the error at its next Python instruction. Python takes only a class for that."""
+    kind = type("ShardError", (ShardError,), {"__module__": "shardwise", "__init__": _taking_from(make_error)})
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind))
+
+
+def _taking_from(make_error: Callable[[], ShardError]) -> Callable[..., None]:
+    return lambda self, *args: ShardError.__init__(self, *(args or make_error().args))
+
+
+def disconnect(group: dist.ProcessGroup) -> None:
+    """Fail all that waits on `group`, now and later. On gloo the peers' waits for this rank fail too."""
+    backends = set(backends_of(group).values())
+    if "gloo" in backends and group.size() > 1:
+        # Gloo has no abort, but a receive that times out closes the connections. A tag chooses the network interface.
+        for tag in range(_UNUSED_TAG, _UNUSED_TAG + 16):
+            with suppress(RuntimeError), without_modes():
+                group.recv_anysource([torch.empty(1, device="cpu")], tag).wait(timedelta(milliseconds=1))
+    if backends - {"gloo"}:
+        group.abort()
