@@ -6,7 +6,7 @@ VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo pretrained test test-all gpu-check sweep models bench scaling soak docs lint format venv
+.PHONY: demo pretrained test test-all test-oldest gpu-check sweep models bench scaling soak docs lint format venv
 
 demo: $(INSTALLED)
 	$(BIN)/python -m shardwise demo $(if $(FIELD),"$(FIELD)") $(ARGS)
@@ -19,6 +19,10 @@ test: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(BIN)/python -m pytest $(ARGS)
+
+# The guarantees about compiling and waiting, and the backports, on the oldest torch that is supported.
+test-oldest:
+	$(MAKE) test TORCH=2.11.0 ARGS="-m oldest_torch tests/comm tests/compat tests/compile"
 
 # This one installs nothing: it runs on the torch that $(PYTHON) has.
 gpu-check:

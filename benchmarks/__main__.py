@@ -8,6 +8,7 @@ from pathlib import Path
 
 from . import (
     attention,
+    checking,
     compiling,
     convolution,
     dispatch,
@@ -29,6 +30,7 @@ from .summary import draw, print_summary
 BENCHMARKS = {
     "models": whole_models.main,
     "compiling": compiling.main,
+    "checking": checking.main,
     "passes": passes.main,
     "reshard": reshard.main,
     "memory": memory.main,

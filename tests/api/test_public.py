@@ -22,8 +22,8 @@ LAYER = "(*, input_layouts=None, output_layouts=None, use_local_output=True)"
 # As the API page writes them. A name without arguments is a module, an error type or a property.
 PUBLIC = {
     shardwise: [
-        "DataLoader(dataset, dim, device_mesh=None, *, batch_size=1, shuffle=False, seed=0, drop_last=False, "
-        "collate_fn=None, data_mesh=None, **options)",
+        "DataLoader(dataset, dim, device_mesh=None, *, batch_size=1, shuffle=False, sampler=None, batch_sampler=None, "
+        "seed=0, drop_last=False, collate_fn=None, data_mesh=None, **options)",
         "GatherWarning",
         "Lazy(source, *, dtype=None, region=None, variable=None)",
         "MismatchWarning",
@@ -51,7 +51,8 @@ PUBLIC = {
         "randn(*size, dim, **options)",
         "redistribute(x, device_mesh=None, placements=None, *, sizes=None, async_op=False)",
         'rule(op, dims, *, summed="", whole="", added="")',
-        "save(target, x, *, region=None, variable=None, dims=None, coords=None)",
+        "save(target, x, *, region=None, variable=None, dims=None, coords=None, attrs=None, global_attrs=None, "
+        "compression=None)",
         "scatter(batch, dim, device_mesh=None, *, sizes=None, src=0)",
         "set_attention(*, ulysses_degree=None, fused_dropout=None)",
         "shard(batch, dim, device_mesh=None, *, sizes=None)",

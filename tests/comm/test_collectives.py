@@ -187,6 +187,7 @@ def as_data(y):
     return weight + 1
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.mesh(2)
 def test_any_first_use_waits(mesh):
     uses = {

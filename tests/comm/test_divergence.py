@@ -61,6 +61,7 @@ CALLS = {
 }
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize(
     ("case", "way"), [*((case, "packed") for case in CALLS), ("shape", "runs"), ("layout", "runs")]

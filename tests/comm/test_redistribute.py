@@ -200,6 +200,7 @@ def test_sizes_restore_an_uneven_split_and_both_derivatives_follow(mesh):
         assert_close((first.full_tensor(), second.full_tensor()), (3 * whole**2, 36 * whole**3))
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.mesh(2, (2, 2))
 def test_async_returns_before_the_peers_come_and_ignores_later_writes(mesh, tmp_path):
     whole, weight = torch.randn(2, 5, 6)

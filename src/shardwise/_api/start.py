@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise._api.joining import join, select_device
 from shardwise._api.launch import launch_of
+from shardwise._api.metrics import count_copies_once
 from shardwise._comm.forks import FORKED, INHERITED, hint_for_workers
 from shardwise._comm.groups import communicator_of, mesh_info_of, start_afresh
 from shardwise._comm.objects import from_all, transport_device
@@ -66,6 +67,7 @@ def init(
     _default = mesh[chosen] if chosen else mesh, default_group()
     DEFAULT_MESH.set(mesh_info_of(_default[0]).key)
     sync_generators(mesh_info_of(_default[0]))
+    count_copies_once(default_mesh)
     return mesh
 
 
