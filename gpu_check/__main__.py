@@ -1,25 +1,28 @@
 """Check shardwise on this machine's GPUs against one process, time its hot layers, and write one report.
 
-Without a GPU the same list runs on the CPU. The exit status is 1 if anything failed.
+Without a GPU the same list runs on the CPU. The exit status is 1 if anything failed, or has not run in time.
 """
 
 import argparse
 import os
+import re
 import sys
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
 
+from gpu_check.job import JOBS
 from gpu_check.layers import COMPILED
 from gpu_check.report import Report, machine
-from gpu_check.runner import CHECKS, Ranks, Result, run_checks, run_job, run_timings, sets_of_ranks
+from gpu_check.runner import CHECKS, FIRST, Ranks, Result, run_checks, run_job, run_timings, sets_of_ranks
 from gpu_check.timing import HOT_LAYERS
 
-JOB = "torchrun"
-TIMINGS_SHARE = 0.2
+TIMINGS_SHARE = 0.15
 """Of the time allowed, so much is kept for the timings."""
 
 
@@ -31,11 +34,11 @@ def parse() -> argparse.Namespace:
     add(
         "--minutes",
         type=float,
-        default=7.5 if torch.cuda.device_count() else 30,
-        help="what has not ended by then fails (default 7.5, or 30 without a GPU)",
+        default=8.5 if torch.cuda.device_count() else 30,
+        help="what has not ended by then fails (default 8.5, or 30 without a GPU)",
     )
     options = parser.parse_args()
-    known = [*CHECKS, *HOT_LAYERS, JOB]
+    known = [*CHECKS, *JOBS, *HOT_LAYERS]
     options.names = {name for name in known if any(fnmatchcase(name, pattern) for pattern in options.patterns)}
     if not options.names:
         parser.error(f"nothing matches {options.patterns}. The names are: {'; '.join(dict.fromkeys(known))}")
@@ -46,39 +49,57 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     options, began = parse(), time.monotonic()
-    report = Report(sets_of_ranks(), [name for name in CHECKS if name in options.names])
+    checks, jobs = ([name for name in known if name in options.names] for known in (CHECKS, JOBS))
+    report, writing = Report(sets_of_ranks(), checks, jobs), threading.Lock()
+
+    def write() -> None:
+        with writing:  # by way of another file, so that a kill leaves a whole report
+            draft = options.report.with_name(f"{options.report.name}.part")
+            draft.write_text(report.text(time.monotonic() - began))
+            draft.replace(options.report)
+
     print(machine(), flush=True)
-    try:
-        _fill(report, options.names, 60 * options.minutes)
-    finally:
-        options.report.write_text(report.text(time.monotonic() - began))
+    write()
+    _fill(report, options.names, 60 * options.minutes, write)
     print(f"{machine()}\nWrote {options.report} after {time.monotonic() - began:.0f} s.\n{report.summary()}")
-    return int(any(result.verdict == "FAILED" for result in report.results.values()))
+    return int(any(result.verdict in ("FAILED", "not run") for result in report.results.values()))
 
 
-def _fill(report: Report, wanted: set[str], seconds: float) -> None:
+def _fill(report: Report, wanted: set[str], seconds: float, write: Callable[[], None]) -> None:
     began = time.monotonic()
     checks_end = began + seconds * (1 - TIMINGS_SHARE)
 
     def tell(name: str, result: Result) -> Result:
         if result.verdict == "FAILED":
-            print(f"FAILED {name}: {result.details.strip().splitlines()[-1]}", flush=True)
+            # Torchrun's own account of a failure comes after the ranks' errors.
+            errors = re.findall(r"\b(?!ChildFailed)\w*Error: .*", result.details) or result.details.strip().splitlines()
+            print(f"FAILED {name}: {errors[-1]}", flush=True)
         return result
 
     def check(ranks: Ranks, names: list[str]) -> None:
         for name, precision, result in run_checks(ranks, names, checks_end):
             report.checks[ranks, name, precision] = tell(f"{name}, {precision}, {ranks}", result)
+            write()
         print(f"{len(names)} checks of {ranks} ended after {time.monotonic() - began:.0f} s", flush=True)
 
-    def start_job(count: int) -> None:
-        name = f"{JOB} with {count} rank(s)"
-        report.others[name] = tell(name, run_job(count, checks_end))
+    def start_job(name: str) -> None:
+        report.others[name] = result = tell(name, run_job(name, checks_end))
+        write()
+        print(f"{name}: {result.verdict} after {time.monotonic() - began:.0f} s", flush=True)
 
-    # Compiling takes as long as all the rest, so it gets ranks of its own.
-    batches = [[name for name in report.names if (name in COMPILED) == compiled] for compiled in (True, False)]
+    def start_checks(names: list[str], sets: list[Ranks]) -> list[Future[None]]:
+        return [threads.submit(check, ranks, names) for ranks in sets if names]
+
+    # Tasks start in this order. Compiling takes as long as all the rest, so it gets ranks of its own.
+    later, full_sets = (
+        [name for name in report.names if name not in FIRST],
+        [s for s in report.sets if not s.first_only],
+    )
     with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as threads:
-        tasks = [threads.submit(check, ranks, names) for names in batches if names for ranks in report.sets]
-        tasks += [threads.submit(start_job, count) for count in (1, 2) if JOB in wanted]
+        tasks = start_checks([name for name in report.names if name in FIRST], list(report.sets))
+        tasks += [threads.submit(start_job, name) for name in report.jobs]
+        for compiled in (True, False):
+            tasks += start_checks([name for name in later if (name in COMPILED) == compiled], full_sets)
     for task in tasks:
         task.result()
 
@@ -88,6 +109,7 @@ def _fill(report: Report, wanted: set[str], seconds: float) -> None:
             report.others[f"timing {name}, {precision}"] = tell(f"timing {name}", costs)
         else:
             report.costs[name, precision] = costs
+        write()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Attention on each of CUDA's kernels, by each method."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import cast
 from unittest.mock import patch
@@ -16,10 +16,11 @@ from torch.testing import assert_close
 
 import shardwise
 from gpu_check.compare import Function, Step
+from shardwise._ops.attention import team
 from shardwise._testing.splits import split
 
 SHORT, LONG = 200, 1100
-"""Tokens. Only the second are enough for blocks to be skipped and for queries to be lent."""
+"""Tokens. Only the second are enough for queries to move and, inside `_as_if_long`, for blocks to be skipped."""
 DOCUMENTS = [0, 130, 140, 800, LONG]
 KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -30,7 +31,20 @@ sdpa = partial(F.scaled_dot_product_attention, enable_gqa=True)
 _causal = partial(sdpa, is_causal=True)
 
 
-def _attention(kernel: str, heads: tuple[int, int], attend: Callable[..., Tensor], tokens: int = SHORT) -> Step:
+@contextmanager
+def _as_if_long(mesh: DeviceMesh) -> Iterator[None]:
+    """A GPU looks at a mask only from some 10,000 tokens on, too many for float64. This gives it the CPU's limit."""
+    team.team_of.cache_clear()
+    try:
+        with patch.object(team, "DEVICE_CALL", team.CPU_CALL):
+            yield
+    finally:
+        team.team_of.cache_clear()
+
+
+def _attention(
+    kernel: str, heads: tuple[int, int], attend: Callable[..., Tensor], tokens: int = SHORT, reaches: str = ""
+) -> Step:
     """`heads` are those of the queries and of the keys. With 8 of the latter they are exchanged, and with one not."""
     return Step(
         lambda: Function(attend),
@@ -39,6 +53,8 @@ def _attention(kernel: str, heads: tuple[int, int], attend: Callable[..., Tensor
         kernel and f"_scaled_dot_product_{kernel}_attention",
         half_only=kernel != "efficient",
         attention=KERNELS.get(kernel),
+        setting=_as_if_long if tokens == LONG else nullcontext,
+        reaches=reaches,
     )
 
 
@@ -53,6 +69,16 @@ def _in_window(sample: object, head: object, query: Tensor, key: Tensor) -> Tens
 def _window(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     at = torch.arange(q.shape[2], device=q.device)
     return sdpa(q, k, v, _in_window(0, 0, at[:, None], at))
+
+
+def _by_distance(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A bias as in ALiBi, which every block needs. Its values are exact in bfloat16."""
+    at = torch.arange(q.shape[2], device=q.device)
+    return sdpa(q, k, v, ((at[:, None] - at).abs() / -64).to(_autocast_dtype(q)))
+
+
+def _padded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return sdpa(q, k, v, torch.arange(q.shape[2], device=q.device)[None] < 700)
 
 
 def _masked_by_lowest(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -115,9 +141,13 @@ ATTENTION: dict[str, Callable[[DeviceMesh, str], float | None]] = {
     "flash attention, ring, grouped queries": _attention("flash", (4, 1), _causal),
     "cudnn attention, ring, grouped queries": _attention("cudnn", (4, 1), _causal),
     "flash attention, heads and a ring": _attention("flash", (4, 2), _causal),
-    "efficient attention, sliding window": _attention("efficient", (1, 1), _window, LONG),
-    "efficient attention, mask of finfo.min": _attention("efficient", (1, 1), _masked_by_lowest, LONG),
-    "attention, packed documents": _attention("", (4, 2), _documents, LONG),
-    "varlen_attn": _attention("", (2, 2), _varlen, LONG),
-    "flex_attention": _attention("", (4, 2), _flex, LONG),
+    "efficient attention, with a bias": _attention("efficient", (1, 1), _by_distance),
+    "cudnn attention, with a bias": _attention("cudnn", (1, 1), _by_distance),
+    "efficient attention, sliding window": _attention("efficient", (1, 1), _window, LONG, "_analysed"),
+    "cudnn attention, sliding window": _attention("cudnn", (1, 1), _window, LONG, "_analysed"),
+    "efficient attention, mask of finfo.min": _attention("efficient", (1, 1), _masked_by_lowest, LONG, "_analysed"),
+    "attention, padded keys": _attention("", (1, 1), _padded, LONG, "_classified"),
+    "attention, packed documents": _attention("", (4, 2), _documents, LONG, "_analysed"),
+    "varlen_attn": _attention("", (2, 2), _varlen, LONG, "_check_bounds"),
+    "flex_attention": _attention("", (4, 2), _flex, LONG, "_on_grid"),
 }

@@ -4,6 +4,7 @@ The yardstick for each tensor is one process's own rounding error: its distance 
 """
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
 import shardwise
+from shardwise._testing import rank_mesh
+from shardwise._testing.counting import python_calls
 from shardwise._testing.splits import split
 
 PRECISIONS = ("float32", "bfloat16")
@@ -28,6 +31,12 @@ Outcome = dict[str, Tensor]
 
 def autocast(mesh: DeviceMesh, precision: str) -> AbstractContextManager[Any]:
     return torch.autocast(mesh.device_type, torch.bfloat16, enabled=precision == "bfloat16")
+
+
+def as_2d(mesh: DeviceMesh) -> DeviceMesh:
+    """The ranks of a pool as a mesh with the dims "x" and "y", of which the second has 2 if there are as many."""
+    columns = min(mesh.size(), 2)
+    return rank_mesh((mesh.size() // columns, columns))
 
 
 class Function(nn.Module):
@@ -47,8 +56,8 @@ class Step:
 
     build: Callable[[], nn.Module]
     inputs: Callable[[], Sequence[Tensor]]
-    dims: Sequence[int | None]
-    """The dim to split in each input, or None."""
+    dims: Sequence[int | tuple[int, int] | None]
+    """The dim to split in each input, or None. Two dims are split over a 2-D mesh."""
     cuda_op: str = ""
     """An op that the split step must reach on a GPU, in both precisions unless `half_only`."""
     half_only: bool = False
@@ -56,9 +65,17 @@ class Step:
     """The only attention kernel allowed on a GPU, wherever `cuda_op` is expected."""
     gathers: bool = False
     compiled: bool = False
+    setting: Callable[[DeviceMesh], AbstractContextManager[Any]] = nullcontext
+    """Lowers a threshold, so that small tensors on few ranks take the path of large ones on many."""
+    reaches: str = ""
+    """A function of shardwise that the split step must call, if there are several ranks."""
 
     def __call__(self, mesh: DeviceMesh, precision: str) -> float:
         """Raises AssertionError if the step is wrong. Returns the largest share of its bound that an error takes."""
+        with self.setting(mesh):
+            return self._compared(as_2d(mesh) if isinstance(self.dims[0], tuple) else mesh, precision)
+
+    def _compared(self, mesh: DeviceMesh, precision: str) -> float:
         torch.manual_seed(0)
         model, inputs = self.build().to(mesh.device_type), [x.to(mesh.device_type) for x in self.inputs()]
         exact = _outcome(copy.deepcopy(model).double(), [x.double() if x.is_floating_point() else x for x in inputs])
@@ -76,10 +93,12 @@ class Step:
                 with (
                     nullcontext() if self.gathers else shardwise.no_gather(),
                     _ops_seen(expects and kind == "filled") as seen,
+                    python_calls() if self.reaches else nullcontext(Counter[str]()) as calls,
                 ):
                     found.append((kind, _outcome(synced, parts, forward, backward), plain))
         # Only now, so that no rank leaves its peers waiting in a collective.
         assert not expects or self.cuda_op in seen, f"it did not reach {self.cuda_op}"
+        assert not self.reaches or mesh.size() == 1 or self.reaches in calls, f"it did not reach {self.reaches}"
         return max(_share_of_bound(*run, exact, getattr(torch, precision)) for run in found)
 
 

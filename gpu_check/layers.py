@@ -1,9 +1,14 @@
 """Layers that take kernels of their own on a GPU, and others whose traffic differs there."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
+from unittest import SkipTest
+from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -12,6 +17,7 @@ from gpu_check.attention import ATTENTION
 from gpu_check.capture import captured_step
 from gpu_check.compare import Function, Step
 from gpu_check.training import fused_dropout
+from shardwise._comm import exchange
 
 
 def _on(shape: tuple[int, ...], dim: int, build: Callable[[], nn.Module], cuda_op: str = "", **options: Any) -> Step:
@@ -49,11 +55,35 @@ def _encoder() -> nn.Module:
     return nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, activation="gelu", batch_first=True)
 
 
+def _as_if_many(mesh: DeviceMesh) -> AbstractContextManager[Any]:
+    if mesh.device_type == "cuda" and "nccl" not in dist.get_backend_config():
+        raise SkipTest("gloo cannot send a CUDA tensor from one rank to another")
+    return patch.object(exchange, "FEW_RANKS", 1)
+
+
+def _point_to_point(step: Any) -> Step:
+    """The same check with the sends and receives that halos and rings use on more than 4 ranks."""
+    return replace(step, setting=_as_if_many, reaches="Exchange._pairwise")
+
+
+def _compiled_capture(mesh: DeviceMesh, precision: str) -> None:
+    captured_step(mesh, precision, compiled=True)
+
+
+def _image_to_tokens(block: nn.Module, encoder: nn.Module, x: Tensor) -> Tensor:
+    return encoder(block(x).flatten(2).mT.repeat(1, 1, 16))
+
+
 _CONVOLUTION = "cudnn_convolution"
 
 LAYERS: dict[str, Callable[[DeviceMesh, str], float | None]] = {
     **ATTENTION,
     "convolution": _image(lambda: nn.Conv2d(8, 16, 3, padding=1), _CONVOLUTION),
+    "halos, point to point": _point_to_point(_image(_block)),
+    "ring, point to point": _point_to_point(ATTENTION["flash attention, ring, grouped queries"]),
+    "2-D mesh, halos and attention": Step(
+        lambda: Function(_image_to_tokens, _block(), _encoder()), lambda: [torch.randn(2, 8, 13, 11)], [(2, 3)]
+    ),
     "convolution, large": _on((1, 16, 256, 96), 2, lambda: nn.Conv2d(16, 16, 3, padding=1), _CONVOLUTION),
     "convolution, replicate padding": _image(lambda: nn.Conv2d(8, 8, 5, 2, 2, padding_mode="replicate"), _CONVOLUTION),
     "convolution, channels last": _image(
@@ -93,7 +123,7 @@ LAYERS: dict[str, Callable[[DeviceMesh, str], float | None]] = {
 COMPILED: dict[str, Callable[[DeviceMesh, str], float | None]] = {
     "Inductor, convolution and norm": _image(_block, compiled=True),
     "Inductor, transformer layer": _on((2, 90, 64), 1, _encoder, compiled=True),
-    "Inductor, a step as a CUDA graph": captured_step,
+    "Inductor, a step as a CUDA graph": _compiled_capture,
     "fused resizing": _on((1, 4, 512, 520), 2, lambda: nn.UpsamplingBilinear2d(scale_factor=1.5), "taps"),
     "fused dropout": fused_dropout,
 }

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from gpu_check.compare import ERROR_FACTOR, PRECISIONS
-from gpu_check.runner import Ranks, Result
+from gpu_check.runner import FIRST, TOO_LATE, Ranks, Result
 from gpu_check.timing import RANKS, Cost
 
 
@@ -27,13 +27,21 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 @dataclass
 class Report:
+    """All that is planned counts as not run until it has a result, so the report holds at any moment."""
+
     sets: Sequence[Ranks]
     names: Sequence[str]
+    jobs: Sequence[str]
     checks: dict[tuple[Ranks, str, str], Result] = field(default_factory=dict)
     """By ranks, name and precision."""
     others: dict[str, Result] = field(default_factory=dict)
-    """Of jobs under torchrun, and of timings that failed."""
+    """Of jobs under torchrun, and of timings that have no figures."""
     costs: dict[tuple[str, str], Sequence[Cost]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        planned = [(ranks, name) for ranks in self.sets for name in self.names if name in FIRST or not ranks.first_only]
+        self.checks = {(*key, precision): TOO_LATE for key in planned for precision in PRECISIONS}
+        self.others = dict.fromkeys(self.jobs, TOO_LATE)
 
     @property
     def results(self) -> dict[str, Result]:
@@ -42,18 +50,23 @@ class Report:
 
     def summary(self) -> str:
         counts = Counter(result.verdict for result in self.results.values())
-        return f"{counts['ok']} passed, {counts['FAILED']} failed, {counts['left out']} skipped"
+        found = f"{counts['ok']} passed, {counts['FAILED']} failed"
+        return f"{found}, {counts['left out']} left out, {counts['not run']} not run"
 
     def text(self, seconds: float) -> str:
         failures = [f"### {name}\n\n```\n{r.details}\n```" for name, r in self.results.items() if r.verdict == "FAILED"]
+        reasons = sorted({f"- Left out: {r.details}." for r in self.checks.values() if r.verdict == "left out"})
+        others = [[name, r.verdict, r.details * (r.verdict != "FAILED")] for name, r in self.others.items()]
         parts = [
             "# shardwise GPU check",
             f"{machine()}\n{self.summary()}, in {seconds:.0f} s.",
             "## Checks",
             f"Each cell has {' / '.join(PRECISIONS)}. A number is the largest error as a share of its bound, which is "
-            f"{ERROR_FACTOR} times one process's own distance from float64.",
+            f"{ERROR_FACTOR} times one process's own distance from float64 for a layer or model.",
             _table(["Check, by ranks", *map(str, self.sets)], [self._row(name) for name in self.names]),
-            "\n".join(f"- {name}: {r.details}" for name, r in self.others.items() if r.verdict == "ok"),
+            "\n".join(reasons),
+            "## Jobs",
+            _table(["Job", "Result", "Details"], others),
             "## Hot layers",
             f"Forward and backward of one of {RANKS} ranks, without its collectives, as split / plain on one piece.",
             _table(["Layer", "Precision", "Device ms", "Ratio", "Launches", "Host ms"], self._cost_rows()),
@@ -64,7 +77,7 @@ class Report:
     def _row(self, name: str) -> list[str]:
         def cell(result: Result | None) -> str:
             if result is None:
-                return "not run"
+                return "-"
             return result.verdict if result.share is None else f"{result.share:.2f}"
 
         cells = [" / ".join(cell(self.checks.get((ranks, name, p))) for p in PRECISIONS) for ranks in self.sets]

@@ -10,26 +10,48 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from itertools import product
 from typing import NamedTuple
+from unittest import SkipTest
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from gpu_check import timing
 from gpu_check.compare import PRECISIONS
+from gpu_check.job import BACKEND, JOBS
 from gpu_check.layers import COMPILED, LAYERS
+from gpu_check.parallel import PARALLEL
 from gpu_check.stock_models import MODELS, library_of
 from gpu_check.training import TRAINING
 from shardwise._testing import RankError, RankPool, rank_mesh
 from shardwise._testing.worker import without_tf32
 
-CHECKS: dict[str, Callable[[DeviceMesh, str], float | None]] = {**LAYERS, **TRAINING, **MODELS, **COMPILED}
-CHECK_SECONDS, COMPILE_SECONDS = 90, 300
+FIRST = [
+    "convolution",
+    "group norm",
+    "flash attention, heads exchanged",
+    "flash attention, causal ring",
+    "reshard and reduce",
+    "halos, point to point",
+    "ring, point to point",
+    "efficient attention, sliding window",
+    "cudnn attention, with a bias",
+    "DDP",
+    "FSDP2",
+    "2-D mesh, halos and attention",
+    "SyncBatchNorm",
+]
+"""One check for each thing that most jobs rest on. They run before all others, and in this order."""
+_ALL: dict[str, Callable[[DeviceMesh, str], float | None]] = {**PARALLEL, **MODELS, **TRAINING, **LAYERS, **COMPILED}
+CHECKS = {name: _ALL[name] for name in (*FIRST, *_ALL)}
+CHECK_SECONDS, JOB_SECONDS, COMPILE_SECONDS = 90, 180, 300
 
 
 class Ranks(NamedTuple):
     size: int
     device_type: str
     backend: str
+    first_only: bool = False
+    """Whether these ranks run only the `FIRST` checks."""
 
     def __str__(self) -> str:
         shared = self.device_type == "cuda" and self.size > torch.cuda.device_count()
@@ -38,21 +60,21 @@ class Ranks(NamedTuple):
 
 class Result(NamedTuple):
     verdict: str
-    """"ok", "FAILED", or "left out" for want of a library."""
+    """"ok", "FAILED", "not run" for want of time, or "left out" for want of a library or a backend."""
     details: str = ""
     share: float | None = None
     """The largest error, as a share of its bound."""
 
 
-TOO_LATE = Result("FAILED", "The time ran out before it started.")
+TOO_LATE = Result("not run")
 
 
 def sets_of_ranks() -> list[Ranks]:
-    """Ranks that share a GPU are tried on both backends."""
+    """The most telling come first. Ranks that share a GPU are tried on both backends, though NCCL is slow at that."""
     gpus = torch.cuda.device_count()
     if not gpus:
-        return [Ranks(count, "cpu", "gloo") for count in (1, 2, 4)]
-    on_nccl = [Ranks(count, "cuda", "nccl") for count in (1, 2, 4) if count <= max(gpus, 2)]
+        return [Ranks(count, "cpu", "gloo") for count in (2, 4, 1)]
+    on_nccl = [Ranks(count, "cuda", "nccl", first_only=count > max(gpus, 2)) for count in (2, 4, 1)]
     return [*on_nccl, *(Ranks(count, "cuda", "gloo") for count in (2, 4) if count > gpus)]
 
 
@@ -60,6 +82,8 @@ def _check_on_rank(name: str, precision: str) -> Result:
     without_tf32()
     try:
         return Result("ok", share=CHECKS[name](rank_mesh(), precision))
+    except SkipTest as reason:
+        return Result("left out", str(reason))
     except AssertionError:  # a comparison comes after the collectives, so these ranks can go on
         return Result("FAILED", traceback.format_exc())
 
@@ -85,18 +109,25 @@ def _run_check(pool: RankPool, name: str, precision: str, deadline: float) -> Re
     return max(results, key=lambda result: (result.verdict != "ok", result.share or 0))
 
 
-def run_job(count: int, deadline: float) -> Result:
-    """Under torchrun. The details name the device and the backend that `init` chose."""
+def run_job(name: str, deadline: float) -> Result:
+    """Under torchrun. It passes if all ranks exit in time with status 0, and the details then name its backend."""
+    library, seconds = JOBS[name].library, min(JOB_SECONDS, deadline - time.monotonic())
+    if not find_spec(library):
+        return Result("left out", f"{library} is not installed")
+    if seconds <= 0:
+        return TOO_LATE
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command += [f"--nproc-per-node={count}", "-m", "gpu_check.job"]
+    command += [f"--nproc-per-node={JOBS[name].ranks}", "-m", "gpu_check.job", name]
     environ = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environ) as job:
         try:
-            output, errors = job.communicate(timeout=min(CHECK_SECONDS, deadline - time.monotonic()))
+            output, errors = job.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
             job.terminate()  # a kill would leave its ranks running
             return Result("FAILED", "".join(job.communicate()) + "The time ran out.")
-    return Result("FAILED", output + errors) if job.returncode else Result("ok", output.splitlines()[-1])
+    if job.returncode:
+        return Result("FAILED", output + errors)
+    return Result("ok", next(line for line in output.splitlines() if line.startswith(BACKEND)))
 
 
 def run_timings(

@@ -2,17 +2,24 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from gpu_check import __main__ as command
+from gpu_check import parallel
 from gpu_check.compare import PRECISIONS, Function
+from gpu_check.job import JOBS
 from gpu_check.layers import LAYERS
+from gpu_check.parallel import PARALLEL
 from gpu_check.runner import CHECKS
 from gpu_check.training import TRAINING
 from shardwise import ShardTensor
+from shardwise._ops.attention import team
 
 ROOT = Path(__file__).parents[2]
 
@@ -22,7 +29,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.slow
 def test_the_eager_checks_pass(mesh, precision):
-    for name in (*LAYERS, *TRAINING, "torch nn.Transformer"):
+    for name in (*LAYERS, *TRAINING, *PARALLEL, "torch nn.Transformer"):
         CHECKS[name](mesh, precision)
 
 
@@ -42,11 +49,44 @@ def test_a_wrong_value_or_gradient_fails(mesh, precision, error):
         with_fault(lambda y: y + error * (y - y.detach()))(mesh, precision)
 
 
+@pytest.mark.mesh(2)
+@pytest.mark.cpu_only
+def test_a_check_that_misses_its_path_fails(mesh):
+    for name, thresholds in (("halos, point to point", {}), ("attention, padded keys", {"CPU_CALL": team.DEVICE_CALL})):
+        CHECKS[name](mesh, "float32")
+        team.team_of.cache_clear()
+        with patch.dict(vars(team), thresholds), pytest.raises(AssertionError, match="did not reach"):
+            replace(CHECKS[name], setting=nullcontext)(mesh, "float32")
+    team.team_of.cache_clear()
+
+
+@pytest.mark.mesh(4)
+@pytest.mark.cpu_only
+def test_replicas_that_do_not_average_their_gradients_fail(mesh):
+    for name in PARALLEL:
+        CHECKS[name](mesh, "float32")
+    with (
+        patch.object(parallel, "DistributedDataParallel", lambda model, **_: model),
+        pytest.raises(AssertionError, match="the update of .* is off"),
+    ):
+        CHECKS["DDP"](mesh, "bfloat16")
+
+
+def test_a_run_that_is_cut_short_fails_and_says_what_has_not_run(tmp_path):
+    arguments = ["gpu_check", "DDP", "*Lightning", "--minutes", "0", "--report", str(tmp_path / "report.md")]
+    with patch.object(sys, "argv", arguments):
+        assert command.main() == 1
+    report = (tmp_path / "report.md").read_text()
+    assert "0 passed, 0 failed" in report and "| DDP | not run / not run |" in report
+    assert "| torchrun, Lightning | not run |" in report
+
+
 @pytest.mark.cpu_only
 @pytest.mark.slow
 def test_the_command_writes_one_report_and_says_that_it_had_no_gpu(tmp_path):
-    arguments = f"ARGS='batch norm' torchrun --report {tmp_path / 'report.md'}"
+    arguments = f"ARGS='batch norm' 'torchrun*' --report {tmp_path / 'report.md'}"
     done = subprocess.run(["make", "gpu-check", f"PYTHON={sys.executable}", arguments], cwd=ROOT, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = (tmp_path / "report.md").read_text()
-    assert "NO GPU" in report and "8 passed, 0 failed" in report and "| batch norm | bfloat16 |" in report
+    assert "NO GPU" in report and f"{6 + len(JOBS)} passed, 0 failed" in report
+    assert "| batch norm | bfloat16 |" in report

@@ -1,7 +1,5 @@
 """What eager code keeps from one call to the next: a bounded amount, and all that a captured CUDA graph reads."""
 
-import functools
-import gc
 import sys
 import tracemalloc
 import weakref
@@ -15,22 +13,12 @@ from torch.distributed.tensor import Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from gpu_check.capture import evict_everything
 from shardwise._comm import device_cache
-from shardwise._lowering.dispatch import intercept_ops
 from tests.compare import split
 from tests.ops.test_fusing import fused
 
 pytestmark = pytest.mark.cpu_only
-
-
-def evict_everything():
-    """Empties the caches that are bounded, as enough new lengths would."""
-    for cache in [x for x in gc.get_objects() if type(x) is functools._lru_cache_wrapper]:
-        if cache.cache_info().maxsize and str(getattr(cache, "__module__", "")).startswith("shardwise"):
-            cache.cache_clear()
-    intercept_ops()
-    gc.collect()
-    sys._clear_type_cache()
 
 
 def attention_and_autocast(x):
@@ -45,6 +33,7 @@ def test_new_lengths_leave_nothing_behind(mesh):
         for length in lengths:
             attention_and_autocast(split(torch.randn(1, 2, length, 4), mesh, 2).requires_grad_()).sum().backward()
         evict_everything()
+        sys._clear_type_cache()
         return tracemalloc.get_traced_memory()[0]
 
     kept_after([9])

@@ -2,10 +2,8 @@
 
 import copy
 import pickle
-import sys
 from contextlib import contextmanager
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,6 +13,7 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import shardwise
+from gpu_check.parallel import sync_batch_norm_on_the_cpu
 from shardwise import ShardError, ShardTensor, full
 from shardwise._comm.groups import mesh_info_of
 from shardwise._ops.norm.synced import count_plain_inputs_once
@@ -23,14 +22,7 @@ from tests.compare import KINDS, split
 
 @contextmanager
 def on_any_device():
-    name = torch._C._get_privateuse1_backend_name()
-
-    @torch.compiler.disable
-    def cpu_for_the_layer():
-        caller = sys._getframe(2).f_code.co_filename  # the first is the wrapper of `disable`
-        return "cpu" if caller == nn.modules.batchnorm.__file__ else name
-
-    with patch.object(torch._C, "_get_privateuse1_backend_name", cpu_for_the_layer), shardwise.no_gather():
+    with sync_batch_norm_on_the_cpu(), shardwise.no_gather():
         yield
 
 
