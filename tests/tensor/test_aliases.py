@@ -209,10 +209,13 @@ def test_an_element_is_out_of_date_also_on_the_rank_that_does_not_own_it(mesh, i
 @pytest.mark.cpu_only
 def test_a_view_across_cuts_does_not_miss_a_write_to_the_array_of_a_piece(mesh):
     array = np.ones(3)
-    v = ShardTensor.from_local(torch.from_numpy(array), mesh, [Shard(0)]).view(3, 2)
+    given = ShardTensor.from_local(torch.from_numpy(array), mesh, [Shard(0)])
+    returned = shardwise.local_map(lambda piece: torch.from_numpy(array))(given.clone())
+    views = given.view(3, 2), returned.view(3, 2)
     array[:] = 0
-    with pytest.raises(ShardError, match="out of date"):
-        v * 2
+    for v in views:
+        with pytest.raises(ShardError, match="out of date"):
+            v * 2
 
 
 @pytest.mark.mesh(2)
@@ -230,6 +233,7 @@ def test_an_activation_shares_no_memory_behind_autograds_back(mesh):
         (lambda: leaf * 2, join),
         (lambda: DTensor.from_local(leaf, mesh, [Shard(0)]) * 2, ShardTensor.from_dtensor),
         (lambda: join(leaf) * 2, ShardTensor.to_dtensor),
+        (lambda: join(leaf) * 2, shardwise.local_map(lambda piece: piece[:])),
     ]:
         for written in range(2):
             pair = [source()]

@@ -13,12 +13,14 @@ from shardwise._comm.collective_op import graph_call
 from shardwise._comm.objects import from_all
 from shardwise._comm.reduce import neutral
 from shardwise._comm.refusal import refusal
+from shardwise._compat.aliasing import storage_id
 from shardwise._compat.dispatcher import applier
 from shardwise._compat.worlds import world_store
 from shardwise._sharding import Layout
 from shardwise._sharding.sizes import guard_or_false, sym_max
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, redistributed, traced
+from shardwise._tensor.piece_writes import note_plain_alias
 from shardwise._tensor.placements import placements_of
 from shardwise._tensor.spec import dense_spec
 
@@ -50,6 +52,9 @@ def leave(
         raise refusal(problem)
     tracked = [x for x in pieces if x.requires_grad]
     if tracked and outputs and torch.is_grad_enabled():
+        # Autograd would not see that a write to such a result changes the argument too.
+        inputs = set(map(storage_id, tracked))
+        outputs = [y.clone() if storage_id(y) in inputs else y for y in outputs]
         outputs = list(_tie(len(outputs), not traced(lead), *outputs, *tracked))
     return outputs if placements is not None else [_joined(y, work) for y in outputs]
 
@@ -128,7 +133,10 @@ def _stray_weight(outputs: list[Tensor], pieces: list[Tensor]) -> str:
 
 def _joined(y: Tensor, work: Layout) -> Tensor:
     shape = work.whole_shape(y.shape)
-    return from_local(y, work, work, dense_spec(shape, None, y.dtype, work, traced(y)))  # type: ignore[no-any-return]
+    x: ShardTensor = from_local(y, work, work, dense_spec(shape, None, y.dtype, work, traced(y)))
+    if not x.requires_grad:  # the function may have returned its input, or a buffer that it keeps
+        note_plain_alias(x)
+    return x
 
 
 class _Tie(Function):
