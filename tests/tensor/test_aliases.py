@@ -264,6 +264,20 @@ def test_local_map_refuses_a_write_that_would_not_reach_its_argument(mesh):
 
 
 @pytest.mark.mesh(2)
+def test_a_write_to_one_ranks_piece_raises_on_all(mesh):
+    for use in (full, lambda v: v.add_(1), lambda v: v.sum()):
+        for through_view in (False, True):
+            _, x, local = joined(mesh)
+            v = x.view(3, 2)
+            if mesh.get_local_rank() == 1:
+                (v.to_local() if through_view else local).data.zero_()
+            with pytest.raises(ShardError, match="out of date"):
+                use(v)
+            torch.distributed.barrier()
+            shardwise.init()
+
+
+@pytest.mark.mesh(2)
 def test_reading_pieces_beside_a_view_across_cuts_neither_raises_nor_communicates(mesh):
     for inference in (False, True):
         with torch.inference_mode(inference):

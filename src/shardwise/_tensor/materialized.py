@@ -17,7 +17,7 @@ from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import tracking_versions, version_of
 from shardwise._sharding import Layout
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.piece_writes import Watch, has_plain_alias, watches_of
+from shardwise._tensor.piece_writes import Watch, has_plain_alias, out_of_date, watches_of
 from shardwise._tensor.spec import Spec
 
 _STALE = -1, 0, 0
@@ -64,10 +64,11 @@ class MaterializedView:
         if self._is_behind():
             self.refresh()
         if self._missed_a_write():
-            raise refusal(
+            raise out_of_date(
+                self._base,
                 f"A view across the cuts of {self._base!r} is out of date: that tensor was written through its piece, "
                 "as given by to_local() or to from_local(). The view is a copy, and the other ranks cannot know that "
-                "it must be fetched again. Take the view after the write, or write to the ShardTensor itself."
+                "it must be fetched again. Take the view after the write, or write to the ShardTensor itself.",
             )
 
     def write_back(self) -> None:

@@ -14,11 +14,13 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from shardwise._comm.agreement import share_error
 from shardwise._comm.refusal import refusal
 from shardwise._compat.aliasing import has_aliases, storage_id
 from shardwise._compat.dispatcher import is_traced, never_compile, version_of, without_modes
 from shardwise._compat.tracing import dynamo_frame
 from shardwise._compat.worlds import world_store
+from shardwise._errors import ShardError
 from shardwise._tensor.core import ShardTensor
 
 
@@ -124,14 +126,23 @@ def is_handed_out(x: ShardTensor) -> bool:
     return "handed_out" in vars(x.untyped_storage())
 
 
+def out_of_date(x: ShardTensor, message: str) -> ShardError:
+    """The error to raise. Only the ranks that wrote know of it, so the others are told."""
+    error = refusal(message)
+    if not x._spec.traced:
+        share_error(x._spec.layout.mesh, error)
+    return error
+
+
 def refuse_if_out_of_date(x: ShardTensor) -> None:
     """Raise if a view across the cuts of `x`, or of an alias, was written through its piece."""
     watches: Watches | None = vars(x.untyped_storage()).get("watches")
     if watches and any(watch.was_written() for watch in watches.handed_out.values()):
-        raise refusal(
+        raise out_of_date(
+            x,
             f"{x!r} is out of date: the to_local() of a view across cuts was written to. Such a piece is a copy of "
             "rows that other ranks hold. Write to the view itself, as in view.copy_(new), or write to the piece of "
-            "view.clone()."
+            "view.clone().",
         )
 
 
