@@ -269,3 +269,20 @@ def test_save_refuses_a_temporary_target(mesh, tmp_path):
             shardwise.save(view(), x)
         assert (view() == 1).all()
         dist.barrier()
+
+
+@pytest.mark.mesh(2)
+def test_an_array_that_is_read_only_is_refused_and_still_loads(mesh, tmp_path):
+    def create():
+        np.save(tmp_path / "x.npy", KELVIN)
+        zarr.create_array(tmp_path / "x.zarr", data=KELVIN)
+
+    once(create)
+    path = write_netcdf(tmp_path / "x.nc", {"t": (KELVIN, None, {})}, "NETCDF4")
+    x, mapped = shardwise.ones(RAW.shape, dim=0, device_mesh=mesh), np.load(tmp_path / "x.npy", "r")
+    with h5py.File(path) as hdf5, netCDF4.Dataset(path) as netcdf:
+        stored = zarr.open_array(tmp_path / "x.zarr", mode="r")
+        for array in (mapped, xarray.DataArray(mapped), stored, hdf5["t"], netcdf["t"]):
+            with pytest.raises(ShardError, match="read.only|HDF error"):
+                shardwise.save(None if dist.get_rank() else array, x)
+            np.testing.assert_array_equal(shardwise.load(array, 0, mesh).full_tensor(), KELVIN)

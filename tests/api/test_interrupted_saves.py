@@ -9,11 +9,13 @@ import resource
 import shutil
 import signal
 import sys
+from contextlib import ExitStack
 from functools import partial
 from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
+import dask.array
 import h5netcdf  # noqa: F401 (so that no forked process has to import it)
 import h5py
 import netCDF4
@@ -224,6 +226,15 @@ def test_a_failed_save_into_an_open_array_is_incomplete_until_it_is_made_up(mesh
     dist.barrier()
     if kind != "view":
         same(shardwise.load(path, 0, mesh, region=1), OLD[1])
+    if kind in ("zarr", "netCDF4"):
+        lazies = [dask.array.from_zarr(str(path))] if kind == "zarr" else []
+        with ExitStack() as files:
+            for chunks in () if lazies else (None, {}):
+                lazies += [files.enter_context(xarray.open_dataset(path, chunks=chunks)).v[:, 1:]]
+            for lazy in lazies:
+                with pytest.raises(ShardError, match="it is incomplete"):
+                    shardwise.load(lazy, 0, mesh)
+        dist.barrier()
     for rows in (slice(1, 3), slice(0, 1), slice(3, 4)):
         with pytest.raises(ShardError, match="it is incomplete"):
             shardwise.load(path, 0, mesh, region=0)
@@ -245,6 +256,19 @@ def test_an_open_file_that_cannot_grow_is_refused_before_it_is_damaged(tmp_path,
         file.createVariable("w", "f4", (file.createDimension("member", 2), "y", "x"))
     assert forked(step) == FAILED
     np.testing.assert_array_equal(xarray.load_dataset(path).v, OLD)
+
+
+def test_a_classic_file_is_put_back_if_a_record_does_not_fit_after_all(tmp_path):
+    """A quota, or another job that fills the disk, does not show in the free space beforehand."""
+
+    def step():
+        with patch("shardwise._api.files.netcdf.check_room"):
+            limited(path, "append", 3, fatal=False)
+
+    create(path := tmp_path / "old" / "3.nc", "append")
+    old = path.read_bytes()
+    assert forked(step) == FAILED
+    assert path.read_bytes() == old
 
 
 @pytest.mark.parametrize("suffix", [".nc", ".h5"])

@@ -180,6 +180,7 @@ def test_the_times_of_a_new_file_are_exact(mesh, tmp_path, suffix):
     for case, times in enumerate(
         [
             [start, start + short, start + np.timedelta64(999_999, "us")],
+            ["first", "second", "third"],  # labels need not be times
             [start + np.timedelta64(n, "ns") for n in (1, 2, 3)],
             [np.timedelta64(0, "h"), short, np.timedelta64(400, "D") + short],
             [cftime.Datetime360Day(2021, 2, 30, microsecond=n) for n in (0, 10_000, 999_990)],
@@ -359,6 +360,7 @@ def test_output_that_can_be_published(mesh, tmp_path, kind):
         ({"attrs": {"z": {"units": "m"}}}, r"attrs names \['z'\]"),
         ({"attrs": {"note": print}}, "Give text or numbers"),
         ({"coords": {"height": 10.0}}, r"'height' has other values. If it changes with each step"),
+        ({"coords": {"../height": 10.0}}, "without a slash"),
         ({"compression": "gzip"}, "Give a level"),
     ]:
         with pytest.raises(ShardError, match=message):

@@ -4,7 +4,7 @@ import base64
 import math
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -98,12 +98,30 @@ def _origin_in_xarray(array: Any) -> str:
     coords = getattr(array, "coords", {})
     labels = [(name, found.values) for name, found in coords.items() if found._in_memory or not found.ndim]
     checksums = sorted((str(name), _checksum(values)) for name, values in labels)
-    positions, wrapper = [], getattr(array, "variable", array)._data
-    while is_from("xarray", wrapper):
-        positions += getattr(getattr(wrapper, "key", None), "tuple", ())
-        wrapper = getattr(wrapper, "array", None)
+    wrappers = _wrappers(getattr(array, "variable", array)._data)
+    positions = [getattr(getattr(wrapper, "key", None), "tuple", ()) for wrapper in wrappers]
     selection = zlib.crc32(repr((checksums, as_builtins(positions))).encode())
     return f"{array.encoding.get('source')} {getattr(array, 'name', '')} {selection:08x}"
+
+
+def _wrappers(data: Any) -> Iterator[Any]:
+    """The layers of xarray's lazy indexing, from the outermost to the one that reads the file."""
+    while is_from("xarray", data):
+        yield data
+        data = getattr(data, "array", None)
+
+
+def arrays_behind(array: Any) -> list[Any]:
+    """The zarr, netCDF4 or other arrays that a lazy array of xarray or dask reads, as far as it shows them."""
+    data = getattr(array, "variable", array)._data if is_from("xarray", array) else array
+    sources = [data]
+    if is_from("dask", data):
+        layers = [layer for name, layer in data.dask.layers.items() if name.startswith("original-")]
+        sources = [source for layer in layers for source in layer.values()]
+    elif data is array:
+        return []
+    readers = [wrapper for source in sources for wrapper in _wrappers(source) if hasattr(wrapper, "get_array")]
+    return [reader.get_array() for reader in readers] + [found for found in sources if not is_from("xarray", found)]
 
 
 def identity_of(array: Any) -> str:
@@ -205,6 +223,4 @@ def file_of(array: Any) -> str | None:
         path = array.group().filepath()
     elif is_from("h5py", array):
         path = getattr(array, "_dset", array).file.filename  # a view with another dtype wraps its dataset
-    elif is_from("xarray", array) and not array._in_memory:
-        path = array.encoding.get("source")
     return os.path.realpath(path) if isinstance(path, str) and os.path.isfile(path) else None

@@ -79,9 +79,9 @@ class Coordinate(NamedTuple):
         if is_known.all() and array is not None:
             return None
         if self.values.ndim < len(self.dims) and (gap := box[0].start - length) > 0:
-            if stored.coding.missing is None:
+            if (missing := "" if numbers.dtype.kind in "OS" else stored.coding.missing) is None:
                 raise ValueError(f"its coordinate {name!r} cannot mark a step as missing. Write step {length} next")
-            numbers = np.concatenate([np.full(gap, stored.coding.missing, numbers.dtype), numbers])
+            numbers = np.concatenate([np.full(gap, missing, numbers.dtype), numbers])
             box = (slice(length, box[0].stop),)
         return Labels(box, numbers)
 
@@ -136,6 +136,7 @@ def _read(array: Any, stored: Stored, unfinished: list[Box], box: Box) -> tuple[
         is_set[...] = ~np.isnan(numbers) & ~np.ma.getmaskarray(stored.coding.decode(numbers))
     elif numbers.dtype.kind in "OSTU":
         numbers = _texts(numbers)
+        is_set[...] = numbers != ""
     for marked in unfinished:
         is_set[tuple(slice(max(i.start - j.start, 0), max(i.stop - j.start, 0)) for i, j in zip(marked, box))] = False
     return numbers, is_set

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from shardwise._api.files.classic import is_classic
 from shardwise._api.files.drafts import check_replaceable, draft_beside, look_again, publish, remove, set_aside
 from shardwise._api.files.filling import check_values, fill_at_once, fill_through
-from shardwise._api.files.formats import open_to_write
+from shardwise._api.files.formats import File
+from shardwise._api.files.labelled import Hdf5File, ZarrFile
 from shardwise._api.files.libraries import library
 from shardwise._api.files.marks import Marks
+from shardwise._api.files.netcdf import ClassicFile, NetCdf4File
 from shardwise._api.files.opening import SUFFIXES, format_in, open_dataset, variables_in
 from shardwise._api.files.pieces import Pieces
 from shardwise._api.files.slabs import together
@@ -125,7 +128,7 @@ class _Writer:
             self.files.callback(remove, self.draft)
         elif (kind := format_in(self.given)) == "npy":
             raise ValueError("it exists, and holds a .npy array. Remove it first")
-        file = open_to_write(self.draft or path, kind, self.group, self.files)
+        file = _open_to_write(self.draft or path, kind, self.group, self.files)
         self.change = Change(file, _variables(pieces, options, region))
         writers = Writers.BY_CHUNK if kind == "zarr" else Writers.ONE_OPENER
         return _Room(self.draft or path, kind, self.change.targets(writers))
@@ -135,10 +138,12 @@ class _Writer:
         if (kind := format_in(self.given)) != "npy":
             with ExitStack() as files:
                 found = open_dataset(self.path, kind, files)
-                others = [] if hasattr(found, "shape") else [name for name in variables_in(found) if name != UNNAMED]
-            if others:
+                if hasattr(found, "shape"):
+                    raise ValueError("it is a single Zarr array. To write into it, open it and pass that")
+                names = variables_in(found)
+            if names != [UNNAMED]:
                 raise ValueError(
-                    f"it has the variables {others}, which a tensor without a name would replace. "
+                    f"it has the variables {names}, which a tensor without a name would replace. "
                     'Name the variable, as in variable="t2m", or remove the file'
                 )
         return True
@@ -160,6 +165,13 @@ class _Writer:
         if self.draft:
             publish(self.draft, self.path)
             Marks.beside(self.path).clear_file()
+
+
+def _open_to_write(path: Path, kind: str, group: str, files: ExitStack) -> File:
+    """Open a group of a file of this format, and make either if it does not exist."""
+    if kind == "netcdf":
+        return (ClassicFile if path.is_file() and is_classic(path) else NetCdf4File)(path, group, files)
+    return (Hdf5File if kind == "hdf5" else ZarrFile)(path, group, files)
 
 
 def _variables(pieces: Pieces, options: Options, region: Any) -> Variables:

@@ -14,7 +14,6 @@ import io
 import os
 import struct
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +38,11 @@ class Transaction(io.RawIOBase):
     def __init__(self, path: Path) -> None:
         self._file = path.open("r+b", buffering=0)
         self._old_size: int | None = None
-        self._held = tempfile.TemporaryFile(buffering=0, dir=path.parent)  # noqa: SIM115
+        folder = path.parent if os.access(path.parent, os.W_OK) else None
+        self._held = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         self._error: OSError | None = None
         if os.environ.get("HDF5_USE_FILE_LOCKING", "").upper() not in ("FALSE", "0"):
-            _lock(fcntl.flock, self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the lock that HDF5 itself takes
+            _lock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the lock that HDF5 itself takes
         _replay(self._file)
         self._old_size = self._size = os.fstat(self._file.fileno()).st_size
         self._changed = np.zeros(ceil_div(self._size, PAGE_BYTES), bool)
@@ -134,14 +134,11 @@ def finish_journal(path: Path) -> None:
     if not os.access(path, os.W_OK):
         raise OSError("it is incomplete, since a save was killed. Load it once with permission to write, to finish it")
     with path.open("r+b", buffering=0) as file:
+        _lock(file, fcntl.LOCK_SH)  # this keeps writers out, and several ranks may copy the same bytes at once
         _replay(file)
 
 
 def _replay(file: io.FileIO) -> None:
-    if _footer_of(file) is None:
-        return
-    # Several ranks may find the journal at once. This kind of lock does not keep HDF5 from opening the file.
-    _lock(fcntl.lockf, file, fcntl.LOCK_EX)
     if (footer := _footer_of(file)) is None:
         return
     start, page_bytes, count, size = footer
@@ -166,9 +163,9 @@ def _page(file: Any, offset: int) -> bytes:
     return os.pread(file.fileno(), PAGE_BYTES, offset)
 
 
-def _lock(lock: Callable[[Any, int], Any], file: io.FileIO, flags: int) -> None:
+def _lock(file: io.FileIO, flags: int) -> None:
     try:
-        lock(file, flags)
+        fcntl.flock(file, flags)
     except BlockingIOError:
         raise OSError("it is open, in this process or another. Close it first") from None
     except OSError:

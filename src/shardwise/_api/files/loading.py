@@ -1,6 +1,5 @@
 """`load`. A rank sees only its own slices, if any, so the ranks settle the dtype after reading."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,14 +67,6 @@ def load(
     if first.splits and 0 not in first.shape:
         _compare_samples(lazy, reports, mesh)
     return from_piece(reader.local, first.shape, reader.layout)
-
-
-def warn_of_raw_values(caller: str, name: str, ignored: str) -> None:
-    warnings.warn(
-        f"{caller} gives the values of {name} as they are stored, but {ignored}. To have them decoded, "
-        "open the file with netCDF4, with xarray, or with scipy's maskandscale=True.",
-        stacklevel=3,
-    )
 
 
 def _compare_samples(lazy: Lazy, reports: list[Report], mesh: MeshInfo) -> None:

@@ -114,7 +114,7 @@ class Marks(NamedTuple):
                 return Marks(_RemoteFolder(array.store_path / ".incomplete"))
             root = getattr(array.store, "root", None)
             return Marks.within(Path(root, array.path)) if root else None
-        if not is_from("xarray", array) and (file := file_of(array)):
+        if file := file_of(array):
             is_netcdf = is_from("netCDF4", array)
             name = f"{array.group().path}/{array.name}" if is_netcdf else getattr(array, "_dset", array).name
             return Marks.beside(file, (name or "").lstrip("/"))
@@ -163,7 +163,8 @@ class Marks(NamedTuple):
                     part = ", ".join(f"{rows.start}:{rows.stop}" for rows in box)
                     raise OSError(
                         f"it is incomplete, since a save of the part [{part}] has not finished. Save that part again, "
-                        f"or read a region outside it. If you have written it by other means, delete {self.folder}"
+                        f"or load a region outside it from the path. "
+                        f"If you have written it by other means, delete {self.folder}"
                     )
 
     def _all(self) -> Iterator[tuple[str, str, list[Box]]]:

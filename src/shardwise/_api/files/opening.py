@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise._api.files.arrays import (
+    arrays_behind,
     attributes_of,
     coding_of,
     decodes_itself,
@@ -106,8 +107,8 @@ def open_all(lazy: Lazy, files: ExitStack) -> tuple[list[Opened], bool]:
         region = Region.of(lazy._region, tuple(map(int, array.shape))[:: -1 if transposed else 1], names)
         kept = tuple(name for dim, name in enumerate(names) if dim not in region.dropped)
         where = origin or origin_of(array)
-        if origin is None and (file := file_of(array)):
-            _check_file_of(array, file)
+        if origin is None:
+            _check_opened(array)
         if marks := Marks.of(array, transposed):
             marks.check(region)
         found.append(Opened(array, transposed, region, kept, where and f"{where} {region.picks}", _coding_for(array)))
@@ -120,8 +121,14 @@ def _coding_for(array: Any) -> Coding | None:
     return coding_of(array) if attributes_of(array) else None
 
 
-def _check_file_of(array: Any, file: str) -> None:
-    """Raise if the file of a variable that the user has opened is not whole."""
+def _check_opened(array: Any) -> None:
+    """Raise if the file of an array that the user has opened is not whole."""
+    for stored in arrays_behind(array):  # which part of it is read is not known
+        _check_opened(stored)
+        if marks := Marks.of(stored):
+            marks.check(Region.of(None, stored.shape))
+    if (file := file_of(array)) is None:
+        return
     if is_classic(file):
         if is_from("netCDF4", array):
             array.group().sync()

@@ -43,7 +43,6 @@ class Report:
     """Their dtypes, unless one was chosen beforehand."""
     masked: bool = False
     exceeds_float64: bool = False
-    ignored: str = ""
 
 
 class Reader:
@@ -78,7 +77,7 @@ class Reader:
             for part, at in zip(parts, product(*map(range, stacks.values())), strict=True):
                 if all(rows.start <= index < rows.stop for index, rows in zip(at, box)):
                     self._read_part(part, box[len(at) :], tuple(index - rows.start for index, rows in zip(at, box)))
-            if 0 in shape and decodes_itself(parts[0].array):  # no rank has a slab to tell the dtype by
+            if 0 in shape and _is_recoded_by_netcdf4(parts[0].array):  # no rank has a slab to tell the dtype by
                 self._note_dtype(_decoded_dtype(parts[0]))
         return self.report
 
@@ -122,7 +121,7 @@ def _values_in(part: Opened, box: Box) -> Iterator[tuple[Box, Tensor, Tensor | N
     """A box of the region, a slab at a time: the place in `_as_stored` of that box, the values and their mask."""
     array, region = part.array, part.region.narrowed(box)
     region = region._replace(picks=region.picks[::-1]) if part.transposed else region
-    itemsize = _decoded_dtype(part).itemsize
+    itemsize = 8 if _is_recoded_by_netcdf4(array) else _claimed_dtype(part).itemsize
     stored = undecoded(array) if part.coding or is_scipy_variable(array) else array
     for slab, wanted in region.reads(tuple(map(int, array.shape)), read_unit_of(array), itemsize):
         values, mask = _values_and_mask(part.coding.decode(stored[slab]) if part.coding else stored[slab])
@@ -158,6 +157,10 @@ def _check_stackable(parts: list[Opened], count: int) -> None:
         raise ValueError(f"arrays with the dims {names} cannot be stacked. Read them one at a time")
 
 
+def _is_recoded_by_netcdf4(array: Any) -> bool:
+    return decodes_itself(array) and not {*PACKING, "_Unsigned"}.isdisjoint(array.ncattrs())
+
+
 def _claimed_dtype(part: Opened) -> torch.dtype:
     stored = _torch_dtype(dtype_of(part.array))
     return _torch_dtype(part.coding.decode(np.empty(0, part.coding.dtype)).dtype) if part.coding else stored
@@ -166,7 +169,7 @@ def _claimed_dtype(part: Opened) -> torch.dtype:
 def _decoded_dtype(part: Opened) -> torch.dtype:
     """That of the array's slices. Only netCDF4 claims another."""
     array, claimed = part.array, _claimed_dtype(part)
-    if not decodes_itself(array) or {*PACKING, "_Unsigned"}.isdisjoint(array.ncattrs()):
+    if not _is_recoded_by_netcdf4(array):
         return claimed
     found = _values_and_mask(array[tuple(slice(0, min(n, 1)) for n in array.shape)])[0].dtype
     return claimed if _holds(claimed, found) else found

@@ -20,7 +20,7 @@ from shardwise._api.files.opening import SUFFIXES
 from shardwise._api.files.pieces import Pieces, mesh_info_for
 from shardwise._api.files.regions import as_builtins
 from shardwise._api.files.slabs import together
-from shardwise._api.files.targets import Held, Writers, private_memory
+from shardwise._api.files.targets import Held, Writers, private_memory, try_netcdf4
 from shardwise._errors import ShardError
 
 
@@ -133,6 +133,7 @@ def _to_array(pieces: Pieces, array: Any, holders: dict[int, Held], failure: str
         marks = None if array is None else Marks.of(array)
         if pieces.coordinate in pieces.boxes:
             check_values(pieces.local, target.coding, pieces.dtype)
+        try_netcdf4(array, target.box)
 
     def mark(writer: int) -> tuple[str, str] | None:
         return (marks.array, marks.add(target.box)) if marks and pieces.coordinate == writer else None

@@ -11,7 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._api.files.arrays import bases_of, coding_of, dim_names_of, file_of, is_scipy_variable, unit_of
+from shardwise._api.files.arrays import (
+    bases_of,
+    coding_of,
+    dim_names_of,
+    file_of,
+    is_scipy_variable,
+    undecoded,
+    unit_of,
+)
 from shardwise._api.files.coding import Coding
 from shardwise._api.files.drafts import check_room
 from shardwise._api.files.libraries import is_from
@@ -97,10 +105,24 @@ def _check_writable(array: Any) -> None:
             "it is lazy, so a write would change a copy and never its file. Pass the zarr array or the netCDF4 "
             "variable behind it. Or load it into memory, save into that, and then store it"
         )
-    if isinstance(array, np.ndarray) and not array.flags.writeable:
+    if _is_read_only(array):
         raise ValueError("it is read-only")
     if isinstance(array, Tensor) and array.is_meta:
         raise TypeError("it is on the meta device, which holds no values")
+
+
+def _is_read_only(array: Any) -> bool:
+    if is_from("h5py", array) or is_from("h5netcdf", array):
+        return bool(getattr(array, "_h5ds", array).file.mode == "r")
+    values = bases_of(array)[0]
+    return not values.flags.writeable if isinstance(values, np.ndarray) else is_from("zarr", array) and array.read_only
+
+
+def try_netcdf4(array: Any, box: Box) -> None:
+    """netCDF4 does not tell whether a file is open for writing, so this writes one element back as it is."""
+    if is_from("netCDF4", array) and all(rows.start < rows.stop for rows in box):
+        first = tuple(slice(rows.start, rows.start + 1) for rows in box) or ...
+        undecoded(array)[first] = undecoded(array)[first]
 
 
 def _writers_of(array: Any) -> Writers:

@@ -53,6 +53,10 @@ class Change:
         dims = _dims_of(wanted, next(iter(existing.values()), None))
         for stored in existing.values():
             _dims_of(wanted._replace(dims=dims), stored)
+        if bad := [
+            name for name in (*dims, *wanted.coords) if not isinstance(name, str) or "/" in name or not name.strip(".")
+        ]:
+            raise ValueError(f"{bad[0]!r} cannot be the name of a dim or a coordinate. Give a word without a slash")
         indices = dict(zip(dims, indices_by_dim(wanted.region, len(dims), dims), strict=True))
         steps = {dim: int(at) for dim, at in indices.items() if not isinstance(at, slice) and np.ndim(at) == 0}
         coords = coordinates_in(wanted.coords, file, dims, steps)
