@@ -134,8 +134,8 @@ def _moved(local: Tensor, spec: Spec, source: Layout, target: Layout) -> Tensor:
     if order is None or not source.splits:
         return move(local, spec.shape, source, target)
     permute = _permuted if spec.traced else _cached_permuted
-    back, *in_memory_order = permute(order, spec.shape, source, target)
-    return move(local.permute(order), *in_memory_order, order=order).permute(back)
+    back, shape, source, target = permute(order, spec.shape, source, target)
+    return move(local.permute(order), shape, source, target, order=order).permute(back)
 
 
 def _permuted(order: Shape, shape: Shape, source: Layout, target: Layout) -> tuple[Any, ...]:
