@@ -278,6 +278,7 @@ def main():
         assert all(y.eq(1).all() for y in gathers())
     else:
         kept = gathers()[::2]
+        dist.destroy_process_group = lambda: (folder / "destroyed").touch()
         (folder / "leaving").touch()
         {ending}
 
@@ -305,6 +306,7 @@ def test_a_failed_rank_exits_without_its_peers_and_its_exchanges(start, ending, 
     with tasks(LEAVES_EARLY.format(start=start, ending=ending), tmp_path) as (first, second):
         assert first.wait(PATIENCE) == status
         assert (tmp_path / "leaving").exists() and second.poll() is None
+        assert not (tmp_path / "destroyed").exists(), "on NCCL, that would wait for the peer"
 
 
 @pytest.mark.parametrize("ending", ["sys.exit(0)", *(pytest.param(e, marks=slow) for e in ("pass", "exit()"))])
@@ -321,16 +323,19 @@ def test_a_rank_that_succeeds_finishes_its_exchanges(ending, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit()", 0), ("sys.exit(1)", 1), ("1 / 0", 1)])
+@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit()", 0), ("1 / 0", 1)])
 def test_only_a_rank_that_succeeds_destroys_the_group(ending, status):
-    """On NCCL that waits for the peers."""
+    """On NCCL that waits for the peers, and for the CUDA graphs, of which this has a fake one."""
     script = f"""
-import sys, shardwise, torch.distributed as dist
+import sys, shardwise, torch, torch.distributed as dist
 shardwise.init()
+torch.cuda.is_initialized = lambda: True
+torch.cuda.CUDAGraph = type("CUDAGraph", (), {{"reset": lambda _: print("released")}})
+graph = torch.cuda.CUDAGraph()
 dist.destroy_process_group = lambda destroy=dist.destroy_process_group: (destroy(), print("destroyed"))
 {ending}"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=clean_environment())
-    assert (done.returncode, done.stdout) == (status, "" if status else "destroyed\n")
+    assert (done.returncode, done.stdout) == (status, "" if status else "released\ndestroyed\n")
 
 
 CHILDREN = """

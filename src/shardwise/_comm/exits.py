@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise._comm import in_flight
-from shardwise._comm.watchdog import stop_watching
+from shardwise._comm.watchdog import announce_end
 from shardwise._compat.distributed import existing_groups
 
 GRACE_SECONDS = 5.0
@@ -41,16 +41,20 @@ class _Exit:
         returned = dis.opname[self.script.f_code.co_code[self.script.f_lasti]].startswith("RETURN")
         error = None if returned else getattr(sys, "last_value", None)
         del self.script
+        have_all_ended = False
         try:
-            stop_watching(f"ended with {type(error).__name__}: {error!s:.500}" if error else "ended")
+            have_all_ended = announce_end(f"ended with {type(error).__name__}: {error!s:.500}" if error else "ended")
         finally:
-            self._finish() if returned else self._abandon(GRACE_SECONDS if error is None else 0)
+            if returned or (have_all_ended and error is None):
+                self._finish()
+            else:
+                self._abandon(GRACE_SECONDS if error is None else 0)
 
     def _abandon(self, grace: float) -> None:
         # A group's destructor waits for its collectives.
         in_flight.keep_forever([*existing_groups(), *self.groups])
         if grace:
-            finishing = threading.Thread(target=self._finish, daemon=True)
+            finishing = threading.Thread(target=in_flight.finish_all, daemon=True)
             finishing.start()
             finishing.join(grace)
         in_flight.abandon_all()

@@ -110,23 +110,31 @@ class Watchdog:
                     self._has_store = False
         return self.failure
 
-    def end(self, how: str) -> None:
-        """Tell the peers that this rank makes no more calls. Raises the job's failure if this rank has not yet."""
+    def end(self, how: str) -> bool:
+        """Tell the peers that this rank makes no more calls. Returns whether all ranks have ended, and are in step.
+
+        Raises the job's failure, if there is one that this rank has not raised yet.
+        """
         has_raised, deadline = self._has_raised, time.monotonic() + LINGER_SECONDS
         with suppress(RuntimeError):
             while self.at_end:
                 self.at_end.pop()()
         self._ending = how
         self.stop()
+        self.look()
+        ended = 0
         with suppress(RuntimeError):
+            ended = self._notes.add("ended", 1) if self._has_store else 0
             # The host of the store must not take it away before the others have read it, either.
-            while self._has_store and self._notes.add("stopped", 0) < self.size and time.monotonic() < deadline:
+            while self._has_store and ended < self.size and time.monotonic() < deadline:
                 time.sleep(0.02)
                 self.look()
+                ended = self._notes.add("ended", 0)
         if self.look():
             self._disconnect()
             if not has_raised:
                 raise self.error()
+        return ended == self.size and not self.failure
 
     def stop(self) -> None:
         self._stop.set()
@@ -137,11 +145,7 @@ class Watchdog:
     def _watch(self) -> None:
         while not self._stop.wait(BEAT_SECONDS * max(1, self.size / 512)) and self._has_store and not self.look():
             pass
-        with suppress(RuntimeError), self._lock:
-            if self._ending:
-                self.look()
-            self._notes.add("stopped", 1)
-        if self.failure:
+        if self.failure and not self._stop.is_set():
             self._free_thread()
 
     def _latest(self) -> CallLog | None:
@@ -280,12 +284,16 @@ def running_watchdog() -> Watchdog | None:
     return _current if _current is not None and _current.world is default_group() else None
 
 
-def stop_watching(ending: str = "") -> None:
-    """With an `ending` in words, the peers are told of it, and this raises if they have diverged."""
+def stop_watching() -> None:
     global _current
     last, _current = _current, None
     if last is not None:
-        last.end(ending) if ending else last.stop()
+        last.stop()
+
+
+def announce_end(how: str) -> bool:
+    """`Watchdog.end`, even if the default group has been destroyed."""
+    return _current is None or _current.end(how)
 
 
 def _after_fork() -> None:
