@@ -16,7 +16,7 @@ from shardwise._compat.versions import before
 
 _IN_OUR_CALL = ContextVar("in_our_call", default=False)
 _CONSTANTS: list[Any] = []
-_KINDS: list[type] = []
+_KINDS: list[Any] = []
 """ShardTensor, and then the type of a collective's result."""
 
 

@@ -7,11 +7,11 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.autograd.graph import _engine_run_backward
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from shardwise._compat.dispatcher import applier
+from shardwise._compat.patches import STAGES, needed_for
 
 
 @contextmanager
@@ -49,8 +49,10 @@ def is_starting_gradient() -> bool:
     return type(node) is torch._C._functions.AccumulateGrad and node.variable.grad is None  # type: ignore[attr-defined]
 
 
-BACKWARD_CODE = _engine_run_backward.__code__
+BACKWARD_CODE = None
 """The frame in which a thread starts a backward pass."""
+with needed_for(STAGES["mesh"]):
+    BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
 MODULE_CODE = torch.nn.Module._call_impl.__code__
 """The frame in which a module, its `self`, runs with its hooks."""
 

@@ -16,15 +16,14 @@ import torch
 from torch._dynamo.exc import TorchDynamoException as CompilerError
 from torch._dynamo.exc import Unsupported as GraphBreak
 from torch._dynamo.symbolic_convert import tls as dynamo_state
-from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as untraced
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 
-from shardwise._compat.patches import changes, replaces
+from shardwise._compat.patches import STAGES, changes, needed_for, replaces
 from shardwise._compat.versions import before
 
 __all__ = ["CompilerError", "FakeTensorMode", "GraphBreak", "dynamo_state", "untraced"]
@@ -46,7 +45,9 @@ def fake_mode_of(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any]
 def mode_for(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     """What ops on `tensor` need. AOTAutograd flattens its results after it has left its own mode."""
     is_off = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is None
-    return FunctionalTensorMode() if is_off and type(tensor) is FunctionalTensor else nullcontext()
+    if is_off and type(tensor) is FunctionalTensor:
+        return torch._subclasses.functional_tensor.FunctionalTensorMode()
+    return nullcontext()
 
 
 def note_differentiable_write(local: torch.Tensor) -> None:
@@ -60,7 +61,10 @@ def note_differentiable_write(local: torch.Tensor) -> None:
 
 def order_calls(library: torch.library.Library, name: str) -> None:
     """Chain an op's calls in every graph, so that none is merged, dropped, reordered or recomputed."""
-    library._register_effectful_op(name, EffectType.ORDERED)
+    with needed_for(STAGES["compiler"]):
+        from torch._library.effects import EffectType
+
+        library._register_effectful_op(name, EffectType.ORDERED)
 
 
 def unknown_size() -> Any:
