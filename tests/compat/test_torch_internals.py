@@ -17,6 +17,12 @@ from tests.torch_names import UNTYPED, missing_names, required_names
 
 SOURCE = Path(shardwise.__file__).parent
 INTERNALS = SOURCE / "_compat"
+OTHER_LIBRARIES = {
+    *("_attributes", "_data", "_dset", "_h5ds", "_in_memory"),  # of the file libraries
+    *("_buffers", "_sync_dist", "_synced", "_synced_tensors"),  # of metrics
+    *("_accelerator_connector", "_combined_loader", "_data_fetcher", "_is_accelerate_prepared", "_restarting"),
+}
+"""Private names that are not torch's. The tests of files, metrics and trainers run the code that uses them."""
 
 
 def dotted(node):
@@ -70,7 +76,7 @@ def attributes_in(path):
 @cache
 def our_attributes():
     """The names that our classes define, or set on themselves."""
-    names = {"_asdict", "_fields", "_make", "_replace", *_STATE}  # the first are of named tuples
+    names = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", *_STATE}  # the first are of named tuples
     for path in SOURCE.rglob("*.py"):
         tree = ast.parse(path.read_text())
         for scope in (tree, *(node for node in ast.walk(tree) if isinstance(node, ast.ClassDef))):
@@ -94,7 +100,7 @@ def foreign_attributes(path):
         for owner, name in attributes_in(path)
         if owner not in ("self", "sys", "os")
         and not name.startswith("_shardwise")
-        and name not in ("_data", "_in_memory")  # xarray's, which `test_file_libraries.py` covers
+        and name not in OTHER_LIBRARIES
         and (name not in our_attributes() or hasattr(torch.Tensor, name))
     }
 

@@ -4,11 +4,13 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import shardwise
 from shardwise import ShardError
+from tests.comm.test_divergence import fails_everywhere
 from tests.compare import check
 
 
@@ -52,3 +54,23 @@ def test_the_accumulated_limit_is_an_error_and_other_functions_keep_their_limit(
         for name in "abc":
             torch.compile(plain, backend=counter)(torch.ones(4), name)
     assert counter.frame_count == 1
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("way", ["stance", "break in a loop"])
+def test_a_rank_that_runs_eagerly_for_another_reason_fails_on_all(mesh, way):
+    def function(model, x):
+        for _ in range(1):
+            if is_odd and way != "stance":
+                torch._dynamo.graph_break()
+        return F.linear(F.linear(x, model[0].weight).tanh(), model[1].weight).sum()
+
+    def step():
+        with torch.compiler.set_stance("force_eager" if is_odd and way == "stance" else "default"):
+            torch.compile(function, backend="aot_eager")(model, x).backward()
+        x.sum()
+
+    is_odd = mesh.get_local_rank() == 1
+    model = shardwise.sync(nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 2)).to(mesh.device_type), mesh)
+    x = shardwise.shard(torch.randn(7, 4), 0, mesh)
+    fails_everywhere(step, "diverged")

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from shardwise._comm.agreement import share_error
 from shardwise._comm.refusal import refusal
 from shardwise._compat.aliasing import inner_tensors, keeping_versions, storage_id
 from shardwise._compat.compilations import Graph, around_backends, noting_writes
@@ -61,7 +62,9 @@ def _checked(graph: Graph, inputs: list[Any], outputs: list[Any], mutated: list[
 
     def run(*args: Any) -> Any:
         if problem := _alias_problem(args, tensors, written):
-            raise refusal(problem)
+            error = refusal(problem)
+            share_error(args[split[0]]._spec.layout.mesh, error)  # pieces may overlap on some ranks only
+            raise error
         for i in handed_out:
             hand_out(args[i])
         # Inductor's kernels count no write, and what an earlier op saved for backward is the piece.
