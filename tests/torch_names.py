@@ -23,6 +23,7 @@ UNTYPED = (
     "torch._C._FunctionBase._sequence_nr",
     "torch._C._FunctionBase._set_sequence_nr",
     "torch._C._distributed_c10d.Backend.Options._timeout",
+    "torch._C._distributed_c10d.Backend._get_sequence_number_for_group",
     "torch._dynamo.backends.distributed.DDPOptimizer.backend_compile_fn",
     "torch._dynamo.output_graph.OutputGraph.compiler_fn",
     "torch._dynamo.output_graph.OutputGraph.current_tracer",

@@ -15,6 +15,7 @@ def test_an_index_out_of_range_in_one_ranks_graph_reaches_its_peer(mesh, tmp_pat
     run = torch.compile(lambda x, index: x.gather(1, index).sum(), backend="aot_eager", fullgraph=True)
     x, told = shardwise.shard(torch.ones(4, 3), 0, mesh), tmp_path / "told"
     index = shardwise.shard(torch.tensor([[0], [1], [2], [7]]), 0, mesh)
+    assert run(x, index % 3) == 4
     if mesh.get_local_rank():
         with pytest.raises(RuntimeError, match="index 7 is out of bounds"):
             run(x, index)
