@@ -1,7 +1,12 @@
 """`shardwise.DataLoader`, and the batches of other libraries."""
 
+import os
 import random
+import signal
+import time
+from functools import partial
 from itertools import islice
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,9 +19,10 @@ from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, 
 
 import shardwise
 from shardwise import DataLoader, Lazy, ShardError, ShardTensor, full
-from tests.api.test_agreement import mismatches
+from shardwise._api.loader import cutting
 from tests.api.test_datasets import same, weather
 from tests.api.test_files import once
+from tests.comm.test_divergence import fails_everywhere
 from tests.tensor.test_subclasses import monai_data
 
 pytestmark = pytest.mark.cpu_only
@@ -64,15 +70,14 @@ def test_a_replica_shares_its_samples_and_their_augmentations(mesh):
     sampler = DistributedSampler(Augmented(), 2, replica, seed=3)
     random.seed(dist.get_rank())
     states = torch.get_rng_state(), random.getstate()
-    with mismatches() as warned:
-        for epoch in range(2):
-            sampler.set_epoch(epoch)
-            batches = list(loader)
-            assert len(batches) == len(loader) == 3 and type(batches[0]["x"]) is ShardTensor
-            assert [index for indices, _ in seen_in(batches) for index in indices] == list(sampler)
-            assert batches[0]["name"] == [f"n{index}" for index in batches[0]["index"]]
-            assert_close(seen_in(in_workers), seen_in(batches), atol=0, rtol=0)
-    assert not warned and torch.equal(states[0], torch.get_rng_state()) and states[1] == random.getstate()
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        batches = list(loader)
+        assert len(batches) == len(loader) == 3 and type(batches[0]["x"]) is ShardTensor
+        assert [index for indices, _ in seen_in(batches) for index in indices] == list(sampler)
+        assert batches[0]["name"] == [f"n{index}" for index in batches[0]["index"]]
+        assert_close(seen_in(in_workers), seen_in(batches), atol=0, rtol=0)
+    assert torch.equal(states[0], torch.get_rng_state()) and states[1] == random.getstate()
 
 
 @pytest.mark.mesh(4)
@@ -200,10 +205,9 @@ def give_each_worker_a_part(worker):
 
 
 @pytest.mark.mesh(4)
-@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
-def test_a_worker_init_fn_shares_a_stream_among_workers(mesh, start):
+def test_a_worker_init_fn_shares_a_stream_among_workers(mesh):
     space, replica = two_replicas()
-    options = {"num_workers": 2, "multiprocessing_context": start, "worker_init_fn": give_each_worker_a_part}
+    options = {"worker_init_fn": give_each_worker_a_part, **WORKERS}
     assert sorted(map(int, DataLoader(Numbers(11), None, mesh, **options))) == list(range(11))
     assert sorted(map(int, DataLoader(Numbers(12), None, space, **options))) == list(range(replica, 12, 2))
 
@@ -339,10 +343,71 @@ def test_a_dataset_with_its_own_generator_is_caught(mesh):
         def __getitem__(self, index):
             return np.random.default_rng().random(6)
 
-    with mismatches() as warned:
-        for _ in DataLoader(Unseeded(), 1, mesh):
-            dist.barrier()
-    assert len(warned) == 1
+    fails_everywhere(lambda: [x.sum() for x in DataLoader(Unseeded(), 1, mesh)], "different data")
+
+
+@pytest.mark.mesh(2)
+def test_a_look_on_one_rank_is_caught(mesh):
+    loader = DataLoader(Augmented(), 2, mesh)
+
+    def train():
+        if dist.get_rank() == 0:
+            next(iter(loader))
+        return [batch["x"].sum() for batch in loader]
+
+    fails_everywhere(train, "diverged")
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("workers", [{}, WORKERS], ids=["in the rank", "in workers"])
+def test_lazy_samples_may_be_copies_but_not_other_data(mesh, tmp_path, workers):
+    rank, fields = dist.get_rank(), torch.arange(8 * 5 * 3.0).view(8, 5, 3)
+    np.save(tmp_path / f"copy{rank}.npy", fields)
+    np.save(tmp_path / f"other{rank}.npy", fields + 50 * rank)
+    dist.barrier()
+
+    def sums(name, times):
+        samples = [Lazy(tmp_path / f"{name}.npy", region=step) for step in times]
+        return [float(x.sum()) for x in DataLoader(samples, 1, mesh, **workers)]
+
+    assert sums(f"copy{rank}", range(8)) == sums("copy0", range(8)) == fields.sum((1, 2)).tolist()
+    fails_everywhere(lambda: sums(f"other{rank}", range(2)), "different data")
+    for name in ("copy0", f"copy{rank}"):
+        fails_everywhere(partial(sums, name, [*range(7), rank]), "different data")
+
+
+@pytest.mark.mesh(2)
+def test_values_are_read_for_the_check_only_until_the_names_have_agreed(mesh, tmp_path):
+    once(lambda: np.save(tmp_path / "x.npy", np.ones((4, 5))))
+    with patch.object(cutting, "some_values", wraps=cutting.some_values) as read:
+        assert len(list(DataLoader([Lazy(tmp_path / "x.npy")] * 3, 1, mesh))) == 3
+    assert read.call_count == 1
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.diverges
+@pytest.mark.parametrize("fault", ["bad sample", "dead worker", "short stream"])
+def test_a_fault_on_one_rank_reaches_the_other(mesh, fault):
+    is_faulty = dist.get_rank() == 1
+
+    class Faulty(IterableDataset):
+        def __iter__(self):
+            yield torch.ones(4)
+            if is_faulty and fault == "bad sample":
+                raise OSError("bad chunk")
+            if is_faulty and fault == "dead worker":
+                time.sleep(0.5)  # the rank is then waiting for this batch
+                os.kill(os.getpid(), signal.SIGKILL)
+            if not is_faulty:
+                yield torch.ones(4)
+
+    message = {"bad sample": "bad chunk", "dead worker": "worker", "short stream": "diverged"}[fault]
+    with pytest.raises((ShardError, OSError, RuntimeError), match=message) as caught:
+        for x in DataLoader(Faulty(), 1, mesh, num_workers=1, multiprocessing_context="fork"):
+            float(x.sum())
+        float(x.amax())
+    assert is_faulty or isinstance(caught.value, ShardError)
+    dist.barrier()  # the faulty rank has stayed alive
 
 
 @pytest.mark.mesh(2)

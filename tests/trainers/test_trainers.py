@@ -80,8 +80,7 @@ def test_lightning_resumes_with_the_next_sample(tmp_path, kinds):
 @pytest.mark.slow
 def test_lightnings_default_strategy_is_caught(tmp_path):
     for own in results_of("with_lightning", tmp_path, 2, ["unaided"])["unaided"]:
-        (warning,) = [message for message in own["warnings"] if "different data" in message]
-        assert "shardwise.integrations" in warning
+        assert "different data" in own["error"] and "shardwise.integrations" in own["error"]
 
 
 def test_importing_shardwise_imports_none_of_the_libraries():

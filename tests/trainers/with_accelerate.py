@@ -179,7 +179,9 @@ def uneven_ends(run):
         model = LlamaForCausalLM(LlamaConfig(vocab_size=20, use_cache=False, initializer_range=1.0, **sizes))
         seen.append(note_splits(model.model.norm))
         size = 6 * (ranks or WORLD) // WORLD
-        args = TrainingArguments(run.output, use_cpu=True, per_device_eval_batch_size=size, disable_tqdm=True)
+        args = TrainingArguments(
+            run.output, use_cpu=True, per_device_eval_batch_size=size, eval_use_gather_object=True, disable_tqdm=True
+        )
         trainer = (partial(SplitTrainer, ranks=ranks) if ranks else Trainer)(model, args, data_collator=padded)
         for kind, count in [(list, 7), (list, 10), (Stream, 1), (Stream, 6), (Stream, 7), (SizedStream, 10)]:
             found = trainer.predict(kind(texts(count, 2)))

@@ -13,6 +13,7 @@ from torchmetrics import SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 import shardwise
+from shardwise._api.start import default_mesh
 from shardwise.integrations import fabric as for_fabric
 from shardwise.integrations import lightning as for_trainer
 from tests.trainers.jobs import STEPS, WORLD, images, main, note_splits, segmenter, weights_of
@@ -150,12 +151,13 @@ def unaided(run):
 
     class Mistaken(Segmentation):
         def training_step(self, batch):
-            return super().training_step(shardwise.shard(batch, DIMS, shardwise.init()))
+            return super().training_step(shardwise.shard(batch, DIMS, default_mesh() or shardwise.init()))
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(accelerator="cpu", devices=WORLD, strategy="ddp", max_steps=3, **quiet)
-    trainer.fit(Mistaken(False), DataLoader(images(16, 1)))
-    return {}
+    with pytest.raises(shardwise.ShardError) as caught:
+        trainer.fit(Mistaken(False), DataLoader(images(16, 1)))
+    return {"error": str(caught.value)}
 
 
 JOBS = {

@@ -39,7 +39,7 @@ class PreparedLoader(DataLoaderShard):
             if self.counts_steps:
                 batch, self.remainder = batch
             elif self.end_of_dataloader and isinstance(self.dataset, IterableDataset) and self.is_alone:
-                with suppress(TypeError, ValueError):  # the batch may have no tensor
+                with suppress(TypeError, ValueError, IndexError):  # the batch may have no tensor, or no batch dim
                     self.remainder = find_batch_size(batch)
             yield batch
 
@@ -65,12 +65,16 @@ def prepared_loader(
     With `for_evaluation`, a short last batch is not filled up, so that its mean loss is that of one process. A replica
     that is left with no sample repeats one.
     """
-    dataset, stream = loader.dataset, None
+    dataset, collate, stream = loader.dataset, loader.collate_fn, None
     # Accelerate deals out the files of a stream of Hugging Face's datasets, so a replica reads only its own.
     goes_by_files = getattr(dataset, "n_shards", 0) >= replicas.count and not (splits_batches or for_evaluation)
     if isinstance(dataset, IterableDataset) and replicas.count > 1 and not goes_by_files:
         loader, stream = copy.copy(loader), _Counting(dataset)
-        vars(loader).update(dataset=stream, worker_init_fn=partial(_start_worker, loader.worker_init_fn, dataset))
+        vars(loader).update(
+            dataset=stream,
+            collate_fn=partial(_collate_and_count, collate, stream, replicas.number, replicas.count, for_evaluation),
+            worker_init_fn=partial(_start_worker, loader.worker_init_fn, dataset),
+        )
     has_no_generator = getattr(get_sampler(loader), "generator", False) is None
     found = PreparedLoader.__new__(PreparedLoader)
     vars(found).update(vars(prepare(loader)))
@@ -78,10 +82,7 @@ def prepared_loader(
     found.seeds_sampler = has_no_generator and found.synchronized_generator is not None
     if stream is not None:
         # `skip_first_batches` makes accelerate's own loader from this one's attributes, so those stay as they were.
-        found.counts_steps, found.collate_fn = True, loader.collate_fn
-        found.base_dataloader.collate_fn = partial(
-            _collate_and_count, loader.collate_fn, stream, replicas.number, replicas.count, for_evaluation
-        )
+        found.counts_steps, found.collate_fn = True, collate
     elif for_evaluation and type(found.batch_sampler) is BatchSamplerShard:
         found.batch_sampler.__class__ = _WithoutRepeats
     return found

@@ -1,6 +1,5 @@
 """Transformers' Trainer, with each sequence split over several ranks."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -45,9 +44,15 @@ class SplitTrainer(Trainer):
             )
         super().create_accelerator_and_postprocess()
         self.accelerator: Any = SplitAccelerator._replacing(self.accelerator, self._split_dim, self._split_ranks)
-        self.gather_function = partial(
-            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        self.gather_function = (
+            self._gather_objects if self.args.eval_use_gather_object else self.accelerator.gather_for_metrics
         )
+
+    def _gather_objects(self, data: Any) -> Any:
+        """A tensor comes back as a list of its rows, which Trainer would not join to those of the next step."""
+        found = self.accelerator.gather_for_metrics(data, use_gather_object=True)
+        is_regular = isinstance(data, Tensor) and isinstance(found, list) and len({row.shape for row in found}) == 1
+        return torch.stack([row.to(data.device) for row in found]) if is_regular else found
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         with self.accelerator._preparing_evaluation():

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from shardwise._api.agreement import Fingerprint
 from shardwise._api.batches import dim_of
 from shardwise._api.dims import Dim, by_position, from_piece, layout_along
 from shardwise._api.files.arrays import name_of
 from shardwise._api.files.opening import Lazy
-from shardwise._api.files.reading import Reader
+from shardwise._api.files.reading import Reader, some_values
 from shardwise._api.nests import is_graph, leaves_of, mapped, zipped
+from shardwise._comm.agreement import Fingerprint
 from shardwise._errors import ShardError
 from shardwise._sharding import Layout, MeshInfo, Shape, Split
 from shardwise._sharding.held import box_held
@@ -41,6 +41,11 @@ class CutBatch:
 
     batch: Any = None
     fingerprints: list[Fingerprint] = dataclasses.field(default_factory=list)
+    on_device: list[Tensor] = dataclasses.field(default_factory=list)
+    """Tensors that the dataset made on a GPU, whose fingerprints would have to wait for it."""
+    lazy_names: list[str] = dataclasses.field(default_factory=list)
+    lazy_values: list[Fingerprint] = dataclasses.field(default_factory=list)
+    """Of a few values of each `Lazy` array, if they were asked for."""
 
     def pin_memory(self) -> "CutBatch":
         for piece in leaves_of(self.batch, _Piece):
@@ -65,7 +70,7 @@ def collate(samples: Sequence[Any]) -> Any:
     return zipped(collate, samples) if leaves_of(first, Lazy) else default_collate(list(samples))
 
 
-def cut(batch: Any, dim: Dim, mesh: MeshInfo) -> CutBatch:
+def cut(batch: Any, dim: Dim, mesh: MeshInfo, reads_fingerprints: bool) -> CutBatch:
     found = CutBatch()
 
     def piece_of(x: Tensor | Lazy | _Stack, dim: Dim) -> _Piece:
@@ -75,10 +80,13 @@ def cut(batch: Any, dim: Dim, mesh: MeshInfo) -> CutBatch:
             return layout_along(shape, dim_of(torch.empty(shape, device="meta"), own, x is batch), mesh, None)
 
         if not isinstance(x, Tensor):
-            return _read(x.sources if isinstance(x, _Stack) else x, layout_of, found)
-        found.fingerprints.append(Fingerprint.of(x))
+            return _read(x.sources if isinstance(x, _Stack) else x, layout_of, found, reads_fingerprints)
         shape, layout = tuple(x.shape), layout_of(tuple(x.shape))
         local = unlabelled(x.detach())
+        if local.is_cpu:
+            found.fingerprints.append(Fingerprint.of(local))
+        else:
+            found.on_device.append(local)
         # A view would carry all of the batch's memory to the rank.
         local = local[box_held(layout, shape)].clone(memory_format=torch.contiguous_format) if layout.splits else local
         return _Piece(local.contiguous(), shape, layout.splits)
@@ -95,12 +103,17 @@ def _as_tensor(values: np.ndarray, _: Dim) -> Any:
     return torch.as_tensor(values) if values.dtype.kind in "biufc" else values
 
 
-def _read(source: Lazy | Sequence[Lazy], layout_of: Callable[..., Layout], batch: CutBatch) -> _Piece:
+def _read(
+    source: Lazy | Sequence[Lazy], layout_of: Callable[..., Layout], batch: CutBatch, reads_fingerprints: bool
+) -> _Piece:
     lazies = [source] if isinstance(source, Lazy) else source
     reader, name = Reader(lazies[0]._dtype, "cpu", alone=True), name_of(lazies[0]._source)
     try:
         report = reader.read(source, layout_of)
+        if reads_fingerprints and report.request.shape and 0 not in report.request.shape:
+            batch.lazy_values += [Fingerprint.of(some_values(lazy)) for lazy in lazies]
     except Exception as error:
         raise ShardError(f"DataLoader cannot read {name}: {str(error).rstrip('.')}.") from error
-    batch.fingerprints.append(Fingerprint(f"{report.request.dtype} {report.request.shape} from {lazies}"))
+    batch.fingerprints.append(Fingerprint(f"{report.request.dtype} {report.request.shape}"))
+    batch.lazy_names += map(repr, lazies)
     return _Piece(reader.local, report.request.shape, report.request.splits)

@@ -10,13 +10,14 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import IterableDataset
 
-from shardwise._api.agreement import warn_if_ranks_differ
 from shardwise._api.dims import Dim
-from shardwise._api.loader.cutting import collate
+from shardwise._api.loader.checking import BatchCheck
+from shardwise._api.loader.cutting import CutBatch, collate
 from shardwise._api.loader.order import Sampled, Steps
 from shardwise._api.loader.samples import Batches, ByStep, Stream, start_worker
 from shardwise._api.replicas import Replica, seed_from
 from shardwise._api.start import mesh_for
+from shardwise._comm.agreement import share_error
 from shardwise._comm.groups import mesh_info_of
 from shardwise._errors import ShardError
 from shardwise._sharding.sizes import ceil_div
@@ -37,8 +38,8 @@ class _Place(NamedTuple):
 class DataLoader:
     """Batches of ShardTensors. All ranks of a replica get the same samples, and each replica gets its own.
 
-    Each rank keeps only its own rows, and of a `Lazy` array it reads no others. Every pass over the loader is a new
-    epoch, also one that ends early. Nothing is sent between ranks.
+    Each rank keeps only its own rows, and of a `Lazy` array it reads only those. Every pass over the loader is a new
+    epoch, also one that ends early. No samples are sent between ranks, but all raise if they got different ones.
 
     Args:
         dataset: An ordinary dataset, indexed or iterable. Samples may hold tensors, arrays and `Lazy` arrays.
@@ -109,7 +110,15 @@ class DataLoader:
     def _batches(self) -> Batches:
         mesh, replica = mesh_info_of(self._mesh), Replica.of(self._mesh, self._data_mesh)
         return Batches(
-            self.dataset, self._dim, mesh, replica, self.batch_size, self._drop_last, self._collate, self._seed
+            self.dataset,
+            self._dim,
+            mesh,
+            replica,
+            self.batch_size,
+            self._drop_last,
+            self._collate,
+            self._seed,
+            BatchCheck(mesh),
         )
 
     def _torch_loader(self, dataset: Any, sampler: Steps | None = None) -> Any:
@@ -137,20 +146,29 @@ class DataLoader:
         read_with = self._how_stream_is_read() if self._is_stream else ()
         epoch, position, _ = self._reached = self._next
         self._next = _Place(epoch + 1)
-        self._generator.manual_seed(seed_from(self._seed, epoch))
-        self._batches.set_epoch(epoch)
-        with torch.device("cpu"):
-            if self._is_stream:
-                batches = islice(self._torch_loader(Stream(self._batches, epoch)), position // size, None)
-            else:
-                self._indexed.sampler.epoch, self._indexed.sampler.start = epoch, position
-                batches = iter(self._indexed)
-        for batch in batches:
+        for batch in self._cut_batches(epoch, position):
             position += size
             self._reached = _Place(epoch, position, read_with)
-            warn_if_ranks_differ(mesh, "DataLoader", lambda batch=batch: batch.fingerprints)  # type: ignore[misc]
+            self._batches.check(batch)
             yield batch.joined(mesh, self._mesh.device_type)
         self._reached = self._next
+
+    def _cut_batches(self, epoch: int, position: int) -> Iterator[CutBatch]:
+        """This rank's part of each batch. If a worker dies or a sample is bad, the other ranks raise too."""
+        try:
+            self._generator.manual_seed(seed_from(self._seed, epoch))
+            self._batches.set_epoch(epoch)
+            with torch.device("cpu"):
+                if self._is_stream:
+                    skipped = position // self._batches.step_size
+                    batches = islice(self._torch_loader(Stream(self._batches, epoch)), skipped, None)
+                else:
+                    self._indexed.sampler.epoch, self._indexed.sampler.start = epoch, position
+                    batches = iter(self._indexed)
+            yield from batches
+        except Exception as error:
+            share_error(self._batches.mesh, error)
+            raise
 
     def _how_stream_is_read(self) -> tuple[int, int]:
         """The samples in a step and the number of workers. It refuses to resume a stream that was read otherwise."""

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, get_worker_info
 
 from shardwise._api.dims import Dim
+from shardwise._api.loader.checking import BatchCheck
 from shardwise._api.loader.cutting import CutBatch, cut
 from shardwise._api.replicas import Replica, host_states_kept, seed_from, seed_host, show_dataset
 from shardwise._sharding import MeshInfo
@@ -44,6 +45,7 @@ class Batches:
     drop_last: bool
     collate: Callable[[Any], Any]
     seed: int
+    check: BatchCheck
 
     @property
     def step_size(self) -> int:
@@ -76,7 +78,8 @@ class Batches:
         return found
 
     def finish(self, samples: list[Any]) -> CutBatch:
-        return cut(self.collate(samples[0] if self.batch_size is None else samples), self.dim, self.mesh)
+        batch = self.collate(samples[0] if self.batch_size is None else samples)
+        return cut(batch, self.dim, self.mesh, self.check.needs_values)
 
 
 class ByStep(Dataset[CutBatch]):
