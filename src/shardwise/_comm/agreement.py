@@ -190,5 +190,8 @@ def share_error(mesh: MeshInfo, error: BaseException) -> None:
     """Enter an error in the logs before it is raised. Unless all ranks of `mesh` do so at this point, all then fail."""
     if not vars(error).get("shardwise_is_shared") and (check := _check_for(mesh)) and not check.failure:
         vars(error)["shardwise_is_shared"] = True
+        text = str(error).strip()
+        if len(text) > 500:  # the error of a loader's worker holds a traceback, which ends with the cause
+            text = f"{text[:250]} ... {text[-250:]}"
         for log in _logs_of(mesh):
-            log.add((ERROR, ""), text=f"raised {type(error).__name__}: {error!s:.500}")
+            log.add((ERROR, ""), text=f"raised {type(error).__name__}: {text}")
