@@ -24,7 +24,7 @@ pytestmark = pytest.mark.cpu_only
 def attention_and_autocast(x):
     y = F.scaled_dot_product_attention(*[x[:, :1]] * 3, is_causal=True, dropout_p=0.1)
     with torch.autocast("cpu"):
-        return F.group_norm(y @ x.mT, 1)
+        return F.group_norm(y @ torch.ones(4, 4), 1)
 
 
 @pytest.mark.mesh(2)
@@ -39,8 +39,9 @@ def test_new_lengths_leave_nothing_behind(mesh):
     kept_after([9])
     tracemalloc.start()
     try:
-        before = kept_after([10, 11])
-        assert kept_after(range(12, 18)) - before < 6 * 4096
+        # The log of collectives grows alike for any lengths, until it is full.
+        start, repeated, varied = (kept_after(lengths) for lengths in ([10], [10] * 6, range(11, 17)))
+        assert (varied - repeated) - (repeated - start) < 6 * 4096
     finally:
         tracemalloc.stop()
 
