@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from unittest.mock import patch
 
 import numpy as np
@@ -20,7 +21,7 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 import shardwise
-from shardwise import ShardError, collectives
+from shardwise import ShardError, ShardTensor, collectives
 from shardwise._comm import agreement, call_log, store, watchdog
 from shardwise._comm.groups import Communicator
 from tests.compare import split
@@ -159,6 +160,16 @@ def test_an_error_on_one_rank_reaches_the_others(mesh, then, tmp_path):
             F.embedding(index % 4, table).sum()  # the same collective as the others wait in
     dist.barrier()
     shardwise.init()
+
+
+@pytest.mark.mesh(2)
+def test_a_piece_that_contradicts_its_sizes_on_one_rank(mesh):
+    def job():
+        with suppress(ShardError):
+            ShardTensor.from_local(torch.ones(2 + dist.get_rank()), mesh, [Shard(0)], [2, 2], (4,))
+        split(torch.ones(4), mesh, 0).sum()
+
+    fails_everywhere(job, "rank 1: raised ShardError: from_local on rank 1 got a piece")
 
 
 @pytest.mark.mesh(3)

@@ -196,6 +196,7 @@ def test_bad_arguments_name_the_fix(mesh):
 
 
 @pytest.mark.mesh(2)
+@pytest.mark.diverges
 def test_a_piece_that_contradicts_its_chunk_raises_on_its_own_rank(mesh):
     with traffic() as seen:
         if dist.get_rank() == 1:

@@ -22,7 +22,8 @@ class SharedNotes:
     """Python values in the store, under a bounded number of keys."""
 
     def __init__(self, store: dist.Store) -> None:
-        self._store = store
+        self._store: Any = store
+        """Torch's stubs know neither its `append` nor that it takes bytes."""
         self._existing: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._slots: dict[str, bytes] = {}
@@ -32,7 +33,7 @@ class SharedNotes:
 
     def write_first(self, key: str, value: Any) -> Any:
         """Write `value` unless another rank has written one, and return the one that stands."""
-        return pickle.loads(self._store.compare_set(key, "", pickle.dumps(value)))  # type: ignore[arg-type]
+        return pickle.loads(self._store.compare_set(key, "", pickle.dumps(value)))
 
     def read(self, keys: Iterable[str]) -> list[Any]:
         """The values, with None for those that nobody has written."""
@@ -43,7 +44,7 @@ class SharedNotes:
         return [pickle.loads(value) if value else None for value in self._store.multi_get(keys)]
 
     def add(self, key: str, amount: int) -> int:
-        return self._store.add(key, amount)
+        return int(self._store.add(key, amount))
 
     def first_of_next(self, sequence: str, value: Any) -> Any:
         """Offer this rank's next value in `sequence`, and return that of the first rank to have come this far."""
@@ -51,6 +52,6 @@ class SharedNotes:
         key = f"{sequence}/{number % SLOTS}"
         old = self._slots.get(key, b"")
         if not old or pickle.loads(old)[0] < number:
-            self._slots[key] = self._store.compare_set(key, old, pickle.dumps((number, value)))  # type: ignore[arg-type]
+            self._slots[key] = self._store.compare_set(key, old, pickle.dumps((number, value)))
         found, first = pickle.loads(self._slots[key])
         return first if found == number else value

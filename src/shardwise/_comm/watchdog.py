@@ -163,7 +163,7 @@ class Watchdog:
         is_blocked = is_blocked or found.is_waiting or self._is_on_stream() or self._last_call_raised()
         group = found.group.group_name if found.group else ""
         groups = existing_groups() if is_blocked or group else []
-        started = {g.group_name: calls_started(g) - self.own_calls[g.group_name] for g in groups}
+        started = {str(g.group_name): calls_started(g) - self.own_calls[g.group_name] for g in groups}
         return Report(logs, found.doing, is_blocked, False, found.is_compiling, group * (group in started), started)
 
     def _last_call_raised(self) -> bool:

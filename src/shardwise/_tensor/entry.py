@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
 from shardwise._comm.adjoint import as_term, averaged_over
+from shardwise._comm.agreement import share_error
 from shardwise._comm.arguments import require, sizes_from, sizes_problem
 from shardwise._comm.async_tensor import AsyncTensor
 from shardwise._comm.buffers import without_lazy_signs
@@ -19,7 +20,7 @@ from shardwise._comm.gather_sizes import SizeGather
 from shardwise._comm.groups import MESHES, mesh_info_of
 from shardwise._comm.observers import doing
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import applier
+from shardwise._compat.dispatcher import applier, is_traced
 from shardwise._compat.tracing import base_of, runtime_check
 from shardwise._sharding import Layout, MeshInfo, Shape, Split
 from shardwise._sharding.cuts import even
@@ -152,11 +153,14 @@ def _stated_shape(local: Tensor, mesh: MeshInfo, request: described.Request, siz
 def check_piece(local: Tensor, shape: Shape, layout: Layout) -> None:
     wanted = layout.local_shape(shape)
     if any(guard_or_false(a != b) for a, b in zip(local.shape, wanted, strict=True)):
-        raise refusal(
+        error = refusal(
             f"from_local on rank {dist.get_rank()} got a piece of shape {tuple(local.shape)}, but its piece of "
             f"the global shape {shape} with {described.describe(layout)} has shape {wanted}. "
             'Correct the piece or the sizes, or pass sharding_shapes="infer".'
         )
+        if not is_traced(local):
+            share_error(layout.mesh, error)
+        raise error
     for a, b in zip(local.shape, wanted, strict=True):
         runtime_check(a == b)
 
