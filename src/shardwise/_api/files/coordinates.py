@@ -67,10 +67,11 @@ class Coordinate(NamedTuple):
         is_known, length = np.zeros(numbers.shape, bool), 0
         if (array := file.array(name)) is not None:
             before, is_set = _read(array, stored, file.marks(name).boxes(), box)
-            overlap, length = tuple(map(slice, before.shape)), math.prod(stored.shape[:1])
-            if (is_set & ~self._is_equal(before, numbers[(*overlap, ...)])).any():
+            overlap: Any = (*map(slice, before.shape), ...)
+            length = math.prod(stored.shape[:1])
+            if (is_set & ~self._is_equal(before, numbers[overlap])).any():
                 raise ValueError(f"its coordinate {name!r} has other values. {self._remedy(name, steps)}")
-            is_known[(*overlap, ...)] = is_set
+            is_known[overlap] = is_set
         if (inexact := self.values.ravel()[~(is_exact | is_known).ravel()]).size:
             raise ValueError(
                 f"its coordinate {name!r} holds {stored.coding.dtype} {text_of(stored.attributes['units'])!r}, "

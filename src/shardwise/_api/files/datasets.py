@@ -1,7 +1,7 @@
 """Saving named variables to a NetCDF, HDF5 or Zarr path."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,15 +67,16 @@ def save_variables(x: Tensor, pieces: Pieces, path: Path, options: Options, regi
     writer = _Writer(path, group) if pieces.coordinate == 0 else None
     arrays: list[Any] = [None] * len(names)
 
+    def on_first_rank(step: Callable[[_Writer], Any]) -> Any:
+        return together(mesh, failure, lambda: None if writer is None else step(writer))[0]
+
     def check() -> None:
         if (box := pieces.boxes.get(pieces.coordinate)) is not None:
             indices = range(box[0].start, box[0].stop) if options.is_stacked else [0]
             for index, values in zip(indices, pieces.local if options.is_stacked else [pieces.local], strict=True):
                 check_values(values, room.targets[index].coding, pieces.dtype)
 
-    def make_room() -> dict[str, str]:
-        if writer is None:
-            return {}
+    def make_room(writer: _Writer) -> dict[str, str]:
         with writer.write_errors_first():
             added = writer.change.make_room()
         arrays[:] = map(writer.change.file.array, names)
@@ -88,9 +89,9 @@ def save_variables(x: Tensor, pieces: Pieces, path: Path, options: Options, regi
         arrays[:] = [library("zarr", "zarr").open_array(room.path, path=f"{group}/{name}", mode="r+") for name in names]
 
     try:
-        room = together(mesh, failure, lambda: writer and writer.open(pieces, options, region))[0]
+        room: _Room = on_first_rank(lambda writer: writer.open(pieces, options, region))
         together(mesh, failure, check)
-        marks = together(mesh, failure, make_room)[0]
+        marks = on_first_rank(make_room)
         if room.kind == "zarr":
             together(mesh, failure, join)
         for index, (array, target) in enumerate(zip(arrays, room.targets, strict=True)):
@@ -99,9 +100,9 @@ def save_variables(x: Tensor, pieces: Pieces, path: Path, options: Options, regi
                 fill_at_once(own, array, target, failure)
             else:
                 fill_through(0, own, array, target, failure)
-        together(mesh, failure, lambda: writer and writer.commit())
+        on_first_rank(_Writer.commit)
     finally:  # also after an error, no rank may go on while the file is locked
-        together(mesh, failure, lambda: writer and writer.files.close())
+        on_first_rank(lambda writer: writer.files.close())
     look_again(path.parent)
 
 
