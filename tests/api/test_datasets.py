@@ -254,6 +254,7 @@ def test_the_repr_of_a_lazy_is_equal_on_ranks_that_name_the_same_data(mesh, tmp_
         long[2500] = n
         sources = [tmp_path / f"{n}.nc", values[n], torch.from_numpy(values)[n], xarray.DataArray(values)[n]]
         sources += [zarr.create_array({}, data=values[n]), {"x": values[n]}, zarr.open(tmp_path / f"{n}.zarr/u10")]
+        sources += [dask.array.from_array(values)[n], xarray.DataArray(dask.array.from_array(values))[n]]
         with (
             netCDF4.Dataset(tmp_path / f"{n}.nc") as netcdf,
             h5py.File(tmp_path / f"{n}.nc") as hdf5,

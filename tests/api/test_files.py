@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor
-from shardwise._api.files import blocks, npy, slabs
+from shardwise._api.files import blocks, npy, reading, slabs
 from shardwise.testing import RankError, run
 from tests.compare import KINDS, sizes_for, split
 
@@ -95,7 +95,9 @@ def test_a_rank_reads_its_own_slice_only(mesh):
             return VALUES[box]
 
     source = Counting()
-    assert shardwise.load(source, 1, mesh, sizes=[5, 0, 2]).to_local().numel() == source.read
+    with patch.object(reading, "SAMPLED_LENGTH", 1):  # the ranks also compare a few values of an array without a name
+        piece = shardwise.load(source, 1, mesh, sizes=[5, 0, 2]).to_local()
+    assert 0 <= source.read - piece.numel() <= 2 * reading.SAMPLED_ROWS
 
 
 @pytest.mark.mesh(2)

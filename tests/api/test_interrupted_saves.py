@@ -28,7 +28,8 @@ import zarr
 
 import shardwise
 from shardwise import ShardError
-from shardwise._api.files import journal
+from shardwise._api.files import filling, journal
+from shardwise.testing import RankError, run
 from tests.api.test_datasets import same
 from tests.api.test_files import once
 from tests.api.test_stored_values import KINDS, write
@@ -282,3 +283,21 @@ def test_an_append_writes_its_own_bytes_and_a_few_pages(mesh, tmp_path, suffix):
     assert dist.get_rank() or x.nbytes < written[-1] < x.nbytes + 12 * journal.PAGE_BYTES
     with h5py.File(path) if dist.get_rank() else open(os.devnull), pytest.raises(ShardError, match="it is open"):
         shardwise.save(path, x, variable="v", region=0)
+
+
+@pytest.mark.parametrize("kind", [pytest.param("4.nc", marks=pytest.mark.slow), "3.zarr"])
+def test_the_first_rank_raises_if_another_is_killed_in_an_append(tmp_path, kind):
+    def job():
+        def slabs(*arguments):
+            if dist.get_rank():
+                os.kill(os.getpid(), signal.SIGKILL)
+            return whole(*arguments)
+
+        whole = filling._slabs
+        with patch.object(filling, "_slabs", slabs):
+            save(path, "append", lambda x: shardwise.shard(x, 0))
+
+    create(path := tmp_path / "old" / kind, "append")
+    with pytest.raises(RankError, match="rank 0 raised, rank 1 crashed"):
+        run(job)
+    np.testing.assert_array_equal(xarray.load_dataset(path).v, OLD)

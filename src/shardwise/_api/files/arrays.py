@@ -90,7 +90,7 @@ def origin_of(array: Any) -> str | None:
         return f"{os.path.realpath(array.file.filename)} {array.name}" if array.file.driver != "fileobj" else None
     if is_from("zarr", array):
         return "" if str(array.store).startswith("memory://") else str(array.store_path)
-    return None
+    return array.name if is_from("dask", array) else None  # dask's name is a hash of how the array is computed
 
 
 def _origin_in_xarray(array: Any) -> str:
@@ -98,8 +98,9 @@ def _origin_in_xarray(array: Any) -> str:
     coords = getattr(array, "coords", {})
     labels = [(name, found.values) for name, found in coords.items() if found._in_memory or not found.ndim]
     checksums = sorted((str(name), _checksum(values)) for name, values in labels)
-    wrappers = _wrappers(getattr(array, "variable", array)._data)
-    positions = [getattr(getattr(wrapper, "key", None), "tuple", ()) for wrapper in wrappers]
+    data = getattr(array, "variable", array)._data
+    positions = [getattr(getattr(wrapper, "key", None), "tuple", ()) for wrapper in _wrappers(data)]
+    positions += [data.name] if is_from("dask", data) else []
     selection = zlib.crc32(repr((checksums, as_builtins(positions))).encode())
     return f"{array.encoding.get('source')} {getattr(array, 'name', '')} {selection:08x}"
 

@@ -72,9 +72,7 @@ def load(
 def _compare_samples(lazy: Lazy, reports: list[Report], mesh: MeshInfo) -> None:
     """Values are read only if the names do not settle it. Other names may be those of each machine's own copy."""
     origins = reports[0].origins
-    if any(None in report.origins for report in reports) or (
-        all(origins) and all(r.origins == origins for r in reports)
-    ):
+    if all(origins) and all(report.origins == origins for report in reports):
         return
     warn_if_ranks_differ(mesh, "load", lambda: [Fingerprint.of(some_values(lazy))._replace(description="the array")])
     if comparing := [observer for observer in OBSERVERS if observer.compares_values]:
