@@ -76,7 +76,7 @@ def prepared_loader(
             worker_init_fn=partial(_start_worker, loader.worker_init_fn, dataset),
         )
     has_no_generator = getattr(get_sampler(loader), "generator", False) is None
-    found = PreparedLoader.__new__(PreparedLoader)
+    found: Any = PreparedLoader.__new__(PreparedLoader)
     vars(found).update(vars(prepare(loader)))
     found.is_alone = replicas.count == 1
     found.seeds_sampler = has_no_generator and found.synchronized_generator is not None

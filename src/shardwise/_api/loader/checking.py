@@ -22,7 +22,8 @@ class BatchCheck:
 
     def __init__(self, mesh: MeshInfo) -> None:
         self._mesh, self._has_compared_names = mesh, len(mesh.ranks) == 1
-        self._goes_by_names = torch.tensor(self._has_compared_names, device="cpu").share_memory_()
+        with torch.inference_mode(False):  # a trainer may first use the loader in that mode
+            self._goes_by_names = torch.tensor(self._has_compared_names, device="cpu").share_memory_()
 
     @property
     def needs_values(self) -> bool:
