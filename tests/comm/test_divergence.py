@@ -139,6 +139,7 @@ def test_a_first_collective_that_one_rank_makes_alone(mesh):
     meshes = [dist.DeviceMesh.from_group(dist.new_group(), mesh.device_type) for _ in range(2)]
     with patch.object(watchdog, "STUCK_SECONDS", 0.3):
         fails_everywhere(lambda: split(torch.ones(4), meshes[dist.get_rank()], 0).sum(), "did not make this call")
+    assert [split(torch.ones(4), one, 0).sum() for one in meshes] == [4, 4]
 
 
 @pytest.mark.cpu_only  # on a GPU, such an index is an assertion in the kernel, which ends the process

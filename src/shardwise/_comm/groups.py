@@ -17,7 +17,7 @@ from shardwise._comm.call_log import CallLog
 from shardwise._comm.exits import watch_at_exit
 from shardwise._comm.forks import FORKED, INHERITED, hint_for_workers
 from shardwise._comm.in_flight import keep_forever
-from shardwise._comm.own_groups import PREFIX, own_group, served_device
+from shardwise._comm.own_groups import PREFIX, destroy_own_groups, own_group, served_device
 from shardwise._comm.refusal import lost_rank, refusal
 from shardwise._comm.watchdog import running_watchdog, stop_watching, watchdog
 from shardwise._compat.dispatcher import without_modes
@@ -314,9 +314,7 @@ def start_afresh() -> None:
         stop_watching()
         watchdog()
         _COMMUNICATORS.clear()
-        for group in existing_groups():
-            if group.group_name.startswith(PREFIX):
-                dist.destroy_process_group(group)
+        destroy_own_groups()
 
 
 def _forget_communicators() -> None:

@@ -5,6 +5,7 @@ other thread, such as the one that `dcp.async_save` starts. So the default group
 duplicate, made at its first use.
 """
 
+import time
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -18,14 +19,31 @@ from shardwise._comm.store import unused_part_of
 from shardwise._comm.watchdog import running_watchdog
 from shardwise._comm.whereabouts import waits_for_peers
 from shardwise._compat.dispatcher import without_modes
-from shardwise._compat.distributed import backends_of, existing_groups, new_group_among, store_of, timeout_of
-from shardwise._compat.sequence_numbers import calls_started
+from shardwise._compat.distributed import (
+    backends_of,
+    calls_started,
+    existing_groups,
+    new_group_among,
+    store_of,
+    timeout_of,
+)
 
 PREFIX = "shardwise-"
 """Of their names."""
 
 _CPU = torch.device("cpu")
 _TIME_TO_CONNECT = timedelta(minutes=5)
+_generation = 0
+"""It is a part of their names, since ranks that have diverged may have begun to make different ones."""
+
+
+def destroy_own_groups() -> None:
+    """All ranks must call this. The groups that are made afterwards have nothing to do with the earlier ones."""
+    global _generation
+    _generation += 1
+    for group in existing_groups():
+        if group.group_name.startswith(PREFIX):
+            dist.destroy_process_group(group)
 
 
 def served_device(like: dist.ProcessGroup, device: torch.device) -> torch.device:
@@ -44,7 +62,7 @@ def own_group(
     same_ranks = list(ranks) == dist.get_process_group_ranks(like)
     if backend in ("fake", "mpi") and same_ranks:  # one sends nothing, and the other cannot be made by its members
         return like
-    name = f"{PREFIX}{label}-{backend}-{zlib.crc32(repr(list(ranks)).encode()):08x}"
+    name = f"{PREFIX}{label}-{backend}-{_generation}-{zlib.crc32(repr(list(ranks)).encode()):08x}"
     for group in existing_groups():
         if group.group_name == name:
             return group
@@ -77,7 +95,7 @@ def _meet(ranks: Sequence[int], store: dist.Store, through: dist.ProcessGroup, t
     def wait() -> None:
         try:
             for work in works:
-                work.wait(timeout)
+                work.wait(timedelta(days=365))  # a timeout here would disconnect `through`
             met.set_result(None)
         except RuntimeError as error:
             met.set_exception(error)
@@ -85,8 +103,11 @@ def _meet(ranks: Sequence[int], store: dist.Store, through: dist.ProcessGroup, t
     # If the ranks have diverged, this wait must end without disconnecting the user's group.
     waiter = Thread(target=wait, daemon=True)
     waiter.start()
+    deadline = time.monotonic() + timeout.total_seconds()
     while waiter.is_alive() and not (check and check.failure):
         waiter.join(0.1)
+        if time.monotonic() > deadline and not met.done():
+            raise RuntimeError(f"The ranks {list(ranks)} have not all come to their first collective within {timeout}.")
     # Either all ranks go on to make the group, or none does. The first to know which decides that for the others.
     has_met = met.done() and met.result() is None
     if check and store.compare_set("outcome", "", "met" if has_met else "given up") != b"met":

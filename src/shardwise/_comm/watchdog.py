@@ -24,8 +24,7 @@ from shardwise._comm.diagnosis import LogReport, Report, Wait
 from shardwise._comm.in_flight import keep_forever
 from shardwise._comm.store import SharedNotes, unused_part_of
 from shardwise._comm.whereabouts import disconnect, raise_in, whereabouts
-from shardwise._compat.distributed import default_group, existing_groups
-from shardwise._compat.sequence_numbers import calls_started
+from shardwise._compat.distributed import calls_started, default_group, existing_groups
 from shardwise._compat.worlds import world_store
 from shardwise._errors import ShardError
 

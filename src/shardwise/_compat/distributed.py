@@ -100,6 +100,15 @@ def device_types(group: dist.ProcessGroup) -> list[str]:
     return [device.type for device in group._device_types]
 
 
+def calls_started(group: dist.ProcessGroup) -> int:
+    """A count that grows with each call on the group, or 0 if its backends keep none."""
+    backends: list[Any] = [group._get_backend(device) for device in group._device_types]
+    try:
+        return sum(backend._get_sequence_number_for_group() for backend in backends)
+    except RuntimeError:
+        return 0
+
+
 def current_mesh() -> DeviceMesh:
     """The mesh of the innermost `with mesh:`."""
     return _mesh_resources.get_current_mesh()  # type: ignore[no-any-return]
