@@ -20,7 +20,7 @@ from shardwise._api.rule import rule
 from shardwise._api.split.wrapper import split
 from shardwise._api.start import init
 from shardwise._api.sync import sync
-from shardwise._errors import GatherWarning, MismatchWarning, ScalingWarning, ShardError
+from shardwise._errors import GatherWarning, ScalingWarning, ShardError
 from shardwise._lowering.gather import no_gather
 from shardwise._ops.math.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
 from shardwise._ops.random.keys import exact_random
@@ -41,7 +41,6 @@ __all__ = [
     "DataLoader",
     "GatherWarning",
     "Lazy",
-    "MismatchWarning",
     "ScalingWarning",
     "ShardError",
     "ShardTensor",

@@ -21,12 +21,6 @@ class ScalingWarning(UserWarning):
     __module__ = "shardwise"
 
 
-class MismatchWarning(UserWarning):
-    """Ranks that split one sample between them have been given different samples."""
-
-    __module__ = "shardwise"
-
-
 def ranks_named(ranks: Iterable[int]) -> str:
     """Such as "rank 3" or "ranks 0-5, 8"."""
     runs: list[list[int]] = []

@@ -26,7 +26,6 @@ PUBLIC = {
         "seed=0, drop_last=False, collate_fn=None, data_mesh=None, **options)",
         "GatherWarning",
         "Lazy(source, *, dtype=None, region=None, variable=None)",
-        "MismatchWarning",
         "ScalingWarning",
         "ShardError",
         "ShardTensor",

@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 from unittest.mock import patch
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -233,6 +234,28 @@ def test_different_samples_at_any_step(mesh, case):
 def test_samples_of_different_shapes(mesh):
     x = torch.zeros(5, 4 + dist.get_rank())
     fails_everywhere(lambda: shardwise.shard(x, 0, mesh).sum(), r"rank 1: shard of float32\[5, 5\]")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.mesh(2)
+def test_load_tells_other_samples_from_copies(mesh, tmp_path):
+    def write():
+        for name, seed in (("0", 0), ("1", 1), ("copy0", 0), ("copy1", 0)):
+            np.save(tmp_path / f"{name}.npy", sample(seed).numpy())
+        with h5py.File(tmp_path / "x.h5", "w") as file:
+            file["x"] = sample(0).numpy()
+
+    rank = dist.get_rank()
+    on_all_ranks(None if rank else write())
+    for source, region in (
+        (tmp_path / f"{rank}.npy", None),
+        (tmp_path / "x.h5", rank),
+        (np.load(tmp_path / "0.npy", "r")[rank], None),
+    ):
+        with pytest.raises(ShardError, match="ranks 0 and 1 got different data"):
+            shardwise.load(source, 1, mesh, region=region)
+    assert shardwise.full(shardwise.load(tmp_path / f"copy{rank}.npy", 1, mesh)).equal(sample(0))
+    assert shardwise.full(shardwise.load(tmp_path / "x.h5", 1, mesh, region=1)).equal(sample(0)[1])
 
 
 @pytest.mark.mesh(2)

@@ -22,7 +22,7 @@ def printed(folder, *command, **variables):
     folder.mkdir()
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 1200}
     done = subprocess.run(command, cwd=folder, env=os.environ | variables, **options)
-    assert done.returncode == 0 and not re.search("(Gather|Mismatch|Scaling)Warning", done.stdout), done.stdout
+    assert done.returncode == 0 and not re.search("(Gather|Scaling)Warning", done.stdout), done.stdout
     return done.stdout
 
 

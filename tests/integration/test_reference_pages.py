@@ -33,8 +33,7 @@ def follow(page, gathers=0):
     with redirect_stdout(printed), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         exec(compile("\n".join(blocks(f"docs/{page}.md")), "train.py", "exec"), names)
-    ours = shardwise.GatherWarning, shardwise.MismatchWarning
-    assert [warning.category for warning in caught if warning.category in ours] == [shardwise.GatherWarning] * gathers
+    assert sum(warning.category is shardwise.GatherWarning for warning in caught) == gathers
     return SimpleNamespace(printed=printed.getvalue(), **names)
 
 

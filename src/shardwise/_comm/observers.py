@@ -35,8 +35,6 @@ class Observer:
 
     pretends = False
     """Whether the code runs without values and without peers."""
-    compares_values = False
-    """Whether it has a use for `cutting`."""
 
     def collective(self, call: Collective) -> None:
         """This rank is about to call the backend."""

@@ -44,8 +44,6 @@ _VALUES_UNUSED = {"type_as": "other"} | dict.fromkeys(("copy_", "fill_", "_forea
 
 
 class _Checker(Observer):
-    compares_values = True
-
     def __init__(self) -> None:
         self.sites = Sites()
 

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._api.agreement import Fingerprint, warn_if_ranks_differ
 from shardwise._api.dims import Dim, by_position, from_piece, layout_along
 from shardwise._api.files.arrays import name_of
 from shardwise._api.files.opening import Lazy
 from shardwise._api.files.reading import Reader, Report, some_values, with_nan
 from shardwise._api.files.slabs import together
 from shardwise._api.start import mesh_for
+from shardwise._comm.agreement import Fingerprint
+from shardwise._comm.diagnosis import SAME_DATA
 from shardwise._comm.groups import mesh_info_of
-from shardwise._comm.observers import OBSERVERS, doing
 from shardwise._errors import ShardError
 from shardwise._sharding import MeshInfo
 from shardwise._tensor.core import Sizes
@@ -65,19 +65,19 @@ def load(
     if agreed != first.dtype:
         together(mesh, failure, lambda: reader.hold_as(agreed))
     if first.splits and 0 not in first.shape:
-        _compare_samples(lazy, reports, mesh)
+        _compare_samples(lazy, reports, mesh, failure)
     return from_piece(reader.local, first.shape, reader.layout)
 
 
-def _compare_samples(lazy: Lazy, reports: list[Report], mesh: MeshInfo) -> None:
+def _compare_samples(lazy: Lazy, reports: list[Report], mesh: MeshInfo, failure: str) -> None:
     """Values are read only if the names do not settle it. Other names may be those of each machine's own copy."""
     origins = reports[0].origins
-    if all(origins) and all(report.origins == origins for report in reports):
+    if len(reports) == 1 or (all(origins) and all(report.origins == origins for report in reports)):
         return
-    warn_if_ranks_differ(mesh, "load", lambda: [Fingerprint.of(some_values(lazy))._replace(description="the array")])
-    if comparing := [observer for observer in OBSERVERS if observer.compares_values]:
-        with doing("splitting"):
-            comparing[0].cutting(some_values(lazy), mesh)
+    first, *others = together(mesh, failure, lambda: Fingerprint.of(some_values(lazy)))
+    for rank, other in zip(mesh.ranks[1:], others, strict=True):
+        if not first.has_values_of(other):
+            raise ShardError(f"{failure}: ranks {mesh.ranks[0]} and {rank} got different data. {SAME_DATA}")
 
 
 def _agreed_dtype(reports: list[Report], failure: str) -> torch.dtype:
