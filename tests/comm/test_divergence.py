@@ -135,6 +135,16 @@ def test_ranks_that_wait_for_each_other_in_a_circle(mesh):
 
 
 @pytest.mark.mesh(2)
+def test_a_group_of_the_users_is_disconnected_only_to_end_a_wait_on_it(mesh):
+    idle, used = dist.new_group(), dist.new_group()
+    assert collectives.all_reduce(torch.ones(1), "sum", idle) == 2
+    op = ("min", "max")[dist.get_rank()]
+    fails_everywhere(lambda: collectives.all_reduce(torch.ones(1), op, mesh).sum(), "different calls")
+    assert collectives.all_reduce(torch.ones(1), "sum", idle) == 2
+    fails_everywhere(lambda: collectives.all_reduce(torch.ones(1), op, used).sum(), "different calls")
+
+
+@pytest.mark.mesh(2)
 def test_a_first_collective_that_one_rank_makes_alone(mesh):
     """It has not made its group yet."""
     meshes = [dist.DeviceMesh.from_group(dist.new_group(), mesh.device_type) for _ in range(2)]

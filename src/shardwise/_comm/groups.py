@@ -266,7 +266,7 @@ class Communicator:
         if self.backend != "fake":
             watch_at_exit(group)
         if self.watchdog:
-            self.watchdog.groups.add(group)
+            (self.watchdog.users_groups if self._is_named_by_user else self.watchdog.groups).add(group)
             self.log.on_stream |= self.on_stream
         return group
 

@@ -48,7 +48,8 @@ class Watchdog:
         self.world, self.rank, self.size = default_group(), rank, dist.get_world_size()
         self.logs: dict[str, CallLog] = {}
         self.groups: WeakSet[dist.ProcessGroup] = WeakSet()
-        """Those that shardwise's collectives run on."""
+        self.users_groups: WeakSet[dist.ProcessGroup] = WeakSet()
+        """The groups that shardwise's collectives run on are in one of these two."""
         self.own_calls: Counter[str] = Counter()
         """How many of the calls on each of the user's groups were shardwise's, and not made by all members."""
         self.thread = threading.get_ident()
@@ -130,7 +131,7 @@ class Watchdog:
                 self.look()
                 ended = self._notes.add("ended", 0)
         if self.look():
-            self._disconnect()
+            self._disconnect(users_too=True)
             if not has_raised:
                 raise self.error()
         return ended == self.size and not self.failure
@@ -231,27 +232,31 @@ class Watchdog:
             self._is_interrupted = True
             raise_in(self._thread_of_calls(), self.error)
 
-    def _disconnect(self) -> None:
-        while self.groups:
-            disconnect(self.groups.pop())
+    def _disconnect(self, users_too: bool = False) -> None:
+        """`init` can replace shardwise's own groups, but not those that the user has passed to a collective."""
+        for groups in (self.groups, self.users_groups)[: 1 + users_too]:
+            while groups:
+                disconnect(groups.pop())
 
     def _free_thread(self) -> None:
         """After a failure, see to it that the thread which makes the collectives raises, whatever it waits in."""
         if self._is_on_stream():  # an aborted collective gives garbage and no error, and the host may wait anywhere
             self._interrupt()
-            self._disconnect()
-        deadline = math.inf
+            self._disconnect(users_too=True)
+        deadline, waited = math.inf, 0.0
         # Gloo fails no message that it is in the middle of, so those that can end get a moment to do so.
         while not self._stop.wait(BEAT_SECONDS / 2):
             found = whereabouts(self._thread_of_calls())
             if found.is_waiting:
-                self._disconnect()
+                # If the wait outlasts shardwise's own groups, it is on one of the user's.
+                self._disconnect(users_too=waited > STUCK_SECONDS / 2)
             elif found.group is not None and not self._has_raised:
                 # It raises when the user's collective ends. If the other ranks do not come to that, it is made to end.
                 self._interrupt()
                 deadline = min(deadline, time.monotonic() + 2 * STUCK_SECONDS)
                 if time.monotonic() > deadline:
                     disconnect(found.group)
+            waited = (waited + BEAT_SECONDS / 2) * found.is_waiting
 
     def _is_on_stream(self) -> bool:
         return any(log.on_stream for log in list(self.logs.values()))
