@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from unittest.mock import patch
 
@@ -23,7 +24,7 @@ from torch.distributed.tensor import Shard
 
 import shardwise
 from shardwise import ShardError, ShardTensor, collectives
-from shardwise._comm import agreement, call_log, store, watchdog
+from shardwise._comm import agreement, call_log, diagnosis, in_flight, store, watchdog
 from shardwise._comm.groups import Communicator
 from tests.compare import split
 from tests.traffic import on_all_ranks, transport
@@ -197,14 +198,80 @@ def test_errors_that_all_ranks_raise_leave_them_in_step(mesh):
 
 
 @pytest.mark.mesh(3)
-def test_a_slow_rank_is_no_fault(mesh):
-    """Rank 0 waits for rank 1, which waits for rank 2 in a call that rank 0 has already made."""
-    x, rank = split(torch.ones(6), mesh, 0), dist.get_rank()
+@pytest.mark.parametrize("messages", [0, 2])
+def test_a_slow_rank_is_no_fault(mesh, messages):
+    """Rank 0 waits for rank 1, which waits for rank 2 in a call that rank 0 has already made.
+
+    Gloo counts sends and receives among a group's calls, so after some of those rank 1 seems to be ahead of rank 0.
+    """
+    x, rank, group = split(torch.ones(6), mesh, 0), dist.get_rank(), dist.new_group()
+    for _ in range(messages if rank else 0):
+        dist.recv(torch.ones(1), 2, group) if rank == 1 else dist.send(torch.ones(1), 1, group)
     with patch.object(watchdog, "STUCK_SECONDS", 0.1):
         x.sum()
         time.sleep(6 * watchdog.BEAT_SECONDS * (rank == 2))
-        dist.gather(torch.ones(1), [torch.ones(1) for _ in range(3)] if rank == 1 else None, dst=1)
+        dist.gather(torch.ones(1), [torch.ones(1) for _ in range(3)] if rank == 1 else None, dst=1, group=group)
         assert x.sum() == 6
+
+
+@pytest.mark.parametrize(("started", "is_deadlock"), [(4, True), (5, True), (6, False)])
+def test_a_host_that_runs_ahead_of_its_gpu_is_no_fault(started, is_deadlock):
+    """Rank 1 is in its fifth call on the user's group, say to unpickle. Rank 0 has queued a collective, and waits."""
+    log = call_log.CallLog("log", [0, 1], 0)
+    logs = {"log": diagnosis.LogReport([log.add(("halo", ""))], log.peers, True)}
+    reports = [
+        diagnosis.Report(logs, is_blocked=True, group="0", started={"0": started}),
+        diagnosis.Report(is_blocked=True, group="0", started={"0": 5}),
+    ]
+    assert bool(diagnosis.deadlock(0, reports.__getitem__)) == is_deadlock
+
+
+def in_a_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+@diverges
+@pytest.mark.mesh(2, timeout=60)
+def test_evaluation_on_rank_0_after_a_collective_of_another_thread(mesh):
+    """On a GPU, the last collective of a step is made by autograd's thread."""
+    x, group = split(torch.ones(4), mesh, 0), dist.new_group()
+    in_a_thread(x.sum)
+    with patch.object(watchdog, "STUCK_SECONDS", 0.3), pytest.raises(ShardError, match="rank 1: .*barrier"):
+        if dist.get_rank() == 0:
+            x.mean()
+        dist.barrier(group)
+    dist.barrier()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.mesh(2, timeout=60)
+def test_a_thread_that_waits_is_freed_although_another_made_the_latest_call(mesh):
+    x = split(torch.ones(4), mesh, 0)
+    x.sum()
+
+    def job():
+        count = sum(log.count for log in watchdog.watchdog().logs.values())
+        with ThreadPoolExecutor(1) as pool:
+            total = pool.submit(x.amax if dist.get_rank() else x.sum)
+            while count == sum(log.count for log in watchdog.watchdog().logs.values()):
+                time.sleep(0.001)
+            with suppress(ShardError):
+                shardwise.shard(torch.ones(4), 0, mesh)
+            total.result()
+
+    fails_everywhere(job, "The ranks have diverged")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.mesh(2, timeout=60)
+def test_different_collectives_whose_results_are_dropped(mesh):
+    def job():
+        for _ in range(2 * in_flight.MOST_DROPPED):
+            collectives.all_reduce(torch.ones(1 + dist.get_rank()), "sum", mesh)
+
+    collectives.all_reduce(torch.ones(1), "sum", mesh).sum()
+    fails_everywhere(job, "they make different calls")
 
 
 def compiled_shard(x, mesh):
@@ -447,3 +514,17 @@ def test_tensors_on_the_cpu_travel_beside_a_backend_for_gpus_only(tmp_path):
     start = 'dist.init_process_group("cuda:gloo"); mesh = dist.DeviceMesh.from_group(dist.group.WORLD, "cpu")'
     script = SCRIPT.format(start=start, rank=0, alone="pass") + "assert x.full_tensor().tolist() == [1] * 4"
     assert [status for _, status in run_ranks(tmp_path, script)] == [0, 0]
+
+
+def test_a_thread_that_prefetches_may_be_the_first_to_use_the_mesh(tmp_path):
+    """Its calls of `shard` come at any point between the collectives. A thread that calls `init` is checked."""
+    script = """from concurrent.futures import ThreadPoolExecutor
+import sys, torch, torch.distributed as dist, shardwise
+mesh, pool = dist.init_device_mesh("cpu", (2,)), ThreadPoolExecutor(1)
+batches = (pool.submit(shardwise.shard, torch.ones(4), 0, mesh).result() for _ in range(2))
+assert [x.sum() for x in (list(batches) if dist.get_rank() else batches)] == [4, 4]
+print("trained", file=sys.stderr)
+pool.submit(lambda: (shardwise.init(), shardwise.shard(torch.ones(4) * dist.get_rank(), 0).sum())).result()
+"""
+    for errors, _ in run_ranks(tmp_path, script):
+        assert "trained" in errors and "they got different data" in errors, errors

@@ -20,6 +20,7 @@ from shardwise._comm.forks import FORKED, INHERITED, hint_for_workers
 from shardwise._comm.groups import communicator_of, mesh_info_of, start_afresh
 from shardwise._comm.objects import from_all, transport_device
 from shardwise._comm.refusal import refusal
+from shardwise._comm.watchdog import watchdog
 from shardwise._compat.distributed import default_group
 from shardwise._compat.worlds import DEFAULT_MESH
 from shardwise._errors import ShardError
@@ -63,6 +64,8 @@ def init(
     mesh = init_device_mesh(device_type, shape, mesh_dim_names=tuple(names) if names else None)
     for group in (dist.group.WORLD, *mesh.get_all_groups()) if timeout else ():
         group.set_timeout(timeout)  # type: ignore[arg-type, union-attr]
+    if check := watchdog():
+        check.adopt_thread()
     _connect(mesh_info_of(mesh))
     _default = mesh[chosen] if chosen else mesh, default_group()
     DEFAULT_MESH.set(mesh_info_of(_default[0]).key)

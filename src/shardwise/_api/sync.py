@@ -14,6 +14,7 @@ from shardwise._comm.backend import broadcast_in_place
 from shardwise._comm.groups import communicator_of, mesh_info_of, world_mesh
 from shardwise._comm.objects import from_all, transport_device
 from shardwise._comm.submeshes import axes_within
+from shardwise._comm.watchdog import watchdog
 from shardwise._compat.dispatcher import unflattened, without_autocast
 from shardwise._compat.distributed import root_of
 from shardwise._errors import ShardError
@@ -34,6 +35,8 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
     if device_mesh is None and not dist.is_initialized():
         return model
     mesh = world_mesh() if device_mesh is None else mesh_info_of(device_mesh)
+    if check := watchdog():
+        check.adopt_thread()
     named = {name: x for name, x in (*model.named_parameters(), *model.named_buffers()) if _is_copied(x)}
     _check_alike(mesh, {name: f"{tuple(x.shape)} {x.dtype}" + ", frozen" * _is_frozen(x) for name, x in named.items()})
     with torch.no_grad(), without_autocast():

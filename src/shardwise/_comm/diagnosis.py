@@ -46,6 +46,11 @@ class Report(NamedTuple):
     def count(self, log: str) -> int:
         return self.logs[log].entries[-1].number if log in self.logs else 0
 
+    @property
+    def is_working(self) -> bool:
+        """Whether it is known to go on without any other rank."""
+        return bool(self.logs) and not (self.is_blocked or self.group or self.has_ended)
+
 
 def diverged(cause: str, lines: Mapping[int, str], fix: str) -> str:
     """The message that every rank raises. `lines` says what each of some ranks does."""
@@ -118,7 +123,8 @@ def waits_of(rank: int, report_of: Callable[[int], Report], origin: int) -> Iter
     if rank == origin or report.group not in first.started:
         return
     # A rank with a collective on its stream may have joined that call as well, which then queues behind it.
-    if first.started[report.group] < report.started[report.group] or first.group == report.group:
+    lead = report.started[report.group] - first.started[report.group]
+    if lead > 0 or (lead == 0 and first.group == report.group):
         yield Wait(rank, origin, report.doing)
 
 

@@ -20,6 +20,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise._comm.whereabouts import waits_for_peers
+
 MOST_DROPPED = 32
 MOST_DROPPED_BYTES = 1 << 26
 """Of their inputs and results."""
@@ -93,6 +95,7 @@ class Claim:
                 _finish(self.handles)
 
 
+@waits_for_peers
 def make_room() -> None:
     while len(DROPPED) > MOST_DROPPED or sum(handles.bytes for handles in list(DROPPED.values())) > MOST_DROPPED_BYTES:
         time.sleep(2e-4)

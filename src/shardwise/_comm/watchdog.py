@@ -7,6 +7,7 @@ shardwise's groups, which ends the waits that it is in, and raises that message 
 
 import math
 import os
+import sys
 import threading
 import time
 from collections import Counter
@@ -52,8 +53,9 @@ class Watchdog:
         """The groups that shardwise's collectives run on are in one of these two."""
         self.own_calls: Counter[str] = Counter()
         """How many of the calls on each of the user's groups were shardwise's, and not made by all members."""
-        self.thread = threading.get_ident()
-        """The thread that started the check. Inputs and errors of other threads come in no fixed order."""
+        self.thread = threading.main_thread().ident or 0
+        """The thread that runs the program. Inputs and errors of other threads come in no fixed order."""
+        self._knows_thread = False
         self.failure = ""
         self.at_end: list[Callable[[], None]] = []
         """Checks that are still to be made, before the rank ends."""
@@ -75,6 +77,11 @@ class Watchdog:
             self.logs[name] = CallLog(name, ranks, rank, in_one_order)
             self.logs[name].failure = self.error if self.failure else None
         return self.logs[name]
+
+    def adopt_thread(self) -> None:
+        """The first thread to call this is the one that runs the program. Some launchers do not use the main one."""
+        if not self._knows_thread:
+            self.thread, self._knows_thread = threading.get_ident(), True
 
     def first_to_come(self, sequence: str, entry: Entry, value: Any = None) -> tuple[int, Entry, Any]:
         """The first rank to reach this point of `sequence`, its entry and its value. Raises if the entries differ.
@@ -207,7 +214,7 @@ class Watchdog:
         state, now = (counts, [report_of(wait.on) for wait in chain[:-1]], late is None), time.monotonic()
         if state != self._stuck[0]:
             self._stuck = state, now
-        if chain and now - self._stuck[1] > STUCK_SECONDS:
+        if chain and now - self._stuck[1] > STUCK_SECONDS and not _may_wait_for_others(chain[-1], report_of):
             return diagnosis.missing(chain[0], {wait.rank: wait.call for wait in chain})
         if late and self.timeout is not None and now - self._stuck[1] > self.timeout:
             return diagnosis.missing(late, {late.on: report_of(late.on).doing}, self.timeout)
@@ -224,8 +231,9 @@ class Watchdog:
                 log.failure = self.error
 
     def _thread_of_calls(self) -> int:
+        """That of the latest call, unless it has left Python, as autograd's thread for a GPU does after backward."""
         latest = self._latest()
-        return latest.thread if latest else self.thread
+        return latest.thread if latest and latest.thread in sys._current_frames() else self.thread
 
     def _interrupt(self) -> None:
         if not (self._has_raised or self._is_interrupted or self._ending):
@@ -247,7 +255,8 @@ class Watchdog:
         # Gloo fails no message that it is in the middle of, so those that can end get a moment to do so.
         while not self._stop.wait(BEAT_SECONDS / 2):
             found = whereabouts(self._thread_of_calls())
-            if found.is_waiting:
+            is_waiting = any(whereabouts(thread).is_waiting for thread in sys._current_frames())
+            if is_waiting:
                 # If the wait outlasts shardwise's own groups, it is on one of the user's.
                 self._disconnect(users_too=waited > STUCK_SECONDS / 2)
             elif found.group is not None and not self._has_raised:
@@ -256,10 +265,19 @@ class Watchdog:
                 deadline = min(deadline, time.monotonic() + 2 * STUCK_SECONDS)
                 if time.monotonic() > deadline:
                     disconnect(found.group)
-            waited = (waited + BEAT_SECONDS / 2) * found.is_waiting
+            waited = (waited + BEAT_SECONDS / 2) * is_waiting
 
     def _is_on_stream(self) -> bool:
         return any(log.on_stream for log in list(self.logs.values()))
+
+
+def _may_wait_for_others(wait: Wait, report_of: Callable[[int], Report]) -> bool:
+    """Whether a rank in the user's collective, which seems to wait for this one, may wait for a slow member instead.
+
+    Gloo counts sends and receives among a group's calls, so this rank may have made that call although it has fewer.
+    """
+    groups = [group for group in existing_groups() if group.group_name == report_of(wait.rank).group]
+    return any(report_of(rank).is_working for group in groups for rank in dist.get_process_group_ranks(group))
 
 
 def _hosts_store(rank: int) -> bool:
