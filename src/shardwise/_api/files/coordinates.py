@@ -9,6 +9,7 @@ import numpy as np
 from shardwise._api.files.arrays import undecoded
 from shardwise._api.files.coding import Coding, text_of
 from shardwise._api.files.formats import File, Stored
+from shardwise._api.files.libraries import library
 from shardwise._api.files.times import as_times, encode_times, units_for
 from shardwise._sharding.held import Box
 
@@ -67,6 +68,8 @@ class Coordinate(NamedTuple):
         is_known, length = np.zeros(numbers.shape, bool), 0
         if (array := file.array(name)) is not None:
             before, is_set = _read(array, stored, file.marks(name).boxes(), box)
+            if file.is_netcdf and before.dtype.kind in "iu":  # the NetCDF library fills steps that are not yet written
+                is_set &= before != library("netCDF4", "netcdf").default_fillvals[before.dtype.str[1:]]
             overlap: Any = (*map(slice, before.shape), ...)
             length = math.prod(stored.shape[:1])
             if (is_set & ~self._is_equal(before, numbers[overlap])).any():

@@ -54,7 +54,7 @@ def encode_times(times: np.ndarray, units: str, calendar: str, dtype: np.dtype[A
     is_duration, calendar = times.dtype.kind == "m", calendar.lower()
     own = times.flat[0].calendar if times.dtype == object else "proleptic_gregorian"
     if own in _REAL_CALENDARS and calendar in _REAL_CALENDARS:
-        times = _as_datetime64(times)
+        times = np.array([time.change_calendar(calendar) for time in times]) if times.dtype == object else times
     elif not is_duration and (times.dtype != object or not _is(own, calendar)):
         raise ValueError(f"it is in {units!r}, with the calendar {calendar!r}, and not {own!r}. Give its own times")
     if is_duration == (" since " in units):
@@ -70,7 +70,7 @@ def encode_times(times: np.ndarray, units: str, calendar: str, dtype: np.dtype[A
         encoding = attributes | {"dtype": np.dtype(float if dtype.kind == "f" else np.int64)}
         numbers = coder.encode(variable("time", times, None, encoding)).values.astype(dtype)
         try:
-            back = coder.decode(variable("time", numbers, attributes)).values
+            back = coder.decode(variable("time", numbers.copy(), attributes)).values  # it scales durations in place
         except (ValueError, OverflowError):
             return numbers, np.zeros(times.shape, bool)
     if times.dtype == object:
