@@ -5,6 +5,7 @@ import os
 from unittest.mock import patch
 
 import cftime
+import dask
 import h5py
 import netCDF4
 import numpy as np
@@ -17,7 +18,7 @@ import zarr
 
 import shardwise
 from shardwise import ShardError
-from shardwise._api.files import filling, variables
+from shardwise._api.files import filling, opening, variables
 from tests.api.test_datasets import DIMS, LAT, TIMES, same, weather
 from tests.api.test_files import once, small
 from tests.compare import split
@@ -151,6 +152,9 @@ def test_a_time_is_appended_in_the_calendar_of_the_file(mesh, tmp_path, kind):
         ("days since 2020-01-01", "365_day", "i4", cftime.DatetimeNoLeap(2020, 3, 1), 59),
         ("milliseconds since 2021-03-05", "standard", "i4", late, 10),
         ("hours", None, "i4", np.timedelta64(2, "D"), 48),
+        ("seconds", None, "f8", np.timedelta64(1500, "ms"), 1.5),
+        ("hours", None, "f8", np.timedelta64(90, "m"), 1.5),
+        ("days since 0850-01-01", "standard", "f8", cftime.DatetimeGregorian(850, 2, 1, 12), 31.5),
         ("seconds since 1970-01-01", "proleptic_gregorian", "f8", late, None),
         ("days since 1900-01-01", "standard", "f4", day + np.timedelta64(1, "m"), None),
         ("seconds since 1900-01-01", "standard", "i4", day, None),
@@ -173,6 +177,39 @@ def test_a_time_is_appended_in_the_calendar_of_the_file(mesh, tmp_path, kind):
         assert found.tolist() == pytest.approx([0] if number is None else [0, number], rel=1e-15), units
 
 
+@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_CLASSIC"])
+@pytest.mark.mesh(2)
+def test_a_template_takes_the_integer_times_that_it_lacks(mesh, tmp_path, format):
+    def create():
+        with netCDF4.Dataset(tmp_path / "x.nc", "w", format=format) as file:
+            file.createDimension("time", 2)
+            file.createVariable("time", "i4", ("time",)).units = "hours since 2024-01-01"
+
+    once(create)
+    times = np.array(["2024-01-01T06", "2024-01-01T12"], "M8[h]")
+    for step, time in enumerate(times):
+        append(tmp_path / "x.nc", mesh, step, time)
+    np.testing.assert_array_equal(read(tmp_path / "x.nc").time, times)
+    with pytest.raises(ShardError, match="has other values"):
+        append(tmp_path / "x.nc", mesh, 0, times[1])
+
+
+@pytest.mark.mesh(2)
+def test_a_dataset_of_many_files_opens_those_that_are_read(mesh, tmp_path):
+    values, paths = np.arange(15.0).reshape(5, 3), [tmp_path / f"{step}x.nc" for step in range(5)]
+    once(lambda: [write(xarray.Dataset({"v": (("time", "x"), row[None])}), path) for row, path in zip(values, paths)])
+    with (
+        xarray.set_options(file_cache_maxsize=3),
+        xarray.open_mfdataset(paths, combine="nested", concat_dim="time") as dataset,
+    ):
+        with patch.object(opening, "has_journal", wraps=opening.has_journal) as looks:
+            same(shardwise.load(dataset.v[3], 0, mesh), values[3])
+            same(shardwise.load(dataset, 1, mesh, region={"time": [1, 0]}), values[[1, 0]])
+        assert {os.path.basename(call.args[0]) for call in looks.call_args_list} == {"0x.nc", "1x.nc", "3x.nc"}
+        with dask.config.set(scheduler="synchronous"):
+            same(shardwise.load(dataset.v, 1, mesh), values)
+
+
 @pytest.mark.parametrize("suffix", [".nc", ".h5", ".zarr"])
 @pytest.mark.mesh(2)
 def test_the_times_of_a_new_file_are_exact(mesh, tmp_path, suffix):
@@ -183,6 +220,7 @@ def test_the_times_of_a_new_file_are_exact(mesh, tmp_path, suffix):
             ["first", "second", "third"],  # labels need not be times
             [start + np.timedelta64(n, "ns") for n in (1, 2, 3)],
             [np.timedelta64(0, "h"), short, np.timedelta64(400, "D") + short],
+            [cftime.DatetimeGregorian(1000, 2, day) for day in (1, 2, 29)],  # a Julian leap year
             [cftime.Datetime360Day(2021, 2, 30, microsecond=n) for n in (0, 10_000, 999_990)],
         ]
     ):

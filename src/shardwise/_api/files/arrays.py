@@ -4,7 +4,9 @@ import base64
 import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from shardwise._api.files.coding import MASKING, PACKING, Coding
 from shardwise._api.files.libraries import is_from
-from shardwise._api.files.regions import as_builtins
+from shardwise._api.files.regions import Region, as_builtins
 from shardwise._api.files.slabs import Unit
 
 CHECKED_VALUES = 256
@@ -112,17 +114,28 @@ def _wrappers(data: Any) -> Iterator[Any]:
         data = getattr(data, "array", None)
 
 
-def arrays_behind(array: Any) -> list[Any]:
-    """The zarr, netCDF4 or other arrays that a lazy array of xarray or dask reads, as far as it shows them."""
+def arrays_behind(array: Any, region: Region) -> Iterator[Any]:
+    """The zarr, netCDF4 or other arrays that a region of a lazy array of xarray or dask reads, as far as it shows them.
+
+    Xarray keeps only so many files open, so each may be closed once the next has been asked for.
+    """
     data = getattr(array, "variable", array)._data if is_from("xarray", array) else array
-    sources = [data]
-    if is_from("dask", data):
-        layers = [layer for name, layer in data.dask.layers.items() if name.startswith("original-")]
-        sources = [source for layer in layers for source in layer.values()]
-    elif data is array:
-        return []
-    readers = [wrapper for source in sources for wrapper in _wrappers(source) if hasattr(wrapper, "get_array")]
-    return [reader.get_array() for reader in readers] + [found for found in sources if not is_from("xarray", found)]
+    sources = [] if data is array else [data]
+    if is_from("dask", data):  # it may join thousands of files, of which the region needs one
+        part = data[tuple(pick if isinstance(pick, int) else _enclosing(pick) for pick in region.picks)]
+        keys = list(product([part.name], *map(range, part.numblocks)))
+        # Culling the layers is quick, but leaves some tasks that are not needed.
+        tasks, _ = import_module("dask.optimization").cull(part.dask.cull(keys).to_dict(), keys)
+        sources = [source for key, source in tasks.items() if str(key).startswith("original-")]
+    for source in sources:
+        if not is_from("xarray", source):
+            yield source
+        yield from (wrapper.get_array() for wrapper in _wrappers(source) if hasattr(wrapper, "get_array"))
+
+
+def _enclosing(indices: Sequence[int]) -> slice:
+    ends = [*indices[:1], *indices[-1:]] if isinstance(indices, range) else indices
+    return slice(min(ends, default=0), max(ends, default=-1) + 1)
 
 
 def identity_of(array: Any) -> str:

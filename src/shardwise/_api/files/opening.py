@@ -58,7 +58,7 @@ class Lazy:
     def __repr__(self) -> str:
         """Names the source, the region and the variable, in words that do not depend on the process.
 
-        No stored values are read. An array in memory has no name, so a checksum of some of its values stands for it.
+        An array in memory, or a memmap, has no name here, so a checksum of some of its values stands for it.
         """
         variable = self._variable if self._variable is None or isinstance(self._variable, str) else [*self._variable]
         if isinstance(self._source, str | os.PathLike):
@@ -108,7 +108,7 @@ def open_all(lazy: Lazy, files: ExitStack) -> tuple[list[Opened], bool]:
         kept = tuple(name for dim, name in enumerate(names) if dim not in region.dropped)
         where = origin or origin_of(array)
         if origin is None:
-            _check_opened(array)
+            _check_opened(array, region)
         if marks := Marks.of(array, transposed):
             marks.check(region)
         found.append(Opened(array, transposed, region, kept, where and f"{where} {region.picks}", _coding_for(array)))
@@ -121,12 +121,13 @@ def _coding_for(array: Any) -> Coding | None:
     return coding_of(array) if attributes_of(array) else None
 
 
-def _check_opened(array: Any) -> None:
+def _check_opened(array: Any, region: Region) -> None:
     """Raise if the file of an array that the user has opened is not whole."""
-    for stored in arrays_behind(array):  # which part of it is read is not known
-        _check_opened(stored)
+    for stored in arrays_behind(array, region):
+        whole = Region.of(None, stored.shape)  # which part of it is read is not known
+        _check_opened(stored, whole)
         if marks := Marks.of(stored):
-            marks.check(Region.of(None, stored.shape))
+            marks.check(whole)
     if (file := file_of(array)) is None:
         return
     if is_classic(file):
