@@ -263,6 +263,15 @@ def test_a_sampler_is_shared_out_and_resumes(mesh, name):
     assert_close(seen_in(islice(resumed, 2)), want[1][1:], atol=0, rtol=0)
 
 
+@pytest.mark.mesh(2)
+def test_endless_batches_resume(mesh):
+    first, resumed = (DataLoader(Augmented(), 2, mesh, batch_sampler=BatchSampler(Endless(), 3, False)) for _ in "ab")
+    batches = iter(first)
+    next(batches)
+    resumed.load_state_dict(first.state_dict())
+    assert_close(seen_in(islice(resumed, 2)), seen_in(islice(batches, 2)), atol=0, rtol=0)
+
+
 @pytest.mark.mesh(4)
 def test_samplers_give_the_order_of_one_process(mesh):
     space, replica = two_replicas()

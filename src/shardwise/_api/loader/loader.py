@@ -1,6 +1,6 @@
 """The loader itself: epochs, the position in one, and the ShardTensors that it gives."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from itertools import islice
 from types import SimpleNamespace
@@ -135,6 +135,13 @@ class DataLoader:
         """The dataset or the sampler, whichever has the items that a position counts."""
         return self.dataset if self._sampled is None else self._sampled.sampler
 
+    def _count(self) -> int | None:
+        """The items in an epoch, if that is known. A `BatchSampler` has `__len__` even if its sampler is endless."""
+        try:
+            return None if self._is_stream else len(self._items)
+        except (TypeError, NotImplementedError):
+            return None
+
     def __len__(self) -> int:
         total, size = len(self._items), self._batches.step_size
         return total // size if self._drop_last else ceil_div(total, size)
@@ -195,8 +202,8 @@ class DataLoader:
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the position in it. They are equal on all ranks, and hold for any number of ranks."""
         epoch, position, read_with = self._reached
-        if position and not self._is_stream and isinstance(self._items, Sized):
-            left = len(self._items) - position
+        if position and (total := self._count()) is not None:
+            left = total - position
             if left < (self._batches.step_size if self._drop_last else 1):
                 return {"epoch": epoch + 1, "position": 0}
         # The keys never vary, since torch.distributed.checkpoint fails on one that a checkpoint lacks.
@@ -226,7 +233,7 @@ class DataLoader:
             epoch, position, read_with = self._next
             if position:
                 self._go_to(_Place(epoch, max(position - (read_with[0] if read_with else size), 0), read_with))
-            elif epoch and not self._is_stream and isinstance(self._items, Sized):
+            elif epoch and self._count() is not None:
                 self._go_to(_Place(epoch - 1, (len(self) - 1) * size))
 
     def _end_epoch(self) -> None:
