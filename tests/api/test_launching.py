@@ -115,6 +115,25 @@ def test_the_port_of_a_pseudo_terminal_may_be_inherited(has_terminal, in_own_gro
     assert found == size
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_notebook_in_the_shell_of_srun_is_one_rank():
+    """Jupyter starts a kernel in a session of its own, which has no terminal."""
+    kernel = "import os; from shardwise._api.launch import launch_of; exit(10 + launch_of(os.environ).size)"
+    server = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:], start_new_session=True))"
+    environ = clean_environment() | STEP | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "4000"}
+    shell, terminal = pty.fork()
+    if not shell:
+        status = 99
+        try:
+            command = [sys.executable, "-c", server, sys.executable, "-c", kernel]
+            status = subprocess.call(command, env=environ, preexec_fn=os.setpgrp, stderr=subprocess.DEVNULL)
+        finally:
+            os._exit(status)
+    found = os.waitstatus_to_exitcode(os.waitpid(shell, 0)[1])
+    os.close(terminal)
+    assert found == 10 + 1
+
+
 def test_jobs_and_steps_have_their_own_ports_unless_one_is_given():
     steps = [STEP | {"SLURM_JOB_ID": str(job), "SLURM_STEP_ID": str(n)} for job in range(900, 1000) for n in range(20)]
     ports = {launch_of(step).port for step in steps}

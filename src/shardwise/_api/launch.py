@@ -1,10 +1,11 @@
 """This process's place in its job, read from the variables that its launcher has set. Nothing here connects."""
 
-import os
 import re
 import warnings
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from shardwise._errors import ShardError
@@ -84,17 +85,24 @@ def _is_slurm_step(environ: Environment) -> bool:
 
 
 def _is_typed_at_a_prompt() -> bool:
-    """Whether an interactive shell has started this process.
+    """Whether an interactive shell has started this process, or one that led to it.
 
     The shell of `srun --pty` hands SLURM_PTY_PORT on to every `srun` inside it, so the variables cannot tell. But SLURM
     gives a terminal only to the first task of `srun --pty`, which leads its session and its process group. Only an
-    interactive shell then puts each command into another process group.
+    interactive shell then puts each command into another process group. A command such as Jupyter starts its children
+    without a terminal, so the ancestors within the step count too. Those of a task end at SLURM's daemon.
     """
-    try:
-        os.close(os.open("/dev/tty", os.O_RDONLY))
-    except OSError:
-        return False
-    return os.getpgrp() != os.getsid(0)
+    process = Path("/proc/self")
+    with suppress(OSError):
+        while True:
+            status = (process / "stat").read_bytes().rpartition(b")")[2]  # the command's name comes before
+            parent, group, session, terminal = map(int, status.split()[1:5])
+            if terminal and group != session:
+                return True
+            process = Path(f"/proc/{parent}")
+            if b"SLURM_PTY_PORT=" not in (process / "environ").read_bytes():
+                break
+    return False
 
 
 def _from_slurm(environ: Environment) -> Launch:
