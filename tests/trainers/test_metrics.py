@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from functools import lru_cache
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -40,6 +42,27 @@ def test_torchmetrics_counts_each_replica_once(mesh, replicas):
     by_rank.update(1 + (dist.get_rank() == 3))
     everywhere.update(1)
     assert (by_rank.compute(), everywhere.compute()) == (5, 4)
+
+
+@pytest.mark.mesh(2)
+def test_states_that_are_no_copies_are_joined_by_the_library(mesh):
+    from torchmetrics import SumMetric
+
+    from shardwise.integrations.torchmetrics import count_once
+
+    def total(metric, value):
+        metric.update(value)
+        return metric.compute().item()
+
+    class OfMasks(SumMetric):
+        iou_type = ("bbox", "segm")
+
+    own_cases(1)
+    assert total(SumMetric(), 1) == 1
+    assert total(SumMetric(), 1e-9 * (1 + dist.get_rank())) == pytest.approx(3e-9, abs=0, rel=1e-6)
+    assert total(OfMasks(), 1) == total(count_once(OfMasks()), 1) == 2
+    with patch("shardwise._tensor.spec._interned", lru_cache(lambda layout: layout)):  # as before the first split
+        assert total(SumMetric(), 1) == 2
 
 
 @pytest.mark.mesh(4)

@@ -3,7 +3,7 @@
 A value that comes from a split tensor is already that of the whole sample, and every rank of the replica has a copy.
 Both libraries then join the states of all ranks, and have no global setting for the group. So the method that does
 that is wrapped, once a job has a default mesh. Where the ranks of a replica hold different states, those are not
-copies, and the library's own method joins them.
+copies, and the library's own method joins them. So it does in a job that has never had a ShardTensor.
 """
 
 import sys
@@ -22,6 +22,7 @@ from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.objects import from_all
 from shardwise._compat.distributed import root_of
 from shardwise._tensor.functions import full
+from shardwise._tensor.spec import has_made_a_spec
 from shardwise._tensor.subclasses import unlabelled
 
 DefaultMesh = Callable[[], DeviceMesh | None]
@@ -53,7 +54,7 @@ def _are_copies(split: DeviceMesh, states: Sequence[Tensor]) -> bool:
     """Whether, in every replica, all ranks hold the same states. All ranks get the same answer."""
     own = [_on_host(state) for state in states]
     first = from_all(mesh_info_of(split), own)[0]
-    is_copy = len(own) == len(first) and all(map(_are_alike, own, first))
+    is_copy = has_made_a_spec() and len(own) == len(first) and all(map(_are_alike, own, first))
     return all(from_all(mesh_info_of(root_of(split)), is_copy))
 
 
@@ -61,7 +62,18 @@ def _are_alike(a: Tensor, b: Tensor) -> bool:
     """Each GPU may have computed a float for itself, with its own rounding errors."""
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
-    return torch.allclose(a, b, rtol=1e-4, atol=1e-7, equal_nan=True) if a.is_floating_point() else torch.equal(a, b)
+    if not a.is_floating_point() or not a.numel():
+        return torch.equal(a, b)
+    largest = b.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(a, b, rtol=1e-4, atol=1e-7 * largest, equal_nan=True)
+
+
+def gathers_masks(metric: Any) -> bool:
+    """Whether this is torchmetrics' `MeanAveragePrecision` of masks, which takes those from every rank by itself.
+
+    Its labels must then come from every rank too, or they would go with the masks of other images.
+    """
+    return "segm" in getattr(metric, "iou_type", ())
 
 
 def _wrap_torchmetrics(module: Any, default_mesh: DefaultMesh) -> None:
@@ -71,7 +83,8 @@ def _wrap_torchmetrics(module: Any, default_mesh: DefaultMesh) -> None:
     def sync_once(metric: Any, dist_sync_fn: Any = from_ranks, process_group: Any = None, **kwargs: Any) -> None:
         split = default_mesh()
         is_default = dist_sync_fn is from_ranks and process_group is None and metric.process_group is None
-        if is_default and split is not None and split.size() > 1 and _are_copies(split, leaves_of(metric.metric_state)):
+        is_ours = is_default and not gathers_masks(metric)
+        if is_ours and split is not None and split.size() > 1 and _are_copies(split, leaves_of(metric.metric_state)):
             dist_sync_fn = partial(from_replicas, split)
         sync(metric, dist_sync_fn, process_group, **kwargs)
 

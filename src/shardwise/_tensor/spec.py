@@ -101,6 +101,11 @@ def _interned(layout: Layout) -> Layout:
     return layout
 
 
+def has_made_a_spec() -> bool:
+    """Whether this process has had a ShardTensor."""
+    return _interned.cache_info().currsize > 0
+
+
 def spec_of(
     shape: Sequence[int],
     stride: Sequence[int],

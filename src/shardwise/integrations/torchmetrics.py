@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from shardwise._api.metrics import from_replicas
+from shardwise._api.metrics import from_replicas, gathers_masks
 from shardwise._api.start import mesh_for
 
 __all__ = ["count_once"]
@@ -21,7 +21,9 @@ def count_once(module: Module) -> Module:
     on their models. A metric that has a `process_group` or a `dist_sync_fn` of its own is left alone.
     """
     for metric in module.modules():
-        if isinstance(metric, Metric) and metric.process_group is None and metric.dist_sync_fn is None:
+        if not isinstance(metric, Metric) or gathers_masks(metric):
+            continue
+        if metric.process_group is None and metric.dist_sync_fn is None:
             metric.dist_sync_fn = _gather_from_replicas  # unlike a process group, a function can be pickled
     return module
 
