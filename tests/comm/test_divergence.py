@@ -315,6 +315,17 @@ def test_samples_of_different_shapes(mesh):
 
 @pytest.mark.cpu_only
 @pytest.mark.mesh(2)
+def test_one_sample_that_the_ranks_cut_differently(mesh):
+    """The all-reduce is the same on both ranks, and would count some elements twice."""
+    x, rank = torch.arange(16.0).view(4, 4), dist.get_rank()
+    fails_everywhere(lambda: shardwise.shard(x, rank, mesh).sum(), r"rank 1: shard .* on dim 1 in \[2, 2\]")
+    sizes = [2 - rank, 2 + rank]
+    fails_everywhere(lambda: shardwise.shard(x, 0, mesh, sizes=sizes).sum(), r"rank 1: .* on dim 0 in \[1, 3\]")
+    assert shardwise.shard(x, -2 * rank, mesh, sizes=[2, 2] if rank else None).sum() == 120
+
+
+@pytest.mark.cpu_only
+@pytest.mark.mesh(2)
 def test_load_tells_other_samples_from_copies(mesh, tmp_path):
     def write():
         for name, seed in (("0", 0), ("1", 1), ("copy0", 0), ("copy1", 0)):

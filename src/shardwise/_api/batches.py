@@ -35,18 +35,21 @@ def shard(batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes:
     """Cut a tensor that every rank has, or each tensor of a nested batch, along `dim`. No rank waits."""
     mesh = mesh_for("shard", device_mesh)
     sources: list[Tensor] = []
+    cuts: list[Split] = []
 
     def cut(x: Tensor, dim: Dim) -> Tensor:
         dim = dim_of(x, dim, x is batch)
         if dim is not None:
             sources.append(x)
         x = x if dim is None else redistribute(x, mesh, placements_for(dim, mesh), sizes=sizes)
+        if not torch.compiler.is_compiling() and type(x) is ShardTensor:
+            cuts.extend(x._spec.layout.splits)
         return x if x.is_meta else x.to(mesh.device_type)
 
     if not leaves_of(batch, graphs=False):
         raise refusal(f"shard found no tensor in a {type(batch).__name__}. For arrays, use shardwise.load.")
     found = mapped(cut, batch, dim, graphs=False)
-    require_same_tensors(key_of(mesh), "shard", sources)
+    require_same_tensors(key_of(mesh), "shard", sources, cuts)
     return found
 
 

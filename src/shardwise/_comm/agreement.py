@@ -24,9 +24,12 @@ from shardwise._comm.multi_step_op import MultiStepOp, perform
 from shardwise._comm.watchdog import Watchdog, watchdog
 from shardwise._compat.dispatcher import current_node, is_traced, without_modes
 from shardwise._compat.transforms import in_transform
-from shardwise._sharding import MeshInfo
+from shardwise._sharding import MeshInfo, Split
 
 SAMPLED_VALUES = 1024
+
+Cuts = Sequence[Split]
+"""Where inputs are cut. This is empty if it is not known, as in a graph, so it must not go into the call log."""
 
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -105,8 +108,15 @@ def _enter(mesh: MeshInfo, caller: str, descriptions: Sequence[str]) -> tuple[st
     return f"inputs/{whole.name}", entry
 
 
-def _compare(check: Watchdog, sequence: str, entry: Entry, own: Sequence[Fingerprint]) -> None:
-    rank, first, theirs = check.first_to_come(sequence, entry, own)
+def _compare(check: Watchdog, sequence: str, entry: Entry, own: Sequence[Fingerprint], cuts: Cuts) -> None:
+    rank, first, (theirs, their_cuts) = check.first_to_come(sequence, entry, (own, cuts))
+    for pair in zip(cuts, their_cuts, strict=False):
+        if pair[0] != pair[1]:
+            lines = {
+                by: f"{call.does} on dim {split.dim} in {list(split.sizes)} at {call.place}"
+                for by, call, split in zip((check.rank, rank), (entry, first), pair, strict=True)
+            }
+            raise check.fail(diverged("they cut a tensor differently", lines, "Give all ranks the same dim and sizes."))
     for ours, other in zip(own, theirs, strict=True):
         if not ours.has_values_of(other):
             lines = {check.rank: f"{entry.does} at {entry.place}", rank: f"{first.does} at {first.place}"}
@@ -123,6 +133,7 @@ class _Copying(NamedTuple):
     fingerprints: list[Fingerprint]
     samples: list[Tensor]
     done: torch.Event | None
+    cuts: Cuts = ()
 
 
 @lru_cache(maxsize=1)
@@ -134,12 +145,12 @@ def _queue_of(check: Watchdog) -> deque[_Copying]:
 def _compare_arrived(check: Watchdog, waits: bool = False) -> None:
     queue = _queue_of(check)
     while queue and (waits or queue[0].done is None or queue[0].done.query()):
-        sequence, entry, fingerprints, samples, done = queue.popleft()
+        sequence, entry, fingerprints, samples, done, cuts = queue.popleft()
         if done is not None:
             done.synchronize()
         for i, sample in enumerate(samples):
             fingerprints[i] = fingerprints[i]._replace(values=sample.numpy().tobytes())
-        _compare(check, sequence, entry, fingerprints)
+        _compare(check, sequence, entry, fingerprints, cuts)
 
 
 def require_same(mesh: MeshInfo, caller: str, fingerprints: Sequence[Fingerprint]) -> None:
@@ -150,13 +161,15 @@ def require_same(mesh: MeshInfo, caller: str, fingerprints: Sequence[Fingerprint
         _compare_arrived(check)
 
 
-def _require_same_tensors(mesh: MeshInfo, caller: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+def _require_same_tensors(
+    mesh: MeshInfo, caller: str, cuts: Cuts, tensors: list[Tensor], numbers: list[int]
+) -> list[Tensor]:
     """Values on a GPU are copied without a wait, and compared at a later call, once they have arrived."""
     if check := _check_for(mesh):
         fingerprints = [Fingerprint(_described(x), b"", x.dtype) for x in tensors]
         entered = _enter(mesh, caller, [found.description for found in fingerprints])
         samples, done = _to_host([_sampled(x) for x in tensors])
-        _queue_of(check).append(_Copying(*entered, fingerprints, samples, done))
+        _queue_of(check).append(_Copying(*entered, fingerprints, samples, done, cuts))
         _compare_arrived(check)
     return _no_result(tensors, numbers) if numbers else []
 
@@ -174,16 +187,16 @@ def _no_result(tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
 
 
 @graph_call
-def require_same_tensors(key: str, caller: str, tensors: Sequence[Tensor]) -> None:
+def require_same_tensors(key: str, caller: str, tensors: Sequence[Tensor], cuts: Cuts = ()) -> None:
     """`require_same` for those of `tensors` that each rank has whole, in eager code or in a graph."""
     mesh, plain = MESHES[key], [x for x in tensors if not hasattr(x, "placements")]
     if len(mesh.ranks) == 1 or not plain:
         return
-    run = partial(_require_same_tensors, mesh, caller)
     if any(map(is_traced, plain)):
+        run = partial(_require_same_tensors, mesh, caller, ())
         perform("check", MultiStepOp(run, _no_result), [x.detach() for x in plain], [1])
     else:
-        run(plain, [])
+        _require_same_tensors(mesh, caller, cuts, plain, [])
 
 
 def share_error(mesh: MeshInfo, error: BaseException) -> None:
