@@ -55,16 +55,31 @@ def test_the_extremes_of_each_dtype_come_back(mesh, tmp_path, kind):
         values = [True, False] if name == "?" else [np.inf, np.nan, netCDF4.default_fillvals["f4"] * (name == "f4")]
         if dtype.kind in "iu":
             values = [np.iinfo(dtype).min, netCDF4.default_fillvals[name], np.iinfo(dtype).max]
+        if kind.endswith(".nc") and name in ("i4", "i8"):  # there, that fill value marks what has not been written
+            with pytest.raises(ShardError, match="reads back as"):
+                shardwise.save(path, shardwise.shard(torch.from_numpy(np.array(values, dtype)), 0, mesh), variable=name)
+            values[1] += 1
         want = torch.from_numpy(np.array(values, dtype))
         x = shardwise.shard(want, 0, mesh)
         if kind == "3.nc" and name in ("u4", "u8", "i8"):
-            with pytest.raises(ShardError, match="it holds int32, so .* reads back as"):
+            with pytest.raises(ShardError, match="it holds int32.*, so .* reads back as"):
                 shardwise.save(path, x, variable=dtype.name)
             continue
         shardwise.save(path, x, variable=dtype.name)
         found = shardwise.load(path, 0, mesh, variable=dtype.name).full_tensor()
         np.testing.assert_array_equal(found, want)
         assert found.dtype == want.dtype or kind == "3.nc" or (name, kind) == ("f2", "4.nc")
+
+
+@pytest.mark.mesh(2)
+def test_wide_integers_that_netcdf4_left_unwritten_are_missing(mesh, tmp_path):
+    def write_one():
+        with netCDF4.Dataset(tmp_path / "x.nc", "w") as file:
+            file.createDimension("time", 2)
+            file.createVariable("count", "i4", ("time",))[1] = 7
+
+    once(write_one)
+    np.testing.assert_array_equal(shardwise.load(tmp_path / "x.nc", 0, mesh).full_tensor(), [np.nan, 7])
 
 
 @ALL_KINDS

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from shardwise._api.files.coding import MASKING, PACKING, Coding
+from shardwise._api.files.coding import MASKING, PACKING, Coding, always_has_fill
 from shardwise._api.files.libraries import is_from
 from shardwise._api.files.regions import Region, as_builtins
 from shardwise._api.files.slabs import Unit
@@ -187,11 +187,12 @@ def decodes_itself(array: Any) -> bool:
     """Whether this is a variable that netCDF4 unpacks or masks.
 
     netCDF4 also masks its default fill value, such as 65535 in uint16, in integers that declare no missing elements.
-    Those are read as stored numbers instead, as xarray reads them.
+    Except in int32 and int64, those are read as stored numbers instead, as xarray reads them.
     """
     if not is_from("netCDF4", array):
         return False
-    return np.dtype(array.dtype).kind not in "iu" or not {*PACKING, *MASKING}.isdisjoint(array.ncattrs())
+    dtype = np.dtype(array.dtype)
+    return dtype.kind not in "iu" or always_has_fill(dtype) or not {*PACKING, *MASKING}.isdisjoint(array.ncattrs())
 
 
 def undecoded(array: Any) -> Any:

@@ -69,7 +69,7 @@ class Coding(NamedTuple):
             next((stored.view(self.meant or self.dtype) for stored in self._as_stored(limit) if stored == limit), end)
             for limit, end in zip(limits, self.valid, strict=True)
         )
-        is_masked = self.dtype.kind == "f" or self.packing or any(name in attributes for name in MASKING)
+        is_masked = always_has_fill(self.dtype) or self.packing or any(name in attributes for name in MASKING)
         default = library("netCDF4", "netcdf").default_fillvals.get(self.dtype.str[1:])
         has_default = is_masked and default is not None and "_FillValue" not in attributes
         return self._replace(reserved=(self.dtype.type(default),) if has_default else (), valid=(low, high))
@@ -152,6 +152,14 @@ class Coding(NamedTuple):
         facts += [f"the valid range {self.valid[0]} to {self.valid[1]}"] * bool(np.isfinite(self.valid).any())
         kind = f"{'is packed as' if self.packing else 'holds'} {self.meant or self.dtype}"
         return f"{kind} with {' and '.join(facts)}" if facts else kind
+
+
+def always_has_fill(dtype: np.dtype[Any]) -> bool:
+    """Whether NetCDF's default fill value means "missing" in a variable that declares nothing of the kind.
+
+    That of the other integers is an ordinary value in real data, such as 65535 in a uint16 image.
+    """
+    return dtype.kind == "f" or (dtype.kind == "i" and dtype.itemsize >= 4)
 
 
 def text_of(value: Any) -> str:

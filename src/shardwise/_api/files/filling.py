@@ -86,6 +86,8 @@ def _flush(array: Any) -> None:
     if is_from("netCDF4", array):
         array.group().sync()
     elif is_from("h5py", array) or is_from("h5netcdf", array):
-        getattr(array, "_h5ds", array).file.flush()
+        file = getattr(array, "_h5ds", array).file
+        if file.driver != "mpio":  # whose flush needs all ranks, and only the writer is here
+            file.flush()
     elif flushable := [base for base in bases_of(array) if hasattr(base, "flush")]:
         flushable[0].flush()
