@@ -185,6 +185,13 @@ def test_a_piece_that_contradicts_its_sizes_on_one_rank(mesh):
     fails_everywhere(job, "rank 1: raised ShardError: from_local on rank 1 got a piece")
 
 
+@pytest.mark.mesh(2)
+def test_the_stride_of_a_dim_of_size_1_may_differ(mesh):
+    whole = torch.arange(48.0).view(1, 4, 12).mT
+    own = whole.as_strided(whole.shape, (1, 1, 12)) if dist.get_rank() else whole
+    assert shardwise.shard(own, 1, mesh).full_tensor().equal(whole)
+
+
 @pytest.mark.mesh(3)
 def test_errors_that_all_ranks_raise_leave_them_in_step(mesh):
     x = split(torch.ones(6, 2), mesh, 0, "empty")

@@ -71,7 +71,7 @@ def _described(x: Tensor) -> str:
 def _sampled(x: Tensor) -> Tensor:
     """Some elements as bytes, on the device of `x`. There are none if its values cannot be read."""
     with without_modes():
-        if x.is_meta or x.layout is not torch.strided or not x.numel() or in_transform():
+        if x.is_meta or x.layout is not torch.strided or not x.numel():
             return torch.empty(0, dtype=torch.uint8, device=_CPU)
         x = without_lazy_signs(waited(x).detach().as_subclass(Tensor))
         # `take` lacks kernels for the rarer dtypes.
@@ -168,7 +168,7 @@ def _require_same_tensors(
     if check := _check_for(mesh):
         fingerprints = [Fingerprint(_described(x), b"", x.dtype) for x in tensors]
         entered = _enter(mesh, caller, [found.description for found in fingerprints])
-        samples, done = _to_host([_sampled(x) for x in tensors])
+        samples, done = _to_host([] if in_transform() else [_sampled(x) for x in tensors])
         _queue_of(check).append(_Copying(*entered, fingerprints, samples, done, cuts))
         _compare_arrived(check)
     return _no_result(tensors, numbers) if numbers else []

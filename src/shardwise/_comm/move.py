@@ -130,11 +130,10 @@ def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout, ord
         return lambda x, snapshot: finished(x.new_empty(local_shape))
     route = plan_route(shape, source, new_shape, target)
     reduced = [entry for entry in source.partials if entry not in target.partials]
-    layouts = f"from {shape} {_in_words(source)} to {_in_words(target)}" + f", with dims {order} in memory" * bool(
-        order
-    )
+    (old, before), (new, after) = _in_words(shape, source, order), _in_words(new_shape, target, order)
+    layouts = f"from {old} {before} to {after}"
     if not reduced:
-        label = _kind_of(shape, source, new_shape, target), str(new_shape), layouts
+        label = _kind_of(shape, source, new_shape, target), str(new), layouts
         return lambda x, snapshot: start_reshard(x, route, mesh, local_shape, snapshot, label)
 
     op = "sum" if reduced[0][1] == "avg" else reduced[0][1]
@@ -143,7 +142,7 @@ def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout, ord
     all_reduce = bool(route.axes) and (shape, source.splits) == (new_shape, target.splits)
     traffic = math.prod(local_shape) * (stack - 1)
     kind = "reduce-scatter" if target.split_axes - source.split_axes else "all-reduce"
-    label = kind, f"{reduced[0][1]} of {shape}", layouts
+    label = kind, f"{reduced[0][1]} of {old}", layouts
 
     def start(x: Tensor, snapshot: bool) -> Transfer:
         if all_reduce and not (x.is_cpu and traffic * x.itemsize <= reduce.STACKED_BYTES):
@@ -154,10 +153,14 @@ def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout, ord
     return start
 
 
-def _in_words(layout: Layout) -> str:
-    """The splits, in the same words on every rank."""
-    splits = [f"dim {s.dim} in {f'{s.outer} x ' * (s.outer != 1)}{list(s.sizes)}" for s in layout.splits]
-    return f"split on {' and '.join(splits)}" if splits else "whole"
+def _in_words(shape: Shape, layout: Layout, order: Shape) -> tuple[Shape, str]:
+    """The shape before it was permuted, and the layout. Where a dim of size 1 lies in memory makes no difference."""
+    dims = order or range(len(shape))
+    splits = [f"dim {dims[s.dim]} in {f'{s.outer} x ' * (s.outer != 1)}{list(s.sizes)}" for s in layout.splits]
+    words = f"split on {' and '.join(sorted(splits))}" if splits else "whole"
+    if (longer := [dim for dim, n in zip(dims, shape, strict=True) if n != 1]) != sorted(longer):
+        words += f" with dims {tuple(longer)} in memory"
+    return tuple(n for _, n in sorted(zip(dims, shape, strict=True))), words
 
 
 def _kind_of(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> str:
