@@ -7,7 +7,6 @@ shardwise's groups, which ends the waits that it is in, and raises that message 
 
 import math
 import os
-import sys
 import threading
 import time
 from collections import Counter
@@ -24,7 +23,7 @@ from shardwise._comm.call_log import ERROR, CallLog, Entry
 from shardwise._comm.diagnosis import LogReport, Report, Wait
 from shardwise._comm.in_flight import keep_forever
 from shardwise._comm.store import SharedNotes, unused_part_of
-from shardwise._comm.whereabouts import disconnect, raise_in, whereabouts
+from shardwise._comm.whereabouts import disconnect, raise_in, stacks, whereabouts
 from shardwise._compat.distributed import calls_started, default_group, existing_groups
 from shardwise._compat.worlds import world_store
 from shardwise._errors import ShardError
@@ -166,6 +165,8 @@ class Watchdog:
         }
         if self._ending:
             return Report(logs, self._ending, has_ended=True)
+        if logs != self._reported.logs and not is_blocked:  # it has moved on, so there is no need to look at its stack
+            return Report(logs, "making other calls")
         found = whereabouts(self._thread_of_calls())
         is_blocked = is_blocked or found.is_waiting or self._is_on_stream() or self._last_call_raised()
         group = found.group.group_name if found.group else ""
@@ -233,7 +234,7 @@ class Watchdog:
     def _thread_of_calls(self) -> int:
         """That of the latest call, unless it has left Python, as autograd's thread for a GPU does after backward."""
         latest = self._latest()
-        return latest.thread if latest and latest.thread in sys._current_frames() else self.thread
+        return latest.thread if latest and latest.thread in stacks() else self.thread
 
     def _interrupt(self) -> None:
         if not (self._has_raised or self._is_interrupted or self._ending):
@@ -255,7 +256,7 @@ class Watchdog:
         # Gloo fails no message that it is in the middle of, so those that can end get a moment to do so.
         while not self._stop.wait(BEAT_SECONDS / 2):
             found = whereabouts(self._thread_of_calls())
-            is_waiting = any(whereabouts(thread).is_waiting for thread in sys._current_frames())
+            is_waiting = any(whereabouts(thread).is_waiting for thread in stacks())
             if is_waiting:
                 # If the wait outlasts shardwise's own groups, it is on one of the user's.
                 self._disconnect(users_too=waited > STUCK_SECONDS / 2)

@@ -1,12 +1,13 @@
 """Looking at the thread that makes the collectives from another one, and freeing it from a wait that cannot end."""
 
 import ctypes
+import gc
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -43,8 +44,19 @@ class Whereabouts(NamedTuple):
     """That of the user's own collective, if it is in one."""
 
 
+def stacks() -> dict[int, FrameType]:
+    """Each thread's innermost frame. Python 3.11 can deadlock if it collects garbage in the middle of this."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if collects:
+            gc.enable()
+
+
 def whereabouts(thread: int) -> Whereabouts:
-    innermost = sys._current_frames().get(thread)
+    innermost = stacks().get(thread)
     does, is_waiting, is_compiling, group = "last seen", False, False, None
     for frame, _ in traceback.walk_stack(innermost) if innermost else ():
         code, owner = frame.f_code, owner_of(frame.f_code.co_filename)

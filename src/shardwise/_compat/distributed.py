@@ -102,8 +102,8 @@ def device_types(group: dist.ProcessGroup) -> list[str]:
 
 def calls_started(group: dist.ProcessGroup) -> int:
     """A count that grows with each call on the group, or 0 if its backends keep none."""
-    backends: list[Any] = [group._get_backend(device) for device in group._device_types]
     try:
+        backends: list[Any] = [group._get_backend(device) for device in group._device_types]
         return sum(backend._get_sequence_number_for_group() for backend in backends)
     except RuntimeError:
         return 0
