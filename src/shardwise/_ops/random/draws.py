@@ -201,7 +201,7 @@ def feature_dropout(call: Call) -> Any:
         return NotImplemented
     shape = (*x.shape[:2], *[1] * (x.ndim - 2))
     layout = call.layout.reduced.without(*range(2, x.ndim))
-    local = torch.empty(layout.local_shape(shape), dtype=x.dtype, device=x.device)
+    local = torch.empty(layout.local_shape(shape), dtype=x.dtype.to_real(), device=x.device)
     keep = _wrapped(call, local, shape, layout).bernoulli_(1 - p)
     multiply = x.mul_ if call.name.endswith("_") else x.mul
     if "alpha" not in call.name:
