@@ -1,6 +1,7 @@
 """By default, ranks that diverge all raise one ShardError with the user's lines, and ranks in step never do."""
 
 import functools
+import gc
 import inspect
 import os
 import random
@@ -26,6 +27,7 @@ import shardwise
 from shardwise import ShardError, ShardTensor, collectives
 from shardwise._comm import agreement, call_log, diagnosis, in_flight, store, watchdog
 from shardwise._comm.groups import Communicator
+from shardwise._comm.whereabouts import whereabouts
 from tests.compare import split
 from tests.traffic import on_all_ranks, transport
 
@@ -433,6 +435,45 @@ def test_many_ranks_check_their_neighbours_only(mesh):
     x = split(torch.ones(20), mesh, 0)
     fails_everywhere(lambda: x.amax() if dist.get_rank() == 4 else x.sum(), "rank 4: the collective all-reduce max")
     assert {len(log.peers) for log in watchdog.watchdog().logs.values()} == {2}
+
+
+@pytest.mark.mesh(1)
+def test_reading_another_threads_stack_while_it_frees_tensors(mesh):
+    """Freeing a tensor releases the GIL, so a collection in the reading thread would let the frames change under it."""
+    main, done, found = threading.get_ident(), threading.Event(), []
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            time.sleep(1e-5)
+
+    # Frames of many sizes, so that a stale one overlaps other frames' variables.
+    functions = []
+    for size in range(0, 40, 3):
+        body = "".join(f"    v{i} = [{i}]\n" for i in range(size))
+        names = {"functions": functions, "random": random, "time": time}
+        source = f"def f(depth):\n{body}    return random.choice(functions)(depth - 1) if depth else time.sleep(0)"
+        exec(compile(source, __file__, "exec"), names)
+        functions.append(names["f"])
+
+    def read():
+        try:
+            for attempt in range(3000):
+                gc.collect(0)
+                Garbage()
+                gc.set_threshold(gc.get_count()[0] + attempt % 20 + 1, 1 << 20, 1 << 20)
+                found.append(whereabouts(main).doing)
+        finally:
+            done.set()
+
+    thresholds = gc.get_threshold()
+    threading.Thread(target=read).start()
+    while not done.is_set():
+        random.choice(functions)(random.randrange(8))
+    gc.set_threshold(*thresholds)
+    assert len(found) == 3000 and all(__file__ in doing for doing in found) and gc.isenabled()
 
 
 def test_a_log_keeps_only_its_latest_entries():

@@ -23,7 +23,7 @@ from shardwise._comm.call_log import ERROR, CallLog, Entry
 from shardwise._comm.diagnosis import LogReport, Report, Wait
 from shardwise._comm.in_flight import keep_forever
 from shardwise._comm.store import SharedNotes, unused_part_of
-from shardwise._comm.whereabouts import disconnect, raise_in, stacks, whereabouts
+from shardwise._comm.whereabouts import disconnect, raise_in, threads, whereabouts
 from shardwise._compat.distributed import calls_started, default_group, existing_groups
 from shardwise._compat.worlds import world_store
 from shardwise._errors import ShardError
@@ -234,7 +234,7 @@ class Watchdog:
     def _thread_of_calls(self) -> int:
         """That of the latest call, unless it has left Python, as autograd's thread for a GPU does after backward."""
         latest = self._latest()
-        return latest.thread if latest and latest.thread in stacks() else self.thread
+        return latest.thread if latest and latest.thread in threads() else self.thread
 
     def _interrupt(self) -> None:
         if not (self._has_raised or self._is_interrupted or self._ending):
@@ -256,7 +256,7 @@ class Watchdog:
         # Gloo fails no message that it is in the middle of, so those that can end get a moment to do so.
         while not self._stop.wait(BEAT_SECONDS / 2):
             found = whereabouts(self._thread_of_calls())
-            is_waiting = any(whereabouts(thread).is_waiting for thread in stacks())
+            is_waiting = any(whereabouts(thread).is_waiting for thread in threads())
             if is_waiting:
                 # If the wait outlasts shardwise's own groups, it is on one of the user's.
                 self._disconnect(users_too=waited > STUCK_SECONDS / 2)

@@ -3,11 +3,12 @@
 import ctypes
 import gc
 import sys
+import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -24,6 +25,7 @@ _WAITS: set[CodeType] = set()
 _COMPILERS = "torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py"
 _COLLECTIVES = "all_", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter"
 """How the names of those in `torch.distributed` begin."""
+_READING = threading.Lock()
 _UNUSED_TAG = 0x5357
 
 
@@ -44,19 +46,32 @@ class Whereabouts(NamedTuple):
     """That of the user's own collective, if it is in one."""
 
 
-def stacks() -> dict[int, FrameType]:
-    """Each thread's innermost frame. Python 3.11 can deadlock if it collects garbage in the middle of this."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        if collects:
-            gc.enable()
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """For reading other threads' frames, which makes objects for them.
+
+    Python 3.11 may collect garbage in the middle of that. Freeing a tensor lets the other threads run, and the frame
+    that is being read may then be gone, which crashes the process.
+    """
+    with _READING:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                gc.enable()
 
 
+@_without_gc()
+def threads() -> list[int]:
+    """Those that are running Python code."""
+    return list(sys._current_frames())
+
+
+@_without_gc()
 def whereabouts(thread: int) -> Whereabouts:
-    innermost = stacks().get(thread)
+    innermost = sys._current_frames().get(thread)
     does, is_waiting, is_compiling, group = "last seen", False, False, None
     for frame, _ in traceback.walk_stack(innermost) if innermost else ():
         code, owner = frame.f_code, owner_of(frame.f_code.co_filename)
