@@ -98,3 +98,14 @@ def test_lazy_signs_survive_moves_inside_writes_and_views(mesh, lazy):
     z, target = (torch.randn(5, 6, dtype=torch.complex128, device=mesh.device_type) for _ in "zt")
     for dim in (0, 1):
         check(function, [z, target], [split(z, mesh, dim), split(target, mesh, 1 - dim)])
+
+
+@pytest.mark.mesh(3, timeout=60)
+@pytest.mark.parametrize("name", ["det", "logdet", "inverse"])
+def test_second_derivatives_of_matrices_where_a_rank_has_none(mesh, name):
+    def slope(x):
+        return torch.autograd.grad(getattr(torch, name)(x).square().sum(), x, create_graph=True)[0]
+
+    whole = (torch.randn(2, 4, 4, dtype=torch.float64) + 4 * torch.eye(4)).requires_grad_()
+    for dim in (0, 1):
+        check(slope, [whole], [split(whole, mesh, dim, "chunk")])

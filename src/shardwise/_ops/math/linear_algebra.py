@@ -19,13 +19,14 @@ def batched(ops: str, dims: Any) -> None:
 
 
 batched(
-    """_linalg_det _linalg_slogdet _linalg_eigh _linalg_svd linalg_det linalg_slogdet linalg_eig linalg_eigvals
+    """_linalg_slogdet _linalg_eigh _linalg_svd linalg_slogdet linalg_eig linalg_eigvals
     _linalg_eigvals linalg_eigh linalg_eigvalsh linalg_svd linalg_svdvals linalg_qr geqrf linalg_polar
     linalg_cholesky linalg_cholesky_ex cholesky cholesky_inverse linalg_inv linalg_inv_ex linalg_matrix_exp
     linalg_matrix_sqrth linalg_matrix_power linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_ldl_factor
     linalg_ldl_factor_ex tril triu""",
     "... _ _",
 )
+rule("_linalg_det linalg_det", "... _ _")  # of an empty batch they have no second derivative
 batched("linalg_pinv linalg_matrix_rank", "... _ _, ..., ...")
 batched("linalg_solve_triangular cholesky_solve triangular_solve", "... _ _, ... _ _")
 batched("lu_unpack", "... _ _, ... _")
