@@ -26,7 +26,8 @@ class SharedNotes:
         """Torch's stubs know neither its `append` nor that it takes bytes."""
         self._existing: set[str] = set()
         self._counts: Counter[str] = Counter()
-        self._slots: dict[str, bytes] = {}
+        self._slots: dict[str, tuple[int, bytes]] = {}
+        """The latest that this rank has seen under each key, with its number in the sequence."""
 
     def write(self, key: str, value: Any) -> None:
         self._store.set(key, pickle.dumps(value))
@@ -50,8 +51,11 @@ class SharedNotes:
         """Offer this rank's next value in `sequence`, and return that of the first rank to have come this far."""
         number = self._counts[sequence] = self._counts[sequence] + 1
         key = f"{sequence}/{number % SLOTS}"
-        old = self._slots.get(key, b"")
-        if not old or pickle.loads(old)[0] < number:
-            self._slots[key] = self._store.compare_set(key, old, pickle.dumps((number, value)))
-        found, first = pickle.loads(self._slots[key])
+        found, stored = self._slots.get(key, (0, b""))
+        if found > number:
+            return value
+        offered = pickle.dumps((number, value))
+        stored = self._store.compare_set(key, stored, offered) if found < number else stored
+        found, first = (number, value) if stored == offered else pickle.loads(stored)
+        self._slots[key] = found, stored
         return first if found == number else value
