@@ -5,10 +5,13 @@ other thread, such as the one that `dcp.async_save` starts. So the default group
 duplicate, made at its first use.
 """
 
+import os
+import sys
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from threading import Thread
 
@@ -70,7 +73,23 @@ def own_group(
     store = unused_part_of(store_of(world), name, world.rank())
     if _meet(ranks, store, like if same_ranks else world, zlib.crc32(name.encode()) >> 1, timeout):
         timeout = _TIME_TO_CONNECT
-    return new_group_among(ranks, name, backend, store, timeout, None if device == _CPU else like.bound_device_id)
+    with _starting_batch_threads() if backend == "gloo" else nullcontext():
+        return new_group_among(ranks, name, backend, store, timeout, None if device == _CPU else like.bound_device_id)
+
+
+@contextmanager
+def _starting_batch_threads() -> Iterator[None]:
+    """Threads that start here inherit Linux's batch policy, so they do not preempt another thread when they wake.
+
+    Gloo's socket thread spins while a connection is locked. If it has preempted the thread that holds the lock, as
+    happens where every core is busy, a small message takes a whole time slice.
+    """
+    with ExitStack() as undo:
+        with suppress(OSError):  # a sandbox may forbid it
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _meet(ranks: Sequence[int], store: dist.Store, through: dist.ProcessGroup, tag: int, timeout: timedelta) -> bool:
