@@ -13,7 +13,7 @@ from torch._inductor.async_compile import AsyncCompile
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
-from shardwise import ShardTensor, collectives
+from shardwise import ShardTensor, collectives, shard
 from shardwise._compat.worlds import pretended_world
 from shardwise._testing import RankPool
 
@@ -52,3 +52,14 @@ def test_convolutions_with_the_channels_last_have_one_graph_for_all_lengths():
             run(ShardTensor.from_local(torch.ones(2, 3, sizes[0], 7), mesh, [Shard(2)], sizes)).sum().backward()
     torch.compiler.reset()
     assert counter.frame_count == 1
+
+
+@pytest.mark.mesh(2)
+def test_a_kernel_that_takes_no_symbolic_sizes_compiles(mesh):
+    """On torch 2.11, the cross entropy of probabilities is one."""
+    loss = torch.compile(nn.functional.cross_entropy, backend="aot_eager", fullgraph=True)
+    for rows in (9, 12):
+        torch.manual_seed(rows)
+        logits, target = torch.randn(1, 3, rows, 4), torch.rand(1, 3, rows, 4)
+        found = loss(shard(logits, 2, mesh), shard(target, 2, mesh))
+        torch.testing.assert_close(found, nn.functional.cross_entropy(logits, target))

@@ -149,6 +149,8 @@ def _step_above(op: Op) -> _Step:
 def _step_below(op: Op) -> _Step:
     if is_distributed(op):
         return run_distributed
+    if op is torch.ops.aten.size.default:  # C++ that takes no symbolic sizes, which so become constants of the graph
+        return lambda op, args, kwargs: [int(n) for n in args[0].shape]
     if op.is_view:
         return _decomposed_first(op, _pass_on if is_composite(op) else _cached(op, lower_view))
     if schema_of(op).is_mutable:
