@@ -22,6 +22,7 @@ def transport(name):
         if name != "packed":
             patches.enter_context(patch.object(reshard, "PACKED_BYTES", -1))
             patches.enter_context(patch.object(reduce, "STACKED_BYTES", -1))
+            patches.enter_context(patch.object(reduce, "PAIRED_BYTES", -1))
         if name == "runs":
             patches.enter_context(patch.object(reshard, "RUN_BYTES", 1))
         yield

@@ -16,6 +16,8 @@ from shardwise._sharding import MeshInfo
 OPS = ("sum", "avg", "min", "max")
 STACKED_BYTES = 1 << 17
 """On the CPU, an all-reduce that sends no more than this is one exchange and a local sum: half the latency."""
+PAIRED_BYTES = 1 << 24
+"""The same for a sum between two gloo ranks. It needs a second buffer, but not the store call of `backend._begin`."""
 
 _BACKEND_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 _STORAGE_ONLY = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.complex32: torch.complex64}
@@ -53,7 +55,7 @@ def start_sum(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], label: Label) ->
     count, size = len(comm.ranks), x.numel()
     if count == 1 or not size:
         return finished(x)
-    if not x.is_cpu or x.nbytes * (count - 1) > STACKED_BYTES:
+    if not x.is_cpu or x.nbytes * (count - 1) > (PAIRED_BYTES if count == 2 and comm.has_tags else STACKED_BYTES):
         return start_all_reduce(x, "sum", 1, comm, label, in_place=True)
     if count == 2:
         flat, got, counts = x.view(-1), torch.empty_like(x), [0, size] if comm.rank == 0 else [size, 0]
