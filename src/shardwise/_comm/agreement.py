@@ -75,11 +75,11 @@ def _sampled(x: Tensor) -> Tensor:
             return torch.empty(0, dtype=torch.uint8, device=_CPU)
         x = without_lazy_signs(waited(x).detach().as_subclass(Tensor))
         # `take` lacks kernels for the rarer dtypes.
-        return x.view(_INTEGERS.get(x.itemsize, x.dtype)).take(_places(x.numel(), x.device)).view(torch.uint8)
+        return x.view(_INTEGERS.get(x.itemsize, x.dtype)).take(sampled_places(x.numel(), x.device)).view(torch.uint8)
 
 
 @device_cache(maxsize=64)
-def _places(count: int, device: torch.device) -> Tensor:
+def sampled_places(count: int, device: torch.device) -> Tensor:
     """Multiples of the golden ratio are spread evenly, and fall in step with no dim's size."""
     if count <= SAMPLED_VALUES:
         return torch.arange(count, device=device)

@@ -10,14 +10,14 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from shardwise._api.files.coding import MASKING, PACKING, Coding, always_has_fill
 from shardwise._api.files.libraries import is_from
 from shardwise._api.files.regions import Region, as_builtins
 from shardwise._api.files.slabs import Unit
-
-CHECKED_VALUES = 256
+from shardwise._comm.agreement import sampled_places
 
 
 def is_scipy_variable(array: Any) -> bool:
@@ -147,10 +147,9 @@ def identity_of(array: Any) -> str:
 
 
 def _checksum(array: Any) -> int:
-    """Of up to `CHECKED_VALUES` values, at places that fall in step with no dim's size."""
+    """Of a sample of the values."""
     size = math.prod(array.shape)
-    steps = np.arange(min(size, CHECKED_VALUES))
-    places = steps if size <= CHECKED_VALUES else (steps * (5**0.5 - 1) / 2 % 1 * size).astype(np.int64)
+    places = sampled_places(size, torch.device("cpu")).numpy()
     index = np.unravel_index(places, tuple(array.shape)) if size and len(array.shape) else ...
     values = array[index] if isinstance(array, Tensor) else np.asarray(array)[index]
     return zlib.crc32(repr(values.tolist()).encode())
