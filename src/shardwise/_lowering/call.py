@@ -178,6 +178,11 @@ class Call:
         return self.operands[0].layout
 
     @property
+    def keeps_split(self) -> bool:
+        """Whether an operand comes from a split model, so that a large result must stay split."""
+        return self.mesh.keeps_split
+
+    @property
     def splits_something(self) -> bool:
         return any(operand.layout.splits for operand in self.operands)
 

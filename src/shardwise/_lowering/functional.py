@@ -38,7 +38,7 @@ class Output(NamedTuple):
 
 
 def lower_functional(call: Call) -> Program:
-    evener = evening(call) if call.mesh.keeps_split else None
+    evener = evening(call) if call.keeps_split else None
     return evener or watched(call, _lowered(call))
 
 
@@ -113,7 +113,7 @@ def result_of(call: Call, shape: Shape, stride: Shape | None, dtype: torch.dtype
     """
     asked = _keeps_partial(call) or (bool(value.partials) and value.partials == call.layout.partials)
     layout = value if asked else value.reduced
-    if value.partials and not asked and call.mesh.keeps_split and is_large(shape, dtype.itemsize):
+    if value.partials and not asked and call.keeps_split and is_large(shape, dtype.itemsize):
         layout = _scattered(call, value, shape)
     spec = dense_spec(shape, stride and order_of(shape, stride), dtype, layout, call.traced)
     value = spec.layout if layout is value else value  # the interned one, which `from_local` knows by identity

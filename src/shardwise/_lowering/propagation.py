@@ -51,7 +51,7 @@ def propagate(
         options += [_merged([offer, *offers]) for offer in rivals]
     if blocked and not lead and not call.op.is_view:
         options = [_spread(call, dims, cuts) for cuts in options]
-    if call.mesh.keeps_split and not lead and any(label in dims.summed for label in options[0]) and _is_large(call):
+    if call.keeps_split and not lead and any(label in dims.summed for label in options[0]) and _is_large(call):
         # Each rank's term would be as large as the whole result.
         options.append(_spread(call, dims, {k: cuts for k, cuts in options[0].items() if k not in dims.summed}))
     shardings = [_sharding(call, rule, dims, cuts, keep, blocked) for cuts in options]

@@ -11,15 +11,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardwise._api.split import made
+from shardwise._api.split.reading import reading
 from shardwise._comm.groups import device_mesh_of
 from shardwise._compat.checkpoints import wrap_recomputations
 from shardwise._compat.dispatcher import in_function_forward, never_compile, tree_leaves, tree_map_only, without_modes
 from shardwise._compat.transforms import in_transform
-from shardwise._lowering.call import Operand, Slot
-from shardwise._lowering.gather import Caller, gather_warning
 from shardwise._sharding import Layout
 from shardwise._sharding.guessing import is_large
-from shardwise._tensor.local import whole
 from shardwise._tensor.scope import SCOPE
 
 _PLAIN = Tensor, nn.Parameter
@@ -51,16 +49,6 @@ def inside(like: Layout | None) -> Iterator[None]:
         SCOPE.in_model, SCOPE.like = before
 
 
-@contextmanager
-def reading() -> Iterator[None]:
-    """For code that runs on all ranks and knows nothing of pieces: `tolist()` and `numpy()` gather."""
-    before, SCOPE.read = SCOPE.read, _read
-    try:
-        yield
-    finally:
-        SCOPE.read = before
-
-
 @cache
 def _follow_checkpoints() -> None:
     """A second run must save what the first did, although backward runs outside the model."""
@@ -69,12 +57,6 @@ def _follow_checkpoints() -> None:
         return inside(SCOPE.like)(recompute) if SCOPE.in_model else recompute
 
     wrap_recomputations(change)
-
-
-def _read(x: Any, use: str) -> Tensor:
-    if x._spec.layout.splits:
-        gather_warning(Caller(use, False), [Operand("self", Slot(0), x, x._spec.layout)])()
-    return whole(x)
 
 
 class _Form(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from shardwise._api.split import eager
+from shardwise._api.split.reading import reading
 
 DENOISERS = "unet", "transformer", "controlnet", "vae", "vqvae", "movq"
 """The components whose names start so work on latents or pixels. Text encoders stay as they are."""
@@ -31,7 +31,7 @@ def let_read_results(pipeline: Any) -> None:
 def _reading(kind: type) -> type:
     @wraps(kind.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with eager.reading():
+        with reading():
             return kind.__call__(self, *args, **kwargs)
 
     return type(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__})

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._api.dims import Dim, placements_for
 from shardwise._api.nests import leaves_of, mapped
-from shardwise._api.split import eager, graphs, made, pipelines  # noqa: F401  # the second adds a hook
+from shardwise._api.split import eager, graphs, pipelines  # noqa: F401  # the second adds a hook
 from shardwise._api.split.arguments import changes_to_carry
 from shardwise._api.start import default_mesh, init, mesh_for
 from shardwise._api.sync import sync
@@ -23,7 +23,7 @@ from shardwise._comm.observers import doing, is_pretended
 from shardwise._comm.refusal import refusal
 from shardwise._errors import ShardError
 from shardwise._ops.random.keys import exact_random
-from shardwise._sharding.guessing import is_large
+from shardwise._sharding.guessing import guessed, is_large
 from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor import entry
 from shardwise._tensor.core import ShardTensor
@@ -229,5 +229,6 @@ def _following(x: Tensor, lead: ShardTensor) -> Tensor:
         with doing("splitting"):
             x = redistributed(x, like)
     elif dims and is_large(x.shape, x.itemsize):
-        x = made.cut(x, like)
+        with doing("splitting"):
+            x = redistributed(x, guessed(tuple(x.shape), like))
     return x if x.is_meta or not x.ndim else x.to(lead.device)

@@ -68,11 +68,7 @@ def _from_owners(call: Call) -> Any:
 def one_hot(call: Call) -> Any:
     """Torch scatters into plain zeros, and so gives a plain result. Only a split model gets a split one."""
     x, classes, layout = call.x, call["num_classes"], call.layout.reduced
-    if (
-        not call.mesh.keeps_split
-        or not guard_or_false(x.numel() > 0)
-        or (call.traced and guard_or_false(classes == -1))
-    ):
+    if not call.keeps_split or not guard_or_false(x.numel() > 0) or (call.traced and guard_or_false(classes == -1)):
         return NotImplemented
     classes = int(x.max()) + 1 if guard_or_false(classes == -1) else classes
     return joined(call, call.op(shared_piece(x, layout, layout), classes), layout)

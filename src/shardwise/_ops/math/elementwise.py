@@ -48,7 +48,7 @@ def new_tensor(call: Call) -> Any:
     dims = layout.split_dims
     alike = len(shape) == x.ndim and equal([shape[dim] for dim in dims], [x.shape[dim] for dim in dims])
     args, kwargs = call.mapped(lambda operand: operand.tensor._local)  # type: ignore[attr-defined]
-    guesses = not alike and call.mesh.keeps_split and is_large(shape, (call["dtype"] or x.dtype).itemsize)
+    guesses = not alike and call.keeps_split and is_large(shape, (call["dtype"] or x.dtype).itemsize)
     layout = guessed(shape, layout) if guesses else layout
     if not (alike or guesses) or not layout.splits or _is_for_plain_leaf():
         return call.op(*args, **kwargs)

@@ -36,7 +36,7 @@ def grid_sample(call: Call) -> Any:
     spatial = range(2, x.ndim)
     if not axes_on(source, spatial) or any(guard_or_false(t.numel() == 0) for t in (x, grid)):
         return NotImplemented
-    if not (offer.splits or call.mesh.keeps_split):  # a plain grid gives a plain result
+    if not (offer.splits or call.keeps_split):  # a plain grid gives a plain result
         return NotImplemented
 
     # The result lies as the grid does, and along the batch and the channels as the input does.

@@ -195,7 +195,7 @@ def unpool(call: Call) -> Any:
     ranks = call.mesh.count(axes_on(call.layout, range(first, x.ndim)))
     if ranks == 1 or first < 1 or not equal(x.shape, indices.shape) or not guard_or_false(x.numel() > 0):
         return NotImplemented
-    if not call.mesh.keeps_split or not guard_or_false(math.prod(x.shape[:first]) < ranks):
+    if not call.keeps_split or not guard_or_false(math.prod(x.shape[:first]) < ranks):
         return NotImplemented
     shape = (*x.shape[:first], *size)
     layout = in_ranges(call.layout, x.shape, range(x.ndim))

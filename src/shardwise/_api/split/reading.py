@@ -1,0 +1,28 @@
+"""Code that runs on all ranks and knows nothing of pieces may read a split tensor's values, which gathers them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from shardwise._lowering.call import Operand, Slot
+from shardwise._lowering.gather import Caller, gather_warning
+from shardwise._tensor.local import whole
+from shardwise._tensor.scope import SCOPE
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """Within this context, `tolist()` and `numpy()` of a split tensor gather it."""
+    before, SCOPE.read = SCOPE.read, _read
+    try:
+        yield
+    finally:
+        SCOPE.read = before
+
+
+def _read(x: Any, use: str) -> Tensor:
+    if x._spec.layout.splits:
+        gather_warning(Caller(use, False), [Operand("self", Slot(0), x, x._spec.layout)])()
+    return whole(x)
