@@ -19,7 +19,7 @@ _NEVER_GATHER = re.compile(
     |min|max|amin|amax|aminmax|argmin|argmax|any|all|softmax|log_softmax|logsumexp|cumsum|topk
     |matmul|__rmatmul__|mm|bmm|mv|dot|vdot|inner|addmm|addmv|addbmm|baddbmm|tensordot|einsum
     |slice|narrow|narrow_copy|select|cat|split|split_with_sizes|chunk|constant_pad_nd|roll|flip|fliplr|flipud|diff
-    |nn\.functional\.(linear|pad|normalize|softmin|kl_div|\w*cross_entropy\w*|(?!ctc|multilabel_margin)\w+_loss))(\..*)?""",
+    |nn\.functional\.(linear|pad|normalize|softmin|kl_div|\w*cross_entropy\w*|(?!multilabel_margin)\w+_loss))(\..*)?""",
     re.VERBOSE,
 )
 
@@ -27,9 +27,8 @@ _NEVER_GATHER = re.compile(
 def forbidden_gathers(name, gathered):
     """Those of the aten ops in `gathered` that the op `name` promises to do without.
 
-    Spectral and nuclear norms need an SVD, the CTC loss is a recurrence over time, and the multi-label margin
-    loss pairs every class with every other, so they promise nothing. Nor does the chunked linear cross-entropy,
-    which is one opaque kernel.
+    Spectral and nuclear norms need an SVD, and the multi-label margin loss pairs every class with every other, so they
+    promise nothing. Nor does the chunked linear cross-entropy, which is one opaque kernel.
     """
     if (
         not _NEVER_GATHER.fullmatch(name)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from shardwise._sharding.arranging import also_over, longest
-from shardwise._sharding.layout import Layout, Shape
+from shardwise._sharding.layout import Layout, Shape, Split
 from shardwise._sharding.sizes import ceil_div, guard_or_false, known
 
 LARGE = 1 << 20
@@ -27,15 +27,27 @@ def dims_like(shape: Sequence[int], like: Layout) -> list[int]:
 
 
 def guessed(shape: Shape, like: Layout) -> Layout:
-    """Over the axes that `like` splits. A dim as long as a split one gets its cuts, or else the longest is cut."""
+    """A layout over the axes that `like` splits.
+
+    A dim as long as a split one gets its cuts. Failing that, the dim in the same place is cut if it is at most twice as
+    long or short, as a count of chunks or of frames is. Otherwise the longest dim is cut.
+    """
     layout, left = like.mesh.whole, list[int]()
     for split in like.splits:
         alike = [dim for dim in dims_like(shape, like.with_splits([split])) if not layout.on(dim)]
         if alike and not split.strided:
             layout = layout.with_splits([*layout.splits, split.at(alike[0])])
+        elif _is_about_as_long(shape, split) and not layout.on(split.dim):
+            layout = also_over(layout, split.dim, shape[split.dim], split.axes)
         else:
             left += split.axes
     return over_longest(layout, shape, left)
+
+
+def _is_about_as_long(shape: Shape, split: Split) -> bool:
+    if split.dim >= len(shape) or not guard_or_false(shape[split.dim] >= len(split.sizes)):
+        return False
+    return guard_or_false(split.extent <= 2 * shape[split.dim]) and guard_or_false(shape[split.dim] <= 2 * split.extent)
 
 
 def over_longest(layout: Layout, shape: Shape, axes: Iterable[int]) -> Layout:

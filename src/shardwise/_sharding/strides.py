@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from shardwise._sharding.sizes import dense_strides
-
 Step = tuple[Any, ...]
 """The name of an aten view, and its arguments."""
 
@@ -45,16 +43,25 @@ def spell(
     steps.append(("permute", order))
 
     picked = _pick(old, new, start)
-    if picked is None and old:
-        sizes = [n for n, _ in old]
-        if [step * old[-1][1] for step in dense_strides(sizes)] == [step for _, step in old]:
-            steps.append(("view", [-1]))
-            picked = _pick([(math.prod(sizes), old[-1][1])], new, start)
+    if picked is None:
+        picked = _pick_across_dims(old, new, start)
     if picked is None:
         return None
     steps += [*picked, ("permute", [dims.index(d) for d in sorted(dims)])]
     steps += [("unsqueeze", d) for d in range(len(new_shape)) if d not in dims]
     return [*steps, ("expand", list(new_shape))]
+
+
+def _pick_across_dims(old: list[tuple[int, int]], new: list[tuple[int, int]], start: int) -> list[Step] | None:
+    """Flatten as few dims as will do, since windows along a flattened dim cannot keep the split of an inner one."""
+    for count in range(2, len(old) + 1):
+        for first in range(len(old) - count + 1):
+            run = old[first : first + count]
+            if all(outer == n * step for (_, outer), (n, step) in pairwise(run)):
+                flat = [*old[:first], (math.prod(n for n, _ in run), run[-1][1]), *old[first + count :]]
+                if (picked := _pick(flat, new, start)) is not None:
+                    return [("view", [n for n, _ in flat]), *picked]
+    return None
 
 
 def _pick(old: list[tuple[int, int]], new: list[tuple[int, int]], start: int) -> list[Step] | None:

@@ -22,7 +22,7 @@ from shardwise._sharding.arranging import axes_on, in_ranges, one_range_each, wi
 from shardwise._sharding.cuts import chunks, padded, summed
 from shardwise._sharding.guessing import is_large
 from shardwise._sharding.halo import HaloSpec
-from shardwise._sharding.sizes import cuts_of, dense_strides, guard_or_false, sym_max
+from shardwise._sharding.sizes import cuts_of, dense_strides, equal, guard_or_false, sym_max
 from shardwise._tensor.local import from_local, redistributed
 from shardwise._tensor.spec import order_of
 
@@ -119,6 +119,23 @@ def concatenate(call: Call) -> Any:
         return from_local(local, *output)
 
     return program
+
+
+@decomposition("pad_sequence")
+def pad_sequence(call: Call) -> Any:
+    """Torch copies the sequences into a plain tensor. The first one gives the dtype and the trailing dims."""
+    dim, first = 0 if call["batch_first"] else 1, call.x
+    length, padded_rows = call.output.shape[1 - dim], []
+    for x in call["sequences"]:
+        if x.ndim != first.ndim:
+            return NotImplemented
+        x = x.to(first.device, first.dtype)
+        x = x if equal(x.shape[1:], first.shape[1:]) else x.expand(-1, *first.shape[1:])
+        if not guard_or_false(x.shape[0] == length):
+            margins = [length - x.shape[0], 0] if call["padding_side"] == "left" else [0, length - x.shape[0]]
+            x = torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1) + margins, call["padding_value"])
+        padded_rows.append(x)
+    return torch.stack(padded_rows, dim).contiguous()
 
 
 @decomposition("roll")
