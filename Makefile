@@ -6,7 +6,7 @@ VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo pretrained test test-all test-oldest gpu-check sweep models bench scaling soak docs lint format venv
+.PHONY: demo pretrained test test-all test-oldest gpu-check sweep models zoo bench scaling soak docs lint format venv
 
 demo: $(INSTALLED)
 	$(BIN)/python -m shardwise demo $(if $(FIELD),"$(FIELD)") $(ARGS)
@@ -40,8 +40,16 @@ else
 	exit $$status
 endif
 
+# With ARGS, the cases alone. Without, the sweep of stock architectures runs too, even if a case fails.
 models: $(INSTALLED)-models
-	$(BIN)/python -m tests.models $(ARGS)
+	status=0; \
+	for part in tests.models $(if $(ARGS),,tests.models.zoo); do \
+		$(BIN)/python -m $$part $(ARGS) || status=1; \
+	done; \
+	exit $$status
+
+zoo: $(INSTALLED)-models
+	$(BIN)/python -m tests.models.zoo $(ARGS)
 
 bench: $(INSTALLED)-bench $(if $(filter-out 0,$(PEERS)),$(INSTALLED)-peers)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -53,7 +53,9 @@ def main() -> int:
     options = parse()
     stored = results.load(options.results)
     if options.table:
-        (ROOT / "docs" / "models.md").write_text(table.page(list(CASES.values()), stored))
+        page = ROOT / "docs" / "models.md"
+        _, heading, section = page.read_text().partition(table.ZOO_HEADING)
+        page.write_text(f"{table.page(list(CASES.values()), stored)}\n{heading}{section}")
         return 0
     cases = select(options.names)
     if not any(runs_of(case, options.mode, options.split) for case in cases):

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from shardwise._testing import RankError, RankPool
 from tests.long_runs import cause_of
@@ -74,8 +74,13 @@ def _joined(ranks: Sequence[Result]) -> Result:
     )
 
 
-def _failure(error: RankError) -> Result:
+def failure_of(error: RankError) -> tuple[Literal["error", "crash", "hang"], str]:
+    """The verdict on ranks that failed, and one line about the cause."""
     cause = cause_of(error)
     if cause.outcome == "raised":
-        return Result("error", headline(cause.details), str(error))
-    return Result("crash" if cause.outcome == "crashed" else "hang", cause.details.splitlines()[0], str(error))
+        return "error", headline(cause.details)
+    return "crash" if cause.outcome == "crashed" else "hang", cause.details.splitlines()[0]
+
+
+def _failure(error: RankError) -> Result:
+    return Result(*failure_of(error), str(error))

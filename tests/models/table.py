@@ -12,6 +12,8 @@ from tests.models.results import Result, Results
 
 PACKAGES = ("torch", "timm", "transformers", "diffusers", "monai", "neuraloperator")
 NOT_RUN = "not run"
+ZOO_HEADING = "## Stock architectures after `split`"
+"""The page ends with this section, which the sweep in `zoo` writes."""
 
 PAGE = """\
 # Models
@@ -66,31 +68,31 @@ def page(cases: Sequence[Case], results: Results) -> str:
     costs = ["Saved", "Ratio", "Ratio, `even`", "Sent forward", "Sent backward"]
     return PAGE.format(
         ranks=ranks_in_words(),
-        versions=", ".join(map(_version, PACKAGES)),
+        versions=", ".join(map(version_of, PACKAGES)),
         float64=FLOAT64_SHARE,
         float32=FLOAT32_SHARE,
-        splits=_table(["Split", "Pieces"], ([f"`{name}`", split.about] for name, split in SPLITS.items())),
-        verdicts=_table(
+        splits=markdown_table(["Split", "Pieces"], ([f"`{name}`", split.about] for name, split in SPLITS.items())),
+        verdicts=markdown_table(
             ["Case", *(f"{mode}, {split}" for mode, split in columns)],
             ([f"`{case.name}`", *(_verdict(case, run, results) for run in columns)] for case in cases),
         ),
         notes="".join(["\n", *notes]) if notes else "",
-        costs=_table(["Case", *costs], ([f"`{case.name}`", *_costs(case, results)] for case in cases)),
-        cases=_table(
+        costs=markdown_table(["Case", *costs], ([f"`{case.name}`", *_costs(case, results)] for case in cases)),
+        cases=markdown_table(
             ["Case", "Model and input", "In float32 regardless"],
             ([f"`{case.name}`", case.about, case.float32_inside or "-"] for case in cases),
         ),
     )
 
 
-def _version(package: str) -> str:
+def version_of(package: str) -> str:
     try:
         return f"{package} {metadata.version(package).partition('+')[0]}"
     except metadata.PackageNotFoundError:
         return f"no {package}"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 

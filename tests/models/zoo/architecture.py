@@ -1,0 +1,31 @@
+"""What describes an architecture to the sweep."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+WIDTH, LENGTH = 128, 2048
+"""A float32 activation or position table of LENGTH x WIDTH is 1 MiB, from which on shardwise calls a tensor large."""
+SIDE, PATCH = 384, 8
+"""An image of SIDE x SIDE pixels has a few more patches than LENGTH."""
+RECURRENT = "Recurrent"
+
+Inputs = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    kind: str
+    """The heading that it is counted under."""
+    library: str
+    """A module whose import does most of the work of importing the model."""
+    build: Callable[[], nn.Module]
+    inputs: Callable[[], Inputs]
+    """The keyword arguments of a call, whole."""
+    dim: Any
+    """For `shardwise.split`."""
+    training: bool = True
+    """False for a model that has no setting to turn off its random draws on activations."""
