@@ -37,14 +37,15 @@ from shardwise._compat.worlds import guard_on_world
 from shardwise._errors import ShardError
 from shardwise._sharding import MeshInfo
 
-_TWIN = "~"
+_KEEPS_SPLIT = "~"
+"""The end of the key of a mesh that has this flag."""
 
 
 class _Meshes(dict[str, MeshInfo]):
     def __missing__(self, key: str) -> MeshInfo:
-        """A graph from a cache may name a factored mesh or a twin that this process has not made yet."""
-        if key.endswith(_TWIN):
-            return keeping_split(self[key.removesuffix(_TWIN)])
+        """A graph from a cache may name a variant of a mesh that this process has not made yet."""
+        if key.endswith(_KEEPS_SPLIT):
+            return with_keeps_split(self[key.removesuffix(_KEEPS_SPLIT)], True)
         base, slash, factor = key.rpartition("/")
         if not slash:
             raise KeyError(key)
@@ -149,7 +150,7 @@ def axis_of(mesh: MeshInfo, dim: Any) -> int:
 
 
 def device_mesh_of(mesh: MeshInfo) -> DeviceMesh:
-    return _DEVICE_MESHES[original(mesh)]
+    return _DEVICE_MESHES[MESHES[mesh.key.removesuffix(_KEEPS_SPLIT)]]
 
 
 def user_group(mesh: MeshInfo, axis: int) -> dist.ProcessGroup:
@@ -181,18 +182,20 @@ def _interned(
     return MESHES[key]
 
 
-def keeping_split(base: MeshInfo) -> MeshInfo:
-    """The twin of `base` for a split model. Results inherit it, so it reaches backward, graphs and their caches."""
-    key = base.key if base.keeps_split else base.key + _TWIN
+def with_keeps_split(base: MeshInfo, keeps_split: bool) -> MeshInfo:
+    """`base` with this value of the flag. Every layout that an op derives inherits it, as do graphs and their keys."""
+    if base.keeps_split == keeps_split:
+        return base
+    key = base.key + _KEEPS_SPLIT if keeps_split else base.key.removesuffix(_KEEPS_SPLIT)
     if key not in MESHES:
-        mesh = dataclasses.replace(base, key=key, keeps_split=True)
+        mesh = dataclasses.replace(base, key=key, keeps_split=keeps_split)
         _GROUPS[mesh], MESHES[key] = _GROUPS[base], mesh
     return MESHES[key]
 
 
 def original(mesh: MeshInfo) -> MeshInfo:
-    """The inverse of `keeping_split`."""
-    return MESHES[mesh.key.removesuffix(_TWIN)]
+    """The mesh as the user made it, without the flag `keeps_split`."""
+    return with_keeps_split(mesh, False)
 
 
 def factored(base: MeshInfo, axis: int, inner: int) -> MeshInfo:

@@ -31,7 +31,8 @@ def _compile_checked(compile_graph: Callable[[], Graph], module: GraphModule, re
     """A backend without AOTAutograd runs the ops one by one, as eager code does, and its graphs are left alone."""
     inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     split = [x for x in inputs if type(x) is ShardTensor]
-    if not split:
+    # A split model writes its copy of a plain argument back, and counts that write.
+    if not split and not any(_has_memory(x) and writes_to(x) for x in inputs):
         return compile_graph()
     for x in split:  # before the backend does, which would wrap the error
         refuse_if_out_of_date(x)
@@ -63,7 +64,8 @@ def _checked(graph: Graph, inputs: list[Any], outputs: list[Any], mutated: list[
     def run(*args: Any) -> Any:
         if problem := _alias_problem(args, tensors, written):
             error = refusal(problem)
-            share_error(args[split[0]]._spec.layout.mesh, error)  # pieces may overlap on some ranks only
+            if split:  # pieces may overlap on some ranks only
+                share_error(args[split[0]]._spec.layout.mesh, error)
             raise error
         for i in handed_out:
             hand_out(args[i])
@@ -138,7 +140,21 @@ class _Region(NamedTuple):
 
 
 def _alias_problem(args: Sequence[Any], tensors: list[int], written: set[int]) -> str:
-    """Aliases of one ShardTensor are compared as wholes, with one answer on all ranks. Other pairs, by their pieces."""
+    if not (pair := overlapping(args, tensors, written)):
+        return ""
+    target, other = (_described(args[i]) for i in pair)
+    return (
+        f"A compiled function writes to {target}, which shares memory with {other}. Both are inputs of its "
+        "graph, as arguments, captured tensors or parameters, and the graph would not see the write through "
+        "the second. Pass one tensor and take the alias inside the function, or pass a clone."
+    )
+
+
+def overlapping(args: Sequence[Any], tensors: list[int], written: set[int]) -> tuple[int, int] | None:
+    """The positions of a written argument and of another among `tensors` that has some of the same memory.
+
+    Aliases of one ShardTensor are compared as wholes, with one answer on all ranks. Other pairs, by their pieces.
+    """
     for uses in _clusters(_storages(args, tensors)):
         regions: list[_Region] = []
         groups: dict[Any, int] = {}  # numbered, since storages come and go and the regions are a cache key
@@ -150,13 +166,8 @@ def _alias_problem(args: Sequence[Any], tensors: list[int], written: set[int]) -
             place = x.itemsize, offset, tuple(x.shape), tuple(step * x.itemsize for step in x.stride())
             regions.append(_Region(i, group, i in written, is_split, exposed, *place))
         if pair := _first_conflict(tuple(regions)):
-            target, other = (_described(args[i]) for i in pair)
-            return (
-                f"A compiled function writes to {target}, which shares memory with {other}. Both are inputs of its "
-                "graph, as arguments, captured tensors or parameters, and the graph would not see the write through "
-                "the second. Pass one tensor and take the alias inside the function, or pass a clone."
-            )
-    return ""
+            return pair
+    return None
 
 
 def _storages(args: Sequence[Any], tensors: list[int]) -> Iterator[tuple[int, int, _Use]]:

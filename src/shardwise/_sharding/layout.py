@@ -32,7 +32,7 @@ class MeshInfo:
     """The name of this rank's process group along each axis."""
     names: tuple[str, ...] | None = None
     keeps_split: bool = False
-    """Whether this is the twin on which a split model's tensors lie. Their large results stay split."""
+    """Whether the tensors on it come from a split model, so that their large results stay split."""
 
     @cached_property
     def whole(self) -> Layout:

@@ -25,6 +25,7 @@ from shardwise._compat.dispatcher import (
 from shardwise._sharding.sizes import cuts_of
 from shardwise._tensor import placements as described
 from shardwise._tensor.adoption import asked_by_python
+from shardwise._tensor.gathered_arrays import watch_array
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.size_tensor import size_tensor_of
 from shardwise._tensor.spec import Spec
@@ -134,7 +135,11 @@ class ShardTensor(Tensor):
         return self._readable("tolist()").tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._readable("Conversion to numpy").numpy(force=force)
+        values = self._readable("Conversion to numpy")
+        array = values.numpy(force=force)
+        if not self._spec.layout.is_whole:
+            watch_array(self, array, values)
+        return array
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._held_whole("DLPack", _TO_POINT).__dlpack__(**options)

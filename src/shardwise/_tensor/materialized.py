@@ -152,12 +152,12 @@ def piece_to_view(x: ShardTensor) -> Tensor:
     return x._source.local  # type: ignore[attr-defined, no-any-return]
 
 
-def writes_to(x: ShardTensor) -> int:
+def writes_to(x: Tensor) -> int:
     """How often `x` or an alias has been written as a ShardTensor, and so on all ranks."""
     return vars(x.untyped_storage()).get("writes", 0)  # type: ignore[no-any-return]
 
 
-def count_write(x: ShardTensor) -> None:
+def count_write(x: Tensor) -> None:
     vars(x.untyped_storage())["writes"] = writes_to(x) + 1
 
 

@@ -1,50 +1,192 @@
-"""A split model gets copies of its arguments. Its changes to those must reach the caller's, as without the split."""
+"""A split model gets copies of containers and of plain tensors, and aliases of ShardTensors.
 
-from collections.abc import Callable, MutableMapping
-from typing import Any
+Its changes to those must reach the caller's own, as they would without the split. Those that cannot are refused.
+"""
+
+from collections.abc import MutableMapping
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from shardwise._api.nests import is_graph, items_of
+from shardwise._api.split.entering import outside_model
+from shardwise._comm.agreement import share_error
+from shardwise._comm.collective_op import graph_call
+from shardwise._comm.groups import MESHES
+from shardwise._comm.refusal import refusal
+from shardwise._compat.aliasing import storage_id
 from shardwise._compat.dispatcher import version_of
+from shardwise._compat.transforms import in_transform, innermost
 from shardwise._compat.versions import before
-from shardwise._tensor.local import whole
+from shardwise._compile.graph_inputs import overlapping
+from shardwise._sharding.sizes import equal
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import LOCAL_NODES, piece, traced, whole
+from shardwise._tensor.materialized import count_write, writes_to
 
 _TRACES_IDENTITY = not before("2.14")
 """Whether Dynamo can trace `a is b` for two lists or dicts. For two tuples it cannot."""
+_AT_ENTRY = "_shardwise_at_entry"
+"""The attribute that holds a tensor's `_State` during the call, since a graph can pass on nothing but tensors."""
+_ADVICE = "Pass a ShardTensor, from shardwise.shard, or a clone."
 
 
-def changes_to_carry(original: Any, copy: Any) -> list[Callable[[], None]]:
-    """Call this before the model runs, and each result after it."""
-    if isinstance(original, Tensor):
-        is_tracked = original is not copy and not torch.compiler.is_compiling() and not copy.is_inference()
-        return [_for_tensor(original, copy)] if is_tracked else []
+class _State(NamedTuple):
+    """All that shows whether a tensor has changed, without a look at its values."""
+
+    storage: torch.UntypedStorage
+    geometry: tuple[int, ...]
+    version: int
+    writes: int
+    """These count writes through `.data` too."""
+    piece_version: int
+    original_version: int
+
+
+def _state_of(entered: Tensor, original: Tensor) -> _State:
+    local = entered._local if type(entered) is ShardTensor and type(original) is not ShardTensor else entered
+    version, *others = (0 if x.is_inference() else version_of(x) for x in (entered, local, original))
+    geometry = *entered.shape, *entered.stride()
+    return _State(entered.untyped_storage(), geometry, version, writes_to(entered), *others)
+
+
+def _has_memory(x: Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_nested and not (in_transform() and innermost(x) is not x)
+
+
+@graph_call
+def watch_tensors(originals: list[Tensor], entered: list[Tensor]) -> None:
+    """Call this before the model runs, with what each of the caller's tensors has become."""
+    for original, x in zip(originals, entered, strict=True):
+        if x is not original and _has_memory(x):
+            vars(x)[_AT_ENTRY] = _state_of(x, original)
+
+
+@graph_call
+def carry_tensors(key: str, originals: list[Tensor], entered: list[Tensor]) -> None:
+    """Call this after the model has run, with the same lists. It communicates only if the model has written to one."""
+    written = []
+    for original, x in zip(originals, entered, strict=True):
+        if (old := vars(x).pop(_AT_ENTRY, None)) is None:
+            continue
+        new = _state_of(x, original)
+        if new.storage is not old.storage:  # `x.data = ...`
+            original.data = _for_caller(x.detach(), original)
+        elif not equal(new.geometry, old.geometry):
+            _refuse(
+                key,
+                f"changed the shape of an argument in place, from {tuple(original.shape)} to {tuple(x.shape)}, and the "
+                "caller's tensor cannot follow. Write x = x.unsqueeze(0) in place of x.unsqueeze_(0), and so on.",
+            )
+        elif type(original) is ShardTensor:
+            if x.requires_grad and not original.requires_grad and not traced(x):
+                _hand_on_gradient(original, x)
+                x.register_post_accumulate_grad_hook(partial(_hand_on_gradient, original))
+        elif _was_written(key, original, x, old, new, _sharing(original, x, originals, entered)):
+            written.append((original, x, new.version != old.version))
+    for original, x, is_counted in written:
+        _write_back(original, x, is_counted)
+
+
+def _sharing(original: Tensor, x: Tensor, originals: list[Tensor], entered: list[Tensor]) -> list[tuple[Tensor, bool]]:
+    """The other plain arguments that are views of one storage with `original`, and whether each is passed as it is."""
+    others = [(a, a is b) for a, b in zip(originals, entered, strict=True) if b is not x and type(a) is not ShardTensor]
+    return [(a, is_same) for a, is_same in others if _has_memory(a) and storage_id(a) == storage_id(original)]
+
+
+def _was_written(
+    key: str, original: Tensor, x: Tensor, old: _State, new: _State, sharing: list[tuple[Tensor, bool]]
+) -> bool:
+    """Whether the model has written to the copy `x`. It raises if the model can have read an outdated value."""
+    written = (new.version, new.writes) != (old.version, old.writes)
+    if not written and new.piece_version != old.piece_version:
+        _refuse(key, f"wrote to its piece of an argument of shape {tuple(x.shape)}, which is a copy. {_ADVICE}")
+    touched = new.original_version != old.original_version
+    if written or touched:
+        # A graph knows no offsets, so there any two views of one tensor count as overlapping.
+        shared = any(traced(x) or overlapping([original, other], [0, 1], {0}) for other, _ in sharing)
+        is_outdated = shared or (touched and (written or traced(x) or _differs(original, x)))
+    else:  # an inference tensor has no version
+        is_exposed = original.is_inference() and not traced(x) and any(is_same for _, is_same in sharing)
+        is_outdated = is_exposed and _differs(original, x)
+    if is_outdated:
+        _refuse(
+            key,
+            f"got a copy of a plain argument of shape {tuple(x.shape)}, which shares memory with another tensor that "
+            f"it uses. It wrote to one of the two, and would not see that through the other. {_ADVICE}",
+        )
+    return written
+
+
+def _differs(original: Tensor, x: Tensor) -> bool:
+    """Whether this rank's rows do. It does not communicate, since one rank alone may have written to `original`."""
+    with torch.no_grad():
+        own, local = (piece(original, x._spec.layout), x._local) if type(x) is ShardTensor else (original, x)
+        return not own.is_meta and not torch.allclose(own.to(local.device), local, 0, 0, equal_nan=True)
+
+
+def _refuse(key: str, problem: str) -> NoReturn:
+    error = refusal(f"A split model {problem}")
+    if not torch.compiler.is_compiling():
+        share_error(MESHES[key], error)
+    raise error
+
+
+def _write_back(original: Tensor, x: Tensor, is_counted: bool) -> None:
+    """Autograd sees this write if, and only if, it has seen the model's."""
+    is_recorded = x.grad_fn is not None and not isinstance(x.grad_fn, LOCAL_NODES)
+    with torch.set_grad_enabled(is_recorded):
+        (original if is_counted or traced(x) else original.data).copy_(whole(x))
+    if traced(x):
+        count_write(original)  # so that each call of the graph looks for aliases among its inputs
+
+
+def _for_caller(x: Tensor, original: Tensor) -> Tensor:
+    return outside_model(x) if type(original) is ShardTensor else whole(x).to(original.device)  # type: ignore[no-any-return]
+
+
+def _hand_on_gradient(original: Tensor, x: Tensor) -> None:
+    """The model has called `requires_grad_()` on the alias `x`, which so is the leaf that gets the gradient."""
+    if x.is_leaf and x.grad is not None:
+        grad, x.grad = outside_model(x.grad), None
+        original.grad = grad if original.grad is None else original.grad + grad
+
+
+class Container(NamedTuple):
+    """A list, a dict or another mutable container of the caller's, and the copy that the model gets."""
+
+    original: Any
+    copy: Any
+    own: dict[Any, Any]
+    given: dict[Any, Any]
+    """The items that each had before the call."""
+
+
+def containers_in(original: Any, copy: Any) -> list[Container]:
+    """Call this before the model runs, and `carry_containers` after it."""
     own, given = items_of(original), items_of(copy)
     if own is None or given is None:
         return []
-    found = [carry for key in own for carry in changes_to_carry(own[key], given[key])]
-    return found if isinstance(original, tuple) else [*found, _for_container(original, copy, own, given)]
+    found = [container for key in own for container in containers_in(own[key], given[key])]
+    return found if isinstance(original, tuple) else [*found, Container(original, copy, own, given)]
 
 
-def _for_tensor(original: Tensor, copy: Tensor) -> Callable[[], None]:
-    version = version_of(copy)
-
-    def carry() -> None:
-        if version_of(copy) != version:
-            original.copy_(copy if hasattr(original, "placements") else whole(copy))
-
-    return carry
-
-
-def _for_container(original: Any, copy: Any, own: dict[Any, Any], given: dict[Any, Any]) -> Callable[[], None]:
-    def carry() -> None:
+def carry_containers(containers: list[Container]) -> None:
+    for place, (original, copy, own, given) in enumerate(containers):
         now = items_of(copy) or {}
         changed = {key: value for key, value in now.items() if key not in given or not _is_same(value, given[key])}
         removed = [key for key in given if key not in now]
+        if not (changed or removed):
+            continue
+        if not is_graph(original) and _occurs_again(place, containers):
+            raise refusal(
+                f"A split model changed a {type(original).__name__} that it was passed twice. It gets a copy for each, "
+                "and would not see the change through the other. Pass it once."
+            )
         if isinstance(original, list):
-            if changed or removed:
-                original[:] = [changed[key] if key in changed else own[key] for key in now]
+            original[:] = [changed[key] if key in changed else own[key] for key in now]
         elif isinstance(original, MutableMapping) or is_graph(original):
             for key, value in changed.items():
                 if not (is_graph(original) and isinstance(value, dict)):
@@ -55,7 +197,11 @@ def _for_container(original: Any, copy: Any, own: dict[Any, Any], given: dict[An
             for key, value in changed.items():
                 object.__setattr__(original, key, value)
 
-    return carry
+
+def _occurs_again(place: int, containers: list[Container]) -> bool:
+    if torch.compiler.is_compiling() and not _TRACES_IDENTITY:
+        return False
+    return any(i != place and other.original is containers[place].original for i, other in enumerate(containers))
 
 
 def _is_same(a: Any, b: Any) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardwise._lowering.call import Operand, Slot
 from shardwise._lowering.gather import Caller, gather_warning
+from shardwise._tensor.gathered_arrays import refusing_writes
 from shardwise._tensor.local import whole
 from shardwise._tensor.scope import SCOPE
 
@@ -17,7 +18,8 @@ def reading() -> Iterator[None]:
     """Within this context, `tolist()` and `numpy()` of a split tensor gather it."""
     before, SCOPE.read = SCOPE.read, _read
     try:
-        yield
+        with refusing_writes():
+            yield
     finally:
         SCOPE.read = before
 

@@ -3,7 +3,7 @@
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,21 +13,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardwise._api.dims import Dim, placements_for
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.split import eager, graphs, pipelines  # noqa: F401  # the second adds a hook
-from shardwise._api.split.arguments import changes_to_carry
+from shardwise._api.split.arguments import Container, carry_containers, carry_tensors, containers_in, watch_tensors
+from shardwise._api.split.entering import following, key_of, leading, require_same
 from shardwise._api.start import default_mesh, init, mesh_for
 from shardwise._api.sync import sync
-from shardwise._comm.agreement import require_same_tensors
-from shardwise._comm.collective_op import graph_call
-from shardwise._comm.groups import MESHES, device_mesh_of, keeping_split, original
-from shardwise._comm.observers import doing, is_pretended
-from shardwise._comm.refusal import refusal
+from shardwise._comm.observers import is_pretended
+from shardwise._compat.dispatcher import never_compile
 from shardwise._errors import ShardError
 from shardwise._ops.random.keys import exact_random
-from shardwise._sharding.guessing import guessed, is_large
-from shardwise._sharding.sizes import guard_or_false
-from shardwise._tensor import entry
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import layout_on, redistributed, whole
+from shardwise._tensor.local import whole
 from shardwise._tensor.scope import SCOPE
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -129,45 +124,68 @@ class _Entry:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            args, kwargs, _, changes = self._entered(args, kwargs)
-            return _then(self.method(*args, **kwargs), changes)
+            entered = self._entered(args, kwargs)
+            # Dynamo cannot resume inside a loop. So at a graph break it leaves this frame to the eager code below,
+            # and compiles the method's own frames. An alias that left a graph would lose its flag and its writes.
+            for _ in range(1):
+                result = self.method(*entered.args, **entered.kwargs)
+            entered.carry_changes()
+            return result
         # `generate` calls `forward`. And a plan for one rank stands for the plain model.
         if SCOPE.in_model or (is_pretended() and dist.get_world_size() == 1):
             return self.method(*args, **kwargs)
-        args, kwargs, lead, changes = self._entered(args, kwargs)
-        with eager.inside(None if lead is None else lead._spec.layout):
-            result = (_generated if self.__name__ == "generate" else operator.call)(self.method, *args, **kwargs)
-        return _then(result, changes)
+        entered = self._entered_eagerly(args, kwargs)
+        run = _generated if self.__name__ == "generate" else operator.call
+        with eager.inside(None if entered.lead is None else entered.lead._spec.layout):
+            result = run(self.method, *entered.args, **entered.kwargs)
+        entered.carry_changes()
+        return result
 
-    def _entered(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], ShardTensor | None, list[Any]]:
-        """The arguments, the first that is split, and what carries the model's changes back to those given."""
-        key = _key_of(self.device_mesh)
+    @never_compile
+    def _entered_eagerly(self, args: Any, kwargs: dict[str, Any]) -> "_Entered":
+        if not torch.is_inference_mode_enabled():
+            return self._entered(args, kwargs)
+        with torch.inference_mode(False), torch.no_grad():  # so that the copies have versions, which show writes
+            return self._entered(args, kwargs)
+
+    def _entered(self, args: Any, kwargs: dict[str, Any]) -> "_Entered":
+        key, is_explicit = key_of(self.device_mesh), isinstance(self.dim, Mapping | list)
         given: dict[Any, Any] = dict(enumerate(args))
         given.update({name: kwargs[name] for name in (*self.names, *kwargs) if name in kwargs})
         leads: list[ShardTensor] = []
         sources: list[Tensor] = []
+        originals: list[Tensor] = []
+        tensors: list[Tensor] = []
+        seen: dict[Tensor, tuple[Dim, Tensor]] = {}
 
         def enter(x: Tensor, dim: Dim) -> Tensor:
-            if isinstance(x, nn.Parameter):
-                return x
-            follows = len(leads) > 0 and not isinstance(self.dim, Mapping | list)
-            entered = _following(x, leads[0]) if follows else _leading(x, key, dim)
-            if isinstance(entered, ShardTensor):
-                leads.append(entered)
-                sources.append(x)
+            if x in seen and (not is_explicit or isinstance(x, ShardTensor) or seen[x][0] == dim):
+                return seen[x][1]
+            entered = x
+            if not isinstance(x, nn.Parameter):
+                entered = following(x, leads[0]) if len(leads) > 0 and not is_explicit else leading(x, key, dim)
+                if isinstance(entered, ShardTensor):
+                    leads.append(entered)
+                    sources.append(x)
+            seen[x] = dim, entered
+            originals.append(x)
+            tensors.append(entered)
             return entered
 
-        changes = []
+        containers = []
         for place, value in given.items():
-            if tensors := leaves_of(value):
+            if leaves := leaves_of(value):
                 entered = mapped(enter, value, self._dim_at(place))
-                if any(x is not y for x, y in zip(tensors, leaves_of(entered), strict=True)):
+                if any(x is not y for x, y in zip(leaves, leaves_of(entered), strict=True)):
                     given[place] = entered
-                    changes += changes_to_carry(value, entered)
+                    containers += containers_in(value, entered)
         lead = leads[0] if leads else None
         if lead is not None:
-            _require_same(lead, sources)
-        return [given[i] for i in range(len(args))], {name: given[name] for name in kwargs}, lead, changes
+            require_same(lead, sources)
+        if len(tensors) > 0:
+            watch_tensors(originals, tensors)
+        args, kwargs = [given[i] for i in range(len(args))], {name: given[name] for name in kwargs}
+        return _Entered(args, kwargs, lead, key, originals, tensors, containers)
 
     def _dim_at(self, place: int | str) -> Dim:
         if isinstance(self.dim, Mapping):
@@ -178,10 +196,25 @@ class _Entry:
         return self.dim
 
 
-def _then(result: Any, steps: list[Callable[[], None]]) -> Any:
-    for step in steps:
-        step()
-    return result
+class _Entered(NamedTuple):
+    """The arguments of one call, as the model gets them."""
+
+    args: list[Any]
+    kwargs: dict[str, Any]
+    lead: ShardTensor | None
+    """The first that is split."""
+    key: str
+    """That of the mesh."""
+    originals: list[Tensor]
+    tensors: list[Tensor]
+    """What each of the caller's `originals` has become."""
+    containers: list[Container]
+
+    @never_compile
+    def carry_changes(self) -> None:
+        if len(self.tensors) > 0:
+            carry_tensors(self.key, self.originals, self.tensors)
+        carry_containers(self.containers)
 
 
 def _generated(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -189,46 +222,3 @@ def _generated(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     with exact_random():
         result = generate(*args, **kwargs)
     return mapped(lambda x, _: x if x.is_floating_point() else whole(x), result, None, ShardTensor)
-
-
-@torch.compiler.assume_constant_result
-def _key_of(device_mesh: DeviceMesh | None) -> str:
-    return entry.key_of(mesh_for("A split model", device_mesh))
-
-
-@graph_call
-def _require_same(lead: ShardTensor, sources: list[Tensor]) -> None:
-    require_same_tensors(original(lead._spec.layout.mesh).key, "a split model's input", sources)
-
-
-@graph_call
-def _leading(x: Tensor, key: str, dim: Any) -> Tensor:
-    """A tensor that lacks the dim stays whole."""
-    if type(x) is ShardTensor:
-        mesh = keeping_split(x._spec.layout.mesh)
-        return x if x._spec.layout.mesh is mesh else redistributed(x, layout_on(mesh, x))
-    if hasattr(x, "placements"):
-        raise refusal(f"A split model got a {type(x).__name__}. Convert it with ShardTensor.from_dtensor.")
-    mesh, dims = (
-        keeping_split(MESHES[key]),
-        [d for d in (dim if isinstance(dim, list | tuple) else [dim]) if d is not None],
-    )
-    if dims and x.layout is torch.strided and all(-x.ndim <= d < x.ndim for d in dims):
-        with doing("splitting"):
-            x = entry.replace(x, mesh, placements_for(dim, device_mesh_of(mesh)), None, False)
-    return x if x.is_meta or not x.ndim else x.to(device_mesh_of(mesh).device_type)
-
-
-@graph_call
-def _following(x: Tensor, lead: ShardTensor) -> Tensor:
-    like = lead._spec.layout.reduced
-    if hasattr(x, "placements") or x.layout is not torch.strided:
-        return _leading(x, like.mesh.key, None)
-    dims = like.split_dims
-    if dims and all(d < x.ndim and guard_or_false(x.shape[d] == lead.shape[d]) for d in dims):
-        with doing("splitting"):
-            x = redistributed(x, like)
-    elif dims and is_large(x.shape, x.itemsize):
-        with doing("splitting"):
-            x = redistributed(x, guessed(tuple(x.shape), like))
-    return x if x.is_meta or not x.ndim else x.to(lead.device)
