@@ -348,11 +348,17 @@ def test_a_convolution_along_transposed_tokens():
 
 
 def test_a_tensor_that_escapes_has_no_values():
-    kept = []
-    plan = shardwise.plan(lambda x: (kept.append(x.sum()), dist.all_reduce(kept[-1])), torch.ones(4), dim=0, ranks=2)
+    def step(x):
+        logged.append(x.sum())
+        kept.add(logged[-1])
+        dist.all_reduce(logged[-1])
+
+    logged, kept = [0], set()
+    plan = shardwise.plan(step, torch.ones(4), dim=0, ranks=2)
+    assert logged == [0]
     assert "torch.distributed call at test_plan.py" in plan.notes[0]
     with pytest.raises(RuntimeError, match="made by shardwise.plan"):
-        kept[0].item()
+        kept.pop().item()
 
 
 @pytest.mark.parametrize("ranks", [0, (2, -1), 2.0, ()])

@@ -18,7 +18,7 @@ from shardwise._compat.dispatcher import Op, schema_of, tree_leaves, tree_map_on
 from shardwise._compat.worlds import finished_work
 from shardwise._errors import ShardError
 from shardwise._lowering.call import tensors_in
-from shardwise._tools.assumptions import Reads, keeping_every_element
+from shardwise._tools.assumptions import Reads, is_true_if_finite, keeping_every_element
 from shardwise._tools.memory_tracker import STATE, Entry, MemoryTracker
 from shardwise._tools.sites import Sites
 from shardwise._tools.workspace import workspace
@@ -28,12 +28,21 @@ KNOWN_FLOAT_BYTES, KNOWN_INDEX_BYTES = 1 << 10, 1 << 20
 
 _READ = torch.ops.aten._local_scalar_dense.default
 _FRESH = torch.ops.aten.lift_fresh.default
+
+
+def _grouped_product(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+    """A matrix has groups of rows or of columns, which end at `offs`. Two matrices give a product for each group."""
+    groups = () if a.ndim != b.ndim else (len(offs) if a.ndim == 2 else len(a),)
+    return a.new_empty(*groups, a.shape[-2], b.shape[-1], dtype=out_dtype or a.dtype)
+
+
 META_KERNELS: dict[Op, Any] = {
+    torch.ops.aten._grouped_mm.default: _grouped_product,
     torch.ops.aten.batch_norm_update_stats.default: lambda x, *_: tuple(
         x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32)) for _ in range(2)
-    )
+    ),
 }
-"""For the ops of ours that torch has none for."""
+"""For the ops that torch has none for, or one that refuses dtypes which the real kernel takes."""
 _CAUSES = {
     "sizes": "infers sizes from the other ranks. State them, or split the tensor with dim=",
     "objects": "exchanges Python objects with the other ranks. Do that before the step",
@@ -121,12 +130,13 @@ class DryRun(TorchDispatchMode):
         if op is _FRESH:
             return self._counted(op(*args))
         entries = [self._entry(x) for x in operands]
+        self.reads.ops += bool(operands and operands[0].ndim)
         known = _is_computed(op) and all(entry.known for entry in entries)
         if torch.Tag.data_dependent_output in op.tags:
             value = op(*args, **kwargs) if known else None
             if not ACTIVITY.label:
                 value = self.reads.note(self.sites.here(), operands[0], value)
-            return self._assumed(op, operands[0]) if value is None else value
+            return self._assumed(op, operands[0], entries[0]) if value is None else value
 
         outcome = self._outcomes.get(key)
         if outcome is None:
@@ -148,7 +158,10 @@ class DryRun(TorchDispatchMode):
             self._before_write(operands[i], entries[i], known)
         if known:
             return self._counted(op(*args, **kwargs))
-        return self._pretended(op, args, outcome, operands, device)
+        results = self._pretended(op, args, outcome, operands, device)
+        if is_true_if_finite(op, args, [entry.is_true_if_finite for entry in entries]):
+            self._entry(results).is_true_if_finite = True
+        return results
 
     def _pretended(self, op: Op, args: Any, outcome: Outcome, operands: list[Tensor], device: torch.device) -> Any:
         site = self.sites.here()
@@ -210,13 +223,13 @@ class DryRun(TorchDispatchMode):
         results = [args[0] if "Tensor" in str(r.type) else finished_work() for r in schema_of(op).returns]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 
-    def _assumed(self, op: Op, x: Tensor) -> bool | float:
+    def _assumed(self, op: Op, x: Tensor, entry: Entry) -> Any:
         """A number may be logged or tested, but a size that is made up would go unnoticed."""
-        if ACTIVITY.label == "validation":  # a count of invalid probabilities
-            return False
-        if op is _READ and not (x.is_floating_point() or x.is_complex() or x.dtype is torch.bool):
+        if ACTIVITY.label == "validation":  # a count of invalid probabilities, or a class
+            return False if x.dtype is torch.bool else 0
+        value = self.reads.guess(x.dtype if op is _READ else torch.bool, entry.is_true_if_finite)
+        if value is None:
             raise self._stuck()
-        value = 0.0 if op is _READ and x.dtype is not torch.bool else False
         self.notes[f"A value that {self.sites.here().place} reads from a tensor is taken as {value}."] = None
         return value
 

@@ -23,6 +23,8 @@ class Entry:
     """Whether it has real values."""
     borrowed: bool = False
     """Whether it is older than the plan, and so must stay as it is."""
+    is_true_if_finite: bool = False
+    """Whether it holds the result of a test for NaN and infinity."""
     watch: object = None
     ranks: int = 1
     """How many share it out, as FSDP2 would."""
@@ -48,6 +50,11 @@ class MemoryTracker:
         entry = self.entries.pop(key)
         entry.watch = None
         self._log.append((entry, -entry.bytes))
+
+    @property
+    def holds_new(self) -> bool:
+        """Whether any storage is alive that is not older than the plan."""
+        return not all(entry.borrowed for entry in list(self.entries.values()))
 
     def briefly(self, site: Site, count: int) -> None:
         entry = Entry(site, count)

@@ -23,7 +23,7 @@ from shardwise._compat.worlds import pretended_world
 from shardwise._errors import ShardError
 from shardwise._lowering.gather import without_gather_warnings
 from shardwise._tensor.core import ShardTensor, Sizes
-from shardwise._tools.assumptions import Reads
+from shardwise._tools.assumptions import Expression, Reads, trusting_classes
 from shardwise._tools.data_parallel import DataParallel
 from shardwise._tools.dry_run import DryRun, Outcome, dataless_like, is_small, needs_values
 from shardwise._tools.estimate import Held, Plan, RankPlan
@@ -81,14 +81,15 @@ def plan(
             "the meta device, and for FSDP2 its number of ranks as `fsdp`."
         )
     device = _device_for(device, [*leaves_of(args), *weights])
+    snapshot, chosen = Snapshot(), dict[Expression, Any]()
     if memory is None:
-        return _planned(_Planner(step, args, dim, sizes, shape, device, fsdp))
+        return _planned(_Planner(step, args, dim, sizes, shape, device, fsdp, snapshot, chosen))
     lead = next((x for x in leaves_of(args) if x.ndim and not isinstance(x, nn.Parameter)), None)
     if lead is None:
         raise ShardError("plan has no tensor among its arguments, and so no dim to recommend. Pass the step's input.")
 
     def attempt(dims: tuple[int, ...], shape: tuple[int, ...]) -> Plan:
-        planner = _Planner(step, args, dims[0] if len(dims) == 1 else dims, None, shape, device, fsdp)
+        planner = _Planner(step, args, dims[0] if len(dims) == 1 else dims, None, shape, device, fsdp, snapshot, chosen)
         planner.lengths = {dim: lead.shape[dim] for dim in dims}
         return _planned(planner)
 
@@ -124,37 +125,70 @@ class _Planner:
         shape: tuple[int, ...],
         device: torch.device,
         fsdp: int | None,
+        snapshot: Snapshot,
+        chosen: dict[Expression, Any],
     ) -> None:
         self.step, self.args, self.dim, self.sizes, self.shape, self.device = step, args, dim, sizes, shape, device
-        self.fsdp, self.sites, self.snapshot = fsdp, Sites(), Snapshot()
+        self.fsdp, self.sites, self.snapshot = fsdp, Sites(), snapshot
+        self.chosen = chosen
+        """The values with which the step's own checks pass."""
         self.lengths: dict[int, int] = {}
         """If there are any, only tensors with these lengths in these dims are split."""
         self.outcomes: dict[Any, Outcome] = {}
         self.notes: dict[str, None] = {}
         self.fullest = 0
         """The rank that has the most of the inputs."""
-        self.reads = Reads()
+        self.reads = Reads(None, chosen, False)
         self.reads_on_one_rank: Reads | None = None
 
     def first_rank(self) -> RankPlan:
-        try:
+        if math.prod(self.shape) == 1:
             return self.rank(0)
-        except Exception:  # a model may raise anything for a value that was made up
-            if not self.reads.lacked_one or math.prod(self.shape) == 1:
-                raise
-        alone = _Planner(self.step, self.args, None, None, (1,) * len(self.shape), self.device, None)
+        found = self._attempt(0)
+        if isinstance(found, RankPlan):
+            return found
+        if not self.reads.lacked_one:
+            raise found
+        shape = (1,) * len(self.shape)
+        alone = _Planner(self.step, self.args, None, None, shape, self.device, None, self.snapshot, self.chosen)
         alone.rank(0)
         self.reads_on_one_rank = alone.reads
-        self.notes.clear()
         return self.rank(0)
 
     def rank(self, rank: int) -> RankPlan:
-        self.reads = Reads(self.reads_on_one_rank)
+        """Where the step raises just after a value was guessed, it runs again with another, until its checks pass."""
+        found, errors = self._attempt(rank), []
+        while isinstance(found, Exception):
+            errors.append(found)
+            reached, suspects = _lines_of(found), self.reads.suspects(found)
+            for expression, value in suspects:
+                self.chosen[expression] = value
+                found = self._attempt(rank)
+                if isinstance(found, RankPlan) or _lines_of(found) > reached:
+                    break
+                if any(latest not in suspects for latest in self.reads.suspects(found)[:1]):
+                    break  # as when the first half of `assert a.all() and b.all()` has passed
+                del self.chosen[expression]
+            else:
+                raise max(errors, key=_lines_of)
+        return found
+
+    def _attempt(self, rank: int) -> RankPlan | Exception:
+        self.reads = Reads(self.reads_on_one_rank, self.chosen, bool(self.reads_on_one_rank) or max(self.shape) == 1)
+        dry_run = DryRun(self.sites, self.outcomes, {}, self.reads)
+        try:
+            return self._simulated(rank, dry_run)
+        except Exception as error:  # a model may raise anything for a value that was made up
+            return error
+        finally:
+            if dry_run.tracker.holds_new:
+                self.snapshot.caches.forget_new_tensors()
+
+    def _simulated(self, rank: int, dry_run: DryRun) -> RankPlan:
         recorder = Recorder(self.sites, pretends=True)
-        dry_run = DryRun(self.sites, self.outcomes, self.notes, self.reads)
         with _as_rank(rank, self.shape, self.device, recorder) as mesh, self.snapshot.restoring(self.device):
             try:
-                with self.sites.tagging(), dry_run:
+                with self.sites.tagging(), trusting_classes(), dry_run:
                     self._run(mesh, dry_run, recorder)
             except RuntimeError as error:
                 if NO_VALUES not in str(error):
@@ -165,7 +199,7 @@ class _Planner:
                 raise needs_values(lines[-1] if lines else "the step", activity) from error
             finally:
                 dry_run.undo()
-        self.notes |= recorder.notes
+        self.notes |= dry_run.notes | recorder.notes
         peak_at, held = dry_run.tracker.peak()
         records = [record for record in recorder.records if record.kind != "connect"]  # only the first step does
         memory = [Held(count, *site) for site, count in held.most_common()]
@@ -218,6 +252,12 @@ class _Planner:
 
     def _is_as_long(self, x: Tensor) -> bool:
         return all(dim < x.ndim and x.shape[dim] == length for dim, length in self.lengths.items())
+
+
+def _lines_of(error: BaseException) -> list[int]:
+    """The numbers of the user's lines that an error has come through. Greater ones mean that the step got further."""
+    stack = traceback.walk_tb((error.__cause__ or error).__traceback__)
+    return [line for frame, line in stack if owner_of(frame.f_code.co_filename) == "user"]
 
 
 def _fullest(tensors: list[ShardTensor], device_mesh: DeviceMesh) -> int:

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from shardwise._compat.dataless import swap_contents, without_subclasses
+from shardwise._tools.caches import Caches
 from shardwise._tools.dry_run import dataless_like
 
 _HOLDERS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
@@ -27,7 +28,10 @@ _DEPTH = 3
 class Snapshot:
     def __init__(self) -> None:
         kinds = (*_HOLDERS, Tensor)
-        found = [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
+        objects = gc.get_objects()
+        self.caches = Caches(objects)
+        found = [thing for thing in objects if issubclass(type(thing), kinds)]
+        del objects
         holders = [thing for thing in found if not isinstance(thing, Tensor)]
         self.modules = [holder for holder in holders if isinstance(holder, nn.Module) and vars(holder)]
         self.optimizers = [holder for holder in holders if isinstance(holder, Optimizer)]
