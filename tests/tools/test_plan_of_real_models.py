@@ -112,6 +112,17 @@ def test_experts_in_float32():
     assert one > 2 * 4096 * 20 * 4 and two < 0.55 * one
 
 
+def test_a_models_own_indices_are_known_at_any_size():
+    def step(x):
+        both = torch.cat([edges, edges + 1], 1)
+        degrees = torch.zeros(101, dtype=torch.int64).scatter_add_(0, both[1], torch.ones_like(both[1]))
+        found.add((degrees[:50].sum().item(), len(both[0].unique())))
+
+    found, edges = set(), torch.arange(400_000).view(2, -1) % 100
+    shardwise.plan(step, torch.ones(4), dim=0, ranks=2)
+    assert found == {(2000 * 99, 101)}
+
+
 def table(n):
     return (torch.arange(n)[:, None] >= torch.arange(n)) * torch.linspace(0, 1, n)
 

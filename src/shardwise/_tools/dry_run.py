@@ -25,6 +25,9 @@ from shardwise._tools.workspace import workspace
 
 KNOWN_FLOAT_BYTES, KNOWN_INDEX_BYTES = 1 << 10, 1 << 20
 """The largest tensors that are really computed."""
+INDICES = torch.int32, torch.int64
+INDEX_GROWTH = 4
+"""A model's own indices, such as a graph's edges, are computed with at any size, and may grow so many times."""
 
 _READ = torch.ops.aten._local_scalar_dense.default
 _FRESH = torch.ops.aten.lift_fresh.default
@@ -67,6 +70,9 @@ class Outcome(NamedTuple):
     resized: dict[int, OutputShape]
     is_view: bool
     is_small: bool
+    """Indices aside."""
+    index_bytes: int = 0
+    """Of the largest tensor of indices among its operands and results."""
 
 
 class Same(NamedTuple):
@@ -100,7 +106,7 @@ class DryRun(TorchDispatchMode):
     def __init__(self, sites: Sites, outcomes: dict[Any, Outcome], notes: dict[str, None], reads: Reads) -> None:
         super().__init__()
         self.sites, self.notes, self.reads, self.tracker = sites, notes, reads, MemoryTracker()
-        self._outcomes = outcomes
+        self._outcomes, self._index_bytes = outcomes, KNOWN_INDEX_BYTES
         self._versions: dict[int, tuple[Tensor, int]] = {}
         self._backups: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
 
@@ -153,7 +159,7 @@ class DryRun(TorchDispatchMode):
                 return self._counted(op(*args, **kwargs)) if known else self._picked(op, args, device)
         if outcome.is_view:
             return op(*args, **kwargs)
-        known = known and outcome.is_small
+        known = known and outcome.is_small and outcome.index_bytes <= self._index_bytes
         for i in outcome.written:
             self._before_write(operands[i], entries[i], known)
         if known:
@@ -192,10 +198,12 @@ class DryRun(TorchDispatchMode):
         if x.layout is not torch.strided:
             raise ShardError(f"plan cannot follow the tensor with layout {x.layout} at {self.sites.here()}.")
         storage = x.untyped_storage()
-        entry = self.tracker.entries.get(id(storage))
-        return entry or self.tracker.add(
-            storage, STATE, is_small(storage.nbytes(), x.dtype) and has_values(x), borrowed=True
-        )
+        if entry := self.tracker.entries.get(id(storage)):
+            return entry
+        known = (x.dtype in INDICES or is_small(storage.nbytes(), x.dtype)) and has_values(x)
+        if known and x.dtype in INDICES:
+            self._index_bytes = max(self._index_bytes, INDEX_GROWTH * storage.nbytes())
+        return self.tracker.add(storage, STATE, known, borrowed=True)
 
     def _counted(self, results: Any) -> Any:
         for x in results if isinstance(results, list | tuple) else [results]:
@@ -308,5 +316,6 @@ def _outcome(op: Op, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) 
     written = [numbers[id(x)] for parameter, _, x in tensors_in(op, args, kwargs) if parameter.written]
     resized = {i: output(twins[i]) for i in written if twins[i].shape != operands[i].shape}
     is_view = op is torch.ops.aten._unsafe_view.default
-    small = all(is_small(x.numel() * x.itemsize, x.dtype) for x in (*twins, *new))
-    return Outcome(results, written, resized, is_view, small and not resized)
+    small = all(is_small(x.numel() * x.itemsize, x.dtype) for x in (*twins, *new) if x.dtype not in INDICES)
+    index_bytes = max((x.numel() * x.itemsize for x in (*twins, *new) if x.dtype in INDICES), default=0)
+    return Outcome(results, written, resized, is_view, small and not resized, index_bytes)
