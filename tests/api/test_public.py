@@ -58,6 +58,7 @@ PUBLIC = {
         "show(x)",
         "split(model, dim, device_mesh=None, *, methods=None)",
         "sync(model, device_mesh=None)",
+        "unsplit(model)",
         "trace()",
         "zeros(*size, dim, **options)",
     ],

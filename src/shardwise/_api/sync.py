@@ -18,9 +18,10 @@ from shardwise._comm.watchdog import watchdog
 from shardwise._compat.dispatcher import unflattened, without_autocast
 from shardwise._compat.distributed import root_of
 from shardwise._errors import ShardError
-from shardwise._ops.norm.synced import count_plain_inputs_once
+from shardwise._ops.norm.synced import count_plain_inputs_as_torch_does, count_plain_inputs_once
 from shardwise._sharding import MeshInfo
-from shardwise._tensor.deadlines import mark
+from shardwise._tensor.deadlines import mark, unmark
+from shardwise._tensor.user_functions import stop_keeping_gradient_plain
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -52,6 +53,14 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
     sync_generators(in_step)
     count_plain_inputs_once(model, in_step)
     return model
+
+
+def unsync(model: nn.Module) -> None:
+    """Remove the marks and hooks that `sync`, and ops on ShardTensors, have left on a model."""
+    unmark(model)
+    count_plain_inputs_as_torch_does(model)
+    for parameter in model.parameters():
+        stop_keeping_gradient_plain(parameter)
 
 
 def _broadcast(tensors: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...]) -> None:

@@ -78,6 +78,14 @@ def mark(model: nn.Module) -> None:
             filled += 0 if nn.parameter.is_lazy(parameter) else parameter.numel() * parameter.itemsize
 
 
+def unmark(model: nn.Module) -> None:
+    for module in model.modules():
+        _MODULES.pop(id(module), None)
+        _SEGMENTS.pop(id(module), None)
+    for parameter in model.parameters():
+        vars(parameter).pop(_MARK, None)
+
+
 def deadline_of(x: Tensor) -> int:
     """For a use of a marked parameter, or of a cast or view of one. For any other tensor, 0."""
     if not _any_marked:

@@ -93,6 +93,11 @@ def _keep_gradient_plain(x: Tensor) -> None:
         vars(x)[_JOINED] = True
 
 
+def stop_keeping_gradient_plain(leaf: Tensor) -> None:
+    if vars(leaf).pop(_JOINED, None):
+        reset_leaf_hooks(leaf, lambda hook: hook is _join)
+
+
 @unserializable_hook
 def _join(grad: Tensor) -> Tensor:
     return whole(grad)

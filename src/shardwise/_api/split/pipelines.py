@@ -28,6 +28,11 @@ def let_read_results(pipeline: Any) -> None:
         pipeline.__class__ = _SUBCLASSES.setdefault(kind, _reading(kind))
 
 
+def restore_class(pipeline: Any) -> None:
+    if pipeline.__class__ in _SUBCLASSES.values():
+        pipeline.__class__ = pipeline.__class__.__base__
+
+
 def _reading(kind: type) -> type:
     @wraps(kind.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:

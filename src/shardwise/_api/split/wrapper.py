@@ -3,6 +3,7 @@
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,11 +15,15 @@ from shardwise._api.dims import Dim, placements_for
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.split import eager, graphs, pipelines  # noqa: F401  # the second adds a hook
 from shardwise._api.split.arguments import Container, carry_containers, carry_tensors, containers_in, watch_tensors
+from shardwise._api.split.copies import SETTINGS, follow_copies, stop_following_copies
 from shardwise._api.split.entering import following, key_of, leading, require_same
+from shardwise._api.split.parts import backbones_of, stop_watching, unwatched, watch_direct_calls
 from shardwise._api.start import default_mesh, init, mesh_for
 from shardwise._api.sync import sync
 from shardwise._comm.observers import is_pretended
 from shardwise._compat.dispatcher import never_compile
+from shardwise._compat.modules import uncompiled
+from shardwise._compat.tracing import traced_stack
 from shardwise._errors import ShardError
 from shardwise._ops.random.keys import exact_random
 from shardwise._tensor.core import ShardTensor
@@ -27,7 +32,14 @@ from shardwise._tensor.scope import SCOPE
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
-METHODS = "forward", "generate", "encode", "decode"
+METHODS = (
+    *("forward", "generate", "encode", "decode"),
+    *("forward_features", "forward_intermediates", "get_intermediate_layers"),
+    *("get_image_features", "get_text_features", "encode_image", "encode_text"),
+)
+"""The usual entry points: those of torch and diffusers, of timm and DINO, and of the CLIP models."""
+_FORWARD = "_shardwise_forward"
+"""The attribute of a module that keeps the entry of its class's `forward`, whatever comes to replace that."""
 
 
 def split(
@@ -40,7 +52,8 @@ def split(
         dim: The dim to split in the first tensor argument, or a tuple with one for each mesh dim. Other arguments
             follow if they are as long there, or if they are large. A dict or a list gives each argument's own.
         device_mesh: By default that of `init`, which is called if it has not been.
-        methods: The names of the module's entry points. By default `forward`, `generate`, `encode` and `decode`.
+        methods: The names of the module's entry points. By default `forward`, `generate`, `encode`, `decode` and the
+            like, of the module and of its backbone, such as `model.base_model`.
     """
     if not callable(model):
         raise ShardError(f"split takes a module or a function, but got a {type(model).__name__}. For data, use shard.")
@@ -53,10 +66,84 @@ def split(
     names = [methods] if isinstance(methods, str) else methods or [name for name in METHODS if _has(model, name)]
     if missing := [name for name in names if not _has(model, name)]:
         raise ShardError(f"split is to wrap {missing}, but {type(model).__name__} has no such method.")
-    entries = _checked([_Entry(getattr(model, name), dim, device_mesh) for name in names])
+    _checked([_Entry(getattr(model, name), dim, device_mesh) for name in names])
     sync(model, device_mesh)
-    vars(model).update(zip(names, entries, strict=True))
+    backbones = [] if methods else backbones_of(uncompiled(model))
+    parts = {part: found for part in backbones if (found := _methods_of_part(part, dim))}
+    for module, wrapped in {**parts, model: names}.items():
+        _wrap_methods(module, dict.fromkeys(wrapped, _Settings(dim, device_mesh, module is not model)))
+        watch_direct_calls(module, parts)
     return model  # type: ignore[return-value]
+
+
+class _Settings(NamedTuple):
+    """How one method is split."""
+
+    dim: Dim
+    device_mesh: DeviceMesh | None
+    is_part: bool
+    """Whether its module was split as the backbone of another."""
+
+
+def _methods_of_part(part: nn.Module, dim: Dim) -> list[str]:
+    """Not those that the user has split apart, nor those that take none of the arguments which a dict of dims names."""
+    earlier = vars(part).get(SETTINGS, {})
+    names = [name for name in METHODS if hasattr(type(part), name) and _has(part, name)]
+    names = [name for name in names if name not in earlier or earlier[name].is_part]
+    if isinstance(dim, Mapping):
+        return [name for name in names if set(dim) & set(inspect.signature(getattr(part, name)).parameters)]
+    return names
+
+
+def _wrap_methods(module: nn.Module, settings: dict[str, _Settings]) -> None:
+    for name, found in settings.items():
+        entry = vars(module)[name] = _Entry(getattr(module, name), *found, module)
+        if _is_of_the_class(entry.method, module, "forward"):
+            vars(module)[_FORWARD] = entry
+    vars(module)[SETTINGS] = vars(module).get(SETTINGS, {}) | settings  # a shallow copy may share the old dict
+    follow_copies(module, _rebind)
+
+
+def _rebind(copy: nn.Module, source: nn.Module) -> None:
+    """Pickling drops a library's wrapper around a method, and the entry with it, so that is put back too."""
+    for name, found in list(vars(copy).items()):
+        if _is_entry(found) and found.owner is source and source is not copy:
+            is_bound = inspect.ismethod(found.method) and found.method.__self__ is source
+            method = MethodType(found.method.__func__, copy) if is_bound else found.method
+            vars(copy)[name] = _Entry(method, found.dim, found.device_mesh, found.is_part, copy)
+    settings = vars(copy)[SETTINGS]
+    _wrap_methods(copy, {name: found for name, found in settings.items() if not _leads_to_entry(getattr(copy, name))})
+
+
+def unwrap_methods(module: nn.Module) -> None:
+    """An entry that is out of reach, inside somebody's wrapper, sees that its module is no longer split."""
+    stop_following_copies(module)
+    stop_watching(module)
+    vars(module).pop(_FORWARD, None)
+    for name, found in list(vars(module).items()):
+        if _is_entry(found) and _is_of_the_class(found.method, module, name):
+            del vars(module)[name]
+        elif _is_entry(found):
+            vars(module)[name] = found.method
+        elif callable(found) and _is_entry(entry := getattr(found, "__wrapped__", None)):
+            wrapper = vars(getattr(found, "__func__", found))
+            for copied in wrapper.keys() & vars(entry).keys():  # by `functools.wraps`
+                del wrapper[copied]
+            wrapper["__wrapped__"] = entry.method  # type: ignore[union-attr]
+
+
+def _is_of_the_class(method: Any, module: nn.Module, name: str) -> bool:
+    return (
+        inspect.ismethod(method) and method.__self__ is module and method.__func__ is getattr(type(module), name, None)
+    )
+
+
+def unwrap_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    if not isinstance(function, _Entry) and _leads_to_entry(function):
+        raise ShardError(
+            "unsplit got a wrapper around a split function, as from torch.compile. Pass what shardwise.split returned."
+        )
+    return function.method if isinstance(function, _Entry) else function
 
 
 def _split_pipeline(pipeline: Model, dim: Dim, device_mesh: DeviceMesh | None) -> Model:
@@ -74,9 +161,11 @@ def _split_pipeline(pipeline: Model, dim: Dim, device_mesh: DeviceMesh | None) -
 
 
 def is_split(model: nn.Module) -> bool:
-    return any(
-        isinstance(inspect.unwrap(found, stop=_is_entry), _Entry) for found in vars(model).values() if callable(found)
-    )
+    return any(_leads_to_entry(found) for found in vars(model).values() if callable(found))
+
+
+def _leads_to_entry(method: Any) -> bool:
+    return _is_entry(inspect.unwrap(method, stop=_is_entry))
 
 
 def _is_entry(method: Any) -> bool:
@@ -103,9 +192,18 @@ def _checked(entries: list["_Entry"]) -> list["_Entry"]:
 class _Entry:
     """A method of a split model. It is an object, and no closure, so that the model can be copied and pickled."""
 
-    def __init__(self, method: Callable[..., Any], dim: Dim, device_mesh: DeviceMesh | None) -> None:
+    is_part, owner = False, None
+
+    def __init__(
+        self,
+        method: Callable[..., Any],
+        dim: Dim,
+        device_mesh: DeviceMesh | None,
+        is_part: bool = False,
+        owner: nn.Module | None = None,
+    ) -> None:
         self.method: Callable[..., Any] = method.method if isinstance(method, _Entry) else method
-        self.dim, self.device_mesh = dim, device_mesh
+        self.dim, self.device_mesh, self.is_part, self.owner = dim, device_mesh, is_part, owner
         parameters = inspect.signature(self.method).parameters.values()
         self.names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -119,12 +217,30 @@ class _Entry:
     def __name__(self) -> str:
         return getattr(self.method, "__name__", "forward")
 
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Accelerate wraps this and binds it again, as for any method. So a deep copy runs its own weights."""
+        if self.owner is None or not _is_of_the_class(self.method, self.owner, "forward"):
+            raise AttributeError("__func__")
+        function = type(self.owner).forward
+
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            entry = getattr(module, _FORWARD, None)
+            return function(module, *args, **kwargs) if entry is None else entry(*args, **kwargs)
+
+        vars(forward)["__signature__"] = inspect.signature(function)
+        return forward
+
     def around(self, method: Callable[..., Any]) -> "_Entry":
-        return _Entry(method, self.dim, self.device_mesh)
+        return _Entry(method, self.dim, self.device_mesh, self.is_part, self.owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_off = self.owner is not None and not hasattr(self.owner, SETTINGS)
         if torch.compiler.is_compiling():
-            entered = self._entered(args, kwargs)
+            if is_off or (self.is_part and _is_traced_inside_a_model()):
+                entered = _Entered(args, kwargs, None, "", [], [], [])
+            else:
+                entered = self._entered(args, kwargs)
             # Dynamo cannot resume inside a loop. So at a graph break it leaves this frame to the eager code below,
             # and compiles the method's own frames. An alias that left a graph would lose its flag and its writes.
             for _ in range(1):
@@ -132,11 +248,11 @@ class _Entry:
             entered.carry_changes()
             return result
         # `generate` calls `forward`. And a plan for one rank stands for the plain model.
-        if SCOPE.in_model or (is_pretended() and dist.get_world_size() == 1):
+        if SCOPE.in_model or is_off or (is_pretended() and dist.get_world_size() == 1):
             return self.method(*args, **kwargs)
         entered = self._entered_eagerly(args, kwargs)
         run = _generated if self.__name__ == "generate" else operator.call
-        with eager.inside(None if entered.lead is None else entered.lead._spec.layout):
+        with unwatched(self.owner), eager.inside(None if entered.lead is None else entered.lead._spec.layout):
             result = run(self.method, *entered.args, **entered.kwargs)
         entered.carry_changes()
         return result
@@ -199,7 +315,7 @@ class _Entry:
 class _Entered(NamedTuple):
     """The arguments of one call, as the model gets them."""
 
-    args: list[Any]
+    args: Sequence[Any]
     kwargs: dict[str, Any]
     lead: ShardTensor | None
     """The first that is split."""
@@ -215,6 +331,12 @@ class _Entered(NamedTuple):
         if len(self.tensors) > 0:
             carry_tensors(self.key, self.originals, self.tensors)
         carry_containers(self.containers)
+
+
+@torch.compiler.assume_constant_result
+def _is_traced_inside_a_model() -> bool:
+    """Whether an entry is running, or Dynamo is tracing another one around the caller."""
+    return SCOPE.in_model or sum((f.filename, f.name) == (__file__, "__call__") for f in traced_stack()) > 1
 
 
 def _generated(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -94,6 +94,13 @@ def count_plain_inputs_once(model: nn.Module, replica: MeshInfo) -> None:
             vars(layer)["_shardwise_hook"] = layer.register_forward_pre_hook(partial(_before_layer, replica.key))
 
 
+def count_plain_inputs_as_torch_does(model: nn.Module) -> None:
+    """Undoes `count_plain_inputs_once`."""
+    for layer in model.modules():
+        if hook := vars(layer).pop("_shardwise_hook", None):
+            hook.remove()
+
+
 def _before_layer(key: str, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """It holds the key of the mesh, so that the model can be copied, pickled and used in another job."""
     if layer.training and args and type(args[0]) is not ShardTensor:

@@ -1,0 +1,131 @@
+"""Programs also call a split model's submodules directly.
+
+Those that stand for the whole model, such as `model.base_model`, are split with it. The others stay plain, so that one
+rank can call them alone, and they warn if they work on a large tensor that is whole.
+"""
+
+import inspect
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from shardwise._api.nests import leaves_of
+from shardwise._api.split.copies import SETTINGS
+from shardwise._compat.dispatcher import current_node, never_compile
+from shardwise._compat.modules import add_forward_hook, has_forward_hook, remove_forward_hook
+from shardwise._compat.nodes import MODULE_CODE
+from shardwise._lowering.scaling import warn_of_scaling
+from shardwise._sharding.guessing import is_large
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.scope import SCOPE
+
+_HOOK = -0x5357
+"""The key of the hook. Torch's own keys are not negative."""
+_HOOKS = "_shardwise_hooks"
+_DEPTH = 2
+"""So many levels of submodules are watched, as in `model.backbone.stem`."""
+_FOUND_INSIDE: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+"""For a watched module that is running, a large tensor that one of its submodules has seen."""
+
+
+def backbones_of(model: nn.Module) -> list[nn.Module]:
+    """The submodules that take the model's own inputs, by the conventions of Transformers and PEFT."""
+
+    def is_backbone(name: str, child: nn.Module) -> bool:
+        is_stack = _is_transformers(model) and (name in ("encoder", "decoder") or _is_transformers(child))
+        return (is_stack or name in ("model", "base_model")) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+
+    children = [child for name, child in model.named_children() if is_backbone(name, child)]
+    return [part for child in children for part in (child, *backbones_of(child))]
+
+
+def _is_transformers(module: nn.Module) -> bool:
+    return hasattr(type(module), "base_model_prefix")
+
+
+class _Hooks:
+    """The tables that have the hook. Within this context it is out of them, so that it costs the model nothing."""
+
+    def __init__(self, tables: Iterable[dict[int, Any]]) -> None:
+        self.tables = list(tables)
+
+    @never_compile
+    def __enter__(self) -> None:
+        for table in self.tables:
+            table.pop(_HOOK, None)
+
+    @never_compile
+    def __exit__(self, *exception: object) -> None:
+        for table in self.tables:
+            table[_HOOK] = _after_call
+
+
+def watch_direct_calls(model: nn.Module, split_parts: Collection[nn.Module]) -> None:
+    """Have the submodules near the top of `model`, and of its split parts, warn if they are called from outside it."""
+    tops = [part for part in model.modules() if part is model or part in split_parts]
+    found = {module: None for part in tops for module in _near(part, _DEPTH)}
+    watched = [module for module in found if not any(inner in split_parts for inner in module.modules())]
+    vars(model)[_HOOKS] = _Hooks(add_forward_hook(module, _HOOK, _after_call) for module in watched)
+
+
+@never_compile
+def unwatched(model: nn.Module | None) -> AbstractContextManager[None]:
+    """The context in which a split model runs."""
+    return nullcontext() if model is None else vars(model).get(_HOOKS, nullcontext())
+
+
+def stop_watching(module: nn.Module) -> None:
+    vars(module).pop(_HOOKS, None)
+    remove_forward_hook(module, _HOOK)
+
+
+def _near(module: nn.Module, depth: int) -> Iterator[nn.Module]:
+    """The submodules with weights. Of a stack of layers, the first is enough."""
+    children = [child for child in module.children() if next(child.parameters(), None) is not None]
+    for child in children[:1] if isinstance(module, nn.Sequential | nn.ModuleList) else children:
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _near(child, 1)
+        elif not isinstance(child, torch.jit.ScriptModule):
+            yield child
+            yield from _near(child, depth - 1) if depth > 1 else ()
+
+
+@never_compile
+def _after_call(module: nn.Module, *call: Any) -> None:
+    """It never communicates. Backward may run a checkpointed layer again, which is no direct call."""
+    if torch.compiler.is_compiling() or SCOPE.in_model or current_node() is not None or torch.jit.is_tracing():
+        return
+    found, tensors = _FOUND_INSIDE.pop(module, ""), leaves_of(call)
+    if "forward" in vars(module).get(SETTINGS, ()) or any(type(x) is ShardTensor for x in tensors):
+        return
+    if not (dist.is_initialized() and dist.get_world_size() > 1):
+        return
+    found = found or next((f"{tuple(x.shape)}, {x.numel() * x.itemsize:,} bytes" for x in tensors if _is_large(x)), "")
+    if found and (outer := _watched_caller(module)) is not None:
+        _FOUND_INSIDE[outer] = found
+    elif found:
+        warn_of_scaling(
+            "whole",
+            type(module).__name__,
+            f"is a part of a split model, but was called directly, so it works on a tensor {found}, that is whole on "
+            "every rank. Pass that part to shardwise.split too, or name the method that calls it in methods=.",
+        )
+
+
+def _is_large(x: Tensor) -> bool:
+    return not (isinstance(x, nn.Parameter) or x.is_nested or x.is_meta) and is_large(x.shape, x.itemsize)
+
+
+def _watched_caller(module: nn.Module) -> nn.Module | None:
+    frame = inspect.currentframe()
+    while frame is not None:
+        running = frame.f_locals["self"] if frame.f_code is MODULE_CODE else module
+        if running is not module and has_forward_hook(running, _HOOK):
+            return running
+        frame = frame.f_back
+    return None

@@ -1,0 +1,54 @@
+"""`unsplit`, which leaves an ordinary model that one process can export, script, copy or pickle."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardwise._api.nests import leaves_of, mapped
+from shardwise._api.split import pipelines
+from shardwise._api.split.wrapper import Model, unwrap_function, unwrap_methods
+from shardwise._api.sync import unsync
+from shardwise._compat.modules import buffers_of
+from shardwise._errors import ShardError
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import whole
+
+
+def unsplit(model: Model) -> Model:
+    """Take `split` and `sync` off a module or a pipeline, in place, and return it. For a function, return the original.
+
+    One rank may call this alone, unless the model has kept ShardTensors as buffers or attributes, which are gathered.
+    To go on training, unsplit a `copy.deepcopy` of the model.
+    """
+    if not callable(model):
+        raise ShardError(f"unsplit takes a module, a pipeline or a function, but got a {type(model).__name__}.")
+    if pipelines.is_pipeline(model):
+        _unsplit_module(nn.ModuleDict(pipelines.modules_of(model)))
+        pipelines.restore_class(model)
+    elif isinstance(model, nn.Module):
+        _unsplit_module(model)
+    else:
+        return unwrap_function(model)  # type: ignore[return-value]
+    return model
+
+
+def _unsplit_module(model: nn.Module) -> None:
+    if names := [name for name, weight in model.named_parameters() if type(weight) is ShardTensor]:
+        raise ShardError(
+            f"unsplit got a model whose parameters {names[:3]} are ShardTensors, which split has not made. Replace "
+            "each with nn.Parameter(weight.full_tensor()) on all ranks first, or load a checkpoint into a new model."
+        )
+    plain: dict[Tensor, Tensor] = {}
+
+    def made_plain(x: Tensor, _: Any) -> Tensor:
+        if x not in plain:
+            plain[x] = whole(x.detach()) if type(x) is ShardTensor else x
+        return plain[x]
+
+    for module in model.modules():
+        unwrap_methods(module)
+        for table in (buffers_of(module), vars(module)):
+            for name, value in list(table.items()):
+                if leaves_of(value, ShardTensor):
+                    table[name] = mapped(made_plain, value)
+    unsync(model)
