@@ -91,6 +91,20 @@ def test_copies_of_a_model_that_accelerate_has_wrapped(mesh):
         accelerator.state._reset_state(True)
 
 
+@pytest.mark.slow
+@pytest.mark.mesh(2)
+def test_the_split_outlasts_accelerates_hooks(mesh):
+    hooks = pytest.importorskip("accelerate.hooks")
+    for is_split_first in (True, False):
+        model, plain, x = made(mesh)
+        model = hooks.add_hook_to_module(model if is_split_first else copy.deepcopy(plain), hooks.ModelHook())
+        assert_split((model if is_split_first else shardwise.split(model, 0))(x), plain(x))
+        other = shardwise.unsplit(copy.deepcopy(model))
+        assert torch.equal(other(x), plain(x))
+        assert_nothing_left(hooks.remove_hook_from_module(other))
+        assert_split(hooks.remove_hook_from_module(model)(x), plain(x))
+
+
 @pytest.mark.mesh(2)
 def test_a_copy_of_a_compiled_model_runs_itself(mesh):
     _, plain, x = made(mesh)

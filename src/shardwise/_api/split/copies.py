@@ -17,7 +17,7 @@ SETTINGS = "_shardwise_split"
 _REDUCE = "__reduce_ex__"
 
 Rebind = Callable[[nn.Module, nn.Module], None]
-"""Takes the copy, and the module that the copy's attributes are still bound to. It calls `follow_copies` on the copy."""
+"""Takes the copy, and the module that its attributes are still bound to. It calls `follow_copies` on the copy."""
 
 
 def follow_copies(module: nn.Module, rebind: Rebind) -> None:

@@ -38,7 +38,8 @@ def backbones_of(model: nn.Module) -> list[nn.Module]:
 
     def is_backbone(name: str, child: nn.Module) -> bool:
         is_stack = _is_transformers(model) and (name in ("encoder", "decoder") or _is_transformers(child))
-        return (is_stack or name in ("model", "base_model")) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        is_callable = not isinstance(child, nn.ModuleList | nn.ModuleDict | torch.jit.ScriptModule)
+        return is_callable and (is_stack or name in ("model", "base_model"))
 
     children = [child for name, child in model.named_children() if is_backbone(name, child)]
     return [part for child in children for part in (child, *backbones_of(child))]

@@ -100,6 +100,8 @@ def _wrap_methods(module: nn.Module, settings: dict[str, _Settings]) -> None:
         entry = vars(module)[name] = _Entry(getattr(module, name), *found, module)
         if _is_of_the_class(entry.method, module, "forward"):
             vars(module)[_FORWARD] = entry
+        if name == "forward" and "_old_forward" in vars(module):  # accelerate puts this back when it removes its hook
+            vars(module)["_old_forward"] = entry.around(vars(module)["_old_forward"])
     vars(module)[SETTINGS] = vars(module).get(SETTINGS, {}) | settings  # a shallow copy may share the old dict
     follow_copies(module, _rebind)
 
@@ -111,8 +113,14 @@ def _rebind(copy: nn.Module, source: nn.Module) -> None:
             is_bound = inspect.ismethod(found.method) and found.method.__self__ is source
             method = MethodType(found.method.__func__, copy) if is_bound else found.method
             vars(copy)[name] = _Entry(method, found.dim, found.device_mesh, found.is_part, copy)
-    settings = vars(copy)[SETTINGS]
-    _wrap_methods(copy, {name: found for name, found in settings.items() if not _leads_to_entry(getattr(copy, name))})
+    _wrap_methods(copy, {name: found for name, found in vars(copy)[SETTINGS].items() if _lacks_entry(copy, name)})
+
+
+def _lacks_entry(module: nn.Module, name: str) -> bool:
+    """A bound method that is not the class's wraps the entry's `__func__`."""
+    found = getattr(module, name)
+    is_wrapper = name in vars(module) and inspect.ismethod(found) and not _is_of_the_class(found, module, name)
+    return not (is_wrapper or _leads_to_entry(found))
 
 
 def unwrap_methods(module: nn.Module) -> None:
