@@ -2,23 +2,14 @@
 
 import warnings
 from contextlib import contextmanager
-from unittest.mock import patch
 
 import shardwise
 from shardwise._lowering import gather
-from shardwise._lowering.dispatch import intercept_ops
-from shardwise._sharding import guessing
+from shardwise._testing.thresholds import thresholds
 
 
-@contextmanager
 def large_from(count):
-    """Programs that were made for another limit are dropped."""
-    intercept_ops()
-    try:
-        with patch.object(guessing, "LARGE", count):
-            yield
-    finally:
-        intercept_ops()
+    return thresholds(LARGE=count)
 
 
 @contextmanager

@@ -2,30 +2,22 @@
 
 import gc
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
-from shardwise._comm import reduce, reshard
+from shardwise._testing.thresholds import thresholds
 from shardwise._testing.traffic import traffic as traffic
 
 TRANSPORTS = ("packed", "runs", "staged")
 
 
-@contextmanager
 def transport(name):
     """Make small tensors travel as large ones do: in "runs" straight into the result, or "staged" in blocks."""
-    with ExitStack() as patches:
-        if name != "packed":
-            patches.enter_context(patch.object(reshard, "PACKED_BYTES", -1))
-            patches.enter_context(patch.object(reduce, "STACKED_BYTES", -1))
-            patches.enter_context(patch.object(reduce, "PAIRED_BYTES", -1))
-        if name == "runs":
-            patches.enter_context(patch.object(reshard, "RUN_BYTES", 1))
-        yield
+    staged = {"PACKED_BYTES": -1, "STACKED_BYTES": -1, "PAIRED_BYTES": -1}
+    return nullcontext() if name == "packed" else thresholds(**staged, **({"RUN_BYTES": 1} if name == "runs" else {}))
 
 
 def in_turn(signal: Path, call):

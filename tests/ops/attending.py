@@ -1,6 +1,6 @@
 """What the tests of attention share."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import shardwise
-from shardwise._ops.attention import balance, blocks, team, tiles
+from shardwise._ops.attention import tiles
+from shardwise._testing.thresholds import LONG_SEQUENCES, thresholds
 from tests.compare import check, split
 
 sdpa = F.scaled_dot_product_attention
@@ -47,22 +48,8 @@ def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, backend=counter, fullgraph=True, **options), counter
 
 
-@contextmanager
 def as_if_long():
-    """Sequences of some tens of tokens get the blocks, tiles and moves of long ones."""
-    changes = {
-        blocks: {"SMALLEST_BLOCK": 2},
-        balance: {"WORTH_MOVING": 1},
-        team: {"CPU_CALL": 64, "DEVICE_CALL": 64},
-    }
-    team.team_of.cache_clear()
-    with ExitStack() as stack:
-        stack.callback(team.team_of.cache_clear)
-        stack.enter_context(patch("shardwise._ops.attention.cover._EDGE", 0))
-        stack.enter_context(patch.multiple("shardwise._ops.attention.sdpa", SHORT=8, LONG=8))
-        for module, values in changes.items():
-            stack.enter_context(patch.multiple(module, **values))
-        yield
+    return thresholds(**LONG_SEQUENCES)
 
 
 @contextmanager

@@ -2,8 +2,8 @@
 
 import math
 import pickle
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -13,12 +13,16 @@ from shardwise._api.batches import shard
 from shardwise._api.dims import Dim, placements_for
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.start import init, mesh_for
+from shardwise._lowering.gather import without_gather_warnings
 from shardwise._ops.random.keys import exact_random
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.scope import SCOPE
 
+from .costs import Measured, Report, measure
 from .pool import RankPool
 from .recording import Recording, first_difference
 from .splits import sizes_for
+from .thresholds import as_at_real_sizes, thresholds
 from .worker import pickled_by_value, without_tf32
 
 Result = TypeVar("Result")
@@ -49,34 +53,78 @@ def check(
     ranks: int | Sequence[int] = 3,
     tolerance: float | None = None,
     timeout: float | None = 300,
-) -> None:
+) -> Report:
     """Raise AssertionError unless a module or function gives one process's values, gradients and buffers.
 
     `inputs` is a tensor, a tuple of arguments or a dict of keyword arguments, split as `shard` would along `dim`:
-    evenly, raggedly, and with an empty piece. `tolerance` is relative to each tensor's largest value.
+    evenly, raggedly, and with an empty piece. Each split runs as it is, and with the methods that shardwise has for
+    inputs of real sizes. `tolerance` is relative to each tensor's largest value.
+
+    Returns a report of the memory, work and traffic of each module, beside those of one process.
     """
     if not leaves_of(inputs):
         raise ValueError(f"check found no tensor to split in a {type(inputs).__name__}.")
-    found = run(_compare, pickled_by_value((model, inputs)), dim, tolerance, ranks=ranks, timeout=timeout)
-    for rank, difference in enumerate(found):
+    found = run(_on_rank, pickled_by_value((model, inputs)), dim, tolerance, ranks=ranks, timeout=timeout)
+    for rank, (difference, _, _) in enumerate(found):
         if difference:
             raise AssertionError(f"{difference}\n(as rank {rank} saw it)")
+    return Report.of(found[0][1], [split for _, _, split in found])
+
+
+def _on_rank(job: bytes, dim: Dim, tolerance: float | None) -> tuple[str, Measured, Measured]:
+    """The first difference, and the costs of one process and of this rank."""
+    difference, whole = _compare(job, dim, tolerance), _run(measure, job, dim, None)
+    with _at_real_sizes(job, dim):
+        return difference, whole, _run(measure, job, dim, SPLITS["even"])
 
 
 def _compare(job: bytes, dim: Dim, tolerance: float | None) -> str:
     """Every rank goes through all splits, since the others may have found nothing yet."""
     without_tf32()
-    want, differences = _record(job, dim, None), []
-    for name, kind in SPLITS.items():
-        if difference := first_difference(_record(job, dim, kind), want, tolerance):
-            differences.append(f"With {name} pieces, {difference}")
+    want, differences = _run(Recording.of, job, dim, None), []
+    for path, sizes in (("", nullcontext()), (" and the methods for real sizes", _at_real_sizes(job, dim))):
+        with sizes:
+            for name, kind in SPLITS.items():
+                if difference := first_difference(_run(Recording.of, job, dim, kind), want, tolerance):
+                    differences.append(f"With {name} pieces{path}, {difference}")
     return differences[0] if differences else ""
 
 
-def _record(job: bytes, dim: Dim, kind: str | None) -> Recording:
+@contextmanager
+def _at_real_sizes(job: bytes, dim: Dim) -> Iterator[None]:
+    """Nothing warns there, since some tensors count as large that would stay small at any size."""
+    lead = leaves_of(_split(pickle.loads(job)[1], dim, SPLITS["even"]), ShardTensor)[0]
+    positions = math.prod(split.total for split in lead._spec.layout.splits)
+    torch.compiler.reset()
+    with thresholds(**as_at_real_sizes(positions)), without_gather_warnings():
+        yield
+
+
+def _run(step: Callable[[Any, Any, Any], Result], job: bytes, dim: Dim, kind: str | None) -> Result:
     """On fresh copies, which are split unless `kind` is None."""
-    mesh, (model, inputs) = mesh_for("check", None), pickle.loads(job)
-    alone = isinstance(inputs, Tensor)
+    model, inputs = pickle.loads(job)
+    inputs = _split(inputs, dim, kind)
+    args, kwargs = (
+        ((), inputs) if isinstance(inputs, Mapping) else ((inputs,) if isinstance(inputs, Tensor) else inputs, {})
+    )
+    model = model.to(mesh_for("check", None).device_type) if isinstance(model, torch.nn.Module) else model
+    torch.manual_seed(0)
+    with exact_random() if kind else _as_one_process():
+        return step(model, args, kwargs)
+
+
+@contextmanager
+def _as_one_process() -> Iterator[None]:
+    """A model that `split` has wrapped leaves its inputs alone, as it does when another such model calls it."""
+    before, SCOPE.in_model = SCOPE.in_model, True
+    try:
+        yield
+    finally:
+        SCOPE.in_model = before
+
+
+def _split(inputs: Any, dim: Dim, kind: str | None) -> Any:
+    mesh, alone = mesh_for("check", None), isinstance(inputs, Tensor)
 
     def leaf(x: Tensor, dim: Dim) -> Tensor:
         x = x.detach().to(mesh.device_type)
@@ -91,8 +139,4 @@ def _record(job: bytes, dim: Dim, kind: str | None) -> Recording:
     inputs = mapped(leaf, inputs, dim)
     if kind and not leaves_of(inputs, ShardTensor):
         raise ValueError(f"check has nothing to compare, since dim={dim!r} splits none of the inputs.")
-    args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else ((inputs,) if alone else inputs, {})
-    model = model.to(mesh.device_type) if isinstance(model, torch.nn.Module) else model
-    torch.manual_seed(0)
-    with exact_random() if kind else nullcontext():
-        return Recording.of(model, args, kwargs)
+    return inputs

@@ -42,11 +42,16 @@ class Kernels(TorchDispatchMode):
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented
         result = op(*args, **(kwargs or {}))
-        name = op.overloadpacket.__name__
-        if op.namespace in ("aten", "shardwise") and not op.is_view and not any(word in name for word in _NO_WORK):
-            self.names[name] += 1
+        if does_work(op):
+            self.names[op.overloadpacket.__name__] += 1
             self.bytes += sum(map(_bytes_touched, tree_leaves((_inputs(op, args, kwargs or {}), result))))
         return result
+
+
+def does_work(op: Op) -> bool:
+    """Whether the op runs a kernel, as views and allocations do not."""
+    name = op.overloadpacket.__name__
+    return op.namespace in ("aten", "shardwise") and not op.is_view and not any(word in name for word in _NO_WORK)
 
 
 def _inputs(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -46,7 +46,7 @@ class Recording:
         called: set[nn.Module] = set()
 
         def enter(module: Any, inputs: Any) -> None:
-            if _on_pieces():
+            if _is_in_graph(module) or _on_pieces():
                 return
             kind = type(module).__name__ if isinstance(module, nn.Module) else "function"
             name = "the model" if module is model else f"module {names[module]!r}" if module in names else "a module"
@@ -54,7 +54,7 @@ class Recording:
             running[-1].gradients = _numbered("the gradient of input", inputs)
 
         def leave(module: Any, inputs: Any, result: Any) -> None:
-            if _on_pieces():
+            if _is_in_graph(module) or _on_pieces():
                 return
             visit = running.pop()
             state, visit.given = _numbered("output", result), _numbered("the gradient of output", result)
@@ -77,6 +77,11 @@ class Recording:
         leave(model, None, result)
         _differentiate(visits)
         return Recording(visits)
+
+
+def _is_in_graph(module: Any) -> bool:
+    """A compiled graph, or the body of a `cond`, is compared by the results of the module that calls it."""
+    return torch.compiler.is_compiling() or isinstance(module, torch.fx.GraphModule)
 
 
 def _on_pieces() -> bool:

@@ -69,6 +69,14 @@ class MemoryTracker:
         for entry, _ in self._log:
             entry.site = INPUTS
 
+    def peak_of_each_site(self) -> Counter[Site]:
+        """The most that each has held at any time."""
+        held, most = Counter[Site](), Counter[Site]()
+        for entry, change in self._log[:]:
+            held[entry.site] += change
+            most[entry.site] = max(most[entry.site], held[entry.site])
+        return most
+
     def peak(self) -> tuple[Site, Counter[Site]]:
         """The site that reaches it, and what each site then holds."""
         everything = [(entry.site, int(change / entry.ranks)) for entry, change in self._log[:]]
