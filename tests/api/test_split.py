@@ -66,7 +66,7 @@ def small_spectrum(x):
     modes = torch.stack([(x * n).sin().sum(0) for n in range(4)], 1)  # too small to stay split
     table = torch.arange(4 * x.shape[0], dtype=x.dtype, device=x.device).view(-1, 4).cos()
     found = torch.einsum("cm,km->kc", modes, table)
-    return found.tanh(), found
+    return found.tanh(), found + x
 
 
 def messages(x):
@@ -112,6 +112,10 @@ MADE = [
 ]
 
 
+DEFERRED = window_mask, filled_mask, position_table
+"""No split value is written into what these make, so it comes back plain."""
+
+
 def assert_spread(x):
     assert type(x) is ShardTensor
     assert x.to_local().numel() <= 0.7 * x.numel()
@@ -122,8 +126,9 @@ def assert_spread(x):
 def test_what_a_model_makes_is_split(mesh, function):
     x = randn(61, 12).requires_grad_()
     with large_from(LIMIT), shardwise.no_gather(strict=True):
-        _, made = check(function, [x], [x], run=shardwise.split(function, 0, mesh))
-        assert_spread(made)
+        result, made = check(function, [x], [x], run=shardwise.split(function, 0, mesh))
+        assert_spread(result if function in DEFERRED else made)
+        assert (type(made) is torch.Tensor) == (function in DEFERRED)
         check(function, [x], [split(x, mesh, 0, "empty")], run=shardwise.split(function, 0, mesh))
 
 

@@ -18,7 +18,7 @@ CAUSES = {
     "whole on every rank. Wrap": lambda x, weight: x.T @ x,
     "gives a result": lambda x, weight: x.new_zeros(60, 50),
     "uses only a piece": lambda x, weight: x * torch.ones(x.shape),
-    "backward will gather": lambda x, weight: x + weight,
+    "backward will gather": lambda x, weight: x + weight.exp(),
     "one rank alone": lambda x, weight: F.linear(x[:5], weight.repeat(4, 1)),
 }
 

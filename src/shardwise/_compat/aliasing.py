@@ -33,9 +33,17 @@ def is_shared(grad: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > (2 if base is None else 3)  # type: ignore[no-any-return]
 
 
-def is_held_by_torch(x: Tensor) -> bool:
-    """Whether C++ refers to this very tensor, as each of its views does. So does an op that is running on it."""
-    return x._use_count() > 1  # type: ignore[attr-defined, no-any-return]
+def is_held_by_torch(x: Tensor, views: int = 0) -> bool:
+    """Whether C++ refers to this very tensor, as each view does beyond these `views`. So does an op that runs on it."""
+    return x._use_count() > 1 + views  # type: ignore[attr-defined, no-any-return]
+
+
+def lazy_clone(x: Tensor) -> Tensor | None:
+    """A clone that shares the memory until either is written. None if torch cannot do that with this memory."""
+    try:
+        return torch._lazy_clone(x)
+    except RuntimeError:
+        return None
 
 
 def swap_identities(a: Tensor, b: Tensor) -> None:

@@ -1,7 +1,11 @@
 """Activation checkpoints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, _push_mode
 
 from shardwise._compat.patches import install, replaces
 
@@ -17,3 +21,26 @@ def wrap_recomputations(change: Callable[[Recompute], Recompute]) -> None:
         frame.recompute_fn = change(frame.recompute_fn)
 
     install("split model")
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair, such as that of a checkpoint that is running, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+@contextmanager
+def outside_checkpoints() -> Iterator[None]:
+    """Autograd saves tensors as they are, and a selective checkpoint sees no ops."""
+    hooks, modes = [], []
+    while pair := saved_tensor_hooks():
+        hooks.append(pair)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    while type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint":
+        modes.append(_pop_mode())
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)
+        for pair in reversed(hooks):
+            torch._C._autograd._push_saved_tensors_default_hooks(*pair)

@@ -42,6 +42,9 @@ current_node: Callable[[], Any] = torch._C._current_autograd_node
 share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
 without_autocast = torch._C._DisableAutocast
 skipping_interception = partial(torch._C._ExcludeDispatchKeyGuard, _KEYS)
+intercept_plain_tensors = partial(torch._C._dispatch_tls_set_dispatch_key_included, _KEY)
+"""Whether this thread's ops reach the kernel given to `intercept` even without an intercepted tensor."""
+without_functions = torch._C.DisableTorchFunction
 is_skipping_interception = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, _KEY)
 # `__torch_dispatch__` runs with this key off. Local views and writes need it on to share and bump
 # version counters; otherwise autograd would not notice that a saved piece was overwritten.
@@ -184,7 +187,7 @@ def set_geometry(wrapper: torch.Tensor, like: torch.Tensor) -> None:
     """Give `wrapper` the storage, shape, strides and offset of another wrapper, unseen by autograd."""
     with no_dispatch(), skipping_interception(), _meta_kernels():
         torch.ops.aten.set_.source_Storage_storage_offset(
-            wrapper, like.untyped_storage(), like.storage_offset(), like.shape, like.stride()
+            wrapper, torch.Tensor.untyped_storage(like), like.storage_offset(), like.shape, like.stride()
         )
 
 

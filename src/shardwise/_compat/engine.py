@@ -20,6 +20,10 @@ def when_backward_ends(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+"""Whether the running pass has `retain_graph`."""
+
+
 def module_of(node: Any) -> str:
     """The module that defines what `node` runs. For a Function that `applier` has seen, that is the Function's.
 

@@ -27,6 +27,9 @@ from shardwise._compat.dispatcher import (
 from shardwise._compat.transforms import in_jvp
 from shardwise._errors import ShardError
 from shardwise._lowering.call import Call, tensors_in
+from shardwise._lowering.deferred import recording
+from shardwise._lowering.deferred.aliases import ALIVE
+from shardwise._lowering.deferred.inference import forget_inferred
 from shardwise._lowering.distributed import is_distributed, run_distributed
 from shardwise._lowering.functional import lower_functional
 from shardwise._lowering.registry import DECOMPOSITIONS, RULES, Lowering, Program, crosses_ranks
@@ -59,6 +62,7 @@ def intercept_ops(names: Iterable[str] = ()) -> None:
     with _STORING:
         _PROGRAMS.clear()
     _BELOW.clear()
+    forget_inferred()
     for found in _ABOVE.values():
         found.clear()
 
@@ -89,6 +93,10 @@ def _kernel(name: str) -> Callable[..., Any]:
             op, step = found
         except ValueError:  # the first call, or the first since the tables changed
             found[:] = op, step = op_named(name), _checked(_step_above(op_named(name)))
+        if ALIVE and recording.concerns_deferred(args, kwargs):
+            result = recording.above_autograd(op, keys, args, kwargs)
+            if result is not NotImplemented:
+                return result
         if in_function_forward():
             keep_gradients_plain(function_inputs())
         if in_forward_ad() and not in_jvp():

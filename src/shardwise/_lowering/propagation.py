@@ -39,7 +39,7 @@ def propagate(
         offer: Cuts = {}
         for dim in operand.layout.split_dims:
             label, size = labels[dim], operand.tensor.shape[dim]
-            if _may_split(call, dims, label, size):
+            if may_split(call, dims, label, size):
                 offer[label] = operand.layout.on(dim)
             elif label is None or not (dims.broadcasts and guard_or_false(size == 1)):
                 blocked = True
@@ -73,7 +73,7 @@ def kept_sums(call: Call, rule: Rule) -> tuple[tuple[int, str], ...]:
     return partials if alike and not numbers else ()
 
 
-def _may_split(call: Call, dims: Dims, label: Hashable | None, size: int) -> bool:
+def may_split(call: Call, dims: Dims, label: Hashable | None, size: int) -> bool:
     if label is None:
         return False
     for operand, labels in zip(call.operands, dims.inputs, strict=True):
@@ -136,7 +136,7 @@ def _spread(call: Call, dims: Dims, cuts: Cuts) -> Cuts:
         for dim, label in enumerate(labels):
             free = axes and label not in cuts and label not in dims.summed and known(shape[dim])
             longer = free and guard_or_false(shape[dim] > (1 if best is None else shape[best]))
-            if longer and _may_split(call, dims, label, shape[dim]):
+            if longer and may_split(call, dims, label, shape[dim]):
                 best = dim
         if best is not None:
             cuts = {**cuts, labels[best]: (Split.chunked(best, axes, shape[best], call.mesh),)}

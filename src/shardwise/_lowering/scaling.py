@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwise._comm.observers import ACTIVITY
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import current_node, tree_leaves
-from shardwise._compat.tracing import base_of, is_past_dynamo, size_hint, stack_of_graph_node
+from shardwise._compat.tracing import is_past_dynamo, size_hint, stack_of_graph_node
 from shardwise._errors import ScalingWarning
 from shardwise._lowering.call import Call, Slot
 from shardwise._lowering.gather import WARNED, no_gather
@@ -19,7 +19,8 @@ from shardwise._lowering.registry import Program
 from shardwise._lowering.user_line import user_frame
 from shardwise._sharding import Layout, MeshInfo, guessing
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import takes_split_gradient
+from shardwise._tensor.deferred import Deferred
+from shardwise._tensor.local import is_weight, takes_split_gradient
 
 _ONE_LINE = "Wrap the model with shardwise.split"
 
@@ -66,7 +67,7 @@ def watched(call: Call, program: Program) -> Program:
         return program
     op, mesh, traced = call.op, call.mesh, call.traced
     piece = max(_bytes_of(o.tensor.shape, o.tensor.itemsize) // mesh.count(o.layout.split_axes) for o in split)
-    is_layer = any(not o.layout.splits and o.tensor.ndim > 1 for o in call.operands)
+    is_layer = any(not o.layout.splits and o.tensor.ndim > 1 and type(o.tensor) is not Deferred for o in call.operands)
 
     def watching(*args: Any, **kwargs: Any) -> Any:
         results = program(*args, **kwargs)
@@ -113,6 +114,8 @@ def cut_warning(call: Call, cuts: Sequence[tuple[Slot, Layout]]) -> Callable[[An
 
 
 def _look_at_operand(op: object, x: Tensor, layout: Layout, mesh: MeshInfo) -> None:
+    if type(x) is Deferred or is_weight(x):
+        return
     if x.requires_grad and torch.is_grad_enabled() and not takes_split_gradient(x, layout):
         warn_of_scaling(
             "backward",
@@ -122,7 +125,7 @@ def _look_at_operand(op: object, x: Tensor, layout: Layout, mesh: MeshInfo) -> N
         )
         return
     held = _bytes_of([n for n, step in zip(x.shape, x.stride(), strict=True) if size_hint(step)], x.itemsize)
-    if held >= guessing.LARGE and not any(isinstance(t, torch.nn.Parameter) for t in (x, base_of(x))):
+    if held >= guessing.LARGE:
         remedy = "" if mesh.keeps_split else f" If the model makes it, {_ONE_LINE[0].lower()}{_ONE_LINE[1:]}."
         warn_of_scaling(
             "whole",

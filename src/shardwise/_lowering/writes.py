@@ -26,6 +26,7 @@ from shardwise._lowering.registry import Program, Rule, crosses_ranks, handler_f
 from shardwise._sharding import Layout
 from shardwise._sharding.sizes import dense_strides, equal
 from shardwise._tensor.core import ShardTensor, become
+from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import piece, redistributed, takes_split_gradient, to_local
 from shardwise._tensor.materialized import MaterializedView, note_write, overwrite
 from shardwise._tensor.user_functions import keep_gradient_in_place
@@ -54,7 +55,7 @@ def writer_above(op: Op) -> Callable[[Op, Sequence[Any], dict[str, Any]], Any]:
     """What must happen before autograd sees a write."""
     if out_names(op) and functional_variant(op):
         return _through_out
-    comes_apart = is_composite(op) and not _rule_for_write(op)
+    comes_apart = is_composite(op) and not rule_for_write(op)
     return partial(_before_write, unwrapped(op), comes_apart)
 
 
@@ -96,6 +97,11 @@ def _with_plain_gradient(x: Tensor, target: ShardTensor, whole: Layout) -> Tenso
     layout = target._spec.layout.reduced
     if layout.splits and equal(x.shape, target.shape) and takes_split_gradient(x, layout):
         return redistributed(x, layout)
+    extra = target.ndim - x.ndim
+    if type(x) is Deferred and all(
+        s.dim >= extra and equal([x.shape[s.dim - extra]], [s.extent]) for s in layout.splits
+    ):
+        return redistributed(x, layout.with_splits(s.at(s.dim - extra) for s in layout.splits))
     return to_local(x, whole, whole)
 
 
@@ -148,7 +154,7 @@ def _store(op: Op, out: Tensor, value: Tensor) -> None:
     out.copy_(value)
 
 
-def _rule_for_write(op: Op) -> Rule | None:
+def rule_for_write(op: Op) -> Rule | None:
     variant = functional_variant(op)
     return rule_for(op) or (rule_for(variant) if variant else None)
 
@@ -162,7 +168,7 @@ def lower_write(call: Call) -> Program:
         return lambda *args, **kwargs: _through_out(op, args, kwargs)
     written = [o for o in call.operands if parameters_of(op)[o.name].written]
     if len(written) == 1 and written[0] is call.operands[0] and type(call.x) is ShardTensor:
-        rule = _rule_for_write(op)
+        rule = rule_for_write(op)
         sharding = sharding_for(call, rule, lead=True)
         stays = sharding and sharding.inputs[0] is call.layout and sharding.outputs[0].matches(call.layout)
         if rule and sharding and stays and not (sharding.blocked and variant and handler_for(variant, "into whole")):

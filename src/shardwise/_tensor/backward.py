@@ -18,6 +18,7 @@ from shardwise._compat.dispatcher import never_compile
 from shardwise._compat.engine import batch_of_rows, is_batched_gradient, module_of, rows_of_batch, wrap_backward_passes
 from shardwise._compat.transforms import innermost
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import whole
 
 
@@ -35,6 +36,9 @@ def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with torch.autograd.set_multithreading_enabled(False):
             return _backward_pass(run, *args, **kwargs)
     outputs, grads, retain_graph, create_graph, inputs, *rest = args
+    for x in inputs or ():
+        if type(x) is Deferred:
+            x._record.watch_gradient(x, "autograd.grad() or backward(inputs=...)")
     if any(map(is_batched_gradient, grads)) and _involves_shardwise(outputs, grads):
         return _row_by_row(run, args, kwargs)
     found = run(outputs, _plain_for_plain(outputs, grads), retain_graph, create_graph, inputs, *rest, **kwargs)

@@ -23,6 +23,7 @@ from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import carried, spanning
 from shardwise._compat.dispatcher import applier, detached, is_traced, node_type
 from shardwise._compat.nodes import is_observed
+from shardwise._compat.tracing import base_of
 from shardwise._compat.transforms import in_transform, innermost, is_transformed, outside_transforms
 from shardwise._sharding import Layout, MeshInfo, Shape
 from shardwise._sharding.layout import only_cuts
@@ -30,6 +31,7 @@ from shardwise._sharding.sizes import guard_or_false, statically_known_true
 from shardwise._tensor.buckets import bucketed
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
 from shardwise._tensor.deadlines import END_OF_BACKWARD, deadline_of
+from shardwise._tensor.deferred import Deferred, ordinary
 from shardwise._tensor.graph_buckets import GraphPass, goes_into_bucket
 from shardwise._tensor.spec import Spec, dense_spec, order_of
 from shardwise._tensor.subclasses import unlabelled
@@ -42,6 +44,8 @@ def to_local(x: Tensor, value: Layout, grad: Layout) -> Tensor:
     if in_transform():
         return _as_constant(to_local, x, value, grad)
     stays = type(x) is ShardTensor and x._spec.layout is value
+    if not stays and type(x) is Deferred:
+        return x._record.piece(x, value, grad)
     if x.requires_grad and is_grad_enabled():
         if stays and grad is value:
             return to_local_tracked(x, None)  # type: ignore[no-any-return]
@@ -75,6 +79,8 @@ def to_local_async(x: Tensor, value: Layout, grad: Layout) -> Tensor:
     """As `to_local`, but the piece may still be on its way."""
     if in_transform():
         return _as_constant(to_local_async, x, value, grad)
+    if type(x) is Deferred:
+        return x._record.piece(x, value, grad)
     return to_local_tracked(x, (value, grad, False))  # type: ignore[no-any-return]
 
 
@@ -83,6 +89,8 @@ def from_local(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bo
     if in_transform():
         return _as_constant(from_local, local, value, grad, spec, plain)
     stays = value is grad is spec.layout and type(local) is Tensor and local.dtype is spec.dtype and not plain
+    if not stays:
+        local = ordinary(local)
     if not local.requires_grad:
         return wrap(spec.conform(local), spec) if stays else _joined(local, value, spec, plain)
     if is_grad_enabled():
@@ -114,6 +122,8 @@ def redistributed(x: Tensor, layout: Layout, keeps_partial: bool = False) -> Sha
 def piece(x: Tensor, layout: Layout, wait: bool = True) -> Tensor:
     """`to_local` outside autograd."""
     if type(x) is not ShardTensor:
+        if type(x) is Deferred:
+            return x._record.piece(x, layout, None)
         if type(x) not in (Tensor, Parameter):
             x = unlabelled(x)
         return x if layout.is_whole else move(x, x.shape, layout.mesh.whole, layout, wait)
@@ -235,7 +245,7 @@ class _ToLocal(Function):
         else:
             spec = _gradient_spec(x, grad) if is_split else _plain_spec(x, value.mesh)
             ctx.reverse = grad, value.as_sums, spec, not is_split
-            ctx.gathers = not is_split and bool(value.splits) and ACTIVITY.label != "splitting"
+            ctx.gathers = not is_split and bool(value.splits) and ACTIVITY.label != "splitting" and not is_weight(x)
         return piece(x, value, wait).detach()
 
     @staticmethod
@@ -256,6 +266,11 @@ class _ToLocal(Function):
         found = from_local(whole(grad), *reverse)
         expanded = ctx.expanded() if "expanded" in vars(ctx) else None
         return whole(found) if expanded is not None and is_observed(expanded) else found, None
+
+
+def is_weight(x: Tensor) -> bool:
+    """Or a view of one. Its gradient is whole in any case, and joining its pieces is the cheapest way to sum it."""
+    return isinstance(x, Parameter) or isinstance(base_of(x), Parameter)
 
 
 def takes_split_gradient(x: Tensor, value: Layout) -> bool:

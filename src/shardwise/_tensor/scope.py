@@ -18,6 +18,8 @@ class _Scope(threading.local):
     """False in a pipeline's own code, which may read values too."""
     like: Layout | None = None
     """The input's layout, by which those of the tensors that the model makes are guessed. None if they stay plain."""
+    deferring: str | None = None
+    """The name of the torch function that the model is calling on plain tensors, if its result may be deferred."""
 
 
 SCOPE = _Scope()

@@ -1,37 +1,71 @@
-"""Inside a split model in eager code. No dispatch key sees an op on plain tensors, so a function mode does."""
+"""Inside a split model in eager code. No dispatch key sees an op on plain tensors, so a function mode does.
 
-import inspect
+The mode only picks the calls that may be deferred. It then has their ops sent to shardwise's dispatch key, where they
+are recorded one by one.
+"""
+
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, FrameType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardwise._api.split import made
+from shardwise._api.nests import leaves_of
 from shardwise._api.split.reading import reading
-from shardwise._comm.groups import device_mesh_of
 from shardwise._compat.checkpoints import wrap_recomputations
-from shardwise._compat.dispatcher import in_function_forward, never_compile, tree_leaves, tree_map_only, without_modes
+from shardwise._compat.dispatcher import Op, OpFamily, aten_names, in_function_forward, never_compile
 from shardwise._compat.transforms import in_transform
-from shardwise._sharding import Layout
-from shardwise._sharding.guessing import is_large
+from shardwise._lowering.deferred.recording import deferring
+from shardwise._ops.math.elementwise import has_split_dims_of
+from shardwise._sharding import Layout, guessing
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.deferred import Deferred, ordinary
 from shardwise._tensor.scope import SCOPE
 
-_PLAIN = Tensor, nn.Parameter
 _ON_THE_WAY = "torch.overrides", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.utils._device"
 """These modules' frames lie between a caller and the mode."""
-_FUNCTIONS = made.FUNCTIONS
+_NEW = frozenset([Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full])
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_ARITHMETIC = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
+_OTHER_OPERATORS = "eq ne lt le gt ge neg invert abs getitem setitem"
+_CASTS = "bool byte char short int long half bfloat16 float double cfloat cdouble type cuda"
+_NAMES = {f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r", "i")}
+_NAMES |= {*(f"__{name}__" for name in _OTHER_OPERATORS.split()), *_CASTS.split()}
+"""Beside those of aten's ops."""
+_WIDEST = 16
+"""The bytes of the widest dtype."""
 
 
 class _Mode(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and function in _FUNCTIONS:
-            return _call(function, args, kwargs)
-        return function(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        if type(function) is MethodWrapperType:  # an attribute is read or set
+            if len(args) > 1 and function == _SET_DATA:
+                args = args[0], ordinary(args[1])
+            return function(*args, **kwargs)
+        if args and type(args[0]) is ShardTensor:
+            if function not in _NEW or has_split_dims_of(args[0], _size_among(args, kwargs)):
+                return function(*args, **kwargs)
+            name, bound = function.__name__, _bound(args[1:]) * _bound(kwargs.values())
+        else:
+            name = _name_of(function)
+            bound = name and _bound(args) * _bound(kwargs.values())
+        if not (name and bound * _WIDEST >= guessing.LARGE and _may_defer(sys._getframe(1), kwargs)):
+            return function(*args, **kwargs)
+        if function in _NEW and type(args[0]) is ShardTensor:
+            args = torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]
+        with deferring(name):
+            result = function(*args, **kwargs)
+        if args and type(args[0]) is Deferred:
+            args[0]._record.make_all_ordinary()
+        return result
 
 
 never_compile(_Mode.__torch_function__)
@@ -49,6 +83,14 @@ def inside(like: Layout | None) -> Iterator[None]:
         SCOPE.in_model, SCOPE.like = before
 
 
+def computed(result: Any) -> Any:
+    """A model's result, in which what was deferred now has its memory."""
+    for x in leaves_of(result, Deferred):
+        if type(x) is Deferred and not x.requires_grad:
+            x._record.memory(x)
+    return result
+
+
 @cache
 def _follow_checkpoints() -> None:
     """A second run must save what the first did, although backward runs outside the model."""
@@ -59,80 +101,55 @@ def _follow_checkpoints() -> None:
     wrap_recomputations(change)
 
 
-class _Form(NamedTuple):
-    """Of a plain tensor."""
-
-    shape: Sequence[int]
-    stride: Sequence[int]
-    dtype: torch.dtype
-
-
-class _NotPlain(Exception):
-    pass
-
-
-def _form_of(value: Any) -> Any:
-    kind = type(value)
-    if kind in _PLAIN and value.layout is torch.strided and not value.is_nested:
-        return _Form(value.shape, value.stride(), value.dtype)
-    if kind is tuple or kind is list or kind is torch.Size:
-        return tuple([_form_of(item) for item in value])
-    if kind is slice or isinstance(value, Tensor) or kind.__hash__ is None:
-        raise _NotPlain
-    return value
-
-
 @lru_cache(maxsize=4096)
-def _result_of(function: Any, args: Any, kwargs: Any, *_: object) -> Tensor | None:
-    """On the meta device. The other arguments only tell calls apart."""
-
-    def on_meta(value: Any) -> Any:
-        if type(value) is _Form:
-            return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device="meta")
-        return tuple(map(on_meta, value)) if type(value) is tuple else value
-
-    options = dict(on_meta(kwargs)) | ({"device": "meta"} if _FUNCTIONS[function] in made.FACTORIES else {})
-    try:
-        with without_modes():
-            result = function(*on_meta(args), **options)
-    except Exception:  # the call itself raises the same, or its result depends on values
-        return None
-    return result if type(result) is Tensor else None
+def _name_of(function: Any) -> str:
+    """Empty unless the function is torch's own arithmetic, which reads tensors through ops alone."""
+    name, home = getattr(function, "__name__", ""), getattr(function, "__module__", None) or "torch"
+    if isinstance(function, Op | OpFamily):
+        return name if str(function).startswith("aten.") else ""
+    if home in ("torch.nn.functional", "torch.functional"):
+        return name
+    is_builtin = isinstance(function, BuiltinFunctionType | MethodDescriptorType | WrapperDescriptorType)
+    is_torchs = home == "torch._tensor" or (is_builtin and home.partition(".")[0] == "torch")
+    return name if is_torchs and (name in _NAMES or name in _op_names()) else ""
 
 
-def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    like, name = SCOPE.like, _FUNCTIONS[function]
-    if like is None or (args and isinstance(args[0], Tensor) and type(args[0]) not in _PLAIN) or "out" in kwargs:
-        return function(*args, **kwargs)
-    try:
-        forms = _form_of(args), _form_of(tuple(kwargs.items()))
-    except _NotPlain:
-        return function(*args, **kwargs)
-    kinds = tuple(map(type, (*args, *kwargs.values())))  # 1, 1.0 and True are equal, but give other dtypes
-    result = _result_of(function, *forms, kinds, torch.get_default_dtype())
-    if result is None or not is_large(result.shape, result.itemsize) or not _is_called_by_the_model():
-        return function(*args, **kwargs)
-    operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-    if name not in made.FACTORIES:
-        place = made.operand_to_cut(operands, result, like)
-        if place is not None and _is_on(like, operands[place].device):
-            rest = iter([made.cut(x, like) if i == place else x for i, x in enumerate(operands)])
-            args, kwargs = tree_map_only(Tensor, lambda _: next(rest), (args, kwargs))
-    elif len(operands) == name.startswith("new_") and made.is_worth_making_split(name, result, args, kwargs, like):
-        device = torch.device(kwargs.get("device") or (operands[0].device if operands else torch.get_default_device()))
-        if _is_on(like, device):
-            return made.filled(name, made.values_of(name, args, kwargs), result.shape, result.dtype, device, like)
-    return function(*args, **kwargs)
+@cache
+def _op_names() -> set[str]:
+    return {name.removeprefix("aten::").partition(".")[0] for name in aten_names()} - {"size", "stride"}
 
 
-def _is_on(like: Layout, device: torch.device) -> bool:
-    return device.type == device_mesh_of(like.mesh).device_type
+def _bound(values: Any) -> float:
+    """Hardly any result has more elements than this. It is 0 if one of `values` is split."""
+    bound: float = 1
+    for value in values:
+        kind = type(value)
+        if kind is int:
+            bound *= abs(value) + 1
+        elif kind is ShardTensor:
+            return 0
+        elif kind is Deferred:
+            bound *= guessing.LARGE
+        elif isinstance(value, Tensor):
+            bound *= value.numel() + 1
+        elif isinstance(value, list | tuple):
+            bound *= _bound(value)
+        bound = min(bound, guessing.LARGE + 1)
+    return bound
 
 
-def _is_called_by_the_model() -> bool:
-    """Not by FSDP2, a compiled graph, a user's autograd Function or shardwise, whose buffers must be plain."""
-    frame: Any = inspect.currentframe().f_back.f_back.f_back  # type: ignore[union-attr]
-    while (module := frame.f_globals.get("__name__") or "torch.") in _ON_THE_WAY:
+def _size_among(args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[int]:
+    """That of a call such as `x.new_zeros(2, 3)`."""
+    size = kwargs.get("size", args[1] if len(args) > 1 else ())
+    return size if isinstance(size, list | tuple) else args[1:]
+
+
+def _may_defer(frame: FrameType | None, kwargs: dict[str, Any]) -> bool:
+    """Not for FSDP2, a compiled graph, a user's autograd Function or shardwise, whose buffers must have memory."""
+    if SCOPE.like is None or kwargs.get("requires_grad") or in_function_forward() or in_transform():
+        return False
+    while frame and (module := frame.f_globals.get("__name__") or "torch.") in _ON_THE_WAY:
         frame = frame.f_back
-    is_library = module.startswith(("torch.", "shardwise.")) and not module.startswith("torch.nn.modules.")
-    return not (is_library or in_function_forward() or in_transform())
+    return not module.startswith(("torch.", "shardwise.")) or module.startswith(
+        ("torch.nn.modules.", "torch.nn.utils.")
+    )

@@ -263,7 +263,7 @@ class _Entry:
         with unwatched(self.owner), eager.inside(None if entered.lead is None else entered.lead._spec.layout):
             result = run(self.method, *entered.args, **entered.kwargs)
         entered.carry_changes()
-        return result
+        return eager.computed(result)
 
     @never_compile
     def _entered_eagerly(self, args: Any, kwargs: dict[str, Any]) -> "_Entered":

@@ -1,5 +1,6 @@
 """Ops that treat every element alone, and ops that make a tensor like another."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,11 +43,10 @@ rule("empty_like zeros_like ones_like full_like", broadcast, takes_empty=True, r
 def new_tensor(call: Call) -> Any:
     """Split as `self` is, if it has the same number of dims and the same sizes in the split ones.
 
-    In a split model, any large one is split.
+    In a split model, any large one that torch's own ops or their derivatives make is split.
     """
     x, shape, layout = call.x, tuple(call["size"]), call.layout.reduced
-    dims = layout.split_dims
-    alike = len(shape) == x.ndim and equal([shape[dim] for dim in dims], [x.shape[dim] for dim in dims])
+    alike = has_split_dims_of(x, shape)
     args, kwargs = call.mapped(lambda operand: operand.tensor._local)  # type: ignore[attr-defined]
     guesses = not alike and call.keeps_split and is_large(shape, (call["dtype"] or x.dtype).itemsize)
     layout = guessed(shape, layout) if guesses else layout
@@ -58,6 +58,11 @@ def new_tensor(call: Call) -> Any:
     if stride:
         call.slot("stride").put(args, kwargs, spec.local_stride)
     return wrap(call.op(*args, **kwargs), spec)
+
+
+def has_split_dims_of(x: Any, shape: Sequence[int]) -> bool:
+    dims = x._spec.layout.split_dims
+    return len(shape) == x.ndim and equal([shape[dim] for dim in dims], [x.shape[dim] for dim in dims])
 
 
 def _is_for_plain_leaf() -> bool:

@@ -1,0 +1,124 @@
+"""What a call on plain tensors will give, and how its dims relate, found without running it."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from threading import Lock
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._compat.aliasing import storage_id
+from shardwise._compat.dataless import uncached_fake_mode
+from shardwise._compat.dispatcher import Op, autocasting, skipping_interception, without_modes
+from shardwise._compat.tracing import reproxied
+from shardwise._lowering.call import Call, Geometry, Operand, Slot, parameters_of, tensors_in
+from shardwise._lowering.propagation import may_split
+from shardwise._lowering.writes import rule_for_write
+
+KEPT = 4096
+
+Follows = tuple[tuple[int, int], ...] | None
+"""The operands, and their dims, of which a range of a result's dim reads the same range. None if it reads more."""
+
+
+class Inferred(NamedTuple):
+    slots: list[Slot]
+    """Where the tensors are among the arguments."""
+    results: list[Geometry]
+    follows: list[list[Follows]]
+    """For each dim of each result."""
+    container: type | None
+    """The type that holds the results, unless the op returns one tensor."""
+    size: Slot | None
+    """The argument that is the result's shape."""
+    shares_memory: bool
+    """Whether a result has the memory of an operand."""
+
+
+class _PlainCall(Call):
+    """As much of a call as a rule looks at."""
+
+    def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.op, self.args, self.kwargs, self.traced = op, args, kwargs, False
+        self.operands = [Operand(p.name, slot, x, None) for p, slot, x in tensors_in(op, args, kwargs)]  # type: ignore[arg-type]
+        self.shares_memory = False
+
+    @cached_property
+    def _shape_only_result(self) -> Any:
+        # Autocast passes over meta tensors.
+        mode = uncached_fake_mode() if autocasting() and self.operands else None
+        storages = set()
+
+        def without_data(operand: Operand) -> Tensor:
+            x = operand.tensor
+            made = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device if mode else "meta")
+            storages.add(storage_id(made))
+            return made
+
+        with without_modes(), skipping_interception(), mode or nullcontext(), torch.no_grad():
+            args, kwargs = self.mapped(without_data)
+            if "device" in parameters_of(self.op) and not mode:
+                self.slot("device").put(args, kwargs, torch.device("meta"))
+            result = self.op(*args, **kwargs)
+        results = result if isinstance(result, list | tuple) else [result]
+        self.shares_memory = any(storage_id(x) in storages for x in results)
+        return result
+
+
+_KNOWN: dict[Any, Inferred | None] = {}
+_STORING = Lock()
+
+
+def inferred(op: Op, args: Sequence[Any], kwargs: dict[str, Any], autocast: Any) -> Inferred | None:
+    """None if that takes values, or if the call is wrong. Running it then gives torch's own result or error."""
+    key = id(op), torch.get_default_dtype(), autocast, _key_of(args), _key_of(tuple(kwargs.items()))
+    try:
+        return _KNOWN[key]
+    except KeyError:
+        found = _infer(_PlainCall(op, args, kwargs))
+    with _STORING:
+        if len(_KNOWN) >= KEPT:
+            del _KNOWN[next(iter(_KNOWN))]
+        _KNOWN[key] = found
+    return found
+
+
+def forget_inferred() -> None:
+    with _STORING:
+        _KNOWN.clear()
+
+
+def _key_of(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    return tuple(map(_key_of, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _infer(call: _PlainCall) -> Inferred | None:
+    try:
+        result = call._shape_only_result
+    except Exception:
+        return None
+    tensors = result if isinstance(result, list | tuple) else [result]
+    if any(x.layout is not torch.strided or x.is_quantized or x.is_conj() or x.is_neg() for x in tensors):
+        return None
+    results = [out._replace(stride=tuple(map(reproxied, out.stride))) for out in call.outputs if out]
+    rule = rule_for_write(call.op) if call.operands else None
+    dims = rule and rule.relate(call)
+
+    def follows(result: int, dim: int) -> Follows:
+        size = results[result].shape[dim]
+        if not dims or not may_split(call, dims, label := dims.outputs[result][dim], size):
+            return None
+        return tuple((i, list(labels).index(label)) for i, labels in enumerate(dims.inputs) if label in labels)
+
+    return Inferred(
+        [operand.slot for operand in call.operands],
+        results,
+        [[follows(i, dim) for dim in range(len(out.shape))] for i, out in enumerate(results)],
+        None if isinstance(result, Tensor) else type(result),
+        call.slot(rule.size) if rule and rule.size else None,
+        call.shares_memory,
+    )

@@ -1,0 +1,133 @@
+"""The class of deferred tensors, as far as programs and torch see it. `_lowering/deferred` has the mechanism."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.refusal import refusal
+from shardwise._compat.dispatcher import NO_TORCH_FUNCTION, before_data_is_taken, never_compile
+from shardwise._sharding import Layout
+from shardwise._tensor.subclasses import conversion_to
+
+
+class Record(Protocol):
+    """What stands behind a deferred tensor and all its aliases."""
+
+    def piece(self, x: Deferred, value: Layout, grad: Layout | None) -> Tensor:
+        """`to_local`, or without `grad`, the same outside autograd."""
+
+    def value(self, x: Deferred) -> Tensor:
+        """The whole of `x`, to be read only. Its gradient goes to `x`."""
+
+    def memory(self, x: Deferred, for_address: bool = False) -> Tensor:
+        """The whole of `x`, in the memory that it has from now on. Its gradient goes to `x`."""
+
+    def make_ordinary(self, x: Deferred) -> None:
+        """Make this very object an ordinary tensor."""
+
+    def make_all_ordinary(self) -> None:
+        """The same for all aliases, if they have memory and autograd cannot tell the difference."""
+
+    def make_leaf(self, x: Deferred) -> None:
+        """Prepare `x`, which needs no gradient yet, for `requires_grad_()`."""
+
+    def watch_gradient(self, x: Deferred, use: str | None) -> None:
+        """Have all later uses send their gradients through `x`. With `use`, raise if an earlier one did not."""
+
+
+def _reading(name: str) -> Callable[..., Any]:
+    return never_compile(lambda self, *args, **kwargs: getattr(self._record.value(self), name)(*args, **kwargs))
+
+
+def _on_memory(name: str) -> Callable[..., Any]:
+    return never_compile(lambda self, *args, **kwargs: getattr(self._record.memory(self, True), name)(*args, **kwargs))
+
+
+def _once_ordinary(name: str) -> Callable[..., Any]:
+    @never_compile
+    def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
+        self._record.make_ordinary(self)
+        return getattr(self, name)(*args, **kwargs)
+
+    return method
+
+
+class Deferred(Tensor):
+    """A large plain tensor inside a split model, whose values are computed when it is known which of them are read."""
+
+    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
+
+    _record: Record
+    _view: Any
+    """Which view of the record's value this is."""
+
+    # Torch's own versions of these read memory, and no op tells of that.
+
+    tolist, __repr__, __format__ = map(_reading, ("tolist", "__repr__", "__format__"))
+    numpy, data_ptr, const_data_ptr, __dlpack__ = map(_on_memory, ("numpy", "data_ptr", "const_data_ptr", "__dlpack__"))
+    untyped_storage, storage, _typed_storage = map(_on_memory, ("untyped_storage", "storage", "_typed_storage"))
+    is_shared, is_pinned, is_set_to = map(_on_memory, ("is_shared", "is_pinned", "is_set_to"))
+    __reduce_ex__, __deepcopy__, as_subclass = map(_on_memory, ("__reduce_ex__", "__deepcopy__", "as_subclass"))
+    apply_, map_, map2_, share_memory_ = map(_once_ordinary, ("apply_", "map_", "map2_", "share_memory_"))
+
+    __float__, __complex__ = conversion_to("float"), conversion_to("complex")
+    __int__, __index__, __bool__ = conversion_to("int"), conversion_to("index"), conversion_to("bool")
+
+    # These two would look for the device in the highest dispatch key, which is ours.
+
+    @never_compile
+    def new(self, *args: Any, **kwargs: Any) -> Any:
+        return torch.empty(0, dtype=self.dtype, device=self.device).new(*args, **kwargs)
+
+    @never_compile
+    def new_tensor(self, *args: Any, **kwargs: Any) -> Any:
+        return torch.empty(0, dtype=self.dtype, device=self.device).new_tensor(*args, **kwargs)
+
+    @never_compile
+    def requires_grad_(self, mode: bool = True, **options: Any) -> Tensor:
+        if not self.requires_grad:
+            self._record.make_leaf(self)
+        return Tensor.requires_grad_(self, options.get("requires_grad", mode))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad" and value and not self.requires_grad:
+            self._record.make_leaf(self)
+        elif name == "data":
+            for x in (self, value):
+                if type(x) is Deferred:
+                    x._record.make_ordinary(x)
+        Tensor.__setattr__(self, name, value)
+
+    @never_compile
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        # FSDP2 hooks all of a module's results, and only to learn that backward has reached one of them.
+        is_fsdp = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.fsdp.")
+        self._record.watch_gradient(self, None if is_fsdp else "register_hook()")
+        return Tensor.register_hook(self, hook)
+
+    @never_compile
+    def retain_grad(self) -> None:
+        self._record.watch_gradient(self, "retain_grad()")
+        Tensor.retain_grad(self)
+
+
+def ordinary(x: Tensor) -> Tensor:
+    """`x`, or if that is deferred, an ordinary tensor with its memory and its history."""
+    return x._record.memory(x) if type(x) is Deferred else x
+
+
+def _refuse_as_data(target: Tensor, source: Tensor) -> None:
+    """A split model sees such an assignment in time. Elsewhere, torch has already taken hold of the tensor."""
+    if type(source) is Deferred:
+        raise refusal(
+            f"A tensor of shape {tuple(source.shape)} that a split model has left deferred cannot become another's "
+            "`data`. Assign its clone()."
+        )
+
+
+before_data_is_taken(_refuse_as_data)
