@@ -74,7 +74,8 @@ def plans(name: str, counts: Sequence[int]) -> dict[int, Any]:
     FAMILIES[name].build(False)  # some libraries compute as they are imported
     with torch.device("meta"):
         case = FAMILIES[name].build(True)
-    case.model.to("meta")
+    if not case.reads_buffers:
+        case.model.to("meta")
     step = partial(_backward, case)
     found = {1: shardwise.plan(step, case.inputs, ranks=1)}
     shardwise.split(case.model, case.dim)

@@ -1,6 +1,8 @@
 """Unmodified models for the benchmark of memory against ranks. Each is small enough to run here, or of a real size."""
 
+import sys
 from collections.abc import Callable
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -17,6 +19,8 @@ class Case(NamedTuple):
     dim: Any
     """For `shardwise.split`."""
     output: Callable[[Any], Tensor] = lambda result: result
+    reads_buffers: bool = False
+    """Whether sizes follow from the values of buffers, which a plan must then have."""
 
     def loss(self, inputs: dict[str, Any]) -> Tensor:
         return self.output(self.model(**inputs)).square().mean()
@@ -98,6 +102,106 @@ def mesh_graph_net(real: bool) -> Case:
     nodes, edges = torch.randn(side * side, 8), torch.randn(6 * side * side, 4)
     graph = Data(edge_index=_grid_edges(side), num_nodes=side * side)
     return Case(model, {"node_features": nodes, "edge_features": edges, "graph": graph}, 0)
+
+
+def _graph_cast_class() -> Any:
+    """It insists on torch_sparse, which takes long to build, and which only its other kind of processor calls."""
+    import_module("physicsnemo.nn.module.gnn_layers.utils")  # so that PyG has looked for the real one
+    has_version = import_module("physicsnemo.core.version_check").check_version_spec
+
+    def has_enough(name: str, *args: Any, **kwargs: Any) -> bool:
+        return name == "torch_sparse" or has_version(name, *args, **kwargs)
+
+    unused: Any = SimpleNamespace(SparseTensor=None)
+    sys.modules["torch_sparse"] = unused
+    with patch("physicsnemo.core.version_check.check_version_spec", has_enough):
+        found = import_module("physicsnemo.models.graphcast").GraphCastNet
+    del sys.modules["torch_sparse"]
+    return found
+
+
+def graph_cast(real: bool, checkpoints: bool = False) -> Case:
+    """474 fields of 721 x 1440; a mesh of 40,962 nodes, 16 layers of 512"""
+    small = {"mesh_level": 4, "input_res": (91, 180), "input_dim_grid_nodes": 20, "output_dim_grid_nodes": 10}
+    with torch.device("cpu"):  # its graphs are computed
+        model = _graph_cast_class()(**({} if real else small | {"processor_layers": 4, "hidden_dim": 128}))
+    if checkpoints:
+        model.set_checkpoint_encoder(True)
+        model.set_checkpoint_processor(len(model.processor.processor_layers) // 2)
+        model.set_checkpoint_decoder(True)
+    return Case(model, {"grid_nfeat": torch.randn(1, model.input_dim_grid_nodes, *model.input_res)}, 2)
+
+
+def graph_cast_with_checkpoints(real: bool) -> Case:
+    """The same, with activation checkpointing"""
+    return graph_cast(real, checkpoints=True)
+
+
+def _graph_on_sphere(counts: dict[str, int], neighbours: dict[tuple[str, str], int]) -> Any:
+    """Each set of nodes is a spiral from pole to pole, and each node has edges from its nearest sources."""
+    from scipy.spatial import KDTree
+    from torch_geometric.data import HeteroData
+
+    graph, points = HeteroData(), {}
+    for name, count in counts.items():
+        lat, lon = torch.linspace(1, -1, count).asin(), torch.arange(count) * (3 - 5**0.5) % 2 * torch.pi
+        points[name] = torch.stack([lat.cos() * lon.cos(), lat.cos() * lon.sin(), lat.sin()], 1)
+        graph[name].x = torch.stack([lat, lon], 1)
+    for (source, target), count in neighbours.items():
+        nearest = torch.from_numpy(KDTree(points[source]).query(points[target], count)[1]).flatten()
+        own, edges = torch.arange(counts[target]).repeat_interleave(count), graph[source, "to", target]
+        edges.edge_index, edges.offset = torch.stack([nearest, own]), points[source][nearest] - points[target][own]
+    return graph
+
+
+def anemoi(real: bool, checkpoints: bool = False) -> Case:
+    """2 x 100 fields at 542,080 points; a mesh of 40,962 nodes, 16 layers of 1,024"""
+    from anemoi.models.data_indices.collection import IndexCollection
+    from anemoi.models.models import AnemoiModelEncProcDec
+    from omegaconf import OmegaConf
+
+    points, nodes, fields, width, depth = (542080, 40962, 100, 1024, 16) if real else (30000, 8400, 10, 128, 2)
+    with torch.device("cpu"):
+        edges = {("data", "hidden"): round(1.4 * points / nodes), ("hidden", "hidden"): 8, ("hidden", "data"): 3}
+        graph = _graph_on_sphere({"data": points, "hidden": nodes}, edges)
+        indices = IndexCollection(OmegaConf.create({}), {f"field{i}": i for i in range(fields)})
+
+    def layer(name: str, **options: Any) -> dict[str, Any]:
+        sizes = {"num_channels": width, "num_heads": 16, "mlp_hidden_ratio": 4, "trainable_size": 8}
+        ways = {"graph_attention_backend": "pyg", "gradient_checkpointing": checkpoints, "layer_kernels": {}}
+        return (
+            {"_target_": f"anemoi.models.layers.{name}", "sub_graph_edge_attributes": ["offset"]}
+            | sizes
+            | ways
+            | options
+        )
+
+    encoder = {"source_datasets": ["data"], "dataset_fusing_strategy": "not_supported"}
+    decoder = {"target_datasets": ["data"], "target_node_features": ["encoded_data"]}
+    config = {
+        "model": {"hidden_nodes_name": "hidden", "latent_skip": True},
+        "node_trainable_parameters": {"data": 8, "hidden": 8},
+        "encoders": {"data": encoder | {"mapper": layer("mapper.GraphTransformerForwardMapper", num_chunks=4)}},
+        "latent_aggregator": {"_target_": "anemoi.models.layers.aggregator.SumAggregator"},
+        "processor": layer("processor.GraphTransformerProcessor", num_chunks=2, num_layers=depth),
+        "decoders": {"data": decoder | {"mapper": layer("mapper.GraphTransformerBackwardMapper", num_chunks=4)}},
+        "residual": {"_target_": "anemoi.models.layers.residual.SkipConnection"},
+    }
+    model = AnemoiModelEncProcDec(
+        model_config=OmegaConf.create({"model": config}),
+        data_indices={"data": indices},
+        statistics={"data": {}},
+        n_step_input=2,
+        n_step_output=1,
+        graph_data=graph,
+    )
+    inputs = {"x": {"data": torch.randn(1, 2, 1, points, fields)}}
+    return Case(model, inputs, 3, lambda result: result["data"], reads_buffers=True)
+
+
+def anemoi_with_checkpoints(real: bool) -> Case:
+    """The same, with activation checkpointing"""
+    return anemoi(real, checkpoints=True)
 
 
 def _decoder(real: bool) -> dict[str, Any]:
@@ -251,6 +355,10 @@ FAMILIES = {
     "GAT": Family("torch_geometric", gat),
     "EdgeConv": Family("torch_geometric", edge_cnn),
     "MeshGraphNet": Family("physicsnemo torch_geometric torch_scatter", mesh_graph_net),
+    "GraphCast": Family("physicsnemo sklearn torch_geometric torch_scatter", graph_cast),
+    "GraphCast, checkpoints": Family("physicsnemo sklearn torch_geometric torch_scatter", graph_cast_with_checkpoints),
+    "Anemoi": Family("anemoi torch_geometric", anemoi),
+    "Anemoi, checkpoints": Family("anemoi torch_geometric", anemoi_with_checkpoints),
     "Mistral": Family("transformers", mistral),
     "Mixtral": Family("transformers", mixtral),
     "LLaVA": Family("transformers", llava),

@@ -64,9 +64,14 @@ def test_overlapping_chunks_are_split_by_chunk(mesh, kind, rows_first):
 
 @pytest.mark.mesh(2)
 def test_zeros_for_about_as_many_chunks_are_split_by_chunk(mesh):
-    model = shardwise.split(lambda x: x.new_zeros(2, 16, 64, 129).add_(x.sum()), dim=1)
-    found = model(torch.ones(2, 15, 8, 8))
-    assert found.placements[0].dim == 1 and (found == 2 * 15 * 64).all()
+    def with_one_more_chunk(x):
+        found = x.new_zeros(2, 16, 64, 129)
+        found[:, 1:, :, :3] = x
+        return found
+
+    x = torch.arange(2 * 15 * 64 * 3.0).view(2, 15, 64, 3)
+    found = shardwise.split(with_one_more_chunk, dim=1)(x)
+    assert found.placements[0].dim == 1 and torch.equal(found.full_tensor(), with_one_more_chunk(x))
 
 
 TARGETS = torch.tensor([[1, 1, 4, 2], [4, 2, -100, -100], [2, 1, 2, 1]])
