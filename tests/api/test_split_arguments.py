@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import shardwise
@@ -71,11 +72,11 @@ def test_changes_to_arguments_reach_the_caller(mesh, compiled):
 
 def split_and_run(function, dim, mesh, how):
     torch.compiler.reset()
-    options = {"backend": "aot_eager", "fullgraph": how != "with a break"}
+    options = {"backend": "aot_eager", "fullgraph": True}
     if how == "compiled inside":
         return shardwise.split(torch.compile(function, **options), dim, mesh)
     run = shardwise.split(function, dim, mesh)
-    return torch.compile(run, **options) if how in ("compiled", "with a break") else run
+    return torch.compile(run, **options) if how == "compiled" else run
 
 
 def scaled(h):
@@ -115,9 +116,12 @@ def test_a_write_reaches_the_caller_and_the_gradient(mesh, function, how):
 
 @pytest.mark.mesh(2)
 def test_writes_on_both_sides_of_a_graph_break(mesh):
-    x, run = randn(7, 3).requires_grad_(), split_and_run(around_a_break, 0, mesh, "with a break")
+    torch.compiler.reset()
+    x, backend = randn(7, 3).requires_grad_(), CompileCounterWithBackend("aot_eager")
+    run = torch.compile(shardwise.split(around_a_break, 0, mesh), backend=backend)
     for given in (x, split(x, mesh, 0)):
         assert check(around_a_break, [x], [given], run=run)._spec.layout.mesh.keeps_split
+    assert {"mul_", "add_", "sin"} <= {node.target for graph in backend.graphs for node in graph.graph.nodes}
 
 
 @pytest.mark.mesh(2)

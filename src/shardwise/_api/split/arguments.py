@@ -60,7 +60,8 @@ def _has_memory(x: Tensor) -> bool:
 def watch_tensors(originals: list[Tensor], entered: list[Tensor]) -> None:
     """Call this before the model runs, with what each of the caller's tensors has become."""
     for original, x in zip(originals, entered, strict=True):
-        if x is not original and _has_memory(x):
+        # A subclass's `to` may give an alias, which needs no care.
+        if x is not original and _has_memory(x) and (type(x) is ShardTensor or storage_id(x) != storage_id(original)):
             vars(x)[_AT_ENTRY] = _state_of(x, original)
 
 
