@@ -114,6 +114,24 @@ def test_a_write_reaches_the_caller_and_the_gradient(mesh, function, how):
         check(function, [x], [given], run=run)
 
 
+@pytest.mark.slow
+@pytest.mark.mesh(2)
+def test_a_write_under_inductor_at_several_lengths(mesh):
+    torch.compiler.reset()
+    run = torch.compile(shardwise.split(scaled, 0, mesh), fullgraph=True)
+    for x in (randn(7, 3).requires_grad_(), randn(10, 3).requires_grad_()):
+        for given in (x, split(x, mesh, 0)):
+            check(scaled, [x], [given], run=run)
+
+
+@pytest.mark.mesh(2, (2, 2))
+def test_a_write_to_an_argument_that_is_a_view(mesh):
+    x, run = randn(8, 3).requires_grad_(), shardwise.split(scaled, 0, mesh)
+    for view in (lambda x: x.T, lambda x: x[1:6], lambda x: x.view(3, 8)):  # the last is across the cuts
+        for given in (x, split(x, mesh, 0, "ragged")):
+            check(lambda x: scaled(view(x)), [x], [given], run=lambda x: run(view(x)))  # noqa: B023
+
+
 @pytest.mark.mesh(2)
 def test_writes_on_both_sides_of_a_graph_break(mesh):
     torch.compiler.reset()
