@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor
+from shardwise._tensor.deferred import Deferred
 from tests.large import large_from, warned
 
 
@@ -260,6 +261,7 @@ def test_what_the_model_has_kept_becomes_ordinary(mesh):
     model, plain, x = made(mesh, Remembering)
     with large_from(64):
         assert_split(model(x), plain(x))
+    assert type(model.table) is type(model.history["table"]) is Deferred
     shardwise.unsplit(model)
     kept = [model.table, model.last, model.history["inputs"][0], model.history["table"]]
     assert {type(tensor) for tensor in kept} == {torch.Tensor}

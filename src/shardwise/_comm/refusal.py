@@ -42,7 +42,7 @@ def refuse_export() -> None:
     if torch.compiler.is_exporting():
         raise refusal(
             "torch.export cannot take a program with ShardTensors or shardwise's collectives, which are planned in "
-            "Python at run time. Export the model with plain tensors and weights, or use torch.compile."
+            "Python at run time. Export shardwise.unsplit(model) on plain tensors, or use torch.compile."
         )
 
 

@@ -3,7 +3,7 @@
 Its changes to those must reach the caller's own, as they would without the split. Those that cannot are refused.
 """
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -85,7 +85,7 @@ def carry_tensors(key: str, originals: list[Tensor], entered: list[Tensor]) -> N
             if x.requires_grad and not original.requires_grad and not traced(x):
                 _hand_on_gradient(original, x)
                 x.register_post_accumulate_grad_hook(partial(_hand_on_gradient, original))
-        elif _was_written(key, original, x, old, new, _sharing(original, x, originals, entered)):
+        elif _was_written(key, original, x, old, new, partial(_sharing, original, x, originals, entered)):
             written.append((original, x, new.version != old.version))
     for original, x, is_counted in written:
         _write_back(original, x, is_counted)
@@ -98,7 +98,7 @@ def _sharing(original: Tensor, x: Tensor, originals: list[Tensor], entered: list
 
 
 def _was_written(
-    key: str, original: Tensor, x: Tensor, old: _State, new: _State, sharing: list[tuple[Tensor, bool]]
+    key: str, original: Tensor, x: Tensor, old: _State, new: _State, sharing: Callable[[], list[tuple[Tensor, bool]]]
 ) -> bool:
     """Whether the model has written to the copy `x`. It raises if the model can have read an outdated value."""
     written = (new.version, new.writes) != (old.version, old.writes)
@@ -107,10 +107,10 @@ def _was_written(
     touched = new.original_version != old.original_version
     if written or touched:
         # A graph knows no offsets, so there any two views of one tensor count as overlapping.
-        shared = any(traced(x) or overlapping([original, other], [0, 1], {0}) for other, _ in sharing)
+        shared = any(traced(x) or overlapping([original, other], [0, 1], {0}) for other, _ in sharing())
         is_outdated = shared or (touched and (written or traced(x) or _differs(original, x)))
     else:  # an inference tensor has no version
-        is_exposed = original.is_inference() and not traced(x) and any(is_same for _, is_same in sharing)
+        is_exposed = original.is_inference() and not traced(x) and any(is_same for _, is_same in sharing())
         is_outdated = is_exposed and _differs(original, x)
     if is_outdated:
         _refuse(

@@ -11,6 +11,7 @@ from shardwise._api.sync import unsync
 from shardwise._compat.modules import buffers_of
 from shardwise._errors import ShardError
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.deferred import Deferred, ordinary
 from shardwise._tensor.local import whole
 
 
@@ -41,14 +42,14 @@ def _unsplit_module(model: nn.Module) -> None:
     plain: dict[Tensor, Tensor] = {}
 
     def made_plain(x: Tensor, _: Any) -> Tensor:
-        if x not in plain:
-            plain[x] = whole(x.detach()) if type(x) is ShardTensor else x
+        if x not in plain:  # a tensor that is held twice stays one tensor
+            plain[x] = whole(x.detach()) if type(x) is ShardTensor else ordinary(x).detach()
         return plain[x]
 
     for module in model.modules():
         unwrap_methods(module)
         for table in (buffers_of(module), vars(module)):
             for name, value in list(table.items()):
-                if leaves_of(value, ShardTensor):
-                    table[name] = mapped(made_plain, value)
+                if leaves_of(value, ShardTensor | Deferred):
+                    table[name] = mapped(made_plain, value, None, ShardTensor | Deferred)
     unsync(model)
