@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import shardwise
 from tests.large import large_from
+from tests.tensor.test_subclasses import monai_data
 
 
 def dice(logits, target):
@@ -44,6 +45,8 @@ def test_a_loss_that_makes_a_one_hot_target(mesh):
 @pytest.mark.mesh(2)
 @pytest.mark.parametrize("name", ["Dice", "DiceCE", "DiceFocal", "GeneralizedDice", "Tversky", "Focal"])
 def test_monais_losses(mesh, name):
-    losses = pytest.importorskip("monai.losses", exc_type=ImportError)
+    monai_data()
+    from monai import losses
+
     options = {"use_softmax" if name == "Focal" else "softmax": True}
     assert_scales(mesh, getattr(losses, f"{name}Loss")(to_onehot_y=True, **options))
