@@ -57,6 +57,11 @@ INTERCEPTED = False, False, None, False, False, _KEYS
 """A wrapper's other arguments, for one whose ops reach the kernel given to `intercept`. Keywords cost more."""
 
 
+def is_about_missing_memory(error: RuntimeError) -> bool:
+    """Whether C++ has asked for the address of a wrapper."""
+    return any(words in str(error) for words in ("its data is not allocated yet", "Cannot access data pointer"))
+
+
 @contextmanager
 def without_modes() -> Iterator[list[Any]]:
     """Gives the dispatch modes that it has turned off, but for those that must not change which path an op takes."""

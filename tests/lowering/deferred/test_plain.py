@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import weakref
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import shardwise
-from shardwise._lowering.deferred import aliases, recording
+from shardwise._lowering.deferred import aliases, nodes, recording
 from shardwise._tensor.deferred import Deferred
 from tests.large import large_from
 from tests.lowering.deferred.watching import LIMIT, randn
@@ -52,6 +53,15 @@ def sources_are_written(w):
         results.append(ones() * w)
         w.add_(1)
     return results
+
+
+def large_sources_are_written(w):
+    with patch.object(nodes, "COPIED_BYTES", 0):
+        return sources_are_written(w)
+
+
+def kernels_that_read_memory(w):
+    return w.tensor_split(torch.arange(N * N, device="cpu")[3:20:7])
 
 
 def random_fill(w):
@@ -189,6 +199,8 @@ PROGRAMS = [
     through_numpy,
     through_numpy_with_a_gradient,
     sources_are_written,
+    large_sources_are_written,
+    kernels_that_read_memory,
     random_fill,
     aliases_after_memory,
     write_to_memory_with_a_gradient,

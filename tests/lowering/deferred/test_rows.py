@@ -82,10 +82,9 @@ MADE = {
 }
 
 
-def assert_alike(mesh, make, x, run=None, dim=0, **tolerance):
-    model = shardwise.split(Maker(make), dim, mesh)
-    forward = lambda m, x: Maker.forward(m, x) if m is not model else (run or (lambda f, x: f(x)))(m, x)  # noqa: E731
-    check(forward, [shardwise.full(x).detach().requires_grad_()], [x.requires_grad_()], model, **tolerance)
+def assert_alike(mesh, make, x):
+    model, whole = shardwise.split(Maker(make), 0, mesh), shardwise.full(x).detach().requires_grad_()
+    check(lambda copy, x: shardwise.unsplit(copy)(x), [whole], [x.requires_grad_()], model, run=lambda m, x: m(x))
     return model
 
 

@@ -18,7 +18,15 @@ from torch.overrides import TorchFunctionMode
 from shardwise._api.nests import leaves_of
 from shardwise._api.split.reading import reading
 from shardwise._compat.checkpoints import wrap_recomputations
-from shardwise._compat.dispatcher import Op, OpFamily, aten_names, in_function_forward, never_compile
+from shardwise._compat.dispatcher import (
+    Op,
+    OpFamily,
+    aten_names,
+    in_function_forward,
+    is_about_missing_memory,
+    never_compile,
+    tree_map_only,
+)
 from shardwise._compat.transforms import in_transform
 from shardwise._lowering.deferred.recording import deferring
 from shardwise._ops.math.elementwise import has_split_dims_of
@@ -61,8 +69,15 @@ class _Mode(TorchFunctionMode):
             return function(*args, **kwargs)
         if function in _NEW and type(args[0]) is ShardTensor:
             args = torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]
-        with deferring(name):
-            result = function(*args, **kwargs)
+        try:
+            with deferring(name):
+                result = function(*args, **kwargs)
+        except RuntimeError as error:
+            if not is_about_missing_memory(error):
+                raise
+            # A few of torch's composite ops read memory by themselves, as `tensor_split` does that of its indices.
+            args, kwargs = tree_map_only(Deferred, ordinary, (args, kwargs))
+            return function(*args, **kwargs)
         if args and type(args[0]) is Deferred:
             args[0]._record.make_all_ordinary()
         return result

@@ -16,8 +16,10 @@ from shardwise._compat.tracing import reproxied
 from shardwise._lowering.call import Call, Geometry, Operand, Slot, parameters_of, tensors_in
 from shardwise._lowering.propagation import may_split
 from shardwise._lowering.writes import rule_for_write
+from shardwise._sharding import MeshInfo
 
 KEPT = 4096
+_WHOLE = MeshInfo("plain", (), (0,), (), ()).whole
 
 Follows = tuple[tuple[int, int], ...] | None
 """The operands, and their dims, of which a range of a result's dim reads the same range. None if it reads more."""
@@ -42,7 +44,7 @@ class _PlainCall(Call):
 
     def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs, self.traced = op, args, kwargs, False
-        self.operands = [Operand(p.name, slot, x, None) for p, slot, x in tensors_in(op, args, kwargs)]  # type: ignore[arg-type]
+        self.operands = [Operand(p.name, slot, x, _WHOLE) for p, slot, x in tensors_in(op, args, kwargs)]
         self.shares_memory = False
 
     @cached_property

@@ -25,6 +25,9 @@ from shardwise._tensor.spec import order_of
 Run = Callable[..., Tensor]
 """From the boxes that a node reads of its operands, to a box of its own."""
 
+COPIED_BYTES = 1 << 18
+"""A smaller source is copied at once. It so keeps its address when it is written, and stays fit for any kernel."""
+
 _NUMBERS = count()
 
 
@@ -126,10 +129,10 @@ class Source(Node):
 
 def _snapshot(x: Tensor) -> Tensor:
     """Torch copies a lazy clone's memory only if either tensor is written. It cannot see a write by NumPy, though."""
-    storage = x.untyped_storage()
+    storage, own = x.untyped_storage(), _without_repeats(x)
     sees_writes = storage.resizable() and "is_exposed" not in vars(storage) and not is_capturing(x.device)
-    clone = lazy_clone(x) if sees_writes else None
-    return _without_repeats(x).clone().expand(x.shape) if clone is None else clone
+    clone = lazy_clone(x) if sees_writes and own.nbytes >= COPIED_BYTES else None
+    return own.clone().expand(x.shape) if clone is None else clone
 
 
 def _without_repeats(x: Tensor) -> Tensor:
