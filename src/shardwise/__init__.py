@@ -17,8 +17,8 @@ from shardwise._api.files.saving import save
 from shardwise._api.loader.loader import DataLoader
 from shardwise._api.local_map.wrapper import local_map
 from shardwise._api.rule import rule
+from shardwise._api.split.models import split
 from shardwise._api.split.undo import unsplit
-from shardwise._api.split.wrapper import split
 from shardwise._api.start import init
 from shardwise._api.sync import sync
 from shardwise._errors import GatherWarning, ScalingWarning, ShardError

@@ -150,7 +150,7 @@ def axis_of(mesh: MeshInfo, dim: Any) -> int:
 
 
 def device_mesh_of(mesh: MeshInfo) -> DeviceMesh:
-    return _DEVICE_MESHES[MESHES[mesh.key.removesuffix(_KEEPS_SPLIT)]]
+    return _DEVICE_MESHES[with_keeps_split(mesh, False)]
 
 
 def user_group(mesh: MeshInfo, axis: int) -> dist.ProcessGroup:
@@ -191,11 +191,6 @@ def with_keeps_split(base: MeshInfo, keeps_split: bool) -> MeshInfo:
         mesh = dataclasses.replace(base, key=key, keeps_split=keeps_split)
         _GROUPS[mesh], MESHES[key] = _GROUPS[base], mesh
     return MESHES[key]
-
-
-def original(mesh: MeshInfo) -> MeshInfo:
-    """The mesh as the user made it, without the flag `keeps_split`."""
-    return with_keeps_split(mesh, False)
 
 
 def factored(base: MeshInfo, axis: int, inner: int) -> MeshInfo:

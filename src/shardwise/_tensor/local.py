@@ -16,7 +16,7 @@ from torch.nn import Parameter
 
 from shardwise._comm.async_tensor import AsyncTensor, waited
 from shardwise._comm.buffers import without_lazy_signs
-from shardwise._comm.groups import FACTORED, original
+from shardwise._comm.groups import FACTORED, with_keeps_split
 from shardwise._comm.move import move
 from shardwise._comm.observers import ACTIVITY, OBSERVERS
 from shardwise._comm.refusal import refusal
@@ -238,7 +238,8 @@ class _ToLocal(Function):
         if value.splits and value.mesh not in FACTORED and takes_split_gradient(x, value):
             ctx.expanded = ref(x)
             # Not on a split model's mesh, where the sum might stay split.
-            spec = dense_spec(x.shape, None, x.dtype, grad.reduced._replace(mesh=original(grad.mesh)), traced(x))
+            layout = grad.reduced._replace(mesh=with_keeps_split(grad.mesh, False))
+            spec = dense_spec(x.shape, None, x.dtype, layout, traced(x))
             ctx.reverse = grad, value.as_sums, spec, False
             if is_split:
                 x.grad_fn.register_hook(partial(_as_shard_tensors, value.mesh))

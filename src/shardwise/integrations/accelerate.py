@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from shardwise._api.dims import Dim
 from shardwise._api.nests import mapped
-from shardwise._api.split.wrapper import is_split, split
+from shardwise._api.split.models import is_split, split
 from shardwise._errors import ShardError
 from shardwise._tensor.functions import full
 from shardwise.integrations._prepared import prepared_loader, short_step_of

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._api.dims import Dim
 from shardwise._api.loader.loader import DataLoader
-from shardwise._api.split.wrapper import is_split, split
+from shardwise._api.split.models import is_split, split
 from shardwise._tensor.functions import full
 from shardwise.integrations._replicas import Ranks
 from shardwise.integrations._strategy import AmongReplicas

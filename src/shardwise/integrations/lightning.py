@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise._api.dims import Dim
 from shardwise._api.loader.loader import DataLoader
-from shardwise._api.split.wrapper import split
+from shardwise._api.split.models import split
 from shardwise._api.sync import sync
 from shardwise._errors import ShardError
 from shardwise._tensor.functions import full

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.split import pipelines
-from shardwise._api.split.wrapper import Model, unwrap_function, unwrap_methods
+from shardwise._api.split.models import Model, unwrap_function, unwrap_methods
 from shardwise._api.sync import unsync
 from shardwise._compat.modules import buffers_of
 from shardwise._errors import ShardError

@@ -1,200 +1,32 @@
-"""`split` itself: the model's methods, and how their arguments enter."""
+"""The wrapper around one method of a split model: what happens in each call. Pickles name its class."""
 
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from types import MethodType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._api.dims import Dim, placements_for
+from shardwise._api.dims import Dim
 from shardwise._api.nests import leaves_of, mapped
-from shardwise._api.split import eager, graphs, pipelines  # noqa: F401  # the second adds a hook
+from shardwise._api.split import eager, graphs  # noqa: F401  # the second adds a hook
 from shardwise._api.split.arguments import Container, carry_containers, carry_tensors, containers_in, watch_tensors
-from shardwise._api.split.copies import SETTINGS, follow_copies, stop_following_copies
+from shardwise._api.split.copies import SETTINGS
 from shardwise._api.split.entering import following, key_of, leading, require_same
-from shardwise._api.split.parts import backbones_of, stop_watching, unwatched, watch_direct_calls
-from shardwise._api.start import default_mesh, init, mesh_for
-from shardwise._api.sync import sync
+from shardwise._api.split.parts import unwatched
 from shardwise._comm.observers import is_pretended
 from shardwise._compat.dispatcher import never_compile
-from shardwise._compat.modules import uncompiled
 from shardwise._compat.tracing import traced_stack
-from shardwise._errors import ShardError
 from shardwise._ops.random.keys import exact_random
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import whole
 from shardwise._tensor.scope import SCOPE
 
-Model = TypeVar("Model", bound=Callable[..., Any])
-
-METHODS = (
-    *("forward", "generate", "encode", "decode"),
-    *("forward_features", "forward_intermediates", "get_intermediate_layers"),
-    *("get_image_features", "get_text_features", "encode_image", "encode_text"),
-)
-"""The usual entry points: those of torch and diffusers, of timm and DINO, and of the CLIP models."""
-_FORWARD = "_shardwise_forward"
+FORWARD = "_shardwise_forward"
 """The attribute of a module that keeps the entry of its class's `forward`, whatever comes to replace that."""
-
-
-def split(
-    model: Model, dim: Dim, device_mesh: DeviceMesh | None = None, *, methods: Sequence[str] | None = None
-) -> Model:
-    """Sync a model, split its inputs as they enter, and keep the large tensors inside it split. Returns `model`.
-
-    Args:
-        model: A module or a diffusers pipeline, which is changed in place, or a function.
-        dim: The dim to split in the first tensor argument, or a tuple with one for each mesh dim. Other arguments
-            follow if they are as long there, or if they are large. A dict or a list gives each argument's own.
-        device_mesh: By default that of `init`, which is called if it has not been.
-        methods: The names of the module's entry points. By default `forward`, `generate`, `encode`, `decode` and the
-            like, of the module and of its backbone, such as `model.base_model`.
-    """
-    if not callable(model):
-        raise ShardError(f"split takes a module or a function, but got a {type(model).__name__}. For data, use shard.")
-    if device_mesh is None and default_mesh() is None:
-        init()
-    if pipelines.is_pipeline(model):
-        return _split_pipeline(model, dim, device_mesh)
-    if not isinstance(model, nn.Module):
-        return _checked([_Entry(model, dim, device_mesh)])[0]  # type: ignore[return-value]
-    names = [methods] if isinstance(methods, str) else methods or [name for name in METHODS if _has(model, name)]
-    if missing := [name for name in names if not _has(model, name)]:
-        raise ShardError(f"split is to wrap {missing}, but {type(model).__name__} has no such method.")
-    _checked([_Entry(getattr(model, name), dim, device_mesh) for name in names])
-    sync(model, device_mesh)
-    backbones = [] if methods else backbones_of(uncompiled(model))
-    parts = {part: found for part in backbones if (found := _methods_of_part(part, dim))}
-    for module, wrapped in {**parts, model: names}.items():
-        _wrap_methods(module, dict.fromkeys(wrapped, _Settings(dim, device_mesh, module is not model)))
-        watch_direct_calls(module, parts)
-    return model  # type: ignore[return-value]
-
-
-class _Settings(NamedTuple):
-    """How one method is split."""
-
-    dim: Dim
-    device_mesh: DeviceMesh | None
-    is_part: bool
-    """Whether its module was split as the backbone of another."""
-
-
-def _methods_of_part(part: nn.Module, dim: Dim) -> list[str]:
-    """Not those that the user has split apart, nor those that take none of the arguments which a dict of dims names."""
-    earlier = vars(part).get(SETTINGS, {})
-    names = [name for name in METHODS if hasattr(type(part), name) and _has(part, name)]
-    names = [name for name in names if name not in earlier or earlier[name].is_part]
-    if isinstance(dim, Mapping):
-        return [name for name in names if set(dim) & set(inspect.signature(getattr(part, name)).parameters)]
-    return names
-
-
-def _wrap_methods(module: nn.Module, settings: dict[str, _Settings]) -> None:
-    for name, found in settings.items():
-        entry = vars(module)[name] = _Entry(getattr(module, name), *found, module)
-        if _is_of_the_class(entry.method, module, "forward"):
-            vars(module)[_FORWARD] = entry
-        if name == "forward" and "_old_forward" in vars(module):  # accelerate puts this back when it removes its hook
-            vars(module)["_old_forward"] = entry.around(vars(module)["_old_forward"])
-    vars(module)[SETTINGS] = vars(module).get(SETTINGS, {}) | settings  # a shallow copy may share the old dict
-    follow_copies(module, _rebind)
-
-
-def _rebind(copy: nn.Module, source: nn.Module) -> None:
-    """Pickling drops a library's wrapper around a method, and the entry with it, so that is put back too."""
-    for name, found in list(vars(copy).items()):
-        if _is_entry(found) and found.owner is source and source is not copy:
-            is_bound = inspect.ismethod(found.method) and found.method.__self__ is source
-            method = MethodType(found.method.__func__, copy) if is_bound else found.method
-            vars(copy)[name] = _Entry(method, found.dim, found.device_mesh, found.is_part, copy)
-    _wrap_methods(copy, {name: found for name, found in vars(copy)[SETTINGS].items() if _lacks_entry(copy, name)})
-
-
-def _lacks_entry(module: nn.Module, name: str) -> bool:
-    """A bound method that is not the class's wraps the entry's `__func__`."""
-    found = getattr(module, name)
-    is_wrapper = name in vars(module) and inspect.ismethod(found) and not _is_of_the_class(found, module, name)
-    return not (is_wrapper or _leads_to_entry(found))
-
-
-def unwrap_methods(module: nn.Module) -> None:
-    """An entry that is out of reach, inside somebody's wrapper, sees that its module is no longer split."""
-    stop_following_copies(module)
-    stop_watching(module)
-    vars(module).pop(_FORWARD, None)
-    for name, found in list(vars(module).items()):
-        if _is_entry(found) and _is_of_the_class(found.method, module, name):
-            del vars(module)[name]
-        elif _is_entry(found):
-            vars(module)[name] = found.method
-        elif callable(found) and _is_entry(entry := getattr(found, "__wrapped__", None)):
-            wrapper = vars(getattr(found, "__func__", found))
-            for copied in wrapper.keys() & vars(entry).keys():  # by `functools.wraps`
-                del wrapper[copied]
-            wrapper["__wrapped__"] = entry.method  # type: ignore[union-attr]
-
-
-def _is_of_the_class(method: Any, module: nn.Module, name: str) -> bool:
-    return (
-        inspect.ismethod(method) and method.__self__ is module and method.__func__ is getattr(type(module), name, None)
-    )
-
-
-def unwrap_function(function: Callable[..., Any]) -> Callable[..., Any]:
-    if not isinstance(function, _Entry) and _leads_to_entry(function):
-        raise ShardError(
-            "unsplit got a wrapper around a split function, as from torch.compile. Pass what shardwise.split returned."
-        )
-    return function.method if isinstance(function, _Entry) else function
-
-
-def _split_pipeline(pipeline: Model, dim: Dim, device_mesh: DeviceMesh | None) -> Model:
-    modules = pipelines.modules_of(pipeline)
-    dims = dim if isinstance(dim, Mapping) else {name: dim for name in modules if name.startswith(pipelines.DENOISERS)}
-    if not dims or set(dims) - set(modules):
-        raise ShardError(f"split needs a dim for some of the pipeline's modules {list(modules)}, as a dict by name.")
-    for name, module in modules.items():
-        if name in dims:
-            split(module, dims[name], device_mesh)
-        else:
-            sync(module, device_mesh)
-    pipelines.let_read_results(pipeline)
-    return pipeline
-
-
-def is_split(model: nn.Module) -> bool:
-    return any(_leads_to_entry(found) for found in vars(model).values() if callable(found))
-
-
-def _leads_to_entry(method: Any) -> bool:
-    return _is_entry(inspect.unwrap(method, stop=_is_entry))
-
-
-def _is_entry(method: Any) -> bool:
-    return isinstance(method, _Entry)
-
-
-def _has(model: nn.Module, name: str) -> bool:
-    found = getattr(model, name, None)
-    return callable(found) and not isinstance(found, nn.Module)
-
-
-def _checked(entries: list["_Entry"]) -> list["_Entry"]:
-    dim, mesh = entries[0].dim, mesh_for("split", entries[0].device_mesh)
-    if isinstance(dim, Mapping):
-        known = {name: None for found in entries for name in found.names}
-        takes_any = any(found.takes_any for found in entries)
-        if not takes_any and (unknown := [key for key in dim if key not in known]):
-            raise ShardError(f"split got dims for {unknown}, but the model's arguments are {list(known)}.")
-    elif not isinstance(dim, list):
-        placements_for(dim, mesh)
-    return entries
 
 
 class _Entry:
@@ -228,12 +60,12 @@ class _Entry:
     @property
     def __func__(self) -> Callable[..., Any]:
         """Accelerate wraps this and binds it again, as for any method. So a deep copy runs its own weights."""
-        if self.owner is None or not _is_of_the_class(self.method, self.owner, "forward"):
+        if self.owner is None or not is_of_the_class(self.method, self.owner, "forward"):
             raise AttributeError("__func__")
         function = type(self.owner).forward
 
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            entry = getattr(module, _FORWARD, None)
+            entry = getattr(module, FORWARD, None)
             return function(module, *args, **kwargs) if entry is None else entry(*args, **kwargs)
 
         vars(forward)["__signature__"] = inspect.signature(function)
@@ -352,3 +184,10 @@ def _generated(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     with exact_random():
         result = generate(*args, **kwargs)
     return mapped(lambda x, _: x if x.is_floating_point() else whole(x), result, None, ShardTensor)
+
+
+def is_of_the_class(method: Any, module: nn.Module, name: str) -> bool:
+    """Whether `method` is the one that the module's class defines, bound to the module."""
+    return (
+        inspect.ismethod(method) and method.__self__ is module and method.__func__ is getattr(type(module), name, None)
+    )

@@ -1,0 +1,177 @@
+"""`split` itself: which methods of a model are wrapped, and how the wrappers are put on and taken off."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
+from typing import Any, NamedTuple, TypeVar
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise._api.dims import Dim, placements_for
+from shardwise._api.split import pipelines
+from shardwise._api.split.copies import SETTINGS, follow_copies, stop_following_copies
+from shardwise._api.split.parts import backbones_of, stop_watching, watch_direct_calls
+from shardwise._api.split.wrapper import FORWARD, _Entry, is_of_the_class
+from shardwise._api.start import default_mesh, init, mesh_for
+from shardwise._api.sync import sync
+from shardwise._compat.modules import uncompiled
+from shardwise._errors import ShardError
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+
+METHODS = (
+    *("forward", "generate", "encode", "decode"),
+    *("forward_features", "forward_intermediates", "get_intermediate_layers"),
+    *("get_image_features", "get_text_features", "encode_image", "encode_text"),
+)
+"""The usual entry points: those of torch and diffusers, of timm and DINO, and of the CLIP models."""
+
+
+def split(
+    model: Model, dim: Dim, device_mesh: DeviceMesh | None = None, *, methods: Sequence[str] | None = None
+) -> Model:
+    """Sync a model, split its inputs as they enter, and keep the large tensors inside it split. Returns `model`.
+
+    Args:
+        model: A module or a diffusers pipeline, which is changed in place, or a function.
+        dim: The dim to split in the first tensor argument, or a tuple with one for each mesh dim. Other arguments
+            follow if they are as long there, or if they are large. A dict or a list gives each argument's own.
+        device_mesh: By default that of `init`, which is called if it has not been.
+        methods: The names of the module's entry points. By default `forward`, `generate`, `encode`, `decode` and the
+            like, of the module and of its backbone, such as `model.base_model`.
+    """
+    if not callable(model):
+        raise ShardError(f"split takes a module or a function, but got a {type(model).__name__}. For data, use shard.")
+    if device_mesh is None and default_mesh() is None:
+        init()
+    if pipelines.is_pipeline(model):
+        return _split_pipeline(model, dim, device_mesh)
+    if not isinstance(model, nn.Module):
+        return _checked([_Entry(model, dim, device_mesh)])[0]  # type: ignore[return-value]
+    names = [methods] if isinstance(methods, str) else methods or [name for name in METHODS if _has(model, name)]
+    if missing := [name for name in names if not _has(model, name)]:
+        raise ShardError(f"split is to wrap {missing}, but {type(model).__name__} has no such method.")
+    _checked([_Entry(getattr(model, name), dim, device_mesh) for name in names])
+    sync(model, device_mesh)
+    backbones = [] if methods else backbones_of(uncompiled(model))
+    parts = {part: found for part in backbones if (found := _methods_of_part(part, dim))}
+    for module, wrapped in {**parts, model: names}.items():
+        _wrap_methods(module, dict.fromkeys(wrapped, _Settings(dim, device_mesh, module is not model)))
+        watch_direct_calls(module, parts)
+    return model  # type: ignore[return-value]
+
+
+class _Settings(NamedTuple):
+    """How one method is split."""
+
+    dim: Dim
+    device_mesh: DeviceMesh | None
+    is_part: bool
+    """Whether its module was split as the backbone of another."""
+
+
+def _methods_of_part(part: nn.Module, dim: Dim) -> list[str]:
+    """Not those that the user has split apart, nor those that take none of the arguments which a dict of dims names."""
+    earlier = vars(part).get(SETTINGS, {})
+    names = [name for name in METHODS if hasattr(type(part), name) and _has(part, name)]
+    names = [name for name in names if name not in earlier or earlier[name].is_part]
+    if isinstance(dim, Mapping):
+        return [name for name in names if set(dim) & set(inspect.signature(getattr(part, name)).parameters)]
+    return names
+
+
+def _wrap_methods(module: nn.Module, settings: dict[str, _Settings]) -> None:
+    for name, found in settings.items():
+        entry = vars(module)[name] = _Entry(getattr(module, name), *found, module)
+        if is_of_the_class(entry.method, module, "forward"):
+            vars(module)[FORWARD] = entry
+        if name == "forward" and "_old_forward" in vars(module):  # accelerate puts this back when it removes its hook
+            vars(module)["_old_forward"] = entry.around(vars(module)["_old_forward"])
+    vars(module)[SETTINGS] = vars(module).get(SETTINGS, {}) | settings  # a shallow copy may share the old dict
+    follow_copies(module, _rebind)
+
+
+def _rebind(copy: nn.Module, source: nn.Module) -> None:
+    """Pickling drops a library's wrapper around a method, and the entry with it, so that is put back too."""
+    for name, found in list(vars(copy).items()):
+        if _is_entry(found) and found.owner is source and source is not copy:
+            is_bound = inspect.ismethod(found.method) and found.method.__self__ is source
+            method = MethodType(found.method.__func__, copy) if is_bound else found.method
+            vars(copy)[name] = _Entry(method, found.dim, found.device_mesh, found.is_part, copy)
+    _wrap_methods(copy, {name: found for name, found in vars(copy)[SETTINGS].items() if _lacks_entry(copy, name)})
+
+
+def _lacks_entry(module: nn.Module, name: str) -> bool:
+    """A bound method that is not the class's wraps the entry's `__func__`."""
+    found = getattr(module, name)
+    is_wrapper = name in vars(module) and inspect.ismethod(found) and not is_of_the_class(found, module, name)
+    return not (is_wrapper or _leads_to_entry(found))
+
+
+def unwrap_methods(module: nn.Module) -> None:
+    """An entry that is out of reach, inside somebody's wrapper, sees that its module is no longer split."""
+    stop_following_copies(module)
+    stop_watching(module)
+    vars(module).pop(FORWARD, None)
+    for name, found in list(vars(module).items()):
+        if _is_entry(found) and is_of_the_class(found.method, module, name):
+            del vars(module)[name]
+        elif _is_entry(found):
+            vars(module)[name] = found.method
+        elif callable(found) and _is_entry(entry := getattr(found, "__wrapped__", None)):
+            wrapper = vars(getattr(found, "__func__", found))
+            for copied in wrapper.keys() & vars(entry).keys():  # by `functools.wraps`
+                del wrapper[copied]
+            wrapper["__wrapped__"] = entry.method  # type: ignore[union-attr]
+
+
+def unwrap_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    if not isinstance(function, _Entry) and _leads_to_entry(function):
+        raise ShardError(
+            "unsplit got a wrapper around a split function, as from torch.compile. Pass what shardwise.split returned."
+        )
+    return function.method if isinstance(function, _Entry) else function
+
+
+def _split_pipeline(pipeline: Model, dim: Dim, device_mesh: DeviceMesh | None) -> Model:
+    modules = pipelines.modules_of(pipeline)
+    dims = dim if isinstance(dim, Mapping) else {name: dim for name in modules if name.startswith(pipelines.DENOISERS)}
+    if not dims or set(dims) - set(modules):
+        raise ShardError(f"split needs a dim for some of the pipeline's modules {list(modules)}, as a dict by name.")
+    for name, module in modules.items():
+        if name in dims:
+            split(module, dims[name], device_mesh)
+        else:
+            sync(module, device_mesh)
+    pipelines.let_read_results(pipeline)
+    return pipeline
+
+
+def is_split(model: nn.Module) -> bool:
+    return any(_leads_to_entry(found) for found in vars(model).values() if callable(found))
+
+
+def _leads_to_entry(method: Any) -> bool:
+    return _is_entry(inspect.unwrap(method, stop=_is_entry))
+
+
+def _is_entry(method: Any) -> bool:
+    return isinstance(method, _Entry)
+
+
+def _has(model: nn.Module, name: str) -> bool:
+    found = getattr(model, name, None)
+    return callable(found) and not isinstance(found, nn.Module)
+
+
+def _checked(entries: list["_Entry"]) -> list["_Entry"]:
+    dim, mesh = entries[0].dim, mesh_for("split", entries[0].device_mesh)
+    if isinstance(dim, Mapping):
+        known = {name: None for found in entries for name in found.names}
+        takes_any = any(found.takes_any for found in entries)
+        if not takes_any and (unknown := [key for key in dim if key not in known]):
+            raise ShardError(f"split got dims for {unknown}, but the model's arguments are {list(known)}.")
+    elif not isinstance(dim, list):
+        placements_for(dim, mesh)
+    return entries
