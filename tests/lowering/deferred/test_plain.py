@@ -64,6 +64,13 @@ def kernels_that_read_memory(w):
     return w.tensor_split(torch.arange(N * N, device="cpu")[3:20:7])
 
 
+def parts_of_padded_gradients(w):
+    x, aten = ones() * w, torch.ops.aten
+    return aten.unfold_backward(x, [2 * N - 1], 0, N, 1)[5:9] * 1, aten.slice_backward(x, [2 * N, N], 0, 3, N + 3, 1)[
+        5:9
+    ]
+
+
 def random_fill(w):
     x = torch.zeros(N, N)
     row = x[2]
@@ -201,6 +208,7 @@ PROGRAMS = [
     sources_are_written,
     large_sources_are_written,
     kernels_that_read_memory,
+    parts_of_padded_gradients,
     random_fill,
     aliases_after_memory,
     write_to_memory_with_a_gradient,

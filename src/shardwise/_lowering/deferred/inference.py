@@ -114,7 +114,8 @@ def _infer(call: _PlainCall) -> Inferred | None:
         size = results[result].shape[dim]
         if not dims or not may_split(call, dims, label := dims.outputs[result][dim], size):
             return None
-        return tuple((i, list(labels).index(label)) for i, labels in enumerate(dims.inputs) if label in labels)
+        places = tuple((i, list(labels).index(label)) for i, labels in enumerate(dims.inputs) if label in labels)
+        return places or None  # a label that only the result has tells nothing of its ranges
 
     return Inferred(
         [operand.slot for operand in call.operands],
