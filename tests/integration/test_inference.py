@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import shardwise
+from tests.large import large_from, warned
 from tests.trainers.jobs import note_splits
 
 pytestmark = pytest.mark.cpu_only
@@ -73,6 +74,8 @@ def test_a_pipeline_gives_one_processs_pictures(mesh, build):
     want = pictures()
     assert shardwise.split(pipeline, -2, mesh) is pipeline
     seen = list(map(note_splits, layers))
-    found = pictures()
+    with large_from(1024), warned() as warnings:
+        found = pictures()
+    assert not [warning.message for warning in warnings]
     assert type(found) is type(want) and all(map(all, seen))
     np.testing.assert_allclose(np.array(found, float), np.array(want, float), atol=1e-4 if np.max(want) <= 1 else 1)

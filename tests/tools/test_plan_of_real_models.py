@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError
+from shardwise._testing.saved import allocator_peak
 from tests.large import large_from
 
 pytestmark = pytest.mark.plans
@@ -217,3 +218,47 @@ def test_cached_tensors_break_neither_a_plan_nor_a_real_step(mesh, plan_first, w
                 assert found.ranks[0].peak == found.ranks[1].peak > x.nbytes
             else:
                 assert_close(step(shardwise.shard(x, 0)).full_tensor(), want)
+
+
+@pytest.mark.mesh(2)
+def test_a_cached_tensor_that_the_plan_needs_whole_stays_deferred(mesh):
+    def model(x, reads):
+        mask = cached(len(x))
+        return x * mask + (mask.view(torch.int32).sum() + (mask * x.sum()).sum()) * 0 if reads else x * mask
+
+    cached, x = lru_cache(table), torch.ones(40, 40)
+    step = shardwise.split(model, 0, shardwise.init())
+    with large_from(2048):
+        step(x, False)
+        shardwise.plan(shardwise.split(model, 0), x, True, dim=0, ranks=2)
+        with shardwise.no_gather(strict=True):
+            assert_close(step(x, False).full_tensor(), table(40))
+        assert_close(cached(40).clone(), table(40))
+
+
+class Edges(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("features", torch.randn(4096, 64))
+        self.mlp = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
+
+    def forward(self, x):
+        i = torch.arange(len(x))
+        return (x + self.mlp(self.features)) * (i[:, None] >= i[:256] * 16).float()[:, :64]
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.cpu_only
+def test_the_memory_of_deferred_tensors_is_that_of_a_real_step(mesh):
+    def step(x):
+        model(x).square().sum().backward()
+
+    shardwise.init()
+    model, whole = shardwise.split(Edges(), 0), torch.ones(4096, 64)
+    planned, x = shardwise.plan(step, whole, dim=0, ranks=2).ranks[mesh.get_rank()], shardwise.shard(whole, 0)
+    step(x)
+    with shardwise.trace() as t:
+        step(x)
+    held = sum(t.nbytes for t in (x.to_local(), *model.state_dict().values()))
+    assert planned.records == t.records
+    assert planned.peak == pytest.approx(held + min(allocator_peak(lambda: step(x)) for _ in range(3)), rel=0.05)

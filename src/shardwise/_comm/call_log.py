@@ -19,6 +19,9 @@ from shardwise._errors import ShardError
 
 KEPT = 2048
 """How many entries a log keeps. A peer's report is of use only while this rank is less than that far ahead of it."""
+REVIEWED = 256
+REVIEWERS: list[Callable[["CallLog"], None]] = []
+"""These see a log each time that it has `REVIEWED` more entries, which is at the same call on all its ranks."""
 FEW_PEERS = 8
 """In a group of up to so many, each rank checks all others. In a larger one it checks its two neighbours."""
 
@@ -84,6 +87,9 @@ class CallLog:
         if self.failure:
             raise self.failure()
         number = self.count + 1
+        if not number % REVIEWED:
+            for review in REVIEWERS:
+                review(self)
         self.hash = (self.hash * 0x1F3D5B79A3C5 + _signature(label, dtype) + 1) % _PRIME
         entry = Entry(number, self.hash, label, dtype, at or place_of(sys._getframe(1)), sizes, text)
         # The watchdog's thread reads the count first, so that comes last.

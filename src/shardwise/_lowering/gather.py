@@ -26,6 +26,7 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed, whole
 from shardwise._tensor.materialized import overwrite
 from shardwise._tensor.placements import placements_of
+from shardwise._tensor.scope import SCOPE
 
 WARNED: set[tuple[str, int | None, str]] = set()
 """The file, the line, and the op or the kind of warning."""
@@ -92,7 +93,7 @@ def gather_warning(
     quiet = guessed and (not is_large([count], 1) or guard_or_false(count <= piece_bytes))
     # Dynamo's own run has yet to split what the model makes.
     quiet = quiet or (guessed and call.traced and not is_past_dynamo())
-    gather = _Gather(str(call.op), f"{tensors}, {size:,} bytes", to_align, len(operands), quiet)
+    gather = _Gather(str(call.op), f"{tensors}, {size:,} bytes", _reason(call, to_align), len(operands), quiet)
     if not call.traced:
         return gather.announce
 
@@ -104,23 +105,33 @@ def gather_warning(
     return trace
 
 
+def _reason(call: Call | Caller, to_align: bool) -> str:
+    if isinstance(call, Call) and not (call.traced or SCOPE.in_model):
+        written = [o.tensor for o in call.operands if parameters_of(call.op)[o.name].written]
+        if any(type(x) is not ShardTensor and is_large(x.shape, x.itemsize) for x in written):
+            return "to write into a plain tensor. Wrap the model or the loss that makes that with shardwise.split"
+    if to_align:
+        return "because the operands are split along dims that do not match. Split them alike"
+    return "because it cannot work on these pieces. Redistribute to a dim that the op treats independently"
+
+
 class _Gather(NamedTuple):
     op: str
     what: str
-    to_align: bool
+    reason: str
     operands: int
     quiet: bool
 
     def announce(self) -> None:
         if not self.quiet:
-            _warn(self.op, self.what, self.to_align)
+            _warn(self.op, self.what, self.reason)
         self._tell_observers()
 
     def warn_for_graph(self) -> None:
         """One compilation runs the op several times, and only Dynamo's run knows the user's line."""
         anywhere = "", None, self.op
         if not self.quiet and (traced_stack() or no_gather._depth or anywhere not in WARNED):
-            _warn(self.op, self.what, self.to_align)
+            _warn(self.op, self.what, self.reason)
             WARNED.add(anywhere)
 
     def announce_in_graph(self, x: Tensor, numbers: list[int]) -> Transfer:
@@ -147,13 +158,8 @@ def warn_of_gathers(call: Call, moves: Iterable[tuple[Operand, Layout]], to_alig
         warn()
 
 
-def _warn(op: str, what: str, to_align: bool) -> None:
+def _warn(op: str, what: str, reason: str) -> None:
     site = user_frame()
-    reason = (
-        "because the operands are split along dims that do not match. Split them alike"
-        if to_align
-        else "because it cannot work on these pieces. Redistribute to a dim that the op treats independently"
-    )
     message = (
         f"{op} at {site.filename}:{site.lineno} gathers {what}, {reason}, or call full_tensor() to gather on purpose."
     )

@@ -1,28 +1,55 @@
 """Warnings for what is right, but keeps memory or time from falling with the ranks. Only large calls are watched."""
 
 import math
+import sys
+import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
+from traceback import FrameSummary, walk_stack
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise._comm.call_log import DEBUG, ERROR, INPUT, REVIEWED, REVIEWERS, CallLog
+from shardwise._comm.callers import owner_of
 from shardwise._comm.observers import ACTIVITY
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import current_node, tree_leaves
+from shardwise._compat.dispatcher import current_node, is_traced, tree_leaves
+from shardwise._compat.nodes import MODULE_CODE
 from shardwise._compat.tracing import is_past_dynamo, size_hint, stack_of_graph_node
 from shardwise._errors import ScalingWarning
 from shardwise._lowering.call import Call, Slot
 from shardwise._lowering.gather import WARNED, no_gather
+from shardwise._lowering.origins import in_words, origins_of, splitting
 from shardwise._lowering.registry import Program
 from shardwise._lowering.user_line import user_frame
 from shardwise._sharding import Layout, MeshInfo, guessing
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import is_weight, takes_split_gradient
+from shardwise._tensor.scope import SCOPE
 
+MATTERS = 8
+"""A whole tensor shows in the peak once it is so many times a rank's piece of an activation."""
+MANY = 1500
+"""So many collectives from one line, in one call of a model, are more than its layers would make."""
+
+_OF_LAYERS = "halo", "ring", "balance", "mask", "bucket", INPUT, ERROR, DEBUG
+"""These kinds of entry are never the steps of a loop along the split dim."""
 _ONE_LINE = "Wrap the model with shardwise.split"
+_IF_AN_INPUT = "If it is an input, pass it through shardwise.shard."
+_WITHOUT_ORIGIN = f"{_IF_AN_INPUT} If the model draws it at random, only a draw such as randn_like(x) is split."
+
+
+class _Latest(threading.local):
+    piece = 0
+    """The bytes of an even piece of the split operand of the latest large op."""
+
+
+_LATEST = _Latest()
 
 
 def _bytes_of(shape: Sequence[int], itemsize: int) -> int:
@@ -42,17 +69,39 @@ def _is_heard(mesh: MeshInfo, traced: bool) -> bool:
     return not (traced and is_past_dynamo())
 
 
-def warn_of_scaling(kind: str, op: object, problem: str, on_all_ranks: bool = True) -> None:
-    """Once for each line, or for work on one rank once for each file, since every later layer then has the same."""
-    site = user_frame()
-    message = f"{op} at {site.filename}:{site.lineno} {problem}"
-    if no_gather._strict_depth and on_all_ranks:
+def matters(count: int) -> bool:
+    """Whether so many bytes stand out beside this rank's part of the activations."""
+    return count >= max(guessing.LARGE, MATTERS * _LATEST.piece)
+
+
+def warn_of_scaling(
+    kind: str,
+    op: object,
+    problem: str | Callable[[], str | None],
+    on_all_ranks: bool = True,
+    elements: int = 0,
+    site: FrameSummary | None = None,
+) -> None:
+    """Warn once for each cause. `problem` may be a function, which gives None if there turns out to be none.
+
+    A line warns once. So does a whole tensor of so many `elements`, since the lines that use it, or what is made of it,
+    would only repeat that. Work on one rank and a loop each warn once in all: every later line has the same.
+    """
+    site = site or user_frame()
+    line = site.filename, site.lineno
+    causes = (
+        [("", None, kind)] if kind in ("alone", "loop") else [(*line, kind), *[("", elements, kind)] * bool(elements)]
+    )
+    refuses = no_gather._strict_depth and on_all_ranks
+    if not refuses and (WARNED.intersection(causes) or (kind == "whole" and any(key[:2] == line for key in WARNED))):
+        return
+    if (text := problem() if callable(problem) else problem) is None:
+        return
+    message = f"{op} at {site.filename}:{site.lineno} {text}"
+    if refuses:
         raise refusal(f"Inside no_gather(strict=True): {message}")
-    key = site.filename, None if kind == "alone" else site.lineno, kind
-    gathered = any(earlier[:2] == key[:2] for earlier in WARNED)
-    if key not in WARNED and not (kind == "whole" and gathered):
-        warnings.warn_explicit(message, ScalingWarning, site.filename, site.lineno or 0)
-        WARNED.add(key)
+    warnings.warn_explicit(message, ScalingWarning, site.filename, site.lineno or 0)
+    WARNED.update(causes)
 
 
 def watched(call: Call, program: Program) -> Program:
@@ -70,6 +119,7 @@ def watched(call: Call, program: Program) -> Program:
     is_layer = any(not o.layout.splits and o.tensor.ndim > 1 and type(o.tensor) is not Deferred for o in call.operands)
 
     def watching(*args: Any, **kwargs: Any) -> Any:
+        _LATEST.piece = piece
         results = program(*args, **kwargs)
         if _is_heard(mesh, traced):
             for x in tree_leaves(results):
@@ -86,8 +136,9 @@ def _look_at(op: object, x: Tensor, mesh: MeshInfo, piece: int, is_layer: bool) 
         return
     splits = x._spec.layout.splits if type(x) is ShardTensor else ()
     if not splits and size >= piece:
-        remedy = "Start from a split tensor" if mesh.keeps_split else f"{_ONE_LINE}, which keeps such results split"
-        warn_of_scaling("whole", op, f"gives a result {_described(x)}, that is whole on every rank. {remedy}.")
+        remedy = "Split another dim" if mesh.keeps_split else f"{_ONE_LINE}, which keeps such results split"
+        problem = f"gives a result {_described(x)}, that is whole on every rank. {remedy}."
+        warn_of_scaling("whole", op, problem, elements=size // x.itemsize)
     elif is_layer and splits and all(max(map(size_hint, s.sizes)) == size_hint(s.total) for s in splits):
         remedy = (
             "Split another dim" if mesh.keeps_split else f"{_ONE_LINE}, which evens such pieces, or split another dim"
@@ -114,22 +165,53 @@ def cut_warning(call: Call, cuts: Sequence[tuple[Slot, Layout]]) -> Callable[[An
 
 
 def _look_at_operand(op: object, x: Tensor, layout: Layout, mesh: MeshInfo) -> None:
-    if type(x) is Deferred or is_weight(x):
-        return
-    if x.requires_grad and torch.is_grad_enabled() and not takes_split_gradient(x, layout):
-        warn_of_scaling(
-            "backward",
-            op,
-            f"uses a piece of a plain tensor {_described(x)}, whose gradient backward will gather on every rank. "
-            "Split that tensor, as in nn.Parameter(shardwise.shard(weight.detach(), dim)).",
-        )
+    if type(x) is Deferred or is_weight(x) or (SCOPE.read and not SCOPE.in_model):  # the last is a pipeline's noise
         return
     held = _bytes_of([n for n, step in zip(x.shape, x.stride(), strict=True) if size_hint(step)], x.itemsize)
-    if held >= guessing.LARGE:
-        remedy = "" if mesh.keeps_split else f" If the model makes it, {_ONE_LINE[0].lower()}{_ONE_LINE[1:]}."
-        warn_of_scaling(
-            "whole",
-            op,
-            f"uses only a piece of a tensor {_described(x)}, that is whole on every rank. "
-            f"Split it with shardwise.shard.{remedy}",
-        )
+    gathers = x.requires_grad and torch.is_grad_enabled() and not takes_split_gradient(x, layout)
+    if not gathers and held < guessing.LARGE:
+        return
+
+    def problem() -> str | None:
+        origins = origins_of(x)
+        own = next((origin for origin in origins if origin.is_same), None)
+        if own and mesh.keeps_split and not matters(held):  # like a weight, it takes no more memory in a step
+            return None
+        if own or SCOPE.in_model or (mesh.keeps_split and is_traced(x)):
+            remedy = splitting(origins, x, layout.split_dims[0]) or _WITHOUT_ORIGIN
+        else:
+            remedy = f"Wrap the model or the loss that makes it with shardwise.split. {_IF_AN_INPUT}"
+        state = "whose gradient backward will gather" if gathers else "that is whole"
+        return f"uses only a piece of a tensor {_described(x)}, {state} on every rank. {in_words(origins)}{remedy}"
+
+    warn_of_scaling("whole", op, problem, elements=_bytes_of(x.shape, 1))
+
+
+def _look_for_loop(log: CallLog) -> None:
+    """Count the latest collectives by line, if one call of a model has made them all."""
+    if not log.peers or (call := _running_model()) is None:
+        return
+    # The count is kept in the call's frame, and so ends with it.
+    counts = call.f_locals.setdefault("shardwise: collectives", {})
+    last, lines = counts.get(log.name, (None, Counter()))
+    counts[log.name] = log.count, lines
+    if last == log.count - REVIEWED:
+        lines.update(entry.place for entry in log.latest(REVIEWED) if entry.label[0] not in _OF_LAYERS)
+    for place, count in lines.most_common(1):
+        file, _, line = place.rpartition(":")
+        if count >= MANY and file:
+            problem = (
+                f"has made {count:,} collectives in one call of the model, each of which waits for the other ranks. "
+                "If it is in a loop along the split dim, split another dim, such as the batch or the channels."
+            )
+            warn_of_scaling("loop", "The line", problem, site=FrameSummary(file, int(line), "", lookup_line=False))
+
+
+def _running_model() -> FrameType | None:
+    """The frame of the outermost module's call, or else that of a function which `split` has wrapped."""
+    frames = [frame for frame, _ in walk_stack(sys._getframe(1))][::-1]
+    entries = (frame for frame in frames if owner_of(frame.f_code.co_filename).startswith("shardwise/_api/split/"))
+    return next((frame for frame in frames if frame.f_code is MODULE_CODE), None) or next(entries, None)
+
+
+REVIEWERS.append(_look_for_loop)

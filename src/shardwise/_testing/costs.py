@@ -14,6 +14,7 @@ from shardwise._comm.observers import OBSERVERS
 from shardwise._compat.dataless import TorchDispatchMode
 from shardwise._compat.dispatcher import Op, tree_leaves
 from shardwise._testing.counting import does_work
+from shardwise._tools.dry_run import LAZY_CLONE
 from shardwise._tools.memory_tracker import MemoryTracker
 from shardwise._tools.sites import Site, Sites
 from shardwise._tools.text import amount, counted, table
@@ -113,7 +114,9 @@ class _Meter(TorchDispatchMode):
             return result
         module = self.sites.here().module or NO_MODULE
         for x in new:
-            if id(x.untyped_storage()) not in self.tracker.entries:
+            if op is LAZY_CLONE:
+                self.tracker.add_lazy_clone(x.untyped_storage(), args[0].untyped_storage(), Site(module=module), True)
+            elif id(x.untyped_storage()) not in self.tracker.entries:
                 self.tracker.add(x.untyped_storage(), Site(module=module), known=True)
         if works and (formula := flop_registry.get(_FORMULAS.get(op.overloadpacket, op.overloadpacket))):
             self.work[module] += formula(*args, **kwargs, out_val=result)

@@ -18,9 +18,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from shardwise._compat.dataless import TorchDispatchMode
 from shardwise._compat.dispatcher import Op, schema_of, tree_leaves, without_modes
 from shardwise._compat.worlds import pretended_world
+from shardwise._tensor.deferred import Deferred
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NO_WORK = ("empty", "_unsafe_view", "resize_", "set_")
+_NO_WORK = ("empty", "_unsafe_view", "resize_", "set_", "_lazy_clone")
 
 
 class Kernels(TorchDispatchMode):
@@ -39,7 +40,7 @@ class Kernels(TorchDispatchMode):
         return self.names.total()
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+        if any(kind is Deferred or hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented
         result = op(*args, **(kwargs or {}))
         if does_work(op):

@@ -12,11 +12,13 @@ from torch.nn.parameter import is_lazy
 
 from shardwise._api.local_map.wrapper import local_map
 from shardwise._api.nests import leaves_of, mapped
+from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.functions import full
 
 TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}
 """By the bytes of a real number."""
-Values = dict[str, Tensor]
+Values = dict[str, Any]
+"""Tensors by name, and None for one that cannot be had."""
 
 
 @dataclass
@@ -107,7 +109,10 @@ def _differentiate(visits: list[Visit]) -> None:
     outputs = [full(y) for y in visits[-1].given.values() if y.requires_grad]
     weights = [torch.randn(y.shape, dtype=y.dtype, generator=generator, device="cpu").to(y.device) for y in outputs]
     tables = [table for visit in visits for table in (visit.given, visit.gradients)]
-    sources = {id(x): x for table in tables for x in table.values() if x.requires_grad}
+    for table in tables:  # no rank has the whole gradient of a deferred tensor, so the weights behind it stand for that
+        for name in [name for name, x in table.items() if type(x) is Deferred]:
+            table[name] = None
+    sources = {id(x): x for table in tables for x in table.values() if x is not None and x.requires_grad}
     for x in sources.values():
         x.retain_grad()
         x.grad = None
@@ -116,6 +121,8 @@ def _differentiate(visits: list[Visit]) -> None:
     grads = {key: full(x.grad) for key, x in sources.items() if x.grad is not None}
     for table in tables:
         for name, x in list(table.items()):
+            if x is None:
+                continue
             if x.is_floating_point() or x.is_complex():
                 table[name] = grads[id(x)] if id(x) in grads else torch.zeros(x.shape, dtype=x.dtype, device=x.device)
             else:
@@ -143,6 +150,8 @@ def _largest(x: Tensor) -> float:
 
 
 def _problems(got: Values, want: Values, tolerance: float | None, floor: float) -> Iterator[str]:
+    lacking = {name for name, x in got.items() if x is None}
+    got, want = ({name: x for name, x in side.items() if name not in lacking} for side in (got, want))
     if got.keys() != want.keys():
         yield f"it has {list(got)} in place of {list(want)}"
         return

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import torch
 
 from shardwise._comm import reduce, reshard
+from shardwise._lowering.deferred import nodes
 from shardwise._lowering.dispatch import intercept_ops
 from shardwise._ops.attention import balance, blocks, cover, sdpa, strategy, team, tiles
 from shardwise._ops.norm import moments
@@ -18,6 +19,7 @@ from shardwise._tensor import buckets
 
 _NAMES = {
     guessing: "LARGE",
+    nodes: "COPIED_BYTES",
     reshard: "PACKED_BYTES RUN_BYTES DEVICE_RUNS",
     reduce: "STACKED_BYTES PAIRED_BYTES",
     buckets: "BUCKET_BYTES",
@@ -71,7 +73,7 @@ def as_at_real_sizes(positions: int) -> dict[str, int]:
     A tensor with more than one float for each position is then large, and a few numbers for each channel are not.
     """
     large = max(4 * positions + 1, 64)
-    values = dict.fromkeys(["LARGE", "RUN_BYTES", "BUCKET_BYTES", "CPU_BLOCK", "DEVICE_BLOCK"], large)
+    values = dict.fromkeys(["LARGE", "COPIED_BYTES", "RUN_BYTES", "BUCKET_BYTES", "CPU_BLOCK", "DEVICE_BLOCK"], large)
     values |= dict.fromkeys(["PACKED_BYTES", "STACKED_BYTES", "PAIRED_BYTES", "VECTORISED_FROM"], large // 8)
     values |= LONG_SEQUENCES | {"COPY_BYTES": 0, "DEVICE_RUNS": 1}
     # A few tiles, as in a real call, and not thousands of small ones.

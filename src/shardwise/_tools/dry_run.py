@@ -18,6 +18,7 @@ from shardwise._compat.dispatcher import Op, schema_of, tree_leaves, tree_map_on
 from shardwise._compat.worlds import finished_work
 from shardwise._errors import ShardError
 from shardwise._lowering.call import tensors_in
+from shardwise._tensor.deferred import Deferred
 from shardwise._tools.assumptions import Reads, is_true_if_finite, keeping_every_element
 from shardwise._tools.memory_tracker import STATE, Entry, MemoryTracker
 from shardwise._tools.sites import Sites
@@ -31,6 +32,7 @@ INDEX_GROWTH = 4
 
 _READ = torch.ops.aten._local_scalar_dense.default
 _FRESH = torch.ops.aten.lift_fresh.default
+LAZY_CLONE = torch.ops.aten._lazy_clone.default
 
 
 def _grouped_product(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
@@ -117,7 +119,7 @@ class DryRun(TorchDispatchMode):
             set_version(x, version)
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+        if any(kind is Deferred or hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
         if op.is_view and op is not _FRESH:
@@ -126,6 +128,8 @@ class DryRun(TorchDispatchMode):
                 return op(*args, **kwargs)
             with self:
                 return op.decompose(*args, **kwargs)
+        if op is LAZY_CLONE:
+            return self._lazy_clone(args[0])
         if op.namespace == "c10d":
             return self._communicated(op, args)
         operands: list[Tensor] = []
@@ -183,6 +187,16 @@ class DryRun(TorchDispatchMode):
             self.tracker.briefly(site, extra)
         return results
 
+    def _lazy_clone(self, x: Tensor) -> Tensor:
+        storage, known = x.untyped_storage(), self._entry(x).known
+        if known:
+            clone: Tensor = LAZY_CLONE(x)
+        else:
+            clone = _dataless(OutputShape((0,), (1,), x.dtype, storage.nbytes()), x.device)
+            clone = clone.as_strided(x.shape, x.stride(), x.storage_offset())
+        self.tracker.add_lazy_clone(clone.untyped_storage(), storage, self.sites.here(), known)
+        return clone
+
     def _picked(self, op: Op, args: Any, device: torch.device) -> Tensor:
         largest, site = keeping_every_element(op, args), self.sites.here()
         if largest is None:
@@ -213,6 +227,7 @@ class DryRun(TorchDispatchMode):
 
     def _before_write(self, x: Tensor, entry: Entry, known: bool) -> None:
         storage = x.untyped_storage()
+        self.tracker.before_write(entry)
         if entry.borrowed:
             if not x.is_inference():
                 self._versions.setdefault(id(x), (x, version_of(x)))

@@ -26,6 +26,9 @@ class Entry:
     is_true_if_finite: bool = False
     """Whether it holds the result of a test for NaN and infinity."""
     watch: object = None
+    shares: UntypedStorage | None = None
+    """For a lazy clone, the storage whose memory it keeps alive. It has no bytes of its own until either is written."""
+    clones: tuple["Entry", ...] = ()
     ranks: int = 1
     """How many share it out, as FSDP2 would."""
 
@@ -40,15 +43,32 @@ class MemoryTracker:
         self._log: list[tuple[Entry, int]] = []
 
     def add(self, storage: UntypedStorage, site: Site, known: bool, borrowed: bool = False) -> Entry:
+        return self._watched(storage, Entry(site, storage.nbytes(), known, borrowed))
+
+    def _watched(self, storage: UntypedStorage, entry: Entry) -> Entry:
         key = id(storage)
-        entry = self.entries[key] = Entry(site, storage.nbytes(), known, borrowed)
+        self.entries[key] = entry
         entry.watch = weakref.ref(storage, lambda _: self._release(key))
         self._log.append((entry, entry.bytes))
         return entry
 
+    def add_lazy_clone(self, clone: UntypedStorage, original: UntypedStorage, site: Site, known: bool) -> None:
+        entry = self._watched(clone, Entry(site, 0, known, shares=original))
+        if source := self.entries.get(id(original)):
+            source.clones = (*(other for other in source.clones if other.shares is not None), entry)
+
+    def before_write(self, entry: Entry) -> None:
+        """The lazy clones of a storage keep its old memory."""
+        if clones := [clone for clone in entry.clones if clone.shares is not None]:
+            clones[-1].bytes = entry.bytes
+            self._log.append((clones[-1], entry.bytes))
+        for clone in clones:
+            clone.shares = None
+        entry.clones = ()
+
     def _release(self, key: int) -> None:
         entry = self.entries.pop(key)
-        entry.watch = None
+        entry.watch = entry.shares = None
         self._log.append((entry, -entry.bytes))
 
     @property

@@ -1,12 +1,12 @@
 """Putting back the training state that a rehearsed step changes.
 
 A step may close over anything, and drops gradients before any op shows whose they are. So this finds all modules,
-optimizers, schedulers, gradient scalers and leaves of the process.
+optimizers, schedulers, gradient scalers and leaves of the process, and the deferred tensors that a model has cached.
 """
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -16,10 +16,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from shardwise._compat.dataless import swap_contents, without_subclasses
+from shardwise._lowering.deferred.aliases import Aliases, aliases_of
+from shardwise._lowering.deferred.nodes import Node
+from shardwise._lowering.deferred.views import View
+from shardwise._tensor.deferred import Deferred
 from shardwise._tools.caches import Caches
 from shardwise._tools.dry_run import dataless_like
 
-_HOLDERS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
+_HOLDERS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler, Aliases, Node, View)
 _PLAIN = (Tensor, nn.Parameter, nn.UninitializedParameter, nn.UninitializedBuffer)
 _DEPTH = 3
 """From an optimizer to its `state`, and on to that of one parameter."""
@@ -42,6 +46,7 @@ class Snapshot:
             tensors = [x for x in tensors if x.layout is torch.strided and not x.is_nested]
             self._leaves = [(x, x.data, x.grad, x.requires_grad) for x in tensors]
             self._meta = [x for x in tensors if x.is_meta and not nn.parameter.is_lazy(x)]
+        self._deferred = [x for x in found if type(x) is Deferred and not x.requires_grad]
         self._classes = [(thing, type(thing)) for thing in chain(holders, tensors)]  # a lazy one changes its class
 
     @contextmanager
@@ -51,7 +56,10 @@ class Snapshot:
         for pair in stand_ins:
             swap_contents(*pair)
         try:
-            yield
+            with ExitStack() as stack:
+                for x in self._deferred:
+                    stack.enter_context(aliases_of(x).set_aside(x))
+                yield
         finally:
             for pair in stand_ins:
                 swap_contents(*pair)

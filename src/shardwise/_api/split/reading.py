@@ -25,6 +25,7 @@ def reading() -> Iterator[None]:
 
 
 def _read(x: Any, use: str) -> Tensor:
-    if x._spec.layout.splits:
+    """A pipeline's own code reads only its finished pictures, which its caller has asked for whole."""
+    if x._spec.layout.splits and SCOPE.in_model:
         gather_warning(Caller(use, False), [Operand("self", Slot(0), x, x._spec.layout)])()
     return whole(x)

@@ -38,6 +38,7 @@ from shardwise._lowering.deferred.gradients import replace_history
 from shardwise._lowering.deferred.nodes import Filled, Joined, Node, Source
 from shardwise._lowering.deferred.ranges import Range
 from shardwise._lowering.deferred.views import View, reshaped
+from shardwise._lowering.deferred.warning import warn_if_computed_whole, with_origin
 from shardwise._sharding import Layout
 from shardwise._tensor.core import ShardTensor, become
 from shardwise._tensor.deferred import Deferred
@@ -88,6 +89,18 @@ class Aliases:
         forbid_data_ptr(x)
         return x
 
+    @contextmanager
+    def set_aside(self, x: Deferred) -> Iterator[None]:
+        """Meanwhile the object `x` stands for another tensor, so that it can be put back whatever it turns into."""
+        other = self._wrapper(Geometry(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype))
+        attributes = dict(vars(x))
+        swap_identities(x, other)
+        try:
+            yield
+        finally:
+            swap_identities(x, other)
+            x.__class__, x.__dict__, self._tensors[id(x)] = Deferred, attributes, x
+
     def node_of(self, x: Deferred) -> Node:
         """The value that `x` has now, with its history."""
         if self.node is None:
@@ -106,6 +119,8 @@ class Aliases:
     def piece(self, x: Deferred, value: Layout, grad: Layout | None) -> Tensor:
         tracks = grad is not None and x.requires_grad and torch.is_grad_enabled()
         axes = value.split_axes | {axis for axis, _ in (grad.partials if grad and tracks else ())}
+        if self.node is not None and self.stored is None:
+            warn_if_computed_whole(x._view.node(self.node), value)
         if self.node is None or not axes or value.partials:
             found = redistributed(x, value.reduced) if self.node and value.splits else self.value(x)
             return piece(found, value) if grad is None else to_local(found, value, grad)
@@ -285,7 +300,7 @@ def nodes_of(tensors: Sequence[Tensor], tracks: bool) -> list[Node]:
         # Gradient buckets know a weight by the tensor itself.
         return Source(x, (x if x.is_leaf else edge_to(x)) if tracks and x.requires_grad else None)
 
-    return [aliases_of(x).node_of(x) if type(x) is Deferred else source(x) for x in tensors]
+    return [aliases_of(x).node_of(x) if type(x) is Deferred else with_origin(source(x), x) for x in tensors]
 
 
 def aliases_of(x: Tensor) -> Aliases:
