@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import AttrSource
 from torch.fx import GraphModule
 
 from shardwise._compat.patches import CACHE, STAGES, install, needed_for, replaces
@@ -93,6 +95,21 @@ def _call_backend(original: Any, output: Any, /, *args: Any, **kwargs: Any) -> A
         for step in _AROUND:
             compile_graph = partial(step, compile_graph, module, inputs)
     return compile_graph()
+
+
+def read_inputs_through(cls: type, attribute: str) -> None:
+    """Have Dynamo take an instance of `cls` for the tensor in its `attribute`, which guards and graphs then get."""
+
+    @replaces("deferred inputs")
+    def wrap(original: Any, builder: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(value) is not cls:
+            return original(builder, value, *args, **kwargs)
+        meet_compiler()
+        builder.install_guards(GuardBuilder.TYPE_MATCH)
+        inner = type(builder)(builder.tx, AttrSource(builder.source, attribute))
+        variable = inner.wrap_tensor(getattr(value, attribute))
+        variable.source = builder.source  # Python code, as after a graph break, goes on with the instance itself
+        return variable
 
 
 def keep_whole_under_ddp() -> None:

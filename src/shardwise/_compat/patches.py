@@ -162,6 +162,11 @@ PATCHES = {
         "split model",
         "A checkpoint's second run is outside the model, and must split the tensors that its first run did.",
     ),
+    "deferred inputs": Patch(
+        f"{_VARIABLES}.builder:VariableBuilder._wrap",
+        "split model",
+        "Dynamo takes a subclass only if the graph is traced with it, and a deferred tensor must enter as a plain one.",
+    ),
     "backward hooks": Patch(
         "torch.utils.hooks:BackwardHook._apply_on_tensors",
         "sync",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -26,6 +27,9 @@ class Record(Protocol):
 
     def memory(self, x: Deferred, for_address: bool = False) -> Tensor:
         """The whole of `x`, in the memory that it has from now on. Its gradient goes to `x`."""
+
+    def view_of_memory(self, x: Deferred) -> Tensor:
+        """The same outside autograd, and `x` stays deferred."""
 
     def make_ordinary(self, x: Deferred) -> None:
         """Make this very object an ordinary tensor."""
@@ -65,6 +69,17 @@ class Deferred(Tensor):
     _record: Record
     _view: Any
     """Which view of the record's value this is."""
+
+    @property
+    @never_compile
+    def _graph_input(self) -> Tensor:
+        """What a compiled graph gets in its place. It stays deferred itself, so that the next call's guards pass."""
+        self._record.view_of_memory(self)
+        value = self._record.value(self)
+        value = value if value.requires_grad else value.detach()  # Dynamo would guard on a view's base too
+        vars(value)["_deferred"] = weakref.ref(self)
+        self._view.graph_input = value  # guards tell inputs apart by their ids, which are used again once free
+        return value
 
     # Torch's own versions of these read memory, and no op tells of that.
 

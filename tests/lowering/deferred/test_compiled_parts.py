@@ -1,0 +1,135 @@
+"""A tensor that eager code has left deferred enters a compiled region."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+
+import shardwise
+from shardwise._tensor.deferred import Deferred
+from tests.compare import check
+from tests.large import large_from, warned
+from tests.lowering.deferred.test_rows import ROWS, WIDTH, Maker, assert_same_gradients
+from tests.lowering.deferred.watching import LIMIT, randn
+
+
+def compiler(**options):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    return counter, lambda function: torch.compile(function, backend=counter, **{"fullgraph": True} | options)
+
+
+class Block(nn.Linear):
+    def forward(self, x, mask, tables, edges):
+        x = super().forward(x * tables[0] + tables[1]) * edges
+        return F.scaled_dot_product_attention(x[None], x[None], x[None], mask)[0]
+
+
+class Blocks(Maker):
+    def __init__(self):
+        super().__init__(None)
+        self.blocks = nn.ModuleList(Block(WIDTH, WIDTH).double() for _ in range(2))
+
+    def forward(self, x):
+        angles = torch.outer(self.at.double(), self.table[0].detach())
+        made = self.at[:, None] >= self.at, (angles.cos(), angles.sin()), self.mlp(self.features)
+        for block in self.blocks:
+            x = block(x, *made)
+        return x
+
+
+@pytest.mark.mesh(2)
+def test_blocks_that_are_compiled_one_by_one(mesh):
+    (counter, compiled), plain, model = compiler(), Blocks(), shardwise.split(Blocks(), 0, mesh)
+    for block in model.blocks:
+        block.forward = compiled(block.forward)
+    with large_from(LIMIT), warned() as seen:
+        for _ in range(2):
+            losses = [each(randn(ROWS, WIDTH).requires_grad_()).square().sum() for each in (model, plain)]
+            for loss in losses:
+                loss.backward()
+            assert_close(*losses)
+            assert_same_gradients(model, plain)
+    assert counter.frame_count == 1
+    assert {w.category for w in seen} == {shardwise.ScalingWarning}
+
+
+def written(grid, w):
+    grid[1:].add_(w[1:].sin())
+
+
+def with_a_break(grid, w):
+    total = grid.sum()
+    torch._dynamo.graph_break()
+    grid.add_(w.sin())
+    return total
+
+
+HELPERS = {
+    "read": lambda grid, w: grid.sin() * w,
+    "itself": lambda grid, w: grid,
+    "view": lambda grid, w: grid[2:].t(),
+    "written": written,
+    "break": with_a_break,
+}
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize("name", HELPERS)
+def test_a_compiled_helper(mesh, name, needs_grad):
+    def model(x, w, helper=HELPERS[name]):
+        grid = (w if needs_grad else w.detach()) * torch.ones(WIDTH)
+        assert (type(grid) is Deferred) == (helper is not HELPERS[name])
+        earlier, view = grid * 2, grid[:, :1]
+        result = helper(grid, w)
+        if result is not None:
+            result = result.add_(w[0, 0]).sum()
+        return x * grid + earlier + view, result
+
+    _, compiled = compiler(fullgraph=name != "break")
+    run, helper = shardwise.split(model, [0], mesh), compiled(HELPERS[name])
+    inputs = [randn(ROWS, WIDTH), randn(ROWS, 1).requires_grad_()]
+    with large_from(LIMIT), warned():
+        for stance in ("default", "fail_on_recompile"):
+            with torch.compiler.set_stance(stance):
+                check(model, inputs, inputs, run=lambda x, w: run(x, w, helper))
+
+
+@pytest.mark.mesh(2)
+def test_one_rank_may_call_a_compiled_helper(mesh):
+    largest = compiler()[1](lambda a, b: (a.max() + b.min(), a.detach()[0]))
+
+    def make(m):
+        hidden = m.mlp(m.features)
+        if mesh.get_rank() == 0 and type(hidden) is Deferred:
+            assert_close(largest(hidden, hidden)[0], hidden.max() + hidden.min())
+        return hidden
+
+    x = randn(ROWS, WIDTH)
+    with large_from(LIMIT), shardwise.no_gather(strict=True):
+        check(lambda m, x: m(x), [x], [x], shardwise.split(Maker(make), 0, mesh))
+
+
+class Cached(Maker):
+    def forward(self, x):
+        if not hasattr(self, "cos"):
+            self.register_buffer("cos", self.grid().detach().cos())
+            self.sin = self.grid().detach().sin()
+        return x * self.cos + self.sin * self.column, self.grid()
+
+
+@pytest.mark.mesh(2)
+def test_tables_from_an_eager_step_and_a_compiled_loss(mesh):
+    (counter, compiled), plain, model = compiler(), Cached(None), shardwise.split(Cached(None), 0, mesh)
+    loss_of = lambda y, grid: y.square().sum() + grid.sin().sum()  # noqa: E731
+    compiled_model, compiled_loss = compiled(model), compiled(loss_of)
+    with large_from(LIMIT), warned():
+        for run, loss in [(model, compiled_loss)] * 2 + [(compiled_model, loss_of)] * 2:
+            losses = loss(*run(randn(ROWS, WIDTH))), loss_of(*plain(randn(ROWS, WIDTH)))
+            assert_close(*losses)
+            sum(losses).backward()
+            assert_same_gradients(model, plain)
+    assert counter.frame_count == 2
