@@ -35,7 +35,7 @@ if torch._C._dispatch_has_backend_fallback(_KEY):
     )
 _LIBRARIES["_"].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
 
-_TRACED_TYPES = (FakeTensor, FunctionalTensor)
+TRACED_TYPES = (FakeTensor, FunctionalTensor)
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 current_node: Callable[[], Any] = torch._C._current_autograd_node
@@ -72,7 +72,7 @@ def without_modes() -> Iterator[list[Any]]:
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether `tensor` stands in for a real one. A wrapper around such a tensor says so by `_traced`."""
     kind = type(tensor)
-    return kind is not torch.Tensor and (kind in _TRACED_TYPES or getattr(tensor, "_traced", False))
+    return kind is not torch.Tensor and (kind in TRACED_TYPES or getattr(tensor, "_traced", False))
 
 
 def detached(tensor: torch.Tensor) -> torch.Tensor:

@@ -42,6 +42,16 @@ def fake_mode_of(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any]
     return torch._guards.detect_fake_mode(list(tensors))
 
 
+def tracing_mode() -> Any:
+    """The fake mode under which ops now run, as they do while a backend traces a graph, or None."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+
+
+def current_value(x: torch.Tensor) -> torch.Tensor:
+    """A traced tensor that later writes to `x` do not reach. A graph without writes needs no copy for that."""
+    return FunctionalTensor.to_functional(x.from_functional()) if type(x) is FunctionalTensor else x.clone()
+
+
 def mode_for(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     """What ops on `tensor` need. AOTAutograd flattens its results after it has left its own mode."""
     is_off = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is None

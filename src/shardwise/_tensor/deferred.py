@@ -19,6 +19,9 @@ from shardwise._tensor.subclasses import conversion_to
 class Record(Protocol):
     """What stands behind a deferred tensor and all its aliases."""
 
+    is_traced: bool
+    """Whether a backend has made it while tracing a graph. Such a tensor keeps its class when it gets memory."""
+
     def piece(self, x: Deferred, value: Layout, grad: Layout | None) -> Tensor:
         """`to_local`, or without `grad`, the same outside autograd."""
 
@@ -69,6 +72,10 @@ class Deferred(Tensor):
     _record: Record
     _view: Any
     """Which view of the record's value this is."""
+
+    @property
+    def _traced(self) -> bool:
+        return self._record.is_traced
 
     @property
     @never_compile

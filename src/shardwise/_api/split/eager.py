@@ -37,7 +37,7 @@ from shardwise._tensor.scope import SCOPE
 
 _ON_THE_WAY = "torch.overrides", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.utils._device"
 """These modules' frames lie between a caller and the mode."""
-_NEW = frozenset([Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full])
+NEW = frozenset([Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full])
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _OTHER_OPERATORS = "eq ne lt le gt ge neg invert abs getitem setitem"
@@ -59,31 +59,36 @@ class _Mode(TorchFunctionMode):
                 args = args[0], ordinary(args[1])
             return function(*args, **kwargs)
         if args and type(args[0]) is ShardTensor:
-            if function not in _NEW or has_split_dims_of(args[0], _size_among(args, kwargs)):
+            if function not in NEW or has_split_dims_of(args[0], _size_among(args, kwargs)):
                 return function(*args, **kwargs)
             name, bound = function.__name__, _bound(args[1:]) * _bound(kwargs.values())
         else:
-            name = _name_of(function)
+            name = name_of(function)
             bound = name and _bound(args) * _bound(kwargs.values())
         if not (name and bound * _WIDEST >= guessing.LARGE and _may_defer(sys._getframe(1), kwargs)):
             return function(*args, **kwargs)
-        if function in _NEW and type(args[0]) is ShardTensor:
-            args = torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]
-        try:
-            with deferring(name):
-                result = function(*args, **kwargs)
-        except RuntimeError as error:
-            if not is_about_missing_memory(error):
-                raise
-            # A few of torch's composite ops read memory by themselves, as `tensor_split` does that of its indices.
-            args, kwargs = tree_map_only(Deferred, ordinary, (args, kwargs))
-            return function(*args, **kwargs)
-        if args and type(args[0]) is Deferred:
-            args[0]._record.make_all_ordinary()
-        return result
+        return deferred_call(function, name, args, kwargs)
 
 
 never_compile(_Mode.__torch_function__)
+
+
+def deferred_call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call one of torch's functions on plain tensors, and defer those of its ops whose results are large."""
+    if function in NEW and type(args[0]) is ShardTensor:
+        args = torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]
+    try:
+        with deferring(name):
+            result = function(*args, **kwargs)
+    except RuntimeError as error:
+        if not is_about_missing_memory(error):
+            raise
+        # A few of torch's composite ops read memory by themselves, as `tensor_split` does that of its indices.
+        args, kwargs = tree_map_only(Deferred, ordinary, (args, kwargs))
+        return function(*args, **kwargs)
+    if args and type(args[0]) is Deferred:
+        args[0]._record.make_all_ordinary()
+    return result
 
 
 @contextmanager
@@ -117,7 +122,7 @@ def _follow_checkpoints() -> None:
 
 
 @lru_cache(maxsize=4096)
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     """Empty unless the function is torch's own arithmetic, which reads tensors through ops alone."""
     name, home = getattr(function, "__name__", ""), getattr(function, "__module__", None) or "torch"
     if isinstance(function, Op | OpFamily):

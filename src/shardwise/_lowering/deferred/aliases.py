@@ -20,6 +20,7 @@ from torch import Tensor
 
 from shardwise._comm.refusal import refusal
 from shardwise._compat.aliasing import is_held_by_torch, storage_id, swap_identities
+from shardwise._compat.checkpoints import outside_checkpoints
 from shardwise._compat.dispatcher import (
     INTERCEPTED,
     forbid_data_ptr,
@@ -31,7 +32,7 @@ from shardwise._compat.dispatcher import (
     tracking_versions,
     without_functions,
 )
-from shardwise._compat.tracing import base_of
+from shardwise._compat.tracing import base_of, tracing_mode
 from shardwise._lowering.call import Geometry
 from shardwise._lowering.deferred.evaluation import edge_to, evaluate, evaluate_whole, with_history
 from shardwise._lowering.deferred.gradients import replace_history
@@ -53,6 +54,7 @@ class Aliases:
 
     def __init__(self, node: Node) -> None:
         self.geometry, self.device, self.is_inference = node.geometry, node.device, node.modes.inference
+        self.is_traced = tracing_mode() is not None
         self.node: Node | None = node
         self.stored: Tensor | None = None
         """The memory, as a tensor of `geometry`."""
@@ -133,7 +135,7 @@ class Aliases:
                 box += [None] * split.strided + [(start, start + split.size(value.mesh))]
             if not value.on(dim):
                 shape, box = [*shape, size], [*box, None]
-        with _unseen():
+        with unseen():
             node = self.node_of(x) if len(shape) == x.ndim else reshaped(self.node_of(x), shape)
             local = evaluate(node, tuple(box), value.mesh.whole.summed_over(axes) if tracks else None)
             return local if len(shape) == x.ndim else local.reshape(value.local_shape(x.shape))
@@ -145,12 +147,12 @@ class Aliases:
         return evaluate_whole(x._view.node(self.node))
 
     def value(self, x: Deferred) -> Tensor:
-        with _unseen():
+        with unseen():
             return _as_history_of(x, self.values_of(x))
 
     def view_of_memory(self, x: Deferred) -> Tensor:
         """Outside autograd."""
-        with _unseen(), tracking_versions():
+        with unseen(), tracking_versions():
             if self.stored is None:
                 self.stored = self._computed()
             return self.stored.detach().as_strided(x.shape, x.stride(), x.storage_offset())
@@ -214,7 +216,7 @@ class Aliases:
             self._swap(x, _as_history_of(x, view))
 
     def make_all_ordinary(self) -> None:
-        if self.stored is None or in_function_forward():
+        if self.stored is None or in_function_forward() or self.is_traced:
             return
         tensors = list(self._tensors.values())
         bases = [id(base_of(x)) for x in tensors]
@@ -223,7 +225,7 @@ class Aliases:
             return
         self.set_node(None)
         base = self.stored
-        with _unseen(), torch.inference_mode(self.is_inference), torch.enable_grad():
+        with unseen(), torch.inference_mode(self.is_inference), torch.enable_grad():
             for x in sorted(tensors, key=lambda x: x._view.depth):
                 is_base, view = not x._view.depth, base.as_strided(x.shape, x.stride(), x.storage_offset())
                 self._swap(x, view if x._view.tracks and not is_base else view.detach())
@@ -285,9 +287,12 @@ def _as_history_of(x: Tensor, value: Tensor) -> Tensor:
 
 
 @contextmanager
-def _unseen() -> Iterator[None]:
-    """The ops inside are not deferred in turn."""
-    with skipping_interception(), without_functions():
+def unseen() -> Iterator[None]:
+    """The ops inside are not deferred in turn.
+
+    Nor does a checkpoint in a graph see them. Its second run gets the first run's views, and so would make other calls.
+    """
+    with skipping_interception(), without_functions(), outside_checkpoints() if tracing_mode() else nullcontext():
         yield
 
 

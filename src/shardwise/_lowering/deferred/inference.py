@@ -12,7 +12,7 @@ from torch import Tensor
 from shardwise._compat.aliasing import storage_id
 from shardwise._compat.dataless import uncached_fake_mode
 from shardwise._compat.dispatcher import Op, autocasting, skipping_interception, without_modes
-from shardwise._compat.tracing import reproxied
+from shardwise._compat.tracing import reproxied, tracing_mode
 from shardwise._lowering.call import Call, Geometry, Operand, Slot, parameters_of, tensors_in
 from shardwise._lowering.propagation import may_split
 from shardwise._lowering.writes import rule_for_write
@@ -43,14 +43,15 @@ class _PlainCall(Call):
     """As much of a call as a rule looks at."""
 
     def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.op, self.args, self.kwargs, self.traced = op, args, kwargs, False
+        self._mode = tracing_mode()
+        self.op, self.args, self.kwargs, self.traced = op, args, kwargs, self._mode is not None
         self.operands = [Operand(p.name, slot, x, _WHOLE) for p, slot, x in tensors_in(op, args, kwargs)]
         self.shares_memory = False
 
     @cached_property
     def _shape_only_result(self) -> Any:
         # Autocast passes over meta tensors.
-        mode = uncached_fake_mode() if autocasting() and self.operands else None
+        mode = self._mode or (uncached_fake_mode() if autocasting() and self.operands else None)
         storages = set()
 
         def without_data(operand: Operand) -> Tensor:
@@ -75,6 +76,8 @@ _STORING = Lock()
 
 def inferred(op: Op, args: Sequence[Any], kwargs: dict[str, Any], autocast: Any) -> Inferred | None:
     """None if that takes values, or if the call is wrong. Running it then gives torch's own result or error."""
+    if tracing_mode():  # its sizes are those of one trace
+        return None if _depends_on_values(op, args) else _infer(_PlainCall(op, args, kwargs))
     key = id(op), torch.get_default_dtype(), autocast, _key_of(args), _key_of(tuple(kwargs.items()))
     try:
         return _KNOWN[key]
@@ -85,6 +88,13 @@ def inferred(op: Op, args: Sequence[Any], kwargs: dict[str, Any], autocast: Any)
             del _KNOWN[next(iter(_KNOWN))]
         _KNOWN[key] = found
     return found
+
+
+def _depends_on_values(op: Op, args: Sequence[Any]) -> bool:
+    """Whether the result's shape does. Fake tensors do not fail then, but make a symbol that no node would give."""
+    if op is torch.ops.aten.index.Tensor:
+        return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+    return torch.Tag.dynamic_output_shape in op.tags
 
 
 def forget_inferred() -> None:
@@ -106,7 +116,11 @@ def _infer(call: _PlainCall) -> Inferred | None:
     tensors = result if isinstance(result, list | tuple) else [result]
     if any(x.layout is not torch.strided or x.is_quantized or x.is_conj() or x.is_neg() for x in tensors):
         return None
-    results = [out._replace(stride=tuple(map(reproxied, out.stride))) for out in call.outputs if out]
+    results = [
+        out._replace(stride=tuple(map(reproxied, out.stride)), offset=reproxied(out.offset))
+        for out in call.outputs
+        if out
+    ]
     rule = rule_for_write(call.op) if call.operands else None
     dims = rule and rule.relate(call)
 

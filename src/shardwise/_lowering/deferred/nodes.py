@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.device_cache import is_capturing
+from shardwise._comm.observers import is_pretended
 from shardwise._compat.aliasing import lazy_clone
 from shardwise._compat.checkpoints import saved_tensor_hooks
-from shardwise._compat.dispatcher import Op, autocasting, schema_of, unwrapped, version_of
+from shardwise._compat.dispatcher import Op, autocasting, is_traced, schema_of, unwrapped, version_of
+from shardwise._compat.tracing import current_value, tracing_mode
 from shardwise._lowering.call import Geometry
 from shardwise._lowering.deferred.inference import Inferred
 from shardwise._lowering.deferred.ranges import RANGES, Box, Work, by_labels, lengths, written_through
@@ -62,7 +64,7 @@ class Node:
         self.shape, self.stride, _, self.dtype = geometry
         self.device, self.operands, self.number = device, operands, next(_NUMBERS)
         self.needs_grad = needs_grad and (self.dtype.is_floating_point or self.dtype.is_complex)
-        self.modes, self.hooks = Modes.now(device), saved_tensor_hooks()
+        self.modes, self.hooks = Modes.now(device), None if tracing_mode() else saved_tensor_hooks()
         self.depth: int = 1 + max((x.depth for x in operands), default=0)
         self.is_heavy: bool = is_large(self.shape, self.dtype.itemsize) or any(x.is_heavy for x in operands)
         """Whether computing it whole takes a large tensor."""
@@ -129,8 +131,11 @@ class Source(Node):
 
 def _snapshot(x: Tensor) -> Tensor:
     """Torch copies a lazy clone's memory only if either tensor is written. It cannot see a write by NumPy, though."""
+    if is_traced(x):
+        return current_value(x)
     storage, own = x.untyped_storage(), _without_repeats(x)
-    sees_writes = storage.resizable() and "is_exposed" not in vars(storage) and not is_capturing(x.device)
+    is_torchs = storage.resizable() or is_pretended()  # the tensors of a plan have no memory to resize
+    sees_writes = is_torchs and "is_exposed" not in vars(storage) and not is_capturing(x.device)
     clone = lazy_clone(x) if sees_writes and own.nbytes >= COPIED_BYTES else None
     return own.clone().expand(x.shape) if clone is None else clone
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._compat.dispatcher import (
+    TRACED_TYPES,
     Op,
     current_node,
     in_forward_ad,
@@ -24,8 +25,9 @@ from shardwise._compat.dispatcher import (
     tree_map_only,
     without_functions,
 )
+from shardwise._compat.tracing import tracing_mode
 from shardwise._lowering.call import Geometry, Parameter, Slot, parameters_of, tensors_in
-from shardwise._lowering.deferred.aliases import ALIVE, aliases_of, deferred, nodes_of
+from shardwise._lowering.deferred.aliases import ALIVE, aliases_of, deferred, nodes_of, unseen
 from shardwise._lowering.deferred.evaluation import evaluate_whole
 from shardwise._lowering.deferred.gradients import give_history
 from shardwise._lowering.deferred.inference import Inferred, inferred
@@ -48,7 +50,7 @@ MOST_HELD = 4
 """So is a record whose sources take so many times the memory of its largest value."""
 
 _Operands = list[tuple[Parameter, Slot, Tensor]]
-_RECORDABLE = Tensor, nn.Parameter, Deferred
+_RECORDABLE = Tensor, nn.Parameter, Deferred, *TRACED_TYPES
 _FILLS = {"empty": None, "zeros": 0, "ones": 1, "full": None}
 
 
@@ -82,10 +84,11 @@ def above_autograd(op: Op, keys: Any, args: Sequence[Any], kwargs: dict[str, Any
             with deferring(None):
                 return op(*args, **kwargs)
         return _beside_split_tensors(op, args, kwargs, operands)
-    with skipping_interception(), without_functions():
+    with unseen():
         result = _recorded(op, args, kwargs, operands)
-        if result is not NotImplemented:
-            return result
+    if result is not NotImplemented:
+        return result
+    with skipping_interception(), without_functions():
         has_deferred = any(type(x) is Deferred for _, _, x in operands)
         if not (has_deferred and is_composite(op)):
             _give_memory_to_targets(op, operands)
@@ -218,6 +221,8 @@ def _is_worth_deferring(found: Inferred, tensors: list[Tensor]) -> bool:
 
 
 def _is_too_costly(node: Node) -> bool:
+    if tracing_mode():  # a graph holds no source for a record's sake
+        return node.depth > LONGEST
     record = node.record()
     largest = max(x.nbytes for x in record if not isinstance(x, Source))
     return node.depth > LONGEST or sum(x.extra_bytes for x in record if isinstance(x, Source)) > MOST_HELD * largest
@@ -250,7 +255,7 @@ def _written(tensors: list[Tensor], value: Node) -> Tensor:
 @never_compile
 def _below_autograd(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
-    if any(kind is not Deferred and kind is not Tensor for kind in types):
+    if any(kind not in _RECORDABLE for kind in types):
         return NotImplemented
     with without_functions():
         if op in RECORDED and (views := _views(op, args, kwargs)) is not None:
