@@ -185,7 +185,11 @@ class ShardTensor(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return asked_by_python(Tensor.data.__get__, self)  # type: ignore[attr-defined]
+        alias = asked_by_python(Tensor.data.__get__, self)  # type: ignore[attr-defined]
+        if "_local" in vars(alias) and not self._spec.traced:
+            # Ops save the piece for backward, so its version too must miss a write through this alias.
+            vars(alias)["_local"] = vars(alias)["_local"].data
+        return alias
 
     @data.setter
     def data(self, other: Tensor) -> None:
