@@ -61,8 +61,10 @@ def new_tensor(call: Call) -> Any:
 
 
 def has_split_dims_of(x: Any, shape: Sequence[int]) -> bool:
+    """As in torch's factories, a size in `shape` may be a tensor of one element or a NumPy integer."""
     dims = x._spec.layout.split_dims
-    return len(shape) == x.ndim and equal([shape[dim] for dim in dims], [x.shape[dim] for dim in dims])
+    sizes = [n if isinstance(n, torch.SymInt) else int(n) for n in shape]
+    return len(shape) == x.ndim and equal([sizes[dim] for dim in dims], [x.shape[dim] for dim in dims])
 
 
 def _is_for_plain_leaf() -> bool:
