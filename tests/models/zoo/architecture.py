@@ -10,6 +10,8 @@ WIDTH, LENGTH = 128, 2048
 """A float32 activation or position table of LENGTH x WIDTH is 1 MiB, from which on shardwise calls a tensor large."""
 SIDE, PATCH = 384, 8
 """An image of SIDE x SIDE pixels has a few more patches than LENGTH."""
+SAFE_BATCH = 2
+"""For a batch norm whose result is transposed to tokens. With one sample, torch's CPU kernel gives a wrong gradient."""
 RECURRENT = "Recurrent"
 
 Inputs = dict[str, Any]

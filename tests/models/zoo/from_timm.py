@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tests.models.zoo.architecture import PATCH, SIDE, WIDTH, Architecture
+from tests.models.zoo.architecture import PATCH, SAFE_BATCH, SIDE, WIDTH, Architecture
 
 
 def _build(variant: str, changes: dict[str, Any]) -> nn.Module:
@@ -17,9 +17,9 @@ def _build(variant: str, changes: dict[str, Any]) -> nn.Module:
     return create(num_classes=16, **changes)
 
 
-def _model(name: str, variant: str, side: int = 512, **changes: Any) -> Architecture:
+def _model(name: str, variant: str, side: int = 512, batch: int = 1, **changes: Any) -> Architecture:
     build = partial(_build, variant, changes)
-    return Architecture(f"timm.{name}", "timm", "timm", build, lambda: {"x": torch.randn(1, 3, side, side)}, 2)
+    return Architecture(f"timm.{name}", "timm", "timm", build, lambda: {"x": torch.randn(batch, 3, side, side)}, 2)
 
 
 isotropic = partial(_model, side=SIDE, img_size=SIDE, patch_size=PATCH, embed_dim=WIDTH, depth=2, num_heads=2)
@@ -49,5 +49,5 @@ ARCHITECTURES = [
     isotropic("DeiT", "deit_tiny_distilled_patch16_224"),
     isotropic("EVA02", "eva02_tiny_patch14_224"),
     isotropic("CaiT", "cait_xxs24_224"),
-    isotropic("XCiT", "xcit_nano_12_p8_224"),
+    isotropic("XCiT", "xcit_nano_12_p8_224", batch=SAFE_BATCH),
 ]

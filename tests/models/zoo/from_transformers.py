@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tests.models.zoo.architecture import LENGTH, PATCH, RECURRENT, SIDE, WIDTH, Architecture, Inputs
+from tests.models.zoo.architecture import LENGTH, PATCH, RECURRENT, SAFE_BATCH, SIDE, WIDTH, Architecture, Inputs
 
 VOCABULARY, WINDOW, PADDING, IGNORED = 256, 256, 200, -100
 PAD, END, IMAGE, VIDEO, IMAGE_START, IMAGE_END, FIRST_WORD = range(1, 8)
@@ -113,8 +113,8 @@ def _image(side: int = SIDE, batch: int = 1) -> Inputs:
     return {"pixel_values": torch.randn(batch, 3, side, side)}
 
 
-def _labelled_image(side: int = SIDE) -> Inputs:
-    return _image(side) | {"labels": torch.ones(1, dtype=torch.int64)}
+def _labelled_image(side: int = SIDE, batch: int = 1) -> Inputs:
+    return _image(side, batch) | {"labels": torch.ones(batch, dtype=torch.int64)}
 
 
 def _segmented_image(batch: int = 1) -> Inputs:
@@ -224,12 +224,12 @@ ARCHITECTURES = [
     classifier("Beit", use_relative_position_bias=True),
     pyramid("Swinv2", image_size=512, **SWIN),
     pyramid("ConvNextV2", patch_size=4, **STAGES),
-    _models("Vision", partial(_labelled_image, 256), 2)(
+    _models("Vision", partial(_labelled_image, 256, SAFE_BATCH), 2)(
         "CvtForImageClassification", depth=[1, 2, 3], embed_dim=[64] * 3, num_heads=[1] * 3, drop_path_rate=[0.0] * 3
     ),
     pyramid("MobileViT", patch_size=2, hidden_sizes=[32, 48, 64], neck_hidden_sizes=[8, 8, 16, 24, 32, 48, 64]),
     vision("DINOv3ViTModel", training=False, num_register_tokens=4),
-    vision("ViTMAEForPreTraining"),
+    _models("Vision", partial(_image, batch=4), 2)("ViTMAEForPreTraining"),  # its encoder sees a quarter of the patches
     vision("SamVisionModel", global_attn_indexes=[1], output_channels=32),
     vision("YolosForObjectDetection", image_size=[SIDE, SIDE]),
     vision("DetrForObjectDetection", backbone_config=RESNET | {"out_indices": [2]}),
