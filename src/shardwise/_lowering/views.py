@@ -15,6 +15,8 @@ from shardwise._lowering.functional import local_op
 from shardwise._lowering.gather import gather_warning
 from shardwise._lowering.propagation import loses_split, propagate
 from shardwise._lowering.registry import Alias, Dims, Program, Rule, lowering, rule_for
+from shardwise._lowering.reshape_gradients import remember_cuts, remembered_cuts
+from shardwise._sharding import Layout
 from shardwise._sharding.sizes import equal, known
 from shardwise._tensor.adoption import is_adopting_gradient
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
@@ -29,6 +31,9 @@ _WHOLE = Rule(
     ),
     takes_empty=True,
 )
+
+
+_RESHAPES = "view", "_reshape_alias", "squeeze"
 
 
 def lower_view(call: Call) -> Program:
@@ -58,6 +63,7 @@ def lower_view(call: Call) -> Program:
             warn = gather_warning(call, call.operands[:1])
     signed = x.is_complex() or call.op is torch.ops.aten._neg_view.default
     differentiable = call.op is not torch.ops.aten.detach.default
+    reshapes = bool(moved) and not call.traced and call.name in _RESHAPES and not (warn or base.layout.partials)
 
     def program(*args: Any, **kwargs: Any) -> Any:
         x = args[0]
@@ -72,6 +78,10 @@ def lower_view(call: Call) -> Program:
             x._was_viewed = True
             if x.requires_grad and torch.is_grad_enabled():
                 keep_gradient_in_place(x)
+        if reshapes:
+            remember_cuts(x)
+            if (cuts := remembered_cuts(specs[0].shape)) is not None and cuts.mesh is base.layout.mesh:
+                return _reshaped_to(x, specs[0], cuts, signed)
         materialized = MaterializedView(x, materialized_spec, fetch) if materialized_spec else x._materialized
         with tracking_versions():
             result = take(
@@ -82,6 +92,14 @@ def lower_view(call: Call) -> Program:
         return [_view(x, local, spec, materialized, signed) for local, spec in zip(result, specs, strict=True)]
 
     return program
+
+
+def _reshaped_to(x: ShardTensor, like: Spec, layout: Layout, signed: bool) -> ShardTensor:
+    """The view of `x` that has the geometry of `like`, materialised in `layout`."""
+    spec = spec_of(like.shape, like.stride, like.offset, like.dtype, layout, False)
+    materialized = MaterializedView(x, spec.dense)
+    with tracking_versions():
+        return _view(x, materialized.local.view_as(materialized.local), spec, materialized, signed)
 
 
 def _refuse_bounds_out_of_sight(call: Call) -> None:

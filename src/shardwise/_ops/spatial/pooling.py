@@ -45,7 +45,7 @@ class _Pooling(NamedTuple):
 
     windows: Windows
     forward: Callable[..., Any]
-    backward: Callable[..., Tensor]
+    backward: Any
     options: list[Any]
     """The arguments after the tensors, with the padding that is left to the local op."""
     lifted: bool
@@ -77,9 +77,8 @@ class _Pooling(NamedTuple):
                 call["count_include_pad"],
                 call.get("divisor_override"),
             ]
-        forward, backward = (
-            getattr(torch.ops.aten, family.format(len(kernel)) + end).default for end in ("", "_backward")
-        )
+        name = family.format(len(kernel))
+        forward, backward = getattr(torch.ops.aten, name).default, getattr(torch.ops.aten, f"{name}_backward")
         return _Pooling(Windows(call, layout, halo_specs, fill), forward, backward, options, lifted, call["ceil_mode"])
 
     def __call__(self, x: Tensor, dtype: torch.dtype) -> Any:
@@ -92,6 +91,19 @@ class _Pooling(NamedTuple):
         """The values, and for a maximum the indices."""
         found = self.forward(joined.unsqueeze(-2) if self.lifted else joined, *self.options)
         return tuple(t.squeeze(-2) if self.lifted else t for t in ((found,) if isinstance(found, Tensor) else found))
+
+    def gradient(self, grad: Tensor, x: Tensor, indices: list[Tensor]) -> Tensor:
+        """The gradient of the piece `x` joined with its halo."""
+        halo, again = self.windows.halo, torch.is_grad_enabled()
+        if again:  # torch's second derivative is zeros, and a rank without a halo gets those
+            like = exchange_halo(x, halo, None).to(grad.dtype)
+        else:
+            like = torch.empty(halo.extended, dtype=grad.dtype, device=grad.device, memory_format=memory_format_of(x))
+        grad, like, *indices = (t.unsqueeze(-2) if self.lifted else t for t in (grad, like, *indices))
+        # The kernel reads only the shape of its input, so that can hold the result.
+        out = {} if again else {"grad_input": like}
+        kernel = self.backward.default if again else self.backward.grad_input
+        return kernel(grad, like, *self.options, *indices, **out).view(halo.extended)  # type: ignore[no-any-return]
 
 
 class _Pool(torch.autograd.Function):
@@ -111,13 +123,10 @@ class _Pool(torch.autograd.Function):
         pooling, halo = ctx.pooling, ctx.pooling.windows.halo
         grad = ctx.zeros() if grad is None else grad  # the peers may have a gradient, and wait for this rank's
         x, *indices = ctx.saved_tensors
-        if torch.is_grad_enabled():  # torch's second derivative is zeros, and a rank without a halo gets those
-            like = exchange_halo(x, halo, None).to(grad.dtype)
-        else:
-            like = torch.empty(halo.extended, dtype=grad.dtype, device=grad.device, memory_format=memory_format_of(x))
-        grad, like, *indices = (t.unsqueeze(-2) if pooling.lifted else t for t in (grad, like, *indices))
-        of_joined = pooling.backward(grad, like, *pooling.options, *indices).view(halo.extended)
-        return halo_adjoint(of_joined.to(x.dtype), halo), None, None
+        ctx.maybe_clear_saved_tensors()
+        dtype, of_joined = x.dtype, pooling.gradient(grad, x, indices)
+        del x, indices  # the adjoint makes one more tensor of the piece's size
+        return halo_adjoint(of_joined.to(dtype), halo), None, None
 
 
 _pool = applier(_Pool, direct=True)
