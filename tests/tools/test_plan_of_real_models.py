@@ -236,6 +236,25 @@ def test_a_cached_tensor_that_the_plan_needs_whole_stays_deferred(mesh):
         assert_close(cached(40).clone(), table(40))
 
 
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("ranks", [1, 2, (2, 4)])
+def test_a_split_tensor_that_a_real_step_has_cached_is_planned_on_the_plans_ranks(mesh, ranks):
+    def step(x):
+        if not cached:
+            cached.append(x.exp())
+        cached[0] += 1
+        return (x * cached[0]).sum()
+
+    cached, whole = [], torch.zeros(800, 64)
+    x = shardwise.shard(whole, 0, mesh)
+    step(x)
+    if mesh.get_rank() == 0:
+        found = shardwise.plan(step, whole, dim=(0, 0) if ranks == (2, 4) else 0, ranks=ranks)
+        assert found.peak == pytest.approx(3 * whole.nbytes / math.prod(found.shape), rel=0.01)
+    x += 1
+    assert step(x) == 3 * whole.numel()
+
+
 class Edges(nn.Module):
     def __init__(self):
         super().__init__()

@@ -35,8 +35,9 @@ WARNED: set[tuple[str, int | None, str]] = set()
 class no_gather(ContextDecorator):
     """Within this context, an op that would gather a split tensor raises ShardError instead of warning.
 
-    With `strict`, so does whatever would give a ScalingWarning. It applies to the whole process, backward included.
-    Enter it outside compiled functions.
+    With `strict`, so does whatever would give a ScalingWarning. Leave it off for a job that keeps a large tensor whole
+    on purpose, and must only never send one. It applies to the whole process, backward included. Enter it outside
+    compiled functions.
     """
 
     __module__ = "shardwise"
@@ -91,7 +92,7 @@ def gather_warning(
     size = sum(size_hint(operand.tensor.numel()) * operand.tensor.itemsize for operand in operands)
     guessed, count = operands[0].layout.mesh.keeps_split, sum(o.tensor.numel() * o.tensor.itemsize for o in operands)
     quiet = guessed and (not is_large([count], 1) or guard_or_false(count <= piece_bytes))
-    # Dynamo's own run has yet to split what the model makes.
+    # Dynamo's own run defers nothing.
     quiet = quiet or (guessed and call.traced and not is_past_dynamo())
     gather = _Gather(str(call.op), f"{tensors}, {size:,} bytes", _reason(call, to_align), len(operands), quiet)
     if not call.traced:

@@ -34,7 +34,7 @@ from shardwise._tensor.scope import SCOPE
 
 MATTERS = 8
 """A whole tensor shows in the peak once it is so many times a rank's piece of an activation."""
-MANY = 1500
+MANY = 1000
 """So many collectives from one line, in one call of a model, are more than its layers would make."""
 
 _OF_LAYERS = "halo", "ring", "balance", "mask", "bucket", INPUT, ERROR, DEBUG
@@ -64,7 +64,7 @@ def _is_heard(mesh: MeshInfo, traced: bool) -> bool:
     """Not in backward, since forward has told of the cause, and in only one of a compilation's runs of an op."""
     if current_node() is not None or len(mesh.ranks) == 1:
         return False
-    if traced and mesh.keeps_split:  # Dynamo's run has yet to split what the model makes
+    if traced and mesh.keeps_split:  # Dynamo's own run defers nothing
         return bool(stack_of_graph_node())
     return not (traced and is_past_dynamo())
 
@@ -177,7 +177,9 @@ def _look_at_operand(op: object, x: Tensor, layout: Layout, mesh: MeshInfo) -> N
         own = next((origin for origin in origins if origin.is_same), None)
         if own and mesh.keeps_split and not matters(held):  # like a weight, it takes no more memory in a step
             return None
-        if own or SCOPE.in_model or (mesh.keeps_split and is_traced(x)):
+        if mesh.keeps_split and is_traced(x):
+            remedy = f"Compile the code that makes it too, with fullgraph=True. {_IF_AN_INPUT}"
+        elif own or SCOPE.in_model:
             remedy = splitting(origins, x, layout.split_dims[0]) or _WITHOUT_ORIGIN
         else:
             remedy = f"Wrap the model or the loss that makes it with shardwise.split. {_IF_AN_INPUT}"

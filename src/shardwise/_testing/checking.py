@@ -12,7 +12,9 @@ from torch import Tensor
 from shardwise._api.batches import shard
 from shardwise._api.dims import Dim, placements_for
 from shardwise._api.nests import leaves_of, mapped
+from shardwise._api.split.models import is_split
 from shardwise._api.start import init, mesh_for
+from shardwise._api.sync import sync
 from shardwise._lowering.gather import without_gather_warnings
 from shardwise._ops.random.keys import exact_random
 from shardwise._tensor.core import ShardTensor
@@ -108,6 +110,8 @@ def _run(step: Callable[[Any, Any, Any], Result], job: bytes, dim: Dim, kind: st
         ((), inputs) if isinstance(inputs, Mapping) else ((inputs,) if isinstance(inputs, Tensor) else inputs, {})
     )
     model = model.to(mesh_for("check", None).device_type) if isinstance(model, torch.nn.Module) else model
+    if kind and isinstance(model, torch.nn.Module) and is_split(model):  # a copy has lost its buckets
+        sync(model)
     torch.manual_seed(0)
     with exact_random() if kind else _as_one_process():
         return step(model, args, kwargs)

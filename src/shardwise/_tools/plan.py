@@ -186,7 +186,10 @@ class _Planner:
 
     def _simulated(self, rank: int, dry_run: DryRun) -> RankPlan:
         recorder = Recorder(self.sites, pretends=True)
-        with _as_rank(rank, self.shape, self.device, recorder) as mesh, self.snapshot.restoring(self.device):
+        with (
+            _as_rank(rank, self.shape, self.device, recorder) as mesh,
+            self.snapshot.restoring(self.device, mesh_info_of(mesh)),
+        ):
             try:
                 with self.sites.tagging(), trusting_classes(), dry_run:
                     self._run(mesh, dry_run, recorder)

@@ -1,7 +1,8 @@
 """Putting back the training state that a rehearsed step changes.
 
 A step may close over anything, and drops gradients before any op shows whose they are. So this finds all modules,
-optimizers, schedulers, gradient scalers and leaves of the process, and the deferred tensors that a model has cached.
+optimizers, schedulers, gradient scalers and leaves of the process, and the deferred and split tensors that a model
+may have cached.
 """
 
 import gc
@@ -15,11 +16,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from shardwise._compat.aliasing import swap_identities
 from shardwise._compat.dataless import swap_contents, without_subclasses
 from shardwise._lowering.deferred.aliases import Aliases, aliases_of
 from shardwise._lowering.deferred.nodes import Node
 from shardwise._lowering.deferred.views import View
+from shardwise._sharding import MeshInfo
+from shardwise._sharding.arranging import also_over
+from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.deferred import Deferred
+from shardwise._tensor.spec import dense_spec
 from shardwise._tools.caches import Caches
 from shardwise._tools.dry_run import dataless_like
 
@@ -47,10 +53,11 @@ class Snapshot:
             self._leaves = [(x, x.data, x.grad, x.requires_grad) for x in tensors]
             self._meta = [x for x in tensors if x.is_meta and not nn.parameter.is_lazy(x)]
         self._deferred = [x for x in found if type(x) is Deferred and not x.requires_grad]
+        self._split = [x for x in found if type(x) is ShardTensor and not (x.requires_grad or x._spec.traced)]
         self._classes = [(thing, type(thing)) for thing in chain(holders, tensors)]  # a lazy one changes its class
 
     @contextmanager
-    def restoring(self, device: torch.device) -> Iterator[None]:
+    def restoring(self, device: torch.device, mesh: MeshInfo) -> Iterator[None]:
         """Meanwhile, weights and buffers on the meta device are dataless ones on `device`."""
         stand_ins = [(x, dataless_like(x.detach(), device).requires_grad_(x.requires_grad)) for x in self._meta]
         for pair in stand_ins:
@@ -59,6 +66,8 @@ class Snapshot:
             with ExitStack() as stack:
                 for x in self._deferred:
                     stack.enter_context(aliases_of(x).set_aside(x))
+                for x in self._split:
+                    stack.enter_context(_split_over(mesh, x, device))
                 yield
         finally:
             for pair in stand_ins:
@@ -81,6 +90,27 @@ class Snapshot:
         for thing, kind in self._classes:
             if type(thing) is not kind:
                 thing.__class__ = kind
+
+
+@contextmanager
+def _split_over(mesh: MeshInfo, x: ShardTensor, device: torch.device) -> Iterator[None]:
+    """Meanwhile `x`, whose pieces are on real ranks, is a dataless tensor with the same dims split over `mesh`."""
+    old, layout = x._spec.layout, mesh.whole
+    if old.mesh.shape == mesh.shape:
+        layout = layout.with_splits(old.splits)
+    elif dims := old.split_dims:
+        for axis in mesh.axes:
+            dim = dims[min(axis, len(dims) - 1)]
+            layout = also_over(layout, dim, x.shape[dim], [axis])
+    piece = dataless_like(torch.empty(layout.local_shape(x.shape), dtype=x.dtype, device="meta"), device)
+    other, attributes = wrap(piece, dense_spec(x.shape, None, x.dtype, layout, False)), vars(x)
+    swap_identities(x, other)
+    x.__dict__ = vars(other)
+    try:
+        yield
+    finally:
+        swap_identities(x, other)
+        x.__dict__ = attributes
 
 
 def _is_leaf(x: Tensor) -> bool:

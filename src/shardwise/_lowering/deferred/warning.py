@@ -5,6 +5,7 @@ import weakref
 from torch import Tensor, UntypedStorage
 
 from shardwise._compat.dispatcher import current_node
+from shardwise._compat.tracing import tracing_mode
 from shardwise._lowering.deferred.nodes import Applied, Node
 from shardwise._lowering.deferred.ranges import Box
 from shardwise._lowering.origins import held_in, in_words, splitting
@@ -25,9 +26,11 @@ def warn_if_computed_whole(root: Node, layout: Layout) -> None:
 
     All ranks must come to the same verdict, so each follows one row from the middle in place of its own.
     """
-    if not (root.is_heavy and layout.splits) or len(layout.mesh.ranks) == 1 or current_node() is not None:
+    if not (root.is_heavy and layout.splits) or len(layout.mesh.ranks) == 1:
         return
-    large = {x for x in root.record() if not x.is_view and type(x.nbytes) is int and matters(x.nbytes)}
+    if current_node() is not None or tracing_mode() is not None:  # forward has told, and a graph would gain guards
+        return
+    large = {x for x in root.record() if not x.is_view and matters(x.nbytes)}
     box = tuple((n // 2, n // 2 + 1) if layout.on(dim) else None for dim, n in enumerate(root.shape))
     if not large or (found := _first_whole(root, box, large)) is None:
         return
