@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import TransformType
 from torch._functorch import eager_transforms, pyfunctorch
 
 in_transform = torch._C._are_functorch_transforms_active
@@ -13,6 +14,11 @@ in_transform = torch._C._are_functorch_transforms_active
 def in_jvp() -> bool:
     """Whether forward-mode AD is that of `torch.func`, whose tangents lie on its wrappers and never reach our ops."""
     return eager_transforms.JVP_NESTING > 0
+
+
+def only_in_vmap() -> bool:
+    """Whether each active transform, if there is any, is a `vmap`."""
+    return all(level.key() == TransformType.Vmap for level in pyfunctorch.retrieve_all_functorch_interpreters())
 
 
 def is_transformed(x: Tensor) -> bool:

@@ -27,7 +27,7 @@ from shardwise._compat.dispatcher import (
     never_compile,
     tree_map_only,
 )
-from shardwise._compat.transforms import in_transform
+from shardwise._compat.transforms import in_transform, innermost, only_in_vmap
 from shardwise._lowering.deferred.recording import deferring
 from shardwise._ops.math.elementwise import has_split_dims_of
 from shardwise._sharding import Layout, guessing
@@ -35,7 +35,8 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred, ordinary
 from shardwise._tensor.scope import SCOPE
 
-_ON_THE_WAY = "torch.overrides", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.utils._device"
+_ON_THE_WAY = {"torch.overrides", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.utils._device"}
+_ON_THE_WAY |= {"torch._dynamo._trace_wrapped_higher_order_op"}  # its mode lets a mask function index under vmap
 """These modules' frames lie between a caller and the mode."""
 NEW = frozenset([Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full])
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -64,7 +65,10 @@ class _Mode(TorchFunctionMode):
             name, bound = function.__name__, _bound(args[1:]) * _bound(kwargs.values())
         else:
             name = name_of(function)
-            bound = name and _bound(args) * _bound(kwargs.values())
+            if name and in_transform():
+                bound = _bound_in_transform(args, kwargs)
+            else:
+                bound = name and _bound(args) * _bound(kwargs.values())
         if not (name and bound * _WIDEST >= guessing.LARGE and _may_defer(sys._getframe(1), kwargs)):
             return function(*args, **kwargs)
         return deferred_call(function, name, args, kwargs)
@@ -158,6 +162,11 @@ def _bound(values: Any) -> float:
     return bound
 
 
+def _bound_in_transform(args: Sequence[Any], kwargs: dict[str, Any]) -> float:
+    """`vmap` hides its batch dims, and makes masks from functions of one query and one key."""
+    return _bound(tree_map_only(Tensor, innermost, (*args, *kwargs.values())))
+
+
 def _size_among(args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[int]:
     """That of a call such as `x.new_zeros(2, 3)`."""
     size = kwargs.get("size", args[1] if len(args) > 1 else ())
@@ -166,7 +175,9 @@ def _size_among(args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[int]:
 
 def _may_defer(frame: FrameType | None, kwargs: dict[str, Any]) -> bool:
     """Not for FSDP2, a compiled graph, a user's autograd Function or shardwise, whose buffers must have memory."""
-    if SCOPE.like is None or kwargs.get("requires_grad") or in_function_forward() or in_transform():
+    if SCOPE.like is None or kwargs.get("requires_grad") or in_function_forward():
+        return False
+    if in_transform() and not only_in_vmap():
         return False
     while frame and (module := frame.f_globals.get("__name__") or "torch.") in _ON_THE_WAY:
         frame = frame.f_back
