@@ -36,7 +36,7 @@ class _Watch:
 
 
 def _checksum_of(x: Tensor) -> int:
-    return zlib.crc32(x.numpy(force=True).ravel("K"))
+    return zlib.crc32(x.numpy(force=True).ravel("K").data)
 
 
 class _Watches(threading.local):

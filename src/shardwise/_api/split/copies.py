@@ -31,7 +31,8 @@ def stop_following_copies(module: nn.Module) -> None:
 
 def _reduce(module: nn.Module, rebind: Rebind, protocol: int) -> Any:
     """The settings go beside the state, which a compiled module lacks. In a deep copy, `module` becomes that copy."""
-    create, args, *rest = type(module).__reduce_ex__(module, protocol)
+    reduced: Any = type(module).__reduce_ex__(module, protocol)
+    create, args, *rest = reduced
     return _created, (create, args), (rest[0] if rest else None, module, vars(module)[SETTINGS], rebind), *rest[1:]
 
 
