@@ -29,7 +29,8 @@ class Net(nn.Module):
         return self.blocks[0](self.encoder(x)) * self.scale
 
     def embed(self, x):
-        return self.encoder(x)
+        x = self.encoder(x)
+        return self.blocks[0](x)  # one cause, and so one warning
 
 
 class Headed(nn.Module):
@@ -164,7 +165,7 @@ def test_another_part_stays_plain_and_says_so(mesh):
         with large_from(x.nbytes):
             model(x).sum().backward()
             assert_split(model.encoder(shardwise.shard(x, 0)), plain.encoder(x))
-            assert_split(shardwise.split(model, 0, methods=["embed"]).embed(x), plain.encoder(x))
+            assert_split(shardwise.split(model, 0, methods=["embed"]).embed(x), plain.embed(x))
             shardwise.split(model.encoder, 0)
             assert_split(model.encoder(x), plain.encoder(x))
 

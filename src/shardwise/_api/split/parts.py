@@ -29,8 +29,8 @@ _HOOK = -0x5357
 _HOOKS = "_shardwise_hooks"
 _DEPTH = 2
 """So many levels of submodules are watched, as in `model.backbone.stem`."""
-_FOUND_INSIDE: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
-"""For a watched module that is running, a large tensor that one of its submodules has seen."""
+_FOUND_INSIDE: WeakKeyDictionary[nn.Module, tuple[torch.Size, int]] = WeakKeyDictionary()
+"""For a watched module that is running, the shape and bytes of a large tensor that a submodule has seen."""
 
 
 def backbones_of(model: nn.Module) -> list[nn.Module]:
@@ -101,21 +101,22 @@ def _after_call(module: nn.Module, *call: Any) -> None:
     """It never communicates. Backward may run a checkpointed layer again, which is no direct call."""
     if torch.compiler.is_compiling() or SCOPE.in_model or current_node() is not None or torch.jit.is_tracing():
         return
-    found, tensors = _FOUND_INSIDE.pop(module, ""), leaves_of(call)
+    found, tensors = _FOUND_INSIDE.pop(module, None), leaves_of(call)
     if "forward" in vars(module).get(SETTINGS, ()) or any(type(x) is ShardTensor for x in tensors):
         return
     if not (dist.is_initialized() and dist.get_world_size() > 1):
         return
-    found = found or next((f"{tuple(x.shape)}, {x.numel() * x.itemsize:,} bytes" for x in tensors if _is_large(x)), "")
+    found = found or next(((x.shape, x.numel() * x.itemsize) for x in tensors if _is_large(x)), None)
     if found and (outer := _watched_caller(module)) is not None:
         _FOUND_INSIDE[outer] = found
     elif found:
-        warn_of_scaling(
-            "whole",
-            type(module).__name__,
-            f"is a part of a split model, but was called directly, so it works on a tensor {found}, that is whole on "
-            "every rank. Pass that part to shardwise.split too, or name the method that calls it in methods=.",
+        shape, size = found
+        problem = (
+            f"is a part of a split model, but was called directly, so it works on a tensor {tuple(shape)}, {size:,} "
+            "bytes, that is whole on every rank. Pass that part to shardwise.split too, or name the method that calls "
+            "it in methods=."
         )
+        warn_of_scaling("whole", type(module).__name__, problem, elements=shape.numel())
 
 
 def _is_large(x: Tensor) -> bool:
