@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise._testing.saved import allocator_peak
-from tests.compare import split
+from tests.compare import check, split
 from tests.large import large_from, warned
 
 POINTS, NODES, FIELDS, WIDTH = 601, 203, 3, 32
@@ -133,3 +133,20 @@ def test_the_peak_falls_without_a_warning(mesh, layer, checkpoints):
         peak = allocator_peak(lambda: model(x).square().mean().backward())
     assert not [str(warning.message) for warning in heard]
     assert peak <= 0.62 * allocator_peak(lambda: plain(x).square().mean().backward())
+
+
+@pytest.mark.mesh(2, 3)
+@pytest.mark.parametrize("kind", ["ragged", "empty"])
+@pytest.mark.parametrize(
+    "rows, modes, stays_split", [(64, 4, True), (65, 4, False), (48, 3, False)], ids=["transform", "statistic", "tiny"]
+)
+def test_a_small_spectrum_stays_split(mesh, kind, rows, modes, stays_split):
+    torch.manual_seed(0)
+    x, basis = torch.randn(rows, 4, dtype=torch.float64, requires_grad=True), torch.randn(modes, rows).double()
+
+    def transform(x):
+        return torch.einsum("mr,rc->mc", basis, x)
+
+    with large_from(LIMIT), warned():
+        found = check(transform, [x], [split(x, mesh, 0, kind)], run=shardwise.split(transform, dim=0))
+    assert isinstance(found, shardwise.ShardTensor) == stays_split

@@ -21,11 +21,14 @@ from shardwise._lowering.scaling import cut_warning, watched
 from shardwise._sharding import Layout, Shape
 from shardwise._sharding.arranging import with_split
 from shardwise._sharding.guessing import dims_like, is_large, over_longest
-from shardwise._sharding.sizes import dense_strides
+from shardwise._sharding.sizes import dense_strides, guard_or_false
 from shardwise._sharding.strides import looks_channels_last
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import from_local, from_local_tracked, shared_unwrap, sum_of_like, to_local
 from shardwise._tensor.spec import Spec, dense_spec, order_of
+
+SHRINKAGE = 16
+"""A sum with so many times fewer elements than its operand is a statistic, and no longer a transform."""
 
 
 class Output(NamedTuple):
@@ -109,15 +112,30 @@ def sharding_for(call: Call, rule: Rule | None, lead: bool = False) -> Sharding 
 def result_of(call: Call, shape: Shape, stride: Shape | None, dtype: torch.dtype, value: Layout) -> Output:
     """What comes back: sums are done unless the user asked for them, and what is then whole is plain.
 
-    In a split model, a large sum is scattered.
+    In a split model, a sum is scattered if it is large, or if it is a transform of its operand.
     """
     asked = _keeps_partial(call) or (bool(value.partials) and value.partials == call.layout.partials)
     layout = value if asked else value.reduced
-    if value.partials and not asked and call.keeps_split and is_large(shape, dtype.itemsize):
+    if value.partials and not asked and call.keeps_split and _is_worth_scattering(call, shape, dtype):
         layout = _scattered(call, value, shape)
     spec = dense_spec(shape, stride and order_of(shape, stride), dtype, layout, call.traced)
     value = spec.layout if layout is value else value  # the interned one, which `from_local` knows by identity
     return Output(value, value.reduced, spec, layout.is_whole and call.splits_something)
+
+
+def _is_worth_scattering(call: Call, shape: Shape, dtype: torch.dtype) -> bool:
+    """A spectrum may be small, and the field that it is taken back to large. Were it plain, that field would be too.
+
+    So a sum that is not much smaller than its split operands stays split, down to a fraction of the usual size.
+    """
+    if is_large(shape, dtype.itemsize):
+        return True
+    counts = [operand.tensor.numel() for operand in call.operands if operand.layout.splits]
+    return (
+        is_large(shape, SHRINKAGE * dtype.itemsize)
+        and bool(counts)
+        and all(guard_or_false(count <= SHRINKAGE * math.prod(shape)) for count in counts)
+    )
 
 
 def _scattered(call: Call, terms: Layout, shape: Shape) -> Layout:
