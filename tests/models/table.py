@@ -19,12 +19,14 @@ PAGE = """\
 # Models
 
 Models as their libraries ship them, with no edit and no patch, run on split inputs and compared with one process.
-These results come from {ranks}, and {versions}.
+A few models run in many splits and modes, and [a wide sweep](#stock-architectures-after-split) checks the memory of
+the rest. The first results come from {ranks}, and
+{versions}.
 
 ```sh
 make models                                            # everything; installs the `models` extra
 make models ARGS="vit llama --mode eager --split 2x2"  # a part, merged into the stored results
-make models ARGS=--table                               # writes this page
+make models ARGS=--table                               # writes this page, but for its last section
 ```
 
 ## Method

@@ -17,11 +17,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import shardwise
 from shardwise._comm.callers import place_of
 from shardwise._comm.observers import OBSERVERS, Collective, Observer
+from shardwise._compat.dispatcher import current_node
 from shardwise._lowering.gather import WARNED
 from shardwise._testing.activations import activation_peak
 from tests.models.sites import short
 from tests.models.zoo.architecture import Architecture, Inputs
-from tests.models.zoo.results import Result
+from tests.models.zoo.results import BACKWARD, Result
 
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-5}
 """For a tensor's error, relative to its norm. Many models compute norms and softmaxes in float32 regardless."""
@@ -141,7 +142,7 @@ class _Listener(Observer):
         self.collectives += 1
         if call.kind == "all-gather":
             op = self._announced.pop() if self._announced else "a gather"
-            site = f"{op} at {short(place_of(sys._getframe(1)))}"
+            site = f"{op} {BACKWARD}" if current_node() else f"{op} at {short(place_of(sys._getframe(1)))}"
             self.gathers[site] = max(self.gathers.get(site, 0), call.bytes)
 
 

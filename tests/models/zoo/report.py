@@ -8,7 +8,7 @@ from tests.models.table import ZOO_HEADING, markdown_table, version_of
 from tests.models.zoo.architecture import LENGTH, RECURRENT, WIDTH, Architecture
 from tests.models.zoo.catalogue import ARCHITECTURES, HELD_OUT
 from tests.models.zoo.rank import TOLERANCE
-from tests.models.zoo.results import PEAK, SHARE, Result
+from tests.models.zoo.results import BACKWARD, PEAK, SHARE, Result
 
 SECTION = """\
 {heading}
@@ -28,10 +28,13 @@ position tables are [large](scaling.md). Texts come with padding, an attention m
 - **Right:** the loss, the first output and each weight's gradient are within {tolerances[0]:g} of one process's,
   relative to their norms. If float32 rounds more coarsely, they must be within {tolerances[1]:g} in float64.
 - **Peak:** the most bytes that the allocator holds during the step on either rank, to one process's. Weights and their
-  gradients are left out. The ideal is 0.5.
+  gradients are left out. Halving every tensor gives 0.5. Language models get below that where one process makes a
+  mask of floats for each layer's attention, and the ranks do not.
 - **Scales:** right, with a peak of at most {peak}, and with no `GatherWarning` or `ScalingWarning`. The target is
   {share:.0%} of the architectures that are not recurrent.
-- **Small gathers:** the model gathers something that is too small to warn of, such as its labels.
+- **Quiet gathers:** the model gathers something without a warning, such as the ranks' totals for a `cumsum`, or the
+  pieces of a position table's gradient. Among the models that scale, a rank sends at most
+  {largest}.
 
 Every tenth name in alphabetical order is held out: nothing in shardwise was changed by looking at those models.
 
@@ -69,7 +72,7 @@ def summary(architectures: Sequence[Architecture], results: Mapping[str, Result]
     parallel = [one for one in architectures if one.kind != RECURRENT]
     groups["**Not recurrent, worked on**"] = [one for one in parallel if one.name not in HELD_OUT]
     groups["**Not recurrent, held out**"] = [one for one in parallel if one.name in HELD_OUT]
-    header = ["Kind", "Models", "Right", "Scale", "Small gathers", "Median peak", "Median collectives"]
+    header = ["Kind", "Models", "Right", "Scale", "Quiet gathers", "Median peak", "Median collectives"]
     return markdown_table(header, (row(title, group) for title, group in groups.items() if group))
 
 
@@ -79,6 +82,15 @@ def _miss(architecture: Architecture, result: Result) -> list[str]:
         return [architecture.name + marks, "-", f"{result.verdict}: {result.message}"]
     warned = "; ".join(warning.partition(". ")[0] for warning in result.warnings[:1])
     return [architecture.name + marks, f"{result.peak:.2f}", f"`{warned}`" if warned else "-"]
+
+
+def _largest_gathers(results: Mapping[str, Result]) -> str:
+    sizes = [(site, size, name) for name, result in results.items() for site, size in result.gathers.items()]
+    forward, backward = (
+        max(((size, name) for site, size, name in sizes if site.endswith(BACKWARD) == wanted), default=(0, "none"))
+        for wanted in (False, True)
+    )
+    return "{:,} bytes for one in forward ({}), and {:,} in backward ({})".format(*forward, *backward)
 
 
 def section(results: Mapping[str, Result]) -> str:
@@ -92,6 +104,7 @@ def section(results: Mapping[str, Result]) -> str:
         tolerances=list(TOLERANCE.values()),
         peak=PEAK,
         share=SHARE,
+        largest=_largest_gathers({one.name: result for one, result in found if result.scales}),
         summary=summary(list(ARCHITECTURES.values()), results),
         misses=markdown_table(["Model", "Peak", "First warning"], (_miss(*one) for one in found if not one[1].scales)),
     )

@@ -10,6 +10,8 @@ from tests.models.zoo.architecture import RECURRENT, Architecture
 
 PEAK, SHARE = 0.62, 0.95
 """This share of the architectures that are not recurrent must peak no higher, and give no warning."""
+BACKWARD = "in backward"
+"""Stands for the line of a gather that no line of the model is running for."""
 
 
 @dataclass
