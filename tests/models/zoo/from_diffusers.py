@@ -71,6 +71,7 @@ def _model(
     shape: tuple[int, ...],
     dim: Any,
     others: Callable[[], Inputs] = dict,
+    /,
     **changes: Any,
 ) -> Architecture:
     build, inputs = partial(_build, name, sizes, changes), partial(_inputs, name, shape, others)

@@ -133,7 +133,7 @@ def _captioned_image() -> Inputs:
     return _image() | {"input_ids": _words(2, 16), "attention_mask": torch.cat([_mask(16, 0), _mask(16, 5)])}
 
 
-def _prompt(places: int, types: str = "", **media: Any) -> Inputs:
+def _prompt(places: int, types: str = "", /, **media: Any) -> Inputs:
     """A text with so many places for an image or a sound. `types` names the argument that marks those places."""
     text = _text(max(LENGTH, places + 2 * PADDING), batch=1)
     text["input_ids"][0, 8 : 10 + places] = torch.tensor([IMAGE_START, *[IMAGE] * places, IMAGE_END])

@@ -66,8 +66,8 @@ def _output_and_loss(result: Any) -> tuple[Tensor, Tensor]:
 
 def _step(model: nn.Module, inputs: Inputs) -> Step:
     weights = dict(model.named_parameters())
-    gradients = {weight: torch.zeros_like(weight) for weight in weights.values()}
-    tensors = {}
+    gradients: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in weights.values()}
+    tensors: dict[str, Tensor] = {}
 
     def step() -> None:
         output, loss = _output_and_loss(model(**inputs))

@@ -23,7 +23,7 @@ def runner(tmp_path_factory):
         yield runner
 
 
-@pytest.mark.parametrize("name", ["Qwen2", "AutoencoderTiny"])
+@pytest.mark.parametrize("name", ["OPT", "SD3"])
 def test_a_stock_architecture_scales(runner, name):
     pytest.importorskip(ARCHITECTURES[name].library.partition(".")[0])
     result = runner.run(ARCHITECTURES[name])

@@ -65,11 +65,10 @@ class _Mode(TorchFunctionMode):
             name, bound = function.__name__, _bound(args[1:]) * _bound(kwargs.values())
         else:
             name = name_of(function)
-            if name and in_transform():
-                bound = _bound_in_transform(args, kwargs)
-            else:
-                bound = name and _bound(args) * _bound(kwargs.values())
-        if not (name and bound * _WIDEST >= guessing.LARGE and _may_defer(sys._getframe(1), kwargs)):
+            if not name:
+                return function(*args, **kwargs)
+            bound = _bound_in_transform(args, kwargs) if in_transform() else _bound(args) * _bound(kwargs.values())
+        if not (bound * _WIDEST >= guessing.LARGE and _may_defer(sys._getframe(1), kwargs)):
             return function(*args, **kwargs)
         return deferred_call(function, name, args, kwargs)
 
