@@ -30,6 +30,7 @@ from shardwise._lowering.call import Call, tensors_in
 from shardwise._lowering.deferred import recording
 from shardwise._lowering.deferred.aliases import ALIVE
 from shardwise._lowering.deferred.inference import forget_inferred
+from shardwise._lowering.deferred.vectors import may_build_mask
 from shardwise._lowering.distributed import is_distributed, run_distributed
 from shardwise._lowering.functional import lower_functional
 from shardwise._lowering.registry import DECOMPOSITIONS, RULES, Lowering, Program, crosses_ranks
@@ -151,7 +152,8 @@ def _checked(step: _Step) -> _Step:
 def _step_above(op: Op) -> _Step:
     if op.is_view or torch.Tag.inplace_view in op.tags:
         return _decomposed_first(op, _pass_on)
-    return _decomposed_first(op, writer_above(op) if schema_of(op).is_mutable else _cached(op, lower_functional))
+    lower = recording.keeping_masks_deferred(lower_functional) if may_build_mask(op) else lower_functional
+    return _decomposed_first(op, writer_above(op) if schema_of(op).is_mutable else _cached(op, lower))
 
 
 def _step_below(op: Op) -> _Step:

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 
 from shardwise._comm import reduce, reshard
-from shardwise._lowering.deferred import nodes
+from shardwise._lowering.deferred import nodes, strips
 from shardwise._lowering.dispatch import intercept_ops
 from shardwise._ops.attention import balance, blocks, cover, sdpa, strategy, team, tiles
 from shardwise._ops.norm import moments
@@ -33,6 +33,7 @@ _NAMES = {
     team: "CPU_CALL DEVICE_CALL",
     cover: "_EDGE",
     tiles: "CPU_TILE DEVICE_TILE",
+    strips: "CPU_STRIP DEVICE_STRIP",
 }
 LONG_SEQUENCES = {"SHORT": 8, "LONG": 8, "SMALLEST_BLOCK": 2, "WORTH_MOVING": 1, "_EDGE": 0}
 LONG_SEQUENCES |= {"CPU_CALL": 64, "DEVICE_CALL": 64}
@@ -77,5 +78,6 @@ def as_at_real_sizes(positions: int) -> dict[str, int]:
     values |= dict.fromkeys(["PACKED_BYTES", "STACKED_BYTES", "PAIRED_BYTES", "VECTORISED_FROM"], large // 8)
     values |= LONG_SEQUENCES | {"COPY_BYTES": 0, "DEVICE_RUNS": 1}
     # A few tiles, as in a real call, and not thousands of small ones.
-    values |= dict.fromkeys(["CPU_CALL", "DEVICE_CALL", "CPU_TILE", "DEVICE_TILE"], max(positions**2 // 8, 64))
+    tile_sizes = ["CPU_CALL", "DEVICE_CALL", "CPU_TILE", "DEVICE_TILE", "CPU_STRIP", "DEVICE_STRIP"]
+    values |= dict.fromkeys(tile_sizes, max(positions**2 // 8, 64))
     return {name: min(value, getattr(_homes(name)[0], name)) for name, value in values.items()}

@@ -155,6 +155,7 @@ class Aliases:
         with unseen(), tracking_versions():
             if self.stored is None:
                 self.stored = self._computed()
+                vars(self.stored.untyped_storage())["was_deferred"] = True
             return self.stored.detach().as_strided(x.shape, x.stride(), x.storage_offset())
 
     def _computed(self) -> Tensor:
@@ -306,6 +307,17 @@ def nodes_of(tensors: Sequence[Tensor], tracks: bool) -> list[Node]:
         return Source(x, (x if x.is_leaf else edge_to(x)) if tracks and x.requires_grad else None)
 
     return [aliases_of(x).node_of(x) if type(x) is Deferred else with_origin(source(x), x) for x in tensors]
+
+
+def record_of(x: Tensor) -> Node | None:
+    """The node that gives the values of `x`, unless those are in memory."""
+    aliases = aliases_of(x) if type(x) is Deferred else None
+    return vars(x)["_view"].node(aliases.node) if aliases and aliases.node and aliases.stored is None else None
+
+
+def is_or_was_deferred(x: Tensor) -> bool:
+    """All ranks give the same answer, even if only one of them has given `x` memory."""
+    return type(x) is Deferred or (type(x) is Tensor and "was_deferred" in vars(x.untyped_storage()))
 
 
 def aliases_of(x: Tensor) -> Aliases:

@@ -76,6 +76,13 @@ class _Task:
 class _Read:
     box: Box
     value: Tensor | None = None
+    empty: Node | None = None
+    """The node, if the box has no elements and needs no gradient, so that nothing is computed for it."""
+
+    def tensor(self) -> Tensor | None:
+        if (node := self.empty) is None:
+            return self.value
+        return torch.empty(lengths(self.box, node.shape), dtype=node.dtype, device=node.device)
 
 
 def evaluate(root: Node, box: Box, grad: Layout | None = None, keeps: bool = True) -> Tensor:
@@ -104,6 +111,12 @@ def evaluate_whole(node: Node) -> Tensor:
     return evaluate(node, (None,) * len(node.shape))
 
 
+def largest_step(root: Node, box: Box) -> int:
+    """The elements of the largest tensor that computing this box makes."""
+    tasks = [task for task in _planned(root, _Read(box), None) if task.reads or not task.node.kept]
+    return max((math.prod(lengths(task.given, task.node.shape)) for task in tasks if not task.node.is_view), default=0)
+
+
 def _planned(root: Node, result: _Read, grad: Layout | None) -> list[_Task]:
     """The last task is the first to run."""
     tasks: list[_Task] = []
@@ -121,7 +134,10 @@ def _planned(root: Node, result: _Read, grad: Layout | None) -> list[_Task]:
         for task in _merged(node, not is_untracked, reads.pop((node, not is_untracked))):
             for operand, tracks, box in _prepared(task, grad):
                 task.reads.append(_Read(box))
-                ask(operand, tracks, task.reads[-1])
+                if tracks or not any(part and guard_or_false(part[0] == part[1]) for part in box):
+                    ask(operand, tracks, task.reads[-1])
+                else:  # as for a write that misses the box
+                    task.reads[-1].empty = operand
             tasks.append(task)
     return tasks
 
@@ -160,7 +176,7 @@ def _prepared(task: _Task, grad: Layout | None) -> Sequence[tuple[Node, bool, Bo
 
 
 def _perform(task: _Task, grad: Layout | None, keeps: bool) -> None:
-    value = task.run(*[read.value for read in task.reads])
+    value = task.run(*[read.tensor() for read in task.reads])
     task.reads.clear()
     box, value = _finished(task, value, grad, keeps)
     for read in task.users:

@@ -77,8 +77,8 @@ def by_labels(work: Work, follows: Sequence[Follows]) -> None:
                     work.reads[operand][own] = part
 
 
-def _slice_of(work: Work) -> tuple[int, int, int]:
-    """Its dim, start and step."""
+def slice_of(work: Work) -> tuple[int, int, int]:
+    """The dim, start and step of a call of `slice`."""
     dim, start = work["dim"] % len(work.shape), work["start"] or 0
     size = work.shapes[0][dim]
     return dim, bounded(start + size if guard_or_false(start < 0) else start, 0, size), work["step"]
@@ -86,7 +86,7 @@ def _slice_of(work: Work) -> tuple[int, int, int]:
 
 @RANGES("slice.Tensor")
 def _sliced(work: Work) -> None:
-    dim, first, step = _slice_of(work)
+    dim, first, step = slice_of(work)
     start, stop = work.give(dim)
     is_empty = guard_or_false(start == stop)
     work.reads[0][dim] = (0, 0) if is_empty else (first + start * step, first + (stop - 1) * step + 1)
@@ -101,7 +101,7 @@ def written_through(work: Work, follows: Sequence[Follows], box: Box) -> tuple[B
         for _, own in places or ():
             given[own] = inside[dim] = box[own]
     if work.op is torch.ops.aten.slice.Tensor:
-        dim, first, step = _slice_of(work)
+        dim, first, step = slice_of(work)
         start, stop = given[dim] = box[dim] or (0, work.shapes[0][dim])
         low, high = inside[dim] = tuple(bounded(ceil_div(n - first, step), 0, work.shape[dim]) for n in (start, stop))  # type: ignore[assignment]
         begin = bounded(first + low * step - start, 0, stop - start)

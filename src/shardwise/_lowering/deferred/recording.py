@@ -26,22 +26,24 @@ from shardwise._compat.dispatcher import (
     without_functions,
 )
 from shardwise._compat.tracing import tracing_mode
-from shardwise._lowering.call import Geometry, Parameter, Slot, parameters_of, tensors_in
-from shardwise._lowering.deferred.aliases import ALIVE, aliases_of, deferred, nodes_of, unseen
+from shardwise._lowering.call import Call, Geometry, Parameter, Slot, parameters_of, tensors_in
+from shardwise._lowering.deferred.aliases import ALIVE, aliases_of, deferred, nodes_of, record_of, unseen
 from shardwise._lowering.deferred.evaluation import evaluate_whole
 from shardwise._lowering.deferred.gradients import give_history
 from shardwise._lowering.deferred.inference import Inferred, inferred
 from shardwise._lowering.deferred.nodes import Applied, Filled, Modes, Node, Source, Step
+from shardwise._lowering.deferred.strips import REDUCTIONS, reduced
+from shardwise._lowering.deferred.vectors import builds_mask, may_build_mask
 from shardwise._lowering.deferred.views import RECORDED
 from shardwise._lowering.distributed import is_distributed
-from shardwise._lowering.registry import RULES, handler_for
+from shardwise._lowering.registry import RULES, Lowering, Program, handler_for
 from shardwise._lowering.writes import out_names
 from shardwise._sharding import Layout
 from shardwise._sharding.guessing import dims_like, guessed, is_large
 from shardwise._sharding.sizes import equal, guard_or_false
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
-from shardwise._tensor.local import redistributed
+from shardwise._tensor.local import redistributed, whole
 from shardwise._tensor.scope import SCOPE
 
 LONGEST = 96
@@ -99,12 +101,46 @@ def above_autograd(op: Op, keys: Any, args: Sequence[Any], kwargs: dict[str, Any
 def _beside_split_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any], operands: _Operands) -> Any:
     """A deferred tensor becomes a ShardTensor when split values are written into it. So does a copy that gets them."""
     split = [x for _, _, x in operands if type(x) is ShardTensor and x._spec.layout.splits]
+    if split and type(x := args[0]) is Deferred and schema_of(op).is_mutable and may_build_mask(op):
+        tensors = [x for _, _, x in operands]
+        if aliases_of(x).stored is None and not out_names(op) and _may_gather(tensors) and builds_mask(op, tensors):
+            return _with_whole_vectors(op, args, kwargs)
     for parameter, _, x in operands:
         if parameter.written and type(x) is Deferred and split and (aliases := aliases_of(x)).stored is None:
             aliases.make_split(_layout_for(aliases.geometry.shape, split))
     if split and type(x := args[0]) is Deferred and handler_for(op, "into whole") and aliases_of(x).is_heavy(x):
         return op(redistributed(x, _layout_for(x.shape, split)), *args[1:], **kwargs)
     return NotImplemented
+
+
+def keeping_masks_deferred(lower: Lowering) -> Lowering:
+    """Extends `lower` for an op that `may_build_mask`."""
+
+    def lowered(call: Call) -> Program:
+        op, usual = call.op, lower(call)
+        if call.traced or not call.keeps_split or not builds_mask(op, [x.tensor for x in call.operands]):
+            return usual
+
+        def program(*args: Any, **kwargs: Any) -> Any:
+            if _may_gather([x for _, _, x in tensors_in(op, args, kwargs)]):
+                return _with_whole_vectors(op, args, kwargs)
+            return usual(*args, **kwargs)
+
+        return program
+
+    return lowered
+
+
+def _may_gather(tensors: list[Tensor]) -> bool:
+    """Only in the model's own code can the result be deferred."""
+    is_models = SCOPE.in_model and current_node() is None and not in_function_forward()
+    return is_models and not any(x.requires_grad for x in tensors)
+
+
+def _with_whole_vectors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(ShardTensor, whole, (args, kwargs))
+    with deferring(op.overloadpacket.__name__):
+        return op(*args, **kwargs)
 
 
 def _layout_for(shape: Sequence[int], split: list[ShardTensor]) -> Layout:
@@ -260,6 +296,8 @@ def _below_autograd(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwa
     with without_functions():
         if op in RECORDED and (views := _views(op, args, kwargs)) is not None:
             return views
+        if op in REDUCTIONS and (node := record_of(args[0])) and (found := reduced(op, node, kwargs)) is not None:
+            return found
         return _on_whole_tensors(op, args, kwargs)
 
 

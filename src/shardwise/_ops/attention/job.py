@@ -77,9 +77,11 @@ class Job(NamedTuple):
         """In eager code, the job and the tensors with which backward need not look at a mask again."""
         tensors = [waited(x) for x in tensors]
         masking = self.masking(self.team(tensors[0], numbers), tensors)
-        pattern, extras = Opened(masking._replace(masks=()), bool(masking.masks)), self._extras(tensors)
+        # Without extras nothing is saved, since a checkpoint's second run may find that a deferred mask has memory.
+        saved = masking.masks if (extras := self._extras(tensors)) else ()
+        pattern = Opened(masking._replace(masks=()) if saved else masking, bool(saved))
         job = self._replace(recipe=self.recipe._replace(pattern=pattern))
-        return job, [*tensors[:3], *(masking.masks or extras), *tensors[3 + len(extras) :]]
+        return job, [*tensors[:3], *(saved or extras), *tensors[3 + len(extras) :]]
 
     def setup(self, team: Team, tensors: Sequence[Tensor], fusable: bool, forward: bool) -> Setup:
         recipe, q, masking = self.recipe, tensors[0], self.masking(team, tensors)

@@ -19,9 +19,10 @@ from shardwise._comm.observers import is_pretended
 from shardwise._comm.parcels import share
 from shardwise._comm.ring import Place, length_of
 from shardwise._compat.dispatcher import without_modes
+from shardwise._ops.attention.balance import Assignment
 from shardwise._ops.attention.blocks import FULL, Chosen, Run, States, readers, states_of
 from shardwise._ops.attention.team import Schedule, Team
-from shardwise._sharding import MeshInfo, Outline
+from shardwise._sharding import Layout, MeshInfo, Outline, Shape
 
 SWAMPING = -1e3
 """Below this, a row's bias rounds away so much of its log-sum-exp that blocks cannot be merged by it."""
@@ -30,6 +31,18 @@ NEGLIGIBLE = -1e6
 
 ByIndex = Callable[[list[Tensor]], Tensor]
 """From a tile's indices in the whole matrix, dim by dim."""
+
+
+class Computed(Protocol):
+    """A mask that is computed tile by tile. A tile has a place in each dim of the whole matrix of scores."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def shape_at(self, places: Sequence[Place]) -> list[int]: ...
+
+    def at(self, places: Sequence[Place]) -> Tensor:
+        """The tile's mask, to be read only."""
 
 
 class Masking(NamedTuple):
@@ -45,6 +58,8 @@ class Masking(NamedTuple):
     """From scores, their indices and the call's extra tensors, to new scores."""
     irregular: bool = False
     """Whether the tiles' shapes depend on values."""
+    computed: Computed | None = None
+    """Takes the place of `masks`."""
 
 
 class Pattern(Protocol):
@@ -97,25 +112,39 @@ class Matrix(NamedTuple):
     """What autocast makes of it."""
 
     def opened(self, team: Team, extras: Sequence[Tensor], causal: bool, movable: bool) -> Masking:
-        (piece,), rest = extras, iter(team.pattern_numbers)
-        shape = tuple(next(rest) for _ in team.shape)
-        lying, wanted = (outline.filled(team.mesh, rest) for outline in (self.lying, self.wanted))
+        (piece,) = extras
         if not can_look_at(piece, team):
-            rows = move(piece, shape, lying, wanted).to(self.dtype)
+            rows = move(piece, *self._layouts(team)).to(self.dtype)
             if rows.untyped_storage().nbytes() > rows.nbytes:  # a view would keep the whole mask until backward
                 rows = rows.clone()
             return Masking(team.dense(causal, True, False), [rows], _swamps(rows, causal))
-        key, axes = (self, team, causal, movable), tuple(sorted({*team.axes, *lying.split_axes}))
         with without_modes(), torch.inference_mode(False):
-            known = _ANALYSES.setdefault(piece.untyped_storage(), {})
-            if not _still_holds(known.get(key), piece, team.mesh, axes):
-                if len(known) > 1:
-                    known.clear()
-                _ANALYSED[team.mesh, axes] += 1
-                copy = piece.detach().clone(memory_format=torch.contiguous_format)
-                masking = _analysed(team, move(copy, shape, lying, wanted).to(self.dtype), causal, movable)
-                known[key] = _Analysis(_ANALYSED[team.mesh, axes], copy, masking)
-        return known[key].masking
+            known = _ANALYSES.get(piece.untyped_storage(), {}).get((self, team, causal, movable))
+            if _still_holds(known, piece, team.mesh, self.axes(team)) and known:
+                return known.masking
+            del known
+            return self.analysed(team, piece, causal, movable)
+
+    def analysed(self, team: Team, piece: Tensor, causal: bool, movable: bool) -> Masking:
+        """All ranks along `axes` make a new analysis together."""
+        known = _ANALYSES.setdefault(piece.untyped_storage(), {})
+        if len(known) > 1:
+            known.clear()
+        number = next_analysis(team.mesh, self.axes(team))
+        copy = piece.detach().clone(memory_format=torch.contiguous_format)
+        masking = _analysed(team, move(copy, *self._layouts(team)).to(self.dtype), causal, movable)
+        known[self, team, causal, movable] = _Analysis(number, copy, masking)
+        return masking
+
+    def axes(self, team: Team) -> tuple[int, ...]:
+        """The mesh axes along which ranks must agree on whether to analyse the mask again."""
+        return tuple(sorted({*team.axes, *self._layouts(team)[1].split_axes}))
+
+    def _layouts(self, team: Team) -> tuple[Shape, Layout, Layout]:
+        """The mask's shape, where it lies, and where it is wanted."""
+        rest = iter(team.pattern_numbers)
+        shape = tuple(next(rest) for _ in team.shape)
+        return shape, self.lying.filled(team.mesh, rest), self.wanted.filled(team.mesh, rest)
 
 
 @dataclass
@@ -139,9 +168,21 @@ def can_look_at(x: Tensor, team: Team) -> bool:
 def _still_holds(analysis: _Analysis | None, piece: Tensor, mesh: MeshInfo, axes: tuple[int, ...]) -> bool:
     """On all ranks. No version counter would tell: compiled graphs and NumPy write to memory without one."""
     same = analysis is not None and torch.equal(*_as_words(analysis.piece, piece))
-    number = torch.full((1, 1), analysis.number if analysis and same else 0, dtype=torch.int64, device=piece.device)
-    numbers = share(number, [1] * mesh.count(axes), mesh, axes, "mask").flatten().tolist()
-    return same and len(set(numbers)) == 1
+    return len(numbers_of_all(analysis.number if analysis and same else 0, piece.device, mesh, axes)) == 1 and same
+
+
+def next_analysis(mesh: MeshInfo, axes: tuple[int, ...]) -> int:
+    """The number, from 1 on, of an analysis that the ranks along `axes` are about to make."""
+    _ANALYSED[mesh, axes] += 1
+    return _ANALYSED[mesh, axes]
+
+
+def numbers_of_all(number: int, device: torch.device, mesh: MeshInfo, axes: tuple[int, ...]) -> set[int]:
+    """The numbers that the ranks along `axes` pass."""
+    if mesh.count(axes) == 1:
+        return {number}
+    own = torch.full((1, 1), number, dtype=torch.int64, device=device)
+    return set(share(own, [1] * mesh.count(axes), mesh, axes, "mask").flatten().tolist())
 
 
 def _as_words(copy: Tensor, piece: Tensor) -> tuple[Tensor, Tensor]:
@@ -154,20 +195,33 @@ def _as_words(copy: Tensor, piece: Tensor) -> tuple[Tensor, Tensor]:
     return copy, piece
 
 
+def own_run(team: Team) -> Run | None:
+    """All of this rank's queries, if it has any."""
+    return next(iter(team.grid.queries.runs(np.flatnonzero(team.grid.queries.owner == team.here))), None)
+
+
+def shared_out(
+    team: Team, states_in: Callable[[Run], States], device: torch.device, movable: bool
+) -> tuple[Assignment, Callable[[Run], States]]:
+    """Each rank classifies its own rows, and learns what all ranks read. Also gives the states of any of its rows."""
+    whole = own_run(team)
+    own, first = (states_in(whole), whole.blocks.start) if whole else (team.grid.filled(FULL, slice(0)), 0)
+    counts = np.bincount(team.grid.queries.owner, minlength=len(team.row_places)).tolist()
+    reads = share(torch.from_numpy(readers(own)).to(device), counts, team.mesh, team.axes, "mask")
+    assignment = team.assigned(reads.cpu().numpy().__getitem__, movable)
+    return assignment, lambda run: own[:, run.blocks.start - first : run.blocks.stop - first]
+
+
 def _analysed(team: Team, rows: Tensor, causal: bool, movable: bool) -> Masking:
-    """Each rank classifies its own rows. Then it knows what all ranks read, and gets the rows that it borrows."""
-    queries, ranks = team.grid.queries, len(team.row_places)
+    """A rank is sent the mask's rows for the queries that it takes over."""
+    queries = team.grid.queries
 
     def states_in(run: Run, mask: Tensor, top: int) -> States:
         starts, sizes = (queries.start[run.blocks] - run.rows.start + top).tolist(), queries.size[run.blocks].tolist()
         found = _classified(team, mask, [slice(a, a + n) for a, n in zip(starts, sizes, strict=True)], causal)
         return np.minimum(found, team.grid.causal(run.blocks)) if causal else found
 
-    whole_piece = queries.runs(np.flatnonzero(queries.owner == team.here))
-    own = states_in(whole_piece[0], rows, 0) if whole_piece else team.grid.filled(FULL, slice(0))
-    counts = np.bincount(queries.owner, minlength=ranks).tolist()
-    reads = share(torch.from_numpy(readers(own)).to(rows.device), counts, team.mesh, team.axes, "mask")
-    assignment = team.assigned(reads.cpu().numpy().__getitem__, movable)
+    assignment, own = shared_out(team, lambda run: states_in(run, rows, 0), rows.device, movable)
     loan = team.loan(assignment)
     masks = [rows, loan.start(rows, "mask").wait()] if loan else [rows]
     borrowed = 0
@@ -175,8 +229,7 @@ def _analysed(team: Team, rows: Tensor, causal: bool, movable: bool) -> Masking:
     def states_of_worked(run: Run) -> States:
         nonlocal borrowed
         if run.owner == team.here:
-            first = whole_piece[0].blocks.start
-            return own[:, run.blocks.start - first : run.blocks.stop - first]
+            return own(run)
         borrowed += length_of(run.rows)
         return states_in(run, masks[1], borrowed - length_of(run.rows))
 

@@ -13,9 +13,11 @@ from shardwise._compat.dispatcher import autocasting, without_modes
 from shardwise._compat.kernels import enabled_backends, kernel_settings
 from shardwise._compat.tracing import reproxied
 from shardwise._lowering.call import Call, Operand
+from shardwise._lowering.deferred.aliases import is_or_was_deferred, record_of
 from shardwise._lowering.functional import result_of
 from shardwise._lowering.padding import with_extra_row
 from shardwise._lowering.registry import Program, lowering
+from shardwise._ops.attention.deferred import DeferredMatrix
 from shardwise._ops.attention.job import Recipe, attend_in_blocks, with_dims
 from shardwise._ops.attention.masks import MaskInPlace, Matrix, Pattern, Unmasked
 from shardwise._ops.attention.placing import Placing, mask_taker, mask_warning, piece_for, without_repeats
@@ -30,7 +32,9 @@ from shardwise._sharding.sizes import equal, guard_or_false
 from shardwise._tensor.local import from_local, layout_on, piece
 
 LONG = 2048
-"""From so many keys on, skipping the padded ones is worth more than leaving a call to torch."""
+"""From so many keys on, skipping the hidden ones is worth more than leaving a call to torch."""
+KEPT_TILES = 2
+"""The tiles of a deferred mask are kept for later calls until they take so many times the memory of the queries."""
 
 
 @lowering("scaled_dot_product_attention")
@@ -42,15 +46,16 @@ def attention(call: Call) -> Program:
     op, programs = call.op, dict[tuple[Any, ...], Program]()
 
     def by_kernel(*args: Any, **kwargs: Any) -> Any:
-        key = kernel_settings(), attention_settings(), *[x is not None and x.requires_grad for x in args[:4]]
+        deferred = len(args) > 3 and args[3] is not None and is_or_was_deferred(args[3])
+        key = kernel_settings(), attention_settings(), deferred, *[x is not None and x.requires_grad for x in args[:4]]
         if key not in programs:
-            programs[key] = _lowered(Call(op, args, kwargs))
+            programs[key] = _lowered(Call(op, args, kwargs), deferred)
         return programs[key](*args, **kwargs)
 
     return by_kernel
 
 
-def _lowered(call: Call) -> Program:
+def _lowered(call: Call, deferred: bool = False) -> Program:
     op, (shape, stride, dtype) = call.op, _one_process_result(call)
     q, k, v, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
     if not guard_or_false(k.shape[-2] == v.shape[-2]):
@@ -79,6 +84,7 @@ def _lowered(call: Call) -> Program:
         or dropout
         or (causal and _is_shared_out(strategy.rows, ndim - 2))
         or (is_padding and strategy.exchange and guard_or_false(scores[-1] >= LONG))
+        or (deferred and is_matrix and scores[-1] >= LONG)
     )
     options = {name: call[name] for name in ("is_causal", "scale", "enable_gqa")}
     by_torch = _by_torch(options, placing.layouts, strategy.rows, ndim, placing.group)
@@ -92,18 +98,21 @@ def _lowered(call: Call) -> Program:
         pattern = MaskInPlace(is_padding)
         take_mask = mask_taker(call, "attn_mask", mask, placing.layouts[3], ndim, strategy.working)
     recipe = Recipe(pattern, causal, call["scale"], enabled_backends(), dropout, False, _is_fused_on_cpu(call), method)
-    traced = call.traced
+    traced, by_tiles = call.traced, deferred and sparse and in_blocks
 
     def program(*args: Any, **kwargs: Any) -> Any:
         tensors = [*args[:3], without_repeats(args[3])] if take_mask else args[:3]
         tensors = [x.to(dtype) if cast else x for x, cast in zip(tensors, casts, strict=True)]
         if OBSERVERS and method and not (in_blocks or traced):
             tell_choice(method)
-        pieces = [*placing.take(*tensors[:3]), *([take_mask(tensors[3])] if take_mask else ())]
+        pieces = [*placing.take(*tensors[:3]), *([take_mask(tensors[3])] if take_mask and not by_tiles else ())]
         if in_blocks:
             pieces[3:] = [with_dims(x, ndim) for x in pieces[3:]]
             noise, fused = _noise(Call(op, args, kwargs), scores, strategy) if dropout else ([], False)
             how = recipe._replace(fused_dropout=fused)
+            if by_tiles and take_mask and isinstance(pattern, Matrix):
+                take, room = lambda: with_dims(take_mask(tensors[3]), ndim), KEPT_TILES * pieces[0].nbytes
+                how = how._replace(pattern=DeferredMatrix(pattern, record_of(tensors[3]), take, room))
             (local,) = attend_in_blocks(scores, strategy.rows, strategy.keys, how, [*pieces, *noise], numbers, conform)
         else:
             local = by_torch(pieces)

@@ -76,14 +76,15 @@ class Scores:
     def __init__(self, setup: Setup, rows: Place, q: Tensor, mask: Tensor | None) -> None:
         """`mask` has all columns, or those of the one run of keys."""
         self.setup, self.rows, self.q, self.mask = setup, rows, _rows_in_runs(q), mask
-        self.wide = accumulator(q.dtype)
+        self.wide, self.computed = accumulator(q.dtype), setup.masking.computed
+        self.mask_dtype = mask.dtype if mask is not None else self.computed.dtype if self.computed else torch.bool
 
     def attend(self, state: Softmax, whole: Tile, place: Place, k: Tensor, v: Tensor) -> None:
         """Add a tile to `state`."""
         for tile, kernel in self._parts(whole, place, k, v):
             (q, keys, values), bias = self._operands(tile, k, v), self._bias(tile, place)
             if kernel:
-                if self.mask is not None and self.mask.is_floating_point() and bias is not None:
+                if self.mask_dtype.is_floating_point and bias is not None:
                     bias = bias.masked_fill(bias < NEGLIGIBLE, -torch.inf)
                 options = self._options(tile, q, bias)
                 with self._seeding(tile, place):
@@ -195,8 +196,8 @@ class Scores:
         return for_each_head(x.to(self.wide), self.q.shape[-3]) if x.ndim > 2 else x.to(self.wide)
 
     def _kernel(self, tile: Tile, k: Tensor, v: Tensor) -> Kernel | None:
-        mask, setup = self.mask, self.setup
-        if tile.masked and mask is not None and not mask.is_cpu and mask.dtype not in (torch.bool, self.q.dtype):
+        setup = self.setup
+        if tile.masked and not self.q.is_cpu and self.mask_dtype not in (torch.bool, self.q.dtype):
             return None  # the kernel would round the mask to the queries' dtype
         q, k, v = (self.q, k, v) if self.q.is_cpu else map(_four_dims, self._operands(tile, k, v))
         return fused_kernel(
@@ -211,7 +212,9 @@ class Scores:
         if kernel and not tile.masked:
             yield tile, kernel
             return
-        if kernel and not self.setup.masking.seen:  # only the bias is held
+        if kernel and self.computed:  # only the bias is held
+            batch = math.prod(self.computed.shape_at(self._places(tile, place))[:-2])
+        elif kernel and not self.setup.masking.seen:
             batch = 1 if self.mask is None else math.prod(_part(self.mask, tile, ALL).shape[:-2])
         step = max((CPU_TILE if self.q.is_cpu else DEVICE_TILE) // (batch * length_of(tile.keys)), 16)
         starts: Sequence[int] = range(tile.rows.start, tile.rows.stop, step)
@@ -233,6 +236,7 @@ class Scores:
         zero, seen = self.q.new_zeros([1] * self.q.ndim), self.setup.masking.seen
         bias = None if self.mask is None else self.mask[self._index(self.mask, tile, place)]
         bias = seen(self._indices(tile, place)) if seen else bias
+        bias = self.computed.at(self._places(tile, place)) if self.computed else bias
         if bias is not None and bias.dtype is torch.bool:
             bias = zero.where(bias, -torch.inf)
         if self.setup.causal:
