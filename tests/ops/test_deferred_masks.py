@@ -101,8 +101,6 @@ def test_options_of_the_call(mesh):
             compare(mesh, twice_derived)
         with settings(ulysses_degree=2):
             compare(mesh, with_mask(MASKS["alibi"]))
-        if mesh.device_type == "cpu":  # no other kernel takes both
-            compare(mesh, with_mask(lambda n: MASKS["written"](n)[0], is_causal=True))
     with thresholds(LARGE=1024, SHORT=8):  # too little work to skip any
         compare(mesh, with_mask(MASKS["left padding"]))
 

@@ -6,4 +6,7 @@ deferred tensor is a plain tensor in all that a program can see.
 
 `nodes` are the record, `ranges` says what a part of a result reads, and `evaluation` computes. `aliases` keeps track of
 views and writes, `tensor` is the class that programs hold, and `recording` is where ops arrive.
+
+`strips` computes with bounded memory. `bounds` and `intervals` tell attention which blocks of a mask are hidden, and
+`vectors` says which split operands are gathered so that a mask stays deferred.
 """

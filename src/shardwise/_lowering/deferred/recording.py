@@ -134,7 +134,7 @@ def keeping_masks_deferred(lower: Lowering) -> Lowering:
 def _may_gather(tensors: list[Tensor]) -> bool:
     """Only in the model's own code can the result be deferred."""
     is_models = SCOPE.in_model and current_node() is None and not in_function_forward()
-    return is_models and not any(x.requires_grad for x in tensors)
+    return is_models and not tracing_mode() and not any(x.requires_grad for x in tensors)
 
 
 def _with_whole_vectors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._compat.dispatcher import Op
+from shardwise._compat.tracing import tracing_mode
 from shardwise._lowering.deferred.evaluation import evaluate, largest_step
 from shardwise._lowering.deferred.nodes import Node
 from shardwise._lowering.deferred.ranges import Box
@@ -41,7 +42,7 @@ def reduced(op: Op, node: Node, kwargs: dict[str, Any]) -> Tensor | None:
     """One of the `REDUCTIONS`, by strips. None if they save no memory, or if a sum would be rounded in another way."""
     box, dtype = (None,) * len(node.shape), kwargs.get("dtype") or node.dtype
     rounds = op is torch.ops.aten.sum.default and (dtype.is_floating_point or dtype.is_complex)
-    if rounds or not node.shape or largest_step(node, box) <= strip_size(node.device):
+    if rounds or tracing_mode() or not node.shape or largest_step(node, box) <= strip_size(node.device):
         return None
     dim = list(node.shape).index(max(node.shape))
     return op(torch.stack([op(x, **kwargs) for x in strips(node, box, dim)]), **kwargs)  # type: ignore[no-any-return]
