@@ -41,9 +41,10 @@ from shardwise._lowering.deferred.ranges import Range
 from shardwise._lowering.deferred.views import View, reshaped
 from shardwise._lowering.deferred.warning import warn_if_computed_whole, with_origin
 from shardwise._sharding import Layout
-from shardwise._tensor.core import ShardTensor, become
+from shardwise._tensor.core import ShardTensor, become, wrap
 from shardwise._tensor.deferred import Deferred
-from shardwise._tensor.local import piece, redistributed, to_local
+from shardwise._tensor.local import piece, redistributed, to_local, traced
+from shardwise._tensor.spec import dense_spec, order_of
 
 ALIVE: set[int] = set()
 """An entry for each reason to look for deferred tensors among an op's operands. Without any, ops pay nothing."""
@@ -247,7 +248,13 @@ class Aliases:
             tensors.insert(0, self.new_tensor(View(), self.geometry))
         base: Any = tensors[0]
         with torch.inference_mode(self.is_inference), torch.enable_grad():
-            value = redistributed(base, layout)
+            if type(self.node) is Filled and not base.requires_grad:  # a piece that is made anew needs no copy
+                spec = dense_spec(base.shape, order_of(base.shape, base.stride()), base.dtype, layout, traced(base))
+                with unseen():
+                    local = self.node.plan(tuple((0, n) for n in layout.local_shape(base.shape)))[2]()
+                value = wrap(spec.conform(local), spec)
+            else:
+                value = redistributed(base, layout)
             self.set_node(None)
             self._tensors.clear()
             views = [vars(x).pop("_view") for x in tensors]

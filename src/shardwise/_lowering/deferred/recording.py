@@ -38,7 +38,7 @@ from shardwise._lowering.deferred.views import RECORDED
 from shardwise._lowering.distributed import is_distributed
 from shardwise._lowering.registry import RULES, Lowering, Program, handler_for
 from shardwise._lowering.writes import out_names
-from shardwise._sharding import Layout
+from shardwise._sharding import Layout, Split
 from shardwise._sharding.guessing import dims_like, guessed, is_large
 from shardwise._sharding.sizes import equal, guard_or_false
 from shardwise._tensor.core import ShardTensor
@@ -107,7 +107,7 @@ def _beside_split_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any], o
             return _with_whole_vectors(op, args, kwargs)
     for parameter, _, x in operands:
         if parameter.written and type(x) is Deferred and split and (aliases := aliases_of(x)).stored is None:
-            aliases.make_split(_layout_for(aliases.geometry.shape, split))
+            aliases.make_split(_layout_for(aliases.geometry.shape, split, x))
     if split and type(x := args[0]) is Deferred and handler_for(op, "into whole") and aliases_of(x).is_heavy(x):
         return op(redistributed(x, _layout_for(x.shape, split)), *args[1:], **kwargs)
     return NotImplemented
@@ -143,15 +143,25 @@ def _with_whole_vectors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         return op(*args, **kwargs)
 
 
-def _layout_for(shape: Sequence[int], split: list[ShardTensor]) -> Layout:
-    """That of an operand of this shape. Or else with the cuts of the input, or an operand, that has a dim as long."""
+def _layout_for(shape: Sequence[int], split: list[ShardTensor], written: Deferred | None = None) -> Layout:
+    """That of an operand of this shape. Or else with the cuts of the input, or an operand, that has a dim as long.
+
+    Failing those, it is split along the dims in which the view `written` gets split values.
+    """
     layouts = [x._spec.layout.reduced for x in split]
     for x, layout in zip(split, layouts, strict=True):
         if equal(x.shape, shape):
             return layout
     if SCOPE.like is not None and SCOPE.like.mesh is layouts[0].mesh:
         layouts.insert(0, SCOPE.like)
-    return guessed(tuple(shape), next((like for like in layouts if dims_like(shape, like)), layouts[0]))
+    like = next((like for like in layouts if dims_like(shape, like)), None)
+    if like is None and written is not None and equal(split[0].shape, written.shape):
+        source = split[0]._spec.layout
+        dims = [written._view.dim_of_root(each.dim) for each in source.splits]
+        if None not in dims and len(set(dims)) == len(dims):
+            cuts = [Split.chunked(d, each.axes, shape[d], source.mesh) for d, each in zip(dims, source.splits)]
+            return source.mesh.whole.with_splits(cuts)
+    return guessed(tuple(shape), like or layouts[0])
 
 
 def _give_memory_to_targets(op: Op, operands: _Operands) -> None:

@@ -56,6 +56,17 @@ class View:
             return self.parent.written(root, reshaped(value, base.shape))
         return self.parent.written(root, Written(base, self.step, value))
 
+    def dim_of_root(self, dim: int) -> int | None:
+        """The dim of the value itself along which `dim` of this view runs. None if a step has merged or divided it."""
+        if self.parent is None or self.step is None:
+            return dim
+        if self.step.op is not aten.slice.Tensor:
+            places = self.step.inferred.follows[self.step.result][dim]
+            if not places:
+                return None
+            dim = places[0][1]
+        return self.parent.dim_of_root(dim)
+
     def views(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], inferred: Inferred) -> list[View]:
         """The results of one of the `RECORDED` ops."""
         x, results = args[0], inferred.results
