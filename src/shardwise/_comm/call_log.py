@@ -104,4 +104,5 @@ class CallLog:
 
     def latest(self, count: int) -> list[Entry]:
         last = self.count
-        return [entry for number in range(last - count + 1, last + 1) if (entry := self.at(number))]
+        numbers, entries = range(last - count + 1, last + 1), self._entries
+        return [entry for number in numbers if (entry := entries.get(number % KEPT)) and entry.number == number]

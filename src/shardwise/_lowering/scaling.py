@@ -198,7 +198,7 @@ def _look_for_loop(log: CallLog) -> None:
     last, lines = counts.get(log.name, (None, Counter()))
     counts[log.name] = log.count, lines
     if last == log.count - REVIEWED:
-        lines.update(entry.place for entry in log.latest(REVIEWED) if entry.label[0] not in _OF_LAYERS)
+        lines.update([entry.place for entry in log.latest(REVIEWED) if entry.label[0] not in _OF_LAYERS])
     for place, count in lines.most_common(1):
         file, _, line = place.rpartition(":")
         if count >= MANY and file:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from shardwise._comm import call_log
 from shardwise._compat.dataless import TorchDispatchMode
 from shardwise._compat.dispatcher import Op, schema_of, tree_leaves, without_modes
 from shardwise._compat.worlds import pretended_world
@@ -73,7 +74,10 @@ def _is_ours(filename: str) -> bool:
 
 @contextmanager
 def python_calls() -> Iterator[Counter[str]]:
-    """Counts this thread's calls of shardwise's own functions, by name."""
+    """Counts this thread's calls of shardwise's own functions, by name.
+
+    The review of a call log is left out, since it falls on one collective in 256, whichever op makes that.
+    """
     calls: Counter[str] = Counter()
 
     def note(frame: FrameType, event: str, _: Any) -> None:
@@ -83,9 +87,10 @@ def python_calls() -> Iterator[Counter[str]]:
             calls[code.co_qualname] += 1
 
     gc.disable()  # it would run the destructors of earlier work
-    sys.setprofile(note)
     try:
-        yield calls
+        with patch.object(call_log, "REVIEWERS", []):
+            sys.setprofile(note)
+            yield calls
     finally:
         sys.setprofile(None)
         gc.enable()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -63,7 +64,8 @@ def thresholds(**values: int) -> Iterator[None]:
         for name, value in values.items():
             for module in _homes(name):
                 stack.enter_context(patch.object(module, name, value))
-        stack.enter_context(torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}{values}"))
+        config: Any = torch.compiler.config
+        stack.enter_context(config.patch(cache_key_tag=f"{config.cache_key_tag}{values}"))
         _forget_programs()
         yield
 

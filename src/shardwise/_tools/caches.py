@@ -83,7 +83,8 @@ def _is_users_class(kind: type) -> bool:
 
 
 def _is_long(container: Any) -> bool:
-    return any(isinstance(container, kind) and kind.__len__(container) > MOST_ITEMS for kind in _CONTAINERS)
+    kind: Any = next(kind for kind in _CONTAINERS if issubclass(type(container), kind))
+    return bool(kind.__len__(container) > MOST_ITEMS)
 
 
 def _containers_among(values: Iterable[Any]) -> list[Any]:
@@ -108,7 +109,7 @@ def _variables(place: Any) -> Iterator[tuple[Any, Any]]:
     for number, cell in enumerate(place.__closure__ or ()) if type(place) is FunctionType else ():
         with suppress(ValueError):
             yield number, cell.cell_contents
-    for slot in _slots_of(type(place)):
+    for slot in _slots_of(type(place)):  # type: ignore[arg-type]
         with suppress(AttributeError):
             yield slot, slot.__get__(place)
 

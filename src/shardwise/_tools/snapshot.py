@@ -53,6 +53,8 @@ class Snapshot:
             self._leaves = [(x, x.data, x.grad, x.requires_grad) for x in tensors]
             self._meta = [x for x in tensors if x.is_meta and not nn.parameter.is_lazy(x)]
         self._deferred = [x for x in found if type(x) is Deferred and not x.requires_grad]
+        self._with_rows = [holder for holder in holders if isinstance(holder, Node) and not holder.keeps_whole]
+        """These may have kept the rows of this real rank, which a simulated one would not have."""
         self._split = [x for x in found if type(x) is ShardTensor and not (x.requires_grad or x._spec.traced)]
         self._classes = [(thing, type(thing)) for thing in chain(holders, tensors)]  # a lazy one changes its class
 
@@ -66,8 +68,10 @@ class Snapshot:
             with ExitStack() as stack:
                 for x in self._deferred:
                     stack.enter_context(aliases_of(x).set_aside(x))
-                for x in self._split:
-                    stack.enter_context(_split_over(mesh, x, device))
+                for split in self._split:
+                    stack.enter_context(_split_over(mesh, split, device))
+                for node in self._with_rows:
+                    node.kept.clear()
                 yield
         finally:
             for pair in stand_ins:
