@@ -145,7 +145,9 @@ def test_compiled(mesh, function, outside):
     with large_from(LIMIT), shardwise.no_gather(strict=True):
         for rows in (61, 70) if function is window_mask or not outside else (61,):
             x = randn(rows, 12).requires_grad_()
-            assert_spread(check(function, [x], [x], run=run)[1])
+            result, made = check(function, [x], [x], run=run)
+            assert_spread(result if function in DEFERRED else made)
+            assert (type(made) is torch.Tensor) == (function in DEFERRED)
 
 
 @pytest.mark.mesh(2, 3)

@@ -31,7 +31,6 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, to_local, to_local_async, traced
 from shardwise._tensor.materialized import MaterializedView
 from shardwise._tensor.piece_writes import hand_out, note_plain_alias
-from shardwise._tensor.scope import note_pieces_taken
 from shardwise._tensor.spec import dense_spec
 
 
@@ -212,8 +211,6 @@ def local_of(
         return to_local(x, layout, grad)
     local = to_local_async(x, x._spec.layout, grad)
     hand_out(x)
-    if not layout.is_whole:
-        note_pieces_taken(local, layout)
     return _shared(local, layout) if local.requires_grad else local  # type: ignore[no-any-return]
 
 

@@ -18,7 +18,6 @@ from shardwise._sharding.sizes import equal, guard_or_false, statically_known_tr
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on
 from shardwise._tensor.piece_writes import hand_out
-from shardwise._tensor.scope import note_pieces_taken
 
 Widths = int | tuple[tuple[int, int], ...]
 _READ_ONLY = WeakIdKeyDictionary()
@@ -43,7 +42,6 @@ def enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) -
     """Tensors with the split dims of `lead` get its cuts, and the halo."""
     work, margins = work_of(lead), margins_of(lead, widths)
     dims = work.split_dims
-    note_pieces_taken(lead._local, work)
 
     def piece_of(x: Tensor) -> Tensor:
         layout = layout_on(work.mesh, x).reduced

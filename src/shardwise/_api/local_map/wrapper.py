@@ -12,8 +12,10 @@ from shardwise._api.local_map.results import leave, raised, reduced
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._comm.refusal import refusal
 from shardwise._compat.modules import weights_of
+from shardwise._sharding import Layout
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.entry import key_of, wrap_piece
+from shardwise._tensor.scope import SCOPE
 
 EDGES = ("constant", "circular", "reflect", "replicate")
 
@@ -51,6 +53,7 @@ def local_map(
         pieces = enter(lead, [*tensors, *weights], widths, edge)
         rest = iter(pieces)
         args, kwargs = mapped(lambda x, _: next(rest), (args, kwargs))
+        like = _replace_like(None)  # work on pieces is never cut again, and may call kernels that need memory
         try:
             _put(slots, pieces[len(tensors) :])
             result = function(*args, **kwargs)
@@ -60,6 +63,7 @@ def local_map(
             raise raised(lead, error) from error
         finally:
             _put(slots, weights)
+            _replace_like(like)
         outputs = leave(lead, leaves_of(result), pieces, widths, placements)
         if placements is not None:
             outputs = [reduced(wrap_piece(y, key_of(lead.device_mesh), placements, "infer", None)) for y in outputs]
@@ -67,6 +71,13 @@ def local_map(
         return mapped(lambda y, _: next(rest), result)
 
     return on_pieces
+
+
+def _replace_like(like: Layout | None) -> Layout | None:
+    """Set the scope's `like`, and return the one that it had. A graph has no use for it."""
+    if not torch.compiler.is_compiling():
+        like, SCOPE.like = SCOPE.like, like
+    return like
 
 
 def _put(slots: list[tuple[dict[str, Any], str]], weights: list[Tensor]) -> None:

@@ -60,7 +60,7 @@ class _Mode(TorchFunctionMode):
                 args = args[0], ordinary(args[1])
             return function(*args, **kwargs)
         if args and type(args[0]) is ShardTensor:
-            if function not in NEW or has_split_dims_of(args[0], _size_among(args, kwargs)):
+            if function not in NEW or takes_its_split(args, kwargs):
                 return function(*args, **kwargs)
             name, bound = function.__name__, _bound(args[1:]) * _bound(kwargs.values())
         else:
@@ -166,10 +166,10 @@ def _bound_in_transform(args: Sequence[Any], kwargs: dict[str, Any]) -> float:
     return _bound(tree_map_only(Tensor, innermost, (*args, *kwargs.values())))
 
 
-def _size_among(args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[int]:
-    """That of a call such as `x.new_zeros(2, 3)`."""
+def takes_its_split(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call such as `x.new_zeros(2, 3)` gives a tensor that is split as `x` is."""
     size = kwargs.get("size", args[1] if len(args) > 1 else ())
-    return size if isinstance(size, list | tuple) else args[1:]
+    return has_split_dims_of(args[0], size if isinstance(size, list | tuple) else args[1:])
 
 
 def _may_defer(frame: FrameType | None, kwargs: dict[str, Any]) -> bool:

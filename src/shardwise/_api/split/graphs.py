@@ -1,113 +1,195 @@
-"""Inside a split model in a graph. What the mode does for eager code is done to Dynamo's graph, before the backend."""
+"""Inside a split model in a graph. Dynamo takes large plain tensors for whole ones, and the backend defers them.
+
+Before the backend runs, the calls that lead from a large plain tensor to a split one are wrapped, so that they are
+recorded as in eager code. The backend then traces only the rows being computed. No deferred tensor leaves the graph.
+"""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
+from torch.fx.node import has_side_effect
 
-from shardwise._api.local_map.arguments import enter
-from shardwise._api.split import made
+from shardwise._api.split.eager import NEW, deferred_call, name_of, takes_its_split
 from shardwise._comm.collective_op import graph_call
+from shardwise._compat.aliasing import storage_id
 from shardwise._compat.compilations import Graph, around_backends
-from shardwise._compat.dispatcher import is_traced, tree_leaves
+from shardwise._compat.dispatcher import TRACED_TYPES, Op, OpFamily, tree_leaves
+from shardwise._compat.higher_order import is_higher_order
+from shardwise._compat.tracing import base_of, is_tracing_whole_graph
+from shardwise._compat.transforms import in_transform
+from shardwise._sharding.guessing import is_large
+from shardwise._sharding.sizes import known
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.deferred import Deferred, ordinary
 from shardwise._tensor.scope import SCOPE
 
-
-@graph_call
-def _cut_like(x: Tensor, like: ShardTensor) -> Tensor:
-    return made.cut(x, like._spec.layout)
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""By their full names, which stand for them in a graph, and so in its cache key. A method has its bare name there."""
 
 
 @graph_call
-def _filled_like(name: str, values: list[Any], shape: Sequence[int], dtype: torch.dtype, like: ShardTensor) -> Tensor:
-    return made.filled(name, values, shape, dtype, like.device, like._spec.layout)
+@has_side_effect
+def _call_in_model(key: str, defers_gradients: bool, like: ShardTensor | None, /, *args: Any, **kwargs: Any) -> Any:
+    function = _FUNCTIONS.get(key) or getattr(type(args[0]), key)
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    if function in NEW:
+        defers = type(args[0]) is not ShardTensor or not takes_its_split(args, kwargs)
+    else:
+        needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        defers = ShardTensor not in map(type, tensors) and (defers_gradients or not needs_grad)
+    before = SCOPE.in_model, SCOPE.like
+    SCOPE.in_model, SCOPE.like = True, None if like is None else like._spec.layout
+    try:
+        if defers and not (kwargs.get("requires_grad") or in_transform()):
+            return deferred_call(function, key, args, kwargs)
+        return function(*args, **kwargs)
+    finally:
+        SCOPE.in_model, SCOPE.like = before
 
 
-def _value(node: Node) -> Any:
-    return node.meta.get("example_value")
+@graph_call
+def _as_operands(*values: Any) -> list[Any]:
+    return [ordinary(x) for x in values]
 
 
-def _name_of(node: Node) -> str:
+@graph_call
+def _as_results(*values: Any) -> list[Any]:
+    """To autograd, a view stays a view of its base. AOTAutograd takes it again, so no `detach` may lie between."""
+    tracked = [x if base_of(x) is None else base_of(x) for x in values if type(x) is Deferred and x.requires_grad]
+    bases = {x._record: ordinary(x).clone() for x in tracked}  # type: ignore[union-attr, arg-type]
+
+    def result(x: Any) -> Any:
+        base = bases.get(x._record) if type(x) is Deferred else None
+        if base is None:
+            return ordinary(x)
+        if x.requires_grad and base_of(x) is None:
+            return base
+        return (base if x.requires_grad else base.detach()).as_strided(x.shape, x.stride(), x.storage_offset())
+
+    return list(map(result, values))
+
+
+def _value(node: Any) -> Any:
+    return node.meta.get("example_value") if type(node) is Node else None
+
+
+def _plain_tensors(nodes: Iterable[Any]) -> dict[int, Tensor]:
+    """Those among the nodes' values, but for scalars. They go by their storage, so that aliases count as one."""
+    values = tree_leaves([_value(node) for node in nodes])
+    return {storage_id(x): x for x in values if type(x) in TRACED_TYPES and x.layout is torch.strided and x.ndim}
+
+
+def _is_from_a_model(node: Node) -> bool:
+    x = _value(node)
+    return type(x) is ShardTensor and x._spec.layout.mesh.keeps_split and bool(x._spec.layout.splits)
+
+
+def _is_checkpoint(node: Node) -> bool:
+    return is_higher_order(node.target) and node.target.name() == "tag_activation_checkpoint"  # type: ignore[union-attr]
+
+
+def _nodes_in(module: GraphModule) -> Iterator[Node]:
+    """In the order that they run. A checkpoint's body runs in its place, on the same tensors."""
+    for node in module.graph.nodes:
+        if _is_checkpoint(node):
+            yield from (inner for inner in _nodes_in(getattr(module, node.args[0].target)) if inner.op != "output")
+        else:
+            yield node
+
+
+def _key_of(node: Node) -> str:
+    """Empty unless the node calls an op, or one of torch's functions that is made of ops."""
+    target: Any = node.target
     if node.op == "call_method":
-        return str(node.target)
+        return target if isinstance(_value(node.args[0]), Tensor) and name_of(getattr(Tensor, target, None)) else ""
     if node.op != "call_function":
         return ""
-    name = getattr(node.target, "__name__", "")
-    return name if getattr(operator, name, None) is node.target else made.FUNCTIONS.get(node.target, "")
+    if isinstance(target, Op | OpFamily):
+        key = str(target)
+    elif name_of(target) or getattr(operator, getattr(target, "__name__", ""), None) is target:
+        key = f"{getattr(target, '__module__', 'Tensor')}.{target.__name__}"
+    else:
+        return ""
+    return key if _FUNCTIONS.setdefault(key, target) is target else ""
 
 
-def _rewrite(module: GraphModule) -> None:
-    like: Node | None = None
-    rewritten: set[Node] = set()
-    """With all that follows from them. Dynamo has taken these for plain."""
-    for node in list(module.graph.nodes):
-        value = _value(node)
-        if node.target in ("to_local", ShardTensor.to_local, enter):
-            break
-        if type(value) is ShardTensor:
-            like = like or (node if value._spec.layout.mesh.keeps_split and value._spec.layout.splits else None)
-        elif any(source in rewritten for source in node.all_input_nodes):
-            if isinstance(value, Tensor | list | tuple):
-                rewritten.add(node)
-        elif like and isinstance(value, Tensor) and is_traced(value) and value.device == _value(like).device:
-            with module.graph.inserting_before(node):
-                if _split(node, like):
-                    rewritten.add(node)
-    if rewritten:
-        module.recompile()
-    if like:
-        for part in module.children():  # the bodies of checkpoints and of autocast
-            if isinstance(part, GraphModule) and _is_inlined(module, part):
-                _rewrite(part)
+class _Call:
+    def __init__(self, node: Node, key: str) -> None:
+        self.node, self.key = node, key
+        self.reads = _plain_tensors(node.all_input_nodes).keys()
+        self.gives = _plain_tensors(node.args[:1] if node.target is operator.setitem else [node])
+        """Its plain results, or what it writes to."""
+        is_new = node.op == "call_method" and getattr(Tensor, key) in NEW
+        self.has_split_operand = not is_new and any(map(_is_from_a_model, node.all_input_nodes))
+
+    @property
+    def gives_a_large_tensor(self) -> bool:
+        new = [x for storage, x in self.gives.items() if storage not in self.reads]
+        return not self.has_split_operand and any(known(*x.shape) and is_large(x.shape, x.itemsize) for x in new)
 
 
-def _is_inlined(module: GraphModule, part: GraphModule) -> bool:
-    uses = [
-        user
-        for node in module.graph.find_nodes(op="get_attr")
-        if getattr(module, node.target) is part
-        for user in node.users
-    ]
-    return all(getattr(user.target, "__name__", "") == "tag_activation_checkpoint" for user in uses)
+def _meeting_split_tensors(calls: list[_Call]) -> set[_Call]:
+    """Dynamo does not know that a large plain tensor is split once it gets split values, nor that its results are."""
+    found, split = set[_Call](), set[int]()
+    for call in calls:
+        if call.has_split_operand or split & call.reads:
+            found.add(call)
+            targets = _plain_tensors(call.node.args[:1]).values() if call.gives else ()
+            if split & call.reads or any(is_large(x.shape, x.itemsize) for x in targets):
+                split.update(call.gives)
+    return found
 
 
-def _split(node: Node, like: Node) -> bool:
-    """Make the node's result split, if it should be."""
-    name, result, layout = _name_of(node), _value(node), _value(like)._spec.layout
-    operands = [x for x in tree_leaves((node.args, node.kwargs)) if type(x) is Node and isinstance(_value(x), Tensor)]
-    if "out" in node.kwargs or any(type(_value(x)) is ShardTensor for x in operands):
-        return False
-    if name in made.GROWING:
-        place = made.operand_to_cut([_value(x) for x in operands], result, layout)
-        if place is not None:
-            cut = node.graph.call_function(_cut_like, (operands[place], like))
-            node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda x: cut if x is operands[place] else x)
-        return place is not None
-    if name not in made.FACTORIES or len(operands) != name.startswith("new_"):
-        return False
-    if not made.is_worth_making_split(name, result, node.args, dict(node.kwargs), layout):
-        return False
-    # The factory itself, on the meta device, tells the shape.
-    probe = node.graph.create_node(node.op, node.target, node.args, {**node.kwargs, "device": "meta"})
-    shape = node.graph.call_method("size", (probe,))
-    values = made.values_of(name, node.args, dict(node.kwargs))
-    node.op, node.target, node.args, node.kwargs = (
-        "call_function",
-        _filled_like,
-        (name, values, shape, result.dtype, like),
-        {},
-    )
-    return True
+def _calls_to_wrap(calls: list[_Call]) -> Iterator[_Call]:
+    """Other uses of a tensor do not count, since they may be one rank's alone. Only these calls' sizes get guards."""
+    leading, read = _meeting_split_tensors(calls), set[int]()
+    for call in reversed(calls):
+        if call in leading or read & call.gives.keys():
+            leading.add(call)
+            read.update(call.reads)
+    deferred: set[int] = set()
+    for call in calls:
+        if call in leading and (deferred & call.reads or call.gives_a_large_tensor):
+            deferred.update(call.gives)
+            yield call
 
 
-def _keep_large_tensors_split(compile_graph: Callable[[], Graph], module: GraphModule, inputs: Sequence[Any]) -> Graph:
-    if SCOPE.like is not None or not SCOPE.in_model:  # else an earlier part of this call has taken pieces
-        _rewrite(module)
+def _make_operands_ordinary(node: Node) -> None:
+    operands = [x for x in node.all_input_nodes if type(_value(x)) in TRACED_TYPES]
+    with node.graph.inserting_before(node):
+        made = node.graph.call_function(_as_results if node.op == "output" else _as_operands, tuple(operands))
+        for i, operand in enumerate(operands):
+            item = node.graph.call_function(operator.getitem, (made, i))
+            item.meta["example_value"] = _value(operand)
+            node.replace_input_with(operand, item)
+
+
+def _defer_large_tensors(compile_graph: Callable[[], Graph], module: GraphModule, inputs: Sequence[Any]) -> Graph:
+    nodes = list(_nodes_in(module))
+    if not any(map(_is_from_a_model, nodes)):
+        return compile_graph()
+    calls = [_Call(node, key) for node in nodes if (key := _key_of(node))]
+    wrapped = {call.node: call.key for call in _calls_to_wrap(calls)}
+    if not wrapped:
+        return compile_graph()
+    # If a graph may break, one rank alone may hand a tensor on whole, and its gradient would then take another route.
+    defers_gradients, likes = is_tracing_whole_graph(), dict[Any, Node]()
+    for node in nodes:
+        if node in wrapped:
+            node.args = wrapped[node], defers_gradients, likes.get(node.graph), *node.args
+            node.op, node.target = "call_function", _call_in_model
+        elif node.op == "output" or is_higher_order(node.target):
+            _make_operands_ordinary(node)
+        if _is_from_a_model(node):
+            likes.setdefault(node.graph, node)
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            part.recompile()
     return compile_graph()
 
 
-around_backends(_keep_large_tensors_split)
+around_backends(_defer_large_tensors)

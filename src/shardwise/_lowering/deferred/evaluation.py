@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from shardwise._compat.checkpoints import outside_checkpoints, saved_tensor_hooks
-from shardwise._compat.dispatcher import applier, current_node, skipping_interception
+from shardwise._compat.dispatcher import TRACED_TYPES, applier, current_node, skipping_interception
 from shardwise._compat.tracing import size_hint
 from shardwise._lowering.deferred.nodes import Node, Run
 from shardwise._lowering.deferred.ranges import Box, Range, lengths
@@ -54,6 +54,10 @@ def with_history(value: Tensor, history: Tensor) -> Tensor:
 def edge_to(x: Tensor) -> Tensor:
     """A tensor without memory whose gradient goes where that of `x` goes now, even if `x` is written later."""
     with skipping_interception(), torch.inference_mode(False), torch.enable_grad():
+        if type(x) in TRACED_TYPES:  # a graph drops the copy, and its buckets follow torch's own nodes to a weight
+            if "_edge" not in vars(x) or vars(x)["_edge"][0] is not x.grad_fn:
+                vars(x)["_edge"] = x.grad_fn, x.clone()
+            return vars(x)["_edge"][1]  # type: ignore[no-any-return]
         return with_history(torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape), x)
 
 
