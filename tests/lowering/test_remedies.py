@@ -92,6 +92,13 @@ CASES = {
     ),
     "slice": (slice_of_buffer, True, "It is the buffer `layers[0].pairs`", by_its_code),
     "deferred": (without_a_rule_for_rows, True, "computed from the buffer `layers[0].rows`", by_its_code),
+    "deferred weight": (
+        lambda self, x: x + (self.table[:, :1] * self.table[:, 0]).softmax(0).mean(1, True),
+        True,
+        "computed from the weight `layers[0].table`",
+        by_its_code,
+    ),
+    "alone": (lambda self, x: x + (x[:100] @ self.kept).mean(), False, "on one rank alone", by_wrapping),
     "made": (made_without_a_rule_for_rows, True, "aten.softmax.int cannot compute those rows", by_another_dim),
 }
 
