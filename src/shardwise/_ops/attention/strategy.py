@@ -193,10 +193,11 @@ def _inner_axes(mesh: MeshInfo, axes: list[int], degree: int) -> tuple[MeshInfo,
 
 
 def _shares(rows: Layout, dim: int, axes: set[int], k: Aligned, mask: Aligned | None, fair: bool) -> Split | None:
-    """A split of the keys' batch dim `dim`, unless every rank would then keep a large mask whole."""
-    repeats = mask and mask.is_matrix and guard_or_false(mask.shape[dim] == 1)
-    if fair and mask and repeats and (mask.layout.splits or not guard_or_false(mask.shape[-1] <= SHORT)):
-        return None
+    """A split of the keys' batch dim `dim`, unless there is a large mask, which takes least memory by rows."""
+    if fair and mask and mask.is_matrix and not mask.layout.on(dim):
+        repeats = guard_or_false(mask.shape[dim] == 1)
+        if (repeats and mask.layout.splits) or not guard_or_false(mask.shape[-1] <= SHORT):
+            return None
     return shared_out(rows, dim, k.shape[dim], axes, fair)
 
 
