@@ -164,6 +164,24 @@ def test_a_loss_outside_the_model_is_told_to_split_too(mesh, split_labels):
             assert_close(shardwise.split(loss, 0, mesh)(y, given), want)
 
 
+@pytest.mark.mesh(2)
+def test_a_table_that_enters_a_compiled_block_is_told_to_be_compiled_too(mesh):
+    def block(x, table):
+        return x * table
+
+    def step(x, block):
+        return block(x, torch.arange(LENGTH)[:, None] / torch.arange(1, 9))
+
+    x, options = torch.rand(LENGTH, 8), {"backend": "aot_eager", "fullgraph": True}
+    with large_from(x.nbytes):
+        with warned() as seen:
+            shardwise.split(step, 0, mesh)(x, torch.compile(block, **options))
+        assert ["Compile the code that makes it too" in str(w.message) for w in seen] == [True]
+        with shardwise.no_gather(strict=True):
+            found = torch.compile(shardwise.split(step, 0, mesh), **options)(x, block)
+    assert_close(found.full_tensor(), step(x, block))
+
+
 class Scan(nn.Module):
     def forward(self, x):
         state = 0
