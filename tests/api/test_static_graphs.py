@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
-from shardwise._testing.saved import allocator_peak
+from shardwise._testing.saved import allocator_peak, saved_bytes
 from tests.compare import check, split
 from tests.large import large_from, warned
 
@@ -150,3 +150,40 @@ def test_a_small_spectrum_stays_split(mesh, kind, rows, modes, stays_split):
     with large_from(LIMIT), warned():
         found = check(transform, [x], [split(x, mesh, 0, kind)], run=shardwise.split(transform, dim=0))
     assert isinstance(found, shardwise.ShardTensor) == stays_split
+
+
+LOOK_UPS = {
+    "index": lambda table, index: table[index],
+    "index_select": lambda table, index: table.T.index_select(-1, index).T,
+    "embedding": lambda table, index: nn.functional.embedding(index, table),
+}
+
+
+class ReadsNodes(nn.Module):
+    def __init__(self, look_up):
+        super().__init__()
+        self.register_buffer("places", torch.randn(NODES, 3))
+        self.embed, self.look_up = mlp(3), LOOK_UPS[look_up]
+
+    def forward(self, index):
+        return self.look_up(self.embed(self.places), index)
+
+
+@pytest.mark.mesh(2, 3)
+@pytest.mark.parametrize("look_up", LOOK_UPS)
+def test_a_table_that_a_split_index_reads_is_computed_in_pieces(mesh, look_up):
+    torch.manual_seed(0)
+    plain = ReadsNodes(look_up).double()
+    model = shardwise.split(copy.deepcopy(plain), dim=0)
+    for count in (NODES - 1, NODES, 2 * NODES):
+        index = torch.randint(NODES, (count,))
+        with large_from(LIMIT), warned():
+            for kind in ("ragged", "empty"):
+                assert_close(step(model, split(index, mesh, 0, kind)), step(plain, index))
+            sizes = []
+            for net in (model, plain):
+                with saved_bytes(net.parameters()) as saved:
+                    found = net(index)
+                sizes.append(saved.bytes)
+                del found
+        assert (sizes[0] <= 0.62 * sizes[1]) == (count >= NODES)

@@ -33,6 +33,7 @@ from shardwise._lowering.deferred.gradients import give_history
 from shardwise._lowering.deferred.inference import Inferred, inferred
 from shardwise._lowering.deferred.nodes import Applied, Filled, Modes, Node, Source, Step
 from shardwise._lowering.deferred.strips import REDUCTIONS, reduced
+from shardwise._lowering.deferred.tables import layout_for_table
 from shardwise._lowering.deferred.vectors import builds_mask, may_build_mask
 from shardwise._lowering.deferred.views import RECORDED
 from shardwise._lowering.distributed import is_distributed
@@ -108,8 +109,10 @@ def _beside_split_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any], o
     for parameter, _, x in operands:
         if parameter.written and type(x) is Deferred and split and (aliases := aliases_of(x)).stored is None:
             aliases.make_split(_layout_for(aliases.geometry.shape, split, x))
-    if split and type(x := args[0]) is Deferred and handler_for(op, "into whole") and aliases_of(x).is_heavy(x):
-        return op(redistributed(x, _layout_for(x.shape, split)), *args[1:], **kwargs)
+    if split and type(x := args[0]) is Deferred:
+        layout = _layout_for(x.shape, split) if handler_for(op, "into whole") else layout_for_table(op, args)
+        if layout is not None and aliases_of(x).is_heavy(x):
+            return op(redistributed(x, layout), *args[1:], **kwargs)
     return NotImplemented
 
 
