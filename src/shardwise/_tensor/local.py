@@ -89,7 +89,7 @@ def from_local(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bo
     if in_transform():
         return _as_constant(from_local, local, value, grad, spec, plain)
     stays = value is grad is spec.layout and type(local) is Tensor and local.dtype is spec.dtype and not plain
-    if not stays:
+    if not stays and type(local) is Deferred:
         local = ordinary(local)
     if not local.requires_grad:
         return wrap(spec.conform(local), spec) if stays else _joined(local, value, spec, plain)

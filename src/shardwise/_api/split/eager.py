@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from shardwise._api.nests import leaves_of
@@ -22,12 +23,15 @@ from shardwise._compat.dispatcher import (
     Op,
     OpFamily,
     aten_names,
+    autocasting,
+    in_forward_ad,
     in_function_forward,
     is_about_missing_memory,
     never_compile,
     tree_map_only,
 )
 from shardwise._compat.transforms import in_transform, innermost, only_in_vmap
+from shardwise._lowering.deferred.inference import KEPT
 from shardwise._lowering.deferred.recording import deferring
 from shardwise._ops.math.elementwise import has_split_dims_of
 from shardwise._sharding import Layout, guessing
@@ -48,6 +52,9 @@ _NAMES |= {*(f"__{name}__" for name in _OTHER_OPERATORS.split()), *_CASTS.split(
 """Beside those of aten's ops."""
 _WIDEST = 16
 """The bytes of the widest dtype."""
+_NOT_DEFERRED: set[tuple[Any, ...]] = set()
+"""Calls whose results have turned out small, such as a layer's on a time step, or to be an operand itself."""
+_SIMPLE = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size}
 
 
 class _Mode(TorchFunctionMode):
@@ -68,9 +75,17 @@ class _Mode(TorchFunctionMode):
             if not name:
                 return function(*args, **kwargs)
             bound = _bound_in_transform(args, kwargs) if in_transform() else _bound(args) * _bound(kwargs.values())
-        if not (bound * _WIDEST >= guessing.LARGE and _may_defer(sys._getframe(1), kwargs)):
+        if bound * _WIDEST < guessing.LARGE:
             return function(*args, **kwargs)
-        return deferred_call(function, name, args, kwargs)
+        key = _key_of(function, args, kwargs)
+        if key in _NOT_DEFERRED or not _may_defer(sys._getframe(1), kwargs):
+            return function(*args, **kwargs)
+        result = deferred_call(function, name, args, kwargs)
+        if key and type(result) is Tensor:
+            if len(_NOT_DEFERRED) >= KEPT:
+                _NOT_DEFERRED.clear()
+            _NOT_DEFERRED.add(key)
+        return result
 
 
 never_compile(_Mode.__torch_function__)
@@ -159,6 +174,20 @@ def _bound(values: Any) -> float:
             bound *= _bound(value)
         bound = min(bound, guessing.LARGE + 1)
     return bound
+
+
+def _key_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """All that decides whether a call is deferred. It is empty for a call that is not worth remembering."""
+    key: tuple[Any, ...] = function, guessing.LARGE, autocasting(), torch.get_default_dtype(), *kwargs
+    for value in (*args, *kwargs.values()):
+        kind = type(value)
+        if (kind is Tensor or kind is Parameter) and value.layout is torch.strided and not value.is_nested:
+            key += kind, value.shape, value.stride(), value.dtype, value.device
+        elif kind in _SIMPLE or (kind is tuple and _SIMPLE.issuperset(map(type, value))):
+            key += kind, value
+        else:
+            return ()
+    return () if in_transform() or in_forward_ad() else key
 
 
 def _bound_in_transform(args: Sequence[Any], kwargs: dict[str, Any]) -> float:
