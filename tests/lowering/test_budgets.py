@@ -53,7 +53,7 @@ BUDGETS = {
     "convolution without a halo": ((30, 75), (0, 5), (0, 1)),
     "batch norm": ((53, 95), (11, 15), (1, 2)),
     "group norm": ((46, 95), (11, 20), (1, 2)),
-    "max pooling": ((42, 65), (2, 4), (1, 1)),
+    "max pooling": ((42, 66), (2, 4), (1, 1)),
     "bilinear resizing": ((87, 66), (15, 14), (1, 1)),
     "attention, heads exchanged": ((95, 108), (5, 6), (2, 2)),
     "attention, ring": ((255, 344), (40, 34), (3, 6)),

@@ -46,6 +46,8 @@ from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import piece, redistributed, to_local, traced
 from shardwise._tensor.spec import dense_spec, order_of
 
+KEPT_PIECES = 2
+
 ALIVE: set[int] = set()
 """An entry for each reason to look for deferred tensors among an op's operands. Without any, ops pay nothing."""
 
@@ -60,6 +62,8 @@ class Aliases:
         self.stored: Tensor | None = None
         """The memory, as a tensor of `geometry`."""
         self._tensors: WeakValueDictionary[int, Deferred] = WeakValueDictionary()
+        self._pieces: dict[tuple[Any, ...], Tensor] = {}
+        """The latest without a history, by view and layout. Every layer asks for the same piece of a rotary table."""
         node.is_held = True
         ALIVE.add(id(self))
 
@@ -71,6 +75,7 @@ class Aliases:
         if self.node is not None:
             self.node.release()
         self.node = node
+        self._pieces.clear()
         if node is not None:
             node.is_held = True
 
@@ -121,6 +126,17 @@ class Aliases:
 
     def piece(self, x: Deferred, value: Layout, grad: Layout | None) -> Tensor:
         tracks = grad is not None and x.requires_grad and torch.is_grad_enabled()
+        if tracks or self.is_traced or self.stored is not None or not value.splits or tracing_mode():
+            return self._piece(x, value, grad, tracks)
+        key = x.shape, x.stride(), x.storage_offset(), value
+        if key not in self._pieces:
+            found = self._piece(x, value, None, False)
+            if len(self._pieces) >= KEPT_PIECES:
+                del self._pieces[next(iter(self._pieces))]
+            self._pieces[key] = found
+        return self._pieces[key]
+
+    def _piece(self, x: Deferred, value: Layout, grad: Layout | None, tracks: bool) -> Tensor:
         axes = value.split_axes | {axis for axis, _ in (grad.partials if grad and tracks else ())}
         if self.node is not None and self.stored is None:
             warn_if_computed_whole(x._view.node(self.node), value)
