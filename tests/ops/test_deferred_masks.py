@@ -12,13 +12,14 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardTensor
-from shardwise._ops.attention import classifying, deferred
+from shardwise._ops.attention import classifying, deferred, deferred_in_graphs
 from shardwise._tensor.deferred import Deferred
 from shardwise._testing.saved import allocator_peak
 from shardwise._testing.thresholds import LONG_SEQUENCES, thresholds
 from tests.compare import check, split
 from tests.lowering.deferred.masks import LOWEST, MASKS, random_mask, window
-from tests.ops.attending import CLOSE, counted_scores, qkv, sdpa, settings
+from tests.lowering.deferred.test_compiled import Graphs, quick
+from tests.ops.attending import CLOSE, compiled, counted_scores, qkv, sdpa, settings
 from tests.traffic import on_all_ranks
 
 SIZE = 48
@@ -138,6 +139,50 @@ def test_one_rank_alone_may_give_the_mask_memory(mesh, dims, when):
 
     with as_if_long():
         compare(mesh, layers, dims=dims)
+
+
+def _two_layers(make, q, k, v):
+    mask = make(q.shape[2])
+    return sdpa(sdpa(q, k, v, mask), k, v, mask)
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("name", quick(MASKS, "left padding"))
+def test_in_a_graph(mesh, name):
+    function, graphs, wholes = partial(_two_layers, MASKS[name]), Graphs(), qkv(mesh, (2, 2), SIZE, SIZE)
+    deferred_in_graphs._RECORDS.clear()
+    with as_if_long(), counting(deferred, "_analysed") as analysed:
+        run = graphs.compile(shardwise.split(function, 2, mesh))
+        check(function, wholes, [split(x, mesh, 2, "ragged") for x in wholes], run=run, **CLOSE)
+    assert analysed.call_count == (name != "scattered")
+    assert name == "scattered" or graphs.largest <= 2 * 2 * SIZE * 4
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_graph_follows_new_sizes_and_new_padding(mesh, backend):
+    def attend(q, k, v, lengths):
+        return _two_layers(lambda n: window(n) & (torch.arange(n) < lengths)[:, None, None], q, k, v)
+
+    torch.compiler.reset()
+    with as_if_long(), counting(deferred, "_analysed") as analysed:
+        run, counter = compiled(shardwise.split(attend, 2, mesh), backend, dynamic=True)
+        for tokens, length in [(48, 20), (48, 41), (57, 41)]:
+            wholes = [*qkv(mesh, (2, 2), tokens, tokens), torch.tensor([[tokens], [length]])]
+            check(attend, wholes, wholes, run=run, **CLOSE)
+    assert (counter.frame_count, analysed.call_count) == (1, 3)
+
+
+@pytest.mark.mesh(2)
+def test_with_a_causal_mask_too(mesh):
+    try:
+        sdpa(*qkv(mesh, (2, 2)), window(7), is_causal=True)
+    except RuntimeError:
+        pytest.skip("This version of torch takes either a mask or is_causal.")
+    with as_if_long():
+        for name in ("documents", "alibi", "additive"):
+            compare(mesh, with_mask(MASKS[name], is_causal=True))
 
 
 def _in_place(pad, ids):

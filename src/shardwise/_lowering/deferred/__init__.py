@@ -9,4 +9,5 @@ views and writes, `tensor` is the class that programs hold, and `recording` is w
 
 `strips` computes with bounded memory. `bounds` and `intervals` tell attention which blocks of a mask are hidden, and
 `vectors` says which split operands are gathered so that a mask stays deferred.
+`flattening` takes a record into a compiled graph.
 """

@@ -118,7 +118,8 @@ def evaluate_whole(node: Node) -> Tensor:
 def largest_step(root: Node, box: Box) -> int:
     """The elements of the largest tensor that computing this box makes."""
     tasks = [task for task in _planned(root, _Read(box), None) if task.reads or not task.node.kept]
-    return max((math.prod(lengths(task.given, task.node.shape)) for task in tasks if not task.node.is_view), default=0)
+    shapes = [lengths(task.given, task.node.shape) for task in tasks if not task.node.is_view]
+    return max((math.prod(map(size_hint, shape)) for shape in shapes), default=0)
 
 
 def _planned(root: Node, result: _Read, grad: Layout | None) -> list[_Task]:

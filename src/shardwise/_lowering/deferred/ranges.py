@@ -151,6 +151,16 @@ def _first_wide(shape: Sequence[int], start: int, stop: int) -> Any:
     return next((dim for dim in range(start, stop) if not statically_known_true(shape[dim] == 1)), None)
 
 
+@RANGES("arange")
+def _counted(work: Work) -> None:
+    """Only for integers, since other values are rounded from the start of the whole range."""
+    first, step = (work[name] if name in parameters_of(work.op) else n for name, n in (("start", 0), ("step", 1)))
+    dtype, device = work["dtype"], work["device"] or "cpu"
+    if dtype in (None, torch.int64) and all(type(n) is int for n in (first, work["end"], step)):
+        start, stop = work.give(0)
+        work.run = lambda: torch.arange(first + start * step, first + stop * step, step, device=device)
+
+
 @RANGES("cat")
 def _concatenated(work: Work) -> None:
     dim = work["dim"] % len(work.shape)

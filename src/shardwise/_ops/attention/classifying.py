@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwise._comm.ring import Place, indices_of, length_of, within
+from shardwise._compat.tracing import size_hint
 from shardwise._lowering.deferred.bounds import Indices, bounds_of
 from shardwise._lowering.deferred.evaluation import largest_step
 from shardwise._lowering.deferred.nodes import Node
@@ -53,6 +54,12 @@ class Record(NamedTuple):
     def needs(self, rows: int, columns: int) -> int:
         """The elements of the largest tensor on the way to so many rows and columns."""
         return largest_step(self.node, (*[None] * (len(self.node.shape) - 2), (0, rows), (0, columns)))
+
+    @property
+    def has_tiles(self) -> bool:
+        """Whether a row can be computed without most of the others."""
+        rows, columns = self.node.shape[-2:]
+        return 2 * self.needs(1, columns) < size_hint(rows) * size_hint(columns)
 
 
 def classified(team: Team, record: Record, run: Run, causal: bool) -> tuple[States, bool]:

@@ -81,8 +81,8 @@ class DeferredMatrix(NamedTuple):
             return self.matrix.opened(team, [self.piece()], causal, movable)
         record, (base, views) = Record(self.node, self.matrix.dtype), _without_views(self.node)
         key, known = (views, self.matrix, team, causal, movable), _ANALYSES.setdefault(base, {})
-        (rows, columns), device = team.shape[-2:], self.node.device
-        if key not in known and 2 * record.needs(1, columns) >= rows * columns:  # each tile would compute all of it
+        device = self.node.device
+        if key not in known and not record.has_tiles:
             return self.matrix.opened(team, [self.piece()], causal, movable)
         if is_pretended() or is_capturing(device):
             swamps = record.dtype.is_floating_point and not is_pretended()

@@ -17,7 +17,7 @@ from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.move import move
 from shardwise._comm.observers import is_pretended
 from shardwise._comm.parcels import share
-from shardwise._comm.ring import Place, length_of
+from shardwise._comm.ring import Place, length_of, place_of
 from shardwise._compat.dispatcher import without_modes
 from shardwise._ops.attention.balance import Assignment
 from shardwise._ops.attention.blocks import FULL, Chosen, Run, States, readers, states_of
@@ -139,6 +139,11 @@ class Matrix(NamedTuple):
     def axes(self, team: Team) -> tuple[int, ...]:
         """The mesh axes along which ranks must agree on whether to analyse the mask again."""
         return tuple(sorted({*team.axes, *self._layouts(team)[1].split_axes}))
+
+    def places(self, team: Team) -> list[Place]:
+        """Where this rank's piece is in the whole mask."""
+        shape, lying, _ = self._layouts(team)
+        return [place_of(lying, dim, size) for dim, size in enumerate(shape)]
 
     def _layouts(self, team: Team) -> tuple[Shape, Layout, Layout]:
         """The mask's shape, where it lies, and where it is wanted."""

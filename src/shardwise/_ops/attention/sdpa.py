@@ -18,6 +18,7 @@ from shardwise._lowering.functional import result_of
 from shardwise._lowering.padding import with_extra_row
 from shardwise._lowering.registry import Program, lowering
 from shardwise._ops.attention.deferred import DeferredMatrix
+from shardwise._ops.attention.deferred_in_graphs import flat_matrix
 from shardwise._ops.attention.job import Recipe, attend_in_blocks, with_dims
 from shardwise._ops.attention.masks import MaskInPlace, Matrix, Pattern, Unmasked
 from shardwise._ops.attention.placing import Placing, mask_taker, mask_warning, piece_for, without_repeats
@@ -29,6 +30,7 @@ from shardwise._sharding import Layout, Shape
 from shardwise._sharding.arranging import adopting, axes_on
 from shardwise._sharding.layout import only_cuts
 from shardwise._sharding.sizes import equal, guard_or_false
+from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import from_local, layout_on, piece
 
 LONG = 2048
@@ -42,7 +44,7 @@ def attention(call: Call) -> Program:
     """The strides of the result depend on torch's choice of a kernel, and so on more than a program's key."""
     if call.traced:
         call.check_not_empty()  # that choice asks
-        return _lowered(call)
+        return _lowered(call, type(call["attn_mask"]) is Deferred)
     op, programs = call.op, dict[tuple[Any, ...], Program]()
 
     def by_kernel(*args: Any, **kwargs: Any) -> Any:
@@ -55,7 +57,7 @@ def attention(call: Call) -> Program:
     return by_kernel
 
 
-def _lowered(call: Call, deferred: bool = False) -> Program:
+def _lowered(call: Call, deferred: bool) -> Program:
     op, (shape, stride, dtype) = call.op, _one_process_result(call)
     q, k, v, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
     if not guard_or_false(k.shape[-2] == v.shape[-2]):
@@ -84,7 +86,7 @@ def _lowered(call: Call, deferred: bool = False) -> Program:
         or dropout
         or (causal and _is_shared_out(strategy.rows, ndim - 2))
         or (is_padding and strategy.exchange and guard_or_false(scores[-1] >= LONG))
-        or (deferred and is_matrix and scores[-1] >= LONG)
+        or (deferred and is_matrix and guard_or_false(scores[-1] >= LONG))
     )
     options = {name: call[name] for name in ("is_causal", "scale", "enable_gqa")}
     by_torch = _by_torch(options, placing.layouts, strategy.rows, ndim, placing.group)
@@ -98,7 +100,8 @@ def _lowered(call: Call, deferred: bool = False) -> Program:
         pattern = MaskInPlace(is_padding)
         take_mask = mask_taker(call, "attn_mask", mask, placing.layouts[3], ndim, strategy.working)
     recipe = Recipe(pattern, causal, call["scale"], enabled_backends(), dropout, False, _is_fused_on_cpu(call), method)
-    traced, by_tiles = call.traced, deferred and sparse and in_blocks
+    traced = call.traced
+    by_tiles = deferred and sparse and in_blocks and (not traced or guard_or_false(scores[-1] >= LONG))
 
     def program(*args: Any, **kwargs: Any) -> Any:
         tensors = [*args[:3], without_repeats(args[3])] if take_mask else args[:3]
@@ -107,13 +110,14 @@ def _lowered(call: Call, deferred: bool = False) -> Program:
             tell_choice(method)
         pieces = [*placing.take(*tensors[:3]), *([take_mask(tensors[3])] if take_mask and not by_tiles else ())]
         if in_blocks:
-            pieces[3:] = [with_dims(x, ndim) for x in pieces[3:]]
-            noise, fused = _noise(Call(op, args, kwargs), scores, strategy) if dropout else ([], False)
-            how = recipe._replace(fused_dropout=fused)
+            how, extras, more = recipe, [with_dims(x, ndim) for x in pieces[3:]], list[int]()
             if by_tiles and take_mask and isinstance(pattern, Matrix):
-                take, room = lambda: with_dims(take_mask(tensors[3]), ndim), KEPT_TILES * pieces[0].nbytes
-                how = how._replace(pattern=DeferredMatrix(pattern, record_of(tensors[3]), take, room))
-            (local,) = attend_in_blocks(scores, strategy.rows, strategy.keys, how, [*pieces, *noise], numbers, conform)
+                room = None if traced else KEPT_TILES * pieces[0].nbytes
+                tiled, extras, more = _by_tiles(pattern, tensors[3], lambda x: with_dims(take_mask(x), ndim), room)
+                how = how._replace(pattern=tiled)
+            noise, fused = _noise(Call(op, args, kwargs), scores, strategy) if dropout else ([], False)
+            how, inputs = how._replace(fused_dropout=fused), [*pieces[:3], *extras, *noise]
+            (local,) = attend_in_blocks(scores, strategy.rows, strategy.keys, how, inputs, [*numbers, *more], conform)
         else:
             local = by_torch(pieces)
         return from_local(local, rows, rows, result.spec, result.plain)
@@ -136,6 +140,16 @@ def _matrix(
         return piece_for(mask, lying, ndim, set())
 
     return Matrix(lying.outline, wanted.outline, dtype), [*shape, *lying.numbers, *wanted.numbers], take
+
+
+def _by_tiles(
+    matrix: Matrix, mask: Tensor, take: Callable[[Tensor], Tensor], room: int | None
+) -> tuple[Pattern, list[Tensor], list[int]]:
+    """The pattern of a mask that is or was deferred, its extras and its further numbers. In a graph, `room` is None."""
+    node = record_of(mask)
+    if room is not None:
+        return DeferredMatrix(matrix, node, lambda: take(mask), room), [], []
+    return (node and flat_matrix(matrix, node)) or (matrix, [take(mask)], [])
 
 
 def _is_fused_on_cpu(call: Call) -> bool:
