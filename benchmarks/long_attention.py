@@ -1,9 +1,12 @@
 """Attention alone on a long sequence, forward plus backward, with causal, window and document masks."""
 
 import functools
+import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,16 +15,17 @@ from torch import Tensor
 
 import shardwise
 from shardwise._testing import rank_mesh
+from shardwise._testing.saved import allocator_peak
 
 from .attention_counts import DOCUMENTS, print_counts
 from .checks import expect, own_part
 from .comparison import Figure, Step, Variant, compare
-from .harness import print_table, verdict
-from .libraries import PLAIN, SHARDWISE, pools
+from .harness import DEVICE_TYPE, print_table, verdict
+from .libraries import PLAIN, SHARDWISE, Run, pools
 from .reshard import exchange
 from .zigzag import ZigzagAttention, biases_for, tokens_of
 
-HEADS, WIDTH, LAYERS, WINDOW = 4, 32, 2, 96
+HEADS, WIDTH, LAYERS, WINDOW, LONG_WINDOW = 4, 32, 2, 96, 512
 sdpa = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
 
 
@@ -93,21 +97,49 @@ def head_exchange(job: Job) -> Step:
     return _checked(job, lambda: _layers(attend, parts), own_part(torch.arange(job.tokens), 0))
 
 
-def mistral(tokens: int, window: int | None) -> Step:
+def _mistral(window: int | None, width: int, heads: int) -> Any:
     from transformers import MistralConfig, MistralModel
 
     torch.manual_seed(0)
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2}
+    sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": heads, "num_key_value_heads": 2}
     config = MistralConfig(vocab_size=100, num_hidden_layers=LAYERS, sliding_window=window, use_cache=False, **sizes)
-    mesh = rank_mesh()
-    model, ids = MistralModel(config).to(mesh.device_type), torch.randint(100, (1, tokens), device=mesh.device_type)
+    return MistralModel(config).to(rank_mesh().device_type)
 
-    def step(ids: Tensor) -> Tensor:
-        return torch.autograd.grad(model(ids).last_hidden_state[..., 0].sum(), model.embed_tokens.weight)[0]
 
+def _gradient(model: Any, *inputs: Tensor) -> Tensor:
+    return torch.autograd.grad(model(*inputs).last_hidden_state[..., 0].sum(), model.embed_tokens.weight)[0]
+
+
+def mistral(tokens: int, window: int | None) -> Step:
+    mesh, model = rank_mesh(), _mistral(window, 256, 8)
+    ids, step = torch.randint(100, (1, tokens), device=mesh.device_type), functools.partial(_gradient, model)
     split = shardwise.shard(ids, 1, mesh)
     expect("gradients", [step(split)], [step(ids)], 1e-3)
     return functools.partial(step, split)
+
+
+def growth(lengths: list[int], padded: bool) -> list[tuple[float, float]]:
+    """For each length, the peak in MiB and the CPU time in ms of a step of a narrow Mistral after `split`."""
+    mesh, found = rank_mesh(), []
+    model = shardwise.split(_mistral(LONG_WINDOW, 32, 2), 1, mesh)
+    for tokens in lengths:
+        ids = torch.randint(100, (1, tokens), device=mesh.device_type)
+        inputs = [ids, (torch.arange(tokens, device=ids.device) < tokens - 300).long()[None]][: 1 + padded]
+        step = functools.partial(_gradient, model, *inputs)
+        if tokens == lengths[0]:  # one process needs quadratic memory
+            expect("gradients", [step()], [_gradient(_mistral(LONG_WINDOW, 32, 2), *inputs)], 1e-3)
+        peak = allocator_peak(step) / 2**20
+        found.append((peak, 1000 * min(timeit.repeat(step, timer=time.thread_time, repeat=3, number=1))))
+    return found
+
+
+def print_growth(run: Run, lengths: list[int]) -> None:
+    rows = []
+    for name, padded in (("A window", False), ("A window and padding", True)):
+        slowest = torch.tensor(run(SHARDWISE, growth, lengths, padded)).amax(0).tolist()
+        rows.append([name, *(f"{peak:,.0f} MiB, {milliseconds:,.0f} ms" for peak, milliseconds in slowest)])
+    title = f"Mistral after split, with a window of {LONG_WINDOW}: peak and CPU time of a step on 2 ranks"
+    print_table(title, ["Mask", *(f"{tokens:,} tokens" for tokens in lengths)], rows)
 
 
 def main(quick: bool) -> None:
@@ -136,4 +168,6 @@ def main(quick: bool) -> None:
             variants = [Variant(name, SHARDWISE, functools.partial(mistral, tokens, n)) for name, n in windows.items()]
             title = f"Mistral of {LAYERS} layers, forward and backward: 2 ranks, {tokens} tokens, a window of {WINDOW}"
             compare(run, variants, rounds).show(title, "window", None if quick else 0.5)
+            if DEVICE_TYPE == "cpu":
+                print_growth(run, [1024, 4096] if quick else [4096, 16384, 65536])
     print_counts()

@@ -167,11 +167,11 @@ def test_a_graph_follows_new_sizes_and_new_padding(mesh, backend):
 
     torch.compiler.reset()
     with as_if_long(), counting(deferred, "_analysed") as analysed:
-        run, counter = compiled(shardwise.split(attend, 2, mesh), backend, dynamic=True)
-        for tokens, length in [(48, 20), (48, 41), (57, 41)]:
+        run, counter = compiled(shardwise.split(attend, 2, mesh), backend)
+        for tokens, length in [(48, 20), (57, 20), (57, 41), (66, 41)]:
             wholes = [*qkv(mesh, (2, 2), tokens, tokens), torch.tensor([[tokens], [length]])]
             check(attend, wholes, wholes, run=run, **CLOSE)
-    assert (counter.frame_count, analysed.call_count) == (1, 3)
+    assert (counter.frame_count, analysed.call_count) == (2, 4)
 
 
 @pytest.mark.mesh(2)
