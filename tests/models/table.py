@@ -12,14 +12,14 @@ from tests.models.results import Result, Results
 
 PACKAGES = ("torch", "timm", "transformers", "diffusers", "monai", "neuraloperator")
 NOT_RUN = "not run"
-ZOO_HEADING = "## Stock architectures after `split`"
+ZOO_HEADING = "## Stock models after `split`"
 """The page ends with this section, which the sweep in `zoo` writes."""
 
 PAGE = """\
 # Models
 
 Models as their libraries ship them, with no edit and no patch, run on split inputs and compared with one process.
-A few models run in many splits and modes, and [a wide sweep](#stock-architectures-after-split) checks the memory of
+A few models run in many splits and modes, and [a wide sweep](#stock-models-after-split) checks the memory of
 the rest. The first results come from {ranks}, and
 {versions}.
 

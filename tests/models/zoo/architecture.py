@@ -12,6 +12,10 @@ SIDE, PATCH = 384, 8
 """An image of SIDE x SIDE pixels has a few more patches than LENGTH."""
 SAFE_BATCH = 2
 """For a batch norm whose result is transposed to tokens. With one sample, torch's CPU kernel gives a wrong gradient."""
+TOLERANCE, FLOAT64_TOLERANCE = 1e-3, 1e-5
+"""The second is no tighter because many models compute norms and softmaxes in float32 regardless."""
+CTC_TOLERANCE = 1e-2
+"""Transformers computes this loss in float32 regardless, and its gradient over LENGTH frames rounds coarsely."""
 RECURRENT = "Recurrent"
 
 Inputs = dict[str, Any]
@@ -31,3 +35,5 @@ class Architecture:
     """For `shardwise.split`."""
     training: bool = True
     """False for a model that has no setting to turn off its random draws on activations."""
+    tolerance: float = TOLERANCE
+    """For a tensor's error in float32, relative to its norm."""

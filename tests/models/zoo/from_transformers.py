@@ -9,8 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tests.models.zoo.architecture import LENGTH, PATCH, RECURRENT, SAFE_BATCH, SIDE, WIDTH, Architecture, Inputs
+from tests.models.zoo.architecture import (
+    CTC_TOLERANCE,
+    LENGTH,
+    PATCH,
+    RECURRENT,
+    SAFE_BATCH,
+    SIDE,
+    TOLERANCE,
+    WIDTH,
+    Architecture,
+    Inputs,
+)
 
+LIBRARY = "transformers.models.llama.modeling_llama"
 VOCABULARY, WINDOW, PADDING, IGNORED = 256, 256, 200, -100
 PAD, END, IMAGE, VIDEO, IMAGE_START, IMAGE_END, FIRST_WORD = range(1, 8)
 PATCHES = (SIDE // PATCH) ** 2
@@ -80,7 +92,8 @@ def _models(kind: str, inputs: Callable[[], Inputs], dim: Any, head: str = "") -
     def describe(name: str, training: bool = True, **changes: Any) -> Architecture:
         build = partial(_build, name + head, changes)
         short = re.sub("(For[A-Z].*|LMHeadModel|Model)$", "", name)
-        return Architecture(short, kind, "transformers.models.llama.modeling_llama", build, inputs, dim, training)
+        tolerance = CTC_TOLERANCE if (name + head).endswith("ForCTC") else TOLERANCE
+        return Architecture(short, kind, LIBRARY, build, inputs, dim, training, tolerance)
 
     return describe
 

@@ -21,11 +21,9 @@ from shardwise._compat.dispatcher import current_node
 from shardwise._lowering.gather import WARNED
 from shardwise._testing.activations import activation_peak
 from tests.models.sites import short
-from tests.models.zoo.architecture import Architecture, Inputs
+from tests.models.zoo.architecture import FLOAT64_TOLERANCE, Architecture, Inputs
 from tests.models.zoo.results import BACKWARD, Result
 
-TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-5}
-"""For a tensor's error, relative to its norm. Many models compute norms and softmaxes in float32 regardless."""
 CANCELLED = 1e-3
 """A gradient counts as no smaller than this share of the largest, since some are zero but for rounding."""
 
@@ -100,7 +98,8 @@ def run_split(architecture: Architecture, dtype: torch.dtype, reference: Path) -
 
     expected = Step(*torch.load(reference, mmap=True))
     errors = _errors({name: shardwise.full(x) for name, x in found.tensors.items()}, expected.tensors)
-    faults = [f"{name} is off by {error:.1e}" for name, error in errors.items() if not error <= TOLERANCE[dtype]]
+    allowed = architecture.tolerance if dtype is torch.float32 else FLOAT64_TOLERANCE
+    faults = [f"{name} is off by {error:.1e}" for name, error in errors.items() if not error <= allowed]
     ours = shardwise.GatherWarning, shardwise.ScalingWarning
     return Result(
         "WRONG" if faults else "right",

@@ -1,20 +1,29 @@
 """The sweep's results as lines for the terminal, and as a section of the docs."""
 
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tests.models.table import ZOO_HEADING, markdown_table, version_of
-from tests.models.zoo.architecture import LENGTH, RECURRENT, WIDTH, Architecture
+from tests.models.zoo.architecture import (
+    CTC_TOLERANCE,
+    FLOAT64_TOLERANCE,
+    LENGTH,
+    RECURRENT,
+    TOLERANCE,
+    WIDTH,
+    Architecture,
+)
 from tests.models.zoo.catalogue import ARCHITECTURES, HELD_OUT
-from tests.models.zoo.rank import TOLERANCE
 from tests.models.zoo.results import BACKWARD, PEAK, SHARE, Result
 
 SECTION = """\
 {heading}
 
 A sweep builds {count} architectures from their libraries' own config classes. Each gets `shardwise.split(model, dim)`
-and nothing else, and makes one eager training step on 2 CPU ranks. These results are for {versions}.
+and nothing else, and makes one eager training step on 2 CPU ranks. These results are for
+{versions}.
 
 ```sh
 make zoo                          # the sweep alone; `make models` runs it too
@@ -27,6 +36,7 @@ position tables are [large](scaling.md). Texts come with padding, an attention m
 
 - **Right:** the loss, the first output and each weight's gradient are within {tolerances[0]:g} of one process's,
   relative to their norms. If float32 rounds more coarsely, they must be within {tolerances[1]:g} in float64.
+  Models with a CTC loss, which Transformers computes in float32 regardless, may be off by {tolerances[2]:g}.
 - **Peak:** the most bytes that the allocator holds during the step on either rank, to one process's. Weights and their
   gradients are left out. Halving every tensor gives 0.5. Language models get below that where one process makes a
   mask of floats for each layer's attention, and the ranks do not.
@@ -43,6 +53,9 @@ Every tenth name in alphabetical order is held out: nothing in shardwise was cha
 These do not scale:
 
 {misses}
+
+A model that shifts its attention scores from relative to absolute positions, as XLNet and the conformers do, reshapes
+them across the cuts. That view is [a copy](behaviour.md#views-across-cuts), which one process does not make.
 """
 
 
@@ -80,7 +93,7 @@ def _miss(architecture: Architecture, result: Result) -> list[str]:
     marks = " (held out)" * (architecture.name in HELD_OUT) + " (recurrent)" * (architecture.kind == RECURRENT)
     if result.verdict != "right":
         return [architecture.name + marks, "-", f"{result.verdict}: {result.message}"]
-    warned = "; ".join(warning.partition(". ")[0] for warning in result.warnings[:1])
+    warned = "; ".join(re.split(r"\. |, because", warning)[0] for warning in result.warnings[:1])
     return [architecture.name + marks, f"{result.peak:.2f}", f"`{warned}`" if warned else "-"]
 
 
@@ -101,7 +114,7 @@ def section(results: Mapping[str, Result]) -> str:
         versions=", ".join(map(version_of, ("torch", "transformers", "diffusers", "timm"))),
         width=WIDTH,
         length=LENGTH,
-        tolerances=list(TOLERANCE.values()),
+        tolerances=(TOLERANCE, FLOAT64_TOLERANCE, CTC_TOLERANCE),
         peak=PEAK,
         share=SHARE,
         largest=_largest_gathers({one.name: result for one, result in found if result.scales}),
