@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
 
 from shardwise._compat.patches import CACHE, STAGES, install, needed_for, replaces
@@ -110,6 +112,19 @@ def read_inputs_through(cls: type, attribute: str) -> None:
         variable = inner.wrap_tensor(getattr(value, attribute))
         variable.source = builder.source  # Python code, as after a graph break, goes on with the instance itself
         return variable
+
+
+def run_on_examples(module: GraphModule, examples: Sequence[Any]) -> None:
+    """Before the backend, run Dynamo's graph once more on the fake tensors that it was traced with."""
+    mode: Any = next(x.fake_mode for x in examples if isinstance(x, FakeTensor))
+    at_start = dynamo_frame().output.restore_global_state()
+    with at_start, mode, mode.shape_env.ignore_fresh_unbacked_symbols(), enable_python_dispatcher():
+        module(*examples)
+
+
+def backend_fake_mode() -> Any:
+    """An input that is made under this mode reaches the backend's trace with its symbolic sizes."""
+    return torch._guards.TracingContext.get().fake_mode
 
 
 def keep_whole_under_ddp() -> None:

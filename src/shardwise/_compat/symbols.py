@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 
@@ -28,3 +29,7 @@ def symbolic_key(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(symbolic_key, value))
     return type(value), value.node.expr if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+
+
+def expression_of(size: int) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import NO_TORCH_FUNCTION, before_data_is_taken, never_compile
+from shardwise._compat.dataless import can_forbid_reading, dataless_like
+from shardwise._compat.dispatcher import NO_TORCH_FUNCTION, before_data_is_taken, never_compile, without_functions
 from shardwise._sharding import Layout
 from shardwise._tensor.subclasses import conversion_to
 
@@ -80,13 +81,21 @@ class Deferred(Tensor):
     @property
     @never_compile
     def _graph_input(self) -> Tensor:
-        """What a compiled graph gets in its place. It stays deferred itself, so that the next call's guards pass."""
-        self._record.view_of_memory(self)
-        value = self._record.value(self)
-        value = value if value.requires_grad else value.detach()  # Dynamo would guard on a view's base too
+        """What Dynamo sees in its place. Unless it needs a gradient, that has no values, and is replaced in each call.
+
+        The tensor itself stays deferred, so that the next call's guards pass.
+        """
+        value: Any = getattr(self._view, "graph_input", None)
+        if self.requires_grad or not can_forbid_reading():
+            self._record.view_of_memory(self)
+            value = self._record.value(self)
+            value = value if value.requires_grad else value.detach()  # Dynamo would guard on a view's base too
+        elif value is None or value.requires_grad or (value.shape, value.stride()) != (self.shape, self.stride()):
+            with without_functions(), torch.inference_mode(self.is_inference()):
+                value = dataless_like(self)
         vars(value)["_deferred"] = weakref.ref(self)
         self._view.graph_input = value  # guards tell inputs apart by their ids, which are used again once free
-        return value
+        return value  # type: ignore[no-any-return]
 
     # Torch's own versions of these read memory, and no op tells of that.
 

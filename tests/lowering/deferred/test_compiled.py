@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import shardwise
 from shardwise import ShardTensor
 from tests.compare import check, split
+from tests.compile.test_caches import afresh, hits_and_misses
 from tests.large import large_from, warned
 from tests.lowering.deferred.test_rows import CALLS, MADE, ROWS, WIDTH, Layers, Maker, assert_same_gradients
 from tests.lowering.deferred.watching import LIMIT, randn
@@ -106,6 +107,7 @@ def by_length(x, weight):
 
 
 @pytest.mark.mesh(2)
+@pytest.mark.oldest_torch
 def test_one_graph_serves_all_lengths_and_cuts(mesh):
     graphs, weight = Graphs(), randn(7, WIDTH).requires_grad_()
     run = shardwise.split(graphs.compile(by_length), [0], mesh)
@@ -241,3 +243,16 @@ def test_a_graph_outside_a_split_model_is_left_alone(mesh):
     with large_from(LIMIT), warned():
         torch.compile(lambda x: torch.add(x, torch.ones(ROWS, WIDTH)), backend=backend, fullgraph=True)(x)
     assert seen == [torch.ones, torch.add]
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(2, timeout=400)
+def test_the_cache_tells_graphs_that_defer_from_others(mesh):
+    x, weight = randn(49, WIDTH), randn(7, WIDTH).requires_grad_()
+    found = []
+    for limit in (LIMIT, LIMIT, 1000 * LIMIT):
+        with large_from(limit):
+            run = afresh(shardwise.split(by_length, [0], mesh))
+            check(by_length, [x, weight], [x, weight], run=run)
+            found.append(hits_and_misses())
+    assert found == [(0, 1), (1, 0), (0, 1)]

@@ -8,8 +8,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import shardwise
+from shardwise._compat.dataless import can_forbid_reading
+from shardwise._lowering.deferred.aliases import aliases_of
 from shardwise._tensor.deferred import Deferred
-from tests.compare import check
+from tests.compare import check, split
 from tests.large import large_from, warned
 from tests.lowering.deferred.test_rows import ROWS, WIDTH, Maker, assert_same_gradients
 from tests.lowering.deferred.watching import LIMIT, randn
@@ -41,6 +43,7 @@ class Blocks(Maker):
 
 
 @pytest.mark.mesh(2)
+@pytest.mark.oldest_torch
 def test_blocks_that_are_compiled_one_by_one(mesh):
     (counter, compiled), plain, model = compiler(), Blocks(), shardwise.split(Blocks(), 0, mesh)
     for block in model.blocks:
@@ -54,6 +57,35 @@ def test_blocks_that_are_compiled_one_by_one(mesh):
             assert_same_gradients(model, plain)
     assert counter.frame_count == 1
     assert {w.category for w in seen} == {shardwise.ScalingWarning}
+
+
+class Masked(Blocks):
+    def forward(self, x):
+        at = torch.arange(x.shape[0])
+        angles = torch.outer(at.double(), self.table[0].detach())
+        made = self.made = (at[:, None] >= at).expand(1, -1, -1), (angles.cos(), angles.sin()), 0.5
+        for block in self.blocks:
+            x = block(x, *made)
+        return x
+
+
+@pytest.mark.skipif(not can_forbid_reading(), reason="this build of torch cannot make a tensor without memory")
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("backend", ["aot_eager", "eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_block_gets_only_its_rows_of_a_mask_or_table(mesh, backend):
+    torch.compiler.reset()
+    plain, model = Masked(), shardwise.split(Masked(), 0, mesh)
+    for block in model.blocks:
+        block.compile(backend=backend, fullgraph=True)
+    with large_from(LIMIT), shardwise.no_gather(strict=True):
+        for step, (rows, kind) in enumerate([(49, "chunk"), (70, "ragged"), (53, "ragged"), (61, "chunk")]):
+            x = randn(rows, WIDTH).requires_grad_()
+            with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+                losses = [model(split(x, mesh, 0, kind)).square().sum(), plain(x).square().sum()]
+            assert_close(*losses)
+            sum(losses).backward()
+            assert_same_gradients(model, plain)
+            assert [aliases_of(x).stored for x in (model.made[0], *model.made[1])] == [None] * 3
 
 
 def written(grid, w):
@@ -133,3 +165,15 @@ def test_tables_from_an_eager_step_and_a_compiled_loss(mesh):
             sum(losses).backward()
             assert_same_gradients(model, plain)
     assert counter.frame_count == 2
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_with_frozen_tables(mesh, mode):
+    (counter, compiled), plain, model = compiler(), Cached(None), shardwise.split(Cached(None), 0, mesh)
+    x, compiled_model = randn(ROWS, WIDTH), compiled(model)
+    with large_from(LIMIT), warned(), mode(), torch._inductor.config.patch(freezing=mode is torch.no_grad):
+        for run in (model, compiled_model, compiled_model):
+            y, grid = run(x)
+            assert_close((y.full_tensor(), grid), plain(x))
+    assert counter.frame_count == 1

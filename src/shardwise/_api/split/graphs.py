@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import has_side_effect
 
+from shardwise._api.split.deferred_inputs import DeferredInputs
 from shardwise._api.split.eager import NEW, deferred_call, name_of, takes_its_split
 from shardwise._comm.collective_op import graph_call
 from shardwise._compat.aliasing import storage_id
@@ -144,14 +145,13 @@ def _meeting_split_tensors(calls: list[_Call]) -> set[_Call]:
     return found
 
 
-def _calls_to_wrap(calls: list[_Call]) -> Iterator[_Call]:
+def _calls_to_wrap(calls: list[_Call], deferred: set[int]) -> Iterator[_Call]:
     """Other uses of a tensor do not count, since they may be one rank's alone. Only these calls' sizes get guards."""
     leading, read = _meeting_split_tensors(calls), set[int]()
     for call in reversed(calls):
         if call in leading or read & call.gives.keys():
             leading.add(call)
             read.update(call.reads)
-    deferred: set[int] = set()
     for call in calls:
         if call in leading and (deferred & call.reads or call.gives_a_large_tensor):
             deferred.update(call.gives)
@@ -168,14 +168,15 @@ def _make_operands_ordinary(node: Node) -> None:
             node.replace_input_with(operand, item)
 
 
-def _defer_large_tensors(compile_graph: Callable[[], Graph], module: GraphModule, inputs: Sequence[Any]) -> Graph:
+def _rewrite(module: GraphModule, deferred_inputs: list[Node]) -> bool:
+    """Returns whether the graph has changed."""
     nodes = list(_nodes_in(module))
     if not any(map(_is_from_a_model, nodes)):
-        return compile_graph()
+        return False
     calls = [_Call(node, key) for node in nodes if (key := _key_of(node))]
-    wrapped = {call.node: call.key for call in _calls_to_wrap(calls)}
+    wrapped = {call.node: call.key for call in _calls_to_wrap(calls, set(_plain_tensors(deferred_inputs)))}
     if not wrapped:
-        return compile_graph()
+        return False
     # If a graph may break, one rank alone may hand a tensor on whole, and its gradient would then take another route.
     defers_gradients, likes = is_tracing_whole_graph(), dict[Any, Node]()
     for node in nodes:
@@ -189,7 +190,14 @@ def _defer_large_tensors(compile_graph: Callable[[], Graph], module: GraphModule
     for part in module.modules():
         if isinstance(part, GraphModule):
             part.recompile()
-    return compile_graph()
+    return True
+
+
+def _defer_large_tensors(compile_graph: Callable[[], Graph], module: GraphModule, real_inputs: Sequence[Any]) -> Graph:
+    inputs = DeferredInputs(module, real_inputs)
+    if _rewrite(module, [inputs.nodes[i] for i in inputs.reads]) and inputs.reads:
+        inputs.take_boxes()
+    return inputs.compiled(compile_graph)
 
 
 around_backends(_defer_large_tensors)

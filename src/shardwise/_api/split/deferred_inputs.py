@@ -1,0 +1,201 @@
+"""A tensor that eager code has left deferred enters a graph, as a mask enters blocks that are compiled one by one.
+
+Dynamo sees an ordinary tensor, the `_graph_input` of the deferred one. If the graph reads only one box of it, as it
+does this rank's rows of a mask, then that box is the graph's real input. Otherwise the tensor gets its memory.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from shardwise._comm.collective_op import graph_call
+from shardwise._compat.aliasing import storage_id
+from shardwise._compat.compilations import Graph, backend_fake_mode, read_inputs_through, run_on_examples
+from shardwise._compat.dataless import can_forbid_reading
+from shardwise._compat.dispatcher import TRACED_TYPES, is_traced, never_compile, version_of
+from shardwise._compat.symbols import expression_of
+from shardwise._compat.tracing import reproxied
+from shardwise._errors import ShardError
+from shardwise._lowering.call import Geometry
+from shardwise._lowering.deferred.aliases import aliases_of, deferred, unseen
+from shardwise._lowering.deferred.evaluation import evaluate
+from shardwise._lowering.deferred.nodes import Node, Run
+from shardwise._lowering.deferred.ranges import Box, lengths
+from shardwise._lowering.gather import without_gather_warnings
+from shardwise._sharding.sizes import statically_known_true
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.deferred import Deferred
+
+
+class _Reads:
+    """The boxes that a graph reads of one input. A first run of the graph finds them."""
+
+    def __init__(self, example: Tensor) -> None:
+        self.example, self.is_known = example, False
+        self.boxes: list[Box] = []
+
+    def has(self, box: Box) -> bool:
+        return _expressions(box) in map(_expressions, self.boxes)
+
+    def without_repeats(self, box: Box) -> Box:
+        steps = self.example.stride()
+        return tuple((0, 1) if statically_known_true(step == 0) else part for part, step in zip(box, steps))
+
+
+_READS: ContextVar[dict[int, _Reads]] = ContextVar("by the input's position, in the graph that is being compiled")
+
+
+def _expressions(box: Box) -> list[Any]:
+    """Unlike sizes, these can be compared between two traces."""
+    return [part and [expression_of(n).expand() for n in part] for part in box]
+
+
+class _Input(Node):
+    is_view = True
+
+    def __init__(self, given: Tensor, reads: _Reads) -> None:
+        shape, stride = (tuple(map(reproxied, sizes)) for sizes in (reads.example.shape, reads.example.stride()))
+        super().__init__(Geometry(shape, stride, 0, given.dtype), given.device, (), False)
+        self.given, self.reads = given, reads
+
+    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
+        shape, reads = lengths(box, self.shape), self.reads
+        if not reads.has(box):
+            if reads.is_known:
+                raise ShardError(f"The backend reads {box} of a deferred input, where Dynamo read {reads.boxes}.")
+            reads.boxes.append(box)
+        given = self.given if reads.is_known else self.given.new_empty(lengths(reads.without_repeats(box), self.shape))
+        return box, (), lambda: given.expand(shape)
+
+
+@graph_call
+def _deferred_again(given: Tensor, position: int) -> Tensor:
+    return deferred(_Input(given, _READS.get()[position])) if is_traced(given) else _deferred_of(given)
+
+
+def _stands_for_deferred(value: Any) -> bool:
+    return type(value) is Tensor and "_deferred" in vars(value)
+
+
+def _deferred_of(value: Tensor) -> Any:
+    return vars(value)["_deferred"]()
+
+
+def _as_whole(value: Tensor, args: Sequence[Any]) -> Tensor:
+    x = _deferred_of(value)
+    return value if x.requires_grad else aliases_of(x).view_of_memory(x)
+
+
+def _as_view(value: Tensor, args: Sequence[Any]) -> Tensor:
+    """To autograd, a write to this view is one to the deferred tensor, which gives its record up."""
+    x = _deferred_of(value)
+    with torch.enable_grad():
+        return x.as_strided(x.shape, x.stride(), x.storage_offset())  # type: ignore[no-any-return]
+
+
+def _as_box(box_for: Callable[[Sequence[Any]], Box], value: Tensor, args: Sequence[Any]) -> Tensor:
+    x = _deferred_of(value)
+    with unseen():
+        given = evaluate(aliases_of(x).node_of(x), box_for(args)).contiguous().detach()
+    vars(given)["_deferred"] = vars(value)["_deferred"]
+    return given
+
+
+def _sizes_of(x: Any) -> Sequence[int]:
+    if type(x) is ShardTensor:
+        return *x.shape, *x._local.shape, *x._size_tensor.shape
+    return x.shape if isinstance(x, Tensor) else [x]
+
+
+def _box_finder(box: Box, examples: Sequence[Any]) -> Callable[[Sequence[Any]], Box] | None:
+    """Gives `box` for one call's arguments. None if it has symbols that are not among their sizes."""
+    ranges = _expressions(box)
+    symbols = list({symbol for part in ranges for n in part or () for symbol in n.free_symbols})
+    sizes = [(n, i, j) for i, x in enumerate(examples) for j, n in enumerate(_sizes_of(x)) if type(n) is torch.SymInt]
+    places = {expression_of(n): (i, j) for n, i, j in sizes}
+    if not places.keys() >= set(symbols):
+        return None
+
+    @lru_cache(maxsize=64)
+    def box_for(*values: int) -> Any:
+        return tuple(part and tuple(int(n.subs(zip(symbols, values))) for n in part) for part in ranges)
+
+    wanted = [places[symbol] for symbol in symbols]
+    return lambda args: box_for(*(_sizes_of(args[i])[j] for i, j in wanted))
+
+
+class DeferredInputs:
+    """Those of one graph."""
+
+    def __init__(self, module: GraphModule, real_inputs: Any) -> None:
+        self.module, self.real_inputs = module, real_inputs
+        self.nodes = module.graph.find_nodes(op="placeholder")
+        self.examples = [node.meta.get("example_value") for node in self.nodes]
+        found = [i for i, x in enumerate(real_inputs) if _stands_for_deferred(x)]
+        self.conversions: dict[int, Callable[..., Tensor]] = {
+            i: _as_view if self._may_be_written(self.examples[i]) else _as_whole for i in found
+        }
+        self.reads: dict[int, _Reads] = {}
+        """For those that need not be whole."""
+        if can_forbid_reading() and _as_view not in self.conversions.values():  # that may be an alias of any other
+            self.reads = {i: _Reads(self.examples[i]) for i in found if not self.examples[i].requires_grad}
+
+    def _may_be_written(self, x: Tensor) -> bool:
+        """By the graph, or later, through a view that it returns."""
+        outputs = [node.meta.get("example_value") for node in self.module.graph.output_node().all_input_nodes]
+        plain = [y for y in outputs if type(y) in TRACED_TYPES and y.layout is torch.strided]
+        views = [y for y in plain if storage_id(y) == storage_id(x) and y.requires_grad >= x.requires_grad]
+        return version_of(x) > 0 or bool(views)
+
+    def take_boxes(self) -> None:
+        """For a graph whose calls defer, so that they ask for no more than they read."""
+        graph, entered = self.module.graph, {}
+        for i in self.reads:
+            with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+                entered[i] = node = graph.call_function(_deferred_again)
+            self.nodes[i].replace_all_uses_with(node)
+            node.args, node.meta["example_value"] = (self.nodes[i], i), self.examples[i]
+        self.module.recompile()
+        token, has_run = _READS.set(self.reads), False
+        with suppress(Exception), without_gather_warnings():  # the backend's own run tells of these
+            run_on_examples(self.module, self.examples)
+            has_run = True
+        _READS.reset(token)
+        for i, reads in self.reads.items():
+            box = reads.without_repeats(reads.boxes[0]) if has_run and len(reads.boxes) == 1 else ()
+            if box and any(reads.boxes[0]) and (box_for := _box_finder(box, self.examples)):
+                reads.is_known, self.conversions[i], x = True, partial(_as_box, box_for), reads.example
+                with backend_fake_mode():
+                    self.real_inputs[i] = torch.empty(lengths(box, x.shape), dtype=x.dtype, device=x.device)
+                self.nodes[i].meta["example_value"] = self.real_inputs[i]
+            else:
+                entered[i].replace_all_uses_with(self.nodes[i])
+                graph.erase_node(entered[i])
+        self.module.recompile()
+
+    def compiled(self, compile_graph: Callable[[], Graph]) -> Graph:
+        conversions = self.conversions
+        # The backend looks for aliases among these, and with freezing it reads the module's. It knows them by id.
+        for value in filter(_stands_for_deferred, [*self.real_inputs, *self.module.buffers()]):
+            if not value.requires_grad:
+                value.data = _as_whole(value, ())
+        token = _READS.set(self.reads)
+        try:
+            graph = compile_graph()
+        finally:
+            _READS.reset(token)
+
+        @never_compile
+        def run(*args: Any) -> Any:
+            return graph(*[conversions[i](x, args) if i in conversions else x for i, x in enumerate(args)])
+
+        return run if conversions else graph
+
+
+read_inputs_through(Deferred, "_graph_input")
