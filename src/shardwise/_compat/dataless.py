@@ -38,7 +38,7 @@ def make_dataless(x: Tensor, shape: Sequence[int], stride: Sequence[int], nbytes
 
 def dataless_like(x: Tensor) -> Tensor:
     """A tensor with the shape, strides and offset of `x`, and no memory."""
-    count = x.storage_offset() + sum(max(n - 1, 0) * step for n, step in zip(x.shape, x.stride())) + 1
+    count = int(x.storage_offset()) + sum(max(n - 1, 0) * step for n, step in zip(x.shape, x.stride())) + 1
     flat = make_dataless(torch.empty(0, dtype=x.dtype, device=x.device), [count], [1], count * x.itemsize)
     return flat.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
 

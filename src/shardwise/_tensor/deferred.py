@@ -99,7 +99,7 @@ class Deferred(Tensor):
 
     # Torch's own versions of these read memory, and no op tells of that.
 
-    tolist, __repr__, __format__ = map(_reading, ("tolist", "__repr__", "__format__"))
+    tolist, __repr__, __format__ = map(_reading, ("tolist", "__repr__", "__format__"))  # type: ignore[assignment]
     numpy, data_ptr, const_data_ptr, __dlpack__ = map(_on_memory, ("numpy", "data_ptr", "const_data_ptr", "__dlpack__"))
     untyped_storage, storage, _typed_storage = map(_on_memory, ("untyped_storage", "storage", "_typed_storage"))
     is_shared, is_pinned, is_set_to = map(_on_memory, ("is_shared", "is_pinned", "is_set_to"))

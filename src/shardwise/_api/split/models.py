@@ -56,7 +56,8 @@ def split(
     sync(model, device_mesh)
     backbones = [] if methods else backbones_of(uncompiled(model))
     parts = {part: found for part in backbones if (found := _methods_of_part(part, dim))}
-    for module, wrapped in (*parts.items(), (model, names)):
+    methods_by_module: list[tuple[nn.Module, Sequence[str]]] = [*parts.items(), (model, names)]
+    for module, wrapped in methods_by_module:
         _wrap_methods(module, dict.fromkeys(wrapped, _Settings(dim, device_mesh, module is not model)))
         watch_direct_calls(module, parts)
     return model  # type: ignore[return-value]
