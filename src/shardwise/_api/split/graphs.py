@@ -130,7 +130,7 @@ class _Call:
     @property
     def gives_a_large_tensor(self) -> bool:
         new = [x for storage, x in self.gives.items() if storage not in self.reads]
-        return not self.has_split_operand and any(known(*x.shape) and is_large(x.shape, x.itemsize) for x in new)
+        return any(known(*x.shape) and is_large(x.shape, x.itemsize) for x in new)
 
 
 def _meeting_split_tensors(calls: list[_Call]) -> set[_Call]:
