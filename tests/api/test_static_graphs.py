@@ -187,3 +187,16 @@ def test_a_table_that_a_split_index_reads_is_computed_in_pieces(mesh, look_up):
                 sizes.append(saved.bytes)
                 del found
         assert (sizes[0] <= 0.62 * sizes[1]) == (count >= NODES)
+
+
+@pytest.mark.mesh(2)
+def test_a_table_from_positions_that_have_been_read_whole(mesh):
+    def rotated(x):
+        positions = torch.arange(len(x), device=x.device) + 1
+        assert positions.sum() > positions.max()  # after two readings it keeps its value, and drops its operands
+        return x * (positions[:, None] * torch.ones(64, dtype=x.dtype, device=x.device)).cos()
+
+    torch.manual_seed(0)
+    x = torch.randn(POINTS, 1, dtype=torch.float64, requires_grad=True)
+    with large_from(LIMIT), shardwise.no_gather(strict=True):
+        check(rotated, [x], [split(x, mesh, 0)], run=shardwise.split(rotated, dim=0))

@@ -55,7 +55,7 @@ def _first_whole(root: Node, box: Box, large: set[Node]) -> tuple[object, Node] 
     seen: set[tuple[Node, bool]] = set()
     while left:
         node, box, cause = left.pop()
-        if (node, any(box)) in seen:
+        if (node, any(box)) in seen or (node.keeps_whole and not node.operands):  # the program has read it whole
             continue
         seen.add((node, any(box)))
         given, reads, _ = node.plan(box)
