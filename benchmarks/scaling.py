@@ -6,9 +6,9 @@ python -m benchmarks.scaling [NAME ...] [--chart FILE.svg] picks models, and dra
 import argparse
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 import shardwise
 from shardwise._testing import RankPool
+from shardwise._testing.activations import dropping_gradients
 from shardwise._testing.saved import allocator_peak
 from shardwise._tools.memory_tracker import STATE
 
@@ -45,10 +46,7 @@ def _step(case: Case) -> tuple[Tensor, Tensor]:
 
 def _backward(case: Case, inputs: dict[str, Any]) -> None:
     """The weights' gradients are dropped as soon as they are made, so that only activations count."""
-    with ExitStack() as hooks:
-        for weight in case.model.parameters():
-            if weight.requires_grad:
-                hooks.enter_context(weight.register_post_accumulate_grad_hook(lambda w: setattr(w, "grad", None)))
+    with dropping_gradients(case.model.parameters()):
         case.loss(inputs).backward()
 
 
@@ -100,11 +98,11 @@ def draw(peaks: dict[str, dict[int, int]], path: Path) -> None:
 
     inked = dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), INK)
     with matplotlib.rc_context(inked | {"svg.fonttype": "none", "font.sans-serif": "DejaVu Sans", "svg.hashsalt": "-"}):
-        figure = Figure(figsize=(7.5, 4), layout="constrained")
+        figure = Figure(figsize=(7.5, 4.8), layout="constrained")
         axes, colours = figure.subplots(), matplotlib.colormaps["tab20"].colors
         ranks = [1, *CHARTED_RANKS]
         axes.loglog(ranks, [1 / n for n in ranks], "--", color=INK, linewidth=1, label="ideal", base=2)
-        for (name, found), colour in zip(peaks.items(), (*colours[::2], *colours[1::2]), strict=False):
+        for (name, found), colour in zip(peaks.items(), cycle((*colours[::2], *colours[1::2]))):
             axes.plot(list(found), [peak / found[1] for peak in found.values()], ".-", color=colour, label=name)
         axes.set_xticks(ranks, map(str, ranks))
         axes.set_yticks([1 / n for n in ranks], ["1", *(f"1/{n}" for n in ranks[1:])])

@@ -1,7 +1,7 @@
 """The peak memory of a training step's activations."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 from torch import Tensor
 
@@ -11,7 +11,14 @@ from .saved import allocator_peak
 def activation_peak(
     step: Callable[[], object], weights: Iterable[Tensor], gradients: Mapping[Tensor, Tensor] | None = None
 ) -> int:
-    """The peak of `step` in bytes, with each weight's gradient dropped as soon as it is made.
+    """The peak of `step` in bytes, inside `dropping_gradients`."""
+    with dropping_gradients(weights, gradients):
+        return allocator_peak(step)
+
+
+@contextmanager
+def dropping_gradients(weights: Iterable[Tensor], gradients: Mapping[Tensor, Tensor] | None = None) -> Iterator[None]:
+    """Each weight's gradient is dropped as soon as it is made.
 
     `gradients` has a tensor for each weight, to which its gradient is added first.
     """
@@ -25,4 +32,4 @@ def activation_peak(
         for weight in weights:
             if weight.requires_grad:
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(drop))  # type: ignore[no-untyped-call]
-        return allocator_peak(step)
+        yield
