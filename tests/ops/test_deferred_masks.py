@@ -17,7 +17,7 @@ from shardwise._tensor.deferred import Deferred
 from shardwise._testing.saved import allocator_peak
 from shardwise._testing.thresholds import LONG_SEQUENCES, thresholds
 from tests.compare import check, split
-from tests.lowering.deferred.masks import LOWEST, MASKS, random_mask, window
+from tests.lowering.deferred.masks import LOWEST, MASKS, distance, random_mask, window
 from tests.lowering.deferred.test_compiled import Graphs, quick
 from tests.ops.attending import CLOSE, compiled, counted_scores, qkv, sdpa, settings
 from tests.traffic import on_all_ranks
@@ -57,7 +57,7 @@ def test_usual_masks(mesh):
 
 
 @pytest.mark.mesh(3)
-@pytest.mark.parametrize("strip", [256, 1 << 20])
+@pytest.mark.parametrize("strip", [pytest.param(256, marks=pytest.mark.slow), 1 << 20])
 def test_random_masks(mesh, strip):
     def make(seed, n):
         mask = random_mask(random.Random(seed), n, 2)
@@ -104,6 +104,34 @@ def test_options_of_the_call(mesh):
             compare(mesh, with_mask(MASKS["alibi"]))
     with thresholds(LARGE=1024, SHORT=8):  # too little work to skip any
         compare(mesh, with_mask(MASKS["left padding"]))
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("name", ["written", "by rows"])
+def test_in_inference_and_under_autocast(mesh, name):
+    function, wholes = with_mask(MASKS[name]), [x.detach() for x in qkv(mesh, (2, 2), SIZE, SIZE)]
+    with as_if_long(), torch.inference_mode(), torch.autocast(mesh.device_type, torch.bfloat16):
+        found = shardwise.full(shardwise.split(function, 2, mesh)(*wholes))
+        torch.testing.assert_close(found, function(*wholes), atol=0.03, rtol=0.03)
+
+
+@pytest.mark.mesh(2)
+def test_plain_keys_need_no_collective(mesh):
+    q, k, v = qkv(mesh, (2, 2), SIZE, SIZE)
+    with as_if_long(), shardwise.trace() as traced:
+        shardwise.split(lambda q: sdpa(q, k, v, window(SIZE)), 2, mesh)(split(q, mesh, 2, "ragged"))
+    assert not traced.records
+
+
+@pytest.mark.mesh(2)
+def test_a_learned_bias_is_computed_for_the_queries_rows(mesh):
+    def attend(q, k, v, table):
+        return sdpa(q, k, v, table[distance(SIZE).abs()].permute(2, 0, 1))
+
+    wholes = [*qkv(mesh, (1, 2), SIZE, SIZE), torch.randn(SIZE, 2, requires_grad=True)]
+    with as_if_long(), shardwise.trace() as traced:
+        compare(mesh, attend, wholes, [2, 2, 2, None])
+    assert traced.choices[0].method.startswith("keys passed among 2 ranks")
 
 
 @pytest.mark.mesh(2)
@@ -185,6 +213,10 @@ def test_with_a_causal_mask_too(mesh):
             compare(mesh, with_mask(MASKS[name], is_causal=True))
 
 
+def _vectors():
+    return torch.arange(SIZE) < torch.tensor([[SIZE], [30]]), torch.arange(SIZE) // torch.tensor([[13], [20]])
+
+
 def _in_place(pad, ids):
     return torch.where(window(SIZE), 0.0, LOWEST).repeat(2, 1, 1, 1).masked_fill_(~pad[:, None, None], LOWEST)
 
@@ -205,9 +237,21 @@ def test_a_mask_from_split_vectors_stays_deferred(mesh, name):
         assert type(mask) is (Deferred if type(q) is ShardTensor else torch.Tensor)
         return sdpa(q, k, v, mask)
 
-    vectors = torch.arange(SIZE) < torch.tensor([[SIZE], [30]]), torch.arange(SIZE) // torch.tensor([[13], [20]])
     with as_if_long():
-        compare(mesh, attend, [*qkv(mesh, (2, 2), SIZE, SIZE), *vectors], [2, 2, 2, 1, 1], ["ragged", "empty"])
+        compare(mesh, attend, [*qkv(mesh, (2, 2), SIZE, SIZE), *_vectors()], [2, 2, 2, 1, 1], ["ragged", "empty"])
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("name", quick(FROM_SPLIT_VECTORS, "documents"))
+def test_a_mask_from_split_vectors_in_a_whole_graph(mesh, name):
+    def attend(q, k, v, pad, ids):
+        return sdpa(q, k, v, FROM_SPLIT_VECTORS[name](pad, ids))
+
+    graphs, wholes = Graphs(), [*qkv(mesh, (2, 2), SIZE, SIZE), *_vectors()]
+    parts = [split(x, mesh, 2 if x.ndim > 2 else 1, "ragged") for x in wholes]
+    with as_if_long():
+        check(attend, wholes, parts, run=graphs.compile(shardwise.split(attend, 2, mesh)), **CLOSE)
+    assert graphs.largest <= 2 * 2 * SIZE * 4
 
 
 @pytest.mark.mesh(2)
@@ -227,7 +271,7 @@ def _step(q, additive):
 
 
 @pytest.mark.mesh(2)
-@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize("additive", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_window_is_linear(mesh, additive):
     model, found = shardwise.split(partial(_step, additive=additive), 2, mesh), []
     for tokens in (1 << 14, 1 << 16):
@@ -243,6 +287,6 @@ def test_the_plan_of_a_window_is_linear():
     def step(q):
         shardwise.split(partial(_step, additive=True), 2)(q).backward()
 
-    inputs = [torch.empty(1, 2, tokens, 16, device="meta", requires_grad=True) for tokens in (1 << 15, 1 << 17)]
+    inputs = [torch.empty(1, 2, tokens, 16, device="meta", requires_grad=True) for tokens in (1 << 14, 1 << 16)]
     short, long = (shardwise.plan(step, q, dim=2, ranks=2).peak for q in inputs)
     assert long <= 4 * short

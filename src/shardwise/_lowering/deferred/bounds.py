@@ -145,10 +145,12 @@ def _call_of(node: Applied) -> Work:
 _RULES: Table[Callable[[_Search, Applied, _Grid], Bounds | None]] = Table()
 
 
-@_RULES("fill fill_ zero_")
 def _constant(search: _Search, node: Node, grid: _Grid) -> Bounds:
     value = evaluate(node, ((0, 1),) * len(grid), keeps=False)
     return Bounds(value, value)
+
+
+_RULES.add("fill fill_ zero_", _constant)
 
 
 @_RULES("alias detach expand clone _to_copy copy_")

@@ -25,7 +25,7 @@ from shardwise._compat.dispatcher import (
     tree_map_only,
     without_functions,
 )
-from shardwise._compat.tracing import tracing_mode
+from shardwise._compat.tracing import dynamo_frame, is_past_dynamo, tracing_mode
 from shardwise._lowering.call import Call, Geometry, Parameter, Slot, parameters_of, tensors_in
 from shardwise._lowering.deferred.aliases import ALIVE, aliases_of, deferred, nodes_of, record_of, unseen
 from shardwise._lowering.deferred.evaluation import evaluate_whole
@@ -121,7 +121,9 @@ def keeping_masks_deferred(lower: Lowering) -> Lowering:
 
     def lowered(call: Call) -> Program:
         op, usual = call.op, lower(call)
-        if call.traced or not call.keeps_split or not builds_mask(op, [x.tensor for x in call.operands]):
+        if not call.keeps_split or (call.traced and not _is_in_whole_graph()):
+            return usual
+        if not builds_mask(op, [x.tensor for x in call.operands]):
             return usual
 
         def program(*args: Any, **kwargs: Any) -> Any:
@@ -135,14 +137,20 @@ def keeping_masks_deferred(lower: Lowering) -> Lowering:
 
 
 def _may_gather(tensors: list[Tensor]) -> bool:
-    """Only in the model's own code can the result be deferred."""
-    is_models = SCOPE.in_model and current_node() is None and not in_function_forward()
-    return is_models and not tracing_mode() and not any(x.requires_grad for x in tensors)
+    """Only in the model's own code can the result be deferred. A graph break would compute it whole."""
+    is_models = _is_in_whole_graph() if tracing_mode() else SCOPE.in_model
+    is_forward = current_node() is None and not in_function_forward()
+    return is_models and is_forward and not any(x.requires_grad for x in tensors)
+
+
+def _is_in_whole_graph() -> bool:
+    return (frame := dynamo_frame()) is not None and bool(frame.one_graph)
 
 
 def _with_whole_vectors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Dynamo's run gives a plain result. The backend defers it."""
     args, kwargs = tree_map_only(ShardTensor, whole, (args, kwargs))
-    with deferring(op.overloadpacket.__name__):
+    with deferring(op.overloadpacket.__name__) if SCOPE.in_model and is_past_dynamo() else nullcontext():
         return op(*args, **kwargs)
 
 

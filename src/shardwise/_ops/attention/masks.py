@@ -138,7 +138,8 @@ class Matrix(NamedTuple):
 
     def axes(self, team: Team) -> tuple[int, ...]:
         """The mesh axes along which ranks must agree on whether to analyse the mask again."""
-        return tuple(sorted({*team.axes, *self._layouts(team)[1].split_axes}))
+        _, lying, wanted = self._layouts(team)
+        return team.axes if lying.matches(wanted) else tuple(sorted({*team.axes, *lying.split_axes}))
 
     def places(self, team: Team) -> list[Place]:
         """Where this rank's piece is in the whole mask."""

@@ -11,7 +11,7 @@ from shardwise._comm.observers import OBSERVERS, tell_choice
 from shardwise._compat.dataless import uncached_fake_mode
 from shardwise._compat.dispatcher import autocasting, without_modes
 from shardwise._compat.kernels import enabled_backends, kernel_settings
-from shardwise._compat.tracing import is_tracing_whole_graph, reproxied
+from shardwise._compat.tracing import reproxied
 from shardwise._lowering.call import Call, Operand
 from shardwise._lowering.deferred.aliases import is_or_was_deferred, record_of
 from shardwise._lowering.functional import result_of
@@ -86,13 +86,7 @@ def _lowered(call: Call, deferred: bool) -> Program:
         or dropout
         or (causal and _is_shared_out(strategy.rows, ndim - 2))
         or (is_padding and strategy.exchange and guard_or_false(scores[-1] >= LONG))
-        # After a graph break on one rank alone, that rank would leave the call to torch, and make no collective.
-        or (
-            deferred
-            and is_matrix
-            and (not call.traced or is_tracing_whole_graph())
-            and guard_or_false(scores[-1] >= LONG)
-        )
+        or (deferred and is_matrix and guard_or_false(scores[-1] >= LONG))
     )
     options = {name: call[name] for name in ("is_causal", "scale", "enable_gqa")}
     by_torch = _by_torch(options, placing.layouts, strategy.rows, ndim, placing.group)
