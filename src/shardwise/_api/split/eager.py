@@ -31,6 +31,7 @@ from shardwise._compat.dispatcher import (
     tree_map_only,
 )
 from shardwise._compat.transforms import in_transform, innermost, only_in_vmap
+from shardwise._lowering.deferred.aliases import is_heavy_on_all_ranks
 from shardwise._lowering.deferred.inference import KEPT
 from shardwise._lowering.deferred.recording import deferring
 from shardwise._ops.math.elementwise import has_split_dims_of
@@ -182,6 +183,13 @@ def _key_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple
     for value in (*args, *kwargs.values()):
         kind = type(value)
         if (kind is Tensor or kind is Parameter) and value.layout is torch.strided and not value.is_nested:
+            if (
+                kind is Tensor
+                and value.nbytes >= guessing.LARGE
+                and not in_transform()
+                and is_heavy_on_all_ranks(value)
+            ):
+                return ()
             key += kind, value.shape, value.stride(), value.dtype, value.device
         elif kind in _SIMPLE or (kind is tuple and _SIMPLE.issuperset(map(type, value))):
             key += kind, value
@@ -209,6 +217,8 @@ def _may_defer(frame: FrameType | None, kwargs: dict[str, Any]) -> bool:
         return False
     while frame and (module := frame.f_globals.get("__name__") or "torch.") in _ON_THE_WAY:
         frame = frame.f_back
+    if module == "torch.nn.modules.module":  # `Module.to` makes its results the weights' data
+        return False
     return not module.startswith(("torch.", "shardwise.")) or module.startswith(
         ("torch.nn.modules.", "torch.nn.utils.")
     )

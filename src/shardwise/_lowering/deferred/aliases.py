@@ -5,7 +5,7 @@ involved: autograd's graph refers to the tensors as they are. Those then keep th
 memory below autograd.
 
 One rank may ask for the memory alone, say to log a value through NumPy. All ranks must take the same route in backward
-all the same, so a value that needs a gradient keeps its node beside the memory, until it is written.
+all the same, so a value that needs a gradient keeps its node beside the memory, until a write that cannot be recorded.
 """
 
 from __future__ import annotations
@@ -36,11 +36,12 @@ from shardwise._compat.tracing import base_of, tracing_mode
 from shardwise._lowering.call import Geometry
 from shardwise._lowering.deferred.evaluation import edge_to, evaluate, evaluate_whole, with_history
 from shardwise._lowering.deferred.gradients import replace_history
-from shardwise._lowering.deferred.nodes import Filled, Joined, Node, Source
+from shardwise._lowering.deferred.nodes import Filled, Joined, Memory, Node, Source
 from shardwise._lowering.deferred.ranges import Range
 from shardwise._lowering.deferred.views import View, reshaped
 from shardwise._lowering.deferred.warning import warn_if_computed_whole, with_origin
 from shardwise._sharding import Layout
+from shardwise._sharding.guessing import is_large
 from shardwise._tensor.core import ShardTensor, become, wrap
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import piece, redistributed, to_local, traced
@@ -112,10 +113,11 @@ class Aliases:
     def node_of(self, x: Deferred) -> Node:
         """The value that `x` has now, with its history."""
         if self.node is None:
-            return Source(self.view_of_memory(x), edge_to(x) if x.requires_grad else None)
+            return Source(self.view_of_memory(x), edge_to(x) if x.requires_grad else None, True)
         node: Node = x._view.node(self.node)
         if self.stored is not None:
-            node = Joined(with_history, [Source(self.view_of_memory(x), None), node])
+            node = Joined(with_history, [Memory(self.view_of_memory(x), None), node])
+            node.depth -= 1
         if x.requires_grad and not node.needs_grad:  # its history is that of a Function, which has returned it
             node = Joined(Tensor.detach, [node])
             node.edge, node.needs_grad = edge_to(x), True
@@ -128,7 +130,7 @@ class Aliases:
         tracks = grad is not None and x.requires_grad and torch.is_grad_enabled()
         if tracks or self.is_traced or self.stored is not None or not value.splits or tracing_mode():
             return self._piece(x, value, grad, tracks)
-        key = x.shape, x.stride(), x.storage_offset(), value
+        key = x.shape, x.stride(), x.storage_offset(), value, torch.is_inference_mode_enabled()
         if key not in self._pieces:
             found = self._piece(x, value, None, False)
             if len(self._pieces) >= KEPT_PIECES:
@@ -188,6 +190,13 @@ class Aliases:
             return value.detach()
         with torch.inference_mode(self.is_inference):
             return torch.empty_strided(shape, stride, dtype=dtype, device=self.device).copy_(value)
+
+    def write(self, x: Deferred, value: Node) -> None:
+        """Record that `x` is `value` from now on. Any memory gets it at once."""
+        assert self.node is not None
+        if self.stored is not None:
+            self.view_of_memory(x).copy_(evaluate_whole(value))
+        self.set_node(x._view.written(self.node, value))
 
     def drop_record(self, x: Deferred) -> Tensor:
         """`view_of_memory`, for an op that may write to it."""
@@ -330,7 +339,8 @@ def deferred(node: Node) -> Deferred:
 def nodes_of(tensors: Sequence[Tensor], tracks: bool) -> list[Node]:
     def source(x: Tensor) -> Node:
         # Gradient buckets know a weight by the tensor itself.
-        return Source(x, (x if x.is_leaf else edge_to(x)) if tracks and x.requires_grad else None)
+        edge = (x if x.is_leaf else edge_to(x)) if tracks and x.requires_grad else None
+        return Source(x, edge, is_or_was_deferred(x))
 
     return [aliases_of(x).node_of(x) if type(x) is Deferred else with_origin(source(x), x) for x in tensors]
 
@@ -344,6 +354,13 @@ def record_of(x: Tensor) -> Node | None:
 def is_or_was_deferred(x: Tensor) -> bool:
     """All ranks give the same answer, even if only one of them has given `x` memory."""
     return type(x) is Deferred or (type(x) is Tensor and "was_deferred" in vars(x.untyped_storage()))
+
+
+def is_heavy_on_all_ranks(x: Tensor) -> bool:
+    """`Aliases.is_heavy`, for an op with a gradient, whose route must not depend on which ranks gave `x` memory."""
+    if type(x) is Deferred and x.requires_grad and (root := aliases_of(x).node) and root.needs_grad:
+        return x._view.node(root).is_heavy  # type: ignore[no-any-return]
+    return is_large(x.shape, x.itemsize) and is_or_was_deferred(x)
 
 
 def aliases_of(x: Tensor) -> Aliases:

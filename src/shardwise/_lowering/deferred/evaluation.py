@@ -31,6 +31,8 @@ SPARE = 1.25
 """Two boxes are merged if that makes no more than so many times their elements."""
 MOST_BOXES = 4
 """Of one node. Each may lead to several of an operand's."""
+MOST_CUTS = 2
+"""A node that has so often computed more than was read keeps all the next time, as for a loop over its rows."""
 
 
 class _WithHistory(torch.autograd.Function):
@@ -207,9 +209,12 @@ def _finished(task: _Task, value: Tensor, grad: Layout | None, keeps: bool) -> t
             node.operands = node.operands if node.needs_grad else ()
             return box, value
         node.was_whole = True
-    if not node.is_view and not _holds(task.box, box):
+    has_surplus = not node.is_view and not _holds(task.box, box)
+    keeps_surplus = has_surplus and node.times_cut >= MOST_CUTS
+    if has_surplus and not keeps_surplus:
+        node.times_cut += 1
         box, value = task.box, _cut(box, value, task.box).clone()
-    if tracks or (keeps and node.is_held and any(box)):
+    if tracks or keeps_surplus or (keeps and node.is_held and any(box)):
         node.kept[grad if tracks else None] = box, value
     return box, value
 

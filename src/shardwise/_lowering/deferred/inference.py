@@ -20,6 +20,9 @@ from shardwise._sharding import MeshInfo
 
 KEPT = 4096
 _WHOLE = MeshInfo("plain", (), (0,), (), ()).whole
+_FACTORIZATIONS = {"cholesky", "cholesky_inverse", "inverse", "linalg_cholesky", "linalg_inv", "linalg_solve"}
+_FACTORIZATIONS |= {"linalg_lu_factor", "linalg_ldl_factor"}
+"""Programs catch their errors, to try again with a larger diagonal."""
 
 Follows = tuple[tuple[int, int], ...] | None
 """The operands, and their dims, of which a range of a result's dim reads the same range. None if it reads more."""
@@ -75,7 +78,7 @@ _STORING = Lock()
 
 
 def inferred(op: Op, args: Sequence[Any], kwargs: dict[str, Any], autocast: Any) -> Inferred | None:
-    """None if that takes values, or if the call is wrong. Running it then gives torch's own result or error."""
+    """None if that takes values, or if the call is wrong or cannot wait. Torch then gives its own result or error."""
     if tracing_mode():  # its sizes are those of one trace
         return None if _depends_on_values(op, args) else _infer(_PlainCall(op, args, kwargs))
     key = id(op), torch.get_default_dtype(), autocast, _key_of(args), _key_of(tuple(kwargs.items()))
@@ -108,7 +111,17 @@ def _key_of(value: Any) -> Any:
     return tuple(map(_key_of, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 
+def _must_run_now(call: _PlainCall) -> bool:
+    """A record would raise an error late, make a sparse gradient dense, or lose a quantized result's scale."""
+    name, parameters = call.op.overloadpacket.__name__, parameters_of(call.op)
+    is_sparse = any(call[flag] for flag in ("sparse", "sparse_grad") if flag in parameters)
+    checks = name in _FACTORIZATIONS or ("check_errors" in parameters and call["check_errors"])
+    return is_sparse or checks or name.startswith("quantize_per_")
+
+
 def _infer(call: _PlainCall) -> Inferred | None:
+    if _must_run_now(call):
+        return None
     try:
         result = call._shape_only_result
     except Exception:

@@ -79,6 +79,8 @@ class Node:
         self.keeps_whole = False
         self.was_asked = self.was_whole = False
         """Whether it has been asked for whole, and whether it has been computed whole for any reason."""
+        self.times_cut = 0
+        """How often a box of it has been cut from a larger one, which its op had to compute."""
 
     @property
     def geometry(self) -> Geometry:
@@ -113,9 +115,10 @@ class Source(Node):
 
     is_view = True
 
-    def __init__(self, x: Tensor, edge: Tensor | None) -> None:
+    def __init__(self, x: Tensor, edge: Tensor | None, was_deferred: bool = False) -> None:
         super().__init__(Geometry(tuple(x.shape), x.stride(), 0, x.dtype), x.device, (), edge is not None)
-        self.edge, self.value, self.is_heavy = edge, _snapshot(x.detach()), False
+        self.edge, self.value = edge, _snapshot(x.detach())
+        self.is_heavy = self.is_heavy and was_deferred  # other ranks may still have its record
         self._weight = (x, version_of(x)) if isinstance(x, torch.nn.Parameter) and not x.is_inference() else None
 
     @property
@@ -127,6 +130,17 @@ class Source(Node):
 
     def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
         return (None,) * len(box), (), lambda: self.value
+
+
+class Memory(Source):
+    """The memory that this rank, perhaps alone, has given to a value which keeps its record.
+
+    It counts for nothing in what is deferred next, so that all ranks decide alike.
+    """
+
+    @property
+    def extra_bytes(self) -> int:
+        return 0
 
 
 def _snapshot(x: Tensor) -> Tensor:
