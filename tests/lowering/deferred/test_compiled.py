@@ -9,6 +9,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.func import functional_call
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import shardwise
@@ -16,7 +18,16 @@ from shardwise import ShardTensor
 from tests.compare import check, split
 from tests.compile.test_caches import afresh, hits_and_misses
 from tests.large import large_from, warned
-from tests.lowering.deferred.test_rows import CALLS, MADE, ROWS, WIDTH, Layers, Maker, assert_same_gradients
+from tests.lowering.deferred.test_rows import (
+    CALLS,
+    MADE,
+    ROWS,
+    WIDTH,
+    Layers,
+    Maker,
+    assert_same_gradients,
+    random_program,
+)
 from tests.lowering.deferred.watching import LIMIT, randn
 
 
@@ -256,3 +267,21 @@ def test_the_cache_tells_graphs_that_defer_from_others(mesh):
             check(by_length, [x, weight], [x, weight], run=run)
             found.append(hits_and_misses())
     assert found == [(0, 1), (1, 0), (0, 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(3, timeout=600)
+@pytest.mark.parametrize("seeds", [range(6), range(6, 24)], ids=str)
+def test_random_programs(mesh, seeds):
+    """Dynamo cannot trace the choices, so each program is first made a graph of torch's functions."""
+    for seed in seeds:
+        x = split(randn(ROWS, WIDTH), mesh, seed % 2, ("chunk", "ragged", "empty")[seed % 3])
+        model = Maker(None)
+        names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
+        model.make, model.forward = partial(random_program, seed), partial(lambda m: m.make(m), model)
+        tensors = [*model.parameters(), *model.buffers()]
+        program = make_fx(lambda *given: functional_call(model, dict(zip(names, given)), ()), pre_dispatch=True)  # noqa: B023
+        function = partial(lambda program, x, *given: (x + program(*given)).sin(), program(*tensors))
+        with large_from(LIMIT), warned():
+            run = shardwise.split(Graphs().compile(function), [0], mesh)
+            check(function, [x.full_tensor(), *tensors], [x, *tensors], run=run)
