@@ -131,6 +131,56 @@ def test_one_graph_serves_all_lengths_and_cuts(mesh):
 
 
 @pytest.mark.mesh(2)
+@pytest.mark.parametrize("how", quick(["dynamic", "eager backend", "inference"], "eager backend"))
+def test_other_ways_to_compile(mesh, how):
+    torch.compiler.reset()
+    options = {"backend": "eager" if how == "eager backend" else "aot_eager", "dynamic": how == "dynamic" or None}
+    run = torch.compile(shardwise.split(by_length, [0], mesh), fullgraph=True, **options)
+    inputs = [randn(49, WIDTH), randn(7, WIDTH).requires_grad_(how != "inference")]
+    with large_from(LIMIT), shardwise.no_gather(strict=True), torch.inference_mode(how == "inference"):
+        check(by_length, inputs, inputs, run=run)
+
+
+def table(w):
+    return w[:, None] * w[:WIDTH]
+
+
+def hooked(x, w):
+    found = table(w)
+    found.register_hook(lambda grad: grad * 2)
+    return x * found.sin()
+
+
+def split_in_a_checkpoint(x, w):
+    def body(x):
+        wide = x.new_zeros(WIDTH, 2 * ROWS)
+        wide[:, ::2] = x.t().sin()
+        return wide.cos(), table(w).sin()
+
+    wide, found = CALLS["checkpoint"](body, x)
+    return wide, x * found, found[1:]
+
+
+UNRECORDED = {
+    "hooked": hooked,
+    "checkpoint": split_in_a_checkpoint,
+    "vmap": lambda x, w: x * (found := table(w)) + torch.vmap(lambda row: row * found[0])(found),
+    "random": lambda x, w: x * (torch.ones(ROWS, WIDTH).uniform_() >= 0) * table(w),
+    "by value": lambda x, w: x * (found := table(w)) + found[found > 0].sum(),
+    "resized": lambda x, w: x + F.interpolate(table(w)[None, None, :6, :5], (ROWS, WIDTH), mode="bicubic")[0, 0],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("name", UNRECORDED)
+def test_what_a_record_cannot_follow(mesh, name):
+    inputs = [randn(ROWS, WIDTH).requires_grad_(), randn(ROWS).requires_grad_()]
+    with large_from(LIMIT), warned():
+        check(UNRECORDED[name], inputs, inputs, run=Graphs().compile(shardwise.split(UNRECORDED[name], [0], mesh)))
+
+
+@pytest.mark.mesh(2)
 @pytest.mark.parametrize("needs_grad", quick([False, True], True))
 def test_split_values_make_it_split(mesh, needs_grad):
     def model(x, weight):

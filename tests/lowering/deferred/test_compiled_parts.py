@@ -13,7 +13,8 @@ from shardwise._lowering.deferred.aliases import aliases_of
 from shardwise._tensor.deferred import Deferred
 from tests.compare import check, split
 from tests.large import large_from, warned
-from tests.lowering.deferred.test_rows import ROWS, WIDTH, Maker, assert_same_gradients
+from tests.lowering.deferred.test_compiled import quick
+from tests.lowering.deferred.test_rows import CALLS, ROWS, WIDTH, Maker, assert_same_gradients
 from tests.lowering.deferred.watching import LIMIT, randn
 
 
@@ -88,6 +89,38 @@ def test_a_block_gets_only_its_rows_of_a_mask_or_table(mesh, backend):
             assert [aliases_of(x).stored for x in (model.made[0], *model.made[1])] == [None] * 3
 
 
+HOW = "checkpoint", "empty piece", "one rank reads all", "one rank breaks the graph"
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("how", quick(HOW, "checkpoint"))
+def test_a_block_with_its_rows(mesh, how):
+    seen, is_alone = [], mesh.get_rank() == 0 and how.startswith("one rank")
+
+    def block(x, mask, table):
+        x = x * table
+        if is_alone and how.endswith("all"):
+            seen.append(table.sum())
+        elif is_alone:
+            torch._dynamo.graph_break()
+        return (x + table.sin()).masked_fill(mask[:, :WIDTH], 0.0)
+
+    def model(x, w, block=block):
+        at = torch.arange(ROWS)
+        made = at[:, None] > at, w[:, None] * w[:WIDTH]
+        for _ in range(2):
+            x = CALLS.get(how, CALLS["plain"])(block, x, *made)
+        return x
+
+    run, compiled = shardwise.split(model, [0], mesh), compiler(fullgraph=not how.endswith("graph"))[1](block)
+    x, w = randn(ROWS, WIDTH).requires_grad_(), randn(ROWS)
+    parts = [split(x, mesh, 0, "empty" if how == "empty piece" else "ragged"), w]
+    with large_from(LIMIT), warned() as warnings:
+        check(model, [x, w], parts, run=lambda x, w: run(x, w, compiled))
+    assert bool(warnings) == bool(seen)
+    assert_close(seen[2:], seen[:2])
+
+
 def written(grid, w):
     grid[1:].add_(w[1:].sin())
 
@@ -110,7 +143,7 @@ HELPERS = {
 
 @pytest.mark.mesh(2)
 @pytest.mark.parametrize("needs_grad", [False, True])
-@pytest.mark.parametrize("name", HELPERS)
+@pytest.mark.parametrize("name", quick(HELPERS, "view", "written"))
 def test_a_compiled_helper(mesh, name, needs_grad):
     def model(x, w, helper=HELPERS[name]):
         grid = (w if needs_grad else w.detach()) * torch.ones(WIDTH)

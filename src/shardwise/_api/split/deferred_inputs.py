@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 
 from shardwise._comm.collective_op import graph_call
 from shardwise._compat.aliasing import storage_id
+from shardwise._compat.checkpoints import outside_checkpoints
 from shardwise._compat.compilations import Graph, backend_fake_mode, read_inputs_through, run_on_examples
 from shardwise._compat.dataless import can_forbid_reading
 from shardwise._compat.dispatcher import TRACED_TYPES, is_traced, never_compile, version_of
@@ -162,8 +163,9 @@ class DeferredInputs:
             self.nodes[i].replace_all_uses_with(node)
             node.args, node.meta["example_value"] = (self.nodes[i], i), self.examples[i]
         self.module.recompile()
+        # The backend's own run tells of errors and gathers.
         token, has_run = _READS.set(self.reads), False
-        with suppress(Exception), without_gather_warnings():  # the backend's own run tells of these
+        with suppress(Exception), without_gather_warnings(), outside_checkpoints():
             run_on_examples(self.module, self.examples)
             has_run = True
         _READS.reset(token)

@@ -13,6 +13,7 @@ from shardwise._comm.collective_op import graph_call
 from shardwise._comm.groups import MESHES, device_mesh_of, with_keeps_split
 from shardwise._comm.observers import doing
 from shardwise._comm.refusal import refusal
+from shardwise._compat.dispatcher import tree_map_only
 from shardwise._compat.transforms import outside_transforms
 from shardwise._sharding.guessing import guessed, is_large
 from shardwise._sharding.sizes import guard_or_false
@@ -40,6 +41,7 @@ def leading(x: Tensor, key: str, dim: Any) -> Tensor:
     if hasattr(x, "placements"):
         raise refusal(f"A split model got a {type(x).__name__}. Convert it with ShardTensor.from_dtensor.")
     mesh = with_keeps_split(MESHES[key], True)
+    dim = tree_map_only(torch.SymInt, int, dim)  # with `dynamic=True`, Dynamo makes a symbol of it
     dims = [d for d in (dim if isinstance(dim, list | tuple) else [dim]) if d is not None]
     if dims and x.layout is torch.strided and all(-x.ndim <= d < x.ndim for d in dims):
         with doing("splitting"):
