@@ -62,3 +62,19 @@ def test_a_module_may_be_converted_in_forward(mesh):
     found = inside_a_model(mesh, lambda: layer.double()(ones()))
     assert type(layer.weight) is nn.Parameter
     assert_close(found, layer(ones()))
+
+
+@pytest.mark.mesh(2)
+def test_a_weight_that_is_frozen_for_a_while_gets_its_earlier_gradient(mesh):
+    def model(x, table):
+        early = table * 2
+        table.requires_grad_(False)
+        y = x * early * (table * 3)
+        assert not table.requires_grad
+        table.requires_grad_(True)
+        return y.sum()
+
+    table = randn(ROWS, WIDTH, seed=1).requires_grad_()
+    with large_from(LIMIT):
+        runs = model, shardwise.split(model, [0], mesh)
+        assert_close(*(torch.autograd.grad(run(randn(ROWS, WIDTH), table), table) for run in runs))

@@ -193,7 +193,10 @@ def _perform(task: _Task, grad: Layout | None, keeps: bool) -> None:
 def _edge(node: Node, box: Box, grad: Layout) -> Tensor:
     assert node.edge is not None
     if grad not in node.summed:
-        node.summed[grad] = to_local(node.edge, grad.reduced, grad)
+        is_frozen = not node.edge.requires_grad  # a weight, since the call that was recorded
+        node.summed[grad] = to_local(node.edge.requires_grad_() if is_frozen else node.edge, grad.reduced, grad)
+        if is_frozen:
+            node.edge.requires_grad_(False)
     return _cut((None,) * len(box), node.summed[grad], box)
 
 

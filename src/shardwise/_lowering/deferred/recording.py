@@ -27,7 +27,15 @@ from shardwise._compat.dispatcher import (
 )
 from shardwise._compat.tracing import dynamo_frame, is_past_dynamo, tracing_mode
 from shardwise._lowering.call import Call, Geometry, Parameter, Slot, parameters_of, tensors_in
-from shardwise._lowering.deferred.aliases import ALIVE, aliases_of, deferred, nodes_of, record_of, unseen
+from shardwise._lowering.deferred.aliases import (
+    ALIVE,
+    aliases_of,
+    deferred,
+    is_heavy_on_all_ranks,
+    nodes_of,
+    record_of,
+    unseen,
+)
 from shardwise._lowering.deferred.evaluation import evaluate_whole
 from shardwise._lowering.deferred.gradients import give_history
 from shardwise._lowering.deferred.inference import Inferred, inferred
@@ -269,7 +277,10 @@ def _is_worth_deferring(found: Inferred, tensors: list[Tensor]) -> bool:
     """If a result is large, or if rows of it need only rows of a large tensor that is deferred."""
     if any(is_large(out.shape, out.dtype.itemsize) for out in found.results):
         return True
-    heavy = [type(x) is Deferred and aliases_of(x).is_heavy(x) for x in tensors]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors) and not tracing_mode():
+        heavy = [is_heavy_on_all_ranks(x) for x in tensors]
+    else:
+        heavy = [type(x) is Deferred and aliases_of(x).is_heavy(x) for x in tensors]
     return any(
         heavy[operand] and guard_or_false(size > 1)
         for size, places in zip(found.results[0].shape, found.follows[0], strict=True)
@@ -281,7 +292,7 @@ def _is_too_costly(node: Node) -> bool:
     if tracing_mode():  # a graph holds no source for a record's sake
         return node.depth > LONGEST
     record = node.record()
-    largest = max(x.nbytes for x in record if not isinstance(x, Source))
+    largest = max(x.nbytes for x in record if x.is_heavy or not isinstance(x, Source))
     return node.depth > LONGEST or sum(x.extra_bytes for x in record if isinstance(x, Source)) > MOST_HELD * largest
 
 
@@ -289,7 +300,7 @@ def _can_write(tensors: list[Tensor]) -> bool:
     """Whether the write can be recorded. If it changes a gradient, it must be one that autograd follows."""
     target: Any = tensors[0]
     aliases, view = aliases_of(target), target._view
-    if aliases.node is None or aliases.stored is not None or not view.is_writable:
+    if aliases.node is None or (aliases.stored is not None and aliases.is_traced) or not view.is_writable:
         return False
     if aliases.is_inference != torch.is_inference_mode_enabled() or target.requires_grad > aliases.node.needs_grad:
         return False
@@ -299,13 +310,11 @@ def _can_write(tensors: list[Tensor]) -> bool:
 
 def _written(tensors: list[Tensor], value: Node) -> Tensor:
     target: Any = tensors[0]
-    aliases = aliases_of(target)
-    assert aliases.node is not None
     if value.needs_grad:
         give_history(target, value, tensors)
     else:
         torch.autograd.graph.increment_version(target)
-    aliases.set_node(target._view.written(aliases.node, value))
+    aliases_of(target).write(target, value)
     return target  # type: ignore[no-any-return]
 
 
