@@ -149,7 +149,7 @@ class DeferredInputs:
 
     def _may_be_written(self, x: Tensor) -> bool:
         """By the graph, or later, through a view that it returns."""
-        outputs = [node.meta.get("example_value") for node in self.module.graph.output_node().all_input_nodes]
+        outputs: list[Any] = [n.meta.get("example_value") for n in self.module.graph.output_node().all_input_nodes]
         plain = [y for y in outputs if type(y) in TRACED_TYPES and y.layout is torch.strided]
         views = [y for y in plain if storage_id(y) == storage_id(x) and y.requires_grad >= x.requires_grad]
         return version_of(x) > 0 or bool(views)
