@@ -145,6 +145,12 @@ def table(w):
     return w[:, None] * w[:WIDTH]
 
 
+def transposed_in_place(x, w):
+    found = table(w.detach()).t().contiguous()
+    row = found[0]
+    return x * found.t_().add_(1) * row[:, None]
+
+
 def hooked(x, w):
     found = table(w)
     found.register_hook(lambda grad: grad * 2)
@@ -162,6 +168,7 @@ def split_in_a_checkpoint(x, w):
 
 
 UNRECORDED = {
+    "transposed": transposed_in_place,
     "hooked": hooked,
     "checkpoint": split_in_a_checkpoint,
     "vmap": lambda x, w: x * (found := table(w)) + torch.vmap(lambda row: row * found[0])(found),
@@ -335,3 +342,19 @@ def test_random_programs(mesh, seeds):
         with large_from(LIMIT), warned():
             run = shardwise.split(Graphs().compile(function), [0], mesh)
             check(function, [x.full_tensor(), *tensors], [x, *tensors], run=run)
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(2)
+def test_a_graph_break_before_split_values_are_written(mesh):
+    def model(x, breaks=False):
+        wide = torch.zeros(WIDTH, 2 * ROWS, dtype=x.dtype)
+        if breaks:
+            torch._dynamo.graph_break()
+        wide[:, ::2] = x.t()
+        return wide.sin().sum()
+
+    x, run = randn(ROWS, WIDTH).requires_grad_(), Graphs().compile(shardwise.split(model, 0, mesh), False)
+    with large_from(LIMIT), warned() as warnings:
+        check(model, [x], [x], run=partial(run, breaks=True))
+    assert warnings

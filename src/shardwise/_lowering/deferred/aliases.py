@@ -58,7 +58,9 @@ class Aliases:
 
     def __init__(self, node: Node) -> None:
         self.geometry, self.device, self.is_inference = node.geometry, node.device, node.modes.inference
-        self.is_traced, self._was_reshaped = tracing_mode() is not None, False
+        self.is_traced = tracing_mode() is not None
+        self._reshaped: dict[View, Tensor] = {}
+        """In a graph, the memory of the tensors whose shapes have been changed in place."""
         self.node: Node | None = node
         self.stored: Tensor | None = None
         """The memory, as a tensor of `geometry`."""
@@ -175,7 +177,9 @@ class Aliases:
             if self.stored is None:
                 self.stored = self._computed()
                 vars(self.stored.untyped_storage())["was_deferred"] = True
-            if self.is_traced and not self._was_reshaped:  # a graph cannot write through `as_strided`
+            if x._view in self._reshaped:
+                return self._reshaped[x._view].detach()
+            if self.is_traced:  # a graph cannot write through `as_strided`
                 return _view_of(self.stored.detach(), x._view)
             return self.stored.detach().as_strided(x.shape, x.stride(), x.storage_offset())
 
@@ -219,12 +223,13 @@ class Aliases:
         if is_moved or (x.shape, x.stride(), x.storage_offset()) != (view.shape, view.stride(), view.storage_offset()):
             geometry = Geometry(tuple(view.shape), view.stride(), int(view.storage_offset()), view.dtype)
             set_geometry(x, self._wrapper(geometry))
-            self._was_reshaped = True
+            if self.is_traced:
+                self._reshaped[x._view] = view
             if is_moved:
                 self._tensors.pop(id(x), None)
                 other = Aliases(Filled(geometry, self.device, None))
                 other.set_node(None)
-                other.stored, other._tensors[id(x)], other._was_reshaped = view, x, True
+                other.stored, other._tensors[id(x)] = view, x
                 vars(x).update(_record=other, _view=View())
 
     def memory(self, x: Deferred, for_address: bool = False) -> Tensor:
