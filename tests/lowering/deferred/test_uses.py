@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import shardwise
 from shardwise._lowering.deferred import evaluation, nodes
 from tests.large import large_from
-from tests.lowering.deferred.test_plain import N, inside_a_model, ones
+from tests.lowering.deferred.test_plain import N, inside_a_model, ones, outcome
 from tests.lowering.deferred.test_rows import ROWS, WIDTH, Maker
 from tests.lowering.deferred.watching import LIMIT, randn
 
@@ -78,3 +78,16 @@ def test_a_weight_that_is_frozen_for_a_while_gets_its_earlier_gradient(mesh):
     with large_from(LIMIT):
         runs = model, shardwise.split(model, [0], mesh)
         assert_close(*(torch.autograd.grad(run(randn(ROWS, WIDTH), table), table) for run in runs))
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell])
+def test_recurrent_layers_write_to_parts_of_their_gates(mesh, kind):
+    def program(w):
+        x, layer = ones().tril() * w, kind(N, N, dtype=torch.float64)
+        if isinstance(layer, nn.RNNBase):
+            return layer(nn.utils.rnn.pack_padded_sequence(x.expand(3, N, N), [3] * (N - 1) + [1]))[0].data
+        return layer(x)
+
+    found = outcome(program, lambda function: inside_a_model(mesh, function))
+    assert_close(found, outcome(program, lambda function: function()))

@@ -349,7 +349,8 @@ def _views(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _on_whole_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The schemas of collectives and of the unsafe views do not say that they write, or share memory."""
     reshapes = torch.Tag.inplace_view in op.tags
-    needs_memory = op.is_view or reshapes or is_distributed(op) or "unsafe_" in op.name()
+    is_view = op.is_view or reshapes or "unsafe_" in op.name()
+    needs_memory = is_view or is_distributed(op)
     written = {id(x) for parameter, _, x in tensors_in(op, args, kwargs) if parameter.written}
     tensors = {id(x): x for x in tree_leaves((args, kwargs)) if type(x) is Deferred}
     take: Callable[[int, Any], Tensor] = lambda key, x: (  # noqa: E731
@@ -357,7 +358,7 @@ def _on_whole_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     )
     wholes = {key: take(key, x) for key, x in sorted(tensors.items(), key=lambda item: item[0] not in written)}
     args, kwargs = tree_map_only(Deferred, lambda x: wholes[id(x)], (args, kwargs))
-    with nullcontext() if op.is_view or reshapes else tracking_versions():
+    with nullcontext() if is_view else tracking_versions():
         result = op(*args, **kwargs)
     for key in written & tensors.keys():
         aliases_of(tensors[key]).follow(tensors[key], wholes[key])
