@@ -165,13 +165,14 @@ def test_a_loss_outside_the_model_is_told_to_split_too(mesh, split_labels):
 
 
 @pytest.mark.mesh(2)
-def test_a_table_that_enters_a_compiled_block_is_told_to_be_compiled_too(mesh):
+def test_a_learned_table_that_enters_a_compiled_block_is_told_to_be_compiled_too(mesh):
     def block(x, table):
         return x * table
 
     def step(x, block):
-        return block(x, torch.arange(LENGTH)[:, None] / torch.arange(1, 9))
+        return block(x, torch.arange(LENGTH)[:, None] / scales)
 
+    scales = torch.arange(1.0, 9).requires_grad_()  # without a gradient, a block gets only its rows
     x, options = torch.rand(LENGTH, 8), {"backend": "aot_eager", "fullgraph": True}
     with large_from(x.nbytes):
         with warned() as seen:

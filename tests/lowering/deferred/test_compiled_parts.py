@@ -117,7 +117,7 @@ def test_a_block_with_its_rows(mesh, how):
     parts = [split(x, mesh, 0, "empty" if how == "empty piece" else "ragged"), w]
     with large_from(LIMIT), warned() as warnings:
         check(model, [x, w], parts, run=lambda x, w: run(x, w, compiled))
-    assert bool(warnings) == bool(seen)
+    assert bool(warnings) == (bool(seen) or not can_forbid_reading())
     assert_close(seen[2:], seen[:2])
 
 
