@@ -86,11 +86,14 @@ class Deferred(Tensor):
         The tensor itself stays deferred, so that the next call's guards pass.
         """
         value: Any = getattr(self._view, "graph_input", None)
+        is_reusable = value is not None and not (value.requires_grad or self.requires_grad)
+        if is_reusable and (value.shape, value.stride()) == (self.shape, self.stride()):
+            return value  # type: ignore[no-any-return]  # with freezing, Dynamo guards on its id
         if self.requires_grad or not can_forbid_reading():
             self._record.view_of_memory(self)
             value = self._record.value(self)
             value = value if value.requires_grad else value.detach()  # Dynamo would guard on a view's base too
-        elif value is None or value.requires_grad or (value.shape, value.stride()) != (self.shape, self.stride()):
+        else:
             with without_functions(), torch.inference_mode(self.is_inference()):
                 value = dataless_like(self)
         vars(value)["_deferred"] = weakref.ref(self)
