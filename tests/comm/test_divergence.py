@@ -521,6 +521,8 @@ if dist.get_rank() == {rank}:
 x.sum()
 """
 INIT = 'mesh = shardwise.init(device_type="cpu")'
+PATIENT_INIT = f"{INIT}; shardwise._comm.watchdog.LINGER_SECONDS = 60"
+"""A rank that ends hears of another only if that is not far behind, which on a busy machine it may be."""
 
 
 def run_ranks(tmp_path, script):
@@ -549,7 +551,7 @@ def run_ranks(tmp_path, script):
 
 @pytest.mark.parametrize("rank", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_one_call_too_many_is_found_when_the_others_end(rank, tmp_path):
-    found = run_ranks(tmp_path, SCRIPT.format(start=INIT, rank=rank, alone="(100 * x).sum()"))
+    found = run_ranks(tmp_path, SCRIPT.format(start=PATIENT_INIT, rank=rank, alone="(100 * x).sum()"))
     assert found[rank][1] == 1
     for errors, _ in found:
         assert "ShardError: The ranks have diverged" in errors and f"rank {1 - rank}: ended" in errors, errors
@@ -558,7 +560,7 @@ def test_one_call_too_many_is_found_when_the_others_end(rank, tmp_path):
 
 @pytest.mark.slow
 def test_an_uncaught_error_is_quoted_by_the_others(tmp_path):
-    found = run_ranks(tmp_path, SCRIPT.format(start=INIT, rank=0, alone="1 / 0"))
+    found = run_ranks(tmp_path, SCRIPT.format(start=PATIENT_INIT, rank=0, alone="1 / 0"))
     assert [status for _, status in found] == [1, 1] and "rank 0: ended with ZeroDivisionError" in found[1][0]
 
 

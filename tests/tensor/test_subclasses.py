@@ -1,5 +1,8 @@
 """Other tensor subclasses beside ShardTensors, and torch's own handling of subclasses."""
 
+import functools
+import importlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,11 +23,18 @@ class Weight(nn.Parameter):
     pass
 
 
-def monai_data():
+@functools.cache
+def _imported_monai():
+    """Only once, since an import that has failed leaves modules behind on which the next fails in other ways."""
     try:
-        return pytest.importorskip("monai.data")
-    except AttributeError as error:
-        pytest.skip(f"MONAI does not support this torch: {error}")
+        return importlib.import_module("monai.data")
+    except (ModuleNotFoundError, AttributeError) as error:
+        return f"MONAI is missing, or does not support this torch: {error}"
+
+
+def monai_data():
+    found = _imported_monai()
+    return pytest.skip(found) if isinstance(found, str) else found
 
 
 def converter(name):
