@@ -131,16 +131,24 @@ class Watchdog:
         ended = 0
         with suppress(RuntimeError):
             ended = self._notes.add("ended", 1) if self._has_store else 0
-            # The host of the store must not take it away before the others have read it, either.
-            while self._has_store and ended < self.size and time.monotonic() < deadline:
-                time.sleep(0.02)
-                self.look()
-                ended = self._notes.add("ended", 0)
+            ended = self._linger(ended, deadline)
+            if self._has_store and ended < self.size and _hosts_store(self.rank):
+                # The others stop looking once they have read this, so it comes last, but before the store is gone.
+                self._notes.write("closing", True)
+                ended = self._linger(ended, time.monotonic() + 3 * BEAT_SECONDS)
         if self.look():
             self._disconnect(users_too=True)
             if not has_raised:
                 raise self.error()
         return ended == self.size and not self.failure
+
+    def _linger(self, ended: int, deadline: float) -> int:
+        """Go on comparing until all ranks have ended, or until `deadline`. Returns how many have."""
+        while self._has_store and ended < self.size and time.monotonic() < deadline:
+            time.sleep(0.02)
+            self.look()
+            ended = self._notes.add("ended", 0)
+        return ended
 
     def stop(self) -> None:
         self._stop.set()
@@ -198,9 +206,7 @@ class Watchdog:
             if peer in reports
         )
         fault = failure or next(filter(None, mismatches), "") or self._endless_wait(report_of)
-        if self._ending and _hosts_store(self.rank):
-            self._notes.write("closing", True)
-        elif has_host_ended and not fault and not self._ending:
+        if has_host_ended and not fault and not self._ending:
             self._has_store = False  # torch logs a stack trace for each call of a store that is gone
         return fault
 
