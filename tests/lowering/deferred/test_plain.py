@@ -60,6 +60,15 @@ def large_sources_are_written(w):
         return sources_are_written(w)
 
 
+def exported_sources_are_written(w):
+    source = torch.rand(N, N, device="cpu")
+    array = np.from_dlpack(source)
+    with patch.object(nodes, "COPIED_BYTES", 0):
+        doubled = source * 2
+    array[3] = 7
+    return doubled, source
+
+
 def kernels_that_read_memory(w):
     return w.tensor_split(torch.arange(N * N, device="cpu")[3:20:7])
 
@@ -207,6 +216,7 @@ PROGRAMS = [
     through_numpy_with_a_gradient,
     sources_are_written,
     large_sources_are_written,
+    exported_sources_are_written,
     kernels_that_read_memory,
     parts_of_padded_gradients,
     random_fill,

@@ -33,6 +33,7 @@ from shardwise._compat.dispatcher import (
 from shardwise._compat.transforms import in_transform, innermost, only_in_vmap
 from shardwise._lowering.deferred.aliases import is_heavy_on_all_ranks
 from shardwise._lowering.deferred.inference import KEPT
+from shardwise._lowering.deferred.nodes import note_exposed
 from shardwise._lowering.deferred.recording import deferring
 from shardwise._ops.math.elementwise import has_split_dims_of
 from shardwise._sharding import Layout, guessing
@@ -74,6 +75,8 @@ class _Mode(TorchFunctionMode):
         else:
             name = name_of(function)
             if not name:
+                if function is Tensor.__dlpack__ and type(args[0]) is not Deferred:
+                    note_exposed(args[0])
                 return function(*args, **kwargs)
             bound = _bound_in_transform(args, kwargs) if in_transform() else _bound(args) * _bound(kwargs.values())
         if bound * _WIDEST < guessing.LARGE:

@@ -36,7 +36,7 @@ from shardwise._compat.tracing import base_of, tracing_mode
 from shardwise._lowering.call import Geometry
 from shardwise._lowering.deferred.evaluation import edge_to, evaluate, evaluate_whole, with_history
 from shardwise._lowering.deferred.gradients import replace_history
-from shardwise._lowering.deferred.nodes import Filled, Joined, Memory, Node, Source
+from shardwise._lowering.deferred.nodes import Filled, Joined, Memory, Node, Source, note_exposed
 from shardwise._lowering.deferred.ranges import Range
 from shardwise._lowering.deferred.views import View, reshaped
 from shardwise._lowering.deferred.warning import warn_if_computed_whole, with_origin
@@ -236,7 +236,7 @@ class Aliases:
         # A Function may write to the memory, and make that a part of its own history.
         view = self.drop_record(x) if in_function_forward() else self.view_of_memory(x)
         if for_address:
-            vars(view.untyped_storage())["is_exposed"] = True
+            note_exposed(view)
         self.make_all_ordinary()
         return _as_history_of(x, view) if type(x) is Deferred else x
 

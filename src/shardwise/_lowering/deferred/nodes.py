@@ -143,6 +143,11 @@ class Memory(Source):
         return 0
 
 
+def note_exposed(x: Tensor) -> None:
+    """Call before another library gets the address of `x`, through which it may write unseen."""
+    vars(x.untyped_storage())["is_exposed"] = True
+
+
 def _snapshot(x: Tensor) -> Tensor:
     """Torch copies a lazy clone's memory only if either tensor is written. It cannot see a write by NumPy, though."""
     if is_traced(x):
