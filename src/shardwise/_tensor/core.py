@@ -29,7 +29,7 @@ from shardwise._tensor.gathered_arrays import watch_array
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.size_tensor import size_tensor_of
 from shardwise._tensor.spec import Spec
-from shardwise._tensor.subclasses import conversion_to
+from shardwise._tensor.subclasses import constructor, conversion_to
 
 if TYPE_CHECKING:
     from shardwise._tensor import materialized
@@ -112,15 +112,7 @@ class ShardTensor(Tensor):
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec and not self.ndim else repr(self)
 
-    # Torch's own versions of these two look for the device in the highest dispatch key, which is ours.
-
-    @never_compile
-    def new(self, *args: Any, **kwargs: Any) -> Any:
-        return torch.empty(0, dtype=self.dtype, device=self.device).new(*args, **kwargs)
-
-    @never_compile
-    def new_tensor(self, *args: Any, **kwargs: Any) -> Any:
-        return torch.empty(0, dtype=self.dtype, device=self.device).new_tensor(*args, **kwargs)
+    new, new_tensor = constructor("new"), constructor("new_tensor")
 
     def as_subclass(self, cls: type) -> ShardTensor:  # type: ignore[override]
         """Itself. A subclass such as MONAI's MetaTensor asks this of every result of an op that it takes part in."""

@@ -14,7 +14,7 @@ from shardwise._comm.refusal import refusal
 from shardwise._compat.dataless import can_forbid_reading, dataless_like
 from shardwise._compat.dispatcher import NO_TORCH_FUNCTION, before_data_is_taken, never_compile, without_functions
 from shardwise._sharding import Layout
-from shardwise._tensor.subclasses import conversion_to
+from shardwise._tensor.subclasses import constructor, conversion_to
 
 
 class Record(Protocol):
@@ -112,15 +112,7 @@ class Deferred(Tensor):
     __float__, __complex__ = conversion_to("float"), conversion_to("complex")
     __int__, __index__, __bool__ = conversion_to("int"), conversion_to("index"), conversion_to("bool")
 
-    # These two would look for the device in the highest dispatch key, which is ours.
-
-    @never_compile
-    def new(self, *args: Any, **kwargs: Any) -> Any:
-        return torch.empty(0, dtype=self.dtype, device=self.device).new(*args, **kwargs)
-
-    @never_compile
-    def new_tensor(self, *args: Any, **kwargs: Any) -> Any:
-        return torch.empty(0, dtype=self.dtype, device=self.device).new_tensor(*args, **kwargs)
+    new, new_tensor = constructor("new"), constructor("new_tensor")
 
     @never_compile
     def requires_grad_(self, mode: bool = True, **options: Any) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardwise._compat.dispatcher import never_compile
@@ -15,6 +16,16 @@ def unlabelled(x: Tensor) -> Tensor:
     A piece is never of such a class, whose hooks would take it for the whole. Memory and gradients are shared.
     """
     return x.as_subclass(Tensor) if only_labels(type(x)) else x
+
+
+def constructor(name: str) -> Callable[..., Any]:
+    """Torch's `new` or `new_tensor`, which would look for the device in the highest dispatch key, and find ours."""
+
+    @never_compile
+    def method(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return getattr(torch.empty(0, dtype=x.dtype, device=x.device), name)(*args, **kwargs)
+
+    return method
 
 
 def conversion_to(number: str) -> Callable[[Tensor], Any]:
