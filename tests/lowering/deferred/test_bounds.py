@@ -1,6 +1,7 @@
 """Bounds on the blocks of a record hold for its real values, and are tight for the masks that models make."""
 
 import random
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from shardwise._lowering.deferred.aliases import record_of
 from shardwise._lowering.deferred.bounds import bounds_of
 from shardwise._testing.thresholds import thresholds
 from tests.large import large_from
-from tests.lowering.deferred.masks import MASKS, random_mask
+from tests.lowering.deferred.masks import MASKS, distance, random_mask
 from tests.lowering.deferred.watching import Largest
 
 SIZE = 48
@@ -49,6 +50,17 @@ def test_bounds_hold_for_random_expressions(mesh):
                 checked, settled = checked + 1, settled + (low == high).float().mean()
     assert checked > 100
     assert settled > 0.3 * checked
+
+
+@pytest.mark.mesh(2)
+def test_bounds_hold_when_the_search_is_cut_short(mesh):
+    def make():
+        return (distance(SIZE).abs() < torch.tensor(5)).masked_fill(distance(SIZE) > 40, torch.tensor(True))
+
+    for visits in range(10):
+        with large_from(1024), patch("shardwise._lowering.deferred.bounds.MOST_VISITS", visits):
+            (low, high), (least, most) = both_bounds(mesh, make, [np.arange(SIZE).reshape(-1, 4)] * 2)
+        assert ((low <= least) & (most <= high)).all(), visits
 
 
 @pytest.mark.mesh(2)

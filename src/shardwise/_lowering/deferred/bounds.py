@@ -75,7 +75,8 @@ class _Search:
     def bounds(self, node: Node, grid: _Grid) -> Bounds:
         shape, grid = self.shape(node, grid), _for_operand(grid, node)
         if (node, grid) not in self._found:
-            found = self._derived(node, grid) if len(self._found) < MOST_VISITS else None
+            # The rules for elements take a scalar's bounds to be its value.
+            found = self._derived(node, grid) if len(self._found) < MOST_VISITS or not node.shape else None
             self._found[node, grid] = found or anything(node.dtype, node.device)
         return self._found[node, grid].each(lambda x: x.expand(shape))
 
