@@ -52,6 +52,12 @@ def current_value(x: torch.Tensor) -> torch.Tensor:
     return FunctionalTensor.to_functional(x.from_functional()) if type(x) is FunctionalTensor else x.clone()
 
 
+def is_traced_weight(x: torch.Tensor) -> bool:
+    """Or a view of one. AOTAutograd's wrapper hides that a tensor is a Parameter."""
+    base = x if x._base is None else x._base
+    return type(base) is FunctionalTensor and isinstance(base.from_functional(), torch.nn.Parameter)
+
+
 def mode_for(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     """What ops on `tensor` need. AOTAutograd flattens its results after it has left its own mode."""
     is_off = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is None

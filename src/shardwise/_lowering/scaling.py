@@ -19,7 +19,7 @@ from shardwise._comm.observers import ACTIVITY
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import current_node, is_traced, tree_leaves
 from shardwise._compat.nodes import MODULE_CODE
-from shardwise._compat.tracing import is_past_dynamo, size_hint, stack_of_graph_node
+from shardwise._compat.tracing import is_past_dynamo, is_traced_weight, size_hint, stack_of_graph_node
 from shardwise._errors import ScalingWarning
 from shardwise._lowering.call import Call, Slot
 from shardwise._lowering.gather import WARNED, no_gather
@@ -165,7 +165,8 @@ def cut_warning(call: Call, cuts: Sequence[tuple[Slot, Layout]]) -> Callable[[An
 
 
 def _look_at_operand(op: object, x: Tensor, layout: Layout, mesh: MeshInfo) -> None:
-    if type(x) is Deferred or is_weight(x) or (SCOPE.read and not SCOPE.in_model):  # the last is a pipeline's noise
+    is_pipelines_noise = SCOPE.read and not SCOPE.in_model
+    if type(x) is Deferred or is_weight(x) or is_traced_weight(x) or is_pipelines_noise:
         return
     held = _bytes_of([n for n, step in zip(x.shape, x.stride(), strict=True) if size_hint(step)], x.itemsize)
     gathers = x.requires_grad and torch.is_grad_enabled() and not takes_split_gradient(x, layout)

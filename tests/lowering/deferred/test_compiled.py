@@ -76,6 +76,21 @@ def test_each_rank_computes_its_rows(mesh, name):
     assert graphs.largest <= 0.65 * ROWS * WIDTH
 
 
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize(
+    ("make", "warns"),
+    [(lambda m: m.positions, False), (lambda m: m.positions[None, :ROWS], False), (lambda m: m.positions * 2, True)],
+    ids=["weight", "view", "computed"],
+)
+def test_a_weight_that_is_cut_gives_no_warning(mesh, make, warns):
+    model = Maker(make)
+    model.positions = torch.nn.Parameter(randn(ROWS, WIDTH))
+    shardwise.split(model, 0, mesh)
+    with large_from(LIMIT), warned() as seen:
+        assert_alike(model, Graphs().compile(model, fullgraph=False), randn(ROWS, WIDTH))
+    assert [w.category for w in seen] == [shardwise.ScalingWarning] * warns
+
+
 @pytest.mark.slow
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("name", MADE)
