@@ -15,7 +15,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from shardwise._compat.patches import CACHE, STAGES, install, needed_for, replaces
 from shardwise._compat.tracing import dynamo_frame, frame_number
@@ -120,6 +120,12 @@ def run_on_examples(module: GraphModule, examples: Sequence[Any]) -> None:
     at_start = dynamo_frame().output.restore_global_state()
     with at_start, mode, mode.shape_env.ignore_fresh_unbacked_symbols(), enable_python_dispatcher():
         module(*examples)
+
+
+def gets_new_data(node: Node) -> bool:
+    """Whether Dynamo's graph assigns to the `data` of this input. The op for that depends on torch's version."""
+    names = [getattr(user.target, "__name__", None) for user in node.users if user.args and user.args[0] is node]
+    return "set_" in names or "shallow_copy_data_" in names
 
 
 def backend_fake_mode() -> Any:

@@ -1,5 +1,7 @@
 """A tensor that eager code has left deferred enters a compiled region."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,9 +11,11 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise._compat.dataless import can_forbid_reading
+from shardwise._compat.versions import before
 from shardwise._lowering.deferred.aliases import aliases_of
 from shardwise._tensor.deferred import Deferred
 from tests.compare import check, split
+from tests.compile.test_caches import afresh, hits_and_misses
 from tests.large import large_from, warned
 from tests.lowering.deferred.test_compiled import quick
 from tests.lowering.deferred.test_rows import CALLS, ROWS, WIDTH, Maker, assert_same_gradients
@@ -161,6 +165,72 @@ def test_a_compiled_helper(mesh, name, needs_grad):
         for stance in ("default", "fail_on_recompile"):
             with torch.compiler.set_stance(stance):
                 check(model, inputs, inputs, run=lambda x, w: run(x, w, helper))
+
+
+def through_data(grid):
+    grid.data[3:].mul_(2)
+
+
+def new_data(grid):
+    grid.data = grid * 2
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize("write", [through_data, new_data])
+def test_a_block_writes_without_changing_the_version(mesh, write, needs_grad):
+    if write is new_data and before("2.14"):
+        pytest.skip("A graph with split results cannot give any input new data.")
+
+    def block(x, grid):
+        write(grid)
+        return x + grid
+
+    def model(x, w, block=block):
+        grid = (w if needs_grad else w.detach()) + torch.ones(WIDTH)
+        return block(x, grid) + grid
+
+    run, compiled = shardwise.split(model, [0], mesh), compiler()[1](block)
+    inputs = [randn(ROWS, WIDTH), randn(ROWS, 1).requires_grad_()]
+    with large_from(LIMIT), warned():
+        for stance in ("default", "fail_on_recompile"):
+            with torch.compiler.set_stance(stance):
+                check(model, inputs, inputs, run=lambda x, w: run(x, w, compiled))
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.skipif(before("2.14"), reason="a graph with split results cannot give any input new data")
+def test_a_view_keeps_its_values_when_its_base_gets_new_data(mesh):
+    def block(x, grid, column):
+        new_data(grid)
+        return x + grid + column
+
+    def model(x, w, block=block):
+        grid = w + torch.ones(WIDTH)
+        return block(x, grid, column := grid[:, :1]) + grid * column
+
+    run, compiled = shardwise.split(model, [0], mesh), compiler()[1](block)
+    inputs = [randn(ROWS, WIDTH), randn(ROWS, 1)]
+    with large_from(LIMIT), warned():
+        check(model, inputs, inputs, run=lambda x, w: run(x, w, compiled))
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(2, timeout=400)
+def test_the_cache_tells_inputs_apart_whose_boxes_look_alike(mesh):
+    def block(x, table):
+        return x + table.sum(0)
+
+    def model(count, block, x, w):
+        return block(x, (w * torch.ones(WIDTH)).expand(count, -1, -1))
+
+    inputs, found = [randn(ROWS, WIDTH), randn(ROWS, 1)], []
+    with large_from(LIMIT), warned():
+        for count in (2, 3, 2):
+            run = shardwise.split(partial(model, count, afresh(block)), [0], mesh)
+            check(partial(model, count, block), inputs, inputs, run=run)
+            found.append(hits_and_misses())
+    assert found == [(0, 1), (0, 1), (1, 0)]
 
 
 @pytest.mark.mesh(2)

@@ -4,7 +4,7 @@ Dynamo sees an ordinary tensor, the `_graph_input` of the deferred one. If the g
 does this rank's rows of a mask, then that box is the graph's real input. Otherwise the tensor gets its memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
@@ -17,11 +17,18 @@ from torch.fx import GraphModule
 from shardwise._comm.collective_op import graph_call
 from shardwise._compat.aliasing import storage_id
 from shardwise._compat.checkpoints import outside_checkpoints
-from shardwise._compat.compilations import Graph, backend_fake_mode, read_inputs_through, run_on_examples
+from shardwise._compat.compilations import (
+    Graph,
+    backend_fake_mode,
+    gets_new_data,
+    read_inputs_through,
+    run_on_examples,
+)
 from shardwise._compat.dataless import can_forbid_reading
 from shardwise._compat.dispatcher import TRACED_TYPES, is_traced, never_compile, version_of
 from shardwise._compat.symbols import expression_of
 from shardwise._compat.tracing import reproxied
+from shardwise._compile.graphs import nodes_of
 from shardwise._errors import ShardError
 from shardwise._lowering.call import Geometry
 from shardwise._lowering.deferred.aliases import aliases_of, deferred, unseen
@@ -76,7 +83,8 @@ class _Input(Node):
 
 
 @graph_call
-def _deferred_again(given: Tensor, position: int) -> Tensor:
+def _deferred_again(given: Tensor, position: int, description: str = "") -> Tensor:
+    """`description` is for the graph's cache key, since a box does not show which part of which tensor it is."""
     return deferred(_Input(given, _READS.get()[position])) if is_traced(given) else _deferred_of(given)
 
 
@@ -90,7 +98,17 @@ def _deferred_of(value: Tensor) -> Any:
 
 def _as_whole(value: Tensor, args: Sequence[Any]) -> Tensor:
     x = _deferred_of(value)
-    return value if x.requires_grad else aliases_of(x).view_of_memory(x)
+    if x.requires_grad:
+        return value
+    return aliases_of(x).view_of_memory(x) if type(x) is Deferred else x.detach()
+
+
+def _as_itself(value: Tensor, args: Sequence[Any]) -> Tensor:
+    """New `data` must go to the very object that the program holds. Its aliases may become ordinary with it."""
+    x = _deferred_of(value)
+    if type(x) is Deferred:
+        aliases_of(x).make_ordinary(x)
+    return x  # type: ignore[no-any-return]
 
 
 def _as_view(value: Tensor, args: Sequence[Any]) -> Tensor:
@@ -139,20 +157,28 @@ class DeferredInputs:
         self.nodes = module.graph.find_nodes(op="placeholder")
         self.examples = [node.meta.get("example_value") for node in self.nodes]
         found = [i for i, x in enumerate(real_inputs) if _stands_for_deferred(x)]
-        self.conversions: dict[int, Callable[..., Tensor]] = {
-            i: _as_view if self._may_be_written(self.examples[i]) else _as_whole for i in found
-        }
+        self.conversions = {i: self._conversion_for(i) for i in found}
         self.reads: dict[int, _Reads] = {}
         """For those that need not be whole."""
-        if can_forbid_reading() and _as_view not in self.conversions.values():  # that may be an alias of any other
+        if can_forbid_reading() and set(self.conversions.values()) <= {_as_whole}:  # a written one may alias any other
             self.reads = {i: _Reads(self.examples[i]) for i in found if not self.examples[i].requires_grad}
 
+    def _conversion_for(self, i: int) -> Callable[..., Tensor]:
+        if gets_new_data(self.nodes[i]):
+            return _as_itself
+        return _as_view if self._may_be_written(self.examples[i]) else _as_whole
+
     def _may_be_written(self, x: Tensor) -> bool:
-        """By the graph, or later, through a view that it returns."""
-        outputs: list[Any] = [n.meta.get("example_value") for n in self.module.graph.output_node().all_input_nodes]
-        plain = [y for y in outputs if type(y) in TRACED_TYPES and y.layout is torch.strided]
-        views = [y for y in plain if storage_id(y) == storage_id(x) and y.requires_grad >= x.requires_grad]
-        return version_of(x) > 0 or bool(views)
+        """By the graph, also through `data`, which has its own version, or later, through a view that it returns."""
+
+        def aliases_among(nodes: Iterable[Any]) -> list[Tensor]:
+            values = (node.meta.get("example_value") for node in nodes)
+            plain = (y for y in values if type(y) in TRACED_TYPES and y.layout is torch.strided)
+            return [y for y in plain if storage_id(y) == storage_id(x)]
+
+        returned = aliases_among(self.module.graph.output_node().all_input_nodes)
+        is_written = any(map(version_of, aliases_among(nodes_of(self.module))))
+        return is_written or any(y.requires_grad >= x.requires_grad for y in returned)
 
     def take_boxes(self) -> None:
         """For a graph whose calls defer, so that they ask for no more than they read."""
@@ -176,6 +202,7 @@ class DeferredInputs:
                 with backend_fake_mode():
                     self.real_inputs[i] = torch.empty(lengths(box, x.shape), dtype=x.dtype, device=x.device)
                 self.nodes[i].meta["example_value"] = self.real_inputs[i]
+                entered[i].args += (repr((x.shape, x.stride(), reads.boxes)),)
             else:
                 entered[i].replace_all_uses_with(self.nodes[i])
                 graph.erase_node(entered[i])
