@@ -47,9 +47,8 @@ def compare(op, function, sample, copied, like, rng):
         return 0  # torch does not take this call
     with eager.inside(like):
         found, leaves = outcome(op, function, sample, copied)
-    tolerance = {"equal_nan": True} | (
-        {"atol": 1e-3, "rtol": 1e-3} if expected and 1 < expected[0].itemsize < 8 else {}
-    )
+    narrowest = min((x.itemsize for x in expected if x.is_floating_point()), default=8)
+    tolerance = {"equal_nan": True} | ({"atol": 1e-3, "rtol": 1e-3} if narrowest in (2, 4) else {})
     for x, whole in zip(found, expected, strict=False):
         for _ in range(3 if type(x) is Deferred else 0):
             box = tuple(rng.choice([None, tuple(sorted(rng.choices(range(n + 1), k=2)))]) for n in x.shape)
