@@ -69,6 +69,8 @@ class Step:
     """Lowers a threshold, so that small tensors on few ranks take the path of large ones on many."""
     reaches: str = ""
     """A function of shardwise that the split step must call, if there are several ranks."""
+    uses_split: bool = False
+    """Whether the model is also passed to `shardwise.split`."""
 
     def __call__(self, mesh: DeviceMesh, precision: str) -> float:
         """Raises AssertionError if the step is wrong. Returns the largest share of its bound that an error takes."""
@@ -88,6 +90,8 @@ class Step:
             with sdpa_kernel(self.attention) if expects and self.attention is not None else nullcontext():
                 plain = _outcome(copy.deepcopy(model), inputs, forward, backward)
                 synced = shardwise.sync(copy.deepcopy(model))
+                if self.uses_split:
+                    shardwise.split(synced, list(self.dims))
                 if self.compiled:
                     synced.compile(fullgraph=True)
                 with (

@@ -20,6 +20,7 @@ from gpu_check.compare import PRECISIONS
 from gpu_check.job import BACKEND, JOBS
 from gpu_check.layers import COMPILED, LAYERS
 from gpu_check.parallel import PARALLEL
+from gpu_check.split_models import SPLIT_MODELS
 from gpu_check.stock_models import MODELS, library_of
 from gpu_check.training import TRAINING
 from shardwise._testing import RankError, RankPool, rank_mesh
@@ -35,6 +36,7 @@ FIRST = [
     "ring, point to point",
     "efficient attention, sliding window",
     "cudnn attention, with a bias",
+    *SPLIT_MODELS,
     "DDP",
     "FSDP2",
     "2-D mesh, halos and attention",
@@ -42,6 +44,7 @@ FIRST = [
 ]
 """One check for each thing that most jobs rest on. They run before all others, and in this order."""
 _ALL: dict[str, Callable[[DeviceMesh, str], float | None]] = {**PARALLEL, **MODELS, **TRAINING, **LAYERS, **COMPILED}
+_ALL |= SPLIT_MODELS
 CHECKS = {name: _ALL[name] for name in (*FIRST, *_ALL)}
 CHECK_SECONDS, JOB_SECONDS, COMPILE_SECONDS = 90, 180, 300
 

@@ -17,6 +17,7 @@ from gpu_check.job import JOBS
 from gpu_check.layers import LAYERS
 from gpu_check.parallel import PARALLEL
 from gpu_check.runner import CHECKS
+from gpu_check.split_models import SPLIT_MODELS
 from gpu_check.training import TRAINING
 from shardwise import ShardTensor
 from shardwise._ops.attention import team
@@ -30,6 +31,14 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.slow
 def test_the_eager_checks_pass(mesh, precision):
     for name in (*LAYERS, *TRAINING, *PARALLEL, "torch nn.Transformer"):
+        CHECKS[name](mesh, precision)
+
+
+@pytest.mark.mesh(1, 2, 4)
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_checks_of_split_models_pass(mesh, precision):
+    for name in SPLIT_MODELS:
         CHECKS[name](mesh, precision)
 
 
