@@ -88,19 +88,23 @@ def assert_alike(mesh, make, x):
     return model
 
 
-@pytest.mark.mesh(2, 3, (2, 2))
-@pytest.mark.parametrize("name", MADE)
-def test_each_rank_computes_its_rows(mesh, name):
+def assert_computes_its_rows(mesh, make, cuts):
+    """On even pieces, and then on each of `cuts`, which are a dim and a kind of pieces."""
     x = randn(ROWS, WIDTH)
     with large_from(LIMIT), shardwise.no_gather(strict=True):
-        model = assert_alike(mesh, MADE[name], x)
+        model = assert_alike(mesh, make, x)
         with Largest() as largest:
             model(x)
         assert largest.count <= 0.65 * x.numel()
-        for kind in ("ragged", "empty"):
-            assert_alike(mesh, MADE[name], split(x, mesh, 0, kind))
-        assert_alike(mesh, MADE[name], split(x, mesh, 1, "empty"))
-    assert_alike(mesh, MADE[name], x)
+        for dim, kind in cuts:
+            assert_alike(mesh, make, split(x, mesh, dim, kind))
+    assert_alike(mesh, make, x)
+
+
+@pytest.mark.mesh(2, 3, (2, 2))
+@pytest.mark.parametrize("name", MADE)
+def test_each_rank_computes_its_rows(mesh, name):
+    assert_computes_its_rows(mesh, MADE[name], [(0, "ragged"), (0, "empty"), (1, "empty")])
 
 
 def random_step(rng, m, values):

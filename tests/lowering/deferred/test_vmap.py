@@ -6,10 +6,9 @@ from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.testing import assert_close
 
 import shardwise
-from tests.compare import split
 from tests.large import large_from
-from tests.lowering.deferred.test_rows import ROWS, WIDTH, assert_alike
-from tests.lowering.deferred.watching import LIMIT, Largest, randn
+from tests.lowering.deferred.test_rows import ROWS, WIDTH, assert_computes_its_rows
+from tests.lowering.deferred.watching import LIMIT, randn
 
 
 def for_all_pairs(function, rows, columns):
@@ -33,14 +32,7 @@ MADE = {
 @pytest.mark.mesh(2, 3)
 @pytest.mark.parametrize("name", MADE)
 def test_each_rank_computes_its_rows(mesh, name):
-    x = randn(ROWS, WIDTH)
-    with large_from(LIMIT), shardwise.no_gather(strict=True):
-        model = assert_alike(mesh, MADE[name], x)
-        with Largest() as largest:
-            model(x)
-        assert largest.count <= 0.65 * x.numel()
-        assert_alike(mesh, MADE[name], split(x, mesh, 0, "empty"))
-    assert_alike(mesh, MADE[name], x)
+    assert_computes_its_rows(mesh, MADE[name], [(0, "empty")])
 
 
 @pytest.mark.mesh(2)
