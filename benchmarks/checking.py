@@ -15,9 +15,9 @@ import shardwise
 from shardwise._comm import agreement, backend
 from shardwise._comm.call_log import CallLog
 from shardwise._comm.watchdog import Watchdog
-from shardwise._testing import RankPool, rank_mesh
+from shardwise._testing import rank_mesh
 
-from .harness import print_table, verdict
+from .harness import print_table, timing_pool, verdict
 from .stock_models import MODELS
 from .whole_models import operands, step
 
@@ -71,7 +71,7 @@ def shares(name: str, size: int, seconds: float) -> dict[str, float]:
 
 def main(quick: bool) -> None:
     rows = []
-    with RankPool(2) as pool:
+    with timing_pool() as pool:
         for name, model in MODELS.items():
             for size in ([model.tiny_size] if quick else [model.size, model.tiny_size]) * bool(
                 find_spec(model.library)

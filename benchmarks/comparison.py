@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .harness import Timings, interleave, print_table, verdict
+from .harness import Ratio, Timings, interleave, print_table, verdict
 from .libraries import PEERS, SHARDWISE, Failure, Run
 
 Step = Callable[[], object]
-Headlines = dict[str, dict[str, float | None]]
+Headlines = dict[str, dict[str, Ratio | None]]
 """Each library's ratio, by job. None stands for a peer that could not do the job."""
 
 
@@ -22,7 +22,7 @@ class Variant:
 @dataclass(frozen=True)
 class Figure:
     milliseconds: float
-    ratio: float
+    ratio: Ratio
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Comparison:
                 rows.append([variant.name, "", "", result.reason])
             else:
                 note = verdict(result.ratio, target) if target and variant.name == subject else ""
-                rows.append([variant.name, f"{scale * result.milliseconds:,.2f}", f"{result.ratio:.2f}", note])
+                rows.append([variant.name, f"{scale * result.milliseconds:,.2f}", result.ratio, note])
         print_table(title, ["Variant", unit, "Ratio", "Target, or why no figure"], rows)
 
-    def headline(self, subject: str) -> dict[str, float | None]:
+    def headline(self, subject: str) -> dict[str, Ratio | None]:
         """The ratio of `subject`, beside that of each peer's fastest variant."""
         timed = {variant: result.ratio for variant, result in self.results.items() if isinstance(result, Figure)}
         fastest = {peer: min((r for v, r in timed.items() if v.library == peer), default=None) for peer in PEERS}

@@ -95,7 +95,7 @@ def main(quick: bool) -> Headlines:
             ]
             compare(run, variants, first_calls).show(f"{title}{passes}: first calls")
     # Ranks on which a peer has run would have its garbage to reuse.
-    with pools() as run:
+    with pools(env=None) as run:
         sizes = run(SHARDWISE, growth, lengths)[0]
     print_table(
         "Resident memory of one shardwise rank, as that chain and a reshard meet new uneven splits",

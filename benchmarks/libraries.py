@@ -22,11 +22,13 @@ import shardwise
 from shardwise._testing import RankError, RankPool, rank_mesh
 
 from .checks import WrongNumbers
-from .harness import DEVICE_TYPE
+from .harness import DEVICE_TYPE, KEEP_FREED_MEMORY
 
 PLAIN, SHARDWISE, DTENSOR, PHYSICSNEMO = "plain", "shardwise", "DTensor", "PhysicsNeMo"
 PEERS = (DTENSOR, PHYSICSNEMO) if importlib.util.find_spec("physicsnemo") else (DTENSOR,)
 LIBRARIES = (SHARDWISE, *PEERS)
+DISTVAE, RINGMASTER = PORTS = "DistVAE", "ringmaster"
+"""These split a few families of models, for which they were written by hand."""
 OWN_TIMEOUT, PEER_TIMEOUT = 1800, 240
 
 MODES = {
@@ -103,14 +105,19 @@ Run = Callable[..., list[Any] | Failure]
 
 
 @contextmanager
-def pools(size: int = 2, env: Mapping[str, str] | None = None, peer_timeout: float = PEER_TIMEOUT) -> Iterator[Run]:
+def pools(
+    size: int = 2, env: Mapping[str, str] | None = KEEP_FREED_MEMORY, peer_timeout: float = PEER_TIMEOUT
+) -> Iterator[Run]:
     """Gives `run(library, function, *args)`, which returns each rank's result.
 
     A peer that raises, crashes or hangs gives a `Failure`, and gets new ranks. Any other failure ends the run.
     """
+    apart = (*PEERS, *PORTS)
     with ExitStack() as stack:
-        own, *others = (stack.enter_context(RankPool(size, device_type=DEVICE_TYPE, env=env)) for _ in LIBRARIES)
-        of_peer = dict(zip(PEERS, others))
+        own, *others = (
+            stack.enter_context(RankPool(size, device_type=DEVICE_TYPE, env=env)) for _ in (SHARDWISE, *apart)
+        )
+        of_peer = dict(zip(apart, others))
 
         def run(library: str, function: Callable[..., Any], *args: Any) -> list[Any] | Failure:
             if library not in of_peer:

@@ -155,9 +155,9 @@ def main(quick: bool) -> None:
         for name, (job, target) in jobs.items():
             variants = [Variant(way.__name__, library, functools.partial(way, job)) for library, way in ways]
             found = [x for x in compare(run, variants, rounds).results.values() if isinstance(x, Figure)]
-            ratio = 1 / min(figure.ratio for figure in found[1:])
+            ratio = min(figure.ratio for figure in found[1:]).inverse()
             times = [f"{figure.milliseconds:,.0f}" for figure in found]
-            rows.append([name, *times, f"{ratio:.2f}", "" if quick else verdict(ratio, target)])
+            rows.append([name, *times, ratio, "" if quick else verdict(ratio, target)])
         print_table(
             f"{LAYERS} calls, forward and backward, in ms: 2 ranks, {tokens} tokens, {HEADS} heads of {WIDTH}",
             ["Mask", "shardwise", "Zigzag ring", "Head exchange", "To the best", "Target"],

@@ -24,10 +24,9 @@ from torch.distributed.tensor import Shard
 
 from shardwise import ShardTensor
 from shardwise._compat.worlds import pretended_world
-from shardwise._testing import RankPool
 from shardwise._testing.traffic import traffic
 
-from .harness import Timings, interleave, print_table, verdict
+from .harness import Ratio, Timings, interleave, print_table, timing_pool, verdict
 
 RANKS, OWN = (8, 64, 512), 1
 COMPILE_TARGET, CACHED_TARGET, TOKENS = 3.0, 1.2, 1024
@@ -122,9 +121,10 @@ def main(quick: bool) -> None:
     rows, counts = [], [str(count) for count in RANKS]
 
     def add(name: str, measure: str, values: list[str], ratio: float | None = None, target: float = 0) -> None:
-        rows.append([name, measure, *values, f"{ratio:.2f}" if ratio else "", verdict(ratio, target) if target else ""])
+        cell = ratio if isinstance(ratio, Ratio) else f"{ratio:.2f}" if ratio else ""
+        rows.append([name, measure, *values, cell, verdict(ratio, target) if target else ""])
 
-    with RankPool(1, device_type="cpu") as pool:
+    with timing_pool(1, "cpu") as pool:
         for name in cases():
             ((first, cached, sent),) = pool.run(eager, name, 3 if quick else 40, timeout=600)
             for measure, timings, target in (("First step, ms", first, 0), ("Cached step, ms", cached, CACHED_TARGET)):

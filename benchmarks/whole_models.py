@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Shard
 
 import shardwise
-from shardwise._testing import RankPool, rank_device, rank_mesh
+from shardwise._testing import rank_device, rank_mesh
 from shardwise._testing.counting import Kernels, among_fake_ranks
 from shardwise._testing.traffic import traffic
 
 from .checks import WrongNumbers, own_part
 from .comparison import Figure, Headlines, Step, Variant, compare
-from .harness import DEVICE_TYPE, Timings, print_table, verdict
+from .harness import Timings, print_table, timing_pool, verdict
 from .libraries import LIBRARIES, PEERS, PLAIN, SHARDWISE, pools, prepared, reduced, wrapper
 from .stock_models import HELD_OUT, MODELS
 
@@ -129,7 +129,7 @@ def with_new_lengths(name: str, rounds: int) -> float:
 
 def measure(names: Sequence[str], quick: bool) -> dict[str, Row]:
     rows = {}
-    with pools() as run, RankPool(1, device_type=DEVICE_TYPE) as alone:
+    with pools() as run, timing_pool(1) as alone:
         for name in names:
             size = ALL_MODELS[name].tiny_size * 2 if quick else ALL_MODELS[name].size
             variants = [Variant(lib, lib, functools.partial(build, name, size, lib)) for lib in (PLAIN, *LIBRARIES)]
@@ -167,7 +167,7 @@ def main(quick: bool) -> Headlines:
     rows = measure(list(MODELS), quick)
     show("Training steps on 2 ranks. Host time, at tiny sizes, and kernels are to one process's", rows, not quick)
     show("The same for held-out models", measure(list(HELD_OUT), quick), False)
-    with RankPool(1, device_type=DEVICE_TYPE) as alone:
+    with timing_pool(1) as alone:
         ratios = [[name, f"{alone.run(with_new_lengths, name, 2 if quick else 9)[0]:.2f}"] for name in CHANGING]
     print_table("With a new length at every step", ["Model", "Host time, to one process's"], ratios)
     return {
