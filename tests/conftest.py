@@ -5,7 +5,8 @@
 
 The body runs on every rank, with a DeviceMesh of each shape. Other arguments, fixtures included,
 are made in the pytest process and pickled. With a GPU for each rank, the ranks use NCCL and their
-default device is CUDA, unless the test is marked `cpu_only`.
+default device is CUDA, unless the test is marked `cpu_only`. A compiled function gets symbolic split
+dims from its first call, which is the harder case: by default it would take a second split.
 """
 
 import functools

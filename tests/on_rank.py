@@ -12,6 +12,7 @@ import torch
 from _pytest.assertion.rewrite import rewrite_asserts
 
 from shardwise._comm.watchdog import running_watchdog
+from shardwise._compile import dynamic_dims
 from shardwise._testing import rank_mesh
 from shardwise._testing.worker import without_tf32
 
@@ -70,6 +71,7 @@ def _verdict(test, shape):
     if "mesh" in arguments:
         arguments["mesh"] = mesh
     reset_dynamo_if_used()
+    dynamic_dims.STATIC_FIRST = False
     torch.manual_seed(0)
     try:
         body(**arguments)

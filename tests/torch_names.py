@@ -27,6 +27,7 @@ UNTYPED = (
     "torch._dynamo.backends.distributed.DDPOptimizer.backend_compile_fn",
     "torch._dynamo.output_graph.OutputGraph.compiler_fn",
     "torch._dynamo.output_graph.OutputGraph.current_tracer",
+    "torch._dynamo.output_graph.OutputGraph.frame_state",
     "torch._dynamo.output_graph.OutputGraph.should_exit",
     "torch._dynamo.output_graph.SubgraphTracer.source_target",
     "torch._dynamo.symbolic_convert.InstructionTranslatorBase.error_on_graph_break",

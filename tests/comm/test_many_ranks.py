@@ -84,9 +84,9 @@ def check_block(name, backend, splits):
 
 @pytest.mark.parametrize("name", BLOCKS)
 @pytest.mark.slow
-def test_one_graph_serves_many_splits(as_many, name):
+def test_the_second_graph_serves_many_splits(as_many, name):
     for graphs in as_many(check_block, name, "aot_eager", SPLITS[:3]):
-        assert graphs == [1, 1, 1]
+        assert graphs == [1, 2, 2]
 
 
 @pytest.mark.slow
@@ -105,7 +105,7 @@ def test_a_graph_that_needs_the_peers_sizes_is_compiled_once_more():
             assert_close(run(part).full_tensor(), whole.flip(0) * sizes[2])
         return counter.frame_count
 
-    assert shardwise.testing.run(job, ranks=4) == [2] * 4
+    assert shardwise.testing.run(job, ranks=4) == [3] * 4  # the first is static
 
 
 @pytest.mark.slow

@@ -51,7 +51,7 @@ def test_convolutions_with_the_channels_last_have_one_graph_for_all_lengths():
         for sizes in ((11, 13), (17, 12), (14, 19)):
             run(ShardTensor.from_local(torch.ones(2, 3, sizes[0], 7), mesh, [Shard(2)], sizes)).sum().backward()
     torch.compiler.reset()
-    assert counter.frame_count == 1
+    assert counter.frame_count == 2  # the first is static
 
 
 @pytest.mark.mesh(2)

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor
+from shardwise._compile import dynamic_dims
 from shardwise._testing import RankPool, rank_mesh
 from tests.compare import check, split
 
@@ -25,6 +26,7 @@ def hits_and_misses():
 def run(lengths):
     mesh = rank_mesh()
     torch.manual_seed(0)
+    dynamic_dims.STATIC_FIRST = False
 
     def on_split(x, weight):
         return F.conv1d(x.mT, weight, padding=1).transpose(0, 1).softmax(2)

@@ -26,6 +26,7 @@ from shardwise._comm import bucket_op, collective_op, multi_step_op
 from shardwise._comm.descriptors import work_of
 from shardwise._comm.observers import OBSERVERS, Observer
 from shardwise._compat.worlds import pretended_world
+from shardwise._compile import dynamic_dims
 from tests.compare import check, split
 from tests.traffic import transport
 
@@ -171,6 +172,7 @@ def log_of(rank, program, dynamic, calls, tamper=None):
         patch.object(AsyncCompile, "cpp_pybinding", lambda *_: lambda *_: None),
         # The pretended backend fills the result from the input, and refuses an empty one.
         patch.object(dist.ProcessGroup, "alltoall_base", lambda *_: Mock()),
+        patch.object(dynamic_dims, "STATIC_FIRST", False),
         patch.object(bucket_op, "work_of", log.work_of),
         patch.object(collective_op, "work_of", log.work_of),
         patch.object(multi_step_op, "work_of", log.work_of),

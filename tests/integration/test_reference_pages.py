@@ -69,7 +69,7 @@ def compiling():
     counter = CompileCounterWithBackend("aot_eager")
     with mock.patch("torch.compile", partial(torch.compile, backend=counter)):
         page = follow("compiling")
-    assert counter.frame_count == 1
+    assert counter.frame_count == 2
     assert_close(page.loss, page.model(full(page.x)).square().mean())
 
 

@@ -195,19 +195,27 @@ def is_tracing_whole_graph() -> bool:
     return frame is not None and bool(frame.one_graph and frame.output.should_exit)
 
 
-def asks_for_static_shapes(frame: Any) -> bool:
-    """Whether Dynamo's `frame` is compiled with `dynamic=False`."""
-    return (
-        frame is not None
-        and not torch._dynamo.config.automatic_dynamic_shapes
-        and torch._dynamo.config.assume_static_by_default
-    )
+def asks_for_dynamic_shapes() -> bool | None:
+    """The option `dynamic` of the running compilation."""
+    config = torch._dynamo.config
+    return True if not config.assume_static_by_default else None if config.automatic_dynamic_shapes else False
 
 
-def is_first_graph() -> bool:
-    """Of the function that Dynamo is compiling."""
+def marked_dims(x: torch.Tensor) -> set[int]:
+    """The dims that `mark_dynamic`, `maybe_mark_dynamic` or an earlier graph has marked as dynamic."""
+    names = "_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", DYNAMIC_DIMS
+    return {dim for name in names for dim in vars(x).get(name, ())}
+
+
+def state_of_function() -> dict[str, Any]:
+    """What Dynamo keeps for the function that it is compiling, from graph to graph, until `torch.compiler.reset()`."""
+    return dynamo_frame().output.frame_state  # type: ignore[no-any-return]
+
+
+def graph_number() -> int | None:
+    """How many graphs Dynamo has compiled so far of the function that it is compiling."""
     compilation = torch._guards.CompileContext.current_compile_id()
-    return compilation is None or not compilation.frame_compile_id
+    return None if compilation is None else compilation.frame_compile_id
 
 
 def frame_number() -> int | None:

@@ -1,37 +1,50 @@
 """Which inputs of a graph get symbols for their split dims and their pieces' sizes."""
 
-from types import CodeType
-from typing import Any
-from weakref import WeakKeyDictionary
-
 from torch.nn import Parameter
 
-from shardwise._compat.tracing import DYNAMIC_DIMS, asks_for_static_shapes, dynamo_frame, is_first_graph
+from shardwise._compat.tracing import (
+    DYNAMIC_DIMS,
+    asks_for_dynamic_shapes,
+    dynamo_frame,
+    graph_number,
+    marked_dims,
+    state_of_function,
+)
 from shardwise._tensor.core import ShardTensor
 
-_FIRST_SPLITS: WeakKeyDictionary[CodeType, set[Any]] = WeakKeyDictionary()
-"""For a function that is compiled with `dynamic=False`, the splits of its first graph's inputs."""
+STATIC_FIRST = True
+"""Tests turn this off, so that a single call with the default options is traced with symbols."""
 
 
 def is_dynamic(x: ShardTensor) -> bool:
-    """By default from the first graph on, so that one graph serves all splits.
+    """Whether the function that Dynamo is compiling gets symbols for the sizes of all the pieces of its input `x`.
 
-    With `dynamic=False`, once the split has changed. A graph for each split would soon reach the recompile limit.
+    As in torch, the first graph is static, since it compiles sooner and runs faster. Torch would then make a symbol of
+    each size as it changes, at the cost of a graph each time, so any other split makes them all dynamic at once. That
+    holds with `dynamic=False` too, where a graph for each split would soon reach the recompile limit.
     """
     if isinstance(x, Parameter):
         return False
-    frame = dynamo_frame()
-    if x._spec.traced or not asks_for_static_shapes(frame):
+    spec, wish = x._spec, asks_for_dynamic_shapes()
+    if spec.traced or wish or (wish is None and not STATIC_FIRST) or marked_dims(x) & set(spec.layout.split_dims):
         return True
-    first, split = _FIRST_SPLITS.setdefault(frame.f_code, set()), (x._spec.layout.splits, x._spec.offset)
-    if is_first_graph():
-        first.add(split)
-    return split not in first
+    # Graphs of plain tensors do not count, since one rank may have compiled those alone.
+    first_graph, first_splits = state_of_function().setdefault("shardwise", (graph_number(), set()))
+    split = spec.layout.splits, spec.offset
+    if graph_number() == first_graph:
+        first_splits.add(split)
+    return split not in first_splits
 
 
-class _DynamicDims:
-    def __get__(self, x: ShardTensor | None, owner: type) -> Any:
-        return self if x is None else set(x._spec.layout.split_dims if is_dynamic(x) else ())
+def _dynamic_dims(x: ShardTensor) -> set[int]:
+    """Between compilations, torch adds marks to this set, such as the dims that were dynamic in the graph of `x`."""
+    if dynamo_frame() is None:
+        return vars(x).setdefault(DYNAMIC_DIMS, set())  # type: ignore[no-any-return]
+    return {*vars(x).get(DYNAMIC_DIMS, ()), *(x._spec.layout.split_dims if is_dynamic(x) else ())}
 
 
-setattr(ShardTensor, DYNAMIC_DIMS, _DynamicDims())
+def _mark(x: ShardTensor, dims: set[int]) -> None:
+    vars(x)[DYNAMIC_DIMS] = dims
+
+
+setattr(ShardTensor, DYNAMIC_DIMS, property(_dynamic_dims, _mark))
