@@ -17,17 +17,22 @@ from . import (
     memory,
     overlap,
     passes,
+    ports,
     reshard,
     scale,
     scaling,
+    steps,
     whole_models,
 )
 from .comparison import Headlines
 from .harness import describe_machine
 from .libraries import PEERS, PHYSICSNEMO
+from .stock_models import matching
 from .summary import draw, print_summary
 
 BENCHMARKS = {
+    "steps": steps.main,
+    "ports": ports.main,
     "models": whole_models.main,
     "compiling": compiling.main,
     "checking": checking.main,
@@ -43,19 +48,32 @@ BENCHMARKS = {
     "scale": scale.main,
     "scaling": scaling.main,
 }
-CHARTED = ("models", "reshard", "dispatch", "convolution", "attention")
+CHOICES = {"steps": steps.MODELS, "ports": ports.FAMILIES, "models": whole_models.ALL_MODELS, "passes": passes.LAYERS}
+"""The benchmarks whose rows `--models` picks from."""
+CHARTED = ("steps", "ports", "models", "reshard", "dispatch", "convolution", "attention")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(BENCHMARKS))
     parser.add_argument("--quick", action="store_true", help="smaller tensors and fewer rounds: a smoke run")
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        default=[],
+        metavar="WORD",
+        help=f"in {', '.join(CHOICES)}: only the models or layers with one of these words in their name",
+    )
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw this run's headline ratios")
     options = parser.parse_args()
     names = options.names or [name for name in BENCHMARKS if name != "scaling"]  # which needs an extra of its own
     for name in names:
         if name not in BENCHMARKS:
             parser.error(f"no benchmark is called {name!r}; choose from {', '.join(BENCHMARKS)}")
+    known = [row for name in names for row in CHOICES.get(name, ())]
+    for word in options.models:
+        if not matching(known, [word]):
+            parser.error(f"these benchmarks have no model called {word!r}; they have {'; '.join(known) or 'none'}")
     if options.chart:
         if not set(names) & set(CHARTED):
             parser.error(f"--chart needs one of {', '.join(CHARTED)}")
@@ -72,7 +90,8 @@ def main() -> None:
     began = time.monotonic()
     headlines: Headlines = {}
     for name in names:
-        headlines |= BENCHMARKS[name](quick=options.quick) or {}
+        picked = {"models": options.models} if name in CHOICES else {}
+        headlines |= BENCHMARKS[name](quick=options.quick, **picked) or {}
     if headlines:
         print_summary(headlines)
     if options.chart:

@@ -7,8 +7,9 @@ from .harness import Ratio, Timings, interleave, print_table, verdict
 from .libraries import PEERS, SHARDWISE, Failure, Run
 
 Step = Callable[[], object]
+Combine = Callable[[Sequence[Timings]], Timings]
 Headlines = dict[str, dict[str, Ratio | None]]
-"""Each library's ratio, by job. None stands for a peer that could not do the job."""
+"""Each library's ratio, by job. None stands for a peer that could not do the job; one that was not tried is absent."""
 
 
 @dataclass(frozen=True)
@@ -52,23 +53,29 @@ def compare(
     variants: Sequence[Variant],
     rounds: int,
     calls: int = 1,
-    combine: Callable[[Sequence[Timings]], Timings] = Timings.of_slowest,
+    combine: Combine = Timings.of_slowest,
 ) -> Comparison:
     """The first variant is the baseline. Each of a peer's variants runs apart, in turns with its own run of that."""
-    baseline, *others = variants
-    apart = [variant for variant in others if variant.library in PEERS]
-    together = [variant for variant in variants if variant not in apart]
-
-    def figure(timings: Timings, variant: Variant) -> Figure:
-        return Figure(timings.milliseconds(variant.name), timings.ratio(variant.name, baseline.name))
-
+    baseline, together = variants[0], [variant for variant in variants if variant.library not in PEERS]
     timings = combine(run(SHARDWISE, _timed, together, rounds, calls))
-    results: dict[Variant, Figure | Failure] = {variant: figure(timings, variant) for variant in together}
-    for variant in apart:
-        # The peer is built first, so that a failure does not wait for the baseline to compile.
-        ranks = run(variant.library, _timed, [variant, baseline], max(rounds // 3, 2), calls)
-        results[variant] = ranks if isinstance(ranks, Failure) else figure(combine(ranks), variant)
+    results: dict[Variant, Figure | Failure] = {variant: _figure(timings, variant, baseline) for variant in together}
+    for variant in variants:
+        if variant not in together:
+            results[variant] = apart(run, baseline, variant, rounds, calls, combine)
     return Comparison(results)
+
+
+def apart(
+    run: Run, baseline: Variant, variant: Variant, rounds: int, calls: int = 1, combine: Combine = Timings.of_slowest
+) -> Figure | Failure:
+    """Time a peer's variant on the peer's own ranks, for a third of the rounds."""
+    # The peer is built first, so that a failure does not wait for the baseline to compile.
+    ranks = run(variant.library, _timed, [variant, baseline], max(rounds // 3, 2), calls)
+    return ranks if isinstance(ranks, Failure) else _figure(combine(ranks), variant, baseline)
+
+
+def _figure(timings: Timings, variant: Variant, baseline: Variant) -> Figure:
+    return Figure(timings.milliseconds(variant.name), timings.ratio(variant.name, baseline.name))
 
 
 def _timed(variants: Sequence[Variant], rounds: int, calls: int) -> Timings:

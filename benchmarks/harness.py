@@ -18,6 +18,7 @@ import torch.distributed as dist
 from shardwise._testing import RankPool
 
 DEVICE_TYPE = RankPool(2).device_type
+FEWEST_ROUNDS = 5
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 """With these, glibc reuses freed memory as a GPU's caching allocator does, so no step is timed with page faults."""
 
@@ -79,19 +80,29 @@ class Timings:
         return Ratio.of(a / b for a, b in zip(self.seconds[name], self.seconds[baseline]))
 
 
-def interleave(variants: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1) -> Timings:
-    """On every rank: time `calls` calls of each variant per round, after one round of warming up."""
-    names = list(variants)
-    seconds: dict[str, list[float]] = {name: [] for name in names}
+def interleave(
+    variants: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1, seconds: float | None = None
+) -> Timings:
+    """On every rank: time `calls` calls of each variant per round, after one round of warming up.
+
+    Once `seconds` have passed and there are `FEWEST_ROUNDS`, no further round begins.
+    """
+    names, first_began = list(variants), _clock()
+    times: dict[str, list[float]] = {name: [] for name in names}
     for round_index in range(1 + rounds):
+        if seconds is not None and round_index > FEWEST_ROUNDS:
+            spent = torch.tensor(_clock() - first_began)
+            dist.broadcast(spent, 0)
+            if spent > seconds:
+                break
         for position in range(len(names)):
             name = names[(round_index + position) % len(names)]
             dist.barrier()
             began = _clock()
             for _ in range(calls):
                 variants[name]()
-            seconds[name].append((_clock() - began) / calls)
-    return Timings({name: samples[1:] for name, samples in seconds.items()})
+            times[name].append((_clock() - began) / calls)
+    return Timings({name: samples[1:] for name, samples in times.items()})
 
 
 def awaited(result: torch.Tensor) -> torch.Tensor:

@@ -27,8 +27,6 @@ from .harness import DEVICE_TYPE, KEEP_FREED_MEMORY
 PLAIN, SHARDWISE, DTENSOR, PHYSICSNEMO = "plain", "shardwise", "DTensor", "PhysicsNeMo"
 PEERS = (DTENSOR, PHYSICSNEMO) if importlib.util.find_spec("physicsnemo") else (DTENSOR,)
 LIBRARIES = (SHARDWISE, *PEERS)
-DISTVAE, RINGMASTER = PORTS = "DistVAE", "ringmaster"
-"""These split a few families of models, for which they were written by hand."""
 OWN_TIMEOUT, PEER_TIMEOUT = 1800, 240
 
 MODES = {
@@ -112,12 +110,9 @@ def pools(
 
     A peer that raises, crashes or hangs gives a `Failure`, and gets new ranks. Any other failure ends the run.
     """
-    apart = (*PEERS, *PORTS)
     with ExitStack() as stack:
-        own, *others = (
-            stack.enter_context(RankPool(size, device_type=DEVICE_TYPE, env=env)) for _ in (SHARDWISE, *apart)
-        )
-        of_peer = dict(zip(apart, others))
+        own, *others = (stack.enter_context(RankPool(size, device_type=DEVICE_TYPE, env=env)) for _ in LIBRARIES)
+        of_peer = dict(zip(PEERS, others))
 
         def run(library: str, function: Callable[..., Any], *args: Any) -> list[Any] | Failure:
             if library not in of_peer:

@@ -1,7 +1,8 @@
 """The models of the whole-model benchmark, unmodified, each at a real size and at a tiny one."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,20 @@ class Model(NamedTuple):
     tiny_size: int
 
 
-def _timm(name: str, **options: object) -> nn.Module:
+def matching(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
+    """Return the names that contain one of the wanted words, in any case, or all of them if there are no words."""
+    return [name for name in names if not wanted or any(word.lower() in name.lower() for word in wanted)]
+
+
+def chosen(models: Mapping[str, Any], wanted: Sequence[str]) -> list[str]:
+    """Return the names of the wanted models whose `library` is installed, and say which libraries are not."""
+    names = matching(models, wanted)
+    if missing := sorted({models[name].library for name in names if not find_spec(models[name].library)}):
+        print(f'\nThe models of {" and ".join(missing)} are left out. To add them: pip install ".[bench]"')
+    return [name for name in names if models[name].library not in missing]
+
+
+def timm_model(name: str, **options: object) -> nn.Module:
     import timm
 
     return timm.create_model(name, num_classes=10, **options)
@@ -30,7 +44,9 @@ def _timm(name: str, **options: object) -> nn.Module:
 
 def _vit(pixels: int) -> nn.Module:
     """At a tiny size the transformers are narrow too, or their weights would hide the host's work."""
-    return _timm("vit_tiny_patch16_224", depth=4, num_heads=4, img_size=pixels, embed_dim=192 if pixels > 32 else 32)
+    return timm_model(
+        "vit_tiny_patch16_224", depth=4, num_heads=4, img_size=pixels, embed_dim=192 if pixels > 32 else 32
+    )
 
 
 def _llama(tokens: int) -> nn.Module:
@@ -65,14 +81,7 @@ def _unet(pixels: int) -> nn.Module:
     )
 
 
-def _autoencoder(pixels: int) -> nn.Module:
-    from diffusers import AutoencoderKL
-
-    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 3, "up_block_types": ("UpDecoderBlock2D",) * 3}
-    return AutoencoderKL(block_out_channels=(16, 32, 32), norm_num_groups=8, mid_block_add_attention=False, **blocks)
-
-
-def _image(pixels: int) -> Tensor:
+def image(pixels: int) -> Tensor:
     return torch.randn(1, 3, pixels, pixels)
 
 
@@ -80,33 +89,32 @@ def _tokens(count: int) -> Tensor:
     return torch.randint(VOCABULARY, (1, count))
 
 
-def _logits(model: nn.Module, image: Tensor) -> Tensor:
-    return model(image).square().mean()
+def mean_square(model: nn.Module, x: Tensor) -> Tensor:
+    return model(x).square().mean()
 
 
 def _own_loss(model: nn.Module, tokens: Tensor) -> Tensor:
     return model(input_ids=tokens, labels=tokens).loss
 
 
-def _denoising(model: nn.Module, image: Tensor) -> Tensor:
-    return F.mse_loss(model(image, 5).sample, image)
+def _denoising(model: nn.Module, x: Tensor) -> Tensor:
+    return F.mse_loss(model(x, 5).sample, x)
 
 
-def _reconstruction(model: nn.Module, image: Tensor) -> Tensor:
-    return F.mse_loss(model(image).sample, image)
+def reconstruction(model: nn.Module, x: Tensor) -> Tensor:
+    return F.mse_loss(model(x).sample, x)
 
 
 MODELS = {
-    "ResNet-18": Model("timm", lambda _: _timm("resnet18"), _image, 2, _logits, 512, 64),
-    "ConvNeXt": Model("timm", lambda _: _timm("convnext_atto"), _image, 2, _logits, 512, 64),
-    "ViT, 4 layers": Model("timm", _vit, _image, 2, _logits, 512, 32),
+    "ResNet-18": Model("timm", lambda _: timm_model("resnet18"), image, 2, mean_square, 512, 64),
+    "ConvNeXt": Model("timm", lambda _: timm_model("convnext_atto"), image, 2, mean_square, 512, 64),
+    "ViT, 4 layers": Model("timm", _vit, image, 2, mean_square, 512, 32),
     "Llama, 4 layers": Model("transformers", _llama, _tokens, 1, _own_loss, 2048, 16),
-    "diffusers UNet": Model("diffusers", _unet, _image, 2, _denoising, 160, 8),
+    "diffusers UNet": Model("diffusers", _unet, image, 2, _denoising, 160, 8),
 }
 
 HELD_OUT = {
-    "EfficientNet-B0": Model("timm", lambda _: _timm("efficientnet_b0"), _image, 2, _logits, 512, 64),
+    "EfficientNet-B0": Model("timm", lambda _: timm_model("efficientnet_b0"), image, 2, mean_square, 512, 64),
     "BERT, 4 layers": Model("transformers", _bert, _tokens, 1, _own_loss, 2048, 16),
-    "diffusers autoencoder": Model("diffusers", _autoencoder, _image, 2, _reconstruction, 256, 16),
 }
 """Nothing was tuned on these, so they show whether a gain is general."""

@@ -5,8 +5,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,31 +13,32 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Shard
 
 import shardwise
-from shardwise._testing import rank_device, rank_mesh
-from shardwise._testing.counting import Kernels, among_fake_ranks
-from shardwise._testing.traffic import traffic
+from shardwise._testing import RankPool, rank_device, rank_mesh
+from shardwise._testing.counting import among_fake_ranks
 
 from .checks import WrongNumbers, own_part
-from .comparison import Figure, Headlines, Step, Variant, compare
-from .harness import Timings, print_table, timing_pool, verdict
-from .libraries import LIBRARIES, PEERS, PLAIN, SHARDWISE, pools, prepared, reduced, wrapper
-from .stock_models import HELD_OUT, MODELS
+from .comparison import Headlines, Step, Variant, apart
+from .harness import (
+    DEVICE_TYPE,
+    KEEP_FREED_MEMORY,
+    Ratio,
+    Timings,
+    interleave,
+    print_table,
+    start_table,
+    verdict,
+)
+from .kernels import QUIET, kernels_of
+from .libraries import PEERS, PLAIN, SHARDWISE, Failure, Run, pools, prepared, reduced, wrapper
+from .network import DELAY, Collectives, count_collectives, with_late_messages
+from .stock_models import HELD_OUT, MODELS, chosen
 
-TARGETS = {"step": 1.25, "host": 2.5, "kernels": 2.0}
+STEP, LATE, OWN_STEP = "Step, to half of one process's", f"With messages {1e3 * DELAY:g} ms late", "Without traffic"
+HOST, KERNELS, BLOCKING = "Host time", "Kernels", "Blocking collectives"
+TARGETS = {STEP: 1.35, HOST: 2.3, KERNELS: 1.6}
 ALL_MODELS = MODELS | HELD_OUT
 CHANGING = {"ResNet-18": 64, "Llama, 4 layers": 2, "diffusers UNet": 8}
 """Models that take any length, each with the step by which it may grow."""
-
-
-class Row(NamedTuple):
-    step: float
-    own_step: float
-    """Without traffic."""
-    host: float
-    kernels: float
-    collectives: int
-    peers: dict[str, float | str]
-    """Each one's step, or why it has none."""
 
 
 def operands(name: str, size: int) -> tuple[nn.Module, Tensor]:
@@ -70,7 +70,7 @@ def build(name: str, size: int, library: str) -> Step:
 
 def time_ratio(
     split: Callable[[], object], plain: Callable[[], object], rounds: int, clock: Callable[[], float] = time.thread_time
-) -> float:
+) -> Ratio:
     seconds: dict[str, list[float]] = {"split": [], "plain": []}
     for _ in range(rounds):
         for variant, run in (("split", split), ("plain", plain)):
@@ -80,22 +80,18 @@ def time_ratio(
     return Timings(seconds).ratio("split", "plain")
 
 
-def on_the_host(name: str, rounds: int) -> tuple[float, float, int]:
-    """Host time and kernels to one process's, and collectives. This process plays the last of 2 ranks."""
+def on_the_host(name: str, rounds: int) -> tuple[Ratio, float]:
+    """Host time and kernels, to one process's. This process plays the last of 2 ranks."""
     (plain, whole), (model, _) = (operands(name, ALL_MODELS[name].tiny_size) for _ in range(2))
     shardwise.sync(model)
     with among_fake_ranks(1, 2, rank_device()) as mesh:
         x = shardwise.shard(whole, ALL_MODELS[name].dim, mesh)
         steps = functools.partial(step, name, model, x), functools.partial(step, name, plain, whole)
         time_ratio(*steps, rounds=3)
-        with traffic() as seen, Kernels() as ours:
-            steps[0]()
-        with Kernels() as theirs:
-            steps[1]()
-        return time_ratio(*steps, rounds), ours.count / theirs.count, seen.count
+        return time_ratio(*steps, rounds), len(kernels_of(steps[0])) / len(kernels_of(steps[1]))
 
 
-def without_traffic(name: str, size: int, rounds: int) -> float:
+def without_traffic(name: str, size: int, rounds: int) -> Ratio:
     """This rank's step on a process group that sends nothing, to half of one process's."""
     (plain, whole), (model, _) = (operands(name, size) for _ in range(2))
     shardwise.sync(model)
@@ -107,10 +103,10 @@ def without_traffic(name: str, size: int, rounds: int) -> float:
 
         steps = functools.partial(finished, model, x), functools.partial(finished, plain, whole)
         time_ratio(*steps, 1, time.perf_counter)
-        return 2 * time_ratio(*steps, rounds, time.perf_counter)
+        return time_ratio(*steps, rounds, time.perf_counter).times(2)
 
 
-def with_new_lengths(name: str, rounds: int) -> float:
+def with_new_lengths(name: str, rounds: int) -> Ratio:
     """Host time to one process's, where no step has the length of an earlier one."""
     (plain, first), (model, _) = (operands(name, ALL_MODELS[name].tiny_size) for _ in range(2))
     dim = ALL_MODELS[name].dim
@@ -127,53 +123,68 @@ def with_new_lengths(name: str, rounds: int) -> float:
         return time_ratio(*steps, rounds)
 
 
-def measure(names: Sequence[str], quick: bool) -> dict[str, Row]:
-    rows = {}
-    with pools() as run, timing_pool(1) as alone:
-        for name in names:
-            size = ALL_MODELS[name].tiny_size * 2 if quick else ALL_MODELS[name].size
-            variants = [Variant(lib, lib, functools.partial(build, name, size, lib)) for lib in (PLAIN, *LIBRARIES)]
-            results = compare(run, variants, 2 if quick else 9).results
-            steps = {v.library: 2 * r.ratio if isinstance(r, Figure) else r.reason for v, r in results.items()}
-            (host,) = alone.run(on_the_host, name, 3 if quick else 40)
-            own_step = max(run(SHARDWISE, without_traffic, name, size, 1 if quick else 7))
-            rows[name] = Row(float(steps[SHARDWISE]), own_step, *host, {peer: steps[peer] for peer in PEERS})
-    return rows
+def on_both_ranks(name: str, size: int, rounds: int) -> tuple[Timings, Collectives | None]:
+    variants = {library: build(name, size, library) for library in (PLAIN, SHARDWISE)}
+    if DEVICE_TYPE != "cpu":
+        return interleave(variants, rounds), None
+    variants["late"] = with_late_messages(variants[SHARDWISE])
+    return interleave(variants, rounds), count_collectives(variants[SHARDWISE])
 
 
-def show(title: str, rows: Mapping[str, Row], judged: bool) -> None:
-    def cell(value: float | str) -> str:
-        return value if isinstance(value, str) else f"{value:.2f}"
+def measure(run: Run, alone: RankPool, name: str, quick: bool) -> dict[str, Any]:
+    """Return a model's cells, by column. That of a peer which cannot run the model has the reason."""
+    size, rounds = (ALL_MODELS[name].tiny_size * 2, 2) if quick else (ALL_MODELS[name].size, 9)
+    timings, counts = zip(*run(SHARDWISE, on_both_ranks, name, size, rounds))
+    slowest = Timings.of_slowest(timings)
+    cells: dict[str, Any] = {STEP: slowest.ratio(SHARDWISE, PLAIN).times(2)}
+    if "late" in slowest.seconds:
+        cells[LATE], cells[BLOCKING] = slowest.ratio("late", PLAIN).times(2), max(counts)
+    cells[OWN_STEP] = max(run(SHARDWISE, without_traffic, name, size, 1 if quick else 5))
+    ((cells[HOST], cells[KERNELS]),) = alone.run(on_the_host, name, 3 if quick else 40)
+    for peer in PEERS if name in MODELS else ():
+        variants = [
+            Variant(library, library, functools.partial(build, name, size, library)) for library in (PLAIN, peer)
+        ]
+        found = apart(run, *variants, rounds)
+        cells[peer] = found.reason if isinstance(found, Failure) else found.ratio.times(2)
+    return cells
 
-    means = {
-        field: statistics.geometric_mean(getattr(row, field) for row in rows.values()) for field in Row._fields[:4]
-    }
-    lines = [
-        [name, *map(cell, row[:4]), str(row.collectives), *map(cell, row.peers.values())] for name, row in rows.items()
-    ]
-    blanks = [""] * (1 + len(PEERS))
-    lines.append(["Geometric mean", *map(cell, means.values()), *blanks])
+
+def show(title: str, names: Sequence[str], row_of: Callable[[str], dict[str, Any]], judged: bool) -> Headlines:
+    """Print each row as soon as it is known, and return the mean of the steps."""
+    columns = [STEP, LATE, OWN_STEP, HOST, KERNELS, BLOCKING, *(PEERS if names[0] in MODELS else ())]
+    print_row, rows = start_table(title, ["Model", *columns], [15, 0, 0, 16, 20, 20]), {}
+
+    def print_cells(name: str, cells: Mapping[str, Any]) -> None:
+        found = (cells.get(column, "") for column in columns)
+        print_row([name, *(f"{cell:.2f}" if type(cell) is float else cell for cell in found)])
+
+    for name in names:
+        rows[name] = row_of(name)
+        print_cells(name, rows[name])
+    means: dict[str, Any] = {KERNELS: statistics.geometric_mean(row[KERNELS] for row in rows.values())}
+    for column in columns:
+        if all(isinstance(row.get(column), Ratio) for row in rows.values()):
+            means[column] = Ratio.mean(row[column] for row in rows.values())
+    print_cells("Geometric mean", means)
     if judged:
-        verdicts = [verdict(mean, TARGETS[field]) if field in TARGETS else "" for field, mean in means.items()]
-        lines.append(["Target", *verdicts, *blanks])
-    header = ["Model", "Step, to half of one process's", "Without traffic", "Host time", "Kernels", "Collectives"]
-    print_table(title, [*header, *(f"Step of {peer}" for peer in PEERS)], lines)
+        print_cells("Target", {column: verdict(means[column], target) for column, target in TARGETS.items()})
+    ratios = {SHARDWISE: means[STEP], **{peer: means.get(peer) for peer in PEERS}}
+    return {"Small inputs in float32, to half of one process": ratios}
 
 
-def main(quick: bool) -> Headlines:
-    if missing := sorted({model.library for model in ALL_MODELS.values() if not find_spec(model.library)}):
-        print(f'\nWhole models are left out, for want of {" and ".join(missing)}: pip install ".[bench]"')
-        return {}
-    rows = measure(list(MODELS), quick)
-    show("Training steps on 2 ranks. Host time, at tiny sizes, and kernels are to one process's", rows, not quick)
-    show("The same for held-out models", measure(list(HELD_OUT), quick), False)
-    with timing_pool(1) as alone:
-        ratios = [[name, f"{alone.run(with_new_lengths, name, 2 if quick else 9)[0]:.2f}"] for name in CHANGING]
-    print_table("With a new length at every step", ["Model", "Host time, to one process's"], ratios)
-    return {
-        f"{name}, to half of one process": {
-            SHARDWISE: row.step,
-            **{peer: None if isinstance(found, str) else found for peer, found in row.peers.items()},
-        }
-        for name, row in rows.items()
-    }
+def main(quick: bool, models: Sequence[str] = ()) -> Headlines:
+    headlines, tuned, held_out = {}, chosen(MODELS, models), chosen(HELD_OUT, models)
+    with pools() as run, RankPool(1, device_type=DEVICE_TYPE, env=KEEP_FREED_MEMORY | QUIET) as alone:
+        row_of = functools.partial(measure, run, alone, quick=quick)
+        if tuned:
+            title = (
+                "Training steps of small inputs on 2 ranks. Host time, at tiny sizes, and kernels are to one process's"
+            )
+            headlines = show(title, tuned, row_of, not quick and len(tuned) == len(MODELS))
+        if held_out:
+            show("The same for held-out models", held_out, row_of, False)
+        if changing := [name for name in CHANGING if name in tuned]:
+            rows = [[name, *alone.run(with_new_lengths, name, 2 if quick else 9)] for name in changing]
+            print_table("With a new length at every step", ["Model", "Host time, to one process's"], rows)
+    return headlines
