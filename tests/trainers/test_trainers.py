@@ -17,12 +17,15 @@ INEXACT = ("accelerate_resumed",)
 process that resumes from the same checkpoint."""
 
 
+def run(command):
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout[-20000:]
+
+
 def results_of(script, folder, world, names):
     """Each job's results on each rank."""
     launcher, ranks = ([*TORCHRUN, str(world)], "2") if world > 1 else ([], "0")
-    command = [sys.executable, *launcher, "-m", f"tests.trainers.{script}", folder, ranks, *names]
-    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout[-20000:]
+    run([sys.executable, *launcher, "-m", f"tests.trainers.{script}", folder, ranks, *names])
     return {name: [torch.load(folder / f"{name}-{world}-{rank}.pt") for rank in range(world)] for name in names}
 
 
@@ -70,11 +73,22 @@ def test_twenty_steps_match_one_process(tmp_path, script, names, resumed):
         compare(name, own, want[without_fsdp if without_fsdp in INEXACT else name.removesuffix("_resumed")][0])
 
 
+@pytest.mark.parametrize(
+    ("world", "jobs"),
+    [
+        (2, "lightning fabric,bf16 accelerate transformers"),
+        slow(2, "lightning,bf16 fabric accelerate,bf16 transformers,bf16"),
+        slow(4, "lightning fabric accelerate transformers lightning,bf16 accelerate,bf16"),
+    ],
+    ids=["one replica", "one replica-others", "two replicas"],
+)
+def test_gradients_are_held_and_sent_once(world, jobs):
+    run([sys.executable, *TORCHRUN, str(world), "-m", "tests.trainers.gradients", *jobs.split()])
+
+
 @pytest.mark.parametrize("kinds", ["shuffled stream", slow("two cycled torch workers")])
 def test_lightning_resumes_with_the_next_sample(tmp_path, kinds):
-    command = [sys.executable, "-m", "tests.trainers.resuming_lightning", tmp_path, *kinds.split()]
-    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout[-20000:]
+    run([sys.executable, "-m", "tests.trainers.resuming_lightning", tmp_path, *kinds.split()])
 
 
 @pytest.mark.slow

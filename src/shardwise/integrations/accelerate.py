@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -99,9 +99,22 @@ class SplitAccelerator(Accelerator):
                 self._split(found)
         return prepared
 
-    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
         self._split(model)
-        return super().prepare_model(model, *args, **kwargs)
+        if getattr(model, "_is_accelerate_prepared", False):
+            return super().prepare_model(model, device_placement, evaluation_mode)
+        # All that `evaluation_mode` does is to leave DDP out, which one replica does not need.
+        needs_no_ddp = self._replicas.count == 1 and not self.is_fsdp2
+        prepared = super().prepare_model(model, device_placement, evaluation_mode or needs_no_ddp)
+        if evaluation_mode and self._replicas.count > 1:  # or accelerate would not add DDP when training follows
+            prepared._is_accelerate_prepared = False
+        return prepared
+
+    def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        """The ranks of a replica get equally many batches, so only replicas have to wait for each other."""
+        return super().join_uneven_inputs(*args, **kwargs) if self._replicas.count > 1 else nullcontext()
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         def prepare(loader: Any) -> Any:

@@ -1,6 +1,7 @@
 """Strategies for Lightning Fabric."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
@@ -40,15 +41,46 @@ class SplitStrategy(_SplitModules, DDPStrategy):
     Args:
         dim: The dim of the model's inputs to split, as for `shardwise.split`. None if they are ShardTensors already.
         ranks: How many ranks split one batch, by default all.
-        **kwargs: For Fabric's `DDPStrategy`.
+        **kwargs: For Fabric's `DDPStrategy`. With one replica there is no DDP, and its own options do nothing.
     """
 
     def __init__(self, dim: Dim, ranks: Ranks = None, **kwargs: Any) -> None:
         super().__init__(dim=dim, ranks=ranks, **kwargs)
+        self._backward_sync_control = _BackwardSyncControl()
 
     def setup_module(self, module: nn.Module) -> Any:
+        if self._replicas.count == 1:
+            return _OnlyReplica(self._split(module))
         self._ddp_kwargs["process_group"] = self._replicas.group
         return super().setup_module(self._split(module))
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        return super().get_module_state_dict(_unwrapped(module))
+
+    def load_module_state_dict(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        super().load_module_state_dict(_unwrapped(module), *args, **kwargs)
+
+
+class _BackwardSyncControl:
+    """Carries out `fabric.no_backward_sync`."""
+
+    def no_backward_sync(self, module: Any, enabled: bool) -> AbstractContextManager[object]:
+        return module.no_sync() if enabled and not isinstance(module, _OnlyReplica) else nullcontext()
+
+
+class _OnlyReplica(nn.Module):
+    """Takes the place of DDP. Fabric applies its precision to methods other than `forward` only through a wrapper."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return module.module if isinstance(module, _OnlyReplica) else module
 
 
 class SplitModelParallelStrategy(_SplitModules, ModelParallelStrategy):

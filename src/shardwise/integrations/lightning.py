@@ -80,7 +80,7 @@ class SplitStrategy(_SplitSteps, DDPStrategy):
         dim: The dim of the batch's tensors to split, as for `shardwise.split`. A dict or a list gives each tensor's
             own. None if they come from `shardwise.DataLoader`.
         ranks: How many ranks split one batch, by default all.
-        **kwargs: For Lightning's `DDPStrategy`.
+        **kwargs: For Lightning's `DDPStrategy`. With one replica there is no DDP, and its own options do nothing.
     """
 
     def __init__(self, dim: Dim, ranks: Ranks = None, **kwargs: Any) -> None:
@@ -91,8 +91,9 @@ class SplitStrategy(_SplitSteps, DDPStrategy):
         self._sync()
 
     def configure_ddp(self) -> None:
-        self._ddp_kwargs["process_group"] = self._replicas.group
-        super().configure_ddp()
+        if self._replicas.count > 1:
+            self._ddp_kwargs["process_group"] = self._replicas.group
+            super().configure_ddp()
 
 
 class SplitModelParallelStrategy(_SplitSteps, ModelParallelStrategy):

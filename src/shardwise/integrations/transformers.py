@@ -44,6 +44,8 @@ class SplitTrainer(Trainer):
             )
         super().create_accelerator_and_postprocess()
         self.accelerator: Any = SplitAccelerator._replacing(self.accelerator, self._split_dim, self._split_ranks)
+        # DDP's buckets would be a second copy of the gradients, and TrainingArguments has no option for this.
+        self.accelerator.ddp_handler.gradient_as_bucket_view = True
         self.gather_function = (
             self._gather_objects if self.args.eval_use_gather_object else self.accelerator.gather_for_metrics
         )

@@ -1,0 +1,212 @@
+"""Under torchrun: how many copies of the gradients each trainer holds and sends, and that it trains as one process.
+
+Each argument names a trainer, with options after it, as in `fabric,bf16`. Two ranks split a sample. An epoch has two
+steps of 8 micro-batches and a short one of 3.
+"""
+
+import os
+import sys
+import tempfile
+from contextlib import contextmanager
+
+import lightning
+import torch
+from accelerate import DistributedDataParallelKwargs
+from accelerate.state import AcceleratorState, GradientState
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
+from transformers import TrainingArguments
+
+from shardwise._testing.counting import Kernels
+from shardwise._testing.traffic import traffic
+from shardwise.integrations import fabric as for_fabric
+from shardwise.integrations import lightning as for_trainer
+from shardwise.integrations.accelerate import SplitAccelerator
+from shardwise.integrations.transformers import SplitTrainer
+from tests.trainers.jobs import WORLD, weights_of
+
+RANKS, MICRO_BATCHES, LENGTH, WIDTH, RATE = 2, 8, 19, 256, 0.5
+REPLICAS, REPLICA = WORLD // RANKS, int(os.environ["RANK"]) // RANKS
+SAMPLES = torch.randn(LENGTH * REPLICAS, 3, WIDTH, generator=torch.Generator().manual_seed(0))
+MAX_NORM = 0.23 / REPLICAS**0.5
+"""Most steps are clipped, but not all, or a wrong factor would not show."""
+DDP_OPTIONS = {"find_unused_parameters": REPLICAS > 1, "gradient_as_bucket_view": REPLICAS > 1, "bucket_cap_mb": 1}
+
+
+class Net(lightning.LightningModule):
+    """Its weights are much larger than its activations, and one layer is never used."""
+
+    def __init__(self, seed):
+        super().__init__()
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            self.layers = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
+            self.unused = nn.Linear(2, 2)
+
+    def forward(self, x, return_loss=True):
+        return {"loss": (self.layers(x).float() - x).square().mean()}
+
+    def training_step(self, x):
+        return self(x)["loss"]
+
+    def dtype_of_layers(self, x):
+        return torch.tensor(self.layers(x).dtype is torch.bfloat16)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), RATE)
+
+
+def in_one_process(bf16, divides_short_step):
+    model = Net(0)
+    optimizer = model.configure_optimizers()
+    for step in SAMPLES.split(MICRO_BATCHES * REPLICAS):
+        for x in step.split(1):
+            with torch.autocast("cpu", enabled=bf16):
+                loss = model(x)["loss"]
+            (loss / (len(step) if divides_short_step else MICRO_BATCHES * REPLICAS)).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
+        assert (norm > MAX_NORM) == (len(step) == MICRO_BATCHES * REPLICAS or divides_short_step), norm
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights_of(model)
+
+
+def with_lightning(model, bf16):
+    trainer = lightning.Trainer(
+        strategy=for_trainer.SplitStrategy(dim=1, ranks=RANKS, **DDP_OPTIONS),
+        accelerator="cpu",
+        devices=WORLD,
+        precision="bf16-mixed" if bf16 else 32,
+        max_epochs=1,
+        accumulate_grad_batches=MICRO_BATCHES,
+        gradient_clip_val=MAX_NORM,
+        use_distributed_sampler=False,
+        barebones=True,
+    )
+    trainer.fit(model, DataLoader(SAMPLES[REPLICA::REPLICAS]))
+
+
+def with_fabric(model, bf16):
+    strategy = for_fabric.SplitStrategy(dim=1, ranks=RANKS, **DDP_OPTIONS)
+    fabric = lightning.Fabric(
+        strategy=strategy, accelerator="cpu", devices=WORLD, precision="bf16-mixed" if bf16 else 32
+    )
+    fabric.launch()
+    keys = list(model.state_dict())
+    model, optimizer = fabric.setup(model, model.configure_optimizers())
+    for count, x in enumerate(fabric.setup_dataloaders(DataLoader(SAMPLES)), 1):
+        goes_on = count % MICRO_BATCHES != 0 and count < LENGTH
+        with fabric.no_backward_sync(model, enabled=goes_on):
+            fabric.backward(model(x)["loss"] / MICRO_BATCHES)
+        if not goes_on:
+            fabric.clip_gradients(model, optimizer, max_norm=MAX_NORM)
+            optimizer.step()
+            optimizer.zero_grad()
+    model.mark_forward_method("dtype_of_layers")
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        assert model.dtype_of_layers(x) == bf16
+        path = fabric.broadcast(f"{folder}/state")
+        fabric.save(path, {"model": model})
+        assert list(torch.load(path)["model"]) == keys
+        model.layers[0].weight.zero_()
+        fabric.load(path, {"model": model})
+
+
+def with_accelerate(model, bf16):
+    accelerator = SplitAccelerator(
+        dim=1,
+        ranks=RANKS,
+        cpu=True,
+        gradient_accumulation_steps=MICRO_BATCHES,
+        mixed_precision="bf16" if bf16 else "no",
+        kwargs_handlers=[DistributedDataParallelKwargs(**DDP_OPTIONS)],
+    )
+    prepared, optimizer, loader = accelerator.prepare(model, model.configure_optimizers(), DataLoader(SAMPLES))
+    assert accelerator.unwrap_model(prepared) is model
+    assert list(accelerator.get_state_dict(prepared)) == list(model.state_dict())
+    for x in loader:
+        with accelerator.accumulate(prepared):
+            accelerator.backward(prepared(x)["loss"])
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(prepared.parameters(), MAX_NORM)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def with_transformers(model, bf16):
+    with tempfile.TemporaryDirectory() as folder:
+        args = TrainingArguments(
+            folder,
+            use_cpu=True,
+            bf16=bf16,
+            num_train_epochs=1,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=MICRO_BATCHES,
+            train_sampling_strategy="sequential",
+            optim="sgd",
+            learning_rate=RATE,
+            lr_scheduler_type="constant",
+            max_grad_norm=MAX_NORM,
+            ddp_find_unused_parameters=REPLICAS > 1,
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        samples = [{"x": x} for x in SAMPLES]
+        trainer = SplitTrainer(model, args, train_dataset=samples, ranks=RANKS)
+        trainer.evaluate(samples[:REPLICAS])  # which prepares the model, but not for training
+        trainer.train()
+
+
+class Allocations(Kernels):
+    """Follows the memory that ops return, also those that DDP's C++ code calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = {}
+
+    def held_beside(self, *tensors):
+        known = {StorageWeakRef(x.untyped_storage()) for x in tensors}
+        return sum(size for storage, size in self.sizes.items() if not (storage.expired() or storage in known))
+
+    def __torch_dispatch__(self, *args, **kwargs):
+        result = super().__torch_dispatch__(*args, **kwargs)
+        if type(result) is torch.Tensor:
+            self.sizes.setdefault(StorageWeakRef(result.untyped_storage()), result.untyped_storage().nbytes())
+        return result
+
+
+@contextmanager
+def bytes_by_step(model):
+    """For each optimizer step, what this rank has sent, and what it holds beside the weights."""
+    sent, held = [], []
+
+    def note(optimizer, *_):
+        if type(optimizer) is torch.optim.SGD:  # and not a trainer's wrapper
+            sent.append(seen.sent)
+            seen.sent = 0
+            held.append(allocations.held_beside(SAMPLES, *model.parameters()))
+
+    with traffic() as seen, Allocations() as allocations, register_optimizer_step_post_hook(note):
+        yield sent, held
+
+
+def check(trainer, *options):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    bf16, model = "bf16" in options, Net(seed=int(os.environ["RANK"]))
+    start, wanted = weights_of(Net(0)), in_one_process(bf16, divides_short_step=trainer == "transformers")
+    with bytes_by_step(model) as (sent, held):
+        globals()[f"with_{trainer}"](model, bf16)
+    error = (weights_of(model) - wanted).norm() / (wanted - start).norm()
+    copies, sends = max(held) / start.nbytes, [count / start.nbytes for count in sent[1:]]  # the first has `sync`'s
+    print(f"{trainer} {options}: error {error:.1e}, {copies:.2f} copies, sent {sends} times", flush=True)
+    assert error < (2e-2 if bf16 else 1e-4)
+    assert 0.9 < copies < 1.2
+    assert len(sends) == 2
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        check(*argument.split(","))
