@@ -73,8 +73,7 @@ def _steps(shape: Shape, source: Layout, target: Layout, wait: bool, order: Shap
     if source.partials != kept or (moves_pieces and not only_cuts(source, goal)):
         steps.append(lambda x: send(x, shape, source, shape, goal, wait or zeros, order))
     elif moves_pieces:
-        cuts = [split for split in goal.splits if not source.on(split.dim)]
-        steps.append(partial(_cut, splits=cuts, layout=goal, from_copies=source.is_whole))
+        steps.append(_cutter([split for split in goal.splits if not source.on(split.dim)], goal, source.is_whole))
     return [*steps, torch.zeros_like] if zeros else steps
 
 
@@ -169,24 +168,31 @@ def _kind_of(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> 
     return "broadcast" if shape == (1, *new_shape) and source.on(0) else "all-gather"
 
 
-def _cut(x: Tensor, splits: list[Split], layout: Layout, from_copies: bool) -> Tensor:
-    for observer in OBSERVERS if from_copies else ():
-        observer.cutting(x, layout.mesh)
-    for dim in dims_of(splits):
-        factors = layout.on(dim)
-        if layout.plain_split(dim):
-            x = _rows(x, dim, factors[0], layout)
-            continue
-        x = x.unflatten(dim, [n for split in factors for n in (split.outer, split.total)])
-        for i, split in enumerate(factors):
-            x = _rows(x, dim + 2 * i + 1, split, layout)
-        x = x.flatten(dim, dim + 2 * len(factors) - 1)
-    return x
+def _cutter(splits: list[Split], layout: Layout, from_copies: bool) -> Step:
+    mesh = layout.mesh
+    cuts = [
+        (dim, layout.plain_split(dim), [(s, s.start(mesh), s.size(mesh)) for s in layout.on(dim)])
+        for dim in dims_of(splits)
+    ]
+
+    def cut(x: Tensor) -> Tensor:
+        for observer in OBSERVERS if from_copies else ():
+            observer.cutting(x, mesh)
+        for dim, plain, factors in cuts:
+            if plain:
+                x = _rows(x, dim, *factors[0][1:])
+                continue
+            x = x.unflatten(dim, [n for split, _, _ in factors for n in (split.outer, split.total)])
+            for i, (_, start, size) in enumerate(factors):
+                x = _rows(x, dim + 2 * i + 1, start, size)
+            x = x.flatten(dim, dim + 2 * len(factors) - 1)
+        return x
+
+    return cut
 
 
-def _rows(x: Tensor, dim: int, split: Split, layout: Layout) -> Tensor:
-    start, size = split.start(layout.mesh), split.size(layout.mesh)
-    if all(type(n) is int for n in (start, size, x.shape[dim])):
+def _rows(x: Tensor, dim: int, start: int, size: int) -> Tensor:
+    if type(start) is type(size) is type(x.shape[dim]) is int:
         return x.narrow(dim, start, size)
     # With symbolic bounds a slice guards on them, or gets a size of its own. Inductor fuses this as well.
     return x.index_select(dim, torch.arange(size, device=x.device) + start)

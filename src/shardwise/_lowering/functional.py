@@ -205,6 +205,7 @@ def _short_program(run: Callable[..., Any], places: list[tuple[int, Layout, Layo
     """The commonest case, in few steps: no operand moves, and nor does the result."""
 
     def program(*args: Any, **kwargs: Any) -> Any:
+        nonlocal spec
         local = list(args)
         for i, value, grad in places:
             x = local[i]
@@ -213,7 +214,9 @@ def _short_program(run: Callable[..., Any], places: list[tuple[int, Layout, Layo
             elif type(x) is ShardTensor:
                 local[i] = x._local
         result = run(*local, **kwargs)
-        if result.dtype is not spec.dtype or type(result) is not Tensor:
+        if result.dtype is not spec.dtype:  # only a run tells what autocast gives
+            spec = spec.cast(result.dtype)
+        if type(result) is not Tensor:
             return from_local(result, spec.layout, spec.layout, spec)
         return from_local_tracked(result, spec, None) if result.requires_grad else wrap(spec.conform(result), spec)
 

@@ -162,7 +162,7 @@ class Layout(NamedTuple):
 
     @property
     def as_sums(self) -> Layout:
-        if all(op == "sum" for _, op in self.partials):
+        if not self.partials or all(op == "sum" for _, op in self.partials):
             return self
         return self.summed_over(axis for axis, _ in self.partials)
 
@@ -173,7 +173,7 @@ class Layout(NamedTuple):
         return self._replace(splits=tuple(sorted(splits, key=lambda split: split.dim)))
 
     def on(self, dim: int) -> tuple[Split, ...]:
-        return tuple(split for split in self.splits if split.dim == dim)
+        return tuple([split for split in self.splits if split.dim == dim])
 
     def off(self, *dims: int) -> tuple[Split, ...]:
         return tuple(split for split in self.splits if split.dim not in dims)

@@ -39,6 +39,10 @@ class Spec:
         return order_of(self.shape, self.stride)
 
     @cached_property
+    def split_dims(self) -> list[int]:
+        return self.layout.split_dims
+
+    @cached_property
     def local_stride(self) -> Shape:
         return dense_strides(self.layout.local_shape(self.shape), self.order)
 

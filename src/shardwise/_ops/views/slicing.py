@@ -91,7 +91,7 @@ def slice_across(call: Call) -> Alias:
 
 
 def _splits(x: Any, dim: int) -> bool:
-    return type(x) is ShardTensor and bool(x._spec.layout.on(dim % max(x.ndim, 1)))
+    return type(x) is ShardTensor and dim % (x.ndim or 1) in x._spec.split_dims
 
 
 @decomposition("slice", "first", when=lambda x, dim=0, *_: x.requires_grad and _splits(x, dim))
@@ -147,11 +147,11 @@ def split(call: Call) -> Any:
     x, dim = call.x, call["dim"]
     if call.op.overloadpacket in (aten.unsafe_split, aten.unsafe_split_with_sizes):
         # Torch's recurrent cells write to these parts, which autograd refuses for views that come several at a time.
-        copies = x.requires_grad and torch.is_grad_enabled() and not call.layout.on(dim % max(x.ndim, 1))
+        copies = x.requires_grad and torch.is_grad_enabled() and not _splits(x, dim)
         return [part.clone() if copies else part for part in x.split(call.args[1], dim)]
     if not x.ndim or call.op is aten.split.sizes:
         return NotImplemented
-    if call.layout.on(dim % x.ndim):
+    if _splits(x, dim):
         if call.op.overloadpacket is aten.unbind:
             return [x.select(dim, index) for index in range(len(call.outputs))]
         sizes = [output.shape[dim] for output in call.outputs if output]
