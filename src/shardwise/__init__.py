@@ -20,7 +20,7 @@ from shardwise._api.rule import rule
 from shardwise._api.split.models import split
 from shardwise._api.split.undo import unsplit
 from shardwise._api.start import init
-from shardwise._api.sync import sync
+from shardwise._api.sync import no_sync, sync
 from shardwise._errors import GatherWarning, ScalingWarning, ShardError
 from shardwise._lowering.gather import no_gather
 from shardwise._ops.math.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
@@ -57,6 +57,7 @@ __all__ = [
     "load",
     "local_map",
     "no_gather",
+    "no_sync",
     "ones",
     "parallel",
     "plan",

@@ -43,6 +43,7 @@ PUBLIC = {
         "load(source, dim, device_mesh=None, *, sizes=None, dtype=None, region=None, variable=None)",
         'local_map(function, *, halo=0, edge="constant", placements=None)',
         "no_gather(*, strict=False)",
+        "no_sync(model)",
         "ones(*size, dim, **options)",
         "plan(step, *args, dim=None, ranks=None, sizes=None, device=None, memory=None, fsdp=None)",
         "rand(*size, dim, **options)",

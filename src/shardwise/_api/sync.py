@@ -1,6 +1,7 @@
-"""Making a model, and the random generator, equal on all ranks."""
+"""Making a model, and the random generator, equal on all ranks, and choosing when its gradients are summed."""
 
 import io
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from shardwise._api.start import default_mesh, sync_generators
 from shardwise._comm.backend import broadcast_in_place
 from shardwise._comm.groups import communicator_of, mesh_info_of, world_mesh
 from shardwise._comm.objects import from_all, transport_device
+from shardwise._comm.reduce import batches_of
 from shardwise._comm.submeshes import axes_within
 from shardwise._comm.watchdog import watchdog
 from shardwise._compat.dispatcher import unflattened, without_autocast
@@ -20,7 +22,8 @@ from shardwise._compat.distributed import root_of
 from shardwise._errors import ShardError
 from shardwise._ops.norm.synced import count_plain_inputs_as_torch_does, count_plain_inputs_once
 from shardwise._sharding import MeshInfo
-from shardwise._tensor.deadlines import mark, unmark
+from shardwise._tensor.accumulation import keeping_gradients
+from shardwise._tensor.deadlines import is_marked, mark, unmark
 from shardwise._tensor.user_functions import stop_keeping_gradient_plain
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -55,6 +58,20 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
     return model
 
 
+def no_sync(model: nn.Module) -> AbstractContextManager[None]:
+    """A context in which `backward()` adds to the gradients of `model` without summing them over the ranks.
+
+    The first `backward()` outside it sends what has accumulated, once. A read of `.grad` before that sends it too.
+    """
+    if not isinstance(model, nn.Module):
+        raise ShardError(f"no_sync takes the nn.Module whose gradients accumulate, but got a {type(model).__name__}.")
+    if not dist.is_initialized():
+        return nullcontext()
+    if not any(map(is_marked, model.modules())):
+        mark(model)
+    return keeping_gradients(model)
+
+
 def unsync(model: nn.Module) -> None:
     """Remove the marks and hooks that `sync`, and ops on ShardTensors, have left on a model."""
     unmark(model)
@@ -66,15 +83,7 @@ def unsync(model: nn.Module) -> None:
 def _broadcast(tensors: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...]) -> None:
     """From the first rank along `axes`. Neighbours of one dtype travel together."""
     root = mesh.rank_at(next(mesh.along(axes)))
-    batches: list[list[Tensor]] = []
-    filled = 0
-    for x in sorted((x for x in tensors if x.numel()), key=lambda x: str(x.dtype)):
-        if not batches or x.dtype is not batches[-1][0].dtype or filled + x.nbytes > BROADCAST_BYTES:
-            batches.append([])
-            filled = 0
-        batches[-1].append(x)
-        filled += x.nbytes
-    for batch in batches:
+    for batch in batches_of(tensors, BROADCAST_BYTES):
         device = transport_device(mesh, batch[0].device)
         flat = torch.cat([x.to(device).reshape(-1) for x in batch])
         broadcast_in_place(flat, root, communicator_of(mesh, axes, device))

@@ -1,6 +1,7 @@
 """Reductions over ranks that give the same answer for every dtype and backend."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from shardwise._comm.backend import all_reduce, all_to_all
 from shardwise._comm.call_log import Label
 from shardwise._comm.groups import Communicator, communicator_of
 from shardwise._comm.transfer import Transfer, finished
+from shardwise._compat.dispatcher import copy_all, flattened, unflattened
 from shardwise._sharding import MeshInfo
 
 OPS = ("sum", "avg", "min", "max")
@@ -63,6 +65,30 @@ def start_sum(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], label: Label) ->
     sent, counts = x.expand(count, *x.shape).contiguous(), [1] * count
     got = torch.empty_like(sent)
     return Transfer([all_to_all(got, sent, counts, counts, comm, label)], lambda: got.sum(0))
+
+
+def start_sums_in_place(tensors: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...], divisor: int = 1) -> Transfer:
+    """Replace each of `tensors`, which are of one dtype, by its sum over the ranks. They travel as one bucket."""
+
+    def write_back(total: Tensor) -> Tensor:
+        copy_all(tensors, unflattened(total if divisor == 1 else total.div_(divisor), tensors))
+        return total
+
+    flat = flattened(tensors)
+    return start_sum(flat, mesh, axes, ("bucket", f"sum of {flat.numel()}")).then(write_back)
+
+
+def batches_of(tensors: Iterable[Tensor], limit: int) -> list[list[Tensor]]:
+    """The tensors in runs of one dtype, each of at most `limit` bytes unless it is a single tensor."""
+    batches: list[list[Tensor]] = []
+    filled = 0
+    for x in sorted((x for x in tensors if x.numel()), key=lambda x: str(x.dtype)):
+        if not batches or x.dtype is not batches[-1][0].dtype or filled + x.nbytes > limit:
+            batches.append([])
+            filled = 0
+        batches[-1].append(x)
+        filled += x.nbytes
+    return batches
 
 
 def start_all_reduce(

@@ -24,6 +24,10 @@ keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_kee
 """Whether the running pass has `retain_graph`."""
 
 
+runs_every_node: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+"""Whether the running pass adds to the `.grad` of all its leaves, unlike `autograd.grad` and `backward(inputs=...)`."""
+
+
 def module_of(node: Any) -> str:
     """The module that defines what `node` runs. For a Function that `applier` has seen, that is the Function's.
 
@@ -52,6 +56,20 @@ def reset_leaf_hooks(leaf: Tensor, is_stale: Callable[[Any], bool]) -> None:
 
 def leaf_hooks(leaf: Tensor) -> list[Any]:
     return list((leaf._backward_hooks or {}).values())
+
+
+def has_users_hooks(leaf: Tensor) -> bool:
+    """Whether a hook that is not shardwise's own sees the gradient of `leaf`, before or after it is accumulated."""
+    if not leaf._backward_hooks:
+        return bool(leaf._post_accumulate_grad_hooks)
+    ours = (str(getattr(hook, "__module__", "")).startswith("shardwise.") for hook in leaf_hooks(leaf))
+    return bool(leaf._post_accumulate_grad_hooks) or not all(ours)
+
+
+def has_backward_hooks(model: torch.nn.Module) -> bool:
+    """Whether a backward hook runs for `model` or for any module in it."""
+    of_all = torch.nn.modules.module._global_backward_hooks or torch.nn.modules.module._global_backward_pre_hooks
+    return bool(of_all) or any(module._backward_hooks or module._backward_pre_hooks for module in model.modules())
 
 
 def is_batched_gradient(grad: Any) -> bool:

@@ -7,11 +7,15 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
+from shardwise._compat.aliasing import storage_id
 from shardwise._compat.dispatcher import applier
 from shardwise._compat.patches import STAGES, needed_for
+
+_PARAMETERS = "_shardwise_parameters"
 
 
 @contextmanager
@@ -46,7 +50,7 @@ def always_recomputed() -> Iterator[None]:
 def is_starting_gradient() -> bool:
     """Whether backward is at a leaf that has no `.grad` yet: in its hooks, or giving it one."""
     node = torch._C._current_autograd_node()
-    return type(node) is torch._C._functions.AccumulateGrad and node.variable.grad is None  # type: ignore[attr-defined]
+    return type(node) is torch._C._functions.AccumulateGrad and node.variable._grad is None  # type: ignore[attr-defined]
 
 
 BACKWARD_CODE = None
@@ -106,6 +110,19 @@ def running_node_number() -> int | None:
     """The number of the node that backward is running, or None outside backward."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def is_traced_parameter(x: torch.Tensor | None) -> bool:
+    """Whether `x`, in the graph that AOTAutograd is tracing, has the memory of an `nn.Parameter` among its inputs."""
+    if type(x) is not FunctionalTensor:
+        return False
+    fake: Any = torch._from_functional_tensor(x.elem)
+    known = vars(fake.fake_mode)
+    if _PARAMETERS not in known:  # the traced inputs are detached from those that the fake mode has converted
+        inputs = fake.fake_mode.fake_tensor_converter.tensor_memo.values()
+        dense = (t for t in inputs if t.layout is torch.strided)
+        known[_PARAMETERS] = {storage_id(t) for t in dense if isinstance(t, torch.nn.Parameter)}
+    return fake.layout is torch.strided and storage_id(fake) in known[_PARAMETERS]
 
 
 def is_observed(x: torch.Tensor) -> bool:

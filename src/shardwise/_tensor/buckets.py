@@ -1,29 +1,21 @@
 """The gradients of synced parameters are summed over ranks in buckets, while backward goes on.
 
-A use of such a parameter passes two nodes. In backward the inner one puts the gradient into a bucket, and hands on a
-tensor that is yet to be filled. The outer one is torch's own node of an alias, which does nothing, but is held back
-until its deadline (`deadlines.py`). That of a bucket's first gradient runs before the others, and waits for the sums.
-
-One node for many weights would be cheaper still. But backward would then reach the weights that a step has not used:
-it would call their hooks, and DDP would count them twice under a reentrant checkpoint.
+`weight_uses.py` has the nodes that bring the gradients here. The outer node of a bucket's first gradient runs before
+those of the others, and waits for the sums.
 """
 
 import weakref
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 
-from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.reduce import start_sum
 from shardwise._comm.transfer import Transfer
-from shardwise._compat.aliasing import is_shared, storage_id
-from shardwise._compat.dispatcher import applier, copy_all, detached, flattened, unflattened, without_autocast
-from shardwise._compat.engine import when_backward_ends
+from shardwise._compat.aliasing import storage_id
+from shardwise._compat.dispatcher import copy_all, flattened, unflattened, without_autocast
 from shardwise._compat.nodes import renumber, running_task, will_run
 from shardwise._sharding import Layout
 from shardwise._tensor.pending import Pending
@@ -86,7 +78,7 @@ class Pass:
         self.unfinished[id(uses)] = term, left - 1
         return None
 
-    def add(self, term: Tensor, layout: Layout, deadline: int, outer_node: Any) -> Tensor:
+    def add(self, term: Tensor, layout: Layout, deadline: int, outer_node: Any, weight: Tensor | None) -> Tensor:
         if deadline != self.deadline:
             self._launch_open()
             self.deadline = deadline
@@ -129,55 +121,11 @@ class Pass:
             self.flying.popleft().land()
 
 
-_PASSES: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
+PASSES: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
 """Each pass keeps its own alive, so one that fails leaves nothing behind for the next."""
 
 
-def _new_pass(kind: type[Pass]) -> Pass:
-    running = _PASSES[running_task()] = kind()
-    when_backward_ends(running.land)
-    return running
-
-
 def _land_due(deadline: int, grads: Any) -> None:
-    if running := _PASSES.get(running_task()):
+    if running := PASSES.get(running_task()):
         running.land(deadline)
         running.pending.reached = deadline
-
-
-class _Launch(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, use: tuple[set[Any], Layout, int, Any, type[Pass]]) -> Tensor:
-        ctx.use = use
-        use[0].add(weakref.ref(ctx, use[0].discard))
-        return x.detach() if use[4] is Pass else detached(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        uses, layout, deadline, sum_now, kind = ctx.use
-        if grad.is_sparse:
-            grad = grad.to_dense()
-        if torch.is_grad_enabled():
-            return sum_now(grad, layout), None
-        if type(grad) is not Tensor or grad.is_conj() or grad.is_neg():
-            # The gradient is split if a whole local tensor went on to meet split ones.
-            grad = without_lazy_signs(grad.full_tensor() if hasattr(grad, "placements") else grad)  # type: ignore[attr-defined]
-        if kind is Pass and is_shared(grad):  # as in `x + weight`, where a hook on `x` may yet write to it
-            grad = grad.clone()
-        running = _PASSES.get(running_task()) or _new_pass(kind)
-        term = running.merged(uses, grad) if len(uses) > 1 or running.unfinished else grad
-        return None if term is None else running.add(term, layout, deadline, ctx.next_functions[0][0]), None
-
-
-_launch = applier(_Launch, direct=True)
-
-
-def bucketed(
-    x: Tensor, layout: Layout, deadline: int, sum_now: Callable[[Tensor, Layout], Tensor], kind: type[Pass] = Pass
-) -> Tensor:
-    """`x`, whose gradient is made of terms as in `layout`. `sum_now` sums one at once, differentiably."""
-    alias: Any = x[...]
-    # Uses are merged by autograd edge. The tensor will not do, since a write gives it another history.
-    source, output = alias.grad_fn.next_functions[0]
-    uses = source.metadata.setdefault((output, layout), set())
-    return _launch(alias, (uses, layout, deadline, sum_now, kind))  # type: ignore[no-any-return]

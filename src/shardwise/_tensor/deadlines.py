@@ -78,6 +78,10 @@ def mark(model: nn.Module) -> None:
             filled += 0 if nn.parameter.is_lazy(parameter) else parameter.numel() * parameter.itemsize
 
 
+def is_marked(module: nn.Module) -> bool:
+    return id(module) in _MODULES
+
+
 def unmark(model: nn.Module) -> None:
     for module in model.modules():
         _MODULES.pop(id(module), None)

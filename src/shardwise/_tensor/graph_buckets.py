@@ -1,9 +1,11 @@
 """Buckets of weight gradients in a compiled graph, filled while autograd traces its backward.
 
-A use of a weight passes the two nodes of `buckets.py`. A graph hands all its gradients over when it ends, so that is
-the one deadline, and any plain input will do, synced or not.
+A use of a weight passes the two nodes of `weight_uses.py`. A graph hands all its gradients over when it ends, so that
+is the one deadline, and any plain input will do, synced or not. A bucket's call is given the weights too, so that it
+can tell at run time which gradients `no_sync` keeps, and one graph serves every micro-batch.
 """
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,64 +14,105 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from shardwise._comm.bucket_op import summed_together
-from shardwise._compat.nodes import renumber
+from shardwise._comm.reduce import start_sum, start_sums_in_place
+from shardwise._comm.transfer import Transfer, finished
+from shardwise._compat.dispatcher import copy_all, unflattened, without_autocast
+from shardwise._compat.nodes import is_traced_parameter, renumber
 from shardwise._compat.tracing import is_tracing_whole_graph
-from shardwise._sharding import Layout
+from shardwise._sharding import Layout, MeshInfo
 from shardwise._sharding.sizes import dense_strides, guard_or_false
 from shardwise._tensor import buckets
+from shardwise._tensor.accumulation import BLOCKS, UNSENT, Ranks, keeps, with_unsent
 
 _ALIGNMENT = 16
 """Fused optimizers and Inductor's kernels are slower on tensors that start elsewhere than at a multiple of this."""
 
 
-def goes_into_bucket(x: Tensor) -> bool:
-    """Whether `x` is an input of the graph, or made from one by torch's own ops, so that its gradient can wait.
-
-    All ranks must answer alike. Without `fullgraph=True`, a graph break on one would end its buckets sooner.
-    """
+def pass_for(x: Tensor) -> type[buckets.Pass] | None:
+    """What sums the gradient of the traced `x`, if that goes into a bucket. All ranks must answer alike."""
     if not is_tracing_whole_graph():
-        return False
+        return _SeparateUses if is_traced_parameter(x) else None
+    # An input of the graph will do, and so will what torch's own ops make from one.
     node: Any = x.grad_fn
     while node is not None and not isinstance(node, FunctionCtx):  # such a node may communicate
         earlier = {source for source, _ in node.next_functions if source is not None}
         if len(earlier) > 1:
-            return False
+            return None
         node = earlier.pop() if earlier else None
-    return node is None
+    return _SharedBuckets if node is None else None
 
 
-class _Sum:
-    def __init__(self, term: Tensor) -> None:
-        self.term = self.total = term
+@dataclass
+class _Gradient:
+    value: Tensor
+    """This rank's part, and once its bucket has been sent, the sum."""
+    weight: Tensor | None
+    """The graph's input whose gradient this is, or None if a function of an input was used."""
 
 
-class GraphPass(buckets.Pass):
+class _SharedBuckets(buckets.Pass):
+    """The buckets of a graph of `fullgraph=True`."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._filling: dict[tuple[Layout, torch.dtype, torch.device], tuple[list[_Sum], int]] = {}
+        self._filling: dict[tuple[Layout, torch.dtype, torch.device], tuple[list[_Gradient], int]] = {}
 
-    def add(self, term: Tensor, layout: Layout, deadline: int, outer_node: Any) -> Tensor:
-        kind, one = (layout, term.dtype, term.device), _Sum(term)
-        sums, size = self._filling.get(kind, ([], 0))
-        self._filling[kind] = _, size = [*sums, one], size + term.numel() * term.itemsize
+    def add(self, part: Tensor, layout: Layout, deadline: int, outer_node: Any, weight: Tensor | None) -> Tensor:
+        kind, one = (layout, part.dtype, part.device), _Gradient(part, weight)
+        gradients, size = self._filling.get(kind, ([], 0))
+        self._filling[kind] = _, size = [*gradients, one], size + part.numel() * part.itemsize
         if guard_or_false(size >= buckets.BUCKET_BYTES):
-            self._send(kind)
+            _send(self._filling.pop(kind)[0], layout)
         renumber(outer_node, deadline)
         outer_node.register_prehook(partial(self._hand_over, one))
-        return term  # the hook swaps it for the sum
+        return part  # the hook swaps it for the sum
 
     def land(self, deadline: int = 0) -> None:
         for kind in list(self._filling):
-            self._send(kind)
+            _send(self._filling.pop(kind)[0], kind[0])
 
-    def _hand_over(self, one: _Sum, grads: Any) -> tuple[Tensor]:
+    def _hand_over(self, one: _Gradient, grads: Any) -> tuple[Tensor]:
         self.land()
-        return (one.total,)
+        return (one.value,)
 
-    def _send(self, kind: tuple[Layout, torch.dtype, torch.device]) -> None:
-        sums, layout, start = self._filling.pop(kind)[0], kind[0], 0
-        sums.sort(key=lambda one: not guard_or_false(one.term.numel() * one.term.itemsize % _ALIGNMENT == 0))
-        flat = summed_together([one.term for one in sums], layout.mesh, tuple(axis for axis, _ in layout.partials))
-        for one in sums:
-            one.total = flat.as_strided(one.term.shape, dense_strides(one.term.shape), start)
-            start += one.term.numel()
+
+class _SeparateUses(buckets.Pass):
+    """Without `fullgraph=True` each use travels alone, since a graph break on one rank would end its bucket sooner."""
+
+    def merged(self, uses: set[Any], part: Tensor) -> Tensor:
+        return part
+
+    def add(self, part: Tensor, layout: Layout, deadline: int, outer_node: Any, weight: Tensor | None) -> Tensor:
+        one = _Gradient(part, weight)
+        _send([one], layout)
+        return one.value
+
+
+def _send(gradients: list[_Gradient], layout: Layout) -> None:
+    gradients.sort(key=lambda one: not guard_or_false(one.value.numel() * one.value.itemsize % _ALIGNMENT == 0))
+    parts = [one.value for one in gradients]
+    # Backward must not keep an input that is no parameter.
+    weights: list[Any] = [one.weight if is_traced_parameter(one.weight) else one.value for one in gradients]
+    flat, start = summed_together(_start, parts, weights, layout.mesh, tuple(axis for axis, _ in layout.partials)), 0
+    for one in gradients:
+        one.value = flat.as_strided(one.value.shape, dense_strides(one.value.shape), start)
+        start += one.value.numel()
+
+
+def _start(parts: list[Tensor], weights: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...]) -> Transfer:
+    """What the compiled graph runs for a bucket."""
+    flat = parts[0].new_empty(sum(map(Tensor.numel, parts)))
+    places, kept = unflattened(flat, parts), []
+    if BLOCKS or UNSENT:
+        ranks = Ranks.along(mesh, axes)
+        kept = [keeps(weight, ranks) for weight in weights]
+        parts = [x if stays else with_unsent(weight, x, ranks) for x, weight, stays in zip(parts, weights, kept)]
+    copy_all(places, parts)
+    if not any(kept):
+        return start_sum(flat, mesh, axes, ("bucket", f"sum of {flat.numel()}"))
+    flat.mul_(ranks.size)
+    if all(kept):
+        return finished(flat)
+    with without_autocast():
+        sent = [x for x, stays in zip(places, kept) if not stays]
+        return start_sums_in_place(sent, mesh, axes, divisor=ranks.size).then(lambda _: flat)

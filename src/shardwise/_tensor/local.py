@@ -28,13 +28,13 @@ from shardwise._compat.transforms import in_transform, innermost, is_transformed
 from shardwise._sharding import Layout, MeshInfo, Shape
 from shardwise._sharding.layout import only_cuts
 from shardwise._sharding.sizes import guard_or_false, statically_known_true
-from shardwise._tensor.buckets import bucketed
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
 from shardwise._tensor.deadlines import END_OF_BACKWARD, deadline_of
 from shardwise._tensor.deferred import Deferred, ordinary
-from shardwise._tensor.graph_buckets import GraphPass, goes_into_bucket
+from shardwise._tensor.graph_buckets import pass_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of
 from shardwise._tensor.subclasses import unlabelled
+from shardwise._tensor.weight_uses import bucketed
 
 _PLAIN = Tensor, Parameter
 
@@ -52,8 +52,8 @@ def to_local(x: Tensor, value: Layout, grad: Layout) -> Tensor:
         if grad.partials and not (value.splits or value.partials):
             if type(x) in _PLAIN and (deadline := deadline_of(x)):
                 return bucketed(x, grad, deadline, _summed_now)
-            if type(x) is not ShardTensor and is_traced(x) and goes_into_bucket(x):
-                return bucketed(x, grad, END_OF_BACKWARD, _summed_now, GraphPass)
+            if type(x) is not ShardTensor and is_traced(x) and (kind := pass_for(x)):
+                return bucketed(x, grad, END_OF_BACKWARD, _summed_now, kind)
         return to_local_tracked(x, (value, grad, True))  # type: ignore[no-any-return]
     return x._local if stays else piece(x, value)  # type: ignore[attr-defined]
 
