@@ -37,8 +37,7 @@ def _wav2vec(samples: int) -> nn.Module:
     from transformers import Wav2Vec2Config, Wav2Vec2Model
 
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4, "conv_dim": (128,) * 7}
-    chances = ("hidden_dropout", "activation_dropout", "attention_dropout", "layerdrop", "mask_time_prob")
-    return Wav2Vec2Model(Wav2Vec2Config(num_hidden_layers=4, **sizes, **dict.fromkeys(chances, 0.0)))
+    return Wav2Vec2Model(Wav2Vec2Config(num_hidden_layers=4, **sizes)).eval()  # so that it drops and masks nothing
 
 
 def _volume(depth: int) -> Tensor:

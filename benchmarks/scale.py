@@ -110,6 +110,7 @@ def compiled(name: str, inductor: bool) -> tuple[list[int], list[float]]:
             torch.compiler.reset()
             nodes.append(0)
             x, backend = case.split(mesh), "inductor" if inductor else aot_autograd(fw_compiler=count)
+            torch._dynamo.maybe_mark_dynamic(x, case.dim)
             with fresh_cache():
                 began = time.perf_counter()
                 step(torch.compile(case.run, fullgraph=True, backend=backend), x)

@@ -7,16 +7,29 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 from xml.etree import ElementTree
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import Replicate
 
-from benchmarks.checks import WrongNumbers, expect
+import shardwise
+from benchmarks import steps
+from benchmarks.checks import WrongNumbers, expect, expect_gradients
 from benchmarks.comparison import Figure, Variant, compare
+from benchmarks.harness import Ratio
+from benchmarks.kernels import Kernel, kernels_of
 from benchmarks.libraries import DTENSOR, LIBRARIES, PLAIN, SHARDWISE, Failure, pools
+from benchmarks.network import count_collectives, with_late_messages
+from benchmarks.stock_models import Model, image, mean_square
+from shardwise import collectives
 from shardwise._testing import RankError
+from shardwise._testing.counting import among_fake_ranks
 
 
 def right():
@@ -45,6 +58,86 @@ def test_the_check_refuses_other_numbers(found, tolerance):
     expect("values", wanted, wanted, tolerance)
     with pytest.raises(WrongNumbers):
         expect("values", [torch.tensor(found)], wanted, tolerance)
+
+
+def test_a_ratio_is_printed_as_its_median_and_range():
+    ratio = Ratio.of([4, 1, 2])
+    assert str(ratio) == "2.00 (1.00-4.00)"
+    assert str(Ratio.mean([ratio, ratio.times(4)])) == "4.00 (2.00-8.00)"
+
+
+class WithoutHalo(nn.Conv2d):
+    def forward(self, x):
+        return torch.cat([nn.Conv2d.forward(self, half) for half in x.chunk(2, 2)], 2)
+
+
+@pytest.mark.parametrize("precision", steps.PRECISIONS, ids=lambda precision: precision.name)
+def test_the_check_of_gradients_notices_a_missing_halo(precision):
+    def gradients(convolution, precision):
+        def build(_):
+            return nn.Sequential(nn.Conv2d(3, 8, 1), nn.GroupNorm(2, 8), nn.ReLU(), convolution(8, 8, 3, padding=1))
+
+        return steps.Job.of(Model("torch", build, image, 2, mean_square, 0, 0), 64, precision).gradients()
+
+    exact = gradients(nn.Conv2d, steps.FLOAT32)
+    rounded = gradients(nn.Conv2d, precision._replace(channels_last=False))
+    expect_gradients(gradients(nn.Conv2d, precision), exact, rounded)
+    with pytest.raises(WrongNumbers, match="gives a wrong gradient"):
+        expect_gradients(gradients(WithoutHalo, precision), exact, rounded)
+
+
+@pytest.mark.parametrize("heads", [1, 4])
+@pytest.mark.parametrize("dims", [(0, 1, 2, 3), (0, 2, 1, 3)])
+def test_the_baseline_does_half_of_the_work_of_attention(heads, dims):
+    half, pairs = torch.randn(2, heads, 8, 16).permute(dims).contiguous().permute(dims), []
+
+    def attend(q, k, v):
+        pairs.append(q.shape[:3].numel() * k.shape[2])
+        return F.scaled_dot_product_attention(q, k, v)
+
+    assert steps.share_of_attention(attend, half, half, half).shape == half.shape
+    assert pairs == [2 * heads * 16 * 16 // 2]
+
+
+def test_the_trace_counts_kernels_on_pieces_and_no_views():
+    with among_fake_ranks(1, 2) as mesh:
+        x = shardwise.shard(torch.ones(16, 8), 0, mesh).clone()
+        for operand in (x, x.to_local().clone()):
+            found = kernels_of(lambda operand=operand: operand.t().exp().mul_(operand.t()))
+            assert found == [Kernel("exp", 2 * 256), Kernel("mul_", 3 * 256)]
+
+
+@pytest.mark.mesh(2)
+def test_a_collective_blocks_if_no_kernel_runs_before_its_wait(mesh):
+    whole = torch.ones(4, device=mesh.device_type)
+    x = shardwise.shard(whole, 0, mesh)
+
+    def step():
+        collectives.all_reduce(whole, "sum", mesh)
+        later = x.redistribute(placements=[Replicate()], async_op=True).to_local()
+        return whole.exp() + later
+
+    step()
+    assert count_collectives(step) == (1, 2)
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize(("work", "exposed"), [(0, 10), (4, 6), (12, 0)])
+def test_work_hides_a_late_message(mesh, work, exposed):
+    now, slept = [100.0], []
+
+    def step():
+        got, peer = torch.zeros(4), 1 - dist.get_rank()
+        handles = dist.isend(torch.ones(4), peer), dist.irecv(got, peer)
+        now[0] += work
+        for handle in handles:
+            handle.wait()
+        assert got.tolist() == [1] * 4
+
+    late = with_late_messages(step, delay=10)
+    with patch("benchmarks.network.time", SimpleNamespace(monotonic=lambda: now[0], sleep=slept.append)):
+        late()
+    assert sum(slept) == exposed
 
 
 @pytest.mark.slow
@@ -83,7 +176,8 @@ def test_a_quick_run_prints_its_tables_and_draws_the_same_ratios(tmp_path):
     assert ("PhysicsNeMo is left out" in done.stdout) == ("PhysicsNeMo" not in LIBRARIES)
 
     summary = done.stdout.partition("Job and baseline")[2]
-    ratios = re.findall(r"\| (\d+\.\d\d) ", summary)
+    assert summary.splitlines()[2].startswith("| Large inputs in float32"), summary
+    ratios = re.findall(r"\| (\d+\.\d\d \(.*?\)) ", summary)
     assert len(ratios) >= 5 * len(LIBRARIES), summary
     texts = {node.text for node in ElementTree.parse(chart).findall(".//{*}text")}
     assert {*ratios, *LIBRARIES} <= texts
