@@ -113,7 +113,7 @@ def test_a_collective_blocks_if_no_kernel_runs_before_its_wait(mesh):
     x = shardwise.shard(whole, 0, mesh)
 
     def step():
-        collectives.all_reduce(whole, "sum", mesh)
+        collectives.all_reduce(whole, "sum", mesh).exp()
         later = x.redistribute(placements=[Replicate()], async_op=True).to_local()
         return whole.exp() + later
 
