@@ -13,10 +13,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from gpu_check.compare import Function, Step
+from shardwise import collectives
 from shardwise._ops.attention import team
+from shardwise._ops.attention.dropout import Dropout
 from shardwise._testing.splits import split
 
 SHORT, LONG = 200, 1100
@@ -112,31 +115,51 @@ def _flex(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return flex_attention.flex_attention(q, k, v, block_mask=block_mask, enable_gqa=True)
 
 
-def _fused_dropout(kernel: str, mesh: DeviceMesh, precision: str) -> None:
-    """With the identity for V, the result is the weights that dropout has kept. Backward must have the same."""
+def _fused_dropout(kernel: str, heads: int, mesh: DeviceMesh, precision: str) -> None:
+    """With the identity for V, the result is the weights that dropout has kept. Backward must have the same.
+
+    One head goes round a ring, and 8 are exchanged. The settings are the defaults.
+    """
     torch.manual_seed(0)
     options = {"device": mesh.device_type, "dtype": getattr(torch, precision)}
-    q, k, grad = (torch.randn(1, 1, 128, 128, **options) / 2 for _ in range(3))
-    v = split(torch.eye(128, **options)[None, None].requires_grad_(), mesh, 2)
+    q, k, grad = (torch.randn(1, heads, 128, 128, **options) / 2 for _ in range(3))
+    v = split(torch.eye(128, **options).repeat(1, heads, 1, 1).requires_grad_(), mesh, 2)
     has_kernel = mesh.device_type == "cuda" and (precision == "bfloat16" or kernel == "efficient")
-    shardwise.set_attention(fused_dropout=True)
-    try:
-        with sdpa_kernel(KERNELS[kernel]) if has_kernel else nullcontext():
-            kept = sdpa(split(q, mesh, 2), split(k, mesh, 2), v, dropout_p=0.25)
+    unfused = patch.object(Dropout, "drawn", side_effect=AssertionError("dropout is not fused"))
+    with sdpa_kernel(KERNELS[kernel]) if has_kernel else nullcontext(), unfused if has_kernel else nullcontext():
+        attend = partial(checkpoint, sdpa, use_reentrant=False)
+        kept = attend(split(q, mesh, 2), split(k, mesh, 2), v, dropout_p=0.25)
         kept.backward(grad)
-    finally:
-        shardwise.set_attention(fused_dropout=False)
     kept, found = shardwise.full(kept.detach()).float(), shardwise.full(v.grad).float()
     weights = (q.float() @ k.float().mT / 128**0.5).softmax(-1)
     assert abs(float((kept == 0).float().mean()) - 0.25) < 0.02, "another share was dropped"
     assert_close(kept, weights * (kept != 0) / 0.75, atol=0, rtol=5e-2)
     assert_close(found, kept.mT @ grad.float(), atol=3e-3, rtol=0)
+    halves = (kept != 0).float().view(2 * heads, -1)
+    assert float(halves.corrcoef().triu(1).abs().max()) < 0.06, "two heads, or two runs of queries, have like masks"
+    draws = collectives.all_gather(torch.rand(1, device=mesh.device_type), 0, mesh)
+    assert len(set(draws.tolist())) == 1, "the ranks' generators are out of step"
+
+
+def _decoding(masked: bool, mesh: DeviceMesh, precision: str) -> None:
+    """One plain query to split keys. With the mask, the first rank sees no key of the first sample."""
+    torch.manual_seed(0)
+    options = {"device": mesh.device_type, "dtype": getattr(torch, precision)}
+    q, k, v = (torch.randn(2, heads, tokens, 64, **options) for heads, tokens in ((8, 1), (2, SHORT), (2, SHORT)))
+    first = torch.tensor([SHORT - 3, 0], device=q.device).view(2, 1, 1, 1)
+    mask = torch.arange(SHORT, device=q.device) >= first if masked else None
+    found = sdpa(q, split(k, mesh, 2), split(v, mesh, 2), mask)
+    tolerance = 3e-2 if precision == "bfloat16" else 2e-3
+    assert_close(found.double(), sdpa(q.double(), k.double(), v.double(), mask), atol=tolerance, rtol=0)
 
 
 ATTENTION: dict[str, Callable[[DeviceMesh, str], float | None]] = {
     **{f"{kernel} attention, heads exchanged": _attention(kernel, (8, 8), _causal) for kernel in KERNELS},
     **{f"{kernel} attention, causal ring": _attention(kernel, (1, 1), _causal, LONG) for kernel in KERNELS},
-    **{f"{kernel} attention, fused dropout": partial(_fused_dropout, kernel) for kernel in KERNELS},
+    **{f"{kernel} attention, fused dropout": partial(_fused_dropout, kernel, 1) for kernel in KERNELS},
+    **{f"{kernel} attention, dropout, heads exchanged": partial(_fused_dropout, kernel, 8) for kernel in KERNELS},
+    "attention, a decoding step": partial(_decoding, False),
+    "attention, a padded decoding step": partial(_decoding, True),
     "flash attention, ring": _attention("flash", (1, 1), sdpa),
     "flash attention, ring, grouped queries": _attention("flash", (4, 1), _causal),
     "cudnn attention, ring, grouped queries": _attention("cudnn", (4, 1), _causal),

@@ -8,14 +8,17 @@ from shardwise._errors import ShardError
 
 class Settings(NamedTuple):
     ulysses_degree: int | None = None
-    fused_dropout: bool = False
+    fused_dropout: bool | None = None
+    """None stands for "auto", as it does for the degree."""
 
 
 ATTENTION = Guarded("attention", Settings())
 attention_settings = ATTENTION.get
 
 
-def set_attention(*, ulysses_degree: int | Literal["auto"] | None = None, fused_dropout: bool | None = None) -> None:
+def set_attention(
+    *, ulysses_degree: int | Literal["auto"] | None = None, fused_dropout: bool | Literal["auto"] | None = None
+) -> None:
     """Change how attention over a split sequence works, for the whole process. An argument left out stays as it is.
 
     Call it on all ranks alike, between steps. After a change, the graphs that depend on it compile again.
@@ -23,7 +26,8 @@ def set_attention(*, ulysses_degree: int | Literal["auto"] | None = None, fused_
     Args:
         ulysses_degree: How many ranks exchange heads with one another. Keys go round a ring between such groups, so 1
             gives a pure ring, and the number of ranks a pure exchange. "auto", the default, takes what sends least.
-        fused_dropout: Whether dropout may use fused kernels. Its draws then depend on the split. False by default.
+        fused_dropout: Whether dropout draws as fused kernels do, so that its masks depend on the split. "auto", the
+            default, does so where torch has such a kernel, which is on a GPU. False gives one mask for every split.
     """
     changed = ATTENTION.value
     if ulysses_degree is not None:
@@ -31,7 +35,9 @@ def set_attention(*, ulysses_degree: int | Literal["auto"] | None = None, fused_
             raise ShardError(f"ulysses_degree must be 'auto' or a positive int, but is {ulysses_degree!r}.")
         changed = changed._replace(ulysses_degree=None if ulysses_degree == "auto" else ulysses_degree)
     if fused_dropout is not None:
-        changed = changed._replace(fused_dropout=bool(fused_dropout))
+        if isinstance(fused_dropout, str) and fused_dropout != "auto":
+            raise ShardError(f"fused_dropout must be 'auto', True or False, but is {fused_dropout!r}.")
+        changed = changed._replace(fused_dropout=None if fused_dropout == "auto" else bool(fused_dropout))
     ATTENTION.set(changed)
 
 

@@ -3,34 +3,205 @@
 import numpy as np
 import pytest
 import torch
+from torch.testing import assert_close
 
 import shardwise
+from shardwise import ShardError, ShardTensor
+from shardwise._testing.thresholds import thresholds
+from shardwise._testing.traffic import traffic
+from tests.compare import split
 from tests.large import large_from, warned
 from tests.trainers.jobs import note_splits
 
 pytestmark = pytest.mark.cpu_only
 
+LAYERS, NEW = 2, 7
 
-@pytest.mark.mesh(2)
-@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"num_beams": 2}], ids=str)
-def test_generate_gives_plain_tokens(mesh, options):
-    from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=20, initializer_range=0.5, eos_token_id=None, **sizes)).eval()
-    ids = torch.randint(1, 20, (2, 13))
-    ids[0, :4] = 0
+def language_model(kind="Llama", **options):
+    import transformers
 
-    def generated():
-        torch.manual_seed(1)
-        return model.generate(
-            input_ids=ids, attention_mask=(ids > 0).long(), max_new_tokens=5, pad_token_id=0, **options
+    common = {"vocab_size": 20, "eos_token_id": None, "bos_token_id": None, "pad_token_id": 0, **options}
+    if kind == "T5":
+        sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": LAYERS, "num_heads": 4}
+        config = transformers.T5Config(decoder_start_token_id=0, **sizes, **common)
+        return transformers.T5ForConditionalGeneration(config).eval()
+    sizes = {"hidden_size": 16, "num_hidden_layers": LAYERS, "num_attention_heads": 4, "initializer_range": 0.5}
+    if kind != "GPT2":
+        sizes |= {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 4}
+    return transformers.AutoModelForCausalLM.from_config(
+        getattr(transformers, f"{kind}Config")(**sizes, **common)
+    ).eval()
+
+
+def padded_prompt(length=13):
+    """The first sample's padding is all that some ranks have of it."""
+    ids = torch.randint(1, 20, (2, length))
+    ids[0, : 2 * length // 3] = 0
+    return ids
+
+
+def generated(model, ids, new=NEW, **options):
+    """The result, and the collectives that each token but the first took."""
+    counts = []
+
+    def note(tokens, scores):
+        counts.append(seen.count)
+        return scores
+
+    torch.manual_seed(1)
+    options |= {"max_new_tokens": new, "return_dict_in_generate": True, "output_logits": True}
+    with traffic() as seen:
+        result = model.generate(input_ids=ids, attention_mask=(ids > 0).long(), logits_processor=[note], **options)
+    return result, np.diff(counts).tolist()
+
+
+def assert_same_text(found, want):
+    assert type(found.sequences) is torch.Tensor and torch.equal(found.sequences, want.sequences)
+    assert_close(found.logits, want.logits, atol=2e-4, rtol=2e-4)
+
+
+WAYS = {
+    "greedy": ("Llama", {}, {}),
+    "sampling": ("Llama", {}, {"do_sample": True, "repetition_penalty": 1.2}),
+    "beams": ("Llama", {}, {"num_beams": 2}),
+    "static cache": ("Llama", {}, {"cache_implementation": "static"}),
+    "Qwen3": ("Qwen3", {}, {}),
+    "window": ("Mistral", {"sliding_window": 6}, {}),
+    "Gemma3": ("Gemma3Text", {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}, {}),
+    "GPT2": ("GPT2", {}, {}),
+    "T5": ("T5", {}, {}),
+}
+
+
+@pytest.mark.mesh(3, timeout=300)
+@pytest.mark.parametrize("way", WAYS)
+def test_a_token_takes_one_collective_a_layer(mesh, way):
+    kind, config, options = WAYS[way]
+    model, ids = language_model(kind, **config), padded_prompt()
+    want, _ = generated(model, ids, **options)
+    shardwise.split(model, 1, mesh)
+    with large_from(1024 if way == "static cache" else 1 << 20):
+        for prompt in (ids, split(ids, mesh, 1, "empty"), split(ids, mesh, 1, "last")):
+            found, collectives = generated(model, prompt, **options)
+            assert_same_text(found, want)
+            assert collectives == [LAYERS] * (NEW - 1)
+
+
+OTHER_WAYS = {
+    "attention written out": ("Llama", {"attn_implementation": "eager"}, {}),
+    "static window": ("Mistral", {"sliding_window": 16}, {"cache_implementation": "static"}),
+    "no cache": ("Llama", {}, {"use_cache": False}),
+    "chunks": ("Llama", {}, {"prefill_chunk_size": 5}),
+    "several tokens a step": ("Llama", {}, {"prompt_lookup_num_tokens": 3}),
+}
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize("way", OTHER_WAYS)
+def test_generate_gives_one_processs_text(mesh, way):
+    kind, config, options = OTHER_WAYS[way]
+    model, ids = language_model(kind, **config), torch.randint(1, 4, (1, 13))
+    want, _ = generated(model, ids, **options)
+    seen = note_splits(shardwise.split(model, 1, mesh).model.norm)
+    with large_from(400), thresholds(STEP_TOKENS=4):
+        assert_same_text(generated(model, ids, **options)[0], want)
+    assert seen[0] and all(seen) == (way == "no cache")
+
+
+@pytest.mark.mesh(3, timeout=300)
+@pytest.mark.parametrize("length", [1, 13])
+def test_the_cache_stays_even_and_is_an_ordinary_shard_tensor(mesh, length):
+    model, ids = language_model(), padded_prompt(length)
+    want, _ = generated(model, ids, 40)
+    with thresholds(SPARE_ROWS=4):
+        found, collectives = generated(shardwise.split(model, 1, mesh), ids, 40)
+    assert_same_text(found, want)
+    assert 0 < sum(count > LAYERS for count in collectives) <= 40 // 6 and max(collectives) == 3 * LAYERS
+    for cache in (caches := [found.cache, want.cache]):
+        cache.crop(-2)
+        cache.reorder_cache(torch.tensor([1, 0]))
+    for ours, theirs in zip(*(cache.layers for cache in caches), strict=True):
+        assert max(ours.keys.piece_sizes()) <= (length + 39) // 3 + 4
+        assert_close(
+            [shardwise.full(x) for x in (ours.keys, ours.values)], [theirs.keys, theirs.values], atol=1e-4, rtol=1e-4
         )
 
-    want = generated()
-    seen = note_splits(shardwise.split(model, 1, mesh).model.norm)
-    found = generated()
-    assert type(found) is torch.Tensor and torch.equal(found, want) and seen[0]
+
+@pytest.mark.mesh(2, timeout=300)
+def test_ranks_with_different_seeds_sample_the_first_ranks_tokens(mesh):
+    model, ids, rank = language_model(), padded_prompt(), mesh.get_local_rank()
+
+    def sampled(seed):
+        torch.manual_seed(seed)
+        tokens = model.generate(input_ids=ids, attention_mask=(ids > 0).long(), max_new_tokens=NEW, do_sample=True)
+        return tokens, torch.rand(2)
+
+    want, next_draw = sampled(1)
+    shardwise.split(model, 1, mesh)
+    found, draw = sampled(1 + rank)
+    assert torch.equal(found, want) and torch.equal(draw, next_draw) == (rank == 0)
+
+
+def decoded_by_hand(model, ids, run=None):
+    """The logits of a loop that calls the model on one token at a time, and the collectives of its last step."""
+    result, logits = model(ids), []
+    for token in (None, 3, 5):
+        token = result.logits[:, -1:].argmax(-1) if token is None else torch.full((len(ids), 1), token)
+        with traffic() as seen:
+            result = (run or model)(token, cache=result.cache)
+        logits.append(result.logits)
+    return logits, seen.count
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize(
+    "precision", ["float32", "bfloat16", "autocast", pytest.param("compiled", marks=pytest.mark.slow)]
+)
+def test_a_loop_of_ones_own_decodes_as_generate_does(mesh, precision):
+    model, ids = language_model(), torch.randint(1, 20, (2, 13))
+    model = model.bfloat16() if precision == "bfloat16" else model
+    is_half = precision in ("bfloat16", "autocast")
+    without_gradients = torch.no_grad() if precision == "compiled" else torch.inference_mode()
+    with without_gradients, torch.autocast("cpu", enabled=precision == "autocast"):
+        want, _ = decoded_by_hand(model, ids)
+        shardwise.split(model, 1, mesh)
+        run = torch.compile(model, backend="aot_eager") if precision == "compiled" else None
+        found, collectives = decoded_by_hand(model, ids, run)
+    assert ShardTensor not in map(type, found) and (collectives == LAYERS or precision == "compiled")
+    assert_close(found, want, atol=0.25 if is_half else 2e-4, rtol=0)
+
+
+@pytest.mark.diverges
+@pytest.mark.mesh(2, timeout=300)
+def test_ranks_that_decode_different_tokens_raise(mesh):
+    model = shardwise.split(language_model(), 1, mesh)
+    with torch.no_grad():
+        cache = model(torch.randint(1, 20, (1, 13))).cache
+        with pytest.raises(ShardError, match="different data"):
+            model(torch.full((1, 1), mesh.get_local_rank()), cache=cache)
+    shardwise.init()
+
+
+@pytest.mark.mesh(2)
+def test_only_a_call_on_one_token_without_gradients_stays_plain(mesh):
+    model, token = shardwise.split(lambda *inputs: inputs[0] + 1, 1, mesh), torch.ones(2, 1, dtype=torch.int64)
+    assert type(model(token)) is ShardTensor
+    with torch.no_grad():
+        assert type(model(token)) is type(model(split(token, mesh, 1), token.bool())) is torch.Tensor
+        for inputs in ([token.float()], [token.repeat(1, 2)], [token, torch.ones(2, 9)]):
+            assert type(model(*inputs)) is ShardTensor
+
+
+@pytest.mark.slow
+@pytest.mark.mesh((2, 2), timeout=300)
+@pytest.mark.parametrize("dim", [(0, 1), (None, 1), {"input_ids": (1, 1)}], ids=str)
+def test_generate_on_two_mesh_dims(mesh, dim):
+    model, ids = language_model(), padded_prompt()
+    want, _ = generated(model, ids, do_sample=True)
+    found, _ = generated(shardwise.split(model, dim, mesh), ids, do_sample=True)
+    assert_same_text(found, want)
+    assert type(found.cache.layers[0].keys) is ShardTensor
 
 
 def image_pipeline():

@@ -58,7 +58,7 @@ def settings(**values):
     try:
         yield
     finally:
-        shardwise.set_attention(ulysses_degree="auto", fused_dropout=False)
+        shardwise.set_attention(ulysses_degree="auto", fused_dropout="auto")
 
 
 @contextmanager

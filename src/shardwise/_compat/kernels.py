@@ -58,6 +58,11 @@ def enabled_backends() -> tuple[int, ...]:
     return tuple(backend for backend in tried if enabled.get(backend))
 
 
+def fuses_dropout(q: Tensor) -> bool:
+    """Whether torch has a fused kernel with dropout for this device and dtype, and `sdpa_kernel` allows one."""
+    return q.is_cuda and q.dtype is not torch.float64 and bool(enabled_backends())
+
+
 def fused_kernel(
     backends: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor, biased: bool, causal: bool, dropout: float
 ) -> Kernel | None:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -17,6 +18,10 @@ class _Scope(threading.local):
     """The input's layout, for a deferred tensor that gets split values. None if nothing is to be deferred."""
     deferring: str | None = None
     """The name of the torch function that the model is calling on plain tensors, if its result may be deferred."""
+    generation: Any = None
+    """The `Generation` whose own code is running. None inside the calls of the model that it makes."""
+    is_decoding: bool = False
+    """Whether the model has been called on a few new tokens, which are plain."""
 
 
 SCOPE = _Scope()

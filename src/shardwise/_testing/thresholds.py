@@ -8,13 +8,15 @@ from unittest.mock import patch
 
 import torch
 
+from shardwise._api.split import generating
 from shardwise._comm import reduce, reshard
 from shardwise._lowering.deferred import nodes, strips
 from shardwise._lowering.dispatch import intercept_ops
-from shardwise._ops.attention import balance, blocks, cover, sdpa, strategy, team, tiles
+from shardwise._ops.attention import balance, blocks, cover, merging, sdpa, strategy, team, tiles
 from shardwise._ops.norm import moments
 from shardwise._ops.random import bits
 from shardwise._ops.spatial import convolution
+from shardwise._ops.views import appending
 from shardwise._sharding import guessing
 from shardwise._tensor import buckets
 
@@ -31,6 +33,9 @@ _NAMES = {
     sdpa: "SHORT LONG",
     blocks: "SMALLEST_BLOCK",
     balance: "WORTH_MOVING",
+    merging: "MERGED_BYTES",
+    appending: "SPARE_ROWS",
+    generating: "STEP_TOKENS",
     team: "CPU_CALL DEVICE_CALL",
     cover: "_EDGE",
     tiles: "CPU_TILE DEVICE_TILE",
@@ -51,6 +56,7 @@ def _homes(name: str) -> list[ModuleType]:
 def _forget_programs() -> None:
     intercept_ops()
     team.team_of.cache_clear()
+    appending._specs_after.cache_clear()
 
 
 @contextmanager

@@ -30,6 +30,7 @@ from shardwise._compat.dispatcher import (
     never_compile,
     tree_map_only,
 )
+from shardwise._compat.function_modes import without_innermost
 from shardwise._compat.transforms import in_transform, innermost, only_in_vmap
 from shardwise._lowering.deferred.aliases import is_heavy_on_all_ranks
 from shardwise._lowering.deferred.inference import KEPT
@@ -115,11 +116,13 @@ def deferred_call(function: Any, name: str, args: Sequence[Any], kwargs: dict[st
 
 @contextmanager
 def inside(like: Layout | None) -> Iterator[None]:
+    """The context of a model whose input has the layout `like`. Without one nothing is deferred, so the mode is off."""
     _follow_checkpoints()
     before = SCOPE.in_model, SCOPE.like
     SCOPE.in_model, SCOPE.like = True, like
+    has_mode = before[0] and before[1] is not None
     try:
-        with reading(), nullcontext() if before[0] else _Mode():
+        with reading(), without_innermost(_Mode) if like is None else nullcontext() if has_mode else _Mode():
             yield
     finally:
         SCOPE.in_model, SCOPE.like = before

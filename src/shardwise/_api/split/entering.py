@@ -19,7 +19,9 @@ from shardwise._sharding.guessing import guessed, is_large
 from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor import entry
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import redistributed
+from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import spec_of
 
 
@@ -53,6 +55,8 @@ def leading(x: Tensor, key: str, dim: Any) -> Tensor:
 def following(x: Tensor, lead: ShardTensor) -> Tensor:
     """Give `x` the cuts of `lead` if it is as long in those dims, or else split it if it is large."""
     like = lead._spec.layout.reduced
+    if type(x) is Deferred and SCOPE.in_model:  # a mask that `generate` has made, which attention computes by blocks
+        return x
     if hasattr(x, "placements") or x.layout is not torch.strided:
         return leading(x, like.mesh.key, None)
     dims = like.split_dims

@@ -1,7 +1,6 @@
 """The wrapper around one method of a split model: what happens in each call. Pickles name its class."""
 
 import inspect
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,21 +11,22 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._api.dims import Dim
 from shardwise._api.nests import leaves_of, mapped
-from shardwise._api.split import eager, graphs  # noqa: F401  # the second adds a hook
+from shardwise._api.split import eager, generating, graphs  # noqa: F401  # the last adds a hook
 from shardwise._api.split.arguments import Container, carry_containers, carry_tensors, containers_in, watch_tensors
 from shardwise._api.split.copies import SETTINGS
 from shardwise._api.split.entering import following, key_of, leading, require_same
 from shardwise._api.split.parts import unwatched
+from shardwise._comm.agreement import require_same_tensors
 from shardwise._comm.observers import is_pretended
 from shardwise._compat.dispatcher import never_compile
 from shardwise._compat.tracing import traced_stack
-from shardwise._ops.random.keys import exact_random
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import whole
 from shardwise._tensor.scope import SCOPE
 
 FORWARD = "_shardwise_forward"
 """The attribute of a module that keeps the entry of its class's `forward`, whatever comes to replace that."""
+_DECODER_TOKENS = "decoder_input_ids"
+"""The argument in which Transformers passes the new tokens of a model that has an encoder."""
 
 
 class _Entry:
@@ -87,27 +87,73 @@ class _Entry:
                 result = self.method(*entered.args, **entered.kwargs)
             entered.carry_changes()
             return result
-        # `generate` calls `forward`. And a plan for one rank stands for the plain model.
-        if SCOPE.in_model or is_off or (is_pretended() and dist.get_world_size() == 1):
+        if is_off or (is_pretended() and dist.get_world_size() == 1):  # a plan for one rank stands for the plain model
             return self.method(*args, **kwargs)
-        entered = self._entered_eagerly(args, kwargs)
-        run = _generated if self.__name__ == "generate" else operator.call
-        with unwatched(self.owner), eager.inside(None if entered.lead is None else entered.lead._spec.layout):
-            result = run(self.method, *entered.args, **entered.kwargs)
+        if not SCOPE.in_model:
+            with unwatched(self.owner):
+                return eager.computed(self._run(args, kwargs))
+        if self._is_transformers_generate():  # PEFT's `generate` calls that of the model inside
+            return self.method(*args, **kwargs) if SCOPE.generation else self._generated(args, kwargs)
+        if SCOPE.generation is None:
+            return self.method(*args, **kwargs)
+        return self._called_by_generate(SCOPE.generation, args, kwargs)
+
+    def _run(self, args: Any, kwargs: dict[str, Any], is_step: bool | None = None) -> Any:
+        entered = self._entered_eagerly(args, kwargs, is_step)
+        like = None if entered.lead is None else entered.lead._spec.layout
+        with eager.inside(like), generating.running(None, entered.is_step):
+            if self.__name__ == "generate":
+                result = self._generated(entered.args, entered.kwargs)
+            else:
+                result = self.method(*entered.args, **entered.kwargs)
         entered.carry_changes()
-        return eager.computed(result)
+        return result
+
+    def _is_transformers_generate(self) -> bool:
+        """That one hands the tokens to `forward`, which can split them. Another may call the layers itself."""
+        is_theirs = self.__name__ == "generate" and hasattr(self.owner, "generation_config")
+        return is_theirs and "forward" in getattr(self.owner, SETTINGS)
 
     @never_compile
-    def _entered_eagerly(self, args: Any, kwargs: dict[str, Any]) -> "_Entered":
-        if not torch.is_inference_mode_enabled():
-            return self._entered(args, kwargs)
-        with torch.inference_mode(False), torch.no_grad():  # so that the copies have versions, which show writes
-            return self._entered(args, kwargs)
+    def _generated(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        split = leaves_of((args, kwargs), ShardTensor) if self._is_transformers_generate() else []
+        return generating.generated(self.method, split[0] if split else None, args, kwargs)
 
-    def _entered(self, args: Any, kwargs: dict[str, Any]) -> "_Entered":
-        key, is_explicit = key_of(self.device_mesh), isinstance(self.dim, Mapping | list)
+    def _called_by_generate(self, generation: generating.Generation, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Tokens enter here. All else has entered with the call of `generate`."""
+        given = self._by_place(args, kwargs)
+        place = _DECODER_TOKENS if given.get(_DECODER_TOKENS) is not None else _first_place(given)
+        if place is None or not generating.are_tokens(given[place]):
+            with generating.running(None, False):
+                result = self.method(*args, **kwargs)
+        elif generation.is_step(given[place]):
+            result = self._run(args, kwargs, True)
+        else:
+            given[place] = generation.with_cuts_of_prompt(given[place])
+            result = self._run(*_as_call(given, args, kwargs), False)
+        generation.has_begun |= self.__name__ == "forward"
+        return generating.with_whole_logits(result)
+
+    @never_compile
+    def _entered_eagerly(self, args: Any, kwargs: dict[str, Any], is_step: bool | None) -> "_Entered":
+        if not torch.is_inference_mode_enabled():
+            return self._entered(args, kwargs, is_step)
+        with torch.inference_mode(False), torch.no_grad():  # so that the copies have versions, which show writes
+            return self._entered(args, kwargs, is_step)
+
+    def _by_place(self, args: Any, kwargs: dict[str, Any]) -> dict[Any, Any]:
+        """The arguments by position or name, in the order of the signature."""
         given: dict[Any, Any] = dict(enumerate(args))
         given.update({name: kwargs[name] for name in (*self.names, *kwargs) if name in kwargs})
+        return given
+
+    def _entered(self, args: Any, kwargs: dict[str, Any], is_step: bool | None = None) -> "_Entered":
+        """`is_step` says whether this is a decoding step, which splits nothing. By default the arguments tell."""
+        key, is_explicit = key_of(self.device_mesh), isinstance(self.dim, Mapping | list)
+        given = self._by_place(args, kwargs)
+        if is_step is None:
+            first = None if self.__name__ == "generate" else _first_place(given)
+            is_step = first is not None and generating.is_one_token(given[first], self._dim_at(first), given)
         leads: list[ShardTensor] = []
         sources: list[Tensor] = []
         originals: list[Tensor] = []
@@ -118,14 +164,17 @@ class _Entry:
             if x in seen and (not is_explicit or isinstance(x, ShardTensor) or seen[x][0] == dim):
                 return seen[x][1]
             entered = x
-            if not isinstance(x, nn.Parameter):
+            if is_step and not isinstance(x, nn.Parameter):
+                entered = leading(generating.with_whole_tokens(x), key, None)
+            elif not isinstance(x, nn.Parameter):
                 entered = following(x, leads[0]) if len(leads) > 0 and not is_explicit else leading(x, key, dim)
                 if isinstance(entered, ShardTensor):
                     leads.append(entered)
                     sources.append(x)
             seen[x] = dim, entered
-            originals.append(x)
-            tensors.append(entered)
+            if not (is_step and isinstance(x, ShardTensor) and generating.are_tokens(x)):
+                originals.append(x)
+                tensors.append(entered)
             return entered
 
         containers = []
@@ -138,10 +187,12 @@ class _Entry:
         lead = leads[0] if leads else None
         if lead is not None:
             require_same(lead, sources)
+        elif is_step:
+            tokens = [x for x in given.values() if generating.are_tokens(x)]
+            require_same_tensors(key, "a split model's input", tokens)
         if len(tensors) > 0:
             watch_tensors(originals, tensors)
-        args, kwargs = [given[i] for i in range(len(args))], {name: given[name] for name in kwargs}
-        return _Entered(args, kwargs, lead, key, originals, tensors, containers)
+        return _Entered(*_as_call(given, args, kwargs), lead, key, originals, tensors, containers, is_step)
 
     def _dim_at(self, place: int | str) -> Dim:
         if isinstance(self.dim, Mapping):
@@ -165,6 +216,7 @@ class _Entered(NamedTuple):
     tensors: list[Tensor]
     """What each of the caller's `originals` has become."""
     containers: list[Container]
+    is_step: bool = False
 
     @never_compile
     def carry_changes(self) -> None:
@@ -176,14 +228,20 @@ class _Entered(NamedTuple):
 @torch.compiler.assume_constant_result
 def _is_traced_inside_a_model() -> bool:
     """Whether an entry is running, or Dynamo is tracing another one around the caller."""
-    return SCOPE.in_model or sum((f.filename, f.name) == (__file__, "__call__") for f in traced_stack()) > 1
+    is_inside = SCOPE.in_model and SCOPE.generation is None
+    return is_inside or sum((f.filename, f.name) == (__file__, "__call__") for f in traced_stack()) > 1
 
 
-def _generated(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Tokens are few. So they are drawn as in one process, and given whole to the tokenizer. Scores stay split."""
-    with exact_random():
-        result = generate(*args, **kwargs)
-    return mapped(lambda x, _: x if x.is_floating_point() else whole(x), result, None, ShardTensor)
+def _first_place(given: dict[Any, Any]) -> Any:
+    """The place of the first argument that is or holds a tensor, or None."""
+    for place, value in given.items():
+        if leaves_of(value):
+            return place
+    return None
+
+
+def _as_call(given: dict[Any, Any], args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    return [given[i] for i in range(len(args))], {name: given[name] for name in kwargs}
 
 
 def is_of_the_class(method: Any, module: nn.Module, name: str) -> bool:

@@ -14,7 +14,7 @@ from torch.autograd import Function
 
 from shardwise._comm.adjoint import linear_move
 from shardwise._comm.async_tensor import waited
-from shardwise._comm.move import move
+from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.multi_step_op import MultiStepOp, perform
 from shardwise._comm.observers import OBSERVERS, tell_choice
 from shardwise._comm.refusal import refusal
@@ -23,9 +23,10 @@ from shardwise._compat.kernels import CUDNN
 from shardwise._ops.attention import passes
 from shardwise._ops.attention.dropout import Dropout
 from shardwise._ops.attention.masks import Masking, Opened, Pattern
+from shardwise._ops.attention.merging import merged
 from shardwise._ops.attention.ring_products import ring_product
 from shardwise._ops.attention.team import Team, team_of
-from shardwise._ops.attention.tiles import Scores, Setup, Softmax, finite
+from shardwise._ops.attention.tiles import Scores, Setup, finite
 from shardwise._ops.pieces import accumulator
 from shardwise._sharding import Layout, Outline, Shape
 from shardwise._tensor.local import from_local, to_local, whole
@@ -51,7 +52,7 @@ class Recipe(NamedTuple):
 class Job(NamedTuple):
     """All that a graph is specialised on. Its numbers are those of a `Team`.
 
-    Its tensors are q, k, v, the extras of the pattern, and with dropout its noise.
+    Its tensors are q, k, v, the extras of the pattern, the seed of fused dropout, and the noise of any dropout.
     """
 
     ndim: int
@@ -71,7 +72,7 @@ class Job(NamedTuple):
         return self.recipe.pattern.opened(team, self._extras(tensors), self.recipe.causal, movable)
 
     def _extras(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        return tensors[3 : len(tensors) - bool(self.recipe.dropout)]
+        return tensors[3 : len(tensors) - bool(self.recipe.dropout) - self.recipe.fused_dropout]
 
     def opened(self, tensors: Sequence[Tensor], numbers: list[int]) -> tuple["Job", list[Tensor]]:
         """In eager code, the job and the tensors with which backward need not look at a mask again."""
@@ -86,14 +87,16 @@ class Job(NamedTuple):
     def setup(self, team: Team, tensors: Sequence[Tensor], fusable: bool, forward: bool) -> Setup:
         recipe, q, masking = self.recipe, tensors[0], self.masking(team, tensors)
         swamps = masking.swamps and (forward or not recipe.rounds_totals)
+        # A CUDA graph would replay the seeds of its capture, whereas it draws the key anew.
+        seed = tensors[-2] if recipe.fused_dropout and not is_capturing(q.device) else None
         # No kernel gives a mask's gradient, and dropout must draw in the same way in both passes.
-        learns = bool(self.learned) and (not forward or recipe.fused_dropout)
-        unfused = swamps or learns or masking.modify or (recipe.dropout and not recipe.fused_dropout) or not fusable
+        learns = bool(self.learned) and (not forward or seed is not None)
+        unfused = swamps or learns or masking.modify or (recipe.dropout and seed is None) or not fusable
         backends = () if unfused or recipe.dropout == 1 else recipe.backends
         if masking.irregular and len(backends) > 1:  # cuDNN builds a graph for each new shape
             backends = tuple(backend for backend in backends if backend != CUDNN)
         scale = 1 / math.sqrt(max(q.shape[-1], 1)) if recipe.scale is None else recipe.scale
-        dropout = Dropout(recipe.dropout, tensors[-1], recipe.fused_dropout) if recipe.dropout else None
+        dropout = Dropout(recipe.dropout, tensors[-1], seed) if recipe.dropout else None
         return Setup(team.shape, team.batch, masking, self._extras(tensors), recipe.causal, scale, dropout, backends)
 
     def forward_shapes(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
@@ -109,7 +112,7 @@ class Job(NamedTuple):
             tell_choice("; ".join(filter(None, [self.recipe.method, setup.masking.schedule.summary])))
         state = passes.attend(setup, *tensors[:3])
         if team.terms.partials:
-            state = _merged(state, team.shape[:-1], team.terms)
+            state = merged(state, team.shape[:-1], team.terms)
         out, peak, total = self.forward_shapes(tensors, numbers)
         torch.div(state.values, _nonzero(state.total), out=out)
         return [out, peak.copy_(state.peak), total.copy_(state.total)]
@@ -159,14 +162,6 @@ def _nonzero(total: Tensor) -> Tensor:
     return total.masked_fill(total == 0, 1)
 
 
-def _merged(state: Softmax, rows: Shape, terms: Layout) -> Softmax:
-    peaks = terms._replace(partials=tuple((axis, "max") for axis, _ in terms.partials))
-    state.lower(move(state.peak, (*rows, 1), peaks, terms.reduced))
-    both = torch.cat([state.values, state.total], -1)
-    both = move(both, (*rows, both.shape[-1]), terms, terms.reduced)
-    return Softmax(both[..., :-1], state.peak, both[..., -1:])
-
-
 class _Attention(Function):
     """The result. With `statistics`, also each row's log-sum-exp and its peak."""
 
@@ -207,9 +202,9 @@ class _Gradients(Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         raise refusal(
-            "This attention has no second derivative. scaled_dot_product_attention has one, unless fused_dropout is "
-            "set, or one mesh dim splits the keys' sequence and also a dim of the queries that the keys are broadcast "
-            "along. In that case, split the queries along their sequence."
+            "This attention has no second derivative. scaled_dot_product_attention has one, with two exceptions. With "
+            "dropout, call shardwise.set_attention(fused_dropout=False). If one mesh dim splits the keys' sequence and "
+            "also a dim of the queries that the keys are broadcast along, split the queries along their sequence."
         )
 
 

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.observers import OBSERVERS, tell_choice
+from shardwise._comm.ring import place_of
 from shardwise._compat.dataless import uncached_fake_mode
 from shardwise._compat.dispatcher import autocasting, without_modes
-from shardwise._compat.kernels import enabled_backends, kernel_settings
+from shardwise._compat.kernels import enabled_backends, fuses_dropout, kernel_settings
 from shardwise._compat.tracing import reproxied
 from shardwise._lowering.call import Call, Operand
 from shardwise._lowering.deferred.aliases import is_or_was_deferred, record_of
@@ -19,12 +21,13 @@ from shardwise._lowering.padding import with_extra_row
 from shardwise._lowering.registry import Program, lowering
 from shardwise._ops.attention.deferred import DeferredMatrix
 from shardwise._ops.attention.deferred_in_graphs import flat_matrix
+from shardwise._ops.attention.dropout import seeded
 from shardwise._ops.attention.job import Recipe, attend_in_blocks, with_dims
 from shardwise._ops.attention.masks import MaskInPlace, Matrix, Pattern, Unmasked
 from shardwise._ops.attention.placing import Placing, mask_taker, mask_warning, piece_for, without_repeats
 from shardwise._ops.attention.strategy import SHORT, Aligned, Strategy
 from shardwise._ops.pieces import changed
-from shardwise._ops.random.keys import is_exact, key_for
+from shardwise._ops.random.keys import is_exact, key_for, seed_for
 from shardwise._settings import attention_settings
 from shardwise._sharding import Layout, Shape
 from shardwise._sharding.arranging import adopting, axes_on
@@ -45,11 +48,13 @@ def attention(call: Call) -> Program:
     if call.traced:
         call.check_not_empty()  # that choice asks
         return _lowered(call, type(call["attn_mask"]) is Deferred)
-    op, programs = call.op, dict[tuple[Any, ...], Program]()
+    op, has_dropout, programs = call.op, bool(call["dropout_p"]), dict[tuple[Any, ...], Program]()
 
     def by_kernel(*args: Any, **kwargs: Any) -> Any:
         deferred = len(args) > 3 and args[3] is not None and is_or_was_deferred(args[3])
         key = kernel_settings(), attention_settings(), deferred, *[x is not None and x.requires_grad for x in args[:4]]
+        if has_dropout:
+            key += (_must_draw_by_index(Call(op, args, kwargs)),)
         if key not in programs:
             programs[key] = _lowered(Call(op, args, kwargs), deferred)
         return programs[key](*args, **kwargs)
@@ -58,7 +63,7 @@ def attention(call: Call) -> Program:
 
 
 def _lowered(call: Call, deferred: bool) -> Program:
-    op, (shape, stride, dtype) = call.op, _one_process_result(call)
+    op, (shape, stride, dtype) = call.op, one_process_result(call)
     q, k, v, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
     if not guard_or_false(k.shape[-2] == v.shape[-2]):
         call.validate()  # a fused kernel may not raise
@@ -81,14 +86,17 @@ def _lowered(call: Call, deferred: bool) -> Program:
     stays = strategy.rows.mesh is call.mesh and strategy.rows.matches(result.value)
     rows, conform = (result.value, result.spec.conform) if stays else (strategy.rows, Tensor.contiguous)
     causal, dropout = call["is_causal"], call["dropout_p"]
+    fused_dropout = bool(dropout) and _is_dropout_fused(q)
+    # Torch's kernel needs the generator seeded for this rank, which a graph can do only inside the op for blocks.
+    torch_may_draw = fused_dropout and fuses_dropout(q) and not call.traced and not _must_draw_by_index(call)
     in_blocks = (
         _is_shared_out(strategy.keys, ndim - 2)
-        or dropout
+        or (dropout and not torch_may_draw)
         or (causal and _is_shared_out(strategy.rows, ndim - 2))
         or (is_padding and strategy.exchange and guard_or_false(scores[-1] >= LONG))
         or (deferred and is_matrix and guard_or_false(scores[-1] >= LONG))
     )
-    options = {name: call[name] for name in ("is_causal", "scale", "enable_gqa")}
+    options = {name: call[name] for name in ("dropout_p", "is_causal", "scale", "enable_gqa")}
     by_torch = _by_torch(options, placing.layouts, strategy.rows, ndim, placing.group)
 
     pattern: Pattern = Unmasked()
@@ -115,9 +123,13 @@ def _lowered(call: Call, deferred: bool) -> Program:
                 room = None if traced else KEPT_TILES * pieces[0].nbytes
                 tiled, extras, more = _by_tiles(pattern, tensors[3], lambda x: with_dims(take_mask(x), ndim), room)
                 how = how._replace(pattern=tiled)
-            noise, fused = _noise(Call(op, args, kwargs), scores, strategy) if dropout else ([], False)
-            how, inputs = how._replace(fused_dropout=fused), [*pieces[:3], *extras, *noise]
+            noise = _noise(Call(op, args, kwargs), scores, strategy, fused_dropout) if dropout else []
+            how, inputs = how._replace(fused_dropout=len(noise) == 2), [*pieces[:3], *extras, *noise]
             (local,) = attend_in_blocks(scores, strategy.rows, strategy.keys, how, inputs, [*numbers, *more], conform)
+        elif dropout:
+            seed, _ = _noise(Call(op, args, kwargs), scores, strategy, True)
+            with seeded(seed, [place_of(strategy.rows, d, n) for d, n in enumerate(scores[:-1])], pieces[0].device):
+                local = by_torch(pieces)
         else:
             local = by_torch(pieces)
         return from_local(local, rows, rows, result.spec, result.plain)
@@ -175,7 +187,7 @@ def _like_the_query(call: Call, shape: Shape, home: Layout) -> Layout:
     return adopting(lying, home.splits) if equal(call.x.shape, shape) else home
 
 
-def _one_process_result(call: Call) -> tuple[Shape, Shape, torch.dtype]:
+def one_process_result(call: Call) -> tuple[Shape, Shape, torch.dtype]:
     """Its shape, strides and dtype. Fused kernels have strides of their own, which the meta device would not tell."""
 
     def fake(operand: Operand) -> Tensor:
@@ -199,13 +211,22 @@ def _with_like_keys_and_values(call: Call, batch: Shape) -> Any:
     return changed(call, key=spread(call["key"]), value=spread(call["value"]))
 
 
-def _noise(call: Call, shape: Shape, strategy: Strategy) -> tuple[Sequence[Tensor], bool]:
-    """A random key, or inside `exact_random` which of this rank's weights are kept. And whether dropout is fused."""
+def _is_dropout_fused(q: Tensor) -> bool:
+    asked = attention_settings().fused_dropout
+    return fuses_dropout(q) if asked is None else asked
+
+
+def _must_draw_by_index(call: Call) -> bool:
+    """Inside `exact_random`, and while a CUDA graph is captured, no seed on the host can decide the draws."""
+    return is_exact(call) or is_capturing(call.x.device)
+
+
+def _noise(call: Call, shape: Shape, strategy: Strategy, fused: bool) -> Sequence[Tensor]:
+    """A random key, after a seed if dropout is `fused`. Inside `exact_random`, the weights that this rank keeps."""
     if not is_exact(call):
-        fused = attention_settings().fused_dropout
-        return [key_for(call, torch.device("cpu") if fused else None)], fused
+        return [seed_for(call), key_for(call)] if fused else [key_for(call)]
     ones = torch.ones(shape, dtype=torch.promote_types(call.x.dtype, torch.float32), device=call.x.device)
-    return [piece(F.dropout(ones, call["dropout_p"]) != 0, strategy.rows).clone()], False
+    return [piece(F.dropout(ones, call["dropout_p"]) != 0, strategy.rows).clone()]
 
 
 def _by_torch(

@@ -13,7 +13,7 @@ from shardwise._comm.ring import Place, indices_of, length_of, within
 from shardwise._compat.higher_order import as_top_level_code
 from shardwise._compat.kernels import Kernel, Options, for_each_head, fused_kernel
 from shardwise._ops.attention.cover import ALL, Tile
-from shardwise._ops.attention.dropout import Dropout
+from shardwise._ops.attention.dropout import Dropout, seeded
 from shardwise._ops.attention.masks import NEGLIGIBLE, Masking
 from shardwise._ops.pieces import accumulator
 from shardwise._sharding import Shape
@@ -280,7 +280,9 @@ class Scores:
 
     def _seeding(self, tile: Tile, place: Place) -> AbstractContextManager[None]:
         dropout = self.setup.dropout
-        return dropout.seeding(self._places(tile, place), self.q.device) if dropout else nullcontext()
+        if dropout is None or dropout.seed is None:
+            return nullcontext()
+        return seeded(dropout.seed, self._places(tile, place), self.q.device)
 
     def _options(self, tile: Tile, q: Tensor, bias: Tensor | None) -> Options:
         if bias is not None:

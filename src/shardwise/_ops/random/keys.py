@@ -1,5 +1,6 @@
 """Where a draw gets its randomness: one key from torch's generator, or under `exact_random` torch's own numbers."""
 
+import hashlib
 import sys
 from collections import deque
 from contextlib import ContextDecorator
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.collective_op import CollectiveOp, record
+from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.refusal import refusal
 from shardwise._comm.transfer import Transfer, finished
+from shardwise._compat.dispatcher import without_modes
 from shardwise._compat.nodes import next_node_number, running_node_number
 from shardwise._errors import ShardError
 from shardwise._lowering.call import Call
@@ -50,9 +53,16 @@ def is_exact(call: Call) -> bool:
     return bool(exact_random._depth) if node is None else any(node in span for span in exact_random._spans)
 
 
-def key_for(call: Call, device: torch.device | None = None) -> Tensor:
+def default_generator(device: torch.device) -> torch.Generator:
+    """The generator that draws on `device` use unless they are given one."""
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index]  # type: ignore[no-any-return]
+
+
+def key_for(call: Call) -> Tensor:
     """The key of a new draw, by default from the generator of the call's device. A graph takes it when it runs."""
-    device, generator = device or call.x.device, call.get("generator")
+    device, generator = call.x.device, call.get("generator")
     if not call.traced:
         return bits.new_key(device, generator)
     if generator is not None:
@@ -61,6 +71,31 @@ def key_for(call: Call, device: torch.device | None = None) -> Tensor:
     return record(
         "random key", CollectiveOp(_key_at_run_time), like, [], [bits.KEY_SIZE], stand_in=lambda message: None
     )
+
+
+def seed_for(call: Call) -> Tensor:
+    """A number on the host that stands for the state of the device's generator. It takes no wait for the device.
+
+    It draws nothing, so `key_for` must follow. A graph takes it when it runs.
+    """
+    if not call.traced:
+        return _seed_of(call.x.device)
+    like = torch.empty(0, dtype=torch.int64, device=call.x.device)
+    return record("random seed", CollectiveOp(_seed_at_run_time, True), like, [], [1], stand_in=lambda message: None)
+
+
+def _seed_of(device: torch.device) -> Tensor:
+    """While a CUDA graph is captured, the generator has no state that would hold for a replay."""
+    seed = 0
+    if not is_capturing(device):
+        with without_modes():
+            state = default_generator(device).get_state().numpy()
+        seed = int.from_bytes(hashlib.blake2b(state.data, digest_size=7).digest(), "little")
+    return torch.full((1,), seed, dtype=torch.int64, device="cpu")
+
+
+def _seed_at_run_time(like: Tensor, numbers: list[int]) -> Transfer:
+    return finished(_seed_of(like.device))
 
 
 def _key_at_run_time(like: Tensor, numbers: list[int]) -> Transfer:

@@ -17,6 +17,7 @@ from shardwise._lowering.registry import Dims, decomposition, lowering
 from shardwise._ops.forms import along, dims_named, independent_except, on_cpu, rule
 from shardwise._ops.pieces import joined, own_piece
 from shardwise._ops.spatial.windows import Windows, splits_of
+from shardwise._ops.views.appending import appended
 from shardwise._sharding import Layout, Split
 from shardwise._sharding.arranging import axes_on, in_ranges, one_range_each, with_split
 from shardwise._sharding.cuts import chunks, padded, summed
@@ -24,6 +25,7 @@ from shardwise._sharding.guessing import is_large
 from shardwise._sharding.halo import HaloSpec
 from shardwise._sharding.sizes import cuts_of, dense_strides, equal, guard_or_false, sym_max
 from shardwise._tensor.local import from_local, redistributed
+from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import order_of
 
 EDGE_PADS = " ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))
@@ -80,8 +82,14 @@ rule(EDGE_PADS, _except_margins, channels_last=lambda call: on_cpu(call) and len
 rule("repeat", repeated, takes_empty=True)
 
 
-@decomposition("cat", "first", when=lambda tensors, *_: any(x.ndim == 1 for x in tensors))
-def without_placeholders(call: Call) -> Any:
+@decomposition("cat", "first", when=lambda tensors, *_: SCOPE.is_decoding or any(x.ndim == 1 for x in tensors))
+def cat_without_a_program(call: Call) -> Any:
+    tensors = call["tensors"]
+    found = appended(tensors[0], tensors[1], call["dim"]) if SCOPE.is_decoding and len(tensors) == 2 else None
+    return _without_placeholders(call) if found is None else found
+
+
+def _without_placeholders(call: Call) -> Any:
     """`cat` ignores tensors of shape (0,), whatever the shape of the others."""
     kept = [x for x in call["tensors"] if not is_placeholder(x.shape)]
     if len(kept) in (0, len(call["tensors"])) or kept[0].ndim == 1:

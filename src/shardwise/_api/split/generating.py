@@ -1,0 +1,110 @@
+"""Generating text. The prompt and the KV cache are split, and all else is plain, since it is small.
+
+A *decoding step* is a call of the model on a few new tokens. Splitting those would leave the work to one rank, and
+cost several collectives in each layer. So every rank runs the step on plain tensors, and only attention communicates.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._api.dims import Dim
+from shardwise._api.nests import leaves_of, mapped
+from shardwise._comm.collective_op import graph_call
+from shardwise._comm.objects import from_all
+from shardwise._ops.random.keys import default_generator, exact_random
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import redistributed, whole
+from shardwise._tensor.scope import SCOPE
+
+STEP_TOKENS = 32
+"""After the prompt, a call on up to so many tokens is a decoding step. Assisted decoding checks several at once."""
+
+_TOKEN_DTYPES = torch.int64, torch.int32, torch.bool
+
+
+@dataclass
+class Generation:
+    """A call of Transformers' `generate`. Its own code has plain tokens, which are split as they enter the model."""
+
+    prompt: ShardTensor
+    has_begun: bool = False
+    """Whether the model has been called."""
+
+    def is_step(self, tokens: Tensor) -> bool:
+        return self.has_begun and tokens.shape[-1] <= STEP_TOKENS
+
+    def with_cuts_of_prompt(self, tokens: Tensor) -> Tensor:
+        """`tokens` split as the caller's prompt was, if they are as long. Otherwise they are returned as they are."""
+        like = self.prompt._spec.layout.reduced
+        fits = tokens.ndim == self.prompt.ndim and all(tokens.shape[d] == self.prompt.shape[d] for d in like.split_dims)
+        return redistributed(tokens, like) if fits else tokens
+
+
+def are_tokens(x: Any) -> bool:
+    """Whether `x` may be token ids, or their positions or padding mask."""
+    return isinstance(x, Tensor) and x.dtype in _TOKEN_DTYPES and 1 <= x.ndim <= 2
+
+
+def is_one_token(first: Any, dim: Dim, arguments: Any) -> bool:
+    """Whether a call outside `generate` is a decoding step. Its `first` tensor is to be split along `dim`."""
+    dims = dim if isinstance(dim, tuple) else (dim,)
+    if torch.is_grad_enabled() or not (are_tokens(first) and first.ndim == 2 and (1 in dims or -1 in dims)):
+        return False
+    return first.shape[1] == 1 and all(are_tokens(x) or isinstance(x, ShardTensor) for x in leaves_of(arguments))
+
+
+@graph_call
+def with_whole_tokens(x: Tensor) -> Tensor:
+    return whole(x) if are_tokens(x) else x
+
+
+def generated(generate: Callable[..., Any], prompt: ShardTensor | None, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run `generate`, and give its tokens whole to the tokenizer. With a `prompt`, it runs as a `Generation`."""
+    with exact_random():  # tokens are few, so they are drawn as in one process
+        if prompt is None:
+            result = generate(*args, **kwargs)
+        else:
+            args, kwargs = mapped(lambda x, _: with_whole_tokens(x), (args, kwargs), None, ShardTensor)
+            with _drawing_alike(prompt), running(Generation(prompt), False):
+                result = generate(*args, **kwargs)
+    return mapped(lambda x, _: x if x.is_floating_point() else whole(x), result, None, ShardTensor)
+
+
+def with_whole_logits(result: Any) -> Any:
+    """The last rank has the logits of the prompt's last token, from which all ranks are to choose the next."""
+    logits = getattr(result, "logits", None)
+    if type(logits) is ShardTensor and logits.ndim == 3 and logits.shape[1] <= STEP_TOKENS:
+        result.logits = whole(logits)
+    return result
+
+
+@contextmanager
+def running(generation: Generation | None, is_step: bool) -> Iterator[None]:
+    """The context of `generate`'s own code, or without a `generation` that of one call of the model."""
+    before = SCOPE.generation, SCOPE.is_decoding
+    SCOPE.generation, SCOPE.is_decoding = generation, is_step
+    try:
+        yield
+    finally:
+        SCOPE.generation, SCOPE.is_decoding = before
+
+
+@contextmanager
+def _drawing_alike(prompt: ShardTensor) -> Iterator[None]:
+    """Every rank samples for itself. One that was seeded differently draws as the first rank does for so long."""
+    mesh, generator = prompt._spec.layout.mesh, default_generator(prompt.device)
+    own = generator.get_state()
+    first = from_all(mesh, None if mesh.index(mesh.axes) else own)[0]
+    differs = first is not None and not torch.equal(first, own)  # a fake process group brings nothing
+    if differs:
+        generator.set_state(first)
+    try:
+        yield
+    finally:
+        if differs:
+            generator.set_state(own)
