@@ -62,8 +62,8 @@ TUNED = {
     "diffusers UNet": MODELS["diffusers UNet"]._replace(size=384, tiny_size=32),
     "diffusers autoencoder": Model("diffusers", _autoencoder, image, 2, reconstruction, 384, 32),
     "MONAI SegResNet": Model("monai", _segresnet, _volume, 2, mean_square, 96, 48),
-    "Llama, 4 layers": MODELS["Llama, 4 layers"]._replace(size=8192, tiny_size=64),
-    "Wan video autoencoder": Model("diffusers", _wan, _video, 3, reconstruction, 192, 32),
+    "Llama, 4 layers": MODELS["Llama, 4 layers"]._replace(size=6144, tiny_size=64),
+    "Wan video autoencoder": Model("diffusers", _wan, _video, 3, reconstruction, 160, 32),
 }
 
 HELD_OUT = {

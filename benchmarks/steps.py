@@ -27,7 +27,7 @@ from .stock_models import Model, chosen
 
 TARGET = 1.12
 MODELS = TUNED | HELD_OUT
-ROUNDS, SECONDS = 15, 18.0
+ROUNDS, SECONDS = 15, 14.0
 """Each figure has this many rounds, or as many as fit into this time."""
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
