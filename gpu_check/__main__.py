@@ -1,4 +1,4 @@
-"""Check shardwise on this machine's GPUs against one process, time its hot layers, and write one report.
+"""Check shardwise on this machine's GPUs against one process, time whole models and hot layers, and write one report.
 
 Without a GPU the same list runs on the CPU. The exit status is 1 if anything failed, or has not run in time.
 """
@@ -17,19 +17,20 @@ from pathlib import Path
 import torch
 
 from gpu_check.job import JOBS
+from gpu_check.large_models import LARGE_MODELS
 from gpu_check.layers import COMPILED
 from gpu_check.report import Report, machine
-from gpu_check.runner import CHECKS, FIRST, Ranks, Result, run_checks, run_job, run_timings, sets_of_ranks
+from gpu_check.runner import CHECKS, FIRST, Ranks, Result, run_checks, run_job, run_timings, sets_of_ranks, timings_of
 from gpu_check.timing import HOT_LAYERS
 
-TIMINGS_SHARE = 0.15
+TIMINGS_SHARE = 0.3
 """Of the time allowed, so much is kept for the timings."""
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m gpu_check", description=__doc__)
     add = parser.add_argument
-    add("patterns", nargs="*", default=["*"], help="shell patterns for the checks' and layers' names, such as '*norm*'")
+    add("patterns", nargs="*", default=["*"], help="shell patterns for the names, such as '*norm*' or 'step of*'")
     add("--report", type=Path, default=Path("gpu-check.md"), help="the file to write (default gpu-check.md)")
     add(
         "--minutes",
@@ -38,7 +39,7 @@ def parse() -> argparse.Namespace:
         help="what has not ended by then fails (default 8.5, or 30 without a GPU)",
     )
     options = parser.parse_args()
-    known = [*CHECKS, *JOBS, *HOT_LAYERS]
+    known = [*CHECKS, *JOBS, *LARGE_MODELS, *HOT_LAYERS]
     options.names = {name for name in known if any(fnmatchcase(name, pattern) for pattern in options.patterns)}
     if not options.names:
         parser.error(f"nothing matches {options.patterns}. The names are: {'; '.join(dict.fromkeys(known))}")
@@ -50,7 +51,7 @@ def parse() -> argparse.Namespace:
 def main() -> int:
     options, began = parse(), time.monotonic()
     checks, jobs = ([name for name in known if name in options.names] for known in (CHECKS, JOBS))
-    report, writing = Report(sets_of_ranks(), checks, jobs), threading.Lock()
+    report, writing = Report(sets_of_ranks(), checks, jobs, timings_of(options.names)), threading.Lock()
 
     def write() -> None:
         with writing:  # by way of another file, so that a kill leaves a whole report
@@ -60,12 +61,12 @@ def main() -> int:
 
     print(machine(), flush=True)
     write()
-    _fill(report, options.names, 60 * options.minutes, write)
+    _fill(report, 60 * options.minutes, write)
     print(f"{machine()}\nWrote {options.report} after {time.monotonic() - began:.0f} s.\n{report.summary()}")
     return int(any(result.verdict in ("FAILED", "not run") for result in report.results.values()))
 
 
-def _fill(report: Report, wanted: set[str], seconds: float, write: Callable[[], None]) -> None:
+def _fill(report: Report, seconds: float, write: Callable[[], None]) -> None:
     began = time.monotonic()
     checks_end = began + seconds * (1 - TIMINGS_SHARE)
 
@@ -103,12 +104,9 @@ def _fill(report: Report, wanted: set[str], seconds: float, write: Callable[[], 
     for task in tasks:
         task.result()
 
-    timed = [name for name in HOT_LAYERS if name in wanted]  # last, on a quiet device
-    for name, precision, costs in run_timings(timed, report.sets[0].device_type, began + seconds):
-        if isinstance(costs, Result):
-            report.others[f"timing {name}, {precision}"] = tell(f"timing {name}", costs)
-        else:
-            report.costs[name, precision] = costs
+    # These come last, on a quiet device.
+    for key, found in run_timings(report.timings, report.sets[0].device_type, began + seconds):
+        report.add_timing(key, tell(f"timing {', '.join(key)}", found) if isinstance(found, Result) else found)
         write()
 
 

@@ -57,16 +57,21 @@ def captured_step(mesh: DeviceMesh, precision: str, compiled: bool) -> torch.cud
     """Returns the graph. Gloo's waits block the host, so there the step is only called, and must plan nothing."""
     torch.manual_seed(0)
     plain = _Model().to(mesh.device_type)
-    model, (first, second) = copy.deepcopy(plain), torch.randn(2, 2, 4, 64).to(mesh.device_type)
-    x = split(first, mesh, 2, "filled")
+    model, (first, second) = (
+        shardwise.split(copy.deepcopy(plain), 2, mesh),
+        torch.randn(2, 2, 4, 64).to(mesh.device_type),
+    )
+    x = split(first, mesh, 2, "filled") if compiled else first  # the ranks compare samples of a plain input
     if compiled:
         torch.compiler.reset()
         model.compile(fullgraph=True, dynamic=False)
 
-    def step(model: nn.Module = model, x: Tensor = x) -> list[Tensor]:
+    def step(model: nn.Module = model, x: Tensor = x) -> list[Tensor | None]:
         with autocast(mesh, precision):
             loss = model(x)
-        return [shardwise.full(loss.detach()), *torch.autograd.grad(loss, list(model.parameters()))]
+        model.zero_grad()
+        loss.backward()
+        return [shardwise.full(loss.detach()), *(weight.grad for weight in model.parameters())]
 
     device = torch.get_device_module(mesh.device_type)
     with device.stream(stream := device.Stream()):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.util import find_spec
 from itertools import product
 from typing import NamedTuple
@@ -15,9 +15,10 @@ from unittest import SkipTest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from gpu_check import timing
+from gpu_check import steps, timing
 from gpu_check.compare import PRECISIONS
 from gpu_check.job import BACKEND, JOBS
+from gpu_check.large_models import LARGE_MODELS
 from gpu_check.layers import COMPILED, LAYERS
 from gpu_check.parallel import PARALLEL
 from gpu_check.split_models import SPLIT_MODELS
@@ -70,6 +71,7 @@ class Result(NamedTuple):
 
 
 TOO_LATE = Result("not run")
+Measured = steps.StepCost | tuple[timing.Cost, timing.Cost]
 
 
 def sets_of_ranks() -> list[Ranks]:
@@ -133,14 +135,29 @@ def run_job(name: str, deadline: float) -> Result:
     return Result("ok", next(line for line in output.splitlines() if line.startswith(BACKEND)))
 
 
+def timings_of(wanted: Collection[str]) -> list[tuple[str, str]]:
+    """Each name with its mode or precision. A failed capture costs a new process, so the eager steps come first."""
+    models = [(name, mode) for mode in steps.MODES for name in LARGE_MODELS]
+    return [key for key in (*models, *product(timing.HOT_LAYERS, PRECISIONS)) if key[0] in wanted]
+
+
 def run_timings(
-    names: Sequence[str], device_type: str, deadline: float
-) -> Iterator[tuple[str, str, Sequence[timing.Cost] | Result]]:
+    timings: Sequence[tuple[str, str]], device_type: str, deadline: float
+) -> Iterator[tuple[tuple[str, str], Measured | Result]]:
     with RankPool(1, device_type=device_type, dumps=pickle.dumps) as pool:
-        for name, precision in product(names, PRECISIONS):
-            seconds = min(CHECK_SECONDS, deadline - time.monotonic())
-            try:
-                costs = pool.run(timing.measure, name, precision, timeout=seconds)[0] if seconds > 0 else TOO_LATE
-            except RankError as error:
-                costs = Result("FAILED", str(error))
-            yield name, precision, costs
+        for name, variant in timings:
+            yield (name, variant), _run_timing(pool, name, variant, deadline)
+
+
+def _run_timing(pool: RankPool, name: str, variant: str, deadline: float) -> Measured | Result:
+    measure: Callable[[str, str], Measured] = steps.measure if name in LARGE_MODELS else timing.measure
+    library = LARGE_MODELS[name].model.library if name in LARGE_MODELS else "torch"
+    if not find_spec(library):
+        return Result("left out", f"{library} is not installed")
+    if variant == steps.GRAPH and pool.device_type != "cuda":
+        return Result("left out", "there is no GPU")
+    seconds = min(CHECK_SECONDS, deadline - time.monotonic())
+    try:
+        return pool.run(measure, name, variant, timeout=seconds)[0] if seconds > 0 else TOO_LATE
+    except RankError as error:
+        return Result("FAILED", str(error))

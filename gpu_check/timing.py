@@ -6,6 +6,7 @@ collectives out but count all that is done to pack, unpack and merge.
 
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Shard
-from torch.profiler import DeviceType, ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile
 
 import shardwise
 from gpu_check.compare import Function, autocast
@@ -51,7 +52,7 @@ HOT_LAYERS = {
 
 
 class Cost(NamedTuple):
-    """Of one forward and backward pass. On the CPU, the launches are aten calls that call no other."""
+    """Of one forward and backward pass."""
 
     device_ms: float
     launches: int
@@ -91,13 +92,40 @@ def _cost(model: nn.Module, inputs: Sequence[Tensor], mesh: DeviceMesh, precisio
         return seconds
 
     host = statistics.median([step() for _ in range(2 * STEPS)][STEPS // 2 :])
-    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU], acc_events=True) as profiler:
-        for _ in range(STEPS):
+    kernels = kernels_of(step, STEPS)
+    return Cost(kernels.total_ms if on_gpu else 1e3 * host, kernels.total_launches, 1e3 * host)
+
+
+class Kernels(NamedTuple):
+    """Those of one call, by the op that launched them. On the CPU, a launch is an aten call that calls no other."""
+
+    ms: dict[str, float]
+    launches: dict[str, float]
+
+    @property
+    def total_ms(self) -> float:
+        return sum(self.ms.values())
+
+    @property
+    def total_launches(self) -> int:
+        return round(sum(self.launches.values()))
+
+
+def kernels_of(step: Callable[[], object], calls: int) -> Kernels:
+    """Profile so many calls of `step`, and return their mean."""
+    on_gpu, found = rank_device() == "cuda", Kernels(defaultdict(float), defaultdict(float))
+    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu], acc_events=True) as profiler:
+        for _ in range(calls):
             step()
+        torch.get_device_module(rank_device()).synchronize()
     events: list[Any] = list(profiler.events())
-    if on_gpu:
-        kernels = [event for event in events if event.device_type == DeviceType.CUDA]
-    else:
-        kernels = [event for event in events if event.name.startswith("aten::") and not event.cpu_children]
-    busy = sum(event.time_range.elapsed_us() for event in kernels) / STEPS / 1e3
-    return Cost(busy if on_gpu else 1e3 * host, round(len(kernels) / STEPS), 1e3 * host)
+    for event in events:
+        if on_gpu:
+            microseconds, launches = sum(kernel.duration for kernel in event.kernels), len(event.kernels)
+        elif event.name.startswith("aten::"):
+            microseconds, launches = event.self_cpu_time_total, not event.cpu_children
+        else:
+            continue
+        found.ms[event.name] += microseconds / calls / 1e3
+        found.launches[event.name] += launches / calls
+    return found

@@ -1,22 +1,28 @@
 """`make gpu-check`: its whole list runs here too, so that it cannot rot, and its comparison notices faults."""
 
+import re
 import subprocess
 import sys
-from contextlib import nullcontext
+import time
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
+from torch.distributed.tensor import Shard
 
+import shardwise
 from gpu_check import __main__ as command
-from gpu_check import parallel
+from gpu_check import parallel, steps
 from gpu_check.compare import PRECISIONS, Function
 from gpu_check.job import JOBS
+from gpu_check.large_models import LARGE_MODELS
 from gpu_check.layers import LAYERS
 from gpu_check.parallel import PARALLEL
-from gpu_check.runner import CHECKS
+from gpu_check.report import LISTED_OPS, Report
+from gpu_check.runner import CHECKS, run_timings, timings_of
 from gpu_check.split_models import SPLIT_MODELS
 from gpu_check.training import TRAINING
 from shardwise import ShardTensor
@@ -81,13 +87,58 @@ def test_replicas_that_do_not_average_their_gradients_fail(mesh):
         CHECKS["DDP"](mesh, "bfloat16")
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "names", [["step of a UNet", "step of Llama"], pytest.param([*LARGE_MODELS], marks=pytest.mark.slow)]
+)
+def test_whole_models_are_timed_even_after_one_timing_has_failed(names):
+    report = Report([], [], [], [("GELU", "no dtype"), *timings_of(names)])
+    for key, found in run_timings(report.timings, "cpu", time.monotonic() + 900):
+        report.add_timing(key, found)
+    assert report.summary() == f"0 passed, 1 failed, {len(names)} left out, 0 not run"
+    for name in names:
+        kernels = report.steps[name, "eager"].kernels
+        assert kernels["split"].total_launches > kernels["plain"].total_launches > 0
+        assert re.search(rf"\| {name} \| eager \| [\d x]+ \| [\d.]+ \([\d.]+-[\d.]+\) \|", report.text(0))
+        assert report.text(0).count(f"| {name} | aten::") == LISTED_OPS
+
+
+@pytest.mark.mesh(1)
+@pytest.mark.cpu_only
+def test_each_step_is_captured_once_and_only_its_replays_are_timed(mesh):
+    backward, calls = torch.Tensor.backward, []
+
+    @contextmanager
+    def capturing(graph, stream):
+        calls.append("(")
+        yield
+        calls.append(")")
+
+    with (
+        patch.multiple(torch.cuda, graph=capturing, current_stream=Mock(), CUDAGraph=Mock()),
+        patch.object(torch.Tensor, "backward", lambda loss: (calls.append("step"), backward(loss))),
+    ):
+        torch.cuda.CUDAGraph().replay = lambda: calls.append("replay")
+        steps.measure("step of a UNet, channels-last", steps.GRAPH)
+    assert calls == ["step"] * 2 * steps.WARM_UP + ["(", "step", ")"] * 2 + ["replay"] * 6
+
+
+@pytest.mark.mesh(1)
+@pytest.mark.cpu_only
+def test_a_timed_rank_receives_no_unwritten_memory(mesh):
+    with steps._as_last_of_two() as fake:
+        for count in (8, 1 << 20):  # a large piece is sent point to point
+            rows = shardwise.shard(torch.full((2, count), 7), 0, fake)
+            assert shardwise.redistribute(rows, placements=[Shard(1)]).to_local().eq(7).all()
+
+
 def test_a_run_that_is_cut_short_fails_and_says_what_has_not_run(tmp_path):
-    arguments = ["gpu_check", "DDP", "*Lightning", "--minutes", "0", "--report", str(tmp_path / "report.md")]
+    arguments = ["gpu_check", "DDP", "*Lightning", "*UNet", "--minutes", "0", "--report", str(tmp_path / "report.md")]
     with patch.object(sys, "argv", arguments):
         assert command.main() == 1
     report = (tmp_path / "report.md").read_text()
     assert "0 passed, 0 failed" in report and "| DDP | not run / not run |" in report
-    assert "| torchrun, Lightning | not run |" in report
+    assert "| torchrun, Lightning | not run |" in report and "| timing step of a UNet, eager | not run |" in report
 
 
 @pytest.mark.cpu_only
