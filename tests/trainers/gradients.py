@@ -7,7 +7,7 @@ steps of 8 micro-batches and a short one of 3.
 import os
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import lightning
 import torch
@@ -16,6 +16,7 @@ from accelerate.state import AcceleratorState, GradientState
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.testing import assert_close
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
@@ -73,17 +74,36 @@ def in_one_process(bf16, divides_short_step):
     return weights_of(model)
 
 
+class Manual(Net):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.automatic_optimization = False
+
+    def training_step(self, x, batch_idx):
+        optimizer, is_last = self.optimizers(), ends_step(batch_idx)
+        with optimizer.toggle_model(sync_grad=is_last):
+            self.manual_backward(self(x)["loss"] / MICRO_BATCHES)
+        if is_last:
+            self.clip_gradients(optimizer, MAX_NORM)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def ends_step(index):
+    return (index + 1) % MICRO_BATCHES == 0 or index + 1 == LENGTH
+
+
 def with_lightning(model, bf16):
+    steps = {"accumulate_grad_batches": MICRO_BATCHES, "gradient_clip_val": MAX_NORM}
     trainer = lightning.Trainer(
         strategy=for_trainer.SplitStrategy(dim=1, ranks=RANKS, **DDP_OPTIONS),
         accelerator="cpu",
         devices=WORLD,
         precision="bf16-mixed" if bf16 else 32,
         max_epochs=1,
-        accumulate_grad_batches=MICRO_BATCHES,
-        gradient_clip_val=MAX_NORM,
         use_distributed_sampler=False,
         barebones=True,
+        **(steps if model.automatic_optimization else {}),
     )
     trainer.fit(model, DataLoader(SAMPLES[REPLICA::REPLICAS]))
 
@@ -96,11 +116,10 @@ def with_fabric(model, bf16):
     fabric.launch()
     keys = list(model.state_dict())
     model, optimizer = fabric.setup(model, model.configure_optimizers())
-    for count, x in enumerate(fabric.setup_dataloaders(DataLoader(SAMPLES)), 1):
-        goes_on = count % MICRO_BATCHES != 0 and count < LENGTH
-        with fabric.no_backward_sync(model, enabled=goes_on):
+    for index, x in enumerate(fabric.setup_dataloaders(DataLoader(SAMPLES))):
+        with fabric.no_backward_sync(model, enabled=not ends_step(index)):
             fabric.backward(model(x)["loss"] / MICRO_BATCHES)
-        if not goes_on:
+        if ends_step(index):
             fabric.clip_gradients(model, optimizer, max_norm=MAX_NORM)
             optimizer.step()
             optimizer.zero_grad()
@@ -114,7 +133,7 @@ def with_fabric(model, bf16):
         fabric.load(path, {"model": model})
 
 
-def with_accelerate(model, bf16):
+def accelerated(model, bf16):
     accelerator = SplitAccelerator(
         dim=1,
         ranks=RANKS,
@@ -126,6 +145,25 @@ def with_accelerate(model, bf16):
     prepared, optimizer, loader = accelerator.prepare(model, model.configure_optimizers(), DataLoader(SAMPLES))
     assert accelerator.unwrap_model(prepared) is model
     assert list(accelerator.get_state_dict(prepared)) == list(model.state_dict())
+    return accelerator, prepared, optimizer, loader
+
+
+def with_no_sync(model, bf16):
+    """The two ways to accumulate by hand under accelerate."""
+    accelerator, prepared, optimizer, loader = accelerated(model, bf16)
+    with accelerator.join_uneven_inputs([prepared]) if REPLICAS == 1 else nullcontext():
+        for index, x in enumerate(loader):
+            held_back = accelerator.no_sync(prepared) if index % 2 else prepared.no_sync()
+            with nullcontext() if ends_step(index) else held_back:
+                accelerator.backward(prepared(x)["loss"])
+            if ends_step(index):
+                accelerator.clip_grad_norm_(prepared.parameters(), MAX_NORM)
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+def with_accelerate(model, bf16):
+    accelerator, prepared, optimizer, loader = accelerated(model, bf16)
     for x in loader:
         with accelerator.accumulate(prepared):
             accelerator.backward(prepared(x)["loss"])
@@ -159,19 +197,21 @@ def with_transformers(model, bf16):
         trainer.train()
 
 
-class Allocations(Kernels):
-    """Follows the memory that ops return, also those that DDP's C++ code calls."""
+class Watcher(Kernels):
+    """Follows the memory that ops return, and counts all-reduces. It sees the ops of DDP's C++ code too."""
 
     def __init__(self):
         super().__init__()
-        self.sizes = {}
+        self.sizes, self.reduced = {}, 0
 
     def held_beside(self, *tensors):
         known = {StorageWeakRef(x.untyped_storage()) for x in tensors}
         return sum(size for storage, size in self.sizes.items() if not (storage.expired() or storage in known))
 
-    def __torch_dispatch__(self, *args, **kwargs):
-        result = super().__torch_dispatch__(*args, **kwargs)
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        if op is torch.ops.c10d.allreduce_.default:
+            self.reduced += sum(x.nbytes for x in args[0])
         if type(result) is torch.Tensor:
             self.sizes.setdefault(StorageWeakRef(result.untyped_storage()), result.untyped_storage().nbytes())
         return result
@@ -179,32 +219,32 @@ class Allocations(Kernels):
 
 @contextmanager
 def bytes_by_step(model):
-    """For each optimizer step, what this rank has sent, and what it holds beside the weights."""
+    """For each optimizer step, the bytes sent within the replica and by DDP, and those held beside the weights."""
     sent, held = [], []
 
     def note(optimizer, *_):
         if type(optimizer) is torch.optim.SGD:  # and not a trainer's wrapper
-            sent.append(seen.sent)
-            seen.sent = 0
-            held.append(allocations.held_beside(SAMPLES, *model.parameters()))
+            sent.append((seen.sent, watcher.reduced))
+            seen.sent = watcher.reduced = 0
+            held.append(watcher.held_beside(SAMPLES, *model.parameters()))
 
-    with traffic() as seen, Allocations() as allocations, register_optimizer_step_post_hook(note):
+    with traffic() as seen, Watcher() as watcher, register_optimizer_step_post_hook(note):
         yield sent, held
 
 
 def check(trainer, *options):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
-    bf16, model = "bf16" in options, Net(seed=int(os.environ["RANK"]))
+    bf16, model = "bf16" in options, (Manual if "manual" in options else Net)(seed=int(os.environ["RANK"]))
     start, wanted = weights_of(Net(0)), in_one_process(bf16, divides_short_step=trainer == "transformers")
     with bytes_by_step(model) as (sent, held):
         globals()[f"with_{trainer}"](model, bf16)
     error = (weights_of(model) - wanted).norm() / (wanted - start).norm()
-    copies, sends = max(held) / start.nbytes, [count / start.nbytes for count in sent[1:]]  # the first has `sync`'s
-    print(f"{trainer} {options}: error {error:.1e}, {copies:.2f} copies, sent {sends} times", flush=True)
+    copies, sends = max(held) / start.nbytes, torch.tensor(sent[1:]) / start.nbytes  # the first step has `sync`'s
+    print(f"{trainer} {options}: error {error:.1e}, {copies:.2f} copies, sent {sends.tolist()} times", flush=True)
     assert error < (2e-2 if bf16 else 1e-4)
     assert 0.9 < copies < 1.2
-    assert len(sends) == 2
+    assert_close(sends, torch.tensor([[1.0, REPLICAS > 1]] * 2), atol=0.01, rtol=0)
 
 
 if __name__ == "__main__":

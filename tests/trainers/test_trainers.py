@@ -76,9 +76,9 @@ def test_twenty_steps_match_one_process(tmp_path, script, names, resumed):
 @pytest.mark.parametrize(
     ("world", "jobs"),
     [
-        (2, "lightning fabric,bf16 accelerate transformers"),
-        slow(2, "lightning,bf16 fabric accelerate,bf16 transformers,bf16"),
-        slow(4, "lightning fabric accelerate transformers lightning,bf16 accelerate,bf16"),
+        (2, "lightning fabric,bf16 accelerate no_sync transformers"),
+        slow(2, "lightning,bf16 lightning,manual fabric accelerate,bf16 transformers,bf16"),
+        slow(4, "lightning lightning,manual fabric accelerate no_sync transformers lightning,bf16 accelerate,bf16"),
     ],
     ids=["one replica", "one replica-others", "two replicas"],
 )

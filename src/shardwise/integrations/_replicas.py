@@ -1,16 +1,18 @@
-"""What the trainers have in common: a mesh of replicas, and generators and workers that agree within a replica."""
+"""What the trainers have in common: a mesh of replicas, generators and workers that agree in each, and accumulation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import get_worker_info
 
 from shardwise._api.replicas import host_states, seed_from, seed_host, set_host_states
 from shardwise._api.start import default_mesh, init, sync_generators
+from shardwise._api.sync import no_sync
 from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.objects import from_all
 from shardwise._compat.distributed import root_of
@@ -61,6 +63,13 @@ class Replicas:
         before = loader.worker_init_fn
         if getattr(before, "func", None) is not _start_worker:
             loader.worker_init_fn = partial(_start_worker, before, self.number)
+
+
+@contextmanager
+def accumulating(model: nn.Module, between_replicas: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Send no gradients: neither within the replica nor, by a trainer's or DDP's own context, between replicas."""
+    with no_sync(model), between_replicas():
+        yield
 
 
 def _start_worker(before: Callable[[int], None] | None, replica: int, worker: int) -> None:

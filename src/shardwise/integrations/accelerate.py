@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -21,7 +22,7 @@ from shardwise._api.split.models import is_split, split
 from shardwise._errors import ShardError
 from shardwise._tensor.functions import full
 from shardwise.integrations._prepared import prepared_loader, short_step_of
-from shardwise.integrations._replicas import Ranks, Replicas
+from shardwise.integrations._replicas import Ranks, Replicas, accumulating
 
 __all__ = ["SplitAccelerator"]
 
@@ -110,6 +111,8 @@ class SplitAccelerator(Accelerator):
         prepared = super().prepare_model(model, device_placement, evaluation_mode or needs_no_ddp)
         if evaluation_mode and self._replicas.count > 1:  # or accelerate would not add DDP when training follows
             prepared._is_accelerate_prepared = False
+        else:  # `accumulate`, `no_sync` and Transformers' Trainer all call this method of the model
+            prepared.no_sync = partial(accumulating, model, getattr(prepared, "no_sync", nullcontext))
         return prepared
 
     def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from shardwise._api.dims import Dim
 from shardwise._api.loader.loader import DataLoader
 from shardwise._api.split.models import is_split, split
 from shardwise._tensor.functions import full
-from shardwise.integrations._replicas import Ranks
+from shardwise.integrations._replicas import Ranks, accumulating
 from shardwise.integrations._strategy import AmongReplicas
 from shardwise.integrations.torchmetrics import count_once
 
@@ -65,7 +65,7 @@ class _BackwardSyncControl:
     """Carries out `fabric.no_backward_sync`."""
 
     def no_backward_sync(self, module: Any, enabled: bool) -> AbstractContextManager[object]:
-        return module.no_sync() if enabled and not isinstance(module, _OnlyReplica) else nullcontext()
+        return accumulating(module, module.no_sync) if enabled else nullcontext()
 
 
 class _OnlyReplica(nn.Module):
@@ -77,6 +77,9 @@ class _OnlyReplica(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

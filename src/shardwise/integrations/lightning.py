@@ -1,6 +1,7 @@
 """Strategies for Lightning's Trainer."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
@@ -12,7 +13,7 @@ from shardwise._api.split.models import split
 from shardwise._api.sync import sync
 from shardwise._errors import ShardError
 from shardwise._tensor.functions import full
-from shardwise.integrations._replicas import Ranks
+from shardwise.integrations._replicas import Ranks, accumulating
 from shardwise.integrations._resuming import ResumeLoaders
 from shardwise.integrations._strategy import AmongReplicas
 from shardwise.integrations.torchmetrics import count_once
@@ -55,6 +56,9 @@ class _SplitSteps(AmongReplicas):
     def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         """Only this rank's piece goes to the device."""
         return super().batch_to_device(self._as_split(_unchanged)(batch), *args, **kwargs)  # type: ignore[misc]
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:
+        return accumulating(self.lightning_module, super().block_backward_sync)  # type: ignore[misc]
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._as_split(super().training_step)(*args, **kwargs)  # type: ignore[misc]
