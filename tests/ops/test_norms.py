@@ -1,6 +1,7 @@
 """Norms over split dims."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,7 +9,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import shardwise
+from shardwise._testing.counting import Kernels, among_fake_ranks
+from shardwise._testing.cuda_norms import norms_as_on_cuda
 from shardwise._testing.saved import saved_bytes
+from shardwise._testing.thresholds import thresholds
 from tests.compare import KINDS, check, split
 from tests.traffic import on_all_ranks, traffic
 
@@ -135,3 +139,180 @@ def test_a_weight_that_is_computed_from_the_input_has_a_differentiable_gradient(
 
     whole = torch.randn(3, 6, dtype=torch.float64, requires_grad=True)
     check(gradient, [whole], [split(whole, mesh, 1, "ragged")])
+
+
+DEVICES = {"cpu": nullcontext, "cuda": norms_as_on_cuda}
+PRECISIONS = [(torch.float32,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, torch.float32), (torch.float16,) * 2]
+"""The dtypes of the input and of the weights. The third pair is what autocast leaves."""
+
+
+def layers_for(shape):
+    """The first weight of each is zero, as in a residual block that starts as the identity."""
+    channels, ndim = shape[1], len(shape) - 2
+    batch, instance = (getattr(nn, f"{name}Norm{ndim}d") for name in ("Batch", "Instance"))
+    layers = [batch(channels), instance(channels, affine=True), nn.GroupNorm(2, channels), nn.LayerNorm(shape[2:])]
+    layers += [nn.GroupNorm(1, channels, affine=False), nn.RMSNorm(shape[2:], 1e-5)]
+    for parameter in (p for layer in layers for p in layer.parameters()):
+        nn.init.normal_(parameter).data.view(-1)[0] = 0
+    return layers
+
+
+def channels_last(x):
+    if x.ndim == 3:
+        return x.mT.contiguous().mT
+    return x.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
+
+
+def moved_channels(x):
+    """The same, but for the stride of a single sample, by which torch's kernels take it for contiguous."""
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def outcome(layer, x, upstream):
+    layer, x = copy.deepcopy(layer), x.detach().requires_grad_()
+    y = layer(x)
+    gradients = torch.autograd.grad(y, [x, *layer.parameters()], upstream)
+    return [shardwise.full(t).detach() for t in (y, *gradients, *layer.buffers())]
+
+
+def assert_within_roundings(layer, whole, upstream, mesh, kind, order, roundings):
+    """Each result is within so many roundings of the exact one, in the L2 norm."""
+    exact = outcome(copy.deepcopy(layer).double(), whole.double(), upstream.double())
+    found = outcome(layer, order(split(whole, mesh, 2, kind)), order(split(upstream, mesh, 2, kind)))
+    assert found[0].dtype is whole.dtype
+    for i, (got, want) in enumerate(zip(found, exact, strict=True)):
+        error = (got.double() - want).norm() / want.double().norm()
+        assert error <= roundings * torch.finfo(whole.dtype).eps / 2, (layer, whole.dtype, order, kind, i)
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("shape", "large"), [((2, 4, 40), True), ((1, 4, 9, 5), False), ((3, 4, 9, 5), True), ((2, 4, 7, 3, 2), False)]
+)
+def test_each_kernel_in_each_precision_and_memory_format(mesh, device, shape, large):
+    """The gradient has a mean and follows the input, so the terms of the input's gradient partly cancel."""
+    sizes = {"VECTORISED_FROM": 1, "BY_SAMPLE_FROM": 1, "GATHERING_RANKS": 2} if large else {"VECTORISED_FROM": 999}
+    x = torch.randn(shape) + torch.randn(*shape[:2], *[1] * (len(shape) - 2))
+    upstream = torch.randn(shape) + x / 2 + 0.5
+    with DEVICES[device](), thresholds(**sizes), shardwise.no_gather():
+        for dtype, of_weights in PRECISIONS:
+            for order, kind in ((torch.clone, "chunk"), (channels_last, "chunk"), (moved_channels, "empty")):
+                for layer in layers_for(shape)[: 6 if dtype is of_weights else 5]:
+                    args = layer.to(of_weights), x.to(dtype), upstream.to(dtype), mesh, kind, order
+                    assert_within_roundings(*args, roundings=12 if dtype is torch.float32 else 2.5)
+
+
+@pytest.mark.mesh(3, (2, 2))
+@pytest.mark.parametrize("name", NORMS)
+def test_the_kernels_of_cuda_beside_splits_of_other_dims(mesh, name):
+    for dtype, tolerance in ((torch.float32, 1e-4), (torch.float64, 1e-10)):
+        whole = torch.randn(SHAPE, dtype=dtype, requires_grad=True)
+        for dims in ((0, 2), (1, 3), (2, 3)):
+            part = split(whole, mesh, dims[: mesh.ndim], "chunk")
+            with norms_as_on_cuda():
+                check(with_buffers, [whole], [part], built(name, dtype), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_large_mean_and_a_small_variance_cost_only_the_inputs_own_digits(mesh, device):
+    shape = 2, 4, 25, 16
+    x, upstream = torch.randn(shape) / 10 + 100, torch.randn(shape)
+    with DEVICES[device]():
+        for layer in layers_for(shape):
+            for order, kind in ((torch.clone, "chunk"), (channels_last, "ragged"), (torch.clone, "empty")):
+                assert_within_roundings(layer, x, upstream, mesh, kind, order, roundings=10 * 1000)
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("device", DEVICES)
+def test_float16_with_a_small_factor_and_a_scaled_loss(mesh, device):
+    """The weight over the standard deviation is far below float16's range, and the gradient is not."""
+    x, upstream = ((torch.randn(SHAPE) * 3000).half() for _ in range(2))
+    for layer in layers_for(SHAPE)[1:3]:
+        nn.init.constant_(layer.weight, 1e-3)
+        with DEVICES[device]():
+            assert_within_roundings(layer, x, upstream, mesh, "chunk", torch.clone, roundings=2.5)
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_piece_without_variance_and_no_eps(mesh, device):
+    whole = torch.tensor([[[1.0, 1.0, 2.0, 4.0]] * 2], requires_grad=True)
+    with DEVICES[device]():
+        check(with_buffers, [whole], [split(whole, mesh, 2, "chunk")], nn.GroupNorm(1, 2, eps=0))
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("name", ["batch", "group", "instance"])
+@pytest.mark.parametrize("of_input", [True, False])
+def test_the_weights_gradients_come_with_the_norms_own_sum(mesh, name, of_input):
+    norm, whole = shardwise.sync(built(name)), torch.randn(SHAPE, requires_grad=of_input)
+    y = norm(split(whole, mesh, 2))
+    with traffic() as seen:
+        y.backward(y.detach())
+    assert seen.count == 1
+    check(with_buffers, [whole], [split(whole, mesh, 2)], norm, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.mesh(3, (2, 2))
+@pytest.mark.parametrize("name", ["batch", "group", "layer", "rms"])
+def test_derivatives_of_the_weights_gradients_and_third_derivatives(mesh, name):
+    """Torch's own batch norm and layer norm stop at the second."""
+
+    def slopes(norm, x):
+        found = [norm(x)]
+        for _ in range(1 if name in ("batch", "layer") else 2):
+            loss = sum(t.sin().sum() for t in found) / 10
+            found = torch.autograd.grad(loss, [x, *norm.parameters()], create_graph=True)
+        return found
+
+    whole = torch.randn(SHAPE, dtype=torch.float64, requires_grad=True)
+    for dims, kind in (((2, 0), "empty"), ((3, 1), "ragged")):
+        parts = [split(whole, mesh, dims[: mesh.ndim], kind)]
+        check(slopes, [whole], parts, shardwise.sync(built(name, torch.float64)))
+
+
+class Largest(Kernels):
+    """Notes the bytes of the largest result."""
+
+    most = 0
+
+    def __torch_dispatch__(self, *args, **kwargs):
+        result = super().__torch_dispatch__(*args, **kwargs)
+        found = result if isinstance(result, tuple) else [result]
+        self.most = max([self.most, *(t.nbytes for t in found if type(t) is torch.Tensor and not t.is_meta)])
+        return result
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("order", [torch.clone, channels_last])
+@pytest.mark.parametrize(("dtype", "of_weights"), PRECISIONS)
+def test_passes_over_the_piece_and_no_wider_temporary(device, order, dtype, of_weights):
+    """Torch's own kernels make 8 passes, since they too read their operands for the sums and again after them."""
+    shape = 2 if device == "cpu" else 1, 8, 256, 64
+    on_cpu = {torch.float32: 11 if order is torch.clone else 10, torch.bfloat16: 10, torch.float16: 12}
+    with among_fake_ranks(1, 2) as mesh, DEVICES[device]():
+        x = order(shardwise.shard(torch.randn(shape).to(dtype), 2, mesh)).detach().requires_grad_()
+        for layer in layers_for(shape)[:3]:
+            upstream, size = layer.to(of_weights)(x).detach(), x.to_local().nbytes
+            with Largest() as kernels:
+                torch.autograd.grad(layer(x), [x, *layer.parameters()], upstream)
+            copies = 4 * (upstream.is_contiguous() != x.is_contiguous())  # instance norm's result is contiguous
+            assert kernels.most == size
+            assert round(kernels.bytes / size) == (on_cpu[dtype] if device == "cpu" else 8) + copies, layer
+
+
+@pytest.mark.parametrize(("name", "counts"), [("batch", (4, 4)), ("group", (5, 8))])
+def test_the_number_of_kernels_on_cuda(name, counts):
+    """Forward and backward, without the counter of batches, and without the addition that ends a sum on the CPU."""
+    norm = built(name)
+    with among_fake_ranks(1, 2) as mesh, norms_as_on_cuda():
+        x = shardwise.shard(torch.randn(1, *SHAPE[1:]), 2, mesh).clone().requires_grad_()
+        upstream = norm(x).detach()
+        with Kernels() as forward:
+            y = norm(x)
+        with Kernels() as backward:
+            torch.autograd.grad(y, [x, *norm.parameters()], upstream)
+    assert tuple(kernels.count - kernels.names["add_"] for kernels in (forward, backward)) == counts

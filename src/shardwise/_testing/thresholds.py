@@ -13,7 +13,7 @@ from shardwise._comm import reduce, reshard
 from shardwise._lowering.deferred import nodes, strips
 from shardwise._lowering.dispatch import intercept_ops
 from shardwise._ops.attention import balance, blocks, cover, merging, sdpa, strategy, team, tiles
-from shardwise._ops.norm import moments
+from shardwise._ops.norm import cuda, kernels
 from shardwise._ops.random import bits
 from shardwise._ops.spatial import convolution
 from shardwise._ops.views import appending
@@ -27,7 +27,8 @@ _NAMES = {
     reduce: "STACKED_BYTES PAIRED_BYTES",
     buckets: "BUCKET_BYTES",
     convolution: "COPY_BYTES",
-    moments: "VECTORISED_FROM",
+    kernels: "VECTORISED_FROM BY_SAMPLE_FROM",
+    cuda: "GATHERING_RANKS",
     bits: "CPU_BLOCK DEVICE_BLOCK",
     strategy: "SHORT",
     sdpa: "SHORT LONG",
@@ -83,7 +84,8 @@ def as_at_real_sizes(positions: int) -> dict[str, int]:
     """
     large = max(4 * positions + 1, 64)
     values = dict.fromkeys(["LARGE", "COPIED_BYTES", "RUN_BYTES", "BUCKET_BYTES", "CPU_BLOCK", "DEVICE_BLOCK"], large)
-    values |= dict.fromkeys(["PACKED_BYTES", "STACKED_BYTES", "PAIRED_BYTES", "VECTORISED_FROM"], large // 8)
+    values |= dict.fromkeys(["PACKED_BYTES", "STACKED_BYTES", "PAIRED_BYTES"], large // 8)
+    values |= {"VECTORISED_FROM": 2, "BY_SAMPLE_FROM": large // 8}
     values |= LONG_SEQUENCES | {"COPY_BYTES": 0, "DEVICE_RUNS": 1}
     # A few tiles, as in a real call, and not thousands of small ones.
     tile_sizes = ["CPU_CALL", "DEVICE_CALL", "CPU_TILE", "DEVICE_TILE", "CPU_STRIP", "DEVICE_STRIP"]

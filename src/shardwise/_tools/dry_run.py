@@ -41,11 +41,17 @@ def _grouped_product(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, o
     return a.new_empty(*groups, a.shape[-2], b.shape[-1], dtype=out_dtype or a.dtype)
 
 
+def _statistics(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32)) for _ in range(2))
+
+
 META_KERNELS: dict[Op, Any] = {
     torch.ops.aten._grouped_mm.default: _grouped_product,
-    torch.ops.aten.batch_norm_update_stats.default: lambda x, *_: tuple(
-        x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32)) for _ in range(2)
-    ),
+    torch.ops.aten.batch_norm_update_stats.default: _statistics,
+    torch.ops.aten.batch_norm_stats.default: _statistics,
+    torch.ops.aten.batch_norm_gather_stats_with_counts.default: lambda _, means, *rest: _statistics(means),
+    torch.ops.aten.batch_norm_elemt.default: lambda x, *_: torch.empty_like(x),
+    torch.ops.aten.batch_norm_backward_elemt.default: lambda _, x, *rest: torch.empty_like(x),
 }
 """For the ops that torch has none for, or one that refuses dtypes which the real kernel takes."""
 _CAUSES = {

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from shardwise._compat.dispatcher import lerp_all
+from shardwise._comm.buffers import memory_format_of
+from shardwise._compat.dispatcher import TRACED_TYPES, lerp_all
 from shardwise._lowering.call import Call
 from shardwise._lowering.functional import result_of
 from shardwise._lowering.registry import Dims, Program, lowering
 from shardwise._ops.forms import independent_except, on_cpu, rule
-from shardwise._ops.norm.moments import Norm
-from shardwise._ops.norm.traced import normalize_in_graph
+from shardwise._ops.norm.algorithm import Norm
+from shardwise._ops.norm.formula import Formula
 from shardwise._ops.pieces import accumulator, piece_to_read, terms_of
 from shardwise._sharding import Layout
 from shardwise._sharding.arranging import axes_on, one_range_each, with_split
@@ -48,19 +50,36 @@ rule("instance_norm", lambda call: _per_channel(call, [0, 1]) if call["running_m
 
 
 def _normalizer(
-    call: Call, layout: Layout, kind: Any, first: int, eps: float, **options: Any
-) -> Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]:
-    """From the input, the weight and the bias, to the result and this rank's moments. See `Norm` for the arguments."""
-    shape, dtype, last = call.x.shape, call.result_dtype, range(first, call.x.ndim)
+    call: Call,
+    layout: Layout,
+    kind: Any,
+    first: int,
+    eps: float,
+    centred: bool = True,
+    width: int = 1,
+    may_gather: bool = True,
+) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    """`Norm.__call__` for whole tensors. `Formula` and `Norm` describe the arguments."""
+    x, shape, last = call.x, call.x.shape, range(first, call.x.ndim)
     dims, spanned = [0] * (kind == "batch") + list(last), last if kind == "layer" else [1]
-    size = math.prod(shape[dim] for dim in dims) * options.get("width", 1)
-    norm = Norm(kind, layout.local_shape(shape), first, size, call.mesh, axes_on(layout, dims), eps, dtype, **options)
-    own = layout.with_splits(split.at(split.dim - spanned[0]) for split in layout.splits if split.dim in spanned)
-    terms, output = terms_of(own, layout), result_of(call, shape, call.output.stride, dtype, layout)
-    run = partial(normalize_in_graph, norm) if call.traced else norm
+    formula = Formula(
+        kind, first, eps, call.result_dtype, centred, math.prod(shape[dim] for dim in dims) * width, width
+    )
+    memory_format = torch.contiguous_format if call.traced or kind == "layer" else memory_format_of(x)
+    may_gather = may_gather and not call.traced and all(all(split.sizes) for split in layout.splits)
+    partial = call.mesh.whole.summed_over(axes_on(layout, dims))
+    norm = Norm(formula, layout.local_shape(shape), x.dtype, memory_format, partial, call.traced, may_gather)
 
-    def normalize(x: Tensor, *affine: Tensor | None) -> tuple[Tensor, Tensor]:
-        y, moments = run(piece_to_read(x, layout), *[t if t is None else to_local(t, own, terms) for t in affine])
+    # The norm's own sums complete the gradients of the weight and the bias, except across other split dims.
+    own = layout.with_splits(split.at(split.dim - spanned[0]) for split in layout.splits if split.dim in spanned)
+    terms = terms_of(own, layout.without(*dims))
+    ready = {NoneType, Tensor, Parameter, *TRACED_TYPES} if terms.is_whole else {NoneType}
+    output = result_of(call, shape, call.output.stride, formula.dtype, layout)
+
+    def normalize(x: Tensor, weight: Any, bias: Any, *running: Any) -> tuple[Tensor, Tensor | None]:
+        weight = weight if type(weight) in ready else to_local(weight, own, terms)
+        bias = bias if type(bias) in ready else to_local(bias, own, terms)
+        y, moments = norm(piece_to_read(x, layout), weight, bias, running)
         return from_local(y, *output), moments
 
     return normalize
@@ -104,28 +123,33 @@ def channel_norm(call: Call) -> Any:
         return lambda x, weight, bias, mean, var, *_: torch.batch_norm(
             x, weight, bias, mean, var, False, 0.0, eps, False
         )
-    normalize = _normalizer(call, layout, "batch" if by_batch else "group", 2, eps)
-    update = _updater(call, layout, by_batch)
+    states, momentum = [call["running_mean"], call["running_var"]], call["momentum"]
+    wide, is_local = accumulator(call.x.dtype), by_batch and not call.traced and not layout.on(1)
+    at_once = is_local and all(type(state) is Tensor and state.dtype is wide for state in states)
+    update = _updater(call, layout, by_batch, at_once)
+    normalize = _normalizer(call, layout, "batch" if by_batch else "group", 2, eps, may_gather=at_once or not update)
 
     def program(x: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, *_: Any) -> Tensor:
-        y, moments = normalize(x, weight, bias)
-        if update:
+        y, moments = normalize(x, weight, bias, running_mean, running_var, momentum)
+        if update and moments is not None:
             update(moments, running_mean, running_var)
         return y
 
     return program
 
 
-def _updater(call: Call, layout: Layout, by_batch: bool) -> Callable[[Tensor, Any, Any], None] | None:
-    """What moves the running statistics towards this rank's moments, if there are any."""
+def _updater(call: Call, layout: Layout, by_batch: bool, at_once: bool) -> Callable[[Tensor, Any, Any], None] | None:
+    """What moves the running statistics towards this rank's moments, if there are any.
+
+    With `at_once`, they are plain tensors with the shape and the dtype of those moments.
+    """
     shape, traced, momentum = call.x.shape, call.traced, call["momentum"]
-    dims, states = [0] * by_batch + list(range(2, len(shape))), [call["running_mean"], call["running_var"]]
+    dims = [0] * by_batch + list(range(2, len(shape)))
     size, rest, dtype = math.prod(shape[dim] for dim in dims), layout.without(*dims), accumulator(call.x.dtype)
-    if all(state is None for state in states) or guard_or_false(size == 0):
+    if (call["running_mean"] is None and call["running_var"] is None) or guard_or_false(size == 0):
         return None
     samples = 1 if by_batch else shape[0], shape[1]
     output = result_of(call, samples, None, dtype, rest) if rest.splits else None
-    at_once = by_batch and not (traced or output) and all(type(t) is Tensor and t.dtype is dtype for t in states)
 
     def update(moments: Tensor, *running: Any) -> None:
         # Torch's kernels do not count this as a write. A graph would miss one through `.data`.

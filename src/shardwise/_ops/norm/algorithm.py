@@ -1,0 +1,145 @@
+"""A norm of a split tensor: forward and backward are each a local step, a sum over ranks, and another local step.
+
+`Formula` has the steps in ordinary ops, for graphs, second derivatives and empty pieces. `Kernels` has them for the
+rest of eager code.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.async_tensor import waited
+from shardwise._comm.move import move
+from shardwise._comm.reduce import start_sum
+from shardwise._compat.dispatcher import applier
+from shardwise._ops.norm import cuda, kernels
+from shardwise._ops.norm.formula import Formula, InGraph
+from shardwise._sharding import Layout, Shape
+from shardwise._sharding.sizes import guard_or_false, sym_max
+from shardwise._tensor.local import from_local, to_local
+from shardwise._tensor.spec import dense_spec
+
+
+@dataclass(frozen=True)
+class Norm:
+    """One norm on this rank's piece."""
+
+    formula: Formula
+    shape: Shape
+    """The shape of the piece."""
+    dtype: torch.dtype
+    """The dtype of the input."""
+    memory_format: torch.memory_format
+    partial: Layout
+    """The layout of the statistics before their sum, which is over the mesh axes that a group is split over."""
+    traced: bool
+    may_gather: bool
+    """Whether no rank has an empty piece, and a kernel could update the running statistics, if there are any."""
+    _steps: dict[torch.device, Any] = field(default_factory=dict)
+
+    def __call__(self, x: Tensor, weight: Any, bias: Any, running: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+        """The piece of the result. Then the means and the variances, unless a kernel has updated `running` already."""
+        steps = self._steps.get(x.device) or self._steps.setdefault(x.device, self._choose_steps(x.device))
+        updates = type(steps) is cuda.Gathered
+        y, moments = _normalize(x, weight, bias, self, steps, running if updates else ())
+        return y, None if updates else moments
+
+    @cached_property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis, _ in self.partial.partials)
+
+    def _choose_steps(self, device: torch.device) -> Any:
+        formula, shape, memory_format, mesh = self.formula, self.shape, self.memory_format, self.partial.mesh
+        if self.traced or 0 in shape:
+            return InGraph(*formula) if self.traced else formula
+        on_cuda = device.type in cuda.DEVICE_TYPES
+        if formula.kind == "group" and memory_format is not torch.contiguous_format and shape[0] > 1:
+            if not on_cuda and math.prod(shape[1:]) >= kernels.BY_SAMPLE_FROM:
+                return kernels.BySample(formula, shape, self.dtype, memory_format)
+            memory_format = torch.contiguous_format
+        args = formula, shape, self.dtype, memory_format
+        if not on_cuda:
+            return kernels.Kernels(*args)
+        # What is sent depends on this choice, so it must not depend on this rank's piece.
+        if self.may_gather and cuda.Gathered.suits(formula, self.dtype, self.memory_format, mesh.count(self.axes)):
+            return cuda.Gathered(mesh, self.axes, *args)
+        return cuda.Cuda(*args)
+
+    def total(self, own: Tensor) -> Tensor:
+        """The sum over ranks, outside autograd and perhaps in place."""
+        if self.traced:
+            return move(own, own.shape, self.partial, self.partial.reduced)
+        if not self.axes:
+            return own
+        return start_sum(own, self.partial.mesh, self.axes, ("all-reduce", "sum of a norm's statistics")).wait()
+
+    def differentiable_total(self, own: Tensor) -> Tensor:
+        """The sum over ranks, whose gradient is the same on all."""
+        spec = dense_spec(own.shape, None, own.dtype, self.partial.reduced, self.traced)
+        return from_local(own, self.partial, spec.layout, spec, True)  # type: ignore[no-any-return]
+
+    def shared(self, x: Tensor) -> Tensor:
+        """`x`, which all ranks have, for work on this rank's piece. Its gradient is summed over the ranks."""
+        return to_local(x, self.partial.reduced, self.partial)
+
+    def summed_moments(self, own: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
+        """The sum of `own_moments` over ranks. In float64 it takes two: for the mean, and for the distances to that."""
+        formula, shape = self.formula, self.shape
+        if not formula.sums_twice(self.dtype):
+            return total(own)
+        count = math.prod(shape[formula.first :]) * (shape[0] if formula.kind == "batch" else 1)
+        (means, variances), divisor = own.unbind(), sym_max(formula.size, 1) * own.shape[1]
+        mean = total(means.sum((0, 2)) * count / divisor)
+        squares = variances + (means - mean.unsqueeze(1)).square()
+        return torch.stack([mean, total(squares.sum((0, 2)) * count / divisor)])
+
+
+class _Normalize(torch.autograd.Function):
+    """It keeps only the input, the weight and the statistics, as torch's kernels do."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, norm: Norm, steps: Any, running: tuple[Any, ...]) -> Any:
+        (own,) = steps.own_moments(operand := steps.operand(x))
+        totals = steps.gathered(own) if type(steps) is cuda.Gathered else norm.summed_moments(own, norm.total)
+        y, *statistics = steps.normalized(operand, totals, weight, bias, *running)
+        ctx.norm, ctx.steps = norm, steps
+        ctx.save_for_backward(x, weight, *statistics)
+        ctx.mark_non_differentiable(statistics[0])
+        ctx.set_materialize_grads(False)
+        return y, statistics[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, unused: None) -> Any:  # type: ignore[override]
+        (x, weight, *statistics), norm, steps, wanted = ctx.saved_tensors, ctx.norm, ctx.steps, ctx.needs_input_grad
+        formula, total, differentiable = norm.formula, norm.total, torch.is_grad_enabled()
+        if grad is None:  # the peers may have one, and wait for this rank's sums
+            grad = torch.zeros_like(x, dtype=formula.dtype)
+        if differentiable:  # the statistics are computed again, as a function of the piece
+            steps, total = formula, norm.differentiable_total
+            moments = norm.summed_moments(formula.own_moments(x)[0], lambda own: norm.shared(total(own)))
+            statistics = [formula.moments(moments, x.dtype)]
+            weight = weight if weight is None or formula.kind == "layer" else norm.shared(weight)
+        else:
+            grad = waited(grad)
+
+        of_x = of_weight = of_bias = None
+        if wanted[0] or formula.kind != "layer":
+            operands = steps.operands(x, grad, weight, *statistics)
+            totals = total(steps.own_sums(*operands)[0])
+            if wanted[0]:
+                (of_x,) = steps.input_gradient(norm.shared(totals) if differentiable else totals, *operands)
+        if formula.kind == "layer" and (wanted[1] or wanted[2]):
+            of_weight, of_bias = steps.layer_gradients(x, grad, *statistics)
+        elif wanted[1] or wanted[2]:  # these are the same sums, so they need no collective of their own
+            if formula.kind == "group" and not guard_or_false(x.shape[0] == 1):
+                totals = totals.view(2, *x.shape[:2]).sum(1)
+            of_weight, of_bias = totals[0], totals[1]
+        return of_x, of_weight if wanted[1] else None, of_bias if wanted[2] else None, None, None, None
+
+
+_normalize = applier(_Normalize, direct=True)
