@@ -1,6 +1,5 @@
 """What a compiled step sends, keeps for backward and plans, and how often it is traced."""
 
-import random
 from unittest.mock import patch
 
 import pytest
@@ -8,15 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
-from shardwise._comm.groups import mesh_info_of
-from shardwise._comm.halo import Halo, exchange_halo
-from shardwise._comm.margins import sliding_halo
-from shardwise._sharding import Split
-from shardwise._sharding.halo import sliding
 from shardwise._tensor import buckets
 from shardwise._testing.saved import saved_bytes
 from shardwise._testing.traffic import traffic
@@ -83,29 +76,6 @@ def test_backward_keeps_no_copy_of_a_piece_with_its_halo(mesh, backend):
         kept.append(saved.bytes)
     # Under Inductor, backward works out the ReLUs again. The convolutions' results alone are more than a quarter.
     assert (0.25 if backend == "inductor" else 0.4) < kept[1] / kept[0] < 0.55
-
-
-@pytest.mark.mesh(3, (2, 2))
-def test_margins_give_the_rows_and_the_gradients_of_the_whole_exchange(mesh):
-    info, rng = mesh_info_of(mesh), random.Random(0)
-    for _ in range(150):
-        edge, overshoots, specs = rng.choice(["constant", "replicate"]), rng.random() < 0.5, []
-        for axis in info.axes:
-            kernel, dilation, stride = rng.randint(1, 5), rng.randint(1, 2), rng.randint(1, 4)
-            span, padding = (kernel - 1) * dilation + 1, rng.randint(0, 4 if edge == "constant" else kernel // 2)
-            sizes = [rng.choice([0, 1, 2, 3, 7]) for _ in range(info.shape[axis])]
-            sizes[rng.randrange(len(sizes))] += max(span - sum(sizes), 0)
-            count = (sum(sizes) + 2 * padding - span + (stride - 1) * overshoots) // stride + 1
-            spec = sliding(Split(1 + axis, (axis,), tuple(sizes)), count, span, stride, padding)
-            specs.append(spec._replace(edge=edge, period=dilation))
-        x = torch.randn(2, *(spec.source.size(info) for spec in specs), dtype=torch.float64).to(mesh.device_type)
-        x, found = (x + mesh.get_rank()).requires_grad_(), []
-        halo = Halo(info, specs, x.shape, 0.5)
-        is_read = all(spec.result.size(info) for spec in specs)
-        grad = torch.randn(halo.extended, dtype=x.dtype).to(x.device) * is_read
-        for rows in (exchange_halo(x, halo, None), sliding_halo(x, halo, overshoots)):
-            found.append((rows * is_read, torch.autograd.grad(rows, x, grad)))
-        assert_close(found[1], found[0], msg=lambda text, specs=specs: f"{specs}: {text}")
 
 
 @pytest.mark.mesh(2, timeout=300)

@@ -2,7 +2,6 @@
 
 import weakref
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,9 +12,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import shardwise
 from shardwise import ShardTensor
-from shardwise._ops.spatial import convolution
 from shardwise._sharding.strides import looks_channels_last
 from shardwise._testing.saved import saved_bytes
+from shardwise._testing.thresholds import thresholds
 from tests.compare import check, split
 
 
@@ -114,7 +113,7 @@ def test_a_selective_checkpoint_gets_its_products_back_unchanged(mesh):
         return checkpoint(region, layer, x, use_reentrant=False, context_fn=contexts)
 
     layer, whole = nn.Conv2d(2, 2, 3, padding=1).double(), torch.randn(1, 2, 9, 5).double().requires_grad_()
-    with patch.object(convolution, "COPY_BYTES", 0):
+    with thresholds(COPY_BYTES=0, WEIGHT_COPIES=0):
         check(region, [whole], [split(whole, mesh, 2, "empty")], layer, run=checkpointed)
 
 

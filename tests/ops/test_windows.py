@@ -3,7 +3,6 @@
 import random
 from functools import partial
 from itertools import pairwise
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,8 +13,8 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor
-from shardwise._ops.spatial import convolution
 from shardwise._testing.saved import saved_bytes
+from shardwise._testing.thresholds import thresholds
 from tests.compare import check, split
 from tests.traffic import on_all_ranks, traffic
 
@@ -32,12 +31,12 @@ def cut_anywhere(whole, mesh, dims, rng):
     return shardwise.redistribute(whole.detach(), mesh, [Shard(d) for d in dims], sizes=sizes).requires_grad_()
 
 
-def trials(mesh, make, count=30, values=torch.randn):
+def trials(mesh, make, count=30, values=torch.randn, rows=24):
     """`make(rng, n)` gives a module or function for `n` spatial dims. Arguments that torch rejects are drawn again."""
     rng, done = random.Random(0), 0
     while done < count:
         n = rng.randint(1, 3)
-        shape = (2, 4, *(rng.randint(3, 24 // n) for _ in range(n)))
+        shape = (2, 4, *(rng.randint(3, rows // n) for _ in range(n)))
         whole = values(shape, dtype=torch.float64).requires_grad_()
         try:
             op = make(rng, n)
@@ -150,13 +149,6 @@ def test_maxima_with_ties_and_infinities(mesh, make):
     trials(mesh, make, values=lambda shape, dtype: torch.randint(3, shape).to(dtype).log())
 
 
-@MESHES
-def test_large_pieces_are_convolved_in_place(mesh):
-    with patch.object(convolution, "COPY_BYTES", 0):
-        trials(mesh, conv, 40)
-        trials(mesh, same_conv, 10)
-
-
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("copy_bytes", [0, 1 << 30])
 def test_second_derivatives_of_a_u_net(mesh, copy_bytes):
@@ -169,7 +161,7 @@ def test_second_derivatives_of_a_u_net(mesh, copy_bytes):
 
     whole = torch.randn(1, 2, 14, 8, dtype=torch.float64, requires_grad=True)
     for kind in ("chunk", "ragged", "empty"):
-        with patch.object(convolution, "COPY_BYTES", copy_bytes), shardwise.no_gather():
+        with thresholds(COPY_BYTES=copy_bytes, WEIGHT_COPIES=0), shardwise.no_gather():
             check(penalty, [whole], [split(whole, mesh, 2, kind)], net)
 
 

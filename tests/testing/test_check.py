@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwise
 from shardwise._comm import reduce, reshard
 from shardwise._ops.attention import balance
-from shardwise._ops.spatial import convolution
+from shardwise._ops.spatial import stencil
 from shardwise._testing.checking import _compare, _on_rank
 from shardwise._testing.thresholds import thresholds
 from shardwise.testing import check
@@ -63,7 +63,7 @@ def test_a_tiny_model_takes_the_methods_of_both_sizes(mesh):
     with calls(balance, "_balanced") as balanced, calls(reduce, "start_all_reduce") as summed, warned() as seen:
         assert not _compare(cloudpickle.dumps((model, torch.randn(1, 48, 8))), 1, None)
     assert balanced.called and summed.called and not seen
-    with calls(convolution, "_is_watched") as without_copy, calls(reshard, "packing_for") as packed:
+    with calls(stencil, "_overwrite") as without_copy, calls(reshard, "packing_for") as packed:
         assert not _compare(cloudpickle.dumps((nn.Sequential(*layers), torch.randn(1, 48, 8))), 2, None)
     assert without_copy.called and packed.called
 
@@ -73,13 +73,13 @@ def test_a_fault_that_only_large_tensors_meet_is_found(mesh):
     shardwise.init()
     torch.manual_seed(0)
     job = cloudpickle.dumps((nn.Conv1d(2, 2, 3, padding=1), torch.randn(1, 2, 24)))
-    edges = convolution._edges
+    edges = stencil._edges
 
     def misplaced(*args):
         """Only the path without a copy reads these."""
-        return (found := edges(*args)) and found[::-1]
+        return (found := edges(*args)) and found._replace(strips=found.strips[1:])
 
-    with thresholds(), patch.object(convolution, "_edges", misplaced):
+    with thresholds(), patch.object(stencil, "_edges", misplaced):
         assert "even pieces and the methods for real sizes, the model (Conv1d)" in _compare(job, 2, None)
 
 

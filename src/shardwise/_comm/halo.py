@@ -1,7 +1,7 @@
 """Give each rank the rows that its windows read, in one exchange for all dims. Backward adds them to their owners."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -13,11 +13,12 @@ from shardwise._comm.async_tensor import waited
 from shardwise._comm.buffers import memory_format_of, without_lazy_signs
 from shardwise._comm.call_log import Label
 from shardwise._comm.collective_op import CollectiveOp, record
+from shardwise._comm.device_cache import device_cache
 from shardwise._comm.exchange import Exchange
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.dispatcher import applier, copy_all, is_traced, unflattened, without_autocast
 from shardwise._sharding import MeshInfo, Shape
-from shardwise._sharding.halo import Box, HaloPlan, HaloSpec, Part, plan_halo
+from shardwise._sharding.halo import Box, HaloPlan, HaloSpec, Part, Rows, plan_halo
 from shardwise._sharding.sizes import guard_or_false, sym_max
 
 _planned = lru_cache(maxsize=1024)(plan_halo)
@@ -34,11 +35,17 @@ class _Boxes(NamedTuple):
     forth: Exchange | None
     back: Exchange | None
     label: Label
-    in_a_row: list[int | Shape] | None
-    """If the boxes just follow each other along one dim, their order.
 
-    Each is an index into the kept and the received parts, or the shape of a gap.
-    """
+
+class Recipe(NamedTuple):
+    """How the rows that a rank reads, or a strip of them, are put together from its piece and what has arrived."""
+
+    shape: Shape
+    parts: list[tuple[int, Part]]
+    """Each has the index of the tensor that its source is a box of: 0 for the piece, and the arrivals from 1 on."""
+    gaps: list[Rows]
+    in_a_row: list[tuple[int | None, Any]] | None
+    """If the boxes just follow each other along one dim: each one's index and source, or None and a gap's shape."""
 
 
 class Halo:
@@ -46,12 +53,12 @@ class Halo:
 
     def __init__(self, mesh: MeshInfo, halo_specs: Sequence[HaloSpec], shape: Sequence[int], fill: Any = 0) -> None:
         self.mesh, self.halo_specs, self.shape, self.fill = mesh, tuple(halo_specs), tuple(shape), fill
-        extended = list(shape)
+        extended, results = list(shape), []
         for halo_spec in halo_specs:
-            count = halo_spec.result.size(mesh)
-            extended[halo_spec.source.dim] = halo_spec.span(
-                halo_spec.result.start(mesh), count if guard_or_false(count > 0) else sym_max(count, 1)
-            )
+            dim, row, count = halo_spec.source.dim, halo_spec.result.start(mesh), halo_spec.result.size(mesh)
+            results.append(Rows(dim, row, count if guard_or_false(count > 0) else sym_max(count, 1)))
+            extended[dim] = halo_spec.span(row, results[-1].length)
+        self.results: Box = tuple(results)
         self.extended: Shape = tuple(extended)
 
     @cached_property
@@ -70,35 +77,73 @@ class Halo:
         totals = {spec.source.dim: spec.source.total for spec in self.halo_specs}
         rows = ", ".join(f"{spec.before} to {spec.after} in dim {spec.source.dim}" for spec in self.halo_specs)
         label = "halo", "", f"of {tuple(totals.get(dim, n) for dim, n in enumerate(self.shape))}, rows {rows}"
-        return _Boxes(sent, received, forth, back, label, self._row_of([*plan.kept, *received]))
+        return _Boxes(sent, received, forth, back, label)
 
-    def _row_of(self, parts: list[Part]) -> list[int | Shape] | None:
-        if len(self.halo_specs) != 1 or not all(part.is_copy for part in parts):
-            return None
-        dim, shape = self.halo_specs[0].source.dim, self.extended
-        gaps = {gap.start: (*shape[:dim], gap.stop - gap.start, *shape[dim + 1 :]) for _, gap in self.plan.gaps}
-        items: dict[int, int | Shape] = {**gaps, **{part.target[0].start: i for i, part in enumerate(parts)}}
-        return [items[start] for start in sorted(items)] or None
+    @property
+    def sent(self) -> list[Part]:
+        return self._boxes.sent
+
+    @property
+    def received(self) -> list[Part]:
+        return self._boxes.received
+
+    @cached_property
+    def _everything(self) -> Recipe:
+        dim = self.halo_specs[0].source.dim if self.halo_specs else 0
+        return self.strip(Rows(dim, 0, self.extended[dim]))
+
+    def strip(self, rows: Rows) -> Recipe:
+        """The recipe for some of the rows that this rank reads. It may cut through its own rows, but no others."""
+        dim, shape, parts = rows.dim, with_rows(self.extended, rows.dim, rows.length), []
+
+        def inside(found: Rows) -> Rows:
+            start, stop = max(found.start, rows.start), min(found.stop, rows.stop)
+            return Rows(dim, start - rows.start, stop - start) if found.dim == dim else found
+
+        arrived = [(i, part._replace(source=())) for i, part in enumerate(self.received, 1)]
+        for i, part in [*((0, part) for part in self.plan.kept), *arrived]:
+            target = tuple(map(inside, part.target))
+            if all(new.length > 0 for new in target):
+                shorter = [(old, new) for old, new in zip(part.target, target, strict=True) if new.length < old.length]
+                cuts = (Rows(dim, new.start + rows.start - old.start, new.length) for old, new in shorter)
+                parts.append((i, part._replace(source=(*part.source, *cuts), target=target)))
+        gaps = [gap for gap in map(inside, self.plan.gaps) if gap.length > 0]
+        if len(self.halo_specs) != 1 or not all(part.is_copy for _, part in parts):
+            return Recipe(shape, parts, gaps, None)
+        items: dict[int, Any] = {gap.start: (None, with_rows(shape, dim, gap.length)) for gap in gaps}
+        items |= {part.target[0].start: (i, part.source) for i, part in parts}
+        return Recipe(shape, parts, gaps, [items[start] for start in sorted(items)])
 
     def fetch(self, x: Tensor) -> Transfer:
         """Start getting the peers' rows. They arrive as one flat tensor."""
         boxes = self._boxes
         return _send(boxes.forth, boxes.label, x, [cut(x, part.source) for part in boxes.sent])
 
-    def arrivals(self, rows: Tensor) -> Iterator[tuple[Part, Tensor]]:
-        parts = self._boxes.received
-        return zip(parts, _unpacked(rows, parts), strict=True)
+    def arrivals(self, rows: Tensor) -> list[Tensor]:
+        """What `fetch` has brought, as one tensor for each of the parts in `received`."""
+        return _unpacked(rows, self._boxes.received)
 
-    def join(self, x: Tensor, rows: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
-        boxes, kept = self._boxes, self.plan.kept
-        joined = torch.empty(self.extended, dtype=x.dtype, device=x.device, memory_format=memory_format)
-        values = [cut(x, part.source) for part in kept] + _unpacked(rows, boxes.received)
-        if boxes.in_a_row and memory_format is torch.contiguous_format:
-            row = [values[item] if type(item) is int else x.new_full(item, self.fill) for item in boxes.in_a_row]  # type: ignore[arg-type, call-overload]
+    def join(
+        self,
+        x: Tensor,
+        rows: Tensor,
+        memory_format: torch.memory_format = torch.contiguous_format,
+        strip: Recipe | None = None,
+    ) -> Tensor:
+        """All the rows that this rank reads, or a `strip` of them, from its piece and what `fetch` has brought."""
+        shape, parts, gaps, in_a_row = strip or self._everything
+        joined = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format)
+        sources = [x, *_unpacked(rows, self._boxes.received)]
+        if in_a_row:
+            fill: Any = gaps and _scalar(self.fill, repr(self.fill), x.dtype, x.device)
+            row = [
+                fill.expand(box) if i is None else cut(sources[i], box) if box else sources[i] for i, box in in_a_row
+            ]
             return torch.cat(row, self.halo_specs[0].source.dim, out=joined)
-        for dim, gap in self.plan.gaps:
-            joined.narrow(dim, gap.start, gap.stop - gap.start).fill_(self.fill)
-        for part, value in zip((*kept, *boxes.received), values, strict=True):
+        for gap in gaps:
+            joined.narrow(*gap).fill_(self.fill)
+        for i, part in parts:
+            value = cut(sources[i], part.source)
             cut(joined, part.target).copy_(value.flip(part.flips) if part.flips else value)
         return joined
 
@@ -110,12 +155,13 @@ class Halo:
         """`give_back` from the gradient of all the rows that this rank reads."""
         return self.give_back(joined, [source_gradient(joined, part) for part in self._boxes.received])
 
-    def returns(self, rows: Tensor) -> Iterator[tuple[Part, Tensor]]:
-        parts = self._boxes.sent
-        return zip(parts, _unpacked(rows, parts), strict=True)
+    def returns(self, rows: Tensor) -> list[Tensor]:
+        """What `give_back` has brought, as one gradient for each of the parts in `sent`."""
+        return _unpacked(rows, self._boxes.sent)
 
     def add_returned(self, grad: Tensor, rows: Tensor) -> Tensor:
-        for part, value in self.returns(rows):
+        parts = self._boxes.sent
+        for part, value in zip(parts, _unpacked(rows, parts), strict=True):
             cut(grad, part.source).add_(value)
         return grad
 
@@ -133,7 +179,15 @@ class Halo:
             cut(total, part.source).add_(source_gradient(joined, part))
         return returning.then(lambda rows: self.add_returned(total, rows))
 
-    def run(self, step: Callable[["Halo", Tensor], Transfer], x: Tensor, shape: Shape) -> Tensor:
+    def exchange(self, x: Tensor) -> Tensor:
+        """All the rows that this rank reads, outside autograd."""
+        return self._run(Halo.start_exchange, x, self.extended)
+
+    def adjoint(self, joined: Tensor) -> Tensor:
+        """The adjoint of `exchange`."""
+        return self._run(Halo.start_adjoint, joined, self.shape)
+
+    def _run(self, step: Callable[["Halo", Tensor], Transfer], x: Tensor, shape: Shape) -> Tensor:
         """`start_exchange` or `start_adjoint`, awaited. A graph gets one call, which plans at run time."""
         if not is_traced(x):
             return step(self, without_lazy_signs(waited(x))).wait()
@@ -167,6 +221,16 @@ def _start_in_graph(
     step: Callable[[Halo, Tensor], Transfer], form: HaloForm, x: Tensor, numbers: list[int]
 ) -> Transfer:
     return step(halo_of(form, *numbers), x)
+
+
+@device_cache(maxsize=64)
+def _scalar(value: Any, text: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`text` is the value again, since -0.0 equals 0."""
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+def with_rows(shape: Sequence[int], dim: int, rows: int) -> Shape:
+    return (*shape[:dim], rows, *shape[dim + 1 :])
 
 
 def cut(x: Tensor, box: Box) -> Tensor:
@@ -212,7 +276,7 @@ class _HaloExchange(Function):
     def forward(ctx: Any, x: Tensor, halo: Halo, rows: Tensor | None) -> Tensor:
         ctx.halo = halo
         if rows is None:
-            return halo.run(Halo.start_exchange, x, halo.extended)
+            return halo.exchange(x)
         return halo.join(x, rows, memory_format_of(x))
 
     @staticmethod
@@ -224,7 +288,7 @@ class _HaloAdjoint(Function):
     @staticmethod
     def forward(ctx: Any, joined: Tensor, halo: Halo) -> Tensor:
         ctx.halo = halo
-        return halo.run(Halo.start_adjoint, joined, halo.shape)
+        return halo.adjoint(joined)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]

@@ -7,7 +7,22 @@ from typing import NamedTuple
 
 from shardwise._sharding.formulas import Formula
 from shardwise._sharding.layout import MeshInfo, Split, SplitForm
-from shardwise._sharding.sizes import cuts_of, statically_known_true
+from shardwise._sharding.sizes import ceil_div, cuts_of, statically_known_true, sym_max
+
+
+class Rows(NamedTuple):
+    """The arguments of `narrow`."""
+
+    dim: int
+    start: int
+    length: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+
+Box = tuple[Rows, ...]
 
 
 class HaloSpec(NamedTuple):
@@ -32,6 +47,17 @@ class HaloSpec(NamedTuple):
         if statically_known_true(self.per == 1):
             return count * self.step + self.after - self.before
         return ((row + count) * self.step + self.after) // self.per - self.first(row)
+
+    def read_by(self, results: Rows) -> Rows:
+        """The source rows that these result rows read."""
+        return Rows(results.dim, self.first(results.start), self.span(results.start, results.length))
+
+    def readers(self, source: Rows, results: Rows) -> Rows:
+        """Those of `results` that read any of the `source` rows. If a long stride skips them all, the nearest one."""
+        start = ceil_div((source.start + 1) * self.per - self.after, self.step) - 1
+        start = min(max(start, results.start), results.stop - 1)
+        stop = min(ceil_div(source.stop * self.per - self.before, self.step), results.stop)
+        return Rows(results.dim, start, max(stop - start, 1))
 
     @property
     def is_own_piece(self) -> bool:
@@ -69,6 +95,18 @@ def sliding(split: Split, total: int, span: int, stride: int, padding: int) -> H
     )
 
 
+def sliding_reach(halo_spec: HaloSpec, overshoots: bool = False) -> tuple[int, int]:
+    """The most rows that a rank reads before its piece and after it, for a spec made by `sliding` and any cuts.
+
+    With `overshoots`, the last window may end beyond the padding.
+    """
+    span, padding = halo_spec.span(0, 1), -halo_spec.before
+    repeated = 0 if halo_spec.edge == "constant" else halo_spec.period
+    before = sym_max(padding, (span - 1) // 2)
+    after = sym_max(padding + (halo_spec.step - 1) * overshoots, span // 2)
+    return sym_max(before, repeated), sym_max(after, repeated)
+
+
 def spreading(split: Split, total: int, span: int, stride: int, padding: int) -> HaloSpec:
     """The transpose: each source row is spread over `span` result rows, where `span` is at least `stride`."""
     result = split.recut(total, (span - stride) // 2 - padding if statically_known_true(stride == 1) else 0, stride)
@@ -83,17 +121,6 @@ class Run(NamedTuple):
     source: slice
     target: slice
     reversed: bool
-
-
-class Rows(NamedTuple):
-    """The arguments of `narrow`."""
-
-    dim: int
-    start: int
-    length: int
-
-
-Box = tuple[Rows, ...]
 
 
 class Part(NamedTuple):
@@ -117,8 +144,8 @@ class HaloPlan(NamedTuple):
     sent: dict[int, list[Part]]
     """By the peer's position along `axes`, in rising order. Most ranks are no peers."""
     received: dict[int, list[Part]]
-    gaps: list[tuple[int, slice]]
-    """The dim and the rows that no rank supplies."""
+    gaps: list[Rows]
+    """The rows that no rank supplies."""
 
 
 def plan_halo(
@@ -155,7 +182,7 @@ def plan_halo(
             plan.sent.setdefault(peers[tuple(reader)], []).append(part(box))
     for dim, found in zip(dims, read, strict=True):
         ends = [0, *sorted(n for run in found for n in (run.target.start, run.target.stop)), extended[dim]]
-        plan.gaps.extend((dim, slice(a, b)) for a, b in zip(ends[::2], ends[1::2], strict=True) if a < b)
+        plan.gaps.extend(Rows(dim, a, b - a) for a, b in zip(ends[::2], ends[1::2], strict=True) if a < b)
     return plan._replace(sent=dict(sorted(plan.sent.items())), received=dict(sorted(plan.received.items())))
 
 

@@ -15,7 +15,7 @@ from shardwise._lowering.dispatch import intercept_ops
 from shardwise._ops.attention import balance, blocks, cover, merging, sdpa, strategy, team, tiles
 from shardwise._ops.norm import cuda, kernels
 from shardwise._ops.random import bits
-from shardwise._ops.spatial import convolution
+from shardwise._ops.spatial import stencil
 from shardwise._ops.views import appending
 from shardwise._sharding import guessing
 from shardwise._tensor import buckets
@@ -26,7 +26,7 @@ _NAMES = {
     reshard: "PACKED_BYTES RUN_BYTES DEVICE_RUNS",
     reduce: "STACKED_BYTES PAIRED_BYTES",
     buckets: "BUCKET_BYTES",
-    convolution: "COPY_BYTES",
+    stencil: "COPY_BYTES WEIGHT_COPIES",
     kernels: "VECTORISED_FROM BY_SAMPLE_FROM",
     cuda: "GATHERING_RANKS",
     bits: "CPU_BLOCK DEVICE_BLOCK",
@@ -86,7 +86,7 @@ def as_at_real_sizes(positions: int) -> dict[str, int]:
     values = dict.fromkeys(["LARGE", "COPIED_BYTES", "RUN_BYTES", "BUCKET_BYTES", "CPU_BLOCK", "DEVICE_BLOCK"], large)
     values |= dict.fromkeys(["PACKED_BYTES", "STACKED_BYTES", "PAIRED_BYTES"], large // 8)
     values |= {"VECTORISED_FROM": 2, "BY_SAMPLE_FROM": large // 8}
-    values |= LONG_SEQUENCES | {"COPY_BYTES": 0, "DEVICE_RUNS": 1}
+    values |= LONG_SEQUENCES | {"COPY_BYTES": 0, "WEIGHT_COPIES": 0, "DEVICE_RUNS": 1}
     # A few tiles, as in a real call, and not thousands of small ones.
     tile_sizes = ["CPU_CALL", "DEVICE_CALL", "CPU_TILE", "DEVICE_TILE", "CPU_STRIP", "DEVICE_STRIP"]
     values |= dict.fromkeys(tile_sizes, max(positions**2 // 8, 64))

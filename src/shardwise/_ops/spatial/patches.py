@@ -115,7 +115,7 @@ def windows_of(call: Call) -> Alias | None:
         [result],
         take,
         ((*shape[:dim], spans.total, *shape[dim + 1 :]), with_split(source, spans)),
-        lambda local: halo.run(Halo.start_exchange, move(local, shape, start, source), halo.extended),
+        lambda local: halo.exchange(move(local, shape, start, source)),
     )
 
 

@@ -2,25 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.buffers import memory_format_of
-from shardwise._comm.halo import exchange_halo, halo_adjoint
 from shardwise._comm.reduce import neutral
-from shardwise._compat.dispatcher import applier
+from shardwise._compat.dispatcher import is_traced
 from shardwise._lowering.call import Call
 from shardwise._lowering.registry import decomposition, lowering
 from shardwise._ops.forms import rule
 from shardwise._ops.pieces import accumulator, along_dim, joined
+from shardwise._ops.spatial.stencil import Local, Stencil, slider
 from shardwise._ops.spatial.windows import Windows, per_dim, splits_of
-from shardwise._sharding import MeshInfo
+from shardwise._sharding import MeshInfo, Shape
 from shardwise._sharding.arranging import axes_on, in_ranges
-from shardwise._sharding.halo import HaloSpec, sliding
-from shardwise._sharding.sizes import equal, guard_or_false
+from shardwise._sharding.halo import Box, HaloSpec, Rows, sliding, sliding_reach
+from shardwise._sharding.sizes import ceil_div, equal, guard_or_false
 
 _AVERAGES, _MAXIMA = "avg_pool{0}d", "max_pool{0}d max_pool{0}d_with_indices"
 
@@ -40,113 +39,96 @@ def pooled_dims(call: Call) -> range:
     return range(call.x.ndim - int(next(filter(str.isdigit, call.op.name()))), call.x.ndim)
 
 
-class _Pooling(NamedTuple):
-    """The op on a piece and its halo."""
+class _Kernel(NamedTuple):
+    """Torch's pooling op and its backward, which work in `dtype` on an input of the dtype `source`."""
 
-    windows: Windows
-    forward: Callable[..., Any]
-    backward: Any
+    ops: tuple[Any, Any]
     options: list[Any]
-    """The arguments after the tensors, with the padding that is left to the local op."""
+    """The arguments after the tensors."""
     lifted: bool
     """Whether it pools along one dim, for which torch has no kernels of its own."""
-    ceil_mode: bool
+    source: torch.dtype
+    dtype: torch.dtype
 
-    @staticmethod
-    def of(call: Call, family: str, fill: Any, edge: str) -> "_Pooling":
-        dims = pooled_dims(call)
-        kernel = per_dim(call["kernel_size"], len(dims))
-        stride, padding = per_dim(call["stride"], len(dims), kernel), per_dim(call["padding"], len(dims))
-        dilation = per_dim(call.get("dilation"), len(dims), 1)
-        layout, halo_specs = in_ranges(call.layout, call.x.shape, dims), []
-        for i, split in splits_of(layout, dims):
-            span = (kernel[i] - 1) * dilation[i] + 1
-            halo_spec = sliding(split, call.output.shape[split.dim], span, stride[i], padding[i])
-            halo_specs.append(halo_spec._replace(edge=edge, period=dilation[i]))
-            padding[i] = 0
-        if lifted := len(dims) == 1:
-            kernel, stride, padding, dilation = [1, *kernel], [1, *stride], [0, *padding], [1, *dilation]
-        if "max" in family:
-            options = [kernel, stride, padding, dilation, call["ceil_mode"]]
-        else:
-            options = [
-                kernel,
-                stride,
-                padding,
-                call["ceil_mode"],
-                call["count_include_pad"],
-                call.get("divisor_override"),
-            ]
-        name = family.format(len(kernel))
-        forward, backward = getattr(torch.ops.aten, name).default, getattr(torch.ops.aten, f"{name}_backward")
-        return _Pooling(Windows(call, layout, halo_specs, fill), forward, backward, options, lifted, call["ceil_mode"])
+    def forward(self, x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
+        found = self.ops[0]((x.unsqueeze(-2) if self.lifted else x).to(self.dtype), *self.options)
+        found = (found,) if isinstance(found, Tensor) else found
+        return [t.squeeze(-2) for t in found] if self.lifted else found
 
-    def __call__(self, x: Tensor, dtype: torch.dtype) -> Any:
-        local = self.windows.piece(x)
-        if self.windows.traced or self.windows.own_rows is not None:
-            return self.run(self.windows.read_sliding(local, self.ceil_mode).to(dtype))
-        return _pool(local, self, dtype)
-
-    def run(self, joined: Tensor) -> tuple[Tensor, ...]:
-        """The values, and for a maximum the indices."""
-        found = self.forward(joined.unsqueeze(-2) if self.lifted else joined, *self.options)
-        return tuple(t.squeeze(-2) if self.lifted else t for t in ((found,) if isinstance(found, Tensor) else found))
-
-    def gradient(self, grad: Tensor, x: Tensor, indices: list[Tensor]) -> Tensor:
-        """The gradient of the piece `x` joined with its halo."""
-        halo, again = self.windows.halo, torch.is_grad_enabled()
-        if again:  # torch's second derivative is zeros, and a rank without a halo gets those
-            like = exchange_halo(x, halo, None).to(grad.dtype)
-        else:
-            like = torch.empty(halo.extended, dtype=grad.dtype, device=grad.device, memory_format=memory_format_of(x))
-        grad, like, *indices = (t.unsqueeze(-2) if self.lifted else t for t in (grad, like, *indices))
+    def backward(self, grad: Tensor, x: Any, shape: Shape, saved: Sequence[Tensor], wanted: Sequence[bool]) -> Any:
         # The kernel reads only the shape of its input, so that can hold the result.
-        out = {} if again else {"grad_input": like}
-        kernel = self.backward.default if again else self.backward.grad_input
-        return kernel(grad, like, *self.options, *indices, **out).view(halo.extended)  # type: ignore[no-any-return]
+        writes = x is None and not is_traced(grad)
+        if x is None:
+            x = torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=memory_format_of(grad))
+        grad, x, *indices = [t.unsqueeze(-2) if self.lifted else t for t in (grad, x.to(grad.dtype), *saved)]
+        kernel, out = (self.ops[1].grad_input, {"grad_input": x}) if writes else (self.ops[1].default, {})
+        found = kernel(grad, x, *self.options, *indices, **out)
+        return ((found.squeeze(-2) if self.lifted else found).to(self.source),)
 
 
-class _Pool(torch.autograd.Function):
-    """Torch's own node would keep the piece joined with its halo, but a first derivative reads only their shape."""
+class _Pooling:
+    """The windows of one call, of the ops in `family`."""
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, pooling: _Pooling, dtype: torch.dtype) -> Any:
-        halo, ctx.pooling = pooling.windows.halo, pooling
-        y, *indices = pooling.run(halo.join(x, halo.fetch(x).wait(), memory_format_of(x)).to(dtype))
-        ctx.save_for_backward(x, *indices)
-        ctx.set_materialize_grads(False)  # or the indices would get zeros too
-        ctx.zeros = partial(torch.zeros, y.shape, dtype=y.dtype, device=y.device)
-        return y, *indices
+    def __init__(self, call: Call, family: str, fill: Any, edge: str) -> None:
+        self.call, self.family, self.dims = call, family, pooled_dims(call)
+        self.kernel = per_dim(call["kernel_size"], len(self.dims))
+        self.stride = per_dim(call["stride"], len(self.dims), self.kernel)
+        self.padding = per_dim(call["padding"], len(self.dims))
+        self.dilation = per_dim(call.get("dilation"), len(self.dims), 1)
+        layout, self.halo_specs = in_ranges(call.layout, call.x.shape, self.dims), []
+        for i, split in splits_of(layout, self.dims):
+            span = (self.kernel[i] - 1) * self.dilation[i] + 1
+            halo_spec = sliding(split, call.output.shape[split.dim], span, self.stride[i], self.padding[i])
+            self.halo_specs.append(halo_spec._replace(edge=edge, period=self.dilation[i]))
+        self.windows = Windows(call, layout, self.halo_specs, fill)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *unused: None) -> Any:  # type: ignore[override]
-        pooling, halo = ctx.pooling, ctx.pooling.windows.halo
-        grad = ctx.zeros() if grad is None else grad  # the peers may have a gradient, and wait for this rank's
-        x, *indices = ctx.saved_tensors
-        ctx.maybe_clear_saved_tensors()
-        dtype, of_joined = x.dtype, pooling.gradient(grad, x, indices)
-        del x, indices  # the adjoint makes one more tensor of the piece's size
-        return halo_adjoint(of_joined.to(dtype), halo), None, None
+    def slider(self, dtype: torch.dtype, joins: bool = False) -> Callable[[Tensor], Any]:
+        """With `joins`, the kernel must see every window whole."""
+        call = self.call
 
+        def local(results: Box, rows: Box | None) -> Local | None:
+            padding, made = list(self.padding), []
+            for wanted in results:
+                padding[self.dims.index(wanted.dim)] = 0
+            for spec, wanted, (dim, start, length) in zip(self.halo_specs, results, rows or (), strict=False):
+                i = self.dims.index(dim)
+                pad = padding[i] = start - spec.first(wanted.start)
+                room = length + 2 * pad - spec.span(0, 1)
+                count = room // spec.step + 1
+                if call["ceil_mode"]:  # a last window that overshoots must start before the padding
+                    count = min(ceil_div(room, spec.step) + 1, ceil_div(length + pad, spec.step))
+                if joins or not 0 <= pad <= self.kernel[i] // 2 or count < wanted.length or length < spec.span(0, 1):
+                    return None
+                made.append(Rows(dim, wanted.start, count))
+            return Local(self._kernel(padding, dtype), tuple(made))
 
-_pool = applier(_Pool, direct=True)
+        reaches = [sliding_reach(halo_spec, call["ceil_mode"]) for halo_spec in self.halo_specs]
+        return slider(call, self.windows, Stencil(local, reaches, gives_indices=not call.gives_a_tensor), call.x.dtype)
+
+    def _kernel(self, padding: list[int], dtype: torch.dtype) -> _Kernel:
+        call, lift = self.call, [1] * (len(self.dims) == 1)
+        options: list[Any] = [lift + self.kernel, lift + self.stride, [0] * len(lift) + padding]
+        if "max" in self.family:
+            options += [lift + self.dilation, call["ceil_mode"]]
+        else:
+            options += [call["ceil_mode"], call["count_include_pad"], call.get("divisor_override")]
+        name = self.family.format(len(options[0]))
+        ops = getattr(torch.ops.aten, name).default, getattr(torch.ops.aten, f"{name}_backward")
+        return _Kernel(ops, options, bool(lift), call.x.dtype, dtype)
 
 
 @lowering(in_all_dims(_AVERAGES))
 def average(call: Call) -> Any:
     if not call.x.is_floating_point() or guard_or_false(call.x.numel() == 0):
         return NotImplemented
-    pool, counts_pad, mesh = _Pooling.of(call, _AVERAGES, 0, "constant"), call["count_include_pad"], call.mesh
-    short = [
-        r
-        for r in pool.windows.halo.halo_specs
-        if call["ceil_mode"] or not (counts_pad or guard_or_false(r.before == 0))
-    ]
+    pooling, counts_pad, mesh = _Pooling(call, _AVERAGES, 0, "constant"), call["count_include_pad"], call.mesh
+    short = [r for r in pooling.halo_specs if call["ceil_mode"] or not (counts_pad or guard_or_false(r.before == 0))]
     short, result_dtype = [] if call.get("divisor_override") else short, call.result_dtype
-    dtype, join = accumulator(result_dtype) if short else result_dtype, pool.windows.joiner(call, result_dtype)
+    dtype, join = accumulator(result_dtype) if short else result_dtype, pooling.windows.joiner(call, result_dtype)
+    piece, pool = pooling.windows.piece, pooling.slider(dtype, bool(short))
 
     def program(x: Tensor, *_: Any) -> Any:
-        (y,) = pool(x, dtype)
+        y = pool(piece(x))
         for halo_spec in short:  # the local op has counted rows that lie outside
             span, margin, dim = halo_spec.span(0, 1), -halo_spec.before if counts_pad else 0, halo_spec.source.dim
             first = halo_spec.first(torch.arange(y.shape[dim], device=y.device) + halo_spec.result.start(mesh))  # type: ignore[arg-type]
@@ -163,17 +145,15 @@ def maximum(call: Call) -> Any:
     if guard_or_false(call.x.numel() == 0):
         return NotImplemented
     dtype, dims, mesh = call.result_dtype, pooled_dims(call), call.mesh
-    pool = _Pooling.of(call, "max_pool{0}d_with_indices", neutral(call.x.dtype, "max"), "replicate")
-    halo, join = pool.windows.halo, pool.windows.joiner(call, dtype)
+    pooling = _Pooling(call, "max_pool{0}d_with_indices", neutral(call.x.dtype, "max"), "replicate")
+    windows, pool = pooling.windows, pooling.slider(dtype)
+    halo, join = windows.halo, windows.joiner(call, dtype)
     if call.gives_a_tensor:
-        return lambda x, *_: join(pool(x, dtype)[0])
-    halo_specs, join_indices = (
-        {halo_spec.source.dim: halo_spec for halo_spec in halo.halo_specs},
-        pool.windows.joiner(call, torch.int64),
-    )
+        return lambda x, *_: join(pool(windows.piece(x)))
+    halo_specs, join_indices = {spec.source.dim: spec for spec in halo.halo_specs}, windows.joiner(call, torch.int64)
 
     def with_indices(x: Tensor, *_: Any) -> Any:
-        y, index = pool(x, dtype)
+        y, index = pool(windows.piece(x))
         places = unravelled(index, [halo.extended[dim] for dim in dims])
         places = [
             _source_row(at, halo_specs[d], mesh) if d in halo_specs else at for d, at in zip(dims, places, strict=True)

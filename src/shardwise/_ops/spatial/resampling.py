@@ -1,6 +1,6 @@
 """Interpolation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,11 +15,12 @@ from shardwise._lowering.registry import Program, lowering
 from shardwise._ops.forms import independent_except, rule
 from shardwise._ops.fusing import is_worth_fusing
 from shardwise._ops.pieces import accumulator, own_piece
+from shardwise._ops.spatial.stencil import Local, Stencil, slider
 from shardwise._ops.spatial.taps import Taps, fused_taps, picked
 from shardwise._ops.spatial.windows import Windows, cropped, splits_of
 from shardwise._sharding import Layout, MeshInfo, Shape, Split
 from shardwise._sharding.arranging import in_ranges
-from shardwise._sharding.halo import HaloSpec
+from shardwise._sharding.halo import Box, HaloSpec, Rows
 from shardwise._sharding.sizes import ceil_div, guard_or_false, sym_max
 
 _RESAMPLERS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
@@ -80,10 +81,10 @@ def resample(call: Call) -> Any:
     layout = in_ranges(call.layout, x.shape, dims)
     splits = splits_of(layout, dims)
     factors = [kind.factor(i, split.total, shape[split.dim]) for i, split in splits]
+    if None not in factors:
+        return _enlarge(call, kind, layout, factors)
     fuses = kind.radius and not (kind.antialias or call.traced) and is_worth_fusing(x.numel(), x.device)
     fuses = fuses and all(shape[dim] <= MOST_FUSED_FACTOR * x.shape[dim] for dim in dims)
-    if None not in factors and not fuses:
-        return _enlarge(call, kind, layout, factors)
     # A factor that contradicts the size would send the taps beyond the halo.
     tapped = [(dim - 2, x.shape[dim]) for dim in dims if fuses or layout.on(dim)]
     if not call.traced and any((s := kind.scales[i]) and abs(s * n - shape[2 + i]) >= 1 for i, n in tapped):
@@ -91,17 +92,38 @@ def resample(call: Call) -> Any:
     return (_fused if fuses else _by_taps)(call, kind, layout)
 
 
+class _Kernel(NamedTuple):
+    """Resizing to `sizes`, of an input of the dtype `source`."""
+
+    kind: _Filter
+    sizes: list[int]
+    source: torch.dtype
+
+    def forward(self, x: Tensor, *weights: Tensor) -> tuple[Tensor]:
+        return (self.kind(x, self.sizes, self.kind.scales),)
+
+    def backward(self, grad: Tensor, x: Any, shape: Shape, saved: Sequence[Tensor], wanted: Sequence[bool]) -> Any:
+        op = getattr(torch.ops.aten, f"{self.kind.op.overloadpacket.__name__}_backward").default
+        return (op(grad, self.sizes, shape, *self.kind.corners, *self.kind.scales).to(self.source),)
+
+
 def _enlarge(call: Call, kind: _Filter, layout: Layout, factors: list[Any]) -> Program:
     """By a power of two: the op itself, on the piece and its halo."""
-    sizes, halo_specs, starts = list(call.output.shape), [], {}
-    for (_, split), n in zip(splits_of(layout, range(2, len(sizes))), factors, strict=True):
-        margin = starts[split.dim] = kind.radius * n if n > 1 else 0
-        halo_specs.append(HaloSpec(split, split.scaled(n), -margin, margin + n - 1, 1, n, "replicate"))
+    halo_specs, radii = [], [kind.radius if n > 1 else 0 for n in factors]
+    for (_, split), n, radius in zip(splits_of(layout, range(2, call.x.ndim)), factors, radii, strict=True):
+        halo_specs.append(HaloSpec(split, split.scaled(n), -radius * n, radius * n + n - 1, 1, n, "replicate"))
+
+    def local(results: Box, rows: Box | None) -> Local:
+        sizes, made = list(call.output.shape), []
+        for (dim, start, length), n in zip(rows or map(HaloSpec.read_by, halo_specs, results), factors, strict=True):
+            sizes[dim] = length * n
+            made.append(Rows(dim, start * n, length * n))
+        return Local(_Kernel(kind, sizes[2:], call.x.dtype), tuple(made))
+
     windows = Windows(call, layout, halo_specs)
-    for halo_spec in halo_specs:
-        sizes[halo_spec.source.dim] = windows.halo.extended[halo_spec.source.dim] * halo_spec.per
-    join = windows.joiner(call, call.result_dtype, starts)
-    return lambda x, *_: join(kind(windows.read(windows.piece(x)), sizes[2:], kind.scales))
+    stencil = Stencil(local, [(radius, radius) for radius in radii], keeps_input=False)
+    enlarge, join = slider(call, windows, stencil, call.x.dtype), windows.joiner(call, call.result_dtype)
+    return lambda x, *_: join(enlarge(windows.piece(x)))
 
 
 def _by_taps(call: Call, kind: _Filter, layout: Layout) -> Program:

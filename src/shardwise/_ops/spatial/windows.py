@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.halo import Halo, cut, exchange_halo, halo_adjoint
-from shardwise._comm.margins import sliding_halo
 from shardwise._lowering.call import Call
 from shardwise._lowering.functional import result_of
 from shardwise._lowering.padding import never_empty, with_extra_row
@@ -31,12 +30,12 @@ def splits_of(layout: Layout, dims: Sequence[int]) -> list[tuple[int, Split]]:
     return [(dims.index(split.dim), split) for split in layout.splits if split.dim in dims]
 
 
-def cropped(local: Tensor, layout: Layout, starts: dict[int, int] | None = None) -> Tensor:
-    """This rank's piece for `layout`, from a result that may have padding or a margin."""
+def cropped(local: Tensor, layout: Layout) -> Tensor:
+    """This rank's piece for `layout`, from a result that may have rows of padding at its end."""
     for split in layout.splits:
         size = layout.local_shape(local.shape)[split.dim]
         if not statically_known_true(local.shape[split.dim] == size):
-            local = local.narrow(split.dim, 0 if guard_or_false(size == 0) else (starts or {}).get(split.dim, 0), size)
+            local = local.narrow(split.dim, 0, size)
     return local
 
 
@@ -75,22 +74,14 @@ class Windows:
     def read(self, local: Tensor) -> Tensor:
         return exchange_halo(local, self.halo, None) if self.own_rows is None else cut(local, self.own_rows)  # type: ignore[no-any-return]
 
-    def read_sliding(self, local: Tensor, overshoots: bool = False) -> Tensor:
-        """`read`, if `sliding` has made the specs."""
-        return sliding_halo(local, self.halo, overshoots) if self.traced and self.own_rows is None else self.read(local)
+    def joined(self, call: Call, local: Tensor, stride: Shape | None = None) -> Tensor:
+        return joined(call, cropped(local, self.result), self.result, stride)
 
-    def joined(
-        self, call: Call, local: Tensor, stride: Shape | None = None, starts: dict[int, int] | None = None
-    ) -> Tensor:
-        return joined(call, cropped(local, self.result, starts), self.result, stride)
-
-    def joiner(self, call: Call, dtype: torch.dtype, starts: dict[int, int] | None = None) -> Callable[[Tensor], Any]:
+    def joiner(self, call: Call, dtype: torch.dtype) -> Callable[[Tensor], Any]:
         """`joined` for a program, whose result has the shape and strides of the call's first."""
         layout, output = self.result, result_of(call, call.output.shape, call.output.stride, dtype, self.result)
         own = None if call.traced else layout.local_shape(call.output.shape)
-        return lambda local: from_local(
-            local if own and local.shape == own else cropped(local, layout, starts), *output
-        )
+        return lambda local: from_local(local if own and local.shape == own else cropped(local, layout), *output)
 
     def _own_rows(self) -> Box | None:
         halo = self.halo
