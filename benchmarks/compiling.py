@@ -1,11 +1,14 @@
-"""The five stock models under torch.compile on 2 ranks: the first step, a warm start, later steps and memory."""
+"""The five stock models under torch.compile on 2 ranks: the first step, a warm start, later steps and memory.
+
+Compiling takes nearly all of the time, so each graph is compiled once and serves every figure that it can.
+"""
 
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from importlib.util import find_spec
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,26 +22,12 @@ from shardwise._testing.saved import saved_bytes
 from shardwise._testing.traffic import traffic
 
 from .checks import WrongNumbers
-from .harness import DEVICE_TYPE, Timings, interleave, print_table, verdict
-from .stock_models import MODELS
+from .harness import DEVICE_TYPE, Ratio, Timings, interleave, start_table, timing_pool, verdict
+from .stock_models import MODELS, chosen
 from .whole_models import operands, time_ratio
 
 TIMEOUT = 3600
-
-
-class Tracing(NamedTuple):
-    """With aot_eager, to the plain model's."""
-
-    first_step: float
-    static_first_step: float
-    saved: float
-
-
-class Inductor(NamedTuple):
-    warm_start: float
-    step: float
-    host: float
-    saved: float
+QUICK_MODEL = "ViT, 4 layers"
 
 
 class _Job(NamedTuple):
@@ -75,6 +64,13 @@ class _Job(NamedTuple):
         loss.backward()
         return saved.bytes
 
+    def collectives(self) -> str:
+        with traffic() as forward:
+            loss = self.loss(self.model, self.x)
+        with traffic() as backward:
+            loss.backward()
+        return f"{forward.count} + {backward.count}"
+
     def check(self, name: str, size: int) -> None:
         """After a step, against one eager process. Rounding flips a few ReLUs, which moves gradients by percents."""
         plain = _Job(*operands(name, size), MODELS[name].loss)
@@ -87,44 +83,52 @@ def _load_the_compiler(backend: str) -> None:
     torch.compile(torch.sin, backend=backend)(torch.ones(2, device=rank_device(), requires_grad=True)).sum().backward()
 
 
-def trace(name: str, size: int, split: bool, dynamic: bool | None) -> tuple[float, int]:
-    """In a new process: the seconds of the first step, and the bytes saved for backward."""
+def trace(name: str, size: int, is_split: bool, with_symbols: bool = False) -> tuple[float, int]:
+    """In a new process: return the seconds of the first step with aot_eager, and the bytes saved for backward."""
     _load_the_compiler("aot_eager")
-    job = _Job.of(name, size, rank_mesh() if split else None, backend="aot_eager", dynamic=dynamic)
+    job = _Job.of(name, size, rank_mesh() if is_split else None, backend="aot_eager")
+    if with_symbols:
+        torch._dynamo.maybe_mark_dynamic(job.x, MODELS[name].dim)
     seconds = job.first_step()
-    job.check(name, size)
+    if is_split:
+        job.check(name, size)
     return seconds, job.saved()
 
 
-def start(name: str, size: int, cache: str) -> float:
-    """In a new process: the seconds of the first step under Inductor, with this folder for its caches."""
+def start(name: str, size: int, cache: str) -> tuple[_Job, float]:
+    """In a new process: compile the split model under Inductor, with this folder for its caches, and time that."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     _load_the_compiler("inductor")
     job = _Job.of(name, size, rank_mesh())
     seconds = job.first_step()
     job.check(name, size)
-    return seconds
+    return job, seconds
 
 
-def fill_cache(name: str, sizes: tuple[int, int]) -> None:
-    """Each rank compiles the plain model for one size."""
-    _Job.of(name, sizes[dist.get_rank()], None).step()
+class ColdRun(NamedTuple):
+    """What one rank measures in the process that compiles both the split and the plain model."""
+
+    split_seconds: float
+    plain_seconds: float
+    steps: Timings
+    saved: float
+    collectives: str
 
 
-def steps(name: str, size: int, cache: str, rounds: int) -> tuple[Timings, float, tuple[int, int]]:
-    """The times, the saved bytes to the plain model's, and the collectives of forward and of backward."""
-    plain, split = _Job.of(name, size, None, dynamic=False), _Job.of(name, size, rank_mesh())
-    plain.step()
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-    timings = interleave({"plain": plain.step, "split": split.step}, rounds)
-    with traffic() as forward:
-        loss = split.loss(split.model, split.x)
-    with traffic() as backward:
-        loss.backward()
-    return timings, split.saved() / plain.saved(), (forward.count, backward.count)
+def run_cold(name: str, size: int, cache: str, rounds: int) -> ColdRun:
+    """The split model comes first, so whatever the compiler sets up only once counts against it."""
+    split, seconds = start(name, size, cache)
+    plain = _Job.of(name, size, None, dynamic=False)
+    plain_seconds = plain.first_step()
+    steps = interleave({"plain": plain.step, "split": split.step}, rounds)
+    return ColdRun(seconds, plain_seconds, steps, split.saved() / plain.saved(), split.collectives())
 
 
-def on_the_host(name: str, rounds: int) -> float:
+def run_warm(name: str, size: int, cache: str) -> float:
+    return start(name, size, cache)[1]
+
+
+def on_the_host(name: str, rounds: int) -> Ratio:
     """This process plays the last of 2 ranks, on a process group that sends nothing."""
     size = MODELS[name].tiny_size
     plain = _Job.of(name, size, None, dynamic=False)
@@ -140,59 +144,84 @@ def _on_new_ranks(count: int, function: Callable[..., Any], *args: Any) -> list[
         return pool.run(function, *args, timeout=TIMEOUT)
 
 
-def measure_tracing(name: str, size: int) -> Tracing:
-    plain, dynamic, static = (
-        [max(figures) for figures in zip(*_on_new_ranks(2, trace, name, size, *variant))]
-        for variant in ((False, None), (True, None), (True, False))
+def _tracing_row(quick: bool, name: str) -> list[Any]:
+    def traced(*variant: bool) -> list[float]:
+        ranks = _on_new_ranks(2, trace, name, 64 if quick else MODELS[name].size, *variant)
+        return [max(figures) for figures in zip(*ranks)]
+
+    rounds = [(traced(False), traced(True)) for _ in range(1 if quick else 3)]
+    plain_seconds = statistics.median(plain[0] for plain, _ in rounds)
+    return [
+        Ratio.of(split[0] / plain[0] for plain, split in rounds),
+        traced(True, True)[0] / plain_seconds,
+        max(split[1] / plain[1] for plain, split in rounds),
+        f"{plain_seconds:.1f}",
+    ]
+
+
+def _inductor_row(cache: str, name: str) -> list[Any]:
+    size = MODELS[name].size
+    with timing_pool() as pool:
+        ranks = pool.run(run_cold, name, size, cache, 11, timeout=TIMEOUT)
+    cold, plain = max(rank.split_seconds for rank in ranks), max(rank.plain_seconds for rank in ranks)
+    return [
+        Timings.of_slowest([rank.steps for rank in ranks]).ratio("split", "plain").times(2),
+        cold / plain,
+        max(_on_new_ranks(2, run_warm, name, size, cache)) / cold,
+        max(rank.saved for rank in ranks),
+        f"{cold:.0f}; {plain:.0f}",
+        ranks[0].collectives,
+    ]
+
+
+def _show(
+    title: str, targets: Mapping[str, float | None], names: Sequence[str], row_of: Callable[[str], list[Any]]
+) -> None:
+    """Print each model's row as soon as it is known. `targets` has a key for each column."""
+    print_row, rows = start_table(title, ["Model", *targets], [max(map(len, MODELS)), *[20] * len(targets)]), []
+
+    def show(label: str, cells: Sequence[Any]) -> None:
+        print_row([label, *(f"{cell:.2f}" if type(cell) is float else cell for cell in cells)])
+
+    for name in names:
+        rows.append(row_of(name))
+        show(name, rows[-1])
+    if len(rows) == len(MODELS):
+        by_type: dict[type, Callable[..., Any]] = {Ratio: Ratio.mean, float: statistics.geometric_mean}
+        means = [by_type.get(type(column[0]), lambda _: "")(column) for column in zip(*rows)]
+        show("Geometric mean", means)
+        show("Target", [verdict(mean, limit) if limit else "" for mean, limit in zip(means, targets.values())])
+
+
+def tracing(quick: bool, models: Sequence[str] = ()) -> None:
+    _show(
+        "The first step with aot_eager on 2 ranks, to the plain model's",
+        {"First step": 2.5, "With dynamic sizes": None, "Bytes saved": 0.6, "Plain model, s": None},
+        chosen(MODELS, models or [QUICK_MODEL] * quick),
+        partial(_tracing_row, quick),
     )
-    return Tracing(dynamic[0] / plain[0], static[0] / plain[0], dynamic[1] / plain[1])
 
 
-def measure_inductor(name: str, size: int) -> tuple[Inductor, float, tuple[int, int]]:
-    """Also the seconds of a cold start, and the collectives. Only that start has a new, empty cache."""
-    _on_new_ranks(2, fill_cache, name, (size, MODELS[name].tiny_size))
+def main(quick: bool, models: Sequence[str] = ()) -> None:
+    if quick:  # Inductor takes a minute or more for each model
+        return
+    targets = {
+        "Step, to half of one process's": 1.15,
+        "Cold start, to the plain model's": 2.5,
+        "Warm start, to a cold one": 0.35,
+        "Bytes saved": 0.6,
+        "Cold start, s; the plain model's": None,
+        "Collectives, forward + backward": None,
+    }
     with tempfile.TemporaryDirectory(prefix="shardwise-cache-") as cache:
-        cold, warm = (max(_on_new_ranks(2, start, name, size, cache)) for _ in range(2))
-        timings, saved, collectives = zip(*_on_new_ranks(2, steps, name, size, cache, 15))
-    (host,) = _on_new_ranks(1, on_the_host, name, 100)
-    step = 2 * Timings.of_slowest(timings).ratio("split", "plain")
-    return Inductor(warm / cold, step, host, max(saved)), cold, collectives[0]
+        _show("Under Inductor on 2 ranks", targets, chosen(MODELS, models), partial(_inductor_row, cache))
 
 
-def _show(title: str, header: list[str], rows: dict[str, Any], targets: Any, more: dict[str, list[str]]) -> None:
-    means = [statistics.geometric_mean(column) for column in zip(*rows.values())]
-    blanks = [""] * (len(header) - len(means))
-    lines = [[name, *(f"{figure:.2f}" for figure in row), *more.get(name, ())] for name, row in rows.items()]
-    lines.append(["Geometric mean", *(f"{mean:.2f}" for mean in means), *blanks])
-    print_table(title, ["Model", *header], [*lines, ["Target", *map(verdict, means, targets), *blanks]])
-
-
-def main(quick: bool) -> None:
-    if missing := sorted({model.library for model in MODELS.values() if not find_spec(model.library)}):
-        print(f'\nCompiled models are left out, for want of {" and ".join(missing)}: pip install ".[bench]"')
-        return
-    sizes = {"ViT, 4 layers": 64} if quick else {name: model.size for name, model in MODELS.items()}
-    _show(
-        "With aot_eager on 2 ranks, to the plain model",
-        ["First step", "With dynamic=False", "Bytes saved"],
-        {name: measure_tracing(name, size) for name, size in sizes.items()},
-        Tracing(3, 2, 0.6),
-        {},
-    )
-    if quick:  # Inductor takes minutes for each model
-        return
-    found = {name: measure_inductor(name, size) for name, size in sizes.items()}
-    _show(
-        "Under Inductor on 2 ranks",
-        [
-            "Warm start, to a cold one",
-            "Step, to half of one process's",
-            "Host time",
-            "Bytes saved",
-            "Cold start, s",
-            "Collectives, forward + backward",
-        ],
-        {name: row for name, (row, _, _) in found.items()},
-        Inductor(0.35, 1.15, 1.5, 0.6),
-        {name: [f"{cold:.0f}", "{} + {}".format(*collectives)] for name, (_, cold, collectives) in found.items()},
-    )
+def host_time(quick: bool, models: Sequence[str] = ()) -> None:
+    if not quick:
+        _show(
+            "Under Inductor at a tiny size, to one process",
+            {"Host time": 1.5},
+            chosen(MODELS, models),
+            lambda name: _on_new_ranks(1, on_the_host, name, 100),
+        )
