@@ -15,6 +15,7 @@ import shardwise
 from shardwise import ShardError, ShardTensor
 from shardwise._comm import exchange
 from shardwise._compat.worlds import pretended_world
+from shardwise._compile import dynamic_dims
 from shardwise._sharding import cuts, formulas
 from shardwise._sharding.formulas import Tabled
 from shardwise._testing import RankPool, rank_mesh
@@ -42,8 +43,9 @@ def split_as(sizes, dim, *shape):
     return whole, shardwise.shard(whole.detach(), dim, rank_mesh(), sizes=sizes).requires_grad_()
 
 
-def compiled(function, backend="aot_eager", **options):
+def compiled(function, backend="aot_eager", static_first=False, **options):
     torch.compiler.reset()
+    dynamic_dims.STATIC_FIRST = static_first
     counter = CompileCounterWithBackend(backend)
     return torch.compile(function, backend=counter, fullgraph=True, **options), counter
 
@@ -71,9 +73,9 @@ BLOCKS = {
 }
 
 
-def check_block(name, backend, splits):
+def check_block(name, backend, splits, static_ranks=()):
     block, module, dim, shape = BLOCKS[name]
-    (run, counter), graphs = compiled(block, backend), []
+    (run, counter), graphs = compiled(block, backend, rank_mesh().get_rank() in static_ranks), []
     for sizes in splits:
         whole, part = split_as(sizes, dim, *shape)
         for variant in (block, run):
@@ -84,9 +86,15 @@ def check_block(name, backend, splits):
 
 @pytest.mark.parametrize("name", BLOCKS)
 @pytest.mark.slow
-def test_the_second_graph_serves_many_splits(as_many, name):
+def test_one_graph_serves_many_splits(as_many, name):
     for graphs in as_many(check_block, name, "aot_eager", SPLITS[:3]):
-        assert graphs == [1, 2, 2]
+        assert graphs == [1, 1, 1]
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.slow
+def test_a_static_graph_makes_the_collectives_of_one_with_formulas(as_many, name):
+    assert as_many(check_block, name, "aot_eager", SPLITS[:2], (1, 2)) == [[1, 1], [1, 2], [1, 2], [1, 1]]
 
 
 @pytest.mark.slow
@@ -105,7 +113,7 @@ def test_a_graph_that_needs_the_peers_sizes_is_compiled_once_more():
             assert_close(run(part).full_tensor(), whole.flip(0) * sizes[2])
         return counter.frame_count
 
-    assert shardwise.testing.run(job, ranks=4) == [3] * 4  # the first is static
+    assert shardwise.testing.run(job, ranks=4) == [2] * 4
 
 
 @pytest.mark.slow

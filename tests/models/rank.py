@@ -48,6 +48,8 @@ def run_split(case: Case, mode: str, how: Split, reference: Path) -> Result:
     shardwise.sync(model)
     for name, dims in case.dims.items():
         inputs[name] = split(inputs[name], mesh, dims[: mesh.ndim], how.kind)
+        if mode == "aot_eager":  # Inductor gets the default, which is a static graph
+            torch._dynamo.maybe_mark_dynamic(inputs[name], dims[: mesh.ndim])
 
     began = time.perf_counter()
     with _gathers() as gathers:
