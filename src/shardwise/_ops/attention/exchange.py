@@ -44,7 +44,8 @@ def exchange_together(
     def take(*tensors: Tensor) -> Sequence[Tensor]:
         q, k, v = [piece_to_read(x, layout).movedim(-2, 0) for x, layout in zip(tensors, lying, strict=True)]
         if not grouped:
-            return linear_move(torch.stack([q, k, v], -2), *move).movedim(0, -2).unbind(-3)  # type: ignore[no-any-return]
+            # Unbinding comes first, so that backward stacks the gradients in the order in which they are sent.
+            return [part.movedim(0, -2) for part in linear_move(torch.stack([q, k, v], -2), *move).unbind(-2)]
         sent = torch.cat([q.unflatten(-2, (key_heads, group)), k.unsqueeze(-2), v.unsqueeze(-2)], -2)
         # Copies, since the queries must be one, and views beside it would keep the queries twice.
         parts = linear_move(sent, *move).split_with_sizes([group, 1, 1], -2)
