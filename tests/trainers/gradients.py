@@ -149,7 +149,8 @@ def accelerated(model, bf16):
 
 
 def with_no_sync(model, bf16):
-    """The two ways to accumulate by hand under accelerate."""
+    """The two ways to accumulate by hand under accelerate, for a model that a job of one replica has had before."""
+    SplitAccelerator(dim=1, ranks=WORLD, cpu=True).prepare(model)
     accelerator, prepared, optimizer, loader = accelerated(model, bf16)
     with accelerator.join_uneven_inputs([prepared]) if REPLICAS == 1 else nullcontext():
         for index, x in enumerate(loader):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -15,10 +15,12 @@ from accelerate.scheduler import AcceleratedScheduler
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedDataParallelKwargs, recursively_apply
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from shardwise._api.dims import Dim
 from shardwise._api.nests import mapped
 from shardwise._api.split.models import is_split, split
+from shardwise._compat.modules import uncompiled
 from shardwise._errors import ShardError
 from shardwise._tensor.functions import full
 from shardwise.integrations._prepared import prepared_loader, short_step_of
@@ -104,15 +106,16 @@ class SplitAccelerator(Accelerator):
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
         self._split(model)
-        if getattr(model, "_is_accelerate_prepared", False):
+        if self.is_fsdp2:
             return super().prepare_model(model, device_placement, evaluation_mode)
         # All that `evaluation_mode` does is to leave DDP out, which one replica does not need.
-        needs_no_ddp = self._replicas.count == 1 and not self.is_fsdp2
-        prepared = super().prepare_model(model, device_placement, evaluation_mode or needs_no_ddp)
-        if evaluation_mode and self._replicas.count > 1:  # or accelerate would not add DDP when training follows
-            prepared._is_accelerate_prepared = False
-        else:  # `accumulate`, `no_sync` and Transformers' Trainer all call this method of the model
-            prepared.no_sync = partial(accumulating, model, getattr(prepared, "no_sync", nullcontext))
+        needs_ddp = not evaluation_mode and self._replicas.count > 1
+        if not isinstance(uncompiled(model), DistributedDataParallel) and (needs_ddp or model not in self._models):
+            # Accelerate would skip a model that was prepared for evaluation, or by another accelerator.
+            cast(Any, model)._is_accelerate_prepared = False
+        prepared = super().prepare_model(model, device_placement, not needs_ddp)
+        # `accumulate`, `no_sync` and Transformers' Trainer all call this method of the model.
+        prepared.no_sync = partial(accumulating, model, getattr(prepared, "no_sync", nullcontext))
         return prepared
 
     def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
