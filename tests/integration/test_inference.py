@@ -88,6 +88,22 @@ def test_a_token_takes_one_collective_a_layer(mesh, way):
             assert collectives == [LAYERS] * (NEW - 1)
 
 
+@pytest.mark.slow
+@pytest.mark.mesh(2, timeout=400)
+def test_the_steps_that_generate_compiles_take_one_collective_a_layer(mesh):
+    """Transformers compiles them by itself for a static cache on a GPU."""
+    from transformers import CompileConfig
+
+    model, ids, config = language_model(), padded_prompt(), CompileConfig(backend="aot_eager", mode=None)
+    config._compile_all_devices = True
+    want, _ = generated(model, ids, cache_implementation="static")
+    with large_from(1024):
+        shardwise.split(model, 1, mesh)
+        found, collectives = generated(model, ids, cache_implementation="static", compile_config=config)
+    assert_same_text(found, want)
+    assert collectives == [LAYERS] * (NEW - 1) and hasattr(model, "_compiled_call")
+
+
 OTHER_WAYS = {
     "attention written out": ("Llama", {"attn_implementation": "eager"}, {}),
     "static window": ("Mistral", {"sliding_window": 16}, {"cache_implementation": "static"}),
@@ -188,8 +204,8 @@ def test_only_a_call_on_one_token_without_gradients_stays_plain(mesh):
     model, token = shardwise.split(lambda *inputs: inputs[0] + 1, 1, mesh), torch.ones(2, 1, dtype=torch.int64)
     assert type(model(token)) is ShardTensor
     with torch.no_grad():
-        assert type(model(token)) is type(model(split(token, mesh, 1), token.bool())) is torch.Tensor
-        for inputs in ([token.float()], [token.repeat(1, 2)], [token, torch.ones(2, 9)]):
+        assert type(model(token)) is type(model(split(token, mesh, 1), torch.ones(2, 1, 1, 9))) is torch.Tensor
+        for inputs in ([token.float()], [token.repeat(1, 2)], [token, torch.ones(2, 1 << 17)]):
             assert type(model(*inputs)) is ShardTensor
 
 

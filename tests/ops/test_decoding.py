@@ -10,7 +10,7 @@ import shardwise
 from shardwise._testing.thresholds import thresholds
 from shardwise._testing.traffic import traffic
 from tests.compare import KINDS, split
-from tests.ops.attending import CLOSE, compare, qkv, sdpa
+from tests.ops.attending import CLOSE, compare, compiled, qkv, sdpa
 
 pytestmark = pytest.mark.cpu_only
 
@@ -55,17 +55,22 @@ def test_bad_arguments_raise_after_good_ones(mesh):
 
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("kind", ["ragged", "empty", "last"])
-def test_one_row_is_written_in_place_without_traffic(mesh, kind):
+@pytest.mark.parametrize("compiles", [False, True])
+def test_one_row_is_written_in_place_without_traffic(mesh, kind, compiles):
+    def write(cache, index, new):
+        return cache.index_copy_(-2, index, new)
+
+    run = compiled(write)[0] if compiles else write
     want = torch.randn(2, 7, 3)
     cache = split(want, mesh, 1, kind)
     across_cuts = cache.view(2, 21).view(2, 3, 7)
     for row in range(7):
         new, version = torch.randn(2, 1, 3), cache._version
         with traffic() as sent:
-            assert cache.index_copy_(-2, torch.tensor([row]), new) is cache
-        want.index_copy_(-2, torch.tensor([row]), new)
-        assert not sent.count and cache._version > version
+            assert run(cache, torch.tensor([row]), new) is cache
+        write(want, torch.tensor([row]), new)
+        assert not sent.count and (compiles or cache._version > version)
         assert_close([shardwise.full(cache), shardwise.full(across_cuts)], [want, want.view(2, 3, 7)])
     for row in (-1, 7):
         with pytest.raises((IndexError, RuntimeError), match="out of"):
-            cache.index_copy_(1, torch.tensor([row]), new)
+            run(cache, torch.tensor([row]), new)

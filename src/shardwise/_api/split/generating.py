@@ -17,6 +17,7 @@ from shardwise._api.nests import leaves_of, mapped
 from shardwise._comm.collective_op import graph_call
 from shardwise._comm.objects import from_all
 from shardwise._ops.random.keys import default_generator, exact_random
+from shardwise._sharding import guessing
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed, whole
 from shardwise._tensor.scope import SCOPE
@@ -55,7 +56,12 @@ def is_one_token(first: Any, dim: Dim, arguments: Any) -> bool:
     dims = dim if isinstance(dim, tuple) else (dim,)
     if torch.is_grad_enabled() or not (are_tokens(first) and first.ndim == 2 and (1 in dims or -1 in dims)):
         return False
-    return first.shape[1] == 1 and all(are_tokens(x) or isinstance(x, ShardTensor) for x in leaves_of(arguments))
+    return first.shape[1] == 1 and not any(_must_be_split(x) for x in leaves_of(arguments))
+
+
+def _must_be_split(x: Tensor) -> bool:
+    """Whether it is a large plain input such as an image, beside which a single integer is no token but a label."""
+    return not isinstance(x, ShardTensor) and x.is_floating_point() and x.numel() * x.element_size() >= guessing.LARGE
 
 
 @graph_call

@@ -11,23 +11,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import is_skipping_interception, tracking_versions
+from shardwise._compat.dispatcher import TRACED_TYPES, is_skipping_interception, tracking_versions
 from shardwise._lowering.call import Call
 from shardwise._lowering.registry import decomposition
 from shardwise._sharding import Layout, Split
 from shardwise._sharding.cuts import even
+from shardwise._sharding.sizes import equal, guard_or_false
 from shardwise._sharding.strides import looks_channels_last
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import piece
 from shardwise._tensor.materialized import note_write
 from shardwise._tensor.spec import Spec, dense_spec
 
+aten = torch.ops.aten
+
 SPARE_ROWS, SPARE_SHARE = 64, 8
 """The last rank may have so many rows more than the mean, or one part in so many more, whichever is larger."""
 
 
+def _is_plain(x: Tensor) -> bool:
+    return type(x) is Tensor or type(x) in TRACED_TYPES
+
+
 def _is_plain_update(cache: Tensor, new: Tensor) -> bool:
-    if type(cache) is not ShardTensor or type(new) is not Tensor or cache._spec.traced:
+    if type(cache) is not ShardTensor or not _is_plain(new):
         return False
     return new.dtype is cache.dtype and new.device == cache.device and not (cache.requires_grad or new.requires_grad)
 
@@ -38,13 +45,15 @@ def _split_that_gets(cache: Spec, new: torch.Size, dim: int) -> Split | None:
     if partials or len(splits) != 1 or len(new) != len(shape):
         return None
     split, at = splits[0], dim + len(shape) if dim < 0 else dim
-    fits = split.dim == at and not split.strided and (*new[:at], *new[at + 1 :]) == (*shape[:at], *shape[at + 1 :])
-    return split if fits else None
+    fits = split.dim == at and equal((*new[:at], *new[at + 1 :]), (*shape[:at], *shape[at + 1 :]))
+    return split if fits and not split.strided else None
 
 
 def appended(cache: Any, new: Tensor, dim: int) -> Tensor | None:
     """`torch.cat([cache, new], dim)`. None unless `cache` is split along `dim` alone, and `new` is plain."""
-    specs = _specs_after(cache._spec, new.shape, dim) if _is_plain_update(cache, new) else None
+    specs = (
+        _specs_after(cache._spec, new.shape, dim) if _is_plain_update(cache, new) and not cache._spec.traced else None
+    )
     if specs is None:
         return None
     grown, balanced, is_last = specs
@@ -72,7 +81,7 @@ def _specs_after(cache: Spec, new: torch.Size, dim: int) -> tuple[Spec, Spec, bo
 
 
 def _writes_one_row(cache: Tensor, dim: int, index: Tensor, new: Tensor) -> bool:
-    is_one = type(index) is Tensor and index.shape == (1,) and index.dtype is torch.int64 and index.device == new.device
+    is_one = _is_plain(index) and equal(index.shape, [1]) and index.dtype is torch.int64 and index.device == new.device
     return is_one and _is_plain_update(cache, new) and is_skipping_interception()  # once autograd has seen the write
 
 
@@ -81,11 +90,15 @@ def write_row(call: Call) -> Any:
     """A static cache is written in place. The host does not know whose row it is, so the others write one back."""
     cache, dim, index, new = call.args
     split = _split_that_gets(cache._spec, new.shape, dim)
-    if split is None or new.shape[dim] != 1:
+    if split is None or not guard_or_false(new.shape[dim] == 1):
         return NotImplemented
-    local = cache._local
-    index.expand(split.total).index_select(0, index)  # so that an index out of range raises on every rank
-    if rows := local.shape[dim]:
+    local, rows = cache._local, cache._local.shape[dim]
+    # An index that is out of range must raise on every rank. A graph would drop the look-up as unused.
+    if call.traced:
+        aten._assert_async.msg((index >= 0) & (index < split.total), "index_copy_(): index out of range")
+    else:
+        index.expand(split.total).index_select(0, index)
+    if not guard_or_false(rows == 0):
         wanted = index - split.start(call.mesh)
         own = wanted.clamp(0, rows - 1)
         with tracking_versions():
