@@ -7,6 +7,20 @@ from torch import Tensor, nn
 from .stock_models import MODELS, Model, image, mean_square, reconstruction, timm_model
 
 
+def _unet(pixels: int) -> nn.Module:
+    """With one level fewer, attention would be most of the step at this size, and hide what the other layers cost."""
+    from diffusers import UNet2DModel
+
+    return UNet2DModel(
+        down_block_types=("DownBlock2D",) * 3 + ("AttnDownBlock2D",),
+        up_block_types=("AttnUpBlock2D",) + ("UpBlock2D",) * 3,
+        block_out_channels=(32, 32, 64, 64),
+        layers_per_block=1,
+        norm_num_groups=8,
+        attention_head_dim=16,
+    )
+
+
 def _autoencoder(pixels: int) -> nn.Module:
     from diffusers import AutoencoderKL
 
@@ -59,7 +73,7 @@ def _first_output(model: nn.Module, x: Tensor) -> Tensor:
 
 TUNED = {
     "ResNet-18": MODELS["ResNet-18"]._replace(size=1536, tiny_size=128),
-    "diffusers UNet": MODELS["diffusers UNet"]._replace(size=384, tiny_size=32),
+    "diffusers UNet": MODELS["diffusers UNet"]._replace(build=_unet, size=384, tiny_size=32),
     "diffusers autoencoder": Model("diffusers", _autoencoder, image, 2, reconstruction, 384, 32),
     "MONAI SegResNet": Model("monai", _segresnet, _volume, 2, mean_square, 96, 48),
     "Llama, 4 layers": MODELS["Llama, 4 layers"]._replace(size=6144, tiny_size=64),

@@ -109,8 +109,11 @@ def in_one_process(name: str, size: int) -> list[dict[str, Tensor]]:
 def measure(name: str, size: int, precision: Precision, rounds: int) -> tuple[Timings, Collectives | None] | str:
     """On both ranks: return the times and the collectives, or else say what is wrong with the gradients."""
     exact, rounded = in_one_process(name, size)
-    plain, split = (Job.of(MODELS[name], size, precision, half) for half in (True, False))
-    shardwise.split(split.model, split.kind.dim, rank_mesh())
+    kind, mesh = MODELS[name], rank_mesh()
+    # The input is also the target of some losses, so each step shards it for both.
+    sharding = kind._replace(loss=lambda model, x: kind.loss(model, shardwise.shard(x, kind.dim, mesh)))
+    plain, split = Job.of(kind, size, precision, half=True), Job.of(sharding, size, precision)
+    shardwise.split(split.model, kind.dim, mesh)
     try:
         expect_gradients(split.gradients(), exact, rounded if precision.autocast else exact)
     except WrongNumbers as error:
