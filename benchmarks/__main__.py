@@ -28,14 +28,16 @@ from . import (
 from .comparison import Headlines
 from .harness import describe_machine
 from .libraries import PEERS, PHYSICSNEMO
-from .stock_models import matching
+from .stock_models import MODELS, matching
 from .summary import draw, print_summary
 
 BENCHMARKS = {
     "steps": steps.main,
     "ports": ports.main,
     "models": whole_models.main,
+    "tracing": compiling.tracing,
     "compiling": compiling.main,
+    "compiled-host": compiling.host_time,
     "generating": generating.main,
     "checking": checking.main,
     "passes": passes.main,
@@ -50,7 +52,13 @@ BENCHMARKS = {
     "scale": scale.main,
     "scaling": scaling.main,
 }
-CHOICES = {"steps": steps.MODELS, "ports": ports.FAMILIES, "models": whole_models.ALL_MODELS, "passes": passes.LAYERS}
+CHOICES = {
+    "steps": steps.MODELS,
+    "ports": ports.FAMILIES,
+    "models": whole_models.ALL_MODELS,
+    "passes": passes.LAYERS,
+    **dict.fromkeys(("tracing", "compiling", "compiled-host"), MODELS),
+}
 """The benchmarks whose rows `--models` picks from."""
 CHARTED = ("steps", "ports", "models", "reshard", "dispatch", "convolution", "attention")
 

@@ -28,6 +28,8 @@ class Kernel(NamedTuple):
     name: str
     bytes: int
     """Read and written, if it makes one pass over each operand and result."""
+    read_again: int = 0
+    """A norm's kernel that both reduces and normalises reads its large operands a second time."""
 
 
 class _Operand(NamedTuple):
@@ -58,22 +60,28 @@ def kernels_of(function: Callable[[], object]) -> list[Kernel]:
         has_wrapper = any(x.bytes and x.storage == no_memory for x in operands)
         return has_wrapper or node["name"] == "PythonSubclass" or any(map(is_on_wrappers, children[node["id"]]))
 
-    def within(parent: Node, in_kernel: bool) -> Iterator[Kernel]:
+    def within(parent: Node) -> Iterator[Kernel]:
         for node in children[parent["id"]]:
             if node["name"].startswith("c10d::"):
                 continue
             op = _op_of(node)
-            if in_kernel:
-                # A kernel that cannot read a strided operand copies it on any device. Other formats are its own choice.
-                copies = node["name"] == "aten::contiguous" and node["inputs"]["values"][1] == _CONTIGUOUS_FORMAT
-                yield from within(node, not copies)
-            elif op is None or _is_composite(op) or not does_work(op) or is_on_wrappers(node):
-                yield from within(node, False)
+            if op is None or _is_composite(op) or not does_work(op) or is_on_wrappers(node):
+                yield from within(node)
             else:
-                yield Kernel(op.overloadpacket.__name__, _bytes_of(node, op))
-                yield from within(node, True)
+                yield Kernel(op.overloadpacket.__name__, _bytes_of(node, op), _read_again(node, op))
+                yield from copies_within(node, _storages(node))
 
-    return list(within(nodes[0], False))
+    def copies_within(parent: Node, operands: set[int]) -> Iterator[Kernel]:
+        """A kernel that cannot read a strided operand copies it on any device. Its other copies are the CPU's own."""
+        for node in children[parent["id"]]:
+            is_copy = node["name"] == "aten::contiguous" and node["inputs"]["values"][1] == _CONTIGUOUS_FORMAT
+            yield from within(node) if is_copy and _storages(node) <= operands else copies_within(node, operands)
+
+    return list(within(nodes[0]))
+
+
+def _storages(node: Node) -> set[int]:
+    return {x.storage for argument in _operands(node["inputs"]) for x in argument}
 
 
 def _op_of(node: Node) -> Op | None:
@@ -103,6 +111,16 @@ def _operands(side: Node) -> list[list[_Operand]]:
         return []
 
     return [tensors(*entry) for entry in zip(side["values"], side["shapes"], side["strides"])]
+
+
+def _read_again(node: Node, op: Op) -> int:
+    name = op.overloadpacket.__name__
+    if name.removesuffix("_backward") not in ("native_batch_norm", "native_group_norm"):
+        return 0
+    given = dict(zip((argument.name for argument in schema_of(op).arguments), node["inputs"]["values"]))
+    if not (given.get("training", True) and given.get("train", True) and given.get("output_mask", [True])[0]):
+        return 0
+    return sum(x.bytes for xs in _operands(node["inputs"])[: 2 if "output_mask" in given else 1] for x in xs)
 
 
 def _bytes_of(node: Node, op: Op) -> int:

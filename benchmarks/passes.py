@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -12,6 +13,7 @@ import shardwise
 from shardwise._ops import fusing
 from shardwise._testing import RankPool
 from shardwise._testing.counting import among_fake_ranks
+from shardwise._testing.cuda_norms import norms_as_on_cuda
 
 from .harness import start_table, verdict
 from .kernels import QUIET, Kernel, kernels_of
@@ -70,17 +72,18 @@ def both_passes(layer: nn.Module, x: Tensor) -> tuple[list[Kernel], list[Kernel]
     return kernels_of(lambda: results.append(layer(x))), kernels_of(backward)
 
 
-def row_of(name: str, dtype: torch.dtype) -> list[str]:
+def row_of(name: str, dtype: torch.dtype, cuda_norms: bool = True) -> list[str]:
     layer, whole = LAYERS[name].build().to(dtype), torch.ones(LAYERS[name].shape, dtype=dtype)
     # A fused op counts as one kernel, compiled or not. The tests check that the compiler makes it one.
     as_on_a_gpu = patch.object(fusing, "DEVICE_TYPES", {"cpu"})
-    with among_fake_ranks(1, RANKS) as mesh, as_on_a_gpu, torch.compiler.set_stance("force_eager"):
+    norms = norms_as_on_cuda() if cuda_norms else nullcontext()
+    with among_fake_ranks(1, RANKS) as mesh, as_on_a_gpu, norms, torch.compiler.set_stance("force_eager"):
         x = shardwise.shard(whole, 2, mesh).clone()
         piece = x.to_local().clone()
         split, plain = both_passes(layer, x), both_passes(layer, piece)
 
     def passes(kernels: Sequence[Kernel]) -> float:
-        return sum(kernel.bytes for kernel in kernels) / piece.nbytes
+        return sum(kernel.bytes + kernel.read_again for kernel in kernels) / piece.nbytes
 
     ours, theirs, target = split[0] + split[1], plain[0] + plain[1], LAYERS[name].target
     ratio, excess = passes(ours) / passes(theirs), Counter[str]()
@@ -92,6 +95,7 @@ def row_of(name: str, dtype: torch.dtype) -> list[str]:
         f"{len(ours)} ({len(theirs)})",
         f"{ratio:.2f}",
         verdict(ratio, target) if target else "",
+        f"{sum(kernel.bytes for kernel in ours) / sum(kernel.bytes for kernel in theirs):.2f}",
         ", ".join(f"{kernel} {count:.1f}" for kernel, count in excess.most_common(3) if count >= 0.1),
     ]
 
@@ -101,11 +105,15 @@ def main(quick: bool, models: Sequence[str] = ()) -> None:
         return
     title = (
         f"Passes over a piece of {ROWS} rows on rank 1 of {RANKS}, with the plain layer's in brackets. "
-        "A kernel counts as one pass over each operand and result"
+        "A kernel makes one pass over each operand and result, but a whole norm reads twice. "
+        "The path is a GPU's, except where the type says otherwise"
     )
-    header = ["Layer", "Type", "Forward", "Backward", "Kernels", "Ratio of bytes", "Target", "Kernels with most excess"]
-    print_row = start_table(title, header, [max(map(len, names)), 8, 11, 11, 7, 0, 20, 60])
+    header = ["Layer", "Type", "Forward", "Backward", "Kernels", "Ratio of bytes", "Target"]
+    header += ["Without second reads", "Kernels with most excess"]
+    print_row = start_table(title, header, [max(map(len, names)), 20, 11, 11, 7, 0, 20, 0, 60])
     with RankPool(1, device_type="cpu", env=QUIET) as pool:
         for name in names:
             for dtype in (torch.bfloat16,) if quick else (torch.bfloat16, torch.float32):
-                print_row([name, str(dtype).removeprefix("torch."), *pool.run(row_of, name, dtype)[0]])
+                for cuda_norms in (True, False) if LAYERS[name].target == NORM else (True,):
+                    kind = str(dtype).removeprefix("torch.") + ("" if cuda_norms else ", CPU's path")
+                    print_row([name, kind, *pool.run(row_of, name, dtype, cuda_norms)[0]])

@@ -1,7 +1,8 @@
 """The models of the whole-model benchmark, unmodified, each at a real size and at a tiny one."""
 
+import functools
+import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -29,11 +30,18 @@ def matching(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
 
 
 def chosen(models: Mapping[str, Any], wanted: Sequence[str]) -> list[str]:
-    """Return the names of the wanted models whose `library` is installed, and say which libraries are not."""
-    names = matching(models, wanted)
-    if missing := sorted({models[name].library for name in names if not find_spec(models[name].library)}):
-        print(f'\nThe models of {" and ".join(missing)} are left out. To add them: pip install ".[bench]"')
-    return [name for name in names if models[name].library not in missing]
+    """Return the names of the wanted models whose `library` can be imported, and say which libraries cannot."""
+    return [name for name in matching(models, wanted) if _imports(models[name].library)]
+
+
+@functools.cache
+def _imports(library: str) -> bool:
+    try:
+        importlib.import_module(library)
+    except Exception as error:  # it may be installed, and not work with this torch
+        print(f'\nThe models of {library} are left out: {error!r}. To install it: pip install ".[bench]"')
+        return False
+    return True
 
 
 def timm_model(name: str, **options: object) -> nn.Module:

@@ -5,6 +5,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.distributed.tensor import Shard
 import shardwise
 from shardwise._testing import RankPool, rank_device, rank_mesh
 from shardwise._testing.counting import among_fake_ranks
+from shardwise._testing.cuda_norms import norms_as_on_cuda
 
 from .checks import WrongNumbers, own_part
 from .comparison import Headlines, Step, Variant, apart
@@ -34,8 +36,8 @@ from .network import DELAY, Collectives, count_collectives, with_late_messages
 from .stock_models import HELD_OUT, MODELS, chosen
 
 STEP, LATE, OWN_STEP = "Step, to half of one process's", f"With messages {1e3 * DELAY:g} ms late", "Without traffic"
-HOST, KERNELS, BLOCKING = "Host time", "Kernels", "Blocking collectives"
-TARGETS = {STEP: 1.35, HOST: 2.3, KERNELS: 1.6}
+HOST, KERNELS, ON_CUDA, BLOCKING = "Host time", "Kernels", "With CUDA's norms", "Blocking collectives"
+TARGETS = {STEP: 1.35, HOST: 2.3, KERNELS: 1.6, ON_CUDA: 1.6}
 ALL_MODELS = MODELS | HELD_OUT
 CHANGING = {"ResNet-18": 64, "Llama, 4 layers": 2, "diffusers UNet": 8}
 """Models that take any length, each with the step by which it may grow."""
@@ -80,7 +82,7 @@ def time_ratio(
     return Timings(seconds).ratio("split", "plain")
 
 
-def on_the_host(name: str, rounds: int) -> tuple[Ratio, float]:
+def on_the_host(name: str, rounds: int) -> dict[str, float]:
     """Host time and kernels, to one process's. This process plays the last of 2 ranks."""
     (plain, whole), (model, _) = (operands(name, ALL_MODELS[name].tiny_size) for _ in range(2))
     shardwise.sync(model)
@@ -88,7 +90,11 @@ def on_the_host(name: str, rounds: int) -> tuple[Ratio, float]:
         x = shardwise.shard(whole, ALL_MODELS[name].dim, mesh)
         steps = functools.partial(step, name, model, x), functools.partial(step, name, plain, whole)
         time_ratio(*steps, rounds=3)
-        return time_ratio(*steps, rounds), len(kernels_of(steps[0])) / len(kernels_of(steps[1]))
+        plain_kernels = len(kernels_of(steps[1]))
+        cells = {HOST: time_ratio(*steps, rounds), KERNELS: len(kernels_of(steps[0])) / plain_kernels}
+        with norms_as_on_cuda() if DEVICE_TYPE == "cpu" else nullcontext():
+            steps[0]()
+            return cells | {ON_CUDA: len(kernels_of(steps[0])) / plain_kernels}
 
 
 def without_traffic(name: str, size: int, rounds: int) -> Ratio:
@@ -140,7 +146,7 @@ def measure(run: Run, alone: RankPool, name: str, quick: bool) -> dict[str, Any]
     if "late" in slowest.seconds:
         cells[LATE], cells[BLOCKING] = slowest.ratio("late", PLAIN).times(2), max(counts)
     cells[OWN_STEP] = max(run(SHARDWISE, without_traffic, name, size, 1 if quick else 5))
-    ((cells[HOST], cells[KERNELS]),) = alone.run(on_the_host, name, 3 if quick else 40)
+    cells |= alone.run(on_the_host, name, 3 if quick else 40)[0]
     for peer in PEERS if name in MODELS else ():
         variants = [
             Variant(library, library, functools.partial(build, name, size, library)) for library in (PLAIN, peer)
@@ -152,8 +158,8 @@ def measure(run: Run, alone: RankPool, name: str, quick: bool) -> dict[str, Any]
 
 def show(title: str, names: Sequence[str], row_of: Callable[[str], dict[str, Any]], judged: bool) -> Headlines:
     """Print each row as soon as it is known, and return the mean of the steps."""
-    columns = [STEP, LATE, OWN_STEP, HOST, KERNELS, BLOCKING, *(PEERS if names[0] in MODELS else ())]
-    print_row, rows = start_table(title, ["Model", *columns], [15, 0, 0, 16, 20, 20]), {}
+    columns = [STEP, LATE, OWN_STEP, HOST, KERNELS, ON_CUDA, BLOCKING, *(PEERS if names[0] in MODELS else ())]
+    print_row, rows = start_table(title, ["Model", *columns], [15, 0, 0, 16, 20, 20, 20]), {}
 
     def print_cells(name: str, cells: Mapping[str, Any]) -> None:
         found = (cells.get(column, "") for column in columns)
@@ -162,7 +168,9 @@ def show(title: str, names: Sequence[str], row_of: Callable[[str], dict[str, Any
     for name in names:
         rows[name] = row_of(name)
         print_cells(name, rows[name])
-    means: dict[str, Any] = {KERNELS: statistics.geometric_mean(row[KERNELS] for row in rows.values())}
+    means: dict[str, Any] = {
+        column: statistics.geometric_mean(row[column] for row in rows.values()) for column in (KERNELS, ON_CUDA)
+    }
     for column in columns:
         if all(isinstance(row.get(column), Ratio) for row in rows.values()):
             means[column] = Ratio.mean(row[column] for row in rows.values())

@@ -107,6 +107,13 @@ def test_the_trace_counts_kernels_on_pieces_and_no_views():
             assert found == [Kernel("exp", 2 * 256), Kernel("mul_", 3 * 256)]
 
 
+@pytest.mark.parametrize(("training", "again"), [(True, 3), (False, 0)])
+def test_a_norm_that_reduces_reads_its_operands_twice(training, again):
+    x, norm = torch.ones(2, 4, 8, requires_grad=True), nn.BatchNorm1d(4).train(training)
+    found = kernels_of(lambda: torch.autograd.grad(norm(x), x, x.detach()))
+    assert sum(kernel.read_again for kernel in found) == again * x.nbytes
+
+
 @pytest.mark.mesh(2)
 def test_a_collective_blocks_if_no_kernel_runs_before_its_wait(mesh):
     whole = torch.ones(4, device=mesh.device_type)
@@ -171,6 +178,7 @@ def test_a_quick_run_prints_its_tables_and_draws_the_same_ratios(tmp_path):
     pytest.importorskip("matplotlib")
     chart = tmp_path / "chart.svg"
     command = [sys.executable, "-m", "benchmarks", "--quick", "--chart", chart]
+    command += ["--models", "diffusers autoencoder", "ViT", "beside", "Convolution, 3 x 3", "Group norm"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stdout + done.stderr
     assert ("PhysicsNeMo is left out" in done.stdout) == ("PhysicsNeMo" not in LIBRARIES)
