@@ -98,7 +98,8 @@ class Formula(NamedTuple):
         grad = grad if weight is None else grad * self._beside(x, weight)
         if weight is not None and self.kind != "layer":
             totals = totals.view(2, x.shape[0] if self.kind == "group" else 1, x.shape[1]) * weight
-        slope, shift = self._by_channel(x, totals.reshape(2, *self._groups(x)).sum(2) / sym_max(self.size, 1))
+        means = totals.reshape(2, *self._groups(x)).sum(2) / sym_max(self.size, 1)
+        slope, shift = self._by_channel(x, *means.unbind())
         of_x = grad - normal * slope
         return [((of_x - shift if self.centred else of_x) * invstd).to(x.dtype)]
 
@@ -114,10 +115,15 @@ class Formula(NamedTuple):
     def _groups(self, x: Tensor) -> tuple[int, int]:
         return self.channels(x.shape) // sym_max(self.width, 1), self.width
 
-    def _by_channel(self, x: Tensor, pair: Tensor) -> Sequence[Tensor]:
-        """Two rows with a column for each group, each shaped to broadcast with `x`."""
-        dims, pair = self._dims(x), pair.unsqueeze(2).expand(2, *self._groups(x))
-        return pair.reshape(2, *[1 if dim in dims else n for dim, n in enumerate(x.shape)]).unbind()
+    def _by_channel(self, x: Tensor, *rows: Tensor) -> Sequence[Tensor]:
+        """Vectors with a value for each group, shaped to broadcast with `x`."""
+        dims = self._dims(x)
+        shape = [1 if dim in dims else n for dim, n in enumerate(x.shape)]
+        if self.kind != "group":
+            return [row.view(shape) for row in rows]
+        # Inductor stores the result of `stack`. It could not vectorise a loop that looked up each channel's group.
+        stacked = torch.stack([row.unsqueeze(1).expand(self._groups(x)) for row in rows])
+        return stacked.reshape(len(rows), *shape).unbind()
 
     def _beside(self, x: Tensor, affine: Tensor) -> Tensor:
         """The weight or the bias, shaped to broadcast with `x`."""
@@ -125,8 +131,7 @@ class Formula(NamedTuple):
 
     def _standardized(self, x: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
         """The piece with mean 0 and variance 1, and the factor that gave it that variance."""
-        mean, variance = self._by_channel(x, moments)
-        invstd = (variance + self.eps).rsqrt()
+        mean, invstd = self._by_channel(x, moments[0], (moments[1] + self.eps).rsqrt())
         return (x - mean) * invstd, invstd
 
 
