@@ -74,7 +74,21 @@ def _image_to_tokens(block: nn.Module, encoder: nn.Module, x: Tensor) -> Tensor:
     return encoder(block(x).flatten(2).mT.repeat(1, 1, 16))
 
 
-_CONVOLUTION = "cudnn_convolution"
+def _with_running_statistics(convolution: nn.Module, norm: Any, x: Tensor) -> Tensor:
+    return norm(convolution(x)) + (norm.running_mean + norm.running_var).view(-1, 1, 1)
+
+
+def _channels_last(norm: nn.Module) -> nn.Module:
+    to_last = Function(lambda x: x.contiguous(memory_format=torch.channels_last))
+    return nn.Sequential(nn.Conv2d(8, 8, 1), to_last, norm)
+
+
+def _with_zeros(norm: Any) -> nn.Module:
+    nn.init.zeros_(norm.weight[::3])
+    return norm
+
+
+_CONVOLUTION, _GATHERED_MOMENTS = "cudnn_convolution", "batch_norm_gather_stats_with_counts"
 
 LAYERS: dict[str, Callable[[DeviceMesh, str], float | None]] = {
     **ATTENTION,
@@ -93,11 +107,18 @@ LAYERS: dict[str, Callable[[DeviceMesh, str], float | None]] = {
     "convolution, depthwise": _image(lambda: nn.Conv2d(8, 8, 7, padding=3, groups=8)),
     "convolution, transposed": _image(lambda: nn.ConvTranspose2d(8, 8, 4, 2, 1), "cudnn_convolution_transpose"),
     "convolution, 3-D": _on((1, 4, 21, 8, 8), 2, lambda: nn.Conv3d(4, 8, 3, padding=1), _CONVOLUTION),
-    "batch norm": _image(lambda: nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))),
+    "batch norm": _image(lambda: nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)), _GATHERED_MOMENTS),
+    "batch norm, running statistics": _image(
+        lambda: Function(_with_running_statistics, nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)), _GATHERED_MOMENTS
+    ),
+    "batch norm, channels last": _image(lambda: _channels_last(nn.BatchNorm2d(8)), _GATHERED_MOMENTS),
     "batch norm, eval": _image(lambda: nn.BatchNorm2d(8).eval(), "cudnn_batch_norm"),
     "instance norm": _image(lambda: nn.InstanceNorm2d(8, affine=True)),
     "instance norm, split batch": _on((9, 8, 6, 6), 0, lambda: nn.InstanceNorm2d(8, affine=True), "cudnn_batch_norm"),
-    "group norm": _image(_block),
+    "group norm": _image(_block, _GATHERED_MOMENTS),
+    "group norm, channels last, weights of zero": _on(
+        (1, 8, 45, 24), 2, lambda: _channels_last(_with_zeros(nn.GroupNorm(2, 8))), "batch_norm_backward_elemt"
+    ),
     "layer norm": _image(lambda: nn.Sequential(nn.Linear(24, 24), nn.LayerNorm(24), nn.LayerNorm([45, 24]))),
     "RMS norm": _image(lambda: nn.Sequential(nn.RMSNorm(24, 1e-6), nn.RMSNorm([45, 24], 1e-6)), "_fused_rms_norm"),
     "FFT": _of_image(_spectral, "_fft_c2c"),

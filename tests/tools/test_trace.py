@@ -67,7 +67,7 @@ def test_checkpoints_and_buckets(mesh):
     with shardwise.trace() as t:
         checkpoint(net, x, use_reentrant=False).sum().backward()
     assert (net.line, "Net.conv", "halo", True) in rows(t)
-    assert [r.bytes for r in t.records if r.kind == "bucket"] == [sum(p.nbytes for p in net.parameters())]
+    assert [r.bytes for r in t.records if r.kind == "bucket"] == [sum(p.nbytes for p in net.conv.parameters())]
 
 
 @pytest.mark.mesh(3)
