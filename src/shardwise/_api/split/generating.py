@@ -106,11 +106,11 @@ def _drawing_alike(prompt: ShardTensor) -> Iterator[None]:
     mesh, generator = prompt._spec.layout.mesh, default_generator(prompt.device)
     own = generator.get_state()
     first = from_all(mesh, None if mesh.index(mesh.axes) else own)[0]
-    differs = first is not None and not torch.equal(first, own)  # a fake process group brings nothing
-    if differs:
-        generator.set_state(first)
+    if first is None or torch.equal(first, own):  # a fake process group brings nothing
+        yield
+        return
+    generator.set_state(first)
     try:
         yield
     finally:
-        if differs:
-            generator.set_state(own)
+        generator.set_state(own)
