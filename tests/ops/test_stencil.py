@@ -15,6 +15,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import shardwise
+from benchmarks.kernels import kernels_of
+from shardwise._comm.exchange import Exchange
 from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.halo import Halo, exchange_halo
 from shardwise._comm.margins import Margins
@@ -51,8 +53,11 @@ def enlarge(rng, n):
 
 
 def padded_conv(rng, n):
-    layer = getattr(nn, f"Conv{n}d")(4, 4, draw(rng, n, 2, 3), draw(rng, n, 1, 2))
-    return nn.Sequential(getattr(nn, f"ZeroPad{n}d")(draw(rng, 2 * n, 0, 2)), layer)
+    """The pad is mostly the one that keeps the size, so that the halo fits into its room."""
+    kernel, mode = draw(rng, n, 2, 4), rng.choice(["Zero", "Zero", "Reflection", "Replication", "Circular"])
+    sides = [side for k in kernel[::-1] for before in [rng.randrange(k)] for side in (before, k - 1 - before)]
+    pad = getattr(nn, f"{mode}Pad{n}d")(sides if rng.random() < 0.8 else draw(rng, 2 * n, 0, 2))
+    return nn.Sequential(pad, getattr(nn, f"Conv{n}d")(4, 4, kernel, draw(rng, n, 1, 2)))
 
 
 def twice(make):
@@ -92,6 +97,9 @@ HOT = {
     "transposed": (nn.ConvTranspose2d(8, 8, 4, 2, 1), 2),
     "1-D": (nn.Conv1d(8, 8, 5, padding=2), 1),
     "3-D": (nn.Conv3d(8, 8, 3, padding=1, groups=2), 3),
+    "reflecting": (nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect"), 2),
+    "after a pad, stride 2": (nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(8, 8, 3, 2)), 2),
+    "after a causal pad": (nn.Sequential(nn.ZeroPad3d((1, 1, 1, 1, 2, 0)), nn.Conv3d(8, 8, 3)), 3),
     "max pooling": (nn.MaxPool2d(3, 2, 1), 2),
     "average pooling": (nn.AvgPool2d(3, 1, 1), 2),
     "nearest": (nn.Upsample(scale_factor=2), 2),
@@ -101,12 +109,12 @@ HOT = {
 
 def bytes_of_a_step(layer, x, context):
     x = x.detach().requires_grad_()
-    with Kernels() as forward, context():
-        y = layer(x)
-    gradient = y.detach().clone()
-    with Kernels() as backward:
-        torch.autograd.grad(y, [x, *layer.parameters()], gradient)
-    return forward.bytes + backward.bytes
+    with context():
+        gradient, results = layer(x).detach(), []
+    with context():
+        forward = kernels_of(lambda: results.append(layer(x)))
+    backward = kernels_of(lambda: torch.autograd.grad(results[0], [x, *layer.parameters()], gradient))
+    return sum(kernel.bytes for kernel in forward + backward)
 
 
 @pytest.mark.parametrize("name", HOT)
@@ -150,23 +158,24 @@ def test_gradients_in_bfloat16_are_nearly_as_exact_as_in_one_process(mesh):
         assert errors[0] <= 2.2 * errors[1]
 
 
-@pytest.mark.parametrize("name", ["3 x 3", "transposed", "max pooling", "bilinear"])
-def test_the_interior_is_computed_before_the_wait(name):
-    def wait(transfer):
-        done.append(kernels.bytes)
-        return original(transfer)
+@pytest.mark.parametrize("name", ["3 x 3", "transposed", "reflecting", "max pooling", "bilinear"])
+def test_a_pass_over_the_piece_lies_between_the_start_and_the_wait(name):
+    def noting(owner, method):
+        def noted(*args):
+            done.append(kernels.bytes)
+            return original(*args)
 
-    (layer, _), done, original = HOT[name], [], Transfer.wait
+        original = getattr(owner, method)
+        return patch.object(owner, method, noted)
+
+    (layer, _), done = HOT[name], []
     with among_fake_ranks(1, 4) as mesh, thresholds(COPY_BYTES=0):
         x = shardwise.shard(torch.randn(1, 8, 1024, 8), 2, mesh).clone().requires_grad_()
-        with patch.object(Transfer, "wait", wait):
-            with Kernels() as kernels:
-                y = layer(x)
-            assert done.pop() > 0.8 * kernels.bytes
-            gradient = y.detach().clone()
-            with Kernels() as kernels:
-                torch.autograd.grad(y, x, gradient)
-            assert done.pop() > 0.8 * kernels.bytes
+        with noting(Exchange, "start"), noting(Transfer, "wait"), Kernels() as kernels:
+            y = layer(x)
+            torch.autograd.grad(y, x, y.detach())
+        starts, waits = done[::2], done[1::2]
+        assert len(done) == 4 and all(b - a > x.to_local().nbytes for a, b in zip(starts, waits))
 
 
 @pytest.mark.mesh(2)
@@ -185,6 +194,73 @@ def test_a_selective_checkpoint_keeps_the_edges_right(mesh, keeps_convolutions):
     with as_large():
         run = partial(checkpoint, region, use_reentrant=False, context_fn=contexts)
         check(region, [whole], [split(whole, mesh, 2, "chunk")], layer, run)
+
+
+def observed(layer, x):
+    padded = F.pad(x, (1, 1, 1, 1), "reflect")
+    y = layer(padded)
+    return y, *torch.autograd.grad(y.sum(), padded, retain_graph=True)
+
+
+def hooked(layer, x):
+    padded = F.pad(x, (1, 1, 1, 1), value=2)
+    padded.register_hook(lambda grad: grad * 3)
+    return layer(padded)
+
+
+def shared(layer, x):
+    padded = F.pad(x, (1, 1, 1, 1), "replicate")
+    return layer(padded), F.conv2d(padded, layer.weight[:, :, :2]), layer(padded), padded.sin()
+
+
+def written(layer, x):
+    return layer(F.pad(x, (1, 1, 1, 1)).mul_(2))
+
+
+def read_on_one_rank(layer, x):
+    padded = F.pad(x, (1, 1, 1, 1))
+    if isinstance(padded, shardwise.ShardTensor) and torch.distributed.get_rank() == 1:
+        padded.to_local()
+    return layer(padded)
+
+
+def checkpointed(layer, x):
+    inside = checkpoint(lambda x: layer(F.pad(x, (1, 1, 1, 1))).sin(), x, use_reentrant=False)
+    padded = F.pad(inside, (1, 1, 1, 1))
+    return checkpoint(lambda: layer(padded).sin(), use_reentrant=False)
+
+
+def differentiated(layer, x):
+    return torch.autograd.grad(layer(F.pad(x, (1, 1, 0, 2), "reflect")).sin().sum(), x, create_graph=True)
+
+
+def cast(layer, x):
+    padded = F.pad(x.float(), (1, 1, 1, 1), "reflect")
+    return layer(padded.double()), padded.double().sin(), padded.to(torch.float64, memory_format=torch.channels_last)
+
+
+def without_gradients(layer, x):
+    with torch.inference_mode():
+        padded, y = F.pad(x, (1, 1, 1, 1)), layer(F.pad(x, (1, 1, 1, 1)))
+    with torch.no_grad():
+        return layer(padded), y.clone()
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("copy_bytes", [0, 1 << 30])
+def test_the_room_that_a_pad_leaves_shows_nowhere(mesh, copy_bytes):
+    layer, whole = nn.Conv2d(2, 2, 3).double(), torch.randn(2, 2, 19, 5).double().requires_grad_()
+    uses = observed, hooked, shared, written, read_on_one_rank, checkpointed, differentiated, cast, without_gradients
+    with thresholds(COPY_BYTES=copy_bytes, WEIGHT_COPIES=0):
+        for use in uses:
+            for values in (whole, whole.contiguous(memory_format=torch.channels_last)):
+                check(
+                    use,
+                    [values],
+                    [split(values, mesh, 2, "chunk")],
+                    layer,
+                    **({"atol": 1e-5, "rtol": 1e-5} if use is cast else {}),
+                )
 
 
 @pytest.mark.mesh(3, (2, 2))

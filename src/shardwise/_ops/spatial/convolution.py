@@ -13,7 +13,8 @@ from shardwise._lowering.gather import gather_warning_for
 from shardwise._lowering.registry import Dims, lowering
 from shardwise._ops.forms import on_cpu, rule
 from shardwise._ops.pieces import terms_of
-from shardwise._ops.spatial.stencil import Local, Stencil, slider
+from shardwise._ops.spatial.room import take_room
+from shardwise._ops.spatial.stencil import Local, Stencil, slider, slider_in_room
 from shardwise._ops.spatial.windows import Windows, per_dim, splits_of
 from shardwise._sharding import Shape
 from shardwise._sharding.arranging import in_ranges
@@ -94,16 +95,19 @@ def convolve(call: Call) -> Any:
     warn = gather_warning_for(call, [(operand, whole) for operand in call.operands[1:]], to_align=True)
     windows, terms = Windows(call, layout, halo_specs), terms_of(whole, layout)
     slide, join = slider(call, windows, stencil, dtype), windows.joiner(call, dtype)
+    follows_a_pad = not (call.traced or kernel.transposed or any(padding[spec.source.dim - 2] for spec in halo_specs))
+    room = slider_in_room(windows.halo, stencil, dtype) if follows_a_pad and layout == call.layout else None
     casts = any(o.tensor.dtype is not dtype for o in call.operands)
 
     def program(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Any:
         if warn:
             warn()
         weights = [to_local(t, whole, terms) for t in ((weight,) if bias is None else (weight, bias))]
-        x = windows.piece(x)
+        buffer = room and take_room(x, room[0], room[1])
+        x, run = (windows.piece(x), slide) if buffer is None else (buffer, room[2])  # type: ignore[index]
         if casts:
             x, *weights = [t.to(dtype) for t in (x, *weights)]
-        return join(slide(x, *weights))
+        return join(run(x, *weights))
 
     return program
 

@@ -17,9 +17,11 @@ from torch import Tensor
 from shardwise._comm.buffers import memory_format_of
 from shardwise._comm.halo import Halo, Recipe, cut, exchange_halo, halo_adjoint, source_gradient
 from shardwise._comm.margins import Margins
+from shardwise._comm.transfer import Transfer
 from shardwise._compat.checkpoints import outside_checkpoints
 from shardwise._compat.dispatcher import applier
 from shardwise._lowering.call import Call
+from shardwise._ops.spatial.room import padded_to
 from shardwise._ops.spatial.windows import Windows
 from shardwise._sharding import Shape
 from shardwise._sharding.halo import Box, Rows
@@ -156,9 +158,7 @@ def slider(call: Call, windows: Windows, stencil: Stencil, dtype: torch.dtype) -
         edges = None
         if interior:  # joining copies the piece three times in a step, and a crop copies the result and its gradient
             crops = (bool(joined.crop) - bool(interior.crop)) * math.prod(call.output.shape) / call.x.numel()
-            strips = min(len(halo.received), 2 * len(results))
-            if size * (3 + 2 * crops) > 3 * COPY_BYTES * bool(strips) + WEIGHT_COPIES * stencil.weight_bytes * strips:
-                edges = _edges(halo, stencil, interior)
+            edges = _edges(halo, stencil, interior) if size * (3 + 2 * crops) > _cost_of_strips(halo, stencil) else None
         return partial(_slide, _Plan(halo, joined, edges, size > COPY_BYTES, *traits))
 
     margins = Margins.of(halo, stencil.reaches) if stencil.reaches and windows.own_rows is None else None
@@ -172,6 +172,51 @@ def slider(call: Call, windows: Windows, stencil: Stencil, dtype: torch.dtype) -
     if not stencil.keeps_input:  # the compiler takes an enlargement apart, and fuses the backward of the parts
         return by_autograd(joined, lambda x: exchange_halo(x, margins, None))
     return partial(_slide, _Plan(margins, joined, None, True, *traits))
+
+
+class _InRoom(Halo):
+    """A halo along one dim, for a buffer that has the piece as its `own` rows and room for the rest."""
+
+    def __init__(self, halo: Halo, own: Rows) -> None:
+        vars(self).update(vars(halo))
+        self.of_piece, self.own = halo, own
+
+    def fetch(self, x: Tensor) -> Transfer:
+        def filled(rows: Tensor) -> Tensor:
+            for part, value in zip(self.received, self.arrivals(rows), strict=True):
+                _overwrite(x, part.target[0], value)
+            return rows
+
+        return super().fetch(x.narrow(*self.own)).then(filled)
+
+    def join(self, x: Tensor, rows: Tensor, memory_format: Any = None, strip: Recipe | None = None) -> Tensor:
+        return super().join(x.narrow(*self.own), rows, memory_format, strip) if strip else x
+
+    def start_adjoint(self, joined: Tensor, memory_format: Any = None) -> Transfer:
+        def added(rows: Tensor) -> Tensor:
+            self.add_returned(joined.narrow(*self.own), rows)
+            return joined
+
+        return self.return_gradients(joined).then(added)
+
+
+def slider_in_room(halo: Halo, stencil: Stencil, dtype: torch.dtype) -> tuple[Rows, range, Callable[..., Any]] | None:
+    """For a convolution in eager code: the arguments of `take_room`, and a `slider` for the buffer that it gives."""
+    if len(halo.results) != 1 or not halo.plan.axes or not halo.plan.kept or halo.plan.gaps:
+        return None
+    (piece,), (spec,) = _piece(halo), halo.halo_specs
+    own, length = _within(piece, spec.read_by(halo.results[0])), halo.extended[piece.dim]
+    joined = _Step.of(stencil.local(halo.results, None), halo.results, halo.extended)
+    size = math.prod(halo.shape) * dtype.itemsize
+    edges = _edges(halo, stencil, joined) if 3 * size > _cost_of_strips(halo, stencil) else None
+    plan = _Plan(_InRoom(halo, own), joined, edges, size > COPY_BYTES, True, True, False)
+    return own, range(length, length + spec.step), partial(_slide, plan)
+
+
+def _cost_of_strips(halo: Halo, stencil: Stencil) -> int:
+    """In bytes that could be copied instead."""
+    strips = min(len(halo.received), 2 * len(halo.results))
+    return strips and 3 * COPY_BYTES + WEIGHT_COPIES * stencil.weight_bytes * strips
 
 
 def _piece(halo: Halo) -> Box:
@@ -254,16 +299,11 @@ class _Slide(torch.autograd.Function):
         ctx.maybe_clear_saved_tensors()
         wanted, count = (*ctx.needs_input_grad[1:], False, False)[:3], len(ctx.needs_input_grad)
         if torch.is_grad_enabled():
-            # Also for pooling. Its second derivative by `x` is zeros, which a rank without a halo gets too.
-            x = None if x is None else exchange_halo(x, halo, rows)
-            if edges and saved and not has_weight:
-                saved = joined.forward(x.detach())[1:]
-            of_joined, *others = joined.backward(grad, x, saved, wanted)
-            return (None, halo_adjoint(of_joined, halo) if wanted[0] else None, *others)[:count]
-        if edges and has_weight:
-            return (None, *_added_at_edges(halo, edges, grad, x, rows, saved, wanted))[:count]
-        if edges:
+            return (None, *_differentiable(ctx.plan, grad, x, rows, saved, wanted))[:count]
+        if edges and not has_weight:
             return None, _overwritten_at_edges(halo, edges, grad, rows, saved)
+        if edges and type(halo) is not _InRoom:
+            return (None, *_added_at_edges(halo, edges, grad, x, rows, saved, wanted))[:count]
         x = halo.join(x, rows, ctx.order) if has_weight else None
         if overlaps and wanted[0] and wanted[1]:
             returning = halo.start_adjoint(joined.backward(grad, x, saved, (True, False, False))[0], ctx.order)
@@ -284,6 +324,23 @@ def _overwrite(y: Tensor, rows: Rows, values: Tensor) -> None:
     """
     with outside_checkpoints():
         y.data.narrow(*rows).copy_(values)
+
+
+def _differentiable(
+    plan: _Plan, grad: Tensor, x: Any, rows: Tensor, saved: Sequence[Tensor], wanted: Sequence[bool]
+) -> tuple[Any, ...]:
+    """The gradients, by ops that autograd records. Pooling reads `x` too, as it does on a rank without a halo."""
+    halo = plan.halo
+    if isinstance(halo, _InRoom):
+        of_x, *others = _differentiable(
+            plan._replace(halo=halo.of_piece), grad, x.narrow(*halo.own), rows, saved, wanted
+        )
+        return padded_to(of_x, halo.own, x.shape[halo.own.dim]) if wanted[0] else None, *others
+    x = None if x is None else exchange_halo(x, halo, rows)
+    if plan.edges and saved and not plan.has_weight:  # the saved indices are those of the interior and the strips
+        saved = plan.joined.forward(x.detach())[1:]
+    of_joined, *others = plan.joined.backward(grad, x, saved, wanted)
+    return halo_adjoint(of_joined, halo) if wanted[0] else None, *others
 
 
 def _added_at_edges(

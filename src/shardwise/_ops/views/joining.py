@@ -1,4 +1,4 @@
-"""Joining, rolling, flipping and padding. Along a split dim, rows move only if they change owner."""
+"""Joining, rolling, flipping and repeating. Along a split dim, rows move only if they change owner."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -20,15 +20,11 @@ from shardwise._ops.spatial.windows import Windows, splits_of
 from shardwise._ops.views.appending import appended
 from shardwise._sharding import Layout, Split
 from shardwise._sharding.arranging import axes_on, in_ranges, one_range_each, with_split
-from shardwise._sharding.cuts import chunks, padded, summed
-from shardwise._sharding.guessing import is_large
+from shardwise._sharding.cuts import chunks, summed
 from shardwise._sharding.halo import HaloSpec
-from shardwise._sharding.sizes import cuts_of, dense_strides, equal, guard_or_false, sym_max
+from shardwise._sharding.sizes import cuts_of, equal, guard_or_false
 from shardwise._tensor.local import from_local, redistributed
 from shardwise._tensor.scope import SCOPE
-from shardwise._tensor.spec import order_of
-
-EDGE_PADS = " ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))
 
 
 def stacked(call: Call) -> Dims:
@@ -37,48 +33,16 @@ def stacked(call: Call) -> Dims:
     return Dims([labels] * len(call.operands), [[*labels[:dim], None, *labels[dim:]]])
 
 
-def _margins(call: Call) -> dict[int, tuple[int, int]]:
-    """How much a pad adds before and after each dim that it changes."""
-    pad = call.args[1]
-    pairs = {call.x.ndim - 1 - i: (pad[2 * i], pad[2 * i + 1]) for i in range(len(pad) // 2)}
-    return {
-        dim: pair for dim, pair in pairs.items() if not (guard_or_false(pair[0] == 0) and guard_or_false(pair[1] == 0))
-    }
-
-
-def _pad_list(call: Call, margins: dict[int, tuple[int, int]]) -> list[int]:
-    dims = range(call.x.ndim - 1, call.x.ndim - 1 - len(call.args[1]) // 2, -1)
-    return [n for dim in dims for n in margins.get(dim, (0, 0))]
-
-
-def _cropped(x: Tensor, margins: dict[int, tuple[int, int]]) -> tuple[Tensor, dict[int, tuple[int, int]]] | None:
-    """If some margins are negative: `x` without those rows, and the margins that are left."""
-    crops = {
-        dim: (sym_max(-a, 0), sym_max(-b, 0))
-        for dim, (a, b) in margins.items()
-        if guard_or_false(a < 0) or guard_or_false(b < 0)
-    }
-    for dim, (a, b) in crops.items():
-        x = x.narrow(dim, a, x.shape[dim] - a - b)
-    return (x, {dim: (sym_max(a, 0), sym_max(b, 0)) for dim, (a, b) in margins.items()}) if crops else None
-
-
 def repeated(call: Call) -> Dims:
     repeats, ndim = call["repeats"], call.x.ndim
     labels = [dim if guard_or_false(n == 1) else None for dim, n in enumerate(repeats)]
     return Dims([labels[len(repeats) - ndim :]], [labels])
 
 
-def _except_margins(call: Call) -> Dims:
-    return independent_except(call, _margins(call))
-
-
 rule("cat", along("dim"), takes_empty=True, additive=True)
 rule("stack", stacked, takes_empty=True, additive=True)
 rule("roll", along("dims"), takes_empty=True, channels_last=lambda call: on_cpu(call) and bool(call["dims"]))
 rule("flip", lambda call: independent_except(call, dims_named(call, "dims") if call["dims"] else ()), takes_empty=True)
-rule("constant_pad_nd _pad_circular", _except_margins)
-rule(EDGE_PADS, _except_margins, channels_last=lambda call: on_cpu(call) and len(call.args[1]) == 2 * (call.x.ndim - 2))
 rule("repeat", repeated, takes_empty=True)
 
 
@@ -188,17 +152,6 @@ def flip(call: Call) -> Any:
     return joined(call, local, layout, call.output.stride)
 
 
-def _would_swamp(call: Call, dim: int, rows: int) -> bool:
-    """Whether so many new rows are more than one rank should get."""
-    ranks, shape = call.mesh.count(axes_on(call.layout, [dim])), call.output.shape
-    if ranks == 1 or not guard_or_false(2 * rows * ranks > shape[dim]) or not is_large(shape, call.x.itemsize):
-        return False
-    # The result must be contiguous. Its strides were worked out apart from the graph, which cannot compare them.
-    return (
-        order_of(call.x.shape, call.x.stride()) is None if call.traced else call.output.stride == dense_strides(shape)
-    )
-
-
 @decomposition("repeat")
 def repeat(call: Call) -> Any:
     """Each rank repeats its own piece, and ends up with so many times its rows."""
@@ -212,43 +165,3 @@ def repeat(call: Call) -> Any:
         own_piece(x, layout).repeat(repeats), *result_of(call, shape, None, x.dtype, layout.with_splits(interleaved))
     )
     return redistributed(local, layout.with_splits(s._replace(outer=1).scaled(s.outer) for s in interleaved))
-
-
-@decomposition("constant_pad_nd")
-def pad_with_constant(call: Call) -> Any:
-    """The first and the last rank pad their own pieces, unless the margins are wide. Those are shared out."""
-    x, margins = call.x, _margins(call)
-    call.validate()
-    if cropped := _cropped(x, margins):
-        return call.op(cropped[0], _pad_list(call, cropped[1]), call["value"])
-    layout = result = call.layout.reduced
-    for dim, (before, after) in margins.items():
-        if _would_swamp(call, dim, before + after):
-            x = call.op(x, _pad_list(call, {d: pair for d, pair in margins.items() if d != dim}), call["value"])
-            value = torch.full((), call["value"], dtype=x.dtype, device=x.device)
-            sides = [value.expand(*x.shape[:dim], n, *x.shape[dim + 1 :]) for n in (before, after)]
-            return torch.cat([sides[0], x, sides[1]], dim)
-    for dim, (before, after) in margins.items():
-        if layout.on(dim):
-            layout, split = one_range_each(layout, dim, x.shape[dim])
-            sizes, here = padded(split.sizes, before, after), call.mesh.index(split.axes)
-            result = with_split(result, split._replace(sizes=sizes))
-            margins[dim] = (before if here == 0 else 0, after if here == len(sizes) - 1 else 0)
-    local = call.op(own_piece(x, layout), _pad_list(call, margins), call["value"])
-    return joined(call, local, result, call.output.stride)
-
-
-@decomposition(f"_pad_circular {EDGE_PADS}")
-def pad_with_own_rows(call: Call) -> Any:
-    """The first and the last rank get the new rows."""
-    x, shape, margins = call.x, call.output.shape, _margins(call)
-    edge = next(edge for edge in ("circular", "reflect", "replicate") if edge[:7] in call.op.name())
-    if edge == "circular" and (cropped := _cropped(x, {d: m for d, m in margins.items() if call.layout.on(d)})):
-        return call.op(cropped[0], _pad_list(call, margins | cropped[1]))  # this one crops first
-    layout, halo_specs = in_ranges(call.layout, x.shape, list(margins)), []
-    for _, split in splits_of(layout, list(margins)):
-        before = margins.pop(split.dim)[0]
-        halo_specs.append(HaloSpec(split, split.recut(shape[split.dim], before), -before, -before, edge=edge))
-    windows = Windows(call, layout, halo_specs)
-    local = exchange_halo(windows.piece(call.x), windows.halo, None).to(call.result_dtype)
-    return windows.joined(call, call.op(local, _pad_list(call, margins)) if margins else local, call.output.stride)
