@@ -61,7 +61,7 @@ _GROUPS: dict[MeshInfo, list[weakref.ref[dist.ProcessGroup]]] = {}
 """The default group, then the user's group along each axis. Their names recur once the default group is made anew."""
 FACTORED: dict[MeshInfo, tuple[MeshInfo, int]] = {}
 """For each result of `factored`, the user's mesh and the axis that became two."""
-_COMMUNICATORS: dict[tuple[MeshInfo, tuple[int, ...], str], "Communicator"] = {}
+_COMMUNICATORS: dict[tuple[MeshInfo, tuple[int, ...], str, bool], "Communicator"] = {}
 
 
 def mesh_info_of(device_mesh: DeviceMesh) -> MeshInfo:
@@ -211,9 +211,13 @@ def factored(base: MeshInfo, axis: int, inner: int) -> MeshInfo:
 
 
 class Communicator:
-    """The ranks that differ from this one along some mesh axes only."""
+    """The ranks that differ from this one along some mesh axes only.
 
-    def __init__(self, mesh: MeshInfo, axes: tuple[int, ...], device: torch.device) -> None:
+    Buckets have a process group of their own, so that a small call that backward waits for does not queue behind one.
+    Both groups' calls go into one log, since NCCL needs them to start in the same order on all ranks.
+    """
+
+    def __init__(self, mesh: MeshInfo, axes: tuple[int, ...], device: torch.device, for_buckets: bool) -> None:
         source, *_ = (user_group(mesh, axis) for axis in axes)
         world = existing_groups()[0]
         ranks, label = dist.get_process_group_ranks(source), str(source.group_name)
@@ -244,6 +248,7 @@ class Communicator:
         self.options: Any = None
         """Those of `group`, once it is made, if it has a timeout."""
         self.mesh, self.axes, self._label, self._device = mesh, axes, label, device
+        self._suffix = "-buckets" if for_buckets else ""
         # Making a duplicate waits for the peers, who may start their calls on several such groups in another order.
         self._is_named_by_user = mesh.names == () and source is not world and device.type in backends_of(source)
         in_one_order = mesh.names != () or source is world
@@ -272,7 +277,7 @@ class Communicator:
         if self.source_options is not None:  # else this world is pretended, and the real one only seems destroyed
             _forget_destroyed(self.ranks)
         try:
-            group = own_group(self.ranks, self.source, self._label, self.backend, self._device)
+            group = own_group(self.ranks, self.source, self._label + self._suffix, self.backend, self._device)
         except RuntimeError as error:
             raise lost_rank(error) from error
         if self.source_options is not None:
@@ -289,10 +294,12 @@ class Communicator:
                 dist.destroy_process_group(self.group)
 
 
-def communicator_of(mesh: MeshInfo, axes: tuple[int, ...], device: torch.device) -> Communicator:
-    comm = _COMMUNICATORS.get((mesh, axes, device.type))
+def communicator_of(
+    mesh: MeshInfo, axes: tuple[int, ...], device: torch.device, for_buckets: bool = False
+) -> Communicator:
+    comm = _COMMUNICATORS.get((mesh, axes, device.type, for_buckets))
     if comm is None or not is_alive(comm.source):
-        comm = _COMMUNICATORS[mesh, axes, device.type] = Communicator(mesh, axes, device)
+        comm = _COMMUNICATORS[mesh, axes, device.type, for_buckets] = Communicator(mesh, axes, device, for_buckets)
     elif comm.options is not None and timeout_in(comm.options) != timeout_in(comm.source_options):
         comm.group.set_timeout(timeout_in(comm.source_options))
     return comm

@@ -51,9 +51,9 @@ def reduce_stack(stack: Tensor, op: str, divisor: int) -> Tensor:
     return (stack.to(_computable(dtype)).sum(0) / divisor).to(dtype)
 
 
-def start_sum(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], label: Label) -> Transfer:
+def start_sum(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], label: Label, for_buckets: bool = False) -> Transfer:
     """Add up the ranks' `x`, which is contiguous, and which nothing else needs. The sum may take its place."""
-    comm = communicator_of(mesh, axes, x.device)
+    comm = communicator_of(mesh, axes, x.device, for_buckets)
     count, size = len(comm.ranks), x.numel()
     if count == 1 or not size:
         return finished(x)
@@ -67,6 +67,12 @@ def start_sum(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], label: Label) ->
     return Transfer([all_to_all(got, sent, counts, counts, comm, label)], lambda: got.sum(0))
 
 
+def start_bucket(flat: Tensor, mesh: MeshInfo, axes: tuple[int, ...], channels_last: int = 0) -> Transfer:
+    """`start_sum` for a vector of gradients, of which so many lie with their channels last."""
+    label = "bucket", f"sum of {flat.numel()}", f"with {channels_last} channels-last weights"
+    return start_sum(flat, mesh, axes, label, for_buckets=True)
+
+
 def start_sums_in_place(tensors: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...], divisor: int = 1) -> Transfer:
     """Replace each of `tensors`, which are of one dtype, by its sum over the ranks. They travel as one bucket."""
 
@@ -74,8 +80,7 @@ def start_sums_in_place(tensors: list[Tensor], mesh: MeshInfo, axes: tuple[int, 
         copy_all(tensors, unflattened(total if divisor == 1 else total.div_(divisor), tensors))
         return total
 
-    flat = flattened(tensors)
-    return start_sum(flat, mesh, axes, ("bucket", f"sum of {flat.numel()}")).then(write_back)
+    return start_bucket(flattened(tensors), mesh, axes).then(write_back)
 
 
 def batches_of(tensors: Iterable[Tensor], limit: int) -> list[list[Tensor]]:

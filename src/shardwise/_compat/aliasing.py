@@ -1,5 +1,6 @@
 """Who shares a tensor's memory, and which inputs a compiled graph writes to."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
@@ -31,6 +32,17 @@ def is_shared(grad: Tensor) -> bool:
     if base is not None and base._use_count() > 2:  # type: ignore[attr-defined]  # the view and Python
         return True
     return torch._C._storage_Use_Count(storage._cdata) > (2 if base is None else 3)  # type: ignore[no-any-return]
+
+
+def is_kept(grad: Tensor, other: object) -> bool:
+    """In a Function's backward: whether Python code has kept its argument `grad`, or the tensor that this views.
+
+    `other` is any object to which only a variable of that backward refers. Versions of Python count those differently.
+    """
+    base, own = grad._base, object()
+    if sys.getrefcount(grad) > sys.getrefcount(other) + _HOLDERS_OF_A_GRADIENT:  # the arguments, and the engine
+        return True
+    return base is not None and sys.getrefcount(base) > sys.getrefcount(own) + 1  # the view
 
 
 def is_held_by_torch(x: Tensor, views: int = 0) -> bool:

@@ -69,7 +69,11 @@ def has_users_hooks(leaf: Tensor) -> bool:
 def has_backward_hooks(model: torch.nn.Module) -> bool:
     """Whether a backward hook runs for `model` or for any module in it."""
     of_all = torch.nn.modules.module._global_backward_hooks or torch.nn.modules.module._global_backward_pre_hooks
-    return bool(of_all) or any(module._backward_hooks or module._backward_pre_hooks for module in model.modules())
+    return bool(of_all) or any(map(_has_own_backward_hooks, model.modules()))
+
+
+def _has_own_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def is_batched_gradient(grad: Any) -> bool:

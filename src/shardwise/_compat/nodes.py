@@ -1,7 +1,7 @@
 """The nodes of autograd's graph, and of the graph being traced."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -16,6 +16,8 @@ from shardwise._compat.dispatcher import applier
 from shardwise._compat.patches import STAGES, needed_for
 
 _PARAMETERS = "_shardwise_parameters"
+stored_grad: Callable[[torch.Tensor], Any] = torch.Tensor.grad.__get__  # type: ignore[union-attr]
+"""A tensor's `.grad` as autograd has it, whatever property of that name its class has."""
 
 
 @contextmanager
@@ -50,7 +52,7 @@ def always_recomputed() -> Iterator[None]:
 def is_starting_gradient() -> bool:
     """Whether backward is at a leaf that has no `.grad` yet: in its hooks, or giving it one."""
     node = torch._C._current_autograd_node()
-    return type(node) is torch._C._functions.AccumulateGrad and node.variable._grad is None  # type: ignore[attr-defined]
+    return type(node) is torch._C._functions.AccumulateGrad and stored_grad(node.variable) is None  # type: ignore[attr-defined]
 
 
 BACKWARD_CODE = None
@@ -74,14 +76,10 @@ def renumber(node: Any, number: int) -> None:
     node._set_sequence_nr(number)
 
 
-def will_run(node: Any) -> bool:
-    """Whether the backward pass that is running includes `node`."""
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
-
-
-def running_task() -> int:
-    """The number of the backward pass that is running. A reentrant checkpoint starts one of its own."""
-    return torch._C._current_graph_task_id()
+will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+"""Whether the backward pass that is running includes a node."""
+running_task: Callable[[], int] = torch._C._current_graph_task_id
+"""The number of the backward pass that is running, or -1. A reentrant checkpoint starts one of its own."""
 
 
 def next_node_number() -> int:

@@ -23,11 +23,11 @@ from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import without_autocast
 from shardwise._compat.distributed import fsdp_stand_ins
 from shardwise._compat.engine import has_backward_hooks, has_users_hooks, runs_every_node
-from shardwise._compat.nodes import running_task
+from shardwise._compat.nodes import running_task, stored_grad
 from shardwise._compat.tracing import dynamo_frame
 from shardwise._sharding import MeshInfo
 from shardwise._tensor import buckets
-from shardwise._tensor.grad_reads import GradWatcher, stored_grad
+from shardwise._tensor.grad_reads import GradWatcher
 
 
 class Ranks(NamedTuple):

@@ -1,56 +1,64 @@
 """The gradients of synced parameters are summed over ranks in buckets, while backward goes on.
 
-`weight_uses.py` has the nodes that bring the gradients here. The outer node of a bucket's first gradient runs before
-those of the others, and waits for the sums.
+`weight_uses.py` has the nodes that bring each rank's part of a gradient here. Autograd gets a tensor for it at once,
+which becomes a slice of the bucket when that is sent. The outer node of a bucket's first gradient runs before those of
+the others, and waits for the sums.
 """
 
 import weakref
 from collections import deque
 from functools import partial
+from operator import call
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise._comm.reduce import start_sum
+from shardwise._comm.buffers import memory_format_of
+from shardwise._comm.reduce import start_bucket
 from shardwise._comm.transfer import Transfer
-from shardwise._compat.aliasing import storage_id
-from shardwise._compat.dispatcher import copy_all, flattened, unflattened, without_autocast
+from shardwise._compat.dispatcher import without_autocast
 from shardwise._compat.nodes import renumber, running_task, will_run
 from shardwise._sharding import Layout
 from shardwise._tensor.pending import Pending
 
 BUCKET_BYTES = 1 << 23
 ALONE = 4
-"""A gradient of more than this fraction of a bucket travels alone, which saves copying it twice."""
+"""A gradient of more than this fraction of a bucket travels alone, and is summed where it is."""
+ALIGNMENT = 16
+"""Fused optimizers and Inductor's kernels are slower on tensors that start elsewhere than at a multiple of this."""
 IN_FLIGHT = 2
 """More buckets than this wait for the oldest, which bounds their memory."""
 
 
 class _Bucket:
-    transfer: Transfer
+    _flat: Tensor
+    _transfer: Transfer
 
     def __init__(self, layout: Layout, deadline: int) -> None:
         self.layout, self.deadline, self.bytes = layout, deadline, 0
-        self.terms: list[Tensor] = []
-        self.totals: list[Tensor] = []
-        """Autograd has these already."""
+        self.parts: deque[Tensor] = deque()
+        """Autograd has these already. Each is dense, and those that would misalign the next come last."""
+        self.channels_last = 0
+        """How many of them are. The ranks must agree on that, since they add up memory."""
 
-    def launch(self) -> None:
-        if len(self.terms) > 1:
-            with without_autocast():  # whose `cat` refuses the other half-precision dtype
-                flat = flattened(self.terms)
+    def start(self, in_place: bool) -> None:
+        parts, self.parts = self.parts, deque()
+        vectors = [x if x.ndim == 1 else x.as_strided((x.numel(),), (1,)) for x in parts]
+        if in_place:
+            flat = vectors[0].detach()  # autograd would copy a tensor that is still referred to
         else:
-            flat = self.totals[0].copy_(self.terms[0]).view(-1)
-        self.terms.clear()
+            with without_autocast():  # whose `cat` refuses the other half-precision dtype
+                flat = torch.cat(vectors)
+            for x, vector, place in zip(parts, vectors, flat.split_with_sizes(list(map(Tensor.numel, vectors)))):
+                x.data = place if x is vector else place.as_strided(x.shape, x.stride())
         axes = tuple(axis for axis, _ in self.layout.partials)
-        self.transfer = start_sum(flat, self.layout.mesh, axes, ("bucket", f"sum of {len(flat)}"))
-        self.transfer.detach(self.bytes, flat.device)
+        self._flat, self._transfer = flat, start_bucket(flat, self.layout.mesh, axes, self.channels_last)
+        self._transfer.detach(self.bytes, flat.device)
 
-    def land(self) -> None:
-        flat = self.transfer.wait()
-        if storage_id(flat) != storage_id(self.totals[0]):
-            copy_all(self.totals, unflattened(flat, self.totals))
+    def wait(self) -> None:
+        if (total := self._transfer.wait()) is not self._flat:
+            self._flat.copy_(total)
 
 
 class Pass:
@@ -60,72 +68,78 @@ class Pass:
         self.deadline = 0
         """That of the open buckets."""
         self.open: dict[tuple[Layout, torch.dtype, torch.device], _Bucket] = {}
-        self.flying: deque[_Bucket] = deque()
+        self.in_flight: deque[_Bucket] = deque()
         self.unfinished: dict[int, tuple[Tensor, int]] = {}
-        """For an edge with several uses: this rank's terms so far, and how many are yet to come."""
+        """For an edge with several uses: the sum of this rank's parts so far, and how many are yet to come."""
         self.pending = Pending()
 
-    def merged(self, uses: set[Any], term: Tensor) -> Tensor | None:
-        """The last use of an edge gets the terms of all, so that they travel once."""
+    def merged(self, uses: set[Any], part: Tensor) -> Tensor | None:
+        """The last use of an edge gets the parts of all, so that they travel once."""
         if id(uses) in self.unfinished:
             earlier, left = self.unfinished.pop(id(uses))
-            term = earlier + term
-        else:
-            nodes = [ref() for ref in tuple(uses)]  # a snapshot, since another thread may add one
-            left = sum(will_run(node) for node in nodes if node is not None)
+            part = earlier + part
+        else:  # with a snapshot, since another thread may add a use
+            left = sum(map(will_run, filter(None, map(call, tuple(uses)))))
         if left == 1:
-            return term
-        self.unfinished[id(uses)] = term, left - 1
+            return part
+        self.unfinished[id(uses)] = part, left - 1
         return None
 
-    def add(self, term: Tensor, layout: Layout, deadline: int, outer_node: Any, weight: Tensor | None) -> Tensor:
+    def add(self, part: Tensor, layout: Layout, deadline: int, outer_node: Any, weight: Tensor | None) -> Tensor:
+        """The tensor that will hold the sum by the deadline. If `part` travels alone, it is overwritten."""
         if deadline != self.deadline:
-            self._launch_open()
+            self._start_open()
             self.deadline = deadline
-        kind, size = (layout, term.dtype, term.device), term.nbytes
+        kind, size = (layout, part.dtype, part.device), part.nbytes
         alone = size * ALONE > BUCKET_BYTES
         bucket = None if alone else self.open.get(kind)
         if bucket is None:
             bucket = _Bucket(layout, deadline)
-            outer_node.register_prehook(partial(_land_due, deadline))
+            outer_node.register_prehook(partial(_wait_for_due, deadline))
             renumber(outer_node, deadline + 1)
             if not alone:
                 self.open[kind] = bucket
         else:
             renumber(outer_node, deadline)
-        new = torch.zeros_like if torch.is_anomaly_enabled() else torch.empty_like  # that mode looks for NaN
-        total = new(term, memory_format=torch.contiguous_format)  # the ranks' own strides may differ
+        # The parts' own strides may differ between ranks. Autograd would copy a gradient that lacks its weight's.
+        if weight is None or weight.is_contiguous() or (order := memory_format_of(weight)) is torch.contiguous_format:
+            total = part.contiguous().detach()
+        else:
+            total = part.contiguous(memory_format=order).detach()
+            bucket.channels_last += 1
         self.pending.added.append((outer_node, deadline))
-        bucket.terms.append(term)
-        bucket.totals.append(total)
+        if size % ALIGNMENT:
+            bucket.parts.append(total)
+        else:
+            bucket.parts.appendleft(total)
         bucket.bytes += size
         if alone or bucket.bytes >= BUCKET_BYTES:
-            self._launch(bucket if alone else self.open.pop(kind))
+            self._start(bucket if alone else self.open.pop(kind), in_place=alone)
         return total
 
-    def land(self, deadline: int = 0) -> None:
+    def wait(self, deadline: int = 0) -> None:
         """Finish the buckets that are due by `deadline`."""
         if self.deadline >= deadline:
-            self._launch_open()
-        while any(bucket.deadline >= deadline for bucket in self.flying):
-            self.flying.popleft().land()
+            self._start_open()
+        while any(bucket.deadline >= deadline for bucket in self.in_flight):
+            self.in_flight.popleft().wait()
 
-    def _launch_open(self) -> None:
+    def _start_open(self) -> None:
         for kind in list(self.open):
-            self._launch(self.open.pop(kind))
+            self._start(self.open.pop(kind), in_place=False)
 
-    def _launch(self, bucket: _Bucket) -> None:
-        bucket.launch()
-        self.flying.append(bucket)
-        if len(self.flying) > IN_FLIGHT:
-            self.flying.popleft().land()
+    def _start(self, bucket: _Bucket, in_place: bool) -> None:
+        bucket.start(in_place)
+        self.in_flight.append(bucket)
+        if len(self.in_flight) > IN_FLIGHT:
+            self.in_flight.popleft().wait()
 
 
 PASSES: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
 """Each pass keeps its own alive, so one that fails leaves nothing behind for the next."""
 
 
-def _land_due(deadline: int, grads: Any) -> None:
+def _wait_for_due(deadline: int, grads: Any) -> None:
     if running := PASSES.get(running_task()):
-        running.land(deadline)
+        running.wait(deadline)
         running.pending.reached = deadline

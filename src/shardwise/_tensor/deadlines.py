@@ -22,7 +22,7 @@ from shardwise._compat.distributed import after_fsdp_pre_forward, fsdp_stand_ins
 from shardwise._compat.nodes import reserve_node_numbers, running_module, running_task
 from shardwise._compat.patches import install, replaces
 from shardwise._tensor import buckets
-from shardwise._tensor.pending import leaf_behind
+from shardwise._tensor.history import leaves_behind
 
 _MARK = "_shardwise_bucketed"
 """A segment's number, a `_ShardedModule` or False. None from `sync` until the first use."""
@@ -91,15 +91,14 @@ def unmark(model: nn.Module) -> None:
 
 
 def deadline_of(x: Tensor) -> int:
-    """For a use of a marked parameter, or of a cast or view of one. For any other tensor, 0."""
+    """For a use of a marked parameter, or of a function of such parameters. For any other tensor, 0."""
     if not _any_marked:
         return 0
-    leaf = x if x.grad_fn is None else leaf_behind(x.grad_fn)
-    found = getattr(leaf, _MARK, None)
-    if found is None and leaf is not None:
-        found = _look_up(leaf)
+    found = getattr(x, _MARK, None) if x.is_leaf else False
+    if found is None:
+        found = _look_up(x)
     if not found:
-        return 0
+        return 0 if x.is_leaf else _deadline_of_function(x)
     if type(found) is _ShardedModule:
         found.start = found.start or _new_deadline()
         return max(found.start, _POSITION.last_hook)
@@ -107,6 +106,18 @@ def deadline_of(x: Tensor) -> int:
     if found != _POSITION.segment and running_task() < 0:
         _POSITION.segment, _POSITION.starts = found, (_POSITION.starts[1], _new_deadline())
     return max(_POSITION.starts[0], _POSITION.last_hook)
+
+
+def _deadline_of_function(x: Tensor) -> int:
+    """The earliest of its weights' deadlines. Of their segments, only the last says where forward has got to."""
+    leaves: dict[Any, Any] = {}
+    for leaf in leaves_behind(x.grad_fn):
+        found = getattr(leaf, _MARK, None)
+        if not (found := _look_up(leaf) if found is None and leaf is not None else found):
+            return 0
+        leaves[found] = leaf
+    last = max((found for found in leaves if type(found) is int), default=0)
+    return max((deadline_of(leaves[found]) for found in leaves if type(found) is not int or found == last), default=0)
 
 
 @replaces("backward hooks")

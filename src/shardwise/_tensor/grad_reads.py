@@ -9,10 +9,9 @@ from weakref import WeakSet
 from torch import Tensor, nn
 
 from shardwise._compat.dispatcher import never_compile
+from shardwise._compat.nodes import stored_grad
 
 _GRAD: Any = Tensor.grad
-stored_grad = _GRAD.__get__
-"""A tensor's `.grad` as autograd has it, without telling the watchers."""
 
 
 class GradWatcher:

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx
 
 from shardwise._comm.bucket_op import summed_together
-from shardwise._comm.reduce import start_sum, start_sums_in_place
+from shardwise._comm.reduce import start_bucket, start_sums_in_place
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.dispatcher import copy_all, unflattened, without_autocast
 from shardwise._compat.nodes import is_traced_parameter, renumber
@@ -23,23 +22,15 @@ from shardwise._sharding import Layout, MeshInfo
 from shardwise._sharding.sizes import dense_strides, guard_or_false
 from shardwise._tensor import buckets
 from shardwise._tensor.accumulation import BLOCKS, UNSENT, Ranks, keeps, with_unsent
-
-_ALIGNMENT = 16
-"""Fused optimizers and Inductor's kernels are slower on tensors that start elsewhere than at a multiple of this."""
+from shardwise._tensor.history import ends_of
 
 
 def pass_for(x: Tensor) -> type[buckets.Pass] | None:
     """What sums the gradient of the traced `x`, if that goes into a bucket. All ranks must answer alike."""
     if not is_tracing_whole_graph():
         return _SeparateUses if is_traced_parameter(x) else None
-    # An input of the graph will do, and so will what torch's own ops make from one.
-    node: Any = x.grad_fn
-    while node is not None and not isinstance(node, FunctionCtx):  # such a node may communicate
-        earlier = {source for source, _ in node.next_functions if source is not None}
-        if len(earlier) > 1:
-            return None
-        node = earlier.pop() if earlier else None
-    return _SharedBuckets if node is None else None
+    # An input of the graph will do, and so will what torch's own ops make from inputs.
+    return _SharedBuckets if x.grad_fn is None or ends_of(x.grad_fn) else None
 
 
 @dataclass
@@ -67,12 +58,12 @@ class _SharedBuckets(buckets.Pass):
         outer_node.register_prehook(partial(self._hand_over, one))
         return part  # the hook swaps it for the sum
 
-    def land(self, deadline: int = 0) -> None:
+    def wait(self, deadline: int = 0) -> None:
         for kind in list(self._filling):
             _send(self._filling.pop(kind)[0], kind[0])
 
     def _hand_over(self, one: _Gradient, grads: Any) -> tuple[Tensor]:
-        self.land()
+        self.wait()
         return (one.value,)
 
 
@@ -89,7 +80,7 @@ class _SeparateUses(buckets.Pass):
 
 
 def _send(gradients: list[_Gradient], layout: Layout) -> None:
-    gradients.sort(key=lambda one: not guard_or_false(one.value.numel() * one.value.itemsize % _ALIGNMENT == 0))
+    gradients.sort(key=lambda one: not guard_or_false(one.value.numel() * one.value.itemsize % buckets.ALIGNMENT == 0))
     parts = [one.value for one in gradients]
     # Backward must not keep an input that is no parameter.
     weights: list[Any] = [one.weight if is_traced_parameter(one.weight) else one.value for one in gradients]
@@ -109,7 +100,7 @@ def _start(parts: list[Tensor], weights: list[Tensor], mesh: MeshInfo, axes: tup
         parts = [x if stays else with_unsent(weight, x, ranks) for x, weight, stays in zip(parts, weights, kept)]
     copy_all(places, parts)
     if not any(kept):
-        return start_sum(flat, mesh, axes, ("bucket", f"sum of {flat.numel()}"))
+        return start_bucket(flat, mesh, axes)
     flat.mul_(ranks.size)
     if all(kept):
         return finished(flat)

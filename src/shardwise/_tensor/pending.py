@@ -11,9 +11,7 @@ from torch import Tensor
 from shardwise._comm.refusal import refusal
 from shardwise._compat.nodes import running_task
 from shardwise._tensor.grad_reads import GradWatcher
-
-_DEPTH = 4
-"""How many casts and views may lie between a parameter and its use."""
+from shardwise._tensor.history import leaves_behind
 
 
 class Pending(GradWatcher):
@@ -38,17 +36,5 @@ class Pending(GradWatcher):
     def _holds(self, weight: Tensor) -> bool:
         added, self.added = self.added, []
         for node, deadline in added:
-            source = node.next_functions[0][0]
-            self._deadlines[id(source.variable if hasattr(source, "variable") else leaf_behind(source))] = deadline
+            self._deadlines.update(dict.fromkeys(map(id, leaves_behind(node.next_functions[0][0])), deadline))
         return self._deadlines.get(id(weight), math.inf) < self.reached
-
-
-def leaf_behind(node: Any) -> Tensor | None:
-    """The leaf of which `node` made a cast or a view, if there is one."""
-    for _ in range(_DEPTH):
-        if node is None or len(node.next_functions) != 1:
-            return None
-        node = node.next_functions[0][0]
-        if hasattr(node, "variable"):
-            return node.variable  # type: ignore[no-any-return]
-    return None
