@@ -147,3 +147,29 @@ def test_buckets_have_a_process_group_of_their_own_and_the_same_log(mesh):
         loss.backward()
     statistics, bucket = (call.args[4] for call in send.call_args_list)
     assert statistics.group is not bucket.group and statistics.log is bucket.log
+
+
+@pytest.mark.mesh(3, (2, 2))
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_small_table_of_positions_goes_into_a_bucket(mesh, fits):
+    def loss(model, x):
+        table, token, row = model
+        return torch.cat([token.expand(2, -1, -1), x * row], 1).add(table).sin().sum()
+
+    shapes = (1, 6, 4), (1, 1, 4), (5, 1)
+    model = shardwise.sync(nn.ParameterList([torch.randn(shape, dtype=torch.float64) for shape in shapes]))
+    plain, whole = copy.deepcopy(model), torch.randn(2, 5, 4, dtype=torch.float64)
+    for dims, kind in [((1, 0), "ragged"), ((1, 1), "empty"), ((1, 2), "last")]:
+        x = split(whole, mesh, dims[: mesh.ndim], kind)
+        with patch.object(buckets, "BUCKET_BYTES", 1 << 20 if fits else 1):
+            with shardwise.no_sync(model):
+                loss(model, x).backward()
+            kinds = kinds_in_backward(loss(model, x))
+            penalties = [
+                torch.autograd.grad(loss(m, y), m[0], create_graph=True)[0] for m, y in [(model, x), (plain, whole)]
+            ]
+        penalties[0].square().sum().backward()
+        (penalties[1].square().sum() + 2 * loss(plain, whole)).backward()
+        assert_close(gradients(model), gradients(plain))
+        if mesh.ndim == 1:
+            assert ("all-gather" in kinds) != fits

@@ -28,6 +28,7 @@ from shardwise._compat.transforms import in_transform, innermost, is_transformed
 from shardwise._sharding import Layout, MeshInfo, Shape
 from shardwise._sharding.layout import only_cuts
 from shardwise._sharding.sizes import guard_or_false, statically_known_true
+from shardwise._tensor import buckets
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
 from shardwise._tensor.deadlines import END_OF_BACKWARD, deadline_of
 from shardwise._tensor.deferred import Deferred, ordinary
@@ -54,8 +55,34 @@ def to_local(x: Tensor, value: Layout, grad: Layout) -> Tensor:
                 return bucketed(x, grad, deadline, _summed_now)
             if type(x) is not ShardTensor and is_traced(x) and (kind := pass_for(x)):
                 return bucketed(x, grad, END_OF_BACKWARD, _summed_now, kind)
+        elif type(x) in _PLAIN and _is_cut_weight(x, value, grad) and (deadline := deadline_of(x)):
+            return _piece_of_weight(x, grad, deadline)
         return to_local_tracked(x, (value, grad, True))  # type: ignore[no-any-return]
     return x._local if stays else piece(x, value)  # type: ignore[attr-defined]
+
+
+def _is_cut_weight(x: Tensor, value: Layout, grad: Layout) -> bool:
+    """Whether `x` is a weight of which each rank reads one box, as of a table of positions, and fits into a bucket.
+
+    Summing the boxes there sends more than gathering them would, but backward does not wait for it.
+    """
+    return (
+        0 < len(value.splits) == len(set(value.split_dims))
+        and not (value.partials or any(split.strided for split in value.splits) or value.mesh in FACTORED)
+        and grad.splits == value.splits
+        and is_weight(x)
+        and x.nbytes * buckets.ALONE <= buckets.BUCKET_BYTES
+        and not takes_split_gradient(x, value)
+    )
+
+
+def _piece_of_weight(x: Tensor, grad: Layout, deadline: int) -> Tensor:
+    """Its backward pads this rank's box of the gradient with zeros."""
+    mesh, axes = grad.mesh, [axis for split in grad.splits for axis in split.axes]
+    x = bucketed(x, mesh.whole.summed_over([*axes, *(axis for axis, _ in grad.partials)]), deadline, _summed_now)
+    for split in grad.splits:
+        x = x.narrow(split.dim, split.start(mesh), split.size(mesh))
+    return x
 
 
 def shared_unwrap(x: ShardTensor) -> Tensor:
