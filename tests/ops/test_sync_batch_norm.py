@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -17,6 +17,7 @@ from gpu_check.parallel import sync_batch_norm_on_the_cpu
 from shardwise import ShardError, ShardTensor, full
 from shardwise._comm.groups import mesh_info_of
 from shardwise._ops.norm.synced import count_plain_inputs_once
+from shardwise._testing.cuda_norms import norms_as_on_cuda
 from tests.compare import KINDS, split
 
 
@@ -63,6 +64,24 @@ def test_one_replica(mesh, options):
         for dim, memory_format in ((2, torch.contiguous_format), (3, torch.channels_last), (1, torch.channels_last)):
             samples = images(2, 3, 5, 4).contiguous(memory_format=memory_format)
             compare(plain, layer, samples, slice(None), partial(split, mesh=mesh, dims=dim, kind=kind))
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("device", [nullcontext, norms_as_on_cuda])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_float32_weights_and_channels_last(mesh, device, dtype):
+    for kind in ("chunk", "empty"):
+        (plain, layer), samples = layers(), images(2, 3, 9, 8).to(dtype)
+        whole, upstream = samples.double().requires_grad_(), torch.randn_like(samples)
+        x = split(samples, mesh, 2, kind).contiguous(memory_format=torch.channels_last).requires_grad_()
+        with device(), on_any_device():
+            y = layer.float()(x)
+            got = y, *torch.autograd.grad(y, [x, *layer.parameters()], upstream), layer.running_var
+        exact = plain(whole)
+        want = exact, *torch.autograd.grad(exact, [whole, *plain.parameters()], upstream.double()), plain.running_var
+        assert (y.dtype, y.stride()) == (dtype, x.stride())
+        for found, wanted in zip(got, want, strict=True):
+            assert (full(found) - wanted).norm() <= max(torch.finfo(dtype).eps, 2e-6) * wanted.norm()
 
 
 @pytest.mark.mesh((2, 2))
@@ -112,3 +131,19 @@ def test_counts_that_torch_cannot_hold_are_refused(mesh):
         combine(65536, torch.float16)
     with on_any_device(), pytest.raises(ShardError, match="one value for each channel"):
         layers()[1](split(images(1, 3, 1, 1), mesh, 1))
+
+
+@pytest.mark.mesh(2)
+def test_a_second_derivative_is_refused_as_in_torch(mesh):
+    x = split(images(2, 3, 5, 4), mesh, 2).requires_grad_()
+    with on_any_device():
+        (slope,) = torch.autograd.grad(layers()[1](x).sin().sum(), x, create_graph=True)
+        with pytest.raises(ShardError, match="has no second one"):
+            slope.square().sum().backward()
+
+
+@pytest.mark.mesh(2)
+def test_a_constant_channel_with_a_large_mean_gives_the_bias(mesh):
+    layer = nn.SyncBatchNorm(3)
+    with on_any_device():
+        assert_close(full(layer(split(torch.full((2, 3, 4, 4), 2.0**20), mesh, 2, "chunk"))), torch.zeros(2, 3, 4, 4))

@@ -6,54 +6,65 @@ rest of eager code.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.async_tensor import waited
+from shardwise._comm.buffers import memory_format_of
 from shardwise._comm.move import move
 from shardwise._comm.reduce import start_sum
 from shardwise._compat.dispatcher import applier
 from shardwise._ops.norm import cuda, kernels
 from shardwise._ops.norm.formula import Formula, InGraph
-from shardwise._sharding import Layout, Shape
+from shardwise._sharding import Layout
+from shardwise._sharding.arranging import axes_on
 from shardwise._sharding.sizes import guard_or_false, sym_max
 from shardwise._tensor.local import from_local, to_local
 from shardwise._tensor.spec import dense_spec
 
 
-@dataclass(frozen=True)
 class Norm:
-    """One norm on this rank's piece."""
+    """One norm on this rank's piece of `x` in `layout`. The other arguments are the fields of `Formula`.
 
-    formula: Formula
-    shape: Shape
-    """The shape of the piece."""
-    dtype: torch.dtype
-    """The dtype of the input."""
-    memory_format: torch.memory_format
-    partial: Layout
-    """The layout of the statistics before their sum, which is over the mesh axes that a group is split over."""
-    traced: bool
-    may_gather: bool
-    """Whether no rank has an empty piece, and a kernel could update the running statistics, if there are any."""
-    _steps: dict[torch.device, Any] = field(default_factory=dict)
+    `may_gather` says that a kernel could update the running statistics, if there are any.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        layout: Layout,
+        traced: bool,
+        kind: Any,
+        first: int,
+        eps: float,
+        dtype: torch.dtype,
+        centred: bool = True,
+        width: int = 1,
+        may_gather: bool = True,
+    ) -> None:
+        self.dims = [0] * (kind == "batch") + list(range(first, x.ndim))
+        size = math.prod(x.shape[dim] for dim in self.dims) * width
+        self.formula = Formula(kind, first, eps, dtype, centred, size, width)
+        self.sums_twice = self.formula.sums_twice(x.dtype)
+        self.shape, self.dtype, self.traced = layout.local_shape(x.shape), x.dtype, traced
+        self.memory_format = torch.contiguous_format if traced or kind == "layer" else memory_format_of(x)
+        self.may_gather = may_gather and not traced and all(all(split.sizes) for split in layout.splits)
+        self.axes = axes_on(layout, self.dims)
+        self.partial = layout.mesh.whole.summed_over(self.axes)
+        """The layout of the statistics before their sum."""
+        self._steps: dict[torch.device, Any] = {}
 
     def __call__(self, x: Tensor, weight: Any, bias: Any, running: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
         """The piece of the result. Then the means and the variances, unless a kernel has updated `running` already."""
-        steps = self._steps.get(x.device) or self._steps.setdefault(x.device, self._choose_steps(x.device))
+        steps = self._steps.get(x.device) or self._steps.setdefault(x.device, self.steps_on(x.device))
         updates = type(steps) is cuda.Gathered
         y, moments = _normalize(x, weight, bias, self, steps, running if updates else ())
         return y, None if updates else moments
 
-    @cached_property
-    def axes(self) -> tuple[int, ...]:
-        return tuple(axis for axis, _ in self.partial.partials)
-
-    def _choose_steps(self, device: torch.device) -> Any:
+    def steps_on(self, device: torch.device) -> Any:
+        """An object with the steps that `Formula` describes, the quickest for this piece."""
         formula, shape, memory_format, mesh = self.formula, self.shape, self.memory_format, self.partial.mesh
         if self.traced or 0 in shape:
             return InGraph(*formula) if self.traced else formula
@@ -89,11 +100,10 @@ class Norm:
 
     def summed_moments(self, own: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
         """The sum of `own_moments` over ranks. In float64 it takes two: for the mean, and for the distances to that."""
-        formula, shape = self.formula, self.shape
-        if not formula.sums_twice(self.dtype):
+        if not self.sums_twice:
             return total(own)
-        count = math.prod(shape[formula.first :]) * (shape[0] if formula.kind == "batch" else 1)
-        (means, variances), divisor = own.unbind(), sym_max(formula.size, 1) * own.shape[1]
+        count = math.prod(self.shape[dim] for dim in self.dims)
+        (means, variances), divisor = own.unbind(), sym_max(self.formula.size, 1) * own.shape[1]
         mean = total(means.sum((0, 2)) * count / divisor)
         squares = variances + (means - mean.unsqueeze(1)).square()
         return torch.stack([mean, total(squares.sum((0, 2)) * count / divisor)])

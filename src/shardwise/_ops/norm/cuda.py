@@ -59,14 +59,16 @@ class Gathered(Cuda):
 
     def normalized(self, x: Tensor, totals: Tensor, weight: Any, bias: Any, *running: Any) -> list[Tensor]:
         means, invstds, counts = totals.split_with_sizes([self.groups, self.groups, 1], 1)
+        running_mean, running_var, momentum = running or (None, None, 0.0)
         # Of its first argument, the kernel reads only the dtype, which must be that of the counts.
-        statistics: Any = torch.batch_norm_gather_stats_with_counts(
-            totals, means, invstds, *(running or (None, None, 0.0)), self.eps, counts.squeeze(1)
+        mean, invstd = torch.batch_norm_gather_stats_with_counts(
+            totals, means, invstds, running_mean, running_var, momentum, self.eps, counts.squeeze(1)
         )
         if self.width > 1:
-            statistics = torch.stack([t.unsqueeze(1).expand(-1, self.width) for t in statistics]).flatten(1).unbind()
-        y = torch.batch_norm_elemt(x, self._by_channel(weight), self._by_channel(bias), *statistics, self.eps)
-        return [self._result(y, weight, bias), *statistics]
+            expanded = [t.unsqueeze(1).expand(-1, self.width) for t in (mean, invstd)]
+            mean, invstd = torch.stack(expanded).flatten(1).unbind()
+        y = torch.batch_norm_elemt(x, self._by_channel(weight), self._by_channel(bias), mean, invstd, self.eps)
+        return [self._finished(y, weight, bias), mean, invstd]
 
     def _unpacked(self, *statistics: Tensor) -> tuple[Tensor, Tensor, Any]:
         return statistics[0], statistics[1], None

@@ -77,9 +77,12 @@ class Formula(NamedTuple):
     def normalized(self, x: Tensor, totals: Tensor, weight: Tensor | None, bias: Tensor | None) -> list[Tensor]:
         """The result, and then the statistics that backward needs."""
         moments = self.moments(totals, x.dtype)
+        return [self.result(x, moments, weight, bias), moments]
+
+    def result(self, x: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         y = self._standardized(x, moments)[0]
         y = y if weight is None else y * self._beside(x, weight)
-        return [(y if bias is None else y + self._beside(x, bias)).to(self.dtype), moments]
+        return (y if bias is None else y + self._beside(x, bias)).to(self.dtype)
 
     def own_sums(self, x: Tensor, grad: Tensor, weight: Tensor | None, moments: Tensor) -> list[Tensor]:
         """For each channel, the sum of the gradient times the standardised piece and that of the gradient, as two rows.

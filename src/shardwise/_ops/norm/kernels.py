@@ -4,7 +4,7 @@ Those kernels take float32 statistics beside a piece in half precision, so the p
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -73,8 +73,11 @@ class Kernels:
             moments = totals.to(self.wide)
         else:
             moments = x.new_empty((2, self.groups, self.width), dtype=self.wide).copy_(totals.unsqueeze(2)).flatten(1)
+        return [self.result(x, moments, weight, bias), moments]
+
+    def result(self, x: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         y = self._affine(x, self._by_channel(weight), self._by_channel(bias), *moments.unbind())
-        return [self._result(y, weight, bias), moments]
+        return self._finished(y, weight, bias)
 
     def own_sums(self, x: Tensor, grad: Tensor, weight: Any, mean: Tensor, invstd: Tensor, _: Any) -> list[Tensor]:
         sums = self._sums(x, grad, mean, invstd)
@@ -118,7 +121,7 @@ class Kernels:
         mean, variance = statistics[0].unbind()
         return mean, (variance + self.eps).rsqrt_(), variance
 
-    def _result(self, y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    def _finished(self, y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         y = y.view(self.shape) if self.flattens else y
         if self.kind == "layer" and weight is not None:
             y = y.mul_(weight) if bias is None else torch.addcmul(bias, y, weight, out=y)
@@ -126,7 +129,7 @@ class Kernels:
             y.add_(bias)
         return y if y.dtype is self.formula.dtype else y.to(self.formula.dtype)
 
-    def _moments(self, x: Tensor) -> Sequence[Tensor]:
+    def _moments(self, x: Tensor) -> Any:
         """The mean and the variance of each channel, or of each sample's part of it."""
         (samples, channels), length = x.shape[:2], math.prod(x.shape[2:])
         if x.is_cpu and x.itemsize < 4:  # the CPU's kernel answers in the dtype of the running mean
@@ -139,9 +142,9 @@ class Kernels:
     def _affine(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor) -> Tensor:
         return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, self.eps)[0]
 
-    def _sums(self, x: Tensor, grad: Tensor, mean: Tensor, invstd: Tensor) -> Sequence[Tensor]:
+    def _sums(self, x: Tensor, grad: Tensor, mean: Tensor, invstd: Tensor) -> Any:
         # The weight gives the sums their dtype, and its values are not used.
-        return _BATCH_NORM_BACKWARD(grad, x, invstd, None, None, mean, invstd, True, 0.0, [False, True, True])[1:]  # type: ignore[no-any-return]
+        return _BATCH_NORM_BACKWARD(grad, x, invstd, None, None, mean, invstd, True, 0.0, [False, True, True])[1:]
 
 
 class BySample(Kernels):
@@ -151,16 +154,16 @@ class BySample(Kernels):
         count = self.shape[0]
         return zip(*[[None] * count if t is None else t.chunk(count) for t in tensors], strict=True)
 
-    def _moments(self, x: Tensor) -> Sequence[Tensor]:
+    def _moments(self, x: Tensor) -> Any:
         found = [Kernels._moments(self, *sample) for sample in self._samples(x)]
         return [torch.cat(rows) for rows in zip(*found, strict=True)]
 
     def _affine(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor) -> Tensor:
         y, unused = torch.empty_like(x), (mean.new_empty(0), mean.new_empty(0))
-        for out, *sample in self._samples(y, x, weight, bias, mean, variance):
-            torch.native_batch_norm(*sample, False, 0.0, self.eps, out=(out, *unused))  # type: ignore[call-arg]
+        for out, sample, w, b, m, v in self._samples(y, x, weight, bias, mean, variance):
+            torch.native_batch_norm(sample, w, b, m, v, False, 0.0, self.eps, out=(out, *unused))
         return y
 
-    def _sums(self, x: Tensor, grad: Tensor, mean: Tensor, invstd: Tensor) -> Sequence[Tensor]:
+    def _sums(self, x: Tensor, grad: Tensor, mean: Tensor, invstd: Tensor) -> Any:
         found = [Kernels._sums(self, *sample) for sample in self._samples(x, grad, mean, invstd)]
         return [torch.cat(rows) for rows in zip(*found, strict=True)]

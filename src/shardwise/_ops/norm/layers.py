@@ -9,17 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from shardwise._comm.buffers import memory_format_of
 from shardwise._compat.dispatcher import TRACED_TYPES, lerp_all
 from shardwise._lowering.call import Call
 from shardwise._lowering.functional import result_of
 from shardwise._lowering.registry import Dims, Program, lowering
 from shardwise._ops.forms import independent_except, on_cpu, rule
 from shardwise._ops.norm.algorithm import Norm
-from shardwise._ops.norm.formula import Formula
 from shardwise._ops.pieces import accumulator, piece_to_read, terms_of
 from shardwise._sharding import Layout
-from shardwise._sharding.arranging import axes_on, one_range_each, with_split
+from shardwise._sharding.arranging import one_range_each, with_split
 from shardwise._sharding.sizes import guard_or_false, sym_max
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, to_local, whole
@@ -50,31 +48,16 @@ rule("instance_norm", lambda call: _per_channel(call, [0, 1]) if call["running_m
 
 
 def _normalizer(
-    call: Call,
-    layout: Layout,
-    kind: Any,
-    first: int,
-    eps: float,
-    centred: bool = True,
-    width: int = 1,
-    may_gather: bool = True,
+    call: Call, layout: Layout, kind: str, first: int, eps: float, **options: Any
 ) -> Callable[..., tuple[Tensor, Tensor | None]]:
-    """`Norm.__call__` for whole tensors. `Formula` and `Norm` describe the arguments."""
-    x, shape, last = call.x, call.x.shape, range(first, call.x.ndim)
-    dims, spanned = [0] * (kind == "batch") + list(last), last if kind == "layer" else [1]
-    formula = Formula(
-        kind, first, eps, call.result_dtype, centred, math.prod(shape[dim] for dim in dims) * width, width
-    )
-    memory_format = torch.contiguous_format if call.traced or kind == "layer" else memory_format_of(x)
-    may_gather = may_gather and not call.traced and all(all(split.sizes) for split in layout.splits)
-    partial = call.mesh.whole.summed_over(axes_on(layout, dims))
-    norm = Norm(formula, layout.local_shape(shape), x.dtype, memory_format, partial, call.traced, may_gather)
-
-    # The norm's own sums complete the gradients of the weight and the bias, except across other split dims.
+    """`Norm.__call__` for whole tensors."""
+    norm = Norm(call.x, layout, call.traced, kind, first, eps, call.result_dtype, **options)
+    spanned = norm.dims if kind == "layer" else [1]
     own = layout.with_splits(split.at(split.dim - spanned[0]) for split in layout.splits if split.dim in spanned)
-    terms = terms_of(own, layout.without(*dims))
+    # The norm's own sums complete the gradients of the weight and the bias, except across other split dims.
+    terms = terms_of(own, layout.without(*norm.dims))
     ready = {NoneType, Tensor, Parameter, *TRACED_TYPES} if terms.is_whole else {NoneType}
-    output = result_of(call, shape, call.output.stride, formula.dtype, layout)
+    output = result_of(call, call.x.shape, call.output.stride, call.result_dtype, layout)
 
     def normalize(x: Tensor, weight: Any, bias: Any, *running: Any) -> tuple[Tensor, Tensor | None]:
         weight = weight if type(weight) in ready else to_local(weight, own, terms)

@@ -4,6 +4,7 @@ So the group counts each element once for each rank of the mesh. That cancels in
 gradients, and only the correction that makes the running variance unbiased has to allow for it.
 """
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,32 +13,76 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise._comm.groups import MESHES
+from shardwise._comm.move import move
 from shardwise._comm.refusal import refusal
+from shardwise._compat.dispatcher import applier
 from shardwise._lowering.call import Call
+from shardwise._lowering.functional import result_of
 from shardwise._lowering.registry import decomposition
-from shardwise._ops.pieces import accumulator, along_dim
+from shardwise._ops.norm.algorithm import Norm
+from shardwise._ops.pieces import accumulator
 from shardwise._sharding import MeshInfo
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import redistributed, whole
+from shardwise._tensor.local import from_local, layout_on, piece, redistributed, whole
 from shardwise._tensor.user_functions import function_inputs
 
 
-def _wide(call: Call, name: str) -> Tensor:
-    return call[name].to(accumulator(call[name].dtype))  # type: ignore[no-any-return]
+class _OnPiece:
+    """The steps of a batch norm on this rank's piece of the layer's input, for the four ops that read it."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, x = call, call["input"]
+        self.layout = layout_on(call.mesh, x).reduced
+        self.of_channels = self.layout.with_splits(split.at(0) for split in self.layout.on(1))
+        # The layer's `invstd` includes its `eps`.
+        self.norm = Norm(x, self.layout, call.traced, "batch", 2, 0.0, x.dtype, may_gather=False)
+        self.steps, self.x = self.norm.steps_on(x.device), piece(x, self.layout)
+
+    def vector(self, name: str) -> Any:
+        """The part of an argument that belongs to this rank's channels."""
+        return None if self.call[name] is None else piece(self.call[name], self.of_channels)
+
+    def moments(self) -> Tensor:
+        return torch.stack([self.vector("mean"), self.vector("invstd").pow(-2)]).to(accumulator(self.x.dtype))
+
+    def operands(self) -> Any:
+        grad = piece(self.call["grad_out"], self.layout)
+        return self.steps.operands(self.x, grad, self.vector("weight"), self.moments())
+
+    def all_channels(self, rows: Tensor) -> Sequence[Tensor]:
+        layout = self.layout.with_splits(self.layout.on(1))
+        return move(rows, (len(rows), self.call["input"].shape[1]), layout, layout.mesh.whole).unbind()
+
+    def like_input(self, local: Tensor) -> Any:
+        x = self.call["input"]
+        return from_local(local, *result_of(self.call, x.shape, x.stride(), x.dtype, self.layout))
 
 
-def _per_channel(call: Call, name: str, default: float = 0.0) -> Any:
-    return default if call[name] is None else along_dim(call[name], 1, call["input"].ndim)
+class _WithoutDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, step: Callable[[Call, _OnPiece], Any], *operands: Tensor) -> Any:
+        ctx.op = call.op
+        return step(call, _OnPiece(call))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise refusal(f"{ctx.op} has no derivative, so nn.SyncBatchNorm has no second one. Use nn.BatchNorm.")
 
 
-def _other_dims(call: Call) -> list[int]:
-    return [0, *range(2, call["input"].ndim)]
+_without_derivative = applier(_WithoutDerivative, direct=True)
 
 
-@decomposition("batch_norm_stats", "first")
-def statistics(call: Call) -> Any:
-    variance, mean = torch.var_mean(_wide(call, "input"), _other_dims(call), correction=0)
-    return whole(mean), whole(variance + call["eps"]).rsqrt()
+def _on_piece(name: str) -> Callable[[Any], Any]:
+    """Registers a step as the op `name`, which has no derivative in torch either."""
+    register = decomposition(name, "first")
+    return lambda step: register(lambda call: _without_derivative(call, step, *[o.tensor for o in call.operands]))
+
+
+@_on_piece("batch_norm_stats")
+def statistics(call: Call, own: _OnPiece) -> Any:
+    totals = own.norm.summed_moments(own.steps.own_moments(own.steps.operand(own.x))[0], own.norm.total)
+    mean, variance = own.all_channels(own.norm.formula.moments(totals, own.x.dtype))
+    return mean, (variance + call["eps"]).rsqrt()
 
 
 @decomposition("batch_norm_gather_stats_with_counts", "first")
@@ -113,27 +158,23 @@ def _replicated(x: Tensor, key: str) -> Tensor:
     return redistributed(x, MESHES[key].whole) if key in MESHES and dist.is_initialized() else x
 
 
-@decomposition("batch_norm_elemt", "first")
-def normalize(call: Call) -> Any:
-    factor = _per_channel(call, "invstd") * _per_channel(call, "weight", 1)
-    return ((call.x - _per_channel(call, "mean")) * factor + _per_channel(call, "bias")).to(call.x.dtype)
+@_on_piece("batch_norm_elemt")
+def normalize(call: Call, own: _OnPiece) -> Any:
+    y = own.steps.result(own.steps.operand(own.x), own.moments(), own.vector("weight"), own.vector("bias"))
+    return own.like_input(y)
 
 
-@decomposition("batch_norm_backward_reduce", "first")
-def sums_for_backward(call: Call) -> Any:
-    grad, dims, weight = _wide(call, "grad_out"), _other_dims(call), call["weight"]
-    total, moment = whole(grad.sum(dims)), whole((grad * (call["input"] - _per_channel(call, "mean"))).sum(dims))
-    dtype = total.dtype if weight is None else weight.dtype
-    found = total, moment, (moment * call["invstd"]).to(dtype), total.to(dtype, copy=True)
+@_on_piece("batch_norm_backward_reduce")
+def sums_for_backward(call: Call, own: _OnPiece) -> Any:
+    products, total = own.all_channels(own.norm.total(own.steps.own_sums(*own.operands())[0]))
+    dtype = total.dtype if call["weight"] is None else call["weight"].dtype
+    found = total, products / whole(call["invstd"]), products.to(dtype), total.to(dtype, copy=True)
     wanted = call["input_g"], call["input_g"], call["weight_g"], call["bias_g"]
     return tuple(x if is_wanted else None for x, is_wanted in zip(found, wanted, strict=True))
 
 
-@decomposition("batch_norm_backward_elemt", "first")
-def gradient(call: Call) -> Any:
-    count, invstd = call["count"].sum(), _per_channel(call, "invstd")
-    slope = invstd * invstd * _per_channel(call, "sum_dy_xmu") / count
-    centred = (
-        call["grad_out"] - _per_channel(call, "sum_dy") / count - (call["input"] - _per_channel(call, "mean")) * slope
-    )
-    return (centred * (invstd * _per_channel(call, "weight", 1))).to(call["input"].dtype)
+@_on_piece("batch_norm_backward_elemt")
+def gradient(call: Call, own: _OnPiece) -> Any:
+    totals = torch.stack([own.vector("sum_dy_xmu") * own.vector("invstd"), own.vector("sum_dy")])
+    totals = totals / whole(call["count"]).sum() * own.norm.formula.size  # the steps divide by one replica's count
+    return own.like_input(own.steps.input_gradient(totals, *own.operands())[0])
