@@ -21,7 +21,7 @@ from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.halo import Halo, exchange_halo
 from shardwise._comm.margins import Margins
 from shardwise._comm.transfer import Transfer
-from shardwise._ops.spatial import stencil
+from shardwise._ops.spatial import slide
 from shardwise._sharding import Split
 from shardwise._sharding.halo import sliding, sliding_reach
 from shardwise._testing.counting import Kernels, among_fake_ranks
@@ -36,7 +36,7 @@ def as_large():
     """Every piece with an interior goes without a copy, and some rank must then have overwritten an edge."""
     with (
         thresholds(COPY_BYTES=0, WEIGHT_COPIES=0),
-        patch.object(stencil, "_overwrite", wraps=stencil._overwrite) as overwrite,
+        patch.object(slide, "_overwrite", wraps=slide._overwrite) as overwrite,
     ):
         yield
     assert any(on_all_ranks(overwrite.called))

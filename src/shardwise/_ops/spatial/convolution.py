@@ -14,7 +14,8 @@ from shardwise._lowering.registry import Dims, lowering
 from shardwise._ops.forms import on_cpu, rule
 from shardwise._ops.pieces import terms_of
 from shardwise._ops.spatial.room import take_room
-from shardwise._ops.spatial.stencil import Local, Stencil, slider, slider_in_room
+from shardwise._ops.spatial.slide import Local
+from shardwise._ops.spatial.stencil import Stencil, slider, slider_in_room
 from shardwise._ops.spatial.windows import Windows, per_dim, splits_of
 from shardwise._sharding import Shape
 from shardwise._sharding.arranging import in_ranges
@@ -96,7 +97,7 @@ def convolve(call: Call) -> Any:
     windows, terms = Windows(call, layout, halo_specs), terms_of(whole, layout)
     slide, join = slider(call, windows, stencil, dtype), windows.joiner(call, dtype)
     follows_a_pad = not (call.traced or kernel.transposed or any(padding[spec.source.dim - 2] for spec in halo_specs))
-    room = slider_in_room(windows.halo, stencil, dtype) if follows_a_pad and layout == call.layout else None
+    room = slider_in_room(call, windows.halo, stencil, dtype) if follows_a_pad and layout == call.layout else None
     casts = any(o.tensor.dtype is not dtype for o in call.operands)
 
     def program(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Any:

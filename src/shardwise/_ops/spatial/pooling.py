@@ -14,7 +14,8 @@ from shardwise._lowering.call import Call
 from shardwise._lowering.registry import decomposition, lowering
 from shardwise._ops.forms import rule
 from shardwise._ops.pieces import accumulator, along_dim, joined
-from shardwise._ops.spatial.stencil import Local, Stencil, slider
+from shardwise._ops.spatial.slide import Local
+from shardwise._ops.spatial.stencil import Stencil, slider
 from shardwise._ops.spatial.windows import Windows, per_dim, splits_of
 from shardwise._sharding import MeshInfo, Shape
 from shardwise._sharding.arranging import axes_on, in_ranges

@@ -15,7 +15,8 @@ from shardwise._lowering.registry import Program, lowering
 from shardwise._ops.forms import independent_except, rule
 from shardwise._ops.fusing import is_worth_fusing
 from shardwise._ops.pieces import accumulator, own_piece
-from shardwise._ops.spatial.stencil import Local, Stencil, slider
+from shardwise._ops.spatial.slide import Local
+from shardwise._ops.spatial.stencil import Stencil, slider
 from shardwise._ops.spatial.taps import Taps, fused_taps, picked
 from shardwise._ops.spatial.windows import Windows, cropped, splits_of
 from shardwise._sharding import Layout, MeshInfo, Shape, Split

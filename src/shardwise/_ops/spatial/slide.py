@@ -1,0 +1,247 @@
+"""The one way to run a convolution, a pooling or an enlargement on a piece and its halo, forward and backward.
+
+The op runs on a large piece as it is, while the halo travels. That gives all results but those at the cuts, which are
+computed again from a thin *strip* of rows and overwritten, so that half precision rounds them once. A small piece is
+joined with its halo instead, which takes fewer kernels, and so is a piece in a graph, whose compiler fuses the copy.
+Both ways make the same exchange, so each rank chooses alone.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.buffers import memory_format_of
+from shardwise._comm.halo import Halo, Recipe, cut, exchange_halo, halo_adjoint, source_gradient
+from shardwise._comm.transfer import Transfer
+from shardwise._compat.checkpoints import outside_checkpoints
+from shardwise._compat.dispatcher import applier
+from shardwise._ops.spatial.room import padded_to
+from shardwise._sharding import Shape
+from shardwise._sharding.halo import Box, Rows
+from shardwise._sharding.sizes import statically_known_true
+
+
+class Kernel(Protocol):
+    """An op on plain tensors, with all its arguments but the tensors."""
+
+    def forward(self, x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
+        """The result, and for a maximum its indices."""
+
+    def backward(self, grad: Tensor, x: Any, shape: Shape, saved: Sequence[Tensor], wanted: Sequence[bool]) -> Any:
+        """The gradients of the input, which has `shape`, and of the weights. `saved` is the weight or the indices.
+
+        `x` is None unless the op has a weight, or a second derivative is to come.
+        """
+
+
+class Local(NamedTuple):
+    """A kernel for some rows of the input."""
+
+    kernel: Kernel
+    made: Box = ()
+    """The rows of the whole result that it gives, where those may be more than were asked for."""
+    taps: Box = ()
+    """The part of the weight that it takes."""
+
+
+class Step(NamedTuple):
+    """A kernel on an input of `shape`, and the `crop` that leaves the results that were asked for."""
+
+    kernel: Kernel
+    shape: Shape
+    crop: Box
+    padding: list[int]
+    """The argument of `pad` that undoes the crop."""
+    taps: Box
+
+    @staticmethod
+    def of(local: Local | None, results: Box, shape: Shape) -> "Step":
+        assert local is not None
+        crop, padding = [], [0] * 2 * len(shape)
+        for made, rows in zip(local.made, results, strict=False):
+            if not statically_known_true(made.length == rows.length):
+                crop.append(Rows(rows.dim, rows.start - made.start, rows.length))
+                padding[-2 * rows.dim - 2], padding[-2 * rows.dim - 1] = crop[-1].start, made.stop - rows.stop
+        return Step(local.kernel, shape, tuple(crop), padding, local.taps)
+
+    def forward(self, x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
+        found = self.kernel.forward(x, *weights)
+        return (cut(found[0], self.crop), *found[1:]) if self.crop else found
+
+    def backward(self, grad: Tensor, x: Tensor | None, saved: Sequence[Tensor], wanted: Sequence[bool]) -> Any:
+        grad = torch.constant_pad_nd(grad, self.padding) if self.crop else grad
+        return self.kernel.backward(grad, x, self.shape, saved, wanted)
+
+
+class Strip(NamedTuple):
+    """The results at one cut, counted from this rank's first, and the input that they read.
+
+    With a 3 x 3 convolution, the row from the rank above affects result row 0 only. That reads a strip of 3 rows.
+    """
+
+    results: Rows
+    recipe: Recipe
+    step: Step
+    redone: list[Rows]
+    """For an op without a weight, the rows whose gradient is taken from the strip: in the piece, and in the strip."""
+
+
+class Edges(NamedTuple):
+    """How the op runs without a copy of the piece."""
+
+    interior: Step
+    strips: list[Strip]
+    arrivals: list[tuple[Box, Step]]
+    """For a convolution, the results that read each part of the halo, and the step from that part to them."""
+
+
+class SlidePlan(NamedTuple):
+    """All that `slide` needs. It is part of a cached program, so it holds none of a call's tensors."""
+
+    halo: Halo
+    joined: Step
+    edges: Edges | None
+    overlaps: bool
+    """Whether the weight's gradient is worth a call of its own, during which the halo's gradient travels."""
+    has_weight: bool
+    keeps_input: bool
+    gives_indices: bool
+
+
+class InRoom(Halo):
+    """A halo along one dim, for a buffer that has the piece as its `own` rows and room for the rest."""
+
+    def __init__(self, halo: Halo, own: Rows) -> None:
+        vars(self).update(vars(halo))
+        self.of_piece, self.own = halo, own
+
+    def fetch(self, x: Tensor) -> Transfer:
+        def filled(rows: Tensor) -> Tensor:
+            for part, value in zip(self.received, self.arrivals(rows), strict=True):
+                _overwrite(x, part.target[0], value)
+            return rows
+
+        return super().fetch(x.narrow(*self.own)).then(filled)
+
+    def join(self, x: Tensor, rows: Tensor, memory_format: Any = None, strip: Recipe | None = None) -> Tensor:
+        return super().join(x.narrow(*self.own), rows, memory_format, strip) if strip else x
+
+    def start_adjoint(self, joined: Tensor, memory_format: Any = None) -> Transfer:
+        def added(rows: Tensor) -> Tensor:
+            self.add_returned(joined.narrow(*self.own), rows)
+            return joined
+
+        return self.return_gradients(joined).then(added)
+
+
+class _Slide(torch.autograd.Function):
+    """Keeps the piece and its halo for backward, and no copy of the two joined."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: SlidePlan, x: Tensor, *weights: Tensor) -> Any:
+        halo, joined, edges, *_ = ctx.plan = plan
+        arriving, ctx.order = halo.fetch(x), memory_format_of(x)
+        if edges is None:
+            rows = arriving.wait()
+            y, *indices = joined.forward(halo.join(x, rows, ctx.order), *weights)
+        else:
+            y, *indices = edges.interior.forward(x, *weights)
+            rows = arriving.wait()
+            for strip in edges.strips:
+                values, *more = strip.step.forward(halo.join(x, rows, ctx.order, strip.recipe), *weights)
+                _overwrite(y, strip.results, values)
+                indices += more
+        ctx.save_for_backward(x if plan.keeps_input else None, rows, *weights[:1], *indices)
+        if not plan.gives_indices:
+            return y
+        ctx.set_materialize_grads(False)  # or the indices would get zeros too
+        ctx.zeros = partial(torch.zeros, y.shape, dtype=y.dtype, device=y.device)
+        return y, *indices
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *unused: None) -> Any:  # type: ignore[override]
+        grad = ctx.zeros() if grad is None else grad  # the peers may have a gradient, and wait for this rank's
+        (x, rows, *saved), (halo, joined, edges, overlaps, has_weight, *_) = ctx.saved_tensors, ctx.plan
+        ctx.maybe_clear_saved_tensors()
+        wanted, count = (*ctx.needs_input_grad[1:], False, False)[:3], len(ctx.needs_input_grad)
+        if torch.is_grad_enabled():
+            return (None, *_differentiable(ctx.plan, grad, x, rows, saved, wanted))[:count]
+        if edges and not has_weight:
+            return None, _overwritten_at_edges(halo, edges, grad, rows, saved)
+        if edges and type(halo) is not InRoom:
+            return (None, *_added_at_edges(halo, edges, grad, x, rows, saved, wanted))[:count]
+        x = halo.join(x, rows, ctx.order) if has_weight else None
+        if overlaps and wanted[0] and wanted[1]:
+            returning = halo.start_adjoint(joined.backward(grad, x, saved, (True, False, False))[0], ctx.order)
+            _, *others = joined.backward(grad, x, saved, (False, *wanted[1:]))
+            return (None, returning.wait(), *others)[:count]
+        of_joined, *others = joined.backward(grad, x, saved, wanted)
+        del x, saved  # the adjoint makes one more tensor of the piece's size
+        return (None, halo.start_adjoint(of_joined, ctx.order).wait() if wanted[0] else None, *others)[:count]
+
+
+slide = applier(_Slide, direct=True)
+
+
+def _overwrite(y: Tensor, rows: Rows, values: Tensor) -> None:
+    """A selective checkpoint may keep `y`, and refuses one that has changed. Writing the same rows again is harmless.
+
+    So its dispatch mode must neither count this write, nor skip it when it computes `y` again.
+    """
+    with outside_checkpoints():
+        y.data.narrow(*rows).copy_(values)
+
+
+def _differentiable(
+    plan: SlidePlan, grad: Tensor, x: Any, rows: Tensor, saved: Sequence[Tensor], wanted: Sequence[bool]
+) -> tuple[Any, ...]:
+    """The gradients, by ops that autograd records. Pooling reads `x` too, as it does on a rank without a halo."""
+    halo = plan.halo
+    if isinstance(halo, InRoom):
+        of_x, *others = _differentiable(
+            plan._replace(halo=halo.of_piece), grad, x.narrow(*halo.own), rows, saved, wanted
+        )
+        return padded_to(of_x, halo.own, x.shape[halo.own.dim]) if wanted[0] else None, *others
+    x = None if x is None else exchange_halo(x, halo, rows)
+    if plan.edges and saved and not plan.has_weight:  # the saved indices are those of the interior and the strips
+        saved = plan.joined.forward(x.detach())[1:]
+    of_joined, *others = plan.joined.backward(grad, x, saved, wanted)
+    return halo_adjoint(of_joined, halo) if wanted[0] else None, *others
+
+
+def _added_at_edges(
+    halo: Halo, edges: Edges, grad: Tensor, x: Tensor, rows: Tensor, saved: list[Tensor], wanted: Sequence[bool]
+) -> tuple[Any, ...]:
+    """A convolution's gradients. The piece and each part of the halo add their own share to the weight's."""
+    at_edges = [
+        step.backward(cut(grad, box), value, [cut(saved[0], step.taps)], (*wanted[:2], False))
+        for (box, step), value in zip(edges.arrivals, halo.arrivals(rows), strict=True)
+    ]
+    returning = wanted[0] and halo.give_back(rows, [grads[0] for grads in at_edges])
+    of_x, of_weight, of_bias = edges.interior.backward(grad, x, saved, wanted)
+    if wanted[1]:
+        for (_, step), grads in zip(edges.arrivals, at_edges, strict=True):
+            cut(of_weight, step.taps).add_(grads[1])
+    return halo.add_returned(of_x, returning.wait()) if returning else None, of_weight, of_bias
+
+
+def _overwritten_at_edges(halo: Halo, edges: Edges, grad: Tensor, rows: Tensor, saved: list[Tensor]) -> Tensor:
+    """The gradient of an op without a weight. `saved` is empty, or has the indices of the interior and each strip."""
+    at_edges = [
+        strip.step.backward(grad.narrow(*strip.results), None, saved[i : i + 1], (True,))[0]
+        for i, strip in enumerate(edges.strips, 1)
+    ]
+    leaving = {
+        source: source_gradient(of_strip, part)
+        for strip, of_strip in zip(edges.strips, at_edges, strict=True)
+        for source, part in strip.recipe.parts
+        if source
+    }
+    returning = halo.give_back(rows, [leaving[source] for source in sorted(leaving)])
+    (of_x,) = edges.interior.backward(grad, None, saved[:1], (True,))
+    for strip, of_strip in zip(edges.strips, at_edges, strict=True):
+        of_x.narrow(*strip.redone[0]).copy_(of_strip.narrow(*strip.redone[1]))
+    return halo.add_returned(of_x, returning.wait())
