@@ -10,6 +10,7 @@ or as soon as the program reads an unsent `.grad`.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -25,7 +26,7 @@ from shardwise._compat.distributed import fsdp_stand_ins
 from shardwise._compat.engine import has_backward_hooks, has_users_hooks, runs_every_node
 from shardwise._compat.nodes import running_task, stored_grad
 from shardwise._compat.tracing import dynamo_frame
-from shardwise._sharding import MeshInfo
+from shardwise._sharding import Layout, MeshInfo
 from shardwise._tensor import buckets
 from shardwise._tensor.grad_reads import GradWatcher
 
@@ -35,14 +36,14 @@ class Ranks(NamedTuple):
 
     mesh: MeshInfo
     axes: tuple[int, ...]
+    size: int
 
-    @staticmethod
-    def along(mesh: MeshInfo, axes: tuple[int, ...]) -> "Ranks":
-        return Ranks(with_keeps_split(mesh, False), axes)
 
-    @property
-    def size(self) -> int:
-        return self.mesh.count(self.axes)
+@lru_cache(maxsize=256)
+def ranks_of(parts: Layout) -> Ranks:
+    """The ranks that hold the parts of a gradient with this layout."""
+    axes = tuple(axis for axis, _ in parts.partials)
+    return Ranks(with_keeps_split(parts.mesh, False), axes, parts.mesh.count(axes))
 
 
 class _Block:
@@ -50,29 +51,30 @@ class _Block:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._weights = model, list(model.parameters())
-        sharded = fsdp_stand_ins()
-        self.positions = {
-            id(weight): i
-            for i, weight in enumerate(self._weights)
-            # FSDP2 takes its gradients away during backward, and a multiple of a float16 one may overflow.
-            if id(weight) not in sharded and weight.dtype is not torch.float16 and weight.grad_dtype is weight.dtype
+        self.ids = set(map(id, self._weights))
+        self.kept: dict[Ranks, set[int]] = {}
+        """The ids of the weights whose gradients may stay on this rank."""
+
+    def choose_kept(self, ranks: Ranks) -> set[int]:
+        """A hook must see the whole gradient of each pass, and FSDP2 takes its gradients away during backward."""
+        hooked, sharded = self._hooked_anywhere(ranks), fsdp_stand_ins()
+        self.kept[ranks] = {
+            id(weight)
+            for i, weight in enumerate(() if has_backward_hooks(self._model) else self._weights)
+            if i not in hooked and id(weight) not in sharded and weight.grad_dtype is weight.dtype
+            if weight.dtype is not torch.float16  # in which a multiple of the gradient may overflow
         }
-        self._has_module_hooks = has_backward_hooks(model)
-
-    def keeps(self, weight: Tensor, ranks: Ranks) -> bool:
-        position = self.positions.get(id(weight))
-        return position is not None and position not in self._hooked_anywhere(ranks) and not self._is_hooked(weight)
-
-    def _is_hooked(self, weight: Tensor) -> bool:
-        """A hook must see the whole gradient of each pass."""
-        return self._has_module_hooks or has_users_hooks(weight)
+        return self.kept[ranks]
 
     def _hooked_anywhere(self, ranks: Ranks) -> set[int]:
         """The ranks ask each other once for each model, since loggers often put their hooks on one rank only."""
         known = _HOOKED.setdefault(self._model, {})
         if ranks not in known:
-            comm = communicator_of(*ranks, torch.device("cpu"))
-            own = [i for i, weight in enumerate(self._weights) if self._is_hooked(weight)]
+            comm, sees_all = (
+                communicator_of(ranks.mesh, ranks.axes, torch.device("cpu")),
+                has_backward_hooks(self._model),
+            )
+            own = [i for i, weight in enumerate(self._weights) if sees_all or has_users_hooks(weight)]
             known[ranks] = set().union(*gather_objects(own, comm)) if comm.watchdog else set()
         return known[ranks]
 
@@ -120,12 +122,17 @@ def keeping_gradients(model: nn.Module) -> Iterator[None]:
 
 def keeps(weight: Any, ranks: Ranks) -> bool:
     """Whether the running pass keeps its part of this gradient. The caller then hands on `ranks.size` times that."""
-    if not (runs_every_node() and any(block.keeps(weight, ranks) for block in BLOCKS)):
+    key = id(weight)
+    for block in BLOCKS if runs_every_node() else ():
+        if key in block.ids and key in (block.kept[ranks] if ranks in block.kept else block.choose_kept(ranks)):
+            break
+    else:
         return False
-    if id(weight) not in UNSENT:
-        reads = next(iter(UNSENT.values())).reads if UNSENT else _Reads()
-        UNSENT[id(weight)] = _Unsent(weight, ranks, reads)
-    return UNSENT[id(weight)].ranks == ranks
+    if has_users_hooks(weight):
+        return False
+    if key not in UNSENT:
+        UNSENT[key] = _Unsent(weight, ranks, next(iter(UNSENT.values())).reads if UNSENT else _Reads())
+    return UNSENT[key].ranks == ranks
 
 
 def with_unsent(weight: Any, part: Tensor, ranks: Ranks) -> Tensor:
@@ -146,7 +153,8 @@ def with_unsent(weight: Any, part: Tensor, ranks: Ranks) -> Tensor:
 
 def send_the_rest() -> None:
     """After a backward pass, send the gradients that it has left unsent although no `no_sync` covers them."""
-    _send([key for key in UNSENT if not any(key in block.positions for block in BLOCKS)])
+    covered = set[int]().union(*(block.ids for block in BLOCKS))
+    _send([key for key in UNSENT if key not in covered])
 
 
 def _send(keys: Sequence[int]) -> None:
@@ -157,4 +165,4 @@ def _send(keys: Sequence[int]) -> None:
     with torch.no_grad(), without_autocast():
         for (ranks, _), alike in grads.items():
             for batch in batches_of(alike, buckets.BUCKET_BYTES):
-                start_sums_in_place(batch, *ranks, divisor=ranks.size).wait()
+                start_sums_in_place(batch, ranks.mesh, ranks.axes, divisor=ranks.size).wait()

@@ -21,7 +21,7 @@ from shardwise._compat.tracing import is_tracing_whole_graph
 from shardwise._sharding import Layout, MeshInfo
 from shardwise._sharding.sizes import dense_strides, guard_or_false
 from shardwise._tensor import buckets
-from shardwise._tensor.accumulation import BLOCKS, UNSENT, Ranks, keeps, with_unsent
+from shardwise._tensor.accumulation import BLOCKS, UNSENT, keeps, ranks_of, with_unsent
 from shardwise._tensor.history import ends_of
 
 
@@ -95,7 +95,7 @@ def _start(parts: list[Tensor], weights: list[Tensor], mesh: MeshInfo, axes: tup
     flat = parts[0].new_empty(sum(map(Tensor.numel, parts)))
     places, kept = unflattened(flat, parts), []
     if BLOCKS or UNSENT:
-        ranks = Ranks.along(mesh, axes)
+        ranks = ranks_of(mesh.whole.summed_over(axes))
         kept = [keeps(weight, ranks) for weight in weights]
         parts = [x if stays else with_unsent(weight, x, ranks) for x, weight, stays in zip(parts, weights, kept)]
     copy_all(places, parts)

@@ -22,7 +22,7 @@ from shardwise._compat.engine import when_backward_ends
 from shardwise._compat.nodes import running_task, stored_grad
 from shardwise._sharding import Layout
 from shardwise._tensor import buckets
-from shardwise._tensor.accumulation import BLOCKS, UNSENT, Ranks, keeps, with_unsent
+from shardwise._tensor.accumulation import BLOCKS, UNSENT, keeps, ranks_of, with_unsent
 from shardwise._tensor.buckets import PASSES, Pass
 
 
@@ -54,7 +54,7 @@ class _Use(Function):
         if part is None:
             return None
         if (BLOCKS or UNSENT) and kind is Pass:
-            ranks = Ranks.along(layout.mesh, tuple(a for a, _ in layout.partials))
+            ranks = ranks_of(layout)
             if keeps(weight, ranks):
                 return _accumulated(weight, part, ranks.size)
             part = with_unsent(weight, part, ranks)
@@ -76,7 +76,7 @@ def _accumulated(weight: Any, part: Tensor, factor: int) -> Tensor | None:
 def bucketed(
     x: Tensor, layout: Layout, deadline: int, sum_now: Callable[[Tensor, Layout], Tensor], kind: type[Pass] = Pass
 ) -> Tensor:
-    """`x`, whose gradient is made of terms as in `layout`. `sum_now` sums one at once, differentiably."""
+    """`x`, whose gradient is made of parts as in `layout`. `sum_now` sums one at once, differentiably."""
     alias: Any = x[...]
     # Uses are merged by autograd edge. The tensor will not do, since a write gives it another history.
     outer_node = alias.grad_fn
