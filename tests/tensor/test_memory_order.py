@@ -198,3 +198,21 @@ def test_mochi_with_a_padded_prompt(mesh):
 
     video, prompt = torch.randn(1, 4, 4, 8, 8), torch.randn(1, 8, 16)
     check(function, [video, prompt], [split(video, mesh, 2, "chunk"), prompt], model, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("rows", [7, 2])
+@pytest.mark.parametrize("samples", [1, 2])
+def test_a_channels_last_input_stays_so_when_it_is_split(mesh, samples, rows):
+    x = torch.randn(samples, 3, rows, 5).double().contiguous(memory_format=torch.channels_last).requires_grad_()
+    conv = nn.Conv2d(3, 4, 3, padding=1).double()
+
+    def model(x):
+        return conv(x).permute(0, 2, 3, 1).view(samples, -1, 4)
+
+    assert shardwise.shard(x, 2, mesh).stride() == x.stride()
+    wanted, wrapped = model(x), shardwise.split(model, 2, mesh)
+    for run in (wrapped, torch.compile(wrapped, backend="aot_eager", fullgraph=True))[: 1 + (rows == 7)]:
+        found = run(x).full_tensor()
+        assert_close(found, wanted)
+        assert_close(*(torch.autograd.grad(y.square().sum(), x, retain_graph=y is wanted) for y in (found, wanted)))

@@ -31,7 +31,7 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, to_local, to_local_async, traced
 from shardwise._tensor.materialized import MaterializedView
 from shardwise._tensor.piece_writes import hand_out, note_plain_alias
-from shardwise._tensor.spec import dense_spec
+from shardwise._tensor.spec import dense_spec, order_of
 
 
 @torch.compiler.assume_constant_result
@@ -180,10 +180,13 @@ def rebalanced(x: ShardTensor) -> ShardTensor:
 
 
 def _copied_to(x: Tensor, source: Layout, target: Layout, async_op: bool) -> ShardTensor:
+    """The result is contiguous, unless it is cut from a plain tensor whose channels come last."""
+    order = order_of(x.shape, x.stride()) if type(x) is not ShardTensor and x.ndim in (4, 5) else None
+    order = order if order == (0, *range(2, x.ndim), 1) else None
     local = (to_local_async if async_op else to_local)(x, target, target.reduced)
     if type(local) is not AsyncTensor and _may_share(source, target):
-        local = local.clone(memory_format=torch.contiguous_format)
-    spec = dense_spec(x.shape, None, x.dtype, target, traced(x))
+        local = local.clone(memory_format=torch.preserve_format if order else torch.contiguous_format)
+    spec = dense_spec(x.shape, order, x.dtype, target, traced(x))
     return from_local(local, target, target.reduced, spec)  # type: ignore[no-any-return]
 
 
