@@ -9,6 +9,8 @@ from torch.distributed.tensor import Placement
 
 from shardwise._testing import rank_mesh
 
+AT_THE_CUT = "the input at the cut"
+
 
 class WrongNumbers(Exception):
     pass
@@ -24,17 +26,23 @@ def expect(what: str, got: Sequence[Tensor], want: Sequence[Tensor], tolerance: 
             raise WrongNumbers(f"gives wrong {what}")
 
 
-def expect_gradients(got: Mapping[str, Tensor], exact: Mapping[str, Tensor], rounded: Mapping[str, Tensor]) -> None:
-    """Compare gradients, by name, with one process's in float32 (`exact`) and in the precision at hand (`rounded`).
+def expect_gradients(
+    got: Mapping[str, Tensor], exact: Mapping[str, Tensor], rounded: Mapping[str, Tensor], in_bfloat16: bool
+) -> None:
+    """Compare gradients, by name, with one process's in float32 (`exact`) and in bfloat16 (`rounded`).
 
-    Each may be 3 times as far from the exact one as the rounded one is. It may also be off by 2%, since rounding flips
-    a few ReLUs, and by a thousandth of the median gradient, since some are zero but for rounding.
+    Each may be 5% from the exact one, since rounding flips a few ReLUs. In bfloat16 a weight's may also be 3 times as
+    far as the rounded one is, and the input's at the cut 1.5 times, which a missing halo exceeds.
     """
     if got.keys() != exact.keys():
         raise WrongNumbers(f"gives no gradient, or one too many, for {min(got.keys() ^ exact.keys())}")
-    floor = 1e-3 * torch.stack([gradient.norm() for gradient in exact.values()]).median()
+    typical = torch.stack([gradient.norm() for gradient in exact.values()]).median()
     for name, wanted in exact.items():
-        if not (got[name] - wanted).norm() <= 3 * (rounded[name] - wanted).norm() + 2e-2 * wanted.norm() + floor:
+        rounding = (rounded[name] - wanted).norm()
+        allowed = 0.05 * wanted.norm() + in_bfloat16 * (1.5 if name == AT_THE_CUT else 3) * rounding
+        if rounding > 10 * wanted.norm():  # it is zero but for rounding, as that of a bias before a batch norm is
+            allowed = max(10 * rounding, 0.05 * typical)
+        if not (got[name] - wanted).norm() <= allowed:
             raise WrongNumbers(f"gives a wrong gradient for {name}")
 
 

@@ -7,6 +7,11 @@ from torch import Tensor, nn
 from .stock_models import MODELS, Model, image, mean_square, reconstruction, timm_model
 
 
+def _resnet(pixels: int) -> nn.Module:
+    """By default each block starts out as the identity, and the check would not see its convolutions."""
+    return timm_model("resnet18", zero_init_last=False)
+
+
 def _unet(pixels: int) -> nn.Module:
     """With one level fewer, attention would be most of the step at this size, and hide what the other layers cost."""
     from diffusers import UNet2DModel
@@ -72,7 +77,7 @@ def _first_output(model: nn.Module, x: Tensor) -> Tensor:
 
 
 TUNED = {
-    "ResNet-18": MODELS["ResNet-18"]._replace(size=1536, tiny_size=128),
+    "ResNet-18": MODELS["ResNet-18"]._replace(build=_resnet, size=1536, tiny_size=384),
     "diffusers UNet": MODELS["diffusers UNet"]._replace(build=_unet, size=384, tiny_size=32),
     "diffusers autoencoder": Model("diffusers", _autoencoder, image, 2, reconstruction, 384, 32),
     "MONAI SegResNet": Model("monai", _segresnet, _volume, 2, mean_square, 96, 48),
@@ -81,7 +86,7 @@ TUNED = {
 }
 
 HELD_OUT = {
-    "MobileNetV3": Model("timm", lambda _: timm_model("mobilenetv3_large_100"), image, 2, mean_square, 1536, 128),
+    "MobileNetV3": Model("timm", lambda _: timm_model("mobilenetv3_large_100"), image, 2, mean_square, 1536, 384),
     "SegFormer-B0": Model("transformers", _segformer, image, 2, _first_output, 1024, 128),
     "Wav2Vec2, 4 layers": Model("transformers", _wav2vec, _sound, 1, _first_output, 960_000, 16_000),
 }

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import shardwise
 from shardwise._testing import RankPool, rank_device, rank_mesh
 
-from .checks import WrongNumbers, expect_gradients, own_part
+from .checks import AT_THE_CUT, WrongNumbers, expect_gradients, own_part
 from .comparison import Headlines
 from .harness import DEVICE_TYPE, Ratio, Timings, interleave, start_table, timing_pool, verdict
 from .large_models import HELD_OUT, TUNED
@@ -76,7 +76,7 @@ class Job(NamedTuple):
         found = {name: weight.grad.cpu() for name, weight in self.model.named_parameters() if weight.grad is not None}
         if x.requires_grad:
             reach = max(x.shape[dim] // 256, 2)
-            found["the input at the cut"] = x.grad.narrow(dim, x.shape[dim] // 2 - reach, 2 * reach).cpu().clone()
+            found[AT_THE_CUT] = x.grad.narrow(dim, x.shape[dim] // 2 - reach, 2 * reach).cpu().clone()
         return found
 
 
@@ -115,7 +115,7 @@ def measure(name: str, size: int, precision: Precision, rounds: int) -> tuple[Ti
     plain, split = Job.of(kind, size, precision, half=True), Job.of(sharding, size, precision)
     shardwise.split(split.model, kind.dim, mesh)
     try:
-        expect_gradients(split.gradients(), exact, rounded if precision.autocast else exact)
+        expect_gradients(split.gradients(), exact, rounded, precision.autocast)
     except WrongNumbers as error:
         return str(error)
     variants = {"plain": baseline(plain), "split": split.step}

@@ -80,10 +80,10 @@ def test_the_check_of_gradients_notices_a_missing_halo(precision):
         return steps.Job.of(Model("torch", build, image, 2, mean_square, 0, 0), 64, precision).gradients()
 
     exact = gradients(nn.Conv2d, steps.FLOAT32)
-    rounded = gradients(nn.Conv2d, precision._replace(channels_last=False))
-    expect_gradients(gradients(nn.Conv2d, precision), exact, rounded)
+    rounded = gradients(nn.Conv2d, steps.BFLOAT16)
+    expect_gradients(gradients(nn.Conv2d, precision), exact, rounded, precision.autocast)
     with pytest.raises(WrongNumbers, match="gives a wrong gradient"):
-        expect_gradients(gradients(WithoutHalo, precision), exact, rounded)
+        expect_gradients(gradients(WithoutHalo, precision), exact, rounded, precision.autocast)
 
 
 @pytest.mark.parametrize("heads", [1, 4])
