@@ -18,6 +18,7 @@ from gpu_check.capture import captured_step
 from gpu_check.compare import Function, Step
 from gpu_check.training import fused_dropout
 from shardwise._comm import exchange
+from shardwise._testing.thresholds import thresholds
 
 
 def _on(shape: tuple[int, ...], dim: int, build: Callable[[], nn.Module], cuda_op: str = "", **options: Any) -> Step:
@@ -49,6 +50,23 @@ def _message_passing(linear: nn.Module, nodes: Tensor, edges: Tensor) -> Tensor:
 
 def _block() -> nn.Module:
     return nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 4, 1))
+
+
+def _stencils() -> nn.Module:
+    """One of each kind of layer that computes its edges apart on a large piece."""
+    return nn.Sequential(
+        nn.Conv2d(8, 8, 7, 2, 3),
+        nn.ConvTranspose2d(8, 8, 4, 2, 1),
+        nn.AvgPool2d(3, 2, 1),
+        nn.Upsample(scale_factor=2, mode="bilinear"),
+        nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect"),
+    )
+
+
+def _without_copies(build: Callable[[], nn.Module]) -> Step:
+    return _on(
+        (1, 8, 192, 16), 2, build, setting=lambda mesh: thresholds(COPY_BYTES=0, WEIGHT_COPIES=0), reaches="_overwrite"
+    )
 
 
 def _encoder() -> nn.Module:
@@ -99,6 +117,8 @@ LAYERS: dict[str, Callable[[DeviceMesh, str], float | None]] = {
         lambda: Function(_image_to_tokens, _block(), _encoder()), lambda: [torch.randn(2, 8, 13, 11)], [(2, 3)]
     ),
     "convolution, large": _on((1, 16, 256, 96), 2, lambda: nn.Conv2d(16, 16, 3, padding=1), _CONVOLUTION),
+    "convolution and resizing, edges apart": _without_copies(_stencils),
+    "max pooling, edges apart": _without_copies(lambda: nn.MaxPool2d(3, 1, 1)),
     "convolution, replicate padding": _image(lambda: nn.Conv2d(8, 8, 5, 2, 2, padding_mode="replicate"), _CONVOLUTION),
     "convolution, channels last": _image(
         lambda: Function(lambda conv, x: conv(x.contiguous(memory_format=torch.channels_last)), nn.Conv2d(8, 8, 3)),
