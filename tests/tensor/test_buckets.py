@@ -141,7 +141,7 @@ def test_a_large_gradient_that_a_hook_has_kept_is_not_overwritten(mesh, shape):
 @pytest.mark.cpu_only
 @pytest.mark.mesh(2)
 def test_buckets_have_a_process_group_of_their_own_and_the_same_log(mesh):
-    model = shardwise.sync(nn.BatchNorm1d(4))
+    model = shardwise.sync(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
     loss = model(split(torch.randn(6, 4), mesh, 0).requires_grad_()).sin().sum()
     with patch.object(backend, "all_to_all_by_tags", wraps=backend.all_to_all_by_tags) as send:
         loss.backward()
