@@ -165,6 +165,8 @@ def _step_below(op: Op) -> _Step:
         return _decomposed_first(op, _pass_on if is_composite(op) else _cached(op, lower_view))
     if schema_of(op).is_mutable:
         return _decomposed_first(op, _cached(op, lower_write))
+    if is_composite(op) and not _needs_interception(op.name()):  # in inference mode, autograd has not taken it apart
+        return _pass_on
     # Few such ops get here: custom ops without a rule, and what autograd calls inside a write.
     planned, custom = _decomposed_first(op, _cached(op, lower_functional)), op.namespace != "aten"
 

@@ -117,33 +117,40 @@ def watched(call: Call, program: Program) -> Program:
     op, mesh, traced = call.op, call.mesh, call.traced
     piece = max(_bytes_of(o.tensor.shape, o.tensor.itemsize) // mesh.count(o.layout.split_axes) for o in split)
     is_layer = any(not o.layout.splits and o.tensor.ndim > 1 and type(o.tensor) is not Deferred for o in call.operands)
+    harmless = None  # the spec of an earlier result that gave no cause for a warning
 
     def watching(*args: Any, **kwargs: Any) -> Any:
+        nonlocal harmless
         _LATEST.piece = piece
         results = program(*args, **kwargs)
-        if _is_heard(mesh, traced):
-            for x in tree_leaves(results):
-                if isinstance(x, Tensor) and x.layout is torch.strided:
-                    _look_at(op, x, mesh, piece, is_layer)
+        spec = results._spec if type(results) is ShardTensor else None
+        if (spec is None or spec is not harmless) and _is_heard(mesh, traced):
+            tensors = (x for x in tree_leaves(results) if isinstance(x, Tensor) and x.layout is torch.strided)
+            causes = [_look_at(op, x, mesh, piece, is_layer) for x in tensors]
+            harmless = None if any(causes) else spec
         return results
 
     return watching
 
 
-def _look_at(op: object, x: Tensor, mesh: MeshInfo, piece: int, is_layer: bool) -> None:
+def _look_at(op: object, x: Tensor, mesh: MeshInfo, piece: int, is_layer: bool) -> bool:
+    """Warn if the result `x` does not scale, and return whether that is so."""
     size = _bytes_of(x.shape, x.itemsize)
     if size < guessing.LARGE:
-        return
+        return False
     splits = x._spec.layout.splits if type(x) is ShardTensor else ()
     if not splits and size >= piece:
         remedy = "Split another dim" if mesh.keeps_split else f"{_ONE_LINE}, which keeps such results split"
         problem = f"gives a result {_described(x)}, that is whole on every rank. {remedy}."
         warn_of_scaling("whole", op, problem, elements=size // x.itemsize)
-    elif is_layer and splits and all(max(map(size_hint, s.sizes)) == size_hint(s.total) for s in splits):
+        return True
+    if is_layer and splits and all(max(map(size_hint, s.sizes)) == size_hint(s.total) for s in splits):
         remedy = (
             "Split another dim" if mesh.keeps_split else f"{_ONE_LINE}, which evens such pieces, or split another dim"
         )
         warn_of_scaling("alone", op, f"runs on one rank alone, which gets all of its result {_described(x)}. {remedy}.")
+        return True
+    return False
 
 
 def cut_warning(call: Call, cuts: Sequence[tuple[Slot, Layout]]) -> Callable[[Any, dict[str, Any]], None] | None:
