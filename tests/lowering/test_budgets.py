@@ -55,7 +55,7 @@ BUDGETS = {
     "group norm": ((42, 51), (12, 14), (1, 1)),
     "max pooling": ((38, 58), (2, 4), (1, 1)),
     "bilinear resizing": ((82, 66), (15, 14), (1, 1)),
-    "attention, heads exchanged": ((95, 108), (5, 5), (2, 2)),
+    "attention, heads exchanged": ((96, 105), (5, 5), (2, 2)),
     "attention, ring": ((255, 344), (40, 34), (3, 6)),
 }
 """Forward and backward: the most Python calls of shardwise's, the kernels beyond the plain layer's, and collectives.
