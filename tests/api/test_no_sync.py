@@ -113,6 +113,15 @@ def hooked(model, batches):
     return seen
 
 
+def frozen_after_forward(model, batches):
+    def loss(model, x, i):
+        found = model.requires_grad_()(x)
+        model.norm.requires_grad_(i == 0)
+        return found
+
+    accumulate(model, batches, loss)
+
+
 def with_a_module_hook(model, batches):
     seen = []
     model.norm.register_full_backward_hook(lambda *_: seen.append(gradients(model.norm)))
@@ -139,7 +148,7 @@ def micro_batches(mesh, dtype=torch.float64, kinds=("ragged", "empty", "last")):
 
 
 @pytest.mark.mesh(3, (2, 2))
-@pytest.mark.parametrize("step", [*STEPS, with_a_module_hook, with_a_scaler])
+@pytest.mark.parametrize("step", [*STEPS, frozen_after_forward, with_a_module_hook, with_a_scaler])
 def test_accumulated_gradients_equal_one_process(mesh, step):
     wholes, parts = micro_batches(mesh)
     for size in (1, 1 << 20):
@@ -187,6 +196,33 @@ def test_a_hook_on_one_rank_sees_whole_gradients(mesh):
     accumulate(model, parts)
     accumulate(plain, wholes)
     assert_close((seen, gradients(model)), (want, gradients(plain)))
+
+
+@pytest.mark.mesh(2)
+def test_one_rank_may_train_a_plain_model_between_micro_batches(mesh):
+    wholes, parts = micro_batches(mesh)
+    model = shardwise.sync(Network().double())
+    plain, probe = copy.deepcopy(model), copy.deepcopy(model)
+    with shardwise.no_sync(model):
+        model(parts[0]).backward()
+    torch.autograd.grad(model(parts[1]), model.tied.weight)
+    if mesh.get_local_rank() == 0:
+        probe(wholes[0]).backward()
+    model(parts[1]).backward()
+    accumulate(plain, wholes[:2])
+    assert_close(gradients(model), gradients(plain))
+
+
+@pytest.mark.diverges
+@pytest.mark.mesh(2)
+def test_an_early_read_on_one_rank_is_named_and_not_taken_for_a_bucket_as_large(mesh):
+    model, parts = shardwise.sync(Network().double()), micro_batches(mesh)[1]
+    first, last = model(parts[0]), model(parts[1])
+    with shardwise.no_sync(model):
+        first.backward()
+    with pytest.raises(ShardError, match=r"read of \.grad while gradients accumulate"):
+        gradients(model) if mesh.get_local_rank() == 0 else last.backward()
+    model.zero_grad()
 
 
 @pytest.mark.mesh(2)

@@ -67,20 +67,27 @@ def start_sum(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], label: Label, fo
     return Transfer([all_to_all(got, sent, counts, counts, comm, label)], lambda: got.sum(0))
 
 
-def start_bucket(flat: Tensor, mesh: MeshInfo, axes: tuple[int, ...], channels_last: int = 0) -> Transfer:
-    """`start_sum` for a vector of gradients, of which so many lie with their channels last."""
-    label = "bucket", f"sum of {flat.numel()}", f"with {channels_last} channels-last weights"
+def start_bucket(
+    flat: Tensor, mesh: MeshInfo, axes: tuple[int, ...], channels_last: int = 0, purpose: str = ""
+) -> Transfer:
+    """`start_sum` for a vector of gradients, of which so many lie with their channels last.
+
+    A `purpose` sets the call apart from a backward pass's, for the check and the message of ranks that diverge.
+    """
+    label = "bucket", f"sum of {flat.numel()}{purpose}", f"with {channels_last} channels-last weights"
     return start_sum(flat, mesh, axes, label, for_buckets=True)
 
 
-def start_sums_in_place(tensors: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...], divisor: int = 1) -> Transfer:
+def start_sums_in_place(
+    tensors: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...], divisor: int = 1, purpose: str = ""
+) -> Transfer:
     """Replace each of `tensors`, which are of one dtype, by its sum over the ranks. They travel as one bucket."""
 
     def write_back(total: Tensor) -> Tensor:
         copy_all(tensors, unflattened(total if divisor == 1 else total.div_(divisor), tensors))
         return total
 
-    return start_bucket(flattened(tensors), mesh, axes).then(write_back)
+    return start_bucket(flattened(tensors), mesh, axes, purpose=purpose).then(write_back)
 
 
 def batches_of(tensors: Iterable[Tensor], limit: int) -> list[list[Tensor]]:

@@ -95,7 +95,7 @@ class _Reads(GradWatcher):
         if replaces:
             del UNSENT[id(weight)]
         else:
-            _send(list(UNSENT))
+            _send(list(UNSENT), " (for a read of .grad while gradients accumulate)")
 
 
 class _Unsent(NamedTuple):
@@ -108,6 +108,8 @@ class _Unsent(NamedTuple):
 BLOCKS: list[_Block] = []
 UNSENT: dict[int, _Unsent] = {}
 """By the weight's id, in the order of backward, which is the same on all ranks."""
+_REACHED: set[MeshInfo] = set()
+"""The meshes on which the running pass has had a weight's gradient, so that all their ranks are running it too."""
 _HOOKED: WeakKeyDictionary[nn.Module, dict[Ranks, set[int]]] = WeakKeyDictionary()
 
 
@@ -123,12 +125,13 @@ def keeping_gradients(model: nn.Module) -> Iterator[None]:
 def keeps(weight: Any, ranks: Ranks) -> bool:
     """Whether the running pass keeps its part of this gradient. The caller then hands on `ranks.size` times that."""
     key = id(weight)
+    _REACHED.add(ranks.mesh)
     for block in BLOCKS if runs_every_node() else ():
         if key in block.ids and key in (block.kept[ranks] if ranks in block.kept else block.choose_kept(ranks)):
             break
     else:
         return False
-    if has_users_hooks(weight):
+    if has_users_hooks(weight) or not weight.requires_grad:  # autograd skips one that was frozen after forward
         return False
     if key not in UNSENT:
         UNSENT[key] = _Unsent(weight, ranks, next(iter(UNSENT.values())).reads if UNSENT else _Reads())
@@ -138,7 +141,7 @@ def keeps(weight: Any, ranks: Ranks) -> bool:
 def with_unsent(weight: Any, part: Tensor, ranks: Ranks) -> Tensor:
     """This rank's `part` of a gradient that is about to be summed, plus what earlier passes have left unsent."""
     unsent = UNSENT.get(id(weight))
-    if unsent is None or unsent.ranks != ranks or not runs_every_node():
+    if unsent is None or unsent.ranks != ranks or not (weight.requires_grad and runs_every_node()):
         return part
     if has_users_hooks(weight):  # which must see the gradient of this pass alone
         _send([id(weight)])
@@ -151,13 +154,18 @@ def with_unsent(weight: Any, part: Tensor, ranks: Ranks) -> Tensor:
     return part
 
 
-def send_the_rest() -> None:
-    """After a backward pass, send the gradients that it has left unsent although no `no_sync` covers them."""
-    covered = set[int]().union(*(block.ids for block in BLOCKS))
-    _send([key for key in UNSENT if key not in covered])
+def end_pass(has_accumulated: bool) -> None:
+    """After a `backward()`, send the gradients that it has left unsent although no `no_sync` covers them.
+
+    A pass on plain tensors sends nothing, since one rank may be running it alone.
+    """
+    covered, reached = set[int]().union(*(block.ids for block in BLOCKS)), _REACHED.copy()
+    _REACHED.clear()
+    if has_accumulated:
+        _send([key for key, unsent in UNSENT.items() if key not in covered and unsent.ranks.mesh in reached])
 
 
-def _send(keys: Sequence[int]) -> None:
+def _send(keys: Sequence[int], purpose: str = "") -> None:
     grads: dict[tuple[Ranks, torch.device], list[Tensor]] = {}
     for weight, ranks, _ in map(UNSENT.pop, keys):
         if (grad := stored_grad(weight)) is not None:
@@ -165,4 +173,4 @@ def _send(keys: Sequence[int]) -> None:
     with torch.no_grad(), without_autocast():
         for (ranks, _), alike in grads.items():
             for batch in batches_of(alike, buckets.BUCKET_BYTES):
-                start_sums_in_place(batch, ranks.mesh, ranks.axes, divisor=ranks.size).wait()
+                start_sums_in_place(batch, ranks.mesh, ranks.axes, ranks.size, purpose).wait()

@@ -18,7 +18,7 @@ from shardwise._compat.dispatcher import never_compile
 from shardwise._compat.engine import batch_of_rows, is_batched_gradient, module_of, rows_of_batch, wrap_backward_passes
 from shardwise._compat.nodes import running_task
 from shardwise._compat.transforms import innermost
-from shardwise._tensor.accumulation import UNSENT, send_the_rest
+from shardwise._tensor.accumulation import UNSENT, end_pass
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import whole
@@ -45,8 +45,8 @@ def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return _row_by_row(run, args, kwargs)
     found = run(outputs, _plain_for_plain(outputs, grads), retain_graph, create_graph, inputs, *rest, **kwargs)
     # Not in a callback of the pass, since DDP's own may come later, and would overwrite the sums.
-    if UNSENT and kwargs.get("accumulate_grad") and running_task() < 0:
-        send_the_rest()
+    if UNSENT and running_task() < 0:
+        end_pass(kwargs.get("accumulate_grad", False))
     return found and _plain_for_plain(inputs, found)
 
 
