@@ -4,7 +4,9 @@ Each argument names a trainer, with options after it, as in `fabric,bf16`. Two r
 steps of 8 micro-batches and a short one of 3.
 """
 
+import copy
 import os
+import pickle
 import sys
 import tempfile
 from contextlib import contextmanager, nullcontext
@@ -20,6 +22,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
+import shardwise
 from shardwise._testing.counting import Kernels
 from shardwise._testing.traffic import traffic
 from shardwise.integrations import fabric as for_fabric
@@ -145,6 +148,8 @@ def accelerated(model, bf16):
     prepared, optimizer, loader = accelerator.prepare(model, model.configure_optimizers(), DataLoader(SAMPLES))
     assert accelerator.unwrap_model(prepared) is model
     assert list(accelerator.get_state_dict(prepared)) == list(model.state_dict())
+    if not bf16:  # under which accelerate leaves a `forward` that cannot be pickled
+        assert b"shardwise" not in pickle.dumps(shardwise.unsplit(copy.deepcopy(model)))
     return accelerator, prepared, optimizer, loader
 
 

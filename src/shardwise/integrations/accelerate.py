@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from shardwise._api.dims import Dim
 from shardwise._api.nests import mapped
 from shardwise._api.split.models import is_split, split
+from shardwise._api.sync import no_sync
 from shardwise._compat.modules import uncompiled
 from shardwise._errors import ShardError
 from shardwise._tensor.functions import full
@@ -115,7 +116,9 @@ class SplitAccelerator(Accelerator):
             cast(Any, model)._is_accelerate_prepared = False
         prepared = super().prepare_model(model, device_placement, not needs_ddp)
         # `accumulate`, `no_sync` and Transformers' Trainer all call this method of the model.
-        prepared.no_sync = partial(accumulating, model, getattr(prepared, "no_sync", nullcontext))
+        inner: Any = uncompiled(prepared)
+        has_ddp = isinstance(inner, DistributedDataParallel)
+        inner.no_sync = partial(accumulating, inner, inner.no_sync) if has_ddp else partial(no_sync, inner)
         return prepared
 
     def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:

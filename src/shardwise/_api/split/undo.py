@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.split import pipelines
 from shardwise._api.split.models import Model, unwrap_function, unwrap_methods
-from shardwise._api.sync import unsync
+from shardwise._api.sync import no_sync, unsync
 from shardwise._compat.modules import buffers_of
 from shardwise._errors import ShardError
 from shardwise._tensor.core import ShardTensor
@@ -48,6 +48,8 @@ def _unsplit_module(model: nn.Module) -> None:
 
     for module in model.modules():
         unwrap_methods(module)
+        if getattr(vars(module).get("no_sync"), "func", None) is no_sync:  # an accelerator's, in the place of DDP's
+            del vars(module)["no_sync"]
         for table in (buffers_of(module), vars(module)):
             for name, value in list(table.items()):
                 if leaves_of(value, ShardTensor | Deferred):
