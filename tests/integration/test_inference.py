@@ -205,8 +205,41 @@ def test_only_a_call_on_one_token_without_gradients_stays_plain(mesh):
     assert type(model(token)) is ShardTensor
     with torch.no_grad():
         assert type(model(token)) is type(model(split(token, mesh, 1), torch.ones(2, 1, 1, 9))) is torch.Tensor
-        for inputs in ([token.float()], [token.repeat(1, 2)], [token, torch.ones(2, 1 << 17)]):
+        text = torch.ones(2, 1 << 16, dtype=torch.int64)
+        others = torch.ones(2, 1 << 17), torch.ones(2, 1 << 19, dtype=torch.uint8), text, split(text, mesh, 1)
+        for inputs in ([token.float()], [token.repeat(1, 2)], *([token, other] for other in others)):
             assert type(model(*inputs)) is ShardTensor
+        masked = shardwise.split(lambda ids, attention_mask: ids + attention_mask[:, -1:], 1, mesh)
+        assert type(masked(token, text)) is type(masked(token, attention_mask=split(text, mesh, 1))) is torch.Tensor
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize("way", ["no_grad", "inference_mode", "compiled"])
+def test_a_decoding_steps_write_reaches_the_callers_split_tokens(mesh, way):
+    def step(token, history):
+        history[:, 3:4] = token
+        return token + history.sum()
+
+    model, token, want = shardwise.split(step, 1, mesh), torch.full((2, 1), 7), torch.arange(12).view(2, 6)
+    model = torch.compile(model, backend="aot_eager", fullgraph=True) if way == "compiled" else model
+    with torch.inference_mode() if way == "inference_mode" else torch.no_grad():
+        history = split(want.clone(), mesh, 1, "ragged")
+        assert_close((model(token, history), history.full_tensor()), (step(token, want), want))
+
+
+@pytest.mark.mesh(2, timeout=300)
+@pytest.mark.parametrize("dim", [1, None])
+def test_a_later_turn_is_split_as_the_prompt_is(mesh, dim):
+    def two_turns(enter):
+        options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+        first = model.generate(enter(ids[:, :3]), **options)
+        return model.generate(enter(torch.cat([first.sequences, ids], 1)), cache=first.cache, **options)
+
+    model, ids = language_model(), torch.randint(1, 20, (1, 13))
+    want = two_turns(torch.clone)
+    seen = note_splits(shardwise.split(model, dim, mesh).model.norm)
+    assert_same_text(two_turns(lambda x: split(x, mesh, 1, "ragged")), want)
+    assert seen == [True, False] * 2
 
 
 @pytest.mark.slow

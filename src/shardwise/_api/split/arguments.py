@@ -81,7 +81,7 @@ def carry_tensors(key: str, originals: list[Tensor], entered: list[Tensor]) -> N
                 f"changed the shape of an argument in place, from {tuple(original.shape)} to {tuple(x.shape)}, and the "
                 "caller's tensor cannot follow. Write x = x.unsqueeze(0) in place of x.unsqueeze_(0), and so on.",
             )
-        elif type(original) is ShardTensor:
+        elif type(original) is ShardTensor and type(x) is ShardTensor:  # a decoding step gets whole copies of tokens
             if x.requires_grad and not original.requires_grad and not traced(x):
                 _hand_on_gradient(original, x)
                 x.register_post_accumulate_grad_hook(partial(_hand_on_gradient, original))

@@ -4,7 +4,7 @@ A *decoding step* is a call of the model on a few new tokens. Splitting those wo
 cost several collectives in each layer. So every rank runs the step on plain tensors, and only attention communicates.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from shardwise._comm.collective_op import graph_call
 from shardwise._comm.objects import from_all
 from shardwise._ops.random.keys import default_generator, exact_random
 from shardwise._sharding import guessing
+from shardwise._sharding.arranging import also_over
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed, whole
 from shardwise._tensor.scope import SCOPE
@@ -39,11 +40,16 @@ class Generation:
     def is_step(self, tokens: Tensor) -> bool:
         return self.has_begun and tokens.shape[-1] <= STEP_TOKENS
 
-    def with_cuts_of_prompt(self, tokens: Tensor) -> Tensor:
-        """`tokens` split as the caller's prompt was, if they are as long. Otherwise they are returned as they are."""
-        like = self.prompt._spec.layout.reduced
-        fits = tokens.ndim == self.prompt.ndim and all(tokens.shape[d] == self.prompt.shape[d] for d in like.split_dims)
-        return redistributed(tokens, like) if fits else tokens
+    def split_as_prompt(self, tokens: Tensor) -> Tensor:
+        """`tokens` with the cuts of the caller's prompt. A part of it, such as a later turn, is cut evenly."""
+        if tokens.ndim != self.prompt.ndim:
+            return tokens
+        layout = like = self.prompt._spec.layout.reduced
+        if any(tokens.shape[dim] != self.prompt.shape[dim] for dim in like.split_dims):
+            layout = like.mesh.whole
+            for split in like.splits:
+                layout = also_over(layout, split.dim, tokens.shape[split.dim], split.axes)
+        return redistributed(tokens, layout)
 
 
 def are_tokens(x: Any) -> bool:
@@ -51,17 +57,23 @@ def are_tokens(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dtype in _TOKEN_DTYPES and 1 <= x.ndim <= 2
 
 
-def is_one_token(first: Any, dim: Dim, arguments: Any) -> bool:
-    """Whether a call outside `generate` is a decoding step. Its `first` tensor is to be split along `dim`."""
+def is_one_token(first: Any, dim: Dim, arguments: Mapping[Any, Any]) -> bool:
+    """Whether a call without gradients is a decoding step. Its `first` tensor is to be split along `dim`."""
     dims = dim if isinstance(dim, tuple) else (dim,)
-    if torch.is_grad_enabled() or not (are_tokens(first) and first.ndim == 2 and (1 in dims or -1 in dims)):
+    if not (are_tokens(first) and first.ndim == 2 and (1 in dims or -1 in dims)):
         return False
-    return first.shape[1] == 1 and not any(_must_be_split(x) for x in leaves_of(arguments))
+    return first.shape[1] == 1 and not any(
+        _is_large_input(x, name) for name, value in arguments.items() for x in leaves_of(value)
+    )
 
 
-def _must_be_split(x: Tensor) -> bool:
-    """Whether it is a large plain input such as an image, beside which a single integer is no token but a label."""
-    return not isinstance(x, ShardTensor) and x.is_floating_point() and x.numel() * x.element_size() >= guessing.LARGE
+def _is_large_input(x: Tensor, name: int | str) -> bool:
+    """Whether `x` is such as an image or a long text, beside which a single integer is no token but a label.
+
+    All that is large in a decoding step is its split cache and its padding mask.
+    """
+    is_of_a_step = isinstance(x, ShardTensor) if x.is_floating_point() else isinstance(name, str) and "mask" in name
+    return not is_of_a_step and x.numel() * x.element_size() >= guessing.LARGE
 
 
 @graph_call

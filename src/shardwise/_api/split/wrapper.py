@@ -129,7 +129,7 @@ class _Entry:
         elif generation.is_step(given[place]):
             result = self._run(args, kwargs, True)
         else:
-            given[place] = generation.with_cuts_of_prompt(given[place])
+            given[place] = generation.split_as_prompt(given[place])
             result = self._run(*_as_call(given, args, kwargs), False)
         generation.has_begun |= self.__name__ == "forward"
         return generating.with_whole_logits(result)
@@ -152,8 +152,7 @@ class _Entry:
         key, is_explicit = key_of(self.device_mesh), isinstance(self.dim, Mapping | list)
         given = self._by_place(args, kwargs)
         if is_step is None:
-            first = None if self.__name__ == "generate" else _first_place(given)
-            is_step = first is not None and generating.is_one_token(given[first], self._dim_at(first), given)
+            is_step = not torch.is_grad_enabled() and self.__name__ != "generate" and self._is_one_token(given)
         leads: list[ShardTensor] = []
         sources: list[Tensor] = []
         originals: list[Tensor] = []
@@ -172,9 +171,8 @@ class _Entry:
                     leads.append(entered)
                     sources.append(x)
             seen[x] = dim, entered
-            if not (is_step and isinstance(x, ShardTensor) and generating.are_tokens(x)):
-                originals.append(x)
-                tensors.append(entered)
+            originals.append(x)
+            tensors.append(entered)
             return entered
 
         containers = []
@@ -194,9 +192,16 @@ class _Entry:
             watch_tensors(originals, tensors)
         return _Entered(*_as_call(given, args, kwargs), lead, key, originals, tensors, containers, is_step)
 
+    def _is_one_token(self, given: dict[Any, Any]) -> bool:
+        first, by_name = _first_place(given), {self._name_at(place): value for place, value in given.items()}
+        return first is not None and generating.is_one_token(given[first], self._dim_at(first), by_name)
+
+    def _name_at(self, place: int | str) -> int | str:
+        return self.names[place] if isinstance(place, int) and place < len(self.names) else place
+
     def _dim_at(self, place: int | str) -> Dim:
         if isinstance(self.dim, Mapping):
-            return self.dim.get(self.names[place] if isinstance(place, int) and place < len(self.names) else place)
+            return self.dim.get(self._name_at(place))
         if isinstance(self.dim, list):
             position = self.names.index(place) if isinstance(place, str) and place in self.names else place
             return self.dim[position] if isinstance(position, int) and position < len(self.dim) else None
