@@ -230,6 +230,23 @@ def checkpointed(layer, x):
     return checkpoint(lambda: layer(padded).sin(), use_reentrant=False)
 
 
+def read_in_one_run_of_a_checkpoint(layer, x):
+    def region(runs, x):
+        padded = F.pad(x, (1, 1, 1, 1), "reflect")
+        if next(runs):
+            padded.detach()
+        return layer(padded).sin(), layer(padded.to(x.dtype, copy=True)).sin()
+
+    return [checkpoint(region, iter(runs), x, use_reentrant=False) for runs in ([True, False], [False, True])]
+
+
+def aliased(layer, x):
+    padded, alias = F.pad(x.detach(), (1, 1, 1, 1)), F.pad(x.detach(), (1, 1, 1, 1))
+    alias.data = padded
+    padded.mul_(2)
+    return layer(alias), alias
+
+
 def differentiated(layer, x):
     return torch.autograd.grad(layer(F.pad(x, (1, 1, 0, 2), "reflect")).sin().sum(), x, create_graph=True)
 
@@ -251,6 +268,7 @@ def without_gradients(layer, x):
 def test_the_room_that_a_pad_leaves_shows_nowhere(mesh, copy_bytes):
     layer, whole = nn.Conv2d(2, 2, 3).double(), torch.randn(2, 2, 19, 5).double().requires_grad_()
     uses = observed, hooked, shared, written, read_on_one_rank, checkpointed, differentiated, cast, without_gradients
+    uses += read_in_one_run_of_a_checkpoint, aliased
     with thresholds(COPY_BYTES=copy_bytes, WEIGHT_COPIES=0):
         for use in uses:
             for values in (whole, whole.contiguous(memory_format=torch.channels_last)):

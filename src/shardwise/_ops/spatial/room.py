@@ -23,18 +23,26 @@ _SAME_FORMAT = None, torch.preserve_format
 
 
 class Room:
-    """The source of a piece that is the `own` rows of `buffer`."""
+    """The source of a piece that is the `own` rows of `buffer`, until the piece is copied out."""
 
     def __init__(self, buffer: Tensor, own: Rows, is_gradient: bool) -> None:
-        self.buffer, self.own, self.is_gradient, self.is_free = buffer, own, is_gradient, not is_gradient
+        self.buffer: Tensor | None = buffer
+        self.own, self.length, self.is_gradient, self.is_taken = own, buffer.shape[own.dim], is_gradient, False
         self.hooks = saved_tensor_hooks()
-        """A checkpoint must find the same in both its runs, so a buffer is used only in the one that has made it."""
 
     def piece(self, x: ShardTensor) -> Tensor:
-        with torch.inference_mode(self.buffer.is_inference()), outside_checkpoints():
-            x._local = x._spec.conform(self.buffer.narrow(*self.own))
-        vars(x).pop("_source", None)
-        return x._local
+        """Aliases that share this source, as after `y.data = x`, get the same piece."""
+        if self.buffer is not None:
+            with torch.inference_mode(self.buffer.is_inference()), outside_checkpoints():
+                self._piece, self.buffer = x._spec.conform(self.buffer.narrow(*self.own)), None
+        x._local = self._piece
+        return self._piece
+
+    def free_buffer(self) -> Tensor | None:
+        """The buffer, if it still holds the piece and a halo may be written into it now."""
+        if self.buffer is None or self.is_taken or self.buffer.is_inference() != torch.is_inference_mode_enabled():
+            return None
+        return self.buffer
 
 
 def _in_buffer(buffer: Tensor, spec: Spec, own: Rows, is_gradient: bool) -> ShardTensor:
@@ -43,26 +51,30 @@ def _in_buffer(buffer: Tensor, spec: Spec, own: Rows, is_gradient: bool) -> Shar
     return x
 
 
-def _free_room(x: Tensor, **_: Any) -> Room | None:
+def _usable_room(x: Tensor, **_: Any) -> Room | None:
+    """A checkpoint must save the same in both its runs, although a hook may read `x` in only one of them.
+
+    So it uses no room that was made outside it, and always uses its own, if need be with a new buffer.
+    """
     room = vars(x).get("_source")
-    if type(room) is not Room or not room.is_free or room.hooks != saved_tensor_hooks():
+    if type(room) is not Room or room.is_gradient or room.hooks != saved_tensor_hooks():
         return None
-    return room if room.buffer.is_inference() == torch.is_inference_mode_enabled() else None
+    return room if room.hooks or room.free_buffer() is not None else None
 
 
 def take_room(x: Tensor, own: Rows, lengths: range) -> Tensor | None:
     """The buffer of `x`, if the piece is its `own` rows and it has one of these `lengths`, for the caller to fill."""
-    room = _free_room(x)
-    if not (room and room.own == own and room.buffer.shape[own.dim] in lengths):
+    room = _usable_room(x)
+    if not (room and room.own == own and room.length in lengths):
         return None
-    room.is_free = False
-    return _buffer_of(x, room)  # type: ignore[no-any-return]
+    buffer, room.is_taken = _buffer_of(x, room), True
+    return buffer  # type: ignore[no-any-return]
 
 
-@decomposition("_to_copy", "first", when=_free_room)
+@decomposition("_to_copy", "first", when=_usable_room)
 def cast_with_room(call: Call) -> Any:
     """Autocast casts a convolution's input before shardwise sees the convolution."""
-    x, dtype, room = call.x, call["dtype"], _free_room(call.x)
+    x, dtype, room = call.x, call["dtype"], _usable_room(call.x)
     stays = call["device"] in (None, x.device) and call["layout"] in (None, torch.strided) and not call["pin_memory"]
     if not (room and stays and dtype and dtype.is_floating_point) or call["memory_format"] not in _SAME_FORMAT:
         return NotImplemented
@@ -89,12 +101,13 @@ class _WithRoom(torch.autograd.Function):
             return None, None, None, None
         (layout, own, length, clears), room = ctx.place, vars(grad).get("_source")
         # A hook may have put any other tensor in the gradient's place.
-        fits = type(room) is Room and room.is_gradient and room.own == own and room.buffer.shape[own.dim] == length
-        if not (room and fits and grad._spec.layout is layout) or grad.requires_grad:  # type: ignore[attr-defined]
+        fits = type(room) is Room and room.is_gradient and room.own == own and room.length == length
+        buffer = room.buffer if room and fits and grad._spec.layout is layout else None  # type: ignore[attr-defined]
+        if buffer is None or grad.requires_grad:
             return padded_to(to_local(grad, layout, layout), own, length), None, None, None
         for start, stop in ((0, own.start), (own.stop, length)) if clears else ():
-            room.buffer.narrow(own.dim, start, stop - start).zero_()
-        return room.buffer, None, None, None
+            buffer.narrow(own.dim, start, stop - start).zero_()
+        return buffer, None, None, None
 
 
 class _BufferOf(torch.autograd.Function):
@@ -103,7 +116,10 @@ class _BufferOf(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: ShardTensor, room: Room) -> Tensor:
         ctx.place = x._spec.gradient, room.own
-        return room.buffer.detach()
+        if (buffer := room.free_buffer()) is not None:
+            return buffer.detach()
+        with outside_checkpoints():
+            return padded_to(x._local, room.own, room.length)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
