@@ -1,6 +1,7 @@
 """Gradient accumulation under `no_sync`, against one process."""
 
 import copy
+import itertools
 from contextlib import nullcontext
 from unittest.mock import patch
 
@@ -273,6 +274,43 @@ def test_accumulation_beside_replicas(mesh, wrapper):
                 loss(wrapped, x, i).backward()
         accumulate(plain, wholes, loss)
         assert_close([x.full_tensor() if wrapper == "fsdp" else x for x in gradients(model)], gradients(plain))
+
+
+class Experts(nn.Module):
+    """Each sample chooses its experts, and whether they get the split input or its plain mean."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleDict({name: nn.Linear(4, 4) for name in "abc"})
+
+    def forward(self, x, route):
+        return sum(self.experts[name.lower()](x.mean(0) if name.isupper() else x).sin().mean() for name in route)
+
+
+ROUTES = {
+    "early in one replica": (["ab", "a", "a"], ["a", "a", "a"]),
+    "early in one, last in the other": (["ab", "a", "a"], ["a", "a", "ab"]),
+    "nothing in common": (["a", "a", "b"], ["c", "c", "a"]),
+    "plain in the last pass": (["ab", "a", "aB"], ["a", "a", "ab"]),
+}
+
+
+@pytest.mark.mesh((2, 2))
+@pytest.mark.parametrize("ddp_waits", [True, False])
+def test_replicas_may_use_different_weights(mesh, ddp_waits):
+    wholes, replica = torch.randn(2, 7, 4, dtype=torch.float64), mesh.get_local_rank("x")
+    x = split(wholes[replica], mesh["y"], 0, "ragged")
+    for (name, routes), views in itertools.product(ROUTES.items(), (False, True)):
+        model = shardwise.sync(Experts().double())
+        plain, options = copy.deepcopy(model), {"find_unused_parameters": True, "gradient_as_bucket_view": views}
+        wrapped = DistributedDataParallel(model, process_group=mesh.get_group("x"), **options)
+        for route in routes[replica][:-1]:
+            with wrapped.no_sync() if ddp_waits else nullcontext(), shardwise.no_sync(model):
+                wrapped(x, route).backward()
+        wrapped(x, routes[replica][-1]).backward()
+        (sum(plain(whole, route) for whole, own in zip(wholes, routes) for route in own) / 2).backward()
+        for found in on_all_ranks(gradients(model)):
+            assert_close(found, gradients(plain), msg=name)
 
 
 @pytest.mark.mesh(2, timeout=600)

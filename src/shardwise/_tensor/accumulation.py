@@ -2,19 +2,22 @@
 
 Autograd adds complete gradients to the same `.grad`, such as that of a weight decay in the loss. So a rank adds its
 part times the number of ranks, and the true gradient of such an *unsent* weight is the mean of the ranks' `.grad`.
-That also stays true if DDP averages it over replicas in the meantime.
 
 The next pass that sends the weight's gradient takes the unsent one along. What that pass leaves is sent when it ends,
 or as soon as the program reads an unsent `.grad`.
+
+Replicas may use different weights, as with experts. DDP would then mix one replica's unsent gradient into another's
+complete one. So beside replicas, what a pass will not take along is sent before DDP gets it.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise._comm.backend import gather_objects
@@ -66,6 +69,13 @@ class _Block:
         }
         return self.kept[ranks]
 
+    def note_parts_of_other_replicas(self) -> None:
+        """A DDP outside its own `no_sync` may have brought these to weights that this replica has not used."""
+        for ranks, kept in self.kept.items():
+            for weight in self._weights if _has_replicas(ranks) else ():
+                if id(weight) in kept and id(weight) not in UNSENT and stored_grad(weight) is not None:
+                    _note_unsent(weight, ranks, is_own=False)
+
     def _hooked_anywhere(self, ranks: Ranks) -> set[int]:
         """The ranks ask each other once for each model, since loggers often put their hooks on one rank only."""
         known = _HOOKED.setdefault(self._model, {})
@@ -103,13 +113,13 @@ class _Unsent(NamedTuple):
     ranks: Ranks
     reads: _Reads
     """It is shared by all, so it ends with the last of them."""
+    is_own: bool
+    """Whether this replica has left the gradient unsent. Otherwise only another one may have."""
 
 
 BLOCKS: list[_Block] = []
 UNSENT: dict[int, _Unsent] = {}
 """By the weight's id, in the order of backward, which is the same on all ranks."""
-_REACHED: set[MeshInfo] = set()
-"""The meshes on which the running pass has had a weight's gradient, so that all their ranks are running it too."""
 _HOOKED: WeakKeyDictionary[nn.Module, dict[Ranks, set[int]]] = WeakKeyDictionary()
 
 
@@ -125,7 +135,6 @@ def keeping_gradients(model: nn.Module) -> Iterator[None]:
 def keeps(weight: Any, ranks: Ranks) -> bool:
     """Whether the running pass keeps its part of this gradient. The caller then hands on `ranks.size` times that."""
     key = id(weight)
-    _REACHED.add(ranks.mesh)
     for block in BLOCKS if runs_every_node() else ():
         if key in block.ids and key in (block.kept[ranks] if ranks in block.kept else block.choose_kept(ranks)):
             break
@@ -133,9 +142,13 @@ def keeps(weight: Any, ranks: Ranks) -> bool:
         return False
     if has_users_hooks(weight) or not weight.requires_grad:  # autograd skips one that was frozen after forward
         return False
-    if key not in UNSENT:
-        UNSENT[key] = _Unsent(weight, ranks, next(iter(UNSENT.values())).reads if UNSENT else _Reads())
+    if key not in UNSENT or not UNSENT[key].is_own:
+        _note_unsent(weight, ranks, is_own=True)
     return UNSENT[key].ranks == ranks
+
+
+def _note_unsent(weight: Tensor, ranks: Ranks, is_own: bool) -> None:
+    UNSENT[id(weight)] = _Unsent(weight, ranks, next(iter(UNSENT.values())).reads if UNSENT else _Reads(), is_own)
 
 
 def with_unsent(weight: Any, part: Tensor, ranks: Ranks) -> Tensor:
@@ -154,20 +167,37 @@ def with_unsent(weight: Any, part: Tensor, ranks: Ranks) -> Tensor:
     return part
 
 
-def end_pass(has_accumulated: bool) -> None:
-    """After a `backward()`, send the gradients that it has left unsent although no `no_sync` covers them.
+@contextmanager
+def sending_the_rest(nodes: Iterable[Any]) -> Iterator[None]:
+    """The context of a `backward()` through `nodes`. After it, only gradients that a `no_sync` covers are unsent."""
+    covered = set[int]().union(*(block.ids for block in BLOCKS))
+    at_risk = [key for key, unsent in UNSENT.items() if key not in covered and _has_replicas(unsent.ranks)]
+    reached = {id(node.variable): node for node in nodes if hasattr(node, "variable")} if at_risk else {}
+    _send([key for key in at_risk if key not in reached])
+    with ExitStack() as hooks:
+        for key in reached.keys() & at_risk:
+            hooks.enter_context(reached[key].register_prehook(partial(_send_before_ddp, key)))
+        yield
+    # Not in a callback of the pass, since DDP's own may come later, and would overwrite the sums.
+    _send([key for key in UNSENT if key not in covered])
+    for block in BLOCKS:
+        block.note_parts_of_other_replicas()
 
-    A pass on plain tensors sends nothing, since one rank may be running it alone.
-    """
-    covered, reached = set[int]().union(*(block.ids for block in BLOCKS)), _REACHED.copy()
-    _REACHED.clear()
-    if has_accumulated:
-        _send([key for key, unsent in UNSENT.items() if key not in covered and unsent.ranks.mesh in reached])
+
+def _has_replicas(ranks: Ranks) -> bool:
+    return ranks.size < dist.get_world_size()
+
+
+def _send_before_ddp(key: int, grads: Any) -> None:
+    """The pass has reached a weight and not taken its gradient along, as when it meets only plain tensors."""
+    if key in UNSENT and UNSENT[key].is_own:
+        _send([key])
+    UNSENT.pop(key, None)
 
 
 def _send(keys: Sequence[int], purpose: str = "") -> None:
     grads: dict[tuple[Ranks, torch.device], list[Tensor]] = {}
-    for weight, ranks, _ in map(UNSENT.pop, keys):
+    for weight, ranks, *_ in map(UNSENT.pop, keys):
         if (grad := stored_grad(weight)) is not None:
             grads.setdefault((ranks, grad.device), []).append(grad)
     with torch.no_grad(), without_autocast():

@@ -5,7 +5,8 @@ for a plain output, and no op of ours need run before it reaches a leaf.
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from shardwise._compat.dispatcher import never_compile
 from shardwise._compat.engine import batch_of_rows, is_batched_gradient, module_of, rows_of_batch, wrap_backward_passes
 from shardwise._compat.nodes import running_task
 from shardwise._compat.transforms import innermost
-from shardwise._tensor.accumulation import UNSENT, end_pass
+from shardwise._tensor.accumulation import BLOCKS, UNSENT, sending_the_rest
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import whole
@@ -43,10 +44,11 @@ def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             x._record.watch_gradient(x, "autograd.grad() or backward(inputs=...)")
     if any(map(is_batched_gradient, grads)) and _involves_shardwise(outputs, grads):
         return _row_by_row(run, args, kwargs)
-    found = run(outputs, _plain_for_plain(outputs, grads), retain_graph, create_graph, inputs, *rest, **kwargs)
-    # Not in a callback of the pass, since DDP's own may come later, and would overwrite the sums.
-    if UNSENT and running_task() < 0:
-        end_pass(kwargs.get("accumulate_grad", False))
+    accumulates = (BLOCKS or UNSENT) and kwargs.get("accumulate_grad") and running_task() < 0
+    # A pass on plain tensors sends nothing, since one rank may be running it alone.
+    may_send = accumulates and _involves_shardwise(outputs, grads)
+    with sending_the_rest(_nodes_behind(outputs)) if may_send else nullcontext():
+        found = run(outputs, _plain_for_plain(outputs, grads), retain_graph, create_graph, inputs, *rest, **kwargs)
     return found and _plain_for_plain(inputs, found)
 
 
@@ -65,16 +67,21 @@ def _involves_shardwise(outputs: Sequence[Any], grads: Sequence[Any]) -> bool:
     given = [row for grad in grads if is_batched_gradient(grad) for row in rows_of_batch(grad)[:1]]
     if ShardTensor in map(type, (*outputs, *given)):
         return True
+    return any(
+        module_of(node).startswith("shardwise.") or type(getattr(node, "variable", None)) is ShardTensor
+        for node in _nodes_behind(outputs)
+    )
+
+
+def _nodes_behind(outputs: Sequence[Any]) -> Iterator[Any]:
     edges = [get_gradient_edge(y) if isinstance(y, Tensor) else y for y in outputs if getattr(y, "requires_grad", True)]
     nodes: list[Any] = [edge.node for edge in edges]
     seen: set[Any] = {None}
     while nodes:
         if (node := nodes.pop()) not in seen:
-            if module_of(node).startswith("shardwise.") or type(getattr(node, "variable", None)) is ShardTensor:
-                return True
+            yield node
             seen.add(node)
             nodes += [earlier for earlier, _ in node.next_functions]
-    return False
 
 
 def _row_by_row(run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
