@@ -243,6 +243,22 @@ def test_a_later_turn_is_split_as_the_prompt_is(mesh, dim):
 
 
 @pytest.mark.slow
+@pytest.mark.mesh(2, timeout=400)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_compiled_model_without_a_dim_keeps_the_callers_prompt_split(mesh, in_place):
+    model, ids = language_model(), torch.randint(1, 20, (1, 13))
+    options = {"max_new_tokens": 2, "return_dict_in_generate": True}
+    want = model.generate(ids, **options)
+    shardwise.split(model, None, mesh)
+    if in_place:
+        model.compile(backend="aot_eager")
+    else:
+        model.forward = torch.compile(model.forward, backend="aot_eager")
+    found = model.generate(split(ids, mesh, 1, "ragged"), **options)
+    assert torch.equal(found.sequences, want.sequences) and type(found.cache.layers[0].keys) is ShardTensor
+
+
+@pytest.mark.slow
 @pytest.mark.mesh((2, 2), timeout=300)
 @pytest.mark.parametrize("dim", [(0, 1), (None, 1), {"input_ids": (1, 1)}], ids=str)
 def test_generate_on_two_mesh_dims(mesh, dim):

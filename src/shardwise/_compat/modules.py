@@ -28,6 +28,11 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return dict(module.named_children()).get("_orig_mod", module)
 
 
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return module._compiled_call_impl is not None
+
+
 def add_forward_hook(module: torch.nn.Module, key: int, hook: Callable[..., None]) -> dict[int, Any]:
     """Register a hook that takes keywords, under a fixed key. The caller can pause it in the table returned."""
     module._forward_hooks[key], module._forward_hooks_with_kwargs[key] = hook, True

@@ -19,6 +19,7 @@ from shardwise._api.split.parts import unwatched
 from shardwise._comm.agreement import require_same_tensors
 from shardwise._comm.observers import is_pretended
 from shardwise._compat.dispatcher import never_compile
+from shardwise._compat.modules import is_compiled_in_place
 from shardwise._compat.tracing import traced_stack
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.scope import SCOPE
@@ -111,8 +112,12 @@ class _Entry:
 
     def _is_transformers_generate(self) -> bool:
         """That one hands the tokens to `forward`, which can split them. Another may call the layers itself."""
-        is_theirs = self.__name__ == "generate" and hasattr(self.owner, "generation_config")
-        return is_theirs and "forward" in getattr(self.owner, SETTINGS)
+        model = self.owner
+        if model is None or self.__name__ != "generate" or not hasattr(model, "generation_config"):
+            return False
+        # A graph splits by `dim` alone, and does not know how the caller has split the prompt.
+        is_eager = isinstance(model.forward, _Entry) and not is_compiled_in_place(model)
+        return "forward" in getattr(model, SETTINGS) and (self.dim is not None or is_eager)
 
     @never_compile
     def _generated(self, args: Any, kwargs: dict[str, Any]) -> Any:
