@@ -196,6 +196,21 @@ def test_a_selective_checkpoint_keeps_the_edges_right(mesh, keeps_convolutions):
         check(region, [whole], [split(whole, mesh, 2, "chunk")], layer, run)
 
 
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("name", HOT)
+def test_all_ranks_start_and_end_a_checkpoints_second_run_at_the_same_op(mesh, name):
+    """They do if the layer saves tensors on all of them or on none. If not, only some would roll again."""
+
+    def region(layer, x):
+        return layer(x.sin().roll(1, 2))
+
+    layer, n = HOT[name]
+    whole = torch.randn(1, 8, 24, *[6] * (n - 1), requires_grad=True)
+    run = partial(checkpoint, region, use_reentrant=False)
+    for sizes in ((0, 13, 11), (1, 0, 23), (0, 24, 0)):
+        check(region, [whole], [shardwise.shard(whole, 2, mesh, sizes=sizes)], layer, run, atol=1e-4, rtol=1e-4)
+
+
 def observed(layer, x):
     padded = F.pad(x, (1, 1, 1, 1), "reflect")
     y = layer(padded)

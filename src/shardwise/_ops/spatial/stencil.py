@@ -57,7 +57,8 @@ def slider(call: Call, windows: Windows, stencil: Stencil, dtype: torch.dtype) -
         size, interior = math.prod(halo.shape) * dtype.itemsize, _interior(halo, stencil)
         if interior and not interior.crop and not halo.plan.axes:
             return by_autograd(interior, partial(cut, box=()))
-        if windows.own_rows is not None:
+        # `slide` always saves a tensor. If the peers saved none, this rank would rerun more of a checkpoint than they.
+        if windows.own_rows is not None or not (halo.plan.axes or stencil.keeps_input):
             return by_autograd(joined, windows.read)
         edges = None
         if interior:  # joining copies the piece three times in a step, and a crop copies the result and its gradient
