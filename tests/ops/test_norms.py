@@ -192,7 +192,7 @@ def assert_within_roundings(layer, whole, upstream, mesh, kind, order, roundings
 )
 def test_each_kernel_in_each_precision_and_memory_format(mesh, device, shape, large):
     """The gradient has a mean and follows the input, so the terms of the input's gradient partly cancel."""
-    sizes = {"VECTORISED_FROM": 1, "BY_SAMPLE_FROM": 1, "GATHERING_RANKS": 2} if large else {"VECTORISED_FROM": 999}
+    sizes = {"VECTORISED_FROM": 1, "GATHERING_RANKS": 2} if large else {"VECTORISED_FROM": 999}
     x = torch.randn(shape) + torch.randn(*shape[:2], *[1] * (len(shape) - 2))
     upstream = torch.randn(shape) + x / 2 + 0.5
     with DEVICES[device](), thresholds(**sizes), shardwise.no_gather():
@@ -291,7 +291,7 @@ class Largest(Kernels):
 @pytest.mark.parametrize(("dtype", "of_weights"), PRECISIONS)
 def test_passes_over_the_piece_and_no_wider_temporary(device, order, dtype, of_weights):
     """Torch's own kernels make 8 passes, since they too read their operands for the sums and again after them."""
-    shape = 2 if device == "cpu" else 1, 8, 256, 64
+    shape = 2 if order is torch.clone else 1, 8, 256, 64
     on_cpu = {torch.float32: 11 if order is torch.clone else 10, torch.bfloat16: 10, torch.float16: 12}
     with among_fake_ranks(1, 2) as mesh, DEVICES[device]():
         x = order(shardwise.shard(torch.randn(shape).to(dtype), 2, mesh)).detach().requires_grad_()

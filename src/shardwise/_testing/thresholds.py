@@ -27,7 +27,7 @@ _NAMES = {
     reduce: "STACKED_BYTES PAIRED_BYTES",
     buckets: "BUCKET_BYTES",
     stencil: "COPY_BYTES WEIGHT_COPIES",
-    kernels: "VECTORISED_FROM BY_SAMPLE_FROM",
+    kernels: "VECTORISED_FROM",
     cuda: "GATHERING_RANKS",
     bits: "CPU_BLOCK DEVICE_BLOCK",
     strategy: "SHORT",
@@ -85,7 +85,7 @@ def as_at_real_sizes(positions: int) -> dict[str, int]:
     large = max(4 * positions + 1, 64)
     values = dict.fromkeys(["LARGE", "COPIED_BYTES", "RUN_BYTES", "BUCKET_BYTES", "CPU_BLOCK", "DEVICE_BLOCK"], large)
     values |= dict.fromkeys(["PACKED_BYTES", "STACKED_BYTES", "PAIRED_BYTES"], large // 8)
-    values |= {"VECTORISED_FROM": 2, "BY_SAMPLE_FROM": large // 8}
+    values |= {"VECTORISED_FROM": 2}
     values |= LONG_SEQUENCES | {"COPY_BYTES": 0, "WEIGHT_COPIES": 0, "DEVICE_RUNS": 1}
     # A few tiles, as in a real call, and not thousands of small ones.
     tile_sizes = ["CPU_CALL", "DEVICE_CALL", "CPU_TILE", "DEVICE_TILE", "CPU_STRIP", "DEVICE_STRIP"]

@@ -16,8 +16,9 @@ from shardwise._comm.buffers import memory_format_of
 from shardwise._comm.move import move
 from shardwise._comm.reduce import start_sum
 from shardwise._compat.dispatcher import applier
-from shardwise._ops.norm import cuda, kernels
+from shardwise._ops.norm import cuda
 from shardwise._ops.norm.formula import Formula, InGraph
+from shardwise._ops.norm.kernels import Kernels
 from shardwise._sharding import Layout
 from shardwise._sharding.arranging import axes_on
 from shardwise._sharding.sizes import guard_or_false, sym_max
@@ -68,14 +69,11 @@ class Norm:
         formula, shape, memory_format, mesh = self.formula, self.shape, self.memory_format, self.partial.mesh
         if self.traced or 0 in shape:
             return InGraph(*formula) if self.traced else formula
-        on_cuda = device.type in cuda.DEVICE_TYPES
-        if formula.kind == "group" and memory_format is not torch.contiguous_format and shape[0] > 1:
-            if not on_cuda and math.prod(shape[1:]) >= kernels.BY_SAMPLE_FROM:
-                return kernels.BySample(formula, shape, self.dtype, memory_format)
+        if formula.kind == "group" and shape[0] > 1:  # no view turns several channels-last samples into one
             memory_format = torch.contiguous_format
         args = formula, shape, self.dtype, memory_format
-        if not on_cuda:
-            return kernels.Kernels(*args)
+        if device.type not in cuda.DEVICE_TYPES:
+            return Kernels(*args)
         # What is sent depends on this choice, so it must not depend on this rank's piece.
         if self.may_gather and cuda.Gathered.suits(formula, self.dtype, self.memory_format, mesh.count(self.axes)):
             return cuda.Gathered(mesh, self.axes, *args)

@@ -4,7 +4,6 @@ Those kernels take float32 statistics beside a piece in half precision, so the p
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,15 +12,13 @@ from torch import Tensor
 from shardwise._comm.async_tensor import waited
 from shardwise._compat.dispatcher import unwrapped
 from shardwise._ops.norm.formula import Formula
-from shardwise._ops.pieces import accumulator
+from shardwise._ops.pieces import accumulator, along_dim
 from shardwise._sharding import Shape
 
 _BATCH_NORM_BACKWARD = unwrapped(torch.ops.aten.native_batch_norm_backward.default)
 
 VECTORISED_FROM = 64
 """On the CPU, rows of this length get their moments from group norm's kernel. It writes a result, but is vectorised."""
-BY_SAMPLE_FROM = 1 << 14
-"""Channels-last samples of so many elements get a call each from a group norm. Smaller ones are made contiguous."""
 
 
 class Kernels:
@@ -38,7 +35,7 @@ class Kernels:
         self.groups = self.channels // self.width
         self.count = math.prod(shape) // self.groups
         self.repeats = self.kind == "group" and shape[0] > 1
-        self.flattens = self.kind == "layer" or (self.repeats and memory_format is torch.contiguous_format)
+        self.flattens = self.kind == "layer" or self.repeats
 
     def operand(self, x: Tensor) -> Tensor:
         if self.kind == "batch" and x.ndim < 4:  # these have no memory formats, and the kernels take any strides
@@ -99,7 +96,7 @@ class Kernels:
         if x.dtype is torch.float16:  # the factor might be outside its range
             of_x.add_(self._affine(grad, weight, None, torch.zeros_like(mean), variance))
         else:
-            of_x.addcmul_(grad, factor.view(-1, x.shape[1], *[1] * (x.ndim - 2)))
+            of_x.addcmul_(grad, along_dim(factor, 1, x.ndim))
         return [of_x.view(self.shape) if self.flattens else of_x]
 
     def layer_gradients(self, x: Tensor, grad: Tensor, *statistics: Tensor) -> list[Tensor]:
@@ -145,25 +142,3 @@ class Kernels:
     def _sums(self, x: Tensor, grad: Tensor, mean: Tensor, invstd: Tensor) -> Any:
         # The weight gives the sums their dtype, and its values are not used.
         return _BATCH_NORM_BACKWARD(grad, x, invstd, None, None, mean, invstd, True, 0.0, [False, True, True])[1:]
-
-
-class BySample(Kernels):
-    """The steps of a group norm for several channels-last samples, which no view can turn into one."""
-
-    def _samples(self, *tensors: Any) -> Iterator[tuple[Any, ...]]:
-        count = self.shape[0]
-        return zip(*[[None] * count if t is None else t.chunk(count) for t in tensors], strict=True)
-
-    def _moments(self, x: Tensor) -> Any:
-        found = [Kernels._moments(self, *sample) for sample in self._samples(x)]
-        return [torch.cat(rows) for rows in zip(*found, strict=True)]
-
-    def _affine(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor) -> Tensor:
-        y, unused = torch.empty_like(x), (mean.new_empty(0), mean.new_empty(0))
-        for out, sample, w, b, m, v in self._samples(y, x, weight, bias, mean, variance):
-            torch.native_batch_norm(sample, w, b, m, v, False, 0.0, self.eps, out=(out, *unused))
-        return y
-
-    def _sums(self, x: Tensor, grad: Tensor, mean: Tensor, invstd: Tensor) -> Any:
-        found = [Kernels._sums(self, *sample) for sample in self._samples(x, grad, mean, invstd)]
-        return [torch.cat(rows) for rows in zip(*found, strict=True)]
