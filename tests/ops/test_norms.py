@@ -238,6 +238,16 @@ def test_float16_with_a_small_factor_and_a_scaled_loss(mesh, device):
 
 @pytest.mark.mesh(2)
 @pytest.mark.parametrize("device", DEVICES)
+def test_float16_with_a_gradient_whose_mean_cancels(mesh, device):
+    """The gradient over the standard deviation is beyond float16's range until its mean is taken off."""
+    x, upstream = (torch.randn(SHAPE) / 10).half(), (torch.randn(SHAPE) * 100 + 3e4).half()
+    for layer in (nn.BatchNorm2d(6, affine=False), nn.GroupNorm(2, 6, affine=False), NORMS["layer_bare"]()):
+        with DEVICES[device]():
+            assert_within_roundings(layer, x, upstream, mesh, "chunk", torch.clone, roundings=2.5)
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_piece_without_variance_and_no_eps(mesh, device):
     whole = torch.tensor([[[1.0, 1.0, 2.0, 4.0]] * 2], requires_grad=True)
     with DEVICES[device]():

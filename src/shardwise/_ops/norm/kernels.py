@@ -92,11 +92,11 @@ class Kernels:
         if self.width > 1:
             sums = terms.view(2, self.groups, self.width).sum(2, keepdim=True).expand(-1, -1, self.width)
         torch.mul(sums, -1 / self.formula.size, out=terms.view_as(sums))
-        of_x = self._affine(x, terms[0], terms[1], mean, variance)
-        if x.dtype is torch.float16:  # the factor might be outside its range
-            of_x.add_(self._affine(grad, weight, None, torch.zeros_like(mean), variance))
+        if x.dtype is torch.float16:  # the factor might be outside its range, and so might a gradient with its mean
+            of_x = self._affine(x, terms[0], None, mean, variance)
+            of_x.add_(self._affine(grad, weight, terms[1], torch.zeros_like(mean), variance))
         else:
-            of_x.addcmul_(grad, along_dim(factor, 1, x.ndim))
+            of_x = self._affine(x, terms[0], terms[1], mean, variance).addcmul_(grad, along_dim(factor, 1, x.ndim))
         return [of_x.view(self.shape) if self.flattens else of_x]
 
     def layer_gradients(self, x: Tensor, grad: Tensor, *statistics: Tensor) -> list[Tensor]:
