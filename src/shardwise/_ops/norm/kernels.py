@@ -12,7 +12,7 @@ from torch import Tensor
 from shardwise._comm.async_tensor import waited
 from shardwise._compat.dispatcher import unwrapped
 from shardwise._ops.norm.formula import Formula
-from shardwise._ops.pieces import accumulator, along_dim
+from shardwise._ops.pieces import accumulator
 from shardwise._sharding import Shape
 
 _BATCH_NORM_BACKWARD = unwrapped(torch.ops.aten.native_batch_norm_backward.default)
@@ -96,7 +96,8 @@ class Kernels:
             of_x = self._affine(x, terms[0], None, mean, variance)
             of_x.add_(self._affine(grad, weight, terms[1], torch.zeros_like(mean), variance))
         else:
-            of_x = self._affine(x, terms[0], terms[1], mean, variance).addcmul_(grad, along_dim(factor, 1, x.ndim))
+            of_x = self._affine(x, terms[0], terms[1], mean, variance)
+            of_x.addcmul_(grad, factor.view(-1, *[1] * (x.ndim - 2)))
         return [of_x.view(self.shape) if self.flattens else of_x]
 
     def layer_gradients(self, x: Tensor, grad: Tensor, *statistics: Tensor) -> list[Tensor]:
