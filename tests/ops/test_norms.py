@@ -2,11 +2,13 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import shardwise
 from shardwise._testing.counting import Kernels, among_fake_ranks
@@ -139,6 +141,21 @@ def test_a_weight_that_is_computed_from_the_input_has_a_differentiable_gradient(
 
     whole = torch.randn(3, 6, dtype=torch.float64, requires_grad=True)
     check(gradient, [whole], [split(whole, mesh, 1, "ragged")])
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("name", ["batch", "group", "instance", "layer", "rms"])
+def test_a_selective_checkpoint_that_would_keep_the_norms_results(mesh, name):
+    def region(norm, x):
+        return norm(x).sin()
+
+    kept = [torch.ops.aten.native_batch_norm.default, torch.ops.aten.native_group_norm.default]
+    run = partial(
+        checkpoint, region, use_reentrant=False, context_fn=partial(create_selective_checkpoint_contexts, kept)
+    )
+    whole = torch.randn(SHAPE, dtype=torch.float64, requires_grad=True)
+    with thresholds(VECTORISED_FROM=1):
+        check(region, [whole], [split(whole, mesh, 2, "chunk")], built(name, torch.float64), run)
 
 
 DEVICES = {"cpu": nullcontext, "cuda": norms_as_on_cuda}

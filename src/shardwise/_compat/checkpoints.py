@@ -28,6 +28,14 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+
+
+def in_selective_checkpoint() -> bool:
+    """Whether the innermost dispatch mode is the one with which a checkpoint keeps the results of some ops."""
+    return type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
+
+
 @contextmanager
 def outside_checkpoints() -> Iterator[None]:
     """Autograd saves tensors as they are, and a selective checkpoint sees no ops."""
@@ -35,7 +43,7 @@ def outside_checkpoints() -> Iterator[None]:
     while pair := saved_tensor_hooks():
         hooks.append(pair)
         torch._C._autograd._pop_saved_tensors_default_hooks()
-    while type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint":
+    while in_selective_checkpoint():
         modes.append(_pop_mode())
     try:
         yield

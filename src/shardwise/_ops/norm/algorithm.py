@@ -15,6 +15,7 @@ from shardwise._comm.async_tensor import waited
 from shardwise._comm.buffers import memory_format_of
 from shardwise._comm.move import move
 from shardwise._comm.reduce import start_sum
+from shardwise._compat.checkpoints import dispatch_mode_count, in_selective_checkpoint, outside_checkpoints
 from shardwise._compat.dispatcher import applier
 from shardwise._ops.norm import cuda
 from shardwise._ops.norm.formula import Formula, InGraph
@@ -112,6 +113,9 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, norm: Norm, steps: Any, running: tuple[Any, ...]) -> Any:
+        if dispatch_mode_count() and not norm.traced and in_selective_checkpoint():
+            with outside_checkpoints():  # the steps overwrite their kernels' results, so none of those can be kept
+                return _Normalize.forward(ctx, x, weight, bias, norm, steps, running)
         (own,) = steps.own_moments(operand := steps.operand(x))
         totals = steps.gathered(own) if type(steps) is cuda.Gathered else norm.summed_moments(own, norm.total)
         y, *statistics = steps.normalized(operand, totals, weight, bias, *running)
