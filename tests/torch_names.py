@@ -39,9 +39,13 @@ UNTYPED = (
     "torch.autograd.Function._backward_cls._forward_cls",
     "torch.distributed.device_mesh.DeviceMesh._pg_registry",
     "torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam._unsharded_param",
+    "torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam.reduce_dtype",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup.mesh_info",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup.reduce_grads",
     "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_group",
     "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_groups",
     "torch.fx.experimental.proxy_tensor.PythonKeyTracer.symnode_tracker",
+    "torch.fx.experimental.proxy_tensor.PythonKeyTracer.tensor_tracker",
     "torch.utils.checkpoint._CheckpointFrame.recompute_fn",
 )
 """Attributes of objects whose class no annotation in our source gives away."""

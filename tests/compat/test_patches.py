@@ -101,10 +101,10 @@ def moved_backward():
 
 def moved_fsdp_forward():
     del torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup.pre_forward
-    from shardwise._compat.distributed import fsdp_stand_ins
-    x, without = start(), fsdp_stand_ins()
+    from shardwise._compat.fsdp import fsdp_weights
+    x, without = start(), fsdp_weights()
     model = torch.distributed.fsdp.fully_shard(torch.nn.Linear(2, 2), mesh=x.device_mesh)
-    return without, outcome(fsdp_stand_ins)
+    return without, outcome(fsdp_weights)
 
 for name in sys.argv[1:]:
     if not os.fork():

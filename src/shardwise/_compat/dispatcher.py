@@ -175,7 +175,8 @@ flattened: Callable[..., torch.Tensor] = torch._C._nn.flatten_dense_tensors
 """The elements of all, in one vector. It is a view if there is one tensor, and that is contiguous."""
 unflattened: Callable[..., list[torch.Tensor]] = torch._C._nn.unflatten_dense_tensors
 """Consecutive views of a vector, with the shapes of the other tensors."""
-copy_all, add_all, lerp_all = torch._foreach_copy_, torch._foreach_add_, torch._foreach_lerp_
+copy_all, add_all = torch._foreach_copy_, torch._foreach_add_
+lerp_all, multiply_all = torch._foreach_lerp_, torch._foreach_mul_
 """In place, on lists of tensors. A GPU takes one launch for all that are dense."""
 
 

@@ -1,6 +1,6 @@
 """Process groups, meshes, placements, and what trains with them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any, cast
@@ -15,8 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 from torch.distributed.distributed_c10d import _world
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
-from shardwise._compat.patches import changes, check_use, install
-from shardwise._compat.versions import before
+from shardwise._compat.patches import changes
 
 __all__ = ["StridedShard"]
 
@@ -136,45 +135,3 @@ def allow_foreach(kind: type) -> None:
     def add(types: list[type]) -> list[type]:
         types.append(kind)
         return types
-
-
-def fsdp_stand_ins() -> dict[int, Any]:
-    """The ids of the plain parameters that FSDP2 puts into its modules while they are unsharded, with their groups."""
-    from torch.distributed._composable_state import _module_state_mapping
-
-    if not _module_state_mapping:
-        return {}
-    install("FSDP2")
-    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
-
-    states = [state() for state in list(_module_state_mapping.values())]
-    groups = [group for state in states if isinstance(state, FSDPState) for group in _param_groups(state)]
-    return {id(p._unsharded_param): g for g in groups for p in g.fsdp_params if hasattr(p, "_unsharded_param")}
-
-
-@changes("FSDP2's forward")
-def _check_fsdp(pre_forward: Any) -> Any:
-    """The class stays as it is. Parameters that were not recognised as FSDP2's would get their gradients too late."""
-    check_use("torch.distributed.fsdp._fully_shard._fsdp_param", "_unsharded_param = ")
-    return pre_forward
-
-
-def after_fsdp_pre_forward(group: Any, hook: Callable[[], None]) -> None:
-    """Call `hook` whenever the group has made the node at which backward will read its gradients.
-
-    A module's own hooks would miss the methods given to `register_fsdp_forward_method`.
-    """
-    pre_forward = group.pre_forward
-
-    def hooked(*args: Any, **kwargs: Any) -> Any:
-        inputs = pre_forward(*args, **kwargs)
-        hook()
-        return inputs
-
-    group.pre_forward = hooked
-
-
-def _param_groups(state: Any) -> list[Any]:
-    if before("2.12"):
-        return [state._fsdp_param_group] if state._fsdp_param_group else []
-    return state._fsdp_param_groups  # type: ignore[no-any-return]

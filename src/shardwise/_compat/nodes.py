@@ -1,6 +1,8 @@
 """The nodes of autograd's graph, and of the graph being traced."""
 
 import inspect
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -18,6 +20,7 @@ from shardwise._compat.patches import STAGES, needed_for
 _PARAMETERS = "_shardwise_parameters"
 stored_grad: Callable[[torch.Tensor], Any] = torch.Tensor.grad.__get__  # type: ignore[union-attr]
 """A tensor's `.grad` as autograd has it, whatever property of that name its class has."""
+store_grad: Callable[[torch.Tensor, Any], None] = torch.Tensor.grad.__set__  # type: ignore[union-attr]
 
 
 @contextmanager
@@ -126,3 +129,43 @@ def is_traced_parameter(x: torch.Tensor | None) -> bool:
 def is_observed(x: torch.Tensor) -> bool:
     """Whether the user will be shown the gradient of `x`, which is no leaf."""
     return x.retains_grad or bool(x._backward_hooks)
+
+
+class Observation:
+    """Tells later whether `is_observed(x)`, without keeping `x` alive. Its hooks outlive it."""
+
+    __slots__ = "_hooks", "_tensor"
+
+    def __init__(self, x: Any) -> None:
+        if x._backward_hooks is None:  # as the first `register_hook` does
+            x._backward_hooks = OrderedDict()
+            x.grad_fn._register_hook_dict(x)
+        self._hooks, self._tensor = x._backward_hooks, weakref.ref(x)
+
+    def __bool__(self) -> bool:
+        return bool(self._hooks) or getattr(self._tensor(), "retains_grad", False)
+
+
+_CAST_NODE = torch._C._functions.ToCopyBackward0  # type: ignore[attr-defined]
+
+
+def leaf_of_cast(x: torch.Tensor) -> torch.Tensor | None:
+    """The leaf of which `x` is a copy in another dtype, such as autocast makes of a convolution's weight."""
+    node: Any = x.grad_fn
+    if type(node) is not _CAST_NODE:
+        return None
+    leaf = _input_before(x) if type(x) is FunctionalTensor else getattr(node.next_functions[0][0], "variable", None)
+    is_cast = leaf is not None and leaf.dtype is not x.dtype and leaf.device == x.device and not x.is_complex()
+    return leaf if is_cast else None
+
+
+def _input_before(x: FunctionalTensor) -> Any:
+    """The input of the graph being traced from which one op has made `x`. An input's node does not lead to it."""
+    mode: Any = get_proxy_mode()
+    slots = mode.tracer.tensor_tracker if mode else {}
+    slot = slots.get(torch._from_functional_tensor(x.elem))
+    source = slot.proxy.node.args[0] if slot and slot.proxy.node.args else None
+    if getattr(source, "op", None) != "placeholder":
+        return None
+    found = next((fake for fake, slot in slots.items() if slot.proxy.node is source), None)
+    return None if found is None else FunctionalTensor.to_functional(found)

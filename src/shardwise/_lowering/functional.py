@@ -29,6 +29,8 @@ from shardwise._tensor.spec import Spec, dense_spec, order_of
 
 SHRINKAGE = 16
 """A sum with so many times fewer elements than its operand is a statistic, and no longer a transform."""
+_PRODUCTS = frozenset(["addbmm", "addmm", "baddbmm", "bmm", "convolution", "linear", "matmul", "mm", "prelu"])
+"""The ops with weights that autocast runs in half precision on every device."""
 
 
 class Output(NamedTuple):
@@ -149,6 +151,15 @@ def _scattered(call: Call, terms: Layout, shape: Shape) -> Layout:
     return over_longest(terms.reduced, shape, axes)
 
 
+def autocast_dtype(call: Call) -> torch.dtype | None:
+    """The dtype to which autocast casts the float32 operands of this call, if it is one of `_PRODUCTS`."""
+    if not autocasting() or call.op.name().removeprefix("aten::") not in _PRODUCTS:
+        return None
+    device = call.x.device.type
+    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return dtype if casts and (dtype := torch.get_autocast_dtype(device)) is not torch.float32 else None
+
+
 def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
     outputs = [
         None
@@ -163,6 +174,7 @@ def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
     look = None if sharding.contracts else cut_warning(call, [(slot, value) for slot, value, _ in slots])
     positional = all(type(slot.key) is int and slot.item is None for slot, _, _ in slots)
     places: list[Any] = [(slot.key, value, grad) for slot, value, grad in slots]
+    cast = autocast_dtype(call)
 
     def program(*args: Any, **kwargs: Any) -> Any:
         if warn:
@@ -172,11 +184,11 @@ def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
         local = list(args)
         if positional:
             for i, value, grad in places:
-                local[i] = to_local(local[i], value, grad)
+                local[i] = to_local(local[i], value, grad, cast)
         else:
             kwargs = dict(kwargs)
             for slot, value, grad in slots:
-                slot.put(local, kwargs, to_local(slot.get(local, kwargs), value, grad))
+                slot.put(local, kwargs, to_local(slot.get(local, kwargs), value, grad, cast))
         result = run(*local, **kwargs)
         if isinstance(result, Tensor):
             return from_local(result, *outputs[0]) if outputs[0] else result
@@ -192,7 +204,7 @@ def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
         specs = {getattr(argument, "_spec", None) for argument in call.args}
         if rule.passes_gradient and len(specs) == 1 and not call.kwargs and call.layout.splits:
             return _passing_gradient(run, output.spec.cast(call.x.dtype))  # under autocast the plan says float32
-        return _short_program(run, places, output.spec)
+        return _short_program(run, places, output.spec, cast)
     return program
 
 
@@ -201,7 +213,9 @@ def _gather_warning(call: Call, sharding: Sharding) -> Callable[[], None]:
     return gather_warning(call, sharding.gathered, not sharding.blocked, piece_bytes)
 
 
-def _short_program(run: Callable[..., Any], places: list[tuple[int, Layout, Layout]], spec: Spec) -> Program:
+def _short_program(
+    run: Callable[..., Any], places: list[tuple[int, Layout, Layout]], spec: Spec, cast: torch.dtype | None
+) -> Program:
     """The commonest case, in few steps: no operand moves, and nor does the result."""
 
     def program(*args: Any, **kwargs: Any) -> Any:
@@ -210,7 +224,9 @@ def _short_program(run: Callable[..., Any], places: list[tuple[int, Layout, Layo
         for i, value, grad in places:
             x = local[i]
             if x.requires_grad and is_grad_enabled():
-                local[i] = shared_unwrap(x) if grad is value and type(x) is ShardTensor else to_local(x, value, grad)
+                local[i] = (
+                    shared_unwrap(x) if grad is value and type(x) is ShardTensor else to_local(x, value, grad, cast)
+                )
             elif type(x) is ShardTensor:
                 local[i] = x._local
         result = run(*local, **kwargs)

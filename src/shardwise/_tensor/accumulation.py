@@ -25,8 +25,8 @@ from shardwise._comm.groups import communicator_of, with_keeps_split
 from shardwise._comm.reduce import batches_of, start_sums_in_place
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import without_autocast
-from shardwise._compat.distributed import fsdp_stand_ins
 from shardwise._compat.engine import has_backward_hooks, has_users_hooks, runs_every_node
+from shardwise._compat.fsdp import fsdp_weights
 from shardwise._compat.nodes import running_task, stored_grad
 from shardwise._compat.tracing import dynamo_frame
 from shardwise._sharding import Layout, MeshInfo
@@ -49,6 +49,12 @@ def ranks_of(parts: Layout) -> Ranks:
     return Ranks(with_keeps_split(parts.mesh, False), axes, parts.mesh.count(axes))
 
 
+def from_any_rank(own: list[int], ranks: Ranks) -> set[int]:
+    """The union of the numbers that the ranks give."""
+    comm = communicator_of(ranks.mesh, ranks.axes, torch.device("cpu"))
+    return set().union(*gather_objects(own, comm)) if comm.watchdog else set()
+
+
 class _Block:
     """One `with no_sync(model):`."""
 
@@ -59,8 +65,8 @@ class _Block:
         """The ids of the weights whose gradients may stay on this rank."""
 
     def choose_kept(self, ranks: Ranks) -> set[int]:
-        """A hook must see the whole gradient of each pass, and FSDP2 takes its gradients away during backward."""
-        hooked, sharded = self._hooked_anywhere(ranks), fsdp_stand_ins()
+        """A hook must see the whole gradient of each pass, and `fsdp.py` sees to FSDP2's weights."""
+        hooked, sharded = self._hooked_anywhere(ranks), fsdp_weights()
         self.kept[ranks] = {
             id(weight)
             for i, weight in enumerate(() if has_backward_hooks(self._model) else self._weights)
@@ -80,12 +86,9 @@ class _Block:
         """The ranks ask each other once for each model, since loggers often put their hooks on one rank only."""
         known = _HOOKED.setdefault(self._model, {})
         if ranks not in known:
-            comm, sees_all = (
-                communicator_of(ranks.mesh, ranks.axes, torch.device("cpu")),
-                has_backward_hooks(self._model),
-            )
+            sees_all = has_backward_hooks(self._model)
             own = [i for i, weight in enumerate(self._weights) if sees_all or has_users_hooks(weight)]
-            known[ranks] = set().union(*gather_objects(own, comm)) if comm.watchdog else set()
+            known[ranks] = from_any_rank(own, ranks)
         return known[ranks]
 
 
@@ -167,6 +170,16 @@ def with_unsent(weight: Any, part: Tensor, ranks: Ranks) -> Tensor:
     return part
 
 
+def joins_unsent(weight: Any, ranks: Ranks) -> bool:
+    """Whether a part that cannot take the unsent gradient along may be added to it, for the pass to send both later."""
+    unsent = UNSENT.get(id(weight))
+    if unsent is None or unsent.ranks != ranks or has_users_hooks(weight):
+        return False
+    if joins := weight.requires_grad and runs_every_node():
+        _note_unsent(weight, ranks, is_own=True)
+    return bool(joins)
+
+
 @contextmanager
 def sending_the_rest(nodes: Iterable[Any]) -> Iterator[None]:
     """The context of a `backward()` through `nodes`. After it, only gradients that a `no_sync` covers are unsent."""
@@ -196,9 +209,14 @@ def _send_before_ddp(key: int, grads: Any) -> None:
 
 
 def _send(keys: Sequence[int], purpose: str = "") -> None:
+    average([(stored_grad(weight), ranks) for weight, ranks, *_ in map(UNSENT.pop, keys)], purpose)
+
+
+def average(gradients: Iterable[tuple[Tensor | None, Ranks]], purpose: str = "") -> None:
+    """Replace each gradient by its mean over its ranks."""
     grads: dict[tuple[Ranks, torch.device], list[Tensor]] = {}
-    for weight, ranks, *_ in map(UNSENT.pop, keys):
-        if (grad := stored_grad(weight)) is not None:
+    for grad, ranks in gradients:
+        if grad is not None:
             grads.setdefault((ranks, grad.device), []).append(grad)
     with torch.no_grad(), without_autocast():
         for (ranks, _), alike in grads.items():

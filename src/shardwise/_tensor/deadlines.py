@@ -18,10 +18,10 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from torch import Tensor, nn
 
 from shardwise._compat.dispatcher import never_compile
-from shardwise._compat.distributed import after_fsdp_pre_forward, fsdp_stand_ins
-from shardwise._compat.nodes import reserve_node_numbers, running_module, running_task
+from shardwise._compat.fsdp import FSDPWeight, after_fsdp_pre_forward, fsdp_weights
+from shardwise._compat.nodes import leaf_of_cast, reserve_node_numbers, running_module, running_task
 from shardwise._compat.patches import install, replaces
-from shardwise._tensor import buckets
+from shardwise._tensor import buckets, fsdp
 from shardwise._tensor.history import leaves_behind
 
 _MARK = "_shardwise_bucketed"
@@ -110,6 +110,8 @@ def deadline_of(x: Tensor) -> int:
 
 def _deadline_of_function(x: Tensor) -> int:
     """The earliest of its weights' deadlines. Of their segments, only the last says where forward has got to."""
+    if (weight := leaf_of_cast(x)) is not None:
+        return deadline_of(weight)
     leaves: dict[Any, Any] = {}
     for leaf in leaves_behind(x.grad_fn):
         found = getattr(leaf, _MARK, None)
@@ -132,12 +134,19 @@ def _note_hook() -> None:
     _POSITION.last_hook = _new_deadline()
 
 
+def recognize(weights: list[Tensor]) -> None:
+    """Find out which of a compiled graph's weights are FSDP2's, as a first use in eager code does."""
+    for weight in weights if _any_marked else ():
+        if getattr(weight, _MARK, None) is None:
+            _look_up(weight)
+
+
 def _look_up(leaf: Tensor) -> Any:
     if not _is_plain_parameter(leaf):
         return False
     if _MARK not in vars(leaf) and _mark_unsynced(leaf):
         return False
-    groups = fsdp_stand_ins()
+    sharded = fsdp_weights()
     modules = [module for ref in _MODULES.valuerefs() if (module := ref()) is not None]
     synced: list[tuple[Tensor, int]] = [
         (p, _SEGMENTS[id(module)]) for module in modules for p in module.parameters(recurse=False)
@@ -146,9 +155,11 @@ def _look_up(leaf: Tensor) -> Any:
         synced.append((leaf, 1))
     for parameter, segment in synced:
         if _is_plain_parameter(parameter) and vars(parameter).get(_MARK) is None:
-            group = groups.get(id(parameter))
-            if group is not None and group not in _SHARDED:
-                _SHARDED[group] = _ShardedModule(group)
+            group, param = sharded.get(id(parameter), (None, None))
+            if group is not None:
+                fsdp.register(id(parameter), FSDPWeight(group, param))
+                if group not in _SHARDED:
+                    _SHARDED[group] = _ShardedModule(group)
             vars(parameter)[_MARK] = segment if group is None else _SHARDED[group]
     return vars(leaf).setdefault(_MARK, False)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dataless import can_forbid_reading, dataless_like
 from shardwise._compat.dispatcher import NO_TORCH_FUNCTION, before_data_is_taken, never_compile, without_functions
+from shardwise._compat.fsdp import is_fsdp_code
 from shardwise._sharding import Layout
 from shardwise._tensor.subclasses import constructor, conversion_to
 
@@ -132,7 +133,7 @@ class Deferred(Tensor):
     @never_compile
     def register_hook(self, hook: Callable[..., Any]) -> Any:
         # FSDP2 hooks all of a module's results, and only to learn that backward has reached one of them.
-        is_fsdp = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.fsdp.")
+        is_fsdp = is_fsdp_code(sys._getframe(1))
         self._record.watch_gradient(self, None if is_fsdp else "register_hook()")
         return Tensor.register_hook(self, hook)
 

@@ -9,9 +9,7 @@ from weakref import WeakSet
 from torch import Tensor, nn
 
 from shardwise._compat.dispatcher import never_compile
-from shardwise._compat.nodes import stored_grad
-
-_GRAD: Any = Tensor.grad
+from shardwise._compat.nodes import store_grad, stored_grad
 
 
 class GradWatcher:
@@ -43,7 +41,7 @@ def _get(weight: Tensor) -> Any:
 def _set(weight: Tensor, grad: Tensor | None = None) -> None:
     for watcher in list(_WATCHERS):
         watcher.before_use(weight, True)
-    _GRAD.__set__(weight, grad)
+    store_grad(weight, grad)
 
 
 _WATCHED_GRAD = property(_get, _set, _set)

@@ -2,7 +2,7 @@
 
 A use of a weight passes the two nodes of `weight_uses.py`. A graph hands all its gradients over when it ends, so that
 is the one deadline, and any plain input will do, synced or not. A bucket's call is given the weights too, so that it
-can tell at run time which gradients `no_sync` keeps, and one graph serves every micro-batch.
+can tell at run time which gradients `no_sync` keeps or FSDP2 sums, and one graph serves every micro-batch.
 """
 
 from dataclasses import dataclass
@@ -15,14 +15,17 @@ from torch import Tensor
 from shardwise._comm.bucket_op import summed_together
 from shardwise._comm.reduce import start_bucket, start_sums_in_place
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._compat.dispatcher import copy_all, unflattened, without_autocast
+from shardwise._compat.dispatcher import copy_all, multiply_all, unflattened, without_autocast
+from shardwise._compat.fsdp import uses_fsdp
 from shardwise._compat.nodes import is_traced_parameter, renumber
 from shardwise._compat.tracing import is_tracing_whole_graph
 from shardwise._sharding import Layout, MeshInfo
 from shardwise._sharding.sizes import dense_strides, guard_or_false
-from shardwise._tensor import buckets
-from shardwise._tensor.accumulation import BLOCKS, UNSENT, keeps, ranks_of, with_unsent
+from shardwise._tensor import buckets, fsdp
+from shardwise._tensor.accumulation import BLOCKS, UNSENT, Ranks, ranks_of, with_unsent
+from shardwise._tensor.deadlines import recognize
 from shardwise._tensor.history import ends_of
+from shardwise._tensor.keeping import absorbs, stays
 
 
 def pass_for(x: Tensor) -> type[buckets.Pass] | None:
@@ -38,7 +41,7 @@ class _Gradient:
     value: Tensor
     """This rank's part, and once its bucket has been sent, the sum."""
     weight: Tensor | None
-    """The graph's input whose gradient this is, or None if a function of an input was used."""
+    """The graph's input that was used, as it is or cast to another dtype. None for any other function of inputs."""
 
 
 class _SharedBuckets(buckets.Pass):
@@ -94,16 +97,29 @@ def _start(parts: list[Tensor], weights: list[Tensor], mesh: MeshInfo, axes: tup
     """What the compiled graph runs for a bucket."""
     flat = parts[0].new_empty(sum(map(Tensor.numel, parts)))
     places, kept = unflattened(flat, parts), []
-    if BLOCKS or UNSENT:
+    if uses_fsdp():
+        recognize(weights)
+    if BLOCKS or UNSENT or fsdp.SHARDED:
         ranks = ranks_of(mesh.whole.summed_over(axes))
-        kept = [keeps(weight, ranks) for weight in weights]
-        parts = [x if stays else with_unsent(weight, x, ranks) for x, weight, stays in zip(parts, weights, kept)]
+        routed = [_route(weight, part, ranks) for weight, part in zip(weights, parts)]
+        kept, parts = [is_kept for is_kept, _ in routed], [part for _, part in routed]
     copy_all(places, parts)
     if not any(kept):
         return start_bucket(flat, mesh, axes)
-    flat.mul_(ranks.size)
     if all(kept):
-        return finished(flat)
+        return finished(flat.mul_(ranks.size))
+    multiply_all([x for x, is_kept in zip(places, kept) if is_kept], ranks.size)
     with without_autocast():
-        sent = [x for x, stays in zip(places, kept) if not stays]
-        return start_sums_in_place(sent, mesh, axes, divisor=ranks.size).then(lambda _: flat)
+        sent = [x for x, is_kept in zip(places, kept) if not is_kept]
+        return start_sums_in_place(sent, mesh, axes).then(lambda _: flat)
+
+
+def _route(weight: Tensor, part: Tensor, ranks: Ranks) -> tuple[bool, Tensor]:
+    """Whether this rank's part of a gradient stays here, and what goes into the bucket for it."""
+    if weight.dtype is not part.dtype:
+        return (True, torch.zeros_like(part)) if absorbs(weight, part, ranks) else (False, part)
+    if stays(weight, ranks):
+        return True, part
+    if fsdp.joins_held(weight, part, ranks):
+        return True, torch.zeros_like(part)
+    return False, with_unsent(weight, part, ranks)

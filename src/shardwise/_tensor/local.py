@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from typing import Any
 from weakref import ref
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, dtype, is_grad_enabled
 from torch.autograd import Function
 from torch.nn import Parameter
 
@@ -40,8 +40,11 @@ from shardwise._tensor.weight_uses import bucketed
 _PLAIN = Tensor, Parameter
 
 
-def to_local(x: Tensor, value: Layout, grad: Layout) -> Tensor:
-    """This rank's piece of `x`, which is plain or has any layout."""
+def to_local(x: Tensor, value: Layout, grad: Layout, cast: dtype | None = None) -> Tensor:
+    """This rank's piece of `x`, which is plain or has any layout.
+
+    `cast` is the dtype to which autocast is about to cast the piece. A weight may come back in it already.
+    """
     if in_transform():
         return _as_constant(to_local, x, value, grad)
     stays = type(x) is ShardTensor and x._spec.layout is value
@@ -52,7 +55,7 @@ def to_local(x: Tensor, value: Layout, grad: Layout) -> Tensor:
             return to_local_tracked(x, None)  # type: ignore[no-any-return]
         if grad.partials and not (value.splits or value.partials):
             if type(x) in _PLAIN and (deadline := deadline_of(x)):
-                return bucketed(x, grad, deadline, _summed_now)
+                return bucketed(x, grad, deadline, _summed_now, buckets.Pass, cast)
             if type(x) is not ShardTensor and is_traced(x) and (kind := pass_for(x)):
                 return bucketed(x, grad, END_OF_BACKWARD, _summed_now, kind)
         elif type(x) in _PLAIN and _is_cut_weight(x, value, grad) and (deadline := deadline_of(x)):

@@ -17,13 +17,16 @@ from torch.autograd import Function
 
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._compat.aliasing import is_kept, is_shared
-from shardwise._compat.dispatcher import applier, detached
+from shardwise._compat.dispatcher import applier, detached, version_of
 from shardwise._compat.engine import when_backward_ends
-from shardwise._compat.nodes import running_task, stored_grad
+from shardwise._compat.nodes import Observation, leaf_of_cast, running_task, stored_grad
 from shardwise._sharding import Layout
-from shardwise._tensor import buckets
-from shardwise._tensor.accumulation import BLOCKS, UNSENT, keeps, ranks_of, with_unsent
+from shardwise._tensor import buckets, fsdp
+from shardwise._tensor.accumulation import BLOCKS, UNSENT, ranks_of, with_unsent
 from shardwise._tensor.buckets import PASSES, Pass
+from shardwise._tensor.fsdp import SHARDED
+from shardwise._tensor.keeping import absorbs, stays
+from shardwise._tensor.weight_casts import casts_of_region, forget_casts
 
 
 class _Use(Function):
@@ -33,35 +36,59 @@ class _Use(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        uses, layout, deadline, sum_now, kind, outer_node, weight = ctx.use
+        uses, layout, deadline, sum_now, kind, outer_node, weight, is_cast, observed = ctx.use
         unused = object()
         if grad.is_sparse:
             grad = grad.to_dense()
         if torch.is_grad_enabled():
-            return sum_now(grad, layout)
+            return sum_now(grad.float() if is_cast else grad, layout)
         if type(grad) is not Tensor or grad.is_conj() or grad.is_neg():
             # The gradient is split if a whole local tensor went on to meet split ones.
             grad = without_lazy_signs(grad.full_tensor() if hasattr(grad, "placements") else grad)  # type: ignore[attr-defined]
             grad = grad.clone() if kind is Pass else grad
         # As in `x + weight`, where a hook on `x` may yet write to the gradient, or a hook on the sum may have kept it.
-        elif is_shared(grad) or (grad.nbytes * buckets.ALONE > buckets.BUCKET_BYTES and is_kept(grad, unused)):
+        elif not is_cast and (
+            is_shared(grad) or (grad.nbytes * buckets.ALONE > buckets.BUCKET_BYTES and is_kept(grad, unused))
+        ):
             grad = grad.clone()
         task = running_task()
         if (running := PASSES.get(task)) is None:
             running = PASSES[task] = kind()
             when_backward_ends(running.wait)
+            forget_casts()
+        if is_cast and id(uses) not in running.unfinished:  # otherwise the sum with the earlier parts widens it
+            grad = grad.float()
         part = running.merged(uses, grad) if len(uses) > 1 or running.unfinished else grad
         if part is None:
             return None
-        if (BLOCKS or UNSENT) and kind is Pass:
+        if (BLOCKS or UNSENT or SHARDED) and kind is Pass:
             ranks = ranks_of(layout)
-            if keeps(weight, ranks):
+            if observed is not None:  # the op got a cast of the weight
+                if not observed and absorbs(weight, part, ranks):
+                    return None
+            elif stays(weight, ranks):
                 return _accumulated(weight, part, ranks.size)
-            part = with_unsent(weight, part, ranks)
+            elif SHARDED and fsdp.joins_held(weight, part, ranks):
+                return None
+            else:
+                part = with_unsent(weight, part, ranks)
         return running.add(part, layout, deadline, outer_node, weight)
 
 
-_use = applier(_Use, direct=True)
+class _CastUse(Function):
+    """A use of a float32 weight by an op that autocast runs in `dtype`. `earlier` may give a cast of it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dtype: torch.dtype, earlier: Callable[[], Tensor | None] | None) -> Tensor:
+        cast = earlier and earlier()
+        return x.to(dtype) if cast is None else cast.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return _Use.backward(ctx, grad), None, None
+
+
+_use, _cast_use = applier(_Use, direct=True), applier(_CastUse, direct=True)
 
 
 def _accumulated(weight: Any, part: Tensor, factor: int) -> Tensor | None:
@@ -74,15 +101,31 @@ def _accumulated(weight: Any, part: Tensor, factor: int) -> Tensor | None:
 
 
 def bucketed(
-    x: Tensor, layout: Layout, deadline: int, sum_now: Callable[[Tensor, Layout], Tensor], kind: type[Pass] = Pass
+    x: Tensor,
+    layout: Layout,
+    deadline: int,
+    sum_now: Callable[[Tensor, Layout], Tensor],
+    kind: type[Pass] = Pass,
+    cast: torch.dtype | None = None,
 ) -> Tensor:
-    """`x`, whose gradient is made of parts as in `layout`. `sum_now` sums one at once, differentiably."""
+    """`x`, whose gradient is made of parts as in `layout`. `sum_now` sums one at once, differentiably.
+
+    `cast` is the dtype that autocast is about to give `x`. A float32 weight comes back in that dtype.
+    """
     alias: Any = x[...]
     # Uses are merged by autograd edge. The tensor will not do, since a write gives it another history.
     outer_node = alias.grad_fn
     source, output = outer_node.next_functions[0]
-    uses, used = source.metadata.setdefault((output, layout), set()), _use(alias)
-    node, is_input = used.grad_fn, x.is_leaf if kind is Pass else not source.next_functions
-    node.use = uses, layout, deadline, sum_now, kind, outer_node, x if is_input else None
+    uses = source.metadata.setdefault((output, layout), set())
+    is_input = x.is_leaf if kind is Pass else not source.next_functions
+    if is_cast := cast is not None and is_input and x.dtype is torch.float32:
+        casts, key = casts_of_region(x), (id(x), version_of(x), cast)
+        used = _cast_use(alias, cast, casts.get(key))
+        casts[key] = weakref.ref(used) if x.ndim > 1 else lambda: used
+    else:
+        used = _use(alias)
+    node, weight = used.grad_fn, x if is_input else leaf_of_cast(x)
+    observed = None if is_input or weight is None or kind is not Pass else Observation(x)
+    node.use = uses, layout, deadline, sum_now, kind, outer_node, weight, is_cast, observed
     uses.add(weakref.ref(node, uses.discard))
     return used  # type: ignore[no-any-return]

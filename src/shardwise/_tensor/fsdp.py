@@ -1,0 +1,123 @@
+"""Under FSDP2, a rank hands on its part of a weight's gradient times the number of ranks, and does not send it.
+
+The true gradient is then the mean over the ranks that split the sample, as in `accumulation.py`. If FSDP2's mesh has
+all of those ranks, its own reduction takes that mean, and shardwise sends nothing. Otherwise a part is only held while
+FSDP2 does not reduce, and the mean is taken when FSDP2 comes for the gradient.
+
+Taking the mean twice does no harm. So any other code that reads such a `.grad` has it taken there, and finds it whole.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._compat.engine import has_backward_hooks, has_users_hooks, runs_every_node
+from shardwise._compat.fsdp import FSDPWeight, is_fsdp_code
+from shardwise._compat.nodes import stored_grad
+from shardwise._compat.tracing import dynamo_frame
+from shardwise._tensor.accumulation import Ranks, average, from_any_rank
+from shardwise._tensor.grad_reads import GradWatcher
+
+
+class _Sum:
+    """The sum of the gradients of the weights that FSDP2 reduces together, over the ranks that hold their parts."""
+
+    def __init__(self, sharded: FSDPWeight, ranks: Ranks) -> None:
+        self._sharded, self._ranks = sharded, ranks
+        self.is_covered = set(map(ranks.mesh.rank_at, ranks.mesh.along(ranks.axes))) <= sharded.reducing_ranks()
+        """Whether FSDP2's reduction includes all of those ranks."""
+
+    @cached_property
+    def is_hooked(self) -> bool:
+        """The ranks ask each other once, since loggers often put their hooks on one rank only."""
+        modules, weights = self._sharded.group.modules, self._sharded.neighbours()
+        own = any(map(has_backward_hooks, modules)) or any(map(has_users_hooks, weights))
+        return bool(from_any_rank([0] if own else [], self._ranks))
+
+
+class _Held(NamedTuple):
+    ranks: Ranks
+    is_covered: bool
+    reads: "_Reads"
+    """It is shared by all, so it ends with the last of them."""
+
+
+SHARDED: dict[int, FSDPWeight] = {}
+"""By the id of the unsharded parameter, for the synced weights that have been used."""
+_HELD: dict[int, _Held] = {}
+"""By the same id, for the weights whose gradient holds a rank's own part."""
+_SUMS: weakref.WeakKeyDictionary[Any, dict[Ranks, _Sum]] = weakref.WeakKeyDictionary()
+
+
+def register(key: int, sharded: FSDPWeight) -> None:
+    if key not in SHARDED:
+        weakref.finalize(sharded.group, _forget, key)
+    SHARDED[key] = sharded
+
+
+def _forget(key: int) -> None:
+    SHARDED.pop(key, None)
+    _HELD.pop(key, None)
+
+
+def holds(weight: Any, ranks: Ranks) -> bool:
+    """Whether the running pass keeps its part of this gradient. The caller then hands on `ranks.size` times that."""
+    sharded = _if_free(weight)
+    if sharded is None:
+        return False
+    sums = _SUMS.setdefault(sharded.group, {})
+    total = sums.get(ranks) or sums.setdefault(ranks, _Sum(sharded, ranks))
+    if sharded.meets_float16 or (sharded.is_reduced and not total.is_covered) or total.is_hooked:
+        return False
+    if id(weight) not in _HELD:
+        _HELD[id(weight)] = _Held(ranks, total.is_covered, next(iter(_HELD.values())).reads if _HELD else _Reads())
+    return _HELD[id(weight)].ranks == ranks
+
+
+def joins_held(weight: Any, part: Tensor, ranks: Ranks) -> bool:
+    """In the pass in which FSDP2 reduces, add `part` to what earlier passes have held, so that both travel at once.
+
+    Autograd must not get it, since that might add it only after the mean has been taken.
+    """
+    held = _HELD.get(id(weight))
+    if held is None or held.ranks != ranks or (sharded := _if_free(weight)) is None:
+        return False
+    if (total := sharded.accumulated()) is None:
+        return False
+    total.add_(part, alpha=ranks.size)
+    return True
+
+
+def _if_free(weight: Any) -> FSDPWeight | None:
+    """FSDP2's weight, unless a hook or the caller of `autograd.grad` is to see its gradient of the running pass."""
+    sharded = SHARDED.get(id(weight))
+    if sharded is None or sharded.unsharded is not weight:
+        return None
+    return sharded if weight.requires_grad and runs_every_node() and not has_users_hooks(weight) else None
+
+
+class _Reads(GradWatcher):
+    """Takes the mean of a held gradient before the program reads it, or before FSDP2 reduces it over other ranks."""
+
+    def before_use(self, weight: Tensor, replaces: bool) -> None:
+        held = _HELD.get(id(weight))
+        if held is None or replaces:
+            return
+        sharded = SHARDED[id(weight)]
+        if not is_fsdp_code(sys._getframe(2)):
+            # Dynamo looks at the `.grad` of each input, and one rank may be compiling alone.
+            if not dynamo_frame():
+                average([(stored_grad(weight), held.ranks)], " (for a read of an unsharded .grad under FSDP2)")
+        elif sharded.is_reduced:
+            _release(sharded.neighbours())
+
+
+def _release(weights: Iterable[Tensor]) -> None:
+    released = [(SHARDED[id(weight)], held) for weight in weights if (held := _HELD.pop(id(weight), None))]
+    with torch.no_grad():
+        average([(sharded.accumulated(), held.ranks) for sharded, held in released if not held.is_covered])
