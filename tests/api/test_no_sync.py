@@ -313,6 +313,23 @@ def test_replicas_may_use_different_weights(mesh, ddp_waits):
             assert_close(found, gradients(plain), msg=name)
 
 
+@pytest.mark.mesh((2, 2))
+@pytest.mark.parametrize("hooked", ["weight", "module"])
+def test_a_hook_in_one_replica_only_beside_a_ddp_that_sends_every_pass(mesh, hooked):
+    wholes = [torch.randn(2, 7, 4, dtype=torch.float64) for _ in range(3)]
+    parts = [split(x[mesh.get_local_rank("x")], mesh["y"], 0, "ragged") for x in wholes]
+    model = shardwise.sync(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).double())
+    plain = copy.deepcopy(model)
+    if hooked == "weight" and not any(mesh.get_coordinate()):
+        model[2].weight.register_hook(lambda grad: None)
+    if hooked == "module" and not mesh.get_local_rank("x"):
+        model[2].register_full_backward_hook(lambda *args: None)
+    wrapped = DistributedDataParallel(model, process_group=mesh.get_group("x"))
+    for one, batches in ((wrapped, parts), (plain, wholes)):
+        accumulate(one, batches, lambda model, x, i: model(x).sin().mean())
+    assert_close(gradients(model), gradients(plain))
+
+
 @pytest.mark.mesh(2, timeout=600)
 @pytest.mark.parametrize("fullgraph", [True, False])
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

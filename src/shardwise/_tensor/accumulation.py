@@ -63,21 +63,31 @@ class _Block:
         self.ids = set(map(id, self._weights))
         self.kept: dict[Ranks, set[int]] = {}
         """The ids of the weights whose gradients may stay on this rank."""
+        self._kept_elsewhere: dict[Ranks, list[Tensor]] = {}
+        """The weights that only a hook stops from staying. Another replica may have no such hook."""
 
     def choose_kept(self, ranks: Ranks) -> set[int]:
         """A hook must see the whole gradient of each pass, and `fsdp.py` sees to FSDP2's weights."""
         hooked, sharded = self._hooked_anywhere(ranks), fsdp_weights()
-        self.kept[ranks] = {
-            id(weight)
-            for i, weight in enumerate(() if has_backward_hooks(self._model) else self._weights)
-            if i not in hooked and id(weight) not in sharded and weight.grad_dtype is weight.dtype
+        able = {
+            i: weight
+            for i, weight in enumerate(self._weights)
+            if id(weight) not in sharded and weight.grad_dtype is weight.dtype
             if weight.dtype is not torch.float16  # in which a multiple of the gradient may overflow
         }
+        if has_backward_hooks(self._model):
+            hooked = set(able)
+        self.kept[ranks] = {id(weight) for i, weight in able.items() if i not in hooked}
+        self._kept_elsewhere[ranks] = [weight for i, weight in able.items() if i in hooked and _has_replicas(ranks)]
         return self.kept[ranks]
 
     def note_parts_of_other_replicas(self) -> None:
-        """A DDP outside its own `no_sync` may have brought these to weights that this replica has not used."""
+        """A DDP outside its own `no_sync` may have brought these to weights that this replica has not kept.
+
+        Those of hooked weights are summed at once, since a hook may read `.grad` in the next pass.
+        """
         for ranks, kept in self.kept.items():
+            average((stored_grad(weight), ranks) for weight in self._kept_elsewhere[ranks])
             for weight in self._weights if _has_replicas(ranks) else ():
                 if id(weight) in kept and id(weight) not in UNSENT and stored_grad(weight) is not None:
                     _note_unsent(weight, ranks, is_own=False)
