@@ -1,7 +1,7 @@
 """Under torchrun: how many copies of the gradients each trainer holds and sends, and that it trains as one process.
 
 Each argument names a trainer, with options after it, as in `fabric,bf16`. Two ranks split a sample. An epoch has two
-steps of 8 micro-batches and a short one of 3.
+steps of 8 micro-batches and a short one of 3. With the option `fsdp`, shardwise must leave all sums to FSDP2.
 """
 
 import copy
@@ -10,12 +10,15 @@ import pickle
 import sys
 import tempfile
 from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
 
 import lightning
 import torch
 from accelerate import DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, GradientState
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
@@ -30,6 +33,7 @@ from shardwise.integrations import lightning as for_trainer
 from shardwise.integrations.accelerate import SplitAccelerator
 from shardwise.integrations.transformers import SplitTrainer
 from tests.trainers.jobs import WORLD, weights_of
+from tests.trainers.with_accelerate import turn_on_fsdp2
 
 RANKS, MICRO_BATCHES, LENGTH, WIDTH, RATE = 2, 8, 19, 256, 0.5
 REPLICAS, REPLICA = WORLD // RANKS, int(os.environ["RANK"]) // RANKS
@@ -96,10 +100,24 @@ def ends_step(index):
     return (index + 1) % MICRO_BATCHES == 0 or index + 1 == LENGTH
 
 
+class Sharded(Net):
+    """The trainers put this model under FSDP2."""
+
+    def configure_model(self):
+        if not hasattr(self.layers, "unshard"):
+            fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
+
+    def configure_gradient_clipping(self, *args, **kwargs):
+        nn.utils.clip_grad_norm_(self.parameters(), MAX_NORM)
+
+
 def with_lightning(model, bf16):
+    kind, options = for_trainer.SplitStrategy, DDP_OPTIONS
+    if isinstance(model, Sharded):
+        kind, options = for_trainer.SplitModelParallelStrategy, {}
     steps = {"accumulate_grad_batches": MICRO_BATCHES, "gradient_clip_val": MAX_NORM}
     trainer = lightning.Trainer(
-        strategy=for_trainer.SplitStrategy(dim=1, ranks=RANKS, **DDP_OPTIONS),
+        strategy=kind(dim=1, ranks=RANKS, **options),
         accelerator="cpu",
         devices=WORLD,
         precision="bf16-mixed" if bf16 else 32,
@@ -113,12 +131,20 @@ def with_lightning(model, bf16):
 
 def with_fabric(model, bf16):
     strategy = for_fabric.SplitStrategy(dim=1, ranks=RANKS, **DDP_OPTIONS)
+    if is_sharded := isinstance(model, Sharded):
+        strategy = for_fabric.SplitModelParallelStrategy(
+            lambda model, mesh: fully_shard(model, mesh=mesh["data_parallel"]), dim=1, ranks=RANKS
+        )
     fabric = lightning.Fabric(
         strategy=strategy, accelerator="cpu", devices=WORLD, precision="bf16-mixed" if bf16 else 32
     )
     fabric.launch()
     keys = list(model.state_dict())
-    model, optimizer = fabric.setup(model, model.configure_optimizers())
+    if is_sharded:  # FSDP2 replaces the parameters
+        model = fabric.setup_module(model)
+        optimizer = fabric.setup_optimizers(model.configure_optimizers())
+    else:
+        model, optimizer = fabric.setup(model, model.configure_optimizers())
     for index, x in enumerate(fabric.setup_dataloaders(DataLoader(SAMPLES))):
         with fabric.no_backward_sync(model, enabled=not ends_step(index)):
             fabric.backward(model(x)["loss"] / MICRO_BATCHES)
@@ -126,6 +152,8 @@ def with_fabric(model, bf16):
             fabric.clip_gradients(model, optimizer, max_norm=MAX_NORM)
             optimizer.step()
             optimizer.zero_grad()
+    if is_sharded:
+        return
     model.mark_forward_method("dtype_of_layers")
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         assert model.dtype_of_layers(x) == bf16
@@ -145,6 +173,9 @@ def accelerated(model, bf16):
         mixed_precision="bf16" if bf16 else "no",
         kwargs_handlers=[DistributedDataParallelKwargs(**DDP_OPTIONS)],
     )
+    if isinstance(model, Sharded):
+        turn_on_fsdp2(accelerator)
+        return accelerator, *accelerator.prepare(model, model.configure_optimizers(), DataLoader(SAMPLES))
     prepared, optimizer, loader = accelerator.prepare(model, model.configure_optimizers(), DataLoader(SAMPLES))
     assert accelerator.unwrap_model(prepared) is model
     assert list(accelerator.get_state_dict(prepared)) == list(model.state_dict())
@@ -199,7 +230,11 @@ def with_transformers(model, bf16):
         )
         samples = [{"x": x} for x in SAMPLES]
         trainer = SplitTrainer(model, args, train_dataset=samples, ranks=RANKS)
-        trainer.evaluate(samples[:REPLICAS])  # which prepares the model, but not for training
+        if isinstance(model, Sharded):
+            turn_on_fsdp2(trainer.accelerator)
+            trainer.is_fsdp_enabled = True
+        else:
+            trainer.evaluate(samples[:REPLICAS])  # which prepares the model, but not for training
         trainer.train()
 
 
@@ -238,9 +273,24 @@ def bytes_by_step(model):
         yield sent, held
 
 
+def check_fsdp(trainer):
+    model, start = Sharded(0), weights_of(Net(0))
+    wanted = in_one_process(False, divides_short_step=trainer == "transformers")
+    reduction = patch.object(_fsdp_param_group, "foreach_reduce", wraps=_fsdp_param_group.foreach_reduce)
+    with shardwise.trace() as traced, reduction as reduced:
+        globals()[f"with_{trainer}"](model, False)
+    error = (weights_of(model) - wanted).norm() / (wanted - start).norm()
+    sent = sum(record.bytes for record in traced.records if record.kind == "bucket")
+    print(f"{trainer} with FSDP2: error {error:.1e}, {sent} bytes sent, {reduced.call_count} reductions", flush=True)
+    assert error < 1e-4 and sent == 0
+    assert reduced.call_count == (LENGTH if trainer == "lightning" else 3)
+
+
 def check(trainer, *options):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+    if "fsdp" in options:
+        return check_fsdp(trainer)
     bf16, model = "bf16" in options, (Manual if "manual" in options else Net)(seed=int(os.environ["RANK"]))
     start, wanted = weights_of(Net(0)), in_one_process(bf16, divides_short_step=trainer == "transformers")
     with bytes_by_step(model) as (sent, held):

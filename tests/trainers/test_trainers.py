@@ -79,8 +79,9 @@ def test_twenty_steps_match_one_process(tmp_path, script, names, resumed):
         (2, "lightning fabric,bf16 accelerate no_sync transformers"),
         slow(2, "lightning,bf16 lightning,manual fabric accelerate,bf16 transformers,bf16"),
         slow(4, "lightning lightning,manual fabric accelerate no_sync transformers lightning,bf16 accelerate,bf16"),
+        slow(4, "lightning,fsdp fabric,fsdp accelerate,fsdp transformers,fsdp"),
     ],
-    ids=["one replica", "one replica-others", "two replicas"],
+    ids=["one replica", "one replica-others", "two replicas", "two replicas-fsdp"],
 )
 def test_gradients_are_held_and_sent_once(world, jobs):
     run([sys.executable, *TORCHRUN, str(world), "-m", "tests.trainers.gradients", *jobs.split()])
