@@ -91,7 +91,8 @@ HOT = {
     "3 x 3": (nn.Conv2d(8, 8, 3, padding=1), 2),
     "3 x 3, stride 2": (nn.Conv2d(8, 16, 3, 2, 1), 2),
     "7 x 7, stride 2": (nn.Conv2d(8, 16, 7, 2, 3), 2),
-    "1 x 1, stride 2": (nn.Conv2d(8, 16, 1, 2), 2),
+    # With AVX-512, torch's own backward of this layer corrupts the heap for a channels-last input of 8 channels.
+    "1 x 1, stride 2": (nn.Conv2d(16, 16, 1, 2), 2),
     "dilated": (nn.Conv2d(8, 8, 3, padding=2, dilation=2), 2),
     "depthwise": (nn.Conv2d(8, 8, 7, padding=3, groups=8), 2),
     "transposed": (nn.ConvTranspose2d(8, 8, 4, 2, 1), 2),
@@ -120,7 +121,7 @@ def bytes_of_a_step(layer, x, context):
 @pytest.mark.parametrize("name", HOT)
 def test_a_large_piece_moves_few_more_bytes_than_the_plain_layer(name):
     layer, n = HOT[name]
-    whole = torch.randn(1, 8, *[[1 << 15], [2048, 64], [1024, 4, 4]][n - 1])
+    whole = torch.randn(1, getattr(layer, "in_channels", 8), *[[1 << 15], [2048, 64], [1024, 4, 4]][n - 1])
     last = whole.movedim(1, -1).contiguous().movedim(-1, 1) if n > 1 else whole
     cases = [(whole, nullcontext), (last, partial(torch.autocast, "cpu", torch.bfloat16))]
     for rank, (values, context) in enumerate(cases):
@@ -205,7 +206,7 @@ def test_all_ranks_start_and_end_a_checkpoints_second_run_at_the_same_op(mesh, n
         return layer(x.sin().roll(1, 2))
 
     layer, n = HOT[name]
-    whole = torch.randn(1, 8, 24, *[6] * (n - 1), requires_grad=True)
+    whole = torch.randn(1, getattr(layer, "in_channels", 8), 24, *[6] * (n - 1), requires_grad=True)
     run = partial(checkpoint, region, use_reentrant=False)
     for sizes in ((0, 13, 11), (1, 0, 23), (0, 24, 0)):
         check(region, [whole], [shardwise.shard(whole, 2, mesh, sizes=sizes)], layer, run, atol=1e-4, rtol=1e-4)
