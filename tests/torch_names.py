@@ -22,6 +22,7 @@ UNTYPED = (
     "torch.Tensor._post_accumulate_grad_hooks",
     "torch._C._FunctionBase._sequence_nr",
     "torch._C._FunctionBase._set_sequence_nr",
+    "torch._C._FunctionBase._register_hook_dict",
     "torch._C._distributed_c10d.Backend.Options._timeout",
     "torch._C._distributed_c10d.Backend._get_sequence_number_for_group",
     "torch._dynamo.backends.distributed.DDPOptimizer.backend_compile_fn",
