@@ -17,6 +17,7 @@ from shardwise._comm.observers import OBSERVERS
 from shardwise._comm.reduce import reduce_stack, start_all_reduce
 from shardwise._comm.reshard import start_reshard
 from shardwise._comm.transfer import Transfer, finished
+from shardwise._compat.checkpoints import dispatch_mode_count, in_selective_checkpoint, outside_checkpoints
 from shardwise._compat.dispatcher import is_traced
 from shardwise._sharding import Layout, Outline, Shape, Split
 from shardwise._sharding.layout import dims_of, only_cuts, same_splits
@@ -97,6 +98,9 @@ def send(
     """One collective, or none if the sizes need none, that also reshapes. The result is new and contiguous."""
     x = without_lazy_signs(x)
     if not is_traced(x):
+        if dispatch_mode_count() and in_selective_checkpoint():
+            with outside_checkpoints():  # it would keep the buffers, which its second run would reduce once more
+                return send(x, shape, source, new_shape, target, wait, order)
         transfer = _starter(tuple(shape), source, tuple(new_shape), target, order)(waited(x), not wait)
         return transfer.wait() if wait else deliver(transfer, x, target.local_shape(new_shape), wait)
     form = (len(shape), source.outline, len(new_shape), target.outline, order)

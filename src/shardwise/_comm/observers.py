@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from shardwise._comm.groups import Communicator
+from shardwise._compat.checkpoints import dispatch_mode_count, in_selective_checkpoint, outside_checkpoints
 from shardwise._sharding import MeshInfo
 
 
@@ -101,7 +102,10 @@ def doing(label: str) -> Iterator[None]:
 
 
 def call_backend(function: Callable[..., Any], *args: Any) -> Any:
-    """Tools can so tell our collectives from the user's."""
+    """Tools can so tell our collectives from the user's. A selective checkpoint never sees one, so it keeps none."""
+    if dispatch_mode_count() and in_selective_checkpoint():
+        with outside_checkpoints():
+            return call_backend(function, *args)
     if not OBSERVERS:
         return function(*args)
     ACTIVITY.calls_backend = True
