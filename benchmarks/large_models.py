@@ -1,5 +1,7 @@
 """The models of the headline benchmark, unmodified, each with an input that is worth splitting."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -26,11 +28,12 @@ def _unet(pixels: int) -> nn.Module:
     )
 
 
-def _autoencoder(pixels: int) -> nn.Module:
+def _autoencoder(pixels: int, width: int = 16) -> nn.Module:
     from diffusers import AutoencoderKL
 
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 3, "up_block_types": ("UpDecoderBlock2D",) * 3}
-    return AutoencoderKL(block_out_channels=(16, 32, 32), norm_num_groups=8, mid_block_add_attention=False, **blocks)
+    channels = width, 2 * width, 2 * width
+    return AutoencoderKL(block_out_channels=channels, norm_num_groups=8, mid_block_add_attention=False, **blocks)
 
 
 def _segresnet(depth: int) -> nn.Module:
@@ -91,3 +94,8 @@ HELD_OUT = {
     "Wav2Vec2, 4 layers": Model("transformers", _wav2vec, _sound, 1, _first_output, 960_000, 16_000),
 }
 """Nothing was tuned on these, so they show whether a gain is general."""
+
+WIDER = {
+    "The autoencoder, 4 times as wide": TUNED["diffusers autoencoder"]._replace(build=partial(_autoencoder, width=64))
+}
+"""It makes the same calls and collectives for more work, which shows what part of a ratio is a fixed cost."""

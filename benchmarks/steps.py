@@ -20,13 +20,13 @@ from shardwise._testing import RankPool, rank_device, rank_mesh
 from .checks import AT_THE_CUT, WrongNumbers, expect_gradients, own_part
 from .comparison import Headlines
 from .harness import DEVICE_TYPE, Ratio, Timings, interleave, start_table, timing_pool, verdict
-from .large_models import HELD_OUT, TUNED
+from .large_models import HELD_OUT, TUNED, WIDER
 from .libraries import OWN_TIMEOUT, SHARDWISE
 from .network import DELAY, Collectives, count_collectives, with_late_messages
 from .stock_models import Model, chosen
 
 TARGET = 1.12
-MODELS = TUNED | HELD_OUT
+MODELS = TUNED | HELD_OUT | WIDER
 ROUNDS, SECONDS = 15, 14.0
 """Each figure has this many rounds, or as many as fit into this time."""
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -151,14 +151,15 @@ def main(quick: bool, models: Sequence[str] = ()) -> Headlines:
         "plain": "Baseline in bfloat16, ms",
     }
     title = "A training step on 2 ranks after split, to the plain model on half of the input"
-    print_row, rows = start_table(title, ["Model", "Input", *columns.values()], [29, 17, 20, 20]), []
+    print_row, rows = start_table(title, ["Model", "Input", *columns.values()], [49, 17, 20, 20]), []
     with timing_pool() as pool:
         for name in names:
             shape, cells = row_of(pool, name, quick)
-            print_row([name + ", held out" * (name in HELD_OUT), shape, *(cells.get(key, "") for key in columns)])
-            rows.append(cells)
-    if any(isinstance(row.get(precision.name), str) for row in rows for precision in PRECISIONS):
-        raise WrongNumbers("shardwise gives wrong gradients")
+            note = ", held out" * (name in HELD_OUT) + ", not in the mean" * (name in WIDER)
+            print_row([name + note, shape, *(cells.get(key, "") for key in columns)])
+            if any(isinstance(cells.get(precision.name), str) for precision in PRECISIONS):
+                raise WrongNumbers(f"shardwise gives wrong gradients for {name}")
+            rows += [cells] * (name not in WIDER)
     ratios = {key: [row[key] for row in rows if isinstance(row.get(key), Ratio)] for key in columns}
     means = {key: Ratio.mean(found) for key, found in ratios.items() if found}
     print_row(["Geometric mean", "", *(means.get(key, "") for key in columns)])
