@@ -195,6 +195,19 @@ def test_hooks_see_whole_gradients(mesh, watch, when):
 
 
 @pytest.mark.mesh(2)
+def test_one_rank_may_hook_every_weight_that_fsdp_reduces_together(mesh):
+    model, got, want = shardwise.sync(nn.Linear(4, 4, bias=False)), [], []
+    plain, x = copy.deepcopy(model), torch.randn(7, 4)
+    fully_shard(model, mesh=mesh)
+    if dist.get_rank() == 0:
+        watch_weight(model, got)
+        watch_weight(plain, want)
+    model(split(x, mesh, 0)).sin().sum().backward()
+    plain(x).sin().sum().backward()
+    assert_close([whole(model.weight.grad), *got], [plain.weight.grad, *want])
+
+
+@pytest.mark.mesh(2)
 def test_the_program_finds_whole_gradients_in_unsharded_weights(mesh):
     model, plain = pair()
     sharded(model, mesh).set_requires_gradient_sync(False)

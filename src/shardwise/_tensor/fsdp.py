@@ -67,12 +67,14 @@ def _forget(key: int) -> None:
 
 def holds(weight: Any, ranks: Ranks) -> bool:
     """Whether the running pass keeps its part of this gradient. The caller then hands on `ranks.size` times that."""
-    sharded = _if_free(weight)
+    sharded = _if_accumulating(weight)
     if sharded is None:
         return False
     sums = _SUMS.setdefault(sharded.group, {})
     total = sums.get(ranks) or sums.setdefault(ranks, _Sum(sharded, ranks))
     if sharded.meets_float16 or (sharded.is_reduced and not total.is_covered) or total.is_hooked:
+        return False
+    if has_users_hooks(weight):  # only now, since a rank with a hook must answer the others' question too
         return False
     if id(weight) not in _HELD:
         _HELD[id(weight)] = _Held(ranks, total.is_covered, next(iter(_HELD.values())).reads if _HELD else _Reads())
@@ -85,20 +87,20 @@ def joins_held(weight: Any, part: Tensor, ranks: Ranks) -> bool:
     Autograd must not get it, since that might add it only after the mean has been taken.
     """
     held = _HELD.get(id(weight))
-    if held is None or held.ranks != ranks or (sharded := _if_free(weight)) is None:
+    if held is None or held.ranks != ranks or (sharded := _if_accumulating(weight)) is None:
         return False
-    if (total := sharded.accumulated()) is None:
+    if has_users_hooks(weight) or (total := sharded.accumulated()) is None:
         return False
     total.add_(part, alpha=ranks.size)
     return True
 
 
-def _if_free(weight: Any) -> FSDPWeight | None:
-    """FSDP2's weight, unless a hook or the caller of `autograd.grad` is to see its gradient of the running pass."""
+def _if_accumulating(weight: Any) -> FSDPWeight | None:
+    """FSDP2's weight, if the running pass adds to its `.grad`, as that of `autograd.grad` does not."""
     sharded = SHARDED.get(id(weight))
     if sharded is None or sharded.unsharded is not weight:
         return None
-    return sharded if weight.requires_grad and runs_every_node() and not has_users_hooks(weight) else None
+    return sharded if weight.requires_grad and runs_every_node() else None
 
 
 class _Reads(GradWatcher):
