@@ -119,6 +119,18 @@ def test_the_part_of_a_cast_neither_overflows_nor_is_seen_while_gradients_accumu
 
 
 @pytest.mark.mesh(2)
+@pytest.mark.parametrize("name", ["convolution", "convolution of a split batch"])
+def test_a_weight_is_not_cast_for_an_op_that_autocast_leaves_alone(mesh, name):
+    def call(layer, x):  # which stays in float32 on the CPU
+        return torch.convolution(x, layer.weight, layer.bias, [1, 1], [1, 1], [1, 1], False, [0, 0], 1)
+
+    layer, piece, plain, x = pair(mesh, name)
+    rollout(layer, piece, 2, call).backward()
+    rollout(plain, x, 2, call).backward()
+    assert_near(gradients(layer), gradients(plain))
+
+
+@pytest.mark.mesh(2)
 def test_no_cast_outlives_its_autocast_or_a_write_to_its_weight(mesh):
     def losses(layer, x):
         found = [rollout(layer, x)]  # their graphs keep the casts alive

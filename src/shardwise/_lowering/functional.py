@@ -29,8 +29,11 @@ from shardwise._tensor.spec import Spec, dense_spec, order_of
 
 SHRINKAGE = 16
 """A sum with so many times fewer elements than its operand is a statistic, and no longer a transform."""
-_PRODUCTS = frozenset(["addbmm", "addmm", "baddbmm", "bmm", "convolution", "linear", "matmul", "mm", "prelu"])
-"""The ops with weights that autocast runs in half precision on every device."""
+_PRODUCTS = frozenset(["addbmm", "addmm", "baddbmm", "bmm", "linear", "matmul", "mm", "prelu"])
+"""The ops with weights that autocast runs in half precision on every device.
+
+`convolution` is not among them on the CPU. `conv2d` and its like are, and autocast has cast their weights before that.
+"""
 
 
 class Output(NamedTuple):

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from shardwise._compat.dispatcher import unwrapped
 from shardwise._lowering.call import Call
-from shardwise._lowering.functional import autocast_dtype
 from shardwise._lowering.gather import gather_warning_for
 from shardwise._lowering.registry import Dims, lowering
 from shardwise._ops.forms import on_cpu, rule
@@ -100,12 +99,11 @@ def convolve(call: Call) -> Any:
     follows_a_pad = not (call.traced or kernel.transposed or any(padding[spec.source.dim - 2] for spec in halo_specs))
     room = slider_in_room(call, windows.halo, stencil, dtype) if follows_a_pad and layout == call.layout else None
     casts = any(o.tensor.dtype is not dtype for o in call.operands)
-    lowered = autocast_dtype(call)
 
     def program(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Any:
         if warn:
             warn()
-        weights = [to_local(t, whole, terms, lowered) for t in ((weight,) if bias is None else (weight, bias))]
+        weights = [to_local(t, whole, terms) for t in ((weight,) if bias is None else (weight, bias))]
         buffer = room and take_room(x, room[0], room[1])
         x, run = (windows.piece(x), slide) if buffer is None else (buffer, room[2])  # type: ignore[index]
         if casts:
