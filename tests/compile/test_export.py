@@ -1,5 +1,7 @@
 """`torch.export` refuses programs with shardwise in them, and takes the same model without."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, collectives
+from shardwise._compile import dynamic_dims
 from tests.compare import split
 
 
@@ -31,6 +34,7 @@ def test_export_is_refused(mesh, use, strict):
         "redistribute": (Model(weight, lambda x: shardwise.redistribute(x, mesh, [Shard(0)])), x),
         "collective": (Model(weight, lambda x: collectives.all_reduce(x, "avg", mesh)), x),
     }[use]
-    with pytest.raises(ShardError, match=r"torch\.export cannot take.*torch\.compile"):
+    as_by_default = patch.object(dynamic_dims, "STATIC_FIRST", True)
+    with as_by_default, pytest.raises(ShardError, match=r"torch\.export cannot take.*torch\.compile"):
         torch.export.export(model, (example,), strict=strict)
     assert_close(model(example), torch.export.export(Model(weight), (x,), strict=strict).module()(x))

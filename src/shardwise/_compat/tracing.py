@@ -207,9 +207,13 @@ def marked_dims(x: torch.Tensor) -> set[int]:
     return {dim for name in names for dim in vars(x).get(name, ())}
 
 
-def state_of_function() -> dict[str, Any]:
-    """What Dynamo keeps for the function that it is compiling, from graph to graph, until `torch.compiler.reset()`."""
-    return dynamo_frame().output.frame_state  # type: ignore[no-any-return]
+def state_of_function() -> dict[str, Any] | None:
+    """What Dynamo keeps for the function that it is compiling, from graph to graph, until `torch.compiler.reset()`.
+
+    Other tracers, and `torch.export`, keep nothing.
+    """
+    frame = dynamo_frame()
+    return None if frame is None else frame.output.frame_state
 
 
 def graph_number() -> int | None:

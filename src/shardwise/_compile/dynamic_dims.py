@@ -28,8 +28,10 @@ def is_dynamic(x: ShardTensor) -> bool:
     spec, wish = x._spec, asks_for_dynamic_shapes()
     if spec.traced or wish or (wish is None and not STATIC_FIRST) or marked_dims(x) & set(spec.layout.split_dims):
         return True
+    if (state := state_of_function()) is None:
+        return True
     # Graphs of plain tensors do not count, since one rank may have compiled those alone.
-    first_graph, first_splits = state_of_function().setdefault("shardwise", (graph_number(), set()))
+    first_graph, first_splits = state.setdefault("shardwise", (graph_number(), set()))
     split = spec.layout.splits, spec.offset
     if graph_number() == first_graph:
         first_splits.add(split)
