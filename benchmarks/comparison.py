@@ -56,7 +56,8 @@ def compare(
     combine: Combine = Timings.of_slowest,
 ) -> Comparison:
     """The first variant is the baseline. Each of a peer's variants runs apart, in turns with its own run of that."""
-    baseline, together = variants[0], [variant for variant in variants if variant.library not in PEERS]
+    baseline, *others = variants
+    together = [baseline, *(variant for variant in others if variant.library not in PEERS)]
     timings = combine(run(SHARDWISE, _timed, together, rounds, calls))
     results: dict[Variant, Figure | Failure] = {variant: _figure(timings, variant, baseline) for variant in together}
     for variant in variants:

@@ -108,8 +108,8 @@ class Formula(NamedTuple):
 
     def layer_gradients(self, x: Tensor, grad: Tensor, moments: Tensor) -> list[Tensor]:
         """The gradients of a layer norm's weight and bias, from this rank's rows."""
-        terms = grad * self._standardized(x, moments)[0], grad.to(moments.dtype, copy=True)
-        return [_summed(t, list(range(self.first))).reshape(x.shape[self.first :]) for t in terms]
+        parts = grad * self._standardized(x, moments)[0], grad.to(moments.dtype, copy=True)
+        return [_summed(t, list(range(self.first))).reshape(x.shape[self.first :]) for t in parts]
 
     def _dims(self, x: Tensor) -> list[int]:
         """The dims that lie within a channel. The piece keeps its shape, which Inductor needs to fuse the steps."""

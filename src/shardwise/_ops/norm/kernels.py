@@ -51,16 +51,16 @@ class Kernels:
 
     def own_moments(self, x: Tensor) -> list[Tensor]:
         own = self._moments(x)
-        terms = torch.stack(own, out=x.new_empty((2, len(own[0])), dtype=torch.float64))
+        rows = torch.stack(own, out=x.new_empty((2, len(own[0])), dtype=torch.float64))
         if self.sums_twice:
-            return [terms.view(2, -1, self.groups, self.width)]
-        parts, (mean, spread) = len(own[0]) // self.groups, terms.unbind()
+            return [rows.view(2, -1, self.groups, self.width)]
+        parts, (mean, spread) = len(own[0]) // self.groups, rows.unbind()
         spread.addcmul_(mean, mean)
         if not self.formula.centred:
             mean.zero_()
         if parts > 1:
-            terms = terms.view(2, -1, self.groups, self.width).sum((1, 3))
-        return [terms.mul_(self.count / parts / self.formula.size)]
+            rows = rows.view(2, -1, self.groups, self.width).sum((1, 3))
+        return [rows.mul_(self.count / parts / self.formula.size)]
 
     def normalized(self, x: Tensor, totals: Tensor, weight: Tensor | None, bias: Tensor | None) -> list[Tensor]:
         if not self.sums_twice:
@@ -86,17 +86,17 @@ class Kernels:
         self, totals: Tensor, x: Tensor, grad: Tensor, weight: Any, mean: Tensor, invstd: Tensor, variance: Tensor
     ) -> list[Tensor]:
         factor = invstd if weight is None else invstd * weight
-        if x.dtype is torch.bfloat16:  # `addcmul` needs that dtype. Terms that cancel must get the same rounded factor
+        if x.dtype is torch.bfloat16:  # `addcmul` needs that dtype. Parts that cancel must get the same rounded factor
             factor = factor.to(x.dtype)
-        sums = terms = totals * factor
+        sums = scaled = totals * factor
         if self.width > 1:
-            sums = terms.view(2, self.groups, self.width).sum(2, keepdim=True).expand(-1, -1, self.width)
-        torch.mul(sums, -1 / self.formula.size, out=terms.view_as(sums))
+            sums = scaled.view(2, self.groups, self.width).sum(2, keepdim=True).expand(-1, -1, self.width)
+        torch.mul(sums, -1 / self.formula.size, out=scaled.view_as(sums))
         if x.dtype is torch.float16:  # the factor might be outside its range, and so might a gradient with its mean
-            of_x = self._affine(x, terms[0], None, mean, variance)
-            of_x.add_(self._affine(grad, weight, terms[1], torch.zeros_like(mean), variance))
+            of_x = self._affine(x, scaled[0], None, mean, variance)
+            of_x.add_(self._affine(grad, weight, scaled[1], torch.zeros_like(mean), variance))
         else:
-            of_x = self._affine(x, terms[0], terms[1], mean, variance)
+            of_x = self._affine(x, scaled[0], scaled[1], mean, variance)
             of_x.addcmul_(grad, factor.view(-1, *[1] * (x.ndim - 2)))
         return [of_x.view(self.shape) if self.flattens else of_x]
 
