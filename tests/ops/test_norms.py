@@ -208,7 +208,7 @@ def assert_within_roundings(layer, whole, upstream, mesh, kind, order, roundings
     ("shape", "large"), [((2, 4, 40), True), ((1, 4, 9, 5), False), ((3, 4, 9, 5), True), ((2, 4, 7, 3, 2), False)]
 )
 def test_each_kernel_in_each_precision_and_memory_format(mesh, device, shape, large):
-    """The gradient has a mean and follows the input, so the terms of the input's gradient partly cancel."""
+    """The gradient has a mean and follows the input, so the parts of the input's gradient partly cancel."""
     sizes = {"VECTORISED_FROM": 1, "GATHERING_RANKS": 2} if large else {"VECTORISED_FROM": 999}
     x = torch.randn(shape) + torch.randn(*shape[:2], *[1] * (len(shape) - 2))
     upstream = torch.randn(shape) + x / 2 + 0.5

@@ -85,6 +85,13 @@ class Exchange:
         return post(calls, comm, entry, lambda leaving=x: result)  # type: ignore[misc]
 
 
+@lru_cache(maxsize=64)
+def one_row_to_each(mesh: MeshInfo, axes: tuple[int, ...]) -> Exchange:
+    """The exchange in which every rank along `axes` sends one row to each, itself included."""
+    counts = dict.fromkeys(range(mesh.count(axes)), 1)
+    return Exchange(mesh, axes, counts, counts)
+
+
 @lru_cache(maxsize=256)
 def ranks_along(mesh: MeshInfo, axes: tuple[int, ...]) -> list[int]:
     """World ranks, in the mesh's order."""

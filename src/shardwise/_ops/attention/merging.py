@@ -1,12 +1,11 @@
 """Merging the results of ranks that have attended with the same queries to different keys."""
 
 import math
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from shardwise._comm.exchange import Exchange
+from shardwise._comm.exchange import one_row_to_each
 from shardwise._comm.move import move
 from shardwise._ops.attention.tiles import Softmax, finite
 from shardwise._sharding import Layout, MeshInfo, Shape
@@ -25,13 +24,7 @@ def from_each_rank(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...]) -> Tensor:
     ranks = mesh.count(axes)
     if ranks == 1:
         return x.unsqueeze(0)
-    return _all_to_all(mesh, axes).start(x.expand(ranks, *x.shape), ("merge", str(tuple(x.shape)))).wait()
-
-
-@lru_cache(maxsize=64)
-def _all_to_all(mesh: MeshInfo, axes: tuple[int, ...]) -> Exchange:
-    one_each = dict.fromkeys(range(mesh.count(axes)), 1)
-    return Exchange(mesh, axes, one_each, one_each)
+    return one_row_to_each(mesh, axes).start(x.expand(ranks, *x.shape), ("merge", str(tuple(x.shape)))).wait()
 
 
 def merged(state: Softmax, rows: Shape, partial: Layout) -> Softmax:

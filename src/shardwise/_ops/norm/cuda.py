@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.device_cache import device_cache
-from shardwise._comm.exchange import Exchange
+from shardwise._comm.exchange import one_row_to_each
 from shardwise._ops.norm.formula import Formula
 from shardwise._ops.norm.kernels import Kernels
 from shardwise._sharding import MeshInfo
@@ -46,8 +46,7 @@ class Gathered(Cuda):
     def __init__(self, mesh: MeshInfo, axes: tuple[int, ...], *args: Any) -> None:
         super().__init__(*args)
         self.ranks = mesh.count(axes)
-        one_each = dict.fromkeys(range(self.ranks), 1)
-        self.exchange = Exchange(mesh, axes, one_each, one_each)
+        self.exchange = one_row_to_each(mesh, axes)
 
     def own_moments(self, x: Tensor) -> list[Tensor]:
         """The means, the inverses of the standard deviations and the count, in a row for each rank that gets them."""

@@ -55,13 +55,13 @@ def _normalizer(
     spanned = norm.dims if kind == "layer" else [1]
     own = layout.with_splits(split.at(split.dim - spanned[0]) for split in layout.splits if split.dim in spanned)
     # The norm's own sums complete the gradients of the weight and the bias, except across other split dims.
-    terms = terms_of(own, layout.without(*norm.dims))
-    ready = {NoneType, Tensor, Parameter, *TRACED_TYPES} if terms.is_whole else {NoneType}
+    partial_grad = terms_of(own, layout.without(*norm.dims))
+    ready = {NoneType, Tensor, Parameter, *TRACED_TYPES} if partial_grad.is_whole else {NoneType}
     output = result_of(call, call.x.shape, call.output.stride, call.result_dtype, layout)
 
     def normalize(x: Tensor, weight: Any, bias: Any, *running: Any) -> tuple[Tensor, Tensor | None]:
-        weight = weight if type(weight) in ready else to_local(weight, own, terms)
-        bias = bias if type(bias) in ready else to_local(bias, own, terms)
+        weight = weight if type(weight) in ready else to_local(weight, own, partial_grad)
+        bias = bias if type(bias) in ready else to_local(bias, own, partial_grad)
         y, moments = norm(piece_to_read(x, layout), weight, bias, running)
         return from_local(y, *output), moments
 

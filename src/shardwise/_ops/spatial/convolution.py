@@ -94,7 +94,7 @@ def convolve(call: Call) -> Any:
 
     whole = call.mesh.whole
     warn = gather_warning_for(call, [(operand, whole) for operand in call.operands[1:]], to_align=True)
-    windows, terms = Windows(call, layout, halo_specs), terms_of(whole, layout)
+    windows, partial_grad = Windows(call, layout, halo_specs), terms_of(whole, layout)
     slide, join = slider(call, windows, stencil, dtype), windows.joiner(call, dtype)
     follows_a_pad = not (call.traced or kernel.transposed or any(padding[spec.source.dim - 2] for spec in halo_specs))
     room = slider_in_room(call, windows.halo, stencil, dtype) if follows_a_pad and layout == call.layout else None
@@ -103,7 +103,7 @@ def convolve(call: Call) -> Any:
     def program(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Any:
         if warn:
             warn()
-        weights = [to_local(t, whole, terms) for t in ((weight,) if bias is None else (weight, bias))]
+        weights = [to_local(t, whole, partial_grad) for t in ((weight,) if bias is None else (weight, bias))]
         buffer = room and take_room(x, room[0], room[1])
         x, run = (windows.piece(x), slide) if buffer is None else (buffer, room[2])  # type: ignore[index]
         if casts:
