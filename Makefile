@@ -5,6 +5,7 @@ PYTHON ?= python3
 VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+KERNELS := $(VENV)/kernels/.installed
 
 .PHONY: demo pretrained test test-all test-oldest gpu-check sweep models zoo bench scaling soak docs lint format venv
 
@@ -14,15 +15,15 @@ demo: $(INSTALLED)
 pretrained: $(INSTALLED)-examples
 	$(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2 examples/pretrained.py $(ARGS)
 
-test: $(INSTALLED)
+test: $(INSTALLED) $(KERNELS)
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
-test-all: $(INSTALLED)
+test-all: $(INSTALLED) $(KERNELS)
 	$(BIN)/python -m pytest $(ARGS)
 
 # The guarantees about compiling and waiting, and the backports, on the oldest torch that is supported.
 test-oldest:
-	$(MAKE) test TORCH=2.11.0 ARGS="-m oldest_torch tests/comm tests/compat tests/compile"
+	$(MAKE) test TORCH=2.11.0 KERNELS= ARGS="-m oldest_torch tests/comm tests/compat tests/compile"
 
 # This one installs nothing: it runs on the torch that $(PYTHON) has.
 gpu-check:
@@ -84,4 +85,10 @@ $(INSTALLED): pyproject.toml
 # One extra of pyproject.toml. Torch is pinned to the version at hand, or the newest torchvision would replace it.
 $(INSTALLED)-%: $(INSTALLED)
 	$(BIN)/python -m pip install --editable ".[dev,$*]" "$$($(BIN)/python -m pip list --format=freeze | grep '^torch==')"
+	touch $@
+
+# The Python of the libraries that need CUDA, for tests/kernels. It stays off the path, where other libraries would use it.
+$(VENV)/kernels/.installed: $(INSTALLED) tests/kernels/requirements.txt
+	env $(foreach name,FLASH_ATTENTION MAMBA CAUSAL_CONV1D,$(name)_SKIP_CUDA_BUILD=TRUE $(name)_FORCE_BUILD=TRUE) \
+		$(BIN)/python -m pip install --upgrade --no-deps --no-build-isolation --target $(@D) -r tests/kernels/requirements.txt
 	touch $@
