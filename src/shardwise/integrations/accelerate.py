@@ -49,6 +49,8 @@ class SplitAccelerator(Accelerator):
     ddp_handler: Any
     rng_types: list[Any]
     _prepares_evaluation = False
+    _has_only_a_repeat: bool | None = None
+    """Inside a short step of Trainer's evaluation, whether this replica only repeats a sample to stay in step."""
 
     def __init__(self, *args: Any, dim: Dim, ranks: Ranks = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -86,6 +88,11 @@ class SplitAccelerator(Accelerator):
     def num_processes(self) -> int:
         """The number of replicas, which is how many batches a step takes."""
         return self._replicas.count if "_replicas" in vars(self) else self.state.num_processes
+
+    @property
+    def is_last_process(self) -> bool:
+        """Accelerate would compare this rank's number with the number of replicas."""
+        return self.state.is_last_process  # type: ignore[no-any-return]
 
     def _split(self, model: nn.Module) -> None:
         model = self.unwrap_model(model, keep_torch_compile=False)
@@ -138,8 +145,8 @@ class SplitAccelerator(Accelerator):
         return found
 
     @contextmanager
-    def _preparing_evaluation(self) -> Iterator[None]:
-        self._prepares_evaluation = True
+    def _preparing_evaluation(self, trims: bool) -> Iterator[None]:
+        self._prepares_evaluation = trims
         try:
             yield
         finally:
@@ -160,7 +167,8 @@ class SplitAccelerator(Accelerator):
         """Whole tensors, one from each replica. They may differ in length."""
 
         def from_replicas(x: Tensor) -> Tensor:
-            return self._replicas.joined(torch.atleast_1d(full(x.detach())), may_differ=x.ndim > 0)
+            rows, is_repeat = torch.atleast_1d(full(x.detach())), self._has_only_a_repeat
+            return self._replicas.joined(rows[:0] if is_repeat else rows, x.ndim > 0 or is_repeat is not None)
 
         return recursively_apply(from_replicas, tensor, error_on_other_type=True)
 
@@ -171,7 +179,7 @@ class SplitAccelerator(Accelerator):
             use_gather_object = True
         if use_gather_object:  # accelerate joins the lists of all ranks
             input_data = _whole(input_data)
-            input_data = input_data if self._replicas.leads else []
+            input_data = input_data if self._replicas.leads and not self._has_only_a_repeat else []
         found = super().gather_for_metrics(input_data, use_gather_object)
         if samples := short_step_of(self.gradient_state.active_dataloader):
             return found[:samples] if use_gather_object else recursively_apply(lambda x: x[:samples], found)

@@ -1,5 +1,8 @@
 """Transformers' Trainer, with each sequence split over several ranks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -7,12 +10,15 @@ from torch import Tensor
 from transformers import Trainer, TrainingArguments
 
 from shardwise._api.dims import Dim
+from shardwise._api.split.models import is_split
 from shardwise._errors import ShardError
 from shardwise.integrations._prepared import short_step_of
 from shardwise.integrations._replicas import Ranks
 from shardwise.integrations.accelerate import SplitAccelerator
 
 __all__ = ["SplitTrainer"]
+
+_TRL = "shardwise.integrations.trl"
 
 
 class SplitTrainer(Trainer):
@@ -28,10 +34,17 @@ class SplitTrainer(Trainer):
         **kwargs: For `Trainer`.
     """
 
+    _accelerator_class = SplitAccelerator
+    _trims_evaluation = True
+    """Whether a short last step of evaluation stays short. Otherwise accelerate fills it up with repeats."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__ != _TRL and any(kind.__module__.startswith("trl.") for kind in cls.__mro__):
+            import_module(_TRL)._adopt(cls)
+
     def __init__(self, *args: Any, dim: Dim = 1, ranks: Ranks = None, **kwargs: Any) -> None:
         self._split_dim, self._split_ranks, self._is_in_step = dim, ranks, False
-        self._has_only_a_repeat = False
-        """Whether evaluation has run out of samples for this replica, which repeats one to stay in step."""
         self._pools_tokens = False
         """Whether the latest loss was divided by the tokens of all replicas."""
         super().__init__(*args, **kwargs)
@@ -43,7 +56,7 @@ class SplitTrainer(Trainer):
                 'with torchrun, and use a train_sampling_strategy other than "batch_rebalance".'
             )
         super().create_accelerator_and_postprocess()
-        self.accelerator: Any = SplitAccelerator._replacing(self.accelerator, self._split_dim, self._split_ranks)
+        self.accelerator: Any = self._accelerator_class._replacing(self.accelerator, self._split_dim, self._split_ranks)
         # DDP's buckets would be a second copy of the gradients, and TrainingArguments has no option for this.
         self.accelerator.ddp_handler.gradient_as_bucket_view = True
         self.gather_function = (
@@ -57,33 +70,39 @@ class SplitTrainer(Trainer):
         return torch.stack([row.to(data.device) for row in found]) if is_regular else found
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with self.accelerator._preparing_evaluation():
+        with self.accelerator._preparing_evaluation(self._trims_evaluation):
             return super().get_eval_dataloader(*args, **kwargs)
 
     def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with self.accelerator._preparing_evaluation():
+        with self.accelerator._preparing_evaluation(self._trims_evaluation):
             return super().get_test_dataloader(*args, **kwargs)
 
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """In a short last step, the loss is that of the samples that are there, as in one process."""
-        replicas, samples = self.accelerator._replicas, short_step_of(self.accelerator.gradient_state.active_dataloader)
-        batch_size = self.args.eval_batch_size // (replicas.count if self.accelerator.split_batches else 1)
-        self._has_only_a_repeat, self._pools_tokens = 0 < samples <= replicas.number * batch_size, False
-        try:
-            loss, *others = super().prediction_step(*args, **kwargs)
-            if samples and loss is not None and self._pools_tokens:
+        if not is_split(self.model):  # Trainer prepares it for evaluation only if no other model has been
+            self.accelerator._split(self.model)
+        self._pools_tokens = False
+        with self._leaving_out_repeats() as is_short:
+            loss, *others = super().prediction_step(model, *args, **kwargs)
+            if is_short and loss is not None and self._pools_tokens:
                 # Each replica's loss is then its part of the step's, times the number of replicas.
-                loss = self.accelerator.gather(torch.zeros_like(loss) if self._has_only_a_repeat else loss).mean()
-        finally:
-            self._has_only_a_repeat = False
+                loss = self.accelerator.gather(loss).sum() / self.accelerator.num_processes
         return loss, *others
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], *args: Any, **kwargs: Any) -> Any:
-        if self._has_only_a_repeat:
-            (batch,) = batch_samples
-            labels = [name for name in ("labels", "shift_labels") if isinstance(batch.get(name), Tensor)]
-            batch_samples = [{**batch, **{name: torch.full_like(batch[name], -100) for name in labels}}]
-        found = super()._get_num_items_in_batch(batch_samples, *args, **kwargs)
+    @contextmanager
+    def _leaving_out_repeats(self) -> Iterator[bool]:
+        """Yields whether this step of evaluation is short. Gathers then skip a replica that has only a repeat."""
+        replicas, samples = self.accelerator._replicas, short_step_of(self.accelerator.gradient_state.active_dataloader)
+        batch_size = self.args.eval_batch_size // (replicas.count if self.accelerator.split_batches else 1)
+        is_short = samples > 0 and self._trims_evaluation
+        self.accelerator._has_only_a_repeat = samples <= replicas.number * batch_size if is_short else None
+        try:
+            yield is_short
+        finally:
+            self.accelerator._has_only_a_repeat = None
+
+    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
+        found = super()._get_num_items_in_batch(*args, **kwargs)
         self._pools_tokens = found is not None and self.args.average_tokens_across_devices
         return found
 

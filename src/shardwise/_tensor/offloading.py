@@ -1,0 +1,64 @@
+"""Offloading saved tensors to the host.
+
+Most ops save plain pieces for backward, but a checkpoint and a user's autograd Function save ShardTensors. A hook that
+copies such a tensor into a new buffer of its shape would gather it on every rank, and give backward a plain tensor. So
+the hooks that offload get the piece, and what they bring back is wrapped again.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from shardwise._comm.async_tensor import waited
+from shardwise._comm.observers import doing, is_pretended
+from shardwise._compat.patches import replaces
+from shardwise._tensor.core import ShardTensor, wrap
+from shardwise._tensor.deferred import Deferred
+from shardwise._tensor.spec import Spec
+
+OFFLOADING = "offloading"
+"""The activity in which `plan` takes new memory to be the host's."""
+
+
+def offload_pieces(hooks: saved_tensors_hooks) -> None:
+    """Have `hooks` pack and unpack only plain tensors. A deferred tensor has no memory, and stays as it is."""
+    pack, unpack = hooks.pack_hook, hooks.unpack_hook
+    if getattr(pack, "takes_pieces", False):
+        return
+
+    def pack_piece(x: Tensor) -> Any:
+        if type(x) is Deferred:
+            return x
+        piece = waited(x._local if type(x) is ShardTensor else x)
+        form = (x._spec, piece.stride()) if type(x) is ShardTensor else None
+        with doing(OFFLOADING):
+            return pack(_moved_in_a_plan(piece)), form
+
+    def unpack_piece(packed: Any) -> Tensor:
+        if type(packed) is Deferred:
+            return packed
+        piece, form = _moved_in_a_plan(unpack(packed[0])), packed[1]
+        return piece if form is None else _wrapped(piece, *form)
+
+    vars(pack_piece)["takes_pieces"] = True
+    hooks.pack_hook, hooks.unpack_hook = pack_piece, unpack_piece
+
+
+def _moved_in_a_plan(x: Tensor) -> Tensor:
+    """There the CPU may also stand for the device, so that `cpu()` and `to()` copy nothing."""
+    return x.clone() if x.is_cpu and is_pretended() else x
+
+
+def _wrapped(piece: Tensor, spec: Spec, stride: tuple[int, ...]) -> ShardTensor:
+    """The piece gets its strides back, since they decide which kernels a checkpoint's second run takes."""
+    if piece.stride() != stride:
+        once = piece[tuple(slice(None if step else 1) for step in stride)]
+        piece = piece.new_empty_strided(once.shape, stride).copy_(once).expand(piece.shape)
+    return wrap(piece.detach(), spec)
+
+
+@replaces("offload")
+def _enter_save_on_cpu(enter: Any, hooks: saved_tensors_hooks, /, *args: Any, **kwargs: Any) -> Any:
+    offload_pieces(hooks)
+    return enter(hooks, *args, **kwargs)
