@@ -33,7 +33,8 @@ and several orders of the values. Every other dim counts as one that the operato
 
 Along the split dim itself, reductions, softmax, scans of sums, `topk`, contractions, slices, joins, pads, `roll`,
 `flip`, `diff` and the stock losses never gather, and the sweep checks that. The exceptions are spectral and nuclear
-norms, `multilabel_margin_loss` and the chunked `linear_cross_entropy`. If two operands are split along dims that do
+norms, `multilabel_margin_loss`, and the chunked `linear_cross_entropy` with a split weight.
+If two operands are split along dims that do
 not match, the cheaper one may be gathered.
 
 `ctc_loss` runs through a whole sequence, so it shares out the samples. A sample's rank gets only the classes that its

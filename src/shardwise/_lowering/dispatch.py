@@ -33,7 +33,7 @@ from shardwise._lowering.deferred.inference import forget_inferred
 from shardwise._lowering.deferred.vectors import may_build_mask
 from shardwise._lowering.distributed import is_distributed, run_distributed
 from shardwise._lowering.functional import lower_functional
-from shardwise._lowering.registry import DECOMPOSITIONS, RULES, Lowering, Program, crosses_ranks
+from shardwise._lowering.registry import DECOMPOSITIONS, RULES, Lowering, Program, crosses_ranks, lowering
 from shardwise._lowering.views import lower_view
 from shardwise._lowering.writes import lower_write, out_names, writer_above
 from shardwise._tensor.core import ShardTensor
@@ -57,8 +57,9 @@ _CHECKS: list[Check] = []
 
 def intercept_ops(names: Iterable[str] = ()) -> None:
     """Call when the tables change, with any ops outside aten that they now cover."""
-    for name in (*aten_names(), *names):
-        if name not in _ABOVE and _needs_interception(name):
+    later = [name for name in lowering.entries if name.startswith("torch_nn::")]  # torch defines these on first use
+    for name in (*aten_names(), *later, *names):
+        if name not in _ABOVE and (name in later or _needs_interception(name)):
             intercept(name, _kernel(name))
     with _STORING:
         _PROGRAMS.clear()

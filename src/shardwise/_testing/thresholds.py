@@ -13,6 +13,7 @@ from shardwise._comm import reduce, reshard
 from shardwise._lowering.deferred import nodes, strips
 from shardwise._lowering.dispatch import intercept_ops
 from shardwise._ops.attention import balance, blocks, cover, merging, sdpa, strategy, team, tiles
+from shardwise._ops.math import linear_loss
 from shardwise._ops.norm import cuda, kernels
 from shardwise._ops.random import bits
 from shardwise._ops.spatial import stencil
@@ -27,6 +28,7 @@ _NAMES = {
     reduce: "STACKED_BYTES PAIRED_BYTES",
     buckets: "BUCKET_BYTES",
     stencil: "COPY_BYTES WEIGHT_COPIES",
+    linear_loss: "SMALLEST_CHUNK",
     kernels: "VECTORISED_FROM",
     cuda: "GATHERING_RANKS",
     bits: "CPU_BLOCK DEVICE_BLOCK",
