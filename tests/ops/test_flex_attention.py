@@ -1,11 +1,13 @@
 """`flex_attention` and `varlen_attn` on a split sequence, against attention written out in one process."""
 
+import re
 from functools import partial
 from itertools import pairwise
 from unittest.mock import patch
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
@@ -181,3 +183,37 @@ def test_varlen_refuses_bounds_that_do_not_fit(mesh, starts):
     bounds = torch.tensor(starts, dtype=torch.int32, device=mesh.device_type)
     with as_if_long(), pytest.raises(shardwise.ShardError, match="for 44 tokens"):
         varlen_attn(q, q, q, bounds, bounds, 30, 30)
+
+
+@pytest.mark.mesh(2, (2, 2), timeout=600)
+@pytest.mark.slow
+def test_a_graph_has_torchs_own_op_where_heads_are_exchanged(mesh):
+    def run(attend, q, k, v, by_distance):
+        def score_mod(score, b, h, m, n):
+            return score + by_distance[h, (m - n).abs()] * (b + 1)
+
+        out, lse = attend(q, k, v, score_mod)
+        return out, lse.clamp(min=-99)
+
+    def by_flex(q, k, v, score_mod):
+        out, aux = flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        return out, aux.lse
+
+    wholes = [*qkv(mesh, (2, 4), 21, 21, (2, 2)), randn(mesh, 4, 21)]
+    mask, dims = blocks_of(near, *wholes[:2]), (0, 2)[-mesh.ndim :]
+    ours, by_hand = compiled(partial(run, by_flex))[0], partial(run, partial(written_out, mask_mod=near))
+    with with_backward_on_cpu(), counted_scores() as tiles:
+        out, parts = compare(mesh, by_hand, wholes, [dims] * 3 + [None], ["chunk"], run=ours, atol=1e-4)
+    assert not tiles and out[0].placements == parts[0].placements
+
+
+@pytest.mark.mesh(2, timeout=900)
+@pytest.mark.slow
+def test_inductor_generates_the_kernel(mesh):
+    q, k, v = (randn(mesh, 2, heads, 160, 16).detach() for heads in (4, 2, 2))
+    attend = partial(flex_attention, block_mask=create_block_mask(near, 2, 4, 160, 160, q.device), enable_gqa=True)
+    parts = [split(x, mesh, 2, "ragged") for x in (q, k, v)]
+    with torch.no_grad(), counted_scores() as tiles:
+        found, codes = run_and_get_code(torch.compile(attend, dynamic=False), *parts)
+    assert not tiles and any(re.search("(cpp|triton_tem)_fused.*flex", code) for code in codes)
+    torch.testing.assert_close(shardwise.full(found), written_out(q, k, v, None, near)[0], **CLOSE)

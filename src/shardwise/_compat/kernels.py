@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -25,24 +25,46 @@ FLASH, EFFICIENT, CUDNN, MATH = (
 )
 
 
+class Window(NamedTuple):
+    """How many keys a query sees before and after its own, or -1 for all. The last query's own key is the last key."""
+
+    left: int = -1
+    right: int = -1
+    starts: Tensor | None = None
+    """For packed documents, where each starts and the last ends: a row for the queries and one for the keys."""
+    longest: int = 0
+    """No document has more queries or keys."""
+
+
 class Options(NamedTuple):
     bias: Tensor | None
     causal: bool
     """Only for as many queries as keys, since kernels align the diagonal differently."""
     scale: float
     dropout: float = 0.0
+    window: Window | None = None
+    """Only for a kernel that has asked for windows. Torch's have not."""
 
 
-class Kernel(NamedTuple):
+class Kernel(Protocol):
     """Tensors are (batch, head, row, width), alike in batch, and not empty. Query heads may share a head of keys."""
 
-    forward: Callable[[Tensor, Tensor, Tensor, Options], Sequence[Tensor]]
-    """From q, k and v to the result, the log-sum-exp, and the state that dropout started from."""
-    backward: Callable[[Sequence[Tensor], Tensor, Options, Sequence[Tensor]], Sequence[Tensor]]
-    """From (gradient, q, k, v, result), the log-sum-exp and any such state, to the gradients of q, k and v.
+    @property
+    def forward(self) -> Callable[[Tensor, Tensor, Tensor, Options], Sequence[Tensor]]:
+        """From q, k and v to the result, the log-sum-exp, and the state that dropout started from."""
 
-    Those of k and v may have a head for each head of q.
-    """
+    @property
+    def backward(self) -> Callable[[Sequence[Tensor], Tensor, Options, Sequence[Tensor]], Sequence[Tensor]]:
+        """From (gradient, q, k, v, result), the log-sum-exp and any such state, to the gradients of q, k and v.
+
+        The result and the log-sum-exp are those over all keys. The gradients of k and v may have a head for each head
+        of q. A kernel whose log-sum-exp is differentiable gets that gradient as a sixth tensor, if there is one.
+        """
+
+
+class _TorchKernel(NamedTuple):
+    forward: Callable[[Tensor, Tensor, Tensor, Options], Sequence[Tensor]]
+    backward: Callable[[Sequence[Tensor], Tensor, Options, Sequence[Tensor]], Sequence[Tensor]]
 
 
 def enabled_backends() -> tuple[int, ...]:
@@ -126,7 +148,7 @@ def kernel_settings() -> tuple[object, ...]:
 
 
 def _cpu(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
-    bias, causal, scale, _ = options
+    bias, causal, scale, _, _ = options
     return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
 
 
@@ -136,7 +158,7 @@ def _cpu_backward(tensors: Sequence[Tensor], lse: Tensor, options: Options, _: S
 
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
-    _, causal, scale, dropout = options
+    _, causal, scale, dropout, _ = options
     found = torch._scaled_dot_product_flash_attention(q, k, v, dropout, causal, scale=scale)
     return *found[:2], *found[6:8]
 
@@ -144,7 +166,7 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor
 def _flash_backward(
     tensors: Sequence[Tensor], lse: Tensor, options: Options, state: Sequence[Tensor]
 ) -> Sequence[Tensor]:
-    (_, causal, scale, dropout), lengths = options, [x.shape[2] for x in tensors[1:3]]
+    (_, causal, scale, dropout, _), lengths = options, [x.shape[2] for x in tensors[1:3]]
     state = state or [lse.new_empty(shape, dtype=torch.uint64) for shape in ([2], [])]
     backward = aten._scaled_dot_product_flash_attention_backward
     return tuple(backward(*tensors, lse.contiguous(), None, None, *lengths, dropout, causal, *state, scale=scale))
@@ -163,7 +185,7 @@ def _rows_before_heads(x: Tensor) -> Tensor:
 
 
 def _efficient(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
-    bias, causal, scale, dropout = options
+    bias, causal, scale, dropout, _ = options
     k, v = (for_each_head(x, q.shape[1]) for x in (k, v))
     out, lse, *state = torch._scaled_dot_product_efficient_attention(
         q, k, v, _aligned(bias, q), True, dropout, causal, scale=scale
@@ -174,7 +196,7 @@ def _efficient(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Te
 def _efficient_backward(
     tensors: Sequence[Tensor], lse: Tensor, options: Options, state: Sequence[Tensor]
 ) -> Sequence[Tensor]:
-    (grad, q, k, v, out), (bias, causal, scale, dropout) = tensors, options
+    (grad, q, k, v, out), (bias, causal, scale, dropout, _) = tensors, options
     k, v = (for_each_head(x, q.shape[1]) for x in (k, v))
     # The kernel reads these two as its own forward lays them out.
     out = _rows_before_heads(out)
@@ -185,7 +207,7 @@ def _efficient_backward(
 
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
-    bias, causal, scale, dropout = options
+    bias, causal, scale, dropout, _ = options
     found = torch._scaled_dot_product_cudnn_attention(q, k, v, _aligned(bias, q), True, dropout, causal, scale=scale)
     return found[0], found[1].reshape(q.shape[:3]), *found[6:8]
 
@@ -193,7 +215,7 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor
 def _cudnn_backward(
     tensors: Sequence[Tensor], lse: Tensor, options: Options, state: Sequence[Tensor]
 ) -> Sequence[Tensor]:
-    (grad, q, k, v, out), (bias, causal, scale, dropout) = tensors, options
+    (grad, q, k, v, out), (bias, causal, scale, dropout, _) = tensors, options
     # Torch keeps a cuDNN graph for the strides of q, k and v, and reuses it whatever those of the others are. These
     # get the strides that forward gives its result, as they have in a call that is not ours.
     grad, q, out = map(_rows_before_heads, (grad, q, out))
@@ -202,7 +224,7 @@ def _cudnn_backward(
     return tuple(aten._scaled_dot_product_cudnn_attention_backward(*arguments, dropout, causal, scale=scale))
 
 
-_CPU = Kernel(_cpu, _cpu_backward)
-_FLASH = Kernel(_flash, _flash_backward)
-_EFFICIENT = Kernel(_efficient, _efficient_backward)
-_CUDNN = Kernel(_cudnn, _cudnn_backward)
+_CPU = _TorchKernel(_cpu, _cpu_backward)
+_FLASH = _TorchKernel(_flash, _flash_backward)
+_EFFICIENT = _TorchKernel(_efficient, _efficient_backward)
+_CUDNN = _TorchKernel(_cudnn, _cudnn_backward)

@@ -1,4 +1,4 @@
-"""Attention whose mask is a function of global indices, as that of `flex_attention` and `varlen_attn` is."""
+"""Attention whose mask is a function of global indices, as in `flex_attention`, `varlen_attn` and flash-attn."""
 
 from collections.abc import Sequence
 
@@ -14,31 +14,50 @@ from shardwise._tensor.local import from_local
 from shardwise._tensor.spec import dense_spec, order_of
 
 
+def as_under_autocast(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    device = operands[0].device.type
+    if autocasting() and torch.is_autocast_enabled(device):
+        return [x if x.dtype is torch.float64 else x.to(torch.get_autocast_dtype(device)) for x in operands]
+    return operands
+
+
 class AttentionByIndex:
-    """One call. The operands have heads, rows and widths as their last dims."""
+    """The plan for calls with operands like these, which have heads, rows and widths as their last dims."""
 
     def __init__(self, mesh: MeshInfo, operands: Sequence[Tensor], sparse: bool, traced: bool) -> None:
-        device = operands[0].device.type
-        if autocasting() and torch.is_autocast_enabled(device):
-            operands = [x if x.dtype is torch.float64 else x.to(torch.get_autocast_dtype(device)) for x in operands]
-        self._operands, self._traced = operands, traced
-        self.shape = *operands[0].shape[:-1], operands[1].shape[-2]
+        (q, k, v), self._traced = operands, traced
+        self.shape = *q.shape[:-1], k.shape[-2]
         """Of the scores."""
-        self._placing = Placing(mesh, self.shape, operands, grouped=True, sparse=sparse)
-        self.strategy = self._placing.strategy
+        placing = Placing(mesh, self.shape, operands, grouped=True, sparse=sparse)
+        self.strategy, self.take, self._result_shape = placing.strategy, placing.take, (*q.shape[:-1], v.shape[-1])
+        self.order = order_of(q.shape, q.stride()) if guard_or_false(q.stride(-1) == 1) else None
+        """That of the result in memory."""
 
-    def run(self, recipe: Recipe, extras: Sequence[Tensor], numbers: Sequence[int], peaks: bool) -> list[Tensor]:
-        """The result, in the queries' order in memory, and each row's log-sum-exp. With `peaks`, also those."""
-        (q, _, v), strategy = self._operands, self.strategy
-        tensors, recipe = [*self._placing.take(*self._operands), *extras], recipe._replace(method=strategy.method)
+    def run(
+        self,
+        recipe: Recipe,
+        operands: Sequence[Tensor],
+        extras: Sequence[Tensor],
+        numbers: Sequence[int],
+        statistics: int,
+    ) -> list[Tensor]:
+        """The result, and so many of these two: each row's log-sum-exp, and its peak."""
+        strategy = self.strategy
+        tensors, recipe = [*self.take(*operands), *extras], recipe._replace(method=strategy.method)
+        conform = dense_spec(self._result_shape, self.order, tensors[0].dtype, strategy.rows, self._traced).conform
         out, *rows = attend_in_blocks(
-            self.shape, strategy.rows, strategy.keys, recipe, tensors, numbers, statistics=True
+            self.shape, strategy.rows, strategy.keys, recipe, tensors, numbers, conform, statistics > 0
         )
-        order = order_of(q.shape, q.stride()) if guard_or_false(q.stride(-1) == 1) else None
-        statistics = (self._joined(x.squeeze(-1), q.shape[:-1], None) for x in rows[: 1 + peaks])
-        return [self._joined(out, (*q.shape[:-1], v.shape[-1]), order), *statistics]
+        return [self.result(out), *(self.statistic(x.squeeze(-1), strategy.home) for x in rows[:statistics])]
 
-    def _joined(self, local: Tensor, shape: Shape, order: Shape | None) -> Tensor:
-        rows: Layout = self.strategy.rows
-        spec = dense_spec(tuple(shape), order, local.dtype, self.strategy.home, self._traced)
-        return from_local(local, rows, rows, spec, self.strategy.home.is_whole)  # type: ignore[no-any-return]
+    def result(self, local: Tensor) -> Tensor:
+        """From this rank's part of the work, split like the queries."""
+        return self._joined(local, self._result_shape, self.order, self.strategy.home)
+
+    def statistic(self, local: Tensor, layout: Layout) -> Tensor:
+        """The same for one number in each row, split as `layout` says."""
+        return self._joined(local, self.shape[:-1], None, layout)
+
+    def _joined(self, local: Tensor, shape: Shape, order: Shape | None, layout: Layout) -> Tensor:
+        rows, spec = self.strategy.rows, dense_spec(tuple(shape), order, local.dtype, layout, self._traced)
+        return from_local(local, rows, rows, spec, layout.is_whole)  # type: ignore[no-any-return]

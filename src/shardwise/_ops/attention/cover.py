@@ -1,9 +1,11 @@
 """The tiles, each one call of a kernel, that cover the blocks which are seen."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from shardwise._compat.kernels import Window
 from shardwise._ops.attention.blocks import FULL, Integers, States
 
 ALL = slice(None)
@@ -21,6 +23,12 @@ class Tile(NamedTuple):
     triangle: bool = False
     """Whether it is a square on the diagonal, which a kernel masks causally by itself."""
     samples: slice = ALL
+    window: Window | None = None
+    """What a kernel that knows windows and documents masks by itself."""
+
+
+Tiler = Callable[[slice, slice], list[Tile]]
+"""From a range of queries and one of keys in the whole matrix, to tiles that need no bias and hold all that is seen."""
 
 
 class Costs(NamedTuple):

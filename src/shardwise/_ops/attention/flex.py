@@ -1,4 +1,7 @@
-"""`flex_attention`. Its block mask sets the schedule, and its two functions run on tiles, with global indices."""
+"""`flex_attention`. In a graph, torch's own op runs where each rank has whole sequences.
+
+Otherwise the block mask sets the schedule, and the two functions run on tiles. They get global indices either way.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,14 +13,14 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
-from shardwise._comm.ring import indices_of, length_of
+from shardwise._comm.ring import indices_of, length_of, place_of
 from shardwise._compat.dispatcher import tree_leaves, without_modes
 from shardwise._compat.kernels import enabled_backends
 from shardwise._compile.higher_order import KEPT_IN_PROCESS, RULES
 from shardwise._lowering.call import Operand, Slot
 from shardwise._lowering.gather import Caller, gather_warning_for
 from shardwise._ops.attention.blocks import EMPTY, FULL, PARTIAL, Chosen, Grid, Integers, States, StatesOf, states_of
-from shardwise._ops.attention.by_index import AttentionByIndex
+from shardwise._ops.attention.by_index import AttentionByIndex, as_under_autocast
 from shardwise._ops.attention.job import Recipe
 from shardwise._ops.attention.masks import Masking, can_look_at
 from shardwise._ops.attention.mods import Mod
@@ -161,7 +164,13 @@ def _flex_attention(
     if block == (_NO_BLOCKS, _NO_BLOCKS) or (mods[1].does_nothing and not is_traced):
         block = None
     matrices = any(_is_split_matrix(x, (q.shape[-2], k.shape[-2])) for x in (*score_captures, *mask_captures))
-    attention = AttentionByIndex(mesh, [q, k, v], block is not None or matrices, is_traced)
+    operands = as_under_autocast([q, k, v])
+    # Outside a graph torch has no fused kernel, and would hold all scores.
+    if is_traced and not matrices:
+        attention = AttentionByIndex(mesh, operands, False, is_traced)
+        if attention.strategy.has_whole_sequences:
+            return _by_torch(attention, operands, score_mod, block_mask, scale, options, captures)
+    attention = AttentionByIndex(mesh, operands, block is not None or matrices, is_traced)
 
     extras, numbers, kinds = list[Tensor](), list[int](), (list[type | None](), list[type | None]())
     for mod, values, noted in zip(mods, captures, kinds, strict=True):
@@ -179,10 +188,51 @@ def _flex_attention(
     peaks = bool(options.get("OUTPUT_MAX"))  # which no fused kernel gives
     pattern = Registered(len(_REGISTERED) - 1) if is_traced else functions
     recipe = Recipe(pattern, False, float(scale), () if peaks else enabled_backends())
-    out, *statistics = attention.run(recipe, extras, numbers, peaks)
+    out, *statistics = attention.run(recipe, operands, extras, numbers, 1 + peaks)
     if options.get("BACKEND") != "FLASH":
         statistics = [x / math.log(2) for x in statistics]
     return out, statistics[0], statistics[1] if peaks else torch.empty(0, device=q.device)
+
+
+def _by_torch(
+    attention: AttentionByIndex,
+    operands: Sequence[Tensor],
+    score_mod: Callable[..., Tensor],
+    block_mask: Sequence[Any],
+    scale: float,
+    options: dict[str, Any],
+    captures: Sequence[Sequence[Any]],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Torch's op on this rank's samples and heads, for which Inductor generates its kernel."""
+    strategy, rows = attention.strategy, attention.strategy.rows
+    places = [place_of(rows, dim, size) for dim, size in enumerate(attention.shape[:2])]
+    sample, head = (int(place.start) for place in places if isinstance(place, slice))
+
+    def own_blocks(x: Tensor) -> Tensor:
+        """The lists of a block mask may have one sample or head for all. Torch's kernel repeats any that are too few."""
+        x = whole(x)
+        for dim, place in enumerate(places):
+            if rows.on(dim) and not guard_or_false(x.shape[dim] == 1):
+                x = x.index_select(dim, indices_of(place, x.device) % x.shape[dim])
+        return x
+
+    def score_by_global_index(score: Tensor, b: Tensor, h: Tensor, *rest: Any) -> Tensor:
+        return score_mod(score, b + sample, h + head, *rest)
+
+    def mask_by_global_index(b: Tensor, h: Tensor, *rest: Any) -> Any:
+        return block_mask[-1](b + sample, h + head, *rest)
+
+    lists = [own_blocks(x) if isinstance(x, Tensor) else x for x in block_mask[:-1]]
+    plain = [
+        tuple(piece_for(x, rows.mesh.whole, x.ndim, strategy.working) if isinstance(x, Tensor) else x for x in values)
+        for values in captures
+    ]
+    out, *statistics = torch.ops.higher_order.flex_attention(
+        *attention.take(*operands), score_by_global_index, (*lists, mask_by_global_index), scale, options, *plain
+    )
+    # These stay split by heads, so that nothing is sent for them unless they are used.
+    lse, peak = (x if x.ndim == 1 else attention.statistic(x, rows) for x in statistics)
+    return attention.result(out), lse, peak
 
 
 def _is_split_matrix(x: Any, lengths: Shape) -> bool:

@@ -19,14 +19,14 @@ from shardwise._comm.multi_step_op import MultiStepOp, perform
 from shardwise._comm.observers import OBSERVERS, tell_choice
 from shardwise._comm.refusal import refusal
 from shardwise._compat.dispatcher import applier, is_traced
-from shardwise._compat.kernels import CUDNN
+from shardwise._compat.kernels import CUDNN, Kernel
 from shardwise._ops.attention import passes
 from shardwise._ops.attention.dropout import Dropout
 from shardwise._ops.attention.masks import Masking, Opened, Pattern
 from shardwise._ops.attention.merging import merged
 from shardwise._ops.attention.ring_products import ring_product
 from shardwise._ops.attention.team import Team, team_of
-from shardwise._ops.attention.tiles import Scores, Setup, finite
+from shardwise._ops.attention.tiles import Scores, Setup, Softmax, finite
 from shardwise._ops.pieces import accumulator
 from shardwise._sharding import Layout, Outline, Shape
 from shardwise._tensor.local import from_local, to_local, whole
@@ -47,6 +47,10 @@ class Recipe(NamedTuple):
     """Whether one process has the CPU's fused backward, which loses the total of a row whose bias swamps it."""
     method: str = ""
     """How the work is shared out, for `shardwise.trace`."""
+    kernel: Kernel | None = None
+    """The user's own, in place of `backends`. It is pickled into graphs. The pattern's tiles must need no bias."""
+    sinks: bool = False
+    """Whether the last extra has one more score for each head, whose key has a value of 0. It gets no gradient."""
 
 
 class Job(NamedTuple):
@@ -97,7 +101,8 @@ class Job(NamedTuple):
             backends = tuple(backend for backend in backends if backend != CUDNN)
         scale = 1 / math.sqrt(max(q.shape[-1], 1)) if recipe.scale is None else recipe.scale
         dropout = Dropout(recipe.dropout, tensors[-1], seed) if recipe.dropout else None
-        return Setup(team.shape, team.batch, masking, self._extras(tensors), recipe.causal, scale, dropout, backends)
+        extras = self._extras(tensors)
+        return Setup(team.shape, team.batch, masking, extras, recipe.causal, scale, dropout, backends, recipe.kernel)
 
     def forward_shapes(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
         """The result, and each row's peak and total."""
@@ -113,6 +118,8 @@ class Job(NamedTuple):
         state = passes.attend(setup, *tensors[:3])
         if team.terms.partials:
             state = merged(state, team.shape[:-1], team.terms)
+        if self.recipe.sinks:
+            state.add(Softmax(state.total.new_zeros(()), setup.extras[-1], state.total.new_ones(())))
         out, peak, total = self.forward_shapes(tensors, numbers)
         torch.div(state.values, _nonzero(state.total), out=out)
         return [out, peak.copy_(state.peak), total.copy_(state.total)]
@@ -137,7 +144,8 @@ class Job(NamedTuple):
         # Aliases, since the inputs may be one tensor or depend on one another.
         inputs, team = [x.view_as(x) for x in tensors], self.team(tensors[0], numbers)
         setup, terms, peak = self.setup(team, inputs, fusable=False, forward=False), team.terms, finite(peak)
-        if not team.same_batch or self.recipe.fused_dropout or setup.masking.seen or setup.masking.modify:
+        by_index = setup.masking.seen or setup.masking.modify
+        if not team.same_batch or self.recipe.fused_dropout or by_index or setup.kernel is not None:
             return None
         (q, k, v), masks = inputs[:3], setup.masking.masks
         scores = Scores(setup, team.row_places[team.here], q, masks[0] if masks else None)

@@ -63,6 +63,14 @@ class Strategy(NamedTuple):
         return self.rows.split_axes | self.keys.split_axes
 
     @property
+    def has_whole_sequences(self) -> bool:
+        """Whether every rank has all queries and keys of a range of samples and heads, so that any kernel can run."""
+        if any(layout.mesh.count(axes_on(layout, [self.row])) > 1 for layout in (self.rows, self.keys)):
+            return False
+        ranges = all(self.rows.plain_split(dim) for dim in self.rows.split_dims)
+        return ranges and all(guard_or_false(size > 0) for split in self.rows.splits for size in split.sizes)
+
+    @property
     def method(self) -> str:
         """In words. Empty if all that is needed is at hand."""
         mesh, along_keys = self.keys.mesh, set(axes_on(self.keys, [self.row]))

@@ -27,7 +27,7 @@ from shardwise._ops.attention.blocks import (
     grouped,
     readers,
 )
-from shardwise._ops.attention.cover import Costs, Tile, cover, under_the_diagonal
+from shardwise._ops.attention.cover import Costs, Tile, Tiler, cover, under_the_diagonal
 from shardwise._sharding import Outline
 from shardwise._sharding.arranging import axes_on
 
@@ -121,14 +121,14 @@ class Team:
                 found = self.grid.filled(PARTIAL if masked else FULL, chosen)
                 return np.minimum(found, self.grid.causal(chosen)) if causal else found
 
-            return self.schedule_for(states, movable, causal and not masked)
+            return self.schedule_for(states, movable, under_the_diagonal if causal and not masked else None)
 
         return self.remembered((causal, masked, movable), make)
 
-    def schedule_for(self, states: StatesOf, movable: bool, triangles: bool = False) -> Schedule:
-        """The schedule of a pattern that every rank can evaluate for all queries. See `scheduled` for `triangles`."""
+    def schedule_for(self, states: StatesOf, movable: bool, tiler: Tiler | None = None) -> Schedule:
+        """The schedule of a pattern that every rank can evaluate for all queries. See `scheduled` for `tiler`."""
         assignment = self.assigned(lambda chosen: readers(states(chosen)), movable)
-        return self.scheduled(assignment, lambda run: states(run.blocks), triangles)
+        return self.scheduled(assignment, lambda run: states(run.blocks), tiler)
 
     def assigned(self, reads: balance.Reads, movable: bool) -> Assignment:
         return balance.assign(self.grid, reads, len(self.row_places), self.here, movable and self.same_batch)
@@ -159,9 +159,9 @@ class Team:
         return Delivery(self.mesh, self.axes, leaving, [(run.owner, run.rows) for run in blocks.runs(got)])
 
     def scheduled(
-        self, assignment: Assignment, states_in: Callable[[Run], States], triangles: bool = False
+        self, assignment: Assignment, states_in: Callable[[Run], States], tiler: Tiler | None = None
     ) -> Schedule:
-        """`states_in` a run of queries that this rank works on. With `triangles`, they are just the causal mask's."""
+        """`states_in` a run of queries that this rank works on. A `tiler` covers ranges without looking at those."""
         (queries, keys), here = self.grid, self.here
         mine, own_rows = assignment.workers == here, queries.owner == here
         kept, borrowed = (queries.runs(np.flatnonzero(mine & side)) for side in (own_rows, ~own_rows))
@@ -175,8 +175,8 @@ class Team:
         states = [states_in(run) for run in runs]
 
         def tiles(part: int, run: Run, place: Place) -> list[Tile]:
-            if triangles and isinstance(rows := parts[part].place, slice) and isinstance(place, slice):
-                return under_the_diagonal(rows, place)
+            if tiler and isinstance(rows := parts[part].place, slice) and isinstance(place, slice):
+                return tiler(rows, place)
             sizes = queries.size[runs[part].blocks], keys.size[run.blocks]
             return cover(states[part][:, :, run.blocks], *sizes, self.costs)
 

@@ -65,6 +65,8 @@ class Setup(NamedTuple):
     dropout: Dropout | None
     backends: tuple[int, ...]
     """The fused kernels to try."""
+    kernel: Kernel | None
+    """The user's own, which takes every tile."""
 
 
 class Scores:
@@ -137,8 +139,8 @@ class Scores:
         tile: Tile,
         place: Place,
     ) -> Sequence[Tensor]:
-        (grad, out, peak, total), options = rows, self._options(tile, operands[0], bias)
-        tensors, state = [_four_dims(_rows_in_runs(x)) for x in (grad, *operands, out)], list[Tensor]()
+        (grad, out, peak, total, *lse_grad), options = rows, self._options(tile, operands[0], bias)
+        tensors, state = [_four_dims(_rows_in_runs(x)) for x in (grad, *operands, out, *lse_grad)], list[Tensor]()
         if options.dropout:  # a short forward pass tells where the kernel's generator starts
             with self._seeding(tile, place):
                 q, k, v = (x[:1, :, :64] for x in tensors[1:4])
@@ -197,6 +199,8 @@ class Scores:
 
     def _kernel(self, tile: Tile, k: Tensor, v: Tensor) -> Kernel | None:
         setup = self.setup
+        if setup.kernel is not None:
+            return setup.kernel
         if tile.masked and not self.q.is_cpu and self.mask_dtype not in (torch.bool, self.q.dtype):
             return None  # the kernel would round the mask to the queries' dtype
         q, k, v = (self.q, k, v) if self.q.is_cpu else map(_four_dims, self._operands(tile, k, v))
@@ -287,7 +291,8 @@ class Scores:
     def _options(self, tile: Tile, q: Tensor, bias: Tensor | None) -> Options:
         if bias is not None:
             bias = _four_dims(bias.expand(*q.shape[:-3], -1, -1, -1) if bias.ndim > 4 else bias)
-        return Options(bias, tile.triangle, self.setup.scale, self.setup.dropout.p if self.setup.dropout else 0.0)
+        dropout = self.setup.dropout.p if self.setup.dropout else 0.0
+        return Options(bias, tile.triangle, self.setup.scale, dropout, tile.window)
 
 
 def _part(x: Tensor, tile: Tile, rows: slice) -> Tensor:

@@ -1,6 +1,6 @@
 """`varlen_attn`: documents that are packed along one token dim, with their bounds in `cu_seq_q` and `cu_seq_k`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,8 @@ from shardwise._compat.kernels import VARLEN_ATTENTION, enabled_backends
 from shardwise._lowering.call import Call
 from shardwise._lowering.dispatch import intercept_ops
 from shardwise._lowering.registry import decomposition
-from shardwise._ops.attention.by_index import AttentionByIndex
+from shardwise._ops.attention.by_index import AttentionByIndex, as_under_autocast
+from shardwise._ops.attention.cover import Tiler
 from shardwise._ops.attention.job import Recipe
 from shardwise._ops.attention.masks import Masking, can_look_at
 from shardwise._ops.attention.team import Schedule, Team
@@ -36,18 +37,26 @@ class Documents(NamedTuple):
 
         if not can_look_at(extras[0], team):
             return Masking(team.dense(False, True, movable), seen=seen)
+        return Masking(self.schedule(team, extras, movable), seen=seen, irregular=True)
+
+    def schedule(
+        self, team: Team, extras: Sequence[Tensor], movable: bool, tiler_for: Callable[..., Tiler] | None = None
+    ) -> Schedule:
+        """Waits for the extras, unless they are on the host. `tiler_for` gets this pattern and their copies there."""
         with without_modes():
             bounds = torch.cat(list(extras)).cpu()
 
         def make() -> Schedule:
             queries = team.grid.queries
             with without_modes():
-                _check_bounds(team, *bounds.split([len(x) for x in extras]))
+                on_host = bounds.split([len(x) for x in extras])
+                _check_bounds(team, *on_host)
                 rows = torch.from_numpy(np.stack([queries.first, queries.last], 1))
-                lowest, highest = (end.numpy() for end in self.ends(rows, *bounds.split([len(x) for x in extras])))
-            return team.schedule_for(lambda chosen: team.grid.band(lowest[chosen], highest[chosen]), movable)
+                lowest, highest = (end.numpy() for end in self.ends(rows, *on_host))
+                tiler = tiler_for and tiler_for(self, *on_host)
+                return team.schedule_for(lambda chosen: team.grid.band(lowest[chosen], highest[chosen]), movable, tiler)
 
-        return Masking(team.remembered((self, bounds.numpy().tobytes()), make), seen=seen, irregular=True)
+        return team.remembered((self, tiler_for, bounds.numpy().tobytes()), make)
 
     def ends(self, rows: Tensor, query_starts: Tensor, key_starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         """The first and the last key that each row sees. As in flash attention, the last query meets the last key."""
@@ -61,14 +70,14 @@ class Documents(NamedTuple):
 
 
 def _check_bounds(team: Team, query_starts: Tensor, key_starts: Tensor, counts: Tensor) -> None:
-    """Torch's kernel would read beyond the tensors."""
+    """A kernel would read beyond the tensors."""
     ends = {"q": query_starts, "k": torch.cat([key_starts[:1], key_starts[:-1] + counts])}
     for (name, found), blocks in zip(ends.items(), (team.grid.queries, team.grid.keys), strict=True):
         tokens = int(blocks.last.max()) + 1
         if found[0] < 0 or found[-1] > tokens or (found.diff() < 0).any():
             raise refusal(
-                f"varlen_attn got a cu_seq_{name} from {int(found[0])} to {int(found[-1])}, for {tokens} tokens. It "
-                "must rise, and count tokens of the whole tensor."
+                f"Attention got cumulative lengths of {name} from {int(found[0])} to {int(found[-1])}, for {tokens} "
+                "tokens. They must rise, and count tokens of the whole tensor."
             )
 
 
@@ -90,8 +99,9 @@ def packed_attention(call: Call) -> Any:
     recipe = Recipe(
         Documents(int(left), 0 if call["is_causal"] else int(right)), False, call["scale"], enabled_backends()
     )
-    attention = AttentionByIndex(call.mesh, [x.transpose(0, 1) for x in (q, k, v)], sparse=True, traced=call.traced)
-    out, lse = attention.run(recipe, [query_starts, key_starts, counts], [], peaks=False)
+    operands = as_under_autocast([x.transpose(0, 1) for x in (q, k, v)])
+    attention = AttentionByIndex(call.mesh, operands, sparse=True, traced=call.traced)
+    out, lse = attention.run(recipe, operands, [query_starts, key_starts, counts], [], statistics=1)
     lse = lse.float().masked_fill(lse == -torch.inf, torch.inf)  # flash attention's answer for a row without keys
     return out.transpose(0, 1), lse, torch.zeros(2, dtype=torch.uint64, device=q.device)
 
