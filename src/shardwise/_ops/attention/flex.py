@@ -209,7 +209,7 @@ def _by_torch(
     sample, head = (int(place.start) for place in places if isinstance(place, slice))
 
     def own_blocks(x: Tensor) -> Tensor:
-        """The lists of a block mask may have one sample or head for all. Torch's kernel repeats any that are too few."""
+        """The lists of a block mask may have one sample or head for all. Torch repeats any that are too few."""
         x = whole(x)
         for dim, place in enumerate(places):
             if rows.on(dim) and not guard_or_false(x.shape[dim] == 1):

@@ -72,8 +72,7 @@ class Documents(NamedTuple):
 def _check_bounds(team: Team, query_starts: Tensor, key_starts: Tensor, counts: Tensor) -> None:
     """A kernel would read beyond the tensors."""
     ends = {"q": query_starts, "k": torch.cat([key_starts[:1], key_starts[:-1] + counts])}
-    for (name, found), blocks in zip(ends.items(), (team.grid.queries, team.grid.keys), strict=True):
-        tokens = int(blocks.last.max()) + 1
+    for (name, found), tokens in zip(ends.items(), team.shape[-2:], strict=True):
         if found[0] < 0 or found[-1] > tokens or (found.diff() < 0).any():
             raise refusal(
                 f"Attention got cumulative lengths of {name} from {int(found[0])} to {int(found[-1])}, for {tokens} "

@@ -1,0 +1,97 @@
+"""A function that returns attention and its log-sum-exp as the kernel of tiles, with its own backward by autograd.
+
+A tile's weights are its own softmax times its `share` of each row's total. So backward runs the tile's forward again,
+and sends the gradient times that share through it. That leaves out how the tiles of a row compete, which can be put in
+by either of two ways. A fused backward reads the row's result for it, and so finds it if the result over all keys
+is written over the tile's. Otherwise it is the gradient of the log-sum-exp, which most fused kernels ignore.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._compat.dispatcher import without_modes
+from shardwise._compat.higher_order import as_top_level_code
+from shardwise._compat.kernels import Options
+from shardwise._ops.pieces import accumulator
+
+_TRIAL_CUT, _TRIAL_TOKENS = 19, 48
+_TRIAL_ERROR = 0.05
+"""Of a tensor's norm. Rounding to bfloat16 stays well below it, and the wrong way of backward well above."""
+
+
+class ByAutograd(NamedTuple):
+    attend: Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]]
+    """From q, k and v, as a `Kernel` gets them, and whether the tile is causal, to the result and the log-sum-exp."""
+    reads_result: bool
+    """Which of the two ways its backward needs."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
+        return self.attend(q, k, v, options.causal)
+
+    def backward(
+        self, tensors: Sequence[Tensor], lse: Tensor, options: Options, _: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        (grad, q, k, v, out, *lse_grad), wide = tensors, accumulator(lse.dtype)
+        with _own_graph():
+            leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+            own, own_lse = self.attend(leaves[0], leaves[1], leaves[2], options.causal)
+            with torch.no_grad():
+                share, by_lse = (own_lse - lse).exp(), [x.squeeze(-1) for x in lse_grad]
+                if self.reads_result:
+                    own.data.copy_(out)
+                else:
+                    by_lse.append((grad.to(wide) * (own.to(wide) - out)).sum(-1))
+                results, grads = [own], [(grad * share.unsqueeze(-1)).to(own.dtype)]
+                if by_lse and own_lse.requires_grad:
+                    results, grads = [own, own_lse], [*grads, (share * sum(by_lse)).to(own_lse.dtype)]
+            return torch.autograd.grad(results, leaves, grads)
+
+
+@contextmanager
+def _own_graph() -> Iterator[None]:
+    """Autograd records here, out of sight of any checkpoint or offloading around the call."""
+    with as_top_level_code(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        yield
+
+
+def tried(
+    attend: Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]],
+    sizes: Sequence[Sequence[int]],
+    dtype: torch.dtype,
+    device: torch.device,
+    causal: bool,
+    trains: bool,
+) -> ByAutograd | None:
+    """The kernel with which two tiles give what one call does, on random q, k and v with these heads and widths."""
+    devices, cut = [] if device.type == "cpu" else [device], _TRIAL_CUT
+    with without_modes(), _own_graph(), torch.random.fork_rng(devices, device_type=device.type):
+        generator = torch.Generator().manual_seed(0)
+        shapes = [(1, heads, _TRIAL_TOKENS, width) for heads, width in (*sizes, (sizes[0][0], sizes[2][1]))]
+        q, k, v, grad = (torch.randn(shape, generator=generator, device="cpu").to(device, dtype) for shape in shapes)
+        # The tiles' values differ on average, so that it matters how they compete.
+        v[:, :, :cut] += 2
+        out, lse = (x[:, :, cut:] for x in attend(*(x.requires_grad_(trains) for x in (q, k, v)), causal))  # type: ignore[call-arg]
+        rows, grad = q[:, :, cut:].detach(), grad[:, :, cut:]
+        tiles = [
+            ([rows, k[:, :, at].detach(), v[:, :, at].detach()], Options(None, is_causal, 1.0))
+            for at, is_causal in ((slice(cut), False), (slice(cut, None), causal))
+        ]
+        parts = [attend(*operands, options.causal) for operands, options in tiles]  # type: ignore[call-arg]
+        if not _is_near(sum((own_lse - lse).exp().unsqueeze(-1) * own for own, own_lse in parts), out):
+            return None
+        if not trains:
+            return ByAutograd(attend, False)
+        q_grad, k_grad, _ = torch.autograd.grad(out, (q, k, v), grad)
+        for kernel in (ByAutograd(attend, True), ByAutograd(attend, False)):
+            a, b = (kernel.backward([grad, *x, out.detach()], lse.detach(), options, ()) for x, options in tiles)
+            if _is_near(a[0] + b[0], q_grad[:, :, cut:]) and _is_near(torch.cat([a[1], b[1]], 2), k_grad):
+                return kernel
+    return None
+
+
+def _is_near(found: Tensor | int, wanted: Tensor) -> bool:
+    return bool((found - wanted.float()).norm() <= _TRIAL_ERROR * wanted.float().norm())
