@@ -28,6 +28,7 @@ from shardwise._ops.random.keys import exact_random
 from shardwise._settings import set_attention
 from shardwise._tensor import ShardTensor
 from shardwise._tensor.functions import full, redistribute
+from shardwise.integrations import kernels as _kernels  # noqa: F401
 
 if _TYPE_CHECKING:
     from shardwise._tools.debug import debug

@@ -1,52 +1,75 @@
-"""Rules for users' own ops."""
+"""Rules for users' own kernels."""
 
-import re
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from shardwise._compat.dispatcher import Op, OpFamily, op_of
+from shardwise._api.kernels.call import Entry
+from shardwise._api.kernels.imports import when_imported
+from shardwise._api.kernels.rules import KernelRule, Widths
+from shardwise._api.kernels.targets import kernels_of
 from shardwise._compile.caching import USER_RULES
 from shardwise._errors import ShardError
-from shardwise._lowering.call import parameters_of
-from shardwise._lowering.dispatch import intercept_ops
-from shardwise._lowering.pattern import Pattern
-from shardwise._ops import forms
+
+GIVEN: list[tuple[Any, KernelRule]] = []
+"""Each call of `rule` so far, for `testing` to repeat on its ranks."""
 
 
-def rule(op: Any, dims: str, *, summed: str = "", whole: str = "", added: str = "") -> None:
-    """Say how the dims of an op relate, so that it runs on pieces instead of gathering.
+def rule(
+    op: Any,
+    dims: str,
+    *,
+    summed: str = "",
+    whole: str = "",
+    added: str = "",
+    grouped: str = "",
+    written: str = "",
+    unread: str = "",
+    halo: Widths | Callable[..., Widths] | None = None,
+    mean: str = "",
+    count: Callable[..., Any] | None = None,
+    when: Mapping[str, Any] | None = None,
+) -> None:
+    """Say how the dims of a kernel relate, so that it runs on pieces instead of gathering.
 
-    `op` is made by `torch.library.custom_op`, or is an entry of `torch.ops`; it needs a fake kernel.
-    `dims` labels the dims of each tensor argument and result, as in "rows inner, inner cols -> rows cols".
-    A label that every result has may be split. `summed` lists labels that the op adds up over, which may be
-    split too, and `added` the arguments that it adds to that sum. `whole` lists labels that may not be split.
-    A later rule for the same op replaces this one, in compiled functions too.
+    `op` is a custom op, an autograd Function, a Python function or a class of modules, or the name of one, such as
+    "package.module:function". `dims` labels the dims of each tensor argument and result, as in
+    "rows inner, inner cols -> rows cols". An entry may name its argument, as in "weight: inner cols". A label that
+    every result has may be split.
+
+    `summed` lists labels that the kernel adds up over, and `added` the arguments that it adds to that sum. `mean` lists
+    labels that it averages over, and `count` gives the number of items in that mean. `whole` lists labels that may not
+    be split, and `grouped` those whose sizes are multiples of each other, as grouped heads' are. `halo` gives the rows
+    that a result reads before and after its own, by label. `written` lists the arguments that the kernel writes to, and
+    `unread` the tensors that it ignores. `count` and `halo` may be functions of some of the kernel's arguments.
+
+    With `when`, the rule covers only the calls that have those values. A later rule for the same calls replaces this
+    one, in compiled functions too.
     """
-    op = op_of(op)
-    if not isinstance(op, Op | OpFamily):
-        raise ShardError(f"rule takes an operator, but got {op!r}. Make one with torch.library.custom_op.")
-    overloads = [op] if isinstance(op, Op) else [getattr(op, name) for name in op.overloads()]
-    tensors = [[p.name for p in parameters_of(overload).values() if p.takes_tensors] for overload in overloads]
-    problem = _problem(dims, summed, whole, added, max(tensors, key=len))
-    if problem:
-        raise ShardError(f"The rule {dims!r} for {op} {problem}")
-    forms.rule(op, dims, summed=summed, whole=whole, added=added)
-    USER_RULES.set(dict(sorted({**USER_RULES.value, str(op): (dims, summed, whole, added)}.items())))
-    intercept_ops(overload.name() for overload in overloads)
+    labels = {"summed": summed, "whole": whole, "grouped": grouped, "mean": mean}
+    names = {"added": added, "written": written, "unread": unread}
+    add(op, KernelRule(dims, halo=halo, count=count, when=when, **labels, **names))
 
 
-def _problem(dims: str, summed: str, whole: str, added: str, tensors: list[str]) -> str:
-    labels = set()
-    for inputs, outputs in Pattern(dims).forms:
-        words = [word for entry in (*inputs, *outputs) for word in entry]
-        if odd := [word for word in words if not re.fullmatch(r"\.\.\.|[^\W\d]\w*\??", word)]:
-            return f"has {odd[0]!r}, which is no label. Write names, `_` and `...`, with one arrow."
-        if any(entry.count("...") > 1 for entry in (*inputs, *outputs)):
-            return "has `...` twice for one tensor. Name the dims that one of them stands for."
-        if len(inputs) != len(tensors):
-            return f"labels {len(inputs)} arguments, but the op has the tensors {tensors}. Give an entry for each."
-        labels |= {word.rstrip("?") for word in words}
-    if unknown := set(f"{summed} {whole}".split()) - labels:
-        return f"has no label {sorted(unknown)}. `summed` and `whole` list labels, separated by spaces."
-    if unknown := set(added.split()) - set(tensors):
-        return f"adds {sorted(unknown)}, but the op's tensors are {tensors}. `added` lists argument names."
-    return ""
+def add(target: Any, new: KernelRule) -> None:
+    if isinstance(target, str) and ":" in target:
+        _require_sound(new, target, None, None)
+        when_imported(target, partial(_put_first, new))
+    else:
+        _put_first(new, target)
+    GIVEN.append((target, new))
+
+
+def _put_first(new: KernelRule, target: Any) -> None:
+    kernels = kernels_of(target)
+    widest = max(kernels, key=lambda kernel: len(kernel.tensors or ()))
+    _require_sound(new, widest.name, None if widest.is_open else widest.parameters, widest.tensors)
+    for kernel in kernels:
+        kept = [e for e in kernel.entries if not (isinstance(e.way, KernelRule) and e.way.when == new.when)]
+        kernel.entries = [Entry(new), *kept]
+    USER_RULES.set(dict(sorted({**USER_RULES.value, f"{widest.name} {new.when}": repr(new)}.items())))
+
+
+def _require_sound(new: KernelRule, name: str, parameters: Any, tensors: Any) -> None:
+    if problem := new.problem(parameters, tensors):
+        raise ShardError(f"The rule {new.labelling[0]!r} for {name} {problem}")

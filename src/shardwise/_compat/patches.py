@@ -54,6 +54,8 @@ class Patch(NamedTuple):
 ASYNC_SAVE, FOREACH, CACHE = "async_save", "foreach ops in optimizers", "the cache of compiled graphs"
 HIGHER_ORDER, REGIONS = "higher-order ops", "nested_compile_region"
 
+APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+
 _AOT, _VARIABLES = "torch._functorch._aot_autograd", "torch._dynamo.variables"
 _CHECKPOINT, _FSDP = "torch.distributed.checkpoint", "torch.distributed.fsdp._fully_shard"
 
@@ -73,6 +75,14 @@ PATCHES = {
         "They have no fallback, and a body may call shardwise although its operands are plain.",
         HIGHER_ORDER,
     ),
+    "apply": Patch(
+        # Where `Function.apply` is Python, it calls its base's, which then also gets the calls of earlier aliases.
+        f"torch.autograd.function:{'_SingleLevelFunction' if APPLY_IS_PYTHON else 'Function'}.apply",
+        "mesh",
+        "A Function's kernels need plain memory, and nothing else tells that one has been given a ShardTensor.",
+        is_new=APPLY_IS_PYTHON,
+    ),
+    "imports": Patch("sys:meta_path", "mesh", "A library's kernels get their rules when that library is imported."),
     "foreach in optimizers": Patch(
         "torch.optim.optimizer:_foreach_supported_types",
         "mesh",
@@ -111,6 +121,11 @@ PATCHES = {
         f"{_VARIABLES}:TensorVariable.call_obj_hasattr",
         "compiler",
         "Dynamo denies that a subclass which is made inside the graph has its own methods.",
+    ),
+    "traced apply": Patch(
+        f"{_VARIABLES}.misc:AutogradFunctionVariable.call_apply",
+        "compiler",
+        "Dynamo does not call a Function's `apply`, and so would pass its rule by.",
     ),
     "tangents": Patch(
         "torch:Tensor.__coerce_same_metadata_as_tangent__",
@@ -268,14 +283,14 @@ def replaces(*names: str) -> Callable[[F], F]:
             def patched(*args: Any, **kwargs: Any) -> Any:
                 return function(original, *args, **kwargs)
 
-            return _unseen_by_dynamo(patched)
+            return unseen_by_dynamo(patched)
 
-        return _unseen_by_dynamo(function)
+        return unseen_by_dynamo(function)
 
     return register
 
 
-def _unseen_by_dynamo(function: F) -> F:
+def unseen_by_dynamo(function: F) -> F:
     """Dynamo skips this frame only, and treats what it calls as it would without the patch."""
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
     return function
@@ -339,4 +354,5 @@ def _apply(patch: Patch, change: Callable[[Any], Any]) -> None:
     if patch.called_in:
         check_use(patch.called_in, f"{name}(")
     is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod | classmethod)
+    is_static = is_static and not isinstance(changed, classmethod)
     setattr(owner, name, staticmethod(changed) if is_static else changed)

@@ -20,8 +20,8 @@ from shardwise._compile.higher_order import KEPT_IN_PROCESS
 from shardwise._settings import ATTENTION
 from shardwise._tensor.core import ShardTensor
 
-USER_RULES = Guarded[dict[str, tuple[str, ...]]]("rules", {})
-"""What `shardwise.rule` was told, by op."""
+USER_RULES = Guarded[dict[str, str]]("rules", {})
+"""What `shardwise.rule` was told, by kernel."""
 
 
 def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:

@@ -63,6 +63,7 @@ class Caller(NamedTuple):
 
     op: str
     traced: bool
+    reason: str = ""
 
 
 @contextmanager
@@ -107,6 +108,8 @@ def gather_warning(
 
 
 def _reason(call: Call | Caller, to_align: bool) -> str:
+    if isinstance(call, Caller) and call.reason:
+        return f"{call.reason}. Change the rule"
     if isinstance(call, Call) and not (call.traced or SCOPE.in_model):
         written = [o.tensor for o in call.operands if parameters_of(call.op)[o.name].written]
         if any(type(x) is not ShardTensor and is_large(x.shape, x.itemsize) for x in written):
@@ -176,20 +179,23 @@ def whole_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
     return call.mapped(lambda operand: whole(operand.tensor))
 
 
+def split_like(result: Tensor, operands: Sequence[tuple[Sequence[int], Layout]]) -> Tensor:
+    """A whole result, split as the first operand is that has the same split dims. `operands` are shapes and layouts."""
+    for shape, layout in operands if result.layout is torch.strided else ():
+        dims = layout.split_dims
+        if dims and len(shape) == result.ndim and equal([shape[d] for d in dims], [result.shape[d] for d in dims]):
+            return redistributed(result, layout.reduced)
+    return result
+
+
 def gather_and_run(call: Call) -> Any:
     """The op on whole tensors. Writes go back to the pieces, and results are split again where they can be."""
     args, kwargs = whole_arguments(call)
 
     def split_again(result: Tensor) -> Tensor:
-        if result.layout is not torch.strided:
-            return result
-        if not call.splits_something:
+        if not call.splits_something and result.layout is torch.strided:
             return redistributed(result, call.mesh.whole)
-        for _, _, x, layout in call.operands:
-            dims = layout.split_dims
-            if dims and x.ndim == result.ndim and equal([x.shape[d] for d in dims], [result.shape[d] for d in dims]):
-                return redistributed(result, layout.reduced)
-        return result
+        return split_like(result, [(operand.tensor.shape, operand.layout) for operand in call.operands])
 
     declared = schema_of(call.op).is_mutable
     with tracking_versions() if declared else nullcontext():

@@ -1,47 +1,73 @@
 """The one-line notation for rules, such as "... inner, cols inner, cols? -> ... cols".
 
 Before the arrow is one entry for each tensor argument, and after it one for each result. An entry has one
-label per dim. `_` is a dim that must be whole, `...` is any number of dims that broadcast, and `name?` is a
+label per dim, and may start with the name of its argument, as in "bias: cols".
+`_` is a dim that must be whole, `...` is any number of dims that broadcast, and `name?` is a
 leading dim that may be missing. Arguments beyond the last entry are whole. Results beyond the last entry
 repeat it, and their extra trailing dims are whole. Without an arrow, the results are `...`.
 `|` separates alternatives; the first that fits the arguments' numbers of dims is used.
 """
 
 import re
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from shardwise._lowering.call import Call, parameters_of
-from shardwise._lowering.registry import Dims
+from shardwise._lowering.registry import Dims, Labels
 
 _Entry = list[str]
 
 
-class _Form(NamedTuple):
+class _Alternative(NamedTuple):
     inputs: list[_Entry]
     outputs: list[_Entry]
+    names: list[str | None]
+    """The argument that each of `inputs` names, if it does."""
+
+
+class Match(NamedTuple):
+    """An alternative of a pattern, fitted to some operands."""
+
+    inputs: list[Labels]
+    outputs: list[_Entry]
+    width: int
+    """The number of dims that `...` stands for."""
+    named: Collection[str]
+    """The arguments that have an entry."""
+
+    def result(self, index: int, ndim: int | None = None) -> Labels:
+        labels = _expand(self.outputs[min(index, len(self.outputs) - 1)], self.width)
+        return labels if ndim is None else (labels + [None] * ndim)[:ndim]
 
 
 class Pattern:
     def __init__(self, text: str, summed: str = "", whole: str = "") -> None:
         self.summed, self.forms = frozenset(summed.split()), []
-        text = re.sub(r"\w+", lambda word: "_" if word[0] in whole.split() else word[0], text)
+        text = re.sub(r"[\w.]+\s*:|\w+", lambda word: "_" if word[0] in whole.split() else word[0], text)
         for form in text.split("|"):
             inputs, arrow, outputs = form.partition("->")
-            self.forms.append(_Form(_entries(inputs), _entries(outputs if arrow else "...")))
+            parts = [entry.rpartition(":") for entry in inputs.split(",")]
+            entries, names = [labels.split() for _, _, labels in parts], [name.strip() or None for name, _, _ in parts]
+            self.forms.append(_Alternative(entries, _entries(outputs if arrow else "..."), names))
 
     def __call__(self, call: Call) -> Dims | None:
-        names = [p.name for p in parameters_of(call.op).values() if p.takes_tensors]
+        places = [p.name for p in parameters_of(call.op).values() if p.takes_tensors]
+        match = self.match(places, [(operand.name, operand.tensor.ndim) for operand in call.operands])
+        if match is None:
+            return None
+        outputs = [match.result(i, len(out.shape) if out else 0) for i, out in enumerate(call.outputs)]
+        return Dims(match.inputs, outputs, self.summed)
+
+    def match(self, places: Sequence[str], operands: Sequence[tuple[str, int]]) -> Match | None:
+        """`operands` have a name and a number of dims. `places` are the names for the entries without one."""
         for form in self.forms:
-            entries = dict(zip(names, form.inputs, strict=False))
-            found = [_labels(entries.get(operand.name), operand.tensor.ndim) for operand in call.operands]
-            inputs = [labels for labels in found if labels is not None]
+            unnamed = iter([place for place in places if place not in form.names])
+            entries = {name or next(unnamed, ""): entry for name, entry in zip(form.names, form.inputs, strict=True)}
+            found = [_labels(entries.get(name), ndim) for name, ndim in operands]
+            inputs: list[Labels] = [labels for labels in found if labels is not None]
             if len(inputs) == len(found):
                 width = max((-label for labels in inputs for label in labels if isinstance(label, int)), default=0)
-                ranks = [len(out.shape) if out else 0 for out in call.outputs]
-                last = len(form.outputs) - 1
-                outputs = [_result(form.outputs[min(i, last)], width, n) for i, n in enumerate(ranks)]
-                return Dims(inputs, outputs, self.summed)
+                return Match(inputs, form.outputs, width, entries)
         return None
 
 
@@ -66,7 +92,3 @@ def _labels(entry: _Entry | None, ndim: int) -> list[Hashable | None] | None:
         return None
     labels = _expand(entry, max(ndim - len(named), 0))
     return labels[len(labels) - ndim :]
-
-
-def _result(entry: _Entry, width: int, ndim: int) -> list[Hashable | None]:
-    return (_expand(entry, width) + [None] * ndim)[:ndim]

@@ -55,7 +55,7 @@ def leave(
         # Autograd would not see that a write to such a result changes the argument too.
         inputs = set(map(storage_id, tracked))
         outputs = [y.clone() if storage_id(y) in inputs else y for y in outputs]
-        outputs = list(_tie(len(outputs), not traced(lead), *outputs, *tracked))
+        outputs = tied(outputs, tracked, not traced(lead))
     return outputs if placements is not None else [_joined(y, work) for y in outputs]
 
 
@@ -159,3 +159,7 @@ class _Tie(Function):
 
 
 _tie = applier(_Tie)
+
+
+def tied(outputs: list[Tensor], inputs: list[Tensor], eager: bool) -> list[Tensor]:
+    return list(_tie(len(outputs), eager, *outputs, *inputs))

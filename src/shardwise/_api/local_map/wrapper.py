@@ -53,7 +53,7 @@ def local_map(
         pieces = enter(lead, [*tensors, *weights], widths, edge)
         rest = iter(pieces)
         args, kwargs = mapped(lambda x, _: next(rest), (args, kwargs))
-        like = _replace_like(None)  # work on pieces is never cut again, and may call kernels that need memory
+        like = replace_like(None)  # work on pieces is never cut again, and may call kernels that need memory
         try:
             _put(slots, pieces[len(tensors) :])
             result = function(*args, **kwargs)
@@ -63,7 +63,7 @@ def local_map(
             raise raised(lead, error) from error
         finally:
             _put(slots, weights)
-            _replace_like(like)
+            replace_like(like)
         outputs = leave(lead, leaves_of(result), pieces, widths, placements)
         if placements is not None:
             outputs = [reduced(wrap_piece(y, key_of(lead.device_mesh), placements, "infer", None)) for y in outputs]
@@ -73,7 +73,7 @@ def local_map(
     return on_pieces
 
 
-def _replace_like(like: Layout | None) -> Layout | None:
+def replace_like(like: Layout | None) -> Layout | None:
     """Set the scope's `like`, and return the one that it had. A graph has no use for it."""
     if not torch.compiler.is_compiling():
         like, SCOPE.like = SCOPE.like, like

@@ -1,0 +1,6 @@
+"""Users' kernels on pieces: custom ops, autograd Functions, Python functions and modules.
+
+A kernel is intercepted where it is called (`targets`, `functions`, `imports`). Its rule (`rules`) says which dims may
+stay split, from which follows a plan for each call (`planning`). The kernel then runs as it is on plain pieces, and
+its results are joined (`pieces`, `call`). Autograd sees the kernel itself, so no rule has a backward.
+"""

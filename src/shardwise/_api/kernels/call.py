@@ -1,0 +1,224 @@
+"""A kernel with its rules, and one call of it. Dynamo traces this file, so it leaves layouts to `pieces`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._api.kernels import pieces, whole
+from shardwise._api.kernels.rules import KernelRule
+from shardwise._api.local_map.wrapper import replace_like
+from shardwise._api.nests import leaves_of, mapped
+from shardwise._comm.agreement import share_error
+from shardwise._compat.dispatcher import never_compile
+from shardwise._compat.modules import buffers_of, weights_of
+from shardwise._compat.patches import unseen_by_dynamo
+from shardwise._tensor.core import ShardTensor
+
+Handler = Callable[["KernelCall"], Any]
+"""Computes a call that has a ShardTensor among its arguments, or returns NotImplemented."""
+_SCALARS = bool, int, float, str, type(None), torch.dtype
+
+
+class Entry(NamedTuple):
+    """One way to run a kernel."""
+
+    way: KernelRule | Handler
+    signature: tuple[str, ...] | None = None
+    """The parameters that the kernel had when a table described it."""
+
+
+class Kernel:
+    """A callable that shardwise intercepts. `original` is what it was before."""
+
+    def __init__(
+        self,
+        name: str,
+        original: Callable[..., Any],
+        signature: inspect.Signature,
+        tensors: Sequence[str] | None = None,
+    ) -> None:
+        parameters = signature.parameters.values()
+        self.name, self.original = name, original
+        self.parameters = [p.name for p in parameters if p.kind is not p.VAR_KEYWORD]
+        self.positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self.is_open = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+        self.tensors = tensors
+        """The parameters that take tensors, which only an op declares."""
+        self.written = ""
+        """The parameters that an op declares to write to."""
+        self.entries: list[Entry] = []
+        """The first that takes a call runs it."""
+
+    @unseen_by_dynamo
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if has_split_tensor(args) or (kwargs and has_split_tensor(tuple(kwargs.values()))):
+            return self.on_split_tensors(args, kwargs)
+        return self.original(*args, **kwargs)
+
+    @never_compile  # at a graph break in the kernel, the whole call runs eagerly
+    def on_split_tensors(self, args: Sequence[Any], kwargs: dict[str, Any], default: Any = None) -> Any:
+        """If no entry takes the call, the result is `default`, or without one, that of the kernel as it is."""
+        call = KernelCall(self, args, kwargs)
+        for way, signature in self.entries:
+            if signature is not None and (news := call.unknown_to(signature)):
+                return call.whole(f"its signature differs in {news!r} from the one that shardwise has a rule for")
+            if isinstance(way, KernelRule):
+                if way.covers(call.arguments):
+                    return call.by(way)
+            elif (result := way(call)) is not NotImplemented:
+                return result
+        return self.original(*args, **kwargs) if default is None else default
+
+
+def has_split_tensor(values: Sequence[Any]) -> bool:
+    for value in values:
+        if isinstance(value, Tensor):
+            if isinstance(value, ShardTensor):
+                return True
+        elif (isinstance(value, (tuple, list)) and has_split_tensor(value)) or (
+            isinstance(value, dict) and has_split_tensor(tuple(value.values()))
+        ):
+            return True
+    return False
+
+
+class KernelCall:
+    """The arguments of one call by name, with the defaults filled in. Those in `*args` are "args0", "args1"..."""
+
+    def __init__(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        extra = [f"args{i}" for i in range(len(args) - len(kernel.positional))]
+        self.kernel, self._by_position = kernel, [*kernel.positional[: len(args)], *extra]
+        self._given = dict(zip(self._by_position, args))
+        self._given.update({name: kwargs[name] for name in kernel.parameters if name in kwargs})
+        self._given.update(kwargs)
+        self.arguments = {**kernel.defaults, **self._given}
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.arguments.get(name, default)
+
+    def changed(self, **changes: Any) -> "KernelCall":
+        """The same call with other values for some arguments."""
+        given = {**self._given, **changes}
+        keywords = {name: value for name, value in given.items() if name not in self._by_position}
+        return KernelCall(self.kernel, [given[name] for name in self._by_position], keywords)
+
+    def run(self, **changes: Any) -> Any:
+        """The kernel itself, on whatever it is given."""
+        given = {**self._given, **changes}
+        keywords = {name: value for name, value in given.items() if name not in self._by_position}
+        return self.kernel.original(*[given[name] for name in self._by_position], **keywords)
+
+    def unknown_to(self, signature: Sequence[str]) -> str:
+        """A parameter of `signature` that the kernel has lost, or a new one to which this call gives a value."""
+        kernel = self.kernel
+        for name in signature:
+            if name not in kernel.parameters and not kernel.is_open:
+                return name
+        for name, value in self._given.items():
+            if name not in signature and name in kernel.parameters and name != "self":
+                is_default = name in kernel.defaults and isinstance(value, _SCALARS) and value == kernel.defaults[name]
+                if not is_default:
+                    return name
+        return ""
+
+    def by(self, rule: KernelRule) -> Any:
+        """Run the kernel on this rank's pieces, as `rule` says. If the rule does not fit, that gathers."""
+        operands = _Operands(self, rule.unread)
+        if not has_split_tensor(operands.tensors):
+            return self.run()
+        halo = rule.widths(self.arguments)
+        widths = [n for _, before, after in halo for n in (before, after)]
+        labels = tuple([label for label, _, _ in halo])
+        labelling = (*rule.labelling[:-1], f"{rule.labelling[-1]} {self.kernel.written}")
+        request = self.kernel.name, labelling, tuple(operands.names), operands.places(), labels
+        local, counts = pieces.enter(request, widths, operands.tensors), []
+        if rule.count is not None:
+            count = rule.count({**self.arguments, **operands.arguments(local)})
+            counts = [count if isinstance(count, Tensor) else local[0].new_full((), count, dtype=torch.int64)]
+            local = pieces.counted(local, counts[0])
+        result = operands.run(local)
+        items = list(result.values()) if isinstance(result, dict) else result
+        items = items if isinstance(items, (tuple, list)) else [result]
+        positions = tuple([i for i, item in enumerate(items) for _ in leaves_of(item)])
+        outputs = leaves_of(result)
+        return _replaced(result, pieces.leave(request, widths, operands.tensors, local, outputs, positions, counts))
+
+    def whole(self, reason: str, written: str = "") -> Any:
+        """Run the kernel on whole tensors. The warning says "because `reason`", and without a reason there is none."""
+        operands = _Operands(self, ())
+        wholes = whole.enter(self.kernel.name, tuple(operands.names), reason, operands.tensors)
+        result = operands.run(wholes)
+        is_written = [name in f"{written} {self.kernel.written}".split() for name in operands.names]
+        return _replaced(result, whole.leave(operands.tensors, wholes, leaves_of(result), is_written))
+
+
+def _replaced(nest: Any, tensors: Sequence[Tensor]) -> Any:
+    if isinstance(nest, Tensor):
+        return tensors[0]
+    rest = iter(tensors)
+    return mapped(lambda x, _: next(rest), nest)
+
+
+class _Operands:
+    """The tensors of a call: those in its arguments, and the weights and buffers of the modules among them."""
+
+    def __init__(self, call: KernelCall, unread: Sequence[str]) -> None:
+        self.call = call
+        self.names: list[str] = []
+        self.tensors: list[Tensor] = []
+        self._counts: dict[str, int] = {}
+        self._slots: list[tuple[dict[str, Any], str]] = []
+        modules = []
+        for name, value in call._given.items():
+            if name in unread or ("**" in unread and name not in (*call.kernel.parameters, *call._by_position)):
+                continue
+            if isinstance(value, nn.Module):
+                modules += value.named_modules(prefix=name)
+            elif not isinstance(value, _SCALARS) and (leaves := leaves_of(value)):
+                self._counts[name] = len(leaves)
+                self.names += [name] * len(leaves)
+                self.tensors += leaves
+        for path, module in modules:
+            for table in (weights_of(module), buffers_of(module)):
+                for key, weight in table.items():
+                    if weight is not None:
+                        self.names.append(f"{path}.{key}")
+                        self.tensors.append(weight)
+                        self._slots.append((table, key))
+
+    def places(self) -> tuple[str, ...]:
+        declared = self.call.kernel.tensors
+        return tuple(self._counts if declared is None else declared)
+
+    def arguments(self, local: Sequence[Tensor]) -> dict[str, Any]:
+        """The arguments that hold tensors, with `local` in their places."""
+        found, start = {}, 0
+        for name, count in self._counts.items():
+            found[name] = _replaced(self.call[name], local[start : start + count])
+            start += count
+        return found
+
+    def run(self, local: Sequence[Tensor]) -> Any:
+        first_weight = len(local) - len(self._slots)
+        like = replace_like(None)  # the kernel needs memory, so nothing that it makes is deferred
+        try:
+            self._put(local[first_weight:])
+            return self.call.run(**self.arguments(local))
+        except Exception as error:
+            if not torch.compiler.is_compiling():  # it may depend on the values in this rank's piece
+                share_error(next(x for x in self.tensors if type(x) is ShardTensor)._spec.layout.mesh, error)
+            raise
+        finally:
+            self._put(self.tensors[first_weight:])
+            replace_like(like)
+
+    def _put(self, weights: Sequence[Tensor]) -> None:
+        for (table, key), weight in zip(self._slots, weights):
+            table[key] = weight

@@ -1,0 +1,243 @@
+"""The pieces that a kernel gets, and the joining of its results.
+
+A graph holds `enter` and `leave` as one node each, with the kernel traced between them. Each makes the plan anew.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from shardwise._api.kernels import whole
+from shardwise._api.kernels.planning import Plan, Request, Unusable, axes_for, plan_for, scaled
+from shardwise._api.kernels.rules import Labelling
+from shardwise._api.local_map.results import tied
+from shardwise._comm.collective_op import graph_call
+from shardwise._comm.halo import Halo, exchange_halo
+from shardwise._comm.refusal import refusal
+from shardwise._compat.aliasing import storage_id
+from shardwise._compat.tracing import runtime_check, size_hint
+from shardwise._lowering.padding import with_extra_row, with_masked_gradient
+from shardwise._lowering.registry import Labels
+from shardwise._sharding import Layout, Split
+from shardwise._sharding.halo import HaloSpec
+from shardwise._sharding.sizes import guard_or_false, sym_max, sym_min
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import from_local, to_local
+from shardwise._tensor.materialized import note_write
+from shardwise._tensor.spec import Order, dense_spec, order_of
+
+Margins = dict[Hashable, tuple[int, int]]
+
+
+@graph_call
+def enter(fields: tuple[Any, ...], widths: Sequence[int], tensors: list[Tensor]) -> list[Tensor]:
+    """This rank's piece of each operand. `widths` has the rows before and after, for each label with a halo."""
+    request = Request(*fields)
+    labelling = Labelling(*request.labelling)
+    try:
+        plan = plan_for(fields, tensors)
+    except Unusable as reason:
+        return whole.enter(request.kernel, request.names, str(reason), tensors)
+    if plan.gathered:
+        whole.warn(request.kernel, [(request.names[i], tensors[i]) for i in plan.gathered], plan.reason)
+    margins, written = _margins(plan, request, widths), labelling.written.split()
+    padded = _padded_labels(plan, labelling)
+    pieces = []
+    for name, x, value, grad, labels in zip(request.names, tensors, plan.inputs, plan.gradients, plan.match.inputs):
+        if margins and any(labels[dim] in margins for dim in value.split_dims):
+            local = _with_halo(x, value, grad, labels, margins)
+        else:
+            local = to_local(x, value, grad)
+        if name in written and not _is_written_in_place(x, value, padded):
+            local = local.clone()
+        pieces.append(_padded(local, x, value, labels, plan, padded, margins) if padded else local)
+    return pieces
+
+
+def _margins(plan: Plan, request: Request, widths: Sequence[int]) -> Margins:
+    pairs = zip(request.halo, widths[::2], widths[1::2], strict=True)
+    return {label: (before, after) for label, before, after in pairs if label in plan.cuts}
+
+
+def _padded_labels(plan: Plan, labelling: Labelling) -> list[Hashable]:
+    """An empty rank makes up a row, since kernels refuse empty tensors. What is `added` to a sum needs the real run."""
+    real = labelling.summed.split() if labelling.added else ()
+    return [label for label in plan.cuts if label not in real and plan.is_empty(label)]
+
+
+def _reach(split: Split, layout: Layout, before: int, after: int) -> tuple[int, int]:
+    """How many of the halo's rows lie inside the tensor. The kernel does at the tensor's ends what it always does."""
+    start = split.start(layout.mesh)
+    return sym_min(before, start), sym_min(after, split.total - start - split.size(layout.mesh))
+
+
+def _with_halo(x: Tensor, value: Layout, grad: Layout, labels: Labels, margins: Margins) -> Tensor:
+    splits = [(split, margins[labels[split.dim]]) for split in value.splits if labels[split.dim] in margins]
+    local = to_local(x, value, grad)
+    halo_specs = [HaloSpec(split, split, -before, after) for split, (before, after) in splits]
+    local = exchange_halo(local, Halo(value.mesh, halo_specs, local.shape), None)
+    for split, (before, after) in splits:
+        size, (first, last) = split.size(value.mesh), _reach(split, value, before, after)
+        if not guard_or_false(size == 0):  # an empty rank has got a whole window of zeros
+            local = local.narrow(split.dim, before - first, first + size + last)
+    return local  # type: ignore[no-any-return]
+
+
+def _padded(
+    local: Tensor, x: Tensor, value: Layout, labels: Labels, plan: Plan, padded: list[Hashable], margins: Margins
+) -> Tensor:
+    if local.requires_grad:  # whatever the made-up row gives, it adds nothing to a gradient
+        local = with_masked_gradient(local, local.new_zeros((), dtype=torch.bool))
+    for dim in value.split_dims:
+        if labels[dim] in padded and labels[dim] not in margins:
+            rows = x.shape[dim] // sym_max(math.prod(split.extent for split in plan.cuts[labels[dim]]), 1)
+            fill = 0.5 if x.is_floating_point() or x.is_complex() else x.dtype is torch.bool
+            local = with_extra_row(local, dim, fill, sym_max(rows, 1))
+    return local
+
+
+def _is_written_in_place(x: Tensor, value: Layout, padded: list[Hashable]) -> bool:
+    """Otherwise the kernel writes to a copy, which is copied back. All ranks take the same route if any has to send."""
+    if type(x) is not ShardTensor or x._spec.traced or (x.requires_grad and torch.is_grad_enabled()):
+        return False
+    return x._spec.layout is value and x._materialized is None and not (padded or torch.is_grad_enabled())
+
+
+@graph_call
+def leave(
+    fields: tuple[Any, ...],
+    widths: Sequence[int],
+    tensors: list[Tensor],
+    pieces: list[Tensor],
+    results: list[Tensor],
+    positions: tuple[int, ...],
+    counts: list[Tensor],
+) -> list[Tensor]:
+    """Carry the kernel's writes back, and join its `results`, whose entries in the rule are at `positions`.
+
+    `counts` has this rank's number of items in a mean, or nothing if that is its number of rows.
+    """
+    request = Request(*fields)
+    labelling = Labelling(*request.labelling)
+    try:
+        plan = plan_for(fields, tensors)
+    except Unusable:
+        return whole.leave(tensors, pieces, results, [name in labelling.written.split() for name in request.names])
+    joiner = _Joiner(request, labelling, plan, _margins(plan, request, widths), counts)
+    targets = {}
+    for name, x, local, value, labels in zip(request.names, tensors, pieces, plan.inputs, plan.match.inputs):
+        if name in labelling.written.split():
+            targets[id(local)] = x
+            if _is_written_in_place(x, value, joiner.padded):
+                increment_version(x)
+                note_write(x)  # type: ignore[arg-type]
+            else:
+                x.copy_(joiner.joined(local, labels, f"argument {name!r}"))
+    new = [y for y in results if id(y) not in targets]
+    if torch.is_grad_enabled() and any(y.requires_grad for y in new):
+        # Autograd would not see that a write to a result which is an argument's memory changes that argument too.
+        given = {storage_id(x) for x in pieces if x.requires_grad}
+        new = [y.clone() if storage_id(y) in given else y for y in new]
+        tracked = iter(tied([y for y in new if y.requires_grad], [], not plan.traced))
+        new = [next(tracked) if y.requires_grad else y for y in new]
+    rest = iter(new)
+    return [
+        targets[id(y)] if id(y) in targets else joiner.joined(next(rest), plan.match.result(i, y.ndim), f"result {i}")
+        for i, y in zip(positions, results, strict=True)
+    ]
+
+
+class _Joiner:
+    """Makes a whole tensor of what the kernel has given on each rank."""
+
+    def __init__(self, request: Request, labelling: Labelling, plan: Plan, margins: Margins, counts: list[Tensor]):
+        self.kernel, self.labelling, self.plan = request.kernel, labelling, plan
+        self.margins, self.counts, self.padded = margins, counts, _padded_labels(plan, labelling)
+        self._weight: Any = None
+
+    def joined(self, local: Tensor, labels: Labels, what: str) -> Tensor:
+        plan, mesh = self.plan, self.plan.mesh
+        splits = [split.at(dim) for dim, label in enumerate(labels) for split in plan.cuts.get(label, ())]
+        layout, factors = Layout(mesh, tuple(splits)), {}
+        order = _order(local, layout)
+        for dim in layout.split_dims:
+            local, factors[dim] = self._own_rows(local, layout, dim, labels[dim], what)
+        layout = scaled(layout, {dim: n for dim, n in factors.items() if not guard_or_false(n == 1)})
+        value, dtype = layout, local.dtype
+        if lost := [label for label in plan.cuts if label not in labels]:
+            if local.shape == (0,):  # a result that was not asked for
+                return local
+            local, value = self._summand(local, lost, what), layout.summed_over(axes_for(plan, lost))
+        spec = dense_spec(layout.whole_shape(local.shape), order, local.dtype, layout, plan.traced)
+        value = value if lost else spec.layout
+        result = from_local(local, value, spec.layout, spec, layout.is_whole)
+        return result if local.dtype is dtype else result.to(dtype)  # type: ignore[no-any-return]
+
+    def _own_rows(self, local: Tensor, layout: Layout, dim: int, label: Hashable, what: str) -> tuple[Tensor, int]:
+        """`local` without halo and padding along `dim`, and its rows for each row of the label."""
+        own, found = layout.local_shape(local.shape)[dim], local.shape[dim]
+        first, given = 0, 1 if label in self.padded else own
+        if label in self.margins:
+            first, last = self.margins[label]
+            if label not in self.padded:
+                first, last = _reach(layout.on(dim)[0], layout, first, last)
+            given = first + given + last
+        factor = found // sym_max(given, 1) if label in self.labelling.grouped.split() else 1
+        if guard_or_false(found != given * factor):
+            raise refusal(
+                f"The rule {self.labelling.dims!r} is not true of {self.kernel}: on a piece with {size_hint(given)} "
+                f"rows of {label!r}, its {what} has the shape {tuple(map(size_hint, local.shape))}. Write `_` for a "
+                "dim whose size the kernel changes."
+            )
+        runtime_check(found == given * factor)
+        if label in self.margins or label in self.padded:
+            local = local.narrow(dim, first, own * factor)
+        return local, factor
+
+    def _summand(self, local: Tensor, lost: list[Hashable], what: str) -> Tensor:
+        """What this rank adds to a result that lacks some split labels."""
+        averaged = self.labelling.mean.split()
+        if stray := [label for label in lost if label not in (*averaged, *self.labelling.summed.split())]:
+            raise refusal(
+                f"The rule {self.labelling.dims!r} is not true of {self.kernel}: its {what} has {local.ndim} dims, "
+                f"and lacks the split dim {stray[0]!r}. Give it its labels, or list that one in `summed` or `mean`."
+            )
+        if any(label in self.padded for label in lost):
+            local = torch.where(local.new_zeros((), dtype=torch.bool), local, torch.zeros_like(local))
+        if not averaged:
+            return local
+        weight = self._share([label for label in lost if label in averaged])
+        local = local.to(torch.promote_types(local.dtype, torch.float32))
+        if isinstance(weight, Tensor):  # a mean over no items may be NaN
+            return torch.where(weight > 0, local, 0) * weight.to(local.dtype)
+        return local * weight  # type: ignore[no-any-return]
+
+    def _share(self, labels: list[Hashable]) -> Any:
+        """This rank's part of all the items in a mean. If there are none, the ranks that have rows share alike."""
+        mesh = self.plan.mesh
+        splits = [split for label in labels for split in self.plan.cuts[label]]
+        rows = math.prod(s.size(mesh) for s in splits) / sym_max(math.prod(s.total for s in splits), 1)
+        if self.counts and self._weight is None:
+            count = self.counts[0].detach().double() * (not self.padded)
+            spec = dense_spec(count.shape, None, count.dtype, mesh.whole, self.plan.traced)
+            total = from_local(count, mesh.whole.summed_over(axes_for(self.plan, labels)), mesh.whole, spec, True)
+            self._weight = torch.where(total > 0, count / total, torch.ones_like(total) * rows)
+        return self._weight if self.counts else rows
+
+
+def _order(local: Tensor, layout: Layout) -> Order:
+    """The order of a result's dims in memory. All ranks must agree, and the strides of one row do not tell it."""
+    if any(type(size) is not int for size in local.shape) or torch.compiler.is_compiling() or local.is_meta:
+        return None
+    order = order_of(local.shape, local.stride())
+    return order if order and all(min(split.sizes) > 1 for split in layout.splits) else None
+
+
+@graph_call
+def counted(pieces: list[Tensor], count: Tensor) -> list[Tensor]:
+    """The pieces, whose gradients are zero if this rank has no items in a mean, where a kernel may give NaN."""
+    return [with_masked_gradient(x, count > 0) if x.requires_grad else x for x in pieces]

@@ -1,0 +1,185 @@
+"""From a kernel's rule and its operands to the layouts of one call. All ranks come to the same plan."""
+
+import math
+from collections.abc import Hashable, Sequence
+from functools import lru_cache, reduce
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._api.kernels.rules import Labelling, pattern_of
+from shardwise._compat.tracing import size_hint
+from shardwise._lowering.call import Geometry, Operand, Slot
+from shardwise._lowering.pattern import Match
+from shardwise._lowering.propagation import loses_split, propagate
+from shardwise._lowering.registry import Dims, Labels, Rule
+from shardwise._sharding import Layout, MeshInfo, Shape, Split, cuts
+from shardwise._sharding.arranging import axes_on, in_ranges, with_split
+from shardwise._sharding.layout import axes_of
+from shardwise._sharding.sizes import guard_or_false
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import common_mesh, layout_on
+
+
+class Request(NamedTuple):
+    """All about a call but its tensors. It passes through a graph as a tuple of constants."""
+
+    kernel: str
+    labelling: tuple[str, ...]
+    names: tuple[str, ...]
+    """Of each operand. The items of a list share one, and a module's weights have names such as "self.bias"."""
+    places: tuple[str, ...]
+    """The arguments that entries without names stand for."""
+    halo: tuple[str, ...]
+    """The labels that have one."""
+
+
+class Plan(NamedTuple):
+    mesh: MeshInfo
+    inputs: list[Layout]
+    gradients: list[Layout]
+    match: Match
+    cuts: dict[Hashable, tuple[Split, ...]]
+    """For each label that stays split. The rows of a grouped label count whole groups."""
+    gathered: list[int]
+    """The operands that lose a split."""
+    reason: str
+    """Why they do."""
+    traced: bool
+
+    def is_empty(self, label: Hashable) -> bool:
+        return any(guard_or_false(split.size(self.mesh) == 0) for split in self.cuts.get(label, ()))
+
+
+class Unusable(Exception):
+    """The rule does not fit a call. The message is the reason."""
+
+
+class _Facts(NamedTuple):
+    """An operand as propagation sees it, with a grouped dim counted in groups."""
+
+    shape: Shape
+    count: int
+
+    def numel(self) -> int:
+        return self.count
+
+
+def plan_for(request: tuple[Any, ...], tensors: Sequence[Tensor]) -> Plan:
+    """This raises `Unusable` if the rule does not fit."""
+    specs = [x._spec for x in tensors if type(x) is ShardTensor]
+    meshes = [spec.layout.mesh for spec in specs]
+    mesh = reduce(common_mesh, sorted(meshes, key=lambda mesh: not mesh.keeps_split))
+    if any(x.layout is not torch.strided or (type(x) is not ShardTensor and hasattr(x, "placements")) for x in tensors):
+        raise Unusable("it takes no sparse tensor and no DTensor")
+    operands = tuple([(tuple(x.shape), layout_on(mesh, x)) for x in tensors])
+    plan = _planned if specs[0].traced else _cached_plan
+    return plan(request, operands, mesh, specs[0].dtype, specs[0].traced)
+
+
+def _planned(
+    fields: tuple[Any, ...], given: tuple[tuple[Shape, Layout], ...], mesh: MeshInfo, dtype: torch.dtype, traced: bool
+) -> Plan:
+    request = Request(*fields)
+    labelling = Labelling(*request.labelling)
+    pattern, shapes = pattern_of(labelling), [shape for shape, _ in given]
+    match = _matched(request, labelling, shapes)
+    sizes = _sizes(request.names, shapes, match.inputs, labelling.grouped.split())
+    operands, factors = [], []
+    for name, (shape, layout), labels in zip(request.names, given, match.inputs, strict=True):
+        per_group = {
+            dim: shape[dim] // sizes[label]
+            for dim, label in enumerate(labels)
+            if label in labelling.grouped.split() and label in sizes and guard_or_false(shape[dim] > sizes[label])
+        }
+        layout = in_ranges(layout, shape, [dim for dim, label in enumerate(labels) if label in request.halo])
+        facts: Any = _Facts(tuple(n // per_group.get(dim, 1) for dim, n in enumerate(shape)), math.prod(shape))
+        operands.append(Operand(name, Slot(name), facts, _in_groups(layout, shape, per_group)))
+        factors.append(per_group)
+    outputs = [match.result(i) for i in range(len(match.outputs))]
+    shapes_out = [Geometry(tuple(sizes.get(label, 1) for label in labels), (), 0, dtype) for labels in outputs]
+    call: Any = SimpleNamespace(
+        op=SimpleNamespace(is_view=False), mesh=mesh, keeps_split=False, operands=operands, outputs=shapes_out
+    )
+    dims = Dims(match.inputs, outputs, pattern.summed)
+    sharding = propagate(call, Rule(lambda _: dims, frozenset(labelling.added.split())), dims)
+
+    chosen: dict[Hashable, tuple[Split, ...]] = {}
+    for labels, layout in zip(match.inputs, sharding.inputs, strict=True):
+        chosen |= {labels[dim]: layout.on(dim) for dim in layout.split_dims}
+    inputs, gradients = (
+        [_in_rows(layout, per_group, own) for layout, per_group, (_, own) in zip(side, factors, given, strict=True)]
+        for side in (sharding.inputs, sharding.gradients)
+    )
+    gathered = [i for i, operand in enumerate(operands) if loses_split(operand, sharding.inputs[i])]
+    reason = "its rule needs the split dim whole, and has no other label that can take the split"
+    if gathered and not sharding.blocked:
+        reason = "the operands are split along dims that do not match"
+    return Plan(mesh, inputs, gradients, match, chosen, gathered, reason, traced)
+
+
+_cached_plan = lru_cache(maxsize=1024)(_planned)
+
+
+def _matched(request: Request, labelling: Labelling, shapes: list[Shape]) -> Match:
+    match = pattern_of(labelling).match(request.places, list(zip(request.names, map(len, shapes), strict=True)))
+    if match is None:
+        dims = {name: len(shape) for name, shape in zip(request.names, shapes, strict=True) if "." not in name}
+        raise Unusable(f"its rule {labelling.dims!r} does not fit arguments with these numbers of dims: {dims}")
+    if missing := [name for name in request.names if name not in match.named and "." not in name]:
+        raise Unusable(f"its rule has no entry for the tensor {missing[0]!r}")
+    return match
+
+
+def _sizes(names: Sequence[str], shapes: list[Shape], inputs: list[Labels], grouped: list[str]) -> dict[Hashable, int]:
+    """Each label's size, which for a grouped one is the number of groups. A dim of size 1 broadcasts."""
+    sizes: dict[Hashable, int] = {}
+    owners: dict[Hashable, str] = {}
+    for name, shape, labels in zip(names, shapes, inputs, strict=True):
+        for label, size in zip(labels, shape, strict=True):
+            if label is None or guard_or_false(size == 1):
+                continue
+            known, owner = sizes.setdefault(label, size), owners.setdefault(label, name)
+            if not guard_or_false(known != size):
+                continue
+            if label in grouped and known and size:
+                sizes[label] = math.gcd(int(known), int(size))
+                continue
+            advice = f". If some heads share others, pass grouped={label!r}" if isinstance(label, str) else ""
+            raise Unusable(
+                f"the dim {label if isinstance(label, str) else '...'!r} of its rule has the size {size_hint(known)} "
+                f"in {owner!r} and {size_hint(size)} in {name!r}{advice}"
+            )
+    return sizes
+
+
+def _in_groups(layout: Layout, shape: Shape, per_group: dict[int, int]) -> Layout:
+    for dim, factor in per_group.items():
+        if layout.on(dim):
+            split, groups = layout.plain_split(dim), shape[dim] // factor
+            sizes = split and cuts.divided(split.sizes, groups, 1, factor)
+            chunked = Split.chunked(dim, axes_on(layout, [dim]), groups, layout.mesh)
+            layout = with_split(layout, split._replace(sizes=sizes) if split and sizes else chunked)
+    return layout
+
+
+def _in_rows(layout: Layout, per_group: dict[int, int], own: Layout) -> Layout:
+    """The inverse of `_in_groups`. It gives `own` if that is the same, since `to_local` knows it by identity."""
+    layout = scaled(layout, per_group)
+    return own if layout.matches(own) else layout
+
+
+def scaled(layout: Layout, factors: dict[int, int]) -> Layout:
+    """`layout`, in which each row of these dims has become so many."""
+    last = {split.dim: split for split in layout.splits}
+    return layout.with_splits(
+        split.scaled(factors[split.dim]) if split.dim in factors and split is last[split.dim] else split
+        for split in layout.splits
+    )
+
+
+def axes_for(plan: Plan, labels: Sequence[Hashable]) -> set[int]:
+    """The mesh axes that split these labels."""
+    return axes_of(split for label in labels for split in plan.cuts.get(label, ()))

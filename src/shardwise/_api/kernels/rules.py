@@ -1,0 +1,118 @@
+"""What a user or a table says about a kernel."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from shardwise._lowering.pattern import Pattern
+
+Widths = Mapping[str, int | tuple[int, int]]
+
+
+class Labelling(NamedTuple):
+    """The part of a rule that decides layouts. It is all text, so that it can be a constant of a graph."""
+
+    dims: str
+    summed: str = ""
+    whole: str = ""
+    added: str = ""
+    grouped: str = ""
+    mean: str = ""
+    written: str = ""
+
+
+@cache
+def pattern_of(labelling: Labelling) -> Pattern:
+    return Pattern(labelling.dims, f"{labelling.summed} {labelling.mean}", labelling.whole)
+
+
+class ByName:
+    """A function of some of a kernel's arguments, which its parameters name."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.names = function, tuple(inspect.signature(function).parameters)
+
+    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+        return self.function(*[arguments.get(name) for name in self.names])
+
+    def __repr__(self) -> str:
+        """Cached graphs depend on it, so it is the same in every process."""
+        code, cells = getattr(self.function, "__code__", None), getattr(self.function, "__closure__", None) or ()
+        facts = code and (code.co_code, code.co_consts, code.co_names, [cell.cell_contents for cell in cells])
+        return re.sub(r" at 0x\w+", "", repr((self.names, facts or self.function)))
+
+
+class KernelRule:
+    """The options are those of `shardwise.rule`."""
+
+    def __init__(
+        self,
+        dims: str,
+        *,
+        summed: str = "",
+        whole: str = "",
+        added: str = "",
+        grouped: str = "",
+        written: str = "",
+        unread: str = "",
+        halo: Widths | Callable[..., Widths] | None = None,
+        mean: str = "",
+        count: Callable[..., Any] | None = None,
+        when: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.labelling = tuple(Labelling(dims, summed, whole, added, grouped, mean, written))
+        self.unread, self.when = tuple(unread.split()), dict(when or {})
+        self.halo = ByName(halo) if callable(halo) else dict(halo or {})
+        self.count = None if count is None else ByName(count)
+
+    def __repr__(self) -> str:
+        return repr(vars(self))
+
+    def covers(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether a call has the values in `when`."""
+        for name, wanted in self.when.items():
+            value = arguments.get(name)
+            if not (value is None if wanted is None else isinstance(value, str | int | float) and value == wanted):
+                return False
+        return True
+
+    def widths(self, arguments: Mapping[str, Any]) -> tuple[tuple[str, int, int], ...]:
+        """For each label with a halo, the rows before a piece and after it."""
+        halo = self.halo(arguments) if isinstance(self.halo, ByName) else self.halo
+        return tuple([(label, *(n if isinstance(n, tuple | list) else (n, n))) for label, n in halo.items()])
+
+    def problem(self, parameters: Sequence[str] | None, tensors: Sequence[str] | None) -> str:
+        """What is wrong with the rule, as the end of a sentence. None stands for names that only a call can tell."""
+        labelling, labels = Labelling(*self.labelling), set()
+        names = {*f"{labelling.added} {labelling.written}".split(), *self.unread, *self.when} - {"**"}
+        for inputs, outputs, named in Pattern(labelling.dims).forms:
+            words = [word for entry in (*inputs, *outputs) for word in entry]
+            if odd := [word for word in words if not re.fullmatch(r"\.\.\.|[^\W\d]\w*\??", word)]:
+                return f"has {odd[0]!r}, which is no label. Write names, `_` and `...`, with one arrow."
+            if any(entry.count("...") > 1 for entry in (*inputs, *outputs)):
+                return "has `...` twice for one tensor. Name the dims that one of them stands for."
+            unnamed = named.count(None)
+            if None in named[unnamed:]:
+                return "has an entry without a name after one with a name. Put the named entries last."
+            if tensors is not None and not any(named) and unnamed != len(tensors):
+                return f"labels {unnamed} arguments, but the op has the tensors {tensors}. Give an entry for each."
+            labels |= {word.rstrip("?") for word in words}
+            names |= {name.partition(".")[0] for name in named if name}
+        halo = {} if isinstance(self.halo, ByName) else self.halo
+        listed = f"{labelling.summed} {labelling.whole} {labelling.grouped} {labelling.mean}".split()
+        if unknown := {*listed, *halo} - labels:
+            return f"has no label {sorted(unknown)}. The options list labels, separated by spaces."
+        if halo and not all(type(n) is int and n >= 0 for _, *rows in self.widths({}) for n in rows):
+            return f"has halo={halo}. Give each label a number of rows from 0 up, or a pair (before, after)."
+        if self.halo and (labelling.summed or labelling.mean or labelling.written):
+            return "has a halo beside `summed`, `mean` or `written`, so shared rows would count twice. Drop one."
+        if labelling.mean and (labelling.summed or labelling.added):
+            return "has `mean` beside `summed` or `added`. Describe a function that does only one of them."
+        if self.count and not labelling.mean:
+            return "has `count` without `mean`. Name the labels that are averaged over."
+        names |= {name for f in (self.halo, self.count) if isinstance(f, ByName) for name in f.names}
+        if parameters is not None and (unknown := {name.partition(".")[0] for name in names} - set(parameters)):
+            return f"names {sorted(unknown)}, but the argument names are {list(parameters)}. Use those."
+        return ""

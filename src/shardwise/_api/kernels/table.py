@@ -1,0 +1,48 @@
+"""The two ways to write a row of a library's table.
+
+`names` has one or more names such as "fla.ops.*:chunk_gla", separated by spaces. `signature` lists the kernel's
+parameters as they were when the row was checked. A call that does not fit it gathers. A kernel's rows are tried in the
+order in which they are written, after the user's own rules.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from shardwise._api.kernels.call import Entry, Handler
+from shardwise._api.kernels.imports import when_imported
+from shardwise._api.kernels.rules import KernelRule
+from shardwise._api.kernels.targets import kernels_of
+from shardwise._errors import ShardError
+
+ROWS: list[tuple[str, Entry]] = []
+"""All rows, each with one name."""
+
+
+def describe(names: str, signature: str, dims: str, **options: Any) -> None:
+    """Give kernels a rule. The options are those of `shardwise.rule`."""
+    _add(names, Entry(KernelRule(dims, **options), tuple(signature.split())))
+
+
+def handles(names: str, signature: str) -> Callable[[Handler], Handler]:
+    """Have the decorated function take the calls of these kernels that have a ShardTensor among their arguments."""
+
+    def register(handler: Handler) -> Handler:
+        _add(names, Entry(handler, tuple(signature.split())))
+        return handler
+
+    return register
+
+
+def _add(names: str, entry: Entry) -> None:
+    for name in names.split():
+        ROWS.append((name, entry))
+        when_imported(name, partial(_append, entry))
+
+
+def _append(entry: Entry, target: Any) -> None:
+    with suppress(ShardError):  # a library may have put anything under the name, and its import must not fail for it
+        for kernel in kernels_of(target):
+            if not any(entry is known for known in kernel.entries):
+                kernel.entries.append(entry)

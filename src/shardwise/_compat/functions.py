@@ -1,0 +1,59 @@
+"""Intercepting `torch.autograd.Function.apply`, for which torch has no hook."""
+
+import sys
+from collections.abc import Callable, Sequence
+from types import BuiltinMethodType, ModuleType
+from typing import Any
+
+import torch
+from torch.autograd import Function
+
+from shardwise._compat.patches import APPLY_IS_PYTHON, changes, replaces, unseen_by_dynamo
+
+_APPLY = vars(torch._C._FunctionBase)["apply"]
+
+
+def torch_apply(cls: type[Function], /, *args: Any) -> Any:
+    """`cls.apply`, without the interception."""
+    return _APPLY(cls, *args)
+
+
+def intercept_apply(handler: Callable[[type[Function], Sequence[Any], dict[str, Any]], Any]) -> None:
+    """Have `handler(cls, args, kwargs)` see each call first. If it returns NotImplemented, torch goes on."""
+
+    @changes("apply")
+    def change(original: Any) -> Any:
+        @unseen_by_dynamo
+        def apply(cls: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+            result = handler(cls, args, kwargs)
+            return _APPLY(cls, *args, **kwargs) if result is NotImplemented else result
+
+        unseen_by_dynamo(handler)
+        return classmethod(apply)
+
+
+def renew_aliases(cls: type[Function]) -> None:
+    """From torch 2.16 on, a global such as `swiglu = SwiGLU.apply` is C code, which would pass the interception by."""
+    for module in [] if APPLY_IS_PYTHON else list(sys.modules.values()):
+        for name, value in list(vars(module).items()) if type(module) is ModuleType else ():
+            if type(value) is BuiltinMethodType and value.__self__ is cls and value.__name__ == "apply":
+                vars(module)[name] = lambda *args, **kwargs: cls.apply(*args, **kwargs)
+
+
+def intercept_traced_apply(subclass: type, replacement: Callable[[type[Function], str], Any]) -> None:
+    """If an argument is of `subclass`, Dynamo traces `replacement(cls, caller)` instead, unless that is None."""
+
+    @replaces("traced apply")
+    def call_apply(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any, /) -> Any:
+        from torch._dynamo.source import AttrSource
+        from torch._dynamo.variables import TensorVariable, VariableTracker
+
+        found: list[Any] = []
+        if (function := replacement(variable.fn_cls, tx.f_code.co_name)) is not None:
+            VariableTracker.visit(lambda x: found.append(x) if isinstance(x, TensorVariable) else None, (args, kwargs))
+        if not any(x.class_type is subclass for x in found):
+            return original(variable, tx, args, kwargs)
+        name = f"_replacement_{id(function)}"  # Dynamo must be able to reach it from a module, for its guards
+        globals()[name] = function
+        source = AttrSource(tx.import_source(__name__), name)
+        return VariableTracker.build(tx, function, source).call_function(tx, list(args), kwargs)
