@@ -26,10 +26,13 @@ def describe(names: str, signature: str, dims: str, **options: Any) -> None:
 
 
 def handles(names: str, signature: str) -> Callable[[Handler], Handler]:
-    """Have the decorated function take the calls of these kernels that have a ShardTensor among their arguments."""
+    """Have the decorated function take the calls of these kernels that have a ShardTensor among their arguments.
+
+    An empty `signature` fits every call, for a handler that gathers.
+    """
 
     def register(handler: Handler) -> Handler:
-        _add(names, Entry(handler, tuple(signature.split())))
+        _add(names, Entry(handler, tuple(signature.split()) or None))
         return handler
 
     return register
