@@ -101,6 +101,11 @@ PATCHES = {
     "blocking stager": Patch(
         f"{_CHECKPOINT}.staging:BlockingAsyncStager.stage", "mesh", "It has no hook for a subclass either.", ASYNC_SAVE
     ),
+    "offload": Patch(
+        "torch.autograd.graph:save_on_cpu.__enter__",
+        "mesh",
+        "Its hook would copy a ShardTensor into a buffer of the whole shape, and give backward a plain tensor.",
+    ),
     "backend": Patch(
         "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
         "compiler",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -13,11 +14,20 @@ from shardwise._tools.trace import Record
 BUCKETS, GATHERED = Site(module="(DDP's buckets)"), Site(module="(FSDP2's gathered weights)")
 
 
-class DataParallel:
-    """For one rank's step. `fsdp` is the number of ranks that share out the weights, or None."""
+class Fsdp(NamedTuple):
+    """How FSDP2 shares out the weights, their gradients and the optimizer's state."""
 
-    def __init__(self, modules: Sequence[nn.Module], tracker: MemoryTracker, fsdp: int | None) -> None:
-        self.modules, self.tracker, self.fsdp = modules, tracker, fsdp
+    ranks: int
+    offloads: bool
+    """Whether each rank keeps its share on the host."""
+
+
+class DataParallel:
+    """For one rank's step. `fsdp` is None if the weights are not shared out."""
+
+    def __init__(self, modules: Sequence[nn.Module], tracker: MemoryTracker, fsdp: Fsdp | None) -> None:
+        self.modules, self.tracker = modules, tracker
+        self.fsdp, self.offloads = fsdp or (None, False)
         self.records: list[Record] = []
         self._wrappers: dict[DistributedDataParallel, None] = {}
         self._weights: dict[Tensor, None] = {}
@@ -50,7 +60,7 @@ class DataParallel:
     def _share_out(self, tensors: Iterable[Tensor | None]) -> None:
         for x in tensors:
             if type(x) in (Tensor, nn.Parameter) and (entry := self.tracker.entries.get(id(x.untyped_storage()))):  # type: ignore[union-attr]
-                entry.ranks = self.fsdp or 1
+                entry.ranks, entry.on_host = self.fsdp or 1, entry.on_host or self.offloads
 
     def finish(self, optimizer_state: Iterable[Tensor]) -> None:
         """After the step."""

@@ -111,9 +111,10 @@ class DryRun(TorchDispatchMode):
 
     unseen = True
 
-    def __init__(self, sites: Sites, outcomes: dict[Any, Outcome], notes: dict[str, None], reads: Reads) -> None:
+    def __init__(self, sites: Sites, outcomes: dict[Any, Outcome], reads: Reads, device_type: str) -> None:
         super().__init__()
-        self.sites, self.notes, self.reads, self.tracker = sites, notes, reads, MemoryTracker()
+        self.sites, self.reads, self.tracker = sites, reads, MemoryTracker(device_type)
+        self.notes: dict[str, None] = {}
         self._outcomes, self._index_bytes = outcomes, KNOWN_INDEX_BYTES
         self._versions: dict[int, tuple[Tensor, int]] = {}
         self._backups: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}

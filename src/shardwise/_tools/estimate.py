@@ -30,6 +30,8 @@ class RankPlan:
     records: list[Record]
     choices: list[Choice]
     """How each call of attention was shared out."""
+    host: int = 0
+    """The most bytes that it has offloaded to the host."""
 
     @property
     def peak(self) -> int:
@@ -62,6 +64,10 @@ class Plan:
     def bytes(self) -> int:
         return max(rank.bytes for rank in self.ranks.values())
 
+    @property
+    def host(self) -> int:
+        return max(rank.host for rank in self.ranks.values())
+
     def __repr__(self) -> str:
         count = math.prod(self.shape)
         mesh = f" as {' x '.join(map(str, self.shape))}" * (len(self.shape) > 1)
@@ -75,6 +81,7 @@ class Plan:
             f"One step on {counted(count, f'{self.device_type} rank')}{mesh}{some}\n"
             + table([["rank", "peak memory", "sent", "collectives"], *totals], right=range(4)),
             f"Memory of rank {fullest} {_memory(self.ranks[fullest])}",
+            f"A rank also offloads up to {amount(self.host)} to the host." * bool(self.host),
             f"Traffic of rank {busiest}: {summary(records)}\n{traffic_table(records, _ROWS)}" * bool(records),
             choice_table(self.ranks[busiest].choices),
             "\n".join(self.notes),

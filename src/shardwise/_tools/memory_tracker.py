@@ -7,6 +7,8 @@ from itertools import accumulate
 
 from torch import UntypedStorage
 
+from shardwise._comm.observers import ACTIVITY
+from shardwise._tensor.offloading import OFFLOADING
 from shardwise._tools.sites import Site
 
 INPUTS = Site(module="(inputs)")
@@ -31,12 +33,15 @@ class Entry:
     clones: tuple["Entry", ...] = ()
     ranks: int = 1
     """How many share it out, as FSDP2 would."""
+    on_host: bool = False
+    """Whether it is offloaded, and so takes none of the device's memory."""
 
 
 class MemoryTracker:
     """Entries at the site `STATE` count from start to end, whenever they are first seen."""
 
-    def __init__(self) -> None:
+    def __init__(self, device_type: str = "cpu") -> None:
+        self._has_own_memory = device_type != "cpu"
         self.entries: dict[int, Entry] = {}
         """By the storage's id."""
         self._constant = Counter[Site]()
@@ -47,6 +52,7 @@ class MemoryTracker:
 
     def _watched(self, storage: UntypedStorage, entry: Entry) -> Entry:
         key = id(storage)
+        entry.on_host = ACTIVITY.label == OFFLOADING or (self._has_own_memory and storage.device.type == "cpu")
         self.entries[key] = entry
         entry.watch = weakref.ref(storage, lambda _: self._release(key))
         self._log.append((entry, entry.bytes))
@@ -97,13 +103,14 @@ class MemoryTracker:
             most[entry.site] = max(most[entry.site], held[entry.site])
         return most
 
-    def peak(self) -> tuple[Site, Counter[Site]]:
-        """The site that reaches it, and what each site then holds."""
-        everything = [(entry.site, int(change / entry.ranks)) for entry, change in self._log[:]]
+    def peak(self, on_host: bool = False) -> tuple[Site, Counter[Site]]:
+        """The site that reaches the peak of the device or of the host, and what each site then holds there."""
+        everything = [(e.site, int(change / e.ranks)) for e, change in self._log[:] if e.on_host == on_host]
         log = [(site, change) for site, change in everything if site is not STATE]
         totals = list(accumulate(change for _, change in log))
         log = log[: totals.index(max(totals)) + 1] if log else []
-        held = self._constant + Counter({STATE: sum(max(change, 0) for site, change in everything if site is STATE)})
+        held = Counter({STATE: sum(max(change, 0) for site, change in everything if site is STATE)})
+        held.update({} if on_host else self._constant)
         for site, change in log:
             held[site] += change
         return log[-1][0] if log else INPUTS, +held

@@ -24,7 +24,7 @@ from shardwise._errors import ShardError
 from shardwise._lowering.gather import without_gather_warnings
 from shardwise._tensor.core import ShardTensor, Sizes
 from shardwise._tools.assumptions import Expression, Reads, trusting_classes
-from shardwise._tools.data_parallel import DataParallel
+from shardwise._tools.data_parallel import DataParallel, Fsdp
 from shardwise._tools.dry_run import DryRun, Outcome, dataless_like, is_small, needs_values
 from shardwise._tools.estimate import Held, Plan, RankPlan
 from shardwise._tools.memory_tracker import INPUTS, STATE
@@ -46,6 +46,7 @@ def plan(
     device: torch.device | str | None = None,
     memory: float | None = None,
     fsdp: int | None = None,
+    fsdp_offload: bool = False,
 ) -> Plan:
     """The peak memory and the traffic of eager `step(*args)` on `ranks`, a number or a mesh shape.
 
@@ -54,7 +55,8 @@ def plan(
     arguments, or else of the default mesh, or else the CPU.
 
     Given a device's `memory` in bytes, and no `dim` or `ranks`, it finds the fewest ranks and the dims with which the
-    step fits. `fsdp` is a number of ranks over which FSDP2 would share out the weights.
+    step fits. `fsdp` is a number of ranks over which FSDP2 would share out the weights, and `fsdp_offload` has it
+    keep those shares on the host. They and offloaded activations count towards the plan's `host`, and not its `peak`.
     """
     if not can_forbid_reading():
         raise ShardError(
@@ -70,7 +72,7 @@ def plan(
         raise ShardError(
             f"plan got memory={memory!r}. Give a device's bytes, and leave `dim`, `ranks` and `sizes` to plan."
         )
-    if fsdp is not None and not (type(fsdp) is int and fsdp > 0):
+    if (fsdp is not None or fsdp_offload) and not (type(fsdp) is int and fsdp > 0):
         raise ShardError(f"plan got fsdp={fsdp!r}. Give the number of ranks that share out the weights.")
     if not callable(step):
         raise ShardError(f"plan takes the step as a function, but got a {type(step).__name__}.")
@@ -81,15 +83,16 @@ def plan(
             "the meta device, and for FSDP2 its number of ranks as `fsdp`."
         )
     device = _device_for(device, [*leaves_of(args), *weights])
-    snapshot, chosen = Snapshot(), dict[Expression, Any]()
+    snapshot, chosen, shares = Snapshot(), dict[Expression, Any](), Fsdp(fsdp, fsdp_offload) if fsdp else None
     if memory is None:
-        return _planned(_Planner(step, args, dim, sizes, shape, device, fsdp, snapshot, chosen))
+        return _planned(_Planner(step, args, dim, sizes, shape, device, shares, snapshot, chosen))
     lead = next((x for x in leaves_of(args) if x.ndim and not isinstance(x, nn.Parameter)), None)
     if lead is None:
         raise ShardError("plan has no tensor among its arguments, and so no dim to recommend. Pass the step's input.")
 
     def attempt(dims: tuple[int, ...], shape: tuple[int, ...]) -> Plan:
-        planner = _Planner(step, args, dims[0] if len(dims) == 1 else dims, None, shape, device, fsdp, snapshot, chosen)
+        dim = dims[0] if len(dims) == 1 else dims
+        planner = _Planner(step, args, dim, None, shape, device, shares, snapshot, chosen)
         planner.lengths = {dim: lead.shape[dim] for dim in dims}
         return _planned(planner)
 
@@ -124,7 +127,7 @@ class _Planner:
         sizes: Sizes | None,
         shape: tuple[int, ...],
         device: torch.device,
-        fsdp: int | None,
+        fsdp: Fsdp | None,
         snapshot: Snapshot,
         chosen: dict[Expression, Any],
     ) -> None:
@@ -175,7 +178,7 @@ class _Planner:
 
     def _attempt(self, rank: int) -> RankPlan | Exception:
         self.reads = Reads(self.reads_on_one_rank, self.chosen, bool(self.reads_on_one_rank) or max(self.shape) == 1)
-        dry_run = DryRun(self.sites, self.outcomes, {}, self.reads)
+        dry_run = DryRun(self.sites, self.outcomes, self.reads, self.device.type)
         try:
             return self._simulated(rank, dry_run)
         except Exception as error:  # a model may raise anything for a value that was made up
@@ -206,7 +209,7 @@ class _Planner:
         peak_at, held = dry_run.tracker.peak()
         records = [record for record in recorder.records if record.kind != "connect"]  # only the first step does
         memory = [Held(count, *site) for site, count in held.most_common()]
-        return RankPlan(memory, peak_at, records, recorder.choices)
+        return RankPlan(memory, peak_at, records, recorder.choices, dry_run.tracker.peak(on_host=True)[1].total())
 
     def _run(self, mesh: DeviceMesh, dry_run: DryRun, recorder: Recorder) -> None:
         args, tracker = self._split(mesh, dry_run), dry_run.tracker
