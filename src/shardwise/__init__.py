@@ -21,6 +21,7 @@ from shardwise._api.split.models import split
 from shardwise._api.split.undo import unsplit
 from shardwise._api.start import init
 from shardwise._api.sync import no_sync, sync
+from shardwise._api.tiling import tile
 from shardwise._errors import GatherWarning, ScalingWarning, ShardError
 from shardwise._lowering.gather import no_gather
 from shardwise._ops.math.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
@@ -75,6 +76,7 @@ __all__ = [
     "split",
     "sync",
     "testing",
+    "tile",
     "trace",
     "unsplit",
     "zeros",

@@ -45,7 +45,8 @@ PUBLIC = {
         "no_gather(*, strict=False)",
         "no_sync(model)",
         "ones(*size, dim, **options)",
-        "plan(step, *args, dim=None, ranks=None, sizes=None, device=None, memory=None, fsdp=None)",
+        "plan(step, *args, dim=None, ranks=None, sizes=None, device=None, memory=None, fsdp=None, fsdp_offload=False)",
+        "tile(module, dim, size=8192)",
         "rand(*size, dim, **options)",
         "randint(low, high, size, *, dim, **options)",
         "randn(*size, dim, **options)",
@@ -150,6 +151,7 @@ INTEGRATIONS = {
     "lightning": ["SplitModelParallelStrategy(dim, ranks=None, **kwargs)", "SplitStrategy(dim, ranks=None, **kwargs)"],
     "torchmetrics": ["count_once(module)"],
     "transformers": ["SplitTrainer(*args, dim=1, ranks=None, **kwargs)"],
+    "trl": [f"Split{name}Trainer(*args, **kwargs)" for name in ("DPO", "GRPO", "KTO", "RLOO", "Reward", "SFT")],
 }
 
 
@@ -173,8 +175,8 @@ def test_attributes_of_results_and_options_of_factories():
     error = testing.RankError([RankReport("hung")])
     for found, pinned in [
         (names_in(shardwise.trace()), "records bytes choices"),
-        (names_in(plan), "peak bytes ranks notes shape device_type dim advice"),
-        (names_in(rank), "peak bytes records memory peak_at choices"),
+        (names_in(plan), "peak host bytes ranks notes shape device_type dim advice"),
+        (names_in(rank), "peak host bytes records memory peak_at choices"),
         (set(vars(error)), "reports"),
         (set(Options.__annotations__), "device_mesh sizes dtype requires_grad"),
         # These unpack, so their order counts.
