@@ -50,8 +50,9 @@ def intercept_traced_apply(subclass: type, replacement: Callable[[type[Function]
 
         found: list[Any] = []
         if (function := replacement(variable.fn_cls, tx.f_code.co_name)) is not None:
-            VariableTracker.visit(lambda x: found.append(x) if isinstance(x, TensorVariable) else None, (args, kwargs))
-        if not any(x.class_type is subclass for x in found):
+            VariableTracker.visit(lambda x: found.append(x.realize()), (args, kwargs))
+        values = [x.proxy.node.meta.get("example_value") for x in found if isinstance(x, TensorVariable)]
+        if subclass not in map(type, values):
             return original(variable, tx, args, kwargs)
         name = f"_replacement_{id(function)}"  # Dynamo must be able to reach it from a module, for its guards
         globals()[name] = function

@@ -129,8 +129,9 @@ PATCHES = {
     ),
     "traced apply": Patch(
         f"{_VARIABLES}.misc:AutogradFunctionVariable.call_apply",
-        "compiler",
+        "mesh",  # Dynamo may not have looked at the arguments yet
         "Dynamo does not call a Function's `apply`, and so would pass its rule by.",
+        STAGES["compiler"],
     ),
     "tangents": Patch(
         "torch:Tensor.__coerce_same_metadata_as_tangent__",

@@ -21,6 +21,7 @@ from shardwise._comm.refusal import refusal
 from shardwise._compat.aliasing import storage_id
 from shardwise._compat.tracing import runtime_check, size_hint
 from shardwise._lowering.padding import with_extra_row, with_masked_gradient
+from shardwise._lowering.propagation import is_placeholder
 from shardwise._lowering.registry import Labels
 from shardwise._sharding import Layout, Split
 from shardwise._sharding.halo import HaloSpec
@@ -169,7 +170,7 @@ class _Joiner:
         layout = scaled(layout, {dim: n for dim, n in factors.items() if not guard_or_false(n == 1)})
         value, dtype = layout, local.dtype
         if lost := [label for label in plan.cuts if label not in labels]:
-            if local.shape == (0,):  # a result that was not asked for
+            if not splits and is_placeholder(local.shape):  # a result that was not asked for
                 return local
             local, value = self._summand(local, lost, what), layout.summed_over(axes_for(plan, lost))
         spec = dense_spec(layout.whole_shape(local.shape), order, local.dtype, layout, plan.traced)
