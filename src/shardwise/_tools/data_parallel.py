@@ -27,7 +27,7 @@ class DataParallel:
 
     def __init__(self, modules: Sequence[nn.Module], tracker: MemoryTracker, fsdp: Fsdp | None) -> None:
         self.modules, self.tracker = modules, tracker
-        self.fsdp, self.offloads = fsdp or (None, False)
+        self.fsdp, self.offloads = fsdp or Fsdp(0, False)
         self.records: list[Record] = []
         self._wrappers: dict[DistributedDataParallel, None] = {}
         self._weights: dict[Tensor, None] = {}
