@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 
+from shardwise._api.kernels import scans
 from shardwise._api.split import generating
 from shardwise._comm import reduce, reshard
 from shardwise._lowering.deferred import nodes, strips
@@ -39,6 +40,7 @@ _NAMES = {
     merging: "MERGED_BYTES",
     appending: "SPARE_ROWS",
     generating: "STEP_TOKENS",
+    scans: "PASSING_FROM",
     team: "CPU_CALL DEVICE_CALL",
     cover: "_EDGE",
     tiles: "CPU_TILE DEVICE_TILE",

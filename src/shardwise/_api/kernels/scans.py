@@ -1,0 +1,132 @@
+"""Recurrences along a split sequence: passing states or exchanging heads, whichever costs less."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._api.kernels.call import KernelCall
+from shardwise._api.kernels.rules import KernelRule
+from shardwise._api.kernels.states import BATCH, TIME, Cost, Passing, pass_states
+from shardwise._api.kernels.table import handles
+from shardwise._api.nests import leaves_of, mapped
+from shardwise._comm.collective_op import graph_call
+from shardwise._sharding import Layout
+from shardwise._sharding.arranging import axes_on
+from shardwise._sharding.sizes import ceil_div, guard_or_false, known
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import redistributed, whole
+
+CPU_OPERATIONS, DEVICE_OPERATIONS = 10, 500
+"""The arithmetic operations that a scan does in the time that one byte takes to travel. Both are estimates."""
+PASSING_FROM = 1
+"""States are passed where exchanging heads would take at least so many times as long."""
+
+
+class Scan:
+    """The handler of a recurrence. In `dims`, `b` is the batch, `t` the time, and `h` the heads or channels.
+
+    The first result is the output, which gets the cuts of the input. The others are states. Those come back whole, so
+    that the decoding steps which follow do not communicate. `passing` says how the kernel's states can be passed, if at
+    all. `unless` lists arguments, such as the bounds of packed documents, with which they cannot. The other options are
+    those of `rule`.
+    """
+
+    def __init__(self, dims: str, passing: Passing | None = None, unless: str = "", **options: Any) -> None:
+        inputs, outputs = dims.split("->")
+        entries = (entry.split(":") for entry in inputs.split(","))
+        self.labels = {name.strip(): labels.split() for name, labels in entries}
+        self.output = outputs.split(",")[0].split()
+        self.passing, self.unless = passing, unless.split()
+        self.by_heads = KernelRule(dims, whole="t", **options)
+        self.by_heads_alone = KernelRule(dims, whole="b t", **options)
+
+    def __call__(self, call: KernelCall) -> Any:
+        tensors = {name: call[name] for name in self.labels if isinstance(call.get(name), Tensor)}
+        arguments = {**tensors, **call.arguments}
+        tokens = {name: x for name, x in tensors.items() if "t" in self.labels[name]}
+        if self.passing is not None and self._passes(call, self.passing, arguments, tokens):
+            dims = {name: (self._dim(name, "b"), self._dim(name, "t")) for name in tensors}
+            return pass_states(call.run, arguments, dims, self.passing)
+
+        like = next(x for name, x in tokens.items() if self.labels[name] == self.output)
+        # What all heads read is small beside the rest, so every rank gets it without a warning.
+        common = [name for name, x in tokens.items() if self._heads(name, x) == 1]
+        if len(common) < len(tokens):
+            call = call.changed(**{name: _whole_along(tokens[name], self.labels[name].index("t")) for name in common})
+        # With packed documents, the batch is 1 and the states have one row for each document.
+        rule = self.by_heads_alone if like.shape[self.output.index("b")] == 1 else self.by_heads
+        result = call.by(rule)
+        output, *states = leaves_of(result)
+        rest = iter(_returned(like, output, states, self.output.index("b")))
+        return mapped(lambda y, _: next(rest), result)
+
+    def _dim(self, name: str, label: str) -> int | None:
+        return self.labels[name].index(label) if label in self.labels[name] else None
+
+    def _heads(self, name: str, x: Tensor) -> int:
+        dim = self._dim(name, "h")
+        return 1 if dim is None else x.shape[dim]
+
+    def _passes(self, call: KernelCall, passing: Passing, arguments: dict[str, Any], tokens: dict[str, Tensor]) -> bool:
+        values = arguments[passing.values]
+        if any(arguments.get(name) is not None and arguments[name] is not False for name in self.unless):
+            return False
+        unread = self.by_heads.unread
+        named = call.kernel.parameters if "**" in unread else arguments
+        others = [arguments.get(name) for name in named if name not in self.labels and name not in unread]
+        if not isinstance(values, ShardTensor) or leaves_of(others):
+            return False
+        heads = [self._heads(name, x) for name, x in tokens.items()]
+        return len(_rows_if_cheaper(values, list(tokens.values()), heads, *passing.cost(arguments))) > 0
+
+
+def describe_scan(
+    names: str, signature: str, dims: str, passing: Passing | None = None, unless: str = "", **options: Any
+) -> None:
+    """`describe`, for a recurrence. `Scan` explains the arguments."""
+    handles(names, signature)(Scan(dims, passing, unless, **options))
+
+
+@graph_call
+def _rows_if_cheaper(values: ShardTensor, tokens: list[Tensor], heads: list[int], *cost: int) -> Tensor:
+    """One row if states are to be passed, or else none. Dynamo takes no bool from such a call, but it sees a shape."""
+    return torch.empty(int(_passing_is_cheaper(values, tokens, heads, Cost(*cost))), 0, device="cpu")
+
+
+def _passing_is_cheaper(values: ShardTensor, tokens: list[Tensor], heads: list[int], cost: Cost) -> bool:
+    """Compares the time of the busiest rank, from global sizes. `heads` has the number of heads of each of `tokens`."""
+    layout, (batch, length, count) = values._spec.layout, values.shape[:3]
+    ranks = layout.mesh.count(axes_on(layout, [TIME]))
+    if not layout.on(TIME) or layout.off(BATCH, TIME):
+        return False
+    if not known(batch, length):  # the choice must be the same on all ranks, and states suit any length
+        return True
+    per_byte = CPU_OPERATIONS if values.device.type == "cpu" else DEVICE_OPERATIONS
+    groups = math.gcd(*[int(n) for n in heads if n > 1]) or 1  # heads that share keys go to one rank
+    taken, moved = ceil_div(groups, ranks), zip([*tokens, values], [*heads, count], strict=True)  # the output goes back
+    read = sum(x.numel() * x.element_size() * (taken if n > 1 else groups) // groups for x, n in moved)
+    by_heads = batch * length * count * cost.own * taken // groups + per_byte * read * (ranks - 1) // ranks
+    maps = (ranks - 1) * batch * count * cost.shared * torch.float32.itemsize
+    by_states = batch * ceil_div(length, ranks) * count * (cost.own + cost.extra) + per_byte * maps
+    return guard_or_false(by_heads >= PASSING_FROM * by_states)
+
+
+@graph_call
+def _returned(like: Tensor, output: Tensor, states: list[Tensor], batch: int) -> list[Tensor]:
+    """The output on the cuts of `like`, and the states whole, but for a split of the batch."""
+    if type(like) is not ShardTensor:
+        return [output, *states]
+    layout = like._spec.layout.reduced
+    rows = layout.with_splits(split.at(0) for split in layout.on(batch))
+    return [_moved(output, layout), *(_moved(x, rows) for x in states)]
+
+
+@graph_call
+def _whole_along(x: Tensor, dim: int) -> Tensor:
+    return _moved(x, x._spec.layout.reduced.without(dim)) if type(x) is ShardTensor else x
+
+
+def _moved(x: Tensor, layout: Layout) -> Tensor:
+    return redistributed(x, layout) if layout.splits else whole(x)

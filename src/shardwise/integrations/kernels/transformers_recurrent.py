@@ -1,0 +1,101 @@
+"""The recurrent layers of Transformers, and their causal convolutions.
+
+Each model's file has its own copy of these functions. Most choose between a kernel from the Hub, one from a package and
+plain torch, and the rules apply before that choice. The functions for one token of `generate` need none, since
+their tokens and states are plain.
+"""
+
+from typing import Any
+
+import torch
+
+from shardwise._api.kernels.call import KernelCall
+from shardwise._api.kernels.scans import describe_scan
+from shardwise._api.kernels.states import Columns, Mamba2
+from shardwise._api.kernels.table import describe, handles
+
+_MODELS = "transformers.models.*.modeling_*"
+_DELTA_SIGNATURE = "query key value g beta chunk_size initial_state output_final_state use_qk_l2norm_in_kernel"
+
+describe(
+    f"{_MODELS}:causal_conv1d_fn",
+    "hidden_states weight bias activation dilation",
+    "hidden_states: b c t, weight: c _, bias: c, seq_idx: b t -> b c t",
+    halo=lambda weight, dilation: {"t": ((weight.shape[-1] - 1) * dilation, 0)},
+    unread="**",
+)
+
+for _name, _gate in ("torch_chunk_gated_delta_rule", "b t h"), ("chunk_kimi_delta_attention", "b t h _"):
+    describe_scan(
+        f"{_MODELS}:{_name}",
+        _DELTA_SIGNATURE,
+        f"query: b t h _, key: b t h _, value: b t h _, g: {_gate}, beta: b t h, initial_state: b h _ _, "
+        "cu_seqlens: _ -> b t h _, b h _ _",
+        Columns("value"),
+        unless="cu_seqlens",
+        grouped="h",
+        unread="**",
+    )
+
+describe_scan(
+    f"{_MODELS}:mamba2_chunk_scan",
+    "hidden_states dt A B C chunk_size D dt_bias initial_states dt_softplus dt_limit return_final_states",
+    "hidden_states: b t h _, dt: b t h, A: h, B: b t h _, C: b t h _, D: h, dt_bias: h, initial_states: b h _ _, "
+    "z: b t h _, seq_idx: b t -> b t h _, b h _ _",
+    Mamba2("hidden_states"),
+    unless="seq_idx cu_seqlens",
+    grouped="h",
+    unread="**",
+)
+
+describe_scan(
+    f"{_MODELS}:mamba_selective_scan",
+    "hidden_states dt A B C D z delta_bias delta_softplus return_last_state use_mambapy use_associative_scan",
+    "hidden_states: b h t, dt: b h t, A: h _, B: b _ t, C: b _ t, D: h, z: b h t, delta_bias: h -> b h t, b h _",
+    unread="**",
+)
+
+describe_scan(
+    f"{_MODELS}:rwkv_linear_attention",
+    "time_decay time_first key value state return_state",
+    "time_decay: h, time_first: h, key: b t h, value: b t h, state: b h -> b t h, b h",
+)
+
+describe_scan(
+    f"{_MODELS}:RecurrentGemmaRglru._rnn_scan",
+    "self hidden_states recurrent_gate reset recurrent_states acc_dtype",
+    "hidden_states: b t h, recurrent_gate: b t h, reset: b t _, recurrent_states: b h -> b t h, b h",
+    unread="self",
+)
+
+describe_scan(
+    f"{_MODELS}:xLSTMBackend.forward",
+    "self query key value igate fgate c_initial n_initial m_initial return_last_states mode",
+    "query: b h t _, key: b h t _, value: b h t _, igate: b h t, fgate: b h t, c_initial: b h _ _, n_initial: b h _, "
+    "m_initial: b h _ -> b h t _, b h _ _, b h _, b h _",
+)
+
+
+@handles(f"{_MODELS}:MiniMaxLightningAttention.forward", "self hidden_states position_embeddings attention_mask cache")
+def _lightning_attention(call: KernelCall) -> Any:
+    """The layer has its loop inline. That loop is Mamba-2's scan with a step of 1, so this calls that scan instead."""
+    from transformers.models.mamba2.modeling_mamba2 import apply_mask_to_padding_states, mamba2_chunk_scan
+
+    layer, x, cache = call["self"], call["hidden_states"], call.get("past_key_values", call.get("cache"))
+    projected = apply_mask_to_padding_states(layer.act_fn(layer.qkv_proj(x)), call["attention_mask"])
+    query, key, value = projected.unflatten(-1, (layer.num_attention_heads, 3, -1)).unbind(-2)
+    start = None if cache is None else cache.get_linear_cache(layer.layer_idx)
+    read, state = mamba2_chunk_scan(
+        value,
+        torch.ones_like(value[..., 0]),
+        -layer.slope_rate.flatten().float(),
+        key,
+        query,
+        layer.block_size,
+        initial_states=None if start is None else start.mT,
+        return_final_states=True,
+    )
+    state = state.mT.to(value.dtype)
+    if cache is not None:
+        cache.set_linear_cache(layer.layer_idx, state)
+    return layer.out_proj(layer.output_gate(x).sigmoid() * layer.norm(read.flatten(2).to(value.dtype))), state
