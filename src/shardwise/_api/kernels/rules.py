@@ -78,6 +78,10 @@ class KernelRule:
                 return False
         return True
 
+    def run(self, call: Any) -> Any:
+        """The result of a `KernelCall` that the rule covers."""
+        return call.by(self)
+
     def widths(self, arguments: Mapping[str, Any]) -> tuple[tuple[str, int, int], ...]:
         """For each label with a halo, the rows before a piece and after it."""
         halo = self.halo(arguments) if isinstance(self.halo, ByName) else self.halo

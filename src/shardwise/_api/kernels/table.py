@@ -1,8 +1,9 @@
 """The two ways to write a row of a library's table.
 
 `names` has one or more names such as "fla.ops.*:chunk_gla", separated by spaces. `signature` lists the kernel's
-parameters as they were when the row was checked. A call that does not fit it gathers. A kernel's rows are tried in the
-order in which they are written, after the user's own rules.
+parameters as they were when the row was checked. A call that does not fit it gathers. "name?" is a parameter that only
+some builds have, and "*" fits any call. A kernel's rows are tried in the order in which they are written, after the
+user's own rules.
 """
 
 from collections.abc import Callable
@@ -47,5 +48,9 @@ def _add(names: str, entry: Entry) -> None:
 def _append(entry: Entry, target: Any) -> None:
     with suppress(ShardError):  # a library may have put anything under the name, and its import must not fail for it
         for kernel in kernels_of(target):
-            if not any(entry is known for known in kernel.entries):
-                kernel.entries.append(entry)
+            names = [
+                name.rstrip("?") for name in entry.signature or () if name[-1] != "?" or name[:-1] in kernel.parameters
+            ]
+            own = Entry(entry.way, None if "*" in names else tuple(names))
+            if own not in kernel.entries:
+                kernel.entries.append(own)

@@ -7,12 +7,13 @@ is written over the tile's. Otherwise it is the gradient of the log-sum-exp, whi
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardwise._comm.observers import is_pretended
 from shardwise._compat.dispatcher import without_modes
 from shardwise._compat.higher_order import as_top_level_code
 from shardwise._compat.kernels import Options
@@ -23,11 +24,15 @@ _TRIAL_ERROR = 0.05
 """Of a tensor's norm. Rounding to bfloat16 stays well below it, and the wrong way of backward well above."""
 
 
+Attend = Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]]
+"""From q, k and v, as a `Kernel` gets them, and whether the tile is causal, to the result and the log-sum-exp."""
+
+
 class ByAutograd(NamedTuple):
-    attend: Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]]
-    """From q, k and v, as a `Kernel` gets them, and whether the tile is causal, to the result and the log-sum-exp."""
+    attend: Attend
     reads_result: bool
     """Which of the two ways its backward needs."""
+    lse_dtype: torch.dtype
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
         return self.attend(q, k, v, options.causal)
@@ -59,39 +64,43 @@ def _own_graph() -> Iterator[None]:
 
 
 def tried(
-    attend: Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]],
-    sizes: Sequence[Sequence[int]],
-    dtype: torch.dtype,
-    device: torch.device,
-    causal: bool,
-    trains: bool,
+    attend: Attend, sizes: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device, causal: bool, trains: bool
 ) -> ByAutograd | None:
     """The kernel with which two tiles give what one call does, on random q, k and v with these heads and widths."""
-    devices, cut = [] if device.type == "cpu" else [device], _TRIAL_CUT
-    with without_modes(), _own_graph(), torch.random.fork_rng(devices, device_type=device.type):
+    if is_pretended():
+        return ByAutograd(attend, True, accumulator(dtype))
+    own_draws = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+    # A kernel may refuse the lengths of tiles, in any way.
+    with without_modes(), _own_graph(), own_draws, suppress(Exception):
         generator = torch.Generator().manual_seed(0)
         shapes = [(1, heads, _TRIAL_TOKENS, width) for heads, width in (*sizes, (sizes[0][0], sizes[2][1]))]
         q, k, v, grad = (torch.randn(shape, generator=generator, device="cpu").to(device, dtype) for shape in shapes)
-        # The tiles' values differ on average, so that it matters how they compete.
-        v[:, :, :cut] += 2
-        out, lse = (x[:, :, cut:] for x in attend(*(x.requires_grad_(trains) for x in (q, k, v)), causal))  # type: ignore[call-arg]
-        rows, grad = q[:, :, cut:].detach(), grad[:, :, cut:]
-        tiles = [
-            ([rows, k[:, :, at].detach(), v[:, :, at].detach()], Options(None, is_causal, 1.0))
-            for at, is_causal in ((slice(cut), False), (slice(cut, None), causal))
-        ]
-        parts = [attend(*operands, options.causal) for operands, options in tiles]  # type: ignore[call-arg]
-        if not _is_near(sum((own_lse - lse).exp().unsqueeze(-1) * own for own, own_lse in parts), out):
-            return None
-        if not trains:
-            return ByAutograd(attend, False)
-        q_grad, k_grad, _ = torch.autograd.grad(out, (q, k, v), grad)
-        for kernel in (ByAutograd(attend, True), ByAutograd(attend, False)):
-            a, b = (kernel.backward([grad, *x, out.detach()], lse.detach(), options, ()) for x, options in tiles)
-            if _is_near(a[0] + b[0], q_grad[:, :, cut:]) and _is_near(torch.cat([a[1], b[1]], 2), k_grad):
-                return kernel
+        v[:, :, :_TRIAL_CUT] += 2  # so that it matters how the tiles compete
+        return _matching(attend, [x.requires_grad_(trains) for x in (q, k, v)], grad[:, :, _TRIAL_CUT:], causal)
     return None
 
 
-def _is_near(found: Tensor | int, wanted: Tensor) -> bool:
+def _matching(attend: Attend, operands: Sequence[Tensor], grad: Tensor, causal: bool) -> ByAutograd | None:
+    """The later queries attend to the earlier keys in one tile, and to their own in another."""
+    (q, k, v), early, late = operands, slice(_TRIAL_CUT), slice(_TRIAL_CUT, None)
+    out, lse = (x[:, :, late] for x in attend(q, k, v, causal))
+    tiles = [
+        (q[:, :, late], k[:, :, keys], v[:, :, keys], Options(None, on_diagonal, 1.0))
+        for keys, on_diagonal in ((early, False), (late, causal))
+    ]
+    kernels = [ByAutograd(attend, reads_result, lse.dtype) for reads_result in (True, False)]
+    first, second = ((own_lse - lse).exp()[..., None] * own for own, own_lse in (kernels[0].forward(*x) for x in tiles))
+    if not _is_near(first + second, out):
+        return None
+    if not q.requires_grad:
+        return kernels[0]
+    q_grad, k_grad = torch.autograd.grad(out, (q, k), grad)
+    for kernel in kernels:
+        a, b = (kernel.backward([grad, *tile[:3], out], lse, tile[3], ()) for tile in tiles)
+        if _is_near(a[0] + b[0], q_grad[:, :, late]) and _is_near(torch.cat([a[1], b[1]], 2), k_grad):
+            return kernel
+    return None
+
+
+def _is_near(found: Tensor, wanted: Tensor) -> bool:
     return bool((found - wanted.float()).norm() <= _TRIAL_ERROR * wanted.float().norm())

@@ -1,0 +1,186 @@
+"""Kernels that are attention: what the rule `attention=` and the table of flash-attn share. Dynamo traces this file."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from shardwise._api.kernels.call import KernelCall
+from shardwise._api.kernels.rules import KernelRule
+from shardwise._api.local_map.wrapper import replace_like
+from shardwise._comm.collective_op import graph_call
+from shardwise._compat.kernels import Options
+from shardwise._lowering.pattern import Pattern
+from shardwise._ops.attention.by_autograd import ByAutograd, tried
+from shardwise._ops.attention.by_kernel import from_whole_sequences, in_tiles, whole_sequences
+from shardwise._ops.attention.job import Recipe
+from shardwise._ops.attention.masks import Unmasked
+from shardwise._tensor.core import ShardTensor
+
+_CAUSAL = "causal", "is_causal"
+
+
+def with_memory(handler: Callable[..., Any], *args: Any) -> Any:
+    """Call a handler that runs a kernel by itself. The kernel needs memory, so nothing that it makes is deferred."""
+    like = replace_like(None)
+    try:
+        return handler(*args)
+    finally:
+        replace_like(like)
+
+
+def are_operands(q: Tensor, k: Tensor, v: Tensor, token: int) -> bool:
+    """Whether these fit together, none is empty and one is split. Their tokens are along the dim `token`."""
+    if not any(isinstance(x, ShardTensor) for x in (q, k, v)) or not q.ndim == k.ndim == v.ndim:
+        return False
+    (*samples, heads, width), (*key_samples, key_heads, key_width) = (_sizes(x, token) for x in (q, k))
+    fit = samples == key_samples and width == key_width and k.shape[:-1] == v.shape[:-1]
+    return fit and q.numel() > 0 and v.numel() > 0 and heads % key_heads == 0 and q.dtype == k.dtype == v.dtype
+
+
+def _sizes(x: Tensor, token: int) -> list[int]:
+    return [*x.shape[:token], *x.shape[token + 1 :]]
+
+
+class AttentionRule(KernelRule):
+    """Its labels need the tokens whole, and serve the calls that attention's own methods cannot take."""
+
+    def __init__(self, dims: str, attention: str, *, whole: str, grouped: str, **options: Any) -> None:
+        self.fault, self.names, heads = "", (None, None, None), ""
+        (inputs, outputs, names), tokens = Pattern(dims).forms[0], attention.split()
+        if len(inputs) < 3 or len(outputs) != 2 or len(tokens) != 2 or len(inputs[0]) not in (3, 4):
+            self.fault = "needs two labels in `attention`, entries of 3 or 4 dims for q, k and v, and two results"
+        elif tokens[0] not in inputs[0][:-1] or tokens[0] not in outputs[1] or "..." in inputs[0]:
+            self.fault = f"needs {tokens[0]!r} before the width of q, and in the log-sum-exp, and no `...`"
+        else:
+            self.token, self.lse_token, self.names = inputs[0].index(tokens[0]), outputs[1].index(tokens[0]), names[:3]
+            rows, batch = inputs[0][:-1], [label for label in inputs[0][:-1] if label != tokens[0]]
+            keys, heads = [tokens[1] if label == tokens[0] else label for label in rows], batch[-1].strip("_")
+            found = [inputs[1][:-1], inputs[2][:-1], outputs[0][:-1], [x for x in outputs[1] if x != tokens[0]]]
+            if found != [keys, keys, rows, batch]:
+                self.fault = f"needs the dims of k, v and the results in the order of q's, with {tokens[1]!r} for keys"
+        super().__init__(dims, whole=f"{whole} {attention}", grouped=f"{grouped} {heads}", **options)
+
+    def problem(self, parameters: Sequence[str] | None, tensors: Sequence[str] | None) -> str:
+        example = '"q: b h s _, k: b h t _, v: b h t _ -> b h s _, b h s", attention="s t"'
+        return super().problem(parameters, tensors) or (self.fault and f"{self.fault}. Write it as in {example}.")
+
+    def run(self, call: KernelCall) -> Any:
+        given = [name for name in (*call.kernel.parameters, *call.arguments) if isinstance(call.get(name), Tensor)]
+        given = [name for name in dict.fromkeys(given) if name not in self.unread]
+        names = [name or place for name, place in zip(self.names, given)]
+        others = [value for name, value in call.arguments.items() if name not in names]
+        if len(names) < 3 or set(names) != set(given) or not all(_is_constant(value) for value in others):
+            return _by_labels(self, call, "it has an argument that is no constant, beside q, k and v")
+        q, k, v = (call[name] for name in names)
+        if q.ndim < max(3, self.token + 2) or q.ndim > 4 or not are_operands(q, k, v, self.token):
+            return call.by(self)
+        return with_memory(_attended, self, call, names)
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(_is_constant(item) for item in value)
+    return value is None or isinstance(value, (int, float, str, torch.dtype))
+
+
+def _fixed(value: Any) -> Any:
+    """A constant, whose numbers Dynamo may have made symbolic."""
+    if isinstance(value, tuple):
+        return tuple([_fixed(item) for item in value])
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
+
+
+def _by_labels(rule: AttentionRule, call: KernelCall, reason: str) -> Any:
+    """For a call that cannot go round a ring. With one sample and head, its labels could not tell why it gathers."""
+    q = call.get(rule.names[0] or call.kernel.parameters[0])
+    if isinstance(q, Tensor) and q.ndim > rule.token + 1 and all(n == 1 for n in _sizes(q, rule.token)[:-1]):
+        return call.whole(f"it has no heads to exchange, and cannot run on blocks: {reason}")
+    return call.by(rule)
+
+
+def _attended(rule: AttentionRule, call: KernelCall, names: list[str]) -> Any:
+    (q, k, v), token = (call[name] for name in names), rule.token
+    if pieces := whole_sequences(q, k, v, token, -1, [], []):
+        out, lse, *rest = call.run(**{name: x.contiguous() for name, x in zip(names, pieces)})
+        out, lse = from_whole_sequences(q, k, v, out, lse.movedim(rule.lse_token, -1), token, -1)
+        return out, lse.movedim(-1, rule.lse_token), *rest
+    constants = tuple([(name, _fixed(value)) for name, value in call.arguments.items() if name not in names])
+    causal = any(call.get(name) for name in _CAUSAL)
+    if any("window" in name and value not in (None, -1, (-1, -1), (None, None)) for name, value in constants):
+        return _by_labels(rule, call, "it has a window")
+    if causal and q.shape[token] != k.shape[token]:
+        return _by_labels(rule, call, "it is causal, with more or fewer queries than keys")
+    if q.dtype is torch.float32 and torch.is_autocast_enabled(q.device.type):
+        return _by_labels(rule, call, "it gets float32 under autocast")
+    form = tuple(call.kernel.positional), tuple(names), constants, q.ndim, token, rule.lse_token
+    sizes = _fixed(tuple([tuple(_sizes(x, token)[-2:]) for x in (q, k, v)]))
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    number = _number_of(call.kernel.original, form, sizes, q.dtype, q.device, causal, trains)
+    if number < 0:
+        return _by_labels(rule, call, "on random tokens, two blocks did not give what one call does")
+    out, lse = _in_tiles([q, k, v], number, token, causal)
+    return out, lse.movedim(-1, rule.lse_token)
+
+
+class _Form(NamedTuple):
+    """How a kernel is called."""
+
+    positional: tuple[str, ...]
+    names: tuple[str, ...]
+    """Those of q, k and v."""
+    constants: tuple[tuple[str, Any], ...]
+    ndim: int
+    token: int
+    lse_token: int
+
+
+def _on_tile(
+    kernel: Callable[..., Any], form: _Form, q: Tensor, k: Tensor, v: Tensor, causal: bool
+) -> Sequence[Tensor]:
+    arguments = {name: causal if name in _CAUSAL else value for name, value in form.constants}
+    for name, x in zip(form.names, (q, k, v), strict=True):
+        arguments[name] = (x[0] if form.ndim == 3 else x).movedim(-2, form.token).contiguous()
+    out, lse = kernel(*[arguments.pop(name) for name in form.positional], **arguments)
+    found = out.movedim(form.token, -2), lse.movedim(form.lse_token, -1)
+    return [x[None] for x in found] if form.ndim == 3 else found
+
+
+_TRIED: list[ByAutograd] = []
+
+
+@torch.compiler.assume_constant_result
+def _number_of(kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any) -> int:
+    """Where in `_TRIED` the kernel for such calls is, or -1 if it has failed its trial."""
+    return _cached_number(kernel, form, *trial)
+
+
+@cache
+def _cached_number(kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any) -> int:
+    found = tried(partial(_on_tile, kernel, _Form(*form)), *trial)
+    if found is None:
+        return -1
+    _TRIED.append(found)
+    return len(_TRIED) - 1
+
+
+class _Numbered(NamedTuple):
+    """A kernel in `_TRIED`, as plain data for a graph. Dynamo fills that list even if the graph comes from a cache."""
+
+    number: int
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
+        return _TRIED[self.number].forward(q, k, v, options)
+
+    def backward(self, *arguments: Any) -> Sequence[Tensor]:
+        return _TRIED[self.number].backward(*arguments)
+
+
+@graph_call
+def _in_tiles(operands: list[Tensor], number: int, token: int, causal: bool) -> list[Tensor]:
+    recipe = Recipe(Unmasked(), causal, None, (), kernel=_Numbered(number))
+    out, lse = in_tiles(recipe, operands, [], None, token, -1, True)
+    return [out, lse.to(_TRIED[number].lse_dtype)]
