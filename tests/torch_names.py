@@ -52,6 +52,7 @@ UNTYPED = (
 """Attributes of objects whose class no annotation in our source gives away."""
 
 NOT_NEEDED = {
+    "torch._C._clear_storage_data_ptr_access_error_msg": before("2.14") or not torch.backends.cuda.is_built(),
     "torch._C._set_storage_data_ptr_access_error_msg": not torch.backends.cuda.is_built(),
     "torch.autograd.graph.node_creation_hook": before("2.14"),
     "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_group": not before("2.12"),

@@ -51,7 +51,7 @@ PUBLIC = {
         "randint(low, high, size, *, dim, **options)",
         "randn(*size, dim, **options)",
         "redistribute(x, device_mesh=None, placements=None, *, sizes=None, async_op=False)",
-        'rule(op, dims, *, summed="", whole="", added="", grouped="", written="", unread="", halo=None, mean="", '
+        'rule(op, dims=None, *, summed="", whole="", added="", grouped="", written="", unread="", halo=None, mean="", '
         "count=None, when=None)",
         "save(target, x, *, region=None, variable=None, dims=None, coords=None, attrs=None, global_attrs=None, "
         "compression=None)",
@@ -59,7 +59,7 @@ PUBLIC = {
         "set_attention(*, ulysses_degree=None, fused_dropout=None)",
         "shard(batch, dim, device_mesh=None, *, sizes=None)",
         "show(x)",
-        "split(model, dim, device_mesh=None, *, methods=None)",
+        "split(model, dim, device_mesh=None, *, methods=None, whole=())",
         "sync(model, device_mesh=None)",
         "unsplit(model)",
         "trace()",

@@ -4,20 +4,23 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from shardwise._api.kernels.call import Entry
+from torch import nn
+
+from shardwise._api.kernels.call import WHOLE, Entry
 from shardwise._api.kernels.imports import when_imported
 from shardwise._api.kernels.rules import KernelRule, Widths
 from shardwise._api.kernels.targets import kernels_of
+from shardwise._api.split.models import run_module_whole
 from shardwise._compile.caching import USER_RULES
 from shardwise._errors import ShardError
 
-GIVEN: list[tuple[Any, KernelRule]] = []
+GIVEN: list[tuple[Any, KernelRule | None]] = []
 """Each call of `rule` so far, for `testing` to repeat on its ranks."""
 
 
 def rule(
     op: Any,
-    dims: str,
+    dims: str | None = None,
     *,
     summed: str = "",
     whole: str = "",
@@ -45,13 +48,23 @@ def rule(
 
     With `when`, the rule covers only the calls that have those values. A later rule for the same calls replaces this
     one, in compiled functions too.
+
+    Without `dims`, the kernel runs on whole tensors, with no warning, and its results are split again. `op` may then
+    also be one module.
     """
     labels = {"summed": summed, "whole": whole, "grouped": grouped, "mean": mean}
     names = {"added": added, "written": written, "unread": unread}
-    add(op, KernelRule(dims, halo=halo, count=count, when=when, **labels, **names))
+    if dims is not None:
+        add(op, KernelRule(dims, halo=halo, count=count, when=when, **labels, **names))
+    elif any([*labels.values(), *names.values(), halo, count, when]):
+        raise ShardError(f"rule got options for {op!r}, but no dims. Give dims, or no options to run it whole.")
+    elif isinstance(op, nn.Module):
+        run_module_whole(op)
+    else:
+        add(op, None)
 
 
-def add(target: Any, new: KernelRule) -> None:
+def add(target: Any, new: KernelRule | None) -> None:
     if isinstance(target, str) and ":" in target:
         _require_sound(new, target, None, None)
         when_imported(target, partial(_put_first, new))
@@ -60,16 +73,17 @@ def add(target: Any, new: KernelRule) -> None:
     GIVEN.append((target, new))
 
 
-def _put_first(new: KernelRule, target: Any) -> None:
+def _put_first(new: KernelRule | None, target: Any) -> None:
     kernels = kernels_of(target)
     widest = max(kernels, key=lambda kernel: len(kernel.tensors or ()))
     _require_sound(new, widest.name, None if widest.is_open else widest.parameters, widest.tensors)
+    when = {} if new is None else new.when
     for kernel in kernels:
-        kept = [e for e in kernel.entries if not (isinstance(e.way, KernelRule) and e.way.when == new.when)]
-        kernel.entries = [Entry(new), *kept]
-    USER_RULES.set(dict(sorted({**USER_RULES.value, f"{widest.name} {new.when}": repr(new)}.items())))
+        kept = [e for e in kernel.entries if not (isinstance(e.way, KernelRule) and e.way.when == when)]
+        kernel.entries = [WHOLE if new is None else Entry(new), *kept]
+    USER_RULES.set(dict(sorted({**USER_RULES.value, f"{widest.name} {when}": repr(new)}.items())))
 
 
-def _require_sound(new: KernelRule, name: str, parameters: Any, tensors: Any) -> None:
-    if problem := new.problem(parameters, tensors):
+def _require_sound(new: KernelRule | None, name: str, parameters: Any, tensors: Any) -> None:
+    if new is not None and (problem := new.problem(parameters, tensors)):
         raise ShardError(f"The rule {new.labelling[0]!r} for {name} {problem}")

@@ -19,6 +19,7 @@ from shardwise._comm.submeshes import axes_within
 from shardwise._comm.watchdog import watchdog
 from shardwise._compat.dispatcher import unflattened, without_autocast
 from shardwise._compat.distributed import root_of
+from shardwise._compat.functions import renew_aliases
 from shardwise._errors import ShardError
 from shardwise._ops.norm.synced import count_plain_inputs_as_torch_does, count_plain_inputs_once
 from shardwise._sharding import MeshInfo
@@ -51,6 +52,7 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
             if hasattr(x, "placements"):
                 _copy_pieces(x, mesh)
     mark(model)
+    renew_aliases([*model.modules(), *{type(module) for module in model.modules()}])
     replica = default_mesh() if device_mesh is None else None  # data-parallel replicas keep their own draws
     in_step = mesh if replica is None else mesh_info_of(replica)
     sync_generators(in_step)

@@ -1,11 +1,12 @@
 """Who shares a tensor's memory, and which inputs a compiled graph writes to."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from shardwise._compat.versions import before
 
@@ -56,6 +57,15 @@ def lazy_clone(x: Tensor) -> Tensor | None:
         return torch._lazy_clone(x)
     except RuntimeError:
         return None
+
+
+is_lazy_clone: Callable[[Tensor], bool] = torch._C._is_cow_tensor
+"""True until the tensor is written, or its address is taken in a way that allows a write."""
+
+
+def mutations_of(x: Tensor) -> int:
+    """How often the graph that AOTAutograd traces has written to `x`, also unseen by autograd. Elsewhere it is 0."""
+    return torch._functionalize_mutation_counter(x.elem) if type(x) is FunctionalTensor else 0  # type: ignore[attr-defined]
 
 
 def swap_identities(a: Tensor, b: Tensor) -> None:

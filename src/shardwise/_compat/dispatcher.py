@@ -17,6 +17,8 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardwise._compat.addresses import refusing_address
+
 __all__ = ["Op", "OpFamily", "tree_leaves", "tree_map_only"]
 
 # A key that torch leaves unused. It sits above autocast and autograd, and sees inside C++ composites.
@@ -191,7 +193,13 @@ def copy_lazy_signs(wrapper: torch.Tensor, local: torch.Tensor) -> None:
 
 def set_geometry(wrapper: torch.Tensor, like: torch.Tensor) -> None:
     """Give `wrapper` the storage, shape, strides and offset of another wrapper, unseen by autograd."""
-    with no_dispatch(), skipping_interception(), _meta_kernels():
+    with (
+        no_dispatch(),
+        skipping_interception(),
+        _meta_kernels(),
+        refusing_address(like, False),
+        refusing_address(wrapper, False),
+    ):
         torch.ops.aten.set_.source_Storage_storage_offset(
             wrapper, torch.Tensor.untyped_storage(like), like.storage_offset(), like.shape, like.stride()
         )

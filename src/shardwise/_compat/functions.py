@@ -1,21 +1,26 @@
 """Intercepting `torch.autograd.Function.apply`, for which torch has no hook."""
 
 import sys
-from collections.abc import Callable, Sequence
-from types import BuiltinMethodType, ModuleType
+from collections.abc import Callable, Iterable, Sequence
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch.autograd import Function
+from torch.autograd.function import FunctionMeta
 
 from shardwise._compat.patches import APPLY_IS_PYTHON, changes, replaces, unseen_by_dynamo
 
 _APPLY = vars(torch._C._FunctionBase)["apply"]
+_INTERCEPTED: list[Callable[..., Any]] = []
+"""The function that has replaced it."""
+KNOWN_PACKAGES = "torch.", "shardwise."
+"""Their Functions take no memory but through ops."""
 
 
-def torch_apply(cls: type[Function], /, *args: Any) -> Any:
+def torch_apply(cls: type[Function], /, *args: Any, **kwargs: Any) -> Any:
     """`cls.apply`, without the interception."""
-    return _APPLY(cls, *args)
+    return _APPLY(cls, *args, **kwargs)
 
 
 def intercept_apply(handler: Callable[[type[Function], Sequence[Any], dict[str, Any]], Any]) -> None:
@@ -29,15 +34,21 @@ def intercept_apply(handler: Callable[[type[Function], Sequence[Any], dict[str, 
             return _APPLY(cls, *args, **kwargs) if result is NotImplemented else result
 
         unseen_by_dynamo(handler)
+        _INTERCEPTED.append(apply)
+        renew_aliases(module for module in list(sys.modules.values()) if type(module) is ModuleType)
         return classmethod(apply)
 
 
-def renew_aliases(cls: type[Function]) -> None:
-    """From torch 2.16 on, a global such as `swiglu = SwiGLU.apply` is C code, which would pass the interception by."""
-    for module in [] if APPLY_IS_PYTHON else list(sys.modules.values()):
-        for name, value in list(vars(module).items()) if type(module) is ModuleType else ():
-            if type(value) is BuiltinMethodType and value.__self__ is cls and value.__name__ == "apply":
-                vars(module)[name] = lambda *args, **kwargs: cls.apply(*args, **kwargs)
+def renew_aliases(owners: Iterable[Any]) -> None:
+    """From torch 2.16 on, an earlier `swiglu = SwiGLU.apply` is C code, which would pass the interception by.
+
+    This replaces such attributes of the `owners`.
+    """
+    for owner in owners if _INTERCEPTED and not APPLY_IS_PYTHON else ():
+        for name, value in list(vars(owner).items()):
+            cls = value.__self__ if type(value) is BuiltinMethodType and value.__name__ == "apply" else None
+            if isinstance(cls, FunctionMeta) and not cls.__module__.startswith(KNOWN_PACKAGES):
+                setattr(owner, name, MethodType(_INTERCEPTED[0], cls))
 
 
 def intercept_traced_apply(subclass: type, replacement: Callable[[type[Function], str], Any]) -> None:

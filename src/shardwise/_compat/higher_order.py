@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation as launch_in_graph
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Interpreter
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
@@ -51,6 +53,15 @@ def _trace_regions_again(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator)
+
+
+TRITON_LAUNCH = launch_in_graph.name()
+"""The name of the op with which Dynamo records the launch of a user's Triton kernel."""
+
+
+def triton_kernel_at(options: dict[str, Any]) -> Any:
+    """The kernel that this op launches, given the op's keyword arguments."""
+    return kernel_side_table.get_kernel(options["kernel_idx"])
 
 
 def indexing_by_tensors() -> AbstractContextManager[Any]:

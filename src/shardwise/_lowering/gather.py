@@ -64,6 +64,9 @@ class Caller(NamedTuple):
     op: str
     traced: bool
     reason: str = ""
+    """Why a kernel's rule cannot be used."""
+    advice: str = ""
+    """The end of the warning about a kernel without a rule. It is given once, whatever the size."""
 
 
 @contextmanager
@@ -92,10 +95,12 @@ def gather_warning(
     )
     size = sum(size_hint(operand.tensor.numel()) * operand.tensor.itemsize for operand in operands)
     guessed, count = operands[0].layout.mesh.keeps_split, sum(o.tensor.numel() * o.tensor.itemsize for o in operands)
-    quiet = guessed and (not is_large([count], 1) or guard_or_false(count <= piece_bytes))
+    advice = call.advice if isinstance(call, Caller) else ""
+    quiet = guessed and not advice and (not is_large([count], 1) or guard_or_false(count <= piece_bytes))
     # Dynamo's own run defers nothing.
     quiet = quiet or (guessed and call.traced and not is_past_dynamo())
-    gather = _Gather(str(call.op), f"{tensors}, {size:,} bytes", _reason(call, to_align), len(operands), quiet)
+    reason = advice or f"{_reason(call, to_align)}, or call full_tensor() to gather on purpose."
+    gather = _Gather(str(call.op), f"{tensors}, {size:,} bytes", reason, len(operands), quiet, bool(advice))
     if not call.traced:
         return gather.announce
 
@@ -125,16 +130,22 @@ class _Gather(NamedTuple):
     reason: str
     operands: int
     quiet: bool
+    is_kernel: bool
 
     def announce(self) -> None:
-        if not self.quiet:
+        if self.is_kernel:  # one warning for all its call sites, in both passes
+            self._warn_once(False)
+        elif not self.quiet:
             _warn(self.op, self.what, self.reason)
         self._tell_observers()
 
     def warn_for_graph(self) -> None:
         """One compilation runs the op several times, and only Dynamo's run knows the user's line."""
+        self._warn_once(bool(traced_stack()) and not self.is_kernel)
+
+    def _warn_once(self, for_this_line: bool) -> None:
         anywhere = "", None, self.op
-        if not self.quiet and (traced_stack() or no_gather._depth or anywhere not in WARNED):
+        if not self.quiet and (for_this_line or no_gather._depth or anywhere not in WARNED):
             _warn(self.op, self.what, self.reason)
             WARNED.add(anywhere)
 
@@ -164,9 +175,7 @@ def warn_of_gathers(call: Call, moves: Iterable[tuple[Operand, Layout]], to_alig
 
 def _warn(op: str, what: str, reason: str) -> None:
     site = user_frame()
-    message = (
-        f"{op} at {site.filename}:{site.lineno} gathers {what}, {reason}, or call full_tensor() to gather on purpose."
-    )
+    message = f"{op} at {site.filename}:{site.lineno} gathers {what}, {reason}"
     if no_gather._depth:
         raise refusal(f"Inside no_gather(): {message}")
     if (site.filename, site.lineno, op) not in WARNED:
@@ -179,11 +188,12 @@ def whole_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
     return call.mapped(lambda operand: whole(operand.tensor))
 
 
-def split_like(result: Tensor, operands: Sequence[tuple[Sequence[int], Layout]]) -> Tensor:
+def split_like(result: Tensor, operands: Sequence[tuple[Sequence[int], Layout]], any_ndim: bool = False) -> Tensor:
     """A whole result, split as the first operand is that has the same split dims. `operands` are shapes and layouts."""
     for shape, layout in operands if result.layout is torch.strided else ():
         dims = layout.split_dims
-        if dims and len(shape) == result.ndim and equal([shape[d] for d in dims], [result.shape[d] for d in dims]):
+        has_dims = dims and (max(dims) < result.ndim if any_ndim else len(shape) == result.ndim)
+        if has_dims and equal([shape[d] for d in dims], [result.shape[d] for d in dims]):
             return redistributed(result, layout.reduced)
     return result
 

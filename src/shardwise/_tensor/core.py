@@ -39,7 +39,12 @@ Sizes = Literal["chunk"] | Sequence[Any] | Mapping[int | str, Sequence[Any]]
 
 _TO_READ = "Call shardwise.gather(x) or x.full_tensor() on all ranks first, or x.to_local() for this rank's piece."
 _TO_STORE = "Store it with shardwise.save(path, x), or a state dict with torch.distributed.checkpoint, on all ranks."
-_TO_POINT = "Call full_tensor() on all ranks first, or to_local() for this rank's piece."
+TO_POINT = (
+    "Name the function, autograd Function or module that takes the memory: shardwise.rule(kernel) runs it on whole "
+    "tensors, and shardwise.rule(kernel, dims) on the pieces. Both give its weights their gradients."
+)
+NEEDS_WHOLE = "needs the whole tensor, but this rank has"
+"""These words mark the error of a request for a ShardTensor's memory, also where another library quotes it."""
 
 
 class Source(Protocol):
@@ -134,13 +139,13 @@ class ShardTensor(Tensor):
         return array
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._held_whole("DLPack", _TO_POINT).__dlpack__(**options)
+        return self._addressable("DLPack").__dlpack__(**options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._held_whole("torch.save or pickle", _TO_STORE).__reduce_ex__(protocol)
 
     def data_ptr(self) -> int:
-        return self._held_whole("data_ptr()", _TO_POINT).data_ptr()
+        return self._addressable("data_ptr()").data_ptr()
 
     const_data_ptr = data_ptr
 
@@ -156,9 +161,15 @@ class ShardTensor(Tensor):
             return SCOPE.read(self, use)
         return self._held_whole(use, _TO_READ)
 
+    def _addressable(self, use: str) -> Tensor:
+        """A view across cuts may be whole, but it is a copy, and its base would miss a write through the address."""
+        if self._materialized is not None:
+            raise refusal(f"{use} {NEEDS_WHOLE} only a copy of the view {self!r}. {TO_POINT}")
+        return self._held_whole(use, TO_POINT)
+
     def _held_whole(self, use: str, fix: str) -> Tensor:
         if not self._spec.layout.is_whole:
-            raise refusal(f"{use} needs the whole tensor, but this rank has a part of {self!r}. {fix}")
+            raise refusal(f"{use} {NEEDS_WHOLE} a part of {self!r}. {fix}")
         return self._local.detach().requires_grad_(self.requires_grad)
 
     # FSDP2 calls these if it was given a split parameter, whose pieces it would take for the whole.

@@ -150,13 +150,17 @@ class KernelCall:
         outputs = leaves_of(result)
         return _replaced(result, pieces.leave(request, widths, operands.tensors, local, outputs, positions, counts))
 
-    def whole(self, reason: str, written: str = "") -> Any:
+    def whole(self, reason: str = "") -> Any:
         """Run the kernel on whole tensors. The warning says "because `reason`", and without a reason there is none."""
-        operands = _Operands(self, ())
-        wholes = whole.enter(self.kernel.name, tuple(operands.names), reason, operands.tensors)
-        result = operands.run(wholes)
-        is_written = [name in f"{written} {self.kernel.written}".split() for name in operands.names]
-        return _replaced(result, whole.leave(operands.tensors, wholes, leaves_of(result), is_written))
+        if reason:
+            named = [(name, x) for name, value in self._given.items() for x in leaves_of(value)]
+            whole.warn(self.kernel.name, named, reason)
+        keywords = {name: value for name, value in self._given.items() if name not in self._by_position}
+        return whole.run_whole(self.kernel.original, [self._given[name] for name in self._by_position], keywords)
+
+
+WHOLE = Entry(KernelCall.whole)
+"""The entry of a kernel that the user has named to run on whole tensors."""
 
 
 def _replaced(nest: Any, tensors: Sequence[Tensor]) -> Any:

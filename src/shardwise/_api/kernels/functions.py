@@ -7,9 +7,16 @@ from typing import Any
 import torch
 from torch.autograd import Function
 
-from shardwise._api.kernels.call import Kernel, has_split_tensor
+from shardwise._api.kernels.call import WHOLE, Kernel, has_split_tensor
+from shardwise._api.kernels.copies import has_wrapper
+from shardwise._api.kernels.unruled import for_shard_tensors
+from shardwise._api.nests import leaves_of
 from shardwise._compat import functions
+from shardwise._compat.contexts import forward_takes_context
+from shardwise._compat.dispatcher import never_compile
+from shardwise._compat.transforms import in_transform
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import traced
 
 KERNEL = "_shardwise_kernel"
 """The attribute of a Python function or a Function's class that has its `Kernel`."""
@@ -18,11 +25,10 @@ KERNEL = "_shardwise_kernel"
 def kernel_of_function(cls: type[Function]) -> Kernel:
     if KERNEL not in vars(cls):
         parameters = list(inspect.signature(cls.forward).parameters.values())
-        takes_ctx = cls.setup_context is Function.setup_context and parameters[0].kind != parameters[0].VAR_POSITIONAL
+        takes_ctx = forward_takes_context(cls) and parameters[0].kind != parameters[0].VAR_POSITIONAL
         kernel = Kernel(cls.__qualname__, None, inspect.Signature(parameters[takes_ctx:]))  # type: ignore[arg-type]
         kernel.original = _without_rule(cls, kernel)
         setattr(cls, KERNEL, kernel)
-        functions.renew_aliases(cls)
     return vars(cls)[KERNEL]  # type: ignore[no-any-return]
 
 
@@ -40,10 +46,27 @@ def _without_rule(cls: type[Function], kernel: Kernel) -> Any:
 
 def _apply(cls: type[Function], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Every `Function.apply` of the process comes here. NotImplemented leaves it to torch."""
+    values = (*args, *kwargs.values()) if kwargs else args
     kernel = vars(cls).get(KERNEL)
-    if kernel is None or not (has_split_tensor(args) or has_split_tensor(tuple(kwargs.values()))):
+    if (kernel is None and cls.__module__.startswith(functions.KNOWN_PACKAGES)) or not has_wrapper(values):
         return NotImplemented
-    return kernel.on_split_tensors(args, kwargs)
+    return _on_wrappers(cls, kernel, args, kwargs)
+
+
+@never_compile
+def _on_wrappers(cls: type[Function], kernel: Kernel | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    is_eager = not (in_transform() or any(map(traced, leaves_of((args, kwargs)))))
+    on_purpose = kernel is not None and kernel.entries[:1] == [WHOLE]
+    result = NotImplemented
+    if kernel is not None and not (on_purpose and is_eager) and has_split_tensor((args, kwargs)):
+        result = kernel.on_split_tensors(args, kwargs, NotImplemented)
+    if result is not NotImplemented or not is_eager:
+        return result
+    if kwargs:
+        ctx = [None] * forward_takes_context(cls)
+        bound = inspect.signature(cls.forward).bind(*ctx, *args, **kwargs)
+        args, kwargs = bound.args[len(ctx) :], bound.kwargs
+    return functions.torch_apply(for_shard_tensors(cls, on_purpose), *args, **kwargs)
 
 
 def _traced_in_place_of(cls: type[Function], caller: str) -> Any:

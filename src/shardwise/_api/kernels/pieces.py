@@ -127,7 +127,7 @@ def leave(
     try:
         plan = plan_for(fields, tensors)
     except Unusable:
-        return whole.leave(tensors, pieces, results, [name in labelling.written.split() for name in request.names])
+        return whole.leave(tensors, pieces, results)
     joiner = _Joiner(request, labelling, plan, _margins(plan, request, widths), counts)
     targets = {}
     for name, x, local, value, labels in zip(request.names, tensors, pieces, plan.inputs, plan.match.inputs):

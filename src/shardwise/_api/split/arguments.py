@@ -1,16 +1,15 @@
-"""A split model gets copies of containers and of plain tensors, and aliases of ShardTensors.
+"""A split model gets copies of plain tensors, and aliases of ShardTensors.
 
 Its changes to those must reach the caller's own, as they would without the split. Those that cannot are refused.
 """
 
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from shardwise._api.nests import is_graph, items_of
 from shardwise._api.split.entering import outside_model
 from shardwise._comm.agreement import share_error
 from shardwise._comm.collective_op import graph_call
@@ -19,15 +18,12 @@ from shardwise._comm.refusal import refusal
 from shardwise._compat.aliasing import storage_id
 from shardwise._compat.dispatcher import version_of
 from shardwise._compat.transforms import in_transform, innermost
-from shardwise._compat.versions import before
 from shardwise._compile.graph_inputs import overlapping
 from shardwise._sharding.sizes import equal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import LOCAL_NODES, piece, traced, whole
 from shardwise._tensor.materialized import count_write, writes_to
 
-_TRACES_IDENTITY = not before("2.14")
-"""Whether Dynamo can trace `a is b` for two lists or dicts. For two tuples it cannot."""
 _AT_ENTRY = "_shardwise_at_entry"
 """The attribute that holds a tensor's `_State` during the call, since a graph can pass on nothing but tensors."""
 _ADVICE = "Pass a ShardTensor, from shardwise.shard, or a clone."
@@ -153,63 +149,3 @@ def _hand_on_gradient(original: Tensor, x: Tensor) -> None:
     if x.is_leaf and x.grad is not None:
         grad, x.grad = outside_model(x.grad), None
         original.grad = grad if original.grad is None else original.grad + grad
-
-
-class Container(NamedTuple):
-    """A list, a dict or another mutable container of the caller's, and the copy that the model gets."""
-
-    original: Any
-    copy: Any
-    own: dict[Any, Any]
-    given: dict[Any, Any]
-    """The items that each had before the call."""
-
-
-def containers_in(original: Any, copy: Any) -> list[Container]:
-    """Call this before the model runs, and `carry_containers` after it."""
-    own, given = items_of(original), items_of(copy)
-    if own is None or given is None:
-        return []
-    found = [container for key in own for container in containers_in(own[key], given[key])]
-    return found if isinstance(original, tuple) else [*found, Container(original, copy, own, given)]
-
-
-def carry_containers(containers: list[Container]) -> None:
-    for place, (original, copy, own, given) in enumerate(containers):
-        now = items_of(copy) or {}
-        changed = {key: value for key, value in now.items() if key not in given or not _is_same(value, given[key])}
-        removed = [key for key in given if key not in now]
-        if not (changed or removed):
-            continue
-        if not is_graph(original) and _occurs_again(place, containers):
-            raise refusal(
-                f"A split model changed a {type(original).__name__} that it was passed twice. It gets a copy for each, "
-                "and would not see the change through the other. Pass it once."
-            )
-        if isinstance(original, list):
-            original[:] = [changed[key] if key in changed else own[key] for key in now]
-        elif isinstance(original, MutableMapping) or is_graph(original):
-            for key, value in changed.items():
-                if not (is_graph(original) and isinstance(value, dict)):
-                    original[key] = value
-            for key in removed:
-                del original[key]
-        else:
-            for key, value in changed.items():
-                object.__setattr__(original, key, value)
-
-
-def _occurs_again(place: int, containers: list[Container]) -> bool:
-    if torch.compiler.is_compiling() and not _TRACES_IDENTITY:
-        return False
-    return any(i != place and other.original is containers[place].original for i, other in enumerate(containers))
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    """`a is b`. Where that cannot be traced, two containers are the same if their parts are."""
-    if not torch.compiler.is_compiling() or (_TRACES_IDENTITY and not isinstance(a, tuple)):
-        return a is b
-    ours, theirs = items_of(a), items_of(b)
-    if ours is None or theirs is None:
-        return a is b
-    return list(ours) == list(theirs) and all(_is_same(ours[key], theirs[key]) for key in ours)

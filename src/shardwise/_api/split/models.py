@@ -12,6 +12,7 @@ from shardwise._api.dims import Dim, placements_for
 from shardwise._api.split import pipelines
 from shardwise._api.split.copies import SETTINGS, follow_copies, stop_following_copies
 from shardwise._api.split.parts import backbones_of, stop_watching, watch_direct_calls
+from shardwise._api.split.whole_modules import WholeForward, modules_named
 from shardwise._api.split.wrapper import FORWARD, _Entry, is_of_the_class
 from shardwise._api.start import default_mesh, init, mesh_for
 from shardwise._api.sync import sync
@@ -29,7 +30,12 @@ METHODS = (
 
 
 def split(
-    model: Model, dim: Dim, device_mesh: DeviceMesh | None = None, *, methods: Sequence[str] | None = None
+    model: Model,
+    dim: Dim,
+    device_mesh: DeviceMesh | None = None,
+    *,
+    methods: Sequence[str] | None = None,
+    whole: Sequence[str] = (),
 ) -> Model:
     """Sync a model, split its inputs as they enter, and keep the large tensors inside it split. Returns `model`.
 
@@ -40,11 +46,16 @@ def split(
         device_mesh: By default that of `init`, which is called if it has not been.
         methods: The names of the module's entry points. By default `forward`, `generate`, `encode`, `decode` and the
             like, of the module and of its backbone, such as `model.base_model`.
+        whole: The names of submodules that are to run on whole tensors, such as "encoder.head" or "layers.*.mixer".
+            Their arguments are gathered without a warning, and their results are split again.
     """
     if not callable(model):
         raise ShardError(f"split takes a module or a function, but got a {type(model).__name__}. For data, use shard.")
     if device_mesh is None and default_mesh() is None:
         init()
+    owner = nn.ModuleDict(pipelines.modules_of(model)) if pipelines.is_pipeline(model) else model
+    for module in modules_named(owner, whole):
+        run_module_whole(module)
     if pipelines.is_pipeline(model):
         return _split_pipeline(model, dim, device_mesh)
     if not isinstance(model, nn.Module):
@@ -61,6 +72,17 @@ def split(
         _wrap_methods(module, dict.fromkeys(wrapped, _Settings(dim, device_mesh, module is not model)))
         watch_direct_calls(module, parts)
     return model  # type: ignore[return-value]
+
+
+def run_module_whole(module: nn.Module) -> None:
+    """Have this one module run on whole tensors, until it is unsplit."""
+    module = uncompiled(module)
+    if getattr(module.forward, "__func__", None) is nn.Module.forward:
+        raise ShardError(f"A {type(module).__name__} has no forward that could run whole. Name the modules inside it.")
+    inner = module.forward.method if isinstance(module.forward, _Entry) else module.forward
+    if not isinstance(inner, WholeForward):
+        vars(module)["forward"] = WholeForward(module.forward)
+        _wrap_methods(module, {})
 
 
 class _Settings(NamedTuple):
@@ -96,11 +118,17 @@ def _wrap_methods(module: nn.Module, settings: dict[str, _Settings]) -> None:
 def _rebind(copy: nn.Module, source: nn.Module) -> None:
     """Pickling drops a library's wrapper around a method, and the entry with it, so that is put back too."""
     for name, found in list(vars(copy).items()):
-        if _is_entry(found) and found.owner is source and source is not copy:
-            is_bound = inspect.ismethod(found.method) and found.method.__self__ is source
-            method = MethodType(found.method.__func__, copy) if is_bound else found.method
-            vars(copy)[name] = _Entry(method, found.dim, found.device_mesh, found.is_part, copy)
+        if isinstance(found, _Entry | WholeForward) and source is not copy:
+            vars(copy)[name] = _bound_to(copy, source, found)
     _wrap_methods(copy, {name: found for name, found in vars(copy)[SETTINGS].items() if _lacks_entry(copy, name)})
+
+
+def _bound_to(copy: nn.Module, source: nn.Module, method: Any) -> Any:
+    if _is_entry(method) and method.owner is source:
+        return _Entry(_bound_to(copy, source, method.method), method.dim, method.device_mesh, method.is_part, copy)
+    if isinstance(method, WholeForward):
+        return WholeForward(_bound_to(copy, source, method.method))
+    return MethodType(method.__func__, copy) if inspect.ismethod(method) and method.__self__ is source else method
 
 
 def _lacks_entry(module: nn.Module, name: str) -> bool:
@@ -116,10 +144,11 @@ def unwrap_methods(module: nn.Module) -> None:
     stop_watching(module)
     vars(module).pop(FORWARD, None)
     for name, found in list(vars(module).items()):
-        if _is_entry(found) and is_of_the_class(found.method, module, name):
-            del vars(module)[name]
-        elif _is_entry(found):
-            vars(module)[name] = found.method
+        if isinstance(found, _Entry | WholeForward):
+            while isinstance(found, _Entry | WholeForward):
+                found = vars(module)[name] = found.method
+            if is_of_the_class(found, module, name):
+                del vars(module)[name]
         elif callable(found) and _is_entry(entry := getattr(found, "__wrapped__", None)):
             wrapper = vars(getattr(found, "__func__", found))
             for copied in wrapper.keys() & vars(entry).keys():  # by `functools.wraps`

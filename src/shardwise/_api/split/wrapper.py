@@ -9,13 +9,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardwise._api.containers import Container, carry_containers, containers_in
 from shardwise._api.dims import Dim
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.split import eager, generating, graphs  # noqa: F401  # the last adds a hook
-from shardwise._api.split.arguments import Container, carry_containers, carry_tensors, containers_in, watch_tensors
+from shardwise._api.split.arguments import carry_tensors, watch_tensors
 from shardwise._api.split.copies import SETTINGS
 from shardwise._api.split.entering import following, key_of, leading, require_same
 from shardwise._api.split.parts import unwatched
+from shardwise._api.split.whole_modules import naming_who_takes_memory
 from shardwise._comm.agreement import require_same_tensors
 from shardwise._comm.observers import is_pretended
 from shardwise._compat.dispatcher import never_compile
@@ -102,7 +104,7 @@ class _Entry:
     def _run(self, args: Any, kwargs: dict[str, Any], is_step: bool | None = None) -> Any:
         entered = self._entered_eagerly(args, kwargs, is_step)
         like = None if entered.lead is None else entered.lead._spec.layout
-        with eager.inside(like), generating.running(None, entered.is_step):
+        with naming_who_takes_memory(self.owner), eager.inside(like), generating.running(None, entered.is_step):
             if self.__name__ == "generate":
                 result = self._generated(entered.args, entered.kwargs)
             else:

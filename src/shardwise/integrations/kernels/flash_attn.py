@@ -119,7 +119,7 @@ def _unpacked(call: KernelCall) -> Any:
 
 @handles(f"{_INTERFACE}:flash_attn_with_kvcache", "*")
 def _with_cache(call: KernelCall) -> Any:
-    return call.whole("it reads and writes its cache by position", "" if call.get("k") is None else "k_cache v_cache")
+    return call.whole("it reads and writes its cache by position")
 
 
 for _name, _operands, _dims in (("func", "q k v", _DENSE), ("varlen_func", f"q k v {' '.join(_BOUNDS)}", _PACKED)):

@@ -1,0 +1,195 @@
+"""Whole copies of split tensors for code that needs their memory, and the way back for what that code writes.
+
+A write through a raw pointer changes no version. So a copy is compared with the values that it was made from, unless
+torch can tell that nobody has taken its address.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._api.containers import Container, carry_containers, containers_in
+from shardwise._api.nests import leaves_of, mapped
+from shardwise._comm.collective_op import graph_call
+from shardwise._comm.observers import is_pretended
+from shardwise._comm.refusal import refusal
+from shardwise._compat.aliasing import is_lazy_clone, keeping_versions, lazy_clone, mutations_of, storage_id
+from shardwise._compat.dispatcher import never_compile, version_of, without_modes
+from shardwise._compat.tracing import base_of
+from shardwise._lowering.deferred.evaluation import with_history
+from shardwise._lowering.gather import split_like
+from shardwise._sharding.sizes import equal
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.deferred import Deferred, ordinary
+from shardwise._tensor.local import piece, traced, whole
+from shardwise._tensor.materialized import overwrite
+
+WRAPPERS = ShardTensor, Deferred
+"""The tensors that have no memory of their own."""
+_MAY_HOLD_ONE = frozenset([*WRAPPERS, tuple, list, dict])
+_AT_START = "_shardwise_at_start"
+"""The attribute of a copy that has its `_Start`, since a graph can pass on nothing but tensors."""
+
+
+class _Start(NamedTuple):
+    """A copy as it was before the kernel ran."""
+
+    values: Tensor
+    version: int
+    mutations: int
+    """In a graph, these count a Triton kernel's writes too."""
+
+
+def has_wrapper(values: Sequence[Any]) -> bool:
+    """Whether one of a call's arguments is or holds such a tensor. Every program's kernels pay for the first test."""
+    return not _MAY_HOLD_ONE.isdisjoint(map(type, values)) and any(
+        type(x) in WRAPPERS or (type(x) in _MAY_HOLD_ONE and has_wrapper([*x.values()] if type(x) is dict else x))
+        for x in values
+    )
+
+
+@graph_call
+def whole_copies(tensors: list[Tensor], same_strides: bool = False) -> list[Tensor]:
+    """Each tensor as an ordinary one, with its history. The copies of ShardTensors alias each other as those do.
+
+    No tensor may be listed twice. Call `write_back` when the kernel has run.
+    """
+    storages = [storage_id(x) if type(x) is ShardTensor else None for x in tensors]
+    buffers: dict[int, Tensor] = {}
+    copies, gathered = [], [whole(x) for x in tensors]
+    for x, values, storage in zip(tensors, gathered, storages, strict=True):
+        if storage is None:
+            copies.append(ordinary(x))
+        elif storages.count(storage) > 1 and not traced(x):
+            if storage not in buffers:
+                size = max(_end_in_bytes(alias) for alias, s in zip(tensors, storages, strict=True) if s == storage)
+                buffers[storage] = torch.empty(size, dtype=torch.uint8, device=x.device)
+            memory = buffers[storage][: _end_in_bytes(x)].view(x.dtype)
+            copy = _filled(memory.as_strided(x.shape, x.stride(), x.storage_offset()).data, values.detach())
+            copies.append(with_history(copy, values) if values.requires_grad else copy)
+        elif same_strides and not equal(values.stride(), x.stride()):
+            copies.append(_filled(values.new_empty_strided(x.shape, x.stride()), values))
+        else:
+            clone = None if traced(x) else lazy_clone(values)
+            copies.append(values.clone() if clone is None else clone)
+    for copy, values, storage in zip(copies, gathered, storages, strict=True):
+        if storage is not None:
+            vars(copy)[_AT_START] = _Start(values.detach(), version_or_zero(copy), mutations_of(copy))
+    return copies
+
+
+@graph_call
+def write_back(tensors: list[Tensor], copies: list[Tensor]) -> None:
+    """Carry the writes to `whole_copies(tensors)` to the pieces. Autograd sees those, and only those, that it saw."""
+    split = [(x, copy, vars(copy).pop(_AT_START)) for x, copy in zip(tensors, copies) if _AT_START in vars(copy)]
+    for x, copy, start in split:
+        is_counted = version_or_zero(copy) != start.version
+        if not (is_counted or _has_changed(copy, start)):
+            continue
+        if not equal(copy.shape, x.shape):
+            raise refusal(f"Code that runs on whole tensors changed the shape of {x!r} in place. Make a view instead.")
+        if traced(x) and sum(storage_id(other) == storage_id(x) for other, _, _ in split) > 1:
+            raise refusal(
+                f"Compiled code that runs on whole tensors wrote to {x!r}, which shares memory with another of its "
+                "arguments. Pass a clone of one of the two."
+            )
+        if is_counted:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and (x.grad_fn is not None or not x.requires_grad)):
+                x.copy_(copy)
+        else:
+            _overwrite_unseen(x, piece(copy.detach(), x._spec.layout))  # type: ignore[arg-type, attr-defined]
+
+
+class WholeArguments:
+    """The arguments of one call, by name or position, with whole copies in the place of ShardTensors.
+
+    Deferred tensors get their memory. Dynamo can trace this class.
+    """
+
+    @never_compile
+    def __init__(self, given: Mapping[Any, Any]) -> None:
+        self.tensors = list(dict.fromkeys(leaves_of(given, WRAPPERS)))
+        self.copies = whole_copies(self.tensors)
+        self.original_of = dict(zip(self.copies, self.tensors, strict=True))
+        copy_of = dict(zip(self.tensors, self.copies, strict=True))
+        self.values = dict(given)
+        self._containers: list[Container] = []
+        for key, value in given.items():
+            if len(leaves_of(value, WRAPPERS)) > 0:
+                self.values[key] = mapped(lambda x, _: copy_of[x], value, None, WRAPPERS)
+                self._containers += containers_in(value, self.values[key])
+
+    @never_compile
+    def carry_changes(self) -> None:
+        """Call this when the kernel has run."""
+        write_back(self.tensors, self.copies)
+        carry_containers(self._containers, "Code that runs on whole tensors")
+
+    @never_compile
+    def as_split(self, result: Any) -> Any:
+        """The kernel's result, split like the arguments. A copy that it has returned stands for its argument."""
+        seen = dict(self.original_of)
+        for y in leaves_of(result):
+            if y not in seen:
+                seen[y] = split_again(y, self.tensors)
+        return mapped(lambda y, _: seen[y], result)
+
+
+def root_of(x: ShardTensor) -> ShardTensor:
+    """The tensor that `x` is a view of, where `view_like` can take that view again, or else `x` itself."""
+    base = base_of(x)
+    if type(base) is not ShardTensor or base.dtype is not x.dtype or storage_id(base) != storage_id(x):
+        return x
+    return base
+
+
+def view_like(x: Tensor, root: Tensor, copy: Tensor) -> Tensor:
+    """The view of `copy` that `x` is of `root`. Those two have the same strides."""
+    offset = copy.storage_offset() + x.storage_offset() - root.storage_offset()
+    return copy if x is root else copy.as_strided(x.shape, x.stride(), offset)
+
+
+@graph_call
+def split_again(result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """A whole result, split like the first input whose split dims it has. That takes no traffic."""
+    operands = [(x.shape, x._spec.layout) for x in inputs if type(x) is ShardTensor and x.device == result.device]
+    return result if type(result) is ShardTensor else split_like(result, operands, any_ndim=True)
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    """Whether two plain tensors are equal, with NaN equal to NaN. On a GPU this waits for the device."""
+    with without_modes():
+        bits = (x.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8) for x in (a, b))
+        return is_pretended() or a.is_meta or torch.equal(*bits)
+
+
+def _has_changed(copy: Tensor, start: _Start) -> bool:
+    if traced(copy):
+        return mutations_of(copy) != start.mutations
+    return not (is_lazy_clone(copy) or same_bits(copy, start.values))
+
+
+def _overwrite_unseen(x: ShardTensor, local: Tensor) -> None:
+    if x._spec.traced:  # a graph loses a write through `.data`
+        with keeping_versions([] if x._local.is_inference() else [x._local]):
+            overwrite(x, local)
+    else:
+        overwrite(x, local, counted=False)
+
+
+def version_or_zero(x: Tensor) -> int:
+    return 0 if x.is_inference() else version_of(x)
+
+
+def _end_in_bytes(x: Tensor) -> int:
+    last = x.storage_offset() + sum(max(n - 1, 0) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    return (int(last) + 1) * x.itemsize
+
+
+def _filled(target: Tensor, values: Tensor) -> Tensor:
+    """`target`, which may be expanded, with these values."""
+    once = tuple(slice(None) if step else slice(1) for step in target.stride())
+    target[once].copy_(values[once])
+    return target

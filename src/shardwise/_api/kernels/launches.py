@@ -1,0 +1,59 @@
+"""A Triton kernel that is launched on ShardTensors gets whole copies of them, and its writes go back to the pieces.
+
+The caller has already read the strides, and a kernel may reach beyond a view. So the view's base is gathered.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._api.kernels.advice import announce
+from shardwise._api.kernels.attempts import RUNNING
+from shardwise._api.kernels.copies import root_of, view_like, whole_copies, write_back
+from shardwise._api.nests import leaves_of, mapped
+from shardwise._compat.dispatcher import in_function_forward
+from shardwise._compat.higher_order import TRITON_LAUNCH, launch_in_graph, triton_kernel_at
+from shardwise._compile.higher_order import RULES
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.deferred import ordinary
+from shardwise._tensor.user_functions import function_inputs, keep_gradients_plain
+
+_ADVICE = (
+    "because it takes their memory and has no rule. Name the function or autograd Function that launches it: "
+    "shardwise.rule(function, dims) runs that on the pieces, and shardwise.rule(function) gathers on purpose."
+)
+
+
+def launch_whole(kernel: Any, launch: Callable[[dict[str, Any]], Any], arguments: Mapping[str, Any]) -> Any:
+    """Call `launch` with the kernel's `arguments`, in which all tensors are whole."""
+    if RUNNING.attempt is None:
+        announce(f"The Triton kernel {_name_of(kernel)}", arguments.items(), advice=_ADVICE)
+    elif not RUNNING.attempt.gathered:  # the Function warns, once it is known what it returns
+        RUNNING.attempt.gathered = leaves_of(arguments, ShardTensor)
+    if in_function_forward():  # it may call no op, which would see to this
+        keep_gradients_plain(function_inputs())
+    with torch.no_grad():
+        roots = list({id(root): root for root in map(root_of, leaves_of(arguments, ShardTensor))}.values())
+        copies = whole_copies(roots, same_strides=True)
+        copy_of = dict(zip(map(id, roots), copies, strict=True))
+
+        def whole(x: Tensor, _: Any) -> Tensor:
+            return view_like(x, root_of(x), copy_of[id(root_of(x))]) if type(x) is ShardTensor else ordinary(x)
+
+        result = launch(mapped(whole, dict(arguments)))
+        write_back(roots, copies)
+    return result
+
+
+def _name_of(kernel: Any) -> str:
+    """An autotuner and heuristics each wrap the kernel, which wraps its Python function."""
+    return _name_of(kernel.fn) if hasattr(kernel, "fn") else kernel.__name__  # type: ignore[no-any-return]
+
+
+def _in_graph(*, kwargs: dict[str, Any], **options: Any) -> None:
+    launch_whole(triton_kernel_at(options), lambda whole: launch_in_graph(kwargs=whole, **options), kwargs)
+
+
+RULES[TRITON_LAUNCH] = _in_graph
