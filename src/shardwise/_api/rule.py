@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from shardwise._api.kernels.attention import AttentionRule
 from shardwise._api.kernels.call import WHOLE, Entry
 from shardwise._api.kernels.imports import when_imported
 from shardwise._api.kernels.rules import KernelRule, Widths
@@ -32,6 +33,7 @@ def rule(
     mean: str = "",
     count: Callable[..., Any] | None = None,
     when: Mapping[str, Any] | None = None,
+    attention: str = "",
 ) -> None:
     """Say how the dims of a kernel relate, so that it runs on pieces instead of gathering.
 
@@ -46,6 +48,9 @@ def rule(
     that a result reads before and after its own, by label. `written` lists the arguments that the kernel writes to, and
     `unread` the tensors that it ignores. `count` and `halo` may be functions of some of the kernel's arguments.
 
+    `attention` says that the kernel takes q, k and v and returns attention and its log-sum-exp. It lists the labels of
+    the queries' and the keys' tokens, as in "s t". The kernel then runs after an exchange of heads, or in a ring.
+
     With `when`, the rule covers only the calls that have those values. A later rule for the same calls replaces this
     one, in compiled functions too.
 
@@ -55,8 +60,9 @@ def rule(
     labels = {"summed": summed, "whole": whole, "grouped": grouped, "mean": mean}
     names = {"added": added, "written": written, "unread": unread}
     if dims is not None:
-        add(op, KernelRule(dims, halo=halo, count=count, when=when, **labels, **names))
-    elif any([*labels.values(), *names.values(), halo, count, when]):
+        kind: Callable[..., KernelRule] = partial(AttentionRule, attention=attention) if attention else KernelRule
+        add(op, kind(dims, halo=halo, count=count, when=when, **labels, **names))
+    elif any([*labels.values(), *names.values(), halo, count, when, attention]):
         raise ShardError(f"rule got options for {op!r}, but no dims. Give dims, or no options to run it whole.")
     elif isinstance(op, nn.Module):
         run_module_whole(op)

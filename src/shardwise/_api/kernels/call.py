@@ -68,7 +68,7 @@ class Kernel:
                 return call.whole(f"its signature differs in {news!r} from the one that shardwise has a rule for")
             if isinstance(way, KernelRule):
                 if way.covers(call.arguments):
-                    return call.by(way)
+                    return way.run(call)
             elif (result := way(call)) is not NotImplemented:
                 return result
         return self.original(*args, **kwargs) if default is None else default
