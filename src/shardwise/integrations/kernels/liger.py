@@ -1,0 +1,110 @@
+"""Liger's layers, in its package and as hub kernels. Its losses are in `liger_losses.py`.
+
+A kernel that overwrites an input or an incoming gradient uses it as scratch memory, so no rule calls that a write.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from shardwise._api.kernels.call import KernelCall
+from shardwise._api.kernels.table import describe, handles
+
+
+def in_copies(name: str) -> str:
+    """A kernel in Liger's other backends and in the hub's package, which may lack the newest parameters."""
+    return f"liger_kernel.ops.cut*:{name} *liger_kernels*:{name}"
+
+
+def in_all(name: str) -> str:
+    return f"liger_kernel.ops.*:{name} *liger_kernels*:{name}"
+
+
+describe(
+    in_all("LigerRMSNormFunction"),
+    "X W eps offset casting_mode in_place row_mode",
+    "X: ... _, W: _ -> ... _",
+)
+describe(in_all("LigerLayerNormFunction"), "X W B eps", "X: ... _, W: _, B: _ -> ... _")
+describe(
+    in_all("LigerFusedAddRMSNormFunction"),
+    "X R W eps offset casting_mode in_place",
+    "X: ... _, R: ... _, W: _ -> ... _, ... _",
+)
+describe(
+    in_all("LigerModulatedRMSNormFunction"),
+    "X W scale shift eps offset casting_mode in_place",
+    "X: b t _, W: _, scale: b? _, shift: b? _ -> b t _",
+)
+describe(in_all("LigerPolyNormFunction"), "X W B eps in_place", "X: ... _, W: _, B: _? -> ... _")
+describe(in_all("LigerDyTFunction"), "x alpha gamma beta", "x: ... _, alpha: _?, gamma: _, beta: _ -> ... _")
+describe(in_all("LigerSoftmaxFunction"), "input_", "input_: ... _ -> ... _")
+
+describe(in_all("LigerSiLUMulFunction"), "a b gate_multiplier down_multiplier", "a: ..., b: ... -> ...")
+describe(in_all("LigerFusedGateUpSiLUMulFunction"), "y in_place", "y: ... _ -> ... _")
+describe(in_all("LigerGELUMulFunction"), "a b", "a: ..., b: ... -> ...")
+describe(in_all("LigerReLUSquaredFunction"), "X", "X: ... -> ...")
+describe(
+    in_all("LigerMLPFunction"),
+    "input gate_weight up_weight down_weight gate_multiplier down_multiplier",
+    "input: ... _, gate_weight: _ _, up_weight: _ _, down_weight: _ _ -> ... _",
+)
+describe(
+    in_all("LigerFusedMoEFunction"),
+    "x gate_up_proj down_proj top_k_index top_k_weights",
+    "x: n _, gate_up_proj: _ _ _, down_proj: _ _ _, top_k_index: n _, top_k_weights: n _ -> n _",
+)
+
+for _names, _newest in (
+    ("liger_kernel.ops.rope:LigerRopeFunction", "rotary_dim"),
+    (f"{in_copies('LigerRopeFunction')} liger_kernel.ops.*:_LigerRopeCuTeDSLFunction", ""),
+):
+    describe(
+        _names,
+        f"q k cos sin position_ids unsqueeze_dim {_newest}",
+        "q: b h t _, k: b h t _, cos: b? t _, sin: b? t _ -> b h t _, b h t _",
+        grouped="h",
+        unread="position_ids",
+    )
+describe(
+    in_all("LigerQwen2VLMRopeFunction"),
+    "q k cos sin mrope_section unsqueeze_dim",
+    "q: b h t _, k: b h t _, cos: _ b t _, sin: _ b t _ -> b h t _, b h t _",
+    grouped="h",
+)
+describe(  # the kernel reads the first sample's angles for all samples
+    in_all("LigerLlama4RopeFunction"),
+    "q k freqs_cis BLOCK_SIZE",
+    "q: b t h _, k: b t h _, freqs_cis: _? t _ -> b t h _, b t h _",
+    grouped="h",
+)
+
+
+@handles(
+    in_all("LigerGroupNormFunction"),
+    "X affine_scaling_weight affine_shifting_bias num_channels num_groups eps",
+)
+def _group_norm(call: KernelCall) -> Tensor:
+    """The kernel needs whole groups. Torch's op, as shardwise runs it, sums their statistics over the ranks."""
+    weight, bias = call["affine_scaling_weight"], call["affine_shifting_bias"]
+    return F.group_norm(call["X"], call["num_groups"], weight, bias, call["eps"]).to(call["X"].dtype)
+
+
+@handles(in_all("apply_tiled_mlp"), "fn mlp_module x num_shards compute_params")
+def _tiled_mlp(call: KernelCall) -> Tensor:
+    """The hub's copy takes the weights' gradients from the module in backward, where they would not be summed."""
+    return _in_tiles(call["fn"], call["mlp_module"], call["x"], call["num_shards"])
+
+
+def _in_tiles(
+    function: Callable[[nn.Module, Tensor], Tensor], module: nn.Module, x: Tensor, count: int | None
+) -> Tensor:
+    """Without a `count`, a tile has as many tokens as features."""
+    tiles = x.split(x.shape[-1], -2) if count is None else x.chunk(max(count, 1), -2)
+    return torch.cat([checkpoint(function, module, tile, use_reentrant=False) for tile in tiles], -2)
+
+
+describe(f"{__name__}:_in_tiles", "function module x count", "x: ... _ -> ... _")

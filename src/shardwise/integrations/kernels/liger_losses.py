@@ -1,0 +1,128 @@
+"""Liger's losses, in its package and as hub kernels. Their rows are tokens, with batch and sequence flattened."""
+
+from typing import Any
+
+import torch
+
+from shardwise._api.kernels.call import KernelCall
+from shardwise._api.kernels.rules import KernelRule
+from shardwise._api.kernels.table import describe, handles
+from shardwise._api.nests import leaves_of
+from shardwise._tensor.core import ShardTensor
+from shardwise.integrations.kernels.liger import in_all, in_copies
+
+_OPTIONS = (
+    "ignore_index lse_square_scale label_smoothing reduction softcap return_z_loss return_token_accuracy "
+    "return_predicted_tokens"
+)
+
+
+def _by_reduction(operands: str) -> dict[str, KernelRule]:
+    return {"none": KernelRule(f"{operands} -> n, n, n, n"), "sum": KernelRule(f"{operands} -> , , , n", summed="n")}
+
+
+_PLAIN, _PLAIN_RULES = f"_input target weight {_OPTIONS}", _by_reduction("_input: n _, target: n, weight: _")
+_FUSED = f"_input weight target bias ce_weight accum_dtype use_token_scaling {_OPTIONS}"
+_FUSED_RULES = _by_reduction("_input: n _, weight: _ _, target: n, bias: _, ce_weight: _")
+
+
+@handles("liger_kernel.ops.cross_entropy:LigerCrossEntropyFunction", f"{_PLAIN} loss_dtype in_place")
+@handles(in_copies("LigerCrossEntropyFunction"), _PLAIN)
+def _cross_entropy(call: KernelCall) -> Any:
+    return _reduced(call, _PLAIN_RULES, "weight", call["_input"].shape[-1])
+
+
+@handles(
+    "liger_kernel.ops.fused_linear_cross_entropy:LigerFusedLinearCrossEntropyFunction",
+    f"{_FUSED} ce_impl ce_mode chunk_mem_const",
+)
+@handles(in_copies("LigerFusedLinearCrossEntropyFunction"), _FUSED)
+def _fused_cross_entropy(call: KernelCall) -> Any:
+    return _reduced(call, _FUSED_RULES, "ce_weight", call["weight"].shape[0])
+
+
+def _reduced(call: KernelCall, rules: dict[str, KernelRule], weights: str, classes: int) -> Any:
+    """The ranks add up their losses. The accuracy is a mean under any reduction, so it comes from the predictions."""
+    if call["reduction"] == "none":
+        return call.by(rules["none"])
+    target, accuracy, predictions = call["target"], call["return_token_accuracy"], call["return_predicted_tokens"]
+    scored, is_mean = target != call["ignore_index"], call["reduction"] == "mean"
+    count = scored.sum() if is_mean or accuracy else None
+    call = call.changed(reduction="sum", return_token_accuracy=False, return_predicted_tokens=accuracy or predictions)
+    if is_mean and (call[weights] is not None or call["_input"].dtype is torch.float16):
+        # The kernel itself must divide: the z-loss has another divisor than a weighted loss, and float16 overflows.
+        weight = torch.ones(classes, device=target.device) if call[weights] is None else call[weights].float()
+        weight = weight / (weight[target * scored] * scored).sum()
+        z_scale = call["lse_square_scale"] and call["lse_square_scale"] / max(int(count), 1)
+        call, is_mean = call.changed(**{weights: weight}, lse_square_scale=z_scale), False
+    loss, z_loss, _, predicted = call.by(rules["sum"])
+    if is_mean:  # with no target, Liger's mean is zero
+        loss, z_loss = (x if x is None else x / count.clamp(min=1) for x in (loss, z_loss))
+    right = ((predicted == target) & scored).sum() / count if accuracy else None
+    return loss, z_loss, right, predicted if predictions else None
+
+
+def _labelled(shift_labels: Any, ignore_index: int, _input: Any, p: Any, student_input: Any) -> Any:
+    rows = next(x for x in (_input, p, student_input) if x is not None)
+    return rows.shape[0] if shift_labels is None else (shift_labels != ignore_index).sum()
+
+
+def _divergence(name: str, signature: str, operands: str, count: Any = _labelled) -> None:
+    """Every reduction but these two is a mean, and so is the loss of a kernel that has no such argument."""
+    describe(name, signature, f"{operands} -> n _", when={"reduction": "none"})
+    describe(name, signature, f"{operands} ->", summed="n", when={"reduction": "sum"})
+    describe(name, signature, f"{operands} ->", mean="n", count=count)
+
+
+_divergence(
+    in_all("LigerKLDivLossFunction"), "y_pred y_true reduction log_target eps", "y_pred: n _, y_true: n _", None
+)
+_divergence(
+    in_all("LigerTVDLossFunction"), "p q shift_labels reduction ignore_index", "p: n _, q: n _, shift_labels: n"
+)
+_divergence(
+    in_all("LigerJSDFunction"),
+    "_input target shift_labels beta ignore_index",
+    "_input: n _, target: n _, shift_labels: n",
+)
+_STUDENT, _TEACHER = "student_input: n _, student_weight: _ _", "teacher_input: n _, teacher_weight: _ _"
+_divergence(
+    in_all("LigerFusedLinearJSDFunction"),
+    "student_input student_weight teacher_input teacher_weight shift_labels jsd_beta ignore_index temperature "
+    "accum_dtype",
+    f"{_STUDENT}, {_TEACHER}, shift_labels: n",
+)
+_divergence(
+    in_all("LigerFusedLinearKLDivFunction"),
+    "student_input student_weight target shift_labels reduction ignore_index temperature eps accum_dtype",
+    f"{_STUDENT}, target: n _, shift_labels: n",
+)
+describe(
+    in_all("LigerFusedCETVDFunction"),
+    "student_logits teacher_logits target ignore_index",
+    "student_logits: n _, teacher_logits: n _, target: n -> n, n",
+)
+
+
+def _chunked(*kinds: str) -> str:
+    return " ".join(f"liger_kernel.chunked_loss.*:LigerFusedLinear{kind}Function" for kind in kinds)
+
+
+describe(
+    _chunked("JSD", "CosineSimilarity"),
+    "student_input student_weight teacher_input teacher_weight true_labels student_bias teacher_bias weight_hard_loss "
+    "weight_soft_loss beta ignore_index temperature compiled chunk_size return_soft_hard_loss",
+    f"{_STUDENT}, {_TEACHER}, true_labels: n, student_bias: _, teacher_bias: _ ->",
+    mean="n",
+    count=lambda true_labels, ignore_index: (true_labels != ignore_index).sum(),
+)
+
+
+@handles(_chunked("DPO", "ORPO", "CPO", "SimPO", "KTO", "GRPO"), "")
+@handles(f"{in_all('GrpoLossFunction')} {in_all('LigerFusedLinearScoreCenteringFunction')}", "")
+def _loss_of_sequences(call: KernelCall) -> Any:
+    """Liger divides `num_items_in_batch` by the number of processes, although the ranks of a split have one batch."""
+    if call.get("num_items_in_batch") is not None:
+        ranks = leaves_of(call.arguments, ShardTensor)[0].device_mesh.size()
+        call = call.changed(num_items_in_batch=call["num_items_in_batch"] * ranks)
+    return call.whole("it takes its gradient from whole sequences, inside its forward. TRL's own losses run split")
