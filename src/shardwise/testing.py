@@ -2,5 +2,6 @@
 
 from shardwise._testing.checking import check, run
 from shardwise._testing.report import RankError
+from shardwise._testing.rules import check_rule
 
-__all__ = ["RankError", "check", "run"]
+__all__ = ["RankError", "check", "check_rule", "run"]

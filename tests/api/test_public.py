@@ -98,6 +98,7 @@ PUBLIC = {
     testing: [
         "RankError",
         "check(model, inputs, dim, *, ranks=3, tolerance=None, timeout=300)",
+        "check_rule(kernel, inputs, *, ranks=3, tolerance=None, timeout=300)",
         "run(function, *args, ranks=2, timeout=120)",
     ],
 }

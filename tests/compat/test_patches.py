@@ -147,7 +147,9 @@ def test_torchs_attributes_change_as_the_table_says():
     at_import, at_mesh, at_plain_graph, at_our_graph = result_of("changes")
     assert at_import == [] and at_plain_graph == []
     # DTensor has names of its own for the two lists of foreach types.
-    assert {name for name in at_mesh if not name.startswith("torch.distributed.tensor:")} == targets("mesh")
+    assert {name for name in at_mesh if not name.startswith("torch.distributed.tensor:")} == targets("mesh") - {
+        "sys:meta_path"
+    }
     assert set(at_our_graph) == targets("compiler")
 
 

@@ -117,21 +117,17 @@ def printed_by(code, folder):
     return printed.getvalue()
 
 
-def follow_adding_an_op(own_op, own_function, *contribution):
+def follow_adding_an_op(*contribution):
     mesh, page = shardwise.init(), {}
     torch.manual_seed(0)
     torch.set_default_device(mesh.device_type)
-    x, centres = torch.randn(7, 3, dtype=torch.float64, requires_grad=True), torch.randn(4, 3, dtype=torch.float64)
+    x = torch.randn(7, 3, dtype=torch.float64, requires_grad=True)
     factor = (torch.rand(7, 7, dtype=torch.float64).tril() + torch.eye(7)).requires_grad_()
 
-    def compare(function, dim, *others, run=None):
+    def compare(function, dim, *others):
         for kind in KINDS:
             with shardwise.no_gather():
-                check(function, [x, *others], [split(x, mesh, dim, kind), *others], run=run)
-
-    exec(own_op + own_function, page)
-    compare(page["nearest"], 0, centres)
-    compare(lambda u: (torch.cat([u[1:], u[-1:]]) - torch.cat([u[:1], u[:-1]])) / 2, 0, run=page["slope"])
+                check(function, [x, *others], [split(x, mesh, dim, kind), *others])
 
     del DECOMPOSITIONS["across"].entries["aten::histc"]  # the page writes a simpler one
     cases = [(torch.cholesky_solve, 1, factor), (lambda x: x.detach().histc(5, -1, 1), 0)]
@@ -146,6 +142,12 @@ def follow_adding_an_op(own_op, own_function, *contribution):
 def test_adding_an_op():
     """On ranks of its own, since it changes their tables."""
     shardwise.testing.run(follow_adding_an_op, *blocks("docs/adding-an-op.md"), ranks=3)
+
+
+def test_adding_a_kernel(tmp_path):
+    (tmp_path / "script.py").write_text("".join(code for code in blocks("docs/kernels.md") if "running_mean" in code))
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert done.stdout == "[(0, 0), (0, 1), (0, 2), (1, 0)]\n", done.stderr
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.stem)

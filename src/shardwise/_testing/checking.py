@@ -3,7 +3,7 @@
 import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -11,10 +11,14 @@ from torch import Tensor
 
 from shardwise._api.batches import shard
 from shardwise._api.dims import Dim, placements_for
+from shardwise._api.kernels.rules import KernelRule
+from shardwise._api.local_map.wrapper import NO_SPLIT_ARGUMENT
 from shardwise._api.nests import leaves_of, mapped
+from shardwise._api.rule import GIVEN, add
 from shardwise._api.split.models import is_split
 from shardwise._api.start import init, mesh_for
 from shardwise._api.sync import sync
+from shardwise._errors import ShardError
 from shardwise._lowering.gather import without_gather_warnings
 from shardwise._ops.random.keys import exact_random
 from shardwise._tensor.core import ShardTensor
@@ -23,7 +27,7 @@ from shardwise._tensor.scope import SCOPE
 from .costs import Measured, Report, measure
 from .pool import RankPool
 from .recording import Recording, first_difference
-from .splits import sizes_for
+from .splits import Kind, sizes_for
 from .thresholds import as_at_real_sizes, thresholds
 from .worker import pickled_by_value, without_tf32
 
@@ -39,11 +43,28 @@ def run(
     If a rank raises, dies or is still busy after `timeout` seconds, `RankError` has every rank's traceback or stack.
     """
     with RankPool(ranks if isinstance(ranks, int) else math.prod(ranks)) as pool:
-        return pool.run(_after_init, ranks, function, args, timeout=timeout)
+        return pool.run(_after_init, ranks, function, args, _rules_that_travel(), timeout=timeout)
 
 
-def _after_init(ranks: int | Sequence[int], function: Callable[..., Result], args: Sequence[Any]) -> Result:
+def _rules_that_travel() -> list[tuple[Any, KernelRule]]:
+    """What cannot be pickled is no part of the job either, unless the ranks import it, and with it its rule."""
+    found = []
+    for given in GIVEN:
+        with suppress(pickle.PicklingError, TypeError, RuntimeError):
+            pickled_by_value(given)
+            found.append(given)
+    return found
+
+
+def _after_init(
+    ranks: int | Sequence[int],
+    function: Callable[..., Result],
+    args: Sequence[Any],
+    rules: list[tuple[Any, KernelRule]],
+) -> Result:
     init(ranks)
+    for target, rule in rules:
+        add(target, rule)
     return function(*args)
 
 
@@ -75,7 +96,7 @@ def check(
 
 def _on_rank(job: bytes, dim: Dim, tolerance: float | None) -> tuple[str, Measured, Measured]:
     """The first difference, and the costs of one process and of this rank."""
-    difference, whole = _compare(job, dim, tolerance), _run(measure, job, dim, None)
+    difference, whole = _compare(job, dim, tolerance), _run_whole(measure, job, dim)
     with _at_real_sizes(job, dim):
         return difference, whole, _run(measure, job, dim, SPLITS["even"])
 
@@ -83,7 +104,7 @@ def _on_rank(job: bytes, dim: Dim, tolerance: float | None) -> tuple[str, Measur
 def _compare(job: bytes, dim: Dim, tolerance: float | None) -> str:
     """Every rank goes through all splits, since the others may have found nothing yet."""
     without_tf32()
-    want, differences = _run(Recording.of, job, dim, None), []
+    want, differences = _run_whole(Recording.of, job, dim), []
     for path, sizes in (("", nullcontext()), (" and the methods for real sizes", _at_real_sizes(job, dim))):
         with sizes:
             for name, kind in SPLITS.items():
@@ -102,13 +123,26 @@ def _at_real_sizes(job: bytes, dim: Dim) -> Iterator[None]:
         yield
 
 
-def _run(step: Callable[[Any, Any, Any], Result], job: bytes, dim: Dim, kind: str | None) -> Result:
+def _run_whole(step: Callable[[Any, Any, Any], Result], job: bytes, dim: Dim) -> Result:
+    """A `local_map` with a halo needs a split tensor. For that, the whole is one piece that has all the rows."""
+    try:
+        return _run(step, job, dim, None)
+    except ShardError as error:
+        if str(error) != NO_SPLIT_ARGUMENT:
+            raise
+    return _run(step, job, dim, lambda total, count: [total] + [0] * (count - 1))
+
+
+def as_call(inputs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if isinstance(inputs, Mapping):
+        return (), inputs
+    return (inputs,) if isinstance(inputs, Tensor) else inputs, {}
+
+
+def _run(step: Callable[[Any, Any, Any], Result], job: bytes, dim: Dim, kind: Kind | None) -> Result:
     """On fresh copies, which are split unless `kind` is None."""
     model, inputs = pickle.loads(job)
-    inputs = _split(inputs, dim, kind)
-    args, kwargs = (
-        ((), inputs) if isinstance(inputs, Mapping) else ((inputs,) if isinstance(inputs, Tensor) else inputs, {})
-    )
+    args, kwargs = as_call(_split(inputs, dim, kind))
     model = model.to(mesh_for("check", None).device_type) if isinstance(model, torch.nn.Module) else model
     if kind and isinstance(model, torch.nn.Module) and is_split(model):  # a copy has lost its buckets
         sync(model)
@@ -127,7 +161,7 @@ def _as_one_process() -> Iterator[None]:
         SCOPE.in_model = before
 
 
-def _split(inputs: Any, dim: Dim, kind: str | None) -> Any:
+def _split(inputs: Any, dim: Dim, kind: Kind | None) -> Any:
     mesh, alone = mesh_for("check", None), isinstance(inputs, Tensor)
 
     def leaf(x: Tensor, dim: Dim) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
+from shardwise._api.kernels.call import Kernel
 from shardwise._api.local_map.wrapper import local_map
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._tensor.deferred import Deferred
@@ -41,7 +42,9 @@ class Recording:
     """In the order in which they ended."""
 
     @staticmethod
-    def of(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Recording":
+    def of(
+        model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], needs_result: bool = True
+    ) -> "Recording":
         names = {module: name for name, module in model.named_modules()} if isinstance(model, nn.Module) else {}
         visits: list[Visit] = []
         running: list[Visit] = []
@@ -74,9 +77,11 @@ class Recording:
             # Copies, since a model may write to its input.
             copies = mapped(lambda x, _: x.clone(), (args, kwargs))
             result = model(*copies[0], **copies[1])
-        if not leaves_of(result):
+        if needs_result and not leaves_of(result):
             raise ValueError(f"check found no tensor to compare in the result, a {type(result).__name__}.")
         leave(model, None, result)
+        after = _numbered("after the call, input", copies)
+        visits[-1].values |= {name: full(x.detach()).clone() for name, x in after.items()}
         _differentiate(visits)
         return Recording(visits)
 
@@ -87,8 +92,9 @@ def _is_in_graph(module: Any) -> bool:
 
 
 def _on_pieces() -> bool:
-    """Inside `local_map`, a module sees this rank's rows only."""
-    return any(frame.f_globals.get("__name__") == local_map.__module__ for frame, _ in traceback.walk_stack(None))
+    """Inside `local_map` or a kernel that has a rule, a module sees this rank's rows only."""
+    modules = local_map.__module__, Kernel.__module__
+    return any(frame.f_globals.get("__name__") in modules for frame, _ in traceback.walk_stack(None))
 
 
 def _own_parts(module: nn.Module, prefix: str, called: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:

@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import io
 import multiprocessing
 import os
 import pickle
@@ -20,6 +21,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from shardwise._compat.custom_ops import reduced_op
+
 DUMP_STACK = signal.SIGUSR1
 
 _device_type = "cpu"
@@ -29,7 +32,14 @@ def pickled_by_value(value: Any) -> bytes:
     """Lambdas, and what a script defines, reach a rank only this way."""
     import cloudpickle
 
-    return cloudpickle.dumps(value)  # type: ignore[no-any-return]
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            reduced = reduced_op(value)
+            return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+    with io.BytesIO() as file:
+        Pickler(file).dump(value)
+        return file.getvalue()
 
 
 @dataclass(frozen=True)

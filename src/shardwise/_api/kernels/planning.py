@@ -31,7 +31,7 @@ class Request(NamedTuple):
     names: tuple[str, ...]
     """Of each operand. The items of a list share one, and a module's weights have names such as "self.bias"."""
     places: tuple[str, ...]
-    """The arguments that entries without names stand for."""
+    """The arguments that entries without names stand for. An empty name marks one that is None."""
     halo: tuple[str, ...]
     """The labels that have one."""
 
@@ -98,13 +98,21 @@ def _planned(
         facts: Any = _Facts(tuple(n // per_group.get(dim, 1) for dim, n in enumerate(shape)), math.prod(shape))
         operands.append(Operand(name, Slot(name), facts, _in_groups(layout, shape, per_group)))
         factors.append(per_group)
-    outputs = [match.result(i) for i in range(len(match.outputs))]
+    written = [labels for name, labels in zip(request.names, match.inputs) if name in labelling.written.split()]
+    gives_nothing = bool(written) and match.outputs == [[]] and not pattern.summed
+    outputs = [*written, *(match.result(i) for i in range(0 if gives_nothing else len(match.outputs)))]
     shapes_out = [Geometry(tuple(sizes.get(label, 1) for label in labels), (), 0, dtype) for labels in outputs]
     call: Any = SimpleNamespace(
         op=SimpleNamespace(is_view=False), mesh=mesh, keeps_split=False, operands=operands, outputs=shapes_out
     )
     dims = Dims(match.inputs, outputs, pattern.summed)
-    sharding = propagate(call, Rule(lambda _: dims, frozenset(labelling.added.split())), dims)
+    # What the kernel adds a sum to counts once, as that which it adds to a sum does.
+    totals = [
+        name
+        for name, labels in zip(request.names, match.inputs)
+        if name in labelling.written.split() and not pattern.summed & set(labels)
+    ]
+    sharding = propagate(call, Rule(lambda _: dims, frozenset([*labelling.added.split(), *totals])), dims)
 
     chosen: dict[Hashable, tuple[Split, ...]] = {}
     for labels, layout in zip(match.inputs, sharding.inputs, strict=True):
@@ -123,8 +131,18 @@ def _planned(
 _cached_plan = lru_cache(maxsize=1024)(_planned)
 
 
+def plans_made() -> int:
+    """How often eager code has asked for a plan, which tells `testing` that a rule has been used."""
+    return sum(_cached_plan.cache_info()[:2])
+
+
 def _matched(request: Request, labelling: Labelling, shapes: list[Shape]) -> Match:
-    match = pattern_of(labelling).match(request.places, list(zip(request.names, map(len, shapes), strict=True)))
+    pattern, places = pattern_of(labelling), [place for place in request.places if place]
+    has_gap = "" in request.places[: request.places.index(places[-1])] if places else False
+    for form in pattern.forms if has_gap else ():
+        if form.names.count(None) > len(set(places) - set(form.names)):
+            raise Unusable("an argument is None, and the rule's entries do not say which. Name their arguments")
+    match = pattern.match(places, list(zip(request.names, map(len, shapes), strict=True)))
     if match is None:
         dims = {name: len(shape) for name, shape in zip(request.names, shapes, strict=True) if "." not in name}
         raise Unusable(f"its rule {labelling.dims!r} does not fit arguments with these numbers of dims: {dims}")

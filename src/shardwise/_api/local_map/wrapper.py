@@ -18,6 +18,7 @@ from shardwise._tensor.entry import key_of, wrap_piece
 from shardwise._tensor.scope import SCOPE
 
 EDGES = ("constant", "circular", "reflect", "replicate")
+NO_SPLIT_ARGUMENT = "local_map got no ShardTensor to put a halo round. Split an argument first."
 
 
 def local_map(
@@ -44,7 +45,7 @@ def local_map(
         lead = next((x for x in tensors if isinstance(x, ShardTensor)), None)
         if lead is None:
             if widths:
-                raise refusal("local_map got no ShardTensor to put a halo round. Split an argument first.")
+                raise refusal(NO_SPLIT_ARGUMENT)
             return function(*args, **kwargs)
         modules = leaves_of((owner, args, kwargs), nn.Module)
         slots = [(weights_of(part), name) for m in modules for part in m.modules() for name in weights_of(part)]

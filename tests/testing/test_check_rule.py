@@ -1,0 +1,75 @@
+"""`testing` finds a rule or a `local_map` that is not true of its kernel."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import shardwise
+from shardwise._api import rule
+from shardwise.testing import check, check_rule
+
+
+@pytest.fixture(autouse=True)
+def only_this_tests_rules(monkeypatch):
+    monkeypatch.setattr(rule, "GIVEN", given := [])
+    monkeypatch.setattr("shardwise._testing.checking.GIVEN", given)
+
+
+def test_true_rules_pass_and_tell_their_splits():
+    class Running(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            x.data_ptr()
+            return x.cumsum(1)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.flip(1).cumsum(1).flip(1)
+
+    @torch.library.custom_op("test_check_rule::twice", mutates_args=())
+    def twice(x: Tensor) -> Tensor:
+        return x * 2
+
+    twice.register_autograd(lambda ctx, grad: twice(grad))
+    shardwise.rule(Running, "rows _ _ -> rows _ _")
+    shardwise.rule(twice, "... -> ...")
+    found = check_rule(lambda x: twice(Running.apply(x)), torch.randn(4, 3, 1), ranks=2)
+    assert found == [(0, 0), (0, 1)]  # the second moves to the rows
+
+
+def test_write_that_the_rule_leaves_out_is_found():
+    def accumulate(x, total):
+        total.numpy()[:] += x.detach().long().numpy()
+        return x * 2
+
+    shardwise.rule(accumulate, "n, n -> n")
+    with pytest.raises(AssertionError, match="dim 0 of tensor 0, .* after the call, input 1 differs"):
+        check_rule(accumulate, (torch.full((4,), 2.0), torch.zeros(4, dtype=torch.long)), ranks=2)
+
+
+@pytest.mark.slow
+def test_rule_that_never_applies_fails():
+    def running(x):
+        return x.cumsum(0)
+
+    shardwise.rule(running, "n _ -> n _")
+    with pytest.raises(AssertionError, match="No split .* numbers of dims"):
+        check_rule(running, torch.randn(4), ranks=2)
+
+
+@pytest.mark.slow
+def test_local_map_round_attention_is_found():
+    attend = shardwise.local_map(lambda x: F.scaled_dot_product_attention(x, x, x))
+    with pytest.raises(AssertionError, match="output 0 is off"):
+        check(attend, torch.randn(1, 6, 4), 1, ranks=2)
+
+
+@pytest.mark.parametrize("halo", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_local_map_is_checked_for_its_halo(halo):
+    blur = shardwise.local_map(lambda x: F.avg_pool1d(x, 5, 1, 2), halo=halo)
+    if halo == 2:
+        check(blur, torch.randn(1, 9), 1, ranks=2)
+    else:
+        with pytest.raises(AssertionError, match="output 0 is off"):
+            check(blur, torch.randn(1, 9), 1, ranks=2)
