@@ -130,7 +130,7 @@ class KernelCall:
 
     def by(self, rule: KernelRule) -> Any:
         """Run the kernel on this rank's pieces, as `rule` says. If the rule does not fit, that gathers."""
-        operands = _Operands(self, rule.unread)
+        operands = _Operands(self, rule.unread, rule.named)
         if not has_split_tensor(operands.tensors):
             return self.run()
         halo = rule.widths(self.arguments)
@@ -173,7 +173,7 @@ def _replaced(nest: Any, tensors: Sequence[Tensor]) -> Any:
 class _Operands:
     """The tensors of a call: those in its arguments, and the weights and buffers of the modules among them."""
 
-    def __init__(self, call: KernelCall, unread: Sequence[str]) -> None:
+    def __init__(self, call: KernelCall, unread: Sequence[str], named: Sequence[str] = ()) -> None:
         self.call = call
         self.names: list[str] = []
         self.tensors: list[Tensor] = []
@@ -181,7 +181,8 @@ class _Operands:
         self._slots: list[tuple[dict[str, Any], str]] = []
         modules = []
         for name, value in call._given.items():
-            if name in unread or ("**" in unread and name not in (*call.kernel.parameters, *call._by_position)):
+            is_known = name in (*call.kernel.parameters, *call._by_position, *named)
+            if name in unread or ("**" in unread and not is_known):
                 continue
             if isinstance(value, nn.Module):
                 modules += value.named_modules(prefix=name)

@@ -64,6 +64,8 @@ class KernelRule:
     ) -> None:
         self.labelling = tuple(Labelling(dims, summed, whole, added, grouped, mean, written))
         self.unread, self.when = tuple(unread.split()), dict(when or {})
+        self.named = tuple(re.findall(r"(\w+)\s*:", dims))
+        """The arguments that have entries by name. They are read even if they come in `**kwargs`."""
         self.halo = ByName(halo) if callable(halo) else dict(halo or {})
         self.count = None if count is None else ByName(count)
 
