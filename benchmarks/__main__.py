@@ -19,6 +19,7 @@ from . import (
     overlap,
     passes,
     ports,
+    recurrences,
     reshard,
     scale,
     scaling,
@@ -39,6 +40,7 @@ BENCHMARKS = {
     "compiling": compiling.main,
     "compiled-host": compiling.host_time,
     "generating": generating.main,
+    "recurrences": recurrences.main,
     "checking": checking.main,
     "passes": passes.main,
     "reshard": reshard.main,
@@ -57,6 +59,7 @@ CHOICES = {
     "ports": ports.FAMILIES,
     "models": whole_models.ALL_MODELS,
     "passes": passes.LAYERS,
+    "recurrences": recurrences.HYBRIDS,
     **dict.fromkeys(("tracing", "compiling", "compiled-host"), MODELS),
 }
 """The benchmarks whose rows `--models` picks from."""

@@ -9,3 +9,4 @@ ARCHITECTURES = {
 }
 HELD_OUT = frozenset(sorted(ARCHITECTURES)[3::10])
 """No change to shardwise is made by looking at these, so they show how it fares on models that it has not met."""
+ARCHITECTURES |= {architecture.name: architecture for architecture in from_transformers.HYBRIDS}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from benchmarks import hybrid_models
 from tests.models.zoo.architecture import (
     CTC_TOLERANCE,
     LENGTH,
@@ -301,3 +302,17 @@ ARCHITECTURES = [
         "EncodecModel", num_filters=8, upsampling_ratios=[8, 8], codebook_size=VOCABULARY, target_bandwidths=[6.0]
     ),
 ]  # fmt: skip
+
+HYBRIDS = [
+    Architecture(
+        name,
+        RECURRENT,
+        LIBRARY,
+        partial(hybrid_models.build, name),
+        partial(_text, hybrid_models.length_for(name, LENGTH)),
+        1,
+    )
+    for name in hybrid_models.HYBRIDS
+    if name not in {one.name for one in ARCHITECTURES}
+]
+"""All were looked at, so none of them is held out."""

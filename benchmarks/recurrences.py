@@ -1,0 +1,68 @@
+"""A step of Transformers' hybrid models on 2 ranks: peak memory and CPU time to one process's, and collectives.
+
+The ranks are on the CPU, so the recurrent layers run Transformers' own functions in torch.
+"""
+
+import statistics
+import time
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+import shardwise
+from shardwise._testing.activations import activation_peak
+from shardwise._testing.traffic import traffic
+
+from .harness import Ratio, start_table, timing_pool, verdict
+from .hybrid_models import HYBRIDS, VOCABULARY, build, length_for
+from .stock_models import matching
+
+WIDTH, LENGTH, MOST_PEAK, MOST_TIME = 512, 2048, 0.62, 0.7
+
+
+class Step(NamedTuple):
+    peak: int
+    seconds: list[float]
+    """The CPU time of each round, with that of the backend's threads."""
+    collectives: int
+    gathers: int
+
+
+def measure(name: str, length: int, rounds: int, split: bool) -> Step:
+    model, tokens = build(name, WIDTH), torch.randint(3, VOCABULARY, (1, length))
+    if split:
+        shardwise.split(model, 1, shardwise.init(device_type="cpu"))
+
+    def step() -> float:
+        began = time.process_time()
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        return time.process_time() - began
+
+    with warnings.catch_warnings(record=True, action="always") as caught, traffic() as seen:
+        step()
+    gathers = sum(warning.category is shardwise.GatherWarning for warning in caught)
+    seconds = [step() for _ in range(rounds)]
+    model.zero_grad()
+    return Step(activation_peak(step, model.parameters()), seconds, seen.count, gathers)
+
+
+def main(quick: bool = False, models: Sequence[str] = ()) -> None:
+    length, rounds = (256, 1) if quick else (LENGTH, 3)
+    print_row = start_table(
+        f"A training step of a hybrid model of width {WIDTH} on 2 CPU ranks: the higher rank's figure to one process's",
+        ["Model", "Tokens", "Peak", "Target", "CPU time", "Target", "Collectives", "Gathers"],
+        [16, 6, 4, 20, 16, 20, 11, 7],
+    )
+    with timing_pool(1, "cpu") as alone, timing_pool(2, "cpu") as pair:
+        for name in matching(HYBRIDS, models)[: 1 if quick else None]:
+            tokens = length_for(name, length)
+            (one,), ranks = (
+                alone.run(measure, name, tokens, rounds, False),
+                pair.run(measure, name, tokens, rounds, True),
+            )
+            peak, whole = max(rank.peak for rank in ranks) / one.peak, statistics.median(one.seconds)
+            ratio = Ratio.of([max(times) / whole for times in zip(*(rank.seconds for rank in ranks), strict=True)])
+            targets = f"{peak:.2f}", verdict(peak, MOST_PEAK), ratio, verdict(ratio, MOST_TIME)
+            print_row([name, tokens, *targets, ranks[0].collectives, ranks[0].gathers])
