@@ -22,6 +22,7 @@ from gpu_check.job import BACKEND, JOBS
 from gpu_check.large_models import LARGE_MODELS
 from gpu_check.layers import COMPILED, LAYERS
 from gpu_check.parallel import PARALLEL
+from gpu_check.recurrent_libraries import RECURRENT_LIBRARIES
 from gpu_check.split_models import SPLIT_MODELS
 from gpu_check.stock_models import MODELS, library_of
 from gpu_check.training import TRAINING
@@ -46,7 +47,7 @@ FIRST = [
 ]
 """One check for each thing that most jobs rest on. They run before all others, and in this order."""
 _ALL: dict[str, Callable[[DeviceMesh, str], float | None]] = {**PARALLEL, **MODELS, **TRAINING, **LAYERS, **COMPILED}
-_ALL |= SPLIT_MODELS | FLASH_ATTN
+_ALL |= SPLIT_MODELS | FLASH_ATTN | RECURRENT_LIBRARIES
 CHECKS = {name: _ALL[name] for name in (*FIRST, *_ALL)}
 CHECK_SECONDS, JOB_SECONDS, COMPILE_SECONDS = 90, 180, 300
 
