@@ -127,3 +127,39 @@ def test_errors_name_the_module(mesh):
     model = shardwise.split(Model(True), 0, mesh, whole=["layers.0"])
     with pytest.raises(ShardError, match=r'asked for the memory .* Pass whole=\["layers.1"\] to shardwise.split'):
         model(torch.randn(7, 4))
+
+
+@pytest.mark.mesh(2)
+def test_a_named_class_or_function_compiles(mesh):
+    class Middle(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + x.flatten().median()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * grad.flatten().median()
+
+    def scaled(x, w):
+        return x.mul_(w.detach()) * x.flatten().median() * w
+
+    def function(x, w):
+        return scaled(Middle.apply(x).sin(), w)
+
+    shardwise.rule(Middle), shardwise.rule(scaled)
+    torch.manual_seed(0)
+    x, w = torch.randn(7, 5, requires_grad=True), torch.randn(5, requires_grad=True)
+    run = torch.compile(function, backend="aot_eager", fullgraph=True)
+    assert type(check(function, [x, w], [split(x, mesh, 0), w], run=run)) is ShardTensor
+
+
+@pytest.mark.plans
+def test_plan_counts_the_gather():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Tanh()), torch.ones(4096, 64)
+
+    def peak():
+        return shardwise.plan(lambda x: model(x).sum().backward(), x, dim=0, ranks=8).peak
+
+    before = peak()
+    shardwise.rule(model[1])
+    assert before < x.nbytes < 2 * x.nbytes < peak()

@@ -385,3 +385,26 @@ def test_a_cpp_extension(mesh, built_extension):
         for wrap in (lambda function: function, compiled):
             function = partial(after_ops, kernels.function_of(*pair))
             check(function, [x, w], [split(x, mesh, 0), w], run=wrap(function))
+
+
+@pytest.mark.mesh(2)
+def test_second_derivatives(mesh):
+    kernels, (x, w) = own_kernels(), inputs()
+    for kernel in (kernels.by_triton, kernels.by_cpp):
+
+        class Exponential(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, w, kernel):
+                kernel(x, w, torch.empty_like(x))
+                ctx.save_for_backward(y := (x * w).exp(), x, w)
+                return y
+
+            @staticmethod
+            def backward(ctx, grad):
+                y, x, w = ctx.saved_tensors
+                return grad * y * w, (grad * y * x).sum(0), None
+
+        def gradients(x, w, kernel=kernel, apply=Exponential.apply):
+            return torch.autograd.grad(apply(x, w, kernel).sin().sum(), (x, w), create_graph=True)
+
+        check(gradients, [x, w], [split(x, mesh, 0), w], rtol=1e-4, atol=1e-4)
