@@ -301,3 +301,50 @@ def test_name_applies_when_its_module_is_imported(mesh):
 def test_bad_rule_is_refused(dims, options, complaint):
     with pytest.raises(ShardError, match=complaint):
         shardwise.rule(lambda x: x, dims, **options)
+
+
+@pytest.mark.mesh(2)
+def test_what_would_be_silently_wrong_is_refused(mesh):
+    x, weight = tensors((4, 3), (3,))
+    refused = {"no argument": lambda x: x * weight, "random numbers": lambda x: F.dropout(x)}
+    for complaint, kernel in refused.items():
+        shardwise.rule(kernel, "n _ -> n _")
+        with pytest.raises(ShardError, match=complaint):
+            kernel(split(x, mesh, 0, "empty"))
+
+    def shifted(x, bias=None, weight=None):
+        return x * weight
+
+    shardwise.rule(shifted, "n _, n, _ -> n _")
+    with shardwise.no_gather(), pytest.raises(ShardError, match="Name their arguments"):
+        shifted(split(x, mesh, 0, "chunk"), weight=weight)
+
+
+@pytest.mark.mesh(2, 3)
+def test_kernel_that_adds_a_sum_to_an_argument(mesh):
+    def accumulate(x, total):
+        plain(x, total)
+        total += x.sum(0)
+
+    shardwise.rule(accumulate, "n c, c -> c", summed="n", written="total")
+    wholes = torch.randn(5, 3), torch.randn(3)
+    for kind in KINDS:
+        step = lambda x, total: (accumulate(x, total), total * 2)[1]  # noqa: E731
+        check(step, wholes, (split(wholes[0], mesh, 0, kind), wholes[1]))
+
+
+@pytest.mark.mesh(2)
+def test_module_keeps_a_buffer_that_it_replaces(mesh):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls = self.calls + 1
+            return x * self.calls
+
+    shardwise.rule(Counting, "n -> n")
+    module = Counting()
+    module(split(torch.ones(4), mesh, 0, "chunk"))
+    assert module.calls == 1

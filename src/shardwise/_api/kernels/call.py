@@ -143,7 +143,10 @@ class KernelCall:
             count = rule.count({**self.arguments, **operands.arguments(local)})
             counts = [count if isinstance(count, Tensor) else local[0].new_full((), count, dtype=torch.int64)]
             local = pieces.counted(local, counts[0])
+        state = None if torch.compiler.is_compiling() else pieces.random_state(local[0])
         result = operands.run(local)
+        if state is not None:
+            pieces.require_no_draw(request, operands.tensors, state)
         items = list(result.values()) if isinstance(result, dict) else result
         items = items if isinstance(items, (tuple, list)) else [result]
         positions = tuple([i for i, item in enumerate(items) for _ in leaves_of(item)])
@@ -199,8 +202,18 @@ class _Operands:
                         self._slots.append((table, key))
 
     def places(self) -> tuple[str, ...]:
-        declared = self.call.kernel.tensors
-        return tuple(self._counts if declared is None else declared)
+        """The arguments that entries without names stand for, and an empty name for each that is None."""
+        kernel, arguments = self.call.kernel, self.call.arguments
+        if kernel.tensors is not None:
+            return tuple(kernel.tensors)
+        names = [*kernel.parameters, *[name for name in self._counts if name not in kernel.parameters]]
+        return tuple(
+            [
+                name if name in self._counts else ""
+                for name in names
+                if name in self._counts or arguments.get(name, 0) is None
+            ]
+        )
 
     def arguments(self, local: Sequence[Tensor]) -> dict[str, Any]:
         """The arguments that hold tensors, with `local` in their places."""
@@ -214,16 +227,15 @@ class _Operands:
         first_weight = len(local) - len(self._slots)
         like = replace_like(None)  # the kernel needs memory, so nothing that it makes is deferred
         try:
-            self._put(local[first_weight:])
+            for (table, key), piece in zip(self._slots, local[first_weight:]):
+                table[key] = piece
             return self.call.run(**self.arguments(local))
         except Exception as error:
             if not torch.compiler.is_compiling():  # it may depend on the values in this rank's piece
                 share_error(next(x for x in self.tensors if type(x) is ShardTensor)._spec.layout.mesh, error)
             raise
         finally:
-            self._put(self.tensors[first_weight:])
+            for (table, key), weight, piece in zip(self._slots, self.tensors[first_weight:], local[first_weight:]):
+                if table[key] is piece:  # the module may have replaced a buffer
+                    table[key] = weight
             replace_like(like)
-
-    def _put(self, weights: Sequence[Tensor]) -> None:
-        for (table, key), weight in zip(self._slots, weights):
-            table[key] = weight

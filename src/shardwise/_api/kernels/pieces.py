@@ -5,6 +5,7 @@ A graph holds `enter` and `leave` as one node each, with the kernel traced betwe
 
 import math
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,15 +15,18 @@ from torch.autograd.graph import increment_version
 from shardwise._api.kernels import whole
 from shardwise._api.kernels.planning import Plan, Request, Unusable, axes_for, plan_for, scaled
 from shardwise._api.kernels.rules import Labelling
-from shardwise._api.local_map.results import tied
+from shardwise._api.local_map.results import stray_weight, tied
 from shardwise._comm.collective_op import graph_call
+from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.halo import Halo, exchange_halo
 from shardwise._comm.refusal import refusal
 from shardwise._compat.aliasing import storage_id
+from shardwise._compat.dispatcher import without_modes
 from shardwise._compat.tracing import runtime_check, size_hint
 from shardwise._lowering.padding import with_extra_row, with_masked_gradient
 from shardwise._lowering.propagation import is_placeholder
 from shardwise._lowering.registry import Labels
+from shardwise._ops.random.keys import default_generator
 from shardwise._sharding import Layout, Split
 from shardwise._sharding.halo import HaloSpec
 from shardwise._sharding.sizes import guard_or_false, sym_max, sym_min
@@ -66,7 +70,7 @@ def _margins(plan: Plan, request: Request, widths: Sequence[int]) -> Margins:
 
 def _padded_labels(plan: Plan, labelling: Labelling) -> list[Hashable]:
     """An empty rank makes up a row, since kernels refuse empty tensors. What is `added` to a sum needs the real run."""
-    real = labelling.summed.split() if labelling.added else ()
+    real = labelling.summed.split() if any(value.partials for value in plan.inputs) else ()
     return [label for label in plan.cuts if label not in real and plan.is_empty(label)]
 
 
@@ -128,6 +132,8 @@ def leave(
         plan = plan_for(fields, tensors)
     except Unusable:
         return whole.leave(tensors, pieces, results)
+    if plan.cuts and (problem := stray_weight(results, pieces)):
+        raise refusal(f"{request.kernel} has a rule, but its results cannot be joined. {problem}")
     joiner = _Joiner(request, labelling, plan, _margins(plan, request, widths), counts)
     targets = {}
     for name, x, local, value, labels in zip(request.names, tensors, pieces, plan.inputs, plan.match.inputs):
@@ -242,3 +248,18 @@ def _order(local: Tensor, layout: Layout) -> Order:
 def counted(pieces: list[Tensor], count: Tensor) -> list[Tensor]:
     """The pieces, whose gradients are zero if this rank has no items in a mean, where a kernel may give NaN."""
     return [with_masked_gradient(x, count > 0) if x.requires_grad else x for x in pieces]
+
+
+def random_state(like: Tensor) -> Tensor | None:
+    """That of the generator of `like`'s device. None while a CUDA graph is captured, which follows an ordinary call."""
+    return None if is_capturing(like.device) else default_generator(like.device).get_state()
+
+
+def require_no_draw(fields: tuple[Any, ...], tensors: list[Tensor], state: Tensor) -> None:
+    with without_modes(), suppress(Unusable):
+        is_same = torch.equal(state, default_generator(tensors[0].device).get_state())
+        if not is_same and plan_for(fields, tensors).cuts:
+            raise refusal(
+                f"{fields[0]} has a rule and has drawn random numbers, so the ranks would get the same for different "
+                "rows. Move the draw out of it, or limit the rule to the calls without one, by `when`."
+            )

@@ -32,7 +32,7 @@ def leave(
     lead: ShardTensor, outputs: list[Tensor], pieces: list[Tensor], widths: Widths, placements: Any
 ) -> list[Tensor]:
     """Without `placements`, the results are joined here, with the cuts of `lead`."""
-    work, problems = work_of(lead), [written_input(pieces), _stray_weight(outputs, pieces)]
+    work, problems = work_of(lead), [written_input(pieces), stray_weight(outputs, pieces)]
     wanted, margins = work.local_shape(lead.shape), margins_of(lead, widths)
     if placements is None:
         outputs = [_cropped(y, wanted, margins) for y in outputs]
@@ -113,7 +113,7 @@ def _misfit(y: Tensor, wanted: Sequence[int], work: Layout) -> str:
     )
 
 
-def _stray_weight(outputs: list[Tensor], pieces: list[Tensor]) -> str:
+def stray_weight(outputs: list[Tensor], pieces: list[Tensor]) -> str:
     """A weight that the function closes over would get this rank's part of its gradient only."""
     seen: set[Any] = {None, *(x.grad_fn for x in pieces)}
     nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(y).node for y in outputs if y.requires_grad]
