@@ -1,0 +1,141 @@
+"""Liger, cut-cross-entropy, TRL's LM head and torch's chunked loss run on pieces, and give one process's results."""
+
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from types import SimpleNamespace
+from unittest import SkipTest
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import shardwise
+from gpu_check.losses import HEAD, HIDDEN, LOSSES, Case, H, T, labels
+from shardwise.integrations.kernels import trl
+from tests.compare import check, split
+from tests.kernels.interpreter import interpreted
+
+pytestmark = pytest.mark.cpu_only
+NEED_CUDA = {"Liger DyT", "Liger MLP"}
+SLOW = {"Liger experts", "Liger RoPE of Llama 4", "Liger chunked ORPO", "Liger chunked GRPO"}
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in LOSSES if name not in NEED_CUDA]
+
+
+def compare(case, mesh, **options):
+    if case.library != "cut_cross_entropy" and not find_spec(case.library):
+        pytest.skip(f"{case.library} is not installed")
+    with interpreted(case.kernel.partition(":")[0]):
+        try:
+            case.compare(mesh, torch.float16 if case.half_only else torch.float32, **options)
+        except SkipTest as reason:
+            pytest.skip(str(reason))
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("name", NAMES)
+def test_a_kernel_gives_the_values_and_gradients_of_one_process(mesh, name):
+    compare(LOSSES[name], mesh, kinds=["chunk", "empty"])
+
+
+@pytest.mark.slow
+@pytest.mark.mesh((2, 2))
+@pytest.mark.parametrize("name", ["TRL's LM head", "Liger RoPE", "Liger fused loss, mean", "Liger JSD"])
+def test_a_sequence_that_is_split_over_two_mesh_dims(mesh, name):
+    compare(LOSSES[name], mesh)
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize(
+    "name", ["Liger fused loss, mean", "Liger fused loss, class weights and z-loss", "cut-cross-entropy, mean"]
+)
+def test_a_batch_in_which_no_token_is_scored(mesh, name):
+    inputs = [(lambda: torch.full((2, T), -100)) if x is labels else x for x in LOSSES[name].inputs]
+    case = replace(LOSSES[name], inputs=inputs)
+    if case.library == "cut_cross_entropy":  # in one process, its backward divides by zero
+        case = replace(case, call=lambda *args: LOSSES[name].call(*args).detach())
+    compare(case, mesh, kinds=["chunk"])
+
+
+@pytest.mark.mesh(2)
+def test_a_mean_in_float16_whose_sum_would_overflow(mesh):
+    def call(kernel, logits, target):
+        return kernel(logits.flatten(0, 1), target.flatten(), None)[0]
+
+    def logits():
+        return torch.tensor([0.0, 30000.0]).repeat(2, T, 1).requires_grad_()
+
+    inputs = [logits, lambda: torch.zeros(2, T, dtype=torch.int64)]
+    compare(Case("liger_kernel.ops:LigerCrossEntropyFunction", call, inputs, half_only=True), mesh)
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("stance", ["force_eager", pytest.param("default", marks=pytest.mark.slow)])
+def test_cut_cross_entropy_without_triton(mesh, reduction, stance):
+    def call(kernel, *inputs):
+        return kernel(*inputs, softcap=5.0, reduction=reduction, shift=True, impl="torch_compile")
+
+    with torch.compiler.set_stance(stance):
+        compare(Case("cut_cross_entropy:linear_cross_entropy", call, [HIDDEN, HEAD, labels]), mesh)
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("name", ["TRL's LM head", "Liger RMS norm", "Liger fused loss, mean"])
+def test_compiled(mesh, name):
+    compare(LOSSES[name], mesh, kinds=["chunk", "empty"], wrap=lambda call: torch.compile(call, backend="aot_eager"))
+
+
+@pytest.mark.mesh(2)
+def test_the_ranks_share_out_trls_tiles_and_scored_tokens(mesh):
+    kernels, tiles = pytest.importorskip("trl.kernels.chunked_logprob"), []
+    fold = kernels._forward_tile
+
+    def watched(tile, *args, **kwargs):
+        tiles.append(tuple(tile.shape))
+        fold(tile, *args, **kwargs)
+
+    hidden, head, target = torch.ones(12, H), torch.ones(16, H), torch.zeros(12, dtype=torch.int64)
+    for rows, kind, tile in ((12, "chunk", (6, 16)), (4, "chunk", (6, 8)), (12, "empty", (6, 16))):
+        with patch.multiple(trl, TILE_TOKENS=rows, NARROWEST_TILE=4), patch.object(kernels, "_forward_tile", watched):
+            found = kernels.ChunkedLogProbFunction.apply(split(hidden, mesh, 0, kind), head, None, target, 1.0, 16)[0]
+        torch.testing.assert_close(shardwise.full(found), -torch.full((12,), 16.0).log())
+        assert set(tiles) == {tile}
+        tiles.clear()
+
+
+@pytest.mark.mesh(2)
+def test_the_hubs_copy_of_liger(mesh, tmp_path):
+    """The hub's package has these modules too, under a name with the id of its build."""
+    if not find_spec("liger_kernel"):
+        pytest.skip("Liger is not installed")
+    package = tmp_path / str(mesh.get_rank()) / "_liger_kernels_cuda_0123abc"
+    package.mkdir(parents=True)
+    (package / "__init__.py").touch()
+    with interpreted("liger_kernel.ops"), patch.object(sys, "path", [*sys.path, str(package.parent)]):
+        (package / "rms_norm.py").symlink_to(sys.modules["liger_kernel.ops.rms_norm"].__file__)
+        compare(replace(LOSSES["Liger RMS norm"], kernel=f"{package.name}.rms_norm:LigerRMSNormFunction"), mesh)
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_ligers_tiled_mlp_as_a_module(mesh, compiled):
+    if not find_spec("liger_kernel"):
+        pytest.skip("Liger is not installed")
+
+    def call(mlp, x):
+        return mlp(x)
+
+    with interpreted("liger_kernel.transformers"), shardwise.no_gather():
+        from liger_kernel.transformers import LigerTiledSwiGLUMLP
+
+        torch.manual_seed(0)
+        mlp = shardwise.sync(LigerTiledSwiGLUMLP(SimpleNamespace(hidden_size=4, intermediate_size=8)))
+        x, run = (
+            torch.randn(1, T, 4, requires_grad=True),
+            torch.compile(call, backend="aot_eager", disable=not compiled),
+        )
+        for kind in ("ragged", "empty"):
+            check(call, [x], [split(x, mesh, 1, kind)], mlp, run)
