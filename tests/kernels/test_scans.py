@@ -1,12 +1,14 @@
 """Both ways to split a recurrence, on Transformers' own scans."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
 import shardwise
-from shardwise import ShardTensor
+from shardwise import ShardError, ShardTensor
 from shardwise._testing.traffic import traffic
 from tests.compare import KINDS, check, split
 from tests.kernels.test_hybrids import METHODS, by
@@ -76,7 +78,7 @@ def test_a_scan_matches_one_process(mesh, case, method):
 def test_a_scan_on_two_mesh_dims(mesh, method, dims):
     for case in delta_rule, mamba2:
         with by(method):
-            compare(case(9, groups=4), mesh, "empty", dims)
+            compare(case(9), mesh, "empty", dims)
 
 
 @pytest.mark.mesh(2)
@@ -118,3 +120,17 @@ def test_a_long_decay_does_not_cancel(mesh):
     with by("states"):
         found = scan(*(split(x, mesh, 1, "chunk") for x in tokens), *others)
     assert_close([shardwise.full(x) for x in found], list(scan(*tokens, *others)), **TOLERANCE)
+
+
+@pytest.mark.mesh(3)
+def test_every_rank_gets_heads_although_there_are_fewer_groups(mesh):
+    with by("heads"), patch.object(F, "softplus", wraps=F.softplus) as softplus:
+        sent_by(mamba2(12, heads=6, groups=2), mesh)
+    assert softplus.call_args.args[0].shape == (2, 12, 2)
+
+
+@pytest.mark.mesh(2)
+def test_lengths_that_differ_are_refused(mesh):
+    scan, (x, dt, B, C), others = mamba2(8)
+    with by("states"), pytest.raises(ShardError, match="same length"):
+        scan(split(x, mesh, 1), dt.repeat(1, 2, 1), B, C, *others)

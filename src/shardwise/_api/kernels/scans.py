@@ -49,17 +49,22 @@ class Scan:
         if self.passing is not None and self._passes(call, self.passing, arguments, tokens):
             dims = {name: (self._dim(name, "b"), self._dim(name, "t")) for name in tensors}
             return pass_states(call.run, arguments, dims, self.passing)
+        return self._exchanging_heads(call, tokens)
 
-        like = next(x for name, x in tokens.items() if self.labels[name] == self.output)
-        # What all heads read is small beside the rest, so every rank gets it without a warning.
-        common = [name for name, x in tokens.items() if self._heads(name, x) == 1]
-        if len(common) < len(tokens):
-            call = call.changed(**{name: _whole_along(tokens[name], self.labels[name].index("t")) for name in common})
+    def _exchanging_heads(self, call: KernelCall, tokens: dict[str, Tensor]) -> Any:
+        heads = {name: self._heads(name, x) for name, x in tokens.items()}
+        most, changes = max(heads.values()), {}
+        for name, x in tokens.items():
+            if heads[name] < most:
+                changes[name] = _for_all_heads(x, self._dim(name, "t"), self._dim(name, "h"), most)
+        # The output is like the values, which have all the heads.
+        alike = [name for name in tokens if self.labels[name] == self.output]
+        like = tokens[([name for name in alike if heads[name] == most] or alike)[0]]
+        batch = self.output.index("b")
         # With packed documents, the batch is 1 and the states have one row for each document.
-        rule = self.by_heads_alone if like.shape[self.output.index("b")] == 1 else self.by_heads
-        result = call.by(rule)
+        result = call.changed(**changes).by(self.by_heads_alone if like.shape[batch] == 1 else self.by_heads)
         output, *states = leaves_of(result)
-        rest = iter(_returned(like, output, states, self.output.index("b")))
+        rest = iter(_returned(like, output, states, batch))
         return mapped(lambda y, _: next(rest), result)
 
     def _dim(self, name: str, label: str) -> int | None:
@@ -104,13 +109,33 @@ def _passing_is_cheaper(values: ShardTensor, tokens: list[Tensor], heads: list[i
     if not known(batch, length):  # the choice must be the same on all ranks, and states suit any length
         return True
     per_byte = CPU_OPERATIONS if values.device.type == "cpu" else DEVICE_OPERATIONS
-    groups = math.gcd(*[int(n) for n in heads if n > 1]) or 1  # heads that share keys go to one rank
-    taken, moved = ceil_div(groups, ranks), zip([*tokens, values], [*heads, count], strict=True)  # the output goes back
-    read = sum(x.numel() * x.element_size() * (taken if n > 1 else groups) // groups for x, n in moved)
+    groups = math.gcd(*[int(n) * _repeats(n, count, ranks) for n in heads if n > 1]) or 1  # each goes to one rank
+    taken, read = ceil_div(groups, ranks), 0
+    for x, n in zip([*tokens, values], [*heads, count], strict=True):  # the output goes back as the values have come
+        share = taken * _repeats(n, count, ranks) if n > 1 else groups
+        read += x.numel() * x.element_size() * share // groups
     by_heads = batch * length * count * cost.own * taken // groups + per_byte * read * (ranks - 1) // ranks
     maps = (ranks - 1) * batch * count * cost.shared * torch.float32.itemsize
     by_states = batch * ceil_div(length, ranks) * count * (cost.own + cost.extra) + per_byte * maps
     return guard_or_false(by_heads >= PASSING_FROM * by_states)
+
+
+def _repeats(groups: int, heads: int, ranks: int) -> int:
+    """How often to repeat each group's keys, so that every rank gets a group if there are so many heads."""
+    per_group = int(heads // groups)
+    return next((n for n in range(1, per_group) if per_group % n == 0 and groups * n >= ranks), max(per_group, 1))
+
+
+@graph_call
+def _for_all_heads(x: Tensor, time: int, dim: int | None, heads: int) -> Tensor:
+    """A tensor that several of the `heads` read. If all do, it is small beside the rest, and every rank gets it."""
+    if type(x) is not ShardTensor:
+        return x
+    layout = x._spec.layout.reduced
+    if dim is None or guard_or_false(x.shape[dim] == 1):
+        return _moved(x, layout.without(time))
+    repeats = _repeats(x.shape[dim], heads, layout.mesh.count(axes_on(layout, [time, dim])))
+    return x if repeats == 1 else x.repeat_interleave(repeats, dim)
 
 
 @graph_call
@@ -119,13 +144,9 @@ def _returned(like: Tensor, output: Tensor, states: list[Tensor], batch: int) ->
     if type(like) is not ShardTensor:
         return [output, *states]
     layout = like._spec.layout.reduced
-    rows = layout.with_splits(split.at(0) for split in layout.on(batch))
-    return [_moved(output, layout), *(_moved(x, rows) for x in states)]
-
-
-@graph_call
-def _whole_along(x: Tensor, dim: int) -> Tensor:
-    return _moved(x, x._spec.layout.reduced.without(dim)) if type(x) is ShardTensor else x
+    fits = not any(guard_or_false(like.shape[dim] != output.shape[dim]) for dim in layout.split_dims)
+    rows = layout.with_splits(s.at(0) for s in layout.on(batch) if not guard_or_false(s.extent == 1))
+    return [_moved(output, layout) if fits else output, *(_moved(x, rows) for x in states)]
 
 
 def _moved(x: Tensor, layout: Layout) -> Tensor:

@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise._api.local_map.wrapper import replace_like
+from shardwise._comm.agreement import share_error
 from shardwise._comm.collective_op import graph_call
+from shardwise._comm.refusal import refusal
 from shardwise._lowering.padding import never_empty
 from shardwise._ops.pieces import accumulator, shared_piece
 from shardwise._sharding import Layout, Split
@@ -156,6 +158,10 @@ def pass_states(
         finish = bool(arguments[passing.final])
         entering, *final = _share(lead, effect.transition, effect.offset, passing.start(arguments), finish)
         return passing.result(_leave(lead, effect.output(entering)), final[0] if final else None, arguments)
+    except Exception as error:
+        if not torch.compiler.is_compiling():  # the peers may be waiting for this rank's map
+            share_error(lead._spec.layout.mesh, error)
+        raise
     finally:
         replace_like(like)
 
@@ -174,6 +180,9 @@ def _placed(work: Layout, batch: int | None, time: int | None) -> Layout:
 def _enter(lead: ShardTensor, tensors: list[Tensor], dims: list[tuple[int | None, int | None]]) -> list[Tensor]:
     """This rank's pieces. An empty one gets a row of zeros, since kernels refuse empty tensors."""
     work = _work(lead)
+    for x, (_, time) in zip(tensors, dims, strict=True):
+        if time is not None and guard_or_false(x.shape[time] != lead.shape[TIME]):
+            raise refusal(f"A scan got {lead!r} and a tensor of shape {tuple(x.shape)}. Give them the same length.")
     layouts = [_placed(work, *pair) for pair in dims]
     return [
         never_empty(shared_piece(x, layout, work), layout, layout.split_dims, 0)
