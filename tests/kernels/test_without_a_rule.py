@@ -198,7 +198,8 @@ def test_what_comes_before_the_request_for_memory_happens_once(mesh):
 
         def seeded(x, w, steps):
             torch.manual_seed(0), random.seed(0)
-            return Noisy.apply(x, w, steps=steps), torch.rand(2)
+            y = Noisy.apply(x, w, steps) if APPLY_IS_PYTHON else Noisy.apply(x, w, steps=steps)
+            return y, torch.rand(2)
 
         return seeded
 
