@@ -203,10 +203,25 @@ def test_what_comes_before_the_request_for_memory_happens_once(mesh):
 
         return seeded
 
-    for before in (lambda x, steps: steps.add_(1), lambda x, steps: kernels.at_address(steps).__iadd__(1)):
-        check(function_with(before), [x, w, torch.zeros(1)], [split(x, mesh, 0), w, torch.zeros(1)])
-    with pytest.raises(ShardError, match=r"Noisy wrote to a tensor of shape \(7, 4\).*shardwise.rule\(Noisy\)"):
-        function_with(lambda x, steps: x.mul_(2))(split(x, mesh, 0).detach(), w, torch.zeros(1))
+    for before in (
+        lambda x, steps: steps.add_(1),
+        lambda x, steps: kernels.at_address(steps).__iadd__(1),
+        lambda x, steps: x[1:].mul_(2),
+        lambda x, steps: kernels.by_triton(x, w, x),
+    ):
+        for kind in ("ragged", "empty"):
+            parts = [split(x.detach(), mesh, 0, kind), w, torch.zeros(1)]
+            check(function_with(before), [x.detach(), w, torch.zeros(1)], parts)
+
+    class Late(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, takes_memory):
+            x.mul_(2)
+            return takes_memory and x.data_ptr()
+
+    Late.apply(split(x.detach(), mesh, 0), False)
+    with pytest.raises(ShardError, match=r"Late wrote to a tensor of shape \(7, 4\).*shardwise.rule\(Late\)"):
+        Late.apply(split(x.detach(), mesh, 0), True)
 
 
 @pytest.mark.mesh(2)

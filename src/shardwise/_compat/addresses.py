@@ -14,21 +14,22 @@ CAN_REFUSE = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
 _REFUSES = "refuses_address"
 
 
+def set_refusal(storage: UntypedStorage, refuses: bool) -> bool:
+    """Have the wrappers with this storage refuse or not. Returns whether they did."""
+    before: bool = vars(storage).pop(_REFUSES, False)
+    if refuses and CAN_REFUSE:
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, "Cannot access data pointer of a ShardTensor.")
+        vars(storage)[_REFUSES] = True
+    elif before:
+        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)  # type: ignore[attr-defined]
+    return before
+
+
 @contextmanager
-def refusing_address(wrapper: Tensor, refuses: bool = True) -> Iterator[None]:
-    """Meanwhile the wrapper and its aliases refuse, or with False do not."""
+def allowing_address(wrapper: Tensor) -> Iterator[None]:
     storage = Tensor.untyped_storage(wrapper)  # a subclass's own method may compute or wait
-    before = vars(storage).get(_REFUSES, False)
-    _set(storage, refuses and CAN_REFUSE)
+    before = set_refusal(storage, False)
     try:
         yield
     finally:
-        _set(storage, before)
-
-
-def _set(storage: UntypedStorage, refuses: bool) -> None:
-    if refuses:
-        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, "Cannot access data pointer of a ShardTensor.")
-        vars(storage)[_REFUSES] = True
-    elif vars(storage).pop(_REFUSES, False):
-        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)  # type: ignore[attr-defined]
+        set_refusal(storage, before)

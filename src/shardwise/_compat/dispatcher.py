@@ -17,7 +17,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from shardwise._compat.addresses import refusing_address
+from shardwise._compat.addresses import allowing_address
 
 __all__ = ["Op", "OpFamily", "tree_leaves", "tree_map_only"]
 
@@ -59,7 +59,7 @@ INTERCEPTED = False, False, None, False, False, _KEYS
 """A wrapper's other arguments, for one whose ops reach the kernel given to `intercept`. Keywords cost more."""
 
 
-def is_about_missing_memory(error: RuntimeError) -> bool:
+def is_about_missing_memory(error: BaseException) -> bool:
     """Whether C++ has asked for the address of a wrapper."""
     return any(words in str(error) for words in ("its data is not allocated yet", "Cannot access data pointer"))
 
@@ -197,8 +197,8 @@ def set_geometry(wrapper: torch.Tensor, like: torch.Tensor) -> None:
         no_dispatch(),
         skipping_interception(),
         _meta_kernels(),
-        refusing_address(like, False),
-        refusing_address(wrapper, False),
+        allowing_address(like),
+        allowing_address(wrapper),
     ):
         torch.ops.aten.set_.source_Storage_storage_offset(
             wrapper, torch.Tensor.untyped_storage(like), like.storage_offset(), like.shape, like.stride()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.addresses import refusing_address
+from shardwise._compat.addresses import allowing_address
 from shardwise._compat.dispatcher import copy_lazy_signs, share_storage, tracking_versions, tree_leaves
 from shardwise._compat.engine import accumulating_leaf
 from shardwise._compat.higher_order import unknowns_in
@@ -141,7 +141,7 @@ def _view(base: ShardTensor, local: Tensor, spec: Spec, materialized: Any, signe
     try:
         share_storage(x, base)  # AOTAutograd finds aliases by their storage
     except RuntimeError:  # the base is an argument of a user's Function
-        with refusing_address(base, False):
+        with allowing_address(base):
             share_storage(x, base)
     if signed or base.is_neg():
         copy_lazy_signs(x, local)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.addresses import refusing_address
+from shardwise._compat.addresses import allowing_address
 from shardwise._compat.aliasing import storage_id
 from shardwise._compat.dispatcher import never_compile, share_storage
 from shardwise._tensor.core import ShardTensor, bare_wrapper, become, user_attributes, wrap
@@ -80,7 +80,7 @@ class _Copies:
             self._owner = twin
             note_plain_alias(twin)  # the piece may be among what is copied
         else:
-            with refusing_address(self._owner, False):
+            with allowing_address(self._owner):
                 share_storage(twin, self._owner)
         if not chain:
             twin._local = local

@@ -20,6 +20,8 @@ class _Scope(threading.local):
     """The name of the torch function that the model is calling on plain tensors, if its result may be deferred."""
     generation: Any = None
     """The `Generation` whose own code is running. None inside the calls of the model that it makes."""
+    attempt: Any = None
+    """The `Attempt` of a user's autograd Function that is running on ShardTensors, inside a model or not."""
     is_decoding: bool = False
     """Whether the model has been called on a few new tokens, which are plain."""
 

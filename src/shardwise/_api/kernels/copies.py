@@ -29,6 +29,7 @@ from shardwise._tensor.materialized import overwrite
 WRAPPERS = ShardTensor, Deferred
 """The tensors that have no memory of their own."""
 _MAY_HOLD_ONE = frozenset([*WRAPPERS, tuple, list, dict])
+_SCALARS = frozenset([bool, int, float, str, type(None), torch.dtype, torch.Size])
 _AT_START = "_shardwise_at_start"
 """The attribute of a copy that has its `_Start`, since a graph can pass on nothing but tensors."""
 
@@ -48,6 +49,11 @@ def has_wrapper(values: Sequence[Any]) -> bool:
         type(x) in WRAPPERS or (type(x) in _MAY_HOLD_ONE and has_wrapper([*x.values()] if type(x) is dict else x))
         for x in values
     )
+
+
+def tensors_in(values: Sequence[Any]) -> list[Tensor]:
+    """`leaves_of`, which is slow for what is neither a tensor nor a container."""
+    return [x for value in values if type(value) not in _SCALARS for x in leaves_of(value)]
 
 
 @graph_call

@@ -8,9 +8,8 @@ import torch
 from torch.autograd import Function
 
 from shardwise._api.kernels.call import WHOLE, Kernel, has_split_tensor
-from shardwise._api.kernels.copies import has_wrapper
+from shardwise._api.kernels.copies import has_wrapper, tensors_in
 from shardwise._api.kernels.unruled import for_shard_tensors
-from shardwise._api.nests import leaves_of
 from shardwise._compat import functions
 from shardwise._compat.contexts import forward_takes_context
 from shardwise._compat.dispatcher import never_compile
@@ -55,7 +54,7 @@ def _apply(cls: type[Function], args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 @never_compile
 def _on_wrappers(cls: type[Function], kernel: Kernel | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    is_eager = not (in_transform() or any(map(traced, leaves_of((args, kwargs)))))
+    is_eager = not (in_transform() or any(map(traced, tensors_in((*args, *kwargs.values())))))
     on_purpose = kernel is not None and kernel.entries[:1] == [WHOLE]
     result = NotImplemented
     if kernel is not None and not (on_purpose and is_eager) and has_split_tensor((args, kwargs)):

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from shardwise._api.kernels.advice import announce
-from shardwise._api.kernels.attempts import RUNNING
 from shardwise._api.kernels.copies import root_of, view_like, whole_copies, write_back
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._compat.dispatcher import in_function_forward
@@ -18,6 +17,7 @@ from shardwise._compat.higher_order import TRITON_LAUNCH, launch_in_graph, trito
 from shardwise._compile.higher_order import RULES
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import ordinary
+from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.user_functions import function_inputs, keep_gradients_plain
 
 _ADVICE = (
@@ -28,10 +28,10 @@ _ADVICE = (
 
 def launch_whole(kernel: Any, launch: Callable[[dict[str, Any]], Any], arguments: Mapping[str, Any]) -> Any:
     """Call `launch` with the kernel's `arguments`, in which all tensors are whole."""
-    if RUNNING.attempt is None:
+    if SCOPE.attempt is None:
         announce(f"The Triton kernel {_name_of(kernel)}", arguments.items(), advice=_ADVICE)
-    elif not RUNNING.attempt.gathered:  # the Function warns, once it is known what it returns
-        RUNNING.attempt.gathered = leaves_of(arguments, ShardTensor)
+    elif not SCOPE.attempt.gathered:  # the Function warns, once it is known what it returns
+        SCOPE.attempt.gathered = leaves_of(arguments, ShardTensor)
     if in_function_forward():  # it may call no op, which would see to this
         keep_gradients_plain(function_inputs())
     with torch.no_grad():

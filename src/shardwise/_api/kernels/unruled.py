@@ -7,15 +7,15 @@ backward, and a write in backward reaches them too.
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
 from shardwise._api.kernels.advice import Dims, advice_for, announce
-from shardwise._api.kernels.attempts import RUNNING, Attempt, asks_for_memory, running
-from shardwise._api.kernels.copies import WRAPPERS, WholeArguments, split_again
+from shardwise._api.kernels.attempts import Attempt, asks_for_memory
+from shardwise._api.kernels.copies import WRAPPERS, WholeArguments, split_again, tensors_in
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._comm.observers import is_pretended
 from shardwise._compat.aliasing import storage_id
@@ -24,9 +24,10 @@ from shardwise._compat.contexts import backward_name, forward_takes_context, rep
 from shardwise._compat.dispatcher import never_compile, node_type
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.materialized import writes_to
+from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.user_functions import keep_gradients_plain
 
-_SUBCLASS, _CALL, _SAVED, _GRADS = (f"_shardwise_{name}" for name in ("subclass", "call", "saved", "grads"))
+_SUBCLASS, _SAVED, _GRADS = (f"_shardwise_{name}" for name in ("subclass", "saved", "grads"))
 _NEEDS_MEMORY = object()
 
 
@@ -41,14 +42,6 @@ def for_shard_tensors(function: type[Function], on_purpose: bool) -> type[Functi
     return vars(function)[name]  # type: ignore[no-any-return]
 
 
-class _Call(NamedTuple):
-    """What backward needs to know of forward."""
-
-    arguments: dict[int, Dims]
-    results: list[Dims]
-    was_whole: bool
-
-
 class _Passes:
     """The forward and the backward of one Function, and what has been learned of each."""
 
@@ -57,6 +50,10 @@ class _Passes:
         self.on_purpose = on_purpose
         self.needs_memory = {"forward": True, "backward": True} if on_purpose else {}
         """For each pass that has run."""
+        self.user_backward = getattr(function, backward_name(function))
+        self.arguments: dict[int, Dims] = {}
+        self.results: list[Dims] = []
+        """Those of one call of forward, for the warning. Backward may be the first to gather."""
 
     def subclass(self) -> type[Function]:
         function = self.function
@@ -65,13 +62,7 @@ class _Passes:
         def forward(*args: Any) -> Any:
             return self.forward(args[0], args[1:]) if self.takes_context else self.forward(None, args)
 
-        @never_compile
-        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-            function.setup_context(ctx, inputs, output)
-            vars(ctx)[_CALL] = _call_of(inputs, output, self.needs_memory.get("forward", False))
-
         methods = {"forward": wraps(function.forward)(forward), backward_name(function): self.backward}
-        methods |= {} if self.takes_context else {"setup_context": setup_context}
         members = {name: staticmethod(method) for name, method in methods.items()}
         made: Any = type(function)(self.name, (function,), {**members, "__module__": function.__module__})
         node_type(made).saved_tensors = property(_saved_tensors)  # type: ignore[attr-defined]
@@ -80,61 +71,60 @@ class _Passes:
     @never_compile
     def forward(self, ctx: Any, args: Sequence[Any]) -> Any:
         run = partial(self.function.forward, ctx) if self.takes_context else self.function.forward
-        tensors = leaves_of(args)
-        keep_gradients_plain(args)
+        tensors = tensors_in(args)
+        keep_gradients_plain(tensors)
         counts = {i: writes_to(x) for i, x in enumerate(args) if type(x) is ShardTensor}
-        buffers = [x for module in args if isinstance(module, nn.Module) for x in module.buffers()]
-        result, gathered = self._attempt("forward", partial(run, *args), [*args, *tensors, *buffers])
-        is_whole, originals = result is _NEEDS_MEMORY, {}
-        if is_whole:
+        others = [x for value in args for x in (value.buffers() if isinstance(value, nn.Module) else [value])]
+        result, gathered = self._attempt("forward", partial(run, *args), tensors, others)
+        originals = {}
+        if result is _NEEDS_MEMORY:
             whole = WholeArguments(dict(enumerate(args)))
-            with running(None):
-                result, gathered, originals = run(*whole.values.values()), tensors, whole.original_of
+            result, gathered, originals = run(*whole.values.values()), tensors, whole.original_of
             whole.carry_changes()
-        if gathered:
-            result = _as_autograd_sees(ctx, result, tensors, originals)
-        call = _call_of(args, result, is_whole and ShardTensor in map(type, tensors))
-        if ctx is not None:
-            vars(ctx)[_CALL] = call
+        if gathered or (counts and not self.arguments):
+            self.arguments = {i: Dims.of(x) for i, x in enumerate(args) if isinstance(x, Tensor)}
+            self.results = [Dims.of(y) for y in leaves_of(result)]
         if gathered and not self.on_purpose:
+            own = {name: x for name, x in zip(self._names(len(args)), args) if any(x is y for y in gathered)}
             written = [i for i, count in counts.items() if writes_to(args[i]) != count]
-            names = self._names(len(args))
-            own = {name: x for name, x in zip(names, args, strict=True) if any(x is y for y in gathered)}
-            self._warn(call, own if ShardTensor in map(type, own.values()) else _numbered(gathered), written)
-        return result
+            self._warn(own if ShardTensor in map(type, own.values()) else _numbered(gathered), written)
+        return _as_autograd_sees(ctx, result, tensors, originals) if gathered else result
 
     @never_compile
     def backward(self, ctx: Any, *grads: Any) -> Any:
-        run, call = partial(getattr(self.function, backward_name(self.function)), ctx), vars(ctx)[_CALL]
-        attributes = {name: value for name, value in vars(ctx).items() if name != _CALL}
-        tensors = leaves_of((grads, attributes))
+        run, attributes = partial(self.user_backward, ctx), dict(vars(ctx))
+        given = [*grads, *attributes.values()]
         vars(ctx)[_SAVED] = None
         try:
-            result, gathered = _NEEDS_MEMORY, []
-            if not call.was_whole:
-                result, gathered = self._attempt("backward", partial(run, *grads), [*grads, *tensors])
+            result, gathered = self._attempt("backward", partial(run, *grads), tensors_in(given), given)
             if result is _NEEDS_MEMORY:
                 whole = WholeArguments({**attributes, _SAVED: ctx.saved_tensors, _GRADS: grads})
                 grads, gathered = whole.values.pop(_GRADS), whole.tensors
                 vars(ctx).update(whole.values)
-                with running(None):
-                    result = run(*grads)
+                result = run(*grads)
                 whole.carry_changes()
                 vars(ctx).update({name: value for name, value in attributes.items() if leaves_of(value, WRAPPERS)})
         finally:
             del vars(ctx)[_SAVED]
         if gathered and not self.on_purpose:
-            self._warn(call, _numbered(gathered), [])
+            self._warn(_numbered(gathered), [])
         return result
 
-    def _attempt(self, which: str, run: Callable[[], Any], given: list[Any]) -> tuple[Any, list[Tensor]]:
-        """The pass's result on ShardTensors, or `_NEEDS_MEMORY`, and what its Triton kernels have gathered."""
+    def _attempt(
+        self, which: str, run: Callable[[], Any], tensors: list[Tensor], given: list[Any]
+    ) -> tuple[Any, list[Tensor]]:
+        """The pass's result on ShardTensors, or `_NEEDS_MEMORY`, and what its Triton kernels have gathered.
+
+        `given` has the containers and the buffers of modules, which the pass may change beside its `tensors`.
+        """
         # Both runs of a selective checkpoint must call the same ops, also those of an attempt that fails.
-        if self.on_purpose or (self.needs_memory.get(which) and not in_selective_checkpoint()):
+        is_known = self.needs_memory.get(which) or self.needs_memory.get("forward")
+        if self.on_purpose or (is_known and not in_selective_checkpoint()):
             return _NEEDS_MEMORY, []
-        attempt = Attempt(self.name, given, thorough=which not in self.needs_memory and not is_pretended())
+        watched = {id(x): x for x in (*tensors, *given)}.values()
+        attempt = Attempt(self.name, watched, thorough=which not in self.needs_memory and not is_pretended())
         try:
-            with attempt, running(attempt):
+            with attempt:
                 result = run()
         except Exception as error:
             if not asks_for_memory(error):
@@ -143,7 +133,7 @@ class _Passes:
         if result is _NEEDS_MEMORY:
             attempt.undo()
         # A call on deferred tensors alone says nothing of others, and one rank may make it alone.
-        if result is not _NEEDS_MEMORY or which == "backward" or ShardTensor in map(type, given):
+        if result is not _NEEDS_MEMORY or which == "backward" or ShardTensor in map(type, tensors):
             self.needs_memory[which] = result is _NEEDS_MEMORY
         return result, attempt.gathered
 
@@ -154,16 +144,11 @@ class _Passes:
         names = names[self.takes_context :]
         return [*names, *(f"args{i}" for i in range(count - len(names)))][:count]
 
-    def _warn(self, call: _Call, gathered: dict[str, Any], written: list[int]) -> None:
-        names = self._names(max(call.arguments, default=0) + 1)
-        arguments = {names[i]: dims for i, dims in call.arguments.items()}
-        advice = advice_for(self.name, arguments, call.results, [names[i] for i in written])
+    def _warn(self, gathered: dict[str, Any], written: list[int]) -> None:
+        names = self._names(max(self.arguments, default=0) + 1)
+        arguments = {names[i]: dims for i, dims in self.arguments.items()}
+        advice = advice_for(self.name, arguments, self.results, [names[i] for i in written])
         announce(self.name, gathered.items(), advice=advice)
-
-
-def _call_of(args: Sequence[Any], result: Any, was_whole: bool) -> _Call:
-    arguments = {i: Dims.of(x) for i, x in enumerate(args) if isinstance(x, Tensor)}
-    return _Call(arguments, [Dims.of(y) for y in leaves_of(result)], was_whole)
 
 
 def _numbered(tensors: list[Tensor]) -> dict[str, Any]:
@@ -176,8 +161,8 @@ def _saved_tensors(ctx: Any) -> tuple[Any, ...]:
         return unpack_saved(ctx)
     if vars(ctx)[_SAVED] is None:
         vars(ctx)[_SAVED] = unpack_saved(ctx)
-        if RUNNING.attempt is not None:
-            RUNNING.attempt.watch(vars(ctx)[_SAVED])
+        if SCOPE.attempt is not None:
+            SCOPE.attempt.watch(vars(ctx)[_SAVED])
     return vars(ctx)[_SAVED]  # type: ignore[no-any-return]
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise._api.kernels.attempts import RUNNING
 from shardwise._comm.refusal import refusal
 from shardwise._lowering.call import Operand, Slot
 from shardwise._lowering.gather import Caller, gather_warning
@@ -29,7 +28,7 @@ def reading() -> Iterator[None]:
 
 def _read(x: Any, use: str) -> Tensor:
     """A pipeline's own code reads only its finished pictures, which its caller has asked for whole."""
-    if RUNNING.attempt is not None and use != "tolist()":  # a Function may write to the array, so it runs whole
+    if SCOPE.attempt is not None and use != "tolist()":  # a Function may write to the array, so it runs whole
         raise refusal(f"{use} {NEEDS_WHOLE} a part of {x!r}.")
     if x._spec.layout.splits and SCOPE.in_model:
         gather_warning(Caller(use, False), [Operand("self", Slot(0), x, x._spec.layout)])()
