@@ -18,9 +18,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from gpu_check import steps, timing
 from gpu_check.compare import PRECISIONS
 from gpu_check.flash_attn import FLASH_ATTN
+from gpu_check.hybrids import HYBRIDS
 from gpu_check.job import BACKEND, JOBS
 from gpu_check.large_models import LARGE_MODELS
 from gpu_check.layers import COMPILED, LAYERS
+from gpu_check.losses import LOSSES
+from gpu_check.own_kernels import OWN_KERNELS
 from gpu_check.parallel import PARALLEL
 from gpu_check.recurrent_libraries import RECURRENT_LIBRARIES
 from gpu_check.split_models import SPLIT_MODELS
@@ -47,7 +50,7 @@ FIRST = [
 ]
 """One check for each thing that most jobs rest on. They run before all others, and in this order."""
 _ALL: dict[str, Callable[[DeviceMesh, str], float | None]] = {**PARALLEL, **MODELS, **TRAINING, **LAYERS, **COMPILED}
-_ALL |= SPLIT_MODELS | FLASH_ATTN | RECURRENT_LIBRARIES
+_ALL |= SPLIT_MODELS | FLASH_ATTN | RECURRENT_LIBRARIES | HYBRIDS | LOSSES | OWN_KERNELS
 CHECKS = {name: _ALL[name] for name in (*FIRST, *_ALL)}
 CHECK_SECONDS, JOB_SECONDS, COMPILE_SECONDS = 90, 180, 300
 

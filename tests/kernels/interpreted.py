@@ -106,6 +106,9 @@ class _Index(int):
     def __mul__(self, other):
         return _Index(int(self) * other) if isinstance(other, int) else NotImplemented
 
+    def __sub__(self, other):
+        return _Index(int(self) - other) if isinstance(other, int) else NotImplemented
+
 
 def _complete_the_interpreter():
     """It cannot time an autotuner's configs, lacks libdevice, and turns a broadcast comparison into integers."""

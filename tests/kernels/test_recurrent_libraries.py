@@ -17,7 +17,7 @@ import torch.nn.functional as F
 
 import shardwise
 from shardwise._api.kernels.table import ROWS
-from shardwise._testing.thresholds import thresholds
+from shardwise._testing.thresholds import as_at_real_sizes, thresholds
 from tests.compare import check, split
 from tests.kernels.interpreted import libraries, own_ranks  # noqa: F401
 from tests.kernels.libraries import FOLDER
@@ -213,16 +213,17 @@ def test_the_losses_of_fla(mesh, reduction, use_l2warp):
 @pytest.mark.slow
 @pytest.mark.mesh(2, timeout=400)
 @pytest.mark.parametrize("padded", [False, True])
-def test_a_model_of_fla_trains_and_generates(mesh, padded):
+@pytest.mark.parametrize("name", ["GatedDeltaNet", "RetNet"])
+def test_a_model_of_fla_trains_and_generates(mesh, name, padded):
     models = libraries().fla.models
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 24, **_DELTA}
-    config = models.GatedDeltaNetConfig(**sizes, fuse_cross_entropy=False, fuse_linear_cross_entropy=True)
-    model, ids = with_random_weights(models.GatedDeltaNetForCausalLM(config)), torch.randint(3, 24, (2, TOKENS))
+    config = getattr(models, f"{name}Config")(**sizes, fuse_cross_entropy=False, fuse_linear_cross_entropy=True)
+    model, ids = with_random_weights(getattr(models, f"{name}ForCausalLM")(config)), torch.randint(3, 24, (2, TOKENS))
     mask = {"attention_mask": (torch.arange(TOKENS) >= torch.tensor([[0], [3]])).long()} if padded else {}
     same_when_split(mesh, lambda model, ids: model(ids, labels=ids, **mask).loss, [ids], [1], model, ["ragged"])
     want = model.eval().generate(ids, max_new_tokens=3, **mask)
-    with shardwise.no_gather():
-        got = shardwise.split(model, 1, mesh=mesh).generate(ids, max_new_tokens=3, **mask)
+    with thresholds(**as_at_real_sizes(ids.numel())), shardwise.no_gather():
+        got = shardwise.split(model, 1, mesh).generate(ids, max_new_tokens=3, **mask)
     assert torch.equal(got, want)
 
 
@@ -251,7 +252,8 @@ MAMBAS = {
     "Mamba, unfused": ("Mamba", {"d_state": 4, "use_fast_path": False}),
     "Mamba2": ("Mamba2", {**_MAMBA2, "ngroups": 2, "bias": True}),
     "Mamba2, unfused": ("Mamba2", {**_MAMBA2, "headdim": 4, "use_mem_eff_path": False}),
-    "Mamba2, with an MLP": ("Mamba2", {**_MAMBA2, "expand": 2, "d_ssm": 32, "rmsnorm": False, "D_has_hdim": True}),
+    "Mamba2, with an MLP": ("Mamba2", {**_MAMBA2, "expand": 2, "d_ssm": 32, "norm_before_gate": True}),
+    "Mamba2, without a norm": ("Mamba2", {**_MAMBA2, "rmsnorm": False, "D_has_hdim": True}),
 }
 
 
@@ -261,9 +263,7 @@ def mamba(name):
 
 
 @pytest.mark.mesh(3, timeout=400)
-@pytest.mark.parametrize(
-    "name", ["Mamba", "Mamba, unfused", "Mamba2", slow("Mamba2, unfused"), slow("Mamba2, with an MLP")]
-)
+@pytest.mark.parametrize("name", [*list(MAMBAS)[:3], *map(slow, list(MAMBAS)[3:])])
 @pytest.mark.parametrize("way", ["states", slow("heads")])
 def test_a_layer_of_mamba_ssm(mesh, name, way):
     batch = 1 if "Mamba2" in name else 2
@@ -317,6 +317,16 @@ def test_initial_and_final_states_have_gradients(mesh, op, way):
 
 
 @pytest.mark.slow
+@pytest.mark.mesh((2, 2), timeout=400)
+@pytest.mark.parametrize("way", ["states", "heads"])
+@pytest.mark.parametrize("name", ["MultiScaleRetention", "Mamba", "Mamba2"])
+def test_a_split_batch_beside_a_split_sequence(mesh, name, way):
+    layer = mamba(name) if name in MAMBAS else fla_layer(name)
+    with by(way):
+        same_when_split(mesh, lambda layer, x: layer(x), [rand(2, 7, 32)], [(0, 1)], layer, ["chunk"])
+
+
+@pytest.mark.slow
 @pytest.mark.mesh(2, timeout=400)
 @pytest.mark.parametrize("name", ["GatedLinearAttention", "Mamba"])
 def test_a_compiled_layer(mesh, name):
@@ -363,7 +373,7 @@ def test_a_hybrid_of_transformers_on_the_packages(mesh, name):
     assert spy.call_count == 2, "the model has not called the package's kernel"
     want = model.eval().generate(ids, max_new_tokens=3)
     with shardwise.no_gather():
-        got = shardwise.split(model, 1, mesh=mesh).generate(ids, max_new_tokens=3)
+        got = shardwise.split(model, 1, mesh).generate(ids, max_new_tokens=3)
     assert torch.equal(got, want)
 
 

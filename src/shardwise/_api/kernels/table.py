@@ -6,12 +6,13 @@ some builds have, and "*" fits any call. A kernel's rows are tried in the order 
 user's own rules.
 """
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from shardwise._api.kernels.call import Entry, Handler
+from shardwise._api.kernels.call import Entry, Handler, Kernel
 from shardwise._api.kernels.imports import when_imported
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.kernels.targets import kernels_of
@@ -37,6 +38,17 @@ def handles(names: str, signature: str) -> Callable[[Handler], Handler]:
         return handler
 
     return register
+
+
+def with_rule(name: str, dims: str, **options: Any) -> Callable[[Callable[..., Any]], Kernel]:
+    """Give a rule to a handler's own function, which prepares the pieces for a kernel. Messages call it `name`."""
+
+    def described(function: Callable[..., Any]) -> Kernel:
+        kernel = Kernel(name, function, inspect.signature(function))
+        kernel.entries.append(Entry(KernelRule(dims, **options)))
+        return kernel
+
+    return described
 
 
 def _add(names: str, entry: Entry) -> None:

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._api.kernels.adapters import with_rule
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._api.kernels.table import describe, handles
+from shardwise._api.kernels.table import describe, handles, with_rule
 from shardwise._tensor.functions import full
 
 _INTERFACE = "*causal_conv1d*.causal_conv1d_interface"

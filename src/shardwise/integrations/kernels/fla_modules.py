@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise._api.kernels.adapters import with_rule
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._api.kernels.table import describe, handles
+from shardwise._api.kernels.table import describe, handles, with_rule
 from shardwise._comm.collective_op import graph_call
 from shardwise._compat.dispatcher import version_of
 from shardwise._lowering.padding import with_masked_gradient
@@ -19,6 +18,7 @@ from shardwise._sharding import Split
 from shardwise._sharding.arranging import in_ranges
 from shardwise._sharding.sizes import guard_or_false, sym_max
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.functions import full
 from shardwise._tensor.local import redistributed, traced, whole
 from shardwise.integrations.kernels.causal_conv1d import causal_halo, last_rows
 from shardwise.integrations.kernels.fla import in_fla
@@ -199,7 +199,7 @@ def _drop_padding(call: KernelCall) -> Any:
 
 @handles(in_fla("*.utils*", "IndexPutFirstAxis"), "x indices first_axis_dim")
 def _restore_padding(call: KernelCall) -> Any:
-    x, indices = call["x"], call["indices"]
+    x, indices = call["x"], full(call["indices"])
     sources = torch.full((call["first_axis_dim"],), -1, device=x.device)
     sources = _split_as(x, sources.scatter(0, indices, torch.arange(len(indices), device=x.device)))
     return x.index_select(0, sources.clamp(min=0)).where(sources.view(-1, *[1] * (x.ndim - 1)) >= 0, 0)
