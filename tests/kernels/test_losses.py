@@ -139,3 +139,24 @@ def test_ligers_tiled_mlp_as_a_module(mesh, compiled):
         )
         for kind in ("ragged", "empty"):
             check(call, [x], [split(x, mesh, 1, kind)], mlp, run)
+
+
+@pytest.mark.mesh(2)
+def test_a_tiled_mlp_with_dropout_draws_each_tokens_mask_apart(mesh):
+    if not find_spec("liger_kernel"):
+        pytest.skip("Liger is not installed")
+    with interpreted("liger_kernel.ops"), shardwise.no_gather():
+        x = split(torch.ones(1, 8, 64, requires_grad=True), mesh, 1, "chunk")
+        y = sys.modules["liger_kernel.ops"].apply_tiled_mlp(lambda mlp, rows: mlp(rows), torch.nn.Dropout(), x)
+        y.sum().backward()
+    assert len(shardwise.full(y)[0].detach().unique(dim=0)) == 8
+    assert torch.equal(shardwise.full(x.grad), shardwise.full(y))
+
+
+@pytest.mark.mesh(2)
+def test_an_entropy_that_is_only_logged_costs_nothing_in_backward(mesh):
+    kernels = pytest.importorskip("trl.kernels.chunked_logprob")
+    hidden, target = split(torch.ones(6, H, requires_grad=True), mesh, 0), torch.zeros(6, dtype=torch.int64)
+    with patch.object(kernels, "_backward_tile", wraps=kernels._backward_tile) as fold:
+        kernels.ChunkedLogProbFunction.apply(hidden, torch.ones(4, H), None, target, 1.0, 4)[0].sum().backward()
+    assert fold.call_args.kwargs["HAS_ENTROPY_GRAD"] is False

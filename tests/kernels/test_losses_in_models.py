@@ -48,9 +48,11 @@ def with_trls_head(**options):
 
 
 @pytest.mark.mesh(2)
-@pytest.mark.parametrize(("as_on_a_gpu", "compiled"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("as_on_a_gpu", "compiled"), [(False, False), (True, False), pytest.param(False, True, marks=pytest.mark.slow)]
+)
 def test_trls_head(mesh, as_on_a_gpu, compiled):
-    """On a GPU, TRL picks the scored tokens by a mask, and runs a Triton kernel. The first rank then has none."""
+    """On a GPU, TRL picks the scored tokens by a mask. The first rank then has none."""
     utils, inputs = pytest.importorskip("trl.trainer.utils"), {**batch(1, 12, 8), "fused_lm_head": True}
     with patch.object(utils, "_use_triton", lambda device: as_on_a_gpu):
         assert_as_one_process(mesh, with_trls_head, inputs, ["loss", "log_probs", "entropy", "is_top1"], compiled)
@@ -63,18 +65,19 @@ def test_trls_head_with_a_real_vocabulary_takes_half_the_memory_and_sends_only_g
     plain, model = (with_trls_head(vocabulary=49152) for _ in range(2))
     shardwise.split(model, 1, mesh)
     whole, part = (measure(lambda run: run(**inputs).loss, [each], {})[0] for each in (plain, model))
-    assert part.memory < 0.6 * whole.memory and not part.gathers
+    assert part.memory < 0.53 * whole.memory and not part.gathers
     assert part.sent < 1.1 * sum(p.nbytes for p in plain.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.mesh(2, timeout=300)
 @pytest.mark.parametrize(
     ("family", "options", "compiled"),
     [
         ("qwen3", {}, False),
-        pytest.param("llama", {}, True, marks=pytest.mark.slow),
-        pytest.param("gemma2", {"sliding_window": 4}, False, marks=pytest.mark.slow),
-        pytest.param("mixtral", {"num_local_experts": 4}, False, marks=pytest.mark.slow),
+        ("llama", {}, True),
+        ("gemma2", {"sliding_window": 4}, False),
+        ("mixtral", {"num_local_experts": 4}, False),
     ],
 )
 def test_a_model_with_liger_applied(mesh, family, options, compiled):

@@ -149,6 +149,7 @@ class _Tie(Function):
     def forward(ctx: Any, count: int, eager: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         if eager:
             ctx.save_for_backward(tensors[0].new_empty(0))
+        ctx.set_materialize_grads(False)  # a kernel may skip the work for a result that is only logged
         ctx.others = len(tensors) - count
         return tuple(y.detach() for y in tensors[:count])
 

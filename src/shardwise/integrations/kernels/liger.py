@@ -96,7 +96,10 @@ def _group_norm(call: KernelCall) -> Tensor:
 @handles(in_all("apply_tiled_mlp"), "fn mlp_module x num_shards compute_params")
 def _tiled_mlp(call: KernelCall) -> Tensor:
     """The hub's copy takes the weights' gradients from the module in backward, where they would not be summed."""
-    return _in_tiles(call["fn"], call["mlp_module"], call["x"], call["num_shards"])
+    function, module = call["fn"], call["mlp_module"]
+    if any(isinstance(part, nn.Dropout) and part.training and part.p for part in module.modules()):
+        return checkpoint(function, module, call["x"], use_reentrant=False)  # on plain tiles, ranks would draw alike
+    return _in_tiles(function, module, call["x"], call["num_shards"])
 
 
 def _in_tiles(
