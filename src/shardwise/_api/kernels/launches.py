@@ -35,12 +35,12 @@ def launch_whole(kernel: Any, launch: Callable[[dict[str, Any]], Any], arguments
     if in_function_forward():  # it may call no op, which would see to this
         keep_gradients_plain(function_inputs())
     with torch.no_grad():
-        roots = list({id(root): root for root in map(root_of, leaves_of(arguments, ShardTensor))}.values())
+        roots: list[Tensor] = list(dict.fromkeys(map(root_of, leaves_of(arguments, ShardTensor))))
         copies = whole_copies(roots, same_strides=True)
-        copy_of = dict(zip(map(id, roots), copies, strict=True))
+        copy_of = dict(zip(roots, copies, strict=True))
 
         def whole(x: Tensor, _: Any) -> Tensor:
-            return view_like(x, root_of(x), copy_of[id(root_of(x))]) if type(x) is ShardTensor else ordinary(x)
+            return view_like(x, root_of(x), copy_of[root_of(x)]) if type(x) is ShardTensor else ordinary(x)
 
         result = launch(mapped(whole, dict(arguments)))
         write_back(roots, copies)

@@ -64,7 +64,7 @@ class _Passes:
 
         methods = {"forward": wraps(function.forward)(forward), backward_name(function): self.backward}
         members = {name: staticmethod(method) for name, method in methods.items()}
-        made: Any = type(function)(self.name, (function,), {**members, "__module__": function.__module__})
+        made: Any = type(self.name, (function,), {**members, "__module__": function.__module__})
         node_type(made).saved_tensors = property(_saved_tensors)  # type: ignore[attr-defined]
         return made  # type: ignore[no-any-return]
 

@@ -17,7 +17,8 @@ def run_whole(kernel: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
     # Dynamo cannot resume inside a loop. So at a graph break in the kernel, the copies are made by eager code, which
     # sees writes through their addresses.
     for _ in range(1):
-        whole = WholeArguments({**dict(enumerate(args)), **kwargs})
+        by_position: dict[Any, Any] = dict(enumerate(args))
+        whole = WholeArguments({**by_position, **kwargs})
         like = replace_like(None)  # the kernel needs memory, so nothing that it makes is deferred
         try:
             result = kernel(*[whole.values[i] for i in range(len(args))], **{key: whole.values[key] for key in kwargs})
