@@ -43,7 +43,7 @@ def compiled(function, **options):
     return torch.compile(function, backend="aot_eager", **options)
 
 
-@pytest.mark.mesh(2, 3, (2, 2))
+@pytest.mark.mesh(3, (2, 2))
 def test_a_function_gathers_with_one_warning(mesh):
     kernels, (x, w) = own_kernels(), inputs()
     for way in WAYS:

@@ -46,7 +46,7 @@ def run(
         return pool.run(_after_init, ranks, function, args, _rules_that_travel(), timeout=timeout)
 
 
-def _rules_that_travel() -> list[tuple[Any, KernelRule]]:
+def _rules_that_travel() -> list[tuple[Any, KernelRule | None]]:
     """What cannot be pickled is no part of the job either, unless the ranks import it, and with it its rule."""
     found = []
     for given in GIVEN:
@@ -60,7 +60,7 @@ def _after_init(
     ranks: int | Sequence[int],
     function: Callable[..., Result],
     args: Sequence[Any],
-    rules: list[tuple[Any, KernelRule]],
+    rules: list[tuple[Any, KernelRule | None]],
 ) -> Result:
     init(ranks)
     for target, rule in rules:
