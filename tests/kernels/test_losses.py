@@ -12,12 +12,15 @@ import torch
 
 import shardwise
 from gpu_check.losses import HEAD, HIDDEN, LOSSES, Case, H, T, labels
+from shardwise._api.kernels.functions import kernel_of_function
 from shardwise.integrations.kernels import trl
 from tests.compare import check, split
 from tests.kernels.interpreter import interpreted
 
 pytestmark = pytest.mark.cpu_only
+needs_liger = pytest.mark.skipif(not find_spec("liger_kernel"), reason="Liger is not installed")
 NEED_CUDA = {"Liger DyT", "Liger MLP"}
+"""These have tests of their own."""
 SLOW = {"Liger experts", "Liger RoPE of Llama 4", "Liger chunked ORPO", "Liger chunked GRPO"}
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in LOSSES if name not in NEED_CUDA]
 
@@ -106,10 +109,9 @@ def test_the_ranks_share_out_trls_tiles_and_scored_tokens(mesh):
 
 
 @pytest.mark.mesh(2)
+@needs_liger
 def test_the_hubs_copy_of_liger(mesh, tmp_path):
     """The hub's package has these modules too, under a name with the id of its build."""
-    if not find_spec("liger_kernel"):
-        pytest.skip("Liger is not installed")
     package = tmp_path / str(mesh.get_rank()) / "_liger_kernels_cuda_0123abc"
     package.mkdir(parents=True)
     (package / "__init__.py").touch()
@@ -121,10 +123,8 @@ def test_the_hubs_copy_of_liger(mesh, tmp_path):
 @pytest.mark.slow
 @pytest.mark.mesh(2)
 @pytest.mark.parametrize("compiled", [False, True])
+@needs_liger
 def test_ligers_tiled_mlp_as_a_module(mesh, compiled):
-    if not find_spec("liger_kernel"):
-        pytest.skip("Liger is not installed")
-
     def call(mlp, x):
         return mlp(x)
 
@@ -142,9 +142,8 @@ def test_ligers_tiled_mlp_as_a_module(mesh, compiled):
 
 
 @pytest.mark.mesh(2)
+@needs_liger
 def test_a_tiled_mlp_with_dropout_draws_each_tokens_mask_apart(mesh):
-    if not find_spec("liger_kernel"):
-        pytest.skip("Liger is not installed")
     with interpreted("liger_kernel.ops"), shardwise.no_gather():
         x = split(torch.ones(1, 8, 64, requires_grad=True), mesh, 1, "chunk")
         y = sys.modules["liger_kernel.ops"].apply_tiled_mlp(lambda mlp, rows: mlp(rows), torch.nn.Dropout(), x)
@@ -160,3 +159,43 @@ def test_an_entropy_that_is_only_logged_costs_nothing_in_backward(mesh):
     with patch.object(kernels, "_backward_tile", wraps=kernels._backward_tile) as fold:
         kernels.ChunkedLogProbFunction.apply(hidden, torch.ones(4, H), None, target, 1.0, 4)[0].sum().backward()
     assert fold.call_args.kwargs["HAS_ENTROPY_GRAD"] is False
+
+
+@pytest.mark.mesh(2)
+@needs_liger
+def test_ligers_dyt(mesh):
+    """Its backward asks the device for its number of cores, and only for an NPU does it have a default."""
+    with interpreted("liger_kernel.ops"), patch("liger_kernel.ops.dyt.infer_device", lambda: "npu"):
+        compare(LOSSES["Liger DyT"], mesh, kinds=["chunk", "empty"])
+
+
+@pytest.mark.mesh(2)
+@needs_liger
+def test_the_rule_of_ligers_mlp(mesh):
+    """Its Function insists on CUDA, so torch's ops take its place behind its own signature and its rule."""
+
+    def in_torch(x, gate, up, down):
+        assert not isinstance(x, shardwise.ShardTensor)
+        return (torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
+
+    with interpreted("liger_kernel.ops"):
+        function = sys.modules["liger_kernel.ops"].LigerMLPFunction
+        with patch.object(kernel_of_function(function), "original", in_torch):
+
+            def call(kernel, x, *weights):
+                return (kernel if isinstance(x, shardwise.ShardTensor) else in_torch)(x, *weights)
+
+            compare(replace(LOSSES["Liger MLP"], call=call), mesh)
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("name", ["DPO", "CPO", "SimPO"])
+def test_ligers_losses_of_whole_sequences_gather_and_say_why(mesh, name):
+    def call(kernel, x, head, target):
+        return kernel(compiled=False, **({"use_ref_model": False} if name == "DPO" else {}))(head, x, target)[0]
+
+    case = Case(f"liger_kernel.chunked_loss:LigerFusedLinear{name}Loss", call, [HIDDEN, HEAD, labels])
+    with pytest.raises(shardwise.ShardError, match="whole sequences"):
+        compare(case, mesh, kinds=["chunk"])
+    compare(replace(case, gathers=True), mesh, kinds=["empty"])

@@ -28,13 +28,10 @@ def describe(names: str, signature: str, dims: str, **options: Any) -> None:
 
 
 def handles(names: str, signature: str) -> Callable[[Handler], Handler]:
-    """Have the decorated function take the calls of these kernels that have a ShardTensor among their arguments.
-
-    An empty `signature` fits every call, for a handler that gathers.
-    """
+    """Have the decorated function take the calls of these kernels that have a ShardTensor among their arguments."""
 
     def register(handler: Handler) -> Handler:
-        _add(names, Entry(handler, tuple(signature.split()) or None))
+        _add(names, Entry(handler, tuple(signature.split())))
         return handler
 
     return register

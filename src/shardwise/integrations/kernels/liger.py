@@ -4,6 +4,7 @@ A kernel that overwrites an input or an incoming gradient uses it as scratch mem
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,15 +12,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise._api.kernels.call import KernelCall
-from shardwise._api.kernels.table import describe, handles
-
-
-def in_copies(name: str) -> str:
-    """A kernel in Liger's other backends and in the hub's package, which may lack the newest parameters."""
-    return f"liger_kernel.ops.cut*:{name} *liger_kernels*:{name}"
+from shardwise._api.kernels.table import describe, handles, with_rule
 
 
 def in_all(name: str) -> str:
+    """A kernel in each of Liger's backends, and in the hub's package, whose name has the id of its build."""
     return f"liger_kernel.ops.*:{name} *liger_kernels*:{name}"
 
 
@@ -58,17 +55,13 @@ describe(
     "x: n _, gate_up_proj: _ _ _, down_proj: _ _ _, top_k_index: n _, top_k_weights: n _ -> n _",
 )
 
-for _names, _newest in (
-    ("liger_kernel.ops.rope:LigerRopeFunction", "rotary_dim"),
-    (f"{in_copies('LigerRopeFunction')} liger_kernel.ops.*:_LigerRopeCuTeDSLFunction", ""),
-):
-    describe(
-        _names,
-        f"q k cos sin position_ids unsqueeze_dim {_newest}",
-        "q: b h t _, k: b h t _, cos: b? t _, sin: b? t _ -> b h t _, b h t _",
-        grouped="h",
-        unread="position_ids",
-    )
+describe(
+    f"{in_all('LigerRopeFunction')} {in_all('_LigerRopeCuTeDSLFunction')}",
+    "q k cos sin position_ids unsqueeze_dim rotary_dim?",
+    "q: b h t _, k: b h t _, cos: b? t _, sin: b? t _ -> b h t _, b h t _",
+    grouped="h",
+    unread="position_ids",
+)
 describe(
     in_all("LigerQwen2VLMRopeFunction"),
     "q k cos sin mrope_section unsqueeze_dim",
@@ -94,7 +87,7 @@ def _group_norm(call: KernelCall) -> Tensor:
 
 
 @handles(in_all("apply_tiled_mlp"), "fn mlp_module x num_shards compute_params")
-def _tiled_mlp(call: KernelCall) -> Tensor:
+def _tiled_mlp(call: KernelCall) -> Any:
     """The hub's copy takes the weights' gradients from the module in backward, where they would not be summed."""
     function, module = call["fn"], call["mlp_module"]
     if any(isinstance(part, nn.Dropout) and part.training and part.p for part in module.modules()):
@@ -102,12 +95,10 @@ def _tiled_mlp(call: KernelCall) -> Tensor:
     return _in_tiles(function, module, call["x"], call["num_shards"])
 
 
+@with_rule("apply_tiled_mlp", "x: ... _ -> ... _")
 def _in_tiles(
     function: Callable[[nn.Module, Tensor], Tensor], module: nn.Module, x: Tensor, count: int | None
 ) -> Tensor:
     """Without a `count`, a tile has as many tokens as features."""
     tiles = x.split(x.shape[-1], -2) if count is None else x.chunk(max(count, 1), -2)
     return torch.cat([checkpoint(function, module, tile, use_reentrant=False) for tile in tiles], -2)
-
-
-describe(f"{__name__}:_in_tiles", "function module x count", "x: ... _ -> ... _")

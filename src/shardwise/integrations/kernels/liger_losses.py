@@ -9,7 +9,7 @@ from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.kernels.table import describe, handles
 from shardwise._api.nests import leaves_of
 from shardwise._tensor.core import ShardTensor
-from shardwise.integrations.kernels.liger import in_all, in_copies
+from shardwise.integrations.kernels.liger import in_all
 
 _OPTIONS = (
     "ignore_index lse_square_scale label_smoothing reduction softcap return_z_loss return_token_accuracy "
@@ -21,22 +21,19 @@ def _by_reduction(operands: str) -> dict[str, KernelRule]:
     return {"none": KernelRule(f"{operands} -> n, n, n, n"), "sum": KernelRule(f"{operands} -> , , , n", summed="n")}
 
 
-_PLAIN, _PLAIN_RULES = f"_input target weight {_OPTIONS}", _by_reduction("_input: n _, target: n, weight: _")
-_FUSED = f"_input weight target bias ce_weight accum_dtype use_token_scaling {_OPTIONS}"
+_PLAIN_RULES = _by_reduction("_input: n _, target: n, weight: _")
 _FUSED_RULES = _by_reduction("_input: n _, weight: _ _, target: n, bias: _, ce_weight: _")
 
 
-@handles("liger_kernel.ops.cross_entropy:LigerCrossEntropyFunction", f"{_PLAIN} loss_dtype in_place")
-@handles(in_copies("LigerCrossEntropyFunction"), _PLAIN)
+@handles(in_all("LigerCrossEntropyFunction"), f"_input target weight {_OPTIONS} loss_dtype? in_place?")
 def _cross_entropy(call: KernelCall) -> Any:
     return _reduced(call, _PLAIN_RULES, "weight", call["_input"].shape[-1])
 
 
 @handles(
-    "liger_kernel.ops.fused_linear_cross_entropy:LigerFusedLinearCrossEntropyFunction",
-    f"{_FUSED} ce_impl ce_mode chunk_mem_const",
+    in_all("LigerFusedLinearCrossEntropyFunction"),
+    f"_input weight target bias ce_weight {_OPTIONS} accum_dtype use_token_scaling ce_impl? ce_mode? chunk_mem_const?",
 )
-@handles(in_copies("LigerFusedLinearCrossEntropyFunction"), _FUSED)
 def _fused_cross_entropy(call: KernelCall) -> Any:
     return _reduced(call, _FUSED_RULES, "ce_weight", call["weight"].shape[0])
 
@@ -82,14 +79,14 @@ _divergence(
 )
 _divergence(
     in_all("LigerJSDFunction"),
-    "_input target shift_labels beta ignore_index",
+    "_input target shift_labels beta ignore_index jsd_impl? jsd_mode?",
     "_input: n _, target: n _, shift_labels: n",
 )
 _STUDENT, _TEACHER = "student_input: n _, student_weight: _ _", "teacher_input: n _, teacher_weight: _ _"
 _divergence(
     in_all("LigerFusedLinearJSDFunction"),
     "student_input student_weight teacher_input teacher_weight shift_labels jsd_beta ignore_index temperature "
-    "accum_dtype",
+    "accum_dtype? jsd_impl? jsd_mode?",
     f"{_STUDENT}, {_TEACHER}, shift_labels: n",
 )
 _divergence(
@@ -118,8 +115,8 @@ describe(
 )
 
 
-@handles(_chunked("DPO", "ORPO", "CPO", "SimPO", "KTO", "GRPO"), "")
-@handles(f"{in_all('GrpoLossFunction')} {in_all('LigerFusedLinearScoreCenteringFunction')}", "")
+@handles(_chunked("DPO", "ORPO", "CPO", "SimPO", "KTO", "GRPO"), "*")
+@handles(f"{in_all('GrpoLossFunction')} {in_all('LigerFusedLinearScoreCenteringFunction')}", "*")
 def _loss_of_sequences(call: KernelCall) -> Any:
     """Liger divides `num_items_in_batch` by the number of processes, although the ranks of a split have one batch."""
     if call.get("num_items_in_batch") is not None:
