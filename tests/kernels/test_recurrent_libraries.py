@@ -152,7 +152,20 @@ def test_the_short_convolution_and_token_shift_of_fla(mesh, packed, states):
         return convolved, shift(x, cu_seqlens, last, states)
 
     inputs = [rand(1, TOKENS, 8), rand(1, TOKENS, 8), *[rand(count, 8, 4), rand(count, 8)] * states]
-    same_when_split(mesh, run, inputs, [1, 1], modules.ShortConvolution(8, 4, bias=True))
+    conv = modules.ShortConvolution(8, 4, bias=True)
+    same_when_split(mesh, run, inputs, [1, 1], conv, ["empty"])
+    same_when_split(mesh, run, inputs, [1, 1, 0, 1] if packed else [1, 1], conv, ["ragged"])
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("shape", [(4, 1, 8), (1, 4, 8)])
+def test_the_short_convolution_of_fla_takes_one_token_and_a_split_cache(mesh, shape):
+    def run(conv, cache, x):
+        with torch.no_grad():
+            return conv.step(x, x, cache, output_final_state=True)
+
+    inputs = [torch.randn(4, 8, 4), torch.randn(shape)]
+    same_when_split(mesh, run, inputs, [0], libraries().fla.modules.ShortConvolution(8, 4))
 
 
 @pytest.mark.mesh(3)

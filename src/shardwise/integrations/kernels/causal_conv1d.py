@@ -24,7 +24,7 @@ def last_rows(x: Tensor, count: int, earlier: Tensor | None, cu_seqlens: Tensor 
 
     A shorter sequence is preceded by rows of `earlier`, which has the result's shape, or else by zeros.
     """
-    bounds = torch.arange(2, device=x.device) * x.shape[1] if cu_seqlens is None else cu_seqlens.long()
+    bounds = torch.arange(2, device=x.device) * x.shape[1] if cu_seqlens is None else full(cu_seqlens).long()
     rows = bounds[1:, None] + torch.arange(-count, 0, device=x.device)
     found = full(x.index_select(1, rows.clamp(min=0).flatten())).reshape(-1, count, x.shape[2])
     from_start = (rows - bounds[:-1, None])[..., None]

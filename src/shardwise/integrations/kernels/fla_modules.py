@@ -19,7 +19,7 @@ from shardwise._sharding.arranging import in_ranges
 from shardwise._sharding.sizes import guard_or_false, sym_max
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.functions import full
-from shardwise._tensor.local import redistributed, traced, whole
+from shardwise._tensor.local import redistributed, traced
 from shardwise.integrations.kernels.causal_conv1d import causal_halo, last_rows
 from shardwise.integrations.kernels.fla import in_fla
 
@@ -63,6 +63,9 @@ def _for_piece(call: KernelCall, before: int) -> KernelCall:
     """The call with the bounds of its packed documents, if it has any, in this rank's rows of `x` and their halo."""
     if call["cu_seqlens"] is None:
         return call
+    # With all else whole, the kernel runs on the cuts of `x`, for which the bounds are.
+    others = [name for name in call.arguments if name not in ("x", "residual") and isinstance(call[name], ShardTensor)]
+    call = call.changed(**{name: full(call[name]) for name in others})
     given = [name for name in ("cu_seqlens", "cu_seqlens_cpu") if call[name] is not None]
     return call.changed(chunk_indices=None, **{name: _own_bounds(call["x"], call[name], before) for name in given})
 
@@ -70,7 +73,6 @@ def _for_piece(call: KernelCall, before: int) -> KernelCall:
 @graph_call
 def _own_bounds(x: Tensor, bounds: Tensor, before: int) -> Tensor:
     """Documents outside the piece become empty, so each keeps its number, and with that its initial state."""
-    bounds = whole(bounds)
     if type(x) is not ShardTensor or not x._spec.layout.on(1):
         return bounds
     layout = in_ranges(x._spec.layout, x.shape, [1])
@@ -109,18 +111,22 @@ def _convolve(call: KernelCall) -> Any:
     return y, last_rows(x, width, None if initial is None else initial.mT, call["cu_seqlens"]).mT.contiguous()
 
 
-describe(
-    in_fla("modules.*conv*.ops", "causal_conv1d_update"),
-    "x cache residual weight bias activation",
-    "x: b _ d, cache: b d _, residual: b _ d, weight: d _, bias: d -> b _ d, b d _",
-    written="cache",
-)
+_UPDATE = KernelRule("x: n d, cache: n d _, residual: n d, weight: d _, bias: d -> n d, n d _", written="cache")
+
+
+@handles(in_fla("modules.*conv*.ops", "causal_conv1d_update"), "x cache residual weight bias activation")
+def _convolve_one_token(call: KernelCall) -> Any:
+    """The sequences lie along the first dim of `x`, or along the second if they are packed."""
+    shape = call["cache"].shape[:2]
+    rows = {name: call[name].reshape(shape) for name in ("x", "residual") if call[name] is not None}
+    y, cache = call.changed(**rows).by(_UPDATE)
+    return y.reshape(call["x"].shape), cache
 
 
 @handles(in_fla("modules.token_shift*", "token_shift"), "x cu_seqlens cache output_cache chunk_indices cu_seqlens_cpu")
 def _shift_tokens(call: KernelCall) -> Any:
     local, cache = _for_piece(call, 1).changed(output_cache=False), call["cache"]
-    y = _shift_piece(local.run, call["x"], cache, local["cu_seqlens"])
+    y = _shift_piece(local.run, call["x"], local["cache"], local["cu_seqlens"])
     if not call["output_cache"]:
         return y
     return y, last_rows(call["x"], 1, None if cache is None else cache[:, None], call["cu_seqlens"])[:, 0]
@@ -145,7 +151,7 @@ def _rotate(call: KernelCall) -> Any:
     x, offsets, bounds = call["x"], call["seqlen_offsets"], call["cu_seqlens"]
     tokens = x
     if bounds is not None:
-        places = torch.arange(x.shape[1], device=x.device)
+        places, bounds = torch.arange(x.shape[1], device=x.device), full(bounds)
         rows = places + (offsets - bounds[:-1])[torch.bucketize(places, bounds[1:-1], right=True)]
     elif isinstance(offsets, Tensor):
         rows, tokens = (offsets[:, None] + torch.arange(x.shape[1], device=x.device)).flatten(), x.flatten(0, 1)[None]
