@@ -1,8 +1,10 @@
 """flash-attn's functions on split tensors, against the same functions in one process."""
 
 import random
+import sys
 from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 from itertools import accumulate
 from unittest.mock import patch
 
@@ -13,7 +15,7 @@ import shardwise
 from shardwise import GatherWarning
 from tests.compare import check, split
 from tests.kernels import flash
-from tests.ops.attending import CLOSE, as_if_long, compare, compiled, randn, settings
+from tests.ops.attending import CLOSE, as_if_long, compare, compiled, randn, seeded, settings
 from tests.traffic import on_all_ranks
 
 pytestmark = pytest.mark.cpu_only
@@ -187,6 +189,35 @@ def test_heads_are_exchanged_within_a_ring(mesh):
 def test_alibi_goes_by_heads(mesh):
     attend = partial(flash.flash_attn_2().flash_attn_func, causal=True, alibi_slopes=torch.rand(4))
     compare(mesh, attend, operands(mesh, [1], 13, 13, (4, 2)), [1] * 3)
+
+
+@pytest.mark.mesh(2)
+def test_dropout_is_gathered_and_draws_as_in_one_process(mesh):
+    module, wholes = flash.flash_attn_2(), [x.detach() for x in operands(mesh, [1], 9, 9, (2, 2))]
+    fwd = module.flash_attn_gpu.fwd
+
+    def dropping(q, k, v, out, slopes, p, *rest):
+        return fwd(q, k, v * (torch.rand(v.shape) > p), out, slopes, 0.0, *rest)
+
+    with patch.object(module.flash_attn_gpu, "fwd", dropping), pytest.warns(GatherWarning, match="its dropout"):
+        check(seeded(partial(module.flash_attn_func, dropout_p=0.5)), wholes, [split(x, mesh, 1) for x in wholes])
+
+
+@pytest.mark.mesh(2)
+def test_flash_attention_4_goes_by_heads(mesh, tmp_path):
+    """Its Python needs CUDA's own packages, so this has only its signature."""
+    package = tmp_path / str(mesh.get_rank()) / "_flash_attn4_cuda_0123abc"
+    package.mkdir(parents=True)
+    (package / "interface.py").write_text(
+        "from tests.kernels.flash import hub_kernel\n"
+        "def flash_attn_func(q, k, v, softmax_scale=None, causal=False, window_size=(None, None),\n"
+        "                    learnable_sink=None, softcap=0.0, pack_gqa=None):\n"
+        "    return hub_kernel().flash_attn_func(q, k, v, softmax_scale, causal, s_aux=learnable_sink)\n"
+    )
+    with patch.object(sys, "path", [*sys.path, str(package.parent)]):
+        attend = import_module("_flash_attn4_cuda_0123abc.interface").flash_attn_func
+    attend = with_detached_lse(partial(attend, causal=True, learnable_sink=torch.randn(4)))
+    compare(mesh, attend, operands(mesh, [1], 9, 9, (4, 2)), [1] * 3)
 
 
 @pytest.mark.mesh(2)

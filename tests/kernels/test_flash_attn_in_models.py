@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import shardwise
+from shardwise._testing.thresholds import as_at_real_sizes, thresholds
 from tests.kernels import flash
 from tests.ops.attending import as_if_long, compare, randn
 
@@ -91,6 +92,25 @@ def test_a_training_step_on_dense_padded_and_packed_batches(mesh, name, key_head
                 found.loss.backward()
             assert 0 < sum(flash.SCORES) < 0.8 * scores
             assert_close(shardwise.full(found.logits), expected.logits, atol=1e-4, rtol=1e-4)
+            assert_close(gradients(model), gradients(reference), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.mesh(2, timeout=900)
+@pytest.mark.parametrize("key_heads", [1, 2])
+@pytest.mark.parametrize("how", ["compiled", "checkpointed"])
+@pytest.mark.slow
+def test_compiled_or_checkpointed_as_at_real_sizes(mesh, how, key_heads):
+    with available(), thresholds(**as_at_real_sizes(TOKENS)):
+        reference = built("llama", key_heads)
+        if how == "checkpointed":
+            reference.gradient_checkpointing_enable()
+        model = shardwise.split(copy.deepcopy(reference), dim=1, device_mesh=mesh)
+        if how == "compiled":
+            model.compile(backend="aot_eager")
+        for batch in list(batches())[1::3]:
+            with shardwise.no_gather():
+                for each in (reference, model):
+                    each(**batch, labels=batch["input_ids"], use_cache=False).loss.backward()
             assert_close(gradients(model), gradients(reference), atol=1e-4, rtol=1e-4)
 
 

@@ -14,6 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 import shardwise
 from shardwise import GatherWarning
+from shardwise._compat.versions import before
 from tests.compare import check, split
 from tests.ops.attending import CLOSE, as_if_long, compare, compiled, counted_scores, qkv, randn
 from tests.traffic import on_all_ranks
@@ -204,7 +205,7 @@ def test_a_graph_has_torchs_own_op_where_heads_are_exchanged(mesh):
     ours, by_hand = compiled(partial(run, by_flex))[0], partial(run, partial(written_out, mask_mod=near))
     with with_backward_on_cpu(), counted_scores() as tiles:
         out, parts = compare(mesh, by_hand, wholes, [dims] * 3 + [None], ["chunk"], run=ours, atol=1e-4)
-    assert not tiles and out[0].placements == parts[0].placements
+    assert bool(tiles) == before("2.14") and out[0].placements == parts[0].placements
 
 
 @pytest.mark.mesh(2, timeout=900)

@@ -11,9 +11,12 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardwise._compat.dispatcher import without_modes
+from shardwise._compat.versions import before
 
 aten = torch.ops.aten
 VARLEN_ATTENTION = "torch_attn::_varlen_attn"
+FLEX_TRAINS_CAPTURED_RESULTS = not before("2.14")
+"""Whether the unfused backward of `flex_attention` in a graph gives a gradient to a captured tensor that is no leaf."""
 FLASH, EFFICIENT, CUDNN, MATH = (
     backend.value
     for backend in (

@@ -15,7 +15,7 @@ from torch import Tensor
 from shardwise._comm.refusal import refusal
 from shardwise._comm.ring import indices_of, length_of, place_of
 from shardwise._compat.dispatcher import tree_leaves, without_modes
-from shardwise._compat.kernels import enabled_backends
+from shardwise._compat.kernels import FLEX_TRAINS_CAPTURED_RESULTS, enabled_backends
 from shardwise._compile.higher_order import KEPT_IN_PROCESS, RULES
 from shardwise._lowering.call import Operand, Slot
 from shardwise._lowering.gather import Caller, gather_warning_for
@@ -165,8 +165,9 @@ def _flex_attention(
         block = None
     matrices = any(_is_split_matrix(x, (q.shape[-2], k.shape[-2])) for x in (*score_captures, *mask_captures))
     operands = as_under_autocast([q, k, v])
+    learns = any(isinstance(x, Tensor) and x.requires_grad for x in score_captures) and torch.is_grad_enabled()
     # Outside a graph torch has no fused kernel, and would hold all scores.
-    if is_traced and not matrices:
+    if is_traced and not matrices and (FLEX_TRAINS_CAPTURED_RESULTS or not learns):
         attention = AttentionByIndex(mesh, operands, False, is_traced)
         if attention.strategy.has_whole_sequences:
             return _by_torch(attention, operands, score_mod, block_mask, scale, options, captures)
