@@ -111,6 +111,21 @@ def test_a_kernel_whose_backward_cannot_serve_blocks_is_gathered(mesh):
     compare(mesh, kernel, [x.detach() for x in wholes], [2] * 3)
 
 
+@pytest.mark.mesh(2)
+def test_a_weight_that_the_kernel_has_captured_keeps_its_gradient(mesh):
+    scale = torch.tensor(0.3, requires_grad=True)
+
+    def kernel_with_weight(q, k, v):
+        return written_out(q, k, v, scale=scale)
+
+    shardwise.rule(kernel_with_weight, HEADS_FIRST, attention="s t")
+    wholes = [randn(mesh, 1, 1, 20, 8) for _ in range(3)]
+    with pytest.warns(GatherWarning, match="two blocks did not give"):
+        found = kernel_with_weight(*(split(x, mesh, 2) for x in wholes))
+    grads = [torch.autograd.grad(out.square().sum(), scale) for out, _ in (found, kernel_with_weight(*wholes))]
+    torch.testing.assert_close(*grads)
+
+
 @pytest.mark.parametrize(
     "dims",
     [

@@ -12,6 +12,7 @@ from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.local_map.wrapper import replace_like
 from shardwise._comm.collective_op import graph_call
+from shardwise._comm.observers import is_pretended
 from shardwise._compat.kernels import Options
 from shardwise._lowering.pattern import Pattern
 from shardwise._ops.attention.by_autograd import ByAutograd, tried
@@ -49,14 +50,14 @@ class AttentionRule(KernelRule):
     """Its labels need the tokens whole, and serve the calls that attention's own methods cannot take."""
 
     def __init__(self, dims: str, attention: str, *, whole: str, grouped: str, **options: Any) -> None:
-        self.fault, self.names, heads = "", (None, None, None), ""
         (inputs, outputs, names), tokens = Pattern(dims).forms[0], attention.split()
+        self.fault, self.names, heads = "", names[:3], ""
         if len(inputs) < 3 or len(outputs) != 2 or len(tokens) != 2 or len(inputs[0]) not in (3, 4):
             self.fault = "needs two labels in `attention`, entries of 3 or 4 dims for q, k and v, and two results"
         elif tokens[0] not in inputs[0][:-1] or tokens[0] not in outputs[1] or "..." in inputs[0]:
             self.fault = f"needs {tokens[0]!r} before the width of q, and in the log-sum-exp, and no `...`"
         else:
-            self.token, self.lse_token, self.names = inputs[0].index(tokens[0]), outputs[1].index(tokens[0]), names[:3]
+            self.token, self.lse_token = inputs[0].index(tokens[0]), outputs[1].index(tokens[0])
             rows, batch = inputs[0][:-1], [label for label in inputs[0][:-1] if label != tokens[0]]
             keys, heads = [tokens[1] if label == tokens[0] else label for label in rows], batch[-1].strip("_")
             found = [inputs[1][:-1], inputs[2][:-1], outputs[0][:-1], [x for x in outputs[1] if x != tokens[0]]]
@@ -104,10 +105,6 @@ def _by_labels(rule: AttentionRule, call: KernelCall, reason: str) -> Any:
 
 def _attended(rule: AttentionRule, call: KernelCall, names: list[str]) -> Any:
     (q, k, v), token = (call[name] for name in names), rule.token
-    if pieces := whole_sequences(q, k, v, token, -1, [], []):
-        out, lse, *rest = call.run(**{name: x.contiguous() for name, x in zip(names, pieces)})
-        out, lse = from_whole_sequences(q, k, v, out, lse.movedim(rule.lse_token, -1), token, -1)
-        return out, lse.movedim(-1, rule.lse_token), *rest
     constants = tuple([(name, _fixed(value)) for name, value in call.arguments.items() if name not in names])
     causal = any(call.get(name) for name in _CAUSAL)
     if any("window" in name and value not in (None, -1, (-1, -1), (None, None)) for name, value in constants):
@@ -121,8 +118,12 @@ def _attended(rule: AttentionRule, call: KernelCall, names: list[str]) -> Any:
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     number = _number_of(call.kernel.original, form, sizes, q.dtype, q.device, causal, trains)
     if number < 0:
-        return _by_labels(rule, call, "on random tokens, two blocks did not give what one call does")
-    out, lse = _in_tiles([q, k, v], number, token, causal)
+        return _by_labels(rule, call, "on random tokens, two blocks did not give the values and gradients of one call")
+    if pieces := whole_sequences(q, k, v, token, -1, [], []):
+        out, lse = call.run(**{name: x.contiguous() for name, x in zip(names, pieces)})
+        out, lse = from_whole_sequences(q, k, v, out, lse.movedim(rule.lse_token, -1), token, -1)
+    else:
+        out, lse = _in_tiles([q, k, v], number, token, causal)
     return out, lse.movedim(-1, rule.lse_token)
 
 
@@ -155,11 +156,12 @@ _TRIED: list[ByAutograd] = []
 @torch.compiler.assume_constant_result
 def _number_of(kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any) -> int:
     """Where in `_TRIED` the kernel for such calls is, or -1 if it has failed its trial."""
-    return _cached_number(kernel, form, *trial)
+    return _cached_number(is_pretended(), kernel, form, *trial)
 
 
 @cache
-def _cached_number(kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any) -> int:
+def _cached_number(planned: bool, kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any) -> int:
+    """A plan has no values to try a kernel on, so its answer is kept apart."""
     found = tried(partial(_on_tile, kernel, _Form(*form)), *trial)
     if found is None:
         return -1

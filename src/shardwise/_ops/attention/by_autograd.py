@@ -90,7 +90,9 @@ def _matching(attend: Attend, operands: Sequence[Tensor], grad: Tensor, causal: 
     ]
     kernels = [ByAutograd(attend, reads_result, lse.dtype) for reads_result in (True, False)]
     first, second = ((own_lse - lse).exp()[..., None] * own for own, own_lse in (kernels[0].forward(*x) for x in tiles))
-    if not _is_near(first + second, out):
+    # A weight that the kernel has captured would get no gradient, and random draws would differ in backward.
+    again = attend(q.detach(), k.detach(), v.detach(), causal)[0][:, :, late]
+    if again.requires_grad or not _is_near(again, out, _TRIAL_ERROR / 50) or not _is_near(first + second, out):
         return None
     if not q.requires_grad:
         return kernels[0]
@@ -102,5 +104,5 @@ def _matching(attend: Attend, operands: Sequence[Tensor], grad: Tensor, causal: 
     return None
 
 
-def _is_near(found: Tensor, wanted: Tensor) -> bool:
-    return bool((found - wanted.float()).norm() <= _TRIAL_ERROR * wanted.float().norm())
+def _is_near(found: Tensor, wanted: Tensor, error: float = _TRIAL_ERROR) -> bool:
+    return bool((found - wanted.float()).norm() <= error * wanted.float().norm())

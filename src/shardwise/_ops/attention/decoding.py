@@ -117,4 +117,4 @@ def _planned(call: Call, q: Tensor, k: Tensor, v: Tensor, masked: bool) -> _Plan
     backends = tuple(backend for backend in enabled_backends() if backend != CUDNN)  # it builds a graph for each length
     q, k, v = (q.new_empty((), dtype=dtype).expand(x.shape) for x in (q, k, v))
     kernel = fused_kernel(backends, q, k, v, masked, False, 0.0)
-    return kernel and _Plan(kernel, shape, stride, dtype)
+    return None if kernel is None else _Plan(kernel, shape, stride, dtype)

@@ -62,7 +62,8 @@ def _tiles(
     if len(inside) > 1:
         bounds = torch.tensor([starts[inside.start : inside.stop + 1] for starts, _ in sides], device="cpu")
         window = Window(*documents, (bounds - bounds[:, :1]).int(), int(bounds.diff().max()))
-        tiles.append(Tile(*(slice(*ends) for ends in bounds[:, [0, -1]].tolist()), window=window))
+        own_rows, own_keys = (slice(*ends) for ends in bounds[:, [0, -1]].tolist())
+        tiles.append(Tile(own_rows, own_keys, window=window))
         touched = [*range(touched.start, inside.start), *range(inside.stop, touched.stop)]  # type: ignore[assignment]
     for i in touched:
         own_rows, own_keys = (slice(max(at.start, starts[i]), min(at.stop, starts[i + 1])) for starts, at in sides)

@@ -52,7 +52,8 @@ def _padded_step(call: KernelCall) -> Any:
     for i, (first, count) in enumerate(torch.stack([firsts, counts], 1).tolist()):
         q, k, v = (call[name][i : i + 1] for name in _OPERANDS)
         operands = q, k[:, first : first + count], v[:, first : first + count]
-        found.append(call.run(**dict(zip(_OPERANDS, operands, strict=True)), attention_mask=None, position_ids=None))
+        dense = dict.fromkeys(["attention_mask", "position_ids", "cu_seq_lens_q"])
+        found.append(call.run(**dict(zip(_OPERANDS, operands, strict=True)), **dense))
     return torch.cat(found)
 
 
