@@ -285,6 +285,25 @@ def test_a_layer_of_mamba_ssm(mesh, name, way):
 
 
 @pytest.mark.mesh(3, timeout=400)
+@pytest.mark.parametrize("name", ["Mamba", slow("Mamba2")])
+def test_a_fused_layer_saves_only_its_share_for_backward(mesh, name):
+    def saved_bytes(x):
+        sizes = {}
+
+        def note(tensor):
+            storage = getattr(tensor, "_local", tensor).untyped_storage()
+            sizes[storage.data_ptr()] = storage.nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            layer(x)
+        return sum(size for key, size in sizes.items() if key not in [w.data_ptr() for w in layer.parameters()])
+
+    layer, x = mamba(name), rand(1, 48, 32)
+    assert saved_bytes(split(x, mesh, 1, "chunk")) <= saved_bytes(x) / mesh.size()
+
+
+@pytest.mark.mesh(3, timeout=400)
 @pytest.mark.parametrize("name", ["Mamba2", slow("Mamba2, unfused")])
 def test_mamba2_on_packed_documents(mesh, name):
     def run(layer, x, documents):
@@ -383,7 +402,7 @@ def test_a_hybrid_of_transformers_on_the_packages(mesh, name):
 
     with patch.object(module, kernel, wraps=getattr(module, kernel)) as spy:
         same_when_split(mesh, loss, [ids], [1], model.train(), ["ragged"])
-    assert spy.call_count == 2, "the model has not called the package's kernel"
+    assert spy.call_count >= 2, "the model has not called the package's kernel"
     want = model.eval().generate(ids, max_new_tokens=3)
     with shardwise.no_gather():
         got = shardwise.split(model, 1, mesh).generate(ids, max_new_tokens=3)

@@ -4,10 +4,13 @@ Two of its kernels are a whole layer, in which no dim is free throughout. They a
 convolution, scan and norm, each of which has a rule.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.scans import Scan, describe_scan
@@ -73,7 +76,18 @@ def _neighbours(call: KernelCall, *names: str) -> list[Any]:
     return [call.kernel.original.__globals__.get(name) for name in names]
 
 
+_MAMBA_PARTS = "causal_conv1d_fn", "selective_scan_fn"
+_MAMBA2_PARTS = "causal_conv1d_fn", "mamba_chunk_scan_combined", "rmsnorm_fn"
 _UNFUSED_ARE_MISSING = "its module lacks the unfused kernels into which shardwise takes it apart"
+
+
+def _recomputed(name: str, layer: Callable[[KernelCall, Tensor], Any], call: KernelCall) -> Any:
+    """Run `layer` on the argument `name`, and save only that for backward.
+
+    A fused kernel recomputes much of its work too. Its parts would save more than twice as much as it does.
+    """
+    rest = call.changed(**{name: None})  # a checkpoint round the model must be able to free the input
+    return checkpoint(lambda x: layer(rest, x), call[name], use_reentrant=False, preserve_rng_state=False)
 
 
 @handles(
@@ -82,15 +96,19 @@ _UNFUSED_ARE_MISSING = "its module lacks the unfused kernels into which shardwis
     " B_proj_bias C_proj_bias delta_softplus checkpoint_lvl b_rms_weight c_rms_weight dt_rms_weight b_c_dt_rms_eps",
 )
 def _mamba_layer(call: KernelCall) -> Any:
-    convolve, scan = _neighbours(call, "causal_conv1d_fn", "selective_scan_fn")
-    if convolve is None or scan is None:
+    if None in _neighbours(call, *_MAMBA_PARTS):
         return call.whole(_UNFUSED_ARE_MISSING)
-    A, to_delta = call["A"], call["delta_proj_weight"]
     # The kernel's backward leaves these norms out, so its gradients are not those of its parts.
     rare = [call.get(name) for name in ("B", "C", "b_rms_weight", "c_rms_weight", "dt_rms_weight")]
-    if A.is_complex() or any(x is not None for x in rare):
+    if call["A"].is_complex() or any(x is not None for x in rare):
         return call.whole("shardwise cannot take it apart with a complex A, a constant B or C, or RMS norms")
-    x, z = call["xz"].chunk(2, 1)
+    return _recomputed("xz", _mamba_in_parts, call)
+
+
+def _mamba_in_parts(call: KernelCall, xz: Tensor) -> Any:
+    convolve, scan = _neighbours(call, *_MAMBA_PARTS)
+    A, to_delta = call["A"], call["delta_proj_weight"]
+    x, z = xz.chunk(2, 1)
     x = convolve(x, call["conv1d_weight"].squeeze(1), call["conv1d_bias"], activation="silu")
     step, B, C = F.linear(x.mT, call["x_proj_weight"]).split([to_delta.shape[1], A.shape[1], A.shape[1]], -1)
     biased = (B, call["B_proj_bias"]), (C, call["C_proj_bias"])
@@ -106,10 +124,14 @@ def _mamba_layer(call: KernelCall) -> Any:
     " activation rmsnorm_weight rmsnorm_eps outproj_weight outproj_bias headdim ngroups norm_before_gate",
 )
 def _mamba2_layer(call: KernelCall) -> Any:
-    convolve, scan, norm = _neighbours(call, "causal_conv1d_fn", "mamba_chunk_scan_combined", "rmsnorm_fn")
-    if convolve is None or scan is None or norm is None:
+    if None in _neighbours(call, *_MAMBA2_PARTS):
         return call.whole(_UNFUSED_ARE_MISSING)
-    given, weight, D, groups = call["zxbcdt"], call["conv1d_weight"], call["D"], call["ngroups"]
+    return _recomputed("zxbcdt", _mamba2_in_parts, call)
+
+
+def _mamba2_in_parts(call: KernelCall, given: Tensor) -> Any:
+    convolve, scan, norm = _neighbours(call, *_MAMBA2_PARTS)
+    weight, D, groups = call["conv1d_weight"], call["D"], call["ngroups"]
     heads, convolved, norm_weight = D.shape[0], weight.shape[0], call["rmsnorm_weight"]
     width = heads * (call["headdim"] if D.ndim == 1 else D.shape[1])
     keys, mlp = (convolved - width) // 2, (given.shape[-1] - width - convolved - heads) // 2
