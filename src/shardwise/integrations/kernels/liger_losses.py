@@ -18,6 +18,7 @@ _OPTIONS = (
 
 
 def _by_reduction(operands: str) -> dict[str, KernelRule]:
+    """The results are the loss, the z-loss, the accuracy and the predicted tokens."""
     return {"none": KernelRule(f"{operands} -> n, n, n, n"), "sum": KernelRule(f"{operands} -> , , , n", summed="n")}
 
 
@@ -44,7 +45,7 @@ def _reduced(call: KernelCall, rules: dict[str, KernelRule], weights: str, class
         return call.by(rules["none"])
     target, accuracy, predictions = call["target"], call["return_token_accuracy"], call["return_predicted_tokens"]
     scored, is_mean = target != call["ignore_index"], call["reduction"] == "mean"
-    count = scored.sum() if is_mean or accuracy else None
+    count: Any = scored.sum() if is_mean or accuracy else None
     call = call.changed(reduction="sum", return_token_accuracy=False, return_predicted_tokens=accuracy or predictions)
     if is_mean and (call[weights] is not None or call["_input"].dtype is torch.float16):
         # The kernel itself must divide: the z-loss has another divisor than a weighted loss, and float16 overflows.
