@@ -40,7 +40,7 @@ class Layer:
         torch.manual_seed(0)
         model = Function(self._run, getattr(import_module(module), kind)(**self.options)).cuda()
         x, mixed = torch.randn(1, DOCUMENTS[-1], WIDTH, device="cuda"), autocast(mesh, precision)
-        want, errors = _outcome(copy.deepcopy(model), [x], mixed), {}
+        want, errors = _outcome(copy.deepcopy(model), [x], mixed), dict[str, float]()
         for pieces in ("empty", "filled"):
             with shardwise.no_gather():
                 got = _outcome(shardwise.sync(copy.deepcopy(model)), [split(x, mesh, 1, pieces)], mixed)

@@ -59,7 +59,7 @@ def _convolve(call: KernelCall) -> Any:
 @with_rule(
     "causal_conv1d_fn", "x: b t _, weight: _ _, bias: _, seq_idx: b t, initial: b _ _ -> b t _", halo=causal_halo
 )
-def _channels_last(run: Callable[..., Any], x: Tensor, weight: Tensor, bias: Any, seq_idx: Any, initial: Any) -> Any:
+def _channels_last(run: Callable[..., Any], x: Any, weight: Tensor, bias: Any, seq_idx: Any, initial: Any) -> Any:
     """The kernel takes `seq_idx` and states only with the channels last in memory, and strides that 8 divides."""
     x, initial = [y if y is None else y.reshape(-1).view(y.shape).mT for y in (x, initial)]
     return run(x=x, weight=weight, bias=bias, seq_idx=seq_idx, initial_states=initial).mT
