@@ -74,3 +74,15 @@ def test_a_rank_that_runs_eagerly_for_another_reason_fails_on_all(mesh, way):
     model = shardwise.sync(nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 2)).to(mesh.device_type), mesh)
     x = shardwise.shard(torch.randn(7, 4), 0, mesh)
     fails_everywhere(step, "diverged")
+
+
+@pytest.mark.mesh(2)
+def test_gradient_is_taken_inside_a_compiled_function_after_a_graph_break(mesh):
+    def slope(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return torch.autograd.grad(y, x, torch.ones_like(y))[0]
+
+    whole = torch.randn(5, 3)
+    found = torch.compile(slope, backend="aot_eager")(shardwise.shard(whole, 0, mesh).requires_grad_())
+    torch.testing.assert_close(shardwise.full(found), whole.cos())

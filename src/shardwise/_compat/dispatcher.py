@@ -249,6 +249,11 @@ def never_compile(function: Any) -> Any:
     return function
 
 
+def is_never_compiled(function: Any) -> bool:
+    """Whether this is a wrapper that `torch.compiler.disable` has made."""
+    return bool(getattr(function, "_torchdynamo_disable", False))
+
+
 def before_data_is_taken(hook: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
     """Call `hook(a, b)` when `a.data = b` runs with a wrapper subclass. This check is the only op on that path."""
     _DATA_HOOKS.append(hook)

@@ -245,6 +245,7 @@ def __coerce_tangent_metadata__(self: ShardTensor) -> ShardTensor:
 
 
 @method
+@never_compile  # `autograd.grad` may run it from a compiled function, after a graph break
 def __coerce_same_metadata_as_tangent__(self: ShardTensor, context: Any, expected: type | None = None) -> Tensor | None:
     """A graph without shardwise may be given a split gradient too."""
     return _real_gradient(self, context, expected)

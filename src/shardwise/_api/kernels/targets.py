@@ -11,7 +11,7 @@ from torch.autograd import Function
 
 from shardwise._api.kernels.call import Kernel
 from shardwise._api.kernels.functions import KERNEL, kernel_of_function
-from shardwise._compat.dispatcher import Op, OpFamily, never_compile, op_of
+from shardwise._compat.dispatcher import Op, OpFamily, is_never_compiled, never_compile, op_of
 from shardwise._errors import ShardError
 from shardwise._lowering.call import Call, parameters_of
 from shardwise._lowering.dispatch import intercept_ops
@@ -70,7 +70,7 @@ def _kernel_of_python(function: FunctionType, name: str) -> Kernel:
     function.__code__ = _relay(key, len(code.co_freevars)).replace(co_name=code.co_name)
     vars(function).update({KERNEL: kernel, "__signature__": signature})
     vars(function).setdefault("__wrapped__", original)
-    if getattr(function, "_torchdynamo_disable", False):
+    if is_never_compiled(function):
         never_compile(function)
     return kernel
 
