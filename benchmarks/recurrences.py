@@ -30,8 +30,8 @@ class Step(NamedTuple):
     gathers: int
 
 
-def measure(name: str, length: int, rounds: int, split: bool) -> Step:
-    model, tokens = build(name, WIDTH), torch.randint(3, VOCABULARY, (1, length))
+def measure(name: str, width: int, shape: tuple[int, int], rounds: int, split: bool) -> Step:
+    model, tokens = build(name, width), torch.randint(3, VOCABULARY, shape)
     if split:
         shardwise.split(model, 1, shardwise.init(device_type="cpu"))
 
@@ -51,18 +51,17 @@ def measure(name: str, length: int, rounds: int, split: bool) -> Step:
 def main(quick: bool = False, models: Sequence[str] = ()) -> None:
     length, rounds = (256, 1) if quick else (LENGTH, 3)
     print_row = start_table(
-        f"A training step of a hybrid model of width {WIDTH} on 2 CPU ranks: the higher rank's figure to one process's",
-        ["Model", "Tokens", "Peak", "Target", "CPU time", "Target", "Collectives", "Gathers"],
-        [16, 6, 4, 20, 16, 20, 11, 7],
+        "A training step of a hybrid model on 2 CPU ranks: the higher rank's figure to one process's",
+        ["Model", "Width", "Tokens", "Peak", "Target", "CPU time", "Target", "Collectives", "Gathers"],
+        [16, 5, 8, 4, 20, 16, 20, 11, 7],
     )
     with timing_pool(1, "cpu") as alone, timing_pool(2, "cpu") as pair:
         for name in matching(HYBRIDS, models)[: 1 if quick else None]:
-            tokens = length_for(name, length)
-            (one,), ranks = (
-                alone.run(measure, name, tokens, rounds, False),
-                pair.run(measure, name, tokens, rounds, True),
-            )
+            shorter = length // length_for(name, length)  # such a model is narrower too, or its weights would dominate
+            width, shape = WIDTH // shorter, (shorter, length // shorter)
+            (one,) = alone.run(measure, name, width, shape, rounds, False)
+            ranks = pair.run(measure, name, width, shape, rounds, True)
             peak, whole = max(rank.peak for rank in ranks) / one.peak, statistics.median(one.seconds)
             ratio = Ratio.of([max(times) / whole for times in zip(*(rank.seconds for rank in ranks), strict=True)])
             targets = f"{peak:.2f}", verdict(peak, MOST_PEAK), ratio, verdict(ratio, MOST_TIME)
-            print_row([name, tokens, *targets, ranks[0].collectives, ranks[0].gathers])
+            print_row([name, width, "{} x {}".format(*shape), *targets, ranks[0].collectives, ranks[0].gathers])

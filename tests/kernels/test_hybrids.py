@@ -96,7 +96,7 @@ def test_bfloat16_rounds_about_as_in_one_process(mesh, name, autocast):
 
 @pytest.mark.slow
 @pytest.mark.mesh(2, timeout=600)
-@pytest.mark.parametrize(("name", "method"), [("Qwen3_5", "heads"), ("Qwen3_5", "states"), ("Mamba2", "states")])
+@pytest.mark.parametrize(("name", "method"), [("Qwen3_5Moe", "heads"), ("Mamba2", "states"), ("Mamba2", "heads")])
 def test_a_compiled_model(mesh, name, method):
     model, tokens = small(name), padded(12)
     ours = shardwise.split(copy.deepcopy(model), 1, mesh)

@@ -56,7 +56,7 @@ class Scan:
         most, changes = max(heads.values()), {}
         for name, x in tokens.items():
             if heads[name] < most:
-                changes[name] = _for_all_heads(x, self._dim(name, "t"), self._dim(name, "h"), most)
+                changes[name] = _for_all_heads(x, self.labels[name].index("t"), self._dim(name, "h"), most)
         # The output is like the values, which have all the heads.
         alike = [name for name in tokens if self.labels[name] == self.output]
         like = tokens[([name for name in alike if heads[name] == most] or alike)[0]]
