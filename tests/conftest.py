@@ -20,6 +20,7 @@ import cloudpickle
 import pytest
 
 # Torch writes its default into this variable while it is imported, so look first.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
 if "TORCHINDUCTOR_CACHE_DIR" in os.environ:
     OWN_CACHE = None
 else:

@@ -251,7 +251,7 @@ def never_compile(function: Any) -> Any:
 
 def is_never_compiled(function: Any) -> bool:
     """Whether this is a wrapper that `torch.compiler.disable` has made."""
-    return bool(getattr(function, "_torchdynamo_disable", False))
+    return bool(vars(function).get("_torchdynamo_disable"))
 
 
 def before_data_is_taken(hook: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
