@@ -188,7 +188,7 @@ class _Operands:
             if name in unread or ("**" in unread and not is_known):
                 continue
             if isinstance(value, nn.Module):
-                modules += value.named_modules(prefix=name)
+                modules += list(value.named_modules(prefix=name))  # torch 2.11 traces no `+=` of a generator
             elif not isinstance(value, _SCALARS) and (leaves := leaves_of(value)):
                 self._counts[name] = len(leaves)
                 self.names += [name] * len(leaves)
