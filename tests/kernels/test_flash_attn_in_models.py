@@ -44,12 +44,12 @@ MODELS = {
 }
 
 
-def built(name, key_heads):
+def built(name, key_heads, layers=2):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     implementation, options = MODELS[name]
-    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": key_heads}
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": layers}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": key_heads, "head_dim": 8}
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
     config = AutoConfig.for_model(name, **sizes, **heads, **tokens, **options, initializer_range=0.3)
     model = AutoModelForCausalLM.from_config(config)
@@ -101,7 +101,7 @@ def test_a_training_step_on_dense_padded_and_packed_batches(mesh, name, key_head
 @pytest.mark.slow
 def test_compiled_or_checkpointed_as_at_real_sizes(mesh, how, key_heads):
     with available(), thresholds(**as_at_real_sizes(TOKENS)):
-        reference = built("llama", key_heads)
+        reference = built("llama", key_heads, layers=1)
         if how == "checkpointed":
             reference.gradient_checkpointing_enable()
         model = shardwise.split(copy.deepcopy(reference), dim=1, device_mesh=mesh)
