@@ -122,7 +122,8 @@ def _varlen_fwd(q, k, v, out, rows, keys, used, leftpad, table, slopes, most_row
 def _bwd(*args):
     slopes, dropout, scale, causal, left, right, softcap, _, _, _ = args[9:]
     assert not dropout
-    return backward(Settings(2, scale, causal, left, right, softcap, slopes=slopes), *args[:9])
+    *grads, sums = backward(Settings(2, scale, causal, left, right, softcap, slopes=slopes), *args[:9])
+    return *grads, torch.nn.functional.pad(sums, (0, -sums.shape[-1] % 128))
 
 
 def _varlen_bwd(*args):
