@@ -1,6 +1,6 @@
 # TORCH=2.16.0 runs any target against that version of torch, in a venv of its own.
 # ARGS is passed on to the target's program.
-# PEERS=1 installs PhysicsNeMo for the benchmarks to compare with.
+# PEERS=1 installs PhysicsNeMo for the benchmarks to compare with. ARGS=science installs the scientific libraries.
 PYTHON ?= python3
 VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
@@ -52,7 +52,7 @@ models: $(INSTALLED)-models
 zoo: $(INSTALLED)-models
 	$(BIN)/python -m tests.models.zoo $(ARGS)
 
-bench: $(INSTALLED)-bench $(if $(filter-out 0,$(PEERS)),$(INSTALLED)-peers)
+bench: $(INSTALLED)-bench $(if $(filter-out 0,$(PEERS)),$(INSTALLED)-peers) $(if $(filter science,$(ARGS)),$(INSTALLED)-science)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 scaling: $(INSTALLED)-scaling

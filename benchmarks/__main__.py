@@ -23,6 +23,7 @@ from . import (
     reshard,
     scale,
     scaling,
+    science,
     steps,
     whole_models,
 )
@@ -41,6 +42,7 @@ BENCHMARKS = {
     "compiled-host": compiling.host_time,
     "generating": generating.main,
     "recurrences": recurrences.main,
+    "science": science.main,
     "checking": checking.main,
     "passes": passes.main,
     "reshard": reshard.main,
@@ -60,6 +62,7 @@ CHOICES = {
     "models": whole_models.ALL_MODELS,
     "passes": passes.LAYERS,
     "recurrences": recurrences.HYBRIDS,
+    "science": science.cases(),
     **dict.fromkeys(("tracing", "compiling", "compiled-host"), MODELS),
 }
 """The benchmarks whose rows `--models` picks from."""

@@ -3,49 +3,25 @@
 The ranks are on the CPU, so the recurrent layers run Transformers' own functions in torch.
 """
 
-import statistics
-import time
-import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 import shardwise
-from shardwise._testing.activations import activation_peak
-from shardwise._testing.traffic import traffic
 
-from .harness import Ratio, start_table, timing_pool, verdict
+from .harness import start_table, timing_pool, verdict
 from .hybrid_models import HYBRIDS, VOCABULARY, build, length_for
+from .step_costs import Cost, cost_of, to_one_process
 from .stock_models import matching
 
 WIDTH, LENGTH, MOST_PEAK, MOST_TIME = 512, 2048, 0.62, 0.7
 
 
-class Step(NamedTuple):
-    peak: int
-    seconds: list[float]
-    """The CPU time of each round, with that of the backend's threads."""
-    collectives: int
-    gathers: int
-
-
-def measure(name: str, width: int, shape: tuple[int, int], rounds: int, split: bool) -> Step:
+def measure(name: str, width: int, shape: tuple[int, int], rounds: int, split: bool) -> Cost:
     model, tokens = build(name, width), torch.randint(3, VOCABULARY, shape)
     if split:
         shardwise.split(model, 1, shardwise.init(device_type="cpu"))
-
-    def step() -> float:
-        began = time.process_time()
-        model(input_ids=tokens, labels=tokens).loss.backward()
-        return time.process_time() - began
-
-    with warnings.catch_warnings(record=True, action="always") as caught, traffic() as seen:
-        step()
-    gathers = sum(warning.category is shardwise.GatherWarning for warning in caught)
-    seconds = [step() for _ in range(rounds)]
-    model.zero_grad()
-    return Step(activation_peak(step, model.parameters()), seconds, seen.count, gathers)
+    return cost_of(lambda: model(input_ids=tokens, labels=tokens).loss.backward(), model, rounds)
 
 
 def main(quick: bool = False, models: Sequence[str] = ()) -> None:
@@ -61,7 +37,6 @@ def main(quick: bool = False, models: Sequence[str] = ()) -> None:
             width, shape = WIDTH // shorter, (shorter, length // shorter)
             (one,) = alone.run(measure, name, width, shape, rounds, False)
             ranks = pair.run(measure, name, width, shape, rounds, True)
-            peak, whole = max(rank.peak for rank in ranks) / one.peak, statistics.median(one.seconds)
-            ratio = Ratio.of([max(times) / whole for times in zip(*(rank.seconds for rank in ranks), strict=True)])
+            peak, ratio, _ = to_one_process(ranks, one)
             targets = f"{peak:.2f}", verdict(peak, MOST_PEAK), ratio, verdict(ratio, MOST_TIME)
-            print_row([name, width, "{} x {}".format(*shape), *targets, ranks[0].collectives, ranks[0].gathers])
+            print_row([name, width, "{} x {}".format(*shape), *targets, ranks[0].first.count, ranks[0].gathers])

@@ -29,17 +29,17 @@ def matching(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
     return [name for name in names if not wanted or any(word.lower() in name.lower() for word in wanted)]
 
 
-def chosen(models: Mapping[str, Any], wanted: Sequence[str]) -> list[str]:
+def chosen(models: Mapping[str, Any], wanted: Sequence[str], extra: str = "bench") -> list[str]:
     """Return the names of the wanted models whose `library` can be imported, and say which libraries cannot."""
-    return [name for name in matching(models, wanted) if _imports(models[name].library)]
+    return [name for name in matching(models, wanted) if _imports(models[name].library, extra)]
 
 
 @functools.cache
-def _imports(library: str) -> bool:
+def _imports(library: str, extra: str) -> bool:
     try:
         importlib.import_module(library)
     except Exception as error:  # it may be installed, and not work with this torch
-        print(f'\nThe models of {library} are left out: {error!r}. To install it: pip install ".[bench]"')
+        print(f'\nThe models of {library} are left out: {error!r}. To install it: pip install ".[{extra}]"')
         return False
     return True
 
