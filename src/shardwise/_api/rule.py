@@ -44,9 +44,10 @@ def rule(
 
     `summed` lists labels that the kernel adds up over, and `added` the arguments that it adds to that sum. `mean` lists
     labels that it averages over, and `count` gives the number of items in that mean. `whole` lists labels that may not
-    be split, and `grouped` those whose sizes are multiples of each other, as grouped heads' are. `halo` gives the rows
-    that a result reads before and after its own, by label. `written` lists the arguments that the kernel writes to, and
-    `unread` the tensors that it ignores. `count` and `halo` may be functions of some of the kernel's arguments.
+    be split, and `grouped` those whose sizes are multiples of each other, as grouped heads' are, or as that of a dim
+    of size 1 that the kernel broadcasts. `halo` gives the rows that a result reads before and after its own, by label.
+    `written` lists the arguments that the kernel writes to, and `unread` the tensors that it ignores. `count` and
+    `halo` may be functions of some of the kernel's arguments.
 
     `attention` says that the kernel takes q, k and v and returns attention and its log-sum-exp. It lists the labels of
     the queries' and the keys' tokens, as in "s t". The kernel then runs after an exchange of heads, or in a ring.
@@ -61,7 +62,9 @@ def rule(
     names = {"added": added, "written": written, "unread": unread}
     if dims is not None:
         kind: Callable[..., KernelRule] = partial(AttentionRule, attention=attention) if attention else KernelRule
-        add(op, kind(dims, halo=halo, count=count, when=when, **labels, **names))
+        new = kind(dims, halo=halo, count=count, when=when, **labels, **names)
+        new.broadcasts = False
+        add(op, new)
     elif any([*labels.values(), *names.values(), halo, count, when, attention]):
         raise ShardError(f"rule got options for {op!r}, but no dims. Give dims, or no options to run it whole.")
     elif isinstance(op, nn.Module):

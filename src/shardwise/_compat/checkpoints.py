@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,17 +11,21 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, 
 from shardwise._compat.patches import install, replaces
 
 Recompute = Callable[..., Any]
+_CHANGES: list[Callable[[Recompute], Recompute]] = []
 
 
+@cache
 def wrap_recomputations(change: Callable[[Recompute], Recompute]) -> None:
     """Have a checkpoint that is not reentrant show `change` its second run, as its first run starts."""
-
-    @replaces("recomputation")
-    def start(original: Any, frame: Any, /, *args: Any, **kwargs: Any) -> None:
-        original(frame, *args, **kwargs)
-        frame.recompute_fn = change(frame.recompute_fn)
-
     install("split model")
+    _CHANGES.append(change)
+
+
+@replaces("recomputation")
+def _start_checkpoint(original: Any, frame: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(frame, *args, **kwargs)
+    for change in _CHANGES:
+        frame.recompute_fn = change(frame.recompute_fn)
 
 
 def saved_tensor_hooks() -> Any:

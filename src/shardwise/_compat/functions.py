@@ -1,8 +1,10 @@
 """Intercepting `torch.autograd.Function.apply`, for which torch has no hook."""
 
+import gc
+import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from types import BuiltinMethodType, MethodType, ModuleType
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import BuiltinMethodType, CellType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -35,20 +37,40 @@ def intercept_apply(handler: Callable[[type[Function], Sequence[Any], dict[str, 
 
         unseen_by_dynamo(handler)
         _INTERCEPTED.append(apply)
-        renew_aliases(module for module in list(sys.modules.values()) if type(module) is ModuleType)
+        renew_aliases(_holders_of_aliases())
         return classmethod(apply)
 
 
-def renew_aliases(owners: Iterable[Any]) -> None:
+def renew_aliases(holders: Iterable[Any]) -> None:
     """From torch 2.16 on, an earlier `swiglu = SwiGLU.apply` is C code, which would pass the interception by.
 
-    This replaces such attributes of the `owners`.
+    This replaces those in the `holders`, which are dicts, lists, cells of closures, or objects with attributes.
     """
-    for owner in owners if _INTERCEPTED and not APPLY_IS_PYTHON else ():
-        for name, value in list(vars(owner).items()):
-            cls = value.__self__ if type(value) is BuiltinMethodType and value.__name__ == "apply" else None
-            if isinstance(cls, FunctionMeta) and not cls.__module__.startswith(KNOWN_PACKAGES):
-                setattr(owner, name, MethodType(_INTERCEPTED[0], cls))
+    for holder in holders if _INTERCEPTED and not APPLY_IS_PYTHON else ():
+        items: Iterable[tuple[Any, Any]]
+        put: Callable[[Any, Any, Any], None] = setattr
+        if issubclass(type(holder), dict | list):
+            items, put = holder.items() if isinstance(holder, dict) else enumerate(holder), operator.setitem
+            if isinstance(holder, dict) and "__module__" in holder:  # that of a class, which Python caches
+                continue
+        elif type(holder) is CellType:
+            items = [("cell_contents", holder.cell_contents)]
+        else:
+            items = getattr(holder, "__dict__", {}).items()
+            put = setattr if isinstance(holder, type) else object.__setattr__
+        for key, alias in [item for item in items if _is_alias(item[1])]:
+            put(holder, key, MethodType(_INTERCEPTED[0], alias.__self__))
+
+
+def _holders_of_aliases() -> Iterator[Any]:
+    yield from [module for module in list(sys.modules.values()) if type(module) is ModuleType]  # also if frozen
+    if aliases := tuple([x for x in gc.get_objects() if type(x) is BuiltinMethodType and _is_alias(x)]):
+        yield from gc.get_referrers(*aliases)
+
+
+def _is_alias(value: Any) -> bool:
+    cls = value.__self__ if type(value) is BuiltinMethodType and value.__name__ == "apply" else None
+    return isinstance(cls, FunctionMeta) and not cls.__module__.startswith(KNOWN_PACKAGES)
 
 
 def intercept_traced_apply(subclass: type, replacement: Callable[[type[Function], str], Any]) -> None:

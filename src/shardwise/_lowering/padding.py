@@ -35,19 +35,23 @@ def with_masked_gradient(x: Tensor, is_open: Tensor) -> Tensor:
     return torch.where(is_open, x, x.detach())
 
 
-class _ZeroGradient(torch.autograd.Function):
-    """A closed gate without a copy, which the op would save: that of every weight, on a rank with an empty piece."""
-
+class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, is_open: Tensor) -> Tensor:
+        ctx.is_open = is_open  # a checkpoint must find the same saved tensors on all ranks
         return x.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
-        return torch.where(grad.new_zeros((), dtype=torch.bool), grad, 0)
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return torch.where(ctx.is_open, grad, 0), None
 
 
-_zero_gradient = applier(_ZeroGradient)
+_gate = applier(_Gate)
+
+
+def gated(x: Tensor, is_open: Tensor) -> Tensor:
+    """`with_masked_gradient`, in eager code without a copy, which the op would save: that of every weight."""
+    return with_masked_gradient(x, is_open) if is_traced(x) else _gate(x, is_open)
 
 
 def with_padding(run: Callable[..., Any], slots: list[Slot], sharding: Sharding) -> Callable[..., Any]:
@@ -64,7 +68,7 @@ def with_padding(run: Callable[..., Any], slots: list[Slot], sharding: Sharding)
             value = 0.5 if x.is_floating_point() or x.is_complex() else x.dtype is torch.bool
             x = with_extra_row(x, dim, value if unused else 0)
         if unused and x.requires_grad and not empty_dims(layout):  # whatever the padding gives, the gradient is zero
-            x = with_masked_gradient(x, x.new_zeros((), dtype=torch.bool)) if is_traced(x) else _zero_gradient(x)
+            x = gated(x, x.new_zeros((), dtype=torch.bool))
         return x
 
     def emptied(x: Tensor | None, layout: Layout) -> Tensor | None:

@@ -39,9 +39,10 @@ Sizes = Literal["chunk"] | Sequence[Any] | Mapping[int | str, Sequence[Any]]
 
 _TO_READ = "Call shardwise.gather(x) or x.full_tensor() on all ranks first, or x.to_local() for this rank's piece."
 _TO_STORE = "Store it with shardwise.save(path, x), or a state dict with torch.distributed.checkpoint, on all ranks."
+BY_CLASS = "Call a Function as Class.apply(...), since an alias from before the first mesh may pass its rule by."
 TO_POINT = (
     "Name the function, autograd Function or module that takes the memory: shardwise.rule(kernel) runs it on whole "
-    "tensors, and shardwise.rule(kernel, dims) on the pieces. Both give its weights their gradients."
+    f"tensors, and shardwise.rule(kernel, dims) on the pieces. Both give its weights their gradients. {BY_CLASS}"
 )
 NEEDS_WHOLE = "needs the whole tensor, but this rank has"
 """These words mark the error of a request for a ShardTensor's memory, also where another library quotes it."""

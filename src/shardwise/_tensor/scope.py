@@ -22,6 +22,8 @@ class _Scope(threading.local):
     """The `Generation` whose own code is running. None inside the calls of the model that it makes."""
     attempt: Any = None
     """The `Attempt` of a user's autograd Function that is running on ShardTensors, inside a model or not."""
+    weights: Any = None
+    """The pieces that stand in modules for their weights, while a kernel with a rule runs, inside a model or not."""
     is_decoding: bool = False
     """Whether the model has been called on a few new tokens, which are plain."""
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardwise._api.kernels.copies import same_bits, version_or_zero
+from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.refusal import refusal
 from shardwise._compat.addresses import set_refusal
 from shardwise._compat.aliasing import lazy_clone
@@ -55,7 +56,8 @@ class Attempt:
                 self._containers.append((x, x.copy()))
             if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_meta:
                 continue
-            if not x.is_cpu and (generator := default_generator(x.device)) not in self._generators:
+            has_state = not (x.is_cpu or is_capturing(x.device))  # CUDA refuses to give it during a capture
+            if has_state and (generator := default_generator(x.device)) not in self._generators:
                 self._generators[generator] = generator.get_state()
             self._tensors.append((x, _state_of(x), _values_of(x) if self._thorough else None))
             if type(x) is ShardTensor:

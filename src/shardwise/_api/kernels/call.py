@@ -2,20 +2,24 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shardwise._api.kernels import pieces, whole
+from shardwise._api.kernels.copies import has_wrapper
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.local_map.wrapper import replace_like
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._comm.agreement import share_error
+from shardwise._compat.checkpoints import wrap_recomputations
 from shardwise._compat.dispatcher import never_compile
 from shardwise._compat.modules import buffers_of, weights_of
 from shardwise._compat.patches import unseen_by_dynamo
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.scope import SCOPE
 
 Handler = Callable[["KernelCall"], Any]
 """Computes a call that has a ShardTensor among its arguments, or returns NotImplemented."""
@@ -57,6 +61,8 @@ class Kernel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if has_split_tensor(args) or (kwargs and has_split_tensor(tuple(kwargs.values()))):
             return self.on_split_tensors(args, kwargs)
+        if not torch.compiler.is_compiling() and SCOPE.in_model and has_wrapper((args, kwargs)):
+            return whole.run_whole(self.original, args, kwargs)  # deferred tensors get their memory
         return self.original(*args, **kwargs)
 
     @never_compile  # at a graph break in the kernel, the whole call runs eagerly
@@ -74,6 +80,7 @@ class Kernel:
         return self.original(*args, **kwargs) if default is None else default
 
 
+@never_compile
 def has_split_tensor(values: Sequence[Any]) -> bool:
     for value in values:
         if isinstance(value, Tensor):
@@ -137,7 +144,8 @@ class KernelCall:
         widths = [n for _, before, after in halo for n in (before, after)]
         labels = tuple([label for label, _, _ in halo])
         labelling = (*rule.labelling[:-1], f"{rule.labelling[-1]} {self.kernel.written}")
-        request = self.kernel.name, labelling, tuple(operands.names), operands.places(), labels
+        broadcasts = rule.broadcasts or (self.kernel.tensors is not None and not self.kernel.written)  # as ops do
+        request = self.kernel.name, labelling, tuple(operands.names), operands.places(), labels, broadcasts
         local, counts = pieces.enter(request, widths, operands.tensors), []
         if rule.count is not None:
             count = rule.count({**self.arguments, **operands.arguments(local)})
@@ -225,17 +233,37 @@ class _Operands:
 
     def run(self, local: Sequence[Tensor]) -> Any:
         first_weight = len(local) - len(self._slots)
+        weights = [(table, key, piece) for (table, key), piece in zip(self._slots, local[first_weight:])]
         like = replace_like(None)  # the kernel needs memory, so nothing that it makes is deferred
         try:
-            for (table, key), piece in zip(self._slots, local[first_weight:]):
-                table[key] = piece
-            return self.call.run(**self.arguments(local))
+            return _with_weights(weights, self.call.run, **self.arguments(local))
         except Exception as error:
             if not torch.compiler.is_compiling():  # it may depend on the values in this rank's piece
                 share_error(next(x for x in self.tensors if type(x) is ShardTensor)._spec.layout.mesh, error)
             raise
         finally:
-            for (table, key), weight, piece in zip(self._slots, self.tensors[first_weight:], local[first_weight:]):
-                if table[key] is piece:  # the module may have replaced a buffer
-                    table[key] = weight
             replace_like(like)
+
+
+def _with_weights(
+    weights: list[tuple[dict[str, Any], str, Tensor]], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call `function` while modules have these pieces as their weights, as will a checkpoint inside it in backward."""
+    before, is_followed = [table[key] for table, key, _ in weights], bool(weights) and not torch.compiler.is_compiling()
+    if is_followed:
+        wrap_recomputations(_with_same_weights)
+        outer, SCOPE.weights = SCOPE.weights, weights
+    try:
+        for table, key, piece in weights:
+            table[key] = piece
+        return function(*args, **kwargs)
+    finally:
+        for (table, key, piece), weight in zip(weights, before):
+            if table[key] is piece:  # the module may have replaced a buffer
+                table[key] = weight
+        if is_followed:
+            SCOPE.weights = outer
+
+
+def _with_same_weights(recompute: Callable[..., Any]) -> Callable[..., Any]:
+    return partial(_with_weights, SCOPE.weights, recompute) if SCOPE.weights else recompute

@@ -43,6 +43,7 @@ class _Start(NamedTuple):
     """In a graph, these count a Triton kernel's writes too."""
 
 
+@never_compile
 def has_wrapper(values: Sequence[Any]) -> bool:
     """Whether one of a call's arguments is or holds such a tensor. Every program's kernels pay for the first test."""
     return not _MAY_HOLD_ONE.isdisjoint(map(type, values)) and any(

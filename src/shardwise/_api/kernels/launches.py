@@ -14,8 +14,9 @@ from shardwise._api.kernels.copies import root_of, view_like, whole_copies, writ
 from shardwise._api.nests import leaves_of, mapped
 from shardwise._compat.dispatcher import in_function_forward
 from shardwise._compat.higher_order import TRITON_LAUNCH, launch_in_graph, triton_kernel_at
+from shardwise._compat.patches import APPLY_IS_PYTHON
 from shardwise._compile.higher_order import RULES
-from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.core import BY_CLASS, ShardTensor
 from shardwise._tensor.deferred import ordinary
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.user_functions import function_inputs, keep_gradients_plain
@@ -24,12 +25,15 @@ _ADVICE = (
     "because it takes their memory and has no rule. Name the function or autograd Function that launches it: "
     "shardwise.rule(function, dims) runs that on the pieces, and shardwise.rule(function) gathers on purpose."
 )
+_PASSED_BY = f"because it takes their memory, and shardwise has not seen its Function being applied. {BY_CLASS}"
 
 
 def launch_whole(kernel: Any, launch: Callable[[dict[str, Any]], Any], arguments: Mapping[str, Any]) -> Any:
     """Call `launch` with the kernel's `arguments`, in which all tensors are whole."""
     if SCOPE.attempt is None:
-        announce(f"The Triton kernel {_name_of(kernel)}", arguments.items(), advice=_ADVICE)
+        is_unseen = in_function_forward() and not (APPLY_IS_PYTHON or torch.compiler.is_compiling())
+        advice = _PASSED_BY if is_unseen else _ADVICE
+        announce(f"The Triton kernel {_name_of(kernel)}", arguments.items(), advice=advice)
     elif not SCOPE.attempt.gathered:  # the Function warns, once it is known what it returns
         SCOPE.attempt.gathered = leaves_of(arguments, ShardTensor)
     if in_function_forward():  # it may call no op, which would see to this

@@ -23,7 +23,7 @@ from shardwise._comm.refusal import refusal
 from shardwise._compat.aliasing import storage_id
 from shardwise._compat.dispatcher import without_modes
 from shardwise._compat.tracing import runtime_check, size_hint
-from shardwise._lowering.padding import with_extra_row, with_masked_gradient
+from shardwise._lowering.padding import gated, with_extra_row
 from shardwise._lowering.propagation import is_placeholder
 from shardwise._lowering.registry import Labels
 from shardwise._ops.random.keys import default_generator
@@ -57,8 +57,10 @@ def enter(fields: tuple[Any, ...], widths: Sequence[int], tensors: list[Tensor])
             local = _with_halo(x, value, grad, labels, margins)
         else:
             local = to_local(x, value, grad)
-        if name in written and not _is_written_in_place(x, value, padded):
-            local = local.clone()
+        if name in written:
+            local = local if _is_written_in_place(x, value, padded) else local.clone()
+        elif value.splits and x.is_contiguous():  # a kernel may rely on that, and a cut or a halo is a strided view
+            local = local.contiguous()
         pieces.append(_padded(local, x, value, labels, plan, padded, margins) if padded else local)
     return pieces
 
@@ -96,7 +98,7 @@ def _padded(
     local: Tensor, x: Tensor, value: Layout, labels: Labels, plan: Plan, padded: list[Hashable], margins: Margins
 ) -> Tensor:
     if local.requires_grad:  # whatever the made-up row gives, it adds nothing to a gradient
-        local = with_masked_gradient(local, local.new_zeros((), dtype=torch.bool))
+        local = gated(local, local.new_zeros((), dtype=torch.bool))
     for dim in value.split_dims:
         if labels[dim] in padded and labels[dim] not in margins:
             rows = x.shape[dim] // sym_max(math.prod(split.extent for split in plan.cuts[labels[dim]]), 1)
@@ -149,7 +151,9 @@ def leave(
         # Autograd would not see that a write to a result which is an argument's memory changes that argument too.
         given = {storage_id(x) for x in pieces if x.requires_grad}
         new = [y.clone() if storage_id(y) in given else y for y in new]
-        tracked = iter(tied([y for y in new if y.requires_grad], [], not plan.traced))
+        # Eager code may branch on its piece's values, and a rank that has not used a weight must still join its sum.
+        inputs = [x for x in pieces if x.requires_grad] if plan.cuts and not plan.traced else []
+        tracked = iter(tied([y for y in new if y.requires_grad], inputs, not plan.traced))
         new = [next(tracked) if y.requires_grad else y for y in new]
     rest = iter(new)
     return [
@@ -175,6 +179,11 @@ class _Joiner:
             local, factors[dim] = self._own_rows(local, layout, dim, labels[dim], what)
         layout = scaled(layout, {dim: n for dim, n in factors.items() if not guard_or_false(n == 1)})
         value, dtype = layout, local.dtype
+        if self.counts and local.requires_grad and plan.cuts.keys() & labels & set(self.labelling.mean.split()):
+            raise refusal(
+                f"{self.kernel} has a rule with `count`, and its {what} has rows with gradients beside a mean. A rank "
+                "without items would lose those. Detach it, or give the rule to a function that has only the mean."
+            )
         if lost := [label for label in plan.cuts if label not in labels]:
             if not splits and is_placeholder(local.shape):  # a result that was not asked for
                 return local
@@ -247,7 +256,8 @@ def _order(local: Tensor, layout: Layout) -> Order:
 @graph_call
 def counted(pieces: list[Tensor], count: Tensor) -> list[Tensor]:
     """The pieces, whose gradients are zero if this rank has no items in a mean, where a kernel may give NaN."""
-    return [with_masked_gradient(x, count > 0) if x.requires_grad else x for x in pieces]
+    has_items = count > 0
+    return [gated(x, has_items) if x.requires_grad else x for x in pieces]
 
 
 def random_state(like: Tensor) -> Tensor | None:

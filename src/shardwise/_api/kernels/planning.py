@@ -34,6 +34,8 @@ class Request(NamedTuple):
     """The arguments that entries without names stand for. An empty name marks one that is None."""
     halo: tuple[str, ...]
     """The labels that have one."""
+    broadcasts: bool
+    """Whether the kernel broadcasts a dim of size 1 under any label. Otherwise it does so for `grouped` and `...`."""
 
 
 class Plan(NamedTuple):
@@ -61,10 +63,10 @@ class _Facts(NamedTuple):
     """An operand as propagation sees it, with a grouped dim counted in groups."""
 
     shape: Shape
-    count: int
+    elements: int
 
     def numel(self) -> int:
-        return self.count
+        return self.elements
 
 
 def plan_for(request: tuple[Any, ...], tensors: Sequence[Tensor]) -> Plan:
@@ -87,6 +89,8 @@ def _planned(
     pattern, shapes = pattern_of(labelling), [shape for shape, _ in given]
     match = _matched(request, labelling, shapes)
     sizes = _sizes(request.names, shapes, match.inputs, labelling.grouped.split())
+    kept = _kept_whole(request, labelling, shapes, match.inputs, sizes)
+    match = match._replace(inputs=[[None if label in kept else label for label in labels] for labels in match.inputs])
     operands, factors = [], []
     for name, (shape, layout), labels in zip(request.names, given, match.inputs, strict=True):
         per_group = {
@@ -123,7 +127,9 @@ def _planned(
     )
     gathered = [i for i, operand in enumerate(operands) if loses_split(operand, sharding.inputs[i])]
     reason = "its rule needs the split dim whole, and has no other label that can take the split"
-    if gathered and not sharding.blocked:
+    if gathered and kept:
+        reason = " and ".join(kept.values())
+    elif gathered and not sharding.blocked:
         reason = "the operands are split along dims that do not match"
     return Plan(mesh, inputs, gradients, match, chosen, gathered, reason, traced)
 
@@ -171,6 +177,28 @@ def _sizes(names: Sequence[str], shapes: list[Shape], inputs: list[Labels], grou
                 f"in {owner!r} and {size_hint(size)} in {name!r}{advice}"
             )
     return sizes
+
+
+def _kept_whole(
+    request: Request, labelling: Labelling, shapes: list[Shape], inputs: list[Labels], sizes: dict[Hashable, int]
+) -> dict[Hashable, str]:
+    """The labels that this call's sizes do not allow to be split, each with the reason.
+
+    A batch of 1 may stand for many packed documents. Its kernel would reach beyond a piece of their states.
+    """
+    kept: dict[Hashable, str] = {}
+    for name, shape, labels in zip(request.names, shapes, inputs, strict=True):
+        for label, size in zip(labels, shape, strict=True):
+            if label in labelling.mean.split() and guard_or_false(size == 0):
+                kept[label] = f"its mean over {label!r} has no rows"
+            elif request.broadcasts or not isinstance(label, str) or label in labelling.grouped.split():
+                continue
+            elif label in sizes and guard_or_false(size == 1):
+                kept[label] = (
+                    f"the dim {label!r} of its rule has the size 1 in {name!r} and {size_hint(sizes[label])} "
+                    f"elsewhere. If the kernel broadcasts it, pass grouped={label!r}"
+                )
+    return kept
 
 
 def _in_groups(layout: Layout, shape: Shape, per_group: dict[int, int]) -> Layout:

@@ -3,12 +3,16 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple
+
+import torch
 
 from shardwise._lowering.pattern import Pattern
 
 Widths = Mapping[str, int | tuple[int, int]]
+_COMPARABLE = str, int, float, tuple, type(None), torch.dtype, Enum
 
 
 class Labelling(NamedTuple):
@@ -68,6 +72,8 @@ class KernelRule:
         """The arguments that have entries by name. They are read even if they come in `**kwargs`."""
         self.halo = ByName(halo) if callable(halo) else dict(halo or {})
         self.count = None if count is None else ByName(count)
+        self.broadcasts = True
+        """Whether the kernel is known to broadcast a dim of size 1. The rows of a table have been checked for that."""
 
     def __repr__(self) -> str:
         return repr(vars(self))
@@ -76,7 +82,7 @@ class KernelRule:
         """Whether a call has the values in `when`."""
         for name, wanted in self.when.items():
             value = arguments.get(name)
-            if not (value is None if wanted is None else isinstance(value, str | int | float) and value == wanted):
+            if not (value is None if wanted is None else isinstance(value, _COMPARABLE) and value == wanted):
                 return False
         return True
 
@@ -87,7 +93,9 @@ class KernelRule:
     def widths(self, arguments: Mapping[str, Any]) -> tuple[tuple[str, int, int], ...]:
         """For each label with a halo, the rows before a piece and after it."""
         halo = self.halo(arguments) if isinstance(self.halo, ByName) else self.halo
-        return tuple([(label, *(n if isinstance(n, tuple | list) else (n, n))) for label, n in halo.items()])
+        return tuple(
+            [(label, n[0], n[1]) if isinstance(n, tuple | list) else (label, n, n) for label, n in halo.items()]
+        )
 
     def problem(self, parameters: Sequence[str] | None, tensors: Sequence[str] | None) -> str:
         """What is wrong with the rule, as the end of a sentence. None stands for names that only a call can tell."""
@@ -110,12 +118,15 @@ class KernelRule:
         listed = f"{labelling.summed} {labelling.whole} {labelling.grouped} {labelling.mean}".split()
         if unknown := {*listed, *halo} - labels:
             return f"has no label {sorted(unknown)}. The options list labels, separated by spaces."
-        if halo and not all(type(n) is int and n >= 0 for _, *rows in self.widths({}) for n in rows):
+        pairs = [n if isinstance(n, tuple | list) else (n, n) for n in halo.values()]
+        if not all(len(pair) == 2 and all(type(n) is int and n >= 0 for n in pair) for pair in pairs):
             return f"has halo={halo}. Give each label a number of rows from 0 up, or a pair (before, after)."
         if self.halo and (labelling.summed or labelling.mean or labelling.written):
             return "has a halo beside `summed`, `mean` or `written`, so shared rows would count twice. Drop one."
         if labelling.mean and (labelling.summed or labelling.added):
             return "has `mean` beside `summed` or `added`. Describe a function that does only one of them."
+        if not all(isinstance(value, _COMPARABLE) for value in self.when.values()):
+            return f"has when={self.when}. Give numbers, strings, tuples, dtypes, members of an enum or None."
         if self.count and not labelling.mean:
             return "has `count` without `mean`. Name the labels that are averaged over."
         names |= {name for f in (self.halo, self.count) if isinstance(f, ByName) for name in f.names}
