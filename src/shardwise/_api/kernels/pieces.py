@@ -5,7 +5,7 @@ A graph holds `enter` and `leave` as one node each, with the kernel traced betwe
 
 import math
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.halo import Halo, exchange_halo
 from shardwise._comm.refusal import refusal
 from shardwise._compat.aliasing import storage_id
+from shardwise._compat.checkpoints import dispatch_mode_count
 from shardwise._compat.dispatcher import without_modes
 from shardwise._compat.tracing import runtime_check, size_hint
 from shardwise._lowering.padding import gated, with_extra_row
@@ -50,7 +51,7 @@ def enter(fields: tuple[Any, ...], widths: Sequence[int], tensors: list[Tensor])
     if plan.gathered:
         whole.warn(request.kernel, [(request.names[i], tensors[i]) for i in plan.gathered], plan.reason)
     margins, written = _margins(plan, request, widths), labelling.written.split()
-    padded = _padded_labels(plan, labelling)
+    padded = plan.padded
     pieces = []
     for name, x, value, grad, labels in zip(request.names, tensors, plan.inputs, plan.gradients, plan.match.inputs):
         if margins and any(labels[dim] in margins for dim in value.split_dims):
@@ -68,12 +69,6 @@ def enter(fields: tuple[Any, ...], widths: Sequence[int], tensors: list[Tensor])
 def _margins(plan: Plan, request: Request, widths: Sequence[int]) -> Margins:
     pairs = zip(request.halo, widths[::2], widths[1::2], strict=True)
     return {label: (before, after) for label, before, after in pairs if label in plan.cuts}
-
-
-def _padded_labels(plan: Plan, labelling: Labelling) -> list[Hashable]:
-    """An empty rank makes up a row, since kernels refuse empty tensors. What is `added` to a sum needs the real run."""
-    real = labelling.summed.split() if any(value.partials for value in plan.inputs) else ()
-    return [label for label in plan.cuts if label not in real and plan.is_empty(label)]
 
 
 def _reach(split: Split, layout: Layout, before: int, after: int) -> tuple[int, int]:
@@ -167,11 +162,16 @@ class _Joiner:
 
     def __init__(self, request: Request, labelling: Labelling, plan: Plan, margins: Margins, counts: list[Tensor]):
         self.kernel, self.labelling, self.plan = request.kernel, labelling, plan
-        self.margins, self.counts, self.padded = margins, counts, _padded_labels(plan, labelling)
+        self.margins, self.counts, self.padded = margins, counts, plan.padded
         self._weight: Any = None
 
     def joined(self, local: Tensor, labels: Labels, what: str) -> Tensor:
         plan, mesh = self.plan, self.plan.mesh
+        is_direct = not (plan.traced or self.margins or self.padded or self.counts)
+        form = is_direct and (local.shape, local.stride(), local.dtype, local.is_meta)
+        known_form, spec = plan.specs.get(tuple(labels), (None, None))
+        if spec is not None and form == known_form:
+            return from_local(local, spec.layout, spec.layout, spec, spec.layout.is_whole)  # type: ignore[no-any-return]
         splits = [split.at(dim) for dim, label in enumerate(labels) for split in plan.cuts.get(label, ())]
         layout, factors = Layout(mesh, tuple(splits)), {}
         order = _order(local, layout)
@@ -189,6 +189,8 @@ class _Joiner:
                 return local
             local, value = self._summand(local, lost, what), layout.summed_over(axes_for(plan, lost))
         spec = dense_spec(layout.whole_shape(local.shape), order, local.dtype, layout, plan.traced)
+        if is_direct and not lost:
+            plan.specs[tuple(labels)] = form, spec
         value = value if lost else spec.layout
         result = from_local(local, value, spec.layout, spec, layout.is_whole)
         return result if local.dtype is dtype else result.to(dtype)  # type: ignore[no-any-return]
@@ -266,7 +268,7 @@ def random_state(like: Tensor) -> Tensor | None:
 
 
 def require_no_draw(fields: tuple[Any, ...], tensors: list[Tensor], state: Tensor) -> None:
-    with without_modes(), suppress(Unusable):
+    with without_modes() if dispatch_mode_count() else nullcontext(), suppress(Unusable):
         is_same = torch.equal(state, default_generator(tensors[0].device).get_state())
         if not is_same and plan_for(fields, tensors).cuts:
             raise refusal(

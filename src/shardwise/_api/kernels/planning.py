@@ -21,6 +21,7 @@ from shardwise._sharding.layout import axes_of
 from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on
+from shardwise._tensor.spec import Spec
 
 
 class Request(NamedTuple):
@@ -50,9 +51,10 @@ class Plan(NamedTuple):
     reason: str
     """Why they do."""
     traced: bool
-
-    def is_empty(self, label: Hashable) -> bool:
-        return any(guard_or_false(split.size(self.mesh) == 0) for split in self.cuts.get(label, ()))
+    padded: list[Hashable]
+    """The labels for which this rank makes up a row, since it has none and kernels refuse empty tensors."""
+    specs: dict[Hashable, tuple[Hashable, Spec]]
+    """By a result's labels: the form that its piece had in the last eager call, and the spec that followed from it."""
 
 
 class Unusable(Exception):
@@ -131,7 +133,10 @@ def _planned(
         reason = " and ".join(kept.values())
     elif gathered and not sharding.blocked:
         reason = "the operands are split along dims that do not match"
-    return Plan(mesh, inputs, gradients, match, chosen, gathered, reason, traced)
+    real = labelling.summed.split() if any(value.partials for value in inputs) else ()  # for what is `added` to a sum
+    empty = [label for label, splits in chosen.items() if any(guard_or_false(s.size(mesh) == 0) for s in splits)]
+    padded = [label for label in empty if label not in real]
+    return Plan(mesh, inputs, gradients, match, chosen, gathered, reason, traced, padded, {})
 
 
 _cached_plan = lru_cache(maxsize=1024)(_planned)

@@ -116,7 +116,7 @@ def _misfit(y: Tensor, wanted: Sequence[int], work: Layout) -> str:
 def stray_weight(outputs: list[Tensor], pieces: list[Tensor]) -> str:
     """A weight that the function closes over would get this rank's part of its gradient only."""
     seen: set[Any] = {None, *(x.grad_fn for x in pieces)}
-    nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(y).node for y in outputs if y.requires_grad]
+    nodes: list[Any] = [y.grad_fn or torch.autograd.graph.get_gradient_edge(y).node for y in outputs if y.requires_grad]
     while nodes and torch.is_grad_enabled():
         if (node := nodes.pop()) not in seen:
             if hasattr(node, "variable"):
