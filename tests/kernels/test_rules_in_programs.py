@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError
+from shardwise._api.kernels.planning import plans_made
 from tests.compare import KINDS, check, split
 from tests.kernels.test_rules import Scale, cases, centre, describe, loss, parts_of, plain, smooth, tensors
 from tests.large import large_from
@@ -196,6 +197,27 @@ def test_op_under_torch_func(mesh):
     x = torch.randn(3, 5, 4)
     with shardwise.no_gather():
         assert_close(shardwise.full(torch.vmap(running)(split(x, mesh, 1, "ragged"))), x.cumsum(-1))
+
+
+@pytest.mark.mesh(2)
+def test_op_plans_once_for_pieces_that_stay(mesh):
+    @torch.library.custom_op("test_rules_in_programs::product", mutates_args=())
+    def product(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        assert x.is_contiguous() and y.is_contiguous() and x.numel()
+        return (x * y).sum(1)
+
+    product.register_fake(lambda x, y: x.sum(1))
+    shardwise.rule(product, "b n, b n -> b", summed="n")
+    wholes = torch.randn(2, 5), torch.randn(2, 5)
+    for dims, kind in (((1, None), "ragged"), ((1, 1), "empty"), ((1, 1), "ragged")):
+        with shardwise.no_gather():
+            check(product, wholes, parts := parts_of(wholes, dims, mesh, kind))
+    before = plans_made()
+    product(*parts)
+    assert plans_made() == before
+    shardwise.rule(product, "b _, b _ -> _")
+    with shardwise.no_gather(), pytest.raises(ShardError, match="needs the split dim whole"):
+        product(*parts)
 
 
 @pytest.mark.mesh(2)

@@ -9,9 +9,11 @@ from torch import nn
 from shardwise._api.kernels.attention import AttentionRule
 from shardwise._api.kernels.call import WHOLE, Entry
 from shardwise._api.kernels.imports import when_imported
+from shardwise._api.kernels.ops import intercept_op
 from shardwise._api.kernels.rules import KernelRule, Widths
 from shardwise._api.kernels.targets import kernels_of
 from shardwise._api.split.models import run_module_whole
+from shardwise._compat.dispatcher import Op
 from shardwise._compile.caching import USER_RULES
 from shardwise._errors import ShardError
 
@@ -90,6 +92,8 @@ def _put_first(new: KernelRule | None, target: Any) -> None:
     for kernel in kernels:
         kept = [e for e in kernel.entries if not (isinstance(e.way, KernelRule) and e.way.when == when)]
         kernel.entries = [WHOLE if new is None else Entry(new), *kept]
+        if isinstance(kernel.original, Op):
+            intercept_op(kernel.original, kernel)
     USER_RULES.set(dict(sorted({**USER_RULES.value, f"{widest.name} {when}": repr(new)}.items())))
 
 

@@ -1,8 +1,9 @@
-"""Pickling ops, which torch cannot do, so that a script's own reach the ranks of a test."""
+"""Custom ops' definitions. Torch cannot pickle an op, but a script's own must reach the ranks of a test."""
 
 from typing import Any
 
 from torch._library.custom_ops import OPDEFS, CustomOpDef, custom_op
+from torch._library.utils import has_fake_kernel as has_fake_kernel
 
 from shardwise._compat.dispatcher import Op, op_named
 

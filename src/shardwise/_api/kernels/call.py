@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardwise._api.kernels import pieces, whole
 from shardwise._api.kernels.copies import has_wrapper
+from shardwise._api.kernels.planning import Plan, plan_for
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.local_map.wrapper import replace_like
 from shardwise._api.nests import leaves_of, mapped
@@ -142,10 +143,7 @@ class KernelCall:
             return self.run()
         halo = rule.widths(self.arguments)
         widths = [n for _, before, after in halo for n in (before, after)]
-        labels = tuple([label for label, _, _ in halo])
-        labelling = (*rule.labelling[:-1], f"{rule.labelling[-1]} {self.kernel.written}")
-        broadcasts = rule.broadcasts or (self.kernel.tensors is not None and not self.kernel.written)  # as ops do
-        request = self.kernel.name, labelling, tuple(operands.names), operands.places(), labels, broadcasts
+        request = self._request(rule, operands, tuple([label for label, _, _ in halo]))
         local, counts = pieces.enter(request, widths, operands.tensors), []
         if rule.count is not None:
             count = rule.count({**self.arguments, **operands.arguments(local)})
@@ -160,6 +158,16 @@ class KernelCall:
         positions = tuple([i for i, item in enumerate(items) for _ in leaves_of(item)])
         outputs = leaves_of(result)
         return _replaced(result, pieces.leave(request, widths, operands.tensors, local, outputs, positions, counts))
+
+    def plan(self, rule: KernelRule) -> tuple[Plan, list[Tensor]]:
+        """The plan by a rule without a halo, and its operands. This raises `Unusable` if the rule does not fit."""
+        operands = _Operands(self, rule.unread, rule.named)
+        return plan_for(self._request(rule, operands, ()), operands.tensors), operands.tensors
+
+    def _request(self, rule: KernelRule, operands: "_Operands", halo: tuple[str, ...]) -> tuple[Any, ...]:
+        labelling = (*rule.labelling[:-1], f"{rule.labelling[-1]} {self.kernel.written}")
+        broadcasts = rule.broadcasts or (self.kernel.tensors is not None and not self.kernel.written)  # as ops do
+        return self.kernel.name, labelling, tuple(operands.names), operands.places(), halo, broadcasts
 
     def whole(self, reason: str = "") -> Any:
         """Run the kernel on whole tensors. The warning says "because `reason`", and without a reason there is none."""

@@ -1,7 +1,7 @@
 """Intercepting each kind of kernel from outside, so that references which were taken earlier are intercepted too."""
 
 import inspect
-from functools import partial, update_wrapper
+from functools import update_wrapper
 from itertools import count
 from types import FunctionType, MethodType
 from typing import Any
@@ -11,11 +11,10 @@ from torch.autograd import Function
 
 from shardwise._api.kernels.call import Kernel
 from shardwise._api.kernels.functions import KERNEL, kernel_of_function
+from shardwise._api.kernels.ops import intercept_op
 from shardwise._compat.dispatcher import Op, OpFamily, is_never_compiled, never_compile, op_of
 from shardwise._errors import ShardError
-from shardwise._lowering.call import Call, parameters_of
-from shardwise._lowering.dispatch import intercept_ops
-from shardwise._lowering.registry import decomposition
+from shardwise._lowering.call import parameters_of
 
 _OPS: dict[str, Kernel] = {}
 _NUMBERS = count()
@@ -105,10 +104,5 @@ def _kernel_of_op(op: Op) -> Kernel:
         kernel = Kernel(str(op), op, signature, [p.name for p in parameters if p.takes_tensors])
         kernel.written = " ".join(p.name for p in parameters if p.written)
         _OPS[op.name()] = kernel
-        decomposition(op, "first")(partial(_op_on_split_tensors, kernel))
-        intercept_ops([op.name()])
+        intercept_op(op, kernel)
     return _OPS[op.name()]
-
-
-def _op_on_split_tensors(kernel: Kernel, call: Call) -> Any:
-    return kernel.on_split_tensors(call.args, call.kwargs, NotImplemented)
