@@ -1,0 +1,166 @@
+"""Modules that look up in a table which rows of the input each row of the result reads, as those on a sphere do.
+
+Unlike a convolution's, such a kernel differs from row to row. So besides a halo, each rank needs its own part of the
+tables, with the rows counted from the first that it holds. A library's row in the table says how to cut them.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._api.kernels.call import Handler, KernelCall
+from shardwise._api.local_map.wrapper import replace_like
+from shardwise._comm.device_cache import device_cache
+from shardwise._comm.halo import Halo, exchange_halo
+from shardwise._compat.tracing import dynamo_frame, forbids_graph_breaks
+from shardwise._lowering.padding import with_extra_row
+from shardwise._sharding import Layout, MeshInfo, Split
+from shardwise._sharding.arranging import in_ranges, with_split
+from shardwise._sharding.halo import HaloSpec, Rows
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import common_mesh, from_local, layout_on, to_local
+from shardwise._tensor.spec import dense_spec
+
+
+class Tables(NamedTuple):
+    """How one class of modules stores which rows are read."""
+
+    pairs: Callable[[Any], tuple[Tensor, Tensor]]
+    """From a module to two vectors: for each entry of its tables, the row of the result and the row of the input."""
+    cut: Callable[[Any, Rows, Rows], dict[str, Any]]
+    """From a module, rows of the result and the rows that those read, to the attributes that compute only them.
+
+    A rank with an empty piece asks for one row whose values are dropped. That row may lie past the end, or read other
+    rows than those given, and the tables must still stay within those.
+    """
+
+
+class WithAttributes:
+    """Takes the place of a module in its `forward`. It has the `changed` attributes, and else those of the module."""
+
+    def __init__(self, module: nn.Module, changed: dict[str, Any]) -> None:
+        vars(self).update(changed, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._module, name)
+        return found.__func__.__get__(self) if getattr(found, "__self__", None) is self._module else found
+
+
+def outside_graphs(handler: Handler) -> Handler:
+    """Cutting tables needs their values, so the handler breaks a graph. Where that is forbidden, it takes no call."""
+    eager = torch.compiler.disable(handler)
+
+    def handle(call: KernelCall) -> Any:
+        return NotImplemented if torch.compiler.is_compiling() and _needs_one_graph() else eager(call)
+
+    return handle
+
+
+@torch.compiler.assume_constant_result
+def _needs_one_graph() -> bool:
+    return (frame := dynamo_frame()) is None or forbids_graph_breaks(frame)
+
+
+def on_bands(
+    kernel: Callable[..., Tensor],
+    module: nn.Module,
+    tables: Tables,
+    dim: int,
+    total: int,
+    *,
+    batch_dims: int,
+    sources: Sequence[Tensor],
+    aligned: Sequence[Tensor] = (),
+    weights: Sequence[Tensor | None] = (),
+) -> Tensor:
+    """Compute a result of `total` rows along `dim`, of which each rank takes one band.
+
+    `kernel` gets the module with this rank's tables, and then this rank's part of the `sources` with their halos, of
+    the tensors that are `aligned` with the result, and the `weights`. Only the first `batch_dims` dims may be split
+    too. Any other split moves to `dim`.
+    """
+    split = [x for x in (*sources, *aligned) if type(x) is ShardTensor]
+    mesh = reduce(common_mesh, [x._spec.layout.mesh for x in split])
+    others = [other for other in range(batch_dims, sources[0].ndim) if other != dim]
+    read = written = in_ranges(layout_on(mesh, split[0]), split[0].shape, [dim], others)
+    attributes: dict[str, Any] = {}
+    halo_spec, like = None, replace_like(None)  # the kernel needs memory, so nothing that it makes is deferred
+    try:
+        if (rows := read.plain_split(dim)) is not None:
+            source = _split_of(sources[0], rows, mesh)
+            result = _split_of(aligned[0], source, mesh) if aligned else _resized(source, total, mesh)
+            read, written = with_split(read, source), with_split(read, result)
+            halo_spec, attributes = _bands_of(module, tables)(source, result, mesh, sources[0].device)
+        is_empty = halo_spec is not None and not halo_spec.result.size(mesh)
+        summed = mesh.whole.summed_over(read.split_axes)
+        pieces = [_with_halo(x, read, halo_spec) for x in sources]
+        pieces += [to_local(x, written, written) for x in aligned]
+        if is_empty:  # kernels refuse empty tensors
+            pieces[len(sources) :] = [with_extra_row(x, dim, 0) for x in pieces[len(sources) :]]
+        local_weights = [None if weight is None else to_local(weight, mesh.whole, summed) for weight in weights]
+        local = kernel(WithAttributes(module, attributes), *pieces, *local_weights)
+    finally:
+        replace_like(like)
+    local = local.narrow(dim, 0, 0) if is_empty else local
+    spec = dense_spec(written.whole_shape(local.shape), None, local.dtype, written, False)
+    return from_local(local, spec.layout, spec.layout, spec, written.is_whole)  # type: ignore[no-any-return]
+
+
+def _split_of(x: Tensor, like: Split, mesh: MeshInfo) -> Split:
+    """The cuts that `x` has, if it is split over the same mesh axes as `like` is. Otherwise cuts like those."""
+    own = layout_on(mesh, x).plain_split(like.dim)
+    return own if own is not None and own.axes == like.axes else _resized(like, x.shape[like.dim], mesh)
+
+
+def _resized(split: Split, total: int, mesh: MeshInfo) -> Split:
+    """The default cuts give the default cuts, so that the branches of a U-Net meet on the same ones."""
+    if tuple(split.sizes) == tuple(Split.chunked(split.dim, split.axes, split.total, mesh).sizes):
+        return Split.chunked(split.dim, split.axes, total, mesh)
+    return split.recut(total, 0, total, split.total)
+
+
+def _with_halo(x: Tensor, layout: Layout, halo_spec: HaloSpec | None) -> Tensor:
+    local = to_local(x, layout, layout)
+    return local if halo_spec is None else exchange_halo(local, Halo(layout.mesh, [halo_spec], local.shape), None)  # type: ignore[no-any-return]
+
+
+class _InsideHalo(HaloSpec):
+    """A halo that ends where the tensor does."""
+
+    def first(self, row: int) -> int:
+        return min(max(super().first(row), 0), self.source.total - 1)
+
+    def span(self, row: int, count: int) -> int:
+        stop = min(((row + count) * self.step + self.after) // self.per, self.source.total)
+        return max(stop - self.first(row), 1)
+
+
+_BANDS: weakref.WeakKeyDictionary[nn.Module, tuple[list[Tensor], Callable[..., Any]]] = weakref.WeakKeyDictionary()
+"""For each module, the buffers from which its bands were cut, and the cache of `_band`."""
+
+
+def _bands_of(module: nn.Module, tables: Tables) -> Callable[..., tuple[HaloSpec, dict[str, Any]]]:
+    buffers, known = list(module.buffers(recurse=False)), _BANDS.get(module)
+    if known is None or list(map(id, known[0])) != list(map(id, buffers)):  # `module.to` replaces them
+        known = _BANDS[module] = buffers, device_cache(maxsize=8)(partial(_band, weakref.proxy(module), tables))
+    return known[1]
+
+
+def _band(
+    module: nn.Module, tables: Tables, source: Split, result: Split, mesh: MeshInfo, device: torch.device
+) -> tuple[HaloSpec, dict[str, Any]]:
+    """The narrowest halo that serves every rank, and the attributes of the module for this rank's rows."""
+    results, sources = tables.pairs(module)
+    step, per, before, after = source.total, result.total, [], []
+    for rows in map(result.rows, range(len(result.sizes))):
+        if len(read := sources[(results >= rows.start) & (results < rows.stop)]):
+            before.append(int(read.min()) * per - rows.start * step)
+            after.append((int(read.max()) + 1) * per - rows.stop * step)
+    halo_spec = _InsideHalo(source, result, min(before, default=0), max(after, default=0), step, per, edge="none")
+    own = Rows(result.dim, result.start(mesh), max(result.size(mesh), 1))
+    found = tables.cut(module, own, halo_spec.read_by(own))
+    return halo_spec, {name: value.to(device) if isinstance(value, Tensor) else value for name, value in found.items()}
