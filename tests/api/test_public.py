@@ -52,7 +52,7 @@ PUBLIC = {
         "randn(*size, dim, **options)",
         "redistribute(x, device_mesh=None, placements=None, *, sizes=None, async_op=False)",
         'rule(op, dims=None, *, summed="", whole="", added="", grouped="", written="", unread="", halo=None, mean="", '
-        'count=None, when=None, attention="")',
+        'count=None, when=None, attention="", pads=False)',
         "save(target, x, *, region=None, variable=None, dims=None, coords=None, attrs=None, global_attrs=None, "
         "compression=None)",
         "scatter(batch, dim, device_mesh=None, *, sizes=None, src=0)",

@@ -10,6 +10,7 @@ from shardwise._api.kernels.attention import AttentionRule
 from shardwise._api.kernels.call import WHOLE, Entry
 from shardwise._api.kernels.imports import when_imported
 from shardwise._api.kernels.ops import intercept_op
+from shardwise._api.kernels.paddings import PaddingRule
 from shardwise._api.kernels.rules import KernelRule, Widths
 from shardwise._api.kernels.targets import kernels_of
 from shardwise._api.split.models import run_module_whole
@@ -36,6 +37,7 @@ def rule(
     count: Callable[..., Any] | None = None,
     when: Mapping[str, Any] | None = None,
     attention: str = "",
+    pads: bool = False,
 ) -> None:
     """Say how the dims of a kernel relate, so that it runs on pieces instead of gathering.
 
@@ -54,6 +56,9 @@ def rule(
     `attention` says that the kernel takes q, k and v and returns attention and its log-sum-exp. It lists the labels of
     the queries' and the keys' tokens, as in "s t". The kernel then runs after an exchange of heads, or in a ring.
 
+    `pads` says that a function or module pads its one tensor with that tensor's own elements, along the dims that have
+    `_`. Those may then be split too, and each call is one exchange of the rims.
+
     With `when`, the rule covers only the calls that have those values. A later rule for the same calls replaces this
     one, in compiled functions too.
 
@@ -63,11 +68,12 @@ def rule(
     labels = {"summed": summed, "whole": whole, "grouped": grouped, "mean": mean}
     names = {"added": added, "written": written, "unread": unread}
     if dims is not None:
-        kind: Callable[..., KernelRule] = partial(AttentionRule, attention=attention) if attention else KernelRule
+        kind: Callable[..., KernelRule] = PaddingRule if pads else KernelRule
+        kind = partial(AttentionRule, attention=attention) if attention else kind
         new = kind(dims, halo=halo, count=count, when=when, **labels, **names)
         new.broadcasts = False
         add(op, new)
-    elif any([*labels.values(), *names.values(), halo, count, when, attention]):
+    elif any([*labels.values(), *names.values(), halo, count, when, attention, pads]):
         raise ShardError(f"rule got options for {op!r}, but no dims. Give dims, or no options to run it whole.")
     elif isinstance(op, nn.Module):
         run_module_whole(op)

@@ -12,6 +12,7 @@ from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.start import mesh_for
 from shardwise._errors import ShardError
 from shardwise._lowering.gather import no_gather
+from shardwise._ops.spatial.rims import paddings_planned
 
 from .checking import SPLITS, as_call, run
 from .recording import Recording, first_difference
@@ -72,7 +73,7 @@ def _on_rank(job: tuple[Any, Any], tolerance: float | None) -> tuple[str, list[P
     differences, places, refusals = [], [], []
     candidates = [(i, dim) for i, x in enumerate(tensors) for dim, size in enumerate(x.shape) if size > 1]
     for place, (name, kind) in product(candidates, SPLITS.items()):
-        before = plans_made()
+        before = plans_made() + paddings_planned()
         try:
             with no_gather():
                 difference = first_difference(record(place, kind, with_gradients), want, tolerance)
@@ -83,6 +84,6 @@ def _on_rank(job: tuple[Any, Any], tolerance: float | None) -> tuple[str, list[P
             continue
         if difference:
             differences.append(f"With {name} pieces along dim {place[1]} of tensor {place[0]}, {difference}")
-        if plans_made() > before and place not in places:
+        if plans_made() + paddings_planned() > before and place not in places:
             places.append(place)
     return differences[0] if differences else "", places, refusals

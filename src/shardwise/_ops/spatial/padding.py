@@ -12,7 +12,7 @@ from shardwise._lowering.functional import result_of
 from shardwise._lowering.registry import Dims, decomposition, lowering
 from shardwise._ops.forms import independent_except, on_cpu, rule
 from shardwise._ops.pieces import joined, own_piece, piece_to_read
-from shardwise._ops.spatial.room import with_room
+from shardwise._ops.spatial.room import room_at_cuts, with_room
 from shardwise._ops.spatial.windows import Windows, splits_of
 from shardwise._sharding import Split
 from shardwise._sharding.arranging import axes_on, in_ranges, one_range_each, with_split
@@ -24,8 +24,6 @@ from shardwise._tensor.local import from_local
 from shardwise._tensor.spec import order_of
 
 EDGE_PADS = " ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))
-MOST_ROOM = 8
-"""A pad that adds more rows than this along a split dim is not taken for the padding of a convolution."""
 
 
 def _margins(call: Call) -> dict[int, tuple[int, int]]:
@@ -69,18 +67,13 @@ def pad_before_a_convolution(call: Call) -> Any:
     A convolution without padding of its own is likely to follow. So at each cut, the op also adds as many rows as that
     would read there, as room for its halo.
     """
-    margins, layout, mesh = _margins(call), call.layout, call.mesh
-    dims = [dim for dim in margins if layout.on(dim)]
-    if call.traced or layout.partials or len(dims) != 1 or not call.x.is_floating_point() or call.x.ndim > 5:
+    margins, layout, mesh, shape = _margins(call), call.layout, call.mesh, call.output.shape
+    room = None if call.traced else room_at_cuts(call.x.shape, call.x.dtype, layout, margins)
+    if room is None:
         return NotImplemented
-    (dim,), split, shape = dims, layout.plain_split(dims[0]), call.output.shape
-    (before, after), rows = margins[dim], sum(margins[dim])
-    if not split or min(margins) < 2 or min(before, after) < 0 or rows > MOST_ROOM or min(split.sizes) < 2 * rows:
-        return NotImplemented
-    if 0 in layout.local_shape(call.x.shape):
-        return NotImplemented
+    dim, front, back = room
+    (split,), (before, after) = layout.on(dim), margins[dim]
     result, here = split._replace(sizes=padded(split.sizes, before, after)), mesh.index(split.axes)
-    front, back = rows // 2 if here else 0, rows - rows // 2 if here < len(split.sizes) - 1 else 0
     margins[dim] = front if here else before, back or after
     op, sides, own = unwrapped(call.op), _pad_list(call, margins), Rows(dim, front, result.size(mesh))
     output = result_of(call, shape, call.output.stride, call.result_dtype, with_split(layout, result))

@@ -14,12 +14,34 @@ from shardwise._compat.checkpoints import outside_checkpoints, saved_tensor_hook
 from shardwise._compat.dispatcher import applier
 from shardwise._lowering.call import Call
 from shardwise._lowering.registry import decomposition
+from shardwise._sharding import Layout, Shape
 from shardwise._sharding.halo import Rows
 from shardwise._tensor.core import ShardTensor, bare_wrapper
 from shardwise._tensor.local import from_local, to_local
 from shardwise._tensor.spec import Spec
 
+MOST_ROOM = 8
+"""A pad that adds more rows than this along a split dim is not taken for the padding of a convolution."""
 _SAME_FORMAT = None, torch.preserve_format
+
+
+def room_at_cuts(
+    shape: Shape, dtype: torch.dtype, layout: Layout, margins: dict[int, tuple[int, int]]
+) -> tuple[int, int, int] | None:
+    """The split dim that a pad grows by its `margins`, and the rows of room before and after this rank's piece.
+
+    None unless it adds a few rows round thick pieces of an image, as it does for a convolution.
+    """
+    dims = [dim for dim in margins if layout.on(dim)]
+    if layout.partials or len(dims) != 1 or not dtype.is_floating_point or len(shape) > 5:
+        return None
+    split, rows = layout.plain_split(dims[0]), sum(margins[dims[0]])
+    if not split or min(margins) < 2 or min(margins[split.dim]) < 0 or rows > MOST_ROOM or min(split.sizes) < 2 * rows:
+        return None
+    if 0 in layout.local_shape(shape):
+        return None
+    here = layout.mesh.index(split.axes)
+    return split.dim, rows // 2 if here else 0, rows - rows // 2 if here < len(split.sizes) - 1 else 0
 
 
 class Room:

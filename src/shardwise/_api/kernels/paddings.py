@@ -1,0 +1,150 @@
+"""The rule for a function that pads a tensor with its own elements, such as the halo of a cubed sphere.
+
+Its body never runs on split tensors. The call's other arguments, and a module's attributes, are written down as nested
+tuples. They name the padding in a cache or a graph, and it is made again from them alone, so it cannot be out of date.
+Dynamo traces this file, up to the calls that it is told to record.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from shardwise._api.kernels.call import KernelCall
+from shardwise._api.kernels.rules import KernelRule
+from shardwise._comm.collective_op import graph_call
+from shardwise._compat.dispatcher import never_compile
+from shardwise._compat.modules import buffers_of, weights_of
+from shardwise._compat.transforms import in_transform
+from shardwise._lowering.pattern import Pattern
+from shardwise._ops.spatial.rim_sources import NoPadding
+from shardwise._ops.spatial.rims import PADDINGS, Margins, margins_of, with_rims
+from shardwise._sharding.sizes import guard_or_false, known
+
+_CONSTANTS = bool, str, type(None), torch.dtype, torch.memory_format, Enum, type, FunctionType
+_OF_EVERY_MODULE = frozenset([*vars(nn.Module()), "forward", "_compiled_call_impl"])
+_INPUT, _UNKNOWN = "input", "unknown"
+
+
+class PaddingRule(KernelRule):
+    """Elements move along the dims that have `_`, which may be split too. All rows of the others are padded alike."""
+
+    def __init__(self, dims: str, **options: Any) -> None:
+        super().__init__(dims, **options)
+        self.dims = dims
+
+    def problem(self, parameters: Sequence[str] | None, tensors: Sequence[str] | None) -> str:
+        forms, has_options = Pattern(self.dims).forms, any((*self.labelling[1:], self.halo, self.unread))
+        if has_options or tensors is not None or any(len(f.inputs) != 1 or "_" not in f.inputs[0] for f in forms):
+            return (
+                "has pads=True, which is for a Python function or a module that takes one tensor, and goes with no "
+                'option but `when`. Give `_` to the dims along which elements move, as in "batch _ channels _ _".'
+            )
+        return super().problem(parameters, tensors)
+
+    def run(self, call: KernelCall) -> Any:
+        positional, given = call.kernel.positional, call.arguments
+        if call.kernel.is_open or any(name not in given for name in positional):
+            return call.run()
+        keywords = {name: value for name, value in given.items() if name not in positional}
+        return planned_padding(call, self.dims, call.kernel.original, [given[name] for name in positional], keywords)
+
+
+def planned_padding(call: KernelCall, dims: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+    """The result of `call`, which is that of `function(*args, **kwargs)`: a padding of the one tensor among those."""
+    tensors: list[Any] = []
+    name = _name_of(call.kernel.name, function, _frozen((tuple(args), kwargs), tensors))
+    if torch.compiler.is_dynamo_compiling():
+        # As constants of the graph, the margins are in its cache key.
+        numbers = tuple([int(n) for n in _margins_as_shape(tensors[0], name, dims).shape[1:]])
+    else:
+        numbers = _numbers(tensors[0], name, dims)
+    return _padded(tensors[0], name, dims, numbers) if numbers else call.run()
+
+
+def _frozen(value: Any, tensors: list[Any]) -> tuple[Any, Any]:
+    """`value` as its kind and its contents. The first tensor is the input, and is put into `tensors`."""
+    if isinstance(value, _CONSTANTS):
+        return None, value
+    if isinstance(value, (int, float)):
+        return None, guard_scalar(value)
+    if isinstance(value, Tensor) and not tensors:
+        tensors.append(value)
+        return _INPUT, None
+    if type(value) in (tuple, list, torch.Size):
+        return type(value), tuple([_frozen(item, tensors) for item in value])
+    if type(value) is dict:
+        return dict, tuple([_frozen((key, item), tensors) for key, item in value.items()])
+    if isinstance(value, nn.Module) and not weights_of(value) and not buffers_of(value):
+        own = {key: item for key, item in value.__dict__.items() if key not in _OF_EVERY_MODULE}
+        return type(value), (_frozen({"training": value.training, **own, **dict(value.named_children())}, [None]),)
+    return _UNKNOWN, "weights or buffers" if isinstance(value, nn.Module) else f"a {type(value).__name__}"
+
+
+def _thawed(frozen: tuple[Any, Any], x: Tensor) -> Any:
+    kind, contents = frozen
+    if kind == _UNKNOWN:
+        raise NoPadding(f"has {contents} among its settings, which may only be numbers, text, lists and such modules")
+    if kind is None or kind == _INPUT:
+        return x if kind else contents
+    items = [_thawed(item, x) for item in contents]
+    if not issubclass(kind, nn.Module):
+        return kind(items)
+    module = kind.__new__(kind)
+    nn.Module.__init__(module)
+    for key, item in items[0].items():
+        setattr(module, key, item)
+    return module
+
+
+def _called(function: Callable[..., Any], frozen: tuple[Any, Any], x: Tensor) -> Any:
+    args, kwargs = _thawed(frozen, x)
+    return function(*args, **kwargs)
+
+
+@torch.compiler.assume_constant_result
+@never_compile
+def _name_of(kernel: str, function: Callable[..., Any], frozen: tuple[Any, Any]) -> str:
+    return _entered(kernel, function, frozen)
+
+
+@cache
+def _entered(kernel: str, function: Callable[..., Any], frozen: tuple[Any, Any]) -> str:
+    name = f"{kernel} {len(PADDINGS)}"
+    PADDINGS[name] = partial(_called, function, frozen)
+    return name
+
+
+@cache
+def _moving_dims(dims: str, ndim: int) -> tuple[int, ...]:
+    pattern = Pattern(dims)
+    name = pattern.forms[0].names[0] or "x"
+    match = pattern.match([name], [(name, ndim)])
+    return tuple(dim for dim, label in enumerate(match.inputs[0]) if label is None) if match else ()
+
+
+@never_compile
+def _numbers(x: Any, name: str, dims: str) -> tuple[int, ...]:
+    """The fields of `Margins` in a row, or nothing for a call that is left to run op by op."""
+    moving = _moving_dims(dims, x.ndim)
+    if in_transform() or not (moving and hasattr(x, "_spec") and known(*x.shape)) or guard_or_false(x.numel() == 0):
+        return ()
+    before, after, order = margins_of(name, moving, x)
+    return (*before, *after, *order) if x._spec.layout.splits and any(before + after) else ()
+
+
+@graph_call
+def _margins_as_shape(x: Tensor, name: str, dims: str) -> Tensor:
+    """Dynamo takes only tensors from a call that it records."""
+    return torch.empty(0, *_numbers(x, name, dims), device="cpu")
+
+
+@graph_call
+def _padded(x: Any, name: str, dims: str, numbers: tuple[int, ...]) -> Tensor:
+    ndim, numbers = x.ndim, tuple(numbers)
+    return with_rims(x, name, _moving_dims(dims, ndim), Margins(numbers[:ndim], numbers[ndim:-ndim], numbers[-ndim:]))

@@ -1,0 +1,308 @@
+"""A hand-written padding of a split tensor, as one copy of the piece and one exchange of the rims.
+
+Every rank finds the same `RimSources`, and knows all pieces. So it plans alone what it sends and receives, once for
+each shape and layout. Backward is the same plan in reverse. A graph has one call for each, which plans at run time.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.device_cache import device_cache
+from shardwise._comm.exchange import Exchange
+from shardwise._comm.groups import MESHES
+from shardwise._comm.multi_step_op import in_steps
+from shardwise._comm.refusal import refusal
+from shardwise._comm.transfer import Transfer, finished
+from shardwise._compat.dispatcher import applier, is_traced, without_autocast, without_modes
+from shardwise._compat.tracing import size_hint
+from shardwise._ops.pieces import accumulator, piece_to_read
+from shardwise._ops.spatial.rim_sources import NoPadding, RimSources, interior, rim_sources
+from shardwise._ops.spatial.room import room_at_cuts, with_room
+from shardwise._sharding import Layout, Outline, Shape
+from shardwise._sharding.arranging import axes_on, in_ranges
+from shardwise._sharding.cuts import padded
+from shardwise._sharding.halo import Rows
+from shardwise._sharding.held import factors_held
+from shardwise._sharding.sizes import dense_strides
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import from_local
+from shardwise._tensor.scope import SCOPE
+from shardwise._tensor.spec import Order, Spec, dense_spec, order_of
+
+PADDINGS: dict[str, Callable[[Tensor], Any]] = {}
+"""Each padding with its settings, by a name that a graph can hold. Dynamo enters them before any graph runs."""
+
+
+class Margins(NamedTuple):
+    """The rows that a padding adds before and after each dim, and the order of its result's dims in memory."""
+
+    before: Shape
+    after: Shape
+    order: Shape
+
+
+class _Job(NamedTuple):
+    """One padding of one split tensor. Elements move along `dims`, and all rows of the other dims are treated alike."""
+
+    name: str
+    dims: Shape
+    margins: Margins
+    shape: Shape
+    layout: Layout
+    room: tuple[int, int, int] = (0, 0, 0)
+    """A dim, and the rows before and after this rank's result that are left for a convolution's halo."""
+
+    @property
+    def result(self) -> tuple[Shape, Layout]:
+        before, after, _ = self.margins
+        shape = tuple(n + a + b for n, a, b in zip(self.shape, before, after, strict=True))
+        return shape, self.layout.with_splits(
+            s._replace(sizes=padded(s.sizes, before[s.dim], after[s.dim])) if before[s.dim] + after[s.dim] else s
+            for s in self.layout.splits
+        )
+
+
+@contextmanager
+def _on_the_host(name: str, shape: Shape) -> Iterator[None]:
+    """Run plain code whatever the caller has turned on, and refuse a function that turns out to be no padding."""
+    like, SCOPE.like = SCOPE.like, None
+    try:
+        with without_modes(), without_autocast(), torch.inference_mode(False), torch.device("cpu"), torch.enable_grad():
+            yield
+    except NoPadding as reason:
+        raise refusal(
+            f"{name.partition(' ')[0]} has a rule with pads=True, but on an input of shape {shape} it {reason}. "
+            "Remove the rule, and it runs op by op, or give the rule to the part that only pads."
+        ) from None
+    finally:
+        SCOPE.like = like
+
+
+@lru_cache(maxsize=64)
+def _sources(name: str, dims: Shape, sizes: Shape, ndim: int) -> RimSources:
+    """From a run with one row of each dim that is not among `dims`, which have these `sizes`."""
+    size_of = dict(zip(dims, sizes, strict=True))
+    try:
+        return rim_sources(PADDINGS[name], tuple(size_of.get(dim, 1) for dim in range(ndim)))
+    except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+        raise NoPadding(f"fails with one row in each dim that has a label ({error})") from error
+
+
+def _sources_for(name: str, dims: Shape, shape: Shape) -> RimSources:
+    return _sources(name, dims, tuple(shape[dim] for dim in dims), len(shape))
+
+
+def margins_of(name: str, dims: Shape, x: ShardTensor) -> Margins:
+    """For the padding `PADDINGS[name]`. A graph takes them from the sizes that it is traced with."""
+    return _margins(name, dims, tuple(map(size_hint, x.shape)), x._spec.order, x.dtype)
+
+
+@lru_cache(maxsize=1024)
+def _margins(name: str, dims: Shape, shape: Shape, order: Order, dtype: torch.dtype) -> Margins:
+    with _on_the_host(name, shape):
+        # A shape-only run raises for a bad input as one process does, and tells the memory format.
+        y = PADDINGS[name](torch.empty_strided(shape, dense_strides(shape, order), dtype=dtype, device="meta"))
+        if not isinstance(y, Tensor) or y.ndim != len(shape) or y.dtype is not dtype:
+            raise NoPadding(f"returns something other than one tensor with as many dims, of dtype {dtype}")
+        before, after, *_ = _sources_for(name, dims, shape)
+        added = [a + b for a, b in zip(before, after, strict=True)]
+        if any(m != n + rows or (rows and d not in dims) for d, (n, m, rows) in enumerate(zip(shape, y.shape, added))):
+            raise NoPadding("changes the size of a dim that has a label")
+    return Margins(before, after, order_of(y.shape, y.stride()) or tuple(range(y.ndim)))
+
+
+class _Plan(NamedTuple):
+    """What this rank does. An *element* is one place along the job's dims, with all rows of the other dims.
+
+    The *pool* has the elements that arrive from peers, and then those of the piece that this rank's own rim reads.
+    """
+
+    piece: Shape
+    result: Shape
+    inside: tuple[slice, ...]
+    """Where the piece lies in the result."""
+    front: Shape
+    """The permutation that brings the job's dims to the front."""
+    sources: tuple[Tensor, ...]
+    """The places in the piece of the elements that leave, and then of those for the pool."""
+    targets: tuple[Tensor, ...]
+    """The places in the result of the rim's elements."""
+    product: tuple[Tensor, Tensor, Tensor]
+    """The sparse matrix from the pool to the rim: its rows, columns and weights."""
+    pool: int
+    forth: "_Swap"
+    back: "_Swap"
+
+
+class _Swap(NamedTuple):
+    """Replaces the first `leaving` elements of a list by the `arriving` ones of peers."""
+
+    exchange: Exchange | None
+    leaving: int
+    arriving: int
+    label: tuple[str, ...]
+
+    def start(self, elements: Tensor) -> Transfer:
+        if self.exchange is None:
+            return finished(elements)
+
+        def joined(arrived: Tensor) -> Tensor:
+            with without_autocast():
+                return torch.cat([arrived.view(self.arriving, *elements.shape[1:]), elements[self.leaving :]])
+
+        return self.exchange.start(elements[: self.leaving].reshape(-1), self.label).then(joined)
+
+
+def _locate(elements: Tensor, dims: Shape, shape: Shape, layout: Layout) -> tuple[Tensor, Tensor]:
+    """Each element's owner among the ranks that split `dims`, and its place along each in the owner's piece."""
+    mesh, axes, owners, places = layout.mesh, axes_on(layout, dims), torch.zeros_like(elements), []
+    for dim, rows in zip(dims, torch.unravel_index(elements, [shape[dim] for dim in dims]), strict=True):
+        owner, place = torch.zeros(2, shape[dim], dtype=torch.int64)
+        own_axes = axes_on(layout, [dim])
+        for at in mesh.along(own_axes):
+            held = torch.zeros(1, dtype=torch.int64)
+            for start, length, total in factors_held(layout, dim, shape[dim], at):
+                held = (held[:, None] * total + torch.arange(start, start + length)).flatten()
+            owner[held] = mesh.index(axes, [at[axis] * (axis in own_axes) for axis in mesh.axes])
+            place[held] = torch.arange(len(held))
+        owners += owner[rows]
+        places.append(place[rows])
+    return owners, torch.stack(places)
+
+
+@device_cache(maxsize=256)
+def _plan(job: _Job, dtype: torch.dtype, device: torch.device) -> _Plan:
+    name, dims, margins, shape, layout, (roomy, room_before, room_after) = job
+    mesh, axes, (result_shape, result) = layout.mesh, axes_on(layout, dims), job.result
+    here, count = mesh.index(axes), math.prod(shape[dim] for dim in dims)
+    with _on_the_host(name, shape):
+        before, after, targets, sources, weights = _sources_for(name, dims, shape)
+        if (before, after) != margins[:2]:
+            raise NoPadding("adds other margins than for the shape that it was compiled for")
+        if not (dtype.is_floating_point or dtype.is_complex or torch.equal(weights, weights.round())):
+            raise NoPadding(f"takes fractions of elements of dtype {dtype}")
+        readers, target_places = _locate(targets, dims, result_shape, result)
+        target_places[dims.index(roomy) if room_before else 0] += room_before
+        rim, rows = target_places[:, readers == here].unique(dim=1, return_inverse=True)
+        rows = rows[sources[readers == here] >= 0]
+        readers, weights, sources = [column[sources >= 0] for column in (readers, weights, sources)]
+
+        def by_peer(peers: Tensor, elements: Tensor) -> tuple[Tensor, Tensor, list[int]]:
+            """The distinct pairs in the order of the peers, this rank's last; each given pair's place; the counts."""
+            keys, places = (peers.where(peers != here, mesh.count(axes)) * count + elements).unique(return_inverse=True)
+            return keys % count, places, torch.bincount(keys // count, minlength=mesh.count(axes) + 1).tolist()[:-1]
+
+        owners, _ = _locate(sources, dims, shape, layout)
+        given, _, sent = by_peer(readers[owners == here], sources[owners == here])
+        pool, columns, got = by_peer(owners[readers == here], sources[readers == here])
+        places, travels = _locate(given, dims, shape, layout)[1], bool((owners != readers).any())
+        product = rows.to(device), columns.to(device), weights[readers == here, None].to(accumulator(dtype)).to(device)
+        source_places, target_places = tuple(places.to(device)), tuple(rim.to(device))
+
+    piece, local = layout.local_shape(shape), list(result.local_shape(result_shape))
+    others = tuple(dim for dim in range(len(shape)) if dim not in dims)
+    width, label = math.prod(piece[dim] for dim in others), ("padding", "", f"of {shape}, by {margins[:2]}")
+
+    def swap(leaving: list[int], arriving: list[int]) -> _Swap:
+        sides = [{peer: n * width for peer, n in enumerate(side) if n} for side in (leaving, arriving)]
+        exchange = Exchange(mesh, axes, *sides, few_peers=True) if travels else None  # type: ignore[misc, call-arg]
+        return _Swap(exchange, sum(leaving), sum(arriving), label)
+
+    first = [0 if any(mesh.index(split.axes) for split in layout.on(dim)) else n for dim, n in enumerate(before)]
+    first[roomy] += room_before
+    local[roomy] += room_before + room_after
+    geometry = piece, tuple(local), interior(tuple(first), piece), (*dims, *others)
+    return _Plan(*geometry, source_places, target_places, product, len(pool), swap(sent, got), swap(got, sent))
+
+
+def _multiplied(rows: Tensor, columns: Tensor, weights: Tensor, elements: Tensor, count: int) -> Tensor:
+    """A sparse matrix of `count` rows times a list of elements. Half precision is rounded once."""
+    rest = elements.shape[1:]
+    products = elements.index_select(0, columns).view(len(columns), math.prod(rest)) * weights
+    total = products.new_zeros(count, products.shape[1]).index_add_(0, rows, products)
+    return total.to(elements.dtype).view(count, *rest)
+
+
+def _forward(job: _Job, x: Tensor) -> Tensor:
+    plan, (roomy, room_before, room_after) = _plan(job, x.dtype, x.device), job.room
+    arriving = plan.forth.start(x.permute(plan.front)[plan.sources].contiguous())
+    y = x.new_empty_strided(plan.result, dense_strides(plan.result, job.margins.order))
+    y[plan.inside] = x
+    for start, length in ((0, room_before), (plan.result[roomy] - room_after, room_after)):
+        if length:
+            y.narrow(roomy, start, length).zero_()
+    y.permute(plan.front)[plan.targets] = _multiplied(*plan.product, arriving.wait(), len(plan.targets[0]))
+    return y
+
+
+def _adjoint(job: _Job, grad: Tensor) -> Tensor:
+    plan = _plan(job, grad.dtype, grad.device)
+    (rows, columns, weights), of_rim = plan.product, grad.permute(plan.front)[plan.targets].contiguous()
+    returning = plan.back.start(_multiplied(columns, rows, weights, of_rim, plan.pool))
+    of_x = grad.new_empty_strided(plan.piece, dense_strides(plan.piece, job.margins.order)).copy_(grad[plan.inside])
+    of_x.permute(plan.front).index_put_(plan.sources, returning.wait(), accumulate=True)
+    return of_x
+
+
+def _resume(
+    fields: tuple[Any, ...], outline: Outline, adjoint: bool, tensors: list[Tensor], numbers: list[int]
+) -> Tensor:
+    """A graph's call, whose result has its dims in the order that they have in memory."""
+    ndim = tensors[0].ndim
+    job = _Job(*fields, tuple(numbers[:ndim]), outline.filled(MESHES[outline.mesh], iter(numbers[ndim:])))  # type: ignore[call-arg]
+    return (_adjoint if adjoint else _forward)(job, tensors[0]).permute(job.margins.order)
+
+
+class _Pad(torch.autograd.Function):
+    """The padding of a piece, or its adjoint. Each is the other's backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, job: _Job, adjoint: bool) -> Tensor:
+        ctx.reverse = job, not adjoint
+        if not is_traced(x):
+            return (_adjoint if adjoint else _forward)(job, x)
+        (shape, layout), order = (job.shape, job.layout) if adjoint else job.result, job.margins.order
+        work, local = partial(_resume, job[:3], job.layout.outline, adjoint), layout.local_shape(shape)
+        y = in_steps("padding", work, [x], [*job.shape, *job.layout.numbers], [local[dim] for dim in order])
+        return y.permute([order.index(dim) for dim in range(x.ndim)])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return _pad(grad, *ctx.reverse), None, None
+
+
+_pad = applier(_Pad, direct=True)
+
+
+def _lowered(name: str, dims: Shape, margins: Margins, spec: Spec) -> tuple[_Job, Spec, Rows | None]:
+    """The job, the spec of its result, and where the result's piece lies in a buffer with room, if it has one."""
+    grown = [dim for dim in dims if margins.before[dim] + margins.after[dim]]
+    job = _Job(name, dims, margins, spec.shape, in_ranges(spec.layout, spec.shape, grown))
+    (shape, layout), order = job.result, None if list(margins.order) == sorted(margins.order) else margins.order
+    result = dense_spec(shape, order, spec.dtype, layout, spec.traced)
+    sides = {dim: (margins.before[dim], margins.after[dim]) for dim in grown}
+    room = None if spec.traced else room_at_cuts(spec.shape, spec.dtype, job.layout, sides)
+    if room is None or not (room[1] or room[2]):
+        return job, result, None
+    return job._replace(room=room), result, Rows(room[0], room[1], layout.local_shape(shape)[room[0]])
+
+
+_cached_lowered = lru_cache(maxsize=1024)(_lowered)
+
+
+def paddings_planned() -> int:
+    """How often eager code has padded by a plan, which tells `testing` that a rule has been used."""
+    return sum(_cached_lowered.cache_info()[:2])
+
+
+def with_rims(x: ShardTensor, name: str, dims: Shape, margins: Margins) -> Tensor:
+    """`PADDINGS[name](x)`. Along a split dim, the first and the last rank get the new rows."""
+    job, spec, own = (_lowered if x._spec.traced else _cached_lowered)(name, dims, margins, x._spec)
+    local = _pad(piece_to_read(x, job.layout), job, False)
+    return with_room(local, spec, own, False) if own else from_local(local, spec.layout, spec.layout, spec)  # type: ignore[no-any-return]

@@ -1,0 +1,189 @@
+"""Hand-written paddings that have a rule with `pads=True`, and those of HEALPix that have a row in a table."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import shardwise
+from shardwise import ShardError
+from tests.compare import KINDS, check, split
+from tests.traffic import traffic
+
+FOLDED = "_ channels _ _"
+
+
+def pad_faces(x, p):
+    """Three square faces in a ring, folded into the batch. The rims are turned, negated, averaged or zero."""
+    faces, padded = x.unflatten(0, (-1, 3)).unbind(1), []
+    for i, face in enumerate(faces):
+        above, below = faces[i - 1].rot90(1, (-2, -1)), faces[(i + 1) % 3].flip(-1)
+        corner = torch.zeros_like(face)[..., :p, :p]
+        corner[..., -1, -1] = 0.5 * above[..., -1, 0] + below[..., 0, -1] / 2
+        left = torch.cat([corner, -below[..., -p:], (face - above)[..., :p, :p]], -2)
+        right = F.pad(above.roll(2, -2)[..., :p], (0, 0, p, p))
+        padded.append(torch.cat([left, torch.cat([above[..., -p:, :], face, below[..., :p, :]], -2), right], -1))
+    return torch.stack(padded, 1).flatten(0, 1)
+
+
+class Periodic(nn.Module):
+    def __init__(self, rows):
+        super().__init__()
+        self.rows = rows
+
+    def forward(self, x):
+        return torch.cat([x[..., -self.rows[0] :], x, x[..., : self.rows[1]]], -1)
+
+
+def give_rules():
+    shardwise.rule(pad_faces, FOLDED, pads=True)
+    shardwise.rule(Periodic, "... _", pads=True)
+
+
+def field(*shape, dtype=torch.float64):
+    torch.manual_seed(0)
+    return torch.randn(shape).to(dtype).requires_grad_()
+
+
+def unfolded(x, p):
+    return pad_faces(x.flatten(0, 1), p)
+
+
+@pytest.mark.mesh(2, 3, (2, 2))
+def test_padding_in_every_layout(mesh):
+    give_rules()
+    x, faces = field(6, 2, 5, 5), field(2, 3, 2, 5, 5)
+    for kind in KINDS:
+        for dims in (0, 1, 2, 3) if mesh.ndim == 1 else (2, (0, 2), (3, 2), (1, 3), (None, 0)):
+            check(lambda x: pad_faces(x, 2), [x], [split(x, mesh, dims, kind)])
+        check(lambda x: unfolded(x, 1), [faces], [split(faces, mesh, 1, kind)])
+
+
+@pytest.mark.mesh(2, 5)
+@pytest.mark.parametrize("dim", [0, 2])
+def test_each_pass_is_one_exchange_of_rims(mesh, dim):
+    give_rules()
+    x = field(3, 2, 40, 40)
+    part = check(lambda x: pad_faces(x, 1), [x], [split(x, mesh, dim, "chunk")]).detach()
+    leaf, gradient = split(x, mesh, dim, "chunk"), torch.ones_like(part)
+    with traffic() as seen:
+        pad_faces(leaf, 1).backward(gradient)
+    assert seen.count == 2 or (mesh.size() == 5 and seen.count < 2)  # pairwise, a rank may have nothing to send
+    assert seen.sent <= 2 * 3 * 2 * 4 * 41 * x.itemsize
+
+
+@pytest.mark.mesh(2)
+def test_whole_samples_on_each_rank_send_nothing(mesh):
+    give_rules()
+    leaf = split(field(6, 2, 4, 4), mesh, 0, "chunk")
+    with traffic() as seen:
+        y = pad_faces(leaf, 1)
+        y.backward(torch.ones_like(y))
+    assert seen.count == 0
+
+
+@pytest.mark.mesh(2, 3)
+def test_padding_before_a_convolution(mesh):
+    """The pieces are thick enough to get room for the convolution's halo."""
+    give_rules()
+    x = field(3, 2, 12, 12)
+    conv = nn.Conv2d(2, 2, 3, dtype=x.dtype)
+
+    def penalised(conv, x):
+        y = conv(pad_faces(x, 1))
+        return y, torch.autograd.grad(y.square().sum(), x, create_graph=True)[0]
+
+    for dim in (0, 2, 3):
+        check(lambda conv, x: F.avg_pool2d(conv(pad_faces(x, 1)), 2), [x], [split(x, mesh, dim, "chunk")], conv)
+        check(penalised, [x], [split(x, mesh, dim, "chunk")], conv)
+
+
+@pytest.mark.mesh(2)
+def test_dtypes_and_channels_last(mesh):
+    give_rules()
+    for dtype in (torch.bfloat16, torch.complex64):
+        x = field(3, 4, 6, 6, dtype=dtype)
+        check(lambda x: pad_faces(x, 1), [x], [split(x, mesh, 2)], atol=0.04 * (dtype.itemsize == 2) + 1e-5, rtol=0)
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            assert_close(pad_faces(split(x, mesh, 2), 1).full_tensor(), pad_faces(x, 1), atol=0, rtol=0)
+    periodic, x = Periodic([1, 2]), field(3, 4, 6, 6).detach()
+    for dtype in (torch.float32, torch.int64, torch.bool):
+        whole, part = (t.to(dtype).relu() if dtype is not torch.bool else t > 0 for t in (x, split(x, mesh, 3)))
+        want, got = (periodic(t.contiguous(memory_format=torch.channels_last)) for t in (whole, part))
+        assert_close(got.full_tensor(), want, check_stride=True)
+
+
+@pytest.mark.mesh(2)
+def test_changed_attributes_count(mesh):
+    give_rules()
+    periodic, x = Periodic([1, 1]), field(2, 7)
+    for periodic.rows[0] in (1, 3):
+        check(periodic, [x], [split(x, mesh, 1)])
+
+
+@pytest.mark.mesh(3)
+def test_compiled_padding(mesh):
+    give_rules()
+    periodic = Periodic([1, 2])
+
+    def model(x):
+        return periodic(pad_faces(x.sin(), 1).contiguous(memory_format=torch.channels_last)).cos()
+
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for size, dim, kind in ((9, 2, "ragged"), (12, 2, "chunk"), (6, 0, "empty")):
+        x = field(3, 2, size, size)
+        check(model, [x], [split(x, mesh, dim, kind)], run=compiled)
+    leaf = split(x, mesh, 0, "empty")
+    with traffic() as seen:
+        compiled(leaf.clone())
+    assert seen.count == 1
+
+
+TABLE = torch.tensor([3, 0])
+
+
+class Weighted(nn.Linear):
+    def forward(self, x):
+        return torch.cat([x, x[:, :1] * self.bias], 1)
+
+
+@pytest.mark.mesh(2)
+def test_what_is_no_padding_is_refused(mesh):
+    cases = {
+        "aten.sin": lambda x: torch.cat([x, x[:, :1].sin()], 1),
+        "aten.add": lambda x: torch.cat([x, x[:, :1] + 1], 1),
+        "aten.constant_pad_nd": lambda x: F.pad(x, (1, 1), value=2.0),
+        "aten.detach": lambda x: torch.cat([x, x[:, :1].detach()], 1),
+        "aten.randint": lambda x: torch.cat([x, x[:, torch.randint(4, (1,))]], 1),
+        "not its input": lambda x: torch.cat([x, x[:, TABLE]], 1),
+        "writes to its input": lambda x: torch.cat([x.neg_(), x[:, :1]], 1),
+        "does not have its input": lambda x: torch.cat([x.flip(1), x[:, :1]], 1),
+        "has a label": lambda x: torch.cat([x, x[:1]], 0),
+        "one tensor": lambda x: (x, x),
+        "weights or buffers": Weighted(1, 1),
+    }
+    for reason, function in cases.items():
+        shardwise.rule(type(function) if isinstance(function, nn.Module) else function, "rows _", pads=True)
+        with pytest.raises(ShardError, match=f"pads=True, but on an input of shape .2, 4. it .*{reason}"):
+            function(split(torch.ones(2, 4), mesh, 1))
+    with pytest.raises(ShardError, match="Give `_` to the dims"):
+        shardwise.rule(pad_faces, "a b c d", pads=True)
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(2, 3)
+def test_physicsnemo_pads_with_one_exchange(mesh):
+    hpx = pytest.importorskip("physicsnemo.nn.module.hpx")
+    x = field(2, 12, 3, 8, 8)
+    for rows, channels_last in ((1, False), (3, True), (8, False)):
+        model = nn.Sequential(hpx.HEALPixFoldFaces(channels_last), hpx.HEALPixPadding(rows, channels_last))
+        for dim, kind in ((1, "chunk"), (1, "empty"), (3, "ragged"), (3, "empty"), (4, "chunk")):
+            part = split(x, mesh, dim, kind)
+            assert check(model, [x], [part]).stride() == model(x).stride()
+            with traffic() as seen:
+                model(part)
+            assert seen.count == 1 or (kind == "empty" and mesh.size() == 2)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for dim in (1, 3):
+        check(model, [x], [split(x, mesh, dim)], run=compiled)
