@@ -8,6 +8,7 @@ import importlib
 import inspect
 import sys
 import warnings
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from unittest.mock import patch
 
@@ -21,6 +22,7 @@ from shardwise._testing.thresholds import as_at_real_sizes, thresholds
 from tests.compare import check, split
 from tests.kernels.interpreted import libraries, own_ranks  # noqa: F401
 from tests.kernels.libraries import FOLDER
+from tests.large import warned
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("own_ranks")]
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -158,6 +160,34 @@ def test_the_short_convolution_and_token_shift_of_fla(mesh, packed, states):
 
 
 @pytest.mark.mesh(3)
+@pytest.mark.parametrize("states", [False, True])
+def test_packed_convolutions_where_fla_does_not_count_empty_documents(mesh, states):
+    """Releases such as 0.4 number the documents by their chunks, and an empty one has none."""
+    conv, index = libraries().fla.modules.ShortConvolution(8, 4), sys.modules["fla.ops.utils.index"]
+    numbered = index._segmented_arange
+
+    def run(conv, x, cache=None):
+        with patch.object(index, "_segmented_arange", lambda counts: numbered(counts[counts > 0])):
+            return conv(x, cache=cache, cu_seqlens=bounds())
+
+    inputs = [rand(1, TOKENS, 8), *[rand(len(DOCUMENTS) - 1, 8, 4)] * states]
+    same_when_split(mesh, run, inputs, [1], conv, ["chunk"])
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("groups", [1, 2])
+def test_the_states_of_gsa_have_a_head_for_each_group(mesh, groups):
+    @torch.no_grad()
+    def run(q, k, v, s):
+        return tensors_of(libraries().fla.ops.chunk_gsa(q, k, v, s, F.logsigmoid(s), output_final_state=True))
+
+    inputs = [torch.randn(1, 3, heads, 16) for heads in (4, groups, groups, groups)]
+    with warned() as seen:
+        check(run, inputs, [split(x, mesh, 1, "chunk") for x in inputs], **CLOSE)
+    assert "Repeat k, v, s and g" in str(seen[0].message)
+
+
+@pytest.mark.mesh(3)
 @pytest.mark.parametrize("shape", [(4, 1, 8), (1, 4, 8)])
 def test_the_short_convolution_of_fla_takes_one_token_and_a_split_cache(mesh, shape):
     def run(conv, cache, x):
@@ -259,6 +289,29 @@ def test_causal_conv1d(mesh, given):
     same_when_split(mesh, run, [rand(1, TOKENS, 8), rand(8, 4), rand(8), rand(1, 3, 8)], [1], kinds=kinds)
 
 
+@contextmanager
+def packages_on_the_cpu():
+    """The models of Transformers that are first imported in here call the packages' kernels."""
+    packages = libraries()
+    from transformers.integrations import hub_kernels
+
+    with patch.dict(hub_kernels._PACKAGE_SUPPORTED_DEVICES, dict.fromkeys(vars(packages), ("cpu",))):
+        yield
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_convolution_of_transformers_on_the_package(mesh, packed):
+    with packages_on_the_cpu():
+        from transformers.models.lfm2.modeling_lfm2 import causal_conv1d_fn
+
+    def run(x, weight):
+        return causal_conv1d_fn(x.mT, weight, None, activation="silu", seq_idx=seq_idx() if packed else None)
+
+    kinds = ["ragged", "empty", lambda total, count: [*[1] * (count - 1), total - count + 1]]
+    same_when_split(mesh, run, [rand(1, TOKENS, 8), rand(8, 4)], [1], kinds=kinds)
+
+
 _MAMBA2 = {"headdim": 16, "d_state": 16, "chunk_size": 16, "expand": 1}
 MAMBAS = {
     "Mamba": ("Mamba", {"d_state": 4}),
@@ -349,6 +402,21 @@ def test_initial_and_final_states_have_gradients(mesh, op, way):
 
 
 @pytest.mark.slow
+@pytest.mark.mesh(2, timeout=400)
+@pytest.mark.parametrize("op", ["fused_chunk_simple_gla", "chunk_simple_gla"])
+@pytest.mark.parametrize("gate", ["g", "g_gamma"])
+def test_states_are_passed_between_pieces_of_several_chunks(mesh, op, gate):
+    def run(q, k, v, g, state):
+        decay = {"g": F.logsigmoid(g + 4), "g_gamma": torch.tensor([-0.02])}[gate]
+        options = {gate: decay, **({"state_v_first": True} if op == "chunk_simple_gla" else {})}
+        return getattr(libraries().fla.ops, op)(q, k, v / 8, initial_state=state, output_final_state=True, **options)
+
+    inputs = [*(rand(1, 150, 1, 16) for _ in "qkv"), rand(1, 150, 1), rand(1, 1, 16, 16)]
+    with by("states"):
+        same_when_split(mesh, run, inputs, [1] * 4, kinds=["chunk"])
+
+
+@pytest.mark.slow
 @pytest.mark.mesh((2, 2), timeout=400)
 @pytest.mark.parametrize("way", ["states", "heads"])
 @pytest.mark.parametrize("name", ["MultiScaleRetention", "Mamba", "Mamba2"])
@@ -388,11 +456,10 @@ HYBRIDS = {
 @pytest.mark.mesh(2, timeout=600)
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_a_hybrid_of_transformers_on_the_packages(mesh, name):
-    packages, (config, options, kernel) = libraries(), HYBRIDS[name]
-    import transformers
-    from transformers.integrations import hub_kernels
+    config, options, kernel = HYBRIDS[name]
+    with packages_on_the_cpu():
+        import transformers
 
-    with patch.dict(hub_kernels._PACKAGE_SUPPORTED_DEVICES, dict.fromkeys(vars(packages), ("cpu",))):
         model = getattr(transformers, f"{name}ForCausalLM")(getattr(transformers, config)(**_SMALL, **options))
     module = sys.modules["mamba_ssm.ops.triton.ssd_combined" if "mamba" in kernel else "fla.ops.gated_delta_rule.chunk"]
     ids = torch.randint(3, 24, (1, TOKENS))

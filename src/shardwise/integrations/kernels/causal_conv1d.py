@@ -14,9 +14,9 @@ from shardwise._tensor.functions import full
 _INTERFACE = "*causal_conv1d*.causal_conv1d_interface"
 
 
-def causal_halo(weight: Tensor) -> dict[str, tuple[int, int]]:
+def causal_halo(weight: Tensor, dilation: int | None = None) -> dict[str, tuple[int, int]]:
     """Every rank gets the initial state too. On later ranks it only affects the halo's rows, which are cropped."""
-    return {"t": (weight.shape[-1] - 1, 0)}
+    return {"t": ((weight.shape[-1] - 1) * (dilation or 1), 0)}
 
 
 def last_rows(x: Tensor, count: int, earlier: Tensor | None, cu_seqlens: Tensor | None = None) -> Tensor:
@@ -47,7 +47,7 @@ def _convolve(call: KernelCall) -> Any:
         return call.by(_CHANNELS_FIRST)
     x, initial = x.mT, None if initial is None else initial.mT
     run = call.changed(return_final_states=False, final_states_out=None).run
-    y = _channels_last(run, x, weight, call["bias"], call["seq_idx"], initial).mT
+    y = channels_last(run, x, weight, call["bias"], call["seq_idx"], initial).mT
     if not call["return_final_states"]:
         return y
     final = last_rows(x, weight.shape[-1] - 1, initial).mT
@@ -59,7 +59,7 @@ def _convolve(call: KernelCall) -> Any:
 @with_rule(
     "causal_conv1d_fn", "x: b t _, weight: _ _, bias: _, seq_idx: b t, initial: b _ _ -> b t _", halo=causal_halo
 )
-def _channels_last(run: Callable[..., Any], x: Any, weight: Tensor, bias: Any, seq_idx: Any, initial: Any) -> Any:
+def channels_last(run: Callable[..., Any], x: Any, weight: Tensor, bias: Any, seq_idx: Any, initial: Any) -> Any:
     """The kernel takes `seq_idx` and states only with the channels last in memory, and strides that 8 divides."""
     x, initial = [y if y is None else y.reshape(-1).view(y.shape).mT for y in (x, initial)]
     return run(x=x, weight=weight, bias=bias, seq_idx=seq_idx, initial_states=initial).mT

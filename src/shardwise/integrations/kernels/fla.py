@@ -4,9 +4,12 @@ Retention, lightning attention, linear attention, LightNet and `chunk_rwkv7` cal
 first two must not have one: they compute a head's decay from its index, which an exchange of heads would change.
 """
 
+from typing import Any
+
+from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.scans import describe_scan
 from shardwise._api.kernels.states import Columns
-from shardwise._api.kernels.table import describe
+from shardwise._api.kernels.table import describe, handles
 
 
 def in_fla(module: str, attributes: str) -> str:
@@ -60,11 +63,22 @@ _OTHER_TENSORS = (
 _ONLY_BY_HEADS = "fused_recurrent", "gsa", "gdn2"
 """The first may run in reverse, and has gates for each column of the state, as the last has. GSA has a softmax."""
 
+
+def _with_grouped_states(call: KernelCall) -> Any:
+    """The other ops have a state for each head, so an exchange of heads may give a group's keys to several ranks."""
+    has_states = call["output_final_state"] or call["initial_state"] is not None
+    if has_states and call["q"].shape[2] != call["k"].shape[2]:
+        return call.whole("several heads share each of its states. Repeat k, v, s and g for each head of q")
+    return NotImplemented
+
+
 for _name, (_vectors, _numbers, _options) in _OPS.items():
     _entries = [f"{name}: b t h _" for name in _vectors.split()] + [f"{name}: b t h" for name in _numbers.split()]
+    _row = in_fla(*f"ops.{_name}".split(":")), f"{_vectors} {_numbers} {_SHARED} {_options}"
+    if _name.endswith("chunk_gsa"):
+        handles(*_row)(_with_grouped_states)
     describe_scan(
-        in_fla(*f"ops.{_name}".split(":")),
-        f"{_vectors} {_numbers} {_SHARED} {_options}",
+        *_row,
         f"{', '.join(_entries)}, {_OTHER_TENSORS} -> b t h _, b h _ _",
         None if any(word in _name for word in _ONLY_BY_HEADS) else Columns("v", transposed="state_v_first"),
         unless="cu_seqlens transpose_state_layout",

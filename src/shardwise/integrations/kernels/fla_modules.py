@@ -10,16 +10,15 @@ from torch import Tensor
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
+from shardwise._api.kernels.scans import Scan
 from shardwise._api.kernels.table import describe, handles, with_rule
 from shardwise._comm.collective_op import graph_call
 from shardwise._compat.dispatcher import version_of
-from shardwise._lowering.padding import with_masked_gradient
-from shardwise._sharding import Split
 from shardwise._sharding.arranging import in_ranges
 from shardwise._sharding.sizes import guard_or_false, sym_max
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.functions import full
-from shardwise._tensor.local import redistributed, traced
+from shardwise._tensor.local import traced
 from shardwise.integrations.kernels.causal_conv1d import causal_halo, last_rows
 from shardwise.integrations.kernels.fla import in_fla
 
@@ -66,13 +65,16 @@ def _for_piece(call: KernelCall, before: int) -> KernelCall:
     # With all else whole, the kernel runs on the cuts of `x`, for which the bounds are.
     others = [name for name in call.arguments if name not in ("x", "residual") and isinstance(call[name], ShardTensor)]
     call = call.changed(**{name: full(call[name]) for name in others})
-    given = [name for name in ("cu_seqlens", "cu_seqlens_cpu") if call[name] is not None]
+    given = [name for name in ("cu_seqlens", "cu_seqlens_cpu") if call.get(name) is not None]
     return call.changed(chunk_indices=None, **{name: _own_bounds(call["x"], call[name], before) for name in given})
 
 
 @graph_call
 def _own_bounds(x: Tensor, bounds: Tensor, before: int) -> Tensor:
-    """Documents outside the piece become empty, so each keeps its number, and with that its initial state."""
+    """The number of documents stays, so the host need not read them. Those outside the piece become empty.
+
+    The empty ones come last, since releases such as 0.4 give wrong numbers to the documents after an empty one.
+    """
     if type(x) is not ShardTensor or not x._spec.layout.on(1):
         return bounds
     layout = in_ranges(x._spec.layout, x.shape, [1])
@@ -87,7 +89,16 @@ def _own_bounds(x: Tensor, bounds: Tensor, before: int) -> Tensor:
 @lru_cache(maxsize=4)
 def _shifted(bounds: Tensor, version: int, first: int, rows: int) -> Tensor:
     """All layers get the same tensor, since fla waits for the GPU to plan its chunks for each new one."""
-    return F.pad((bounds[:-1] - first).clamp(0, rows), (0, 1), value=rows)
+    count, ended = len(bounds), (bounds[1:-1] <= first).sum()
+    own = F.pad((bounds[:-1] - first).clamp(0, rows), (0, count), value=rows)
+    return own[ended + torch.arange(count, device=bounds.device)]
+
+
+_FROM_STATES = Scan(
+    "x: b t h, residual: b t h, weight: h _, bias: h, initial_state: b h _, cache: b h, seq_idx: _ _, cu_seqlens: _,"
+    " cu_seqlens_cpu: _, chunk_indices: _ _ -> b t h, b h ..."
+)
+"""Packed documents that go on from their states must keep their numbers, so the ranks exchange channels."""
 
 
 _CONVOLUTION = KernelRule(
@@ -104,6 +115,8 @@ _CONVOLUTION = KernelRule(
 )
 def _convolve(call: KernelCall) -> Any:
     x, width, initial = call["x"], call["weight"].shape[-1], call["initial_state"]
+    if initial is not None and call["cu_seqlens"] is not None:
+        return _FROM_STATES(call)
     y, _ = _for_piece(call, width - 1).changed(residual=None, output_final_state=False).by(_CONVOLUTION)
     y = y if call["residual"] is None else (y + call["residual"]).to(y.dtype)
     if not call["output_final_state"]:
@@ -123,20 +136,18 @@ def _convolve_one_token(call: KernelCall) -> Any:
     return y.reshape(call["x"].shape), cache
 
 
+_SHIFT = KernelRule("x: b t d, cache: b d -> b t d", unread="cu_seqlens cu_seqlens_cpu", halo={"t": (1, 0)})
+
+
 @handles(in_fla("modules.token_shift*", "token_shift"), "x cu_seqlens cache output_cache chunk_indices cu_seqlens_cpu")
 def _shift_tokens(call: KernelCall) -> Any:
-    local, cache = _for_piece(call, 1).changed(output_cache=False), call["cache"]
-    y = _shift_piece(local.run, call["x"], local["cache"], local["cu_seqlens"])
+    cache = call["cache"]
+    if cache is not None and call["cu_seqlens"] is not None:
+        return _FROM_STATES(call)
+    y = _for_piece(call, 1).changed(output_cache=False).by(_SHIFT)
     if not call["output_cache"]:
         return y
     return y, last_rows(call["x"], 1, None if cache is None else cache[:, None], call["cu_seqlens"])[:, 0]
-
-
-@with_rule("token_shift", "x: b t d, cache: b d -> b t d", unread="bounds", halo={"t": (1, 0)})
-def _shift_piece(run: Callable[..., Any], x: Tensor, cache: Tensor | None, bounds: Tensor | None) -> Any:
-    if cache is not None and bounds is not None:  # the kernel leaves the gradient for an empty document unwritten
-        cache = with_masked_gradient(cache, bounds.diff()[:, None] > 0)
-    return run(x=x, cache=cache)
 
 
 _ROTATION = KernelRule("x: b t h _, cos: t _, sin: t _ -> b t h _")
@@ -195,27 +206,3 @@ def _penalize_logits(call: KernelCall) -> Any:
     factor = call["l2_penalty_factor"] / (2 * logits.shape[0] * logits.shape[1])
     penalty = logits.max(-1).values.float().square().sum() * factor
     return call["loss"] + (penalty - penalty.detach()).to(call["loss"].dtype)
-
-
-@handles(in_fla("*.utils*", "IndexFirstAxis"), "x indices")
-def _drop_padding(call: KernelCall) -> Any:
-    """Given an attention mask, a layer packs its tokens with this, and unpacks them with the next."""
-    return call["x"].index_select(0, _split_as(call["x"], call["indices"]))
-
-
-@handles(in_fla("*.utils*", "IndexPutFirstAxis"), "x indices first_axis_dim")
-def _restore_padding(call: KernelCall) -> Any:
-    x, indices = call["x"], full(call["indices"])
-    sources = torch.full((call["first_axis_dim"],), -1, device=x.device)
-    sources = _split_as(x, sources.scatter(0, indices, torch.arange(len(indices), device=x.device)))
-    return x.index_select(0, sources.clamp(min=0)).where(sources.view(-1, *[1] * (x.ndim - 1)) >= 0, 0)
-
-
-@graph_call
-def _split_as(x: Tensor, indices: Tensor) -> Tensor:
-    """`indices` in equal pieces on the ranks that split `x`, so that the rows which they pick are split too."""
-    if type(x) is not ShardTensor or not x._spec.layout.splits:
-        return indices
-    layout = x._spec.layout.reduced
-    split = Split.chunked(0, tuple(sorted(layout.split_axes)), indices.shape[0], layout.mesh)
-    return redistributed(indices, layout.with_splits([split]))

@@ -4,14 +4,12 @@ import sys
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Replicate, Shard
 
 from shardwise._api.kernels.attention import are_operands, with_memory
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.table import handles
 from shardwise._ops.attention.by_kernel import from_whole_sequences, whole_sequences
-from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.functions import full, redistribute
+from shardwise._tensor.functions import full
 from shardwise.integrations.kernels.flash_attn import sinks_for
 
 _UTILS = "transformers.modeling_flash_attention_utils"
@@ -55,20 +53,6 @@ def _padded_step(call: KernelCall) -> Any:
         dense = dict.fromkeys(["attention_mask", "position_ids", "cu_seq_lens_q"])
         found.append(call.run(**dict(zip(_OPERANDS, operands, strict=True)), **dense))
     return torch.cat(found)
-
-
-@handles(f"{_UTILS}:_pad_input flash_attn.bert_padding:pad_input", "hidden_states indices batch seqlen")
-def _with_padding(call: KernelCall) -> Any:
-    """Each rank looks up the rows of its part of the padded sequences."""
-    rows, batch, length = call["hidden_states"], call["batch"], call["seqlen"]
-    indices = full(call["indices"])
-    if not isinstance(rows, ShardTensor) or not rows._spec.layout.on(0) or not len(indices):
-        return call.run(indices=indices)
-    numbers = torch.arange(len(indices), device=indices.device)
-    sources = numbers.new_full((batch * length,), -1).index_put_((indices,), numbers).view(batch, length)
-    placements = [Shard(1) if placement.is_shard(0) else Replicate() for placement in rows.placements]
-    sources = redistribute(sources, rows.device_mesh, placements)
-    return rows[sources.clamp(min=0)].masked_fill(sources[(..., *[None] * (rows.ndim - 1))] < 0, 0)
 
 
 @handles(

@@ -8,22 +8,32 @@ their tokens and states are plain.
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardwise._api.kernels.call import KernelCall
+from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.kernels.scans import describe_scan
 from shardwise._api.kernels.states import Columns, Mamba2
-from shardwise._api.kernels.table import describe, handles
+from shardwise._api.kernels.table import handles
+from shardwise.integrations.kernels.causal_conv1d import causal_halo, channels_last
 
 _MODELS = "transformers.models.*.modeling_*"
 _DELTA_SIGNATURE = "query key value g beta chunk_size initial_state output_final_state use_qk_l2norm_in_kernel"
 
-describe(
-    f"{_MODELS}:causal_conv1d_fn",
-    "hidden_states weight bias activation dilation",
-    "hidden_states: b c t, weight: c _, bias: c, seq_idx: b t -> b c t",
-    halo=lambda weight, dilation: {"t": ((weight.shape[-1] - 1) * dilation, 0)},
-    unread="**",
-)
+_CONVOLUTION = KernelRule("hidden_states: b c t, weight: c _, bias: c -> b c t", halo=causal_halo, unread="**")
+
+
+@handles(f"{_MODELS}:causal_conv1d_fn", "hidden_states weight bias activation dilation")
+def _convolve(call: KernelCall) -> Any:
+    """Only causal-conv1d keeps packed documents apart. It has no dilation, and then needs the channels last."""
+    if call.get("seq_idx") is None:
+        return call.by(_CONVOLUTION)
+
+    def run(x: Tensor, initial_states: None, **others: Any) -> Any:
+        return call.run(hidden_states=x, **others)
+
+    return channels_last(run, call["hidden_states"].mT, call["weight"], call["bias"], call["seq_idx"], None).mT
+
 
 for _name, _gate in ("torch_chunk_gated_delta_rule", "b t h"), ("chunk_kimi_delta_attention", "b t h _"):
     describe_scan(
