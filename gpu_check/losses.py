@@ -203,6 +203,8 @@ LOSSES = {
     "Liger group norm": _liger("GroupNorm", _then(4, 2, 1e-6), (2, 4, T), (4,), (4,)),
     "Liger add and norm": _liger("FusedAddRMSNorm", _then(1e-6), HIDDEN, HIDDEN, (H,)),
     "Liger modulated norm": _liger("ModulatedRMSNorm", _then(1e-6), HIDDEN, (H,), (2, H), (2, H)),
+    "Liger modulated norm, broadcast": _liger("ModulatedRMSNorm", _then(1e-6), HIDDEN, (H,), (2, 1, H), (2, 1, H)),
+    "Liger modulated norm, by token": _liger("ModulatedRMSNorm", _then(1e-6), (1, T, H), (H,), (T, H), (T, H)),
     "Liger poly norm": _liger("PolyNorm", _then(), HIDDEN, (3,), ()),
     "Liger DyT": _liger("DyT", _then(), HIDDEN, (1,), (H,), (H,)),
     "Liger SwiGLU": _liger("SiLUMul", _then(), HIDDEN, HIDDEN),

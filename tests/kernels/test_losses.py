@@ -13,9 +13,10 @@ import torch
 import shardwise
 from gpu_check.losses import HEAD, HIDDEN, LOSSES, Case, H, T, labels
 from shardwise._api.kernels.functions import kernel_of_function
-from shardwise.integrations.kernels import trl
+from shardwise.integrations.kernels import liger_losses, trl
 from tests.compare import check, split
 from tests.kernels.interpreter import interpreted
+from tests.large import warned
 
 pytestmark = pytest.mark.cpu_only
 needs_liger = pytest.mark.skipif(not find_spec("liger_kernel"), reason="Liger is not installed")
@@ -58,6 +59,32 @@ def test_a_batch_in_which_no_token_is_scored(mesh, name):
     if case.library == "cut_cross_entropy":  # in one process, its backward divides by zero
         case = replace(case, call=lambda *args: LOSSES[name].call(*args).detach())
     compare(case, mesh, kinds=["chunk"])
+
+
+@pytest.mark.mesh(2)
+def test_ligers_modulated_norm_with_a_row_for_each_frame_of_one_sample(mesh):
+    def call(kernel, x, weight, scale):
+        return kernel(x.repeat_interleave(2, 1)[:, :20], weight, scale, None, 1e-6)
+
+    case = replace(LOSSES["Liger modulated norm"], call=call, inputs=[(1, T, H), (H,), (2, H)], gathers=True)
+    compare(case, mesh, kinds=["chunk"])
+
+
+@pytest.mark.mesh(2)
+@needs_liger
+def test_the_chunked_cosine_loss_of_an_older_liger_gathers(mesh):
+    """There, an ignored token adds to the loss, so a rank without scored tokens has a part in it too."""
+    with interpreted("liger_kernel.chunked_loss"):
+        from liger_kernel.chunked_loss.cosine_similarity_loss import LigerFusedLinearCosineSimilarityFunction as Loss
+    masked = Loss.distillation_loss_fn
+    unmasked = staticmethod(lambda student, teacher, target, ignore_index, beta: masked(student, teacher, beta=beta))
+    with (
+        patch.object(Loss, "distillation_loss_fn", unmasked),
+        patch.object(liger_losses, "_installed", lambda: "0.7.0"),
+        warned() as warnings,
+    ):
+        compare(replace(LOSSES["Liger chunked CosineSimilarity"], gathers=True), mesh, kinds=["chunk"])
+    assert "0.8.7 or later" in str(warnings[0].message)
 
 
 @pytest.mark.mesh(2)

@@ -3,6 +3,7 @@
 A kernel that overwrites an input or an incoming gradient uses it as scratch memory, so no rule calls that a write.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise._api.kernels.call import KernelCall
+from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.kernels.table import describe, handles, with_rule
 
 
@@ -30,11 +32,6 @@ describe(
     in_all("LigerFusedAddRMSNormFunction"),
     "X R W eps offset casting_mode in_place",
     "X: ... _, R: ... _, W: _ -> ... _, ... _",
-)
-describe(
-    in_all("LigerModulatedRMSNormFunction"),
-    "X W scale shift eps offset casting_mode in_place",
-    "X: b t _, W: _, scale: b? _, shift: b? _ -> b t _",
 )
 describe(in_all("LigerPolyNormFunction"), "X W B eps in_place", "X: ... _, W: _, B: _? -> ... _")
 describe(in_all("LigerDyTFunction"), "x alpha gamma beta", "x: ... _, alpha: _?, gamma: _, beta: _ -> ... _")
@@ -74,6 +71,20 @@ describe(  # the kernel reads the first sample's angles for all samples
     "q: b t h _, k: b t h _, freqs_cis: _? t _ -> b t h _, b t h _",
     grouped="h",
 )
+
+_MODULATED = KernelRule("X: ... _, W: _, scale: ... _, shift: ... _ -> ... _")
+
+
+@handles(in_all("LigerModulatedRMSNormFunction"), "X W scale shift eps offset casting_mode in_place")
+def _modulated_norm(call: KernelCall) -> Any:
+    """Whatever the shape of `scale`, each of its rows serves an equally long run of the rows of `X`."""
+    *rows, width = call["X"].shape
+    for dims in range(len(rows) + 1):
+        if math.prod(rows[:dims]) * width == call["scale"].numel():
+            shape = *rows[:dims], *[1] * (len(rows) - dims), width
+            given = {name: call[name].reshape(shape) for name in ("scale", "shift") if call[name] is not None}
+            return call.changed(**given).by(_MODULATED)
+    return call.whole("each row of its scale serves a part of a dim of X. Give X a dim for those rows")
 
 
 @handles(

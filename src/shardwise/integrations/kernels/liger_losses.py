@@ -1,8 +1,11 @@
 """Liger's losses, in its package and as hub kernels. Their rows are tokens, with batch and sequence flattened."""
 
+from functools import cache
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
@@ -104,6 +107,25 @@ describe(
 
 def _chunked(*kinds: str) -> str:
     return " ".join(f"liger_kernel.chunked_loss.*:LigerFusedLinear{kind}Function" for kind in kinds)
+
+
+_CHECKED = "0.8.7"
+
+
+@cache
+def _installed() -> str:
+    return next((found.version for found in distributions(name="liger-kernel")), "0")
+
+
+@torch.compiler.assume_constant_result
+def _is_older() -> bool:
+    return bool(TorchVersion(_installed()) < _CHECKED)
+
+
+@handles(_chunked("JSD", "CosineSimilarity"), "*")
+def _older_distillation(call: KernelCall) -> Any:
+    """With the same signature, 0.6 divides by the number of rows, and the cosine loss of 0.7 scores ignored tokens."""
+    return call.whole(f"its rule needs liger-kernel {_CHECKED} or later") if _is_older() else NotImplemented
 
 
 describe(
