@@ -1,5 +1,6 @@
 """Kernels with rules beside the rest of torch, and on calls where the pieces could mislead them."""
 
+import copy
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -14,7 +16,7 @@ import shardwise
 from shardwise import ShardError
 from shardwise._api.kernels.planning import plans_made
 from tests.compare import KINDS, check, split
-from tests.kernels.test_rules import Scale, cases, centre, describe, loss, parts_of, plain, smooth, tensors
+from tests.kernels.test_rules import Gate, Scale, cases, centre, describe, loss, parts_of, plain, smooth, tensors
 from tests.large import large_from
 
 
@@ -263,3 +265,21 @@ install("mesh")
 assert [table["double"], row[0], closed(), holder.apply] == [Double.apply] * 4
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.mesh(2)
+def test_module_under_fsdp2(mesh):
+    describe()
+    whole, x = Gate(), torch.randn(1, 6, 4, 3)
+    model = fully_shard(shardwise.sync(copy.deepcopy(whole), mesh), mesh=mesh)
+    for module, given in ((whole, x), (model, split(x, mesh, 1, "ragged"))):
+        with shardwise.no_gather():
+            module(given).square().sum().backward()
+    assert_close([p.grad.full_tensor() for p in model.parameters()], [p.grad for p in whole.parameters()])
+
+
+def test_plan_counts_no_gather():
+    describe()
+    gate = Gate()
+    with shardwise.no_gather():
+        shardwise.plan(lambda x: gate(x).sum().backward(), torch.randn(1, 64, 4, 3), dim=1, ranks=2)
