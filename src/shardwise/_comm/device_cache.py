@@ -25,6 +25,12 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == GRAPH_DEVICE and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def keep_if_captured(value: object, device: torch.device) -> None:
+    """Call this when work on `device` reads the tensors of `value`, which another cache may drop."""
+    if device.type == GRAPH_DEVICE and is_capturing(device):
+        _READ_BY_GRAPHS[id(value)] = value
+
+
 def device_cache(maxsize: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """`lru_cache` for a function whose last argument is a device, and whose result holds tensors on that device.
 

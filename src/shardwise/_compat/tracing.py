@@ -311,3 +311,13 @@ def answer_hasattr(cls: type) -> None:
         if variable.python_type() is cls and any(type(a) is str and a in vars(cls) for a in (*args, *kwargs.values())):
             return torch._dynamo.variables.ConstantVariable.create(True)
         return original(variable, *args, **kwargs)
+
+
+def graph_being_traced() -> object | None:
+    """A token for the graph that is being recorded, or None in a run that only finds shapes."""
+    mode = get_proxy_mode()
+    return None if mode is None else vars(mode.tracer).setdefault("_shardwise_token", object())
+
+
+assert_on_device: Callable[[torch.Tensor, str], None] = torch._assert_async
+"""Fail with the message unless the tensor is true. The host does not wait for a GPU."""

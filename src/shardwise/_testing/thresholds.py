@@ -10,7 +10,7 @@ import torch
 
 from shardwise._api.kernels import scans
 from shardwise._api.split import generating
-from shardwise._comm import reduce, reshard
+from shardwise._comm import reduce, reshard, routing
 from shardwise._lowering.deferred import nodes, strips
 from shardwise._lowering.dispatch import intercept_ops
 from shardwise._ops.attention import balance, blocks, cover, merging, sdpa, strategy, team, tiles
@@ -27,6 +27,7 @@ _NAMES = {
     nodes: "COPIED_BYTES",
     reshard: "PACKED_BYTES RUN_BYTES DEVICE_RUNS",
     reduce: "STACKED_BYTES PAIRED_BYTES",
+    routing: "KEPT_BYTES",
     buckets: "BUCKET_BYTES",
     stencil: "COPY_BYTES WEIGHT_COPIES",
     linear_loss: "SMALLEST_CHUNK",

@@ -24,6 +24,7 @@ from shardwise._compat.dispatcher import (
     OpFamily,
     aten_names,
     autocasting,
+    current_node,
     in_forward_ad,
     in_function_forward,
     is_about_missing_memory,
@@ -36,6 +37,7 @@ from shardwise._lowering.deferred.aliases import is_heavy_on_all_ranks
 from shardwise._lowering.deferred.inference import KEPT
 from shardwise._lowering.deferred.nodes import note_exposed
 from shardwise._lowering.deferred.recording import deferring
+from shardwise._ops.indexing.tickets import begin_model_call
 from shardwise._ops.math.elementwise import has_split_dims_of
 from shardwise._sharding import Layout, guessing
 from shardwise._tensor.core import ShardTensor
@@ -119,6 +121,8 @@ def inside(like: Layout | None) -> Iterator[None]:
     """The context of a model whose input has the layout `like`. Without one nothing is deferred, so the mode is off."""
     _follow_checkpoints()
     before = SCOPE.in_model, SCOPE.like
+    if not SCOPE.in_model and current_node() is None:  # a checkpoint's second run belongs to the call that it repeats
+        begin_model_call()
     SCOPE.in_model, SCOPE.like = True, like
     has_mode = before[0] and before[1] is not None
     try:

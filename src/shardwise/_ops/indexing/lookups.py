@@ -30,7 +30,8 @@ def look_up(call: Call, picks: Picks | None) -> Any:
     if work is None:
         return NotImplemented
     local = to_front(shared_piece(picks.x, work.source, work.share), picks.dims)
-    found = distributed_gather(local, work.table(), work.share.local_shape(picks.shape), *work.own_indices())
+    table, indices = work.routed()
+    found = distributed_gather(local, table, work.share.local_shape(picks.shape), *indices)
     result = result_of(call, call.output.shape, call.output.stride, found.dtype, work.picked)
     if work.unasked:  # of the ranks that fetch the same rows, one returns the gradient
         result = result._replace(grad=result.grad.summed_over(work.unasked))

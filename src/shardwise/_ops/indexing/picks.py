@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.lookup import SplitTable
+from shardwise._comm.lookup import SplitTable, with_ticket
 from shardwise._lowering.call import Call
+from shardwise._ops.indexing.tickets import routed
 from shardwise._ops.pieces import own_piece
 from shardwise._sharding import Layout, MeshInfo, Shape, Split
 from shardwise._sharding.arranging import also_over, axes_on, longest
@@ -137,11 +138,15 @@ class Work(NamedTuple):
         splits = [s.at(picks.places[s.dim]) for s in self.share.splits]
         return self.share.with_splits([*splits, *(s.at(free[s.dim]) for s in self.source.off(*picks.dims))])
 
-    def table(self, silent: tuple[int, ...] = ()) -> SplitTable:
-        dims = self.picks.dims
+    def routed(self, silent: tuple[int, ...] = ()) -> tuple[SplitTable, list[Tensor]]:
+        """The indexed dims as a table, with a ticket for its routing, and this rank's pieces of the indices."""
+        dims, indices = self.picks.dims, self.own_indices()
         splits = [split.at(dims.index(split.dim)) for split in self.source.splits if split.dim in dims]
         shape = tuple(self.picks.x.shape[dim] for dim in dims)
-        return SplitTable(shape, self.source.with_splits(splits), self.picks.wraps, silent)
+        table = SplitTable(shape, self.source.with_splits(splits), self.picks.wraps, silent)
+        if len(indices) > 1:
+            return with_ticket(table, indices), indices
+        return routed(table, self.picks.indices[0], self.share, indices[0]), indices
 
     def layout_of(self, index: Tensor) -> Layout:
         return self.share.with_splits(s for s in self.share.splits if not self.picks.broadcasts(index, s.dim))

@@ -126,7 +126,8 @@ def _reduced(call: Call, work: Work, local: Tensor, op: str, layout: Layout) -> 
     """This rank's piece, in `layout`, of all ranks' `local` values reduced by row."""
     if op != "sum":  # no all-reduce takes products, or carries NaN through a maximum
         work = work.rows_over(_copies(work))
-    rows = from_front(distributed_scatter(local, work.table(work.unasked), op, *work.own_indices()), work.picks.dims)
+    table, indices = work.routed(work.unasked)
+    rows = from_front(distributed_scatter(local, table, op, *indices), work.picks.dims)
     source = work.source.with_splits(s for s in work.source.splits if s.dim in work.picks.dims or layout.on(s.dim))
     terms = source.summed_over(_copies(work))
     return rows if terms.matches(layout) else own_piece(joined(call, rows, terms), layout)
@@ -184,7 +185,7 @@ def _scatter(call: Call, picks: Picks, values: Tensor, reduce: str) -> Any:
 
 def _put(work: Work, own: Tensor, local: Tensor) -> Tensor:
     """Of several values for one row the last stays, as on one CPU."""
-    picks, table, indices = work.picks, work.table(work.unasked), work.own_indices()
+    picks, (table, indices) = work.picks, work.routed(work.unasked)
     shape, like = work.share.local_shape(picks.shape), own.new_empty(()).expand(picks.shape)
     turn = torch.zeros((), dtype=torch.int64, device=own.device)
     for dim, size in enumerate(picks.shape):

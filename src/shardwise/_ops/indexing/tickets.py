@@ -1,0 +1,121 @@
+"""Knowing an index tensor again without reading it, so that its look-ups neither wait nor have the ranks agree.
+
+The ticket for its routing is noted on its storage, which new views such as `edge_index[0]` share, and goes with that.
+All ranks must use the ticket, or none. So they agree when it is made on how long it holds, unless the index is written:
+
+- Every write to a ShardTensor is counted on all ranks, as long as no rank has a plain alias of its piece.
+- A plain tensor may be written unseen, through NumPy or `.data`, by a collective, or on one rank. Its ticket holds for
+  one call of a split model, in which all ranks run the same code.
+- In a graph, a ticket holds for one run.
+
+Where an unseen write is possible all the same, the device compares the values with the routing's, and a change raises.
+"""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.agreement import share_error
+from shardwise._comm.lookup import SplitTable, with_ticket
+from shardwise._comm.observers import is_pretended
+from shardwise._compat.aliasing import mutations_of
+from shardwise._compat.checkpoints import outside_checkpoints
+from shardwise._compat.dispatcher import is_traced, version_of
+from shardwise._compat.tracing import assert_on_device, graph_being_traced
+from shardwise._compat.transforms import in_transform
+from shardwise._errors import ShardError
+from shardwise._sharding import Layout
+from shardwise._sharding.sizes import equal
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.deferred import Deferred
+from shardwise._tensor.materialized import writes_to
+from shardwise._tensor.scope import SCOPE
+
+_ONCE, _IN_THIS_CALL, _UNTIL_WRITTEN = range(3)
+_MOST_VIEWS = 16
+_UNSEEN_WRITE = (
+    "An index tensor has changed since a look-up used it, by a write that torch does not count, such as one through "
+    "NumPy or `.data`. Write to the tensor itself on all ranks, as in index.copy_(new), or use a new tensor."
+)
+_model_calls = 0
+
+
+def begin_model_call() -> None:
+    """End the tickets of plain tensors, to which anything may have happened since the last call."""
+    global _model_calls
+    _model_calls += 1
+
+
+class _Note(NamedTuple):
+    """One view of an index tensor, and the table in which it has been looked up."""
+
+    table: SplitTable
+    share: Layout
+    geometry: tuple[int, ...]
+    state: tuple[Any, ...]
+    """What must be equal besides, such as the count of writes."""
+    call: int
+    piece_version: int
+
+    def is_for(self, other: "_Note") -> bool:
+        return (
+            self.state == other.state
+            and equal(self.geometry, other.geometry)
+            and equal(self.table.shape, other.table.shape)
+            and self.table.layout.matches(other.table.layout)
+            and self.share.matches(other.share)
+        )
+
+
+def routed(table: SplitTable, index: Tensor, share: Layout, local: Tensor) -> SplitTable:
+    """`table` with a ticket for `local`, which is this rank's piece of `index` in the layout `share`."""
+    is_split, traced = type(index) is ShardTensor, is_traced(local)
+    graph = graph_being_traced() if traced else None
+    is_ordinary = type(index) is Tensor or (traced and type(index) is not Deferred)
+    has_counts = is_split or (is_ordinary and (traced or not index.is_inference()))
+    if not has_counts or in_transform() or (traced and graph is None):
+        return with_ticket(table, [local], _ONCE)
+
+    shared = vars(index.untyped_storage())
+    own = index._local if type(index) is ShardTensor else index
+    version = 0 if own.is_inference() else version_of(own)
+    writes = writes_to(index) if is_split else (version, mutations_of(index))
+    state = writes, index.dtype, local.device, share.mesh.key, table.silent, is_pretended(), graph
+    geometry = *index.shape, *index.stride(), index.storage_offset()
+    wanted = _Note(table, share, geometry, state, _model_calls, version)
+    notes: deque[_Note] = shared.setdefault("routings", deque(maxlen=_MOST_VIEWS))
+    is_exposed = not is_split or "aliased" in shared
+
+    for place, note in enumerate(notes):
+        if note.is_for(wanted):
+            if traced or (_holds(note) and (not is_exposed or _is_unchanged(note, version, local))):
+                return table._replace(ticket=note.table.ticket)
+            del notes[place]
+            break
+    trust = _UNTIL_WRITTEN if not is_exposed else _IN_THIS_CALL if SCOPE.in_model else _ONCE
+    table = with_ticket(table, [local], _ONCE if traced else trust)
+    current = [note for note in notes if note.state[0] == writes]
+    shared["routings"] = deque([*current, wanted._replace(table=table)], _MOST_VIEWS)
+    return table
+
+
+def _holds(note: _Note) -> bool:
+    trust = vars(note.table.ticket)["trust"]
+    return bool(trust == _UNTIL_WRITTEN or (trust == _IN_THIS_CALL and SCOPE.in_model and note.call == _model_calls))
+
+
+@outside_checkpoints()
+def _is_unchanged(note: _Note, version: int, local: Tensor) -> bool:
+    """False after a write that torch has counted. Any other raises, since the peers may have used the ticket."""
+    if version != note.piece_version:
+        return False
+    for kept in vars(note.table.ticket)["routing"].indices:
+        if not local.is_cpu:
+            assert_on_device((local == kept).all(), _UNSEEN_WRITE)
+        elif not torch.equal(local, kept):
+            error = ShardError(_UNSEEN_WRITE)
+            share_error(note.share.mesh, error)
+            raise error
+    return True
