@@ -175,6 +175,17 @@ def test_one_rank_may_write_to_a_piece_that_it_holds_and_read_any(mesh):
 
 
 @pytest.mark.mesh(2)
+def test_a_model_may_write_to_its_index_between_two_layers(mesh):
+    class Rewires(nn.Module):
+        def forward(self, h):
+            edges = ring()
+            h = layer(h, edges)
+            return layer(h, edges.mul_(5).remainder_(NODES))
+
+    assert_close(full(shardwise.split(Rewires(), dim=0, device_mesh=mesh)(features())), Rewires()(features()))
+
+
+@pytest.mark.mesh(2)
 def test_an_unseen_write_during_a_call_is_refused(mesh):
     class Rewires(nn.Module):
         def forward(self, h):

@@ -211,8 +211,8 @@ def test_traffic_follows_the_distinct_remote_rows_and_memory_the_share(mesh, edg
         h, src, dst = placed(mesh, wholes, (0, edges, edges), ["ragged"] * 3)
         with traffic() as seen:
             h[src]
-        # Four rows, which six edges name; their numbers; and three numbers for each peer.
-        assert seen.sent == 4 * 32 * 4 + 4 * 4 + 2 * 3 * 8
+        # Four rows, which six edges name; their numbers; and eleven numbers for each peer.
+        assert seen.sent == 4 * 32 * 4 + 4 * 4 + 2 * 11 * 8
         with traffic() as seen:
             propagate(h, src, dst).square().sum().backward()
         sent.append(seen.sent)

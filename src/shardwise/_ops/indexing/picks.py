@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.lookup import SplitTable, with_ticket
+from shardwise._compat.dispatcher import tracking_versions
 from shardwise._lowering.call import Call
 from shardwise._ops.indexing.tickets import routed
 from shardwise._ops.pieces import own_piece
@@ -54,7 +55,7 @@ def by_rows(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Picks | 
     """As in `index_select`."""
     if not x.ndim or index.ndim > 1:
         return None
-    dim, index = dim % x.ndim, index if index.ndim else index.unsqueeze(0)
+    dim, index = dim % x.ndim, _with_dims(index, 1)
     return Picks(x, [dim], [index], tuple(index.shape), [dim], wraps)
 
 
@@ -75,8 +76,9 @@ def by_elements(call: Call) -> Picks | None:
         )
 
     dims = [d for d in range(x.ndim) if d == dim or not is_free(d)]
-    for d in reversed(range(x.ndim)):
-        index = index if d in dims else index.select(d, 0)
+    with tracking_versions():  # the view's version tells whether its routing still holds
+        for d in reversed(range(x.ndim)):
+            index = index if d in dims else index.select(d, 0)
     indices = [index if d == dim else counting(index, at) for at, d in enumerate(dims)]
     return Picks(x, dims, indices, tuple(index.shape), dims, False)
 
@@ -87,13 +89,16 @@ def by_lists(x: Tensor, lists: Sequence[Tensor | None]) -> Picks | None:
     if not given or any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):
         return None
     shape, dims = tuple(torch.broadcast_shapes(*(index.shape for index in given.values()))), list(given)
-    indices = []
-    for index in given.values():
-        while index.ndim < len(shape):
-            index = index.unsqueeze(0)
-        indices.append(index)
+    indices = [_with_dims(index, len(shape)) for index in given.values()]
     at = dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0
     return Picks(x, dims, indices, shape, list(range(at, at + len(shape))), True)
+
+
+def _with_dims(index: Tensor, ndim: int) -> Tensor:
+    while index.ndim < ndim:
+        with tracking_versions():
+            index = index.unsqueeze(0)
+    return index
 
 
 def counting(like: Tensor, dim: int) -> Tensor:

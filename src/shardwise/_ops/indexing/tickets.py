@@ -5,7 +5,7 @@ All ranks must use the ticket, or none. So they agree when it is made on how lon
 
 - Every write to a ShardTensor is counted on all ranks, as long as no rank has a plain alias of its piece.
 - A plain tensor may be written unseen, through NumPy or `.data`, by a collective, or on one rank. Its ticket holds for
-  one call of a split model, in which all ranks run the same code.
+  one call of a split model and its backward, in which all ranks run the same code.
 - In a graph, a ticket holds for one run.
 
 Where an unseen write is possible all the same, the device compares the values with the routing's, and a change raises.
@@ -22,7 +22,7 @@ from shardwise._comm.lookup import SplitTable, with_ticket
 from shardwise._comm.observers import is_pretended
 from shardwise._compat.aliasing import mutations_of
 from shardwise._compat.checkpoints import outside_checkpoints
-from shardwise._compat.dispatcher import is_traced, version_of
+from shardwise._compat.dispatcher import current_node, is_traced, version_of
 from shardwise._compat.tracing import assert_on_device, graph_being_traced
 from shardwise._compat.transforms import in_transform
 from shardwise._errors import ShardError
@@ -101,9 +101,14 @@ def routed(table: SplitTable, index: Tensor, share: Layout, local: Tensor) -> Sp
     return table
 
 
+def _is_in_a_call() -> bool:
+    """Backward counts, since torch's formula for an op such as `scatter_add_` makes look-ups of its own."""
+    return SCOPE.in_model or current_node() is not None
+
+
 def _holds(note: _Note) -> bool:
     trust = vars(note.table.ticket)["trust"]
-    return bool(trust == _UNTIL_WRITTEN or (trust == _IN_THIS_CALL and SCOPE.in_model and note.call == _model_calls))
+    return bool(trust == _UNTIL_WRITTEN or (trust == _IN_THIS_CALL and _is_in_a_call() and note.call == _model_calls))
 
 
 @outside_checkpoints()
