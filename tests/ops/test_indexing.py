@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor, full
+from shardwise._comm import routing
 from tests.compare import check, split
 from tests.traffic import on_all_ranks, traffic
 
@@ -205,6 +206,7 @@ def saved_bytes(function, *args):
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("edges", [0, "plain"])
 def test_traffic_follows_the_distinct_remote_rows_and_memory_the_share(mesh, edges):
+    routing._ALIVE.clear()
     sent = []
     for nodes in (18, 180):
         wholes = ring(mesh, nodes, 32)
