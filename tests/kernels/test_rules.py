@@ -141,7 +141,7 @@ def test_kernels_run_on_pieces(mesh):
 
 @pytest.mark.mesh(2)
 @pytest.mark.oldest_torch
-@pytest.mark.parametrize("kind", ["ragged", "empty"])
+@pytest.mark.parametrize("kind", ["empty", pytest.param("ragged", marks=pytest.mark.slow)])
 def test_kernels_compile_whole(mesh, kind):
     describe()
     for function, wholes, dims in cases().values():

@@ -257,7 +257,7 @@ def _with_weights(
     weights: list[tuple[dict[str, Any], str, Tensor]], function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call `function` while modules have these pieces as their weights, as will a checkpoint inside it in backward."""
-    before, is_followed = [table[key] for table, key, _ in weights], bool(weights) and not torch.compiler.is_compiling()
+    before, is_followed = [table[key] for table, key, _ in weights], not torch.compiler.is_compiling() and bool(weights)
     if is_followed:
         wrap_recomputations(_with_same_weights)
         outer, SCOPE.weights = SCOPE.weights, weights
