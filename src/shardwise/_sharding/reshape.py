@@ -13,7 +13,7 @@ from shardwise._sharding.sizes import equal, guard_or_false, statically_known_tr
 def reshaped(shape: Sequence[int], layout: Layout, new_shape: Sequence[int]) -> tuple[Layout, bool]:
     """The layout for `new_shape`, and whether each rank's piece there is the piece it has now.
 
-    If not, the layout is the nearest one: cuts move to the next boundary that the new shape has.
+    If not, the layout is the nearest one: each cut moves to the closest boundary that the new shape has.
     """
     if not layout.splits or equal(shape, new_shape):
         return layout, True
@@ -43,7 +43,7 @@ def reshaped(shape: Sequence[int], layout: Layout, new_shape: Sequence[int]) -> 
         else:
             last = new_shape[dim] // (before // math.prod(new_shape[:dim]))
             exact: Sizes | None = divided(sizes, last, after, unit) if stays else None
-            stays, sizes = exact is not None, exact or recut(sizes, last, 0, after, unit)
+            stays, sizes = exact is not None, exact or recut(sizes, last, -((unit - 1) // 2), after, unit)
         if statically_known_true(
             split.total == 1
         ):  # one rank has all of it, which is one range whatever the outer factor
