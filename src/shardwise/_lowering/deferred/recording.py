@@ -165,7 +165,8 @@ def _with_whole_vectors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 def _layout_for(shape: Sequence[int], split: list[ShardTensor], written: Deferred | None = None) -> Layout:
     """That of an operand of this shape. Or else with the cuts of the input, or an operand, that has a dim as long.
 
-    Failing those, it is split along the dims in which the view `written` gets split values.
+    Failing those, it is split along the dims in which the view `written` gets split values. So it is if that view is a
+    box, and its values are split along other dims: a spectrum's are, until the inverse transform moves them back.
     """
     layouts = [x._spec.layout.reduced for x in split]
     for x, layout in zip(split, layouts, strict=True):
@@ -174,10 +175,11 @@ def _layout_for(shape: Sequence[int], split: list[ShardTensor], written: Deferre
     if SCOPE.like is not None and SCOPE.like.mesh is layouts[0].mesh:
         layouts.insert(0, SCOPE.like)
     like = next((like for like in layouts if dims_like(shape, like)), None)
-    if like is None and written is not None and equal(split[0].shape, written.shape):
+    if written is not None and equal(split[0].shape, written.shape):
         source = split[0]._spec.layout
         dims = [written._view.dim_of_root(each.dim) for each in source.splits]
-        if None not in dims and len(set(dims)) == len(dims):
+        follows = like is None or (written.ndim == len(shape) and set(dims).isdisjoint(dims_like(shape, like)))
+        if follows and None not in dims and len(set(dims)) == len(dims):
             cuts = [Split.chunked(d, each.axes, shape[d], source.mesh) for d, each in zip(dims, source.splits)]
             return source.mesh.whole.with_splits(cuts)
     return guessed(tuple(shape), like or layouts[0])
