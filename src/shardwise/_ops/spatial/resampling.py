@@ -67,11 +67,8 @@ class _Filter(NamedTuple):
 
     def factor(self, i: int, rows: int, count: int) -> int | None:
         """The enlargement, if it is a power of two. Only then does a shifted piece get the very same weights."""
-        if self.antialias or any(self.corners):
-            return None
-        return next(
-            (n for n in (2, 1, 4, 8, 16) if self.scales[i] in (None, n) and guard_or_false(count == n * rows)), None
-        )
+        factors = () if self.antialias else (1,) if any(self.corners) else (2, 1, 4, 8, 16)
+        return next((n for n in factors if self.scales[i] in (None, n) and guard_or_false(count == n * rows)), None)
 
 
 @lowering(_RESAMPLERS)

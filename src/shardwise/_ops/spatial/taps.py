@@ -19,13 +19,18 @@ MOST_FUSED = 16
 
 def picked(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """`index` has a row of taps for each result. Those that are out of range must be of no consequence."""
-    return x.index_select(dim, index.clamp(0, x.shape[dim] - 1).flatten()).unflatten(dim, index.shape)
+    return _rows(x, dim, index).unflatten(dim, index.shape)
+
+
+def _rows(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return x.index_select(dim, index.clamp(0, x.shape[dim] - 1).flatten())
 
 
 def weighted(x: Tensor, dim: int, index: Tensor, weights: Tensor) -> Tensor:
     """A NaN under a weight of 0 does not spread."""
-    weights = weights.view(*weights.shape, *[1] * (x.ndim - 1 - dim))
-    return (picked(x, dim, index).masked_fill(weights == 0, 0) * weights).sum(dim + 1)
+    weights = along_dim(weights.flatten(), dim, x.ndim)
+    products = _rows(x, dim, index).masked_fill_(weights == 0, 0) * weights
+    return products if index.shape[1] == 1 else products.unflatten(dim, index.shape).sum(dim + 1)
 
 
 class Taps:
