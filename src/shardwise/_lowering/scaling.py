@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from traceback import FrameSummary, walk_stack
 from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from shardwise._comm.call_log import DEBUG, ERROR, INPUT, REVIEWED, REVIEWERS, CallLog
 from shardwise._comm.callers import owner_of
@@ -50,6 +51,8 @@ class _Latest(threading.local):
 
 
 _LATEST = _Latest()
+_HELD_BY_A_MODEL: "WeakSet[UntypedStorage]" = WeakSet()
+"""The memory that has been found among a model's own tensors. The search visits every module, so it runs once."""
 
 
 def _bytes_of(shape: Sequence[int], itemsize: int) -> int:
@@ -179,11 +182,16 @@ def _look_at_operand(op: object, x: Tensor, layout: Layout, mesh: MeshInfo) -> N
     gathers = x.requires_grad and torch.is_grad_enabled() and not takes_split_gradient(x, layout)
     if not gathers and held < guessing.LARGE:
         return
+    # Like a weight, a model's own tensor takes no more memory in a step.
+    is_harmless_if_own = mesh.keeps_split and not matters(held) and not is_traced(x) and x.layout is torch.strided
+    if is_harmless_if_own and x.untyped_storage() in _HELD_BY_A_MODEL:
+        return
 
     def problem() -> str | None:
         origins = origins_of(x)
         own = next((origin for origin in origins if origin.is_same), None)
-        if own and mesh.keeps_split and not matters(held):  # like a weight, it takes no more memory in a step
+        if own and is_harmless_if_own:
+            _HELD_BY_A_MODEL.add(x.untyped_storage())
             return None
         if mesh.keeps_split and is_traced(x):
             remedy = f"Compile the code that makes it too, with fullgraph=True. {_IF_AN_INPUT}"
