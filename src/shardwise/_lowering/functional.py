@@ -51,7 +51,8 @@ def lower_functional(call: Call) -> Program:
 
 
 def _lowered(call: Call) -> Program:
-    op, rule, handler = call.op, rule_for(call.op), handler_for(call.op, "across")
+    is_dense = all(operand.tensor.layout is torch.strided for operand in call.operands)
+    op, rule, handler = call.op, rule_for(call.op), handler_for(call.op, "across" if is_dense else "sparse")
     corrected = _correct_strides(call)
     sharding = sharding_for(call, rule)
     lower = None if sharding and not sharding.blocked else lowering.find(op)

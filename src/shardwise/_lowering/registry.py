@@ -114,11 +114,12 @@ class Decomposition(NamedTuple):
     when: Callable[..., Any] | None
 
 
-Stage = Literal["first", "across", "into whole"]
+Stage = Literal["first", "across", "into whole", "sparse"]
 """When a decomposition is tried.
 
 "first": on every call, before anything else. "across": if the op's rule would gather, or it has none, and no lowering
 takes the call. "into whole": for the in-place form of the op, before it gathers split values for a whole target.
+"sparse": in place of "across", if an operand is a sparse tensor.
 """
 
 RULES: Table[Rule] = Table()
@@ -148,7 +149,7 @@ def handler_for(op: Op | str, stage: Stage) -> Handler | None:
 
 def crosses_ranks(op: Op | str) -> bool:
     """Whether the op has a way to work along a split dim."""
-    return bool(lowering.find(op) or handler_for(op, "across"))
+    return bool(lowering.find(op) or handler_for(op, "across") or handler_for(op, "sparse"))
 
 
 def rule_for(op: Op) -> Rule | None:

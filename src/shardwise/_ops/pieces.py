@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._comm.gather_sizes import SizeGather
 from shardwise._lowering.call import Call
 from shardwise._lowering.functional import result_of
-from shardwise._sharding import Layout, Shape
+from shardwise._sharding import Layout, MeshInfo, Shape, Split
 from shardwise._sharding.sizes import sym_max
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, shared_unwrap, to_local
+from shardwise._tensor.spec import dense_spec
 
 
 def own_piece(x: Tensor, layout: Layout) -> Tensor:
@@ -39,6 +41,21 @@ def terms_of(layout: Layout, work: Layout) -> Layout:
 def joined(call: Call, local: Tensor, layout: Layout, stride: Shape | None = None) -> Tensor:
     """The result of `call` that the ranks' `local` make up in `layout`, by default contiguous."""
     return from_local(local, *result_of(call, layout.whole_shape(local.shape), stride, local.dtype, layout))  # type: ignore[no-any-return]
+
+
+def assembled(local: Tensor, layout: Layout) -> Tensor:
+    """`joined` for eager code that has no `Call`. Sums are done, and a result that is then whole is plain."""
+    spec = dense_spec(layout.whole_shape(local.shape), None, local.dtype, layout.reduced, False)
+    return from_local(local, layout if layout.partials else spec.layout, spec.layout, spec, not layout.splits)  # type: ignore[no-any-return]
+
+
+def counted_split(caller: str, mesh: MeshInfo, dim: int, axes: tuple[int, ...], count: int, like: Tensor) -> Split:
+    """The split of `dim` in which this rank has `count` rows. It asks the peers for theirs, on the device of `like`."""
+    if mesh.count(axes) == 1:
+        return Split(dim, axes, (count,))
+    size_gather = SizeGather(caller, mesh, tuple(sorted(axes)), ((0, axes),), "", False)
+    (sizes,) = size_gather.sizes((count,), size_gather.take(like.new_empty(count, 0)).tolist())
+    return Split(dim, axes, sizes)
 
 
 def from_all_ranks(

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.gather_sizes import SizeGather
 from shardwise._comm.observers import KEEPS_EVERY_ELEMENT, is_pretended, tell_assumption
 from shardwise._lowering.call import Call
 from shardwise._lowering.gather import warn_of_gathers
 from shardwise._lowering.registry import decomposition
-from shardwise._ops.pieces import joined, own_piece
-from shardwise._sharding import Layout, Split
+from shardwise._ops.pieces import counted_split, joined, own_piece
+from shardwise._sharding import Layout
 from shardwise._sharding.arranging import one_range_each, with_split
 from shardwise._sharding.sizes import guard_or_false, statically_known_true
 from shardwise._tensor.local import layout_on, redistributed
@@ -47,11 +46,8 @@ class _Masked:
         if not self.layout.on(self.dim) or self.is_assumed:
             return self.layout
         axes = self.layout.on(self.dim)[0].axes
-        if self.call.mesh.count(axes) == 1:
-            return with_split(self.layout, Split(self.dim, axes, (count,)))
-        size_gather = SizeGather(str(self.call.op), self.call.mesh, tuple(sorted(axes)), ((0, axes),), "", False)
-        (sizes,) = size_gather.sizes((count,), size_gather.take(self.mask.new_empty(count, 0)).tolist())
-        return with_split(self.layout, Split(self.dim, axes, sizes))
+        split = counted_split(str(self.call.op), self.call.mesh, self.dim, axes, count, self.mask)
+        return with_split(self.layout, split)
 
     def picked(self) -> Tensor:
         local = own_piece(self.flat, self.layout)[self.index]

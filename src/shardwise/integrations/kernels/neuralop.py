@@ -1,0 +1,55 @@
+"""The graph layers of neuraloperator, as in GINO. Each rank has its own queries, and the edges that end in them.
+
+The integral transform between the search and the sum needs no row: it is look-ups and pointwise layers.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._api.kernels.call import KernelCall
+from shardwise._api.kernels.local import mesh_of, run_on_pieces
+from shardwise._api.kernels.table import handles
+from shardwise._comm.observers import is_pretended
+from shardwise._ops.indexing.segments import adds_up, reduce_segments, segments_of
+from shardwise._ops.pieces import assembled, counted_split, own_piece, shared_piece
+from shardwise._sharding import Layout, cuts
+from shardwise._sharding.arranging import also_over, in_ranges
+from shardwise._tensor.local import layout_on
+
+
+@handles("neuralop.layers.neighbor_search:NeighborSearch", "self data queries radius")
+@torch.compiler.disable
+def _neighbor_search(call: KernelCall) -> Any:
+    """Every rank gets the coordinates of all points, and searches them for its own queries."""
+    mesh, points, queries = mesh_of(call), call["data"], call["queries"]
+    if queries.ndim != 2 or is_pretended():
+        return NotImplemented
+    layout = in_ranges(layout_on(mesh, queries), queries.shape, [0], [1])
+    layout = also_over(layout, 0, len(queries), layout_on(mesh, points).split_axes)
+    if (split := layout.plain_split(0)) is None:
+        return call.whole()
+    found = run_on_pieces(call, data=shared_piece(points, mesh.whole, layout), queries=own_piece(queries, layout))
+    offsets = found.pop("neighbors_row_splits")
+    edges = counted_split(call.kernel.name, mesh, 0, split.axes, len(found["neighbors_index"]), offsets)
+    result = {name: assembled(values, Layout(mesh, (edges,))) for name, values in found.items()}
+    offsets = offsets[bool(mesh.index(split.axes)) :] + edges.start(mesh)  # only the first rank keeps its 0
+    ends = split._replace(sizes=cuts.padded(split.sizes, 1, 0))
+    return result | {"neighbors_row_splits": assembled(offsets, Layout(mesh, (ends,)))}
+
+
+@handles("neuralop.layers.segment_csr:segment_csr", "src indptr reduction use_scatter")
+@torch.compiler.disable
+def _segment_csr(call: KernelCall) -> Any:
+    """Without torch_scatter, this function is a loop over the segments."""
+    x, offsets, reduce = call["src"], call["indptr"], call["reduction"]
+    dim = offsets.ndim - 1
+    segments = segments_of(mesh_of(call), x, dim, offsets, is_sum=adds_up(reduce, x)) if x.ndim == dim + 2 else None
+    if segments is None or reduce not in ("sum", "mean"):
+        return NotImplemented
+
+    def kernel(reduce: str, local: Tensor, offsets: Tensor) -> Any:
+        return run_on_pieces(call, src=local, indptr=offsets, reduction=reduce)
+
+    return reduce_segments(kernel, reduce, segments, x, dim, 1)

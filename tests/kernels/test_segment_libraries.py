@@ -1,0 +1,69 @@
+"""The tables for torch_scatter, neuraloperator and HealDA, on the libraries' own code."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import shardwise
+from tests.compare import KINDS, check, split
+from tests.large import large_from
+
+pytestmark = [pytest.mark.slow, pytest.mark.cpu_only]
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("reduce", ["sum", "mean", "min", "max"])
+def test_torch_scatter(mesh, reduce):
+    library = pytest.importorskip("torch_scatter")
+    torch.manual_seed(0)
+    x = torch.randn(2, 12, 3, dtype=torch.float64).round().requires_grad_()
+    for lengths, kind, large in zip(([0, 3, 1, 0, 6, 2, 0], [5, 0, 7], [1, 9, 1, 1]), KINDS, (1, 10**6, 1)):
+        offsets = F.pad(torch.tensor(lengths).cumsum(0), (1, 0))
+        index = torch.repeat_interleave(offsets.diff())
+        shuffled = index[torch.randperm(12)]
+        calls = [
+            (getattr(library, f"segment_{reduce}_csr"), offsets[None]),
+            (getattr(library, f"segment_{reduce}_coo"), index.repeat(2, 1)),
+            (partial(getattr(library, f"scatter_{reduce}"), dim=1, dim_size=9), shuffled),
+        ]
+        for function, places in calls:
+            for given in (places, split(places, mesh, places.ndim - 1, kind)):
+                with shardwise.no_gather(), large_from(large):
+                    check(function, [x, places], [split(x, mesh, 1, kind), given])
+
+
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("use_scatter", [False, True])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_gno_block(mesh, use_scatter, weighted):
+    """The last queries have no neighbours."""
+    blocks = pytest.importorskip("neuralop.layers.gno_block")
+    pytest.importorskip("torch_scatter") if use_scatter else None
+    torch.manual_seed(0)
+    options = {"weighting_fn": torch.cos} if weighted else {"reduction": "mean", "transform_type": "nonlinear"}
+    options |= {"use_torch_scatter_reduce": use_scatter, "use_open3d_neighbor_search": False}
+    block = shardwise.sync(blocks.GNOBlock(3, 3, 2, 0.3, channel_mlp_layers=[8], **options), mesh)
+    points, queries = torch.rand(30, 2), torch.cat([torch.rand(8, 2), torch.rand(6, 2) + 5])
+    wholes = [points.requires_grad_(), queries.requires_grad_(), torch.randn(2, 30, 3, requires_grad=True)]
+    for kind, dims in zip(KINDS, [(0, 0, 1), (0, None, 1), (None, 0, None)]):
+        parts = [x if dim is None else split(x, mesh, dim, kind) for x, dim in zip(wholes, dims)]
+        with shardwise.no_gather():
+            check(lambda block, *inputs: block(*inputs), wholes, parts, block, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.mesh(3)
+def test_healda_attention(mesh):
+    """No observation is in the first frame."""
+    healda = pytest.importorskip("physicsnemo.experimental.models.healda")
+    torch.manual_seed(0)
+    layer = shardwise.sync(healda.PixelCrossAttention(8, 4, 16, 1, 2, use_proj_bias=True).double(), mesh)
+    offsets = torch.tensor([0, 0, 0, 3, 3, 4, 9, 9, 9, 10, 12, 12, 13])
+    wholes = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3, 2, 8), (13, 4))]
+    for dims, kind in zip([(1, 0), (2, None), (None, 0), (0, 1)], itertools.cycle(KINDS)):
+        parts = [x if dim is None else split(x, mesh, dim, kind) for x, dim in zip(wholes, dims)]
+        with shardwise.no_gather(), shardwise.trace() as traffic:
+            check(lambda layer, hidden, tokens: layer(hidden, tokens, offsets, 5), wholes, parts, layer)
+        assert len(traffic.records) < 25
