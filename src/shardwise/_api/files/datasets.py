@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from shardwise._api.files.channels import Channels
 from shardwise._api.files.classic import is_classic
 from shardwise._api.files.drafts import check_replaceable, draft_beside, look_again, publish, remove, set_aside
 from shardwise._api.files.filling import check_values, fill_at_once, fill_through
@@ -20,6 +21,7 @@ from shardwise._api.files.opening import SUFFIXES, format_in, open_dataset, vari
 from shardwise._api.files.pieces import Pieces
 from shardwise._api.files.slabs import together
 from shardwise._api.files.targets import Target, Writers
+from shardwise._api.files.unstacking import unstacked
 from shardwise._api.files.variables import Change, Variables
 
 UNNAMED = "data"
@@ -30,7 +32,7 @@ class Options(NamedTuple):
     """The arguments of `save` that only a file with named variables takes."""
 
     variable: str | Sequence[str] | None
-    dims: Sequence[str] | None
+    dims: Sequence[str] | Mapping[str, Sequence[str]] | None
     coords: Mapping[str, Any] | None
     attrs: Mapping[str, Any] | None
     global_attrs: Mapping[str, Any] | None
@@ -59,6 +61,8 @@ class _Room(NamedTuple):
     """Of the file, or of its draft."""
     kind: str
     targets: list[Target]
+    channels: list[Channels]
+    """Of each variable, if they are stacked."""
 
 
 def save_variables(x: Tensor, pieces: Pieces, path: Path, options: Options, region: Any, failure: str) -> None:
@@ -72,9 +76,13 @@ def save_variables(x: Tensor, pieces: Pieces, path: Path, options: Options, regi
 
     def check() -> None:
         if (box := pieces.boxes.get(pieces.coordinate)) is not None:
-            indices = range(box[0].start, box[0].stop) if options.is_stacked else [0]
-            for index, values in zip(indices, pieces.local if options.is_stacked else [pieces.local], strict=True):
-                check_values(values, room.targets[index].coding, pieces.dtype)
+            for index, target in enumerate(room.targets):
+                values = pieces.local
+                if options.is_stacked:
+                    own = room.channels[index].within(box[0])
+                    values = values[own.start : own.stop]
+                if values.numel():
+                    check_values(values, target.coding, pieces.dtype)
 
     def make_room(writer: _Writer) -> dict[str, str]:
         with writer.write_errors_first():
@@ -95,7 +103,7 @@ def save_variables(x: Tensor, pieces: Pieces, path: Path, options: Options, regi
         if room.kind == "zarr":
             together(mesh, failure, join)
         for index, (array, target) in enumerate(zip(arrays, room.targets, strict=True)):
-            own = Pieces(x.detach()[index], mesh, failure) if options.is_stacked else pieces
+            own = Pieces(room.channels[index].of(x.detach()), mesh, failure) if options.is_stacked else pieces
             if room.kind == "zarr":
                 fill_at_once(own, array, target, failure)
             else:
@@ -130,9 +138,14 @@ class _Writer:
         elif (kind := format_in(self.given)) == "npy":
             raise ValueError("it exists, and holds a .npy array. Remove it first")
         file = _open_to_write(self.draft or path, kind, self.group, self.files)
-        self.change = Change(file, _variables(pieces, options, region))
+        wanted, channels = _variables(pieces, options, region), list[Channels]()
+        if options.is_stacked:
+            wanted, channels = unstacked(file, wanted, _dims_by_name(options), pieces.shape)
+        elif isinstance(options.dims, Mapping):
+            raise ValueError("a dict of dims goes with a list of variables. Give the one variable's dims as a tuple")
+        self.change = Change(file, wanted)
         writers = Writers.BY_CHUNK if kind == "zarr" else Writers.ONE_OPENER
-        return _Room(self.draft or path, kind, self.change.targets(writers))
+        return _Room(self.draft or path, kind, self.change.targets(writers), channels)
 
     def _check_unnamed(self) -> bool:
         """A tensor without a name replaces the file, so that must hold no other variable."""
@@ -181,7 +194,7 @@ def _variables(pieces: Pieces, options: Options, region: Any) -> Variables:
     common = {name: value for name, value in attrs.items() if not isinstance(value, Mapping)}
     return Variables(
         names,
-        [options.dims] if isinstance(options.dims, str) else options.dims,
+        None if options.dims is None or isinstance(options.dims, Mapping) else _as_dims(options.dims),
         options.coords or {},
         region,
         by_name | {name: common | dict(by_name.get(name, {})) for name in names},
@@ -191,6 +204,15 @@ def _variables(pieces: Pieces, options: Options, region: Any) -> Variables:
         _chunks_for(pieces)[stacked:],
         pieces.dtype,
     )
+
+
+def _as_dims(dims: Sequence[str]) -> tuple[str, ...]:
+    return (dims,) if isinstance(dims, str) else tuple(dims)
+
+
+def _dims_by_name(options: Options) -> dict[str, tuple[str, ...]]:
+    group, given = options.names()[0], options.dims if isinstance(options.dims, Mapping) else {}
+    return {name.removeprefix(f"{group}/"): _as_dims(dims) for name, dims in given.items()}
 
 
 def _chunks_for(pieces: Pieces) -> tuple[int, ...]:

@@ -45,6 +45,7 @@ def load(
         dtype: By default the one that the array's library decodes to.
         region: The part to read: a dict such as `{"time": 3, "level": [0, 5]}`, or an int, a slice or a tuple.
         variable: The name of an array in the dataset, such as "t" or "air/t". A list is stacked along a new first dim.
+            If only some of its variables have a dim of levels, each of those gets one index there for each level.
     """
     device_mesh = mesh_for("load", device_mesh)
     mesh, failure = mesh_info_of(device_mesh), f"load cannot read {name_of(source)}"

@@ -1,7 +1,7 @@
 """From a path or a dataset, and the names of variables, to arrays. Libraries are imported when a file needs them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from shardwise._api.files.journal import finish_journal, has_journal
 from shardwise._api.files.libraries import is_from, library
 from shardwise._api.files.marks import Marks
 from shardwise._api.files.npy import NpyFile
-from shardwise._api.files.regions import Region, as_builtins
+from shardwise._api.files.regions import Region, as_builtins, indices_by_dim
 
 SUFFIXES = {".nc": "netcdf", ".nc4": "netcdf", ".h5": "hdf5", ".hdf5": "hdf5", ".zarr": "zarr"}
 """The formats are named as the extras that install their libraries."""
@@ -100,11 +100,13 @@ def open_all(lazy: Lazy, files: ExitStack) -> tuple[list[Opened], bool]:
     stacked = variable is not None and not isinstance(variable, str)
     if stacked and not variable:
         raise ValueError("the list of variables is empty")
-    found = []
-    for name in variable if variable is not None and stacked else [variable]:
-        array = _variable_of(source, name)  # type: ignore[arg-type]
-        names = dim_names_of(array)
-        region = Region.of(lazy._region, tuple(map(int, array.shape))[:: -1 if transposed else 1], names)
+    listed: Any = variable if stacked else [variable]
+    arrays, found = [_variable_of(source, name) for name in listed], []
+    dims = list(map(dim_names_of, arrays))
+    for array, names in zip(arrays, dims, strict=True):
+        region = Region.of(
+            _region_in(lazy._region, names, dims), tuple(map(int, array.shape))[:: -1 if transposed else 1], names
+        )
         kept = tuple(name for dim, name in enumerate(names) if dim not in region.dropped)
         where = origin or origin_of(array)
         if origin is None:
@@ -112,7 +114,31 @@ def open_all(lazy: Lazy, files: ExitStack) -> tuple[list[Opened], bool]:
         if marks := Marks.of(array, transposed):
             marks.check(region)
         found.append(Opened(array, transposed, region, kept, where and f"{where} {region.picks}", _coding_for(array)))
+    if len({len(part.names) for part in found}) > 1:
+        _check_positions(lazy._region, dims)
     return found, stacked
+
+
+def _region_in(region: Any, names: Sequence[str], dims: Sequence[Sequence[str]]) -> Any:
+    """The region without the dims that only other variables of the list have. An array without names gets all."""
+    if not isinstance(region, Mapping) or not names:
+        return region
+    others = {name for theirs in dims for name in theirs} - set(names)
+    return {key: index for key, index in region.items() if key not in others}
+
+
+def _check_positions(region: Any, dims: Sequence[Sequence[str]]) -> None:
+    """A position in the region must stand for the same dim in all the variables, which have these `dims`."""
+    by_position = {k: v for k, v in region.items() if not isinstance(k, str)} if isinstance(region, Mapping) else region
+    indexed = set()
+    for names in filter(None, dims):
+        pairs = zip(names, indices_by_dim(by_position, len(names), names), strict=True)
+        indexed.add(tuple(name for name, index in pairs if not (isinstance(index, slice) and index == slice(None))))
+    if len(indexed) > 1:
+        raise ValueError(
+            f"the region indexes other dims in each variable: {sorted(indexed)}. "
+            'Name the dims, as in region={"time": 0}'
+        )
 
 
 def _coding_for(array: Any) -> Coding | None:

@@ -8,8 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import reduce
-from itertools import product
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 from shardwise._api.files.arrays import decodes_itself, dtype_of, is_scipy_variable, read_unit_of, undecoded
+from shardwise._api.files.channels import Channels, channels_of, level_dims, without_level
 from shardwise._api.files.coding import PACKING
 from shardwise._api.files.opening import Lazy, Opened, open_all
 from shardwise._sharding import Layout, Shape, Split
@@ -62,32 +62,41 @@ class Reader:
             opened = [open_all(lazy, files) for lazy in ([source] if isinstance(source, Lazy) else source)]
             parts = [part for found, _ in opened for part in found]
             stacks = {} if isinstance(source, Lazy) else {"batch": len(source)}
-            stacks |= {"variable": len(opened[0][0])} if opened[0][1] else {}
-            _check_stackable(parts, math.prod(stacks.values()))
+            channels, rest, names = _stacked([found for found, _ in opened])
+            stacks |= {"variable": channels[-1].stop} if opened[0][1] else {}
             if stacks or self.alone:
                 self.dtype = self.dtype or reduce(_common_dtype, map(_decoded_dtype, parts))
 
-            shape, claimed = (*stacks.values(), *parts[0].region.shape), _claimed_dtype(parts[0])
-            self.layout = layout_of(shape, (*stacks, *parts[0].names) if parts[0].names else ())
+            shape, claimed = (*stacks.values(), *rest), _claimed_dtype(parts[0])
+            self.layout = layout_of(shape, (*stacks, *names) if names else ())
             self.local = torch.empty(
                 self.layout.local_shape(shape), dtype=self.dtype or claimed, device=self.device_type
             )
             self.report = Report(Request(shape, self.local.dtype, self.layout.splits), [p.origin for p in parts])
             box = box_held(self.layout, shape)
-            for part, at in zip(parts, product(*map(range, stacks.values())), strict=True):
-                if all(rows.start <= index < rows.stop for index, rows in zip(at, box)):
-                    self._read_part(part, box[len(at) :], tuple(index - rows.start for index, rows in zip(at, box)))
+            held = dict(zip(stacks, box))
+            samples, rows = (held.get(stack, slice(0, 1)) for stack in ("batch", "variable"))
+            with_both = tuple(slice(None) if stack in stacks else None for stack in ("batch", "variable"))
+            for sample, (found, _) in enumerate(opened[samples]):
+                for part, whole in zip(found, channels, strict=True):
+                    own, wanted = whole.within(rows), list(box[len(stacks) :])
+                    if own.level is not None:
+                        first = own.start + rows.start - whole.start
+                        wanted.insert(own.level, slice(first, first + own.stop - own.start))
+                    if own.start < own.stop:
+                        self._read_part(part, tuple(wanted), partial(_place_of, with_both, sample, own))
             if 0 in shape and _is_recoded_by_netcdf4(parts[0].array):  # no rank has a slab to tell the dtype by
                 self._note_dtype(_decoded_dtype(parts[0]))
         return self.report
 
-    def _read_part(self, part: Opened, box: Box, at: tuple[int, ...]) -> None:
+    def _read_part(self, part: Opened, box: Box, view: Callable[[Tensor], Tensor]) -> None:
+        """`view` finds the part's place in the piece, which a change of dtype may replace meanwhile."""
         for place, values, mask in _values_in(part, box):
             self._note_dtype(values.dtype)
             self._note_values(values, mask)
-            _as_stored(self.local[at], part)[place] = values
+            _as_stored(view(self.local), part)[place] = values
             if mask is not None:
-                _as_stored(self.local[at], part)[place].masked_fill_(mask.to(self.local.device), math.nan)
+                _as_stored(view(self.local), part)[place].masked_fill_(mask.to(self.local.device), math.nan)
 
     def hold_as(self, dtype: torch.dtype) -> None:
         self.local = self.local.to(dtype)
@@ -115,6 +124,11 @@ class Reader:
         if values.is_cpu and values.dtype in (torch.int64, torch.uint64):
             present = values.numpy() if mask is None else values.numpy()[~mask.numpy()]
             report.exceeds_float64 |= max(int(present.max(initial=0)), -int(present.min(initial=0))) > 1 << 53
+
+
+def _place_of(with_both: tuple[slice | None, ...], sample: int, channels: Channels, local: Tensor) -> Tensor:
+    """The index `with_both` gives the piece a dim of samples and one of variables, if it lacks them."""
+    return channels.of(local[with_both][sample])
 
 
 def _values_in(part: Opened, box: Box) -> Iterator[tuple[Box, Tensor, Tensor | None]]:
@@ -149,12 +163,22 @@ def some_values(source: Lazy) -> Tensor:
     return torch.cat(rows)
 
 
-def _check_stackable(parts: list[Opened], count: int) -> None:
-    shapes = list(dict.fromkeys(part.region.shape for part in parts))
-    if len(shapes) > 1 or len(parts) != count:
-        raise ValueError(f"arrays of the shapes {shapes} cannot be stacked. Read them one at a time")
-    if len(names := list(dict.fromkeys(part.names for part in parts if part.names))) > 1:
-        raise ValueError(f"arrays with the dims {names} cannot be stacked. Read them one at a time")
+def _stacked(samples: list[list[Opened]]) -> tuple[list[Channels], Shape, tuple[str, ...]]:
+    """The channels of each variable, which all samples must share, and the shape and the dims of one channel."""
+    channels, shapes, names = [], [], []
+    for parts in samples:
+        levels = level_dims([part.names for part in parts])
+        counts = [1 if level is None else part.region.shape[level] for part, level in zip(parts, levels, strict=True)]
+        channels.append(channels_of(counts, levels))
+        shapes += map(without_level, [part.region.shape for part in parts], levels)
+        names += map(without_level, [part.names for part in parts], levels)
+    everything = [part for parts in samples for part in parts]
+    advice = "cannot be stacked. They may differ only by one named dim of levels. Read them one at a time"
+    if len(set(shapes)) > 1 or any(found != channels[0] for found in channels):
+        raise ValueError(f"arrays of the shapes {list(dict.fromkeys(p.region.shape for p in everything))} {advice}")
+    if len(set(filter(None, names))) > 1:
+        raise ValueError(f"arrays with the dims {list(dict.fromkeys(p.names for p in everything if p.names))} {advice}")
+    return channels[0], shapes[0], names[0]
 
 
 def _is_recoded_by_netcdf4(array: Any) -> bool:

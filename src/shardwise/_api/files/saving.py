@@ -30,7 +30,7 @@ def save(
     *,
     region: Any = None,
     variable: str | Sequence[str] | None = None,
-    dims: Sequence[str] | None = None,
+    dims: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     coords: Mapping[str, Any] | None = None,
     attrs: Mapping[str, Any] | None = None,
     global_attrs: Mapping[str, Any] | None = None,
@@ -48,6 +48,8 @@ def save(
         variable: The name under which to store `x`, such as "t" or "air/t", beside the file's other variables. With a
             list of names, each gets one index of the first dim of `x`. Without a name, `x` replaces the file.
         dims: The names of a new variable's dims, with those that `region` indexes. A dim indexed by an int grows.
+            A dict has each variable's own. If only some have a dim of levels, each of those gets one index of the
+            first dim of `x` for each level, as from `load`.
         coords: The values along those dims, and scalar coordinates, by name. For a dim that `region` indexes, this
             step's value is enough.
         attrs: The variables' attributes, such as `{"units": "K"}`. A dict under the name of a variable or a coordinate
@@ -89,7 +91,7 @@ def _holders(target: Any, pieces: Pieces, region: Any, options: Options, failure
 
     def described() -> tuple[Held, str]:
         held = Held.of(target, pieces.shape, pieces.dtype, region)
-        _check_options(held.path, pieces, options)
+        _check_options(held.path, options)
         names = options.names() if options.variable is not None else None
         return held, f"variable={names} and region={as_builtins(region)!r}" if held.path else ""
 
@@ -110,14 +112,12 @@ def _holders(target: Any, pieces: Pieces, region: Any, options: Options, failure
     return holders
 
 
-def _check_options(path: str, pieces: Pieces, options: Options) -> None:
+def _check_options(path: str, options: Options) -> None:
     given = [name for name, value in options._asdict().items() if value is not None]
     if given and not path:
         raise ValueError(f"{given[0]}= goes with a path. Pass that, or only the variable's own array")
     if given and Path(path).suffix.lower() not in SUFFIXES:
         raise ValueError(f"{given[0]}= needs a path with one of the suffixes {', '.join(SUFFIXES)}")
-    if options.is_stacked and (len(options.variable or ()),) != pieces.shape[:1]:
-        raise ValueError(f"there are {len(options.variable or ())} variable(s) for the first dim of {pieces.shape}")
     if options.compression not in (None, *range(10)):
         raise ValueError(f"compression is {options.compression!r}. Give a level of gzip, from 1 to 9")
 

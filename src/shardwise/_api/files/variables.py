@@ -41,6 +41,8 @@ class Variables(NamedTuple):
     piece: tuple[int, ...]
     """A shape of chunks that no cut between two ranks divides, or else the longest piece's."""
     dtype: np.dtype[Any]
+    own_dims: Mapping[str, tuple[str, ...]] | None = None
+    """Each variable's, if they differ. `dims`, `shape` and `piece` then cover all the dims that any of them has."""
 
 
 class Change:
@@ -50,9 +52,10 @@ class Change:
         self.file, self.wanted = file, wanted
         found = {name: file.stored(name) for name in wanted.names}
         existing = {name: stored for name, stored in found.items() if stored is not None}
-        dims = _dims_of(wanted, next(iter(existing.values()), None))
-        for stored in existing.values():
-            _dims_of(wanted._replace(dims=dims), stored)
+        dims = _dims_of(wanted, None if wanted.own_dims else next(iter(existing.values()), None))
+        self.dims = dict(wanted.own_dims or dict.fromkeys(wanted.names, dims))
+        for name, stored in found.items():
+            _dims_of(wanted._replace(dims=self.dims[name]), stored)
         if bad := [
             name for name in (*dims, *wanted.coords) if not isinstance(name, str) or "/" in name or not name.strip(".")
         ]:
@@ -65,7 +68,7 @@ class Change:
         if both := coords.keys() & wanted.names:
             raise ValueError(f"{sorted(both)} would be both a variable and a coordinate")
 
-        before = file.sizes() | _own_sizes(existing, dims, steps)
+        before = file.sizes() | _own_sizes(existing, self.dims, steps)
         sizes = _sizes(before, wanted, indices, steps, coords)
         room = Region.of(wanted.region, tuple(sizes.values()), dims)
         if room.shape != wanted.shape:
@@ -73,9 +76,9 @@ class Change:
                 f"the region has shape {room.shape} in the dims {sizes}, and the tensor {wanted.shape}. "
                 "A dim grows only where the region indexes it with an int, so append one step at a time"
             )
-        self.box, self.dropped = room.as_box(), tuple(room.dropped)
-        steps = {dim: rows.start for dim, rows in zip(dims, self.box, strict=True) if dim in steps}
-        written = {name: one.dims for name, one in coords.items()} | dict.fromkeys(wanted.names, dims)
+        self.rows = dict(zip(dims, room.as_box(), strict=True))
+        steps = {dim: self.rows[dim].start for dim in steps}
+        written = {name: one.dims for name, one in coords.items()} | self.dims
         self.growth = Growth(sizes, set(steps), before, written)
 
         self.new: dict[str, Stored] = {}
@@ -83,16 +86,24 @@ class Change:
         """Those to change, of variables that exist, and under None of the file."""
         self.labels: dict[str, Labels] = {}
         self._plan_coordinates(coords, steps)
-        others = [name for name in coords if name not in dims]
+        others = {name: one.dims for name, one in coords.items() if name not in dims}
         self.variables = {name: self._plan_variable(name, found[name], others) for name in wanted.names}
         self._plan_attributes(None, file.global_attributes(), wanted.global_attributes, ())
 
     def targets(self, writers: Writers) -> list[Target]:
-        return [Target(one.coding, self.box, self.dropped, one.chunks, writers) for one in self.variables.values()]
+        found = []
+        for name, stored in self.variables.items():
+            dropped = tuple(at for at, dim in enumerate(self.dims[name]) if dim in self.growth.growing)
+            found.append(Target(stored.coding, self._box_of(name), dropped, stored.chunks, writers))
+        return found
+
+    def _box_of(self, name: str) -> Box:
+        return tuple(self.rows[dim] for dim in self.dims[name])
 
     def boxes(self) -> dict[str, Box]:
         """What is written of each coordinate and variable."""
-        return {name: labels.box for name, labels in self.labels.items()} | dict.fromkeys(self.variables, self.box)
+        labelled = {name: labels.box for name, labels in self.labels.items()}
+        return labelled | {name: self._box_of(name) for name in self.variables}
 
     def make_room(self) -> dict[str, str]:
         """Make all changes but the variables' values. Returns the mark that each array has been given, if any."""
@@ -123,8 +134,10 @@ class Change:
             if (stored := file.stored(dim)) is not None and math.prod(stored.shape[:1]) < sizes[dim]:
                 raise ValueError(f"its dim {dim!r} has a coordinate, so a new step needs a value for it in coords")
 
-    def _plan_variable(self, name: str, stored: Stored | None, coordinates: list[str]) -> Stored:
-        given, sizes = dict(self.wanted.attributes.get(name, {})), self.growth.sizes
+    def _plan_variable(self, name: str, stored: Stored | None, others: Mapping[str, Sequence[str]]) -> Stored:
+        """`others` has the dims of each coordinate that is not itself a dim."""
+        given, sizes, dims = dict(self.wanted.attributes.get(name, {})), self.growth.sizes, self.dims[name]
+        coordinates = [other for other, along in others.items() if set(along) <= set(dims)]
         listed = text_of(stored.attributes.get("coordinates", "")).split() if stored else []
         if not set(coordinates) <= set(listed):
             given["coordinates"] = " ".join(dict.fromkeys([*listed, *coordinates]))
@@ -133,13 +146,16 @@ class Change:
             attributes = self.file.converted(_typed(dict(marker) | given, dtype))
             coding = Coding.of(dtype, attributes, netcdf=self.file.is_netcdf)
             piece = iter(self.wanted.piece)
-            chunks = [
-                1 if dim in self.growth.growing else min(max(next(piece), 1), max(n, 1)) for dim, n in sizes.items()
-            ]
-            stored = Stored(tuple(sizes), tuple(sizes.values()), coding, attributes, _capped(chunks, dtype.itemsize))
+            lengths = {
+                dim: 1 if dim in self.growth.growing else min(max(next(piece), 1), max(n, 1))
+                for dim, n in sizes.items()
+            }
+            chunks = _capped([lengths[dim] for dim in dims], dtype.itemsize)
+            stored = Stored(dims, tuple(sizes[dim] for dim in dims), coding, attributes, chunks)
             self.new[name] = stored
         else:
-            is_whole = all(rows.start == 0 and rows.stop >= n for rows, n in zip(self.box, stored.shape, strict=True))
+            box = self._box_of(name)
+            is_whole = all(rows.start == 0 and rows.stop >= n for rows, n in zip(box, stored.shape, strict=True))
             self._plan_attributes(
                 name,
                 stored.attributes,
@@ -191,12 +207,15 @@ def _dims_of(wanted: Variables, existing: Stored | None) -> tuple[str, ...]:
     return dims
 
 
-def _own_sizes(existing: dict[str, Stored], dims: tuple[str, ...], steps: dict[str, int]) -> dict[str, int]:
+def _own_sizes(existing: dict[str, Stored], dims: dict[str, tuple[str, ...]], steps: dict[str, int]) -> dict[str, int]:
     """In HDF5 and Zarr, variables may differ in the size of a dim with one name."""
-    sizes = {dim: {stored.shape[at] for stored in existing.values()} for at, dim in enumerate(dims)}
+    sizes: dict[str, set[int]] = {}
+    for name, stored in existing.items():
+        for dim, n in zip(dims[name], stored.shape, strict=True):
+            sizes.setdefault(dim, set()).add(n)
     if uneven := [dim for dim, found in sizes.items() if len(found) > 1 and dim not in steps]:
         raise ValueError(f"the variables {[*existing]} differ in the size of {uneven[0]!r}. Save them one at a time")
-    return {dim: max(found) for dim, found in sizes.items() if found}
+    return {dim: max(found) for dim, found in sizes.items()}
 
 
 def _sizes(
