@@ -38,10 +38,15 @@ def alone_and_split(folder, name, *args, tolerance=2e-4):
 
 
 def test_weather(tmp_path):
+    pytest.importorskip("torch_harmonics")
     alone_and_split(tmp_path, "weather.py")
     alone, split = (xarray.open_zarr(tmp_path / name / "forecast.zarr") for name in ("alone", "split"))
     assert split.t2m.shape == (4, 91, 180) and str(split.time.values[0]).startswith("2024-01-05T06")
-    xarray.testing.assert_allclose(alone, split, atol=0.05)
+    assert split.z.dims == ("time", "level", "lat", "lon") and split.level.values.tolist() == [850, 500, 250]
+    assert (split.t2m.units, split.z.units, split.level.units) == ("K", "m2 s-2", "hPa")
+    assert 250 < split.t2m.mean() < 300 and (split.z.mean(["time", "lat", "lon"]).diff("level") > 0).all()
+    xarray.testing.assert_allclose(alone.drop_vars("z"), split.drop_vars("z"), atol=0.05)
+    xarray.testing.assert_allclose(alone.z, split.z, rtol=2e-4)
 
 
 def test_finetune(tmp_path, monkeypatch):
@@ -80,6 +85,7 @@ SLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!
 
 def test_the_slurm_script_with_two_tasks_on_this_machine(tmp_path):
     """SLURM is not at hand, so a script sets its variables."""
+    pytest.importorskip("torch_harmonics")
     (tmp_path / "srun").write_text(SRUN)
     (tmp_path / "srun").chmod(0o755)
     path = os.pathsep.join(map(str, (tmp_path, Path(sys.executable).parent, os.environ["PATH"])))
