@@ -12,6 +12,7 @@ from shardwise._compat.engine import accumulating_leaf
 from shardwise._compat.higher_order import unknowns_in
 from shardwise._compat.tracing import reproxied, size_hint
 from shardwise._lowering.call import Call
+from shardwise._lowering.cells import is_for_a_write
 from shardwise._lowering.functional import local_op
 from shardwise._lowering.gather import gather_warning
 from shardwise._lowering.propagation import loses_split, propagate
@@ -65,6 +66,7 @@ def lower_view(call: Call) -> Program:
     signed = x.is_complex() or call.op is torch.ops.aten._neg_view.default
     differentiable = call.op is not torch.ops.aten.detach.default
     reshapes = bool(moved) and not call.traced and call.name in _RESHAPES and not (warn or base.layout.partials)
+    is_cell = reshapes and not specs[0].shape and bool(base.layout.splits)
 
     def program(*args: Any, **kwargs: Any) -> Any:
         x = args[0]
@@ -79,6 +81,10 @@ def lower_view(call: Call) -> Program:
             x._was_viewed = True
             if x.requires_grad and torch.is_grad_enabled():
                 keep_gradient_in_place(x)
+        if is_cell and is_for_a_write():
+            cell = MaterializedView(x, specs[0].dense, local=piece_to_view(x).new_ones(())).mark_unfetched()
+            with tracking_versions():
+                return _view(x, cell.local.view(()), specs[0], cell, signed)
         if reshapes:
             remember_cuts(x)
             if (cuts := remembered_cuts(specs[0].shape)) is not None and cuts.mesh is base.layout.mesh:

@@ -19,6 +19,7 @@ from shardwise._compat.dispatcher import (
 )
 from shardwise._compat.tracing import note_differentiable_write
 from shardwise._lowering.call import Call, parameters_of, tensors_in
+from shardwise._lowering.cells import assigns_to_itself, writing_on_owner
 from shardwise._lowering.functional import local_op, sharding_for
 from shardwise._lowering.gather import gather_and_run, gather_warning, whole_arguments
 from shardwise._lowering.propagation import Sharding
@@ -66,6 +67,8 @@ def _before_write(
     targets = [x for parameter, _, x in found if parameter.written and type(x) is ShardTensor]
     if not targets:
         return _write_to_plain(op, args, kwargs)
+    if op is torch.ops.aten.copy_.default and not args[0].ndim and assigns_to_itself(*args[:2]):
+        return args[0]
     if torch.is_grad_enabled():
         # Autograd's formula for the op will hand a plain operand a split gradient; this makes it plain.
         for parameter, slot, x in found:
@@ -172,7 +175,8 @@ def lower_write(call: Call) -> Program:
         sharding = sharding_for(call, rule, lead=True)
         stays = sharding and sharding.inputs[0] is call.layout and sharding.outputs[0].matches(call.layout)
         if rule and sharding and stays and not (sharding.blocked and variant and handler_for(variant, "into whole")):
-            return _local_write(call, rule, sharding)
+            program = _local_write(call, rule, sharding)
+            return program if call.x.ndim else writing_on_owner(program)
         if call.layout.partials:
             return lambda *args, **kwargs: _write_to_partial(op, args, kwargs)
         if variant and (sharding or crosses_ranks(variant)):

@@ -25,6 +25,8 @@ _STALE = -1, 0, 0
 
 class MaterializedView:
     _stamp: tuple[int, int, int]
+    is_unfetched = False
+    """Whether this views one element, which has not been sent from its owner to the other ranks yet."""
 
     def __init__(
         self,
@@ -54,10 +56,20 @@ class MaterializedView:
         view.watches["base"] = Watch(view.base_local, True)  # the copies of aliases each have a version of their own
         return view
 
+    def mark_unfetched(self) -> "MaterializedView":
+        self._stamp, self.is_unfetched = _STALE, True
+        return self
+
+    def fetch_on_owner(self) -> None:
+        """Until `mark_unfetched`, the view passes for current, but only the owner of its one element has the value."""
+        if (piece := self.base_piece()).numel():
+            _copy(self.local, piece.view(()))
+        self._mark_current()
+
     def refresh(self) -> None:
         if self._is_behind():
-            _copy(self.local, self._fetch(self._base_piece()))
-            self._fetches += 1
+            _copy(self.local, self._fetch(self.base_piece()))
+            self._fetches, self.is_unfetched = self._fetches + 1, False
             self._mark_current()
 
     def before_read(self) -> None:
@@ -79,12 +91,12 @@ class MaterializedView:
                 "have a copy of some rows. Write to a clone, or to the tensor itself."
             )
         base, spec = self.base_spec, self._spec
-        _copy(self._base_piece(), _moved(self.local, spec.shape, spec.layout, base.shape, base.layout))
+        _copy(self.base_piece(), _moved(self.local, spec.shape, spec.layout, base.shape, base.layout))
         if self._base_materialized is not None:
             self._base_materialized.write_back()
         self._mark_current(uncounted=1)  # autograd has yet to count this write
 
-    def _base_piece(self) -> Tensor:
+    def base_piece(self) -> Tensor:
         if isinstance(self._base_materialized, MaterializedView):
             self._base_materialized.refresh()
         return self.base_local
