@@ -34,7 +34,7 @@ class Head(nn.Module):
         x.mul_(3)
         if self.takes_memory:
             doubled_in_cpp(state["rows"])
-        state["middle"] = x.flatten().median()
+        state["middle"] = x.flatten().mode().values
         return self.linear(x) * state["rows"], x.square().sum(1)
 
 
@@ -101,11 +101,11 @@ def test_copies_and_unsplit(mesh):
 def test_rule_without_dims_names_a_module_a_class_or_a_function(mesh):
     class Median(nn.Linear):
         def forward(self, x):
-            return super().forward(x) * x.flatten().median()
+            return super().forward(x) * x.flatten().mode().values
 
     def halves(x, first, second):
         first.add_(1)
-        return second * x.flatten().median()
+        return second * x.flatten().mode().values
 
     torch.manual_seed(0)
     x, model = torch.randn(7, 4, requires_grad=True), shardwise.sync(Model(True), mesh)
@@ -134,14 +134,14 @@ def test_a_named_class_or_function_compiles(mesh):
     class Middle(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            return x + x.flatten().median()
+            return x + x.flatten().mode().values
 
         @staticmethod
         def backward(ctx, grad):
-            return grad * grad.flatten().median()
+            return grad * grad.flatten().mode().values
 
     def scaled(x, w):
-        return x.mul_(w.detach()) * x.flatten().median() * w
+        return x.mul_(w.detach()) * x.flatten().mode().values * w
 
     def function(x, w):
         return scaled(Middle.apply(x).sin(), w)

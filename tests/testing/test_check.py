@@ -34,20 +34,20 @@ class Window(nn.Module):
 
 class Sorted(nn.Module):
     def forward(self, x):
-        return x - x.median(1, keepdim=True).values
+        return x - x.mode(1, keepdim=True).values
 
 
 def test_the_report_has_each_module_beside_one_process():
     model = nn.Sequential(nn.Linear(8, 16, bias=False), nn.Tanh(), Sorted())
     report = check(model, torch.randn(1, 600, 8), dim=1, ranks=2)
-    linear, tanh, median = (report.modules[f"Sequential.{i}"] for i in range(3))
+    linear, tanh, mode = (report.modules[f"Sequential.{i}"] for i in range(3))
     assert tanh.whole[:3] == (2 * 600 * 16 * 4, 2 * 600 * 16, 0) and tanh.split[:3] == (600 * 16 * 4, 600 * 16, 0)
     assert linear.whole.work == pytest.approx(3 * 2 * 600 * 8 * 16, rel=0.02)
     assert linear.split.work == pytest.approx(linear.whole.work / 2, rel=0.02)
-    assert linear.split.sent == 8 * 16 * 4 and median.split.sent >= 300 * 16 * 4
+    assert linear.split.sent == 8 * 16 * 4 and mode.split.sent >= 300 * 16 * 4
     assert report.total.split.sent == sum(cost.split.sent for cost in report.modules.values())
     assert report.total.whole.collectives == 0 and report.total.split.memory < report.total.whole.memory
-    assert [cost.split.gathers for cost in (linear, tanh, median)] == [0, 0, 1]
+    assert [cost.split.gathers for cost in (linear, tanh, mode)] == [0, 0, 1]
     assert "Sequential.1" in str(report) and "0.50" in str(report)
 
 

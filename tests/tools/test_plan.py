@@ -188,12 +188,12 @@ def test_a_few_parts_of_each_tile_of_attention_give_the_whole_plan(monkeypatch, 
 def test_names_the_lines_and_keeps_the_warning_for_the_real_run():
     def step():
         x = shardwise.randn(1 << 20, dim=0)
-        return x.median()
+        return x.mode().values
 
     line = step.__code__.co_firstlineno + 2
     plan = shardwise.plan(step, dim=None, ranks=64)
     (record,), largest = plan.ranks[63].records, plan.ranks[63].memory[0]
-    assert (record.line, record.gathered_for, record.bytes) == (line, "aten.median.default", 63 * 4 << 14)
+    assert (record.line, record.gathered_for, record.bytes) == (line, "aten.mode.default", 63 * 4 << 14)
     assert (largest.file, largest.line) == (__file__, line) and largest.bytes >= 4 << 20
     assert not any(site[1] == line for site in WARNED if site[0] == __file__)
 

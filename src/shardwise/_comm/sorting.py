@@ -20,18 +20,18 @@ _LABEL = "sort", ""
 
 def sorting_order(local: Tensor, layout: Layout, descending: bool) -> Tensor:
     """This rank's piece of the indices that sort the vector. `layout` gives each rank one range of it."""
-    keys = _keys_of(local.detach())
+    keys = keys_of(local.detach()).long()
     work = partial(_resume, layout.outline)
     return in_steps("sort", work, [~keys if descending else keys], layout.numbers, local.shape)
 
 
-def _keys_of(x: Tensor) -> Tensor:
+def keys_of(x: Tensor) -> Tensor:
     """Integers in the order that torch sorts `x` in: NaN is last, and the two zeros are equal."""
     if not x.is_floating_point():
-        return x.long()
-    wide = x if x.dtype is torch.float64 else x.float()
-    bits = wide.abs().view(torch.int64 if x.dtype is torch.float64 else torch.int32).long()
-    return torch.where(x < 0, -bits, bits).masked_fill(x.isnan(), torch.iinfo(torch.int64).max)
+        return x.int() if x.itemsize < 4 or x.dtype is torch.int32 else x.long()
+    wide, dtype = (x, torch.int64) if x.dtype is torch.float64 else (x.float(), torch.int32)
+    bits = wide.abs().view(dtype)
+    return torch.where(x < 0, -bits, bits).masked_fill_(x.isnan(), torch.iinfo(dtype).max)
 
 
 def _resume(outline: Outline, tensors: list[Tensor], numbers: list[int]) -> Tensor:

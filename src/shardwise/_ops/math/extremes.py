@@ -1,5 +1,7 @@
 """Minima, maxima and where they are."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,13 +38,13 @@ def _extreme(call: Call, x: Tensor, op: str) -> Tensor:
     return joined(call, found, after_reducing(layout, dims, keepdim, op))
 
 
-class _Extreme(torch.autograd.Function):
-    """Ties share the gradient evenly, however they are spread over ranks."""
+class _SharedAmongTies(torch.autograd.Function):
+    """`find` picks an element along `dims`. Ties share the gradient evenly, however they are spread over ranks."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: Call, op: str) -> Tensor:
-        found = _extreme(call, x, op)
-        ctx.dims, ctx.nan_wins = reduced_dims(call)[0], call.name == op
+    def forward(ctx: Any, x: Tensor, find: Callable[[Tensor], Tensor], dims: list[int], nan_ties: bool) -> Tensor:
+        found = find(x)
+        ctx.dims, ctx.nan_ties = dims, nan_ties
         ctx.save_for_backward(x, found)
         return found
 
@@ -51,17 +53,18 @@ class _Extreme(torch.autograd.Function):
         x, found = ctx.saved_tensors
         shape = [1 if dim in ctx.dims else n for dim, n in enumerate(x.shape)]
         wins = x == found.reshape(shape)
-        wins = wins | x.isnan() if ctx.nan_wins else wins
-        return grad.reshape(shape) / wins.sum(ctx.dims, keepdim=True) * wins, None, None
+        wins = wins | (x.isnan() & found.reshape(shape).isnan()) if ctx.nan_ties else wins
+        return grad.reshape(shape) / wins.sum(ctx.dims, keepdim=True) * wins, None, None, None
 
 
-_differentiable_extreme = applier(_Extreme)
+shared_among_ties = applier(_SharedAmongTies)
 
 
 @decomposition("amax amin aminmax max.default min.default")
 def extreme(call: Call) -> Any:
     call.validate()
-    found = tuple(_differentiable_extreme(call.x, call, op) for op in ("min", "max") if op in call.name)
+    dims, ops = reduced_dims(call)[0], [op for op in ("min", "max") if op in call.name]
+    found = tuple(shared_among_ties(call.x, partial(_extreme, call, op=op), dims, call.name == op) for op in ops)
     return found if call.name == "aminmax" else found[0]
 
 
