@@ -9,6 +9,7 @@ from torch import Tensor
 from shardwise._lowering.call import Call
 from shardwise._lowering.registry import decomposition
 from shardwise._ops.forms import along, dims_named, rule
+from shardwise._ops.math import long_fourier
 from shardwise._ops.pieces import changed, joined, own_piece
 from shardwise._sharding import Layout, Shape
 from shardwise._sharding.arranging import also_over, axes_on, longest
@@ -30,8 +31,20 @@ def move_before_padding(call: Call) -> Any:
     dims = dims_named(call, "dim")
     if not call.layout.on(dims[0]) or not guard_or_false(length > x.shape[dims[0]]):
         return NotImplemented
+    if _is_only_long_dim(call, tuple(x.shape), call.layout.reduced, dims[0]):
+        size = length // 2 + 1 if call.name in ("fft_irfft", "fft_hfft") else length
+        return (
+            changed(call, self=long_fourier.padded(call, x, dims[0], size))
+            if size > x.shape[dims[0]]
+            else NotImplemented
+        )
     moved = _cleared(call.layout.reduced, tuple(x.shape), dims, dims, dims, roomy=False)
     return NotImplemented if moved is None else changed(call, self=redistributed(x, moved))
+
+
+def _is_only_long_dim(call: Call, shape: Shape, layout: Layout, dim: int) -> bool:
+    """Whether moving the split of `dim` to another dim would leave a rank without work."""
+    return not call.traced and 0 not in shape and _cleared(layout, shape, [dim], [dim], [dim], roomy=True) is None
 
 
 @decomposition(TRANSFORMS)
@@ -41,6 +54,10 @@ def transform(call: Call) -> Any:
     if not call["dim"]:
         return NotImplemented
     todo, layout = dims, call.layout.reduced
+    if len(dims) == 1 and layout.on(dims[0]) and _is_only_long_dim(call, tuple(x.shape), layout, dims[0]):
+        found = long_fourier.transform(call, dims[0])
+        if found is not None:
+            return joined(call, own_piece(found, layout := layout_on(call.mesh, found)), layout, stride)
     while todo:
         ready = _ready(call, todo, layout)
         if ready:
