@@ -1,0 +1,116 @@
+"""Torchdiffeq's explicit solvers, which treat each element of the state alone, and so run on this rank's pieces.
+
+Only the user's function and the norm of the error see ShardTensors. The backward of `odeint_adjoint` is such a call,
+on a tuple of the state, its adjoint and the weights' gradients, so the vector that it flattens them into is local.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._api.kernels.call import KernelCall
+from shardwise._api.kernels.table import handles
+from shardwise._api.local_map.wrapper import replace_like
+from shardwise._api.nests import leaves_of
+from shardwise._ops.pieces import terms_of
+from shardwise._sharding import Layout
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import from_local, layout_on, to_local
+from shardwise._tensor.spec import dense_spec
+
+_EXPLICIT = "dopri8 dopri5 tsit5 bosh3 fehlberg2 adaptive_heun euler midpoint heun2 heun3 rk4 explicit_adams"
+_CALLBACKS = "callback_step", "callback_accept_step", "callback_reject_step"
+
+
+class _State:
+    """Converts the state, the time and the norm between what the solver has and what the user's code sees.
+
+    Inside the solver, the gradient of a tensor that is not split is this rank's part of a sum.
+    """
+
+    def __init__(self, parts: Sequence[Tensor], is_tuple: bool) -> None:
+        lead = max(leaves_of(parts, ShardTensor), key=Tensor.numel)
+        self.work, self.is_tuple = lead._spec.layout.reduced, is_tuple
+        self.whole, self.shapes = self.work.mesh.whole, [x.shape for x in parts]
+        self.layouts = [self.work if x.shape == lead.shape else layout_on(self.work.mesh, x).reduced for x in parts]
+
+    def piece(self, x: Tensor, layout: Layout) -> Tensor:
+        return to_local(x, layout, terms_of(layout, self.work))
+
+    def joined(self, local: Tensor, layout: Layout) -> Tensor:
+        spec = dense_spec(layout.whole_shape(local.shape), None, local.dtype, layout, False)
+        return from_local(local, layout, terms_of(layout, self.work), spec, layout.is_whole)  # type: ignore[no-any-return]
+
+    def for_solver(self, y: Any) -> Any:
+        parts = zip(y if self.is_tuple else [y], self.shapes, self.layouts, strict=True)
+        pieces = tuple(self.piece(_shaped(x, shape), layout) for x, shape, layout in parts)
+        return pieces if self.is_tuple else pieces[0]
+
+    def for_user(self, y: Any, leading_dims: int = 0) -> Any:
+        layouts = [layout.with_splits(s.at(s.dim + leading_dims) for s in layout.splits) for layout in self.layouts]
+        return tuple(map(self.joined, y, layouts)) if self.is_tuple else self.joined(y, layouts[0])
+
+
+def _shaped(x: Tensor, shape: torch.Size) -> Tensor:
+    """The solver would flatten a derivative, or broadcast it."""
+    if x.shape == shape:
+        return x
+    return x.reshape(shape) if x.numel() == shape.numel() else x.expand(shape)
+
+
+def _with_like(like: Layout | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The solver's own tensors are not deferred, but those of the user's function are."""
+    before = replace_like(like)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        replace_like(before)
+
+
+@handles("torchdiffeq._impl.odeint:odeint", "func y0 t rtol atol method options event_fn")
+def _odeint(call: KernelCall) -> Any:
+    return _solve_on_pieces(call) if _fits(call) else NotImplemented
+
+
+def _fits(call: KernelCall) -> bool:
+    """Any other call runs the solver on ShardTensors."""
+    y0, options = call["y0"], call["options"] or {}
+    parts = y0 if isinstance(y0, tuple) else [y0]
+    none = sys.modules["torchdiffeq._impl.misc"]._null_callback
+    splits = [x._spec.layout.split_axes for x in parts if type(x) is ShardTensor]
+    tensors = leaves_of([call["rtol"], call["atol"]])
+    return (
+        (call["method"] or "dopri5") in _EXPLICIT.split()
+        and call["event_fn"] is None
+        and "grid_constructor" not in options
+        and all(getattr(call["func"], name, none) is none for name in _CALLBACKS)
+        and all(isinstance(x, Tensor) for x in parts)
+        and bool(splits)
+        and all(axes <= max(leaves_of(parts, ShardTensor), key=Tensor.numel)._spec.layout.split_axes for axes in splits)
+        and not any(x.ndim for x in tensors)
+        and not any(x.requires_grad or type(x) is ShardTensor for x in (*tensors, *leaves_of(options)))
+    )
+
+
+@torch.compiler.disable
+def _solve_on_pieces(call: KernelCall) -> Any:
+    y0, options, misc = call["y0"], call["options"] or {}, sys.modules["torchdiffeq._impl.misc"]
+    state = _State(y0, True) if isinstance(y0, tuple) else _State([y0], False)
+    norm = options.get("norm", misc._mixed_norm if state.is_tuple else misc._rms_norm)
+
+    def derivative(t: Tensor, y: Any) -> Any:
+        return state.for_solver(_with_like(like, call["func"], state.joined(t, state.whole), state.for_user(y)))
+
+    def global_norm(y: Any) -> Any:
+        found = norm(state.for_user(y))
+        return state.piece(found, state.whole) if isinstance(found, Tensor) else found
+
+    like = replace_like(None)
+    try:
+        start, times = state.for_solver(y0), state.piece(call["t"], state.whole)
+        return state.for_user(call.run(func=derivative, y0=start, t=times, options={**options, "norm": global_norm}), 1)
+    finally:
+        replace_like(like)

@@ -1,0 +1,84 @@
+"""Torchdiffeq's solvers and MONAI's sliding windows on split tensors, against one process."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import shardwise
+from shardwise._api.kernels.windows import Windows
+from tests.compare import check, split
+from tests.traffic import traffic
+
+
+class Flow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 2, 3, padding=1, dtype=torch.float64)
+
+    def forward(self, t, y):
+        if isinstance(y, tuple):
+            return self(t, y[0]) * y[1].mean(), y[0].square().mean() - y[1]
+        return self.conv(y).tanh() * t.cos()
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("solver", ["odeint", "odeint_adjoint"])
+@pytest.mark.parametrize(("method", "is_tuple"), [("dopri5", False), ("rk4", False), ("bosh3", True)])
+def test_an_ode_matches_one_process(mesh, solver, method, is_tuple):
+    solve = getattr(pytest.importorskip("torchdiffeq"), solver)
+
+    def solution(flow, y, gain, t):
+        return solve(flow, (y, gain) if is_tuple else y, t, method=method, rtol=1e-2, atol=1e-2)
+
+    y, gain = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 2, 6, 3), (2,)))
+    t = torch.tensor([0, 0.2, 0.3], dtype=torch.float64, requires_grad=True)
+    found = check(solution, [y, gain, t], [split(y, mesh, 2, "empty"), gain, t], module=Flow())
+    if not (is_tuple and solver == "odeint_adjoint"):  # that flattens a tuple before it calls the solver
+        assert (found[0] if is_tuple else found).to_local().shape[3] < 6
+
+
+@pytest.mark.mesh(3, (2, 2))
+def test_windows_reach_their_ranks_whole_and_are_added_back(mesh):
+    x = torch.randn(2, 7, 6, device=mesh.device_type)
+    part = split(x, mesh, 1 if mesh.ndim == 1 else (2, 1), "empty" if mesh.ndim == 1 else "ragged")
+    taken = [[(slice(i, i + 1), slice(rank, rank + 4), slice(i, i + 5)) for i in range(rank % 3)] for rank in range(4)]
+    taken, rank = taken[: mesh.size()], mesh.get_rank()
+    windows, batch = Windows(x.shape, part._spec.layout, taken), x.new_zeros(len(taken[rank]), 4, 5)
+    windows.fetch(part.to_local(), batch)
+    assert_close(list(batch), [x[box][0] for box in taken[rank]])
+    want = x.clone()
+    for box in (box for boxes in taken for box in boxes):
+        want[box] += x[box]
+    windows.add(batch, part.to_local())
+    assert_close(part.full_tensor(), want)
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(3)
+def test_ranks_take_whole_windows(mesh):
+    inferers = pytest.importorskip("monai.inferers")
+    net = nn.Sequential(nn.Conv2d(2, 3, 3, padding=1), nn.InstanceNorm2d(3)).eval()
+    split_net, x = shardwise.split(copy.deepcopy(net), 2, mesh), torch.randn(2, 2, 20, 12)
+
+    def two_scales(window, places, gain):
+        assert type(window) is torch.Tensor
+        return {"fine": net(window) * gain + places[0][2].start, "coarse": net(window)[..., ::2, ::2]}
+
+    infer = inferers.sliding_window_inference
+    calls = [
+        lambda x, net: infer(x, (8, 8), 1, net),
+        lambda x, net: inferers.SlidingWindowInferer((8, 16), 5, 0.5, "gaussian", padding_mode="reflect")(x, net),
+        lambda x, net: infer(x, 8, 2, two_scales, 0.5, with_coord=True, gain=2),
+    ]
+    with torch.no_grad():
+        for call, (dim, kind) in zip(calls, [(2, "empty"), (3, "ragged"), (2, "ragged")], strict=True):
+            assert_close(shardwise.full(call(split(x, mesh, dim, kind), split_net)), call(x, net))
+        part = split(x, mesh, 2, "chunk")
+        with traffic() as seen:
+            found = calls[0](part, net)
+    assert seen.count == 2 * 12 // 3 and found.piece_sizes() == part.piece_sizes()
+    check(lambda net, x: calls[0](x, net), [x[:1, :, :9]], [split(x[:1, :, :9], mesh, 2, "chunk")], module=net)
