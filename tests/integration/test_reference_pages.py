@@ -55,7 +55,7 @@ def behaviour():
     (x @ w).square().mean().backward()
     assert [type(value) for value in (page.y, page.loss, page.w.grad)] == [ShardTensor, torch.Tensor, torch.Tensor]
     assert_close(page.w.grad, w.grad)
-    assert page.middle == x.median()
+    assert page.commonest == x.flatten().mode().values
     assert full(page.grid).sum(1).tolist() == [0, 0, 4, 4, 4, 0]
     torch.manual_seed(0)
     assert torch.equal(full(page.noise), torch.rand(10, 4))

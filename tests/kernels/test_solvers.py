@@ -66,7 +66,7 @@ def test_ranks_take_whole_windows(mesh):
 
     def two_scales(window, places, gain):
         assert type(window) is torch.Tensor
-        return {"fine": net(window) * gain + places[0][2].start, "coarse": net(window)[..., ::2, ::2]}
+        return {"full": net(window) * gain + places[0][2].start, "half": net(window)[..., ::2, ::2]}
 
     infer = inferers.sliding_window_inference
     calls = [

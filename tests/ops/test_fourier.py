@@ -93,8 +93,8 @@ def test_second_derivatives(mesh):
 
 
 @pytest.mark.mesh(2)
-def test_a_single_signal_is_gathered_with_a_warning(mesh):
-    x = field(mesh, 1, 1, 6)
+def test_a_single_signal_of_prime_length_is_gathered_with_a_warning(mesh):
+    x = field(mesh, 1, 1, 7)
     with pytest.warns(GatherWarning, match="fft"):
         check(fft.rfft, [x], [split(x, mesh, 2)])
 

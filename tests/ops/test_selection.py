@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import shardwise
+from shardwise._testing.thresholds import thresholds
 from tests.compare import KINDS, check, split
 from tests.traffic import traffic
 
@@ -28,6 +29,14 @@ def test_values_indices_and_gradients_match_one_process(mesh, dtype):
     for kind, dims in zip(KINDS[1:], [1, 1] if mesh.ndim == 1 else [(1, 2), (0, 1)], strict=True):
         with shardwise.no_gather():
             check(lambda x: (of_all(x), of_rows(x)), [x], [split(x, mesh, dims, kind)])
+
+
+@pytest.mark.mesh(2)
+def test_many_rows_are_shared_out_whole(mesh):
+    x = torch.randn(2, 11, 3, device=mesh.device_type, requires_grad=True)
+    with thresholds(ROWS_PER_RANK=1), shardwise.no_gather():
+        median, *_ = check(of_rows, [x], [split(x, mesh, 1, "ragged")])
+    assert median[0].piece_sizes() == (2, 1)
 
 
 @pytest.mark.mesh(3)

@@ -14,7 +14,7 @@ from shardwise._comm import reduce, reshard, routing
 from shardwise._lowering.deferred import nodes, strips
 from shardwise._lowering.dispatch import intercept_ops
 from shardwise._ops.attention import balance, blocks, cover, merging, sdpa, strategy, team, tiles
-from shardwise._ops.math import linear_loss
+from shardwise._ops.math import linear_loss, selection
 from shardwise._ops.norm import cuda, kernels
 from shardwise._ops.random import bits
 from shardwise._ops.spatial import stencil
@@ -31,6 +31,7 @@ _NAMES = {
     buckets: "BUCKET_BYTES",
     stencil: "COPY_BYTES WEIGHT_COPIES",
     linear_loss: "SMALLEST_CHUNK",
+    selection: "ROWS_PER_RANK",
     kernels: "VECTORISED_FROM",
     cuda: "GATHERING_RANKS",
     bits: "CPU_BLOCK DEVICE_BLOCK",
