@@ -34,6 +34,7 @@ nav:
       - trainers.md
       - inference.md
       - Long sequences: attention.md
+      - graphs.md
       - kernels.md
       - launching.md
       - pytorch.md

@@ -16,6 +16,7 @@ from shardwise._api.files.opening import Lazy
 from shardwise._api.files.saving import save
 from shardwise._api.loader.loader import DataLoader
 from shardwise._api.local_map.wrapper import local_map
+from shardwise._api.ordering import order_graph
 from shardwise._api.rule import rule
 from shardwise._api.split.models import split
 from shardwise._api.split.undo import unsplit
@@ -61,6 +62,7 @@ __all__ = [
     "no_gather",
     "no_sync",
     "ones",
+    "order_graph",
     "parallel",
     "plan",
     "rand",

@@ -45,6 +45,7 @@ PUBLIC = {
         "no_gather(*, strict=False)",
         "no_sync(model)",
         "ones(*size, dim, **options)",
+        "order_graph(edge_index, positions=None, *, num_nodes=None, ranks=None, method=None)",
         "plan(step, *args, dim=None, ranks=None, sizes=None, device=None, memory=None, fsdp=None, fsdp_offload=False)",
         "tile(module, dim, size=8192)",
         "rand(*size, dim, **options)",
