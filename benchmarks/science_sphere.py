@@ -13,8 +13,8 @@ from .science import Case
 LAYERS, CHANNELS = 3, 32
 
 
-def grid_for(quick: bool) -> tuple[int, int]:
-    return (24, 48) if quick else (180, 360)
+def grid_for(quick: bool, latitudes: int = 360) -> tuple[int, int]:
+    return (24, 48) if quick else (latitudes, 2 * latitudes)
 
 
 def stack_of(make: Callable[[], nn.Module]) -> nn.Module:
@@ -34,7 +34,7 @@ def disco(quick: bool) -> tuple[nn.Module, list[Tensor]]:
 def attention(quick: bool) -> tuple[nn.Module, list[Tensor]]:
     from torch_harmonics import NeighborhoodAttentionS2
 
-    grid = (24, 48) if quick else (96, 192)
+    grid = grid_for(quick, 160)
     model = stack_of(lambda: NeighborhoodAttentionS2(CHANNELS, grid, grid, num_heads=2))
     return model, [torch.randn(1, CHANNELS, *grid)]
 
@@ -54,7 +54,7 @@ class Spectral(nn.Module):
 def transforms(quick: bool) -> tuple[nn.Module, list[Tensor]]:
     from torch_harmonics import InverseRealSHT, RealSHT
 
-    grid = grid_for(quick)
+    grid = grid_for(quick, 224)
     return stack_of(partial(Spectral, RealSHT, InverseRealSHT, grid)), [torch.randn(1, 2 * CHANNELS, *grid)]
 
 

@@ -80,6 +80,14 @@ def test_a_module_with_a_table_of_rows(mesh):
     same_when_split(mesh, layer, [x], dims=[1])
 
 
+@pytest.mark.mesh((2, 2))
+def test_a_table_of_rows_on_two_mesh_dims(mesh):
+    torch.manual_seed(0)
+    layer, x = LookUp(13, 9), torch.randn(3, 13, 4, requires_grad=True)
+    for dims in (0, 1), (2, 1), (0, 2):
+        same(layer, [x], [shardwise.shard(x.detach(), dims, mesh).requires_grad_()])
+
+
 def harmonics():
     torch.manual_seed(0)
     return pytest.importorskip("torch_harmonics")
@@ -133,6 +141,20 @@ def test_resampling(mesh, mode):
         for grid in "equiangular", "legendre-gauss":  # the second lacks the poles
             layer = library.ResampleS2(*source, *result, grid_in=grid, mode=mode)
             same_when_split(mesh, layer, [field(3, source)], dims=(1, 2, 3))
+
+
+@pytest.mark.slow
+def test_plan_sees_the_bands():
+    library, grid = harmonics(), (48, 96)
+    model = nn.Sequential(
+        library.DiscreteContinuousConvS2(16, 16, grid, grid, 3),
+        library.NeighborhoodAttentionS2(16, grid, grid),
+        library.ResampleS2(*grid, *grid, grid_out="legendre-gauss"),
+    )
+    one, two = (
+        shardwise.plan(lambda x: model(x).sum().backward(), field(16, grid), dim=2, ranks=ranks) for ranks in (1, 2)
+    )
+    assert two.peak < 0.62 * one.peak
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ tables, with the rows counted from the first that it holds. A library's row in t
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -116,6 +116,7 @@ def _split_of(x: Tensor, like: Split, mesh: MeshInfo) -> Split:
     return own if own is not None and own.axes == like.axes else _resized(like, x.shape[like.dim], mesh)
 
 
+@lru_cache(maxsize=256)
 def _resized(split: Split, total: int, mesh: MeshInfo) -> Split:
     """The default cuts give the default cuts, so that the branches of a U-Net meet on the same ones."""
     if tuple(split.sizes) == tuple(Split.chunked(split.dim, split.axes, split.total, mesh).sizes):
@@ -125,7 +126,12 @@ def _resized(split: Split, total: int, mesh: MeshInfo) -> Split:
 
 def _with_halo(x: Tensor, layout: Layout, halo_spec: HaloSpec | None) -> Tensor:
     local = to_local(x, layout, layout)
-    return local if halo_spec is None else exchange_halo(local, Halo(layout.mesh, [halo_spec], local.shape), None)  # type: ignore[no-any-return]
+    if halo_spec is not None:
+        local = exchange_halo(local, _halo(layout.mesh, (halo_spec,), local.shape), None)
+    return local
+
+
+_halo = lru_cache(maxsize=256)(Halo)
 
 
 class _InsideHalo(HaloSpec):
