@@ -1,5 +1,9 @@
 """Hand-written paddings that have a rule with `pads=True`, and those of HEALPix that have a row in a table."""
 
+import sys
+from importlib import import_module
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -171,6 +175,40 @@ def test_what_is_no_padding_is_refused(mesh):
         shardwise.rule(pad_faces, "a b c d", pads=True)
 
 
+EARTH2GRID = """
+import torch
+from tests.kernels.test_paddings import pad_faces
+
+def python_legacy(x, padding):
+    torch.zeros(1, 1, 1)
+    return pad_faces.__wrapped__(x.flatten(0, 1), padding).unflatten(0, (-1, 3))
+
+def pad(x, padding):
+    return python_legacy(torch.as_tensor(x.tolist(), dtype=x.dtype), padding)
+"""
+
+
+@pytest.mark.mesh(2)
+def test_earth2grid_pads_as_its_version_in_torch_does(mesh, tmp_path):
+    """A package with earth2grid's names, whose `pad` needs whole tensors, as a CUDA kernel does."""
+    give_rules()
+    folder = tmp_path / str(mesh.get_rank())
+    (folder / "earth2grid/healpix").mkdir(parents=True)
+    (folder / "earth2grid/healpix/_padding.py").write_text(EARTH2GRID)
+    with patch.object(sys, "path", [str(folder), *sys.path]):
+        pad = import_module("earth2grid.healpix._padding").pad
+    try:
+        for x in (field(2, 3, 2, 4, 4), field(2, 3, 4, 4)):
+            part = split(x, mesh, -2)
+            with traffic() as seen:
+                y = pad(part, 1)
+            assert seen.count == 1
+            assert_close(y.full_tensor(), pad(x, 1))
+    finally:
+        for name in ("earth2grid", "earth2grid.healpix", "earth2grid.healpix._padding"):
+            del sys.modules[name]
+
+
 @pytest.mark.slow
 @pytest.mark.mesh(2, 3)
 def test_physicsnemo_pads_with_one_exchange(mesh):
@@ -187,3 +225,26 @@ def test_physicsnemo_pads_with_one_exchange(mesh):
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     for dim in (1, 3):
         check(model, [x], [split(x, mesh, dim)], run=compiled)
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize(("dim", "channels_last"), [(-2, False), (1, False), (-2, True)])
+def test_dlwp_healpix(mesh, dim, channels_last):
+    pytest.importorskip("physicsnemo")
+    from benchmarks.science_padding import dlwp_healpix
+
+    found = []
+    for is_split in (False, True):
+        torch.manual_seed(0)
+        model, inputs = dlwp_healpix(True, channels_last)
+        model = shardwise.split(model, dim, mesh) if is_split else model
+        with shardwise.no_gather(), traffic() as seen:
+            loss = model(inputs).square().mean()
+            loss.backward()
+        with torch.no_grad(), torch.autocast("cpu", dtype=torch.bfloat16):
+            in_half = shardwise.full(model(inputs))
+        found.append(([loss, *(weight.grad for weight in model.parameters())], in_half))
+    assert_close(found[1][0], found[0][0], atol=1e-5, rtol=1e-4)
+    assert_close(found[1][1], found[0][1], atol=0.02, rtol=0.02)
+    assert seen.count <= (50 if dim == 1 else 110)  # 24 paddings in each pass, and by rows as many convolutions

@@ -1,6 +1,8 @@
 """Joining, rolling, flipping and repeating. Along a split dim, rows move only if they change owner."""
 
 from collections.abc import Hashable
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -20,9 +22,9 @@ from shardwise._ops.spatial.windows import Windows, splits_of
 from shardwise._ops.views.appending import appended
 from shardwise._sharding import Layout, Split
 from shardwise._sharding.arranging import axes_on, in_ranges, one_range_each, with_split
-from shardwise._sharding.cuts import chunks, summed
+from shardwise._sharding.cuts import chunks, padded, summed
 from shardwise._sharding.halo import HaloSpec
-from shardwise._sharding.sizes import cuts_of, equal, guard_or_false
+from shardwise._sharding.sizes import cuts_of, equal, guard_or_false, known
 from shardwise._tensor.local import from_local, redistributed
 from shardwise._tensor.scope import SCOPE
 
@@ -63,23 +65,44 @@ def _without_placeholders(call: Call) -> Any:
     return found + zero if isinstance(zero, Tensor) else found
 
 
+def _body_of(call: Call, lengths: list[int]) -> int | None:
+    """The split operand to which the others are a thin halo, with less than half a rank's share of the rows."""
+    axes = set().union(*(operand.layout.split_axes for operand in call.operands))
+    for i, (operand, length) in enumerate(zip(call.operands[1:-1], lengths[1:-1], strict=True), 1):
+        is_long = 2 * call.mesh.count(axes) * (sum(lengths) - length) <= sum(lengths)
+        if operand.layout.split_axes == axes and known(*lengths) and guard_or_false(is_long):
+            return i
+    return None
+
+
 @lowering("cat")
 def concatenate(call: Call) -> Any:
-    """Each rank ends up with as many rows as it had in all operands together."""
+    """Each rank ends up with as many rows as it had in all operands together.
+
+    An operand between two thin ones stays where it is instead. The first and the last rank get those, as from `pad`.
+    """
     mesh, dim = call.mesh, call["dim"] % len(call.output.shape)
     lead = next((operand.layout.reduced for operand in call.operands if operand.layout.on(dim)), None)
     if lead is None:
         return NotImplemented
-    axes = axes_on(lead, [dim])
     lengths = [operand.tensor.shape[dim] for operand in call.operands]
-    shares = [
-        split.sizes if (split := o.layout.plain_split(dim)) and split.axes == axes else chunks(n, mesh.count(axes))
-        for o, n in zip(call.operands, lengths, strict=True)
-    ]
-    result = Split(dim, axes, summed(*shares))
-    layouts = [with_split(lead, result.recut(n, -start)) for start, n in zip(cuts_of(lengths), lengths, strict=False)]
+    if (body := _body_of(call, lengths)) is not None:
+        lead, result = one_range_each(call.operands[body].layout.reduced, dim, lengths[body])
+        result = result._replace(sizes=padded(result.sizes, sum(lengths[:body]), sum(lengths[body + 1 :])))
+    else:
+        axes = axes_on(lead, [dim])
+        shares = [
+            s.sizes if (s := o.layout.plain_split(dim)) and s.axes == axes else chunks(n, mesh.count(axes))
+            for o, n in zip(call.operands, lengths, strict=True)
+        ]
+        result = Split(dim, axes, summed(*shares))
+
+    def cut_as(split: Split) -> Layout:
+        return with_split(lead, split) if split.axes else lead.without(dim)
+
+    layouts = [cut_as(result.recut(n, -start)) for start, n in zip(cuts_of(lengths), lengths, strict=False)]
     warn = gather_warning_for(call, zip(call.operands, layouts, strict=True), to_align=True)
-    output = result_of(call, call.output.shape, call.output.stride, call.output.dtype, with_split(lead, result))
+    output = result_of(call, call.output.shape, call.output.stride, call.output.dtype, cut_as(result))
 
     def program(tensors: list[Tensor], *_: Any) -> Any:
         if warn:
@@ -132,18 +155,23 @@ def roll(call: Call) -> Any:
 
 @decomposition("flip")
 def flip(call: Call) -> Any:
-    """Cut the tensor at the materialised view images of its cuts, and swap pieces with the rank at the other end."""
+    """Cut the tensor at the mirror images of its cuts, and swap pieces with the rank at the other end.
+
+    Nothing moves along a dim of which one rank has all rows, as it has of a rim.
+    """
     x, mesh, dims = call.x, call.mesh, dims_named(call, "dims")
     call.validate()
     layout, splits = call.layout.reduced, []
     for dim in dims:
         if layout.on(dim):
             layout, split = one_range_each(layout, dim, x.shape[dim])
-            splits.append(split)
-    is_materialized: Layout = layout
+            has_one_owner = reduce(or_, [n == split.total for n in split.sizes])  # one guard, whichever rank it is
+            if not (known(*split.sizes) and guard_or_false(has_one_owner)):
+                splits.append(split)
+    mirrored: Layout = layout
     for split in splits:
-        is_materialized = with_split(is_materialized, split._replace(sizes=split.sizes[::-1]))
-    local = own_piece(x, is_materialized).flip(dims)
+        mirrored = with_split(mirrored, split._replace(sizes=split.sizes[::-1]))
+    local = own_piece(x, mirrored).flip(dims)
     for split in splits:
         partner = len(split.sizes) - 1 - mesh.index(split.axes)
         rows = (local.shape[split.dim], split.size(mesh))
