@@ -15,7 +15,7 @@ def dlwp_healpix(quick: bool, channels_last: bool = False) -> tuple[Any, list[Te
     from omegaconf import DictConfig
     from physicsnemo.models.dlwp_healpix import HEALPixRecUNet
 
-    side, channels = (16, [4, 4, 4]) if quick else (64, [8, 16, 16])
+    side, channels = (16, [4, 4, 4]) if quick else (64, [16, 32, 48])
 
     def layer(name: str, **settings: Any) -> dict[str, Any]:
         return {"_target_": f"{_LAYERS}.{name}", **settings}

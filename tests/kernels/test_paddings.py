@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError
@@ -98,8 +99,12 @@ def test_padding_before_a_convolution(mesh):
         y = conv(pad_faces(x, 1))
         return y, torch.autograd.grad(y.square().sum(), x, create_graph=True)[0]
 
+    def recomputed(conv, x):
+        return checkpoint(lambda x: conv(pad_faces(x, 1)).sin(), x, use_reentrant=False)
+
     for dim in (0, 2, 3):
         check(lambda conv, x: F.avg_pool2d(conv(pad_faces(x, 1)), 2), [x], [split(x, mesh, dim, "chunk")], conv)
+        check(recomputed, [x], [split(x, mesh, dim, "chunk")], conv)
         check(penalised, [x], [split(x, mesh, dim, "chunk")], conv)
 
 

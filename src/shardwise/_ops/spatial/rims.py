@@ -19,7 +19,7 @@ from shardwise._comm.groups import MESHES
 from shardwise._comm.multi_step_op import in_steps
 from shardwise._comm.refusal import refusal
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._compat.dispatcher import applier, is_traced, without_autocast, without_modes
+from shardwise._compat.dispatcher import applier, is_traced, without_autocast, without_functions, without_modes
 from shardwise._compat.tracing import size_hint
 from shardwise._ops.pieces import accumulator, piece_to_read
 from shardwise._ops.spatial.rim_sources import NoPadding, RimSources, interior, rim_sources
@@ -266,7 +266,8 @@ class _Pad(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, job: _Job, adjoint: bool) -> Tensor:
         ctx.reverse = job, not adjoint
         if not is_traced(x):
-            return (_adjoint if adjoint else _forward)(job, x)
+            with without_functions():  # a split model's mode would look at each op
+                return (_adjoint if adjoint else _forward)(job, x)
         (shape, layout), order = (job.shape, job.layout) if adjoint else job.result, job.margins.order
         work, local = partial(_resume, job[:3], job.layout.outline, adjoint), layout.local_shape(shape)
         y = in_steps("padding", work, [x], [*job.shape, *job.layout.numbers], [local[dim] for dim in order])
