@@ -1,8 +1,8 @@
 """The layers of flash-linear-attention and mamba_ssm on their real kernels, wherever those are installed."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -21,6 +21,27 @@ BOUNDS = {"float32": 1e-2, "bfloat16": 5e-2}
 """Of each tensor's size. The kernels take no float64 to measure their own error by, and multiply in TF32."""
 
 
+def against_one_process(
+    build: Callable[[], nn.Module], shape: tuple[int, ...], dim: int, mesh: DeviceMesh, precision: str
+) -> float:
+    """Compare a step on an input that is split along `dim` with the same kernels in one process."""
+
+    def model() -> nn.Module:
+        torch.manual_seed(0)
+        return build().to(mesh.device_type)
+
+    whole = model()
+    x, mixed = torch.randn(shape, device=mesh.device_type), autocast(mesh, precision)
+    want, errors = _outcome(whole, [x], mixed), dict[str, float]()
+    for pieces in ("empty", "filled"):
+        with shardwise.no_gather():
+            got = _outcome(shardwise.sync(model()), [split(x, mesh, dim, pieces)], mixed)
+        errors |= {f"with {pieces} pieces, {k}": _rms(got[k] - y) / (_rms(y) or 1.0) for k, y in want.items()}
+    for where, error in errors.items():
+        assert error <= BOUNDS[precision], f"{where} is off by {error:.1e} of its size"
+    return max(errors.values()) / BOUNDS[precision]
+
+
 @dataclass(frozen=True)
 class Layer:
     """A check of one forward and backward pass of a library's layer, against the same kernels in one process."""
@@ -37,17 +58,8 @@ class Layer:
             raise SkipTest(f"it needs a GPU and {' and '.join(needed)}")
         if kind == "DeltaNet" and precision == "float32":
             raise SkipTest("its kernel takes half precision only")
-        torch.manual_seed(0)
-        model = Function(self._run, getattr(import_module(module), kind)(**self.options)).cuda()
-        x, mixed = torch.randn(1, DOCUMENTS[-1], WIDTH, device="cuda"), autocast(mesh, precision)
-        want, errors = _outcome(copy.deepcopy(model), [x], mixed), dict[str, float]()
-        for pieces in ("empty", "filled"):
-            with shardwise.no_gather():
-                got = _outcome(shardwise.sync(copy.deepcopy(model)), [split(x, mesh, 1, pieces)], mixed)
-            errors |= {f"with {pieces} pieces, {k}": _rms(got[k] - y) / (_rms(y) or 1.0) for k, y in want.items()}
-        for where, error in errors.items():
-            assert error <= BOUNDS[precision], f"{where} is off by {error:.1e} of its size"
-        return max(errors.values()) / BOUNDS[precision]
+        build, shape = partial(getattr(import_module(module), kind), **self.options), (1, DOCUMENTS[-1], WIDTH)
+        return against_one_process(lambda: Function(self._run, build()), shape, 1, mesh, precision)
 
     def _run(self, layer: nn.Module, x: Tensor) -> Tensor:
         bounds = torch.tensor(DOCUMENTS, dtype=torch.int32, device=x.device)

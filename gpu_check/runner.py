@@ -26,6 +26,7 @@ from gpu_check.losses import LOSSES
 from gpu_check.own_kernels import OWN_KERNELS
 from gpu_check.parallel import PARALLEL
 from gpu_check.recurrent_libraries import RECURRENT_LIBRARIES
+from gpu_check.sphere import SPHERE
 from gpu_check.split_models import SPLIT_MODELS
 from gpu_check.stock_models import MODELS, library_of
 from gpu_check.training import TRAINING
@@ -50,7 +51,7 @@ FIRST = [
 ]
 """One check for each thing that most jobs rest on. They run before all others, and in this order."""
 _ALL: dict[str, Callable[[DeviceMesh, str], float | None]] = {**PARALLEL, **MODELS, **TRAINING, **LAYERS, **COMPILED}
-_ALL |= SPLIT_MODELS | FLASH_ATTN | RECURRENT_LIBRARIES | HYBRIDS | LOSSES | OWN_KERNELS
+_ALL |= SPLIT_MODELS | FLASH_ATTN | RECURRENT_LIBRARIES | HYBRIDS | LOSSES | OWN_KERNELS | SPHERE
 CHECKS = {name: _ALL[name] for name in (*FIRST, *_ALL)}
 CHECK_SECONDS, JOB_SECONDS, COMPILE_SECONDS = 90, 180, 300
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import shardwise
+from gpu_check.sphere import SPHERE
 from shardwise._api.kernels.bands import Tables, on_bands, outside_graphs
 from shardwise._api.kernels.table import handles
 from tests.compare import KINDS, check, split
@@ -141,6 +142,15 @@ def test_resampling(mesh, mode):
         for grid in "equiangular", "legendre-gauss":  # the second lacks the poles
             layer = library.ResampleS2(*source, *result, grid_in=grid, mode=mode)
             same_when_split(mesh, layer, [field(3, source)], dims=(1, 2, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(2)
+def test_the_cases_of_the_gpu_check(mesh):
+    harmonics()
+    for case in SPHERE.values():
+        assert case(mesh, "float32") < 0.01
+        assert case(mesh, "bfloat16") <= 1
 
 
 @pytest.mark.slow

@@ -165,7 +165,7 @@ def some_values(source: Lazy) -> Tensor:
 
 def _stacked(samples: list[list[Opened]]) -> tuple[list[Channels], Shape, tuple[str, ...]]:
     """The channels of each variable, which all samples must share, and the shape and the dims of one channel."""
-    channels, shapes, names = [], [], []
+    channels, shapes, names = [], list[Shape](), list[tuple[str, ...]]()
     for parts in samples:
         levels = level_dims([part.names for part in parts])
         counts = [1 if level is None else part.region.shape[level] for part, level in zip(parts, levels, strict=True)]

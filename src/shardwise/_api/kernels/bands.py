@@ -51,11 +51,16 @@ class WithAttributes:
 
 
 def outside_graphs(handler: Handler) -> Handler:
-    """Cutting tables needs their values, so the handler breaks a graph. Where that is forbidden, it takes no call."""
+    """Cutting a module's tables needs their values, so the handler breaks a graph.
+
+    It takes no call where a graph break is forbidden, or where the module is on the meta device.
+    """
     eager = torch.compiler.disable(handler)
 
     def handle(call: KernelCall) -> Any:
-        return NotImplemented if torch.compiler.is_compiling() and _needs_one_graph() else eager(call)
+        if torch.compiler.is_compiling():
+            return NotImplemented if _needs_one_graph() else eager(call)
+        return NotImplemented if any(table.is_meta for table in call["self"].buffers()) else eager(call)
 
     return handle
 
@@ -157,7 +162,7 @@ def _bands_of(module: nn.Module, tables: Tables) -> Callable[..., tuple[HaloSpec
 
 
 def _band(
-    module: nn.Module, tables: Tables, source: Split, result: Split, mesh: MeshInfo, device: torch.device
+    module: Any, tables: Tables, source: Split, result: Split, mesh: MeshInfo, device: torch.device
 ) -> tuple[HaloSpec, dict[str, Any]]:
     """The narrowest halo that serves every rank, and the attributes of the module for this rank's rows."""
     results, sources = tables.pairs(module)
