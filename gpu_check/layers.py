@@ -48,6 +48,16 @@ def _message_passing(linear: nn.Module, nodes: Tensor, edges: Tensor) -> Tensor:
     return nodes.index_add(0, edges[1], linear(nodes[edges[0]]).to(nodes.dtype))
 
 
+def _sparse_and_segments(linear: nn.Module, nodes: Tensor) -> Tensor:
+    """The second product with a matrix finds its block again. Few sparse kernels take half precision."""
+    x = linear(nodes).to(torch.promote_types(nodes.dtype, torch.float32))
+    with torch.autocast(x.device.type, enabled=False):
+        dense = torch.eye(60, dtype=x.dtype, device=x.device).roll(7, 0).index_fill(1, x.new_tensor([3]).long(), 0.5)
+        for matrix in (dense.to_sparse(), dense.to_sparse_csr()):
+            x = torch.sparse.mm(matrix, matrix @ x)
+        return torch.segment_reduce(x, "mean", lengths=torch.tensor([1, 7, 4] * 5, device=x.device))
+
+
 def _block() -> nn.Module:
     return nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 4, 1))
 
@@ -156,6 +166,7 @@ LAYERS: dict[str, Callable[[DeviceMesh, str], float | None]] = {
         lambda: [torch.randn(60, 8), torch.randint(60, (2, 300))],
         [0, 1],
     ),
+    "sparse products and segments": _on((60, 8), 0, lambda: Function(_sparse_and_segments, nn.Linear(8, 8))),
     "LSTM cell": _on((30, 8), 0, lambda: Function(lambda cell, x: cell(x, (x, x))[0], nn.LSTMCell(8, 8))),
     "LSTM": _on((5, 12, 8), 1, lambda: Function(_recurrent, nn.LSTM(8, 8)), gathers=True),
     "transformer layer": _on((2, 90, 64), 1, _encoder),

@@ -2,6 +2,7 @@
 
 import itertools
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -67,3 +68,54 @@ def test_healda_attention(mesh):
         with shardwise.no_gather(), shardwise.trace() as traffic:
             check(lambda layer, hidden, tokens: layer(hidden, tokens, offsets, 5), wholes, parts, layer)
         assert len(traffic.records) < 25
+
+
+@pytest.mark.mesh(2)
+def test_healda_triton_attention(mesh):
+    """The launch alone is replaced, by the library's reference for the pixels that the launch is told to cover."""
+    healda = "physicsnemo.experimental.models.healda"
+    kernels, layers, packing = (
+        pytest.importorskip(f"{healda}.{name}")
+        for name in ("kernels.pixel_attention", "attention_layers", "obs_context")
+    )
+
+    def launch(q, tokens, w_k, w_v, b_k, b_v, offsets, programs, pixels, longest, heads, scale, force_fp32):
+        assert q.data_ptr() and tokens.data_ptr() and offsets.dtype is torch.int32
+        found = layers._pixel_attention_reference(q, tokens, w_k, w_v, offsets, heads, scale, b_v)
+        return torch.zeros_like(q).index_copy(0, pixels.long(), found[pixels.long()])
+
+    torch.manual_seed(0)
+    offsets = torch.tensor([0, 2, 2, 3, 8, 8, 9, 13], dtype=torch.int32)
+    run = partial(kernels.pixel_attention, cu_seqlens_k=offsets, max_seqlen_k=5)
+    run = partial(run, group_map=packing.build_pixel_group_map(offsets))
+    wholes = [torch.randn(shape, requires_grad=True) for shape in ((7, 16, 2), (13, 4), (2, 4), (2, 4))]
+    with patch.object(kernels, "_pixel_attention_gqa", launch), shardwise.no_gather():
+        for kind in KINDS:
+            check(run, wholes, [split(wholes[0], mesh, 0, kind), split(wholes[1], mesh, 0, "chunk"), *wholes[2:]])
+
+
+@pytest.mark.mesh(2)
+def test_torch_scatter_can_still_be_scripted(mesh):
+    library = pytest.importorskip("torch_scatter")
+    x, index = torch.tensor([1.0, 3.0, 2.0]), torch.tensor([0, 0, 1])
+    assert torch.jit.script(library.scatter)(x, index, reduce="max").tolist() == [3, 2]
+
+
+@pytest.mark.mesh(2)
+def test_gino(mesh):
+    pytest.importorskip("neuralop")
+    from benchmarks.science_sparse import gino
+
+    torch.manual_seed(0)
+    model, inputs = gino(quick=True)
+    with shardwise.no_gather(), shardwise.trace() as traffic:
+        check(
+            lambda model, *xs: model(*xs),
+            inputs,
+            inputs,
+            model,
+            lambda model, *xs: shardwise.split(model, 1, mesh)(*xs),
+            atol=1e-3,
+            rtol=1e-3,
+        )
+    assert len(traffic.records) < 80

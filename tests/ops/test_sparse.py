@@ -44,7 +44,9 @@ def band(size, layout):
 
 
 @pytest.mark.mesh(3, (2, 2))
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param("coo", marks=pytest.mark.slow), "csr", pytest.param("csc", marks=pytest.mark.slow)]
+)
 def test_products(mesh, layout):
     """Of 11 columns, 3 rows are few enough to be summed over the ranks, and 4 are not."""
     torch.manual_seed(0)
@@ -124,6 +126,7 @@ def test_a_product_sees_writes_to_the_matrix(mesh, layout):
 
 
 @pytest.mark.mesh(2)
+@pytest.mark.slow
 def test_a_split_model_takes_a_sparse_argument(mesh):
     class Layer(torch.nn.Linear):
         def forward(self, x, matrix):
@@ -139,7 +142,9 @@ def test_a_split_model_takes_a_sparse_argument(mesh):
 
 
 @pytest.mark.mesh(3, (2, 2))
-@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min", "prod"])
+@pytest.mark.parametrize(
+    "reduce", ["mean", "max", *(pytest.param(r, marks=pytest.mark.slow) for r in ("sum", "min", "prod"))]
+)
 def test_segment_reduce(mesh, reduce):
     """Of 12 rows, 3 segments are few enough to be summed over the ranks, and 4 are not. Rounding makes ties."""
     torch.manual_seed(0)
