@@ -49,13 +49,13 @@ def _message_passing(linear: nn.Module, nodes: Tensor, edges: Tensor) -> Tensor:
 
 
 def _sparse_and_segments(linear: nn.Module, nodes: Tensor) -> Tensor:
-    """The second product with a matrix finds its block again. Few sparse kernels take half precision."""
-    x = linear(nodes).to(torch.promote_types(nodes.dtype, torch.float32))
-    with torch.autocast(x.device.type, enabled=False):
-        dense = torch.eye(60, dtype=x.dtype, device=x.device).roll(7, 0).index_fill(1, x.new_tensor([3]).long(), 0.5)
-        for matrix in (dense.to_sparse(), dense.to_sparse_csr()):
-            x = torch.sparse.mm(matrix, matrix @ x)
-        return torch.segment_reduce(x, "mean", lengths=torch.tensor([1, 7, 4] * 5, device=x.device))
+    """The second product with a matrix finds its block again. Few sparse kernels take what autocast would give them."""
+    x = linear(nodes).double()
+    dense = torch.eye(60, dtype=x.dtype, device=x.device).roll(7, 0)
+    dense[:, 3] = 0.5
+    for matrix in (dense.to_sparse(), dense.to_sparse_csr()):
+        x = torch.sparse.mm(matrix, matrix @ x)
+    return torch.segment_reduce(x, "mean", lengths=torch.tensor([1, 7, 4] * 5, device=x.device)).to(nodes.dtype)
 
 
 def _block() -> nn.Module:
