@@ -37,6 +37,7 @@ def test_a_point_write_sends_nothing(mesh):
         u[1, 2] += 1
         u[5, 0] = 3
         u[0], u[:, -1] = 0, 0
+        u.backward(torch.ones_like(u))
     assert seen.count == 0
 
 

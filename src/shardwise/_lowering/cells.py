@@ -30,7 +30,7 @@ def is_for_a_write() -> bool:
         return True
     frame: FrameType | None = sys._getframe(1)
     while frame and (module := frame.f_globals.get("__name__") or "").startswith(_ON_THE_WAY):
-        if module == "shardwise._lowering.writes":
+        if (module, frame.f_code.co_name) == ("shardwise._lowering.writes", "_before_write"):
             return True
         frame = frame.f_back
     return frame is not None and frame.f_lasti in _assignments(frame.f_code)
@@ -83,7 +83,7 @@ def assigns_to_itself(target: Any, value: Any) -> bool:
 def copying_on_owner(call: Call, copy: Program) -> Program:
     """`copy`, for the ops that the backward of a write applies to the view of the gradient."""
     op = call.op
-    if call.name not in ("clone", "zeros_like") or call.x.ndim:
+    if op not in (torch.ops.aten.clone.default, torch.ops.aten.zeros_like.default) or call.x.ndim:
         return copy
 
     def program(x: Any, **kwargs: Any) -> Any:

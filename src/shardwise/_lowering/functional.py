@@ -12,6 +12,7 @@ from torch import Tensor, is_grad_enabled
 
 from shardwise._compat.dispatcher import Op, autocasting, is_composite, tree_map_only, unwrapped
 from shardwise._lowering.call import Call, Slot
+from shardwise._lowering.cells import copying_on_owner
 from shardwise._lowering.evening import evening
 from shardwise._lowering.gather import gather_and_run, gather_warning
 from shardwise._lowering.padding import with_padding
@@ -47,7 +48,7 @@ class Output(NamedTuple):
 
 def lower_functional(call: Call) -> Program:
     evener = evening(call) if call.keeps_split else None
-    return evener or watched(call, _lowered(call))
+    return evener or copying_on_owner(call, watched(call, _lowered(call)))
 
 
 def _lowered(call: Call) -> Program:
