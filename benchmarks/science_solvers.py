@@ -23,7 +23,7 @@ def wave(speed: Tensor) -> Tensor:
 
 
 def build_wave(quick: bool) -> tuple[Any, list[Tensor]]:
-    side = 32 if quick else 1024
+    side = 32 if quick else 768
     return wave, [(0.3 + 0.2 * torch.rand(side, side)).requires_grad_()]
 
 
@@ -47,7 +47,7 @@ class Flow(nn.Sequential):
 
 
 def build_ode(quick: bool) -> tuple[Any, list[Tensor]]:
-    side = 16 if quick else 256
+    side = 16 if quick else 384
     return NeuralOde(), [torch.randn(1, 8, side, side)]
 
 
@@ -57,7 +57,7 @@ def robust_scale(x: Tensor) -> Tensor:
 
 
 def build_quantiles(quick: bool) -> tuple[Any, list[Tensor]]:
-    side = 32 if quick else 2048
+    side = 32 if quick else 4096
     return robust_scale, [torch.randn(side, side)]
 
 
@@ -67,7 +67,7 @@ def fft_convolution(signal: Tensor, response: Tensor) -> Tensor:
 
 
 def build_convolution(quick: bool) -> tuple[Any, list[Tensor]]:
-    length = 1024 if quick else 1 << 21
+    length = 1024 if quick else 1 << 22
     return fft_convolution, [torch.randn(length, requires_grad=True), torch.randn(length) / length**0.5]
 
 
@@ -77,7 +77,7 @@ def build_windows(quick: bool) -> tuple[Any, list[Tensor]]:
 
     net, window = UNet(3, 1, 14, (16, 32, 64), (2, 2), num_res_units=2).eval(), 8 if quick else 32
     volume = torch.randn(1, 1, 5 * window, 4 * window, 4 * window)
-    return lambda x: sliding_window_inference(x, window, 2, net, mode="gaussian"), [volume]
+    return lambda x: sliding_window_inference(x, window, 1, net, mode="gaussian"), [volume]
 
 
 CASES = [

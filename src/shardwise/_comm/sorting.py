@@ -34,6 +34,14 @@ def keys_of(x: Tensor) -> Tensor:
     return torch.where(x < 0, -bits, bits).masked_fill_(x.isnan(), torch.iinfo(dtype).max)
 
 
+def values_of(keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of `keys_of`."""
+    if not dtype.is_floating_point:
+        return keys.to(dtype)
+    values = keys.abs().view(torch.float64 if dtype is torch.float64 else torch.float32)
+    return torch.where(keys < 0, -values, values).to(dtype)
+
+
 def _resume(outline: Outline, tensors: list[Tensor], numbers: list[int]) -> Tensor:
     layout = outline.filled(MESHES[outline.mesh], iter(numbers))
     (split,), mesh = layout.splits, layout.mesh

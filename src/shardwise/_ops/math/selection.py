@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.sorting import keys_of
+from shardwise._comm.sorting import keys_of, values_of
 from shardwise._lowering.call import Call
 from shardwise._lowering.padding import never_empty
 from shardwise._lowering.registry import decomposition
@@ -22,42 +22,58 @@ from shardwise._tensor.local import layout_on
 
 ROWS_PER_RANK = 4
 """If another dim is so long, the ranks share out whole rows, which takes one exchange."""
+_RUNS = 16
 _INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 _WIDE_PLACES = bool(torch.arange(11, dtype=torch.float32, device="cpu").quantile(0.1, interpolation="higher") > 1)
 """Whether this torch finds a quantile's place in float64, where a float32 0.1 times 10 is more than 1."""
 
 
 class _SortedRows:
-    """This rank's part of each row of `x` along `dim`, sorted. Here a row lies along the last dim."""
+    """This rank's part of each row of `x` along `dim`, sorted. Here a row lies along the last dim.
 
-    def __init__(self, call: Call, x: Tensor, dim: int | None, ties_in_order: bool) -> None:
+    A sort takes several times its operand's memory. So unless indices or gradients are wanted, it goes in runs.
+    """
+
+    def __init__(self, call: Call, x: Tensor, dim: int | None, with_indices: bool) -> None:
         x = x.reshape(-1) if dim is None else x.movedim(dim, -1)
-        self.call, self.dim, self.length = call, x.ndim - 1, x.shape[-1]
+        self.call, self.dim, self.length, self.with_indices = call, x.ndim - 1, x.shape[-1], with_indices
         self.layout = layout_on(call.mesh, x).reduced
-        if ties_in_order:
+        if with_indices:  # ties are then in the order of the ranks
             self.layout, _ = one_range_each(self.layout, self.dim, self.length)
         self.axes, self.rest = axes_on(self.layout, [self.dim]), self.layout.without(self.dim)
         self.local = own_piece(x, self.layout)
-        self.keys, self.order = keys_of(self.local.detach()).contiguous().sort(stable=True)
+        self.runs: list[Tensor] = []
+        for part in [self.local] if with_indices or call.traced else self.local.tensor_split(_RUNS, -1):
+            keys, self.order = keys_of(part.detach()).contiguous().sort(stable=True)
+            self.runs.append(keys)
 
     def summed(self, local: Tensor) -> Tensor:
         return own_piece(joined(self.call, local, self.rest.summed_over(self.axes)), self.rest)
 
+    def count_below(self, keys: Tensor) -> Tensor:
+        keys = keys.to(self.runs[0].dtype)
+        return self.summed(torch.stack([torch.searchsorted(run, keys) for run in self.runs]).sum(0))
+
     def count_numbers(self) -> Tensor:
         """How many values of each row are not NaN."""
-        return self.summed(self.local.isnan().logical_not_().sum(-1, keepdim=True))
+        run = self.runs[0]
+        if not self.local.is_floating_point():
+            return torch.full((*run.shape[:-1], 1), self.length, device=run.device)
+        return self.count_below(run.new_full((*run.shape[:-1], 1), torch.iinfo(run.dtype).max))
 
-    def pick(self, places: Tensor) -> tuple[Tensor, Tensor]:
+    def pick(self, places: Tensor) -> tuple[Tensor, Tensor | None]:
         """The values at `places` in each sorted row, and this rank's part of the sum that gives their indices."""
-        keys, places = self.keys, places.expand(*self.keys.shape[:-1], -1)
+        keys, places = self.runs[0], places.expand(*self.local.shape[:-1], -1)
         found, steps = torch.zeros_like(places), torch.arange(-128, 128, device=keys.device)
         for shift in range(8 * keys.itemsize - 8, -1, -8):
             candidates = found.unsqueeze(-1) + steps * (1 << shift)
-            below = self.summed(torch.searchsorted(keys, candidates.flatten(-2).to(keys.dtype))).view(candidates.shape)
+            below = self.count_below(candidates.flatten(-2)).view(candidates.shape)
             last = (below <= places.unsqueeze(-1)).sum(-1, keepdim=True) - 1
             found = candidates.gather(-1, last).squeeze(-1) + (1 << shift) // 2
-        first, stop = (torch.searchsorted(keys, found.to(keys.dtype), right=right) for right in (False, True))
-        # Of equal values, those of an earlier rank come first.
+        found = found.to(keys.dtype)
+        if not self.with_indices:
+            return values_of(found, self.local.dtype), None
+        first, stop = (torch.searchsorted(keys, found, right=right) for right in (False, True))
         ties = from_all_ranks(
             self.call, (stop - first).unsqueeze(-2), one_row_each(self.layout, [self.dim]), [self.dim]
         )
@@ -92,8 +108,8 @@ def _reduced(call: Call, local: Tensor, dim: int | None) -> Tensor:
     return joined(call, local, layout.with_splits(split.at(split.dim + 1) for split in layout.splits))
 
 
-def _kth(call: Call, x: Tensor, dim: int | None) -> tuple[_SortedRows, Tensor, Tensor]:
-    rows = _SortedRows(call, x, dim, ties_in_order=dim is not None)
+def _kth(call: Call, x: Tensor, dim: int | None) -> tuple[_SortedRows, Tensor, Any]:
+    rows = _SortedRows(call, x, dim, with_indices=dim is not None)
     if call.name == "kthvalue":
         if not guard_or_false(call["k"] >= 1) or not guard_or_false(call["k"] <= rows.length):
             raise RuntimeError(f"kthvalue(): selected number k out of range for dimension {dim}")
@@ -134,7 +150,7 @@ def quantile(call: Call) -> Any:
         q = torch.full((), q, dtype=x.dtype, device=x.device)
     elif q.is_cpu and not ((q >= 0) & (q <= 1)).all():  # on a GPU torch does not check either
         raise RuntimeError("quantile() q values must be in the range [0, 1]")
-    rows = _SortedRows(call, x, dim, ties_in_order=x.requires_grad and torch.is_grad_enabled())
+    rows = _SortedRows(call, x, dim, with_indices=x.requires_grad and torch.is_grad_enabled())
     numbers, last = rows.count_numbers(), rows.length - 1
     shares = shared_piece(q, call.mesh.whole, rows.rest).reshape(-1).to(torch.float64 if _WIDE_PLACES else x.dtype)
     if call.name == "nanquantile":
