@@ -1,17 +1,19 @@
-"""A compiled Triton kernel that has no rule, in an autograd Function, eager and under Inductor."""
+"""Users' own code, eager and under Inductor: a compiled Triton kernel that has no rule, and a padding that has one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
 from unittest import SkipTest
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.testing import assert_close
 
 import shardwise
+from gpu_check.compare import Function, Step
 from shardwise._lowering.gather import without_gather_warnings
 from shardwise._testing.splits import split
 
@@ -64,7 +66,22 @@ def _without_a_rule(compiles: bool, mesh: DeviceMesh, precision: str) -> None:
     assert_close(found[1], found[0], rtol=1e-4, atol=1e-4)
 
 
+def _pad_sphere(x: Tensor) -> Tensor:
+    top, bottom = x[..., :1, :].roll(x.shape[-1] // 2, -1), 0.5 * (x[..., -1:, :] + x[..., -1:, :].flip(-1))
+    x = torch.cat([top, x, bottom], -2)
+    return torch.cat([x[..., -1:], x, x[..., :1]], -1)
+
+
+def _padded_convolution() -> nn.Module:
+    shardwise.rule(_pad_sphere, "batch channels _ _", pads=True)
+    return nn.Sequential(nn.Conv2d(8, 8, 1), Function(_pad_sphere), nn.Conv2d(8, 8, 3))
+
+
+_PADDING = Step(_padded_convolution, lambda: [torch.randn(2, 8, 24, 46)], [3])
+
 OWN_KERNELS: dict[str, Callable[[DeviceMesh, str], float | None]] = {
     "Triton kernel without a rule": partial(_without_a_rule, False),
     "compiled Triton kernel without a rule": partial(_without_a_rule, True),
+    "padding by a rule": _PADDING,
+    "compiled padding by a rule": replace(_PADDING, compiled=True),
 }

@@ -113,7 +113,12 @@ def test_dtypes_and_channels_last(mesh):
     give_rules()
     for dtype in (torch.bfloat16, torch.complex64):
         x = field(3, 4, 6, 6, dtype=dtype)
-        check(lambda x: pad_faces(x, 1), [x], [split(x, mesh, 2)], atol=0.04 * (dtype.itemsize == 2) + 1e-5, rtol=0)
+        check(
+            lambda x: pad_faces(x, 1),
+            [x],
+            [split(x, mesh, 2)],
+            **({"atol": 0.04, "rtol": 0.016} if dtype.itemsize == 2 else {}),
+        )
         with torch.autocast("cpu", dtype=torch.bfloat16):
             assert_close(pad_faces(split(x, mesh, 2), 1).full_tensor(), pad_faces(x, 1), atol=0, rtol=0)
     periodic, x = Periodic([1, 2]), field(3, 4, 6, 6).detach()

@@ -121,7 +121,7 @@ def test_a_split_model_compares_plain_edges_once_a_call(mesh, how, is_large, mon
         model = shardwise.split(copy.deepcopy(plain), dim=0, device_mesh=mesh)
         model(*args).sum().backward()
         with monkeypatch.context() as patched, shardwise.trace() as seen:
-            patched.setattr(routing, "_locate", None)
+            patched.setattr(routing, "locate", None)
             model(*args).sum().backward()
         assert sum(call.kind == "routing" for call in seen.records) == 2
         for written in (edges, plain.edges, model.edges):

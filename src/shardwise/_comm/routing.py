@@ -94,7 +94,7 @@ class Routing:
         if self.fault[1] >= 0 or not math.prod(self.shape):
             owner = rows = indices[0].new_empty(0, dtype=torch.int64)
         else:
-            owner, rows = (t.expand(self.shape).reshape(-1) for t in _locate(table, indices))
+            owner, rows = (t.expand(self.shape).reshape(-1) for t in locate(table, indices))
 
         self.away = (owner != self.mesh.index(self.axes)).nonzero().squeeze(1)
         """The picks whose rows are not this rank's."""
@@ -250,7 +250,7 @@ def _to_all(table: SplitTable, rows: Tensor) -> Tensor:
     return start_rows(table.layout.mesh, table.axes, rows, [1] * (2 * len(rows)), label=_AGREEING).wait()
 
 
-def _locate(table: SplitTable, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def locate(table: SplitTable, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Each pick's owner, which is negative if that is a silent peer, and the row's number in the owner's piece."""
     owner = row = indices[0].new_zeros((), dtype=torch.int64)
     for dim, (index, size) in enumerate(zip(indices, table.shape, strict=True)):

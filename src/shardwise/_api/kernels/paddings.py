@@ -21,6 +21,7 @@ from shardwise._comm.collective_op import graph_call
 from shardwise._compat.dispatcher import never_compile
 from shardwise._compat.modules import buffers_of, weights_of
 from shardwise._compat.transforms import in_transform
+from shardwise._compat.versions import before
 from shardwise._lowering.pattern import Pattern
 from shardwise._ops.spatial.rim_sources import NoPadding
 from shardwise._ops.spatial.rims import PADDINGS, Margins, margins_of, with_rims
@@ -29,6 +30,8 @@ from shardwise._sharding.sizes import guard_or_false, known
 _CONSTANTS = bool, str, type(None), torch.dtype, torch.memory_format, Enum, type, FunctionType
 _OF_EVERY_MODULE = frozenset([*vars(nn.Module()), "forward", "_compiled_call_impl"])
 _INPUT, _UNKNOWN = "input", "unknown"
+_HIDES_ATTRIBUTES = before("2.14")
+"""Whether Dynamo cannot list a module's attributes."""
 
 
 class PaddingRule(KernelRule):
@@ -50,6 +53,8 @@ class PaddingRule(KernelRule):
     def run(self, call: KernelCall) -> Any:
         positional, given = call.kernel.positional, call.arguments
         if call.kernel.is_open or any(name not in given for name in positional):
+            return call.run()
+        if _HIDES_ATTRIBUTES and torch.compiler.is_compiling() and "self" in given:
             return call.run()
         keywords = {name: value for name, value in given.items() if name not in positional}
         return planned_padding(call, self.dims, call.kernel.original, [given[name] for name in positional], keywords)
@@ -134,8 +139,8 @@ def _numbers(x: Any, name: str, dims: str) -> tuple[int, ...]:
     moving = _moving_dims(dims, x.ndim)
     if in_transform() or not (moving and hasattr(x, "_spec") and known(*x.shape)) or guard_or_false(x.numel() == 0):
         return ()
-    before, after, order = margins_of(name, moving, x)
-    return (*before, *after, *order) if x._spec.layout.splits and any(before + after) else ()
+    margins = margins_of(name, moving, x)
+    return sum(margins, ()) if x._spec.layout.splits and any(margins.before + margins.after) else ()
 
 
 @graph_call

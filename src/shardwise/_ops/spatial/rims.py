@@ -18,6 +18,7 @@ from shardwise._comm.exchange import Exchange
 from shardwise._comm.groups import MESHES
 from shardwise._comm.multi_step_op import in_steps
 from shardwise._comm.refusal import refusal
+from shardwise._comm.routing import SplitTable, locate
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compat.dispatcher import applier, is_traced, without_autocast, without_functions, without_modes
 from shardwise._compat.tracing import size_hint
@@ -28,7 +29,6 @@ from shardwise._sharding import Layout, Outline, Shape
 from shardwise._sharding.arranging import axes_on, in_ranges
 from shardwise._sharding.cuts import padded
 from shardwise._sharding.halo import Rows
-from shardwise._sharding.held import factors_held
 from shardwise._sharding.sizes import dense_strides
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local
@@ -159,21 +159,12 @@ class _Swap(NamedTuple):
         return self.exchange.start(elements[: self.leaving].reshape(-1), self.label).then(joined)
 
 
-def _locate(elements: Tensor, dims: Shape, shape: Shape, layout: Layout) -> tuple[Tensor, Tensor]:
-    """Each element's owner among the ranks that split `dims`, and its place along each in the owner's piece."""
-    mesh, axes, owners, places = layout.mesh, axes_on(layout, dims), torch.zeros_like(elements), []
-    for dim, rows in zip(dims, torch.unravel_index(elements, [shape[dim] for dim in dims]), strict=True):
-        owner, place = torch.zeros(2, shape[dim], dtype=torch.int64)
-        own_axes = axes_on(layout, [dim])
-        for at in mesh.along(own_axes):
-            held = torch.zeros(1, dtype=torch.int64)
-            for start, length, total in factors_held(layout, dim, shape[dim], at):
-                held = (held[:, None] * total + torch.arange(start, start + length)).flatten()
-            owner[held] = mesh.index(axes, [at[axis] * (axis in own_axes) for axis in mesh.axes])
-            place[held] = torch.arange(len(held))
-        owners += owner[rows]
-        places.append(place[rows])
-    return owners, torch.stack(places)
+def _held(elements: Tensor, dims: Shape, shape: Shape, layout: Layout) -> tuple[Tensor, Tensor]:
+    """Each element's owner among the ranks that split `dims`, and its number in the owner's piece."""
+    splits = [split.at(dims.index(split.dim)) for split in layout.splits if split.dim in dims]
+    table = SplitTable(tuple(shape[dim] for dim in dims), layout.with_splits(splits), False)
+    owners, numbers = locate(table, torch.unravel_index(elements, table.shape))
+    return owners.expand_as(elements), numbers
 
 
 @device_cache(maxsize=256)
@@ -181,15 +172,15 @@ def _plan(job: _Job, dtype: torch.dtype, device: torch.device) -> _Plan:
     name, dims, margins, shape, layout, (roomy, room_before, room_after) = job
     mesh, axes, (result_shape, result) = layout.mesh, axes_on(layout, dims), job.result
     here, count = mesh.index(axes), math.prod(shape[dim] for dim in dims)
+    piece, local = layout.local_shape(shape), list(result.local_shape(result_shape))
     with _on_the_host(name, shape):
         before, after, targets, sources, weights = _sources_for(name, dims, shape)
         if (before, after) != margins[:2]:
             raise NoPadding("adds other margins than for the shape that it was compiled for")
         if not (dtype.is_floating_point or dtype.is_complex or torch.equal(weights, weights.round())):
             raise NoPadding(f"takes fractions of elements of dtype {dtype}")
-        readers, target_places = _locate(targets, dims, result_shape, result)
-        target_places[dims.index(roomy) if room_before else 0] += room_before
-        rim, rows = target_places[:, readers == here].unique(dim=1, return_inverse=True)
+        readers, targets = _held(targets, dims, result_shape, result)
+        rim, rows = targets[readers == here].unique(return_inverse=True)
         rows = rows[sources[readers == here] >= 0]
         readers, weights, sources = [column[sources >= 0] for column in (readers, weights, sources)]
 
@@ -198,14 +189,17 @@ def _plan(job: _Job, dtype: torch.dtype, device: torch.device) -> _Plan:
             keys, places = (peers.where(peers != here, mesh.count(axes)) * count + elements).unique(return_inverse=True)
             return keys % count, places, torch.bincount(keys // count, minlength=mesh.count(axes) + 1).tolist()[:-1]
 
-        owners, _ = _locate(sources, dims, shape, layout)
+        owners, sources = _held(sources, dims, shape, layout)
         given, _, sent = by_peer(readers[owners == here], sources[owners == here])
         pool, columns, got = by_peer(owners[readers == here], sources[readers == here])
-        places, travels = _locate(given, dims, shape, layout)[1], bool((owners != readers).any())
+        travels = bool((owners != readers).any())
         product = rows.to(device), columns.to(device), weights[readers == here, None].to(accumulator(dtype)).to(device)
-        source_places, target_places = tuple(places.to(device)), tuple(rim.to(device))
+        in_piece = torch.stack(torch.unravel_index(given, [piece[dim] for dim in dims]))
+        in_result = torch.stack(torch.unravel_index(rim, [local[dim] for dim in dims]))
+        if room_before:
+            in_result[dims.index(roomy)] += room_before
+        source_places, target_places = tuple(in_piece.to(device)), tuple(in_result.to(device))
 
-    piece, local = layout.local_shape(shape), list(result.local_shape(result_shape))
     others = tuple(dim for dim in range(len(shape)) if dim not in dims)
     width, label = math.prod(piece[dim] for dim in others), ("padding", "", f"of {shape}, by {margins[:2]}")
 
