@@ -72,7 +72,7 @@ def run_in(folder, code):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
     "code",
-    [code for page in ("index", "concepts", "data", "arrays", "troubleshooting") for code in guide(page)],
+    [code for page in ("index", "concepts", "data", "arrays", "graphs", "troubleshooting") for code in guide(page)],
 )
 def test_a_guides_code_runs_and_its_assertions_hold(tmp_path, code):
     shardwise.testing.run(run_in, tmp_path, code)
