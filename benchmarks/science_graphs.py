@@ -1,5 +1,6 @@
 """Message passing on a fixed mesh: MeshGraphNet, and Anemoi's graph transformer beside its own sharded version."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,7 @@ def anemoi(quick: bool) -> tuple[nn.Module, list[Any]]:
     from anemoi.models.distributed.shapes import GraphShardInfo
     from anemoi.models.layers.processor import GraphTransformerProcessor
 
-    nodes, width = (200, 16) if quick else (4000, 128)
+    nodes, width = (200, 16) if quick else (8000, 128)
     model = GraphTransformerProcessor(
         num_layers=LAYERS,
         num_channels=width,
@@ -52,6 +53,20 @@ def anemoi(quick: bool) -> tuple[nn.Module, list[Any]]:
     )
     edges = sphere(nodes)
     return model, [torch.randn(nodes, width), 1, GraphShardInfo(), torch.randn(edges.shape[1], 4), edges]
+
+
+def with_edges_at_their_targets(model: nn.Module, dim: int) -> Callable[..., Tensor]:
+    """The split model on inputs that are cut once, as the port's are, at the sizes that `order_graph` gives."""
+    model = shardwise.split(model, dim)
+
+    @functools.cache
+    def cut(x: Tensor, batch: int, info: Any, edge_attr: Tensor, edges: Tensor) -> list[Any]:
+        first = int((edges[1] < len(x) // 2).sum())
+        sizes = first, edges.shape[1] - first
+        edge_attr, edges = shardwise.shard(edge_attr, 0, sizes=sizes), shardwise.shard(edges, 1, sizes=sizes)
+        return [shardwise.shard(x, 0), batch, info, edge_attr, edges]
+
+    return lambda *inputs: model(*cut(*inputs))
 
 
 def sharded_by_anemoi(
@@ -81,4 +96,12 @@ def sharded_by_anemoi(
 CASES = [
     Case("MeshGraphNet, 6 layers", "physicsnemo", mesh_graph_net, dim=0),
     Case("Anemoi's graph transformer", "anemoi", anemoi, dim=0, port=sharded_by_anemoi),
+    Case(
+        "Anemoi, edges cut at their targets",
+        "anemoi",
+        anemoi,
+        0,
+        split=with_edges_at_their_targets,
+        port=sharded_by_anemoi,
+    ),
 ]

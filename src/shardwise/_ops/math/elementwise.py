@@ -9,10 +9,12 @@ from shardwise._compat.engine import accumulating_leaf
 from shardwise._lowering.call import Call
 from shardwise._lowering.registry import TAGGED, Dims, Rule, decomposition
 from shardwise._ops.forms import along, rule
+from shardwise._sharding import Layout
 from shardwise._sharding.guessing import guessed, is_large
 from shardwise._sharding.sizes import equal
 from shardwise._tensor.adoption import is_adopting_gradient
 from shardwise._tensor.core import ShardTensor, wrap
+from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import dense_spec, order_of
 
 
@@ -43,13 +45,16 @@ rule("empty_like zeros_like ones_like full_like", broadcast, takes_empty=True, r
 def new_tensor(call: Call) -> Any:
     """Split as `self` is, if it has the same number of dims and the same sizes in the split ones.
 
-    In a split model, any large one that torch's own ops or their derivatives make is split.
+    In a split model, any large one that torch's own ops or their derivatives make is split. So is one that is
+    as long as the model's input, such as the target into which a graph's messages are summed.
     """
     x, shape, layout = call.x, tuple(call["size"]), call.layout.reduced
     alike = has_split_dims_of(x, shape)
     args, kwargs = call.mapped(lambda operand: operand.tensor._local)  # type: ignore[attr-defined]
     guesses = not alike and call.keeps_split and is_large(shape, (call["dtype"] or x.dtype).itemsize)
     layout = guessed(shape, layout) if guesses else layout
+    if not alike and call.keeps_split and not call.traced and (like := _input_layout_for(x, shape)):
+        layout, guesses = like, True
     if not (alike or guesses) or not layout.splits or _is_for_plain_leaf():
         return call.op(*args, **kwargs)
     stride = call.get("stride")
@@ -58,6 +63,15 @@ def new_tensor(call: Call) -> Any:
     if stride:
         call.slot("stride").put(args, kwargs, spec.local_stride)
     return wrap(call.op(*args, **kwargs), spec)
+
+
+def _input_layout_for(x: Any, shape: Sequence[int]) -> Layout | None:
+    """That of the running model's input, if it splits the same dims as that of `x`, and fits `shape`."""
+    like, own = SCOPE.like, x._spec.layout
+    if like is None or len(shape) != x.ndim or like.mesh != own.mesh or like.split_dims != own.split_dims:
+        return None
+    is_plain = len(like.splits) == len(like.split_dims) and not any(split.strided for split in like.splits)
+    return like.reduced if is_plain and all(shape[split.dim] == split.total for split in like.splits) else None
 
 
 def has_split_dims_of(x: Any, shape: Sequence[int]) -> bool:
