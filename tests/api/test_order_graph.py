@@ -96,3 +96,27 @@ def test_what_is_no_graph_is_refused(arguments, message):
 def test_values_of_another_length_are_not_restored():
     with pytest.raises(ShardError, match="has 3 nodes"):
         shardwise.order_graph(EDGES, ranks=2).restore(torch.zeros(4))
+
+
+class EdgeSoftmax(torch.nn.Module):
+    """As PyG writes it, with targets that are made from the messages."""
+
+    def forward(self, x, edges):
+        scores, index = x[edges[0]] * x[edges[1]], edges[1].view(-1, 1).expand(-1, x.shape[1])
+        top = scores.new_zeros(x.shape).scatter_reduce_(0, index, scores.detach(), "amax", include_self=False)
+        weights = (scores - top.index_select(0, edges[1])).exp()
+        return weights.new_zeros(x.shape).scatter_add_(0, index, weights * scores)
+
+
+@pytest.mark.mesh(2, 3)
+def test_a_split_model_sends_nothing_for_edges_that_lie_with_their_targets(mesh):
+    order, x = shardwise.order_graph(*shuffled_grid(7), ranks=mesh.size()), torch.randn(49, 2, requires_grad=True)
+    model = shardwise.split(EdgeSoftmax(), dim=0, device_mesh=mesh)
+    edges = shardwise.shard(order.edge_index, 1, mesh, sizes=order.edge_sizes)
+    model(x, edges)
+    with shardwise.trace() as seen:
+        got = model(x, edges)
+    assert [record.kind for record in seen.records] == ["look-up"]
+    want = EdgeSoftmax()(x, order.edge_index)
+    assert_close(full(got), want)
+    assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (got, want)))
