@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .science import Case
+from .science import Case, mean_square
 
 LAYERS, CHANNELS = 3, 32
 
@@ -67,17 +67,18 @@ def lsno(quick: bool) -> tuple[nn.Module, list[Tensor]]:
 
 
 def ported(make: Callable[[Any, tuple[int, int]], nn.Module], model: nn.Module, x: Tensor) -> Callable[[], Tensor]:
-    """The library leaves it to the user to sum the loss and the weights' gradients."""
+    """The same step as ours: it cuts the whole input, takes the same loss, and sums that and the weights' gradients."""
     from torch_harmonics import distributed
 
     distributed.init(dist.group.WORLD, None)
     port, ranks = make(distributed, (x.shape[2], x.shape[3])), dist.get_world_size()
     port.load_state_dict(model.state_dict())
-    piece = x.split(distributed.compute_split_shapes(x.shape[2], ranks), 2)[dist.get_rank()].contiguous()
+    sizes = distributed.compute_split_shapes(x.shape[2], ranks)
 
     def step() -> Tensor:
         port.zero_grad()
-        loss = port(piece).square().sum() / x.numel()
+        piece = x.split(sizes, 2)[dist.get_rank()].contiguous()
+        loss = mean_square(port, piece) * (piece.numel() / x.numel())
         loss.backward()
         for total in (loss.detach(), *(weight.grad for weight in port.parameters())):
             dist.all_reduce(total)
