@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import shardwise
 from shardwise._lowering.gather import without_gather_warnings
 from tests.compare import KINDS, check, split
+from tests.large import large_from, warned
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -181,10 +182,19 @@ def test_segments_in_a_batch_and_bad_segments(mesh):
 @pytest.mark.mesh(2)
 def test_only_the_segment_at_a_cut_travels(mesh):
     x = split(torch.ones(1000, 8), mesh, 0, "chunk")
-    for lengths, most in (([3] * 333 + [1], 1), ([1000], 1)):
+    for lengths in ([3] * 333 + [1], [1000]):
         with shardwise.trace() as traffic:
             torch.segment_reduce(x, "mean", lengths=torch.tensor(lengths))
-        assert len(traffic.records) == 1 and traffic.bytes <= most * 8 * 4
+        assert len(traffic.records) == 1 and traffic.bytes <= 8 * 4
+
+
+@pytest.mark.mesh(2)
+def test_a_maximum_over_one_long_segment_warns(mesh):
+    x = split(torch.ones(100, 8), mesh, 0, "chunk")
+    for reduce, count in (("sum", 0), ("max", 1)):
+        with large_from(1000), warned() as found:
+            torch.segment_reduce(x, reduce, lengths=torch.tensor([100]))
+        assert ["one rank alone" in str(w.message) for w in found] == [True] * count
 
 
 @pytest.mark.mesh(3, (2, 2))

@@ -15,9 +15,11 @@ from shardwise._comm.observers import is_pretended
 from shardwise._comm.remembered import remembered
 from shardwise._lowering.call import Call
 from shardwise._lowering.registry import decomposition
+from shardwise._lowering.scaling import warn_of_scaling
 from shardwise._ops.pieces import along_dim, assembled, counted_split, own_piece
 from shardwise._sharding import Layout, MeshInfo, Split
 from shardwise._sharding.arranging import adopting, also_over, axes_on, one_range_each, with_split
+from shardwise._sharding.guessing import is_large
 from shardwise._sharding.sizes import between, cuts_of
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import ordinary
@@ -98,6 +100,10 @@ def _share(
 
 def on_segments(kernel: Callable[[Tensor, Tensor], Any], segments: Segments, x: Tensor, dim: int) -> list[Tensor]:
     """This rank's pieces of the results of `kernel(x, offsets)`, whose offsets have a dim for each up to `dim`."""
+    rows = segments.packed.plain_split(dim)
+    if rows and len(rows.sizes) > 1 and max(rows.sizes) == rows.total and is_large(x.shape, x.itemsize):
+        problem = f"runs on one rank alone, which gets all the rows of {tuple(x.shape)}. Split another dim."
+        warn_of_scaling("alone", "A reduction over segments", problem)
     local, count = own_piece(x, segments.packed), len(segments.offsets) - 1
     offsets = segments.offsets if count else segments.offsets.repeat(2)  # kernels want at least one segment
     found = kernel(local, offsets.expand(*local.shape[:dim], -1).contiguous())

@@ -68,8 +68,8 @@ def _by_index(reduce: str, call: KernelCall) -> Any:
     start, none = limits.min if reduce == "max" else limits.max, x.shape[dim]
     counts = x > start if reduce == "max" else x < start
     best = filled(start).scatter_reduce(dim, index, torch.where(counts, x.detach(), start), f"a{reduce}")
-    places = redistributed(counting(x, dim), Layout(mesh, edges.on(dim)))
-    places = torch.where(counts & (x == best.gather(dim, index)), places, none)
+    numbers = redistributed(counting(x, dim), Layout(mesh, edges.on(dim)))
+    places = torch.where(counts & (x == best.gather(dim, index)), numbers, none)
     first = filled(none, torch.int64).scatter_reduce(dim, index, places, "amin")
     chosen = (places == first.gather(dim, index)) & counts
     return filled(0).scatter_add(dim, index, torch.where(chosen, x, 0)), first
