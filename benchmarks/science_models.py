@@ -25,7 +25,7 @@ def pangu(quick: bool) -> Built:
     """Shifted 3-D windows on 13 pressure levels. As at 721 x 1440, the windows do not divide the latitudes."""
     from physicsnemo.models.pangu import Pangu
 
-    grid = (49, 96) if quick else (181, 192)
+    grid = (49, 96) if quick else (181, 360)
     return Pangu(grid, embed_dim=8 if quick else 32, num_heads=(1, 2, 2, 1)), [torch.randn(1, 72, *grid)]
 
 
