@@ -1,9 +1,10 @@
-"""Writes to one element of a split tensor, against one process."""
+"""What finite-difference solvers do, such as writes to one element, against one process."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import shardwise
 from tests.compare import check, split
 from tests.traffic import traffic
 
@@ -49,3 +50,21 @@ def test_one_rank_can_read_an_element_that_all_have_taken(mesh):
     cell += 1
     if dist.get_rank() == 0:
         assert cell.item() == 7
+
+
+def diffused(u):
+    new = u.clone()
+    laplacian = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+    new[1:-1, 1:-1] = u[1:-1, 1:-1] + 0.1 * laplacian
+    return new
+
+
+@pytest.mark.mesh(2, 3)
+@pytest.mark.parametrize("rows", [60, 63])
+def test_a_stencil_of_slices_makes_two_exchanges(mesh, rows):
+    u, step = torch.randn(rows, 5, device=mesh.device_type, requires_grad=True), shardwise.split(diffused, 0, mesh)
+    part = split(u, mesh, 0, "chunk")
+    check(diffused, [u], [part], run=step)
+    with traffic() as seen:
+        step(part)
+    assert seen.count == 2

@@ -4,6 +4,8 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from shardwise._compat.tracing import runtime_check
 from shardwise._lowering.call import Call, Operand, parameters_of
 from shardwise._lowering.registry import Dims, Labels, Rule
@@ -49,6 +51,8 @@ def propagate(
     if not lead:
         rivals = [offer for offer in offers if not _agrees(offer, options[0])]
         options += [_merged([offer, *offers]) for offer in rivals]
+        if len(options) == 2 and call.keeps_split and not call.traced and torch.Tag.pointwise in call.op.tags:
+            options = options[::-1] if _is_better_centred(options[1], options[0]) else options
     if blocked and not lead and not call.op.is_view:
         options = [_spread(call, dims, cuts) for cuts in options]
     if call.keeps_split and not lead and any(label in dims.summed for label in options[0]) and _is_large(call):
@@ -56,6 +60,20 @@ def propagate(
         options.append(_spread(call, dims, {k: cuts for k, cuts in options[0].items() if k not in dims.summed}))
     shardings = [_sharding(call, rule, dims, cuts, keep, blocked) for cuts in options]
     return _cheapest(call, shardings) if len(shardings) > 1 else shardings[0]
+
+
+def _is_better_centred(cuts: Cuts, other: Cuts) -> bool:
+    """Whether `cuts` are those of `other`, shifted a little, and more even.
+
+    In a stencil such as `u[2:] + u[:-2] - 2 * u[1:-1]`, the sum so takes the cuts of the middle slice, which the
+    remaining operands and the target have too.
+    """
+    if [(k, s.axes, s.outer) for k in cuts for s in cuts[k]] != [(k, s.axes, s.outer) for k in other for s in other[k]]:
+        return False
+    ours, theirs = ([n for splits in side.values() for s in splits for n in s.sizes] for side in (cuts, other))
+    if any(8 * abs(a - b) > min(a, b) for a, b in zip(ours, theirs, strict=True)):
+        return False
+    return (sum(n * n for n in ours), theirs) < (sum(n * n for n in theirs), ours)
 
 
 def _is_large(call: Call) -> bool:
