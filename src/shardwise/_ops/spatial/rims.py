@@ -204,8 +204,8 @@ def _plan(job: _Job, dtype: torch.dtype, device: torch.device) -> _Plan:
     width, label = math.prod(piece[dim] for dim in others), ("padding", "", f"of {shape}, by {margins[:2]}")
 
     def swap(leaving: list[int], arriving: list[int]) -> _Swap:
-        sides = [{peer: n * width for peer, n in enumerate(side) if n} for side in (leaving, arriving)]
-        exchange = Exchange(mesh, axes, *sides, few_peers=True) if travels else None  # type: ignore[misc, call-arg]
+        out, back = [{peer: n * width for peer, n in enumerate(side) if n} for side in (leaving, arriving)]
+        exchange = Exchange(mesh, axes, out, back, few_peers=True) if travels else None
         return _Swap(exchange, sum(leaving), sum(arriving), label)
 
     first = [0 if any(mesh.index(split.axes) for split in layout.on(dim)) else n for dim, n in enumerate(before)]
