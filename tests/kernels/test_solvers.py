@@ -80,5 +80,9 @@ def test_ranks_take_whole_windows(mesh):
         part = split(x, mesh, 2, "chunk")
         with traffic() as seen:
             found = calls[0](part, net)
+        norms = nn.BatchNorm2d(2), nn.BatchNorm2d(2)
+        for volume, norm in zip((x, part), norms, strict=True):
+            infer(volume, (16, 12), 1, lambda window, norm=norm: norm(window))
+        assert_close(norms[1].state_dict(), norms[0].state_dict())
     assert seen.count == 2 * 12 // 3 and found.piece_sizes() == part.piece_sizes()
     check(lambda net, x: calls[0](x, net), [x[:1, :, :9]], [split(x[:1, :, :9], mesh, 2, "chunk")], module=net)

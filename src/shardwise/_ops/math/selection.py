@@ -160,7 +160,8 @@ def quantile(call: Call) -> Any:
     below, above = places.long(), places.ceil().long()
     if way in ("linear", "midpoint"):
         weights = (places - below).to(x.dtype) if way == "linear" else 0.5
-        found = torch.lerp(*rows.pick(torch.cat([below, above], -1))[0].tensor_split(2, -1), weights)
+        lower, higher = rows.pick(torch.cat([below, above], -1))[0].tensor_split(2, -1)
+        found = torch.lerp(lower, higher, weights)
     else:
         found, _ = rows.pick({"lower": below, "higher": above, "nearest": places.round().long()}[way])
     result = _reduced(call, found, dim)

@@ -5,11 +5,13 @@ owners. All ranks call the predictor in every round, so one that is under FSDP2 
 """
 
 import sys
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardwise._api.kernels.call import KernelCall, has_split_tensor
 from shardwise._api.kernels.table import handles
@@ -30,7 +32,21 @@ _PARAMETERS = (
 
 @handles("monai.inferers.utils:sliding_window_inference", _PARAMETERS)
 def _sliding_window_inference(call: KernelCall) -> Any:
-    return _by_whole_windows(call) if _fits(call) else NotImplemented
+    if _fits(call):
+        # A function does not show its modules until it calls them.
+        is_module = isinstance(call["predictor"], nn.Module)
+        with suppress(_Training), nullcontext() if is_module else register_module_forward_pre_hook(_stop_if_training):
+            return _by_whole_windows(call)
+    return NotImplemented
+
+
+class _Training(Exception):
+    """The predictor has reached a layer that must see all windows on all ranks."""
+
+
+def _stop_if_training(module: nn.Module, _: Any) -> None:
+    if module.training and (getattr(module, "track_running_stats", False) or "Dropout" in type(module).__name__):
+        raise _Training
 
 
 def _fits(call: KernelCall) -> bool:
@@ -72,7 +88,7 @@ class _Blend:
         own, weights = box_of(self.shape, self.layout), weights.to(self.total.device)
         for window in (window for windows in taken for window in windows):
             if part := overlap(own, window):
-                self.weights[(part[0], ..., *part[2:])] += weights[(..., *overlap(window, own)[2:])]
+                self.weights[(part[0], slice(1), *part[2:])] += weights[(slice(1), slice(1), *overlap(window, own)[2:])]
 
     def _scaled(self, window: Box) -> Box:
         box = [slice(int(rows.start * s), int(rows.stop * s)) for rows, s in zip(window[2:], self.scales, strict=True)]
