@@ -49,7 +49,14 @@ def specified(name, outputs, args, kwargs):
         return [output.abs() if output.ndim >= args[0].ndim else output for output in outputs]
     if name == "topk" and args[0].ndim:
         return _top(*outputs, *args, **kwargs)
+    if name == "kthvalue" and args[0].ndim:
+        return _kth(*outputs, *args, **kwargs)
     return outputs
+
+
+def _kth(values, indices, x, k, dim=-1, keepdim=False):
+    """Torch leaves open which of equal values gives the index, but it must point at that value."""
+    return [values, x.detach().gather(dim, indices if keepdim else indices.unsqueeze(dim))]
 
 
 def _top(values, indices, x, k, dim=-1, largest=True, sorted=True):
