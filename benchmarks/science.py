@@ -123,7 +123,8 @@ def main(quick: bool = False, models: Sequence[str] = ()) -> None:
             ((one, wanted),) = alone.run(in_one_process, name, quick, rounds, timeout=OWN_TIMEOUT)
             ranks, timings = zip(*pair.run(on_ranks, name, quick, rounds, wanted, timeout=OWN_TIMEOUT))
             peak, cpu_time, wall_time = to_one_process(ranks, one)
-            ratios = f"{peak:.2f}", verdict(peak, MOST_PEAK), cpu_time, verdict(cpu_time, MOST_TIME), wall_time
+            verdicts = ("", "") if quick else (verdict(peak, MOST_PEAK), verdict(cpu_time, MOST_TIME))
+            ratios = f"{peak:.2f}", verdicts[0], cpu_time, verdicts[1], wall_time
             sent = max(rank.later.sent for rank in ranks) / 1024
             messages = ranks[0].later.count, ranks[0].first.count, f"{sent:,.0f}", ranks[0].gathers
             to_port = Timings.of_slowest(timings).ratio("ours", "port") if timings[0] else ""
