@@ -40,7 +40,7 @@ def anemoi(quick: bool) -> tuple[nn.Module, list[Any]]:
     from anemoi.models.distributed.shapes import GraphShardInfo
     from anemoi.models.layers.processor import GraphTransformerProcessor
 
-    nodes, width = (200, 16) if quick else (8000, 128)
+    nodes, width = (200, 16) if quick else (6000, 128)
     model = GraphTransformerProcessor(
         num_layers=LAYERS,
         num_channels=width,

@@ -53,7 +53,7 @@ class _Note(NamedTuple):
 
     table: SplitTable
     share: Layout
-    geometry: tuple[int, ...]
+    geometry: tuple[Any, ...]
     state: tuple[Any, ...]
     """What must be equal besides, such as the count of writes."""
     call: int
