@@ -54,7 +54,7 @@ BUDGETS = {
     "batch norm": ((49, 50), (11, 11), (1, 1)),
     "group norm": ((42, 51), (12, 14), (1, 1)),
     "max pooling": ((38, 58), (2, 4), (1, 1)),
-    "bilinear resizing": ((82, 66), (15, 14), (1, 1)),
+    "bilinear resizing": ((82, 66), (13, 14), (1, 1)),
     "attention, heads exchanged": ((96, 105), (5, 5), (2, 2)),
     "attention, ring": ((255, 344), (40, 34), (3, 6)),
 }
