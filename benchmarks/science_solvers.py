@@ -23,7 +23,7 @@ def wave(speed: Tensor) -> Tensor:
 
 
 def build_wave(quick: bool) -> tuple[Any, list[Tensor]]:
-    side = 32 if quick else 768
+    side = 32 if quick else 1024
     return wave, [(0.3 + 0.2 * torch.rand(side, side)).requires_grad_()]
 
 
@@ -76,7 +76,7 @@ def build_windows(quick: bool) -> tuple[Any, list[Tensor]]:
     from monai.networks.nets import UNet
 
     net, window = UNet(3, 1, 14, (16, 32, 64), (2, 2), num_res_units=2).eval(), 8 if quick else 32
-    volume = torch.randn(1, 1, 5 * window, 4 * window, 4 * window)
+    volume = torch.randn(1, 1, 4 * window, 4 * window, 4 * window)
     return lambda x: sliding_window_inference(x, window, 1, net, mode="gaussian"), [volume]
 
 
