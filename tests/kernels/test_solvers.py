@@ -1,6 +1,8 @@
 """Torchdiffeq's solvers and MONAI's sliding windows on split tensors, against one process."""
 
 import copy
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -86,3 +88,50 @@ def test_ranks_take_whole_windows(mesh):
         assert_close(norms[1].state_dict(), norms[0].state_dict())
     assert seen.count == 2 * 12 // 3 and found.piece_sizes() == part.piece_sizes()
     check(lambda net, x: calls[0](x, net), [x[:1, :, :9]], [split(x[:1, :, :9], mesh, 2, "chunk")], module=net)
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(3)
+@pytest.mark.filterwarnings("ignore::shardwise.GatherWarning")
+def test_predictors_that_depend_on_the_order_of_windows(mesh):
+    infer = pytest.importorskip("monai.inferers").sliding_window_inference
+    x, scale = torch.randn(1, 2, 12, 6), torch.randn(1, 2, 4, 6)
+
+    def results(x, scale):
+        torch.manual_seed(0)
+        trainer = SimpleNamespace(model=nn.BatchNorm2d(2), given=[scale])
+        with torch.no_grad():
+            return [
+                infer(x, (4, 6), 1, lambda window: trainer.model(window)),
+                trainer.model.running_mean,
+                infer(x, (4, 8), 1, lambda window: window + torch.rand(())),
+                infer(x, (4, 6), 1, lambda window: window * trainer.given[0]),
+                infer(x, (4, 6), 1, lambda window: (window + 1, window), buffer_steps=1),
+            ]
+
+    check(results, [x, scale], [split(x, mesh, 2, "ragged"), split(scale, mesh, 2, "chunk")])
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(3)
+@pytest.mark.parametrize("method", ["euler", "bosh3"])
+def test_a_derivative_that_writes_to_the_state(mesh, method):
+    solve = partial(pytest.importorskip("torchdiffeq").odeint, method=method, rtol=1e-2, atol=1e-2)
+
+    def with_boundary(t, u):
+        u[0] = 0
+        return u.roll(1, 0) - u.square()
+
+    def with_gain(t, y):
+        y[1][0] = 1
+        return with_boundary(t, y[0]) * y[1].sum(), -y[1]
+
+    def solutions(u, gain):
+        t = torch.tensor([0, 0.2, 0.3], dtype=torch.float64)
+        constant = solve(lambda t, u: 1.0, u * 1, t, method="euler")
+        return constant, solve(with_gain, (u, gain), t), solve(with_boundary, u, t), u * 2
+
+    u, gain = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((6, 3), (2,)))
+    check(solutions, [u, gain], [split(u, mesh, 0, "empty"), gain])
+    with torch.inference_mode():
+        check(solutions, [u.detach(), gain.detach()], [split(u.detach(), mesh, 0, "ragged"), gain.detach()])

@@ -4,7 +4,10 @@ A round has one exchange that brings each rank its windows, and one for each res
 owners. All ranks call the predictor in every round, so one that is under FSDP2 finds its peers.
 """
 
+import inspect
 import sys
+from contextlib import suppress
+from functools import partial
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -14,10 +17,12 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardwise._api.kernels.call import KernelCall, has_split_tensor
+from shardwise._api.kernels.pieces import random_state
 from shardwise._api.kernels.table import handles
 from shardwise._api.kernels.windows import Box, Windows, box_of, overlap
 from shardwise._api.split.eager import inside
 from shardwise._comm.refusal import refusal
+from shardwise._ops.random.keys import default_generator
 from shardwise._sharding import Layout
 from shardwise._sharding.arranging import in_ranges
 from shardwise._tensor.core import ShardTensor, wrap
@@ -31,6 +36,7 @@ _PARAMETERS = (
 
 
 @handles("monai.inferers.utils:sliding_window_inference", _PARAMETERS)
+@torch.compiler.disable
 def _sliding_window_inference(call: KernelCall) -> Any:
     if _fits(call):
         # A function does not show its modules until it calls them.
@@ -53,10 +59,13 @@ def _fits(call: KernelCall) -> bool:
     """In any other call each window stays split, which also gives gradients, random draws and running statistics."""
     x, predictor, roi = call["inputs"], call["predictor"], call["roi_size"]
     others = [value for name, value in call.arguments.items() if name != "inputs"]
-    if isinstance(module := getattr(predictor, "__self__", predictor), nn.Module):
-        others += module.parameters()
-        if any(part.training for part in module.modules()):
-            return False
+    for used in _used_by(predictor):
+        if isinstance(used, nn.Module):
+            others += [*used.parameters(), *used.buffers()]
+            if any(part.training for part in used.modules()):
+                return False
+        elif isinstance(used, Tensor):
+            others.append(used)
     return (
         type(x) is ShardTensor
         and not torch.is_grad_enabled()
@@ -68,6 +77,19 @@ def _fits(call: KernelCall) -> bool:
         and (call["device"] is None or torch.device(call["device"]).type == x.device.type)
         and all(call.get(name) is None for name in ("process_fn", "condition"))
     )
+
+
+def _used_by(predictor: Any) -> list[Any]:
+    """The predictor's own object, and those that its code names, such as `model` or `self.model` in a lambda."""
+    if isinstance(predictor, partial):
+        return [x for part in (predictor.func, *predictor.args, *predictor.keywords.values()) for x in _used_by(part)]
+    found, function = [getattr(predictor, "__self__", predictor)], getattr(predictor, "__func__", predictor)
+    if inspect.isfunction(function):
+        with suppress(ValueError):  # a variable that has no value yet
+            variables = inspect.getclosurevars(function)
+            found += [*variables.nonlocals.values(), *variables.globals.values()]
+        found += [getattr(x, "__dict__", {}).get(name) for x in found for name in function.__code__.co_names]
+    return found
 
 
 class _Blend:
@@ -103,7 +125,6 @@ class _Blend:
         return wrap(self.total.div_(self.weights), dense_spec(self.shape, None, self.total.dtype, self.layout, False))
 
 
-@torch.compiler.disable
 def _by_whole_windows(call: KernelCall) -> Any:
     monai, x = sys.modules["monai.inferers.utils"], call["inputs"]
     roi, overlaps = (
@@ -137,12 +158,18 @@ def _by_whole_windows(call: KernelCall) -> Any:
             batch = local.new_zeros(len(own), x.shape[1], *roi)
             Windows(x.shape, layout, taken).fetch(local, batch)
             coordinates = [[[window[0], slice(None), *window[2:]] for window in own]] * call["with_coord"]
-            keys, results = monai._flatten_struct(call["predictor"](batch.to(device), *coordinates, *args, **extra))
+            batch = batch.to(device)
+            generator, state = default_generator(batch.device), None if blends else random_state(batch)
+            keys, results = monai._flatten_struct(call["predictor"](batch, *coordinates, *args, **extra))
+            if state is not None and (has_split_tensor(results) or not state.equal(generator.get_state())):
+                generator.set_state(state)
+                return NotImplemented  # the predictor has turned out to draw random numbers, or to use split tensors
             if has_split_tensor(results):
                 raise refusal(
                     "The predictor of sliding_window_inference returned a ShardTensor, but each rank has given it "
                     "windows of its own. Pass a predictor without split weights, or a whole volume."
                 )
+            results = results[:1] if (call["buffer_steps"] or 0) > 0 else results  # MONAI buffers only the first
             blends = blends or [_Blend(x, layout, roi, result) for result in results]
             weights = importance if importance.ndim > len(roi) else importance[None, None]
             for blend, result in zip(blends, results, strict=True):
@@ -159,7 +186,9 @@ def _padded(call: KernelCall, monai: Any, roi: tuple[int, ...]) -> Any:
     missing = [max(n - size, 0) for n, size in zip(roi, x.shape[2:], strict=True)]
     margins = [margin for n in reversed(missing) for margin in (n // 2, n - n // 2)]
     padded = F.pad(x, margins, monai.look_up_option(call["padding_mode"], monai.PytorchPadMode), call["cval"])
-    keys, results = monai._flatten_struct(_by_whole_windows(call.changed(inputs=padded, roi_size=roi)))
+    if (found := _by_whole_windows(call.changed(inputs=padded, roi_size=roi))) is NotImplemented:
+        return found
+    keys, results = monai._flatten_struct(found)
 
     def cropped(y: Tensor) -> Tensor:
         for dim, n in enumerate(missing, 2):

@@ -15,10 +15,14 @@ from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.table import handles
 from shardwise._api.local_map.wrapper import replace_like
 from shardwise._api.nests import leaves_of
+from shardwise._comm.agreement import share_error
+from shardwise._compat.aliasing import keeping_versions
+from shardwise._compat.dispatcher import version_of
 from shardwise._ops.pieces import terms_of
 from shardwise._sharding import Layout
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, to_local
+from shardwise._tensor.materialized import writes_to
 from shardwise._tensor.spec import dense_spec
 
 _EXPLICIT = "dopri8 dopri5 tsit5 bosh3 fehlberg2 adaptive_heun euler midpoint heun2 heun3 rk4 explicit_adams"
@@ -46,7 +50,9 @@ class _State:
 
     def for_solver(self, y: Any) -> Any:
         parts = zip(y if self.is_tuple else [y], self.shapes, self.layouts, strict=True)
-        pieces = tuple(self.piece(_shaped(x, shape), layout) for x, shape, layout in parts)
+        pieces = tuple(
+            self.piece(_shaped(x, shape), layout) if isinstance(x, Tensor) else x for x, shape, layout in parts
+        )
         return pieces if self.is_tuple else pieces[0]
 
     def for_user(self, y: Any, leading_dims: int = 0) -> Any:
@@ -59,6 +65,16 @@ def _shaped(x: Tensor, shape: torch.Size) -> Tensor:
     if x.shape == shape:
         return x
     return x.reshape(shape) if x.numel() == shape.numel() else x.expand(shape)
+
+
+def _writes_to(x: Tensor) -> int:
+    return writes_to(x) if type(x) is ShardTensor else 0 if x.is_inference() else version_of(x)
+
+
+def _follow_write(target: Tensor, written: Tensor, *aliases: Tensor) -> None:
+    """Give `target` the values and the history of `written`. What autograd has saved since that write stays valid."""
+    with keeping_versions([x for x in (target, written, *aliases) if not x.is_inference()]):
+        target.copy_(written)
 
 
 def _with_like(like: Layout | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +118,16 @@ def _solve_on_pieces(call: KernelCall) -> Any:
     norm = options.get("norm", misc._mixed_norm if state.is_tuple else misc._rms_norm)
 
     def derivative(t: Tensor, y: Any) -> Any:
-        return state.for_solver(_with_like(like, call["func"], state.joined(t, state.whole), state.for_user(y)))
+        given = state.for_user(y)
+        pieces, parts = (y, given) if state.is_tuple else ([y], [given])
+        before = list(map(_writes_to, parts))
+        found = _with_like(like, call["func"], state.joined(t, state.whole), given)
+        for local, part, layout, count in zip(pieces, parts, state.layouts, before, strict=True):
+            if _writes_to(part) != count:  # such as a boundary condition, which changes the solver's state too
+                _follow_write(local, state.piece(part, layout))
+                if local is start:
+                    _follow_write(y0, part, local)
+        return state.for_solver(found)
 
     def global_norm(y: Any) -> Any:
         found = norm(state.for_user(y))
@@ -112,5 +137,8 @@ def _solve_on_pieces(call: KernelCall) -> Any:
     try:
         start, times = state.for_solver(y0), state.piece(call["t"], state.whole)
         return state.for_user(call.run(func=derivative, y0=start, t=times, options={**options, "norm": global_norm}), 1)
+    except AssertionError as error:  # the solver checks that the state is finite, of which it sees one piece
+        share_error(state.work.mesh, error)
+        raise
     finally:
         replace_like(like)
