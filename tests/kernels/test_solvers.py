@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
 
@@ -135,3 +136,14 @@ def test_a_derivative_that_writes_to_the_state(mesh, method):
     check(solutions, [u, gain], [split(u, mesh, 0, "empty"), gain])
     with torch.inference_mode():
         check(solutions, [u.detach(), gain.detach()], [split(u.detach(), mesh, 0, "ragged"), gain.detach()])
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(2)
+def test_a_state_that_is_not_finite_on_one_rank_stops_all(mesh):
+    solve = pytest.importorskip("torchdiffeq").odeint
+    y = split(torch.tensor([1, 1, 1, torch.nan]), mesh, 0, "chunk")
+    with pytest.raises((AssertionError, shardwise.ShardError), match="non-finite values in state"):
+        solve(lambda t, y: -y, y, torch.tensor([0.0, 1.0]), options={"first_step": 0.1})
+    dist.barrier()
+    shardwise.init()

@@ -44,6 +44,7 @@ class LookUp(nn.Module):
 
     def forward(self, x):
         x.data_ptr()  # as a fused kernel would
+        assert x.numel(), "CUDA launches no kernel on an empty grid"
         return self.weighted(x[:, self.table]) * self.gain
 
     def weighted(self, rows):

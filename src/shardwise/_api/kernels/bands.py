@@ -86,12 +86,14 @@ def on_bands(
 
     `kernel` gets the module with this rank's tables, and then this rank's part of the `sources` with their halos, of
     the tensors that are `aligned` with the result, and the `weights`. Only the first `batch_dims` dims may be split
-    too. Any other split moves to `dim`.
+    too, if they leave no rank empty. Any other split moves to `dim`.
     """
     split = [x for x in (*sources, *aligned) if type(x) is ShardTensor]
     mesh = reduce(common_mesh, [x._spec.layout.mesh for x in split])
-    others = [other for other in range(batch_dims, sources[0].ndim) if other != dim]
-    read = written = in_ranges(layout_on(mesh, split[0]), split[0].shape, [dim], others)
+    layout = layout_on(mesh, split[0])
+    with_empty_pieces = {each.dim for each in layout.splits if 0 in tuple(each.sizes)}
+    others = sorted({*range(batch_dims, sources[0].ndim), *with_empty_pieces} - {dim})
+    read = written = in_ranges(layout, split[0].shape, [dim], others)
     attributes: dict[str, Any] = {}
     halo_spec, like = None, replace_like(None)  # the kernel needs memory, so nothing that it makes is deferred
     try:

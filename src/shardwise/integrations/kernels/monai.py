@@ -4,10 +4,7 @@ A round has one exchange that brings each rank its windows, and one for each res
 owners. All ranks call the predictor in every round, so one that is under FSDP2 finds its peers.
 """
 
-import inspect
 import sys
-from contextlib import suppress
-from functools import partial
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -36,7 +33,6 @@ _PARAMETERS = (
 
 
 @handles("monai.inferers.utils:sliding_window_inference", _PARAMETERS)
-@torch.compiler.disable
 def _sliding_window_inference(call: KernelCall) -> Any:
     if _fits(call):
         # A function does not show its modules until it calls them.
@@ -59,13 +55,10 @@ def _fits(call: KernelCall) -> bool:
     """In any other call each window stays split, which also gives gradients, random draws and running statistics."""
     x, predictor, roi = call["inputs"], call["predictor"], call["roi_size"]
     others = [value for name, value in call.arguments.items() if name != "inputs"]
-    for used in _used_by(predictor):
-        if isinstance(used, nn.Module):
-            others += [*used.parameters(), *used.buffers()]
-            if any(part.training for part in used.modules()):
-                return False
-        elif isinstance(used, Tensor):
-            others.append(used)
+    if isinstance(module := getattr(predictor, "__self__", predictor), nn.Module):
+        others += [*module.parameters(), *module.buffers()]
+        if any(part.training for part in module.modules()):
+            return False
     return (
         type(x) is ShardTensor
         and not torch.is_grad_enabled()
@@ -77,19 +70,6 @@ def _fits(call: KernelCall) -> bool:
         and (call["device"] is None or torch.device(call["device"]).type == x.device.type)
         and all(call.get(name) is None for name in ("process_fn", "condition"))
     )
-
-
-def _used_by(predictor: Any) -> list[Any]:
-    """The predictor's own object, and those that its code names, such as `model` or `self.model` in a lambda."""
-    if isinstance(predictor, partial):
-        return [x for part in (predictor.func, *predictor.args, *predictor.keywords.values()) for x in _used_by(part)]
-    found, function = [getattr(predictor, "__self__", predictor)], getattr(predictor, "__func__", predictor)
-    if inspect.isfunction(function):
-        with suppress(ValueError):  # a variable that has no value yet
-            variables = inspect.getclosurevars(function)
-            found += [*variables.nonlocals.values(), *variables.globals.values()]
-        found += [getattr(x, "__dict__", {}).get(name) for x in found for name in function.__code__.co_names]
-    return found
 
 
 class _Blend:
@@ -125,6 +105,7 @@ class _Blend:
         return wrap(self.total.div_(self.weights), dense_spec(self.shape, None, self.total.dtype, self.layout, False))
 
 
+@torch.compiler.disable
 def _by_whole_windows(call: KernelCall) -> Any:
     monai, x = sys.modules["monai.inferers.utils"], call["inputs"]
     roi, overlaps = (
