@@ -28,7 +28,7 @@ def _rows(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 def weighted(x: Tensor, dim: int, index: Tensor, weights: Tensor) -> Tensor:
     """A NaN under a weight of 0 does not spread."""
-    weights = along_dim(weights.flatten(), dim, x.ndim)
+    weights = weights.reshape(-1, *[1] * (x.ndim - 1 - dim))
     products = _rows(x, dim, index).masked_fill_(weights == 0, 0) * weights
     return products if index.shape[1] == 1 else products.unflatten(dim, index.shape).sum(dim + 1)
 
