@@ -23,3 +23,13 @@ def test_one_long_signal_stays_split(mesh, shape, kind):
         check(of_one_signal, [x], [split(x, mesh, -1, kind)])
     spectrum = fft.rfft(split(x, mesh, -1, "chunk"), 4096)
     assert max(spectrum.piece_sizes()) <= 1.1 * 2049 / mesh.size()
+
+
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("length", [64, 6 * 101, 101 * 103])
+def test_the_ends_of_a_real_signals_spectrum_have_the_angles_of_one_process(mesh, length):
+    def angles(x):
+        return [f(sign * x)[:: length // 2].angle() for f in (fft.rfft, fft.fft, fft.ihfft) for sign in (1, -1)]
+
+    x = field(mesh, length).detach()
+    check(angles, [x], [split(x, mesh, 0, "ragged")])

@@ -45,7 +45,7 @@ def transform(call: Call, dim: int) -> Tensor | None:
     half_rows, rows = _factor(length // 4), _factor(length)
     if length % 4 == 0 and half_rows >= ranks and (is_c2r or call.get("onesided")):
         matrix = _Matrix(call, x, 2 * half_rows, length // (2 * half_rows))
-        return (matrix.to_real(x) if is_c2r else matrix.from_real(x)).movedim(-1, dim)
+        return (matrix.to_real(x) if is_c2r else matrix.with_real_ends(matrix.from_real(x))).movedim(-1, dim)
     if rows < ranks:
         return None
     matrix = _Matrix(call, x, rows, length // rows)
@@ -53,6 +53,7 @@ def transform(call: Call, dim: int) -> Tensor | None:
         mirrored = x[..., 1 : (length + 1) // 2].flip(-1).conj()
         return matrix.between_complex(torch.cat([x, mirrored], -1), False).real.movedim(-1, dim)
     found = matrix.between_complex(x if x.is_complex() else x.to(x.dtype.to_complex()), call.get("forward", True))
+    found = found if x.is_complex() else matrix.with_real_ends(found)
     return (found[..., : length // 2 + 1] if call.get("onesided") else found).movedim(-1, dim)
 
 
@@ -105,6 +106,15 @@ class _Matrix:
         y = self._turned(self._exchanged(y, rows // 2 + 1), False)
         y = aten._fft_c2r(y, [y.ndim - 1], self.norm, rows)
         return self._signal_of(self._exchanged(y, self.columns), rows)
+
+    def with_real_ends(self, spectrum: Tensor) -> Tensor:
+        """A real signal's lowest and highest frequencies are real. A rounding error or -0.0 would flip their angle."""
+        layout, length = layout_on(self.call.mesh, spectrum), self.rows * self.columns
+        local, start = own_piece(spectrum, layout), layout.on(self.dim)[0].start(self.call.mesh)
+        for place in (0,) if length % 2 else (0, length // 2):
+            if 0 <= place - start < local.shape[-1]:
+                local.data.imag[..., place - start].zero_()  # the gradient through this part is 0 anyway
+        return joined(self.call, local, layout)
 
     def _split(self, after: int, total: int) -> Split:
         return Split(self.dim + after, self.axes, tuple(even(total, self.call.mesh.count(self.axes))))
