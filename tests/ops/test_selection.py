@@ -82,3 +82,18 @@ def test_a_compiled_median(mesh):
 
     x = torch.randn(2, 9, device=mesh.device_type, requires_grad=True)
     check(middle, [x], [split(x, mesh, 1, "ragged")], run=torch.compile(middle, backend="aot_eager", fullgraph=True))
+
+
+@pytest.mark.mesh((2, 2))
+def test_many_rows_of_a_second_split_dim_are_shared_out_whole_too(mesh):
+    def middles(x):
+        return x.median(0), x.kthvalue(3, 0), x.quantile(0.3, 0)
+
+    x = torch.randn(32, 32, device=mesh.device_type, requires_grad=True)
+    part = split(x, mesh, (0, 1), "chunk")
+    with shardwise.no_gather():
+        check(middles, [x], [part])
+        check(middles, [x], [split(x, mesh, (1, 0), "empty")])
+    with shardwise.trace() as seen:
+        middles(part)
+    assert sum(record.bytes for record in seen.records) < 2 * x.nbytes

@@ -4,6 +4,7 @@ Each rank sorts its own piece. The ranks then narrow down the wanted value's bit
 many of their values lie below each of 256 candidates. The number of steps is fixed, so nothing waits for the device.
 """
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ from shardwise._lowering.call import Call
 from shardwise._lowering.padding import never_empty
 from shardwise._lowering.registry import decomposition
 from shardwise._ops.math.extremes import shared_among_ties
-from shardwise._ops.pieces import from_all_ranks, global_indices, joined, own_piece, shared_piece
-from shardwise._sharding.arranging import after_reducing, axes_on, one_range_each, one_row_each
+from shardwise._ops.pieces import changed, from_all_ranks, global_indices, joined, own_piece, shared_piece
+from shardwise._sharding.arranging import after_reducing, also_over, axes_on, one_range_each, one_row_each
 from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import layout_on
+from shardwise._tensor.local import layout_on, redistributed
 
 ROWS_PER_RANK = 4
 """If another dim is so long, the ranks share out whole rows, which takes one exchange."""
@@ -52,7 +53,7 @@ class _SortedRows:
 
     def count_below(self, keys: Tensor) -> Tensor:
         keys = keys.to(self.runs[0].dtype)
-        return self.summed(torch.stack([torch.searchsorted(run, keys) for run in self.runs]).sum(0))
+        return self.summed(reduce(Tensor.add_, (torch.searchsorted(run, keys) for run in self.runs)))
 
     def count_numbers(self) -> Tensor:
         """How many values of each row are not NaN."""
@@ -97,6 +98,18 @@ def _is_one_of_few_rows(call: Call, dim: int | None) -> bool:
     return bool(axes) and all(guard_or_false(n < ROWS_PER_RANK * call.mesh.count(axes)) for n in free)
 
 
+def _with_whole_rows(call: Call, dim: int | None) -> Tensor | None:
+    """The operand with the split of `dim` added to that of another dim, if that is long. Counts take 2 KiB a row."""
+    if dim is None:
+        return None
+    x, dim, layout = call.x, dim % call.x.ndim, call.layout.reduced
+    for other in (split.dim for split in layout.off(dim)):
+        axes = axes_on(layout, [dim, other])
+        if guard_or_false(x.shape[other] >= ROWS_PER_RANK * call.mesh.count(axes)):
+            return redistributed(x, also_over(layout.without(dim), other, x.shape[other], axes))
+    return None
+
+
 def _reduced(call: Call, local: Tensor, dim: int | None) -> Tensor:
     """The result of `call` from `local`, which has an entry for each place in each row. The places become dim 0."""
     x, count = call.x, local.shape[-1]
@@ -137,6 +150,8 @@ def kth_of_rows(call: Call) -> Any:
     dim = call["dim"]
     if not _is_one_of_few_rows(call, dim):
         return NotImplemented
+    if (moved := _with_whole_rows(call, dim)) is not None:
+        return changed(call, self=moved)
     rows, values, index = _kth(call, call.x, dim)
     return tuple(_reduced(call, local, dim).squeeze(0).clone() for local in (values, rows.summed(index)))
 
@@ -146,6 +161,8 @@ def quantile(call: Call) -> Any:
     x, q, dim, way = call.x, call["q"], call["dim"], call["interpolation"]
     if call.traced or type(q) is ShardTensor or not _is_one_of_few_rows(call, dim):
         return NotImplemented
+    if (moved := _with_whole_rows(call, dim)) is not None:
+        return changed(call, self=moved)
     if not isinstance(q, Tensor):
         q = torch.full((), q, dtype=x.dtype, device=x.device)
     elif q.is_cpu and not ((q >= 0) & (q <= 1)).all():  # on a GPU torch does not check either
