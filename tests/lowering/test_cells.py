@@ -68,3 +68,14 @@ def test_a_stencil_of_slices_makes_two_exchanges(mesh, rows):
     with traffic() as seen:
         step(part)
     assert seen.count == 2
+
+
+@pytest.mark.mesh(2)
+def test_an_element_can_be_assigned_its_own_conjugate(mesh):
+    def conjugates(z):
+        z[4] = z.conj()[4:5]
+        z.imag[1] = z.conj().imag[1:2]
+        return z
+
+    z = torch.randn(6, dtype=torch.complex64, device=mesh.device_type)
+    check(conjugates, [z], [split(z, mesh, 0, "chunk")])

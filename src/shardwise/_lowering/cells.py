@@ -73,8 +73,10 @@ def writing_on_owner(write: Program) -> Program:
 
 def assigns_to_itself(target: Any, value: Any) -> bool:
     """Whether this is the `copy_` with which `u[i, j] += 1` ends. Its backward would copy all of `u` to no effect."""
+    signs = [(view.base_local.is_conj(), view.base_local.is_neg()) for view in map(unfetched, (target, value)) if view]
     return (
-        bool(unfetched(target) and unfetched(value))
+        len(signs) == 2
+        and signs[0] == signs[1]
         and target._spec is value._spec
         and base_of(target) is base_of(value) is not None
     )
