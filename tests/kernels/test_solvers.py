@@ -147,3 +147,14 @@ def test_a_state_that_is_not_finite_on_one_rank_stops_all(mesh):
         solve(lambda t, y: -y, y, torch.tensor([0.0, 1.0]), options={"first_step": 0.1})
     dist.barrier()
     shardwise.init()
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(2)
+def test_an_ode_inside_a_transform(mesh):
+    solve, y = pytest.importorskip("torchdiffeq").odeint, torch.randn(6, 3)
+
+    def loss(gain, y):
+        return solve(lambda t, y: y * gain, y, torch.tensor([0, 0.2]), method="euler").square().sum()
+
+    check(lambda y: torch.func.grad(partial(loss, y=y))(torch.ones(3)), [y], [split(y, mesh, 0, "chunk")])

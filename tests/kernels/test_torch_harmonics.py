@@ -206,3 +206,15 @@ def test_compiled(mesh, fullgraph):
 
     run = compiled if fullgraph else without_gather
     same(model, [x], [split(x, mesh, 2, "ragged")], run)
+
+
+@pytest.mark.slow
+@pytest.mark.mesh(2)
+@pytest.mark.filterwarnings("ignore::shardwise.GatherWarning")
+def test_resampling_inside_a_transform(mesh):
+    layer, x = harmonics().ResampleS2(*FINE, *COARSE), field(2, FINE).detach()
+
+    def gradient(x):
+        return torch.func.grad(lambda gain: (layer(x) * gain).square().sum())(torch.ones(COARSE[1]))
+
+    check(gradient, [x], [split(x, mesh, 2, "chunk")], **CLOSE)

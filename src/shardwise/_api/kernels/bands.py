@@ -17,6 +17,7 @@ from shardwise._api.local_map.wrapper import replace_like
 from shardwise._comm.device_cache import device_cache
 from shardwise._comm.halo import Halo, exchange_halo
 from shardwise._compat.tracing import dynamo_frame, forbids_graph_breaks
+from shardwise._compat.transforms import in_transform
 from shardwise._lowering.padding import with_extra_row
 from shardwise._sharding import Layout, MeshInfo, Split
 from shardwise._sharding.arranging import in_ranges, with_split
@@ -53,14 +54,15 @@ class WithAttributes:
 def outside_graphs(handler: Handler) -> Handler:
     """Cutting a module's tables needs their values, so the handler breaks a graph.
 
-    It takes no call where a graph break is forbidden, or where the module is on the meta device.
+    It takes no call where a graph break is forbidden, inside a `torch.func` transform, or on the meta device.
     """
     eager = torch.compiler.disable(handler)
 
     def handle(call: KernelCall) -> Any:
         if torch.compiler.is_compiling():
             return NotImplemented if _needs_one_graph() else eager(call)
-        return NotImplemented if any(table.is_meta for table in call["self"].buffers()) else eager(call)
+        is_meta = any(table.is_meta for table in call["self"].buffers())
+        return NotImplemented if is_meta or in_transform() else eager(call)
 
     return handle
 

@@ -18,6 +18,7 @@ from shardwise._api.nests import leaves_of
 from shardwise._comm.agreement import share_error
 from shardwise._compat.aliasing import keeping_versions
 from shardwise._compat.dispatcher import version_of
+from shardwise._compat.transforms import in_transform
 from shardwise._ops.pieces import terms_of
 from shardwise._sharding import Layout
 from shardwise._tensor.core import ShardTensor
@@ -100,6 +101,7 @@ def _fits(call: KernelCall) -> bool:
     tensors = leaves_of([call["rtol"], call["atol"]])
     return (
         (call["method"] or "dopri5") in _EXPLICIT.split()
+        and not in_transform()
         and call["event_fn"] is None
         and "grid_constructor" not in options
         and all(getattr(call["func"], name, none) is none for name in _CALLBACKS)
