@@ -5,6 +5,7 @@ import gc
 import weakref
 from collections import Counter
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import shardwise
 from shardwise import ShardError, full
-from shardwise._comm import routing
+from shardwise._comm import device_cache, routing
 from shardwise._testing.counting import Kernels
 from shardwise._testing.thresholds import as_at_real_sizes, thresholds
 
@@ -196,6 +197,21 @@ def test_an_unseen_write_during_a_call_is_refused(mesh):
 
     with pytest.raises(ShardError, match="by a write that torch does not count"):
         shardwise.split(Rewires(), dim=0, device_mesh=mesh)(features())
+
+
+@pytest.mark.mesh(2)
+def test_a_captured_look_up_compares_its_index_so_that_a_replay_cannot_be_stale(mesh):
+    h, index = shardwise.shard(features(), 0, mesh), shardwise.shard(ring()[0], 0, mesh).clone()
+    h[index]
+    with (
+        patch.object(device_cache, "GRAPH_DEVICE", "cpu"),
+        patch.object(device_cache, "_READ_BY_GRAPHS", {}),
+        patch.multiple(torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True),
+    ):
+        assert_close(full(h[index]), features()[ring()[0]])
+        index._local.data.zero_()  # as a replay finds it: with new values, and the counts of the capture
+        with pytest.raises(ShardError, match="capture it again"):
+            h[index]
 
 
 @pytest.mark.mesh(2)

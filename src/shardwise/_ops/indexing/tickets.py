@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.agreement import share_error
+from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.lookup import SplitTable, with_ticket
 from shardwise._comm.observers import is_pretended
 from shardwise._compat.aliasing import mutations_of
@@ -37,7 +38,8 @@ _ONCE, _IN_THIS_CALL, _UNTIL_WRITTEN = range(3)
 _MOST_VIEWS = 16
 _UNSEEN_WRITE = (
     "An index tensor has changed since a look-up used it, by a write that torch does not count, such as one through "
-    "NumPy or `.data`. Write to the tensor itself on all ranks, as in index.copy_(new), or use a new tensor."
+    "NumPy or `.data`. Write to the tensor itself on all ranks, as in index.copy_(new), or use a new tensor. "
+    "A CUDA graph holds the routing of its indices, so capture it again when they change."
 )
 _model_calls = 0
 
@@ -87,10 +89,11 @@ def routed(table: SplitTable, index: Tensor, share: Layout, local: Tensor) -> Sp
     wanted = _Note(table, share, geometry, state, _model_calls, version)
     notes: deque[_Note] = shared.setdefault("routings", deque(maxlen=_MOST_VIEWS))
     is_exposed = not is_split or "aliased" in shared
+    is_compared = is_exposed or is_capturing(local.device)  # a replay of a CUDA graph sees no count of writes
 
     for place, note in enumerate(notes):
         if note.is_for(wanted):
-            if traced or (_holds(note) and (not is_exposed or _is_unchanged(note, version, local))):
+            if traced or (_holds(note) and (not is_compared or _is_unchanged(note, version, local))):
                 return table._replace(ticket=note.table.ticket)
             del notes[place]
             break
