@@ -51,6 +51,9 @@ def test_windows_reach_their_ranks_whole_and_are_added_back(mesh):
     taken = [[(slice(i, i + 1), slice(rank, rank + 4), slice(i, i + 5)) for i in range(rank % 3)] for rank in range(4)]
     taken, rank = taken[: mesh.size()], mesh.get_rank()
     windows, batch = Windows(x.shape, part._spec.layout, taken), x.new_zeros(len(taken[rank]), 4, 5)
+    with torch.autocast(mesh.device_type, torch.bfloat16):
+        windows.fetch(part.to_local().half(), batch)
+    assert_close(list(batch), [x[box][0].half().float() for box in taken[rank]])
     windows.fetch(part.to_local(), batch)
     assert_close(list(batch), [x[box][0] for box in taken[rank]])
     want = x.clone()

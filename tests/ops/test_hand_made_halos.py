@@ -68,3 +68,14 @@ def test_compiled_halos(mesh):
         torch.manual_seed(0)
         x = torch.randn(2, side, side, requires_grad=True)
         check(both, [x], [split(x, mesh, dim)], run=compiled)
+
+
+@pytest.mark.mesh(2, 3)
+def test_a_sliding_cache_stays_split(mesh):
+    def slid(cache):
+        for step in range(40):
+            cache = torch.cat([cache[:2], cache[3:], torch.full((1,), float(step))])
+        return cache
+
+    x = torch.arange(60.0)
+    assert max(check(slid, [x], [split(x, mesh, 0, "chunk")]).piece_sizes()) < 1.4 * len(x) / mesh.size()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.rows import send_rows
+from shardwise._compat.dispatcher import without_autocast
 from shardwise._sharding import Layout, Shape
 
 Box = tuple[slice, ...]
@@ -41,7 +42,8 @@ class Windows:
 
     def _exchanged(self, x: Tensor, sent: list[list[Box]], got: list[list[Box]]) -> list[tuple[Box, Tensor]]:
         counts = ([sum(math.prod(_shape_of(box)) for box in boxes) for boxes in side] for side in (sent, got))
-        flat = torch.cat([x.new_empty(0), *(x[box].flatten() for boxes in sent for box in boxes)])
+        with without_autocast():
+            flat = torch.cat([x.new_empty(0), *(x[box].flatten() for boxes in sent for box in boxes)])
         flat = send_rows(flat, self.mesh, self.axes, next(counts), next(counts), label=_LABEL)
         arrived = [box for boxes in got for box in boxes]
         parts = flat.split_with_sizes([math.prod(_shape_of(box)) for box in arrived])

@@ -65,13 +65,23 @@ def _without_placeholders(call: Call) -> Any:
     return found + zero if isinstance(zero, Tensor) else found
 
 
-def _body_of(call: Call, lengths: list[int]) -> int | None:
+def _has_a_long_end(layout: Layout, dim: int, total: int) -> bool:
+    """Whether the first or the last rank has a quarter more than its share of `total` rows.
+
+    A loop that drops rows at one end and joins new ones to the other would move all of them to that rank.
+    """
+    sizes = split.sizes if (split := layout.plain_split(dim)) else (0,)
+    first, last = (4 * len(sizes) * sizes[at] > 5 * total for at in (0, len(sizes) - 1))
+    return guard_or_false(first | last)
+
+
+def _body_of(call: Call, dim: int, lengths: list[int]) -> int | None:
     """The split operand to which the others are a thin halo, with less than half a rank's share of the rows."""
     axes = set().union(*(operand.layout.split_axes for operand in call.operands))
     for i, (operand, length) in enumerate(zip(call.operands[1:-1], lengths[1:-1], strict=True), 1):
         is_long = 2 * call.mesh.count(axes) * (sum(lengths) - length) <= sum(lengths)
         if operand.layout.split_axes == axes and known(*lengths) and guard_or_false(is_long):
-            return i
+            return None if _has_a_long_end(operand.layout, dim, sum(lengths)) else i
     return None
 
 
@@ -86,7 +96,7 @@ def concatenate(call: Call) -> Any:
     if lead is None:
         return NotImplemented
     lengths = [operand.tensor.shape[dim] for operand in call.operands]
-    if (body := _body_of(call, lengths)) is not None:
+    if (body := _body_of(call, dim, lengths)) is not None:
         lead, result = one_range_each(call.operands[body].layout.reduced, dim, lengths[body])
         result = result._replace(sizes=padded(result.sizes, sum(lengths[:body]), sum(lengths[body + 1 :])))
     else:
