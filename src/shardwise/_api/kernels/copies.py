@@ -175,7 +175,7 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 def _has_changed(copy: Tensor, start: _Start) -> bool:
     if traced(copy):
         return mutations_of(copy) != start.mutations
-    return not (is_lazy_clone(copy) or same_bits(copy, start.values))
+    return not (is_pretended() or is_lazy_clone(copy) or same_bits(copy, start.values))
 
 
 def _overwrite_unseen(x: ShardTensor, local: Tensor) -> None:
