@@ -240,3 +240,19 @@ def test_new_indices_in_each_step_take_bounded_memory(mesh, kept_bytes):
     del index
     gc.collect()
     assert storage() is None and len(set(routing._ALIVE) - before) == (64 if kept_bytes else 1)
+
+
+@pytest.mark.mesh(2)
+def test_only_a_small_target_of_messages_is_split_like_the_nodes(mesh):
+    def model(h, edges):
+        source, target = edges
+        messages = h[source]
+        degrees = target.new_zeros(NODES).index_add_(0, target, torch.ones_like(target))
+        table = h[:4].new_zeros(NODES, WIDTH)
+        table.numpy()[1] = degrees.tolist()[1]
+        sums = messages.new_zeros(NODES, WIDTH).index_add_(0, target, messages)
+        assert type(sums) is type(h)
+        return sums + table
+
+    got = shardwise.split(model, 0, mesh)(shardwise.shard(features(), 0, mesh), shardwise.shard(ring(), 1, mesh))
+    assert_close(full(got), model(features(), ring()))

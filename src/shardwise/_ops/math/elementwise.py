@@ -45,20 +45,21 @@ rule("empty_like zeros_like ones_like full_like", broadcast, takes_empty=True, r
 def new_tensor(call: Call) -> Any:
     """Split as `self` is, if it has the same number of dims and the same sizes in the split ones.
 
-    In a split model, any large one that torch's own ops or their derivatives make is split. So is one that is
-    as long as the model's input, such as the target into which a graph's messages are summed.
+    In a split model, any large one that torch's own ops or their derivatives make is split. So is a small one
+    that may be the target of a graph's messages: it holds floats, is as long as the input, and is shorter than `self`.
     """
     x, shape, layout = call.x, tuple(call["size"]), call.layout.reduced
-    alike = has_split_dims_of(x, shape)
+    alike, dtype = has_split_dims_of(x, shape), call["dtype"] or x.dtype
     args, kwargs = call.mapped(lambda operand: operand.tensor._local)  # type: ignore[attr-defined]
-    guesses = not alike and call.keeps_split and is_large(shape, (call["dtype"] or x.dtype).itemsize)
+    guesses = not alike and call.keeps_split and is_large(shape, dtype.itemsize)
     layout = guessed(shape, layout) if guesses else layout
     if not alike and call.keeps_split and not call.traced and (like := _input_layout_for(x, shape)):
-        layout, guesses = like, True
+        guesses = guesses or (dtype.is_floating_point and all(shape[d] < x.shape[d] for d in like.split_dims))
+        layout = like
     if not (alike or guesses) or not layout.splits or _is_for_plain_leaf():
         return call.op(*args, **kwargs)
     stride = call.get("stride")
-    spec = dense_spec(shape, stride and order_of(shape, stride), call["dtype"] or x.dtype, layout, call.traced)
+    spec = dense_spec(shape, stride and order_of(shape, stride), dtype, layout, call.traced)
     call.slot("size").put(args, kwargs, layout.local_shape(shape))
     if stride:
         call.slot("stride").put(args, kwargs, spec.local_stride)
