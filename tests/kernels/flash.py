@@ -101,9 +101,9 @@ def backward(settings, dout, q, k, v, out, lse, dq, dk, dv, most_keys=None):
         g, o, a, b, c = (_by_head(x, heads) for x in (dout[rows], out[rows], q[rows], k[keys], v[keys]))
         scores, slope = _scores(settings, a, b, most_keys or k.shape[1])
         weights = (scores - lse[at][..., None]).exp().nan_to_num(0)
-        term = weights * (g @ c.mT - (g * o).sum(-1, keepdim=True)) * slope
-        dq[rows] = (term @ b).transpose(0, 1)
-        for target, found in ((dk, term.mT @ a), (dv, weights.mT @ g)):
+        score_grad = weights * (g @ c.mT - (g * o).sum(-1, keepdim=True)) * slope
+        dq[rows] = (score_grad @ b).transpose(0, 1)
+        for target, found in ((dk, score_grad.mT @ a), (dv, weights.mT @ g)):
             target[keys] = found.unflatten(0, (k.shape[-2], -1)).sum(1).transpose(0, 1)
     return dq, dk, dv, torch.zeros_like(lse)
 
