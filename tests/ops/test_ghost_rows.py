@@ -256,3 +256,14 @@ def test_only_a_small_target_of_messages_is_split_like_the_nodes(mesh):
 
     got = shardwise.split(model, 0, mesh)(shardwise.shard(features(), 0, mesh), shardwise.shard(ring(), 1, mesh))
     assert_close(full(got), model(features(), ring()))
+
+
+@pytest.mark.mesh(2)
+def test_routing_of_single_elements_is_not_kept_for_backward(mesh):
+    x, index = torch.randn(40_000, 4, requires_grad=True), torch.randint(40_000, (40_000, 4))
+    part, before = shardwise.shard(x.detach(), 0, mesh).requires_grad_(), set(routing._ALIVE)
+    picked = part.gather(0, shardwise.shard(index, 0, mesh))
+    assert set(routing._ALIVE) <= before | set(routing._KEPT)
+    picked.sum().backward()
+    x.gather(0, index).sum().backward()
+    assert_close(full(part.grad), x.grad)

@@ -101,10 +101,16 @@ def with_ticket(table: SplitTable, indices: Sequence[Tensor], trust: int = 0) ->
     return table._replace(ticket=_run("route", partial(_route, trust), table, indices[0], indices, (1,)))
 
 
+def _for_backward(table: SplitTable, indices: Sequence[Tensor], row_shape: Sequence[int]) -> SplitTable:
+    """A routing of single elements, as `gather` has, takes several times their memory. Backward works it out again."""
+    return table._replace(ticket=None) if len(indices) > 1 and not row_shape else table
+
+
 class _DistributedGather(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, table: SplitTable, picks: Shape, *indices: Tensor) -> Tensor:
-        ctx.table = table = with_ticket(table, indices)
+        table = with_ticket(table, indices)
+        ctx.table = _for_backward(table, indices, x.shape[len(indices) :])
         ctx.save_for_backward(*indices)
         return _run("fetch", _gather, table, x, indices, (*picks, *x.shape[len(indices) :]))
 
@@ -118,7 +124,7 @@ class _DistributedScatter(Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, table: SplitTable, op: str, *indices: Tensor) -> Tensor:
         ndim, table = indices[0].ndim, with_ticket(table, indices)
-        ctx.reverse = table, tuple(values.shape[:ndim])
+        ctx.reverse = _for_backward(table, indices, values.shape[ndim:]), tuple(values.shape[:ndim])
         ctx.save_for_backward(*indices)
         shape = (*table.layout.local_shape(table.shape), *values.shape[ndim:])
         return _run(op, partial(_scatter, op), table, values, indices, shape)
