@@ -21,8 +21,12 @@ OTHER_LIBRARIES = {
     *("_attributes", "_data", "_dset", "_h5ds", "_in_memory"),  # of the file libraries
     *("_buffers", "_sync_dist", "_synced", "_synced_tensors"),  # of metrics
     *("_accelerator_connector", "_combined_loader", "_data_fetcher", "_is_accelerate_prepared", "_restarting"),
+    *("_flatten_struct", "_get_scan_interval", "_pack_struct"),  # of MONAI
+    *("_mixed_norm", "_null_callback", "_rms_norm"),  # of torchdiffeq
+    *("_build_kernel_split_csr", "_build_psi_segments", "_get_psi", "_maybe_kpack_psi", "_split_csr_python_offsets"),
+    "_cubed_conv_wrapper",  # of PhysicsNeMo; the row above is of torch-harmonics
 }
-"""Private names that are not torch's. The tests of files, metrics and trainers run the code that uses them."""
+"""Private names that are not torch's. The tests of files, metrics, trainers and kernels run the code that uses them."""
 
 
 def dotted(node):
