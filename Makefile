@@ -23,7 +23,7 @@ test-all: $(INSTALLED) $(KERNELS)
 
 # The guarantees about compiling and waiting, and the backports, on the oldest torch that is supported.
 test-oldest:
-	$(MAKE) test TORCH=2.11.0 KERNELS= ARGS="-m oldest_torch tests/comm tests/compat tests/compile"
+	$(MAKE) test TORCH=2.11.0 KERNELS= ARGS="-m oldest_torch tests/comm tests/internals tests/compile"
 
 # This one installs nothing: it runs on the torch that $(PYTHON) has.
 gpu-check:

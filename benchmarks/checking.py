@@ -12,10 +12,11 @@ from typing import Any
 from unittest.mock import patch
 
 import shardwise
-from shardwise._comm import agreement, backend
+from shardwise._collectives import agreement
+from shardwise._comm import backend
 from shardwise._comm.call_log import CallLog
 from shardwise._comm.watchdog import Watchdog
-from shardwise._testing import rank_mesh
+from shardwise.testing._worker import rank_mesh
 
 from .harness import print_table, timing_pool, verdict
 from .stock_models import MODELS

@@ -16,10 +16,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import shardwise
-from shardwise._testing import RankPool, rank_device, rank_mesh
-from shardwise._testing.counting import among_fake_ranks
-from shardwise._testing.saved import saved_bytes
-from shardwise._testing.traffic import traffic
+from shardwise.testing._counting import among_fake_ranks
+from shardwise.testing._pool import RankPool
+from shardwise.testing._worker import rank_device, rank_mesh
+from tests.helpers.saved import saved_bytes
+from tests.helpers.traffic import traffic
 
 from .checks import WrongNumbers
 from .harness import DEVICE_TYPE, Ratio, Timings, interleave, start_table, timing_pool, verdict

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate, Shard
 
-from shardwise._testing import rank_mesh
-from shardwise._testing.saved import saved_bytes
+from shardwise.testing._worker import rank_mesh
+from tests.helpers.saved import saved_bytes
 
 from .checks import expect, own_part
 from .comparison import Figure, Headlines, Step, Variant, compare

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 import shardwise
-from shardwise._testing.counting import among_fake_ranks
-from shardwise._testing.traffic import traffic
+from shardwise.testing._counting import among_fake_ranks
+from tests.helpers.traffic import traffic
 
 from .harness import Ratio, print_table, timing_pool, verdict
 

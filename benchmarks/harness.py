@@ -15,7 +15,7 @@ from itertools import zip_longest
 import torch
 import torch.distributed as dist
 
-from shardwise._testing import RankPool
+from shardwise.testing._pool import RankPool
 
 DEVICE_TYPE = RankPool(2).device_type
 FEWEST_ROUNDS = 5

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import ExecutionTraceObserver
 
-from shardwise._compat.dispatcher import Op, schema_of
-from shardwise._testing.counting import does_work
+from shardwise._torch.dispatcher import Op, schema_of
+from shardwise.testing._counting import does_work
 
 QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
 """For the environment of a rank that counts kernels. Torch otherwise warns whenever a trace starts or ends."""

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import shardwise
-from shardwise._testing import rank_mesh
-from shardwise._testing.saved import allocator_peak
+from shardwise.testing._worker import rank_mesh
+from tests.helpers.saved import allocator_peak
 
 from .attention_counts import DOCUMENTS, print_counts
 from .checks import expect, own_part

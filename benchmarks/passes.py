@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 import shardwise
 from shardwise._ops import fusing
-from shardwise._testing import RankPool
-from shardwise._testing.counting import among_fake_ranks
-from shardwise._testing.cuda_norms import norms_as_on_cuda
+from shardwise.testing._counting import among_fake_ranks
+from shardwise.testing._pool import RankPool
+from tests.helpers.cuda_norms import norms_as_on_cuda
 
 from .harness import start_table, verdict
 from .kernels import QUIET, Kernel, kernels_of

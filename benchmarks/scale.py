@@ -23,8 +23,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from shardwise import ShardTensor
-from shardwise._compat.worlds import pretended_world
-from shardwise._testing.traffic import traffic
+from shardwise._torch.worlds import pretended_world
+from tests.helpers.traffic import traffic
 
 from .harness import Ratio, Timings, interleave, print_table, timing_pool, verdict
 

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 import shardwise
-from shardwise._testing import RankPool
-from shardwise._testing.activations import dropping_gradients
-from shardwise._testing.saved import allocator_peak
 from shardwise._tools.memory_tracker import STATE
+from shardwise.testing._pool import RankPool
+from tests.helpers.activations import dropping_gradients
+from tests.helpers.saved import allocator_peak
 
 from .checks import WrongNumbers
 from .harness import print_table

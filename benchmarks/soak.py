@@ -18,7 +18,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardwise
-from shardwise._testing import RankPool, rank_mesh
+from shardwise.testing._pool import RankPool
+from shardwise.testing._worker import rank_mesh
 
 from .harness import describe_machine, print_table
 from .memory import RESET_PEAK, resident_bytes

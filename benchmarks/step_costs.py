@@ -9,8 +9,8 @@ from typing import NamedTuple
 from torch import nn
 
 import shardwise
-from shardwise._testing.activations import activation_peak
-from shardwise._testing.traffic import Traffic, traffic
+from tests.helpers.activations import activation_peak
+from tests.helpers.traffic import Traffic, traffic
 
 from .harness import Ratio
 

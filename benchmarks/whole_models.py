@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Shard
 
 import shardwise
-from shardwise._testing import RankPool, rank_device, rank_mesh
-from shardwise._testing.counting import among_fake_ranks
-from shardwise._testing.cuda_norms import norms_as_on_cuda
+from shardwise.testing._counting import among_fake_ranks
+from shardwise.testing._pool import RankPool
+from shardwise.testing._worker import rank_device, rank_mesh
+from tests.helpers.cuda_norms import norms_as_on_cuda
 
 from .checks import WrongNumbers, own_part
 from .comparison import Headlines, Step, Variant, apart

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._compat.kernels import Kernel, Options, enabled_backends, fused_kernel
+from shardwise._torch.kernels import Kernel, Options, enabled_backends, fused_kernel
 
 ALL = slice(None)
 

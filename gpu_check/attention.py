@@ -20,7 +20,7 @@ from gpu_check.compare import Function, Step
 from shardwise import collectives
 from shardwise._ops.attention import team
 from shardwise._ops.attention.dropout import Dropout
-from shardwise._testing.splits import split
+from shardwise.testing._splits import split
 
 SHORT, LONG = 200, 1100
 """Tokens. Only the second are enough for queries to move and, inside `_as_if_long`, for blocks to be skipped."""

@@ -13,9 +13,9 @@ from torch.testing import assert_close
 
 import shardwise
 from gpu_check.compare import autocast
-from shardwise._lowering.dispatch import intercept_ops
-from shardwise._testing.counting import python_calls
-from shardwise._testing.splits import split
+from shardwise._dispatch.dispatch import intercept_ops
+from shardwise.testing._counting import python_calls
+from shardwise.testing._splits import split
 
 PLANNERS = {
     "plan_route",

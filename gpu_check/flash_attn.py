@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import shardwise
 from gpu_check.attention import DOCUMENTS, LONG
-from shardwise._testing.splits import split
+from shardwise.testing._splits import split
 
 LIBRARIES = {"flash-attn 2": "flash_attn", "flash-attn 3": "flash_attn_interface"}
 CALLS: list[dict[str, Any]] = [{}, {"causal": True}, {"window_size": (150, 70)}, {"causal": True, "softcap": 2.0}]

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import shardwise
 from benchmarks.hybrid_models import VOCABULARY, build
 from gpu_check.compare import autocast
-from shardwise._testing.thresholds import thresholds
+from shardwise.testing._thresholds import thresholds
 
 TOLERANCE = {"float32": 0.01, "bfloat16": 0.1}
 """Relative to the norm of all gradients. The libraries' Triton kernels multiply float32 as TF32."""

@@ -18,7 +18,7 @@ from gpu_check.capture import captured_step
 from gpu_check.layers import LAYERS
 from gpu_check.parallel import compare_updates, convolutions, images, loss_of, state_of, train
 from gpu_check.trainers import with_lightning, with_transformers
-from shardwise._testing.worker import without_tf32
+from shardwise.testing._worker import without_tf32
 
 BACKEND = "backend: "
 """The start of the line in which a job names its backend."""

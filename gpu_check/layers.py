@@ -18,7 +18,7 @@ from gpu_check.capture import captured_step
 from gpu_check.compare import Function, Step
 from gpu_check.training import fused_dropout
 from shardwise._comm import exchange
-from shardwise._testing.thresholds import thresholds
+from shardwise.testing._thresholds import thresholds
 
 
 def _on(shape: tuple[int, ...], dim: int, build: Callable[[], nn.Module], cuda_op: str = "", **options: Any) -> Step:

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardwise
-from shardwise._api.nests import leaves_of
-from shardwise._testing.splits import split
+from shardwise._tensor.nests import leaves_of
+from shardwise.testing._splits import split
 
 T, H, V = 11, 16, 24
 """The sizes of the sequence, the hidden state and the vocabulary. An input is split along its dim of size `T`."""

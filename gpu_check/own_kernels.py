@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 import shardwise
 from gpu_check.compare import Function, Step
-from shardwise._lowering.gather import without_gather_warnings
-from shardwise._testing.splits import split
+from shardwise._dispatch.gather import without_gather_warnings
+from shardwise.testing._splits import split
 
 ROWS, COLUMNS = 37, 64
 tl: Any = None

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwise
 from gpu_check.compare import Function, as_2d, autocast
-from shardwise._testing.splits import split
+from shardwise.testing._splits import split
 
 LEARNING_RATE = 0.1
 

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import shardwise
 from gpu_check.compare import Function, _outcome, _rms, autocast
-from shardwise._testing.splits import split
+from shardwise.testing._splits import split
 
 WIDTH, DOCUMENTS = 256, (0, 70, 71, 300, 517)
 BOUNDS = {"float32": 1e-2, "bfloat16": 5e-2}

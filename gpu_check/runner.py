@@ -30,8 +30,9 @@ from gpu_check.sphere import SPHERE
 from gpu_check.split_models import SPLIT_MODELS
 from gpu_check.stock_models import MODELS, library_of
 from gpu_check.training import TRAINING
-from shardwise._testing import RankError, RankPool, rank_mesh
-from shardwise._testing.worker import without_tf32
+from shardwise.testing._pool import RankPool
+from shardwise.testing._report import RankError
+from shardwise.testing._worker import rank_mesh, without_tf32
 
 FIRST = [
     "convolution",

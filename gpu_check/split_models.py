@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gpu_check.compare import Function, Step
-from shardwise._testing.thresholds import as_at_real_sizes, thresholds
+from shardwise.testing._thresholds import as_at_real_sizes, thresholds
 
 ROWS, WIDTH = 192, 32
 

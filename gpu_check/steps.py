@@ -23,8 +23,8 @@ from benchmarks.harness import Timings, interleave
 from benchmarks.steps import PRECISIONS, Job, baseline
 from gpu_check.large_models import LARGE_MODELS
 from gpu_check.timing import Kernels, kernels_of
-from shardwise._compat.worlds import pretended_world
-from shardwise._testing import rank_device
+from shardwise._torch.worlds import pretended_world
+from shardwise.testing._worker import rank_device
 
 EAGER, GRAPH = MODES = ("eager", "CUDA graph")
 WARM_UP = 2

@@ -19,8 +19,8 @@ from torch.profiler import ProfilerActivity, profile
 
 import shardwise
 from gpu_check.compare import Function, autocast
-from shardwise._compat.worlds import pretended_world
-from shardwise._testing import rank_device
+from shardwise._torch.worlds import pretended_world
+from shardwise.testing._worker import rank_device
 
 RANKS, STEPS = 4, 5
 

@@ -21,7 +21,7 @@ from torch.testing import assert_close
 import shardwise
 from gpu_check.compare import autocast
 from shardwise._ops import fusing
-from shardwise._testing.splits import split
+from shardwise.testing._splits import split
 
 
 def _randn(mesh: DeviceMesh, precision: str, *shape: int) -> Tensor:

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardTensor
-from shardwise._testing.splits import sizes_for as sizes_for
-from shardwise._testing.splits import split as split
+from shardwise.testing._splits import sizes_for as sizes_for
+from shardwise.testing._splits import split as split
 
 KINDS = ("chunk", "ragged", "empty")
 

@@ -28,7 +28,8 @@ else:
 
 import torch
 
-from shardwise._testing import RankError, RankPool, preload
+from shardwise.testing._pool import RankPool, preload
+from shardwise.testing._report import RankError
 from tests import on_rank
 
 DEFAULT_TIMEOUT = 120

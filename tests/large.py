@@ -4,8 +4,8 @@ import warnings
 from contextlib import contextmanager
 
 import shardwise
-from shardwise._lowering import gather
-from shardwise._testing.thresholds import thresholds
+from shardwise._dispatch import gather
+from shardwise.testing._thresholds import thresholds
 
 
 def large_from(count):

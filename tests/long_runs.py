@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shardwise._testing import RankError, RankReport
+from shardwise.testing._report import RankError, RankReport
 
 ROOT = Path(__file__).parents[1]
 

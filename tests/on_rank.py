@@ -13,8 +13,7 @@ from _pytest.assertion.rewrite import rewrite_asserts
 
 from shardwise._comm.watchdog import running_watchdog
 from shardwise._compile import dynamic_dims
-from shardwise._testing import rank_mesh
-from shardwise._testing.worker import without_tf32
+from shardwise.testing._worker import rank_mesh, without_tf32
 
 TESTS = Path(__file__).parent
 

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 import shardwise
-from shardwise._compat.patches import PATCHES
-from shardwise._compat.versions import before
+from shardwise._torch.patches import PATCHES
+from shardwise._torch.versions import before
 
 UNTYPED = (
     "torch.Tensor._post_accumulate_grad_hooks",
@@ -67,7 +67,7 @@ NOT_NEEDED = {
 }
 """Names that only some builds of torch have, each with whether this one may lack it."""
 
-_HERE = Path(shardwise.__file__).parent / "_compat"
+_HERE = Path(shardwise.__file__).parent / "_torch"
 
 
 def missing_names() -> list[str]:

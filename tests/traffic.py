@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardwise._testing.thresholds import thresholds
-from shardwise._testing.traffic import traffic as traffic
+from shardwise.testing._thresholds import thresholds
+from tests.helpers.traffic import traffic as traffic
 
 TRANSPORTS = ("packed", "runs", "staged")
 

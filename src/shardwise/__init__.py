@@ -5,28 +5,28 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 # First, since it checks that torch is new enough for the rest.
-from shardwise import _compat  # noqa: F401
+from shardwise import _torch  # noqa: F401
 
 # isort: split
 from shardwise import _compile, _ops, collectives, parallel, testing  # noqa: F401
 from shardwise._api.batches import gather, scatter, shard
 from shardwise._api.factories import arange, empty, linspace, ones, rand, randint, randn, zeros
-from shardwise._api.files.loading import load
-from shardwise._api.files.opening import Lazy
-from shardwise._api.files.saving import save
-from shardwise._api.loader.loader import DataLoader
 from shardwise._api.local_map.wrapper import local_map
 from shardwise._api.ordering import order_graph
 from shardwise._api.rule import rule
 from shardwise._api.split.models import split
 from shardwise._api.split.undo import unsplit
-from shardwise._api.start import init
-from shardwise._api.sync import no_sync, sync
 from shardwise._api.tiling import tile
+from shardwise._dispatch.gather import no_gather
 from shardwise._errors import GatherWarning, ScalingWarning, ShardError
-from shardwise._lowering.gather import no_gather
+from shardwise._io.files.loading import load
+from shardwise._io.files.opening import Lazy
+from shardwise._io.files.saving import save
+from shardwise._io.loader.loader import DataLoader
 from shardwise._ops.math.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
 from shardwise._ops.random.keys import exact_random
+from shardwise._runtime.start import init
+from shardwise._runtime.sync import no_sync, sync
 from shardwise._settings import set_attention
 from shardwise._tensor import ShardTensor
 from shardwise._tensor.functions import full, redistribute

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from shardwise._compat.guards import Guarded
 from shardwise._errors import ShardError
+from shardwise._torch.guards import Guarded
 
 
 class Settings(NamedTuple):

@@ -17,11 +17,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._comm import calls as _calls
-from shardwise._comm.collective_op import integers_of as _integers_of
+from shardwise._collectives import calls as _calls
+from shardwise._collectives.rows import as_rows as _as_rows
 from shardwise._comm.groups import require_alive as _require_alive
-from shardwise._comm.rows import as_rows as _as_rows
-from shardwise._compat.dispatcher import never_compile as _never_compile
+from shardwise._graph.collective_op import integers_of as _integers_of
+from shardwise._torch.dispatcher import never_compile as _never_compile
 
 __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "permute", "reduce_scatter"]
 

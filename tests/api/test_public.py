@@ -12,8 +12,8 @@ import torch
 import shardwise
 from shardwise import ShardTensor, collectives, parallel, testing
 from shardwise._api.factories import Options
-from shardwise._testing.report import RankReport
 from shardwise._tools.trace import Choice
+from shardwise.testing._report import RankReport
 
 ROOT = Path(__file__).parents[2]
 API = (ROOT / "docs/api.md").read_text()

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError
-from shardwise._testing.saved import saved_bytes
 from tests.compare import KINDS, check, split
+from tests.helpers.saved import saved_bytes
 
 
 def mlp(*more):

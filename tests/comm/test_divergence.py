@@ -25,7 +25,8 @@ from torch.distributed.tensor import Shard
 
 import shardwise
 from shardwise import ShardError, ShardTensor, collectives
-from shardwise._comm import agreement, call_log, diagnosis, in_flight, store, watchdog
+from shardwise._collectives import agreement
+from shardwise._comm import call_log, diagnosis, in_flight, store, watchdog
 from shardwise._comm.groups import Communicator
 from shardwise._comm.whereabouts import whereabouts
 from tests.compare import split

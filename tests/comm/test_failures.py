@@ -21,7 +21,9 @@ from torch.testing import assert_close
 import shardwise
 from shardwise import ShardError
 from shardwise._comm.observers import OBSERVERS, Observer
-from shardwise._testing import RankError, RankPool, rank_mesh
+from shardwise.testing._pool import RankPool
+from shardwise.testing._report import RankError
+from shardwise.testing._worker import rank_mesh
 from tests.compare import split
 from tests.traffic import transport
 
@@ -193,7 +195,7 @@ def test_a_rank_killed_in_a_save_leaves_the_old_file(victim, function, dim, tmp_
     def job(victim):
         x = split(field_at(2), rank_mesh(), dim)
         with (
-            patch("shardwise._api.files.blocks.BLOCK_BYTES", 4096),  # so that every rank has some to write
+            patch("shardwise._io.files.blocks.BLOCK_BYTES", 4096),  # so that every rank has some to write
             dying_in(victim, function),
             pytest.raises(ShardError, match="a peer has exited"),
         ):

@@ -18,8 +18,10 @@ from torch.utils.data import DataLoader
 import shardwise
 from shardwise import ShardError, ShardTensor, collectives
 from shardwise._comm import in_flight
-from shardwise._compat.distributed import existing_groups
-from shardwise._testing import RankError, RankPool, rank_mesh
+from shardwise._torch.distributed import existing_groups
+from shardwise.testing._pool import RankPool
+from shardwise.testing._report import RankError
+from shardwise.testing._worker import rank_mesh
 from tests.compare import split
 from tests.traffic import TRANSPORTS, in_turn, transport
 

@@ -14,11 +14,12 @@ from torch.testing import assert_close
 import shardwise
 from shardwise import ShardError, ShardTensor
 from shardwise._comm import exchange
-from shardwise._compat.worlds import pretended_world
 from shardwise._compile import dynamic_dims
-from shardwise._sharding import cuts, formulas
-from shardwise._sharding.formulas import Tabled
-from shardwise._testing import RankPool, rank_mesh
+from shardwise._layout import cuts, formulas
+from shardwise._layout.formulas import Tabled
+from shardwise._torch.worlds import pretended_world
+from shardwise.testing._pool import RankPool
+from shardwise.testing._worker import rank_mesh
 from tests.compare import check
 from tests.traffic import traffic
 

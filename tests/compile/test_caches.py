@@ -13,7 +13,8 @@ from torch.testing import assert_close
 import shardwise
 from shardwise import ShardError, ShardTensor
 from shardwise._compile import dynamic_dims
-from shardwise._testing import RankPool, rank_mesh
+from shardwise.testing._pool import RankPool
+from shardwise.testing._worker import rank_mesh
 from tests.compare import check, split
 
 

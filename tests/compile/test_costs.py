@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise._tensor import buckets
-from shardwise._testing.saved import saved_bytes
-from shardwise._testing.traffic import traffic
 from tests.compare import check, split
+from tests.helpers.saved import saved_bytes
+from tests.helpers.traffic import traffic
 
 
 def compiled(function, backend="aot_eager", **options):

@@ -22,11 +22,11 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 import shardwise
 from shardwise import ShardTensor
-from shardwise._comm import bucket_op, collective_op, multi_step_op
-from shardwise._comm.descriptors import work_of
 from shardwise._comm.observers import OBSERVERS, Observer
-from shardwise._compat.worlds import pretended_world
 from shardwise._compile import dynamic_dims
+from shardwise._graph import bucket_op, collective_op, multi_step_op
+from shardwise._graph.descriptors import work_of
+from shardwise._torch.worlds import pretended_world
 from tests.compare import check, split
 from tests.traffic import transport
 

@@ -7,9 +7,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import shardwise
-from shardwise._api.start import as_default
-from shardwise._testing.traffic import traffic
+from shardwise._runtime.start import as_default
 from tests.compare import split
+from tests.helpers.traffic import traffic
 
 
 def compiled(function):

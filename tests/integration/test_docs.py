@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import shardwise
-from shardwise._lowering.dispatch import intercept_ops
-from shardwise._lowering.registry import DECOMPOSITIONS
+from shardwise._dispatch.dispatch import intercept_ops
+from shardwise._dispatch.registry import DECOMPOSITIONS
 from tests.compare import KINDS, check, split
 
 ROOT = Path(__file__).parents[2]

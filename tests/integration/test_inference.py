@@ -7,9 +7,9 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor
-from shardwise._testing.thresholds import thresholds
-from shardwise._testing.traffic import traffic
+from shardwise.testing._thresholds import thresholds
 from tests.compare import split
+from tests.helpers.traffic import traffic
 from tests.large import large_from, warned
 from tests.trainers.jobs import note_splits
 

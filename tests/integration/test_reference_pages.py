@@ -21,7 +21,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardTensor, full
-from shardwise._testing import RankPool
+from shardwise.testing._pool import RankPool
 from tests.integration.test_docs import blocks
 
 pytestmark = pytest.mark.cpu_only

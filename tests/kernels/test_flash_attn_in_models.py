@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import shardwise
-from shardwise._testing.thresholds import as_at_real_sizes, thresholds
+from shardwise.testing._thresholds import as_at_real_sizes, thresholds
 from tests.kernels import flash
 from tests.ops.attending import as_if_long, compare, randn
 

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 import shardwise
 from benchmarks.hybrid_models import HYBRIDS, VOCABULARY, build
 from shardwise import ShardTensor
-from shardwise._testing.thresholds import thresholds
-from shardwise._testing.traffic import traffic
+from shardwise.testing._thresholds import thresholds
 from tests.compare import split
+from tests.helpers.traffic import traffic
 from tests.large import warned
 
 pytestmark = pytest.mark.cpu_only

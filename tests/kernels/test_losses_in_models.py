@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import shardwise
-from shardwise._testing.costs import measure
+from shardwise.testing._costs import measure
 from tests.kernels.interpreter import interpreted
 
 pytestmark = pytest.mark.cpu_only

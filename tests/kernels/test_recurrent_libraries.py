@@ -18,7 +18,7 @@ import torch.nn.functional as F
 
 import shardwise
 from shardwise._api.kernels.table import ROWS
-from shardwise._testing.thresholds import as_at_real_sizes, thresholds
+from shardwise.testing._thresholds import as_at_real_sizes, thresholds
 from tests.compare import check, split
 from tests.kernels.interpreted import libraries, own_ranks  # noqa: F401
 from tests.kernels.libraries import FOLDER

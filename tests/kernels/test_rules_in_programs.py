@@ -248,7 +248,7 @@ def test_deferred_operands_in_a_split_model(mesh):
 def test_aliases_of_apply_from_before_the_first_mesh():
     program = """
 import torch, shardwise
-from shardwise._compat.patches import install
+from shardwise._torch.patches import install
 
 class Double(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 2)

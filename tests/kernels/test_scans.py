@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor
-from shardwise._testing.traffic import traffic
 from tests.compare import KINDS, check, split
+from tests.helpers.traffic import traffic
 from tests.kernels.test_hybrids import METHODS, by
 
 pytestmark = pytest.mark.cpu_only

@@ -172,7 +172,7 @@ def test_plan_sees_the_bands():
 @pytest.mark.mesh(2)
 def test_the_tables_for_tensor_cores(mesh, monkeypatch):
     """Their kernels need a GPU, so this checks that a band's tables are the whole tables' rows."""
-    from shardwise._sharding.halo import Rows
+    from shardwise._layout.halo import Rows
     from shardwise.integrations.kernels.torch_harmonics import _cut_convolution
 
     library = harmonics()

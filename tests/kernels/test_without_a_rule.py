@@ -15,8 +15,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import shardwise
 from shardwise import ShardError, ShardTensor, full
-from shardwise._compat.addresses import CAN_REFUSE
-from shardwise._compat.patches import APPLY_IS_PYTHON
+from shardwise._torch.addresses import CAN_REFUSE
+from shardwise._torch.patches import APPLY_IS_PYTHON
 from tests.compare import check, split
 from tests.kernels.libraries import load
 from tests.large import large_from, warned

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardwise._testing.splits import Kind
+from shardwise.testing._splits import Kind
 from tests.models.case import Case
 
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 import shardwise
-from shardwise._testing import rank_mesh
-from shardwise._testing.saved import saved_bytes
-from shardwise._testing.splits import split
-from shardwise._testing.traffic import traffic
+from shardwise.testing._splits import split
+from shardwise.testing._worker import rank_mesh
+from tests.helpers.saved import saved_bytes
+from tests.helpers.traffic import traffic
 from tests.models.case import Case
 from tests.models.compare import bounds, compare
 from tests.models.plan import Split

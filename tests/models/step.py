@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import shardwise
-from shardwise._testing.worker import rank_device, without_tf32
+from shardwise.testing._worker import rank_device, without_tf32
 from tests.models.case import Case
 
 

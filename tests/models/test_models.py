@@ -12,8 +12,8 @@ from torch import nn
 
 import shardwise
 from shardwise import ShardTensor
-from shardwise._testing.saved import saved_bytes
 from tests.compare import split
+from tests.helpers.saved import saved_bytes
 from tests.models import results, table
 from tests.models.case import Case
 from tests.models.cases import CASES, plain

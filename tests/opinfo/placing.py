@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from shardwise import ShardTensor
-from shardwise._testing.splits import split
+from shardwise.testing._splits import split
 
 
 class Place(NamedTuple):

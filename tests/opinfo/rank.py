@@ -10,8 +10,7 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from shardwise._testing import rank_mesh
-from shardwise._testing.worker import without_tf32
+from shardwise.testing._worker import rank_mesh, without_tf32
 from tests.opinfo.cases import cases_of
 from tests.opinfo.judge import compiles_plain, judge, reference
 from tests.opinfo.samples import name_of

@@ -6,7 +6,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from shardwise._testing import RankError, RankPool, preload
+from shardwise.testing._pool import RankPool, preload
+from shardwise.testing._report import RankError
 from tests.long_runs import cause_of
 from tests.opinfo import rank
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from shardwise._testing import rank_device
+from shardwise.testing._worker import rank_device
 
 MAIN_DTYPES = (torch.float64, torch.float32, torch.complex128, torch.int64, torch.bfloat16, torch.uint8, torch.bool)
 MOST_GENERATED = 300

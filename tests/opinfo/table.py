@@ -2,7 +2,7 @@
 
 import torch
 
-from shardwise._testing.pool import ranks_in_words
+from shardwise.testing._pool import ranks_in_words
 from tests.opinfo.report import Totals, share
 
 INTRO = """\

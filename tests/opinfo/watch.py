@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch.distributed as dist
 
 from shardwise._comm import backend
-from shardwise._lowering import gather
+from shardwise._dispatch import gather
 
 _COLLECTIVES = ("alltoall_base", "alltoall", "allreduce", "allgather", "broadcast", "reduce_scatter", "barrier")
 

@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import shardwise
 from shardwise._ops.attention import tiles
-from shardwise._testing.thresholds import LONG_SEQUENCES, thresholds
+from shardwise.testing._thresholds import LONG_SEQUENCES, thresholds
 from tests.compare import check, split
 
 sdpa = F.scaled_dot_product_attention

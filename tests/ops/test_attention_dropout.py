@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 import shardwise
 from shardwise import ShardError
 from shardwise._comm import device_cache
-from shardwise._compat.kernels import Kernel, for_each_head
 from shardwise._ops.attention import sdpa as lowering
 from shardwise._ops.attention import tiles
-from shardwise._testing.thresholds import thresholds
+from shardwise._torch.kernels import Kernel, for_each_head
+from shardwise.testing._thresholds import thresholds
 from tests.compare import split
 from tests.ops.attending import CLOSE, as_if_long, compiled, sdpa, settings
 from tests.traffic import on_all_ranks

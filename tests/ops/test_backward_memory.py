@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from shardwise._testing.saved import allocator_peak
 from tests.compare import KINDS, check, split
+from tests.helpers.saved import allocator_peak
 
 
 def skewed(scores):

@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import shardwise
-from shardwise._testing.thresholds import thresholds
-from shardwise._testing.traffic import traffic
+from shardwise.testing._thresholds import thresholds
 from tests.compare import KINDS, split
+from tests.helpers.traffic import traffic
 from tests.ops.attending import CLOSE, compare, compiled, qkv, sdpa
 
 pytestmark = pytest.mark.cpu_only

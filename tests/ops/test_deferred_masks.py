@@ -14,11 +14,11 @@ import shardwise
 from shardwise import ShardTensor
 from shardwise._ops.attention import classifying, deferred, deferred_in_graphs
 from shardwise._tensor.deferred import Deferred
-from shardwise._testing.saved import allocator_peak
-from shardwise._testing.thresholds import LONG_SEQUENCES, thresholds
+from shardwise.testing._thresholds import LONG_SEQUENCES, thresholds
 from tests.compare import check, split
-from tests.lowering.deferred.masks import LOWEST, MASKS, distance, random_mask, window
-from tests.lowering.deferred.test_compiled import Graphs, quick
+from tests.dispatch.deferred.masks import LOWEST, MASKS, distance, random_mask, window
+from tests.dispatch.deferred.test_compiled import Graphs, quick
+from tests.helpers.saved import allocator_peak
 from tests.ops.attending import CLOSE, compiled, counted_scores, qkv, sdpa, settings
 from tests.traffic import on_all_ranks
 

@@ -23,10 +23,10 @@ from shardwise._comm import groups, reshard
 from shardwise._comm.own_groups import own_group
 from shardwise._comm.streams import on_this_stream
 from shardwise._comm.transfer import Transfer
-from shardwise._compat.worlds import finished_work, pretended_world
-from shardwise._sharding.route import Block
+from shardwise._layout.route import Block
 from shardwise._tensor import backward
 from shardwise._tools.dry_run import META_KERNELS
+from shardwise._torch.worlds import finished_work, pretended_world
 from tests.compare import check, split
 from tests.traffic import TRANSPORTS, on_all_ranks, transport
 

@@ -14,7 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 import shardwise
 from shardwise import GatherWarning
-from shardwise._compat.versions import before
+from shardwise._torch.versions import before
 from tests.compare import check, split
 from tests.ops.attending import CLOSE, as_if_long, compare, compiled, counted_scores, qkv, randn
 from tests.traffic import on_all_ranks

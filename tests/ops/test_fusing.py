@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 import shardwise
-from shardwise._lowering.dispatch import intercept_ops
+from shardwise._dispatch.dispatch import intercept_ops
 from shardwise._ops import fusing
-from shardwise._testing.counting import Kernels
+from shardwise.testing._counting import Kernels
 from tests.compare import check, split
 
 

@@ -16,9 +16,10 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import shardwise
 from shardwise import ShardError, full
-from shardwise._comm import device_cache, routing
-from shardwise._testing.counting import Kernels
-from shardwise._testing.thresholds import as_at_real_sizes, thresholds
+from shardwise._comm import device_cache
+from shardwise._ops.indexing import routing
+from shardwise.testing._counting import Kernels
+from shardwise.testing._thresholds import as_at_real_sizes, thresholds
 
 NODES, WIDTH, LAYERS = 12, 4, 3
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor, full
-from shardwise._comm import routing
+from shardwise._ops.indexing import routing
 from tests.compare import check, split
 from tests.traffic import on_all_ranks, traffic
 

@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import shardwise
 from shardwise import ShardTensor
-from shardwise._sharding.strides import looks_channels_last
-from shardwise._testing.saved import saved_bytes
-from shardwise._testing.thresholds import thresholds
+from shardwise._layout.strides import looks_channels_last
+from shardwise.testing._thresholds import thresholds
 from tests.compare import check, split
+from tests.helpers.saved import saved_bytes
 
 
 def layers(device):

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import shardwise
-from shardwise._testing.costs import measure
-from shardwise._testing.thresholds import thresholds
+from shardwise.testing._costs import measure
+from shardwise.testing._thresholds import thresholds
 from tests.compare import check, split
 
 pytestmark = pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch has no such loss")

@@ -15,11 +15,11 @@ import shardwise
 from benchmarks.attention_counts import MASKS, counts_for
 from shardwise import ShardError
 from shardwise._comm.groups import mesh_info_of
-from shardwise._compat.worlds import pretended_world
-from shardwise._lowering.gather import without_gather_warnings
+from shardwise._dispatch.gather import without_gather_warnings
+from shardwise._layout import Split
 from shardwise._ops.attention import masks
 from shardwise._ops.attention.team import Team
-from shardwise._sharding import Split
+from shardwise._torch.worlds import pretended_world
 from tests.compare import check, split
 from tests.ops.attending import (
     CLOSE,

@@ -11,11 +11,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import shardwise
-from shardwise._testing.counting import Kernels, among_fake_ranks
-from shardwise._testing.cuda_norms import norms_as_on_cuda
-from shardwise._testing.saved import saved_bytes
-from shardwise._testing.thresholds import thresholds
+from shardwise.testing._counting import Kernels, among_fake_ranks
+from shardwise.testing._thresholds import thresholds
 from tests.compare import KINDS, check, split
+from tests.helpers.cuda_norms import norms_as_on_cuda
+from tests.helpers.saved import saved_bytes
 from tests.traffic import on_all_ranks, traffic
 
 SHAPE = (3, 6, 7, 5)

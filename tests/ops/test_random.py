@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import GatherWarning, ShardError, exact_random, full, no_gather
+from shardwise._layout import Layout, MeshInfo, Split
 from shardwise._ops.random import bits
-from shardwise._sharding import Layout, MeshInfo, Split
 from tests.compare import flat, split
 
 aten = torch.ops.aten
@@ -97,7 +97,7 @@ def test_exact_random_gives_torchs_numbers(mesh, order):
 
         expected = outcome(mesh, run, whole)
         with exact_random(), no_gather() if name in NOISE_ONLY else pytest.warns(GatherWarning):
-            shardwise._lowering.gather.WARNED.clear()
+            shardwise._dispatch.gather.WARNED.clear()
             got = outcome(mesh, run, split(whole, mesh, 1))
         same(got[::2], expected[::2], name)
         assert_close(got[1], expected[1])
@@ -214,7 +214,7 @@ def test_multinomial(mesh, replacement):
     assert_close(picks[:, 0].bincount() / len(picks), weights[0] / 8, atol=0.015, rtol=0)
     assert (picks != 1).all() and bool((picks[:, 0] == picks[:, 1]).any()) == replacement
     with pytest.warns(GatherWarning):
-        shardwise._lowering.gather.WARNED.clear()
+        shardwise._dispatch.gather.WARNED.clear()
         same(outcome(mesh, lambda x: x.multinomial(2, replacement), split(weights, mesh, 1)), expected)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import shardwise
-from shardwise._testing.thresholds import thresholds
+from shardwise.testing._thresholds import thresholds
 from tests.compare import KINDS, check, split
 from tests.traffic import traffic
 

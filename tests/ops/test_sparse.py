@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import shardwise
-from shardwise._lowering.gather import without_gather_warnings
+from shardwise._dispatch.gather import without_gather_warnings
 from tests.compare import KINDS, check, split
 from tests.large import large_from, warned
 

@@ -16,16 +16,16 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import shardwise
 from benchmarks.kernels import kernels_of
+from shardwise._collectives.halo import Halo, exchange_halo
+from shardwise._collectives.margins import Margins
 from shardwise._comm.exchange import Exchange
 from shardwise._comm.groups import mesh_info_of
-from shardwise._comm.halo import Halo, exchange_halo
-from shardwise._comm.margins import Margins
 from shardwise._comm.transfer import Transfer
+from shardwise._layout import Split
+from shardwise._layout.halo import sliding, sliding_reach
 from shardwise._ops.spatial import slide
-from shardwise._sharding import Split
-from shardwise._sharding.halo import sliding, sliding_reach
-from shardwise._testing.counting import Kernels, among_fake_ranks
-from shardwise._testing.thresholds import thresholds
+from shardwise.testing._counting import Kernels, among_fake_ranks
+from shardwise.testing._thresholds import thresholds
 from tests.compare import check, split
 from tests.ops.test_windows import avg_pool, conv, draw, same_conv, transposed, trials
 from tests.traffic import on_all_ranks, traffic
@@ -317,7 +317,7 @@ def test_margins_give_the_rows_and_the_gradients_of_the_whole_exchange(mesh):
         grad = torch.randn(halo.extended, dtype=x.dtype).to(x.device) * is_read
         ways = [halo]
         for are_constants in (True, False):
-            with patch("shardwise._comm.margins.is_concrete_int", return_value=are_constants):
+            with patch("shardwise._collectives.margins.is_concrete_int", return_value=are_constants):
                 ways.append(Margins.of(halo, [sliding_reach(spec, overshoots) for spec in specs]) or halo)
         for way in ways:
             rows = exchange_halo(x, way, None)

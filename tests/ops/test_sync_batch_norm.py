@@ -17,8 +17,8 @@ from gpu_check.parallel import sync_batch_norm_on_the_cpu
 from shardwise import ShardError, ShardTensor, full
 from shardwise._comm.groups import mesh_info_of
 from shardwise._ops.norm.synced import count_plain_inputs_once
-from shardwise._testing.cuda_norms import norms_as_on_cuda
 from tests.compare import KINDS, split
+from tests.helpers.cuda_norms import norms_as_on_cuda
 
 
 @contextmanager

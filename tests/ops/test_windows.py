@@ -13,9 +13,9 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor
-from shardwise._testing.saved import saved_bytes
-from shardwise._testing.thresholds import thresholds
+from shardwise.testing._thresholds import thresholds
 from tests.compare import check, split
+from tests.helpers.saved import saved_bytes
 from tests.traffic import on_all_ranks, traffic
 
 MESHES = pytest.mark.mesh(3, (2, 2))

@@ -15,7 +15,7 @@ import shardwise
 from shardwise import ShardError
 from shardwise._comm import backend
 from shardwise._tensor import buckets, history
-from shardwise._testing.counting import Kernels
+from shardwise.testing._counting import Kernels
 from tests.compare import split
 
 

@@ -17,8 +17,8 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor, full
-from shardwise._testing import rank_mesh
 from shardwise.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from shardwise.testing._worker import rank_mesh
 from tests.compare import split
 from tests.traffic import traffic
 

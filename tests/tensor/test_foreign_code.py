@@ -12,7 +12,7 @@ from torch.utils import dlpack
 
 import shardwise
 from shardwise import ShardError, full
-from shardwise._testing.counting import among_fake_ranks
+from shardwise.testing._counting import among_fake_ranks
 from tests.compare import flat, split
 from tests.large import warned
 

@@ -14,9 +14,9 @@ import shardwise
 from shardwise._comm import reduce, reshard
 from shardwise._ops.attention import balance
 from shardwise._ops.spatial import slide, stencil
-from shardwise._testing.checking import _compare, _on_rank
-from shardwise._testing.thresholds import thresholds
 from shardwise.testing import check
+from shardwise.testing._checking import _compare, _on_rank
+from shardwise.testing._thresholds import thresholds
 from tests.large import warned
 
 

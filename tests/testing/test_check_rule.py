@@ -13,7 +13,7 @@ from shardwise.testing import check, check_rule
 @pytest.fixture(autouse=True)
 def only_this_tests_rules(monkeypatch):
     monkeypatch.setattr(rule, "GIVEN", given := [])
-    monkeypatch.setattr("shardwise._testing.checking.GIVEN", given)
+    monkeypatch.setattr("shardwise.testing._checking.GIVEN", given)
 
 
 def test_true_rules_pass_and_tell_their_splits():

@@ -11,7 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardwise._testing import RankError, RankPool
+from shardwise.testing._pool import RankPool
+from shardwise.testing._report import RankError
 
 
 @pytest.fixture
@@ -97,7 +98,7 @@ def test_env_reaches_the_ranks_only():
 @pytest.mark.slow
 def test_busy_ranks_end_when_their_parent_is_killed():
     script = (
-        "import os, time; from shardwise._testing import RankPool;"
+        "import os, time; from shardwise.testing._pool import RankPool;"
         "RankPool(2).run(lambda: (os.write(1, b'.'), time.sleep(100)))"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:

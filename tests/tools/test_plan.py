@@ -14,10 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError
-from shardwise._lowering.gather import WARNED
+from shardwise._dispatch.gather import WARNED
 from shardwise._ops.attention import tiles
-from shardwise._testing.saved import allocator_peak
-from shardwise._testing.traffic import traffic
+from tests.helpers.saved import allocator_peak
+from tests.helpers.traffic import traffic
 
 pytestmark = pytest.mark.plans
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError
-from shardwise._testing.saved import allocator_peak
+from tests.helpers.saved import allocator_peak
 from tests.large import large_from
 
 pytestmark = pytest.mark.plans

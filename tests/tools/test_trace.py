@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError, ShardTensor, collectives
-from shardwise._compat.worlds import pretended_world
-from shardwise._testing.traffic import traffic
+from shardwise._torch.worlds import pretended_world
+from tests.helpers.traffic import traffic
 
 
 def next_line():

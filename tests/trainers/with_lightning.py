@@ -13,7 +13,7 @@ from torchmetrics import SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 import shardwise
-from shardwise._api.start import default_mesh
+from shardwise._runtime.start import default_mesh
 from shardwise.integrations import fabric as for_fabric
 from shardwise.integrations import lightning as for_trainer
 from tests.trainers.jobs import STEPS, WORLD, images, main, note_splits, segmenter, weights_of

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._api.dims import Dim, from_piece, layout_along, placements_for
-from shardwise._api.nests import leaves_of, mapped
-from shardwise._api.start import mesh_for
-from shardwise._comm.agreement import require_same_tensors
+from shardwise._collectives.agreement import require_same_tensors
+from shardwise._collectives.move import move, send
 from shardwise._comm.groups import mesh_info_of
-from shardwise._comm.move import move, send
 from shardwise._comm.objects import from_all, transport_device
 from shardwise._comm.refusal import refusal
 from shardwise._errors import ShardError
-from shardwise._sharding import Layout, MeshInfo, Shape, Split
+from shardwise._layout import Layout, MeshInfo, Shape, Split
+from shardwise._runtime.start import mesh_for
 from shardwise._tensor.core import ShardTensor, Sizes
+from shardwise._tensor.dims import Dim, from_piece, layout_along, placements_for
 from shardwise._tensor.entry import key_of
 from shardwise._tensor.functions import redistribute
+from shardwise._tensor.nests import leaves_of, mapped
 from shardwise._tensor.subclasses import unlabelled
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._api.dims import Dim, from_piece, layout_along
-from shardwise._api.start import mesh_for
 from shardwise._comm.groups import mesh_info_of
-from shardwise._sharding import Layout
+from shardwise._layout import Layout
+from shardwise._runtime.start import mesh_for
 from shardwise._tensor.core import ShardTensor, Sizes
+from shardwise._tensor.dims import Dim, from_piece, layout_along
 
 
 class Options(TypedDict, total=False):

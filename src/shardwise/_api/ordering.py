@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._api.start import mesh_for
 from shardwise._errors import ShardError
-from shardwise._sharding.cuts import chunks
+from shardwise._layout.cuts import chunks
+from shardwise._runtime.start import mesh_for
 from shardwise._tensor.functions import full
 
 

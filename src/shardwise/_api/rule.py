@@ -14,9 +14,9 @@ from shardwise._api.kernels.paddings import PaddingRule
 from shardwise._api.kernels.rules import KernelRule, Widths
 from shardwise._api.kernels.targets import kernels_of
 from shardwise._api.split.models import run_module_whole
-from shardwise._compat.dispatcher import Op
 from shardwise._compile.caching import USER_RULES
 from shardwise._errors import ShardError
+from shardwise._torch.dispatcher import Op
 
 GIVEN: list[tuple[Any, KernelRule | None]] = []
 """Each call of `rule` so far, for `testing` to repeat on its ranks."""

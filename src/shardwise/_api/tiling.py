@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise._api.local_map.arguments import work_of
 from shardwise._comm.refusal import refusal
-from shardwise._sharding import Layout
+from shardwise._layout import Layout
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, to_local
 from shardwise._tensor.spec import dense_spec

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from shardwise._comm.streams import on_this_stream
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._compat.compilations import meet_compiler
-from shardwise._compat.dispatcher import (
+from shardwise._layout import Shape
+from shardwise._torch.compilations import meet_compiler
+from shardwise._torch.dispatcher import (
     NO_TORCH_FUNCTION,
     Op,
     before_data_is_taken,
@@ -24,7 +25,6 @@ from shardwise._compat.dispatcher import (
     tree_leaves,
     tree_map_only,
 )
-from shardwise._sharding import Shape
 
 
 class AsyncTensor(Tensor):

@@ -22,7 +22,7 @@ from shardwise._comm.observers import OBSERVERS, Collective, call_backend, doing
 from shardwise._comm.refusal import lost_rank
 from shardwise._comm.transfer import Transfer
 from shardwise._comm.whereabouts import waits_for_peers
-from shardwise._compat.distributed import timeout_in
+from shardwise._torch.distributed import timeout_in
 
 _NATIVE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8}
 

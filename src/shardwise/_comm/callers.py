@@ -16,7 +16,7 @@ _TYPED = ("<stdin", "<string", "<ipython", "<python-input", "<doctest", "<consol
 
 @cache
 def owner_of(filename: str) -> str:
-    """Either "user", "python", or the library and the path within it, such as "shardwise/_comm/halo.py"."""
+    """Either "user", "python", or the library and the path within it, such as "shardwise/_collectives/halo.py"."""
     if filename.startswith(_OURS) and not filename.startswith(f"{_OURS}_demo"):
         return "shardwise/" + filename.removeprefix(_OURS).replace(os.sep, "/")
     if filename.startswith(_TORCH):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardwise._compat.dispatcher import without_autocast, without_modes
+from shardwise._torch.dispatcher import without_autocast, without_modes
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.call_log import Label
 from shardwise._comm.groups import Communicator, communicator_of
 from shardwise._comm.transfer import Transfer
-from shardwise._compat.dispatcher import without_autocast
-from shardwise._sharding import MeshInfo
+from shardwise._layout import MeshInfo
+from shardwise._torch.dispatcher import without_autocast
 
 FEW_RANKS = 4
 """Up to this many, an all-to-all is quickest even for few peers. It sends every rank a message, even an empty one."""

@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from shardwise._comm import in_flight
 from shardwise._comm.watchdog import announce_end
-from shardwise._compat.distributed import existing_groups
+from shardwise._torch.distributed import existing_groups
 
 GRACE_SECONDS = 5.0
 """How long a rank waits for its peers if its exit status cannot be seen, as after `sys.exit(status)`."""

@@ -6,8 +6,8 @@ import os
 import torch.distributed as dist
 
 from shardwise._comm import in_flight
-from shardwise._compat.distributed import existing_groups
 from shardwise._errors import ShardError
+from shardwise._torch.distributed import existing_groups
 
 INHERITED: list[dist.ProcessGroup] = []
 """The groups of the processes that this one was forked from."""

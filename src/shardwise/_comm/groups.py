@@ -20,8 +20,10 @@ from shardwise._comm.in_flight import keep_forever
 from shardwise._comm.own_groups import PREFIX, destroy_own_groups, own_group, served_device
 from shardwise._comm.refusal import lost_rank, refusal
 from shardwise._comm.watchdog import running_watchdog, stop_watching, watchdog
-from shardwise._compat.dispatcher import without_modes
-from shardwise._compat.distributed import (
+from shardwise._errors import ShardError
+from shardwise._layout import MeshInfo
+from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.distributed import (
     backends_of,
     existing_groups,
     group_named,
@@ -31,11 +33,9 @@ from shardwise._compat.distributed import (
     real_object,
     timeout_in,
 )
-from shardwise._compat.patches import install
-from shardwise._compat.tracing import dynamo_frame, untraced
-from shardwise._compat.worlds import guard_on_world
-from shardwise._errors import ShardError
-from shardwise._sharding import MeshInfo
+from shardwise._torch.patches import install
+from shardwise._torch.tracing import dynamo_frame, untraced
+from shardwise._torch.worlds import guard_on_world
 
 _KEEPS_SPLIT = "~"
 """The end of the key of a mesh that has this flag."""

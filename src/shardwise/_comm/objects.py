@@ -6,8 +6,8 @@ import torch
 
 from shardwise._comm.backend import gather_objects
 from shardwise._comm.groups import communicator_of, user_group
-from shardwise._compat.distributed import device_types
-from shardwise._sharding import MeshInfo
+from shardwise._layout import MeshInfo
+from shardwise._torch.distributed import device_types
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from shardwise._comm.groups import Communicator
-from shardwise._compat.checkpoints import dispatch_mode_count, in_selective_checkpoint, outside_checkpoints
-from shardwise._sharding import MeshInfo
+from shardwise._layout import MeshInfo
+from shardwise._torch.checkpoints import dispatch_mode_count, in_selective_checkpoint, outside_checkpoints
 
 
 class Collective(NamedTuple):

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from shardwise._comm.device_cache import device_cache
 from shardwise._comm.exchange import Exchange, ranks_along
-from shardwise._sharding import MeshInfo, Shape
-from shardwise._sharding.route import Block, Route, offset_of
-from shardwise._sharding.sizes import dense_strides
+from shardwise._layout import MeshInfo, Shape
+from shardwise._layout.route import Block, Route, offset_of
+from shardwise._layout.sizes import dense_strides
 
 INDEXED_ROWS = 1024
 """Up to this many rows, packing is one `index_select`, whatever the number of ranks."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise._comm.exchange import Counts, Exchange
 from shardwise._comm.transfer import Transfer
-from shardwise._sharding import MeshInfo
+from shardwise._layout import MeshInfo
 
 Parcel = tuple[int, slice]
 """A peer's position along the axes, and rows of the sender's piece."""

@@ -12,8 +12,8 @@ from shardwise._comm.backend import all_reduce, all_to_all
 from shardwise._comm.call_log import Label
 from shardwise._comm.groups import Communicator, communicator_of
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._compat.dispatcher import copy_all, flattened, unflattened
-from shardwise._sharding import MeshInfo
+from shardwise._layout import MeshInfo
+from shardwise._torch.dispatcher import copy_all, flattened, unflattened
 
 OPS = ("sum", "avg", "min", "max")
 STACKED_BYTES = 1 << 17

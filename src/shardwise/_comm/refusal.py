@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from shardwise._comm.watchdog import running_watchdog
-from shardwise._compat.higher_order import keep_type_in_bodies
-from shardwise._compat.tracing import GraphBreak, dynamo_frame, forbids_graph_breaks, no_python_dispatcher
 from shardwise._errors import ShardError
+from shardwise._torch.higher_order import keep_type_in_bodies
+from shardwise._torch.tracing import GraphBreak, dynamo_frame, forbids_graph_breaks, no_python_dispatcher
 
 
 class _TracedShardError(ShardError, GraphBreak):

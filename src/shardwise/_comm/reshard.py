@@ -18,8 +18,8 @@ from shardwise._comm.call_log import Entry, Label
 from shardwise._comm.groups import Communicator, communicator_of
 from shardwise._comm.packing import packing_for
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._sharding import MeshInfo, Shape
-from shardwise._sharding.route import Block, Route, offset_of
+from shardwise._layout import MeshInfo, Shape
+from shardwise._layout.route import Block, Route, offset_of
 
 PACKED_BYTES = 1 << 19
 """Pieces up to this size are packed."""

@@ -3,10 +3,10 @@
 from functools import lru_cache
 
 from shardwise._comm.groups import FACTORED, device_mesh_of, mesh_info_of, require_one_world
-from shardwise._compat.dispatcher import without_modes
-from shardwise._compat.distributed import root_of
-from shardwise._compat.tracing import untraced
-from shardwise._sharding import Layout, MeshInfo
+from shardwise._layout import Layout, MeshInfo
+from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.distributed import root_of
+from shardwise._torch.tracing import untraced
 
 
 def alike(a: MeshInfo, b: MeshInfo) -> bool:

@@ -24,9 +24,9 @@ from shardwise._comm.diagnosis import LogReport, Report, Wait
 from shardwise._comm.in_flight import keep_forever
 from shardwise._comm.store import SharedNotes, unused_part_of
 from shardwise._comm.whereabouts import disconnect, raise_in, threads, whereabouts
-from shardwise._compat.distributed import calls_started, default_group, existing_groups
-from shardwise._compat.worlds import world_store
 from shardwise._errors import ShardError
+from shardwise._torch.distributed import calls_started, default_group, existing_groups
+from shardwise._torch.worlds import world_store
 
 BEAT_SECONDS = 0.25
 """How often a rank reports and compares. Beyond 512 ranks that is rarer, so that the store's load stays the same."""

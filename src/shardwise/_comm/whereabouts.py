@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 from shardwise._comm.callers import owner_of, place_of
-from shardwise._compat.dispatcher import without_modes
-from shardwise._compat.distributed import backends_of, default_group
 from shardwise._errors import ShardError
+from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.distributed import backends_of, default_group
 
 F = TypeVar("F", bound=Callable[..., Any])
 

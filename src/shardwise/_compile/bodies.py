@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import tree_leaves
-from shardwise._compat.higher_order import unknown_integer
-from shardwise._compat.tracing import size_hint
-from shardwise._sharding import Layout, MeshInfo, Split
-from shardwise._sharding.layout import axes_of
-from shardwise._sharding.sizes import equal
+from shardwise._layout import Layout, MeshInfo, Split
+from shardwise._layout.layout import axes_of
+from shardwise._layout.sizes import equal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed, whole
+from shardwise._torch.dispatcher import tree_leaves
+from shardwise._torch.higher_order import unknown_integer
+from shardwise._torch.tracing import size_hint
 
 Body = Callable[..., Any]
 Home = Callable[[Any, Sequence[Any]], Any]

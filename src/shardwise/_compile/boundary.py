@@ -13,13 +13,25 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.async_tensor import AsyncTensor, waited
-from shardwise._comm.collective_op import CollectiveOp, record
 from shardwise._comm.groups import MESHES
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._compat.backports import backport_for
-from shardwise._compat.compilations import meet_compiler
-from shardwise._compat.dispatcher import is_traced, never_compile, share_storage
-from shardwise._compat.tracing import (
+from shardwise._compile.caching import USER_RULES
+from shardwise._compile.dynamic_dims import is_dynamic
+from shardwise._graph.collective_op import CollectiveOp, record
+from shardwise._layout import Layout, Outline, Split, formulas
+from shardwise._layout.formulas import Tabled
+from shardwise._layout.layout import SplitForm
+from shardwise._layout.sizes import completed, statically_known_true
+from shardwise._tensor.core import ShardTensor, bare_wrapper, become, method, static_method
+from shardwise._tensor.local import piece, whole
+from shardwise._tensor.materialized import ReadOnly
+from shardwise._tensor.size_tensor import BIAS, sign_bias
+from shardwise._tensor.spec import Order, Spec, TracedSpec, dense_spec, spec_of
+from shardwise._tensor.subclasses import unlabelled
+from shardwise._torch.backports import backport_for
+from shardwise._torch.compilations import meet_compiler
+from shardwise._torch.dispatcher import is_traced, never_compile, share_storage
+from shardwise._torch.tracing import (
     DYNAMIC_DIMS,
     answer_hasattr,
     base_of,
@@ -32,18 +44,6 @@ from shardwise._compat.tracing import (
     reproxied,
     uncounted_writes,
 )
-from shardwise._compile.caching import USER_RULES
-from shardwise._compile.dynamic_dims import is_dynamic
-from shardwise._sharding import Layout, Outline, Split, formulas
-from shardwise._sharding.formulas import Tabled
-from shardwise._sharding.layout import SplitForm
-from shardwise._sharding.sizes import completed, statically_known_true
-from shardwise._tensor.core import ShardTensor, bare_wrapper, become, method, static_method
-from shardwise._tensor.local import piece, whole
-from shardwise._tensor.materialized import ReadOnly
-from shardwise._tensor.size_tensor import BIAS, sign_bias
-from shardwise._tensor.spec import Order, Spec, TracedSpec, dense_spec, spec_of
-from shardwise._tensor.subclasses import unlabelled
 
 
 class _Context(NamedTuple):

@@ -6,19 +6,19 @@ from typing import Any
 import torch
 
 from shardwise._comm.async_tensor import AsyncTensor
-from shardwise._comm.bucket_op import prepare_buckets
-from shardwise._comm.collective_op import GRAPH_CALLS
-from shardwise._comm.descriptors import source_digest
-from shardwise._compat.aliasing import inner_tensors, storage_id
-from shardwise._compat.compilations import Graph, around_backends, keep_whole_under_ddp
-from shardwise._compat.guards import Guarded
-from shardwise._compat.kernels import kernel_settings
-from shardwise._compat.patches import CACHE, is_supported
-from shardwise._compat.tracing import bypass_graph_cache, is_tracing_whole_graph, without_graph_cache
 from shardwise._compile.graphs import nodes_of, uses_shardwise
 from shardwise._compile.higher_order import KEPT_IN_PROCESS
+from shardwise._graph.bucket_op import prepare_buckets
+from shardwise._graph.collective_op import GRAPH_CALLS
+from shardwise._graph.descriptors import source_digest
 from shardwise._settings import ATTENTION
 from shardwise._tensor.core import ShardTensor
+from shardwise._torch.aliasing import inner_tensors, storage_id
+from shardwise._torch.compilations import Graph, around_backends, keep_whole_under_ddp
+from shardwise._torch.guards import Guarded
+from shardwise._torch.kernels import kernel_settings
+from shardwise._torch.patches import CACHE, is_supported
+from shardwise._torch.tracing import bypass_graph_cache, is_tracing_whole_graph, without_graph_cache
 
 USER_RULES = Guarded[dict[str, str]]("rules", {})
 """What `shardwise.rule` was told, by kernel."""
@@ -53,7 +53,7 @@ def _compile_ours(compile_graph: Callable[[], Graph], module: torch.fx.GraphModu
     if not is_supported(CACHE):
         with without_graph_cache():
             return compile_graph()
-    from shardwise._compat.caches import caching_our_graph
+    from shardwise._torch.caches import caching_our_graph
 
     with caching_our_graph(GRAPH_CALLS, _facts):
         return compile_graph()

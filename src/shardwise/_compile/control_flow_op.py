@@ -17,19 +17,19 @@ from torch import Tensor
 from torch.autograd import Function
 
 from shardwise._comm.async_tensor import waited
-from shardwise._comm.collective_op import define_op, prepare
 from shardwise._comm.groups import MESHES
 from shardwise._comm.refusal import if_refused, refusal
-from shardwise._compat.dispatcher import applier, never_compile
-from shardwise._compat.higher_order import WriteWatch, as_top_level_code, shapes_only, unknown_integer, unknowns_in
-from shardwise._compat.nodes import never_recomputed
-from shardwise._compat.tracing import reproxied, untraced
 from shardwise._compile.bodies import Flow, described, needs_gradient
-from shardwise._sharding import Layout, Outline, Shape
-from shardwise._sharding.sizes import dense_strides
+from shardwise._graph.collective_op import define_op, prepare
+from shardwise._layout import Layout, Outline, Shape
+from shardwise._layout.sizes import dense_strides
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import piece, whole
 from shardwise._tensor.spec import Order, dense_spec, order_of
+from shardwise._torch.dispatcher import applier, never_compile
+from shardwise._torch.higher_order import WriteWatch, as_top_level_code, shapes_only, unknown_integer, unknowns_in
+from shardwise._torch.nodes import never_recomputed
+from shardwise._torch.tracing import reproxied, untraced
 
 
 class _Form(NamedTuple):
@@ -206,7 +206,7 @@ def _record(op: Any, *args: Any) -> list[Tensor]:
 
 @cache
 def _prepare() -> None:
-    from shardwise._compat.inductor import lower_as_collective
+    from shardwise._torch.inductor import lower_as_collective
 
     prepare()
     lower_as_collective(_forward_op)

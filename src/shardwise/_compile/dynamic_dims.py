@@ -2,7 +2,8 @@
 
 from torch.nn import Parameter
 
-from shardwise._compat.tracing import (
+from shardwise._tensor.core import ShardTensor
+from shardwise._torch.tracing import (
     DYNAMIC_DIMS,
     asks_for_dynamic_shapes,
     dynamo_frame,
@@ -10,7 +11,6 @@ from shardwise._compat.tracing import (
     marked_dims,
     state_of_function,
 )
-from shardwise._tensor.core import ShardTensor
 
 STATIC_FIRST = True
 """Tests turn this off, so that a single call with the default options is traced with symbols."""

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from shardwise._comm.agreement import share_error
-from shardwise._compat.compilations import Graph, around_backends
+from shardwise._collectives.agreement import share_error
 from shardwise._compile.graphs import nodes_of
 from shardwise._errors import ShardError
 from shardwise._tensor.core import ShardTensor
+from shardwise._torch.compilations import Graph, around_backends
 
 
 def _sharing_errors(compile_graph: Callable[[], Graph], module: GraphModule, inputs: Sequence[Any]) -> Graph:

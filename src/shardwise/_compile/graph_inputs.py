@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from shardwise._comm.agreement import share_error
+from shardwise._collectives.agreement import share_error
 from shardwise._comm.refusal import refusal
-from shardwise._compat.aliasing import inner_tensors, keeping_versions, storage_id
-from shardwise._compat.compilations import Graph, around_backends, noting_writes
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.materialized import count_write, writes_to
 from shardwise._tensor.piece_writes import hand_out, is_handed_out, refuse_if_out_of_date
+from shardwise._torch.aliasing import inner_tensors, keeping_versions, storage_id
+from shardwise._torch.compilations import Graph, around_backends, noting_writes
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
 
-from shardwise._comm.collective_op import GRAPH_CALLS
+from shardwise._graph.collective_op import GRAPH_CALLS
 
 
 def nodes_of(module: GraphModule) -> Iterator[Node]:

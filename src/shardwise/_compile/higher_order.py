@@ -10,16 +10,16 @@ from torch.autograd import Function
 from torch.fx import GraphModule
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.compilations import Graph, around_backends, as_hard_error, hard_error
-from shardwise._compat.dispatcher import applier, tree_leaves
-from shardwise._compat.higher_order import intercept_higher_order_ops, is_higher_order, run_inline
-from shardwise._compat.patches import HIGHER_ORDER, REGIONS, require
-from shardwise._compat.tracing import dynamo_frame, is_past_dynamo
 from shardwise._compile.bodies import Body, Branches, Flow, Loop, described, is_differentiable, needs_gradient
 from shardwise._compile.control_flow_op import record_flow
 from shardwise._compile.graphs import nodes_of, uses_shardwise
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import traced
+from shardwise._torch.compilations import Graph, around_backends, as_hard_error, hard_error
+from shardwise._torch.dispatcher import applier, tree_leaves
+from shardwise._torch.higher_order import intercept_higher_order_ops, is_higher_order, run_inline
+from shardwise._torch.patches import HIGHER_ORDER, REGIONS, require
+from shardwise._torch.tracing import dynamo_frame, is_past_dynamo
 
 
 def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:

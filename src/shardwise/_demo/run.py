@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from shardwise._testing import RankPool
+from shardwise.testing._pool import RankPool
 
 from .field import Field, FieldError, open_field, write_waves
 from .model import Splits

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import Shard
 
 from shardwise import ShardTensor
-from shardwise._testing import rank_mesh
+from shardwise.testing._worker import rank_mesh
 
 from .field import Field
 from .model import TIME, SpaceTimeTransformer, Splits

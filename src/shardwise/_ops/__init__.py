@@ -3,7 +3,7 @@
 from importlib import import_module
 from pkgutil import walk_packages
 
-from shardwise._lowering.dispatch import intercept_ops
+from shardwise._dispatch.dispatch import intercept_ops
 
 for _module in walk_packages(__path__, f"{__name__}."):
     import_module(_module.name)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from shardwise._lowering.call import Call
-from shardwise._lowering.pattern import Pattern
-from shardwise._lowering.registry import RULES, Dims, Ops, Rule
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.pattern import Pattern
+from shardwise._dispatch.registry import RULES, Dims, Ops, Rule
 
 Labels = list[Hashable | None]
 Relation = Callable[[Call], Dims | None]

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.collective_op import define_op
-from shardwise._compat.dispatcher import never_compile
-from shardwise._compat.tracing import CompilerError
+from shardwise._graph.collective_op import define_op
+from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.tracing import CompilerError
 
 DEVICE_TYPES = {"cuda"}
 ELEMENTS = 1 << 20

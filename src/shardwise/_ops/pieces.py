@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.gather_sizes import SizeGather
-from shardwise._lowering.call import Call
-from shardwise._lowering.functional import result_of
-from shardwise._sharding import Layout, MeshInfo, Shape, Split
-from shardwise._sharding.sizes import sym_max
+from shardwise._collectives.gather_sizes import SizeGather
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.functional import result_of
+from shardwise._layout import Layout, MeshInfo, Shape, Split
+from shardwise._layout.sizes import sym_max
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, shared_unwrap, to_local
 from shardwise._tensor.spec import dense_spec

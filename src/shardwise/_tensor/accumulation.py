@@ -24,14 +24,14 @@ from shardwise._comm.backend import gather_objects
 from shardwise._comm.groups import communicator_of, with_keeps_split
 from shardwise._comm.reduce import batches_of, start_sums_in_place
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import without_autocast
-from shardwise._compat.engine import has_backward_hooks, has_users_hooks, runs_every_node
-from shardwise._compat.fsdp import fsdp_weights
-from shardwise._compat.nodes import running_task, stored_grad
-from shardwise._compat.tracing import dynamo_frame
-from shardwise._sharding import Layout, MeshInfo
+from shardwise._layout import Layout, MeshInfo
 from shardwise._tensor import buckets
 from shardwise._tensor.grad_reads import GradWatcher
+from shardwise._torch.dispatcher import without_autocast
+from shardwise._torch.engine import has_backward_hooks, has_users_hooks, runs_every_node
+from shardwise._torch.fsdp import fsdp_weights
+from shardwise._torch.nodes import running_task, stored_grad
+from shardwise._torch.tracing import dynamo_frame
 
 
 class Ranks(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from shardwise._compat.nodes import is_starting_gradient
+from shardwise._torch.nodes import is_starting_gradient
 
 
 class _Asked(threading.local):

@@ -14,15 +14,15 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from shardwise._comm.groups import DEVICE_TYPES
-from shardwise._compat.compiled_autograd import is_compiling_backward_passes, usual_backward_passes
-from shardwise._compat.dispatcher import never_compile
-from shardwise._compat.engine import batch_of_rows, is_batched_gradient, module_of, rows_of_batch, wrap_backward_passes
-from shardwise._compat.nodes import running_task
-from shardwise._compat.transforms import innermost
 from shardwise._tensor.accumulation import BLOCKS, UNSENT, sending_the_rest
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import whole
+from shardwise._torch.compiled_autograd import is_compiling_backward_passes, usual_backward_passes
+from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.engine import batch_of_rows, is_batched_gradient, module_of, rows_of_batch, wrap_backward_passes
+from shardwise._torch.nodes import running_task
+from shardwise._torch.transforms import innermost
 
 
 def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

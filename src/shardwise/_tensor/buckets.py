@@ -17,10 +17,10 @@ from torch import Tensor
 from shardwise._comm.buffers import memory_format_of
 from shardwise._comm.reduce import start_bucket
 from shardwise._comm.transfer import Transfer
-from shardwise._compat.dispatcher import without_autocast
-from shardwise._compat.nodes import renumber, running_task, will_run
-from shardwise._sharding import Layout
+from shardwise._layout import Layout
 from shardwise._tensor.pending import Pending
+from shardwise._torch.dispatcher import without_autocast
+from shardwise._torch.nodes import renumber, running_task, will_run
 
 BUCKET_BYTES = 1 << 23
 ALONE = 4

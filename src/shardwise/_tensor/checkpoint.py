@@ -13,12 +13,12 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import NO_TORCH_FUNCTION
-from shardwise._compat.staging import stage_by_piece
-from shardwise._sharding import Layout, Shape
-from shardwise._sharding.held import runs_held
+from shardwise._layout import Layout, Shape
+from shardwise._layout.held import runs_held
 from shardwise._tensor.core import ShardTensor, method
 from shardwise._tensor.materialized import note_write
+from shardwise._torch.dispatcher import NO_TORCH_FUNCTION
+from shardwise._torch.staging import stage_by_piece
 
 
 class Boxes(NamedTuple):

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.addresses import allowing_address
-from shardwise._compat.aliasing import storage_id
-from shardwise._compat.dispatcher import never_compile, share_storage
 from shardwise._tensor.core import ShardTensor, bare_wrapper, become, user_attributes, wrap
 from shardwise._tensor.materialized import MaterializedSource, MaterializedView
 from shardwise._tensor.piece_writes import note_plain_alias
 from shardwise._tensor.spec import Spec
+from shardwise._torch.addresses import allowing_address
+from shardwise._torch.aliasing import storage_id
+from shardwise._torch.dispatcher import never_compile, share_storage
 
 
 @never_compile

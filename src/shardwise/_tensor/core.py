@@ -13,7 +13,15 @@ from torch.distributed.tensor import DTensor, Placement
 
 from shardwise._comm.groups import device_mesh_of
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import (
+from shardwise._layout.sizes import cuts_of
+from shardwise._tensor import placements as described
+from shardwise._tensor.adoption import asked_by_python
+from shardwise._tensor.gathered_arrays import watch_array
+from shardwise._tensor.scope import SCOPE
+from shardwise._tensor.size_tensor import size_tensor_of
+from shardwise._tensor.spec import Spec
+from shardwise._tensor.subclasses import constructor, conversion_to
+from shardwise._torch.dispatcher import (
     INTERCEPTED,
     NO_TORCH_FUNCTION,
     before_data_is_taken,
@@ -22,14 +30,6 @@ from shardwise._compat.dispatcher import (
     never_compile,
     set_geometry,
 )
-from shardwise._sharding.sizes import cuts_of
-from shardwise._tensor import placements as described
-from shardwise._tensor.adoption import asked_by_python
-from shardwise._tensor.gathered_arrays import watch_array
-from shardwise._tensor.scope import SCOPE
-from shardwise._tensor.size_tensor import size_tensor_of
-from shardwise._tensor.spec import Spec
-from shardwise._tensor.subclasses import constructor, conversion_to
 
 if TYPE_CHECKING:
     from shardwise._tensor import materialized

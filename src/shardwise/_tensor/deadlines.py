@@ -17,12 +17,12 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from torch import Tensor, nn
 
-from shardwise._compat.dispatcher import never_compile
-from shardwise._compat.fsdp import FSDPWeight, after_fsdp_pre_forward, fsdp_weights
-from shardwise._compat.nodes import leaf_of_cast, reserve_node_numbers, running_module, running_task
-from shardwise._compat.patches import install, replaces
 from shardwise._tensor import buckets, fsdp
 from shardwise._tensor.history import leaves_behind
+from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.fsdp import FSDPWeight, after_fsdp_pre_forward, fsdp_weights
+from shardwise._torch.nodes import leaf_of_cast, reserve_node_numbers, running_module, running_task
+from shardwise._torch.patches import install, replaces
 
 _MARK = "_shardwise_bucketed"
 """A segment's number, a `_ShardedModule` or False. None from `sync` until the first use."""

@@ -1,4 +1,4 @@
-"""The class of deferred tensors, as far as programs and torch see it. `_lowering/deferred` has the mechanism."""
+"""The class of deferred tensors, as far as programs and torch see it. `_dispatch/deferred` has the mechanism."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dataless import can_forbid_reading, dataless_like
-from shardwise._compat.dispatcher import NO_TORCH_FUNCTION, before_data_is_taken, never_compile, without_functions
-from shardwise._compat.fsdp import is_fsdp_code
-from shardwise._sharding import Layout
+from shardwise._layout import Layout
 from shardwise._tensor.subclasses import constructor, conversion_to
+from shardwise._torch.dataless import can_forbid_reading, dataless_like
+from shardwise._torch.dispatcher import NO_TORCH_FUNCTION, before_data_is_taken, never_compile, without_functions
+from shardwise._torch.fsdp import is_fsdp_code
 
 
 class Record(Protocol):

@@ -4,20 +4,20 @@ from collections.abc import Sequence
 
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from shardwise._comm.arguments import require
+from shardwise._collectives.arguments import require
 from shardwise._comm.buffers import without_lazy_signs
-from shardwise._comm.collective_op import graph_call
 from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.reduce import OPS
 from shardwise._comm.refusal import refusal
-from shardwise._compat.distributed import StridedShard, is_in_flight
-from shardwise._sharding.sizes import dense_strides
+from shardwise._graph.collective_op import graph_call
+from shardwise._layout.sizes import dense_strides
 from shardwise._tensor import placements as described
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.entry import check_piece, is_activation, note_shared
 from shardwise._tensor.local import from_local, to_local, traced
 from shardwise._tensor.piece_writes import hand_out
 from shardwise._tensor.spec import dense_spec
+from shardwise._torch.distributed import StridedShard, is_in_flight
 
 
 @graph_call

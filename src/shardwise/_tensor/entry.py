@@ -10,28 +10,28 @@ from torch.autograd import Function
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
-from shardwise._comm.adjoint import as_term, averaged_over
-from shardwise._comm.agreement import share_error
-from shardwise._comm.arguments import require, sizes_from, sizes_problem
+from shardwise._collectives.adjoint import as_term, averaged_over
+from shardwise._collectives.agreement import share_error
+from shardwise._collectives.arguments import require, sizes_from, sizes_problem
+from shardwise._collectives.gather_sizes import SizeGather
 from shardwise._comm.async_tensor import AsyncTensor
 from shardwise._comm.buffers import without_lazy_signs
-from shardwise._comm.collective_op import graph_call, integers_of
-from shardwise._comm.gather_sizes import SizeGather
 from shardwise._comm.groups import MESHES, mesh_info_of
 from shardwise._comm.observers import doing
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import applier, is_traced
-from shardwise._compat.tracing import base_of, runtime_check
-from shardwise._sharding import Layout, MeshInfo, Shape, Split
-from shardwise._sharding.cuts import even
-from shardwise._sharding.layout import only_cuts
-from shardwise._sharding.sizes import guard_or_false
+from shardwise._graph.collective_op import graph_call, integers_of
+from shardwise._layout import Layout, MeshInfo, Shape, Split
+from shardwise._layout.cuts import even
+from shardwise._layout.layout import only_cuts
+from shardwise._layout.sizes import guard_or_false
 from shardwise._tensor import placements as described
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, to_local, to_local_async, traced
 from shardwise._tensor.materialized import MaterializedView
 from shardwise._tensor.piece_writes import hand_out, note_plain_alias
 from shardwise._tensor.spec import dense_spec, order_of
+from shardwise._torch.dispatcher import applier, is_traced
+from shardwise._torch.tracing import base_of, runtime_check
 
 
 @torch.compiler.assume_constant_result

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._compat.engine import has_backward_hooks, has_users_hooks, runs_every_node
-from shardwise._compat.fsdp import FSDPWeight, is_fsdp_code
-from shardwise._compat.nodes import stored_grad
-from shardwise._compat.tracing import dynamo_frame
 from shardwise._tensor.accumulation import Ranks, average, from_any_rank
 from shardwise._tensor.grad_reads import GradWatcher
+from shardwise._torch.engine import has_backward_hooks, has_users_hooks, runs_every_node
+from shardwise._torch.fsdp import FSDPWeight, is_fsdp_code
+from shardwise._torch.nodes import stored_grad
+from shardwise._torch.tracing import dynamo_frame
 
 
 class _Sum:

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
-from shardwise._compat.dispatcher import never_compile
 from shardwise._tensor import entry
 from shardwise._tensor.core import ShardTensor, Sizes
+from shardwise._torch.dispatcher import never_compile
 
 
 @never_compile

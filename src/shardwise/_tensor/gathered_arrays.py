@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise._comm.agreement import share_error
+from shardwise._collectives.agreement import share_error
 from shardwise._comm.refusal import refusal
 
 

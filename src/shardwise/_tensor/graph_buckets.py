@@ -12,20 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.bucket_op import summed_together
 from shardwise._comm.reduce import start_bucket, start_sums_in_place
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._compat.dispatcher import copy_all, multiply_all, unflattened, without_autocast
-from shardwise._compat.fsdp import uses_fsdp
-from shardwise._compat.nodes import is_traced_parameter, renumber
-from shardwise._compat.tracing import is_tracing_whole_graph
-from shardwise._sharding import Layout, MeshInfo
-from shardwise._sharding.sizes import dense_strides, guard_or_false
+from shardwise._graph.bucket_op import summed_together
+from shardwise._layout import Layout, MeshInfo
+from shardwise._layout.sizes import dense_strides, guard_or_false
 from shardwise._tensor import buckets, fsdp
 from shardwise._tensor.accumulation import BLOCKS, UNSENT, Ranks, ranks_of, with_unsent
 from shardwise._tensor.deadlines import recognize
 from shardwise._tensor.history import ends_of
 from shardwise._tensor.keeping import absorbs, stays
+from shardwise._torch.dispatcher import copy_all, multiply_all, unflattened, without_autocast
+from shardwise._torch.fsdp import uses_fsdp
+from shardwise._torch.nodes import is_traced_parameter, renumber
+from shardwise._torch.tracing import is_tracing_whole_graph
 
 
 def pass_for(x: Tensor) -> type[buckets.Pass] | None:

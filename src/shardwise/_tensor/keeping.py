@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._compat.nodes import store_grad, stored_grad
 from shardwise._tensor import fsdp
 from shardwise._tensor.accumulation import BLOCKS, UNSENT, Ranks, joins_unsent, keeps
+from shardwise._torch.nodes import store_grad, stored_grad
 
 
 def stays(weight: Any, ranks: Ranks) -> bool:

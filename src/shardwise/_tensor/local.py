@@ -14,20 +14,16 @@ from torch import Tensor, dtype, is_grad_enabled
 from torch.autograd import Function
 from torch.nn import Parameter
 
+from shardwise._collectives.move import move
 from shardwise._comm.async_tensor import AsyncTensor, waited
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.groups import FACTORED, with_keeps_split
-from shardwise._comm.move import move
 from shardwise._comm.observers import ACTIVITY, OBSERVERS
 from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import carried, spanning
-from shardwise._compat.dispatcher import applier, detached, is_traced, node_type
-from shardwise._compat.nodes import is_observed
-from shardwise._compat.tracing import base_of
-from shardwise._compat.transforms import in_transform, innermost, is_transformed, outside_transforms
-from shardwise._sharding import Layout, MeshInfo, Shape
-from shardwise._sharding.layout import only_cuts
-from shardwise._sharding.sizes import guard_or_false, statically_known_true
+from shardwise._layout import Layout, MeshInfo, Shape
+from shardwise._layout.layout import only_cuts
+from shardwise._layout.sizes import guard_or_false, statically_known_true
 from shardwise._tensor import buckets
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
 from shardwise._tensor.deadlines import END_OF_BACKWARD, deadline_of
@@ -36,6 +32,10 @@ from shardwise._tensor.graph_buckets import pass_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of
 from shardwise._tensor.subclasses import unlabelled
 from shardwise._tensor.weight_uses import bucketed
+from shardwise._torch.dispatcher import applier, detached, is_traced, node_type
+from shardwise._torch.nodes import is_observed
+from shardwise._torch.tracing import base_of
+from shardwise._torch.transforms import in_transform, innermost, is_transformed, outside_transforms
 
 _PLAIN = Tensor, Parameter
 

@@ -12,13 +12,13 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from shardwise._comm.move import move, send
+from shardwise._collectives.move import move, send
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import tracking_versions, version_of
-from shardwise._sharding import Layout
+from shardwise._layout import Layout
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.piece_writes import Watch, has_plain_alias, out_of_date, watches_of
 from shardwise._tensor.spec import Spec
+from shardwise._torch.dispatcher import tracking_versions, version_of
 
 _STALE = -1, 0, 0
 

@@ -8,10 +8,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from shardwise._comm.groups import mesh_info_of
-from shardwise._compat.dispatcher import never_compile
 from shardwise._tensor import dtensor as conversion
 from shardwise._tensor import entry
 from shardwise._tensor.core import ShardTensor, Sizes, method, static_method
+from shardwise._torch.dispatcher import never_compile
 
 
 @static_method

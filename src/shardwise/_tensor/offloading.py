@@ -12,10 +12,10 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.observers import doing, is_pretended
-from shardwise._compat.patches import replaces
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.spec import Spec
+from shardwise._torch.patches import replaces
 
 OFFLOADING = "offloading"
 """The activity in which `plan` takes new memory to be the host's."""

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.nodes import running_task
 from shardwise._tensor.grad_reads import GradWatcher
 from shardwise._tensor.history import leaves_behind
+from shardwise._torch.nodes import running_task
 
 
 class Pending(GradWatcher):

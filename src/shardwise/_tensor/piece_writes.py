@@ -14,14 +14,14 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from shardwise._comm.agreement import share_error
+from shardwise._collectives.agreement import share_error
 from shardwise._comm.refusal import refusal
-from shardwise._compat.aliasing import has_aliases, storage_id
-from shardwise._compat.dispatcher import is_traced, never_compile, version_of, without_modes
-from shardwise._compat.tracing import dynamo_frame
-from shardwise._compat.worlds import world_store
 from shardwise._errors import ShardError
 from shardwise._tensor.core import ShardTensor
+from shardwise._torch.aliasing import has_aliases, storage_id
+from shardwise._torch.dispatcher import is_traced, never_compile, version_of, without_modes
+from shardwise._torch.tracing import dynamo_frame
+from shardwise._torch.worlds import world_store
 
 
 class Watch:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise._sharding import Layout
+from shardwise._layout import Layout
 
 
 class _Scope(threading.local):

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from shardwise._compat.tracing import mode_for, reproxied
-from shardwise._sharding.formulas import is_tabled
-from shardwise._sharding.layout import SplitForm
-from shardwise._sharding.sizes import essential
+from shardwise._layout.formulas import is_tabled
+from shardwise._layout.layout import SplitForm
+from shardwise._layout.sizes import essential
 from shardwise._tensor.spec import Spec
+from shardwise._torch.tracing import mode_for, reproxied
 
 BIAS = 2
 """Added to carried numbers, so that Dynamo, which specialises on sizes 0 and 1, never sees those."""

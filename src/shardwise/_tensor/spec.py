@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refuse_export
-from shardwise._compat.tracing import is_past_dynamo, reproxied, size_hint
-from shardwise._sharding import Layout, Shape
-from shardwise._sharding.formulas import compact
-from shardwise._sharding.sizes import dense_strides, statically_known_true
+from shardwise._layout import Layout, Shape
+from shardwise._layout.formulas import compact
+from shardwise._layout.sizes import dense_strides, statically_known_true
+from shardwise._torch.tracing import is_past_dynamo, reproxied, size_hint
 
 Order = tuple[int, ...] | None
 """Dims from outermost to innermost in memory. None stands for the usual, contiguous order."""

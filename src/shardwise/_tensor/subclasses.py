@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import never_compile
-from shardwise._compat.subclasses import dispatching_to_subclasses, only_labels
+from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.subclasses import dispatching_to_subclasses, only_labels
 
 
 def unlabelled(x: Tensor) -> Tensor:

@@ -12,9 +12,9 @@ from torch.autograd.function import FunctionCtx
 from torch.utils.hooks import unserializable_hook
 
 from shardwise._comm.submeshes import alike
-from shardwise._compat.engine import leaf_hooks, reset_leaf_hooks
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import LOCAL_NODES, redistributed, whole
+from shardwise._torch.engine import leaf_hooks, reset_leaf_hooks
 
 _JOINED = "_shardwise_joined"
 _SEEN, _WALKED = "shardwise: inputs found", "shardwise: leaves found"

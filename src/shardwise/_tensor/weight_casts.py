@@ -13,7 +13,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from shardwise._compat.autocast import keep_as_long_as_casts
+from shardwise._torch.autocast import keep_as_long_as_casts
 
 
 class Casts(dict[tuple[int, int, torch.dtype | None], Any]):

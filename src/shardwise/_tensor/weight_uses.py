@@ -16,17 +16,17 @@ from torch import Tensor
 from torch.autograd import Function
 
 from shardwise._comm.buffers import without_lazy_signs
-from shardwise._compat.aliasing import is_kept, is_shared
-from shardwise._compat.dispatcher import applier, detached, version_of
-from shardwise._compat.engine import when_backward_ends
-from shardwise._compat.nodes import Observation, leaf_of_cast, running_task, stored_grad
-from shardwise._sharding import Layout
+from shardwise._layout import Layout
 from shardwise._tensor import buckets, fsdp
 from shardwise._tensor.accumulation import BLOCKS, UNSENT, ranks_of, with_unsent
 from shardwise._tensor.buckets import PASSES, Pass
 from shardwise._tensor.fsdp import SHARDED
 from shardwise._tensor.keeping import absorbs, stays
 from shardwise._tensor.weight_casts import casts_of_region, forget_casts
+from shardwise._torch.aliasing import is_kept, is_shared
+from shardwise._torch.dispatcher import applier, detached, version_of
+from shardwise._torch.engine import when_backward_ends
+from shardwise._torch.nodes import Observation, leaf_of_cast, running_task, stored_grad
 
 
 class _Use(Function):

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from shardwise._comm.callers import owner_of
 from shardwise._comm.observers import doing
-from shardwise._compat.dispatcher import Op
 from shardwise._tools.bytecode import Position, is_compared, must_raise, position_at
 from shardwise._tools.sites import Site, frames
+from shardwise._torch.dispatcher import Op
 
 _aten = torch.ops.aten
 _KEEP_TRUE = ["mul", "bitwise_and", "logical_and", "all", "any", "_is_all_true", "stack", "cat", "clone", "_to_copy"]

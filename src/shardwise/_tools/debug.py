@@ -23,15 +23,15 @@ from shardwise._comm.diagnosis import SAME_CALLS, diverged, unexpected_size
 from shardwise._comm.groups import Communicator, communicator_of
 from shardwise._comm.observers import ACTIVITY, OBSERVERS, Collective, Observer
 from shardwise._comm.watchdog import Watchdog, running_watchdog, watchdog
-from shardwise._compat.dispatcher import Op, current_node, is_traced, without_modes
-from shardwise._compat.nodes import MODULE_CODE
+from shardwise._dispatch.call import RUNNING_STATISTICS, tensors_in
+from shardwise._dispatch.dispatch import check_ops
 from shardwise._errors import ShardError
-from shardwise._lowering.call import RUNNING_STATISTICS, tensors_in
-from shardwise._lowering.dispatch import check_ops
-from shardwise._sharding import MeshInfo
+from shardwise._layout import MeshInfo
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.placements import placements_of
 from shardwise._tools.sites import Sites, frames, library_frames
+from shardwise._torch.dispatcher import Op, current_node, is_traced, without_modes
+from shardwise._torch.nodes import MODULE_CODE
 
 TIMEOUT = 60.0
 

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardwise._comm.observers import ACTIVITY, KEEPS_EVERY_ELEMENT
-from shardwise._compat.dataless import TorchDispatchMode, forbid_reading, has_values, make_dataless, set_version
-from shardwise._compat.dispatcher import Op, schema_of, tree_leaves, tree_map_only, version_of
-from shardwise._compat.worlds import finished_work
+from shardwise._dispatch.call import tensors_in
 from shardwise._errors import ShardError
-from shardwise._lowering.call import tensors_in
 from shardwise._tensor.deferred import Deferred
 from shardwise._tools.assumptions import Reads, is_true_if_finite, keeping_every_element
 from shardwise._tools.memory_tracker import STATE, Entry, MemoryTracker
 from shardwise._tools.sites import Sites
 from shardwise._tools.workspace import workspace
+from shardwise._torch.dataless import TorchDispatchMode, forbid_reading, has_values, make_dataless, set_version
+from shardwise._torch.dispatcher import Op, schema_of, tree_leaves, tree_map_only, version_of
+from shardwise._torch.worlds import finished_work
 
 KNOWN_FLOAT_BYTES, KNOWN_INDEX_BYTES = 1 << 10, 1 << 20
 """The largest tensors that are really computed."""

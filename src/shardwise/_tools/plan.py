@@ -12,17 +12,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise._api.batches import shard
-from shardwise._api.dims import Dim
-from shardwise._api.nests import leaves_of, mapped
-from shardwise._api.start import as_default, default_mesh
 from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.observers import OBSERVERS
-from shardwise._compat.dataless import NO_VALUES, can_forbid_reading
-from shardwise._compat.dispatcher import without_modes
-from shardwise._compat.worlds import pretended_world
+from shardwise._dispatch.gather import without_gather_warnings
 from shardwise._errors import ShardError
-from shardwise._lowering.gather import without_gather_warnings
+from shardwise._runtime.start import as_default, default_mesh
 from shardwise._tensor.core import ShardTensor, Sizes
+from shardwise._tensor.dims import Dim
+from shardwise._tensor.nests import leaves_of, mapped
 from shardwise._tools.assumptions import Expression, Reads, trusting_classes
 from shardwise._tools.data_parallel import DataParallel, Fsdp
 from shardwise._tools.dry_run import DryRun, Outcome, dataless_like, is_small, needs_values
@@ -32,6 +29,9 @@ from shardwise._tools.recommend import recommend
 from shardwise._tools.sites import Sites, owner_of
 from shardwise._tools.snapshot import Snapshot
 from shardwise._tools.trace import Recorder
+from shardwise._torch.dataless import NO_VALUES, can_forbid_reading
+from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.worlds import pretended_world
 
 ALL_UP_TO = 4
 """Of more ranks than this, only a few are rehearsed."""

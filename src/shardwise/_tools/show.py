@@ -7,7 +7,7 @@ from itertools import product
 from torch import Tensor
 
 from shardwise._errors import ShardError, ranks_named
-from shardwise._sharding import Layout, Shape, Split
+from shardwise._layout import Layout, Shape, Split
 from shardwise._tensor.core import ShardTensor
 from shardwise._tools.text import amount, counted, table
 

@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._comm.callers import owner_of, user_line
-from shardwise._compat.dispatcher import current_node
-from shardwise._compat.node_notes import note_of, noting_new_nodes
-from shardwise._compat.nodes import BACKWARD_CODE, MODULE_CODE
+from shardwise._torch.dispatcher import current_node
+from shardwise._torch.node_notes import note_of, noting_new_nodes
+from shardwise._torch.nodes import BACKWARD_CODE, MODULE_CODE
 
 
 class Site(NamedTuple):

@@ -16,18 +16,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from shardwise._compat.aliasing import swap_identities
-from shardwise._compat.dataless import swap_contents, without_subclasses
-from shardwise._lowering.deferred.aliases import Aliases, aliases_of
-from shardwise._lowering.deferred.nodes import Node
-from shardwise._lowering.deferred.views import View
-from shardwise._sharding import MeshInfo
-from shardwise._sharding.arranging import also_over
+from shardwise._dispatch.deferred.aliases import Aliases, aliases_of
+from shardwise._dispatch.deferred.nodes import Node
+from shardwise._dispatch.deferred.views import View
+from shardwise._layout import MeshInfo
+from shardwise._layout.arranging import also_over
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.spec import dense_spec
 from shardwise._tools.caches import Caches
 from shardwise._tools.dry_run import dataless_like
+from shardwise._torch.aliasing import swap_identities
+from shardwise._torch.dataless import swap_contents, without_subclasses
 
 _HOLDERS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler, Aliases, Node, View)
 _PLAIN = (Tensor, nn.Parameter, nn.UninitializedParameter, nn.UninitializedBuffer)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.buffers import memory_format_of
-from shardwise._compat.dataless import convolution_backend
-from shardwise._compat.dispatcher import Op
+from shardwise._torch.dataless import convolution_backend
+from shardwise._torch.dispatcher import Op
 
 _FORWARD, _BACKWARD = torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default
 

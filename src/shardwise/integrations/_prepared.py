@@ -15,7 +15,7 @@ from accelerate.data_loader import BatchSamplerShard, DataLoaderShard, get_sampl
 from accelerate.utils import find_batch_size
 from torch.utils.data import IterableDataset
 
-from shardwise._api.replicas import show_dataset
+from shardwise._runtime.replicas import show_dataset
 from shardwise.integrations._replicas import Replicas
 
 

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import get_worker_info
 
-from shardwise._api.replicas import host_states, seed_from, seed_host, set_host_states
-from shardwise._api.start import default_mesh, init, sync_generators
-from shardwise._api.sync import no_sync
 from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.objects import from_all
-from shardwise._compat.distributed import root_of
 from shardwise._errors import ShardError
+from shardwise._runtime.replicas import host_states, seed_from, seed_host, set_host_states
+from shardwise._runtime.start import default_mesh, init, sync_generators
+from shardwise._runtime.sync import no_sync
+from shardwise._torch.distributed import root_of
 from shardwise.collectives import all_gather
 
 Ranks = int | Sequence[int] | None

@@ -11,7 +11,7 @@ from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch import Callback
 
-from shardwise._api.loader.loader import DataLoader
+from shardwise._io.loader.loader import DataLoader
 
 
 class ResumeLoaders(Callback):

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from shardwise._api.dims import Dim
 from shardwise._errors import ShardError
+from shardwise._tensor.dims import Dim
 from shardwise._tensor.functions import full
 from shardwise.integrations._replicas import Ranks, Replicas
 

@@ -17,13 +17,13 @@ from accelerate.utils import DistributedDataParallelKwargs, recursively_apply
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwise._api.dims import Dim
-from shardwise._api.nests import mapped
 from shardwise._api.split.models import is_split, split
-from shardwise._api.sync import no_sync
-from shardwise._compat.modules import uncompiled
 from shardwise._errors import ShardError
+from shardwise._runtime.sync import no_sync
+from shardwise._tensor.dims import Dim
 from shardwise._tensor.functions import full
+from shardwise._tensor.nests import mapped
+from shardwise._torch.modules import uncompiled
 from shardwise.integrations._prepared import prepared_loader, short_step_of
 from shardwise.integrations._replicas import Ranks, Replicas, accumulating
 

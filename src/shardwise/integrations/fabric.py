@@ -8,9 +8,9 @@ from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._api.dims import Dim
-from shardwise._api.loader.loader import DataLoader
 from shardwise._api.split.models import is_split, split
+from shardwise._io.loader.loader import DataLoader
+from shardwise._tensor.dims import Dim
 from shardwise._tensor.functions import full
 from shardwise.integrations._replicas import Ranks, accumulating
 from shardwise.integrations._strategy import AmongReplicas

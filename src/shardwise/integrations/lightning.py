@@ -7,11 +7,11 @@ from typing import Any
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import Tensor
 
-from shardwise._api.dims import Dim
-from shardwise._api.loader.loader import DataLoader
 from shardwise._api.split.models import split
-from shardwise._api.sync import sync
 from shardwise._errors import ShardError
+from shardwise._io.loader.loader import DataLoader
+from shardwise._runtime.sync import sync
+from shardwise._tensor.dims import Dim
 from shardwise._tensor.functions import full
 from shardwise.integrations._replicas import Ranks, accumulating
 from shardwise.integrations._resuming import ResumeLoaders

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.distributed import current_mesh
+from shardwise._torch.distributed import current_mesh
 from shardwise.parallel._styles import Style
 from shardwise.parallel._weights import Weights
 

@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import shardwise
 from shardwise._comm.callers import place_of
 from shardwise._comm.observers import OBSERVERS, Collective, Observer
-from shardwise._compat.dispatcher import current_node
-from shardwise._lowering.gather import WARNED
-from shardwise._testing.activations import activation_peak
+from shardwise._dispatch.gather import WARNED
+from shardwise._torch.dispatcher import current_node
+from tests.helpers.activations import activation_peak
 from tests.models.sites import short
 from tests.models.zoo.architecture import FLOAT64_TOLERANCE, Architecture, Inputs
 from tests.models.zoo.results import BACKWARD, Result

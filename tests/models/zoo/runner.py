@@ -6,7 +6,8 @@ from typing import Self
 
 import torch
 
-from shardwise._testing import RankError, RankPool
+from shardwise.testing._pool import RankPool
+from shardwise.testing._report import RankError
 from tests.models.runner import GRACE, failure_of
 from tests.models.zoo import rank
 from tests.models.zoo.architecture import Architecture

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from shardwise._lowering.call import Operand, Slot
-from shardwise._lowering.gather import Caller, gather_warning
+from shardwise._dispatch.call import Operand, Slot
+from shardwise._dispatch.gather import Caller, gather_warning
 from shardwise._tensor.core import ShardTensor
 
 _LABELS = "nmkjih"

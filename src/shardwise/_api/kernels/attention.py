@@ -11,15 +11,15 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.local_map.wrapper import replace_like
-from shardwise._comm.collective_op import graph_call
 from shardwise._comm.observers import is_pretended
-from shardwise._compat.kernels import Options
-from shardwise._lowering.pattern import Pattern
+from shardwise._dispatch.pattern import Pattern
+from shardwise._graph.collective_op import graph_call
 from shardwise._ops.attention.by_autograd import ByAutograd, tried
 from shardwise._ops.attention.by_kernel import from_whole_sequences, in_tiles, whole_sequences
 from shardwise._ops.attention.job import Recipe
 from shardwise._ops.attention.masks import Unmasked
 from shardwise._tensor.core import ShardTensor
+from shardwise._torch.kernels import Options
 
 _CAUSAL = "causal", "is_causal"
 

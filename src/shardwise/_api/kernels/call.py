@@ -13,14 +13,14 @@ from shardwise._api.kernels.copies import has_wrapper
 from shardwise._api.kernels.planning import Plan, plan_for
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.local_map.wrapper import replace_like
-from shardwise._api.nests import leaves_of, mapped
-from shardwise._comm.agreement import share_error
-from shardwise._compat.checkpoints import wrap_recomputations
-from shardwise._compat.dispatcher import never_compile
-from shardwise._compat.modules import buffers_of, weights_of
-from shardwise._compat.patches import unseen_by_dynamo
+from shardwise._collectives.agreement import share_error
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.nests import leaves_of, mapped
 from shardwise._tensor.scope import SCOPE
+from shardwise._torch.checkpoints import wrap_recomputations
+from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.modules import buffers_of, weights_of
+from shardwise._torch.patches import unseen_by_dynamo
 
 Handler = Callable[["KernelCall"], Any]
 """Computes a call that has a ShardTensor among its arguments, or returns NotImplemented."""

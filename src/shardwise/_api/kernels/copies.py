@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._api.containers import Container, carry_containers, containers_in
-from shardwise._api.nests import leaves_of, mapped
-from shardwise._comm.collective_op import graph_call
 from shardwise._comm.observers import is_pretended
 from shardwise._comm.refusal import refusal
-from shardwise._compat.aliasing import is_lazy_clone, keeping_versions, lazy_clone, mutations_of, storage_id
-from shardwise._compat.dispatcher import never_compile, version_of, without_modes
-from shardwise._compat.tracing import base_of
-from shardwise._lowering.deferred.evaluation import with_history
-from shardwise._lowering.gather import split_like
-from shardwise._sharding.sizes import equal
+from shardwise._dispatch.deferred.evaluation import with_history
+from shardwise._dispatch.gather import split_like
+from shardwise._graph.collective_op import graph_call
+from shardwise._layout.sizes import equal
+from shardwise._tensor.containers import Container, carry_containers, containers_in
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred, ordinary
 from shardwise._tensor.local import piece, traced, whole
 from shardwise._tensor.materialized import overwrite
+from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._torch.aliasing import is_lazy_clone, keeping_versions, lazy_clone, mutations_of, storage_id
+from shardwise._torch.dispatcher import never_compile, version_of, without_modes
+from shardwise._torch.tracing import base_of
 
 WRAPPERS = ShardTensor, Deferred
 """The tensors that have no memory of their own."""

@@ -10,12 +10,12 @@ from torch.autograd import Function
 from shardwise._api.kernels.call import WHOLE, Kernel, has_split_tensor
 from shardwise._api.kernels.copies import has_wrapper, tensors_in
 from shardwise._api.kernels.unruled import for_shard_tensors
-from shardwise._compat import functions
-from shardwise._compat.contexts import forward_takes_context
-from shardwise._compat.dispatcher import never_compile
-from shardwise._compat.transforms import in_transform
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import traced
+from shardwise._torch import functions
+from shardwise._torch.contexts import forward_takes_context
+from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.transforms import in_transform
 
 KERNEL = "_shardwise_kernel"
 """The attribute of a Python function or a Function's class that has its `Kernel`."""

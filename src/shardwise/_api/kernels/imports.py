@@ -7,7 +7,7 @@ from functools import reduce
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from shardwise._compat.patches import changes
+from shardwise._torch.patches import changes
 
 Action = Callable[[Any], None]
 _WANTED: dict[str, list[tuple[str, Action]]] = {}

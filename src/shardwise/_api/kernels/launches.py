@@ -11,15 +11,15 @@ from torch import Tensor
 
 from shardwise._api.kernels.advice import announce
 from shardwise._api.kernels.copies import root_of, view_like, whole_copies, write_back
-from shardwise._api.nests import leaves_of, mapped
-from shardwise._compat.dispatcher import in_function_forward
-from shardwise._compat.higher_order import TRITON_LAUNCH, launch_in_graph, triton_kernel_at
-from shardwise._compat.patches import APPLY_IS_PYTHON
 from shardwise._compile.higher_order import RULES
 from shardwise._tensor.core import BY_CLASS, ShardTensor
 from shardwise._tensor.deferred import ordinary
+from shardwise._tensor.nests import leaves_of, mapped
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.user_functions import function_inputs, keep_gradients_plain
+from shardwise._torch.dispatcher import in_function_forward
+from shardwise._torch.higher_order import TRITON_LAUNCH, launch_in_graph, triton_kernel_at
+from shardwise._torch.patches import APPLY_IS_PYTHON
 
 _ADVICE = (
     "because it takes their memory and has no rule. Name the function or autograd Function that launches it: "

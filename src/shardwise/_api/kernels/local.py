@@ -8,10 +8,10 @@ from torch import Tensor
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.local_map.results import tied
 from shardwise._api.local_map.wrapper import replace_like
-from shardwise._api.nests import leaves_of
-from shardwise._comm.agreement import share_error
-from shardwise._sharding import MeshInfo
+from shardwise._collectives.agreement import share_error
+from shardwise._layout import MeshInfo
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.nests import leaves_of
 
 
 def mesh_of(call: KernelCall) -> MeshInfo:

@@ -12,12 +12,12 @@ import torch
 from shardwise._api.kernels.call import Kernel, KernelCall
 from shardwise._api.kernels.planning import Unusable
 from shardwise._api.kernels.rules import KernelRule, Labelling, pattern_of
-from shardwise._compat.custom_ops import has_fake_kernel
-from shardwise._compat.dispatcher import Op
-from shardwise._lowering.call import Call
-from shardwise._lowering.dispatch import intercept_ops
-from shardwise._lowering.registry import RULES, Dims, Rule, decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.dispatch import intercept_ops
+from shardwise._dispatch.registry import RULES, Dims, Rule, decomposition
 from shardwise._tensor.core import ShardTensor
+from shardwise._torch.custom_ops import has_fake_kernel
+from shardwise._torch.dispatcher import Op
 
 
 def intercept_op(op: Op, kernel: Kernel) -> None:

@@ -17,15 +17,15 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._comm.collective_op import graph_call
-from shardwise._compat.dispatcher import never_compile
-from shardwise._compat.modules import buffers_of, weights_of
-from shardwise._compat.transforms import in_transform
-from shardwise._compat.versions import before
-from shardwise._lowering.pattern import Pattern
+from shardwise._dispatch.pattern import Pattern
+from shardwise._graph.collective_op import graph_call
+from shardwise._layout.sizes import guard_or_false, known
 from shardwise._ops.spatial.rim_sources import NoPadding
 from shardwise._ops.spatial.rims import PADDINGS, Margins, margins_of, with_rims
-from shardwise._sharding.sizes import guard_or_false, known
+from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.modules import buffers_of, weights_of
+from shardwise._torch.transforms import in_transform
+from shardwise._torch.versions import before
 
 _CONSTANTS = bool, str, type(None), torch.dtype, torch.memory_format, Enum, type, FunctionType
 _OF_EVERY_MODULE = frozenset([*vars(nn.Module()), "forward", "_compiled_call_impl"])

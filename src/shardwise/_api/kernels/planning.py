@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from shardwise._api.kernels.rules import Labelling, pattern_of
-from shardwise._compat.tracing import size_hint
-from shardwise._lowering.call import Geometry, Operand, Slot
-from shardwise._lowering.pattern import Match
-from shardwise._lowering.propagation import loses_split, propagate
-from shardwise._lowering.registry import Dims, Labels, Rule
-from shardwise._sharding import Layout, MeshInfo, Shape, Split, cuts
-from shardwise._sharding.arranging import axes_on, in_ranges, with_split
-from shardwise._sharding.layout import axes_of
-from shardwise._sharding.sizes import guard_or_false
+from shardwise._dispatch.call import Geometry, Operand, Slot
+from shardwise._dispatch.pattern import Match
+from shardwise._dispatch.propagation import loses_split, propagate
+from shardwise._dispatch.registry import Dims, Labels, Rule
+from shardwise._layout import Layout, MeshInfo, Shape, Split, cuts
+from shardwise._layout.arranging import axes_on, in_ranges, with_split
+from shardwise._layout.layout import axes_of
+from shardwise._layout.sizes import guard_or_false
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on
 from shardwise._tensor.spec import Spec
+from shardwise._torch.tracing import size_hint
 
 
 class Request(NamedTuple):

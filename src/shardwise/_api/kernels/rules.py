@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise._lowering.pattern import Pattern
+from shardwise._dispatch.pattern import Pattern
 
 Widths = Mapping[str, int | tuple[int, int]]
 _COMPARABLE = str, int, float, tuple, type(None), torch.dtype, Enum

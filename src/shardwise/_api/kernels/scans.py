@@ -10,13 +10,13 @@ from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.kernels.states import BATCH, TIME, Cost, Passing, pass_states
 from shardwise._api.kernels.table import handles
-from shardwise._api.nests import leaves_of, mapped
-from shardwise._comm.collective_op import graph_call
-from shardwise._sharding import Layout
-from shardwise._sharding.arranging import axes_on
-from shardwise._sharding.sizes import ceil_div, guard_or_false, known
+from shardwise._graph.collective_op import graph_call
+from shardwise._layout import Layout
+from shardwise._layout.arranging import axes_on
+from shardwise._layout.sizes import ceil_div, guard_or_false, known
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed, whole
+from shardwise._tensor.nests import leaves_of, mapped
 
 CPU_OPERATIONS, DEVICE_OPERATIONS = 10, 500
 """The arithmetic operations that a scan does in the time that one byte takes to travel. Both are estimates."""

@@ -12,9 +12,9 @@ from torch.autograd import Function
 from shardwise._api.kernels.call import Kernel
 from shardwise._api.kernels.functions import KERNEL, kernel_of_function
 from shardwise._api.kernels.ops import intercept_op
-from shardwise._compat.dispatcher import Op, OpFamily, is_never_compiled, never_compile, op_of
+from shardwise._dispatch.call import parameters_of
 from shardwise._errors import ShardError
-from shardwise._lowering.call import parameters_of
+from shardwise._torch.dispatcher import Op, OpFamily, is_never_compiled, never_compile, op_of
 
 _OPS: dict[str, Kernel] = {}
 _NUMBERS = count()

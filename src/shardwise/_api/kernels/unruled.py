@@ -16,16 +16,16 @@ from torch.autograd import Function
 from shardwise._api.kernels.advice import Dims, advice_for, announce
 from shardwise._api.kernels.attempts import Attempt, asks_for_memory
 from shardwise._api.kernels.copies import WRAPPERS, WholeArguments, split_again, tensors_in
-from shardwise._api.nests import leaves_of, mapped
 from shardwise._comm.observers import is_pretended
-from shardwise._compat.aliasing import storage_id
-from shardwise._compat.checkpoints import in_selective_checkpoint
-from shardwise._compat.contexts import backward_name, forward_takes_context, replace_noted_tensors, unpack_saved
-from shardwise._compat.dispatcher import never_compile, node_type
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.materialized import writes_to
+from shardwise._tensor.nests import leaves_of, mapped
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.user_functions import keep_gradients_plain
+from shardwise._torch.aliasing import storage_id
+from shardwise._torch.checkpoints import in_selective_checkpoint
+from shardwise._torch.contexts import backward_name, forward_takes_context, replace_noted_tensors, unpack_saved
+from shardwise._torch.dispatcher import never_compile, node_type
 
 _SUBCLASS, _SAVED, _GRADS = (f"_shardwise_{name}" for name in ("subclass", "saved", "grads"))
 _NEEDS_MEMORY = object()

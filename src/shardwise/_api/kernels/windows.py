@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardwise._comm.rows import send_rows
-from shardwise._compat.dispatcher import without_autocast
-from shardwise._sharding import Layout, Shape
+from shardwise._collectives.rows import send_rows
+from shardwise._layout import Layout, Shape
+from shardwise._torch.dispatcher import without_autocast
 
 Box = tuple[slice, ...]
 """A range along each dim, with both bounds given."""

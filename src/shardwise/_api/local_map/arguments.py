@@ -4,20 +4,20 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._comm.collective_op import graph_call
-from shardwise._comm.halo import Halo, exchange_halo
+from shardwise._collectives.halo import Halo, exchange_halo
 from shardwise._comm.refusal import refusal
-from shardwise._compat.aliasing import storage_id
-from shardwise._compat.dispatcher import version_of
-from shardwise._lowering.padding import with_masked_gradient
+from shardwise._dispatch.padding import with_masked_gradient
+from shardwise._graph.collective_op import graph_call
+from shardwise._layout import Layout, Split
+from shardwise._layout.arranging import in_ranges
+from shardwise._layout.halo import HaloSpec
+from shardwise._layout.sizes import equal, guard_or_false, statically_known_true
 from shardwise._ops.pieces import shared_piece
-from shardwise._sharding import Layout, Split
-from shardwise._sharding.arranging import in_ranges
-from shardwise._sharding.halo import HaloSpec
-from shardwise._sharding.sizes import equal, guard_or_false, statically_known_true
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on
 from shardwise._tensor.piece_writes import hand_out
+from shardwise._torch.aliasing import storage_id
+from shardwise._torch.dispatcher import version_of
 
 Widths = int | tuple[tuple[int, int], ...]
 _READ_ONLY = WeakIdKeyDictionary()

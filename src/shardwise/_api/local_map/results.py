@@ -9,20 +9,20 @@ from torch.autograd import Function
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 from shardwise._api.local_map.arguments import Widths, margins_of, work_of, written_input
-from shardwise._comm.collective_op import graph_call
 from shardwise._comm.objects import from_all
 from shardwise._comm.reduce import neutral
 from shardwise._comm.refusal import refusal
-from shardwise._compat.aliasing import storage_id
-from shardwise._compat.dispatcher import applier
-from shardwise._compat.worlds import world_store
-from shardwise._sharding import Layout
-from shardwise._sharding.sizes import guard_or_false, sym_max
+from shardwise._graph.collective_op import graph_call
+from shardwise._layout import Layout
+from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, redistributed, traced
 from shardwise._tensor.piece_writes import note_plain_alias
 from shardwise._tensor.placements import placements_of
 from shardwise._tensor.spec import dense_spec
+from shardwise._torch.aliasing import storage_id
+from shardwise._torch.dispatcher import applier
+from shardwise._torch.worlds import world_store
 
 _FAILURE = "local_map cannot join the function's results."
 

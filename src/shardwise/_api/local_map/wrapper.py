@@ -9,13 +9,13 @@ from torch.distributed.tensor import Placement
 
 from shardwise._api.local_map.arguments import Widths, enter
 from shardwise._api.local_map.results import leave, raised, reduced
-from shardwise._api.nests import leaves_of, mapped
 from shardwise._comm.refusal import refusal
-from shardwise._compat.modules import weights_of
-from shardwise._sharding import Layout
+from shardwise._layout import Layout
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.entry import key_of, wrap_piece
+from shardwise._tensor.nests import leaves_of, mapped
 from shardwise._tensor.scope import SCOPE
+from shardwise._torch.modules import weights_of
 
 EDGES = ("constant", "circular", "reflect", "replicate")
 NO_SPLIT_ARGUMENT = "local_map got no ShardTensor to put a halo round. Split an argument first."

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from shardwise._compat.modules import REPLICATE
+from shardwise._torch.modules import REPLICATE
 
 SETTINGS = "_shardwise_split"
 """The attribute of a split module that has, by name, how each method is split."""

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._api.dims import Dim
-from shardwise._api.nests import leaves_of, mapped
-from shardwise._comm.collective_op import graph_call
 from shardwise._comm.objects import from_all
+from shardwise._graph.collective_op import graph_call
+from shardwise._layout import guessing
+from shardwise._layout.arranging import also_over
 from shardwise._ops.random.keys import default_generator, exact_random
-from shardwise._sharding import guessing
-from shardwise._sharding.arranging import also_over
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.dims import Dim
 from shardwise._tensor.local import redistributed, whole
+from shardwise._tensor.nests import leaves_of, mapped
 from shardwise._tensor.scope import SCOPE
 
 STEP_TOKENS = 32

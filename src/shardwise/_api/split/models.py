@@ -8,16 +8,16 @@ from typing import Any, NamedTuple, TypeVar
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._api.dims import Dim, placements_for
 from shardwise._api.split import pipelines
 from shardwise._api.split.copies import SETTINGS, follow_copies, stop_following_copies
 from shardwise._api.split.parts import backbones_of, stop_watching, watch_direct_calls
 from shardwise._api.split.whole_modules import WholeForward, modules_named
 from shardwise._api.split.wrapper import FORWARD, _Entry, is_of_the_class
-from shardwise._api.start import default_mesh, init, mesh_for
-from shardwise._api.sync import sync
-from shardwise._compat.modules import uncompiled
 from shardwise._errors import ShardError
+from shardwise._runtime.start import default_mesh, init, mesh_for
+from shardwise._runtime.sync import sync
+from shardwise._tensor.dims import Dim, placements_for
+from shardwise._torch.modules import uncompiled
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 

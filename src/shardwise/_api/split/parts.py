@@ -14,15 +14,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardwise._api.nests import leaves_of
 from shardwise._api.split.copies import SETTINGS
-from shardwise._compat.dispatcher import current_node, never_compile
-from shardwise._compat.modules import add_forward_hook, has_forward_hook, remove_forward_hook
-from shardwise._compat.nodes import MODULE_CODE
-from shardwise._lowering.scaling import warn_of_scaling
-from shardwise._sharding.guessing import is_large
+from shardwise._dispatch.scaling import warn_of_scaling
+from shardwise._layout.guessing import is_large
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.scope import SCOPE
+from shardwise._torch.dispatcher import current_node, never_compile
+from shardwise._torch.modules import add_forward_hook, has_forward_hook, remove_forward_hook
+from shardwise._torch.nodes import MODULE_CODE
 
 _HOOK = -0x5357
 """The key of the hook. Torch's own keys are not negative."""

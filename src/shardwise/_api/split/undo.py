@@ -4,15 +4,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise._api.nests import leaves_of, mapped
 from shardwise._api.split import pipelines
 from shardwise._api.split.models import Model, unwrap_function, unwrap_methods
-from shardwise._api.sync import no_sync, unsync
-from shardwise._compat.modules import buffers_of
 from shardwise._errors import ShardError
+from shardwise._runtime.sync import no_sync, unsync
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred, ordinary
 from shardwise._tensor.local import whole
+from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._torch.modules import buffers_of
 
 
 def unsplit(model: Model) -> Model:

@@ -9,22 +9,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._api.containers import Container, carry_containers, containers_in
-from shardwise._api.dims import Dim
-from shardwise._api.nests import leaves_of, mapped
-from shardwise._api.split import eager, generating, graphs  # noqa: F401  # the last adds a hook
-from shardwise._api.split.arguments import carry_tensors, watch_tensors
+from shardwise._api.split import generating
 from shardwise._api.split.copies import SETTINGS
-from shardwise._api.split.entering import following, key_of, leading, require_same
 from shardwise._api.split.parts import unwatched
 from shardwise._api.split.whole_modules import naming_who_takes_memory
-from shardwise._comm.agreement import require_same_tensors
+from shardwise._collectives.agreement import require_same_tensors
 from shardwise._comm.observers import is_pretended
-from shardwise._compat.dispatcher import never_compile
-from shardwise._compat.modules import is_compiled_in_place
-from shardwise._compat.tracing import traced_stack
+from shardwise._split import eager, graphs  # noqa: F401  # the last adds a hook
+from shardwise._split.arguments import carry_tensors, watch_tensors
+from shardwise._split.entering import following, key_of, leading, require_same
+from shardwise._tensor.containers import Container, carry_containers, containers_in
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.dims import Dim
+from shardwise._tensor.nests import leaves_of, mapped
 from shardwise._tensor.scope import SCOPE
+from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.modules import is_compiled_in_place
+from shardwise._torch.tracing import traced_stack
 
 FORWARD = "_shardwise_forward"
 """The attribute of a module that keeps the entry of its class's `forward`, whatever comes to replace that."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise._comm.ring import Place, length_of
+from shardwise._ops.ring import Place, length_of
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
 States = NDArray[np.uint8]

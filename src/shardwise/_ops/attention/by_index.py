@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import autocasting
+from shardwise._layout import Layout, MeshInfo, Shape
+from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.attention.job import Recipe, attend_in_blocks
 from shardwise._ops.attention.placing import Placing
-from shardwise._sharding import Layout, MeshInfo, Shape
-from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.local import from_local
 from shardwise._tensor.spec import dense_spec, order_of
+from shardwise._torch.dispatcher import autocasting
 
 
 def as_under_autocast(operands: Sequence[Tensor]) -> Sequence[Tensor]:

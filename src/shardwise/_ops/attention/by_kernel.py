@@ -10,15 +10,15 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise._comm.collective_op import graph_call
 from shardwise._comm.observers import OBSERVERS, tell_choice
+from shardwise._graph.collective_op import graph_call
+from shardwise._layout.arranging import axes_on, one_range_each
+from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.attention.by_index import AttentionByIndex
 from shardwise._ops.attention.job import Recipe
 from shardwise._ops.attention.masks import Unmasked
 from shardwise._ops.attention.placing import piece_for
 from shardwise._settings import attention_settings
-from shardwise._sharding.arranging import axes_on, one_range_each
-from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on, redistributed, traced, whole
 

@@ -12,15 +12,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardwise._comm.ring import Place, indices_of, length_of, within
-from shardwise._compat.tracing import size_hint
-from shardwise._lowering.deferred.bounds import Indices, bounds_of
-from shardwise._lowering.deferred.evaluation import largest_step
-from shardwise._lowering.deferred.nodes import Node
-from shardwise._lowering.deferred.strips import strip_size, strips
+from shardwise._dispatch.deferred.bounds import Indices, bounds_of
+from shardwise._dispatch.deferred.evaluation import largest_step
+from shardwise._dispatch.deferred.nodes import Node
+from shardwise._dispatch.deferred.strips import strip_size, strips
 from shardwise._ops.attention.blocks import Blocks, Integers, Run, States, states_of
 from shardwise._ops.attention.masks import NEGLIGIBLE, SWAMPING
 from shardwise._ops.attention.team import Team
+from shardwise._ops.ring import Place, indices_of, length_of, within
+from shardwise._torch.tracing import size_hint
 
 
 class Record(NamedTuple):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise._compat.kernels import Window
 from shardwise._ops.attention.blocks import FULL, Integers, States
+from shardwise._torch.kernels import Window
 
 ALL = slice(None)
 _EDGE = 32

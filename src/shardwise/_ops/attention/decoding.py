@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.observers import OBSERVERS, tell_choice
-from shardwise._compat.dispatcher import autocasting, without_autocast
-from shardwise._compat.kernels import CUDNN, Kernel, Options, enabled_backends, fused_kernel, kernel_settings
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout import Shape
+from shardwise._layout.guessing import is_large
 from shardwise._ops.attention import merging
 from shardwise._ops.attention.sdpa import one_process_result
 from shardwise._ops.pieces import accumulator
-from shardwise._sharding import Shape
-from shardwise._sharding.guessing import is_large
 from shardwise._tensor.core import ShardTensor
+from shardwise._torch.dispatcher import autocasting, without_autocast
+from shardwise._torch.kernels import CUDNN, Kernel, Options, enabled_backends, fused_kernel, kernel_settings
 
 _PLANS_KEPT = 256
 

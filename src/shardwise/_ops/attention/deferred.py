@@ -11,13 +11,13 @@ from torch import Tensor
 
 from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.observers import is_pretended
-from shardwise._comm.ring import Place
-from shardwise._compat.dispatcher import without_modes
-from shardwise._lowering.deferred.nodes import Applied, Node
+from shardwise._dispatch.deferred.nodes import Applied, Node
 from shardwise._ops.attention.blocks import Run, States
 from shardwise._ops.attention.classifying import Record, classified
 from shardwise._ops.attention.masks import Masking, Matrix, next_analysis, numbers_of_all, own_run, shared_out
 from shardwise._ops.attention.team import Schedule, Team
+from shardwise._ops.ring import Place
+from shardwise._torch.dispatcher import without_modes
 
 
 @dataclass

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.observers import is_pretended
-from shardwise._comm.ring import Place, indices_of, length_of
+from shardwise._layout import Shape
 from shardwise._ops.random import bits
 from shardwise._ops.random.keys import default_generator
-from shardwise._sharding import Shape
+from shardwise._ops.ring import Place, indices_of, length_of
 
 
 class Dropout(NamedTuple):

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from shardwise._comm.adjoint import linear_move
+from shardwise._collectives.adjoint import linear_move
+from shardwise._layout import Layout
+from shardwise._layout.sizes import equal, statically_known_true
 from shardwise._ops.pieces import piece_to_read
-from shardwise._sharding import Layout
-from shardwise._sharding.sizes import equal, statically_known_true
 from shardwise._tensor.local import layout_on
 
 

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
-from shardwise._comm.ring import indices_of, length_of, place_of
-from shardwise._compat.dispatcher import tree_leaves, without_modes
-from shardwise._compat.kernels import FLEX_TRAINS_CAPTURED_RESULTS, enabled_backends
 from shardwise._compile.higher_order import KEPT_IN_PROCESS, RULES
-from shardwise._lowering.call import Operand, Slot
-from shardwise._lowering.gather import Caller, gather_warning_for
+from shardwise._dispatch.call import Operand, Slot
+from shardwise._dispatch.gather import Caller, gather_warning_for
+from shardwise._layout import Shape
+from shardwise._layout.sizes import ceil_div, equal, guard_or_false
 from shardwise._ops.attention.blocks import EMPTY, FULL, PARTIAL, Chosen, Grid, Integers, States, StatesOf, states_of
 from shardwise._ops.attention.by_index import AttentionByIndex, as_under_autocast
 from shardwise._ops.attention.job import Recipe
@@ -26,10 +25,11 @@ from shardwise._ops.attention.masks import Masking, can_look_at
 from shardwise._ops.attention.mods import Mod
 from shardwise._ops.attention.placing import piece_for, without_repeats
 from shardwise._ops.attention.team import Schedule, Team
-from shardwise._sharding import Shape
-from shardwise._sharding.sizes import ceil_div, equal, guard_or_false
+from shardwise._ops.ring import indices_of, length_of, place_of
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on, traced, whole
+from shardwise._torch.dispatcher import tree_leaves, without_modes
+from shardwise._torch.kernels import FLEX_TRAINS_CAPTURED_RESULTS, enabled_backends
 
 _NO_BLOCKS = 1 << 30
 """Torch's block size when no block mask was given."""

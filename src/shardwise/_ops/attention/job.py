@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._comm.adjoint import linear_move
+from shardwise._collectives.adjoint import linear_move
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.device_cache import is_capturing
-from shardwise._comm.multi_step_op import MultiStepOp, perform
 from shardwise._comm.observers import OBSERVERS, tell_choice
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import applier, is_traced
-from shardwise._compat.kernels import CUDNN, Kernel
+from shardwise._graph.multi_step_op import MultiStepOp, perform
+from shardwise._layout import Layout, Outline, Shape
 from shardwise._ops.attention import passes
 from shardwise._ops.attention.dropout import Dropout
 from shardwise._ops.attention.masks import Masking, Opened, Pattern
@@ -28,9 +27,10 @@ from shardwise._ops.attention.ring_products import ring_product
 from shardwise._ops.attention.team import Team, team_of
 from shardwise._ops.attention.tiles import Scores, Setup, Softmax, finite
 from shardwise._ops.pieces import accumulator
-from shardwise._sharding import Layout, Outline, Shape
 from shardwise._tensor.local import from_local, to_local, whole
 from shardwise._tensor.spec import dense_spec
+from shardwise._torch.dispatcher import applier, is_traced
+from shardwise._torch.kernels import CUDNN, Kernel
 
 
 class Recipe(NamedTuple):

@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from shardwise._collectives.move import move
 from shardwise._comm.device_cache import is_capturing
-from shardwise._comm.move import move
 from shardwise._comm.observers import is_pretended
 from shardwise._comm.parcels import share
-from shardwise._comm.ring import Place, length_of, place_of
-from shardwise._compat.dispatcher import without_modes
+from shardwise._layout import Layout, MeshInfo, Outline, Shape
 from shardwise._ops.attention.balance import Assignment
 from shardwise._ops.attention.blocks import FULL, Chosen, Run, States, readers, states_of
 from shardwise._ops.attention.team import Schedule, Team
-from shardwise._sharding import Layout, MeshInfo, Outline, Shape
+from shardwise._ops.ring import Place, length_of, place_of
+from shardwise._torch.dispatcher import without_modes
 
 SWAMPING = -1e3
 """Below this, a row's bias rounds away so much of its log-sum-exp that blocks cannot be merged by it."""

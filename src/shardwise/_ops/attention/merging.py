@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from shardwise._collectives.move import move
 from shardwise._comm.exchange import one_row_to_each
-from shardwise._comm.move import move
+from shardwise._layout import Layout, MeshInfo, Shape
 from shardwise._ops.attention.tiles import Softmax, finite
-from shardwise._sharding import Layout, MeshInfo, Shape
 
 MERGED_BYTES = 1 << 22
 """If all ranks' results together take no more, one collective shares them. Larger ones take two all-reduces."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.nn.attention.flex_attention import noop_mask
 
-from shardwise._compat.higher_order import as_top_level_code, indexing_by_tensors
+from shardwise._torch.higher_order import as_top_level_code, indexing_by_tensors
 
 RowUses = dict[Node, int]
 """Nodes that index a captured tensor by the query's number, each with that number's position in its index."""

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.parcels import Delivery, side_by_side, zero_rows
-from shardwise._comm.ring import length_of
 from shardwise._comm.transfer import Transfer
 from shardwise._ops.attention.team import Queries, Schedule, Stage
 from shardwise._ops.attention.tiles import Scores, Setup, Softmax
 from shardwise._ops.pieces import accumulator
+from shardwise._ops.ring import length_of
 
 _IN_FLIGHT = 2
 """The stages whose keys a rank holds or waits for."""

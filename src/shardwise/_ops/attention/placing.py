@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from shardwise._lowering.call import Call, Operand
-from shardwise._lowering.gather import gather_warning_for
+from shardwise._dispatch.call import Call, Operand
+from shardwise._dispatch.gather import gather_warning_for
+from shardwise._layout import Layout, MeshInfo, Shape
+from shardwise._layout.sizes import guard_or_false, statically_known_true
 from shardwise._ops.attention.exchange import exchange_together
 from shardwise._ops.attention.strategy import Aligned, Strategy, choose_strategy
-from shardwise._sharding import Layout, MeshInfo, Shape
-from shardwise._sharding.sizes import guard_or_false, statically_known_true
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on, to_local
 

@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 
-from shardwise._comm.adjoint import linear_move
-from shardwise._compat.dispatcher import autocasting
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import decomposition
+from shardwise._collectives.adjoint import linear_move
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout import Layout, Shape
+from shardwise._layout.arranging import axes_on, with_split
+from shardwise._layout.sizes import equal, guard_or_false, known
 from shardwise._ops.attention.placing import mask_taker, piece_for, without_repeats
 from shardwise._ops.attention.ring_products import ring_product
 from shardwise._ops.attention.strategy import Aligned, shared_out
 from shardwise._ops.math.contractions import equation
 from shardwise._ops.pieces import joined
 from shardwise._settings import attention_settings
-from shardwise._sharding import Layout, Shape
-from shardwise._sharding.arranging import axes_on, with_split
-from shardwise._sharding.sizes import equal, guard_or_false, known
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on
+from shardwise._torch.dispatcher import autocasting
 
 
 @decomposition(

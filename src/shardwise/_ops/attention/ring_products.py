@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.autograd import Function
 
 from shardwise._comm.groups import MESHES
-from shardwise._comm.multi_step_op import MultiStepOp, perform
-from shardwise._comm.ring import Ring
-from shardwise._compat.dispatcher import applier
+from shardwise._graph.multi_step_op import MultiStepOp, perform
+from shardwise._layout import Layout, Outline
 from shardwise._ops.pieces import accumulator
-from shardwise._sharding import Layout, Outline
+from shardwise._ops.ring import Ring
 from shardwise._tensor.local import whole
+from shardwise._torch.dispatcher import applier
 
 
 class Product(NamedTuple):

@@ -9,16 +9,15 @@ from torch import Tensor
 
 from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.observers import OBSERVERS, tell_choice
-from shardwise._comm.ring import place_of
-from shardwise._compat.dataless import uncached_fake_mode
-from shardwise._compat.dispatcher import autocasting, without_modes
-from shardwise._compat.kernels import enabled_backends, fuses_dropout, kernel_settings
-from shardwise._compat.tracing import reproxied
-from shardwise._lowering.call import Call, Operand
-from shardwise._lowering.deferred.aliases import is_or_was_deferred, record_of
-from shardwise._lowering.functional import result_of
-from shardwise._lowering.padding import with_extra_row
-from shardwise._lowering.registry import Program, lowering
+from shardwise._dispatch.call import Call, Operand
+from shardwise._dispatch.deferred.aliases import is_or_was_deferred, record_of
+from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.padding import with_extra_row
+from shardwise._dispatch.registry import Program, lowering
+from shardwise._layout import Layout, Shape
+from shardwise._layout.arranging import adopting, axes_on
+from shardwise._layout.layout import only_cuts
+from shardwise._layout.sizes import equal, guard_or_false
 from shardwise._ops.attention.deferred import DeferredMatrix
 from shardwise._ops.attention.deferred_in_graphs import flat_matrix
 from shardwise._ops.attention.dropout import seeded
@@ -28,13 +27,14 @@ from shardwise._ops.attention.placing import Placing, mask_taker, mask_warning, 
 from shardwise._ops.attention.strategy import SHORT, Aligned, Strategy
 from shardwise._ops.pieces import changed
 from shardwise._ops.random.keys import is_exact, key_for, seed_for
+from shardwise._ops.ring import place_of
 from shardwise._settings import attention_settings
-from shardwise._sharding import Layout, Shape
-from shardwise._sharding.arranging import adopting, axes_on
-from shardwise._sharding.layout import only_cuts
-from shardwise._sharding.sizes import equal, guard_or_false
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import from_local, layout_on, piece
+from shardwise._torch.dataless import uncached_fake_mode
+from shardwise._torch.dispatcher import autocasting, without_modes
+from shardwise._torch.kernels import enabled_backends, fuses_dropout, kernel_settings
+from shardwise._torch.tracing import reproxied
 
 LONG = 2048
 """From so many keys on, skipping the hidden ones is worth more than leaving a call to torch."""

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from shardwise._comm.groups import factored
 from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import carried
+from shardwise._layout import Layout, MeshInfo, Shape, Split
+from shardwise._layout.arranging import adopting, axes_on, one_range_each, with_split
+from shardwise._layout.layout import axes_of
+from shardwise._layout.sizes import ceil_div, guard_or_false, known
 from shardwise._settings import attention_settings
-from shardwise._sharding import Layout, MeshInfo, Shape, Split
-from shardwise._sharding.arranging import adopting, axes_on, one_range_each, with_split
-from shardwise._sharding.layout import axes_of
-from shardwise._sharding.sizes import ceil_div, guard_or_false, known
 
 IMBALANCE = 11, 10
 """Heads are exchanged only if no rank gets more than this fraction of an equal share."""

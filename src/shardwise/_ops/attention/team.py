@@ -10,8 +10,8 @@ import numpy as np
 
 from shardwise._comm.groups import MESHES
 from shardwise._comm.parcels import Delivery
-from shardwise._comm.ring import Place, length_of, place_of, within
-from shardwise._compat.dispatcher import without_modes
+from shardwise._layout import Outline
+from shardwise._layout.arranging import axes_on
 from shardwise._ops.attention import balance
 from shardwise._ops.attention.balance import Assignment
 from shardwise._ops.attention.blocks import (
@@ -28,8 +28,8 @@ from shardwise._ops.attention.blocks import (
     readers,
 )
 from shardwise._ops.attention.cover import Costs, Tile, Tiler, cover, under_the_diagonal
-from shardwise._sharding import Outline
-from shardwise._sharding.arranging import axes_on
+from shardwise._ops.ring import Place, length_of, place_of, within
+from shardwise._torch.dispatcher import without_modes
 
 CPU_CALL, DEVICE_CALL = 1 << 21, 1 << 33
 """Running and merging one more tile takes as long as this many scores of width 1."""

@@ -9,18 +9,18 @@ import torch.nn.attention.varlen  # defines the op
 from torch import Tensor
 
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import without_modes
-from shardwise._compat.kernels import VARLEN_ATTENTION, enabled_backends
-from shardwise._lowering.call import Call
-from shardwise._lowering.dispatch import intercept_ops
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.dispatch import intercept_ops
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout.sizes import equal, guard_or_false
 from shardwise._ops.attention.by_index import AttentionByIndex, as_under_autocast
 from shardwise._ops.attention.cover import Tiler
 from shardwise._ops.attention.job import Recipe
 from shardwise._ops.attention.masks import Masking, can_look_at
 from shardwise._ops.attention.team import Schedule, Team
-from shardwise._sharding.sizes import equal, guard_or_false
 from shardwise._tensor.local import whole
+from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.kernels import VARLEN_ATTENTION, enabled_backends
 
 
 class Documents(NamedTuple):

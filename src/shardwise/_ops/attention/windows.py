@@ -11,12 +11,12 @@ from torch import Tensor
 from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.observers import is_pretended
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import without_modes
-from shardwise._compat.kernels import Window
 from shardwise._ops.attention.cover import Tile, Tiler
 from shardwise._ops.attention.masks import Masking
 from shardwise._ops.attention.team import Team
 from shardwise._ops.attention.varlen import Documents
+from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.kernels import Window
 
 _NO_LIMIT = 1 << 62
 

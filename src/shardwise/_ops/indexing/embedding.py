@@ -4,16 +4,16 @@ from typing import Any
 
 import torch
 
-from shardwise._lowering.call import Call
-from shardwise._lowering.padding import never_empty
-from shardwise._lowering.pattern import Pattern
-from shardwise._lowering.registry import Dims, decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.padding import never_empty
+from shardwise._dispatch.pattern import Pattern
+from shardwise._dispatch.registry import Dims, decomposition
+from shardwise._layout.arranging import axes_on
+from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.forms import rule
 from shardwise._ops.indexing.lookups import look_up, own_rows
 from shardwise._ops.indexing.picks import by_lists
 from shardwise._ops.pieces import changed, joined, shared_piece
-from shardwise._sharding.arranging import axes_on
-from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.core import ShardTensor
 
 _LOOKUP = Pattern("_ width, ... -> ... width")

@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.lookup import distributed_gather
-from shardwise._lowering.call import Call
-from shardwise._lowering.functional import result_of
-from shardwise._lowering.padding import never_empty
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.padding import never_empty
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout import Layout
+from shardwise._layout.arranging import also_over, axes_on, longest, merged
+from shardwise._layout.sizes import guard_or_false, known
 from shardwise._ops.indexing.masks import index_by_mask
 from shardwise._ops.indexing.picks import Picks, Work, by_elements, by_lists, by_rows, from_front, to_front
+from shardwise._ops.indexing.remote_rows import distributed_gather
 from shardwise._ops.indexing.rules import gathered
 from shardwise._ops.pieces import changed, joined, shared_piece
-from shardwise._sharding import Layout
-from shardwise._sharding.arranging import also_over, axes_on, longest, merged
-from shardwise._sharding.sizes import guard_or_false, known
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local
 

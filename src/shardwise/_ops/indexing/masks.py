@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.observers import KEEPS_EVERY_ELEMENT, is_pretended, tell_assumption
-from shardwise._lowering.call import Call
-from shardwise._lowering.gather import warn_of_gathers
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.gather import warn_of_gathers
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout import Layout
+from shardwise._layout.arranging import one_range_each, with_split
+from shardwise._layout.sizes import guard_or_false, statically_known_true
 from shardwise._ops.pieces import counted_split, joined, own_piece
-from shardwise._sharding import Layout
-from shardwise._sharding.arranging import one_range_each, with_split
-from shardwise._sharding.sizes import guard_or_false, statically_known_true
 from shardwise._tensor.local import layout_on, redistributed
 
 

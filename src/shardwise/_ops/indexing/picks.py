@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.lookup import SplitTable, with_ticket
-from shardwise._compat.dispatcher import tracking_versions
-from shardwise._lowering.call import Call
+from shardwise._dispatch.call import Call
+from shardwise._layout import Layout, MeshInfo, Shape, Split
+from shardwise._layout.arranging import also_over, axes_on, longest
+from shardwise._layout.sizes import guard_or_false, statically_known_true
+from shardwise._ops.indexing.remote_rows import SplitTable, with_ticket
 from shardwise._ops.indexing.tickets import routed
 from shardwise._ops.pieces import own_piece
-from shardwise._sharding import Layout, MeshInfo, Shape, Split
-from shardwise._sharding.arranging import also_over, axes_on, longest
-from shardwise._sharding.sizes import guard_or_false, statically_known_true
 from shardwise._tensor.local import layout_on
+from shardwise._torch.dispatcher import tracking_versions
 
 
 class Picks(NamedTuple):

@@ -2,8 +2,8 @@
 
 import torch
 
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import Dims
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import Dims
 from shardwise._ops.forms import Labels, along, dims_named, independent_except, rule
 
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.lookup import distributed_gather, distributed_scatter
-from shardwise._lowering.call import Call, Operand
-from shardwise._lowering.registry import Handler, decomposition
+from shardwise._dispatch.call import Call, Operand
+from shardwise._dispatch.registry import Handler, decomposition
+from shardwise._layout import Layout
+from shardwise._layout.arranging import also_over, axes_on, longest, merged
+from shardwise._layout.sizes import equal, guard_or_false, statically_known_true
 from shardwise._ops.indexing.masks import assign_by_mask
 from shardwise._ops.indexing.picks import Picks, Work, by_elements, by_lists, by_rows, counting, from_front, to_front
+from shardwise._ops.indexing.remote_rows import distributed_gather, distributed_scatter
 from shardwise._ops.pieces import accumulator, joined, own_piece, shared_piece
-from shardwise._sharding import Layout
-from shardwise._sharding.arranging import also_over, axes_on, longest, merged
-from shardwise._sharding.sizes import equal, guard_or_false, statically_known_true
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on, redistributed
 

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.observers import is_pretended
-from shardwise._comm.remembered import remembered
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import decomposition
-from shardwise._lowering.scaling import warn_of_scaling
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition
+from shardwise._dispatch.scaling import warn_of_scaling
+from shardwise._layout import Layout, MeshInfo, Split
+from shardwise._layout.arranging import adopting, also_over, axes_on, one_range_each, with_split
+from shardwise._layout.guessing import is_large
+from shardwise._layout.sizes import between, cuts_of
+from shardwise._ops.indexing.remembered import remembered
 from shardwise._ops.pieces import along_dim, assembled, counted_split, own_piece
-from shardwise._sharding import Layout, MeshInfo, Split
-from shardwise._sharding.arranging import adopting, also_over, axes_on, one_range_each, with_split
-from shardwise._sharding.guessing import is_large
-from shardwise._sharding.sizes import between, cuts_of
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import ordinary
 from shardwise._tensor.local import layout_on, traced, whole

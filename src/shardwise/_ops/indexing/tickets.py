@@ -17,22 +17,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.agreement import share_error
+from shardwise._collectives.agreement import share_error
 from shardwise._comm.device_cache import is_capturing
-from shardwise._comm.lookup import SplitTable, with_ticket
 from shardwise._comm.observers import is_pretended
-from shardwise._compat.aliasing import mutations_of
-from shardwise._compat.checkpoints import outside_checkpoints
-from shardwise._compat.dispatcher import current_node, is_traced, version_of
-from shardwise._compat.tracing import assert_on_device, graph_being_traced
-from shardwise._compat.transforms import in_transform
 from shardwise._errors import ShardError
-from shardwise._sharding import Layout
-from shardwise._sharding.sizes import equal
+from shardwise._layout import Layout
+from shardwise._layout.sizes import equal
+from shardwise._ops.indexing.remote_rows import SplitTable, with_ticket
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.materialized import writes_to
 from shardwise._tensor.scope import SCOPE
+from shardwise._torch.aliasing import mutations_of
+from shardwise._torch.checkpoints import outside_checkpoints
+from shardwise._torch.dispatcher import current_node, is_traced, version_of
+from shardwise._torch.tracing import assert_on_device, graph_being_traced
+from shardwise._torch.transforms import in_transform
 
 _ONCE, _IN_THIS_CALL, _UNTIL_WRITTEN = range(3)
 _MOST_VIEWS = 16

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 
 import torch
 
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import Dims
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import Dims
 from shardwise._ops.forms import rule
 
 ARRAY_FUNCTIONS = {

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout.arranging import also_over
 from shardwise._ops.math.losses import MEAN, NONE
 from shardwise._ops.pieces import joined, own_piece
-from shardwise._sharding.arranging import also_over
 from shardwise._tensor.local import layout_on, whole
 
 

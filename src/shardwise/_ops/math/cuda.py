@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition
 
 
 def _gates(call: Call, side: str) -> Tensor:

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._comm.multi_step_op import in_steps
-from shardwise._comm.shift import shift
-from shardwise._compat.dispatcher import applier
-from shardwise._lowering.call import Call
-from shardwise._lowering.pattern import Pattern
-from shardwise._lowering.registry import Dims, decomposition
+from shardwise._collectives.shift import shift
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.pattern import Pattern
+from shardwise._dispatch.registry import Dims, decomposition
+from shardwise._graph.multi_step_op import in_steps
+from shardwise._layout import Layout, MeshInfo, Split
+from shardwise._layout.arranging import axes_on, with_split
+from shardwise._layout.sizes import cuts_of
 from shardwise._ops.forms import rule
 from shardwise._ops.pieces import accumulator, joined, own_piece, shared_piece
-from shardwise._sharding import Layout, MeshInfo, Split
-from shardwise._sharding.arranging import axes_on, with_split
-from shardwise._sharding.sizes import cuts_of
 from shardwise._tensor.local import layout_on
+from shardwise._torch.dispatcher import applier
 
 _PAIRS = Pattern("... p _, ... q _ -> ... p q")
 _IF_MANY, _ALWAYS, _NEVER = range(3)

@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 
-from shardwise._compat.engine import accumulating_leaf
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import TAGGED, Dims, Rule, decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import TAGGED, Dims, Rule, decomposition
+from shardwise._layout import Layout
+from shardwise._layout.guessing import guessed, is_large
+from shardwise._layout.sizes import equal
 from shardwise._ops.forms import along, rule
-from shardwise._sharding import Layout
-from shardwise._sharding.guessing import guessed, is_large
-from shardwise._sharding.sizes import equal
 from shardwise._tensor.adoption import is_adopting_gradient
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import dense_spec, order_of
+from shardwise._torch.engine import accumulating_leaf
 
 
 def broadcast(call: Call) -> Dims:

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import applier
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.forms import along, dims_named, rule
 from shardwise._ops.pieces import accumulator
-from shardwise._sharding.sizes import guard_or_false
+from shardwise._torch.dispatcher import applier
 
 SOFTMAX = "softmax log_softmax _softmax _log_softmax _safe_softmax"
 

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.reduce import neutral
-from shardwise._compat.dispatcher import applier
-from shardwise._lowering.call import Call
-from shardwise._lowering.padding import never_empty
-from shardwise._lowering.registry import Dims, decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.padding import never_empty
+from shardwise._dispatch.registry import Dims, decomposition
+from shardwise._layout.arranging import after_reducing, one_range_each, one_row_each, with_split
+from shardwise._layout.sizes import sym_min
 from shardwise._ops.forms import along, rule
 from shardwise._ops.math.reductions import reduced_dims
 from shardwise._ops.pieces import from_all_ranks, global_indices, joined, own_piece
-from shardwise._sharding.arranging import after_reducing, one_range_each, one_row_each, with_split
-from shardwise._sharding.sizes import sym_min
+from shardwise._torch.dispatcher import applier
 
 ONE_OPERAND = "max.default min.default max.dim min.dim"
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout import Layout, Shape
+from shardwise._layout.arranging import also_over, axes_on, longest
+from shardwise._layout.sizes import guard_or_false, known
 from shardwise._ops.forms import along, dims_named, rule
 from shardwise._ops.math import long_fourier
 from shardwise._ops.pieces import changed, joined, own_piece
-from shardwise._sharding import Layout, Shape
-from shardwise._sharding.arranging import also_over, axes_on, longest
-from shardwise._sharding.sizes import guard_or_false, known
 from shardwise._tensor.local import layout_on, redistributed
 
 aten = torch.ops.aten

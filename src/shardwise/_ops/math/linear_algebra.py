@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from shardwise._lowering.call import Call
-from shardwise._lowering.pattern import Pattern
-from shardwise._lowering.registry import Dims, decomposition
-from shardwise._lowering.writes import refuse_resize
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.pattern import Pattern
+from shardwise._dispatch.registry import Dims, decomposition
+from shardwise._dispatch.writes import refuse_resize
+from shardwise._layout.arranging import one_range_each
 from shardwise._ops.forms import along, independent_except, rule
 from shardwise._ops.pieces import joined, own_piece
-from shardwise._sharding.arranging import one_range_each
 from shardwise._tensor.core import ShardTensor
 
 

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._lowering.call import Call, parameters_of
-from shardwise._lowering.padding import never_empty
-from shardwise._lowering.registry import Program, lowering
+from shardwise._dispatch.call import Call, parameters_of
+from shardwise._dispatch.padding import never_empty
+from shardwise._dispatch.registry import Program, lowering
+from shardwise._layout import Layout
+from shardwise._layout.arranging import also_over
+from shardwise._layout.sizes import ceil_div, sym_max, sym_min
 from shardwise._ops.pieces import accumulator, own_piece, shared_piece
-from shardwise._sharding import Layout
-from shardwise._sharding.arranging import also_over
-from shardwise._sharding.sizes import ceil_div, sym_max, sym_min
 from shardwise._tensor.local import from_local, layout_on
 from shardwise._tensor.spec import dense_spec
 

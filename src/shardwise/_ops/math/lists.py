@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardwise._comm.move import move
+from shardwise._collectives.move import move
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import aten_names, run_generic_kernel, schema_of, tracking_versions
-from shardwise._compat.distributed import allow_foreach
-from shardwise._lowering.call import Call, parameters_of
-from shardwise._lowering.registry import decomposition
-from shardwise._sharding import Layout, Split
-from shardwise._sharding.sizes import equal
+from shardwise._dispatch.call import Call, parameters_of
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout import Layout, Split
+from shardwise._layout.sizes import equal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on, piece
 from shardwise._tensor.materialized import note_write
+from shardwise._torch.dispatcher import aten_names, run_generic_kernel, schema_of, tracking_versions
+from shardwise._torch.distributed import allow_foreach
 
 _FAMILIES = {name.partition(".")[0] for name in aten_names()}
 _NORM = torch.ops.aten._foreach_norm.Scalar

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import applier
-from shardwise._lowering.call import Call
-from shardwise._lowering.padding import with_extra_row
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.padding import with_extra_row
+from shardwise._layout import Split
+from shardwise._layout.arranging import axes_on, with_split
+from shardwise._layout.cuts import even
 from shardwise._ops.pieces import joined, own_piece
-from shardwise._sharding import Split
-from shardwise._sharding.arranging import axes_on, with_split
-from shardwise._sharding.cuts import even
 from shardwise._tensor.local import layout_on
+from shardwise._torch.dispatcher import applier
 
 aten = torch.ops.aten
 

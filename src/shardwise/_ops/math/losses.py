@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._lowering.call import Call
-from shardwise._lowering.pattern import Pattern
-from shardwise._lowering.registry import Dims, decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.pattern import Pattern
+from shardwise._dispatch.registry import Dims, decomposition
 from shardwise._ops.forms import Relation, rule
 from shardwise._ops.math.elementwise import broadcast
 from shardwise._ops.pieces import accumulator, changed

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._lowering.call import Call
-from shardwise._lowering.functional import result_of
-from shardwise._lowering.padding import never_empty
-from shardwise._lowering.registry import Program, decomposition, lowering
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.padding import never_empty
+from shardwise._dispatch.registry import Program, decomposition, lowering
+from shardwise._layout.arranging import after_reducing, one_row_each
+from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.forms import along, dims_named, rule
 from shardwise._ops.pieces import accumulator, from_all_ranks, joined, own_piece, piece_to_read
-from shardwise._sharding.arranging import after_reducing, one_row_each
-from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.local import from_local
 
 rule("sum", along("dim"), takes_empty=True, additive=True)

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._lowering.call import Call
-from shardwise._lowering.gather import warn_of_gathers
-from shardwise._lowering.padding import with_extra_row
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.gather import warn_of_gathers
+from shardwise._dispatch.padding import with_extra_row
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout import Layout
+from shardwise._layout.arranging import in_ranges
+from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.pieces import joined, own_piece, shared_piece
-from shardwise._sharding import Layout
-from shardwise._sharding.arranging import in_ranges
-from shardwise._sharding.sizes import guard_or_false
 
 FEWEST_ROWS = 32
 """CUDA's product of integers refuses up to 16."""

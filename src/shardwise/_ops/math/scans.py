@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout.arranging import one_range_each, with_split
 from shardwise._ops.forms import along, rule
 from shardwise._ops.pieces import accumulator, from_all_ranks, joined, own_piece
-from shardwise._sharding.arranging import one_range_each, with_split
 
 rule("cumsum cumprod cummax cummin logcumsumexp", along("dim"))
 

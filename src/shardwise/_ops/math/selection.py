@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.sorting import keys_of, values_of
-from shardwise._lowering.call import Call
-from shardwise._lowering.padding import never_empty
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.padding import never_empty
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout.arranging import after_reducing, also_over, axes_on, one_range_each, one_row_each
+from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.math.extremes import shared_among_ties
+from shardwise._ops.math.sample_sort import keys_of, values_of
 from shardwise._ops.pieces import changed, from_all_ranks, global_indices, joined, own_piece, shared_piece
-from shardwise._sharding.arranging import after_reducing, also_over, axes_on, one_range_each, one_row_each
-from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on, redistributed
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from shardwise._comm.sorting import sorting_order
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout.arranging import one_range_each
+from shardwise._layout.sizes import guard_or_false
+from shardwise._ops.math.sample_sort import sorting_order
 from shardwise._ops.pieces import joined, own_piece
-from shardwise._sharding.arranging import one_range_each
-from shardwise._sharding.sizes import guard_or_false
 from shardwise._tensor.local import layout_on
 
 

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.lookup import SplitTable, distributed_gather
 from shardwise._comm.observers import is_pretended
-from shardwise._comm.remembered import remembered
-from shardwise._compat.sparse import is_sparse_matrix, reads_gradient_at_entries, stored_indices, stored_values
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout import Layout
+from shardwise._layout.arranging import one_range_each, with_split
+from shardwise._ops.indexing.remembered import remembered
+from shardwise._ops.indexing.remote_rows import SplitTable, distributed_gather
 from shardwise._ops.indexing.tickets import routed
 from shardwise._ops.pieces import joined, own_piece, shared_piece
-from shardwise._sharding import Layout
-from shardwise._sharding.arranging import one_range_each, with_split
+from shardwise._torch.sparse import is_sparse_matrix, reads_gradient_at_entries, stored_indices, stored_values
 
 
 class _Block(NamedTuple):

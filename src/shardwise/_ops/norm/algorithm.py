@@ -11,20 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._collectives.move import move
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.buffers import memory_format_of
-from shardwise._comm.move import move
 from shardwise._comm.reduce import start_sum
-from shardwise._compat.checkpoints import dispatch_mode_count, in_selective_checkpoint, outside_checkpoints
-from shardwise._compat.dispatcher import applier
+from shardwise._layout import Layout
+from shardwise._layout.arranging import axes_on
+from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._ops.norm import cuda
 from shardwise._ops.norm.formula import Formula, InGraph
 from shardwise._ops.norm.kernels import Kernels
-from shardwise._sharding import Layout
-from shardwise._sharding.arranging import axes_on
-from shardwise._sharding.sizes import guard_or_false, sym_max
 from shardwise._tensor.local import from_local, to_local
 from shardwise._tensor.spec import dense_spec
+from shardwise._torch.checkpoints import dispatch_mode_count, in_selective_checkpoint, outside_checkpoints
+from shardwise._torch.dispatcher import applier
 
 
 class Norm:

@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.composite_op import composite
-from shardwise._comm.multi_step_op import MultiStepOp
+from shardwise._graph.composite_op import composite
+from shardwise._graph.multi_step_op import MultiStepOp
+from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._ops.pieces import accumulator
-from shardwise._sharding.sizes import guard_or_false, sym_max
 
 
 class Formula(NamedTuple):

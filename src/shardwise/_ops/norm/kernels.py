@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.async_tensor import waited
-from shardwise._compat.dispatcher import unwrapped
+from shardwise._layout import Shape
 from shardwise._ops.norm.formula import Formula
 from shardwise._ops.pieces import accumulator
-from shardwise._sharding import Shape
+from shardwise._torch.dispatcher import unwrapped
 
 _BATCH_NORM_BACKWARD = unwrapped(torch.ops.aten.native_batch_norm_backward.default)
 

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from shardwise._compat.dispatcher import TRACED_TYPES, lerp_all
-from shardwise._lowering.call import Call
-from shardwise._lowering.functional import result_of
-from shardwise._lowering.registry import Dims, Program, lowering
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.registry import Dims, Program, lowering
+from shardwise._layout import Layout
+from shardwise._layout.arranging import one_range_each, with_split
+from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._ops.forms import independent_except, on_cpu, rule
 from shardwise._ops.norm.algorithm import Norm
 from shardwise._ops.pieces import accumulator, piece_to_read, terms_of
-from shardwise._sharding import Layout
-from shardwise._sharding.arranging import one_range_each, with_split
-from shardwise._sharding.sizes import guard_or_false, sym_max
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, to_local, whole
+from shardwise._torch.dispatcher import TRACED_TYPES, lerp_all
 
 
 def _last_dims(call: Call) -> range:

@@ -12,19 +12,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardwise._collectives.move import move
 from shardwise._comm.groups import MESHES
-from shardwise._comm.move import move
 from shardwise._comm.refusal import refusal
-from shardwise._compat.dispatcher import applier
-from shardwise._lowering.call import Call
-from shardwise._lowering.functional import result_of
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout import MeshInfo
 from shardwise._ops.norm.algorithm import Norm
 from shardwise._ops.pieces import accumulator
-from shardwise._sharding import MeshInfo
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, piece, redistributed, whole
 from shardwise._tensor.user_functions import function_inputs
+from shardwise._torch.dispatcher import applier
 
 
 class _OnPiece:

@@ -7,9 +7,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import without_modes
 from shardwise._ops.pieces import accumulator
 from shardwise._ops.random import bits
+from shardwise._torch.dispatcher import without_modes
 
 
 @lru_cache(maxsize=256)

@@ -13,20 +13,20 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.observers import doing
-from shardwise._compat.dispatcher import without_modes
-from shardwise._lowering.call import Call, parameters_of
-from shardwise._lowering.gather import whole_arguments
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call, parameters_of
+from shardwise._dispatch.gather import whole_arguments
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout import Layout
+from shardwise._layout.sizes import guard_or_false, statically_known_true
 from shardwise._ops.fusing import is_worth_fusing
 from shardwise._ops.pieces import accumulator, joined, piece_to_read
 from shardwise._ops.random import bits
 from shardwise._ops.random.distributions import FILLS
 from shardwise._ops.random.keys import is_exact, key_for
-from shardwise._sharding import Layout
-from shardwise._sharding.sizes import guard_or_false, statically_known_true
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import layout_on, piece, redistributed
 from shardwise._tensor.spec import dense_spec
+from shardwise._torch.dispatcher import without_modes
 
 aten = torch.ops.aten
 SELU_SATURATION = 1.7580993408473766

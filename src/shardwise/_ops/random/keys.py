@@ -9,15 +9,15 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from shardwise._comm.collective_op import CollectiveOp, record
 from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.refusal import refusal
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._compat.dispatcher import without_modes
-from shardwise._compat.nodes import next_node_number, running_node_number
+from shardwise._dispatch.call import Call
 from shardwise._errors import ShardError
-from shardwise._lowering.call import Call
+from shardwise._graph.collective_op import CollectiveOp, record
 from shardwise._ops.random import bits
+from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.nodes import next_node_number, running_node_number
 
 
 class exact_random(ContextDecorator):

@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._lowering.call import Call
-from shardwise._lowering.padding import never_empty
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.padding import never_empty
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout import Layout, Split
+from shardwise._layout.arranging import in_ranges
+from shardwise._layout.halo import HaloSpec
+from shardwise._layout.sizes import ceil_div, guard_or_false, sym_max
 from shardwise._ops.forms import rule
 from shardwise._ops.pieces import accumulator, along_dim, joined, own_piece
 from shardwise._ops.spatial.pooling import in_all_dims, pooled_dims, ravelled, unravelled
 from shardwise._ops.spatial.taps import picked, weighted
 from shardwise._ops.spatial.windows import Windows, cropped, splits_of
-from shardwise._sharding import Layout, Split
-from shardwise._sharding.arranging import in_ranges
-from shardwise._sharding.halo import HaloSpec
-from shardwise._sharding.sizes import ceil_div, guard_or_false, sym_max
 from shardwise._tensor.local import layout_on
 
 _AVERAGES, _MAXIMA = "adaptive_avg_pool{0}d _adaptive_avg_pool{0}d", "adaptive_max_pool{0}d"

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import unwrapped
-from shardwise._lowering.call import Call
-from shardwise._lowering.gather import gather_warning_for
-from shardwise._lowering.registry import Dims, lowering
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.gather import gather_warning_for
+from shardwise._dispatch.registry import Dims, lowering
+from shardwise._layout import Shape
+from shardwise._layout.arranging import in_ranges
+from shardwise._layout.halo import Box, HaloSpec, Rows, sliding, sliding_reach, spreading
+from shardwise._layout.sizes import ceil_div, guard_or_false, sym_max
 from shardwise._ops.forms import on_cpu, rule
 from shardwise._ops.pieces import terms_of
 from shardwise._ops.spatial.room import take_room
 from shardwise._ops.spatial.slide import Local
 from shardwise._ops.spatial.stencil import Stencil, slider, slider_in_room
 from shardwise._ops.spatial.windows import Windows, per_dim, splits_of
-from shardwise._sharding import Shape
-from shardwise._sharding.arranging import in_ranges
-from shardwise._sharding.halo import Box, HaloSpec, Rows, sliding, sliding_reach, spreading
-from shardwise._sharding.sizes import ceil_div, guard_or_false, sym_max
 from shardwise._tensor.local import to_local
+from shardwise._torch.dispatcher import unwrapped
 
 _CONVOLUTION_BACKWARD = unwrapped(torch.ops.aten.convolution_backward.default)
 

@@ -10,20 +10,20 @@ from torch import Tensor
 from torch.autograd import Function
 
 from shardwise._comm.groups import MESHES
-from shardwise._comm.lookup import SplitTable, distributed_gather
-from shardwise._comm.multi_step_op import MultiStepOp, perform
 from shardwise._comm.observers import is_pretended, tell_assumption
-from shardwise._compat.dispatcher import applier
-from shardwise._compat.higher_order import as_top_level_code
-from shardwise._lowering.call import Call
-from shardwise._lowering.padding import with_extra_row
-from shardwise._lowering.registry import decomposition
-from shardwise._lowering.scaling import warn_of_scaling
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.padding import with_extra_row
+from shardwise._dispatch.registry import decomposition
+from shardwise._dispatch.scaling import warn_of_scaling
+from shardwise._graph.multi_step_op import MultiStepOp, perform
+from shardwise._layout import Layout, Outline, guessing
+from shardwise._layout.arranging import also_over, axes_on, in_ranges, longest
+from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.indexing.picks import from_front, to_front
+from shardwise._ops.indexing.remote_rows import SplitTable, distributed_gather
 from shardwise._ops.pieces import accumulator, along_dim, joined, shared_piece
-from shardwise._sharding import Layout, Outline, guessing
-from shardwise._sharding.arranging import also_over, axes_on, in_ranges, longest
-from shardwise._sharding.sizes import guard_or_false
+from shardwise._torch.dispatcher import applier
+from shardwise._torch.higher_order import as_top_level_code
 
 LINEAR, NEAREST, CUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)

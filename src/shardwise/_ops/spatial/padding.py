@@ -5,23 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.halo import Halo, exchange_halo
-from shardwise._compat.dispatcher import unwrapped
-from shardwise._lowering.call import Call
-from shardwise._lowering.functional import result_of
-from shardwise._lowering.registry import Dims, decomposition, lowering
+from shardwise._collectives.halo import Halo, exchange_halo
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.registry import Dims, decomposition, lowering
+from shardwise._layout import Split
+from shardwise._layout.arranging import axes_on, in_ranges, one_range_each, with_split
+from shardwise._layout.cuts import padded
+from shardwise._layout.guessing import is_large
+from shardwise._layout.halo import HaloSpec, Rows
+from shardwise._layout.sizes import dense_strides, guard_or_false, sym_max
 from shardwise._ops.forms import independent_except, on_cpu, rule
 from shardwise._ops.pieces import joined, own_piece, piece_to_read
 from shardwise._ops.spatial.room import room_at_cuts, with_room
 from shardwise._ops.spatial.windows import Windows, splits_of
-from shardwise._sharding import Split
-from shardwise._sharding.arranging import axes_on, in_ranges, one_range_each, with_split
-from shardwise._sharding.cuts import padded
-from shardwise._sharding.guessing import is_large
-from shardwise._sharding.halo import HaloSpec, Rows
-from shardwise._sharding.sizes import dense_strides, guard_or_false, sym_max
 from shardwise._tensor.local import from_local
 from shardwise._tensor.spec import order_of
+from shardwise._torch.dispatcher import unwrapped
 
 EDGE_PADS = " ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))
 

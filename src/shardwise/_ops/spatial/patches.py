@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.halo import Halo
-from shardwise._comm.move import move
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import Alias, decomposition, lowering
+from shardwise._collectives.halo import Halo
+from shardwise._collectives.move import move
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import Alias, decomposition, lowering
+from shardwise._layout.arranging import in_ranges, with_split
+from shardwise._layout.halo import sliding, spreading
+from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._ops.forms import rule
 from shardwise._ops.spatial.windows import Windows, cropped, overlaid, per_dim, splits_of
-from shardwise._sharding.arranging import in_ranges, with_split
-from shardwise._sharding.halo import sliding, spreading
-from shardwise._sharding.sizes import guard_or_false, sym_max
 from shardwise._tensor.local import layout_on
 
 aten = torch.ops.aten

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from shardwise._comm.buffers import memory_format_of
 from shardwise._comm.reduce import neutral
-from shardwise._compat.dispatcher import is_traced
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import decomposition, lowering
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition, lowering
+from shardwise._layout import MeshInfo, Shape
+from shardwise._layout.arranging import axes_on, in_ranges
+from shardwise._layout.halo import Box, HaloSpec, Rows, sliding, sliding_reach
+from shardwise._layout.sizes import ceil_div, equal, guard_or_false
 from shardwise._ops.forms import rule
 from shardwise._ops.pieces import accumulator, along_dim, joined
 from shardwise._ops.spatial.slide import Local
 from shardwise._ops.spatial.stencil import Stencil, slider
 from shardwise._ops.spatial.windows import Windows, per_dim, splits_of
-from shardwise._sharding import MeshInfo, Shape
-from shardwise._sharding.arranging import axes_on, in_ranges
-from shardwise._sharding.halo import Box, HaloSpec, Rows, sliding, sliding_reach
-from shardwise._sharding.sizes import ceil_div, equal, guard_or_false
+from shardwise._torch.dispatcher import is_traced
 
 _AVERAGES, _MAXIMA = "avg_pool{0}d", "max_pool{0}d max_pool{0}d_with_indices"
 

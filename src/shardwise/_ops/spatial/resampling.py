@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.device_cache import device_cache
-from shardwise._compat.dispatcher import is_traced
-from shardwise._lowering.call import Call, parameters_of
-from shardwise._lowering.padding import never_empty, with_extra_row
-from shardwise._lowering.registry import Program, lowering
+from shardwise._dispatch.call import Call, parameters_of
+from shardwise._dispatch.padding import never_empty, with_extra_row
+from shardwise._dispatch.registry import Program, lowering
+from shardwise._layout import Layout, MeshInfo, Shape, Split
+from shardwise._layout.arranging import in_ranges
+from shardwise._layout.halo import Box, HaloSpec, Rows
+from shardwise._layout.sizes import ceil_div, guard_or_false, sym_max
 from shardwise._ops.forms import independent_except, rule
 from shardwise._ops.fusing import is_worth_fusing
 from shardwise._ops.pieces import accumulator, own_piece
@@ -19,10 +22,7 @@ from shardwise._ops.spatial.slide import Local
 from shardwise._ops.spatial.stencil import Stencil, slider
 from shardwise._ops.spatial.taps import Taps, fused_taps, picked
 from shardwise._ops.spatial.windows import Windows, cropped, splits_of
-from shardwise._sharding import Layout, MeshInfo, Shape, Split
-from shardwise._sharding.arranging import in_ranges
-from shardwise._sharding.halo import Box, HaloSpec, Rows
-from shardwise._sharding.sizes import ceil_div, guard_or_false, sym_max
+from shardwise._torch.dispatcher import is_traced
 
 _RESAMPLERS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d _upsample_nearest_exact2d

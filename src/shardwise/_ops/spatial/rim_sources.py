@@ -12,9 +12,9 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from shardwise._compat.dataless import TorchDispatchMode
-from shardwise._compat.dispatcher import tree_leaves
-from shardwise._sharding import Shape
+from shardwise._layout import Shape
+from shardwise._torch.dataless import TorchDispatchMode
+from shardwise._torch.dispatcher import tree_leaves
 
 NUMBERS = torch.float64
 """The dtype of the elements' numbers. They count from 1, and 0 stands for the value 0."""

@@ -16,24 +16,24 @@ from torch import Tensor
 from shardwise._comm.device_cache import device_cache
 from shardwise._comm.exchange import Exchange
 from shardwise._comm.groups import MESHES
-from shardwise._comm.multi_step_op import in_steps
 from shardwise._comm.refusal import refusal
-from shardwise._comm.routing import SplitTable, locate
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._compat.dispatcher import applier, is_traced, without_autocast, without_functions, without_modes
-from shardwise._compat.tracing import size_hint
+from shardwise._graph.multi_step_op import in_steps
+from shardwise._layout import Layout, Outline, Shape
+from shardwise._layout.arranging import axes_on, in_ranges
+from shardwise._layout.cuts import padded
+from shardwise._layout.halo import Rows
+from shardwise._layout.sizes import dense_strides
+from shardwise._ops.indexing.routing import SplitTable, locate
 from shardwise._ops.pieces import accumulator, piece_to_read
 from shardwise._ops.spatial.rim_sources import NoPadding, RimSources, interior, rim_sources
 from shardwise._ops.spatial.room import room_at_cuts, with_room
-from shardwise._sharding import Layout, Outline, Shape
-from shardwise._sharding.arranging import axes_on, in_ranges
-from shardwise._sharding.cuts import padded
-from shardwise._sharding.halo import Rows
-from shardwise._sharding.sizes import dense_strides
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import Order, Spec, dense_spec, order_of
+from shardwise._torch.dispatcher import applier, is_traced, without_autocast, without_functions, without_modes
+from shardwise._torch.tracing import size_hint
 
 PADDINGS: dict[str, Callable[[Tensor], Any]] = {}
 """Each padding with its settings, by a name that a graph can hold. Dynamo enters them before any graph runs."""

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._compat.checkpoints import outside_checkpoints, saved_tensor_hooks
-from shardwise._compat.dispatcher import applier
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import decomposition
-from shardwise._sharding import Layout, Shape
-from shardwise._sharding.halo import Rows
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout import Layout, Shape
+from shardwise._layout.halo import Rows
 from shardwise._tensor.core import ShardTensor, bare_wrapper
 from shardwise._tensor.local import from_local, to_local
 from shardwise._tensor.spec import Spec
+from shardwise._torch.checkpoints import outside_checkpoints, saved_tensor_hooks
+from shardwise._torch.dispatcher import applier
 
 MOST_ROOM = 8
 """A pad that adds more rows than this along a split dim is not taken for the padding of a convolution."""

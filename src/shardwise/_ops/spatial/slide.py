@@ -13,15 +13,15 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from shardwise._collectives.halo import Halo, Recipe, cut, exchange_halo, halo_adjoint, source_gradient
 from shardwise._comm.buffers import memory_format_of
-from shardwise._comm.halo import Halo, Recipe, cut, exchange_halo, halo_adjoint, source_gradient
 from shardwise._comm.transfer import Transfer
-from shardwise._compat.checkpoints import outside_checkpoints
-from shardwise._compat.dispatcher import applier
+from shardwise._layout import Shape
+from shardwise._layout.halo import Box, Rows
+from shardwise._layout.sizes import statically_known_true
 from shardwise._ops.spatial.room import padded_to
-from shardwise._sharding import Shape
-from shardwise._sharding.halo import Box, Rows
-from shardwise._sharding.sizes import statically_known_true
+from shardwise._torch.checkpoints import outside_checkpoints
+from shardwise._torch.dispatcher import applier
 
 
 class Kernel(Protocol):

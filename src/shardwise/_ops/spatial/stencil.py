@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.halo import Halo, cut, exchange_halo
-from shardwise._comm.margins import Margins
-from shardwise._lowering.call import Call
+from shardwise._collectives.halo import Halo, cut, exchange_halo
+from shardwise._collectives.margins import Margins
+from shardwise._dispatch.call import Call
+from shardwise._layout.halo import Box, Rows
+from shardwise._layout.sizes import guard_or_false, statically_known_true
 from shardwise._ops.spatial.slide import Edges, InRoom, Local, SlidePlan, Step, Strip, slide
 from shardwise._ops.spatial.windows import Windows
-from shardwise._sharding.halo import Box, Rows
-from shardwise._sharding.sizes import guard_or_false, statically_known_true
 
 COPY_BYTES = 1 << 20
 """Up to this size, copying a piece into its halo costs less than computing the edges apart."""

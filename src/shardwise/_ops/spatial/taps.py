@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.device_cache import device_cache
-from shardwise._compat.dispatcher import applier
+from shardwise._layout.sizes import ceil_div
 from shardwise._ops.fusing import fused
 from shardwise._ops.pieces import accumulator, along_dim
-from shardwise._sharding.sizes import ceil_div
+from shardwise._torch.dispatcher import applier
 
 MOST_FUSED = 16
 """One kernel takes several dims while it reads no more than so many elements for a result."""

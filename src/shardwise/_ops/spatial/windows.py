@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.halo import Halo, cut, exchange_halo, halo_adjoint
-from shardwise._lowering.call import Call
-from shardwise._lowering.functional import result_of
-from shardwise._lowering.padding import never_empty, with_extra_row
+from shardwise._collectives.halo import Halo, cut, exchange_halo, halo_adjoint
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.padding import never_empty, with_extra_row
+from shardwise._layout import Layout, Shape, Split
+from shardwise._layout.arranging import with_split
+from shardwise._layout.halo import Box, HaloSpec
+from shardwise._layout.layout import dims_of
+from shardwise._layout.sizes import guard_or_false, statically_known_true
 from shardwise._ops.pieces import joined, own_piece, piece_to_read
-from shardwise._sharding import Layout, Shape, Split
-from shardwise._sharding.arranging import with_split
-from shardwise._sharding.halo import Box, HaloSpec
-from shardwise._sharding.layout import dims_of
-from shardwise._sharding.sizes import guard_or_false, statically_known_true
 from shardwise._tensor.local import from_local
 
 

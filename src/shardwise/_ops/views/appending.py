@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import TRACED_TYPES, is_skipping_interception, tracking_versions
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import decomposition
-from shardwise._sharding import Layout, Split
-from shardwise._sharding.cuts import even
-from shardwise._sharding.sizes import equal, guard_or_false
-from shardwise._sharding.strides import looks_channels_last
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout import Layout, Split
+from shardwise._layout.cuts import even
+from shardwise._layout.sizes import equal, guard_or_false
+from shardwise._layout.strides import looks_channels_last
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import piece
 from shardwise._tensor.materialized import note_write
 from shardwise._tensor.spec import Spec, dense_spec
+from shardwise._torch.dispatcher import TRACED_TYPES, is_skipping_interception, tracking_versions
 
 aten = torch.ops.aten
 

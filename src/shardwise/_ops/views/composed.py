@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import run_generic_kernel, tree_map_only
-from shardwise._lowering.call import Call
-from shardwise._lowering.gather import warn_of_gathers
-from shardwise._lowering.registry import decomposition
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.gather import warn_of_gathers
+from shardwise._dispatch.registry import decomposition
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on, redistributed, whole
+from shardwise._torch.dispatcher import run_generic_kernel, tree_map_only
 
 _VIEWS = """alias as_strided detach diagonal expand narrow permute select slice split split_with_sizes squeeze t
     transpose unbind unfold unsqueeze view view_as_real view_as_complex"""

@@ -8,25 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.adjoint import exchange_rows
-from shardwise._comm.halo import exchange_halo
-from shardwise._compat.tracing import runtime_check
-from shardwise._lowering.call import Call
-from shardwise._lowering.functional import result_of
-from shardwise._lowering.gather import gather_warning_for
-from shardwise._lowering.propagation import is_placeholder
-from shardwise._lowering.registry import Dims, decomposition, lowering
+from shardwise._collectives.adjoint import exchange_rows
+from shardwise._collectives.halo import exchange_halo
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.gather import gather_warning_for
+from shardwise._dispatch.propagation import is_placeholder
+from shardwise._dispatch.registry import Dims, decomposition, lowering
+from shardwise._layout import Layout, Split
+from shardwise._layout.arranging import axes_on, in_ranges, one_range_each, with_split
+from shardwise._layout.cuts import chunks, padded, summed
+from shardwise._layout.halo import HaloSpec
+from shardwise._layout.sizes import cuts_of, equal, guard_or_false, known
 from shardwise._ops.forms import along, dims_named, independent_except, on_cpu, rule
 from shardwise._ops.pieces import joined, own_piece
 from shardwise._ops.spatial.windows import Windows, splits_of
 from shardwise._ops.views.appending import appended
-from shardwise._sharding import Layout, Split
-from shardwise._sharding.arranging import axes_on, in_ranges, one_range_each, with_split
-from shardwise._sharding.cuts import chunks, padded, summed
-from shardwise._sharding.halo import HaloSpec
-from shardwise._sharding.sizes import cuts_of, equal, guard_or_false, known
 from shardwise._tensor.local import from_local, redistributed
 from shardwise._tensor.scope import SCOPE
+from shardwise._torch.tracing import runtime_check
 
 
 def stacked(call: Call) -> Dims:

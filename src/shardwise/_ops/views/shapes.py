@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from shardwise._comm.refusal import refusal
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import Alias, decomposition, lowering
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import Alias, decomposition, lowering
+from shardwise._layout.reshape import reshaped
+from shardwise._layout.sizes import dense_strides, known, statically_known_true
+from shardwise._layout.strides import spell
 from shardwise._ops.forms import Labels, moving, view_rule
-from shardwise._sharding.reshape import reshaped
-from shardwise._sharding.sizes import dense_strides, known, statically_known_true
-from shardwise._sharding.strides import spell
 from shardwise._tensor.spec import order_of
 
 aten = torch.ops.aten

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._compat.dispatcher import applier, current_node, skipping_interception
-from shardwise._compat.tracing import runtime_check
-from shardwise._lowering.call import Call
-from shardwise._lowering.registry import Alias, Dims, decomposition, lowering
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import Alias, Dims, decomposition, lowering
+from shardwise._layout import Layout, Split
+from shardwise._layout.arranging import axes_on, one_range_each, with_split
+from shardwise._layout.sizes import bounded, guard_or_false, statically_known_true
 from shardwise._ops.forms import Labels, along, moving, rule, view_rule
 from shardwise._ops.pieces import joined, own_piece
-from shardwise._sharding import Layout, Split
-from shardwise._sharding.arranging import axes_on, one_range_each, with_split
-from shardwise._sharding.sizes import bounded, guard_or_false, statically_known_true
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.spec import Spec
+from shardwise._torch.dispatcher import applier, current_node, skipping_interception
+from shardwise._torch.tracing import runtime_check
 
 aten = torch.ops.aten
 

@@ -12,13 +12,13 @@ from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.kernels.scans import Scan
 from shardwise._api.kernels.table import describe, handles, with_rule
-from shardwise._comm.collective_op import graph_call
-from shardwise._compat.dispatcher import version_of
-from shardwise._sharding.arranging import in_ranges
-from shardwise._sharding.sizes import guard_or_false, sym_max
+from shardwise._graph.collective_op import graph_call
+from shardwise._layout.arranging import in_ranges
+from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.functions import full
 from shardwise._tensor.local import traced
+from shardwise._torch.dispatcher import version_of
 from shardwise.integrations.kernels.causal_conv1d import causal_halo, last_rows
 from shardwise.integrations.kernels.fla import in_fla
 

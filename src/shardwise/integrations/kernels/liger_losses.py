@@ -10,8 +10,8 @@ from torch.torch_version import TorchVersion
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.kernels.table import describe, handles
-from shardwise._api.nests import leaves_of
 from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.nests import leaves_of
 from shardwise.integrations.kernels.liger import in_all
 
 _OPTIONS = (

@@ -12,10 +12,10 @@ from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.local import mesh_of, run_on_pieces
 from shardwise._api.kernels.table import handles
 from shardwise._comm.observers import is_pretended
+from shardwise._layout import Layout, cuts
+from shardwise._layout.arranging import also_over, in_ranges
 from shardwise._ops.indexing.segments import adds_up, reduce_segments, segments_of
 from shardwise._ops.pieces import assembled, counted_split, own_piece, shared_piece
-from shardwise._sharding import Layout, cuts
-from shardwise._sharding.arranging import also_over, in_ranges
 from shardwise._tensor.local import layout_on
 
 

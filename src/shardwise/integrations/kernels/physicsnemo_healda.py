@@ -9,10 +9,10 @@ import torch
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.local import depending_on, mesh_of, run_on_pieces
 from shardwise._api.kernels.table import handles
-from shardwise._comm.remembered import remembered
+from shardwise._layout.arranging import also_over, in_ranges
+from shardwise._ops.indexing.remembered import remembered
 from shardwise._ops.indexing.segments import segments_of
 from shardwise._ops.pieces import assembled, own_piece, shared_piece
-from shardwise._sharding.arranging import also_over, in_ranges
 from shardwise._tensor.local import layout_on
 
 _HEALDA = "physicsnemo.experimental.models.healda"

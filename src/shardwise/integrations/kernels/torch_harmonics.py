@@ -15,7 +15,7 @@ from torch import Tensor
 from shardwise._api.kernels.bands import Tables, WithAttributes, on_bands, outside_graphs
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.table import describe, handles
-from shardwise._sharding.halo import Rows
+from shardwise._layout.halo import Rows
 
 _CONVOLUTION, _ATTENTION = "torch_harmonics.disco.convolution", "torch_harmonics.attention.attention"
 _SPLIT = [f"psi_split_{name}" for name in ("roff_idx", "nnz_off", "ker_idx", "row_idx", "col_idx", "vals")]

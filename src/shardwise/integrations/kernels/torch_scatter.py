@@ -12,12 +12,12 @@ from torch import Tensor
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.local import mesh_of
 from shardwise._api.kernels.table import handles
+from shardwise._layout import Layout
+from shardwise._layout.arranging import also_over, axes_on
+from shardwise._layout.guessing import is_large
 from shardwise._ops.indexing.picks import counting
 from shardwise._ops.indexing.segments import adds_up, on_segments, reduce_segments, segments_of
 from shardwise._ops.pieces import assembled, global_indices
-from shardwise._sharding import Layout
-from shardwise._sharding.arranging import also_over, axes_on
-from shardwise._sharding.guessing import is_large
 from shardwise._tensor.local import layout_on, redistributed
 
 

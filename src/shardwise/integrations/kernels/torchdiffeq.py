@@ -14,17 +14,17 @@ from torch import Tensor
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.table import handles
 from shardwise._api.local_map.wrapper import replace_like
-from shardwise._api.nests import leaves_of
-from shardwise._comm.agreement import share_error
-from shardwise._compat.aliasing import keeping_versions
-from shardwise._compat.dispatcher import version_of
-from shardwise._compat.transforms import in_transform
+from shardwise._collectives.agreement import share_error
+from shardwise._layout import Layout
 from shardwise._ops.pieces import terms_of
-from shardwise._sharding import Layout
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, to_local
 from shardwise._tensor.materialized import writes_to
+from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.spec import dense_spec
+from shardwise._torch.aliasing import keeping_versions
+from shardwise._torch.dispatcher import version_of
+from shardwise._torch.transforms import in_transform
 
 _EXPLICIT = "dopri8 dopri5 tsit5 bosh3 fehlberg2 adaptive_heun euler midpoint heun2 heun3 rk4 explicit_adams"
 _CALLBACKS = "callback_step", "callback_accept_step", "callback_reject_step"

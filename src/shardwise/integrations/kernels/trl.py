@@ -7,8 +7,8 @@ from torch import Tensor
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.kernels.table import describe, handles
-from shardwise._comm.collective_op import graph_call
-from shardwise._sharding.guessing import evened
+from shardwise._graph.collective_op import graph_call
+from shardwise._layout.guessing import evened
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed
 

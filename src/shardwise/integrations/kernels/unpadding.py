@@ -8,8 +8,8 @@ from torch import Tensor
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.table import handles
-from shardwise._comm.collective_op import graph_call
-from shardwise._sharding import Split
+from shardwise._graph.collective_op import graph_call
+from shardwise._layout import Split
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.functions import full
 from shardwise._tensor.local import redistributed

@@ -1,0 +1,1 @@
+"""Collectives on plain tensors that autograd can differentiate and the compiler can trace."""

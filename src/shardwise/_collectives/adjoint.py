@@ -1,0 +1,82 @@
+"""Differentiable collectives on plain tensors. Each rank's result is its own variable."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from shardwise._collectives.move import move, send
+from shardwise._collectives.rows import send_rows
+from shardwise._comm.async_tensor import waited
+from shardwise._layout import Layout, MeshInfo
+from shardwise._torch.dispatcher import applier
+
+
+def _adjoint(layout: Layout, axes: Sequence[int]) -> Layout:
+    """Copies become terms of a sum, and terms become copies."""
+    taken = layout.split_axes | {axis for axis, _ in layout.partials}
+    return layout.summed_over(axis for axis in axes if axis not in taken)
+
+
+class _Move(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, shape: Sequence[int], source: Layout, target: Layout, axes: Any, wait: bool
+    ) -> Tensor:
+        ctx.reverse = shape, _adjoint(target, axes), _adjoint(source, axes), axes
+        return send(x, shape, source, shape, target, wait)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return linear_move(grad, *ctx.reverse, True), *[None] * 5
+
+
+class _Rows(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mesh: MeshInfo, axes: Any, sent: Any, got: Any, wait: bool) -> Tensor:
+        ctx.reverse = mesh, axes, got, sent
+        return send_rows(x, mesh, axes, sent, got, wait)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return exchange_rows(grad, *ctx.reverse, True), *[None] * 5
+
+
+class _Term(Function):
+    """A term of an average, a minimum or a maximum. It takes its share of the result's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
+        ctx.shape, ctx.layout = shape, layout
+        ctx.extreme = any(op in ("min", "max") for _, op in layout.partials)
+        if ctx.extreme:
+            ctx.save_for_backward(x)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        layout = ctx.layout
+        if not ctx.extreme:
+            return grad / averaged_over(layout), None, None
+        x = waited(ctx.saved_tensors[0].detach())
+        # Ranks that tie share the gradient equally, as in torch.amax.
+        wins = (x == move(x, ctx.shape, layout, layout.reduced)).to(torch.int32)
+        return grad * wins / move(wins, ctx.shape, layout.as_sums, layout.reduced), None, None
+
+
+linear_move = applier(_Move)
+"""`send`, whose backward is its adjoint over `axes`. Partial ops count as sums: see `as_term`."""
+exchange_rows = applier(_Rows)
+_term = applier(_Term)
+
+
+def as_term(x: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
+    """`x`, made ready for code whose backward treats the pending reductions of `layout` as sums."""
+    weighted = any(op != "sum" for _, op in layout.partials)
+    return _term(x, shape, layout) if weighted and x.requires_grad and torch.is_grad_enabled() else x
+
+
+def averaged_over(layout: Layout) -> int:
+    return layout.mesh.count(axis for axis, op in layout.partials if op == "avg")

@@ -1,0 +1,277 @@
+"""One call of an op, as rules see it: arguments by name, and the shapes that one process would get."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache, cached_property, reduce
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from shardwise._comm.refusal import refusal
+from shardwise._comm.submeshes import alike
+from shardwise._layout import Layout, MeshInfo, Shape
+from shardwise._layout.sizes import known
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import common_mesh, layout_on, redistributed
+from shardwise._torch.dataless import uncached_fake_mode
+from shardwise._torch.dispatcher import (
+    Op,
+    autocasting,
+    is_skipping_interception,
+    schema_of,
+    tree_leaves,
+    without_autocast,
+    without_modes,
+)
+from shardwise._torch.symbols import memo_of, symbolic_key
+from shardwise._torch.tracing import fake_mode_of, reproxied, runtime_check
+
+
+class Slot(NamedTuple):
+    """Where a tensor is among the arguments."""
+
+    key: int | str
+    item: int | None = None
+    """Its index, if the argument is a list."""
+
+    def get(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        value = args[self.key] if isinstance(self.key, int) else kwargs[self.key]
+        return value if self.item is None else value[self.item]
+
+    def put(self, args: list[Any], kwargs: dict[str, Any], value: Any) -> None:
+        holder: Any = args if isinstance(self.key, int) else kwargs
+        if self.item is not None:
+            items = holder[self.key]
+            value = [*items[: self.item], value, *items[self.item + 1 :]]
+        holder[self.key] = value
+
+
+class Operand(NamedTuple):
+    name: str
+    slot: Slot
+    tensor: Tensor
+    layout: Layout
+
+
+class Geometry(NamedTuple):
+    shape: Shape
+    stride: Shape
+    offset: int
+    dtype: torch.dtype
+
+
+class Parameter(NamedTuple):
+    name: str
+    position: int | None
+    default: Any
+    takes_tensors: bool
+    written: bool
+
+
+RUNNING_STATISTICS = ("running_mean", "running_var")
+"""Batch norm's kernels update these, although their schemas do not say so."""
+
+_ITEM_BY_ITEM = ("aten::_foreach_", "aten::_amp_foreach_", "aten::_fused_ada", "aten::_fused_sgd")
+
+
+@cache
+def parameters_of(op: Op) -> dict[str, Parameter]:
+    return {
+        a.name: Parameter(
+            a.name,
+            None if a.kwarg_only else i,
+            a.default_value,
+            "Tensor" in str(a.type),
+            (a.alias_info is not None and a.alias_info.is_write) or a.name in RUNNING_STATISTICS,
+        )
+        for i, a in enumerate(schema_of(op).arguments)
+    }
+
+
+_TENSOR_PARAMETERS: dict[int, list[tuple[Parameter, Slot, Slot]]] = {}
+"""By the op's id, which is quicker than its hash. Each has its slot by position, and that by name."""
+
+
+def tensors_in(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Parameter, Slot, Tensor]]:
+    if id(op) not in _TENSOR_PARAMETERS:
+        wanted = [p for p in parameters_of(op).values() if p.takes_tensors]
+        _TENSOR_PARAMETERS[id(op)] = [(p, Slot(p.position or 0), Slot(p.name)) for p in wanted]
+    found = []
+    for parameter, by_position, by_name in _TENSOR_PARAMETERS[id(op)]:
+        position = parameter.position
+        if position is not None and position < len(args):
+            slot, value = by_position, args[position]
+        else:
+            slot, value = by_name, kwargs.get(parameter.name)
+        if isinstance(value, Tensor):
+            found.append((parameter, slot, value))
+        elif isinstance(value, list | tuple):
+            found += [(parameter, Slot(slot.key, i), x) for i, x in enumerate(value) if isinstance(x, Tensor)]
+    return found
+
+
+class Call:
+    def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs
+        found = tensors_in(op, args, kwargs)
+        lead: Any = found[0][2]
+        if type(lead) is not ShardTensor:
+            lead = next(tensor for _, _, tensor in found if type(tensor) is ShardTensor)
+        self.mesh: MeshInfo = lead._spec.layout.mesh
+        self.traced = lead._spec.traced
+        self.spans_meshes = False
+        """Whether operands on sub-meshes had to be taken to the mesh that spans them."""
+        self.mixed = False
+        """Whether the lists of an op that works item by item span several meshes. It then has no `operands`."""
+        for _, _, x in found:
+            if not alike(x._spec.layout.mesh, self.mesh) if type(x) is ShardTensor else hasattr(x, "placements"):
+                self.mixed = op.name().startswith(_ITEM_BY_ITEM)
+                found = [] if self.mixed else self._on_one_mesh(found)
+                break
+            if type(x) is ShardTensor and x._spec.layout.mesh.keeps_split:
+                self.mesh = x._spec.layout.mesh
+        self.operands = [Operand(p.name, slot, t, layout_on(self.mesh, t)) for p, slot, t in found]
+
+    def _on_one_mesh(self, found: list[tuple[Parameter, Slot, Tensor]]) -> list[tuple[Parameter, Slot, Tensor]]:
+        """Take operands on sub-meshes to the mesh that spans them. The target of a write stays where it is."""
+        for _, _, x in found:
+            if type(x) is not ShardTensor and hasattr(x, "placements"):
+                raise refusal(
+                    f"{self.op} got a {type(x).__name__} beside a ShardTensor. Convert one of them, with "
+                    "ShardTensor.from_dtensor(d) or x.to_dtensor()."
+                )
+        self.mesh = reduce(common_mesh, [x._spec.layout.mesh for _, _, x in found if type(x) is ShardTensor])
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for parameter, slot, x in found:
+            if type(x) is ShardTensor and x._spec.layout.mesh is not self.mesh and not parameter.written:
+                slot.put(args, kwargs, redistributed(x, layout_on(self.mesh, x), x._spec.keeps_partial))
+        self.args, self.kwargs, self.spans_meshes = args, kwargs, True
+        return tensors_in(self.op, args, kwargs)
+
+    def __getitem__(self, name: str) -> Any:
+        parameter = parameters_of(self.op)[name]
+        if parameter.position is not None and parameter.position < len(self.args):
+            return self.args[parameter.position]
+        return self.kwargs.get(name, parameter.default)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in parameters_of(self.op) else default
+
+    def slot(self, name: str) -> Slot:
+        position = parameters_of(self.op)[name].position
+        return Slot(position if position is not None and position < len(self.args) else name)
+
+    @property
+    def name(self) -> str:
+        """The op's, without namespace or overload."""
+        return self.op.overloadpacket.__name__
+
+    @property
+    def x(self) -> Tensor:
+        """The first tensor."""
+        return self.operands[0].tensor
+
+    @property
+    def layout(self) -> Layout:
+        return self.operands[0].layout
+
+    @property
+    def keeps_split(self) -> bool:
+        """Whether an operand comes from a split model, so that a large result must stay split."""
+        return self.mesh.keeps_split
+
+    @property
+    def splits_something(self) -> bool:
+        return any(operand.layout.splits for operand in self.operands)
+
+    def mapped(self, change: Callable[[Operand], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with each tensor changed."""
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for operand in self.operands:
+            operand.slot.put(args, kwargs, change(operand))
+        return args, kwargs
+
+    def check_not_empty(self) -> None:
+        """For ops that torch cannot trace unless it knows this. The graph checks it, alike on all ranks."""
+        for operand in self.operands:
+            for size in operand.tensor.shape:
+                if not known(size):
+                    runtime_check(size > 0)
+
+    def fake_mode(self) -> Any:
+        """That of the trace, or None in eager code."""
+        if not self.traced:
+            return None
+        return fake_mode_of(o.tensor._local for o in self.operands if type(o.tensor) is ShardTensor)
+
+    @cached_property
+    def _shape_only_result(self) -> Any:
+        """The op on tensors without data, seen by no tracer. Bad arguments fail here, alike on all ranks."""
+        mode, one_float = self.fake_mode(), autocasting()
+
+        def stand_in(operand: Operand) -> Tensor:
+            x = operand.tensor
+            # Autocast skips these tensors, and would have made the dtypes agree.
+            dtype = torch.float32 if one_float and x.is_floating_point() and not self.op.is_view else x.dtype
+            # Fake tensors on the meta device get wrong shapes from some ops, such as `nll_loss`.
+            return torch.empty_strided(x.shape, x.stride(), dtype=dtype, device=x.device if mode else "meta")
+
+        def run() -> Any:
+            with without_modes(), mode or nullcontext(), without_autocast():
+                args, kwargs = self.mapped(stand_in)
+                unset = {"pin_memory": None, "generator": None} | ({} if mode else {"device": "meta"})
+                return self.op(*args, **kwargs | {name: value for name, value in unset.items() if name in kwargs})
+
+        if mode is None or any(operand.tensor.layout is not torch.strided for operand in self.operands):
+            return run()
+        # The guards of the first run hold for the whole compilation.
+        memo = memo_of(mode)
+        key = id(self.op), one_float, torch.get_default_dtype(), symbolic_key([self.args, *self.kwargs.items()])
+        result = memo[key] if key in memo else run()
+        if not has_free_unbacked_symbols([x for x in tree_leaves(result) if isinstance(x, Tensor | torch.SymInt)]):
+            memo[key] = result
+        return result
+
+    @cached_property
+    def outputs(self) -> list[Geometry | None]:
+        """One entry for each result, or for each item if the result is a list. None if it is no tensor."""
+        result = self._shape_only_result
+        return [
+            Geometry(tuple(map(reproxied, t.shape)), t.stride(), cast(int, t.storage_offset()), t.dtype)
+            if isinstance(t, Tensor)
+            else None
+            for t in (result if isinstance(result, list | tuple) else [result])
+        ]
+
+    def validate(self) -> None:
+        """Raise torch's own error for bad arguments, alike on all ranks. Reading `outputs` does so too."""
+        _ = self.outputs
+
+    @property
+    def gives_a_tensor(self) -> bool:
+        return isinstance(self._shape_only_result, Tensor)
+
+    @cached_property
+    def result_dtype(self) -> torch.dtype:
+        """The first result's dtype, autocast included."""
+        if not autocasting():
+            return self.output.dtype
+        mode = self.fake_mode() or uncached_fake_mode()
+        with without_modes(), mode:
+            args, kwargs = self.mapped(
+                lambda o: torch.empty(o.tensor.shape, dtype=o.tensor.dtype, device=o.tensor.device)
+            )
+            result = self.op(*args, **kwargs)
+        return result.dtype if isinstance(result, Tensor) else result[0].dtype  # type: ignore[no-any-return]
+
+    @property
+    def below(self) -> bool:
+        """Whether autograd has already seen this call."""
+        return is_skipping_interception()
+
+    @property
+    def output(self) -> Geometry:
+        assert self.outputs[0] is not None
+        return self.outputs[0]

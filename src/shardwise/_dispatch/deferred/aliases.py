@@ -1,0 +1,372 @@
+"""A deferred tensor and its views, which share one value, and which get memory or become split together.
+
+They start with a node and no memory. Once they have memory, they turn into ordinary tensors, unless a gradient is
+involved: autograd's graph refers to the tensors as they are. Those then keep their class, and their ops are run on the
+memory below autograd.
+
+One rank may ask for the memory alone, say to log a value through NumPy. All ranks must take the same route in backward
+all the same, so a value that needs a gradient keeps its node beside the memory, until a write that cannot be recorded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.refusal import refusal
+from shardwise._dispatch.call import Geometry
+from shardwise._dispatch.deferred.evaluation import edge_to, evaluate, evaluate_whole, with_history
+from shardwise._dispatch.deferred.gradients import replace_history
+from shardwise._dispatch.deferred.nodes import Filled, Joined, Memory, Node, Source, note_exposed
+from shardwise._dispatch.deferred.ranges import Range
+from shardwise._dispatch.deferred.views import View, reshaped
+from shardwise._dispatch.deferred.warning import warn_if_computed_whole, with_origin
+from shardwise._layout import Layout
+from shardwise._layout.guessing import is_large
+from shardwise._tensor.core import ShardTensor, become, wrap
+from shardwise._tensor.deferred import Deferred
+from shardwise._tensor.local import piece, redistributed, to_local, traced
+from shardwise._tensor.spec import dense_spec, order_of
+from shardwise._torch.aliasing import is_held_by_torch, storage_id, swap_identities
+from shardwise._torch.checkpoints import outside_checkpoints
+from shardwise._torch.dispatcher import (
+    INTERCEPTED,
+    forbid_data_ptr,
+    in_function_forward,
+    make_wrapper_subclass,
+    set_geometry,
+    share_storage,
+    skipping_interception,
+    tracking_versions,
+    without_functions,
+)
+from shardwise._torch.tracing import base_of, tracing_mode
+
+KEPT_PIECES = 2
+
+ALIVE: set[int] = set()
+"""An entry for each reason to look for deferred tensors among an op's operands. Without any, ops pay nothing."""
+
+
+class Aliases:
+    """This is the `Record` of a `Deferred`."""
+
+    def __init__(self, node: Node) -> None:
+        self.geometry, self.device, self.is_inference = node.geometry, node.device, node.modes.inference
+        self.is_traced = tracing_mode() is not None
+        self._reshaped: dict[View, Tensor] = {}
+        """In a graph, the memory of the tensors whose shapes have been changed in place."""
+        self.node: Node | None = node
+        self.stored: Tensor | None = None
+        """The memory, as a tensor of `geometry`."""
+        self._tensors: WeakValueDictionary[int, Deferred] = WeakValueDictionary()
+        self._pieces: dict[tuple[Any, ...], Tensor] = {}
+        """The latest without a history, by view and layout. Every layer asks for the same piece of a rotary table."""
+        node.is_held = True
+        ALIVE.add(id(self))
+
+    def __del__(self, alive: set[int] = ALIVE) -> None:
+        alive.discard(id(self))
+        self.set_node(None)
+
+    def set_node(self, node: Node | None) -> None:
+        if self.node is not None:
+            self.node.release()
+        self.node = node
+        self._pieces.clear()
+        if node is not None:
+            node.is_held = True
+
+    def new_tensor(self, view: View, geometry: Geometry, base: Deferred | None = None) -> Deferred:
+        x = self._wrapper(geometry)
+        if base is not None:
+            share_storage(x, base)
+        vars(x).update(_record=self, _view=view)
+        self._tensors[id(x)] = x
+        return x
+
+    def _wrapper(self, geometry: Geometry) -> Deferred:
+        changes = torch.is_inference_mode_enabled() != self.is_inference
+        with torch.inference_mode(self.is_inference) if changes else nullcontext():
+            shape, stride, offset, dtype = geometry
+            x: Deferred = make_wrapper_subclass(
+                Deferred, shape, stride, offset, None, dtype, torch.strided, self.device, *INTERCEPTED
+            )
+        forbid_data_ptr(x)
+        return x
+
+    @contextmanager
+    def set_aside(self, x: Deferred) -> Iterator[None]:
+        """Meanwhile the object `x` stands for another tensor, so that it can be put back whatever it turns into."""
+        other = self._wrapper(Geometry(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype))
+        attributes = dict(vars(x))
+        swap_identities(x, other)
+        try:
+            yield
+        finally:
+            swap_identities(x, other)
+            x.__class__, x.__dict__, self._tensors[id(x)] = Deferred, attributes, x
+
+    def node_of(self, x: Deferred) -> Node:
+        """The value that `x` has now, with its history."""
+        if self.node is None:
+            return Source(self.view_of_memory(x), edge_to(x) if x.requires_grad else None, True)
+        node: Node = x._view.node(self.node)
+        if self.stored is not None:
+            node = Joined(with_history, [Memory(self.view_of_memory(x), None), node])
+            node.depth -= 1
+        if x.requires_grad and not node.needs_grad:  # its history is that of a Function, which has returned it
+            node = Joined(Tensor.detach, [node])
+            node.edge, node.needs_grad = edge_to(x), True
+        return node if x.requires_grad or not node.needs_grad else Joined(Tensor.detach, [node], False)
+
+    def is_heavy(self, x: Deferred) -> bool:
+        return self.stored is None and self.node is not None and x._view.node(self.node).is_heavy
+
+    def piece(self, x: Deferred, value: Layout, grad: Layout | None) -> Tensor:
+        tracks = grad is not None and x.requires_grad and torch.is_grad_enabled()
+        if tracks or self.is_traced or self.stored is not None or not value.splits or tracing_mode():
+            return self._piece(x, value, grad, tracks)
+        key = x.shape, x.stride(), x.storage_offset(), value, torch.is_inference_mode_enabled()
+        if key not in self._pieces:
+            found = self._piece(x, value, None, False)
+            if len(self._pieces) >= KEPT_PIECES:
+                del self._pieces[next(iter(self._pieces))]
+            self._pieces[key] = found
+        return self._pieces[key]
+
+    def _piece(self, x: Deferred, value: Layout, grad: Layout | None, tracks: bool) -> Tensor:
+        axes = value.split_axes | {axis for axis, _ in (grad.partials if grad and tracks else ())}
+        if self.node is not None and self.stored is None:
+            warn_if_computed_whole(x._view.node(self.node), value)
+        if self.node is None or not axes or value.partials:
+            found = redistributed(x, value.reduced) if self.node and value.splits else self.value(x)
+            return piece(found, value) if grad is None else to_local(found, value, grad)
+        shape: list[int] = []
+        box: list[Range] = []
+        for dim, size in enumerate(x.shape):
+            for split in value.on(dim):
+                start = split.start(value.mesh)
+                shape += [split.outer] * split.strided + [split.total]
+                box += [None] * split.strided + [(start, start + split.size(value.mesh))]
+            if not value.on(dim):
+                shape, box = [*shape, size], [*box, None]
+        with unseen():
+            node = self.node_of(x) if len(shape) == x.ndim else reshaped(self.node_of(x), shape)
+            local = evaluate(node, tuple(box), value.mesh.whole.summed_over(axes) if tracks else None)
+            return local if len(shape) == x.ndim else local.reshape(value.local_shape(x.shape))
+
+    def values_of(self, x: Deferred) -> Tensor:
+        """The whole of `x` outside autograd, to be read only."""
+        if self.stored is not None or self.node is None:
+            return self.view_of_memory(x)
+        return evaluate_whole(x._view.node(self.node))
+
+    def value(self, x: Deferred) -> Tensor:
+        with unseen():
+            return _as_history_of(x, self.values_of(x))
+
+    def view_of_memory(self, x: Deferred) -> Tensor:
+        """Outside autograd."""
+        with unseen(), tracking_versions():
+            if self.stored is None:
+                self.stored = self._computed()
+                vars(self.stored.untyped_storage())["was_deferred"] = True
+            if x._view in self._reshaped:
+                return self._reshaped[x._view].detach()
+            if self.is_traced:  # a graph cannot write through `as_strided`
+                return _view_of(self.stored.detach(), x._view)
+            return self.stored.detach().as_strided(x.shape, x.stride(), x.storage_offset())
+
+    def _computed(self) -> Tensor:
+        assert self.node is not None
+        node, value = self.node, evaluate(self.node, (None,) * len(self.geometry.shape))
+        shape, stride, _, dtype = self.geometry
+        is_own = not (node.is_view or node.kept or value.storage_offset()) and value.stride() == tuple(stride)
+        if not node.needs_grad:
+            self.set_node(None)
+        if is_own and value.is_inference() == self.is_inference:
+            return value.detach()
+        with torch.inference_mode(self.is_inference):
+            return torch.empty_strided(shape, stride, dtype=dtype, device=self.device).copy_(value)
+
+    def write(self, x: Deferred, value: Node) -> None:
+        """Record that `x` is `value` from now on. Any memory gets it at once."""
+        assert self.node is not None
+        if self.stored is not None:
+            self.view_of_memory(x).copy_(evaluate_whole(value))
+        self.set_node(x._view.written(self.node, value))
+
+    def drop_record(self, x: Deferred) -> Tensor:
+        """`view_of_memory`, for an op that may write to it."""
+        view = self.view_of_memory(x)
+        self.set_node(None)
+        return view
+
+    def require_no_tracked_views(self, x: Deferred, op: object) -> None:
+        """Autograd replays the views of a subclass, which goes wrong once one of them or their base changes shape."""
+        if x.requires_grad and sum(other.requires_grad for other in self._tensors.values()) > 1:
+            raise refusal(
+                f"Inside a split model, {op} cannot change the shape of a large tensor {tuple(x.shape)} that needs a "
+                "gradient, and that is a view or has views. Use the op that returns a new tensor."
+            )
+
+    def follow(self, x: Deferred, view: Tensor) -> None:
+        """An op has written to `view`, the memory of `x`. It may have given it another shape or other memory."""
+        assert self.stored is not None
+        is_moved = storage_id(view) != storage_id(self.stored)
+        if is_moved or (x.shape, x.stride(), x.storage_offset()) != (view.shape, view.stride(), view.storage_offset()):
+            geometry = Geometry(tuple(view.shape), view.stride(), int(view.storage_offset()), view.dtype)
+            set_geometry(x, self._wrapper(geometry))
+            if self.is_traced:
+                self._reshaped[x._view] = view
+            if is_moved:
+                self._tensors.pop(id(x), None)
+                other = Aliases(Filled(geometry, self.device, None))
+                other.set_node(None)
+                other.stored, other._tensors[id(x)] = view, x
+                vars(x).update(_record=other, _view=View())
+
+    def memory(self, x: Deferred, for_address: bool = False) -> Tensor:
+        # A Function may write to the memory, and make that a part of its own history.
+        view = self.drop_record(x) if in_function_forward() else self.view_of_memory(x)
+        if for_address:
+            note_exposed(view)
+        self.make_all_ordinary()
+        return _as_history_of(x, view) if type(x) is Deferred else x
+
+    def make_leaf(self, x: Deferred) -> None:
+        self.view_of_memory(x)
+        self.make_all_ordinary()
+
+    def make_ordinary(self, x: Deferred) -> None:
+        view = self.drop_record(x)
+        self.make_all_ordinary()
+        if type(x) is Deferred:
+            self._swap(x, _as_history_of(x, view))
+
+    def make_all_ordinary(self) -> None:
+        if self.stored is None or in_function_forward() or self.is_traced:
+            return
+        tensors = list(self._tensors.values())
+        bases = [id(base_of(x)) for x in tensors]
+        # An op that is running on one of them, or a graph that has saved it, would go on with the deferred tensor.
+        if any(x.requires_grad or is_held_by_torch(x, bases.count(id(x))) for x in tensors):
+            return
+        self.set_node(None)
+        base = self.stored
+        with unseen(), torch.inference_mode(self.is_inference), torch.enable_grad():
+            for x in sorted(tensors, key=lambda x: x._view.depth):
+                is_base, view = not x._view.depth, base.as_strided(x.shape, x.stride(), x.storage_offset())
+                self._swap(x, view if x._view.tracks and not is_base else view.detach())
+                base = x if is_base else base
+
+    def _swap(self, x: Deferred, other: Tensor) -> None:
+        """Never call this from inside an op: C++ may have borrowed the tensor that `x` has stood for."""
+        self._tensors.pop(id(x), None)
+        swap_identities(x, other)
+        vars(other).update({name: vars(x).pop(name) for name in ("_record", "_view")})
+        x.__class__, other.__class__ = Tensor, Deferred  # type: ignore[assignment]
+
+    def make_split(self, layout: Layout) -> None:
+        """Turn each into a ShardTensor where it is. Both classes wrap the same kind of tensor, so autograd goes on."""
+        assert self.node is not None
+        tensors = sorted(self._tensors.values(), key=lambda x: x._view.depth)
+        if tensors[0]._view.depth:  # only aliases without a gradient can outlive their base
+            tensors.insert(0, self.new_tensor(View(), self.geometry))
+        base: Any = tensors[0]
+        with torch.inference_mode(self.is_inference), torch.enable_grad():
+            if type(self.node) is Filled and not base.requires_grad:  # a piece that is made anew needs no copy
+                spec = dense_spec(base.shape, order_of(base.shape, base.stride()), base.dtype, layout, traced(base))
+                with unseen():
+                    local = self.node.plan(tuple((0, n) for n in layout.local_shape(base.shape)))[2]()
+                value = wrap(spec.conform(local), spec)
+            else:
+                value = redistributed(base, layout)
+            self.set_node(None)
+            self._tensors.clear()
+            views = [vars(x).pop("_view") for x in tensors]
+            for x, view in zip(tensors, views, strict=True):
+                del vars(x)["_record"]
+                with torch.no_grad():
+                    split = _view_of(base, view) if view.depth else value
+                    x.__class__ = ShardTensor  # type: ignore[assignment]
+                    become(x, split)  # type: ignore[arg-type]
+            if base.requires_grad:
+                replace_history(base, value)
+
+    def watch_gradient(self, x: Deferred, use: str | None) -> None:
+        node = x._view.node(self.node) if self.node is not None and x.requires_grad else None
+        if node is None or not node.needs_grad or node.edge is not None:
+            return
+        if all(grad is None for grad in node.kept):
+            node.edge = edge_to(x)
+        elif use:
+            raise refusal(
+                f"{use} asks for the gradient of a plain tensor of shape {tuple(x.shape)} that a split model has "
+                "computed. The tensor has already met a split one, for which each rank computed only its own rows, so "
+                "no rank will have that gradient whole. Call retain_grad() on the tensor as soon as it is made."
+            )
+
+
+def _view_of(base: Tensor, view: View) -> Tensor:
+    if view.parent is None or view.step is None:
+        return base
+    return view.step.op(_view_of(base, view.parent), *view.step.args[1:], **view.step.kwargs)  # type: ignore[no-any-return]
+
+
+def _as_history_of(x: Tensor, value: Tensor) -> Tensor:
+    if not x.requires_grad:
+        return value
+    with torch.inference_mode(False), torch.enable_grad():
+        return with_history(value, x)
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """The ops inside are not deferred in turn.
+
+    Nor does a checkpoint in a graph see them. Its second run gets the first run's views, and so would make other calls.
+    """
+    with skipping_interception(), without_functions(), outside_checkpoints() if tracing_mode() else nullcontext():
+        yield
+
+
+def deferred(node: Node) -> Deferred:
+    return Aliases(node).new_tensor(View(), node.geometry)
+
+
+def nodes_of(tensors: Sequence[Tensor], tracks: bool) -> list[Node]:
+    def source(x: Tensor) -> Node:
+        # Gradient buckets know a weight by the tensor itself.
+        edge = (x if x.is_leaf else edge_to(x)) if tracks and x.requires_grad else None
+        return Source(x, edge, is_or_was_deferred(x))
+
+    return [aliases_of(x).node_of(x) if type(x) is Deferred else with_origin(source(x), x) for x in tensors]
+
+
+def record_of(x: Tensor) -> Node | None:
+    """The node that gives the values of `x`, unless those are in memory."""
+    aliases = aliases_of(x) if type(x) is Deferred else None
+    return vars(x)["_view"].node(aliases.node) if aliases and aliases.node and aliases.stored is None else None
+
+
+def is_or_was_deferred(x: Tensor) -> bool:
+    """All ranks give the same answer, even if only one of them has given `x` memory."""
+    return type(x) is Deferred or (type(x) is Tensor and "was_deferred" in vars(x.untyped_storage()))
+
+
+def is_heavy_on_all_ranks(x: Tensor) -> bool:
+    """`Aliases.is_heavy`, for an op with a gradient, whose route must not depend on which ranks gave `x` memory."""
+    if type(x) is Deferred and x.requires_grad and (root := aliases_of(x).node) and root.needs_grad:
+        return x._view.node(root).is_heavy  # type: ignore[no-any-return]
+    return is_large(x.shape, x.itemsize) and is_or_was_deferred(x)
+
+
+def aliases_of(x: Tensor) -> Aliases:
+    return vars(x)["_record"]  # type: ignore[no-any-return]

@@ -1,0 +1,256 @@
+"""Computing a box of a record's value, on this rank alone.
+
+A pass from the result to the sources finds the boxes of each node that its users read. A pass the other
+way computes those, and drops each as soon as it has been used.
+
+If the ranks compute different boxes, a source's gradient is the sum of theirs. Each source therefore passes through
+`to_local` once, and every rank reaches it, even for a box that is empty. So all make the same collectives in backward.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from shardwise._dispatch.deferred.nodes import Node, Run
+from shardwise._dispatch.deferred.ranges import Box, Range, lengths
+from shardwise._layout import Layout
+from shardwise._layout.sizes import bounded, guard_or_false, statically_known_true, sym_max, sym_min
+from shardwise._tensor.local import to_local
+from shardwise._torch.checkpoints import outside_checkpoints, saved_tensor_hooks
+from shardwise._torch.dispatcher import TRACED_TYPES, applier, current_node, skipping_interception
+from shardwise._torch.tracing import size_hint
+
+SPARE = 1.25
+"""Two boxes are merged if that makes no more than so many times their elements."""
+MOST_BOXES = 4
+"""Of one node. Each may lead to several of an operand's."""
+MOST_CUTS = 2
+"""A node that has so often computed more than was read keeps all the next time, as for a loop over its rows."""
+
+
+class _WithHistory(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, value: list[Tensor], history: Tensor) -> Tensor:
+        return value[0].detach()
+
+    @staticmethod
+    def backward(ctx: object, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
+        return None, grad
+
+
+_with_history = applier(_WithHistory, direct=True)
+
+
+def with_history(value: Tensor, history: Tensor) -> Tensor:
+    """A tensor with the memory of `value`, whose gradient goes to `history`."""
+    return _with_history([value], history)  # type: ignore[no-any-return]
+
+
+def edge_to(x: Tensor) -> Tensor:
+    """A tensor without memory whose gradient goes where that of `x` goes now, even if `x` is written later."""
+    with skipping_interception(), torch.inference_mode(False), torch.enable_grad():
+        if type(x) in TRACED_TYPES:  # a graph drops the copy, and its buckets follow torch's own nodes to a weight
+            if "_edge" not in vars(x) or vars(x)["_edge"][0] is not x.grad_fn:
+                vars(x)["_edge"] = x.grad_fn, x.clone()
+            return vars(x)["_edge"][1]  # type: ignore[no-any-return]
+        return with_history(torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape), x)
+
+
+@dataclass(eq=False)
+class _Task:
+    """Computing one box of a node."""
+
+    node: Node
+    tracks: bool
+    """Whether it is computed with its history."""
+    box: Box
+    users: list[_Read] = field(default_factory=list)
+    reads: list[_Read] = field(default_factory=list)
+    given: Box = ()
+    """The box that `run` gives, which holds `box`."""
+    run: Run = Tensor.detach
+
+
+@dataclass(eq=False)
+class _Read:
+    box: Box
+    value: Tensor | None = None
+    empty: Node | None = None
+    """The node, if the box has no elements and needs no gradient, so that nothing is computed for it."""
+
+    def tensor(self) -> Tensor | None:
+        if (node := self.empty) is None:
+            return self.value
+        return torch.empty(lengths(self.box, node.shape), dtype=node.dtype, device=node.device)
+
+
+def evaluate(root: Node, box: Box, grad: Layout | None = None, keeps: bool = True) -> Tensor:
+    """That box of `root`. It may share memory with a source or with a box that is kept, so it must not be written.
+
+    With `grad`, the result has a history, and the gradients of the sources are partial values in that layout. Without
+    `keeps`, no part of a tensor is kept for the next call.
+    """
+    result, hooks = _Read(box), saved_tensor_hooks()
+    tasks = _planned(root, result, grad)
+    with skipping_interception():
+        while tasks:
+            task = tasks.pop()
+            with ExitStack() as stack:
+                task.node.modes.enter(stack, task.node.device)
+                stack.enter_context(torch.set_grad_enabled(task.tracks))
+                if hooks != task.node.hooks:  # a checkpoint's second run would find the value kept, and save less
+                    stack.enter_context(outside_checkpoints())
+                _perform(task, grad, keeps)
+    assert result.value is not None
+    return result.value
+
+
+def evaluate_whole(node: Node) -> Tensor:
+    node.was_asked = True
+    return evaluate(node, (None,) * len(node.shape))
+
+
+def largest_step(root: Node, box: Box) -> int:
+    """The elements of the largest tensor that computing this box makes."""
+    tasks = [task for task in _planned(root, _Read(box), None) if task.reads or not task.node.kept]
+    shapes = [lengths(task.given, task.node.shape) for task in tasks if not task.node.is_view]
+    return max((math.prod(map(size_hint, shape)) for shape in shapes), default=0)
+
+
+def _planned(root: Node, result: _Read, grad: Layout | None) -> list[_Task]:
+    """The last task is the first to run."""
+    tasks: list[_Task] = []
+    waiting: list[tuple[int, bool, Node]] = []
+    reads: dict[tuple[Node, bool], list[_Read]] = {}
+
+    def ask(node: Node, tracks: bool, read: _Read) -> None:
+        if (node, tracks) not in reads:
+            heapq.heappush(waiting, (-node.number, not tracks, node))
+        reads.setdefault((node, tracks), []).append(read)
+
+    ask(root, grad is not None and root.needs_grad, result)
+    while waiting:
+        _, is_untracked, node = heapq.heappop(waiting)
+        for task in _merged(node, not is_untracked, reads.pop((node, not is_untracked))):
+            for operand, tracks, box in _prepared(task, grad):
+                task.reads.append(_Read(box))
+                if tracks or not any(part and guard_or_false(part[0] == part[1]) for part in box):
+                    ask(operand, tracks, task.reads[-1])
+                else:  # as for a write that misses the box
+                    task.reads[-1].empty = operand
+            tasks.append(task)
+    return tasks
+
+
+def _merged(node: Node, tracks: bool, reads: list[_Read]) -> list[_Task]:
+    """Boxes that lie close together are computed as one. The largest task comes first, and so is the one to be kept."""
+
+    def volume(box: Box) -> int:
+        return math.prod(map(size_hint, lengths(box, node.shape)))
+
+    tasks: list[_Task] = []
+    for read in reads:
+        task = _Task(node, tracks, _solid(read.box, node.shape), [read])
+        for other in list(tasks):
+            hull = _hull(task.box, other.box)
+            if volume(hull) <= SPARE * (volume(task.box) + volume(other.box)) or len(tasks) >= MOST_BOXES:
+                tasks.remove(other)
+                task.box, task.users = hull, other.users + task.users
+        tasks.append(task)
+    return sorted(tasks, key=lambda task: -volume(task.box))
+
+
+def _prepared(task: _Task, grad: Layout | None) -> Sequence[tuple[Node, bool, Box]]:
+    """Decide how to compute the task's box. Returns what that reads."""
+    node, tracks, box = task.node, task.tracks, task.box
+    for kind, (kept_box, kept) in node.kept.items():
+        if (kind == grad or not tracks) and _holds(kept_box, box):
+            task.box = task.given = kept_box
+            task.run = lambda: kept if tracks else kept.detach()  # noqa: B023
+            return ()
+    if tracks and grad and node.edge is not None:
+        task.given, task.run = box, lambda value: with_history(value, _edge(node, box, grad))
+        return [(node, False, box)]
+    task.given, boxes, task.run = node.plan(box)
+    return [(x, tracks and x.needs_grad, read) for x, read in zip(node.operands, boxes, strict=True)]
+
+
+def _perform(task: _Task, grad: Layout | None, keeps: bool) -> None:
+    value = task.run(*[read.tensor() for read in task.reads])
+    task.reads.clear()
+    box, value = _finished(task, value, grad, keeps)
+    for read in task.users:
+        read.value = _cut(box, value, read.box)
+
+
+def _edge(node: Node, box: Box, grad: Layout) -> Tensor:
+    assert node.edge is not None
+    if grad not in node.summed:
+        is_frozen = not node.edge.requires_grad  # a weight, since the call that was recorded
+        node.summed[grad] = to_local(node.edge.requires_grad_() if is_frozen else node.edge, grad.reduced, grad)
+        if is_frozen:
+            node.edge.requires_grad_(False)
+    return _cut((None,) * len(box), node.summed[grad], box)
+
+
+def _finished(task: _Task, value: Tensor, grad: Layout | None, keeps: bool) -> tuple[Box, Tensor]:
+    """Keep the value if it is likely to be used again, and cut it to what is needed if not."""
+    node, tracks, box = task.node, task.tracks, task.given
+    is_whole = not any(box)
+    if not tracks and is_whole and not node.is_view:
+        # A second reading shows that the program uses it as one process would, and memory is then cheaper than time.
+        # In backward, the operands' own nodes come next.
+        if (node.was_whole and (node.is_held or node.was_asked)) or (node.needs_grad and current_node() is not None):
+            node.kept[None], node.keeps_whole = (box, value), True
+            node.operands = node.operands if node.needs_grad else ()
+            return box, value
+        node.was_whole = True
+    has_surplus = not node.is_view and not _holds(task.box, box)
+    keeps_surplus = has_surplus and node.times_cut >= MOST_CUTS
+    if has_surplus and not keeps_surplus:
+        node.times_cut += 1
+        box, value = task.box, _cut(box, value, task.box).clone()
+    if tracks or keeps_surplus or (keeps and node.is_held and any(box)):
+        node.kept[grad if tracks else None] = box, value
+    return box, value
+
+
+def _solid(box: Box, shape: Sequence[int]) -> Box:
+    """`box`, with a row where it has none, since kernels may cut an empty tensor off from autograd."""
+
+    def solid(part: Range, size: int) -> Range:
+        if part is None or guard_or_false(size <= 1) or statically_known_true(part[1] - part[0] == size):
+            return None
+        if guard_or_false(part[0] == part[1]):
+            start = bounded(part[0], 0, size - 1)
+            return start, start + 1
+        return part
+
+    return tuple(solid(part, size) for part, size in zip(box, shape, strict=True))
+
+
+def _hull(a: Box, b: Box) -> Box:
+    return tuple(x and y and (sym_min(x[0], y[0]), sym_max(x[1], y[1])) for x, y in zip(a, b, strict=True))
+
+
+def _holds(outer: Box, inner: Box) -> bool:
+    return all(
+        x is None or (y is not None and statically_known_true(x[0] <= y[0]) and statically_known_true(y[1] <= x[1]))
+        for x, y in zip(outer, inner, strict=True)
+    )
+
+
+def _cut(held: Box, value: Tensor, wanted: Box) -> Tensor:
+    """The box `wanted` of a tensor of which `value` is the box `held`."""
+    for dim, (have, want) in enumerate(zip(held, wanted, strict=True)):
+        if want is not None and not statically_known_true(want[1] - want[0] == value.shape[dim]):
+            is_empty = guard_or_false(want[0] == want[1])
+            value = value.narrow(dim, 0 if is_empty else want[0] - (have[0] if have else 0), want[1] - want[0])
+    return value

@@ -1,0 +1,86 @@
+"""The autograd nodes of deferred tensors.
+
+A split op sends its gradient through the rows that it has had computed, and passes these nodes by. They serve every
+other use, such as a sum or a user's own Function. Each computes its operands whole again, and asks autograd for the
+derivative of its one op.
+"""
+
+import copy
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._dispatch.deferred.evaluation import edge_to, evaluate, with_history
+from shardwise._dispatch.deferred.nodes import Node
+from shardwise._tensor.local import whole
+from shardwise._torch.checkpoints import outside_checkpoints
+from shardwise._torch.dispatcher import applier, skipping_interception
+from shardwise._torch.engine import keeps_graph
+
+
+class _Deferred(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: list[Tensor], node: Node, edges: dict[int, Tensor], *operands: Tensor) -> Tensor:
+        # A copy, since `node` may come to have an edge to this very `ctx`.
+        ctx.node, ctx.original, ctx.edges, ctx.count = copy.copy(node), weakref.ref(node), edges, len(operands)
+        ctx.node.kept, ctx.node.summed = {}, {}
+        ctx.set_materialize_grads(False)
+        if any(x is result[0] for x in operands):
+            ctx.mark_dirty(result[0])
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+        node, original = ctx.node or ctx.original(), ctx.original()
+        if node is None:
+            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+        found = {} if grad is None else _gradients(node, ctx.edges, whole(grad))
+        if original is not None:
+            original.kept.pop(None, None)
+        if not keeps_graph():
+            ctx.node = None
+        return None, None, None, *map(found.get, range(ctx.count))
+
+
+def _gradients(node: Node, edges: dict[int, Tensor], grad: Tensor) -> dict[int, Tensor | None]:
+    values, again = [evaluate(x, (None,) * len(x.shape)) for x in node.operands], torch.is_grad_enabled()
+    with ExitStack() as stack:
+        for context in (skipping_interception(), torch.enable_grad(), outside_checkpoints()):
+            stack.enter_context(context)
+        node.modes.enter(stack, node.device)
+        for i, edge in edges.items():
+            values[i] = with_history(values[i], edge) if again else values[i].detach().requires_grad_()
+        result = node.plan((None,) * len(node.shape))[2](*values)
+    if not result.requires_grad:
+        return {}
+    found = torch.autograd.grad(result, [values[i] for i in edges], grad, create_graph=again, allow_unused=True)
+    return dict(zip(edges, found, strict=True))
+
+
+_deferred = applier(_Deferred, direct=True)
+
+
+def give_history(result: Tensor, node: Node, operands: Sequence[Tensor]) -> Tensor:
+    """Make `result`, which is new or the first of `operands`, the outcome of `node`'s op on those."""
+    edges = {i: edge_to(x) for i, x in enumerate(operands) if x.requires_grad}
+    return _deferred([result], node, edges, *operands)  # type: ignore[no-any-return]
+
+
+class _Replaced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, value: Tensor) -> Tensor:
+        ctx.mark_dirty(x)
+        ctx.set_materialize_grads(False)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+        return None, grad
+
+
+replace_history = applier(_Replaced, direct=True)
+"""From now on, the gradient of the first tensor and of its views goes to the second."""

@@ -1,0 +1,154 @@
+"""What a call on plain tensors will give, and how its dims relate, found without running it."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from threading import Lock
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._dispatch.call import Call, Geometry, Operand, Slot, parameters_of, tensors_in
+from shardwise._dispatch.propagation import may_split
+from shardwise._dispatch.writes import rule_for_write
+from shardwise._layout import MeshInfo
+from shardwise._torch.aliasing import storage_id
+from shardwise._torch.dataless import uncached_fake_mode
+from shardwise._torch.dispatcher import Op, autocasting, skipping_interception, without_modes
+from shardwise._torch.tracing import reproxied, tracing_mode
+
+KEPT = 4096
+_WHOLE = MeshInfo("plain", (), (0,), (), ()).whole
+_FACTORIZATIONS = {"cholesky", "cholesky_inverse", "inverse", "linalg_cholesky", "linalg_inv", "linalg_solve"}
+_FACTORIZATIONS |= {"linalg_lu_factor", "linalg_ldl_factor"}
+"""Programs catch their errors, to try again with a larger diagonal."""
+
+Follows = tuple[tuple[int, int], ...] | None
+"""The operands, and their dims, of which a range of a result's dim reads the same range. None if it reads more."""
+
+
+class Inferred(NamedTuple):
+    slots: list[Slot]
+    """Where the tensors are among the arguments."""
+    results: list[Geometry]
+    follows: list[list[Follows]]
+    """For each dim of each result."""
+    container: type | None
+    """The type that holds the results, unless the op returns one tensor."""
+    size: Slot | None
+    """The argument that is the result's shape."""
+    shares_memory: bool
+    """Whether a result has the memory of an operand."""
+
+
+class _PlainCall(Call):
+    """As much of a call as a rule looks at."""
+
+    def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._mode = tracing_mode()
+        self.op, self.args, self.kwargs, self.traced = op, args, kwargs, self._mode is not None
+        self.operands = [Operand(p.name, slot, x, _WHOLE) for p, slot, x in tensors_in(op, args, kwargs)]
+        self.shares_memory = False
+
+    @cached_property
+    def _shape_only_result(self) -> Any:
+        # Autocast passes over meta tensors.
+        mode = self._mode or (uncached_fake_mode() if autocasting() and self.operands else None)
+        storages = set()
+
+        def without_data(operand: Operand) -> Tensor:
+            x = operand.tensor
+            made = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device if mode else "meta")
+            storages.add(storage_id(made))
+            return made
+
+        with without_modes(), skipping_interception(), mode or nullcontext(), torch.no_grad():
+            args, kwargs = self.mapped(without_data)
+            if "device" in parameters_of(self.op) and not mode:
+                self.slot("device").put(args, kwargs, torch.device("meta"))
+            result = self.op(*args, **kwargs)
+        results = result if isinstance(result, list | tuple) else [result]
+        self.shares_memory = any(storage_id(x) in storages for x in results)
+        return result
+
+
+_KNOWN: dict[Any, Inferred | None] = {}
+_STORING = Lock()
+
+
+def inferred(op: Op, args: Sequence[Any], kwargs: dict[str, Any], autocast: Any) -> Inferred | None:
+    """None if that takes values, or if the call is wrong or cannot wait. Torch then gives its own result or error."""
+    if tracing_mode():  # its sizes are those of one trace
+        return None if _depends_on_values(op, args) else _infer(_PlainCall(op, args, kwargs))
+    key = id(op), torch.get_default_dtype(), autocast, _key_of(args), _key_of(tuple(kwargs.items()))
+    try:
+        return _KNOWN[key]
+    except KeyError:
+        found = _infer(_PlainCall(op, args, kwargs))
+    with _STORING:
+        if len(_KNOWN) >= KEPT:
+            del _KNOWN[next(iter(_KNOWN))]
+        _KNOWN[key] = found
+    return found
+
+
+def _depends_on_values(op: Op, args: Sequence[Any]) -> bool:
+    """Whether the result's shape does. Fake tensors do not fail then, but make a symbol that no node would give."""
+    if op is torch.ops.aten.index.Tensor:
+        return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
+def forget_inferred() -> None:
+    with _STORING:
+        _KNOWN.clear()
+
+
+def _key_of(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    return tuple(map(_key_of, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _must_run_now(call: _PlainCall) -> bool:
+    """A record would raise an error late, make a sparse gradient dense, or lose a quantized result's scale."""
+    name, parameters = call.op.overloadpacket.__name__, parameters_of(call.op)
+    is_sparse = any(call[flag] for flag in ("sparse", "sparse_grad") if flag in parameters)
+    checks = name in _FACTORIZATIONS or ("check_errors" in parameters and call["check_errors"])
+    return is_sparse or checks or name.startswith("quantize_per_")
+
+
+def _infer(call: _PlainCall) -> Inferred | None:
+    if _must_run_now(call):
+        return None
+    try:
+        result = call._shape_only_result
+    except Exception:
+        return None
+    tensors = result if isinstance(result, list | tuple) else [result]
+    if any(x.layout is not torch.strided or x.is_quantized or x.is_conj() or x.is_neg() for x in tensors):
+        return None
+    results = [
+        out._replace(stride=tuple(map(reproxied, out.stride)), offset=reproxied(out.offset))
+        for out in call.outputs
+        if out
+    ]
+    rule = rule_for_write(call.op) if call.operands else None
+    dims = rule and rule.relate(call)
+
+    def follows(result: int, dim: int) -> Follows:
+        size = results[result].shape[dim]
+        if not dims or not may_split(call, dims, label := dims.outputs[result][dim], size):
+            return None
+        places = tuple((i, list(labels).index(label)) for i, labels in enumerate(dims.inputs) if label in labels)
+        return places or None  # a label that only the result has tells nothing of its ranges
+
+    return Inferred(
+        [operand.slot for operand in call.operands],
+        results,
+        [[follows(i, dim) for dim in range(len(out.shape))] for i, out in enumerate(results)],
+        None if isinstance(result, Tensor) else type(result),
+        call.slot(rule.size) if rule and rule.size else None,
+        call.shares_memory,
+    )

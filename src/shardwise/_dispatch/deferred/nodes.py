@@ -1,0 +1,277 @@
+"""The record of a deferred tensor: nodes that never change their values, and that can compute any box of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.device_cache import is_capturing
+from shardwise._comm.observers import is_pretended
+from shardwise._dispatch.call import Geometry
+from shardwise._dispatch.deferred.inference import Inferred
+from shardwise._dispatch.deferred.ranges import RANGES, Box, Work, by_labels, lengths, written_through
+from shardwise._layout.guessing import is_large
+from shardwise._layout.sizes import dense_strides
+from shardwise._tensor.spec import order_of
+from shardwise._torch.aliasing import lazy_clone
+from shardwise._torch.checkpoints import saved_tensor_hooks
+from shardwise._torch.dispatcher import Op, autocasting, is_traced, schema_of, unwrapped, version_of
+from shardwise._torch.tracing import current_value, tracing_mode
+
+Run = Callable[..., Tensor]
+"""From the boxes that a node reads of its operands, to a box of its own."""
+
+COPIED_BYTES = 1 << 18
+"""A smaller source is copied at once. It so keeps its address when it is written, and stays fit for any kernel."""
+
+_NUMBERS = count()
+
+
+class Modes(NamedTuple):
+    """The settings under which a call was made, and under which it is therefore computed."""
+
+    autocast: torch.dtype | None
+    inference: bool
+
+    @staticmethod
+    def now(device: torch.device) -> Modes:
+        casts = (
+            autocasting() and torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        )
+        return Modes(torch.get_autocast_dtype(device.type) if casts else None, torch.is_inference_mode_enabled())
+
+    def enter(self, stack: ExitStack, device: torch.device) -> None:
+        now = Modes.now(device)
+        if now.inference != self.inference:
+            stack.enter_context(torch.inference_mode(self.inference))
+        if now.autocast != self.autocast:
+            stack.enter_context(torch.autocast(device.type, self.autocast, self.autocast is not None, False))
+
+
+class Node:
+    """A value that is yet to be computed. Its operands have lower numbers."""
+
+    is_view = False
+    """Whether computing it takes no memory."""
+
+    def __init__(self, geometry: Geometry, device: torch.device, operands: Sequence[Node], needs_grad: bool) -> None:
+        self.shape, self.stride, _, self.dtype = geometry
+        self.device, self.operands, self.number = device, operands, next(_NUMBERS)
+        self.needs_grad = needs_grad and (self.dtype.is_floating_point or self.dtype.is_complex)
+        self.modes, self.hooks = Modes.now(device), None if tracing_mode() else saved_tensor_hooks()
+        self.depth: int = 1 + max((x.depth for x in operands), default=0)
+        self.is_heavy: bool = is_large(self.shape, self.dtype.itemsize) or any(x.is_heavy for x in operands)
+        """Whether computing it whole takes a large tensor."""
+        self.edge: Tensor | None = None
+        """If the gradient leaves the record here, a tensor of this shape whose history it goes into."""
+        self.kept: dict[Hashable, tuple[Box, Tensor]] = {}
+        """Boxes that have been computed, by the layout of their sources' gradients, or by None without any."""
+        self.summed: dict[Hashable, Tensor] = {}
+        """`edge`, for each of those layouts."""
+        self.is_held = False
+        """Whether the program has a tensor of this value."""
+        self.keeps_whole = False
+        self.was_asked = self.was_whole = False
+        """Whether it has been asked for whole, and whether it has been computed whole for any reason."""
+        self.times_cut = 0
+        """How often a box of it has been cut from a larger one, which its op had to compute."""
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.shape, self.stride, 0, self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
+        """How to compute `box`: the box that results, which may be larger, those read of the operands, and the work."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """The program has no tensor of this value any more."""
+        self.is_held = False
+        if not self.keeps_whole:
+            self.kept.pop(None, None)
+
+    def record(self) -> set[Node]:
+        """This node, and all that it is computed from."""
+        found, nodes = {self}, [self]
+        while nodes:
+            new = [x for x in nodes.pop().operands if x not in found]
+            found.update(new)
+            nodes += new
+        return found
+
+
+class Source(Node):
+    """A real tensor, with the values that it has now, whatever is written to it later."""
+
+    is_view = True
+
+    def __init__(self, x: Tensor, edge: Tensor | None, was_deferred: bool = False) -> None:
+        super().__init__(Geometry(tuple(x.shape), x.stride(), 0, x.dtype), x.device, (), edge is not None)
+        self.edge, self.value = edge, _snapshot(x.detach())
+        self.is_heavy = self.is_heavy and was_deferred  # other ranks may still have its record
+        self._weight = (x, version_of(x)) if isinstance(x, torch.nn.Parameter) and not x.is_inference() else None
+
+    @property
+    def extra_bytes(self) -> int:
+        """The memory that may be alive for the record's sake alone. That of a weight is not, until it is updated."""
+        if self._weight and version_of(self._weight[0]) == self._weight[1]:
+            return 0
+        return _without_repeats(self.value).nbytes
+
+    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
+        return (None,) * len(box), (), lambda: self.value
+
+
+class Memory(Source):
+    """The memory that this rank, perhaps alone, has given to a value which keeps its record.
+
+    It counts for nothing in what is deferred next, so that all ranks decide alike.
+    """
+
+    @property
+    def extra_bytes(self) -> int:
+        return 0
+
+
+def note_exposed(x: Tensor) -> None:
+    """Call before another library gets the address of `x`, through which it may write unseen."""
+    vars(x.untyped_storage())["is_exposed"] = True
+
+
+def _snapshot(x: Tensor) -> Tensor:
+    """Torch copies a lazy clone's memory only if either tensor is written. It cannot see a write by NumPy, though."""
+    if is_traced(x):
+        return current_value(x)
+    storage, own = x.untyped_storage(), _without_repeats(x)
+    is_torchs = storage.resizable() or is_pretended()  # the tensors of a plan have no memory to resize
+    sees_writes = is_torchs and "is_exposed" not in vars(storage) and not is_capturing(x.device)
+    clone = lazy_clone(x) if sees_writes and own.nbytes >= COPIED_BYTES else None
+    return own.clone().expand(x.shape) if clone is None else clone
+
+
+def _without_repeats(x: Tensor) -> Tensor:
+    return x[tuple(slice(None) if step else slice(1) for step in x.stride())]
+
+
+class Filled(Node):
+    """One value throughout, or with None any values."""
+
+    def __init__(self, geometry: Geometry, device: torch.device, value: Any) -> None:
+        super().__init__(geometry, device, (), False)
+        self.value = value
+
+    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
+        shape = lengths(box, self.shape)
+
+        def run() -> Tensor:
+            stride = dense_strides(shape, order_of(self.shape, self.stride))
+            x = torch.empty_strided(shape, stride, dtype=self.dtype, device=self.device)
+            return x if self.value is None else x.fill_(self.value)
+
+        return box, (), run
+
+
+class Step(NamedTuple):
+    """One result of an aten call, whose tensors have been taken out."""
+
+    op: Op
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    inferred: Inferred
+    result: int = 0
+
+    @staticmethod
+    def of(op: Op, args: Sequence[Any], kwargs: dict[str, Any], inferred: Inferred, result: int = 0) -> Step:
+        args, kwargs = list(args), dict(kwargs)
+        for slot in inferred.slots:
+            slot.put(args, kwargs, None)
+        return Step(op, args, kwargs, inferred, result)
+
+    def work(self, shapes: Sequence[Sequence[int]], box: Box) -> Work:
+        """For operands of these shapes."""
+        op, inferred = self.op, self.inferred
+        work = Work(op, list(self.args), dict(self.kwargs), shapes, inferred.results[self.result].shape, box)
+        by_labels(work, inferred.follows[self.result])
+        if across := RANGES.find(op):
+            across(work)
+        if inferred.size:
+            inferred.size.put(work.args, work.kwargs, lengths(work.given, work.shape))
+        return work
+
+    def run(self, work: Work, tensors: Sequence[Tensor]) -> Tensor:
+        if work.run:
+            return work.run(*tensors)
+        args, kwargs = list(work.args), dict(work.kwargs)
+        for slot, x in zip(self.inferred.slots, tensors, strict=True):
+            slot.put(args, kwargs, x)
+        result = unwrapped(self.op)(*args, **kwargs)
+        return result[self.result] if self.inferred.container else result  # type: ignore[no-any-return]
+
+
+class Applied(Node):
+    """The result of an op. One that works in place stands for what it makes of a copy."""
+
+    def __init__(self, step: Step, device: torch.device, operands: Sequence[Node], tracks: bool) -> None:
+        super().__init__(step.inferred.results[step.result], device, operands, tracks and _any_needs_grad(operands))
+        self.step, self.is_view = step, step.op.is_view
+        if self.is_view:  # its node may be made long after the view
+            self.modes, self.hooks = operands[0].modes, operands[0].hooks
+        if step.op is torch.ops.aten.slice.Tensor:
+            self.is_heavy = is_large(self.shape, self.dtype.itemsize)
+
+    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
+        work = self.step.work([x.shape for x in self.operands], box)
+
+        def run(*tensors: Tensor) -> Tensor:
+            if schema_of(self.step.op).is_mutable:
+                tensors = tensors[0].clone(), *tensors[1:]
+            return self.step.run(work, tensors).to(self.dtype)  # the default dtype may have changed
+
+        return tuple(work.given), [tuple(read) for read in work.reads], run
+
+
+class Written(Node):
+    """`base`, with `value` in the place of the view that `step` takes of it."""
+
+    def __init__(self, base: Node, step: Step, value: Node) -> None:
+        super().__init__(base.geometry, base.device, (base, value), _any_needs_grad([base, value]))
+        self.step = step
+
+    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
+        step, (_, value) = self.step, self.operands
+        work = step.work([self.shape], (None,) * len(value.shape))
+        given, read = written_through(work, step.inferred.follows[0], box)
+
+        def run(base: Tensor, value: Tensor) -> Tensor:
+            base = base.clone()
+            step.run(work, [base]).copy_(value)
+            return base
+
+        return given, [given, read], run
+
+
+class Joined(Node):
+    """An elementwise function of nodes that have one shape."""
+
+    is_view = True
+
+    def __init__(self, run: Run, operands: Sequence[Node], tracks: bool = True) -> None:
+        super().__init__(operands[0].geometry, operands[0].device, operands, tracks and _any_needs_grad(operands))
+        self.run = run
+
+    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
+        return box, [box] * len(self.operands), self.run
+
+
+def _any_needs_grad(nodes: Sequence[Node]) -> bool:
+    return any(node.needs_grad for node in nodes)

@@ -1,0 +1,368 @@
+"""Where ops on deferred tensors arrive: above autograd, and below it for views and for what is not recorded."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._dispatch.call import Call, Geometry, Parameter, Slot, parameters_of, tensors_in
+from shardwise._dispatch.deferred.aliases import (
+    ALIVE,
+    aliases_of,
+    deferred,
+    is_heavy_on_all_ranks,
+    nodes_of,
+    record_of,
+    unseen,
+)
+from shardwise._dispatch.deferred.evaluation import evaluate_whole
+from shardwise._dispatch.deferred.gradients import give_history
+from shardwise._dispatch.deferred.inference import Inferred, inferred
+from shardwise._dispatch.deferred.nodes import Applied, Filled, Modes, Node, Source, Step
+from shardwise._dispatch.deferred.strips import REDUCTIONS, reduced
+from shardwise._dispatch.deferred.tables import layout_for_table
+from shardwise._dispatch.deferred.vectors import builds_mask, may_build_mask
+from shardwise._dispatch.deferred.views import RECORDED
+from shardwise._dispatch.distributed import is_distributed
+from shardwise._dispatch.registry import RULES, Lowering, Program, handler_for
+from shardwise._dispatch.writes import out_names
+from shardwise._layout import Layout, Split
+from shardwise._layout.guessing import dims_like, guessed, is_large
+from shardwise._layout.sizes import equal, guard_or_false
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.deferred import Deferred
+from shardwise._tensor.local import redistributed, whole
+from shardwise._tensor.scope import SCOPE
+from shardwise._torch.dispatcher import (
+    TRACED_TYPES,
+    Op,
+    current_node,
+    in_forward_ad,
+    in_function_forward,
+    intercept_plain_tensors,
+    is_composite,
+    never_compile,
+    redispatch,
+    schema_of,
+    skipping_interception,
+    tracking_versions,
+    tree_leaves,
+    tree_map_only,
+    without_functions,
+)
+from shardwise._torch.tracing import dynamo_frame, is_past_dynamo, tracing_mode
+
+LONGEST = 96
+"""A chain of so many calls is computed, since a loop could otherwise record without end."""
+MOST_HELD = 4
+"""So is a record whose sources take so many times the memory of its largest value."""
+
+_Operands = list[tuple[Parameter, Slot, Tensor]]
+_RECORDABLE = Tensor, nn.Parameter, Deferred, *TRACED_TYPES
+_FILLS = {"empty": None, "zeros": 0, "ones": 1, "full": None}
+
+
+@contextmanager
+def deferring(function: str | None) -> Iterator[None]:
+    """Inside, ops on plain tensors are deferred if their results are large. `function` is what the model has called."""
+    before, token = SCOPE.deferring, object()
+    SCOPE.deferring = function
+    ALIVE.add(id(token))
+    intercept_plain_tensors(function is not None)
+    try:
+        yield
+    finally:
+        intercept_plain_tensors(before is not None)
+        ALIVE.discard(id(token))
+        SCOPE.deferring = before
+
+
+def concerns_deferred(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    for x in (*args, *kwargs.values()) if kwargs else args:
+        if type(x) is Deferred or (type(x) is list and Deferred in map(type, x)):
+            return True
+    return SCOPE.deferring is not None
+
+
+def above_autograd(op: Op, keys: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """NotImplemented if this is an op on split tensors, to which a deferred one is plain."""
+    operands = tensors_in(op, args, kwargs)
+    if any(type(x) is ShardTensor for _, _, x in operands):
+        if SCOPE.deferring is not None:
+            with deferring(None):
+                return op(*args, **kwargs)
+        return _beside_split_tensors(op, args, kwargs, operands)
+    with unseen():
+        result = _recorded(op, args, kwargs, operands)
+    if result is not NotImplemented:
+        return result
+    with skipping_interception(), without_functions():
+        has_deferred = any(type(x) is Deferred for _, _, x in operands)
+        if not (has_deferred and is_composite(op)):
+            _give_memory_to_targets(op, operands)
+            return op(*args, **kwargs)
+    return redispatch(op, keys, args, kwargs)
+
+
+def _beside_split_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any], operands: _Operands) -> Any:
+    """A deferred tensor becomes a ShardTensor when split values are written into it. So does a copy that gets them."""
+    split = [x for _, _, x in operands if type(x) is ShardTensor and x._spec.layout.splits]
+    if split and type(x := args[0]) is Deferred and schema_of(op).is_mutable and may_build_mask(op):
+        tensors = [x for _, _, x in operands]
+        if aliases_of(x).stored is None and not out_names(op) and _may_gather(tensors) and builds_mask(op, tensors):
+            return _with_whole_vectors(op, args, kwargs)
+    for parameter, _, x in operands:
+        if parameter.written and type(x) is Deferred and split and (aliases := aliases_of(x)).stored is None:
+            aliases.make_split(_layout_for(aliases.geometry.shape, split, x))
+    if split and type(x := args[0]) is Deferred:
+        layout = _layout_for(x.shape, split) if handler_for(op, "into whole") else layout_for_table(op, args)
+        if layout is not None and aliases_of(x).is_heavy(x):
+            return op(redistributed(x, layout), *args[1:], **kwargs)
+    return NotImplemented
+
+
+def keeping_masks_deferred(lower: Lowering) -> Lowering:
+    """Extends `lower` for an op that `may_build_mask`."""
+
+    def lowered(call: Call) -> Program:
+        op, usual = call.op, lower(call)
+        if not call.keeps_split or (call.traced and not _is_in_whole_graph()):
+            return usual
+        if not builds_mask(op, [x.tensor for x in call.operands]):
+            return usual
+
+        def program(*args: Any, **kwargs: Any) -> Any:
+            if _may_gather([x for _, _, x in tensors_in(op, args, kwargs)]):
+                return _with_whole_vectors(op, args, kwargs)
+            return usual(*args, **kwargs)
+
+        return program
+
+    return lowered
+
+
+def _may_gather(tensors: list[Tensor]) -> bool:
+    """Only in the model's own code can the result be deferred. A graph break would compute it whole."""
+    is_models = _is_in_whole_graph() if tracing_mode() else SCOPE.in_model
+    is_forward = current_node() is None and not in_function_forward()
+    return is_models and is_forward and not any(x.requires_grad for x in tensors)
+
+
+def _is_in_whole_graph() -> bool:
+    return (frame := dynamo_frame()) is not None and bool(frame.one_graph)
+
+
+def _with_whole_vectors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Dynamo's run gives a plain result. The backend defers it."""
+    args, kwargs = tree_map_only(ShardTensor, whole, (args, kwargs))
+    with deferring(op.overloadpacket.__name__) if SCOPE.in_model and is_past_dynamo() else nullcontext():
+        return op(*args, **kwargs)
+
+
+def _layout_for(shape: Sequence[int], split: list[ShardTensor], written: Deferred | None = None) -> Layout:
+    """That of an operand of this shape. Or else with the cuts of the input, or an operand, that has a dim as long.
+
+    Failing those, it is split along the dims in which the view `written` gets split values. So it is if that view is a
+    box, and its values are split along other dims: a spectrum's are, until the inverse transform moves them back.
+    """
+    layouts = [x._spec.layout.reduced for x in split]
+    for x, layout in zip(split, layouts, strict=True):
+        if equal(x.shape, shape):
+            return layout
+    if SCOPE.like is not None and SCOPE.like.mesh is layouts[0].mesh:
+        layouts.insert(0, SCOPE.like)
+    like = next((like for like in layouts if dims_like(shape, like)), None)
+    if written is not None and equal(split[0].shape, written.shape):
+        source = split[0]._spec.layout
+        dims = [written._view.dim_of_root(each.dim) for each in source.splits]
+        follows = like is None or (written.ndim == len(shape) and set(dims).isdisjoint(dims_like(shape, like)))
+        if follows and None not in dims and len(set(dims)) == len(dims):
+            cuts = [Split.chunked(d, each.axes, shape[d], source.mesh) for d, each in zip(dims, source.splits)]
+            return source.mesh.whole.with_splits(cuts)
+    return guessed(tuple(shape), like or layouts[0])
+
+
+def _give_memory_to_targets(op: Op, operands: _Operands) -> None:
+    for parameter, _, x in operands:
+        if type(x) is Deferred and parameter.written:
+            if torch.Tag.inplace_view in op.tags:
+                aliases_of(x).require_no_tracked_views(x, op)
+            aliases_of(x).drop_record(x)
+
+
+@cache
+def _can_record(op: Op) -> bool:
+    """Whether it depends on nothing but its arguments, and writes to none but the first."""
+    written = [p.position for p in parameters_of(op).values() if p.written and schema_of(op).is_mutable]
+    is_special = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & set(op.tags) or out_names(op)
+    results = [str(result.type) for result in schema_of(op).returns]
+    return (
+        op.namespace == "aten"
+        and not (is_special or "pin_memory" in op.name() or op.name().startswith("aten::_foreach"))
+        and written in ([], [0])
+        and set(results) == {"Tensor"}
+        and (not is_composite(op) or RULES.find(op) is not None)
+    )
+
+
+def _recorded(op: Op, args: Sequence[Any], kwargs: dict[str, Any], operands: _Operands) -> Any:
+    tensors = [x for _, _, x in operands]
+    if op is torch.ops.aten._unsafe_view.default and type(args[0]) is Deferred:
+        return torch.ops.aten.view.default(*args)
+    if not (_can_record(op) and _are_recordable(operands)) or kwargs.get("pin_memory") or in_forward_ad():
+        return NotImplemented
+    writes, device = schema_of(op).is_mutable, _device_of(args, kwargs, op, tensors)
+    if device is None or (writes and not _can_write(tensors)):
+        return NotImplemented
+    found = inferred(op, args, kwargs, Modes.now(device).autocast)
+    if found is None or (found.shares_memory and not writes):
+        return NotImplemented
+    name = op.overloadpacket.__name__.removeprefix("new_").removesuffix("_like").removesuffix("_strided")
+    if name in _FILLS:
+        return _filled(name, args[-1] if name == "full" else _FILLS[name], found.results[0], device, tensors)
+    if not _may_defer(tensors):
+        return NotImplemented
+    tracks = torch.is_grad_enabled()
+    if not (writes or _is_worth_deferring(found, tensors)):
+        return NotImplemented
+    nodes = nodes_of(tensors, tracks)
+    steps = [Step.of(op, args, kwargs, found, i) for i in range(len(found.results))]
+    made = [Applied(step, device, nodes, tracks) for step in steps]
+    if _is_too_costly(made[0]):
+        return NotImplemented
+    if writes:
+        return _written(tensors, made[0])
+    results = [give_history(deferred(node), node, tensors) if node.needs_grad else deferred(node) for node in made]
+    return found.container(results) if found.container else results[0]
+
+
+def _are_recordable(operands: _Operands) -> bool:
+    for i, (parameter, _, x) in enumerate(operands):
+        if type(x) not in _RECORDABLE or x.layout is not torch.strided or x.is_nested or x.is_quantized:
+            return False
+        if x.is_conj() or x.is_neg() or (parameter.written and (i or type(x) is not Deferred)):
+            return False
+    return True
+
+
+def _may_defer(tensors: list[Tensor]) -> bool:
+    """A real tensor enters a record only by the model's own call. Elsewhere it may be a piece, or a gradient."""
+    if SCOPE.deferring is not None:
+        return True
+    is_closed = all(type(x) is Deferred or not (x.ndim or x.requires_grad) for x in tensors)
+    return is_closed and SCOPE.in_model and current_node() is None and not in_function_forward()
+
+
+def _device_of(args: Sequence[Any], kwargs: dict[str, Any], op: Op, tensors: list[Tensor]) -> torch.device | None:
+    """The result's. None for a copy to the host, which is made to free memory now, or to be waited for later."""
+    given = next((x.device for x in tensors if x.ndim or not x.is_cpu), torch.device("cpu"))
+    device = kwargs.get("device") or given
+    if op is torch.ops.aten.copy_.default and args[1].device != device:
+        return None
+    if device.type == "meta" or (device.type == "cpu" and given.type != "cpu"):
+        return None
+    return device if device.type == "cpu" or device.index is not None else torch.empty(0, device=device).device
+
+
+def _filled(name: str, value: Any, result: Geometry, device: torch.device, tensors: list[Tensor]) -> Any:
+    """These read no operand. C++ makes an empty tensor in order to write to its address."""
+    is_asked_for = SCOPE.deferring is not None and (name != "empty" or "empty" in SCOPE.deferring)
+    if is_asked_for and is_large(result.shape, result.dtype.itemsize):
+        return deferred(Filled(result, device, value))
+    return evaluate_whole(Filled(result, device, value)) if Deferred in map(type, tensors) else NotImplemented
+
+
+def _is_worth_deferring(found: Inferred, tensors: list[Tensor]) -> bool:
+    """If a result is large, or if rows of it need only rows of a large tensor that is deferred."""
+    if any(is_large(out.shape, out.dtype.itemsize) for out in found.results):
+        return True
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors) and not tracing_mode():
+        heavy = [is_heavy_on_all_ranks(x) for x in tensors]
+    else:
+        heavy = [type(x) is Deferred and aliases_of(x).is_heavy(x) for x in tensors]
+    return any(
+        heavy[operand] and guard_or_false(size > 1)
+        for size, places in zip(found.results[0].shape, found.follows[0], strict=True)
+        for operand, _ in places or ()
+    )
+
+
+def _is_too_costly(node: Node) -> bool:
+    if tracing_mode():  # a graph holds no source for a record's sake
+        return node.depth > LONGEST
+    record = node.record()
+    largest = max(x.nbytes for x in record if x.is_heavy or not isinstance(x, Source))
+    return node.depth > LONGEST or sum(x.extra_bytes for x in record if isinstance(x, Source)) > MOST_HELD * largest
+
+
+def _can_write(tensors: list[Tensor]) -> bool:
+    """Whether the write can be recorded. If it changes a gradient, it must be one that autograd follows."""
+    target: Any = tensors[0]
+    aliases, view = aliases_of(target), target._view
+    if aliases.node is None or (aliases.stored is not None and aliases.is_traced) or not view.is_writable:
+        return False
+    if aliases.is_inference != torch.is_inference_mode_enabled() or target.requires_grad > aliases.node.needs_grad:
+        return False
+    is_tracked = aliases.node.needs_grad or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+    return not is_tracked or (torch.is_grad_enabled() and view.tracks)
+
+
+def _written(tensors: list[Tensor], value: Node) -> Tensor:
+    target: Any = tensors[0]
+    if value.needs_grad:
+        give_history(target, value, tensors)
+    else:
+        torch.autograd.graph.increment_version(target)
+    aliases_of(target).write(target, value)
+    return target  # type: ignore[no-any-return]
+
+
+@never_compile
+def _below_autograd(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    if any(kind not in _RECORDABLE for kind in types):
+        return NotImplemented
+    with without_functions():
+        if op in RECORDED and (views := _views(op, args, kwargs)) is not None:
+            return views
+        if op in REDUCTIONS and (node := record_of(args[0])) and (found := reduced(op, node, kwargs)) is not None:
+            return found
+        return _on_whole_tensors(op, args, kwargs)
+
+
+Deferred.__torch_dispatch__ = classmethod(_below_autograd)  # type: ignore[assignment]
+
+
+def _views(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    x, aliases = args[0], aliases_of(args[0])
+    found = inferred(op, args, kwargs, None) if aliases.node is not None and x._view.depth < LONGEST else None
+    if found is None or len(found.results) > LONGEST:
+        return None
+    results = [
+        aliases.new_tensor(view, out._replace(offset=x.storage_offset() + out.offset), x)
+        for view, out in zip(x._view.views(op, args, kwargs, found), found.results, strict=True)
+    ]
+    return results if found.container else results[0]
+
+
+def _on_whole_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The schemas of collectives and of the unsafe views do not say that they write, or share memory."""
+    reshapes = torch.Tag.inplace_view in op.tags
+    is_view = op.is_view or reshapes or "unsafe_" in op.name()
+    needs_memory = is_view or is_distributed(op)
+    written = {id(x) for parameter, _, x in tensors_in(op, args, kwargs) if parameter.written}
+    tensors = {id(x): x for x in tree_leaves((args, kwargs)) if type(x) is Deferred}
+    take: Callable[[int, Any], Tensor] = lambda key, x: (  # noqa: E731
+        aliases_of(x).drop_record(x) if needs_memory or key in written else aliases_of(x).values_of(x)
+    )
+    wholes = {key: take(key, x) for key, x in sorted(tensors.items(), key=lambda item: item[0] not in written)}
+    args, kwargs = tree_map_only(Deferred, lambda x: wholes[id(x)], (args, kwargs))
+    with nullcontext() if is_view else tracking_versions():
+        result = op(*args, **kwargs)
+    for key in written & tensors.keys():
+        aliases_of(tensors[key]).follow(tensors[key], wholes[key])
+    originals = {id(wholes[key]): tensors[key] for key in written & tensors.keys()}
+    return tree_map_only(Tensor, lambda x: originals.get(id(x), x), result) if originals else result

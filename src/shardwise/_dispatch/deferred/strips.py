@@ -1,0 +1,48 @@
+"""Computing a box of a record strip by strip, so that no tensor on the way is much larger than the box itself."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._dispatch.deferred.evaluation import evaluate, largest_step
+from shardwise._dispatch.deferred.nodes import Node
+from shardwise._dispatch.deferred.ranges import Box
+from shardwise._torch.dispatcher import Op
+from shardwise._torch.tracing import tracing_mode
+
+CPU_STRIP, DEVICE_STRIP = 1 << 20, 1 << 26
+"""The most elements that one op computes for a strip, unless a single row takes more."""
+REDUCTIONS = {getattr(torch.ops.aten, name).default for name in ("all", "any", "sum", "min", "max")}
+"""These reduce a whole tensor, and give the same again for the results of its parts."""
+
+
+def strip_size(device: torch.device) -> int:
+    return CPU_STRIP if device.type == "cpu" else DEVICE_STRIP
+
+
+def strips(node: Node, box: Box, dim: int) -> Iterator[Tensor]:
+    """Gives `box` in consecutive parts along `dim`. There is only one if smaller parts would take as much memory."""
+    start, stop = box[dim] or (0, node.shape[dim])
+
+    def part(first: int, count: int) -> Box:
+        return *box[:dim], (first, min(first + count, stop)), *box[dim + 1 :]
+
+    limit, largest = strip_size(node.device), largest_step(node, box)
+    if largest <= limit or 2 * (least := largest_step(node, part(start, 1))) > largest:
+        yield evaluate(node, box, keeps=False)
+        return
+    step = max((stop - start) * max(limit, least) // largest, 1)
+    for first in range(start, stop, step):
+        yield evaluate(node, part(first, step), keeps=False)
+
+
+def reduced(op: Op, node: Node, kwargs: dict[str, Any]) -> Tensor | None:
+    """One of the `REDUCTIONS`, by strips. None if they save no memory, or if a sum would be rounded in another way."""
+    box, dtype = (None,) * len(node.shape), kwargs.get("dtype") or node.dtype
+    rounds = op is torch.ops.aten.sum.default and (dtype.is_floating_point or dtype.is_complex)
+    if rounds or tracing_mode() or not node.shape or largest_step(node, box) <= strip_size(node.device):
+        return None
+    dim = list(node.shape).index(max(node.shape))
+    return op(torch.stack([op(x, **kwargs) for x in strips(node, box, dim)]), **kwargs)  # type: ignore[no-any-return]

@@ -1,0 +1,104 @@
+"""Which view of a record's value a deferred tensor is, and what a write through that view makes of the value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._dispatch.call import Geometry, Slot
+from shardwise._dispatch.deferred.inference import Follows, Inferred
+from shardwise._dispatch.deferred.nodes import Applied, Node, Step, Written
+from shardwise._layout.sizes import dense_strides, guard_or_false
+from shardwise._torch.dispatcher import Op
+
+aten = torch.ops.aten
+
+_RESHAPES = {aten.view.default, aten._reshape_alias.default, aten.unsqueeze.default}
+_RESHAPES |= {aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims}
+_PARTS = {aten.split.Tensor, aten.split_with_sizes.default}
+_PICKS = {aten.select.int, aten.unbind.int}
+_OVERLAPPING = {aten.expand.default, aten.unfold.default}
+_OTHERS = {aten.alias.default, aten.detach.default, aten.slice.Tensor, aten.diagonal.default}
+_OTHERS |= {aten.t.default, aten.transpose.int, aten.permute.default}
+RECORDED = _RESHAPES | _PARTS | _PICKS | _OVERLAPPING | _OTHERS
+"""Any other view depends on how the elements lie in memory."""
+
+
+class View:
+    """The value itself, or `step` of another view. Unless it `tracks`, no gradient goes through that step."""
+
+    def __init__(self, parent: View | None = None, step: Step | None = None, tracks: bool = True) -> None:
+        self.parent, self.step, self._tracks, self._node = parent, step, tracks, None
+        self.depth: int = 1 + parent.depth if parent else 0
+        self.tracks: bool = tracks and (parent is None or parent.tracks)
+        """Whether a gradient goes through all its steps."""
+        self.is_writable: bool = not (parent and step) or (parent.is_writable and step.op not in _OVERLAPPING)
+
+    def node(self, root: Node) -> Node:
+        """This view of `root`. It is the same node each time, so that all uses share its history."""
+        if self.parent is None or self.step is None:
+            return root
+        base = self.parent.node(root)
+        if self._node is None or self._node.operands[0] is not base:
+            self._node = Applied(self.step, base.device, [base], self._tracks)  # type: ignore[assignment]
+        return self._node  # type: ignore[return-value]
+
+    def written(self, root: Node, value: Node) -> Node:
+        """`root`, with `value` in the place of this view."""
+        if self.parent is None or self.step is None:
+            return value
+        base = self.parent.node(root)
+        if self.step.op is aten.view.default:
+            return self.parent.written(root, reshaped(value, base.shape))
+        return self.parent.written(root, Written(base, self.step, value))
+
+    def dim_of_root(self, dim: int) -> int | None:
+        """The dim of the value itself along which `dim` of this view runs. None if a step has merged or divided it."""
+        if self.parent is None or self.step is None:
+            return dim
+        if self.step.op is not aten.slice.Tensor:
+            places = self.step.inferred.follows[self.step.result][dim]
+            if not places:
+                return None
+            dim = places[0][1]
+        return self.parent.dim_of_root(dim)
+
+    def views(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], inferred: Inferred) -> list[View]:
+        """The results of one of the `RECORDED` ops."""
+        x, results = args[0], inferred.results
+        tracks = torch.is_grad_enabled() and op is not aten.detach.default
+        if op in _RESHAPES:
+            return [View(self, _reshape(results[0]), tracks)]
+        if op in _PARTS:
+            dim = (args[2] if len(args) > 2 else 0) % x.ndim
+            starts = accumulate((out.shape[dim] for out in results), initial=0)
+            return [View(self, _slice(x, dim, a, out.shape[dim]), tracks) for a, out in zip(starts, results)]
+        if op in _PICKS:
+            dim = (args[1] if len(args) > 1 else 0) % x.ndim
+            first = args[2] if op is aten.select.int else 0
+            first = first + x.shape[dim] if guard_or_false(first < 0) else first
+            rows = [View(self, _slice(x, dim, first + i, 1), tracks) for i in range(len(results))]
+            return [View(row, _reshape(out)) for row, out in zip(rows, results, strict=True)]
+        return [View(self, Step.of(op, args, kwargs, inferred), tracks)]
+
+
+def reshaped(node: Node, shape: Sequence[int]) -> Node:
+    return Applied(_reshape(Geometry(tuple(shape), dense_strides(shape), 0, node.dtype)), node.device, [node], True)
+
+
+def _reshape(result: Geometry) -> Step:
+    return _step(aten.view.default, [list(result.shape)], result, [None] * len(result.shape))
+
+
+def _slice(x: Tensor, dim: int, start: int, length: int) -> Step:
+    result = Geometry((*x.shape[:dim], length, *x.shape[dim + 1 :]), x.stride(), 0, x.dtype)
+    follows: list[Follows] = [None if d == dim else ((0, d),) for d in range(x.ndim)]
+    return _step(aten.slice.Tensor, [dim, start, start + length, 1], result, follows)
+
+
+def _step(op: Op, args: list[Any], result: Geometry, follows: list[Follows]) -> Step:
+    return Step(op, [None, *args], {}, Inferred([Slot(0)], [result], [follows], None, None, True))

@@ -1,0 +1,67 @@
+"""The warning for a deferred tensor of which every rank must compute a large part whole, in order to read its rows."""
+
+import weakref
+
+from torch import Tensor, UntypedStorage
+
+from shardwise._dispatch.deferred.nodes import Applied, Node
+from shardwise._dispatch.deferred.ranges import Box
+from shardwise._dispatch.origins import held_in, in_words, splitting
+from shardwise._dispatch.scaling import matters, warn_of_scaling
+from shardwise._layout import Layout
+from shardwise._torch.dispatcher import current_node
+from shardwise._torch.tracing import tracing_mode
+
+_ORIGINS: "weakref.WeakKeyDictionary[Node, weakref.ref[UntypedStorage]]" = weakref.WeakKeyDictionary()
+
+
+def with_origin(source: Node, x: Tensor) -> Node:
+    """`source`, which is a snapshot of `x`. A warning can then find the name of `x`."""
+    _ORIGINS[source] = weakref.ref(x.untyped_storage())
+    return source
+
+
+def warn_if_computed_whole(root: Node, layout: Layout) -> None:
+    """For a value that is about to be cut into the pieces of `layout`.
+
+    All ranks must come to the same verdict, so each follows one row from the middle in place of its own.
+    """
+    if not (root.is_heavy and layout.splits) or len(layout.mesh.ranks) == 1:
+        return
+    if current_node() is not None or tracing_mode() is not None:  # forward has told, and a graph would gain guards
+        return
+    large = {x for x in root.record() if not x.is_view and matters(x.nbytes)}
+    box = tuple((n // 2, n // 2 + 1) if layout.on(dim) else None for dim, n in enumerate(root.shape))
+    if not large or (found := _first_whole(root, box, large)) is None:
+        return
+    cause, whole = found
+
+    def problem() -> str:
+        origins = held_in([_ORIGINS[x]() for x in whole.record() if x in _ORIGINS], False)
+        remedy = (
+            splitting(origins, root, layout.split_dims[0]) or "Split another dim, which that op treats independently."
+        )
+        return (
+            f"uses only a piece of a plain tensor, but {cause} cannot compute those rows alone. So a tensor "
+            f"{tuple(whole.shape)}, {whole.nbytes:,} bytes, is whole on every rank. {in_words(origins)}{remedy}"
+        )
+
+    warn_of_scaling("whole", "The op", problem, elements=whole.nbytes // whole.dtype.itemsize)
+
+
+def _first_whole(root: Node, box: Box, large: set[Node]) -> tuple[object, Node] | None:
+    """The op that needs one of `large` whole in order to give that box, and that node."""
+    left: list[tuple[Node, Box, object]] = [(root, box, None)]
+    seen: set[tuple[Node, bool]] = set()
+    while left:
+        node, box, cause = left.pop()
+        if (node, any(box)) in seen or (node.keeps_whole and not node.operands):  # the program has read it whole
+            continue
+        seen.add((node, any(box)))
+        given, reads, _ = node.plan(box)
+        if any(box):
+            cause = node.step.op if isinstance(node, Applied) else "a write"
+        if node in large and not any(given):
+            return cause, node
+        left += [(operand, read, cause) for operand, read in zip(node.operands, reads, strict=True)]
+    return None

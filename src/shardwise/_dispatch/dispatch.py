@@ -1,0 +1,249 @@
+"""Where ops arrive: first above autograd, and then, for views and writes, below it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from threading import Lock
+from typing import Any
+
+import torch
+from torch import Tensor, get_autocast_dtype, get_default_dtype, is_autocast_enabled
+
+from shardwise._collectives.agreement import share_error
+from shardwise._comm.refusal import refusal
+from shardwise._dispatch.call import Call, tensors_in
+from shardwise._dispatch.deferred import recording
+from shardwise._dispatch.deferred.aliases import ALIVE
+from shardwise._dispatch.deferred.inference import forget_inferred
+from shardwise._dispatch.deferred.vectors import may_build_mask
+from shardwise._dispatch.distributed import is_distributed, run_distributed
+from shardwise._dispatch.functional import lower_functional
+from shardwise._dispatch.registry import DECOMPOSITIONS, RULES, Lowering, Program, crosses_ranks, lowering
+from shardwise._dispatch.views import lower_view
+from shardwise._dispatch.writes import lower_write, out_names, writer_above
+from shardwise._errors import ShardError
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.user_functions import function_inputs, keep_gradients_plain
+from shardwise._torch.dispatcher import (
+    Op,
+    aten_names,
+    autocasting,
+    in_forward_ad,
+    in_function_forward,
+    intercept,
+    is_composite,
+    never_compile,
+    op_named,
+    redispatch,
+    schema_named,
+    schema_of,
+    tree_leaves,
+)
+from shardwise._torch.transforms import in_jvp
+
+PROGRAM_LIMIT = 4096
+"""Lengths change at every step in real jobs, so the oldest plans make room."""
+
+_DEVICE_TYPES = "cpu", (torch.accelerator.current_accelerator() or torch.device("cuda")).type
+
+_Step = Callable[[Op, Sequence[Any], dict[str, Any]], Any]
+_PROGRAMS: dict[tuple[Any, ...], Program] = {}
+_STORING = Lock()
+"""Held to change `_PROGRAMS`. Reading it needs no lock."""
+_BELOW: dict[int, _Step] = {}
+_ABOVE: dict[str, list[Any]] = {}
+"""For each intercepted op, the op and its step, once it has been called."""
+Check = Callable[[Op, Sequence[Any], dict[str, Any]], None]
+_CHECKS: list[Check] = []
+
+
+def intercept_ops(names: Iterable[str] = ()) -> None:
+    """Call when the tables change, with any ops outside aten that they now cover."""
+    later = [name for name in lowering.entries if name.startswith("torch_nn::")]  # torch defines these on first use
+    for name in (*aten_names(), *later, *names):
+        if name not in _ABOVE and (name in later or _needs_interception(name)):
+            intercept(name, _kernel(name))
+    with _STORING:
+        _PROGRAMS.clear()
+    _BELOW.clear()
+    forget_inferred()
+    for found in _ABOVE.values():
+        found.clear()
+
+
+def check_ops(check: Check | None) -> None:
+    """Have `check` see each op before it runs. The steps are swapped, so that without one an op costs no more."""
+    _CHECKS[:] = [check] if check else []
+    for found in _ABOVE.values():
+        found.clear()
+
+
+def _needs_interception(name: str) -> bool:
+    """Views go straight to autograd, and composites that we know nothing of come apart there."""
+    schema = schema_named(name)
+    if DECOMPOSITIONS["first"].find(name) or schema.is_mutable:
+        return True
+    if any(result.alias_info for result in schema.returns):
+        return False
+    return not is_composite(name) or bool(RULES.find(name)) or crosses_ranks(name)
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    found: list[Any] = _ABOVE.setdefault(name, [])
+
+    @never_compile
+    def above_autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            op, step = found
+        except ValueError:  # the first call, or the first since the tables changed
+            found[:] = op, step = op_named(name), _checked(_step_above(op_named(name)))
+        if ALIVE and recording.concerns_deferred(args, kwargs):
+            result = recording.above_autograd(op, keys, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        if in_function_forward():
+            keep_gradients_plain(function_inputs())
+        if in_forward_ad() and not in_jvp():
+            raise refusal(f"{op} got a ShardTensor under torch.autograd.forward_ad. Use torch.func.jvp or backward().")
+        try:
+            result = step(op, args, kwargs)
+            return redispatch(op, keys, args, kwargs) if result is NotImplemented else result
+        except Exception as error:
+            _share(error, args, kwargs)
+            raise
+
+    return above_autograd
+
+
+@never_compile
+def _below_autograd(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    try:
+        result = (_BELOW.get(id(op)) or _BELOW.setdefault(id(op), _step_below(op)))(op, args, kwargs)
+        return op.decompose(*args, **kwargs) if result is NotImplemented else result
+    except Exception as error:
+        _share(error, args, kwargs)
+        raise
+
+
+ShardTensor.__torch_dispatch__ = classmethod(_below_autograd)  # type: ignore[assignment]
+
+
+def _share(error: Exception, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """A kernel's error may depend on the values in this rank's piece. A refusal follows from what all ranks know."""
+    spec = next((x._spec for x in tree_leaves((args, kwargs)) if type(x) is ShardTensor), None)
+    if spec is not None and not spec.traced and not isinstance(error, ShardError):
+        share_error(spec.layout.mesh, error)
+
+
+def _pass_on(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return NotImplemented
+
+
+def _checked(step: _Step) -> _Step:
+    if not _CHECKS:
+        return step
+    check = _CHECKS[0]
+
+    def checked(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        check(op, args, kwargs)
+        return step(op, args, kwargs)
+
+    return checked
+
+
+def _step_above(op: Op) -> _Step:
+    if op.is_view or torch.Tag.inplace_view in op.tags:
+        return _decomposed_first(op, _pass_on)
+    lower = recording.keeping_masks_deferred(lower_functional) if may_build_mask(op) else lower_functional
+    return _decomposed_first(op, writer_above(op) if schema_of(op).is_mutable else _cached(op, lower))
+
+
+def _step_below(op: Op) -> _Step:
+    if is_distributed(op):
+        return run_distributed
+    if op is torch.ops.aten.size.default:  # C++ that takes no symbolic sizes, which so become constants of the graph
+        return lambda op, args, kwargs: [int(n) for n in args[0].shape]
+    if op.is_view:
+        return _decomposed_first(op, _pass_on if is_composite(op) else _cached(op, lower_view))
+    if schema_of(op).is_mutable:
+        return _decomposed_first(op, _cached(op, lower_write))
+    if is_composite(op) and not _needs_interception(op.name()):  # in inference mode, autograd has not taken it apart
+        return _pass_on
+    # Few such ops get here: custom ops without a rule, and what autograd calls inside a write.
+    planned, custom = _decomposed_first(op, _cached(op, lower_functional)), op.namespace != "aten"
+
+    def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if custom:
+            keep_gradients_plain(x for _, _, x in tensors_in(op, args, kwargs))
+        with torch.no_grad():
+            return planned(op, args, kwargs)
+
+    return step
+
+
+def _decomposed_first(op: Op, step: _Step) -> _Step:
+    found = DECOMPOSITIONS["first"].find(op)
+    if found is None or out_names(op):
+        return step
+    handler, applies = found
+
+    def try_decomposition(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if applies is None or applies(*args, **kwargs):
+            result = handler(Call(op, args, kwargs))
+            if result is not NotImplemented:
+                return result
+        return step(op, args, kwargs)
+
+    return try_decomposition
+
+
+def _cached(op: Op, lower: Lowering) -> _Step:
+    # The numbers of an elementwise op, a learning rate say, change often and decide no shape.
+    by_type = (float, complex) if torch.Tag.pointwise in op.tags else ()
+    types = [str(argument.type) for argument in schema_of(op).arguments]
+    lists_of_ints = not any("List[" in kind and not ("int]" in kind or "bool]" in kind) for kind in types)
+    number = id(op)
+
+    def key_of(value: Any) -> Any:
+        kind = type(value)
+        if kind is ShardTensor:
+            return value._spec, value.device
+        if isinstance(value, Tensor):
+            stride = value.stride() if value.layout is torch.strided else value.layout
+            return value.shape, stride, value.dtype, value.device, kind
+        if kind is list or kind is tuple:
+            return tuple(map(key_of, value))
+        return kind if kind in by_type or kind is torch.Generator else (kind, value)
+
+    def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        # Besides the arguments, a program depends on the settings that decide dtypes. It reads all others as it runs.
+        key: tuple[Any, ...] = (number, get_default_dtype())
+        if autocasting():
+            key += (*map(is_autocast_enabled, _DEVICE_TYPES), *map(get_autocast_dtype, _DEVICE_TYPES))
+        for a in args:
+            kind = type(a)
+            if kind is ShardTensor:
+                key += (a._spec, a.device)
+            elif kind is int or a is None:
+                key += (a,)
+            else:
+                key += (tuple(a) if kind is list and lists_of_ints else key_of(a),)
+        if kwargs:
+            key += (*kwargs, *map(key_of, kwargs.values()))
+        try:
+            program = _PROGRAMS.get(key)
+        except TypeError:  # a traced spec or a SymInt: the same lowering, with no cache and no guard
+            key, program = (), None
+        if program is None:
+            program = lower(Call(op, args, kwargs))
+            if key:
+                _store(key, program)
+        return program(*args, **kwargs)
+
+    return step
+
+
+def _store(key: tuple[Any, ...], program: Program) -> None:
+    with _STORING:
+        if len(_PROGRAMS) >= PROGRAM_LIMIT:
+            del _PROGRAMS[next(iter(_PROGRAMS))]
+        _PROGRAMS[key] = program

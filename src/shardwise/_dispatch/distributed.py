@@ -1,0 +1,62 @@
+"""The ops behind `torch.distributed`, called on a ShardTensor. It stands for the whole tensor there, as everywhere.
+
+Their schemas do not say what they write, and they return before they have written it. So the general fallback, which
+gathers, would lose their results.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._comm.refusal import refusal
+from shardwise._dispatch.call import Operand, Slot
+from shardwise._dispatch.gather import Caller, gather_warning_for
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import piece, whole
+from shardwise._tensor.materialized import overwrite
+from shardwise._torch.dispatcher import Op, schema_of, tree_leaves, tree_map_only
+
+_WRITING = ("allreduce_", "allreduce_coalesced_", "broadcast_", "allgather_", "_allgather_base_")
+"""These write the same values to their first argument on every rank, so a ShardTensor can hold the result."""
+
+
+def is_distributed(op: Op) -> bool:
+    return "c10d" in op.namespace or op.namespace == "symm_mem"
+
+
+def run_distributed(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Gather the ShardTensors, run the op, and put what it has written back into the pieces."""
+    writes = op.namespace == "c10d" and op.overloadpacket.__name__ in _WRITING
+    parameters = schema_of(op).arguments
+    operands = []
+    for i, parameter in enumerate(parameters):
+        for x in tree_leaves(args[i] if i < len(args) else kwargs.get(parameter.name)):
+            if type(x) is ShardTensor:
+                if not (writes or _is_read_by_all(op, parameter)):
+                    raise refusal(
+                        f"torch.distributed's {op} cannot take {x!r} as `{parameter.name}`. Pass x.to_local() to "
+                        "communicate this rank's piece, or x.full_tensor(), called on all ranks, for the whole tensor."
+                    )
+                operands.append(Operand(parameter.name, Slot(i), x, x._spec.layout))
+    caller = Caller(str(op), operands[0].tensor._spec.traced)  # type: ignore[attr-defined]
+    if warn := gather_warning_for(caller, [(operand, operand.layout.mesh.whole) for operand in operands]):
+        warn()
+    with torch.no_grad():
+        wholes: dict[int, Tensor] = {id(x): whole(x).contiguous() for _, _, x, _ in operands}
+        args, kwargs = tree_map_only(ShardTensor, lambda x: wholes[id(x)], (args, kwargs))
+        result = op(*args, **kwargs)
+        if written := [operand for operand in operands if writes and operand.name == parameters[0].name]:
+            if work := dist.Work.unbox(tree_leaves(result)[-1]):  # NCCL has none unless the call is asynchronous
+                work.wait()
+            for _, _, target, layout in written:
+                overwrite(target, piece(wholes[id(target)], layout))  # type: ignore[arg-type]
+    return result
+
+
+def _is_read_by_all(op: Op, parameter: Any) -> bool:
+    """Whether the op only reads this argument, and on every rank, as the gather needs."""
+    is_input = parameter.name.startswith("input") and parameter.alias_info is None
+    return is_input and op.namespace != "symm_mem" and op.overloadpacket.__name__ != "scatter_"

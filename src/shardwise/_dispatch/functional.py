@@ -1,0 +1,299 @@
+"""Plans for ops that make new tensors: localize the operands, run the op itself, assemble the results.
+
+Autograd sees the local op, so no op needs a rule for its backward, and second derivatives come for free.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from shardwise._dispatch.call import Call, Slot
+from shardwise._dispatch.cells import copying_on_owner
+from shardwise._dispatch.evening import evening
+from shardwise._dispatch.gather import gather_and_run, gather_warning
+from shardwise._dispatch.padding import with_padding
+from shardwise._dispatch.propagation import Sharding, is_placeholder, kept_sums, propagate
+from shardwise._dispatch.registry import Program, Rule, handler_for, lowering, rule_for
+from shardwise._dispatch.scaling import cut_warning, watched
+from shardwise._layout import Layout, Shape
+from shardwise._layout.arranging import with_split
+from shardwise._layout.guessing import dims_like, is_large, over_longest
+from shardwise._layout.sizes import dense_strides, guard_or_false
+from shardwise._layout.strides import looks_channels_last
+from shardwise._tensor.core import ShardTensor, wrap
+from shardwise._tensor.local import from_local, from_local_tracked, shared_unwrap, sum_of_like, to_local
+from shardwise._tensor.spec import Spec, dense_spec, order_of
+from shardwise._torch.dispatcher import Op, autocasting, is_composite, tree_map_only, unwrapped
+
+SHRINKAGE = 16
+"""A sum with so many times fewer elements than its operand is a statistic, and no longer a transform."""
+_PRODUCTS = frozenset(["addbmm", "addmm", "baddbmm", "bmm", "linear", "matmul", "mm", "prelu"])
+"""The ops with weights that autocast runs in half precision on every device.
+
+`convolution` is not among them on the CPU. `conv2d` and its like are, and autocast has cast their weights before that.
+"""
+
+
+class Output(NamedTuple):
+    """The arguments of `from_local`."""
+
+    value: Layout
+    grad: Layout
+    spec: Spec
+    plain: bool
+
+
+def lower_functional(call: Call) -> Program:
+    evener = evening(call) if call.keeps_split else None
+    return evener or copying_on_owner(call, watched(call, _lowered(call)))
+
+
+def _lowered(call: Call) -> Program:
+    is_dense = all(operand.tensor.layout is torch.strided for operand in call.operands)
+    op, rule, handler = call.op, rule_for(call.op), handler_for(call.op, "across" if is_dense else "sparse")
+    corrected = _correct_strides(call)
+    sharding = sharding_for(call, rule)
+    lower = None if sharding and not sharding.blocked else lowering.find(op)
+    if lower and (program := lower(call)) is not NotImplemented:
+        return _from_sub_meshes(op, program) if call.spans_meshes else program
+    if rule and sharding and not (sharding.blocked and sharding.gathered and all(o.is_whole for o in sharding.outputs)):
+        program = _local_program(call, rule, sharding)
+    elif is_composite(op) and not sharding:
+        program = lambda *args, **kwargs: NotImplemented  # noqa: E731
+    else:
+        program = lambda *args, **kwargs: gather_and_run(Call(op, args, kwargs))  # noqa: E731
+    if handler is None or (sharding and not sharding.blocked):
+        return program
+
+    facts: dict[str, Any] = {}
+
+    def handled(*args: Any, **kwargs: Any) -> Any:
+        # What shape-only runs told one call holds for the next.
+        again = Call(op, args, kwargs)
+        vars(again).update(facts)
+        if corrected and "outputs" not in vars(again):
+            _correct_strides(again)
+        result = handler(again)
+        facts.update({name: value for name, value in vars(again).items() if name in ("outputs", "result_dtype")})
+        return program(*args, **kwargs) if result is NotImplemented else result
+
+    return handled
+
+
+def _from_sub_meshes(op: Op, program: Program) -> Program:
+    def on_one_mesh(*args: Any, **kwargs: Any) -> Any:
+        call = Call(op, args, kwargs)
+        return program(*call.args, **call.kwargs)
+
+    return on_one_mesh
+
+
+def _correct_strides(call: Call) -> bool:
+    """Whether the result has its channels last after all. A graph goes by what its fake tensors say."""
+    rule = rule_for(call.op)
+    keeps = None if call.traced or not rule else rule.channels_last
+    tensors = (o.tensor for o in call.operands if o.tensor.layout is torch.strided)
+    if not keeps or not any(looks_channels_last(x.shape, x.stride()) for x in tensors) or not keeps(call):
+        return False
+    shape = call.output.shape
+    call.outputs[0] = call.output._replace(stride=dense_strides(shape, [0, *range(2, len(shape)), 1]))
+    return True
+
+
+def sharding_for(call: Call, rule: Rule | None, lead: bool = False) -> Sharding | None:
+    """None if the rule does not cover the call."""
+    if any(operand.tensor.layout is not torch.strided for operand in call.operands):
+        return None
+    try:
+        dims = rule and rule.relate(call)
+        if not rule or not dims or not all(call.outputs):
+            return None
+    except NotImplementedError:  # torch cannot tell the result's shape without data
+        return None
+    return propagate(call, rule, dims, kept_sums(call, rule), lead)
+
+
+def result_of(call: Call, shape: Shape, stride: Shape | None, dtype: torch.dtype, value: Layout) -> Output:
+    """What comes back: sums are done unless the user asked for them, and what is then whole is plain.
+
+    In a split model, a sum is scattered if it is large, or if it is a transform of its operand.
+    """
+    asked = _keeps_partial(call) or (bool(value.partials) and value.partials == call.layout.partials)
+    layout = value if asked else value.reduced
+    if value.partials and not asked and call.keeps_split and _is_worth_scattering(call, shape, dtype):
+        layout = _scattered(call, value, shape)
+    spec = dense_spec(shape, stride and order_of(shape, stride), dtype, layout, call.traced)
+    value = spec.layout if layout is value else value  # the interned one, which `from_local` knows by identity
+    return Output(value, value.reduced, spec, layout.is_whole and call.splits_something)
+
+
+def _is_worth_scattering(call: Call, shape: Shape, dtype: torch.dtype) -> bool:
+    """A spectrum may be small, and the field that it is taken back to large. Were it plain, that field would be too.
+
+    So a sum that is not much smaller than its split operands stays split, down to a fraction of the usual size.
+    """
+    if is_large(shape, dtype.itemsize):
+        return True
+    counts = [operand.tensor.numel() for operand in call.operands if operand.layout.splits]
+    return (
+        is_large(shape, SHRINKAGE * dtype.itemsize)
+        and bool(counts)
+        and all(guard_or_false(count <= SHRINKAGE * math.prod(shape)) for count in counts)
+    )
+
+
+def _scattered(call: Call, terms: Layout, shape: Shape) -> Layout:
+    """With the cuts of an operand, if it has a dim as long."""
+    axes = {axis for axis, _ in terms.partials}
+    for operand in call.operands:
+        for split in operand.layout.splits:
+            dims = dims_like(shape, operand.layout.with_splits([split]))
+            if dims and set(split.axes) == axes and not split.strided and not terms.on(dims[0]):
+                return with_split(terms.reduced, split.at(dims[0]))
+    return over_longest(terms.reduced, shape, axes)
+
+
+def autocast_dtype(call: Call) -> torch.dtype | None:
+    """The dtype to which autocast casts the float32 operands of this call, if it is one of `_PRODUCTS`."""
+    if not autocasting() or call.op.name().removeprefix("aten::") not in _PRODUCTS:
+        return None
+    device = call.x.device.type
+    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return dtype if casts and (dtype := torch.get_autocast_dtype(device)) is not torch.float32 else None
+
+
+def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
+    outputs = [
+        None
+        if is_placeholder(out.shape) and not layout.splits
+        else result_of(call, out.shape, out.stride, out.dtype, layout)
+        for out, layout in zip(call.outputs, sharding.outputs, strict=True)
+        if out
+    ]
+    run = local_op(call, rule, sharding)
+    slots = list(zip((operand.slot for operand in call.operands), sharding.inputs, sharding.gradients, strict=True))
+    warn = _gather_warning(call, sharding) if sharding.gathered else None
+    look = None if sharding.contracts else cut_warning(call, [(slot, value) for slot, value, _ in slots])
+    positional = all(type(slot.key) is int and slot.item is None for slot, _, _ in slots)
+    places: list[Any] = [(slot.key, value, grad) for slot, value, grad in slots]
+    cast = autocast_dtype(call)
+
+    def program(*args: Any, **kwargs: Any) -> Any:
+        if warn:
+            warn()
+        if look:
+            look(args, kwargs)
+        local = list(args)
+        if positional:
+            for i, value, grad in places:
+                local[i] = to_local(local[i], value, grad, cast)
+        else:
+            kwargs = dict(kwargs)
+            for slot, value, grad in slots:
+                slot.put(local, kwargs, to_local(slot.get(local, kwargs), value, grad, cast))
+        result = run(*local, **kwargs)
+        if isinstance(result, Tensor):
+            return from_local(result, *outputs[0]) if outputs[0] else result
+        return type(result)(
+            from_local(t, *out) if out and t is not None else t for t, out in zip(result, outputs, strict=True)
+        )
+
+    if _rounds_terms(call, sharding):
+        return _in_float32(program, call)
+    stays = all(value is operand.layout for operand, value in zip(call.operands, sharding.inputs, strict=True))
+    output = outputs[0] if len(outputs) == 1 and call.gives_a_tensor else None
+    if stays and positional and output and not (output.value.partials or output.plain or call.traced):
+        specs = {getattr(argument, "_spec", None) for argument in call.args}
+        if rule.passes_gradient and len(specs) == 1 and not call.kwargs and call.layout.splits:
+            return _passing_gradient(run, output.spec.cast(call.x.dtype))  # under autocast the plan says float32
+        return _short_program(run, places, output.spec, cast)
+    return program
+
+
+def _gather_warning(call: Call, sharding: Sharding) -> Callable[[], None]:
+    piece_bytes = math.prod(call.output.shape) * call.output.dtype.itemsize // len(call.mesh.ranks)
+    return gather_warning(call, sharding.gathered, not sharding.blocked, piece_bytes)
+
+
+def _short_program(
+    run: Callable[..., Any], places: list[tuple[int, Layout, Layout]], spec: Spec, cast: torch.dtype | None
+) -> Program:
+    """The commonest case, in few steps: no operand moves, and nor does the result."""
+
+    def program(*args: Any, **kwargs: Any) -> Any:
+        nonlocal spec
+        local = list(args)
+        for i, value, grad in places:
+            x = local[i]
+            if x.requires_grad and is_grad_enabled():
+                local[i] = (
+                    shared_unwrap(x) if grad is value and type(x) is ShardTensor else to_local(x, value, grad, cast)
+                )
+            elif type(x) is ShardTensor:
+                local[i] = x._local
+        result = run(*local, **kwargs)
+        if result.dtype is not spec.dtype:  # only a run tells what autocast gives
+            spec = spec.cast(result.dtype)
+        if type(result) is not Tensor:
+            return from_local(result, spec.layout, spec.layout, spec)
+        return from_local_tracked(result, spec, None) if result.requires_grad else wrap(spec.conform(result), spec)
+
+    return program
+
+
+def _passing_gradient(run: Callable[..., Any], spec: Spec) -> Program:
+    def program(*operands: ShardTensor) -> Any:
+        if is_grad_enabled() and (operands[0].requires_grad or operands[-1].requires_grad):
+            return sum_of_like(run, spec, *operands)
+        return wrap(spec.conform(run(*[x._local for x in operands])), spec)
+
+    return program
+
+
+def _rounds_terms(call: Call, sharding: Sharding) -> bool:
+    """Whether the ranks' terms of a sum would be rounded to half precision, which one process does not do.
+
+    `RowwiseParallel` accepts that, since a float32 product would cost it several times the speed.
+    """
+    new_sums = any(layout.partials != call.layout.partials for layout in sharding.outputs if layout.partials)
+    return new_sums and call.x.dtype in (torch.float16, torch.bfloat16) and not _keeps_partial(call)
+
+
+def _in_float32(program: Program, call: Call) -> Program:
+    op, dtype = call.op, call.x.dtype
+
+    def widened(*args: Any, **kwargs: Any) -> Any:
+        if autocasting():
+            return program(*args, **kwargs)
+        wide, kwargs = Call(op, args, kwargs).mapped(
+            lambda o: o.tensor.float() if o.tensor.dtype is dtype else o.tensor
+        )
+        return tree_map_only(Tensor, lambda result: result.to(dtype), op(*wide, **kwargs))
+
+    return widened
+
+
+def _keeps_partial(call: Call) -> bool:
+    return any(type(o.tensor) is ShardTensor and o.tensor._spec.keeps_partial for o in call.operands)
+
+
+def local_op(call: Call, rule: Rule, sharding: Sharding) -> Callable[..., Any]:
+    """The op as this rank runs it on its pieces."""
+    run = unwrapped(call.op)
+    if rule.size:
+        run = _with_argument(run, call.slot(rule.size), sharding.outputs[0].local_shape(call.output.shape))
+    if sharding.is_empty:
+        run = with_padding(run, [operand.slot for operand in call.operands], sharding)
+    return run
+
+
+def _with_argument(run: Callable[..., Any], slot: Slot, value: Any) -> Callable[..., Any]:
+    def changed(*args: Any, **kwargs: Any) -> Any:
+        local = list(args)
+        slot.put(local, kwargs, value)
+        return run(*local, **kwargs)
+
+    return changed

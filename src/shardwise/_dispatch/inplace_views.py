@@ -1,0 +1,116 @@
+"""Ops such as `t_` and `unsqueeze_`, on a view or on a tensor that has views.
+
+Autograd relates a plain view to its base by their strides. For a subclass it replays the ops that made the view, and
+that record goes wrong once either tensor changes shape. So the Python object of a view is made to stand for a new view,
+and autograd sees what `x = x.t()` would show it. A tensor that has views is refused.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.refusal import refusal
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.registry import decomposition
+from shardwise._layout.sizes import equal
+from shardwise._tensor.core import ShardTensor, become, take_state
+from shardwise._torch.aliasing import has_aliases, is_held_by_torch, swap_identities
+from shardwise._torch.dispatcher import never_compile, skipping_interception
+from shardwise._torch.tracing import base_of, uncounted_writes
+
+_VIEWS = ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided")
+
+
+def _method(name: str) -> Callable[..., Any]:
+    in_place, view = getattr(Tensor, f"{name}_"), getattr(Tensor, name)
+
+    @wraps(in_place)
+    @never_compile
+    def method(self: ShardTensor, *args: Any, **kwargs: Any) -> Any:
+        if not is_held_by_torch(self):
+            self._was_viewed = False
+        if not _is_recorded_view(self) or self.retains_grad:
+            return in_place(self, *args, **kwargs)
+        old = _tracked(view, self, args, kwargs)
+        _swap(self, old)
+        # With a gradient, a new version would have autograd replay the view from its base, past the old one's hooks.
+        if not self.requires_grad:
+            with torch.no_grad(), uncounted_writes():
+                become(old, self)  # C++ may hold it, say as a `.grad`
+            torch.autograd.graph.increment_version(self)
+        return self
+
+    return method
+
+
+@decomposition((f"{name}_" for name in _VIEWS), "first")
+def called_as_an_op(call: Call) -> Any:
+    """As in `torch.ops.aten.t_(x)`. The caller may be C++, which knows no Python object, so the tensor does change."""
+    x = call.x
+    if call.below or type(x) is not ShardTensor:
+        return NotImplemented
+    _refuse_if_viewed(call.name, x)
+    if not _is_recorded_view(x):
+        return NotImplemented
+    if x.retains_grad:
+        raise refusal(f"{call.name}() cannot change {x!r}, a view that retains its gradient. {_fix(call.name)}")
+    new = _tracked(getattr(torch.ops.aten, call.name.removesuffix("_")), x, call.args[1:], call.kwargs)
+    with skipping_interception():
+        call.op(*call.args, **call.kwargs)
+    _swap(x, new)
+    return x
+
+
+@decomposition("resize_", "first")
+def resize(call: Call) -> Any:
+    x = call.x
+    if not call.below and type(x) is ShardTensor and not equal(x.shape, call["size"]):
+        _refuse_if_viewed(call.name, x)
+        if _is_recorded_view(x):
+            raise refusal(f"resize_() cannot change {x!r}, which is a view. {_fix(call.name)}")
+    return NotImplemented
+
+
+def _refuse_if_viewed(name: str, x: ShardTensor) -> None:
+    """Autograd keeps no record for an inference tensor. The views of a view are recorded as those of its base."""
+    if x._was_viewed and base_of(x) is None and not x.is_inference() and has_aliases(x):
+        raise refusal(f"{name}() cannot change {x!r} while it has views. {_fix(name)}")
+
+
+def _fix(name: str) -> str:
+    view = "flatten()[:n].view" if name == "resize_" else name.removesuffix("_")
+    return f"Write x = x.{view}(...) instead."
+
+
+def _is_recorded_view(x: Tensor) -> bool:
+    """A leaf must stay one to get its gradient, and torch itself refuses a view of one."""
+    base = base_of(x)
+    if base is None or x.is_inference() or (x.requires_grad and x.is_leaf):
+        return False
+    return not (torch.is_grad_enabled() and base.requires_grad and base.is_leaf)
+
+
+def _tracked(view: Callable[..., Any], x: ShardTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> ShardTensor:
+    with torch.inference_mode(False), torch.enable_grad():
+        return view(x, *args, **kwargs)  # type: ignore[no-any-return]
+
+
+def _swap(x: ShardTensor, new: ShardTensor) -> None:
+    swap_identities(x, new)
+    ours = dict(vars(x))
+    take_state(x, vars(new))
+    take_state(new, ours)
+
+
+@never_compile
+def detach_(self: ShardTensor) -> Tensor:
+    vars(self).pop("_tracked", None)  # which would keep the graph alive
+    return Tensor.detach_(self)
+
+
+for _name in _VIEWS:
+    setattr(ShardTensor, f"{_name}_", _method(_name))
+ShardTensor.detach_ = detach_  # type: ignore[method-assign, assignment]

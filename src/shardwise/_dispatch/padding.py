@@ -1,0 +1,88 @@
+"""Padding an empty piece with one row.
+
+Many kernels refuse an empty tensor, or answer it without a gradient, and the rank would then miss the collectives of
+backward. With one row, an op does on that rank what it does on the others.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._dispatch.call import Slot
+from shardwise._dispatch.propagation import Sharding
+from shardwise._layout import Layout
+from shardwise._layout.sizes import guard_or_false
+from shardwise._torch.dispatcher import applier, is_traced
+
+
+def with_extra_row(x: Tensor, dim: int, value: Any, count: int = 1) -> Tensor:
+    # Not by `cat`, whose gradient for a tensor of shape (0,) is a constant, and so has no second derivative.
+    return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [0, count], value)
+
+
+def never_empty(local: Tensor, layout: Layout, dims: Iterable[int], value: Any) -> Tensor:
+    """`local`, with a row that changes no result added along each split dim in which it may have none."""
+    for dim in dims:
+        if layout.on(dim) and not guard_or_false(local.shape[dim] > 0):
+            local = with_extra_row(local, dim, value)
+    return local
+
+
+def with_masked_gradient(x: Tensor, is_open: Tensor) -> Tensor:
+    """`x`, whose gradient is zero unless `is_open`. Multiplying by zero would let a NaN through."""
+    return torch.where(is_open, x, x.detach())
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, is_open: Tensor) -> Tensor:
+        ctx.is_open = is_open  # a checkpoint must find the same saved tensors on all ranks
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return torch.where(ctx.is_open, grad, 0), None
+
+
+_gate = applier(_Gate)
+
+
+def gated(x: Tensor, is_open: Tensor) -> Tensor:
+    """`with_masked_gradient`, in eager code without a copy, which the op would save: that of every weight."""
+    return with_masked_gradient(x, is_open) if is_traced(x) else _gate(x, is_open)
+
+
+def with_padding(run: Callable[..., Any], slots: list[Slot], sharding: Sharding) -> Callable[..., Any]:
+    """`run`, with a row added to each empty operand and dropped from the results."""
+
+    def empty_dims(layout: Layout) -> set[int]:
+        return {split.dim for split in layout.splits if split.size(layout.mesh) == 0}
+
+    # If only a summed dim is empty, the results are real, and a row of zeros adds nothing to them.
+    unused = any(map(empty_dims, sharding.outputs))
+
+    def padded(x: Tensor, layout: Layout) -> Tensor:
+        for dim in empty_dims(layout):
+            value = 0.5 if x.is_floating_point() or x.is_complex() else x.dtype is torch.bool
+            x = with_extra_row(x, dim, value if unused else 0)
+        if unused and x.requires_grad and not empty_dims(layout):  # whatever the padding gives, the gradient is zero
+            x = gated(x, x.new_zeros((), dtype=torch.bool))
+        return x
+
+    def emptied(x: Tensor | None, layout: Layout) -> Tensor | None:
+        for dim in empty_dims(layout):
+            x = x if x is None else x.narrow(dim, 0, 0)
+        return x
+
+    def run_padded(*args: Any, **kwargs: Any) -> Any:
+        local = list(args)
+        for slot, layout in zip(slots, sharding.inputs, strict=True):
+            slot.put(local, kwargs, padded(slot.get(local, kwargs), layout))
+        result = run(*local, **kwargs)
+        if isinstance(result, Tensor):
+            return emptied(result, sharding.outputs[0])
+        return type(result)(map(emptied, result, sharding.outputs))
+
+    return run_padded

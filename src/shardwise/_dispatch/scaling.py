@@ -1,0 +1,235 @@
+"""Warnings for what is right, but keeps memory or time from falling with the ranks. Only large calls are watched."""
+
+import math
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from traceback import FrameSummary, walk_stack
+from types import FrameType
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from shardwise._comm.call_log import DEBUG, ERROR, INPUT, REVIEWED, REVIEWERS, CallLog
+from shardwise._comm.callers import owner_of
+from shardwise._comm.observers import ACTIVITY
+from shardwise._comm.refusal import refusal
+from shardwise._dispatch.call import Call, Slot
+from shardwise._dispatch.gather import WARNED, no_gather
+from shardwise._dispatch.origins import in_words, origins_of, splitting
+from shardwise._dispatch.registry import Program
+from shardwise._dispatch.user_line import user_frame
+from shardwise._errors import ScalingWarning
+from shardwise._layout import Layout, MeshInfo, guessing
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.deferred import Deferred
+from shardwise._tensor.local import is_weight, takes_split_gradient
+from shardwise._tensor.scope import SCOPE
+from shardwise._torch.dispatcher import current_node, is_traced, tree_leaves
+from shardwise._torch.nodes import MODULE_CODE
+from shardwise._torch.tracing import is_past_dynamo, is_traced_weight, size_hint, stack_of_graph_node
+
+MATTERS = 8
+"""A whole tensor shows in the peak once it is so many times a rank's piece of an activation."""
+MANY = 1000
+"""So many collectives from one line, in one call of a model, are more than its layers would make."""
+
+_OF_LAYERS = "halo", "ring", "balance", "mask", "bucket", INPUT, ERROR, DEBUG
+"""These kinds of entry are never the steps of a loop along the split dim."""
+_ONE_LINE = "Wrap the model with shardwise.split"
+_IF_AN_INPUT = "If it is an input, pass it through shardwise.shard."
+_WITHOUT_ORIGIN = f"{_IF_AN_INPUT} If the model draws it at random, only a draw such as randn_like(x) is split."
+
+
+class _Latest(threading.local):
+    piece = 0
+    """The bytes of an even piece of the split operand of the latest large op."""
+
+
+_LATEST = _Latest()
+_HELD_BY_A_MODEL: "WeakSet[UntypedStorage]" = WeakSet()
+"""The memory that has been found among a model's own tensors. The search visits every module, so it runs once."""
+
+
+def _bytes_of(shape: Sequence[int], itemsize: int) -> int:
+    return math.prod(map(size_hint, shape)) * itemsize
+
+
+def _described(x: Tensor) -> str:
+    return f"{tuple(map(size_hint, x.shape))}, {_bytes_of(x.shape, x.itemsize):,} bytes"
+
+
+def _is_heard(mesh: MeshInfo, traced: bool) -> bool:
+    """Not in backward, since forward has told of the cause, and in only one of a compilation's runs of an op."""
+    if current_node() is not None or len(mesh.ranks) == 1:
+        return False
+    if traced and mesh.keeps_split:  # Dynamo's own run defers nothing
+        return bool(stack_of_graph_node())
+    return not (traced and is_past_dynamo())
+
+
+def matters(count: int) -> bool:
+    """Whether so many bytes stand out beside this rank's part of the activations."""
+    return count >= max(guessing.LARGE, MATTERS * _LATEST.piece)
+
+
+def warn_of_scaling(
+    kind: str,
+    op: object,
+    problem: str | Callable[[], str | None],
+    on_all_ranks: bool = True,
+    elements: int = 0,
+    site: FrameSummary | None = None,
+) -> None:
+    """Warn once for each cause. `problem` may be a function, which gives None if there turns out to be none.
+
+    A line warns once. So does a whole tensor of so many `elements`, since the lines that use it, or what is made of it,
+    would only repeat that. Work on one rank and a loop each warn once in all: every later line has the same.
+    """
+    site = site or user_frame()
+    line = site.filename, site.lineno
+    causes = (
+        [("", None, kind)] if kind in ("alone", "loop") else [(*line, kind), *[("", elements, kind)] * bool(elements)]
+    )
+    refuses = no_gather._strict_depth and on_all_ranks
+    if not refuses and (WARNED.intersection(causes) or (kind == "whole" and any(key[:2] == line for key in WARNED))):
+        return
+    if (text := problem() if callable(problem) else problem) is None:
+        return
+    message = f"{op} at {site.filename}:{site.lineno} {text}"
+    if refuses:
+        raise refusal(f"Inside no_gather(strict=True): {message}")
+    warnings.warn_explicit(message, ScalingWarning, site.filename, site.lineno or 0)
+    WARNED.update(causes)
+
+
+def watched(call: Call, program: Program) -> Program:
+    """`program`, with a look at its results if they may be large."""
+    shapes = [(o.tensor.shape, o.tensor.itemsize) for o in call.operands]
+    shapes += [(out.shape, out.dtype.itemsize) for out in vars(call).get("outputs", ()) if out]
+    shapes += [(call["size"], call.x.itemsize)] if call.name.startswith("new_") else []
+    if max((_bytes_of(*shape) for shape in shapes), default=0) < guessing.LARGE:
+        return program
+    split = [o for o in call.operands if o.layout.splits]
+    if not split:
+        return program
+    op, mesh, traced = call.op, call.mesh, call.traced
+    piece = max(_bytes_of(o.tensor.shape, o.tensor.itemsize) // mesh.count(o.layout.split_axes) for o in split)
+    is_layer = any(not o.layout.splits and o.tensor.ndim > 1 and type(o.tensor) is not Deferred for o in call.operands)
+    harmless = None  # the spec of an earlier result that gave no cause for a warning
+
+    def watching(*args: Any, **kwargs: Any) -> Any:
+        nonlocal harmless
+        _LATEST.piece = piece
+        results = program(*args, **kwargs)
+        spec = results._spec if type(results) is ShardTensor else None
+        if (spec is None or spec is not harmless) and _is_heard(mesh, traced):
+            tensors = (x for x in tree_leaves(results) if isinstance(x, Tensor) and x.layout is torch.strided)
+            causes = [_look_at(op, x, mesh, piece, is_layer) for x in tensors]
+            harmless = None if any(causes) else spec
+        return results
+
+    return watching
+
+
+def _look_at(op: object, x: Tensor, mesh: MeshInfo, piece: int, is_layer: bool) -> bool:
+    """Warn if the result `x` does not scale, and return whether that is so."""
+    size = _bytes_of(x.shape, x.itemsize)
+    if size < guessing.LARGE:
+        return False
+    splits = x._spec.layout.splits if type(x) is ShardTensor else ()
+    if not splits and size >= piece:
+        remedy = "Split another dim" if mesh.keeps_split else f"{_ONE_LINE}, which keeps such results split"
+        problem = f"gives a result {_described(x)}, that is whole on every rank. {remedy}."
+        warn_of_scaling("whole", op, problem, elements=size // x.itemsize)
+        return True
+    if is_layer and splits and all(max(map(size_hint, s.sizes)) == size_hint(s.total) for s in splits):
+        remedy = (
+            "Split another dim" if mesh.keeps_split else f"{_ONE_LINE}, which evens such pieces, or split another dim"
+        )
+        warn_of_scaling("alone", op, f"runs on one rank alone, which gets all of its result {_described(x)}. {remedy}.")
+        return True
+    return False
+
+
+def cut_warning(call: Call, cuts: Sequence[tuple[Slot, Layout]]) -> Callable[[Any, dict[str, Any]], None] | None:
+    """For an op that takes these operands in these layouts, and has no weights. It takes the op's arguments."""
+    op, mesh, traced = call.op, call.mesh, call.traced
+
+    def is_cut(x: Tensor, layout: Layout) -> bool:
+        return type(x) is not ShardTensor and bool(layout.splits) and _bytes_of(x.shape, x.itemsize) >= guessing.LARGE
+
+    cuts = [(slot, layout) for slot, layout in cuts if is_cut(slot.get(call.args, call.kwargs), layout)]
+    if not cuts:
+        return None
+
+    def warn(args: Any, kwargs: dict[str, Any]) -> None:
+        for slot, layout in cuts if _is_heard(mesh, traced) and ACTIVITY.label != "splitting" else ():
+            _look_at_operand(op, slot.get(args, kwargs), layout, mesh)
+
+    return warn
+
+
+def _look_at_operand(op: object, x: Tensor, layout: Layout, mesh: MeshInfo) -> None:
+    is_pipelines_noise = SCOPE.read and not SCOPE.in_model
+    if type(x) is Deferred or is_weight(x) or is_traced_weight(x) or is_pipelines_noise:
+        return
+    held = _bytes_of([n for n, step in zip(x.shape, x.stride(), strict=True) if size_hint(step)], x.itemsize)
+    gathers = x.requires_grad and torch.is_grad_enabled() and not takes_split_gradient(x, layout)
+    if not gathers and held < guessing.LARGE:
+        return
+    # Like a weight, a model's own tensor takes no more memory in a step.
+    is_harmless_if_own = mesh.keeps_split and not matters(held) and not is_traced(x) and x.layout is torch.strided
+    if is_harmless_if_own and x.untyped_storage() in _HELD_BY_A_MODEL:
+        return
+
+    def problem() -> str | None:
+        origins = origins_of(x)
+        own = next((origin for origin in origins if origin.is_same), None)
+        if own and is_harmless_if_own:
+            _HELD_BY_A_MODEL.add(x.untyped_storage())
+            return None
+        if mesh.keeps_split and is_traced(x):
+            remedy = f"Compile the code that makes it too, with fullgraph=True. {_IF_AN_INPUT}"
+        elif own or SCOPE.in_model:
+            remedy = splitting(origins, x, layout.split_dims[0]) or _WITHOUT_ORIGIN
+        else:
+            remedy = f"Wrap the model or the loss that makes it with shardwise.split. {_IF_AN_INPUT}"
+        state = "whose gradient backward will gather" if gathers else "that is whole"
+        return f"uses only a piece of a tensor {_described(x)}, {state} on every rank. {in_words(origins)}{remedy}"
+
+    warn_of_scaling("whole", op, problem, elements=_bytes_of(x.shape, 1))
+
+
+def _look_for_loop(log: CallLog) -> None:
+    """Count the latest collectives by line, if one call of a model has made them all."""
+    if not log.peers or (call := _running_model()) is None:
+        return
+    # The count is kept in the call's frame, and so ends with it.
+    counts = call.f_locals.setdefault("shardwise: collectives", {})
+    last, lines = counts.get(log.name, (None, Counter()))
+    counts[log.name] = log.count, lines
+    if last == log.count - REVIEWED:
+        lines.update([entry.place for entry in log.latest(REVIEWED) if entry.label[0] not in _OF_LAYERS])
+    for place, count in lines.most_common(1):
+        file, _, line = place.rpartition(":")
+        if count >= MANY and file:
+            problem = (
+                f"has made {count:,} collectives in one call of the model, each of which waits for the other ranks. "
+                "If it is in a loop along the split dim, split another dim, such as the batch or the channels."
+            )
+            warn_of_scaling("loop", "The line", problem, site=FrameSummary(file, int(line), "", lookup_line=False))
+
+
+def _running_model() -> FrameType | None:
+    """The frame of the outermost module's call, or else that of a function which `split` has wrapped."""
+    frames = [frame for frame, _ in walk_stack(sys._getframe(1))][::-1]
+    entries = (frame for frame in frames if owner_of(frame.f_code.co_filename).startswith("shardwise/_api/split/"))
+    return next((frame for frame in frames if frame.f_code is MODULE_CODE), None) or next(entries, None)
+
+
+REVIEWERS.append(_look_for_loop)

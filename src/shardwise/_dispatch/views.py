@@ -1,0 +1,160 @@
+"""Plans for views. They run below autograd, which so treats them as it treats the views of any tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.refusal import refusal
+from shardwise._dispatch.call import Call
+from shardwise._dispatch.cells import is_for_a_write
+from shardwise._dispatch.functional import local_op
+from shardwise._dispatch.gather import gather_warning
+from shardwise._dispatch.propagation import loses_split, propagate
+from shardwise._dispatch.registry import Alias, Dims, Program, Rule, lowering, rule_for
+from shardwise._dispatch.reshape_gradients import remember_cuts, remembered_cuts
+from shardwise._layout import Layout
+from shardwise._layout.sizes import equal, known
+from shardwise._tensor.adoption import is_adopting_gradient
+from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
+from shardwise._tensor.local import whole
+from shardwise._tensor.materialized import MaterializedSource, MaterializedView, piece_to_view
+from shardwise._tensor.spec import Spec, dense_spec, order_of, spec_of
+from shardwise._tensor.user_functions import keep_gradient_in_place
+from shardwise._torch.addresses import allowing_address
+from shardwise._torch.dispatcher import copy_lazy_signs, share_storage, tracking_versions, tree_leaves
+from shardwise._torch.engine import accumulating_leaf
+from shardwise._torch.higher_order import unknowns_in
+from shardwise._torch.tracing import reproxied, size_hint
+
+_WHOLE = Rule(
+    lambda call: Dims(
+        [[None] * o.tensor.ndim for o in call.operands], [[None] * len(o.shape) for o in call.outputs if o]
+    ),
+    takes_empty=True,
+)
+
+
+_RESHAPES = "view", "_reshape_alias", "squeeze"
+
+
+def lower_view(call: Call) -> Program:
+    x, lower = call.x, lowering.find(call.op)
+    assert isinstance(x, ShardTensor)
+    base, alias = x._spec, None
+    if call.traced:
+        _refuse_bounds_out_of_sight(call)
+    by_rule = _by_rule(call)
+    if lower and (by_rule.materialized or not rule_for(call.op)):
+        alias = lower(call)
+    layouts, take, moved, fetch = alias or by_rule
+
+    specs = []
+    for output, layout in zip(call.outputs, layouts, strict=True):
+        assert output is not None
+        # The shape-only run starts at 0, so its offset is relative, unless the call names an absolute one.
+        start = 0 if call.get("storage_offset") is not None else base.offset * x.itemsize // output.dtype.itemsize
+        offset = start + reproxied(output.offset)
+        stride = tuple(map(reproxied, output.stride))
+        specs.append(spec_of(output.shape, stride, offset, output.dtype, layout, call.traced))
+    warn = materialized_spec = None
+    if moved:
+        like = base if fetch or equal(moved[0], base.shape) else specs[0]
+        materialized_spec = dense_spec(moved[0], order_of(like.shape, like.stride), x.dtype, moved[1], call.traced)
+        if loses_split(call.operands[0], moved[1]):
+            warn = gather_warning(call, call.operands[:1])
+    signed = x.is_complex() or call.op is torch.ops.aten._neg_view.default
+    differentiable = call.op is not torch.ops.aten.detach.default
+    reshapes = bool(moved) and not call.traced and call.name in _RESHAPES and not (warn or base.layout.partials)
+    is_cell = reshapes and not specs[0].shape and bool(base.layout.splits)
+
+    def program(*args: Any, **kwargs: Any) -> Any:
+        x = args[0]
+        if warn:
+            warn()
+        if not differentiable and is_adopting_gradient():
+            if type(accumulating_leaf()) is not ShardTensor:  # a hook has split a plain tensor's gradient
+                return whole(x).clone()
+            # Autograd adopts a wrapper that nothing else refers to, but another wrapper may have the same piece.
+            return wrap(x._spec.conform(x._local.clone()), x._spec.dense)
+        if differentiable:
+            x._was_viewed = True
+            if x.requires_grad and torch.is_grad_enabled():
+                keep_gradient_in_place(x)
+        if is_cell and is_for_a_write():
+            cell = MaterializedView(x, specs[0].dense, local=piece_to_view(x).new_ones(())).mark_unfetched()
+            with tracking_versions():
+                return _view(x, cell.local.view(()), specs[0], cell, signed)
+        if reshapes:
+            remember_cuts(x)
+            if (cuts := remembered_cuts(specs[0].shape)) is not None and cuts.mesh is base.layout.mesh:
+                return _reshaped_to(x, specs[0], cuts, signed)
+        materialized = MaterializedView(x, materialized_spec, fetch) if materialized_spec else x._materialized
+        with tracking_versions():
+            result = take(
+                x._local if materialized is None else materialized.local if materialized_spec else piece_to_view(x)
+            )
+        if isinstance(result, Tensor):
+            return _view(x, result, specs[0], materialized, signed)
+        return [_view(x, local, spec, materialized, signed) for local, spec in zip(result, specs, strict=True)]
+
+    return program
+
+
+def _reshaped_to(x: ShardTensor, like: Spec, layout: Layout, signed: bool) -> ShardTensor:
+    """The view of `x` that has the geometry of `like`, materialised in `layout`."""
+    spec = spec_of(like.shape, like.stride, like.offset, like.dtype, layout, False)
+    materialized = MaterializedView(x, spec.dense)
+    with tracking_versions():
+        return _view(x, materialized.local.view_as(materialized.local), spec, materialized, signed)
+
+
+def _refuse_bounds_out_of_sight(call: Call) -> None:
+    """Torch gives a view new symbols if it cannot tell that its bounds are in range, and others for the piece."""
+    symbols: list[Any] = [n for n in tree_leaves((call.args, call.kwargs)) if type(n) is torch.SymInt]
+    given = [n for n in symbols if not known(n)]
+    if not given:
+        return
+    found = [n for output in call.outputs if output for n in (*output.shape, output.offset)]
+    if unknowns_in(found) - unknowns_in([*given, *call.x.shape, *call.x.stride()]):
+        raise refusal(
+            f"A compiled {call.op} of a ShardTensor {tuple(map(size_hint, call.x.shape))} has a bound that depends on "
+            "data, and may be out of range. State its range first, as in torch._check(0 <= n) and "
+            "torch._check(n <= size), or use index_select."
+        )
+
+
+def _by_rule(call: Call) -> Alias:
+    rule = rule_for(call.op)
+    dims = rule and rule.relate(call)
+    if not rule or not dims:
+        rule, dims = _WHOLE, _WHOLE.relate(call)
+    assert dims
+    partials = call.layout.partials
+    # A view that only picks elements commutes with any reduction.
+    sharding = propagate(call, rule, dims, partials if rule.additive else ())
+    run, rest, kwargs = local_op(call, rule, sharding), call.args[1:], call.kwargs
+    moved = None if sharding.inputs[0] is call.layout else (tuple(call.x.shape), sharding.inputs[0])
+    return Alias(sharding.outputs, lambda local: run(local, *rest, **kwargs), moved)
+
+
+def _view(base: ShardTensor, local: Tensor, spec: Spec, materialized: Any, signed: bool) -> ShardTensor:
+    if torch.is_inference_mode_enabled() == base.is_inference():
+        x = bare_wrapper(spec, local.device)
+    else:  # a view is an inference tensor if and only if its base is
+        with torch.inference_mode(base.is_inference()):
+            x = bare_wrapper(spec, local.device)
+    try:
+        share_storage(x, base)  # AOTAutograd finds aliases by their storage
+    except RuntimeError:  # the base is an argument of a user's Function
+        with allowing_address(base):
+            share_storage(x, base)
+    if signed or base.is_neg():
+        copy_lazy_signs(x, local)
+    if materialized is not None:
+        x._materialized = materialized
+    if type(materialized) is MaterializedView:
+        x._source = MaterializedSource(materialized, local)
+    else:
+        x._local = local
+    return x

@@ -1,0 +1,251 @@
+"""Ops that write. A write lands in the layout that its target has."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.refusal import refusal
+from shardwise._dispatch.call import Call, parameters_of, tensors_in
+from shardwise._dispatch.cells import assigns_to_itself, writing_on_owner
+from shardwise._dispatch.functional import local_op, sharding_for
+from shardwise._dispatch.gather import gather_and_run, gather_warning, whole_arguments
+from shardwise._dispatch.propagation import Sharding
+from shardwise._dispatch.registry import Program, Rule, crosses_ranks, handler_for, rule_for
+from shardwise._layout import Layout
+from shardwise._layout.sizes import dense_strides, equal
+from shardwise._tensor.core import ShardTensor, become
+from shardwise._tensor.deferred import Deferred
+from shardwise._tensor.local import piece, redistributed, takes_split_gradient, to_local
+from shardwise._tensor.materialized import MaterializedView, note_write, overwrite
+from shardwise._tensor.user_functions import keep_gradient_in_place
+from shardwise._torch.dispatcher import (
+    Op,
+    is_composite,
+    schema_of,
+    skipping_interception,
+    tracking_versions,
+    unwrapped,
+)
+from shardwise._torch.tracing import note_differentiable_write
+
+
+@cache
+def functional_variant(op: Op) -> Op | None:
+    """The overload that returns what `op` writes to its first argument or to `out=`."""
+
+    def inputs(op: Op) -> list[str]:
+        return [str(a.type) for a in schema_of(op).arguments if not a.is_out]
+
+    name = op.overloadpacket.__name__
+    name = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
+    family = getattr(getattr(torch.ops, op.namespace), name, None)
+    overloads = [getattr(family, overload) for overload in family.overloads()] if family else []
+    return next((o for o in overloads if not schema_of(o).is_mutable and inputs(o) == inputs(op)), None)
+
+
+@cache
+def out_names(op: Op) -> list[str]:
+    return [argument.name for argument in schema_of(op).arguments if argument.is_out]
+
+
+def writer_above(op: Op) -> Callable[[Op, Sequence[Any], dict[str, Any]], Any]:
+    """What must happen before autograd sees a write."""
+    if out_names(op) and functional_variant(op):
+        return _through_out
+    comes_apart = is_composite(op) and not rule_for_write(op)
+    return partial(_before_write, unwrapped(op), comes_apart)
+
+
+def _before_write(
+    run: Callable[..., Any], comes_apart: bool, op: Op, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    found = tensors_in(op, args, kwargs)
+    targets = [x for parameter, _, x in found if parameter.written and type(x) is ShardTensor]
+    if not targets:
+        return _write_to_plain(op, args, kwargs)
+    if op is torch.ops.aten.copy_.default and not args[0].ndim and assigns_to_itself(*args[:2]):
+        return args[0]
+    if torch.is_grad_enabled():
+        # Autograd's formula for the op will hand a plain operand a split gradient; this makes it plain.
+        for parameter, slot, x in found:
+            if x.requires_grad and type(x) is not ShardTensor and not parameter.written:
+                call, args, kwargs = Call(op, args, kwargs), list(args), dict(kwargs)
+                slot.put(args, kwargs, _with_plain_gradient(x, targets[0], call.mesh.whole))
+            elif x.requires_grad and type(x) is ShardTensor and not parameter.written:
+                keep_gradient_in_place(x)
+            elif x.requires_grad:
+                if type(x) is ShardTensor and "of_a_leaf" in vars(x.untyped_storage()):
+                    raise refusal(
+                        f"{op} cannot write to {x!r}, which has the memory of a leaf that needs a gradient. "
+                        "Write to a clone, or under torch.no_grad()."
+                    )
+                x.grad_fn  # noqa: B018  # a view whose base has since come to need a gradient would pass for a leaf
+    if comes_apart:
+        return NotImplemented
+    with skipping_interception():
+        result = run(*args, **kwargs)
+    for target in targets:
+        if target._spec.traced and target.requires_grad and torch.is_grad_enabled():
+            chain = target._materialized.chain if type(target._materialized) is MaterializedView else ()
+            note_differentiable_write(chain[-1].base_local if chain else target._local)
+    return result
+
+
+def _with_plain_gradient(x: Tensor, target: ShardTensor, whole: Layout) -> Tensor:
+    """The plain operand of a write. The gradient of one that is expanded to the target is summed piece by piece."""
+    layout = target._spec.layout.reduced
+    if layout.splits and equal(x.shape, target.shape) and takes_split_gradient(x, layout):
+        return redistributed(x, layout)
+    extra = target.ndim - x.ndim
+    if type(x) is Deferred and all(
+        s.dim >= extra and equal([x.shape[s.dim - extra]], [s.extent]) for s in layout.splits
+    ):
+        return redistributed(x, layout.with_splits(s.at(s.dim - extra) for s in layout.splits))
+    return to_local(x, whole, whole)
+
+
+def _write_to_plain(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    variant = functional_variant(op)
+    handler = variant and handler_for(variant, "into whole")
+    result = handler(Call(variant, args, kwargs)) if variant and handler else NotImplemented
+    if result is not NotImplemented:
+        return args[0].copy_(result)
+    args, kwargs = whole_arguments(Call(op, args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _through_out(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    variant, names = functional_variant(op), out_names(op)
+    assert variant is not None
+    if torch.is_grad_enabled() and any(x.requires_grad for _, _, x in tensors_in(op, args, kwargs)):
+        raise RuntimeError(f"{op}: functions with out= arguments do not support automatic differentiation.")
+    targets = [kwargs[name] for name in names]
+    options = {name: value for name, value in kwargs.items() if name not in names}
+    dtype = parameters_of(op).get("dtype")
+    if (
+        dtype
+        and dtype.position is None
+        and torch.Tag.reduction in variant.tags
+        and options.get("dtype") is None
+        and torch.can_cast(args[0].dtype, targets[0].dtype)
+    ):
+        options["dtype"] = targets[0].dtype  # reductions accumulate in the dtype of `out`
+    results = variant(*args, **options)
+    results = results if isinstance(results, tuple) else (results,)
+    for target, result in zip(targets, results, strict=True):
+        pairs = zip(target, result, strict=True) if isinstance(target, list) else [(target, result)]
+        for out, value in pairs:
+            _store(op, out, value)
+    if not schema_of(op).returns:
+        return None
+    return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _store(op: Op, out: Tensor, value: Tensor) -> None:
+    if not torch.can_cast(value.dtype, out.dtype):
+        raise RuntimeError(f"{op}: result type {value.dtype} can't be cast to the output type {out.dtype}")
+    if not equal(out.shape, value.shape):
+        if type(out) is ShardTensor:
+            raise refusal(
+                f"{op} cannot resize {out!r} to {tuple(value.shape)}. Give `out` that shape, or leave it out."
+            )
+        out.resize_(value.shape)
+    out.copy_(value)
+
+
+def rule_for_write(op: Op) -> Rule | None:
+    variant = functional_variant(op)
+    return rule_for(op) or (rule_for(variant) if variant else None)
+
+
+def lower_write(call: Call) -> Program:
+    """Below autograd."""
+    op, variant = call.op, functional_variant(call.op)
+    if torch.Tag.inplace_view in op.tags:
+        return lambda *args, **kwargs: _restride(op, variant, args, kwargs)
+    if out_names(op) and variant:
+        return lambda *args, **kwargs: _through_out(op, args, kwargs)
+    written = [o for o in call.operands if parameters_of(op)[o.name].written]
+    if len(written) == 1 and written[0] is call.operands[0] and type(call.x) is ShardTensor:
+        rule = rule_for_write(op)
+        sharding = sharding_for(call, rule, lead=True)
+        stays = sharding and sharding.inputs[0] is call.layout and sharding.outputs[0].matches(call.layout)
+        if rule and sharding and stays and not (sharding.blocked and variant and handler_for(variant, "into whole")):
+            program = _local_write(call, rule, sharding)
+            return program if call.x.ndim else writing_on_owner(program)
+        if call.layout.partials:
+            return lambda *args, **kwargs: _write_to_partial(op, args, kwargs)
+        if variant and (sharding or crosses_ranks(variant)):
+            return lambda *args, **kwargs: _write_result(op, args[0], variant(*args, **kwargs))
+    if is_composite(op):
+        return lambda *args, **kwargs: NotImplemented
+    return lambda *args, **kwargs: _gather_and_write(Call(op, args, kwargs))
+
+
+def _write_result(op: Op, x: Tensor, result: Tensor) -> Tensor:
+    refuse_resize(op, x, result.shape)
+    return x.copy_(result)
+
+
+def refuse_resize(op: Op, x: Tensor, shape: Sequence[int]) -> None:
+    if not equal(x.shape, shape):
+        raise refusal(f"{op} cannot resize {x!r} to {tuple(shape)}. Use the op that returns a new tensor.")
+
+
+def _local_write(call: Call, rule: Rule, sharding: Sharding) -> Program:
+    run = local_op(call, rule, sharding._replace(is_empty=False))
+    slots = list(zip((operand.slot for operand in call.operands), sharding.inputs, strict=True))
+    warn = gather_warning(call, sharding.gathered, not sharding.blocked) if sharding.gathered else None
+    is_empty = sharding.is_empty
+
+    def program(*args: Any, **kwargs: Any) -> Any:
+        if warn:
+            warn()
+        local, kwargs = list(args), dict(kwargs)
+        for slot, layout in slots:
+            slot.put(local, kwargs, piece(slot.get(local, kwargs), layout))
+        if not is_empty:
+            with tracking_versions():
+                run(*local, **kwargs)
+        note_write(args[0])
+        return args[0]
+
+    return program
+
+
+def _write_to_partial(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Reduce, write, and make the result pending again, because other views share the layout."""
+    x, layout = args[0], args[0]._spec.layout
+    with torch.no_grad():
+        reduced = op(redistributed(x, layout.reduced), *args[1:], **kwargs)
+    overwrite(x, piece(reduced, layout))
+    return x
+
+
+def _gather_and_write(call: Call) -> Any:
+    with torch.no_grad():
+        return gather_and_run(call)
+
+
+def _restride(op: Op, variant: Op | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An op such as `transpose_`: the tensor becomes the view."""
+    x = args[0]
+    if op is torch.ops.aten.detach_.default:
+        return x
+    if op.overloadpacket is torch.ops.aten.resize_ and type(x) is ShardTensor:
+        shape = args[1]
+        if equal(x.shape, shape):
+            return x
+        if math.prod(shape) <= x.numel() and kwargs.get("memory_format") in (None, torch.contiguous_format):
+            variant, args, kwargs = torch.ops.aten.as_strided.default, (x, shape, dense_strides(shape)), {}
+    if variant is None or not variant.is_view or type(x) is not ShardTensor:
+        raise refusal(f"{op} cannot give {x!r} other memory or another size. Make a new tensor instead.")
+    # A materialised view must go on seeing the tensor as it was.
+    was_viewed = x._was_viewed
+    become(x, variant(torch.ops.aten.alias.default(x), *args[1:], **kwargs))
+    x._was_viewed = was_viewed
+    return x

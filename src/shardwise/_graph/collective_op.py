@@ -1,0 +1,129 @@
+"""How traffic appears in a compiled graph: as calls of one op, which plans at run time.
+
+A graph therefore holds no tensor and no guard per peer, whatever the sizes. The calls are chained as
+effects, so ranks whose graphs differ, as one with an empty piece does, still make the same calls in the
+same order. Inductor runs each call as a start and a wait, as far apart as the data allows.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.async_tensor import AsyncTensor, waited
+from shardwise._comm.in_flight import DROPPED, make_room
+from shardwise._comm.refusal import if_refused, refuse_export
+from shardwise._comm.transfer import Transfer
+from shardwise._graph.descriptors import descriptor_of, work_of
+from shardwise._graph.schedule import overlap
+from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.nodes import never_recomputed
+from shardwise._torch.tracing import order_calls, unknown_size
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+GRAPH_CALLS: list[Callable[..., Any]] = []
+
+
+def graph_call(function: F) -> F:
+    """Dynamo records a call of `function` as one node, and AOTAutograd traces through it."""
+    GRAPH_CALLS.append(function)
+    return torch.compiler.allow_in_graph(never_compile(function))  # type: ignore[no-any-return]
+
+
+class CollectiveOp(NamedTuple):
+    """What a call does. Its result must be new and contiguous. It is pickled into the graph, so it holds no closure."""
+
+    start: Callable[[Tensor, list[int]], Transfer]
+    integers: bool = False
+    """Whether the result is int64 on the CPU, and not of the input's dtype and device."""
+
+
+def record(
+    label: str,
+    collective: CollectiveOp,
+    x: Tensor,
+    numbers: Sequence[int],
+    shape: Sequence[int],
+    stand_in: Callable[[str], None] | None = None,
+) -> Tensor:
+    """Put a call into the graph being traced."""
+    refuse_export()
+    prepare()
+    if_refused(stand_in)
+    with never_recomputed():
+        return _transfer_op(x, descriptor_of(label, collective), numbers, shape)
+
+
+def deliver(transfer: Transfer, like: Tensor, shape: Sequence[int], wait: bool) -> Tensor:
+    """The result of a transfer of `like` that has just been started."""
+    if wait:
+        return transfer.wait()
+    transfer.detach((like.numel() + math.prod(shape)) * like.itemsize, like.device)
+    if DROPPED:
+        make_room()
+    return AsyncTensor.of(transfer, tuple(shape), like.dtype, like.device)
+
+
+def integers_of(table: Tensor) -> list[int]:
+    """`table.tolist()`, also under Dynamo, which must inline this to learn of the new symbols."""
+    if not torch.compiler.is_compiling():
+        return table.tolist()
+    return [_integer_op(table, index) for index in range(table.shape[0])]
+
+
+@cache
+def prepare() -> None:
+    """Set Inductor up, before it meets our ops or runs cached code that calls them."""
+    from shardwise._torch.inductor import schedule_by, split_in_two
+
+    # The wait reads the input too, so that Inductor neither frees nor overwrites it while it is being sent.
+    split_in_two(_transfer_op, {_start_op: _start, _wait_op: _wait}, lambda *args: args)
+    schedule_by(overlap)
+
+
+@never_compile
+def _transfer(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
+    return work_of(name).start(waited(x), numbers).wait()  # type: ignore[no-any-return]
+
+
+@never_compile
+def _start(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
+    handle = x.new_empty(0)
+    vars(handle)["transfer"] = work_of(name).start(x, numbers)
+    return handle
+
+
+@never_compile
+def _wait(handle: Tensor, x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
+    transfer: Transfer = vars(handle).pop("transfer")
+    return transfer.wait()
+
+
+def _result(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
+    return x.new_empty(shape, dtype=torch.int64, device="cpu") if work_of(name).integers else x.new_empty(shape)
+
+
+_LIBRARY = torch.library.Library("shardwise", "DEF")
+
+
+def define_op(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], ordered: bool = False) -> Any:
+    """An op of ours. The calls of all `ordered` ones form one chain of effects."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout))
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"shardwise::{name}", fake, lib=_LIBRARY)
+    if ordered:
+        order_calls(_LIBRARY, f"shardwise::{name}")
+    return getattr(torch.ops.shardwise, name).default
+
+
+_CALL = "Tensor x, str name, SymInt[] numbers, SymInt[] shape"
+_transfer_op = define_op(f"transfer({_CALL}) -> Tensor", _transfer, _result, ordered=True)
+_start_op = define_op(f"start({_CALL}) -> Tensor", _start, lambda x, *_: x.new_empty(0))
+_wait_op = define_op(f"wait(Tensor handle, {_CALL}) -> Tensor", _wait, lambda _, *call: _result(*call))
+# One node per symbol: the partitioner passes no other kind of binding on to the backward graph.
+_integer_op = define_op("integer(Tensor table, int index) -> SymInt", lambda t, i: int(t[i]), lambda *_: unknown_size())

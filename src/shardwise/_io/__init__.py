@@ -1,0 +1,1 @@
+"""Stored arrays and the loader. The core imports nothing from here."""

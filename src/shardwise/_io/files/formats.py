@@ -1,0 +1,149 @@
+"""NetCDF, HDF5 and Zarr behind one interface, for creating and extending variables that have named dims.
+
+Each format has its own way to survive a save that is cut short. HDF5 and NetCDF-4 change in one `Transaction`. Zarr
+replaces each of its small files in one step, and classic NetCDF has a fixed place for each value, so in those two only
+the part that is being written is at risk, and it is marked. A classic file whose header changes is copied first.
+"""
+
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwise._io.files.arrays import attributes_of, dim_names_of, unit_of
+from shardwise._io.files.coding import Coding
+from shardwise._io.files.journal import Transaction
+from shardwise._io.files.libraries import library
+from shardwise._io.files.marks import Marks
+
+Attributes = Mapping[str, Any]
+
+
+class Stored(NamedTuple):
+    """A variable, as the file has it or will have it."""
+
+    dims: tuple[str, ...]
+    """Empty if they have no names."""
+    shape: tuple[int, ...]
+    coding: Coding
+    attributes: Attributes
+    chunks: tuple[int, ...] | None
+
+
+class Growth(NamedTuple):
+    """The dims that a save needs."""
+
+    sizes: Mapping[str, int]
+    growing: Collection[str]
+    """The dims that may grow, now and later."""
+    before: Mapping[str, int]
+    """Their sizes so far."""
+    written: Mapping[str, tuple[str, ...]]
+    """The dims of the coordinates and then of the variables that are written, by name."""
+
+
+class File:
+    """One group of a file that is open for writing. `files` closes it, and drops what has not been committed."""
+
+    is_netcdf = False
+    is_atomic = False
+    """Whether nothing shows before `commit`, so that no marks are needed."""
+    has_int64 = True
+
+    def __init__(self, path: Path, group: str, files: ExitStack) -> None:
+        self.path, self.group_name, self.files = path, group, files
+        self.root: Any
+        self.group: Any
+
+    def array(self, name: str) -> Any:
+        """None if there is none."""
+        found = self.group.get(name)
+        if found is not None and not hasattr(found, "shape"):
+            raise ValueError(f"{name!r} is the name of a group in it")
+        return found
+
+    def stored(self, name: str) -> Stored | None:
+        if (array := self.array(name)) is None:
+            return None
+        attributes = dict(attributes_of(array))
+        coding = Coding.of(array.dtype, attributes, netcdf=self.is_netcdf)
+        return Stored(dim_names_of(array), tuple(array.shape), coding, attributes, unit_of(array))
+
+    def marks(self, name: str) -> Marks:
+        return Marks.beside(self.path, f"{self.group_name}/{name}".lstrip("/"))
+
+    def storable(self, dtype: np.dtype[Any]) -> tuple[np.dtype[Any], Attributes]:
+        """The dtype in which the format stores this one, and the attributes that go with it by default."""
+        return dtype, {}
+
+    def converted(self, attributes: Attributes) -> dict[str, Any]:
+        """Attributes as the format's library takes them."""
+        found = {name: np.asarray(value) for name, value in attributes.items()}
+        if other := [name for name, value in found.items() if value.dtype.kind not in "biufSU"]:
+            raise TypeError(f"the attribute {other[0]!r} is {attributes[other[0]]!r}. Give text or numbers")
+        return {name: value.tolist() if value.dtype.kind in "SU" else value[()] for name, value in found.items()}
+
+    def global_attributes(self) -> Attributes:
+        return self.root.attrs
+
+    def set_attributes(self, name: str | None, attributes: Attributes) -> None:
+        """Those of a variable, or of the file."""
+        (self.root if name is None else self.array(name)).attrs.update(attributes)
+
+    def sizes(self) -> dict[str, int]:
+        """Of the dims that the group has."""
+        raise NotImplementedError
+
+    def begin(self, growth: Growth, new: Collection[Stored], changes_attributes: bool) -> None:
+        """Called before the first change."""
+
+    def make_dims(self, growth: Growth) -> None:
+        raise NotImplementedError
+
+    def create(self, name: str, wanted: Stored, growing: Collection[str], compression: int) -> None:
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raise the error of a write that the library has not been told of."""
+
+    def commit(self) -> None:
+        raise NotImplementedError
+
+
+def fill_of(wanted: Stored) -> Any:
+    """What a part that is not yet written reads as."""
+    return wanted.attributes.get("_FillValue", np.nan if wanted.coding.dtype.kind == "f" else None)
+
+
+def other_than_fill(attributes: Attributes) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name != "_FillValue"}
+
+
+class InTransaction(File):
+    is_atomic = True
+
+    def start(self) -> str:
+        """Open the transaction, and return the mode in which the library is to open it."""
+        if not self.path.exists():
+            self.path.touch()
+        self.transaction = self.files.enter_context(Transaction(self.path))
+        return "r+" if self.path.stat().st_size else "w"
+
+    def check(self) -> None:
+        self.transaction.check()
+
+    def commit(self) -> None:
+        self.root.close()
+        self.transaction.commit()
+
+
+def hdf5_options(wanted: Stored, compression: int) -> dict[str, Any]:
+    is_chunked = bool(wanted.shape) and all(wanted.shape)
+    filters = {"compression": "gzip", "compression_opts": compression, "shuffle": True}
+    return {
+        "dtype": library("h5py", "hdf5").string_dtype() if wanted.coding.dtype.kind == "U" else wanted.coding.dtype,
+        "chunks": wanted.chunks if is_chunked else None,
+        "fillvalue": fill_of(wanted),
+    } | (filters if is_chunked and compression else {})

@@ -1,0 +1,100 @@
+"""`load`. A rank sees only its own slices, if any, so the ranks settle the dtype after reading."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise._collectives.agreement import Fingerprint
+from shardwise._comm.diagnosis import SAME_DATA
+from shardwise._comm.groups import mesh_info_of
+from shardwise._errors import ShardError
+from shardwise._io.files.arrays import name_of
+from shardwise._io.files.opening import Lazy
+from shardwise._io.files.reading import Reader, Report, some_values, with_nan
+from shardwise._io.files.slabs import together
+from shardwise._layout import MeshInfo
+from shardwise._runtime.start import mesh_for
+from shardwise._tensor.core import Sizes
+from shardwise._tensor.dims import Dim, by_position, from_piece, layout_along
+
+
+def load(
+    source: Any,
+    dim: Dim,
+    device_mesh: DeviceMesh | None = None,
+    *,
+    sizes: Sizes | None = None,
+    dtype: torch.dtype | None = None,
+    region: Any = None,
+    variable: str | Sequence[str] | None = None,
+) -> Tensor:
+    """Read only this rank's slice of a stored array. All ranks of the mesh call this.
+
+    Packed values are decoded, and missing elements become NaN. If any are missing, an array of integers gives floats
+    on every rank.
+
+    Args:
+        source: The path of a .npy, NetCDF, HDF5 or Zarr file, an open dataset such as xarray's, or an array that has
+            a `shape` and can be sliced.
+        dim: The dim of the result to split, by position or by name. A tuple has one for each mesh dim.
+        device_mesh: By default that of `init`.
+        sizes: The pieces' sizes, by default those of `torch.chunk`.
+        dtype: By default the one that the array's library decodes to.
+        region: The part to read: a dict such as `{"time": 3, "level": [0, 5]}`, or an int, a slice or a tuple.
+        variable: The name of an array in the dataset, such as "t" or "air/t". A list is stacked along a new first dim.
+            If only some of its variables have a dim of levels, each of those gets one index there for each level.
+    """
+    device_mesh = mesh_for("load", device_mesh)
+    mesh, failure = mesh_info_of(device_mesh), f"load cannot read {name_of(source)}"
+    lazy, reader = Lazy(source, region=region, variable=variable), Reader(dtype, device_mesh.device_type)
+    reports = together(
+        mesh,
+        failure,
+        lambda: reader.read(lazy, lambda shape, names: layout_along(shape, by_position(dim, names), mesh, sizes)),
+    )
+    first = reports[0].request
+    for rank, report in zip(mesh.ranks, reports, strict=True):
+        if (other := report.request) != first:
+            raise ShardError(
+                f"{failure}: rank {mesh.ranks[0]} has {first.dtype} {first.shape} as {first.splits}, but rank {rank} "
+                f"has {other.dtype} {other.shape} as {other.splits}. Give every rank the same array and arguments."
+            )
+    agreed = _agreed_dtype(reports, failure)
+    if agreed != first.dtype:
+        together(mesh, failure, lambda: reader.hold_as(agreed))
+    if first.splits and 0 not in first.shape:
+        _compare_samples(lazy, reports, mesh, failure)
+    return from_piece(reader.local, first.shape, reader.layout)
+
+
+def _compare_samples(lazy: Lazy, reports: list[Report], mesh: MeshInfo, failure: str) -> None:
+    """Values are read only if the names do not settle it. Other names may be those of each machine's own copy."""
+    origins = reports[0].origins
+    if len(reports) == 1 or (all(origins) and all(report.origins == origins for report in reports)):
+        return
+    first, *others = together(mesh, failure, lambda: Fingerprint.of(some_values(lazy)))
+    for rank, other in zip(mesh.ranks[1:], others, strict=True):
+        if not first.has_values_of(other):
+            raise ShardError(f"{failure}: ranks {mesh.ranks[0]} and {rank} got different data. {SAME_DATA}")
+
+
+def _agreed_dtype(reports: list[Report], failure: str) -> torch.dtype:
+    seen = set().union(*(report.seen for report in reports))
+    if len(seen) > 1:
+        raise ShardError(
+            f"{failure}: its slices come as {' and '.join(sorted(map(str, seen)))}. "
+            "Open it in the same way on every rank, or pass a dtype."
+        )
+    if not seen:
+        return reports[0].request.dtype
+    if not any(report.masked for report in reports):
+        return seen.pop()
+    if any(report.exceeds_float64 for report in reports):
+        raise ShardError(
+            f"{failure}: its masked elements need NaN, but float64 would round its integers beyond 2**53. "
+            "Fill the masked elements, or pass dtype=torch.float64 to accept that."
+        )
+    return with_nan(seen.pop())

@@ -1,0 +1,103 @@
+"""The ways in which one split's sizes follow from others'. Each says where a cut lies, given its index."""
+
+from typing import Any
+
+from shardwise._layout import formulas
+from shardwise._layout.formulas import Chunks, Formula, Sizes, chunk_cut, is_constant, total_of
+from shardwise._layout.sizes import bounded, ceil_div, equal, guard_or_false, statically_known_true, sym_min
+
+
+def chunks(total: int, count: int) -> Sizes:
+    """`torch.chunk`'s sizes, with empty pieces at the end to make up `count`."""
+    return Chunks.of(count, total)
+
+
+class _Subdivided(Formula):
+    def inner_cut(self, index: int) -> int:
+        (source,) = self.sources
+        count = self.pieces // len(source)
+        piece, part = divmod(index, count)
+        return self.source_cut(piece) + (chunk_cut(part, count, source[piece]) if part else 0)
+
+
+def subdivided(sizes: Sizes, count: int) -> Sizes:
+    """Each piece in `count` chunks."""
+    return chunks(sizes[0], count) if len(sizes) == 1 else _Subdivided.of(len(sizes) * count, total_of(sizes), (sizes,))
+
+
+class _Even(Formula):
+    def inner_cut(self, index: int) -> int:
+        return index * (self.total // self.pieces) + sym_min(self.total % self.pieces, index)
+
+
+def even(total: int, count: int) -> Sizes:
+    """Sizes that differ by at most 1, larger ones first."""
+    return _Even.of(count, total)
+
+
+class _Recut(Formula):
+    def inner_cut(self, index: int) -> int:
+        shift, times, per = self.terms
+        return bounded(ceil_div(self.source_cut(index) * times + shift, per), 0, self.total)
+
+
+def recut(sizes: Sizes, total: int, shift: int = 0, times: int = 1, per: int = 1) -> Sizes:
+    """Sizes of `total` rows that have each cut at ceil((cut * times + shift) / per), or as near as it can be."""
+    # A formula's kind must not depend on which symbols tracing has fixed so far.
+    test = statically_known_true if type(sizes) is tuple else guard_or_false
+    if test(shift == 0) and test(times == per) and test(total == total_of(sizes)):
+        return sizes
+    return _Recut.of(len(sizes), total, (sizes,), shift, times, per)
+
+
+class _Padded(Formula):
+    def inner_cut(self, index: int) -> int:
+        return self.source_cut(index) + self.terms[0]
+
+
+def padded(sizes: Sizes, before: int, after: int) -> Sizes:
+    """With rows added to the first piece and to the last."""
+    return _Padded.of(len(sizes), total_of(sizes) + before + after, (sizes,), before)
+
+
+class _Summed(Formula):
+    def inner_cut(self, index: int) -> int:
+        return sum(self.source_cut(index, source) for source in range(len(self.sources)))
+
+
+def summed(*sizes: Sizes) -> Sizes:
+    """Piece by piece."""
+    return _Summed.of(len(sizes[0]), sum(map(total_of, sizes)), sizes)
+
+
+class _Scaled(Formula):
+    """Its sizes are products. Sympy would not reduce a difference of cuts to one."""
+
+    def inner_cut(self, index: int) -> int:
+        return self.source_cut(index) * self.terms[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.listed()[index] if isinstance(index, slice) else self.sources[0][index] * self.terms[0]
+
+    def listed(self) -> tuple[int, ...]:
+        return tuple(size * self.terms[0] for size in self.sources[0])
+
+
+def scaled(sizes: Sizes, factor: int) -> Sizes:
+    if type(sizes) is _Scaled:
+        return scaled(sizes.sources[0], sizes.terms[0] * factor)
+    if type(sizes) is not tuple and guard_or_false(factor == 1):
+        return sizes
+    return _Scaled.of(len(sizes), total_of(sizes) * factor, (sizes,), factor)
+
+
+def divided(sizes: Sizes, total: int, times: int, per: int) -> Sizes | None:
+    """Each size times `times / per`, which add up to `total`. None unless tracing can tell that all divide."""
+    if type(sizes) is _Scaled and guard_or_false(sizes.terms[0] * times % per == 0):
+        return scaled(sizes.sources[0], sizes.terms[0] * times // per)
+    listed = type(sizes) is tuple and (len(sizes) <= formulas.LISTED or not is_constant(sizes))
+    if not listed and not (is_constant(sizes) and is_constant((times, per))):
+        return None
+    if not equal([size * times % per for size in sizes], [0] * len(sizes)):
+        return None
+    return recut(sizes, total, 0, times, per)

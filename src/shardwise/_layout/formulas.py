@@ -1,0 +1,253 @@
+"""The sizes of a split over many ranks, as a graph holds them: a few numbers, and how each cut follows from those.
+
+A symbol for each rank would make tracing cost more than the square of their number. A formula is evaluated while
+tracing for this rank's own cuts only, and for the others when the graph runs.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+from itertools import islice
+from threading import Lock
+from typing import Any, ClassVar, Self
+
+from shardwise._errors import ShardError
+from shardwise._layout.sizes import between, ceil_div, cuts_of, equal, guard_or_false, sym_min
+
+LISTED = 8
+"""Up to this many pieces, a graph has a symbol for each."""
+MOST_LISTED = 64
+"""Up to this many, it may have, if it needs the peers' sizes. Beyond, tracing would take hours."""
+MOST_NUMBERS = 1024
+"""A longer formula is evaluated. Joining two parts of one tensor doubles its length each time."""
+KEPT_TABLES = 1024
+
+Sizes = Sequence[int]
+"""One size per piece: a tuple, or in a graph a `Formula`."""
+Form = Any
+"""Sizes without their numbers, as plain data. For a tuple, its length."""
+
+
+class Formula(Sequence[int]):
+    """`pieces` sizes that add up to `total`. Each kind says where a cut lies, from its `sources` and `terms`."""
+
+    kinds: ClassVar[dict[str, type[Formula]]] = {}
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init_subclass__(cls) -> None:
+        Formula.kinds[cls.__name__] = cls
+
+    def __init__(
+        self, pieces: int, total: int, sources: Sequence[Sizes] = (), terms: Sequence[int] = (), own: int = -1
+    ) -> None:
+        self.pieces, self.total, self.sources, self.terms, self.own = pieces, total, sources, terms, own
+
+    @classmethod
+    def of(cls, pieces: int, total: int, sources: tuple[Sizes, ...] = (), *terms: int) -> Sizes:
+        """The sizes as a tuple, unless they are many and symbolic."""
+        try:
+            return _evaluated(cls, pieces, total, sources, terms)
+        except TypeError:  # symbols and formulas have no hash
+            formula = cls(pieces, total, sources, terms)
+        listed = any(len(s) > LISTED and type(s) is tuple and not is_constant(s) for s in sources)
+        if pieces <= LISTED or listed:
+            return formula.listed()
+        return formula if len(numbers_of(formula)) <= MOST_NUMBERS else tuple(formula)
+
+    def inner_cut(self, index: int) -> int:
+        raise NotImplementedError
+
+    def cut(self, index: int) -> int:
+        return 0 if index == 0 else self.total if index == self.pieces else self.inner_cut(index)
+
+    def source_cut(self, index: int, source: int = 0) -> int:
+        return self._source_cutters[source](index)  # type: ignore[no-any-return]
+
+    @cached_property
+    def _source_cutters(self) -> list[Any]:
+        return [s.cut if isinstance(s, Formula) else cuts_of(s).__getitem__ for s in self.sources]
+
+    def listed(self) -> tuple[int, ...]:
+        return between(map(self.cut, range(self.pieces + 1)))
+
+    def __len__(self) -> int:
+        return self.pieces
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(self)[index]
+        index = range(self.pieces)[index]
+        return self.cut(index + 1) - self.cut(index)
+
+    def __iter__(self) -> Iterator[int]:
+        if self.pieces > MOST_LISTED:  # `int` ties the graph to these sizes
+            return iter(filled(form_of(self), map(int, numbers_of(self))))
+        return iter(self.listed())
+
+    def __repr__(self) -> str:
+        return repr(tuple(self)) if is_constant(self) else f"({self.pieces} sizes that add up to {self.total})"
+
+
+@lru_cache(maxsize=1024)
+def _evaluated(kind: type[Formula], *fields: Any) -> tuple[int, ...]:
+    return kind(*fields).listed()
+
+
+class Chunks(Formula):
+    def inner_cut(self, index: int) -> int:
+        return chunk_cut(index, self.pieces, self.total)
+
+
+def chunk_cut(index: int, pieces: int, total: int) -> int:
+    step = ceil_div(total, pieces)
+    return step * index if index <= 1 else sym_min(step * index, total)
+
+
+class Tabled(Formula):
+    """Any sizes. The terms are their key in a table, and the start and size of piece `own`. Chunks have key 0."""
+
+    _recent: ClassVar[OrderedDict[int, tuple[int, ...]]] = OrderedDict()
+    _pinned: ClassVar[OrderedDict[int, tuple[int, ...]]] = OrderedDict()
+    _keeping: ClassVar[Lock] = Lock()
+    wanted_listed: ClassVar[set[int]] = set()
+    """The numbers of pieces for which a graph has needed the peers' sizes."""
+    entry: tuple[int, ...] = ()
+
+    @classmethod
+    def seen_from(cls, own: int, pieces: int, total: int, key: int, start: int, size: int) -> Self:
+        start = 0 if own == 0 else total - size if own == pieces - 1 else start
+        return cls(pieces, total, (), (key, start, size), own)
+
+    @classmethod
+    def holding(cls, sizes: Sizes, own: int) -> Self:
+        """For constant sizes or chunks. Call `keep` before a graph may look them up."""
+        key = key_of(sizes)
+        assert key is not None
+        tabled = cls.seen_from(own, len(sizes), total_of(sizes), key, cut_of(sizes, own), sizes[own])
+        tabled.entry = tuple(sizes) if key else ()
+        return tabled
+
+    def keep(self, forever: bool = False) -> None:
+        """A graph's input is needed until its backward has run. A constant of a graph is needed `forever`."""
+        if self.entry:
+            table, key = self._pinned if forever else self._recent, self.terms[0]
+            with self._keeping:
+                table[key] = self.entry
+                table.move_to_end(key)
+                if len(self._recent) > KEPT_TABLES:
+                    self._recent.popitem(last=False)
+
+    def _looked_up(self, key: int) -> tuple[int, ...]:
+        found = self._recent.get(key) or self._pinned.get(key)
+        if found is None:
+            raise ShardError(
+                f"A compiled graph has lost the sizes of a split of {self.total} rows over {self.pieces} ranks, since "
+                f"{KEPT_TABLES} other splits have entered graphs after it. Run its backward sooner."
+            )
+        return found
+
+    def inner_cut(self, index: int) -> int:
+        key, start, size = self.terms
+        if index in (self.own, self.own + 1):
+            return start if index == self.own else start + size
+        if type(key) is not int and self.pieces <= MOST_LISTED:
+            # This graph is tied to the key. Later inputs list their sizes, so that the next graph serves them all.
+            self.wanted_listed.add(self.pieces)
+        key = int(key)
+        return sum(self._looked_up(key)[:index]) if key else chunk_cut(index, self.pieces, self.total)
+
+    def listed(self) -> tuple[int, ...]:
+        if not is_constant(self):
+            return super().listed()
+        return self._looked_up(self.terms[0]) if self.terms[0] else _evaluated(Chunks, self.pieces, self.total)
+
+
+def compact(sizes: Sizes, own: int, traced: bool) -> Sizes:
+    """Many sizes as `Tabled`, where they can be and no graph has needed them listed."""
+    if len(sizes) <= LISTED or not (type(sizes) is Chunks or (type(sizes) is tuple and is_constant(sizes))):
+        return sizes
+    if not traced and len(sizes) in Tabled.wanted_listed:
+        return sizes
+    tabled = Tabled.holding(sizes, own)
+    tabled.keep(forever=traced)
+    return tabled
+
+
+def is_tabled(form: Form) -> bool:
+    return type(form) is not int and form[0] == Tabled.__name__
+
+
+def key_of(sizes: Sizes) -> int | None:
+    """The key of these sizes in the table, if tracing can tell. It is the same in every process."""
+    if is_constant(sizes):
+        return _key_of_tuple(tuple(sizes))
+    return sizes.terms[0] if type(sizes) is Tabled else 0 if type(sizes) is Chunks else None
+
+
+@lru_cache(maxsize=256)
+def _key_of_tuple(sizes: tuple[int, ...]) -> int:
+    if sizes == _evaluated(Chunks, len(sizes), sum(sizes)):
+        return 0
+    return 1 << 62 | int.from_bytes(hashlib.blake2b(repr(sizes).encode(), digest_size=8).digest()) >> 3
+
+
+def total_of(sizes: Sizes) -> int:
+    return sum(sizes) if type(sizes) is tuple else sizes.total  # type: ignore[attr-defined]
+
+
+def cut_of(sizes: Sizes, index: int) -> int:
+    """Where piece `index` starts."""
+    return sum(sizes[:index]) if type(sizes) is tuple else sizes.cut(index)  # type: ignore[attr-defined]
+
+
+def is_constant(sizes: Sizes) -> bool:
+    return all(type(n) is int for n in numbers_of(sizes))
+
+
+def form_of(sizes: Sizes) -> Form:
+    if not isinstance(sizes, Formula):
+        return len(sizes)
+    return type(sizes).__name__, sizes.pieces, sizes.own, len(sizes.terms), *map(form_of, sizes.sources)
+
+
+def numbers_of(sizes: Sizes) -> Sequence[int]:
+    """All that `form_of` leaves out."""
+    if not isinstance(sizes, Formula):
+        return sizes
+    return [sizes.total, *sizes.terms, *(n for source in sizes.sources for n in numbers_of(source))]
+
+
+def filled(form: Form, numbers: Iterator[int], traced: bool = False) -> Sizes:
+    """The sizes again, from the front of `numbers`. While tracing, a formula stays one."""
+    if type(form) is int:
+        return tuple(islice(numbers, form))
+    name, pieces, own, count, *forms = form
+    total, *terms = islice(numbers, 1 + count)
+    kind, sources = Formula.kinds[name], tuple(filled(source, numbers, traced) for source in forms)
+    if traced:
+        return kind(pieces, total, sources, terms, own)
+    if kind is Tabled:
+        return Tabled(pieces, total, (), terms, own).listed()
+    return _evaluated(kind, pieces, total, sources, tuple(terms))
+
+
+def same_sizes(a: Sizes, b: Sizes) -> bool:
+    """Equal formulas of different kinds count as different. Moving from one to the other then costs a local copy."""
+    if a is b or (type(a) is tuple and type(b) is tuple):
+        return equal(a, b)
+    if is_constant(a) and is_constant(b):
+        return tuple(a) == tuple(b)
+    if any(type(sizes) is tuple and not is_constant(sizes) for sizes in (a, b)):
+        return equal(tuple(a), tuple(b))
+    keys = key_of(a), key_of(b)
+    if keys[0] is not None and keys[1] is not None:
+        # That the own pieces are equal follows, but tracing must be told.
+        owns = {sizes.own for sizes in (a, b) if type(sizes) is Tabled}
+        return guard_or_false(keys[0] == keys[1]) and equal(*([total_of(s), *(s[i] for i in owns)] for s in (a, b)))
+    if not isinstance(a, Formula) or not isinstance(b, Formula) or type(a) is not type(b):
+        return False
+    alike = [len(s) for s in a.sources] == [len(s) for s in b.sources] and all(map(same_sizes, a.sources, b.sources))
+    return alike and equal([a.total, *a.terms], [b.total, *b.terms])

@@ -1,0 +1,221 @@
+"""Which rows a rank needs for its part of a windowed op, and who has them. The one range calculation."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import islice, product
+from typing import NamedTuple
+
+from shardwise._layout.formulas import Formula
+from shardwise._layout.layout import MeshInfo, Split, SplitForm
+from shardwise._layout.sizes import ceil_div, cuts_of, statically_known_true, sym_max
+
+
+class Rows(NamedTuple):
+    """The arguments of `narrow`."""
+
+    dim: int
+    start: int
+    length: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+
+Box = tuple[Rows, ...]
+
+
+class HaloSpec(NamedTuple):
+    """Result rows [a, b) read the source rows [(a * step + before) // per, (b * step + after) // per)."""
+
+    source: Split
+    result: Split
+    before: int
+    after: int
+    step: int = 1
+    per: int = 1
+    edge: str = "constant"
+    """What lies outside the tensor, named as the modes of `pad` are."""
+    period: int = 1
+    """"replicate" repeats the nearest row that is a multiple of this away."""
+
+    def first(self, row: int) -> int:
+        return (row * self.step + self.before) // self.per
+
+    def span(self, row: int, count: int) -> int:
+        """How many source rows `count` result rows from `row` on read."""
+        if statically_known_true(self.per == 1):
+            return count * self.step + self.after - self.before
+        return ((row + count) * self.step + self.after) // self.per - self.first(row)
+
+    def read_by(self, results: Rows) -> Rows:
+        """The source rows that these result rows read."""
+        return Rows(results.dim, self.first(results.start), self.span(results.start, results.length))
+
+    def readers(self, source: Rows, results: Rows) -> Rows:
+        """Those of `results` that read any of the `source` rows. If a long stride skips them all, the nearest one."""
+        start = ceil_div((source.start + 1) * self.per - self.after, self.step) - 1
+        start = min(max(start, results.start), results.stop - 1)
+        stop = min(ceil_div(source.stop * self.per - self.before, self.step), results.stop)
+        return Rows(results.dim, start, max(stop - start, 1))
+
+    @property
+    def is_own_piece(self) -> bool:
+        """Whether every rank reads its piece and no more, whatever the symbols' values."""
+        if any(isinstance(split.sizes, Formula) for split in (self.source, self.result)):
+            unmoved = self.before == 0, self.after == 0, self.step == self.per
+            return self.result.sizes is self.source.sizes and all(map(statically_known_true, unmoved))
+        pairs = zip(cuts_of(self.source.sizes), cuts_of(self.result.sizes), strict=True)
+        return all(
+            statically_known_true(self.first(row) == cut)
+            and statically_known_true((row * self.step + self.after) // self.per == cut)
+            for cut, row in pairs
+        )
+
+    @property
+    def form(self) -> tuple[SplitForm, SplitForm, str]:
+        return self.source.form, self.result.form, self.edge
+
+    @property
+    def numbers(self) -> list[int]:
+        """All that `form` leaves out."""
+        return [*self.source.numbers, *self.result.numbers, self.before, self.after, self.step, self.per, self.period]
+
+    @staticmethod
+    def filled(form: tuple[SplitForm, SplitForm, str], numbers: Iterator[int]) -> "HaloSpec":
+        source, result = (Split.filled(side, numbers) for side in form[:2])
+        before, after, step, per, period = islice(numbers, 5)
+        return HaloSpec(source, result, before, after, step, per, form[2], period)
+
+
+def sliding(split: Split, total: int, span: int, stride: int, padding: int) -> HaloSpec:
+    """`total` windows of `span` rows. Each goes to the rank that has its middle, so that branches stay aligned."""
+    return HaloSpec(
+        split, split.recut(total, padding - (span - 1) // 2, 1, stride), -padding, span - stride - padding, stride
+    )
+
+
+def sliding_reach(halo_spec: HaloSpec, overshoots: bool = False) -> tuple[int, int]:
+    """The most rows that a rank reads before its piece and after it, for a spec made by `sliding` and any cuts.
+
+    With `overshoots`, the last window may end beyond the padding.
+    """
+    span, padding = halo_spec.span(0, 1), -halo_spec.before
+    repeated = 0 if halo_spec.edge == "constant" else halo_spec.period
+    before = sym_max(padding, (span - 1) // 2)
+    after = sym_max(padding + (halo_spec.step - 1) * overshoots, span // 2)
+    return sym_max(before, repeated), sym_max(after, repeated)
+
+
+def spreading(split: Split, total: int, span: int, stride: int, padding: int) -> HaloSpec:
+    """The transpose: each source row is spread over `span` result rows, where `span` is at least `stride`."""
+    result = split.recut(total, (span - stride) // 2 - padding if statically_known_true(stride == 1) else 0, stride)
+    return HaloSpec(split, result, padding - span + stride, padding + stride - 1, 1, stride)
+
+
+class Run(NamedTuple):
+    """Rows of one piece, and where they go among the rows that a rank reads. One row may fill many places."""
+
+    owner: int
+    reader: int
+    source: slice
+    target: slice
+    reversed: bool
+
+
+class Part(NamedTuple):
+    """A box of one piece: a run for each dim."""
+
+    source: Box
+    """Without the dims that it spans."""
+    target: Box
+    """With an entry for each reach."""
+    flips: tuple[int, ...]
+    shape: tuple[int, ...]
+    """Of the source."""
+    is_copy: bool
+    """Whether the target has the source's rows once each, and in order."""
+
+
+class HaloPlan(NamedTuple):
+    axes: tuple[int, ...]
+    """The mesh axes that rows cross. If there are none, no rank communicates."""
+    kept: list[Part]
+    sent: dict[int, list[Part]]
+    """By the peer's position along `axes`, in rising order. Most ranks are no peers."""
+    received: dict[int, list[Part]]
+    gaps: list[Rows]
+    """The rows that no rank supplies."""
+
+
+def plan_halo(
+    mesh: MeshInfo, halo_specs: Sequence[HaloSpec], shape: Sequence[int], extended: Sequence[int]
+) -> HaloPlan:
+    """Plain ints only. `shape` is this rank's piece, and `extended` what it reads."""
+    runs = [list(_all_runs(halo_spec)) for halo_spec in halo_specs]
+    crossing = (r for r, found in zip(halo_specs, runs, strict=True) if any(run.owner != run.reader for run in found))
+    axes = tuple(sorted(axis for halo_spec in crossing for axis in halo_spec.source.axes))
+    here = [mesh.index(halo_spec.source.axes) for halo_spec in halo_specs]
+    peers = {tuple(mesh.index(r.source.axes, at) for r in halo_specs): i for i, at in enumerate(mesh.along(axes))}
+    dims = [halo_spec.source.dim for halo_spec in halo_specs]
+
+    def part(box: Sequence[Run]) -> Part:
+        source = [Rows(dim, r.source.start, r.source.stop - r.source.start) for dim, r in zip(dims, box, strict=True)]
+        target = [Rows(dim, r.target.start, r.target.stop - r.target.start) for dim, r in zip(dims, box, strict=True)]
+        flips = tuple(dim for dim, run in zip(dims, box, strict=True) if run.reversed)
+        lengths = {rows.dim: rows.length for rows in source}
+        return Part(
+            tuple(rows for rows in source if rows.length < shape[rows.dim]),
+            tuple(target),
+            flips,
+            tuple(lengths.get(dim, n) for dim, n in enumerate(shape)),
+            not flips and all(rows.length == lengths[rows.dim] for rows in target),
+        )
+
+    plan = HaloPlan(axes, [], {}, {}, [])
+    read = [[run for run in found if run.reader == me] for found, me in zip(runs, here, strict=True)]
+    for box in product(*read):
+        owner = [run.owner for run in box]
+        (plan.kept if owner == here else plan.received.setdefault(peers[tuple(owner)], [])).append(part(box))
+    for box in product(*([run for run in found if run.owner == me] for found, me in zip(runs, here, strict=True))):
+        if (reader := [run.reader for run in box]) != here:
+            plan.sent.setdefault(peers[tuple(reader)], []).append(part(box))
+    for dim, found in zip(dims, read, strict=True):
+        ends = [0, *sorted(n for run in found for n in (run.target.start, run.target.stop)), extended[dim]]
+        plan.gaps.extend(Rows(dim, a, b - a) for a, b in zip(ends[::2], ends[1::2], strict=True) if a < b)
+    return plan._replace(sent=dict(sorted(plan.sent.items())), received=dict(sorted(plan.received.items())))
+
+
+def _all_runs(halo_spec: HaloSpec) -> Iterator[Run]:
+    cuts = cuts_of(halo_spec.source.sizes)
+    for reader, (row, count) in enumerate(zip(cuts_of(halo_spec.result.sizes), halo_spec.result.sizes, strict=False)):
+        yield from _runs(halo_spec, cuts, reader, row, count)
+
+
+def _runs(halo_spec: HaloSpec, cuts: list[int], reader: int, row: int, count: int) -> Iterator[Run]:
+    """What the rank `reader` reads for `count` result rows from `row` on, of a source with these `cuts`."""
+    total, first = cuts[-1], halo_spec.first(row)
+    at, end = first, first + halo_spec.span(row, count) if count and total else first
+    while at < end:
+        start, direction, length = _source_of(halo_spec, at, total)
+        length = min(length, end - at)
+        if 0 <= start < total:
+            owner = bisect_right(cuts, start) - 1
+            own, size = start - cuts[owner], halo_spec.source.sizes[owner]
+            length = min(length, {1: size - own, -1: own + 1, 0: length}[direction])
+            rows = {1: slice(own, own + length), -1: slice(own + 1 - length, own + 1), 0: slice(own, own + 1)}
+            yield Run(owner, reader, rows[direction], slice(at - first, at - first + length), direction < 0)
+        at += length
+
+
+def _source_of(halo_spec: HaloSpec, at: int, total: int) -> tuple[int, int, int]:
+    """The row that stands at `at`, the step to the next one's, and for how many rows that holds."""
+    if 0 <= at < total or halo_spec.edge == "circular":
+        return at % total, 1, total - at % total
+    outside = -at if at < 0 else 1 << 62
+    if halo_spec.edge == "reflect":
+        return (-at if at < 0 else 2 * (total - 1) - at), -1, outside
+    if halo_spec.edge == "replicate":
+        nearest = at % halo_spec.period if at < 0 else total - 1 - (total - 1 - at) % halo_spec.period
+        return nearest, 0, outside if halo_spec.period == 1 else 1
+    return -1, 0, outside

@@ -1,0 +1,141 @@
+"""Reading and reducing into the rows of a split table, by their global numbers.
+
+Each is one exchange of ghost rows, along the routing of its indices (`routing.py`). A gather and a scatter of sums are
+each other's backward, and use the same routing. Its sizes depend on data, so a graph passes on a ticket for it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from shardwise._comm.groups import MESHES
+from shardwise._comm.observers import doing
+from shardwise._comm.reduce import neutral
+from shardwise._graph.multi_step_op import in_steps
+from shardwise._layout import Outline, Shape
+from shardwise._ops.indexing.routing import SplitTable as SplitTable
+from shardwise._ops.indexing.routing import routing_of, ticket_for
+from shardwise._torch.checkpoints import outside_checkpoints
+from shardwise._torch.dispatcher import applier, without_autocast
+
+
+def _gather(table: SplitTable, x: Tensor, indices: list[Tensor]) -> Tensor:
+    routing, ndim = routing_of(table, indices), len(indices)
+    row_shape = x.shape[ndim:]
+
+    def read(rows: Tensor) -> Tensor:
+        if not routing.count:
+            return x.new_empty(len(rows), *row_shape)
+        # Flattening the dims would copy an expanded table.
+        return x.index_select(0, rows) if ndim == 1 else x[torch.unravel_index(rows, x.shape[:ndim])]
+
+    arriving = routing.from_owners(read(routing.asked)) if routing.travels else None
+    found = read(routing.rows.clamp(max=routing.count - 1) if len(routing.away) else routing.rows)
+    ghosts = arriving.wait() if arriving else found[:0]
+    if len(routing.away):
+        ghosts = torch.cat([ghosts, x.new_zeros(1, *row_shape)]) if table.silent else ghosts
+        found[routing.away] = ghosts[routing.slots]
+    routing.note_use(found.nbytes)
+    return found.contiguous().view((*routing.shape, *row_shape)).detach()
+
+
+def _scatter(op: str, table: SplitTable, values: Tensor, indices: list[Tensor]) -> Tensor:
+    routing, dtype = routing_of(table, indices), values.dtype
+    row_shape, count = values.shape[len(routing.shape) :], routing.count
+    values = values.reshape(len(routing.rows), math.prod(row_shape))
+    routing.note_use(values.nbytes)
+    if op in ("sum", "prod") and dtype in (torch.float16, torch.bfloat16):
+        values = values.float()
+
+    def reduce(target: Tensor, rows: Tensor, parts: Tensor) -> Tensor:
+        if op == "sum":
+            return target.index_add_(0, rows, parts)
+        return target.scatter_reduce_(0, rows[:, None].expand_as(parts), parts, op if op == "prod" else f"a{op}")
+
+    # This rank's rows, its ghost rows, and one for the picks that are left to silent peers.
+    both = values.new_full((count + routing.ghosts + 1, values.shape[1]), neutral(values.dtype, op))
+    own = reduce(both, routing.rows, values)[:count]
+    if routing.travels:
+        reduce(own, routing.asked, routing.to_owners(both[count:-1]).wait())
+    return own.to(dtype).view((*table.layout.local_shape(table.shape), *row_shape)).detach()
+
+
+def _route(trust: int, table: SplitTable, first: Tensor, indices: list[Tensor]) -> Tensor:
+    return ticket_for(table, indices, trust)
+
+
+_Step = Callable[[SplitTable, Tensor, list[Tensor]], Tensor]
+
+
+def _run(name: str, step: _Step, table: SplitTable, x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Tensor:
+    form = (table.layout.outline, table.wraps, table.silent, len(indices))
+    tensors = [x, *indices] if table.ticket is None else [x, *indices, table.ticket]
+    return in_steps(name, partial(_resume, step, *form), tensors, [*table.shape, *table.layout.numbers], shape)
+
+
+def _resume(
+    step: _Step,
+    outline: Outline,
+    wraps: bool,
+    silent: tuple[int, ...],
+    ndim: int,
+    tensors: list[Tensor],
+    numbers: list[int],
+) -> Tensor:
+    layout = outline.filled(MESHES[outline.mesh], iter(numbers[ndim:]))
+    table = SplitTable(tuple(numbers[:ndim]), layout, wraps, silent, *tensors[1 + ndim :])
+    # A selective checkpoint must not keep a result that the ghost rows are then written to.
+    with without_autocast(), outside_checkpoints(), doing("look-up"):
+        return step(table, tensors[0], tensors[1 : 1 + ndim])
+
+
+def with_ticket(table: SplitTable, indices: Sequence[Tensor], trust: int = 0) -> SplitTable:
+    """`table` with a ticket for the routing of `indices`, so that its look-ups need not search for that."""
+    if table.ticket is not None:
+        return table
+    return table._replace(ticket=_run("route", partial(_route, trust), table, indices[0], indices, (1,)))
+
+
+def _for_backward(table: SplitTable, indices: Sequence[Tensor], row_shape: Sequence[int]) -> SplitTable:
+    """A routing of single elements, as `gather` has, takes several times their memory. Backward works it out again."""
+    return table._replace(ticket=None) if len(indices) > 1 and not row_shape else table
+
+
+class _DistributedGather(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, table: SplitTable, picks: Shape, *indices: Tensor) -> Tensor:
+        table = with_ticket(table, indices)
+        ctx.table = _for_backward(table, indices, x.shape[len(indices) :])
+        ctx.save_for_backward(*indices)
+        return _run("fetch", _gather, table, x, indices, (*picks, *x.shape[len(indices) :]))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        indices = ctx.saved_tensors
+        return distributed_scatter(grad, ctx.table, "sum", *indices), None, None, *[None] * len(indices)
+
+
+class _DistributedScatter(Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, table: SplitTable, op: str, *indices: Tensor) -> Tensor:
+        ndim, table = indices[0].ndim, with_ticket(table, indices)
+        ctx.reverse = _for_backward(table, indices, values.shape[ndim:]), tuple(values.shape[:ndim])
+        ctx.save_for_backward(*indices)
+        shape = (*table.layout.local_shape(table.shape), *values.shape[ndim:])
+        return _run(op, partial(_scatter, op), table, values, indices, shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        indices = ctx.saved_tensors
+        return distributed_gather(grad, *ctx.reverse, *indices), None, None, *[None] * len(indices)
+
+
+distributed_gather = applier(_DistributedGather)
+"""`distributed_gather(piece, table, shape, *indices)`: the rows at `indices`, which broadcast to `shape`."""
+distributed_scatter = applier(_DistributedScatter)
+"""From `(values, table, op, *indices)` to this rank's piece of the reduced rows. Only "sum" may need a gradient."""

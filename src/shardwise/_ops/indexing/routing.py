@@ -1,0 +1,279 @@
+"""Which rows of a split table each rank needs from its peers. That is worked out once for each set of indices.
+
+A rank's *ghost rows* are the distinct rows that its indices name and that it does not have. It tells their owners how
+many they are, and then which. From then on, a look-up with the same indices is one exchange of those rows.
+
+A routing is found again by the values of its indices, so that no write can make it stale. That takes one small
+exchange, in which the ranks agree, and one wait for the device. A *ticket* from an earlier search saves both.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from shardwise._collectives.adjoint import exchange_rows
+from shardwise._collectives.rows import start_rows
+from shardwise._comm.device_cache import keep_if_captured
+from shardwise._comm.observers import is_pretended, tell_assumption
+from shardwise._comm.transfer import Transfer, finished
+from shardwise._layout import Layout, Shape, Split
+from shardwise._layout.sizes import cuts_of
+from shardwise._torch.checkpoints import outside_checkpoints
+
+KEPT_BYTES = 1 << 20
+"""Routings whose indices are gone may take this much memory, or as much as the largest tensor that one has served."""
+_COMPARED = 16
+"""New indices are compared with at most so many of the latest routings of their shape."""
+_MOST_KEPT, _OFFERED = 64, 4
+_ROWS, _AGREEING = ("look-up", ""), ("routing", "of an index that is new or was written to")
+
+
+class SplitTable(NamedTuple):
+    """The leading dims of a tensor, with one index for each. A row is all that lies behind them."""
+
+    shape: Shape
+    layout: Layout
+    wraps: bool
+    """Whether negative indices count from the end."""
+    silent: tuple[int, ...] = ()
+    """Axes along which all ranks name the same rows. Each serves its own, and nothing travels."""
+    ticket: Tensor | None = None
+    """The result of `ticket_for`, for the indices with which this table is about to be used."""
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(sorted(self.layout.split_axes - set(self.silent)))
+
+
+class _OutOfBounds(IndexError, RuntimeError):
+    """Torch raises one or the other, depending on the op."""
+
+
+class _Report(NamedTuple):
+    """The numbers that one rank tells a peer about its indices."""
+
+    wanted: int
+    """How many of that peer's rows it needs, or -1 if it has not counted them because it knows the indices."""
+    ghosts: int
+    has_negative: int
+    bad_index: int
+    bad_size: int
+    """The size of the dim for which `bad_index` is out of range, or -1."""
+    trust: int
+    latest: int
+    """The highest number that it has given a routing."""
+
+
+class Routing:
+    """Where the rows lie that this rank's indices name, and which of its own rows its peers need."""
+
+    latest = 0
+
+    def __init__(self, table: SplitTable, indices: Sequence[Tensor]) -> None:
+        """This rank's part of the work. `connect` does the rest."""
+        self.mesh, self.axes, self.key = table.layout.mesh, table.axes, _key_of(table, indices)
+        self.count = math.prod(table.layout.local_shape(table.shape))
+        """The number of rows in this rank's piece."""
+        self.shape = torch.broadcast_shapes(*(index.shape for index in indices))
+        self.derived: dict[Any, Any] = {}
+        """For what callers compute from the routing alone."""
+        self.indices: list[Tensor] = []
+        self.fault, self.has_negative, self.travels = (0, -1), False, bool(self.axes)
+        self.largest_served = 0
+        if is_pretended():
+            self._assume(table, indices[0])
+            return
+        self.indices = [index.clone(memory_format=torch.contiguous_format) for index in indices]
+        if math.prod(self.shape):
+            self._check_range(table, indices)
+        if self.fault[1] >= 0 or not math.prod(self.shape):
+            owner = rows = indices[0].new_empty(0, dtype=torch.int64)
+        else:
+            owner, rows = (t.expand(self.shape).reshape(-1) for t in locate(table, indices))
+
+        self.away = (owner != self.mesh.index(self.axes)).nonzero().squeeze(1)
+        """The picks whose rows are not this rank's."""
+        # Rows that no peer is asked for get the key -1, which sorts first.
+        span, peers = max(math.prod(table.shape), 1), self.mesh.count(self.axes)
+        keys = (owner[self.away] * span + rows[self.away]).clamp_(min=-1)
+        keys, slots = torch.cat([keys.new_full((1,), -1), keys]).unique(return_inverse=True)
+        keys, self.ghosts = keys[1:], len(keys) - 1
+        self.slots = (slots[1:] - 1) % (self.ghosts + 1)
+        """For each pick that is `away`, its place among the ghost rows, or `ghosts` if it is left to a silent peer."""
+        self.rows = rows.index_copy(0, self.away, self.count + self.slots)
+        """Each pick's row in this rank's piece followed by its ghost rows."""
+        self.wanted: list[int] = torch.bincount(keys // span, minlength=peers).tolist()
+        self._names = (keys % span).to(torch.int32 if span < 2**31 else torch.int64)
+
+    def _check_range(self, table: SplitTable, indices: Sequence[Tensor]) -> None:
+        ranges = torch.stack([end.long() for index in indices for end in index.aminmax()]).view(-1, 2).tolist()
+        for (low, high), size in reversed(list(zip(ranges, table.shape, strict=True))):
+            self.has_negative |= low < 0
+            if high >= size or low < (-size if table.wraps else 0):
+                self.fault = (high if high >= size else low), size
+
+    def _assume(self, table: SplitTable, like: Tensor) -> None:
+        """Without values, the picks count as spread evenly over the rows, and so do the peers'."""
+        tell_assumption("The indices of a look-up at {} are taken as random. Those of a sorted mesh send far less.")
+        picks, peers, total = math.prod(self.shape), self.mesh.count(self.axes), math.prod(table.shape)
+        each, here = min(picks // peers, -(-total // peers)), self.mesh.index(self.axes)
+        self.wanted = self.served = [each * (peer != here) for peer in range(peers)]
+        self.rows, self.ghosts = like.new_empty(picks, dtype=torch.int64), sum(self.wanted)
+        self.away, self.slots = (like.new_empty(picks - picks // peers, dtype=torch.int64) for _ in range(2))
+        _to_all(table, like.new_empty(peers, len(_Report._fields) + _OFFERED, dtype=torch.int64))
+        self.asked = self.to_owners(like.new_empty(self.ghosts, dtype=torch.int32)).wait().long()
+
+    def connect(self, reports: list[_Report]) -> None:
+        """Tell the owners which rows this rank needs. The routing gets a number that is the same on all ranks."""
+        for report in reports:
+            if report.bad_size >= 0:
+                raise _OutOfBounds(
+                    f"index {report.bad_index} is out of bounds for a dimension with size {report.bad_size}"
+                )
+        self.served = [report.wanted for report in reports]
+        self.travels = any(report.ghosts for report in reports)
+        self.has_negative = any(report.has_negative for report in reports)
+        self.asked = self.to_owners(vars(self).pop("_names")).wait().long()
+        self.number = Routing.latest = 1 + max(report.latest for report in reports)
+        self.nbytes = sum(x.nbytes for x in (*self.indices, self.rows, self.away, self.slots, self.asked))
+        _ALIVE[self.number] = self
+
+    def to_owners(self, rows: Tensor) -> Transfer:
+        """Start sending one row for each ghost row. One arrives for each of `asked`."""
+        return self._start(rows, [*self.wanted, *self.served])
+
+    def from_owners(self, rows: Tensor) -> Transfer:
+        """Start sending one row for each of `asked`. The ghost rows arrive."""
+        return self._start(rows, [*self.served, *self.wanted])
+
+    def _start(self, x: Tensor, counts: list[int]) -> Transfer:
+        return start_rows(self.mesh, self.axes, x, counts, label=_ROWS) if self.travels else finished(x)
+
+    def with_ghosts(self, piece: Tensor) -> Tensor:
+        """The piece of a table with one indexed dim, followed by its ghost rows. This is differentiable."""
+        self.note_use(len(self.rows) * math.prod(piece.shape[1:]) * piece.itemsize)
+        if not self.travels:
+            return piece
+        leaving = piece.index_select(0, self.asked)
+        return torch.cat([piece, exchange_rows(leaving, self.mesh, self.axes, self.served, self.wanted, True)])
+
+    def note_use(self, nbytes: int) -> None:
+        """Keep this routing for later indices with the same values. It has served a tensor of `nbytes`."""
+        keep_if_captured(self, self.rows.device)
+        if not self.indices:
+            return
+        is_known = _KEPT.pop(self.number, None) is not None
+        _KEPT[self.number], self.largest_served = self, max(self.largest_served, nbytes)
+        while not is_known and (len(_KEPT) > _MOST_KEPT or _is_over_budget()):
+            del _KEPT[next(iter(_KEPT))]
+
+
+_ALIVE: WeakValueDictionary[int, Routing] = WeakValueDictionary()
+"""All routings by their numbers. Ranks may differ in which they still have."""
+_KEPT: dict[int, Routing] = {}
+"""Those that stay although no ticket holds them, with the one that was used last at the end."""
+
+
+def _is_over_budget() -> bool:
+    kept = _KEPT.values()
+    return sum(routing.nbytes for routing in kept) > max([KEPT_BYTES, *(routing.largest_served for routing in kept)])
+
+
+def _key_of(table: SplitTable, indices: Sequence[Tensor]) -> tuple[Any, ...]:
+    return table.shape, table.layout, table.silent, [(index.shape, index.dtype, index.device) for index in indices]
+
+
+def routing_of(table: SplitTable, indices: Sequence[Tensor]) -> Routing:
+    """The routing on the table's ticket, or else the one that all ranks find by the values of their indices."""
+    routing: Routing | None = None if table.ticket is None else vars(table.ticket).get("routing")
+    # A ticket that `x[index]` has left must not let `index_select` take negative indices.
+    return routing if routing and (table.wraps or not routing.has_negative) else _search(table, indices, 0)[0]
+
+
+def ticket_for(table: SplitTable, indices: Sequence[Tensor], trust: int) -> Tensor:
+    """A tensor that a graph can pass on. It has two attributes: the `routing`, and the least `trust` of any rank."""
+    ticket = indices[0].new_empty(1)
+    vars(ticket)["routing"], vars(ticket)["trust"] = _search(table, indices, trust)
+    return ticket
+
+
+def _search(table: SplitTable, indices: Sequence[Tensor], trust: int) -> tuple[Routing, int]:
+    # A checkpoint's second run does not repeat this work, and training may use what inference has left.
+    with outside_checkpoints(), torch.inference_mode(False):
+        if is_pretended():
+            return Routing(table, indices), trust
+        known = _with_same_indices(table, indices)
+        new = None if known else Routing(table, indices)
+        reports, common = _agree(table, indices[0], new, list(known), trust)
+        trust = min(report.trust for report in reports)
+        if common:
+            return known[max(common)], trust
+        new = new or Routing(table, indices)
+        if any(report.wanted < 0 for report in reports):  # the indices have changed on some ranks only
+            reports, _ = _agree(table, indices[0], new, [], trust)
+        new.connect(reports)
+        return new, trust
+
+
+def _with_same_indices(table: SplitTable, indices: Sequence[Tensor]) -> dict[int, Routing]:
+    """The latest routings for which this rank had these very values, by their numbers."""
+    key = _key_of(table, indices)
+    alike = [r for r in _ALIVE.values() if r.key == key and (table.wraps or not r.has_negative)][-_COMPARED:]
+    if not alike:
+        return {}
+    differing = [(index != kept).any() for r in alike for index, kept in zip(indices, r.indices, strict=True)]
+    differs = torch.stack(differing).view(len(alike), -1).tolist()
+    return dict([(r.number, r) for r, flags in zip(alike, differs, strict=True) if not any(flags)][-_OFFERED:])
+
+
+def _agree(
+    table: SplitTable, like: Tensor, new: Routing | None, known: list[int], trust: int
+) -> tuple[list[_Report], set[int]]:
+    """Every rank's report, and the numbers of the routings that all of them have found."""
+    if new is None:
+        reports = [_Report(-1, 0, 0, 0, -1, trust, Routing.latest)] * table.layout.mesh.count(table.axes)
+    else:
+        reports = [_Report(n, new.ghosts, new.has_negative, *new.fault, trust, Routing.latest) for n in new.wanted]
+    offered = known + [0] * (_OFFERED - len(known))
+    heard = _to_all(table, like.new_tensor([[*report, *offered] for report in reports], dtype=torch.int64)).tolist()
+    return [_Report(*row[:-_OFFERED]) for row in heard], set(known).intersection(*(row[-_OFFERED:] for row in heard))
+
+
+def _to_all(table: SplitTable, rows: Tensor) -> Tensor:
+    if not table.axes:
+        return rows
+    return start_rows(table.layout.mesh, table.axes, rows, [1] * (2 * len(rows)), label=_AGREEING).wait()
+
+
+def locate(table: SplitTable, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Each pick's owner, which is negative if that is a silent peer, and the row's number in the owner's piece."""
+    owner = row = indices[0].new_zeros((), dtype=torch.int64)
+    for dim, (index, size) in enumerate(zip(indices, table.shape, strict=True)):
+        index, splits = index.long(), table.layout.on(dim)
+        index = torch.where(index < 0, index + size, index) if table.wraps else index
+        if not splits:
+            row = row * size + index
+        for split in splits:
+            size //= split.extent
+            inner = index
+            if split.strided or len(splits) > 1:
+                inner, row = index // size % split.total, row * split.outer + index // size // split.total % split.outer
+            cuts, sizes, owners = map(index.new_tensor, (cuts_of(split.sizes), split.sizes, _owners(table, split)))
+            piece = torch.bucketize(inner.contiguous(), cuts[1:-1], right=True)
+            owner, row = owner + owners[piece], row * sizes[piece] + inner - cuts[piece]
+    return owner, row
+
+
+def _owners(table: SplitTable, split: Split) -> list[int]:
+    """What each piece of `split` adds to its owner's position among the peers."""
+    mesh, found = table.layout.mesh, []
+    for place in product(*(range(mesh.shape[axis]) for axis in split.axes)):
+        at = dict(zip(split.axes, place, strict=True))
+        heard = all(at[axis] == mesh.coordinate[axis] for axis in split.axes if axis in table.silent)
+        found.append(mesh.index(table.axes, [at.get(axis, 0) for axis in mesh.axes]) if heard else -len(mesh.ranks))
+    return found

@@ -1,0 +1,87 @@
+"""A stable sort of a split vector, by sampling. Each element travels twice at most, and no rank sees them all."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shardwise._collectives.rows import send_rows
+from shardwise._comm.groups import MESHES
+from shardwise._comm.observers import is_pretended
+from shardwise._comm.parcels import share
+from shardwise._graph.multi_step_op import in_steps
+from shardwise._layout import Layout, MeshInfo, Outline
+from shardwise._layout.sizes import between, cuts_of
+
+SAMPLES = 64
+"""From each rank. While it sorts, a rank holds up to about 2 / SAMPLES of the vector more than its share."""
+_LABEL = "sort", ""
+
+
+def sorting_order(local: Tensor, layout: Layout, descending: bool) -> Tensor:
+    """This rank's piece of the indices that sort the vector. `layout` gives each rank one range of it."""
+    keys = keys_of(local.detach()).long()
+    work = partial(_resume, layout.outline)
+    return in_steps("sort", work, [~keys if descending else keys], layout.numbers, local.shape)
+
+
+def keys_of(x: Tensor) -> Tensor:
+    """Integers in the order that torch sorts `x` in: NaN is last, and the two zeros are equal."""
+    if not x.is_floating_point():
+        return x.int() if x.itemsize < 4 or x.dtype is torch.int32 else x.long()
+    wide, dtype = (x, torch.int64) if x.dtype is torch.float64 else (x.float(), torch.int32)
+    bits = wide.abs().view(dtype)
+    return torch.where(x < 0, -bits, bits).masked_fill_(x.isnan(), torch.iinfo(dtype).max)
+
+
+def values_of(keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of `keys_of`."""
+    if not dtype.is_floating_point:
+        return keys.to(dtype)
+    values = keys.abs().view(torch.float64 if dtype is torch.float64 else torch.float32)
+    return torch.where(keys < 0, -values, values).to(dtype)
+
+
+def _resume(outline: Outline, tensors: list[Tensor], numbers: list[int]) -> Tensor:
+    layout = outline.filled(MESHES[outline.mesh], iter(numbers))
+    (split,), mesh = layout.splits, layout.mesh
+    sizes, here = list(split.sizes), mesh.index(split.axes)
+    keys, order = tensors[0].sort(stable=True)
+    if is_pretended():  # as if the values were in random order
+        table = [list(between(size * cut // max(split.total, 1) for cut in cuts_of(sizes))) for size in sizes]
+    else:
+        bounds = _bounds(keys, sizes, mesh, split.axes)
+        table = share(bounds.diff()[None], [1] * len(sizes), mesh, split.axes, "sort").tolist()
+    pairs = torch.stack([keys, order + split.start(mesh)], 1)
+    pairs = send_rows(pairs, mesh, split.axes, table[here], [row[here] for row in table], label=_LABEL)
+    # They come in the order of the ranks, and so ties stay in order.
+    order = pairs[:, 1].index_select(0, pairs[:, 0].argsort(stable=True))
+    held, wanted = cuts_of(map(sum, zip(*table, strict=True))), cuts_of(sizes)
+    return send_rows(
+        order, mesh, split.axes, _overlaps(held, here, wanted), _overlaps(wanted, here, held), label=_LABEL
+    )
+
+
+def _overlaps(cuts: list[int], piece: int, others: list[int]) -> list[int]:
+    return list(between(min(max(cut, cuts[piece]), cuts[piece + 1]) for cut in others))
+
+
+def _bounds(keys: Tensor, sizes: list[int], mesh: MeshInfo, axes: tuple[int, ...]) -> Tensor:
+    """Where to cut this rank's sorted `keys`, so that each rank gets about as many as it has."""
+    here, counts = mesh.index(axes), [min(size, SAMPLES) for size in sizes]
+    # A sample is its rank, its place there, and how many elements it stands for.
+    runs = [
+        (rank, i * size // n, (i + 1) * size // n)
+        for rank, (size, n) in enumerate(zip(sizes, counts))
+        for i in range(n)
+    ]
+    owner, start, stop = keys.new_tensor(runs).view(-1, 3).unbind(1)
+    first = sum(counts[:here])
+    own = keys.index_select(0, start[first : first + counts[here]])
+    samples, order = share(own[:, None], counts, mesh, axes, "sort").flatten().sort(stable=True)
+    before = (stop - start)[order].cumsum(0)
+    chosen = torch.searchsorted(before, keys.new_tensor(cuts_of(sizes)[1:-1]), right=True).clamp(max=len(runs) - 1)
+    splitters, owner, start = samples[chosen], owner[order[chosen]], start[order[chosen]]
+    left, right = (torch.searchsorted(keys, splitters, right=right) for right in (False, True))
+    inner = torch.where(owner == here, start, torch.where(owner < here, left, right))
+    return torch.cat([inner.new_zeros(1), inner, inner.new_full((1,), len(keys))])

@@ -1,0 +1,128 @@
+"""Making the metrics of torchmetrics and MONAI count each sample once.
+
+A value that comes from a split tensor is already that of the whole sample, and every rank of the replica has a copy.
+Both libraries then join the states of all ranks, and have no global setting for the group. So the method that does
+that is wrapped, once a job has a default mesh. Where the ranks of a replica hold different states, those are not
+copies, and the library's own method joins them. So it does in a job that has never had a ShardTensor.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise._comm.groups import mesh_info_of
+from shardwise._comm.objects import from_all
+from shardwise._runtime.replicas import replica_axes
+from shardwise._tensor.functions import full
+from shardwise._tensor.nests import leaves_of
+from shardwise._tensor.spec import has_made_a_spec
+from shardwise._tensor.subclasses import unlabelled
+from shardwise._torch.distributed import root_of
+
+DefaultMesh = Callable[[], DeviceMesh | None]
+
+
+def count_copies_once(default_mesh: DefaultMesh) -> None:
+    """Wrap the libraries that have been imported, and the others when they are. It imports none of them."""
+    if not any(isinstance(finder, _WrapOnImport) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _WrapOnImport(default_mesh))
+        for name in _WRAPPERS.keys() & sys.modules.keys():
+            _WRAPPERS[name](sys.modules[name], default_mesh)
+
+
+def from_replicas(split: DeviceMesh, state: Tensor, group: Any = None) -> list[Tensor]:
+    """Each replica's `state`, whole and on this rank's device. It has the form of a `dist_sync_fn` of torchmetrics."""
+    mesh, axes, state = mesh_info_of(root_of(split)), replica_axes(split), full(state)
+    if mesh.count(axes) == 1:
+        return [state]
+    by_rank = dict(zip(mesh.ranks, from_all(mesh, _on_host(state)), strict=True))
+    return [by_rank[mesh.rank_at(place)].to(state.device) for place in mesh.along(axes)]
+
+
+def _on_host(state: Tensor) -> Tensor:
+    """A copy, since a view would be pickled with all of its storage."""
+    return unlabelled(full(state).detach()).to("cpu", copy=True)
+
+
+def _are_copies(split: DeviceMesh, states: Sequence[Tensor]) -> bool:
+    """Whether, in every replica, all ranks hold the same states. All ranks get the same answer."""
+    own = [_on_host(state) for state in states]
+    first = from_all(mesh_info_of(split), own)[0]
+    is_copy = has_made_a_spec() and len(own) == len(first) and all(map(_are_alike, own, first))
+    return all(from_all(mesh_info_of(root_of(split)), is_copy))
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    """Each GPU may have computed a float for itself, with its own rounding errors."""
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    if not a.is_floating_point() or not a.numel():
+        return torch.equal(a, b)
+    largest = b.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(a, b, rtol=1e-4, atol=1e-7 * largest, equal_nan=True)
+
+
+def gathers_masks(metric: Any) -> bool:
+    """Whether this is torchmetrics' `MeanAveragePrecision` of masks, which takes those from every rank by itself.
+
+    Its labels must then come from every rank too, or they would go with the masks of other images.
+    """
+    return "segm" in getattr(metric, "iou_type", ())
+
+
+def _wrap_torchmetrics(module: Any, default_mesh: DefaultMesh) -> None:
+    sync, from_ranks = module.Metric._sync_dist, module.gather_all_tensors
+
+    @wraps(sync)
+    def sync_once(metric: Any, dist_sync_fn: Any = from_ranks, process_group: Any = None, **kwargs: Any) -> None:
+        split = default_mesh()
+        is_default = dist_sync_fn is from_ranks and process_group is None and metric.process_group is None
+        is_ours = is_default and not gathers_masks(metric)
+        if is_ours and split is not None and split.size() > 1 and _are_copies(split, leaves_of(metric.metric_state)):
+            dist_sync_fn = partial(from_replicas, split)
+        sync(metric, dist_sync_fn, process_group, **kwargs)
+
+    module.Metric._sync_dist = sync_once
+
+
+def _wrap_monai(module: Any, default_mesh: DefaultMesh) -> None:
+    sync = module.Cumulative._sync
+
+    @wraps(sync)
+    def sync_once(metric: Any, *args: Any, **kwargs: Any) -> None:
+        split = default_mesh()
+        if split is not None and split.size() > 1 and not metric._synced and metric._buffers is not None:
+            buffers = [full(torch.stack(cases)) for cases in metric._buffers]
+            if _are_copies(split, buffers):
+                metric._synced_tensors, metric._synced = [torch.cat(from_replicas(split, x)) for x in buffers], True
+        sync(metric, *args, **kwargs)
+
+    module.Cumulative._sync = sync_once
+
+
+_WRAPPERS = {"torchmetrics.metric": _wrap_torchmetrics, "monai.metrics.metric": _wrap_monai}
+
+
+class _WrapOnImport:
+    """A finder for `sys.meta_path`, which finds the modules in `_WRAPPERS` as Python does, and no others."""
+
+    def __init__(self, default_mesh: DefaultMesh) -> None:
+        self._default_mesh = default_mesh
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path, target) if name in _WRAPPERS else None
+        if spec is not None:
+            run = spec.loader.exec_module
+
+            def run_and_wrap(module: Any) -> None:
+                run(module)
+                _WRAPPERS[name](module, self._default_mesh)
+
+            spec.loader.exec_module = run_and_wrap
+        return spec  # type: ignore[no-any-return]

@@ -1,0 +1,147 @@
+"""Joining the ranks, and the default mesh."""
+
+import math
+import os
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from shardwise._comm.forks import FORKED, INHERITED, hint_for_workers
+from shardwise._comm.groups import communicator_of, mesh_info_of, start_afresh
+from shardwise._comm.objects import from_all, transport_device
+from shardwise._comm.refusal import refusal
+from shardwise._comm.watchdog import watchdog
+from shardwise._errors import ShardError
+from shardwise._layout import MeshInfo
+from shardwise._runtime.joining import join, select_device
+from shardwise._runtime.launch import launch_of
+from shardwise._runtime.metrics import count_copies_once
+from shardwise._torch.distributed import default_group
+from shardwise._torch.worlds import DEFAULT_MESH
+
+_default: tuple[DeviceMesh, object] | None = None
+"""With the world that it belongs to."""
+_joined: tuple[str, object] | None = None
+"""The type of device that `init` made a world for, and that world."""
+
+
+def init(
+    shape: int | Sequence[int] | None = None,
+    names: Sequence[str] | None = None,
+    *,
+    split: str | Sequence[str] | None = None,
+    timeout: float | timedelta | None = None,
+    device_type: str | None = None,
+) -> DeviceMesh:
+    """Join the ranks that torchrun, srun or mpirun has started, or be the only one, and return their mesh.
+
+    One size of `shape` may be -1. `split` names the mesh dims that split inputs, by default all. They become the
+    default mesh, and their random generators are put in step; the others are for data parallelism. Once the ranks
+    have diverged, and each has raised, another call on all of them lets them communicate again.
+    """
+    global _default, _joined
+    if default_group() in INHERITED:
+        raise ShardError(FORKED)
+    timeout = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
+    device_type = device_type or _best_device()
+    start_afresh()
+    launch = None if dist.is_initialized() else launch_of(os.environ)
+    count = launch.size if launch else dist.get_world_size()
+    shape = _fitted([count] if shape is None else [shape] if isinstance(shape, int) else list(shape), count)
+    chosen = _chosen(shape, names, split)
+    if launch:
+        join(launch, device_type, timeout)
+        _joined = device_type, default_group()
+    elif device_type == "cuda" and torch.cuda.is_available() and not torch.cuda.is_initialized():
+        select_device(device_type, int(os.environ.get("LOCAL_RANK", dist.get_rank())))
+    mesh = init_device_mesh(device_type, shape, mesh_dim_names=tuple(names) if names else None)
+    for group in (dist.group.WORLD, *mesh.get_all_groups()) if timeout else ():
+        group.set_timeout(timeout)  # type: ignore[arg-type, union-attr]
+    if check := watchdog():
+        check.adopt_thread()
+    _connect(mesh_info_of(mesh))
+    _default = mesh[chosen] if chosen else mesh, default_group()
+    DEFAULT_MESH.set(mesh_info_of(_default[0]).key)
+    sync_generators(mesh_info_of(_default[0]))
+    count_copies_once(default_mesh)
+    return mesh
+
+
+def default_mesh() -> DeviceMesh | None:
+    return _default[0] if _default is not None and _default[1] is default_group() else None
+
+
+@contextmanager
+def as_default(mesh: DeviceMesh) -> Iterator[None]:
+    global _default
+    before, _default = _default, (mesh, default_group())
+    try:
+        yield
+    finally:
+        _default = before
+
+
+def mesh_for(caller: str, given: DeviceMesh | None) -> DeviceMesh:
+    mesh = default_mesh() if given is None else given
+    if mesh is None:
+        raise refusal(
+            f"{caller} has no mesh to split over. Call shardwise.init() first, or pass device_mesh."
+            + hint_for_workers()
+        )
+    return mesh
+
+
+def sync_generators(mesh: MeshInfo) -> None:
+    """Give the generators of Python, numpy, the CPU and this rank's GPU the states that they have on the first rank."""
+    on_gpu = "nccl" in dist.get_backend_config() or torch.cuda.is_initialized()
+    generators: list[tuple[Any, Any]] = [
+        (random.getstate, random.setstate),
+        (np.random.get_state, np.random.set_state),
+        (torch.get_rng_state, torch.set_rng_state),
+        *[(torch.cuda.get_rng_state, torch.cuda.set_rng_state)] * on_gpu,
+    ]
+    states = from_all(mesh, [get() for get, _ in generators] if mesh.index(mesh.axes) == 0 else [])[0]
+    for (_, put), state in zip(generators, states, strict=False):
+        put(state)
+
+
+def _connect(mesh: MeshInfo) -> None:
+    """Make our groups on the host now, so that no later collective has to wait for that."""
+    cpu = torch.device("cpu")
+    for axes in [*((axis,) for axis in mesh.axes), mesh.axes] if transport_device(mesh, cpu) == cpu else ():
+        _ = communicator_of(mesh, axes, cpu).group
+
+
+def _best_device() -> str:
+    if _joined is not None and _joined[1] is default_group():
+        return _joined[0]
+    usable = not dist.is_initialized() or "nccl" in dist.get_backend_config()
+    return "cuda" if usable and torch.cuda.is_available() else "cpu"
+
+
+def _fitted(shape: list[int], count: int) -> tuple[int, ...]:
+    """A lone rank takes any shape as ones, so that a script for many also runs under plain `python`."""
+    known = math.prod(n for n in shape if n != -1)
+    valid = bool(shape) and shape.count(-1) <= 1 and all(type(n) is int and (n > 0 or n == -1) for n in shape)
+    if not valid or (count > 1 and (count % known if -1 in shape else count != known)):
+        raise ShardError(
+            f"init cannot lay {count} rank(s) out as a mesh of shape {tuple(shape)}. "
+            "The sizes must multiply to the number of ranks; one of them may be -1."
+        )
+    return tuple(1 if count == 1 else count // known if n == -1 else n for n in shape)
+
+
+def _chosen(shape: Sequence[int], names: Sequence[str] | None, split: str | Sequence[str] | None) -> tuple[str, ...]:
+    if names is not None and (isinstance(names, str) or len(set(names)) != len(shape)):
+        raise ShardError(f"init needs a sequence of {len(shape)} different name(s), one a mesh dim, but got {names!r}.")
+    wanted = [split] if isinstance(split, str) else list(split or ())
+    if unknown := [name for name in wanted if name not in (names or ())]:
+        raise ShardError(f"init is to split over {unknown}, but the mesh dims are named {names!r}. Use those names.")
+    return tuple(name for name in names or () if name in wanted)

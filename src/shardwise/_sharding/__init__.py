@@ -1,5 +1,0 @@
-"""Who holds what, and what must move: arithmetic on ints or SymInts, with no tensors and no traffic."""
-
-from shardwise._sharding.layout import Layout, MeshInfo, Outline, Shape, Split
-
-__all__ = ["Layout", "MeshInfo", "Outline", "Shape", "Split"]

@@ -1,0 +1,1 @@
+"""What happens to tensors as they enter a split model, and while it runs."""

@@ -1,0 +1,234 @@
+"""Inside a split model in eager code. No dispatch key sees an op on plain tensors, so a function mode does.
+
+The mode only picks the calls that may be deferred. It then has their ops sent to shardwise's dispatch key, where they
+are recorded one by one.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, lru_cache
+from types import BuiltinFunctionType, FrameType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
+
+from shardwise._dispatch.deferred.aliases import is_heavy_on_all_ranks
+from shardwise._dispatch.deferred.inference import KEPT
+from shardwise._dispatch.deferred.nodes import note_exposed
+from shardwise._dispatch.deferred.recording import deferring
+from shardwise._layout import Layout, guessing
+from shardwise._ops.indexing.tickets import begin_model_call
+from shardwise._ops.math.elementwise import has_split_dims_of
+from shardwise._split.reading import reading
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.deferred import Deferred, ordinary
+from shardwise._tensor.nests import leaves_of
+from shardwise._tensor.scope import SCOPE
+from shardwise._torch.checkpoints import wrap_recomputations
+from shardwise._torch.dispatcher import (
+    Op,
+    OpFamily,
+    aten_names,
+    autocasting,
+    current_node,
+    in_forward_ad,
+    in_function_forward,
+    is_about_missing_memory,
+    never_compile,
+    tree_map_only,
+)
+from shardwise._torch.function_modes import without_innermost
+from shardwise._torch.transforms import in_transform, innermost, only_in_vmap
+
+_ON_THE_WAY = {"torch.overrides", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.utils._device"}
+_ON_THE_WAY |= {"torch._dynamo._trace_wrapped_higher_order_op"}  # its mode lets a mask function index under vmap
+"""These modules' frames lie between a caller and the mode."""
+NEW = frozenset([Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full])
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_ARITHMETIC = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
+_OTHER_OPERATORS = "eq ne lt le gt ge neg invert abs getitem setitem"
+_CASTS = "bool byte char short int long half bfloat16 float double cfloat cdouble type cuda"
+_NAMES = {f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r", "i")}
+_NAMES |= {*(f"__{name}__" for name in _OTHER_OPERATORS.split()), *_CASTS.split()}
+"""Beside those of aten's ops."""
+_WIDEST = 16
+"""The bytes of the widest dtype."""
+_NOT_DEFERRED: set[tuple[Any, ...]] = set()
+"""Calls whose results have turned out small, such as a layer's on a time step, or to be an operand itself."""
+_SIMPLE = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size}
+
+
+class _Mode(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        if type(function) is MethodWrapperType:  # an attribute is read or set
+            if len(args) > 1 and function == _SET_DATA:
+                args = args[0], ordinary(args[1])
+            return function(*args, **kwargs)
+        if args and type(args[0]) is ShardTensor:
+            if function not in NEW or takes_its_split(args, kwargs):
+                return function(*args, **kwargs)
+            name, bound = function.__name__, _bound(args[1:]) * _bound(kwargs.values())
+        else:
+            name = name_of(function)
+            if not name:
+                if function is Tensor.__dlpack__ and type(args[0]) is not Deferred:
+                    note_exposed(args[0])
+                return function(*args, **kwargs)
+            bound = _bound_in_transform(args, kwargs) if in_transform() else _bound(args) * _bound(kwargs.values())
+        if bound * _WIDEST < guessing.LARGE:
+            return function(*args, **kwargs)
+        key = _key_of(function, args, kwargs)
+        if key in _NOT_DEFERRED or not _may_defer(sys._getframe(1), kwargs):
+            return function(*args, **kwargs)
+        result = deferred_call(function, name, args, kwargs)
+        if key and type(result) is Tensor:
+            if len(_NOT_DEFERRED) >= KEPT:
+                _NOT_DEFERRED.clear()
+            _NOT_DEFERRED.add(key)
+        return result
+
+
+never_compile(_Mode.__torch_function__)
+
+
+def deferred_call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call one of torch's functions on plain tensors, and defer those of its ops whose results are large."""
+    if function in NEW and type(args[0]) is ShardTensor:
+        args = torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]
+    try:
+        with deferring(name):
+            result = function(*args, **kwargs)
+    except RuntimeError as error:
+        if not is_about_missing_memory(error):
+            raise
+        # A few of torch's composite ops read memory by themselves, as `tensor_split` does that of its indices.
+        args, kwargs = tree_map_only(Deferred, ordinary, (args, kwargs))
+        return function(*args, **kwargs)
+    if args and type(args[0]) is Deferred:
+        args[0]._record.make_all_ordinary()
+    return result
+
+
+@contextmanager
+def inside(like: Layout | None) -> Iterator[None]:
+    """The context of a model whose input has the layout `like`. Without one nothing is deferred, so the mode is off."""
+    _follow_checkpoints()
+    before = SCOPE.in_model, SCOPE.like
+    if not SCOPE.in_model and current_node() is None:  # a checkpoint's second run belongs to the call that it repeats
+        begin_model_call()
+    SCOPE.in_model, SCOPE.like = True, like
+    has_mode = before[0] and before[1] is not None
+    try:
+        with reading(), without_innermost(_Mode) if like is None else nullcontext() if has_mode else _Mode():
+            yield
+    finally:
+        SCOPE.in_model, SCOPE.like = before
+
+
+def computed(result: Any) -> Any:
+    """A model's result, in which what was deferred now has its memory."""
+    for x in leaves_of(result, Deferred):
+        if type(x) is Deferred and not x.requires_grad:
+            x._record.memory(x)
+    return result
+
+
+@cache
+def _follow_checkpoints() -> None:
+    """A second run must save what the first did, although backward runs outside the model."""
+
+    def change(recompute: Callable[..., Any]) -> Callable[..., Any]:
+        return inside(SCOPE.like)(recompute) if SCOPE.in_model else recompute
+
+    wrap_recomputations(change)
+
+
+@lru_cache(maxsize=4096)
+def name_of(function: Any) -> str:
+    """Empty unless the function is torch's own arithmetic, which reads tensors through ops alone."""
+    name, home = getattr(function, "__name__", ""), getattr(function, "__module__", None) or "torch"
+    if isinstance(function, Op | OpFamily):
+        return name if str(function).startswith("aten.") else ""
+    if home in ("torch.nn.functional", "torch.functional"):
+        return name
+    is_builtin = isinstance(function, BuiltinFunctionType | MethodDescriptorType | WrapperDescriptorType)
+    is_torchs = home == "torch._tensor" or (is_builtin and home.partition(".")[0] == "torch")
+    return name if is_torchs and (name in _NAMES or name in _op_names()) else ""
+
+
+@cache
+def _op_names() -> set[str]:
+    return {name.removeprefix("aten::").partition(".")[0] for name in aten_names()} - {"size", "stride"}
+
+
+def _bound(values: Any) -> float:
+    """Hardly any result has more elements than this. It is 0 if one of `values` is split."""
+    bound: float = 1
+    for value in values:
+        kind = type(value)
+        if kind is int:
+            bound *= abs(value) + 1
+        elif kind is ShardTensor:
+            return 0
+        elif kind is Deferred:
+            bound *= guessing.LARGE
+        elif isinstance(value, Tensor):
+            bound *= value.numel() + 1
+        elif isinstance(value, list | tuple):
+            bound *= _bound(value)
+        bound = min(bound, guessing.LARGE + 1)
+    return bound
+
+
+def _key_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """All that decides whether a call is deferred. It is empty for a call that is not worth remembering."""
+    key: tuple[Any, ...] = function, guessing.LARGE, autocasting(), torch.get_default_dtype(), *kwargs
+    for value in (*args, *kwargs.values()):
+        kind = type(value)
+        if (kind is Tensor or kind is Parameter) and value.layout is torch.strided and not value.is_nested:
+            if (
+                kind is Tensor
+                and value.nbytes >= guessing.LARGE
+                and not in_transform()
+                and is_heavy_on_all_ranks(value)
+            ):
+                return ()
+            key += kind, value.shape, value.stride(), value.dtype, value.device
+        elif kind in _SIMPLE or (kind is tuple and _SIMPLE.issuperset(map(type, value))):
+            key += kind, value
+        else:
+            return ()
+    return () if in_transform() or in_forward_ad() else key
+
+
+def _bound_in_transform(args: Sequence[Any], kwargs: dict[str, Any]) -> float:
+    """`vmap` hides its batch dims, and makes masks from functions of one query and one key."""
+    return _bound(tree_map_only(Tensor, innermost, (*args, *kwargs.values())))
+
+
+def takes_its_split(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call such as `x.new_zeros(2, 3)` gives a tensor that is split as `x` is."""
+    size = kwargs.get("size", args[1] if len(args) > 1 else ())
+    return has_split_dims_of(args[0], size if isinstance(size, list | tuple) else args[1:])
+
+
+def _may_defer(frame: FrameType | None, kwargs: dict[str, Any]) -> bool:
+    """Not for FSDP2, a compiled graph, a user's autograd Function or shardwise, whose buffers must have memory."""
+    if SCOPE.like is None or kwargs.get("requires_grad") or in_function_forward():
+        return False
+    if in_transform() and not only_in_vmap():
+        return False
+    while frame and (module := frame.f_globals.get("__name__") or "torch.") in _ON_THE_WAY:
+        frame = frame.f_back
+    if module == "torch.nn.modules.module":  # `Module.to` makes its results the weights' data
+        return False
+    return not module.startswith(("torch.", "shardwise.")) or module.startswith(
+        ("torch.nn.modules.", "torch.nn.utils.")
+    )

@@ -1,0 +1,92 @@
+"""What one tensor becomes as it enters a split model: an alias if it is split already, or else a split copy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise._collectives.agreement import require_same_tensors
+from shardwise._comm.groups import MESHES, device_mesh_of, with_keeps_split
+from shardwise._comm.observers import doing
+from shardwise._comm.refusal import refusal
+from shardwise._graph.collective_op import graph_call
+from shardwise._layout.guessing import guessed, is_large
+from shardwise._layout.sizes import guard_or_false
+from shardwise._runtime.start import mesh_for
+from shardwise._tensor import entry
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.deferred import Deferred
+from shardwise._tensor.dims import placements_for
+from shardwise._tensor.local import redistributed
+from shardwise._tensor.scope import SCOPE
+from shardwise._tensor.spec import spec_of
+from shardwise._torch.dispatcher import tree_map_only
+from shardwise._torch.transforms import outside_transforms
+
+
+@torch.compiler.assume_constant_result
+def key_of(device_mesh: DeviceMesh | None) -> str:
+    return entry.key_of(mesh_for("A split model", device_mesh))
+
+
+@graph_call
+def require_same(lead: ShardTensor, sources: list[Tensor]) -> None:
+    require_same_tensors(with_keeps_split(lead._spec.layout.mesh, False).key, "a split model's input", sources)
+
+
+@graph_call
+def leading(x: Tensor, key: str, dim: Any) -> Tensor:
+    """Split `x` along `dim`. A tensor that lacks the dim stays whole, and a ShardTensor keeps its layout."""
+    if type(x) is ShardTensor:
+        return x if x._spec.layout.mesh.keeps_split else _alias(x)
+    if hasattr(x, "placements"):
+        raise refusal(f"A split model got a {type(x).__name__}. Convert it with ShardTensor.from_dtensor.")
+    mesh = with_keeps_split(MESHES[key], True)
+    dim = tree_map_only(torch.SymInt, int, dim)  # with `dynamic=True`, Dynamo makes a symbol of it
+    dims = [d for d in (dim if isinstance(dim, list | tuple) else [dim]) if d is not None]
+    if dims and x.layout is torch.strided and all(-x.ndim <= d < x.ndim for d in dims):
+        with doing("splitting"):
+            x = entry.replace(x, mesh, placements_for(dim, device_mesh_of(mesh)), None, False)
+    return x if x.is_meta or not x.ndim else x.to(device_mesh_of(mesh).device_type)
+
+
+@graph_call
+def following(x: Tensor, lead: ShardTensor) -> Tensor:
+    """Give `x` the cuts of `lead` if it is as long in those dims, or else split it if it is large."""
+    like = lead._spec.layout.reduced
+    if type(x) is Deferred and SCOPE.in_model:  # a mask that `generate` has made, which attention computes by blocks
+        return x
+    if hasattr(x, "placements") or x.layout is not torch.strided:
+        return leading(x, like.mesh.key, None)
+    dims = like.split_dims
+    with doing("splitting"):
+        if dims and all(d < x.ndim and guard_or_false(x.shape[d] == lead.shape[d]) for d in dims):
+            x = redistributed(x, like)
+        elif dims and is_large(x.shape, x.itemsize):
+            x = redistributed(x, guessed(tuple(x.shape), like))
+    return x if x.is_meta or not x.ndim else x.to(lead.device)
+
+
+def _alias(x: ShardTensor) -> ShardTensor:
+    """A view of `x` with the flag `keeps_split`. Autograd and the compiler see a write to it as one to `x`."""
+    with outside_transforms(), torch.enable_grad():  # the model may turn gradients on again
+        view: ShardTensor = torch.ops.aten.alias.default(x)
+    spec = view._spec
+    layout = spec.layout._replace(mesh=with_keeps_split(spec.layout.mesh, True))
+    view._spec = spec_of(spec.shape, spec.stride, spec.offset, spec.dtype, layout, spec.traced, x._spec.keeps_partial)
+    if view.grad_fn is not None:
+        view.grad_fn.register_hook(_leave_model)
+    return view
+
+
+def _leave_model(grads: tuple[Any, ...], _: object) -> tuple[Any, ...]:
+    return tuple(map(outside_model, grads))
+
+
+def outside_model(x: Any) -> Any:
+    """`x` without the flag `keeps_split`, for a gradient or for data that a caller's ShardTensor is about to get."""
+    if type(x) is not ShardTensor or not x._spec.layout.mesh.keeps_split:
+        return x
+    layout = x._spec.layout
+    return redistributed(x, layout._replace(mesh=with_keeps_split(layout.mesh, False)))

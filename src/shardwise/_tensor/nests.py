@@ -1,0 +1,110 @@
+"""Walking nested batches: dicts, lists, tuples, dataclasses and PyG's graphs. None needs to be registered.
+
+With `graphs=False` a graph counts as a container only if it is the batch itself. That is how `shard`, `scatter` and
+`gather` were released.
+"""
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from shardwise._comm.refusal import refusal
+from shardwise._tensor.dims import Dim
+
+
+def mapped(
+    change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, leaf: Any = Tensor, *, graphs: bool = True
+) -> Any:
+    """`batch` with `change(x, its dim)` in place of each `leaf`. Keys that a dict of dims leaves out get None."""
+
+    if isinstance(batch, leaf):
+        return change(batch, dim)
+    items = items_of(batch)
+    if items is None:
+        return batch
+    if is_graph(batch) and not isinstance(dim, Mapping):
+        dim = _dims_in_graph(items, dim)
+    dims = dim if isinstance(dim, Mapping) else dict(enumerate(dim)) if isinstance(dim, list) else None
+    if dims is not None and (unknown := [key for key in dims if key not in items]):
+        raise refusal(f"dim names {unknown}, but this part of the batch has only {list(items)}.")
+    for key, given in (dims or {}).items():
+        if given is not None and isinstance(items[key], np.ndarray):
+            raise refusal(f"dim names {key!r}, which is a numpy array. Use torch.from_numpy, or shardwise.load.")
+    for key, part in items.items():
+        if graphs or not is_graph(part):
+            items[key] = mapped(change, part, dim if dims is None else dims.get(key), leaf, graphs=graphs)
+    return _rebuilt(batch, items)
+
+
+def leaves_of(batch: Any, leaf: Any = Tensor, *, graphs: bool = True) -> list[Any]:
+    if isinstance(batch, leaf):
+        return [batch]
+    parts = [part for part in (items_of(batch) or {}).values() if graphs or not is_graph(part)]
+    return [x for part in parts for x in leaves_of(part, leaf, graphs=graphs)]
+
+
+def zipped(join: Callable[[list[Any]], Any], samples: Sequence[Any]) -> Any:
+    """A container like each of `samples`, which has for each key `join` of their parts."""
+    items = [items_of(sample) or {} for sample in samples]
+    return _rebuilt(samples[0], {key: join([parts[key] for parts in items]) for key in items[0]})
+
+
+def is_graph(batch: Any) -> bool:
+    """Whether it is PyG's `Data` or `HeteroData`, or a `Batch` of those."""
+    pyg = sys.modules.get("torch_geometric.data.data")
+    return pyg is not None and isinstance(batch, pyg.BaseData)
+
+
+def _dims_in_graph(items: dict[Any, Any], dim: Dim) -> dict[Any, Dim]:
+    """Dim 0 stands for the nodes and the edges, which PyG lays along the last dim of `edge_index` and `face`."""
+
+    def own(key: Any, part: Any) -> Dim:
+        if isinstance(part, dict):  # a type of node or edge
+            return _dims_in_graph(part, dim)
+        if key == "ptr" or isinstance(part, np.ndarray):
+            return None
+        return -1 if dim == 0 and ("index" in key or key == "face") else dim
+
+    return {key: own(key, part) for key, part in items.items()}
+
+
+def items_of(batch: Any) -> dict[Any, Any] | None:
+    """By key, position or field. None for anything but a container."""
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    if isinstance(batch, list | tuple):
+        return dict(enumerate(batch))
+    if is_graph(batch):
+        items = batch.to_dict()
+        return items.pop("_global_store", {}) | items  # type: ignore[no-any-return]
+    # Torch 2.11 cannot trace `is_dataclass` for a tensor or a function that a graph has made.
+    if not isinstance(batch, (Tensor, FunctionType, MethodType, type)) and dataclasses.is_dataclass(batch):
+        return {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch) if hasattr(batch, f.name)}
+    return None
+
+
+def _rebuilt(batch: Any, items: dict[Any, Any]) -> Any:
+    """A container like `batch`, which is left alone. A dataclass's `__post_init__` does not run again."""
+    if isinstance(batch, list | tuple):
+        return type(batch)(*items.values()) if hasattr(batch, "_fields") else type(batch)(items.values())
+    if type(batch) is dict or (isinstance(batch, Mapping) and not isinstance(batch, MutableMapping)):
+        return items
+    found = copy.copy(batch)
+    if not isinstance(batch, dict) and isinstance(batch, Mapping):  # the copy may share the dict that it wraps
+        for name, value in list(getattr(found, "__dict__", {}).items()):
+            if isinstance(value, dict):
+                vars(found)[name] = copy.copy(value)
+    for key, value in items.items():
+        if is_graph(batch) and isinstance(value, dict) and hasattr(found[key], "update"):
+            found[key].update(value)
+        elif isinstance(batch, Mapping) or is_graph(batch):
+            found[key] = value
+        else:
+            object.__setattr__(found, key, value)
+    return found

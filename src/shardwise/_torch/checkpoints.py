@@ -1,0 +1,59 @@
+"""Activation checkpoints."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, _push_mode
+
+from shardwise._torch.patches import install, replaces
+
+Recompute = Callable[..., Any]
+_CHANGES: list[Callable[[Recompute], Recompute]] = []
+
+
+@cache
+def wrap_recomputations(change: Callable[[Recompute], Recompute]) -> None:
+    """Have a checkpoint that is not reentrant show `change` its second run, as its first run starts."""
+    install("split model")
+    _CHANGES.append(change)
+
+
+@replaces("recomputation")
+def _start_checkpoint(original: Any, frame: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(frame, *args, **kwargs)
+    for change in _CHANGES:
+        frame.recompute_fn = change(frame.recompute_fn)
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair, such as that of a checkpoint that is running, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+
+
+def in_selective_checkpoint() -> bool:
+    """Whether the innermost dispatch mode is the one with which a checkpoint keeps the results of some ops."""
+    return type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
+
+
+@contextmanager
+def outside_checkpoints() -> Iterator[None]:
+    """Autograd saves tensors as they are, and a selective checkpoint sees no ops."""
+    hooks, modes = [], []
+    while pair := saved_tensor_hooks():
+        hooks.append(pair)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    while in_selective_checkpoint():
+        modes.append(_pop_mode())
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)
+        for pair in reversed(hooks):
+            torch._C._autograd._push_saved_tensors_default_hooks(*pair)

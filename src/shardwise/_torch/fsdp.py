@@ -1,0 +1,115 @@
+"""FSDP2's weights: where it keeps their gradients, and when and over which ranks it reduces them."""
+
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed._composable_state import _module_state_mapping
+
+from shardwise._torch.nodes import stored_grad
+from shardwise._torch.patches import changes, check_use, install
+from shardwise._torch.versions import before
+
+
+class FSDPWeight:
+    """One parameter of FSDP2's, once that has been unsharded. This does not keep its model alive."""
+
+    def __init__(self, group: Any, param: Any) -> None:
+        self._group: Any = weakref.ref(group)
+        self._param = weakref.proxy(param)
+        self.meets_float16 = torch.float16 in (param.orig_dtype, param.param_dtype, param.reduce_dtype)
+        """Whether its gradient is ever stored or sent in float16."""
+
+    @property
+    def group(self) -> Any:
+        """FSDP2's object for the parameters that it reduces together."""
+        return self._group()
+
+    @property
+    def unsharded(self) -> Tensor:
+        """The plain parameter that FSDP2 puts into the module while that runs."""
+        return self._param._unsharded_param  # type: ignore[no-any-return]
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether FSDP2 reduces its gradient in this pass, as it does unless `set_requires_gradient_sync` says no."""
+        return self._group().reduce_grads  # type: ignore[no-any-return]
+
+    def neighbours(self) -> list[Tensor]:
+        """The unsharded parameters of its group, itself included."""
+        return [param._unsharded_param for param in _unsharded_once(self.group)]
+
+    def reducing_ranks(self) -> set[int]:
+        """The ranks whose gradients FSDP2 adds to this rank's, by its reduce-scatter or by HSDP's all-reduce."""
+        info = self.group.mesh_info
+        dims, mesh = (info.shard_mesh_dim, info.replicate_mesh_dim), info.mesh
+        own = tuple(slice(None) if dim in dims else at for dim, at in enumerate(mesh.get_coordinate()))
+        return set(mesh.mesh[own].flatten().tolist())
+
+    def accumulated(self) -> Tensor | None:
+        """The one tensor with all of its gradient that FSDP2 has yet to reduce.
+
+        Older versions move that to an attribute after each pass if they reduce in another dtype. In newer ones, the
+        same name is a property that gives `.grad`.
+        """
+        grad, moved = stored_grad(self.unsharded), vars(self._param).get("unsharded_accumulated_grad")
+        if moved is not None and grad is not None:
+            moved.add_(grad)
+            grad.zero_()
+        return grad if moved is None else moved  # type: ignore[no-any-return]
+
+
+def uses_fsdp() -> bool:
+    """Whether any module may be under FSDP2."""
+    return bool(_module_state_mapping)
+
+
+def is_fsdp_code(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp.")  # type: ignore[no-any-return]
+
+
+def fsdp_weights() -> dict[int, tuple[Any, Any]]:
+    """By the id of each unsharded parameter, the arguments of its `FSDPWeight`."""
+    if not uses_fsdp():
+        return {}
+    install("FSDP2")
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    states = [state() for state in list(_module_state_mapping.values())]
+    groups = [group for state in states if isinstance(state, FSDPState) for group in _param_groups(state)]
+    return {id(param._unsharded_param): (group, param) for group in groups for param in _unsharded_once(group)}
+
+
+def _unsharded_once(group: Any) -> list[Any]:
+    return [param for param in group.fsdp_params if hasattr(param, "_unsharded_param")]
+
+
+@changes("FSDP2's forward")
+def _check_fsdp(pre_forward: Any) -> Any:
+    """The class stays as it is. Parameters that were not recognised as FSDP2's would get their gradients too late."""
+    check_use("torch.distributed.fsdp._fully_shard._fsdp_param", "_unsharded_param = ")
+    return pre_forward
+
+
+def after_fsdp_pre_forward(group: Any, hook: Callable[[], None]) -> None:
+    """Call `hook` whenever the group has made the node at which backward will read its gradients.
+
+    A module's own hooks would miss the methods given to `register_fsdp_forward_method`.
+    """
+    pre_forward = group.pre_forward
+
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        inputs = pre_forward(*args, **kwargs)
+        hook()
+        return inputs
+
+    group.pre_forward = hooked
+
+
+def _param_groups(state: Any) -> list[Any]:
+    if before("2.12"):
+        return [state._fsdp_param_group] if state._fsdp_param_group else []
+    return state._fsdp_param_groups  # type: ignore[no-any-return]

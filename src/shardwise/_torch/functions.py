@@ -1,0 +1,93 @@
+"""Intercepting `torch.autograd.Function.apply`, for which torch has no hook."""
+
+import gc
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import BuiltinMethodType, CellType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch.autograd import Function
+from torch.autograd.function import FunctionMeta
+
+from shardwise._torch.patches import APPLY_IS_PYTHON, changes, replaces, unseen_by_dynamo
+
+_APPLY = vars(torch._C._FunctionBase)["apply"]
+_INTERCEPTED: list[Callable[..., Any]] = []
+"""The function that has replaced it."""
+KNOWN_PACKAGES = "torch.", "shardwise."
+"""Their Functions take no memory but through ops."""
+
+
+def torch_apply(cls: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+    """`cls.apply`, without the interception."""
+    return _APPLY(cls, *args, **kwargs)
+
+
+def intercept_apply(handler: Callable[[type[Function], Sequence[Any], dict[str, Any]], Any]) -> None:
+    """Have `handler(cls, args, kwargs)` see each call first. If it returns NotImplemented, torch goes on."""
+
+    @changes("apply")
+    def change(original: Any) -> Any:
+        @unseen_by_dynamo
+        def apply(cls: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+            result = handler(cls, args, kwargs)
+            return _APPLY(cls, *args, **kwargs) if result is NotImplemented else result
+
+        unseen_by_dynamo(handler)
+        _INTERCEPTED.append(apply)
+        renew_aliases(_holders_of_aliases())
+        return classmethod(apply)
+
+
+def renew_aliases(holders: Iterable[Any]) -> None:
+    """From torch 2.16 on, an earlier `swiglu = SwiGLU.apply` is C code, which would pass the interception by.
+
+    This replaces those in the `holders`, which are dicts, lists, cells of closures, or objects with attributes.
+    """
+    for holder in holders if _INTERCEPTED and not APPLY_IS_PYTHON else ():
+        items: Iterable[tuple[Any, Any]]
+        put: Callable[[Any, Any, Any], None] = setattr
+        if issubclass(type(holder), dict | list):
+            items, put = holder.items() if isinstance(holder, dict) else enumerate(holder), operator.setitem
+            if isinstance(holder, dict) and "__module__" in holder:  # that of a class, which Python caches
+                continue
+        elif type(holder) is CellType:
+            items = [("cell_contents", holder.cell_contents)]
+        else:
+            items = getattr(holder, "__dict__", {}).items()
+            put = setattr if isinstance(holder, type) else object.__setattr__
+        for key, alias in [item for item in items if _is_alias(item[1])]:
+            put(holder, key, MethodType(_INTERCEPTED[0], alias.__self__))
+
+
+def _holders_of_aliases() -> Iterator[Any]:
+    yield from [module for module in list(sys.modules.values()) if type(module) is ModuleType]  # also if frozen
+    if aliases := tuple([x for x in gc.get_objects() if type(x) is BuiltinMethodType and _is_alias(x)]):
+        yield from gc.get_referrers(*aliases)
+
+
+def _is_alias(value: Any) -> bool:
+    cls = value.__self__ if type(value) is BuiltinMethodType and value.__name__ == "apply" else None
+    return isinstance(cls, FunctionMeta) and not cls.__module__.startswith(KNOWN_PACKAGES)
+
+
+def intercept_traced_apply(subclass: type, replacement: Callable[[type[Function], str], Any]) -> None:
+    """If an argument is of `subclass`, Dynamo traces `replacement(cls, caller)` instead, unless that is None."""
+
+    @replaces("traced apply")
+    def call_apply(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any, /) -> Any:
+        from torch._dynamo.source import AttrSource
+        from torch._dynamo.variables import TensorVariable, VariableTracker
+
+        found: list[Any] = []
+        if (function := replacement(variable.fn_cls, tx.f_code.co_name)) is not None:
+            VariableTracker.visit(lambda x: found.append(x.realize()), (args, kwargs))
+        values = [x.proxy.node.meta.get("example_value") for x in found if isinstance(x, TensorVariable)]
+        if subclass not in map(type, values):
+            return original(variable, tx, args, kwargs)
+        name = f"_replacement_{id(function)}"  # Dynamo must be able to reach it from a module, for its guards
+        globals()[name] = function
+        source = AttrSource(tx.import_source(__name__), name)
+        return VariableTracker.build(tx, function, source).call_function(tx, list(args), kwargs)

@@ -1,0 +1,153 @@
+"""Higher-order ops, such as `torch.cond`, whose arguments are graphs. They have a dispatcher of their own."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation as launch_in_graph
+from torch._ops import HigherOrderOperator
+from torch.fx import GraphModule, Interpreter
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardwise._torch.aliasing import storage_id
+from shardwise._torch.compilations import has_met_shardwise
+from shardwise._torch.dispatcher import _KEY, never_compile, schema_of, tree_leaves
+from shardwise._torch.patches import replaces
+from shardwise._torch.tracing import GraphBreak
+
+Handler = Callable[[str, Sequence[Any], dict[str, Any]], Any]
+
+
+def intercept_higher_order_ops(handler: Handler, is_ours: Callable[[GraphModule], bool]) -> None:
+    """Send a call to `handler(name, args, kwargs)` if it has an intercepted tensor, or a graph that `is_ours`.
+
+    These ops know no fallback, so a kernel for each would miss those that are defined later. The ones that only wrap
+    their graph, as activation checkpoints do, never dispatch.
+    """
+
+    @never_compile
+    @replaces("higher-order ops")
+    def dispatch(original: Any, op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        bodies = args[1] if op.name() == "switch" else args
+        if key == _KEY or any(isinstance(body, GraphModule) and is_ours(body) for body in bodies):
+            try:
+                return handler(op.name(), args, kwargs)
+            except GraphBreak as error:
+                vars(error).setdefault("_hop_name", op.name())  # see `keep_type_in_bodies`
+                raise
+        return original(op, key, *args, **kwargs)
+
+
+@replaces("regions")
+def _trace_regions_again(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo files a region's trace under its function's code. It still keeps one graph for traces that are equal."""
+    return None if has_met_shardwise() else original(*args, **kwargs)
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator)
+
+
+TRITON_LAUNCH = launch_in_graph.name()
+"""The name of the op with which Dynamo records the launch of a user's Triton kernel."""
+
+
+def triton_kernel_at(options: dict[str, Any]) -> Any:
+    """The kernel that this op launches, given the op's keyword arguments."""
+    return kernel_side_table.get_kernel(options["kernel_idx"])
+
+
+def indexing_by_tensors() -> AbstractContextManager[Any]:
+    """Inside, `table[i]` works for a 0-d tensor `i` under `vmap`, as it must in the mods of flex attention."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
+
+
+def keep_type_in_bodies(error: Exception, frame: Any) -> None:
+    """Dynamo wraps an error from inside a `cond` or the like in its own, unless the error already names such an op."""
+    tracer = frame.output.current_tracer
+    if tracer.parent is not None:
+        vars(error)["_hop_name"] = str(tracer.source_target)
+
+
+def run_inline(graph: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Call a graph so that, while tracing, its nodes keep their lines of source and their checkpoint tags."""
+    if isinstance(graph, GraphModule) and torch.fx.traceback.has_preserved_node_meta():
+        return Interpreter(graph).run(*operands)
+    return graph(*operands)
+
+
+@contextmanager
+def shapes_only(traced: Iterable[Any]) -> Iterator[None]:
+    """Work on fake tensors that leaves nothing in the graph being traced. Tensors from outside must not enter it."""
+    from torch._higher_order_ops.utils import suspend_functionalization
+    from torch._subclasses.functional_tensor import disable_functional_mode
+
+    mode: Any = torch._guards.detect_fake_mode(list(traced))
+    with (
+        disable_proxy_modes_tracing(),
+        suspend_functionalization(),
+        disable_functional_mode(),
+        mode,
+        mode.shape_env.ignore_fresh_unbacked_symbols(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def unknown_integer() -> Any:
+    """Among fake tensors, a number of any sign that only the real call knows."""
+    return torch._guards.detect_fake_mode().shape_env.create_unbacked_symint()  # type: ignore[union-attr]
+
+
+def unknowns_in(numbers: Sequence[int]) -> set[Any]:
+    """The symbols that depend on data."""
+    return set(free_unbacked_symbols(list(numbers)))
+
+
+class WriteWatch(TorchDispatchMode):
+    """Notes the storages that ops write to."""
+
+    supports_higher_order_operators = unseen = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._written: list[Tensor] = []
+
+    def wrote_to(self, x: Tensor) -> bool:
+        return storage_id(x) in map(storage_id, self._written)
+
+    @never_compile
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, HigherOrderOperator):
+            parameters = schema_of(op).arguments
+            given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
+            names = [p.name for p in parameters if p.is_write]
+            if given.get("training") or given.get("use_input_stats"):  # the norms' schemas do not declare these
+                names += ["running_mean", "running_var"]
+            self._written += [x for x in tree_leaves([given.get(name) for name in names]) if isinstance(x, Tensor)]
+        return op(*args, **kwargs)
+
+
+def _keys(names: Iterable[str]) -> Any:
+    return reduce(or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names))
+
+
+@contextmanager
+def as_top_level_code() -> Iterator[None]:
+    """Inside an op's kernel, turn on again what the dispatcher has passed, such as autograd. Autocast is off."""
+    autocast = _keys(name for name in dir(torch._C.DispatchKey) if name.startswith("Autocast") and name != "Autocast")
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), autocast),
+        torch.inference_mode(False),
+    ):
+        yield

@@ -1,0 +1,122 @@
+"""Teach Inductor where our ops stand among collectives. Imported on first use, because Inductor loads slowly."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.lowering import fallback_handler, register_lowering
+from torch._inductor.memory import compute_size_for_scheduler_buffer, get_freeable_input_buf
+from torch._inductor.utils import contains_collective, contains_wait
+from torch._inductor.virtualized import V
+from torch._library.effects import EffectType
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+
+from shardwise._torch.patches import changes, replaces
+from shardwise._torch.symbols import has_memo
+
+Order = Callable[[list[set[int]], list[bool], list[bool], list[int], list[tuple[int, set[int]]]], Sequence[int]]
+
+
+def lower_as_collective(op: Any) -> None:
+    """Inductor keeps collective kernels in order. Being an ordered effect is not enough: 2.14 loses those edges."""
+
+    @register_lowering(op, type_promotion_kind=None)
+    def lower(*args: Any) -> Any:
+        return [ir.TensorBox.create(x) for x in ir._CollectiveKernel.create_out_of_place(op, *args)]  # type: ignore[union-attr]
+
+
+_WAITS: set[Any] = set()
+_ORDER: list[Order] = []
+
+
+def split_in_two(op: Any, kernels: dict[Any, Callable[..., Any]], awaited: Callable[..., Sequence[Any]]) -> None:
+    """Lower `op(*args)` to `wait(start(*args), *awaited(*args))`.
+
+    `kernels` has the ops `start` and `wait`, each with its Python kernel.
+    """
+    start, wait = kernels
+    for half, kernel in kernels.items():
+        half.kernel = kernel
+    _WAITS.add(wait)
+    start_before = "_shardwise_start"
+
+    @register_lowering(op, type_promotion_kind=None)
+    def lower(*args: Any) -> Any:
+        # Inductor chains each effect behind the last node of the one before, which would be its wait.
+        previous = V.graph.effectful_ops.get(EffectType.ORDERED)
+        if hasattr(previous, start_before):
+            V.graph.effectful_ops[EffectType.ORDERED] = getattr(previous, start_before)
+        # As a collective kernel the start also keeps its place among torch's own collectives.
+        started = ir._CollectiveKernel.create_out_of_place(start, *args)
+        result = ir.FallbackKernel.create(wait, ir.TensorBox.create(started), *awaited(*args))  # type: ignore[arg-type]
+        node: Any
+        for node in V.graph.operations[-3:]:
+            # Generated code calls the kernels themselves: the dispatcher would cost a tenth of a small exchange.
+            if getattr(node, "op_overload", None) in kernels:
+                node.python_kernel_name = f"torch.ops.{node.op_overload}.kernel"
+                node.codegen_size_asserts = node.codegen_alignment_asserts = lambda wrapper: None
+        V.graph.unaligned_buffers.discard(result.get_name())
+        setattr(V.graph.operations[-1], start_before, started)
+        return ir.TensorBox.create(result)  # type: ignore[arg-type]
+
+
+def schedule_by(order: Order) -> None:
+    """Have `order(needs, starts, waits, sizes, freed)` give the sequence of the nodes of a graph with our waits.
+
+    It is told each node's dependencies, kind and bytes, and the bytes and users of each buffer that the graph frees.
+    """
+    _ORDER[:] = [order]
+
+
+@replaces("scheduler")
+def _schedule(original: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if any(map(_is_our_wait, scheduler.nodes)):
+        scheduler.nodes = [scheduler.nodes[i] for i in _ORDER[0](*_described(scheduler))]
+    return original(scheduler, *args, **kwargs)
+
+
+def _is_our_wait(node: Any) -> bool:
+    return getattr(node.node, "op_overload", None) in _WAITS
+
+
+def _described(scheduler: Any) -> Any:
+    nodes = scheduler.nodes
+    maker = {name: i for i, node in enumerate(nodes) for name in node.get_buffer_names()}
+    needs = [
+        {maker[dep.name] for dep in node.unmet_dependencies if dep.name in maker} - {i} for i, node in enumerate(nodes)
+    ]
+    starts = list(map(contains_collective, nodes))
+    waits = [_is_our_wait(node) or contains_wait(node) for node in nodes]
+    buffers = compute_size_for_scheduler_buffer(scheduler.name_to_buf)  # the bytes that each allocates and frees
+    sizes = [sum(buffers[name][0] for name in node.get_buffer_names()) for node in nodes]
+
+    users = defaultdict(set, {name: {i} for name, i in maker.items()})
+    for i, node in enumerate(nodes):
+        for dep in node.read_writes.reads:
+            users[dep.name].add(i)
+    inputs = get_freeable_input_buf(nodes, V.graph.graph_inputs)  # type: ignore[arg-type]
+    freed = {name: buffers[name][1] for name in maker} | {name: x.mpi_buffer.size_free for name, x in inputs.items()}
+    kept = set(V.graph.get_output_names())
+    return needs, starts, waits, sizes, [(size, users[name]) for name, size in freed.items() if name not in kept]
+
+
+@changes("convolution's backward")
+def _keep_convolutions_dynamic(lowerings: dict[Any, Any]) -> dict[Any, Any]:
+    """Inductor guards on the strides to choose a layout for Triton templates, which the CPU and CUDA do not use."""
+    op = torch.ops.aten.convolution_backward.default
+    original, by_aten = lowerings[op], fallback_handler(op, add_to_fallback_set=False)
+
+    def is_our_call(node: torch.fx.Node) -> bool:
+        # An ordered effect is an argument of the node that calls it.
+        return any(getattr(part, "namespace", None) == "shardwise" for part in (node.target, *node.args[1:2]))
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        node: Any = V.graph.current_node
+        is_ours = has_memo(V.graph.sizevars.shape_env) or any(map(is_our_call, node.graph.nodes))
+        keeps_symbols = is_ours and has_free_symbols([x.meta["val"] for x in node.args[:2]])
+        return (by_aten if keeps_symbols else original)(*args, **kwargs)
+
+    lowerings[op] = lower
+    return lowerings

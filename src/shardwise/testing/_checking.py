@@ -1,0 +1,179 @@
+"""Running a function on new local ranks, and comparing a split run with one process."""
+
+import math
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardwise._api.batches import shard
+from shardwise._api.kernels.rules import KernelRule
+from shardwise._api.local_map.wrapper import NO_SPLIT_ARGUMENT
+from shardwise._api.rule import GIVEN, add
+from shardwise._api.split.models import is_split
+from shardwise._dispatch.gather import without_gather_warnings
+from shardwise._errors import ShardError
+from shardwise._ops.random.keys import exact_random
+from shardwise._runtime.start import init, mesh_for
+from shardwise._runtime.sync import sync
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.dims import Dim, placements_for
+from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.scope import SCOPE
+from shardwise.testing._costs import Measured, Report, measure
+from shardwise.testing._pool import RankPool
+from shardwise.testing._recording import Recording, first_difference
+from shardwise.testing._splits import Kind, sizes_for
+from shardwise.testing._thresholds import as_at_real_sizes, thresholds
+from shardwise.testing._worker import pickled_by_value, without_tf32
+
+Result = TypeVar("Result")
+SPLITS = {"even": "chunk", "ragged": "filled", "empty": "empty"}
+
+
+def run(
+    function: Callable[..., Result], *args: Any, ranks: int | Sequence[int] = 2, timeout: float | None = 120
+) -> list[Result]:
+    """Call `function(*args)` on new local ranks, after `init(ranks)`, and return the results in rank order.
+
+    If a rank raises, dies or is still busy after `timeout` seconds, `RankError` has every rank's traceback or stack.
+    """
+    with RankPool(ranks if isinstance(ranks, int) else math.prod(ranks)) as pool:
+        return pool.run(_after_init, ranks, function, args, _rules_that_travel(), timeout=timeout)
+
+
+def _rules_that_travel() -> list[tuple[Any, KernelRule | None]]:
+    """What cannot be pickled is no part of the job either, unless the ranks import it, and with it its rule."""
+    found = []
+    for given in GIVEN:
+        with suppress(pickle.PicklingError, TypeError, RuntimeError):
+            pickled_by_value(given)
+            found.append(given)
+    return found
+
+
+def _after_init(
+    ranks: int | Sequence[int],
+    function: Callable[..., Result],
+    args: Sequence[Any],
+    rules: list[tuple[Any, KernelRule | None]],
+) -> Result:
+    init(ranks)
+    for target, rule in rules:
+        add(target, rule)
+    return function(*args)
+
+
+def check(
+    model: Callable[..., Any],
+    inputs: Any,
+    dim: Dim,
+    *,
+    ranks: int | Sequence[int] = 3,
+    tolerance: float | None = None,
+    timeout: float | None = 300,
+) -> Report:
+    """Raise AssertionError unless a module or function gives one process's values, gradients and buffers.
+
+    `inputs` is a tensor, a tuple of arguments or a dict of keyword arguments, split as `shard` would along `dim`:
+    evenly, raggedly, and with an empty piece. Each split runs as it is, and with the methods that shardwise has for
+    inputs of real sizes. `tolerance` is relative to each tensor's largest value.
+
+    Returns a report of the memory, work and traffic of each module, beside those of one process.
+    """
+    if not leaves_of(inputs):
+        raise ValueError(f"check found no tensor to split in a {type(inputs).__name__}.")
+    found = run(_on_rank, pickled_by_value((model, inputs)), dim, tolerance, ranks=ranks, timeout=timeout)
+    for rank, (difference, _, _) in enumerate(found):
+        if difference:
+            raise AssertionError(f"{difference}\n(as rank {rank} saw it)")
+    return Report.of(found[0][1], [split for _, _, split in found])
+
+
+def _on_rank(job: bytes, dim: Dim, tolerance: float | None) -> tuple[str, Measured, Measured]:
+    """The first difference, and the costs of one process and of this rank."""
+    difference, whole = _compare(job, dim, tolerance), _run_whole(measure, job, dim)
+    with _at_real_sizes(job, dim):
+        return difference, whole, _run(measure, job, dim, SPLITS["even"])
+
+
+def _compare(job: bytes, dim: Dim, tolerance: float | None) -> str:
+    """Every rank goes through all splits, since the others may have found nothing yet."""
+    without_tf32()
+    want, differences = _run_whole(Recording.of, job, dim), []
+    for path, sizes in (("", nullcontext()), (" and the methods for real sizes", _at_real_sizes(job, dim))):
+        with sizes:
+            for name, kind in SPLITS.items():
+                if difference := first_difference(_run(Recording.of, job, dim, kind), want, tolerance):
+                    differences.append(f"With {name} pieces{path}, {difference}")
+    return differences[0] if differences else ""
+
+
+@contextmanager
+def _at_real_sizes(job: bytes, dim: Dim) -> Iterator[None]:
+    """Nothing warns there, since some tensors count as large that would stay small at any size."""
+    lead = leaves_of(_split(pickle.loads(job)[1], dim, SPLITS["even"]), ShardTensor)[0]
+    positions = math.prod(split.total for split in lead._spec.layout.splits)
+    torch.compiler.reset()
+    with thresholds(**as_at_real_sizes(positions)), without_gather_warnings():
+        yield
+
+
+def _run_whole(step: Callable[[Any, Any, Any], Result], job: bytes, dim: Dim) -> Result:
+    """A `local_map` with a halo needs a split tensor. For that, the whole is one piece that has all the rows."""
+    try:
+        return _run(step, job, dim, None)
+    except ShardError as error:
+        if str(error) != NO_SPLIT_ARGUMENT:
+            raise
+    return _run(step, job, dim, lambda total, count: [total] + [0] * (count - 1))
+
+
+def as_call(inputs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if isinstance(inputs, Mapping):
+        return (), inputs
+    return (inputs,) if isinstance(inputs, Tensor) else inputs, {}
+
+
+def _run(step: Callable[[Any, Any, Any], Result], job: bytes, dim: Dim, kind: Kind | None) -> Result:
+    """On fresh copies, which are split unless `kind` is None."""
+    model, inputs = pickle.loads(job)
+    args, kwargs = as_call(_split(inputs, dim, kind))
+    model = model.to(mesh_for("check", None).device_type) if isinstance(model, torch.nn.Module) else model
+    if kind and isinstance(model, torch.nn.Module) and is_split(model):  # a copy has lost its buckets
+        sync(model)
+    torch.manual_seed(0)
+    with exact_random() if kind else _as_one_process():
+        return step(model, args, kwargs)
+
+
+@contextmanager
+def _as_one_process() -> Iterator[None]:
+    """A model that `split` has wrapped leaves its inputs alone, as it does when another such model calls it."""
+    before, SCOPE.in_model = SCOPE.in_model, True
+    try:
+        yield
+    finally:
+        SCOPE.in_model = before
+
+
+def _split(inputs: Any, dim: Dim, kind: Kind | None) -> Any:
+    mesh, alone = mesh_for("check", None), isinstance(inputs, Tensor)
+
+    def leaf(x: Tensor, dim: Dim) -> Tensor:
+        x = x.detach().to(mesh.device_type)
+        dims = [getattr(placement, "dim", None) for placement in placements_for(dim, mesh)]
+        if kind and (alone or all(d is None or -x.ndim <= d < x.ndim for d in dims)):
+            dims = [d if d is None or not -x.ndim <= d < 0 else d + x.ndim for d in dims]
+            axes = {d: [axis for axis, same in enumerate(dims) if same == d] for d in dims if d is not None}
+            sizes = {on[0]: sizes_for(x.shape[d], math.prod(map(mesh.size, on)), kind) for d, on in axes.items()}
+            x = shard(x, tuple(dims), sizes=sizes)  # type: ignore[arg-type]
+        return x.requires_grad_(x.is_floating_point() or x.is_complex())
+
+    inputs = mapped(leaf, inputs, dim)
+    if kind and not leaves_of(inputs, ShardTensor):
+        raise ValueError(f"check has nothing to compare, since dim={dim!r} splits none of the inputs.")
+    return inputs

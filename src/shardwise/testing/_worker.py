@@ -1,0 +1,139 @@
+"""The rank's side of a pool: join the process group, then run calls until stopped."""
+
+import faulthandler
+import functools
+import io
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from shardwise._torch.custom_ops import reduced_op
+
+DUMP_STACK = signal.SIGUSR1
+
+_device_type = "cpu"
+
+
+def pickled_by_value(value: Any) -> bytes:
+    """Lambdas, and what a script defines, reach a rank only this way."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            reduced = reduced_op(value)
+            return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+    with io.BytesIO() as file:
+        Pickler(file).dump(value)
+        return file.getvalue()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What all ranks of one start of a pool share."""
+
+    size: int
+    device_type: str
+    backend: str
+    dumps: Callable[[Any], bytes]
+    folder: Path
+    environ: dict[str, str]
+
+    def stack_file(self, rank: int) -> Path:
+        return self.folder / f"stack-{rank}.txt"
+
+
+def rank_device() -> str:
+    """The type of device that this rank's pool runs on. Outside a pool, "cpu"."""
+    return _device_type
+
+
+def rank_mesh(shape: int | tuple[int, ...] | None = None) -> DeviceMesh:
+    """On a rank of a pool: a mesh over all its ranks with dims "x", "y", "z", made once per shape."""
+    if shape is None:
+        shape = dist.get_world_size()
+    return _cached_mesh((shape,) if isinstance(shape, int) else tuple(shape))
+
+
+@functools.cache
+def _cached_mesh(shape: tuple[int, ...]) -> DeviceMesh:
+    return init_device_mesh(_device_type, shape, mesh_dim_names=tuple("xyzuvw"[: len(shape)]))
+
+
+def without_tf32() -> None:
+    """For comparisons. With TF32 a GPU rounds float32 products to 10 bits, and differently for each shape."""
+    torch.backends.cuda.matmul.allow_tf32 = False
+    # Importing torch's operator database forbids assigning to cuDNN's flags.
+    torch.backends.cudnn.set_flags(_allow_tf32=False, _fp32_precision=None)  # type: ignore[no-untyped-call]
+
+
+def serve(rank: int, launch: Launch, connection: Connection) -> None:
+    """Answer each call with `(True, pickled result)` or `(False, traceback)`."""
+    threading.Thread(target=_exit_with_parent, args=(launch.folder,), daemon=True).start()
+    # Ctrl-C reaches the whole process group; the parent alone acts on it, by stopping the ranks.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A forked rank has the fork server's environment, which may be out of date.
+    os.environ.clear()
+    os.environ.update(launch.environ)
+    torch.set_num_threads(1)
+
+    with launch.stack_file(rank).open("w") as stack_file:
+        faulthandler.enable(stack_file)
+        faulthandler.register(DUMP_STACK, stack_file)
+        while True:
+            try:
+                sys.path[:], call = connection.recv()
+            except EOFError:
+                _exit_with_parent(launch.folder)
+            connection.send(_answer(call, launch))
+
+
+def join_group(launch: Launch) -> None:
+    """The first call on every rank, so that a failure to start is reported like any other."""
+    global _device_type
+    rank = int(multiprocessing.current_process().name.removeprefix("rank-"))
+    _device_type = launch.device_type
+    if launch.device_type == "cuda":
+        index = rank % torch.cuda.device_count()
+        torch.cuda.set_device(index)
+        torch.cuda.init()
+        os.environ["LOCAL_RANK"] = str(index)  # torch 2.16 binds NCCL by this, and the parent may have its own
+        if launch.size > torch.cuda.device_count():
+            # NCCL refuses two ranks on one GPU of one host. As hosts apart, they talk through sockets on loopback.
+            os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket")
+    # With "gloo" alone, a mesh of GPUs would make itself a group on NCCL.
+    backend = f"cpu:gloo,cuda:{launch.backend}" if launch.device_type == "cuda" else "gloo"
+    store = dist.FileStore(str(launch.folder / "store"), launch.size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=launch.size)
+
+
+def _answer(call: bytes, launch: Launch) -> tuple[bool, bytes | str]:
+    try:
+        return True, launch.dumps(pickle.loads(call)())
+    except BaseException:  # Test frameworks signal failure with exceptions outside Exception.
+        return False, traceback.format_exc()
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+
+def _exit_with_parent(folder: Path) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None, "a rank is always started by a pool"
+    parent.join()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)

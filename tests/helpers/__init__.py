@@ -1,0 +1,1 @@
+"""Ways to count memory and traffic, which the tests, the benchmarks and the GPU check share."""
