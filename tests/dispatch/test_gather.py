@@ -65,8 +65,8 @@ def test_result_is_split_again(mesh):
 
 @MESHES
 def test_no_gather_raises_on_every_rank_before_any_traffic(mesh):
-    whole = torch.randn(10, device=mesh.device_type)
-    order = torch.randperm(10, device=whole.device)
+    whole = torch.randn(11, device=mesh.device_type)  # an FFT gathers only if the length has no two factors
+    order = torch.randperm(11, device=whole.device)
     uses = [lambda x: x.cummax(0), torch.fft.fft, lambda x: whole.clone().add_(x)]
     uses += [lambda x: whole.clone().scatter_(0, split(order, mesh, 0), x)]
     for kind in KINDS:

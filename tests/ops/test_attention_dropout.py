@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -15,7 +16,7 @@ from shardwise import ShardError
 from shardwise._comm import device_cache
 from shardwise._ops.attention import sdpa as lowering
 from shardwise._ops.attention import tiles
-from shardwise._torch.kernels import Kernel, for_each_head
+from shardwise._torch.kernels import for_each_head
 from shardwise.testing._thresholds import thresholds
 from tests.compare import split
 from tests.ops.attending import CLOSE, as_if_long, compiled, sdpa, settings
@@ -55,7 +56,7 @@ def backward(tensors, lse, options, state):
 def with_a_fused_kernel():
     """Gives a list that gets an entry for each tile that runs on the kernel, and refuses unfused draws."""
     calls = []
-    kernel = Kernel(lambda *args: calls.append(1) or forward(*args), backward)
+    kernel = SimpleNamespace(forward=lambda *args: calls.append(1) or forward(*args), backward=backward)
     with (
         thresholds(),  # which forgets the programs
         patch.object(lowering, "fuses_dropout", lambda q: True),

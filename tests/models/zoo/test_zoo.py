@@ -79,7 +79,7 @@ def test_the_target_allows_few_misses_and_nothing_wrong():
     parallel = [one for one in ARCHITECTURES.values() if one.kind != RECURRENT]
     results = dict.fromkeys(ARCHITECTURES, Result("right", peak=1.0))
     results |= {one.name: Result("right", peak=0.5) for one in parallel[len(parallel) // 20 :]}
-    assert len(parallel) >= 150 and len(HELD_OUT) >= len(ARCHITECTURES) // 10
+    assert len(parallel) >= 150 and sum(one.name in HELD_OUT for one in parallel) >= len(parallel) // 10
     assert meets_target(ARCHITECTURES.values(), results)
     assert not meets_target(ARCHITECTURES.values(), results | {parallel[-1].name: Result("right", peak=0.63)})
     assert not meets_target(ARCHITECTURES.values(), results | {"Mamba2": Result("WRONG")})
