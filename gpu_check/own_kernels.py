@@ -41,7 +41,7 @@ def _function_of(kernel: Any) -> Callable[[Tensor, Tensor], Tensor]:
             return launch(x, w)
 
         @staticmethod
-        def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        def backward(ctx: Any, grad: Tensor) -> Any:
             x, w = ctx.saved_tensors
             return launch(grad, w), (launch(x, torch.ones_like(w)) * grad).sum(0)
 

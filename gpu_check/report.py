@@ -21,7 +21,7 @@ def machine() -> str:
     software = f"torch {torch.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores"
     if not torch.cuda.device_count():
         return f"NO GPU: this ran on the CPU, and shows nothing about CUDA or NCCL. {software}."
-    nccl = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
+    nccl = ".".join(map(str, torch.cuda.nccl.version()))
     return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, NCCL {nccl}, {software}."
 
 

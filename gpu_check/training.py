@@ -38,7 +38,7 @@ def dropout(mesh: DeviceMesh, precision: str) -> None:
         with autocast(mesh, precision), shardwise.no_gather():
             y = F.dropout(x, 0.5)
         y.sum().backward()
-        found += [shardwise.full(y.detach()), shardwise.full(x.grad)]  # type: ignore[arg-type]
+        found += [shardwise.full(y.detach()), shardwise.full(x.grad)]
     torch.manual_seed(0)
     with shardwise.exact_random():
         exact = shardwise.full(F.dropout(split(ones, mesh, 0), 0.5))
@@ -67,7 +67,7 @@ def attention_dropout(mesh: DeviceMesh, precision: str) -> None:
         with autocast(mesh, precision), shardwise.no_gather():
             y = F.scaled_dot_product_attention(x, x, x, dropout_p=0.3)
         y.sum().backward()
-        found.append([shardwise.full(y.detach()).float(), shardwise.full(x.grad)])  # type: ignore[arg-type]
+        found.append([shardwise.full(y.detach()).float(), shardwise.full(x.grad)])
     tolerance = 1e-4 if precision == "float32" else 5e-2
     assert_close(found[0], found[1], atol=tolerance, rtol=tolerance)
     assert (found[0][0] - F.scaled_dot_product_attention(whole, whole, whole)).abs().max() > 0.5, "nothing was dropped"
@@ -84,7 +84,7 @@ def fused_optimizer(make: Callable[..., torch.optim.Optimizer], mesh: DeviceMesh
         for step in range(4):
             with autocast(mesh, precision):
                 loss = (model(x).float() - 1).square().sum() + x[-1:].sum() * (torch.inf if step == 1 else 1)
-            scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+            scaler.scale(loss).backward()
             scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(parameters, 1.0)
             scaler.step(optimizer)
@@ -107,7 +107,7 @@ def reshard(mesh: DeviceMesh, precision: str) -> None:
             x.detach().redistribute(placements=[Shard(1)], async_op=True)  # type: ignore[attr-defined]  # dropped
             y = x.redistribute(placements=[Shard(1)], async_op=kind == "empty")  # type: ignore[attr-defined]
             (y * whole.detach()).sum().backward()
-            assert_close([shardwise.full(y), shardwise.full(x.grad)], [whole, whole])  # type: ignore[arg-type]
+            assert_close([shardwise.full(y), shardwise.full(x.grad)], [whole, whole])
         terms = shardwise.ShardTensor.from_local(whole.detach(), mesh, [Partial()])
         scattered = terms.redistribute(placements=[Shard(0)])
         assert_close([shardwise.full(terms), shardwise.full(scattered)], [whole.detach() * mesh.size()] * 2)
@@ -134,11 +134,11 @@ def _through_files(mesh: DeviceMesh, precision: str, folder: Path) -> None:
     whole = _randn(mesh, precision, 41, 50)
     x, first = split(whole, mesh, 0, "empty"), mesh.get_local_rank() == 0
     shardwise.save(folder / "field.npy", x.float())
-    saving: Any = dcp.async_save({"x": x}, checkpoint_id=folder / precision)  # type: ignore[attr-defined]
+    saving: Any = dcp.async_save({"x": x}, checkpoint_id=folder / precision)
     meanwhile = shardwise.full(x)
     saving.result()
     restored = split(torch.zeros_like(whole), mesh, 1)
-    dcp.load({"x": restored}, checkpoint_id=folder / precision)  # type: ignore[attr-defined]
+    dcp.load({"x": restored}, checkpoint_id=folder / precision)
     loaded = shardwise.load(folder / "field.npy", 1, mesh, dtype=whole.dtype)
     scattered = shardwise.scatter(whole.cpu() if first else None, 0, mesh)
     assert_close([shardwise.full(y) for y in (meanwhile, restored, loaded, scattered)], [whole] * 4, atol=0, rtol=0)

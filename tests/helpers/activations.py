@@ -31,5 +31,5 @@ def dropping_gradients(weights: Iterable[Tensor], gradients: Mapping[Tensor, Ten
     with ExitStack() as hooks:
         for weight in weights:
             if weight.requires_grad:
-                hooks.enter_context(weight.register_post_accumulate_grad_hook(drop))  # type: ignore[no-untyped-call]
+                hooks.enter_context(weight.register_post_accumulate_grad_hook(drop))
         yield

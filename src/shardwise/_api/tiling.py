@@ -53,7 +53,7 @@ def _in_tiles(forward: Callable[[Tensor], Any], dim: int, size: int, /, *args: A
     split = work and work.plain_split(dim)
     count = -(-(max(split.sizes) if split else x.shape[dim]) // size)
     if count <= 1:
-        return forward(x)  # type: ignore[no-any-return]
+        return forward(x)
 
     def run(part: Tensor) -> Tensor:
         y = checkpoint(forward, part, use_reentrant=False) if torch.is_grad_enabled() else forward(part)
@@ -84,4 +84,4 @@ def _parts(rows: int, count: int) -> list[int]:
 
 def _joined(piece: Tensor, layout: Layout) -> Tensor:
     spec = dense_spec(layout.whole_shape(piece.shape), None, piece.dtype, layout, False)
-    return from_local(piece, layout, layout, spec)  # type: ignore[no-any-return]
+    return from_local(piece, layout, layout, spec)

@@ -29,7 +29,7 @@ class _Move(Function):
         return send(x, shape, source, shape, target, wait)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return linear_move(grad, *ctx.reverse, True), *[None] * 5
 
 
@@ -40,7 +40,7 @@ class _Rows(Function):
         return send_rows(x, mesh, axes, sent, got, wait)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return exchange_rows(grad, *ctx.reverse, True), *[None] * 5
 
 
@@ -56,7 +56,7 @@ class _Term(Function):
         return x.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         layout = ctx.layout
         if not ctx.extreme:
             return grad / averaged_over(layout), None, None

@@ -101,7 +101,7 @@ def _all_sizes(caller: str, x: Tensor, dim: int, members: Members, sizes: Any, o
     if guard_or_false(sizes[mesh.index(axes)] != x.shape[dim]):
         problem = f"The sizes {list(sizes)} give rank {dist.get_rank()} another size in dim {dim}."
         require(f'{problem} Correct them, or pass sizes="infer".', caller, x.shape)
-    return sizes  # type: ignore[no-any-return]
+    return sizes
 
 
 @graph_call
@@ -123,7 +123,7 @@ class _Broadcast(torch.autograd.Function):
         return send(piece, (1, *x.shape), source, x.shape, source.mesh.whole, False)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         terms = ctx.source.mesh.whole.summed_over(ctx.axes)
         total = linear_move(grad.unsqueeze(0), (1, *grad.shape), terms, ctx.source, ctx.axes, True)
         return total.sum(0), None, None
@@ -139,7 +139,7 @@ def broadcast(x: Tensor, src: int, members: Members) -> Tensor:
     if src not in range(count):
         require(f"src={src!r} is no rank of this group. Use one from 0 to {count - 1}.", "broadcast", x.shape)
     source = Layout(mesh, (Split.one_row(axes, src, mesh),))
-    return _broadcast(x, source, axes)  # type: ignore[no-any-return]
+    return _broadcast(x, source, axes)
 
 
 def _rows_problem(x: Tensor, sizes: Sequence[int]) -> str:
@@ -173,7 +173,7 @@ def all_to_all(x: Tensor, members: Members, sent: Sequence[int] | None, got: Seq
     if guard_or_false(sent[mesh.index(axes)] != got[mesh.index(axes)]):
         problem = f"send_sizes {list(sent)} and recv_sizes {list(got)} must agree on this rank's own rows."
         require(problem, "all_to_all", x.shape)
-    return exchange_rows(x, mesh, axes, sent, got, False)  # type: ignore[no-any-return]
+    return exchange_rows(x, mesh, axes, sent, got, False)
 
 
 @graph_call
@@ -185,4 +185,4 @@ def permute(x: Tensor, destinations: Sequence[int], members: Members, sizes: Any
         require(f"destinations {list(destinations)} must name each of {list(ranks)} once.", "permute", x.shape)
     sent = [as_rows(x).shape[0] if i == destinations[here] else 0 for i in ranks]
     got = [sizes[i] if destinations[i] == here else 0 for i in ranks]
-    return exchange_rows(x, mesh, axes, sent, got, False)  # type: ignore[no-any-return]
+    return exchange_rows(x, mesh, axes, sent, got, False)

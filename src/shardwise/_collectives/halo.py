@@ -280,7 +280,7 @@ class _HaloExchange(Function):
         return halo.join(x, rows, memory_format_of(x))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return halo_adjoint(grad, ctx.halo), None, None
 
 
@@ -291,7 +291,7 @@ class _HaloAdjoint(Function):
         return halo.adjoint(joined)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         halo = ctx.halo
         return exchange_halo(grad, Halo(halo.mesh, halo.halo_specs, halo.shape), None), None
 

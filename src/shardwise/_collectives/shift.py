@@ -30,7 +30,7 @@ class _Shift(Function):
         return start_shift(waited(x), mesh, axes, steps, rows, snapshot=False).wait()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return shift(grad, *ctx.reverse), None, None, None, None
 
 

@@ -62,7 +62,7 @@ class AsyncTensor(Tensor):
 
     @classmethod
     @never_compile
-    def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op in (torch.ops.aten.detach.default, torch.ops.aten.clone.default) and args[0]._traced:
             # Torch makes an input's stand-in with these. A plain one would have the graph read the wrapper.
             return AsyncTensor.around(op(args[0]._value, **(kwargs or {})))
@@ -111,7 +111,7 @@ class AsyncTensor(Tensor):
         if expected is Tensor:
             return self._value
         coerce = getattr(self._value, "__coerce_same_metadata_as_tangent__", None)  # once a graph has had shardwise
-        return coerce and coerce(context, expected)  # type: ignore[no-any-return]
+        return coerce and coerce(context, expected)
 
 
 def waited(x: Tensor) -> Tensor:

@@ -136,7 +136,7 @@ def traced_view(x: ShardTensor, base: Tensor, symbol: Callable[[int], int], fake
     view = torch.ops.aten.alias.default(base)
     with uncounted_writes():
         become(view, twin)
-    return view  # type: ignore[no-any-return]
+    return view
 
 
 class _LateSpec(TracedSpec):
@@ -218,7 +218,7 @@ def _real_gradient(grad: Tensor, context: Any, expected: type | None = None) -> 
         return None
     placeholder = torch.empty(1, dtype=grad.dtype, device=grad.device)
     vars(placeholder)["gradient"] = grad
-    return context.unflatten({"_placeholder": placeholder}, grad.shape)  # type: ignore[no-any-return]
+    return context.unflatten({"_placeholder": placeholder}, grad.shape)
 
 
 @method
@@ -230,7 +230,7 @@ def __tensor_flatten__(self: ShardTensor) -> tuple[list[str], Any]:
 @static_method
 @never_compile
 def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, stride: Any) -> ShardTensor:
-    return context.unflatten(inner, shape, stride)  # type: ignore[no-any-return]
+    return context.unflatten(inner, shape, stride)
 
 
 @method

@@ -188,7 +188,7 @@ class _Recorded(Function):
         plan, numbers = _PLANS[ctx.key], [reproxied(n) for n in ctx.numbers]
         _, operands, results = plan.read(numbers, True)
         used = [i for i, grad in enumerate(grads[:-1]) if grad is not None]
-        pieces = [results[i].gradient.piece_of(grads[i]) for i in used]  # type: ignore[arg-type]
+        pieces = [results[i].gradient.piece_of(grads[i]) for i in used]
         made = iter(_record(_backward_op, [*ctx.saved_tensors, *pieces], ctx.key, numbers, used))
         pairs = zip(operands, plan.trained, strict=True)
         return None, None, *(slot.gradient.around(next(made), True) if trained else None for slot, trained in pairs)
@@ -201,7 +201,7 @@ def _record(op: Any, *args: Any) -> list[Tensor]:
     _prepare()
     if_refused(None)
     with never_recomputed():
-        return op(*args)  # type: ignore[no-any-return]
+        return op(*args)
 
 
 @cache

@@ -41,7 +41,7 @@ def is_dynamic(x: ShardTensor) -> bool:
 def _dynamic_dims(x: ShardTensor) -> set[int]:
     """Between compilations, torch adds marks to this set, such as the dims that were dynamic in the graph of `x`."""
     if dynamo_frame() is None:
-        return vars(x).setdefault(DYNAMIC_DIMS, set())  # type: ignore[no-any-return]
+        return vars(x).setdefault(DYNAMIC_DIMS, set())
     return {*vars(x).get(DYNAMIC_DIMS, ()), *(x._spec.layout.split_dims if is_dynamic(x) else ())}
 
 

@@ -264,7 +264,7 @@ class Call:
                 lambda o: torch.empty(o.tensor.shape, dtype=o.tensor.dtype, device=o.tensor.device)
             )
             result = self.op(*args, **kwargs)
-        return result.dtype if isinstance(result, Tensor) else result[0].dtype  # type: ignore[no-any-return]
+        return result.dtype if isinstance(result, Tensor) else result[0].dtype
 
     @property
     def below(self) -> bool:

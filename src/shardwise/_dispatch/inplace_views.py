@@ -95,7 +95,7 @@ def _is_recorded_view(x: Tensor) -> bool:
 
 def _tracked(view: Callable[..., Any], x: ShardTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> ShardTensor:
     with torch.inference_mode(False), torch.enable_grad():
-        return view(x, *args, **kwargs)  # type: ignore[no-any-return]
+        return view(x, *args, **kwargs)
 
 
 def _swap(x: ShardTensor, new: ShardTensor) -> None:
@@ -113,4 +113,4 @@ def detach_(self: ShardTensor) -> Tensor:
 
 for _name in _VIEWS:
     setattr(ShardTensor, f"{_name}_", _method(_name))
-ShardTensor.detach_ = detach_  # type: ignore[method-assign, assignment]
+ShardTensor.detach_ = detach_

@@ -42,7 +42,7 @@ class _Gate(torch.autograd.Function):
         return x.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return torch.where(ctx.is_open, grad, 0), None
 
 

@@ -35,7 +35,7 @@ def remembered_cuts(shape: tuple[int, ...]) -> Layout | None:
         return None
     source, number = node.next_functions[0]
     known_shape, layout = source.metadata.get(_KEY, {}).get(number, (None, None))
-    return layout if known_shape == shape else None  # type: ignore[no-any-return]
+    return layout if known_shape == shape else None
 
 
 def _without_bases(grads: tuple[Any, ...]) -> tuple[Any, ...]:

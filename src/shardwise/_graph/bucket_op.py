@@ -25,7 +25,7 @@ def summed_together(
     prepare_buckets()
     if_refused(None)
     with never_recomputed():
-        return _bucket_op(list(parts), name, length, list(weights))  # type: ignore[no-any-return]
+        return _bucket_op(list(parts), name, length, list(weights))
 
 
 @cache
@@ -46,12 +46,12 @@ def _start(parts: list[Tensor], name: str, length: int, weights: list[Tensor]) -
 
 @never_compile
 def _wait(handle: Tensor, length: int) -> Tensor:
-    return vars(handle).pop("transfer").wait()  # type: ignore[no-any-return]
+    return vars(handle).pop("transfer").wait()
 
 
 @never_compile
 def _bucket(parts: list[Tensor], name: str, length: int, weights: list[Tensor]) -> Tensor:
-    return _wait(_start(parts, name, length, weights), length)  # type: ignore[no-any-return]
+    return _wait(_start(parts, name, length, weights), length)
 
 
 _CALL = "Tensor[] parts, str name, SymInt length, Tensor[] weights"

@@ -32,7 +32,7 @@ GRAPH_CALLS: list[Callable[..., Any]] = []
 def graph_call(function: F) -> F:
     """Dynamo records a call of `function` as one node, and AOTAutograd traces through it."""
     GRAPH_CALLS.append(function)
-    return torch.compiler.allow_in_graph(never_compile(function))  # type: ignore[no-any-return]
+    return torch.compiler.allow_in_graph(never_compile(function))
 
 
 class CollectiveOp(NamedTuple):
@@ -88,7 +88,7 @@ def prepare() -> None:
 
 @never_compile
 def _transfer(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
-    return work_of(name).start(waited(x), numbers).wait()  # type: ignore[no-any-return]
+    return work_of(name).start(waited(x), numbers).wait()
 
 
 @never_compile

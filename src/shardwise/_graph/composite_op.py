@@ -19,7 +19,7 @@ def composite(label: str, work: MultiStepOp, tensors: Sequence[Tensor], numbers:
     if is_decomposing():
         with without_autocast():
             return work.run(list(tensors), list(numbers))
-    return _composite_op(list(tensors), descriptor_of(label, work), list(numbers))  # type: ignore[no-any-return]
+    return _composite_op(list(tensors), descriptor_of(label, work), list(numbers))
 
 
 @never_compile
@@ -31,7 +31,7 @@ def _run(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor]:
 
 
 def _output_shapes(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor]:
-    return work_of(name).output_shapes(tensors, numbers)  # type: ignore[no-any-return]
+    return work_of(name).output_shapes(tensors, numbers)
 
 
 _composite_op = define_op("composite(Tensor[] tensors, str name, SymInt[] numbers) -> Tensor[]", _run, _output_shapes)

@@ -37,7 +37,7 @@ def perform(label: str, multi_step: MultiStepOp, tensors: Sequence[Tensor], numb
     _prepare()
     if_refused(None)
     with never_recomputed():
-        return _multi_step_op(list(tensors), descriptor_of(label, multi_step), list(numbers))  # type: ignore[no-any-return]
+        return _multi_step_op(list(tensors), descriptor_of(label, multi_step), list(numbers))
 
 
 def in_steps(label: str, work: Work, tensors: Sequence[Tensor], numbers: Sequence[int], shape: Sequence[int]) -> Tensor:
@@ -75,7 +75,7 @@ def _multi_step(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Te
 
 
 def _output_shapes(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor]:
-    return work_of(name).output_shapes(tensors, numbers)  # type: ignore[no-any-return]
+    return work_of(name).output_shapes(tensors, numbers)
 
 
 _multi_step_op = define_op(

@@ -64,7 +64,7 @@ class Formula(Sequence[int]):
         return 0 if index == 0 else self.total if index == self.pieces else self.inner_cut(index)
 
     def source_cut(self, index: int, source: int = 0) -> int:
-        return self._source_cutters[source](index)  # type: ignore[no-any-return]
+        return self._source_cutters[source](index)
 
     @cached_property
     def _source_cutters(self) -> list[Any]:

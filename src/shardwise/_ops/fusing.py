@@ -39,4 +39,4 @@ def fused(schema: str, formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
             chosen[0] = formula
             return formula(*args)
 
-    return define_op(schema, kernel, formula)  # type: ignore[no-any-return]
+    return define_op(schema, kernel, formula)

@@ -40,13 +40,13 @@ def terms_of(layout: Layout, work: Layout) -> Layout:
 
 def joined(call: Call, local: Tensor, layout: Layout, stride: Shape | None = None) -> Tensor:
     """The result of `call` that the ranks' `local` make up in `layout`, by default contiguous."""
-    return from_local(local, *result_of(call, layout.whole_shape(local.shape), stride, local.dtype, layout))  # type: ignore[no-any-return]
+    return from_local(local, *result_of(call, layout.whole_shape(local.shape), stride, local.dtype, layout))
 
 
 def assembled(local: Tensor, layout: Layout) -> Tensor:
     """`joined` for eager code that has no `Call`. Sums are done, and a result that is then whole is plain."""
     spec = dense_spec(layout.whole_shape(local.shape), None, local.dtype, layout.reduced, False)
-    return from_local(local, layout if layout.partials else spec.layout, spec.layout, spec, not layout.splits)  # type: ignore[no-any-return]
+    return from_local(local, layout if layout.partials else spec.layout, spec.layout, spec, not layout.splits)
 
 
 def counted_split(caller: str, mesh: MeshInfo, dim: int, axes: tuple[int, ...], count: int, like: Tensor) -> Split:

@@ -125,4 +125,4 @@ class _WrapOnImport:
                 _WRAPPERS[name](module, self._default_mesh)
 
             spec.loader.exec_module = run_and_wrap
-        return spec  # type: ignore[no-any-return]
+        return spec

@@ -141,7 +141,7 @@ def _write_back(original: Tensor, x: Tensor, is_counted: bool) -> None:
 
 
 def _for_caller(x: Tensor, original: Tensor) -> Tensor:
-    return outside_model(x) if type(original) is ShardTensor else whole(x).to(original.device)  # type: ignore[no-any-return]
+    return outside_model(x) if type(original) is ShardTensor else whole(x).to(original.device)
 
 
 def _hand_on_gradient(original: Tensor, x: Tensor) -> None:

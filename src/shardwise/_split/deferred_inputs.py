@@ -108,14 +108,14 @@ def _as_itself(value: Tensor, args: Sequence[Any]) -> Tensor:
     x = _deferred_of(value)
     if type(x) is Deferred:
         aliases_of(x).make_ordinary(x)
-    return x  # type: ignore[no-any-return]
+    return x
 
 
 def _as_view(value: Tensor, args: Sequence[Any]) -> Tensor:
     """To autograd, a write to this view is one to the deferred tensor, which gives its record up."""
     x = _deferred_of(value)
     with torch.enable_grad():
-        return x.as_strided(x.shape, x.stride(), x.storage_offset())  # type: ignore[no-any-return]
+        return x.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def _as_box(box_for: Callable[[Sequence[Any]], Box], value: Tensor, args: Sequence[Any]) -> Tensor:

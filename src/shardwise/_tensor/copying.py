@@ -28,7 +28,7 @@ def deep_copy(x: ShardTensor, memo: dict[Any, Any]) -> ShardTensor:
     if not x.is_leaf:
         raise refusal(f"Only leaves of the autograd graph can be deep-copied, not {x!r}. Detach it first.")
     if id(x) in memo:
-        return memo[id(x)]  # type: ignore[no-any-return]
+        return memo[id(x)]
     # Torch gives the copy of a parameter, or of a tensor with a lazy sign, memory of its own.
     if isinstance(x, torch.nn.Parameter) or x.is_conj() or x.is_neg() or x.is_meta or x._spec.traced:
         twin = _clone(x)
@@ -100,4 +100,4 @@ def _copied(local: Tensor, memo: dict[Any, Any]) -> Tensor:
 
 
 ShardTensor.__copy__ = shallow_copy  # type: ignore[attr-defined]
-ShardTensor.__deepcopy__ = deep_copy  # type: ignore[method-assign, assignment]
+ShardTensor.__deepcopy__ = deep_copy  # type: ignore[method-assign]

@@ -89,7 +89,7 @@ class Deferred(Tensor):
         value: Any = getattr(self._view, "graph_input", None)
         is_reusable = value is not None and not (value.requires_grad or self.requires_grad)
         if is_reusable and (value.shape, value.stride()) == (self.shape, self.stride()):
-            return value  # type: ignore[no-any-return]  # with freezing, Dynamo guards on its id
+            return value  # with freezing, Dynamo guards on its id
         if self.requires_grad or not can_forbid_reading():
             self._record.view_of_memory(self)
             value = self._record.value(self)
@@ -99,7 +99,7 @@ class Deferred(Tensor):
                 value = dataless_like(self)
         vars(value)["_deferred"] = weakref.ref(self)
         self._view.graph_input = value  # guards tell inputs apart by their ids, which are used again once free
-        return value  # type: ignore[no-any-return]
+        return value
 
     # Torch's own versions of these read memory, and no op tells of that.
 

@@ -187,7 +187,7 @@ def _copied_to(x: Tensor, source: Layout, target: Layout, async_op: bool) -> Sha
     if type(local) is not AsyncTensor and _may_share(source, target):
         local = local.clone(memory_format=torch.preserve_format if order else torch.contiguous_format)
     spec = dense_spec(x.shape, order, x.dtype, target, traced(x))
-    return from_local(local, target, target.reduced, spec)  # type: ignore[no-any-return]
+    return from_local(local, target, target.reduced, spec)
 
 
 def _may_share(source: Layout, target: Layout) -> bool:
@@ -214,7 +214,7 @@ def local_of(
         return to_local(x, layout, grad)
     local = to_local_async(x, x._spec.layout, grad)
     hand_out(x)
-    return _shared(local, layout) if local.requires_grad else local  # type: ignore[no-any-return]
+    return _shared(local, layout) if local.requires_grad else local
 
 
 class _Shared(Function):
@@ -229,7 +229,7 @@ class _Shared(Function):
         return local.detach() if type(local) is AsyncTensor else local
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         if any(op in ("min", "max") for _, op in ctx.layout.partials):
             raise refusal(
                 f"to_local() of a tensor with {described.describe(ctx.layout)} has no gradient, because the "

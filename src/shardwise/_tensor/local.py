@@ -52,7 +52,7 @@ def to_local(x: Tensor, value: Layout, grad: Layout, cast: dtype | None = None) 
         return x._record.piece(x, value, grad)
     if x.requires_grad and is_grad_enabled():
         if stays and grad is value:
-            return to_local_tracked(x, None)  # type: ignore[no-any-return]
+            return to_local_tracked(x, None)
         if grad.partials and not (value.splits or value.partials):
             if type(x) in _PLAIN and (deadline := deadline_of(x)):
                 return bucketed(x, grad, deadline, _summed_now, buckets.Pass, cast)
@@ -60,7 +60,7 @@ def to_local(x: Tensor, value: Layout, grad: Layout, cast: dtype | None = None) 
                 return bucketed(x, grad, END_OF_BACKWARD, _summed_now, kind)
         elif type(x) in _PLAIN and _is_cut_weight(x, value, grad) and (deadline := deadline_of(x)):
             return _piece_of_weight(x, grad, deadline)
-        return to_local_tracked(x, (value, grad, True))  # type: ignore[no-any-return]
+        return to_local_tracked(x, (value, grad, True))
     return x._local if stays else piece(x, value)  # type: ignore[attr-defined]
 
 
@@ -92,17 +92,17 @@ def shared_unwrap(x: ShardTensor) -> Tensor:
     """The piece of `x`, for code that only reads it. Such uses share a node, so autograd adds plain gradients."""
     node, local, (known_node, known_local, tracked) = x.grad_fn, x._local, x._tracked
     if node is known_node and local is known_local:
-        return tracked  # type: ignore[no-any-return]
+        return tracked
     tracked = to_local_tracked(x, None)
     if node is not None and not x._spec.traced:  # a leaf would keep itself alive
         x._tracked = node, local, tracked
-    return tracked  # type: ignore[no-any-return]
+    return tracked
 
 
 def _summed_now(term: Tensor, layout: Layout) -> Tensor:
     term = whole(term)
     spec = dense_spec(term.shape, None, term.dtype, layout.mesh.whole, is_traced(term))
-    return from_local(term, layout, layout.reduced, spec, True)  # type: ignore[no-any-return]
+    return from_local(term, layout, layout.reduced, spec, True)
 
 
 def to_local_async(x: Tensor, value: Layout, grad: Layout) -> Tensor:
@@ -111,7 +111,7 @@ def to_local_async(x: Tensor, value: Layout, grad: Layout) -> Tensor:
         return _as_constant(to_local_async, x, value, grad)
     if type(x) is Deferred:
         return x._record.piece(x, value, grad)
-    return to_local_tracked(x, (value, grad, False))  # type: ignore[no-any-return]
+    return to_local_tracked(x, (value, grad, False))
 
 
 def from_local(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool = False) -> Any:
@@ -146,7 +146,7 @@ def redistributed(x: Tensor, layout: Layout, keeps_partial: bool = False) -> Sha
     local = to_local(x, layout, layout.reduced)
     if type(x) is not ShardTensor and layout.splits:  # a view would keep the whole tensor alive
         local = local.clone()
-    return from_local(without_lazy_signs(local), layout, layout.reduced, spec)  # type: ignore[no-any-return]
+    return from_local(without_lazy_signs(local), layout, layout.reduced, spec)
 
 
 def piece(x: Tensor, layout: Layout, wait: bool = True) -> Tensor:
@@ -262,7 +262,7 @@ class _ToLocal(Function):
         if move is None:
             spec = x._spec
             ctx.reverse = spec._gradient or spec
-            return detached(x._local) if spec.traced else x._local.detach()  # type: ignore[no-any-return]
+            return detached(x._local) if spec.traced else x._local.detach()
         value, grad, wait = move
         is_split = type(x) is ShardTensor
         if value.splits and value.mesh not in FACTORED and takes_split_gradient(x, value):
@@ -280,7 +280,7 @@ class _ToLocal(Function):
         return piece(x, value, wait).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         spec = reverse = ctx.reverse
         if type(reverse) is not tuple:
             if type(grad) is Tensor and not grad.requires_grad and not grad.is_sparse:
@@ -343,7 +343,7 @@ class _FromLocal(Function):
         return _joined(local.detach(), value, spec, plain)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
         value, reverse = ctx.reverse
         if type(grad) is ShardTensor and grad._spec.layout is value and not grad.requires_grad:
             return grad._local, None, None
@@ -371,7 +371,7 @@ class _Sum(Function):
         return wrap(spec.conform(run(*[x._local for x in operands])), spec)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
         if grad is not None and not (type(grad) is ShardTensor and grad._spec.layout is ctx.layout):
             grad = redistributed(grad, ctx.layout)
         return None, None, *[grad] * ctx.count

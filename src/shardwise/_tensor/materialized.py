@@ -161,12 +161,12 @@ def piece_to_view(x: ShardTensor) -> Tensor:
     if type(x._materialized) is not MaterializedView:
         return x._local
     x._materialized.refresh()
-    return x._source.local  # type: ignore[attr-defined, no-any-return]
+    return x._source.local  # type: ignore[attr-defined]
 
 
 def writes_to(x: Tensor) -> int:
     """How often `x` or an alias has been written as a ShardTensor, and so on all ranks."""
-    return vars(x.untyped_storage()).get("writes", 0)  # type: ignore[no-any-return]
+    return vars(x.untyped_storage()).get("writes", 0)
 
 
 def count_write(x: Tensor) -> None:

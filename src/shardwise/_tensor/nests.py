@@ -82,7 +82,7 @@ def items_of(batch: Any) -> dict[Any, Any] | None:
         return dict(enumerate(batch))
     if is_graph(batch):
         items = batch.to_dict()
-        return items.pop("_global_store", {}) | items  # type: ignore[no-any-return]
+        return items.pop("_global_store", {}) | items
     # Torch 2.11 cannot trace `is_dataclass` for a tensor or a function that a graph has made.
     if not isinstance(batch, (Tensor, FunctionType, MethodType, type)) and dataclasses.is_dataclass(batch):
         return {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch) if hasattr(batch, f.name)}

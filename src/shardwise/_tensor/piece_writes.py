@@ -85,7 +85,7 @@ _WITH_VIEWS_OUT: WeakSet[Watches] = WeakSet()
 
 def watches_of(x: ShardTensor) -> Watches:
     shared = vars(x.untyped_storage())
-    return shared.get("watches") or shared.setdefault("watches", Watches())  # type: ignore[no-any-return]
+    return shared.get("watches") or shared.setdefault("watches", Watches())
 
 
 def note_plain_alias(x: ShardTensor) -> None:

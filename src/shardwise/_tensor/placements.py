@@ -148,7 +148,7 @@ def placements_of(layout: Layout) -> tuple[Placement, ...]:
         for axis in split.axes:
             placements[axis] = (
                 Shard(split.dim) if plain else StridedShard(split.dim, split_factor=size_hint(split.outer))
-            )  # type: ignore[call-overload]
+            )
     return tuple(placements)
 
 

@@ -35,7 +35,7 @@ class _Use(Function):
         return x.detach() if type(x) is Tensor else detached(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         uses, layout, deadline, sum_now, kind, outer_node, weight, is_cast, observed = ctx.use
         unused = object()
         if grad.is_sparse:
@@ -84,7 +84,7 @@ class _CastUse(Function):
         return x.to(dtype) if cast is None else cast.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return _Use.backward(ctx, grad), None, None
 
 
@@ -128,4 +128,4 @@ def bucketed(
     observed = None if is_input or weight is None or kind is not Pass else Observation(x)
     node.use = uses, layout, deadline, sum_now, kind, outer_node, weight, is_cast, observed
     uses.add(weakref.ref(node, uses.discard))
-    return used  # type: ignore[no-any-return]
+    return used

@@ -115,7 +115,7 @@ def trusting_classes() -> AbstractContextManager[object]:
 
     def checked(tensor: Tensor, num_classes: int = -1) -> Tensor:
         with doing("validation" if num_classes != -1 else ""):
-            return one_hot(tensor, num_classes)  # type: ignore[no-any-return]
+            return one_hot(tensor, num_classes)
 
     return patch.object(torch.nn.functional, "one_hot", checked)
 

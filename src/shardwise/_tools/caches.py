@@ -99,7 +99,7 @@ def _slots_of(kind: type) -> list[MemberDescriptorType]:
 
 def _attributes(place: Any) -> Contents:
     try:
-        return object.__getattribute__(place, "__dict__")  # type: ignore[no-any-return]
+        return object.__getattribute__(place, "__dict__")
     except AttributeError:
         return {}
 
@@ -141,12 +141,12 @@ def _put_back(place: Any, old: Contents, now: Contents) -> None:
 def _change(place: Any, key: Any, *value: Any) -> None:
     """Set one of the place's contents, or without a value delete it."""
     if isinstance(place, type):
-        (setattr if value else delattr)(place, key, *value)  # type: ignore[operator]
+        (setattr if value else delattr)(place, key, *value)
     elif type(key) is MemberDescriptorType:
-        (key.__set__ if value else key.__delete__)(place, *value)  # type: ignore[operator]
+        (key.__set__ if value else key.__delete__)(place, *value)
     elif type(place) is FunctionType and type(key) is int:
         cell: CellType = place.__closure__[key]  # type: ignore[index]
-        (setattr if value else delattr)(cell, "cell_contents", *value)  # type: ignore[operator]
+        (setattr if value else delattr)(cell, "cell_contents", *value)
     else:
         table = place if isinstance(place, dict) else _attributes(place)
         table.__setitem__(key, *value) if value else table.pop(key, None)

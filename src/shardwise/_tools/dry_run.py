@@ -125,7 +125,7 @@ class DryRun(TorchDispatchMode):
         for x, version in reversed(self._versions.values()):
             set_version(x, version)
 
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is Deferred or hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented
         kwargs = kwargs or {}

@@ -85,4 +85,4 @@ class Sites:
             prefix = self._names.get(root, type(root).__name__)
             for name, child in root.named_modules(prefix=prefix):
                 self._names.setdefault(child, name.replace("._orig_mod", ""))
-        return self._names.setdefault(module, type(module).__name__)  # type: ignore[no-any-return]
+        return self._names.setdefault(module, type(module).__name__)

@@ -21,7 +21,7 @@ def set_refusal(storage: UntypedStorage, refuses: bool) -> bool:
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, "Cannot access data pointer of a ShardTensor.")
         vars(storage)[_REFUSES] = True
     elif before:
-        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)  # type: ignore[attr-defined]
+        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
     return before
 
 

@@ -27,12 +27,12 @@ def has_aliases(x: Tensor) -> bool:
 
 def is_shared(grad: Tensor) -> bool:
     """In a Function's backward: whether another node of the graph may have been given this memory too."""
-    if grad._use_count() > _HOLDERS_OF_A_GRADIENT:  # type: ignore[attr-defined]
+    if grad._use_count() > _HOLDERS_OF_A_GRADIENT:
         return True
     base, storage = grad._base, grad.untyped_storage()
-    if base is not None and base._use_count() > 2:  # type: ignore[attr-defined]  # the view and Python
+    if base is not None and base._use_count() > 2:  # the view and Python
         return True
-    return torch._C._storage_Use_Count(storage._cdata) > (2 if base is None else 3)  # type: ignore[no-any-return]
+    return torch._C._storage_Use_Count(storage._cdata) > (2 if base is None else 3)
 
 
 def is_kept(grad: Tensor, other: object) -> bool:
@@ -48,7 +48,7 @@ def is_kept(grad: Tensor, other: object) -> bool:
 
 def is_held_by_torch(x: Tensor, views: int = 0) -> bool:
     """Whether C++ refers to this very tensor, as each view does beyond these `views`. So does an op that runs on it."""
-    return x._use_count() > 1 + views  # type: ignore[attr-defined, no-any-return]
+    return x._use_count() > 1 + views
 
 
 def lazy_clone(x: Tensor) -> Tensor | None:
@@ -65,7 +65,7 @@ is_lazy_clone: Callable[[Tensor], bool] = torch._C._is_cow_tensor
 
 def mutations_of(x: Tensor) -> int:
     """How often the graph that AOTAutograd traces has written to `x`, also unseen by autograd. Elsewhere it is 0."""
-    return torch._functionalize_mutation_counter(x.elem) if type(x) is FunctionalTensor else 0  # type: ignore[attr-defined]
+    return torch._functionalize_mutation_counter(x.elem) if type(x) is FunctionalTensor else 0
 
 
 def swap_identities(a: Tensor, b: Tensor) -> None:
@@ -74,7 +74,7 @@ def swap_identities(a: Tensor, b: Tensor) -> None:
 
 
 def keeping_versions(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
-    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))  # type: ignore[attr-defined, no-any-return]
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
 
 
 def inner_tensors(x: Tensor) -> list[Tensor]:

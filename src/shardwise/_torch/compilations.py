@@ -70,7 +70,7 @@ def as_hard_error() -> Iterator[None]:
 
 def hard_error(message: str) -> ShardError:
     with suppress(ImportError):
-        return _hard_error_type()(message, first_useful_frame=None)  # type: ignore[no-any-return]
+        return _hard_error_type()(message, first_useful_frame=None)
     return ShardError(message)
 
 

@@ -30,7 +30,7 @@ def can_forbid_reading() -> bool:
 def make_dataless(x: Tensor, shape: Sequence[int], stride: Sequence[int], nbytes: int) -> Tensor:
     """Give `x` a storage of `nbytes` that is not there. Views work, and whatever asks for its address raises."""
     storage = torch._C._construct_storage_from_data_pointer(_ADDRESS, x.device, nbytes)
-    x.set_(storage, 0, shape, stride)  # type: ignore[call-overload]
+    x.set_(storage, 0, shape, stride)
     if nbytes:
         forbid_reading(storage)  # type: ignore[arg-type]
     return x
@@ -45,7 +45,7 @@ def dataless_like(x: Tensor) -> Tensor:
 
 def swap_contents(a: Tensor, b: Tensor) -> None:
     """Each keeps its hooks. Their dicts stay with the Python object, but it is the contents that call them."""
-    torch._C._swap_tensor_impl(a, b)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(a, b)
     for x in (a, b):
         if x.requires_grad and x._backward_hooks is not None:
             x._backward_hooks = x._backward_hooks
@@ -74,4 +74,4 @@ def convolution_backend(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> s
     if x.ndim == 3:  # torch would add this dim too, but copy a transposed input first
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
         settings = [[n, *given] if isinstance(given, list) else given for n, given in zip((1, 0, 1, 0, 0, 0), settings)]
-    return torch._C._select_conv_backend(x, weight, None, *settings).name  # type: ignore[attr-defined, no-any-return]
+    return torch._C._select_conv_backend(x, weight, None, *settings).name

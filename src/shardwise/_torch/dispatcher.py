@@ -103,7 +103,7 @@ def aten_names() -> list[str]:
 def op_named(name: str) -> Op:
     namespace, _, rest = name.partition("::")
     family, _, overload = rest.partition(".")
-    return getattr(getattr(getattr(torch.ops, namespace), family), overload or "default")  # type: ignore[no-any-return]
+    return getattr(getattr(getattr(torch.ops, namespace), family), overload or "default")
 
 
 def schema_named(name: str) -> Any:
@@ -237,7 +237,7 @@ def applier(function: type[torch.autograd.Function], direct: bool = False) -> Ca
 
 def node_type(function: type[torch.autograd.Function]) -> type:
     """The type of the `grad_fn` that `function` leaves."""
-    return function._backward_cls  # type: ignore[no-any-return]
+    return function._backward_cls
 
 
 def never_compile(function: Any) -> Any:

@@ -110,7 +110,7 @@ def calls_started(group: dist.ProcessGroup) -> int:
 
 def current_mesh() -> DeviceMesh:
     """The mesh of the innermost `with mesh:`."""
-    return _mesh_resources.get_current_mesh()  # type: ignore[no-any-return]
+    return _mesh_resources.get_current_mesh()
 
 
 def real_object(value: Any) -> Any:

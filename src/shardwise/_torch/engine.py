@@ -39,7 +39,7 @@ def module_of(node: Any) -> str:
 def accumulating_leaf() -> Tensor | None:
     """The leaf whose hooks or whose `.grad` the running pass is at."""
     node: Any = torch._C._current_autograd_node()
-    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
 
 
 def reset_leaf_hooks(leaf: Tensor, is_stale: Callable[[Any], bool]) -> None:

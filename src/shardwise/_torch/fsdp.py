@@ -31,12 +31,12 @@ class FSDPWeight:
     @property
     def unsharded(self) -> Tensor:
         """The plain parameter that FSDP2 puts into the module while that runs."""
-        return self._param._unsharded_param  # type: ignore[no-any-return]
+        return self._param._unsharded_param
 
     @property
     def is_reduced(self) -> bool:
         """Whether FSDP2 reduces its gradient in this pass, as it does unless `set_requires_gradient_sync` says no."""
-        return self._group().reduce_grads  # type: ignore[no-any-return]
+        return self._group().reduce_grads
 
     def neighbours(self) -> list[Tensor]:
         """The unsharded parameters of its group, itself included."""
@@ -59,7 +59,7 @@ class FSDPWeight:
         if moved is not None and grad is not None:
             moved.add_(grad)
             grad.zero_()
-        return grad if moved is None else moved  # type: ignore[no-any-return]
+        return grad if moved is None else moved
 
 
 def uses_fsdp() -> bool:
@@ -68,7 +68,7 @@ def uses_fsdp() -> bool:
 
 
 def is_fsdp_code(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp.")  # type: ignore[no-any-return]
+    return frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp.")
 
 
 def fsdp_weights() -> dict[int, tuple[Any, Any]]:
@@ -112,4 +112,4 @@ def after_fsdp_pre_forward(group: Any, hook: Callable[[], None]) -> None:
 def _param_groups(state: Any) -> list[Any]:
     if before("2.12"):
         return [state._fsdp_param_group] if state._fsdp_param_group else []
-    return state._fsdp_param_groups  # type: ignore[no-any-return]
+    return state._fsdp_param_groups

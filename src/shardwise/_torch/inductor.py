@@ -59,7 +59,7 @@ def split_in_two(op: Any, kernels: dict[Any, Callable[..., Any]], awaited: Calla
                 node.codegen_size_asserts = node.codegen_alignment_asserts = lambda wrapper: None
         V.graph.unaligned_buffers.discard(result.get_name())
         setattr(V.graph.operations[-1], start_before, started)
-        return ir.TensorBox.create(result)  # type: ignore[arg-type]
+        return ir.TensorBox.create(result)
 
 
 def schedule_by(order: Order) -> None:

@@ -55,7 +55,7 @@ def always_recomputed() -> Iterator[None]:
 def is_starting_gradient() -> bool:
     """Whether backward is at a leaf that has no `.grad` yet: in its hooks, or giving it one."""
     node = torch._C._current_autograd_node()
-    return type(node) is torch._C._functions.AccumulateGrad and stored_grad(node.variable) is None  # type: ignore[attr-defined]
+    return type(node) is torch._C._functions.AccumulateGrad and stored_grad(node.variable) is None
 
 
 BACKWARD_CODE = None
@@ -79,14 +79,14 @@ def renumber(node: Any, number: int) -> None:
     node._set_sequence_nr(number)
 
 
-will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 """Whether the backward pass that is running includes a node."""
 running_task: Callable[[], int] = torch._C._current_graph_task_id
 """The number of the backward pass that is running, or -1. A reentrant checkpoint starts one of its own."""
 
 
 def next_node_number() -> int:
-    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined, no-any-return]
+    return torch.autograd._get_sequence_nr()
 
 
 class _Nothing(torch.autograd.Function):

@@ -14,7 +14,7 @@ def memo_of(fake_mode: Any) -> dict[Hashable, Any]:
     """A table that lasts for one compilation: Dynamo's run of the ops, and AOTAutograd's three."""
     if fake_mode.shape_env is None:
         return {}
-    return vars(fake_mode.shape_env).setdefault(_MEMO, {})  # type: ignore[no-any-return]
+    return vars(fake_mode.shape_env).setdefault(_MEMO, {})
 
 
 def has_memo(shape_env: Any) -> bool:

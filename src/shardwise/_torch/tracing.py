@@ -35,7 +35,7 @@ runtime_check: Callable[[Any], None] = torch._check
 
 
 def no_python_dispatcher() -> AbstractContextManager[Any]:
-    return torch._C._DisablePythonDispatcher()  # type: ignore[return-value]
+    return torch._C._DisablePythonDispatcher()
 
 
 def fake_mode_of(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any] | None:
@@ -98,7 +98,7 @@ def size_hint(size: int) -> int:
     if type(size) is int:
         return size
     if before("2.12"):
-        return symbolic_shapes.size_hint(size, fallback=4096)  # type: ignore[attr-defined, no-any-return]
+        return symbolic_shapes.size_hint(size, fallback=4096)  # type: ignore[attr-defined]
     return symbolic_shapes.optimization_hint(size, fallback=4096)
 
 
@@ -255,12 +255,12 @@ def base_of(view: torch.Tensor) -> torch.Tensor | None:
 
 def replay_view(view: torch.Tensor, base: torch.Tensor, *stand_ins: Callable[[Any], Any]) -> torch.Tensor:
     """The ops that made `view`, applied to `base`. That is how torch makes the stand-in for a subclass's view."""
-    return torch.Tensor._view_func_unsafe(view, base, *stand_ins)  # type: ignore[attr-defined, no-any-return]
+    return torch.Tensor._view_func_unsafe(view, base, *stand_ins)
 
 
 def uncounted_writes() -> AbstractContextManager[Any]:
     """Autograd neither checks nor counts a write inside."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[return-value]
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def bypass_graph_cache(reason: str) -> NoReturn:

@@ -74,4 +74,4 @@ def pretended_world(rank: int, size: int) -> Iterator[None]:
 
 def finished_work() -> Any:
     """What an op of `torch.ops.c10d` returns to be waited for."""
-    return torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
+    return torch._C._distributed_c10d.FakeWork().boxed()

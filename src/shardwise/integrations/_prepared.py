@@ -54,7 +54,7 @@ def short_step_of(loader: Any) -> int:
     """
     if not isinstance(loader, PreparedLoader) or loader.is_alone:
         return 0
-    return max(loader.remainder, 0) if loader.counts_steps or loader.end_of_dataloader else 0  # type: ignore[no-any-return]
+    return max(loader.remainder, 0) if loader.counts_steps or loader.end_of_dataloader else 0
 
 
 def prepared_loader(

@@ -48,7 +48,7 @@ class AmongReplicas:
             )
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        return super().all_gather(full(tensor), self._group_for(group), sync_grads)  # type: ignore[misc, no-any-return]
+        return super().all_gather(full(tensor), self._group_for(group), sync_grads)  # type: ignore[misc]
 
     def _group_for(self, group: Any) -> Any:
         return self._replicas.group if group is None or group is dist.group.WORLD else group

@@ -92,7 +92,7 @@ class SplitAccelerator(Accelerator):
     @property
     def is_last_process(self) -> bool:
         """Accelerate would compare this rank's number with the number of replicas."""
-        return self.state.is_last_process  # type: ignore[no-any-return]
+        return self.state.is_last_process
 
     def _split(self, model: nn.Module) -> None:
         model = self.unwrap_model(model, keep_torch_compile=False)

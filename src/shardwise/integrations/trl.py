@@ -75,7 +75,7 @@ class _Split(SplitTrainer):
 
         def gather(x: Tensor) -> Tensor:
             by_rank = accelerate.utils.gather(full(x)[None].contiguous())
-            return by_rank[:: replicas.ranks].flatten(0, min(x.ndim, 1))  # type: ignore[no-any-return]
+            return by_rank[:: replicas.ranks].flatten(0, min(x.ndim, 1))
 
         def gather_object(items: list[Any]) -> Any:
             return accelerate.utils.gather_object(items if replicas.leads else [])

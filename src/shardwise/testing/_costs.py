@@ -101,7 +101,7 @@ class _Meter(TorchDispatchMode):
         super().__init__()
         self.sites, self.tracker, self.work = sites, MemoryTracker(), Counter[str]()
 
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not Tensor for kind in types):
             return NotImplemented
         kwargs = kwargs or {}

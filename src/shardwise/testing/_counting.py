@@ -40,7 +40,7 @@ class Kernels(TorchDispatchMode):
     def count(self) -> int:
         return self.names.total()
 
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is Deferred or hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented
         result = op(*args, **(kwargs or {}))

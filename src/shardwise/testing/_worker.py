@@ -78,7 +78,7 @@ def without_tf32() -> None:
     """For comparisons. With TF32 a GPU rounds float32 products to 10 bits, and differently for each shape."""
     torch.backends.cuda.matmul.allow_tf32 = False
     # Importing torch's operator database forbids assigning to cuDNN's flags.
-    torch.backends.cudnn.set_flags(_allow_tf32=False, _fp32_precision=None)  # type: ignore[no-untyped-call]
+    torch.backends.cudnn.set_flags(_allow_tf32=False, _fp32_precision=None)
 
 
 def serve(rank: int, launch: Launch, connection: Connection) -> None:

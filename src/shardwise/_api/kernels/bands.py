@@ -116,7 +116,7 @@ def on_bands(
         replace_like(like)
     local = local.narrow(dim, 0, 0) if is_empty else local
     spec = dense_spec(written.whole_shape(local.shape), None, local.dtype, written, False)
-    return from_local(local, spec.layout, spec.layout, spec, written.is_whole)  # type: ignore[no-any-return]
+    return from_local(local, spec.layout, spec.layout, spec, written.is_whole)
 
 
 def _split_of(x: Tensor, like: Split, mesh: MeshInfo) -> Split:

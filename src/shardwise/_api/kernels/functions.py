@@ -28,7 +28,7 @@ def kernel_of_function(cls: type[Function]) -> Kernel:
         kernel = Kernel(cls.__qualname__, None, inspect.Signature(parameters[takes_ctx:]))  # type: ignore[arg-type]
         kernel.original = _without_rule(cls, kernel)
         setattr(cls, KERNEL, kernel)
-    return vars(cls)[KERNEL]  # type: ignore[no-any-return]
+    return vars(cls)[KERNEL]
 
 
 def _without_rule(cls: type[Function], kernel: Kernel) -> Any:

@@ -53,7 +53,7 @@ def launch_whole(kernel: Any, launch: Callable[[dict[str, Any]], Any], arguments
 
 def _name_of(kernel: Any) -> str:
     """An autotuner and heuristics each wrap the kernel, which wraps its Python function."""
-    return _name_of(kernel.fn) if hasattr(kernel, "fn") else kernel.__name__  # type: ignore[no-any-return]
+    return _name_of(kernel.fn) if hasattr(kernel, "fn") else kernel.__name__
 
 
 def _in_graph(*, kwargs: dict[str, Any], **options: Any) -> None:

@@ -86,7 +86,7 @@ def _with_halo(x: Tensor, value: Layout, grad: Layout, labels: Labels, margins: 
         size, (first, last) = split.size(value.mesh), _reach(split, value, before, after)
         if not guard_or_false(size == 0):  # an empty rank has got a whole window of zeros
             local = local.narrow(split.dim, before - first, first + size + last)
-    return local  # type: ignore[no-any-return]
+    return local
 
 
 def _padded(
@@ -171,7 +171,7 @@ class _Joiner:
         form = is_direct and (local.shape, local.stride(), local.dtype, local.is_meta)
         known_form, spec = plan.specs.get(tuple(labels), (None, None))
         if spec is not None and form == known_form:
-            return from_local(local, spec.layout, spec.layout, spec, spec.layout.is_whole)  # type: ignore[no-any-return]
+            return from_local(local, spec.layout, spec.layout, spec, spec.layout.is_whole)
         splits = [split.at(dim) for dim, label in enumerate(labels) for split in plan.cuts.get(label, ())]
         layout, factors = Layout(mesh, tuple(splits)), {}
         order = _order(local, layout)
@@ -193,7 +193,7 @@ class _Joiner:
             plan.specs[tuple(labels)] = form, spec
         value = value if lost else spec.layout
         result = from_local(local, value, spec.layout, spec, layout.is_whole)
-        return result if local.dtype is dtype else result.to(dtype)  # type: ignore[no-any-return]
+        return result if local.dtype is dtype else result.to(dtype)
 
     def _own_rows(self, local: Tensor, layout: Layout, dim: int, label: Hashable, what: str) -> tuple[Tensor, int]:
         """`local` without halo and padding along `dim`, and its rows for each row of the label."""
@@ -232,7 +232,7 @@ class _Joiner:
         local = local.to(torch.promote_types(local.dtype, torch.float32))
         if isinstance(weight, Tensor):  # a mean over no items may be NaN
             return torch.where(weight > 0, local, 0) * weight.to(local.dtype)
-        return local * weight  # type: ignore[no-any-return]
+        return local * weight
 
     def _share(self, labels: list[Hashable]) -> Any:
         """This rank's part of all the items in a mean. If there are none, the ranks that have rows share alike."""

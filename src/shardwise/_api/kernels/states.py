@@ -82,7 +82,7 @@ class Columns(NamedTuple):
         offset, transition = self.swapped(state, arguments).split([width, keys], -1)
 
         def output(entering: Tensor) -> Tensor:
-            return from_zero + torch.einsum("bthk,bhkv->bthv", reads, entering.to(reads.dtype))  # type: ignore[no-any-return]
+            return from_zero + torch.einsum("bthk,bhkv->bthv", reads, entering.to(reads.dtype))
 
         return Effect(transition, offset, output)
 
@@ -91,7 +91,7 @@ class Columns(NamedTuple):
         return state.mT.contiguous() if state is not None and arguments.get(self.transposed) else state
 
     def start(self, arguments: Arguments) -> Tensor | None:
-        return self.swapped(arguments[self.state], arguments)  # type: ignore[no-any-return]
+        return self.swapped(arguments[self.state], arguments)
 
     def result(self, output: Tensor, final: Tensor | None, arguments: Arguments) -> Any:
         return output, self.swapped(final, arguments)
@@ -99,7 +99,7 @@ class Columns(NamedTuple):
 
 def _key_size(arguments: Arguments) -> int:
     """The kernel's first argument is its queries."""
-    return next(iter(arguments.values())).shape[-1]  # type: ignore[no-any-return]
+    return next(iter(arguments.values())).shape[-1]
 
 
 class Mamba2(NamedTuple):
@@ -130,12 +130,12 @@ class Mamba2(NamedTuple):
             offset = torch.einsum("btghp,btgn->bghpn", weighted.unflatten(2, (keys.shape[2], -1)), keys.to(dtype))
 
         def output(entering: Tensor) -> Tensor:
-            return kernel(**{self.state: entering, self.final: False})  # type: ignore[no-any-return]
+            return kernel(**{self.state: entering, self.final: False})
 
         return Effect(to_end[:, 0, :, None, None], offset.flatten(1, 2).to(exact), output)
 
     def start(self, arguments: Arguments) -> Tensor | None:
-        return arguments[self.state]  # type: ignore[no-any-return]
+        return arguments[self.state]
 
     def result(self, output: Tensor, final: Tensor | None, arguments: Arguments) -> Any:
         return output if final is None else (output, final)
@@ -229,4 +229,4 @@ def _leave(lead: ShardTensor, output: Tensor) -> Tensor:
 
 def _joined(local: Tensor, layout: Layout, grad: Layout) -> Tensor:
     spec = dense_spec(layout.whole_shape(local.shape), None, local.dtype, layout, traced(local))
-    return from_local(local, layout, grad, spec, not layout.splits)  # type: ignore[no-any-return]
+    return from_local(local, layout, grad, spec, not layout.splits)

@@ -49,8 +49,8 @@ def _own_forward(cls: type[nn.Module]) -> FunctionType:
     if "forward" not in vars(cls):
         inherited = cls.forward
         forward = update_wrapper(lambda self, *args, **kwargs: inherited(self, *args, **kwargs), inherited, updated=())
-        cls.forward = forward  # type: ignore[method-assign]
-    return vars(cls)["forward"]  # type: ignore[no-any-return]
+        cls.forward = forward
+    return vars(cls)["forward"]
 
 
 def _kernel_of_python(function: FunctionType, name: str) -> Kernel:

@@ -39,7 +39,7 @@ def for_shard_tensors(function: type[Function], on_purpose: bool) -> type[Functi
     name = f"{_SUBCLASS}_{on_purpose}"
     if name not in vars(function):
         setattr(function, name, _Passes(function, on_purpose).subclass())
-    return vars(function)[name]  # type: ignore[no-any-return]
+    return vars(function)[name]
 
 
 class _Passes:
@@ -66,7 +66,7 @@ class _Passes:
         members = {name: staticmethod(method) for name, method in methods.items()}
         made: Any = type(self.name, (function,), {**members, "__module__": function.__module__})
         node_type(made).saved_tensors = property(_saved_tensors)  # type: ignore[attr-defined]
-        return made  # type: ignore[no-any-return]
+        return made
 
     @never_compile
     def forward(self, ctx: Any, args: Sequence[Any]) -> Any:
@@ -163,7 +163,7 @@ def _saved_tensors(ctx: Any) -> tuple[Any, ...]:
         vars(ctx)[_SAVED] = unpack_saved(ctx)
         if SCOPE.attempt is not None:
             SCOPE.attempt.watch(vars(ctx)[_SAVED])
-    return vars(ctx)[_SAVED]  # type: ignore[no-any-return]
+    return vars(ctx)[_SAVED]
 
 
 def _as_autograd_sees(ctx: Any, result: Any, inputs: list[Tensor], originals: dict[Tensor, Tensor]) -> Any:

@@ -60,7 +60,7 @@ def enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) -
             raise refusal(f"local_map cannot reflect halo={margins} off {x!r}. Make it narrower than the tensor.")
         splits = {dim: work.plain_split(dim) or Split(dim, (), (x.shape[dim],)) for dim in margins}
         halo_specs = [HaloSpec(splits[dim], splits[dim], -n, n, edge=edge) for dim, n in margins.items()]
-        return exchange_halo(local, Halo(work.mesh, halo_specs, local.shape), None)  # type: ignore[no-any-return]
+        return exchange_halo(local, Halo(work.mesh, halo_specs, local.shape), None)
 
     pieces, wanted = list(map(piece_of, tensors)), work.local_shape(lead.shape)
     for rows in [wanted[dim] for dim in dims if dim in margins and not statically_known_true(wanted[dim] > 0)]:

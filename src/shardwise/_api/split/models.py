@@ -71,7 +71,7 @@ def split(
     for module, wrapped in methods_by_module:
         _wrap_methods(module, dict.fromkeys(wrapped, _Settings(dim, device_mesh, module is not model)))
         watch_direct_calls(module, parts)
-    return model  # type: ignore[return-value]
+    return model
 
 
 def run_module_whole(module: nn.Module) -> None:

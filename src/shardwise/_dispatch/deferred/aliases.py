@@ -317,7 +317,7 @@ class Aliases:
 def _view_of(base: Tensor, view: View) -> Tensor:
     if view.parent is None or view.step is None:
         return base
-    return view.step.op(_view_of(base, view.parent), *view.step.args[1:], **view.step.kwargs)  # type: ignore[no-any-return]
+    return view.step.op(_view_of(base, view.parent), *view.step.args[1:], **view.step.kwargs)
 
 
 def _as_history_of(x: Tensor, value: Tensor) -> Tensor:
@@ -364,9 +364,9 @@ def is_or_was_deferred(x: Tensor) -> bool:
 def is_heavy_on_all_ranks(x: Tensor) -> bool:
     """`Aliases.is_heavy`, for an op with a gradient, whose route must not depend on which ranks gave `x` memory."""
     if type(x) is Deferred and x.requires_grad and (root := aliases_of(x).node) and root.needs_grad:
-        return x._view.node(root).is_heavy  # type: ignore[no-any-return]
+        return x._view.node(root).is_heavy
     return is_large(x.shape, x.itemsize) and is_or_was_deferred(x)
 
 
 def aliases_of(x: Tensor) -> Aliases:
-    return vars(x)["_record"]  # type: ignore[no-any-return]
+    return vars(x)["_record"]

@@ -41,7 +41,7 @@ class _WithHistory(torch.autograd.Function):
         return value[0].detach()
 
     @staticmethod
-    def backward(ctx: object, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
+    def backward(ctx: object, grad: Tensor) -> tuple[None, Tensor]:
         return None, grad
 
 
@@ -50,7 +50,7 @@ _with_history = applier(_WithHistory, direct=True)
 
 def with_history(value: Tensor, history: Tensor) -> Tensor:
     """A tensor with the memory of `value`, whose gradient goes to `history`."""
-    return _with_history([value], history)  # type: ignore[no-any-return]
+    return _with_history([value], history)
 
 
 def edge_to(x: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def edge_to(x: Tensor) -> Tensor:
         if type(x) in TRACED_TYPES:  # a graph drops the copy, and its buckets follow torch's own nodes to a weight
             if "_edge" not in vars(x) or vars(x)["_edge"][0] is not x.grad_fn:
                 vars(x)["_edge"] = x.grad_fn, x.clone()
-            return vars(x)["_edge"][1]  # type: ignore[no-any-return]
+            return vars(x)["_edge"][1]
         return with_history(torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape), x)
 
 

@@ -34,7 +34,7 @@ class _Deferred(torch.autograd.Function):
         return result[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
         node, original = ctx.node or ctx.original(), ctx.original()
         if node is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
@@ -67,7 +67,7 @@ _deferred = applier(_Deferred, direct=True)
 def give_history(result: Tensor, node: Node, operands: Sequence[Tensor]) -> Tensor:
     """Make `result`, which is new or the first of `operands`, the outcome of `node`'s op on those."""
     edges = {i: edge_to(x) for i, x in enumerate(operands) if x.requires_grad}
-    return _deferred([result], node, edges, *operands)  # type: ignore[no-any-return]
+    return _deferred([result], node, edges, *operands)
 
 
 class _Replaced(torch.autograd.Function):
@@ -78,7 +78,7 @@ class _Replaced(torch.autograd.Function):
         return x
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
         return None, grad
 
 

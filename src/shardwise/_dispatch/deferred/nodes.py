@@ -215,7 +215,7 @@ class Step(NamedTuple):
         for slot, x in zip(self.inferred.slots, tensors, strict=True):
             slot.put(args, kwargs, x)
         result = unwrapped(self.op)(*args, **kwargs)
-        return result[self.result] if self.inferred.container else result  # type: ignore[no-any-return]
+        return result[self.result] if self.inferred.container else result
 
 
 class Applied(Node):

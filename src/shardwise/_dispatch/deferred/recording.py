@@ -317,7 +317,7 @@ def _written(tensors: list[Tensor], value: Node) -> Tensor:
     else:
         torch.autograd.graph.increment_version(target)
     aliases_of(target).write(target, value)
-    return target  # type: ignore[no-any-return]
+    return target
 
 
 @never_compile

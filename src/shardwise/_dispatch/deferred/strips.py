@@ -45,4 +45,4 @@ def reduced(op: Op, node: Node, kwargs: dict[str, Any]) -> Tensor | None:
     if rounds or tracing_mode() or not node.shape or largest_step(node, box) <= strip_size(node.device):
         return None
     dim = list(node.shape).index(max(node.shape))
-    return op(torch.stack([op(x, **kwargs) for x in strips(node, box, dim)]), **kwargs)  # type: ignore[no-any-return]
+    return op(torch.stack([op(x, **kwargs) for x in strips(node, box, dim)]), **kwargs)

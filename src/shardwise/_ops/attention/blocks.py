@@ -106,4 +106,4 @@ def readers(states: States) -> NDArray[np.uint8]:
     if len(states) == 1:
         return (states[0] != EMPTY).astype(np.uint8)
     counts = np.count_nonzero(states, 0)
-    return (counts if len(states) < 256 else -(-counts * 255 // len(states))).astype(np.uint8)  # type: ignore[no-any-return]
+    return (counts if len(states) < 256 else -(-counts * 255 // len(states))).astype(np.uint8)

@@ -60,4 +60,4 @@ class AttentionByIndex:
 
     def _joined(self, local: Tensor, shape: Shape, order: Shape | None, layout: Layout) -> Tensor:
         rows, spec = self.strategy.rows, dense_spec(tuple(shape), order, local.dtype, layout, self._traced)
-        return from_local(local, rows, rows, spec, layout.is_whole)  # type: ignore[no-any-return]
+        return from_local(local, rows, rows, spec, layout.is_whole)

@@ -117,7 +117,7 @@ def _seen(low: Tensor, high: Tensor, peaks: Tensor, height: int, causal: bool) -
 def _indices(places: Sequence[Place], sizes: Integers) -> Indices:
     """The indices in each block of these places, which are cut into blocks of `sizes`."""
     joined = np.concatenate([indices_of(place).numpy() for place in places])
-    return joined[(sizes.cumsum() - sizes)[:, None] + np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)]  # type: ignore[no-any-return]
+    return joined[(sizes.cumsum() - sizes)[:, None] + np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)]
 
 
 def _bounds(team: Team, record: Record, blocks: list[Indices]) -> list[Tensor]:

@@ -190,7 +190,7 @@ class _Attention(Function):
         return out, peak + total.log(), highest
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None = None, _: None = None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None = None, _: None = None) -> Any:
         (out, peak, total, *tensors), job = ctx.saved_tensors, ctx.job
         grad, found = torch.zeros_like(out) if grad is None else whole(grad), None
         if torch.is_grad_enabled() and lse_grad is None:
@@ -236,7 +236,7 @@ def attend_in_blocks(
     q, keys = q.expand(*rows.local_shape(shape)[:-1], -1), keys.with_splits(keys.on(ndim - 2))
     learned = tuple(i for i, x in enumerate(tensors[3:]) if x.requires_grad and torch.is_grad_enabled())
     job, numbers = Job(ndim, rows.outline, keys.outline, recipe, learned), [*rows.numbers, *keys.numbers, *numbers]
-    return _attention(job, [*shape, *numbers], conform, statistics, q, k, v, *tensors[3:])  # type: ignore[no-any-return]
+    return _attention(job, [*shape, *numbers], conform, statistics, q, k, v, *tensors[3:])
 
 
 def with_dims(x: Tensor, ndim: int) -> Tensor:

@@ -260,7 +260,7 @@ def _classified(team: Team, mask: Tensor, blocks: Sequence[slice], causal: bool)
     return states_of(most > 0, least > 0)
 
 
-def _index(place: Place) -> slice | np.ndarray:  # type: ignore[type-arg]
+def _index(place: Place) -> slice | np.ndarray:
     return place if isinstance(place, slice) else place.numpy()
 
 

@@ -65,7 +65,7 @@ class Mod(NamedTuple):
 
         def for_one(*numbers: Tensor) -> Tensor:
             if self.local_rows:
-                return _WithLocalRows(self, top).run(*numbers, *captured)  # type: ignore[no-any-return]
+                return _WithLocalRows(self, top).run(*numbers, *captured)
             return self.function(*numbers, *captured)
 
         function = for_one

@@ -58,7 +58,7 @@ class _Product(Function):
         return perform(product.kind, MultiStepOp(product.run, product.output_shapes), [a, b], numbers)[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         (a, b), grad = ctx.saved_tensors, whole(grad)
         formulas = {
             "scores": (("mix", grad, b), ("collect", grad, a)),
@@ -77,4 +77,4 @@ _product = applier(_Product)
 
 def ring_product(kind: str, a: Tensor, k: Tensor, layout: Layout, count: int) -> Tensor:
     """The "scores" or the "mix" of two pieces with one batch shape. `layout` splits the `count` rows of `k` only."""
-    return _product(Product(kind, layout.outline), [count, k.shape[-2], *layout.numbers], a, k)  # type: ignore[no-any-return]
+    return _product(Product(kind, layout.outline), [count, k.shape[-2], *layout.numbers], a, k)

@@ -51,4 +51,4 @@ def remembered(tensors: Sequence[Tensor], key: Hashable, make: Callable[[], T], 
     if len(results) >= KEPT:
         del results[next(iter(results))]
     results[key] = kept._replace(state=state)
-    return kept.result  # type: ignore[no-any-return]
+    return kept.result

@@ -115,7 +115,7 @@ class _DistributedGather(Function):
         return _run("fetch", _gather, table, x, indices, (*picks, *x.shape[len(indices) :]))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         indices = ctx.saved_tensors
         return distributed_scatter(grad, ctx.table, "sum", *indices), None, None, *[None] * len(indices)
 
@@ -130,7 +130,7 @@ class _DistributedScatter(Function):
         return _run(op, partial(_scatter, op), table, values, indices, shape)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         indices = ctx.saved_tensors
         return distributed_gather(grad, *ctx.reverse, *indices), None, None, *[None] * len(indices)
 

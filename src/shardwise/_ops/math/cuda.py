@@ -11,7 +11,7 @@ from shardwise._dispatch.registry import decomposition
 
 def _gates(call: Call, side: str) -> Tensor:
     gates, bias = call[f"{side}_gates"], call[f"{side}_bias"]
-    return gates if bias is None else gates + bias  # type: ignore[no-any-return]
+    return gates if bias is None else gates + bias
 
 
 @decomposition("_thnn_fused_lstm_cell", "first")

@@ -93,7 +93,7 @@ class _Ring(NamedTuple):
 
     def shifted(self, points: Tensor, step: int, count: int) -> Tensor:
         """Send `points` to the rank `step` places on, and get `count` points from the one as far back."""
-        return shift(points, self.mesh, self.axes, step, count) if step else points  # type: ignore[no-any-return]
+        return shift(points, self.mesh, self.axes, step, count) if step else points
 
 
 def _measure(ring: _Ring, tensors: list[Tensor], numbers: list[int]) -> Tensor:
@@ -118,7 +118,7 @@ def _gradients(ring: _Ring, tensors: list[Tensor], numbers: list[int]) -> Tensor
 
 def _pull(grad: Tensor, a: Tensor, b: Tensor, lengths: Tensor, p: float) -> Tensor:
     grad, a, b, lengths = (x.contiguous() for x in (grad, a, b, lengths))
-    return torch.ops.aten._cdist_backward(grad, a, b, p, lengths)  # type: ignore[no-any-return]
+    return torch.ops.aten._cdist_backward(grad, a, b, p, lengths)
 
 
 def _pull_by_product(grad: Tensor, a: Tensor, b: Tensor, lengths: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ class _Distances(Function):
         return found
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         a, b, found = ctx.saved_tensors
         sizes, ring = [a.shape[-2], b.shape[-2]], ctx.ring
         shape = (*a.shape[:-2], sum(sizes), a.shape[-1])

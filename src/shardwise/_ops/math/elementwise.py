@@ -101,4 +101,4 @@ def has_same_storage_numel(call: Call) -> bool:
 
 @decomposition("is_pinned")
 def is_pinned(call: Call) -> bool:
-    return call.x._local.is_pinned()  # type: ignore[attr-defined, no-any-return]
+    return call.x._local.is_pinned()  # type: ignore[attr-defined]

@@ -41,7 +41,7 @@ class _Softmax(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         y, grad = (t.to(accumulator(t.dtype)) for t in (*ctx.saved_tensors, grad))
         if ctx.log:
             return grad - y.exp() * grad.sum(ctx.dim, keepdim=True), None, None, None, None

@@ -49,7 +49,7 @@ class _SharedAmongTies(torch.autograd.Function):
         return found
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         x, found = ctx.saved_tensors
         shape = [1 if dim in ctx.dims else n for dim, n in enumerate(x.shape)]
         wins = x == found.reshape(shape)

@@ -134,7 +134,7 @@ class _Matrix:
     def _turned(self, y: Tensor, forward: bool) -> Tensor:
         """`y`, which has this rank's columns as its rows, times the twiddle factors."""
         turn = (-2 if forward else 2) * math.pi / (self.rows * self.columns)
-        return _turn(y, self._split(0, self.columns).start(self.call.mesh), turn)  # type: ignore[no-any-return]
+        return _turn(y, self._split(0, self.columns).start(self.call.mesh), turn)
 
 
 class _Turn(torch.autograd.Function):
@@ -155,7 +155,7 @@ class _Turn(torch.autograd.Function):
         return factors * y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return _turn(grad, *ctx.reverse), None, None
 
 

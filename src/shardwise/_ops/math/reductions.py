@@ -141,6 +141,6 @@ def cosine_similarity(call: Call) -> Any:
 
     def unit(x: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(x, 2, dim, True)
-        return x / torch.where(norm < call["eps"], call["eps"] + (norm - norm.detach()), norm)  # type: ignore[no-any-return]
+        return x / torch.where(norm < call["eps"], call["eps"] + (norm - norm.detach()), norm)
 
     return (unit(first) * unit(second)).sum(dim)

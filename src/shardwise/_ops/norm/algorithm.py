@@ -91,7 +91,7 @@ class Norm:
     def differentiable_total(self, own: Tensor) -> Tensor:
         """The sum over ranks, whose gradient is the same on all."""
         spec = dense_spec(own.shape, None, own.dtype, self.partial.reduced, self.traced)
-        return from_local(own, self.partial, spec.layout, spec, True)  # type: ignore[no-any-return]
+        return from_local(own, self.partial, spec.layout, spec, True)
 
     def shared(self, x: Tensor) -> Tensor:
         """`x`, which all ranks have, for work on this rank's piece. Its gradient is summed over the ranks."""
@@ -126,7 +126,7 @@ class _Normalize(torch.autograd.Function):
         return y, statistics[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, unused: None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None, unused: None) -> Any:
         (x, weight, *statistics), norm, steps, wanted = ctx.saved_tensors, ctx.norm, ctx.steps, ctx.needs_input_grad
         formula, total, differentiable = norm.formula, norm.total, torch.is_grad_enabled()
         if grad is None:  # the peers may have one, and wait for this rank's sums

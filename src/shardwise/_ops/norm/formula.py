@@ -39,7 +39,7 @@ class Formula(NamedTuple):
         return self.centred and dtype is torch.float64
 
     def channels(self, shape: Any) -> int:
-        return shape[1] if self.kind == "batch" else math.prod(shape[: self.first])  # type: ignore[no-any-return]
+        return shape[1] if self.kind == "batch" else math.prod(shape[: self.first])
 
     def operand(self, x: Tensor) -> Tensor:
         """The piece as the steps of forward take it."""

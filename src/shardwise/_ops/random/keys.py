@@ -57,7 +57,7 @@ def default_generator(device: torch.device) -> torch.Generator:
     """The generator that draws on `device` use unless they are given one."""
     if device.type in ("cpu", "meta"):
         return torch.default_generator
-    return torch.get_device_module(device).default_generators[device.index]  # type: ignore[no-any-return]
+    return torch.get_device_module(device).default_generators[device.index]
 
 
 def key_for(call: Call) -> Tensor:

@@ -162,7 +162,7 @@ class _InGraph(Function):
         return perform("grid_sample", MultiStepOp(job.forward, job.forward_shapes), [piece, grid], numbers)[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         multi_step = MultiStepOp(ctx.job.backward, ctx.job.backward_shapes)
         return None, None, *perform("grid_sample backward", multi_step, [*ctx.saved_tensors, grad], ctx.numbers)
 

@@ -84,7 +84,7 @@ def from_columns(call: Call) -> Any:
     padding = [0 if layout.on(dim) else found.padding for dim, found in zip(dims, geometry, strict=True)]
 
     def add_up(local: Tensor, size: Any) -> Tensor:
-        return call.op(local.flatten(-2), size[-2:], call["kernel_size"], call["dilation"], padding, call["stride"])  # type: ignore[no-any-return]
+        return call.op(local.flatten(-2), size[-2:], call["kernel_size"], call["dilation"], padding, call["stride"])
 
     return overlaid(call, x, layout, shape, {s.dim: geometry[i][1:] for i, s in splits_of(layout, dims)}, add_up)
 

@@ -59,11 +59,11 @@ class _Filter(NamedTuple):
 
     def __call__(self, x: Tensor, sizes: list[int], scales: list[float | None]) -> Tensor:
         if not is_traced(x):
-            return self.op(x, sizes, *self.corners, *scales)  # type: ignore[no-any-return]
+            return self.op(x, sizes, *self.corners, *scales)
         # Only this overload has a backward for symbolic sizes. It takes sizes or factors, not both.
         exact = all(scale is None or scale % 1 == 0 for scale in scales)
         sizes_or_none, factors = (sizes, None) if exact else (None, [scale or 1.0 for scale in scales])
-        return self.op.overloadpacket.vec(x, sizes_or_none, *self.corners, factors)  # type: ignore[no-any-return]
+        return self.op.overloadpacket.vec(x, sizes_or_none, *self.corners, factors)
 
     def factor(self, i: int, rows: int, count: int) -> int | None:
         """The enlargement, if it is a power of two. Only then does a shifted piece get the very same weights."""

@@ -268,7 +268,7 @@ class _Pad(torch.autograd.Function):
         return y.permute([order.index(dim) for dim in range(x.ndim)])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return _pad(grad, *ctx.reverse), None, None
 
 
@@ -300,4 +300,4 @@ def with_rims(x: ShardTensor, name: str, dims: Shape, margins: Margins) -> Tenso
     """`PADDINGS[name](x)`. Along a split dim, the first and the last rank get the new rows."""
     job, spec, own = (_lowered if x._spec.traced else _cached_lowered)(name, dims, margins, x._spec)
     local = _pad(piece_to_read(x, job.layout), job, False)
-    return with_room(local, spec, own, False) if own else from_local(local, spec.layout, spec.layout, spec)  # type: ignore[no-any-return]
+    return with_room(local, spec, own, False) if own else from_local(local, spec.layout, spec.layout, spec)

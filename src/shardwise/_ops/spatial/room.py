@@ -90,7 +90,7 @@ def take_room(x: Tensor, own: Rows, lengths: range) -> Tensor | None:
     if not (room and room.own == own and room.length in lengths):
         return None
     buffer, room.is_taken = _buffer_of(x, room), True
-    return buffer  # type: ignore[no-any-return]
+    return buffer
 
 
 @decomposition("_to_copy", "first", when=_usable_room)
@@ -118,7 +118,7 @@ class _WithRoom(torch.autograd.Function):
         return _in_buffer(buffer.detach(), spec, own, False)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
         if grad is None:
             return None, None, None, None
         (layout, own, length, clears), room = ctx.place, vars(grad).get("_source")
@@ -144,7 +144,7 @@ class _BufferOf(torch.autograd.Function):
             return padded_to(x._local, room.own, room.length)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         spec, own = ctx.place
         if grad.requires_grad:
             return from_local(grad.narrow(*own), spec.layout, spec.layout, spec), None

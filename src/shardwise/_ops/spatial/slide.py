@@ -162,7 +162,7 @@ class _Slide(torch.autograd.Function):
         return y, *indices
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *unused: None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None, *unused: None) -> Any:
         grad = ctx.zeros() if grad is None else grad  # the peers may have a gradient, and wait for this rank's
         (x, rows, *saved), (halo, joined, edges, overlaps, has_weight, *_) = ctx.saved_tensors, ctx.plan
         ctx.maybe_clear_saved_tensors()

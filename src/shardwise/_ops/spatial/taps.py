@@ -113,7 +113,7 @@ class _FusedTaps(torch.autograd.Function):
         return x
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return fused_taps(grad, [_adjoint(taps, grad.device) for taps in ctx.taps], ctx.dtype), None, None
 
 

@@ -72,7 +72,7 @@ class Windows:
         return local
 
     def read(self, local: Tensor) -> Tensor:
-        return exchange_halo(local, self.halo, None) if self.own_rows is None else cut(local, self.own_rows)  # type: ignore[no-any-return]
+        return exchange_halo(local, self.halo, None) if self.own_rows is None else cut(local, self.own_rows)
 
     def joined(self, call: Call, local: Tensor, stride: Shape | None = None) -> Tensor:
         return joined(call, cropped(local, self.result), self.result, stride)

@@ -167,7 +167,7 @@ def _rotate(call: KernelCall) -> Any:
     elif isinstance(offsets, Tensor):
         rows, tokens = (offsets[:, None] + torch.arange(x.shape[1], device=x.device)).flatten(), x.flatten(0, 1)[None]
     else:
-        rows = slice(offsets, offsets + x.shape[1])  # type: ignore[assignment]
+        rows = slice(offsets, offsets + x.shape[1])
     call = call.changed(x=tokens, cos=call["cos"][rows], sin=call["sin"][rows])
     y = call.changed(inplace=False, seqlen_offsets=0, cu_seqlens=None, chunk_indices=None).by(_ROTATION)
     y = y if tokens is x else y.reshape(x.shape)

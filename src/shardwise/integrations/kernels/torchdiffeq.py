@@ -47,7 +47,7 @@ class _State:
 
     def joined(self, local: Tensor, layout: Layout) -> Tensor:
         spec = dense_spec(layout.whole_shape(local.shape), None, local.dtype, layout, False)
-        return from_local(local, layout, terms_of(layout, self.work), spec, layout.is_whole)  # type: ignore[no-any-return]
+        return from_local(local, layout, terms_of(layout, self.work), spec, layout.is_whole)
 
     def for_solver(self, y: Any) -> Any:
         parts = zip(y if self.is_tuple else [y], self.shapes, self.layouts, strict=True)
