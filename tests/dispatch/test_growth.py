@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gpu_check.capture import evict_everything
-from shardwise._comm import device_cache
+from shardwise._torch import device_cache
 from tests.compare import split
 from tests.ops.test_fusing import fused
 

@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError
-from shardwise._comm import device_cache
 from shardwise._ops.attention import sdpa as lowering
 from shardwise._ops.attention import tiles
+from shardwise._torch import device_cache
 from shardwise._torch.kernels import for_each_head
 from shardwise.testing._thresholds import thresholds
 from tests.compare import split

@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import shardwise
 from shardwise import ShardError, full
-from shardwise._comm import device_cache
 from shardwise._ops.indexing import routing
+from shardwise._torch import device_cache
 from shardwise.testing._counting import Kernels
 from shardwise.testing._thresholds import as_at_real_sizes, thresholds
 

@@ -12,9 +12,9 @@ from shardwise._collectives.agreement import require_same_tensors
 from shardwise._collectives.move import move, send
 from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.objects import from_all, transport_device
-from shardwise._comm.refusal import refusal
 from shardwise._errors import ShardError
 from shardwise._layout import Layout, MeshInfo, Shape, Split
+from shardwise._refusal import refusal
 from shardwise._runtime.start import mesh_for
 from shardwise._tensor.core import ShardTensor, Sizes
 from shardwise._tensor.dims import Dim, from_piece, layout_along, placements_for

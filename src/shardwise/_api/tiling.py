@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise._api.local_map.arguments import work_of
-from shardwise._comm.refusal import refusal
 from shardwise._layout import Layout
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, to_local
 from shardwise._tensor.spec import dense_spec

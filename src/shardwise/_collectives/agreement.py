@@ -16,13 +16,13 @@ from torch import Tensor
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.call_log import ERROR, INPUT, CallLog, Entry
-from shardwise._comm.device_cache import device_cache, is_capturing
 from shardwise._comm.diagnosis import SAME_DATA, diverged
 from shardwise._comm.groups import MESHES, communicator_of
 from shardwise._comm.watchdog import Watchdog, watchdog
 from shardwise._graph.collective_op import graph_call
 from shardwise._graph.multi_step_op import MultiStepOp, perform
 from shardwise._layout import MeshInfo, Split
+from shardwise._torch.device_cache import device_cache, is_capturing
 from shardwise._torch.dispatcher import current_node, is_traced, without_modes
 from shardwise._torch.transforms import in_transform
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardwise._comm.reduce import OPS
-from shardwise._comm.refusal import refusal
+from shardwise._refusal import refusal
 
 
 def dim_problem(dim: Any, ndim: int) -> str:

@@ -14,12 +14,12 @@ from shardwise._collectives.gather_sizes import SizeGather
 from shardwise._collectives.move import send
 from shardwise._collectives.rows import as_rows, swap_counts
 from shardwise._comm.groups import MESHES, axis_of, group_with, mesh_info_of, mesh_of_group
-from shardwise._comm.refusal import refusal
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout import Layout, MeshInfo, Split
 from shardwise._layout.cuts import chunks, scaled
 from shardwise._layout.formulas import Sizes, total_of
 from shardwise._layout.sizes import guard_or_false
+from shardwise._refusal import refusal
 from shardwise._torch.dispatcher import applier, is_traced
 
 Members = tuple[str, tuple[int, ...]]

@@ -12,13 +12,13 @@ from torch.autograd import Function
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.buffers import memory_format_of, without_lazy_signs
 from shardwise._comm.call_log import Label
-from shardwise._comm.device_cache import device_cache
 from shardwise._comm.exchange import Exchange
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._graph.collective_op import CollectiveOp, record
 from shardwise._layout import MeshInfo, Shape
 from shardwise._layout.halo import Box, HaloPlan, HaloSpec, Part, Rows, plan_halo
 from shardwise._layout.sizes import guard_or_false, sym_max
+from shardwise._torch.device_cache import device_cache
 from shardwise._torch.dispatcher import applier, copy_all, is_traced, unflattened, without_autocast
 
 _planned = lru_cache(maxsize=1024)(plan_halo)

@@ -19,8 +19,8 @@ from shardwise._comm.call_log import Entry, Label, Sizes
 from shardwise._comm.groups import Communicator
 from shardwise._comm.in_flight import Messages
 from shardwise._comm.observers import OBSERVERS, Collective, call_backend, doing, tell
-from shardwise._comm.refusal import lost_rank
 from shardwise._comm.transfer import Transfer
+from shardwise._comm.watchdog import lost_rank
 from shardwise._comm.whereabouts import waits_for_peers
 from shardwise._torch.distributed import timeout_in
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import torch
 
-from shardwise._comm.callers import place_of
 from shardwise._errors import ShardError
+from shardwise._stack import place_of
 
 KEPT = 2048
 """How many entries a log keeps. A peer's report is of use only while this rank is less than that far ahead of it."""

@@ -1,10 +1,11 @@
 """From meshes and process groups to meshes, and back to the group that spans some axes of a mesh."""
 
 import dataclasses
+import multiprocessing
 import os
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -14,14 +15,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._comm.call_log import CallLog
-from shardwise._comm.exits import watch_at_exit
-from shardwise._comm.forks import FORKED, INHERITED, hint_for_workers
 from shardwise._comm.in_flight import keep_forever
 from shardwise._comm.own_groups import PREFIX, destroy_own_groups, own_group, served_device
-from shardwise._comm.refusal import lost_rank, refusal
-from shardwise._comm.watchdog import running_watchdog, stop_watching, watchdog
+from shardwise._comm.watchdog import lost_rank, running_watchdog, stop_watching, watchdog
 from shardwise._errors import ShardError
 from shardwise._layout import MeshInfo
+from shardwise._refusal import refusal
 from shardwise._torch.dispatcher import without_modes
 from shardwise._torch.distributed import (
     backends_of,
@@ -62,6 +61,23 @@ _GROUPS: dict[MeshInfo, list[weakref.ref[dist.ProcessGroup]]] = {}
 FACTORED: dict[MeshInfo, tuple[MeshInfo, int]] = {}
 """For each result of `factored`, the user's mesh and the axis that became two."""
 _COMMUNICATORS: dict[tuple[MeshInfo, tuple[int, ...], str, bool], "Communicator"] = {}
+ON_USE: list[Callable[..., None]] = []
+"""These are called when this process starts to act as a rank, and with each process group that it communicates on."""
+INHERITED: list[dist.ProcessGroup] = []
+"""The groups of the processes that this one was forked from."""
+
+_FIX = "Use shardwise.DataLoader, whose samples may be shardwise.Lazy arrays, or use num_workers=0."
+FORKED = (
+    "This call communicates, but this process was forked from a rank, as a DataLoader worker is. "
+    f"Only the rank itself can use its process groups. {_FIX}"
+)
+
+
+def hint_for_workers() -> str:
+    """For an error that says that there is no process group, which is so in a spawned worker."""
+    if multiprocessing.parent_process() is None or dist.is_initialized():
+        return ""
+    return f" If this process is a DataLoader worker, it is no rank and cannot join the job. {_FIX}"
 
 
 def mesh_info_of(device_mesh: DeviceMesh) -> MeshInfo:
@@ -178,8 +194,13 @@ def _interned(
         mesh = MeshInfo(key, *fields)
         _GROUPS[mesh], MESHES[key] = made_with, mesh
         if watchdog():  # a rank must answer for itself even if it never comes to a collective
-            watch_at_exit()
+            _announce_use()
     return MESHES[key]
+
+
+def _announce_use(*groups: dist.ProcessGroup) -> None:
+    for hook in ON_USE:
+        hook(*groups)
 
 
 def with_keeps_split(base: MeshInfo, keeps_split: bool) -> MeshInfo:
@@ -267,7 +288,7 @@ class Communicator:
         """Made by the first collective, once that is in the log, where the watchdog sees if the peers never come."""
         group = self.source if self._is_named_by_user else self._duplicate()
         if self.backend != "fake":
-            watch_at_exit(group)
+            _announce_use(group)
         if self.watchdog:
             (self.watchdog.users_groups if self._is_named_by_user else self.watchdog.groups).add(group)
             self.log.on_stream |= self.on_stream

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.device_cache import device_cache
 from shardwise._comm.exchange import Exchange, ranks_along
 from shardwise._layout import MeshInfo, Shape
 from shardwise._layout.route import Block, Route, offset_of
 from shardwise._layout.sizes import dense_strides
+from shardwise._torch.device_cache import device_cache
 
 INDEXED_ROWS = 1024
 """Up to this many rows, packing is one `index_select`, whatever the number of ranks."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.in_flight import Claim, Handles
-from shardwise._comm.refusal import lost_rank
+from shardwise._comm.watchdog import lost_rank
 from shardwise._comm.whereabouts import waits_for_peers
 from shardwise._errors import ShardError
 

@@ -313,6 +313,16 @@ def running_watchdog() -> Watchdog | None:
     return _current if _current is not None and _current.world is default_group() else None
 
 
+def lost_rank(cause: Exception) -> ShardError:
+    """The error for a collective that the backend has failed. If the ranks have diverged, it says how."""
+    if (check := running_watchdog()) and check.look(is_blocked=True):
+        return check.error()
+    return ShardError(
+        f"A collective failed on rank {dist.get_rank()}: a peer has exited, has timed out, or has not made the "
+        f"same call. Look for an earlier error on the other ranks. The backend said: {cause}"
+    )
+
+
 def stop_watching() -> None:
     global _current
     last, _current = _current, None

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from shardwise._comm.callers import owner_of, place_of
 from shardwise._errors import ShardError
+from shardwise._stack import owner_of, place_of
 from shardwise._torch.dispatcher import without_modes
 from shardwise._torch.distributed import backends_of, default_group
 

@@ -13,10 +13,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from shardwise._comm.refusal import refusal
 from shardwise._layout import Layout, MeshInfo, Split
 from shardwise._layout.layout import axes_of
 from shardwise._layout.sizes import equal
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed, whole
 from shardwise._torch.dispatcher import tree_leaves

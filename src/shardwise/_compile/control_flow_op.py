@@ -18,11 +18,11 @@ from torch.autograd import Function
 
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.groups import MESHES
-from shardwise._comm.refusal import if_refused, refusal
 from shardwise._compile.bodies import Flow, described, needs_gradient
 from shardwise._graph.collective_op import define_op, prepare
 from shardwise._layout import Layout, Outline, Shape
 from shardwise._layout.sizes import dense_strides
+from shardwise._refusal import if_refused, refusal
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import piece, whole
 from shardwise._tensor.spec import Order, dense_spec, order_of

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from shardwise._collectives.agreement import share_error
-from shardwise._comm.refusal import refusal
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.materialized import count_write, writes_to
 from shardwise._tensor.piece_writes import hand_out, is_handed_out, refuse_if_out_of_date

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.fx import GraphModule
 
-from shardwise._comm.refusal import refusal
 from shardwise._compile.bodies import Body, Branches, Flow, Loop, described, is_differentiable, needs_gradient
 from shardwise._compile.control_flow_op import record_flow
 from shardwise._compile.graphs import nodes_of, uses_shardwise
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import traced
 from shardwise._torch.compilations import Graph, around_backends, as_hard_error, hard_error

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import alike
 from shardwise._layout import Layout, MeshInfo, Shape
 from shardwise._layout.sizes import known
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on, redistributed
 from shardwise._torch.dataless import uncached_fake_mode

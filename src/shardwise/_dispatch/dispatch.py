@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, get_autocast_dtype, get_default_dtype, is_autocast_enabled
 
 from shardwise._collectives.agreement import share_error
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.call import Call, tensors_in
 from shardwise._dispatch.deferred import recording
 from shardwise._dispatch.deferred.aliases import ALIVE
@@ -20,6 +19,7 @@ from shardwise._dispatch.registry import DECOMPOSITIONS, RULES, Lowering, Progra
 from shardwise._dispatch.views import lower_view
 from shardwise._dispatch.writes import lower_write, out_names, writer_above
 from shardwise._errors import ShardError
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.user_functions import function_inputs, keep_gradients_plain
 from shardwise._torch.dispatcher import (

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.call import Operand, Slot
 from shardwise._dispatch.gather import Caller, gather_warning_for
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import piece, whole
 from shardwise._tensor.materialized import overwrite

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from shardwise._collectives.move import move
 from shardwise._comm.observers import OBSERVERS
-from shardwise._comm.refusal import refusal
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._dispatch.call import RUNNING_STATISTICS, Call, Operand, parameters_of
 from shardwise._dispatch.propagation import loses_split
@@ -20,6 +19,7 @@ from shardwise._graph.collective_op import CollectiveOp, record
 from shardwise._layout import Layout
 from shardwise._layout.guessing import is_large
 from shardwise._layout.sizes import equal, guard_or_false
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed, whole
 from shardwise._tensor.materialized import overwrite

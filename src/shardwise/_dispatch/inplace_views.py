@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout.sizes import equal
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor, become, take_state
 from shardwise._torch.aliasing import has_aliases, is_held_by_torch, swap_identities
 from shardwise._torch.dispatcher import never_compile, skipping_interception

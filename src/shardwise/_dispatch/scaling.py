@@ -15,9 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardwise._comm.call_log import DEBUG, ERROR, INPUT, REVIEWED, REVIEWERS, CallLog
-from shardwise._comm.callers import owner_of
 from shardwise._comm.observers import ACTIVITY
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.call import Call, Slot
 from shardwise._dispatch.gather import WARNED, no_gather
 from shardwise._dispatch.origins import in_words, origins_of, splitting
@@ -25,6 +23,8 @@ from shardwise._dispatch.registry import Program
 from shardwise._dispatch.user_line import user_frame
 from shardwise._errors import ScalingWarning
 from shardwise._layout import Layout, MeshInfo, guessing
+from shardwise._refusal import refusal
+from shardwise._stack import owner_of
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import is_weight, takes_split_gradient

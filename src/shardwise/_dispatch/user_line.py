@@ -3,7 +3,7 @@
 import inspect
 from traceback import FrameSummary
 
-from shardwise._comm.callers import owner_of
+from shardwise._stack import owner_of
 from shardwise._torch.tracing import stack_of_graph_node, traced_stack
 
 

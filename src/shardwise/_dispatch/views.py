@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.cells import is_for_a_write
 from shardwise._dispatch.functional import local_op
@@ -15,6 +14,7 @@ from shardwise._dispatch.registry import Alias, Dims, Program, Rule, lowering, r
 from shardwise._dispatch.reshape_gradients import remember_cuts, remembered_cuts
 from shardwise._layout import Layout
 from shardwise._layout.sizes import equal, known
+from shardwise._refusal import refusal
 from shardwise._tensor.adoption import is_adopting_gradient
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
 from shardwise._tensor.local import whole

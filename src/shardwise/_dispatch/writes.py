@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.call import Call, parameters_of, tensors_in
 from shardwise._dispatch.cells import assigns_to_itself, writing_on_owner
 from shardwise._dispatch.functional import local_op, sharding_for
@@ -17,6 +16,7 @@ from shardwise._dispatch.propagation import Sharding
 from shardwise._dispatch.registry import Program, Rule, crosses_ranks, handler_for, rule_for
 from shardwise._layout import Layout
 from shardwise._layout.sizes import dense_strides, equal
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor, become
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import piece, redistributed, takes_split_gradient, to_local

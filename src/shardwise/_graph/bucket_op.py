@@ -5,11 +5,11 @@ from functools import cache
 
 from torch import Tensor
 
-from shardwise._comm.refusal import if_refused
 from shardwise._comm.transfer import Transfer
 from shardwise._graph.collective_op import define_op, prepare
 from shardwise._graph.descriptors import descriptor_of, work_of
 from shardwise._layout import MeshInfo
+from shardwise._refusal import if_refused
 from shardwise._torch.dispatcher import never_compile
 from shardwise._torch.nodes import never_recomputed
 

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from shardwise._comm.async_tensor import AsyncTensor, waited
 from shardwise._comm.in_flight import DROPPED, make_room
-from shardwise._comm.refusal import if_refused, refuse_export
 from shardwise._comm.transfer import Transfer
 from shardwise._graph.descriptors import descriptor_of, work_of
 from shardwise._graph.schedule import overlap
+from shardwise._refusal import if_refused, refuse_export
 from shardwise._torch.dispatcher import never_compile
 from shardwise._torch.nodes import never_recomputed
 from shardwise._torch.tracing import order_calls, unknown_size

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.async_tensor import waited
-from shardwise._comm.refusal import if_refused
 from shardwise._graph.collective_op import define_op, prepare
 from shardwise._graph.descriptors import descriptor_of, work_of
+from shardwise._refusal import if_refused
 from shardwise._torch.dispatcher import is_traced, never_compile
 from shardwise._torch.nodes import never_recomputed
 

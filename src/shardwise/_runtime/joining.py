@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from shardwise._comm.exits import destroy_world_at_exit
 from shardwise._comm.store import unused_part_of
 from shardwise._errors import ShardError
+from shardwise._runtime.exits import destroy_world_at_exit
 from shardwise._runtime.launch import Launch
 
 _JOINED = "_SHARDWISE_JOINED"

@@ -13,13 +13,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from shardwise._comm.forks import FORKED, INHERITED, hint_for_workers
-from shardwise._comm.groups import communicator_of, mesh_info_of, start_afresh
+from shardwise._comm.groups import FORKED, INHERITED, communicator_of, hint_for_workers, mesh_info_of, start_afresh
 from shardwise._comm.objects import from_all, transport_device
-from shardwise._comm.refusal import refusal
 from shardwise._comm.watchdog import watchdog
 from shardwise._errors import ShardError
 from shardwise._layout import MeshInfo
+from shardwise._refusal import refusal
 from shardwise._runtime.joining import join, select_device
 from shardwise._runtime.launch import launch_of
 from shardwise._runtime.metrics import count_copies_once

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from shardwise._collectives.agreement import share_error
 from shardwise._comm.groups import MESHES
-from shardwise._comm.refusal import refusal
 from shardwise._compile.graph_inputs import overlapping
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout.sizes import equal
+from shardwise._refusal import refusal
 from shardwise._split.entering import outside_model
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import LOCAL_NODES, piece, traced, whole

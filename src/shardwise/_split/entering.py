@@ -9,10 +9,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardwise._collectives.agreement import require_same_tensors
 from shardwise._comm.groups import MESHES, device_mesh_of, with_keeps_split
 from shardwise._comm.observers import doing
-from shardwise._comm.refusal import refusal
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout.guessing import guessed, is_large
 from shardwise._layout.sizes import guard_or_false
+from shardwise._refusal import refusal
 from shardwise._runtime.start import mesh_for
 from shardwise._tensor import entry
 from shardwise._tensor.core import ShardTensor

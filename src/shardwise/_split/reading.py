@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.call import Operand, Slot
 from shardwise._dispatch.gather import Caller, gather_warning
+from shardwise._refusal import refusal
 from shardwise._tensor.core import NEEDS_WHOLE
 from shardwise._tensor.gathered_arrays import refusing_writes
 from shardwise._tensor.local import whole

@@ -23,8 +23,8 @@ from torch import Tensor, nn
 from shardwise._comm.backend import gather_objects
 from shardwise._comm.groups import communicator_of, with_keeps_split
 from shardwise._comm.reduce import batches_of, start_sums_in_place
-from shardwise._comm.refusal import refusal
 from shardwise._layout import Layout, MeshInfo
+from shardwise._refusal import refusal
 from shardwise._tensor import buckets
 from shardwise._tensor.grad_reads import GradWatcher
 from shardwise._torch.dispatcher import without_autocast

@@ -12,9 +12,9 @@ from torch import Size, Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from shardwise._comm.refusal import refusal
 from shardwise._layout import Layout, Shape
 from shardwise._layout.held import runs_held
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor, method
 from shardwise._tensor.materialized import note_write
 from shardwise._torch.dispatcher import NO_TORCH_FUNCTION

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise._comm.refusal import refusal
+from shardwise._refusal import refusal
 from shardwise._tensor.nests import is_graph, items_of
 from shardwise._torch.versions import before
 

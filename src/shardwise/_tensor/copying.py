@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.refusal import refusal
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor, bare_wrapper, become, user_attributes, wrap
 from shardwise._tensor.materialized import MaterializedSource, MaterializedView
 from shardwise._tensor.piece_writes import note_plain_alias

@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from shardwise._comm.groups import device_mesh_of
-from shardwise._comm.refusal import refusal
 from shardwise._layout.sizes import cuts_of
+from shardwise._refusal import refusal
 from shardwise._tensor import placements as described
 from shardwise._tensor.adoption import asked_by_python
 from shardwise._tensor.gathered_arrays import watch_array

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from shardwise._comm.refusal import refusal
 from shardwise._layout import Layout
+from shardwise._refusal import refusal
 from shardwise._tensor.subclasses import constructor, conversion_to
 from shardwise._torch.dataless import can_forbid_reading, dataless_like
 from shardwise._torch.dispatcher import NO_TORCH_FUNCTION, before_data_is_taken, never_compile, without_functions

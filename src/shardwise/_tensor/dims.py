@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from shardwise._comm.refusal import refusal
 from shardwise._layout import Layout, MeshInfo
+from shardwise._refusal import refusal
 from shardwise._tensor.core import Sizes, wrap
 from shardwise._tensor.placements import target_for
 from shardwise._tensor.spec import dense_spec

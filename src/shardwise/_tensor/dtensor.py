@@ -8,9 +8,9 @@ from shardwise._collectives.arguments import require
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.reduce import OPS
-from shardwise._comm.refusal import refusal
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout.sizes import dense_strides
+from shardwise._refusal import refusal
 from shardwise._tensor import placements as described
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.entry import check_piece, is_activation, note_shared

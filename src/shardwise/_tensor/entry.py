@@ -18,12 +18,12 @@ from shardwise._comm.async_tensor import AsyncTensor
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.groups import MESHES, mesh_info_of
 from shardwise._comm.observers import doing
-from shardwise._comm.refusal import refusal
 from shardwise._graph.collective_op import graph_call, integers_of
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._layout.cuts import even
 from shardwise._layout.layout import only_cuts
 from shardwise._layout.sizes import guard_or_false
+from shardwise._refusal import refusal
 from shardwise._tensor import placements as described
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, to_local, to_local_async, traced

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from shardwise._collectives.agreement import share_error
-from shardwise._comm.refusal import refusal
+from shardwise._refusal import refusal
 
 
 class _Watch:

@@ -19,11 +19,11 @@ from shardwise._comm.async_tensor import AsyncTensor, waited
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.groups import FACTORED, with_keeps_split
 from shardwise._comm.observers import ACTIVITY, OBSERVERS
-from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import carried, spanning
 from shardwise._layout import Layout, MeshInfo, Shape
 from shardwise._layout.layout import only_cuts
 from shardwise._layout.sizes import guard_or_false, statically_known_true
+from shardwise._refusal import refusal
 from shardwise._tensor import buckets
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
 from shardwise._tensor.deadlines import END_OF_BACKWARD, deadline_of

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from shardwise._collectives.move import move, send
-from shardwise._comm.refusal import refusal
 from shardwise._layout import Layout
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.piece_writes import Watch, has_plain_alias, out_of_date, watches_of
 from shardwise._tensor.spec import Spec

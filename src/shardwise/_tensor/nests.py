@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from shardwise._comm.refusal import refusal
+from shardwise._refusal import refusal
 from shardwise._tensor.dims import Dim
 
 

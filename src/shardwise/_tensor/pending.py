@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise._comm.refusal import refusal
+from shardwise._refusal import refusal
 from shardwise._tensor.grad_reads import GradWatcher
 from shardwise._tensor.history import leaves_behind
 from shardwise._torch.nodes import running_task

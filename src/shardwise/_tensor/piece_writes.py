@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from shardwise._collectives.agreement import share_error
-from shardwise._comm.refusal import refusal
 from shardwise._errors import ShardError
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._torch.aliasing import has_aliases, storage_id
 from shardwise._torch.dispatcher import is_traced, never_compile, version_of, without_modes

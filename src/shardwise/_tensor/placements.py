@@ -9,11 +9,11 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from shardwise._collectives.arguments import dim_problem, reduction_problem, require, sizes_from
 from shardwise._comm.groups import axis_of
-from shardwise._comm.refusal import refusal
 from shardwise._layout import Layout, MeshInfo, Split
 from shardwise._layout.cuts import subdivided
 from shardwise._layout.formulas import Sizes
 from shardwise._layout.sizes import between, cuts_of, guard_or_false
+from shardwise._refusal import refusal
 from shardwise._torch.distributed import StridedShard
 from shardwise._torch.tracing import runtime_check, size_hint
 

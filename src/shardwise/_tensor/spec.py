@@ -10,10 +10,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from shardwise._comm.refusal import refuse_export
 from shardwise._layout import Layout, Shape
 from shardwise._layout.formulas import compact
 from shardwise._layout.sizes import dense_strides, statically_known_true
+from shardwise._refusal import refuse_export
 from shardwise._torch.tracing import is_past_dynamo, reproxied, size_hint
 
 Order = tuple[int, ...] | None

@@ -10,8 +10,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from shardwise._comm.callers import owner_of
 from shardwise._comm.observers import doing
+from shardwise._stack import owner_of
 from shardwise._tools.bytecode import Position, is_compared, must_raise, position_at
 from shardwise._tools.sites import Site, frames
 from shardwise._torch.dispatcher import Op

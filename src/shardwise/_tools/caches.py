@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise._comm.callers import owner_of
+from shardwise._stack import owner_of
 
 _LRU_CACHE = type(lru_cache(len))
 _CONTAINERS = dict, list, deque

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._comm.callers import owner_of, user_line
+from shardwise._stack import owner_of, user_line
 from shardwise._torch.dispatcher import current_node
 from shardwise._torch.node_notes import note_of, noting_new_nodes
 from shardwise._torch.nodes import BACKWARD_CODE, MODULE_CODE

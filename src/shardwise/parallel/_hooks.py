@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardwise._comm.groups import MESHES
-from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import axes_within
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout import Layout
 from shardwise._layout.cuts import chunks
+from shardwise._refusal import refusal
 from shardwise._tensor import ShardTensor, entry
 from shardwise._tensor.local import common_mesh, layout_on, redistributed, to_local
 from shardwise._tensor.placements import placements_of

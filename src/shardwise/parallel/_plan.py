@@ -8,7 +8,7 @@ from typing import TypeVar
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._comm.refusal import refusal
+from shardwise._refusal import refusal
 from shardwise._torch.distributed import current_mesh
 from shardwise.parallel._styles import Style
 from shardwise.parallel._weights import Weights

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from shardwise._comm.refusal import refusal
+from shardwise._refusal import refusal
 from shardwise.parallel._hooks import BeforeRows, Conversion, OnFirstInput, OnInputs, OnOutputs
 from shardwise.parallel._weights import Weights
 

@@ -7,7 +7,7 @@ from torch.distributed.tensor import Shard
 
 from shardwise import collectives
 from shardwise._comm.groups import mesh_info_of
-from shardwise._comm.refusal import refusal
+from shardwise._refusal import refusal
 from shardwise._tensor import ShardTensor
 from shardwise._tensor.functions import redistribute
 

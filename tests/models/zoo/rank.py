@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import shardwise
-from shardwise._comm.callers import place_of
 from shardwise._comm.observers import OBSERVERS, Collective, Observer
 from shardwise._dispatch.gather import WARNED
+from shardwise._stack import place_of
 from shardwise._torch.dispatcher import current_node
 from tests.helpers.activations import activation_peak
 from tests.models.sites import short

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardwise._api.kernels.copies import same_bits, version_or_zero
-from shardwise._comm.device_cache import is_capturing
-from shardwise._comm.refusal import refusal
 from shardwise._ops.random.keys import default_generator
+from shardwise._refusal import refusal
 from shardwise._tensor.core import NEEDS_WHOLE, ShardTensor
 from shardwise._tensor.materialized import overwrite, writes_to
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.addresses import set_refusal
 from shardwise._torch.aliasing import lazy_clone
+from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import is_about_missing_memory, without_modes
 
 

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from shardwise._api.kernels.call import Handler, KernelCall
 from shardwise._api.local_map.wrapper import replace_like
 from shardwise._collectives.halo import Halo, exchange_halo
-from shardwise._comm.device_cache import device_cache
 from shardwise._dispatch.padding import with_extra_row
 from shardwise._layout import Layout, MeshInfo, Split
 from shardwise._layout.arranging import in_ranges, with_split
@@ -23,6 +22,7 @@ from shardwise._layout.halo import HaloSpec, Rows
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, from_local, layout_on, to_local
 from shardwise._tensor.spec import dense_spec
+from shardwise._torch.device_cache import device_cache
 from shardwise._torch.tracing import dynamo_frame, forbids_graph_breaks
 from shardwise._torch.transforms import in_transform
 

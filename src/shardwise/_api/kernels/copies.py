@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.observers import is_pretended
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.deferred.evaluation import with_history
 from shardwise._dispatch.gather import split_like
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout.sizes import equal
+from shardwise._refusal import refusal
 from shardwise._tensor.containers import Container, carry_containers, containers_in
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred, ordinary

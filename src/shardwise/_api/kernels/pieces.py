@@ -17,8 +17,6 @@ from shardwise._api.kernels.planning import Plan, Request, Unusable, axes_for, p
 from shardwise._api.kernels.rules import Labelling
 from shardwise._api.local_map.results import stray_weight, tied
 from shardwise._collectives.halo import Halo, exchange_halo
-from shardwise._comm.device_cache import is_capturing
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.padding import gated, with_extra_row
 from shardwise._dispatch.propagation import is_placeholder
 from shardwise._dispatch.registry import Labels
@@ -27,12 +25,14 @@ from shardwise._layout import Layout, Split
 from shardwise._layout.halo import HaloSpec
 from shardwise._layout.sizes import guard_or_false, sym_max, sym_min
 from shardwise._ops.random.keys import default_generator
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, to_local
 from shardwise._tensor.materialized import note_write
 from shardwise._tensor.spec import Order, dense_spec, order_of
 from shardwise._torch.aliasing import storage_id
 from shardwise._torch.checkpoints import dispatch_mode_count
+from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import without_modes
 from shardwise._torch.tracing import runtime_check, size_hint
 

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from shardwise._api.local_map.wrapper import replace_like
 from shardwise._collectives.agreement import share_error
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.padding import never_empty
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout import Layout, Split
 from shardwise._layout.arranging import in_ranges
 from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.pieces import accumulator, shared_piece
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, traced
 from shardwise._tensor.spec import dense_spec

@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._collectives.halo import Halo, exchange_halo
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.padding import with_masked_gradient
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout import Layout, Split
@@ -13,6 +12,7 @@ from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import HaloSpec
 from shardwise._layout.sizes import equal, guard_or_false, statically_known_true
 from shardwise._ops.pieces import shared_piece
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on
 from shardwise._tensor.piece_writes import hand_out

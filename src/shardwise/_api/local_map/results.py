@@ -11,10 +11,10 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from shardwise._api.local_map.arguments import Widths, margins_of, work_of, written_input
 from shardwise._comm.objects import from_all
 from shardwise._comm.reduce import neutral
-from shardwise._comm.refusal import refusal
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout import Layout
 from shardwise._layout.sizes import guard_or_false, sym_max
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, redistributed, traced
 from shardwise._tensor.piece_writes import note_plain_alias

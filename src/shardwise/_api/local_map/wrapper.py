@@ -9,8 +9,8 @@ from torch.distributed.tensor import Placement
 
 from shardwise._api.local_map.arguments import Widths, enter
 from shardwise._api.local_map.results import leave, raised, reduced
-from shardwise._comm.refusal import refusal
 from shardwise._layout import Layout
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.entry import key_of, wrap_piece
 from shardwise._tensor.nests import leaves_of, mapped

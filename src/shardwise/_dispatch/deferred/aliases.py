@@ -18,7 +18,6 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.call import Geometry
 from shardwise._dispatch.deferred.evaluation import edge_to, evaluate, evaluate_whole, with_history
 from shardwise._dispatch.deferred.gradients import replace_history
@@ -28,6 +27,7 @@ from shardwise._dispatch.deferred.views import View, reshaped
 from shardwise._dispatch.deferred.warning import warn_if_computed_whole, with_origin
 from shardwise._layout import Layout
 from shardwise._layout.guessing import is_large
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor, become, wrap
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import piece, redistributed, to_local, traced

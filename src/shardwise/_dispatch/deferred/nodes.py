@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.call import Geometry
 from shardwise._dispatch.deferred.inference import Inferred
@@ -21,6 +20,7 @@ from shardwise._layout.sizes import dense_strides
 from shardwise._tensor.spec import order_of
 from shardwise._torch.aliasing import lazy_clone
 from shardwise._torch.checkpoints import saved_tensor_hooks
+from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import Op, autocasting, is_traced, schema_of, unwrapped, version_of
 from shardwise._torch.tracing import current_value, tracing_mode
 

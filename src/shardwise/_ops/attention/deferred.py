@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.deferred.nodes import Applied, Node
 from shardwise._ops.attention.blocks import Run, States
@@ -17,6 +16,7 @@ from shardwise._ops.attention.classifying import Record, classified
 from shardwise._ops.attention.masks import Masking, Matrix, next_analysis, numbers_of_all, own_run, shared_out
 from shardwise._ops.attention.team import Schedule, Team
 from shardwise._ops.ring import Place
+from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import without_modes
 
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.device_cache import is_capturing
 from shardwise._dispatch.deferred.flattening import Flat, FlatNode, flattened, unflattened
 from shardwise._dispatch.deferred.nodes import Node, Source
 from shardwise._ops.attention.classifying import Record
 from shardwise._ops.attention.deferred import DeferredMatrix
 from shardwise._ops.attention.masks import Masking, Matrix
 from shardwise._ops.attention.team import Team
+from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import without_modes
 from shardwise._torch.tracing import size_hint
 

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._comm.refusal import refusal
 from shardwise._compile.higher_order import KEPT_IN_PROCESS, RULES
 from shardwise._dispatch.call import Operand, Slot
 from shardwise._dispatch.gather import Caller, gather_warning_for
@@ -26,6 +25,7 @@ from shardwise._ops.attention.mods import Mod
 from shardwise._ops.attention.placing import piece_for, without_repeats
 from shardwise._ops.attention.team import Schedule, Team
 from shardwise._ops.ring import indices_of, length_of, place_of
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on, traced, whole
 from shardwise._torch.dispatcher import tree_leaves, without_modes

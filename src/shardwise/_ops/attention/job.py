@@ -14,9 +14,7 @@ from torch.autograd import Function
 
 from shardwise._collectives.adjoint import linear_move
 from shardwise._comm.async_tensor import waited
-from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.observers import OBSERVERS, tell_choice
-from shardwise._comm.refusal import refusal
 from shardwise._graph.multi_step_op import MultiStepOp, perform
 from shardwise._layout import Layout, Outline, Shape
 from shardwise._ops.attention import passes
@@ -27,8 +25,10 @@ from shardwise._ops.attention.ring_products import ring_product
 from shardwise._ops.attention.team import Team, team_of
 from shardwise._ops.attention.tiles import Scores, Setup, Softmax, finite
 from shardwise._ops.pieces import accumulator
+from shardwise._refusal import refusal
 from shardwise._tensor.local import from_local, to_local, whole
 from shardwise._tensor.spec import dense_spec
+from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import applier, is_traced
 from shardwise._torch.kernels import CUDNN, Kernel
 

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardwise._collectives.move import move
-from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.observers import is_pretended
 from shardwise._comm.parcels import share
 from shardwise._layout import Layout, MeshInfo, Outline, Shape
@@ -22,6 +21,7 @@ from shardwise._ops.attention.balance import Assignment
 from shardwise._ops.attention.blocks import FULL, Chosen, Run, States, readers, states_of
 from shardwise._ops.attention.team import Schedule, Team
 from shardwise._ops.ring import Place, length_of, place_of
+from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import without_modes
 
 SWAMPING = -1e3

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.observers import OBSERVERS, tell_choice
 from shardwise._dispatch.call import Call, Operand
 from shardwise._dispatch.deferred.aliases import is_or_was_deferred, record_of
@@ -32,6 +31,7 @@ from shardwise._settings import attention_settings
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import from_local, layout_on, piece
 from shardwise._torch.dataless import uncached_fake_mode
+from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import autocasting, without_modes
 from shardwise._torch.kernels import enabled_backends, fuses_dropout, kernel_settings
 from shardwise._torch.tracing import reproxied

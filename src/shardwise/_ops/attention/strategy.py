@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shardwise._comm.groups import factored
-from shardwise._comm.refusal import refusal
 from shardwise._comm.submeshes import carried
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._layout.arranging import adopting, axes_on, one_range_each, with_split
 from shardwise._layout.layout import axes_of
 from shardwise._layout.sizes import ceil_div, guard_or_false, known
+from shardwise._refusal import refusal
 from shardwise._settings import attention_settings
 
 IMBALANCE = 11, 10

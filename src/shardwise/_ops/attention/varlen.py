@@ -8,7 +8,6 @@ import torch
 import torch.nn.attention.varlen  # defines the op
 from torch import Tensor
 
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.dispatch import intercept_ops
 from shardwise._dispatch.registry import decomposition
@@ -18,6 +17,7 @@ from shardwise._ops.attention.cover import Tiler
 from shardwise._ops.attention.job import Recipe
 from shardwise._ops.attention.masks import Masking, can_look_at
 from shardwise._ops.attention.team import Schedule, Team
+from shardwise._refusal import refusal
 from shardwise._tensor.local import whole
 from shardwise._torch.dispatcher import without_modes
 from shardwise._torch.kernels import VARLEN_ATTENTION, enabled_backends

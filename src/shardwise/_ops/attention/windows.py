@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.observers import is_pretended
-from shardwise._comm.refusal import refusal
 from shardwise._ops.attention.cover import Tile, Tiler
 from shardwise._ops.attention.masks import Masking
 from shardwise._ops.attention.team import Team
 from shardwise._ops.attention.varlen import Documents
+from shardwise._refusal import refusal
+from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import without_modes
 from shardwise._torch.kernels import Window
 

@@ -18,12 +18,12 @@ from torch import Tensor
 
 from shardwise._collectives.adjoint import exchange_rows
 from shardwise._collectives.rows import start_rows
-from shardwise._comm.device_cache import keep_if_captured
 from shardwise._comm.observers import is_pretended, tell_assumption
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import Layout, Shape, Split
 from shardwise._layout.sizes import cuts_of
 from shardwise._torch.checkpoints import outside_checkpoints
+from shardwise._torch.device_cache import keep_if_captured
 
 KEPT_BYTES = 1 << 20
 """Routings whose indices are gone may take this much memory, or as much as the largest tensor that one has served."""

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 
 from shardwise._collectives.agreement import share_error
-from shardwise._comm.device_cache import is_capturing
 from shardwise._comm.observers import is_pretended
 from shardwise._errors import ShardError
 from shardwise._layout import Layout
@@ -30,6 +29,7 @@ from shardwise._tensor.materialized import writes_to
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.aliasing import mutations_of
 from shardwise._torch.checkpoints import outside_checkpoints
+from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import current_node, is_traced, version_of
 from shardwise._torch.tracing import assert_on_device, graph_being_traced
 from shardwise._torch.transforms import in_transform

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise._collectives.move import move
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.call import Call, parameters_of
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout import Layout, Split
 from shardwise._layout.sizes import equal
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on, piece
 from shardwise._tensor.materialized import note_write

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.device_cache import device_cache
 from shardwise._comm.exchange import one_row_to_each
 from shardwise._layout import MeshInfo
 from shardwise._ops.norm.formula import Formula
 from shardwise._ops.norm.kernels import Kernels
+from shardwise._torch.device_cache import device_cache
 
 DEVICE_TYPES = {"cuda"}
 GATHERING_RANKS = 16

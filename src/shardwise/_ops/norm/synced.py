@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from shardwise._collectives.move import move
 from shardwise._comm.groups import MESHES
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.functional import result_of
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout import MeshInfo
 from shardwise._ops.norm.algorithm import Norm
 from shardwise._ops.pieces import accumulator
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, piece, redistributed, whole
 from shardwise._tensor.user_functions import function_inputs

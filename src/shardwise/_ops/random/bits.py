@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.device_cache import device_cache
 from shardwise._layout import Layout
 from shardwise._layout.held import factors_held
 from shardwise._ops.fusing import fused
+from shardwise._torch.device_cache import device_cache
 
 Sampler = Callable[[Tensor], Tensor]
 """From words to values, element by element. It may overwrite the words."""

@@ -9,13 +9,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from shardwise._comm.device_cache import is_capturing
-from shardwise._comm.refusal import refusal
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._dispatch.call import Call
 from shardwise._errors import ShardError
 from shardwise._graph.collective_op import CollectiveOp, record
 from shardwise._ops.random import bits
+from shardwise._refusal import refusal
+from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import without_modes
 from shardwise._torch.nodes import next_node_number, running_node_number
 

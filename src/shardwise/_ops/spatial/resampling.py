@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.device_cache import device_cache
 from shardwise._dispatch.call import Call, parameters_of
 from shardwise._dispatch.padding import never_empty, with_extra_row
 from shardwise._dispatch.registry import Program, lowering
@@ -22,6 +21,7 @@ from shardwise._ops.spatial.slide import Local
 from shardwise._ops.spatial.stencil import Stencil, slider
 from shardwise._ops.spatial.taps import Taps, fused_taps, picked
 from shardwise._ops.spatial.windows import Windows, cropped, splits_of
+from shardwise._torch.device_cache import device_cache
 from shardwise._torch.dispatcher import is_traced
 
 _RESAMPLERS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d

@@ -13,10 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.device_cache import device_cache
 from shardwise._comm.exchange import Exchange
 from shardwise._comm.groups import MESHES
-from shardwise._comm.refusal import refusal
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._graph.multi_step_op import in_steps
 from shardwise._layout import Layout, Outline, Shape
@@ -28,10 +26,12 @@ from shardwise._ops.indexing.routing import SplitTable, locate
 from shardwise._ops.pieces import accumulator, piece_to_read
 from shardwise._ops.spatial.rim_sources import NoPadding, RimSources, interior, rim_sources
 from shardwise._ops.spatial.room import room_at_cuts, with_room
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import Order, Spec, dense_spec, order_of
+from shardwise._torch.device_cache import device_cache
 from shardwise._torch.dispatcher import applier, is_traced, without_autocast, without_functions, without_modes
 from shardwise._torch.tracing import size_hint
 

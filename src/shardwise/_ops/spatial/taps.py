@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.device_cache import device_cache
 from shardwise._layout.sizes import ceil_div
 from shardwise._ops.fusing import fused
 from shardwise._ops.pieces import accumulator, along_dim
+from shardwise._torch.device_cache import device_cache
 from shardwise._torch.dispatcher import applier
 
 MOST_FUSED = 16

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from shardwise._comm.refusal import refusal
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import Alias, decomposition, lowering
 from shardwise._layout.reshape import reshaped
 from shardwise._layout.sizes import dense_strides, known, statically_known_true
 from shardwise._layout.strides import spell
 from shardwise._ops.forms import Labels, moving, view_rule
+from shardwise._refusal import refusal
 from shardwise._tensor.spec import order_of
 
 aten = torch.ops.aten

@@ -17,10 +17,10 @@ from shardwise._api.kernels.call import KernelCall, has_split_tensor
 from shardwise._api.kernels.pieces import random_state
 from shardwise._api.kernels.table import handles
 from shardwise._api.kernels.windows import Box, Windows, box_of, overlap
-from shardwise._comm.refusal import refusal
 from shardwise._layout import Layout
 from shardwise._layout.arranging import in_ranges
 from shardwise._ops.random.keys import default_generator
+from shardwise._refusal import refusal
 from shardwise._split.eager import inside
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import piece

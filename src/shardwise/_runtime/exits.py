@@ -19,7 +19,9 @@ import torch
 import torch.distributed as dist
 
 from shardwise._comm import in_flight
+from shardwise._comm.groups import FORKED, INHERITED, ON_USE
 from shardwise._comm.watchdog import announce_end
+from shardwise._errors import ShardError
 from shardwise._torch.distributed import existing_groups
 
 GRACE_SECONDS = 5.0
@@ -80,10 +82,22 @@ def _hook_of(process: int) -> _Exit:
     return hook
 
 
-def watch_at_exit(*groups: dist.ProcessGroup) -> None:
+def _watch_at_exit(*groups: dist.ProcessGroup) -> None:
     """Have this rank end as described above, and keep it from waiting for `groups` after a failure."""
     _hook_of(os.getpid()).groups.update(groups)
 
 
 def destroy_world_at_exit() -> None:
     _hook_of(os.getpid()).owns_world = True
+
+
+def _after_fork() -> None:
+    """A forked child is no rank. It inherits the groups without their threads, and would wait on them for ever."""
+    INHERITED.extend(existing_groups())
+    if INHERITED:
+        in_flight.keep_forever(INHERITED[:])  # a group's destructor joins its threads
+        in_flight.disown_all(ShardError(f"This tensor was still on its way at the fork. {FORKED}"))
+
+
+ON_USE.append(_watch_at_exit)
+os.register_at_fork(before=in_flight.notice_arrivals, after_in_child=_after_fork)

@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from shardwise._comm.watchdog import running_watchdog
 from shardwise._errors import ShardError
 from shardwise._torch.higher_order import keep_type_in_bodies
 from shardwise._torch.tracing import GraphBreak, dynamo_frame, forbids_graph_breaks, no_python_dispatcher
@@ -44,16 +42,6 @@ def refuse_export() -> None:
             "torch.export cannot take a program with ShardTensors or shardwise's collectives, which are planned in "
             "Python at run time. Export shardwise.unsplit(model) on plain tensors, or use torch.compile."
         )
-
-
-def lost_rank(cause: Exception) -> ShardError:
-    """The error for a collective that the backend has failed. If the ranks have diverged, it says how."""
-    if (check := running_watchdog()) and check.look(is_blocked=True):
-        return check.error()
-    return ShardError(
-        f"A collective failed on rank {dist.get_rank()}: a peer has exited, has timed out, or has not made the "
-        f"same call. Look for an earlier error on the other ranks. The backend said: {cause}"
-    )
 
 
 def if_refused(settle: Callable[[str], None] | None) -> None:
