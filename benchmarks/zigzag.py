@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._torch.kernels import Kernel, Options, enabled_backends, fused_kernel
+from shardwise._ops.attention.kernels import Kernel, Options, fused_kernel
+from shardwise._torch.attention import enabled_backends
 
 ALL = slice(None)
 

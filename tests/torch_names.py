@@ -70,6 +70,11 @@ NOT_NEEDED = {
 _HERE = Path(shardwise.__file__).parent / "_torch"
 
 
+def is_well_known(name: str) -> bool:
+    """Whether any package may spell this name out, as it may the function of an op, such as `torch._foreach_add_`."""
+    return name.count(".") == 1 and name.startswith("torch.") and hasattr(torch.ops.aten, name.removeprefix("torch."))
+
+
 def missing_names() -> list[str]:
     missing = {part for name in sorted(required_names()) if (part := _missing_part(name))}
     return sorted(name for name in missing if not NOT_NEEDED.get(name))
@@ -80,7 +85,8 @@ def required_names() -> set[str]:
     for path in _HERE.parent.rglob("*.py"):
         source = path.read_text(encoding="utf-8")
         # Other packages name only ops. Parsing them all would be slow, so a search picks the suspects.
-        ops = (f"torch.ops.{op}" for op in re.findall(r"aten\.\w+(?:\.\w+)?", source))
+        ops = [f"torch.ops.{op}" for op in re.findall(r"aten\.\w+(?:\.\w+)?", source)]
+        ops += re.findall(r"\btorch\._\w+", source)
         if path.parent == _HERE or any(map(_missing_part, ops)):
             names.update(_names_in(ast.parse(source), {}))
     return {name for name in names if name.startswith("torch.") and not name.startswith("torch.ops.shardwise")}

@@ -23,11 +23,11 @@ from shardwise._io.files.loading import load
 from shardwise._io.files.opening import Lazy
 from shardwise._io.files.saving import save
 from shardwise._io.loader.loader import DataLoader
+from shardwise._ops.attention.settings import set_attention
 from shardwise._ops.math.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS
 from shardwise._ops.random.keys import exact_random
 from shardwise._runtime.start import init
 from shardwise._runtime.sync import no_sync, sync
-from shardwise._settings import set_attention
 from shardwise._tensor import ShardTensor
 from shardwise._tensor.functions import full, redistribute
 from shardwise.integrations import kernels as _kernels  # noqa: F401

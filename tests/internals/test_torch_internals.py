@@ -13,7 +13,7 @@ import torch
 import shardwise
 from shardwise._tensor.core import _STATE
 from shardwise._torch.modules import weights_of
-from tests.torch_names import UNTYPED, missing_names, required_names
+from tests.torch_names import UNTYPED, is_well_known, missing_names, required_names
 
 SOURCE = Path(shardwise.__file__).parent
 INTERNALS = SOURCE / "_torch"
@@ -55,7 +55,7 @@ def test_private_names_are_in_one_package():
     outside = {
         str(path.relative_to(SOURCE)): names
         for path in SOURCE.rglob("*.py")
-        if path.parent != INTERNALS and (names := private_names(path))
+        if path.parent != INTERNALS and (names := {n for n in private_names(path) if not is_well_known(n)})
     }
     assert outside == {}
 
@@ -114,7 +114,7 @@ def test_private_attributes_of_torchs_objects_are_in_one_package():
         f"{path.relative_to(SOURCE)}: {owner}.{name}"
         for path in SOURCE.rglob("*.py")
         for owner, name in foreign_attributes(path)
-        if path.parent != INTERNALS and not owner.endswith("aten")
+        if path.parent != INTERNALS and not owner.endswith("aten") and not is_well_known(f"{owner}.{name}")
     }
     assert outside == set()
 

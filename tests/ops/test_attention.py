@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError, ShardTensor
+from shardwise._ops.attention import kernels
 from shardwise._ops.attention import tiles as attention_tiles
-from shardwise._torch import kernels
 from tests.compare import check, split
 from tests.ops.attending import CLOSE, compare, compiled, qkv, randn, sdpa, seeded
 from tests.traffic import on_all_ranks, traffic

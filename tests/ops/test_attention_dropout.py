@@ -15,8 +15,8 @@ import shardwise
 from shardwise import ShardError
 from shardwise._ops.attention import sdpa as lowering
 from shardwise._ops.attention import tiles
+from shardwise._ops.attention.kernels import for_each_head
 from shardwise._torch import device_cache
-from shardwise._torch.kernels import for_each_head
 from shardwise.testing._thresholds import thresholds
 from tests.compare import split
 from tests.ops.attending import CLOSE, as_if_long, compiled, sdpa, settings

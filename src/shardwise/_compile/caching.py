@@ -11,16 +11,15 @@ from shardwise._compile.higher_order import KEPT_IN_PROCESS
 from shardwise._graph.bucket_op import prepare_buckets
 from shardwise._graph.collective_op import GRAPH_CALLS
 from shardwise._graph.descriptors import source_digest
-from shardwise._settings import ATTENTION
 from shardwise._tensor.core import ShardTensor
 from shardwise._torch.aliasing import inner_tensors, storage_id
+from shardwise._torch.attention import kernel_settings
 from shardwise._torch.compilations import Graph, around_backends, keep_whole_under_ddp
-from shardwise._torch.guards import Guarded
-from shardwise._torch.kernels import kernel_settings
+from shardwise._torch.guards import Guarded, values_in_cache_key
 from shardwise._torch.patches import CACHE, is_supported
 from shardwise._torch.tracing import bypass_graph_cache, is_tracing_whole_graph, without_graph_cache
 
-USER_RULES = Guarded[dict[str, str]]("rules", {})
+USER_RULES = Guarded[dict[str, str]]("rules", {}, in_cache_key=True)
 """What `shardwise.rule` was told, by kernel."""
 
 
@@ -40,8 +39,7 @@ def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
     # Torch's key does not tell one mesh from another where they are arguments.
     values = (node.meta.get("example_value") for node in nodes_of(module))
     layouts = [x._spec.layout.outline for x in values if type(x) is ShardTensor]
-    attention = kernel_settings(), ATTENTION.value
-    settings = source_digest(), USER_RULES.value, is_tracing_whole_graph(), attention
+    settings = source_digest(), values_in_cache_key(), is_tracing_whole_graph(), kernel_settings()
     return repr((settings, wrappers, aliases, sizes, layouts))
 
 

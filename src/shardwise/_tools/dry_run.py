@@ -20,7 +20,7 @@ from shardwise._tools.assumptions import Reads, is_true_if_finite, keeping_every
 from shardwise._tools.memory_tracker import STATE, Entry, MemoryTracker
 from shardwise._tools.sites import Sites
 from shardwise._tools.workspace import workspace
-from shardwise._torch.dataless import TorchDispatchMode, forbid_reading, has_values, make_dataless, set_version
+from shardwise._torch.dataless import TorchDispatchMode, forbid_reading, make_dataless, set_version
 from shardwise._torch.dispatcher import Op, schema_of, tree_leaves, tree_map_only, version_of
 from shardwise._torch.worlds import finished_work
 
@@ -221,7 +221,7 @@ class DryRun(TorchDispatchMode):
         storage = x.untyped_storage()
         if entry := self.tracker.entries.get(id(storage)):
             return entry
-        known = (x.dtype in INDICES or is_small(storage.nbytes(), x.dtype)) and has_values(x)
+        known = (x.dtype in INDICES or is_small(storage.nbytes(), x.dtype)) and _has_values(x)
         if known and x.dtype in INDICES:
             self._index_bytes = max(self._index_bytes, INDEX_GROWTH * storage.nbytes())
         return self.tracker.add(storage, STATE, known, borrowed=True)
@@ -341,3 +341,11 @@ def _outcome(op: Op, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) 
     small = all(is_small(x.numel() * x.itemsize, x.dtype) for x in (*twins, *new) if x.dtype not in INDICES)
     index_bytes = max((x.numel() * x.itemsize for x in (*twins, *new) if x.dtype in INDICES), default=0)
     return Outcome(results, written, resized, is_view, small and not resized, index_bytes)
+
+
+def _has_values(x: Tensor) -> bool:
+    try:
+        x.untyped_storage().data_ptr()
+    except RuntimeError:
+        return False
+    return True

@@ -1,7 +1,6 @@
 """Plain tensors on a real device that have no memory, and the private state of real ones."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -57,21 +56,5 @@ def forbid_reading(storage: UntypedStorage) -> None:
     torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_VALUES)
 
 
-def has_values(x: Tensor) -> bool:
-    try:
-        x.untyped_storage().data_ptr()
-    except RuntimeError:
-        return False
-    return True
-
-
 def set_version(x: Tensor, version: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((x,), (version,))
-
-
-def convolution_backend(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> str:
-    """The name of the kernel that torch would choose. `settings` are the arguments after the bias."""
-    if x.ndim == 3:  # torch would add this dim too, but copy a transposed input first
-        x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-        settings = [[n, *given] if isinstance(given, list) else given for n, given in zip((1, 0, 1, 0, 0, 0), settings)]
-    return torch._C._select_conv_backend(x, weight, None, *settings).name

@@ -42,6 +42,7 @@ NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
+select_conv_backend: Callable[..., Any] = torch._C._select_conv_backend  # type: ignore[attr-defined]
 without_autocast = torch._C._DisableAutocast
 skipping_interception = partial(torch._C._ExcludeDispatchKeyGuard, _KEYS)
 intercept_plain_tensors = partial(torch._C._dispatch_tls_set_dispatch_key_included, _KEY)

@@ -9,13 +9,16 @@ T = TypeVar("T")
 
 CURRENT = SimpleNamespace()
 """The `repr` of each `Guarded` value, which is what Dynamo's guards compare."""
+_IN_CACHE_KEY: dict[str, "Guarded[Any]"] = {}
 
 
 class Guarded(Generic[T]):
     """A value of the process. A graph that was traced with `get()` runs only while the value is the same."""
 
-    def __init__(self, name: str, value: T) -> None:
+    def __init__(self, name: str, value: T, in_cache_key: bool = False) -> None:
         self._name = name
+        if in_cache_key:
+            _IN_CACHE_KEY[name] = self
         self.set(value)
 
     def set(self, value: T) -> None:
@@ -26,6 +29,11 @@ class Guarded(Generic[T]):
         if frame := getattr(dynamo_state, "current_tx", None):  # a call of `dynamo_frame` would slow eager attention
             guard_on(frame, __name__, f"CURRENT.{self._name}", "EQUALS_MATCH")
         return self.value
+
+
+def values_in_cache_key() -> list[tuple[str, object]]:
+    """Return the `Guarded` values that a graph in the cache on disk depends on, where no guard can check them."""
+    return [(name, _IN_CACHE_KEY[name].value) for name in sorted(_IN_CACHE_KEY)]
 
 
 def guard_on(frame: Any, module: str, path: str, kind: str) -> None:

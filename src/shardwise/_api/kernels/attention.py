@@ -17,9 +17,9 @@ from shardwise._graph.collective_op import graph_call
 from shardwise._ops.attention.by_autograd import ByAutograd, tried
 from shardwise._ops.attention.by_kernel import from_whole_sequences, in_tiles, whole_sequences
 from shardwise._ops.attention.job import Recipe
+from shardwise._ops.attention.kernels import Options
 from shardwise._ops.attention.masks import Unmasked
 from shardwise._tensor.core import ShardTensor
-from shardwise._torch.kernels import Options
 
 _CAUSAL = "causal", "is_causal"
 

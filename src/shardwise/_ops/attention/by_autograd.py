@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.observers import is_pretended
+from shardwise._ops.attention.kernels import Options
 from shardwise._ops.pieces import accumulator
 from shardwise._torch.dispatcher import without_modes
 from shardwise._torch.higher_order import as_top_level_code
-from shardwise._torch.kernels import Options
 
 _TRIAL_CUT, _TRIAL_TOKENS = 19, 48
 _TRIAL_ERROR = 0.05

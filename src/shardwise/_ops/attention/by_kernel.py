@@ -18,7 +18,7 @@ from shardwise._ops.attention.by_index import AttentionByIndex
 from shardwise._ops.attention.job import Recipe
 from shardwise._ops.attention.masks import Unmasked
 from shardwise._ops.attention.placing import piece_for
-from shardwise._settings import attention_settings
+from shardwise._ops.attention.settings import attention_settings
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on, redistributed, traced, whole
 

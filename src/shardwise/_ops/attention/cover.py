@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise._ops.attention.blocks import FULL, Integers, States
-from shardwise._torch.kernels import Window
+from shardwise._ops.attention.kernels import Window
 
 ALL = slice(None)
 _EDGE = 32

@@ -15,11 +15,12 @@ from shardwise._dispatch.registry import decomposition
 from shardwise._layout import Shape
 from shardwise._layout.guessing import is_large
 from shardwise._ops.attention import merging
+from shardwise._ops.attention.kernels import Kernel, Options, fused_kernel
 from shardwise._ops.attention.sdpa import one_process_result
 from shardwise._ops.pieces import accumulator
 from shardwise._tensor.core import ShardTensor
+from shardwise._torch.attention import CUDNN, enabled_backends, kernel_settings
 from shardwise._torch.dispatcher import autocasting, without_autocast
-from shardwise._torch.kernels import CUDNN, Kernel, Options, enabled_backends, fused_kernel, kernel_settings
 
 _PLANS_KEPT = 256
 

@@ -28,8 +28,8 @@ from shardwise._ops.ring import indices_of, length_of, place_of
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on, traced, whole
+from shardwise._torch.attention import FLEX_TRAINS_CAPTURED_RESULTS, enabled_backends
 from shardwise._torch.dispatcher import tree_leaves, without_modes
-from shardwise._torch.kernels import FLEX_TRAINS_CAPTURED_RESULTS, enabled_backends
 
 _NO_BLOCKS = 1 << 30
 """Torch's block size when no block mask was given."""

@@ -19,6 +19,7 @@ from shardwise._graph.multi_step_op import MultiStepOp, perform
 from shardwise._layout import Layout, Outline, Shape
 from shardwise._ops.attention import passes
 from shardwise._ops.attention.dropout import Dropout
+from shardwise._ops.attention.kernels import Kernel
 from shardwise._ops.attention.masks import Masking, Opened, Pattern
 from shardwise._ops.attention.merging import merged
 from shardwise._ops.attention.ring_products import ring_product
@@ -28,9 +29,9 @@ from shardwise._ops.pieces import accumulator
 from shardwise._refusal import refusal
 from shardwise._tensor.local import from_local, to_local, whole
 from shardwise._tensor.spec import dense_spec
+from shardwise._torch.attention import CUDNN
 from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import applier, is_traced
-from shardwise._torch.kernels import CUDNN, Kernel
 
 
 class Recipe(NamedTuple):

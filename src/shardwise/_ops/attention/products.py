@@ -16,10 +16,10 @@ from shardwise._layout.arranging import axes_on, with_split
 from shardwise._layout.sizes import equal, guard_or_false, known
 from shardwise._ops.attention.placing import mask_taker, piece_for, without_repeats
 from shardwise._ops.attention.ring_products import ring_product
+from shardwise._ops.attention.settings import attention_settings
 from shardwise._ops.attention.strategy import Aligned, shared_out
 from shardwise._ops.math.contractions import equation
 from shardwise._ops.pieces import joined
-from shardwise._settings import attention_settings
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on
 from shardwise._torch.dispatcher import autocasting

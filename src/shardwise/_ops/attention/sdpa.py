@@ -21,19 +21,20 @@ from shardwise._ops.attention.deferred import DeferredMatrix
 from shardwise._ops.attention.deferred_in_graphs import flat_matrix
 from shardwise._ops.attention.dropout import seeded
 from shardwise._ops.attention.job import Recipe, attend_in_blocks, with_dims
+from shardwise._ops.attention.kernels import fuses_dropout
 from shardwise._ops.attention.masks import MaskInPlace, Matrix, Pattern, Unmasked
 from shardwise._ops.attention.placing import Placing, mask_taker, mask_warning, piece_for, without_repeats
+from shardwise._ops.attention.settings import attention_settings
 from shardwise._ops.attention.strategy import SHORT, Aligned, Strategy
 from shardwise._ops.pieces import changed
 from shardwise._ops.random.keys import is_exact, key_for, seed_for
 from shardwise._ops.ring import place_of
-from shardwise._settings import attention_settings
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import from_local, layout_on, piece
+from shardwise._torch.attention import enabled_backends, kernel_settings
 from shardwise._torch.dataless import uncached_fake_mode
 from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import autocasting, without_modes
-from shardwise._torch.kernels import enabled_backends, fuses_dropout, kernel_settings
 from shardwise._torch.tracing import reproxied
 
 LONG = 2048

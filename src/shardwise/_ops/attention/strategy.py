@@ -13,8 +13,8 @@ from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._layout.arranging import adopting, axes_on, one_range_each, with_split
 from shardwise._layout.layout import axes_of
 from shardwise._layout.sizes import ceil_div, guard_or_false, known
+from shardwise._ops.attention.settings import attention_settings
 from shardwise._refusal import refusal
-from shardwise._settings import attention_settings
 
 IMBALANCE = 11, 10
 """Heads are exchanged only if no rank gets more than this fraction of an equal share."""

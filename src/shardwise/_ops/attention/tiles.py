@@ -12,11 +12,11 @@ from shardwise._comm.observers import is_pretended
 from shardwise._layout import Shape
 from shardwise._ops.attention.cover import ALL, Tile
 from shardwise._ops.attention.dropout import Dropout, seeded
+from shardwise._ops.attention.kernels import Kernel, Options, for_each_head, fused_kernel
 from shardwise._ops.attention.masks import NEGLIGIBLE, Masking
 from shardwise._ops.pieces import accumulator
 from shardwise._ops.ring import Place, indices_of, length_of, within
 from shardwise._torch.higher_order import as_top_level_code
-from shardwise._torch.kernels import Kernel, Options, for_each_head, fused_kernel
 
 CPU_TILE, DEVICE_TILE = 1 << 20, 1 << 26
 """The most scores that are held at a time."""

@@ -19,8 +19,8 @@ from shardwise._ops.attention.masks import Masking, can_look_at
 from shardwise._ops.attention.team import Schedule, Team
 from shardwise._refusal import refusal
 from shardwise._tensor.local import whole
+from shardwise._torch.attention import VARLEN_ATTENTION, enabled_backends
 from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.kernels import VARLEN_ATTENTION, enabled_backends
 
 
 class Documents(NamedTuple):

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from shardwise._comm.observers import is_pretended
 from shardwise._ops.attention.cover import Tile, Tiler
+from shardwise._ops.attention.kernels import Window
 from shardwise._ops.attention.masks import Masking
 from shardwise._ops.attention.team import Team
 from shardwise._ops.attention.varlen import Documents
 from shardwise._refusal import refusal
 from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.kernels import Window
 
 _NO_LIMIT = 1 << 62
 

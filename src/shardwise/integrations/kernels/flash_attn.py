@@ -12,12 +12,12 @@ from shardwise._api.kernels.table import describe, handles
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.attention.by_kernel import from_whole_sequences, in_tiles, whole_sequences
+from shardwise._ops.attention.flash_attn import FlashKernel, always_returns_lse, is_known
 from shardwise._ops.attention.job import Recipe
 from shardwise._ops.attention.masks import Unmasked
 from shardwise._ops.attention.varlen import Documents
 from shardwise._ops.attention.windows import Windows
 from shardwise._tensor.functions import full
-from shardwise._torch.flash_attn import FlashKernel, always_returns_lse, is_known
 
 _INTERFACE = "*flash_attn_interface"
 """It is a top-level module in flash-attn 3, and is in a package with a generated name in a hub kernel."""

@@ -10,22 +10,10 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from shardwise._torch.attention import CUDNN, EFFICIENT, FLASH, enabled_backends
 from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.versions import before
 
 aten = torch.ops.aten
-VARLEN_ATTENTION = "torch_attn::_varlen_attn"
-FLEX_TRAINS_CAPTURED_RESULTS = not before("2.14")
-"""Whether the unfused backward of `flex_attention` in a graph gives a gradient to a captured tensor that is no leaf."""
-FLASH, EFFICIENT, CUDNN, MATH = (
-    backend.value
-    for backend in (
-        SDPBackend.FLASH_ATTENTION,
-        SDPBackend.EFFICIENT_ATTENTION,
-        SDPBackend.CUDNN_ATTENTION,
-        SDPBackend.MATH,
-    )
-)
 
 
 class Window(NamedTuple):
@@ -68,19 +56,6 @@ class Kernel(Protocol):
 class _TorchKernel(NamedTuple):
     forward: Callable[[Tensor, Tensor, Tensor, Options], Sequence[Tensor]]
     backward: Callable[[Sequence[Tensor], Tensor, Options, Sequence[Tensor]], Sequence[Tensor]]
-
-
-def enabled_backends() -> tuple[int, ...]:
-    """The fused backends that `sdpa_kernel` allows now, in the order that torch tries them."""
-    enabled = {
-        FLASH: torch._C._get_flash_sdp_enabled(),
-        EFFICIENT: torch._C._get_mem_efficient_sdp_enabled(),
-        CUDNN: torch._C._get_cudnn_sdp_enabled(),
-    }
-    order = torch._C._get_sdp_priority_order()
-    # Math takes everything, so nothing after it is tried.
-    tried = order[: order.index(MATH)] if torch._C._get_math_sdp_enabled() else order
-    return tuple(backend for backend in tried if enabled.get(backend))
 
 
 def fuses_dropout(q: Tensor) -> bool:
@@ -136,18 +111,6 @@ def for_each_head(x: Tensor, heads: int) -> Tensor:
     if x.shape[-3] in (1, heads):
         return x.expand(*x.shape[:-3], heads, -1, -1)
     return x.repeat_interleave(heads // x.shape[-3], -3)
-
-
-def kernel_settings() -> tuple[object, ...]:
-    """The switches that decide which kernel attention takes."""
-    return (
-        torch._C._get_flash_sdp_enabled(),
-        torch._C._get_mem_efficient_sdp_enabled(),
-        torch._C._get_cudnn_sdp_enabled(),
-        torch._C._get_math_sdp_enabled(),
-        *torch._C._get_sdp_priority_order(),
-        torch.are_deterministic_algorithms_enabled(),
-    )
 
 
 def _cpu(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:

@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwise._ops.attention.kernels import Options, Window
 from shardwise._torch.dispatcher import Op, op_of, schema_of, without_modes
-from shardwise._torch.kernels import Options, Window
 
 _UNUSED = """
     alibi_slopes block_table page_table leftpad_k seqused_q seqused_k sequed_q sequed_k rng_state k_new v_new qv out_

@@ -12,7 +12,7 @@ class Settings(NamedTuple):
     """None stands for "auto", as it does for the degree."""
 
 
-ATTENTION = Guarded("attention", Settings())
+ATTENTION = Guarded("attention", Settings(), in_cache_key=True)
 attention_settings = ATTENTION.get
 
 
