@@ -29,7 +29,7 @@ from shardwise._torch.symbols import memo_of, symbolic_key
 from shardwise._torch.tracing import fake_mode_of, reproxied, runtime_check
 
 
-class Slot(NamedTuple):
+class ArgumentSlot(NamedTuple):
     """Where a tensor is among the arguments."""
 
     key: int | str
@@ -50,7 +50,7 @@ class Slot(NamedTuple):
 
 class Operand(NamedTuple):
     name: str
-    slot: Slot
+    slot: ArgumentSlot
     tensor: Tensor
     layout: Layout
 
@@ -62,7 +62,7 @@ class Geometry(NamedTuple):
     dtype: torch.dtype
 
 
-class Parameter(NamedTuple):
+class OpParameter(NamedTuple):
     name: str
     position: int | None
     default: Any
@@ -73,13 +73,13 @@ class Parameter(NamedTuple):
 RUNNING_STATISTICS = ("running_mean", "running_var")
 """Batch norm's kernels update these, although their schemas do not say so."""
 
-_ITEM_BY_ITEM = ("aten::_foreach_", "aten::_amp_foreach_", "aten::_fused_ada", "aten::_fused_sgd")
+_FOREACH_PREFIXES = ("aten::_foreach_", "aten::_amp_foreach_", "aten::_fused_ada", "aten::_fused_sgd")
 
 
 @cache
-def parameters_of(op: Op) -> dict[str, Parameter]:
+def parameters_of(op: Op) -> dict[str, OpParameter]:
     return {
-        a.name: Parameter(
+        a.name: OpParameter(
             a.name,
             None if a.kwarg_only else i,
             a.default_value,
@@ -90,14 +90,16 @@ def parameters_of(op: Op) -> dict[str, Parameter]:
     }
 
 
-_TENSOR_PARAMETERS: dict[int, list[tuple[Parameter, Slot, Slot]]] = {}
+_TENSOR_PARAMETERS: dict[int, list[tuple[OpParameter, ArgumentSlot, ArgumentSlot]]] = {}
 """By the op's id, which is quicker than its hash. Each has its slot by position, and that by name."""
 
 
-def tensors_in(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Parameter, Slot, Tensor]]:
+def tensor_arguments(
+    op: Op, args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[tuple[OpParameter, ArgumentSlot, Tensor]]:
     if id(op) not in _TENSOR_PARAMETERS:
         wanted = [p for p in parameters_of(op).values() if p.takes_tensors]
-        _TENSOR_PARAMETERS[id(op)] = [(p, Slot(p.position or 0), Slot(p.name)) for p in wanted]
+        _TENSOR_PARAMETERS[id(op)] = [(p, ArgumentSlot(p.position or 0), ArgumentSlot(p.name)) for p in wanted]
     found = []
     for parameter, by_position, by_name in _TENSOR_PARAMETERS[id(op)]:
         position = parameter.position
@@ -108,14 +110,14 @@ def tensors_in(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tupl
         if isinstance(value, Tensor):
             found.append((parameter, slot, value))
         elif isinstance(value, list | tuple):
-            found += [(parameter, Slot(slot.key, i), x) for i, x in enumerate(value) if isinstance(x, Tensor)]
+            found += [(parameter, ArgumentSlot(slot.key, i), x) for i, x in enumerate(value) if isinstance(x, Tensor)]
     return found
 
 
 class Call:
     def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
-        found = tensors_in(op, args, kwargs)
+        found = tensor_arguments(op, args, kwargs)
         lead: Any = found[0][2]
         if type(lead) is not ShardTensor:
             lead = next(tensor for _, _, tensor in found if type(tensor) is ShardTensor)
@@ -123,18 +125,20 @@ class Call:
         self.traced = lead._spec.traced
         self.spans_meshes = False
         """Whether operands on sub-meshes had to be taken to the mesh that spans them."""
-        self.mixed = False
+        self.has_mixed_meshes = False
         """Whether the lists of an op that works item by item span several meshes. It then has no `operands`."""
         for _, _, x in found:
             if not alike(x._spec.layout.mesh, self.mesh) if type(x) is ShardTensor else hasattr(x, "placements"):
-                self.mixed = op.name().startswith(_ITEM_BY_ITEM)
-                found = [] if self.mixed else self._on_one_mesh(found)
+                self.has_mixed_meshes = op.name().startswith(_FOREACH_PREFIXES)
+                found = [] if self.has_mixed_meshes else self._on_one_mesh(found)
                 break
             if type(x) is ShardTensor and x._spec.layout.mesh.keeps_split:
                 self.mesh = x._spec.layout.mesh
         self.operands = [Operand(p.name, slot, t, layout_on(self.mesh, t)) for p, slot, t in found]
 
-    def _on_one_mesh(self, found: list[tuple[Parameter, Slot, Tensor]]) -> list[tuple[Parameter, Slot, Tensor]]:
+    def _on_one_mesh(
+        self, found: list[tuple[OpParameter, ArgumentSlot, Tensor]]
+    ) -> list[tuple[OpParameter, ArgumentSlot, Tensor]]:
         """Take operands on sub-meshes to the mesh that spans them. The target of a write stays where it is."""
         for _, _, x in found:
             if type(x) is not ShardTensor and hasattr(x, "placements"):
@@ -148,7 +152,7 @@ class Call:
             if type(x) is ShardTensor and x._spec.layout.mesh is not self.mesh and not parameter.written:
                 slot.put(args, kwargs, redistributed(x, layout_on(self.mesh, x), x._spec.keeps_partial))
         self.args, self.kwargs, self.spans_meshes = args, kwargs, True
-        return tensors_in(self.op, args, kwargs)
+        return tensor_arguments(self.op, args, kwargs)
 
     def __getitem__(self, name: str) -> Any:
         parameter = parameters_of(self.op)[name]
@@ -159,9 +163,9 @@ class Call:
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in parameters_of(self.op) else default
 
-    def slot(self, name: str) -> Slot:
+    def slot(self, name: str) -> ArgumentSlot:
         position = parameters_of(self.op)[name].position
-        return Slot(position if position is not None and position < len(self.args) else name)
+        return ArgumentSlot(position if position is not None and position < len(self.args) else name)
 
     @property
     def name(self) -> str:
@@ -183,10 +187,10 @@ class Call:
         return self.mesh.keeps_split
 
     @property
-    def splits_something(self) -> bool:
+    def has_split_operand(self) -> bool:
         return any(operand.layout.splits for operand in self.operands)
 
-    def mapped(self, change: Callable[[Operand], Any]) -> tuple[list[Any], dict[str, Any]]:
+    def map_operands(self, change: Callable[[Operand], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with each tensor changed."""
         args, kwargs = list(self.args), dict(self.kwargs)
         for operand in self.operands:
@@ -220,7 +224,7 @@ class Call:
 
         def run() -> Any:
             with without_modes(), mode or nullcontext(), without_autocast():
-                args, kwargs = self.mapped(stand_in)
+                args, kwargs = self.map_operands(stand_in)
                 unset = {"pin_memory": None, "generator": None} | ({} if mode else {"device": "meta"})
                 return self.op(*args, **kwargs | {name: value for name, value in unset.items() if name in kwargs})
 
@@ -250,7 +254,7 @@ class Call:
         _ = self.outputs
 
     @property
-    def gives_a_tensor(self) -> bool:
+    def returns_one_tensor(self) -> bool:
         return isinstance(self._shape_only_result, Tensor)
 
     @cached_property
@@ -260,14 +264,14 @@ class Call:
             return self.output.dtype
         mode = self.fake_mode() or uncached_fake_mode()
         with without_modes(), mode:
-            args, kwargs = self.mapped(
+            args, kwargs = self.map_operands(
                 lambda o: torch.empty(o.tensor.shape, dtype=o.tensor.dtype, device=o.tensor.device)
             )
             result = self.op(*args, **kwargs)
         return result.dtype if isinstance(result, Tensor) else result[0].dtype
 
     @property
-    def below(self) -> bool:
+    def is_below_autograd(self) -> bool:
         """Whether autograd has already seen this call."""
         return is_skipping_interception()
 

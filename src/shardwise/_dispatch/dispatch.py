@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, get_autocast_dtype, get_default_dtype, is_autocast_enabled
 
 from shardwise._collectives.agreement import share_error
-from shardwise._dispatch.call import Call, tensors_in
+from shardwise._dispatch.call import Call, tensor_arguments
 from shardwise._dispatch.deferred import recording
-from shardwise._dispatch.deferred.aliases import ALIVE
-from shardwise._dispatch.deferred.inference import forget_inferred
+from shardwise._dispatch.deferred.aliases import LIVE_DEFERRALS
+from shardwise._dispatch.deferred.inference import clear_inference_cache
 from shardwise._dispatch.deferred.vectors import may_build_mask
 from shardwise._dispatch.distributed import is_distributed, run_distributed
 from shardwise._dispatch.functional import lower_functional
-from shardwise._dispatch.registry import DECOMPOSITIONS, RULES, Lowering, Program, crosses_ranks, lowering
+from shardwise._dispatch.registry import DECOMPOSITIONS, RULES, Lowering, Program, lowering, works_along_split_dims
 from shardwise._dispatch.views import lower_view
 from shardwise._dispatch.writes import lower_write, out_names, writer_above
 from shardwise._errors import ShardError
@@ -64,7 +64,7 @@ def intercept_ops(names: Iterable[str] = ()) -> None:
     with _STORING:
         _PROGRAMS.clear()
     _BELOW.clear()
-    forget_inferred()
+    clear_inference_cache()
     for found in _ABOVE.values():
         found.clear()
 
@@ -83,7 +83,7 @@ def _needs_interception(name: str) -> bool:
         return True
     if any(result.alias_info for result in schema.returns):
         return False
-    return not is_composite(name) or bool(RULES.find(name)) or crosses_ranks(name)
+    return not is_composite(name) or bool(RULES.find(name)) or works_along_split_dims(name)
 
 
 def _kernel(name: str) -> Callable[..., Any]:
@@ -95,7 +95,7 @@ def _kernel(name: str) -> Callable[..., Any]:
             op, step = found
         except ValueError:  # the first call, or the first since the tables changed
             found[:] = op, step = op_named(name), _checked(_step_above(op_named(name)))
-        if ALIVE and recording.concerns_deferred(args, kwargs):
+        if LIVE_DEFERRALS and recording.concerns_deferred(args, kwargs):
             result = recording.above_autograd(op, keys, args, kwargs)
             if result is not NotImplemented:
                 return result
@@ -173,7 +173,7 @@ def _step_below(op: Op) -> _Step:
 
     def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if custom:
-            keep_gradients_plain(x for _, _, x in tensors_in(op, args, kwargs))
+            keep_gradients_plain(x for _, _, x in tensor_arguments(op, args, kwargs))
         with torch.no_grad():
             return planned(op, args, kwargs)
 

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._dispatch.call import Operand, Slot
-from shardwise._dispatch.gather import Caller, gather_warning_for
+from shardwise._dispatch.call import ArgumentSlot, Operand
+from shardwise._dispatch.gather import ExternalCall, gather_warning_for
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import piece, whole
@@ -40,8 +40,8 @@ def run_distributed(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                         f"torch.distributed's {op} cannot take {x!r} as `{parameter.name}`. Pass x.to_local() to "
                         "communicate this rank's piece, or x.full_tensor(), called on all ranks, for the whole tensor."
                     )
-                operands.append(Operand(parameter.name, Slot(i), x, x._spec.layout))
-    caller = Caller(str(op), operands[0].tensor._spec.traced)  # type: ignore[attr-defined]
+                operands.append(Operand(parameter.name, ArgumentSlot(i), x, x._spec.layout))
+    caller = ExternalCall(str(op), operands[0].tensor._spec.traced)  # type: ignore[attr-defined]
     if warn := gather_warning_for(caller, [(operand, operand.layout.mesh.whole) for operand in operands]):
         warn()
     with torch.no_grad():

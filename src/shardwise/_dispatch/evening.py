@@ -13,7 +13,7 @@ _KEEP_LAYOUT = "clone", "_to_copy", "new_"
 
 def evening(call: Call) -> Program | None:
     rule = rule_for(call.op)
-    if not rule or not rule.reads or call.name.startswith(_KEEP_LAYOUT):
+    if not rule or not rule.reads_values or call.name.startswith(_KEEP_LAYOUT):
         return None
     split = [operand for operand in call.operands if operand.layout.splits]
     moves = [(o, better) for o in split if (better := evened(o.layout.reduced, tuple(o.tensor.shape), call.traced))]

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 
-from shardwise._dispatch.call import Call, Slot
+from shardwise._dispatch.call import ArgumentSlot, Call
 from shardwise._dispatch.cells import copying_on_owner
 from shardwise._dispatch.evening import evening
 from shardwise._dispatch.gather import gather_and_run, gather_warning
 from shardwise._dispatch.padding import with_padding
-from shardwise._dispatch.propagation import Sharding, is_placeholder, kept_sums, propagate
-from shardwise._dispatch.registry import Program, Rule, handler_for, lowering, rule_for
+from shardwise._dispatch.propagation import Sharding, is_omitted_result, preserved_partials, propagate
+from shardwise._dispatch.registry import Program, Rule, decomposition_for, lowering, rule_for
 from shardwise._dispatch.scaling import cut_warning, watched
 from shardwise._layout import Layout, Shape
 from shardwise._layout.arranging import with_split
@@ -37,7 +37,7 @@ _PRODUCTS = frozenset(["addbmm", "addmm", "baddbmm", "bmm", "linear", "matmul", 
 """
 
 
-class Output(NamedTuple):
+class ResultPlan(NamedTuple):
     """The arguments of `from_local`."""
 
     value: Layout
@@ -53,7 +53,7 @@ def lower_functional(call: Call) -> Program:
 
 def _lowered(call: Call) -> Program:
     is_dense = all(operand.tensor.layout is torch.strided for operand in call.operands)
-    op, rule, handler = call.op, rule_for(call.op), handler_for(call.op, "across" if is_dense else "sparse")
+    op, rule, handler = call.op, rule_for(call.op), decomposition_for(call.op, "across" if is_dense else "sparse")
     corrected = _correct_strides(call)
     sharding = sharding_for(call, rule)
     lower = None if sharding and not sharding.blocked else lowering.find(op)
@@ -113,10 +113,10 @@ def sharding_for(call: Call, rule: Rule | None, lead: bool = False) -> Sharding 
             return None
     except NotImplementedError:  # torch cannot tell the result's shape without data
         return None
-    return propagate(call, rule, dims, kept_sums(call, rule), lead)
+    return propagate(call, rule, dims, preserved_partials(call, rule), lead)
 
 
-def result_of(call: Call, shape: Shape, stride: Shape | None, dtype: torch.dtype, value: Layout) -> Output:
+def plan_result(call: Call, shape: Shape, stride: Shape | None, dtype: torch.dtype, value: Layout) -> ResultPlan:
     """What comes back: sums are done unless the user asked for them, and what is then whole is plain.
 
     In a split model, a sum is scattered if it is large, or if it is a transform of its operand.
@@ -127,7 +127,7 @@ def result_of(call: Call, shape: Shape, stride: Shape | None, dtype: torch.dtype
         layout = _scattered(call, value, shape)
     spec = dense_spec(shape, stride and order_of(shape, stride), dtype, layout, call.traced)
     value = spec.layout if layout is value else value  # the interned one, which `from_local` knows by identity
-    return Output(value, value.reduced, spec, layout.is_whole and call.splits_something)
+    return ResultPlan(value, value.reduced, spec, layout.is_whole and call.has_split_operand)
 
 
 def _is_worth_scattering(call: Call, shape: Shape, dtype: torch.dtype) -> bool:
@@ -168,8 +168,8 @@ def autocast_dtype(call: Call) -> torch.dtype | None:
 def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
     outputs = [
         None
-        if is_placeholder(out.shape) and not layout.splits
-        else result_of(call, out.shape, out.stride, out.dtype, layout)
+        if is_omitted_result(out.shape) and not layout.splits
+        else plan_result(call, out.shape, out.stride, out.dtype, layout)
         for out, layout in zip(call.outputs, sharding.outputs, strict=True)
         if out
     ]
@@ -204,7 +204,7 @@ def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
     if _rounds_terms(call, sharding):
         return _in_float32(program, call)
     stays = all(value is operand.layout for operand, value in zip(call.operands, sharding.inputs, strict=True))
-    output = outputs[0] if len(outputs) == 1 and call.gives_a_tensor else None
+    output = outputs[0] if len(outputs) == 1 and call.returns_one_tensor else None
     if stays and positional and output and not (output.value.partials or output.plain or call.traced):
         specs = {getattr(argument, "_spec", None) for argument in call.args}
         if rule.passes_gradient and len(specs) == 1 and not call.kwargs and call.layout.splits:
@@ -268,7 +268,7 @@ def _in_float32(program: Program, call: Call) -> Program:
     def widened(*args: Any, **kwargs: Any) -> Any:
         if autocasting():
             return program(*args, **kwargs)
-        wide, kwargs = Call(op, args, kwargs).mapped(
+        wide, kwargs = Call(op, args, kwargs).map_operands(
             lambda o: o.tensor.float() if o.tensor.dtype is dtype else o.tensor
         )
         return tree_map_only(Tensor, lambda result: result.to(dtype), op(*wide, **kwargs))
@@ -290,7 +290,7 @@ def local_op(call: Call, rule: Rule, sharding: Sharding) -> Callable[..., Any]:
     return run
 
 
-def _with_argument(run: Callable[..., Any], slot: Slot, value: Any) -> Callable[..., Any]:
+def _with_argument(run: Callable[..., Any], slot: ArgumentSlot, value: Any) -> Callable[..., Any]:
     def changed(*args: Any, **kwargs: Any) -> Any:
         local = list(args)
         slot.put(local, kwargs, value)

@@ -58,7 +58,7 @@ class no_gather(ContextDecorator):
         no_gather._strict_depth -= self._strict
 
 
-class Caller(NamedTuple):
+class ExternalCall(NamedTuple):
     """As much of a `Call` as a warning needs."""
 
     op: str
@@ -83,7 +83,7 @@ def without_gather_warnings() -> Iterator[None]:
 
 
 def gather_warning(
-    call: Call | Caller, operands: Sequence[Operand], to_align: bool = False, piece_bytes: int = 0
+    call: Call | ExternalCall, operands: Sequence[Operand], to_align: bool = False, piece_bytes: int = 0
 ) -> Callable[[], None]:
     """The function to call before each gather of `operands`. `to_align`: only the other operands force it.
 
@@ -95,7 +95,7 @@ def gather_warning(
     )
     size = sum(size_hint(operand.tensor.numel()) * operand.tensor.itemsize for operand in operands)
     guessed, count = operands[0].layout.mesh.keeps_split, sum(o.tensor.numel() * o.tensor.itemsize for o in operands)
-    advice = call.advice if isinstance(call, Caller) else ""
+    advice = call.advice if isinstance(call, ExternalCall) else ""
     quiet = guessed and not advice and (not is_large([count], 1) or guard_or_false(count <= piece_bytes))
     # Dynamo's own run defers nothing.
     quiet = quiet or (guessed and call.traced and not is_past_dynamo())
@@ -112,8 +112,8 @@ def gather_warning(
     return trace
 
 
-def _reason(call: Call | Caller, to_align: bool) -> str:
-    if isinstance(call, Caller) and call.reason:
+def _reason(call: Call | ExternalCall, to_align: bool) -> str:
+    if isinstance(call, ExternalCall) and call.reason:
         return f"{call.reason}. Change the rule"
     if isinstance(call, Call) and not (call.traced or SCOPE.in_model):
         written = [o.tensor for o in call.operands if parameters_of(call.op)[o.name].written]
@@ -161,7 +161,7 @@ class _Gather(NamedTuple):
 
 
 def gather_warning_for(
-    call: Call | Caller, moves: Iterable[tuple[Operand, Layout]], to_align: bool = False
+    call: Call | ExternalCall, moves: Iterable[tuple[Operand, Layout]], to_align: bool = False
 ) -> Callable[[], None] | None:
     """What to call before moving each operand to its layout, if any loses a split on the way."""
     gathered = [operand for operand, layout in moves if loses_split(operand, layout)]
@@ -185,7 +185,7 @@ def _warn(op: str, what: str, reason: str) -> None:
 
 def whole_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
     warn_of_gathers(call, [(operand, call.mesh.whole) for operand in call.operands])
-    return call.mapped(lambda operand: whole(operand.tensor))
+    return call.map_operands(lambda operand: whole(operand.tensor))
 
 
 def split_like(result: Tensor, operands: Sequence[tuple[Sequence[int], Layout]], any_ndim: bool = False) -> Tensor:
@@ -203,7 +203,7 @@ def gather_and_run(call: Call) -> Any:
     args, kwargs = whole_arguments(call)
 
     def split_again(result: Tensor) -> Tensor:
-        if not call.splits_something and result.layout is torch.strided:
+        if not call.has_split_operand and result.layout is torch.strided:
             return redistributed(result, call.mesh.whole)
         return split_like(result, [(operand.tensor.shape, operand.layout) for operand in call.operands])
 

@@ -50,7 +50,7 @@ def _method(name: str) -> Callable[..., Any]:
 def called_as_an_op(call: Call) -> Any:
     """As in `torch.ops.aten.t_(x)`. The caller may be C++, which knows no Python object, so the tensor does change."""
     x = call.x
-    if call.below or type(x) is not ShardTensor:
+    if call.is_below_autograd or type(x) is not ShardTensor:
         return NotImplemented
     _refuse_if_viewed(call.name, x)
     if not _is_recorded_view(x):
@@ -67,7 +67,7 @@ def called_as_an_op(call: Call) -> Any:
 @decomposition("resize_", "first")
 def resize(call: Call) -> Any:
     x = call.x
-    if not call.below and type(x) is ShardTensor and not equal(x.shape, call["size"]):
+    if not call.is_below_autograd and type(x) is ShardTensor and not equal(x.shape, call["size"]):
         _refuse_if_viewed(call.name, x)
         if _is_recorded_view(x):
             raise refusal(f"resize_() cannot change {x!r}, which is a view. {_fix(call.name)}")

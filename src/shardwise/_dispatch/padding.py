@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._dispatch.call import Slot
+from shardwise._dispatch.call import ArgumentSlot
 from shardwise._dispatch.propagation import Sharding
 from shardwise._layout import Layout
 from shardwise._layout.sizes import guard_or_false
@@ -49,12 +49,12 @@ class _Gate(torch.autograd.Function):
 _gate = applier(_Gate)
 
 
-def gated(x: Tensor, is_open: Tensor) -> Tensor:
+def gate_gradient(x: Tensor, is_open: Tensor) -> Tensor:
     """`with_masked_gradient`, in eager code without a copy, which the op would save: that of every weight."""
     return with_masked_gradient(x, is_open) if is_traced(x) else _gate(x, is_open)
 
 
-def with_padding(run: Callable[..., Any], slots: list[Slot], sharding: Sharding) -> Callable[..., Any]:
+def with_padding(run: Callable[..., Any], slots: list[ArgumentSlot], sharding: Sharding) -> Callable[..., Any]:
     """`run`, with a row added to each empty operand and dropped from the results."""
 
     def empty_dims(layout: Layout) -> set[int]:
@@ -68,7 +68,7 @@ def with_padding(run: Callable[..., Any], slots: list[Slot], sharding: Sharding)
             value = 0.5 if x.is_floating_point() or x.is_complex() else x.dtype is torch.bool
             x = with_extra_row(x, dim, value if unused else 0)
         if unused and x.requires_grad and not empty_dims(layout):  # whatever the padding gives, the gradient is zero
-            x = gated(x, x.new_zeros((), dtype=torch.bool))
+            x = gate_gradient(x, x.new_zeros((), dtype=torch.bool))
         return x
 
     def emptied(x: Tensor | None, layout: Layout) -> Tensor | None:

@@ -13,7 +13,7 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from shardwise._dispatch.call import Call, parameters_of
-from shardwise._dispatch.registry import Dims, Labels
+from shardwise._dispatch.registry import DimLabels, Labels
 
 _Entry = list[str]
 
@@ -25,7 +25,7 @@ class _Alternative(NamedTuple):
     """The argument that each of `inputs` names, if it does."""
 
 
-class Match(NamedTuple):
+class PatternMatch(NamedTuple):
     """An alternative of a pattern, fitted to some operands."""
 
     inputs: list[Labels]
@@ -42,32 +42,32 @@ class Match(NamedTuple):
 
 class Pattern:
     def __init__(self, text: str, summed: str = "", whole: str = "") -> None:
-        self.summed, self.forms = frozenset(summed.split()), []
+        self.summed, self.alternatives = frozenset(summed.split()), []
         text = re.sub(r"[\w.]+\s*:|\w+", lambda word: "_" if word[0] in whole.split() else word[0], text)
         for form in text.split("|"):
             inputs, arrow, outputs = form.partition("->")
             parts = [entry.rpartition(":") for entry in inputs.split(",")]
             entries, names = [labels.split() for _, _, labels in parts], [name.strip() or None for name, _, _ in parts]
-            self.forms.append(_Alternative(entries, _entries(outputs if arrow else "..."), names))
+            self.alternatives.append(_Alternative(entries, _entries(outputs if arrow else "..."), names))
 
-    def __call__(self, call: Call) -> Dims | None:
+    def __call__(self, call: Call) -> DimLabels | None:
         places = [p.name for p in parameters_of(call.op).values() if p.takes_tensors]
         match = self.match(places, [(operand.name, operand.tensor.ndim) for operand in call.operands])
         if match is None:
             return None
         outputs = [match.result(i, len(out.shape) if out else 0) for i, out in enumerate(call.outputs)]
-        return Dims(match.inputs, outputs, self.summed)
+        return DimLabels(match.inputs, outputs, self.summed)
 
-    def match(self, places: Sequence[str], operands: Sequence[tuple[str, int]]) -> Match | None:
+    def match(self, places: Sequence[str], operands: Sequence[tuple[str, int]]) -> PatternMatch | None:
         """`operands` have a name and a number of dims. `places` are the names for the entries without one."""
-        for form in self.forms:
+        for form in self.alternatives:
             unnamed = iter([place for place in places if place not in form.names])
             entries = {name or next(unnamed, ""): entry for name, entry in zip(form.names, form.inputs, strict=True)}
             found = [_labels(entries.get(name), ndim) for name, ndim in operands]
             inputs: list[Labels] = [labels for labels in found if labels is not None]
             if len(inputs) == len(found):
                 width = max((-label for labels in inputs for label in labels if isinstance(label, int)), default=0)
-                return Match(inputs, form.outputs, width, entries)
+                return PatternMatch(inputs, form.outputs, width, entries)
         return None
 
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 
 from shardwise._dispatch.call import Call, Operand, parameters_of
-from shardwise._dispatch.registry import Dims, Labels, Rule
+from shardwise._dispatch.registry import DimLabels, Labels, Rule
 from shardwise._layout import Layout, Split
 from shardwise._layout.guessing import is_large
 from shardwise._layout.layout import axes_of, same_splits
 from shardwise._layout.sizes import guard_or_false, known, statically_known_true
 from shardwise._torch.tracing import runtime_check
 
-Cuts = dict[Hashable, tuple[Split, ...]]
+SplitsByLabel = dict[Hashable, tuple[Split, ...]]
 """The splits chosen for each label."""
 
 
@@ -33,12 +33,12 @@ class Sharding(NamedTuple):
 
 
 def propagate(
-    call: Call, rule: Rule, dims: Dims, keep: tuple[tuple[int, str], ...] = (), lead: bool = False
+    call: Call, rule: Rule, dims: DimLabels, keep: tuple[tuple[int, str], ...] = (), lead: bool = False
 ) -> Sharding:
     """`keep` stays pending throughout. With `lead`, only the first operand's splits are used."""
     offers, blocked = [], False
     for operand, labels in zip(call.operands, dims.inputs, strict=True):
-        offer: Cuts = {}
+        offer: SplitsByLabel = {}
         for dim in operand.layout.split_dims:
             label, size = labels[dim], operand.tensor.shape[dim]
             if may_split(call, dims, label, size):
@@ -62,7 +62,7 @@ def propagate(
     return _cheapest(call, shardings) if len(shardings) > 1 else shardings[0]
 
 
-def _is_better_centred(cuts: Cuts, other: Cuts) -> bool:
+def _is_better_centred(cuts: SplitsByLabel, other: SplitsByLabel) -> bool:
     """Whether `cuts` are those of `other`, shifted a little, and more even.
 
     In a stencil such as `u[2:] + u[:-2] - 2 * u[1:-1]`, the sum so takes the cuts of the middle slice, which the
@@ -80,7 +80,7 @@ def _is_large(call: Call) -> bool:
     return is_large(call.output.shape, call.output.dtype.itemsize)
 
 
-def kept_sums(call: Call, rule: Rule) -> tuple[tuple[int, str], ...]:
+def preserved_partials(call: Call, rule: Rule) -> tuple[tuple[int, str], ...]:
     """The reductions that may stay pending through the op."""
     partials = call.layout.partials
     if not partials or not rule.additive or any(op in ("min", "max") for _, op in partials):
@@ -91,7 +91,7 @@ def kept_sums(call: Call, rule: Rule) -> tuple[tuple[int, str], ...]:
     return partials if alike and not numbers else ()
 
 
-def may_split(call: Call, dims: Dims, label: Hashable | None, size: int) -> bool:
+def may_split(call: Call, dims: DimLabels, label: Hashable | None, size: int) -> bool:
     if label is None:
         return False
     for operand, labels in zip(call.operands, dims.inputs, strict=True):
@@ -106,12 +106,12 @@ def may_split(call: Call, dims: Dims, label: Hashable | None, size: int) -> bool
             assert output is not None
             if labels.count(label) > 1 or not _same_size(output.shape[labels.index(label)], size):
                 return False
-        elif label not in dims.summed and not (output and is_placeholder(output.shape)):
+        elif label not in dims.summed and not (output and is_omitted_result(output.shape)):
             return False
     return True
 
 
-def is_placeholder(shape: Sequence[int]) -> bool:
+def is_omitted_result(shape: Sequence[int]) -> bool:
     """Ops return a tensor of shape (0,) for a result that was not asked for."""
     return len(shape) == 1 and statically_known_true(shape[0] == 0)
 
@@ -123,7 +123,7 @@ def _same_size(a: int, b: int) -> bool:
     return True
 
 
-def _agrees(offer: Cuts, cuts: Cuts) -> bool:
+def _agrees(offer: SplitsByLabel, cuts: SplitsByLabel) -> bool:
     return all(label in cuts and same_splits(_at(splits, 0), _at(cuts[label], 0)) for label, splits in offer.items())
 
 
@@ -131,20 +131,20 @@ def _at(splits: Sequence[Split], dim: int) -> list[Split]:
     return [split.at(dim) for split in splits]
 
 
-def _working_axes(cuts: Cuts) -> set[int]:
+def _working_axes(cuts: SplitsByLabel) -> set[int]:
     return axes_of(split for splits in cuts.values() for split in splits)
 
 
-def _merged(offers: Sequence[Cuts]) -> Cuts:
+def _merged(offers: Sequence[SplitsByLabel]) -> SplitsByLabel:
     """First come, first served: a mesh axis can split one label only."""
-    cuts: Cuts = {}
+    cuts: SplitsByLabel = {}
     for label, splits in (item for offer in offers for item in offer.items()):
         if label not in cuts and not any(axes_of(splits) & axes_of(other) for other in cuts.values()):
             cuts[label] = splits
     return cuts
 
 
-def _spread(call: Call, dims: Dims, cuts: Cuts) -> Cuts:
+def _spread(call: Call, dims: DimLabels, cuts: SplitsByLabel) -> SplitsByLabel:
     """Instead of gathering an operand, split its longest free dim over the mesh axes that lost theirs."""
     for operand, labels in zip(call.operands, dims.inputs, strict=True):
         shape, taken = operand.tensor.shape, _working_axes(cuts)
@@ -162,7 +162,7 @@ def _spread(call: Call, dims: Dims, cuts: Cuts) -> Cuts:
 
 
 def _sharding(
-    call: Call, rule: Rule, dims: Dims, cuts: Cuts, keep: tuple[tuple[int, str], ...], blocked: bool
+    call: Call, rule: Rule, dims: DimLabels, cuts: SplitsByLabel, keep: tuple[tuple[int, str], ...], blocked: bool
 ) -> Sharding:
     mesh = call.mesh
     working = _working_axes(cuts)
@@ -188,7 +188,7 @@ def _sharding(
         value = layout(labels, operand.tensor.shape)
         once = summing if operand.name in rule.added else set()
         gradient = value.summed_over(working - value.split_axes - once)
-        value = _with_sums(value, once) if rule.reads else value._replace(partials=operand.layout.partials)
+        value = _with_sums(value, once) if rule.reads_values else value._replace(partials=operand.layout.partials)
         value = operand.layout if value.matches(operand.layout) else value
         inputs.append(value)
         gradients.append(value if not value.partials and not gradient.partials else gradient)

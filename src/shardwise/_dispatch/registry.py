@@ -19,7 +19,7 @@ Labels = Sequence[Hashable | None]
 """One label per dim. Dims with one label have one size, or size 1. None marks a dim that must be whole."""
 
 
-class Dims(NamedTuple):
+class DimLabels(NamedTuple):
     """A label may be split if every output has it, or lacks it by summing over it."""
 
     inputs: Sequence[Labels]
@@ -31,7 +31,7 @@ class Dims(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
-    relate: Callable[[Call], Dims | None]
+    relate: Callable[[Call], DimLabels | None]
     """None means that the rule does not cover this call."""
     added: frozenset[str] = frozenset()
     """Arguments that are added to the sum over the summed labels, and so must count once."""
@@ -41,7 +41,7 @@ class Rule:
     """Whether the op on terms of sums gives a term of the result."""
     passes_gradient: bool = False
     """Whether, given like tensors and nothing else, each one's gradient is the result's."""
-    reads: bool = True
+    reads_values: bool = True
     """False if the result does not depend on the values of the inputs."""
     takes_empty: bool = False
     """Whether the op is sound on an empty piece. If not, an empty rank pads its piece with one row."""
@@ -49,7 +49,7 @@ class Rule:
     """Whether the kernel answers channels last in kind, which a shape-only run does not tell."""
 
 
-class Alias(NamedTuple):
+class ViewPlan(NamedTuple):
     """How to take a view of a split tensor."""
 
     layouts: Sequence[Layout]
@@ -75,7 +75,7 @@ Handler = Callable[[Call], Any]
 """Computes an op from other ops, or returns NotImplemented."""
 
 
-class Table(Generic[T]):
+class OpTable(Generic[T]):
     """Entries for ops, or for all overloads of an op."""
 
     def __init__(self) -> None:
@@ -122,12 +122,12 @@ takes the call. "into whole": for the in-place form of the op, before it gathers
 "sparse": in place of "across", if an operand is a sparse tensor.
 """
 
-RULES: Table[Rule] = Table()
-TAGGED: dict[torch.Tag, Rule] = {}
+RULES: OpTable[Rule] = OpTable()
+RULES_BY_TAG: dict[torch.Tag, Rule] = {}
 """Rules for whole families, by torch's own tags."""
-lowering: Table[Callable[[Call], Any]] = Table()
-"""Tried if an op's rule would gather, or it has none. That of a view returns an `Alias` in place of a program."""
-DECOMPOSITIONS: dict[Stage, Table[Decomposition]] = {stage: Table() for stage in get_args(Stage)}
+lowering: OpTable[Callable[[Call], Any]] = OpTable()
+"""Tried if an op's rule would gather, or it has none. That of a view returns an `ViewPlan` in place of a program."""
+DECOMPOSITIONS: dict[Stage, OpTable[Decomposition]] = {stage: OpTable() for stage in get_args(Stage)}
 
 
 def decomposition(
@@ -142,18 +142,18 @@ def decomposition(
     return register
 
 
-def handler_for(op: Op | str, stage: Stage) -> Handler | None:
+def decomposition_for(op: Op | str, stage: Stage) -> Handler | None:
     found = DECOMPOSITIONS[stage].find(op)
     return found.handler if found else None
 
 
-def crosses_ranks(op: Op | str) -> bool:
+def works_along_split_dims(op: Op | str) -> bool:
     """Whether the op has a way to work along a split dim."""
-    return bool(lowering.find(op) or handler_for(op, "across") or handler_for(op, "sparse"))
+    return bool(lowering.find(op) or decomposition_for(op, "across") or decomposition_for(op, "sparse"))
 
 
 def rule_for(op: Op) -> Rule | None:
     rule = RULES.find(op)
     if rule is None and torch.Tag.nondeterministic_seeded not in op.tags:
-        rule = next((TAGGED[tag] for tag in op.tags if tag in TAGGED), None)
+        rule = next((RULES_BY_TAG[tag] for tag in op.tags if tag in RULES_BY_TAG), None)
     return rule

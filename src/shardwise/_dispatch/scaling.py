@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from shardwise._comm.call_log import DEBUG, ERROR, INPUT, REVIEWED, REVIEWERS, CallLog
 from shardwise._comm.observers import ACTIVITY
-from shardwise._dispatch.call import Call, Slot
+from shardwise._dispatch.call import ArgumentSlot, Call
 from shardwise._dispatch.gather import WARNED, no_gather
 from shardwise._dispatch.origins import in_words, origins_of, splitting
 from shardwise._dispatch.registry import Program
@@ -156,7 +156,9 @@ def _look_at(op: object, x: Tensor, mesh: MeshInfo, piece: int, is_layer: bool) 
     return False
 
 
-def cut_warning(call: Call, cuts: Sequence[tuple[Slot, Layout]]) -> Callable[[Any, dict[str, Any]], None] | None:
+def cut_warning(
+    call: Call, cuts: Sequence[tuple[ArgumentSlot, Layout]]
+) -> Callable[[Any, dict[str, Any]], None] | None:
     """For an op that takes these operands in these layouts, and has no weights. It takes the op's arguments."""
     op, mesh, traced = call.op, call.mesh, call.traced
 

@@ -10,7 +10,7 @@ from shardwise._dispatch.cells import is_for_a_write
 from shardwise._dispatch.functional import local_op
 from shardwise._dispatch.gather import gather_warning
 from shardwise._dispatch.propagation import loses_split, propagate
-from shardwise._dispatch.registry import Alias, Dims, Program, Rule, lowering, rule_for
+from shardwise._dispatch.registry import DimLabels, Program, Rule, ViewPlan, lowering, rule_for
 from shardwise._dispatch.reshape_gradients import remember_cuts, remembered_cuts
 from shardwise._layout import Layout
 from shardwise._layout.sizes import equal, known
@@ -28,7 +28,7 @@ from shardwise._torch.higher_order import unknowns_in
 from shardwise._torch.tracing import reproxied, size_hint
 
 _WHOLE = Rule(
-    lambda call: Dims(
+    lambda call: DimLabels(
         [[None] * o.tensor.ndim for o in call.operands], [[None] * len(o.shape) for o in call.outputs if o]
     ),
     takes_empty=True,
@@ -124,7 +124,7 @@ def _refuse_bounds_out_of_sight(call: Call) -> None:
         )
 
 
-def _by_rule(call: Call) -> Alias:
+def _by_rule(call: Call) -> ViewPlan:
     rule = rule_for(call.op)
     dims = rule and rule.relate(call)
     if not rule or not dims:
@@ -135,7 +135,7 @@ def _by_rule(call: Call) -> Alias:
     sharding = propagate(call, rule, dims, partials if rule.additive else ())
     run, rest, kwargs = local_op(call, rule, sharding), call.args[1:], call.kwargs
     moved = None if sharding.inputs[0] is call.layout else (tuple(call.x.shape), sharding.inputs[0])
-    return Alias(sharding.outputs, lambda local: run(local, *rest, **kwargs), moved)
+    return ViewPlan(sharding.outputs, lambda local: run(local, *rest, **kwargs), moved)
 
 
 def _view(base: ShardTensor, local: Tensor, spec: Spec, materialized: Any, signed: bool) -> ShardTensor:

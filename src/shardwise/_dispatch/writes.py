@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._dispatch.call import Call, parameters_of, tensors_in
+from shardwise._dispatch.call import Call, parameters_of, tensor_arguments
 from shardwise._dispatch.cells import assigns_to_itself, writing_on_owner
 from shardwise._dispatch.functional import local_op, sharding_for
 from shardwise._dispatch.gather import gather_and_run, gather_warning, whole_arguments
 from shardwise._dispatch.propagation import Sharding
-from shardwise._dispatch.registry import Program, Rule, crosses_ranks, handler_for, rule_for
+from shardwise._dispatch.registry import Program, Rule, decomposition_for, rule_for, works_along_split_dims
 from shardwise._layout import Layout
 from shardwise._layout.sizes import dense_strides, equal
 from shardwise._refusal import refusal
@@ -63,7 +63,7 @@ def writer_above(op: Op) -> Callable[[Op, Sequence[Any], dict[str, Any]], Any]:
 def _before_write(
     run: Callable[..., Any], comes_apart: bool, op: Op, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    found = tensors_in(op, args, kwargs)
+    found = tensor_arguments(op, args, kwargs)
     targets = [x for parameter, _, x in found if parameter.written and type(x) is ShardTensor]
     if not targets:
         return _write_to_plain(op, args, kwargs)
@@ -110,7 +110,7 @@ def _with_plain_gradient(x: Tensor, target: ShardTensor, whole: Layout) -> Tenso
 
 def _write_to_plain(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     variant = functional_variant(op)
-    handler = variant and handler_for(variant, "into whole")
+    handler = variant and decomposition_for(variant, "into whole")
     result = handler(Call(variant, args, kwargs)) if variant and handler else NotImplemented
     if result is not NotImplemented:
         return args[0].copy_(result)
@@ -121,7 +121,7 @@ def _write_to_plain(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _through_out(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     variant, names = functional_variant(op), out_names(op)
     assert variant is not None
-    if torch.is_grad_enabled() and any(x.requires_grad for _, _, x in tensors_in(op, args, kwargs)):
+    if torch.is_grad_enabled() and any(x.requires_grad for _, _, x in tensor_arguments(op, args, kwargs)):
         raise RuntimeError(f"{op}: functions with out= arguments do not support automatic differentiation.")
     targets = [kwargs[name] for name in names]
     options = {name: value for name, value in kwargs.items() if name not in names}
@@ -174,12 +174,17 @@ def lower_write(call: Call) -> Program:
         rule = rule_for_write(op)
         sharding = sharding_for(call, rule, lead=True)
         stays = sharding and sharding.inputs[0] is call.layout and sharding.outputs[0].matches(call.layout)
-        if rule and sharding and stays and not (sharding.blocked and variant and handler_for(variant, "into whole")):
+        if (
+            rule
+            and sharding
+            and stays
+            and not (sharding.blocked and variant and decomposition_for(variant, "into whole"))
+        ):
             program = _local_write(call, rule, sharding)
             return program if call.x.ndim else writing_on_owner(program)
         if call.layout.partials:
             return lambda *args, **kwargs: _write_to_partial(op, args, kwargs)
-        if variant and (sharding or crosses_ranks(variant)):
+        if variant and (sharding or works_along_split_dims(variant)):
             return lambda *args, **kwargs: _write_result(op, args[0], variant(*args, **kwargs))
     if is_composite(op):
         return lambda *args, **kwargs: NotImplemented

@@ -5,10 +5,10 @@ from typing import Any
 
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.pattern import Pattern
-from shardwise._dispatch.registry import RULES, Dims, Ops, Rule
+from shardwise._dispatch.registry import RULES, DimLabels, Ops, Rule
 
 Labels = list[Hashable | None]
-Relation = Callable[[Call], Dims | None]
+Relation = Callable[[Call], DimLabels | None]
 
 
 def rule(ops: Ops, dims: str | Relation, *, summed: str = "", whole: str = "", added: str = "", **options: Any) -> None:
@@ -34,27 +34,27 @@ def along(*names: str) -> Relation:
     has lost the named ones.
     """
 
-    def relate(call: Call) -> Dims | None:
+    def relate(call: Call) -> DimLabels | None:
         return independent_except(call, dims_named(call, *names))
 
     return relate
 
 
-def independent_except(call: Call, dims: Iterable[int]) -> Dims:
+def independent_except(call: Call, dims: Iterable[int]) -> DimLabels:
     ndim, whole = call.x.ndim, set(dims)
     labels: Labels = [None if dim in whole else dim for dim in range(ndim)]
     inputs = [labels if o.tensor.ndim == ndim else [None] * o.tensor.ndim for o in call.operands]
     ranks = [len(output.shape) if output else 0 for output in call.outputs]
     kept = [label for label in labels if label is not None]
-    return Dims(inputs, [((labels if n >= ndim else kept) + [None] * n)[:n] for n in ranks], broadcasts=False)
+    return DimLabels(inputs, [((labels if n >= ndim else kept) + [None] * n)[:n] for n in ranks], broadcasts=False)
 
 
 def moving(order: Callable[[Call, Labels], Sequence[Hashable | None]]) -> Relation:
     """A rule for one operand, from a function that rearranges its labels. A label that is lost must be whole."""
 
-    def relate(call: Call) -> Dims:
+    def relate(call: Call) -> DimLabels:
         labels: Labels = list(range(call.x.ndim))
-        return Dims([labels], [order(call, list(labels))] * len(call.outputs))
+        return DimLabels([labels], [order(call, list(labels))] * len(call.outputs))
 
     return relate
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise._collectives.gather_sizes import SizeGather
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.functional import plan_result
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._layout.sizes import sym_max
 from shardwise._tensor.core import ShardTensor
@@ -40,7 +40,7 @@ def terms_of(layout: Layout, work: Layout) -> Layout:
 
 def joined(call: Call, local: Tensor, layout: Layout, stride: Shape | None = None) -> Tensor:
     """The result of `call` that the ranks' `local` make up in `layout`, by default contiguous."""
-    return from_local(local, *result_of(call, layout.whole_shape(local.shape), stride, local.dtype, layout))
+    return from_local(local, *plan_result(call, layout.whole_shape(local.shape), stride, local.dtype, layout))
 
 
 def assembled(local: Tensor, layout: Layout) -> Tensor:

@@ -16,7 +16,7 @@ from shardwise._compile.graph_inputs import overlapping
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout.sizes import equal
 from shardwise._refusal import refusal
-from shardwise._split.entering import outside_model
+from shardwise._split.entering import without_keeps_split
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import LOCAL_NODES, piece, traced, whole
 from shardwise._tensor.materialized import count_write, writes_to
@@ -53,7 +53,7 @@ def _has_memory(x: Tensor) -> bool:
 
 
 @graph_call
-def watch_tensors(originals: list[Tensor], entered: list[Tensor]) -> None:
+def snapshot_arguments(originals: list[Tensor], entered: list[Tensor]) -> None:
     """Call this before the model runs, with what each of the caller's tensors has become."""
     for original, x in zip(originals, entered, strict=True):
         # A subclass's `to` may give an alias, which needs no care.
@@ -62,7 +62,7 @@ def watch_tensors(originals: list[Tensor], entered: list[Tensor]) -> None:
 
 
 @graph_call
-def carry_tensors(key: str, originals: list[Tensor], entered: list[Tensor]) -> None:
+def write_back_arguments(key: str, originals: list[Tensor], entered: list[Tensor]) -> None:
     """Call this after the model has run, with the same lists. It communicates only if the model has written to one."""
     written = []
     for original, x in zip(originals, entered, strict=True):
@@ -141,11 +141,11 @@ def _write_back(original: Tensor, x: Tensor, is_counted: bool) -> None:
 
 
 def _for_caller(x: Tensor, original: Tensor) -> Tensor:
-    return outside_model(x) if type(original) is ShardTensor else whole(x).to(original.device)
+    return without_keeps_split(x) if type(original) is ShardTensor else whole(x).to(original.device)
 
 
 def _hand_on_gradient(original: Tensor, x: Tensor) -> None:
     """The model has called `requires_grad_()` on the alias `x`, which so is the leaf that gets the gradient."""
     if x.is_leaf and x.grad is not None:
-        grad, x.grad = outside_model(x.grad), None
+        grad, x.grad = without_keeps_split(x.grad), None
         original.grad = grad if original.grad is None else original.grad + grad

@@ -16,9 +16,9 @@ from torch.fx import GraphModule
 
 from shardwise._compile.graphs import nodes_of
 from shardwise._dispatch.call import Geometry
-from shardwise._dispatch.deferred.aliases import aliases_of, deferred, unseen
+from shardwise._dispatch.deferred.aliases import aliases_of, new_deferred, without_recording
 from shardwise._dispatch.deferred.evaluation import evaluate
-from shardwise._dispatch.deferred.nodes import Node, Run
+from shardwise._dispatch.deferred.nodes import RecordNode, Run
 from shardwise._dispatch.deferred.ranges import Box, lengths
 from shardwise._dispatch.gather import without_gather_warnings
 from shardwise._errors import ShardError
@@ -64,7 +64,7 @@ def _expressions(box: Box) -> list[Any]:
     return [part and [expression_of(n).expand() for n in part] for part in box]
 
 
-class _Input(Node):
+class _Input(RecordNode):
     is_view = True
 
     def __init__(self, given: Tensor, reads: _Reads) -> None:
@@ -85,7 +85,7 @@ class _Input(Node):
 @graph_call
 def _deferred_again(given: Tensor, position: int, description: str = "") -> Tensor:
     """`description` is for the graph's cache key, since a box does not show which part of which tensor it is."""
-    return deferred(_Input(given, _READS.get()[position])) if is_traced(given) else _deferred_of(given)
+    return new_deferred(_Input(given, _READS.get()[position])) if is_traced(given) else _deferred_of(given)
 
 
 def _stands_for_deferred(value: Any) -> bool:
@@ -120,7 +120,7 @@ def _as_view(value: Tensor, args: Sequence[Any]) -> Tensor:
 
 def _as_box(box_for: Callable[[Sequence[Any]], Box], value: Tensor, args: Sequence[Any]) -> Tensor:
     x = _deferred_of(value)
-    with unseen():
+    with without_recording():
         given = evaluate(aliases_of(x).node_of(x), box_for(args)).contiguous().detach()
     vars(given)["_deferred"] = vars(value)["_deferred"]
     return given

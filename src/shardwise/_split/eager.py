@@ -23,7 +23,7 @@ from shardwise._dispatch.deferred.recording import deferring
 from shardwise._layout import Layout, guessing
 from shardwise._ops.indexing.tickets import begin_model_call
 from shardwise._ops.math.elementwise import has_split_dims_of
-from shardwise._split.reading import reading
+from shardwise._split.reading import gathering_on_read
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred, ordinary
 from shardwise._tensor.nests import leaves_of
@@ -47,7 +47,7 @@ from shardwise._torch.transforms import in_transform, innermost, only_in_vmap
 _ON_THE_WAY = {"torch.overrides", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.utils._device"}
 _ON_THE_WAY |= {"torch._dynamo._trace_wrapped_higher_order_op"}  # its mode lets a mask function index under vmap
 """These modules' frames lie between a caller and the mode."""
-NEW = frozenset([Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full])
+NEW_METHODS = frozenset([Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full])
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _OTHER_OPERATORS = "eq ne lt le gt ge neg invert abs getitem setitem"
@@ -72,11 +72,11 @@ class _Mode(TorchFunctionMode):
                 args = args[0], ordinary(args[1])
             return function(*args, **kwargs)
         if args and type(args[0]) is ShardTensor:
-            if function not in NEW or takes_its_split(args, kwargs):
+            if function not in NEW_METHODS or takes_its_split(args, kwargs):
                 return function(*args, **kwargs)
             name, bound = function.__name__, _bound(args[1:]) * _bound(kwargs.values())
         else:
-            name = name_of(function)
+            name = deferrable_name(function)
             if not name:
                 if function is Tensor.__dlpack__ and type(args[0]) is not Deferred:
                     note_exposed(args[0])
@@ -100,7 +100,7 @@ never_compile(_Mode.__torch_function__)
 
 def deferred_call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call one of torch's functions on plain tensors, and defer those of its ops whose results are large."""
-    if function in NEW and type(args[0]) is ShardTensor:
+    if function in NEW_METHODS and type(args[0]) is ShardTensor:
         args = torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]
     try:
         with deferring(name):
@@ -117,7 +117,7 @@ def deferred_call(function: Any, name: str, args: Sequence[Any], kwargs: dict[st
 
 
 @contextmanager
-def inside(like: Layout | None) -> Iterator[None]:
+def model_scope(like: Layout | None) -> Iterator[None]:
     """The context of a model whose input has the layout `like`. Without one nothing is deferred, so the mode is off."""
     _follow_checkpoints()
     before = SCOPE.in_model, SCOPE.like
@@ -126,13 +126,13 @@ def inside(like: Layout | None) -> Iterator[None]:
     SCOPE.in_model, SCOPE.like = True, like
     has_mode = before[0] and before[1] is not None
     try:
-        with reading(), without_innermost(_Mode) if like is None else nullcontext() if has_mode else _Mode():
+        with gathering_on_read(), without_innermost(_Mode) if like is None else nullcontext() if has_mode else _Mode():
             yield
     finally:
         SCOPE.in_model, SCOPE.like = before
 
 
-def computed(result: Any) -> Any:
+def materialize_results(result: Any) -> Any:
     """A model's result, in which what was deferred now has its memory."""
     for x in leaves_of(result, Deferred):
         if type(x) is Deferred and not x.requires_grad:
@@ -145,13 +145,13 @@ def _follow_checkpoints() -> None:
     """A second run must save what the first did, although backward runs outside the model."""
 
     def change(recompute: Callable[..., Any]) -> Callable[..., Any]:
-        return inside(SCOPE.like)(recompute) if SCOPE.in_model else recompute
+        return model_scope(SCOPE.like)(recompute) if SCOPE.in_model else recompute
 
     wrap_recomputations(change)
 
 
 @lru_cache(maxsize=4096)
-def name_of(function: Any) -> str:
+def deferrable_name(function: Any) -> str:
     """Empty unless the function is torch's own arithmetic, which reads tensors through ops alone."""
     name, home = getattr(function, "__name__", ""), getattr(function, "__module__", None) or "torch"
     if isinstance(function, Op | OpFamily):

@@ -26,17 +26,17 @@ from shardwise._torch.transforms import outside_transforms
 
 
 @torch.compiler.assume_constant_result
-def key_of(device_mesh: DeviceMesh | None) -> str:
+def mesh_key_of(device_mesh: DeviceMesh | None) -> str:
     return entry.key_of(mesh_for("A split model", device_mesh))
 
 
 @graph_call
-def require_same(lead: ShardTensor, sources: list[Tensor]) -> None:
+def require_same_inputs(lead: ShardTensor, sources: list[Tensor]) -> None:
     require_same_tensors(with_keeps_split(lead._spec.layout.mesh, False).key, "a split model's input", sources)
 
 
 @graph_call
-def leading(x: Tensor, key: str, dim: Any) -> Tensor:
+def split_along(x: Tensor, key: str, dim: Any) -> Tensor:
     """Split `x` along `dim`. A tensor that lacks the dim stays whole, and a ShardTensor keeps its layout."""
     if type(x) is ShardTensor:
         return x if x._spec.layout.mesh.keeps_split else _alias(x)
@@ -52,13 +52,13 @@ def leading(x: Tensor, key: str, dim: Any) -> Tensor:
 
 
 @graph_call
-def following(x: Tensor, lead: ShardTensor) -> Tensor:
+def split_like_lead(x: Tensor, lead: ShardTensor) -> Tensor:
     """Give `x` the cuts of `lead` if it is as long in those dims, or else split it if it is large."""
     like = lead._spec.layout.reduced
     if type(x) is Deferred and SCOPE.in_model:  # a mask that `generate` has made, which attention computes by blocks
         return x
     if hasattr(x, "placements") or x.layout is not torch.strided:
-        return leading(x, like.mesh.key, None)
+        return split_along(x, like.mesh.key, None)
     dims = like.split_dims
     with doing("splitting"):
         if dims and all(d < x.ndim and guard_or_false(x.shape[d] == lead.shape[d]) for d in dims):
@@ -81,10 +81,10 @@ def _alias(x: ShardTensor) -> ShardTensor:
 
 
 def _leave_model(grads: tuple[Any, ...], _: object) -> tuple[Any, ...]:
-    return tuple(map(outside_model, grads))
+    return tuple(map(without_keeps_split, grads))
 
 
-def outside_model(x: Any) -> Any:
+def without_keeps_split(x: Any) -> Any:
     """`x` without the flag `keeps_split`, for a gradient or for data that a caller's ShardTensor is about to get."""
     if type(x) is not ShardTensor or not x._spec.layout.mesh.keeps_split:
         return x

@@ -17,7 +17,7 @@ from shardwise._graph.collective_op import graph_call
 from shardwise._layout.guessing import is_large
 from shardwise._layout.sizes import known
 from shardwise._split.deferred_inputs import DeferredInputs
-from shardwise._split.eager import NEW, deferred_call, name_of, takes_its_split
+from shardwise._split.eager import NEW_METHODS, deferrable_name, deferred_call, takes_its_split
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred, ordinary
 from shardwise._tensor.scope import SCOPE
@@ -37,7 +37,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {}
 def _call_in_model(key: str, defers_gradients: bool, like: ShardTensor | None, /, *args: Any, **kwargs: Any) -> Any:
     function = _FUNCTIONS.get(key) or getattr(type(args[0]), key)
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-    if function in NEW:
+    if function in NEW_METHODS:
         defers = type(args[0]) is not ShardTensor or not takes_its_split(args, kwargs)
     else:
         needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
@@ -106,12 +106,16 @@ def _key_of(node: Node) -> str:
     """Empty unless the node calls an op, or one of torch's functions that is made of ops."""
     target: Any = node.target
     if node.op == "call_method":
-        return target if isinstance(_value(node.args[0]), Tensor) and name_of(getattr(Tensor, target, None)) else ""
+        return (
+            target
+            if isinstance(_value(node.args[0]), Tensor) and deferrable_name(getattr(Tensor, target, None))
+            else ""
+        )
     if node.op != "call_function":
         return ""
     if isinstance(target, Op | OpFamily):
         key = str(target)
-    elif name_of(target) or getattr(operator, getattr(target, "__name__", ""), None) is target:
+    elif deferrable_name(target) or getattr(operator, getattr(target, "__name__", ""), None) is target:
         key = f"{getattr(target, '__module__', 'Tensor')}.{target.__name__}"
     else:
         return ""
@@ -124,7 +128,7 @@ class _Call:
         self.reads = _plain_tensors(node.all_input_nodes).keys()
         self.gives = _plain_tensors(node.args[:1] if node.target is operator.setitem else [node])
         """Its plain results, or what it writes to."""
-        is_new = node.op == "call_method" and getattr(Tensor, key) in NEW
+        is_new = node.op == "call_method" and getattr(Tensor, key) in NEW_METHODS
         self.has_split_operand = not is_new and any(map(_is_from_a_model, node.all_input_nodes))
 
     @property

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise._dispatch.call import Operand, Slot
-from shardwise._dispatch.gather import Caller, gather_warning
+from shardwise._dispatch.call import ArgumentSlot, Operand
+from shardwise._dispatch.gather import ExternalCall, gather_warning
 from shardwise._refusal import refusal
 from shardwise._tensor.core import NEEDS_WHOLE
 from shardwise._tensor.gathered_arrays import refusing_writes
@@ -16,7 +16,7 @@ from shardwise._tensor.scope import SCOPE
 
 
 @contextmanager
-def reading() -> Iterator[None]:
+def gathering_on_read() -> Iterator[None]:
     """Within this context, `tolist()` and `numpy()` of a split tensor gather it."""
     before, SCOPE.read = SCOPE.read, _read
     try:
@@ -31,5 +31,5 @@ def _read(x: Any, use: str) -> Tensor:
     if SCOPE.attempt is not None and use != "tolist()":  # a Function may write to the array, so it runs whole
         raise refusal(f"{use} {NEEDS_WHOLE} a part of {x!r}.")
     if x._spec.layout.splits and SCOPE.in_model:
-        gather_warning(Caller(use, False), [Operand("self", Slot(0), x, x._spec.layout)])()
+        gather_warning(ExternalCall(use, False), [Operand("self", ArgumentSlot(0), x, x._spec.layout)])()
     return whole(x)

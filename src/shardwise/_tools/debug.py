@@ -23,7 +23,7 @@ from shardwise._comm.diagnosis import SAME_CALLS, diverged, unexpected_size
 from shardwise._comm.groups import Communicator, communicator_of
 from shardwise._comm.observers import ACTIVITY, OBSERVERS, Collective, Observer
 from shardwise._comm.watchdog import Watchdog, running_watchdog, watchdog
-from shardwise._dispatch.call import RUNNING_STATISTICS, tensors_in
+from shardwise._dispatch.call import RUNNING_STATISTICS, tensor_arguments
 from shardwise._dispatch.dispatch import check_ops
 from shardwise._errors import ShardError
 from shardwise._layout import MeshInfo
@@ -60,7 +60,7 @@ class _Checker(Observer):
         # The frames below are those of dispatch.
         if any(owner.startswith(_OWN_WORK) for owner, _ in library_frames(sys._getframe(3))):
             return
-        tensors = list(tensors_in(op, args, kwargs))
+        tensors = list(tensor_arguments(op, args, kwargs))
         spec = next((x._spec for _, _, x in tensors if type(x) is ShardTensor), None)
         if spec is None or spec.traced or not _is_checked(spec.layout.mesh):
             return

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardwise._comm.observers import ACTIVITY, KEEPS_EVERY_ELEMENT
-from shardwise._dispatch.call import tensors_in
+from shardwise._dispatch.call import tensor_arguments
 from shardwise._errors import ShardError
 from shardwise._tensor.deferred import Deferred
 from shardwise._tools.assumptions import Reads, is_true_if_finite, keeping_every_element
@@ -335,7 +335,7 @@ def _outcome(op: Op, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) 
         return output(x)
 
     results = tree_map_only(Tensor, described, results)
-    written = [numbers[id(x)] for parameter, _, x in tensors_in(op, args, kwargs) if parameter.written]
+    written = [numbers[id(x)] for parameter, _, x in tensor_arguments(op, args, kwargs) if parameter.written]
     resized = {i: output(twins[i]) for i in written if twins[i].shape != operands[i].shape}
     is_view = op is torch.ops.aten._unsafe_view.default
     small = all(is_small(x.numel() * x.itemsize, x.dtype) for x in (*twins, *new) if x.dtype not in INDICES)

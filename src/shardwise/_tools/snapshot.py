@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from shardwise._dispatch.deferred.aliases import Aliases, aliases_of
-from shardwise._dispatch.deferred.nodes import Node
-from shardwise._dispatch.deferred.views import View
+from shardwise._dispatch.deferred.aliases import AliasGroup, aliases_of
+from shardwise._dispatch.deferred.nodes import RecordNode
+from shardwise._dispatch.deferred.views import ViewChain
 from shardwise._layout import MeshInfo
 from shardwise._layout.arranging import also_over
 from shardwise._tensor.core import ShardTensor, wrap
@@ -29,7 +29,7 @@ from shardwise._tools.dry_run import dataless_like
 from shardwise._torch.aliasing import swap_identities
 from shardwise._torch.dataless import swap_contents, without_subclasses
 
-_HOLDERS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler, Aliases, Node, View)
+_HOLDERS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler, AliasGroup, RecordNode, ViewChain)
 _PLAIN = (Tensor, nn.Parameter, nn.UninitializedParameter, nn.UninitializedBuffer)
 _DEPTH = 3
 """From an optimizer to its `state`, and on to that of one parameter."""
@@ -53,7 +53,7 @@ class Snapshot:
             self._leaves = [(x, x.data, x.grad, x.requires_grad) for x in tensors]
             self._meta = [x for x in tensors if x.is_meta and not nn.parameter.is_lazy(x)]
         self._deferred = [x for x in found if type(x) is Deferred and not x.requires_grad]
-        self._with_rows = [holder for holder in holders if isinstance(holder, Node) and not holder.keeps_whole]
+        self._with_rows = [holder for holder in holders if isinstance(holder, RecordNode) and not holder.keeps_whole]
         """These may have kept the rows of this real rank, which a simulated one would not have."""
         self._split = [x for x in found if type(x) is ShardTensor and not (x.requires_grad or x._spec.traced)]
         self._classes = [(thing, type(thing)) for thing in chain(holders, tensors)]  # a lazy one changes its class

@@ -45,7 +45,7 @@ def compare(op, function, sample, copied, like, rng):
         expected += gradients(expected, leaves)
     except Exception:
         return 0  # torch does not take this call
-    with eager.inside(like):
+    with eager.model_scope(like):
         found, leaves = outcome(op, function, sample, copied)
     narrowest = min((x.itemsize for x in expected if x.is_floating_point()), default=8)
     tolerance = {"equal_nan": True} | ({"atol": 1e-3, "rtol": 1e-3} if narrowest in (2, 4) else {})

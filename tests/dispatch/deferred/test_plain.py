@@ -340,8 +340,8 @@ def test_a_record_does_not_hoard_memory(mesh):
     gc.collect()
     gc.disable()
     try:
-        before = set(aliases.ALIVE)
+        before = set(aliases.LIVE_DEFERRALS)
         assert inside_a_model(mesh, model)() is None
-        assert before == aliases.ALIVE
+        assert before == aliases.LIVE_DEFERRALS
     finally:
         gc.enable()

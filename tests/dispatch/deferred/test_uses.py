@@ -23,8 +23,8 @@ def test_a_loop_over_rows_computes_the_whole_a_few_times(mesh, needs_grad):
         table = (weight[:, None] * weight[:WIDTH]).softmax(0) * 2
         return sum((x * table[i]).sum() for i in range(ROWS))
 
-    found, weight, run = [], randn(ROWS).requires_grad_(needs_grad), nodes.Step.run
-    with large_from(LIMIT), patch.object(nodes.Step, "run", autospec=True, side_effect=run) as spy:
+    found, weight, run = [], randn(ROWS).requires_grad_(needs_grad), nodes.RecordedCall.run
+    with large_from(LIMIT), patch.object(nodes.RecordedCall, "run", autospec=True, side_effect=run) as spy:
         for each in (model, shardwise.split(model, [0], mesh)):
             loss = each(randn(ROWS, WIDTH), weight).square()
             found.append((loss.item(), needs_grad and torch.autograd.grad(loss, weight)))

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from shardwise._dispatch.call import Operand, Slot
-from shardwise._dispatch.gather import Caller, gather_warning
+from shardwise._dispatch.call import ArgumentSlot, Operand
+from shardwise._dispatch.gather import ExternalCall, gather_warning
 from shardwise._tensor.core import ShardTensor
 
 _LABELS = "nmkjih"
@@ -25,11 +25,11 @@ class Dims(NamedTuple):
 
 
 def announce(kernel: str, tensors: Iterable[tuple[str, Any]], reason: str = "", advice: str = "") -> None:
-    """Call this for each gather of a kernel's named `tensors`, with one of the two texts that `Caller` takes."""
+    """Call this for each gather of a kernel's named `tensors`, with one of the two texts that `ExternalCall` takes."""
     split = [(name, x) for name, x in tensors if type(x) is ShardTensor and x._spec.layout.splits]
     if split:
-        operands = [Operand(name, Slot(name), x, x._spec.layout) for name, x in split]
-        gather_warning(Caller(kernel, split[0][1]._spec.traced, reason, advice), operands)()
+        operands = [Operand(name, ArgumentSlot(name), x, x._spec.layout) for name, x in split]
+        gather_warning(ExternalCall(kernel, split[0][1]._spec.traced, reason, advice), operands)()
 
 
 def advice_for(name: str, arguments: Mapping[str, Dims], results: Sequence[Dims], written: Sequence[str]) -> str:

@@ -50,7 +50,7 @@ class AttentionRule(KernelRule):
     """Its labels need the tokens whole, and serve the calls that attention's own methods cannot take."""
 
     def __init__(self, dims: str, attention: str, *, whole: str, grouped: str, **options: Any) -> None:
-        (inputs, outputs, names), tokens = Pattern(dims).forms[0], attention.split()
+        (inputs, outputs, names), tokens = Pattern(dims).alternatives[0], attention.split()
         self.fault, self.names, heads = "", names[:3], ""
         if len(inputs) < 3 or len(outputs) != 2 or len(tokens) != 2 or len(inputs[0]) not in (3, 4):
             self.fault = "needs two labels in `attention`, entries of 3 or 4 dims for q, k and v, and two results"

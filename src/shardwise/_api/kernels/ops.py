@@ -14,7 +14,7 @@ from shardwise._api.kernels.planning import Unusable
 from shardwise._api.kernels.rules import KernelRule, Labelling, pattern_of
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.dispatch import intercept_ops
-from shardwise._dispatch.registry import RULES, Dims, Rule, decomposition
+from shardwise._dispatch.registry import RULES, DimLabels, Rule, decomposition
 from shardwise._tensor.core import ShardTensor
 from shardwise._torch.custom_ops import has_fake_kernel
 from shardwise._torch.dispatcher import Op
@@ -44,7 +44,7 @@ def _ordinary_rule(op: Op, kernel: Kernel) -> KernelRule | None:
     return rule if is_custom and not is_special else None
 
 
-def _dims_if_in_place(kernel: Kernel, rule: KernelRule, call: Call) -> Dims | None:
+def _dims_if_in_place(kernel: Kernel, rule: KernelRule, call: Call) -> DimLabels | None:
     """None leaves the call to the kernel, which also explains a gather and sees to empty pieces."""
     try:
         plan, tensors = KernelCall(kernel, call.args, call.kwargs).plan(rule)

@@ -42,7 +42,7 @@ class PaddingRule(KernelRule):
         self.dims = dims
 
     def problem(self, parameters: Sequence[str] | None, tensors: Sequence[str] | None) -> str:
-        forms, has_options = Pattern(self.dims).forms, any((*self.labelling[1:], self.halo, self.unread))
+        forms, has_options = Pattern(self.dims).alternatives, any((*self.labelling[1:], self.halo, self.unread))
         if has_options or tensors is not None or any(len(f.inputs) != 1 or "_" not in f.inputs[0] for f in forms):
             return (
                 "has pads=True, which is for a Python function or a module that takes one tensor, and goes with no "
@@ -128,7 +128,7 @@ def _entered(kernel: str, function: Callable[..., Any], frozen: tuple[Any, Any])
 @cache
 def _moving_dims(dims: str, ndim: int) -> tuple[int, ...]:
     pattern = Pattern(dims)
-    name = pattern.forms[0].names[0] or "x"
+    name = pattern.alternatives[0].names[0] or "x"
     match = pattern.match([name], [(name, ndim)])
     return tuple(dim for dim, label in enumerate(match.inputs[0]) if label is None) if match else ()
 

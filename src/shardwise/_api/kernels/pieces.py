@@ -17,8 +17,8 @@ from shardwise._api.kernels.planning import Plan, Request, Unusable, axes_for, p
 from shardwise._api.kernels.rules import Labelling
 from shardwise._api.local_map.results import stray_weight, tied
 from shardwise._collectives.halo import Halo, exchange_halo
-from shardwise._dispatch.padding import gated, with_extra_row
-from shardwise._dispatch.propagation import is_placeholder
+from shardwise._dispatch.padding import gate_gradient, with_extra_row
+from shardwise._dispatch.propagation import is_omitted_result
 from shardwise._dispatch.registry import Labels
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout import Layout, Split
@@ -93,7 +93,7 @@ def _padded(
     local: Tensor, x: Tensor, value: Layout, labels: Labels, plan: Plan, padded: list[Hashable], margins: Margins
 ) -> Tensor:
     if local.requires_grad:  # whatever the made-up row gives, it adds nothing to a gradient
-        local = gated(local, local.new_zeros((), dtype=torch.bool))
+        local = gate_gradient(local, local.new_zeros((), dtype=torch.bool))
     for dim in value.split_dims:
         if labels[dim] in padded and labels[dim] not in margins:
             rows = x.shape[dim] // sym_max(math.prod(split.extent for split in plan.cuts[labels[dim]]), 1)
@@ -185,7 +185,7 @@ class _Joiner:
                 "without items would lose those. Detach it, or give the rule to a function that has only the mean."
             )
         if lost := [label for label in plan.cuts if label not in labels]:
-            if not splits and is_placeholder(local.shape):  # a result that was not asked for
+            if not splits and is_omitted_result(local.shape):  # a result that was not asked for
                 return local
             local, value = self._summand(local, lost, what), layout.summed_over(axes_for(plan, lost))
         spec = dense_spec(layout.whole_shape(local.shape), order, local.dtype, layout, plan.traced)
@@ -259,7 +259,7 @@ def _order(local: Tensor, layout: Layout) -> Order:
 def counted(pieces: list[Tensor], count: Tensor) -> list[Tensor]:
     """The pieces, whose gradients are zero if this rank has no items in a mean, where a kernel may give NaN."""
     has_items = count > 0
-    return [gated(x, has_items) if x.requires_grad else x for x in pieces]
+    return [gate_gradient(x, has_items) if x.requires_grad else x for x in pieces]
 
 
 def random_state(like: Tensor) -> Tensor | None:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from shardwise._api.kernels.rules import Labelling, pattern_of
-from shardwise._dispatch.call import Geometry, Operand, Slot
-from shardwise._dispatch.pattern import Match
+from shardwise._dispatch.call import ArgumentSlot, Geometry, Operand
+from shardwise._dispatch.pattern import PatternMatch
 from shardwise._dispatch.propagation import loses_split, propagate
-from shardwise._dispatch.registry import Dims, Labels, Rule
+from shardwise._dispatch.registry import DimLabels, Labels, Rule
 from shardwise._layout import Layout, MeshInfo, Shape, Split, cuts
 from shardwise._layout.arranging import axes_on, in_ranges, with_split
 from shardwise._layout.layout import axes_of
@@ -43,7 +43,7 @@ class Plan(NamedTuple):
     mesh: MeshInfo
     inputs: list[Layout]
     gradients: list[Layout]
-    match: Match
+    match: PatternMatch
     cuts: dict[Hashable, tuple[Split, ...]]
     """For each label that stays split. The rows of a grouped label count whole groups."""
     gathered: list[int]
@@ -102,7 +102,7 @@ def _planned(
         }
         layout = in_ranges(layout, shape, [dim for dim, label in enumerate(labels) if label in request.halo])
         facts: Any = _Facts(tuple(n // per_group.get(dim, 1) for dim, n in enumerate(shape)), math.prod(shape))
-        operands.append(Operand(name, Slot(name), facts, _in_groups(layout, shape, per_group)))
+        operands.append(Operand(name, ArgumentSlot(name), facts, _in_groups(layout, shape, per_group)))
         factors.append(per_group)
     written = [labels for name, labels in zip(request.names, match.inputs) if name in labelling.written.split()]
     gives_nothing = bool(written) and match.outputs == [[]] and not pattern.summed
@@ -111,7 +111,7 @@ def _planned(
     call: Any = SimpleNamespace(
         op=SimpleNamespace(is_view=False), mesh=mesh, keeps_split=False, operands=operands, outputs=shapes_out
     )
-    dims = Dims(match.inputs, outputs, pattern.summed)
+    dims = DimLabels(match.inputs, outputs, pattern.summed)
     # What the kernel adds a sum to counts once, as that which it adds to a sum does.
     totals = [
         name
@@ -147,10 +147,10 @@ def plans_made() -> int:
     return sum(_cached_plan.cache_info()[:2])
 
 
-def _matched(request: Request, labelling: Labelling, shapes: list[Shape]) -> Match:
+def _matched(request: Request, labelling: Labelling, shapes: list[Shape]) -> PatternMatch:
     pattern, places = pattern_of(labelling), [place for place in request.places if place]
     has_gap = "" in request.places[: request.places.index(places[-1])] if places else False
-    for form in pattern.forms if has_gap else ():
+    for form in pattern.alternatives if has_gap else ():
         if form.names.count(None) > len(set(places) - set(form.names)):
             raise Unusable("an argument is None, and the rule's entries do not say which. Name their arguments")
     match = pattern.match(places, list(zip(request.names, map(len, shapes), strict=True)))

@@ -101,7 +101,7 @@ class KernelRule:
         """What is wrong with the rule, as the end of a sentence. None stands for names that only a call can tell."""
         labelling, labels = Labelling(*self.labelling), set()
         names = {*f"{labelling.added} {labelling.written}".split(), *self.unread, *self.when} - {"**"}
-        for inputs, outputs, named in Pattern(labelling.dims).forms:
+        for inputs, outputs, named in Pattern(labelling.dims).alternatives:
             words = [word for entry in (*inputs, *outputs) for word in entry]
             if odd := [word for word in words if not re.fullmatch(r"\.\.\.|[^\W\d]\w*\??", word)]:
                 return f"has {odd[0]!r}, which is no label. Write names, `_` and `...`, with one arrow."

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from shardwise._split.reading import reading
+from shardwise._split.reading import gathering_on_read
 
 DENOISERS = "unet", "transformer", "controlnet", "vae", "vqvae", "movq"
 """The components whose names start so work on latents or pixels. Text encoders stay as they are."""
@@ -36,7 +36,7 @@ def restore_class(pipeline: Any) -> None:
 def _reading(kind: type) -> type:
     @wraps(kind.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with reading():
+        with gathering_on_read():
             return kind.__call__(self, *args, **kwargs)
 
     return type(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__})

@@ -16,8 +16,8 @@ from shardwise._api.split.whole_modules import naming_who_takes_memory
 from shardwise._collectives.agreement import require_same_tensors
 from shardwise._comm.observers import is_pretended
 from shardwise._split import eager, graphs  # noqa: F401  # the last adds a hook
-from shardwise._split.arguments import carry_tensors, watch_tensors
-from shardwise._split.entering import following, key_of, leading, require_same
+from shardwise._split.arguments import snapshot_arguments, write_back_arguments
+from shardwise._split.entering import mesh_key_of, require_same_inputs, split_along, split_like_lead
 from shardwise._tensor.containers import Container, carry_containers, containers_in
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.dims import Dim
@@ -95,7 +95,7 @@ class _Entry:
             return self.method(*args, **kwargs)
         if not SCOPE.in_model:
             with unwatched(self.owner):
-                return eager.computed(self._run(args, kwargs))
+                return eager.materialize_results(self._run(args, kwargs))
         if self._is_transformers_generate():  # PEFT's `generate` calls that of the model inside
             return self.method(*args, **kwargs) if SCOPE.generation else self._generated(args, kwargs)
         if SCOPE.generation is None:
@@ -105,7 +105,7 @@ class _Entry:
     def _run(self, args: Any, kwargs: dict[str, Any], is_step: bool | None = None) -> Any:
         entered = self._entered_eagerly(args, kwargs, is_step)
         like = None if entered.lead is None else entered.lead._spec.layout
-        with naming_who_takes_memory(self.owner), eager.inside(like), generating.running(None, entered.is_step):
+        with naming_who_takes_memory(self.owner), eager.model_scope(like), generating.running(None, entered.is_step):
             if self.__name__ == "generate":
                 result = self._generated(entered.args, entered.kwargs)
             else:
@@ -157,7 +157,7 @@ class _Entry:
 
     def _entered(self, args: Any, kwargs: dict[str, Any], is_step: bool | None = None) -> "_Entered":
         """`is_step` says whether this is a decoding step, which splits nothing. By default the arguments tell."""
-        key, is_explicit = key_of(self.device_mesh), isinstance(self.dim, Mapping | list)
+        key, is_explicit = mesh_key_of(self.device_mesh), isinstance(self.dim, Mapping | list)
         given = self._by_place(args, kwargs)
         if is_step is None:
             is_step = not torch.is_grad_enabled() and self.__name__ != "generate" and self._is_one_token(given)
@@ -172,9 +172,11 @@ class _Entry:
                 return seen[x][1]
             entered = x
             if is_step and not isinstance(x, nn.Parameter):
-                entered = leading(generating.with_whole_tokens(x), key, None)
+                entered = split_along(generating.with_whole_tokens(x), key, None)
             elif not isinstance(x, nn.Parameter):
-                entered = following(x, leads[0]) if len(leads) > 0 and not is_explicit else leading(x, key, dim)
+                entered = (
+                    split_like_lead(x, leads[0]) if len(leads) > 0 and not is_explicit else split_along(x, key, dim)
+                )
                 if isinstance(entered, ShardTensor):
                     leads.append(entered)
                     sources.append(x)
@@ -192,12 +194,12 @@ class _Entry:
                     containers += containers_in(value, entered)
         lead = leads[0] if leads else None
         if lead is not None:
-            require_same(lead, sources)
+            require_same_inputs(lead, sources)
         elif is_step:
             tokens = [x for x in given.values() if generating.are_tokens(x)]
             require_same_tensors(key, "a split model's input", tokens)
         if len(tensors) > 0:
-            watch_tensors(originals, tensors)
+            snapshot_arguments(originals, tensors)
         return _Entered(*_as_call(given, args, kwargs), lead, key, originals, tensors, containers, is_step)
 
     def _is_one_token(self, given: dict[Any, Any]) -> bool:
@@ -234,7 +236,7 @@ class _Entered(NamedTuple):
     @never_compile
     def carry_changes(self) -> None:
         if len(self.tensors) > 0:
-            carry_tensors(self.key, self.originals, self.tensors)
+            write_back_arguments(self.key, self.originals, self.tensors)
         carry_containers(self.containers)
 
 

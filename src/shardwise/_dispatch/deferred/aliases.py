@@ -21,9 +21,16 @@ from torch import Tensor
 from shardwise._dispatch.call import Geometry
 from shardwise._dispatch.deferred.evaluation import edge_to, evaluate, evaluate_whole, with_history
 from shardwise._dispatch.deferred.gradients import replace_history
-from shardwise._dispatch.deferred.nodes import Filled, Joined, Memory, Node, Source, note_exposed
+from shardwise._dispatch.deferred.nodes import (
+    ElementwiseNode,
+    FillNode,
+    MaterializedNode,
+    RecordNode,
+    SourceNode,
+    note_exposed,
+)
 from shardwise._dispatch.deferred.ranges import Range
-from shardwise._dispatch.deferred.views import View, reshaped
+from shardwise._dispatch.deferred.views import ViewChain, reshaped
 from shardwise._dispatch.deferred.warning import warn_if_computed_whole, with_origin
 from shardwise._layout import Layout
 from shardwise._layout.guessing import is_large
@@ -49,32 +56,32 @@ from shardwise._torch.tracing import base_of, tracing_mode
 
 KEPT_PIECES = 2
 
-ALIVE: set[int] = set()
+LIVE_DEFERRALS: set[int] = set()
 """An entry for each reason to look for deferred tensors among an op's operands. Without any, ops pay nothing."""
 
 
-class Aliases:
+class AliasGroup:
     """This is the `Record` of a `Deferred`."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: RecordNode) -> None:
         self.geometry, self.device, self.is_inference = node.geometry, node.device, node.modes.inference
         self.is_traced = tracing_mode() is not None
-        self._reshaped: dict[View, Tensor] = {}
+        self._reshaped: dict[ViewChain, Tensor] = {}
         """In a graph, the memory of the tensors whose shapes have been changed in place."""
-        self.node: Node | None = node
+        self.node: RecordNode | None = node
         self.stored: Tensor | None = None
         """The memory, as a tensor of `geometry`."""
         self._tensors: WeakValueDictionary[int, Deferred] = WeakValueDictionary()
         self._pieces: dict[tuple[Any, ...], Tensor] = {}
         """The latest without a history, by view and layout. Every layer asks for the same piece of a rotary table."""
         node.is_held = True
-        ALIVE.add(id(self))
+        LIVE_DEFERRALS.add(id(self))
 
-    def __del__(self, alive: set[int] = ALIVE) -> None:
+    def __del__(self, alive: set[int] = LIVE_DEFERRALS) -> None:
         alive.discard(id(self))
         self.set_node(None)
 
-    def set_node(self, node: Node | None) -> None:
+    def set_node(self, node: RecordNode | None) -> None:
         if self.node is not None:
             self.node.release()
         self.node = node
@@ -82,7 +89,7 @@ class Aliases:
         if node is not None:
             node.is_held = True
 
-    def new_tensor(self, view: View, geometry: Geometry, base: Deferred | None = None) -> Deferred:
+    def new_tensor(self, view: ViewChain, geometry: Geometry, base: Deferred | None = None) -> Deferred:
         x = self._wrapper(geometry)
         if base is not None:
             share_storage(x, base)
@@ -112,18 +119,18 @@ class Aliases:
             swap_identities(x, other)
             x.__class__, x.__dict__, self._tensors[id(x)] = Deferred, attributes, x
 
-    def node_of(self, x: Deferred) -> Node:
+    def node_of(self, x: Deferred) -> RecordNode:
         """The value that `x` has now, with its history."""
         if self.node is None:
-            return Source(self.view_of_memory(x), edge_to(x) if x.requires_grad else None, True)
-        node: Node = x._view.node(self.node)
+            return SourceNode(self.view_of_memory(x), edge_to(x) if x.requires_grad else None, True)
+        node: RecordNode = x._view.node(self.node)
         if self.stored is not None:
-            node = Joined(with_history, [Memory(self.view_of_memory(x), None), node])
+            node = ElementwiseNode(with_history, [MaterializedNode(self.view_of_memory(x), None), node])
             node.depth -= 1
         if x.requires_grad and not node.needs_grad:  # its history is that of a Function, which has returned it
-            node = Joined(Tensor.detach, [node])
+            node = ElementwiseNode(Tensor.detach, [node])
             node.edge, node.needs_grad = edge_to(x), True
-        return node if x.requires_grad or not node.needs_grad else Joined(Tensor.detach, [node], False)
+        return node if x.requires_grad or not node.needs_grad else ElementwiseNode(Tensor.detach, [node], False)
 
     def is_heavy(self, x: Deferred) -> bool:
         return self.stored is None and self.node is not None and x._view.node(self.node).is_heavy
@@ -156,7 +163,7 @@ class Aliases:
                 box += [None] * split.strided + [(start, start + split.size(value.mesh))]
             if not value.on(dim):
                 shape, box = [*shape, size], [*box, None]
-        with unseen():
+        with without_recording():
             node = self.node_of(x) if len(shape) == x.ndim else reshaped(self.node_of(x), shape)
             local = evaluate(node, tuple(box), value.mesh.whole.summed_over(axes) if tracks else None)
             return local if len(shape) == x.ndim else local.reshape(value.local_shape(x.shape))
@@ -168,12 +175,12 @@ class Aliases:
         return evaluate_whole(x._view.node(self.node))
 
     def value(self, x: Deferred) -> Tensor:
-        with unseen():
+        with without_recording():
             return _as_history_of(x, self.values_of(x))
 
     def view_of_memory(self, x: Deferred) -> Tensor:
         """Outside autograd."""
-        with unseen(), tracking_versions():
+        with without_recording(), tracking_versions():
             if self.stored is None:
                 self.stored = self._computed()
                 vars(self.stored.untyped_storage())["was_deferred"] = True
@@ -195,7 +202,7 @@ class Aliases:
         with torch.inference_mode(self.is_inference):
             return torch.empty_strided(shape, stride, dtype=dtype, device=self.device).copy_(value)
 
-    def write(self, x: Deferred, value: Node) -> None:
+    def write(self, x: Deferred, value: RecordNode) -> None:
         """Record that `x` is `value` from now on. Any memory gets it at once."""
         assert self.node is not None
         if self.stored is not None:
@@ -227,10 +234,10 @@ class Aliases:
                 self._reshaped[x._view] = view
             if is_moved:
                 self._tensors.pop(id(x), None)
-                other = Aliases(Filled(geometry, self.device, None))
+                other = AliasGroup(FillNode(geometry, self.device, None))
                 other.set_node(None)
                 other.stored, other._tensors[id(x)] = view, x
-                vars(x).update(_record=other, _view=View())
+                vars(x).update(_record=other, _view=ViewChain())
 
     def memory(self, x: Deferred, for_address: bool = False) -> Tensor:
         # A Function may write to the memory, and make that a part of its own history.
@@ -260,7 +267,7 @@ class Aliases:
             return
         self.set_node(None)
         base = self.stored
-        with unseen(), torch.inference_mode(self.is_inference), torch.enable_grad():
+        with without_recording(), torch.inference_mode(self.is_inference), torch.enable_grad():
             for x in sorted(tensors, key=lambda x: x._view.depth):
                 is_base, view = not x._view.depth, base.as_strided(x.shape, x.stride(), x.storage_offset())
                 self._swap(x, view if x._view.tracks and not is_base else view.detach())
@@ -278,12 +285,12 @@ class Aliases:
         assert self.node is not None
         tensors = sorted(self._tensors.values(), key=lambda x: x._view.depth)
         if tensors[0]._view.depth:  # only aliases without a gradient can outlive their base
-            tensors.insert(0, self.new_tensor(View(), self.geometry))
+            tensors.insert(0, self.new_tensor(ViewChain(), self.geometry))
         base: Any = tensors[0]
         with torch.inference_mode(self.is_inference), torch.enable_grad():
-            if type(self.node) is Filled and not base.requires_grad:  # a piece that is made anew needs no copy
+            if type(self.node) is FillNode and not base.requires_grad:  # a piece that is made anew needs no copy
                 spec = dense_spec(base.shape, order_of(base.shape, base.stride()), base.dtype, layout, traced(base))
-                with unseen():
+                with without_recording():
                     local = self.node.plan(tuple((0, n) for n in layout.local_shape(base.shape)))[2]()
                 value = wrap(spec.conform(local), spec)
             else:
@@ -314,7 +321,7 @@ class Aliases:
             )
 
 
-def _view_of(base: Tensor, view: View) -> Tensor:
+def _view_of(base: Tensor, view: ViewChain) -> Tensor:
     if view.parent is None or view.step is None:
         return base
     return view.step.op(_view_of(base, view.parent), *view.step.args[1:], **view.step.kwargs)
@@ -328,7 +335,7 @@ def _as_history_of(x: Tensor, value: Tensor) -> Tensor:
 
 
 @contextmanager
-def unseen() -> Iterator[None]:
+def without_recording() -> Iterator[None]:
     """The ops inside are not deferred in turn.
 
     Nor does a checkpoint in a graph see them. Its second run gets the first run's views, and so would make other calls.
@@ -337,20 +344,20 @@ def unseen() -> Iterator[None]:
         yield
 
 
-def deferred(node: Node) -> Deferred:
-    return Aliases(node).new_tensor(View(), node.geometry)
+def new_deferred(node: RecordNode) -> Deferred:
+    return AliasGroup(node).new_tensor(ViewChain(), node.geometry)
 
 
-def nodes_of(tensors: Sequence[Tensor], tracks: bool) -> list[Node]:
-    def source(x: Tensor) -> Node:
+def nodes_of(tensors: Sequence[Tensor], tracks: bool) -> list[RecordNode]:
+    def source(x: Tensor) -> RecordNode:
         # Gradient buckets know a weight by the tensor itself.
         edge = (x if x.is_leaf else edge_to(x)) if tracks and x.requires_grad else None
-        return Source(x, edge, is_or_was_deferred(x))
+        return SourceNode(x, edge, is_or_was_deferred(x))
 
     return [aliases_of(x).node_of(x) if type(x) is Deferred else with_origin(source(x), x) for x in tensors]
 
 
-def record_of(x: Tensor) -> Node | None:
+def record_of(x: Tensor) -> RecordNode | None:
     """The node that gives the values of `x`, unless those are in memory."""
     aliases = aliases_of(x) if type(x) is Deferred else None
     return vars(x)["_view"].node(aliases.node) if aliases and aliases.node and aliases.stored is None else None
@@ -362,11 +369,11 @@ def is_or_was_deferred(x: Tensor) -> bool:
 
 
 def is_heavy_on_all_ranks(x: Tensor) -> bool:
-    """`Aliases.is_heavy`, for an op with a gradient, whose route must not depend on which ranks gave `x` memory."""
+    """`AliasGroup.is_heavy`, for an op with a gradient, whose route must not depend on which ranks gave `x` memory."""
     if type(x) is Deferred and x.requires_grad and (root := aliases_of(x).node) and root.needs_grad:
         return x._view.node(root).is_heavy
     return is_large(x.shape, x.itemsize) and is_or_was_deferred(x)
 
 
-def aliases_of(x: Tensor) -> Aliases:
+def aliases_of(x: Tensor) -> AliasGroup:
     return vars(x)["_record"]

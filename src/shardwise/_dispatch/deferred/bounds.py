@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwise._dispatch.deferred import intervals
-from shardwise._dispatch.deferred.evaluation import evaluate, largest_step
+from shardwise._dispatch.deferred.evaluation import evaluate, largest_intermediate
 from shardwise._dispatch.deferred.intervals import Bounds, anything, either
-from shardwise._dispatch.deferred.nodes import Applied, Filled, Joined, Node, Written
-from shardwise._dispatch.deferred.ranges import Work, slice_of
-from shardwise._dispatch.registry import Table
+from shardwise._dispatch.deferred.nodes import ElementwiseNode, FillNode, OpNode, RecordNode, WriteNode
+from shardwise._dispatch.deferred.ranges import BoxCall, slice_of
+from shardwise._dispatch.registry import OpTable
 
 MOST_VISITS = 2048
 """Shifted views of one node need bounds for each shift. After so many, the remaining nodes may have any value."""
@@ -41,7 +41,7 @@ _Grid = tuple[_Blocks | None, ...]
 """Has an entry for each dim of a node. With None, each index is a block of its own."""
 
 
-def bounds_of(node: Node, blocks: Sequence[Indices | None], small: int) -> Bounds:
+def bounds_of(node: RecordNode, blocks: Sequence[Indices | None], small: int) -> Bounds:
     """Bounds with one element for each block of `node`. Tensors of up to `small` elements are computed on the way."""
     search = _Search(small)
     return search.bounds(node, tuple(None if table is None else search.added(table) for table in blocks))
@@ -51,13 +51,13 @@ class _Search:
     def __init__(self, small: int) -> None:
         self.small, self._tables = small, list[Indices]()
         self._singles: dict[int, _Blocks] = {}
-        self._found: dict[tuple[Node, _Grid], Bounds] = {}
+        self._found: dict[tuple[RecordNode, _Grid], Bounds] = {}
 
     def added(self, table: Indices) -> _Blocks:
         self._tables.append(table)
         return _Blocks(len(self._tables) - 1)
 
-    def along(self, node: Node, grid: _Grid, dim: int) -> _Blocks:
+    def along(self, node: RecordNode, grid: _Grid, dim: int) -> _Blocks:
         size = node.shape[dim]
         if grid[dim] is None and size not in self._singles:
             self._singles[size] = self.added(np.arange(size)[:, None])
@@ -66,13 +66,15 @@ class _Search:
     def indices(self, blocks: _Blocks) -> Indices:
         return self._tables[blocks.table] * blocks.scale + blocks.offset
 
-    def shape(self, node: Node, grid: _Grid) -> list[int]:
+    def shape(self, node: RecordNode, grid: _Grid) -> list[int]:
         return [len(self._tables[x.table]) if x else size for x, size in zip(grid, node.shape, strict=True)]
 
-    def is_small(self, node: Node) -> bool:
-        return math.prod(node.shape) <= self.small and largest_step(node, (None,) * len(node.shape)) <= self.small
+    def is_small(self, node: RecordNode) -> bool:
+        return (
+            math.prod(node.shape) <= self.small and largest_intermediate(node, (None,) * len(node.shape)) <= self.small
+        )
 
-    def bounds(self, node: Node, grid: _Grid) -> Bounds:
+    def bounds(self, node: RecordNode, grid: _Grid) -> Bounds:
         shape, grid = self.shape(node, grid), _for_operand(grid, node)
         if (node, grid) not in self._found:
             # The rules for elements take a scalar's bounds to be its value.
@@ -80,27 +82,27 @@ class _Search:
             self._found[node, grid] = found or anything(node.dtype, node.device)
         return self._found[node, grid].each(lambda x: x.expand(shape))
 
-    def broadcast(self, operand: Node, grid: _Grid) -> Bounds:
+    def broadcast(self, operand: RecordNode, grid: _Grid) -> Bounds:
         return self.bounds(operand, _for_operand(grid, operand))
 
-    def _derived(self, node: Node, grid: _Grid) -> Bounds | None:
+    def _derived(self, node: RecordNode, grid: _Grid) -> Bounds | None:
         if not node.shape or self.is_small(node):
             return self._computed(node, grid)
-        if isinstance(node, Filled):
+        if isinstance(node, FillNode):
             return _constant(self, node, grid)
         if not node.operands or any(x.dtype not in intervals.DTYPES for x in (node, *node.operands)):
             return None
-        if isinstance(node, Joined):
+        if isinstance(node, ElementwiseNode):
             return self.bounds(node.operands[0], grid)
-        if isinstance(node, Written):
+        if isinstance(node, WriteNode):
             return _written(self, node, grid)
-        assert isinstance(node, Applied)
+        assert isinstance(node, OpNode)
         if rule := _RULES.find(node.step.op):
             return rule(self, node, grid)
         rule_for_elements = intervals.rule_for(node)
         return rule_for_elements and rule_for_elements(node, [self.broadcast(x, grid) for x in node.operands])
 
-    def _computed(self, node: Node, grid: _Grid) -> Bounds:
+    def _computed(self, node: RecordNode, grid: _Grid) -> Bounds:
         low = high = evaluate(node, (None,) * len(grid), keeps=False)
         for dim, blocks in enumerate(grid):
             if blocks is not None:
@@ -114,7 +116,7 @@ class _Search:
                     low, high = low.index_select(dim, nearest), high.index_select(dim, nearest)
         return Bounds(low, high)
 
-    def overlaid(self, base: Bounds, node: Node, grid: _Grid, part: Node, starts: dict[int, int]) -> Bounds:
+    def overlaid(self, base: Bounds, node: RecordNode, grid: _Grid, part: RecordNode, starts: dict[int, int]) -> Bounds:
         """The bounds of `node`, which has `part` from these indices on, and is within `base` elsewhere."""
         if not math.prod(part.shape):
             return base
@@ -129,24 +131,24 @@ class _Search:
         return either(base, found, _on(node, some), _on(node, every))
 
 
-def _for_operand(grid: _Grid, operand: Node) -> _Grid:
+def _for_operand(grid: _Grid, operand: RecordNode) -> _Grid:
     """The grid of an operand that is broadcast to a result with `grid`."""
     own = grid[len(grid) - len(operand.shape) :]
     return tuple(None if size == 1 else blocks for blocks, size in zip(own, operand.shape, strict=True))
 
 
-def _on(node: Node, array: NDArray[np.generic]) -> Tensor:
+def _on(node: RecordNode, array: NDArray[np.generic]) -> Tensor:
     return torch.from_numpy(array).to(node.device, non_blocking=True)
 
 
-def _call_of(node: Applied) -> Work:
+def _call_of(node: OpNode) -> BoxCall:
     return node.step.work([x.shape for x in node.operands], (None,) * len(node.shape))
 
 
-_RULES: Table[Callable[[_Search, Applied, _Grid], Bounds | None]] = Table()
+_RULES: OpTable[Callable[[_Search, OpNode, _Grid], Bounds | None]] = OpTable()
 
 
-def _constant(search: _Search, node: Node, grid: _Grid) -> Bounds:
+def _constant(search: _Search, node: RecordNode, grid: _Grid) -> Bounds:
     value = evaluate(node, ((0, 1),) * len(grid), keeps=False)
     return Bounds(value, value)
 
@@ -155,19 +157,19 @@ _RULES.add("fill fill_ zero_", _constant)
 
 
 @_RULES("alias detach expand clone _to_copy copy_")
-def _copied(search: _Search, node: Applied, grid: _Grid) -> Bounds:
+def _copied(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
     return intervals.cast(search.broadcast(node.operands[-1], grid), node.dtype, node.device)
 
 
 @_RULES("t transpose.int permute")
-def _permuted(search: _Search, node: Applied, grid: _Grid) -> Bounds:
+def _permuted(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
     order = node.step.run(_call_of(node), [torch.empty(tuple(range(len(grid))), device="meta")]).shape
     inner = tuple(grid[order.index(dim)] for dim in range(len(grid)))
     return search.bounds(node.operands[0], inner).each(lambda x: x.permute(order))
 
 
 @_RULES("view.default")
-def _reshaped(search: _Search, node: Applied, grid: _Grid) -> Bounds | None:
+def _reshaped(search: _Search, node: OpNode, grid: _Grid) -> Bounds | None:
     """Only dims without blocks may be regrouped."""
 
     def places(shape: Sequence[int]) -> list[tuple[int, int]]:
@@ -180,7 +182,7 @@ def _reshaped(search: _Search, node: Applied, grid: _Grid) -> Bounds | None:
     return found.each(lambda x: x.reshape(search.shape(node, grid)))
 
 
-def _moved(search: _Search, node: Applied, grid: _Grid, moves: dict[int, tuple[int, int]]) -> Bounds:
+def _moved(search: _Search, node: OpNode, grid: _Grid, moves: dict[int, tuple[int, int]]) -> Bounds:
     """Along each dim of `moves`, index `i` of the node is index `first + step * i` of its operand."""
     inner = list(grid)
     for dim, (first, step) in moves.items():
@@ -190,19 +192,19 @@ def _moved(search: _Search, node: Applied, grid: _Grid, moves: dict[int, tuple[i
 
 
 @_RULES("slice.Tensor")
-def _sliced(search: _Search, node: Applied, grid: _Grid) -> Bounds:
+def _sliced(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
     dim, first, step = slice_of(_call_of(node))
     is_all = node.shape[dim] == node.operands[0].shape[dim]
     return _moved(search, node, grid, {} if is_all else {dim: (first, step)})
 
 
 @_RULES("flip")
-def _flipped(search: _Search, node: Applied, grid: _Grid) -> Bounds:
+def _flipped(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
     return _moved(search, node, grid, {dim: (node.shape[dim] - 1, -1) for dim in _call_of(node)["dims"]})
 
 
 @_RULES("repeat")
-def _repeated(search: _Search, node: Applied, grid: _Grid) -> Bounds | None:
+def _repeated(search: _Search, node: OpNode, grid: _Grid) -> Bounds | None:
     repeats = _call_of(node)["repeats"]
     if any(blocks and count not in (1, size) for blocks, count, size in zip(grid, repeats, node.shape, strict=True)):
         return None
@@ -211,7 +213,7 @@ def _repeated(search: _Search, node: Applied, grid: _Grid) -> Bounds | None:
 
 
 @_RULES("tril triu tril_ triu_")
-def _triangle(search: _Search, node: Applied, grid: _Grid) -> Bounds:
+def _triangle(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
     rows, columns = (search.indices(search.along(node, grid, dim)) for dim in (-2, -1))
     rows = rows + _call_of(node)["diagonal"]
     if "triu" in node.step.op.name():
@@ -223,7 +225,7 @@ def _triangle(search: _Search, node: Applied, grid: _Grid) -> Bounds:
 
 
 @_RULES("cat")
-def _concatenated(search: _Search, node: Applied, grid: _Grid) -> Bounds:
+def _concatenated(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
     dim, parts = _call_of(node)["dim"] % len(grid), [x for x in node.operands if math.prod(x.shape)]
     inner = *grid[:dim], search.along(node, grid, dim), *grid[dim + 1 :]
     found = search.bounds(parts[0], inner).each(lambda x: x.to(node.dtype))
@@ -233,7 +235,7 @@ def _concatenated(search: _Search, node: Applied, grid: _Grid) -> Bounds:
 
 
 @_RULES("constant_pad_nd")
-def _padded(search: _Search, node: Applied, grid: _Grid) -> Bounds:
+def _padded(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
     call = _call_of(node)
     value = torch.full((), call["value"], dtype=node.dtype, device=node.device)
     starts = {len(grid) - 1 - i: before for i, before in enumerate(call["pad"][::2])}
@@ -241,7 +243,7 @@ def _padded(search: _Search, node: Applied, grid: _Grid) -> Bounds:
 
 
 @_RULES("index.Tensor index_select embedding gather")
-def _looked_up(search: _Search, node: Applied, grid: _Grid) -> Bounds | None:
+def _looked_up(search: _Search, node: OpNode, grid: _Grid) -> Bounds | None:
     table = node.operands[0]
     if not search.is_small(table):
         return None
@@ -249,7 +251,7 @@ def _looked_up(search: _Search, node: Applied, grid: _Grid) -> Bounds | None:
     return Bounds(low.amin(), high.amax())
 
 
-def _written(search: _Search, node: Written, grid: _Grid) -> Bounds | None:
+def _written(search: _Search, node: WriteNode, grid: _Grid) -> Bounds | None:
     base, value = node.operands
     if node.step.op is not torch.ops.aten.slice.Tensor:
         return None

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from shardwise._dispatch.deferred.nodes import Node, Run
+from shardwise._dispatch.deferred.nodes import RecordNode, Run
 from shardwise._dispatch.deferred.ranges import Box, Range, lengths
 from shardwise._layout import Layout
 from shardwise._layout.sizes import bounded, guard_or_false, statically_known_true, sym_max, sym_min
@@ -67,7 +67,7 @@ def edge_to(x: Tensor) -> Tensor:
 class _Task:
     """Computing one box of a node."""
 
-    node: Node
+    node: RecordNode
     tracks: bool
     """Whether it is computed with its history."""
     box: Box
@@ -82,7 +82,7 @@ class _Task:
 class _Read:
     box: Box
     value: Tensor | None = None
-    empty: Node | None = None
+    empty: RecordNode | None = None
     """The node, if the box has no elements and needs no gradient, so that nothing is computed for it."""
 
     def tensor(self) -> Tensor | None:
@@ -91,7 +91,7 @@ class _Read:
         return torch.empty(lengths(self.box, node.shape), dtype=node.dtype, device=node.device)
 
 
-def evaluate(root: Node, box: Box, grad: Layout | None = None, keeps: bool = True) -> Tensor:
+def evaluate(root: RecordNode, box: Box, grad: Layout | None = None, keeps: bool = True) -> Tensor:
     """That box of `root`. It may share memory with a source or with a box that is kept, so it must not be written.
 
     With `grad`, the result has a history, and the gradients of the sources are partial values in that layout. Without
@@ -112,25 +112,25 @@ def evaluate(root: Node, box: Box, grad: Layout | None = None, keeps: bool = Tru
     return result.value
 
 
-def evaluate_whole(node: Node) -> Tensor:
+def evaluate_whole(node: RecordNode) -> Tensor:
     node.was_asked = True
     return evaluate(node, (None,) * len(node.shape))
 
 
-def largest_step(root: Node, box: Box) -> int:
+def largest_intermediate(root: RecordNode, box: Box) -> int:
     """The elements of the largest tensor that computing this box makes."""
     tasks = [task for task in _planned(root, _Read(box), None) if task.reads or not task.node.kept]
     shapes = [lengths(task.given, task.node.shape) for task in tasks if not task.node.is_view]
     return max((math.prod(map(size_hint, shape)) for shape in shapes), default=0)
 
 
-def _planned(root: Node, result: _Read, grad: Layout | None) -> list[_Task]:
+def _planned(root: RecordNode, result: _Read, grad: Layout | None) -> list[_Task]:
     """The last task is the first to run."""
     tasks: list[_Task] = []
-    waiting: list[tuple[int, bool, Node]] = []
-    reads: dict[tuple[Node, bool], list[_Read]] = {}
+    waiting: list[tuple[int, bool, RecordNode]] = []
+    reads: dict[tuple[RecordNode, bool], list[_Read]] = {}
 
-    def ask(node: Node, tracks: bool, read: _Read) -> None:
+    def ask(node: RecordNode, tracks: bool, read: _Read) -> None:
         if (node, tracks) not in reads:
             heapq.heappush(waiting, (-node.number, not tracks, node))
         reads.setdefault((node, tracks), []).append(read)
@@ -149,7 +149,7 @@ def _planned(root: Node, result: _Read, grad: Layout | None) -> list[_Task]:
     return tasks
 
 
-def _merged(node: Node, tracks: bool, reads: list[_Read]) -> list[_Task]:
+def _merged(node: RecordNode, tracks: bool, reads: list[_Read]) -> list[_Task]:
     """Boxes that lie close together are computed as one. The largest task comes first, and so is the one to be kept."""
 
     def volume(box: Box) -> int:
@@ -167,7 +167,7 @@ def _merged(node: Node, tracks: bool, reads: list[_Read]) -> list[_Task]:
     return sorted(tasks, key=lambda task: -volume(task.box))
 
 
-def _prepared(task: _Task, grad: Layout | None) -> Sequence[tuple[Node, bool, Box]]:
+def _prepared(task: _Task, grad: Layout | None) -> Sequence[tuple[RecordNode, bool, Box]]:
     """Decide how to compute the task's box. Returns what that reads."""
     node, tracks, box = task.node, task.tracks, task.box
     for kind, (kept_box, kept) in node.kept.items():
@@ -190,7 +190,7 @@ def _perform(task: _Task, grad: Layout | None, keeps: bool) -> None:
         read.value = _cut(box, value, read.box)
 
 
-def _edge(node: Node, box: Box, grad: Layout) -> Tensor:
+def _edge(node: RecordNode, box: Box, grad: Layout) -> Tensor:
     assert node.edge is not None
     if grad not in node.summed:
         is_frozen = not node.edge.requires_grad  # a weight, since the call that was recorded

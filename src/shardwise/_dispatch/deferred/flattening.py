@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import SymInt, Tensor
 
-from shardwise._dispatch.deferred.nodes import Applied, Filled, Modes, Node, Source, Written
+from shardwise._dispatch.deferred.nodes import CallModes, FillNode, OpNode, RecordNode, SourceNode, WriteNode
 from shardwise._torch.dispatcher import Op, op_named
 from shardwise._torch.tracing import reproxied, size_hint
 
@@ -23,25 +23,25 @@ class _OpName(NamedTuple):
 
 
 class FlatNode(NamedTuple):
-    kind: type[Node]
+    kind: type[RecordNode]
     operands: tuple[int, ...]
     """Their positions among the nodes."""
     device: torch.device
-    modes: Modes
+    modes: CallModes
     data: Any
     """A node's step, or the geometry and value of a fill, or the position of a source among the tensors."""
 
 
-class Flat(NamedTuple):
+class FlatRecord(NamedTuple):
     nodes: list[FlatNode]
     """Each comes after its operands, so the result is the last."""
     sources: list[Tensor]
     sizes: list[int]
 
 
-def flattened(root: Node, most: int) -> Flat | None:
+def flatten_record(root: RecordNode, most: int) -> FlatRecord | None:
     """None if a source has more than `most` elements, or if a node holds what no graph can pass on."""
-    flat, positions, is_plain = Flat([], [], []), dict[Node, int](), True
+    flat, positions, is_plain = FlatRecord([], [], []), dict[RecordNode, int](), True
 
     def plain(value: Any) -> Any:
         nonlocal is_plain
@@ -52,12 +52,12 @@ def flattened(root: Node, most: int) -> Flat | None:
         return _OpName(value.name()) if isinstance(value, Op) else value
 
     for node in sorted(root.record(), key=lambda node: node.number):
-        if isinstance(node, Source) and math.prod(map(size_hint, node.shape)) <= most:
+        if isinstance(node, SourceNode) and math.prod(map(size_hint, node.shape)) <= most:
             data: Any = len(flat.sources)
             flat.sources.append(node.value)
-        elif isinstance(node, Filled):
+        elif isinstance(node, FillNode):
             data = _mapped(plain, (node.geometry, node.value))
-        elif isinstance(node, Applied | Written) and not node.keeps_whole:
+        elif isinstance(node, OpNode | WriteNode) and not node.keeps_whole:
             data = _mapped(plain, node.step)
         else:
             return None
@@ -68,7 +68,7 @@ def flattened(root: Node, most: int) -> Flat | None:
     return flat if is_plain else None
 
 
-def unflattened(flat: Flat) -> Node:
+def unflatten_record(flat: FlatRecord) -> RecordNode:
     """The record has its own copies of the sources, since a graph reuses their memory."""
 
     def real(value: Any) -> Any:
@@ -76,16 +76,16 @@ def unflattened(flat: Flat) -> Node:
             return flat.sizes[value.position]
         return op_named(value.name) if type(value) is _OpName else value
 
-    nodes: list[Node] = []
+    nodes: list[RecordNode] = []
     for kind, positions, device, modes, plain in flat.nodes:
         operands, data = [nodes[i] for i in positions], _mapped(real, plain)
-        if kind is Source:
-            nodes.append(Source(flat.sources[data].clone(), None))
-        elif kind is Filled:
-            nodes.append(Filled(data[0], device, data[1]))
+        if kind is SourceNode:
+            nodes.append(SourceNode(flat.sources[data].clone(), None))
+        elif kind is FillNode:
+            nodes.append(FillNode(data[0], device, data[1]))
         else:
             nodes.append(
-                Applied(data, device, operands, False) if kind is Applied else Written(operands[0], data, operands[1])
+                OpNode(data, device, operands, False) if kind is OpNode else WriteNode(operands[0], data, operands[1])
             )
         nodes[-1].modes = modes
     return nodes[-1]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwise._dispatch.deferred.evaluation import edge_to, evaluate, with_history
-from shardwise._dispatch.deferred.nodes import Node
+from shardwise._dispatch.deferred.nodes import RecordNode
 from shardwise._tensor.local import whole
 from shardwise._torch.checkpoints import outside_checkpoints
 from shardwise._torch.dispatcher import applier, skipping_interception
@@ -24,7 +24,9 @@ from shardwise._torch.engine import keeps_graph
 
 class _Deferred(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, result: list[Tensor], node: Node, edges: dict[int, Tensor], *operands: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, result: list[Tensor], node: RecordNode, edges: dict[int, Tensor], *operands: Tensor
+    ) -> Tensor:
         # A copy, since `node` may come to have an edge to this very `ctx`.
         ctx.node, ctx.original, ctx.edges, ctx.count = copy.copy(node), weakref.ref(node), edges, len(operands)
         ctx.node.kept, ctx.node.summed = {}, {}
@@ -46,7 +48,7 @@ class _Deferred(torch.autograd.Function):
         return None, None, None, *map(found.get, range(ctx.count))
 
 
-def _gradients(node: Node, edges: dict[int, Tensor], grad: Tensor) -> dict[int, Tensor | None]:
+def _gradients(node: RecordNode, edges: dict[int, Tensor], grad: Tensor) -> dict[int, Tensor | None]:
     values, again = [evaluate(x, (None,) * len(x.shape)) for x in node.operands], torch.is_grad_enabled()
     with ExitStack() as stack:
         for context in (skipping_interception(), torch.enable_grad(), outside_checkpoints()):
@@ -64,7 +66,7 @@ def _gradients(node: Node, edges: dict[int, Tensor], grad: Tensor) -> dict[int, 
 _deferred = applier(_Deferred, direct=True)
 
 
-def give_history(result: Tensor, node: Node, operands: Sequence[Tensor]) -> Tensor:
+def give_history(result: Tensor, node: RecordNode, operands: Sequence[Tensor]) -> Tensor:
     """Make `result`, which is new or the first of `operands`, the outcome of `node`'s op on those."""
     edges = {i: edge_to(x) for i, x in enumerate(operands) if x.requires_grad}
     return _deferred([result], node, edges, *operands)

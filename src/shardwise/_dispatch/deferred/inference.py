@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._dispatch.call import Call, Geometry, Operand, Slot, parameters_of, tensors_in
+from shardwise._dispatch.call import ArgumentSlot, Call, Geometry, Operand, parameters_of, tensor_arguments
 from shardwise._dispatch.propagation import may_split
 from shardwise._dispatch.writes import rule_for_write
 from shardwise._layout import MeshInfo
@@ -24,19 +24,19 @@ _FACTORIZATIONS = {"cholesky", "cholesky_inverse", "inverse", "linalg_cholesky",
 _FACTORIZATIONS |= {"linalg_lu_factor", "linalg_ldl_factor"}
 """Programs catch their errors, to try again with a larger diagonal."""
 
-Follows = tuple[tuple[int, int], ...] | None
+DimSources = tuple[tuple[int, int], ...] | None
 """The operands, and their dims, of which a range of a result's dim reads the same range. None if it reads more."""
 
 
-class Inferred(NamedTuple):
-    slots: list[Slot]
+class CallInfo(NamedTuple):
+    slots: list[ArgumentSlot]
     """Where the tensors are among the arguments."""
     results: list[Geometry]
-    follows: list[list[Follows]]
+    follows: list[list[DimSources]]
     """For each dim of each result."""
     container: type | None
     """The type that holds the results, unless the op returns one tensor."""
-    size: Slot | None
+    size: ArgumentSlot | None
     """The argument that is the result's shape."""
     shares_memory: bool
     """Whether a result has the memory of an operand."""
@@ -48,7 +48,7 @@ class _PlainCall(Call):
     def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._mode = tracing_mode()
         self.op, self.args, self.kwargs, self.traced = op, args, kwargs, self._mode is not None
-        self.operands = [Operand(p.name, slot, x, _WHOLE) for p, slot, x in tensors_in(op, args, kwargs)]
+        self.operands = [Operand(p.name, slot, x, _WHOLE) for p, slot, x in tensor_arguments(op, args, kwargs)]
         self.shares_memory = False
 
     @cached_property
@@ -64,7 +64,7 @@ class _PlainCall(Call):
             return made
 
         with without_modes(), skipping_interception(), mode or nullcontext(), torch.no_grad():
-            args, kwargs = self.mapped(without_data)
+            args, kwargs = self.map_operands(without_data)
             if "device" in parameters_of(self.op) and not mode:
                 self.slot("device").put(args, kwargs, torch.device("meta"))
             result = self.op(*args, **kwargs)
@@ -73,11 +73,11 @@ class _PlainCall(Call):
         return result
 
 
-_KNOWN: dict[Any, Inferred | None] = {}
+_KNOWN: dict[Any, CallInfo | None] = {}
 _STORING = Lock()
 
 
-def inferred(op: Op, args: Sequence[Any], kwargs: dict[str, Any], autocast: Any) -> Inferred | None:
+def infer_call(op: Op, args: Sequence[Any], kwargs: dict[str, Any], autocast: Any) -> CallInfo | None:
     """None if that takes values, or if the call is wrong or cannot wait. Torch then gives its own result or error."""
     if tracing_mode():  # its sizes are those of one trace
         return None if _depends_on_values(op, args) else _infer(_PlainCall(op, args, kwargs))
@@ -100,7 +100,7 @@ def _depends_on_values(op: Op, args: Sequence[Any]) -> bool:
     return torch.Tag.dynamic_output_shape in op.tags
 
 
-def forget_inferred() -> None:
+def clear_inference_cache() -> None:
     with _STORING:
         _KNOWN.clear()
 
@@ -119,7 +119,7 @@ def _must_run_now(call: _PlainCall) -> bool:
     return is_sparse or checks or name.startswith("quantize_per_")
 
 
-def _infer(call: _PlainCall) -> Inferred | None:
+def _infer(call: _PlainCall) -> CallInfo | None:
     if _must_run_now(call):
         return None
     try:
@@ -137,14 +137,14 @@ def _infer(call: _PlainCall) -> Inferred | None:
     rule = rule_for_write(call.op) if call.operands else None
     dims = rule and rule.relate(call)
 
-    def follows(result: int, dim: int) -> Follows:
+    def follows(result: int, dim: int) -> DimSources:
         size = results[result].shape[dim]
         if not dims or not may_split(call, dims, label := dims.outputs[result][dim], size):
             return None
         places = tuple((i, list(labels).index(label)) for i, labels in enumerate(dims.inputs) if label in labels)
         return places or None  # a label that only the result has tells nothing of its ranges
 
-    return Inferred(
+    return CallInfo(
         [operand.slot for operand in call.operands],
         results,
         [[follows(i, dim) for dim in range(len(out.shape))] for i, out in enumerate(results)],

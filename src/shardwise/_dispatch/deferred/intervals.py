@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._dispatch.deferred.nodes import Applied
+from shardwise._dispatch.deferred.nodes import OpNode
 from shardwise._torch.dispatcher import schema_of
 
 DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -50,7 +50,7 @@ def either(a: Bounds, b: Bounds, some: Tensor, every: Tensor) -> Bounds:
     return Bounds(b.low.where(every, low), b.high.where(every, high))
 
 
-def rule_for(node: Applied) -> Callable[[Applied, Sequence[Bounds]], Bounds] | None:
+def rule_for(node: OpNode) -> Callable[[OpNode, Sequence[Bounds]], Bounds] | None:
     name, step = _name_of(node), node.step
     if name in ("eq", "ne"):
         return _compared
@@ -64,12 +64,12 @@ def rule_for(node: Applied) -> Callable[[Applied, Sequence[Bounds]], Bounds] | N
     return _at_extremes if is_monotonic else None
 
 
-def _is_wide(node: Applied) -> bool:
+def _is_wide(node: OpNode) -> bool:
     """Whether its dtype holds a divisor without wrapping or overflowing."""
     return node.dtype.itemsize >= 4
 
 
-def _name_of(node: Applied) -> str:
+def _name_of(node: OpNode) -> str:
     return node.step.op.overloadpacket.__name__.strip("_")
 
 
@@ -88,7 +88,7 @@ def _points(bounds: Bounds) -> Tensor:
     return torch.stack([low, high] if low.dtype is torch.bool else [low, high, low.clamp(min=0).minimum(high)])
 
 
-def _at_extremes(node: Applied, operands: Sequence[Bounds]) -> Bounds:
+def _at_extremes(node: OpNode, operands: Sequence[Bounds]) -> Bounds:
     """Each operand's points go along a dim of their own in front, so one call tries all their combinations."""
     step, count, ndim = node.step, len(operands), len(node.shape)
     work, front = step.work([x.shape for x in node.operands], (None,) * ndim), tuple(range(count))
@@ -114,7 +114,7 @@ def _at_extremes(node: Applied, operands: Sequence[Bounds]) -> Bounds:
     return found if _name_of(node) in _SELECTING else _unless_nan(operands, found)
 
 
-def _compared(node: Applied, operands: Sequence[Bounds]) -> Bounds:
+def _compared(node: OpNode, operands: Sequence[Bounds]) -> Bounds:
     a, (low, high) = operands[0], operands[1] if len(operands) > 1 else [node.step.args[1]] * 2
     must, may = (a.low >= high) & (a.high <= low), (a.low <= high) & (a.high >= low)
     found = Bounds(must, may) if _name_of(node) == "eq" else Bounds(~may, ~must)

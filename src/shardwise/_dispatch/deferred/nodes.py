@@ -13,8 +13,8 @@ from torch import Tensor
 
 from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.call import Geometry
-from shardwise._dispatch.deferred.inference import Inferred
-from shardwise._dispatch.deferred.ranges import RANGES, Box, Work, by_labels, lengths, written_through
+from shardwise._dispatch.deferred.inference import CallInfo
+from shardwise._dispatch.deferred.ranges import RANGES, Box, BoxCall, by_labels, lengths, written_through
 from shardwise._layout.guessing import is_large
 from shardwise._layout.sizes import dense_strides
 from shardwise._tensor.spec import order_of
@@ -33,38 +33,40 @@ COPIED_BYTES = 1 << 18
 _NUMBERS = count()
 
 
-class Modes(NamedTuple):
+class CallModes(NamedTuple):
     """The settings under which a call was made, and under which it is therefore computed."""
 
     autocast: torch.dtype | None
     inference: bool
 
     @staticmethod
-    def now(device: torch.device) -> Modes:
+    def now(device: torch.device) -> CallModes:
         casts = (
             autocasting() and torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
         )
-        return Modes(torch.get_autocast_dtype(device.type) if casts else None, torch.is_inference_mode_enabled())
+        return CallModes(torch.get_autocast_dtype(device.type) if casts else None, torch.is_inference_mode_enabled())
 
     def enter(self, stack: ExitStack, device: torch.device) -> None:
-        now = Modes.now(device)
+        now = CallModes.now(device)
         if now.inference != self.inference:
             stack.enter_context(torch.inference_mode(self.inference))
         if now.autocast != self.autocast:
             stack.enter_context(torch.autocast(device.type, self.autocast, self.autocast is not None, False))
 
 
-class Node:
+class RecordNode:
     """A value that is yet to be computed. Its operands have lower numbers."""
 
     is_view = False
     """Whether computing it takes no memory."""
 
-    def __init__(self, geometry: Geometry, device: torch.device, operands: Sequence[Node], needs_grad: bool) -> None:
+    def __init__(
+        self, geometry: Geometry, device: torch.device, operands: Sequence[RecordNode], needs_grad: bool
+    ) -> None:
         self.shape, self.stride, _, self.dtype = geometry
         self.device, self.operands, self.number = device, operands, next(_NUMBERS)
         self.needs_grad = needs_grad and (self.dtype.is_floating_point or self.dtype.is_complex)
-        self.modes, self.hooks = Modes.now(device), None if tracing_mode() else saved_tensor_hooks()
+        self.modes, self.hooks = CallModes.now(device), None if tracing_mode() else saved_tensor_hooks()
         self.depth: int = 1 + max((x.depth for x in operands), default=0)
         self.is_heavy: bool = is_large(self.shape, self.dtype.itemsize) or any(x.is_heavy for x in operands)
         """Whether computing it whole takes a large tensor."""
@@ -100,7 +102,7 @@ class Node:
         if not self.keeps_whole:
             self.kept.pop(None, None)
 
-    def record(self) -> set[Node]:
+    def record(self) -> set[RecordNode]:
         """This node, and all that it is computed from."""
         found, nodes = {self}, [self]
         while nodes:
@@ -110,7 +112,7 @@ class Node:
         return found
 
 
-class Source(Node):
+class SourceNode(RecordNode):
     """A real tensor, with the values that it has now, whatever is written to it later."""
 
     is_view = True
@@ -132,7 +134,7 @@ class Source(Node):
         return (None,) * len(box), (), lambda: self.value
 
 
-class Memory(Source):
+class MaterializedNode(SourceNode):
     """The memory that this rank, perhaps alone, has given to a value which keeps its record.
 
     It counts for nothing in what is deferred next, so that all ranks decide alike.
@@ -163,7 +165,7 @@ def _without_repeats(x: Tensor) -> Tensor:
     return x[tuple(slice(None) if step else slice(1) for step in x.stride())]
 
 
-class Filled(Node):
+class FillNode(RecordNode):
     """One value throughout, or with None any values."""
 
     def __init__(self, geometry: Geometry, device: torch.device, value: Any) -> None:
@@ -181,26 +183,26 @@ class Filled(Node):
         return box, (), run
 
 
-class Step(NamedTuple):
+class RecordedCall(NamedTuple):
     """One result of an aten call, whose tensors have been taken out."""
 
     op: Op
     args: Sequence[Any]
     kwargs: dict[str, Any]
-    inferred: Inferred
+    inferred: CallInfo
     result: int = 0
 
     @staticmethod
-    def of(op: Op, args: Sequence[Any], kwargs: dict[str, Any], inferred: Inferred, result: int = 0) -> Step:
+    def of(op: Op, args: Sequence[Any], kwargs: dict[str, Any], inferred: CallInfo, result: int = 0) -> RecordedCall:
         args, kwargs = list(args), dict(kwargs)
         for slot in inferred.slots:
             slot.put(args, kwargs, None)
-        return Step(op, args, kwargs, inferred, result)
+        return RecordedCall(op, args, kwargs, inferred, result)
 
-    def work(self, shapes: Sequence[Sequence[int]], box: Box) -> Work:
+    def work(self, shapes: Sequence[Sequence[int]], box: Box) -> BoxCall:
         """For operands of these shapes."""
         op, inferred = self.op, self.inferred
-        work = Work(op, list(self.args), dict(self.kwargs), shapes, inferred.results[self.result].shape, box)
+        work = BoxCall(op, list(self.args), dict(self.kwargs), shapes, inferred.results[self.result].shape, box)
         by_labels(work, inferred.follows[self.result])
         if across := RANGES.find(op):
             across(work)
@@ -208,7 +210,7 @@ class Step(NamedTuple):
             inferred.size.put(work.args, work.kwargs, lengths(work.given, work.shape))
         return work
 
-    def run(self, work: Work, tensors: Sequence[Tensor]) -> Tensor:
+    def run(self, work: BoxCall, tensors: Sequence[Tensor]) -> Tensor:
         if work.run:
             return work.run(*tensors)
         args, kwargs = list(work.args), dict(work.kwargs)
@@ -218,10 +220,10 @@ class Step(NamedTuple):
         return result[self.result] if self.inferred.container else result
 
 
-class Applied(Node):
+class OpNode(RecordNode):
     """The result of an op. One that works in place stands for what it makes of a copy."""
 
-    def __init__(self, step: Step, device: torch.device, operands: Sequence[Node], tracks: bool) -> None:
+    def __init__(self, step: RecordedCall, device: torch.device, operands: Sequence[RecordNode], tracks: bool) -> None:
         super().__init__(step.inferred.results[step.result], device, operands, tracks and _any_needs_grad(operands))
         self.step, self.is_view = step, step.op.is_view
         if self.is_view:  # its node may be made long after the view
@@ -240,10 +242,10 @@ class Applied(Node):
         return tuple(work.given), [tuple(read) for read in work.reads], run
 
 
-class Written(Node):
+class WriteNode(RecordNode):
     """`base`, with `value` in the place of the view that `step` takes of it."""
 
-    def __init__(self, base: Node, step: Step, value: Node) -> None:
+    def __init__(self, base: RecordNode, step: RecordedCall, value: RecordNode) -> None:
         super().__init__(base.geometry, base.device, (base, value), _any_needs_grad([base, value]))
         self.step = step
 
@@ -260,12 +262,12 @@ class Written(Node):
         return given, [given, read], run
 
 
-class Joined(Node):
+class ElementwiseNode(RecordNode):
     """An elementwise function of nodes that have one shape."""
 
     is_view = True
 
-    def __init__(self, run: Run, operands: Sequence[Node], tracks: bool = True) -> None:
+    def __init__(self, run: Run, operands: Sequence[RecordNode], tracks: bool = True) -> None:
         super().__init__(operands[0].geometry, operands[0].device, operands, tracks and _any_needs_grad(operands))
         self.run = run
 
@@ -273,5 +275,5 @@ class Joined(Node):
         return box, [box] * len(self.operands), self.run
 
 
-def _any_needs_grad(nodes: Sequence[Node]) -> bool:
+def _any_needs_grad(nodes: Sequence[RecordNode]) -> bool:
     return any(node.needs_grad for node in nodes)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._dispatch.call import Slot, parameters_of
-from shardwise._dispatch.deferred.inference import Follows
-from shardwise._dispatch.registry import Table
+from shardwise._dispatch.call import ArgumentSlot, parameters_of
+from shardwise._dispatch.deferred.inference import DimSources
+from shardwise._dispatch.registry import OpTable
 from shardwise._layout.sizes import bounded, ceil_div, cuts_of, guard_or_false, statically_known_true
 from shardwise._torch.dispatcher import Op
 
@@ -27,7 +27,7 @@ def lengths(box: Sequence[Range], shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(size if part is None else part[1] - part[0] for part, size in zip(box, shape, strict=True))
 
 
-class Work:
+class BoxCall:
     """One call, as it is changed to give a box. At first it reads all of each operand, and gives the whole result."""
 
     def __init__(
@@ -55,7 +55,7 @@ class Work:
 
     def __setitem__(self, name: str, value: Any) -> None:
         position = parameters_of(self.op)[name].position
-        Slot(position if position is not None and position < len(self.args) else name).put(
+        ArgumentSlot(position if position is not None and position < len(self.args) else name).put(
             self.args, self.kwargs, value
         )
 
@@ -65,10 +65,10 @@ class Work:
         return self.asked[dim] or (0, self.shape[dim])
 
 
-RANGES: Table[Callable[[Work], None]] = Table()
+RANGES: OpTable[Callable[[BoxCall], None]] = OpTable()
 
 
-def by_labels(work: Work, follows: Sequence[Follows]) -> None:
+def by_labels(work: BoxCall, follows: Sequence[DimSources]) -> None:
     for dim, (part, places) in enumerate(zip(work.asked, follows, strict=True)):
         if part is not None and places is not None:
             work.given[dim] = part
@@ -77,7 +77,7 @@ def by_labels(work: Work, follows: Sequence[Follows]) -> None:
                     work.reads[operand][own] = part
 
 
-def slice_of(work: Work) -> tuple[int, int, int]:
+def slice_of(work: BoxCall) -> tuple[int, int, int]:
     """The dim, start and step of a call of `slice`."""
     dim, start = work["dim"] % len(work.shape), work["start"] or 0
     size = work.shapes[0][dim]
@@ -85,7 +85,7 @@ def slice_of(work: Work) -> tuple[int, int, int]:
 
 
 @RANGES("slice.Tensor")
-def _sliced(work: Work) -> None:
+def _sliced(work: BoxCall) -> None:
     dim, first, step = slice_of(work)
     start, stop = work.give(dim)
     is_empty = guard_or_false(start == stop)
@@ -93,7 +93,7 @@ def _sliced(work: Work) -> None:
     work.run = lambda x: torch.ops.aten.slice.Tensor(x, dim, None, None, step)
 
 
-def written_through(work: Work, follows: Sequence[Follows], box: Box) -> tuple[Box, Box]:
+def written_through(work: BoxCall, follows: Sequence[DimSources], box: Box) -> tuple[Box, Box]:
     """For a write through a view: the box of the base that can be given for `box`, and that of the view within it."""
     given: list[Range] = [None] * len(box)
     inside: list[Range] = [None] * len(follows)
@@ -110,7 +110,7 @@ def written_through(work: Work, follows: Sequence[Follows], box: Box) -> tuple[B
 
 
 @RANGES("view.default")
-def _reshaped(work: Work) -> None:
+def _reshaped(work: BoxCall) -> None:
     """Dims are regrouped in runs. A range of a run's first dim lies within a range of the first dim that it had."""
     old, new = work.shapes[0], work.shape
     runs: list[tuple[int, int, int]] = []
@@ -152,7 +152,7 @@ def _first_wide(shape: Sequence[int], start: int, stop: int) -> Any:
 
 
 @RANGES("arange")
-def _counted(work: Work) -> None:
+def _counted(work: BoxCall) -> None:
     """Only for integers, since other values are rounded from the start of the whole range."""
     first, step = (work[name] if name in parameters_of(work.op) else n for name, n in (("start", 0), ("step", 1)))
     dtype, device = work["dtype"], work["device"] or "cpu"
@@ -162,7 +162,7 @@ def _counted(work: Work) -> None:
 
 
 @RANGES("cat")
-def _concatenated(work: Work) -> None:
+def _concatenated(work: BoxCall) -> None:
     dim = work["dim"] % len(work.shape)
     if work.asked[dim] is not None and all(len(shape) == len(work.shape) for shape in work.shapes):
         start, stop = work.give(dim)
@@ -171,7 +171,7 @@ def _concatenated(work: Work) -> None:
 
 
 @RANGES("constant_pad_nd")
-def _padded(work: Work) -> None:
+def _padded(work: BoxCall) -> None:
     pad = work["pad"] = list(work["pad"])
     for i in range(0, len(pad), 2):
         dim = len(work.shape) - 1 - i // 2
@@ -183,21 +183,21 @@ def _padded(work: Work) -> None:
 
 
 @RANGES("tril triu tril_ triu_")
-def _triangle(work: Work) -> None:
+def _triangle(work: BoxCall) -> None:
     row, column = work.give(-2)[0], work.give(-1)[0]
     work.reads[0][-2:] = work.asked[-2:]
     work["diagonal"] += row - column
 
 
 @RANGES("flip")
-def _flipped(work: Work) -> None:
+def _flipped(work: BoxCall) -> None:
     for dim in work["dims"] if work.shape else ():
         start, stop = work.give(dim)
         work.reads[0][dim] = work.shape[dim] - stop, work.shape[dim] - start
 
 
 @RANGES("repeat")
-def _repeated(work: Work) -> None:
+def _repeated(work: BoxCall) -> None:
     repeats = work["repeats"] = list(work["repeats"])
     for dim, size in enumerate([1] * (len(repeats) - len(work.shapes[0])) + [*work.shapes[0]]):
         if statically_known_true(size == 1):
@@ -206,7 +206,7 @@ def _repeated(work: Work) -> None:
 
 
 @RANGES("unfold")
-def _unfolded(work: Work) -> None:
+def _unfolded(work: BoxCall) -> None:
     if work.shapes[0]:
         dim = work["dimension"] % len(work.shapes[0])
         start, stop = work.give(dim)

@@ -8,26 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._dispatch.call import Call, Geometry, Parameter, Slot, parameters_of, tensors_in
+from shardwise._dispatch.call import ArgumentSlot, Call, Geometry, OpParameter, parameters_of, tensor_arguments
 from shardwise._dispatch.deferred.aliases import (
-    ALIVE,
+    LIVE_DEFERRALS,
     aliases_of,
-    deferred,
     is_heavy_on_all_ranks,
+    new_deferred,
     nodes_of,
     record_of,
-    unseen,
+    without_recording,
 )
 from shardwise._dispatch.deferred.evaluation import evaluate_whole
 from shardwise._dispatch.deferred.gradients import give_history
-from shardwise._dispatch.deferred.inference import Inferred, inferred
-from shardwise._dispatch.deferred.nodes import Applied, Filled, Modes, Node, Source, Step
-from shardwise._dispatch.deferred.strips import REDUCTIONS, reduced
+from shardwise._dispatch.deferred.inference import CallInfo, infer_call
+from shardwise._dispatch.deferred.nodes import CallModes, FillNode, OpNode, RecordedCall, RecordNode, SourceNode
+from shardwise._dispatch.deferred.strips import REDUCTIONS, reduce_in_strips
 from shardwise._dispatch.deferred.tables import layout_for_table
 from shardwise._dispatch.deferred.vectors import builds_mask, may_build_mask
 from shardwise._dispatch.deferred.views import RECORDED
 from shardwise._dispatch.distributed import is_distributed
-from shardwise._dispatch.registry import RULES, Lowering, Program, handler_for
+from shardwise._dispatch.registry import RULES, Lowering, Program, decomposition_for
 from shardwise._dispatch.writes import out_names
 from shardwise._layout import Layout, Split
 from shardwise._layout.guessing import dims_like, guessed, is_large
@@ -60,7 +60,7 @@ LONGEST = 96
 MOST_HELD = 4
 """So is a record whose sources take so many times the memory of its largest value."""
 
-_Operands = list[tuple[Parameter, Slot, Tensor]]
+_Operands = list[tuple[OpParameter, ArgumentSlot, Tensor]]
 _RECORDABLE = Tensor, nn.Parameter, Deferred, *TRACED_TYPES
 _FILLS = {"empty": None, "zeros": 0, "ones": 1, "full": None}
 
@@ -70,13 +70,13 @@ def deferring(function: str | None) -> Iterator[None]:
     """Inside, ops on plain tensors are deferred if their results are large. `function` is what the model has called."""
     before, token = SCOPE.deferring, object()
     SCOPE.deferring = function
-    ALIVE.add(id(token))
+    LIVE_DEFERRALS.add(id(token))
     intercept_plain_tensors(function is not None)
     try:
         yield
     finally:
         intercept_plain_tensors(before is not None)
-        ALIVE.discard(id(token))
+        LIVE_DEFERRALS.discard(id(token))
         SCOPE.deferring = before
 
 
@@ -89,13 +89,13 @@ def concerns_deferred(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 def above_autograd(op: Op, keys: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """NotImplemented if this is an op on split tensors, to which a deferred one is plain."""
-    operands = tensors_in(op, args, kwargs)
+    operands = tensor_arguments(op, args, kwargs)
     if any(type(x) is ShardTensor for _, _, x in operands):
         if SCOPE.deferring is not None:
             with deferring(None):
                 return op(*args, **kwargs)
         return _beside_split_tensors(op, args, kwargs, operands)
-    with unseen():
+    with without_recording():
         result = _recorded(op, args, kwargs, operands)
     if result is not NotImplemented:
         return result
@@ -118,7 +118,7 @@ def _beside_split_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any], o
         if parameter.written and type(x) is Deferred and split and (aliases := aliases_of(x)).stored is None:
             aliases.make_split(_layout_for(aliases.geometry.shape, split, x))
     if split and type(x := args[0]) is Deferred:
-        layout = _layout_for(x.shape, split) if handler_for(op, "into whole") else layout_for_table(op, args)
+        layout = _layout_for(x.shape, split) if decomposition_for(op, "into whole") else layout_for_table(op, args)
         if layout is not None and aliases_of(x).is_heavy(x):
             return op(redistributed(x, layout), *args[1:], **kwargs)
     return NotImplemented
@@ -135,7 +135,7 @@ def keeping_masks_deferred(lower: Lowering) -> Lowering:
             return usual
 
         def program(*args: Any, **kwargs: Any) -> Any:
-            if _may_gather([x for _, _, x in tensors_in(op, args, kwargs)]):
+            if _may_gather([x for _, _, x in tensor_arguments(op, args, kwargs)]):
                 return _with_whole_vectors(op, args, kwargs)
             return usual(*args, **kwargs)
 
@@ -217,7 +217,7 @@ def _recorded(op: Op, args: Sequence[Any], kwargs: dict[str, Any], operands: _Op
     writes, device = schema_of(op).is_mutable, _device_of(args, kwargs, op, tensors)
     if device is None or (writes and not _can_write(tensors)):
         return NotImplemented
-    found = inferred(op, args, kwargs, Modes.now(device).autocast)
+    found = infer_call(op, args, kwargs, CallModes.now(device).autocast)
     if found is None or (found.shares_memory and not writes):
         return NotImplemented
     name = op.overloadpacket.__name__.removeprefix("new_").removesuffix("_like").removesuffix("_strided")
@@ -229,13 +229,15 @@ def _recorded(op: Op, args: Sequence[Any], kwargs: dict[str, Any], operands: _Op
     if not (writes or _is_worth_deferring(found, tensors)):
         return NotImplemented
     nodes = nodes_of(tensors, tracks)
-    steps = [Step.of(op, args, kwargs, found, i) for i in range(len(found.results))]
-    made = [Applied(step, device, nodes, tracks) for step in steps]
+    steps = [RecordedCall.of(op, args, kwargs, found, i) for i in range(len(found.results))]
+    made = [OpNode(step, device, nodes, tracks) for step in steps]
     if _is_too_costly(made[0]):
         return NotImplemented
     if writes:
         return _written(tensors, made[0])
-    results = [give_history(deferred(node), node, tensors) if node.needs_grad else deferred(node) for node in made]
+    results = [
+        give_history(new_deferred(node), node, tensors) if node.needs_grad else new_deferred(node) for node in made
+    ]
     return found.container(results) if found.container else results[0]
 
 
@@ -271,11 +273,11 @@ def _filled(name: str, value: Any, result: Geometry, device: torch.device, tenso
     """These read no operand. C++ makes an empty tensor in order to write to its address."""
     is_asked_for = SCOPE.deferring is not None and (name != "empty" or "empty" in SCOPE.deferring)
     if is_asked_for and is_large(result.shape, result.dtype.itemsize):
-        return deferred(Filled(result, device, value))
-    return evaluate_whole(Filled(result, device, value)) if Deferred in map(type, tensors) else NotImplemented
+        return new_deferred(FillNode(result, device, value))
+    return evaluate_whole(FillNode(result, device, value)) if Deferred in map(type, tensors) else NotImplemented
 
 
-def _is_worth_deferring(found: Inferred, tensors: list[Tensor]) -> bool:
+def _is_worth_deferring(found: CallInfo, tensors: list[Tensor]) -> bool:
     """If a result is large, or if rows of it need only rows of a large tensor that is deferred."""
     if any(is_large(out.shape, out.dtype.itemsize) for out in found.results):
         return True
@@ -290,12 +292,12 @@ def _is_worth_deferring(found: Inferred, tensors: list[Tensor]) -> bool:
     )
 
 
-def _is_too_costly(node: Node) -> bool:
+def _is_too_costly(node: RecordNode) -> bool:
     if tracing_mode():  # a graph holds no source for a record's sake
         return node.depth > LONGEST
     record = node.record()
-    largest = max(x.nbytes for x in record if x.is_heavy or not isinstance(x, Source))
-    return node.depth > LONGEST or sum(x.extra_bytes for x in record if isinstance(x, Source)) > MOST_HELD * largest
+    largest = max(x.nbytes for x in record if x.is_heavy or not isinstance(x, SourceNode))
+    return node.depth > LONGEST or sum(x.extra_bytes for x in record if isinstance(x, SourceNode)) > MOST_HELD * largest
 
 
 def _can_write(tensors: list[Tensor]) -> bool:
@@ -310,7 +312,7 @@ def _can_write(tensors: list[Tensor]) -> bool:
     return not is_tracked or (torch.is_grad_enabled() and view.tracks)
 
 
-def _written(tensors: list[Tensor], value: Node) -> Tensor:
+def _written(tensors: list[Tensor], value: RecordNode) -> Tensor:
     target: Any = tensors[0]
     if value.needs_grad:
         give_history(target, value, tensors)
@@ -328,7 +330,11 @@ def _below_autograd(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwa
     with without_functions():
         if op in RECORDED and (views := _views(op, args, kwargs)) is not None:
             return views
-        if op in REDUCTIONS and (node := record_of(args[0])) and (found := reduced(op, node, kwargs)) is not None:
+        if (
+            op in REDUCTIONS
+            and (node := record_of(args[0]))
+            and (found := reduce_in_strips(op, node, kwargs)) is not None
+        ):
             return found
         return _on_whole_tensors(op, args, kwargs)
 
@@ -338,7 +344,7 @@ Deferred.__torch_dispatch__ = classmethod(_below_autograd)  # type: ignore[assig
 
 def _views(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     x, aliases = args[0], aliases_of(args[0])
-    found = inferred(op, args, kwargs, None) if aliases.node is not None and x._view.depth < LONGEST else None
+    found = infer_call(op, args, kwargs, None) if aliases.node is not None and x._view.depth < LONGEST else None
     if found is None or len(found.results) > LONGEST:
         return None
     results = [
@@ -353,7 +359,7 @@ def _on_whole_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     reshapes = torch.Tag.inplace_view in op.tags
     is_view = op.is_view or reshapes or "unsafe_" in op.name()
     needs_memory = is_view or is_distributed(op)
-    written = {id(x) for parameter, _, x in tensors_in(op, args, kwargs) if parameter.written}
+    written = {id(x) for parameter, _, x in tensor_arguments(op, args, kwargs) if parameter.written}
     tensors = {id(x): x for x in tree_leaves((args, kwargs)) if type(x) is Deferred}
     take: Callable[[int, Any], Tensor] = lambda key, x: (  # noqa: E731
         aliases_of(x).drop_record(x) if needs_memory or key in written else aliases_of(x).values_of(x)

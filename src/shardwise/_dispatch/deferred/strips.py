@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._dispatch.deferred.evaluation import evaluate, largest_step
-from shardwise._dispatch.deferred.nodes import Node
+from shardwise._dispatch.deferred.evaluation import evaluate, largest_intermediate
+from shardwise._dispatch.deferred.nodes import RecordNode
 from shardwise._dispatch.deferred.ranges import Box
 from shardwise._torch.dispatcher import Op
 from shardwise._torch.tracing import tracing_mode
@@ -22,15 +22,15 @@ def strip_size(device: torch.device) -> int:
     return CPU_STRIP if device.type == "cpu" else DEVICE_STRIP
 
 
-def strips(node: Node, box: Box, dim: int) -> Iterator[Tensor]:
+def evaluate_in_strips(node: RecordNode, box: Box, dim: int) -> Iterator[Tensor]:
     """Gives `box` in consecutive parts along `dim`. There is only one if smaller parts would take as much memory."""
     start, stop = box[dim] or (0, node.shape[dim])
 
     def part(first: int, count: int) -> Box:
         return *box[:dim], (first, min(first + count, stop)), *box[dim + 1 :]
 
-    limit, largest = strip_size(node.device), largest_step(node, box)
-    if largest <= limit or 2 * (least := largest_step(node, part(start, 1))) > largest:
+    limit, largest = strip_size(node.device), largest_intermediate(node, box)
+    if largest <= limit or 2 * (least := largest_intermediate(node, part(start, 1))) > largest:
         yield evaluate(node, box, keeps=False)
         return
     step = max((stop - start) * max(limit, least) // largest, 1)
@@ -38,11 +38,11 @@ def strips(node: Node, box: Box, dim: int) -> Iterator[Tensor]:
         yield evaluate(node, part(first, step), keeps=False)
 
 
-def reduced(op: Op, node: Node, kwargs: dict[str, Any]) -> Tensor | None:
+def reduce_in_strips(op: Op, node: RecordNode, kwargs: dict[str, Any]) -> Tensor | None:
     """One of the `REDUCTIONS`, by strips. None if they save no memory, or if a sum would be rounded in another way."""
     box, dtype = (None,) * len(node.shape), kwargs.get("dtype") or node.dtype
     rounds = op is torch.ops.aten.sum.default and (dtype.is_floating_point or dtype.is_complex)
-    if rounds or tracing_mode() or not node.shape or largest_step(node, box) <= strip_size(node.device):
+    if rounds or tracing_mode() or not node.shape or largest_intermediate(node, box) <= strip_size(node.device):
         return None
     dim = list(node.shape).index(max(node.shape))
-    return op(torch.stack([op(x, **kwargs) for x in strips(node, box, dim)]), **kwargs)
+    return op(torch.stack([op(x, **kwargs) for x in evaluate_in_strips(node, box, dim)]), **kwargs)

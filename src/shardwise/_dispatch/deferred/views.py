@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._dispatch.call import Geometry, Slot
-from shardwise._dispatch.deferred.inference import Follows, Inferred
-from shardwise._dispatch.deferred.nodes import Applied, Node, Step, Written
+from shardwise._dispatch.call import ArgumentSlot, Geometry
+from shardwise._dispatch.deferred.inference import CallInfo, DimSources
+from shardwise._dispatch.deferred.nodes import OpNode, RecordedCall, RecordNode, WriteNode
 from shardwise._layout.sizes import dense_strides, guard_or_false
 from shardwise._torch.dispatcher import Op
 
@@ -28,33 +28,33 @@ RECORDED = _RESHAPES | _PARTS | _PICKS | _OVERLAPPING | _OTHERS
 """Any other view depends on how the elements lie in memory."""
 
 
-class View:
+class ViewChain:
     """The value itself, or `step` of another view. Unless it `tracks`, no gradient goes through that step."""
 
-    def __init__(self, parent: View | None = None, step: Step | None = None, tracks: bool = True) -> None:
+    def __init__(self, parent: ViewChain | None = None, step: RecordedCall | None = None, tracks: bool = True) -> None:
         self.parent, self.step, self._tracks, self._node = parent, step, tracks, None
         self.depth: int = 1 + parent.depth if parent else 0
         self.tracks: bool = tracks and (parent is None or parent.tracks)
         """Whether a gradient goes through all its steps."""
         self.is_writable: bool = not (parent and step) or (parent.is_writable and step.op not in _OVERLAPPING)
 
-    def node(self, root: Node) -> Node:
+    def node(self, root: RecordNode) -> RecordNode:
         """This view of `root`. It is the same node each time, so that all uses share its history."""
         if self.parent is None or self.step is None:
             return root
         base = self.parent.node(root)
         if self._node is None or self._node.operands[0] is not base:
-            self._node = Applied(self.step, base.device, [base], self._tracks)  # type: ignore[assignment]
+            self._node = OpNode(self.step, base.device, [base], self._tracks)  # type: ignore[assignment]
         return self._node  # type: ignore[return-value]
 
-    def written(self, root: Node, value: Node) -> Node:
+    def written(self, root: RecordNode, value: RecordNode) -> RecordNode:
         """`root`, with `value` in the place of this view."""
         if self.parent is None or self.step is None:
             return value
         base = self.parent.node(root)
         if self.step.op is aten.view.default:
             return self.parent.written(root, reshaped(value, base.shape))
-        return self.parent.written(root, Written(base, self.step, value))
+        return self.parent.written(root, WriteNode(base, self.step, value))
 
     def dim_of_root(self, dim: int) -> int | None:
         """The dim of the value itself along which `dim` of this view runs. None if a step has merged or divided it."""
@@ -67,38 +67,38 @@ class View:
             dim = places[0][1]
         return self.parent.dim_of_root(dim)
 
-    def views(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], inferred: Inferred) -> list[View]:
+    def views(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], inferred: CallInfo) -> list[ViewChain]:
         """The results of one of the `RECORDED` ops."""
         x, results = args[0], inferred.results
         tracks = torch.is_grad_enabled() and op is not aten.detach.default
         if op in _RESHAPES:
-            return [View(self, _reshape(results[0]), tracks)]
+            return [ViewChain(self, _reshape(results[0]), tracks)]
         if op in _PARTS:
             dim = (args[2] if len(args) > 2 else 0) % x.ndim
             starts = accumulate((out.shape[dim] for out in results), initial=0)
-            return [View(self, _slice(x, dim, a, out.shape[dim]), tracks) for a, out in zip(starts, results)]
+            return [ViewChain(self, _slice(x, dim, a, out.shape[dim]), tracks) for a, out in zip(starts, results)]
         if op in _PICKS:
             dim = (args[1] if len(args) > 1 else 0) % x.ndim
             first = args[2] if op is aten.select.int else 0
             first = first + x.shape[dim] if guard_or_false(first < 0) else first
-            rows = [View(self, _slice(x, dim, first + i, 1), tracks) for i in range(len(results))]
-            return [View(row, _reshape(out)) for row, out in zip(rows, results, strict=True)]
-        return [View(self, Step.of(op, args, kwargs, inferred), tracks)]
+            rows = [ViewChain(self, _slice(x, dim, first + i, 1), tracks) for i in range(len(results))]
+            return [ViewChain(row, _reshape(out)) for row, out in zip(rows, results, strict=True)]
+        return [ViewChain(self, RecordedCall.of(op, args, kwargs, inferred), tracks)]
 
 
-def reshaped(node: Node, shape: Sequence[int]) -> Node:
-    return Applied(_reshape(Geometry(tuple(shape), dense_strides(shape), 0, node.dtype)), node.device, [node], True)
+def reshaped(node: RecordNode, shape: Sequence[int]) -> RecordNode:
+    return OpNode(_reshape(Geometry(tuple(shape), dense_strides(shape), 0, node.dtype)), node.device, [node], True)
 
 
-def _reshape(result: Geometry) -> Step:
+def _reshape(result: Geometry) -> RecordedCall:
     return _step(aten.view.default, [list(result.shape)], result, [None] * len(result.shape))
 
 
-def _slice(x: Tensor, dim: int, start: int, length: int) -> Step:
+def _slice(x: Tensor, dim: int, start: int, length: int) -> RecordedCall:
     result = Geometry((*x.shape[:dim], length, *x.shape[dim + 1 :]), x.stride(), 0, x.dtype)
-    follows: list[Follows] = [None if d == dim else ((0, d),) for d in range(x.ndim)]
+    follows: list[DimSources] = [None if d == dim else ((0, d),) for d in range(x.ndim)]
     return _step(aten.slice.Tensor, [dim, start, start + length, 1], result, follows)
 
 
-def _step(op: Op, args: list[Any], result: Geometry, follows: list[Follows]) -> Step:
-    return Step(op, [None, *args], {}, Inferred([Slot(0)], [result], [follows], None, None, True))
+def _step(op: Op, args: list[Any], result: Geometry, follows: list[DimSources]) -> RecordedCall:
+    return RecordedCall(op, [None, *args], {}, CallInfo([ArgumentSlot(0)], [result], [follows], None, None, True))

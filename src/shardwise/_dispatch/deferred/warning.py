@@ -4,7 +4,7 @@ import weakref
 
 from torch import Tensor, UntypedStorage
 
-from shardwise._dispatch.deferred.nodes import Applied, Node
+from shardwise._dispatch.deferred.nodes import OpNode, RecordNode
 from shardwise._dispatch.deferred.ranges import Box
 from shardwise._dispatch.origins import held_in, in_words, splitting
 from shardwise._dispatch.scaling import matters, warn_of_scaling
@@ -12,16 +12,16 @@ from shardwise._layout import Layout
 from shardwise._torch.dispatcher import current_node
 from shardwise._torch.tracing import tracing_mode
 
-_ORIGINS: "weakref.WeakKeyDictionary[Node, weakref.ref[UntypedStorage]]" = weakref.WeakKeyDictionary()
+_ORIGINS: "weakref.WeakKeyDictionary[RecordNode, weakref.ref[UntypedStorage]]" = weakref.WeakKeyDictionary()
 
 
-def with_origin(source: Node, x: Tensor) -> Node:
+def with_origin(source: RecordNode, x: Tensor) -> RecordNode:
     """`source`, which is a snapshot of `x`. A warning can then find the name of `x`."""
     _ORIGINS[source] = weakref.ref(x.untyped_storage())
     return source
 
 
-def warn_if_computed_whole(root: Node, layout: Layout) -> None:
+def warn_if_computed_whole(root: RecordNode, layout: Layout) -> None:
     """For a value that is about to be cut into the pieces of `layout`.
 
     All ranks must come to the same verdict, so each follows one row from the middle in place of its own.
@@ -49,10 +49,10 @@ def warn_if_computed_whole(root: Node, layout: Layout) -> None:
     warn_of_scaling("whole", "The op", problem, elements=whole.nbytes // whole.dtype.itemsize)
 
 
-def _first_whole(root: Node, box: Box, large: set[Node]) -> tuple[object, Node] | None:
+def _first_whole(root: RecordNode, box: Box, large: set[RecordNode]) -> tuple[object, RecordNode] | None:
     """The op that needs one of `large` whole in order to give that box, and that node."""
-    left: list[tuple[Node, Box, object]] = [(root, box, None)]
-    seen: set[tuple[Node, bool]] = set()
+    left: list[tuple[RecordNode, Box, object]] = [(root, box, None)]
+    seen: set[tuple[RecordNode, bool]] = set()
     while left:
         node, box, cause = left.pop()
         if (node, any(box)) in seen or (node.keeps_whole and not node.operands):  # the program has read it whole
@@ -60,7 +60,7 @@ def _first_whole(root: Node, box: Box, large: set[Node]) -> tuple[object, Node] 
         seen.add((node, any(box)))
         given, reads, _ = node.plan(box)
         if any(box):
-            cause = node.step.op if isinstance(node, Applied) else "a write"
+            cause = node.step.op if isinstance(node, OpNode) else "a write"
         if node in large and not any(given):
             return cause, node
         left += [(operand, read, cause) for operand, read in zip(node.operands, reads, strict=True)]

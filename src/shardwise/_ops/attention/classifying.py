@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwise._dispatch.deferred.bounds import Indices, bounds_of
-from shardwise._dispatch.deferred.evaluation import largest_step
-from shardwise._dispatch.deferred.nodes import Node
-from shardwise._dispatch.deferred.strips import strip_size, strips
+from shardwise._dispatch.deferred.evaluation import largest_intermediate
+from shardwise._dispatch.deferred.nodes import RecordNode
+from shardwise._dispatch.deferred.strips import evaluate_in_strips, strip_size
 from shardwise._ops.attention.blocks import Blocks, Integers, Run, States, states_of
 from shardwise._ops.attention.masks import NEGLIGIBLE, SWAMPING
 from shardwise._ops.attention.team import Team
@@ -24,7 +24,7 @@ from shardwise._torch.tracing import size_hint
 
 
 class Record(NamedTuple):
-    node: Node
+    node: RecordNode
     dtype: torch.dtype
     """What autocast makes of the mask."""
 
@@ -48,12 +48,12 @@ class Record(NamedTuple):
             return x
 
         rows = len(own) - 2
-        parts = [picked(x, [*range(rows), -1]).to(self.dtype) for x in strips(node, box, rows)]
+        parts = [picked(x, [*range(rows), -1]).to(self.dtype) for x in evaluate_in_strips(node, box, rows)]
         return picked(parts[0] if len(parts) == 1 else torch.cat(parts, rows), [rows]).reshape(shape)
 
     def needs(self, rows: int, columns: int) -> int:
         """The elements of the largest tensor on the way to so many rows and columns."""
-        return largest_step(self.node, (*[None] * (len(self.node.shape) - 2), (0, rows), (0, columns)))
+        return largest_intermediate(self.node, (*[None] * (len(self.node.shape) - 2), (0, rows), (0, columns)))
 
     @property
     def has_tiles(self) -> bool:

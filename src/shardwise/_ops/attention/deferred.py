@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.observers import is_pretended
-from shardwise._dispatch.deferred.nodes import Applied, Node
+from shardwise._dispatch.deferred.nodes import OpNode, RecordNode
 from shardwise._ops.attention.blocks import Run, States
 from shardwise._ops.attention.classifying import Record, classified
 from shardwise._ops.attention.masks import Masking, Matrix, next_analysis, numbers_of_all, own_run, shared_out
@@ -32,7 +32,7 @@ class _Analysis:
     tiles: dict[Hashable, Tensor] = field(default_factory=dict)
 
 
-_ANALYSES: WeakKeyDictionary[Node, dict[Hashable, _Analysis]] = WeakKeyDictionary()
+_ANALYSES: WeakKeyDictionary[RecordNode, dict[Hashable, _Analysis]] = WeakKeyDictionary()
 
 
 class _Tiles(NamedTuple):
@@ -69,7 +69,7 @@ class DeferredMatrix(NamedTuple):
     """
 
     matrix: Matrix
-    node: Node | None
+    node: RecordNode | None
     """The mask's record, unless it has memory."""
     piece: Callable[[], Tensor]
     """Gives the extra of `matrix`."""
@@ -104,10 +104,10 @@ class DeferredMatrix(NamedTuple):
         )
 
 
-def _without_views(node: Node) -> tuple[Node, Hashable]:
+def _without_views(node: RecordNode) -> tuple[RecordNode, Hashable]:
     """Each layer may take its own view of one mask. This gives the node that they share, and which view it is."""
     views = []
-    while isinstance(node, Applied) and node.is_view:
+    while isinstance(node, OpNode) and node.is_view:
         if node.step.op is not torch.ops.aten.slice.Tensor or node.shape != node.operands[0].shape:
             views.append((node.step.op, repr(node.step.args), repr(node.step.kwargs)))
         node = node.operands[0]

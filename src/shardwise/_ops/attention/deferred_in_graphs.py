@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._dispatch.deferred.flattening import Flat, FlatNode, flattened, unflattened
-from shardwise._dispatch.deferred.nodes import Node, Source
+from shardwise._dispatch.deferred.flattening import FlatNode, FlatRecord, flatten_record, unflatten_record
+from shardwise._dispatch.deferred.nodes import RecordNode, SourceNode
 from shardwise._ops.attention.classifying import Record
 from shardwise._ops.attention.deferred import DeferredMatrix
 from shardwise._ops.attention.masks import Masking, Matrix
@@ -20,7 +20,7 @@ from shardwise._torch.tracing import size_hint
 
 RECORDS_KEPT = 4
 
-_RECORDS: deque[tuple[Flat, Node]] = deque(maxlen=RECORDS_KEPT)
+_RECORDS: deque[tuple[FlatRecord, RecordNode]] = deque(maxlen=RECORDS_KEPT)
 """The latest records. Layers, passes and steps that have the same one share its analysis."""
 
 
@@ -33,9 +33,9 @@ class FlatMatrix(NamedTuple):
     device: torch.device
 
     def opened(self, team: Team, extras: Sequence[Tensor], causal: bool, movable: bool) -> Masking:
-        flat = Flat(self.nodes, list(extras), team.pattern_numbers[len(team.pattern_numbers) - self.size_count :])
+        flat = FlatRecord(self.nodes, list(extras), team.pattern_numbers[len(team.pattern_numbers) - self.size_count :])
         with without_modes():
-            node = unflattened(flat) if is_capturing(self.device) else _record_of(flat)
+            node = unflatten_record(flat) if is_capturing(self.device) else _record_of(flat)
 
         def piece() -> Tensor:
             return Record(node, node.dtype).at(self.matrix.places(team))
@@ -44,21 +44,21 @@ class FlatMatrix(NamedTuple):
         return DeferredMatrix(self.matrix, node, piece, 0).opened(team, (), causal, movable)
 
 
-def flat_matrix(matrix: Matrix, node: Node) -> tuple[FlatMatrix, list[Tensor], list[int]] | None:
+def flat_matrix(matrix: Matrix, node: RecordNode) -> tuple[FlatMatrix, list[Tensor], list[int]] | None:
     """The pattern, its extras and its further numbers. None unless tiles of `node` follow from vectors alone."""
     *batch, rows, columns = map(size_hint, node.shape)
-    flat = flattened(node, 4 * math.prod(batch) * max(rows, columns))
+    flat = flatten_record(node, 4 * math.prod(batch) * max(rows, columns))
     if flat is None or not Record(node, node.dtype).has_tiles:
         return None
     return FlatMatrix(matrix, flat.nodes, len(flat.sizes), node.device), flat.sources, flat.sizes
 
 
-def _record_of(flat: Flat) -> Node:
+def _record_of(flat: FlatRecord) -> RecordNode:
     for known, node in reversed(_RECORDS):
         if (known.nodes, known.sizes) == (flat.nodes, flat.sizes) and _are_equal(known.sources, flat.sources):
             return node
-    node = unflattened(flat)
-    copies = sorted((x for x in node.record() if isinstance(x, Source)), key=lambda x: x.number)
+    node = unflatten_record(flat)
+    copies = sorted((x for x in node.record() if isinstance(x, SourceNode)), key=lambda x: x.number)
     _RECORDS.append((flat._replace(sources=[x.value for x in copies]), node))
     return node
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from shardwise._compile.higher_order import KEPT_IN_PROCESS, RULES
-from shardwise._dispatch.call import Operand, Slot
-from shardwise._dispatch.gather import Caller, gather_warning_for
+from shardwise._dispatch.call import ArgumentSlot, Operand
+from shardwise._dispatch.gather import ExternalCall, gather_warning_for
 from shardwise._layout import Shape
 from shardwise._layout.sizes import ceil_div, equal, guard_or_false
 from shardwise._ops.attention.blocks import EMPTY, FULL, PARTIAL, Chosen, Grid, Integers, States, StatesOf, states_of
@@ -251,8 +251,8 @@ def _captured(attention: AttentionByIndex, mod: Mod, position: int, x: Tensor, i
         if found and split and guard_or_false(x.shape[found[0]] == attention.shape[row]):
             layout = layout.with_splits([split.at(found[0])])
             mod.local_rows.update(found[1])
-        operand = Operand("a captured tensor", Slot(0), x, layout_on(rows.mesh, x))
-        if warn := gather_warning_for(Caller("flex_attention", is_traced), [(operand, layout)], to_align=True):
+        operand = Operand("a captured tensor", ArgumentSlot(0), x, layout_on(rows.mesh, x))
+        if warn := gather_warning_for(ExternalCall("flex_attention", is_traced), [(operand, layout)], to_align=True):
             warn()
     return piece_for(x, layout, x.ndim, attention.strategy.working)
 

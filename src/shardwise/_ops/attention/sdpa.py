@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwise._comm.observers import OBSERVERS, tell_choice
 from shardwise._dispatch.call import Call, Operand
 from shardwise._dispatch.deferred.aliases import is_or_was_deferred, record_of
-from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.functional import plan_result
 from shardwise._dispatch.padding import with_extra_row
 from shardwise._dispatch.registry import Program, lowering
 from shardwise._layout import Layout, Shape
@@ -83,7 +83,7 @@ def _lowered(call: Call, deferred: bool) -> Program:
     placing = Placing(call.mesh, scores, operands, call["enable_gqa"], sparse)
     strategy, method = placing.strategy, placing.strategy.method
 
-    result = result_of(call, shape, stride, dtype, _like_the_query(call, shape, strategy.home))
+    result = plan_result(call, shape, stride, dtype, _like_the_query(call, shape, strategy.home))
     stays = strategy.rows.mesh is call.mesh and strategy.rows.matches(result.value)
     rows, conform = (result.value, result.spec.conform) if stays else (strategy.rows, Tensor.contiguous)
     causal, dropout = call["is_causal"], call["dropout_p"]
@@ -198,7 +198,7 @@ def one_process_result(call: Call) -> tuple[Shape, Shape, torch.dtype]:
     mode = call.fake_mode() or uncached_fake_mode()
     # Without a graph, which a checkpoint around this call would take part in.
     with without_modes(), mode, torch.no_grad():
-        args, kwargs = call.mapped(fake)
+        args, kwargs = call.map_operands(fake)
         out = F.scaled_dot_product_attention(*args, **kwargs)
     return tuple(map(reproxied, out.shape)), out.stride(), out.dtype
 

@@ -7,7 +7,7 @@ import torch
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.padding import never_empty
 from shardwise._dispatch.pattern import Pattern
-from shardwise._dispatch.registry import Dims, decomposition
+from shardwise._dispatch.registry import DimLabels, decomposition
 from shardwise._layout.arranging import axes_on
 from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.forms import rule
@@ -19,7 +19,7 @@ from shardwise._tensor.core import ShardTensor
 _LOOKUP = Pattern("_ width, ... -> ... width")
 
 
-def lookup(call: Call) -> Dims | None:
+def lookup(call: Call) -> DimLabels | None:
     # The frequencies are those of all indices, and a sparse gradient cannot be summed over ranks.
     return None if call["scale_grad_by_freq"] or call["sparse"] else _LOOKUP(call)
 

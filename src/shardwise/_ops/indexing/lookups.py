@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.functional import plan_result
 from shardwise._dispatch.padding import never_empty
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout import Layout
@@ -32,7 +32,7 @@ def look_up(call: Call, picks: Picks | None) -> Any:
     local = to_front(shared_piece(picks.x, work.source, work.share), picks.dims)
     table, indices = work.routed()
     found = distributed_gather(local, table, work.share.local_shape(picks.shape), *indices)
-    result = result_of(call, call.output.shape, call.output.stride, found.dtype, work.picked)
+    result = plan_result(call, call.output.shape, call.output.stride, found.dtype, work.picked)
     if work.unasked:  # of the ranks that fetch the same rows, one returns the gradient
         result = result._replace(grad=result.grad.summed_over(work.unasked))
     return from_local(from_front(found, picks.places), *result)

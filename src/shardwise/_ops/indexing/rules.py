@@ -3,7 +3,7 @@
 import torch
 
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.registry import Dims
+from shardwise._dispatch.registry import DimLabels
 from shardwise._ops.forms import Labels, along, dims_named, independent_except, rule
 
 
@@ -12,19 +12,19 @@ def _labels(call: Call, name: str | None) -> Labels:
     return [name if dim in dims_named(call, "dim") else dim for dim in range(call.x.ndim)]
 
 
-def selected(call: Call) -> Dims | None:
+def selected(call: Call) -> DimLabels | None:
     if not call.x.ndim or not call["index"].ndim:
-        return Dims([_labels(call, None), [None] * call["index"].ndim], [_labels(call, None)])
-    return Dims([_labels(call, None), ["picks"]], [_labels(call, "picks")])
+        return DimLabels([_labels(call, None), [None] * call["index"].ndim], [_labels(call, None)])
+    return DimLabels([_labels(call, None), ["picks"]], [_labels(call, "picks")])
 
 
-def gathered(call: Call) -> Dims | None:
+def gathered(call: Call) -> DimLabels | None:
     if call["sparse_grad"] or call["index"].ndim != call.x.ndim:
         return None
-    return Dims([_labels(call, None), _labels(call, "picks")], [_labels(call, "picks")], broadcasts=False)
+    return DimLabels([_labels(call, None), _labels(call, "picks")], [_labels(call, "picks")], broadcasts=False)
 
 
-def updated(call: Call) -> Dims:
+def updated(call: Call) -> DimLabels:
     """`index` is a list, even where `self` is one too."""
     dims = independent_except(call, dims_named(call, "dim"))
     inputs = [[None] * len(ls) if o.name == "index" else ls for o, ls in zip(call.operands, dims.inputs, strict=True)]
@@ -43,16 +43,16 @@ def _list_labels(call: Call) -> tuple[Labels, list[Labels], Labels] | None:
     return own, [list(range(-index.ndim, 0)) for index in lists.values()], [*free[:at], *picks, *free[at:]]
 
 
-def indexed(call: Call) -> Dims | None:
+def indexed(call: Call) -> DimLabels | None:
     found = _list_labels(call)
-    return found and Dims([found[0], *found[1]], [found[2]])
+    return found and DimLabels([found[0], *found[1]], [found[2]])
 
 
-def assigned(call: Call) -> Dims | None:
+def assigned(call: Call) -> DimLabels | None:
     found, ndim = _list_labels(call), call["values"].ndim
     if found is None or ndim > len(found[2]):
         return None
-    return Dims([found[0], *found[1], found[2][len(found[2]) - ndim :]], [found[0]])
+    return DimLabels([found[0], *found[1], found[2][len(found[2]) - ndim :]], [found[0]])
 
 
 rule("index_select", selected, takes_empty=True)
@@ -63,7 +63,7 @@ rule("index.Tensor _unsafe_index.Tensor", indexed, takes_empty=True)
 rule("index_put _unsafe_index_put", assigned, takes_empty=True)
 rule(
     "take",
-    lambda call: Dims([[None] * call.x.ndim, range(call["index"].ndim)], [range(call["index"].ndim)]),
+    lambda call: DimLabels([[None] * call.x.ndim, range(call["index"].ndim)], [range(call["index"].ndim)]),
     takes_empty=True,
 )
 rule("bucketize.Tensor isin.Tensor_Tensor isin.Tensor_Scalar", "...", takes_empty=True)

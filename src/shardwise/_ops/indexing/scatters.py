@@ -218,7 +218,7 @@ def _by_torchs_formula(call: Call, work: Work) -> Tensor:
             index = index.unsqueeze(dim)  # type: ignore[assignment]
         return index.expand(operand.tensor.shape)
 
-    args, kwargs = call.mapped(prepared)
+    args, kwargs = call.map_operands(prepared)
     name = call.name.removeprefix("_unsafe_")
     written = getattr(torch.ops.aten, f"{name}_")(*args, **kwargs)
     return _result(call, work, own_piece(written, work.source))

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import torch
 
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.registry import Dims
+from shardwise._dispatch.registry import DimLabels
 from shardwise._ops.forms import rule
 
 ARRAY_FUNCTIONS = {
@@ -45,7 +45,7 @@ rule("addr", "rows? cols?, rows, cols -> rows cols", takes_empty=True)
 rule("bilinear", "... a, ... b, cols a b, cols -> ... cols", summed="a b", added="bias", takes_empty=False)
 
 
-def equation(call: Call) -> Dims | None:
+def equation(call: Call) -> DimLabels | None:
     call.validate()
     if len(call.operands) == 1:  # the result may be a view, which torch's own decomposition keeps one
         return None
@@ -58,7 +58,7 @@ def equation(call: Call) -> Dims | None:
 
     inputs = [labels(term, o.tensor.ndim) for term, o in zip(left.split(","), call.operands, strict=True)]
     output = labels(right, len(call.output.shape))
-    return Dims(inputs, [output], frozenset(label for term in inputs for label in term if label not in output))
+    return DimLabels(inputs, [output], frozenset(label for term in inputs for label in term if label not in output))
 
 
 rule("einsum", equation, takes_empty=True)

@@ -15,7 +15,7 @@ from torch.autograd import Function
 from shardwise._collectives.shift import shift
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.pattern import Pattern
-from shardwise._dispatch.registry import Dims, decomposition
+from shardwise._dispatch.registry import DimLabels, decomposition
 from shardwise._graph.multi_step_op import in_steps
 from shardwise._layout import Layout, MeshInfo, Split
 from shardwise._layout.arranging import axes_on, with_split
@@ -37,7 +37,7 @@ def _share_an_axis(call: Call) -> bool:
     return bool(a & b)
 
 
-def pairs(call: Call) -> Dims | None:
+def pairs(call: Call) -> DimLabels | None:
     return None if _share_an_axis(call) else _PAIRS(call)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.registry import TAGGED, Dims, Rule, decomposition
+from shardwise._dispatch.registry import RULES_BY_TAG, DimLabels, Rule, decomposition
 from shardwise._layout import Layout
 from shardwise._layout.guessing import guessed, is_large
 from shardwise._layout.sizes import equal
@@ -18,12 +18,12 @@ from shardwise._tensor.spec import dense_spec, order_of
 from shardwise._torch.engine import accumulating_leaf
 
 
-def broadcast(call: Call) -> Dims:
+def broadcast(call: Call) -> DimLabels:
     inputs = [range(-operand.tensor.ndim, 0) for operand in call.operands]
-    return Dims(inputs, [range(-len(output.shape), 0) if output else () for output in call.outputs])
+    return DimLabels(inputs, [range(-len(output.shape), 0) if output else () for output in call.outputs])
 
 
-TAGGED[torch.Tag.pointwise] = Rule(broadcast, takes_empty=True)
+RULES_BY_TAG[torch.Tag.pointwise] = Rule(broadcast, takes_empty=True)
 rule("add clone", broadcast, takes_empty=True, additive=True, passes_gradient=True)
 rule("sub neg", broadcast, takes_empty=True, additive=True)
 # Torch has not tagged these.
@@ -38,7 +38,7 @@ rule(
 # Nor had it these before 2.12.
 rule("leaky_relu _conj_physical", broadcast, takes_empty=True)
 rule("glu", along("dim"))
-rule("empty_like zeros_like ones_like full_like", broadcast, takes_empty=True, reads=False)
+rule("empty_like zeros_like ones_like full_like", broadcast, takes_empty=True, reads_values=False)
 
 
 @decomposition("new_empty new_zeros new_ones new_full new_empty_strided")
@@ -50,7 +50,7 @@ def new_tensor(call: Call) -> Any:
     """
     x, shape, layout = call.x, tuple(call["size"]), call.layout.reduced
     alike, dtype = has_split_dims_of(x, shape), call["dtype"] or x.dtype
-    args, kwargs = call.mapped(lambda operand: operand.tensor._local)  # type: ignore[attr-defined]
+    args, kwargs = call.map_operands(lambda operand: operand.tensor._local)  # type: ignore[attr-defined]
     guesses = not alike and call.keeps_split and is_large(shape, dtype.itemsize)
     layout = guessed(shape, layout) if guesses else layout
     if not alike and call.keeps_split and not call.traced and (like := _input_layout_for(x, shape)):

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwise._comm.reduce import neutral
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.padding import never_empty
-from shardwise._dispatch.registry import Dims, decomposition
+from shardwise._dispatch.registry import DimLabels, decomposition
 from shardwise._layout.arranging import after_reducing, one_range_each, one_row_each, with_split
 from shardwise._layout.sizes import sym_min
 from shardwise._ops.forms import along, rule
@@ -21,7 +21,7 @@ from shardwise._torch.dispatcher import applier
 ONE_OPERAND = "max.default min.default max.dim min.dim"
 
 
-def tested(call: Call) -> Dims | None:
+def tested(call: Call) -> DimLabels | None:
     """For `any` and `all`, an empty list of dims means none."""
     return None if call.get("dim") == [] else along("dim")(call)
 

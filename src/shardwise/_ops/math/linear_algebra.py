@@ -6,7 +6,7 @@ import torch
 
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.pattern import Pattern
-from shardwise._dispatch.registry import Dims, decomposition
+from shardwise._dispatch.registry import DimLabels, decomposition
 from shardwise._dispatch.writes import refuse_resize
 from shardwise._layout.arranging import one_range_each
 from shardwise._ops.forms import along, independent_except, rule
@@ -37,16 +37,16 @@ batched("linalg_lu_solve linalg_ldl_solve", "... _ _, ... _, ... _ _")
 _MATRICES, _VECTORS = Pattern("... _ _, ... _ _"), Pattern("... _ _, ... _")
 
 
-def system(call: Call) -> Dims | None:
+def system(call: Call) -> DimLabels | None:
     """The right-hand side is a batch of vectors if it can be."""
     a, b = (operand.tensor for operand in call.operands)
     return (_VECTORS if b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1]) else _MATRICES)(call)
 
 
-def embedded(call: Call) -> Dims:
+def embedded(call: Call) -> DimLabels:
     labels, ndim = iter(range(call.x.ndim - 1)), call.x.ndim + 1
     new = (call["dim1"] % ndim, call["dim2"] % ndim)
-    return Dims([[*range(call.x.ndim - 1), None]], [[None if dim in new else next(labels) for dim in range(ndim)]])
+    return DimLabels([[*range(call.x.ndim - 1), None]], [[None if dim in new else next(labels) for dim in range(ndim)]])
 
 
 batched("linalg_solve linalg_solve_ex _linalg_solve_ex", system)

@@ -59,7 +59,7 @@ def mesh_by_mesh(call: Call) -> Any:
 @decomposition((name for name in _FAMILIES if name.startswith("aten::_foreach_")), "first")
 def foreach(call: Call) -> Any:
     """One call on all pieces where that is enough, or else torch's own loop over the items."""
-    if call.mixed:
+    if call.has_mixed_meshes:
         return mesh_by_mesh(call)
     tracked = torch.is_grad_enabled() and any(operand.tensor.requires_grad for operand in call.operands)
     if call.op is _NORM and not (tracked or call.traced) and call["dtype"] is None and call["ord"] > 0:
@@ -102,7 +102,7 @@ def norms(call: Call) -> Any:
 @decomposition("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_", "first")
 def on_pieces(call: Call) -> Any:
     """An elementwise update in place. The items at one index work where the first list's item lies."""
-    if call.mixed:
+    if call.has_mixed_meshes:
         return mesh_by_mesh(call)
     leads, moved = call.args[0], []
 
@@ -120,7 +120,7 @@ def on_pieces(call: Call) -> Any:
         return found
 
     with torch.no_grad():
-        args, kwargs = call.mapped(local)
+        args, kwargs = call.map_operands(local)
         with tracking_versions():
             call.op(*args, **kwargs)
             for operand, found, layout in moved:
@@ -136,7 +136,7 @@ def on_pieces(call: Call) -> Any:
 @decomposition("_amp_foreach_non_finite_check_and_unscale_", "first")
 def unscale(call: Call) -> Any:
     """For GradScaler. All ranks must learn of an overflow in any piece, and skip the step together."""
-    if call.mixed:
+    if call.has_mixed_meshes:
         return mesh_by_mesh(call)
     grads, found, scale = call.args
     if type(found) is ShardTensor or any(operand.layout.partials for operand in call.operands):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.pattern import Pattern
-from shardwise._dispatch.registry import Dims, decomposition
+from shardwise._dispatch.registry import DimLabels, decomposition
 from shardwise._ops.forms import Relation, rule
 from shardwise._ops.math.elementwise import broadcast
 from shardwise._ops.pieces import accumulator, changed
@@ -21,7 +21,7 @@ BY_CLASS = "nll_loss nll_loss2d nll_loss_nd"
 
 
 def unreduced(relate: Relation) -> Relation:
-    def relate_terms(call: Call) -> Dims | None:
+    def relate_terms(call: Call) -> DimLabels | None:
         return relate(call) if call["reduction"] == NONE else None
 
     return relate_terms

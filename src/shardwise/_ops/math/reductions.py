@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.functional import plan_result
 from shardwise._dispatch.padding import never_empty
 from shardwise._dispatch.registry import Program, decomposition, lowering
 from shardwise._layout.arranging import after_reducing, one_row_each
@@ -37,7 +37,7 @@ def sum_or_mean(call: Call) -> Program:
         call["dtype"] or call.x.dtype,
         accumulator(dtype),
     )
-    output = result_of(call, call.output.shape, None, wide, after_reducing(layout, dims, keepdim))
+    output = plan_result(call, call.output.shape, None, wide, after_reducing(layout, dims, keepdim))
     # Averaging the ranks' means would overweight short pieces and give NaN for an empty one.
     count = _count(call, dims) if call.name == "mean" else None
 

@@ -117,5 +117,5 @@ def product(call: Call) -> Any:
     shape = [rows if d == dim else n for d, n in enumerate(x.shape)]
     pieces = {sparse.name: block, dense.name: local}
     pieces |= {o.name: own_piece(o.tensor.expand(shape), result) for o in added}
-    args, kwargs = call.mapped(lambda operand: pieces[operand.name])
+    args, kwargs = call.map_operands(lambda operand: pieces[operand.name])
     return joined(call, call.op(*args, **kwargs), result)

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.functional import result_of
-from shardwise._dispatch.registry import Dims, Program, lowering
+from shardwise._dispatch.functional import plan_result
+from shardwise._dispatch.registry import DimLabels, Program, lowering
 from shardwise._layout import Layout
 from shardwise._layout.arranging import one_range_each, with_split
 from shardwise._layout.sizes import guard_or_false, sym_max
@@ -27,14 +27,14 @@ def _last_dims(call: Call) -> range:
     return range(call.x.ndim - len(call["normalized_shape"]), call.x.ndim)
 
 
-def _per_channel(call: Call, free: Sequence[int]) -> Dims | None:
+def _per_channel(call: Call, free: Sequence[int]) -> DimLabels | None:
     if call.x.ndim < 2:
         return None
     labels = [dim if dim in free else None for dim in range(call.x.ndim)]
-    return Dims([labels] + [[1]] * (len(call.operands) - 1), [labels], broadcasts=False)
+    return DimLabels([labels] + [[1]] * (len(call.operands) - 1), [labels], broadcasts=False)
 
 
-def batch_norm_dims(call: Call) -> Dims | None:
+def batch_norm_dims(call: Call) -> DimLabels | None:
     """Running statistics are updated where they lie, so a kernel cannot be given a part of them."""
     if not call["training"]:
         return _per_channel(call, range(call.x.ndim))
@@ -57,7 +57,7 @@ def _normalizer(
     # The norm's own sums complete the gradients of the weight and the bias, except across other split dims.
     partial_grad = terms_of(own, layout.without(*norm.dims))
     ready = {NoneType, Tensor, Parameter, *TRACED_TYPES} if partial_grad.is_whole else {NoneType}
-    output = result_of(call, call.x.shape, call.output.stride, call.result_dtype, layout)
+    output = plan_result(call, call.x.shape, call.output.stride, call.result_dtype, layout)
 
     def normalize(x: Tensor, weight: Any, bias: Any, *running: Any) -> tuple[Tensor, Tensor | None]:
         weight = weight if type(weight) in ready else to_local(weight, own, partial_grad)
@@ -132,7 +132,7 @@ def _updater(call: Call, layout: Layout, by_batch: bool, at_once: bool) -> Calla
     if (call["running_mean"] is None and call["running_var"] is None) or guard_or_false(size == 0):
         return None
     samples = 1 if by_batch else shape[0], shape[1]
-    output = result_of(call, samples, None, dtype, rest) if rest.splits else None
+    output = plan_result(call, samples, None, dtype, rest) if rest.splits else None
 
     def update(moments: Tensor, *running: Any) -> None:
         # Torch's kernels do not count this as a write. A graph would miss one through `.data`.

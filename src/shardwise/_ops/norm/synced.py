@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from shardwise._collectives.move import move
 from shardwise._comm.groups import MESHES
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.functional import plan_result
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout import MeshInfo
 from shardwise._ops.norm.algorithm import Norm
@@ -55,7 +55,7 @@ class _OnPiece:
 
     def like_input(self, local: Tensor) -> Any:
         x = self.call["input"]
-        return from_local(local, *result_of(self.call, x.shape, x.stride(), x.dtype, self.layout))
+        return from_local(local, *plan_result(self.call, x.shape, x.stride(), x.dtype, self.layout))
 
 
 class _WithoutDerivative(torch.autograd.Function):

@@ -57,7 +57,7 @@ def _blank(x: Tensor) -> Tensor:
 def _dry_run(call: Call, value: float = 1) -> None:
     """Have torch raise its own errors, by running the op on one element and a generator of no consequence."""
     with without_modes(), torch.no_grad():
-        args, kwargs = call.mapped(lambda o: torch.full([1], value, device="cpu").to(o.tensor.dtype))
+        args, kwargs = call.map_operands(lambda o: torch.full([1], value, device="cpu").to(o.tensor.dtype))
         if call.slot("generator").key != "generator":
             args.pop()
         call.op(*args, **{**kwargs, "generator": torch.Generator()})
@@ -100,7 +100,9 @@ def fill(call: Call) -> Any:
     if is_exact(call):
         if any(operand.layout.splits for operand in call.operands[1:]):
             return NotImplemented
-        args, kwargs = call.mapped(lambda o: _blank(x) if o is call.operands[0] else piece(o.tensor, call.mesh.whole))
+        args, kwargs = call.map_operands(
+            lambda o: _blank(x) if o is call.operands[0] else piece(o.tensor, call.mesh.whole)
+        )
         return x.copy_(call.op(*args, **kwargs))
     _dry_run(call)
     if any(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.gather import gather_warning_for
-from shardwise._dispatch.registry import Dims, lowering
+from shardwise._dispatch.registry import DimLabels, lowering
 from shardwise._layout import Shape
 from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import Box, HaloSpec, Rows, sliding, sliding_reach, spreading
@@ -26,7 +26,7 @@ from shardwise._torch.dispatcher import unwrapped
 _CONVOLUTION_BACKWARD = unwrapped(torch.ops.aten.convolution_backward.default)
 
 
-def convolution(call: Call) -> Dims:
+def convolution(call: Call) -> DimLabels:
     x, weight, transposed = call.x, call["weight"], call["transposed"]
 
     def pointwise(dim: int) -> bool:
@@ -39,7 +39,7 @@ def convolution(call: Call) -> Dims:
     made = "out" if guard_or_false(call["groups"] == 1) else None
     kernel = [None, made] if transposed else [made, None]
     inputs: list[Any] = [["batch", None, *space], kernel + [None] * len(space), [made]]
-    return Dims(inputs[: len(call.operands)], [["batch", made, *space]], broadcasts=False)
+    return DimLabels(inputs[: len(call.operands)], [["batch", made, *space]], broadcasts=False)
 
 
 rule(

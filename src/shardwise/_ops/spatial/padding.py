@@ -7,8 +7,8 @@ from torch import Tensor
 
 from shardwise._collectives.halo import Halo, exchange_halo
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.functional import result_of
-from shardwise._dispatch.registry import Dims, decomposition, lowering
+from shardwise._dispatch.functional import plan_result
+from shardwise._dispatch.registry import DimLabels, decomposition, lowering
 from shardwise._layout import Split
 from shardwise._layout.arranging import axes_on, in_ranges, one_range_each, with_split
 from shardwise._layout.cuts import padded
@@ -52,7 +52,7 @@ def _cropped(x: Tensor, margins: dict[int, tuple[int, int]]) -> tuple[Tensor, di
     return (x, {dim: (sym_max(a, 0), sym_max(b, 0)) for dim, (a, b) in margins.items()}) if crops else None
 
 
-def _except_margins(call: Call) -> Dims:
+def _except_margins(call: Call) -> DimLabels:
     return independent_except(call, _margins(call))
 
 
@@ -76,7 +76,7 @@ def pad_before_a_convolution(call: Call) -> Any:
     result, here = split._replace(sizes=padded(split.sizes, before, after)), mesh.index(split.axes)
     margins[dim] = front if here else before, back or after
     op, sides, own = unwrapped(call.op), _pad_list(call, margins), Rows(dim, front, result.size(mesh))
-    output = result_of(call, shape, call.output.stride, call.result_dtype, with_split(layout, result))
+    output = plan_result(call, shape, call.output.stride, call.result_dtype, with_split(layout, result))
     repeats = call.name != "constant_pad_nd"
 
     def program(x: Tensor, pad: list[int], *value: Any, **named: Any) -> Any:

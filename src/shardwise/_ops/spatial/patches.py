@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise._collectives.halo import Halo
 from shardwise._collectives.move import move
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.registry import Alias, decomposition, lowering
+from shardwise._dispatch.registry import ViewPlan, decomposition, lowering
 from shardwise._layout.arranging import in_ranges, with_split
 from shardwise._layout.halo import sliding, spreading
 from shardwise._layout.sizes import guard_or_false, sym_max
@@ -90,7 +90,7 @@ def from_columns(call: Call) -> Any:
 
 
 @lowering("unfold")
-def windows_of(call: Call) -> Alias | None:
+def windows_of(call: Call) -> ViewPlan | None:
     """Windows that do not overlap need new cuts at most. Those that do look at a copy with a halo."""
     shape, mesh, size, step = tuple(call.x.shape), call.mesh, call["size"], call["step"]
     dim = call["dimension"] % max(len(shape), 1)
@@ -108,10 +108,10 @@ def windows_of(call: Call) -> Alias | None:
 
     if guard_or_false(size <= step):
         layout = with_split(source, halo_spec.result.recut(shape[dim], 0, step))
-        return Alias([result], take, None if layout.matches(call.layout) else (shape, layout))
+        return ViewPlan([result], take, None if layout.matches(call.layout) else (shape, layout))
     spans = halo_spec.source._replace(sizes=tuple(halo_spec.span(0, sym_max(n, 1)) for n in halo_spec.result.sizes))
     halo, start = Halo(mesh, [halo_spec], source.local_shape(shape)), call.layout
-    return Alias(
+    return ViewPlan(
         [result],
         take,
         ((*shape[:dim], spans.total, *shape[dim + 1 :]), with_split(source, spans)),

@@ -104,7 +104,9 @@ class _Pooling:
             return Local(self._kernel(padding, dtype), tuple(made))
 
         reaches = [sliding_reach(halo_spec, call["ceil_mode"]) for halo_spec in self.halo_specs]
-        return slider(call, self.windows, Stencil(local, reaches, gives_indices=not call.gives_a_tensor), call.x.dtype)
+        return slider(
+            call, self.windows, Stencil(local, reaches, gives_indices=not call.returns_one_tensor), call.x.dtype
+        )
 
     def _kernel(self, padding: list[int], dtype: torch.dtype) -> _Kernel:
         call, lift = self.call, [1] * (len(self.dims) == 1)
@@ -149,7 +151,7 @@ def maximum(call: Call) -> Any:
     pooling = _Pooling(call, "max_pool{0}d_with_indices", neutral(call.x.dtype, "max"), "replicate")
     windows, pool = pooling.windows, pooling.slider(dtype)
     halo, join = windows.halo, windows.joiner(call, dtype)
-    if call.gives_a_tensor:
+    if call.returns_one_tensor:
         return lambda x, *_: join(pool(windows.piece(x)))
     halo_specs, join_indices = {spec.source.dim: spec for spec in halo.halo_specs}, windows.joiner(call, torch.int64)
 

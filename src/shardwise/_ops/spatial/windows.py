@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise._collectives.halo import Halo, cut, exchange_halo, halo_adjoint
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.functional import plan_result
 from shardwise._dispatch.padding import never_empty, with_extra_row
 from shardwise._layout import Layout, Shape, Split
 from shardwise._layout.arranging import with_split
@@ -79,7 +79,7 @@ class Windows:
 
     def joiner(self, call: Call, dtype: torch.dtype) -> Callable[[Tensor], Any]:
         """`joined` for a program, whose result has the shape and strides of the call's first."""
-        layout, output = self.result, result_of(call, call.output.shape, call.output.stride, dtype, self.result)
+        layout, output = self.result, plan_result(call, call.output.shape, call.output.stride, dtype, self.result)
         own = None if call.traced else layout.local_shape(call.output.shape)
         return lambda local: from_local(local if own and local.shape == own else cropped(local, layout), *output)
 

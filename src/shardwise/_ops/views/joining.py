@@ -11,10 +11,10 @@ from torch import Tensor
 from shardwise._collectives.adjoint import exchange_rows
 from shardwise._collectives.halo import exchange_halo
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.functional import result_of
+from shardwise._dispatch.functional import plan_result
 from shardwise._dispatch.gather import gather_warning_for
-from shardwise._dispatch.propagation import is_placeholder
-from shardwise._dispatch.registry import Dims, decomposition, lowering
+from shardwise._dispatch.propagation import is_omitted_result
+from shardwise._dispatch.registry import DimLabels, decomposition, lowering
 from shardwise._layout import Layout, Split
 from shardwise._layout.arranging import axes_on, in_ranges, one_range_each, with_split
 from shardwise._layout.cuts import chunks, padded, summed
@@ -29,16 +29,16 @@ from shardwise._tensor.scope import SCOPE
 from shardwise._torch.tracing import runtime_check
 
 
-def stacked(call: Call) -> Dims:
+def stacked(call: Call) -> DimLabels:
     labels: list[Hashable | None] = list(range(call.x.ndim))
     dim = call["dim"] % (len(labels) + 1)
-    return Dims([labels] * len(call.operands), [[*labels[:dim], None, *labels[dim:]]])
+    return DimLabels([labels] * len(call.operands), [[*labels[:dim], None, *labels[dim:]]])
 
 
-def repeated(call: Call) -> Dims:
+def repeated(call: Call) -> DimLabels:
     repeats, ndim = call["repeats"], call.x.ndim
     labels = [dim if guard_or_false(n == 1) else None for dim, n in enumerate(repeats)]
-    return Dims([labels[len(repeats) - ndim :]], [labels])
+    return DimLabels([labels[len(repeats) - ndim :]], [labels])
 
 
 rule("cat", along("dim"), takes_empty=True, additive=True)
@@ -57,10 +57,10 @@ def cat_without_a_program(call: Call) -> Any:
 
 def _without_placeholders(call: Call) -> Any:
     """`cat` ignores tensors of shape (0,), whatever the shape of the others."""
-    kept = [x for x in call["tensors"] if not is_placeholder(x.shape)]
+    kept = [x for x in call["tensors"] if not is_omitted_result(x.shape)]
     if len(kept) in (0, len(call["tensors"])) or kept[0].ndim == 1:
         return NotImplemented
-    zero = sum(x.sum() for x in call["tensors"] if x.requires_grad and is_placeholder(x.shape))
+    zero = sum(x.sum() for x in call["tensors"] if x.requires_grad and is_omitted_result(x.shape))
     found = torch.cat(kept, call["dim"]).to(call.result_dtype)
     return found + zero if isinstance(zero, Tensor) else found
 
@@ -112,7 +112,7 @@ def concatenate(call: Call) -> Any:
 
     layouts = [cut_as(result.recut(n, -start)) for start, n in zip(cuts_of(lengths), lengths, strict=False)]
     warn = gather_warning_for(call, zip(call.operands, layouts, strict=True), to_align=True)
-    output = result_of(call, call.output.shape, call.output.stride, call.output.dtype, cut_as(result))
+    output = plan_result(call, call.output.shape, call.output.stride, call.output.dtype, cut_as(result))
 
     def program(tensors: list[Tensor], *_: Any) -> Any:
         if warn:
@@ -200,6 +200,6 @@ def repeat(call: Call) -> Any:
         return NotImplemented
     interleaved = [s._replace(dim=s.dim + extra, outer=repeats[s.dim + extra]) for s in layout.splits]
     local = from_local(
-        own_piece(x, layout).repeat(repeats), *result_of(call, shape, None, x.dtype, layout.with_splits(interleaved))
+        own_piece(x, layout).repeat(repeats), *plan_result(call, shape, None, x.dtype, layout.with_splits(interleaved))
     )
     return redistributed(local, layout.with_splits(s._replace(outer=1).scaled(s.outer) for s in interleaved))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.registry import Alias, decomposition, lowering
+from shardwise._dispatch.registry import ViewPlan, decomposition, lowering
 from shardwise._layout.reshape import reshaped
 from shardwise._layout.sizes import dense_strides, known, statically_known_true
 from shardwise._layout.strides import spell
@@ -40,7 +40,7 @@ view_rule("expand", moving(lambda call, labels: [None] * (len(call["size"]) - le
 
 
 @lowering("view.default _reshape_alias squeeze")
-def reshape(call: Call) -> Alias:
+def reshape(call: Call) -> ViewPlan:
     """A squeeze is one too: on the piece itself it would also drop a split dim that has one row here."""
     shape = call.output.shape
     layout, stays = reshaped(call.x.shape, call.layout, shape)
@@ -48,7 +48,7 @@ def reshape(call: Call) -> Alias:
     if not known(*local_shape) and any(statically_known_true(split.total == 1) for split in call.layout.splits):
         # Only a piece's size, 0 or 1, makes this a view. Torch would guess which, and assert its guess.
         stays = False
-    return Alias([layout], lambda local: local.view(local_shape), None if stays else (shape, layout))
+    return ViewPlan([layout], lambda local: local.view(local_shape), None if stays else (shape, layout))
 
 
 @decomposition("_unsafe_view", "first")
@@ -71,7 +71,7 @@ def as_strided(call: Call) -> Any:
 
 
 @lowering("as_strided")
-def as_strided_of_whole(call: Call) -> Alias:
+def as_strided_of_whole(call: Call) -> ViewPlan:
     """What no chain of views can spell reads a gathered copy, provided that the copy has all that it reads."""
     x, shape, stride, offset = call.x, call["size"], call["stride"], call["storage_offset"]
     start = 0 if offset is None else offset - x.storage_offset()
@@ -84,4 +84,4 @@ def as_strided_of_whole(call: Call) -> Alias:
             "tensor has no common memory to read. Take the view of its base, or of full_tensor()."
         )
     whole = call.mesh.whole
-    return Alias([whole], lambda local: local.as_strided(shape, stride, start), (tuple(x.shape), whole))
+    return ViewPlan([whole], lambda local: local.as_strided(shape, stride, start), (tuple(x.shape), whole))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.registry import Alias, Dims, decomposition, lowering
+from shardwise._dispatch.registry import DimLabels, ViewPlan, decomposition, lowering
 from shardwise._layout import Layout, Split
 from shardwise._layout.arranging import axes_on, one_range_each, with_split
 from shardwise._layout.sizes import bounded, guard_or_false, statically_known_true
@@ -33,9 +33,9 @@ def diagonal(call: Call, labels: Labels) -> Labels:
 def gradient_of(view: Any, sizes: str) -> Any:
     """The rule of a view, backwards: the argument `sizes` is the shape that was viewed."""
 
-    def relate(call: Call) -> Dims:
+    def relate(call: Call) -> DimLabels:
         labels: Labels = list(range(len(call[sizes])))
-        return Dims([view(call, list(labels))], [labels])
+        return DimLabels([view(call, list(labels))], [labels])
 
     return relate
 
@@ -80,14 +80,14 @@ def _slice_of(layout: Layout, split: Split, start: int | None, count: int, step:
 
 
 @lowering("slice")
-def slice_across(call: Call) -> Alias:
+def slice_across(call: Call) -> ViewPlan:
     shape, dim, step = tuple(call.x.shape), call["dim"] % call.x.ndim, call["step"]
     if statically_known_true(call.output.shape[dim] == shape[dim]):
-        return Alias([call.layout], aten.alias.default)
+        return ViewPlan([call.layout], aten.alias.default)
     layout, split = one_range_each(call.layout, dim, shape[dim])
     part, first, last = _slice_of(layout, split, call["start"], call.output.shape[dim], step)
     moved = None if layout is call.layout else (shape, layout)
-    return Alias([part], lambda local: aten.slice.Tensor(local, dim, first, last, step), moved)
+    return ViewPlan([part], lambda local: aten.slice.Tensor(local, dim, first, last, step), moved)
 
 
 def _splits(x: Any, dim: int) -> bool:
@@ -97,7 +97,7 @@ def _splits(x: Any, dim: int) -> bool:
 @decomposition("slice", "first", when=lambda x, dim=0, *_: x.requires_grad and _splits(x, dim))
 def remember_layout(call: Call) -> Any:
     """Autograd tells `slice_backward` the shape that was sliced, but not how it was split."""
-    if call.below:
+    if call.is_below_autograd:
         return NotImplemented
     with skipping_interception():
         result = call.op(*call.args, **call.kwargs)
@@ -156,7 +156,7 @@ def split(call: Call) -> Any:
             return [x.select(dim, index) for index in range(len(call.outputs))]
         sizes = [output.shape[dim] for output in call.outputs if output]
         return [x.narrow(dim, start, n) for start, n in zip(accumulate(sizes, initial=0), sizes, strict=False)]
-    if call.below or not (x.requires_grad and torch.is_grad_enabled()):
+    if call.is_below_autograd or not (x.requires_grad and torch.is_grad_enabled()):
         return NotImplemented
     return list(_parts(x, call.op, call.args[1:], call.kwargs, dim))
 

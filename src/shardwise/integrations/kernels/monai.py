@@ -21,7 +21,7 @@ from shardwise._layout import Layout
 from shardwise._layout.arranging import in_ranges
 from shardwise._ops.random.keys import default_generator
 from shardwise._refusal import refusal
-from shardwise._split.eager import inside
+from shardwise._split.eager import model_scope
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import piece
 from shardwise._tensor.spec import dense_spec
@@ -128,7 +128,7 @@ def _by_whole_windows(call: KernelCall) -> Any:
     extra = {name: value for name, value in call.arguments.items() if name not in call.kernel.parameters}
     args = [extra.pop(f"args{i}") for i in range(len(extra)) if f"args{i}" in extra]
     local, blends, rounds = piece(x, layout), list[_Blend](), range(0, len(batches), ranks)
-    with inside(None):  # a model that has been split takes its windows as they are
+    with model_scope(None):  # a model that has been split takes its windows as they are
         importance = call["roi_weight_map"]
         if importance is None:
             importance = monai.compute_importance_map(roi, call["mode"], call["sigma_scale"], device, x.dtype)
