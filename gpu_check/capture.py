@@ -20,7 +20,7 @@ from shardwise.testing._splits import split
 PLANNERS = {
     "plan_route",
     "plan_halo",
-    "Split.filled",
+    "Split.unflatten",
     "Exchange.__init__",
     "Call.__init__",
     "_Unpickler.persistent_load",

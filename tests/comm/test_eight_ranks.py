@@ -20,7 +20,7 @@ def randn(mesh, *shape):
     return torch.randn(shape, dtype=torch.float64, device=mesh.device_type, requires_grad=True)
 
 
-def terms_of(x, mesh, placements):
+def partial_values_of(x, mesh, placements):
     """`x`, which has copies where `placements` are Partial, as unequal terms of a sum."""
     pending = [axis for axis, placement in enumerate(placements) if placement.is_partial()]
     local = x.to_local(grad_placements=placements)
@@ -40,7 +40,7 @@ def test_reshards_among_three_axes(mesh, kind):
     for source, target in zip(layouts, targets, strict=True):
 
         def reshard(x, source=source, target=target):
-            moved = shardwise.redistribute(terms_of(x, mesh, source), mesh, target)
+            moved = shardwise.redistribute(partial_values_of(x, mesh, source), mesh, target)
             assert getattr(moved, "placements", (Replicate(),) * 3) == target
             return moved
 

@@ -16,7 +16,7 @@ from shardwise import ShardError, ShardTensor
 from shardwise._comm import exchange
 from shardwise._compile import dynamic_dims
 from shardwise._layout import cuts, formulas
-from shardwise._layout.formulas import Tabled
+from shardwise._layout.formulas import KeyedSizes
 from shardwise._torch.worlds import pretended_world
 from shardwise.testing._pool import RankPool
 from shardwise.testing._worker import rank_mesh
@@ -201,7 +201,7 @@ def test_a_formula_gives_the_sizes_that_a_tuple_does(seed):
     rng = random.Random(seed)
     listed = tuple(rng.choice([0, 1, 5, 300]) for _ in range(12))
     own = rng.randrange(12)
-    formula = Tabled.holding(listed, own)
+    formula = KeyedSizes.holding(listed, own)
     formula.keep()
     for _ in range(4):
         total, a, b, c = rng.randrange(900), rng.randrange(-9, 9), rng.randrange(1, 4), rng.randrange(1, 4)
@@ -217,22 +217,22 @@ def test_a_formula_gives_the_sizes_that_a_tuple_does(seed):
         listed, formula = step(listed), step(formula)
         assert isinstance(formula, formulas.Formula) and formula[own] == listed[own]
         assert formulas.cut_of(formula, own) == sum(listed[:own]) and formula.total == sum(listed)
-        assert formulas.filled(formulas.form_of(formula), iter(formulas.numbers_of(formula))) == listed
+        assert formulas.unflatten(formulas.static_part(formula), iter(formulas.flatten(formula))) == listed
 
 
 def test_a_formula_does_not_double_for_ever():
     listed = (3, 0, 7) * 4
-    formula = Tabled.holding(listed, 1)
+    formula = KeyedSizes.holding(listed, 1)
     formula.keep()
     for _ in range(12):
         listed, formula = (cuts.summed(cuts.recut(s, 39, -1), cuts.recut(s, 1)) for s in (listed, formula))
-        assert len(formulas.numbers_of(formula)) <= formulas.MOST_NUMBERS and tuple(formula) == listed
+        assert len(formulas.flatten(formula)) <= formulas.MOST_NUMBERS and tuple(formula) == listed
 
 
 def test_sizes_that_were_dropped_raise(monkeypatch):
     monkeypatch.setattr(formulas, "KEPT_TABLES", 1)
-    monkeypatch.setattr(Tabled, "_recent", type(Tabled._recent)())
-    old, new = (Tabled.holding((n, 0, 7), 0) for n in (1, 2))
+    monkeypatch.setattr(KeyedSizes, "_recent", type(KeyedSizes._recent)())
+    old, new = (KeyedSizes.holding((n, 0, 7), 0) for n in (1, 2))
     old.keep()
     new.keep()
     assert new.listed() == (2, 0, 7)

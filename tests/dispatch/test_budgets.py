@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwise
-from shardwise._tensor.deadlines import mark
+from shardwise._tensor.deadlines import mark_synced
 from shardwise.testing._counting import Kernels, among_fake_ranks, python_calls
 from tests.traffic import traffic
 
@@ -82,7 +82,7 @@ def costs(name):
     whole, ours = torch.randn(shape), copy.deepcopy(layer)
     with among_fake_ranks(1, 4) as mesh:
         if isinstance(ours, nn.Module):
-            mark(ours)
+            mark_synced(ours)
         x = shardwise.shard(whole, dim, mesh).clone()
         for _ in range(2):
             counted(traffic, ours, x)

@@ -289,10 +289,10 @@ def test_the_schedule_for_many_ranks_takes_little_memory(is_causal):
     with pretended_world(ranks // 3, ranks):
         mesh = mesh_info_of(init_device_mesh("cpu", (ranks,)))
     layout = mesh.whole.with_splits([Split(2, (0,), (piece,) * ranks)])
-    numbers = 1, 8, ranks * piece, ranks * piece, *layout.numbers * 2
+    numbers = 1, 8, ranks * piece, ranks * piece, *layout.flat_sizes * 2
     tracemalloc.start()
     try:
-        schedule = Team(4, layout.outline, layout.outline, numbers, 64, False).dense(is_causal, False, True)
+        schedule = Team(4, layout.static, layout.static, numbers, 64, False).dense(is_causal, False, True)
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()

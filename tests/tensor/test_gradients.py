@@ -338,7 +338,7 @@ def test_writing_a_broadcast_weight_allocates_only_pieces(mesh, line):
 def test_a_deep_copys_first_step_is_linear_in_its_layers():
     def calls(layers):
         model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers)))
-        deadlines.mark(model)
+        deadlines.mark_synced(model)
         duplicate = copy.deepcopy(model)
         with python_calls() as counted:
             duplicate(x)

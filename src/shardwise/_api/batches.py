@@ -16,12 +16,12 @@ from shardwise._errors import ShardError
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._refusal import refusal
 from shardwise._runtime.start import mesh_for
-from shardwise._tensor.core import ShardTensor, Sizes
+from shardwise._tensor.core import GivenSizes, ShardTensor
 from shardwise._tensor.dims import Dim, from_piece, layout_along, placements_for
-from shardwise._tensor.entry import key_of
+from shardwise._tensor.entry import mesh_key
 from shardwise._tensor.functions import redistribute
-from shardwise._tensor.nests import leaves_of, mapped
-from shardwise._tensor.subclasses import unlabelled
+from shardwise._tensor.nests import leaves_of, map_leaves
+from shardwise._tensor.subclasses import strip_subclass
 
 
 def dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
@@ -31,7 +31,7 @@ def dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
     return None if all(d is None for d in dims) or (lacking and not alone) else dim
 
 
-def shard(batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes: Sizes | None = None) -> Any:
+def shard(batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes: GivenSizes | None = None) -> Any:
     """Cut a tensor that every rank has, or each tensor of a nested batch, along `dim`. No rank waits."""
     mesh = mesh_for("shard", device_mesh)
     sources: list[Tensor] = []
@@ -48,8 +48,8 @@ def shard(batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes:
 
     if not leaves_of(batch, graphs=False):
         raise refusal(f"shard found no tensor in a {type(batch).__name__}. For arrays, use shardwise.load.")
-    found = mapped(cut, batch, dim, graphs=False)
-    require_same_tensors(key_of(mesh), "shard", sources, cuts)
+    found = map_leaves(cut, batch, dim, graphs=False)
+    require_same_tensors(mesh_key(mesh), "shard", sources, cuts)
     return found
 
 
@@ -71,7 +71,7 @@ class _Offer(NamedTuple):
 
 
 def scatter(
-    batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes: Sizes | None = None, src: int = 0
+    batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes: GivenSizes | None = None, src: int = 0
 ) -> Any:
     """Send each rank its pieces of a tensor or nested batch that the mesh's rank `src` has. Others pass None.
 
@@ -92,7 +92,7 @@ def scatter(
         if mine and batch is not None and not leaves_of(batch, graphs=False):
             raise ShardError(f"It found no tensor in a {type(batch).__name__}. For arrays, use torch.from_numpy.")
         offer = _Offer(
-            src, pickle.dumps(mapped(describe, batch, dim, graphs=False)) if mine and batch is not None else b""
+            src, pickle.dumps(map_leaves(describe, batch, dim, graphs=False)) if mine and batch is not None else b""
         )
     except Exception as error:  # the peers are waiting to hear of it
         offer = _Offer(src, problem=str(error))
@@ -102,11 +102,11 @@ def scatter(
     def receive(coming: _Coming, _: Dim) -> Tensor:
         shape, layout = coming.shape, Layout(mesh, coming.splits)
         nothing = torch.empty(0, *shape, dtype=coming.dtype, device=coming.device_type)
-        whole = unlabelled(next(tensors)).detach().unsqueeze(0) if mine else nothing
+        whole = strip_subclass(next(tensors)).detach().unsqueeze(0) if mine else nothing
         local = send(whole.to(coming.device_type), (1, *shape), _held_by(mesh, src), shape, layout)
         return from_piece(local.to(device_mesh.device_type), shape, layout).requires_grad_(coming.requires_grad)
 
-    return mapped(receive, description, None, _Coming, graphs=False)
+    return map_leaves(receive, description, None, _Coming, graphs=False)
 
 
 def _accepted(offers: list[_Offer]) -> Any:
@@ -145,5 +145,5 @@ def gather(batch: Any, *, dst: int = 0) -> Any:
         whole = send(local, shape, layout.reduced, (1, *shape), _held_by(layout.mesh, dst))
         return whole[0] if len(whole) else whole
 
-    found = mapped(collect, batch)
+    found = map_leaves(collect, batch)
     return found if mesh.index(mesh.axes) == dst else None

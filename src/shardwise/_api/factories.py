@@ -10,13 +10,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardwise._comm.groups import mesh_info_of
 from shardwise._layout import Layout
 from shardwise._runtime.start import mesh_for
-from shardwise._tensor.core import ShardTensor, Sizes
+from shardwise._tensor.core import GivenSizes, ShardTensor
 from shardwise._tensor.dims import Dim, from_piece, layout_along
 
 
 class Options(TypedDict, total=False):
     device_mesh: DeviceMesh | None
-    sizes: Sizes | None
+    sizes: GivenSizes | None
     dtype: torch.dtype | None
     requires_grad: bool
 
@@ -26,7 +26,7 @@ def _made(
     dim: Dim,
     fill: Callable[[Tensor], object],
     device_mesh: DeviceMesh | None = None,
-    sizes: Sizes | None = None,
+    sizes: GivenSizes | None = None,
     dtype: torch.dtype | None = None,
     requires_grad: bool = False,
 ) -> Tensor:

@@ -17,8 +17,8 @@ from shardwise._comm.transfer import Transfer, finished
 from shardwise._errors import ShardError
 from shardwise._graph.collective_op import CollectiveOp, record
 from shardwise._layout import MeshInfo, Shape, formulas
-from shardwise._layout.formulas import Sizes, Tabled, is_constant
-from shardwise._layout.sizes import completed, essential
+from shardwise._layout.formulas import KeyedSizes, Sizes, is_constant
+from shardwise._layout.sizes import complete_sizes, independent_sizes
 from shardwise._torch.dispatcher import is_traced, without_modes
 from shardwise._torch.tracing import size_hint, untraced
 
@@ -61,10 +61,10 @@ class SizeGather:
             total = next(rest) if count > 1 else shape[dim]
             total = total if totals is None else totals[dim]
             if self._is_tabled(axes):
-                tabled = Tabled.seen_from(own, count, total, next(rest), next(rest), shape[dim])
+                tabled = KeyedSizes.seen_from(own, count, total, next(rest), next(rest), shape[dim])
                 found.append(tabled.listed() if is_constant(tabled) else tabled)
             else:
-                found.append(completed(rest, count, own, shape[dim], total))
+                found.append(complete_sizes(rest, count, own, shape[dim], total))
         return found
 
     def _is_tabled(self, axes: tuple[int, ...]) -> bool:
@@ -113,11 +113,11 @@ class SizeGather:
         for table, (dim, axes) in zip(tables, self.splits, strict=True):
             sizes, own = tuple(table[i] for i in sorted(table)), mesh.index(axes)
             if self._is_tabled(axes):
-                tabled = Tabled.holding(sizes, own)
+                tabled = KeyedSizes.holding(sizes, own)
                 tabled.keep()
-                others += [totals[dim], *tabled.terms[:2]]
+                others += [totals[dim], *tabled.params[:2]]
             elif len(sizes) > 1:
-                others += [totals[dim], *essential(sizes, own)]
+                others += [totals[dim], *independent_sizes(sizes, own)]
         return torch.tensor(others, dtype=torch.int64, device="cpu")
 
     def _gather(self, row: list[int], device: torch.device) -> dict[tuple[int, ...], list[int]]:

@@ -16,7 +16,7 @@ from shardwise._comm.exchange import Exchange
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._graph.collective_op import CollectiveOp, record
 from shardwise._layout import MeshInfo, Shape
-from shardwise._layout.halo import Box, HaloPlan, HaloSpec, Part, Rows, plan_halo
+from shardwise._layout.halo import Box, HaloBlock, HaloPlan, HaloSpec, Rows, plan_halo
 from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._torch.device_cache import device_cache
 from shardwise._torch.dispatcher import applier, copy_all, is_traced, unflattened, without_autocast
@@ -30,8 +30,8 @@ HaloForm = tuple[MeshInfo, int, tuple[Any, ...], str, Any]
 class _Boxes(NamedTuple):
     """A plan in the form that is quickest to run."""
 
-    sent: list[Part]
-    received: list[Part]
+    sent: list[HaloBlock]
+    received: list[HaloBlock]
     forth: Exchange | None
     back: Exchange | None
     label: Label
@@ -41,7 +41,7 @@ class Recipe(NamedTuple):
     """How the rows that a rank reads, or a strip of them, are put together from its piece and what has arrived."""
 
     shape: Shape
-    parts: list[tuple[int, Part]]
+    parts: list[tuple[int, HaloBlock]]
     """Each has the index of the tensor that its source is a box of: 0 for the piece, and the arrivals from 1 on."""
     gaps: list[Rows]
     in_a_row: list[tuple[int | None, Any]] | None
@@ -80,11 +80,11 @@ class Halo:
         return _Boxes(sent, received, forth, back, label)
 
     @property
-    def sent(self) -> list[Part]:
+    def sent(self) -> list[HaloBlock]:
         return self._boxes.sent
 
     @property
-    def received(self) -> list[Part]:
+    def received(self) -> list[HaloBlock]:
         return self._boxes.received
 
     @cached_property
@@ -199,7 +199,7 @@ class Halo:
         return (
             self.mesh,
             len(self.shape),
-            tuple(halo_spec.form for halo_spec in self.halo_specs),
+            tuple(halo_spec.static for halo_spec in self.halo_specs),
             repr(self.fill),
             self.fill,
         )
@@ -207,14 +207,14 @@ class Halo:
     @property
     def numbers(self) -> list[int]:
         """All that `form` leaves out."""
-        return [*self.shape, *(n for halo_spec in self.halo_specs for n in halo_spec.numbers)]
+        return [*self.shape, *(n for halo_spec in self.halo_specs for n in halo_spec.flat_sizes)]
 
 
 @lru_cache(maxsize=1024)
 def halo_of(form: HaloForm, *numbers: int) -> Halo:
     mesh, ndim, forms, _, fill = form
     rest = iter(numbers[ndim:])
-    return Halo(mesh, [HaloSpec.filled(one, rest) for one in forms], numbers[:ndim], fill)
+    return Halo(mesh, [HaloSpec.unflatten(one, rest) for one in forms], numbers[:ndim], fill)
 
 
 def _start_in_graph(
@@ -239,7 +239,7 @@ def cut(x: Tensor, box: Box) -> Tensor:
     return x
 
 
-def source_gradient(joined: Tensor, part: Part) -> Tensor:
+def source_gradient(joined: Tensor, part: HaloBlock) -> Tensor:
     """The gradient of a part's source."""
     value = cut(joined, part.target)
     if part.is_copy:
@@ -260,11 +260,11 @@ def _send(exchange: Exchange | None, label: Label, like: Tensor, parts: Sequence
     return exchange.start(flat, label)
 
 
-def _counts(by_peer: dict[int, list[Part]]) -> dict[int, int]:
+def _counts(by_peer: dict[int, list[HaloBlock]]) -> dict[int, int]:
     return {peer: sum(math.prod(part.shape) for part in parts) for peer, parts in by_peer.items()}
 
 
-def _unpacked(rows: Tensor, parts: list[Part]) -> list[Tensor]:
+def _unpacked(rows: Tensor, parts: list[HaloBlock]) -> list[Tensor]:
     if len(parts) <= 1:
         return [rows.view(part.shape) for part in parts]
     values = rows.split_with_sizes([math.prod(part.shape) for part in parts])

@@ -21,7 +21,7 @@ from shardwise._graph.collective_op import CollectiveOp, record
 from shardwise._graph.composite_op import composite
 from shardwise._graph.multi_step_op import MultiStepOp
 from shardwise._layout import Shape
-from shardwise._layout.halo import Box, Part, Rows
+from shardwise._layout.halo import Box, HaloBlock, Rows
 from shardwise._layout.sizes import guard_or_false, known, statically_known_true
 from shardwise._torch.nodes import always_recomputed
 
@@ -178,7 +178,7 @@ class _Placer:
         self.targets: list[Any] = [self._target(part) for part in (*halo.received, *self.repeated)]
         self.sources: list[Any] = [self._source(part) for part in (*halo.sent, *self.repeated)]
 
-    def _target(self, part: Part) -> tuple[int, Box] | None:
+    def _target(self, part: HaloBlock) -> tuple[int, Box] | None:
         """A part belongs to the margins of the last dim along which it lies outside the piece."""
         pairs = zip(part.target, self.widths, strict=True)
         box = [rows._replace(start=rows.start + w.offset - w.before) for rows, w in pairs]
@@ -187,7 +187,7 @@ class _Placer:
                 return self._place(box, i, rows.start + w.before - (w.rows if rows.start > 0 else 0))
         return None
 
-    def _source(self, part: Part) -> tuple[int, Box] | None:
+    def _source(self, part: HaloBlock) -> tuple[int, Box] | None:
         """Its gradient belongs to any dim along which it lies in the piece's head or tail."""
         named = {rows.dim: rows for rows in part.source}
         box = [named.get(dim, Rows(dim, 0, w.rows)) for dim, w in zip(self.dims, self.widths, strict=True)]

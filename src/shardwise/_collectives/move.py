@@ -17,7 +17,7 @@ from shardwise._comm.reduce import reduce_stack, start_all_reduce
 from shardwise._comm.reshard import start_reshard
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._graph.collective_op import CollectiveOp, deliver, record
-from shardwise._layout import Layout, Outline, Shape, Split
+from shardwise._layout import Layout, Shape, Split, StaticLayout
 from shardwise._layout.layout import dims_of, only_cuts, same_splits
 from shardwise._layout.route import plan_route
 from shardwise._torch.checkpoints import dispatch_mode_count, in_selective_checkpoint, outside_checkpoints
@@ -103,25 +103,27 @@ def send(
                 return send(x, shape, source, new_shape, target, wait, order)
         transfer = _starter(tuple(shape), source, tuple(new_shape), target, order)(waited(x), not wait)
         return transfer.wait() if wait else deliver(transfer, x, target.local_shape(new_shape), wait)
-    form = (len(shape), source.outline, len(new_shape), target.outline, order)
-    numbers = [*shape, *source.numbers, *new_shape, *target.numbers]
+    form = (len(shape), source.static, len(new_shape), target.static, order)
+    numbers = [*shape, *source.flat_sizes, *new_shape, *target.flat_sizes]
     return record("move", CollectiveOp(partial(_start_in_graph, form)), x, numbers, target.local_shape(new_shape))
 
 
-def _start_in_graph(form: tuple[int, Outline, int, Outline, Shape], x: Tensor, numbers: list[int]) -> Transfer:
+def _start_in_graph(
+    form: tuple[int, StaticLayout, int, StaticLayout, Shape], x: Tensor, numbers: list[int]
+) -> Transfer:
     return _starter_from_numbers(*form, *numbers)(x, False)
 
 
 @lru_cache(maxsize=1024)
 def _starter_from_numbers(
-    ndim: int, source: Outline, new_ndim: int, target: Outline, order: Shape, *numbers: int
+    ndim: int, source: StaticLayout, new_ndim: int, target: StaticLayout, order: Shape, *numbers: int
 ) -> Starter:
     mesh, rest = MESHES[source.mesh], iter(numbers)
     return _starter(
         tuple(islice(rest, ndim)),
-        source.filled(mesh, rest),
+        source.unflatten(mesh, rest),
         tuple(islice(rest, new_ndim)),
-        target.filled(mesh, rest),
+        target.unflatten(mesh, rest),
         order,
     )
 

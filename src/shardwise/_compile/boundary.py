@@ -18,16 +18,16 @@ from shardwise._comm.transfer import Transfer, finished
 from shardwise._compile.caching import USER_RULES
 from shardwise._compile.dynamic_dims import is_dynamic
 from shardwise._graph.collective_op import CollectiveOp, record
-from shardwise._layout import Layout, Outline, Split, formulas
-from shardwise._layout.formulas import Tabled
-from shardwise._layout.layout import SplitForm
-from shardwise._layout.sizes import completed, statically_known_true
-from shardwise._tensor.core import ShardTensor, bare_wrapper, become, method, static_method
+from shardwise._layout import Layout, Split, StaticLayout, formulas
+from shardwise._layout.formulas import KeyedSizes
+from shardwise._layout.layout import StaticSplit
+from shardwise._layout.sizes import complete_sizes, statically_known_true
+from shardwise._tensor.core import ShardTensor, bare_wrapper, make_alias_of, method, static_method
 from shardwise._tensor.local import piece, whole
 from shardwise._tensor.materialized import ReadOnly
-from shardwise._tensor.size_tensor import BIAS, sign_bias
+from shardwise._tensor.size_tensor import SIZE_BIAS, sign_bias
 from shardwise._tensor.spec import Order, Spec, TracedSpec, dense_spec, spec_of
-from shardwise._tensor.subclasses import unlabelled
+from shardwise._tensor.subclasses import strip_subclass
 from shardwise._torch.backports import backport_for
 from shardwise._torch.compilations import meet_compiler
 from shardwise._torch.dispatcher import is_traced, never_compile, share_storage
@@ -47,22 +47,22 @@ from shardwise._torch.tracing import (
 
 
 class _Context(NamedTuple):
-    outline: Outline
+    outline: StaticLayout
     keeps_partial: bool
     is_materialized: bool
 
-    def _split(self, form: SplitForm, numbers: Iterator[int], local: Tensor, shape: Sequence[int]) -> Split:
+    def _split(self, form: StaticSplit, numbers: Iterator[int], local: Tensor, shape: Sequence[int]) -> Split:
         """A size that the tensor or its piece has too is taken from there, so that tracing knows them as one."""
         dim, axes, strided, sizes = form
         own, bias = MESHES[self.outline.mesh].index(axes), sign_bias(form)
         plain = not strided and sum(other[0] == dim for other in self.outline.splits) == 1
         if plain and type(sizes) is int:
-            return Split(dim, axes, completed(numbers, sizes, own, local.shape[dim], shape[dim]))
-        split = Split.filled(form, (n - bias for n in numbers), is_traced(local))
-        if type(tabled := split.sizes) is Tabled:
-            key, start, size = tabled.terms
+            return Split(dim, axes, complete_sizes(numbers, sizes, own, local.shape[dim], shape[dim]))
+        split = Split.unflatten(form, (n - bias for n in numbers), is_traced(local))
+        if type(tabled := split.sizes) is KeyedSizes:
+            key, start, size = tabled.params
             total, size = (shape[dim], local.shape[dim]) if plain else (tabled.total, size)
-            return split._replace(sizes=Tabled.seen_from(own, len(tabled), total, key, start, size))
+            return split._replace(sizes=KeyedSizes.seen_from(own, len(tabled), total, key, start, size))
         return split
 
     def unflatten(
@@ -70,9 +70,9 @@ class _Context(NamedTuple):
     ) -> ShardTensor:
         local, size_tensor, mesh = inner["_local"], inner["_size_tensor"], MESHES[self.outline.mesh]
         if type(local) is not Tensor:  # an uncompiled graph hands the subclass of an input on to its results
-            local = unlabelled(local)
+            local = strip_subclass(local)
         shape, stride = [reproxied(n) for n in shape], [reproxied(n) for n in stride]
-        numbers = (n - BIAS for n in size_tensor.shape[1:])
+        numbers = (n - SIZE_BIAS for n in size_tensor.shape[1:])
         offset = next(numbers)
         splits = [self._split(form, numbers, local, shape) for form in self.outline.splits]
         layout, traced = Layout(mesh, tuple(splits), self.outline.partials), is_traced(local)
@@ -85,7 +85,7 @@ class _Context(NamedTuple):
         if traced or all(len(split.sizes) <= formulas.LISTED for split in splits):  # or else it takes another form
             x._size_tensor = size_tensor
         if traced:
-            vars(spec)["carried"] = layout
+            vars(spec)["graph_layout"] = layout
             # AOTAutograd finds aliases by the wrappers' storage, which torch keeps for views but not for `detach`.
             # Empty pieces of one buffer start alike without being aliases.
             if not any(statically_known_true(n == 0) for n in local.shape):
@@ -101,13 +101,15 @@ def flatten(x: ShardTensor) -> tuple[list[str], Any]:
     spec = x._spec
     if spec.traced or dynamo_frame():
         _enter_tracing(x)
-    for split in spec.carried.splits:
-        if type(split.sizes) is Tabled:
+    for split in spec.graph_layout.splits:
+        if type(split.sizes) is KeyedSizes:
             split.sizes.keep()
     if spec.forces_symbolic:
         force_symbolic(x, x._local, x._size_tensor)
         keep_strides_in_views(x._size_tensor)
-    return ["_local", "_size_tensor"], _Context(spec.carried.outline, spec.keeps_partial, x._materialized is not None)
+    return ["_local", "_size_tensor"], _Context(
+        spec.graph_layout.static, spec.keeps_partial, x._materialized is not None
+    )
 
 
 def _enter_tracing(x: ShardTensor) -> None:
@@ -135,7 +137,7 @@ def traced_view(x: ShardTensor, base: Tensor, symbol: Callable[[int], int], fake
     share_storage(twin, base)
     view = torch.ops.aten.alias.default(base)
     with uncounted_writes():
-        become(view, twin)
+        make_alias_of(view, twin)
     return view
 
 
@@ -150,7 +152,7 @@ class _LateSpec(TracedSpec):
         if name != "layout":
             raise AttributeError(name)
         early = self._early
-        return early.outline.filled(early.mesh, map(reproxied, early.numbers), traced=True)
+        return early.static.unflatten(early.mesh, map(reproxied, early.flat_sizes), traced=True)
 
 
 @dataclass(eq=False)
@@ -183,19 +185,19 @@ class _TangentSource:
         spec, layout = x._spec, x._spec.layout
         shape = layout.local_shape([reproxied(n) for n in spec.shape])
         placeholder = x._placeholder  # type: ignore[attr-defined]
-        opened = record("gradient", CollectiveOp(partial(_open, layout.outline)), placeholder, layout.numbers, shape)
+        opened = record("gradient", CollectiveOp(partial(_open, layout.static)), placeholder, layout.flat_sizes, shape)
         x._local = spec.conform(opened)
         return x._local
 
 
-def _open(outline: Outline, placeholder: Tensor, numbers: list[int]) -> Transfer:
+def _open(outline: StaticLayout, placeholder: Tensor, numbers: list[int]) -> Transfer:
     local = waited(piece(vars(placeholder)["gradient"], _layout_of(outline, *numbers)))
     return finished(local.detach().clone(memory_format=torch.contiguous_format))  # the graph may overwrite it
 
 
 @lru_cache(maxsize=256)
-def _layout_of(outline: Outline, *numbers: int) -> Layout:
-    return outline.filled(MESHES[outline.mesh], iter(numbers))
+def _layout_of(outline: StaticLayout, *numbers: int) -> Layout:
+    return outline.unflatten(MESHES[outline.mesh], iter(numbers))
 
 
 def traced_gradient(x: ShardTensor) -> ShardTensor:

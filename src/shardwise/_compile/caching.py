@@ -38,7 +38,7 @@ def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
     sizes = [x for x in inputs if isinstance(x, torch.SymInt)]
     # Torch's key does not tell one mesh from another where they are arguments.
     values = (node.meta.get("example_value") for node in nodes_of(module))
-    layouts = [x._spec.layout.outline for x in values if type(x) is ShardTensor]
+    layouts = [x._spec.layout.static for x in values if type(x) is ShardTensor]
     settings = source_digest(), values_in_cache_key(), is_tracing_whole_graph(), kernel_settings()
     return repr((settings, wrappers, aliases, sizes, layouts))
 

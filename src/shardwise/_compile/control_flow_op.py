@@ -20,7 +20,7 @@ from shardwise._comm.async_tensor import waited
 from shardwise._comm.groups import MESHES
 from shardwise._compile.bodies import Flow, described, needs_gradient
 from shardwise._graph.collective_op import define_op, prepare
-from shardwise._layout import Layout, Outline, Shape
+from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._layout.sizes import dense_strides
 from shardwise._refusal import if_refused, refusal
 from shardwise._tensor.core import ShardTensor, wrap
@@ -39,7 +39,7 @@ class _Form(NamedTuple):
     order: Order
     dtype: torch.dtype
     device: torch.device
-    outline: Outline | None
+    outline: StaticLayout | None
 
 
 class _Slot(NamedTuple):
@@ -52,18 +52,16 @@ class _Slot(NamedTuple):
     @staticmethod
     def of(x: Tensor) -> "_Slot":
         shape, stride, layout = tuple(x.shape), x.stride(), x._spec.layout if type(x) is ShardTensor else None
-        return _Slot(
-            _Form(x.ndim, order_of(shape, stride), x.dtype, x.device, layout and layout.outline), shape, layout
-        )
+        return _Slot(_Form(x.ndim, order_of(shape, stride), x.dtype, x.device, layout and layout.static), shape, layout)
 
     @staticmethod
     def filled(form: _Form, numbers: Iterator[int], traced: bool) -> "_Slot":
         shape, outline = tuple(islice(numbers, form.ndim)), form.outline
-        return _Slot(form, shape, outline and outline.filled(MESHES[outline.mesh], numbers, traced))
+        return _Slot(form, shape, outline and outline.unflatten(MESHES[outline.mesh], numbers, traced))
 
     @property
     def numbers(self) -> list[int]:
-        return [*self.shape, *(self.layout.numbers if self.layout else ())]
+        return [*self.shape, *(self.layout.flat_sizes if self.layout else ())]
 
     @property
     def gradient(self) -> "_Slot":

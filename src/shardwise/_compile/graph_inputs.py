@@ -20,7 +20,7 @@ from shardwise._collectives.agreement import share_error
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.materialized import count_write, writes_to
-from shardwise._tensor.piece_writes import hand_out, is_handed_out, refuse_if_out_of_date
+from shardwise._tensor.piece_writes import expose_piece, is_handed_out, refuse_if_out_of_date
 from shardwise._torch.aliasing import inner_tensors, keeping_versions, storage_id
 from shardwise._torch.compilations import Graph, around_backends, noting_writes
 
@@ -68,7 +68,7 @@ def _checked(graph: Graph, inputs: list[Any], outputs: list[Any], mutated: list[
                 share_error(args[split[0]]._spec.layout.mesh, error)
             raise error
         for i in handed_out:
-            hand_out(args[i])
+            expose_piece(args[i])
         # Inductor's kernels count no write, and what an earlier op saved for backward is the piece.
         torch.autograd.graph.increment_version([args[i]._local for i in here])
         for i in (

@@ -4,7 +4,7 @@ from typing import Any
 
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import Program, rule_for
-from shardwise._layout.guessing import evened, is_large
+from shardwise._layout.guessing import balanced_layout, is_large
 from shardwise._tensor.local import redistributed
 
 _KEEP_LAYOUT = "clone", "_to_copy", "new_"
@@ -16,7 +16,9 @@ def evening(call: Call) -> Program | None:
     if not rule or not rule.reads_values or call.name.startswith(_KEEP_LAYOUT):
         return None
     split = [operand for operand in call.operands if operand.layout.splits]
-    moves = [(o, better) for o in split if (better := evened(o.layout.reduced, tuple(o.tensor.shape), call.traced))]
+    moves = [
+        (o, better) for o in split if (better := balanced_layout(o.layout.reduced, tuple(o.tensor.shape), call.traced))
+    ]
     # Beside an even operand, a small lopsided one is a row that broadcasts.
     if not (moves and len(moves) == len(split) and _gives_a_large_result(call)):
         moves = [(o, better) for o, better in moves if is_large(o.tensor.shape, o.tensor.itemsize)]

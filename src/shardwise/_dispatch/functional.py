@@ -24,7 +24,7 @@ from shardwise._layout.guessing import dims_like, is_large, over_longest
 from shardwise._layout.sizes import dense_strides, guard_or_false
 from shardwise._layout.strides import looks_channels_last
 from shardwise._tensor.core import ShardTensor, wrap
-from shardwise._tensor.local import from_local, from_local_tracked, shared_unwrap, sum_of_like, to_local
+from shardwise._tensor.local import add_same_layout, from_local, from_local_tracked, shared_local, to_local
 from shardwise._tensor.spec import Spec, dense_spec, order_of
 from shardwise._torch.dispatcher import Op, autocasting, is_composite, tree_map_only, unwrapped
 
@@ -230,7 +230,7 @@ def _short_program(
             x = local[i]
             if x.requires_grad and is_grad_enabled():
                 local[i] = (
-                    shared_unwrap(x) if grad is value and type(x) is ShardTensor else to_local(x, value, grad, cast)
+                    shared_local(x) if grad is value and type(x) is ShardTensor else to_local(x, value, grad, cast)
                 )
             elif type(x) is ShardTensor:
                 local[i] = x._local
@@ -247,7 +247,7 @@ def _short_program(
 def _passing_gradient(run: Callable[..., Any], spec: Spec) -> Program:
     def program(*operands: ShardTensor) -> Any:
         if is_grad_enabled() and (operands[0].requires_grad or operands[-1].requires_grad):
-            return sum_of_like(run, spec, *operands)
+            return add_same_layout(run, spec, *operands)
         return wrap(spec.conform(run(*[x._local for x in operands])), spec)
 
     return program

@@ -16,7 +16,7 @@ from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout.sizes import equal
 from shardwise._refusal import refusal
-from shardwise._tensor.core import ShardTensor, become, take_state
+from shardwise._tensor.core import ShardTensor, make_alias_of, take_state
 from shardwise._torch.aliasing import has_aliases, is_held_by_torch, swap_identities
 from shardwise._torch.dispatcher import never_compile, skipping_interception
 from shardwise._torch.tracing import base_of, uncounted_writes
@@ -39,7 +39,7 @@ def _method(name: str) -> Callable[..., Any]:
         # With a gradient, a new version would have autograd replay the view from its base, past the old one's hooks.
         if not self.requires_grad:
             with torch.no_grad(), uncounted_writes():
-                become(old, self)  # C++ may hold it, say as a `.grad`
+                make_alias_of(old, self)  # C++ may hold it, say as a `.grad`
             torch.autograd.graph.increment_version(self)
         return self
 

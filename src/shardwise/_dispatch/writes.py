@@ -17,7 +17,7 @@ from shardwise._dispatch.registry import Program, Rule, decomposition_for, rule_
 from shardwise._layout import Layout
 from shardwise._layout.sizes import dense_strides, equal
 from shardwise._refusal import refusal
-from shardwise._tensor.core import ShardTensor, become
+from shardwise._tensor.core import ShardTensor, make_alias_of
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import piece, redistributed, takes_split_gradient, to_local
 from shardwise._tensor.materialized import MaterializedView, note_write, overwrite
@@ -251,6 +251,6 @@ def _restride(op: Op, variant: Op | None, args: Sequence[Any], kwargs: dict[str,
         raise refusal(f"{op} cannot give {x!r} other memory or another size. Make a new tensor instead.")
     # A materialised view must go on seeing the tensor as it was.
     was_viewed = x._was_viewed
-    become(x, variant(torch.ops.aten.alias.default(x), *args[1:], **kwargs))
+    make_alias_of(x, variant(torch.ops.aten.alias.default(x), *args[1:], **kwargs))
     x._was_viewed = was_viewed
     return x

@@ -73,7 +73,7 @@ def also_over(layout: Layout, dim: int, size: int, axes: Iterable[int]) -> Layou
     return with_split(rest, Split.chunked(dim, both, size, layout.mesh))
 
 
-def merged(mesh: MeshInfo, shape: Shape, offers: Iterable[Sequence[Split]]) -> Layout:
+def merge_splits(mesh: MeshInfo, shape: Shape, offers: Iterable[Sequence[Split]]) -> Layout:
     """A layout that is split over every axis that an offer is. Earlier offers keep their cuts."""
     layout = mesh.whole
     for offer in sorted(offers, key=lambda offer: -sum(len(split.axes) for split in offer)):
@@ -87,7 +87,7 @@ def merged(mesh: MeshInfo, shape: Shape, offers: Iterable[Sequence[Split]]) -> L
     return layout
 
 
-def adopting(layout: Layout, splits: Sequence[Split]) -> Layout:
+def with_free_splits(layout: Layout, splits: Sequence[Split]) -> Layout:
     """`layout` with those of `splits` whose dims and mesh axes are still free."""
     for dim in dims_of(splits):
         offer = [split for split in splits if split.dim == dim]

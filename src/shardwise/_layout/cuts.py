@@ -37,7 +37,7 @@ def even(total: int, count: int) -> Sizes:
 
 class _Recut(Formula):
     def inner_cut(self, index: int) -> int:
-        shift, times, per = self.terms
+        shift, times, per = self.params
         return bounded(ceil_div(self.source_cut(index) * times + shift, per), 0, self.total)
 
 
@@ -52,7 +52,7 @@ def recut(sizes: Sizes, total: int, shift: int = 0, times: int = 1, per: int = 1
 
 class _Padded(Formula):
     def inner_cut(self, index: int) -> int:
-        return self.source_cut(index) + self.terms[0]
+        return self.source_cut(index) + self.params[0]
 
 
 def padded(sizes: Sizes, before: int, after: int) -> Sizes:
@@ -74,18 +74,18 @@ class _Scaled(Formula):
     """Its sizes are products. Sympy would not reduce a difference of cuts to one."""
 
     def inner_cut(self, index: int) -> int:
-        return self.source_cut(index) * self.terms[0]
+        return self.source_cut(index) * self.params[0]
 
     def __getitem__(self, index: Any) -> Any:
-        return self.listed()[index] if isinstance(index, slice) else self.sources[0][index] * self.terms[0]
+        return self.listed()[index] if isinstance(index, slice) else self.sources[0][index] * self.params[0]
 
     def listed(self) -> tuple[int, ...]:
-        return tuple(size * self.terms[0] for size in self.sources[0])
+        return tuple(size * self.params[0] for size in self.sources[0])
 
 
 def scaled(sizes: Sizes, factor: int) -> Sizes:
     if type(sizes) is _Scaled:
-        return scaled(sizes.sources[0], sizes.terms[0] * factor)
+        return scaled(sizes.sources[0], sizes.params[0] * factor)
     if type(sizes) is not tuple and guard_or_false(factor == 1):
         return sizes
     return _Scaled.of(len(sizes), total_of(sizes) * factor, (sizes,), factor)
@@ -93,8 +93,8 @@ def scaled(sizes: Sizes, factor: int) -> Sizes:
 
 def divided(sizes: Sizes, total: int, times: int, per: int) -> Sizes | None:
     """Each size times `times / per`, which add up to `total`. None unless tracing can tell that all divide."""
-    if type(sizes) is _Scaled and guard_or_false(sizes.terms[0] * times % per == 0):
-        return scaled(sizes.sources[0], sizes.terms[0] * times // per)
+    if type(sizes) is _Scaled and guard_or_false(sizes.params[0] * times % per == 0):
+        return scaled(sizes.sources[0], sizes.params[0] * times // per)
     listed = type(sizes) is tuple and (len(sizes) <= formulas.LISTED or not is_constant(sizes))
     if not listed and not (is_constant(sizes) and is_constant((times, per))):
         return None

@@ -15,7 +15,7 @@ from threading import Lock
 from typing import Any, ClassVar, Self
 
 from shardwise._errors import ShardError
-from shardwise._layout.sizes import between, ceil_div, cuts_of, equal, guard_or_false, sym_min
+from shardwise._layout.sizes import ceil_div, cuts_of, equal, guard_or_false, sizes_between, sym_min
 
 LISTED = 8
 """Up to this many pieces, a graph has a symbol for each."""
@@ -27,12 +27,12 @@ KEPT_TABLES = 1024
 
 Sizes = Sequence[int]
 """One size per piece: a tuple, or in a graph a `Formula`."""
-Form = Any
+StaticSizes = Any
 """Sizes without their numbers, as plain data. For a tuple, its length."""
 
 
 class Formula(Sequence[int]):
-    """`pieces` sizes that add up to `total`. Each kind says where a cut lies, from its `sources` and `terms`."""
+    """`pieces` sizes that add up to `total`. Each kind says where a cut lies, from its `sources` and `params`."""
 
     kinds: ClassVar[dict[str, type[Formula]]] = {}
     __hash__ = None  # type: ignore[assignment]
@@ -41,21 +41,21 @@ class Formula(Sequence[int]):
         Formula.kinds[cls.__name__] = cls
 
     def __init__(
-        self, pieces: int, total: int, sources: Sequence[Sizes] = (), terms: Sequence[int] = (), own: int = -1
+        self, pieces: int, total: int, sources: Sequence[Sizes] = (), params: Sequence[int] = (), own: int = -1
     ) -> None:
-        self.pieces, self.total, self.sources, self.terms, self.own = pieces, total, sources, terms, own
+        self.pieces, self.total, self.sources, self.params, self.own = pieces, total, sources, params, own
 
     @classmethod
-    def of(cls, pieces: int, total: int, sources: tuple[Sizes, ...] = (), *terms: int) -> Sizes:
+    def of(cls, pieces: int, total: int, sources: tuple[Sizes, ...] = (), *params: int) -> Sizes:
         """The sizes as a tuple, unless they are many and symbolic."""
         try:
-            return _evaluated(cls, pieces, total, sources, terms)
+            return _evaluated(cls, pieces, total, sources, params)
         except TypeError:  # symbols and formulas have no hash
-            formula = cls(pieces, total, sources, terms)
+            formula = cls(pieces, total, sources, params)
         listed = any(len(s) > LISTED and type(s) is tuple and not is_constant(s) for s in sources)
         if pieces <= LISTED or listed:
             return formula.listed()
-        return formula if len(numbers_of(formula)) <= MOST_NUMBERS else tuple(formula)
+        return formula if len(flatten(formula)) <= MOST_NUMBERS else tuple(formula)
 
     def inner_cut(self, index: int) -> int:
         raise NotImplementedError
@@ -71,7 +71,7 @@ class Formula(Sequence[int]):
         return [s.cut if isinstance(s, Formula) else cuts_of(s).__getitem__ for s in self.sources]
 
     def listed(self) -> tuple[int, ...]:
-        return between(map(self.cut, range(self.pieces + 1)))
+        return sizes_between(map(self.cut, range(self.pieces + 1)))
 
     def __len__(self) -> int:
         return self.pieces
@@ -84,7 +84,7 @@ class Formula(Sequence[int]):
 
     def __iter__(self) -> Iterator[int]:
         if self.pieces > MOST_LISTED:  # `int` ties the graph to these sizes
-            return iter(filled(form_of(self), map(int, numbers_of(self))))
+            return iter(unflatten(static_part(self), map(int, flatten(self))))
         return iter(self.listed())
 
     def __repr__(self) -> str:
@@ -106,8 +106,8 @@ def chunk_cut(index: int, pieces: int, total: int) -> int:
     return step * index if index <= 1 else sym_min(step * index, total)
 
 
-class Tabled(Formula):
-    """Any sizes. The terms are their key in a table, and the start and size of piece `own`. Chunks have key 0."""
+class KeyedSizes(Formula):
+    """Any sizes. The params are their key in a table, and the start and size of piece `own`. Chunks have key 0."""
 
     _recent: ClassVar[OrderedDict[int, tuple[int, ...]]] = OrderedDict()
     _pinned: ClassVar[OrderedDict[int, tuple[int, ...]]] = OrderedDict()
@@ -133,7 +133,7 @@ class Tabled(Formula):
     def keep(self, forever: bool = False) -> None:
         """A graph's input is needed until its backward has run. A constant of a graph is needed `forever`."""
         if self.entry:
-            table, key = self._pinned if forever else self._recent, self.terms[0]
+            table, key = self._pinned if forever else self._recent, self.params[0]
             with self._keeping:
                 table[key] = self.entry
                 table.move_to_end(key)
@@ -150,7 +150,7 @@ class Tabled(Formula):
         return found
 
     def inner_cut(self, index: int) -> int:
-        key, start, size = self.terms
+        key, start, size = self.params
         if index in (self.own, self.own + 1):
             return start if index == self.own else start + size
         if type(key) is not int and self.pieces <= MOST_LISTED:
@@ -162,29 +162,29 @@ class Tabled(Formula):
     def listed(self) -> tuple[int, ...]:
         if not is_constant(self):
             return super().listed()
-        return self._looked_up(self.terms[0]) if self.terms[0] else _evaluated(Chunks, self.pieces, self.total)
+        return self._looked_up(self.params[0]) if self.params[0] else _evaluated(Chunks, self.pieces, self.total)
 
 
 def compact(sizes: Sizes, own: int, traced: bool) -> Sizes:
-    """Many sizes as `Tabled`, where they can be and no graph has needed them listed."""
+    """Many sizes as `KeyedSizes`, where they can be and no graph has needed them listed."""
     if len(sizes) <= LISTED or not (type(sizes) is Chunks or (type(sizes) is tuple and is_constant(sizes))):
         return sizes
-    if not traced and len(sizes) in Tabled.wanted_listed:
+    if not traced and len(sizes) in KeyedSizes.wanted_listed:
         return sizes
-    tabled = Tabled.holding(sizes, own)
+    tabled = KeyedSizes.holding(sizes, own)
     tabled.keep(forever=traced)
     return tabled
 
 
-def is_tabled(form: Form) -> bool:
-    return type(form) is not int and form[0] == Tabled.__name__
+def is_keyed(form: StaticSizes) -> bool:
+    return type(form) is not int and form[0] == KeyedSizes.__name__
 
 
 def key_of(sizes: Sizes) -> int | None:
     """The key of these sizes in the table, if tracing can tell. It is the same in every process."""
     if is_constant(sizes):
         return _key_of_tuple(tuple(sizes))
-    return sizes.terms[0] if type(sizes) is Tabled else 0 if type(sizes) is Chunks else None
+    return sizes.params[0] if type(sizes) is KeyedSizes else 0 if type(sizes) is Chunks else None
 
 
 @lru_cache(maxsize=256)
@@ -204,34 +204,34 @@ def cut_of(sizes: Sizes, index: int) -> int:
 
 
 def is_constant(sizes: Sizes) -> bool:
-    return all(type(n) is int for n in numbers_of(sizes))
+    return all(type(n) is int for n in flatten(sizes))
 
 
-def form_of(sizes: Sizes) -> Form:
+def static_part(sizes: Sizes) -> StaticSizes:
     if not isinstance(sizes, Formula):
         return len(sizes)
-    return type(sizes).__name__, sizes.pieces, sizes.own, len(sizes.terms), *map(form_of, sizes.sources)
+    return type(sizes).__name__, sizes.pieces, sizes.own, len(sizes.params), *map(static_part, sizes.sources)
 
 
-def numbers_of(sizes: Sizes) -> Sequence[int]:
-    """All that `form_of` leaves out."""
+def flatten(sizes: Sizes) -> Sequence[int]:
+    """All that `static_part` leaves out."""
     if not isinstance(sizes, Formula):
         return sizes
-    return [sizes.total, *sizes.terms, *(n for source in sizes.sources for n in numbers_of(source))]
+    return [sizes.total, *sizes.params, *(n for source in sizes.sources for n in flatten(source))]
 
 
-def filled(form: Form, numbers: Iterator[int], traced: bool = False) -> Sizes:
+def unflatten(form: StaticSizes, numbers: Iterator[int], traced: bool = False) -> Sizes:
     """The sizes again, from the front of `numbers`. While tracing, a formula stays one."""
     if type(form) is int:
         return tuple(islice(numbers, form))
     name, pieces, own, count, *forms = form
-    total, *terms = islice(numbers, 1 + count)
-    kind, sources = Formula.kinds[name], tuple(filled(source, numbers, traced) for source in forms)
+    total, *params = islice(numbers, 1 + count)
+    kind, sources = Formula.kinds[name], tuple(unflatten(source, numbers, traced) for source in forms)
     if traced:
-        return kind(pieces, total, sources, terms, own)
-    if kind is Tabled:
-        return Tabled(pieces, total, (), terms, own).listed()
-    return _evaluated(kind, pieces, total, sources, tuple(terms))
+        return kind(pieces, total, sources, params, own)
+    if kind is KeyedSizes:
+        return KeyedSizes(pieces, total, (), params, own).listed()
+    return _evaluated(kind, pieces, total, sources, tuple(params))
 
 
 def same_sizes(a: Sizes, b: Sizes) -> bool:
@@ -245,9 +245,9 @@ def same_sizes(a: Sizes, b: Sizes) -> bool:
     keys = key_of(a), key_of(b)
     if keys[0] is not None and keys[1] is not None:
         # That the own pieces are equal follows, but tracing must be told.
-        owns = {sizes.own for sizes in (a, b) if type(sizes) is Tabled}
+        owns = {sizes.own for sizes in (a, b) if type(sizes) is KeyedSizes}
         return guard_or_false(keys[0] == keys[1]) and equal(*([total_of(s), *(s[i] for i in owns)] for s in (a, b)))
     if not isinstance(a, Formula) or not isinstance(b, Formula) or type(a) is not type(b):
         return False
     alike = [len(s) for s in a.sources] == [len(s) for s in b.sources] and all(map(same_sizes, a.sources, b.sources))
-    return alike and equal([a.total, *a.terms], [b.total, *b.terms])
+    return alike and equal([a.total, *a.params], [b.total, *b.params])

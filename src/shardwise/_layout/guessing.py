@@ -26,7 +26,7 @@ def dims_like(shape: Sequence[int], like: Layout) -> list[int]:
     return [dim for dim, size in enumerate(shape) if any(guard_or_false(size == length) for length in lengths)]
 
 
-def guessed(shape: Shape, like: Layout) -> Layout:
+def guess_layout(shape: Shape, like: Layout) -> Layout:
     """A layout over the axes that `like` splits.
 
     A dim as long as a split one gets its cuts. Failing that, the dim in the same place is cut if it is at most twice as
@@ -56,7 +56,7 @@ def over_longest(layout: Layout, shape: Shape, axes: Iterable[int]) -> Layout:
     return layout if dim is None or not axes else also_over(layout, dim, shape[dim], axes)
 
 
-def evened(layout: Layout, shape: Shape, traced: bool) -> Layout | None:
+def balanced_layout(layout: Layout, shape: Shape, traced: bool) -> Layout | None:
     """A layout with much smaller pieces, if a few ranks have most of the tensor. A graph sees short dims only."""
     mesh = layout.mesh
     if not layout.splits or not known(*shape) or guard_or_false(math.prod(shape) == 0):

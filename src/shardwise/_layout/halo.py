@@ -6,7 +6,7 @@ from itertools import islice, product
 from typing import NamedTuple
 
 from shardwise._layout.formulas import Formula
-from shardwise._layout.layout import MeshInfo, Split, SplitForm
+from shardwise._layout.layout import MeshInfo, Split, StaticSplit
 from shardwise._layout.sizes import ceil_div, cuts_of, statically_known_true, sym_max
 
 
@@ -73,17 +73,25 @@ class HaloSpec(NamedTuple):
         )
 
     @property
-    def form(self) -> tuple[SplitForm, SplitForm, str]:
-        return self.source.form, self.result.form, self.edge
+    def static(self) -> tuple[StaticSplit, StaticSplit, str]:
+        return self.source.static, self.result.static, self.edge
 
     @property
-    def numbers(self) -> list[int]:
+    def flat_sizes(self) -> list[int]:
         """All that `form` leaves out."""
-        return [*self.source.numbers, *self.result.numbers, self.before, self.after, self.step, self.per, self.period]
+        return [
+            *self.source.flat_sizes,
+            *self.result.flat_sizes,
+            self.before,
+            self.after,
+            self.step,
+            self.per,
+            self.period,
+        ]
 
     @staticmethod
-    def filled(form: tuple[SplitForm, SplitForm, str], numbers: Iterator[int]) -> "HaloSpec":
-        source, result = (Split.filled(side, numbers) for side in form[:2])
+    def unflatten(form: tuple[StaticSplit, StaticSplit, str], numbers: Iterator[int]) -> "HaloSpec":
+        source, result = (Split.unflatten(side, numbers) for side in form[:2])
         before, after, step, per, period = islice(numbers, 5)
         return HaloSpec(source, result, before, after, step, per, form[2], period)
 
@@ -113,7 +121,7 @@ def spreading(split: Split, total: int, span: int, stride: int, padding: int) ->
     return HaloSpec(split, result, padding - span + stride, padding + stride - 1, 1, stride)
 
 
-class Run(NamedTuple):
+class RowRun(NamedTuple):
     """Rows of one piece, and where they go among the rows that a rank reads. One row may fill many places."""
 
     owner: int
@@ -123,7 +131,7 @@ class Run(NamedTuple):
     reversed: bool
 
 
-class Part(NamedTuple):
+class HaloBlock(NamedTuple):
     """A box of one piece: a run for each dim."""
 
     source: Box
@@ -140,10 +148,10 @@ class Part(NamedTuple):
 class HaloPlan(NamedTuple):
     axes: tuple[int, ...]
     """The mesh axes that rows cross. If there are none, no rank communicates."""
-    kept: list[Part]
-    sent: dict[int, list[Part]]
+    kept: list[HaloBlock]
+    sent: dict[int, list[HaloBlock]]
     """By the peer's position along `axes`, in rising order. Most ranks are no peers."""
-    received: dict[int, list[Part]]
+    received: dict[int, list[HaloBlock]]
     gaps: list[Rows]
     """The rows that no rank supplies."""
 
@@ -159,12 +167,12 @@ def plan_halo(
     peers = {tuple(mesh.index(r.source.axes, at) for r in halo_specs): i for i, at in enumerate(mesh.along(axes))}
     dims = [halo_spec.source.dim for halo_spec in halo_specs]
 
-    def part(box: Sequence[Run]) -> Part:
+    def part(box: Sequence[RowRun]) -> HaloBlock:
         source = [Rows(dim, r.source.start, r.source.stop - r.source.start) for dim, r in zip(dims, box, strict=True)]
         target = [Rows(dim, r.target.start, r.target.stop - r.target.start) for dim, r in zip(dims, box, strict=True)]
         flips = tuple(dim for dim, run in zip(dims, box, strict=True) if run.reversed)
         lengths = {rows.dim: rows.length for rows in source}
-        return Part(
+        return HaloBlock(
             tuple(rows for rows in source if rows.length < shape[rows.dim]),
             tuple(target),
             flips,
@@ -186,13 +194,13 @@ def plan_halo(
     return plan._replace(sent=dict(sorted(plan.sent.items())), received=dict(sorted(plan.received.items())))
 
 
-def _all_runs(halo_spec: HaloSpec) -> Iterator[Run]:
+def _all_runs(halo_spec: HaloSpec) -> Iterator[RowRun]:
     cuts = cuts_of(halo_spec.source.sizes)
     for reader, (row, count) in enumerate(zip(cuts_of(halo_spec.result.sizes), halo_spec.result.sizes, strict=False)):
         yield from _runs(halo_spec, cuts, reader, row, count)
 
 
-def _runs(halo_spec: HaloSpec, cuts: list[int], reader: int, row: int, count: int) -> Iterator[Run]:
+def _runs(halo_spec: HaloSpec, cuts: list[int], reader: int, row: int, count: int) -> Iterator[RowRun]:
     """What the rank `reader` reads for `count` result rows from `row` on, of a source with these `cuts`."""
     total, first = cuts[-1], halo_spec.first(row)
     at, end = first, first + halo_spec.span(row, count) if count and total else first
@@ -204,7 +212,7 @@ def _runs(halo_spec: HaloSpec, cuts: list[int], reader: int, row: int, count: in
             own, size = start - cuts[owner], halo_spec.source.sizes[owner]
             length = min(length, {1: size - own, -1: own + 1, 0: length}[direction])
             rows = {1: slice(own, own + length), -1: slice(own + 1 - length, own + 1), 0: slice(own, own + 1)}
-            yield Run(owner, reader, rows[direction], slice(at - first, at - first + length), direction < 0)
+            yield RowRun(owner, reader, rows[direction], slice(at - first, at - first + length), direction < 0)
         at += length
 
 

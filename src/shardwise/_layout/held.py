@@ -6,10 +6,10 @@ from typing import NamedTuple
 from shardwise._layout.formulas import cut_of
 from shardwise._layout.layout import Layout
 
-Box = tuple[slice, ...]
+Slices = tuple[slice, ...]
 
 
-class Held(NamedTuple):
+class HeldRange(NamedTuple):
     """Of a factor of a dim that has `total` rows, a rank has `length` from `start` on."""
 
     start: int
@@ -21,16 +21,16 @@ class Held(NamedTuple):
         return slice(self.start, self.start + self.length)
 
 
-def factors_held(layout: Layout, dim: int, size: int, at: Sequence[int] | None = None) -> list[Held]:
+def factors_held(layout: Layout, dim: int, size: int, at: Sequence[int] | None = None) -> list[HeldRange]:
     """For the rank at coordinate `at`, by default this rank. The outermost factor comes first."""
     factors = []
     for split in layout.on(dim):
         index = layout.mesh.index(split.axes, at)
         factors += [
-            Held(0, split.outer, split.outer),
-            Held(cut_of(split.sizes, index), split.sizes[index], split.total),
+            HeldRange(0, split.outer, split.outer),
+            HeldRange(cut_of(split.sizes, index), split.sizes[index], split.total),
         ]
-    return factors or [Held(0, size, size)]
+    return factors or [HeldRange(0, size, size)]
 
 
 def runs_held(layout: Layout, dim: int, size: int) -> dict[int, slice]:
@@ -43,7 +43,7 @@ def runs_held(layout: Layout, dim: int, size: int) -> dict[int, slice]:
     return {block * total + start: slice(i * length, (i + 1) * length) for i, block in enumerate(blocks) if length}
 
 
-def box_held(layout: Layout, shape: Sequence[int], at: Sequence[int] | None = None) -> Box:
+def box_held(layout: Layout, shape: Sequence[int], at: Sequence[int] | None = None) -> Slices:
     """The piece of the rank at `at`, where each rank has one range of each dim."""
     box = [slice(0, n) for n in shape]
     for split in layout.splits:

@@ -10,11 +10,11 @@ from itertools import product
 from typing import NamedTuple
 
 from shardwise._layout import cuts, formulas
-from shardwise._layout.formulas import Form, Sizes, cut_of, form_of, numbers_of, same_sizes, total_of
+from shardwise._layout.formulas import Sizes, StaticSizes, cut_of, flatten, same_sizes, static_part, total_of
 from shardwise._layout.sizes import equal, statically_known_true
 
 Shape = tuple[int, ...]
-SplitForm = tuple[int, tuple[int, ...], bool, Form]
+StaticSplit = tuple[int, tuple[int, ...], bool, StaticSizes]
 """A split's dim, its axes, whether it is strided, and the form of its sizes."""
 
 
@@ -118,19 +118,19 @@ class Split(NamedTuple):
         return self._replace(sizes=cuts.scaled(self.sizes, factor))
 
     @property
-    def form(self) -> SplitForm:
-        return self.dim, self.axes, self.strided, form_of(self.sizes)
+    def static(self) -> StaticSplit:
+        return self.dim, self.axes, self.strided, static_part(self.sizes)
 
     @property
-    def numbers(self) -> Sequence[int]:
+    def flat_sizes(self) -> Sequence[int]:
         """All that `form` leaves out."""
-        return [*numbers_of(self.sizes), self.outer] if self.strided else numbers_of(self.sizes)
+        return [*flatten(self.sizes), self.outer] if self.strided else flatten(self.sizes)
 
     @staticmethod
-    def filled(form: SplitForm, numbers: Iterator[int], traced: bool = False) -> Split:
+    def unflatten(form: StaticSplit, numbers: Iterator[int], traced: bool = False) -> Split:
         """The split again, taking its sizes from the front of `numbers`."""
         dim, axes, strided, sizes = form
-        return Split(dim, axes, formulas.filled(sizes, numbers, traced), next(numbers) if strided else 1)
+        return Split(dim, axes, formulas.unflatten(sizes, numbers, traced), next(numbers) if strided else 1)
 
 
 class Layout(NamedTuple):
@@ -208,25 +208,25 @@ class Layout(NamedTuple):
         return self is other or (self.partials == other.partials and same_splits(self.splits, other.splits))
 
     @property
-    def outline(self) -> Outline:
-        return Outline(self.mesh.key, tuple(split.form for split in self.splits), self.partials)
+    def static(self) -> StaticLayout:
+        return StaticLayout(self.mesh.key, tuple(split.static for split in self.splits), self.partials)
 
     @property
-    def numbers(self) -> list[int]:
+    def flat_sizes(self) -> list[int]:
         """All that `outline` leaves out."""
-        return [n for split in self.splits for n in split.numbers]
+        return [n for split in self.splits for n in split.flat_sizes]
 
 
-class Outline(NamedTuple):
+class StaticLayout(NamedTuple):
     """A layout without its sizes: the part that a compiled graph is specialised on."""
 
     mesh: str
-    splits: tuple[SplitForm, ...]
+    splits: tuple[StaticSplit, ...]
     partials: tuple[tuple[int, str], ...]
 
-    def filled(self, mesh: MeshInfo, numbers: Iterator[int], traced: bool = False) -> Layout:
+    def unflatten(self, mesh: MeshInfo, numbers: Iterator[int], traced: bool = False) -> Layout:
         """The layout again, taking its sizes from the front of `numbers`."""
-        return Layout(mesh, tuple(Split.filled(form, numbers, traced) for form in self.splits), self.partials)
+        return Layout(mesh, tuple(Split.unflatten(form, numbers, traced) for form in self.splits), self.partials)
 
 
 def axes_of(splits: Iterable[Split]) -> set[int]:

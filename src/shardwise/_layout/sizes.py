@@ -59,17 +59,17 @@ def cuts_of(sizes: Iterable[int]) -> list[int]:
     return list(accumulate(sizes, initial=0))
 
 
-def between(cuts: Iterable[int]) -> tuple[int, ...]:
+def sizes_between(cuts: Iterable[int]) -> tuple[int, ...]:
     """The sizes between cuts. Their symbolic sum is exactly the last cut minus the first."""
     return tuple(b - a for a, b in pairwise(cuts))
 
 
-def essential(sizes: Sequence[int], own: int) -> list[int]:
+def independent_sizes(sizes: Sequence[int], own: int) -> list[int]:
     """The sizes that do not follow from a rank's own piece and the total."""
     return [n for i, n in enumerate(sizes) if i not in (own, (own + 1) % len(sizes))]
 
 
-def completed(essentials: Iterator[int], count: int, own: int, size: int, total: int) -> tuple[int, ...]:
+def complete_sizes(essentials: Iterator[int], count: int, own: int, size: int, total: int) -> tuple[int, ...]:
     """The inverse of `essential`. One peer has "the rest", so the symbolic sum is exactly `total`."""
     peer = (own + 1) % count
     sizes = [0 if i == peer else size if i == own else next(essentials) for i in range(count)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-Step = tuple[Any, ...]
+ViewOp = tuple[Any, ...]
 """The name of an aten view, and its arguments."""
 
 
@@ -21,20 +21,20 @@ def looks_channels_last(shape: Sequence[int], stride: Sequence[int]) -> bool:
     return True
 
 
-def spell(
+def as_strided_to_views(
     shape: Sequence[int],
     stride: Sequence[int],
     new_shape: Sequence[int],
     new_stride: Sequence[int],
     start: int,
-) -> list[Step] | None:
+) -> list[ViewOp] | None:
     """The views that take a tensor to the given geometry, `start` elements further on. None if there are none."""
     if start == 0 and (tuple(shape), tuple(stride)) == (tuple(new_shape), tuple(new_stride)):
         return []
     if 0 in new_shape:
         return [("slice", 0, 0, 0), ("view", list(new_shape))] if shape else None
     # Broadcast dims and dims of size 1 say nothing about memory. Drop them first, and add the new ones last.
-    steps: list[Step] = [("select", d, 0) for d in reversed(range(len(shape))) if shape[d] == 1 or stride[d] == 0]
+    steps: list[ViewOp] = [("select", d, 0) for d in reversed(range(len(shape))) if shape[d] == 1 or stride[d] == 0]
     old = [(n, step) for n, step in zip(shape, stride, strict=True) if n != 1 and step != 0]
     order = sorted(range(len(old)), key=lambda d: -old[d][1])
     old = [old[d] for d in order]
@@ -52,7 +52,7 @@ def spell(
     return [*steps, ("expand", list(new_shape))]
 
 
-def _pick_across_dims(old: list[tuple[int, int]], new: list[tuple[int, int]], start: int) -> list[Step] | None:
+def _pick_across_dims(old: list[tuple[int, int]], new: list[tuple[int, int]], start: int) -> list[ViewOp] | None:
     """Flatten as few dims as will do, since windows along a flattened dim cannot keep the split of an inner one."""
     for count in range(2, len(old) + 1):
         for first in range(len(old) - count + 1):
@@ -64,9 +64,9 @@ def _pick_across_dims(old: list[tuple[int, int]], new: list[tuple[int, int]], st
     return None
 
 
-def _pick(old: list[tuple[int, int]], new: list[tuple[int, int]], start: int) -> list[Step] | None:
+def _pick(old: list[tuple[int, int]], new: list[tuple[int, int]], start: int) -> list[ViewOp] | None:
     """Each new dim walks along the old dim with the largest stride that is not above its own."""
-    steps: list[Step] = []
+    steps: list[ViewOp] = []
     dim, rest = 0, list(new)
     for size, unit in old:
         first, start = start // unit, start % unit  # a SymInt has no `divmod`
@@ -93,7 +93,7 @@ def _pick(old: list[tuple[int, int]], new: list[tuple[int, int]], start: int) ->
     return None if rest or start else steps
 
 
-def _tiles(size: int, walks: list[tuple[int, int]], first: int, dim: int) -> list[Step] | None:
+def _tiles(size: int, walks: list[tuple[int, int]], first: int, dim: int) -> list[ViewOp] | None:
     """The walks as slices of a reshape, which keeps a split where windows would gather it."""
     bounds = [size, *(step for _, step in walks), 1]
     if len(walks) < 2 or any(a % b for a, b in pairwise(bounds)):

@@ -12,7 +12,7 @@ from shardwise._dispatch.functional import plan_result
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._layout.sizes import sym_max
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import from_local, shared_unwrap, to_local
+from shardwise._tensor.local import from_local, shared_local, to_local
 from shardwise._tensor.spec import dense_spec
 
 
@@ -24,16 +24,16 @@ def own_piece(x: Tensor, layout: Layout) -> Tensor:
 def piece_to_read(x: Tensor, layout: Layout) -> Tensor:
     """`own_piece`, for a kernel that does not write to it."""
     if type(x) is ShardTensor and x._spec.layout is layout and x.requires_grad and torch.is_grad_enabled():
-        return shared_unwrap(x)
+        return shared_local(x)
     return to_local(x, layout, layout)
 
 
 def shared_piece(x: Tensor, layout: Layout, work: Layout) -> Tensor:
     """The same, where the work is split as in `work`: copies of `x` get terms of its gradient."""
-    return to_local(x, layout, terms_of(layout, work))
+    return to_local(x, layout, partial_grad_layout(layout, work))
 
 
-def terms_of(layout: Layout, work: Layout) -> Layout:
+def partial_grad_layout(layout: Layout, work: Layout) -> Layout:
     """The layout of the gradients of `shared_piece`."""
     return layout.summed_over(work.split_axes - layout.split_axes)
 

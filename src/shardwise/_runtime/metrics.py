@@ -22,7 +22,7 @@ from shardwise._runtime.replicas import replica_axes
 from shardwise._tensor.functions import full
 from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.spec import has_made_a_spec
-from shardwise._tensor.subclasses import unlabelled
+from shardwise._tensor.subclasses import strip_subclass
 from shardwise._torch.distributed import root_of
 
 DefaultMesh = Callable[[], DeviceMesh | None]
@@ -47,7 +47,7 @@ def from_replicas(split: DeviceMesh, state: Tensor, group: Any = None) -> list[T
 
 def _on_host(state: Tensor) -> Tensor:
     """A copy, since a view would be pickled with all of its storage."""
-    return unlabelled(full(state).detach()).to("cpu", copy=True)
+    return strip_subclass(full(state).detach()).to("cpu", copy=True)
 
 
 def _are_copies(split: DeviceMesh, states: Sequence[Tensor]) -> bool:

@@ -21,7 +21,7 @@ from shardwise._layout import MeshInfo
 from shardwise._ops.norm.synced import count_plain_inputs_as_torch_does, count_plain_inputs_once
 from shardwise._runtime.start import default_mesh, sync_generators
 from shardwise._tensor.accumulation import keeping_gradients
-from shardwise._tensor.deadlines import is_marked, mark, unmark
+from shardwise._tensor.deadlines import is_synced, mark_synced, unmark_synced
 from shardwise._tensor.user_functions import stop_keeping_gradient_plain
 from shardwise._torch.dispatcher import unflattened, without_autocast
 from shardwise._torch.distributed import root_of
@@ -51,7 +51,7 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
         for x in named.values():
             if hasattr(x, "placements"):
                 _copy_pieces(x, mesh)
-    mark(model)
+    mark_synced(model)
     renew_aliases([*model.modules(), *{type(module) for module in model.modules()}])
     replica = default_mesh() if device_mesh is None else None  # data-parallel replicas keep their own draws
     in_step = mesh if replica is None else mesh_info_of(replica)
@@ -69,14 +69,14 @@ def no_sync(model: nn.Module) -> AbstractContextManager[None]:
         raise ShardError(f"no_sync takes the nn.Module whose gradients accumulate, but got a {type(model).__name__}.")
     if not dist.is_initialized():
         return nullcontext()
-    if not any(map(is_marked, model.modules())):
-        mark(model)
+    if not any(map(is_synced, model.modules())):
+        mark_synced(model)
     return keeping_gradients(model)
 
 
 def unsync(model: nn.Module) -> None:
     """Remove the marks and hooks that `sync`, and ops on ShardTensors, have left on a model."""
-    unmark(model)
+    unmark_synced(model)
     count_plain_inputs_as_torch_does(model)
     for parameter in model.parameters():
         stop_keeping_gradient_plain(parameter)

@@ -25,7 +25,7 @@ from shardwise._ops.indexing.tickets import begin_model_call
 from shardwise._ops.math.elementwise import has_split_dims_of
 from shardwise._split.reading import gathering_on_read
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.deferred import Deferred, ordinary
+from shardwise._tensor.deferred import Deferred, as_ordinary
 from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.checkpoints import wrap_recomputations
@@ -69,7 +69,7 @@ class _Mode(TorchFunctionMode):
             return function(*args, **kwargs)
         if type(function) is MethodWrapperType:  # an attribute is read or set
             if len(args) > 1 and function == _SET_DATA:
-                args = args[0], ordinary(args[1])
+                args = args[0], as_ordinary(args[1])
             return function(*args, **kwargs)
         if args and type(args[0]) is ShardTensor:
             if function not in NEW_METHODS or takes_its_split(args, kwargs):
@@ -109,7 +109,7 @@ def deferred_call(function: Any, name: str, args: Sequence[Any], kwargs: dict[st
         if not is_about_missing_memory(error):
             raise
         # A few of torch's composite ops read memory by themselves, as `tensor_split` does that of its indices.
-        args, kwargs = tree_map_only(Deferred, ordinary, (args, kwargs))
+        args, kwargs = tree_map_only(Deferred, as_ordinary, (args, kwargs))
         return function(*args, **kwargs)
     if args and type(args[0]) is Deferred:
         args[0]._record.make_all_ordinary()

@@ -10,7 +10,7 @@ from shardwise._collectives.agreement import require_same_tensors
 from shardwise._comm.groups import MESHES, device_mesh_of, with_keeps_split
 from shardwise._comm.observers import doing
 from shardwise._graph.collective_op import graph_call
-from shardwise._layout.guessing import guessed, is_large
+from shardwise._layout.guessing import guess_layout, is_large
 from shardwise._layout.sizes import guard_or_false
 from shardwise._refusal import refusal
 from shardwise._runtime.start import mesh_for
@@ -27,7 +27,7 @@ from shardwise._torch.transforms import outside_transforms
 
 @torch.compiler.assume_constant_result
 def mesh_key_of(device_mesh: DeviceMesh | None) -> str:
-    return entry.key_of(mesh_for("A split model", device_mesh))
+    return entry.mesh_key(mesh_for("A split model", device_mesh))
 
 
 @graph_call
@@ -47,7 +47,7 @@ def split_along(x: Tensor, key: str, dim: Any) -> Tensor:
     dims = [d for d in (dim if isinstance(dim, list | tuple) else [dim]) if d is not None]
     if dims and x.layout is torch.strided and all(-x.ndim <= d < x.ndim for d in dims):
         with doing("splitting"):
-            x = entry.replace(x, mesh, placements_for(dim, device_mesh_of(mesh)), None, False)
+            x = entry.redistribute_on(x, mesh, placements_for(dim, device_mesh_of(mesh)), None, False)
     return x if x.is_meta or not x.ndim else x.to(device_mesh_of(mesh).device_type)
 
 
@@ -64,7 +64,7 @@ def split_like_lead(x: Tensor, lead: ShardTensor) -> Tensor:
         if dims and all(d < x.ndim and guard_or_false(x.shape[d] == lead.shape[d]) for d in dims):
             x = redistributed(x, like)
         elif dims and is_large(x.shape, x.itemsize):
-            x = redistributed(x, guessed(tuple(x.shape), like))
+            x = redistributed(x, guess_layout(tuple(x.shape), like))
     return x if x.is_meta or not x.ndim else x.to(lead.device)
 
 

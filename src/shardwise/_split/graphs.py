@@ -19,7 +19,7 @@ from shardwise._layout.sizes import known
 from shardwise._split.deferred_inputs import DeferredInputs
 from shardwise._split.eager import NEW_METHODS, deferrable_name, deferred_call, takes_its_split
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.deferred import Deferred, ordinary
+from shardwise._tensor.deferred import Deferred, as_ordinary
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.aliasing import storage_id
 from shardwise._torch.compilations import Graph, around_backends
@@ -54,19 +54,19 @@ def _call_in_model(key: str, defers_gradients: bool, like: ShardTensor | None, /
 
 @graph_call
 def _as_operands(*values: Any) -> list[Any]:
-    return [ordinary(x) for x in values]
+    return [as_ordinary(x) for x in values]
 
 
 @graph_call
 def _as_results(*values: Any) -> list[Any]:
     """To autograd, a view stays a view of its base. AOTAutograd takes it again, so no `detach` may lie between."""
     tracked = [x if base_of(x) is None else base_of(x) for x in values if type(x) is Deferred and x.requires_grad]
-    bases = {x._record: ordinary(x).clone() for x in tracked}  # type: ignore[union-attr, arg-type]
+    bases = {x._record: as_ordinary(x).clone() for x in tracked}  # type: ignore[union-attr, arg-type]
 
     def result(x: Any) -> Any:
         base = bases.get(x._record) if type(x) is Deferred else None
         if base is None:
-            return ordinary(x)
+            return as_ordinary(x)
         if x.requires_grad and base_of(x) is None:
             return base
         return (base if x.requires_grad else base.detach()).as_strided(x.shape, x.stride(), x.storage_offset())

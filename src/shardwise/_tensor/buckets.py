@@ -61,7 +61,7 @@ class _Bucket:
             self._flat.copy_(total)
 
 
-class Pass:
+class PassBuckets:
     """The buckets of one backward pass."""
 
     def __init__(self) -> None:
@@ -135,7 +135,7 @@ class Pass:
             self.in_flight.popleft().wait()
 
 
-PASSES: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
+PASSES: weakref.WeakValueDictionary[int, PassBuckets] = weakref.WeakValueDictionary()
 """Each pass keeps its own alive, so one that fails leaves nothing behind for the next."""
 
 

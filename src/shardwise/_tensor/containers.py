@@ -24,7 +24,7 @@ class Container(NamedTuple):
 
 
 def containers_in(original: Any, copy: Any) -> list[Container]:
-    """Call this before the model runs, and `carry_containers` after it."""
+    """Call this before the model runs, and `write_back_containers` after it."""
     own, given = items_of(original), items_of(copy)
     if own is None or given is None:
         return []
@@ -32,7 +32,7 @@ def containers_in(original: Any, copy: Any) -> list[Container]:
     return found if isinstance(original, tuple) else [*found, Container(original, copy, own, given)]
 
 
-def carry_containers(containers: list[Container], callee: str = "A split model") -> None:
+def write_back_containers(containers: list[Container], callee: str = "A split model") -> None:
     for place, (original, copy, own, given) in enumerate(containers):
         now = items_of(copy) or {}
         changed = {key: value for key, value in now.items() if key not in given or not _is_same(value, given[key])}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._refusal import refusal
-from shardwise._tensor.core import ShardTensor, bare_wrapper, become, user_attributes, wrap
+from shardwise._tensor.core import ShardTensor, bare_wrapper, make_alias_of, user_attributes, wrap
 from shardwise._tensor.materialized import MaterializedSource, MaterializedView
 from shardwise._tensor.piece_writes import note_plain_alias
 from shardwise._tensor.spec import Spec
@@ -63,7 +63,7 @@ class _Copies:
             return self._alone
         if self._alone is not None:
             with torch.no_grad():
-                become(self._alone, self._alias(self._originals[0], memo))
+                make_alias_of(self._alone, self._alias(self._originals[0], memo))
             self._alone = None
         return self._alias(x, memo)
 

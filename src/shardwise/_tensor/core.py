@@ -35,20 +35,23 @@ if TYPE_CHECKING:
     from shardwise._tensor import materialized
 
 F = TypeVar("F", bound=Callable[..., Any])
-Sizes = Literal["chunk"] | Sequence[Any] | Mapping[int | str, Sequence[Any]]
+GivenSizes = Literal["chunk"] | Sequence[Any] | Mapping[int | str, Sequence[Any]]
 
 _TO_READ = "Call shardwise.gather(x) or x.full_tensor() on all ranks first, or x.to_local() for this rank's piece."
 _TO_STORE = "Store it with shardwise.save(path, x), or a state dict with torch.distributed.checkpoint, on all ranks."
-BY_CLASS = "Call a Function as Class.apply(...), since an alias from before the first mesh may pass its rule by."
-TO_POINT = (
+CALL_THROUGH_CLASS = (
+    "Call a Function as Class.apply(...), since an alias from before the first mesh may pass its rule by."
+)
+_TO_TAKE_ADDRESS = (
     "Name the function, autograd Function or module that takes the memory: shardwise.rule(kernel) runs it on whole "
-    f"tensors, and shardwise.rule(kernel, dims) on the pieces. Both give its weights their gradients. {BY_CLASS}"
+    "tensors, and shardwise.rule(kernel, dims) on the pieces. Both give its weights their gradients. "
+    f"{CALL_THROUGH_CLASS}"
 )
 NEEDS_WHOLE = "needs the whole tensor, but this rank has"
 """These words mark the error of a request for a ShardTensor's memory, also where another library quotes it."""
 
 
-class Source(Protocol):
+class PieceSource(Protocol):
     """Stands in for a piece that is not at hand: one in flight, a moved copy, or an unopened gradient."""
 
     def piece(self, x: ShardTensor) -> Tensor: ...
@@ -69,7 +72,7 @@ class ShardTensor(Tensor):
     __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     _spec: Spec
-    _source: Source
+    _source: PieceSource
     _local: Tensor = _FromSource()  # type: ignore[assignment]
     _materialized: materialized.MaterializedView | materialized.ReadOnly | None = None
     _was_viewed = False
@@ -165,8 +168,8 @@ class ShardTensor(Tensor):
     def _addressable(self, use: str) -> Tensor:
         """A view across cuts may be whole, but it is a copy, and its base would miss a write through the address."""
         if self._materialized is not None:
-            raise refusal(f"{use} {NEEDS_WHOLE} only a copy of the view {self!r}. {TO_POINT}")
-        return self._held_whole(use, TO_POINT)
+            raise refusal(f"{use} {NEEDS_WHOLE} only a copy of the view {self!r}. {_TO_TAKE_ADDRESS}")
+        return self._held_whole(use, _TO_TAKE_ADDRESS)
 
     def _held_whole(self, use: str, fix: str) -> Tensor:
         if not self._spec.layout.is_whole:
@@ -201,7 +204,7 @@ class ShardTensor(Tensor):
             raise refusal(f"The data of {self!r} must be a ShardTensor. Use copy_() to write a plain tensor to it.")
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         with torch.no_grad():
-            become(self, other)
+            make_alias_of(self, other)
 
     @cached_property
     def _size_tensor(self) -> Tensor:
@@ -247,7 +250,7 @@ def wrap(local: Tensor, spec: Spec) -> ShardTensor:
     return x
 
 
-def become(x: ShardTensor, other: ShardTensor) -> None:
+def make_alias_of(x: ShardTensor, other: ShardTensor) -> None:
     """Make `x` an alias of `other`."""
     set_geometry(x, other)
     take_state(x, vars(other))

@@ -65,7 +65,7 @@ _POSITION = _Position()
 _SHARDED: WeakKeyDictionary[Any, _ShardedModule] = WeakKeyDictionary()
 
 
-def mark(model: nn.Module) -> None:
+def mark_synced(model: nn.Module) -> None:
     global _any_marked
     install("sync")
     _any_marked, segment, filled = True, 1, 0
@@ -78,11 +78,11 @@ def mark(model: nn.Module) -> None:
             filled += 0 if nn.parameter.is_lazy(parameter) else parameter.numel() * parameter.itemsize
 
 
-def is_marked(module: nn.Module) -> bool:
+def is_synced(module: nn.Module) -> bool:
     return id(module) in _MODULES
 
 
-def unmark(model: nn.Module) -> None:
+def unmark_synced(model: nn.Module) -> None:
     for module in model.modules():
         _MODULES.pop(id(module), None)
         _SEGMENTS.pop(id(module), None)
@@ -134,7 +134,7 @@ def _note_hook() -> None:
     _POSITION.last_hook = _new_deadline()
 
 
-def recognize(weights: list[Tensor]) -> None:
+def find_fsdp_weights(weights: list[Tensor]) -> None:
     """Find out which of a compiled graph's weights are FSDP2's, as a first use in eager code does."""
     for weight in weights if _any_marked else ():
         if getattr(weight, _MARK, None) is None:

@@ -143,7 +143,7 @@ class Deferred(Tensor):
         Tensor.retain_grad(self)
 
 
-def ordinary(x: Tensor) -> Tensor:
+def as_ordinary(x: Tensor) -> Tensor:
     """`x`, or if that is deferred, an ordinary tensor with its memory and its history."""
     return x._record.memory(x) if type(x) is Deferred else x
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardwise._layout import Layout, MeshInfo
 from shardwise._refusal import refusal
-from shardwise._tensor.core import Sizes, wrap
+from shardwise._tensor.core import GivenSizes, wrap
 from shardwise._tensor.placements import target_for
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.dispatcher import is_traced
@@ -41,7 +41,7 @@ def by_position(dim: Dim, names: Sequence[str]) -> Dim:
     return names.index(dim) if isinstance(dim, str) else dim
 
 
-def layout_along(shape: Sequence[int], dim: Dim, mesh: MeshInfo, sizes: Sizes | None) -> Layout:
+def layout_along(shape: Sequence[int], dim: Dim, mesh: MeshInfo, sizes: GivenSizes | None) -> Layout:
     placements = placements_for(dim, mesh)
     splits = any(placement.is_shard() for placement in placements)
     return target_for(mesh.whole, torch.empty(shape, device="meta"), placements, sizes if splits else None)

@@ -15,7 +15,7 @@ from shardwise._tensor import placements as described
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.entry import check_piece, is_activation, note_shared
 from shardwise._tensor.local import from_local, to_local, traced
-from shardwise._tensor.piece_writes import hand_out
+from shardwise._tensor.piece_writes import expose_piece
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.distributed import StridedShard, is_in_flight
 
@@ -28,7 +28,7 @@ def from_dtensor(d: DTensor) -> ShardTensor:
     require(described.problem_with(placements, mesh, d.ndim, d.dtype), "from_dtensor", d.shape)
     if [type(p) for p in placements] != [type(p) for p in d.placements]:
         d = d.redistribute(placements=placements)
-    layout = described.layout_for(described.read(placements, d.ndim), d.shape, "chunk", mesh.whole)
+    layout = described.layout_for(described.parse(placements, d.ndim), d.shape, "chunk", mesh.whole)
     local = d.to_local(grad_placements=_reduced(placements))
     copies = is_activation(d) or is_in_flight(local)
     local = local.clone() if copies else without_lazy_signs(local)
@@ -37,7 +37,7 @@ def from_dtensor(d: DTensor) -> ShardTensor:
     x: ShardTensor = from_local(local if local.requires_grad else local.detach(), layout, layout.reduced, spec)
     if not copies:
         note_shared(x)
-        hand_out(x)
+        expose_piece(x)
     return x
 
 
@@ -50,7 +50,7 @@ def to_dtensor(x: ShardTensor) -> DTensor:
     if stays and is_activation(x):
         local = local.clone()
     elif stays:
-        hand_out(x)
+        expose_piece(x)
     # Its backward takes the gradient of a Partial tensor as Replicate, as ours does.
     return DTensor.from_local(local, x.device_mesh, placements, shape=x.shape, stride=dense_strides(x.shape))
 

@@ -28,19 +28,19 @@ from shardwise._tensor import placements as described
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, to_local, to_local_async, traced
 from shardwise._tensor.materialized import MaterializedView
-from shardwise._tensor.piece_writes import hand_out, note_plain_alias
+from shardwise._tensor.piece_writes import expose_piece, note_plain_alias
 from shardwise._tensor.spec import dense_spec, order_of
 from shardwise._torch.dispatcher import applier, is_traced
 from shardwise._torch.tracing import base_of, runtime_check
 
 
 @torch.compiler.assume_constant_result
-def key_of(mesh: DeviceMesh) -> str:
+def mesh_key(mesh: DeviceMesh) -> str:
     """A mesh as a constant of the graph. Dynamo guards on the mesh itself."""
     return mesh_info_of(mesh).key
 
 
-def wrap_piece(
+def checked_from_local(
     local: Tensor, key: str, placements: Any, sizes: Any, global_shape: Any, is_users: bool = False
 ) -> ShardTensor:
     """Dynamo inlines this, and so learns of the symbols for inferred sizes. `is_users`: the user may keep `local`."""
@@ -48,7 +48,7 @@ def wrap_piece(
     if isinstance(sizes, str) and sizes == "infer":
         needs_grad = isinstance(local, Tensor) and local.requires_grad and torch.is_grad_enabled()
         found = integers_of(gather_sizes(local, key, placements, global_shape, needs_grad))
-    return join(local, key, placements, sizes, global_shape, found, is_users)
+    return join_pieces(local, key, placements, sizes, global_shape, found, is_users)
 
 
 def _problem(local: Tensor, mesh: MeshInfo, placements: Any, global_shape: Any) -> str:
@@ -67,7 +67,7 @@ def _size_gather(local: Tensor, mesh: MeshInfo, placements: Any, global_shape: A
     problem = _problem(local, mesh, placements, global_shape)
     if problem:
         return SizeGather("from_local", mesh, mesh.axes, (), f"placements={placements!r}", needs_grad, problem)
-    request = described.read(placements, local.ndim)
+    request = described.parse(placements, local.ndim)
     layout = Layout(mesh, tuple(Split(dim, axes, ()) for dim, axes in request.splits), request.partials)
     asked = f"placements={list(described.placements_of(layout))}"
     return SizeGather("from_local", mesh, mesh.axes, request.splits, asked, needs_grad)
@@ -81,7 +81,7 @@ def gather_sizes(local: Tensor, key: str, placements: Any, global_shape: Any, ne
 
 
 @graph_call
-def join(
+def join_pieces(
     local: Tensor,
     key: str,
     placements: Any,
@@ -92,7 +92,7 @@ def join(
 ) -> ShardTensor:
     mesh = MESHES[key]
     require(_problem(local, mesh, placements, global_shape), "from_local", local.shape)
-    request = described.read(placements, local.ndim)
+    request = described.parse(placements, local.ndim)
     if found is None:
         shape = _stated_shape(local, mesh, request, sizes, global_shape)
         layout = described.layout_for(request, shape, sizes, mesh.whole)
@@ -139,7 +139,7 @@ def _require_plain(local: Any, caller: str = "from_local") -> None:
         raise refusal(f"{caller} would lose this tensor's tangent. Split it first, and pass it to torch.func.jvp.")
 
 
-def _stated_shape(local: Tensor, mesh: MeshInfo, request: described.Request, sizes: Any, given: Any) -> Shape:
+def _stated_shape(local: Tensor, mesh: MeshInfo, request: described.ParsedPlacements, sizes: Any, given: Any) -> Shape:
     if given is not None:
         return sizes_from(given, "global_shape")
     named = {} if isinstance(sizes, str) and sizes == "chunk" else described.named_sizes(sizes, request, mesh)
@@ -164,7 +164,7 @@ def check_piece(local: Tensor, shape: Shape, layout: Layout) -> None:
         runtime_check(a == b)
 
 
-def replace(x: Tensor, mesh: MeshInfo, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
+def redistribute_on(x: Tensor, mesh: MeshInfo, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
     """`redistribute` of a ShardTensor or a plain tensor."""
     source = layout_on(mesh, x)
     target = described.target_for(source, x, placements, sizes)
@@ -196,14 +196,14 @@ def _may_share(source: Layout, target: Layout) -> bool:
 
 
 @graph_call
-def place(x: Tensor, key: str, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
+def redistribute_on_key(x: Tensor, key: str, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
     if type(x) is not ShardTensor:
         _require_plain(x, "redistribute")
     with doing("splitting"):
-        return replace(x, MESHES[key], placements, sizes, async_op)
+        return redistribute_on(x, MESHES[key], placements, sizes, async_op)
 
 
-def local_of(
+def checked_to_local(
     x: ShardTensor, layout: Layout, grad_placements: Sequence[Placement] | None, whole: bool = False
 ) -> Tensor:
     """`to_local`, or with `whole`, `full_tensor`."""
@@ -213,7 +213,7 @@ def local_of(
     if layout is not x._spec.layout and not layout.matches(x._spec.layout):
         return to_local(x, layout, grad)
     local = to_local_async(x, x._spec.layout, grad)
-    hand_out(x)
+    expose_piece(x)
     return _shared(local, layout) if local.requires_grad else local
 
 

@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
 from shardwise._tensor import entry
-from shardwise._tensor.core import ShardTensor, Sizes
+from shardwise._tensor.core import GivenSizes, ShardTensor
 from shardwise._torch.dispatcher import never_compile
 
 
@@ -23,7 +23,7 @@ def redistribute(
     device_mesh: DeviceMesh | None = None,
     placements: Sequence[Placement] | None = None,
     *,
-    sizes: Sizes | None = None,
+    sizes: GivenSizes | None = None,
     async_op: bool = False,
 ) -> Tensor:
     """`ShardTensor.redistribute`, for a plain `x` too.
@@ -32,7 +32,7 @@ def redistribute(
     is returned as it is, so that one model serves a split input and a plain one.
     """
     if device_mesh is not None:
-        return entry.place(x, entry.key_of(device_mesh), placements, sizes, async_op)
+        return entry.redistribute_on_key(x, entry.mesh_key(device_mesh), placements, sizes, async_op)
     if isinstance(x, ShardTensor):
         return x.redistribute(None, placements, sizes=sizes, async_op=async_op)
     return x

@@ -19,7 +19,7 @@ from shardwise._layout import Layout, MeshInfo
 from shardwise._layout.sizes import dense_strides, guard_or_false
 from shardwise._tensor import buckets, fsdp
 from shardwise._tensor.accumulation import BLOCKS, UNSENT, Ranks, ranks_of, with_unsent
-from shardwise._tensor.deadlines import recognize
+from shardwise._tensor.deadlines import find_fsdp_weights
 from shardwise._tensor.history import ends_of
 from shardwise._tensor.keeping import absorbs, stays
 from shardwise._torch.dispatcher import copy_all, multiply_all, unflattened, without_autocast
@@ -28,7 +28,7 @@ from shardwise._torch.nodes import is_traced_parameter, renumber
 from shardwise._torch.tracing import is_tracing_whole_graph
 
 
-def pass_for(x: Tensor) -> type[buckets.Pass] | None:
+def pass_for(x: Tensor) -> type[buckets.PassBuckets] | None:
     """What sums the gradient of the traced `x`, if that goes into a bucket. All ranks must answer alike."""
     if not is_tracing_whole_graph():
         return _SeparateUses if is_traced_parameter(x) else None
@@ -44,7 +44,7 @@ class _Gradient:
     """The graph's input that was used, as it is or cast to another dtype. None for any other function of inputs."""
 
 
-class _SharedBuckets(buckets.Pass):
+class _SharedBuckets(buckets.PassBuckets):
     """The buckets of a graph of `fullgraph=True`."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ class _SharedBuckets(buckets.Pass):
         return (one.value,)
 
 
-class _SeparateUses(buckets.Pass):
+class _SeparateUses(buckets.PassBuckets):
     """Without `fullgraph=True` each use travels alone, since a graph break on one rank would end its bucket sooner."""
 
     def merged(self, uses: set[Any], part: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ def _start(parts: list[Tensor], weights: list[Tensor], mesh: MeshInfo, axes: tup
     flat = parts[0].new_empty(sum(map(Tensor.numel, parts)))
     places, kept = unflattened(flat, parts), []
     if uses_fsdp():
-        recognize(weights)
+        find_fsdp_weights(weights)
     if BLOCKS or UNSENT or fsdp.SHARDED:
         ranks = ranks_of(mesh.whole.summed_over(axes))
         routed = [_route(weight, part, ranks) for weight, part in zip(weights, parts)]

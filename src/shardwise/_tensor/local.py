@@ -27,10 +27,10 @@ from shardwise._refusal import refusal
 from shardwise._tensor import buckets
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
 from shardwise._tensor.deadlines import END_OF_BACKWARD, deadline_of
-from shardwise._tensor.deferred import Deferred, ordinary
+from shardwise._tensor.deferred import Deferred, as_ordinary
 from shardwise._tensor.graph_buckets import pass_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of
-from shardwise._tensor.subclasses import unlabelled
+from shardwise._tensor.subclasses import strip_subclass
 from shardwise._tensor.weight_uses import bucketed
 from shardwise._torch.dispatcher import applier, detached, is_traced, node_type
 from shardwise._torch.nodes import is_observed
@@ -55,7 +55,7 @@ def to_local(x: Tensor, value: Layout, grad: Layout, cast: dtype | None = None) 
             return to_local_tracked(x, None)
         if grad.partials and not (value.splits or value.partials):
             if type(x) in _PLAIN and (deadline := deadline_of(x)):
-                return bucketed(x, grad, deadline, _summed_now, buckets.Pass, cast)
+                return bucketed(x, grad, deadline, _summed_now, buckets.PassBuckets, cast)
             if type(x) is not ShardTensor and is_traced(x) and (kind := pass_for(x)):
                 return bucketed(x, grad, END_OF_BACKWARD, _summed_now, kind)
         elif type(x) in _PLAIN and _is_cut_weight(x, value, grad) and (deadline := deadline_of(x)):
@@ -88,7 +88,7 @@ def _piece_of_weight(x: Tensor, grad: Layout, deadline: int) -> Tensor:
     return x
 
 
-def shared_unwrap(x: ShardTensor) -> Tensor:
+def shared_local(x: ShardTensor) -> Tensor:
     """The piece of `x`, for code that only reads it. Such uses share a node, so autograd adds plain gradients."""
     node, local, (known_node, known_local, tracked) = x.grad_fn, x._local, x._tracked
     if node is known_node and local is known_local:
@@ -120,7 +120,7 @@ def from_local(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bo
         return _as_constant(from_local, local, value, grad, spec, plain)
     stays = value is grad is spec.layout and type(local) is Tensor and local.dtype is spec.dtype and not plain
     if not stays and type(local) is Deferred:
-        local = ordinary(local)
+        local = as_ordinary(local)
     if not local.requires_grad:
         return wrap(spec.conform(local), spec) if stays else _joined(local, value, spec, plain)
     if is_grad_enabled():
@@ -155,7 +155,7 @@ def piece(x: Tensor, layout: Layout, wait: bool = True) -> Tensor:
         if type(x) is Deferred:
             return x._record.piece(x, layout, None)
         if type(x) not in (Tensor, Parameter):
-            x = unlabelled(x)
+            x = strip_subclass(x)
         return x if layout.is_whole else move(x, x.shape, layout.mesh.whole, layout, wait)
     spec = x._spec
     if spec.layout is layout:
@@ -239,7 +239,7 @@ class _InFlight:
 
 def _joined(local: Tensor, value: Layout, spec: Spec, plain: bool) -> Tensor:
     if type(local) is not Tensor:
-        local = unlabelled(local)
+        local = strip_subclass(local)
     if value is not spec.layout:
         local = _moved(local, spec, value, spec.layout)
     if local.dtype is not spec.dtype:  # autocast decides this, unseen by the plan
@@ -361,7 +361,7 @@ def _local_gradient(grad: Tensor | None, value: Layout, reverse: Layout) -> Tens
     return local.clone() if value.splits and only_cuts(*_on_one_mesh(source, value)) else local
 
 
-class _Sum(Function):
+class _AddSameLayout(Function):
     """An op on like tensors that hands its gradient to each unchanged. One node does the work of three."""
 
     @staticmethod
@@ -377,11 +377,11 @@ class _Sum(Function):
         return None, None, *[grad] * ctx.count
 
 
-sum_of_like = applier(_Sum, direct=True)
+add_same_layout = applier(_AddSameLayout, direct=True)
 to_local_tracked = applier(_ToLocal, direct=True)
 from_local_tracked = applier(_FromLocal, direct=True)
 _FROM_LOCAL_NODE = node_type(_FromLocal)
-LOCAL_NODES = (node_type(_ToLocal), node_type(_Sum), _FROM_LOCAL_NODE)
+LOCAL_NODES = (node_type(_ToLocal), node_type(_AddSameLayout), _FROM_LOCAL_NODE)
 """These take a gradient in any layout."""
 
 

@@ -16,7 +16,7 @@ from shardwise._collectives.move import move, send
 from shardwise._layout import Layout
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.piece_writes import Watch, has_plain_alias, out_of_date, watches_of
+from shardwise._tensor.piece_writes import WriteDetector, has_plain_alias, out_of_date, watches_of
 from shardwise._tensor.spec import Spec
 from shardwise._torch.dispatcher import tracking_versions, version_of
 
@@ -53,7 +53,9 @@ class MaterializedView:
     def copied(self, base: ShardTensor, local: Tensor) -> "MaterializedView":
         """The same view of a copy of the base, given an up-to-date copy of its piece. That takes no traffic."""
         view = MaterializedView(base, self._spec, self._one_way, local)
-        view.watches["base"] = Watch(view.base_local, True)  # the copies of aliases each have a version of their own
+        view.watches["base"] = WriteDetector(
+            view.base_local, True
+        )  # the copies of aliases each have a version of their own
         return view
 
     def mark_unfetched(self) -> "MaterializedView":
@@ -127,8 +129,8 @@ class MaterializedView:
     def _mark_current(self, uncounted: int = 0) -> None:
         writes, fetches, version = self._now()
         self._stamp = writes, fetches, version + uncounted
-        self.watches: dict[object, Watch] = {
-            "base": Watch(self.base_local, has_plain_alias(self._base, self.base_local))
+        self.watches: dict[object, WriteDetector] = {
+            "base": WriteDetector(self.base_local, has_plain_alias(self._base, self.base_local))
         }
         self._shared.renew(self.local)
 

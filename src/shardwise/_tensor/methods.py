@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Placement
 from shardwise._comm.groups import mesh_info_of
 from shardwise._tensor import dtensor as conversion
 from shardwise._tensor import entry
-from shardwise._tensor.core import ShardTensor, Sizes, method, static_method
+from shardwise._tensor.core import GivenSizes, ShardTensor, method, static_method
 from shardwise._torch.dispatcher import never_compile
 
 
@@ -20,7 +20,7 @@ def from_local(
     local: Tensor,
     device_mesh: DeviceMesh,
     placements: Sequence[Placement],
-    sharding_shapes: Literal["infer"] | Sizes = "infer",
+    sharding_shapes: Literal["infer"] | GivenSizes = "infer",
     global_shape: Sequence[int] | None = None,
 ) -> ShardTensor:
     """Join each rank's `local` piece. A contiguous piece is shared, unless autograd has computed it.
@@ -29,7 +29,7 @@ def from_local(
     "chunk" means `torch.chunk`'s sizes of `global_shape`. Explicit sizes are a list with one entry per
     rank, or a dict of such lists by mesh dim.
     """
-    return entry.wrap_piece(local, entry.key_of(device_mesh), placements, sharding_shapes, global_shape, True)
+    return entry.checked_from_local(local, entry.mesh_key(device_mesh), placements, sharding_shapes, global_shape, True)
 
 
 @static_method
@@ -53,7 +53,7 @@ def redistribute(
     device_mesh: DeviceMesh | None = None,
     placements: Sequence[Placement] | None = None,
     *,
-    sizes: Sizes | None = None,
+    sizes: GivenSizes | None = None,
     async_op: bool = False,
 ) -> ShardTensor:
     """The same tensor, placed differently.
@@ -62,7 +62,7 @@ def redistribute(
     new one gets `torch.chunk`'s. With `async_op` the call returns at once, and the result waits at first use.
     """
     mesh = self._spec.layout.mesh if device_mesh is None else mesh_info_of(device_mesh)
-    return entry.replace(self, mesh, placements, sizes, async_op)
+    return entry.redistribute_on(self, mesh, placements, sizes, async_op)
 
 
 @method
@@ -80,11 +80,11 @@ def to_local(self: ShardTensor, *, grad_placements: Sequence[Placement] | None =
     Along a mesh dim that holds copies, gradients are taken as equal on all ranks, unless
     `grad_placements` has `Partial()` there to have them summed.
     """
-    return entry.local_of(self, self._spec.layout, grad_placements)
+    return entry.checked_to_local(self, self._spec.layout, grad_placements)
 
 
 @method
 @never_compile
 def full_tensor(self: ShardTensor, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
     """The whole tensor, on every rank. `grad_placements` is as for `to_local`."""
-    return entry.local_of(self, self._spec.layout.mesh.whole, grad_placements, whole=True)
+    return entry.checked_to_local(self, self._spec.layout.mesh.whole, grad_placements, whole=True)

@@ -18,7 +18,7 @@ from shardwise._refusal import refusal
 from shardwise._tensor.dims import Dim
 
 
-def mapped(
+def map_leaves(
     change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, leaf: Any = Tensor, *, graphs: bool = True
 ) -> Any:
     """`batch` with `change(x, its dim)` in place of each `leaf`. Keys that a dict of dims leaves out get None."""
@@ -38,7 +38,7 @@ def mapped(
             raise refusal(f"dim names {key!r}, which is a numpy array. Use torch.from_numpy, or shardwise.load.")
     for key, part in items.items():
         if graphs or not is_graph(part):
-            items[key] = mapped(change, part, dim if dims is None else dims.get(key), leaf, graphs=graphs)
+            items[key] = map_leaves(change, part, dim if dims is None else dims.get(key), leaf, graphs=graphs)
     return _rebuilt(batch, items)
 
 
@@ -49,7 +49,7 @@ def leaves_of(batch: Any, leaf: Any = Tensor, *, graphs: bool = True) -> list[An
     return [x for part in parts for x in leaves_of(part, leaf, graphs=graphs)]
 
 
-def zipped(join: Callable[[list[Any]], Any], samples: Sequence[Any]) -> Any:
+def join_by_key(join: Callable[[list[Any]], Any], samples: Sequence[Any]) -> Any:
     """A container like each of `samples`, which has for each key `join` of their parts."""
     items = [items_of(sample) or {} for sample in samples]
     return _rebuilt(samples[0], {key: join([parts[key] for parts in items]) for key in items[0]})

@@ -24,7 +24,7 @@ from shardwise._torch.tracing import dynamo_frame
 from shardwise._torch.worlds import world_store
 
 
-class Watch:
+class WriteDetector:
     """Tells whether a plain tensor has been written to on this rank since the watch was made.
 
     Its version misses writes to an inference tensor, and those through `.data`, a DTensor, a fused optimizer, a
@@ -55,17 +55,17 @@ def _bytes_of(x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
-class Watches:
+class ViewWatches:
     """Those of one ShardTensor and all its aliases."""
 
     def __init__(self) -> None:
         self.views: WeakSet[Any] = WeakSet()
         """The materialised views, each with its own `watches` on the pieces of the base."""
-        self.handed_out: dict[int, Watch] = {}
+        self.handed_out: dict[int, WriteDetector] = {}
         """On the pieces of views, by storage. Each outlives its view if the user's alias does, or was written."""
 
     def forget_returned(self) -> None:
-        def is_over(watch: Watch) -> bool:
+        def is_over(watch: WriteDetector) -> bool:
             if is_traced(watch.local):
                 return dynamo_frame() is None
             return not has_aliases(watch.local) and not watch.was_written()
@@ -77,15 +77,15 @@ class Watches:
     def renew(self, local: Tensor) -> None:
         """Call after shardwise itself has written to the piece of a view."""
         if self.handed_out and storage_id(local) in self.handed_out:
-            self.handed_out[storage_id(local)] = Watch(local.detach(), True)
+            self.handed_out[storage_id(local)] = WriteDetector(local.detach(), True)
 
 
-_WITH_VIEWS_OUT: WeakSet[Watches] = WeakSet()
+_WITH_VIEWS_OUT: WeakSet[ViewWatches] = WeakSet()
 
 
-def watches_of(x: ShardTensor) -> Watches:
+def watches_of(x: ShardTensor) -> ViewWatches:
     shared = vars(x.untyped_storage())
-    return shared.get("watches") or shared.setdefault("watches", Watches())
+    return shared.get("watches") or shared.setdefault("watches", ViewWatches())
 
 
 def note_plain_alias(x: ShardTensor) -> None:
@@ -100,24 +100,24 @@ def has_plain_alias(x: ShardTensor, local: Tensor) -> bool:
     return has_aliases(local) or not local.untyped_storage().resizable()
 
 
-def hand_out(x: ShardTensor) -> None:
+def expose_piece(x: ShardTensor) -> None:
     """Call before the piece of `x` goes to code that may write to it."""
     shared = vars(x.untyped_storage())
     shared["handed_out"] = shared["aliased"] = True
-    watches: Watches | None = shared.get("watches")
+    watches: ViewWatches | None = shared.get("watches")
     if watches is None:
         return
     if x._materialized is None:
         # All of this piece counts, so that a rank also raises if the view has none of its rows.
         place = None if x._spec.traced else x._spec
         if unwatched := [view for view in watches.views if place not in view.watches]:
-            watch = Watch(x._local, True)
+            watch = WriteDetector(x._local, True)
             for view in unwatched:
                 view.watches[place] = watch
         return
     for view in x._materialized.chain[:1]:
         if storage_id(view.local) not in watches.handed_out:
-            watches.handed_out[storage_id(view.local)] = Watch(view.local.detach(), True)
+            watches.handed_out[storage_id(view.local)] = WriteDetector(view.local.detach(), True)
         _WITH_VIEWS_OUT.add(watches)
         ShardTensor._local = _CHECKED  # type: ignore[assignment]
 
@@ -136,7 +136,7 @@ def out_of_date(x: ShardTensor, message: str) -> ShardError:
 
 def refuse_if_out_of_date(x: ShardTensor) -> None:
     """Raise if a view across the cuts of `x`, or of an alias, was written through its piece."""
-    watches: Watches | None = vars(x.untyped_storage()).get("watches")
+    watches: ViewWatches | None = vars(x.untyped_storage()).get("watches")
     if watches and any(watch.was_written() for watch in watches.handed_out.values()):
         raise out_of_date(
             x,

@@ -12,13 +12,13 @@ from shardwise._comm.groups import axis_of
 from shardwise._layout import Layout, MeshInfo, Split
 from shardwise._layout.cuts import subdivided
 from shardwise._layout.formulas import Sizes
-from shardwise._layout.sizes import between, cuts_of, guard_or_false
+from shardwise._layout.sizes import cuts_of, guard_or_false, sizes_between
 from shardwise._refusal import refusal
 from shardwise._torch.distributed import StridedShard
 from shardwise._torch.tracing import runtime_check, size_hint
 
 
-class Request(NamedTuple):
+class ParsedPlacements(NamedTuple):
     """Placements, read."""
 
     splits: tuple[tuple[int, tuple[int, ...]], ...]
@@ -48,16 +48,16 @@ def problem_with(placements: Any, mesh: MeshInfo, ndim: int, dtype: torch.dtype)
     return ""
 
 
-def read(placements: Sequence[Placement], ndim: int) -> Request:
+def parse(placements: Sequence[Placement], ndim: int) -> ParsedPlacements:
     axes: dict[int, tuple[int, ...]] = {}
     for axis, placement in enumerate(placements):
         if isinstance(placement, Shard):
             axes[placement.dim % ndim] = (*axes.get(placement.dim % ndim, ()), axis)
     partials = tuple((axis, p.reduce_op) for axis, p in enumerate(placements) if isinstance(p, Partial))
-    return Request(tuple(sorted(axes.items())), partials)
+    return ParsedPlacements(tuple(sorted(axes.items())), partials)
 
 
-def named_sizes(given: Any, request: Request, mesh: MeshInfo) -> dict[int, tuple[int, ...]]:
+def named_sizes(given: Any, request: ParsedPlacements, mesh: MeshInfo) -> dict[int, tuple[int, ...]]:
     """Explicit sizes, by tensor dim. An entry may be a piece's size in the split dim, or its whole shape."""
     if isinstance(given, Mapping):
         by_axis = {axis_of(mesh, key): sizes for key, sizes in given.items() if sizes is not None}
@@ -81,7 +81,7 @@ def named_sizes(given: Any, request: Request, mesh: MeshInfo) -> dict[int, tuple
     return found
 
 
-def layout_for(request: Request, shape: Sequence[int], sizes: Any, current: Layout) -> Layout:
+def layout_for(request: ParsedPlacements, shape: Sequence[int], sizes: Any, current: Layout) -> Layout:
     """A dim without given sizes keeps what it can of its `current` cuts, unless `sizes` is "chunk"."""
     mesh, rechunk = current.mesh, isinstance(sizes, str) and sizes == "chunk"
     named = {} if sizes is None or rechunk else named_sizes(sizes, request, mesh)
@@ -107,7 +107,7 @@ def target_for(source: Layout, x: Tensor, placements: Any, sizes: Any) -> Layout
             return source
         placements = [Shard(p.dim) if type(p) is StridedShard else p for p in placements_of(source)]
     require(problem_with(placements, source.mesh, x.ndim, x.dtype), "redistribute", x.shape)
-    return layout_for(read(placements, x.ndim), x.shape, sizes, source)
+    return layout_for(parse(placements, x.ndim), x.shape, sizes, source)
 
 
 def gradient_for(layout: Layout, x: Tensor, placements: Any) -> Layout:
@@ -120,7 +120,7 @@ def gradient_for(layout: Layout, x: Tensor, placements: Any) -> Layout:
     if not fits or any(p not in allowed for p, allowed in zip(placements, options, strict=True)):
         problem = f"Got {placements!r}, but it needs one placement per mesh dim, from {options}."
         require(problem, "grad_placements", x.shape)
-    return layout._replace(partials=read(placements, x.ndim).partials)
+    return layout._replace(partials=parse(placements, x.ndim).partials)
 
 
 def _chunked(dim: int, axes: tuple[int, ...], total: int, mesh: MeshInfo, old: Split | None) -> Split:
@@ -133,7 +133,7 @@ def _chunked(dim: int, axes: tuple[int, ...], total: int, mesh: MeshInfo, old: S
         shared += 1
     if old is not None and shared:
         width = mesh.count(old.axes[shared:])
-        sizes = between(cuts_of(old.sizes)[::width]) if width > 1 else old.sizes
+        sizes = sizes_between(cuts_of(old.sizes)[::width]) if width > 1 else old.sizes
     for axis in axes[shared:]:
         sizes = subdivided(sizes, mesh.shape[axis])
     return Split(dim, axes, sizes)

@@ -47,7 +47,7 @@ class Spec:
         return dense_strides(self.layout.local_shape(self.shape), self.order)
 
     @cached_property
-    def carried(self) -> Layout:
+    def graph_layout(self) -> Layout:
         """The layout as it crosses the edge of a graph."""
         mesh = self.layout.mesh
         splits = (s._replace(sizes=compact(s.sizes, mesh.index(s.axes), self.traced)) for s in self.layout.splits)

@@ -10,7 +10,7 @@ from shardwise._torch.dispatcher import never_compile
 from shardwise._torch.subclasses import dispatching_to_subclasses, only_labels
 
 
-def unlabelled(x: Tensor) -> Tensor:
+def strip_subclass(x: Tensor) -> Tensor:
     """`x` as an ordinary tensor, if its subclass only labels one, as MONAI's `MetaTensor` does.
 
     A piece is never of such a class, whose hooks would take it for the whole. Memory and gradients are shared.

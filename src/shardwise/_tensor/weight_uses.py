@@ -19,7 +19,7 @@ from shardwise._comm.buffers import without_lazy_signs
 from shardwise._layout import Layout
 from shardwise._tensor import buckets, fsdp
 from shardwise._tensor.accumulation import BLOCKS, UNSENT, ranks_of, with_unsent
-from shardwise._tensor.buckets import PASSES, Pass
+from shardwise._tensor.buckets import PASSES, PassBuckets
 from shardwise._tensor.fsdp import SHARDED
 from shardwise._tensor.keeping import absorbs, stays
 from shardwise._tensor.weight_casts import casts_of_region, forget_casts
@@ -45,7 +45,7 @@ class _Use(Function):
         if type(grad) is not Tensor or grad.is_conj() or grad.is_neg():
             # The gradient is split if a whole local tensor went on to meet split ones.
             grad = without_lazy_signs(grad.full_tensor() if hasattr(grad, "placements") else grad)  # type: ignore[attr-defined]
-            grad = grad.clone() if kind is Pass else grad
+            grad = grad.clone() if kind is PassBuckets else grad
         # As in `x + weight`, where a hook on `x` may yet write to the gradient, or a hook on the sum may have kept it.
         elif not is_cast and (
             is_shared(grad) or (grad.nbytes * buckets.ALONE > buckets.BUCKET_BYTES and is_kept(grad, unused))
@@ -61,7 +61,7 @@ class _Use(Function):
         part = running.merged(uses, grad) if len(uses) > 1 or running.unfinished else grad
         if part is None:
             return None
-        if (BLOCKS or UNSENT or SHARDED) and kind is Pass:
+        if (BLOCKS or UNSENT or SHARDED) and kind is PassBuckets:
             ranks = ranks_of(layout)
             if observed is not None:  # the op got a cast of the weight
                 if not observed and absorbs(weight, part, ranks):
@@ -105,7 +105,7 @@ def bucketed(
     layout: Layout,
     deadline: int,
     sum_now: Callable[[Tensor, Layout], Tensor],
-    kind: type[Pass] = Pass,
+    kind: type[PassBuckets] = PassBuckets,
     cast: torch.dtype | None = None,
 ) -> Tensor:
     """`x`, whose gradient is made of parts as in `layout`. `sum_now` sums one at once, differentiably.
@@ -117,7 +117,7 @@ def bucketed(
     outer_node = alias.grad_fn
     source, output = outer_node.next_functions[0]
     uses = source.metadata.setdefault((output, layout), set())
-    is_input = x.is_leaf if kind is Pass else not source.next_functions
+    is_input = x.is_leaf if kind is PassBuckets else not source.next_functions
     if is_cast := cast is not None and is_input and x.dtype is torch.float32:
         casts, key = casts_of_region(x), (id(x), version_of(x), cast)
         used = _cast_use(alias, cast, casts.get(key))
@@ -125,7 +125,7 @@ def bucketed(
     else:
         used = _use(alias)
     node, weight = used.grad_fn, x if is_input else leaf_of_cast(x)
-    observed = None if is_input or weight is None or kind is not Pass else Observation(x)
+    observed = None if is_input or weight is None or kind is not PassBuckets else Observation(x)
     node.use = uses, layout, deadline, sum_now, kind, outer_node, weight, is_cast, observed
     uses.add(weakref.ref(node, uses.discard))
     return used

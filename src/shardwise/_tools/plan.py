@@ -17,9 +17,9 @@ from shardwise._comm.observers import OBSERVERS
 from shardwise._dispatch.gather import without_gather_warnings
 from shardwise._errors import ShardError
 from shardwise._runtime.start import as_default, default_mesh
-from shardwise._tensor.core import ShardTensor, Sizes
+from shardwise._tensor.core import GivenSizes, ShardTensor
 from shardwise._tensor.dims import Dim
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tools.assumptions import Expression, Reads, trusting_classes
 from shardwise._tools.data_parallel import DataParallel, Fsdp
 from shardwise._tools.dry_run import DryRun, Outcome, dataless_like, is_small, needs_values
@@ -42,7 +42,7 @@ def plan(
     *args: Any,
     dim: Dim = None,
     ranks: int | Sequence[int] | None = None,
-    sizes: Sizes | None = None,
+    sizes: GivenSizes | None = None,
     device: torch.device | str | None = None,
     memory: float | None = None,
     fsdp: int | None = None,
@@ -124,7 +124,7 @@ class _Planner:
         step: Callable[..., object],
         args: tuple[Any, ...],
         dim: Dim,
-        sizes: Sizes | None,
+        sizes: GivenSizes | None,
         shape: tuple[int, ...],
         device: torch.device,
         fsdp: Fsdp | None,
@@ -240,9 +240,9 @@ class _Planner:
         places = [i for i, arg in enumerate(args) if leaves_of(arg) and not isinstance(arg, nn.Parameter)]
         if not places:
             return args
-        batch = [mapped(stand_in, args[i]) for i in places]
+        batch = [map_leaves(stand_in, args[i]) for i in places]
         if self.lengths:
-            batch = mapped(lambda x, _: shard(x, dim if self._is_as_long(x) else None, mesh), batch)
+            batch = map_leaves(lambda x, _: shard(x, dim if self._is_as_long(x) else None, mesh), batch)
         elif len(batch) == 1:
             batch = [shard(batch[0], dim, mesh, sizes=self.sizes)]
         else:

@@ -22,7 +22,7 @@ from shardwise._errors import ShardError
 from shardwise._runtime.sync import no_sync
 from shardwise._tensor.dims import Dim
 from shardwise._tensor.functions import full
-from shardwise._tensor.nests import mapped
+from shardwise._tensor.nests import map_leaves
 from shardwise._torch.modules import uncompiled
 from shardwise.integrations._prepared import prepared_loader, short_step_of
 from shardwise.integrations._replicas import Ranks, Replicas, accumulating
@@ -188,7 +188,7 @@ class SplitAccelerator(Accelerator):
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         is_copy = reduction == "sum" and not self._replicas.leads
         return super().reduce(
-            mapped(lambda x, _: torch.zeros_like(x) if is_copy else x, _whole(tensor)), reduction, scale
+            map_leaves(lambda x, _: torch.zeros_like(x) if is_copy else x, _whole(tensor)), reduction, scale
         )
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
@@ -199,7 +199,7 @@ class SplitAccelerator(Accelerator):
 
 
 def _whole(batch: Any) -> Any:
-    return mapped(lambda x, _: full(x), batch)
+    return map_leaves(lambda x, _: full(x), batch)
 
 
 @contextmanager

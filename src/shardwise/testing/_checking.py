@@ -21,7 +21,7 @@ from shardwise._runtime.start import init, mesh_for
 from shardwise._runtime.sync import sync
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.dims import Dim, placements_for
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
 from shardwise.testing._costs import Measured, Report, measure
 from shardwise.testing._pool import RankPool
@@ -173,7 +173,7 @@ def _split(inputs: Any, dim: Dim, kind: Kind | None) -> Any:
             x = shard(x, tuple(dims), sizes=sizes)  # type: ignore[arg-type]
         return x.requires_grad_(x.is_floating_point() or x.is_complex())
 
-    inputs = mapped(leaf, inputs, dim)
+    inputs = map_leaves(leaf, inputs, dim)
     if kind and not leaves_of(inputs, ShardTensor):
         raise ValueError(f"check has nothing to compare, since dim={dim!r} splits none of the inputs.")
     return inputs

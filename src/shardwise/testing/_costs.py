@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from shardwise._comm.observers import OBSERVERS
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tools.dry_run import LAZY_CLONE
 from shardwise._tools.memory_tracker import MemoryTracker
 from shardwise._tools.sites import Site, Sites
@@ -135,7 +135,7 @@ def measure(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
     """Run forward and backward eagerly. The inputs and the weights are not counted, but their gradients are."""
     sites = Sites()
     recorder, meter = Recorder(sites), _Meter(sites)
-    args, kwargs = mapped(lambda x, _: x.clone(), (args, kwargs))  # a model may write to its input
+    args, kwargs = map_leaves(lambda x, _: x.clone(), (args, kwargs))  # a model may write to its input
     OBSERVERS.append(recorder)
     try:
         with torch.compiler.set_stance("force_eager"), sites.tagging(), meter:

@@ -14,7 +14,7 @@ from shardwise._api.kernels.call import Kernel
 from shardwise._api.local_map.wrapper import local_map
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.functions import full
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.nests import leaves_of, map_leaves
 
 TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}
 """By the bytes of a real number."""
@@ -75,7 +75,7 @@ class Recording:
         enter(model, (args, kwargs))
         with register_module_forward_pre_hook(enter), register_module_forward_hook(leave):
             # Copies, since a model may write to its input.
-            copies = mapped(lambda x, _: x.clone(), (args, kwargs))
+            copies = map_leaves(lambda x, _: x.clone(), (args, kwargs))
             result = model(*copies[0], **copies[1])
         if needs_result and not leaves_of(result):
             raise ValueError(f"check found no tensor to compare in the result, a {type(result).__name__}.")

@@ -12,7 +12,7 @@ from shardwise._dispatch.gather import no_gather
 from shardwise._errors import ShardError
 from shardwise._ops.spatial.rims import paddings_planned
 from shardwise._runtime.start import mesh_for
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise.testing._checking import SPLITS, as_call, run
 from shardwise.testing._recording import Recording, first_difference
 from shardwise.testing._splits import split
@@ -54,7 +54,7 @@ def _on_rank(job: tuple[Any, Any], tolerance: float | None) -> tuple[str, list[P
     kernel, inputs = job
     mesh = mesh_for("check_rule", None)
     kernel = kernel.to(mesh.device_type) if isinstance(kernel, torch.nn.Module) else kernel
-    inputs = mapped(lambda x, _: x.detach().to(mesh.device_type), inputs)
+    inputs = map_leaves(lambda x, _: x.detach().to(mesh.device_type), inputs)
     tensors = leaves_of(inputs)
 
     def record(place: Place | None, kind: str, with_gradients: bool) -> Recording:
@@ -63,7 +63,7 @@ def _on_rank(job: tuple[Any, Any], tolerance: float | None) -> tuple[str, list[P
             return x.requires_grad_(with_gradients and (x.is_floating_point() or x.is_complex()))
 
         torch.manual_seed(0)
-        return Recording.of(kernel, *as_call(mapped(leaf, inputs)), needs_result=False)
+        return Recording.of(kernel, *as_call(map_leaves(leaf, inputs)), needs_result=False)
 
     try:
         want, with_gradients = record(None, "", True), True

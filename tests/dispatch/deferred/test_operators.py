@@ -12,7 +12,7 @@ from shardwise._comm.groups import mesh_info_of
 from shardwise._dispatch.deferred.aliases import aliases_of
 from shardwise._dispatch.deferred.evaluation import evaluate
 from shardwise._split import eager
-from shardwise._tensor.deferred import Deferred, ordinary
+from shardwise._tensor.deferred import Deferred, as_ordinary
 from tests.large import large_from
 from tests.opinfo.quirks import specified
 from tests.opinfo.samples import choose_samples, is_dense, name_of, seed_torch
@@ -54,7 +54,7 @@ def compare(op, function, sample, copied, like, rng):
             box = tuple(rng.choice([None, tuple(sorted(rng.choices(range(n + 1), k=2)))]) for n in x.shape)
             part = whole[tuple(slice(*bounds or [None]) for bounds in box)]
             assert_close(evaluate(aliases_of(x).node_of(x), box), part, **tolerance)
-    assert_close([ordinary(x) for x in found + gradients(found, leaves)], expected, **tolerance)
+    assert_close([as_ordinary(x) for x in found + gradients(found, leaves)], expected, **tolerance)
     return any(type(x) is Deferred for x in found)
 
 

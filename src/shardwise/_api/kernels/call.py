@@ -15,7 +15,7 @@ from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.local_map.wrapper import replace_like
 from shardwise._collectives.agreement import share_error
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.checkpoints import wrap_recomputations
 from shardwise._torch.dispatcher import never_compile
@@ -186,7 +186,7 @@ def _replaced(nest: Any, tensors: Sequence[Tensor]) -> Any:
     if isinstance(nest, Tensor):
         return tensors[0]
     rest = iter(tensors)
-    return mapped(lambda x, _: next(rest), nest)
+    return map_leaves(lambda x, _: next(rest), nest)
 
 
 class _Operands:

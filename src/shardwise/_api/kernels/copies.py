@@ -16,12 +16,12 @@ from shardwise._dispatch.gather import split_like
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout.sizes import equal
 from shardwise._refusal import refusal
-from shardwise._tensor.containers import Container, carry_containers, containers_in
+from shardwise._tensor.containers import Container, containers_in, write_back_containers
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.deferred import Deferred, ordinary
+from shardwise._tensor.deferred import Deferred, as_ordinary
 from shardwise._tensor.local import piece, traced, whole
 from shardwise._tensor.materialized import overwrite
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._torch.aliasing import is_lazy_clone, keeping_versions, lazy_clone, mutations_of, storage_id
 from shardwise._torch.dispatcher import never_compile, version_of, without_modes
 from shardwise._torch.tracing import base_of
@@ -68,7 +68,7 @@ def whole_copies(tensors: list[Tensor], same_strides: bool = False) -> list[Tens
     copies, gathered = [], [whole(x) for x in tensors]
     for x, values, storage in zip(tensors, gathered, storages, strict=True):
         if storage is None:
-            copies.append(ordinary(x))
+            copies.append(as_ordinary(x))
         elif storages.count(storage) > 1 and not traced(x):
             if storage not in buffers:
                 size = max(_end_in_bytes(alias) for alias, s in zip(tensors, storages, strict=True) if s == storage)
@@ -125,14 +125,14 @@ class WholeArguments:
         self._containers: list[Container] = []
         for key, value in given.items():
             if len(leaves_of(value, WRAPPERS)) > 0:
-                self.values[key] = mapped(lambda x, _: copy_of[x], value, None, WRAPPERS)
+                self.values[key] = map_leaves(lambda x, _: copy_of[x], value, None, WRAPPERS)
                 self._containers += containers_in(value, self.values[key])
 
     @never_compile
     def carry_changes(self) -> None:
         """Call this when the kernel has run."""
         write_back(self.tensors, self.copies)
-        carry_containers(self._containers, "Code that runs on whole tensors")
+        write_back_containers(self._containers, "Code that runs on whole tensors")
 
     @never_compile
     def as_split(self, result: Any) -> Any:
@@ -141,7 +141,7 @@ class WholeArguments:
         for y in leaves_of(result):
             if y not in seen:
                 seen[y] = split_again(y, self.tensors)
-        return mapped(lambda y, _: seen[y], result)
+        return map_leaves(lambda y, _: seen[y], result)
 
 
 def root_of(x: ShardTensor) -> ShardTensor:

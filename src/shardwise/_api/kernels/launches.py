@@ -12,9 +12,9 @@ from torch import Tensor
 from shardwise._api.kernels.advice import announce
 from shardwise._api.kernels.copies import root_of, view_like, whole_copies, write_back
 from shardwise._compile.higher_order import RULES
-from shardwise._tensor.core import BY_CLASS, ShardTensor
-from shardwise._tensor.deferred import ordinary
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.core import CALL_THROUGH_CLASS, ShardTensor
+from shardwise._tensor.deferred import as_ordinary
+from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.user_functions import function_inputs, keep_gradients_plain
 from shardwise._torch.dispatcher import in_function_forward
@@ -25,7 +25,9 @@ _ADVICE = (
     "because it takes their memory and has no rule. Name the function or autograd Function that launches it: "
     "shardwise.rule(function, dims) runs that on the pieces, and shardwise.rule(function) gathers on purpose."
 )
-_PASSED_BY = f"because it takes their memory, and shardwise has not seen its Function being applied. {BY_CLASS}"
+_PASSED_BY = (
+    f"because it takes their memory, and shardwise has not seen its Function being applied. {CALL_THROUGH_CLASS}"
+)
 
 
 def launch_whole(kernel: Any, launch: Callable[[dict[str, Any]], Any], arguments: Mapping[str, Any]) -> Any:
@@ -44,9 +46,9 @@ def launch_whole(kernel: Any, launch: Callable[[dict[str, Any]], Any], arguments
         copy_of = dict(zip(roots, copies, strict=True))
 
         def whole(x: Tensor, _: Any) -> Tensor:
-            return view_like(x, root_of(x), copy_of[root_of(x)]) if type(x) is ShardTensor else ordinary(x)
+            return view_like(x, root_of(x), copy_of[root_of(x)]) if type(x) is ShardTensor else as_ordinary(x)
 
-        result = launch(mapped(whole, dict(arguments)))
+        result = launch(map_leaves(whole, dict(arguments)))
         write_back(roots, copies)
     return result
 

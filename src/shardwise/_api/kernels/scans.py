@@ -16,7 +16,7 @@ from shardwise._layout.arranging import axes_on
 from shardwise._layout.sizes import ceil_div, guard_or_false, known
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed, whole
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.nests import leaves_of, map_leaves
 
 CPU_OPERATIONS, DEVICE_OPERATIONS = 10, 500
 """The arithmetic operations that a scan does in the time that one byte takes to travel. Both are estimates."""
@@ -65,7 +65,7 @@ class Scan:
         result = call.changed(**changes).by(self.by_heads_alone if like.shape[batch] == 1 else self.by_heads)
         output, *states = leaves_of(result)
         rest = iter(_returned(like, output, states, batch))
-        return mapped(lambda y, _: next(rest), result)
+        return map_leaves(lambda y, _: next(rest), result)
 
     def _dim(self, name: str, label: str) -> int | None:
         return self.labels[name].index(label) if label in self.labels[name] else None

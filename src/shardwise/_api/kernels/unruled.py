@@ -19,7 +19,7 @@ from shardwise._api.kernels.copies import WRAPPERS, WholeArguments, split_again,
 from shardwise._comm.observers import is_pretended
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.materialized import writes_to
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.user_functions import keep_gradients_plain
 from shardwise._torch.aliasing import storage_id
@@ -182,4 +182,4 @@ def _as_autograd_sees(ctx: Any, result: Any, inputs: list[Tensor], originals: di
     if ctx is not None:
         replace_noted_tensors(ctx, kept)
         vars(ctx).update({name: originals[x] for name, x in vars(ctx).items() if type(x) is Tensor and x in originals})
-    return mapped(lambda y, _: seen[y], result)
+    return map_leaves(lambda y, _: seen[y], result)

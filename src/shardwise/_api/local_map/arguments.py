@@ -15,7 +15,7 @@ from shardwise._ops.pieces import shared_piece
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on
-from shardwise._tensor.piece_writes import hand_out
+from shardwise._tensor.piece_writes import expose_piece
 from shardwise._torch.aliasing import storage_id
 from shardwise._torch.dispatcher import version_of
 
@@ -54,7 +54,7 @@ def enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) -
         local = shared_piece(x, work if alike else layout, work)
         if not (alike and margins and type(x) is ShardTensor):
             if type(x) is ShardTensor:
-                hand_out(x)
+                expose_piece(x)
             return local
         if edge == "reflect" and any(guard_or_false(n >= x.shape[dim]) for dim, n in margins.items()):
             raise refusal(f"local_map cannot reflect halo={margins} off {x!r}. Make it narrower than the tensor.")

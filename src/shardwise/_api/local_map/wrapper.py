@@ -12,8 +12,8 @@ from shardwise._api.local_map.results import leave, raised, reduced
 from shardwise._layout import Layout
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.entry import key_of, wrap_piece
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.entry import checked_from_local, mesh_key
+from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.modules import weights_of
 
@@ -53,7 +53,7 @@ def local_map(
         weights = [table[name] for table, name in slots]
         pieces = enter(lead, [*tensors, *weights], widths, edge)
         rest = iter(pieces)
-        args, kwargs = mapped(lambda x, _: next(rest), (args, kwargs))
+        args, kwargs = map_leaves(lambda x, _: next(rest), (args, kwargs))
         like = replace_like(None)  # work on pieces is never cut again, and may call kernels that need memory
         try:
             _put(slots, pieces[len(tensors) :])
@@ -67,9 +67,11 @@ def local_map(
             replace_like(like)
         outputs = leave(lead, leaves_of(result), pieces, widths, placements)
         if placements is not None:
-            outputs = [reduced(wrap_piece(y, key_of(lead.device_mesh), placements, "infer", None)) for y in outputs]
+            outputs = [
+                reduced(checked_from_local(y, mesh_key(lead.device_mesh), placements, "infer", None)) for y in outputs
+            ]
         rest = iter(outputs)
-        return mapped(lambda y, _: next(rest), result)
+        return map_leaves(lambda y, _: next(rest), result)
 
     return on_pieces
 

@@ -20,7 +20,7 @@ from shardwise._ops.random.keys import default_generator, exact_random
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.dims import Dim
 from shardwise._tensor.local import redistributed, whole
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
 
 STEP_TOKENS = 32
@@ -87,10 +87,10 @@ def generated(generate: Callable[..., Any], prompt: ShardTensor | None, args: An
         if prompt is None:
             result = generate(*args, **kwargs)
         else:
-            args, kwargs = mapped(lambda x, _: with_whole_tokens(x), (args, kwargs), None, ShardTensor)
+            args, kwargs = map_leaves(lambda x, _: with_whole_tokens(x), (args, kwargs), None, ShardTensor)
             with _drawing_alike(prompt), running(Generation(prompt), False):
                 result = generate(*args, **kwargs)
-    return mapped(lambda x, _: x if x.is_floating_point() else whole(x), result, None, ShardTensor)
+    return map_leaves(lambda x, _: x if x.is_floating_point() else whole(x), result, None, ShardTensor)
 
 
 def with_whole_logits(result: Any) -> Any:

@@ -9,9 +9,9 @@ from shardwise._api.split.models import Model, unwrap_function, unwrap_methods
 from shardwise._errors import ShardError
 from shardwise._runtime.sync import no_sync, unsync
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.deferred import Deferred, ordinary
+from shardwise._tensor.deferred import Deferred, as_ordinary
 from shardwise._tensor.local import whole
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._torch.modules import buffers_of
 
 
@@ -43,7 +43,7 @@ def _unsplit_module(model: nn.Module) -> None:
 
     def made_plain(x: Tensor, _: Any) -> Tensor:
         if x not in plain:  # a tensor that is held twice stays one tensor
-            plain[x] = whole(x.detach()) if type(x) is ShardTensor else ordinary(x).detach()
+            plain[x] = whole(x.detach()) if type(x) is ShardTensor else as_ordinary(x).detach()
         return plain[x]
 
     for module in model.modules():
@@ -53,5 +53,5 @@ def _unsplit_module(model: nn.Module) -> None:
         for table in (buffers_of(module), vars(module)):
             for name, value in list(table.items()):
                 if leaves_of(value, ShardTensor | Deferred):
-                    table[name] = mapped(made_plain, value, None, ShardTensor | Deferred)
+                    table[name] = map_leaves(made_plain, value, None, ShardTensor | Deferred)
     unsync(model)

@@ -18,10 +18,10 @@ from shardwise._comm.observers import is_pretended
 from shardwise._split import eager, graphs  # noqa: F401  # the last adds a hook
 from shardwise._split.arguments import snapshot_arguments, write_back_arguments
 from shardwise._split.entering import mesh_key_of, require_same_inputs, split_along, split_like_lead
-from shardwise._tensor.containers import Container, carry_containers, containers_in
+from shardwise._tensor.containers import Container, containers_in, write_back_containers
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.dims import Dim
-from shardwise._tensor.nests import leaves_of, mapped
+from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.dispatcher import never_compile
 from shardwise._torch.modules import is_compiled_in_place
@@ -188,7 +188,7 @@ class _Entry:
         containers = []
         for place, value in given.items():
             if leaves := leaves_of(value):
-                entered = mapped(enter, value, self._dim_at(place))
+                entered = map_leaves(enter, value, self._dim_at(place))
                 if any(x is not y for x, y in zip(leaves, leaves_of(entered), strict=True)):
                     given[place] = entered
                     containers += containers_in(value, entered)
@@ -237,7 +237,7 @@ class _Entered(NamedTuple):
     def carry_changes(self) -> None:
         if len(self.tensors) > 0:
             write_back_arguments(self.key, self.originals, self.tensors)
-        carry_containers(self.containers)
+        write_back_containers(self.containers)
 
 
 @torch.compiler.assume_constant_result

@@ -35,7 +35,7 @@ from shardwise._dispatch.deferred.warning import warn_if_computed_whole, with_or
 from shardwise._layout import Layout
 from shardwise._layout.guessing import is_large
 from shardwise._refusal import refusal
-from shardwise._tensor.core import ShardTensor, become, wrap
+from shardwise._tensor.core import ShardTensor, make_alias_of, wrap
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import piece, redistributed, to_local, traced
 from shardwise._tensor.spec import dense_spec, order_of
@@ -303,7 +303,7 @@ class AliasGroup:
                 with torch.no_grad():
                     split = _view_of(base, view) if view.depth else value
                     x.__class__ = ShardTensor  # type: ignore[assignment]
-                    become(x, split)  # type: ignore[arg-type]
+                    make_alias_of(x, split)  # type: ignore[arg-type]
             if base.requires_grad:
                 replace_history(base, value)
 

@@ -30,7 +30,7 @@ from shardwise._dispatch.distributed import is_distributed
 from shardwise._dispatch.registry import RULES, Lowering, Program, decomposition_for
 from shardwise._dispatch.writes import out_names
 from shardwise._layout import Layout, Split
-from shardwise._layout.guessing import dims_like, guessed, is_large
+from shardwise._layout.guessing import dims_like, guess_layout, is_large
 from shardwise._layout.sizes import equal, guard_or_false
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
@@ -182,7 +182,7 @@ def _layout_for(shape: Sequence[int], split: list[ShardTensor], written: Deferre
         if follows and None not in dims and len(set(dims)) == len(dims):
             cuts = [Split.chunked(d, each.axes, shape[d], source.mesh) for d, each in zip(dims, source.splits)]
             return source.mesh.whole.with_splits(cuts)
-    return guessed(tuple(shape), like or layouts[0])
+    return guess_layout(tuple(shape), like or layouts[0])
 
 
 def _give_memory_to_targets(op: Op, operands: _Operands) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout
-from shardwise._layout.guessing import guessed, is_large
+from shardwise._layout.guessing import guess_layout, is_large
 from shardwise._layout.sizes import guard_or_false
 from shardwise._tensor.core import ShardTensor
 from shardwise._torch.dispatcher import Op
@@ -30,7 +30,7 @@ def layout_for_table(op: Op, args: Sequence[Any]) -> Layout | None:
         return None
     if not guard_or_false(table.shape[dim] <= index.numel()):
         return None
-    rows = guessed((table.shape[dim],), index._spec.layout.reduced)
+    rows = guess_layout((table.shape[dim],), index._spec.layout.reduced)
     return rows.with_splits(split.at(dim) for split in rows.splits) if rows.splits else None
 
 

@@ -20,7 +20,7 @@ from shardwise._comm.transfer import Transfer
 from shardwise._io.files.npy import NpyFile, extent_of
 from shardwise._io.files.pieces import Pieces
 from shardwise._io.files.slabs import DeferredError, together
-from shardwise._layout.held import Box
+from shardwise._layout.held import Slices
 
 BLOCK_BYTES = 1 << 20
 """A multiple of the page sizes in use, which go up to 64 KiB."""
@@ -55,7 +55,7 @@ def write_pieces(file: NpyFile, pieces: Pieces, failure: str) -> None:
     errors.report(pieces.mesh, failure, file.flush)
 
 
-def collect(pieces: Pieces, wanted: list[list[Box]]) -> list[tuple[Box, np.ndarray]]:
+def collect(pieces: Pieces, wanted: list[list[Slices]]) -> list[tuple[Slices, np.ndarray]]:
     """One round: the mesh's rank `i` gets the values of the boxes `wanted[i]`."""
     mesh, boxes = pieces.mesh, wanted[pieces.coordinate] if pieces.coordinate < len(wanted) else []
     if mesh is None or not pieces.layout.splits:
@@ -65,7 +65,7 @@ def collect(pieces: Pieces, wanted: list[list[Box]]) -> list[tuple[Box, np.ndarr
     position = {rank: index for index, rank in enumerate(mesh.ranks)}
     peers = [position[rank] for rank in comm.ranks]
 
-    def parts(sender: int, receiver: int) -> list[tuple[int, Box]]:
+    def parts(sender: int, receiver: int) -> list[tuple[int, Slices]]:
         """What one rank sends to another, each with the number of the wanted box that it belongs to."""
         if sender not in pieces.boxes or receiver >= len(wanted):
             return []
@@ -90,7 +90,7 @@ def collect(pieces: Pieces, wanted: list[list[Box]]) -> list[tuple[Box, np.ndarr
     return [(box, filled.numpy()) for box, filled in zip(boxes, values, strict=True)]
 
 
-def _places(messages: Iterable[list[tuple[int, Box]]], buffer: Tensor) -> Iterator[tuple[int, Box, Tensor]]:
+def _places(messages: Iterable[list[tuple[int, Slices]]], buffer: Tensor) -> Iterator[tuple[int, Slices, Tensor]]:
     """Each part of each message, with its place in the buffer that holds them one after another."""
     start = 0
     for message in messages:
@@ -100,13 +100,13 @@ def _places(messages: Iterable[list[tuple[int, Box]]], buffer: Tensor) -> Iterat
             start = stop
 
 
-def _boxes_in(file: NpyFile, block: int) -> list[Box]:
+def _boxes_in(file: NpyFile, block: int) -> list[Slices]:
     """No element straddles two blocks, since the header is padded to a multiple of 64 bytes."""
     start, stop = (min(max(n * BLOCK_BYTES, file.start), file.size) - file.start for n in (block, block + 1))
     return _boxes_between(file.shape, start // file.dtype.itemsize, stop // file.dtype.itemsize)
 
 
-def _boxes_between(shape: Sequence[int], start: int, stop: int) -> list[Box]:
+def _boxes_between(shape: Sequence[int], start: int, stop: int) -> list[Slices]:
     """The elements from `start` to `stop` in C order, as contiguous boxes: part of a row, whole rows, part of a row."""
     if start >= stop:
         return []
@@ -115,7 +115,7 @@ def _boxes_between(shape: Sequence[int], start: int, stop: int) -> list[Box]:
     width = math.prod(shape[1:])
     (first, head), (last, tail) = divmod(start, width), divmod(stop, width)
 
-    def in_row(row: int, start: int, stop: int) -> list[Box]:
+    def in_row(row: int, start: int, stop: int) -> list[Slices]:
         return [(slice(row, row + 1), *box) for box in _boxes_between(shape[1:], start, stop)]
 
     if first == last:
@@ -125,11 +125,11 @@ def _boxes_between(shape: Sequence[int], start: int, stop: int) -> list[Box]:
     return before + whole + in_row(last, 0, tail)
 
 
-def _overlap(a: Box, b: Box) -> Box | None:
+def _overlap(a: Slices, b: Slices) -> Slices | None:
     box = tuple(slice(max(i.start, j.start), min(i.stop, j.stop)) for i, j in zip(a, b, strict=True))
     return box if all(rows.start < rows.stop for rows in box) else None
 
 
-def within(box: Box, outer: Box) -> Box:
+def within(box: Slices, outer: Slices) -> Slices:
     """The same elements, counted from the start of `outer`."""
     return tuple(slice(i.start - j.start, i.stop - j.start) for i, j in zip(box, outer, strict=True))

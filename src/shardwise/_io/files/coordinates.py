@@ -11,7 +11,7 @@ from shardwise._io.files.coding import Coding, text_of
 from shardwise._io.files.formats import File, Stored
 from shardwise._io.files.libraries import library
 from shardwise._io.files.times import as_times, encode_times, units_for
-from shardwise._layout.held import Box
+from shardwise._layout.held import Slices
 
 STEPS_IN_CHUNK = 1024
 
@@ -19,7 +19,7 @@ STEPS_IN_CHUNK = 1024
 class Labels(NamedTuple):
     """Stored numbers or strings that go into a box of a coordinate."""
 
-    box: Box
+    box: Slices
     numbers: np.ndarray
 
 
@@ -131,7 +131,7 @@ def _is_time(values: np.ndarray) -> bool:
     return values.dtype.kind in "MmO"
 
 
-def _read(array: Any, stored: Stored, unfinished: list[Box], box: Box) -> tuple[np.ndarray, np.ndarray]:
+def _read(array: Any, stored: Stored, unfinished: list[Slices], box: Slices) -> tuple[np.ndarray, np.ndarray]:
     """The stored numbers in as much of the box as the array has, and which of them are not missing."""
     box = tuple(slice(min(rows.start, n), min(rows.stop, n)) for rows, n in zip(box, stored.shape, strict=True))
     numbers = np.asarray(undecoded(array)[box or ...])

@@ -15,7 +15,7 @@ from shardwise._io.files.libraries import is_from
 from shardwise._io.files.pieces import Pieces
 from shardwise._io.files.slabs import DeferredError, slabs
 from shardwise._io.files.targets import Target
-from shardwise._layout.held import Box
+from shardwise._layout.held import Slices
 
 
 def check_values(values: Tensor, coding: Coding, dtype: np.dtype[Any]) -> None:
@@ -64,7 +64,7 @@ def _stretches(pieces: Pieces, target: Target, dim: int) -> list[tuple[slice, bo
     return [(slice(start, stop), start in divided) for start, stop in pairwise([0, *inner, size])]
 
 
-def _slabs(pieces: Pieces, target: Target, box: Box) -> Iterator[Box]:
+def _slabs(pieces: Pieces, target: Target, box: Slices) -> Iterator[Slices]:
     """A box of the tensor in parts that cut no chunk of the array."""
     shape: Sequence[int] = [rows.stop for rows in target.box]
     for slab, _ in slabs(shape, target.unit, pieces.local.itemsize, target.in_array(box)):
@@ -72,7 +72,7 @@ def _slabs(pieces: Pieces, target: Target, box: Box) -> Iterator[Box]:
         yield tuple(relative[dim] for dim in target.kept)
 
 
-def _write(array: Any, target: Target, parts: Iterable[tuple[Box, np.ndarray]], errors: DeferredError) -> None:
+def _write(array: Any, target: Target, parts: Iterable[tuple[Slices, np.ndarray]], errors: DeferredError) -> None:
     if errors.found:
         return
     with errors:

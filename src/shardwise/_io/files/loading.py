@@ -17,7 +17,7 @@ from shardwise._io.files.reading import Reader, Report, some_values, with_nan
 from shardwise._io.files.slabs import together
 from shardwise._layout import MeshInfo
 from shardwise._runtime.start import mesh_for
-from shardwise._tensor.core import Sizes
+from shardwise._tensor.core import GivenSizes
 from shardwise._tensor.dims import Dim, by_position, from_piece, layout_along
 
 
@@ -26,7 +26,7 @@ def load(
     dim: Dim,
     device_mesh: DeviceMesh | None = None,
     *,
-    sizes: Sizes | None = None,
+    sizes: GivenSizes | None = None,
     dtype: torch.dtype | None = None,
     region: Any = None,
     variable: str | Sequence[str] | None = None,

@@ -20,7 +20,7 @@ from shardwise._io.files.drafts import look_again
 from shardwise._io.files.libraries import is_from, library
 from shardwise._io.files.npy import NpyFile
 from shardwise._io.files.regions import Region
-from shardwise._layout.held import Box
+from shardwise._layout.held import Slices
 from shardwise._layout.sizes import dense_strides
 
 
@@ -125,7 +125,7 @@ class Marks(NamedTuple):
         offset = maps[-1].offset + view.ctypes.data - maps[-1].ctypes.data
         return Marks.beside(maps[-1].filename or "", _mapping(offset, view.shape, view.strides))
 
-    def add(self, *boxes: Box) -> str:
+    def add(self, *boxes: Slices) -> str:
         """Mark boxes of the array, and return the mark's name."""
         name, edges = f"{uuid.uuid4().hex[:12]}.json", [[(rows.start, rows.stop) for rows in box] for box in boxes]
         self.folder.write(name, json.dumps({"array": self.array, "boxes": edges}).encode())
@@ -137,10 +137,10 @@ class Marks(NamedTuple):
             look_again(self.folder.path.parent)
         return name in self.folder.names()
 
-    def boxes(self) -> list[Box]:
+    def boxes(self) -> list[Slices]:
         return [box for _, array, boxes in self._all() if array == self.array for box in boxes]
 
-    def clear(self, written: Box) -> None:
+    def clear(self, written: Slices) -> None:
         """Take a box that has been written whole out of all marks, also those of earlier saves."""
         for name, array, boxes in list(self._all()):
             left = [rest for box in boxes if len(box) == len(written) for rest in _without(box, written)]
@@ -167,7 +167,7 @@ class Marks(NamedTuple):
                         f"If you have written it by other means, delete {self.folder}"
                     )
 
-    def _all(self) -> Iterator[tuple[str, str, list[Box]]]:
+    def _all(self) -> Iterator[tuple[str, str, list[Slices]]]:
         for name in self.folder.names():
             # A mark that is gone is of a save that has finished, and one that is not whole of one that had not begun.
             with suppress(FileNotFoundError, ValueError):
@@ -179,7 +179,7 @@ def _mapping(offset: int, shape: Any, strides: Any) -> str:
     return f"@{offset} {[*shape]} {[stride if n > 1 else 0 for n, stride in zip(shape, strides, strict=True)]}"
 
 
-def _without(box: Box, hole: Box) -> Iterator[Box]:
+def _without(box: Slices, hole: Slices) -> Iterator[Slices]:
     """Boxes that together hold the elements of `box` outside `hole`."""
     if any(rows.start >= rows.stop for rows in box):
         return

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from shardwise._layout.held import Box
+from shardwise._layout.held import Slices
 from shardwise._layout.route import offset_of
 from shardwise._layout.sizes import dense_strides
 
@@ -39,13 +39,13 @@ class NpyFile:
             raise EOFError(f"it is truncated: it has {size:,} of the {found.size:,} bytes for shape {shape}")
         return found, fortran
 
-    def _is_in_runs(self, box: Box) -> bool:
+    def _is_in_runs(self, box: Slices) -> bool:
         """Whether the box's runs are worth a read each."""
         dim = self._run_dim(box)
         run = math.prod(extent_of(box)[dim:])
         return run * self.dtype.itemsize >= RUN_BYTES or run >= math.prod(extent_of(box))
 
-    def __getitem__(self, box: Box) -> np.ndarray:
+    def __getitem__(self, box: Slices) -> np.ndarray:
         with self.path.open("rb", buffering=0) as file:
             if not self._is_in_runs(box):
                 return self._through_span(file, box)
@@ -54,7 +54,7 @@ class NpyFile:
                 _read(file, offset, run)
             return values
 
-    def write(self, file: io.FileIO, box: Box, values: np.ndarray) -> None:
+    def write(self, file: io.FileIO, box: Slices, values: np.ndarray) -> None:
         """Store a box that is one contiguous run of the file."""
         data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
         write_all(file, data, self._offset([rows.start for rows in box]))
@@ -66,17 +66,17 @@ class NpyFile:
     def _offset(self, index: list[int]) -> int:
         return self.start + offset_of(index, dense_strides(self.shape)) * self.dtype.itemsize
 
-    def _run_dim(self, box: Box) -> int:
+    def _run_dim(self, box: Slices) -> int:
         """The dim from which on the box is contiguous."""
         return max((dim for dim, n in enumerate(extent_of(box)) if n != self.shape[dim]), default=0)
 
-    def _runs(self, box: Box, values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    def _runs(self, box: Slices, values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         first, dim = self._offset([rows.start for rows in box]), self._run_dim(box)
         steps = [step * self.dtype.itemsize for step in dense_strides(self.shape)[:dim]]
         for index in product(*map(range, values.shape[:dim])):
             yield first + offset_of(index, steps), values[(*index, ...)]  # type: ignore[arg-type]
 
-    def _through_span(self, file: io.FileIO, box: Box) -> np.ndarray:
+    def _through_span(self, file: io.FileIO, box: Slices) -> np.ndarray:
         """Read all from the box's first element to its last, and return the box within that."""
         strides = dense_strides(self.shape)
         span = np.empty(offset_of([n - 1 for n in extent_of(box)], strides) + 1, self.dtype)
@@ -90,7 +90,7 @@ def header_for(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
     return header.getvalue()
 
 
-def extent_of(box: Box) -> list[int]:
+def extent_of(box: Slices) -> list[int]:
     return [rows.stop - rows.start for rows in box]
 
 

@@ -20,7 +20,7 @@ from shardwise._io.files.channels import Channels, channels_of, level_dims, with
 from shardwise._io.files.coding import PACKING
 from shardwise._io.files.opening import Lazy, Opened, open_all
 from shardwise._layout import Layout, Shape, Split
-from shardwise._layout.held import Box, box_held
+from shardwise._layout.held import Slices, box_held
 
 SAMPLED_ROWS, SAMPLED_LENGTH = 8, 128
 
@@ -89,7 +89,7 @@ class Reader:
                 self._note_dtype(_decoded_dtype(parts[0]))
         return self.report
 
-    def _read_part(self, part: Opened, box: Box, view: Callable[[Tensor], Tensor]) -> None:
+    def _read_part(self, part: Opened, box: Slices, view: Callable[[Tensor], Tensor]) -> None:
         """`view` finds the part's place in the piece, which a change of dtype may replace meanwhile."""
         for place, values, mask in _values_in(part, box):
             self._note_dtype(values.dtype)
@@ -131,7 +131,7 @@ def _place_of(with_both: tuple[slice | None, ...], sample: int, channels: Channe
     return channels.of(local[with_both][sample])
 
 
-def _values_in(part: Opened, box: Box) -> Iterator[tuple[Box, Tensor, Tensor | None]]:
+def _values_in(part: Opened, box: Slices) -> Iterator[tuple[Slices, Tensor, Tensor | None]]:
     """A box of the region, a slab at a time: the place in `_as_stored` of that box, the values and their mask."""
     array, region = part.array, part.region.narrowed(box)
     region = region._replace(picks=region.picks[::-1]) if part.transposed else region

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from shardwise._io.files.slabs import Unit, slabs
-from shardwise._layout.held import Box
+from shardwise._layout.held import Slices
 
 Runs = list[tuple[int, range]]
 """Indices of a stored dim, each run with its first position in the result."""
@@ -19,10 +19,10 @@ Runs = list[tuple[int, range]]
 class Part(NamedTuple):
     """Some values of one read."""
 
-    take: Box
+    take: Slices
     """Where they are among those read."""
     flipped: list[int]
-    place: Box
+    place: Slices
     """Where they go."""
 
     def of(self, values: Tensor) -> Tensor:
@@ -46,22 +46,22 @@ class Region(NamedTuple):
     def dropped(self) -> list[int]:
         return [dim for dim, pick in enumerate(self.picks) if isinstance(pick, int)]
 
-    def narrowed(self, box: Box) -> "Region":
+    def narrowed(self, box: Slices) -> "Region":
         """To a box of the region's own shape."""
         rows = iter(box)
         return Region(tuple(pick if isinstance(pick, int) else pick[next(rows)] for pick in self.picks))
 
-    def meets(self, box: Box) -> bool:
+    def meets(self, box: Slices) -> bool:
         """Whether the region has an element in a box of the array."""
         return 0 not in self.shape and all(map(_within, map(_runs_of, self.picks), box))
 
-    def as_box(self) -> Box:
+    def as_box(self) -> Slices:
         runs = [_runs_of(pick) for pick in self.picks]
         if any(len(found) != 1 or found[0][1].step != 1 for found in runs):
             raise ValueError("a region to write must consist of ints, and of slices without a step")
         return tuple(slice(run.start, run.start + len(run)) for ((_, run),) in runs)
 
-    def reads(self, shape: Sequence[int], unit: Unit | None, itemsize: int) -> Iterator[tuple[Box, list[Part]]]:
+    def reads(self, shape: Sequence[int], unit: Unit | None, itemsize: int) -> Iterator[tuple[Slices, list[Part]]]:
         """Boxes of the array of which no two touch the same chunk. Dropped dims are kept, with a size of 1."""
         runs = [_runs_of(pick) for pick in self.picks]
         if 0 in self.shape:
@@ -142,7 +142,7 @@ def _within(runs: Runs, rows: slice) -> Runs:
     return found
 
 
-def _part(choice: Sequence[tuple[int, range]], box: Box) -> Part:
+def _part(choice: Sequence[tuple[int, range]], box: Slices) -> Part:
     spans = [_span([chosen]) for chosen in choice]
     return Part(
         tuple(

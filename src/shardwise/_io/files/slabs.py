@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from shardwise._comm.objects import from_all
 from shardwise._errors import ShardError
 from shardwise._layout import MeshInfo
-from shardwise._layout.held import Box
+from shardwise._layout.held import Slices
 from shardwise._layout.sizes import ceil_div
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ Unit = Sequence[int | tuple[int, ...]]
 """For each dim the length of a stored chunk, or the lengths of all chunks, as dask has them."""
 
 
-def slabs(shape: Sequence[int], unit: Unit | None, itemsize: int, box: Box) -> Iterator[tuple[Box, Box]]:
+def slabs(shape: Sequence[int], unit: Unit | None, itemsize: int, box: Slices) -> Iterator[tuple[Slices, Slices]]:
     """The box in parts that cut no stored block: each as it lies in the array, and in the box."""
     if any(rows.stop <= rows.start for rows in box):
         return

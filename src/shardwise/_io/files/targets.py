@@ -25,7 +25,7 @@ from shardwise._io.files.drafts import check_room
 from shardwise._io.files.libraries import is_from
 from shardwise._io.files.pieces import numpy_dtype
 from shardwise._io.files.regions import Region
-from shardwise._layout.held import Box
+from shardwise._layout.held import Slices
 
 
 class Writers(Enum):
@@ -41,7 +41,7 @@ class Target(NamedTuple):
     """The part of an array that a tensor goes to. It is equal on all ranks that have the array."""
 
     coding: Coding
-    box: Box
+    box: Slices
     dropped: tuple[int, ...]
     """The array's dims that the tensor lacks."""
     unit: tuple[int, ...] | None
@@ -72,7 +72,7 @@ class Target(NamedTuple):
         """The array's dim for each of the tensor's."""
         return [dim for dim in range(len(self.box)) if dim not in self.dropped]
 
-    def in_array(self, box: Box) -> Box:
+    def in_array(self, box: Slices) -> Slices:
         """Where a box of the tensor goes."""
         stored = list(self.box)
         for dim, rows in zip(self.kept, box, strict=True):
@@ -118,7 +118,7 @@ def _is_read_only(array: Any) -> bool:
     return not values.flags.writeable if isinstance(values, np.ndarray) else is_from("zarr", array) and array.read_only
 
 
-def try_netcdf4(array: Any, box: Box) -> None:
+def try_netcdf4(array: Any, box: Slices) -> None:
     """netCDF4 does not tell whether a file is open for writing, so this writes one element back as it is."""
     if is_from("netCDF4", array) and all(rows.start < rows.stop for rows in box):
         first = tuple(slice(rows.start, rows.start + 1) for rows in box) or ...
@@ -135,7 +135,7 @@ def _writers_of(array: Any) -> Writers:
     return Writers.ON_ONE_MACHINE
 
 
-def _growth(array: Any, box: Box, itemsize: int) -> int:
+def _growth(array: Any, box: Slices, itemsize: int) -> int:
     """About how many bytes an HDF5 or NetCDF file gains at most: the chunks that the box touches, and their index."""
     size, count = itemsize, 1
     for rows, n in zip(box, unit_of(array) or [max(n, 1) for n in array.shape], strict=True):

@@ -16,7 +16,7 @@ from shardwise._io.files.coordinates import Coordinate, Labels, coordinates_in
 from shardwise._io.files.formats import Attributes, File, Growth, Stored
 from shardwise._io.files.regions import Region, indices_by_dim
 from shardwise._io.files.targets import Target, Writers
-from shardwise._layout.held import Box
+from shardwise._layout.held import Slices
 from shardwise._layout.sizes import ceil_div
 
 CHUNK_BYTES = 1 << 24
@@ -97,10 +97,10 @@ class Change:
             found.append(Target(stored.coding, self._box_of(name), dropped, stored.chunks, writers))
         return found
 
-    def _box_of(self, name: str) -> Box:
+    def _box_of(self, name: str) -> Slices:
         return tuple(self.rows[dim] for dim in self.dims[name])
 
-    def boxes(self) -> dict[str, Box]:
+    def boxes(self) -> dict[str, Slices]:
         """What is written of each coordinate and variable."""
         labelled = {name: labels.box for name, labels in self.labels.items()}
         return labelled | {name: self._box_of(name) for name in self.variables}

@@ -19,8 +19,8 @@ from shardwise._io.files.reading import Reader, some_values
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._layout.held import box_held
 from shardwise._tensor.dims import Dim, by_position, from_piece, layout_along
-from shardwise._tensor.nests import is_graph, leaves_of, mapped, zipped
-from shardwise._tensor.subclasses import unlabelled
+from shardwise._tensor.nests import is_graph, join_by_key, leaves_of, map_leaves
+from shardwise._tensor.subclasses import strip_subclass
 
 
 @dataclasses.dataclass
@@ -57,7 +57,7 @@ class CutBatch:
             local = piece.local.to(device_type, non_blocking=True)
             return from_piece(local, piece.shape, Layout(mesh, piece.splits))
 
-        return mapped(join, self.batch, None, _Piece)
+        return map_leaves(join, self.batch, None, _Piece)
 
 
 def collate(samples: Sequence[Any]) -> Any:
@@ -67,7 +67,7 @@ def collate(samples: Sequence[Any]) -> Any:
         return _Stack(samples)
     if is_graph(first):
         return import_module("torch_geometric.data").Batch.from_data_list(samples)
-    return zipped(collate, samples) if leaves_of(first, Lazy) else default_collate(list(samples))
+    return join_by_key(collate, samples) if leaves_of(first, Lazy) else default_collate(list(samples))
 
 
 def cut(batch: Any, dim: Dim, mesh: MeshInfo, reads_fingerprints: bool) -> CutBatch:
@@ -82,7 +82,7 @@ def cut(batch: Any, dim: Dim, mesh: MeshInfo, reads_fingerprints: bool) -> CutBa
         if not isinstance(x, Tensor):
             return _read(x.sources if isinstance(x, _Stack) else x, layout_of, found, reads_fingerprints)
         shape, layout = tuple(x.shape), layout_of(tuple(x.shape))
-        local = unlabelled(x.detach())
+        local = strip_subclass(x.detach())
         if local.is_cpu:
             found.fingerprints.append(Fingerprint.of(local))
         else:
@@ -91,7 +91,7 @@ def cut(batch: Any, dim: Dim, mesh: MeshInfo, reads_fingerprints: bool) -> CutBa
         local = local[box_held(layout, shape)].clone(memory_format=torch.contiguous_format) if layout.splits else local
         return _Piece(local.contiguous(), shape, layout.splits)
 
-    found.batch = mapped(piece_of, mapped(_as_tensor, batch, None, np.ndarray), dim, (Tensor, Lazy, _Stack))
+    found.batch = map_leaves(piece_of, map_leaves(_as_tensor, batch, None, np.ndarray), dim, (Tensor, Lazy, _Stack))
     return found
 
 

@@ -16,7 +16,7 @@ from shardwise._collectives.adjoint import linear_move
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.observers import OBSERVERS, tell_choice
 from shardwise._graph.multi_step_op import MultiStepOp, perform
-from shardwise._layout import Layout, Outline, Shape
+from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._ops.attention import passes
 from shardwise._ops.attention.dropout import Dropout
 from shardwise._ops.attention.kernels import Kernel
@@ -61,8 +61,8 @@ class Job(NamedTuple):
     """
 
     ndim: int
-    rows: Outline
-    keys: Outline
+    rows: StaticLayout
+    keys: StaticLayout
     """The splits of the keys' rows, and no others."""
     recipe: Recipe
     learned: tuple[int, ...]
@@ -236,7 +236,7 @@ def attend_in_blocks(
     q, k, v = (with_dims(x, ndim) for x in tensors[:3])
     q, keys = q.expand(*rows.local_shape(shape)[:-1], -1), keys.with_splits(keys.on(ndim - 2))
     learned = tuple(i for i, x in enumerate(tensors[3:]) if x.requires_grad and torch.is_grad_enabled())
-    job, numbers = Job(ndim, rows.outline, keys.outline, recipe, learned), [*rows.numbers, *keys.numbers, *numbers]
+    job, numbers = Job(ndim, rows.static, keys.static, recipe, learned), [*rows.flat_sizes, *keys.flat_sizes, *numbers]
     return _attention(job, [*shape, *numbers], conform, statistics, q, k, v, *tensors[3:])
 
 

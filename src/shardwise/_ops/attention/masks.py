@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 from shardwise._collectives.move import move
 from shardwise._comm.observers import is_pretended
 from shardwise._comm.parcels import share
-from shardwise._layout import Layout, MeshInfo, Outline, Shape
+from shardwise._layout import Layout, MeshInfo, Shape, StaticLayout
 from shardwise._ops.attention.balance import Assignment
 from shardwise._ops.attention.blocks import FULL, Chosen, Run, States, readers, states_of
 from shardwise._ops.attention.team import Schedule, Team
@@ -105,8 +105,8 @@ class MaskInPlace(NamedTuple):
 class Matrix(NamedTuple):
     """The one extra is a piece of a mask with a row for each query. It moves only when it is first seen."""
 
-    lying: Outline
-    wanted: Outline
+    lying: StaticLayout
+    wanted: StaticLayout
     """The layout of a `MaskInPlace`."""
     dtype: torch.dtype
     """What autocast makes of it."""
@@ -150,7 +150,7 @@ class Matrix(NamedTuple):
         """The mask's shape, where it lies, and where it is wanted."""
         rest = iter(team.pattern_numbers)
         shape = tuple(next(rest) for _ in team.shape)
-        return shape, self.lying.filled(team.mesh, rest), self.wanted.filled(team.mesh, rest)
+        return shape, self.lying.unflatten(team.mesh, rest), self.wanted.unflatten(team.mesh, rest)
 
 
 @dataclass

@@ -15,7 +15,7 @@ from torch.autograd import Function
 
 from shardwise._comm.groups import MESHES
 from shardwise._graph.multi_step_op import MultiStepOp, perform
-from shardwise._layout import Layout, Outline
+from shardwise._layout import Layout, StaticLayout
 from shardwise._ops.pieces import accumulator
 from shardwise._ops.ring import Ring
 from shardwise._tensor.local import whole
@@ -26,7 +26,7 @@ class Product(NamedTuple):
     """Its numbers are how many keys there are, how many this rank has, and those of their layout."""
 
     kind: str
-    keys: Outline
+    keys: StaticLayout
     """The splits of the keys' rows, and no others."""
 
     def output_shapes(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
@@ -36,7 +36,7 @@ class Product(NamedTuple):
 
     def run(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
         (a, b), (out,) = tensors, self.output_shapes(tensors, numbers)
-        layout, wide = self.keys.filled(MESHES[self.keys.mesh], islice(numbers, 2, None)), accumulator(a.dtype)
+        layout, wide = self.keys.unflatten(MESHES[self.keys.mesh], islice(numbers, 2, None)), accumulator(a.dtype)
         ring = Ring(tuple(sorted(layout.split_axes)), layout, a.ndim - 2, numbers[0])
         if self.kind == "collect":
             return [out.copy_(ring.sums(a[..., place].mT.to(wide) @ b.to(wide) for place in ring.places()))]
@@ -77,4 +77,4 @@ _product = applier(_Product)
 
 def ring_product(kind: str, a: Tensor, k: Tensor, layout: Layout, count: int) -> Tensor:
     """The "scores" or the "mix" of two pieces with one batch shape. `layout` splits the `count` rows of `k` only."""
-    return _product(Product(kind, layout.outline), [count, k.shape[-2], *layout.numbers], a, k)
+    return _product(Product(kind, layout.static), [count, k.shape[-2], *layout.flat_sizes], a, k)

@@ -14,7 +14,7 @@ from shardwise._dispatch.functional import plan_result
 from shardwise._dispatch.padding import with_extra_row
 from shardwise._dispatch.registry import Program, lowering
 from shardwise._layout import Layout, Shape
-from shardwise._layout.arranging import adopting, axes_on
+from shardwise._layout.arranging import axes_on, with_free_splits
 from shardwise._layout.layout import only_cuts
 from shardwise._layout.sizes import equal, guard_or_false
 from shardwise._ops.attention.deferred import DeferredMatrix
@@ -152,7 +152,7 @@ def _matrix(
             warn()
         return piece_for(mask, lying, ndim, set())
 
-    return Matrix(lying.outline, wanted.outline, dtype), [*shape, *lying.numbers, *wanted.numbers], take
+    return Matrix(lying.static, wanted.static, dtype), [*shape, *lying.flat_sizes, *wanted.flat_sizes], take
 
 
 def _by_tiles(
@@ -185,7 +185,7 @@ def _like_the_query(call: Call, shape: Shape, home: Layout) -> Layout:
     lying = call.layout.reduced
     if home.matches(lying):
         return lying
-    return adopting(lying, home.splits) if equal(call.x.shape, shape) else home
+    return with_free_splits(lying, home.splits) if equal(call.x.shape, shape) else home
 
 
 def one_process_result(call: Call) -> tuple[Shape, Shape, torch.dtype]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from shardwise._comm.groups import factored
 from shardwise._comm.submeshes import carried
 from shardwise._layout import Layout, MeshInfo, Shape, Split
-from shardwise._layout.arranging import adopting, axes_on, one_range_each, with_split
+from shardwise._layout.arranging import axes_on, one_range_each, with_free_splits, with_split
 from shardwise._layout.layout import axes_of
 from shardwise._layout.sizes import ceil_div, guard_or_false, known
 from shardwise._ops.attention.settings import attention_settings
@@ -100,8 +100,8 @@ def choose_strategy(
     if q.layout.on(row + 1) and not guard_or_false(shape[row] == 1):
         home = with_split(home, _chunked(q.layout, row, shape[row], axes_on(q.layout, [row, row + 1])))
     for part in (k, v):
-        home = adopting(home, [per_query(split) for split in part.layout.off(row, row + 1)])
-    home = rows = adopting(home, mask.layout.off(row + 1) if mask else ())
+        home = with_free_splits(home, [per_query(split) for split in part.layout.off(row, row + 1)])
+    home = rows = with_free_splits(home, mask.layout.off(row + 1) if mask else ())
 
     batch = rows.without(row)
     if grouped and rows.on(head):  # cut between groups only

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardwise._comm.groups import MESHES
 from shardwise._comm.parcels import Delivery
-from shardwise._layout import Outline
+from shardwise._layout import StaticLayout
 from shardwise._layout.arranging import axes_on
 from shardwise._ops.attention import balance
 from shardwise._ops.attention.balance import Assignment
@@ -76,11 +76,13 @@ class Schedule(NamedTuple):
 class Team:
     """The ranks along the mesh axes that split both the queries and the keys' rows. Plain ints only."""
 
-    def __init__(self, ndim: int, rows: Outline, keys: Outline, numbers: Sequence[int], width: int, on_cpu: bool):
+    def __init__(
+        self, ndim: int, rows: StaticLayout, keys: StaticLayout, numbers: Sequence[int], width: int, on_cpu: bool
+    ):
         """`numbers` are the scores' shape, those of the two layouts, and any of the pattern. `width` is a head's."""
         self.mesh, rest, row = MESHES[rows.mesh], iter(numbers), ndim - 2
         self.shape = shape = tuple(islice(rest, ndim))
-        self.rows, self.keys = rows.filled(self.mesh, rest), keys.filled(self.mesh, rest)
+        self.rows, self.keys = rows.unflatten(self.mesh, rest), keys.unflatten(self.mesh, rest)
         self.pattern_numbers = list(rest)
         self.axes = tuple(sorted(self.keys.split_axes & self.rows.split_axes))
         self.here, members = self.mesh.index(self.axes), list(self.mesh.along(self.axes))

@@ -10,7 +10,7 @@ from shardwise._dispatch.functional import plan_result
 from shardwise._dispatch.padding import never_empty
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout import Layout
-from shardwise._layout.arranging import also_over, axes_on, longest, merged
+from shardwise._layout.arranging import also_over, axes_on, longest, merge_splits
 from shardwise._layout.sizes import guard_or_false, known
 from shardwise._ops.indexing.masks import index_by_mask
 from shardwise._ops.indexing.picks import Picks, Work, by_elements, by_lists, by_rows, from_front, to_front
@@ -25,7 +25,7 @@ def look_up(call: Call, picks: Picks | None) -> Any:
     layout = call.layout.reduced
     if picks is None or not axes_on(layout, picks.dims):
         return NotImplemented
-    share = merged(call.mesh, picks.shape, picks.offers(call.mesh))
+    share = merge_splits(call.mesh, picks.shape, picks.offers(call.mesh))
     work = Work.of(picks, layout, share if share.splits else _cut_like_rows(picks, layout))
     if work is None:
         return NotImplemented
@@ -53,7 +53,7 @@ def _cut_like_rows(picks: Picks, layout: Layout) -> Layout:
         if (
             dim is not None
             and not split.strided
-            and known(shape[dim], *split.numbers)
+            and known(shape[dim], *split.flat_sizes)
             and guard_or_false(split.total > 0)
         ):
             part = split if alike else split.recut(shape[dim], 1 - split.total, shape[dim], split.total)

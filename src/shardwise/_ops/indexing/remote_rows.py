@@ -17,7 +17,7 @@ from shardwise._comm.groups import MESHES
 from shardwise._comm.observers import doing
 from shardwise._comm.reduce import neutral
 from shardwise._graph.multi_step_op import in_steps
-from shardwise._layout import Outline, Shape
+from shardwise._layout import Shape, StaticLayout
 from shardwise._ops.indexing.routing import SplitTable as SplitTable
 from shardwise._ops.indexing.routing import routing_of, ticket_for
 from shardwise._torch.checkpoints import outside_checkpoints
@@ -73,21 +73,21 @@ _Step = Callable[[SplitTable, Tensor, list[Tensor]], Tensor]
 
 
 def _run(name: str, step: _Step, table: SplitTable, x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Tensor:
-    form = (table.layout.outline, table.wraps, table.silent, len(indices))
+    form = (table.layout.static, table.wraps, table.silent, len(indices))
     tensors = [x, *indices] if table.ticket is None else [x, *indices, table.ticket]
-    return in_steps(name, partial(_resume, step, *form), tensors, [*table.shape, *table.layout.numbers], shape)
+    return in_steps(name, partial(_resume, step, *form), tensors, [*table.shape, *table.layout.flat_sizes], shape)
 
 
 def _resume(
     step: _Step,
-    outline: Outline,
+    outline: StaticLayout,
     wraps: bool,
     silent: tuple[int, ...],
     ndim: int,
     tensors: list[Tensor],
     numbers: list[int],
 ) -> Tensor:
-    layout = outline.filled(MESHES[outline.mesh], iter(numbers[ndim:]))
+    layout = outline.unflatten(MESHES[outline.mesh], iter(numbers[ndim:]))
     table = SplitTable(tuple(numbers[:ndim]), layout, wraps, silent, *tensors[1 + ndim :])
     # A selective checkpoint must not keep a result that the ghost rows are then written to.
     with without_autocast(), outside_checkpoints(), doing("look-up"):

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardwise._dispatch.call import Call, Operand
 from shardwise._dispatch.registry import Handler, decomposition
 from shardwise._layout import Layout
-from shardwise._layout.arranging import also_over, axes_on, longest, merged
+from shardwise._layout.arranging import also_over, axes_on, longest, merge_splits
 from shardwise._layout.sizes import equal, guard_or_false, statically_known_true
 from shardwise._ops.indexing.masks import assign_by_mask
 from shardwise._ops.indexing.picks import Picks, Work, by_elements, by_lists, by_rows, counting, from_front, to_front
@@ -103,7 +103,7 @@ def _work(call: Call, picks: Picks, values: Tensor | None = None) -> Work | None
     theirs = call.mesh.whole if values is None else layout_on(call.mesh, values)
     free = set(axes_on(layout, picks.free))
     offer = [s.at(picks.places.index(s.dim)) for s in theirs.splits if s.dim in picks.places]
-    share = merged(call.mesh, picks.shape, [[s for s in offer if not free & set(s.axes)], *offers])
+    share = merge_splits(call.mesh, picks.shape, [[s for s in offer if not free & set(s.axes)], *offers])
     if not share.splits and not axes_on(layout, picks.dims):
         return None
     lost = {a for s in theirs.splits if not guard_or_false(s.extent == 1) for a in s.axes} - free - share.split_axes

@@ -16,13 +16,13 @@ from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._dispatch.scaling import warn_of_scaling
 from shardwise._layout import Layout, MeshInfo, Split
-from shardwise._layout.arranging import adopting, also_over, axes_on, one_range_each, with_split
+from shardwise._layout.arranging import also_over, axes_on, one_range_each, with_free_splits, with_split
 from shardwise._layout.guessing import is_large
-from shardwise._layout.sizes import between, cuts_of
+from shardwise._layout.sizes import cuts_of, sizes_between
 from shardwise._ops.indexing.remembered import remembered
 from shardwise._ops.pieces import along_dim, assembled, counted_split, own_piece
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.deferred import ordinary
+from shardwise._tensor.deferred import as_ordinary
 from shardwise._tensor.local import layout_on, traced, whole
 
 
@@ -69,7 +69,7 @@ def segments_of(
     share = partial(_share, layout, dim, total, are_lengths, like, is_sum)
     if type(bounds) is ShardTensor:
         return share(whole(bounds))
-    bounds = ordinary(bounds)
+    bounds = as_ordinary(bounds)
     return remembered([bounds], ("segments", *share.args), partial(share, bounds))
 
 
@@ -93,7 +93,9 @@ def _share(
     inner = offsets.new_tensor(cuts_of((like or rows).sizes)[1:-1])
     inner = inner if like else torch.searchsorted(offsets[:-1], inner)
     firsts, starts = torch.stack([inner, offsets[inner]]).tolist()
-    segments, rows = (rows._replace(sizes=between([0, *cuts, n])) for cuts, n in ((firsts, count), (starts, total)))
+    segments, rows = (
+        rows._replace(sizes=sizes_between([0, *cuts, n])) for cuts, n in ((firsts, count), (starts, total))
+    )
     own = offsets.narrow(0, segments.start(mesh), segments.size(mesh) + 1) - rows.start(mesh)
     return Segments(with_split(layout, rows), with_split(layout, segments), own)
 
@@ -156,7 +158,7 @@ def repeat_rows(call: Call) -> Any:
     if not -x.ndim <= dim < x.ndim or x.shape[dim] != len(repeats):
         return NotImplemented
     dim %= x.ndim
-    layout = adopting(layout_on(mesh, x).reduced, [split.at(dim) for split in layout_on(mesh, repeats).splits])
+    layout = with_free_splits(layout_on(mesh, x).reduced, [split.at(dim) for split in layout_on(mesh, repeats).splits])
     if not layout.on(dim):
         return NotImplemented
     layout, split = one_range_each(layout, dim, len(repeats))

@@ -8,7 +8,7 @@ import torch
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import RULES_BY_TAG, DimLabels, Rule, decomposition
 from shardwise._layout import Layout
-from shardwise._layout.guessing import guessed, is_large
+from shardwise._layout.guessing import guess_layout, is_large
 from shardwise._layout.sizes import equal
 from shardwise._ops.forms import along, rule
 from shardwise._tensor.adoption import is_adopting_gradient
@@ -52,7 +52,7 @@ def new_tensor(call: Call) -> Any:
     alike, dtype = has_split_dims_of(x, shape), call["dtype"] or x.dtype
     args, kwargs = call.map_operands(lambda operand: operand.tensor._local)  # type: ignore[attr-defined]
     guesses = not alike and call.keeps_split and is_large(shape, dtype.itemsize)
-    layout = guessed(shape, layout) if guesses else layout
+    layout = guess_layout(shape, layout) if guesses else layout
     if not alike and call.keeps_split and not call.traced and (like := _input_layout_for(x, shape)):
         guesses = guesses or (dtype.is_floating_point and all(shape[d] < x.shape[d] for d in like.split_dims))
         layout = like

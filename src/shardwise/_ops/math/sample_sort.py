@@ -10,8 +10,8 @@ from shardwise._comm.groups import MESHES
 from shardwise._comm.observers import is_pretended
 from shardwise._comm.parcels import share
 from shardwise._graph.multi_step_op import in_steps
-from shardwise._layout import Layout, MeshInfo, Outline
-from shardwise._layout.sizes import between, cuts_of
+from shardwise._layout import Layout, MeshInfo, StaticLayout
+from shardwise._layout.sizes import cuts_of, sizes_between
 
 SAMPLES = 64
 """From each rank. While it sorts, a rank holds up to about 2 / SAMPLES of the vector more than its share."""
@@ -21,8 +21,8 @@ _LABEL = "sort", ""
 def sorting_order(local: Tensor, layout: Layout, descending: bool) -> Tensor:
     """This rank's piece of the indices that sort the vector. `layout` gives each rank one range of it."""
     keys = keys_of(local.detach()).long()
-    work = partial(_resume, layout.outline)
-    return in_steps("sort", work, [~keys if descending else keys], layout.numbers, local.shape)
+    work = partial(_resume, layout.static)
+    return in_steps("sort", work, [~keys if descending else keys], layout.flat_sizes, local.shape)
 
 
 def keys_of(x: Tensor) -> Tensor:
@@ -42,13 +42,13 @@ def values_of(keys: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(keys < 0, -values, values).to(dtype)
 
 
-def _resume(outline: Outline, tensors: list[Tensor], numbers: list[int]) -> Tensor:
-    layout = outline.filled(MESHES[outline.mesh], iter(numbers))
+def _resume(outline: StaticLayout, tensors: list[Tensor], numbers: list[int]) -> Tensor:
+    layout = outline.unflatten(MESHES[outline.mesh], iter(numbers))
     (split,), mesh = layout.splits, layout.mesh
     sizes, here = list(split.sizes), mesh.index(split.axes)
     keys, order = tensors[0].sort(stable=True)
     if is_pretended():  # as if the values were in random order
-        table = [list(between(size * cut // max(split.total, 1) for cut in cuts_of(sizes))) for size in sizes]
+        table = [list(sizes_between(size * cut // max(split.total, 1) for cut in cuts_of(sizes))) for size in sizes]
     else:
         bounds = _bounds(keys, sizes, mesh, split.axes)
         table = share(bounds.diff()[None], [1] * len(sizes), mesh, split.axes, "sort").tolist()
@@ -63,7 +63,7 @@ def _resume(outline: Outline, tensors: list[Tensor], numbers: list[int]) -> Tens
 
 
 def _overlaps(cuts: list[int], piece: int, others: list[int]) -> list[int]:
-    return list(between(min(max(cut, cuts[piece]), cuts[piece + 1]) for cut in others))
+    return list(sizes_between(min(max(cut, cuts[piece]), cuts[piece + 1]) for cut in others))
 
 
 def _bounds(keys: Tensor, sizes: list[int], mesh: MeshInfo, axes: tuple[int, ...]) -> Tensor:

@@ -17,7 +17,7 @@ from shardwise._layout.arranging import one_range_each, with_split
 from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._ops.forms import independent_except, on_cpu, rule
 from shardwise._ops.norm.algorithm import Norm
-from shardwise._ops.pieces import accumulator, piece_to_read, terms_of
+from shardwise._ops.pieces import accumulator, partial_grad_layout, piece_to_read
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, to_local, whole
 from shardwise._torch.dispatcher import TRACED_TYPES, lerp_all
@@ -55,7 +55,7 @@ def _normalizer(
     spanned = norm.dims if kind == "layer" else [1]
     own = layout.with_splits(split.at(split.dim - spanned[0]) for split in layout.splits if split.dim in spanned)
     # The norm's own sums complete the gradients of the weight and the bias, except across other split dims.
-    partial_grad = terms_of(own, layout.without(*norm.dims))
+    partial_grad = partial_grad_layout(own, layout.without(*norm.dims))
     ready = {NoneType, Tensor, Parameter, *TRACED_TYPES} if partial_grad.is_whole else {NoneType}
     output = plan_result(call, call.x.shape, call.output.stride, call.result_dtype, layout)
 

@@ -15,7 +15,7 @@ from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import Box, HaloSpec, Rows, sliding, sliding_reach, spreading
 from shardwise._layout.sizes import ceil_div, guard_or_false, sym_max
 from shardwise._ops.forms import on_cpu, rule
-from shardwise._ops.pieces import terms_of
+from shardwise._ops.pieces import partial_grad_layout
 from shardwise._ops.spatial.room import take_room
 from shardwise._ops.spatial.slide import Local
 from shardwise._ops.spatial.stencil import Stencil, slider, slider_in_room
@@ -94,7 +94,7 @@ def convolve(call: Call) -> Any:
 
     whole = call.mesh.whole
     warn = gather_warning_for(call, [(operand, whole) for operand in call.operands[1:]], to_align=True)
-    windows, partial_grad = Windows(call, layout, halo_specs), terms_of(whole, layout)
+    windows, partial_grad = Windows(call, layout, halo_specs), partial_grad_layout(whole, layout)
     slide, join = slider(call, windows, stencil, dtype), windows.joiner(call, dtype)
     follows_a_pad = not (call.traced or kernel.transposed or any(padding[spec.source.dim - 2] for spec in halo_specs))
     room = slider_in_room(call, windows.halo, stencil, dtype) if follows_a_pad and layout == call.layout else None

@@ -16,7 +16,7 @@ from shardwise._dispatch.padding import with_extra_row
 from shardwise._dispatch.registry import decomposition
 from shardwise._dispatch.scaling import warn_of_scaling
 from shardwise._graph.multi_step_op import MultiStepOp, perform
-from shardwise._layout import Layout, Outline, guessing
+from shardwise._layout import Layout, StaticLayout, guessing
 from shardwise._layout.arranging import also_over, axes_on, in_ranges, longest
 from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.indexing.picks import from_front, to_front
@@ -54,14 +54,14 @@ def grid_sample(call: Call) -> Any:
 
     dtype = call.result_dtype
     pieces = [shared_piece(t, layout, result).to(accumulator(dtype)) for t, layout in ((x, source), (grid, points))]
-    job = _Job(source.outline, call["interpolation_mode"], call["padding_mode"], call["align_corners"])
-    numbers = [*x.shape, *source.numbers]
+    job = _Job(source.static, call["interpolation_mode"], call["padding_mode"], call["align_corners"])
+    numbers = [*x.shape, *source.flat_sizes]
     local = _in_graph(job, numbers, *pieces) if call.traced else job.sample(pieces[0], pieces[1], numbers)
     return joined(call, local.to(dtype), result)
 
 
 class _Job(NamedTuple):
-    source: Outline
+    source: StaticLayout
     mode: int
     padding: int
     corners: bool
@@ -70,7 +70,7 @@ class _Job(NamedTuple):
         """Differentiable. The numbers are the input's shape, and those of its layout."""
         rest = iter(numbers)
         shape = tuple(islice(rest, piece.ndim))
-        layout = self.source.filled(MESHES[self.source.mesh], rest)
+        layout = self.source.unflatten(MESHES[self.source.mesh], rest)
         dims, coordinates = [dim for dim in layout.split_dims if dim > 1], list(grid.unbind(-1))
         rows = []
         for dim in dims:

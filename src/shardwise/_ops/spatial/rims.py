@@ -17,7 +17,7 @@ from shardwise._comm.exchange import Exchange
 from shardwise._comm.groups import MESHES
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._graph.multi_step_op import in_steps
-from shardwise._layout import Layout, Outline, Shape
+from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._layout.arranging import axes_on, in_ranges
 from shardwise._layout.cuts import padded
 from shardwise._layout.halo import Rows
@@ -245,11 +245,11 @@ def _adjoint(job: _Job, grad: Tensor) -> Tensor:
 
 
 def _resume(
-    fields: tuple[Any, ...], outline: Outline, adjoint: bool, tensors: list[Tensor], numbers: list[int]
+    fields: tuple[Any, ...], outline: StaticLayout, adjoint: bool, tensors: list[Tensor], numbers: list[int]
 ) -> Tensor:
     """A graph's call, whose result has its dims in the order that they have in memory."""
     ndim = tensors[0].ndim
-    job = _Job(*fields, tuple(numbers[:ndim]), outline.filled(MESHES[outline.mesh], iter(numbers[ndim:])))  # type: ignore[call-arg]
+    job = _Job(*fields, tuple(numbers[:ndim]), outline.unflatten(MESHES[outline.mesh], iter(numbers[ndim:])))  # type: ignore[call-arg]
     return (_adjoint if adjoint else _forward)(job, tensors[0]).permute(job.margins.order)
 
 
@@ -263,8 +263,8 @@ class _Pad(torch.autograd.Function):
             with without_functions():  # a split model's mode would look at each op
                 return (_adjoint if adjoint else _forward)(job, x)
         (shape, layout), order = (job.shape, job.layout) if adjoint else job.result, job.margins.order
-        work, local = partial(_resume, job[:3], job.layout.outline, adjoint), layout.local_shape(shape)
-        y = in_steps("padding", work, [x], [*job.shape, *job.layout.numbers], [local[dim] for dim in order])
+        work, local = partial(_resume, job[:3], job.layout.static, adjoint), layout.local_shape(shape)
+        y = in_steps("padding", work, [x], [*job.shape, *job.layout.flat_sizes], [local[dim] for dim in order])
         return y.permute([order.index(dim) for dim in range(x.ndim)])
 
     @staticmethod

@@ -8,7 +8,7 @@ from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import ViewPlan, decomposition, lowering
 from shardwise._layout.reshape import reshaped
 from shardwise._layout.sizes import dense_strides, known, statically_known_true
-from shardwise._layout.strides import spell
+from shardwise._layout.strides import as_strided_to_views
 from shardwise._ops.forms import Labels, moving, view_rule
 from shardwise._refusal import refusal
 from shardwise._tensor.spec import order_of
@@ -61,7 +61,7 @@ def as_strided(call: Call) -> Any:
     """AOTAutograd rebuilds an output that views an input with this. It is spelled in views that have rules."""
     x, offset = call.x, call["storage_offset"]
     start = 0 if offset is None else offset - x.storage_offset()
-    steps = spell(x.shape, x.stride(), call["size"], call["stride"], start)
+    steps = as_strided_to_views(x.shape, x.stride(), call["size"], call["stride"], start)
     if steps is None:
         return NotImplemented
     x = aten.alias.default(x)

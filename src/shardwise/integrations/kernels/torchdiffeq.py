@@ -16,7 +16,7 @@ from shardwise._api.kernels.table import handles
 from shardwise._api.local_map.wrapper import replace_like
 from shardwise._collectives.agreement import share_error
 from shardwise._layout import Layout
-from shardwise._ops.pieces import terms_of
+from shardwise._ops.pieces import partial_grad_layout
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, to_local
 from shardwise._tensor.materialized import writes_to
@@ -43,11 +43,11 @@ class _State:
         self.layouts = [self.work if x.shape == lead.shape else layout_on(self.work.mesh, x).reduced for x in parts]
 
     def piece(self, x: Tensor, layout: Layout) -> Tensor:
-        return to_local(x, layout, terms_of(layout, self.work))
+        return to_local(x, layout, partial_grad_layout(layout, self.work))
 
     def joined(self, local: Tensor, layout: Layout) -> Tensor:
         spec = dense_spec(layout.whole_shape(local.shape), None, local.dtype, layout, False)
-        return from_local(local, layout, terms_of(layout, self.work), spec, layout.is_whole)
+        return from_local(local, layout, partial_grad_layout(layout, self.work), spec, layout.is_whole)
 
     def for_solver(self, y: Any) -> Any:
         parts = zip(y if self.is_tuple else [y], self.shapes, self.layouts, strict=True)

@@ -8,7 +8,7 @@ from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.kernels.table import describe, handles
 from shardwise._graph.collective_op import graph_call
-from shardwise._layout.guessing import evened
+from shardwise._layout.guessing import balanced_layout
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed
 
@@ -40,7 +40,7 @@ def _balanced(hidden: Tensor) -> Tensor:
     """On a GPU, TRL passes only the tokens that are scored. After a long prompt, a few ranks have them all."""
     if type(hidden) is not ShardTensor or hidden._spec.traced or not hidden._spec.layout.on(0):
         return hidden
-    layout = evened(hidden._spec.layout.reduced, (hidden.shape[0], 1), False)
+    layout = balanced_layout(hidden._spec.layout.reduced, (hidden.shape[0], 1), False)
     return redistributed(hidden, layout) if layout else hidden
 
 
