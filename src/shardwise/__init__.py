@@ -30,6 +30,7 @@ from shardwise._runtime.start import init
 from shardwise._runtime.sync import no_sync, sync
 from shardwise._tensor import ShardTensor
 from shardwise._tensor.functions import full, redistribute
+from shardwise.integrations import _metrics  # noqa: F401
 from shardwise.integrations import kernels as _kernels  # noqa: F401
 
 if _TYPE_CHECKING:

@@ -44,7 +44,7 @@ def refuse_export() -> None:
         )
 
 
-def if_refused(settle: Callable[[str], None] | None) -> None:
+def note_traced_collective(settle: Callable[[str], None] | None) -> None:
     """Note a collective in the graph being traced.
 
     Should tracing end in a refusal, `settle(message)` stands in for it. With None nothing can, and so

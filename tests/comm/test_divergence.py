@@ -28,7 +28,7 @@ from shardwise import ShardError, ShardTensor, collectives
 from shardwise._collectives import agreement
 from shardwise._comm import call_log, diagnosis, in_flight, store, watchdog
 from shardwise._comm.groups import Communicator
-from shardwise._comm.whereabouts import whereabouts
+from shardwise._comm.threads import inspect_thread
 from tests.compare import split
 from tests.traffic import on_all_ranks, transport
 
@@ -230,8 +230,8 @@ def test_a_host_that_runs_ahead_of_its_gpu_is_no_fault(started, is_deadlock):
     log = call_log.CallLog("log", [0, 1], 0)
     logs = {"log": diagnosis.LogReport([log.add(("halo", ""))], log.peers, True)}
     reports = [
-        diagnosis.Report(logs, is_blocked=True, group="0", started={"0": started}),
-        diagnosis.Report(is_blocked=True, group="0", started={"0": 5}),
+        diagnosis.RankReport(logs, is_blocked=True, group="0", started={"0": started}),
+        diagnosis.RankReport(is_blocked=True, group="0", started={"0": 5}),
     ]
     assert bool(diagnosis.deadlock(0, reports.__getitem__)) == is_deadlock
 
@@ -465,7 +465,7 @@ def test_reading_another_threads_stack_while_it_frees_tensors(mesh):
                 gc.collect(0)
                 Garbage()
                 gc.set_threshold(gc.get_count()[0] + attempt % 20 + 1, 1 << 20, 1 << 20)
-                found.append(whereabouts(main).doing)
+                found.append(inspect_thread(main).doing)
         finally:
             done.set()
 

@@ -61,7 +61,7 @@ class Fuse(Observer):
     def __init__(self, end):
         self.ends = iter([lambda: None, end])
 
-    def collective(self, call):
+    def on_collective(self, call):
         next(self.ends)()
 
 

@@ -107,7 +107,7 @@ class Log(Observer):
     def __init__(self):
         self.calls, self.ran, self.serials = [], [], count()
 
-    def collective(self, call):
+    def on_collective(self, call):
         self.calls.append(call)
 
     def number(self, module):

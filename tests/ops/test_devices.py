@@ -21,8 +21,7 @@ import shardwise
 from shardwise import ShardError, ShardTensor, collectives
 from shardwise._comm import groups, reshard
 from shardwise._comm.own_groups import own_group
-from shardwise._comm.streams import on_this_stream
-from shardwise._comm.transfer import Transfer
+from shardwise._comm.transfer import Transfer, on_this_stream
 from shardwise._layout.route import Block
 from shardwise._tensor import backward
 from shardwise._tools.dry_run import META_KERNELS

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._collectives.agreement import require_same_tensors
 from shardwise._collectives.move import move, send
-from shardwise._comm.groups import mesh_info_of
-from shardwise._comm.objects import from_all, transport_device
+from shardwise._comm.backend import all_gather_object
+from shardwise._comm.groups import mesh_info_of, transport_device
 from shardwise._errors import ShardError
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._refusal import refusal
@@ -96,7 +96,7 @@ def scatter(
         )
     except Exception as error:  # the peers are waiting to hear of it
         offer = _Offer(src, problem=str(error))
-    description = _accepted(from_all(mesh, offer))
+    description = _accepted(all_gather_object(mesh, offer))
     tensors = iter(leaves_of(batch, graphs=False) if mine else ())
 
     def receive(coming: _Coming, _: Dim) -> Tensor:

@@ -33,7 +33,7 @@ class _Move(Function):
         return linear_move(grad, *ctx.reverse, True), *[None] * 5
 
 
-class _Rows(Function):
+class _ExchangeRows(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mesh: MeshInfo, axes: Any, sent: Any, got: Any, wait: bool) -> Tensor:
         ctx.reverse = mesh, axes, got, sent
@@ -44,7 +44,7 @@ class _Rows(Function):
         return exchange_rows(grad, *ctx.reverse, True), *[None] * 5
 
 
-class _Term(Function):
+class _WeightedPartial(Function):
     """A term of an average, a minimum or a maximum. It takes its share of the result's gradient."""
 
     @staticmethod
@@ -67,15 +67,15 @@ class _Term(Function):
 
 
 linear_move = applier(_Move)
-"""`send`, whose backward is its adjoint over `axes`. Partial ops count as sums: see `as_term`."""
-exchange_rows = applier(_Rows)
-_term = applier(_Term)
+"""`send`, whose backward is its adjoint over `axes`. Partial ops count as sums: see `as_partial_sum`."""
+exchange_rows = applier(_ExchangeRows)
+_weighted_partial = applier(_WeightedPartial)
 
 
-def as_term(x: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
+def as_partial_sum(x: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
     """`x`, made ready for code whose backward treats the pending reductions of `layout` as sums."""
     weighted = any(op != "sum" for _, op in layout.partials)
-    return _term(x, shape, layout) if weighted and x.requires_grad and torch.is_grad_enabled() else x
+    return _weighted_partial(x, shape, layout) if weighted and x.requires_grad and torch.is_grad_enabled() else x
 
 
 def averaged_over(layout: Layout) -> int:

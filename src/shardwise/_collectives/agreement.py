@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.buffers import without_lazy_signs
-from shardwise._comm.call_log import ERROR, INPUT, CallLog, Entry
+from shardwise._comm.call_log import ERROR, INPUT, CallLog, LogEntry
 from shardwise._comm.diagnosis import SAME_DATA, diverged
 from shardwise._comm.groups import MESHES, communicator_of
 from shardwise._comm.watchdog import Watchdog, watchdog
@@ -99,7 +99,7 @@ def _logs_of(mesh: MeshInfo) -> list[CallLog]:
     return [communicator_of(mesh, axes, _CPU).log for axes in groups]
 
 
-def _enter(mesh: MeshInfo, caller: str, descriptions: Sequence[str]) -> tuple[str, Entry]:
+def _enter(mesh: MeshInfo, caller: str, descriptions: Sequence[str]) -> tuple[str, LogEntry]:
     what = ", ".join(descriptions)
     whole, *others = _logs_of(mesh)
     entry = whole.add((INPUT, what), text=f"{caller} of {what:.300}")
@@ -108,7 +108,7 @@ def _enter(mesh: MeshInfo, caller: str, descriptions: Sequence[str]) -> tuple[st
     return f"inputs/{whole.name}", entry
 
 
-def _compare(check: Watchdog, sequence: str, entry: Entry, own: Sequence[Fingerprint], cuts: Cuts) -> None:
+def _compare(check: Watchdog, sequence: str, entry: LogEntry, own: Sequence[Fingerprint], cuts: Cuts) -> None:
     rank, first, (theirs, their_cuts) = check.first_to_come(sequence, entry, (own, cuts))
     for pair in zip(cuts, their_cuts, strict=False):
         if pair[0] != pair[1]:
@@ -129,7 +129,7 @@ class _Copying(NamedTuple):
     """The samples of one input, on their way from a GPU to the host."""
 
     sequence: str
-    entry: Entry
+    entry: LogEntry
     fingerprints: list[Fingerprint]
     samples: list[Tensor]
     done: torch.Event | None

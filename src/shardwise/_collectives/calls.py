@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._collectives.adjoint import as_term, exchange_rows, linear_move
+from shardwise._collectives.adjoint import as_partial_sum, exchange_rows, linear_move
 from shardwise._collectives.arguments import dim_problem, reduction_problem, require, sizes_from, sizes_problem
 from shardwise._collectives.gather_sizes import SizeGather
 from shardwise._collectives.move import send
@@ -59,7 +59,7 @@ def _pending(caller: str, x: Tensor, op: str, mesh: MeshInfo, axes: tuple[int, .
 def all_reduce(x: Tensor, op: str, members: Members) -> Tensor:
     mesh, axes = _open("all_reduce", x, members)
     source = _pending("all_reduce", x, op, mesh, axes)
-    return linear_move(as_term(x, x.shape, source), x.shape, source, mesh.whole, axes, False)
+    return linear_move(as_partial_sum(x, x.shape, source), x.shape, source, mesh.whole, axes, False)
 
 
 @graph_call
@@ -71,7 +71,7 @@ def reduce_scatter(x: Tensor, op: str, dim: int, members: Members, sizes: Sequen
     if guard_or_false(total_of(sizes) != x.shape[dim]):
         require(f"The sizes {list(sizes)} must add up to its size in dim {dim}.", "reduce_scatter", x.shape)
     target = Layout(mesh, (Split(dim % x.ndim, axes, sizes),))
-    return linear_move(as_term(x, x.shape, source), x.shape, source, target, axes, False)
+    return linear_move(as_partial_sum(x, x.shape, source), x.shape, source, target, axes, False)
 
 
 def _size_gather(

@@ -4,15 +4,14 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise._collectives.mismatch import Report, Splits, explain
 from shardwise._comm.backend import all_to_all, gather_objects
-from shardwise._comm.groups import communicator_of
-from shardwise._comm.objects import device_for_counts
-from shardwise._comm.observers import doing
+from shardwise._comm.groups import communicator_of, device_for_counts
+from shardwise._comm.observers import activity
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._errors import ShardError
 from shardwise._graph.collective_op import CollectiveOp, record
@@ -21,6 +20,32 @@ from shardwise._layout.formulas import KeyedSizes, Sizes, is_constant
 from shardwise._layout.sizes import complete_sizes, independent_sizes
 from shardwise._torch.dispatcher import is_traced, without_modes
 from shardwise._torch.tracing import size_hint, untraced
+
+Splits = tuple[tuple[int, tuple[int, ...]], ...]
+"""Each dim whose size may differ between ranks, with the mesh axes along which it may."""
+
+
+class PieceReport(NamedTuple):
+    """One rank's piece and arguments."""
+
+    shape: Shape
+    dtype: str
+    device_type: str
+    requires_grad: bool
+    splits: Splits
+    request: str
+    global_shape: Shape
+    """Empty if none was given."""
+    complaint: str
+    """What is wrong with this rank's own arguments."""
+    refusal: str
+    """Why this rank's graph did not compile. That may be no more than a result of pieces that do not fit."""
+
+    @property
+    def common(self) -> "PieceReport":
+        """What must be equal on all ranks."""
+        free = dict(self.splits)
+        return self._replace(shape=tuple(-1 if dim in free else n for dim, n in enumerate(self.shape)))
 
 
 @dataclass(frozen=True)
@@ -42,7 +67,7 @@ class SizeGather:
         `expected`, if given, is the shape that the pieces must add up to.
         """
         if not is_traced(x):
-            with doing("sizes"):
+            with activity("sizes"):
                 return self._run(x.dtype, x.device, tuple(x.shape), tuple(expected))
         count = sum(3 if self._is_tabled(axes) else self.mesh.count(axes) - 1 for _, axes in self.splits)
         stand_in = partial(self._stand_in, x.dtype, x.device, tuple(map(size_hint, x.shape)))
@@ -82,7 +107,7 @@ class SizeGather:
         self, dtype: torch.dtype, device: torch.device, shape: Shape, expected: Shape, refusal: str = ""
     ) -> Tensor:
         mesh, dims = self.mesh, [dim for dim, _ in self.splits]
-        report = Report(
+        report = PieceReport(
             shape,
             str(dtype),
             device.type,
@@ -108,7 +133,7 @@ class SizeGather:
         joined = tuple(totals.get(dim, n) for dim, n in enumerate(shape))
         if not fits or expected not in ((), joined):
             reports = self._gather_reports(report, device)
-            raise ShardError(explain(self.caller, reports, joined if fits else None, len(self.axes)))
+            raise ShardError(_explain(self.caller, reports, joined if fits else None, len(self.axes)))
         others = []
         for table, (dim, axes) in zip(tables, self.splits, strict=True):
             sizes, own = tuple(table[i] for i in sorted(table)), mesh.index(axes)
@@ -129,6 +154,58 @@ class SizeGather:
         by_rank = dict(zip(comm.ranks, rows.tolist(), strict=True))
         return {at: by_rank[self.mesh.rank_at(at)] for at in self.mesh.along(self.axes)}
 
-    def _gather_reports(self, report: Report, device: torch.device) -> dict[int, Report]:
+    def _gather_reports(self, report: PieceReport, device: torch.device) -> dict[int, PieceReport]:
         comm = communicator_of(self.mesh, self.axes, device)
         return dict(sorted(zip(comm.ranks, gather_objects(report, comm), strict=True)))
+
+
+def _explain(caller: str, reports: dict[int, PieceReport], joined: Shape | None, mesh_dims: int) -> str:
+    """`joined` is the shape that the pieces add up to, if they fit each other."""
+    detail, fix = _cause(reports, joined, mesh_dims)
+    pieces = [f"  rank {rank}: {r.shape} {detail.format_map(r._asdict())}".rstrip() for rank, r in reports.items()]
+    return "\n".join([f"{caller} cannot join these pieces.", *pieces, fix])
+
+
+def _cause(reports: dict[int, PieceReport], joined: Shape | None, mesh_dims: int) -> tuple[str, str]:
+    """A template for what to show beside each rank's shape, and the fix."""
+    common = [report.common for report in reports.values()]
+    first = common[0]
+
+    def differ(field: str) -> bool:
+        return len({getattr(report, field) for report in common}) > 1
+
+    def quoted(field: str) -> str:
+        rank, text = next((rank, getattr(r, field)) for rank, r in reports.items() if getattr(r, field))
+        return f"On rank {rank}: {text}" if differ(field) else text
+
+    if any(len(report.shape) != len(first.shape) for report in common):
+        return "", "Give all pieces the same number of dims. An empty piece has size 0 in the split dim only."
+    if differ("dtype"):
+        return "{dtype}", "Cast all pieces to one dtype."
+    if differ("device_type"):
+        return "on {device_type}", "Move all pieces to one kind of device, empty ones too."
+    if differ("requires_grad"):
+        fix = "Set requires_grad alike on all pieces, empty ones too: every rank takes part in backward."
+        return "requires_grad={requires_grad}", fix
+    if any(report.complaint for report in common):
+        return "", quoted("complaint")
+    if differ("request"):
+        return "{request}", "Pass the same arguments on all ranks."
+    if differ("shape"):
+        return "", _rule_for_sizes(first.splits, mesh_dims)
+    if any(report.refusal for report in common):
+        return "", quoted("refusal")
+    if differ("global_shape"):
+        return "global_shape={global_shape}", "Pass the same arguments on all ranks."
+    if joined is not None:
+        return "", f"They add up to {joined}, not {first.global_shape}. Correct global_shape, or leave it out."
+    return "", _rule_for_sizes(first.splits, mesh_dims)
+
+
+def _rule_for_sizes(splits: Splits, mesh_dims: int) -> str:
+    if not splits:
+        return "No dim is split, so give all pieces the same shape."
+    if len(splits[0][1]) == mesh_dims:
+        return f"Only dim {splits[0][0]} may differ between ranks. Make the other dims equal."
+    allowed = " and ".join(f"dim {dim} along mesh dims {list(axes)}" for dim, axes in splits)
+    return f"Sizes may differ only in {allowed}. Make the rest equal, so that the pieces form a grid."

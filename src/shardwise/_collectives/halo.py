@@ -37,7 +37,7 @@ class _Boxes(NamedTuple):
     label: Label
 
 
-class Recipe(NamedTuple):
+class JoinPlan(NamedTuple):
     """How the rows that a rank reads, or a strip of them, are put together from its piece and what has arrived."""
 
     shape: Shape
@@ -88,11 +88,11 @@ class Halo:
         return self._boxes.received
 
     @cached_property
-    def _everything(self) -> Recipe:
+    def _everything(self) -> JoinPlan:
         dim = self.halo_specs[0].source.dim if self.halo_specs else 0
         return self.strip(Rows(dim, 0, self.extended[dim]))
 
-    def strip(self, rows: Rows) -> Recipe:
+    def strip(self, rows: Rows) -> JoinPlan:
         """The recipe for some of the rows that this rank reads. It may cut through its own rows, but no others."""
         dim, shape, parts = rows.dim, with_rows(self.extended, rows.dim, rows.length), []
 
@@ -109,10 +109,10 @@ class Halo:
                 parts.append((i, part._replace(source=(*part.source, *cuts), target=target)))
         gaps = [gap for gap in map(inside, self.plan.gaps) if gap.length > 0]
         if len(self.halo_specs) != 1 or not all(part.is_copy for _, part in parts):
-            return Recipe(shape, parts, gaps, None)
+            return JoinPlan(shape, parts, gaps, None)
         items: dict[int, Any] = {gap.start: (None, with_rows(shape, dim, gap.length)) for gap in gaps}
         items |= {part.target[0].start: (i, part.source) for i, part in parts}
-        return Recipe(shape, parts, gaps, [items[start] for start in sorted(items)])
+        return JoinPlan(shape, parts, gaps, [items[start] for start in sorted(items)])
 
     def fetch(self, x: Tensor) -> Transfer:
         """Start getting the peers' rows. They arrive as one flat tensor."""
@@ -128,7 +128,7 @@ class Halo:
         x: Tensor,
         rows: Tensor,
         memory_format: torch.memory_format = torch.contiguous_format,
-        strip: Recipe | None = None,
+        strip: JoinPlan | None = None,
     ) -> Tensor:
         """All the rows that this rank reads, or a `strip` of them, from its piece and what `fetch` has brought."""
         shape, parts, gaps, in_a_row = strip or self._everything
@@ -147,16 +147,16 @@ class Halo:
             cut(joined, part.target).copy_(value.flip(part.flips) if part.flips else value)
         return joined
 
-    def give_back(self, like: Tensor, parts: Sequence[Tensor]) -> Transfer:
+    def send_gradients(self, like: Tensor, parts: Sequence[Tensor]) -> Transfer:
         """Start sending a gradient for each of the `arrivals` to its owner."""
         return _send(self._boxes.back, (*self._boxes.label, "in backward"), like, parts)
 
     def return_gradients(self, joined: Tensor) -> Transfer:
-        """`give_back` from the gradient of all the rows that this rank reads."""
-        return self.give_back(joined, [source_gradient(joined, part) for part in self._boxes.received])
+        """`send_gradients` from the gradient of all the rows that this rank reads."""
+        return self.send_gradients(joined, [source_gradient(joined, part) for part in self._boxes.received])
 
-    def returns(self, rows: Tensor) -> list[Tensor]:
-        """What `give_back` has brought, as one gradient for each of the parts in `sent`."""
+    def returned_gradients(self, rows: Tensor) -> list[Tensor]:
+        """What `send_gradients` has brought, as one gradient for each of the parts in `sent`."""
         return _unpacked(rows, self._boxes.sent)
 
     def add_returned(self, grad: Tensor, rows: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
-from shardwise._collectives.halo import Halo, HaloForm, Recipe, cut, halo_of, source_gradient, with_rows
+from shardwise._collectives.halo import Halo, HaloForm, JoinPlan, cut, halo_of, source_gradient, with_rows
 from shardwise._comm.buffers import memory_format_of
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._graph.collective_op import CollectiveOp, record
@@ -68,12 +68,12 @@ class Margins(Halo):
     def fetch(self, x: Tensor) -> Transfer:
         return finished(self._record(_Placer.fetch, x, False))
 
-    def join(self, x: Tensor, rows: Tensor, memory_format: Any = None, strip: Recipe | None = None) -> Tensor:
+    def join(self, x: Tensor, rows: Tensor, memory_format: Any = None, strip: JoinPlan | None = None) -> Tensor:
         with always_recomputed():
             return self._locally(_joined, False, x, rows)
 
     def start_adjoint(self, joined: Tensor, memory_format: Any = None) -> Transfer:
-        edges = self._record(_Placer.give_back, joined, True)
+        edges = self._record(_Placer.send_gradients, joined, True)
         return Transfer((), lambda: self._locally(_folded, True, joined, edges))
 
     def exchange(self, x: Tensor) -> Tensor:
@@ -213,13 +213,13 @@ class _Placer:
 
         return self.halo.fetch(x).then(placed)
 
-    def give_back(self, grad: Tensor) -> Transfer:
+    def send_gradients(self, grad: Tensor) -> Transfer:
         """From the gradient of what the windows read, to what the piece's head and tail get on top of that."""
 
         def placed(rows: Tensor) -> Tensor:
             packed = grad.new_zeros(_packed(self.shapes[1]))
             edges = _unpacked(packed, self.shapes[1])
-            values = self.halo.returns(rows) + [source_gradient(grad, part) for part in self.repeated]
+            values = self.halo.returned_gradients(rows) + [source_gradient(grad, part) for part in self.repeated]
             for (i, box), value in zip(self.sources, values, strict=True):
                 cut(edges[i], box).add_(value)
             return packed

@@ -183,7 +183,7 @@ def _cutter(splits: list[Split], layout: Layout, from_copies: bool) -> Step:
 
     def cut(x: Tensor) -> Tensor:
         for observer in OBSERVERS if from_copies else ():
-            observer.cutting(x, mesh)
+            observer.on_cut(x, mesh)
         for dim, plain, factors in cuts:
             if plain:
                 x = _rows(x, dim, *factors[0][1:])

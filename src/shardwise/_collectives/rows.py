@@ -11,7 +11,7 @@ from shardwise._comm.async_tensor import waited
 from shardwise._comm.backend import UNNAMED
 from shardwise._comm.call_log import Label
 from shardwise._comm.exchange import Exchange
-from shardwise._comm.objects import device_for_counts
+from shardwise._comm.groups import device_for_counts
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._graph.collective_op import CollectiveOp, deliver, record
 from shardwise._layout import MeshInfo

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.streams import on_this_stream
-from shardwise._comm.transfer import Transfer, finished
+from shardwise._comm.transfer import Transfer, finished, on_this_stream
 from shardwise._layout import Shape
 from shardwise._torch.compilations import meet_compiler
 from shardwise._torch.dispatcher import (

@@ -8,21 +8,24 @@ Its other collectives take no tag. Before them, the ranks compare their logs thr
 import math
 import pickle
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm.buffers import as_bytes
-from shardwise._comm.call_log import Entry, Label, Sizes
-from shardwise._comm.groups import Communicator
+from shardwise._comm.call_log import Label, LogEntry, Sizes
+from shardwise._comm.groups import Communicator, communicator_of, transport_device
 from shardwise._comm.in_flight import Messages
-from shardwise._comm.observers import OBSERVERS, Collective, call_backend, doing, tell
+from shardwise._comm.observers import OBSERVERS, Collective, activity, call_backend, notify_collective
+from shardwise._comm.threads import waits_for_peers
 from shardwise._comm.transfer import Transfer
 from shardwise._comm.watchdog import lost_rank
-from shardwise._comm.whereabouts import waits_for_peers
+from shardwise._layout import MeshInfo
 from shardwise._torch.distributed import timeout_in
+
+T = TypeVar("T")
 
 _NATIVE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8}
 
@@ -74,7 +77,7 @@ def _parts(x: Tensor, counts: list[int]) -> dict[int, Tensor]:
     return {i: part for i, part in enumerate(x.split_with_sizes(counts)) if counts[i]}
 
 
-def _tag(entry: Entry, message: Tensor) -> int:
+def _tag(entry: LogEntry, message: Tensor) -> int:
     return (entry.hash + message.nbytes * 0x9E3779B1) & 0x7FFFFFFF
 
 
@@ -88,17 +91,25 @@ def _begin(comm: Communicator, label: Label, dtype: torch.dtype | None = None, t
 def all_reduce(x: Tensor, op: Any, comm: Communicator, label: Label, dtype: torch.dtype | None) -> Any:
     """Start the backend's all-reduce of `x` in place. `x` holds values that the program has as `dtype`."""
     if OBSERVERS:
-        tell(Collective(label[0], _described(label, dtype), comm, x.nbytes))
+        notify_collective(Collective(label[0], _described(label, dtype), comm, x.nbytes))
     _begin(comm, label, dtype)
     options = dist.AllreduceOptions()
     options.reduceOp = op
     return call_backend(comm.group.allreduce, [x], options)
 
 
+def all_gather_object(mesh: MeshInfo, value: T) -> list[T]:
+    """Every rank's `value`, in the mesh's order."""
+    comm = communicator_of(mesh, mesh.axes, transport_device(mesh, torch.device("cpu")))
+    values = gather_objects(value, comm)
+    by_rank = dict(zip(comm.ranks, values, strict=True))
+    return [by_rank[rank] for rank in mesh.ranks]
+
+
 def gather_objects(value: Any, comm: Communicator) -> list[Any]:
     """Every rank's small Python `value`, in the group's order."""
     if OBSERVERS:
-        tell(Collective("objects", "", comm, len(pickle.dumps(value)) * (len(comm.ranks) - 1)))
+        notify_collective(Collective("objects", "", comm, len(pickle.dumps(value)) * (len(comm.ranks) - 1)))
     return gather_unobserved(value, comm, ("objects", ""))
 
 
@@ -109,7 +120,7 @@ def gather_unobserved(value: Any, comm: Communicator, label: Label, text: str = 
     values: list[Any] = [None] * len(comm.ranks)
     group = comm.group
     try:
-        with doing("objects"):
+        with activity("objects"):
             call_backend(dist.all_gather_object, values, value, group)
     except RuntimeError as error:
         raise lost_rank(error) from error
@@ -121,7 +132,7 @@ def broadcast_in_place(x: Tensor, root: int, comm: Communicator) -> None:
     label = "broadcast", str(x.numel())
     if OBSERVERS:
         sent = x.nbytes * (len(comm.ranks) - 1) if comm.ranks[comm.rank] == root else 0
-        tell(Collective("broadcast", _described(label, x.dtype), comm, sent))
+        notify_collective(Collective("broadcast", _described(label, x.dtype), comm, sent))
     _begin(comm, label, x.dtype)
     options = dist.BroadcastOptions()
     options.rootRank = comm.ranks.index(root)
@@ -130,7 +141,7 @@ def broadcast_in_place(x: Tensor, root: int, comm: Communicator) -> None:
 
 def announce_post(
     comm: Communicator, x: Tensor, sent: Mapping[int, int], got: Mapping[int, int], label: Label
-) -> Entry:
+) -> LogEntry:
     """Call before `post`, with the number of elements of `x` for and from each world rank."""
     # NCCL needs all ranks in a group's first call, and an idle rank posts nothing.
     if not comm.connected:
@@ -145,7 +156,7 @@ def announce_post(
 
 
 def post(
-    calls: list[tuple[Any, Tensor, int]], comm: Communicator, entry: Entry, finish: Callable[[], Tensor]
+    calls: list[tuple[Any, Tensor, int]], comm: Communicator, entry: LogEntry, finish: Callable[[], Tensor]
 ) -> Transfer:
     """One batch, so that NCCL cannot deadlock. It ignores the tags: messages between two ranks pair up in order."""
     batch = [dist.P2POp(call, as_bytes(run), peer, comm.group, _tag(entry, run)) for call, run, peer in calls]
@@ -163,4 +174,4 @@ def _described(label: Label, dtype: torch.dtype | None) -> str:
 
 
 def _tell(label: Label, comm: Communicator, x: Tensor, sent: list[int], got: list[int]) -> None:
-    tell(Collective(label[0], _described(label, x.dtype), comm, sum(sent) - sent[comm.rank], sent, got))
+    notify_collective(Collective(label[0], _described(label, x.dtype), comm, sum(sent) - sent[comm.rank], sent, got))

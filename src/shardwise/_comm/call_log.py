@@ -36,7 +36,7 @@ Sizes = tuple[Mapping[int, int], Mapping[int, int]]
 _PRIME = (1 << 61) - 1
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     """One call in a log."""
 
     number: int
@@ -78,11 +78,11 @@ class CallLog:
         """Whether a collective has run on a GPU stream, where it may wait for its peers while the host goes on."""
         self.failure: Callable[[], ShardError] | None = None
         """Makes the error for every further call, once the ranks have diverged."""
-        self._entries: dict[int, Entry] = {}
+        self._entries: dict[int, LogEntry] = {}
 
     def add(
         self, label: Label, dtype: torch.dtype | None = None, sizes: Sizes | None = None, text: str = "", at: str = ""
-    ) -> Entry:
+    ) -> LogEntry:
         """Record a call that this rank is about to make. Its place is `at`, or else the user's line."""
         if self.failure:
             raise self.failure()
@@ -91,18 +91,18 @@ class CallLog:
             for review in REVIEWERS:
                 review(self)
         self.hash = (self.hash * 0x1F3D5B79A3C5 + _signature(label, dtype) + 1) % _PRIME
-        entry = Entry(number, self.hash, label, dtype, at or place_of(sys._getframe(1)), sizes, text)
+        entry = LogEntry(number, self.hash, label, dtype, at or place_of(sys._getframe(1)), sizes, text)
         # The watchdog's thread reads the count first, so that comes last.
         self._entries[number % KEPT], self.thread, self.time = entry, get_ident(), monotonic()
         self.count = number
         return entry
 
-    def at(self, number: int) -> Entry | None:
+    def at(self, number: int) -> LogEntry | None:
         """The entry of that number, counted from 1, if this rank has made it and still has it."""
         entry = self._entries.get(number % KEPT)
         return entry if entry is not None and entry.number == number else None
 
-    def latest(self, count: int) -> list[Entry]:
+    def latest(self, count: int) -> list[LogEntry]:
         last = self.count
         numbers, entries = range(last - count + 1, last + 1), self._entries
         return [entry for number in numbers if (entry := entries.get(number % KEPT)) and entry.number == number]

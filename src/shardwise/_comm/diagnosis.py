@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from shardwise._comm.call_log import ERROR, INPUT, CallLog, Entry
+from shardwise._comm.call_log import ERROR, INPUT, CallLog, LogEntry
 from shardwise._errors import ranks_named
 
 SAME_CALLS = (
@@ -22,12 +22,12 @@ _SAME_ERRORS = "A rank that has raised cannot go on without the others. Fix that
 class LogReport(NamedTuple):
     """The end of one of a rank's logs."""
 
-    entries: list[Entry]
+    entries: list[LogEntry]
     peers: tuple[int, ...]
     in_one_order: bool
 
 
-class Report(NamedTuple):
+class RankReport(NamedTuple):
     """Where one rank is."""
 
     logs: Mapping[str, LogReport] = {}
@@ -61,7 +61,7 @@ def diverged(cause: str, lines: Mapping[int, str], fix: str) -> str:
     return "\n".join([f"The ranks have diverged: {cause}.", *listed[:8], *["  ..."] * (len(listed) > 8), fix])
 
 
-def different_calls(entries: Mapping[int, Entry]) -> str:
+def different_calls(entries: Mapping[int, LogEntry]) -> str:
     """The message for entries of two ranks that should be the same one."""
     ours, theirs = entries.values()
     kinds, alike = {ours.label[0], theirs.label[0]}, ours.does == theirs.does
@@ -80,7 +80,7 @@ def unexpected_size(sender: int, sent: int, receiver: int, expected: int, lines:
     return diverged(cause, lines, "Give all ranks the same shapes and sizes.")
 
 
-def different_sizes(entries: Mapping[int, Entry]) -> str:
+def different_sizes(entries: Mapping[int, LogEntry]) -> str:
     """The message if one of two ranks sends another amount than the other expects, and else the empty string."""
     for sender, receiver in (tuple(entries), tuple(entries)[::-1]):
         sending, receiving = entries[sender].sizes, entries[receiver].sizes
@@ -90,7 +90,7 @@ def different_sizes(entries: Mapping[int, Entry]) -> str:
     return ""
 
 
-def mismatch(log: CallLog, rank: int, peer: int, report: Report) -> str:
+def mismatch(log: CallLog, rank: int, peer: int, report: RankReport) -> str:
     """The message if the peer's latest entries in `log` are not those of this rank, and else the empty string."""
     for theirs in report.logs[log.name].entries if log.name in report.logs else ():
         if ours := log.at(theirs.number):
@@ -111,7 +111,7 @@ class Wait(NamedTuple):
     """Whether a correct program could not have started other calls first."""
 
 
-def waits_of(rank: int, report_of: Callable[[int], Report], origin: int) -> Iterator[Wait]:
+def waits_of(rank: int, report_of: Callable[[int], RankReport], origin: int) -> Iterator[Wait]:
     """What `rank` waits for. Of the members of a user's group, only `origin` is considered."""
     report = report_of(rank)
     for name, log in report.logs.items() if report.is_blocked else ():
@@ -128,7 +128,7 @@ def waits_of(rank: int, report_of: Callable[[int], Report], origin: int) -> Iter
         yield Wait(rank, origin, report.doing)
 
 
-def deadlock(rank: int, report_of: Callable[[int], Report]) -> list[Wait]:
+def deadlock(rank: int, report_of: Callable[[int], RankReport]) -> list[Wait]:
     """A chain of waits that leads from `rank` back to it, if there is one."""
     chains: list[list[Wait]] = [[]]
     seen = {rank}

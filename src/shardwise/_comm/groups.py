@@ -24,6 +24,7 @@ from shardwise._refusal import refusal
 from shardwise._torch.dispatcher import without_modes
 from shardwise._torch.distributed import (
     backends_of,
+    device_types,
     existing_groups,
     group_named,
     groups_of,
@@ -177,6 +178,18 @@ def user_group(mesh: MeshInfo, axis: int) -> dist.ProcessGroup:
     if group in INHERITED:
         raise refusal(FORKED)
     return group
+
+
+def transport_device(mesh: MeshInfo, wanted: torch.device) -> torch.device:
+    """`wanted`, if the mesh's backend can send from there, and else this rank's device that it can send from."""
+    types = device_types(user_group(mesh, 0))
+    return wanted if wanted.type in types else torch.device(types[0])
+
+
+def device_for_counts(mesh: MeshInfo, data: torch.device) -> torch.device:
+    """The CPU if the mesh can send from there: reading counts off a GPU waits for all the work queued on it."""
+    on_host = data.type == "cpu" or "cpu" in device_types(user_group(mesh, 0))
+    return torch.device("cpu") if on_host else data
 
 
 def _interned(
@@ -334,7 +347,7 @@ def _forget_destroyed(ranks: list[int]) -> None:
             comm.destroy()
 
 
-def start_afresh() -> None:
+def reset_after_divergence() -> None:
     """If the ranks have diverged, drop the groups that were disconnected, so that the next calls make new ones."""
     if (check := running_watchdog()) and check.look():
         stop_watching()

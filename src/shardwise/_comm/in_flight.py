@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise._comm.whereabouts import waits_for_peers
+from shardwise._comm.threads import waits_for_peers
 
 MOST_DROPPED = 32
 MOST_DROPPED_BYTES = 1 << 26
@@ -96,7 +96,7 @@ class Claim:
 
 
 @waits_for_peers
-def make_room() -> None:
+def limit_dropped() -> None:
     while len(DROPPED) > MOST_DROPPED or sum(handles.bytes for handles in list(DROPPED.values())) > MOST_DROPPED_BYTES:
         time.sleep(2e-4)
 

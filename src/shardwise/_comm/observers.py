@@ -18,7 +18,7 @@ class Collective(NamedTuple):
     kind: str
     what: str
     """The tensor, in words that are the same on all `ranks`."""
-    among: Communicator
+    comm: Communicator
     bytes: int
     """For other ranks. The backend's all-reduce counts its whole buffer."""
     sent: Sequence[int] = ()
@@ -28,7 +28,7 @@ class Collective(NamedTuple):
     @property
     def ranks(self) -> Sequence[int]:
         """World ranks, in the group's order."""
-        return self.among.ranks
+        return self.comm.ranks
 
 
 class Observer:
@@ -37,37 +37,37 @@ class Observer:
     pretends = False
     """Whether the code runs without values and without peers."""
 
-    def collective(self, call: Collective) -> None:
+    def on_collective(self, call: Collective) -> None:
         """This rank is about to call the backend."""
 
-    def gathering(self, op: str, count: int) -> None:
+    def on_gathers(self, op: str, count: int) -> None:
         """The next `count` gathers were not asked for, but are needed by `op`."""
 
-    def choosing(self, choice: str) -> None:
+    def on_choice(self, choice: str) -> None:
         """An op has several ways to share out its work, and is about to take this one."""
 
     def assuming(self, note: str) -> None:
         """An op has no values to go by. The note has `{}` for the user's line."""
 
-    def cutting(self, x: Tensor, mesh: MeshInfo) -> None:
+    def on_cut(self, x: Tensor, mesh: MeshInfo) -> None:
         """This rank is about to take its piece of `x`, trusting that all ranks of `mesh` have the same `x`."""
 
 
 OBSERVERS: list[Observer] = []
 
 
-def tell(call: Collective) -> None:
+def notify_collective(call: Collective) -> None:
     for observer in OBSERVERS:
-        observer.collective(call)
+        observer.on_collective(call)
 
 
 def is_pretended() -> bool:
     return any(observer.pretends for observer in OBSERVERS)
 
 
-def tell_choice(choice: str) -> None:
+def notify_choice(choice: str) -> None:
     for observer in OBSERVERS:
-        observer.choosing(choice)
+        observer.on_choice(choice)
 
 
 KEEPS_EVERY_ELEMENT = "The boolean mask at {} is taken to keep every element."
@@ -88,7 +88,7 @@ ACTIVITY = _Activity()
 
 
 @contextmanager
-def doing(label: str) -> Iterator[None]:
+def activity(label: str) -> Iterator[None]:
     """An exception that leaves the block has it as `shardwise_activity`."""
     outer = ACTIVITY.label
     ACTIVITY.label = label

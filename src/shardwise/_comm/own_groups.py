@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 
 from shardwise._comm.store import unused_part_of
+from shardwise._comm.threads import waits_for_peers
 from shardwise._comm.watchdog import running_watchdog
-from shardwise._comm.whereabouts import waits_for_peers
 from shardwise._torch.dispatcher import without_modes
 from shardwise._torch.distributed import (
     backends_of,

@@ -27,7 +27,7 @@ _STORAGE_ONLY = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.com
 _SAME_WIDTH = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
-def neutral(dtype: torch.dtype, op: str) -> Any:
+def neutral_element(dtype: torch.dtype, op: str) -> Any:
     """The value that adds nothing to a "sum", "avg", "prod", "min" or "max"."""
     if op not in ("min", "max"):
         return int(op == "prod")

@@ -5,8 +5,10 @@ contiguous runs straight from the input into the output, because there the tempo
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,12 +16,14 @@ from torch import Tensor
 
 from shardwise._comm.backend import announce_post, post
 from shardwise._comm.buffers import in_huge_pages
-from shardwise._comm.call_log import Entry, Label
+from shardwise._comm.call_log import Label, LogEntry
+from shardwise._comm.exchange import Exchange, ranks_along
 from shardwise._comm.groups import Communicator, communicator_of
-from shardwise._comm.packing import packing_for
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import MeshInfo, Shape
 from shardwise._layout.route import Block, Route, offset_of
+from shardwise._layout.sizes import dense_strides
+from shardwise._torch.device_cache import device_cache
 
 PACKED_BYTES = 1 << 19
 """Pieces up to this size are packed."""
@@ -27,6 +31,13 @@ RUN_BYTES = 1 << 17
 """The shortest run that is worth a message of its own."""
 DEVICE_RUNS = 128
 """So many times longer on a GPU, which stages 16 MiB in about the time that Python takes to post a message."""
+INDEXED_ROWS = 1024
+"""Up to this many rows, packing is one `index_select`, whatever the number of ranks."""
+ROWS_PER_COPY = 64
+"""Or up to this many for each block, since copying a block costs as much."""
+
+_RowStep = Callable[[Tensor], Tensor] | None
+"""From rows to rows. None if they are in order already."""
 
 
 def start_reshard(x: Tensor, route: Route, mesh: MeshInfo, shape: Shape, snapshot: bool, label: Label) -> Transfer:
@@ -64,7 +75,7 @@ def _packed(x: Tensor, route: Route, mesh: MeshInfo, shape: Shape, snapshot: boo
     return transfer.then(lambda got: (unpack(got) if unpack else got).view(shape))
 
 
-def _pairwise(x: Tensor, route: Route, comm: Communicator, entry: Entry, shape: Shape, snapshot: bool) -> Transfer:
+def _pairwise(x: Tensor, route: Route, comm: Communicator, entry: LogEntry, shape: Shape, snapshot: bool) -> Transfer:
     incoming = [(peer, block) for peer, blocks in route.received.items() for block in blocks]
     direct = all(_in_runs(block, x) or _fills(block, route.target_shape) for _, block in incoming)
     # If blocks must be staged, the result is made only once the outgoing ones are freed, to bound the peak.
@@ -132,3 +143,87 @@ def _runs(box: Tensor, block: Block) -> list[Tensor]:
     if not _in_runs(block, box):
         return [box]
     return [box[index] for index in product(*map(range, block.size[: -block.run]))]
+
+
+class _Packing(NamedTuple):
+    """Both buffers have rows of `width` elements. This rank's own blocks go along."""
+
+    pack: _RowStep
+    unpack: _RowStep
+    exchange: Exchange
+    width: int
+
+
+@device_cache(maxsize=1024)
+def packing_for(route: Route, mesh: MeshInfo, device: torch.device) -> _Packing:
+    own, ranks = mesh.rank_at(mesh.coordinate), ranks_along(mesh, route.axes)
+    sent, got = ([route.kept if r == own else by_rank[r] for r in ranks] for by_rank in (route.sent, route.received))
+    old, new = dense_strides(route.source_shape), dense_strides(route.target_shape)
+    outgoing = [_Box(b, old, offset_of(b.source, old)) for blocks in sent for b in blocks]
+    incoming = [_Box(b, new, offset_of(b.target, new)) for blocks in got for b in blocks]
+    sizes = math.prod(route.source_shape), math.prod(route.target_shape)
+    width = math.gcd(*sizes, *(n for box in (*outgoing, *incoming) for n in box.steps)) or 1
+    counts_sent, counts_got = (
+        [sum(math.prod(b.size) for b in blocks) // width for blocks in side] for side in (sent, got)
+    )
+
+    if max(sum(counts_sent), sum(counts_got)) <= max(INDEXED_ROWS, ROWS_PER_COPY * len(outgoing)):
+        leaving, arriving = ([row for box in boxes for row in box.rows(width)] for boxes in (outgoing, incoming))
+        places = sorted(range(len(arriving)), key=arriving.__getitem__)
+        pack, unpack = _selection(leaving, sizes[0] // width, device), _selection(places, len(places), device)
+    else:
+        pack, unpack = partial(_pack, outgoing, (sum(counts_sent), width)), partial(_unpack, incoming)
+    exchange = Exchange(mesh, route.axes, dict(enumerate(counts_sent)), dict(enumerate(counts_got)))
+    return _Packing(pack, unpack, exchange, width)
+
+
+class _Box(NamedTuple):
+    """A block's place in a contiguous piece."""
+
+    block: Block
+    stride: Shape
+    offset: int
+
+    @property
+    def steps(self) -> list[int]:
+        """The numbers that a row's length must divide."""
+        size, run = self.block.size, self.block.run
+        return [self.offset, math.prod(size[-run:]), *self.stride[:-run]]
+
+    def rows(self, width: int) -> list[int]:
+        size, run = self.block.size, self.block.run
+        rows = [self.offset // width]
+        for count, stride in zip(
+            (*size[:-run], math.prod(size[-run:]) // width), (*self.stride[:-run], width), strict=True
+        ):
+            offsets = [i * stride // width for i in range(count)]
+            rows = [row + offset for row in rows for offset in offsets]
+        return rows
+
+    def of(self, piece: Tensor) -> Tensor:
+        return piece.as_strided(self.block.size, self.stride, piece.storage_offset() + self.offset)
+
+
+def _selection(rows: list[int], count: int, device: torch.device) -> _RowStep:
+    if rows == list(range(count)):
+        return None
+    return partial(torch.index_select, dim=0, index=torch.tensor(rows, dtype=torch.int64, device=device))
+
+
+def _slots(buffer: Tensor, boxes: list[_Box]) -> list[Tensor]:
+    parts = buffer.view(-1).split([math.prod(box.block.size) for box in boxes]) if boxes else ()
+    return [part.view(box.block.size) for part, box in zip(parts, boxes, strict=True)]
+
+
+def _pack(boxes: list[_Box], shape: Shape, x: Tensor) -> Tensor:
+    buffer = x.new_empty(shape)
+    for slot, box in zip(_slots(buffer, boxes), boxes, strict=True):
+        slot.copy_(box.of(x))
+    return buffer
+
+
+def _unpack(boxes: list[_Box], buffer: Tensor) -> Tensor:
+    piece = torch.empty_like(buffer)
+    for slot, box in zip(_slots(buffer, boxes), boxes, strict=True):
+        box.of(piece).copy_(slot)
+    return piece

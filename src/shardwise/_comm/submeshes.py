@@ -9,7 +9,7 @@ from shardwise._torch.distributed import root_of
 from shardwise._torch.tracing import untraced
 
 
-def alike(a: MeshInfo, b: MeshInfo) -> bool:
+def equivalent_meshes(a: MeshInfo, b: MeshInfo) -> bool:
     """Whether a layout means the same on both."""
     if a is b:
         return True
@@ -20,7 +20,7 @@ def alike(a: MeshInfo, b: MeshInfo) -> bool:
 @lru_cache(maxsize=256)
 def axes_within(part: MeshInfo, mesh: MeshInfo) -> tuple[int, ...] | None:
     """Which axes of `mesh` those of `part` are, if it is a sub-mesh."""
-    if alike(part, mesh):
+    if equivalent_meshes(part, mesh):
         return mesh.axes
     ours, theirs = (list(zip(side.names or (), side.groups, strict=False)) for side in (part, mesh))
     axes = tuple(theirs.index(axis) for axis in ours if axis in theirs)
@@ -28,7 +28,7 @@ def axes_within(part: MeshInfo, mesh: MeshInfo) -> tuple[int, ...] | None:
 
 
 @lru_cache(maxsize=256)
-def spanning(a: MeshInfo, b: MeshInfo) -> MeshInfo | None:
+def spanning_mesh(a: MeshInfo, b: MeshInfo) -> MeshInfo | None:
     """The smallest mesh that has the axes of both, if there is one."""
     for mesh in (a, b):
         if mesh in FACTORED:  # made for one op, from a mesh that spans its operands
@@ -45,12 +45,12 @@ def spanning(a: MeshInfo, b: MeshInfo) -> MeshInfo | None:
         )
 
 
-def carried(layout: Layout, mesh: MeshInfo) -> Layout | None:
+def translate_layout(layout: Layout, mesh: MeshInfo) -> Layout | None:
     """The same pieces as a layout on `mesh`. None if that lacks an axis which the layout uses."""
     if layout.mesh is mesh:
         return layout
     if mesh in FACTORED:
-        on_base = carried(layout, FACTORED[mesh][0])
+        on_base = translate_layout(layout, FACTORED[mesh][0])
         return on_base and _on_factored(on_base, mesh)
     if (axes := axes_within(layout.mesh, mesh)) is not None:
         new = dict(enumerate(axes))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.in_flight import Claim, Handles
+from shardwise._comm.threads import waits_for_peers
 from shardwise._comm.watchdog import lost_rank
-from shardwise._comm.whereabouts import waits_for_peers
 from shardwise._errors import ShardError
 
 
@@ -55,3 +55,25 @@ def finished(result: Tensor) -> Transfer:
 
 def _failed() -> Tensor:
     raise ShardError("This tensor has no value, because the collective that was to deliver it failed.")
+
+
+def on_this_stream(transfer: Transfer, device: torch.device) -> Transfer:
+    """`transfer`, made to end on the stream that is current now.
+
+    NCCL's wait holds back only the current stream, and then lets go of the buffers. They belong to this stream,
+    which would otherwise reuse them, or read the result, while the data is still on its way.
+    """
+    if device.type in ("cpu", "meta"):
+        return transfer
+    origin = torch.accelerator.current_stream(device)
+
+    def finish() -> Tensor:
+        current = torch.accelerator.current_stream(device)
+        if current == origin:
+            return transfer.wait()
+        with origin:
+            result = transfer.wait()
+        current.wait_stream(origin)
+        return result
+
+    return Transfer((), finish)

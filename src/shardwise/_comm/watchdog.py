@@ -19,11 +19,11 @@ from weakref import WeakSet
 import torch.distributed as dist
 
 from shardwise._comm import diagnosis
-from shardwise._comm.call_log import ERROR, CallLog, Entry
-from shardwise._comm.diagnosis import LogReport, Report, Wait
+from shardwise._comm.call_log import ERROR, CallLog, LogEntry
+from shardwise._comm.diagnosis import LogReport, RankReport, Wait
 from shardwise._comm.in_flight import keep_forever
 from shardwise._comm.store import SharedNotes, unused_part_of
-from shardwise._comm.whereabouts import disconnect, raise_in, threads, whereabouts
+from shardwise._comm.threads import disconnect, inspect_thread, python_threads, raise_in
 from shardwise._errors import ShardError
 from shardwise._torch.distributed import calls_started, default_group, existing_groups
 from shardwise._torch.worlds import world_store
@@ -64,7 +64,7 @@ class Watchdog:
         self._lock, self._stop = threading.RLock(), threading.Event()
         self._ending, self._has_store = "", True
         self._has_raised = self._is_interrupted = False
-        self._reported = Report()
+        self._reported = RankReport()
         self._stuck: tuple[Any, float] = None, 0.0
         """What this rank has been waiting in, and since when."""
         self._watcher = threading.Thread(target=self._watch, name="shardwise-watchdog", daemon=True)
@@ -82,7 +82,7 @@ class Watchdog:
         if not self._knows_thread:
             self.thread, self._knows_thread = threading.get_ident(), True
 
-    def first_to_come(self, sequence: str, entry: Entry, value: Any = None) -> tuple[int, Entry, Any]:
+    def first_to_come(self, sequence: str, entry: LogEntry, value: Any = None) -> tuple[int, LogEntry, Any]:
         """The first rank to reach this point of `sequence`, its entry and its value. Raises if the entries differ.
 
         Of two ranks that differ, the later therefore never goes on, and neither waits for the other.
@@ -165,22 +165,22 @@ class Watchdog:
     def _latest(self) -> CallLog | None:
         return max((log for log in list(self.logs.values()) if log.count), key=lambda log: log.time, default=None)
 
-    def _report(self, is_blocked: bool) -> Report:
+    def _report(self, is_blocked: bool) -> RankReport:
         logs = {
             log.name: LogReport(entries, log.peers, log.in_one_order)
             for log in list(self.logs.values())
             if (entries := log.latest(REPORTED))
         }
         if self._ending:
-            return Report(logs, self._ending, has_ended=True)
+            return RankReport(logs, self._ending, has_ended=True)
         if logs != self._reported.logs and not is_blocked:  # it has moved on, so there is no need to look at its stack
-            return Report(logs, "making other calls")
-        found = whereabouts(self._thread_of_calls())
+            return RankReport(logs, "making other calls")
+        found = inspect_thread(self._thread_of_calls())
         is_blocked = is_blocked or found.is_waiting or self._is_on_stream() or self._last_call_raised()
         group = found.group.group_name if found.group else ""
         groups = existing_groups() if is_blocked or group else []
         started = {str(g.group_name): calls_started(g) - self.own_calls[g.group_name] for g in groups}
-        return Report(logs, found.doing, is_blocked, False, found.is_compiling, group * (group in started), started)
+        return RankReport(logs, found.doing, is_blocked, False, found.is_compiling, group * (group in started), started)
 
     def _last_call_raised(self) -> bool:
         latest = self._latest()
@@ -193,11 +193,11 @@ class Watchdog:
             self._reported = own
         peers = list({peer for log in logs if log.count for peer in log.peers})
         failure, has_host_ended, *found = self._notes.read(["failure", "closing", *(f"report/{p}" for p in peers)])
-        reports = {self.rank: own} | {peer: report or Report() for peer, report in zip(peers, found)}
+        reports = {self.rank: own} | {peer: report or RankReport() for peer, report in zip(peers, found)}
 
         @cache
-        def report_of(rank: int) -> Report:
-            return reports.get(rank) or self._notes.read([f"report/{rank}"])[0] or Report()
+        def report_of(rank: int) -> RankReport:
+            return reports.get(rank) or self._notes.read([f"report/{rank}"])[0] or RankReport()
 
         mismatches = (
             diagnosis.mismatch(log, self.rank, peer, reports[peer])
@@ -210,7 +210,7 @@ class Watchdog:
             self._has_store = False  # torch logs a stack trace for each call of a store that is gone
         return fault
 
-    def _endless_wait(self, report_of: Callable[[int], Report]) -> str:
+    def _endless_wait(self, report_of: Callable[[int], RankReport]) -> str:
         waits = list(diagnosis.waits_of(self.rank, report_of, self.rank))
         for wait in waits:
             if report_of(wait.on).has_ended:
@@ -240,7 +240,7 @@ class Watchdog:
     def _thread_of_calls(self) -> int:
         """That of the latest call, unless it has left Python, as autograd's thread for a GPU does after backward."""
         latest = self._latest()
-        return latest.thread if latest and latest.thread in threads() else self.thread
+        return latest.thread if latest and latest.thread in python_threads() else self.thread
 
     def _interrupt(self) -> None:
         if not (self._has_raised or self._is_interrupted or self._ending):
@@ -261,8 +261,8 @@ class Watchdog:
         deadline, waited = math.inf, 0.0
         # Gloo fails no message that it is in the middle of, so those that can end get a moment to do so.
         while not self._stop.wait(BEAT_SECONDS / 2):
-            found = whereabouts(self._thread_of_calls())
-            is_waiting = any(whereabouts(thread).is_waiting for thread in threads())
+            found = inspect_thread(self._thread_of_calls())
+            is_waiting = any(inspect_thread(thread).is_waiting for thread in python_threads())
             if is_waiting:
                 # If the wait outlasts shardwise's own groups, it is on one of the user's.
                 self._disconnect(users_too=waited > STUCK_SECONDS / 2)
@@ -278,7 +278,7 @@ class Watchdog:
         return any(log.on_stream for log in list(self.logs.values()))
 
 
-def _may_wait_for_others(wait: Wait, report_of: Callable[[int], Report]) -> bool:
+def _may_wait_for_others(wait: Wait, report_of: Callable[[int], RankReport]) -> bool:
     """Whether a rank in the user's collective, which seems to wait for this one, may wait for a slow member instead.
 
     Gloo counts sends and receives among a group's calls, so this rank may have made that call although it has fewer.

@@ -22,7 +22,7 @@ from shardwise._compile.bodies import Flow, described, needs_gradient
 from shardwise._graph.collective_op import define_op, prepare
 from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._layout.sizes import dense_strides
-from shardwise._refusal import if_refused, refusal
+from shardwise._refusal import note_traced_collective, refusal
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import piece, whole
 from shardwise._tensor.spec import Order, dense_spec, order_of
@@ -197,7 +197,7 @@ _recorded = applier(_Recorded)
 
 def _record(op: Any, *args: Any) -> list[Tensor]:
     _prepare()
-    if_refused(None)
+    note_traced_collective(None)
     with never_recomputed():
         return op(*args)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from shardwise._comm.submeshes import alike
+from shardwise._comm.submeshes import equivalent_meshes
 from shardwise._layout import Layout, MeshInfo, Shape
 from shardwise._layout.sizes import known
 from shardwise._refusal import refusal
@@ -128,7 +128,11 @@ class Call:
         self.has_mixed_meshes = False
         """Whether the lists of an op that works item by item span several meshes. It then has no `operands`."""
         for _, _, x in found:
-            if not alike(x._spec.layout.mesh, self.mesh) if type(x) is ShardTensor else hasattr(x, "placements"):
+            if (
+                not equivalent_meshes(x._spec.layout.mesh, self.mesh)
+                if type(x) is ShardTensor
+                else hasattr(x, "placements")
+            ):
                 self.has_mixed_meshes = op.name().startswith(_FOREACH_PREFIXES)
                 found = [] if self.has_mixed_meshes else self._on_one_mesh(found)
                 break

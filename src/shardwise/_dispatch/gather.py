@@ -157,7 +157,7 @@ class _Gather(NamedTuple):
 
     def _tell_observers(self) -> None:
         for observer in OBSERVERS:
-            observer.gathering(self.op, self.operands)
+            observer.on_gathers(self.op, self.operands)
 
 
 def gather_warning_for(

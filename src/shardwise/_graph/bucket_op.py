@@ -9,7 +9,7 @@ from shardwise._comm.transfer import Transfer
 from shardwise._graph.collective_op import define_op, prepare
 from shardwise._graph.descriptors import descriptor_of, work_of
 from shardwise._layout import MeshInfo
-from shardwise._refusal import if_refused
+from shardwise._refusal import note_traced_collective
 from shardwise._torch.dispatcher import never_compile
 from shardwise._torch.nodes import never_recomputed
 
@@ -23,7 +23,7 @@ def summed_together(
     """The sums of traced `parts` over the ranks along `axes`, one after the other in a vector."""
     length, name = sum(part.numel() for part in parts), descriptor_of("bucket", (start, mesh, axes))
     prepare_buckets()
-    if_refused(None)
+    note_traced_collective(None)
     with never_recomputed():
         return _bucket_op(list(parts), name, length, list(weights))
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.async_tensor import AsyncTensor, waited
-from shardwise._comm.in_flight import DROPPED, make_room
+from shardwise._comm.in_flight import DROPPED, limit_dropped
 from shardwise._comm.transfer import Transfer
 from shardwise._graph.descriptors import descriptor_of, work_of
 from shardwise._graph.schedule import overlap
-from shardwise._refusal import if_refused, refuse_export
+from shardwise._refusal import note_traced_collective, refuse_export
 from shardwise._torch.dispatcher import never_compile
 from shardwise._torch.nodes import never_recomputed
 from shardwise._torch.tracing import order_calls, unknown_size
@@ -54,7 +54,7 @@ def record(
     """Put a call into the graph being traced."""
     refuse_export()
     prepare()
-    if_refused(stand_in)
+    note_traced_collective(stand_in)
     with never_recomputed():
         return _transfer_op(x, descriptor_of(label, collective), numbers, shape)
 
@@ -65,7 +65,7 @@ def deliver(transfer: Transfer, like: Tensor, shape: Sequence[int], wait: bool) 
         return transfer.wait()
     transfer.detach((like.numel() + math.prod(shape)) * like.itemsize, like.device)
     if DROPPED:
-        make_room()
+        limit_dropped()
     return AsyncTensor.of(transfer, tuple(shape), like.dtype, like.device)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from shardwise._comm.async_tensor import waited
 from shardwise._graph.collective_op import define_op, prepare
 from shardwise._graph.descriptors import descriptor_of, work_of
-from shardwise._refusal import if_refused
+from shardwise._refusal import note_traced_collective
 from shardwise._torch.dispatcher import is_traced, never_compile
 from shardwise._torch.nodes import never_recomputed
 
@@ -35,7 +35,7 @@ def perform(label: str, multi_step: MultiStepOp, tensors: Sequence[Tensor], numb
     if not any(map(is_traced, tensors)):
         return _run(multi_step, tensors, numbers)
     _prepare()
-    if_refused(None)
+    note_traced_collective(None)
     with never_recomputed():
         return _multi_step_op(list(tensors), descriptor_of(label, multi_step), list(numbers))
 

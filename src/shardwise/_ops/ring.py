@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._collectives.shift import start_shift
+from shardwise._collectives.send_plan import start_shift
 from shardwise._comm.transfer import Transfer
 from shardwise._layout import Layout
 from shardwise._layout.held import factors_held

@@ -13,15 +13,22 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from shardwise._comm.groups import FORKED, INHERITED, communicator_of, hint_for_workers, mesh_info_of, start_afresh
-from shardwise._comm.objects import from_all, transport_device
+from shardwise._comm.backend import all_gather_object
+from shardwise._comm.groups import (
+    FORKED,
+    INHERITED,
+    communicator_of,
+    hint_for_workers,
+    mesh_info_of,
+    reset_after_divergence,
+    transport_device,
+)
 from shardwise._comm.watchdog import watchdog
 from shardwise._errors import ShardError
 from shardwise._layout import MeshInfo
 from shardwise._refusal import refusal
 from shardwise._runtime.joining import join, select_device
 from shardwise._runtime.launch import launch_of
-from shardwise._runtime.metrics import count_copies_once
 from shardwise._torch.distributed import default_group
 from shardwise._torch.worlds import DEFAULT_MESH
 
@@ -50,7 +57,7 @@ def init(
         raise ShardError(FORKED)
     timeout = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
     device_type = device_type or _best_device()
-    start_afresh()
+    reset_after_divergence()
     launch = None if dist.is_initialized() else launch_of(os.environ)
     count = launch.size if launch else dist.get_world_size()
     shape = _fitted([count] if shape is None else [shape] if isinstance(shape, int) else list(shape), count)
@@ -69,7 +76,6 @@ def init(
     _default = mesh[chosen] if chosen else mesh, default_group()
     DEFAULT_MESH.set(mesh_info_of(_default[0]).key)
     sync_generators(mesh_info_of(_default[0]))
-    count_copies_once(default_mesh)
     return mesh
 
 
@@ -106,7 +112,7 @@ def sync_generators(mesh: MeshInfo) -> None:
         (torch.get_rng_state, torch.set_rng_state),
         *[(torch.cuda.get_rng_state, torch.cuda.set_rng_state)] * on_gpu,
     ]
-    states = from_all(mesh, [get() for get, _ in generators] if mesh.index(mesh.axes) == 0 else [])[0]
+    states = all_gather_object(mesh, [get() for get, _ in generators] if mesh.index(mesh.axes) == 0 else [])[0]
     for (_, put), state in zip(generators, states, strict=False):
         put(state)
 

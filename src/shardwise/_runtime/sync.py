@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate
 
-from shardwise._comm.backend import broadcast_in_place
-from shardwise._comm.groups import communicator_of, mesh_info_of, world_mesh
-from shardwise._comm.objects import from_all, transport_device
+from shardwise._comm.backend import all_gather_object, broadcast_in_place
+from shardwise._comm.groups import communicator_of, mesh_info_of, transport_device, world_mesh
 from shardwise._comm.reduce import batches_of
 from shardwise._comm.submeshes import axes_within
 from shardwise._comm.watchdog import watchdog
@@ -100,7 +99,7 @@ def _broadcast_stored(tensors: list[Tensor], mesh: MeshInfo) -> None:
         return
     stream = io.BytesIO()
     torch.save([x.detach() for x in tensors], stream)
-    stored = torch.empty(from_all(mesh, stream.tell())[0], dtype=torch.uint8, device="cpu")
+    stored = torch.empty(all_gather_object(mesh, stream.tell())[0], dtype=torch.uint8, device="cpu")
     if mesh.index(mesh.axes) == 0:
         stored = torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
     _broadcast([stored], mesh, mesh.axes)
@@ -137,7 +136,7 @@ def _is_frozen(x: Tensor) -> bool:
 
 
 def _check_alike(mesh: MeshInfo, own: dict[str, str]) -> None:
-    first, *others = from_all(mesh, own)
+    first, *others = all_gather_object(mesh, own)
     for rank, other in zip(mesh.ranks[1:], others, strict=True):
         for ours, theirs in zip([*first.items(), None], [*other.items(), None], strict=False):
             if ours != theirs:

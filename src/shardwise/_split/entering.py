@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._collectives.agreement import require_same_tensors
 from shardwise._comm.groups import MESHES, device_mesh_of, with_keeps_split
-from shardwise._comm.observers import doing
+from shardwise._comm.observers import activity
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout.guessing import guess_layout, is_large
 from shardwise._layout.sizes import guard_or_false
@@ -46,7 +46,7 @@ def split_along(x: Tensor, key: str, dim: Any) -> Tensor:
     dim = tree_map_only(torch.SymInt, int, dim)  # with `dynamic=True`, Dynamo makes a symbol of it
     dims = [d for d in (dim if isinstance(dim, list | tuple) else [dim]) if d is not None]
     if dims and x.layout is torch.strided and all(-x.ndim <= d < x.ndim for d in dims):
-        with doing("splitting"):
+        with activity("splitting"):
             x = entry.redistribute_on(x, mesh, placements_for(dim, device_mesh_of(mesh)), None, False)
     return x if x.is_meta or not x.ndim else x.to(device_mesh_of(mesh).device_type)
 
@@ -60,7 +60,7 @@ def split_like_lead(x: Tensor, lead: ShardTensor) -> Tensor:
     if hasattr(x, "placements") or x.layout is not torch.strided:
         return split_along(x, like.mesh.key, None)
     dims = like.split_dims
-    with doing("splitting"):
+    with activity("splitting"):
         if dims and all(d < x.ndim and guard_or_false(x.shape[d] == lead.shape[d]) for d in dims):
             x = redistributed(x, like)
         elif dims and is_large(x.shape, x.itemsize):

@@ -10,14 +10,14 @@ from torch.autograd import Function
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
-from shardwise._collectives.adjoint import as_term, averaged_over
+from shardwise._collectives.adjoint import as_partial_sum, averaged_over
 from shardwise._collectives.agreement import share_error
 from shardwise._collectives.arguments import require, sizes_from, sizes_problem
 from shardwise._collectives.gather_sizes import SizeGather
 from shardwise._comm.async_tensor import AsyncTensor
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.groups import MESHES, mesh_info_of
-from shardwise._comm.observers import doing
+from shardwise._comm.observers import activity
 from shardwise._graph.collective_op import graph_call, integers_of
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._layout.cuts import even
@@ -104,7 +104,7 @@ def join_pieces(
         shape = layout.whole_shape(local.shape)
     copies = is_users and is_activation(local)
     local = local.clone(memory_format=torch.contiguous_format) if copies else local
-    local = as_term(without_lazy_signs(local), shape, layout)
+    local = as_partial_sum(without_lazy_signs(local), shape, layout)
     spec = dense_spec(shape, None, local.dtype, layout, traced(local))
     x: ShardTensor = from_local(local if local.requires_grad else local.detach(), layout, layout.reduced, spec)
     if not copies and (is_users or local.is_leaf):
@@ -199,7 +199,7 @@ def _may_share(source: Layout, target: Layout) -> bool:
 def redistribute_on_key(x: Tensor, key: str, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
     if type(x) is not ShardTensor:
         _require_plain(x, "redistribute")
-    with doing("splitting"):
+    with activity("splitting"):
         return redistribute_on(x, MESHES[key], placements, sizes, async_op)
 
 

@@ -19,7 +19,7 @@ from shardwise._comm.async_tensor import AsyncTensor, waited
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.groups import FACTORED, with_keeps_split
 from shardwise._comm.observers import ACTIVITY, OBSERVERS
-from shardwise._comm.submeshes import carried, spanning
+from shardwise._comm.submeshes import spanning_mesh, translate_layout
 from shardwise._layout import Layout, MeshInfo, Shape
 from shardwise._layout.layout import only_cuts
 from shardwise._layout.sizes import guard_or_false, statically_known_true
@@ -195,7 +195,7 @@ def layout_on(mesh: MeshInfo, x: Tensor) -> Layout:
     layout = x._spec.layout
     if layout.mesh is mesh:
         return layout
-    found = carried(layout, mesh)
+    found = translate_layout(layout, mesh)
     if found is None:
         common_mesh(mesh, layout.mesh)
         raise refusal(
@@ -207,7 +207,7 @@ def layout_on(mesh: MeshInfo, x: Tensor) -> Layout:
 
 def common_mesh(a: MeshInfo, b: MeshInfo) -> MeshInfo:
     """Where tensors on `a` and on `b` meet."""
-    mesh = spanning(a, b)
+    mesh = spanning_mesh(a, b)
     if mesh is None:
         raise refusal(
             f"A tensor on a mesh of shape {b.shape} cannot be used on another mesh of shape {a.shape} with other "
@@ -220,7 +220,7 @@ def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
     if source.mesh is target.mesh:
         return source, target
     mesh = common_mesh(target.mesh, source.mesh)
-    return carried(source, mesh), carried(target, mesh)  # type: ignore[return-value]
+    return translate_layout(source, mesh), translate_layout(target, mesh)  # type: ignore[return-value]
 
 
 def traced(x: Tensor) -> bool:
@@ -290,7 +290,7 @@ class _ToLocal(Function):
             reverse = spec.layout, spec.layout, spec
         elif OBSERVERS and getattr(ctx, "gathers", False):
             for observer in OBSERVERS:
-                observer.gathering("the gradient of a plain operand", 1)
+                observer.on_gathers("the gradient of a plain operand", 1)
         if grad.is_sparse:  # it can be neither sent nor a piece
             grad = grad.to_dense()
         # The gradient is split if a whole local tensor went on to meet split ones.

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise._comm.async_tensor import waited
-from shardwise._comm.observers import doing, is_pretended
+from shardwise._comm.observers import activity, is_pretended
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.spec import Spec
@@ -32,7 +32,7 @@ def offload_pieces(hooks: saved_tensors_hooks) -> None:
             return x
         piece = waited(x._local if type(x) is ShardTensor else x)
         form = (x._spec, piece.stride()) if type(x) is ShardTensor else None
-        with doing(OFFLOADING):
+        with activity(OFFLOADING):
             return pack(_moved_in_a_plan(piece)), form
 
     def unpack_piece(packed: Any) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.utils.hooks import unserializable_hook
 
-from shardwise._comm.submeshes import alike
+from shardwise._comm.submeshes import equivalent_meshes
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import LOCAL_NODES, redistributed, whole
 from shardwise._torch.engine import leaf_hooks, reset_leaf_hooks
@@ -63,7 +63,7 @@ def keep_gradient_in_place(x: ShardTensor) -> None:
         @unserializable_hook
         def place(grad: Tensor | None) -> Tensor | None:
             found = grad._spec.layout if type(grad) is ShardTensor else None
-            if grad is None or (found and alike(found.mesh, layout.mesh) and found.matches(layout)):
+            if grad is None or (found and equivalent_meshes(found.mesh, layout.mesh) and found.matches(layout)):
                 return None
             return redistributed(grad, layout)
 

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from shardwise._comm.observers import doing
+from shardwise._comm.observers import activity
 from shardwise._stack import owner_of
 from shardwise._tools.bytecode import Position, is_compared, must_raise, position_at
 from shardwise._tools.sites import Site, frames
@@ -114,7 +114,7 @@ def trusting_classes() -> AbstractContextManager[object]:
     one_hot = torch.nn.functional.one_hot
 
     def checked(tensor: Tensor, num_classes: int = -1) -> Tensor:
-        with doing("validation" if num_classes != -1 else ""):
+        with activity("validation" if num_classes != -1 else ""):
             return one_hot(tensor, num_classes)
 
     return patch.object(torch.nn.functional, "one_hot", checked)

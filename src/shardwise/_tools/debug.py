@@ -47,12 +47,12 @@ class _Checker(Observer):
     def __init__(self) -> None:
         self.sites = Sites()
 
-    def collective(self, call: Collective) -> None:
-        if call.among.watchdog and watchdog():
+    def on_collective(self, call: Collective) -> None:
+        if call.comm.watchdog and watchdog():
             sizes = {"order": list(call.ranks), "sent": call.sent, "got": call.got}
-            self._meet(call.among.on_host, f"the collective {call.kind} {call.what}".strip(), **sizes)
+            self._meet(call.comm.on_host, f"the collective {call.kind} {call.what}".strip(), **sizes)
 
-    def cutting(self, x: Tensor, mesh: MeshInfo) -> None:
+    def on_cut(self, x: Tensor, mesh: MeshInfo) -> None:
         if ACTIVITY.label == "splitting" and _is_checked(mesh) and not is_traced(x):
             self._meet(_on_host(mesh), f"a split of {_described(x)}", values={"the tensor to split": _digest(x)})
 

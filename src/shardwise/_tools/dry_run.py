@@ -17,7 +17,7 @@ from shardwise._dispatch.call import tensor_arguments
 from shardwise._errors import ShardError
 from shardwise._tensor.deferred import Deferred
 from shardwise._tools.assumptions import Reads, is_true_if_finite, keeping_every_element
-from shardwise._tools.memory_tracker import STATE, Entry, MemoryTracker
+from shardwise._tools.memory_tracker import STATE, Allocation, MemoryTracker
 from shardwise._tools.sites import Sites
 from shardwise._tools.workspace import workspace
 from shardwise._torch.dataless import TorchDispatchMode, forbid_reading, make_dataless, set_version
@@ -213,9 +213,9 @@ class DryRun(TorchDispatchMode):
         self.tracker.add(result.untyped_storage(), site, known=not result.numel())
         return result
 
-    def _entry(self, x: Tensor) -> Entry:
+    def _entry(self, x: Tensor) -> Allocation:
         if x.is_meta:
-            return Entry(STATE, 0)
+            return Allocation(STATE, 0)
         if x.layout is not torch.strided:
             raise ShardError(f"plan cannot follow the tensor with layout {x.layout} at {self.sites.here()}.")
         storage = x.untyped_storage()
@@ -232,7 +232,7 @@ class DryRun(TorchDispatchMode):
                 self.tracker.add(x.untyped_storage(), self.sites.here(), known=True)
         return results
 
-    def _before_write(self, x: Tensor, entry: Entry, known: bool) -> None:
+    def _before_write(self, x: Tensor, entry: Allocation, known: bool) -> None:
         storage = x.untyped_storage()
         self.tracker.before_write(entry)
         if entry.borrowed:
@@ -253,7 +253,7 @@ class DryRun(TorchDispatchMode):
         results = [args[0] if "Tensor" in str(r.type) else finished_work() for r in schema_of(op).returns]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 
-    def _assumed(self, op: Op, x: Tensor, entry: Entry) -> Any:
+    def _assumed(self, op: Op, x: Tensor, entry: Allocation) -> Any:
         """A number may be logged or tested, but a size that is made up would go unnoticed."""
         if ACTIVITY.label == "validation":  # a count of invalid probabilities, or a class
             return False if x.dtype is torch.bool else 0

@@ -16,7 +16,7 @@ STATE = Site(module="(weights and other state)")
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class Allocation:
     """One storage."""
 
     site: Site
@@ -30,7 +30,7 @@ class Entry:
     watch: object = None
     shares: UntypedStorage | None = None
     """For a lazy clone, the storage whose memory it keeps alive. It has no bytes of its own until either is written."""
-    clones: tuple["Entry", ...] = ()
+    clones: tuple["Allocation", ...] = ()
     ranks: int = 1
     """How many share it out, as FSDP2 would."""
     on_host: bool = False
@@ -42,15 +42,15 @@ class MemoryTracker:
 
     def __init__(self, device_type: str = "cpu") -> None:
         self._has_own_memory = device_type != "cpu"
-        self.entries: dict[int, Entry] = {}
+        self.entries: dict[int, Allocation] = {}
         """By the storage's id."""
         self._constant = Counter[Site]()
-        self._log: list[tuple[Entry, int]] = []
+        self._log: list[tuple[Allocation, int]] = []
 
-    def add(self, storage: UntypedStorage, site: Site, known: bool, borrowed: bool = False) -> Entry:
-        return self._watched(storage, Entry(site, storage.nbytes(), known, borrowed))
+    def add(self, storage: UntypedStorage, site: Site, known: bool, borrowed: bool = False) -> Allocation:
+        return self._watched(storage, Allocation(site, storage.nbytes(), known, borrowed))
 
-    def _watched(self, storage: UntypedStorage, entry: Entry) -> Entry:
+    def _watched(self, storage: UntypedStorage, entry: Allocation) -> Allocation:
         key = id(storage)
         entry.on_host = ACTIVITY.label == OFFLOADING or (self._has_own_memory and storage.device.type == "cpu")
         self.entries[key] = entry
@@ -59,11 +59,11 @@ class MemoryTracker:
         return entry
 
     def add_lazy_clone(self, clone: UntypedStorage, original: UntypedStorage, site: Site, known: bool) -> None:
-        entry = self._watched(clone, Entry(site, 0, known, shares=original))
+        entry = self._watched(clone, Allocation(site, 0, known, shares=original))
         if source := self.entries.get(id(original)):
             source.clones = (*(other for other in source.clones if other.shares is not None), entry)
 
-    def before_write(self, entry: Entry) -> None:
+    def before_write(self, entry: Allocation) -> None:
         """The lazy clones of a storage keep its old memory."""
         if clones := [clone for clone in entry.clones if clone.shares is not None]:
             clones[-1].bytes = entry.bytes
@@ -83,7 +83,7 @@ class MemoryTracker:
         return not all(entry.borrowed for entry in list(self.entries.values()))
 
     def briefly(self, site: Site, count: int) -> None:
-        entry = Entry(site, count)
+        entry = Allocation(site, count)
         self._log += [(entry, count), (entry, -count)]
 
     def throughout(self, site: Site, count: int) -> None:

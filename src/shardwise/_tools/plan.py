@@ -201,8 +201,8 @@ class _Planner:
                     raise
                 stack = traceback.extract_tb(error.__traceback__)
                 lines = [f"{entry.filename}:{entry.lineno}" for entry in stack if owner_of(entry.filename) == "user"]
-                activity = getattr(error, "shardwise_activity", "")
-                raise needs_values(lines[-1] if lines else "the step", activity) from error
+                label = getattr(error, "shardwise_activity", "")
+                raise needs_values(lines[-1] if lines else "the step", label) from error
             finally:
                 dry_run.undo()
         self.notes |= dry_run.notes | recorder.notes

@@ -49,16 +49,16 @@ class Recorder(Observer):
         self._owed: dict[int, list[str]] = {}
         """By thread, the op for each gather that has been announced."""
 
-    def gathering(self, op: str, count: int) -> None:
+    def on_gathers(self, op: str, count: int) -> None:
         self._owed[threading.get_ident()] = [op] * count
 
-    def choosing(self, choice: str) -> None:
+    def on_choice(self, choice: str) -> None:
         self.choices.append(Choice(choice, *self.sites.here()[:3]))
 
     def assuming(self, note: str) -> None:
         self.notes[note.format(self.sites.here().place)] = None
 
-    def collective(self, call: Collective) -> None:
+    def on_collective(self, call: Collective) -> None:
         owed = self._owed.get(threading.get_ident())
         op = owed.pop() if owed and call.kind == "all-gather" else ""
         self.records.append(Record(call.kind, call.bytes, *self.sites.here(), tuple(call.ranks), op))

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import get_worker_info
 
+from shardwise._comm.backend import all_gather_object
 from shardwise._comm.groups import mesh_info_of
-from shardwise._comm.objects import from_all
 from shardwise._errors import ShardError
 from shardwise._runtime.replicas import host_states, seed_from, seed_host, set_host_states
 from shardwise._runtime.start import default_mesh, init, sync_generators
@@ -48,7 +48,7 @@ class Replicas:
     def sync_generators(self) -> None:
         """With Python's and numpy's, which datasets and collators draw from."""
         mesh = mesh_info_of(self.split)
-        set_host_states(from_all(mesh, host_states())[0])
+        set_host_states(all_gather_object(mesh, host_states())[0])
         sync_generators(mesh)
 
     def joined(self, x: Tensor, may_differ: bool) -> Tensor:

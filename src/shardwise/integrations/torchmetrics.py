@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from shardwise._runtime.metrics import from_replicas, gathers_masks
 from shardwise._runtime.start import mesh_for
+from shardwise.integrations._metrics import from_replicas, gathers_masks
 
 __all__ = ["count_once"]
 

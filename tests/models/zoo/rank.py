@@ -134,10 +134,10 @@ class _Listener(Observer):
         """The most bytes that this rank sent for an all-gather, by its line and the op that needed it, if any."""
         self._announced: list[str] = []
 
-    def gathering(self, op: str, count: int) -> None:
+    def on_gathers(self, op: str, count: int) -> None:
         self._announced = [op] * count
 
-    def collective(self, call: Collective) -> None:
+    def on_collective(self, call: Collective) -> None:
         self.collectives += 1
         if call.kind == "all-gather":
             op = self._announced.pop() if self._announced else "a gather"

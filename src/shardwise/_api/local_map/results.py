@@ -9,8 +9,8 @@ from torch.autograd import Function
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 from shardwise._api.local_map.arguments import Widths, margins_of, work_of, written_input
-from shardwise._comm.objects import from_all
-from shardwise._comm.reduce import neutral
+from shardwise._comm.backend import all_gather_object
+from shardwise._comm.reduce import neutral_element
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout import Layout
 from shardwise._layout.sizes import guard_or_false, sym_max
@@ -74,7 +74,9 @@ def raised(lead: ShardTensor, error: Exception) -> Exception:
 
 def _agreed(work: Layout, problem: str, forms: list[Any]) -> str:
     """The same complaint on all ranks, if any has one, by one small collective."""
-    heard = from_all(work.mesh, (problem, forms)) if world_store() else [(problem, forms)]  # a plan has no peers
+    heard = (
+        all_gather_object(work.mesh, (problem, forms)) if world_store() else [(problem, forms)]
+    )  # a plan has no peers
     problem = next((f"On rank {r}: {found}" for r, (found, _) in zip(work.mesh.ranks, heard) if found), "")
     if not problem and any(theirs != forms for _, theirs in heard):
         problem = f"The ranks' results differ in dtype or along whole dims: {[theirs for _, theirs in heard]}."
@@ -100,7 +102,7 @@ def _without_padding(
         if isinstance(placement, Shard) and -y.ndim <= placement.dim < y.ndim:
             y = y.narrow(placement.dim, 0, 0)
         elif isinstance(placement, Partial):
-            y = y.masked_fill(y.new_ones((), dtype=torch.bool), neutral(y.dtype, placement.reduce_op))
+            y = y.masked_fill(y.new_ones((), dtype=torch.bool), neutral_element(y.dtype, placement.reduce_op))
     return y
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.objects import from_all
+from shardwise._comm.backend import all_gather_object
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout import guessing
 from shardwise._layout.arranging import also_over
@@ -117,7 +117,7 @@ def _drawing_alike(prompt: ShardTensor) -> Iterator[None]:
     """Every rank samples for itself. One that was seeded differently draws as the first rank does for so long."""
     mesh, generator = prompt._spec.layout.mesh, default_generator(prompt.device)
     own = generator.get_state()
-    first = from_all(mesh, None if mesh.index(mesh.axes) else own)[0]
+    first = all_gather_object(mesh, None if mesh.index(mesh.axes) else own)[0]
     if first is None or torch.equal(first, own):  # a fake process group brings nothing
         yield
         return

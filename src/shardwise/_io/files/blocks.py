@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.backend import all_to_all
-from shardwise._comm.groups import communicator_of
-from shardwise._comm.objects import transport_device
+from shardwise._comm.groups import communicator_of, transport_device
 from shardwise._comm.transfer import Transfer
 from shardwise._io.files.npy import NpyFile, extent_of
 from shardwise._io.files.pieces import Pieces

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise, product
 from typing import Any, TypeVar
 
-from shardwise._comm.objects import from_all
+from shardwise._comm.backend import all_gather_object
 from shardwise._errors import ShardError
 from shardwise._layout import MeshInfo
 from shardwise._layout.held import Slices
@@ -55,7 +55,7 @@ def together(mesh: MeshInfo | None, failure: str, step: Callable[[], T]) -> list
         cause = error
     complaint = "" if cause is None else str(getattr(cause, "strerror", None) or cause) or repr(cause)
     own: tuple[Any, str] = outcome, complaint
-    outcomes = [own] if mesh is None else from_all(mesh, own)
+    outcomes = [own] if mesh is None else all_gather_object(mesh, own)
     ranks = mesh.ranks if mesh else (0,)
     failed = {rank: problem for rank, (_, problem) in zip(ranks, outcomes, strict=True) if problem}
     if failed:

@@ -5,7 +5,7 @@ import threading
 import torch
 
 from shardwise._collectives.agreement import Fingerprint, require_same, require_same_tensors
-from shardwise._comm.objects import from_all
+from shardwise._comm.backend import all_gather_object
 from shardwise._comm.watchdog import watchdog
 from shardwise._io.loader.cutting import CutBatch
 from shardwise._layout import MeshInfo
@@ -34,7 +34,7 @@ class BatchCheck:
         if batch.lazy_names and not self._has_compared_names:
             # Another thread's collective would not come in the same order on all ranks, and nothing is checked there.
             is_checked = (check := watchdog()) is not None and check.thread == threading.get_ident()
-            names = from_all(self._mesh, batch.lazy_names) if is_checked else []
+            names = all_gather_object(self._mesh, batch.lazy_names) if is_checked else []
             self._goes_by_names.fill_(all(theirs == batch.lazy_names for theirs in names))
             self._has_compared_names = True
         lazy = batch.lazy_values if self.needs_values else list(map(Fingerprint, batch.lazy_names))

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise._comm.observers import OBSERVERS, tell_choice
+from shardwise._comm.observers import OBSERVERS, notify_choice
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout.arranging import axes_on, one_range_each
 from shardwise._layout.sizes import guard_or_false
@@ -69,7 +69,7 @@ def whole_sequences(
     if not attention.strategy.has_whole_sequences:
         return []
     if OBSERVERS and attention.strategy.method and not traced(q):
-        tell_choice(attention.strategy.method)
+        notify_choice(attention.strategy.method)
     pieces = [x.movedim(-2, token) for x in attention.take(*_rows_last([q, k, v], token))]
     return [*pieces, *(_own_rows(attention, x, 0) for x in by_sample), *(_own_rows(attention, x, -3) for x in by_head)]
 

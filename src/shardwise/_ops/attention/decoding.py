@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.observers import OBSERVERS, tell_choice
+from shardwise._comm.observers import OBSERVERS, notify_choice
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout import Shape
@@ -65,7 +65,7 @@ def attend_to_cache(call: Call) -> Any:
     if plan is None or not merging.fits_one_message(plan.shape, accumulator(plan.dtype), ranks):
         return NotImplemented
     if OBSERVERS and ranks > 1:
-        tell_choice(f"{ranks} results merged")
+        notify_choice(f"{ranks} results merged")
     with without_autocast():
         rows = split.rows(mesh.index(split.axes))
         own = _to_own_keys(plan, q, k._local, v._local, None if mask is None else mask[..., rows], call["scale"])

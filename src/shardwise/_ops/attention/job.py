@@ -14,7 +14,7 @@ from torch.autograd import Function
 
 from shardwise._collectives.adjoint import linear_move
 from shardwise._comm.async_tensor import waited
-from shardwise._comm.observers import OBSERVERS, tell_choice
+from shardwise._comm.observers import OBSERVERS, notify_choice
 from shardwise._graph.multi_step_op import MultiStepOp, perform
 from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._ops.attention import passes
@@ -115,7 +115,7 @@ class Job(NamedTuple):
         team = self.team(tensors[0], numbers)
         setup = self.setup(team, tensors, fusable=True, forward=True)
         if OBSERVERS and self.recipe.method:
-            tell_choice("; ".join(filter(None, [self.recipe.method, setup.masking.schedule.summary])))
+            notify_choice("; ".join(filter(None, [self.recipe.method, setup.masking.schedule.summary])))
         state = passes.attend(setup, *tensors[:3])
         if team.terms.partials:
             state = merged(state, team.shape[:-1], team.terms)

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardwise._collectives.move import move
+from shardwise._collectives.send_plan import all_gather_rows
 from shardwise._comm.observers import is_pretended
-from shardwise._comm.parcels import share
 from shardwise._layout import Layout, MeshInfo, Shape, StaticLayout
 from shardwise._ops.attention.balance import Assignment
 from shardwise._ops.attention.blocks import FULL, Chosen, Run, States, readers, states_of
@@ -188,7 +188,7 @@ def numbers_of_all(number: int, device: torch.device, mesh: MeshInfo, axes: tupl
     if mesh.count(axes) == 1:
         return {number}
     own = torch.full((1, 1), number, dtype=torch.int64, device=device)
-    return set(share(own, [1] * mesh.count(axes), mesh, axes, "mask").flatten().tolist())
+    return set(all_gather_rows(own, [1] * mesh.count(axes), mesh, axes, "mask").flatten().tolist())
 
 
 def _as_words(copy: Tensor, piece: Tensor) -> tuple[Tensor, Tensor]:
@@ -213,7 +213,7 @@ def shared_out(
     whole = own_run(team)
     own, first = (states_in(whole), whole.blocks.start) if whole else (team.grid.filled(FULL, slice(0)), 0)
     counts = np.bincount(team.grid.queries.owner, minlength=len(team.row_places)).tolist()
-    reads = share(torch.from_numpy(readers(own)).to(device), counts, team.mesh, team.axes, "mask")
+    reads = all_gather_rows(torch.from_numpy(readers(own)).to(device), counts, team.mesh, team.axes, "mask")
     assignment = team.assigned(reads.cpu().numpy().__getitem__, movable)
     return assignment, lambda run: own[:, run.blocks.start - first : run.blocks.stop - first]
 

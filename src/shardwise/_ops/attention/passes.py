@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from shardwise._comm.parcels import Delivery, side_by_side, zero_rows
+from shardwise._collectives.send_plan import SendPlan, side_by_side, zero_rows
 from shardwise._comm.transfer import Transfer
 from shardwise._ops.attention.team import Queries, Schedule, Stage
 from shardwise._ops.attention.tiles import Scores, Setup, Softmax
@@ -59,7 +59,7 @@ def gradients(
     sides, work = [[q, q_grad, *given]], dict[int, tuple[Scores, list[Tensor]]]()
     if loan:
         for_owners = zero_rows(q, _rows_in(loan), q.shape[-1], wide)
-    coming_back: tuple[Delivery, Transfer] | None = None
+    coming_back: tuple[SendPlan, Transfer] | None = None
     for number, (stage, keys) in enumerate(_with_keys(schedule, k, v)):
         if lent and number == 1:
             rows, *results = lent[0].wait().split([q.shape[-1], *widths[1:] * 2], -1)
@@ -108,11 +108,11 @@ def _nothing_seen(values: Tensor, peak: Tensor, total: Tensor) -> Softmax:
     return Softmax(values, peak.fill_(-torch.inf), total)
 
 
-def _rows_in(delivery: Delivery) -> int:
+def _rows_in(delivery: SendPlan) -> int:
     return sum(length_of(rows) for _, rows in delivery.got)
 
 
-def _add_returned(totals: Sequence[Tensor], delivery: Delivery, transfer: Transfer) -> None:
+def _add_returned(totals: Sequence[Tensor], delivery: SendPlan, transfer: Transfer) -> None:
     for place, terms in delivery.returned(transfer.wait()):
         for total, term in zip(totals, terms.split([x.shape[-1] for x in totals], -1), strict=True):
             total[..., place, :] += term

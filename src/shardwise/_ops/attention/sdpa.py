@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise._comm.observers import OBSERVERS, tell_choice
+from shardwise._comm.observers import OBSERVERS, notify_choice
 from shardwise._dispatch.call import Call, Operand
 from shardwise._dispatch.deferred.aliases import is_or_was_deferred, record_of
 from shardwise._dispatch.functional import plan_result
@@ -116,7 +116,7 @@ def _lowered(call: Call, deferred: bool) -> Program:
         tensors = [*args[:3], without_repeats(args[3])] if take_mask else args[:3]
         tensors = [x.to(dtype) if cast else x for x, cast in zip(tensors, casts, strict=True)]
         if OBSERVERS and method and not (in_blocks or traced):
-            tell_choice(method)
+            notify_choice(method)
         pieces = [*placing.take(*tensors[:3]), *([take_mask(tensors[3])] if take_mask and not by_tiles else ())]
         if in_blocks:
             how, extras, more = recipe, [with_dims(x, ndim) for x in pieces[3:]], list[int]()

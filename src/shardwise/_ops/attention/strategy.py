@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shardwise._comm.groups import factored
-from shardwise._comm.submeshes import carried
+from shardwise._comm.submeshes import translate_layout
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._layout.arranging import axes_on, one_range_each, with_free_splits, with_split
 from shardwise._layout.layout import axes_of
@@ -143,7 +143,7 @@ def choose_strategy(
 
 
 def _carried(layout: Layout, mesh: MeshInfo) -> Layout:
-    found = carried(layout, mesh)
+    found = translate_layout(layout, mesh)
     assert found is not None
     return found
 

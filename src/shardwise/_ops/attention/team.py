@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwise._collectives.send_plan import SendPlan
 from shardwise._comm.groups import MESHES
-from shardwise._comm.parcels import Delivery
 from shardwise._layout import StaticLayout
 from shardwise._layout.arranging import axes_on
 from shardwise._ops.attention import balance
@@ -59,14 +59,14 @@ class Visit(NamedTuple):
 
 
 class Stage(NamedTuple):
-    fetch: Delivery | None
+    fetch: SendPlan | None
     """What brings its keys. None for this rank's own."""
     visits: list[Visit]
 
 
 class Schedule(NamedTuple):
     queries: list[Queries]
-    loan: Delivery | None
+    loan: SendPlan | None
     """What takes queries to the ranks that work on them, if any do move."""
     stages: list[Stage]
     """The first and the last are on this rank's own queries and keys, to hide the first and the last traffic."""
@@ -142,7 +142,7 @@ class Team:
         visit = Visit(keys, tile.keys, [(0, tile)] if tile.rows.stop and tile.keys.stop else [])
         return Schedule([Queries(rows, tile.rows, False)], None, [Stage(None, [visit])], "")
 
-    def loan(self, assignment: Assignment) -> Delivery | None:
+    def loan(self, assignment: Assignment) -> SendPlan | None:
         queries, workers = self.grid.queries, assignment.workers
         if (workers == queries.owner).all():
             return None
@@ -151,14 +151,14 @@ class Team:
         sent = sent[np.argsort(workers[sent], kind="stable")]
         return self._delivery(queries, workers[sent], sent, np.flatnonzero(mine & ~own))
 
-    def _delivery(self, blocks: Blocks, peers: Integers, sent: Integers, got: Integers) -> Delivery:
+    def _delivery(self, blocks: Blocks, peers: Integers, sent: Integers, got: Integers) -> SendPlan:
         """Sends each block of `sent` to the rank beside it in `peers`, which are in rising order, and fetches `got`."""
         leaving = [
             (peer, run.rows)
             for peer, positions in groupby(range(len(sent)), peers.tolist().__getitem__)
             for run in blocks.runs(sent[list(positions)])
         ]
-        return Delivery(self.mesh, self.axes, leaving, [(run.owner, run.rows) for run in blocks.runs(got)])
+        return SendPlan(self.mesh, self.axes, leaving, [(run.owner, run.rows) for run in blocks.runs(got)])
 
     def scheduled(
         self, assignment: Assignment, states_in: Callable[[Run], States], tiler: Tiler | None = None
@@ -182,7 +182,7 @@ class Team:
             sizes = queries.size[runs[part].blocks], keys.size[run.blocks]
             return cover(states[part][:, :, run.blocks], *sizes, self.costs)
 
-        def stage(chosen: Integers, workers: range, fetch: Delivery | None = None) -> Stage:
+        def stage(chosen: Integers, workers: range, fetch: SendPlan | None = None) -> Stage:
             key_runs, visits = keys.runs(chosen), []
             at = _one_after_another(key_runs) if fetch else [run.rows for run in key_runs]
             for run, rows in zip(key_runs, at, strict=True):

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 from shardwise._comm.groups import MESHES
-from shardwise._comm.observers import doing
-from shardwise._comm.reduce import neutral
+from shardwise._comm.observers import activity
+from shardwise._comm.reduce import neutral_element
 from shardwise._graph.multi_step_op import in_steps
 from shardwise._layout import Shape, StaticLayout
 from shardwise._ops.indexing.routing import SplitTable as SplitTable
@@ -58,7 +58,7 @@ def _scatter(op: str, table: SplitTable, values: Tensor, indices: list[Tensor]) 
         return target.scatter_reduce_(0, rows[:, None].expand_as(parts), parts, op if op == "prod" else f"a{op}")
 
     # This rank's rows, its ghost rows, and one for the picks that are left to silent peers.
-    both = values.new_full((count + routing.ghosts + 1, values.shape[1]), neutral(values.dtype, op))
+    both = values.new_full((count + routing.ghosts + 1, values.shape[1]), neutral_element(values.dtype, op))
     own = reduce(both, routing.rows, values)[:count]
     if routing.travels:
         reduce(own, routing.asked, routing.to_owners(both[count:-1]).wait())
@@ -90,7 +90,7 @@ def _resume(
     layout = outline.unflatten(MESHES[outline.mesh], iter(numbers[ndim:]))
     table = SplitTable(tuple(numbers[:ndim]), layout, wraps, silent, *tensors[1 + ndim :])
     # A selective checkpoint must not keep a result that the ghost rows are then written to.
-    with without_autocast(), outside_checkpoints(), doing("look-up"):
+    with without_autocast(), outside_checkpoints(), activity("look-up"):
         return step(table, tensors[0], tensors[1 : 1 + ndim])
 
 

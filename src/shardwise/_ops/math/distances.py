@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._collectives.shift import shift
+from shardwise._collectives.send_plan import shift
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.pattern import Pattern
 from shardwise._dispatch.registry import DimLabels, decomposition

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.reduce import neutral
+from shardwise._comm.reduce import neutral_element
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.padding import never_empty
 from shardwise._dispatch.registry import DimLabels, decomposition
@@ -33,7 +33,7 @@ rule("any all", tested)
 def _extreme(call: Call, x: Tensor, op: str) -> Tensor:
     """Outside autograd."""
     (dims, keepdim), layout = reduced_dims(call), call.layout.reduced
-    local = never_empty(own_piece(x, layout), layout, dims, neutral(x.dtype, op))
+    local = never_empty(own_piece(x, layout), layout, dims, neutral_element(x.dtype, op))
     found = (torch.amax if op == "max" else torch.amin)(local, dims, keepdim)
     return joined(call, found, after_reducing(layout, dims, keepdim, op))
 
@@ -92,7 +92,7 @@ def first_extreme(call: Call) -> Any:
         return NotImplemented
     pick = getattr(torch, op)
     local = own_piece(x if name == op else x.detach(), layout)
-    values, index = pick(never_empty(local, layout, [dim], neutral(x.dtype, op)), dim, True)
+    values, index = pick(never_empty(local, layout, [dim], neutral_element(x.dtype, op)), dim, True)
     # An empty rank's candidate comes last, and so loses even a tie.
     index = torch.where(index < local.shape[dim], global_indices(index, layout, dim), x.shape[dim])
     rows = one_row_each(layout, [dim])

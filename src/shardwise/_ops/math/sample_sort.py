@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from shardwise._collectives.rows import send_rows
+from shardwise._collectives.send_plan import all_gather_rows
 from shardwise._comm.groups import MESHES
 from shardwise._comm.observers import is_pretended
-from shardwise._comm.parcels import share
 from shardwise._graph.multi_step_op import in_steps
 from shardwise._layout import Layout, MeshInfo, StaticLayout
 from shardwise._layout.sizes import cuts_of, sizes_between
@@ -51,7 +51,7 @@ def _resume(outline: StaticLayout, tensors: list[Tensor], numbers: list[int]) ->
         table = [list(sizes_between(size * cut // max(split.total, 1) for cut in cuts_of(sizes))) for size in sizes]
     else:
         bounds = _bounds(keys, sizes, mesh, split.axes)
-        table = share(bounds.diff()[None], [1] * len(sizes), mesh, split.axes, "sort").tolist()
+        table = all_gather_rows(bounds.diff()[None], [1] * len(sizes), mesh, split.axes, "sort").tolist()
     pairs = torch.stack([keys, order + split.start(mesh)], 1)
     pairs = send_rows(pairs, mesh, split.axes, table[here], [row[here] for row in table], label=_LABEL)
     # They come in the order of the ranks, and so ties stay in order.
@@ -78,7 +78,7 @@ def _bounds(keys: Tensor, sizes: list[int], mesh: MeshInfo, axes: tuple[int, ...
     owner, start, stop = keys.new_tensor(runs).view(-1, 3).unbind(1)
     first = sum(counts[:here])
     own = keys.index_select(0, start[first : first + counts[here]])
-    samples, order = share(own[:, None], counts, mesh, axes, "sort").flatten().sort(stable=True)
+    samples, order = all_gather_rows(own[:, None], counts, mesh, axes, "sort").flatten().sort(stable=True)
     before = (stop - start)[order].cumsum(0)
     chosen = torch.searchsorted(before, keys.new_tensor(cuts_of(sizes)[1:-1]), right=True).clamp(max=len(runs) - 1)
     splitters, owner, start = samples[chosen], owner[order[chosen]], start[order[chosen]]

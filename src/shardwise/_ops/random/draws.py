@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.observers import doing
+from shardwise._comm.observers import activity
 from shardwise._dispatch.call import Call, parameters_of
 from shardwise._dispatch.gather import whole_arguments
 from shardwise._dispatch.registry import decomposition
@@ -65,7 +65,7 @@ def _dry_run(call: Call, value: float = 1) -> None:
 
 def _on_any_rank(call: Call, faults: Tensor, layout: Layout) -> bool:
     """Whether any rank's piece has a fault. One number goes round, so that all ranks raise."""
-    with doing("validation"):
+    with activity("validation"):
         return bool(joined(call, faults.sum(), call.mesh.whole.summed_over(layout.split_axes)).item())
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.buffers import memory_format_of
-from shardwise._comm.reduce import neutral
+from shardwise._comm.reduce import neutral_element
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition, lowering
 from shardwise._layout import MeshInfo, Shape
@@ -148,7 +148,7 @@ def maximum(call: Call) -> Any:
     if guard_or_false(call.x.numel() == 0):
         return NotImplemented
     dtype, dims, mesh = call.result_dtype, pooled_dims(call), call.mesh
-    pooling = _Pooling(call, "max_pool{0}d_with_indices", neutral(call.x.dtype, "max"), "replicate")
+    pooling = _Pooling(call, "max_pool{0}d_with_indices", neutral_element(call.x.dtype, "max"), "replicate")
     windows, pool = pooling.windows, pooling.slider(dtype)
     halo, join = windows.halo, windows.joiner(call, dtype)
     if call.returns_one_tensor:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from shardwise._collectives.halo import Halo, Recipe, cut, exchange_halo, halo_adjoint, source_gradient
+from shardwise._collectives.halo import Halo, JoinPlan, cut, exchange_halo, halo_adjoint, source_gradient
 from shardwise._comm.buffers import memory_format_of
 from shardwise._comm.transfer import Transfer
 from shardwise._layout import Shape
@@ -83,7 +83,7 @@ class Strip(NamedTuple):
     """
 
     results: Rows
-    recipe: Recipe
+    recipe: JoinPlan
     step: Step
     redone: list[Rows]
     """For an op without a weight, the rows whose gradient is taken from the strip: in the piece, and in the strip."""
@@ -126,7 +126,7 @@ class InRoom(Halo):
 
         return super().fetch(x.narrow(*self.own)).then(filled)
 
-    def join(self, x: Tensor, rows: Tensor, memory_format: Any = None, strip: Recipe | None = None) -> Tensor:
+    def join(self, x: Tensor, rows: Tensor, memory_format: Any = None, strip: JoinPlan | None = None) -> Tensor:
         return super().join(x.narrow(*self.own), rows, memory_format, strip) if strip else x
 
     def start_adjoint(self, joined: Tensor, memory_format: Any = None) -> Transfer:
@@ -220,7 +220,7 @@ def _added_at_edges(
         step.backward(cut(grad, box), value, [cut(saved[0], step.taps)], (*wanted[:2], False))
         for (box, step), value in zip(edges.arrivals, halo.arrivals(rows), strict=True)
     ]
-    returning = wanted[0] and halo.give_back(rows, [grads[0] for grads in at_edges])
+    returning = wanted[0] and halo.send_gradients(rows, [grads[0] for grads in at_edges])
     of_x, of_weight, of_bias = edges.interior.backward(grad, x, saved, wanted)
     if wanted[1]:
         for (_, step), grads in zip(edges.arrivals, at_edges, strict=True):
@@ -240,7 +240,7 @@ def _overwritten_at_edges(halo: Halo, edges: Edges, grad: Tensor, rows: Tensor, 
         for source, part in strip.recipe.parts
         if source
     }
-    returning = halo.give_back(rows, [leaving[source] for source in sorted(leaving)])
+    returning = halo.send_gradients(rows, [leaving[source] for source in sorted(leaving)])
     (of_x,) = edges.interior.backward(grad, None, saved[:1], (True,))
     for strip, of_strip in zip(edges.strips, at_edges, strict=True):
         of_x.narrow(*strip.redone[0]).copy_(of_strip.narrow(*strip.redone[1]))

@@ -7,33 +7,24 @@ copies, and the library's own method joins them. So it does in a job that has ne
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, wraps
-from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardwise._api.kernels.imports import when_imported
+from shardwise._comm.backend import all_gather_object
 from shardwise._comm.groups import mesh_info_of
-from shardwise._comm.objects import from_all
 from shardwise._runtime.replicas import replica_axes
+from shardwise._runtime.start import default_mesh
 from shardwise._tensor.functions import full
 from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.spec import has_made_a_spec
 from shardwise._tensor.subclasses import strip_subclass
 from shardwise._torch.distributed import root_of
-
-DefaultMesh = Callable[[], DeviceMesh | None]
-
-
-def count_copies_once(default_mesh: DefaultMesh) -> None:
-    """Wrap the libraries that have been imported, and the others when they are. It imports none of them."""
-    if not any(isinstance(finder, _WrapOnImport) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _WrapOnImport(default_mesh))
-        for name in _WRAPPERS.keys() & sys.modules.keys():
-            _WRAPPERS[name](sys.modules[name], default_mesh)
 
 
 def from_replicas(split: DeviceMesh, state: Tensor, group: Any = None) -> list[Tensor]:
@@ -41,7 +32,7 @@ def from_replicas(split: DeviceMesh, state: Tensor, group: Any = None) -> list[T
     mesh, axes, state = mesh_info_of(root_of(split)), replica_axes(split), full(state)
     if mesh.count(axes) == 1:
         return [state]
-    by_rank = dict(zip(mesh.ranks, from_all(mesh, _on_host(state)), strict=True))
+    by_rank = dict(zip(mesh.ranks, all_gather_object(mesh, _on_host(state)), strict=True))
     return [by_rank[mesh.rank_at(place)].to(state.device) for place in mesh.along(axes)]
 
 
@@ -53,9 +44,9 @@ def _on_host(state: Tensor) -> Tensor:
 def _are_copies(split: DeviceMesh, states: Sequence[Tensor]) -> bool:
     """Whether, in every replica, all ranks hold the same states. All ranks get the same answer."""
     own = [_on_host(state) for state in states]
-    first = from_all(mesh_info_of(split), own)[0]
+    first = all_gather_object(mesh_info_of(split), own)[0]
     is_copy = has_made_a_spec() and len(own) == len(first) and all(map(_are_alike, own, first))
-    return all(from_all(mesh_info_of(root_of(split)), is_copy))
+    return all(all_gather_object(mesh_info_of(root_of(split)), is_copy))
 
 
 def _are_alike(a: Tensor, b: Tensor) -> bool:
@@ -76,8 +67,8 @@ def gathers_masks(metric: Any) -> bool:
     return "segm" in getattr(metric, "iou_type", ())
 
 
-def _wrap_torchmetrics(module: Any, default_mesh: DefaultMesh) -> None:
-    sync, from_ranks = module.Metric._sync_dist, module.gather_all_tensors
+def _wrap_torchmetrics(base: Any) -> None:
+    sync, from_ranks = base._sync_dist, sys.modules[base.__module__].gather_all_tensors
 
     @wraps(sync)
     def sync_once(metric: Any, dist_sync_fn: Any = from_ranks, process_group: Any = None, **kwargs: Any) -> None:
@@ -88,11 +79,11 @@ def _wrap_torchmetrics(module: Any, default_mesh: DefaultMesh) -> None:
             dist_sync_fn = partial(from_replicas, split)
         sync(metric, dist_sync_fn, process_group, **kwargs)
 
-    module.Metric._sync_dist = sync_once
+    base._sync_dist = sync_once
 
 
-def _wrap_monai(module: Any, default_mesh: DefaultMesh) -> None:
-    sync = module.Cumulative._sync
+def _wrap_monai(base: Any) -> None:
+    sync = base._sync
 
     @wraps(sync)
     def sync_once(metric: Any, *args: Any, **kwargs: Any) -> None:
@@ -103,26 +94,8 @@ def _wrap_monai(module: Any, default_mesh: DefaultMesh) -> None:
                 metric._synced_tensors, metric._synced = [torch.cat(from_replicas(split, x)) for x in buffers], True
         sync(metric, *args, **kwargs)
 
-    module.Cumulative._sync = sync_once
+    base._sync = sync_once
 
 
-_WRAPPERS = {"torchmetrics.metric": _wrap_torchmetrics, "monai.metrics.metric": _wrap_monai}
-
-
-class _WrapOnImport:
-    """A finder for `sys.meta_path`, which finds the modules in `_WRAPPERS` as Python does, and no others."""
-
-    def __init__(self, default_mesh: DefaultMesh) -> None:
-        self._default_mesh = default_mesh
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path, target) if name in _WRAPPERS else None
-        if spec is not None:
-            run = spec.loader.exec_module
-
-            def run_and_wrap(module: Any) -> None:
-                run(module)
-                _WRAPPERS[name](module, self._default_mesh)
-
-            spec.loader.exec_module = run_and_wrap
-        return spec
+when_imported("torchmetrics.metric:Metric", _wrap_torchmetrics)
+when_imported("monai.metrics.metric:Cumulative", _wrap_monai)

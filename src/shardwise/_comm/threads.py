@@ -35,7 +35,7 @@ def waits_for_peers(function: F) -> F:
     return function
 
 
-class Whereabouts(NamedTuple):
+class ThreadState(NamedTuple):
     """What a thread is in the middle of."""
 
     doing: str
@@ -64,13 +64,13 @@ def _without_gc() -> Iterator[None]:
 
 
 @_without_gc()
-def threads() -> list[int]:
+def python_threads() -> list[int]:
     """Those that are running Python code."""
     return list(sys._current_frames())
 
 
 @_without_gc()
-def whereabouts(thread: int) -> Whereabouts:
+def inspect_thread(thread: int) -> ThreadState:
     innermost = sys._current_frames().get(thread)
     does, is_waiting, is_compiling, group = "last seen", False, False, None
     for frame, _ in traceback.walk_stack(innermost) if innermost else ():
@@ -79,7 +79,7 @@ def whereabouts(thread: int) -> Whereabouts:
         if owner == "torch/distributed/distributed_c10d.py" and code.co_name.startswith(_COLLECTIVES):
             does, group = f"torch.distributed.{code.co_name}", frame.f_locals.get("group") or default_group()
     is_users = isinstance(group, dist.ProcessGroup) and not is_waiting
-    return Whereabouts(f"{does} at {place_of(innermost)}", is_waiting, is_compiling, group if is_users else None)
+    return ThreadState(f"{does} at {place_of(innermost)}", is_waiting, is_compiling, group if is_users else None)
 
 
 def raise_in(thread: int, make_error: Callable[[], ShardError]) -> None:

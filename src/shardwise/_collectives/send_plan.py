@@ -2,26 +2,29 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
+from shardwise._comm.async_tensor import waited
 from shardwise._comm.exchange import Counts, Exchange
 from shardwise._comm.transfer import Transfer
 from shardwise._layout import MeshInfo
+from shardwise._torch.dispatcher import applier
 
-Parcel = tuple[int, slice]
+PeerRows = tuple[int, slice]
 """A peer's position along the axes, and rows of the sender's piece."""
 
 
-class Delivery(NamedTuple):
+class SendPlan(NamedTuple):
     """This rank's part in one exchange, in which every rank along the axes takes part. Peers are in rising order."""
 
     mesh: MeshInfo
     axes: tuple[int, ...]
-    sent: Sequence[Parcel]
-    got: Sequence[Parcel]
+    sent: Sequence[PeerRows]
+    got: Sequence[PeerRows]
 
     def start(self, piece: Tensor, purpose: str) -> Transfer:
         """Brings the rows of `got`, one run after another. `piece` must not change until then."""
@@ -37,14 +40,14 @@ class Delivery(NamedTuple):
         places = [place for _, place in self.sent]
         return list(zip(places, rows.split_with_sizes([p.stop - p.start for p in places], -2), strict=True))
 
-    def _start(self, rows_first: Tensor, sent: Sequence[Parcel], got: Sequence[Parcel], purpose: str) -> Transfer:
+    def _start(self, rows_first: Tensor, sent: Sequence[PeerRows], got: Sequence[PeerRows], purpose: str) -> Transfer:
         shape = sum(rows.stop - rows.start for _, rows in got), *rows_first.shape[1:]
         width = math.prod(shape[1:])
         exchange = Exchange(self.mesh, self.axes, _counts(sent, width), _counts(got, width), few_peers=True)
         return exchange.start(rows_first.reshape(-1), (purpose, "")).then(lambda flat: flat.view(shape).movedim(0, -2))
 
 
-def _counts(parcels: Sequence[Parcel], width: int) -> Counts:
+def _counts(parcels: Sequence[PeerRows], width: int) -> Counts:
     counts: dict[int, int] = {}
     for peer, rows in parcels:
         counts[peer] = counts.get(peer, 0) + (rows.stop - rows.start) * width
@@ -61,7 +64,7 @@ def zero_rows(like: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tensor
     return like.new_zeros(rows, *like.shape[:-2], width, dtype=dtype).movedim(0, -2)
 
 
-def share(rows: Tensor, counts: Sequence[int], mesh: MeshInfo, axes: tuple[int, ...], purpose: str) -> Tensor:
+def all_gather_rows(rows: Tensor, counts: Sequence[int], mesh: MeshInfo, axes: tuple[int, ...], purpose: str) -> Tensor:
     """The few `rows` of every rank along `axes`, joined. Each has so many as `counts` says."""
     if len(counts) == 1:
         return rows
@@ -70,3 +73,28 @@ def share(rows: Tensor, counts: Sequence[int], mesh: MeshInfo, axes: tuple[int, 
     # Not as parcels, since a rank cannot post a message to itself.
     exchange = Exchange(mesh, axes, _counts(sent, 1), _counts(got, 1))
     return exchange.start(rows.repeat(len(counts), 1), (purpose, "")).wait()
+
+
+def start_shift(
+    x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], steps: int, rows: int, snapshot: bool, purpose: str = "exchange"
+) -> Transfer:
+    """Start sending `x` so many ranks ahead. It brings the `rows` from as far behind."""
+    count, here, shape = mesh.count(axes), mesh.index(axes), (*x.shape[:-2], rows, x.shape[-1])
+    sent, got = {(here + steps) % count: x.numel()}, {(here - steps) % count: math.prod(shape)}
+    exchange = Exchange(mesh, axes, sent, got, few_peers=True)
+    return exchange.start(x.reshape(-1), (purpose, ""), snapshot).then(lambda flat: flat.view(shape))
+
+
+class _Shift(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], steps: int, rows: int) -> Tensor:
+        ctx.reverse = mesh, axes, -steps, x.shape[-2]
+        return start_shift(waited(x), mesh, axes, steps, rows, snapshot=False).wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return shift(grad, *ctx.reverse), None, None, None, None
+
+
+shift = applier(_Shift)
+"""`shift(x, mesh, axes, steps, rows)`: the same, awaited and differentiable."""
