@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 KERNELS := $(VENV)/kernels/.installed
 
-.PHONY: demo pretrained test test-all test-oldest gpu-check sweep models zoo bench scaling soak docs lint format venv
+.PHONY: demo pretrained test test-all test-shuffled test-oldest gpu-check sweep models zoo bench scaling soak docs lint format venv
 
 demo: $(INSTALLED)
 	$(BIN)/python -m shardwise demo $(if $(FIELD),"$(FIELD)") $(ARGS)
@@ -20,6 +20,10 @@ test: $(INSTALLED) $(KERNELS)
 
 test-all: $(INSTALLED) $(KERNELS)
 	$(BIN)/python -m pytest $(ARGS)
+
+# The files in a random order, and the tests within each. Pytest prints the seed first, and SEED=... repeats that order.
+test-shuffled:
+	$(MAKE) test ARGS="--random-order $(if $(SEED),--random-order-seed=$(SEED)) $(ARGS)"
 
 # The guarantees about compiling and waiting, and the backports, on the oldest torch that is supported.
 test-oldest:

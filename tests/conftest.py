@@ -31,6 +31,7 @@ import torch
 from shardwise.testing._pool import RankPool, preload
 from shardwise.testing._report import RankError
 from tests import on_rank
+from tests.helpers import state
 
 DEFAULT_TIMEOUT = 120
 GPUS = torch.cuda.device_count()
@@ -52,6 +53,11 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("plans") and not torch.backends.cuda.is_built():
         pytest.skip("shardwise.plan needs a CUDA build of torch")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    state.reset(static_first=True)
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ import torch
 from _pytest.assertion.rewrite import rewrite_asserts
 
 from shardwise._comm.watchdog import running_watchdog
-from shardwise._compile import dynamic_dims
 from shardwise.testing._worker import rank_mesh, without_tf32
+from tests.helpers import state
 
 TESTS = Path(__file__).parent
 
@@ -46,12 +46,6 @@ def rewrite_test_modules():
     sys.meta_path.insert(0, RewritingFinder)
 
 
-def reset_dynamo_if_used():
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    if frames is not None and frames.input_codes.seen:
-        torch._dynamo.reset()
-
-
 def run_test(test, shape):
     """Gives the test's verdict, and the state in which it has left the ranks' check of each other."""
     verdict, check = _verdict(test, shape), running_watchdog()
@@ -63,15 +57,13 @@ def _verdict(test, shape):
     """Return None if the test passed, else ("skip" or "xfail", reason). A failure is raised."""
     rewrite_test_modules()
     mesh = rank_mesh(shape)
+    body, arguments = pickle.loads(test)
+    state.reset(static_first=False)
     if mesh.device_type != "cpu":
         torch.set_default_device(mesh.device_type)
         without_tf32()
-    body, arguments = pickle.loads(test)
     if "mesh" in arguments:
         arguments["mesh"] = mesh
-    reset_dynamo_if_used()
-    dynamic_dims.STATIC_FIRST = False
-    torch.manual_seed(0)
     try:
         body(**arguments)
     except pytest.skip.Exception as skipped:

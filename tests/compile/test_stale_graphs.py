@@ -57,16 +57,13 @@ def test_set_attention_compiles_attention_again_and_nothing_else(mesh):
     whole = torch.randn(1, 2, 12, 4)
     x, sent = split(whole, mesh, 2, "chunk"), []
     (run, counter), (other, other_counter), (plain, plain_counter) = map(compiled, (attend, torch.cos, attend))
-    try:
-        for degree in (1, 2, 1):
-            shardwise.set_attention(ulysses_degree=degree)
-            other(x), plain(whole)
-            with traffic() as seen:
-                y = run(x)
-            sent.append(seen.count)
-            assert_close(y.full_tensor(), attend(whole))
-    finally:
-        shardwise.set_attention(ulysses_degree="auto")
+    for degree in (1, 2, 1):
+        shardwise.set_attention(ulysses_degree=degree)
+        other(x), plain(whole)
+        with traffic() as seen:
+            y = run(x)
+        sent.append(seen.count)
+        assert_close(y.full_tensor(), attend(whole))
     assert sent[0] == sent[2] != sent[1]
     assert (counter.frame_count, other_counter.frame_count, plain_counter.frame_count) == (2, 1, 1)
 

@@ -49,10 +49,9 @@ def test_weather(tmp_path):
     xarray.testing.assert_allclose(alone.z, split.z, rtol=2e-4)
 
 
-def test_finetune(tmp_path, monkeypatch):
+def test_finetune(tmp_path):
     from transformers import AutoModelForCausalLM
 
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     alone, split = alone_and_split(tmp_path, "finetune.py", "--tokens", "256", "--tile", "100", "--steps", "2")
     assert re.search("The text goes on.*", alone)[0] in split
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "split/finetuned").config.model_type == "llama"

@@ -100,7 +100,6 @@ def test_bfloat16_rounds_about_as_in_one_process(mesh, name, autocast):
 def test_a_compiled_model(mesh, name, method):
     model, tokens = small(name), padded(12)
     ours = shardwise.split(copy.deepcopy(model), 1, mesh)
-    torch.compiler.reset()
     with by(method), warned() as warnings:
         found = step(torch.compile(ours, backend="aot_eager", fullgraph=True), tokens)
     assert_same_step({key.removeprefix("_orig_mod."): x for key, x in found.items()}, step(model, tokens))

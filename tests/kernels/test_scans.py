@@ -85,7 +85,6 @@ def test_a_scan_on_two_mesh_dims(mesh, method, dims):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("case", [delta_rule, pytest.param(mamba2, marks=pytest.mark.slow)])
 def test_a_compiled_scan(mesh, case, method):
-    torch.compiler.reset()
     with by(method):
         compare(case(7), mesh, "ragged", compiled=True)
 

@@ -74,7 +74,6 @@ def look_up(call):
 
 @pytest.mark.mesh(3)
 def test_a_module_with_a_table_of_rows(mesh):
-    torch.manual_seed(0)
     for rows_in, rows_out in (13, 13), (13, 2), (4, 17):
         layer, x = LookUp(rows_in, rows_out), torch.randn(3, rows_in, 4, requires_grad=True)
         same_when_split(mesh, layer, [x], dims=(0, 1, 2))
@@ -84,7 +83,6 @@ def test_a_module_with_a_table_of_rows(mesh):
 
 @pytest.mark.mesh((2, 2))
 def test_a_table_of_rows_on_two_mesh_dims(mesh):
-    torch.manual_seed(0)
     layer, x = LookUp(13, 9), torch.randn(3, 13, 4, requires_grad=True)
     for dims in (0, 1), (2, 1), (0, 2):
         same(layer, [x], [shardwise.shard(x.detach(), dims, mesh).requires_grad_()])

@@ -68,10 +68,8 @@ def compare(model, reference, x):
 @pytest.mark.mesh(2, 3)
 @pytest.mark.parametrize("takes_memory", [False, True])
 def test_a_named_submodule_runs_whole(mesh, takes_memory):
-    torch.manual_seed(0)
     reference, x = Model(takes_memory).double(), torch.randn(7, 4).double()
     model = shardwise.split(copy.deepcopy(reference), 0, mesh, whole=["layers.*"])
-    torch.compiler.reset()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=not takes_memory)
     with large_from(64):
         for module in (model, copy.deepcopy(model), *[compiled] * (mesh.size() == 2)):
@@ -107,7 +105,6 @@ def test_rule_without_dims_names_a_module_a_class_or_a_function(mesh):
         first.add_(1)
         return second * x.flatten().mode().values
 
-    torch.manual_seed(0)
     x, model = torch.randn(7, 4, requires_grad=True), shardwise.sync(Model(True), mesh)
     for kernel in (*model.layers, Median, halves):
         shardwise.rule(kernel)

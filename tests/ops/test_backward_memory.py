@@ -33,7 +33,6 @@ def differentiated_twice(x):
 @pytest.mark.mesh(2, 3, (2, 2))
 @pytest.mark.parametrize("function", [skewed, twice_reshaped, written_through_a_reshape, differentiated_twice])
 def test_reshapes_across_cuts_give_one_process_gradients(mesh, function):
-    torch.manual_seed(0)
     x = torch.randn(2, 7, 13, dtype=torch.float64, requires_grad=True)
     for kind in KINDS:
         for dims in [(1,), (2,)] if mesh.ndim == 1 else [(0, 1), (1, 2)]:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardTensor
-from shardwise._ops.attention import classifying, deferred, deferred_in_graphs
+from shardwise._ops.attention import classifying, deferred
 from shardwise._tensor.deferred import Deferred
 from shardwise.testing._thresholds import LONG_SEQUENCES, thresholds
 from tests.compare import check, split
@@ -178,7 +178,6 @@ def _two_layers(make, q, k, v):
 @pytest.mark.parametrize("name", quick(MASKS, "left padding"))
 def test_in_a_graph(mesh, name):
     function, graphs, wholes = partial(_two_layers, MASKS[name]), Graphs(), qkv(mesh, (2, 2), SIZE, SIZE)
-    deferred_in_graphs._RECORDS.clear()
     with as_if_long(), counting(deferred, "_analysed") as analysed:
         run = graphs.compile(shardwise.split(function, 2, mesh))
         check(function, wholes, [split(x, mesh, 2, "ragged") for x in wholes], run=run, **CLOSE)
@@ -193,7 +192,6 @@ def test_a_graph_follows_new_sizes_and_new_padding(mesh, backend):
     def attend(q, k, v, lengths):
         return _two_layers(lambda n: window(n) & (torch.arange(n) < lengths)[:, None, None], q, k, v)
 
-    torch.compiler.reset()
     with as_if_long(), counting(deferred, "_analysed") as analysed:
         run, counter = compiled(shardwise.split(attend, 2, mesh), backend)
         for tokens, length in [(48, 20), (57, 20), (57, 41), (66, 41)]:

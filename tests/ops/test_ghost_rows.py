@@ -231,7 +231,6 @@ def test_a_known_index_is_still_checked_against_each_op_and_table(mesh):
 def test_new_indices_in_each_step_take_bounded_memory(mesh, kept_bytes):
     h = shardwise.shard(features(), 0, mesh)
     gc.collect()
-    routing._KEPT.clear()
     before = set(routing._ALIVE)
     with thresholds(KEPT_BYTES=kept_bytes):
         for _ in range(70):

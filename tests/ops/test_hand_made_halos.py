@@ -37,7 +37,6 @@ HALOS = {periodic: (0, 4), across_the_poles: (0, 4), turned: (2, 2), with_zeros:
 
 @pytest.mark.mesh(3, (2, 2))
 def test_halos_match_one_process(mesh):
-    torch.manual_seed(0)
     x = torch.randn(2, SIDE, SIDE, requires_grad=True)
     for halo in HALOS:
         for kind in ("ragged", "empty"):

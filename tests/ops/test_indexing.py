@@ -8,7 +8,6 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor, full
-from shardwise._ops.indexing import routing
 from tests.compare import check, split
 from tests.traffic import on_all_ranks, traffic
 
@@ -206,7 +205,6 @@ def saved_bytes(function, *args):
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("edges", [0, "plain"])
 def test_traffic_follows_the_distinct_remote_rows_and_memory_the_share(mesh, edges):
-    routing._ALIVE.clear()
     sent = []
     for nodes in (18, 180):
         wholes = ring(mesh, nodes, 32)

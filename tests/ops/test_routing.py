@@ -31,7 +31,6 @@ def near_identity(*shape, spread=0.1):
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.slow
 def test_grid_sample(mesh, mode, padding):
-    torch.manual_seed(0)
     x, dims = randn(2, 3, 33, 17), (2, 3)[: mesh.ndim]
     for corners, (spread, shift), kind in zip(
         (False, True) * 3, [(0.05, 0)] * 2 + [(0.05, 1.3), (0, -4), (2, 0)], KINDS * 2
@@ -59,7 +58,6 @@ def test_a_warp_sends_the_rows_that_it_reads(mesh, how):
     def warp(x, grid):
         return F.grid_sample(x, grid, align_corners=True)
 
-    torch.manual_seed(0)
     x, grid = randn(2, 1, 200, 6, 5), near_identity(200, 6, 5, spread=0.002)
     parts = [split(x, mesh, 2, "chunk"), grid if how == "plain grid" else split(grid, mesh, 1, "chunk")]
     run = {"eager": warp, "compiled": compiled(warp), "plain grid": shardwise.split(warp, {"x": 2}, mesh)}[how]
@@ -73,7 +71,6 @@ def test_a_warp_sends_the_rows_that_it_reads(mesh, how):
 @pytest.mark.mesh(2, 3, (2, 2))
 @pytest.mark.parametrize("descending", [False, True])
 def test_sort_is_stable(mesh, descending):
-    torch.manual_seed(0)
     odd = torch.tensor([0.0, -0.0, torch.nan, torch.inf, -torch.inf, -torch.nan, 1e-40, -1.0], dtype=torch.float64)
     rows = [randn(500), odd.repeat(5), odd.half(), torch.randint(3, (1, 400)), torch.rand(9) > 0.5, torch.arange(2)]
     for x, kind in itertools.product([*rows, torch.tensor([2**63 - 1, -(2**63), 0])], KINDS):
@@ -84,7 +81,6 @@ def test_sort_is_stable(mesh, descending):
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("values", [1, 8, 10**6])
 def test_a_sort_sends_in_proportion_to_the_piece(mesh, values):
-    torch.manual_seed(0)
     x = split(torch.randint(values, (30000,)), mesh, 0, "chunk")
     with shardwise.trace() as t:
         x.sort()
@@ -103,7 +99,6 @@ def experts(x, weight, scores):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("how", ["eager", "compiled"])
 def test_experts(mesh, how):
-    torch.manual_seed(0)
     dtype, tolerance = (torch.float32, {}) if how == "eager" else (torch.bfloat16, {"atol": 0.3, "rtol": 0.05})
     x, weight = (torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((24, 16), (4, 16, 8)))
     scores = torch.rand(24, 4) * torch.tensor([1, 0, 1, 1])
@@ -137,7 +132,6 @@ COUNTS = {
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("name", COUNTS)
 def test_counts_and_products_in_8_bits(mesh, name):
-    torch.manual_seed(0)
     x, weight = torch.randint(7, (20, 16)), torch.randint(4, (16, 16))
     try:
         COUNTS[name](x, weight)
@@ -156,7 +150,6 @@ def test_masked_scatter(mesh, mask_shape, how):
     def fill(x, mask, source):
         return x.masked_scatter_(mask, source) if how == "in place" else x.masked_scatter(mask, source)
 
-    torch.manual_seed(0)
     wholes = x, mask, source = randn(2, 9, 4), torch.rand(mask_shape) > 0.6, randn(17, 4)
     if how == "compiled" and (mesh.ndim > 1 or mask_shape != (2, 9, 1)):
         return
@@ -174,7 +167,6 @@ def test_unpooling_one_channel(mesh):
     def round_trip(x):
         return F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape[2:])
 
-    torch.manual_seed(0)
     x = randn(1, 1, 23, 8)
     for kind in KINDS:
         with large_from(64), shardwise.no_gather():

@@ -18,7 +18,6 @@ def randn(*shape):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dims", [(0, 0, 0), (None, 0, None), (1, 1, 1), (0, 1, None)])
 def test_pad_sequence_stays_split(mesh, kind, dims):
-    torch.manual_seed(0)
     wholes = [randn(5, 4), randn(11, 4).float().detach().requires_grad_(), randn(0, 4)]
     parts = [x if dim is None else split(x, mesh, dim, kind) for x, dim in zip(wholes, dims, strict=True)]
     for options in ({}, {"batch_first": True, "padding_value": -2.0, "padding_side": "left"}):
@@ -32,7 +31,6 @@ def test_pad_sequence_compiles(mesh):
     def batch(*rows):
         return pad_sequence(list(rows), batch_first=True) * 2
 
-    torch.manual_seed(0)
     wholes = [randn(5, 4), randn(11, 4)]
     compiled = torch.compile(batch, backend="aot_eager", fullgraph=True)
     with shardwise.no_gather():
@@ -51,7 +49,6 @@ def half_overlapping_chunks(x):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("rows_first", [False, True])
 def test_overlapping_chunks_are_split_by_chunk(mesh, kind, rows_first):
-    torch.manual_seed(0)
     x = randn(24, 3, 2) if rows_first else randn(3, 24, 2)
     with shardwise.no_gather():
         found = check(
@@ -81,7 +78,6 @@ TARGETS = torch.tensor([[1, 1, 4, 2], [4, 2, -100, -100], [2, 1, 2, 1]])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("classes", [6, 7, 20])  # from 7 on, the classes that no target names are merged
 def test_ctc_loss_does_not_gather(mesh, kind, classes):
-    torch.manual_seed(0)
     x = randn(9, 3, classes)  # not normalised, so that the gradient of every class shows
     flat, frames, lengths = TARGETS[TARGETS >= 0], torch.tensor([9, 7, 3]), torch.tensor([4, 2, 4])
 
@@ -101,7 +97,6 @@ def test_ctc_loss_does_not_gather(mesh, kind, classes):
 
 @pytest.mark.mesh(2)
 def test_ctc_loss_with_no_alignment_and_with_padding_that_is_not_finite(mesh):
-    torch.manual_seed(0)
     x = randn(9, 3, 20).detach()
     x[7:, 1] = -torch.inf
     x.requires_grad_()

@@ -50,7 +50,6 @@ def band(size, layout):
 )
 def test_products(mesh, layout):
     """Of 11 columns, 3 rows are few enough to be summed over the ranks, and 4 are not."""
-    torch.manual_seed(0)
     x, values = randn(11, 4), randn(30).requires_grad_(layout != "csc")  # torch has no gradient for CSC
     for rows, kind in zip((11, 3, 4), KINDS[::-1]):
         places, part = pattern(rows, 11), split(x, mesh, (0, 1)[: mesh.ndim], kind)
@@ -67,7 +66,6 @@ def test_products(mesh, layout):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("reduce", ["sum", "mean", "amax", "amin"])
 def test_reductions_of_a_product(mesh, reduce):
-    torch.manual_seed(0)
     x, values, places = randn(11, 4), randn(30), pattern(3, 11)
 
     def run(values, x):
@@ -83,7 +81,6 @@ def test_reductions_of_a_product(mesh, reduce):
 @pytest.mark.parametrize("product", [torch.sparse.mm, torch.mm])
 def test_a_leaf_matrix_gets_the_gradient_of_one_process(mesh, layout, product):
     """That of `mm` is dense."""
-    torch.manual_seed(0)
     x, matrix, found = torch.randn(9, 2), band(9, layout).requires_grad_(), []
     for operand in (x, split(x, mesh, 0)):
         with without_gather_warnings():
@@ -95,7 +92,6 @@ def test_a_leaf_matrix_gets_the_gradient_of_one_process(mesh, layout, product):
 @pytest.mark.mesh(2)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_product_sends_its_ghost_rows_once_in_each_pass(mesh, layout):
-    torch.manual_seed(0)
     matrix, x = band(1000, layout), split(torch.randn(1000, 8, requires_grad=True), mesh, 0, "chunk")
     model = shardwise.split(lambda x: matrix @ (matrix @ (matrix @ x)), 0, mesh)
     for _ in range(2):
@@ -133,7 +129,6 @@ def test_a_split_model_takes_a_sparse_argument(mesh):
         def forward(self, x, matrix):
             return torch.sparse.mm(matrix, super().forward(x)) + x
 
-    torch.manual_seed(0)
     layer, x, matrix = Layer(3, 3), torch.randn(10, 3), band(10, "csr")
     want = layer(x, matrix)
     with shardwise.no_gather():
@@ -148,7 +143,6 @@ def test_a_split_model_takes_a_sparse_argument(mesh):
 )
 def test_segment_reduce(mesh, reduce):
     """Of 12 rows, 3 segments are few enough to be summed over the ranks, and 4 are not. Rounding makes ties."""
-    torch.manual_seed(0)
     x = randn(12, 3).round().detach().requires_grad_()
     for lengths, kind in zip(([0, 3, 1, 0, 6, 2, 0], [5, 0, 7], [1, 9, 1, 1]), KINDS):
         lengths, part = torch.tensor(lengths), split(x, mesh, (0, 1)[: mesh.ndim], kind)
@@ -165,7 +159,6 @@ def test_segment_reduce(mesh, reduce):
 
 @pytest.mark.mesh(2)
 def test_segments_in_a_batch_and_bad_segments(mesh):
-    torch.manual_seed(0)
     x = randn(2, 8, 3)
     for lengths in ([[3, 2, 3]] * 2, [[3, 2, 3], [1, 7, 0]]):
 
@@ -200,7 +193,6 @@ def test_a_maximum_over_one_long_segment_warns(mesh):
 @pytest.mark.mesh(3, (2, 2))
 @pytest.mark.parametrize("kind", KINDS)
 def test_repeat_interleave_by_split_counts(mesh, kind):
-    torch.manual_seed(0)
     x, counts = randn(3, 7), torch.tensor([2, 0, 0, 5, 1, 0, 3])
     for part in (x, split(x, mesh, (1, 0)[: mesh.ndim], "ragged")):
         with shardwise.no_gather():

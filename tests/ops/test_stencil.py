@@ -135,7 +135,6 @@ def test_a_large_piece_moves_few_more_bytes_than_the_plain_layer(name):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_rounds_the_edges_once(mesh, dtype):
     """Sums of these integers are exact in float32 and too long for `dtype`, so a second rounding would show."""
-    torch.manual_seed(0)
     whole, weight = (torch.randint(-40, 40, shape).to(dtype) for shape in ((1, 8, 24, 9), (8, 8, 3, 3)))
     with as_large():
         for op in (partial(F.conv2d, padding=1), partial(F.conv2d, stride=2, padding=1)):
@@ -149,7 +148,6 @@ def test_gradients_in_bfloat16_are_nearly_as_exact_as_in_one_process(mesh):
         y = shardwise.full(F.conv2d(x, weight, padding=1))
         return [shardwise.full(g).double() for g in torch.autograd.grad(y, (x, weight), seed.to(y.dtype))]
 
-    torch.manual_seed(0)
     whole, seed, weight = (torch.randn(shape).bfloat16() for shape in [(2, 16, 24, 16)] * 2 + [(16, 16, 3, 3)])
     with as_large():
         ours = gradients(split(whole, mesh, 2, "chunk"), weight)

@@ -136,7 +136,6 @@ def test_what_a_model_makes_is_split(mesh, function):
 @pytest.mark.parametrize("function", MADE)
 @pytest.mark.parametrize("outside", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_compiled(mesh, function, outside):
-    torch.compiler.reset()
     options = {"backend": "aot_eager", "fullgraph": True}
     if outside:
         run = torch.compile(shardwise.split(function, 0, mesh), **options)
@@ -191,7 +190,6 @@ def assert_trains_alike(model, plain, x):
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("how", ["eager", "checkpointed", "copied", "compiled", "compiled inside", "ddp", "fsdp"])
 def test_a_module(mesh, how):
-    torch.compiler.reset()
     plain, model = (model_for(mesh, checkpointed=how in ("checkpointed", "compiled")) for _ in range(2))
     if how == "fsdp":
         for part in (model.first, model):

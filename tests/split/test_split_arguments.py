@@ -117,7 +117,6 @@ def test_a_write_reaches_the_caller_and_the_gradient(mesh, function, how):
 @pytest.mark.slow
 @pytest.mark.mesh(2)
 def test_a_write_under_inductor_at_several_lengths(mesh):
-    torch.compiler.reset()
     run = torch.compile(shardwise.split(scaled, 0, mesh), fullgraph=True)
     for x in (randn(7, 3).requires_grad_(), randn(10, 3).requires_grad_()):
         for given in (x, split(x, mesh, 0)):
@@ -134,7 +133,6 @@ def test_a_write_to_an_argument_that_is_a_view(mesh):
 
 @pytest.mark.mesh(2)
 def test_writes_on_both_sides_of_a_graph_break(mesh):
-    torch.compiler.reset()
     x, backend = randn(7, 3).requires_grad_(), CompileCounterWithBackend("aot_eager")
     run = torch.compile(shardwise.split(around_a_break, 0, mesh), backend=backend)
     for given in (x, split(x, mesh, 0)):

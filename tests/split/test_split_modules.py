@@ -80,17 +80,14 @@ def test_a_copy_runs_itself(mesh, copied):
 def test_copies_of_a_model_that_accelerate_has_wrapped(mesh):
     model, plain, x = made(mesh)
     accelerator = pytest.importorskip("accelerate").Accelerator(cpu=mesh.device_type == "cpu", mixed_precision="bf16")
-    try:
-        accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
-        rounded = {"atol": 0.03, "rtol": 0}
-        for other in (copy.deepcopy(model), pickled(model)):
-            other.scale = 3.0
-            assert_split(other(x), 3 * plain(x), **rounded)
-            assert_close(shardwise.unsplit(other)(x), 3 * plain(x), **rounded)
-        assert_split(torch.compile(model, backend="eager", fullgraph=True)(x), plain(x), **rounded)
-        assert_split(accelerator.unwrap_model(model, keep_fp32_wrapper=False)(x), plain(x))
-    finally:
-        accelerator.state._reset_state(True)
+    accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+    rounded = {"atol": 0.03, "rtol": 0}
+    for other in (copy.deepcopy(model), pickled(model)):
+        other.scale = 3.0
+        assert_split(other(x), 3 * plain(x), **rounded)
+        assert_close(shardwise.unsplit(other)(x), 3 * plain(x), **rounded)
+    assert_split(torch.compile(model, backend="eager", fullgraph=True)(x), plain(x), **rounded)
+    assert_split(accelerator.unwrap_model(model, keep_fp32_wrapper=False)(x), plain(x))
 
 
 @pytest.mark.slow
@@ -134,7 +131,6 @@ def test_a_compiled_backbone_takes_its_inputs_as_the_model_gives_them(mesh, outs
             table = self.model(self.head.weight * 2)
             return x @ table.T, table
 
-    torch.compiler.reset()
     model, plain, x = made(mesh, Scaled)
     (model if outside else model.model).compile(backend="eager", fullgraph=True)
     for found, expected in zip(model(x), plain(x), strict=True):

@@ -141,7 +141,6 @@ def test_the_peak_falls_without_a_warning(mesh, layer, checkpoints):
     "rows, modes, stays_split", [(64, 4, True), (65, 4, False), (48, 3, False)], ids=["transform", "statistic", "tiny"]
 )
 def test_a_small_spectrum_stays_split(mesh, kind, rows, modes, stays_split):
-    torch.manual_seed(0)
     x, basis = torch.randn(rows, 4, dtype=torch.float64, requires_grad=True), torch.randn(modes, rows).double()
 
     def transform(x):
@@ -172,7 +171,6 @@ class ReadsNodes(nn.Module):
 @pytest.mark.mesh(2, 3)
 @pytest.mark.parametrize("look_up", LOOK_UPS)
 def test_a_table_that_a_split_index_reads_is_computed_in_pieces(mesh, look_up):
-    torch.manual_seed(0)
     plain = ReadsNodes(look_up).double()
     model = shardwise.split(copy.deepcopy(plain), dim=0)
     for count in (NODES - 1, NODES, 2 * NODES):
@@ -196,7 +194,6 @@ def test_a_table_from_positions_that_have_been_read_whole(mesh):
         assert positions.sum() > positions.max()  # after two readings it keeps its value, and drops its operands
         return x * (positions[:, None] * torch.ones(64, dtype=x.dtype, device=x.device)).cos()
 
-    torch.manual_seed(0)
     x = torch.randn(POINTS, 1, dtype=torch.float64, requires_grad=True)
     with large_from(LIMIT), shardwise.no_gather(strict=True):
         check(rotated, [x], [split(x, mesh, 0)], run=shardwise.split(rotated, dim=0))

@@ -6,14 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import shardwise
-from shardwise._api import rule
 from shardwise.testing import check, check_rule
-
-
-@pytest.fixture(autouse=True)
-def only_this_tests_rules(monkeypatch):
-    monkeypatch.setattr(rule, "GIVEN", given := [])
-    monkeypatch.setattr("shardwise.testing._checking.GIVEN", given)
 
 
 def test_true_rules_pass_and_tell_their_splits():

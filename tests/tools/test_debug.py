@@ -104,7 +104,6 @@ def test_ranks_that_wait_for_each_other_on_different_meshes(mesh):
 
 @pytest.mark.mesh(3, (2, 2))
 def test_no_false_alarm_with_empty_pieces(mesh):
-    torch.manual_seed(0)
     conv = [nn.Conv1d(4, 4, 3, padding=1), nn.BatchNorm1d(4), nn.MaxPool1d(2)]
     model = nn.ModuleList([nn.Sequential(*conv), nn.TransformerEncoderLayer(4, 1, 8, 0.0, batch_first=True)])
     whole, index = torch.randn(2, 4, 12, requires_grad=True), torch.tensor([5, 0, 3])

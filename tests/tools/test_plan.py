@@ -239,7 +239,6 @@ def test_random_look_ups_send_about_what_is_planned(mesh):
     def step(table, index):
         table[index].sum().backward()
 
-    torch.manual_seed(0)
     table, index = torch.randn(1 << 16, 16, requires_grad=True), torch.randint(1 << 16, (1 << 12,))
     planned = shardwise.plan(step, table, index, dim=0, ranks=2)
     with shardwise.trace() as t:

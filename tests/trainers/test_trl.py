@@ -16,11 +16,6 @@ BY_PROCESS = "kto grpo grpo_resumed grpo_lora rloo"
 """In TRL itself these depend on the number of processes, each of which has its own seed or its own baseline."""
 
 
-@pytest.fixture(autouse=True)
-def without_telemetry(monkeypatch):
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-
-
 def results_of(folder, world, ranks, names):
     launcher = [*TORCHRUN, str(world)] if world > 1 else []
     run([sys.executable, *launcher, "-m", "tests.trainers.with_trl", folder, str(ranks), *names])

@@ -148,7 +148,6 @@ def test_one_graph_serves_all_lengths_and_cuts(mesh):
 @pytest.mark.mesh(2)
 @pytest.mark.parametrize("how", quick(["dynamic", "eager backend", "inference"], "eager backend"))
 def test_other_ways_to_compile(mesh, how):
-    torch.compiler.reset()
     options = {"backend": "eager" if how == "eager backend" else "aot_eager", "dynamic": how == "dynamic" or None}
     run = torch.compile(shardwise.split(by_length, [0], mesh), fullgraph=True, **options)
     inputs = [randn(49, WIDTH), randn(7, WIDTH).requires_grad_(how != "inference")]

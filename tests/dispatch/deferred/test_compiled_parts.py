@@ -78,7 +78,6 @@ class Masked(Blocks):
 @pytest.mark.mesh(2)
 @pytest.mark.parametrize("backend", ["aot_eager", "eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_block_gets_only_its_rows_of_a_mask_or_table(mesh, backend):
-    torch.compiler.reset()
     plain, model = Masked(), shardwise.split(Masked(), 0, mesh)
     for block in model.blocks:
         block.compile(backend=backend, fullgraph=True)

@@ -20,7 +20,6 @@ def solve(model, x):
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("kind", KINDS)
 def test_torchdiffeq(mesh, kind):
-    torch.manual_seed(0)
     model, x = shardwise.sync(nn.Conv2d(2, 2, 3, padding=1).double(), mesh), randn(1, 2, 13, 9).requires_grad_()
     with large_from(LIMIT), shardwise.no_gather():
         y = check(solve, [x], [split(x, mesh, 2, kind)], model, run=shardwise.split(solve, [None, 2], mesh))

@@ -17,7 +17,6 @@ def test_a_size_may_be_a_tensor(mesh, rows):
         target[:, :4] = x
         return target
 
-    torch.manual_seed(0)
     x = torch.randn(rows, 4)
     with thresholds(LARGE=256):
         torch.testing.assert_close(shardwise.full(shardwise.split(doubled, 0, mesh)(x)), doubled(x))
@@ -33,7 +32,6 @@ def shifted_chunks(x):
 
 @pytest.mark.mesh(2, 3, (2, 2))
 def test_a_target_is_split_along_the_dims_that_get_split_values(mesh):
-    torch.manual_seed(0)
     x = torch.randn(7, 9, 4, dtype=torch.float64, requires_grad=True)
     with thresholds(LARGE=256):
         for kind in KINDS:
