@@ -29,7 +29,7 @@ from shardwise._ops.random.keys import exact_random
 from shardwise._runtime.start import init
 from shardwise._runtime.sync import no_sync, sync
 from shardwise._tensor import ShardTensor
-from shardwise._tensor.functions import full, redistribute
+from shardwise._tensor.conversions import full, redistribute
 from shardwise.integrations import _metrics  # noqa: F401
 from shardwise.integrations import kernels as _kernels  # noqa: F401
 

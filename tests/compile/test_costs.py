@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
-from shardwise._tensor import buckets
+from shardwise._tensor.weight_grads import buckets
 from tests.compare import check, split
 from tests.helpers.saved import saved_bytes
 from tests.helpers.traffic import traffic

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwise
-from shardwise._tensor.deadlines import mark_synced
+from shardwise._tensor.weight_grads.deadlines import mark_synced
 from shardwise.testing._counting import Kernels, among_fake_ranks, python_calls
 from tests.traffic import traffic
 

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
-from shardwise._tensor import fsdp
+from shardwise._tensor.weight_grads import fsdp
 from tests.compare import split
 
 PASSES = 3

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError
-from shardwise._tensor import buckets
+from shardwise._tensor.weight_grads import buckets
 from tests.compare import split
 from tests.traffic import on_all_ranks, traffic
 

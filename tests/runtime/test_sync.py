@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import shardwise
 from shardwise import ShardError
-from shardwise._tensor import buckets
+from shardwise._tensor.weight_grads import buckets
 from shardwise.testing._pool import RankPool
 from shardwise.testing._worker import rank_mesh
 from tests.compare import split

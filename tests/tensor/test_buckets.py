@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import shardwise
 from shardwise import ShardError
 from shardwise._comm import backend
-from shardwise._tensor import buckets, history
+from shardwise._tensor.weight_grads import buckets
 from shardwise.testing._counting import Kernels
 from tests.compare import split
 
@@ -55,7 +55,7 @@ def test_functions_of_weights_make_no_blocking_sum(mesh, way):
     run = torch.compile(model, backend="aot_eager", fullgraph=True) if way == "compiled" else model
     with (
         patch.object(buckets, "BUCKET_BYTES", 1 if way == "each alone" else 1 << 20),
-        patch.object(history, "MOST_NODES", 5 if way == "long history" else history.MOST_NODES),
+        patch.object(buckets, "MOST_NODES", 5 if way == "long history" else buckets.MOST_NODES),
     ):
         kinds = kinds_in_backward(run(split(whole, mesh, 0, "empty")).sin().sum())
     assert set(kinds) == ({"bucket", "all-reduce"} if way == "long history" else {"bucket"})

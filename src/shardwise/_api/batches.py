@@ -16,11 +16,10 @@ from shardwise._errors import ShardError
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._refusal import refusal
 from shardwise._runtime.start import mesh_for
-from shardwise._tensor.core import GivenSizes, ShardTensor
-from shardwise._tensor.dims import Dim, from_piece, layout_along, placements_for
-from shardwise._tensor.entry import mesh_key
-from shardwise._tensor.functions import redistribute
+from shardwise._tensor.conversions import mesh_key, redistribute
+from shardwise._tensor.core import ShardTensor, from_piece
 from shardwise._tensor.nests import leaves_of, map_leaves
+from shardwise._tensor.placements import Dim, GivenSizes, layout_along, placements_for
 from shardwise._tensor.subclasses import strip_subclass
 
 

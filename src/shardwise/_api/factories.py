@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardwise._comm.groups import mesh_info_of
 from shardwise._layout import Layout
 from shardwise._runtime.start import mesh_for
-from shardwise._tensor.core import GivenSizes, ShardTensor
-from shardwise._tensor.dims import Dim, from_piece, layout_along
+from shardwise._tensor.core import ShardTensor, from_piece
+from shardwise._tensor.placements import Dim, GivenSizes, layout_along
 
 
 class Options(TypedDict, total=False):

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise._errors import ShardError
 from shardwise._layout.cuts import chunks
 from shardwise._runtime.start import mesh_for
-from shardwise._tensor.functions import full
+from shardwise._tensor.conversions import full
 
 
 class GraphOrder(NamedTuple):

@@ -25,8 +25,7 @@ from shardwise._layout.sizes import complete_sizes, statically_known_true
 from shardwise._tensor.core import ShardTensor, bare_wrapper, make_alias_of, method, static_method
 from shardwise._tensor.local import piece, whole
 from shardwise._tensor.materialized import ReadOnly
-from shardwise._tensor.size_tensor import SIZE_BIAS, sign_bias
-from shardwise._tensor.spec import Order, Spec, TracedSpec, dense_spec, spec_of
+from shardwise._tensor.spec import SIZE_BIAS, Order, Spec, TracedSpec, dense_spec, sign_bias, spec_of
 from shardwise._tensor.subclasses import strip_subclass
 from shardwise._torch.backports import backport_for
 from shardwise._torch.compilations import meet_compiler

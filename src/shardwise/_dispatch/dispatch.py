@@ -20,8 +20,8 @@ from shardwise._dispatch.views import lower_view
 from shardwise._dispatch.writes import lower_write, out_names, writer_above
 from shardwise._errors import ShardError
 from shardwise._refusal import refusal
+from shardwise._tensor.backward import function_inputs, keep_gradients_plain
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.user_functions import function_inputs, keep_gradients_plain
 from shardwise._torch.dispatcher import (
     Op,
     aten_names,

@@ -15,12 +15,11 @@ from shardwise._dispatch.reshape_gradients import remember_cuts, remembered_cuts
 from shardwise._layout import Layout
 from shardwise._layout.sizes import equal, known
 from shardwise._refusal import refusal
-from shardwise._tensor.adoption import is_adopting_gradient
-from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
+from shardwise._tensor.backward import keep_gradient_in_place
+from shardwise._tensor.core import ShardTensor, bare_wrapper, is_adopting_gradient, wrap
 from shardwise._tensor.local import whole
 from shardwise._tensor.materialized import MaterializedSource, MaterializedView, piece_to_view
 from shardwise._tensor.spec import Spec, dense_spec, order_of, spec_of
-from shardwise._tensor.user_functions import keep_gradient_in_place
 from shardwise._torch.addresses import allowing_address
 from shardwise._torch.dispatcher import copy_lazy_signs, share_storage, tracking_versions, tree_leaves
 from shardwise._torch.engine import accumulating_leaf

@@ -17,11 +17,11 @@ from shardwise._dispatch.registry import Program, Rule, decomposition_for, rule_
 from shardwise._layout import Layout
 from shardwise._layout.sizes import dense_strides, equal
 from shardwise._refusal import refusal
+from shardwise._tensor.backward import keep_gradient_in_place
 from shardwise._tensor.core import ShardTensor, make_alias_of
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import piece, redistributed, takes_split_gradient, to_local
 from shardwise._tensor.materialized import MaterializedView, note_write, overwrite
-from shardwise._tensor.user_functions import keep_gradient_in_place
 from shardwise._torch.dispatcher import (
     Op,
     is_composite,

@@ -19,9 +19,9 @@ from shardwise._errors import ShardError
 from shardwise._layout import MeshInfo
 from shardwise._ops.norm.synced import count_plain_inputs_as_torch_does, count_plain_inputs_once
 from shardwise._runtime.start import default_mesh, sync_generators
-from shardwise._tensor.accumulation import keeping_gradients
-from shardwise._tensor.deadlines import is_synced, mark_synced, unmark_synced
-from shardwise._tensor.user_functions import stop_keeping_gradient_plain
+from shardwise._tensor.backward import stop_keeping_gradient_plain
+from shardwise._tensor.weight_grads.accumulation import keeping_gradients
+from shardwise._tensor.weight_grads.deadlines import is_synced, mark_synced, unmark_synced
 from shardwise._torch.dispatcher import unflattened, without_autocast
 from shardwise._torch.distributed import root_of
 from shardwise._torch.functions import renew_aliases

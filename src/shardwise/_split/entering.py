@@ -14,11 +14,11 @@ from shardwise._layout.guessing import guess_layout, is_large
 from shardwise._layout.sizes import guard_or_false
 from shardwise._refusal import refusal
 from shardwise._runtime.start import mesh_for
-from shardwise._tensor import entry
+from shardwise._tensor import conversions
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
-from shardwise._tensor.dims import placements_for
 from shardwise._tensor.local import redistributed
+from shardwise._tensor.placements import placements_for
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import spec_of
 from shardwise._torch.dispatcher import tree_map_only
@@ -27,7 +27,7 @@ from shardwise._torch.transforms import outside_transforms
 
 @torch.compiler.assume_constant_result
 def mesh_key_of(device_mesh: DeviceMesh | None) -> str:
-    return entry.mesh_key(mesh_for("A split model", device_mesh))
+    return conversions.mesh_key(mesh_for("A split model", device_mesh))
 
 
 @graph_call
@@ -47,7 +47,7 @@ def split_along(x: Tensor, key: str, dim: Any) -> Tensor:
     dims = [d for d in (dim if isinstance(dim, list | tuple) else [dim]) if d is not None]
     if dims and x.layout is torch.strided and all(-x.ndim <= d < x.ndim for d in dims):
         with activity("splitting"):
-            x = entry.redistribute_on(x, mesh, placements_for(dim, device_mesh_of(mesh)), None, False)
+            x = conversions.redistribute_on(x, mesh, placements_for(dim, device_mesh_of(mesh)), None, False)
     return x if x.is_meta or not x.ndim else x.to(device_mesh_of(mesh).device_type)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,30 +13,30 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from shardwise._comm.groups import device_mesh_of
+from shardwise._layout import Layout
 from shardwise._layout.sizes import cuts_of
 from shardwise._refusal import refusal
 from shardwise._tensor import placements as described
-from shardwise._tensor.adoption import asked_by_python
 from shardwise._tensor.gathered_arrays import watch_array
 from shardwise._tensor.scope import SCOPE
-from shardwise._tensor.size_tensor import size_tensor_of
-from shardwise._tensor.spec import Spec
+from shardwise._tensor.spec import Spec, dense_spec, size_tensor_of
 from shardwise._tensor.subclasses import constructor, conversion_to
 from shardwise._torch.dispatcher import (
     INTERCEPTED,
     NO_TORCH_FUNCTION,
     before_data_is_taken,
     forbid_data_ptr,
+    is_traced,
     make_wrapper_subclass,
     never_compile,
     set_geometry,
 )
+from shardwise._torch.nodes import is_starting_gradient
 
 if TYPE_CHECKING:
     from shardwise._tensor import materialized
 
 F = TypeVar("F", bound=Callable[..., Any])
-GivenSizes = Literal["chunk"] | Sequence[Any] | Mapping[int | str, Sequence[Any]]
 
 _TO_READ = "Call shardwise.gather(x) or x.full_tensor() on all ranks first, or x.to_local() for this rank's piece."
 _TO_STORE = "Store it with shardwise.save(path, x), or a state dict with torch.distributed.checkpoint, on all ranks."
@@ -250,6 +251,11 @@ def wrap(local: Tensor, spec: Spec) -> ShardTensor:
     return x
 
 
+def from_piece(local: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
+    """A leaf from this rank's new piece: plain, if nothing is split."""
+    return wrap(local, dense_spec(shape, None, local.dtype, layout, is_traced(local))) if layout.splits else local
+
+
 def make_alias_of(x: ShardTensor, other: ShardTensor) -> None:
     """Make `x` an alias of `other`."""
     set_geometry(x, other)
@@ -267,3 +273,22 @@ def take_state(x: ShardTensor, attributes: Mapping[str, Any]) -> None:
     for name in _STATE:
         vars(x).pop(name, None)
     vars(x).update({name: value for name, value in attributes.items() if name in _STATE})
+
+
+class _Asked(threading.local):
+    by_python = False
+
+
+_ASKED = _Asked()
+
+
+def is_adopting_gradient() -> bool:
+    return is_starting_gradient() and not _ASKED.by_python
+
+
+def asked_by_python(detach: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    before, _ASKED.by_python = _ASKED.by_python, True
+    try:
+        return detach(x)
+    finally:
+        _ASKED.by_python = before

@@ -24,14 +24,14 @@ from shardwise._layout import Layout, MeshInfo, Shape
 from shardwise._layout.layout import only_cuts
 from shardwise._layout.sizes import guard_or_false, statically_known_true
 from shardwise._refusal import refusal
-from shardwise._tensor import buckets
 from shardwise._tensor.core import ShardTensor, bare_wrapper, wrap
-from shardwise._tensor.deadlines import END_OF_BACKWARD, deadline_of
 from shardwise._tensor.deferred import Deferred, as_ordinary
-from shardwise._tensor.graph_buckets import pass_for
 from shardwise._tensor.spec import Spec, dense_spec, order_of
 from shardwise._tensor.subclasses import strip_subclass
-from shardwise._tensor.weight_uses import bucketed
+from shardwise._tensor.weight_grads import buckets
+from shardwise._tensor.weight_grads.deadlines import END_OF_BACKWARD, deadline_of
+from shardwise._tensor.weight_grads.graph_buckets import pass_for
+from shardwise._tensor.weight_grads.uses import bucketed
 from shardwise._torch.dispatcher import applier, detached, is_traced, node_type
 from shardwise._torch.nodes import is_observed
 from shardwise._torch.tracing import base_of

@@ -8,9 +8,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from shardwise._comm.groups import mesh_info_of
-from shardwise._tensor import dtensor as conversion
-from shardwise._tensor import entry
-from shardwise._tensor.core import GivenSizes, ShardTensor, method, static_method
+from shardwise._tensor import conversions
+from shardwise._tensor.core import ShardTensor, method, static_method
+from shardwise._tensor.placements import GivenSizes
 from shardwise._torch.dispatcher import never_compile
 
 
@@ -29,21 +29,23 @@ def from_local(
     "chunk" means `torch.chunk`'s sizes of `global_shape`. Explicit sizes are a list with one entry per
     rank, or a dict of such lists by mesh dim.
     """
-    return entry.checked_from_local(local, entry.mesh_key(device_mesh), placements, sharding_shapes, global_shape, True)
+    return conversions.checked_from_local(
+        local, conversions.mesh_key(device_mesh), placements, sharding_shapes, global_shape, True
+    )
 
 
 @static_method
 @never_compile
 def from_dtensor(dtensor: DTensor) -> ShardTensor:
     """The same tensor as a ShardTensor, differentiably. It shares memory where `from_local` would."""
-    return conversion.from_dtensor(dtensor)
+    return conversions.from_dtensor(dtensor)
 
 
 @method
 @never_compile
 def to_dtensor(self: ShardTensor) -> DTensor:
     """The same tensor as a DTensor, differentiably. Pieces are cut again to `torch.chunk`'s sizes."""
-    return conversion.to_dtensor(self)
+    return conversions.to_dtensor(self)
 
 
 @method
@@ -62,14 +64,14 @@ def redistribute(
     new one gets `torch.chunk`'s. With `async_op` the call returns at once, and the result waits at first use.
     """
     mesh = self._spec.layout.mesh if device_mesh is None else mesh_info_of(device_mesh)
-    return entry.redistribute_on(self, mesh, placements, sizes, async_op)
+    return conversions.redistribute_on(self, mesh, placements, sizes, async_op)
 
 
 @method
 @never_compile
 def rebalance(self: ShardTensor) -> ShardTensor:
     """The same tensor in pieces whose sizes differ by at most 1, larger ones first. Itself if it is so already."""
-    return entry.rebalanced(self)
+    return conversions.rebalanced(self)
 
 
 @method
@@ -80,11 +82,11 @@ def to_local(self: ShardTensor, *, grad_placements: Sequence[Placement] | None =
     Along a mesh dim that holds copies, gradients are taken as equal on all ranks, unless
     `grad_placements` has `Partial()` there to have them summed.
     """
-    return entry.checked_to_local(self, self._spec.layout, grad_placements)
+    return conversions.checked_to_local(self, self._spec.layout, grad_placements)
 
 
 @method
 @never_compile
 def full_tensor(self: ShardTensor, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
     """The whole tensor, on every rank. `grad_placements` is as for `to_local`."""
-    return entry.checked_to_local(self, self._spec.layout.mesh.whole, grad_placements, whole=True)
+    return conversions.checked_to_local(self, self._spec.layout.mesh.whole, grad_placements, whole=True)

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Layout, Shape
-from shardwise._layout.formulas import compact
-from shardwise._layout.sizes import dense_strides, statically_known_true
+from shardwise._layout.formulas import compact, is_keyed
+from shardwise._layout.layout import StaticSplit
+from shardwise._layout.sizes import dense_strides, independent_sizes, statically_known_true
 from shardwise._refusal import refuse_export
-from shardwise._torch.tracing import is_past_dynamo, reproxied, size_hint
+from shardwise._torch.tracing import is_past_dynamo, mode_for, reproxied, size_hint
 
 Order = tuple[int, ...] | None
 """Dims from outermost to innermost in memory. None stands for the usual, contiguous order."""
@@ -143,3 +144,25 @@ def order_of(shape: Sequence[int], stride: Sequence[int]) -> Order:
     if 0 in wide or wide == sorted(wide, reverse=True):
         return None
     return tuple(sorted(range(len(steps)), key=lambda dim: (-steps[dim], statically_known_true(shape[dim] == 1))))
+
+
+SIZE_BIAS = 2
+"""Added to carried numbers, so that Dynamo, which specialises on sizes 0 and 1, never sees those."""
+
+
+def size_tensor_of(spec: Spec, local: Tensor) -> Tensor:
+    layout, numbers = spec.graph_layout, [spec.offset]
+    for split in layout.splits:
+        if type(split.sizes) is tuple and layout.plain_split(split.dim):
+            numbers += independent_sizes(split.sizes, layout.mesh.index(split.axes))
+        else:
+            numbers += [n + sign_bias(split.static) for n in split.flat_sizes]
+    shape = (0, *(reproxied(n) + SIZE_BIAS for n in numbers))
+    with torch.inference_mode(local.is_inference()), mode_for(local):
+        # Dense strides would overflow.
+        return local.new_empty_strided(shape, (0,) * len(shape), dtype=torch.uint8, device="cpu")
+
+
+def sign_bias(form: StaticSplit) -> int:
+    """The terms of a formula may be negative, which a size cannot be. An input has none such."""
+    return 0 if type(form[3]) is int or is_keyed(form[3]) else 1 << 40

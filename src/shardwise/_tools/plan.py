@@ -17,9 +17,9 @@ from shardwise._comm.observers import OBSERVERS
 from shardwise._dispatch.gather import without_gather_warnings
 from shardwise._errors import ShardError
 from shardwise._runtime.start import as_default, default_mesh
-from shardwise._tensor.core import GivenSizes, ShardTensor
-from shardwise._tensor.dims import Dim
+from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.nests import leaves_of, map_leaves
+from shardwise._tensor.placements import Dim, GivenSizes
 from shardwise._tools.assumptions import Expression, Reads, trusting_classes
 from shardwise._tools.data_parallel import DataParallel, Fsdp
 from shardwise._tools.dry_run import DryRun, Outcome, dataless_like, is_small, needs_values

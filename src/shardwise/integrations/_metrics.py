@@ -20,7 +20,7 @@ from shardwise._comm.backend import all_gather_object
 from shardwise._comm.groups import mesh_info_of
 from shardwise._runtime.replicas import replica_axes
 from shardwise._runtime.start import default_mesh
-from shardwise._tensor.functions import full
+from shardwise._tensor.conversions import full
 from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.spec import has_made_a_spec
 from shardwise._tensor.subclasses import strip_subclass

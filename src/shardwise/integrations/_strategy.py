@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from shardwise._errors import ShardError
-from shardwise._tensor.dims import Dim
-from shardwise._tensor.functions import full
+from shardwise._tensor.conversions import full
+from shardwise._tensor.placements import Dim
 from shardwise.integrations._replicas import Ranks, Replicas
 
 

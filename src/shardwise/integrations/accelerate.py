@@ -20,9 +20,9 @@ from torch.nn.parallel import DistributedDataParallel
 from shardwise._api.split.models import is_split, split
 from shardwise._errors import ShardError
 from shardwise._runtime.sync import no_sync
-from shardwise._tensor.dims import Dim
-from shardwise._tensor.functions import full
+from shardwise._tensor.conversions import full
 from shardwise._tensor.nests import map_leaves
+from shardwise._tensor.placements import Dim
 from shardwise._torch.modules import uncompiled
 from shardwise.integrations._prepared import prepared_loader, short_step_of
 from shardwise.integrations._replicas import Ranks, Replicas, accumulating

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._api.split.models import is_split, split
 from shardwise._io.loader.loader import DataLoader
-from shardwise._tensor.dims import Dim
-from shardwise._tensor.functions import full
+from shardwise._tensor.conversions import full
+from shardwise._tensor.placements import Dim
 from shardwise.integrations._replicas import Ranks, accumulating
 from shardwise.integrations._strategy import AmongReplicas
 from shardwise.integrations.torchmetrics import count_once

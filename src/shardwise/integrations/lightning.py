@@ -11,8 +11,8 @@ from shardwise._api.split.models import split
 from shardwise._errors import ShardError
 from shardwise._io.loader.loader import DataLoader
 from shardwise._runtime.sync import sync
-from shardwise._tensor.dims import Dim
-from shardwise._tensor.functions import full
+from shardwise._tensor.conversions import full
+from shardwise._tensor.placements import Dim
 from shardwise.integrations._replicas import Ranks, accumulating
 from shardwise.integrations._resuming import ResumeLoaders
 from shardwise.integrations._strategy import AmongReplicas

@@ -11,7 +11,7 @@ from transformers import Trainer, TrainingArguments
 
 from shardwise._api.split.models import is_split
 from shardwise._errors import ShardError
-from shardwise._tensor.dims import Dim
+from shardwise._tensor.placements import Dim
 from shardwise.integrations._prepared import short_step_of
 from shardwise.integrations._replicas import Ranks
 from shardwise.integrations.accelerate import SplitAccelerator

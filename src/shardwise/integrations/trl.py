@@ -12,7 +12,7 @@ from torch import Tensor
 from trl import DPOTrainer, GRPOConfig, GRPOTrainer, KTOTrainer, RewardTrainer, RLOOConfig, RLOOTrainer, SFTTrainer
 
 from shardwise._errors import ShardError
-from shardwise._tensor.functions import full
+from shardwise._tensor.conversions import full
 from shardwise._tensor.offloading import offload_pieces
 from shardwise.integrations.accelerate import SplitAccelerator
 from shardwise.integrations.transformers import SplitTrainer

@@ -12,7 +12,7 @@ from shardwise._graph.collective_op import graph_call
 from shardwise._layout import Layout
 from shardwise._layout.cuts import chunks
 from shardwise._refusal import refusal
-from shardwise._tensor import ShardTensor, entry
+from shardwise._tensor import ShardTensor, conversions
 from shardwise._tensor.local import common_mesh, layout_on, redistributed, to_local
 from shardwise._tensor.placements import placements_of
 from shardwise._torch.distributed import StridedShard
@@ -32,7 +32,7 @@ class Conversion:
         if not isinstance(x, ShardTensor):
             # Pieces may be uneven, which only a gather of sizes can tell.
             sizes = "infer" if isinstance(self.given, Shard) else "chunk"
-            x = entry.checked_from_local(x, self.mesh, [self.given], sizes, None)
+            x = conversions.checked_from_local(x, self.mesh, [self.given], sizes, None)
         if self.wanted is not None:
             x = _place(x, self.mesh, self.wanted, None)
         return _own_piece(x, self.mesh) if self.local else x
@@ -56,7 +56,7 @@ def _place(x: Tensor, key: str, wanted: Placement, sizes: Any) -> ShardTensor:
     if sizes is not None:
         shared = Shard(x.ndim - 1) in placements[:axis] + placements[axis + 1 :]
         sizes = None if shared else {axis: sizes}
-    return entry.redistribute_on_key(x, layout.mesh.key, placements, sizes, False)
+    return conversions.redistribute_on_key(x, layout.mesh.key, placements, sizes, False)
 
 
 @graph_call
@@ -133,7 +133,9 @@ def _feature_sizes(weight: Tensor, mesh: str) -> Any:
 
 @graph_call
 def _piece_of_features(x: Tensor, weight: Tensor, mesh: str) -> ShardTensor:
-    return entry.join_pieces(x, mesh, [Shard(-1)], _feature_sizes(weight, mesh), (*x.shape[:-1], weight.shape[1]), None)
+    return conversions.join_pieces(
+        x, mesh, [Shard(-1)], _feature_sizes(weight, mesh), (*x.shape[:-1], weight.shape[1]), None
+    )
 
 
 @graph_call

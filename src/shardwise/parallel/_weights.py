@@ -9,7 +9,7 @@ from shardwise import collectives
 from shardwise._comm.groups import mesh_info_of
 from shardwise._refusal import refusal
 from shardwise._tensor import ShardTensor
-from shardwise._tensor.functions import redistribute
+from shardwise._tensor.conversions import redistribute
 
 
 class Weights:

@@ -20,8 +20,8 @@ from shardwise._ops.random.keys import exact_random
 from shardwise._runtime.start import init, mesh_for
 from shardwise._runtime.sync import sync
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.dims import Dim, placements_for
 from shardwise._tensor.nests import leaves_of, map_leaves
+from shardwise._tensor.placements import Dim, placements_for
 from shardwise._tensor.scope import SCOPE
 from shardwise.testing._costs import Measured, Report, measure
 from shardwise.testing._pool import RankPool

@@ -12,8 +12,8 @@ from torch.nn.parameter import is_lazy
 
 from shardwise._api.kernels.call import Kernel
 from shardwise._api.local_map.wrapper import local_map
+from shardwise._tensor.conversions import full
 from shardwise._tensor.deferred import Deferred
-from shardwise._tensor.functions import full
 from shardwise._tensor.nests import leaves_of, map_leaves
 
 TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}

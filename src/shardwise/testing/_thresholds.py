@@ -21,7 +21,7 @@ from shardwise._ops.norm import cuda, kernels
 from shardwise._ops.random import bits
 from shardwise._ops.spatial import stencil
 from shardwise._ops.views import appending
-from shardwise._tensor import buckets
+from shardwise._tensor.weight_grads import buckets
 
 _NAMES = {
     guessing: "LARGE",

@@ -16,12 +16,11 @@ from shardwise._dispatch.gather import split_like
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout.sizes import equal
 from shardwise._refusal import refusal
-from shardwise._tensor.containers import Container, containers_in, write_back_containers
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred, as_ordinary
 from shardwise._tensor.local import piece, traced, whole
 from shardwise._tensor.materialized import overwrite
-from shardwise._tensor.nests import leaves_of, map_leaves
+from shardwise._tensor.nests import Container, containers_in, leaves_of, map_leaves, write_back_containers
 from shardwise._torch.aliasing import is_lazy_clone, keeping_versions, lazy_clone, mutations_of, storage_id
 from shardwise._torch.dispatcher import never_compile, version_of, without_modes
 from shardwise._torch.tracing import base_of

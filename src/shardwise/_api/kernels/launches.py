@@ -12,11 +12,11 @@ from torch import Tensor
 from shardwise._api.kernels.advice import announce
 from shardwise._api.kernels.copies import root_of, view_like, whole_copies, write_back
 from shardwise._compile.higher_order import RULES
+from shardwise._tensor.backward import function_inputs, keep_gradients_plain
 from shardwise._tensor.core import CALL_THROUGH_CLASS, ShardTensor
 from shardwise._tensor.deferred import as_ordinary
 from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
-from shardwise._tensor.user_functions import function_inputs, keep_gradients_plain
 from shardwise._torch.dispatcher import in_function_forward
 from shardwise._torch.higher_order import TRITON_LAUNCH, launch_in_graph, triton_kernel_at
 from shardwise._torch.patches import APPLY_IS_PYTHON

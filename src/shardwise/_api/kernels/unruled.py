@@ -17,11 +17,11 @@ from shardwise._api.kernels.advice import Dims, advice_for, announce
 from shardwise._api.kernels.attempts import Attempt, asks_for_memory
 from shardwise._api.kernels.copies import WRAPPERS, WholeArguments, split_again, tensors_in
 from shardwise._comm.observers import is_pretended
+from shardwise._tensor.backward import keep_gradients_plain
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.materialized import writes_to
 from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
-from shardwise._tensor.user_functions import keep_gradients_plain
 from shardwise._torch.aliasing import storage_id
 from shardwise._torch.checkpoints import in_selective_checkpoint
 from shardwise._torch.contexts import backward_name, forward_takes_context, replace_noted_tensors, unpack_saved

@@ -11,8 +11,8 @@ from shardwise._api.local_map.arguments import Widths, enter
 from shardwise._api.local_map.results import leave, raised, reduced
 from shardwise._layout import Layout
 from shardwise._refusal import refusal
+from shardwise._tensor.conversions import checked_from_local, mesh_key
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.entry import checked_from_local, mesh_key
 from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.modules import weights_of

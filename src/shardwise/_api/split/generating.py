@@ -18,9 +18,9 @@ from shardwise._layout import guessing
 from shardwise._layout.arranging import also_over
 from shardwise._ops.random.keys import default_generator, exact_random
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.dims import Dim
 from shardwise._tensor.local import redistributed, whole
 from shardwise._tensor.nests import leaves_of, map_leaves
+from shardwise._tensor.placements import Dim
 from shardwise._tensor.scope import SCOPE
 
 STEP_TOKENS = 32

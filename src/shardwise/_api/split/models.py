@@ -16,7 +16,7 @@ from shardwise._api.split.wrapper import FORWARD, _Entry, is_of_the_class
 from shardwise._errors import ShardError
 from shardwise._runtime.start import default_mesh, init, mesh_for
 from shardwise._runtime.sync import sync
-from shardwise._tensor.dims import Dim, placements_for
+from shardwise._tensor.placements import Dim, placements_for
 from shardwise._torch.modules import uncompiled
 
 Model = TypeVar("Model", bound=Callable[..., Any])

@@ -18,10 +18,9 @@ from shardwise._comm.observers import is_pretended
 from shardwise._split import eager, graphs  # noqa: F401  # the last adds a hook
 from shardwise._split.arguments import snapshot_arguments, write_back_arguments
 from shardwise._split.entering import mesh_key_of, require_same_inputs, split_along, split_like_lead
-from shardwise._tensor.containers import Container, containers_in, write_back_containers
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.dims import Dim
-from shardwise._tensor.nests import leaves_of, map_leaves
+from shardwise._tensor.nests import Container, containers_in, leaves_of, map_leaves, write_back_containers
+from shardwise._tensor.placements import Dim
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.dispatcher import never_compile
 from shardwise._torch.modules import is_compiled_in_place

@@ -17,8 +17,8 @@ from shardwise._io.files.reading import Reader, Report, some_values, with_nan
 from shardwise._io.files.slabs import together
 from shardwise._layout import MeshInfo
 from shardwise._runtime.start import mesh_for
-from shardwise._tensor.core import GivenSizes
-from shardwise._tensor.dims import Dim, by_position, from_piece, layout_along
+from shardwise._tensor.core import from_piece
+from shardwise._tensor.placements import Dim, GivenSizes, by_position, layout_along
 
 
 def load(

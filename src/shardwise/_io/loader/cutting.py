@@ -18,8 +18,9 @@ from shardwise._io.files.opening import Lazy
 from shardwise._io.files.reading import Reader, some_values
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._layout.held import box_held
-from shardwise._tensor.dims import Dim, by_position, from_piece, layout_along
+from shardwise._tensor.core import from_piece
 from shardwise._tensor.nests import is_graph, join_by_key, leaves_of, map_leaves
+from shardwise._tensor.placements import Dim, by_position, layout_along
 from shardwise._tensor.subclasses import strip_subclass
 
 

@@ -20,7 +20,7 @@ from shardwise._io.loader.samples import Batches, ByStep, Stream, start_worker
 from shardwise._layout.sizes import ceil_div
 from shardwise._runtime.replicas import Replica, seed_from
 from shardwise._runtime.start import mesh_for
-from shardwise._tensor.dims import Dim
+from shardwise._tensor.placements import Dim
 
 _SET_HERE = "generator", "in_order"
 

@@ -18,7 +18,7 @@ from shardwise._io.loader.checking import BatchCheck
 from shardwise._io.loader.cutting import CutBatch, cut
 from shardwise._layout import MeshInfo
 from shardwise._runtime.replicas import Replica, host_states_kept, seed_from, seed_host, show_dataset
-from shardwise._tensor.dims import Dim
+from shardwise._tensor.placements import Dim
 
 
 class Draw(NamedTuple):

@@ -11,8 +11,7 @@ from shardwise._layout import Layout
 from shardwise._layout.guessing import guess_layout, is_large
 from shardwise._layout.sizes import equal
 from shardwise._ops.forms import along, rule
-from shardwise._tensor.adoption import is_adopting_gradient
-from shardwise._tensor.core import ShardTensor, wrap
+from shardwise._tensor.core import ShardTensor, is_adopting_gradient, wrap
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import dense_spec, order_of
 from shardwise._torch.engine import accumulating_leaf

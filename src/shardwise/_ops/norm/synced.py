@@ -21,9 +21,9 @@ from shardwise._layout import MeshInfo
 from shardwise._ops.norm.algorithm import Norm
 from shardwise._ops.pieces import accumulator
 from shardwise._refusal import refusal
+from shardwise._tensor.backward import function_inputs
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, piece, redistributed, whole
-from shardwise._tensor.user_functions import function_inputs
 from shardwise._torch.dispatcher import applier
 
 

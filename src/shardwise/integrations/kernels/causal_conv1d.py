@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.kernels.table import describe, handles, with_rule
-from shardwise._tensor.functions import full
+from shardwise._tensor.conversions import full
 
 _INTERFACE = "*causal_conv1d*.causal_conv1d_interface"
 

@@ -15,8 +15,8 @@ from shardwise._api.kernels.table import describe, handles, with_rule
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout.arranging import in_ranges
 from shardwise._layout.sizes import guard_or_false, sym_max
+from shardwise._tensor.conversions import full
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.functions import full
 from shardwise._tensor.local import traced
 from shardwise._torch.dispatcher import version_of
 from shardwise.integrations.kernels.causal_conv1d import causal_halo, last_rows

@@ -17,7 +17,7 @@ from shardwise._ops.attention.job import Recipe
 from shardwise._ops.attention.masks import Unmasked
 from shardwise._ops.attention.varlen import Documents
 from shardwise._ops.attention.windows import Windows
-from shardwise._tensor.functions import full
+from shardwise._tensor.conversions import full
 
 _INTERFACE = "*flash_attn_interface"
 """It is a top-level module in flash-attn 3, and is in a package with a generated name in a hub kernel."""

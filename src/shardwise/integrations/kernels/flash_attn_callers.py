@@ -9,7 +9,7 @@ from shardwise._api.kernels.attention import are_operands, with_memory
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.table import handles
 from shardwise._ops.attention.by_kernel import from_whole_sequences, whole_sequences
-from shardwise._tensor.functions import full
+from shardwise._tensor.conversions import full
 from shardwise.integrations.kernels.flash_attn import sinks_for
 
 _UTILS = "transformers.modeling_flash_attention_utils"

@@ -10,8 +10,8 @@ from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.table import handles
 from shardwise._graph.collective_op import graph_call
 from shardwise._layout import Split
+from shardwise._tensor.conversions import full
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.functions import full
 from shardwise._tensor.local import redistributed
 from shardwise.integrations.kernels.fla import in_fla
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Placement
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from shardwise._collectives.adjoint import as_partial_sum, averaged_over
 from shardwise._collectives.agreement import share_error
@@ -18,20 +18,50 @@ from shardwise._comm.async_tensor import AsyncTensor
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.groups import MESHES, mesh_info_of
 from shardwise._comm.observers import activity
+from shardwise._comm.reduce import OPS
 from shardwise._graph.collective_op import graph_call, integers_of
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._layout.cuts import even
 from shardwise._layout.layout import only_cuts
-from shardwise._layout.sizes import guard_or_false
+from shardwise._layout.sizes import dense_strides, guard_or_false
 from shardwise._refusal import refusal
 from shardwise._tensor import placements as described
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, to_local, to_local_async, traced
 from shardwise._tensor.materialized import MaterializedView
 from shardwise._tensor.piece_writes import expose_piece, note_plain_alias
+from shardwise._tensor.placements import GivenSizes
 from shardwise._tensor.spec import dense_spec, order_of
-from shardwise._torch.dispatcher import applier, is_traced
+from shardwise._torch.dispatcher import applier, is_traced, never_compile
+from shardwise._torch.distributed import StridedShard, is_in_flight
 from shardwise._torch.tracing import base_of, runtime_check
+
+
+@never_compile
+def full(x: Tensor, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+    """The whole of `x` as a plain tensor, on every rank. A plain `x` is returned as it is."""
+    return x.full_tensor(grad_placements=grad_placements) if isinstance(x, ShardTensor) else x
+
+
+@never_compile
+def redistribute(
+    x: Tensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Placement] | None = None,
+    *,
+    sizes: GivenSizes | None = None,
+    async_op: bool = False,
+) -> Tensor:
+    """`ShardTensor.redistribute`, for a plain `x` too.
+
+    A plain `x` counts as equal on all ranks of `device_mesh`, and is cut without traffic. Without a mesh it
+    is returned as it is, so that one model serves a split input and a plain one.
+    """
+    if device_mesh is not None:
+        return redistribute_on_key(x, mesh_key(device_mesh), placements, sizes, async_op)
+    if isinstance(x, ShardTensor):
+        return x.redistribute(None, placements, sizes=sizes, async_op=async_op)
+    return x
 
 
 @torch.compiler.assume_constant_result
@@ -240,3 +270,51 @@ class _Shared(Function):
 
 
 _shared = applier(_Shared)
+
+
+@graph_call
+def from_dtensor(d: DTensor) -> ShardTensor:
+    if not isinstance(d, DTensor):
+        raise refusal(f"from_dtensor takes a DTensor, not a {type(d).__name__}. Join plain pieces with from_local.")
+    mesh, placements = mesh_info_of(d.device_mesh), tuple(map(_nearest, d.placements))
+    require(described.problem_with(placements, mesh, d.ndim, d.dtype), "from_dtensor", d.shape)
+    if [type(p) for p in placements] != [type(p) for p in d.placements]:
+        d = d.redistribute(placements=placements)
+    layout = described.layout_for(described.parse(placements, d.ndim), d.shape, "chunk", mesh.whole)
+    local = d.to_local(grad_placements=_reduced(placements))
+    copies = is_activation(d) or is_in_flight(local)
+    local = local.clone() if copies else without_lazy_signs(local)
+    check_piece(local, d.shape, layout)
+    spec = dense_spec(d.shape, None, d.dtype, layout, traced(local))
+    x: ShardTensor = from_local(local if local.requires_grad else local.detach(), layout, layout.reduced, spec)
+    if not copies:
+        note_shared(x)
+        expose_piece(x)
+    return x
+
+
+def to_dtensor(x: ShardTensor) -> DTensor:
+    source = x._spec.layout
+    layout = described.target_for(source, x, None, "chunk")
+    stays = layout.matches(source)
+    layout, placements = source if stays else layout, described.placements_of(layout)
+    local = to_local(x, layout, layout.reduced).contiguous()
+    if stays and is_activation(x):
+        local = local.clone()
+    elif stays:
+        expose_piece(x)
+    # Its backward takes the gradient of a Partial tensor as Replicate, as ours does.
+    return DTensor.from_local(local, x.device_mesh, placements, shape=x.shape, stride=dense_strides(x.shape))
+
+
+def _nearest(placement: Placement) -> Placement:
+    """DTensor has more kinds, such as the terms of a norm."""
+    if type(placement) is StridedShard:
+        return Shard(placement.dim)
+    known = type(placement) is Shard or (type(placement) is Partial and placement.reduce_op in OPS)
+    return placement if known else Replicate()
+
+
+def _reduced(placements: Sequence[Placement]) -> list[Placement]:
+    """Both sides hand over the gradient of the whole tensor, not that of a term."""
+    return [Replicate() if isinstance(p, Partial) else p for p in placements]

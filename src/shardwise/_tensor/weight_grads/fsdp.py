@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._tensor.accumulation import Ranks, average, from_any_rank
-from shardwise._tensor.grad_reads import GradWatcher
+from shardwise._tensor.weight_grads.accumulation import Ranks, average, from_any_rank
+from shardwise._tensor.weight_grads.grad_reads import GradWatcher
 from shardwise._torch.engine import has_backward_hooks, has_users_hooks, runs_every_node
 from shardwise._torch.fsdp import FSDPWeight, is_fsdp_code
 from shardwise._torch.nodes import stored_grad

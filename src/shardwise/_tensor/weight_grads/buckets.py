@@ -5,6 +5,7 @@ which becomes a slice of the bucket when that is sent. The outer node of a bucke
 the others, and waits for the sums.
 """
 
+import math
 import weakref
 from collections import deque
 from functools import partial
@@ -13,12 +14,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from shardwise._comm.buffers import memory_format_of
 from shardwise._comm.reduce import start_bucket
 from shardwise._comm.transfer import Transfer
 from shardwise._layout import Layout
-from shardwise._tensor.pending import Pending
+from shardwise._refusal import refusal
+from shardwise._tensor.weight_grads.grad_reads import GradWatcher
 from shardwise._torch.dispatcher import without_autocast
 from shardwise._torch.nodes import renumber, running_task, will_run
 
@@ -143,3 +146,58 @@ def _wait_for_due(deadline: int, grads: Any) -> None:
     if running := PASSES.get(running_task()):
         running.wait(deadline)
         running.pending.reached = deadline
+
+
+MOST_NODES = 128
+"""A longer history is not searched, since that would cost more than the all-reduce that it may save."""
+
+
+def ends_of(node: Any) -> list[Any] | None:
+    """The nodes at which backward ends after `node`, if it gets there by a few of torch's own ops.
+
+    That is so for a function of weights, such as `1 + weight` or an embedding of the time step. Any other node may
+    communicate, and so may one behind a plain tensor that was made from a split one.
+    """
+    ends, seen, waiting = [], {node, None}, [node]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, FunctionCtx) or len(seen) > MOST_NODES:
+            return None
+        if not (edges := node.next_functions):
+            ends.append(node)
+        for source, _ in edges:
+            if source not in seen:
+                seen.add(source)
+                waiting.append(source)
+    return ends
+
+
+def leaves_behind(node: Any) -> list[Tensor | None]:
+    """The leaves of `ends_of(node)`, with None for an end that has none. It is empty if the ends are not known."""
+    return [getattr(end, "variable", None) for end in ends_of(node) or ()]
+
+
+class Pending(GradWatcher):
+    """The gradients that one backward pass has put into buckets."""
+
+    def __init__(self) -> None:
+        self.reached: float = math.inf
+        """The last deadline that backward has reached. Deadlines fall."""
+        self.added: list[tuple[Any, int]] = []
+        """Each gradient's outer node and deadline, until somebody asks."""
+        self._deadlines: dict[int, int] = {}
+        super().__init__()
+
+    def before_use(self, weight: Tensor, replaces: bool) -> None:
+        if running_task() >= 0 and self._holds(weight):
+            raise refusal(
+                f"The .grad of a synced parameter of shape {tuple(weight.shape)} was used during backward, while the "
+                "ranks were still summing it. Use it in its module's register_full_backward_hook, in the parameter's "
+                "own register_post_accumulate_grad_hook, or after backward()."
+            )
+
+    def _holds(self, weight: Tensor) -> bool:
+        added, self.added = self.added, []
+        for node, deadline in added:
+            self._deadlines.update(dict.fromkeys(map(id, leaves_behind(node.next_functions[0][0])), deadline))
+        return self._deadlines.get(id(weight), math.inf) < self.reached

@@ -25,8 +25,8 @@ from shardwise._comm.groups import communicator_of, with_keeps_split
 from shardwise._comm.reduce import batches_of, start_sums_in_place
 from shardwise._layout import Layout, MeshInfo
 from shardwise._refusal import refusal
-from shardwise._tensor import buckets
-from shardwise._tensor.grad_reads import GradWatcher
+from shardwise._tensor.weight_grads import buckets
+from shardwise._tensor.weight_grads.grad_reads import GradWatcher
 from shardwise._torch.dispatcher import without_autocast
 from shardwise._torch.engine import has_backward_hooks, has_users_hooks, runs_every_node
 from shardwise._torch.fsdp import fsdp_weights

@@ -17,11 +17,11 @@ from shardwise._comm.transfer import Transfer, finished
 from shardwise._graph.bucket_op import summed_together
 from shardwise._layout import Layout, MeshInfo
 from shardwise._layout.sizes import dense_strides, guard_or_false
-from shardwise._tensor import buckets, fsdp
-from shardwise._tensor.accumulation import BLOCKS, UNSENT, Ranks, ranks_of, with_unsent
-from shardwise._tensor.deadlines import find_fsdp_weights
-from shardwise._tensor.history import ends_of
-from shardwise._tensor.keeping import absorbs, stays
+from shardwise._tensor.weight_grads import buckets, fsdp
+from shardwise._tensor.weight_grads.accumulation import BLOCKS, UNSENT, Ranks, ranks_of, with_unsent
+from shardwise._tensor.weight_grads.buckets import ends_of
+from shardwise._tensor.weight_grads.deadlines import find_fsdp_weights
+from shardwise._tensor.weight_grads.uses import absorbs, stays
 from shardwise._torch.dispatcher import copy_all, multiply_all, unflattened, without_autocast
 from shardwise._torch.fsdp import uses_fsdp
 from shardwise._torch.nodes import is_traced_parameter, renumber

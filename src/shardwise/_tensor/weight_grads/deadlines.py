@@ -17,8 +17,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from torch import Tensor, nn
 
-from shardwise._tensor import buckets, fsdp
-from shardwise._tensor.history import leaves_behind
+from shardwise._tensor.weight_grads import buckets, fsdp
+from shardwise._tensor.weight_grads.buckets import leaves_behind
 from shardwise._torch.dispatcher import never_compile
 from shardwise._torch.fsdp import FSDPWeight, after_fsdp_pre_forward, fsdp_weights
 from shardwise._torch.nodes import leaf_of_cast, reserve_node_numbers, running_module, running_task

@@ -7,9 +7,11 @@ One node for many weights would be cheaper still. But backward would then reach 
 it would call their hooks, and DDP would count them twice under a reentrant checkpoint.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -17,16 +19,55 @@ from torch.autograd import Function
 
 from shardwise._comm.buffers import without_lazy_signs
 from shardwise._layout import Layout
-from shardwise._tensor import buckets, fsdp
-from shardwise._tensor.accumulation import BLOCKS, UNSENT, ranks_of, with_unsent
-from shardwise._tensor.buckets import PASSES, PassBuckets
-from shardwise._tensor.fsdp import SHARDED
-from shardwise._tensor.keeping import absorbs, stays
-from shardwise._tensor.weight_casts import casts_of_region, forget_casts
+from shardwise._tensor.weight_grads import buckets, fsdp
+from shardwise._tensor.weight_grads.accumulation import (
+    BLOCKS,
+    UNSENT,
+    Ranks,
+    joins_unsent,
+    keeps,
+    ranks_of,
+    with_unsent,
+)
+from shardwise._tensor.weight_grads.buckets import PASSES, PassBuckets
+from shardwise._tensor.weight_grads.fsdp import SHARDED
 from shardwise._torch.aliasing import is_kept, is_shared
+from shardwise._torch.autocast import keep_as_long_as_casts
 from shardwise._torch.dispatcher import applier, detached, version_of
 from shardwise._torch.engine import when_backward_ends
-from shardwise._torch.nodes import Observation, leaf_of_cast, running_task, stored_grad
+from shardwise._torch.nodes import Observation, leaf_of_cast, running_task, store_grad, stored_grad
+
+
+class Casts(dict[tuple[int, int, torch.dtype | None], Any]):
+    """By a weight's id and version, and the dtype, its last cast. That keeps the weight, and so its id, alive.
+
+    A matrix's cast is referred to weakly, so that a checkpoint frees it. No op saves a bias's, which must be kept here.
+    """
+
+
+class _Region(threading.local):
+    def __init__(self) -> None:
+        self.casts: Callable[[], Casts | None] = lambda: None
+
+
+_REGION = _Region()
+
+
+def casts_of_region(weight: Tensor) -> Casts:
+    """They end with the outermost `torch.autocast`, since a write to a weight need not change its version."""
+    if not torch.is_autocast_cache_enabled():
+        return Casts()
+    if (casts := _REGION.casts()) is None:
+        casts = Casts()
+        keep_as_long_as_casts(casts, weight)
+        _REGION.casts = ref(casts)
+    return casts
+
+
+def forget_casts() -> None:
+    """A backward pass inside autocast ends them too, since an optimizer's step follows."""
+    if casts := _REGION.casts():
+        casts.clear()
 
 
 class _Use(Function):
@@ -129,3 +170,25 @@ def bucketed(
     node.use = uses, layout, deadline, sum_now, kind, outer_node, weight, is_cast, observed
     uses.add(weakref.ref(node, uses.discard))
     return used
+
+
+def stays(weight: Any, ranks: Ranks) -> bool:
+    """Whether the running pass keeps its part of this gradient. The caller then hands on `ranks.size` times that."""
+    return bool((fsdp.SHARDED and fsdp.holds(weight, ranks)) or ((BLOCKS or UNSENT) and keeps(weight, ranks)))
+
+
+def absorbs(weight: Any, part: Tensor, ranks: Ranks) -> bool:
+    """Whether this has added `part`, which is of the gradient of a cast of `weight`, to the weight's own gradient.
+
+    Autograd would take it there in the cast's dtype. In that, a multiple may overflow, and what earlier passes have
+    accumulated would be rounded.
+    """
+    if not (stays(weight, ranks) or joins_unsent(weight, ranks)):
+        return fsdp.joins_held(weight, part, ranks)
+    grad = stored_grad(weight)
+    if grad is not None and not grad.is_sparse:
+        grad.add_(part, alpha=ranks.size)
+    else:
+        total = torch.empty_like(weight, dtype=weight.grad_dtype).copy_(part).mul_(ranks.size)
+        store_grad(weight, total if grad is None else total.add_(grad))
+    return True
