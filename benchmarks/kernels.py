@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import ExecutionTraceObserver
 
-from shardwise._torch.dispatcher import Op, schema_of
+from shardwise._torch.dispatcher import OpOverload
 from shardwise.testing._counting import does_work
 
 QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
@@ -84,7 +84,7 @@ def _storages(node: Node) -> set[int]:
     return {x.storage for argument in _operands(node["inputs"]) for x in argument}
 
 
-def _op_of(node: Node) -> Op | None:
+def _op_of(node: Node) -> OpOverload | None:
     schema = next((attribute["value"] for attribute in node["attrs"] if attribute["name"] == "op_schema"), "")
     if not schema:
         return None
@@ -93,7 +93,7 @@ def _op_of(node: Node) -> Op | None:
     return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
 
 
-def _is_composite(op: Op) -> bool:
+def _is_composite(op: OpOverload) -> bool:
     has, keys = op.has_kernel_for_dispatch_key, torch.DispatchKey
     return has(keys.CompositeImplicitAutograd) and not has(keys.CPU)
 
@@ -113,18 +113,18 @@ def _operands(side: Node) -> list[list[_Operand]]:
     return [tensors(*entry) for entry in zip(side["values"], side["shapes"], side["strides"])]
 
 
-def _read_again(node: Node, op: Op) -> int:
+def _read_again(node: Node, op: OpOverload) -> int:
     name = op.overloadpacket.__name__
     if name.removesuffix("_backward") not in ("native_batch_norm", "native_group_norm"):
         return 0
-    given = dict(zip((argument.name for argument in schema_of(op).arguments), node["inputs"]["values"]))
+    given = dict(zip((argument.name for argument in op._schema.arguments), node["inputs"]["values"]))
     if not (given.get("training", True) and given.get("train", True) and given.get("output_mask", [True])[0]):
         return 0
     return sum(x.bytes for xs in _operands(node["inputs"])[: 2 if "output_mask" in given else 1] for x in xs)
 
 
-def _bytes_of(node: Node, op: Op) -> int:
-    name, arguments = op.overloadpacket.__name__, schema_of(op).arguments
+def _bytes_of(node: Node, op: OpOverload) -> int:
+    name, arguments = op.overloadpacket.__name__, op._schema.arguments
     sizes, results = ([sum(x.bytes for x in xs) for xs in _operands(node[side])] for side in ("inputs", "outputs"))
     if name == "convolution_backward":  # each gradient has a kernel of its own, whether in one call or in several
         (upstream, x, weight, *_), wanted = sizes, node["inputs"]["values"][-1]

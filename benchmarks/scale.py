@@ -23,7 +23,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from shardwise import ShardTensor
-from shardwise._torch.worlds import pretended_world
+from shardwise._torch.distributed import fake_world
 from tests.helpers.traffic import traffic
 
 from .harness import Ratio, Timings, interleave, print_table, timing_pool, verdict
@@ -73,7 +73,7 @@ def deliver_zeros(group: dist.ProcessGroup, got: Tensor, *others: object) -> Sim
 
 @contextlib.contextmanager
 def meshes(counts: tuple[int, ...]) -> Iterator[dict[str, DeviceMesh]]:
-    with pretended_world(OWN, max(counts)), patch.object(dist.ProcessGroup, "alltoall_base", deliver_zeros):
+    with fake_world(OWN, max(counts)), patch.object(dist.ProcessGroup, "alltoall_base", deliver_zeros):
         yield {str(count): DeviceMesh("cpu", list(range(count))) for count in counts}
 
 

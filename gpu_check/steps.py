@@ -23,7 +23,7 @@ from benchmarks.harness import Timings, interleave
 from benchmarks.steps import PRECISIONS, Job, baseline
 from gpu_check.large_models import LARGE_MODELS
 from gpu_check.timing import Kernels, kernels_of
-from shardwise._torch.worlds import pretended_world
+from shardwise._torch.distributed import fake_world
 from shardwise.testing._worker import rank_device
 
 EAGER, GRAPH = MODES = ("eager", "CUDA graph")
@@ -103,7 +103,7 @@ def _as_last_of_two() -> Iterator[DeviceMesh]:
         return []
 
     with (
-        pretended_world(1, 2),
+        fake_world(1, 2),
         patch.object(dist.ProcessGroup, "alltoall_base", all_to_all),
         patch.object(dist, "batch_isend_irecv", sends_and_receives),
     ):

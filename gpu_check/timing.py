@@ -19,7 +19,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import shardwise
 from gpu_check.compare import Function, autocast
-from shardwise._torch.worlds import pretended_world
+from shardwise._torch.distributed import fake_world
 from shardwise.testing._worker import rank_device
 
 RANKS, STEPS = 4, 5
@@ -66,7 +66,7 @@ def measure(name: str, precision: str) -> tuple[Cost, Cost]:
     shape = [n // 128 if dim == layer.dim and device == "cpu" else n for dim, n in enumerate(layer.piece)]
     whole = [n * RANKS if dim == layer.dim else n for dim, n in enumerate(shape)]
     piece = torch.randn(shape, device=device, dtype=getattr(torch, precision))
-    with pretended_world(1, RANKS):
+    with fake_world(1, RANKS):
         mesh = init_device_mesh(device, (RANKS,))
         x = shardwise.ShardTensor.from_local(piece, mesh, [Shard(layer.dim)], "chunk", whole)
         keys = [torch.randn(whole, device=device, dtype=piece.dtype) for _ in range(2 * layer.attends)]

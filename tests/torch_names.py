@@ -18,6 +18,18 @@ import shardwise
 from shardwise._torch.patches import PATCHES
 from shardwise._torch.versions import before
 
+WELL_KNOWN = (
+    "torch._check",
+    "torch._ops.OpOverload._schema",
+    "torch._ops.OpOverloadPacket._qualified_op_name",
+    "torch.Tensor._base",
+    "torch.Tensor._version",
+    "torch.distributed.device_mesh.DeviceMesh._get_root_mesh",
+    "torch.nn.Module._buffers",
+    "torch.nn.Module._parameters",
+)
+"""Private names that torch's developers use every day. Any package may use them as they are."""
+
 UNTYPED = (
     "torch.Tensor._post_accumulate_grad_hooks",
     "torch._C._FunctionBase._sequence_nr",
@@ -72,7 +84,10 @@ _HERE = Path(shardwise.__file__).parent / "_torch"
 
 def is_well_known(name: str) -> bool:
     """Whether any package may spell this name out, as it may the function of an op, such as `torch._foreach_add_`."""
-    return name.count(".") == 1 and name.startswith("torch.") and hasattr(torch.ops.aten, name.removeprefix("torch."))
+    owner, _, last = name.rpartition(".")
+    if owner == "torch":
+        return name in WELL_KNOWN or hasattr(torch.ops.aten, last)
+    return not owner.startswith("torch.") and any(known.endswith(f".{last}") for known in WELL_KNOWN)
 
 
 def missing_names() -> list[str]:
@@ -81,7 +96,11 @@ def missing_names() -> list[str]:
 
 
 def required_names() -> set[str]:
-    names = {*UNTYPED, *(p.target.replace(":", ".") for p in PATCHES.values() if p.applies and not p.is_new)}
+    names = {
+        *WELL_KNOWN,
+        *UNTYPED,
+        *(p.target.replace(":", ".") for p in PATCHES.values() if p.applies and not p.is_new),
+    }
     for path in _HERE.parent.rglob("*.py"):
         source = path.read_text(encoding="utf-8")
         # Other packages name only ops. Parsing them all would be slow, so a search picks the suspects.

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 
 from shardwise._errors import ShardError
+from shardwise._torch.dynamo import Unsupported, dynamo_frame, forbids_graph_breaks
 from shardwise._torch.higher_order import keep_type_in_bodies
-from shardwise._torch.tracing import GraphBreak, dynamo_frame, forbids_graph_breaks, no_python_dispatcher
+from shardwise._torch.tracing import no_python_dispatcher
 
 
-class _TracedShardError(ShardError, GraphBreak):
+class _TracedShardError(ShardError, Unsupported):
     """Dynamo wraps any other exception in its own. This one it lets through, or retries eagerly."""
 
     def __init__(self, message: str) -> None:
-        GraphBreak.__init__(self, message)
+        Unsupported.__init__(self, message)
 
 
 def refusal(message: str) -> ShardError:

@@ -10,7 +10,7 @@ from types import FrameType
 import torch
 from torch import nn
 
-from shardwise._torch.nodes import MODULE_CODE
+from shardwise._torch.modules import MODULE_CODE
 
 _OURS = os.path.dirname(__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep

@@ -20,8 +20,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardwise._collectives import calls as _calls
 from shardwise._collectives.rows import as_rows as _as_rows
 from shardwise._comm.groups import require_alive as _require_alive
-from shardwise._graph.collective_op import integers_of as _integers_of
-from shardwise._torch.dispatcher import never_compile as _never_compile
+from shardwise._graph.collective_op import traceable_tolist as _integers_of
+from shardwise._torch.dynamo import never_compile as _never_compile
 
 __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "permute", "reduce_scatter"]
 

@@ -17,7 +17,7 @@ from shardwise._comm import exchange
 from shardwise._compile import dynamic_dims
 from shardwise._layout import cuts, formulas
 from shardwise._layout.formulas import KeyedSizes
-from shardwise._torch.worlds import pretended_world
+from shardwise._torch.distributed import fake_world
 from shardwise.testing._pool import RankPool
 from shardwise.testing._worker import rank_mesh
 from tests.compare import check
@@ -140,7 +140,7 @@ def test_long_pieces_leave_a_graph():
     """The product of these sizes is beyond 64 bits."""
 
     def job():
-        with pretended_world(1, 8):
+        with fake_world(1, 8):
             mesh, sizes = DeviceMesh("cpu", list(range(8))), [1 << 20, 3] * 4
             run, _ = compiled(lambda local: ShardTensor.from_local(local, mesh, [Shard(0)], sizes) * 2)
             y = run(torch.ones(3, requires_grad=True))
@@ -179,7 +179,7 @@ def test_distances_are_sent_to_peers_only(as_many):
 def test_graph_and_halo_do_not_grow_with_the_mesh():
     def job():
         conv, found = nn.Conv1d(2, 2, 3, 2, 1), []
-        with pretended_world(1, 512):
+        with fake_world(1, 512):
             for count in (16, 512):
                 sizes = [8, 8, 9, 7] * (count // 4)
                 x = ShardTensor.from_local(

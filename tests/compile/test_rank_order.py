@@ -26,7 +26,7 @@ from shardwise._comm.observers import OBSERVERS, Observer
 from shardwise._compile import dynamic_dims
 from shardwise._graph import bucket_op, collective_op, multi_step_op
 from shardwise._graph.descriptors import work_of
-from shardwise._torch.worlds import pretended_world
+from shardwise._torch.distributed import fake_world
 from tests.compare import check, split
 from tests.traffic import transport
 
@@ -168,7 +168,7 @@ def log_of(rank, program, dynamic, calls, tamper=None):
 
     torch._dynamo.reset()
     with (
-        pretended_world(rank, math.prod(program.mesh_shape)),
+        fake_world(rank, math.prod(program.mesh_shape)),
         patch.object(AsyncCompile, "cpp_pybinding", lambda *_: lambda *_: None),
         # The pretended backend fills the result from the input, and refuses an empty one.
         patch.object(dist.ProcessGroup, "alltoall_base", lambda *_: Mock()),

@@ -20,7 +20,7 @@ from shardwise._dispatch import gather
 from shardwise._ops.attention import deferred_in_graphs
 from shardwise._ops.indexing import routing
 from shardwise._runtime import start
-from shardwise._torch.worlds import DEFAULT_MESH
+from shardwise._torch.distributed import DEFAULT_MESH
 
 
 def reset(*, static_first):

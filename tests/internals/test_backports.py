@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
 from shardwise import ShardTensor, collectives, shard
-from shardwise._torch.worlds import pretended_world
+from shardwise._torch.distributed import fake_world
 from shardwise.testing._pool import RankPool
 
 pytestmark = [pytest.mark.oldest_torch, pytest.mark.cpu_only]
@@ -42,7 +42,7 @@ def test_convolutions_with_the_channels_last_have_one_graph_for_all_lengths():
     model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Tanh(), nn.Conv2d(8, 4, 3, padding=1))
     counter = CompileCounterWithBackend("inductor")
     with (
-        pretended_world(0, 2),
+        fake_world(0, 2),
         patch.object(AsyncCompile, "cpp_pybinding", lambda *_: lambda *_: None),
         patch.object(dist.ProcessGroup, "alltoall_base", lambda *_: Mock()),
         config.patch({"fx_graph_cache": False, "cpp.vec_isa_ok": True, "compile_threads": 1}),

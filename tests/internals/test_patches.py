@@ -79,7 +79,7 @@ def new_keyword():
     original = OutputGraph.call_user_compiler
     OutputGraph.call_user_compiler = lambda self, gm, inputs, *, new: original(self, gm, inputs)
     x = start()
-    sys.modules["shardwise._torch.compilations"].meet_compiler()
+    sys.modules["shardwise._torch.dynamo"].mark_compilation()
     patched = OutputGraph.call_user_compiler
     OutputGraph.call_user_compiler = lambda self, *args: patched(self, *args, new=1)
     return hasattr(patched, "__wrapped__"), step(torch.ones(3)), step(x)

@@ -12,8 +12,7 @@ import torch
 
 import shardwise
 from shardwise._tensor.core import _STATE
-from shardwise._torch.modules import weights_of
-from tests.torch_names import UNTYPED, is_well_known, missing_names, required_names
+from tests.torch_names import UNTYPED, WELL_KNOWN, is_well_known, missing_names, required_names
 
 SOURCE = Path(shardwise.__file__).parent
 INTERNALS = SOURCE / "_torch"
@@ -121,8 +120,8 @@ def test_private_attributes_of_torchs_objects_are_in_one_package():
 
 def test_private_attributes_are_noticed(tmp_path):
     path = tmp_path / "stray.py"
-    path.write_text("x._base, mesh._layout_of_torch, getattr(x, '_version', 0), x._spec, self._base, x.shape")
-    assert foreign_attributes(path) == {("x", "_base"), ("mesh", "_layout_of_torch"), ("x", "_version")}
+    path.write_text("x._cdata, mesh._layout_of_torch, getattr(x, '_grad', 0), x._spec, self._base, x.shape")
+    assert foreign_attributes(path) == {("x", "_cdata"), ("mesh", "_layout_of_torch"), ("x", "_grad")}
 
 
 @pytest.mark.oldest_torch
@@ -154,11 +153,13 @@ def test_the_check_covers_every_private_name():
 def test_the_check_asks_for_nothing_unused():
     source = "".join(path.read_text() for path in INTERNALS.glob("*.py"))
     assert [name for name in UNTYPED if name.rpartition(".")[2] not in source] == []
+    source = "".join(path.read_text() for path in SOURCE.rglob("*.py"))
+    assert [name for name in WELL_KNOWN if f".{name.rpartition('.')[2]}" not in source] == []
 
 
 def test_a_module_reads_its_weights_from_the_table_that_we_write():
     layer, stand_in = torch.nn.Linear(1, 1), torch.ones(1, 1)
-    weights_of(layer)["weight"] = stand_in
+    layer._parameters["weight"] = stand_in
     assert layer.weight is stand_in
 
 

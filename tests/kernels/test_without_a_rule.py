@@ -15,8 +15,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import shardwise
 from shardwise import ShardError, ShardTensor, full
-from shardwise._torch.addresses import CAN_REFUSE
 from shardwise._torch.patches import APPLY_IS_PYTHON
+from shardwise._torch.tensors import CAN_REFUSE_DATA_PTR
 from tests.compare import check, split
 from tests.kernels.libraries import load
 from tests.large import large_from, warned
@@ -397,7 +397,7 @@ def test_a_cpp_extension(mesh, built_extension):
         running_sum(x, w, plain := torch.empty(7, 4))
         y.copy_(plain)
 
-    for pair in ([running_sum], [kernels.by_torch, running_sum], *[[into_plain]] * CAN_REFUSE):
+    for pair in ([running_sum], [kernels.by_torch, running_sum], *[[into_plain]] * CAN_REFUSE_DATA_PTR):
         for wrap in (lambda function: function, compiled):
             function = partial(after_ops, kernels.function_of(*pair))
             check(function, [x, w], [split(x, mesh, 0), w], run=wrap(function))

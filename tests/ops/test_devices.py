@@ -25,7 +25,7 @@ from shardwise._comm.transfer import Transfer, on_this_stream
 from shardwise._layout.route import Block
 from shardwise._tensor import backward
 from shardwise._tools.dry_run import META_KERNELS
-from shardwise._torch.worlds import finished_work, pretended_world
+from shardwise._torch.distributed import fake_work, fake_world
 from tests.compare import check, split
 from tests.traffic import TRANSPORTS, on_all_ranks, transport
 
@@ -192,7 +192,7 @@ def test_backward_stays_on_the_calling_thread_beside_a_gpu_mesh(device):
     x, seen = torch.ones((), requires_grad=True), []
     x.register_hook(lambda grad: seen.append(torch.autograd.is_multithreading_enabled()))
     with patch.object(groups, "DEVICE_TYPES", set()) as used, patch.object(backward, "DEVICE_TYPES", used):
-        with pretended_world(0, 2):
+        with fake_world(0, 2):
             groups.mesh_info_of(init_device_mesh(device, (2,)))
         x.backward()
     assert seen == [device == "cpu"] and torch.autograd.is_multithreading_enabled()
@@ -272,7 +272,7 @@ def test_cuda_tensors_neither_gather_nor_meet_host_tensors(name):
     def new(*shape, **options):
         return torch.empty(shape, device="cuda", **options)
 
-    with pretended_world(1, 2):
+    with fake_world(1, 2):
         mesh = init_device_mesh("cuda", (2,))
         groups.mesh_info_of(mesh)
         with FakeTensorMode(), torch.no_grad(), shardwise.no_gather():
@@ -289,7 +289,7 @@ class OffHost(TorchDispatchMode):
         if any(kind is not torch.Tensor and hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented
         if op.namespace == "c10d":
-            results = [args[0] if "Tensor" in str(r.type) else finished_work() for r in op._schema.returns]
+            results = [args[0] if "Tensor" in str(r.type) else fake_work() for r in op._schema.returns]
             return tuple(results) if len(results) > 1 else results[0]
         devices = {x.device.type for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.ndim}
         assert len(devices) < 2 or op is torch.ops.aten.copy_.default, f"{op} got tensors on {devices}"
@@ -304,7 +304,7 @@ def test_eager_code_off_the_host_keeps_to_its_device(name, dtype):
     def new(*shape, device="meta"):
         return torch.ones(shape, dtype=dtype, device=device)
 
-    with pretended_world(1, 2):
+    with fake_world(1, 2):
         mesh = init_device_mesh("cpu", (2,))
         on_meta = {"backends_of": lambda _: {"meta": "fake"}, "own_group": lambda _, like, *rest: like}
         with patch.multiple(groups, options_of=lambda *_: None, **on_meta), shardwise.no_gather(), OffHost():

@@ -19,7 +19,7 @@ from shardwise._dispatch.gather import without_gather_warnings
 from shardwise._layout import Split
 from shardwise._ops.attention import masks
 from shardwise._ops.attention.team import Team
-from shardwise._torch.worlds import pretended_world
+from shardwise._torch.distributed import fake_world
 from tests.compare import check, split
 from tests.ops.attending import (
     CLOSE,
@@ -286,7 +286,7 @@ def test_work_is_even_on_many_ranks(mask, even):
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_the_schedule_for_many_ranks_takes_little_memory(is_causal):
     ranks, piece = 512, 4096
-    with pretended_world(ranks // 3, ranks):
+    with fake_world(ranks // 3, ranks):
         mesh = mesh_info_of(init_device_mesh("cpu", (ranks,)))
     layout = mesh.whole.with_splits([Split(2, (0,), (piece,) * ranks)])
     numbers = 1, 8, ranks * piece, ranks * piece, *layout.flat_sizes * 2

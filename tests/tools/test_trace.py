@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError, ShardTensor, collectives
-from shardwise._torch.worlds import pretended_world
+from shardwise._torch.distributed import fake_world
 from tests.helpers.traffic import traffic
 
 
@@ -111,7 +111,7 @@ def shown(capsys, x):
 
 
 def test_show_ragged_strided_and_plain(capsys):
-    with pretended_world(2, 3):
+    with fake_world(2, 3):
         x = shardwise.shard(torch.ones(2, 8), 1, init_device_mesh("cpu", (3,)), sizes=[6, 0, 2])
         assert shown(capsys, x) == [
             "ShardTensor (2, 8) float32, 64 B, on 3 ranks",
@@ -127,7 +127,7 @@ def test_show_ragged_strided_and_plain(capsys):
 
 
 def test_show_two_mesh_dims(capsys):
-    with pretended_world(1, 4):
+    with fake_world(1, 4):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("x", "y"))
         assert shown(capsys, shardwise.shard(torch.ones(5, 4), (0, 1), mesh))[3:] == [
             "dim 0 \\ 1   0:2      2:4",
@@ -144,7 +144,7 @@ def test_show_two_mesh_dims(capsys):
 
 @pytest.mark.parametrize(("shape", "dim"), [((512,), 0), ((16, 32), (0, 1)), ((16, 32), (0, None))])
 def test_show_stays_small(capsys, shape, dim):
-    with pretended_world(200, 512):
+    with fake_world(200, 512):
         lines = shown(capsys, shardwise.shard(torch.ones(1000, 40), dim, init_device_mesh("cpu", shape)))
     assert len(lines) <= 20 and max(map(len, lines)) <= 120
     assert sum("*" in line for line in lines) == 1

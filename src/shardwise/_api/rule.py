@@ -16,7 +16,7 @@ from shardwise._api.kernels.targets import kernels_of
 from shardwise._api.split.models import run_module_whole
 from shardwise._compile.caching import USER_RULES
 from shardwise._errors import ShardError
-from shardwise._torch.dispatcher import Op
+from shardwise._torch.dispatcher import OpOverload
 
 GIVEN: list[tuple[Any, KernelRule | None]] = []
 """Each call of `rule` so far, for `testing` to repeat on its ranks."""
@@ -98,7 +98,7 @@ def _put_first(new: KernelRule | None, target: Any) -> None:
     for kernel in kernels:
         kept = [e for e in kernel.entries if not (isinstance(e.way, KernelRule) and e.way.when == when)]
         kernel.entries = [WHOLE if new is None else Entry(new), *kept]
-        if isinstance(kernel.original, Op):
+        if isinstance(kernel.original, OpOverload):
             intercept_op(kernel.original, kernel)
     USER_RULES.set(dict(sorted({**USER_RULES.value, f"{widest.name} {when}": repr(new)}.items())))
 

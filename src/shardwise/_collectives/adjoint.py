@@ -11,7 +11,7 @@ from shardwise._collectives.move import move, send
 from shardwise._collectives.rows import send_rows
 from shardwise._comm.async_tensor import waited
 from shardwise._layout import Layout, MeshInfo
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.functions import make_apply
 
 
 def _adjoint(layout: Layout, axes: Sequence[int]) -> Layout:
@@ -66,10 +66,10 @@ class _WeightedPartial(Function):
         return grad * wins / move(wins, ctx.shape, layout.as_sums, layout.reduced), None, None
 
 
-linear_move = applier(_Move)
+linear_move = make_apply(_Move)
 """`send`, whose backward is its adjoint over `axes`. Partial ops count as sums: see `as_partial_sum`."""
-exchange_rows = applier(_ExchangeRows)
-_weighted_partial = applier(_WeightedPartial)
+exchange_rows = make_apply(_ExchangeRows)
+_weighted_partial = make_apply(_WeightedPartial)
 
 
 def as_partial_sum(x: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:

@@ -19,12 +19,14 @@ from shardwise._comm.call_log import ERROR, INPUT, CallLog, LogEntry
 from shardwise._comm.diagnosis import SAME_DATA, diverged
 from shardwise._comm.groups import MESHES, communicator_of
 from shardwise._comm.watchdog import Watchdog, watchdog
-from shardwise._graph.collective_op import graph_call
-from shardwise._graph.multi_step_op import MultiStepOp, perform
+from shardwise._graph.library import graph_call
+from shardwise._graph.multi_step_op import MultiStepOp, run_multi_step
 from shardwise._layout import MeshInfo, Split
+from shardwise._torch.autograd import current_autograd_node
 from shardwise._torch.device_cache import device_cache, is_capturing
-from shardwise._torch.dispatcher import current_node, is_traced, without_modes
-from shardwise._torch.transforms import in_transform
+from shardwise._torch.dispatcher import disable_current_modes
+from shardwise._torch.tracing import is_traced
+from shardwise._torch.transforms import are_functorch_transforms_active
 
 SAMPLED_VALUES = 1024
 
@@ -54,7 +56,7 @@ class Fingerprint(NamedTuple):
             return True
         if not (self.dtype.is_floating_point or self.dtype.is_complex) or len(self.values) != len(other.values):
             return False
-        with without_modes():
+        with disable_current_modes():
             ours, theirs = (torch.frombuffer(bytearray(x.values), dtype=self.dtype.to_real()) for x in (self, other))
             ours, theirs, eps = ours.double(), theirs.double(), torch.finfo(self.dtype).eps
             finite = ours.isfinite()
@@ -70,7 +72,7 @@ def _described(x: Tensor) -> str:
 
 def _sampled(x: Tensor) -> Tensor:
     """Some elements as bytes, on the device of `x`. There are none if its values cannot be read."""
-    with without_modes():
+    with disable_current_modes():
         if x.is_meta or x.layout is not torch.strided or not x.numel():
             return torch.empty(0, dtype=torch.uint8, device=_CPU)
         x = without_lazy_signs(waited(x).detach().as_subclass(Tensor))
@@ -89,7 +91,7 @@ def sampled_places(count: int, device: torch.device) -> Tensor:
 def _check_for(mesh: MeshInfo) -> Watchdog | None:
     """None where ranks need not come in one order, as in other threads and in backward, and in a CUDA graph."""
     check = watchdog() if len(mesh.ranks) > 1 else None
-    is_in_order = check and check.thread == threading.get_ident() and current_node() is None
+    is_in_order = check and check.thread == threading.get_ident() and current_autograd_node() is None
     return check if is_in_order and not is_capturing(_GPU) else None
 
 
@@ -168,7 +170,7 @@ def _require_same_tensors(
     if check := _check_for(mesh):
         fingerprints = [Fingerprint(_described(x), b"", x.dtype) for x in tensors]
         entered = _enter(mesh, caller, [found.description for found in fingerprints])
-        samples, done = _to_host([] if in_transform() else [_sampled(x) for x in tensors])
+        samples, done = _to_host([] if are_functorch_transforms_active() else [_sampled(x) for x in tensors])
         _queue_of(check).append(_Copying(*entered, fingerprints, samples, done, cuts))
         _compare_arrived(check)
     return _no_result(tensors, numbers) if numbers else []
@@ -177,7 +179,7 @@ def _require_same_tensors(
 def _to_host(samples: list[Tensor]) -> tuple[list[Tensor], torch.Event | None]:
     if all(x.is_cpu for x in samples):
         return samples, None
-    with without_modes():
+    with disable_current_modes():
         return [x.to(_CPU, non_blocking=True) for x in samples], torch.accelerator.current_stream().record_event()
 
 
@@ -194,7 +196,7 @@ def require_same_tensors(key: str, caller: str, tensors: Sequence[Tensor], cuts:
         return
     if any(map(is_traced, plain)):
         run = partial(_require_same_tensors, mesh, caller, ())
-        perform("check", MultiStepOp(run, _no_result), [x.detach() for x in plain], [1])
+        run_multi_step("check", MultiStepOp(run, _no_result), [x.detach() for x in plain], [1])
     else:
         _require_same_tensors(mesh, caller, cuts, plain, [])
 

@@ -14,13 +14,14 @@ from shardwise._collectives.gather_sizes import SizeGather
 from shardwise._collectives.move import send
 from shardwise._collectives.rows import as_rows, swap_counts
 from shardwise._comm.groups import MESHES, axis_of, group_with, mesh_info_of, mesh_of_group
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout import Layout, MeshInfo, Split
 from shardwise._layout.cuts import chunks, scaled
 from shardwise._layout.formulas import Sizes, total_of
 from shardwise._layout.sizes import guard_or_false
 from shardwise._refusal import refusal
-from shardwise._torch.dispatcher import applier, is_traced
+from shardwise._torch.functions import make_apply
+from shardwise._torch.tracing import is_traced
 
 Members = tuple[str, tuple[int, ...]]
 """A mesh's key and some of its axes."""
@@ -129,7 +130,7 @@ class _Broadcast(torch.autograd.Function):
         return total.sum(0), None, None
 
 
-_broadcast = applier(_Broadcast)
+_broadcast = make_apply(_Broadcast)
 
 
 @graph_call

@@ -14,12 +14,12 @@ from shardwise._comm.groups import communicator_of, device_for_counts
 from shardwise._comm.observers import activity
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._errors import ShardError
-from shardwise._graph.collective_op import CollectiveOp, record
+from shardwise._graph.collective_op import CollectiveOp, record_collective
 from shardwise._layout import MeshInfo, Shape, formulas
 from shardwise._layout.formulas import KeyedSizes, Sizes, is_constant
 from shardwise._layout.sizes import complete_sizes, independent_sizes
-from shardwise._torch.dispatcher import is_traced, without_modes
-from shardwise._torch.tracing import size_hint, untraced
+from shardwise._torch.dispatcher import disable_current_modes
+from shardwise._torch.tracing import is_traced, size_hint, unset_fake_temporarily
 
 Splits = tuple[tuple[int, tuple[int, ...]], ...]
 """Each dim whose size may differ between ranks, with the mesh axes along which it may."""
@@ -71,7 +71,9 @@ class SizeGather:
                 return self._run(x.dtype, x.device, tuple(x.shape), tuple(expected))
         count = sum(3 if self._is_tabled(axes) else self.mesh.count(axes) - 1 for _, axes in self.splits)
         stand_in = partial(self._stand_in, x.dtype, x.device, tuple(map(size_hint, x.shape)))
-        return record("sizes", CollectiveOp(self._start, integers=True), x.detach(), expected, [count], stand_in)
+        return record_collective(
+            "sizes", CollectiveOp(self._start, integers=True), x.detach(), expected, [count], stand_in
+        )
 
     def sizes(self, shape: Sequence[int], others: Sequence[int], totals: Sequence[int] | None = None) -> list[Sizes]:
         """Each split's sizes, from what `take` found.
@@ -100,7 +102,7 @@ class SizeGather:
         return finished(self._run(x.dtype, x.device, tuple(x.shape), tuple(expected)))
 
     def _stand_in(self, dtype: torch.dtype, device: torch.device, shape: Shape, refusal: str) -> None:
-        with without_modes(), untraced():
+        with disable_current_modes(), unset_fake_temporarily():
             self._run(dtype, device, shape, (), refusal)
 
     def _run(

@@ -14,12 +14,15 @@ from shardwise._comm.buffers import memory_format_of, without_lazy_signs
 from shardwise._comm.call_log import Label
 from shardwise._comm.exchange import Exchange
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._graph.collective_op import CollectiveOp, record
+from shardwise._graph.collective_op import CollectiveOp, record_collective
 from shardwise._layout import MeshInfo, Shape
 from shardwise._layout.halo import Box, HaloBlock, HaloPlan, HaloSpec, Rows, plan_halo
 from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._torch.device_cache import device_cache
-from shardwise._torch.dispatcher import applier, copy_all, is_traced, unflattened, without_autocast
+from shardwise._torch.dispatcher import DisableAutocast
+from shardwise._torch.functions import make_apply
+from shardwise._torch.tensors import unflatten_dense_tensors
+from shardwise._torch.tracing import is_traced
 
 _planned = lru_cache(maxsize=1024)(plan_halo)
 
@@ -192,7 +195,7 @@ class Halo:
         if not is_traced(x):
             return step(self, without_lazy_signs(waited(x))).wait()
         start = partial(_start_in_graph, step, self.form)
-        return record("halo", CollectiveOp(start), x, self.numbers, shape)
+        return record_collective("halo", CollectiveOp(start), x, self.numbers, shape)
 
     @property
     def form(self) -> HaloForm:
@@ -244,7 +247,7 @@ def source_gradient(joined: Tensor, part: HaloBlock) -> Tensor:
     value = cut(joined, part.target)
     if part.is_copy:
         return value
-    with without_autocast():  # CUDA's sums in float32, and the peers expect rows of this dtype
+    with DisableAutocast():  # CUDA's sums in float32, and the peers expect rows of this dtype
         value = value.sum_to_size(part.shape)
     return value.flip(part.flips) if part.flips else value
 
@@ -256,7 +259,7 @@ def _send(exchange: Exchange | None, label: Label, like: Tensor, parts: Sequence
         return exchange.start(parts[0].reshape(-1), label)
     flat = like.new_empty(sum(part.numel() for part in parts))
     if len(flat):
-        copy_all(unflattened(flat, parts), list(parts))
+        torch._foreach_copy_(unflatten_dense_tensors(flat, parts), list(parts))
     return exchange.start(flat, label)
 
 
@@ -296,6 +299,6 @@ class _HaloAdjoint(Function):
         return exchange_halo(grad, Halo(halo.mesh, halo.halo_specs, halo.shape), None), None
 
 
-exchange_halo = applier(_HaloExchange)
+exchange_halo = make_apply(_HaloExchange)
 """The rows that this rank reads. If what `fetch` brought is given, only backward communicates."""
-halo_adjoint = applier(_HaloAdjoint)
+halo_adjoint = make_apply(_HaloAdjoint)

@@ -17,13 +17,13 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from shardwise._collectives.halo import Halo, HaloForm, JoinPlan, cut, halo_of, source_gradient, with_rows
 from shardwise._comm.buffers import memory_format_of
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._graph.collective_op import CollectiveOp, record
-from shardwise._graph.composite_op import composite
+from shardwise._graph.collective_op import CollectiveOp, record_collective
+from shardwise._graph.composite_op import record_composite
 from shardwise._graph.multi_step_op import MultiStepOp
 from shardwise._layout import Shape
 from shardwise._layout.halo import Box, HaloBlock, Rows
 from shardwise._layout.sizes import guard_or_false, known, statically_known_true
-from shardwise._torch.nodes import always_recomputed
+from shardwise._torch.checkpoints import always_recomputed
 
 
 class _Widths(NamedTuple):
@@ -85,11 +85,11 @@ class Margins(Halo):
     def _record(self, step: Callable[["_Placer", Tensor], Transfer], x: Tensor, back: bool) -> Tensor:
         shape = _packed(_shapes(self.shape, self._dims, self.widths, back))
         numbers = [*chain(*self.widths), *self.numbers]
-        return record("halo", CollectiveOp(partial(_start, step, self.form)), x, numbers, shape)
+        return record_collective("halo", CollectiveOp(partial(_start, step, self.form)), x, numbers, shape)
 
     def _locally(self, step: Callable[..., list[Tensor]], back: bool, *tensors: Tensor) -> Tensor:
         work = MultiStepOp(partial(step, self._dims), partial(_blank, self._dims, back))
-        return composite("halo", work, tensors, list(chain(*self.widths)))[0]
+        return record_composite("halo", work, tensors, list(chain(*self.widths)))[0]
 
 
 def _widths_in(numbers: Sequence[int]) -> list[_Widths]:

@@ -16,12 +16,12 @@ from shardwise._comm.observers import OBSERVERS
 from shardwise._comm.reduce import reduce_stack, start_all_reduce
 from shardwise._comm.reshard import start_reshard
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._graph.collective_op import CollectiveOp, deliver, record
+from shardwise._graph.collective_op import CollectiveOp, record_collective, result_of_transfer
 from shardwise._layout import Layout, Shape, Split, StaticLayout
 from shardwise._layout.layout import dims_of, only_cuts, same_splits
 from shardwise._layout.route import plan_route
-from shardwise._torch.checkpoints import dispatch_mode_count, in_selective_checkpoint, outside_checkpoints
-from shardwise._torch.dispatcher import is_traced
+from shardwise._torch.checkpoints import in_selective_checkpoint, len_torch_dispatch_stack, outside_checkpoints
+from shardwise._torch.tracing import is_traced
 
 Step = Callable[[Tensor], Tensor]
 Starter = Callable[[Tensor, bool], Transfer]
@@ -98,14 +98,16 @@ def send(
     """One collective, or none if the sizes need none, that also reshapes. The result is new and contiguous."""
     x = without_lazy_signs(x)
     if not is_traced(x):
-        if dispatch_mode_count() and in_selective_checkpoint():
+        if len_torch_dispatch_stack() and in_selective_checkpoint():
             with outside_checkpoints():  # it would keep the buffers, which its second run would reduce once more
                 return send(x, shape, source, new_shape, target, wait, order)
         transfer = _starter(tuple(shape), source, tuple(new_shape), target, order)(waited(x), not wait)
-        return transfer.wait() if wait else deliver(transfer, x, target.local_shape(new_shape), wait)
+        return transfer.wait() if wait else result_of_transfer(transfer, x, target.local_shape(new_shape), wait)
     form = (len(shape), source.static, len(new_shape), target.static, order)
     numbers = [*shape, *source.flat_sizes, *new_shape, *target.flat_sizes]
-    return record("move", CollectiveOp(partial(_start_in_graph, form)), x, numbers, target.local_shape(new_shape))
+    return record_collective(
+        "move", CollectiveOp(partial(_start_in_graph, form)), x, numbers, target.local_shape(new_shape)
+    )
 
 
 def _start_in_graph(

@@ -13,9 +13,9 @@ from shardwise._comm.call_log import Label
 from shardwise._comm.exchange import Exchange
 from shardwise._comm.groups import device_for_counts
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._graph.collective_op import CollectiveOp, deliver, record
+from shardwise._graph.collective_op import CollectiveOp, record_collective, result_of_transfer
 from shardwise._layout import MeshInfo
-from shardwise._torch.dispatcher import is_traced
+from shardwise._torch.tracing import is_traced
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -36,15 +36,15 @@ def send_rows(
     shape, numbers = (sum(got), *x.shape[1:]) if x.ndim else (), [*sent, *got]
     start = partial(start_rows, mesh, axes, label=label)
     if is_traced(x):
-        return record("rows", CollectiveOp(start), x, numbers, shape)
-    return deliver(start(waited(x), numbers, snapshot=not wait), x, shape, wait)
+        return record_collective("rows", CollectiveOp(start), x, numbers, shape)
+    return result_of_transfer(start(waited(x), numbers, snapshot=not wait), x, shape, wait)
 
 
 def swap_counts(like: Tensor, mesh: MeshInfo, axes: tuple[int, ...], counts: Sequence[int]) -> Tensor:
     """Tell the i-th rank along `axes` the number `counts[i]`. Returns what each told us, on the CPU."""
     start = partial(_start_counts, mesh, axes)
     if is_traced(like):
-        return record("counts", CollectiveOp(start, integers=True), like.detach(), counts, [len(counts)])
+        return record_collective("counts", CollectiveOp(start, integers=True), like.detach(), counts, [len(counts)])
     return start(like, list(counts)).wait()
 
 

@@ -12,7 +12,7 @@ from shardwise._comm.async_tensor import waited
 from shardwise._comm.exchange import Counts, Exchange
 from shardwise._comm.transfer import Transfer
 from shardwise._layout import MeshInfo
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.functions import make_apply
 
 PeerRows = tuple[int, slice]
 """A peer's position along the axes, and rows of the sender's piece."""
@@ -96,5 +96,5 @@ class _Shift(Function):
         return shift(grad, *ctx.reverse), None, None, None, None
 
 
-shift = applier(_Shift)
+shift = make_apply(_Shift)
 """`shift(x, mesh, axes, steps, rows)`: the same, awaited and differentiable."""

@@ -10,20 +10,17 @@ from torch import Tensor
 
 from shardwise._comm.transfer import Transfer, finished, on_this_stream
 from shardwise._layout import Shape
-from shardwise._torch.compilations import meet_compiler
 from shardwise._torch.dispatcher import (
-    NO_TORCH_FUNCTION,
-    Op,
+    OpOverload,
     before_data_is_taken,
-    is_traced,
-    make_wrapper,
-    never_compile,
-    schema_of,
-    set_geometry,
+    disabled_torch_function_impl,
     tracking_versions,
     tree_leaves,
     tree_map_only,
 )
+from shardwise._torch.dynamo import mark_compilation, never_compile
+from shardwise._torch.tensors import make_wrapper, set_geometry
+from shardwise._torch.tracing import is_traced
 
 
 class AsyncTensor(Tensor):
@@ -31,7 +28,7 @@ class AsyncTensor(Tensor):
 
     _transfer: Transfer
     _traced = False
-    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def of(transfer: Transfer, shape: Shape, dtype: torch.dtype, device: torch.device) -> AsyncTensor:
@@ -61,13 +58,13 @@ class AsyncTensor(Tensor):
 
     @classmethod
     @never_compile
-    def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op in (torch.ops.aten.detach.default, torch.ops.aten.clone.default) and args[0]._traced:
             # Torch makes an input's stand-in with these. A plain one would have the graph read the wrapper.
             return AsyncTensor.around(op(args[0]._value, **(kwargs or {})))
         if op is torch.ops.aten.detach.default:  # autograd's detaching is no use yet
             return args[0]._alias()
-        if not schema_of(op).is_mutable:
+        if not op._schema.is_mutable:
             args, kwargs = tree_map_only(AsyncTensor, waited, (args, kwargs or {}))
             return op(*args, **kwargs)
         operands = [x for x in tree_leaves((args, kwargs)) if type(x) is AsyncTensor]
@@ -99,7 +96,7 @@ class AsyncTensor(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         if self._traced:
-            meet_compiler()
+            mark_compilation()
         return ["_value"], None
 
     @staticmethod

@@ -13,7 +13,7 @@ from shardwise._comm.call_log import Label
 from shardwise._comm.groups import Communicator, communicator_of
 from shardwise._comm.transfer import Transfer
 from shardwise._layout import MeshInfo
-from shardwise._torch.dispatcher import without_autocast
+from shardwise._torch.dispatcher import DisableAutocast
 
 FEW_RANKS = 4
 """Up to this many, an all-to-all is quickest even for few peers. It sends every rank a message, even an empty one."""
@@ -64,10 +64,10 @@ class Exchange:
 
         def in_mesh_order(rows: Tensor) -> Tensor:
             by_position = dict(zip(order, rows.split(got), strict=True))
-            with without_autocast():
+            with DisableAutocast():
                 return torch.cat([by_position[i] for i in range(len(order))])
 
-        with without_autocast():  # whose `cat` refuses the other half-precision dtype
+        with DisableAutocast():  # whose `cat` refuses the other half-precision dtype
             leaving = torch.cat([parts[i] for i in order])
         return self._all_to_all(leaving, sent, got, comm, label).then(in_mesh_order)
 

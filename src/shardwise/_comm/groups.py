@@ -21,21 +21,22 @@ from shardwise._comm.watchdog import lost_rank, running_watchdog, stop_watching,
 from shardwise._errors import ShardError
 from shardwise._layout import MeshInfo
 from shardwise._refusal import refusal
-from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.distributed import (
     backends_of,
     device_types,
     existing_groups,
-    group_named,
     groups_of,
+    guard_on_world,
     is_alive,
     options_of,
     real_object,
+    resolve_process_group,
     timeout_in,
 )
+from shardwise._torch.dynamo import dynamo_frame
 from shardwise._torch.patches import install
-from shardwise._torch.tracing import dynamo_frame, untraced
-from shardwise._torch.worlds import guard_on_world
+from shardwise._torch.tracing import unset_fake_temporarily
 
 _KEEPS_SPLIT = "~"
 """The end of the key of a mesh that has this flag."""
@@ -91,7 +92,7 @@ def mesh_info_of(device_mesh: DeviceMesh) -> MeshInfo:
         here = device_mesh.get_coordinate()
         if here is None:
             raise refusal(f"Rank {dist.get_rank()} is not in {device_mesh}. Use a mesh on its own ranks only.")
-        with without_modes(), untraced():
+        with disable_current_modes(), unset_fake_temporarily():
             ranks = device_mesh.mesh.flatten().tolist()
         mesh = _interned(device_mesh.shape, ranks, here, groups, device_mesh.mesh_dim_names)
         vars(device_mesh)["_shardwise_key"] = mesh.key
@@ -136,7 +137,7 @@ def mesh_of_group(name: str, ranks: Sequence[int] | None = None) -> MeshInfo:
     """A process group as a mesh of one axis, with its ranks in the given order. No mesh has its `names`, `()`."""
     if frame := dynamo_frame():
         guard_on_world(frame)
-    group = group_named(name)
+    group = resolve_process_group(name)
     ranks = ranks or dist.get_process_group_ranks(group)
     return _interned([len(ranks)], ranks, [ranks.index(dist.get_rank())], [group], ())
 

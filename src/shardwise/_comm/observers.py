@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise._comm.groups import Communicator
 from shardwise._layout import MeshInfo
-from shardwise._torch.checkpoints import dispatch_mode_count, in_selective_checkpoint, outside_checkpoints
+from shardwise._torch.checkpoints import in_selective_checkpoint, len_torch_dispatch_stack, outside_checkpoints
 
 
 class Collective(NamedTuple):
@@ -103,7 +103,7 @@ def activity(label: str) -> Iterator[None]:
 
 def call_backend(function: Callable[..., Any], *args: Any) -> Any:
     """Tools can so tell our collectives from the user's. A selective checkpoint never sees one, so it keeps none."""
-    if dispatch_mode_count() and in_selective_checkpoint():
+    if len_torch_dispatch_stack() and in_selective_checkpoint():
         with outside_checkpoints():
             return call_backend(function, *args)
     if not OBSERVERS:

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from shardwise._comm.store import unused_part_of
 from shardwise._comm.threads import waits_for_peers
 from shardwise._comm.watchdog import running_watchdog
-from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.distributed import (
     backends_of,
     calls_started,
@@ -101,7 +101,7 @@ def _meet(ranks: Sequence[int], store: dist.Store, through: dist.ProcessGroup, t
         return False
     peers = [dist.get_group_rank(through, rank) for rank in ranks if rank != dist.get_rank()]
     before, check = calls_started(through), running_watchdog()
-    with without_modes():
+    with disable_current_modes():
         works = [
             call([torch.zeros(1, dtype=torch.uint8, device=_CPU)], peer, tag)
             for call in (through.recv, through.send)

@@ -13,7 +13,7 @@ from shardwise._comm.call_log import Label
 from shardwise._comm.groups import Communicator, communicator_of
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import MeshInfo
-from shardwise._torch.dispatcher import copy_all, flattened, unflattened
+from shardwise._torch.tensors import flatten_dense_tensors, unflatten_dense_tensors
 
 OPS = ("sum", "avg", "min", "max")
 STACKED_BYTES = 1 << 17
@@ -84,10 +84,10 @@ def start_sums_in_place(
     """Replace each of `tensors`, which are of one dtype, by its sum over the ranks. They travel as one bucket."""
 
     def write_back(total: Tensor) -> Tensor:
-        copy_all(tensors, unflattened(total if divisor == 1 else total.div_(divisor), tensors))
+        torch._foreach_copy_(tensors, unflatten_dense_tensors(total if divisor == 1 else total.div_(divisor), tensors))
         return total
 
-    return start_bucket(flattened(tensors), mesh, axes, purpose=purpose).then(write_back)
+    return start_bucket(flatten_dense_tensors(tensors), mesh, axes, purpose=purpose).then(write_back)
 
 
 def batches_of(tensors: Iterable[Tensor], limit: int) -> list[list[Tensor]]:

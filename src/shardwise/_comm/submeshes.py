@@ -4,9 +4,8 @@ from functools import lru_cache
 
 from shardwise._comm.groups import FACTORED, device_mesh_of, mesh_info_of, require_one_world
 from shardwise._layout import Layout, MeshInfo
-from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.distributed import root_of
-from shardwise._torch.tracing import untraced
+from shardwise._torch.dispatcher import disable_current_modes
+from shardwise._torch.tracing import unset_fake_temporarily
 
 
 def equivalent_meshes(a: MeshInfo, b: MeshInfo) -> bool:
@@ -36,10 +35,10 @@ def spanning_mesh(a: MeshInfo, b: MeshInfo) -> MeshInfo | None:
     for part, mesh in ((b, a), (a, b)):
         if axes_within(part, mesh) is not None:
             return mesh
-    root = root_of(device_mesh_of(a))
+    root = device_mesh_of(a)._get_root_mesh()
     if any(axes_within(part, mesh_info_of(root)) is None for part in (a, b)):
         return None
-    with without_modes(), untraced():
+    with disable_current_modes(), unset_fake_temporarily():
         return mesh_info_of(
             root[tuple(n for n in root.mesh_dim_names or () if n in (*(a.names or ()), *(b.names or ())))]
         )

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from shardwise._errors import ShardError
 from shardwise._stack import owner_of, place_of
-from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.distributed import backends_of, default_group
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -98,7 +98,7 @@ def disconnect(group: dist.ProcessGroup) -> None:
     if "gloo" in backends and group.size() > 1:
         # Gloo has no abort, but a receive that times out closes the connections. A tag chooses the network interface.
         for tag in range(_UNUSED_TAG, _UNUSED_TAG + 16):
-            with suppress(RuntimeError), without_modes():
+            with suppress(RuntimeError), disable_current_modes():
                 group.recv_anysource([torch.empty(1, device="cpu")], tag).wait(timedelta(milliseconds=1))
     if backends - {"gloo"}:
         group.abort()

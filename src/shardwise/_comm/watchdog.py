@@ -25,8 +25,7 @@ from shardwise._comm.in_flight import keep_forever
 from shardwise._comm.store import SharedNotes, unused_part_of
 from shardwise._comm.threads import disconnect, inspect_thread, python_threads, raise_in
 from shardwise._errors import ShardError
-from shardwise._torch.distributed import calls_started, default_group, existing_groups
-from shardwise._torch.worlds import world_store
+from shardwise._torch.distributed import calls_started, default_group, existing_groups, world_store
 
 BEAT_SECONDS = 0.25
 """How often a rank reports and compares. Beyond 512 ranks that is rarer, so that the store's load stays the same."""

@@ -20,8 +20,7 @@ from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed, whole
 from shardwise._torch.dispatcher import tree_leaves
-from shardwise._torch.higher_order import unknown_integer
-from shardwise._torch.tracing import size_hint
+from shardwise._torch.tracing import new_unbacked_symint, size_hint
 
 Body = Callable[..., Any]
 Home = Callable[[Any, Sequence[Any]], Any]
@@ -81,7 +80,7 @@ class Loop:
         homes, rest = self._as_at_start(), operands[self.count :]
         while True:
             carried = [home(x, operands) for home, x in zip(homes, operands, strict=False)]
-            carried = [x if isinstance(x, Tensor) else unknown_integer() for x in carried]
+            carried = [x if isinstance(x, Tensor) else new_unbacked_symint() for x in carried]
             condition(*carried, *rest)
             results = tree_leaves(step(*carried, *rest))
             spreading = [i for i, x in enumerate(carried) if type(x) is not ShardTensor and _is_split(results[i])]
@@ -117,7 +116,7 @@ def described(x: Any) -> str:
 
 
 def _merged(options: Sequence[Any]) -> Any:
-    return options[0] if options[0] is None or isinstance(options[0], Tensor) else unknown_integer()
+    return options[0] if options[0] is None or isinstance(options[0], Tensor) else new_unbacked_symint()
 
 
 def _is_split(x: Any) -> bool:

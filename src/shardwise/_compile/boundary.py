@@ -17,7 +17,7 @@ from shardwise._comm.groups import MESHES
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._compile.caching import USER_RULES
 from shardwise._compile.dynamic_dims import is_dynamic
-from shardwise._graph.collective_op import CollectiveOp, record
+from shardwise._graph.collective_op import CollectiveOp, record_collective
 from shardwise._layout import Layout, Split, StaticLayout, formulas
 from shardwise._layout.formulas import KeyedSizes
 from shardwise._layout.layout import StaticSplit
@@ -28,20 +28,17 @@ from shardwise._tensor.materialized import ReadOnly
 from shardwise._tensor.spec import SIZE_BIAS, Order, Spec, TracedSpec, dense_spec, sign_bias, spec_of
 from shardwise._tensor.subclasses import strip_subclass
 from shardwise._torch.backports import backport_for
-from shardwise._torch.compilations import meet_compiler
-from shardwise._torch.dispatcher import is_traced, never_compile, share_storage
+from shardwise._torch.dispatcher import AutoDispatchBelowADInplaceOrView
+from shardwise._torch.dynamo import DYNAMIC_DIMS, answer_hasattr, dynamo_frame, mark_compilation, never_compile
+from shardwise._torch.tensors import share_storage
 from shardwise._torch.tracing import (
-    DYNAMIC_DIMS,
-    answer_hasattr,
-    base_of,
     coerce_plain_tangents,
-    dynamo_frame,
     first_wrapper_of,
     force_symbolic,
+    is_traced,
     keep_strides_in_views,
     replay_view,
     reproxied,
-    uncounted_writes,
 )
 
 
@@ -112,7 +109,7 @@ def flatten(x: ShardTensor) -> tuple[list[str], Any]:
 
 
 def _enter_tracing(x: ShardTensor) -> None:
-    meet_compiler()
+    mark_compilation()
     USER_RULES.get()  # on all of them, since Dynamo does not see the ops that only backward calls
     if not x._spec.traced:
         dynamic = is_dynamic(x)
@@ -126,7 +123,7 @@ def traced_view(x: ShardTensor, base: Tensor, symbol: Callable[[int], int], fake
     Torch would take the view again. New cuts would then be sums of symbols, which Dynamo cannot bind, and the
     stand-in for a base has no offset. Such a view gets symbols of its own, and is an alias of its base all the same.
     """
-    origin = base_of(x)
+    origin = x._base
     if type(origin) is not ShardTensor or x._spec.traced:
         return replay_view(x, base, symbol, fake)
     names, context = flatten(x)
@@ -135,7 +132,7 @@ def traced_view(x: ShardTensor, base: Tensor, symbol: Callable[[int], int], fake
     twin = context.unflatten(inner, shape, stride, symbol(x._spec.offset))
     share_storage(twin, base)
     view = torch.ops.aten.alias.default(base)
-    with uncounted_writes():
+    with AutoDispatchBelowADInplaceOrView():
         make_alias_of(view, twin)
     return view
 
@@ -184,7 +181,9 @@ class _TangentSource:
         spec, layout = x._spec, x._spec.layout
         shape = layout.local_shape([reproxied(n) for n in spec.shape])
         placeholder = x._placeholder  # type: ignore[attr-defined]
-        opened = record("gradient", CollectiveOp(partial(_open, layout.static)), placeholder, layout.flat_sizes, shape)
+        opened = record_collective(
+            "gradient", CollectiveOp(partial(_open, layout.static)), placeholder, layout.flat_sizes, shape
+        )
         x._local = spec.conform(opened)
         return x._local
 

@@ -6,18 +6,23 @@ from typing import Any
 import torch
 
 from shardwise._comm.async_tensor import AsyncTensor
-from shardwise._compile.graphs import nodes_of, uses_shardwise
 from shardwise._compile.higher_order import KEPT_IN_PROCESS
 from shardwise._graph.bucket_op import prepare_buckets
-from shardwise._graph.collective_op import GRAPH_CALLS
 from shardwise._graph.descriptors import source_digest
+from shardwise._graph.library import GRAPH_CALLS, nodes_of, uses_shardwise
 from shardwise._tensor.core import ShardTensor
-from shardwise._torch.aliasing import inner_tensors, storage_id
 from shardwise._torch.attention import kernel_settings
-from shardwise._torch.compilations import Graph, around_backends, keep_whole_under_ddp
-from shardwise._torch.guards import Guarded, values_in_cache_key
+from shardwise._torch.dynamo import (
+    CompiledFn,
+    Guarded,
+    around_backends,
+    is_tracing_whole_graph,
+    keep_whole_under_ddp,
+    values_in_cache_key,
+)
 from shardwise._torch.patches import CACHE, is_supported
-from shardwise._torch.tracing import bypass_graph_cache, is_tracing_whole_graph, without_graph_cache
+from shardwise._torch.tensors import inner_tensors, storage_id
+from shardwise._torch.tracing import bypass_graph_cache, without_graph_cache
 
 USER_RULES = Guarded[dict[str, str]]("rules", {}, in_cache_key=True)
 """What `shardwise.rule` was told, by kernel."""
@@ -43,7 +48,9 @@ def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
     return repr((settings, wrappers, aliases, sizes, layouts))
 
 
-def _compile_ours(compile_graph: Callable[[], Graph], module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Graph:
+def _compile_ours(
+    compile_graph: Callable[[], CompiledFn], module: torch.fx.GraphModule, inputs: Sequence[Any]
+) -> CompiledFn:
     if not uses_shardwise(module, ShardTensor, AsyncTensor):
         return compile_graph()
     keep_whole_under_ddp()

@@ -15,21 +15,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.groups import MESHES
 from shardwise._compile.bodies import Flow, described, needs_gradient
-from shardwise._graph.collective_op import define_op, prepare
+from shardwise._graph.collective_op import prepare
+from shardwise._graph.library import define_op
 from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._layout.sizes import dense_strides
 from shardwise._refusal import note_traced_collective, refusal
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import piece, whole
 from shardwise._tensor.spec import Order, dense_spec, order_of
-from shardwise._torch.dispatcher import applier, never_compile
-from shardwise._torch.higher_order import WriteWatch, as_top_level_code, shapes_only, unknown_integer, unknowns_in
-from shardwise._torch.nodes import never_recomputed
-from shardwise._torch.tracing import reproxied, untraced
+from shardwise._torch.checkpoints import never_recomputed
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.functions import make_apply
+from shardwise._torch.higher_order import MutationTracker, as_top_level_code
+from shardwise._torch.tracing import new_unbacked_symint, reproxied, shapes_only, unset_fake_temporarily
 
 
 class _Form(NamedTuple):
@@ -130,7 +133,7 @@ def record_flow(flow: Flow, operands: Sequence[Any]) -> list[Any]:
     results = _stand_ins(flow, operands)
     result_slots = [_Slot.of(x) for x in results if isinstance(x, Tensor)]
     result_numbers = [n for slot in result_slots for n in slot.numbers]
-    if unknowns_in(result_numbers) - unknowns_in(numbers):
+    if free_unbacked_symbols(result_numbers) - free_unbacked_symbols(numbers):
         raise refusal(
             f"{flow.name} on {', '.join(map(described, tensors))} gives a tensor whose sizes depend on the data. "
             "Return one of a fixed size, such as a mask, or use Python's own `if` or `while`."
@@ -155,7 +158,7 @@ def _stand_ins(flow: Flow, operands: Sequence[Any]) -> list[Any]:
     slots = [_Slot.of(x) if isinstance(x, Tensor) else None for x in operands]
     with shapes_only(x._local if type(x) is ShardTensor else x for x in operands):
         fakes = [slot.around(slot.empty_piece(), True) if slot else n for slot, n in zip(slots, operands, strict=True)]
-        with WriteWatch() as watch:
+        with MutationTracker() as watch:
             results = flow.settle(fakes)
     for x in fakes:
         if isinstance(x, Tensor) and (watch.wrote_to(x) or (type(x) is ShardTensor and watch.wrote_to(x._local))):
@@ -192,7 +195,7 @@ class _Recorded(Function):
         return None, None, *(slot.gradient.around(next(made), True) if trained else None for slot, trained in pairs)
 
 
-_recorded = applier(_Recorded)
+_recorded = make_apply(_Recorded)
 
 
 def _record(op: Any, *args: Any) -> list[Tensor]:
@@ -224,7 +227,7 @@ def _forward(pieces: list[Tensor], key: int, numbers: list[int]) -> list[Tensor]
 
 def _fake_forward(pieces: list[Tensor], key: int, numbers: list[int]) -> list[Tensor]:
     plan = _PLANS[key]
-    with untraced():
+    with unset_fake_temporarily():
         sizes = [_random_state(device).numel() for device in plan.generators]
     table = torch.empty(1 + plan.integer_results, dtype=torch.int64, device="cpu")
     states = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes]
@@ -305,5 +308,5 @@ _backward_op = define_op(
     f"control_flow_backward({_CALL}, int[] used) -> Tensor[]", _backward, _fake_backward, ordered=True
 )
 _integer_op = define_op(
-    "signed_integer(Tensor table, int index) -> SymInt", lambda t, i: int(t[i]), lambda *_: unknown_integer()
+    "signed_integer(Tensor table, int index) -> SymInt", lambda t, i: int(t[i]), lambda *_: new_unbacked_symint()
 )

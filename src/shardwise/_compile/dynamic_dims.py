@@ -3,13 +3,13 @@
 from torch.nn import Parameter
 
 from shardwise._tensor.core import ShardTensor
-from shardwise._torch.tracing import (
+from shardwise._torch.dynamo import (
     DYNAMIC_DIMS,
-    asks_for_dynamic_shapes,
+    dynamic_option,
     dynamo_frame,
-    graph_number,
+    frame_compile_id,
+    frame_state,
     marked_dims,
-    state_of_function,
 )
 
 STATIC_FIRST = True
@@ -25,15 +25,15 @@ def is_dynamic(x: ShardTensor) -> bool:
     """
     if isinstance(x, Parameter):
         return False
-    spec, wish = x._spec, asks_for_dynamic_shapes()
+    spec, wish = x._spec, dynamic_option()
     if spec.traced or wish or (wish is None and not STATIC_FIRST) or marked_dims(x) & set(spec.layout.split_dims):
         return True
-    if (state := state_of_function()) is None:
+    if (state := frame_state()) is None:
         return True
     # Graphs of plain tensors do not count, since one rank may have compiled those alone.
-    first_graph, first_splits = state.setdefault("shardwise", (graph_number(), set()))
+    first_graph, first_splits = state.setdefault("shardwise", (frame_compile_id(), set()))
     split = spec.layout.splits, spec.offset
-    if graph_number() == first_graph:
+    if frame_compile_id() == first_graph:
         first_splits.add(split)
     return split not in first_splits
 

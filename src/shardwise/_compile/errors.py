@@ -6,13 +6,13 @@ from typing import Any
 from torch.fx import GraphModule
 
 from shardwise._collectives.agreement import share_error
-from shardwise._compile.graphs import nodes_of
 from shardwise._errors import ShardError
+from shardwise._graph.library import nodes_of
 from shardwise._tensor.core import ShardTensor
-from shardwise._torch.compilations import Graph, around_backends
+from shardwise._torch.dynamo import CompiledFn, around_backends
 
 
-def _sharing_errors(compile_graph: Callable[[], Graph], module: GraphModule, inputs: Sequence[Any]) -> Graph:
+def _sharing_errors(compile_graph: Callable[[], CompiledFn], module: GraphModule, inputs: Sequence[Any]) -> CompiledFn:
     values = (node.meta.get("example_value") for node in nodes_of(module))
     mesh = next((x._spec.layout.mesh for x in values if type(x) is ShardTensor), None)
     graph = compile_graph()

@@ -21,13 +21,15 @@ from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.materialized import count_write, writes_to
 from shardwise._tensor.piece_writes import expose_piece, is_handed_out, refuse_if_out_of_date
-from shardwise._torch.aliasing import inner_tensors, keeping_versions, storage_id
-from shardwise._torch.compilations import Graph, around_backends, noting_writes
+from shardwise._torch.dynamo import CompiledFn, around_backends, recording_input_mutations
+from shardwise._torch.tensors import inner_tensors, preserve_version_counters, storage_id
 
 T = TypeVar("T")
 
 
-def _compile_checked(compile_graph: Callable[[], Graph], module: GraphModule, real_inputs: Sequence[Any]) -> Graph:
+def _compile_checked(
+    compile_graph: Callable[[], CompiledFn], module: GraphModule, real_inputs: Sequence[Any]
+) -> CompiledFn:
     """A backend without AOTAutograd runs the ops one by one, as eager code does, and its graphs are left alone."""
     inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     split = [x for x in inputs if type(x) is ShardTensor]
@@ -38,7 +40,7 @@ def _compile_checked(compile_graph: Callable[[], Graph], module: GraphModule, re
         refuse_if_out_of_date(x)
     outputs = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
     try:
-        with noting_writes() as mutated:
+        with recording_input_mutations() as mutated:
             graph = compile_graph()
     except Exception as error:
         if cause := _cause_of_failure(inputs, real_inputs):
@@ -48,7 +50,7 @@ def _compile_checked(compile_graph: Callable[[], Graph], module: GraphModule, re
     return _checked(graph, inputs, outputs, mutated[-1][-len(inputs) :]) if mutated else graph
 
 
-def _checked(graph: Graph, inputs: list[Any], outputs: list[Any], mutated: list[bool]) -> Graph:
+def _checked(graph: CompiledFn, inputs: list[Any], outputs: list[Any], mutated: list[bool]) -> CompiledFn:
     split = [i for i, x in enumerate(inputs) if type(x) is ShardTensor]
     # `mutated` is this rank's own: it leaves out a write to an empty piece, and includes one through `to_local()`.
     everywhere = [i for i in split if writes_to(inputs[i])]
@@ -76,7 +78,7 @@ def _checked(graph: Graph, inputs: list[Any], outputs: list[Any], mutated: list[
         ):  # before the call too, or a materialised view among the inputs would blame `to_local()` for that
             count_write(args[i])
         # A new version of the wrapper would have this rank, perhaps alone, fetch its materialised views again.
-        with keeping_versions([args[i] for i in only_here if not args[i].is_inference()]):
+        with preserve_version_counters([args[i] for i in only_here if not args[i].is_inference()]):
             result = graph(*args)
         for i in everywhere:
             count_write(args[i])

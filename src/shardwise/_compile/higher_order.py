@@ -11,15 +11,15 @@ from torch.fx import GraphModule
 
 from shardwise._compile.bodies import Body, Branches, Flow, Loop, described, is_differentiable, needs_gradient
 from shardwise._compile.control_flow_op import record_flow
-from shardwise._compile.graphs import nodes_of, uses_shardwise
+from shardwise._graph.library import nodes_of, uses_shardwise
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import traced
-from shardwise._torch.compilations import Graph, around_backends, as_hard_error, hard_error
-from shardwise._torch.dispatcher import applier, tree_leaves
+from shardwise._torch.dispatcher import tree_leaves
+from shardwise._torch.dynamo import CompiledFn, around_backends, as_hard_error, dynamo_frame, hard_error, is_past_dynamo
+from shardwise._torch.functions import make_apply
 from shardwise._torch.higher_order import intercept_higher_order_ops, is_higher_order, run_inline
 from shardwise._torch.patches import HIGHER_ORDER, REGIONS, require
-from shardwise._torch.tracing import dynamo_frame, is_past_dynamo
 
 
 def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
@@ -67,7 +67,7 @@ class _Tied(Function):
         return None, *grads, *map(torch.zeros_like, ctx.saved_tensors)
 
 
-_tied = applier(_Tied)
+_tied = make_apply(_Tied)
 
 
 def _region(body: Body, identifier: str | None, *operands: Any) -> Any:
@@ -112,7 +112,9 @@ def _is_ours(body: GraphModule) -> bool:
     return _OURS[body]
 
 
-def _refuse_unpatched(compile_graph: Callable[[], Graph], module: GraphModule, inputs: Sequence[Any]) -> Graph:
+def _refuse_unpatched(
+    compile_graph: Callable[[], CompiledFn], module: GraphModule, inputs: Sequence[Any]
+) -> CompiledFn:
     with as_hard_error():
         for name in {node.target.name() for node in nodes_of(module) if is_higher_order(node.target)}:  # type: ignore[union-attr]
             require(HIGHER_ORDER)

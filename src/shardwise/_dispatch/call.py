@@ -15,18 +15,15 @@ from shardwise._layout.sizes import known
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on, redistributed
-from shardwise._torch.dataless import uncached_fake_mode
 from shardwise._torch.dispatcher import (
-    Op,
-    autocasting,
+    DisableAutocast,
+    OpOverload,
+    disable_current_modes,
+    is_any_autocast_enabled,
     is_skipping_interception,
-    schema_of,
     tree_leaves,
-    without_autocast,
-    without_modes,
 )
-from shardwise._torch.symbols import memo_of, symbolic_key
-from shardwise._torch.tracing import fake_mode_of, reproxied, runtime_check
+from shardwise._torch.tracing import compilation_memo, detect_fake_mode, reproxied, symbolic_key, uncached_fake_mode
 
 
 class ArgumentSlot(NamedTuple):
@@ -77,7 +74,7 @@ _FOREACH_PREFIXES = ("aten::_foreach_", "aten::_amp_foreach_", "aten::_fused_ada
 
 
 @cache
-def parameters_of(op: Op) -> dict[str, OpParameter]:
+def parameters_of(op: OpOverload) -> dict[str, OpParameter]:
     return {
         a.name: OpParameter(
             a.name,
@@ -86,7 +83,7 @@ def parameters_of(op: Op) -> dict[str, OpParameter]:
             "Tensor" in str(a.type),
             (a.alias_info is not None and a.alias_info.is_write) or a.name in RUNNING_STATISTICS,
         )
-        for i, a in enumerate(schema_of(op).arguments)
+        for i, a in enumerate(op._schema.arguments)
     }
 
 
@@ -95,7 +92,7 @@ _TENSOR_PARAMETERS: dict[int, list[tuple[OpParameter, ArgumentSlot, ArgumentSlot
 
 
 def tensor_arguments(
-    op: Op, args: Sequence[Any], kwargs: dict[str, Any]
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[tuple[OpParameter, ArgumentSlot, Tensor]]:
     if id(op) not in _TENSOR_PARAMETERS:
         wanted = [p for p in parameters_of(op).values() if p.takes_tensors]
@@ -115,7 +112,7 @@ def tensor_arguments(
 
 
 class Call:
-    def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
         found = tensor_arguments(op, args, kwargs)
         lead: Any = found[0][2]
@@ -206,18 +203,18 @@ class Call:
         for operand in self.operands:
             for size in operand.tensor.shape:
                 if not known(size):
-                    runtime_check(size > 0)
+                    torch._check(size > 0)
 
     def fake_mode(self) -> Any:
         """That of the trace, or None in eager code."""
         if not self.traced:
             return None
-        return fake_mode_of(o.tensor._local for o in self.operands if type(o.tensor) is ShardTensor)
+        return detect_fake_mode(o.tensor._local for o in self.operands if type(o.tensor) is ShardTensor)
 
     @cached_property
     def _shape_only_result(self) -> Any:
         """The op on tensors without data, seen by no tracer. Bad arguments fail here, alike on all ranks."""
-        mode, one_float = self.fake_mode(), autocasting()
+        mode, one_float = self.fake_mode(), is_any_autocast_enabled()
 
         def stand_in(operand: Operand) -> Tensor:
             x = operand.tensor
@@ -227,7 +224,7 @@ class Call:
             return torch.empty_strided(x.shape, x.stride(), dtype=dtype, device=x.device if mode else "meta")
 
         def run() -> Any:
-            with without_modes(), mode or nullcontext(), without_autocast():
+            with disable_current_modes(), mode or nullcontext(), DisableAutocast():
                 args, kwargs = self.map_operands(stand_in)
                 unset = {"pin_memory": None, "generator": None} | ({} if mode else {"device": "meta"})
                 return self.op(*args, **kwargs | {name: value for name, value in unset.items() if name in kwargs})
@@ -235,7 +232,7 @@ class Call:
         if mode is None or any(operand.tensor.layout is not torch.strided for operand in self.operands):
             return run()
         # The guards of the first run hold for the whole compilation.
-        memo = memo_of(mode)
+        memo = compilation_memo(mode)
         key = id(self.op), one_float, torch.get_default_dtype(), symbolic_key([self.args, *self.kwargs.items()])
         result = memo[key] if key in memo else run()
         if not has_free_unbacked_symbols([x for x in tree_leaves(result) if isinstance(x, Tensor | torch.SymInt)]):
@@ -264,10 +261,10 @@ class Call:
     @cached_property
     def result_dtype(self) -> torch.dtype:
         """The first result's dtype, autocast included."""
-        if not autocasting():
+        if not is_any_autocast_enabled():
             return self.output.dtype
         mode = self.fake_mode() or uncached_fake_mode()
-        with without_modes(), mode:
+        with disable_current_modes(), mode:
             args, kwargs = self.map_operands(
                 lambda o: torch.empty(o.tensor.shape, dtype=o.tensor.dtype, device=o.tensor.device)
             )

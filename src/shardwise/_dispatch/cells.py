@@ -17,15 +17,14 @@ from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import Program
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.materialized import MaterializedView
-from shardwise._torch.dispatcher import current_node
-from shardwise._torch.tracing import base_of
+from shardwise._torch.autograd import current_autograd_node
 
 _ON_THE_WAY = "shardwise.", "torch.overrides", "torch.utils._device"
 
 
 def is_for_a_write() -> bool:
     """Whether the view that is being taken is the target of an assignment, or one that autograd replays for a write."""
-    node = current_node()
+    node = current_autograd_node()
     if node is not None and node.name().endswith("CopySlices"):
         return True
     frame: FrameType | None = sys._getframe(1)
@@ -78,7 +77,7 @@ def assigns_to_itself(target: Any, value: Any) -> bool:
         len(signs) == 2
         and signs[0] == signs[1]
         and target._spec is value._spec
-        and base_of(target) is base_of(value) is not None
+        and target._base is value._base is not None
     )
 
 

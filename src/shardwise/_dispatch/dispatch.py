@@ -23,35 +23,33 @@ from shardwise._refusal import refusal
 from shardwise._tensor.backward import function_inputs, keep_gradients_plain
 from shardwise._tensor.core import ShardTensor
 from shardwise._torch.dispatcher import (
-    Op,
+    OpOverload,
     aten_names,
-    autocasting,
-    in_forward_ad,
-    in_function_forward,
     intercept,
+    is_any_autocast_enabled,
     is_composite,
-    never_compile,
     op_named,
     redispatch,
     schema_named,
-    schema_of,
     tree_leaves,
 )
-from shardwise._torch.transforms import in_jvp
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.functions import in_function_forward
+from shardwise._torch.transforms import in_forward_ad, in_jvp
 
 PROGRAM_LIMIT = 4096
 """Lengths change at every step in real jobs, so the oldest plans make room."""
 
 _DEVICE_TYPES = "cpu", (torch.accelerator.current_accelerator() or torch.device("cuda")).type
 
-_Step = Callable[[Op, Sequence[Any], dict[str, Any]], Any]
+_Step = Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]
 _PROGRAMS: dict[tuple[Any, ...], Program] = {}
 _STORING = Lock()
 """Held to change `_PROGRAMS`. Reading it needs no lock."""
 _BELOW: dict[int, _Step] = {}
 _ABOVE: dict[str, list[Any]] = {}
 """For each intercepted op, the op and its step, once it has been called."""
-Check = Callable[[Op, Sequence[Any], dict[str, Any]], None]
+Check = Callable[[OpOverload, Sequence[Any], dict[str, Any]], None]
 _CHECKS: list[Check] = []
 
 
@@ -114,7 +112,7 @@ def _kernel(name: str) -> Callable[..., Any]:
 
 
 @never_compile
-def _below_autograd(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+def _below_autograd(cls: type, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     try:
         result = (_BELOW.get(id(op)) or _BELOW.setdefault(id(op), _step_below(op)))(op, args, kwargs)
@@ -134,7 +132,7 @@ def _share(error: Exception, args: Sequence[Any], kwargs: dict[str, Any]) -> Non
         share_error(spec.layout.mesh, error)
 
 
-def _pass_on(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _pass_on(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return NotImplemented
 
 
@@ -143,35 +141,35 @@ def _checked(step: _Step) -> _Step:
         return step
     check = _CHECKS[0]
 
-    def checked(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def checked(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         check(op, args, kwargs)
         return step(op, args, kwargs)
 
     return checked
 
 
-def _step_above(op: Op) -> _Step:
+def _step_above(op: OpOverload) -> _Step:
     if op.is_view or torch.Tag.inplace_view in op.tags:
         return _decomposed_first(op, _pass_on)
     lower = recording.keeping_masks_deferred(lower_functional) if may_build_mask(op) else lower_functional
-    return _decomposed_first(op, writer_above(op) if schema_of(op).is_mutable else _cached(op, lower))
+    return _decomposed_first(op, writer_above(op) if op._schema.is_mutable else _cached(op, lower))
 
 
-def _step_below(op: Op) -> _Step:
+def _step_below(op: OpOverload) -> _Step:
     if is_distributed(op):
         return run_distributed
     if op is torch.ops.aten.size.default:  # C++ that takes no symbolic sizes, which so become constants of the graph
         return lambda op, args, kwargs: [int(n) for n in args[0].shape]
     if op.is_view:
         return _decomposed_first(op, _pass_on if is_composite(op) else _cached(op, lower_view))
-    if schema_of(op).is_mutable:
+    if op._schema.is_mutable:
         return _decomposed_first(op, _cached(op, lower_write))
     if is_composite(op) and not _needs_interception(op.name()):  # in inference mode, autograd has not taken it apart
         return _pass_on
     # Few such ops get here: custom ops without a rule, and what autograd calls inside a write.
     planned, custom = _decomposed_first(op, _cached(op, lower_functional)), op.namespace != "aten"
 
-    def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def step(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if custom:
             keep_gradients_plain(x for _, _, x in tensor_arguments(op, args, kwargs))
         with torch.no_grad():
@@ -180,13 +178,13 @@ def _step_below(op: Op) -> _Step:
     return step
 
 
-def _decomposed_first(op: Op, step: _Step) -> _Step:
+def _decomposed_first(op: OpOverload, step: _Step) -> _Step:
     found = DECOMPOSITIONS["first"].find(op)
     if found is None or out_names(op):
         return step
     handler, applies = found
 
-    def try_decomposition(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def try_decomposition(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if applies is None or applies(*args, **kwargs):
             result = handler(Call(op, args, kwargs))
             if result is not NotImplemented:
@@ -196,10 +194,10 @@ def _decomposed_first(op: Op, step: _Step) -> _Step:
     return try_decomposition
 
 
-def _cached(op: Op, lower: Lowering) -> _Step:
+def _cached(op: OpOverload, lower: Lowering) -> _Step:
     # The numbers of an elementwise op, a learning rate say, change often and decide no shape.
     by_type = (float, complex) if torch.Tag.pointwise in op.tags else ()
-    types = [str(argument.type) for argument in schema_of(op).arguments]
+    types = [str(argument.type) for argument in op._schema.arguments]
     lists_of_ints = not any("List[" in kind and not ("int]" in kind or "bool]" in kind) for kind in types)
     number = id(op)
 
@@ -214,10 +212,10 @@ def _cached(op: Op, lower: Lowering) -> _Step:
             return tuple(map(key_of, value))
         return kind if kind in by_type or kind is torch.Generator else (kind, value)
 
-    def step(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def step(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # Besides the arguments, a program depends on the settings that decide dtypes. It reads all others as it runs.
         key: tuple[Any, ...] = (number, get_default_dtype())
-        if autocasting():
+        if is_any_autocast_enabled():
             key += (*map(is_autocast_enabled, _DEVICE_TYPES), *map(get_autocast_dtype, _DEVICE_TYPES))
         for a in args:
             kind = type(a)

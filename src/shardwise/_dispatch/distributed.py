@@ -17,20 +17,20 @@ from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import piece, whole
 from shardwise._tensor.materialized import overwrite
-from shardwise._torch.dispatcher import Op, schema_of, tree_leaves, tree_map_only
+from shardwise._torch.dispatcher import OpOverload, tree_leaves, tree_map_only
 
 _WRITING = ("allreduce_", "allreduce_coalesced_", "broadcast_", "allgather_", "_allgather_base_")
 """These write the same values to their first argument on every rank, so a ShardTensor can hold the result."""
 
 
-def is_distributed(op: Op) -> bool:
+def is_distributed(op: OpOverload) -> bool:
     return "c10d" in op.namespace or op.namespace == "symm_mem"
 
 
-def run_distributed(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_distributed(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Gather the ShardTensors, run the op, and put what it has written back into the pieces."""
     writes = op.namespace == "c10d" and op.overloadpacket.__name__ in _WRITING
-    parameters = schema_of(op).arguments
+    parameters = op._schema.arguments
     operands = []
     for i, parameter in enumerate(parameters):
         for x in tree_leaves(args[i] if i < len(args) else kwargs.get(parameter.name)):
@@ -56,7 +56,7 @@ def run_distributed(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _is_read_by_all(op: Op, parameter: Any) -> bool:
+def _is_read_by_all(op: OpOverload, parameter: Any) -> bool:
     """Whether the op only reads this argument, and on every rank, as the gather needs."""
     is_input = parameter.name.startswith("input") and parameter.alias_info is None
     return is_input and op.namespace != "symm_mem" and op.overloadpacket.__name__ != "scatter_"

@@ -26,7 +26,7 @@ from shardwise._layout.strides import looks_channels_last
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import add_same_layout, from_local, from_local_tracked, shared_local, to_local
 from shardwise._tensor.spec import Spec, dense_spec, order_of
-from shardwise._torch.dispatcher import Op, autocasting, is_composite, tree_map_only, unwrapped
+from shardwise._torch.dispatcher import OpOverload, cpp_binding_of, is_any_autocast_enabled, is_composite, tree_map_only
 
 SHRINKAGE = 16
 """A sum with so many times fewer elements than its operand is a statistic, and no longer a transform."""
@@ -83,7 +83,7 @@ def _lowered(call: Call) -> Program:
     return handled
 
 
-def _from_sub_meshes(op: Op, program: Program) -> Program:
+def _from_sub_meshes(op: OpOverload, program: Program) -> Program:
     def on_one_mesh(*args: Any, **kwargs: Any) -> Any:
         call = Call(op, args, kwargs)
         return program(*call.args, **call.kwargs)
@@ -158,7 +158,7 @@ def _scattered(call: Call, terms: Layout, shape: Shape) -> Layout:
 
 def autocast_dtype(call: Call) -> torch.dtype | None:
     """The dtype to which autocast casts the float32 operands of this call, if it is one of `_PRODUCTS`."""
-    if not autocasting() or call.op.name().removeprefix("aten::") not in _PRODUCTS:
+    if not is_any_autocast_enabled() or call.op.name().removeprefix("aten::") not in _PRODUCTS:
         return None
     device = call.x.device.type
     casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
@@ -266,7 +266,7 @@ def _in_float32(program: Program, call: Call) -> Program:
     op, dtype = call.op, call.x.dtype
 
     def widened(*args: Any, **kwargs: Any) -> Any:
-        if autocasting():
+        if is_any_autocast_enabled():
             return program(*args, **kwargs)
         wide, kwargs = Call(op, args, kwargs).map_operands(
             lambda o: o.tensor.float() if o.tensor.dtype is dtype else o.tensor
@@ -282,7 +282,7 @@ def _keeps_partial(call: Call) -> bool:
 
 def local_op(call: Call, rule: Rule, sharding: Sharding) -> Callable[..., Any]:
     """The op as this rank runs it on its pieces."""
-    run = unwrapped(call.op)
+    run = cpp_binding_of(call.op)
     if rule.size:
         run = _with_argument(run, call.slot(rule.size), sharding.outputs[0].local_shape(call.output.shape))
     if sharding.is_empty:

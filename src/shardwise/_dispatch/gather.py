@@ -15,7 +15,7 @@ from shardwise._dispatch.call import RUNNING_STATISTICS, Call, Operand, paramete
 from shardwise._dispatch.propagation import loses_split
 from shardwise._dispatch.user_line import user_frame
 from shardwise._errors import GatherWarning, ScalingWarning
-from shardwise._graph.collective_op import CollectiveOp, record
+from shardwise._graph.collective_op import CollectiveOp, record_collective
 from shardwise._layout import Layout
 from shardwise._layout.guessing import is_large
 from shardwise._layout.sizes import equal, guard_or_false
@@ -25,8 +25,9 @@ from shardwise._tensor.local import redistributed, whole
 from shardwise._tensor.materialized import overwrite
 from shardwise._tensor.placements import placements_of
 from shardwise._tensor.scope import SCOPE
-from shardwise._torch.dispatcher import schema_of, tracking_versions, tree_map_only
-from shardwise._torch.tracing import is_past_dynamo, size_hint, traced_stack
+from shardwise._torch.dispatcher import tracking_versions, tree_map_only
+from shardwise._torch.dynamo import is_past_dynamo, traced_stack
+from shardwise._torch.tracing import size_hint
 
 WARNED: set[tuple[str, int | None, str]] = set()
 """The file, the line, and the op or the kind of warning."""
@@ -107,7 +108,7 @@ def gather_warning(
     def trace() -> None:
         gather.warn_for_graph()
         nothing = operands[0].tensor._local.new_empty(0)  # type: ignore[attr-defined]
-        record("gather warning", CollectiveOp(gather.announce_in_graph), nothing, [], [0])
+        record_collective("gather warning", CollectiveOp(gather.announce_in_graph), nothing, [], [0])
 
     return trace
 
@@ -207,7 +208,7 @@ def gather_and_run(call: Call) -> Any:
             return redistributed(result, call.mesh.whole)
         return split_like(result, [(operand.tensor.shape, operand.layout) for operand in call.operands])
 
-    declared = schema_of(call.op).is_mutable
+    declared = call.op._schema.is_mutable
     with tracking_versions() if declared else nullcontext():
         results = call.op(*args, **kwargs)
     targets = {}

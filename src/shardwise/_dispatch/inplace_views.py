@@ -17,9 +17,9 @@ from shardwise._dispatch.registry import decomposition
 from shardwise._layout.sizes import equal
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor, make_alias_of, take_state
-from shardwise._torch.aliasing import has_aliases, is_held_by_torch, swap_identities
-from shardwise._torch.dispatcher import never_compile, skipping_interception
-from shardwise._torch.tracing import base_of, uncounted_writes
+from shardwise._torch.dispatcher import AutoDispatchBelowADInplaceOrView, skipping_interception
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.tensors import has_aliases, is_held_by_torch, swap_tensor_impl
 
 _VIEWS = ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided")
 
@@ -38,7 +38,7 @@ def _method(name: str) -> Callable[..., Any]:
         _swap(self, old)
         # With a gradient, a new version would have autograd replay the view from its base, past the old one's hooks.
         if not self.requires_grad:
-            with torch.no_grad(), uncounted_writes():
+            with torch.no_grad(), AutoDispatchBelowADInplaceOrView():
                 make_alias_of(old, self)  # C++ may hold it, say as a `.grad`
             torch.autograd.graph.increment_version(self)
         return self
@@ -76,7 +76,7 @@ def resize(call: Call) -> Any:
 
 def _refuse_if_viewed(name: str, x: ShardTensor) -> None:
     """Autograd keeps no record for an inference tensor. The views of a view are recorded as those of its base."""
-    if x._was_viewed and base_of(x) is None and not x.is_inference() and has_aliases(x):
+    if x._was_viewed and x._base is None and not x.is_inference() and has_aliases(x):
         raise refusal(f"{name}() cannot change {x!r} while it has views. {_fix(name)}")
 
 
@@ -87,7 +87,7 @@ def _fix(name: str) -> str:
 
 def _is_recorded_view(x: Tensor) -> bool:
     """A leaf must stay one to get its gradient, and torch itself refuses a view of one."""
-    base = base_of(x)
+    base = x._base
     if base is None or x.is_inference() or (x.requires_grad and x.is_leaf):
         return False
     return not (torch.is_grad_enabled() and base.requires_grad and base.is_leaf)
@@ -99,7 +99,7 @@ def _tracked(view: Callable[..., Any], x: ShardTensor, args: Sequence[Any], kwar
 
 
 def _swap(x: ShardTensor, new: ShardTensor) -> None:
-    swap_identities(x, new)
+    swap_tensor_impl(x, new)
     ours = dict(vars(x))
     take_state(x, vars(new))
     take_state(new, ours)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch.dispatcher import is_traced
+from shardwise._torch.tracing import is_traced
 
 _NAMED = 3
 _MOST_NODES = 1000

@@ -14,7 +14,8 @@ from shardwise._dispatch.call import ArgumentSlot
 from shardwise._dispatch.propagation import Sharding
 from shardwise._layout import Layout
 from shardwise._layout.sizes import guard_or_false
-from shardwise._torch.dispatcher import applier, is_traced
+from shardwise._torch.functions import make_apply
+from shardwise._torch.tracing import is_traced
 
 
 def with_extra_row(x: Tensor, dim: int, value: Any, count: int = 1) -> Tensor:
@@ -46,7 +47,7 @@ class _Gate(torch.autograd.Function):
         return torch.where(ctx.is_open, grad, 0), None
 
 
-_gate = applier(_Gate)
+_gate = make_apply(_Gate)
 
 
 def gate_gradient(x: Tensor, is_open: Tensor) -> Tensor:

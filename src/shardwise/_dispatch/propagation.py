@@ -12,7 +12,6 @@ from shardwise._layout import Layout, Split
 from shardwise._layout.guessing import is_large
 from shardwise._layout.layout import axes_of, same_splits
 from shardwise._layout.sizes import guard_or_false, known, statically_known_true
-from shardwise._torch.tracing import runtime_check
 
 SplitsByLabel = dict[Hashable, tuple[Split, ...]]
 """The splits chosen for each label."""
@@ -119,7 +118,7 @@ def is_omitted_result(shape: Sequence[int]) -> bool:
 def _same_size(a: int, b: int) -> bool:
     if guard_or_false(a != b):
         return False
-    runtime_check(a == b)
+    torch._check(a == b)
     return True
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwise._dispatch.call import Call
 from shardwise._layout import Layout, Shape
-from shardwise._torch.dispatcher import Op, OpFamily, family_name, op_of
+from shardwise._torch.dispatcher import OpOverload, OpOverloadPacket, overload_of
 
 Labels = Sequence[Hashable | None]
 """One label per dim. Dims with one label have one size, or size 1. None marks a dim that must be whole."""
@@ -63,7 +63,7 @@ class ViewPlan(NamedTuple):
 
 
 T = TypeVar("T")
-Ops = str | Op | OpFamily | Iterable[Any]
+Ops = str | OpOverload | OpOverloadPacket | Iterable[Any]
 Program = Callable[..., Any]
 """Runs one kind of call on pieces, and takes the op's own arguments. All that follows from shapes and layouts is bound.
 
@@ -91,21 +91,21 @@ class OpTable(Generic[T]):
 
         return register
 
-    def find(self, op: Op | str) -> T | None:
+    def find(self, op: OpOverload | str) -> T | None:
         return self.entries.get(_name(op)) or self.entries.get(_name(op).partition(".")[0])
 
 
-def _name(op: Op | str) -> str:
+def _name(op: OpOverload | str) -> str:
     name = op if isinstance(op, str) else op.name()
     return name if "." in name else f"{name}.default"
 
 
 def _names(ops: Any) -> list[str]:
-    ops = op_of(ops)
+    ops = overload_of(ops)
     if isinstance(ops, str):
         return [name if "::" in name else f"aten::{name}" for name in ops.split()]
-    if isinstance(ops, Op | OpFamily):
-        return [_name(ops) if isinstance(ops, Op) else family_name(ops)]
+    if isinstance(ops, OpOverload | OpOverloadPacket):
+        return [_name(ops) if isinstance(ops, OpOverload) else ops._qualified_op_name]
     return [name for op in ops for name in _names(op)]
 
 
@@ -142,17 +142,17 @@ def decomposition(
     return register
 
 
-def decomposition_for(op: Op | str, stage: Stage) -> Handler | None:
+def decomposition_for(op: OpOverload | str, stage: Stage) -> Handler | None:
     found = DECOMPOSITIONS[stage].find(op)
     return found.handler if found else None
 
 
-def works_along_split_dims(op: Op | str) -> bool:
+def works_along_split_dims(op: OpOverload | str) -> bool:
     """Whether the op has a way to work along a split dim."""
     return bool(lowering.find(op) or decomposition_for(op, "across") or decomposition_for(op, "sparse"))
 
 
-def rule_for(op: Op) -> Rule | None:
+def rule_for(op: OpOverload) -> Rule | None:
     rule = RULES.find(op)
     if rule is None and torch.Tag.nondeterministic_seeded not in op.tags:
         rule = next((RULES_BY_TAG[tag] for tag in op.tags if tag in RULES_BY_TAG), None)

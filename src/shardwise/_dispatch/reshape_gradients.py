@@ -11,7 +11,7 @@ import torch
 
 from shardwise._layout import Layout
 from shardwise._tensor.core import ShardTensor, wrap
-from shardwise._torch.dispatcher import current_node
+from shardwise._torch.autograd import current_autograd_node
 
 _KEY = "shardwise: reshaped"
 _RESHAPES = "ViewBackward0", "ReshapeAliasBackward0", "SqueezeBackward0", "SqueezeBackward1", "SqueezeBackward2"
@@ -30,7 +30,7 @@ def remember_cuts(x: ShardTensor) -> None:
 
 def remembered_cuts(shape: tuple[int, ...]) -> Layout | None:
     """The layout of the tensor that was reshaped, if the view of this shape that is being taken is its gradient."""
-    node = current_node()
+    node = current_autograd_node()
     if node is None or node.name() not in _RESHAPES or torch.is_grad_enabled():
         return None
     source, number = node.next_functions[0]

@@ -29,9 +29,11 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import is_weight, takes_split_gradient
 from shardwise._tensor.scope import SCOPE
-from shardwise._torch.dispatcher import current_node, is_traced, tree_leaves
-from shardwise._torch.nodes import MODULE_CODE
-from shardwise._torch.tracing import is_past_dynamo, is_traced_weight, size_hint, stack_of_graph_node
+from shardwise._torch.autograd import current_autograd_node
+from shardwise._torch.dispatcher import tree_leaves
+from shardwise._torch.dynamo import is_past_dynamo, stack_of_graph_node
+from shardwise._torch.modules import MODULE_CODE
+from shardwise._torch.tracing import is_traced, is_traced_weight, size_hint
 
 MATTERS = 8
 """A whole tensor shows in the peak once it is so many times a rank's piece of an activation."""
@@ -65,7 +67,7 @@ def _described(x: Tensor) -> str:
 
 def _is_heard(mesh: MeshInfo, traced: bool) -> bool:
     """Not in backward, since forward has told of the cause, and in only one of a compilation's runs of an op."""
-    if current_node() is not None or len(mesh.ranks) == 1:
+    if current_autograd_node() is not None or len(mesh.ranks) == 1:
         return False
     if traced and mesh.keeps_split:  # Dynamo's own run defers nothing
         return bool(stack_of_graph_node())

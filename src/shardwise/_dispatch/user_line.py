@@ -4,7 +4,7 @@ import inspect
 from traceback import FrameSummary
 
 from shardwise._stack import owner_of
-from shardwise._torch.tracing import stack_of_graph_node, traced_stack
+from shardwise._torch.dynamo import stack_of_graph_node, traced_stack
 
 
 def user_frame() -> FrameSummary:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.cells import is_for_a_write
@@ -20,10 +21,9 @@ from shardwise._tensor.core import ShardTensor, bare_wrapper, is_adopting_gradie
 from shardwise._tensor.local import whole
 from shardwise._tensor.materialized import MaterializedSource, MaterializedView, piece_to_view
 from shardwise._tensor.spec import Spec, dense_spec, order_of, spec_of
-from shardwise._torch.addresses import allowing_address
-from shardwise._torch.dispatcher import copy_lazy_signs, share_storage, tracking_versions, tree_leaves
-from shardwise._torch.engine import accumulating_leaf
-from shardwise._torch.higher_order import unknowns_in
+from shardwise._torch.autograd import accumulating_leaf
+from shardwise._torch.dispatcher import tracking_versions, tree_leaves
+from shardwise._torch.tensors import allowing_data_ptr, copy_lazy_signs, share_storage
 from shardwise._torch.tracing import reproxied, size_hint
 
 _WHOLE = Rule(
@@ -115,7 +115,7 @@ def _refuse_bounds_out_of_sight(call: Call) -> None:
     if not given:
         return
     found = [n for output in call.outputs if output for n in (*output.shape, output.offset)]
-    if unknowns_in(found) - unknowns_in([*given, *call.x.shape, *call.x.stride()]):
+    if free_unbacked_symbols(found) - free_unbacked_symbols([*given, *call.x.shape, *call.x.stride()]):
         raise refusal(
             f"A compiled {call.op} of a ShardTensor {tuple(map(size_hint, call.x.shape))} has a bound that depends on "
             "data, and may be out of range. State its range first, as in torch._check(0 <= n) and "
@@ -146,7 +146,7 @@ def _view(base: ShardTensor, local: Tensor, spec: Spec, materialized: Any, signe
     try:
         share_storage(x, base)  # AOTAutograd finds aliases by their storage
     except RuntimeError:  # the base is an argument of a user's Function
-        with allowing_address(base):
+        with allowing_data_ptr(base):
             share_storage(x, base)
     if signed or base.is_neg():
         copy_lazy_signs(x, local)

@@ -23,45 +23,44 @@ from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import piece, redistributed, takes_split_gradient, to_local
 from shardwise._tensor.materialized import MaterializedView, note_write, overwrite
 from shardwise._torch.dispatcher import (
-    Op,
+    OpOverload,
+    cpp_binding_of,
     is_composite,
-    schema_of,
     skipping_interception,
     tracking_versions,
-    unwrapped,
 )
 from shardwise._torch.tracing import note_differentiable_write
 
 
 @cache
-def functional_variant(op: Op) -> Op | None:
+def functional_variant(op: OpOverload) -> OpOverload | None:
     """The overload that returns what `op` writes to its first argument or to `out=`."""
 
-    def inputs(op: Op) -> list[str]:
-        return [str(a.type) for a in schema_of(op).arguments if not a.is_out]
+    def inputs(op: OpOverload) -> list[str]:
+        return [str(a.type) for a in op._schema.arguments if not a.is_out]
 
     name = op.overloadpacket.__name__
     name = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
     family = getattr(getattr(torch.ops, op.namespace), name, None)
     overloads = [getattr(family, overload) for overload in family.overloads()] if family else []
-    return next((o for o in overloads if not schema_of(o).is_mutable and inputs(o) == inputs(op)), None)
+    return next((o for o in overloads if not o._schema.is_mutable and inputs(o) == inputs(op)), None)
 
 
 @cache
-def out_names(op: Op) -> list[str]:
-    return [argument.name for argument in schema_of(op).arguments if argument.is_out]
+def out_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
-def writer_above(op: Op) -> Callable[[Op, Sequence[Any], dict[str, Any]], Any]:
+def writer_above(op: OpOverload) -> Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]:
     """What must happen before autograd sees a write."""
     if out_names(op) and functional_variant(op):
         return _through_out
     comes_apart = is_composite(op) and not rule_for_write(op)
-    return partial(_before_write, unwrapped(op), comes_apart)
+    return partial(_before_write, cpp_binding_of(op), comes_apart)
 
 
 def _before_write(
-    run: Callable[..., Any], comes_apart: bool, op: Op, args: Sequence[Any], kwargs: dict[str, Any]
+    run: Callable[..., Any], comes_apart: bool, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     found = tensor_arguments(op, args, kwargs)
     targets = [x for parameter, _, x in found if parameter.written and type(x) is ShardTensor]
@@ -108,7 +107,7 @@ def _with_plain_gradient(x: Tensor, target: ShardTensor, whole: Layout) -> Tenso
     return to_local(x, whole, whole)
 
 
-def _write_to_plain(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _write_to_plain(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     variant = functional_variant(op)
     handler = variant and decomposition_for(variant, "into whole")
     result = handler(Call(variant, args, kwargs)) if variant and handler else NotImplemented
@@ -118,7 +117,7 @@ def _write_to_plain(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
 
 
-def _through_out(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _through_out(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     variant, names = functional_variant(op), out_names(op)
     assert variant is not None
     if torch.is_grad_enabled() and any(x.requires_grad for _, _, x in tensor_arguments(op, args, kwargs)):
@@ -140,12 +139,12 @@ def _through_out(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         pairs = zip(target, result, strict=True) if isinstance(target, list) else [(target, result)]
         for out, value in pairs:
             _store(op, out, value)
-    if not schema_of(op).returns:
+    if not op._schema.returns:
         return None
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
-def _store(op: Op, out: Tensor, value: Tensor) -> None:
+def _store(op: OpOverload, out: Tensor, value: Tensor) -> None:
     if not torch.can_cast(value.dtype, out.dtype):
         raise RuntimeError(f"{op}: result type {value.dtype} can't be cast to the output type {out.dtype}")
     if not equal(out.shape, value.shape):
@@ -157,7 +156,7 @@ def _store(op: Op, out: Tensor, value: Tensor) -> None:
     out.copy_(value)
 
 
-def rule_for_write(op: Op) -> Rule | None:
+def rule_for_write(op: OpOverload) -> Rule | None:
     variant = functional_variant(op)
     return rule_for(op) or (rule_for(variant) if variant else None)
 
@@ -191,12 +190,12 @@ def lower_write(call: Call) -> Program:
     return lambda *args, **kwargs: _gather_and_write(Call(op, args, kwargs))
 
 
-def _write_result(op: Op, x: Tensor, result: Tensor) -> Tensor:
+def _write_result(op: OpOverload, x: Tensor, result: Tensor) -> Tensor:
     refuse_resize(op, x, result.shape)
     return x.copy_(result)
 
 
-def refuse_resize(op: Op, x: Tensor, shape: Sequence[int]) -> None:
+def refuse_resize(op: OpOverload, x: Tensor, shape: Sequence[int]) -> None:
     if not equal(x.shape, shape):
         raise refusal(f"{op} cannot resize {x!r} to {tuple(shape)}. Use the op that returns a new tensor.")
 
@@ -222,7 +221,7 @@ def _local_write(call: Call, rule: Rule, sharding: Sharding) -> Program:
     return program
 
 
-def _write_to_partial(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _write_to_partial(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Reduce, write, and make the result pending again, because other views share the layout."""
     x, layout = args[0], args[0]._spec.layout
     with torch.no_grad():
@@ -236,7 +235,7 @@ def _gather_and_write(call: Call) -> Any:
         return gather_and_run(call)
 
 
-def _restride(op: Op, variant: Op | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _restride(op: OpOverload, variant: OpOverload | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An op such as `transpose_`: the tensor becomes the view."""
     x = args[0]
     if op is torch.ops.aten.detach_.default:

@@ -6,18 +6,19 @@ from functools import cache
 from torch import Tensor
 
 from shardwise._comm.transfer import Transfer
-from shardwise._graph.collective_op import define_op, prepare
+from shardwise._graph.collective_op import prepare
 from shardwise._graph.descriptors import descriptor_of, work_of
+from shardwise._graph.library import define_op
 from shardwise._layout import MeshInfo
 from shardwise._refusal import note_traced_collective
-from shardwise._torch.dispatcher import never_compile
-from shardwise._torch.nodes import never_recomputed
+from shardwise._torch.checkpoints import never_recomputed
+from shardwise._torch.dynamo import never_compile
 
 Start = Callable[[list[Tensor], list[Tensor], MeshInfo, tuple[int, ...]], Transfer]
 """From this rank's parts of some gradients, and their weights, it starts the sums. They come in one new vector."""
 
 
-def summed_together(
+def record_bucket(
     start: Start, parts: Sequence[Tensor], weights: Sequence[Tensor], mesh: MeshInfo, axes: tuple[int, ...]
 ) -> Tensor:
     """The sums of traced `parts` over the ranks along `axes`, one after the other in a vector."""

@@ -8,7 +8,7 @@ same order. Inductor runs each call as a start and a wait, as far apart as the d
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,22 +17,12 @@ from shardwise._comm.async_tensor import AsyncTensor, waited
 from shardwise._comm.in_flight import DROPPED, limit_dropped
 from shardwise._comm.transfer import Transfer
 from shardwise._graph.descriptors import descriptor_of, work_of
+from shardwise._graph.library import define_op
 from shardwise._graph.schedule import overlap
 from shardwise._refusal import note_traced_collective, refuse_export
-from shardwise._torch.dispatcher import never_compile
-from shardwise._torch.nodes import never_recomputed
-from shardwise._torch.tracing import order_calls, unknown_size
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-GRAPH_CALLS: list[Callable[..., Any]] = []
-
-
-def graph_call(function: F) -> F:
-    """Dynamo records a call of `function` as one node, and AOTAutograd traces through it."""
-    GRAPH_CALLS.append(function)
-    return torch.compiler.allow_in_graph(never_compile(function))
+from shardwise._torch.checkpoints import never_recomputed
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.tracing import new_unbacked_size
 
 
 class CollectiveOp(NamedTuple):
@@ -43,7 +33,7 @@ class CollectiveOp(NamedTuple):
     """Whether the result is int64 on the CPU, and not of the input's dtype and device."""
 
 
-def record(
+def record_collective(
     label: str,
     collective: CollectiveOp,
     x: Tensor,
@@ -59,7 +49,7 @@ def record(
         return _transfer_op(x, descriptor_of(label, collective), numbers, shape)
 
 
-def deliver(transfer: Transfer, like: Tensor, shape: Sequence[int], wait: bool) -> Tensor:
+def result_of_transfer(transfer: Transfer, like: Tensor, shape: Sequence[int], wait: bool) -> Tensor:
     """The result of a transfer of `like` that has just been started."""
     if wait:
         return transfer.wait()
@@ -69,7 +59,7 @@ def deliver(transfer: Transfer, like: Tensor, shape: Sequence[int], wait: bool) 
     return AsyncTensor.of(transfer, tuple(shape), like.dtype, like.device)
 
 
-def integers_of(table: Tensor) -> list[int]:
+def traceable_tolist(table: Tensor) -> list[int]:
     """`table.tolist()`, also under Dynamo, which must inline this to learn of the new symbols."""
     if not torch.compiler.is_compiling():
         return table.tolist()
@@ -108,22 +98,11 @@ def _result(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tenso
     return x.new_empty(shape, dtype=torch.int64, device="cpu") if work_of(name).integers else x.new_empty(shape)
 
 
-_LIBRARY = torch.library.Library("shardwise", "DEF")
-
-
-def define_op(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], ordered: bool = False) -> Any:
-    """An op of ours. The calls of all `ordered` ones form one chain of effects."""
-    name = _LIBRARY.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout))
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"shardwise::{name}", fake, lib=_LIBRARY)
-    if ordered:
-        order_calls(_LIBRARY, f"shardwise::{name}")
-    return getattr(torch.ops.shardwise, name).default
-
-
 _CALL = "Tensor x, str name, SymInt[] numbers, SymInt[] shape"
 _transfer_op = define_op(f"transfer({_CALL}) -> Tensor", _transfer, _result, ordered=True)
 _start_op = define_op(f"start({_CALL}) -> Tensor", _start, lambda x, *_: x.new_empty(0))
 _wait_op = define_op(f"wait(Tensor handle, {_CALL}) -> Tensor", _wait, lambda _, *call: _result(*call))
 # One node per symbol: the partitioner passes no other kind of binding on to the backward graph.
-_integer_op = define_op("integer(Tensor table, int index) -> SymInt", lambda t, i: int(t[i]), lambda *_: unknown_size())
+_integer_op = define_op(
+    "integer(Tensor table, int index) -> SymInt", lambda t, i: int(t[i]), lambda *_: new_unbacked_size()
+)

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from shardwise._graph.collective_op import define_op
 from shardwise._graph.descriptors import descriptor_of, work_of
+from shardwise._graph.library import define_op
 from shardwise._graph.multi_step_op import MultiStepOp
-from shardwise._torch.dispatcher import never_compile, without_autocast
+from shardwise._torch.dispatcher import DisableAutocast
+from shardwise._torch.dynamo import never_compile
 from shardwise._torch.tracing import is_decomposing
 
 
-def composite(label: str, work: MultiStepOp, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+def record_composite(label: str, work: MultiStepOp, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
     """For traced tensors, outside autograd. The results must be new, and need not be contiguous."""
     if is_decomposing():
-        with without_autocast():
+        with DisableAutocast():
             return work.run(list(tensors), list(numbers))
     return _composite_op(list(tensors), descriptor_of(label, work), list(numbers))
 
@@ -25,7 +26,7 @@ def composite(label: str, work: MultiStepOp, tensors: Sequence[Tensor], numbers:
 @never_compile
 def _run(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor]:
     work = work_of(name)
-    with without_autocast():
+    with DisableAutocast():
         pairs = zip(work.run(tensors, numbers), work.output_shapes(tensors, numbers), strict=True)
     return [result if result.stride() == blank.stride() else blank.copy_(result) for result, blank in pairs]
 

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.async_tensor import waited
-from shardwise._graph.collective_op import define_op, prepare
+from shardwise._graph.collective_op import prepare
 from shardwise._graph.descriptors import descriptor_of, work_of
+from shardwise._graph.library import define_op
 from shardwise._refusal import note_traced_collective
-from shardwise._torch.dispatcher import is_traced, never_compile
-from shardwise._torch.nodes import never_recomputed
+from shardwise._torch.checkpoints import never_recomputed
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.tracing import is_traced
 
 
 class MultiStepOp(NamedTuple):
@@ -30,7 +32,9 @@ class MultiStepOp(NamedTuple):
 Work = Callable[[list[Tensor], list[int]], Tensor]
 
 
-def perform(label: str, multi_step: MultiStepOp, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+def run_multi_step(
+    label: str, multi_step: MultiStepOp, tensors: Sequence[Tensor], numbers: Sequence[int]
+) -> list[Tensor]:
     """Run a multi-step op outside autograd, or put a call into the graph."""
     if not any(map(is_traced, tensors)):
         return _run(multi_step, tensors, numbers)
@@ -40,12 +44,14 @@ def perform(label: str, multi_step: MultiStepOp, tensors: Sequence[Tensor], numb
         return _multi_step_op(list(tensors), descriptor_of(label, multi_step), list(numbers))
 
 
-def in_steps(label: str, work: Work, tensors: Sequence[Tensor], numbers: Sequence[int], shape: Sequence[int]) -> Tensor:
+def run_multi_step_single(
+    label: str, work: Work, tensors: Sequence[Tensor], numbers: Sequence[int], shape: Sequence[int]
+) -> Tensor:
     """`perform` for one result of `shape`, with the first tensor's dtype. Eager work is open to autograd."""
     if not any(map(is_traced, tensors)):
         return work([waited(x) for x in tensors], list(numbers))
     multi_step = MultiStepOp(partial(_one_result, work, len(shape)), partial(_one_shape, len(shape)))
-    return perform(label, multi_step, tensors, [*shape, *numbers])[0]
+    return run_multi_step(label, multi_step, tensors, [*shape, *numbers])[0]
 
 
 def _one_result(work: Work, ndim: int, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:

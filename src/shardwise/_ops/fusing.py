@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._graph.collective_op import define_op
-from shardwise._torch.dispatcher import never_compile
-from shardwise._torch.tracing import CompilerError
+from shardwise._graph.library import define_op
+from shardwise._torch.dynamo import TorchDynamoException, never_compile
 
 DEVICE_TYPES = {"cuda"}
 ELEMENTS = 1 << 20
@@ -33,7 +32,7 @@ def fused(schema: str, formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
         chosen[:] = chosen or [torch.compile(formula, dynamic=True)]
         try:
             return chosen[0](*args)
-        except CompilerError as error:
+        except TorchDynamoException as error:
             cause = str(error).strip().partition("\n")[0]
             warnings.warn(f"shardwise cannot compile {formula.__name__}, and runs it unfused: {cause}", stacklevel=1)
             chosen[0] = formula

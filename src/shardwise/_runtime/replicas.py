@@ -11,7 +11,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import get_worker_info
 
 from shardwise._comm.groups import mesh_info_of
-from shardwise._torch.distributed import root_of
 
 
 class Replica(NamedTuple):
@@ -23,14 +22,14 @@ class Replica(NamedTuple):
     @staticmethod
     def of(split: DeviceMesh, data: DeviceMesh | None = None) -> "Replica":
         """Replicas lie along `data`, by default along all other dims of the mesh that `split` is a slice of."""
-        mesh = mesh_info_of(root_of(split) if data is None else data)
+        mesh = mesh_info_of(split._get_root_mesh() if data is None else data)
         axes = replica_axes(split) if data is None else mesh.axes
         return Replica(mesh.index(axes), mesh.count(axes))
 
 
 def replica_axes(split: DeviceMesh) -> tuple[int, ...]:
     """The dims of the whole mesh that `split` does not span. It may be a slice of that mesh, also a flattened one."""
-    mesh, splitting = mesh_info_of(root_of(split)), set(mesh_info_of(split).ranks)
+    mesh, splitting = mesh_info_of(split._get_root_mesh()), set(mesh_info_of(split).ranks)
     return tuple(axis for axis in mesh.axes if len(splitting.intersection(map(mesh.rank_at, mesh.along([axis])))) == 1)
 
 

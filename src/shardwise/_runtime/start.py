@@ -29,8 +29,7 @@ from shardwise._layout import MeshInfo
 from shardwise._refusal import refusal
 from shardwise._runtime.joining import join, select_device
 from shardwise._runtime.launch import launch_of
-from shardwise._torch.distributed import default_group
-from shardwise._torch.worlds import DEFAULT_MESH
+from shardwise._torch.distributed import DEFAULT_MESH, default_group
 
 _default: tuple[DeviceMesh, object] | None = None
 """With the world that it belongs to."""

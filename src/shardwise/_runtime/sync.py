@@ -22,9 +22,9 @@ from shardwise._runtime.start import default_mesh, sync_generators
 from shardwise._tensor.backward import stop_keeping_gradient_plain
 from shardwise._tensor.weight_grads.accumulation import keeping_gradients
 from shardwise._tensor.weight_grads.deadlines import is_synced, mark_synced, unmark_synced
-from shardwise._torch.dispatcher import unflattened, without_autocast
-from shardwise._torch.distributed import root_of
+from shardwise._torch.dispatcher import DisableAutocast
 from shardwise._torch.functions import renew_aliases
+from shardwise._torch.tensors import unflatten_dense_tensors
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,7 +43,7 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
         check.adopt_thread()
     named = {name: x for name, x in (*model.named_parameters(), *model.named_buffers()) if _is_copied(x)}
     _check_alike(mesh, {name: f"{tuple(x.shape)} {x.dtype}" + ", frozen" * _is_frozen(x) for name, x in named.items()})
-    with torch.no_grad(), without_autocast():
+    with torch.no_grad(), DisableAutocast():
         plain = [x for x in named.values() if not hasattr(x, "placements")]
         _broadcast([x for x in plain if _is_dense(x)], mesh, mesh.axes)
         _broadcast_stored([x for x in plain if not _is_dense(x)], mesh)
@@ -88,7 +88,7 @@ def _broadcast(tensors: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...]) -> 
         device = transport_device(mesh, batch[0].device)
         flat = torch.cat([x.to(device).reshape(-1) for x in batch])
         broadcast_in_place(flat, root, communicator_of(mesh, axes, device))
-        for x, values in zip(batch, unflattened(flat, batch), strict=True):
+        for x, values in zip(batch, unflatten_dense_tensors(flat, batch), strict=True):
             once = tuple(slice(None if step else 1) for step in x.stride())  # an expanded tensor refuses a write
             x[once].copy_(values[once])
 
@@ -120,7 +120,7 @@ def _is_copied(x: Tensor) -> bool:
 
 def _copy_pieces(x: Any, mesh: MeshInfo) -> None:
     """Pieces differ on purpose along the mesh dims that split a ShardTensor or DTensor, and along no others."""
-    own, device_mesh = mesh_info_of(x.device_mesh), root_of(x.device_mesh)
+    own, device_mesh = mesh_info_of(x.device_mesh), x.device_mesh._get_root_mesh()
     axes = axes_within(own, mesh_info_of(device_mesh))
     if axes is None:
         axes, device_mesh = own.axes, x.device_mesh

@@ -13,16 +13,15 @@ from torch import Tensor
 from shardwise._collectives.agreement import share_error
 from shardwise._comm.groups import MESHES
 from shardwise._compile.graph_inputs import overlapping
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout.sizes import equal
 from shardwise._refusal import refusal
 from shardwise._split.entering import without_keeps_split
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import LOCAL_NODES, piece, traced, whole
 from shardwise._tensor.materialized import count_write, writes_to
-from shardwise._torch.aliasing import storage_id
-from shardwise._torch.dispatcher import version_of
-from shardwise._torch.transforms import in_transform, innermost
+from shardwise._torch.tensors import storage_id
+from shardwise._torch.transforms import are_functorch_transforms_active
 
 _AT_ENTRY = "_shardwise_at_entry"
 """The attribute that holds a tensor's `_State` during the call, since a graph can pass on nothing but tensors."""
@@ -43,13 +42,17 @@ class _State(NamedTuple):
 
 def _state_of(entered: Tensor, original: Tensor) -> _State:
     local = entered._local if type(entered) is ShardTensor and type(original) is not ShardTensor else entered
-    version, *others = (0 if x.is_inference() else version_of(x) for x in (entered, local, original))
+    version, *others = (0 if x.is_inference() else x._version for x in (entered, local, original))
     geometry = *entered.shape, *entered.stride()
     return _State(entered.untyped_storage(), geometry, version, writes_to(entered), *others)
 
 
 def _has_memory(x: Tensor) -> bool:
-    return x.layout is torch.strided and not x.is_nested and not (in_transform() and innermost(x) is not x)
+    return (
+        x.layout is torch.strided
+        and not x.is_nested
+        and not (are_functorch_transforms_active() and torch.func.debug_unwrap(x) is not x)
+    )
 
 
 @graph_call

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from shardwise._compile.graphs import nodes_of
 from shardwise._dispatch.call import Geometry
 from shardwise._dispatch.deferred.aliases import aliases_of, new_deferred, without_recording
 from shardwise._dispatch.deferred.evaluation import evaluate
@@ -22,23 +21,21 @@ from shardwise._dispatch.deferred.nodes import RecordNode, Run
 from shardwise._dispatch.deferred.ranges import Box, lengths
 from shardwise._dispatch.gather import without_gather_warnings
 from shardwise._errors import ShardError
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call, nodes_of
 from shardwise._layout.sizes import statically_known_true
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
-from shardwise._torch.aliasing import storage_id
 from shardwise._torch.checkpoints import outside_checkpoints
-from shardwise._torch.compilations import (
-    Graph,
+from shardwise._torch.dynamo import (
+    CompiledFn,
     backend_fake_mode,
-    gets_new_data,
+    is_data_assigned,
+    never_compile,
     read_inputs_through,
     run_on_examples,
 )
-from shardwise._torch.dataless import can_forbid_reading
-from shardwise._torch.dispatcher import TRACED_TYPES, is_traced, never_compile, version_of
-from shardwise._torch.symbols import expression_of
-from shardwise._torch.tracing import reproxied
+from shardwise._torch.tensors import can_forbid_reading, storage_id
+from shardwise._torch.tracing import TRACED_TYPES, expression_of, is_traced, reproxied
 
 
 class _Reads:
@@ -164,7 +161,7 @@ class DeferredInputs:
             self.reads = {i: _Reads(self.examples[i]) for i in found if not self.examples[i].requires_grad}
 
     def _conversion_for(self, i: int) -> Callable[..., Tensor]:
-        if gets_new_data(self.nodes[i]):
+        if is_data_assigned(self.nodes[i]):
             return _as_itself
         return _as_view if self._may_be_written(self.examples[i]) else _as_whole
 
@@ -177,7 +174,7 @@ class DeferredInputs:
             return [y for y in plain if storage_id(y) == storage_id(x)]
 
         returned = aliases_among(self.module.graph.output_node().all_input_nodes)
-        is_written = any(map(version_of, aliases_among(nodes_of(self.module))))
+        is_written = any(x._version for x in aliases_among(nodes_of(self.module)))
         return is_written or any(y.requires_grad >= x.requires_grad for y in returned)
 
     def take_boxes(self) -> None:
@@ -208,7 +205,7 @@ class DeferredInputs:
                 graph.erase_node(entered[i])
         self.module.recompile()
 
-    def compiled(self, compile_graph: Callable[[], Graph]) -> Graph:
+    def compiled(self, compile_graph: Callable[[], CompiledFn]) -> CompiledFn:
         conversions = self.conversions
         # The backend looks for aliases among these, and with freezing it reads the module's. It knows them by id.
         for value in filter(_stands_for_deferred, [*self.real_inputs, *self.module.buffers()]):

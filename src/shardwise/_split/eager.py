@@ -28,21 +28,20 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred, as_ordinary
 from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.scope import SCOPE
+from shardwise._torch.autograd import current_autograd_node
 from shardwise._torch.checkpoints import wrap_recomputations
 from shardwise._torch.dispatcher import (
-    Op,
-    OpFamily,
+    OpOverload,
+    OpOverloadPacket,
     aten_names,
-    autocasting,
-    current_node,
-    in_forward_ad,
-    in_function_forward,
-    is_about_missing_memory,
-    never_compile,
+    is_any_autocast_enabled,
     tree_map_only,
+    without_function_mode,
 )
-from shardwise._torch.function_modes import without_innermost
-from shardwise._torch.transforms import in_transform, innermost, only_in_vmap
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.functions import in_function_forward
+from shardwise._torch.tensors import is_about_missing_memory
+from shardwise._torch.transforms import are_functorch_transforms_active, in_forward_ad, only_in_vmap
 
 _ON_THE_WAY = {"torch.overrides", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.utils._device"}
 _ON_THE_WAY |= {"torch._dynamo._trace_wrapped_higher_order_op"}  # its mode lets a mask function index under vmap
@@ -81,7 +80,11 @@ class _Mode(TorchFunctionMode):
                 if function is Tensor.__dlpack__ and type(args[0]) is not Deferred:
                     note_exposed(args[0])
                 return function(*args, **kwargs)
-            bound = _bound_in_transform(args, kwargs) if in_transform() else _bound(args) * _bound(kwargs.values())
+            bound = (
+                _bound_in_transform(args, kwargs)
+                if are_functorch_transforms_active()
+                else _bound(args) * _bound(kwargs.values())
+            )
         if bound * _WIDEST < guessing.LARGE:
             return function(*args, **kwargs)
         key = _key_of(function, args, kwargs)
@@ -121,12 +124,17 @@ def model_scope(like: Layout | None) -> Iterator[None]:
     """The context of a model whose input has the layout `like`. Without one nothing is deferred, so the mode is off."""
     _follow_checkpoints()
     before = SCOPE.in_model, SCOPE.like
-    if not SCOPE.in_model and current_node() is None:  # a checkpoint's second run belongs to the call that it repeats
+    if (
+        not SCOPE.in_model and current_autograd_node() is None
+    ):  # a checkpoint's second run belongs to the call that it repeats
         begin_model_call()
     SCOPE.in_model, SCOPE.like = True, like
     has_mode = before[0] and before[1] is not None
     try:
-        with gathering_on_read(), without_innermost(_Mode) if like is None else nullcontext() if has_mode else _Mode():
+        with (
+            gathering_on_read(),
+            without_function_mode(_Mode) if like is None else nullcontext() if has_mode else _Mode(),
+        ):
             yield
     finally:
         SCOPE.in_model, SCOPE.like = before
@@ -154,7 +162,7 @@ def _follow_checkpoints() -> None:
 def deferrable_name(function: Any) -> str:
     """Empty unless the function is torch's own arithmetic, which reads tensors through ops alone."""
     name, home = getattr(function, "__name__", ""), getattr(function, "__module__", None) or "torch"
-    if isinstance(function, Op | OpFamily):
+    if isinstance(function, OpOverload | OpOverloadPacket):
         return name if str(function).startswith("aten.") else ""
     if home in ("torch.nn.functional", "torch.functional"):
         return name
@@ -189,14 +197,14 @@ def _bound(values: Any) -> float:
 
 def _key_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """All that decides whether a call is deferred. It is empty for a call that is not worth remembering."""
-    key: tuple[Any, ...] = function, guessing.LARGE, autocasting(), torch.get_default_dtype(), *kwargs
+    key: tuple[Any, ...] = function, guessing.LARGE, is_any_autocast_enabled(), torch.get_default_dtype(), *kwargs
     for value in (*args, *kwargs.values()):
         kind = type(value)
         if (kind is Tensor or kind is Parameter) and value.layout is torch.strided and not value.is_nested:
             if (
                 kind is Tensor
                 and value.nbytes >= guessing.LARGE
-                and not in_transform()
+                and not are_functorch_transforms_active()
                 and is_heavy_on_all_ranks(value)
             ):
                 return ()
@@ -205,12 +213,12 @@ def _key_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple
             key += kind, value
         else:
             return ()
-    return () if in_transform() or in_forward_ad() else key
+    return () if are_functorch_transforms_active() or in_forward_ad() else key
 
 
 def _bound_in_transform(args: Sequence[Any], kwargs: dict[str, Any]) -> float:
     """`vmap` hides its batch dims, and makes masks from functions of one query and one key."""
-    return _bound(tree_map_only(Tensor, innermost, (*args, *kwargs.values())))
+    return _bound(tree_map_only(Tensor, torch.func.debug_unwrap, (*args, *kwargs.values())))
 
 
 def takes_its_split(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -223,7 +231,7 @@ def _may_defer(frame: FrameType | None, kwargs: dict[str, Any]) -> bool:
     """Not for FSDP2, a compiled graph, a user's autograd Function or shardwise, whose buffers must have memory."""
     if SCOPE.like is None or kwargs.get("requires_grad") or in_function_forward():
         return False
-    if in_transform() and not only_in_vmap():
+    if are_functorch_transforms_active() and not only_in_vmap():
         return False
     while frame and (module := frame.f_globals.get("__name__") or "torch.") in _ON_THE_WAY:
         frame = frame.f_back

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardwise._collectives.agreement import require_same_tensors
 from shardwise._comm.groups import MESHES, device_mesh_of, with_keeps_split
 from shardwise._comm.observers import activity
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout.guessing import guess_layout, is_large
 from shardwise._layout.sizes import guard_or_false
 from shardwise._refusal import refusal
@@ -22,7 +22,7 @@ from shardwise._tensor.placements import placements_for
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import spec_of
 from shardwise._torch.dispatcher import tree_map_only
-from shardwise._torch.transforms import outside_transforms
+from shardwise._torch.transforms import temporarily_clear_interpreter_stack
 
 
 @torch.compiler.assume_constant_result
@@ -70,7 +70,7 @@ def split_like_lead(x: Tensor, lead: ShardTensor) -> Tensor:
 
 def _alias(x: ShardTensor) -> ShardTensor:
     """A view of `x` with the flag `keeps_split`. Autograd and the compiler see a write to it as one to `x`."""
-    with outside_transforms(), torch.enable_grad():  # the model may turn gradients on again
+    with temporarily_clear_interpreter_stack(), torch.enable_grad():  # the model may turn gradients on again
         view: ShardTensor = torch.ops.aten.alias.default(x)
     spec = view._spec
     layout = spec.layout._replace(mesh=with_keeps_split(spec.layout.mesh, True))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import has_side_effect
 
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout.guessing import is_large
 from shardwise._layout.sizes import known
 from shardwise._split.deferred_inputs import DeferredInputs
@@ -21,12 +21,12 @@ from shardwise._split.eager import NEW_METHODS, deferrable_name, deferred_call, 
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred, as_ordinary
 from shardwise._tensor.scope import SCOPE
-from shardwise._torch.aliasing import storage_id
-from shardwise._torch.compilations import Graph, around_backends
-from shardwise._torch.dispatcher import TRACED_TYPES, Op, OpFamily, tree_leaves
+from shardwise._torch.dispatcher import OpOverload, OpOverloadPacket, tree_leaves
+from shardwise._torch.dynamo import CompiledFn, around_backends, is_tracing_whole_graph
 from shardwise._torch.higher_order import is_higher_order
-from shardwise._torch.tracing import base_of, is_tracing_whole_graph
-from shardwise._torch.transforms import in_transform
+from shardwise._torch.tensors import storage_id
+from shardwise._torch.tracing import TRACED_TYPES
+from shardwise._torch.transforms import are_functorch_transforms_active
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """By their full names, which stand for them in a graph, and so in its cache key. A method has its bare name there."""
@@ -45,7 +45,7 @@ def _call_in_model(key: str, defers_gradients: bool, like: ShardTensor | None, /
     before = SCOPE.in_model, SCOPE.like
     SCOPE.in_model, SCOPE.like = True, None if like is None else like._spec.layout
     try:
-        if defers and not (kwargs.get("requires_grad") or in_transform()):
+        if defers and not (kwargs.get("requires_grad") or are_functorch_transforms_active()):
             return deferred_call(function, key, args, kwargs)
         return function(*args, **kwargs)
     finally:
@@ -60,14 +60,14 @@ def _as_operands(*values: Any) -> list[Any]:
 @graph_call
 def _as_results(*values: Any) -> list[Any]:
     """To autograd, a view stays a view of its base. AOTAutograd takes it again, so no `detach` may lie between."""
-    tracked = [x if base_of(x) is None else base_of(x) for x in values if type(x) is Deferred and x.requires_grad]
+    tracked = [x if x._base is None else x._base for x in values if type(x) is Deferred and x.requires_grad]
     bases = {x._record: as_ordinary(x).clone() for x in tracked}  # type: ignore[union-attr, arg-type]
 
     def result(x: Any) -> Any:
         base = bases.get(x._record) if type(x) is Deferred else None
         if base is None:
             return as_ordinary(x)
-        if x.requires_grad and base_of(x) is None:
+        if x.requires_grad and x._base is None:
             return base
         return (base if x.requires_grad else base.detach()).as_strided(x.shape, x.stride(), x.storage_offset())
 
@@ -113,7 +113,7 @@ def _key_of(node: Node) -> str:
         )
     if node.op != "call_function":
         return ""
-    if isinstance(target, Op | OpFamily):
+    if isinstance(target, OpOverload | OpOverloadPacket):
         key = str(target)
     elif deferrable_name(target) or getattr(operator, getattr(target, "__name__", ""), None) is target:
         key = f"{getattr(target, '__module__', 'Tensor')}.{target.__name__}"
@@ -197,7 +197,9 @@ def _rewrite(module: GraphModule, deferred_inputs: list[Node]) -> bool:
     return True
 
 
-def _defer_large_tensors(compile_graph: Callable[[], Graph], module: GraphModule, real_inputs: Sequence[Any]) -> Graph:
+def _defer_large_tensors(
+    compile_graph: Callable[[], CompiledFn], module: GraphModule, real_inputs: Sequence[Any]
+) -> CompiledFn:
     inputs = DeferredInputs(module, real_inputs)
     if _rewrite(module, [inputs.nodes[i] for i in inputs.reads]) and inputs.reads:
         inputs.take_boxes()

@@ -22,28 +22,26 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import LOCAL_NODES, redistributed, whole
 from shardwise._tensor.weight_grads.accumulation import BLOCKS, UNSENT, sending_the_rest
-from shardwise._torch.compiled_autograd import is_compiling_backward_passes, usual_backward_passes
-from shardwise._torch.dispatcher import never_compile
-from shardwise._torch.engine import (
-    batch_of_rows,
-    is_batched_gradient,
+from shardwise._torch.autograd import (
+    current_graph_task_id,
+    defining_module,
+    disable_compiled_autograd,
+    is_compiled_autograd_enabled,
     leaf_hooks,
-    module_of,
     reset_leaf_hooks,
-    rows_of_batch,
     wrap_backward_passes,
 )
-from shardwise._torch.nodes import running_task
-from shardwise._torch.transforms import innermost
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.transforms import batch_gradients, is_batched_gradient, unbatch_gradient
 
 
 def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) < 5:  # not a call of torch's own
         return run(*args, **kwargs)
-    if is_compiling_backward_passes() and _involves_shardwise(*args[:2]):
+    if is_compiled_autograd_enabled() and _involves_shardwise(*args[:2]):
         # It would trace our nodes, and the entry of a gradient into a graph, but both need real tensors.
         warnings.warn("With shardwise, backward runs without compiled autograd. Turn that off.", stacklevel=1)
-        with usual_backward_passes():
+        with disable_compiled_autograd():
             return _backward_pass(run, *args, **kwargs)
     if DEVICE_TYPES - {"cpu"} and torch.autograd.is_multithreading_enabled():
         # Backward runs nodes in order of their numbers, and each thread numbers its own. Were a second derivative's
@@ -56,7 +54,7 @@ def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             x._record.watch_gradient(x, "autograd.grad() or backward(inputs=...)")
     if any(map(is_batched_gradient, grads)) and _involves_shardwise(outputs, grads):
         return _row_by_row(run, args, kwargs)
-    accumulates = (BLOCKS or UNSENT) and kwargs.get("accumulate_grad") and running_task() < 0
+    accumulates = (BLOCKS or UNSENT) and kwargs.get("accumulate_grad") and current_graph_task_id() < 0
     # A pass on plain tensors sends nothing, since one rank may be running it alone.
     may_send = accumulates and _involves_shardwise(outputs, grads)
     with sending_the_rest(_nodes_behind(outputs)) if may_send else nullcontext():
@@ -71,16 +69,16 @@ def _plain_for_plain(tensors: Sequence[Any], grads: Sequence[Any]) -> Sequence[A
 
 
 def _is_plain(x: Any) -> bool:
-    return isinstance(x, Tensor) and type(innermost(x)) is not ShardTensor
+    return isinstance(x, Tensor) and type(torch.func.debug_unwrap(x)) is not ShardTensor
 
 
 @never_compile
 def _involves_shardwise(outputs: Sequence[Any], grads: Sequence[Any]) -> bool:
-    given = [row for grad in grads if is_batched_gradient(grad) for row in rows_of_batch(grad)[:1]]
+    given = [row for grad in grads if is_batched_gradient(grad) for row in unbatch_gradient(grad)[:1]]
     if ShardTensor in map(type, (*outputs, *given)):
         return True
     return any(
-        module_of(node).startswith("shardwise.") or type(getattr(node, "variable", None)) is ShardTensor
+        defining_module(node).startswith("shardwise.") or type(getattr(node, "variable", None)) is ShardTensor
         for node in _nodes_behind(outputs)
     )
 
@@ -99,12 +97,12 @@ def _nodes_behind(outputs: Sequence[Any]) -> Iterator[Any]:
 def _row_by_row(run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`is_grads_batched=True`. A collective cannot send a batched gradient, so each row has a pass of its own."""
     outputs, grads, retain_graph, *rest = args
-    rows = list(zip(*map(rows_of_batch, grads), strict=True))
+    rows = list(zip(*map(unbatch_gradient, grads), strict=True))
     found = [
         _backward_pass(run, outputs, row, retain_graph or i < len(rows) - 1, *rest, **kwargs)
         for i, row in enumerate(rows)
     ]
-    return tuple(None if of_input[0] is None else batch_of_rows(of_input) for of_input in zip(*found, strict=True))
+    return tuple(None if of_input[0] is None else batch_gradients(of_input) for of_input in zip(*found, strict=True))
 
 
 wrap_backward_passes(_backward_pass)

@@ -17,8 +17,8 @@ from shardwise._layout.held import runs_held
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor, method
 from shardwise._tensor.materialized import note_write
-from shardwise._torch.dispatcher import NO_TORCH_FUNCTION
-from shardwise._torch.staging import stage_by_piece
+from shardwise._torch.dispatcher import disabled_torch_function_impl
+from shardwise._torch.distributed import stage_by_piece
 
 
 class Boxes(NamedTuple):
@@ -99,7 +99,7 @@ class Staged(Tensor):
     It is a tensor because torch pickles a list that has none as one value.
     """
 
-    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function_impl  # type: ignore[assignment]
     boxes: Boxes
 
     def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:

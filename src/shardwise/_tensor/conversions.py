@@ -19,7 +19,8 @@ from shardwise._comm.buffers import without_lazy_signs
 from shardwise._comm.groups import MESHES, mesh_info_of
 from shardwise._comm.observers import activity
 from shardwise._comm.reduce import OPS
-from shardwise._graph.collective_op import graph_call, integers_of
+from shardwise._graph.collective_op import traceable_tolist
+from shardwise._graph.library import graph_call
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._layout.cuts import even
 from shardwise._layout.layout import only_cuts
@@ -32,9 +33,10 @@ from shardwise._tensor.materialized import MaterializedView
 from shardwise._tensor.piece_writes import expose_piece, note_plain_alias
 from shardwise._tensor.placements import GivenSizes
 from shardwise._tensor.spec import dense_spec, order_of
-from shardwise._torch.dispatcher import applier, is_traced, never_compile
-from shardwise._torch.distributed import StridedShard, is_in_flight
-from shardwise._torch.tracing import base_of, runtime_check
+from shardwise._torch.distributed import StridedShard, is_async_collective_tensor
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.functions import make_apply
+from shardwise._torch.tracing import is_traced
 
 
 @never_compile
@@ -77,7 +79,7 @@ def checked_from_local(
     found = None
     if isinstance(sizes, str) and sizes == "infer":
         needs_grad = isinstance(local, Tensor) and local.requires_grad and torch.is_grad_enabled()
-        found = integers_of(gather_sizes(local, key, placements, global_shape, needs_grad))
+        found = traceable_tolist(gather_sizes(local, key, placements, global_shape, needs_grad))
     return join_pieces(local, key, placements, sizes, global_shape, found, is_users)
 
 
@@ -149,7 +151,7 @@ def is_activation(x: Tensor) -> bool:
     """
     if not (x.requires_grad and torch.is_grad_enabled()):
         return False
-    base = base_of(x)
+    base = x._base
     return traced(x) or not (x if base is None else base).is_leaf
 
 
@@ -191,7 +193,7 @@ def check_piece(local: Tensor, shape: Shape, layout: Layout) -> None:
             share_error(layout.mesh, error)
         raise error
     for a, b in zip(local.shape, wanted, strict=True):
-        runtime_check(a == b)
+        torch._check(a == b)
 
 
 def redistribute_on(x: Tensor, mesh: MeshInfo, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
@@ -269,7 +271,7 @@ class _Shared(Function):
         return grad if count == 1 else grad * count, None
 
 
-_shared = applier(_Shared)
+_shared = make_apply(_Shared)
 
 
 @graph_call
@@ -282,7 +284,7 @@ def from_dtensor(d: DTensor) -> ShardTensor:
         d = d.redistribute(placements=placements)
     layout = described.layout_for(described.parse(placements, d.ndim), d.shape, "chunk", mesh.whole)
     local = d.to_local(grad_placements=_reduced(placements))
-    copies = is_activation(d) or is_in_flight(local)
+    copies = is_activation(d) or is_async_collective_tensor(local)
     local = local.clone() if copies else without_lazy_signs(local)
     check_piece(local, d.shape, layout)
     spec = dense_spec(d.shape, None, d.dtype, layout, traced(local))

@@ -11,9 +11,8 @@ from shardwise._tensor.core import ShardTensor, bare_wrapper, make_alias_of, use
 from shardwise._tensor.materialized import MaterializedSource, MaterializedView
 from shardwise._tensor.piece_writes import note_plain_alias
 from shardwise._tensor.spec import Spec
-from shardwise._torch.addresses import allowing_address
-from shardwise._torch.aliasing import storage_id
-from shardwise._torch.dispatcher import never_compile, share_storage
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.tensors import allowing_data_ptr, share_storage, storage_id
 
 
 @never_compile
@@ -80,7 +79,7 @@ class _Copies:
             self._owner = twin
             note_plain_alias(twin)  # the piece may be among what is copied
         else:
-            with allowing_address(self._owner):
+            with allowing_data_ptr(self._owner):
                 share_storage(twin, self._owner)
         if not chain:
             twin._local = local

@@ -21,17 +21,11 @@ from shardwise._tensor.gathered_arrays import watch_array
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import Spec, dense_spec, size_tensor_of
 from shardwise._tensor.subclasses import constructor, conversion_to
-from shardwise._torch.dispatcher import (
-    INTERCEPTED,
-    NO_TORCH_FUNCTION,
-    before_data_is_taken,
-    forbid_data_ptr,
-    is_traced,
-    make_wrapper_subclass,
-    never_compile,
-    set_geometry,
-)
-from shardwise._torch.nodes import is_starting_gradient
+from shardwise._torch.autograd import is_starting_gradient
+from shardwise._torch.dispatcher import INTERCEPTED, before_data_is_taken, disabled_torch_function_impl
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.tensors import make_wrapper_subclass, set_geometry, set_throw_on_mutable_data_ptr
+from shardwise._torch.tracing import is_traced
 
 if TYPE_CHECKING:
     from shardwise._tensor import materialized
@@ -70,7 +64,7 @@ class ShardTensor(Tensor):
     """A tensor that is split over the ranks of a mesh, and acts as the whole tensor would in one process."""
 
     __module__ = "shardwise"
-    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function_impl  # type: ignore[assignment]
 
     _spec: Spec
     _source: PieceSource
@@ -238,7 +232,7 @@ before_data_is_taken(_refuse_as_plain_data)
 def bare_wrapper(spec: Spec, device: torch.device) -> ShardTensor:
     """A ShardTensor that has yet to be given its `_local` or `_source`."""
     x: ShardTensor = make_wrapper_subclass(ShardTensor, *spec.geometry, device, *INTERCEPTED)
-    forbid_data_ptr(x)  # which would be null
+    set_throw_on_mutable_data_ptr(x)  # which would be null
     x._spec = spec
     return x
 
@@ -246,7 +240,7 @@ def bare_wrapper(spec: Spec, device: torch.device) -> ShardTensor:
 def wrap(local: Tensor, spec: Spec) -> ShardTensor:
     """Outside autograd: `local` must not require a gradient."""
     x: ShardTensor = make_wrapper_subclass(ShardTensor, *spec.geometry, local.device, *INTERCEPTED)
-    forbid_data_ptr(x)
+    set_throw_on_mutable_data_ptr(x)
     x._spec, x._local = spec, local
     return x
 

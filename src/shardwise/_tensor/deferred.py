@@ -13,9 +13,10 @@ from torch import Tensor
 from shardwise._layout import Layout
 from shardwise._refusal import refusal
 from shardwise._tensor.subclasses import constructor, conversion_to
-from shardwise._torch.dataless import can_forbid_reading, dataless_like
-from shardwise._torch.dispatcher import NO_TORCH_FUNCTION, before_data_is_taken, never_compile, without_functions
+from shardwise._torch.dispatcher import DisableTorchFunction, before_data_is_taken, disabled_torch_function_impl
+from shardwise._torch.dynamo import never_compile
 from shardwise._torch.fsdp import is_fsdp_code
+from shardwise._torch.tensors import can_forbid_reading, dataless_like
 
 
 class Record(Protocol):
@@ -69,7 +70,7 @@ def _once_ordinary(name: str) -> Callable[..., Any]:
 class Deferred(Tensor):
     """A large plain tensor inside a split model, whose values are computed when it is known which of them are read."""
 
-    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function_impl  # type: ignore[assignment]
 
     _record: Record
     _view: Any
@@ -95,7 +96,7 @@ class Deferred(Tensor):
             value = self._record.value(self)
             value = value if value.requires_grad else value.detach()  # Dynamo would guard on a view's base too
         else:
-            with without_functions(), torch.inference_mode(self.is_inference()):
+            with DisableTorchFunction(), torch.inference_mode(self.is_inference()):
                 value = dataless_like(self)
         vars(value)["_deferred"] = weakref.ref(self)
         self._view.graph_input = value  # guards tell inputs apart by their ids, which are used again once free

@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 from typing import Any
 from weakref import ref
 
+import torch
 from torch import Tensor, dtype, is_grad_enabled
 from torch.autograd import Function
 from torch.nn import Parameter
@@ -32,10 +33,14 @@ from shardwise._tensor.weight_grads import buckets
 from shardwise._tensor.weight_grads.deadlines import END_OF_BACKWARD, deadline_of
 from shardwise._tensor.weight_grads.graph_buckets import pass_for
 from shardwise._tensor.weight_grads.uses import bucketed
-from shardwise._torch.dispatcher import applier, detached, is_traced, node_type
-from shardwise._torch.nodes import is_observed
-from shardwise._torch.tracing import base_of
-from shardwise._torch.transforms import in_transform, innermost, is_transformed, outside_transforms
+from shardwise._torch.autograd import has_grad_observers
+from shardwise._torch.functions import make_apply, node_type
+from shardwise._torch.tracing import is_traced, untraced_detach
+from shardwise._torch.transforms import (
+    are_functorch_transforms_active,
+    is_transformed,
+    temporarily_clear_interpreter_stack,
+)
 
 _PLAIN = Tensor, Parameter
 
@@ -45,7 +50,7 @@ def to_local(x: Tensor, value: Layout, grad: Layout, cast: dtype | None = None) 
 
     `cast` is the dtype to which autocast is about to cast the piece. A weight may come back in it already.
     """
-    if in_transform():
+    if are_functorch_transforms_active():
         return _as_constant(to_local, x, value, grad)
     stays = type(x) is ShardTensor and x._spec.layout is value
     if not stays and type(x) is Deferred:
@@ -107,7 +112,7 @@ def _summed_now(term: Tensor, layout: Layout) -> Tensor:
 
 def to_local_async(x: Tensor, value: Layout, grad: Layout) -> Tensor:
     """As `to_local`, but the piece may still be on its way."""
-    if in_transform():
+    if are_functorch_transforms_active():
         return _as_constant(to_local_async, x, value, grad)
     if type(x) is Deferred:
         return x._record.piece(x, value, grad)
@@ -116,7 +121,7 @@ def to_local_async(x: Tensor, value: Layout, grad: Layout) -> Tensor:
 
 def from_local(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool = False) -> Any:
     """The tensor that the ranks' `local` make up, moved to `spec`'s layout. With `plain`, unwrapped."""
-    if in_transform():
+    if are_functorch_transforms_active():
         return _as_constant(from_local, local, value, grad, spec, plain)
     stays = value is grad is spec.layout and type(local) is Tensor and local.dtype is spec.dtype and not plain
     if not stays and type(local) is Deferred:
@@ -136,8 +141,8 @@ def _as_constant(convert: Callable[..., Tensor], x: Tensor, *args: Any) -> Tenso
             "cannot be split, moved or taken apart into pieces. Call shard, from_local, redistribute, to_local, "
             "full_tensor and local_map outside the transformed function, or use backward() or autograd.grad."
         )
-    with outside_transforms():
-        return convert(innermost(x), *args)
+    with temporarily_clear_interpreter_stack():
+        return convert(torch.func.debug_unwrap(x), *args)
 
 
 def redistributed(x: Tensor, layout: Layout, keeps_partial: bool = False) -> ShardTensor:
@@ -262,7 +267,7 @@ class _ToLocal(Function):
         if move is None:
             spec = x._spec
             ctx.reverse = spec._gradient or spec
-            return detached(x._local) if spec.traced else x._local.detach()
+            return untraced_detach(x._local) if spec.traced else x._local.detach()
         value, grad, wait = move
         is_split = type(x) is ShardTensor
         if value.splits and value.mesh not in FACTORED and takes_split_gradient(x, value):
@@ -296,12 +301,12 @@ class _ToLocal(Function):
         # The gradient is split if a whole local tensor went on to meet split ones.
         found = from_local(whole(grad), *reverse)
         expanded = ctx.expanded() if "expanded" in vars(ctx) else None
-        return whole(found) if expanded is not None and is_observed(expanded) else found, None
+        return whole(found) if expanded is not None and has_grad_observers(expanded) else found, None
 
 
 def is_weight(x: Tensor) -> bool:
     """Or a view of one. Its gradient is whole in any case, and joining its pieces is the cheapest way to sum it."""
-    return isinstance(x, Parameter) or isinstance(base_of(x), Parameter)
+    return isinstance(x, Parameter) or isinstance(x._base, Parameter)
 
 
 def takes_split_gradient(x: Tensor, value: Layout) -> bool:
@@ -337,7 +342,7 @@ class _FromLocal(Function):
         ctx.set_materialize_grads(False)  # the zeros would have the global size
         if move is None:
             ctx.reverse = spec.layout, spec.layout
-            return wrap(spec.conform(detached(local) if spec.traced else local.detach()), spec)
+            return wrap(spec.conform(untraced_detach(local) if spec.traced else local.detach()), spec)
         value, grad, plain = move
         ctx.reverse = grad, value.as_sums
         return _joined(local.detach(), value, spec, plain)
@@ -377,9 +382,9 @@ class _AddSameLayout(Function):
         return None, None, *[grad] * ctx.count
 
 
-add_same_layout = applier(_AddSameLayout, direct=True)
-to_local_tracked = applier(_ToLocal, direct=True)
-from_local_tracked = applier(_FromLocal, direct=True)
+add_same_layout = make_apply(_AddSameLayout, direct=True)
+to_local_tracked = make_apply(_ToLocal, direct=True)
+from_local_tracked = make_apply(_FromLocal, direct=True)
 _FROM_LOCAL_NODE = node_type(_FromLocal)
 LOCAL_NODES = (node_type(_ToLocal), node_type(_AddSameLayout), _FROM_LOCAL_NODE)
 """These take a gradient in any layout."""

@@ -18,7 +18,7 @@ from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.piece_writes import WriteDetector, has_plain_alias, out_of_date, watches_of
 from shardwise._tensor.spec import Spec
-from shardwise._torch.dispatcher import tracking_versions, version_of
+from shardwise._torch.dispatcher import tracking_versions
 
 _STALE = -1, 0, 0
 
@@ -112,7 +112,7 @@ class MaterializedView:
     def _now(self) -> tuple[int, int, int]:
         """The version also counts what a user's autograd Function marks as dirty."""
         fetches = self._base_materialized._fetches if isinstance(self._base_materialized, MaterializedView) else 0
-        version = 0 if self._base.is_inference() else version_of(self._base)
+        version = 0 if self._base.is_inference() else self._base._version
         return vars(self._storage).get("writes", 0), fetches, version
 
     def _is_behind(self) -> bool:

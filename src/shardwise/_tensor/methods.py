@@ -11,7 +11,7 @@ from shardwise._comm.groups import mesh_info_of
 from shardwise._tensor import conversions
 from shardwise._tensor.core import ShardTensor, method, static_method
 from shardwise._tensor.placements import GivenSizes
-from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.dynamo import never_compile
 
 
 @static_method

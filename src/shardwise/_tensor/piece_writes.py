@@ -18,10 +18,11 @@ from shardwise._collectives.agreement import share_error
 from shardwise._errors import ShardError
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
-from shardwise._torch.aliasing import has_aliases, storage_id
-from shardwise._torch.dispatcher import is_traced, never_compile, version_of, without_modes
-from shardwise._torch.tracing import dynamo_frame
-from shardwise._torch.worlds import world_store
+from shardwise._torch.dispatcher import disable_current_modes
+from shardwise._torch.distributed import world_store
+from shardwise._torch.dynamo import dynamo_frame, never_compile
+from shardwise._torch.tensors import has_aliases, storage_id
+from shardwise._torch.tracing import is_traced
 
 
 class WriteDetector:
@@ -41,17 +42,17 @@ class WriteDetector:
             return True
         if self._values is None:
             return False
-        with without_modes():
+        with disable_current_modes():
             return not torch.equal(self._values, _bytes_of(self.local))
 
 
 def _version_of(x: Tensor) -> int:
-    return 0 if x.is_inference() else version_of(x)
+    return 0 if x.is_inference() else x._version
 
 
 def _bytes_of(x: Tensor) -> Tensor:
     """A copy in which NaN equals NaN."""
-    with without_modes():
+    with disable_current_modes():
         return x.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 

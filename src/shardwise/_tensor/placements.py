@@ -16,7 +16,7 @@ from shardwise._layout.formulas import Sizes
 from shardwise._layout.sizes import cuts_of, guard_or_false, sizes_between
 from shardwise._refusal import refusal
 from shardwise._torch.distributed import StridedShard
-from shardwise._torch.tracing import runtime_check, size_hint
+from shardwise._torch.tracing import size_hint
 
 GivenSizes = Literal["chunk"] | Sequence[Any] | Mapping[int | str, Sequence[Any]]
 Dim = int | str | Sequence[Any] | Mapping[Any, Any] | None
@@ -100,7 +100,7 @@ def layout_for(request: ParsedPlacements, shape: Sequence[int], sizes: Any, curr
                 f"The sizes {list(named[dim])} add up to {sum(named[dim])}, but dim {dim} of the shape "
                 f"{tuple(shape)} has size {shape[dim]}. Make them agree."
             )
-        runtime_check(sum(named[dim]) == shape[dim])
+        torch._check(sum(named[dim]) == shape[dim])
         splits.append(Split(dim, axes, (*named[dim][:-1], shape[dim] - sum(named[dim][:-1]))))
     return Layout(mesh, tuple(splits), request.partials)
 

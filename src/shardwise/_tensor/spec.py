@@ -15,7 +15,8 @@ from shardwise._layout.formulas import compact, is_keyed
 from shardwise._layout.layout import StaticSplit
 from shardwise._layout.sizes import dense_strides, independent_sizes, statically_known_true
 from shardwise._refusal import refuse_export
-from shardwise._torch.tracing import is_past_dynamo, mode_for, reproxied, size_hint
+from shardwise._torch.dynamo import is_past_dynamo
+from shardwise._torch.tracing import functional_mode_for, reproxied, size_hint
 
 Order = tuple[int, ...] | None
 """Dims from outermost to innermost in memory. None stands for the usual, contiguous order."""
@@ -158,7 +159,7 @@ def size_tensor_of(spec: Spec, local: Tensor) -> Tensor:
         else:
             numbers += [n + sign_bias(split.static) for n in split.flat_sizes]
     shape = (0, *(reproxied(n) + SIZE_BIAS for n in numbers))
-    with torch.inference_mode(local.is_inference()), mode_for(local):
+    with torch.inference_mode(local.is_inference()), functional_mode_for(local):
         # Dense strides would overflow.
         return local.new_empty_strided(shape, (0,) * len(shape), dtype=torch.uint8, device="cpu")
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._torch.dispatcher import never_compile
-from shardwise._torch.subclasses import dispatching_to_subclasses, only_labels
+from shardwise._torch.dispatcher import dispatching_to_subclasses
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.tensors import is_torch_function_subclass
 
 
 def strip_subclass(x: Tensor) -> Tensor:
@@ -15,7 +16,7 @@ def strip_subclass(x: Tensor) -> Tensor:
 
     A piece is never of such a class, whose hooks would take it for the whole. Memory and gradients are shared.
     """
-    return x.as_subclass(Tensor) if only_labels(type(x)) else x
+    return x.as_subclass(Tensor) if is_torch_function_subclass(type(x)) else x
 
 
 def constructor(name: str) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from shardwise._comm.observers import activity
 from shardwise._stack import owner_of
 from shardwise._tools.bytecode import Position, is_compared, must_raise, position_at
 from shardwise._tools.sites import Site, frames
-from shardwise._torch.dispatcher import Op
+from shardwise._torch.dispatcher import OpOverload
 
 _aten = torch.ops.aten
 _KEEP_TRUE = ["mul", "bitwise_and", "logical_and", "all", "any", "_is_all_true", "stack", "cat", "clone", "_to_copy"]
@@ -100,7 +100,7 @@ def _is_failed_check(error: BaseException) -> bool:
     return step is None and isinstance(error, ArithmeticError | ValueError)  # as from `math.log(loss.item())`
 
 
-def is_true_if_finite(op: Op, args: Any, operands_are: list[bool]) -> bool:
+def is_true_if_finite(op: OpOverload, args: Any, operands_are: list[bool]) -> bool:
     """Whether the op is a step of `isfinite(x).all()`, which reaches a dry run as `(x == x) * (abs(x) != inf)`."""
     if op is _aten.eq.Tensor:
         return args[0] is args[1]
@@ -120,7 +120,7 @@ def trusting_classes() -> AbstractContextManager[object]:
     return patch.object(torch.nn.functional, "one_hot", checked)
 
 
-def keeping_every_element(op: Op, args: Any) -> Tensor | None:
+def keeping_every_element(op: OpOverload, args: Any) -> Tensor | None:
     """For an op that picks by boolean masks: its largest result, on the meta device."""
     x = args[0]
     if op is _aten.nonzero.default:

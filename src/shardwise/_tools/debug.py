@@ -30,8 +30,10 @@ from shardwise._layout import MeshInfo
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.placements import placements_of
 from shardwise._tools.sites import Sites, frames, library_frames
-from shardwise._torch.dispatcher import Op, current_node, is_traced, without_modes
-from shardwise._torch.nodes import MODULE_CODE
+from shardwise._torch.autograd import current_autograd_node
+from shardwise._torch.dispatcher import OpOverload, disable_current_modes
+from shardwise._torch.modules import MODULE_CODE
+from shardwise._torch.tracing import is_traced
 
 TIMEOUT = 60.0
 
@@ -56,7 +58,7 @@ class _Checker(Observer):
         if ACTIVITY.label == "splitting" and _is_checked(mesh) and not is_traced(x):
             self._meet(_on_host(mesh), f"a split of {_described(x)}", values={"the tensor to split": _digest(x)})
 
-    def op(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def op(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         # The frames below are those of dispatch.
         if any(owner.startswith(_OWN_WORK) for owner, _ in library_frames(sys._getframe(3))):
             return
@@ -77,7 +79,7 @@ class _Checker(Observer):
     def _meet(self, comm: Communicator, does: str, **facts: Any) -> None:
         """Wait until all ranks have brought a note. If the notes differ, all raise the same error."""
         at = str(self.sites.here())
-        with without_modes():
+        with disable_current_modes():
             notes = gather_unobserved({"does": does, "at": at, **facts}, comm, (DEBUG, ""), does, at)
         if problem := _judge(dict(sorted(zip(comm.ranks, notes)))):
             raise ShardError(problem)
@@ -89,7 +91,7 @@ def _on_host(mesh: MeshInfo) -> Communicator:
 
 def _is_checked(mesh: MeshInfo) -> bool:
     """Autograd takes other steps on a rank with an empty piece, so in backward only collectives are compared."""
-    return len(mesh.ranks) > 1 and current_node() is None and watchdog() is not None
+    return len(mesh.ranks) > 1 and current_autograd_node() is None and watchdog() is not None
 
 
 def _described(value: Any) -> str:
@@ -112,7 +114,7 @@ def _described(value: Any) -> str:
 def _digest(x: Tensor) -> str:
     if x.is_meta or x.layout is not torch.strided or hasattr(x, "placements") or not x.numel():
         return ""
-    with torch.no_grad(), without_modes():
+    with torch.no_grad(), disable_current_modes():
         data = waited(x).detach()
         data = data[tuple(slice(None if step else 1) for step in data.stride())]  # an expanded tensor may be huge
         data = without_lazy_signs(data).cpu().contiguous()

@@ -20,9 +20,9 @@ from shardwise._tools.assumptions import Reads, is_true_if_finite, keeping_every
 from shardwise._tools.memory_tracker import STATE, Allocation, MemoryTracker
 from shardwise._tools.sites import Sites
 from shardwise._tools.workspace import workspace
-from shardwise._torch.dataless import TorchDispatchMode, forbid_reading, make_dataless, set_version
-from shardwise._torch.dispatcher import Op, schema_of, tree_leaves, tree_map_only, version_of
-from shardwise._torch.worlds import finished_work
+from shardwise._torch.dispatcher import OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
+from shardwise._torch.distributed import fake_work
+from shardwise._torch.tensors import forbid_reading, make_dataless, set_version
 
 KNOWN_FLOAT_BYTES, KNOWN_INDEX_BYTES = 1 << 10, 1 << 20
 """The largest tensors that are really computed."""
@@ -45,7 +45,7 @@ def _statistics(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32)) for _ in range(2))
 
 
-META_KERNELS: dict[Op, Any] = {
+META_KERNELS: dict[OpOverload, Any] = {
     torch.ops.aten._grouped_mm.default: _grouped_product,
     torch.ops.aten.batch_norm_update_stats.default: _statistics,
     torch.ops.aten.batch_norm_stats.default: _statistics,
@@ -125,7 +125,7 @@ class DryRun(TorchDispatchMode):
         for x, version in reversed(self._versions.values()):
             set_version(x, version)
 
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is Deferred or hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
@@ -180,7 +180,9 @@ class DryRun(TorchDispatchMode):
             self._entry(results).is_true_if_finite = True
         return results
 
-    def _pretended(self, op: Op, args: Any, outcome: Outcome, operands: list[Tensor], device: torch.device) -> Any:
+    def _pretended(
+        self, op: OpOverload, args: Any, outcome: Outcome, operands: list[Tensor], device: torch.device
+    ) -> Any:
         site = self.sites.here()
         made: list[Tensor] = []
         for i, output in outcome.resized.items():
@@ -204,7 +206,7 @@ class DryRun(TorchDispatchMode):
         self.tracker.add_lazy_clone(clone.untyped_storage(), storage, self.sites.here(), known)
         return clone
 
-    def _picked(self, op: Op, args: Any, device: torch.device) -> Tensor:
+    def _picked(self, op: OpOverload, args: Any, device: torch.device) -> Tensor:
         largest, site = keeping_every_element(op, args), self.sites.here()
         if largest is None:
             raise self._stuck() from None
@@ -237,23 +239,23 @@ class DryRun(TorchDispatchMode):
         self.tracker.before_write(entry)
         if entry.borrowed:
             if not x.is_inference():
-                self._versions.setdefault(id(x), (x, version_of(x)))
+                self._versions.setdefault(id(x), (x, x._version))
             if known and id(storage) not in self._backups:
                 self._backups[id(storage)] = storage, storage.clone()
         elif entry.known and not known and entry.bytes:
             forbid_reading(storage)
         entry.known = known or not entry.bytes
 
-    def _communicated(self, op: Op, args: Any) -> Any:
+    def _communicated(self, op: OpOverload, args: Any) -> Any:
         if not ACTIVITY.calls_backend:
             self.notes[f"The torch.distributed call at {self.sites.here().place} is not counted."] = None
         for x in tree_leaves(args[0]) if op.overloadpacket is not torch.ops.c10d.send else ():
             if isinstance(x, Tensor):
                 self._before_write(x, self._entry(x), known=False)
-        results = [args[0] if "Tensor" in str(r.type) else finished_work() for r in schema_of(op).returns]
+        results = [args[0] if "Tensor" in str(r.type) else fake_work() for r in op._schema.returns]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 
-    def _assumed(self, op: Op, x: Tensor, entry: Allocation) -> Any:
+    def _assumed(self, op: OpOverload, x: Tensor, entry: Allocation) -> Any:
         """A number may be logged or tested, but a size that is made up would go unnoticed."""
         if ACTIVITY.label == "validation":  # a count of invalid probabilities, or a class
             return False if x.dtype is torch.bool else 0
@@ -279,13 +281,13 @@ def _filled(result: Any, operands: list[Tensor], device: torch.device, made: lis
 
 
 @cache
-def _may_copy(op: Op) -> bool:
+def _may_copy(op: OpOverload) -> bool:
     """As `to` and `reshape` do. Such composites arrive whole where autograd is off."""
     return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 
 
 @cache
-def _is_computed(op: Op) -> bool:
+def _is_computed(op: OpOverload) -> bool:
     """Draws would advance the user's generators, and what is made empty is about to be filled by a peer."""
     return torch.Tag.nondeterministic_seeded not in op.tags and "empty" not in op.name()
 
@@ -307,7 +309,7 @@ def _key_of(value: Any, operands: list[Tensor]) -> Any:
     return None if type(value) in (torch.Generator, torch.ScriptObject) else (type(value), value)
 
 
-def _outcome(op: Op, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Outcome:
+def _outcome(op: OpOverload, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Outcome:
     twins: list[Tensor] = []
 
     def twin(x: Tensor) -> Tensor:
@@ -321,7 +323,7 @@ def _outcome(op: Op, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) 
         return Outcome(None, [], {}, True, True)
     args, kwargs = tree_map_only(Tensor, twin, (args, kwargs))
     unset = {"pin_memory": None, "generator": None, "device": "meta"}
-    takes_device = any(argument.name == "device" and argument.kwarg_only for argument in schema_of(op).arguments)
+    takes_device = any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments)
     kwargs |= {name: value for name, value in unset.items() if name in kwargs or (name == "device" and takes_device)}
     results = META_KERNELS.get(op, op)(*args, **kwargs)
 

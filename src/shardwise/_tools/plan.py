@@ -29,9 +29,9 @@ from shardwise._tools.recommend import recommend
 from shardwise._tools.sites import Sites, owner_of
 from shardwise._tools.snapshot import Snapshot
 from shardwise._tools.trace import Recorder
-from shardwise._torch.dataless import NO_VALUES, can_forbid_reading
-from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.worlds import pretended_world
+from shardwise._torch.dispatcher import disable_current_modes
+from shardwise._torch.distributed import fake_world
+from shardwise._torch.tensors import NO_VALUES, can_forbid_reading
 
 ALL_UP_TO = 4
 """Of more ranks than this, only a few are rehearsed."""
@@ -231,7 +231,7 @@ class _Planner:
         def stand_in(x: Tensor, _: Dim) -> Tensor:
             if type(x) is Tensor and not x.is_meta and is_small(x.nbytes, x.dtype):
                 return x.detach().to(self.device, copy=True)
-            with without_modes():
+            with disable_current_modes():
                 x = dataless_like(x, self.device)
             dry_run.tracker.add(x.untyped_storage(), INPUTS, known=False)
             return x
@@ -280,7 +280,7 @@ def _fullest(tensors: list[ShardTensor], device_mesh: DeviceMesh) -> int:
 def _as_rank(rank: int, shape: tuple[int, ...], device: torch.device, recorder: Recorder) -> Iterator[DeviceMesh]:
     """With a default mesh of `shape`. The user's traces hear nothing."""
     observers = OBSERVERS[:]
-    with pretended_world(rank, math.prod(shape)), without_gather_warnings(), torch.compiler.set_stance("force_eager"):
+    with fake_world(rank, math.prod(shape)), without_gather_warnings(), torch.compiler.set_stance("force_eager"):
         mesh = init_device_mesh(device.type, shape)
         mesh_info_of(mesh)
         OBSERVERS[:] = [recorder]

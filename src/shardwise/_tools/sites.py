@@ -11,9 +11,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._stack import owner_of, user_line
-from shardwise._torch.dispatcher import current_node
-from shardwise._torch.node_notes import note_of, noting_new_nodes
-from shardwise._torch.nodes import BACKWARD_CODE, MODULE_CODE
+from shardwise._torch.autograd import BACKWARD_CODE, current_autograd_node, note_of, noting_new_nodes
+from shardwise._torch.modules import MODULE_CODE
 
 
 class Site(NamedTuple):
@@ -59,7 +58,7 @@ class Sites:
         return noting_new_nodes(self.here)
 
     def here(self) -> Site:
-        site, node = self._of(sys._getframe(1)), current_node()
+        site, node = self._of(sys._getframe(1)), current_autograd_node()
         if node is None:
             return site
         # A checkpoint runs its modules again, and they know better than the node that asked for them.

@@ -26,8 +26,8 @@ from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.spec import dense_spec
 from shardwise._tools.caches import Caches
 from shardwise._tools.dry_run import dataless_like
-from shardwise._torch.aliasing import swap_identities
-from shardwise._torch.dataless import swap_contents, without_subclasses
+from shardwise._torch.dispatcher import DisableTorchFunctionSubclass
+from shardwise._torch.tensors import swap_contents, swap_tensor_impl
 
 _HOLDERS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler, AliasGroup, RecordNode, ViewChain)
 _PLAIN = (Tensor, nn.Parameter, nn.UninitializedParameter, nn.UninitializedBuffer)
@@ -47,7 +47,7 @@ class Snapshot:
         self.optimizers = [holder for holder in holders if isinstance(holder, Optimizer)]
         self._contents = [(box, box.copy()) for holder in holders for box in _boxes(vars(holder), _DEPTH)]
         held = {id(x) for _, old in self._contents for x in _values(old) if type(x) in _PLAIN}
-        with without_subclasses():
+        with DisableTorchFunctionSubclass():
             tensors = [x for x in found if type(x) in _PLAIN and _is_leaf(x) and (x.requires_grad or id(x) in held)]
             tensors = [x for x in tensors if x.layout is torch.strided and not x.is_nested]
             self._leaves = [(x, x.data, x.grad, x.requires_grad) for x in tensors]
@@ -83,7 +83,7 @@ class Snapshot:
             if len(box) != len(old) or any(a is not b for a, b in zip(_values(box), _values(old))):
                 box.clear()
                 box.update(old) if isinstance(box, dict) else box.extend(old)
-        with without_subclasses():
+        with DisableTorchFunctionSubclass():
             for x, data, grad, requires_grad in self._leaves:
                 if x.untyped_storage() is not data.untyped_storage():
                     x.data = data
@@ -108,12 +108,12 @@ def _split_over(mesh: MeshInfo, x: ShardTensor, device: torch.device) -> Iterato
             layout = also_over(layout, dim, x.shape[dim], [axis])
     piece = dataless_like(torch.empty(layout.local_shape(x.shape), dtype=x.dtype, device="meta"), device)
     other, attributes = wrap(piece, dense_spec(x.shape, None, x.dtype, layout, False)), vars(x)
-    swap_identities(x, other)
+    swap_tensor_impl(x, other)
     x.__dict__ = vars(other)
     try:
         yield
     finally:
-        swap_identities(x, other)
+        swap_tensor_impl(x, other)
         x.__dict__ = attributes
 
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.buffers import memory_format_of
-from shardwise._torch.dispatcher import Op, select_conv_backend
+from shardwise._torch.dispatcher import OpOverload, select_conv_backend
 
 _FORWARD, _BACKWARD = torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default
 
 
-def workspace(op: Op, args: Sequence[Any], results: Sequence[Tensor], device: torch.device) -> int:
+def workspace(op: OpOverload, args: Sequence[Any], results: Sequence[Tensor], device: torch.device) -> int:
     """Bytes beyond the operands and the results."""
     if device.type != "cpu" or op not in (_FORWARD, _BACKWARD):
         return 0

@@ -8,10 +8,10 @@ from unittest.mock import patch
 import torch
 from torch.distributed import distributed_c10d as c10d
 
-from shardwise._torch.aliasing import inner_tensors
+from shardwise._torch.dynamo import dynamo_frame
 from shardwise._torch.patches import replaces
-from shardwise._torch.symbols import has_memo
-from shardwise._torch.tracing import dynamo_frame
+from shardwise._torch.tensors import inner_tensors
+from shardwise._torch.tracing import has_memo
 from shardwise._torch.versions import before
 
 _IN_OUR_CALL = ContextVar("in_our_call", default=False)

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch._inductor import config as inductor_config
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from shardwise._torch.aliasing import inner_tensors
 from shardwise._torch.patches import replaces
+from shardwise._torch.tensors import inner_tensors
 
 Facts = Callable[[torch.fx.GraphModule, Sequence[Any]], str]
 

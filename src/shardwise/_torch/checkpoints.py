@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, _push_mode
+from torch.utils.checkpoint import CheckpointPolicy
 
 from shardwise._torch.patches import install, replaces
 
@@ -33,7 +36,7 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
-dispatch_mode_count = torch._C._len_torch_dispatch_stack
+len_torch_dispatch_stack = torch._C._len_torch_dispatch_stack
 
 
 def in_selective_checkpoint() -> bool:
@@ -57,3 +60,32 @@ def outside_checkpoints() -> Iterator[None]:
             _push_mode(mode)
         for pair in reversed(hooks):
             torch._C._autograd._push_saved_tensors_default_hooks(*pair)
+
+
+@contextmanager
+def _new_nodes() -> Iterator[list[torch.fx.Node]]:
+    """Once the block has ended, the nodes that it has put into the graph."""
+    mode = get_proxy_mode()
+    nodes: Any = mode.tracer.graph.nodes if mode else []
+    before, added = len(nodes), list[torch.fx.Node]()
+    yield added
+    added += islice(reversed(nodes), len(nodes) - before)
+
+
+@contextmanager
+def never_recomputed() -> Iterator[None]:
+    """Trace as if outside any checkpoint. Inside one, the partitioner runs even an effect again in backward."""
+    with _new_nodes() as nodes:
+        yield
+    for node in nodes:
+        node.meta.pop("recompute", None)
+
+
+@contextmanager
+def always_recomputed() -> Iterator[None]:
+    """Backward does not keep the block's results, but makes them again."""
+    with _new_nodes() as nodes:
+        yield
+    for node in nodes:
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        node.meta.setdefault("ac_graph_id", 0)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardwise._torch.dispatcher import without_autocast, without_modes
+from shardwise._torch.dispatcher import DisableAutocast, disable_current_modes
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def device_cache(maxsize: int) -> Callable[[Callable[..., T]], Callable[..., T]]
             slot, device = slot_for(*key), key[-1]
             captured = device.type == GRAPH_DEVICE and is_capturing(device)
             if not slot:
-                with without_modes(), without_autocast(), torch.inference_mode(False):
+                with disable_current_modes(), DisableAutocast(), torch.inference_mode(False):
                     value = make(*key)
                 if captured:
                     return value

@@ -1,13 +1,17 @@
 """Process groups, meshes, placements, and what trains with them."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
+from itertools import count
 from operator import attrgetter
 from typing import Any, cast
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -15,13 +19,13 @@ from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 from torch.distributed.distributed_c10d import _world
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
-from shardwise._torch.patches import changes
+from shardwise._torch.dynamo import Guarded, guard_on, mark_compilation
+from shardwise._torch.patches import replaces
 
 __all__ = ["StridedShard"]
 
 
-def group_named(name: str) -> dist.ProcessGroup:
-    return _resolve_process_group(name)  # type: ignore[arg-type]
+resolve_process_group: Callable[..., dist.ProcessGroup] = _resolve_process_group
 
 
 def default_group() -> dist.ProcessGroup | None:
@@ -40,8 +44,8 @@ def is_alive(group: dist.ProcessGroup | None) -> bool:
 
 def groups_of(mesh: DeviceMesh) -> list[dist.ProcessGroup]:
     """Those that the mesh was made with. `get_group` looks them up by their names, which recur in a new world."""
-    made_with = root_of(mesh)._pg_registry
-    return [made_with.get(name) or group_named(name) for name in mesh._dim_group_names]
+    made_with = mesh._get_root_mesh()._pg_registry
+    return [made_with.get(name) or resolve_process_group(name) for name in mesh._dim_group_names]
 
 
 def store_of(group: dist.ProcessGroup) -> dist.Store:
@@ -118,20 +122,102 @@ def real_object(value: Any) -> Any:
     return getattr(value, "real_obj", value)
 
 
-def root_of(mesh: DeviceMesh) -> DeviceMesh:
-    """The mesh that `mesh` was sliced from, or itself."""
-    return mesh._get_root_mesh()
-
-
-def is_in_flight(x: torch.Tensor) -> bool:
+def is_async_collective_tensor(x: torch.Tensor) -> bool:
     """Whether `x` is torch's stand-in for the result of a collective."""
     return isinstance(x, AsyncCollectiveTensor)
 
 
-def allow_foreach(kind: type) -> None:
-    """As DTensor does. Otherwise one such parameter puts optimizers and clipping on their slow loops."""
+DEFAULT_MESH = Guarded[str]("default_mesh", "")
+"""The key of the mesh that `init` has chosen."""
+_GROUP_NUMBERS = count(1 << 30, 1 << 20)
+"""Groups are registered under their numbers, and ours must not meet the user's."""
 
-    @changes("foreach in optimizers", "foreach in clipping")
-    def add(types: list[type]) -> list[type]:
-        types.append(kind)
-        return types
+
+def world_store() -> tuple[dist.Store, int] | None:
+    """The default group's store and this rank. None if there is no such group, or a pretended one."""
+    world, groups = c10d._world.default_pg, c10d._world.pg_map
+    backend, store = groups.get(world, ("fake", None))  # type: ignore[arg-type]
+    return None if world is None or store is None or backend == "fake" else (store, world.rank())
+
+
+def guard_on_world(frame: Any) -> None:
+    """Have the graph that Dynamo is tracing compiled again for a new default group, or a new default mesh.
+
+    Dynamo's own guards miss both: the new mesh may equal the old one, and code that it does not trace reads it.
+    """
+    mark_compilation()
+    guard_on(frame, c10d.__name__, "_world._default_pg", "ID_MATCH")
+    DEFAULT_MESH.get()
+
+
+@contextmanager
+def fake_world(rank: int, size: int) -> Iterator[None]:
+    """Be `rank` of `size` ranks that do not exist. The real groups are put aside untouched."""
+    import torch.testing._internal.distributed.fake_pg  # registers the backend
+
+    state, hook, world = vars(c10d), sys.excepthook, c10d._world.default_pg
+    # Read as attributes, so that the check at import sees them.
+    tables = {
+        "_pg_map": c10d._pg_map,
+        "_pg_names": c10d._pg_names,
+        "_pg_group_ranks": c10d._pg_group_ranks,
+        "_pg_backend_config": c10d._pg_backend_config,
+        "_tags_to_pg": c10d._tags_to_pg,
+        "_pg_to_tag": c10d._pg_to_tag,
+    }
+    saved = {
+        **tables,
+        "_group_count": c10d._group_count,
+        "_backend": c10d._backend,
+        "_default_pg_init_method": c10d._default_pg_init_method,
+    }
+    state.update({name: {} for name in tables}, _group_count=next(_GROUP_NUMBERS))
+    own = dict(vars(c10d._world))
+    vars(c10d._world).update(vars(c10d._World()))
+    try:
+        dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=size)
+        yield
+    finally:
+        for name in c10d._pg_names.values():
+            torch._C._distributed_c10d._unregister_process_group(name)
+        state.update(saved)
+        vars(c10d._world).update(own)
+        c10d._update_default_pg(world)
+        sys.excepthook = hook
+
+
+def fake_work() -> Any:
+    """What an op of `torch.ops.c10d` returns to be waited for."""
+    return torch._C._distributed_c10d.FakeWork().boxed()
+
+
+def stage_by_piece(kind: type, piece_of: Callable[[Any], Tensor], staged: Callable[[Any, Tensor], Tensor]) -> None:
+    """Have the stagers copy `piece_of(x)` for an `x` of this kind, and keep `staged(x, copy)`."""
+
+    @replaces("stager")
+    def offload_tensor(offload: Any, stager: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(x) is not kind:
+            return offload(stager, x, *args, **kwargs)
+        memo, *rest = args
+        options = dict(zip(["non_blocking"], rest), **kwargs)
+        return staged(x, stager.deepcopy_with_tensor_offload(piece_of(x), memo, **options))
+
+    def has_any(value: Any) -> bool:
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+        return type(value) is kind or any(map(has_any, items))
+
+    def mapped(change: Callable[[Any, Any], Tensor], value: Any, other: Any) -> Any:
+        """`other`, which has the structure of `value`, changed wherever that has a tensor of the kind."""
+        if not has_any(value):
+            return other
+        if isinstance(value, dict):
+            return {key: mapped(change, item, other[key]) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            items = [mapped(change, *pair) for pair in zip(value, other, strict=True)]
+            return items if isinstance(value, list) else tuple(items)
+        return change(value, other)
+
+    @replaces("blocking stager")
+    def stage_pieces(stage: Any, stager: Any, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        pieces = mapped(lambda x, _: piece_of(x), state_dict, state_dict)
+        return mapped(staged, state_dict, stage(stager, pieces, *args, **kwargs))

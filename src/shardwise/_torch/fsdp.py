@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed._composable_state import _module_state_mapping
 
-from shardwise._torch.nodes import stored_grad
+from shardwise._torch.autograd import stored_grad
 from shardwise._torch.patches import changes, check_use, install
 from shardwise._torch.versions import before
 

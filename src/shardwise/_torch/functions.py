@@ -8,10 +8,54 @@ from types import BuiltinMethodType, CellType, MethodType, ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import FunctionMeta
+from torch.autograd.function import BackwardCFunction, FunctionMeta
 
+from shardwise._torch.dynamo import never_compile
 from shardwise._torch.patches import APPLY_IS_PYTHON, changes, replaces, unseen_by_dynamo
+
+
+def make_apply(function: type[torch.autograd.Function], direct: bool = False) -> Callable[..., Any]:
+    """`function.apply`, with the function's frames hidden from Dynamo.
+
+    `direct` skips its Python half, which serves `torch.func`. Ops reach us beneath all transforms.
+    """
+    never_compile(function.forward)
+    never_compile(function.backward)
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]  # skips a layer of checks
+    return super(torch.autograd.Function, function).apply if direct else function.apply  # type: ignore[misc]
+
+
+def node_type(function: type[torch.autograd.Function]) -> type:
+    """The type of the `grad_fn` that `function` leaves."""
+    return function._backward_cls
+
+
+def in_function_forward() -> bool:
+    """Whether the `forward` of an autograd Function is running. Only that turns both kinds of AD off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+unpack_saved: Callable[[Any], tuple[Any, ...]] = BackwardCFunction.saved_tensors.__get__  # type: ignore[attr-defined]
+"""`ctx.saved_tensors` as autograd has it, whatever property of that name its class has."""
+
+
+def forward_takes_context(function: type[Function]) -> bool:
+    return function.setup_context is Function.setup_context
+
+
+def backward_name(function: type[Function]) -> str:
+    """A Function may define its backward under either of two names."""
+    return "backward" if function.vjp is Function.vjp else "vjp"
+
+
+def replace_noted_tensors(ctx: Any, change: Callable[[Tensor], Tensor]) -> None:
+    """During forward, replace the tensors that it has saved, or has marked as dirty or as not differentiable."""
+    for name in ("to_save", "saved_for_forward", "dirty_tensors", "non_differentiable"):
+        if tensors := getattr(ctx, name):
+            setattr(ctx, name, tuple(change(x) if isinstance(x, Tensor) else x for x in tensors))
+
 
 _APPLY = vars(torch._C._FunctionBase)["apply"]
 _INTERCEPTED: list[Callable[..., Any]] = []

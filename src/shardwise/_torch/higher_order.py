@@ -8,19 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation as launch_in_graph
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Interpreter
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwise._torch.aliasing import storage_id
-from shardwise._torch.compilations import has_met_shardwise
-from shardwise._torch.dispatcher import _KEY, never_compile, schema_of, tree_leaves
+from shardwise._torch.dispatcher import _KEY, tree_leaves
+from shardwise._torch.dynamo import Unsupported, is_marked_compilation, never_compile
 from shardwise._torch.patches import replaces
-from shardwise._torch.tracing import GraphBreak
+from shardwise._torch.tensors import storage_id
+
+__all__ = ["triton_kernel_wrapper_mutation"]
+
 
 Handler = Callable[[str, Sequence[Any], dict[str, Any]], Any]
 
@@ -39,7 +38,7 @@ def intercept_higher_order_ops(handler: Handler, is_ours: Callable[[GraphModule]
         if key == _KEY or any(isinstance(body, GraphModule) and is_ours(body) for body in bodies):
             try:
                 return handler(op.name(), args, kwargs)
-            except GraphBreak as error:
+            except Unsupported as error:
                 vars(error).setdefault("_hop_name", op.name())  # see `keep_type_in_bodies`
                 raise
         return original(op, key, *args, **kwargs)
@@ -48,14 +47,14 @@ def intercept_higher_order_ops(handler: Handler, is_ours: Callable[[GraphModule]
 @replaces("regions")
 def _trace_regions_again(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo files a region's trace under its function's code. It still keeps one graph for traces that are equal."""
-    return None if has_met_shardwise() else original(*args, **kwargs)
+    return None if is_marked_compilation() else original(*args, **kwargs)
 
 
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator)
 
 
-TRITON_LAUNCH = launch_in_graph.name()
+TRITON_LAUNCH = triton_kernel_wrapper_mutation.name()
 """The name of the op with which Dynamo records the launch of a user's Triton kernel."""
 
 
@@ -85,35 +84,7 @@ def run_inline(graph: Callable[..., Any], operands: Sequence[Any]) -> Any:
     return graph(*operands)
 
 
-@contextmanager
-def shapes_only(traced: Iterable[Any]) -> Iterator[None]:
-    """Work on fake tensors that leaves nothing in the graph being traced. Tensors from outside must not enter it."""
-    from torch._higher_order_ops.utils import suspend_functionalization
-    from torch._subclasses.functional_tensor import disable_functional_mode
-
-    mode: Any = torch._guards.detect_fake_mode(list(traced))
-    with (
-        disable_proxy_modes_tracing(),
-        suspend_functionalization(),
-        disable_functional_mode(),
-        mode,
-        mode.shape_env.ignore_fresh_unbacked_symbols(),
-        torch.no_grad(),
-    ):
-        yield
-
-
-def unknown_integer() -> Any:
-    """Among fake tensors, a number of any sign that only the real call knows."""
-    return torch._guards.detect_fake_mode().shape_env.create_unbacked_symint()  # type: ignore[union-attr]
-
-
-def unknowns_in(numbers: Sequence[int]) -> set[Any]:
-    """The symbols that depend on data."""
-    return set(free_unbacked_symbols(list(numbers)))
-
-
-class WriteWatch(TorchDispatchMode):
+class MutationTracker(TorchDispatchMode):
     """Notes the storages that ops write to."""
 
     supports_higher_order_operators = unseen = True
@@ -129,7 +100,7 @@ class WriteWatch(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not isinstance(op, HigherOrderOperator):
-            parameters = schema_of(op).arguments
+            parameters = op._schema.arguments
             given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
             names = [p.name for p in parameters if p.is_write]
             if given.get("training") or given.get("use_input_stats"):  # the norms' schemas do not declare these

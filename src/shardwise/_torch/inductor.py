@@ -14,7 +14,7 @@ from torch._library.effects import EffectType
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from shardwise._torch.patches import changes, replaces
-from shardwise._torch.symbols import has_memo
+from shardwise._torch.tracing import has_memo
 
 Order = Callable[[list[set[int]], list[bool], list[bool], list[int], list[tuple[int, set[int]]]], Sequence[int]]
 

@@ -1,23 +1,10 @@
 """The insides of `nn.Module`."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-
-
-def weights_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own table of parameters. A plain tensor that is put there stands in for one.
-
-    `torch.func.functional_call` does the same for one module, but can only call its `forward`.
-    """
-    return module._parameters
-
-
-def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own table of buffers."""
-    return module._buffers
-
 
 REPLICATE = "_replicate_for_data_parallel"
 """The method that gives `nn.DataParallel` a shallow copy of a module."""
@@ -46,3 +33,25 @@ def has_forward_hook(module: torch.nn.Module, key: int) -> bool:
 def remove_forward_hook(module: torch.nn.Module, key: int) -> None:
     module._forward_hooks.pop(key, None)
     module._forward_hooks_with_kwargs.pop(key, None)
+
+
+def has_backward_hooks(model: torch.nn.Module) -> bool:
+    """Whether a backward hook runs for `model` or for any module in it."""
+    of_all = torch.nn.modules.module._global_backward_hooks or torch.nn.modules.module._global_backward_pre_hooks
+    return bool(of_all) or any(map(_has_own_backward_hooks, model.modules()))
+
+
+def _has_own_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+MODULE_CODE = torch.nn.Module._call_impl.__code__
+"""The frame in which a module, its `self`, runs with its hooks."""
+
+
+def running_module() -> torch.nn.Module | None:
+    """The innermost module that this thread is calling."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not MODULE_CODE:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]

@@ -2,52 +2,112 @@
 
 import math
 import operator
-import re
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from itertools import product
-from traceback import FrameSummary
 from typing import Any, NoReturn
 from weakref import ref
 
 import sympy
 import torch
-from torch._dynamo.exc import TorchDynamoException as CompilerError
-from torch._dynamo.exc import Unsupported as GraphBreak
-from torch._dynamo.symbolic_convert import tls as dynamo_state
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch._subclasses.fake_tensor import unset_fake_temporarily as untraced
+from torch import Tensor
+from torch._dispatch.python import no_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
+from torch.utils._mode_utils import no_dispatch
 
-from shardwise._torch.patches import STAGES, changes, needed_for, replaces
+from shardwise._torch.dispatcher import AutoDispatchBelowADInplaceOrView
+from shardwise._torch.patches import STAGES, changes, needed_for
+from shardwise._torch.tensors import storage_id
 from shardwise._torch.versions import before
 
-__all__ = ["CompilerError", "FakeTensorMode", "GraphBreak", "dynamo_state", "untraced"]
-
-DYNAMIC_DIMS = "_dynamo_weak_dynamic_indices" if before("2.13") else "_dynamo_propagated_dynamic_indices"
-"""The attribute with the dims that Dynamo should treat as dynamic from the first compilation on."""
-
-runtime_check: Callable[[Any], None] = torch._check
+__all__ = ["detect_fake_mode", "no_python_dispatcher", "unset_fake_temporarily"]
 
 
-def no_python_dispatcher() -> AbstractContextManager[Any]:
-    return torch._C._DisablePythonDispatcher()
+TRACED_TYPES = (FakeTensor, FunctionalTensor)
 
 
-def fake_mode_of(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any] | None:
-    return torch._guards.detect_fake_mode(list(tensors))
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` stands in for a real one. A wrapper around such a tensor says so by `_traced`."""
+    kind = type(tensor)
+    return kind is not torch.Tensor and (kind in TRACED_TYPES or getattr(tensor, "_traced", False))
 
 
-def tracing_mode() -> Any:
+def untraced_detach(tensor: torch.Tensor) -> torch.Tensor:
+    """`detach()` that leaves no node in a graph, for a caller that does not change the result's shape in place."""
+    if type(tensor) is not FunctionalTensor:
+        return tensor.detach()
+    with no_dispatch():
+        alias = torch.Tensor._make_subclass(FunctionalTensor, tensor)
+    vars(alias).update({name: value for name, value in vars(tensor).items() if name in _FUNCTIONAL_STATE})
+    return alias
+
+
+_FUNCTIONAL_STATE = "elem", "_inference_mode_base"
+
+
+def uncached_fake_mode() -> FakeTensorMode:
+    """A fake mode for eager code. Torch's cache of fake results is shared by all modes, and keeps every shape."""
+    mode = FakeTensorMode()
+    mode.cache_enabled = False
+    return mode
+
+
+@contextmanager
+def shapes_only(traced: Iterable[Any]) -> Iterator[None]:
+    """Work on fake tensors that leaves nothing in the graph being traced. Tensors from outside must not enter it."""
+    from torch._higher_order_ops.utils import suspend_functionalization
+    from torch._subclasses.functional_tensor import disable_functional_mode
+
+    mode: Any = detect_fake_mode(list(traced))
+    with (
+        disable_proxy_modes_tracing(),
+        suspend_functionalization(),
+        disable_functional_mode(),
+        mode,
+        mode.shape_env.ignore_fresh_unbacked_symbols(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def new_unbacked_symint() -> Any:
+    """Among fake tensors, a number of any sign that only the real call knows."""
+    return detect_fake_mode().shape_env.create_unbacked_symint()  # type: ignore[union-attr]
+
+
+def mutation_count(x: Tensor) -> int:
+    """How often the graph that AOTAutograd traces has written to `x`, also unseen by autograd. Elsewhere it is 0."""
+    return torch._functionalize_mutation_counter(x.elem) if type(x) is FunctionalTensor else 0
+
+
+_PARAMETERS = "_shardwise_parameters"
+
+
+def is_traced_parameter(x: torch.Tensor | None) -> bool:
+    """Whether `x`, in the graph that AOTAutograd is tracing, has the memory of an `nn.Parameter` among its inputs."""
+    if type(x) is not FunctionalTensor:
+        return False
+    fake: Any = torch._from_functional_tensor(x.elem)
+    known = vars(fake.fake_mode)
+    if _PARAMETERS not in known:  # the traced inputs are detached from those that the fake mode has converted
+        inputs = fake.fake_mode.fake_tensor_converter.tensor_memo.values()
+        dense = (t for t in inputs if t.layout is torch.strided)
+        known[_PARAMETERS] = {storage_id(t) for t in dense if isinstance(t, torch.nn.Parameter)}
+    return fake.layout is torch.strided and storage_id(fake) in known[_PARAMETERS]
+
+
+def active_fake_mode() -> Any:
     """The fake mode under which ops now run, as they do while a backend traces a graph, or None."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
-def current_value(x: torch.Tensor) -> torch.Tensor:
+def traced_snapshot(x: torch.Tensor) -> torch.Tensor:
     """A traced tensor that later writes to `x` do not reach. A graph without writes needs no copy for that."""
     return FunctionalTensor.to_functional(x.from_functional()) if type(x) is FunctionalTensor else x.clone()
 
@@ -58,7 +118,7 @@ def is_traced_weight(x: torch.Tensor) -> bool:
     return type(base) is FunctionalTensor and isinstance(base.from_functional(), torch.nn.Parameter)
 
 
-def mode_for(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+def functional_mode_for(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     """What ops on `tensor` need. AOTAutograd flattens its results after it has left its own mode."""
     is_off = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is None
     if is_off and type(tensor) is FunctionalTensor:
@@ -71,11 +131,11 @@ def note_differentiable_write(local: torch.Tensor) -> None:
     if type(local) is FunctionalTensor and torch._functionalize_are_all_mutations_under_no_grad_or_inference_mode(
         local.elem
     ):
-        with uncounted_writes():
+        with AutoDispatchBelowADInplaceOrView():
             local.copy_(local)
 
 
-def order_calls(library: torch.library.Library, name: str) -> None:
+def register_ordered_effect(library: torch.library.Library, name: str) -> None:
     """Chain an op's calls in every graph, so that none is merged, dropped, reordered or recomputed."""
     with needed_for(STAGES["compiler"]):
         from torch._library.effects import EffectType
@@ -83,13 +143,13 @@ def order_calls(library: torch.library.Library, name: str) -> None:
         library._register_effectful_op(name, EffectType.ORDERED)
 
 
-def unknown_size() -> Any:
+def new_unbacked_size() -> Any:
     """In a fake kernel, a size that only the real call knows.
 
     The public `new_dynamic_size` refuses unless fullgraph=True or a config flag is set.
     """
     size = torch.library.get_ctx()._shape_env.create_unbacked_symint()
-    runtime_check(size >= 0)
+    torch._check(size >= 0)
     return size
 
 
@@ -162,7 +222,7 @@ def force_symbolic(wrapper: torch.Tensor, *inner: torch.Tensor) -> None:
 
     mode = get_proxy_mode()
     # Not from the wrapper, which this would flatten again.
-    shape_env = torch._guards.detect_fake_mode(inner).shape_env  # type: ignore[union-attr]
+    shape_env = detect_fake_mode(inner).shape_env  # type: ignore[union-attr]
 
     def symbolic(n: Any) -> torch.SymInt:
         if isinstance(n, torch.SymInt):
@@ -181,51 +241,6 @@ def force_symbolic(wrapper: torch.Tensor, *inner: torch.Tensor) -> None:
 def keep_strides_in_views(x: torch.Tensor) -> None:
     """AOTAutograd views each inner tensor of an output as itself. If that is empty, torch works out dense strides."""
     vars(x)["view"] = lambda shape: x.as_strided(shape, (0,) * len(shape))
-
-
-def is_past_dynamo() -> bool:
-    """Whether the backend has taken over the graph."""
-    frame = dynamo_frame()
-    return frame is None or bool(frame.output.should_exit)
-
-
-def is_tracing_whole_graph() -> bool:
-    """Whether the backend is tracing a graph of `fullgraph=True`."""
-    frame = dynamo_frame()
-    return frame is not None and bool(frame.one_graph and frame.output.should_exit)
-
-
-def asks_for_dynamic_shapes() -> bool | None:
-    """The option `dynamic` of the running compilation."""
-    config = torch._dynamo.config
-    return True if not config.assume_static_by_default else None if config.automatic_dynamic_shapes else False
-
-
-def marked_dims(x: torch.Tensor) -> set[int]:
-    """The dims that `mark_dynamic`, `maybe_mark_dynamic` or an earlier graph has marked as dynamic."""
-    names = "_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", DYNAMIC_DIMS
-    return {dim for name in names for dim in vars(x).get(name, ())}
-
-
-def state_of_function() -> dict[str, Any] | None:
-    """What Dynamo keeps for the function that it is compiling, from graph to graph, until `torch.compiler.reset()`.
-
-    Other tracers, and `torch.export`, keep nothing.
-    """
-    frame = dynamo_frame()
-    return None if frame is None else frame.output.frame_state
-
-
-def graph_number() -> int | None:
-    """How many graphs Dynamo has compiled so far of the function that it is compiling."""
-    compilation = torch._guards.CompileContext.current_compile_id()
-    return None if compilation is None else compilation.frame_compile_id
-
-
-def frame_number() -> int | None:
-    """Dynamo's number for the function that it is compiling."""
-    compilation = torch._guards.CompileContext.current_compile_id()
-    return None if compilation is None else compilation.frame_id
 
 
 def is_decomposing() -> bool:
@@ -249,18 +264,9 @@ def first_wrapper_of(inner: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor
     return wrapper if first is None else first
 
 
-def base_of(view: torch.Tensor) -> torch.Tensor | None:
-    return view._base
-
-
 def replay_view(view: torch.Tensor, base: torch.Tensor, *stand_ins: Callable[[Any], Any]) -> torch.Tensor:
     """The ops that made `view`, applied to `base`. That is how torch makes the stand-in for a subclass's view."""
     return torch.Tensor._view_func_unsafe(view, base, *stand_ins)
-
-
-def uncounted_writes() -> AbstractContextManager[Any]:
-    """Autograd neither checks nor counts a write inside."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def bypass_graph_cache(reason: str) -> NoReturn:
@@ -274,27 +280,6 @@ def without_graph_cache() -> Any:
     return torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
-def dynamo_frame() -> Any:
-    """Dynamo's state for the frame that it is tracing, or None."""
-    return getattr(dynamo_state, "current_tx", None)
-
-
-def forbids_graph_breaks(frame: Any) -> bool:
-    return bool(frame.one_graph or frame.error_on_graph_break)
-
-
-def traced_stack() -> list[FrameSummary]:
-    """The user's frames while Dynamo traces them, outermost first. Empty otherwise."""
-    return list(torch._guards.TracingContext.extract_stack()) if dynamo_frame() else []
-
-
-def stack_of_graph_node() -> list[FrameSummary]:
-    """The frames that Dynamo noted for the node that the backend is tracing, outermost first."""
-    noted = torch.fx.traceback.get_current_meta().get("stack_trace") or ""
-    frames = re.findall(r'File "(.+)", line (\d+), in (.+)', noted)
-    return [FrameSummary(file, int(line), name, lookup_line=False) for file, line, name in frames]
-
-
 def coerce_plain_tangents(coerce: Callable[..., Any]) -> None:
     """Have AOTAutograd ask `coerce(grad, context, expected)` for a gradient that is not of the type that it expects.
 
@@ -303,21 +288,35 @@ def coerce_plain_tangents(coerce: Callable[..., Any]) -> None:
     changes("tangents")(lambda missing: coerce)
 
 
-def answer_hasattr(cls: type) -> None:
-    """Have Dynamo know the methods of `cls`, also for a tensor that is made inside the graph."""
-
-    @replaces("hasattr")
-    def has_attribute(original: Any, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if variable.python_type() is cls and any(type(a) is str and a in vars(cls) for a in (*args, *kwargs.values())):
-            return torch._dynamo.variables.ConstantVariable.create(True)
-        return original(variable, *args, **kwargs)
-
-
 def graph_being_traced() -> object | None:
     """A token for the graph that is being recorded, or None in a run that only finds shapes."""
     mode = get_proxy_mode()
     return None if mode is None else vars(mode.tracer).setdefault("_shardwise_token", object())
 
 
-assert_on_device: Callable[[torch.Tensor, str], None] = torch._assert_async
-"""Fail with the message unless the tensor is true. The host does not wait for a GPU."""
+_MEMO = "_shardwise_memo"
+
+
+def compilation_memo(fake_mode: Any) -> dict[Hashable, Any]:
+    """A table that lasts for one compilation: Dynamo's run of the ops, and AOTAutograd's three."""
+    if fake_mode.shape_env is None:
+        return {}
+    return vars(fake_mode.shape_env).setdefault(_MEMO, {})
+
+
+def has_memo(shape_env: Any) -> bool:
+    """Whether an op of this compilation has met a ShardTensor."""
+    return hasattr(shape_env, _MEMO)
+
+
+def symbolic_key(value: Any) -> Any:
+    """Equal for arguments with equal expressions for their sizes. Unlike `==` on those, it adds no guard."""
+    if isinstance(value, Tensor):
+        return symbolic_key(value.shape), symbolic_key(value.stride()), value.dtype, value.device
+    if isinstance(value, list | tuple):
+        return tuple(map(symbolic_key, value))
+    return type(value), value.node.expr if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+
+
+def expression_of(size: int) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)

@@ -1,14 +1,19 @@
 """The transforms of `torch.func`, which wrap a tensor in one of type Tensor, whatever it is inside."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._functorch import TransformType
 from torch._functorch import eager_transforms, pyfunctorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
 
-in_transform = torch._C._are_functorch_transforms_active
+__all__ = ["temporarily_clear_interpreter_stack"]
+
+
+are_functorch_transforms_active = torch._C._are_functorch_transforms_active
 
 
 def in_jvp() -> bool:
@@ -30,11 +35,23 @@ def is_transformed(x: Tensor) -> bool:
     return False
 
 
-def outside_transforms() -> AbstractContextManager[Any]:
-    """Inside some transforms every new tensor is wrapped, and one that outlives them breaks ops on ShardTensors."""
-    return pyfunctorch.temporarily_clear_interpreter_stack()
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
 
 
-def innermost(x: Tensor) -> Tensor:
-    """`x` without the wrappers of any transforms."""
-    return torch.func.debug_unwrap(x)
+def is_batched_gradient(grad: Any) -> bool:
+    """Whether `grad` stands for a batch of gradients, as under `is_grads_batched=True`."""
+    return isinstance(grad, Tensor) and torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def unbatch_gradient(grad: Tensor) -> Sequence[Tensor]:
+    return torch._remove_batch_dim(grad, _batch_level(), 1, 0).unbind()
+
+
+def batch_gradients(rows: Sequence[Tensor]) -> Tensor:
+    return torch._add_batch_dim(torch.stack(list(rows)), 0, _batch_level())
+
+
+def _batch_level() -> int:
+    torch._C._vmapmode_increment_nesting()
+    return torch._C._vmapmode_decrement_nesting()

@@ -24,12 +24,11 @@ from shardwise._tensor.conversions import full
 from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.spec import has_made_a_spec
 from shardwise._tensor.subclasses import strip_subclass
-from shardwise._torch.distributed import root_of
 
 
 def from_replicas(split: DeviceMesh, state: Tensor, group: Any = None) -> list[Tensor]:
     """Each replica's `state`, whole and on this rank's device. It has the form of a `dist_sync_fn` of torchmetrics."""
-    mesh, axes, state = mesh_info_of(root_of(split)), replica_axes(split), full(state)
+    mesh, axes, state = mesh_info_of(split._get_root_mesh()), replica_axes(split), full(state)
     if mesh.count(axes) == 1:
         return [state]
     by_rank = dict(zip(mesh.ranks, all_gather_object(mesh, _on_host(state)), strict=True))
@@ -46,7 +45,7 @@ def _are_copies(split: DeviceMesh, states: Sequence[Tensor]) -> bool:
     own = [_on_host(state) for state in states]
     first = all_gather_object(mesh_info_of(split), own)[0]
     is_copy = has_made_a_spec() and len(own) == len(first) and all(map(_are_alike, own, first))
-    return all(all_gather_object(mesh_info_of(root_of(split)), is_copy))
+    return all(all_gather_object(mesh_info_of(split._get_root_mesh()), is_copy))
 
 
 def _are_alike(a: Tensor, b: Tensor) -> bool:

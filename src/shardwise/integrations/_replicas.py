@@ -16,7 +16,6 @@ from shardwise._errors import ShardError
 from shardwise._runtime.replicas import host_states, seed_from, seed_host, set_host_states
 from shardwise._runtime.start import default_mesh, init, sync_generators
 from shardwise._runtime.sync import no_sync
-from shardwise._torch.distributed import root_of
 from shardwise.collectives import all_gather
 
 Ranks = int | Sequence[int] | None
@@ -32,14 +31,16 @@ class Replicas:
             ranks = known.shape if known is not None else dist.get_world_size() if dist.is_initialized() else 1
         shape = (ranks,) if isinstance(ranks, int) else tuple(ranks)
         names = ("split",) if len(shape) == 1 else tuple(f"split_{axis}" for axis in range(len(shape)))
-        is_ours = known is not None and root_of(known).mesh_dim_names == ("data", *names) and known.shape == shape
+        is_ours = (
+            known is not None and known._get_root_mesh().mesh_dim_names == ("data", *names) and known.shape == shape
+        )
         if not is_ours:
             try:
                 init((-1, *shape), ("data", *names), split=names, device_type=device_type)
             except ShardError as error:
                 raise ShardError(f"The job cannot be divided into replicas of ranks={ranks}. {error}") from None
         self.split: DeviceMesh = default_mesh()  # type: ignore[assignment]
-        self.mesh = root_of(self.split)
+        self.mesh = self.split._get_root_mesh()
         self.group = self.mesh.get_group("data")
         """This rank and those at its place in the other replicas."""
         self.count, self.number, self.ranks = self.mesh.size(0), self.mesh.get_local_rank("data"), self.split.size()

@@ -8,7 +8,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardwise._comm.groups import MESHES
 from shardwise._comm.submeshes import axes_within
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout import Layout
 from shardwise._layout.cuts import chunks
 from shardwise._refusal import refusal

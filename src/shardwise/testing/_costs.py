@@ -16,8 +16,7 @@ from shardwise._tools.memory_tracker import MemoryTracker
 from shardwise._tools.sites import Site, Sites
 from shardwise._tools.text import amount, counted, table
 from shardwise._tools.trace import Recorder
-from shardwise._torch.dataless import TorchDispatchMode
-from shardwise._torch.dispatcher import Op, tree_leaves
+from shardwise._torch.dispatcher import OpOverload, TorchDispatchMode, tree_leaves
 from shardwise.testing._counting import does_work
 
 _aten = torch.ops.aten
@@ -101,7 +100,7 @@ class _Meter(TorchDispatchMode):
         super().__init__()
         self.sites, self.tracker, self.work = sites, MemoryTracker(), Counter[str]()
 
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not Tensor for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
@@ -109,7 +108,7 @@ class _Meter(TorchDispatchMode):
         operands, results = _with_memory((args, kwargs)), _with_memory(result)
         older = {id(x.untyped_storage()) for x in operands}
         new = [x for x in results if id(x.untyped_storage()) not in older]
-        works = isinstance(op, Op) and does_work(op)
+        works = isinstance(op, OpOverload) and does_work(op)
         if not results or not (new or works):
             return result
         module = self.sites.here().module or NO_MODULE

@@ -17,9 +17,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise._comm import call_log
 from shardwise._tensor.deferred import Deferred
-from shardwise._torch.dataless import TorchDispatchMode
-from shardwise._torch.dispatcher import Op, schema_of, tree_leaves, without_modes
-from shardwise._torch.worlds import pretended_world
+from shardwise._torch.dispatcher import OpOverload, TorchDispatchMode, disable_current_modes, tree_leaves
+from shardwise._torch.distributed import fake_world
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NO_WORK = ("empty", "_unsafe_view", "resize_", "set_", "_lazy_clone")
@@ -40,7 +39,7 @@ class Kernels(TorchDispatchMode):
     def count(self) -> int:
         return self.names.total()
 
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is Deferred or hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented
         result = op(*args, **(kwargs or {}))
@@ -50,14 +49,14 @@ class Kernels(TorchDispatchMode):
         return result
 
 
-def does_work(op: Op) -> bool:
+def does_work(op: OpOverload) -> bool:
     """Whether the op runs a kernel, as views and allocations do not."""
     name = op.overloadpacket.__name__
     return op.namespace in ("aten", "shardwise") and not op.is_view and not any(word in name for word in _NO_WORK)
 
 
-def _inputs(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    outputs = {argument.name for argument in schema_of(op).arguments if argument.is_out}
+def _inputs(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    outputs = {argument.name for argument in op._schema.arguments if argument.is_out}
     name = op.overloadpacket.__name__
     first_is_unread = name in ("copy_", "fill_", "zero_") or name.startswith("new_") or name.endswith("_like")
     return [*args[first_is_unread:], *(value for key, value in kwargs.items() if key not in outputs)]
@@ -104,9 +103,9 @@ def among_fake_ranks(rank: int, size: int, device_type: str = "cpu") -> Iterator
     def never_empty(group: Any, got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int]) -> Any:
         # Torch 2.14's fills what arrives from what is sent, and so refuses a rank that only receives.
         if not len(sent):
-            with without_modes():
+            with disable_current_modes():
                 sent, counts_sent = torch.zeros_like(got), counts_got
         return all_to_all(group, got, sent, counts_got, counts_sent)
 
-    with pretended_world(rank, size), patch.object(dist.ProcessGroup, "alltoall_base", never_empty):
+    with fake_world(rank, size), patch.object(dist.ProcessGroup, "alltoall_base", never_empty):
         yield init_device_mesh(device_type, (size,))

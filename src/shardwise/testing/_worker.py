@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from shardwise._torch.custom_ops import reduced_op
+from shardwise._torch.dispatcher import pickle_op
 
 DUMP_STACK = signal.SIGUSR1
 
@@ -34,7 +34,7 @@ def pickled_by_value(value: Any) -> bytes:
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, value: Any) -> Any:
-            reduced = reduced_op(value)
+            reduced = pickle_op(value)
             return super().reducer_override(value) if reduced is NotImplemented else reduced
 
     with io.BytesIO() as file:

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import shardwise
 from shardwise._dispatch.deferred.aliases import aliases_of
 from shardwise._tensor.deferred import Deferred
-from shardwise._torch.dataless import can_forbid_reading
+from shardwise._torch.tensors import can_forbid_reading
 from shardwise._torch.versions import before
 from tests.compare import check, split
 from tests.compile.test_caches import afresh, hits_and_misses

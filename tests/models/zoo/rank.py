@@ -18,7 +18,7 @@ import shardwise
 from shardwise._comm.observers import OBSERVERS, Collective, Observer
 from shardwise._dispatch.gather import WARNED
 from shardwise._stack import place_of
-from shardwise._torch.dispatcher import current_node
+from shardwise._torch.autograd import current_autograd_node
 from tests.helpers.activations import activation_peak
 from tests.models.sites import short
 from tests.models.zoo.architecture import FLOAT64_TOLERANCE, Architecture, Inputs
@@ -141,7 +141,7 @@ class _Listener(Observer):
         self.collectives += 1
         if call.kind == "all-gather":
             op = self._announced.pop() if self._announced else "a gather"
-            site = f"{op} {BACKWARD}" if current_node() else f"{op} at {short(place_of(sys._getframe(1)))}"
+            site = f"{op} {BACKWARD}" if current_autograd_node() else f"{op} at {short(place_of(sys._getframe(1)))}"
             self.gathers[site] = max(self.gathers.get(site, 0), call.bytes)
 
 

@@ -18,10 +18,9 @@ from shardwise._refusal import refusal
 from shardwise._tensor.core import NEEDS_WHOLE, ShardTensor
 from shardwise._tensor.materialized import overwrite, writes_to
 from shardwise._tensor.scope import SCOPE
-from shardwise._torch.addresses import set_refusal
-from shardwise._torch.aliasing import lazy_clone
 from shardwise._torch.device_cache import is_capturing
-from shardwise._torch.dispatcher import is_about_missing_memory, without_modes
+from shardwise._torch.dispatcher import disable_current_modes
+from shardwise._torch.tensors import is_about_missing_memory, lazy_clone, set_data_ptr_refusal
 
 
 class Attempt:
@@ -48,7 +47,7 @@ class Attempt:
     def __exit__(self, *exception: object) -> None:
         SCOPE.attempt = self._outer
         for storage, before in reversed(self._refusals):
-            set_refusal(storage, before)
+            set_data_ptr_refusal(storage, before)
 
     def watch(self, given: Iterable[Any]) -> None:
         for x in given:
@@ -61,7 +60,7 @@ class Attempt:
                 self._generators[generator] = generator.get_state()
             self._tensors.append((x, _state_of(x), _values_of(x) if self._thorough else None))
             if type(x) is ShardTensor:
-                self._refusals.append((storage := x.untyped_storage(), set_refusal(storage, True)))
+                self._refusals.append((storage := x.untyped_storage(), set_data_ptr_refusal(storage, True)))
 
     def undo(self) -> None:
         for x, state, values in [entry for entry in self._tensors if _may_have_changed(*entry)]:
@@ -71,7 +70,7 @@ class Attempt:
                     "split one. It cannot be run again on whole tensors, since it would write twice. Add "
                     f"shardwise.rule({self.name}) before its first call, which gives it whole tensors from the start."
                 )
-            with without_modes():
+            with disable_current_modes():
                 if type(x) is ShardTensor:
                     overwrite(x, values, counted=False)
                 else:
@@ -93,7 +92,7 @@ def _state_of(x: Tensor) -> tuple[Any, ...]:
 
 def _values_of(x: Tensor) -> Tensor | None:
     """A piece is copied only if it is written. A plain tensor must keep its address, so it is copied at once."""
-    with without_modes():
+    with disable_current_modes():
         if type(x) is ShardTensor:
             clone = lazy_clone(x._local) if x._local.untyped_storage().resizable() else None
             return x._local.clone() if clone is None else clone

@@ -13,7 +13,7 @@ from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.local_map.wrapper import replace_like
 from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.pattern import Pattern
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._ops.attention.by_autograd import ByAutograd, tried
 from shardwise._ops.attention.by_kernel import from_whole_sequences, in_tiles, whole_sequences
 from shardwise._ops.attention.job import Recipe

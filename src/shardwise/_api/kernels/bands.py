@@ -23,8 +23,8 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, from_local, layout_on, to_local
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.device_cache import device_cache
-from shardwise._torch.tracing import dynamo_frame, forbids_graph_breaks
-from shardwise._torch.transforms import in_transform
+from shardwise._torch.dynamo import dynamo_frame, forbids_graph_breaks
+from shardwise._torch.transforms import are_functorch_transforms_active
 
 
 class Tables(NamedTuple):
@@ -62,7 +62,7 @@ def outside_graphs(handler: Handler) -> Handler:
         if torch.compiler.is_compiling():
             return NotImplemented if _needs_one_graph() else eager(call)
         is_meta = any(table.is_meta for table in call["self"].buffers())
-        return NotImplemented if is_meta or in_transform() else eager(call)
+        return NotImplemented if is_meta or are_functorch_transforms_active() else eager(call)
 
     return handle
 

@@ -18,8 +18,7 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.checkpoints import wrap_recomputations
-from shardwise._torch.dispatcher import never_compile
-from shardwise._torch.modules import buffers_of, weights_of
+from shardwise._torch.dynamo import never_compile
 from shardwise._torch.patches import unseen_by_dynamo
 
 Handler = Callable[["KernelCall"], Any]
@@ -210,7 +209,7 @@ class _Operands:
                 self.names += [name] * len(leaves)
                 self.tensors += leaves
         for path, module in modules:
-            for table in (weights_of(module), buffers_of(module)):
+            for table in (module._parameters, module._buffers):
                 for key, weight in table.items():
                     if weight is not None:
                         self.names.append(f"{path}.{key}")

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.deferred.evaluation import with_history
 from shardwise._dispatch.gather import split_like
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout.sizes import equal
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
@@ -21,9 +21,10 @@ from shardwise._tensor.deferred import Deferred, as_ordinary
 from shardwise._tensor.local import piece, traced, whole
 from shardwise._tensor.materialized import overwrite
 from shardwise._tensor.nests import Container, containers_in, leaves_of, map_leaves, write_back_containers
-from shardwise._torch.aliasing import is_lazy_clone, keeping_versions, lazy_clone, mutations_of, storage_id
-from shardwise._torch.dispatcher import never_compile, version_of, without_modes
-from shardwise._torch.tracing import base_of
+from shardwise._torch.dispatcher import disable_current_modes
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.tensors import is_cow_tensor, lazy_clone, preserve_version_counters, storage_id
+from shardwise._torch.tracing import mutation_count
 
 WRAPPERS = ShardTensor, Deferred
 """The tensors that have no memory of their own."""
@@ -82,7 +83,7 @@ def whole_copies(tensors: list[Tensor], same_strides: bool = False) -> list[Tens
             copies.append(values.clone() if clone is None else clone)
     for copy, values, storage in zip(copies, gathered, storages, strict=True):
         if storage is not None:
-            vars(copy)[_AT_START] = _Start(values.detach(), version_or_zero(copy), mutations_of(copy))
+            vars(copy)[_AT_START] = _Start(values.detach(), version_or_zero(copy), mutation_count(copy))
     return copies
 
 
@@ -145,7 +146,7 @@ class WholeArguments:
 
 def root_of(x: ShardTensor) -> ShardTensor:
     """The tensor that `x` is a view of, where `view_like` can take that view again, or else `x` itself."""
-    base = base_of(x)
+    base = x._base
     if type(base) is not ShardTensor or base.dtype is not x.dtype or storage_id(base) != storage_id(x):
         return x
     return base
@@ -166,27 +167,27 @@ def split_again(result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
     """Whether two plain tensors are equal, with NaN equal to NaN. On a GPU this waits for the device."""
-    with without_modes():
+    with disable_current_modes():
         bits = (x.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8) for x in (a, b))
         return is_pretended() or a.is_meta or torch.equal(*bits)
 
 
 def _has_changed(copy: Tensor, start: _Start) -> bool:
     if traced(copy):
-        return mutations_of(copy) != start.mutations
-    return not (is_pretended() or is_lazy_clone(copy) or same_bits(copy, start.values))
+        return mutation_count(copy) != start.mutations
+    return not (is_pretended() or is_cow_tensor(copy) or same_bits(copy, start.values))
 
 
 def _overwrite_unseen(x: ShardTensor, local: Tensor) -> None:
     if x._spec.traced:  # a graph loses a write through `.data`
-        with keeping_versions([] if x._local.is_inference() else [x._local]):
+        with preserve_version_counters([] if x._local.is_inference() else [x._local]):
             overwrite(x, local)
     else:
         overwrite(x, local, counted=False)
 
 
 def version_or_zero(x: Tensor) -> int:
-    return 0 if x.is_inference() else version_of(x)
+    return 0 if x.is_inference() else x._version
 
 
 def _end_in_bytes(x: Tensor) -> int:

@@ -13,9 +13,9 @@ from shardwise._api.kernels.unruled import for_shard_tensors
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import traced
 from shardwise._torch import functions
-from shardwise._torch.contexts import forward_takes_context
-from shardwise._torch.dispatcher import never_compile
-from shardwise._torch.transforms import in_transform
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.functions import forward_takes_context
+from shardwise._torch.transforms import are_functorch_transforms_active
 
 KERNEL = "_shardwise_kernel"
 """The attribute of a Python function or a Function's class that has its `Kernel`."""
@@ -54,7 +54,7 @@ def _apply(cls: type[Function], args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 @never_compile
 def _on_wrappers(cls: type[Function], kernel: Kernel | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    is_eager = not (in_transform() or any(map(traced, tensors_in((*args, *kwargs.values())))))
+    is_eager = not (are_functorch_transforms_active() or any(map(traced, tensors_in((*args, *kwargs.values())))))
     on_purpose = kernel is not None and kernel.entries[:1] == [WHOLE]
     result = NotImplemented
     if kernel is not None and not (on_purpose and is_eager) and has_split_tensor((args, kwargs)):

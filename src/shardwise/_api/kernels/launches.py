@@ -17,8 +17,8 @@ from shardwise._tensor.core import CALL_THROUGH_CLASS, ShardTensor
 from shardwise._tensor.deferred import as_ordinary
 from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
-from shardwise._torch.dispatcher import in_function_forward
-from shardwise._torch.higher_order import TRITON_LAUNCH, launch_in_graph, triton_kernel_at
+from shardwise._torch.functions import in_function_forward
+from shardwise._torch.higher_order import TRITON_LAUNCH, triton_kernel_at, triton_kernel_wrapper_mutation
 from shardwise._torch.patches import APPLY_IS_PYTHON
 
 _ADVICE = (
@@ -59,7 +59,9 @@ def _name_of(kernel: Any) -> str:
 
 
 def _in_graph(*, kwargs: dict[str, Any], **options: Any) -> None:
-    launch_whole(triton_kernel_at(options), lambda whole: launch_in_graph(kwargs=whole, **options), kwargs)
+    launch_whole(
+        triton_kernel_at(options), lambda whole: triton_kernel_wrapper_mutation(kwargs=whole, **options), kwargs
+    )
 
 
 RULES[TRITON_LAUNCH] = _in_graph

@@ -16,11 +16,10 @@ from shardwise._dispatch.call import Call
 from shardwise._dispatch.dispatch import intercept_ops
 from shardwise._dispatch.registry import RULES, DimLabels, Rule, decomposition
 from shardwise._tensor.core import ShardTensor
-from shardwise._torch.custom_ops import has_fake_kernel
-from shardwise._torch.dispatcher import Op
+from shardwise._torch.dispatcher import OpOverload, has_fake_kernel
 
 
-def intercept_op(op: Op, kernel: Kernel) -> None:
+def intercept_op(op: OpOverload, kernel: Kernel) -> None:
     """Call this when the kernel is new, and when it has got a user's rule."""
     handler, rule = partial(_on_split_tensors, kernel), _ordinary_rule(op, kernel)
     decomposition(op, "first", lambda *args, **kwargs: rule is None)(handler)
@@ -34,7 +33,7 @@ def _on_split_tensors(kernel: Kernel, call: Call) -> Any:
     return kernel.on_split_tensors(call.args, call.kwargs, NotImplemented)
 
 
-def _ordinary_rule(op: Op, kernel: Kernel) -> KernelRule | None:
+def _ordinary_rule(op: OpOverload, kernel: Kernel) -> KernelRule | None:
     rule = kernel.entries[0].way if kernel.entries else None
     if type(rule) is not KernelRule or rule.halo or rule.when or rule.unread or rule.named or kernel.written:
         return None

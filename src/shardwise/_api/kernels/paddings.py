@@ -18,13 +18,12 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._dispatch.pattern import Pattern
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout.sizes import guard_or_false, known
 from shardwise._ops.spatial.rim_sources import NoPadding
 from shardwise._ops.spatial.rims import PADDINGS, Margins, margins_of, with_rims
-from shardwise._torch.dispatcher import never_compile
-from shardwise._torch.modules import buffers_of, weights_of
-from shardwise._torch.transforms import in_transform
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.transforms import are_functorch_transforms_active
 from shardwise._torch.versions import before
 
 _CONSTANTS = bool, str, type(None), torch.dtype, torch.memory_format, Enum, type, FunctionType
@@ -85,7 +84,7 @@ def _frozen(value: Any, tensors: list[Any]) -> tuple[Any, Any]:
         return type(value), tuple([_frozen(item, tensors) for item in value])
     if type(value) is dict:
         return dict, tuple([_frozen((key, item), tensors) for key, item in value.items()])
-    if isinstance(value, nn.Module) and not weights_of(value) and not buffers_of(value):
+    if isinstance(value, nn.Module) and not value._parameters and not value._buffers:
         own = {key: item for key, item in value.__dict__.items() if key not in _OF_EVERY_MODULE}
         return type(value), (_frozen({"training": value.training, **own, **dict(value.named_children())}, [None]),)
     return _UNKNOWN, "weights or buffers" if isinstance(value, nn.Module) else f"a {type(value).__name__}"
@@ -137,7 +136,11 @@ def _moving_dims(dims: str, ndim: int) -> tuple[int, ...]:
 def _numbers(x: Any, name: str, dims: str) -> tuple[int, ...]:
     """The fields of `Margins` in a row, or nothing for a call that is left to run op by op."""
     moving = _moving_dims(dims, x.ndim)
-    if in_transform() or not (moving and hasattr(x, "_spec") and known(*x.shape)) or guard_or_false(x.numel() == 0):
+    if (
+        are_functorch_transforms_active()
+        or not (moving and hasattr(x, "_spec") and known(*x.shape))
+        or guard_or_false(x.numel() == 0)
+    ):
         return ()
     margins = margins_of(name, moving, x)
     return sum(margins, ()) if x._spec.layout.splits and any(margins.before + margins.after) else ()

@@ -20,7 +20,7 @@ from shardwise._collectives.halo import Halo, exchange_halo
 from shardwise._dispatch.padding import gate_gradient, with_extra_row
 from shardwise._dispatch.propagation import is_omitted_result
 from shardwise._dispatch.registry import Labels
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout import Layout, Split
 from shardwise._layout.halo import HaloSpec
 from shardwise._layout.sizes import guard_or_false, sym_max, sym_min
@@ -30,11 +30,11 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, to_local
 from shardwise._tensor.materialized import note_write
 from shardwise._tensor.spec import Order, dense_spec, order_of
-from shardwise._torch.aliasing import storage_id
-from shardwise._torch.checkpoints import dispatch_mode_count
+from shardwise._torch.checkpoints import len_torch_dispatch_stack
 from shardwise._torch.device_cache import is_capturing
-from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.tracing import runtime_check, size_hint
+from shardwise._torch.dispatcher import disable_current_modes
+from shardwise._torch.tensors import storage_id
+from shardwise._torch.tracing import size_hint
 
 Margins = dict[Hashable, tuple[int, int]]
 
@@ -211,7 +211,7 @@ class _Joiner:
                 f"rows of {label!r}, its {what} has the shape {tuple(map(size_hint, local.shape))}. Write `_` for a "
                 "dim whose size the kernel changes."
             )
-        runtime_check(found == given * factor)
+        torch._check(found == given * factor)
         if label in self.margins or label in self.padded:
             local = local.narrow(dim, first, own * factor)
         return local, factor
@@ -268,7 +268,7 @@ def random_state(like: Tensor) -> Tensor | None:
 
 
 def require_no_draw(fields: tuple[Any, ...], tensors: list[Tensor], state: Tensor) -> None:
-    with without_modes() if dispatch_mode_count() else nullcontext(), suppress(Unusable):
+    with disable_current_modes() if len_torch_dispatch_stack() else nullcontext(), suppress(Unusable):
         is_same = torch.equal(state, default_generator(tensors[0].device).get_state())
         if not is_same and plan_for(fields, tensors).cuts:
             raise refusal(

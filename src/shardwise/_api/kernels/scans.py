@@ -10,7 +10,7 @@ from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.kernels.states import BATCH, TIME, Cost, Passing, pass_states
 from shardwise._api.kernels.table import handles
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout import Layout
 from shardwise._layout.arranging import axes_on
 from shardwise._layout.sizes import ceil_div, guard_or_false, known

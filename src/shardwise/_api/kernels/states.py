@@ -15,7 +15,7 @@ from torch import Tensor
 from shardwise._api.local_map.wrapper import replace_like
 from shardwise._collectives.agreement import share_error
 from shardwise._dispatch.padding import never_empty
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout import Layout, Split
 from shardwise._layout.arranging import in_ranges
 from shardwise._layout.sizes import guard_or_false

@@ -14,7 +14,8 @@ from shardwise._api.kernels.functions import KERNEL, kernel_of_function
 from shardwise._api.kernels.ops import intercept_op
 from shardwise._dispatch.call import parameters_of
 from shardwise._errors import ShardError
-from shardwise._torch.dispatcher import Op, OpFamily, is_never_compiled, never_compile, op_of
+from shardwise._torch.dispatcher import OpOverload, OpOverloadPacket, overload_of
+from shardwise._torch.dynamo import is_never_compiled, never_compile
 
 _OPS: dict[str, Kernel] = {}
 _NUMBERS = count()
@@ -22,10 +23,10 @@ _NUMBERS = count()
 
 def kernels_of(target: Any) -> list[Kernel]:
     """The kernel that stands for `target` from now on. A family of ops has one for each overload."""
-    target = op_of(target)
-    if isinstance(target, OpFamily):
+    target = overload_of(target)
+    if isinstance(target, OpOverloadPacket):
         return [_kernel_of_op(getattr(target, name)) for name in target.overloads()]
-    if isinstance(target, Op):
+    if isinstance(target, OpOverload):
         return [_kernel_of_op(target)]
     if isinstance(owner := getattr(target, "__self__", None), type) and target.__name__ == "apply":
         target = owner
@@ -94,7 +95,7 @@ def _relay(key: str, cells: int) -> Any:
     return scope["outer"](*[None] * cells).__code__
 
 
-def _kernel_of_op(op: Op) -> Kernel:
+def _kernel_of_op(op: OpOverload) -> Kernel:
     if op.name() not in _OPS:
         parameters = parameters_of(op).values()
         kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY

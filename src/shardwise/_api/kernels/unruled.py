@@ -22,10 +22,16 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.materialized import writes_to
 from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
-from shardwise._torch.aliasing import storage_id
 from shardwise._torch.checkpoints import in_selective_checkpoint
-from shardwise._torch.contexts import backward_name, forward_takes_context, replace_noted_tensors, unpack_saved
-from shardwise._torch.dispatcher import never_compile, node_type
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.functions import (
+    backward_name,
+    forward_takes_context,
+    node_type,
+    replace_noted_tensors,
+    unpack_saved,
+)
+from shardwise._torch.tensors import storage_id
 
 _SUBCLASS, _SAVED, _GRADS = (f"_shardwise_{name}" for name in ("subclass", "saved", "grads"))
 _NEEDS_MEMORY = object()

@@ -8,7 +8,7 @@ from torch import Tensor
 from shardwise._api.kernels.advice import announce
 from shardwise._api.kernels.copies import WholeArguments, split_again, whole_copies, write_back
 from shardwise._api.local_map.wrapper import replace_like
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._tensor.core import ShardTensor
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise._collectives.rows import send_rows
 from shardwise._layout import Layout, Shape
-from shardwise._torch.dispatcher import without_autocast
+from shardwise._torch.dispatcher import DisableAutocast
 
 Box = tuple[slice, ...]
 """A range along each dim, with both bounds given."""
@@ -42,7 +42,7 @@ class Windows:
 
     def _exchanged(self, x: Tensor, sent: list[list[Box]], got: list[list[Box]]) -> list[tuple[Box, Tensor]]:
         counts = ([sum(math.prod(_shape_of(box)) for box in boxes) for boxes in side] for side in (sent, got))
-        with without_autocast():
+        with DisableAutocast():
             flat = torch.cat([x.new_empty(0), *(x[box].flatten() for boxes in sent for box in boxes)])
         flat = send_rows(flat, self.mesh, self.axes, next(counts), next(counts), label=_LABEL)
         arrived = [box for boxes in got for box in boxes]

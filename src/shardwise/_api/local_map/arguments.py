@@ -6,7 +6,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._collectives.halo import Halo, exchange_halo
 from shardwise._dispatch.padding import with_masked_gradient
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout import Layout, Split
 from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import HaloSpec
@@ -16,8 +16,7 @@ from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on
 from shardwise._tensor.piece_writes import expose_piece
-from shardwise._torch.aliasing import storage_id
-from shardwise._torch.dispatcher import version_of
+from shardwise._torch.tensors import storage_id
 
 Widths = int | tuple[tuple[int, int], ...]
 _READ_ONLY = WeakIdKeyDictionary()
@@ -73,14 +72,14 @@ def enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) -
         if not local.is_inference() and (
             (local.requires_grad and torch.is_grad_enabled()) or storage_id(local) != storage_id(own)
         ):
-            _READ_ONLY[local] = version_of(local)
+            _READ_ONLY[local] = local._version
     return pieces
 
 
 def written_input(pieces: list[Tensor]) -> str:
     """The complaint if the function wrote to a piece that is a copy, or whose history its tensor does not share."""
     for local in pieces:
-        if local in _READ_ONLY and _READ_ONLY.pop(local) != version_of(local):
+        if local in _READ_ONLY and _READ_ONLY.pop(local) != local._version:
             return (
                 f"The function wrote to an input of shape {tuple(local.shape)} that needs a gradient, or that got a "
                 "halo or other cuts. Write to a clone, and return that."

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from shardwise._api.local_map.arguments import Widths, margins_of, work_of, written_input
 from shardwise._comm.backend import all_gather_object
 from shardwise._comm.reduce import neutral_element
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout import Layout
 from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._refusal import refusal
@@ -20,9 +20,9 @@ from shardwise._tensor.local import from_local, redistributed, traced
 from shardwise._tensor.piece_writes import note_plain_alias
 from shardwise._tensor.placements import placements_of
 from shardwise._tensor.spec import dense_spec
-from shardwise._torch.aliasing import storage_id
-from shardwise._torch.dispatcher import applier
-from shardwise._torch.worlds import world_store
+from shardwise._torch.distributed import world_store
+from shardwise._torch.functions import make_apply
+from shardwise._torch.tensors import storage_id
 
 _FAILURE = "local_map cannot join the function's results."
 
@@ -161,7 +161,7 @@ class _Tie(Function):
         return None, None, *grads, *[None] * ctx.others
 
 
-_tie = applier(_Tie)
+_tie = make_apply(_Tie)
 
 
 def tied(outputs: list[Tensor], inputs: list[Tensor], eager: bool) -> list[Tensor]:

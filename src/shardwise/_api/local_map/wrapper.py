@@ -15,7 +15,6 @@ from shardwise._tensor.conversions import checked_from_local, mesh_key
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
-from shardwise._torch.modules import weights_of
 
 EDGES = ("constant", "circular", "reflect", "replicate")
 NO_SPLIT_ARGUMENT = "local_map got no ShardTensor to put a halo round. Split an argument first."
@@ -48,7 +47,7 @@ def local_map(
                 raise refusal(NO_SPLIT_ARGUMENT)
             return function(*args, **kwargs)
         modules = leaves_of((owner, args, kwargs), nn.Module)
-        slots = [(weights_of(part), name) for m in modules for part in m.modules() for name in weights_of(part)]
+        slots = [(part._parameters, name) for m in modules for part in m.modules() for name in part._parameters]
         slots = [(table, name) for table, name in slots if table[name] is not None]
         weights = [table[name] for table, name in slots]
         pieces = enter(lead, [*tensors, *weights], widths, edge)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.backend import all_gather_object
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout import guessing
 from shardwise._layout.arranging import also_over
 from shardwise._ops.random.keys import default_generator, exact_random

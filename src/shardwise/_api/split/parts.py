@@ -20,9 +20,9 @@ from shardwise._layout.guessing import is_large
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.scope import SCOPE
-from shardwise._torch.dispatcher import current_node, never_compile
-from shardwise._torch.modules import add_forward_hook, has_forward_hook, remove_forward_hook
-from shardwise._torch.nodes import MODULE_CODE
+from shardwise._torch.autograd import current_autograd_node
+from shardwise._torch.dynamo import never_compile
+from shardwise._torch.modules import MODULE_CODE, add_forward_hook, has_forward_hook, remove_forward_hook
 
 _HOOK = -0x5357
 """The key of the hook. Torch's own keys are not negative."""
@@ -99,7 +99,7 @@ def _near(module: nn.Module, depth: int) -> Iterator[nn.Module]:
 @never_compile
 def _after_call(module: nn.Module, *call: Any) -> None:
     """It never communicates. Backward may run a checkpointed layer again, which is no direct call."""
-    if torch.compiler.is_compiling() or SCOPE.in_model or current_node() is not None or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or SCOPE.in_model or current_autograd_node() is not None or torch.jit.is_tracing():
         return
     found, tensors = _FOUND_INSIDE.pop(module, None), leaves_of(call)
     if "forward" in vars(module).get(SETTINGS, ()) or any(type(x) is ShardTensor for x in tensors):

@@ -12,7 +12,6 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred, as_ordinary
 from shardwise._tensor.local import whole
 from shardwise._tensor.nests import leaves_of, map_leaves
-from shardwise._torch.modules import buffers_of
 
 
 def unsplit(model: Model) -> Model:
@@ -50,7 +49,7 @@ def _unsplit_module(model: nn.Module) -> None:
         unwrap_methods(module)
         if getattr(vars(module).get("no_sync"), "func", None) is no_sync:  # an accelerator's, in the place of DDP's
             del vars(module)["no_sync"]
-        for table in (buffers_of(module), vars(module)):
+        for table in (module._buffers, vars(module)):
             for name, value in list(table.items()):
                 if leaves_of(value, ShardTensor | Deferred):
                     table[name] = map_leaves(made_plain, value, None, ShardTensor | Deferred)

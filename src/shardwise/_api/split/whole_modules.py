@@ -12,8 +12,7 @@ from torch import nn
 from shardwise._api.kernels.attempts import asks_for_memory
 from shardwise._api.kernels.whole import run_whole
 from shardwise._errors import ShardError
-from shardwise._torch.modules import uncompiled
-from shardwise._torch.nodes import MODULE_CODE
+from shardwise._torch.modules import MODULE_CODE, uncompiled
 
 
 class WholeForward:

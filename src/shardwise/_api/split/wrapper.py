@@ -22,9 +22,8 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.nests import Container, containers_in, leaves_of, map_leaves, write_back_containers
 from shardwise._tensor.placements import Dim
 from shardwise._tensor.scope import SCOPE
-from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.dynamo import never_compile, traced_stack
 from shardwise._torch.modules import is_compiled_in_place
-from shardwise._torch.tracing import traced_stack
 
 FORWARD = "_shardwise_forward"
 """The attribute of a module that keeps the entry of its class's `forward`, whatever comes to replace that."""

@@ -39,20 +39,19 @@ from shardwise._tensor.core import ShardTensor, make_alias_of, wrap
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import piece, redistributed, to_local, traced
 from shardwise._tensor.spec import dense_spec, order_of
-from shardwise._torch.aliasing import is_held_by_torch, storage_id, swap_identities
 from shardwise._torch.checkpoints import outside_checkpoints
-from shardwise._torch.dispatcher import (
-    INTERCEPTED,
-    forbid_data_ptr,
-    in_function_forward,
+from shardwise._torch.dispatcher import INTERCEPTED, DisableTorchFunction, skipping_interception, tracking_versions
+from shardwise._torch.functions import in_function_forward
+from shardwise._torch.tensors import (
+    is_held_by_torch,
     make_wrapper_subclass,
     set_geometry,
+    set_throw_on_mutable_data_ptr,
     share_storage,
-    skipping_interception,
-    tracking_versions,
-    without_functions,
+    storage_id,
+    swap_tensor_impl,
 )
-from shardwise._torch.tracing import base_of, tracing_mode
+from shardwise._torch.tracing import active_fake_mode
 
 KEPT_PIECES = 2
 
@@ -65,7 +64,7 @@ class AliasGroup:
 
     def __init__(self, node: RecordNode) -> None:
         self.geometry, self.device, self.is_inference = node.geometry, node.device, node.modes.inference
-        self.is_traced = tracing_mode() is not None
+        self.is_traced = active_fake_mode() is not None
         self._reshaped: dict[ViewChain, Tensor] = {}
         """In a graph, the memory of the tensors whose shapes have been changed in place."""
         self.node: RecordNode | None = node
@@ -104,7 +103,7 @@ class AliasGroup:
             x: Deferred = make_wrapper_subclass(
                 Deferred, shape, stride, offset, None, dtype, torch.strided, self.device, *INTERCEPTED
             )
-        forbid_data_ptr(x)
+        set_throw_on_mutable_data_ptr(x)
         return x
 
     @contextmanager
@@ -112,11 +111,11 @@ class AliasGroup:
         """Meanwhile the object `x` stands for another tensor, so that it can be put back whatever it turns into."""
         other = self._wrapper(Geometry(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype))
         attributes = dict(vars(x))
-        swap_identities(x, other)
+        swap_tensor_impl(x, other)
         try:
             yield
         finally:
-            swap_identities(x, other)
+            swap_tensor_impl(x, other)
             x.__class__, x.__dict__, self._tensors[id(x)] = Deferred, attributes, x
 
     def node_of(self, x: Deferred) -> RecordNode:
@@ -137,7 +136,7 @@ class AliasGroup:
 
     def piece(self, x: Deferred, value: Layout, grad: Layout | None) -> Tensor:
         tracks = grad is not None and x.requires_grad and torch.is_grad_enabled()
-        if tracks or self.is_traced or self.stored is not None or not value.splits or tracing_mode():
+        if tracks or self.is_traced or self.stored is not None or not value.splits or active_fake_mode():
             return self._piece(x, value, grad, tracks)
         key = x.shape, x.stride(), x.storage_offset(), value, torch.is_inference_mode_enabled()
         if key not in self._pieces:
@@ -261,7 +260,7 @@ class AliasGroup:
         if self.stored is None or in_function_forward() or self.is_traced:
             return
         tensors = list(self._tensors.values())
-        bases = [id(base_of(x)) for x in tensors]
+        bases = [id(x._base) for x in tensors]
         # An op that is running on one of them, or a graph that has saved it, would go on with the deferred tensor.
         if any(x.requires_grad or is_held_by_torch(x, bases.count(id(x))) for x in tensors):
             return
@@ -276,7 +275,7 @@ class AliasGroup:
     def _swap(self, x: Deferred, other: Tensor) -> None:
         """Never call this from inside an op: C++ may have borrowed the tensor that `x` has stood for."""
         self._tensors.pop(id(x), None)
-        swap_identities(x, other)
+        swap_tensor_impl(x, other)
         vars(other).update({name: vars(x).pop(name) for name in ("_record", "_view")})
         x.__class__, other.__class__ = Tensor, Deferred  # type: ignore[assignment]
 
@@ -340,7 +339,11 @@ def without_recording() -> Iterator[None]:
 
     Nor does a checkpoint in a graph see them. Its second run gets the first run's views, and so would make other calls.
     """
-    with skipping_interception(), without_functions(), outside_checkpoints() if tracing_mode() else nullcontext():
+    with (
+        skipping_interception(),
+        DisableTorchFunction(),
+        outside_checkpoints() if active_fake_mode() else nullcontext(),
+    ):
         yield
 
 

@@ -23,9 +23,11 @@ from shardwise._dispatch.deferred.ranges import Box, Range, lengths
 from shardwise._layout import Layout
 from shardwise._layout.sizes import bounded, guard_or_false, statically_known_true, sym_max, sym_min
 from shardwise._tensor.local import to_local
+from shardwise._torch.autograd import current_autograd_node
 from shardwise._torch.checkpoints import outside_checkpoints, saved_tensor_hooks
-from shardwise._torch.dispatcher import TRACED_TYPES, applier, current_node, skipping_interception
-from shardwise._torch.tracing import size_hint
+from shardwise._torch.dispatcher import skipping_interception
+from shardwise._torch.functions import make_apply
+from shardwise._torch.tracing import TRACED_TYPES, size_hint
 
 SPARE = 1.25
 """Two boxes are merged if that makes no more than so many times their elements."""
@@ -45,7 +47,7 @@ class _WithHistory(torch.autograd.Function):
         return None, grad
 
 
-_with_history = applier(_WithHistory, direct=True)
+_with_history = make_apply(_WithHistory, direct=True)
 
 
 def with_history(value: Tensor, history: Tensor) -> Tensor:
@@ -207,7 +209,9 @@ def _finished(task: _Task, value: Tensor, grad: Layout | None, keeps: bool) -> t
     if not tracks and is_whole and not node.is_view:
         # A second reading shows that the program uses it as one process would, and memory is then cheaper than time.
         # In backward, the operands' own nodes come next.
-        if (node.was_whole and (node.is_held or node.was_asked)) or (node.needs_grad and current_node() is not None):
+        if (node.was_whole and (node.is_held or node.was_asked)) or (
+            node.needs_grad and current_autograd_node() is not None
+        ):
             node.kept[None], node.keeps_whole = (box, value), True
             node.operands = node.operands if node.needs_grad else ()
             return box, value

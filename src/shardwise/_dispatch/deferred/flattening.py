@@ -8,7 +8,7 @@ import torch
 from torch import SymInt, Tensor
 
 from shardwise._dispatch.deferred.nodes import CallModes, FillNode, OpNode, RecordNode, SourceNode, WriteNode
-from shardwise._torch.dispatcher import Op, op_named
+from shardwise._torch.dispatcher import OpOverload, op_named
 from shardwise._torch.tracing import reproxied, size_hint
 
 
@@ -49,7 +49,7 @@ def flatten_record(root: RecordNode, most: int) -> FlatRecord | None:
             flat.sizes.append(reproxied(value))
             return _Size(len(flat.sizes) - 1)
         is_plain &= not isinstance(value, torch.SymFloat | torch.SymBool | Tensor)
-        return _OpName(value.name()) if isinstance(value, Op) else value
+        return _OpName(value.name()) if isinstance(value, OpOverload) else value
 
     for node in sorted(root.record(), key=lambda node: node.number):
         if isinstance(node, SourceNode) and math.prod(map(size_hint, node.shape)) <= most:

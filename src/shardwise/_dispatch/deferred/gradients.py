@@ -17,9 +17,10 @@ from torch import Tensor
 from shardwise._dispatch.deferred.evaluation import edge_to, evaluate, with_history
 from shardwise._dispatch.deferred.nodes import RecordNode
 from shardwise._tensor.local import whole
+from shardwise._torch.autograd import get_current_graph_task_keep_graph
 from shardwise._torch.checkpoints import outside_checkpoints
-from shardwise._torch.dispatcher import applier, skipping_interception
-from shardwise._torch.engine import keeps_graph
+from shardwise._torch.dispatcher import skipping_interception
+from shardwise._torch.functions import make_apply
 
 
 class _Deferred(torch.autograd.Function):
@@ -43,7 +44,7 @@ class _Deferred(torch.autograd.Function):
         found = {} if grad is None else _gradients(node, ctx.edges, whole(grad))
         if original is not None:
             original.kept.pop(None, None)
-        if not keeps_graph():
+        if not get_current_graph_task_keep_graph():
             ctx.node = None
         return None, None, None, *map(found.get, range(ctx.count))
 
@@ -63,7 +64,7 @@ def _gradients(node: RecordNode, edges: dict[int, Tensor], grad: Tensor) -> dict
     return dict(zip(edges, found, strict=True))
 
 
-_deferred = applier(_Deferred, direct=True)
+_deferred = make_apply(_Deferred, direct=True)
 
 
 def give_history(result: Tensor, node: RecordNode, operands: Sequence[Tensor]) -> Tensor:
@@ -84,5 +85,5 @@ class _Replaced(torch.autograd.Function):
         return None, grad
 
 
-replace_history = applier(_Replaced, direct=True)
+replace_history = make_apply(_Replaced, direct=True)
 """From now on, the gradient of the first tensor and of its views goes to the second."""

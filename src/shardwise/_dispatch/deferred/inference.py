@@ -13,10 +13,14 @@ from shardwise._dispatch.call import ArgumentSlot, Call, Geometry, Operand, para
 from shardwise._dispatch.propagation import may_split
 from shardwise._dispatch.writes import rule_for_write
 from shardwise._layout import MeshInfo
-from shardwise._torch.aliasing import storage_id
-from shardwise._torch.dataless import uncached_fake_mode
-from shardwise._torch.dispatcher import Op, autocasting, skipping_interception, without_modes
-from shardwise._torch.tracing import reproxied, tracing_mode
+from shardwise._torch.dispatcher import (
+    OpOverload,
+    disable_current_modes,
+    is_any_autocast_enabled,
+    skipping_interception,
+)
+from shardwise._torch.tensors import storage_id
+from shardwise._torch.tracing import active_fake_mode, reproxied, uncached_fake_mode
 
 KEPT = 4096
 _WHOLE = MeshInfo("plain", (), (0,), (), ()).whole
@@ -45,8 +49,8 @@ class CallInfo(NamedTuple):
 class _PlainCall(Call):
     """As much of a call as a rule looks at."""
 
-    def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._mode = tracing_mode()
+    def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._mode = active_fake_mode()
         self.op, self.args, self.kwargs, self.traced = op, args, kwargs, self._mode is not None
         self.operands = [Operand(p.name, slot, x, _WHOLE) for p, slot, x in tensor_arguments(op, args, kwargs)]
         self.shares_memory = False
@@ -54,7 +58,7 @@ class _PlainCall(Call):
     @cached_property
     def _shape_only_result(self) -> Any:
         # Autocast passes over meta tensors.
-        mode = self._mode or (uncached_fake_mode() if autocasting() and self.operands else None)
+        mode = self._mode or (uncached_fake_mode() if is_any_autocast_enabled() and self.operands else None)
         storages = set()
 
         def without_data(operand: Operand) -> Tensor:
@@ -63,7 +67,7 @@ class _PlainCall(Call):
             storages.add(storage_id(made))
             return made
 
-        with without_modes(), skipping_interception(), mode or nullcontext(), torch.no_grad():
+        with disable_current_modes(), skipping_interception(), mode or nullcontext(), torch.no_grad():
             args, kwargs = self.map_operands(without_data)
             if "device" in parameters_of(self.op) and not mode:
                 self.slot("device").put(args, kwargs, torch.device("meta"))
@@ -77,9 +81,9 @@ _KNOWN: dict[Any, CallInfo | None] = {}
 _STORING = Lock()
 
 
-def infer_call(op: Op, args: Sequence[Any], kwargs: dict[str, Any], autocast: Any) -> CallInfo | None:
+def infer_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], autocast: Any) -> CallInfo | None:
     """None if that takes values, or if the call is wrong or cannot wait. Torch then gives its own result or error."""
-    if tracing_mode():  # its sizes are those of one trace
+    if active_fake_mode():  # its sizes are those of one trace
         return None if _depends_on_values(op, args) else _infer(_PlainCall(op, args, kwargs))
     key = id(op), torch.get_default_dtype(), autocast, _key_of(args), _key_of(tuple(kwargs.items()))
     try:
@@ -93,7 +97,7 @@ def infer_call(op: Op, args: Sequence[Any], kwargs: dict[str, Any], autocast: An
     return found
 
 
-def _depends_on_values(op: Op, args: Sequence[Any]) -> bool:
+def _depends_on_values(op: OpOverload, args: Sequence[Any]) -> bool:
     """Whether the result's shape does. Fake tensors do not fail then, but make a symbol that no node would give."""
     if op is torch.ops.aten.index.Tensor:
         return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])

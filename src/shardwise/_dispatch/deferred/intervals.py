@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from shardwise._dispatch.deferred.nodes import OpNode
-from shardwise._torch.dispatcher import schema_of
 
 DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -101,7 +100,7 @@ def _at_extremes(node: OpNode, operands: Sequence[Bounds]) -> Bounds:
     def run(tensors: list[Tensor]) -> Tensor:
         with ExitStack() as stack:
             node.modes.enter(stack, node.device)
-            if schema_of(step.op).is_mutable:
+            if step.op._schema.is_mutable:
                 tensors = [torch.broadcast_tensors(*tensors)[0].contiguous().clone(), *tensors[1:]]
             return step.run(work, tensors)
 

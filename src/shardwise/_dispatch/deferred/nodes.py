@@ -18,11 +18,11 @@ from shardwise._dispatch.deferred.ranges import RANGES, Box, BoxCall, by_labels,
 from shardwise._layout.guessing import is_large
 from shardwise._layout.sizes import dense_strides
 from shardwise._tensor.spec import order_of
-from shardwise._torch.aliasing import lazy_clone
 from shardwise._torch.checkpoints import saved_tensor_hooks
 from shardwise._torch.device_cache import is_capturing
-from shardwise._torch.dispatcher import Op, autocasting, is_traced, schema_of, unwrapped, version_of
-from shardwise._torch.tracing import current_value, tracing_mode
+from shardwise._torch.dispatcher import OpOverload, cpp_binding_of, is_any_autocast_enabled
+from shardwise._torch.tensors import lazy_clone
+from shardwise._torch.tracing import active_fake_mode, is_traced, traced_snapshot
 
 Run = Callable[..., Tensor]
 """From the boxes that a node reads of its operands, to a box of its own."""
@@ -42,7 +42,9 @@ class CallModes(NamedTuple):
     @staticmethod
     def now(device: torch.device) -> CallModes:
         casts = (
-            autocasting() and torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+            is_any_autocast_enabled()
+            and torch.amp.is_autocast_available(device.type)
+            and torch.is_autocast_enabled(device.type)
         )
         return CallModes(torch.get_autocast_dtype(device.type) if casts else None, torch.is_inference_mode_enabled())
 
@@ -66,7 +68,7 @@ class RecordNode:
         self.shape, self.stride, _, self.dtype = geometry
         self.device, self.operands, self.number = device, operands, next(_NUMBERS)
         self.needs_grad = needs_grad and (self.dtype.is_floating_point or self.dtype.is_complex)
-        self.modes, self.hooks = CallModes.now(device), None if tracing_mode() else saved_tensor_hooks()
+        self.modes, self.hooks = CallModes.now(device), None if active_fake_mode() else saved_tensor_hooks()
         self.depth: int = 1 + max((x.depth for x in operands), default=0)
         self.is_heavy: bool = is_large(self.shape, self.dtype.itemsize) or any(x.is_heavy for x in operands)
         """Whether computing it whole takes a large tensor."""
@@ -121,12 +123,12 @@ class SourceNode(RecordNode):
         super().__init__(Geometry(tuple(x.shape), x.stride(), 0, x.dtype), x.device, (), edge is not None)
         self.edge, self.value = edge, _snapshot(x.detach())
         self.is_heavy = self.is_heavy and was_deferred  # other ranks may still have its record
-        self._weight = (x, version_of(x)) if isinstance(x, torch.nn.Parameter) and not x.is_inference() else None
+        self._weight = (x, x._version) if isinstance(x, torch.nn.Parameter) and not x.is_inference() else None
 
     @property
     def extra_bytes(self) -> int:
         """The memory that may be alive for the record's sake alone. That of a weight is not, until it is updated."""
-        if self._weight and version_of(self._weight[0]) == self._weight[1]:
+        if self._weight and self._weight[0]._version == self._weight[1]:
             return 0
         return _without_repeats(self.value).nbytes
 
@@ -153,7 +155,7 @@ def note_exposed(x: Tensor) -> None:
 def _snapshot(x: Tensor) -> Tensor:
     """Torch copies a lazy clone's memory only if either tensor is written. It cannot see a write by NumPy, though."""
     if is_traced(x):
-        return current_value(x)
+        return traced_snapshot(x)
     storage, own = x.untyped_storage(), _without_repeats(x)
     is_torchs = storage.resizable() or is_pretended()  # the tensors of a plan have no memory to resize
     sees_writes = is_torchs and "is_exposed" not in vars(storage) and not is_capturing(x.device)
@@ -186,14 +188,16 @@ class FillNode(RecordNode):
 class RecordedCall(NamedTuple):
     """One result of an aten call, whose tensors have been taken out."""
 
-    op: Op
+    op: OpOverload
     args: Sequence[Any]
     kwargs: dict[str, Any]
     inferred: CallInfo
     result: int = 0
 
     @staticmethod
-    def of(op: Op, args: Sequence[Any], kwargs: dict[str, Any], inferred: CallInfo, result: int = 0) -> RecordedCall:
+    def of(
+        op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], inferred: CallInfo, result: int = 0
+    ) -> RecordedCall:
         args, kwargs = list(args), dict(kwargs)
         for slot in inferred.slots:
             slot.put(args, kwargs, None)
@@ -216,7 +220,7 @@ class RecordedCall(NamedTuple):
         args, kwargs = list(work.args), dict(work.kwargs)
         for slot, x in zip(self.inferred.slots, tensors, strict=True):
             slot.put(args, kwargs, x)
-        result = unwrapped(self.op)(*args, **kwargs)
+        result = cpp_binding_of(self.op)(*args, **kwargs)
         return result[self.result] if self.inferred.container else result
 
 
@@ -235,7 +239,7 @@ class OpNode(RecordNode):
         work = self.step.work([x.shape for x in self.operands], box)
 
         def run(*tensors: Tensor) -> Tensor:
-            if schema_of(self.step.op).is_mutable:
+            if self.step.op._schema.is_mutable:
                 tensors = tensors[0].clone(), *tensors[1:]
             return self.step.run(work, tensors).to(self.dtype)  # the default dtype may have changed
 

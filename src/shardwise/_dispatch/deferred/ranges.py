@@ -16,7 +16,7 @@ from shardwise._dispatch.call import ArgumentSlot, parameters_of
 from shardwise._dispatch.deferred.inference import DimSources
 from shardwise._dispatch.registry import OpTable
 from shardwise._layout.sizes import bounded, ceil_div, cuts_of, guard_or_false, statically_known_true
-from shardwise._torch.dispatcher import Op
+from shardwise._torch.dispatcher import OpOverload
 
 Range = tuple[int, int] | None
 """A start and a stop along one dim. None is all of it."""
@@ -32,7 +32,7 @@ class BoxCall:
 
     def __init__(
         self,
-        op: Op,
+        op: OpOverload,
         args: list[Any],
         kwargs: dict[str, Any],
         shapes: Sequence[Sequence[int]],

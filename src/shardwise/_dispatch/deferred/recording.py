@@ -36,24 +36,22 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import redistributed, whole
 from shardwise._tensor.scope import SCOPE
+from shardwise._torch.autograd import current_autograd_node
 from shardwise._torch.dispatcher import (
-    TRACED_TYPES,
-    Op,
-    current_node,
-    in_forward_ad,
-    in_function_forward,
+    DisableTorchFunction,
+    OpOverload,
     intercept_plain_tensors,
     is_composite,
-    never_compile,
     redispatch,
-    schema_of,
     skipping_interception,
     tracking_versions,
     tree_leaves,
     tree_map_only,
-    without_functions,
 )
-from shardwise._torch.tracing import dynamo_frame, is_past_dynamo, tracing_mode
+from shardwise._torch.dynamo import dynamo_frame, is_past_dynamo, never_compile
+from shardwise._torch.functions import in_function_forward
+from shardwise._torch.tracing import TRACED_TYPES, active_fake_mode
+from shardwise._torch.transforms import in_forward_ad
 
 LONGEST = 96
 """A chain of so many calls is computed, since a loop could otherwise record without end."""
@@ -87,7 +85,7 @@ def concerns_deferred(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return SCOPE.deferring is not None
 
 
-def above_autograd(op: Op, keys: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def above_autograd(op: OpOverload, keys: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """NotImplemented if this is an op on split tensors, to which a deferred one is plain."""
     operands = tensor_arguments(op, args, kwargs)
     if any(type(x) is ShardTensor for _, _, x in operands):
@@ -99,7 +97,7 @@ def above_autograd(op: Op, keys: Any, args: Sequence[Any], kwargs: dict[str, Any
         result = _recorded(op, args, kwargs, operands)
     if result is not NotImplemented:
         return result
-    with skipping_interception(), without_functions():
+    with skipping_interception(), DisableTorchFunction():
         has_deferred = any(type(x) is Deferred for _, _, x in operands)
         if not (has_deferred and is_composite(op)):
             _give_memory_to_targets(op, operands)
@@ -107,10 +105,10 @@ def above_autograd(op: Op, keys: Any, args: Sequence[Any], kwargs: dict[str, Any
     return redispatch(op, keys, args, kwargs)
 
 
-def _beside_split_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any], operands: _Operands) -> Any:
+def _beside_split_tensors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: _Operands) -> Any:
     """A deferred tensor becomes a ShardTensor when split values are written into it. So does a copy that gets them."""
     split = [x for _, _, x in operands if type(x) is ShardTensor and x._spec.layout.splits]
-    if split and type(x := args[0]) is Deferred and schema_of(op).is_mutable and may_build_mask(op):
+    if split and type(x := args[0]) is Deferred and op._schema.is_mutable and may_build_mask(op):
         tensors = [x for _, _, x in operands]
         if aliases_of(x).stored is None and not out_names(op) and _may_gather(tensors) and builds_mask(op, tensors):
             return _with_whole_vectors(op, args, kwargs)
@@ -146,8 +144,8 @@ def keeping_masks_deferred(lower: Lowering) -> Lowering:
 
 def _may_gather(tensors: list[Tensor]) -> bool:
     """Only in the model's own code can the result be deferred. A graph break would compute it whole."""
-    is_models = _is_in_whole_graph() if tracing_mode() else SCOPE.in_model
-    is_forward = current_node() is None and not in_function_forward()
+    is_models = _is_in_whole_graph() if active_fake_mode() else SCOPE.in_model
+    is_forward = current_autograd_node() is None and not in_function_forward()
     return is_models and is_forward and not any(x.requires_grad for x in tensors)
 
 
@@ -155,7 +153,7 @@ def _is_in_whole_graph() -> bool:
     return (frame := dynamo_frame()) is not None and bool(frame.one_graph)
 
 
-def _with_whole_vectors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _with_whole_vectors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Dynamo's run gives a plain result. The backend defers it."""
     args, kwargs = tree_map_only(ShardTensor, whole, (args, kwargs))
     with deferring(op.overloadpacket.__name__) if SCOPE.in_model and is_past_dynamo() else nullcontext():
@@ -185,7 +183,7 @@ def _layout_for(shape: Sequence[int], split: list[ShardTensor], written: Deferre
     return guess_layout(tuple(shape), like or layouts[0])
 
 
-def _give_memory_to_targets(op: Op, operands: _Operands) -> None:
+def _give_memory_to_targets(op: OpOverload, operands: _Operands) -> None:
     for parameter, _, x in operands:
         if type(x) is Deferred and parameter.written:
             if torch.Tag.inplace_view in op.tags:
@@ -194,11 +192,11 @@ def _give_memory_to_targets(op: Op, operands: _Operands) -> None:
 
 
 @cache
-def _can_record(op: Op) -> bool:
+def _can_record(op: OpOverload) -> bool:
     """Whether it depends on nothing but its arguments, and writes to none but the first."""
-    written = [p.position for p in parameters_of(op).values() if p.written and schema_of(op).is_mutable]
+    written = [p.position for p in parameters_of(op).values() if p.written and op._schema.is_mutable]
     is_special = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & set(op.tags) or out_names(op)
-    results = [str(result.type) for result in schema_of(op).returns]
+    results = [str(result.type) for result in op._schema.returns]
     return (
         op.namespace == "aten"
         and not (is_special or "pin_memory" in op.name() or op.name().startswith("aten::_foreach"))
@@ -208,13 +206,13 @@ def _can_record(op: Op) -> bool:
     )
 
 
-def _recorded(op: Op, args: Sequence[Any], kwargs: dict[str, Any], operands: _Operands) -> Any:
+def _recorded(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: _Operands) -> Any:
     tensors = [x for _, _, x in operands]
     if op is torch.ops.aten._unsafe_view.default and type(args[0]) is Deferred:
         return torch.ops.aten.view.default(*args)
     if not (_can_record(op) and _are_recordable(operands)) or kwargs.get("pin_memory") or in_forward_ad():
         return NotImplemented
-    writes, device = schema_of(op).is_mutable, _device_of(args, kwargs, op, tensors)
+    writes, device = op._schema.is_mutable, _device_of(args, kwargs, op, tensors)
     if device is None or (writes and not _can_write(tensors)):
         return NotImplemented
     found = infer_call(op, args, kwargs, CallModes.now(device).autocast)
@@ -255,10 +253,12 @@ def _may_defer(tensors: list[Tensor]) -> bool:
     if SCOPE.deferring is not None:
         return True
     is_closed = all(type(x) is Deferred or not (x.ndim or x.requires_grad) for x in tensors)
-    return is_closed and SCOPE.in_model and current_node() is None and not in_function_forward()
+    return is_closed and SCOPE.in_model and current_autograd_node() is None and not in_function_forward()
 
 
-def _device_of(args: Sequence[Any], kwargs: dict[str, Any], op: Op, tensors: list[Tensor]) -> torch.device | None:
+def _device_of(
+    args: Sequence[Any], kwargs: dict[str, Any], op: OpOverload, tensors: list[Tensor]
+) -> torch.device | None:
     """The result's. None for a copy to the host, which is made to free memory now, or to be waited for later."""
     given = next((x.device for x in tensors if x.ndim or not x.is_cpu), torch.device("cpu"))
     device = kwargs.get("device") or given
@@ -281,7 +281,7 @@ def _is_worth_deferring(found: CallInfo, tensors: list[Tensor]) -> bool:
     """If a result is large, or if rows of it need only rows of a large tensor that is deferred."""
     if any(is_large(out.shape, out.dtype.itemsize) for out in found.results):
         return True
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors) and not tracing_mode():
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors) and not active_fake_mode():
         heavy = [is_heavy_on_all_ranks(x) for x in tensors]
     else:
         heavy = [type(x) is Deferred and aliases_of(x).is_heavy(x) for x in tensors]
@@ -293,7 +293,7 @@ def _is_worth_deferring(found: CallInfo, tensors: list[Tensor]) -> bool:
 
 
 def _is_too_costly(node: RecordNode) -> bool:
-    if tracing_mode():  # a graph holds no source for a record's sake
+    if active_fake_mode():  # a graph holds no source for a record's sake
         return node.depth > LONGEST
     record = node.record()
     largest = max(x.nbytes for x in record if x.is_heavy or not isinstance(x, SourceNode))
@@ -323,11 +323,11 @@ def _written(tensors: list[Tensor], value: RecordNode) -> Tensor:
 
 
 @never_compile
-def _below_autograd(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+def _below_autograd(cls: type, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     if any(kind not in _RECORDABLE for kind in types):
         return NotImplemented
-    with without_functions():
+    with DisableTorchFunction():
         if op in RECORDED and (views := _views(op, args, kwargs)) is not None:
             return views
         if (
@@ -342,7 +342,7 @@ def _below_autograd(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwa
 Deferred.__torch_dispatch__ = classmethod(_below_autograd)  # type: ignore[assignment]
 
 
-def _views(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _views(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     x, aliases = args[0], aliases_of(args[0])
     found = infer_call(op, args, kwargs, None) if aliases.node is not None and x._view.depth < LONGEST else None
     if found is None or len(found.results) > LONGEST:
@@ -354,7 +354,7 @@ def _views(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return results if found.container else results[0]
 
 
-def _on_whole_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _on_whole_tensors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The schemas of collectives and of the unsafe views do not say that they write, or share memory."""
     reshapes = torch.Tag.inplace_view in op.tags
     is_view = op.is_view or reshapes or "unsafe_" in op.name()

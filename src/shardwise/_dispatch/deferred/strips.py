@@ -9,8 +9,8 @@ from torch import Tensor
 from shardwise._dispatch.deferred.evaluation import evaluate, largest_intermediate
 from shardwise._dispatch.deferred.nodes import RecordNode
 from shardwise._dispatch.deferred.ranges import Box
-from shardwise._torch.dispatcher import Op
-from shardwise._torch.tracing import tracing_mode
+from shardwise._torch.dispatcher import OpOverload
+from shardwise._torch.tracing import active_fake_mode
 
 CPU_STRIP, DEVICE_STRIP = 1 << 20, 1 << 26
 """The most elements that one op computes for a strip, unless a single row takes more."""
@@ -38,11 +38,11 @@ def evaluate_in_strips(node: RecordNode, box: Box, dim: int) -> Iterator[Tensor]
         yield evaluate(node, part(first, step), keeps=False)
 
 
-def reduce_in_strips(op: Op, node: RecordNode, kwargs: dict[str, Any]) -> Tensor | None:
+def reduce_in_strips(op: OpOverload, node: RecordNode, kwargs: dict[str, Any]) -> Tensor | None:
     """One of the `REDUCTIONS`, by strips. None if they save no memory, or if a sum would be rounded in another way."""
     box, dtype = (None,) * len(node.shape), kwargs.get("dtype") or node.dtype
     rounds = op is torch.ops.aten.sum.default and (dtype.is_floating_point or dtype.is_complex)
-    if rounds or tracing_mode() or not node.shape or largest_intermediate(node, box) <= strip_size(node.device):
+    if rounds or active_fake_mode() or not node.shape or largest_intermediate(node, box) <= strip_size(node.device):
         return None
     dim = list(node.shape).index(max(node.shape))
     return op(torch.stack([op(x, **kwargs) for x in evaluate_in_strips(node, box, dim)]), **kwargs)

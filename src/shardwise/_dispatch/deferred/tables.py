@@ -10,12 +10,12 @@ from shardwise._layout import Layout
 from shardwise._layout.guessing import guess_layout, is_large
 from shardwise._layout.sizes import guard_or_false
 from shardwise._tensor.core import ShardTensor
-from shardwise._torch.dispatcher import Op
+from shardwise._torch.dispatcher import OpOverload
 
 aten = torch.ops.aten
 
 
-def layout_for_table(op: Op, args: Sequence[Any]) -> Layout | None:
+def layout_for_table(op: OpOverload, args: Sequence[Any]) -> Layout | None:
     """The layout in which the ranks should share out the rows of `args[0]`, and then fetch those that they need.
 
     None unless `op` is a look-up in a large table. A table with more rows than are looked up, such as a vocabulary, is
@@ -34,7 +34,7 @@ def layout_for_table(op: Op, args: Sequence[Any]) -> Layout | None:
     return rows.with_splits(split.at(dim) for split in rows.splits) if rows.splits else None
 
 
-def _dim_and_index(op: Op, args: Sequence[Any]) -> tuple[int, Tensor] | None:
+def _dim_and_index(op: OpOverload, args: Sequence[Any]) -> tuple[int, Tensor] | None:
     if op is aten.index_select.default:
         return args[1], args[2]
     if op is aten.embedding.default and not any(args[3:]):  # without scale_grad_by_freq and sparse

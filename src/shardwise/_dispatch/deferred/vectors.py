@@ -12,18 +12,18 @@ from torch import Tensor
 
 from shardwise._layout.guessing import is_large
 from shardwise._tensor.core import ShardTensor
-from shardwise._torch.dispatcher import Op
+from shardwise._torch.dispatcher import OpOverload
 
 _BIASES = {"add", "sub", "where", "masked_fill", "minimum"}
 _LOGIC = {f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "xor")}
 _OPS = {*_BIASES, *_LOGIC, "eq", "ne", "lt", "le", "gt", "ge", "mul", "maximum"}
 
 
-def may_build_mask(op: Op) -> bool:
+def may_build_mask(op: OpOverload) -> bool:
     return op.namespace == "aten" and _name_of(op) in _OPS
 
 
-def builds_mask(op: Op, tensors: Sequence[Tensor]) -> bool:
+def builds_mask(op: OpOverload, tensors: Sequence[Tensor]) -> bool:
     """Whether a call of an op that `may_build_mask` does. Whether a gradient is needed is for the caller to check."""
     try:
         shape = torch.broadcast_shapes(*(x.shape for x in tensors))
@@ -49,5 +49,5 @@ def _is_split_vector(x: ShardTensor) -> bool:
     return (x.ndim == 1 or 1 in x.shape[-2:]) and any(split.dim >= x.ndim - 2 for split in x._spec.layout.splits)
 
 
-def _name_of(op: Op) -> str:
+def _name_of(op: OpOverload) -> str:
     return op.overloadpacket.__name__.removesuffix("_")

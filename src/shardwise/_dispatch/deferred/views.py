@@ -13,7 +13,7 @@ from shardwise._dispatch.call import ArgumentSlot, Geometry
 from shardwise._dispatch.deferred.inference import CallInfo, DimSources
 from shardwise._dispatch.deferred.nodes import OpNode, RecordedCall, RecordNode, WriteNode
 from shardwise._layout.sizes import dense_strides, guard_or_false
-from shardwise._torch.dispatcher import Op
+from shardwise._torch.dispatcher import OpOverload
 
 aten = torch.ops.aten
 
@@ -67,7 +67,7 @@ class ViewChain:
             dim = places[0][1]
         return self.parent.dim_of_root(dim)
 
-    def views(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], inferred: CallInfo) -> list[ViewChain]:
+    def views(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], inferred: CallInfo) -> list[ViewChain]:
         """The results of one of the `RECORDED` ops."""
         x, results = args[0], inferred.results
         tracks = torch.is_grad_enabled() and op is not aten.detach.default
@@ -100,5 +100,5 @@ def _slice(x: Tensor, dim: int, start: int, length: int) -> RecordedCall:
     return _step(aten.slice.Tensor, [dim, start, start + length, 1], result, follows)
 
 
-def _step(op: Op, args: list[Any], result: Geometry, follows: list[DimSources]) -> RecordedCall:
+def _step(op: OpOverload, args: list[Any], result: Geometry, follows: list[DimSources]) -> RecordedCall:
     return RecordedCall(op, [None, *args], {}, CallInfo([ArgumentSlot(0)], [result], [follows], None, None, True))

@@ -9,8 +9,8 @@ from shardwise._dispatch.deferred.ranges import Box
 from shardwise._dispatch.origins import held_in, in_words, splitting
 from shardwise._dispatch.scaling import matters, warn_of_scaling
 from shardwise._layout import Layout
-from shardwise._torch.dispatcher import current_node
-from shardwise._torch.tracing import tracing_mode
+from shardwise._torch.autograd import current_autograd_node
+from shardwise._torch.tracing import active_fake_mode
 
 _ORIGINS: "weakref.WeakKeyDictionary[RecordNode, weakref.ref[UntypedStorage]]" = weakref.WeakKeyDictionary()
 
@@ -28,7 +28,9 @@ def warn_if_computed_whole(root: RecordNode, layout: Layout) -> None:
     """
     if not (root.is_heavy and layout.splits) or len(layout.mesh.ranks) == 1:
         return
-    if current_node() is not None or tracing_mode() is not None:  # forward has told, and a graph would gain guards
+    if (
+        current_autograd_node() is not None or active_fake_mode() is not None
+    ):  # forward has told, and a graph would gain guards
         return
     large = {x for x in root.record() if not x.is_view and matters(x.nbytes)}
     box = tuple((n // 2, n // 2 + 1) if layout.on(dim) else None for dim, n in enumerate(root.shape))

@@ -16,7 +16,7 @@ from torch import Tensor
 from shardwise._comm.observers import is_pretended
 from shardwise._ops.attention.kernels import Options
 from shardwise._ops.pieces import accumulator
-from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.higher_order import as_top_level_code
 
 _TRIAL_CUT, _TRIAL_TOKENS = 19, 48
@@ -71,7 +71,7 @@ def tried(
         return ByAutograd(attend, True, accumulator(dtype))
     own_draws = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
     # A kernel may refuse the lengths of tiles, in any way.
-    with without_modes(), _own_graph(), own_draws, suppress(Exception):
+    with disable_current_modes(), _own_graph(), own_draws, suppress(Exception):
         generator = torch.Generator().manual_seed(0)
         shapes = [(1, heads, _TRIAL_TOKENS, width) for heads, width in (*sizes, (sizes[0][0], sizes[2][1]))]
         q, k, v, grad = (torch.randn(shape, generator=generator, device="cpu").to(device, dtype) for shape in shapes)

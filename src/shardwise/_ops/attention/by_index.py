@@ -11,12 +11,12 @@ from shardwise._ops.attention.job import Recipe, attend_in_blocks
 from shardwise._ops.attention.placing import Placing
 from shardwise._tensor.local import from_local
 from shardwise._tensor.spec import dense_spec, order_of
-from shardwise._torch.dispatcher import autocasting
+from shardwise._torch.dispatcher import is_any_autocast_enabled
 
 
 def as_under_autocast(operands: Sequence[Tensor]) -> Sequence[Tensor]:
     device = operands[0].device.type
-    if autocasting() and torch.is_autocast_enabled(device):
+    if is_any_autocast_enabled() and torch.is_autocast_enabled(device):
         return [x if x.dtype is torch.float64 else x.to(torch.get_autocast_dtype(device)) for x in operands]
     return operands
 

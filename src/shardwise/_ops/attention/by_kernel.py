@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from shardwise._comm.observers import OBSERVERS, notify_choice
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout.arranging import axes_on, one_range_each
 from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.attention.by_index import AttentionByIndex

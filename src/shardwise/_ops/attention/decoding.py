@@ -20,7 +20,7 @@ from shardwise._ops.attention.sdpa import one_process_result
 from shardwise._ops.pieces import accumulator
 from shardwise._tensor.core import ShardTensor
 from shardwise._torch.attention import CUDNN, enabled_backends, kernel_settings
-from shardwise._torch.dispatcher import autocasting, without_autocast
+from shardwise._torch.dispatcher import DisableAutocast, is_any_autocast_enabled
 
 _PLANS_KEPT = 256
 
@@ -66,7 +66,7 @@ def attend_to_cache(call: Call) -> Any:
         return NotImplemented
     if OBSERVERS and ranks > 1:
         notify_choice(f"{ranks} results merged")
-    with without_autocast():
+    with DisableAutocast():
         rows = split.rows(mesh.index(split.axes))
         own = _to_own_keys(plan, q, k._local, v._local, None if mask is None else mask[..., rows], call["scale"])
         values, lse = merging.from_each_rank(own, mesh, split.axes).split_with_sizes([plan.shape[3], 1], -1)
@@ -98,7 +98,9 @@ def _plan_for(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) 
         *(q.shape, q.stride(), q.dtype, q.device, call["enable_gqa"], kernel_settings()),
         *(k.shape[:2], k.shape[3], k.stride(3), k.dtype, k.device, v.shape[3], v.stride(3), v.dtype, v.device),
         None if mask is None else (mask.shape[:3], mask.device),
-        autocasting() and torch.is_autocast_enabled(q.device.type) and torch.get_autocast_dtype(q.device.type),
+        is_any_autocast_enabled()
+        and torch.is_autocast_enabled(q.device.type)
+        and torch.get_autocast_dtype(q.device.type),
     )
     if key not in _PLANS:
         if len(_PLANS) >= _PLANS_KEPT:

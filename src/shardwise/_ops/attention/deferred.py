@@ -17,7 +17,7 @@ from shardwise._ops.attention.masks import Masking, Matrix, next_analysis, numbe
 from shardwise._ops.attention.team import Schedule, Team
 from shardwise._ops.ring import Place
 from shardwise._torch.device_cache import is_capturing
-from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.dispatcher import disable_current_modes
 
 
 @dataclass
@@ -54,7 +54,7 @@ class _Tiles(NamedTuple):
         if analysis and key in analysis.tiles:
             return analysis.tiles[key]
         # A selective checkpoint must see the same ops in both of its runs.
-        with without_modes() if analysis else nullcontext():
+        with disable_current_modes() if analysis else nullcontext():
             tile = self.record.at(places)
         if analysis and (size := tile.untyped_storage().nbytes()) <= analysis.room:
             analysis.tiles[key], analysis.room = tile, analysis.room - size
@@ -88,7 +88,7 @@ class DeferredMatrix(NamedTuple):
             swamps = record.dtype.is_floating_point and not is_pretended()
             return Masking(team.dense(causal, True, False), swamps=swamps, computed=_Tiles(record, None))
         analysis, axes = known.get(key), self.matrix.axes(team)
-        with without_modes(), torch.inference_mode(False), torch.no_grad():
+        with disable_current_modes(), torch.inference_mode(False), torch.no_grad():
             # Ranks without a record give numbers from 0 on.
             own = -1 - (analysis.number if analysis else 0)
             numbers = numbers_of_all(own, device, team.mesh, axes) if team.is_large else {own}

@@ -15,7 +15,7 @@ from shardwise._ops.attention.deferred import DeferredMatrix
 from shardwise._ops.attention.masks import Masking, Matrix
 from shardwise._ops.attention.team import Team
 from shardwise._torch.device_cache import is_capturing
-from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.tracing import size_hint
 
 RECORDS_KEPT = 4
@@ -34,7 +34,7 @@ class FlatMatrix(NamedTuple):
 
     def opened(self, team: Team, extras: Sequence[Tensor], causal: bool, movable: bool) -> Masking:
         flat = FlatRecord(self.nodes, list(extras), team.pattern_numbers[len(team.pattern_numbers) - self.size_count :])
-        with without_modes():
+        with disable_current_modes():
             node = unflatten_record(flat) if is_capturing(self.device) else _record_of(flat)
 
         def piece() -> Tensor:

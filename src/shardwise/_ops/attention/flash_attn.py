@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise._ops.attention.kernels import Options, Window
-from shardwise._torch.dispatcher import Op, op_of, schema_of, without_modes
+from shardwise._torch.dispatcher import OpOverload, disable_current_modes, overload_of
 
 _UNUSED = """
     alibi_slopes block_table page_table leftpad_k seqused_q seqused_k sequed_q sequed_k rng_state k_new v_new qv out_
@@ -83,7 +83,7 @@ def is_known(module: str) -> bool:
 def always_returns_lse(module: str, device: torch.device) -> bool:
     """Releases of flash-attn 3 with one signature differ in this, so only a call can tell."""
     if module not in _RETURNS_LSE:
-        with without_modes():
+        with disable_current_modes():
             x = torch.zeros(1, 1, 1, 64, dtype=torch.bfloat16, device=device)
             _RETURNS_LSE[module] = isinstance(sys.modules[module].flash_attn_func(x, x, x), tuple)
     return _RETURNS_LSE[module]
@@ -98,8 +98,10 @@ def _inner(module: str, way: str, packed: bool) -> Any:
 @cache
 def _parameters(function: Callable[..., Any]) -> list[str]:
     """Those of a plain function, or of one that `torch.library.custom_op` has wrapped."""
-    op = op_of(function)
-    return [p.name for p in schema_of(op).arguments] if isinstance(op, Op) else list(inspect.signature(op).parameters)
+    op = overload_of(function)
+    return (
+        [p.name for p in op._schema.arguments] if isinstance(op, OpOverload) else list(inspect.signature(op).parameters)
+    )
 
 
 def _is_packed(options: Options) -> bool:

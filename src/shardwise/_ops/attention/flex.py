@@ -29,7 +29,7 @@ from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on, traced, whole
 from shardwise._torch.attention import FLEX_TRAINS_CAPTURED_RESULTS, enabled_backends
-from shardwise._torch.dispatcher import tree_leaves, without_modes
+from shardwise._torch.dispatcher import disable_current_modes, tree_leaves
 
 _NO_BLOCKS = 1 << 30
 """Torch's block size when no block mask was given."""
@@ -74,7 +74,7 @@ class Functions(NamedTuple):
         )
 
     def _by_blocks(self, team: Team, table: Tensor, movable: bool) -> Schedule:
-        with without_modes():
+        with disable_current_modes():
             if team.same_batch and all(map(length_of, team.batch)):
                 table = _selected(table, [indices_of(place, table.device) for place in team.batch])
             else:  # all ranks of the team must count the same blocks

@@ -15,7 +15,7 @@ from torch.autograd import Function
 from shardwise._collectives.adjoint import linear_move
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.observers import OBSERVERS, notify_choice
-from shardwise._graph.multi_step_op import MultiStepOp, perform
+from shardwise._graph.multi_step_op import MultiStepOp, run_multi_step
 from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._ops.attention import passes
 from shardwise._ops.attention.dropout import Dropout
@@ -31,7 +31,8 @@ from shardwise._tensor.local import from_local, to_local, whole
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.attention import CUDNN
 from shardwise._torch.device_cache import is_capturing
-from shardwise._torch.dispatcher import applier, is_traced
+from shardwise._torch.functions import make_apply
+from shardwise._torch.tracing import is_traced
 
 
 class Recipe(NamedTuple):
@@ -179,7 +180,7 @@ class _Attention(Function):
         ctx: Any, job: Job, numbers: list[int], conform: Callable[[Tensor], Tensor], statistics: bool, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         job, tensors = (job, list(inputs)) if any(map(is_traced, inputs)) else job.opened(inputs, numbers)
-        out, peak, total = perform("attention", MultiStepOp(job.forward, job.forward_shapes), tensors, numbers)
+        out, peak, total = run_multi_step("attention", MultiStepOp(job.forward, job.forward_shapes), tensors, numbers)
         out = conform(out)  # so that the next op, which saves it too, saves the same memory
         ctx.job, ctx.numbers = job, numbers
         ctx.save_for_backward(out, peak, total, *tensors)
@@ -206,7 +207,7 @@ class _Gradients(Function):
     @staticmethod
     def forward(ctx: Any, job: Job, numbers: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
         multi_step = MultiStepOp(job.backward, job.backward_shapes)
-        return tuple(perform("attention backward", multi_step, tensors, numbers))
+        return tuple(run_multi_step("attention backward", multi_step, tensors, numbers))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
@@ -217,8 +218,8 @@ class _Gradients(Function):
         )
 
 
-_attention = applier(_Attention)
-_gradients = applier(_Gradients)
+_attention = make_apply(_Attention)
+_gradients = make_apply(_Gradients)
 
 
 def attend_in_blocks(

@@ -11,7 +11,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardwise._torch.attention import CUDNN, EFFICIENT, FLASH, enabled_backends
-from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.dispatcher import disable_current_modes
 
 aten = torch.ops.aten
 
@@ -89,7 +89,7 @@ def _cuda_kernel(
 
     # Backward may run outside the user's `sdpa_kernel`. Some widths have a forward kernel only.
     allowed = sdpa_kernel([SDPBackend(backend) for backend in backends])
-    with allowed, without_modes(), torch.inference_mode(False), torch.enable_grad():
+    with allowed, disable_current_modes(), torch.inference_mode(False), torch.enable_grad():
         q, k, v = (probe(*shape).requires_grad_() for shape in shapes)
         bias = probe(*q.shape[:3], k.shape[2]) if biased else None
         grouped = cuda.SDPAParams(q, k, v, bias, dropout, causal, q.shape[1] != k.shape[1])

@@ -22,7 +22,7 @@ from shardwise._ops.attention.blocks import FULL, Chosen, Run, States, readers, 
 from shardwise._ops.attention.team import Schedule, Team
 from shardwise._ops.ring import Place, length_of, place_of
 from shardwise._torch.device_cache import is_capturing
-from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.dispatcher import disable_current_modes
 
 SWAMPING = -1e3
 """Below this, a row's bias rounds away so much of its log-sum-exp that blocks cannot be merged by it."""
@@ -92,7 +92,7 @@ class MaskInPlace(NamedTuple):
         (mask,) = extras
         if not (self.is_padding and team.same_batch and can_look_at(mask, team)):
             return Masking(team.dense(causal, True, False), extras, _swamps(mask, causal))
-        with without_modes():
+        with disable_current_modes():
             row, swamps = _classified(team, mask, [slice(0, 1)], causal), _swamps(mask, causal)
 
         def states(chosen: Chosen) -> States:
@@ -118,7 +118,7 @@ class Matrix(NamedTuple):
             if rows.untyped_storage().nbytes() > rows.nbytes:  # a view would keep the whole mask until backward
                 rows = rows.clone()
             return Masking(team.dense(causal, True, False), [rows], _swamps(rows, causal))
-        with without_modes(), torch.inference_mode(False):
+        with disable_current_modes(), torch.inference_mode(False):
             known = _ANALYSES.get(piece.untyped_storage(), {}).get((self, team, causal, movable))
             if _still_holds(known, piece, team.mesh, self.axes(team)) and known:
                 return known.masking

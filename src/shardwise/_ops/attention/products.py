@@ -22,7 +22,7 @@ from shardwise._ops.math.contractions import equation
 from shardwise._ops.pieces import joined
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on
-from shardwise._torch.dispatcher import autocasting
+from shardwise._torch.dispatcher import is_any_autocast_enabled
 
 
 @decomposition(
@@ -44,7 +44,7 @@ def product_round_a_ring(call: Call) -> Any:
         return NotImplemented
     call.validate()
     dtype, adds = call.result_dtype, len(call.operands) == 3
-    if autocasting():
+    if is_any_autocast_enabled():
         a, b = a.to(dtype), b.to(dtype)
     if not (dtype.is_floating_point and all(x.dtype is dtype for x in (a, b))):
         return NotImplemented

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.autograd import Function
 
 from shardwise._comm.groups import MESHES
-from shardwise._graph.multi_step_op import MultiStepOp, perform
+from shardwise._graph.multi_step_op import MultiStepOp, run_multi_step
 from shardwise._layout import Layout, StaticLayout
 from shardwise._ops.pieces import accumulator
 from shardwise._ops.ring import Ring
 from shardwise._tensor.local import whole
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.functions import make_apply
 
 
 class Product(NamedTuple):
@@ -55,7 +55,7 @@ class _Product(Function):
     def forward(ctx: Any, product: Product, numbers: list[int], a: Tensor, b: Tensor) -> Tensor:
         ctx.product, ctx.numbers = product, numbers
         ctx.save_for_backward(a if ctx.needs_input_grad[3] else None, b if ctx.needs_input_grad[2] else None)
-        return perform(product.kind, MultiStepOp(product.run, product.output_shapes), [a, b], numbers)[0]
+        return run_multi_step(product.kind, MultiStepOp(product.run, product.output_shapes), [a, b], numbers)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -72,7 +72,7 @@ class _Product(Function):
         return None, None, *found
 
 
-_product = applier(_Product)
+_product = make_apply(_Product)
 
 
 def ring_product(kind: str, a: Tensor, k: Tensor, layout: Layout, count: int) -> Tensor:

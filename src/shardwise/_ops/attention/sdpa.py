@@ -32,10 +32,9 @@ from shardwise._ops.ring import place_of
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import from_local, layout_on, piece
 from shardwise._torch.attention import enabled_backends, kernel_settings
-from shardwise._torch.dataless import uncached_fake_mode
 from shardwise._torch.device_cache import is_capturing
-from shardwise._torch.dispatcher import autocasting, without_modes
-from shardwise._torch.tracing import reproxied
+from shardwise._torch.dispatcher import disable_current_modes, is_any_autocast_enabled
+from shardwise._torch.tracing import reproxied, uncached_fake_mode
 
 LONG = 2048
 """From so many keys on, skipping the hidden ones is worth more than leaving a call to torch."""
@@ -74,7 +73,9 @@ def _lowered(call: Call, deferred: bool) -> Program:
         return lambda *args, **kwargs: _with_like_keys_and_values(Call(op, args, kwargs), shape[:-2])
     mask = mask if mask is None else without_repeats(mask)
     ndim, scores, operands = len(shape), (*shape[:-1], k.shape[-2]), [q, k, v, *([] if mask is None else [mask])]
-    casts = [autocasting() and x.is_floating_point() and x.dtype not in (dtype, torch.float64) for x in operands]
+    casts = [
+        is_any_autocast_enabled() and x.is_floating_point() and x.dtype not in (dtype, torch.float64) for x in operands
+    ]
     # Whether the mask is constant, and has one row for all queries or a row for each.
     by_key = mask is not None and not mask.requires_grad and mask.ndim > 0 and not guard_or_false(mask.shape[-1] == 1)
     is_padding = mask is not None and by_key and (mask.ndim == 1 or guard_or_false(mask.shape[-2] == 1))
@@ -197,7 +198,7 @@ def one_process_result(call: Call) -> tuple[Shape, Shape, torch.dtype]:
 
     mode = call.fake_mode() or uncached_fake_mode()
     # Without a graph, which a checkpoint around this call would take part in.
-    with without_modes(), mode, torch.no_grad():
+    with disable_current_modes(), mode, torch.no_grad():
         args, kwargs = call.map_operands(fake)
         out = F.scaled_dot_product_attention(*args, **kwargs)
     return tuple(map(reproxied, out.shape)), out.stride(), out.dtype

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from shardwise._errors import ShardError
-from shardwise._torch.guards import Guarded
+from shardwise._torch.dynamo import Guarded
 
 
 class Settings(NamedTuple):

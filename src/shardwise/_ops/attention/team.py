@@ -29,7 +29,7 @@ from shardwise._ops.attention.blocks import (
 )
 from shardwise._ops.attention.cover import Costs, Tile, Tiler, cover, under_the_diagonal
 from shardwise._ops.ring import Place, length_of, place_of, within
-from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.dispatcher import disable_current_modes
 
 CPU_CALL, DEVICE_CALL = 1 << 21, 1 << 33
 """Running and merging one more tile takes as long as this many scores of width 1."""
@@ -86,7 +86,7 @@ class Team:
         self.pattern_numbers = list(rest)
         self.axes = tuple(sorted(self.keys.split_axes & self.rows.split_axes))
         self.here, members = self.mesh.index(self.axes), list(self.mesh.along(self.axes))
-        with without_modes():
+        with disable_current_modes():
             self.batch = [place_of(self.rows, dim, shape[dim]) for dim in range(row)]
             self.row_places = [place_of(self.rows, row, shape[-2], at) for at in members]
             self.key_places = [place_of(self.keys, row, shape[-1], at) for at in members]
@@ -102,7 +102,7 @@ class Team:
 
     @cached_property
     def grid(self) -> Grid:
-        with without_modes():
+        with disable_current_modes():
             return Grid(Blocks.of(self.row_places), Blocks.of(self.key_places))
 
     def remembered(self, key: Hashable, make: Callable[[], Schedule]) -> Schedule:
@@ -169,7 +169,7 @@ class Team:
         kept, borrowed = (queries.runs(np.flatnonzero(mine & side)) for side in (own_rows, ~own_rows))
         runs = [*kept, *borrowed]
         at = [*(run.rows for run in kept), *_one_after_another(borrowed)]
-        with without_modes():
+        with disable_current_modes():
             parts = [
                 Queries(within(self.row_places[run.owner], run.rows), rows, run.owner != here)
                 for run, rows in zip(runs, at, strict=True)
@@ -186,7 +186,7 @@ class Team:
             key_runs, visits = keys.runs(chosen), []
             at = _one_after_another(key_runs) if fetch else [run.rows for run in key_runs]
             for run, rows in zip(key_runs, at, strict=True):
-                with without_modes():
+                with disable_current_modes():
                     place = within(self.key_places[run.owner], run.rows)
                 visits.append(Visit(place, rows, [(i, tile) for i in workers for tile in tiles(i, run, place)]))
             return Stage(fetch, visits)

@@ -20,7 +20,7 @@ from shardwise._ops.attention.team import Schedule, Team
 from shardwise._refusal import refusal
 from shardwise._tensor.local import whole
 from shardwise._torch.attention import VARLEN_ATTENTION, enabled_backends
-from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.dispatcher import disable_current_modes
 
 
 class Documents(NamedTuple):
@@ -43,12 +43,12 @@ class Documents(NamedTuple):
         self, team: Team, extras: Sequence[Tensor], movable: bool, tiler_for: Callable[..., Tiler] | None = None
     ) -> Schedule:
         """Waits for the extras, unless they are on the host. `tiler_for` gets this pattern and their copies there."""
-        with without_modes():
+        with disable_current_modes():
             bounds = torch.cat(list(extras)).cpu()
 
         def make() -> Schedule:
             queries = team.grid.queries
-            with without_modes():
+            with disable_current_modes():
                 on_host = bounds.split([len(x) for x in extras])
                 _check_bounds(team, *on_host)
                 rows = torch.from_numpy(np.stack([queries.first, queries.last], 1))

@@ -16,7 +16,7 @@ from shardwise._ops.attention.team import Team
 from shardwise._ops.attention.varlen import Documents
 from shardwise._refusal import refusal
 from shardwise._torch.device_cache import is_capturing
-from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.dispatcher import disable_current_modes
 
 _NO_LIMIT = 1 << 62
 
@@ -33,7 +33,7 @@ class Windows(NamedTuple):
                 f"Ring attention of {team.shape[-2]} packed tokens reads their cu_seqlens on the host, which it cannot "
                 "do while a CUDA graph is captured. Run this step without a CUDA graph."
             )
-        with without_modes():
+        with disable_current_modes():
             if self.packed and not is_pretended():
                 starts = torch.stack(list(extras[:2])).cpu().long()
             else:

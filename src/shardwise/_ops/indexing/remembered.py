@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.checkpoints import outside_checkpoints
-from shardwise._torch.dispatcher import version_of
-from shardwise._torch.tracing import assert_on_device
 
 T = TypeVar("T")
 
@@ -41,10 +39,10 @@ def remembered(tensors: Sequence[Tensor], key: Hashable, make: Callable[[], T], 
     key = key, *[(x.storage_offset(), x.shape, x.stride(), x.dtype) for x in tensors]
     kept, counted, state = results.pop(key, None), [*tensors, *owners], None
     if not any(x.is_inference() for x in counted):
-        state = [*map(version_of, counted), *(weakref.ref(x.untyped_storage()) for x in tensors)]
+        state = [*(x._version for x in counted), *(weakref.ref(x.untyped_storage()) for x in tensors)]
     if kept and state and kept.state == state and not tensors[0].is_cpu:
         for x, old in zip(tensors, kept.values, strict=True):
-            assert_on_device((x == old).all(), _UNSEEN_WRITE)
+            torch._assert_async((x == old).all(), _UNSEEN_WRITE)
     elif not (kept and all(map(torch.equal, tensors, kept.values))):
         with torch.inference_mode(False), torch.no_grad():
             kept = _Kept([x.clone() for x in tensors], state, make())

@@ -16,12 +16,13 @@ from torch.autograd import Function
 from shardwise._comm.groups import MESHES
 from shardwise._comm.observers import activity
 from shardwise._comm.reduce import neutral_element
-from shardwise._graph.multi_step_op import in_steps
+from shardwise._graph.multi_step_op import run_multi_step_single
 from shardwise._layout import Shape, StaticLayout
 from shardwise._ops.indexing.routing import SplitTable as SplitTable
 from shardwise._ops.indexing.routing import routing_of, ticket_for
 from shardwise._torch.checkpoints import outside_checkpoints
-from shardwise._torch.dispatcher import applier, without_autocast
+from shardwise._torch.dispatcher import DisableAutocast
+from shardwise._torch.functions import make_apply
 
 
 def _gather(table: SplitTable, x: Tensor, indices: list[Tensor]) -> Tensor:
@@ -75,7 +76,9 @@ _Step = Callable[[SplitTable, Tensor, list[Tensor]], Tensor]
 def _run(name: str, step: _Step, table: SplitTable, x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Tensor:
     form = (table.layout.static, table.wraps, table.silent, len(indices))
     tensors = [x, *indices] if table.ticket is None else [x, *indices, table.ticket]
-    return in_steps(name, partial(_resume, step, *form), tensors, [*table.shape, *table.layout.flat_sizes], shape)
+    return run_multi_step_single(
+        name, partial(_resume, step, *form), tensors, [*table.shape, *table.layout.flat_sizes], shape
+    )
 
 
 def _resume(
@@ -90,7 +93,7 @@ def _resume(
     layout = outline.unflatten(MESHES[outline.mesh], iter(numbers[ndim:]))
     table = SplitTable(tuple(numbers[:ndim]), layout, wraps, silent, *tensors[1 + ndim :])
     # A selective checkpoint must not keep a result that the ghost rows are then written to.
-    with without_autocast(), outside_checkpoints(), activity("look-up"):
+    with DisableAutocast(), outside_checkpoints(), activity("look-up"):
         return step(table, tensors[0], tensors[1 : 1 + ndim])
 
 
@@ -135,7 +138,7 @@ class _DistributedScatter(Function):
         return distributed_gather(grad, *ctx.reverse, *indices), None, None, *[None] * len(indices)
 
 
-distributed_gather = applier(_DistributedGather)
+distributed_gather = make_apply(_DistributedGather)
 """`distributed_gather(piece, table, shape, *indices)`: the rows at `indices`, which broadcast to `shape`."""
-distributed_scatter = applier(_DistributedScatter)
+distributed_scatter = make_apply(_DistributedScatter)
 """From `(values, table, op, *indices)` to this rank's piece of the reduced rows. Only "sum" may need a gradient."""

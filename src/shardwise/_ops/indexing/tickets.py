@@ -27,12 +27,11 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.materialized import writes_to
 from shardwise._tensor.scope import SCOPE
-from shardwise._torch.aliasing import mutations_of
+from shardwise._torch.autograd import current_autograd_node
 from shardwise._torch.checkpoints import outside_checkpoints
 from shardwise._torch.device_cache import is_capturing
-from shardwise._torch.dispatcher import current_node, is_traced, version_of
-from shardwise._torch.tracing import assert_on_device, graph_being_traced
-from shardwise._torch.transforms import in_transform
+from shardwise._torch.tracing import graph_being_traced, is_traced, mutation_count
+from shardwise._torch.transforms import are_functorch_transforms_active
 
 _ONCE, _IN_THIS_CALL, _UNTIL_WRITTEN = range(3)
 _MOST_VIEWS = 16
@@ -77,13 +76,13 @@ def routed(table: SplitTable, index: Tensor, share: Layout, local: Tensor) -> Sp
     graph = graph_being_traced() if traced else None
     is_ordinary = type(index) is Tensor or (traced and type(index) is not Deferred)
     has_counts = is_split or (is_ordinary and (traced or not index.is_inference()))
-    if not has_counts or in_transform() or (traced and graph is None):
+    if not has_counts or are_functorch_transforms_active() or (traced and graph is None):
         return with_ticket(table, [local], _ONCE)
 
     shared = vars(index.untyped_storage())
     own = index._local if type(index) is ShardTensor else index
-    version = 0 if own.is_inference() else version_of(own)
-    writes = writes_to(index) if is_split else (version, mutations_of(index))
+    version = 0 if own.is_inference() else own._version
+    writes = writes_to(index) if is_split else (version, mutation_count(index))
     state = writes, index.dtype, local.device, share.mesh.key, table.silent, is_pretended(), graph
     geometry = *index.shape, *index.stride(), index.storage_offset()
     wanted = _Note(table, share, geometry, state, _model_calls, version)
@@ -106,7 +105,7 @@ def routed(table: SplitTable, index: Tensor, share: Layout, local: Tensor) -> Sp
 
 def _is_in_a_call() -> bool:
     """Backward counts, since torch's formula for an op such as `scatter_add_` makes look-ups of its own."""
-    return SCOPE.in_model or current_node() is not None
+    return SCOPE.in_model or current_autograd_node() is not None
 
 
 def _holds(note: _Note) -> bool:
@@ -121,7 +120,7 @@ def _is_unchanged(note: _Note, version: int, local: Tensor) -> bool:
         return False
     for kept in vars(note.table.ticket)["routing"].indices:
         if not local.is_cpu:
-            assert_on_device((local == kept).all(), _UNSEEN_WRITE)
+            torch._assert_async((local == kept).all(), _UNSEEN_WRITE)
         elif not torch.equal(local, kept):
             error = ShardError(_UNSEEN_WRITE)
             share_error(note.share.mesh, error)

@@ -16,14 +16,14 @@ from shardwise._collectives.send_plan import shift
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.pattern import Pattern
 from shardwise._dispatch.registry import DimLabels, decomposition
-from shardwise._graph.multi_step_op import in_steps
+from shardwise._graph.multi_step_op import run_multi_step_single
 from shardwise._layout import Layout, MeshInfo, Split
 from shardwise._layout.arranging import axes_on, with_split
 from shardwise._layout.sizes import cuts_of
 from shardwise._ops.forms import rule
 from shardwise._ops.pieces import accumulator, joined, own_piece, shared_piece
 from shardwise._tensor.local import layout_on
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.functions import make_apply
 
 _PAIRS = Pattern("... p _, ... q _ -> ... p q")
 _IF_MANY, _ALWAYS, _NEVER = range(3)
@@ -130,7 +130,7 @@ class _Distances(Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, ring: _Ring, numbers: tuple[int, ...]) -> Tensor:
         shape = (*a.shape[:-1], sum(numbers[1:]))
-        found = in_steps("cdist", partial(_measure, ring), [a, b], numbers, shape)
+        found = run_multi_step_single("cdist", partial(_measure, ring), [a, b], numbers, shape)
         ctx.ring, ctx.numbers = ring, numbers
         ctx.save_for_backward(a, b, found)
         return found
@@ -140,8 +140,10 @@ class _Distances(Function):
         a, b, found = ctx.saved_tensors
         sizes, ring = [a.shape[-2], b.shape[-2]], ctx.ring
         shape = (*a.shape[:-2], sum(sizes), a.shape[-1])
-        both = in_steps("cdist backward", partial(_gradients, ring), [grad, a, b, found], ctx.numbers, shape)
+        both = run_multi_step_single(
+            "cdist backward", partial(_gradients, ring), [grad, a, b, found], ctx.numbers, shape
+        )
         return *(part.clone(memory_format=torch.contiguous_format) for part in both.split(sizes, -2)), None, None
 
 
-_distances = applier(_Distances)
+_distances = make_apply(_Distances)

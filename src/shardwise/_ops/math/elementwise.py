@@ -14,7 +14,7 @@ from shardwise._ops.forms import along, rule
 from shardwise._tensor.core import ShardTensor, is_adopting_gradient, wrap
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import dense_spec, order_of
-from shardwise._torch.engine import accumulating_leaf
+from shardwise._torch.autograd import accumulating_leaf
 
 
 def broadcast(call: Call) -> DimLabels:

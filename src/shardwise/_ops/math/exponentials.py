@@ -10,7 +10,7 @@ from shardwise._dispatch.registry import decomposition
 from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.forms import along, dims_named, rule
 from shardwise._ops.pieces import accumulator
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.functions import make_apply
 
 SOFTMAX = "softmax log_softmax _softmax _log_softmax _safe_softmax"
 
@@ -48,7 +48,7 @@ class _Softmax(torch.autograd.Function):
         return y * (grad - (grad * y).sum(ctx.dim, keepdim=True)), None, None, None, None
 
 
-_softmax = applier(_Softmax)
+_softmax = make_apply(_Softmax)
 
 
 @decomposition(SOFTMAX)

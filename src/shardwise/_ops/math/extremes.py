@@ -16,7 +16,7 @@ from shardwise._layout.sizes import sym_min
 from shardwise._ops.forms import along, rule
 from shardwise._ops.math.reductions import reduced_dims
 from shardwise._ops.pieces import from_all_ranks, global_indices, joined, own_piece
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.functions import make_apply
 
 ONE_OPERAND = "max.default min.default max.dim min.dim"
 
@@ -57,7 +57,7 @@ class _SharedAmongTies(torch.autograd.Function):
         return grad.reshape(shape) / wins.sum(ctx.dims, keepdim=True) * wins, None, None, None
 
 
-shared_among_ties = applier(_SharedAmongTies)
+shared_among_ties = make_apply(_SharedAmongTies)
 
 
 @decomposition("amax amin aminmax max.default min.default")

@@ -16,8 +16,8 @@ from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on, piece
 from shardwise._tensor.materialized import note_write
-from shardwise._torch.dispatcher import aten_names, run_generic_kernel, schema_of, tracking_versions
-from shardwise._torch.distributed import allow_foreach
+from shardwise._torch.dispatcher import aten_names, run_generic_kernel, tracking_versions
+from shardwise._torch.tensors import allow_foreach
 
 _FAMILIES = {name.partition(".")[0] for name in aten_names()}
 _NORM = torch.ops.aten._foreach_norm.Scalar
@@ -53,7 +53,7 @@ def mesh_by_mesh(call: Call) -> Any:
     results: dict[int, Tensor] = {}
     for items in groups.values():
         results.update(zip(items, run(items, call.op) or (), strict=False))
-    return [results[i] for i in range(len(leads))] if schema_of(call.op).returns else None
+    return [results[i] for i in range(len(leads))] if call.op._schema.returns else None
 
 
 @decomposition((name for name in _FAMILIES if name.startswith("aten::_foreach_")), "first")

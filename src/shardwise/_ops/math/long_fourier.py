@@ -18,7 +18,7 @@ from shardwise._layout.arranging import axes_on, with_split
 from shardwise._layout.cuts import even
 from shardwise._ops.pieces import joined, own_piece
 from shardwise._tensor.local import layout_on
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.functions import make_apply
 
 aten = torch.ops.aten
 
@@ -159,4 +159,4 @@ class _Turn(torch.autograd.Function):
         return _turn(grad, *ctx.reverse), None, None
 
 
-_turn = applier(_Turn)
+_turn = make_apply(_Turn)

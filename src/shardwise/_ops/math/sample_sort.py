@@ -9,7 +9,7 @@ from shardwise._collectives.rows import send_rows
 from shardwise._collectives.send_plan import all_gather_rows
 from shardwise._comm.groups import MESHES
 from shardwise._comm.observers import is_pretended
-from shardwise._graph.multi_step_op import in_steps
+from shardwise._graph.multi_step_op import run_multi_step_single
 from shardwise._layout import Layout, MeshInfo, StaticLayout
 from shardwise._layout.sizes import cuts_of, sizes_between
 
@@ -22,7 +22,7 @@ def sorting_order(local: Tensor, layout: Layout, descending: bool) -> Tensor:
     """This rank's piece of the indices that sort the vector. `layout` gives each rank one range of it."""
     keys = keys_of(local.detach()).long()
     work = partial(_resume, layout.static)
-    return in_steps("sort", work, [~keys if descending else keys], layout.flat_sizes, local.shape)
+    return run_multi_step_single("sort", work, [~keys if descending else keys], layout.flat_sizes, local.shape)
 
 
 def keys_of(x: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from shardwise._ops.indexing.remembered import remembered
 from shardwise._ops.indexing.remote_rows import SplitTable, distributed_gather
 from shardwise._ops.indexing.tickets import routed
 from shardwise._ops.pieces import joined, own_piece, shared_piece
-from shardwise._torch.sparse import is_sparse_matrix, reads_gradient_at_entries, stored_indices, stored_values
+from shardwise._torch.tensors import is_sparse_matrix, reads_gradient_at_entries, stored_indices, stored_values
 
 
 class _Block(NamedTuple):

@@ -23,8 +23,8 @@ from shardwise._ops.norm.formula import Formula, InGraph
 from shardwise._ops.norm.kernels import Kernels
 from shardwise._tensor.local import from_local, to_local
 from shardwise._tensor.spec import dense_spec
-from shardwise._torch.checkpoints import dispatch_mode_count, in_selective_checkpoint, outside_checkpoints
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.checkpoints import in_selective_checkpoint, len_torch_dispatch_stack, outside_checkpoints
+from shardwise._torch.functions import make_apply
 
 
 class Norm:
@@ -113,7 +113,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, norm: Norm, steps: Any, running: tuple[Any, ...]) -> Any:
-        if dispatch_mode_count() and not norm.traced and in_selective_checkpoint():
+        if len_torch_dispatch_stack() and not norm.traced and in_selective_checkpoint():
             with outside_checkpoints():  # the steps overwrite their kernels' results, so none of those can be kept
                 return _Normalize.forward(ctx, x, weight, bias, norm, steps, running)
         (own,) = steps.own_moments(operand := steps.operand(x))
@@ -154,4 +154,4 @@ class _Normalize(torch.autograd.Function):
         return of_x, of_weight if wanted[1] else None, of_bias if wanted[2] else None, None, None, None
 
 
-_normalize = applier(_Normalize, direct=True)
+_normalize = make_apply(_Normalize, direct=True)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._graph.composite_op import composite
+from shardwise._graph.composite_op import record_composite
 from shardwise._graph.multi_step_op import MultiStepOp
 from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._ops.pieces import accumulator
@@ -148,7 +148,7 @@ class InGraph(Formula):
     def _node(self, step: str, *tensors: Tensor | None) -> list[Tensor]:
         call = Formula(*self)._replace(size=0, width=0), step, tuple(t is not None for t in tensors)
         work = MultiStepOp(partial(_run, *call), partial(_results_like, *call))
-        return composite("norm", work, [t for t in tensors if t is not None], [self.size, self.width])
+        return record_composite("norm", work, [t for t in tensors if t is not None], [self.size, self.width])
 
     own_moments: Any = partialmethod(_node, "own_moments")
     normalized: Any = partialmethod(_node, "normalized")

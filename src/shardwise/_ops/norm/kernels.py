@@ -13,9 +13,9 @@ from shardwise._comm.async_tensor import waited
 from shardwise._layout import Shape
 from shardwise._ops.norm.formula import Formula
 from shardwise._ops.pieces import accumulator
-from shardwise._torch.dispatcher import unwrapped
+from shardwise._torch.dispatcher import cpp_binding_of
 
-_BATCH_NORM_BACKWARD = unwrapped(torch.ops.aten.native_batch_norm_backward.default)
+_BATCH_NORM_BACKWARD = cpp_binding_of(torch.ops.aten.native_batch_norm_backward.default)
 
 VECTORISED_FROM = 64
 """On the CPU, rows of this length get their moments from group norm's kernel. It writes a result, but is vectorised."""

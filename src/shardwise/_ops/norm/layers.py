@@ -20,7 +20,7 @@ from shardwise._ops.norm.algorithm import Norm
 from shardwise._ops.pieces import accumulator, partial_grad_layout, piece_to_read
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, to_local, whole
-from shardwise._torch.dispatcher import TRACED_TYPES, lerp_all
+from shardwise._torch.tracing import TRACED_TYPES
 
 
 def _last_dims(call: Call) -> range:
@@ -138,7 +138,7 @@ def _updater(call: Call, layout: Layout, by_batch: bool, at_once: bool) -> Calla
         # Torch's kernels do not count this as a write. A graph would miss one through `.data`.
         mean, variance = moments.unbind()
         if at_once and size > 1:
-            lerp_all([running[0].data, running[1].data], [mean, variance * (size / (size - 1))], momentum)
+            torch._foreach_lerp_([running[0].data, running[1].data], [mean, variance * (size / (size - 1))], momentum)
             return
         with torch.no_grad():
             for state, value in zip(running, (mean, variance * size / (size - 1)), strict=True):

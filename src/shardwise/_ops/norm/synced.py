@@ -24,7 +24,7 @@ from shardwise._refusal import refusal
 from shardwise._tensor.backward import function_inputs
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, piece, redistributed, whole
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.functions import make_apply
 
 
 class _OnPiece:
@@ -69,7 +69,7 @@ class _WithoutDerivative(torch.autograd.Function):
         raise refusal(f"{ctx.op} has no derivative, so nn.SyncBatchNorm has no second one. Use nn.BatchNorm.")
 
 
-_without_derivative = applier(_WithoutDerivative, direct=True)
+_without_derivative = make_apply(_WithoutDerivative, direct=True)
 
 
 def _on_piece(name: str) -> Callable[[Any], Any]:

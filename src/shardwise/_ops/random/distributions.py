@@ -9,13 +9,13 @@ from torch import Tensor
 
 from shardwise._ops.pieces import accumulator
 from shardwise._ops.random import bits
-from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.dispatcher import disable_current_modes
 
 
 @lru_cache(maxsize=256)
 def _last_below(high: float, low: float, dtype: torch.dtype) -> float:
     """The greatest value of `dtype` below `high`, unless that is below `low` too."""
-    with without_modes():
+    with disable_current_modes():
         top, bottom, down = torch.tensor([high, low, -math.inf], dtype=dtype, device="cpu")
         return max((top if top.item() < high else top.nextafter(down)).item(), bottom.item())
 

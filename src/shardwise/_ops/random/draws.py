@@ -26,7 +26,7 @@ from shardwise._ops.random.keys import is_exact, key_for
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import layout_on, piece, redistributed
 from shardwise._tensor.spec import dense_spec
-from shardwise._torch.dispatcher import without_modes
+from shardwise._torch.dispatcher import disable_current_modes
 
 aten = torch.ops.aten
 SELU_SATURATION = 1.7580993408473766
@@ -56,7 +56,7 @@ def _blank(x: Tensor) -> Tensor:
 
 def _dry_run(call: Call, value: float = 1) -> None:
     """Have torch raise its own errors, by running the op on one element and a generator of no consequence."""
-    with without_modes(), torch.no_grad():
+    with disable_current_modes(), torch.no_grad():
         args, kwargs = call.map_operands(lambda o: torch.full([1], value, device="cpu").to(o.tensor.dtype))
         if call.slot("generator").key != "generator":
             args.pop()
@@ -108,7 +108,7 @@ def fill(call: Call) -> Any:
     if any(
         statically_known_true(step == 0) and guard_or_false(n > 1) for n, step in zip(x.shape, x.stride(), strict=True)
     ):
-        with without_modes():  # torch's error for overlapping elements, which an empty piece would not get
+        with disable_current_modes():  # torch's error for overlapping elements, which an empty piece would not get
             torch.empty(1, device="cpu").expand(2).uniform_()
     if call.op is aten.bernoulli_.Tensor:
         p = call["p"]

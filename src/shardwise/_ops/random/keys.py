@@ -12,12 +12,12 @@ from torch import Tensor
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._dispatch.call import Call
 from shardwise._errors import ShardError
-from shardwise._graph.collective_op import CollectiveOp, record
+from shardwise._graph.collective_op import CollectiveOp, record_collective
 from shardwise._ops.random import bits
 from shardwise._refusal import refusal
+from shardwise._torch.autograd import current_sequence_nr, get_sequence_nr
 from shardwise._torch.device_cache import is_capturing
-from shardwise._torch.dispatcher import without_modes
-from shardwise._torch.nodes import next_node_number, running_node_number
+from shardwise._torch.dispatcher import disable_current_modes
 
 
 class exact_random(ContextDecorator):
@@ -35,21 +35,21 @@ class exact_random(ContextDecorator):
     @torch.compiler.disable
     def __enter__(self) -> None:
         if not exact_random._depth:
-            self._spans.append(range(next_node_number(), sys.maxsize))
+            self._spans.append(range(get_sequence_nr(), sys.maxsize))
         exact_random._depth += 1
 
     @torch.compiler.disable
     def __exit__(self, *exception: object) -> None:
         exact_random._depth -= 1
         if not exact_random._depth:
-            self._spans[-1] = range(self._spans[-1].start, next_node_number())
+            self._spans[-1] = range(self._spans[-1].start, get_sequence_nr())
 
 
 def is_exact(call: Call) -> bool:
     if call.traced or not exact_random._spans:
         return False
     # A checkpoint must repeat its draws as it first made them, wherever backward is called.
-    node = running_node_number()
+    node = current_sequence_nr()
     return bool(exact_random._depth) if node is None else any(node in span for span in exact_random._spans)
 
 
@@ -68,7 +68,7 @@ def key_for(call: Call) -> Tensor:
     if generator is not None:
         raise refusal(f"A compiled {call.op} cannot draw from `generator=`. Leave it out, or draw outside the graph.")
     like = torch.empty(0, dtype=torch.int64, device=device)
-    return record(
+    return record_collective(
         "random key", CollectiveOp(_key_at_run_time), like, [], [bits.KEY_SIZE], stand_in=lambda message: None
     )
 
@@ -81,14 +81,16 @@ def seed_for(call: Call) -> Tensor:
     if not call.traced:
         return _seed_of(call.x.device)
     like = torch.empty(0, dtype=torch.int64, device=call.x.device)
-    return record("random seed", CollectiveOp(_seed_at_run_time, True), like, [], [1], stand_in=lambda message: None)
+    return record_collective(
+        "random seed", CollectiveOp(_seed_at_run_time, True), like, [], [1], stand_in=lambda message: None
+    )
 
 
 def _seed_of(device: torch.device) -> Tensor:
     """While a CUDA graph is captured, the generator has no state that would hold for a replay."""
     seed = 0
     if not is_capturing(device):
-        with without_modes():
+        with disable_current_modes():
             state = default_generator(device).get_state().numpy()
         seed = int.from_bytes(hashlib.blake2b(state.data, digest_size=7).digest(), "little")
     return torch.full((1,), seed, dtype=torch.int64, device="cpu")

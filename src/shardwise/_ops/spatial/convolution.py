@@ -21,9 +21,9 @@ from shardwise._ops.spatial.slide import Local
 from shardwise._ops.spatial.stencil import Stencil, slider, slider_in_room
 from shardwise._ops.spatial.windows import Windows, per_dim, splits_of
 from shardwise._tensor.local import to_local
-from shardwise._torch.dispatcher import unwrapped
+from shardwise._torch.dispatcher import cpp_binding_of
 
-_CONVOLUTION_BACKWARD = unwrapped(torch.ops.aten.convolution_backward.default)
+_CONVOLUTION_BACKWARD = cpp_binding_of(torch.ops.aten.convolution_backward.default)
 
 
 def convolution(call: Call) -> DimLabels:

@@ -15,14 +15,14 @@ from shardwise._dispatch.call import Call
 from shardwise._dispatch.padding import with_extra_row
 from shardwise._dispatch.registry import decomposition
 from shardwise._dispatch.scaling import warn_of_scaling
-from shardwise._graph.multi_step_op import MultiStepOp, perform
+from shardwise._graph.multi_step_op import MultiStepOp, run_multi_step
 from shardwise._layout import Layout, StaticLayout, guessing
 from shardwise._layout.arranging import also_over, axes_on, in_ranges, longest
 from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.indexing.picks import from_front, to_front
 from shardwise._ops.indexing.remote_rows import SplitTable, distributed_gather
 from shardwise._ops.pieces import accumulator, along_dim, joined, shared_piece
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.functions import make_apply
 from shardwise._torch.higher_order import as_top_level_code
 
 LINEAR, NEAREST, CUBIC = range(3)
@@ -159,12 +159,12 @@ class _InGraph(Function):
     def forward(ctx: Any, job: _Job, numbers: list[int], piece: Tensor, grid: Tensor) -> Tensor:
         ctx.job, ctx.numbers = job, numbers
         ctx.save_for_backward(piece, grid)
-        return perform("grid_sample", MultiStepOp(job.forward, job.forward_shapes), [piece, grid], numbers)[0]
+        return run_multi_step("grid_sample", MultiStepOp(job.forward, job.forward_shapes), [piece, grid], numbers)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         multi_step = MultiStepOp(ctx.job.backward, ctx.job.backward_shapes)
-        return None, None, *perform("grid_sample backward", multi_step, [*ctx.saved_tensors, grad], ctx.numbers)
+        return None, None, *run_multi_step("grid_sample backward", multi_step, [*ctx.saved_tensors, grad], ctx.numbers)
 
 
-_in_graph = applier(_InGraph)
+_in_graph = make_apply(_InGraph)

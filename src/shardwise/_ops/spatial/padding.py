@@ -21,7 +21,7 @@ from shardwise._ops.spatial.room import room_at_cuts, with_room
 from shardwise._ops.spatial.windows import Windows, splits_of
 from shardwise._tensor.local import from_local
 from shardwise._tensor.spec import order_of
-from shardwise._torch.dispatcher import unwrapped
+from shardwise._torch.dispatcher import cpp_binding_of
 
 EDGE_PADS = " ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))
 
@@ -75,7 +75,7 @@ def pad_before_a_convolution(call: Call) -> Any:
     (split,), (before, after) = layout.on(dim), margins[dim]
     result, here = split._replace(sizes=padded(split.sizes, before, after)), mesh.index(split.axes)
     margins[dim] = front if here else before, back or after
-    op, sides, own = unwrapped(call.op), _pad_list(call, margins), Rows(dim, front, result.size(mesh))
+    op, sides, own = cpp_binding_of(call.op), _pad_list(call, margins), Rows(dim, front, result.size(mesh))
     output = plan_result(call, shape, call.output.stride, call.result_dtype, with_split(layout, result))
     repeats = call.name != "constant_pad_nd"
 

@@ -20,7 +20,7 @@ from shardwise._ops.pieces import accumulator, along_dim, joined
 from shardwise._ops.spatial.slide import Local
 from shardwise._ops.spatial.stencil import Stencil, slider
 from shardwise._ops.spatial.windows import Windows, per_dim, splits_of
-from shardwise._torch.dispatcher import is_traced
+from shardwise._torch.tracing import is_traced
 
 _AVERAGES, _MAXIMA = "avg_pool{0}d", "max_pool{0}d max_pool{0}d_with_indices"
 

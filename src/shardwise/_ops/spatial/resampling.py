@@ -22,7 +22,7 @@ from shardwise._ops.spatial.stencil import Stencil, slider
 from shardwise._ops.spatial.taps import Taps, fused_taps, picked
 from shardwise._ops.spatial.windows import Windows, cropped, splits_of
 from shardwise._torch.device_cache import device_cache
-from shardwise._torch.dispatcher import is_traced
+from shardwise._torch.tracing import is_traced
 
 _RESAMPLERS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d _upsample_nearest_exact2d

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise._layout import Shape
-from shardwise._torch.dataless import TorchDispatchMode
-from shardwise._torch.dispatcher import tree_leaves
+from shardwise._torch.dispatcher import TorchDispatchMode, tree_leaves
 
 NUMBERS = torch.float64
 """The dtype of the elements' numbers. They count from 1, and 0 stands for the value 0."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from shardwise._comm.exchange import Exchange
 from shardwise._comm.groups import MESHES
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._graph.multi_step_op import in_steps
+from shardwise._graph.multi_step_op import run_multi_step_single
 from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._layout.arranging import axes_on, in_ranges
 from shardwise._layout.cuts import padded
@@ -32,8 +32,9 @@ from shardwise._tensor.local import from_local
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import Order, Spec, dense_spec, order_of
 from shardwise._torch.device_cache import device_cache
-from shardwise._torch.dispatcher import applier, is_traced, without_autocast, without_functions, without_modes
-from shardwise._torch.tracing import size_hint
+from shardwise._torch.dispatcher import DisableAutocast, DisableTorchFunction, disable_current_modes
+from shardwise._torch.functions import make_apply
+from shardwise._torch.tracing import is_traced, size_hint
 
 PADDINGS: dict[str, Callable[[Tensor], Any]] = {}
 """Each padding with its settings, by a name that a graph can hold. Dynamo enters them before any graph runs."""
@@ -73,7 +74,13 @@ def _on_the_host(name: str, shape: Shape) -> Iterator[None]:
     """Run plain code whatever the caller has turned on, and refuse a function that turns out to be no padding."""
     like, SCOPE.like = SCOPE.like, None
     try:
-        with without_modes(), without_autocast(), torch.inference_mode(False), torch.device("cpu"), torch.enable_grad():
+        with (
+            disable_current_modes(),
+            DisableAutocast(),
+            torch.inference_mode(False),
+            torch.device("cpu"),
+            torch.enable_grad(),
+        ):
             yield
     except NoPadding as reason:
         raise refusal(
@@ -153,7 +160,7 @@ class _Swap(NamedTuple):
             return finished(elements)
 
         def joined(arrived: Tensor) -> Tensor:
-            with without_autocast():
+            with DisableAutocast():
                 return torch.cat([arrived.view(self.arriving, *elements.shape[1:]), elements[self.leaving :]])
 
         return self.exchange.start(elements[: self.leaving].reshape(-1), self.label).then(joined)
@@ -260,11 +267,13 @@ class _Pad(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, job: _Job, adjoint: bool) -> Tensor:
         ctx.reverse = job, not adjoint
         if not is_traced(x):
-            with without_functions():  # a split model's mode would look at each op
+            with DisableTorchFunction():  # a split model's mode would look at each op
                 return (_adjoint if adjoint else _forward)(job, x)
         (shape, layout), order = (job.shape, job.layout) if adjoint else job.result, job.margins.order
         work, local = partial(_resume, job[:3], job.layout.static, adjoint), layout.local_shape(shape)
-        y = in_steps("padding", work, [x], [*job.shape, *job.layout.flat_sizes], [local[dim] for dim in order])
+        y = run_multi_step_single(
+            "padding", work, [x], [*job.shape, *job.layout.flat_sizes], [local[dim] for dim in order]
+        )
         return y.permute([order.index(dim) for dim in range(x.ndim)])
 
     @staticmethod
@@ -272,7 +281,7 @@ class _Pad(torch.autograd.Function):
         return _pad(grad, *ctx.reverse), None, None
 
 
-_pad = applier(_Pad, direct=True)
+_pad = make_apply(_Pad, direct=True)
 
 
 def _lowered(name: str, dims: Shape, margins: Margins, spec: Spec) -> tuple[_Job, Spec, Rows | None]:

@@ -18,7 +18,7 @@ from shardwise._tensor.core import ShardTensor, bare_wrapper
 from shardwise._tensor.local import from_local, to_local
 from shardwise._tensor.spec import Spec
 from shardwise._torch.checkpoints import outside_checkpoints, saved_tensor_hooks
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.functions import make_apply
 
 MOST_ROOM = 8
 """A pad that adds more rows than this along a split dim is not taken for the padding of a convolution."""
@@ -151,5 +151,5 @@ class _BufferOf(torch.autograd.Function):
         return _in_buffer(grad, spec, own, True), None
 
 
-with_room = applier(_WithRoom, direct=True)
-_buffer_of = applier(_BufferOf, direct=True)
+with_room = make_apply(_WithRoom, direct=True)
+_buffer_of = make_apply(_BufferOf, direct=True)

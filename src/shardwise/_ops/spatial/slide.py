@@ -21,7 +21,7 @@ from shardwise._layout.halo import Box, Rows
 from shardwise._layout.sizes import statically_known_true
 from shardwise._ops.spatial.room import padded_to
 from shardwise._torch.checkpoints import outside_checkpoints
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.functions import make_apply
 
 
 class Kernel(Protocol):
@@ -183,7 +183,7 @@ class _Slide(torch.autograd.Function):
         return (None, halo.start_adjoint(of_joined, ctx.order).wait() if wanted[0] else None, *others)[:count]
 
 
-slide = applier(_Slide, direct=True)
+slide = make_apply(_Slide, direct=True)
 
 
 def _overwrite(y: Tensor, rows: Rows, values: Tensor) -> None:

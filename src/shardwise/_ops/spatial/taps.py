@@ -11,7 +11,7 @@ from shardwise._layout.sizes import ceil_div
 from shardwise._ops.fusing import fused
 from shardwise._ops.pieces import accumulator, along_dim
 from shardwise._torch.device_cache import device_cache
-from shardwise._torch.dispatcher import applier
+from shardwise._torch.functions import make_apply
 
 MOST_FUSED = 16
 """One kernel takes several dims while it reads no more than so many elements for a result."""
@@ -117,5 +117,5 @@ class _FusedTaps(torch.autograd.Function):
         return fused_taps(grad, [_adjoint(taps, grad.device) for taps in ctx.taps], ctx.dtype), None, None
 
 
-fused_taps = applier(_FusedTaps, direct=True)
+fused_taps = make_apply(_FusedTaps, direct=True)
 """`fused_taps(x, taps, dtype)`: each of `taps` applied to `x`, in one pass if they are few."""

@@ -21,7 +21,8 @@ from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import piece
 from shardwise._tensor.materialized import note_write
 from shardwise._tensor.spec import Spec, dense_spec
-from shardwise._torch.dispatcher import TRACED_TYPES, is_skipping_interception, tracking_versions
+from shardwise._torch.dispatcher import is_skipping_interception, tracking_versions
+from shardwise._torch.tracing import TRACED_TYPES
 
 aten = torch.ops.aten
 

@@ -26,7 +26,6 @@ from shardwise._ops.spatial.windows import Windows, splits_of
 from shardwise._ops.views.appending import appended
 from shardwise._tensor.local import from_local, redistributed
 from shardwise._tensor.scope import SCOPE
-from shardwise._torch.tracing import runtime_check
 
 
 def stacked(call: Call) -> DimLabels:
@@ -120,7 +119,7 @@ def concatenate(call: Call) -> Any:
         pieces = [own_piece(x, layout) for x, layout in zip(tensors, layouts, strict=True)]
         # `cat` would cut a piece of shape (0,) off the graph of second derivatives, on this rank alone.
         local = torch.cat(pieces, dim) if pieces[0].ndim > 1 else torch.cat([p.unsqueeze(0) for p in pieces], 1)[0]
-        runtime_check(local.shape[dim] == result.size(mesh))
+        torch._check(local.shape[dim] == result.size(mesh))
         return from_local(local, *output)
 
     return program

@@ -16,8 +16,9 @@ from shardwise._ops.forms import Labels, along, moving, rule, view_rule
 from shardwise._ops.pieces import joined, own_piece
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.spec import Spec
-from shardwise._torch.dispatcher import applier, current_node, skipping_interception
-from shardwise._torch.tracing import runtime_check
+from shardwise._torch.autograd import current_autograd_node
+from shardwise._torch.dispatcher import skipping_interception
+from shardwise._torch.functions import make_apply
 
 aten = torch.ops.aten
 
@@ -75,7 +76,7 @@ def _slice_of(layout: Layout, split: Split, start: int | None, count: int, step:
         else bounded(first + part.size(mesh) * step, 0, size)
     )
     for bound in (first >= 0, part.size(mesh) >= 0, first <= last, last <= size):
-        runtime_check(bound)
+        torch._check(bound)
     return with_split(layout, part), first, last
 
 
@@ -107,7 +108,7 @@ def remember_layout(call: Call) -> Any:
 
 
 def _remembered_layout() -> Layout | None:
-    node = current_node()
+    node = current_autograd_node()
     return node.metadata.get("shardwise") if node is not None else None
 
 
@@ -183,4 +184,4 @@ class _Parts(torch.autograd.Function):
         return ctx.join(filled), None, None, None, None
 
 
-_parts = applier(_Parts, direct=True)
+_parts = make_apply(_Parts, direct=True)

@@ -27,11 +27,11 @@ from shardwise._layout import Layout, MeshInfo
 from shardwise._refusal import refusal
 from shardwise._tensor.weight_grads import buckets
 from shardwise._tensor.weight_grads.grad_reads import GradWatcher
-from shardwise._torch.dispatcher import without_autocast
-from shardwise._torch.engine import has_backward_hooks, has_users_hooks, runs_every_node
+from shardwise._torch.autograd import current_graph_task_id, has_users_hooks, runs_every_node, stored_grad
+from shardwise._torch.dispatcher import DisableAutocast
+from shardwise._torch.dynamo import dynamo_frame
 from shardwise._torch.fsdp import fsdp_weights
-from shardwise._torch.nodes import running_task, stored_grad
-from shardwise._torch.tracing import dynamo_frame
+from shardwise._torch.modules import has_backward_hooks
 
 
 class Ranks(NamedTuple):
@@ -109,7 +109,7 @@ class _Reads(GradWatcher):
         # Dynamo looks at the `.grad` of each input, and one rank may be compiling alone.
         if id(weight) not in UNSENT or dynamo_frame():
             return
-        if running_task() >= 0:
+        if current_graph_task_id() >= 0:
             raise refusal(
                 f"The .grad of a parameter of shape {tuple(weight.shape)} was used during backward, while it held "
                 "only this rank's part of the passes inside shardwise.no_sync. Use it in the parameter's own "
@@ -228,7 +228,7 @@ def average(gradients: Iterable[tuple[Tensor | None, Ranks]], purpose: str = "")
     for grad, ranks in gradients:
         if grad is not None:
             grads.setdefault((ranks, grad.device), []).append(grad)
-    with torch.no_grad(), without_autocast():
+    with torch.no_grad(), DisableAutocast():
         for (ranks, _), alike in grads.items():
             for batch in batches_of(alike, buckets.BUCKET_BYTES):
                 start_sums_in_place(batch, ranks.mesh, ranks.axes, ranks.size, purpose).wait()

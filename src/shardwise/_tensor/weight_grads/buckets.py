@@ -22,8 +22,8 @@ from shardwise._comm.transfer import Transfer
 from shardwise._layout import Layout
 from shardwise._refusal import refusal
 from shardwise._tensor.weight_grads.grad_reads import GradWatcher
-from shardwise._torch.dispatcher import without_autocast
-from shardwise._torch.nodes import renumber, running_task, will_run
+from shardwise._torch.autograd import current_graph_task_id, set_sequence_nr, will_engine_execute_node
+from shardwise._torch.dispatcher import DisableAutocast
 
 BUCKET_BYTES = 1 << 23
 ALONE = 4
@@ -51,7 +51,7 @@ class _Bucket:
         if in_place:
             flat = vectors[0].detach()  # autograd would copy a tensor that is still referred to
         else:
-            with without_autocast():  # whose `cat` refuses the other half-precision dtype
+            with DisableAutocast():  # whose `cat` refuses the other half-precision dtype
                 flat = torch.cat(vectors)
             for x, vector, place in zip(parts, vectors, flat.split_with_sizes(list(map(Tensor.numel, vectors)))):
                 x.data = place if x is vector else place.as_strided(x.shape, x.stride())
@@ -82,7 +82,7 @@ class PassBuckets:
             earlier, left = self.unfinished.pop(id(uses))
             part = earlier + part
         else:  # with a snapshot, since another thread may add a use
-            left = sum(map(will_run, filter(None, map(call, tuple(uses)))))
+            left = sum(map(will_engine_execute_node, filter(None, map(call, tuple(uses)))))
         if left == 1:
             return part
         self.unfinished[id(uses)] = part, left - 1
@@ -99,11 +99,11 @@ class PassBuckets:
         if bucket is None:
             bucket = _Bucket(layout, deadline)
             outer_node.register_prehook(partial(_wait_for_due, deadline))
-            renumber(outer_node, deadline + 1)
+            set_sequence_nr(outer_node, deadline + 1)
             if not alone:
                 self.open[kind] = bucket
         else:
-            renumber(outer_node, deadline)
+            set_sequence_nr(outer_node, deadline)
         # The parts' own strides may differ between ranks. Autograd would copy a gradient that lacks its weight's.
         if weight is None or weight.is_contiguous() or (order := memory_format_of(weight)) is torch.contiguous_format:
             total = part.contiguous().detach()
@@ -143,7 +143,7 @@ PASSES: weakref.WeakValueDictionary[int, PassBuckets] = weakref.WeakValueDiction
 
 
 def _wait_for_due(deadline: int, grads: Any) -> None:
-    if running := PASSES.get(running_task()):
+    if running := PASSES.get(current_graph_task_id()):
         running.wait(deadline)
         running.pending.reached = deadline
 
@@ -189,7 +189,7 @@ class Pending(GradWatcher):
         super().__init__()
 
     def before_use(self, weight: Tensor, replaces: bool) -> None:
-        if running_task() >= 0 and self._holds(weight):
+        if current_graph_task_id() >= 0 and self._holds(weight):
             raise refusal(
                 f"The .grad of a synced parameter of shape {tuple(weight.shape)} was used during backward, while the "
                 "ranks were still summing it. Use it in its module's register_full_backward_hook, in the parameter's "

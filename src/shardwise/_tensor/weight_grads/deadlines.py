@@ -19,9 +19,10 @@ from torch import Tensor, nn
 
 from shardwise._tensor.weight_grads import buckets, fsdp
 from shardwise._tensor.weight_grads.buckets import leaves_behind
-from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.autograd import current_graph_task_id, leaf_of_cast, reserve_sequence_nrs
+from shardwise._torch.dynamo import never_compile
 from shardwise._torch.fsdp import FSDPWeight, after_fsdp_pre_forward, fsdp_weights
-from shardwise._torch.nodes import leaf_of_cast, reserve_node_numbers, running_module, running_task
+from shardwise._torch.modules import running_module
 from shardwise._torch.patches import install, replaces
 
 _MARK = "_shardwise_bucketed"
@@ -30,7 +31,7 @@ _MARK = "_shardwise_bucketed"
 
 def _new_deadline() -> int:
     """It is above 0, and no node has its number or the next, on any rank."""
-    return reserve_node_numbers(3) + 1
+    return reserve_sequence_nrs(3) + 1
 
 
 _new_deadline()  # so that no collective's node has the lowest numbers
@@ -103,7 +104,7 @@ def deadline_of(x: Tensor) -> int:
         found.start = found.start or _new_deadline()
         return max(found.start, _POSITION.last_hook)
     # A checkpoint may stop its second run at another point on each rank.
-    if found != _POSITION.segment and running_task() < 0:
+    if found != _POSITION.segment and current_graph_task_id() < 0:
         _POSITION.segment, _POSITION.starts = found, (_POSITION.starts[1], _new_deadline())
     return max(_POSITION.starts[0], _POSITION.last_hook)
 

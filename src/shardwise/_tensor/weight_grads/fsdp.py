@@ -18,10 +18,10 @@ from torch import Tensor
 
 from shardwise._tensor.weight_grads.accumulation import Ranks, average, from_any_rank
 from shardwise._tensor.weight_grads.grad_reads import GradWatcher
-from shardwise._torch.engine import has_backward_hooks, has_users_hooks, runs_every_node
+from shardwise._torch.autograd import has_users_hooks, runs_every_node, stored_grad
+from shardwise._torch.dynamo import dynamo_frame
 from shardwise._torch.fsdp import FSDPWeight, is_fsdp_code
-from shardwise._torch.nodes import stored_grad
-from shardwise._torch.tracing import dynamo_frame
+from shardwise._torch.modules import has_backward_hooks
 
 
 class _Sum:

@@ -8,8 +8,8 @@ from weakref import WeakSet
 
 from torch import Tensor, nn
 
-from shardwise._torch.dispatcher import never_compile
-from shardwise._torch.nodes import store_grad, stored_grad
+from shardwise._torch.autograd import store_grad, stored_grad
+from shardwise._torch.dynamo import never_compile
 
 
 class GradWatcher:

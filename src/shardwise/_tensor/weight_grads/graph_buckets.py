@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardwise._comm.reduce import start_bucket, start_sums_in_place
 from shardwise._comm.transfer import Transfer, finished
-from shardwise._graph.bucket_op import summed_together
+from shardwise._graph.bucket_op import record_bucket
 from shardwise._layout import Layout, MeshInfo
 from shardwise._layout.sizes import dense_strides, guard_or_false
 from shardwise._tensor.weight_grads import buckets, fsdp
@@ -22,10 +22,12 @@ from shardwise._tensor.weight_grads.accumulation import BLOCKS, UNSENT, Ranks, r
 from shardwise._tensor.weight_grads.buckets import ends_of
 from shardwise._tensor.weight_grads.deadlines import find_fsdp_weights
 from shardwise._tensor.weight_grads.uses import absorbs, stays
-from shardwise._torch.dispatcher import copy_all, multiply_all, unflattened, without_autocast
+from shardwise._torch.autograd import set_sequence_nr
+from shardwise._torch.dispatcher import DisableAutocast
+from shardwise._torch.dynamo import is_tracing_whole_graph
 from shardwise._torch.fsdp import uses_fsdp
-from shardwise._torch.nodes import is_traced_parameter, renumber
-from shardwise._torch.tracing import is_tracing_whole_graph
+from shardwise._torch.tensors import unflatten_dense_tensors
+from shardwise._torch.tracing import is_traced_parameter
 
 
 def pass_for(x: Tensor) -> type[buckets.PassBuckets] | None:
@@ -57,7 +59,7 @@ class _SharedBuckets(buckets.PassBuckets):
         self._filling[kind] = _, size = [*gradients, one], size + part.numel() * part.itemsize
         if guard_or_false(size >= buckets.BUCKET_BYTES):
             _send(self._filling.pop(kind)[0], layout)
-        renumber(outer_node, deadline)
+        set_sequence_nr(outer_node, deadline)
         outer_node.register_prehook(partial(self._hand_over, one))
         return part  # the hook swaps it for the sum
 
@@ -87,7 +89,7 @@ def _send(gradients: list[_Gradient], layout: Layout) -> None:
     parts = [one.value for one in gradients]
     # Backward must not keep an input that is no parameter.
     weights: list[Any] = [one.weight if is_traced_parameter(one.weight) else one.value for one in gradients]
-    flat, start = summed_together(_start, parts, weights, layout.mesh, tuple(axis for axis, _ in layout.partials)), 0
+    flat, start = record_bucket(_start, parts, weights, layout.mesh, tuple(axis for axis, _ in layout.partials)), 0
     for one in gradients:
         one.value = flat.as_strided(one.value.shape, dense_strides(one.value.shape), start)
         start += one.value.numel()
@@ -96,20 +98,20 @@ def _send(gradients: list[_Gradient], layout: Layout) -> None:
 def _start(parts: list[Tensor], weights: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...]) -> Transfer:
     """What the compiled graph runs for a bucket."""
     flat = parts[0].new_empty(sum(map(Tensor.numel, parts)))
-    places, kept = unflattened(flat, parts), []
+    places, kept = unflatten_dense_tensors(flat, parts), []
     if uses_fsdp():
         find_fsdp_weights(weights)
     if BLOCKS or UNSENT or fsdp.SHARDED:
         ranks = ranks_of(mesh.whole.summed_over(axes))
         routed = [_route(weight, part, ranks) for weight, part in zip(weights, parts)]
         kept, parts = [is_kept for is_kept, _ in routed], [part for _, part in routed]
-    copy_all(places, parts)
+    torch._foreach_copy_(places, parts)
     if not any(kept):
         return start_bucket(flat, mesh, axes)
     if all(kept):
         return finished(flat.mul_(ranks.size))
-    multiply_all([x for x, is_kept in zip(places, kept) if is_kept], ranks.size)
-    with without_autocast():
+    torch._foreach_mul_([x for x, is_kept in zip(places, kept) if is_kept], ranks.size)
+    with DisableAutocast():
         sent = [x for x, is_kept in zip(places, kept) if not is_kept]
         return start_sums_in_place(sent, mesh, axes).then(lambda _: flat)
 

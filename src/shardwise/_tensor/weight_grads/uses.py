@@ -31,11 +31,18 @@ from shardwise._tensor.weight_grads.accumulation import (
 )
 from shardwise._tensor.weight_grads.buckets import PASSES, PassBuckets
 from shardwise._tensor.weight_grads.fsdp import SHARDED
-from shardwise._torch.aliasing import is_kept, is_shared
-from shardwise._torch.autocast import keep_as_long_as_casts
-from shardwise._torch.dispatcher import applier, detached, version_of
-from shardwise._torch.engine import when_backward_ends
-from shardwise._torch.nodes import Observation, leaf_of_cast, running_task, store_grad, stored_grad
+from shardwise._torch.autograd import (
+    GradObservers,
+    current_graph_task_id,
+    leaf_of_cast,
+    queue_callback,
+    store_grad,
+    stored_grad,
+)
+from shardwise._torch.dispatcher import keep_as_long_as_casts
+from shardwise._torch.functions import make_apply
+from shardwise._torch.tensors import is_kept_gradient, is_shared_gradient
+from shardwise._torch.tracing import untraced_detach
 
 
 class Casts(dict[tuple[int, int, torch.dtype | None], Any]):
@@ -73,7 +80,7 @@ def forget_casts() -> None:
 class _Use(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x.detach() if type(x) is Tensor else detached(x)
+        return x.detach() if type(x) is Tensor else untraced_detach(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -89,13 +96,14 @@ class _Use(Function):
             grad = grad.clone() if kind is PassBuckets else grad
         # As in `x + weight`, where a hook on `x` may yet write to the gradient, or a hook on the sum may have kept it.
         elif not is_cast and (
-            is_shared(grad) or (grad.nbytes * buckets.ALONE > buckets.BUCKET_BYTES and is_kept(grad, unused))
+            is_shared_gradient(grad)
+            or (grad.nbytes * buckets.ALONE > buckets.BUCKET_BYTES and is_kept_gradient(grad, unused))
         ):
             grad = grad.clone()
-        task = running_task()
+        task = current_graph_task_id()
         if (running := PASSES.get(task)) is None:
             running = PASSES[task] = kind()
-            when_backward_ends(running.wait)
+            queue_callback(running.wait)
             forget_casts()
         if is_cast and id(uses) not in running.unfinished:  # otherwise the sum with the earlier parts widens it
             grad = grad.float()
@@ -129,7 +137,7 @@ class _CastUse(Function):
         return _Use.backward(ctx, grad), None, None
 
 
-_use, _cast_use = applier(_Use, direct=True), applier(_CastUse, direct=True)
+_use, _cast_use = make_apply(_Use, direct=True), make_apply(_CastUse, direct=True)
 
 
 def _accumulated(weight: Any, part: Tensor, factor: int) -> Tensor | None:
@@ -160,13 +168,13 @@ def bucketed(
     uses = source.metadata.setdefault((output, layout), set())
     is_input = x.is_leaf if kind is PassBuckets else not source.next_functions
     if is_cast := cast is not None and is_input and x.dtype is torch.float32:
-        casts, key = casts_of_region(x), (id(x), version_of(x), cast)
+        casts, key = casts_of_region(x), (id(x), x._version, cast)
         used = _cast_use(alias, cast, casts.get(key))
         casts[key] = weakref.ref(used) if x.ndim > 1 else lambda: used
     else:
         used = _use(alias)
     node, weight = used.grad_fn, x if is_input else leaf_of_cast(x)
-    observed = None if is_input or weight is None or kind is not PassBuckets else Observation(x)
+    observed = None if is_input or weight is None or kind is not PassBuckets else GradObservers(x)
     node.use = uses, layout, deadline, sum_now, kind, outer_node, weight, is_cast, observed
     uses.add(weakref.ref(node, uses.discard))
     return used

@@ -12,13 +12,12 @@ from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.kernels.scans import Scan
 from shardwise._api.kernels.table import describe, handles, with_rule
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout.arranging import in_ranges
 from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._tensor.conversions import full
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import traced
-from shardwise._torch.dispatcher import version_of
 from shardwise.integrations.kernels.causal_conv1d import causal_halo, last_rows
 from shardwise.integrations.kernels.fla import in_fla
 
@@ -83,7 +82,7 @@ def _own_bounds(x: Tensor, bounds: Tensor, before: int) -> Tensor:
     rows = before + 1 if guard_or_false(size == 0) else start + size - first
     if traced(x) or bounds.is_inference():
         return _shifted.__wrapped__(bounds, 0, first, rows)
-    return _shifted(bounds, version_of(bounds), first, rows)
+    return _shifted(bounds, bounds._version, first, rows)
 
 
 @lru_cache(maxsize=4)

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise._api.kernels.attention import are_operands, with_memory
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.table import describe, handles
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.attention.by_kernel import from_whole_sequences, in_tiles, whole_sequences
 from shardwise._ops.attention.flash_attn import FlashKernel, always_returns_lse, is_known

@@ -22,9 +22,8 @@ from shardwise._tensor.local import from_local, layout_on, to_local
 from shardwise._tensor.materialized import writes_to
 from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.spec import dense_spec
-from shardwise._torch.aliasing import keeping_versions
-from shardwise._torch.dispatcher import version_of
-from shardwise._torch.transforms import in_transform
+from shardwise._torch.tensors import preserve_version_counters
+from shardwise._torch.transforms import are_functorch_transforms_active
 
 _EXPLICIT = "dopri8 dopri5 tsit5 bosh3 fehlberg2 adaptive_heun euler midpoint heun2 heun3 rk4 explicit_adams"
 _CALLBACKS = "callback_step", "callback_accept_step", "callback_reject_step"
@@ -69,12 +68,12 @@ def _shaped(x: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _writes_to(x: Tensor) -> int:
-    return writes_to(x) if type(x) is ShardTensor else 0 if x.is_inference() else version_of(x)
+    return writes_to(x) if type(x) is ShardTensor else 0 if x.is_inference() else x._version
 
 
 def _follow_write(target: Tensor, written: Tensor, *aliases: Tensor) -> None:
     """Give `target` the values and the history of `written`. What autograd has saved since that write stays valid."""
-    with keeping_versions([x for x in (target, written, *aliases) if not x.is_inference()]):
+    with preserve_version_counters([x for x in (target, written, *aliases) if not x.is_inference()]):
         target.copy_(written)
 
 
@@ -101,7 +100,7 @@ def _fits(call: KernelCall) -> bool:
     tensors = leaves_of([call["rtol"], call["atol"]])
     return (
         (call["method"] or "dopri5") in _EXPLICIT.split()
-        and not in_transform()
+        and not are_functorch_transforms_active()
         and call["event_fn"] is None
         and "grid_constructor" not in options
         and all(getattr(call["func"], name, none) is none for name in _CALLBACKS)

@@ -7,7 +7,7 @@ from typing import Any
 from shardwise._api.kernels.copies import has_wrapper
 from shardwise._api.kernels.imports import when_imported
 from shardwise._api.kernels.launches import launch_whole
-from shardwise._torch.dispatcher import never_compile
+from shardwise._torch.dynamo import never_compile
 
 
 @never_compile

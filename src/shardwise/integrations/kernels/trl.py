@@ -7,7 +7,7 @@ from torch import Tensor
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.kernels.table import describe, handles
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout.guessing import balanced_layout
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed

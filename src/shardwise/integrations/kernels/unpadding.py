@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.table import handles
-from shardwise._graph.collective_op import graph_call
+from shardwise._graph.library import graph_call
 from shardwise._layout import Split
 from shardwise._tensor.conversions import full
 from shardwise._tensor.core import ShardTensor

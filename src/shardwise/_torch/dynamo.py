@@ -1,28 +1,178 @@
-"""A compilation by Dynamo that has met shardwise, from that meeting to the backend's result. Others run as ever."""
+"""Dynamo: the frame that it traces, its guards, and the call of its backend."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from traceback import FrameSummary
+from types import SimpleNamespace
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.exc import TorchDynamoException, Unsupported
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import tls as dynamo_state
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
 from shardwise._errors import ShardError
 from shardwise._torch.patches import CACHE, STAGES, install, needed_for, replaces
-from shardwise._torch.tracing import dynamo_frame, frame_number
+from shardwise._torch.versions import before
 
-Graph = Callable[..., Any]
-AroundBackend = Callable[[Callable[[], Graph], GraphModule, Sequence[Any]], Graph]
+__all__ = ["TorchDynamoException", "Unsupported"]
+
+
+def never_compile(function: Any) -> Any:
+    """Keep Dynamo from compiling this function and its callees when eager code calls it after a graph break.
+
+    Unlike `torch.compiler.disable`, this adds no wrapper, and a traced caller can still record the call.
+    """
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
+
+
+def is_never_compiled(function: Any) -> bool:
+    """Whether this is a wrapper that `torch.compiler.disable` has made."""
+    return bool(vars(function).get("_torchdynamo_disable"))
+
+
+DYNAMIC_DIMS = "_dynamo_weak_dynamic_indices" if before("2.13") else "_dynamo_propagated_dynamic_indices"
+"""The attribute with the dims that Dynamo should treat as dynamic from the first compilation on."""
+
+
+def dynamo_frame() -> Any:
+    """Dynamo's state for the frame that it is tracing, or None."""
+    return getattr(dynamo_state, "current_tx", None)
+
+
+def forbids_graph_breaks(frame: Any) -> bool:
+    return bool(frame.one_graph or frame.error_on_graph_break)
+
+
+def is_past_dynamo() -> bool:
+    """Whether the backend has taken over the graph."""
+    frame = dynamo_frame()
+    return frame is None or bool(frame.output.should_exit)
+
+
+def is_tracing_whole_graph() -> bool:
+    """Whether the backend is tracing a graph of `fullgraph=True`."""
+    frame = dynamo_frame()
+    return frame is not None and bool(frame.one_graph and frame.output.should_exit)
+
+
+def dynamic_option() -> bool | None:
+    """The option `dynamic` of the running compilation."""
+    config = torch._dynamo.config
+    return True if not config.assume_static_by_default else None if config.automatic_dynamic_shapes else False
+
+
+def marked_dims(x: torch.Tensor) -> set[int]:
+    """The dims that `mark_dynamic`, `maybe_mark_dynamic` or an earlier graph has marked as dynamic."""
+    names = "_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", DYNAMIC_DIMS
+    return {dim for name in names for dim in vars(x).get(name, ())}
+
+
+def frame_state() -> dict[str, Any] | None:
+    """What Dynamo keeps for the function that it is compiling, from graph to graph, until `torch.compiler.reset()`.
+
+    Other tracers, and `torch.export`, keep nothing.
+    """
+    frame = dynamo_frame()
+    return None if frame is None else frame.output.frame_state
+
+
+def frame_compile_id() -> int | None:
+    """How many graphs Dynamo has compiled so far of the function that it is compiling."""
+    compilation = torch._guards.CompileContext.current_compile_id()
+    return None if compilation is None else compilation.frame_compile_id
+
+
+def frame_id() -> int | None:
+    """Dynamo's number for the function that it is compiling."""
+    compilation = torch._guards.CompileContext.current_compile_id()
+    return None if compilation is None else compilation.frame_id
+
+
+def traced_stack() -> list[FrameSummary]:
+    """The user's frames while Dynamo traces them, outermost first. Empty otherwise."""
+    return list(torch._guards.TracingContext.extract_stack()) if dynamo_frame() else []
+
+
+def stack_of_graph_node() -> list[FrameSummary]:
+    """The frames that Dynamo noted for the node that the backend is tracing, outermost first."""
+    noted = torch.fx.traceback.get_current_meta().get("stack_trace") or ""
+    frames = re.findall(r'File "(.+)", line (\d+), in (.+)', noted)
+    return [FrameSummary(file, int(line), name, lookup_line=False) for file, line, name in frames]
+
+
+def answer_hasattr(cls: type) -> None:
+    """Have Dynamo know the methods of `cls`, also for a tensor that is made inside the graph."""
+
+    @replaces("hasattr")
+    def has_attribute(original: Any, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if variable.python_type() is cls and any(type(a) is str and a in vars(cls) for a in (*args, *kwargs.values())):
+            return torch._dynamo.variables.ConstantVariable.create(True)
+        return original(variable, *args, **kwargs)
+
+
+T = TypeVar("T")
+
+CURRENT = SimpleNamespace()
+"""The `repr` of each `Guarded` value, which is what Dynamo's guards compare."""
+_IN_CACHE_KEY: dict[str, "Guarded[Any]"] = {}
+
+
+class Guarded(Generic[T]):
+    """A value of the process. A graph that was traced with `get()` runs only while the value is the same."""
+
+    def __init__(self, name: str, value: T, in_cache_key: bool = False) -> None:
+        self._name = name
+        if in_cache_key:
+            _IN_CACHE_KEY[name] = self
+        self.set(value)
+
+    def set(self, value: T) -> None:
+        self.value = value
+        setattr(CURRENT, self._name, repr(value))
+
+    def get(self) -> T:
+        if frame := getattr(dynamo_state, "current_tx", None):  # a call of `dynamo_frame` would slow eager attention
+            guard_on(frame, __name__, f"CURRENT.{self._name}", "EQUALS_MATCH")
+        return self.value
+
+
+def values_in_cache_key() -> list[tuple[str, object]]:
+    """Return the `Guarded` values that a graph in the cache on disk depends on, where no guard can check them."""
+    return [(name, _IN_CACHE_KEY[name].value) for name in sorted(_IN_CACHE_KEY)]
+
+
+def guard_on(frame: Any, module: str, path: str, kind: str) -> None:
+    """Have the graph that Dynamo is tracing depend on an attribute of a module. `kind` names one of Dynamo's guards."""
+    made = vars(frame.output).setdefault("_shardwise_guards", set())
+    if (module, path) in made:
+        return
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    made.add((module, path))
+    source = frame.import_source(module)
+    for name in path.split("."):
+        source = AttrSource(source, name)
+    install_guard(source.make_guard(getattr(GuardBuilder, kind)))
+
+
+CompiledFn = Callable[..., Any]
+AroundBackend = Callable[[Callable[[], CompiledFn], GraphModule, Sequence[Any]], CompiledFn]
 
 _MET = "_shardwise_met"
 _AROUND: list[AroundBackend] = []
@@ -31,7 +181,7 @@ _OUR_FRAMES: dict[int | None, str] = {}
 _TRACED: ContextVar[list[Any] | None] = ContextVar("what AOTAutograd has traced", default=None)
 
 
-def meet_compiler() -> None:
+def mark_compilation() -> None:
     """Call this when a tracer meets a ShardTensor, a mesh or a process group of ours."""
     frame = dynamo_frame()
     if frame is not None and _MET in vars(frame.output):
@@ -41,10 +191,10 @@ def meet_compiler() -> None:
         install("compiler")
     if frame is not None:
         vars(frame.output)[_MET] = True
-        _OUR_FRAMES[frame_number()] = frame.f_code.co_qualname
+        _OUR_FRAMES[frame_id()] = frame.f_code.co_qualname
 
 
-def has_met_shardwise() -> bool:
+def is_marked_compilation() -> bool:
     """Whether the running compilation has."""
     frame = dynamo_frame()
     return frame is not None and _MET in vars(frame.output)
@@ -106,7 +256,7 @@ def read_inputs_through(cls: type, attribute: str) -> None:
     def wrap(original: Any, builder: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(value) is not cls:
             return original(builder, value, *args, **kwargs)
-        meet_compiler()
+        mark_compilation()
         builder.install_guards(GuardBuilder.TYPE_MATCH)
         inner = type(builder)(builder.tx, AttrSource(builder.source, attribute))
         variable = inner.wrap_tensor(getattr(value, attribute))
@@ -122,7 +272,7 @@ def run_on_examples(module: GraphModule, examples: Sequence[Any]) -> None:
         module(*examples)
 
 
-def gets_new_data(node: Node) -> bool:
+def is_data_assigned(node: Node) -> bool:
     """Whether Dynamo's graph assigns to the `data` of this input. The op for that depends on torch's version."""
     names = [getattr(user.target, "__name__", None) for user in node.users if user.args and user.args[0] is node]
     return "set_" in names or "shallow_copy_data_" in names
@@ -141,7 +291,7 @@ def keep_whole_under_ddp() -> None:
 
 
 @contextmanager
-def noting_writes() -> Iterator[list[list[bool]]]:
+def recording_input_mutations() -> Iterator[list[list[bool]]]:
     """Gives, for each graph that AOTAutograd compiles or loads inside, whether it writes to each of its inputs."""
     found: list[list[bool]] = []
     token = _TRACED.set(found)
@@ -153,7 +303,7 @@ def noting_writes() -> Iterator[list[list[bool]]]:
 
 @replaces("traced metadata")
 def _note_metadata(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if has_met_shardwise():
+    if is_marked_compilation():
         metadata = kwargs["runtime_metadata"]
         vars(metadata)[_MET] = True
         if (found := _TRACED.get()) is not None:
