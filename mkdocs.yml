@@ -17,6 +17,8 @@ plugins:
           options:
             show_root_heading: true
             show_root_full_path: false
+            heading_level: 3
+            filters: ["!^_", "!^fsdp_"]
             show_source: false
             show_bases: false
             merge_init_into_class: true
@@ -25,36 +27,35 @@ plugins:
             docstring_section_style: list
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
 nav:
-  - index.md
-  - Guides:
+  - Overview: index.md
+  - Start:
       - tutorial.md
-      - One line: scaling.md
+      - How split works: scaling.md
+      - recipes.md
+      - moving.md
+  - Guides:
       - loading.md
       - arrays.md
-      - trainers.md
-      - inference.md
-      - Long sequences: attention.md
-      - graphs.md
-      - kernels.md
       - launching.md
+      - trainers.md
       - pytorch.md
       - compiling.md
-      - recipes.md
+      - inference.md
+      - attention.md
+      - graphs.md
+      - kernels.md
       - troubleshooting.md
       - inspecting.md
-      - adding-an-op.md
-      - moving.md
-  - Concepts:
-      - concepts.md
-      - layers.md
-      - behaviour.md
   - Reference:
-      - reference.md
       - api.md
-      - data.md
+      - behaviour.md
+      - layers.md
       - operators.md
       - models.md
+      - benchmarks.md
       - devices.md
       - versions.md
-      - benchmarks.md
+      - CHANGELOG.md
+  - Contributing:
       - architecture.md
+      - adding-an-op.md

@@ -22,7 +22,7 @@ class UNet(nn.Module):
 
 torch.manual_seed(0)
 device = shardwise.init().device_type
-model = shardwise.sync(UNet().to(device))
+model = shardwise.split(UNet().to(device), dim=2)
 image = shardwise.randn(1, 3, 512, 256, dim=2)  # or shardwise.load("image.npy", dim=2)
 labels = (image.mean(1) > 0).long()
 

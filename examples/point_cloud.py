@@ -21,7 +21,7 @@ class EdgeConv(nn.Module):
 
 torch.manual_seed(0)
 device = shardwise.init().device_type
-model = shardwise.sync(EdgeConv().to(device))
+model = shardwise.split(EdgeConv().to(device), dim=0)
 points = shardwise.randn(3000, 3, dim=0)
 points = points[points.norm(dim=1) < 2].rebalance()  # a mask leaves uneven pieces
 

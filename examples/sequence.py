@@ -23,7 +23,7 @@ class Decoder(nn.Module):
 
 torch.manual_seed(0)
 device = shardwise.init().device_type
-model = shardwise.sync(Decoder().to(device))
+model = shardwise.split(Decoder().to(device), dim=1)
 
 optimizer = torch.optim.Adam(model.parameters(), 1e-2)
 for length in (2000, 1531, 2047):  # any length will do

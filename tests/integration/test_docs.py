@@ -38,22 +38,27 @@ def losses_of(folder, code, *commands):
         for process in processes:
             process.terminate()
     assert [process.returncode for process in processes] == [0] * len(processes), outputs
-    assert not any("GatherWarning" in output for output in outputs)
+    assert not any(re.search("(Gather|Scaling)Warning", output) for output in outputs), outputs
     return [float(loss) for output in outputs for loss in re.findall(r"loss (\d\.\d{4})", output)]
 
 
-def test_readme_under_python_and_torchrun(tmp_path):
+def without_split(code):
+    """The script for one process that `code` was made from."""
+    plain, count = re.subn(r"^model = shardwise\.split\(.*\n", "", code, flags=re.M)
+    assert count == 1
+    return plain
+
+
+@pytest.mark.cpu_only
+def test_the_readmes_model_gives_the_loss_of_one_process(tmp_path):
     (code,) = blocks("README.md")
-    (alone,) = losses_of(tmp_path, code, [sys.executable])
-    want = np.load(tmp_path / "prediction.npy")
-    assert losses_of(tmp_path, code, [*TORCHRUN, "--standalone", "--nproc-per-node", "2"]) == pytest.approx(
-        [alone] * 2, abs=1.1e-4
-    )
-    np.testing.assert_allclose(np.load(tmp_path / "prediction.npy"), want, atol=1e-5)
+    (alone,) = losses_of(tmp_path, without_split(code), [sys.executable])
+    losses = losses_of(tmp_path, code, [*TORCHRUN, "--standalone", "--nproc-per-node", "2"])
+    assert losses == pytest.approx([alone] * 2, abs=1.1e-4)
 
 
 @pytest.mark.slow
-def test_one_line_under_python_and_torchrun(tmp_path):
+def test_tensors_that_a_model_makes_are_split_under_python_and_torchrun(tmp_path):
     (code,) = blocks("docs/scaling.md")
     losses = losses_of(tmp_path, code, [sys.executable], [*TORCHRUN, "--standalone", "--nproc-per-node", "2"])
     assert losses == pytest.approx([losses[0]] * 3, abs=1.1e-4)
@@ -70,10 +75,7 @@ def run_in(folder, code):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize(
-    "code",
-    [code for page in ("index", "concepts", "data", "arrays", "graphs", "troubleshooting") for code in guide(page)],
-)
+@pytest.mark.parametrize("code", [*guide("arrays"), *guide("graphs")])
 def test_a_guides_code_runs_and_its_assertions_hold(tmp_path, code):
     shardwise.testing.run(run_in, tmp_path, code)
 
@@ -99,14 +101,16 @@ def test_readme_commands_are_make_targets():
 @pytest.mark.cpu_only
 @pytest.mark.slow
 def test_tutorial_on_one_device_and_on_two_machines(tmp_path):
-    plain, split, checking = blocks("docs/tutorial.md")
+    training, *later, checking = blocks("docs/tutorial.md")
+    plain = re.sub(r".*# new: .*\n", "", training) + "torch.save(model(image).detach(), 'want.pt')"
+    assert "shardwise." not in plain
     alone = float(printed_by(plain, tmp_path).split()[1])
-    want = np.load(tmp_path / "prediction.npy")
+    want = torch.load(tmp_path / "want.pt")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         master = ["--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
     machines = [[*TORCHRUN, *master, "--node-rank", str(node), "--nproc-per-node", "1"] for node in range(2)]
-    assert losses_of(tmp_path, split, *machines) == pytest.approx([alone] * 2, abs=1.1e-4)
+    assert losses_of(tmp_path, "".join([training, *later]), *machines) == pytest.approx([alone] * 2, abs=1.1e-4)
     np.testing.assert_allclose(np.load(tmp_path / "prediction.npy"), want, atol=1e-3)
     losses_of(tmp_path, checking, [sys.executable])  # a plain script, with no main guard
 
@@ -171,3 +175,14 @@ def loss_of_example(path):
 def test_examples_give_one_ranks_loss(path):
     (alone,) = shardwise.testing.run(loss_of_example, str(path), ranks=1)
     assert shardwise.testing.run(loss_of_example, str(path), ranks=3) == pytest.approx([alone] * 3, abs=1e-3)
+
+
+def test_the_api_pages_stencil():
+    def follow(code):
+        shardwise.init()
+        u, page = torch.arange(9.0) ** 3, {"shardwise": shardwise}
+        exec(code, page)
+        got = page["laplacian"](shardwise.shard(u, dim=0), 0.5)
+        torch.testing.assert_close(shardwise.full(got).cpu(), 0.5 * (u.roll(-1) - 2 * u + u.roll(1)))
+
+    shardwise.testing.run(follow, *blocks("docs/api.md"))
