@@ -11,7 +11,7 @@ from shardwise import _torch  # noqa: F401
 from shardwise import _compile, _ops, collectives, parallel, testing  # noqa: F401
 from shardwise._api.batches import gather, scatter, shard
 from shardwise._api.factories import arange, empty, linspace, ones, rand, randint, randn, zeros
-from shardwise._api.local_map.wrapper import local_map
+from shardwise._api.local_map import local_map
 from shardwise._api.ordering import order_graph
 from shardwise._api.rule import rule
 from shardwise._api.split.models import split

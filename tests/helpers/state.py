@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import shardwise
-from shardwise._api.rule import GIVEN
+from shardwise._api.rule import RULE_CALLS
 from shardwise._compile import dynamic_dims
 from shardwise._dispatch import gather
 from shardwise._ops.attention import deferred_in_graphs
@@ -39,7 +39,7 @@ def _reset_shardwise(static_first):
     dynamic_dims.STATIC_FIRST = static_first
     start._default = None
     DEFAULT_MESH.set("")
-    GIVEN.clear()  # the rules that `shardwise.testing` repeats on its ranks
+    RULE_CALLS.clear()  # the rules that `shardwise.testing` repeats on its ranks
     gather.WARNED.clear()
     routing._KEPT.clear()
     routing._ALIVE.clear()

@@ -12,7 +12,7 @@ import torch
 
 import shardwise
 from gpu_check.losses import HEAD, HIDDEN, LOSSES, Case, H, T, labels
-from shardwise._api.kernels.functions import kernel_of_function
+from shardwise._api.kernels.intercept import kernel_of_function
 from shardwise.integrations.kernels import liger_losses, trl
 from tests.compare import check, split
 from tests.kernels.interpreter import interpreted

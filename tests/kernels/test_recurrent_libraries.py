@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 
 import shardwise
-from shardwise._api.kernels.table import ROWS
+from shardwise._api.kernels.table import TABLE_ROWS
 from shardwise.testing._thresholds import as_at_real_sizes, thresholds
 from tests.compare import check, split
 from tests.kernels.interpreted import libraries, own_ranks  # noqa: F401
@@ -480,7 +480,7 @@ def test_a_hybrid_of_transformers_on_the_packages(mesh, name):
 def test_every_row_has_the_signature_of_the_installed_kernel(mesh):
     roots = tuple(vars(libraries()))
     modules = {name: vars(module) for name, module in list(sys.modules.items()) if name.startswith(roots)}
-    rows = [(name, entry) for name, entry in ROWS if name.startswith(("fla.", "*mamba_ssm", "*causal_conv1d"))]
+    rows = [(name, entry) for name, entry in TABLE_ROWS if name.startswith(("fla.", "*mamba_ssm", "*causal_conv1d"))]
     assert len(rows) > 60
     for name, entry in rows:
         pattern, attribute = name.split(":")

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import shardwise
-from shardwise._api.kernels.windows import Windows
+from shardwise._api.kernels.windows import WindowExchange
 from tests.compare import check, split
 from tests.traffic import traffic
 
@@ -50,7 +50,7 @@ def test_windows_reach_their_ranks_whole_and_are_added_back(mesh):
     part = split(x, mesh, 1 if mesh.ndim == 1 else (2, 1), "empty" if mesh.ndim == 1 else "ragged")
     taken = [[(slice(i, i + 1), slice(rank, rank + 4), slice(i, i + 5)) for i in range(rank % 3)] for rank in range(4)]
     taken, rank = taken[: mesh.size()], mesh.get_rank()
-    windows, batch = Windows(x.shape, part._spec.layout, taken), x.new_zeros(len(taken[rank]), 4, 5)
+    windows, batch = WindowExchange(x.shape, part._spec.layout, taken), x.new_zeros(len(taken[rank]), 4, 5)
     with torch.autocast(mesh.device_type, torch.bfloat16):
         windows.fetch(part.to_local().half(), batch)
     assert_close(list(batch), [x[box][0].half().float() for box in taken[rank]])

@@ -6,8 +6,8 @@ from torch import nn
 
 import shardwise
 from gpu_check.sphere import SPHERE
-from shardwise._api.kernels.bands import Tables, on_bands, outside_graphs
-from shardwise._api.kernels.table import handles
+from shardwise._api.kernels.bands import RowTables, eager_only, run_on_bands
+from shardwise._api.kernels.table import register_handler
 from tests.compare import KINDS, check, split
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore:Default theta_cutoff")]
@@ -56,18 +56,18 @@ def cut(layer, results, sources):
     return {"table": (layer.table[rows] - sources.start).clamp(0, sources.length - 1), "gain": layer.gain[rows]}
 
 
-TABLES = Tables(lambda layer: (torch.arange(len(layer.table)).repeat_interleave(3), layer.table.flatten()), cut)
+TABLES = RowTables(lambda layer: (torch.arange(len(layer.table)).repeat_interleave(3), layer.table.flatten()), cut)
 
 
-@handles(f"{__name__}:LookUp", "self x")
-@outside_graphs
+@register_handler(f"{__name__}:LookUp", "self x")
+@eager_only
 def look_up(call):
     def kernel(band, x, weight):
         band.weight = weight
         return call.kernel.original(band, x)
 
     layer = call["self"]
-    return on_bands(
+    return run_on_bands(
         kernel, layer, TABLES, 1, len(layer.table), batch_dims=1, sources=[call["x"]], weights=[layer.weight]
     )
 

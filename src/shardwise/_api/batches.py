@@ -23,7 +23,7 @@ from shardwise._tensor.placements import Dim, GivenSizes, layout_along, placemen
 from shardwise._tensor.subclasses import strip_subclass
 
 
-def dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
+def split_dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
     """In a batch, a tensor that lacks a dim to split, such as a label, stays whole."""
     dims = dim if isinstance(dim, list | tuple) else [dim]
     lacking = any(type(d) is int and not -x.ndim <= d < x.ndim for d in dims)
@@ -37,7 +37,7 @@ def shard(batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes:
     cuts: list[Split] = []
 
     def cut(x: Tensor, dim: Dim) -> Tensor:
-        dim = dim_of(x, dim, x is batch)
+        dim = split_dim_of(x, dim, x is batch)
         if dim is not None:
             sources.append(x)
         x = x if dim is None else redistribute(x, mesh, placements_for(dim, mesh), sizes=sizes)
@@ -84,7 +84,7 @@ def scatter(
         if hasattr(x, "placements") or x.layout is not torch.strided or x.is_nested or x.is_meta:
             found = f"{type(x).__name__} with layout {x.layout} on {x.device}"
             raise ShardError(f"It holds a {found}. Pass plain, dense tensors.")
-        splits = layout_along(x.shape, dim_of(x, dim, x is batch), mesh, sizes).splits
+        splits = layout_along(x.shape, split_dim_of(x, dim, x is batch), mesh, sizes).splits
         return _Coming(tuple(x.shape), x.dtype, transport_device(mesh, x.device).type, x.requires_grad, splits)
 
     try:

@@ -7,18 +7,16 @@ from typing import Any
 from torch import nn
 
 from shardwise._api.kernels.attention import AttentionRule
-from shardwise._api.kernels.call import WHOLE, Entry
-from shardwise._api.kernels.imports import when_imported
-from shardwise._api.kernels.ops import intercept_op
+from shardwise._api.kernels.call import WHOLE, KernelEntry
+from shardwise._api.kernels.intercept import intercept, intercept_op, when_imported
 from shardwise._api.kernels.paddings import PaddingRule
 from shardwise._api.kernels.rules import KernelRule, Widths
-from shardwise._api.kernels.targets import kernels_of
 from shardwise._api.split.models import run_module_whole
 from shardwise._compile.caching import USER_RULES
 from shardwise._errors import ShardError
 from shardwise._torch.dispatcher import OpOverload
 
-GIVEN: list[tuple[Any, KernelRule | None]] = []
+RULE_CALLS: list[tuple[Any, KernelRule | None]] = []
 """Each call of `rule` so far, for `testing` to repeat on its ranks."""
 
 
@@ -72,37 +70,37 @@ def rule(
         kind = partial(AttentionRule, attention=attention) if attention else kind
         new = kind(dims, halo=halo, count=count, when=when, **labels, **names)
         new.broadcasts = False
-        add(op, new)
+        add_rule(op, new)
     elif any([*labels.values(), *names.values(), halo, count, when, attention, pads]):
         raise ShardError(f"rule got options for {op!r}, but no dims. Give dims, or no options to run it whole.")
     elif isinstance(op, nn.Module):
         run_module_whole(op)
     else:
-        add(op, None)
+        add_rule(op, None)
 
 
-def add(target: Any, new: KernelRule | None) -> None:
+def add_rule(target: Any, new: KernelRule | None) -> None:
     if isinstance(target, str) and ":" in target:
         _require_sound(new, target, None, None)
         when_imported(target, partial(_put_first, new))
     else:
         _put_first(new, target)
-    GIVEN.append((target, new))
+    RULE_CALLS.append((target, new))
 
 
 def _put_first(new: KernelRule | None, target: Any) -> None:
-    kernels = kernels_of(target)
+    kernels = intercept(target)
     widest = max(kernels, key=lambda kernel: len(kernel.tensors or ()))
     _require_sound(new, widest.name, None if widest.is_open else widest.parameters, widest.tensors)
     when = {} if new is None else new.when
     for kernel in kernels:
-        kept = [e for e in kernel.entries if not (isinstance(e.way, KernelRule) and e.way.when == when)]
-        kernel.entries = [WHOLE if new is None else Entry(new), *kept]
+        kept = [e for e in kernel.entries if not (isinstance(e.runner, KernelRule) and e.runner.when == when)]
+        kernel.entries = [WHOLE if new is None else KernelEntry(new), *kept]
         if isinstance(kernel.original, OpOverload):
             intercept_op(kernel.original, kernel)
     USER_RULES.set(dict(sorted({**USER_RULES.value, f"{widest.name} {when}": repr(new)}.items())))
 
 
 def _require_sound(new: KernelRule | None, name: str, parameters: Any, tensors: Any) -> None:
-    if new is not None and (problem := new.problem(parameters, tensors)):
+    if new is not None and (problem := new.find_error(parameters, tensors)):
         raise ShardError(f"The rule {new.labelling[0]!r} for {name} {problem}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardwise._api.local_map.arguments import work_of
+from shardwise._api.local_map import work_layout
 from shardwise._layout import Layout
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
@@ -49,7 +49,7 @@ def _in_tiles(forward: Callable[[Tensor], Any], dim: int, size: int, /, *args: A
         given = [tuple(y.shape) if isinstance(y, Tensor) else type(y).__name__ for y in (x, *others)]
         raise refusal(f"A tiled module takes one tensor that has dim {dim}, but got {given}. Tile its parts instead.")
     dim %= x.ndim
-    work = work_of(x) if type(x) is ShardTensor else None
+    work = work_layout(x) if type(x) is ShardTensor else None
     split = work and work.plain_split(dim)
     count = -(-(max(split.sizes) if split else x.shape[dim]) // size)
     if count <= 1:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._api.kernels.imports import when_imported
+from shardwise._api.kernels.intercept import when_imported
 from shardwise._comm.backend import all_gather_object
 from shardwise._comm.groups import mesh_info_of
 from shardwise._runtime.replicas import replica_axes

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from shardwise._api.batches import shard
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._api.local_map.wrapper import NO_SPLIT_ARGUMENT
-from shardwise._api.rule import GIVEN, add
+from shardwise._api.local_map import NO_SPLIT_ARGUMENT
+from shardwise._api.rule import RULE_CALLS, add_rule
 from shardwise._api.split.models import is_split
 from shardwise._dispatch.gather import without_gather_warnings
 from shardwise._errors import ShardError
@@ -48,7 +48,7 @@ def run(
 def _rules_that_travel() -> list[tuple[Any, KernelRule | None]]:
     """What cannot be pickled is no part of the job either, unless the ranks import it, and with it its rule."""
     found = []
-    for given in GIVEN:
+    for given in RULE_CALLS:
         with suppress(pickle.PicklingError, TypeError, RuntimeError):
             pickled_by_value(given)
             found.append(given)
@@ -63,7 +63,7 @@ def _after_init(
 ) -> Result:
     init(ranks)
     for target, rule in rules:
-        add(target, rule)
+        add_rule(target, rule)
     return function(*args)
 
 

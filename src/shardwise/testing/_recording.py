@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.nn.parameter import is_lazy
 
 from shardwise._api.kernels.call import Kernel
-from shardwise._api.local_map.wrapper import local_map
+from shardwise._api.local_map import local_map
 from shardwise._tensor.conversions import full
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.nests import leaves_of, map_leaves

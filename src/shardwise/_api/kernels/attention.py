@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._api.local_map.wrapper import replace_like
+from shardwise._api.local_map import set_deferral_layout
 from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.pattern import Pattern
 from shardwise._graph.library import graph_call
@@ -24,16 +24,16 @@ from shardwise._tensor.core import ShardTensor
 _CAUSAL = "causal", "is_causal"
 
 
-def with_memory(handler: Callable[..., Any], *args: Any) -> Any:
+def without_deferral(handler: Callable[..., Any], *args: Any) -> Any:
     """Call a handler that runs a kernel by itself. The kernel needs memory, so nothing that it makes is deferred."""
-    like = replace_like(None)
+    like = set_deferral_layout(None)
     try:
         return handler(*args)
     finally:
-        replace_like(like)
+        set_deferral_layout(like)
 
 
-def are_operands(q: Tensor, k: Tensor, v: Tensor, token: int) -> bool:
+def are_attention_operands(q: Tensor, k: Tensor, v: Tensor, token: int) -> bool:
     """Whether these fit together, none is empty and one is split. Their tokens are along the dim `token`."""
     if not any(isinstance(x, ShardTensor) for x in (q, k, v)) or not q.ndim == k.ndim == v.ndim:
         return False
@@ -65,9 +65,9 @@ class AttentionRule(KernelRule):
                 self.fault = f"needs the dims of k, v and the results in the order of q's, with {tokens[1]!r} for keys"
         super().__init__(dims, whole=f"{whole} {attention}", grouped=f"{grouped} {heads}", **options)
 
-    def problem(self, parameters: Sequence[str] | None, tensors: Sequence[str] | None) -> str:
+    def find_error(self, parameters: Sequence[str] | None, tensors: Sequence[str] | None) -> str:
         example = '"q: b h s _, k: b h t _, v: b h t _ -> b h s _, b h s", attention="s t"'
-        return super().problem(parameters, tensors) or (self.fault and f"{self.fault}. Write it as in {example}.")
+        return super().find_error(parameters, tensors) or (self.fault and f"{self.fault}. Write it as in {example}.")
 
     def run(self, call: KernelCall) -> Any:
         given = [name for name in (*call.kernel.parameters, *call.arguments) if isinstance(call.get(name), Tensor)]
@@ -77,9 +77,9 @@ class AttentionRule(KernelRule):
         if len(names) < 3 or set(names) != set(given) or not all(_is_constant(value) for value in others):
             return _by_labels(self, call, "it has an argument that is no constant, beside q, k and v")
         q, k, v = (call[name] for name in names)
-        if q.ndim < max(3, self.token + 2) or q.ndim > 4 or not are_operands(q, k, v, self.token):
-            return call.by(self)
-        return with_memory(_attended, self, call, names)
+        if q.ndim < max(3, self.token + 2) or q.ndim > 4 or not are_attention_operands(q, k, v, self.token):
+            return call.run_with_rule(self)
+        return without_deferral(_attended, self, call, names)
 
 
 def _is_constant(value: Any) -> bool:
@@ -99,8 +99,8 @@ def _by_labels(rule: AttentionRule, call: KernelCall, reason: str) -> Any:
     """For a call that cannot go round a ring. With one sample and head, its labels could not tell why it gathers."""
     q = call.get(rule.names[0] or call.kernel.parameters[0])
     if isinstance(q, Tensor) and q.ndim > rule.token + 1 and all(n == 1 for n in _sizes(q, rule.token)[:-1]):
-        return call.whole(f"it has no heads to exchange, and cannot run on blocks: {reason}")
-    return call.by(rule)
+        return call.run_whole(f"it has no heads to exchange, and cannot run on blocks: {reason}")
+    return call.run_with_rule(rule)
 
 
 def _attended(rule: AttentionRule, call: KernelCall, names: list[str]) -> Any:
@@ -127,7 +127,7 @@ def _attended(rule: AttentionRule, call: KernelCall, names: list[str]) -> Any:
     return out, lse.movedim(-1, rule.lse_token)
 
 
-class _Form(NamedTuple):
+class _CallSignature(NamedTuple):
     """How a kernel is called."""
 
     positional: tuple[str, ...]
@@ -140,7 +140,7 @@ class _Form(NamedTuple):
 
 
 def _on_tile(
-    kernel: Callable[..., Any], form: _Form, q: Tensor, k: Tensor, v: Tensor, causal: bool
+    kernel: Callable[..., Any], form: _CallSignature, q: Tensor, k: Tensor, v: Tensor, causal: bool
 ) -> Sequence[Tensor]:
     arguments = {name: causal if name in _CAUSAL else value for name, value in form.constants}
     for name, x in zip(form.names, (q, k, v), strict=True):
@@ -162,7 +162,7 @@ def _number_of(kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any) -
 @cache
 def _cached_number(planned: bool, kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any) -> int:
     """A plan has no values to try a kernel on, so its answer is kept apart."""
-    found = tried(partial(_on_tile, kernel, _Form(*form)), *trial)
+    found = tried(partial(_on_tile, kernel, _CallSignature(*form)), *trial)
     if found is None:
         return -1
     _TRIED.append(found)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._api.kernels.call import Handler, KernelCall
-from shardwise._api.local_map.wrapper import replace_like
+from shardwise._api.local_map import set_deferral_layout
 from shardwise._collectives.halo import Halo, exchange_halo
 from shardwise._dispatch.padding import with_extra_row
 from shardwise._layout import Layout, MeshInfo, Split
@@ -27,7 +27,7 @@ from shardwise._torch.dynamo import dynamo_frame, forbids_graph_breaks
 from shardwise._torch.transforms import are_functorch_transforms_active
 
 
-class Tables(NamedTuple):
+class RowTables(NamedTuple):
     """How one class of modules stores which rows are read."""
 
     pairs: Callable[[Any], tuple[Tensor, Tensor]]
@@ -51,7 +51,7 @@ class WithAttributes:
         return found.__func__.__get__(self) if getattr(found, "__self__", None) is self._module else found
 
 
-def outside_graphs(handler: Handler) -> Handler:
+def eager_only(handler: Handler) -> Handler:
     """Cutting a module's tables needs their values, so the handler breaks a graph.
 
     It takes no call where a graph break is forbidden, inside a `torch.func` transform, or on the meta device.
@@ -72,10 +72,10 @@ def _needs_one_graph() -> bool:
     return (frame := dynamo_frame()) is None or forbids_graph_breaks(frame)
 
 
-def on_bands(
+def run_on_bands(
     kernel: Callable[..., Tensor],
     module: nn.Module,
-    tables: Tables,
+    tables: RowTables,
     dim: int,
     total: int,
     *,
@@ -97,7 +97,7 @@ def on_bands(
     others = sorted({*range(batch_dims, sources[0].ndim), *with_empty_pieces} - {dim})
     read = written = in_ranges(layout, split[0].shape, [dim], others)
     attributes: dict[str, Any] = {}
-    halo_spec, like = None, replace_like(None)  # the kernel needs memory, so nothing that it makes is deferred
+    halo_spec, like = None, set_deferral_layout(None)  # the kernel needs memory, so nothing that it makes is deferred
     try:
         if (rows := read.plain_split(dim)) is not None:
             source = _split_of(sources[0], rows, mesh)
@@ -113,7 +113,7 @@ def on_bands(
         local_weights = [None if weight is None else to_local(weight, mesh.whole, summed) for weight in weights]
         local = kernel(WithAttributes(module, attributes), *pieces, *local_weights)
     finally:
-        replace_like(like)
+        set_deferral_layout(like)
     local = local.narrow(dim, 0, 0) if is_empty else local
     spec = dense_spec(written.whole_shape(local.shape), None, local.dtype, written, False)
     return from_local(local, spec.layout, spec.layout, spec, written.is_whole)
@@ -158,7 +158,7 @@ _BANDS: weakref.WeakKeyDictionary[nn.Module, tuple[list[Tensor], Callable[..., A
 """For each module, the buffers from which its bands were cut, and the cache of `_band`."""
 
 
-def _bands_of(module: nn.Module, tables: Tables) -> Callable[..., tuple[HaloSpec, dict[str, Any]]]:
+def _bands_of(module: nn.Module, tables: RowTables) -> Callable[..., tuple[HaloSpec, dict[str, Any]]]:
     buffers, known = list(module.buffers(recurse=False)), _BANDS.get(module)
     if known is None or list(map(id, known[0])) != list(map(id, buffers)):  # `module.to` replaces them
         known = _BANDS[module] = buffers, device_cache(maxsize=8)(partial(_band, weakref.proxy(module), tables))
@@ -166,7 +166,7 @@ def _bands_of(module: nn.Module, tables: Tables) -> Callable[..., tuple[HaloSpec
 
 
 def _band(
-    module: Any, tables: Tables, source: Split, result: Split, mesh: MeshInfo, device: torch.device
+    module: Any, tables: RowTables, source: Split, result: Split, mesh: MeshInfo, device: torch.device
 ) -> tuple[HaloSpec, dict[str, Any]]:
     """The narrowest halo that serves every rank, and the attributes of the module for this rank's rows."""
     results, sources = tables.pairs(module)

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardwise._api.kernels import pieces, whole
+from shardwise._api.kernels import fallback, pieces
 from shardwise._api.kernels.copies import has_wrapper
-from shardwise._api.kernels.planning import Plan, plan_for
+from shardwise._api.kernels.planning import KernelPlan, plan_for
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._api.local_map.wrapper import replace_like
+from shardwise._api.local_map import set_deferral_layout, tie_to_inputs
 from shardwise._collectives.agreement import share_error
+from shardwise._layout import MeshInfo
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
@@ -26,10 +27,10 @@ Handler = Callable[["KernelCall"], Any]
 _SCALARS = bool, int, float, str, type(None), torch.dtype
 
 
-class Entry(NamedTuple):
+class KernelEntry(NamedTuple):
     """One way to run a kernel."""
 
-    way: KernelRule | Handler
+    runner: KernelRule | Handler
     signature: tuple[str, ...] | None = None
     """The parameters that the kernel had when a table described it."""
 
@@ -54,7 +55,7 @@ class Kernel:
         """The parameters that take tensors, which only an op declares."""
         self.written = ""
         """The parameters that an op declares to write to."""
-        self.entries: list[Entry] = []
+        self.entries: list[KernelEntry] = []
         """The first that takes a call runs it."""
 
     @unseen_by_dynamo
@@ -62,20 +63,20 @@ class Kernel:
         if has_split_tensor(args) or (kwargs and has_split_tensor(tuple(kwargs.values()))):
             return self.on_split_tensors(args, kwargs)
         if not torch.compiler.is_compiling() and SCOPE.in_model and has_wrapper((args, kwargs)):
-            return whole.run_whole(self.original, args, kwargs)  # deferred tensors get their memory
+            return fallback.run_whole(self.original, args, kwargs)  # deferred tensors get their memory
         return self.original(*args, **kwargs)
 
     @never_compile  # at a graph break in the kernel, the whole call runs eagerly
     def on_split_tensors(self, args: Sequence[Any], kwargs: dict[str, Any], default: Any = None) -> Any:
         """If no entry takes the call, the result is `default`, or without one, that of the kernel as it is."""
         call = KernelCall(self, args, kwargs)
-        for way, signature in self.entries:
-            if signature is not None and (news := call.unknown_to(signature)):
-                return call.whole(f"its signature differs in {news!r} from the one that shardwise has a rule for")
-            if isinstance(way, KernelRule):
-                if way.covers(call.arguments):
-                    return way.run(call)
-            elif (result := way(call)) is not NotImplemented:
+        for runner, signature in self.entries:
+            if signature is not None and (news := call.signature_mismatch(signature)):
+                return call.run_whole(f"its signature differs in {news!r} from the one that shardwise has a rule for")
+            if isinstance(runner, KernelRule):
+                if runner.applies_to(call.arguments):
+                    return runner.run(call)
+            elif (result := runner(call)) is not NotImplemented:
                 return result
         return self.original(*args, **kwargs) if default is None else default
 
@@ -110,7 +111,7 @@ class KernelCall:
     def get(self, name: str, default: Any = None) -> Any:
         return self.arguments.get(name, default)
 
-    def changed(self, **changes: Any) -> "KernelCall":
+    def with_arguments(self, **changes: Any) -> "KernelCall":
         """The same call with other values for some arguments."""
         given = {**self._given, **changes}
         keywords = {name: value for name, value in given.items() if name not in self._by_position}
@@ -122,7 +123,7 @@ class KernelCall:
         keywords = {name: value for name, value in given.items() if name not in self._by_position}
         return self.kernel.original(*[given[name] for name in self._by_position], **keywords)
 
-    def unknown_to(self, signature: Sequence[str]) -> str:
+    def signature_mismatch(self, signature: Sequence[str]) -> str:
         """A parameter of `signature` that the kernel has lost, or a new one to which this call gives a value."""
         kernel = self.kernel
         for name in signature:
@@ -135,7 +136,7 @@ class KernelCall:
                     return name
         return ""
 
-    def by(self, rule: KernelRule) -> Any:
+    def run_with_rule(self, rule: KernelRule) -> Any:
         """Run the kernel on this rank's pieces, as `rule` says. If the rule does not fit, that gathers."""
         operands = _Operands(self, rule.unread, rule.named)
         if not has_split_tensor(operands.tensors):
@@ -158,8 +159,8 @@ class KernelCall:
         outputs = leaves_of(result)
         return _replaced(result, pieces.leave(request, widths, operands.tensors, local, outputs, positions, counts))
 
-    def plan(self, rule: KernelRule) -> tuple[Plan, list[Tensor]]:
-        """The plan by a rule without a halo, and its operands. This raises `Unusable` if the rule does not fit."""
+    def plan(self, rule: KernelRule) -> tuple[KernelPlan, list[Tensor]]:
+        """The plan by a rule without a halo, and its operands. It may raise `RuleDoesNotFit`."""
         operands = _Operands(self, rule.unread, rule.named)
         return plan_for(self._request(rule, operands, ()), operands.tensors), operands.tensors
 
@@ -168,16 +169,16 @@ class KernelCall:
         broadcasts = rule.broadcasts or (self.kernel.tensors is not None and not self.kernel.written)  # as ops do
         return self.kernel.name, labelling, tuple(operands.names), operands.places(), halo, broadcasts
 
-    def whole(self, reason: str = "") -> Any:
+    def run_whole(self, reason: str = "") -> Any:
         """Run the kernel on whole tensors. The warning says "because `reason`", and without a reason there is none."""
         if reason:
             named = [(name, x) for name, value in self._given.items() for x in leaves_of(value)]
-            whole.warn(self.kernel.name, named, reason)
+            fallback.warn_rule_unused(self.kernel.name, named, reason)
         keywords = {name: value for name, value in self._given.items() if name not in self._by_position}
-        return whole.run_whole(self.kernel.original, [self._given[name] for name in self._by_position], keywords)
+        return fallback.run_whole(self.kernel.original, [self._given[name] for name in self._by_position], keywords)
 
 
-WHOLE = Entry(KernelCall.whole)
+WHOLE = KernelEntry(KernelCall.run_whole)
 """The entry of a kernel that the user has named to run on whole tensors."""
 
 
@@ -241,7 +242,7 @@ class _Operands:
     def run(self, local: Sequence[Tensor]) -> Any:
         first_weight = len(local) - len(self._slots)
         weights = [(table, key, piece) for (table, key), piece in zip(self._slots, local[first_weight:])]
-        like = replace_like(None)  # the kernel needs memory, so nothing that it makes is deferred
+        like = set_deferral_layout(None)  # the kernel needs memory, so nothing that it makes is deferred
         try:
             return _with_weights(weights, self.call.run, **self.arguments(local))
         except Exception as error:
@@ -249,7 +250,7 @@ class _Operands:
                 share_error(next(x for x in self.tensors if type(x) is ShardTensor)._spec.layout.mesh, error)
             raise
         finally:
-            replace_like(like)
+            set_deferral_layout(like)
 
 
 def _with_weights(
@@ -274,3 +275,27 @@ def _with_weights(
 
 def _with_same_weights(recompute: Callable[..., Any]) -> Callable[..., Any]:
     return partial(_with_weights, SCOPE.weights, recompute) if SCOPE.weights else recompute
+
+
+def mesh_of(call: KernelCall) -> MeshInfo:
+    """That of the first split argument."""
+    return next(x for x in leaves_of(list(call.arguments.values())) if type(x) is ShardTensor)._spec.layout.mesh
+
+
+def run_on_pieces(call: KernelCall, **pieces: Any) -> Any:
+    """Run the kernel with `pieces` in place of those arguments. An error on this rank reaches the others."""
+    like = set_deferral_layout(None)  # the kernel needs memory, so nothing that it makes is deferred
+    try:
+        result = call.run(**pieces)
+    except Exception as error:
+        share_error(mesh_of(call), error)
+        raise
+    finally:
+        set_deferral_layout(like)
+    return tie_to_pieces(result, pieces) if isinstance(result, Tensor) else result
+
+
+def tie_to_pieces(result: Tensor, pieces: dict[str, Any]) -> Tensor:
+    """`result`, whose backward reaches all `pieces`, as the peers' does, even if the kernel has read none of them."""
+    tracked = [x for x in pieces.values() if isinstance(x, Tensor) and x.requires_grad]
+    return tie_to_inputs([result], tracked, True)[0] if tracked and torch.is_grad_enabled() else result

@@ -40,14 +40,14 @@ class PaddingRule(KernelRule):
         super().__init__(dims, **options)
         self.dims = dims
 
-    def problem(self, parameters: Sequence[str] | None, tensors: Sequence[str] | None) -> str:
+    def find_error(self, parameters: Sequence[str] | None, tensors: Sequence[str] | None) -> str:
         forms, has_options = Pattern(self.dims).alternatives, any((*self.labelling[1:], self.halo, self.unread))
         if has_options or tensors is not None or any(len(f.inputs) != 1 or "_" not in f.inputs[0] for f in forms):
             return (
                 "has pads=True, which is for a Python function or a module that takes one tensor, and goes with no "
                 'option but `when`. Give `_` to the dims along which elements move, as in "batch _ channels _ _".'
             )
-        return super().problem(parameters, tensors)
+        return super().find_error(parameters, tensors)
 
     def run(self, call: KernelCall) -> Any:
         positional, given = call.kernel.positional, call.arguments
@@ -56,10 +56,10 @@ class PaddingRule(KernelRule):
         if _HIDES_ATTRIBUTES and torch.compiler.is_compiling() and "self" in given:
             return call.run()
         keywords = {name: value for name, value in given.items() if name not in positional}
-        return planned_padding(call, self.dims, call.kernel.original, [given[name] for name in positional], keywords)
+        return pad_by_exchange(call, self.dims, call.kernel.original, [given[name] for name in positional], keywords)
 
 
-def planned_padding(call: KernelCall, dims: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+def pad_by_exchange(call: KernelCall, dims: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
     """The result of `call`, which is that of `function(*args, **kwargs)`: a padding of the one tensor among those."""
     tensors: list[Any] = []
     name = _name_of(call.kernel.name, function, _frozen((tuple(args), kwargs), tensors))

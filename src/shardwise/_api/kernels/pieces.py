@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from shardwise._api.kernels import whole
-from shardwise._api.kernels.planning import Plan, Request, Unusable, axes_for, plan_for, scaled
-from shardwise._api.kernels.rules import Labelling
-from shardwise._api.local_map.results import stray_weight, tied
+from shardwise._api.kernels import fallback
+from shardwise._api.kernels.planning import KernelPlan, PlanRequest, RuleDoesNotFit, axes_for, plan_for, scaled
+from shardwise._api.kernels.rules import RuleLabels
+from shardwise._api.local_map import find_stray_weight, tie_to_inputs
 from shardwise._collectives.halo import Halo, exchange_halo
 from shardwise._dispatch.padding import gate_gradient, with_extra_row
 from shardwise._dispatch.propagation import is_omitted_result
@@ -36,20 +36,20 @@ from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.tensors import storage_id
 from shardwise._torch.tracing import size_hint
 
-Margins = dict[Hashable, tuple[int, int]]
+HaloWidths = dict[Hashable, tuple[int, int]]
 
 
 @graph_call
 def enter(fields: tuple[Any, ...], widths: Sequence[int], tensors: list[Tensor]) -> list[Tensor]:
     """This rank's piece of each operand. `widths` has the rows before and after, for each label with a halo."""
-    request = Request(*fields)
-    labelling = Labelling(*request.labelling)
+    request = PlanRequest(*fields)
+    labelling = RuleLabels(*request.labelling)
     try:
         plan = plan_for(fields, tensors)
-    except Unusable as reason:
-        return whole.enter(request.kernel, request.names, str(reason), tensors)
+    except RuleDoesNotFit as reason:
+        return fallback.enter_whole(request.kernel, request.names, str(reason), tensors)
     if plan.gathered:
-        whole.warn(request.kernel, [(request.names[i], tensors[i]) for i in plan.gathered], plan.reason)
+        fallback.warn_rule_unused(request.kernel, [(request.names[i], tensors[i]) for i in plan.gathered], plan.reason)
     margins, written = _margins(plan, request, widths), labelling.written.split()
     padded = plan.padded
     pieces = []
@@ -66,7 +66,7 @@ def enter(fields: tuple[Any, ...], widths: Sequence[int], tensors: list[Tensor])
     return pieces
 
 
-def _margins(plan: Plan, request: Request, widths: Sequence[int]) -> Margins:
+def _margins(plan: KernelPlan, request: PlanRequest, widths: Sequence[int]) -> HaloWidths:
     pairs = zip(request.halo, widths[::2], widths[1::2], strict=True)
     return {label: (before, after) for label, before, after in pairs if label in plan.cuts}
 
@@ -77,7 +77,7 @@ def _reach(split: Split, layout: Layout, before: int, after: int) -> tuple[int, 
     return sym_min(before, start), sym_min(after, split.total - start - split.size(layout.mesh))
 
 
-def _with_halo(x: Tensor, value: Layout, grad: Layout, labels: Labels, margins: Margins) -> Tensor:
+def _with_halo(x: Tensor, value: Layout, grad: Layout, labels: Labels, margins: HaloWidths) -> Tensor:
     splits = [(split, margins[labels[split.dim]]) for split in value.splits if labels[split.dim] in margins]
     local = to_local(x, value, grad)
     halo_specs = [HaloSpec(split, split, -before, after) for split, (before, after) in splits]
@@ -90,7 +90,13 @@ def _with_halo(x: Tensor, value: Layout, grad: Layout, labels: Labels, margins: 
 
 
 def _padded(
-    local: Tensor, x: Tensor, value: Layout, labels: Labels, plan: Plan, padded: list[Hashable], margins: Margins
+    local: Tensor,
+    x: Tensor,
+    value: Layout,
+    labels: Labels,
+    plan: KernelPlan,
+    padded: list[Hashable],
+    margins: HaloWidths,
 ) -> Tensor:
     if local.requires_grad:  # whatever the made-up row gives, it adds nothing to a gradient
         local = gate_gradient(local, local.new_zeros((), dtype=torch.bool))
@@ -123,13 +129,13 @@ def leave(
 
     `counts` has this rank's number of items in a mean, or nothing if that is its number of rows.
     """
-    request = Request(*fields)
-    labelling = Labelling(*request.labelling)
+    request = PlanRequest(*fields)
+    labelling = RuleLabels(*request.labelling)
     try:
         plan = plan_for(fields, tensors)
-    except Unusable:
-        return whole.leave(tensors, pieces, results)
-    if plan.cuts and (problem := stray_weight(results, pieces)):
+    except RuleDoesNotFit:
+        return fallback.leave_whole(tensors, pieces, results)
+    if plan.cuts and (problem := find_stray_weight(results, pieces)):
         raise refusal(f"{request.kernel} has a rule, but its results cannot be joined. {problem}")
     joiner = _Joiner(request, labelling, plan, _margins(plan, request, widths), counts)
     targets = {}
@@ -148,7 +154,7 @@ def leave(
         new = [y.clone() if storage_id(y) in given else y for y in new]
         # Eager code may branch on its piece's values, and a rank that has not used a weight must still join its sum.
         inputs = [x for x in pieces if x.requires_grad] if plan.cuts and not plan.traced else []
-        tracked = iter(tied([y for y in new if y.requires_grad], inputs, not plan.traced))
+        tracked = iter(tie_to_inputs([y for y in new if y.requires_grad], inputs, not plan.traced))
         new = [next(tracked) if y.requires_grad else y for y in new]
     rest = iter(new)
     return [
@@ -160,7 +166,9 @@ def leave(
 class _Joiner:
     """Makes a whole tensor of what the kernel has given on each rank."""
 
-    def __init__(self, request: Request, labelling: Labelling, plan: Plan, margins: Margins, counts: list[Tensor]):
+    def __init__(
+        self, request: PlanRequest, labelling: RuleLabels, plan: KernelPlan, margins: HaloWidths, counts: list[Tensor]
+    ):
         self.kernel, self.labelling, self.plan = request.kernel, labelling, plan
         self.margins, self.counts, self.padded = margins, counts, plan.padded
         self._weight: Any = None
@@ -268,7 +276,7 @@ def random_state(like: Tensor) -> Tensor | None:
 
 
 def require_no_draw(fields: tuple[Any, ...], tensors: list[Tensor], state: Tensor) -> None:
-    with disable_current_modes() if len_torch_dispatch_stack() else nullcontext(), suppress(Unusable):
+    with disable_current_modes() if len_torch_dispatch_stack() else nullcontext(), suppress(RuleDoesNotFit):
         is_same = torch.equal(state, default_generator(tensors[0].device).get_state())
         if not is_same and plan_for(fields, tensors).cuts:
             raise refusal(

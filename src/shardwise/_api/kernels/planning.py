@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._api.kernels.rules import Labelling, pattern_of
+from shardwise._api.kernels.rules import RuleLabels, pattern_of
 from shardwise._dispatch.call import ArgumentSlot, Geometry, Operand
 from shardwise._dispatch.pattern import PatternMatch
 from shardwise._dispatch.propagation import loses_split, propagate
@@ -24,7 +24,7 @@ from shardwise._tensor.spec import Spec
 from shardwise._torch.tracing import size_hint
 
 
-class Request(NamedTuple):
+class PlanRequest(NamedTuple):
     """All about a call but its tensors. It passes through a graph as a tuple of constants."""
 
     kernel: str
@@ -39,7 +39,7 @@ class Request(NamedTuple):
     """Whether the kernel broadcasts a dim of size 1 under any label. Otherwise it does so for `grouped` and `...`."""
 
 
-class Plan(NamedTuple):
+class KernelPlan(NamedTuple):
     mesh: MeshInfo
     inputs: list[Layout]
     gradients: list[Layout]
@@ -57,11 +57,11 @@ class Plan(NamedTuple):
     """By a result's labels: the form that its piece had in the last eager call, and the spec that followed from it."""
 
 
-class Unusable(Exception):
+class RuleDoesNotFit(Exception):
     """The rule does not fit a call. The message is the reason."""
 
 
-class _Facts(NamedTuple):
+class _GroupedShape(NamedTuple):
     """An operand as propagation sees it, with a grouped dim counted in groups."""
 
     shape: Shape
@@ -71,13 +71,13 @@ class _Facts(NamedTuple):
         return self.elements
 
 
-def plan_for(request: tuple[Any, ...], tensors: Sequence[Tensor]) -> Plan:
-    """This raises `Unusable` if the rule does not fit."""
+def plan_for(request: tuple[Any, ...], tensors: Sequence[Tensor]) -> KernelPlan:
+    """This raises `RuleDoesNotFit` if the rule does not fit."""
     specs = [x._spec for x in tensors if type(x) is ShardTensor]
     meshes = [spec.layout.mesh for spec in specs]
     mesh = reduce(common_mesh, sorted(meshes, key=lambda mesh: not mesh.keeps_split))
     if any(x.layout is not torch.strided or (type(x) is not ShardTensor and hasattr(x, "placements")) for x in tensors):
-        raise Unusable("it takes no sparse tensor and no DTensor")
+        raise RuleDoesNotFit("it takes no sparse tensor and no DTensor")
     operands = tuple([(tuple(x.shape), layout_on(mesh, x)) for x in tensors])
     plan = _planned if specs[0].traced else _cached_plan
     return plan(request, operands, mesh, specs[0].dtype, specs[0].traced)
@@ -85,9 +85,9 @@ def plan_for(request: tuple[Any, ...], tensors: Sequence[Tensor]) -> Plan:
 
 def _planned(
     fields: tuple[Any, ...], given: tuple[tuple[Shape, Layout], ...], mesh: MeshInfo, dtype: torch.dtype, traced: bool
-) -> Plan:
-    request = Request(*fields)
-    labelling = Labelling(*request.labelling)
+) -> KernelPlan:
+    request = PlanRequest(*fields)
+    labelling = RuleLabels(*request.labelling)
     pattern, shapes = pattern_of(labelling), [shape for shape, _ in given]
     match = _matched(request, labelling, shapes)
     sizes = _sizes(request.names, shapes, match.inputs, labelling.grouped.split())
@@ -101,7 +101,7 @@ def _planned(
             if label in labelling.grouped.split() and label in sizes and guard_or_false(shape[dim] > sizes[label])
         }
         layout = in_ranges(layout, shape, [dim for dim, label in enumerate(labels) if label in request.halo])
-        facts: Any = _Facts(tuple(n // per_group.get(dim, 1) for dim, n in enumerate(shape)), math.prod(shape))
+        facts: Any = _GroupedShape(tuple(n // per_group.get(dim, 1) for dim, n in enumerate(shape)), math.prod(shape))
         operands.append(Operand(name, ArgumentSlot(name), facts, _in_groups(layout, shape, per_group)))
         factors.append(per_group)
     written = [labels for name, labels in zip(request.names, match.inputs) if name in labelling.written.split()]
@@ -136,7 +136,7 @@ def _planned(
     real = labelling.summed.split() if any(value.partials for value in inputs) else ()  # for what is `added` to a sum
     empty = [label for label, splits in chosen.items() if any(guard_or_false(s.size(mesh) == 0) for s in splits)]
     padded = [label for label in empty if label not in real]
-    return Plan(mesh, inputs, gradients, match, chosen, gathered, reason, traced, padded, {})
+    return KernelPlan(mesh, inputs, gradients, match, chosen, gathered, reason, traced, padded, {})
 
 
 _cached_plan = lru_cache(maxsize=1024)(_planned)
@@ -147,18 +147,18 @@ def plans_made() -> int:
     return sum(_cached_plan.cache_info()[:2])
 
 
-def _matched(request: Request, labelling: Labelling, shapes: list[Shape]) -> PatternMatch:
+def _matched(request: PlanRequest, labelling: RuleLabels, shapes: list[Shape]) -> PatternMatch:
     pattern, places = pattern_of(labelling), [place for place in request.places if place]
     has_gap = "" in request.places[: request.places.index(places[-1])] if places else False
     for form in pattern.alternatives if has_gap else ():
         if form.names.count(None) > len(set(places) - set(form.names)):
-            raise Unusable("an argument is None, and the rule's entries do not say which. Name their arguments")
+            raise RuleDoesNotFit("an argument is None, and the rule's entries do not say which. Name their arguments")
     match = pattern.match(places, list(zip(request.names, map(len, shapes), strict=True)))
     if match is None:
         dims = {name: len(shape) for name, shape in zip(request.names, shapes, strict=True) if "." not in name}
-        raise Unusable(f"its rule {labelling.dims!r} does not fit arguments with these numbers of dims: {dims}")
+        raise RuleDoesNotFit(f"its rule {labelling.dims!r} does not fit arguments with these numbers of dims: {dims}")
     if missing := [name for name in request.names if name not in match.named and "." not in name]:
-        raise Unusable(f"its rule has no entry for the tensor {missing[0]!r}")
+        raise RuleDoesNotFit(f"its rule has no entry for the tensor {missing[0]!r}")
     return match
 
 
@@ -177,7 +177,7 @@ def _sizes(names: Sequence[str], shapes: list[Shape], inputs: list[Labels], grou
                 sizes[label] = math.gcd(int(known), int(size))
                 continue
             advice = f". If some heads share others, pass grouped={label!r}" if isinstance(label, str) else ""
-            raise Unusable(
+            raise RuleDoesNotFit(
                 f"the dim {label if isinstance(label, str) else '...'!r} of its rule has the size {size_hint(known)} "
                 f"in {owner!r} and {size_hint(size)} in {name!r}{advice}"
             )
@@ -185,7 +185,7 @@ def _sizes(names: Sequence[str], shapes: list[Shape], inputs: list[Labels], grou
 
 
 def _kept_whole(
-    request: Request, labelling: Labelling, shapes: list[Shape], inputs: list[Labels], sizes: dict[Hashable, int]
+    request: PlanRequest, labelling: RuleLabels, shapes: list[Shape], inputs: list[Labels], sizes: dict[Hashable, int]
 ) -> dict[Hashable, str]:
     """The labels that this call's sizes do not allow to be split, each with the reason.
 
@@ -231,6 +231,6 @@ def scaled(layout: Layout, factors: dict[int, int]) -> Layout:
     )
 
 
-def axes_for(plan: Plan, labels: Sequence[Hashable]) -> set[int]:
+def axes_for(plan: KernelPlan, labels: Sequence[Hashable]) -> set[int]:
     """The mesh axes that split these labels."""
     return axes_of(split for label in labels for split in plan.cuts.get(label, ()))

@@ -15,7 +15,7 @@ Widths = Mapping[str, int | tuple[int, int]]
 _COMPARABLE = str, int, float, tuple, type(None), torch.dtype, Enum
 
 
-class Labelling(NamedTuple):
+class RuleLabels(NamedTuple):
     """The part of a rule that decides layouts. It is all text, so that it can be a constant of a graph."""
 
     dims: str
@@ -28,11 +28,11 @@ class Labelling(NamedTuple):
 
 
 @cache
-def pattern_of(labelling: Labelling) -> Pattern:
+def pattern_of(labelling: RuleLabels) -> Pattern:
     return Pattern(labelling.dims, f"{labelling.summed} {labelling.mean}", labelling.whole)
 
 
-class ByName:
+class ArgumentFunction:
     """A function of some of a kernel's arguments, which its parameters name."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -66,19 +66,19 @@ class KernelRule:
         count: Callable[..., Any] | None = None,
         when: Mapping[str, Any] | None = None,
     ) -> None:
-        self.labelling = tuple(Labelling(dims, summed, whole, added, grouped, mean, written))
+        self.labelling = tuple(RuleLabels(dims, summed, whole, added, grouped, mean, written))
         self.unread, self.when = tuple(unread.split()), dict(when or {})
         self.named = tuple(re.findall(r"(\w+)\s*:", dims))
         """The arguments that have entries by name. They are read even if they come in `**kwargs`."""
-        self.halo = ByName(halo) if callable(halo) else dict(halo or {})
-        self.count = None if count is None else ByName(count)
+        self.halo = ArgumentFunction(halo) if callable(halo) else dict(halo or {})
+        self.count = None if count is None else ArgumentFunction(count)
         self.broadcasts = True
         """Whether the kernel is known to broadcast a dim of size 1. The rows of a table have been checked for that."""
 
     def __repr__(self) -> str:
         return repr(vars(self))
 
-    def covers(self, arguments: Mapping[str, Any]) -> bool:
+    def applies_to(self, arguments: Mapping[str, Any]) -> bool:
         """Whether a call has the values in `when`."""
         for name, wanted in self.when.items():
             value = arguments.get(name)
@@ -88,18 +88,18 @@ class KernelRule:
 
     def run(self, call: Any) -> Any:
         """The result of a `KernelCall` that the rule covers."""
-        return call.by(self)
+        return call.run_with_rule(self)
 
     def widths(self, arguments: Mapping[str, Any]) -> tuple[tuple[str, int, int], ...]:
         """For each label with a halo, the rows before a piece and after it."""
-        halo = self.halo(arguments) if isinstance(self.halo, ByName) else self.halo
+        halo = self.halo(arguments) if isinstance(self.halo, ArgumentFunction) else self.halo
         return tuple(
             [(label, n[0], n[1]) if isinstance(n, tuple | list) else (label, n, n) for label, n in halo.items()]
         )
 
-    def problem(self, parameters: Sequence[str] | None, tensors: Sequence[str] | None) -> str:
+    def find_error(self, parameters: Sequence[str] | None, tensors: Sequence[str] | None) -> str:
         """What is wrong with the rule, as the end of a sentence. None stands for names that only a call can tell."""
-        labelling, labels = Labelling(*self.labelling), set()
+        labelling, labels = RuleLabels(*self.labelling), set()
         names = {*f"{labelling.added} {labelling.written}".split(), *self.unread, *self.when} - {"**"}
         for inputs, outputs, named in Pattern(labelling.dims).alternatives:
             words = [word for entry in (*inputs, *outputs) for word in entry]
@@ -114,7 +114,7 @@ class KernelRule:
                 return f"labels {unnamed} arguments, but the op has the tensors {tensors}. Give an entry for each."
             labels |= {word.rstrip("?") for word in words}
             names |= {name.partition(".")[0] for name in named if name}
-        halo = {} if isinstance(self.halo, ByName) else self.halo
+        halo = {} if isinstance(self.halo, ArgumentFunction) else self.halo
         listed = f"{labelling.summed} {labelling.whole} {labelling.grouped} {labelling.mean}".split()
         if unknown := {*listed, *halo} - labels:
             return f"has no label {sorted(unknown)}. The options list labels, separated by spaces."
@@ -129,7 +129,7 @@ class KernelRule:
             return f"has when={self.when}. Give numbers, strings, tuples, dtypes, members of an enum or None."
         if self.count and not labelling.mean:
             return "has `count` without `mean`. Name the labels that are averaged over."
-        names |= {name for f in (self.halo, self.count) if isinstance(f, ByName) for name in f.names}
+        names |= {name for f in (self.halo, self.count) if isinstance(f, ArgumentFunction) for name in f.names}
         if parameters is not None and (unknown := {name.partition(".")[0] for name in names} - set(parameters)):
             return f"names {sorted(unknown)}, but the argument names are {list(parameters)}. Use those."
         return ""

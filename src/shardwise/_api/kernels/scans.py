@@ -1,22 +1,238 @@
 """Recurrences along a split sequence: passing states or exchanging heads, whichever costs less."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._api.kernels.states import BATCH, TIME, Cost, Passing, pass_states
-from shardwise._api.kernels.table import handles
+from shardwise._api.kernels.table import register_handler
+from shardwise._api.local_map import set_deferral_layout
+from shardwise._collectives.agreement import share_error
+from shardwise._dispatch.padding import never_empty
 from shardwise._graph.library import graph_call
-from shardwise._layout import Layout
-from shardwise._layout.arranging import axes_on
+from shardwise._layout import Layout, Split
+from shardwise._layout.arranging import axes_on, in_ranges
 from shardwise._layout.sizes import ceil_div, guard_or_false, known
+from shardwise._ops.pieces import accumulator, shared_piece
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import redistributed, whole
+from shardwise._tensor.local import from_local, redistributed, traced, whole
 from shardwise._tensor.nests import leaves_of, map_leaves
+from shardwise._tensor.spec import dense_spec
+
+Arguments = Mapping[str, Any]
+LocalKernel = Callable[..., Any]
+"""The user's kernel on this rank's pieces. Its keyword arguments replace those of the call."""
+BATCH, TIME = 0, 1
+"""The dims of the values and of the output. A state has the batch first, and then the heads."""
+
+
+class StateMap(NamedTuple):
+    """What one piece of the sequence does."""
+
+    transition: Tensor
+    """For each head, a matrix that multiplies the state from the left, or a number of shape (1, 1)."""
+    offset: Tensor
+    """The state that the piece leaves if it starts from zero."""
+    output: Callable[[Tensor], Tensor]
+    """Gives the piece's output from the state that enters it."""
+
+
+class PassingCost(NamedTuple):
+    """What passing states takes, for each head."""
+
+    shared: int
+    """The elements of a piece's map."""
+    extra: int
+    """The arithmetic operations for each token beyond those of the kernel itself."""
+    own: int
+    """Those of the kernel itself."""
+
+
+class MatrixState(NamedTuple):
+    """A kernel whose state is (batch, heads, K, V), and which treats each of the V columns alike and linearly.
+
+    The delta rule and linear attention are of this kind, whatever their gates. The kernel runs once, with K more
+    columns whose values are zero and whose initial state is the identity. In those columns, the final state is the
+    transition, and the output says how each token reads the state that enters the piece. The fields name arguments.
+    """
+
+    values: str
+    state: str = "initial_state"
+    final: str = "output_final_state"
+    transposed: str = ""
+    """A flag with which the kernel's states are (batch, heads, V, K)."""
+
+    def cost(self, arguments: Arguments) -> PassingCost:
+        keys, values = _key_size(arguments), arguments[self.values].shape[-1]
+        return PassingCost(keys * (keys + values), keys * (6 * keys + 2 * values), 6 * keys * values)
+
+    def state_map(self, kernel: LocalKernel, arguments: Arguments) -> StateMap:
+        values, keys = arguments[self.values], _key_size(arguments)
+        batch, _, heads, width = values.shape
+        identity = torch.eye(keys, dtype=accumulator(values.dtype), device=values.device)
+        probe = self.swapped(F.pad(identity, (width, 0)), arguments).repeat(batch, heads, 1, 1)
+        wide, state = kernel(**{self.values: F.pad(values, (0, keys)), self.state: probe, self.final: True})
+        from_zero, reads = wide.split([width, keys], -1)
+        offset, transition = self.swapped(state, arguments).split([width, keys], -1)
+
+        def output(entering: Tensor) -> Tensor:
+            return from_zero + torch.einsum("bthk,bhkv->bthv", reads, entering.to(reads.dtype))
+
+        return StateMap(transition, offset, output)
+
+    def swapped(self, state: Any, arguments: Arguments) -> Any:
+        """A state, if there is one, from the kernel's order of dims to (K, V), or back."""
+        return state.mT.contiguous() if state is not None and arguments.get(self.transposed) else state
+
+    def start(self, arguments: Arguments) -> Tensor | None:
+        return self.swapped(arguments[self.state], arguments)
+
+    def result(self, output: Tensor, final: Tensor | None, arguments: Arguments) -> Any:
+        return output, self.swapped(final, arguments)
+
+
+def _key_size(arguments: Arguments) -> int:
+    """The kernel's first argument is its queries."""
+    return next(iter(arguments.values())).shape[-1]
+
+
+class Mamba2State(NamedTuple):
+    """The scan of Mamba-2. Its transition is one number for each head, and its offset is one matrix product.
+
+    So the map is found first, and the kernel then runs from the right state. The fields name arguments.
+    """
+
+    values: str
+    state: str = "initial_states"
+    final: str = "return_final_states"
+
+    def cost(self, arguments: Arguments) -> PassingCost:
+        size = arguments[self.values].shape[-1] * arguments["B"].shape[-1]
+        return PassingCost(size + 1, 2 * size, 6 * size)
+
+    def state_map(self, kernel: LocalKernel, arguments: Arguments) -> StateMap:
+        x, keys, exact = arguments[self.values], arguments["B"], accumulator(arguments[self.values].dtype)
+        step = arguments["dt"].to(exact)
+        step = step if arguments["dt_bias"] is None else step + arguments["dt_bias"]
+        step = (F.softplus(step) if arguments["dt_softplus"] else step).clamp(*arguments["dt_limit"])
+        log_decay = step * arguments["A"]
+        # Summed from the end, since the total minus a running sum would cancel for the tokens that matter most.
+        to_end = F.pad(log_decay, (0, 0, 0, 1)).flip(TIME).cumsum(TIME).flip(TIME).exp()
+        dtype = x.dtype if x.dtype is torch.bfloat16 else exact  # a state may be too large for float16
+        weighted = x * (step * to_end[:, 1:]).to(dtype)[..., None]
+        with torch.autocast(x.device.type, enabled=False):
+            offset = torch.einsum("btghp,btgn->bghpn", weighted.unflatten(2, (keys.shape[2], -1)), keys.to(dtype))
+
+        def output(entering: Tensor) -> Tensor:
+            return kernel(**{self.state: entering, self.final: False})
+
+        return StateMap(to_end[:, 0, :, None, None], offset.flatten(1, 2).to(exact), output)
+
+    def start(self, arguments: Arguments) -> Tensor | None:
+        return arguments[self.state]
+
+    def result(self, output: Tensor, final: Tensor | None, arguments: Arguments) -> Any:
+        return output if final is None else (output, final)
+
+
+StatePassing = MatrixState | Mamba2State
+
+
+def pass_states(
+    kernel: LocalKernel, arguments: Arguments, dims: Mapping[str, tuple[int | None, int | None]], passing: StatePassing
+) -> Any:
+    """The kernel's result for split `arguments`. `dims` has the batch dim and the time dim of each tensor."""
+    lead = arguments[passing.values]
+    pieces = _enter(lead, [arguments[name] for name in dims], list(dims.values()))
+    local = dict(zip(dims, pieces, strict=True))
+    arguments = {**arguments, **local}
+    like = set_deferral_layout(None)  # the kernel needs memory, so nothing that it makes is deferred
+    try:
+        state_map = passing.state_map(lambda **changes: kernel(**{**local, **changes}), arguments)
+        finish = bool(arguments[passing.final])
+        entering, *final = _share_maps(lead, state_map.transition, state_map.offset, passing.start(arguments), finish)
+        return passing.result(_leave(lead, state_map.output(entering)), final[0] if final else None, arguments)
+    except Exception as error:
+        if not torch.compiler.is_compiling():  # the peers may be waiting for this rank's map
+            share_error(lead._spec.layout.mesh, error)
+        raise
+    finally:
+        set_deferral_layout(like)
+
+
+def _work_layout(lead: ShardTensor) -> Layout:
+    return in_ranges(lead._spec.layout, lead.shape, (BATCH, TIME))
+
+
+def _layout_with_dims(work: Layout, batch: int | None, time: int | None) -> Layout:
+    """The layout of a tensor that has the batch and the time along these dims, if at all."""
+    dims = batch, time
+    return work.with_splits(split.at(dim) for split in work.splits if (dim := dims[split.dim]) is not None)
+
+
+@graph_call
+def _enter(lead: ShardTensor, tensors: list[Tensor], dims: list[tuple[int | None, int | None]]) -> list[Tensor]:
+    """This rank's pieces. An empty one gets a row of zeros, since kernels refuse empty tensors."""
+    work = _work_layout(lead)
+    for x, (_, time) in zip(tensors, dims, strict=True):
+        if time is not None and guard_or_false(x.shape[time] != lead.shape[TIME]):
+            raise refusal(f"A scan got {lead!r} and a tensor of shape {tuple(x.shape)}. Give them the same length.")
+    layouts = [_layout_with_dims(work, *pair) for pair in dims]
+    return [
+        never_empty(shared_piece(x, layout, work), layout, layout.split_dims, 0)
+        for x, layout in zip(tensors, layouts, strict=True)
+    ]
+
+
+@graph_call
+def _share_maps(
+    lead: ShardTensor, transition: Tensor, offset: Tensor, start: Tensor | None, finish: bool
+) -> list[Tensor]:
+    """The state that enters this rank's piece and, with `finish`, the one that leaves the sequence."""
+    work = _work_layout(lead)
+    mesh, (time,) = work.mesh, work.on(TIME)
+    batch, own = work.local_shape(lead.shape)[BATCH], mesh.index(time.axes)
+    if guard_or_false(time.size(mesh) == 0):  # the padding must change nothing, and still take part in backward
+        never = offset.new_zeros((), dtype=torch.bool)
+        identity = torch.eye(transition.shape[-1], dtype=transition.dtype, device=transition.device)
+        transition, offset = transition.where(never, identity), offset.where(never, 0)
+
+    sizes = [transition[0, 0].numel(), offset[0, 0].numel()]
+    message = torch.cat([transition.flatten(2), offset.flatten(2)], 2)[None, :batch]
+    everywhere = _layout_with_dims(work, 1, None)
+    rows = everywhere.with_splits([Split(0, time.axes, (1,) * mesh.count(time.axes)), *everywhere.splits])
+    maps = shared_piece(_joined(message, rows, rows), everywhere, rows)
+    transitions, offsets = never_empty(maps, everywhere, [1], 0).split(sizes, -1)
+    transitions, offsets = transitions.unflatten(-1, transition.shape[2:]), offsets.unflatten(-1, offset.shape[2:])
+
+    # These zeros depend on the maps, so that the first rank takes part in the backward of the all-gather too.
+    states = [offsets[:0].sum(0) + (0 if start is None else start.to(offsets.dtype))]
+    with torch.autocast(offset.device.type, enabled=False):
+        for matrix, added in list(zip(transitions.unbind(), offsets.unbind(), strict=True))[: None if finish else own]:
+            states.append(added + (matrix * states[-1] if matrix.shape[-1] == 1 else matrix @ states[-1]))
+    if not finish:
+        return [states[own]]
+    copies = _layout_with_dims(work, 0, None)  # all ranks have the final state, and one of them takes its gradient
+    return [states[own], _joined(states[-1][:batch], copies, copies.summed_over(time.axes))]
+
+
+@graph_call
+def _leave(lead: ShardTensor, output: Tensor) -> Tensor:
+    work = _work_layout(lead)
+    batch, time = work.local_shape(lead.shape)[:2]
+    return _joined(output[:batch, :time], work, work)
+
+
+def _joined(local: Tensor, layout: Layout, grad: Layout) -> Tensor:
+    spec = dense_spec(layout.whole_shape(local.shape), None, local.dtype, layout, traced(local))
+    return from_local(local, layout, grad, spec, not layout.splits)
+
 
 CPU_OPERATIONS, DEVICE_OPERATIONS = 10, 500
 """The arithmetic operations that a scan does in the time that one byte takes to travel. Both are estimates."""
@@ -24,7 +240,7 @@ PASSING_FROM = 1
 """States are passed where exchanging heads would take at least so many times as long."""
 
 
-class Scan:
+class ScanHandler:
     """The handler of a recurrence. In `dims`, `b` is the batch, `t` the time, and `h` the heads or channels.
 
     The first result is the output, which gets the cuts of the input. The others are states. Those come back whole, so
@@ -33,7 +249,7 @@ class Scan:
     those of `rule`.
     """
 
-    def __init__(self, dims: str, passing: Passing | None = None, unless: str = "", **options: Any) -> None:
+    def __init__(self, dims: str, passing: StatePassing | None = None, unless: str = "", **options: Any) -> None:
         inputs, outputs = dims.split("->")
         entries = (entry.split(":") for entry in inputs.split(","))
         self.labels = {name.strip(): labels.split() for name, labels in entries}
@@ -62,7 +278,9 @@ class Scan:
         like = tokens[([name for name in alike if heads[name] == most] or alike)[0]]
         batch = self.output.index("b")
         # With packed documents, the batch is 1 and the states have one row for each document.
-        result = call.changed(**changes).by(self.by_heads_alone if like.shape[batch] == 1 else self.by_heads)
+        result = call.with_arguments(**changes).run_with_rule(
+            self.by_heads_alone if like.shape[batch] == 1 else self.by_heads
+        )
         output, *states = leaves_of(result)
         rest = iter(_returned(like, output, states, batch))
         return map_leaves(lambda y, _: next(rest), result)
@@ -74,7 +292,9 @@ class Scan:
         dim = self._dim(name, "h")
         return 1 if dim is None else x.shape[dim]
 
-    def _passes(self, call: KernelCall, passing: Passing, arguments: dict[str, Any], tokens: dict[str, Tensor]) -> bool:
+    def _passes(
+        self, call: KernelCall, passing: StatePassing, arguments: dict[str, Any], tokens: dict[str, Tensor]
+    ) -> bool:
         values = arguments[passing.values]
         if any(arguments.get(name) is not None and arguments[name] is not False for name in self.unless):
             return False
@@ -87,20 +307,20 @@ class Scan:
         return len(_rows_if_cheaper(values, list(tokens.values()), heads, *passing.cost(arguments))) > 0
 
 
-def describe_scan(
-    names: str, signature: str, dims: str, passing: Passing | None = None, unless: str = "", **options: Any
+def register_scan(
+    names: str, signature: str, dims: str, passing: StatePassing | None = None, unless: str = "", **options: Any
 ) -> None:
-    """`describe`, for a recurrence. `Scan` explains the arguments."""
-    handles(names, signature)(Scan(dims, passing, unless, **options))
+    """`describe`, for a recurrence. `ScanHandler` explains the arguments."""
+    register_handler(names, signature)(ScanHandler(dims, passing, unless, **options))
 
 
 @graph_call
 def _rows_if_cheaper(values: ShardTensor, tokens: list[Tensor], heads: list[int], *cost: int) -> Tensor:
     """One row if states are to be passed, or else none. Dynamo takes no bool from such a call, but it sees a shape."""
-    return torch.empty(int(_passing_is_cheaper(values, tokens, heads, Cost(*cost))), 0, device="cpu")
+    return torch.empty(int(_passing_is_cheaper(values, tokens, heads, PassingCost(*cost))), 0, device="cpu")
 
 
-def _passing_is_cheaper(values: ShardTensor, tokens: list[Tensor], heads: list[int], cost: Cost) -> bool:
+def _passing_is_cheaper(values: ShardTensor, tokens: list[Tensor], heads: list[int], cost: PassingCost) -> bool:
     """Compares the time of the busiest rank, from global sizes. `heads` has the number of heads of each of `tokens`."""
     layout, (batch, length, count) = values._spec.layout, values.shape[:3]
     ranks = layout.mesh.count(axes_on(layout, [TIME]))

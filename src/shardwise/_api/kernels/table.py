@@ -12,26 +12,25 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from shardwise._api.kernels.call import Entry, Handler, Kernel
-from shardwise._api.kernels.imports import when_imported
+from shardwise._api.kernels.call import Handler, Kernel, KernelEntry
+from shardwise._api.kernels.intercept import intercept, when_imported
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._api.kernels.targets import kernels_of
 from shardwise._errors import ShardError
 
-ROWS: list[tuple[str, Entry]] = []
+TABLE_ROWS: list[tuple[str, KernelEntry]] = []
 """All rows, each with one name."""
 
 
-def describe(names: str, signature: str, dims: str, **options: Any) -> None:
+def register_rule(names: str, signature: str, dims: str, **options: Any) -> None:
     """Give kernels a rule. The options are those of `shardwise.rule`."""
-    _add(names, Entry(KernelRule(dims, **options), tuple(signature.split())))
+    _add(names, KernelEntry(KernelRule(dims, **options), tuple(signature.split())))
 
 
-def handles(names: str, signature: str) -> Callable[[Handler], Handler]:
+def register_handler(names: str, signature: str) -> Callable[[Handler], Handler]:
     """Have the decorated function take the calls of these kernels that have a ShardTensor among their arguments."""
 
     def register(handler: Handler) -> Handler:
-        _add(names, Entry(handler, tuple(signature.split())))
+        _add(names, KernelEntry(handler, tuple(signature.split())))
         return handler
 
     return register
@@ -42,24 +41,24 @@ def with_rule(name: str, dims: str, **options: Any) -> Callable[[Callable[..., A
 
     def described(function: Callable[..., Any]) -> Kernel:
         kernel = Kernel(name, function, inspect.signature(function))
-        kernel.entries.append(Entry(KernelRule(dims, **options)))
+        kernel.entries.append(KernelEntry(KernelRule(dims, **options)))
         return kernel
 
     return described
 
 
-def _add(names: str, entry: Entry) -> None:
+def _add(names: str, entry: KernelEntry) -> None:
     for name in names.split():
-        ROWS.append((name, entry))
+        TABLE_ROWS.append((name, entry))
         when_imported(name, partial(_append, entry))
 
 
-def _append(entry: Entry, target: Any) -> None:
+def _append(entry: KernelEntry, target: Any) -> None:
     with suppress(ShardError):  # a library may have put anything under the name, and its import must not fail for it
-        for kernel in kernels_of(target):
+        for kernel in intercept(target):
             names = [
                 name.rstrip("?") for name in entry.signature or () if name[-1] != "?" or name[:-1] in kernel.parameters
             ]
-            own = Entry(entry.way, None if "*" in names else tuple(names))
+            own = KernelEntry(entry.runner, None if "*" in names else tuple(names))
             if own not in kernel.entries:
                 kernel.entries.append(own)

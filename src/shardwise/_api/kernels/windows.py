@@ -15,7 +15,7 @@ Box = tuple[slice, ...]
 _LABEL = "windows", ""
 
 
-class Windows:
+class WindowExchange:
     """The routes of one round, in which the i-th rank along the split axes takes the windows `taken[i]`.
 
     `layout` gives each rank one range of each dim, and a window has one row of dim 0.

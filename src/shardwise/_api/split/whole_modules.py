@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from shardwise._api.kernels.attempts import asks_for_memory
-from shardwise._api.kernels.whole import run_whole
+from shardwise._api.kernels.autograd_functions import asks_for_memory
+from shardwise._api.kernels.fallback import run_whole
 from shardwise._errors import ShardError
 from shardwise._torch.modules import MODULE_CODE, uncompiled
 

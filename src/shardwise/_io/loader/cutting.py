@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from shardwise._api.batches import dim_of
+from shardwise._api.batches import split_dim_of
 from shardwise._collectives.agreement import Fingerprint
 from shardwise._errors import ShardError
 from shardwise._io.files.arrays import name_of
@@ -78,7 +78,7 @@ def cut(batch: Any, dim: Dim, mesh: MeshInfo, reads_fingerprints: bool) -> CutBa
         def layout_of(shape: Shape, names: Sequence[str] = ()) -> Layout:
             is_label = isinstance(x, Tensor) and x is not batch and _is_named(dim)
             own = None if is_label else by_position(dim, names)
-            return layout_along(shape, dim_of(torch.empty(shape, device="meta"), own, x is batch), mesh, None)
+            return layout_along(shape, split_dim_of(torch.empty(shape, device="meta"), own, x is batch), mesh, None)
 
         if not isinstance(x, Tensor):
             return _read(x.sources if isinstance(x, _Stack) else x, layout_of, found, reads_fingerprints)

@@ -21,7 +21,7 @@ from shardwise._layout.sizes import guard_or_false, statically_known_true
 from shardwise._ops.fusing import is_worth_fusing
 from shardwise._ops.pieces import accumulator, joined, piece_to_read
 from shardwise._ops.random import bits
-from shardwise._ops.random.distributions import FILLS
+from shardwise._ops.random.bits import FILLS
 from shardwise._ops.random.keys import is_exact, key_for
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import layout_on, piece, redistributed

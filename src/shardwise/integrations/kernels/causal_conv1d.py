@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._api.kernels.table import describe, handles, with_rule
+from shardwise._api.kernels.table import register_handler, register_rule, with_rule
 from shardwise._tensor.conversions import full
 
 _INTERFACE = "*causal_conv1d*.causal_conv1d_interface"
@@ -37,16 +37,16 @@ def last_rows(x: Tensor, count: int, earlier: Tensor | None, cu_seqlens: Tensor 
 _CHANNELS_FIRST = KernelRule("x: b _ t, weight: _ _, bias: _ -> b _ t", halo=causal_halo)
 
 
-@handles(
+@register_handler(
     f"{_INTERFACE}:causal_conv1d_fn",
     "x weight bias seq_idx initial_states return_final_states final_states_out activation",
 )
 def _convolve(call: KernelCall) -> Any:
     x, weight, initial, out = call["x"], call["weight"], call["initial_states"], call["final_states_out"]
     if x.stride(1) != 1 and call["seq_idx"] is None and initial is None and not call["return_final_states"]:
-        return call.by(_CHANNELS_FIRST)
+        return call.run_with_rule(_CHANNELS_FIRST)
     x, initial = x.mT, None if initial is None else initial.mT
-    run = call.changed(return_final_states=False, final_states_out=None).run
+    run = call.with_arguments(return_final_states=False, final_states_out=None).run
     y = channels_last(run, x, weight, call["bias"], call["seq_idx"], initial).mT
     if not call["return_final_states"]:
         return y
@@ -65,7 +65,7 @@ def channels_last(run: Callable[..., Any], x: Any, weight: Tensor, bias: Any, se
     return run(x=x, weight=weight, bias=bias, seq_idx=seq_idx, initial_states=initial).mT
 
 
-describe(
+register_rule(
     f"{_INTERFACE}:causal_conv1d_update",
     "x conv_state weight bias activation cache_seqlens conv_state_indices",
     "x: b d, conv_state: b d _, weight: d _, bias: d, cache_seqlens: b -> b d"
@@ -74,6 +74,6 @@ describe(
 )
 
 
-@handles("*causal_conv1d*.causal_conv1d_varlen:causal_conv1d_varlen_states", "x cu_seqlens state_len")
+@register_handler("*causal_conv1d*.causal_conv1d_varlen:causal_conv1d_varlen_states", "x cu_seqlens state_len")
 def _states_of_documents(call: KernelCall) -> Tensor:
     return last_rows(call["x"][None], call["state_len"], None, call["cu_seqlens"]).mT

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from shardwise._api.kernels.call import KernelCall
-from shardwise._api.kernels.paddings import planned_padding
-from shardwise._api.kernels.table import handles
+from shardwise._api.kernels.paddings import pad_by_exchange
+from shardwise._api.kernels.table import register_handler
 
 _PHYSICSNEMO = "physicsnemo.models.dlwp.dlwp"
 
@@ -33,13 +33,13 @@ def _padded(faces: Tensor, kernel_size: int, stride: int) -> Tensor:
     return torch.stack(import_module(_PHYSICSNEMO)._cubed_conv_wrapper(faces.unbind(), identity, identity))
 
 
-@handles(f"{_PHYSICSNEMO}:_cubed_conv_wrapper", "faces equator_conv polar_conv")
+@register_handler(f"{_PHYSICSNEMO}:_cubed_conv_wrapper", "faces equator_conv polar_conv")
 def _physicsnemo(call: KernelCall) -> Any:
     equator, pole = call["equator_conv"], call["polar_conv"]
     if equator.kernel_size[0] == 1:
         return NotImplemented
     arguments = torch.stack(list(call["faces"])), equator.kernel_size[0], equator.stride[0]
-    found = planned_padding(call, "_ batch channels _ _", _padded, arguments, {})
+    found = pad_by_exchange(call, "_ batch channels _ _", _padded, arguments, {})
     if not isinstance(found, Tensor):  # there was no plan, so the whole call has run op by op
         return found
     return call.run(faces=found.unbind(), equator_conv=_Layer(equator), polar_conv=_Layer(pole))

@@ -7,9 +7,8 @@ first two must not have one: they compute a head's decay from its index, which a
 from typing import Any
 
 from shardwise._api.kernels.call import KernelCall
-from shardwise._api.kernels.scans import describe_scan
-from shardwise._api.kernels.states import Columns
-from shardwise._api.kernels.table import describe, handles
+from shardwise._api.kernels.scans import MatrixState, register_scan
+from shardwise._api.kernels.table import register_handler, register_rule
 
 
 def in_fla(module: str, attributes: str) -> str:
@@ -68,7 +67,7 @@ def _with_grouped_states(call: KernelCall) -> Any:
     """The other ops have a state for each head, so an exchange of heads may give a group's keys to several ranks."""
     has_states = call["output_final_state"] or call["initial_state"] is not None
     if has_states and call["q"].shape[2] != call["k"].shape[2]:
-        return call.whole("several heads share each of its states. Repeat k, v, s and g for each head of q")
+        return call.run_whole("several heads share each of its states. Repeat k, v, s and g for each head of q")
     return NotImplemented
 
 
@@ -76,50 +75,50 @@ for _name, (_vectors, _numbers, _options) in _OPS.items():
     _entries = [f"{name}: b t h _" for name in _vectors.split()] + [f"{name}: b t h" for name in _numbers.split()]
     _row = in_fla(*f"ops.{_name}".split(":")), f"{_vectors} {_numbers} {_SHARED} {_options}"
     if _name.endswith("chunk_gsa"):
-        handles(*_row)(_with_grouped_states)
-    describe_scan(
+        register_handler(*_row)(_with_grouped_states)
+    register_scan(
         *_row,
         f"{', '.join(_entries)}, {_OTHER_TENSORS} -> b t h _, b h _ _",
-        None if any(word in _name for word in _ONLY_BY_HEADS) else Columns("v", transposed="state_v_first"),
+        None if any(word in _name for word in _ONLY_BY_HEADS) else MatrixState("v", transposed="state_v_first"),
         unless="cu_seqlens transpose_state_layout",
         grouped="h",
         written="out",
     )
 
 _HGRN = "x: b t h, g: b t h, initial_state: b h, cu_seqlens: _ -> b t h, b h"
-describe_scan(in_fla("ops.hgrn.chunk", "chunk_hgrn"), "x g initial_state output_final_state", _HGRN)
-describe_scan(
+register_scan(in_fla("ops.hgrn.chunk", "chunk_hgrn"), "x g initial_state output_final_state", _HGRN)
+register_scan(
     in_fla("ops.hgrn.fused_recurrent", "fused_recurrent_hgrn"), "x g initial_state output_final_state cu_seqlens", _HGRN
 )
-describe_scan(
+register_scan(
     in_fla("ops.linear_attn.utils", "normalize_with_z_state"),
     "o q k scale z_init reverse cu_seqlens",
     "o: b t h _, q: b t h _, k: b t h _, z_init: b _ h _, cu_seqlens: _ -> b t h _, b _ h _",
 )
-describe(
+register_rule(
     in_fla("ops.gsa.gate", "fused_additive_gate"),
     "x initial_state cu_seqlens output_dtype gate_dtype",
     "x: _ _ h _, initial_state: _ _ h _, cu_seqlens: _ -> _ _ h _",
 )
 
 # Gates, and RWKV-7's other kernels, work on each token alone.
-describe(
+register_rule(
     in_fla("ops.gated_delta_rule.gate", "fused_gdn_gate"),
     "g A_log dt_bias output_dtype",
     "g: ... _, A_log: _, dt_bias: _ -> ... _",
 )
-describe(
+register_rule(
     in_fla("ops.kda.gate", "fused_kda_gate"),
     "g A_log dt_bias lower_bound output_dtype",
     "g: ... _ _, A_log: _, dt_bias: _ -> ... _ _",
 )
-describe(
+register_rule(
     in_fla("ops.rwkv7.fused_addcmul", "fused_addcmul_rwkv7"),
     "hidden_states delta xr xw xk xv xa xg",
     "hidden_states: b t _, delta: b t _, xr: _ _ _, xw: _ _ _, xk: _ _ _, xv: _ _ _, xa: _ _ _, xg: _ _ _ -> b t _",
 )
-describe(in_fla("ops.rwkv7.fused_k_update", "fused_k_rwkv7"), "k a ka", "k: b t _, a: b t _, ka: _? _? _ -> b t _")
-describe(
+register_rule(in_fla("ops.rwkv7.fused_k_update", "fused_k_rwkv7"), "k a ka", "k: b t _, a: b t _, ka: _? _? _ -> b t _")
+register_rule(
     in_fla("ops.rwkv7.gate_output_correction", "gate_output_correction"),
     "o r k r_k v g",
     "o: b t _, r: b t _ _, k: b t _ _, r_k: _ _, v: b t _ _, g: b t _ -> b t _",

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._api.kernels.scans import Scan
-from shardwise._api.kernels.table import describe, handles, with_rule
+from shardwise._api.kernels.scans import ScanHandler
+from shardwise._api.kernels.table import register_handler, register_rule, with_rule
 from shardwise._graph.library import graph_call
 from shardwise._layout.arranging import in_ranges
 from shardwise._layout.sizes import guard_or_false, sym_max
@@ -40,21 +40,23 @@ for _module, _functions, _signature in (
     ("activations*", "PowGLUFunction", "x y power"),
     ("activations*", "PowGLULinearFunction", "x y weight bias power"),
 ):
-    describe(in_fla(f"modules*.{_module}", _functions), _signature, _ROWS)
-describe(in_fla("modules.activations*", "FastGeLUFunction SquaredReLUFunction"), "input", "input: ... -> ...")
+    register_rule(in_fla(f"modules*.{_module}", _functions), _signature, _ROWS)
+register_rule(in_fla("modules.activations*", "FastGeLUFunction SquaredReLUFunction"), "input", "input: ... -> ...")
 # Layers keep these Functions' `apply` from a dict, where it may pass their rules by.
-describe(in_fla("modules.activations.ops", "sigmoid_fwd swish_fwd"), "x", "x: ... -> ...")
-describe(in_fla("modules.activations.ops", "sigmoid_bwd swish_bwd"), "x dy", "x: ..., dy: ... -> ...")
+register_rule(in_fla("modules.activations.ops", "sigmoid_fwd swish_fwd"), "x", "x: ... -> ...")
+register_rule(in_fla("modules.activations.ops", "sigmoid_bwd swish_bwd"), "x dy", "x: ..., dy: ... -> ...")
 
 _BY_ROWS = KernelRule(_ROWS)
 
 
-@handles(in_fla("modules*.fused_norm_gate", "LayerNormGatedFunction"), f"{_NORM} g activation {_NORM_OPTIONS}")
-@handles(in_fla("modules*.fused_norm_gate", "LayerNormGatedLinearFunction"), f"{_LINEAR} g activation {_NORM_OPTIONS}")
+@register_handler(in_fla("modules*.fused_norm_gate", "LayerNormGatedFunction"), f"{_NORM} g activation {_NORM_OPTIONS}")
+@register_handler(
+    in_fla("modules*.fused_norm_gate", "LayerNormGatedLinearFunction"), f"{_LINEAR} g activation {_NORM_OPTIONS}"
+)
 def _gated_norm(call: KernelCall) -> Any:
     """The gate may have any shape with the same rows."""
     x, gate = call["x"], call["g"]
-    return (call if gate.shape == x.shape else call.changed(g=gate.reshape(x.shape))).by(_BY_ROWS)
+    return (call if gate.shape == x.shape else call.with_arguments(g=gate.reshape(x.shape))).run_with_rule(_BY_ROWS)
 
 
 def _for_piece(call: KernelCall, before: int) -> KernelCall:
@@ -63,9 +65,11 @@ def _for_piece(call: KernelCall, before: int) -> KernelCall:
         return call
     # With all else whole, the kernel runs on the cuts of `x`, for which the bounds are.
     others = [name for name in call.arguments if name not in ("x", "residual") and isinstance(call[name], ShardTensor)]
-    call = call.changed(**{name: full(call[name]) for name in others})
+    call = call.with_arguments(**{name: full(call[name]) for name in others})
     given = [name for name in ("cu_seqlens", "cu_seqlens_cpu") if call.get(name) is not None]
-    return call.changed(chunk_indices=None, **{name: _own_bounds(call["x"], call[name], before) for name in given})
+    return call.with_arguments(
+        chunk_indices=None, **{name: _own_bounds(call["x"], call[name], before) for name in given}
+    )
 
 
 @graph_call
@@ -93,7 +97,7 @@ def _shifted(bounds: Tensor, version: int, first: int, rows: int) -> Tensor:
     return own[ended + torch.arange(count, device=bounds.device)]
 
 
-_FROM_STATES = Scan(
+_FROM_STATES = ScanHandler(
     "x: b t h, residual: b t h, weight: h _, bias: h, initial_state: b h _, cache: b h, seq_idx: _ _, cu_seqlens: _,"
     " cu_seqlens_cpu: _, chunk_indices: _ _ -> b t h, b h ..."
 )
@@ -107,7 +111,7 @@ _CONVOLUTION = KernelRule(
 )
 
 
-@handles(
+@register_handler(
     in_fla("modules.*conv*", "causal_conv1d"),
     "x weight bias residual initial_state output_final_state activation backend cu_seqlens cu_seqlens_cpu"
     " chunk_indices",
@@ -116,7 +120,7 @@ def _convolve(call: KernelCall) -> Any:
     x, width, initial = call["x"], call["weight"].shape[-1], call["initial_state"]
     if initial is not None and call["cu_seqlens"] is not None:
         return _FROM_STATES(call)
-    y, _ = _for_piece(call, width - 1).changed(residual=None, output_final_state=False).by(_CONVOLUTION)
+    y, _ = _for_piece(call, width - 1).changed(residual=None, output_final_state=False).run_with_rule(_CONVOLUTION)
     y = y if call["residual"] is None else (y + call["residual"]).to(y.dtype)
     if not call["output_final_state"]:
         return y, None
@@ -126,24 +130,26 @@ def _convolve(call: KernelCall) -> Any:
 _UPDATE = KernelRule("x: n d, cache: n d _, residual: n d, weight: d _, bias: d -> n d, n d _", written="cache")
 
 
-@handles(in_fla("modules.*conv*.ops", "causal_conv1d_update"), "x cache residual weight bias activation")
+@register_handler(in_fla("modules.*conv*.ops", "causal_conv1d_update"), "x cache residual weight bias activation")
 def _convolve_one_token(call: KernelCall) -> Any:
     """The sequences lie along the first dim of `x`, or along the second if they are packed."""
     shape = call["cache"].shape[:2]
     rows = {name: call[name].reshape(shape) for name in ("x", "residual") if call[name] is not None}
-    y, cache = call.changed(**rows).by(_UPDATE)
+    y, cache = call.with_arguments(**rows).run_with_rule(_UPDATE)
     return y.reshape(call["x"].shape), cache
 
 
 _SHIFT = KernelRule("x: b t d, cache: b d -> b t d", unread="cu_seqlens cu_seqlens_cpu", halo={"t": (1, 0)})
 
 
-@handles(in_fla("modules.token_shift*", "token_shift"), "x cu_seqlens cache output_cache chunk_indices cu_seqlens_cpu")
+@register_handler(
+    in_fla("modules.token_shift*", "token_shift"), "x cu_seqlens cache output_cache chunk_indices cu_seqlens_cpu"
+)
 def _shift_tokens(call: KernelCall) -> Any:
     cache = call["cache"]
     if cache is not None and call["cu_seqlens"] is not None:
         return _FROM_STATES(call)
-    y = _for_piece(call, 1).changed(output_cache=False).by(_SHIFT)
+    y = _for_piece(call, 1).changed(output_cache=False).run_with_rule(_SHIFT)
     if not call["output_cache"]:
         return y
     return y, last_rows(call["x"], 1, None if cache is None else cache[:, None], call["cu_seqlens"])[:, 0]
@@ -152,7 +158,7 @@ def _shift_tokens(call: KernelCall) -> Any:
 _ROTATION = KernelRule("x: b t h _, cos: t _, sin: t _ -> b t h _")
 
 
-@handles(
+@register_handler(
     in_fla("modules.rotary*", "rotary_embedding"),
     "x cos sin interleaved inplace seqlen_offsets cu_seqlens chunk_indices",
 )
@@ -167,21 +173,23 @@ def _rotate(call: KernelCall) -> Any:
         rows, tokens = (offsets[:, None] + torch.arange(x.shape[1], device=x.device)).flatten(), x.flatten(0, 1)[None]
     else:
         rows = slice(offsets, offsets + x.shape[1])
-    call = call.changed(x=tokens, cos=call["cos"][rows], sin=call["sin"][rows])
-    y = call.changed(inplace=False, seqlen_offsets=0, cu_seqlens=None, chunk_indices=None).by(_ROTATION)
+    call = call.with_arguments(x=tokens, cos=call["cos"][rows], sin=call["sin"][rows])
+    y = call.with_arguments(inplace=False, seqlen_offsets=0, cu_seqlens=None, chunk_indices=None).run_with_rule(
+        _ROTATION
+    )
     y = y if tokens is x else y.reshape(x.shape)
     return x.copy_(y) if call["inplace"] else y
 
 
 _LOSS_OPTIONS = "ignore_index label_smoothing logit_scale logit_softcapping"
-describe(
+register_rule(
     in_fla("modules.fused_cross_entropy*", "cross_entropy_loss"),
     f"logits target {_LOSS_OPTIONS} lse_square_scale inplace_backward",
     "logits: n _, target: n -> n",
 )
 
 
-@handles(
+@register_handler(
     in_fla("modules.fused_linear_cross_entropy*", "fused_linear_cross_entropy_loss"),
     f"x target weight bias {_LOSS_OPTIONS} num_chunks reduction use_l2warp l2_penalty_factor accumulate_grad_in_fp32",
 )
@@ -198,7 +206,7 @@ def _summed_loss(run: Callable[..., Any], x: Tensor, target: Tensor, weight: Ten
     return run(x=x, target=target, weight=weight, bias=bias, reduction="sum", l2_penalty_factor=penalty * x.shape[0])
 
 
-@handles(in_fla("modules.l2warp", "L2Wrap"), "loss logits l2_penalty_factor")
+@register_handler(in_fla("modules.l2warp", "L2Wrap"), "loss logits l2_penalty_factor")
 def _penalize_logits(call: KernelCall) -> Any:
     """The library's own backward would make a gradient for the whole logits."""
     logits = call["logits"]

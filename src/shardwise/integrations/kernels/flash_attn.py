@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._api.kernels.attention import are_operands, with_memory
+from shardwise._api.kernels.attention import are_attention_operands, without_deferral
 from shardwise._api.kernels.call import KernelCall
-from shardwise._api.kernels.table import describe, handles
+from shardwise._api.kernels.table import register_handler, register_rule
 from shardwise._graph.library import graph_call
 from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.attention.by_kernel import from_whole_sequences, in_tiles, whole_sequences
@@ -43,12 +43,12 @@ _PACKED = """
 def _attention(call: KernelCall) -> Any:
     token = 0 if "cu_seqlens_q" in call.arguments else 1
     if call.get("dropout_p"):
-        return call.whole("its dropout draws by the numbers of the heads and of the tokens")
+        return call.run_whole("its dropout draws by the numbers of the heads and of the tokens")
     if any(isinstance(value, Tensor) or value for value in map(call.get, _BY_HEADS.split())):
         return NotImplemented
-    if call["q"].ndim != token + 3 or not are_operands(call["q"], call["k"], call["v"], token):
+    if call["q"].ndim != token + 3 or not are_attention_operands(call["q"], call["k"], call["v"], token):
         return NotImplemented
-    return with_memory(_attended, call, token)
+    return without_deferral(_attended, call, token)
 
 
 def _attended(call: KernelCall, token: int) -> Any:
@@ -62,7 +62,9 @@ def _attended(call: KernelCall, token: int) -> Any:
             return from_whole_sequences(q, k, v, found, None, token, reach)[0]
         return *from_whole_sequences(q, k, v, found[0], found[1], token, reach), *found[2:]
     if not is_known(module):
-        return call.whole("the library's inner functions differ from those that shardwise runs the blocks of a ring on")
+        return call.run_whole(
+            "the library's inner functions differ from those that shardwise runs the blocks of a ring on"
+        )
 
     asked = call.get("return_attn_probs")
     with_lse = always_returns_lse(module, q.device) if asked is None else bool(asked)
@@ -117,20 +119,20 @@ def _unpacked(call: KernelCall) -> Any:
     return found[0] if isinstance(found, tuple) and not call.get("return_attn_probs") else found
 
 
-@handles(f"{_INTERFACE}:flash_attn_with_kvcache", "*")
+@register_handler(f"{_INTERFACE}:flash_attn_with_kvcache", "*")
 def _with_cache(call: KernelCall) -> Any:
-    return call.whole("it reads and writes its cache by position")
+    return call.run_whole("it reads and writes its cache by position")
 
 
 for _name, _operands, _dims in (("func", "q k v", _DENSE), ("varlen_func", f"q k v {' '.join(_BOUNDS)}", _PACKED)):
-    handles(f"{_INTERFACE}:flash_attn_{_name}", f"{_operands} {_OPTIONS}")(_attention)
-    describe(f"{_INTERFACE}:flash_attn_{_name}", f"{_operands} {_OPTIONS}", _dims, grouped="h")
+    register_handler(f"{_INTERFACE}:flash_attn_{_name}", f"{_operands} {_OPTIONS}")(_attention)
+    register_rule(f"{_INTERFACE}:flash_attn_{_name}", f"{_operands} {_OPTIONS}", _dims, grouped="h")
     _names = f"flash_attn.cute.interface:flash_attn_{_name} *flash_attn4*.interface:flash_attn_{_name}"
-    describe(_names, f"q k v {' '.join(f'{name}?' for name in _BOUNDS)} {_OPTIONS_OF_4}", _dims, grouped="h")
+    register_rule(_names, f"q k v {' '.join(f'{name}?' for name in _BOUNDS)} {_OPTIONS_OF_4}", _dims, grouped="h")
 for _name, _operands in {
     "qkvpacked": "qkv num_heads_q?",
     "kvpacked": "q kv",
     "varlen_qkvpacked": "qkv cu_seqlens max_seqlen",
     "varlen_kvpacked": f"q kv {' '.join(_BOUNDS)}",
 }.items():
-    handles(f"{_INTERFACE}:flash_attn_{_name}_func", f"{_operands} {_OPTIONS}")(_unpacked)
+    register_handler(f"{_INTERFACE}:flash_attn_{_name}_func", f"{_operands} {_OPTIONS}")(_unpacked)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from shardwise._api.kernels.attention import are_operands, with_memory
+from shardwise._api.kernels.attention import are_attention_operands, without_deferral
 from shardwise._api.kernels.call import KernelCall
-from shardwise._api.kernels.table import handles
+from shardwise._api.kernels.table import register_handler
 from shardwise._ops.attention.by_kernel import from_whole_sequences, whole_sequences
 from shardwise._tensor.conversions import full
 from shardwise.integrations.kernels.flash_attn import sinks_for
@@ -20,12 +20,12 @@ _PARAMETERS = """
 """
 
 
-@handles(f"{_UTILS}:_flash_attention_forward", f"{' '.join(_OPERANDS)} {_PARAMETERS}")
+@register_handler(f"{_UTILS}:_flash_attention_forward", f"{' '.join(_OPERANDS)} {_PARAMETERS}")
 def _padded_attention(call: KernelCall) -> Any:
     q, k, v = (call[name] for name in _OPERANDS)
-    if call["attention_mask"] is None or call["dropout"] or q.ndim != 4 or not are_operands(q, k, v, 1):
+    if call["attention_mask"] is None or call["dropout"] or q.ndim != 4 or not are_attention_operands(q, k, v, 1):
         return NotImplemented
-    return _padded_step(call) if q.shape[1] == 1 else with_memory(_with_heads_exchanged, call)
+    return _padded_step(call) if q.shape[1] == 1 else without_deferral(_with_heads_exchanged, call)
 
 
 def _with_heads_exchanged(call: KernelCall) -> Any:
@@ -55,7 +55,7 @@ def _padded_step(call: KernelCall) -> Any:
     return torch.cat(found)
 
 
-@handles(
+@register_handler(
     "diffusers.models.attention_dispatch:_flash_attention_3", "query key value attn_mask scale is_causal return_lse"
 )
 def _without_the_op(call: KernelCall) -> Any:

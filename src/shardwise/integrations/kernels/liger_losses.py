@@ -9,7 +9,7 @@ from torch.torch_version import TorchVersion
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._api.kernels.table import describe, handles
+from shardwise._api.kernels.table import register_handler, register_rule
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.nests import leaves_of
 from shardwise.integrations.kernels.liger import in_all
@@ -29,12 +29,12 @@ _PLAIN_RULES = _by_reduction("_input: n _, target: n, weight: _")
 _FUSED_RULES = _by_reduction("_input: n _, weight: _ _, target: n, bias: _, ce_weight: _")
 
 
-@handles(in_all("LigerCrossEntropyFunction"), f"_input target weight {_OPTIONS} loss_dtype? in_place?")
+@register_handler(in_all("LigerCrossEntropyFunction"), f"_input target weight {_OPTIONS} loss_dtype? in_place?")
 def _cross_entropy(call: KernelCall) -> Any:
     return _reduced(call, _PLAIN_RULES, "weight", call["_input"].shape[-1])
 
 
-@handles(
+@register_handler(
     in_all("LigerFusedLinearCrossEntropyFunction"),
     f"_input weight target bias ce_weight {_OPTIONS} accum_dtype use_token_scaling ce_impl? ce_mode? chunk_mem_const?",
 )
@@ -45,18 +45,20 @@ def _fused_cross_entropy(call: KernelCall) -> Any:
 def _reduced(call: KernelCall, rules: dict[str, KernelRule], weights: str, classes: int) -> Any:
     """The ranks add up their losses. The accuracy is a mean under any reduction, so it comes from the predictions."""
     if call["reduction"] == "none":
-        return call.by(rules["none"])
+        return call.run_with_rule(rules["none"])
     target, accuracy, predictions = call["target"], call["return_token_accuracy"], call["return_predicted_tokens"]
     scored, is_mean = target != call["ignore_index"], call["reduction"] == "mean"
     count: Any = scored.sum() if is_mean or accuracy else None
-    call = call.changed(reduction="sum", return_token_accuracy=False, return_predicted_tokens=accuracy or predictions)
+    call = call.with_arguments(
+        reduction="sum", return_token_accuracy=False, return_predicted_tokens=accuracy or predictions
+    )
     if is_mean and (call[weights] is not None or call["_input"].dtype is torch.float16):
         # The kernel itself must divide: the z-loss has another divisor than a weighted loss, and float16 overflows.
         weight = torch.ones(classes, device=target.device) if call[weights] is None else call[weights].float()
         weight = weight / (weight[target * scored] * scored).sum()
         z_scale = call["lse_square_scale"] and call["lse_square_scale"] / max(int(count), 1)
-        call, is_mean = call.changed(**{weights: weight}, lse_square_scale=z_scale), False
-    loss, z_loss, _, predicted = call.by(rules["sum"])
+        call, is_mean = call.with_arguments(**{weights: weight}, lse_square_scale=z_scale), False
+    loss, z_loss, _, predicted = call.run_with_rule(rules["sum"])
     if is_mean:  # with no target, Liger's mean is zero
         loss, z_loss = (x if x is None else x / count.clamp(min=1) for x in (loss, z_loss))
     right = ((predicted == target) & scored).sum() / count if accuracy else None
@@ -70,9 +72,9 @@ def _labelled(shift_labels: Any, ignore_index: int, _input: Any, p: Any, student
 
 def _divergence(name: str, signature: str, operands: str, count: Any = _labelled) -> None:
     """Every reduction but these two is a mean, and so is the loss of a kernel that has no such argument."""
-    describe(name, signature, f"{operands} -> n _", when={"reduction": "none"})
-    describe(name, signature, f"{operands} ->", summed="n", when={"reduction": "sum"})
-    describe(name, signature, f"{operands} ->", mean="n", count=count)
+    register_rule(name, signature, f"{operands} -> n _", when={"reduction": "none"})
+    register_rule(name, signature, f"{operands} ->", summed="n", when={"reduction": "sum"})
+    register_rule(name, signature, f"{operands} ->", mean="n", count=count)
 
 
 _divergence(
@@ -98,7 +100,7 @@ _divergence(
     "student_input student_weight target shift_labels reduction ignore_index temperature eps accum_dtype",
     f"{_STUDENT}, target: n _, shift_labels: n",
 )
-describe(
+register_rule(
     in_all("LigerFusedCETVDFunction"),
     "student_logits teacher_logits target ignore_index",
     "student_logits: n _, teacher_logits: n _, target: n -> n, n",
@@ -122,13 +124,13 @@ def _is_older() -> bool:
     return bool(TorchVersion(_installed()) < _CHECKED)
 
 
-@handles(_chunked("JSD", "CosineSimilarity"), "*")
+@register_handler(_chunked("JSD", "CosineSimilarity"), "*")
 def _older_distillation(call: KernelCall) -> Any:
     """With the same signature, 0.6 divides by the number of rows, and the cosine loss of 0.7 scores ignored tokens."""
-    return call.whole(f"its rule needs liger-kernel {_CHECKED} or later") if _is_older() else NotImplemented
+    return call.run_whole(f"its rule needs liger-kernel {_CHECKED} or later") if _is_older() else NotImplemented
 
 
-describe(
+register_rule(
     _chunked("JSD", "CosineSimilarity"),
     "student_input student_weight teacher_input teacher_weight true_labels student_bias teacher_bias weight_hard_loss "
     "weight_soft_loss beta ignore_index temperature compiled chunk_size return_soft_hard_loss",
@@ -138,11 +140,11 @@ describe(
 )
 
 
-@handles(_chunked("DPO", "ORPO", "CPO", "SimPO", "KTO", "GRPO"), "*")
-@handles(f"{in_all('GrpoLossFunction')} {in_all('LigerFusedLinearScoreCenteringFunction')}", "*")
+@register_handler(_chunked("DPO", "ORPO", "CPO", "SimPO", "KTO", "GRPO"), "*")
+@register_handler(f"{in_all('GrpoLossFunction')} {in_all('LigerFusedLinearScoreCenteringFunction')}", "*")
 def _loss_of_sequences(call: KernelCall) -> Any:
     """Liger divides `num_items_in_batch` by the number of processes, although the ranks of a split have one batch."""
     if call.get("num_items_in_batch") is not None:
         ranks = leaves_of(call.arguments, ShardTensor)[0].device_mesh.size()
-        call = call.changed(num_items_in_batch=call["num_items_in_batch"] * ranks)
-    return call.whole("it takes its gradient from whole sequences, inside its forward. TRL's own losses run split")
+        call = call.with_arguments(num_items_in_batch=call["num_items_in_batch"] * ranks)
+    return call.run_whole("it takes its gradient from whole sequences, inside its forward. TRL's own losses run split")

@@ -13,35 +13,34 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from shardwise._api.kernels.call import KernelCall
-from shardwise._api.kernels.scans import Scan, describe_scan
-from shardwise._api.kernels.states import Mamba2
-from shardwise._api.kernels.table import describe, handles
+from shardwise._api.kernels.scans import Mamba2State, ScanHandler, register_scan
+from shardwise._api.kernels.table import register_handler, register_rule
 
 _MAMBA, _TRITON = "*mamba_ssm*.ops.selective_scan_interface", "*mamba_ssm*.ops.triton"
 
-_SELECTIVE_SCAN = Scan(
+_SELECTIVE_SCAN = ScanHandler(
     "u: b h t, delta: b h t, A: h _, B: b h _ t, C: b h _ t, D: h, z: b h t, delta_bias: h -> b h t, b h _", grouped="h"
 )
 
 
-@handles(f"{_MAMBA}:selective_scan_fn", "u delta A B C D z delta_bias delta_softplus return_last_state")
+@register_handler(f"{_MAMBA}:selective_scan_fn", "u delta A B C D z delta_bias delta_softplus return_last_state")
 def _selective_scan(call: KernelCall) -> Any:
     """The kernel takes no initial state, so the ranks exchange channels. `B` and `C` may lack the dim of groups."""
     B, C = [x.unsqueeze(1) if x.ndim == 3 else x for x in (call["B"], call["C"])]
-    return _SELECTIVE_SCAN(call.changed(B=B, C=C))
+    return _SELECTIVE_SCAN(call.with_arguments(B=B, C=C))
 
 
-describe_scan(
+register_scan(
     f"{_TRITON}.ssd_combined:mamba_chunk_scan_combined",
     "x dt A B C chunk_size D z dt_bias initial_states seq_idx cu_seqlens dt_softplus dt_limit return_final_states"
     " return_varlen_states",
     "x: b t h _, dt: b t h, A: h, B: b t h _, C: b t h _, D: h ..., z: b t h _, dt_bias: h, initial_states: b h _ _,"
     " seq_idx: b t, cu_seqlens: _ -> b t h _, b h _ _",
-    Mamba2("x"),
+    Mamba2State("x"),
     unless="seq_idx cu_seqlens",
     grouped="h",
 )
-describe(
+register_rule(
     f"{_TRITON}.selective_state_update:selective_state_update",
     "state x dt A B C D z dt_bias dt_softplus state_batch_indices",
     "state: b h _ _, x: b h _, dt: b h _, A: h _ _, B: b h _, C: b h _, D: h _, z: b h _, dt_bias: h _ -> b h _"
@@ -51,20 +50,20 @@ describe(
 )
 
 # flash-linear-attention has a copy of this norm.
-describe(
+register_rule(
     f"{_TRITON}.layernorm_gated:LayerNormFn fla.modules*.layernorm_gated:LayerNormFn"
     " _fla_*.modules*.layernorm_gated:LayerNormFn",
     "x weight bias z eps group_size norm_before_gate is_rms_norm",
     "x: ... _, weight: _, bias: _, z: ... _ -> ... _",
 )
-describe(
+register_rule(
     f"{_TRITON}.layer_norm:LayerNormFn",
     "x weight bias residual x1 weight1 bias1 eps dropout_p rowscale prenorm residual_in_fp32 is_rms_norm"
     " return_dropout_mask",
     "x: ... _, weight: _, bias: _, residual: ... _, x1: ... _, weight1: _, bias1: _, rowscale: ... -> ... _",
     when={"dropout_p": 0.0},  # all ranks would draw the same mask for their pieces
 )
-describe(
+register_rule(
     f"{_TRITON}.layer_norm:LayerNormLinearFn",
     "x norm_weight norm_bias linear_weight linear_bias residual eps prenorm residual_in_fp32 is_rms_norm",
     "x: ... _, norm_weight: _, norm_bias: _, linear_weight: _ _, linear_bias: _, residual: ... _ -> ... _",
@@ -86,22 +85,22 @@ def _recomputed(name: str, layer: Callable[[KernelCall, Tensor], Any], call: Ker
 
     A fused kernel recomputes much of its work too. Its parts would save more than twice as much as it does.
     """
-    rest = call.changed(**{name: None})  # a checkpoint round the model must be able to free the input
+    rest = call.with_arguments(**{name: None})  # a checkpoint round the model must be able to free the input
     return checkpoint(lambda x: layer(rest, x), call[name], use_reentrant=False, preserve_rng_state=False)
 
 
-@handles(
+@register_handler(
     f"{_MAMBA}:mamba_inner_fn",
     "xz conv1d_weight conv1d_bias x_proj_weight delta_proj_weight out_proj_weight out_proj_bias A B C D delta_bias"
     " B_proj_bias C_proj_bias delta_softplus checkpoint_lvl b_rms_weight c_rms_weight dt_rms_weight b_c_dt_rms_eps",
 )
 def _mamba_layer(call: KernelCall) -> Any:
     if None in _neighbours(call, *_MAMBA_PARTS):
-        return call.whole(_UNFUSED_ARE_MISSING)
+        return call.run_whole(_UNFUSED_ARE_MISSING)
     # The kernel's backward leaves these norms out, so its gradients are not those of its parts.
     rare = [call.get(name) for name in ("B", "C", "b_rms_weight", "c_rms_weight", "dt_rms_weight")]
     if call["A"].is_complex() or any(x is not None for x in rare):
-        return call.whole("shardwise cannot take it apart with a complex A, a constant B or C, or RMS norms")
+        return call.run_whole("shardwise cannot take it apart with a complex A, a constant B or C, or RMS norms")
     return _recomputed("xz", _mamba_in_parts, call)
 
 
@@ -118,14 +117,14 @@ def _mamba_in_parts(call: KernelCall, xz: Tensor) -> Any:
     return F.linear(y.mT, call["out_proj_weight"], call["out_proj_bias"])
 
 
-@handles(
+@register_handler(
     f"{_TRITON}.ssd_combined:mamba_split_conv1d_scan_combined",
     "zxbcdt conv1d_weight conv1d_bias dt_bias A D chunk_size initial_states seq_idx dt_limit return_final_states"
     " activation rmsnorm_weight rmsnorm_eps outproj_weight outproj_bias headdim ngroups norm_before_gate",
 )
 def _mamba2_layer(call: KernelCall) -> Any:
     if None in _neighbours(call, *_MAMBA2_PARTS):
-        return call.whole(_UNFUSED_ARE_MISSING)
+        return call.run_whole(_UNFUSED_ARE_MISSING)
     return _recomputed("zxbcdt", _mamba2_in_parts, call)
 
 

@@ -15,8 +15,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardwise._api.kernels.call import KernelCall, has_split_tensor
 from shardwise._api.kernels.pieces import random_state
-from shardwise._api.kernels.table import handles
-from shardwise._api.kernels.windows import Box, Windows, box_of, overlap
+from shardwise._api.kernels.table import register_handler
+from shardwise._api.kernels.windows import Box, WindowExchange, box_of, overlap
 from shardwise._layout import Layout
 from shardwise._layout.arranging import in_ranges
 from shardwise._ops.random.keys import default_generator
@@ -32,7 +32,7 @@ _PARAMETERS = (
 )
 
 
-@handles("monai.inferers.utils:sliding_window_inference", _PARAMETERS)
+@register_handler("monai.inferers.utils:sliding_window_inference", _PARAMETERS)
 def _sliding_window_inference(call: KernelCall) -> Any:
     if _fits(call):
         # A function does not show its modules until it calls them.
@@ -86,7 +86,7 @@ class _Blend:
 
     def add(self, result: Tensor, weights: Tensor, taken: list[list[Box]]) -> None:
         taken = [[self._scaled(window) for window in windows] for windows in taken]
-        Windows(self.shape, self.layout, taken).add(result.mul_(weights).to(self.total.device), self.total)
+        WindowExchange(self.shape, self.layout, taken).add(result.mul_(weights).to(self.total.device), self.total)
         own, weights = box_of(self.shape, self.layout), weights.to(self.total.device)
         for window in (window for windows in taken for window in windows):
             if part := overlap(own, window):
@@ -137,7 +137,7 @@ def _by_whole_windows(call: KernelCall) -> Any:
             taken = [batches[i] if i < len(batches) else [] for i in range(start, start + ranks)]
             own = taken[here] or taken[0]
             batch = local.new_zeros(len(own), x.shape[1], *roi)
-            Windows(x.shape, layout, taken).fetch(local, batch)
+            WindowExchange(x.shape, layout, taken).fetch(local, batch)
             coordinates = [[[window[0], slice(None), *window[2:]] for window in own]] * call["with_coord"]
             batch = batch.to(device)
             generator, state = default_generator(batch.device), None if blends else random_state(batch)
@@ -167,7 +167,7 @@ def _padded(call: KernelCall, monai: Any, roi: tuple[int, ...]) -> Any:
     missing = [max(n - size, 0) for n, size in zip(roi, x.shape[2:], strict=True)]
     margins = [margin for n in reversed(missing) for margin in (n // 2, n - n // 2)]
     padded = F.pad(x, margins, monai.look_up_option(call["padding_mode"], monai.PytorchPadMode), call["cval"])
-    if (found := _by_whole_windows(call.changed(inputs=padded, roi_size=roi))) is NotImplemented:
+    if (found := _by_whole_windows(call.with_arguments(inputs=padded, roi_size=roi))) is NotImplemented:
         return found
     keys, results = monai._flatten_struct(found)
 

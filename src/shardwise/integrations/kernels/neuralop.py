@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._api.kernels.call import KernelCall
-from shardwise._api.kernels.local import mesh_of, run_on_pieces
-from shardwise._api.kernels.table import handles
+from shardwise._api.kernels.call import KernelCall, mesh_of, run_on_pieces
+from shardwise._api.kernels.table import register_handler
 from shardwise._comm.observers import is_pretended
 from shardwise._layout import Layout, cuts
 from shardwise._layout.arranging import also_over, in_ranges
@@ -19,7 +18,7 @@ from shardwise._ops.pieces import assembled, counted_split, own_piece, shared_pi
 from shardwise._tensor.local import layout_on
 
 
-@handles("neuralop.layers.neighbor_search:NeighborSearch", "self data queries radius")
+@register_handler("neuralop.layers.neighbor_search:NeighborSearch", "self data queries radius")
 @torch.compiler.disable
 def _neighbor_search(call: KernelCall) -> Any:
     """Every rank gets the coordinates of all points, and searches them for its own queries."""
@@ -29,7 +28,7 @@ def _neighbor_search(call: KernelCall) -> Any:
     layout = in_ranges(layout_on(mesh, queries), queries.shape, [0], [1])
     layout = also_over(layout, 0, len(queries), layout_on(mesh, points).split_axes)
     if (split := layout.plain_split(0)) is None:
-        return call.whole()
+        return call.run_whole()
     found = run_on_pieces(call, data=shared_piece(points, mesh.whole, layout), queries=own_piece(queries, layout))
     offsets = found.pop("neighbors_row_splits")
     edges = counted_split(call.kernel.name, mesh, 0, split.axes, len(found["neighbors_index"]), offsets)
@@ -39,7 +38,7 @@ def _neighbor_search(call: KernelCall) -> Any:
     return result | {"neighbors_row_splits": assembled(offsets, Layout(mesh, (ends,)))}
 
 
-@handles("neuralop.layers.segment_csr:segment_csr", "src indptr reduction use_scatter")
+@register_handler("neuralop.layers.segment_csr:segment_csr", "src indptr reduction use_scatter")
 @torch.compiler.disable
 def _segment_csr(call: KernelCall) -> Any:
     """Without torch_scatter, this function is a loop over the segments."""

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from shardwise._api.kernels.call import KernelCall
-from shardwise._api.kernels.local import depending_on, mesh_of, run_on_pieces
-from shardwise._api.kernels.table import handles
+from shardwise._api.kernels.call import KernelCall, mesh_of, run_on_pieces, tie_to_pieces
+from shardwise._api.kernels.table import register_handler
 from shardwise._layout.arranging import also_over, in_ranges
 from shardwise._ops.indexing.remembered import remembered
 from shardwise._ops.indexing.segments import segments_of
@@ -18,8 +17,10 @@ from shardwise._tensor.local import layout_on
 _HEALDA = "physicsnemo.experimental.models.healda"
 
 
-@handles(f"{_HEALDA}.attention_layers:_pixel_attention_reference", "Q tokens W_k W_v cu_seqlens_k n_kv_heads scale B_v")
-@handles(
+@register_handler(
+    f"{_HEALDA}.attention_layers:_pixel_attention_reference", "Q tokens W_k W_v cu_seqlens_k n_kv_heads scale B_v"
+)
+@register_handler(
     f"{_HEALDA}.kernels.pixel_attention:pixel_attention",
     "Q tokens W_k W_v cu_seqlens_k max_seqlen_k n_kv_heads scale B_k B_v force_fp32 group_map",
 )
@@ -33,13 +34,13 @@ def _pixel_attention(call: KernelCall) -> Any:
     fits = pixels is not None and offsets.shape == (len(queries) + 1,)
     segments = segments_of(mesh, tokens, 0, offsets, like=pixels) if fits else None
     if segments is None:
-        return call.whole("its pixels are not split, or cu_seqlens_k does not divide the tokens among them")
+        return call.run_whole("its pixels are not split, or cu_seqlens_k does not divide the tokens among them")
     pieces = {"Q": own_piece(queries, layout), "tokens": own_piece(tokens, segments.packed)}
     for name in ("W_k", "W_v", "B_v"):
         if call[name] is not None:
             pieces[name] = shared_piece(call[name], mesh.whole, layout)
     if not (len(pieces["Q"]) and len(pieces["tokens"])):  # a pixel without observations gets zeros
-        return assembled(depending_on(torch.zeros_like(pieces["Q"]), pieces), layout)
+        return assembled(tie_to_pieces(torch.zeros_like(pieces["Q"]), pieces), layout)
     if call.get("group_map") is not None:  # it pairs small pixels by their numbers, which change
         build = import_module(f"{_HEALDA}.obs_context").build_pixel_group_map
         pieces["group_map"] = remembered([segments.offsets], "pixel groups", partial(build, segments.offsets))

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._api.kernels.bands import Tables, WithAttributes, on_bands, outside_graphs
+from shardwise._api.kernels.bands import RowTables, WithAttributes, eager_only, run_on_bands
 from shardwise._api.kernels.call import KernelCall
-from shardwise._api.kernels.table import describe, handles
+from shardwise._api.kernels.table import register_handler, register_rule
 from shardwise._layout.halo import Rows
 
 _CONVOLUTION, _ATTENTION = "torch_harmonics.disco.convolution", "torch_harmonics.attention.attention"
@@ -79,7 +79,7 @@ def _offsets(counts: Tensor) -> Tensor:
     return torch.cat([counts.new_zeros(1), counts.cumsum(0)])
 
 
-def _convolve(call: KernelCall, tables: Tables) -> Any:
+def _convolve(call: KernelCall, tables: RowTables) -> Any:
     layer, x = call["self"], call["x"]
     if x.shape[2:] != (layer.nlat_in, layer.nlon_in) or not _has_known_tables(layer, "optimized_kernel", *_PSI):
         return NotImplemented
@@ -89,12 +89,12 @@ def _convolve(call: KernelCall, tables: Tables) -> Any:
         return call.kernel.original(band, x)
 
     weights = layer.weight, layer.bias
-    return on_bands(kernel, layer, tables, 2, layer.nlat_out, batch_dims=1, sources=[x], weights=weights)
+    return run_on_bands(kernel, layer, tables, 2, layer.nlat_out, batch_dims=1, sources=[x], weights=weights)
 
 
 for _name, _transposed in (("DiscreteContinuousConvS2", False), ("DiscreteContinuousConvTransposeS2", True)):
-    _tables = Tables(partial(_pairs, transposed=_transposed), partial(_cut_convolution, transposed=_transposed))
-    handles(f"{_CONVOLUTION}:{_name}", "self x")(outside_graphs(partial(_convolve, tables=_tables)))
+    _tables = RowTables(partial(_pairs, transposed=_transposed), partial(_cut_convolution, transposed=_transposed))
+    register_handler(f"{_CONVOLUTION}:{_name}", "self x")(eager_only(partial(_convolve, tables=_tables)))
 
 
 def _cut_attention(layer: Any, results: Rows, sources: Rows) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _cut_attention(layer: Any, results: Rows, sources: Rows) -> dict[str, Any]:
     }
 
 
-_NEIGHBOURHOODS = Tables(lambda layer: _pairs(layer, layer.upsample), _cut_attention)
+_NEIGHBOURHOODS = RowTables(lambda layer: _pairs(layer, layer.upsample), _cut_attention)
 
 
 def _attend_in_band(band: Any, key: Tensor, value: Tensor, query: Tensor) -> Any:
@@ -120,8 +120,8 @@ def _attend_in_band(band: Any, key: Tensor, value: Tensor, query: Tensor) -> Any
     return attend(key, value, query, *tables, band.num_heads, band.nlon_in, band.nlat_out, band.nlon_out)
 
 
-@handles(f"{_ATTENTION}:NeighborhoodAttentionS2", "self query key value")
-@outside_graphs
+@register_handler(f"{_ATTENTION}:NeighborhoodAttentionS2", "self query key value")
+@eager_only
 def _attend(call: KernelCall) -> Any:
     """The projections are ordinary ops, so only the keys and values that they give get a halo."""
     layer = call["self"]
@@ -130,14 +130,14 @@ def _attend(call: KernelCall) -> Any:
 
     def attend(key: Tensor, value: Tensor, query: Tensor, *_: Any) -> Tensor:
         operands = {"sources": [key, value], "aligned": [query]}
-        return on_bands(_attend_in_band, layer, _NEIGHBOURHOODS, 1, layer.nlat_out, batch_dims=1, **operands)
+        return run_on_bands(_attend_in_band, layer, _NEIGHBOURHOODS, 1, layer.nlat_out, batch_dims=1, **operands)
 
     on_split_tensors = WithAttributes(layer, {"attention_handle": attend})
     return call.kernel.original(on_split_tensors, call["query"], call["key"], call["value"])
 
 
-describe("torch_harmonics.attention._layout:to_nhwc", "x", "b c h w -> b h w c")
-describe("torch_harmonics.attention._layout:to_nchw", "x", "b h w c -> b c h w")
+register_rule("torch_harmonics.attention._layout:to_nhwc", "x", "b c h w -> b h w c")
+register_rule("torch_harmonics.attention._layout:to_nchw", "x", "b h w c -> b c h w")
 
 
 def _resampled_pairs(layer: Any) -> tuple[Tensor, Tensor]:
@@ -156,14 +156,16 @@ def _cut_resampling(layer: Any, results: Rows, sources: Rows) -> dict[str, Any]:
     return {"expand_poles": has_pole, "lat_idx": north, "lat_weights": layer.lat_weights.cpu()[rows]}
 
 
-_NEAREST_LATITUDES = Tables(_resampled_pairs, _cut_resampling)
+_NEAREST_LATITUDES = RowTables(_resampled_pairs, _cut_resampling)
 
 
-@handles("torch_harmonics.resample:ResampleS2", "self x")
-@outside_graphs
+@register_handler("torch_harmonics.resample:ResampleS2", "self x")
+@eager_only
 def _resample(call: KernelCall) -> Any:
     layer, x = call["self"], call["x"]
     if layer.skip_resampling or x.shape[-2:] != (layer.nlat_in, layer.nlon_in):
         return NotImplemented
     dim = x.ndim - 2
-    return on_bands(call.kernel.original, layer, _NEAREST_LATITUDES, dim, layer.nlat_out, batch_dims=dim, sources=[x])
+    return run_on_bands(
+        call.kernel.original, layer, _NEAREST_LATITUDES, dim, layer.nlat_out, batch_dims=dim, sources=[x]
+    )

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._api.kernels.call import KernelCall
-from shardwise._api.kernels.local import mesh_of
-from shardwise._api.kernels.table import handles
+from shardwise._api.kernels.call import KernelCall, mesh_of
+from shardwise._api.kernels.table import register_handler
 from shardwise._layout import Layout
 from shardwise._layout.arranging import also_over, axes_on
 from shardwise._layout.guessing import is_large
@@ -77,7 +76,9 @@ def _by_index(reduce: str, call: KernelCall) -> Any:
 
 for _name in ("sum", "add", "mean", "min", "max"):
     _reduce = "sum" if _name == "add" else _name
-    handles(f"torch_scatter.segment_csr:segment_{_name}_csr", "src indptr out")(partial(_by_offsets, _reduce))
-    handles(f"torch_scatter.segment_coo:segment_{_name}_coo", "src index out dim_size")(partial(_by_index, _reduce))
+    register_handler(f"torch_scatter.segment_csr:segment_{_name}_csr", "src indptr out")(partial(_by_offsets, _reduce))
+    register_handler(f"torch_scatter.segment_coo:segment_{_name}_coo", "src index out dim_size")(
+        partial(_by_index, _reduce)
+    )
 for _name in ("min", "max"):
-    handles(f"torch_scatter.scatter:scatter_{_name}", "src index dim out dim_size")(partial(_by_index, _name))
+    register_handler(f"torch_scatter.scatter:scatter_{_name}", "src index dim out dim_size")(partial(_by_index, _name))

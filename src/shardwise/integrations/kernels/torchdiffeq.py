@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from shardwise._api.kernels.call import KernelCall
-from shardwise._api.kernels.table import handles
-from shardwise._api.local_map.wrapper import replace_like
+from shardwise._api.kernels.table import register_handler
+from shardwise._api.local_map import set_deferral_layout
 from shardwise._collectives.agreement import share_error
 from shardwise._layout import Layout
 from shardwise._ops.pieces import partial_grad_layout
@@ -79,14 +79,14 @@ def _follow_write(target: Tensor, written: Tensor, *aliases: Tensor) -> None:
 
 def _with_like(like: Layout | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The solver's own tensors are not deferred, but those of the user's function are."""
-    before = replace_like(like)
+    before = set_deferral_layout(like)
     try:
         return function(*args, **kwargs)
     finally:
-        replace_like(before)
+        set_deferral_layout(before)
 
 
-@handles("torchdiffeq._impl.odeint:odeint", "func y0 t rtol atol method options event_fn")
+@register_handler("torchdiffeq._impl.odeint:odeint", "func y0 t rtol atol method options event_fn")
 def _odeint(call: KernelCall) -> Any:
     return _solve_on_pieces(call) if _fits(call) else NotImplemented
 
@@ -134,7 +134,7 @@ def _solve_on_pieces(call: KernelCall) -> Any:
         found = norm(state.for_user(y))
         return state.piece(found, state.whole) if isinstance(found, Tensor) else found
 
-    like = replace_like(None)
+    like = set_deferral_layout(None)
     try:
         start, times = state.for_solver(y0), state.piece(call["t"], state.whole)
         return state.for_user(call.run(func=derivative, y0=start, t=times, options={**options, "norm": global_norm}), 1)
@@ -142,4 +142,4 @@ def _solve_on_pieces(call: KernelCall) -> Any:
         share_error(state.work.mesh, error)
         raise
     finally:
-        replace_like(like)
+        set_deferral_layout(like)

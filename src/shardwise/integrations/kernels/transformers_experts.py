@@ -6,13 +6,13 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._api.kernels.table import handles
+from shardwise._api.kernels.table import register_handler
 
 _KINDS = "auto", "batched_mm", "grouped_mm", "deepgemm_bf16", "sonicmoe"
 _BY_TOKEN = KernelRule("hidden_states: n _, top_k_index: n _, top_k_weights: n _ -> n _")
 
 
-@handles(
+@register_handler(
     " ".join(f"transformers.integrations.moe:{kind}_experts_forward" for kind in _KINDS),
     "self hidden_states top_k_index top_k_weights",
 )
@@ -21,4 +21,4 @@ def _experts(call: KernelCall) -> Any:
     experts = call["self"]
     if is_parametrized(experts) or any(hasattr(weight, "placements") for weight in experts.parameters()):
         return NotImplemented
-    return call.by(_BY_TOKEN)
+    return call.run_with_rule(_BY_TOKEN)

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._api.kernels.scans import describe_scan
-from shardwise._api.kernels.states import Columns, Mamba2
-from shardwise._api.kernels.table import handles
+from shardwise._api.kernels.scans import Mamba2State, MatrixState, register_scan
+from shardwise._api.kernels.table import register_handler
 from shardwise.integrations.kernels.causal_conv1d import causal_halo, channels_last
 
 _MODELS = "transformers.models.*.modeling_*"
@@ -23,11 +22,11 @@ _DELTA_SIGNATURE = "query key value g beta chunk_size initial_state output_final
 _CONVOLUTION = KernelRule("hidden_states: b c t, weight: c _, bias: c -> b c t", halo=causal_halo, unread="**")
 
 
-@handles(f"{_MODELS}:causal_conv1d_fn", "hidden_states weight bias activation dilation")
+@register_handler(f"{_MODELS}:causal_conv1d_fn", "hidden_states weight bias activation dilation")
 def _convolve(call: KernelCall) -> Any:
     """Only causal-conv1d keeps packed documents apart. It has no dilation, and then needs the channels last."""
     if call.get("seq_idx") is None:
-        return call.by(_CONVOLUTION)
+        return call.run_with_rule(_CONVOLUTION)
 
     def run(x: Tensor, initial_states: None, **others: Any) -> Any:
         return call.run(hidden_states=x, **others)
@@ -36,49 +35,49 @@ def _convolve(call: KernelCall) -> Any:
 
 
 for _name, _gate in ("torch_chunk_gated_delta_rule", "b t h"), ("chunk_kimi_delta_attention", "b t h _"):
-    describe_scan(
+    register_scan(
         f"{_MODELS}:{_name}",
         _DELTA_SIGNATURE,
         f"query: b t h _, key: b t h _, value: b t h _, g: {_gate}, beta: b t h, initial_state: b h _ _, "
         "cu_seqlens: _ -> b t h _, b h _ _",
-        Columns("value"),
+        MatrixState("value"),
         unless="cu_seqlens",
         grouped="h",
         unread="**",
     )
 
-describe_scan(
+register_scan(
     f"{_MODELS}:mamba2_chunk_scan",
     "hidden_states dt A B C chunk_size D dt_bias initial_states dt_softplus dt_limit return_final_states",
     "hidden_states: b t h _, dt: b t h, A: h, B: b t h _, C: b t h _, D: h, dt_bias: h, initial_states: b h _ _, "
     "z: b t h _, seq_idx: b t -> b t h _, b h _ _",
-    Mamba2("hidden_states"),
+    Mamba2State("hidden_states"),
     unless="seq_idx cu_seqlens",
     grouped="h",
     unread="**",
 )
 
-describe_scan(
+register_scan(
     f"{_MODELS}:mamba_selective_scan",
     "hidden_states dt A B C D z delta_bias delta_softplus return_last_state use_mambapy use_associative_scan",
     "hidden_states: b h t, dt: b h t, A: h _, B: b _ t, C: b _ t, D: h, z: b h t, delta_bias: h -> b h t, b h _",
     unread="**",
 )
 
-describe_scan(
+register_scan(
     f"{_MODELS}:rwkv_linear_attention",
     "time_decay time_first key value state return_state",
     "time_decay: h, time_first: h, key: b t h, value: b t h, state: b h -> b t h, b h",
 )
 
-describe_scan(
+register_scan(
     f"{_MODELS}:RecurrentGemmaRglru._rnn_scan",
     "self hidden_states recurrent_gate reset recurrent_states acc_dtype",
     "hidden_states: b t h, recurrent_gate: b t h, reset: b t _, recurrent_states: b h -> b t h, b h",
     unread="self",
 )
 
-describe_scan(
+register_scan(
     f"{_MODELS}:xLSTMBackend.forward",
     "self query key value igate fgate c_initial n_initial m_initial return_last_states mode",
     "query: b h t _, key: b h t _, value: b h t _, igate: b h t, fgate: b h t, c_initial: b h _ _, n_initial: b h _, "
@@ -86,7 +85,9 @@ describe_scan(
 )
 
 
-@handles(f"{_MODELS}:MiniMaxLightningAttention.forward", "self hidden_states position_embeddings attention_mask cache")
+@register_handler(
+    f"{_MODELS}:MiniMaxLightningAttention.forward", "self hidden_states position_embeddings attention_mask cache"
+)
 def _lightning_attention(call: KernelCall) -> Any:
     """The layer has its loop inline. That loop is Mamba-2's scan with a step of 1, so this calls that scan instead."""
     from transformers.models.mamba2.modeling_mamba2 import apply_mask_to_padding_states, mamba2_chunk_scan

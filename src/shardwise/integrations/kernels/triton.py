@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from shardwise._api.kernels.copies import has_wrapper
-from shardwise._api.kernels.imports import when_imported
-from shardwise._api.kernels.launches import launch_whole
+from shardwise._api.kernels.fallback import launch_whole
+from shardwise._api.kernels.intercept import when_imported
 from shardwise._torch.dynamo import never_compile
 
 

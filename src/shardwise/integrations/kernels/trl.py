@@ -6,7 +6,7 @@ from torch import Tensor
 
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
-from shardwise._api.kernels.table import describe, handles
+from shardwise._api.kernels.table import register_handler, register_rule
 from shardwise._graph.library import graph_call
 from shardwise._layout.guessing import balanced_layout
 from shardwise._tensor.core import ShardTensor
@@ -22,7 +22,7 @@ _HEAD = KernelRule(
 )
 
 
-@handles(
+@register_handler(
     "trl.kernels.chunked_logprob:ChunkedLogProbFunction",
     "hidden weight bias targets temperature chunk_size final_logit_softcapping logit_scale outputs support_ids "
     "score_ids vocab_size",
@@ -32,7 +32,7 @@ def _lm_head(call: KernelCall) -> Any:
     if isinstance(hidden, ShardTensor) and hidden.shape[0] > TILE_TOKENS:
         shared = max(columns * TILE_TOKENS // hidden.shape[0], columns // hidden.device_mesh.size())
         columns = min(columns, -(-shared // NARROWEST_TILE) * NARROWEST_TILE)
-    return call.changed(hidden=_balanced(hidden), chunk_size=columns).by(_HEAD)
+    return call.with_arguments(hidden=_balanced(hidden), chunk_size=columns).run_with_rule(_HEAD)
 
 
 @graph_call
@@ -44,7 +44,7 @@ def _balanced(hidden: Tensor) -> Tensor:
     return redistributed(hidden, layout) if layout else hidden
 
 
-describe(
+register_rule(
     "trl.kernels.chunked_divergence:ChunkedDivergenceFunction",
     "student_hidden student_weight student_bias teacher_hidden teacher_weight teacher_bias beta temperature "
     "student_logit_scale student_final_logit_softcapping teacher_logit_scale teacher_final_logit_softcapping "
@@ -52,7 +52,7 @@ describe(
     "student_hidden: n _, student_weight: _ _, student_bias: _, teacher_hidden: n _, teacher_weight: _ _, "
     "teacher_bias: _ -> n, n",
 )
-describe(
+register_rule(
     "trl.kernels.logprob_entropy:_LogProbEntropyFunction",
     "logits index temperature row_mask",
     "logits: ... _, index: ..., row_mask: ... -> ..., ...",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._api.kernels.call import KernelCall
-from shardwise._api.kernels.table import handles
+from shardwise._api.kernels.table import register_handler
 from shardwise._graph.library import graph_call
 from shardwise._layout import Split
 from shardwise._tensor.conversions import full
@@ -16,17 +16,17 @@ from shardwise._tensor.local import redistributed
 from shardwise.integrations.kernels.fla import in_fla
 
 
-@handles(in_fla("*.utils*", "IndexFirstAxis"), "x indices")
+@register_handler(in_fla("*.utils*", "IndexFirstAxis"), "x indices")
 def _without_padding(call: KernelCall) -> Any:
     return call["x"].index_select(0, _split_as(call["x"], call["indices"]))
 
 
-@handles(in_fla("*.utils*", "IndexPutFirstAxis"), "x indices first_axis_dim")
+@register_handler(in_fla("*.utils*", "IndexPutFirstAxis"), "x indices first_axis_dim")
 def _flat_with_padding(call: KernelCall) -> Any:
     return _looked_up(call["x"], full(call["indices"]), call["first_axis_dim"])
 
 
-@handles(
+@register_handler(
     "transformers.modeling_flash_attention_utils:_pad_input flash_attn.bert_padding:pad_input",
     "hidden_states indices batch seqlen",
 )

@@ -1,28 +1,33 @@
-"""An autograd Function without a rule. Each of its passes runs on ShardTensors, unless that needs their memory.
+"""One pass of a user's autograd Function on ShardTensors, which is undone if it turns out to need their memory.
 
-Autograd sees the Function's own arguments and results in either case. So what it saves of those stays split until
-backward, and a write in backward reaches them too.
+C++ offers no hook at the moment that it asks for an address, so the request can only be noticed by its error. That
+follows from what all ranks know, and so all of them repeat the pass together.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, wraps
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.autograd import Function
 
-from shardwise._api.kernels.advice import Dims, advice_for, announce
-from shardwise._api.kernels.attempts import Attempt, asks_for_memory
-from shardwise._api.kernels.copies import WRAPPERS, WholeArguments, split_again, tensors_in
+from shardwise._api.kernels.copies import WRAPPERS, WholeArguments, same_bits, split_again, tensors_in, version_or_zero
+from shardwise._api.kernels.fallback import TensorSummary, suggest_rule, warn_of_gather
 from shardwise._comm.observers import is_pretended
+from shardwise._ops.random.keys import default_generator
+from shardwise._refusal import refusal
 from shardwise._tensor.backward import keep_gradients_plain
-from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.materialized import writes_to
+from shardwise._tensor.core import NEEDS_WHOLE, ShardTensor
+from shardwise._tensor.materialized import overwrite, writes_to
 from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.checkpoints import in_selective_checkpoint
+from shardwise._torch.device_cache import is_capturing
+from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.dynamo import never_compile
 from shardwise._torch.functions import (
     backward_name,
@@ -31,7 +36,96 @@ from shardwise._torch.functions import (
     replace_noted_tensors,
     unpack_saved,
 )
-from shardwise._torch.tensors import storage_id
+from shardwise._torch.tensors import is_about_missing_memory, lazy_clone, set_data_ptr_refusal, storage_id
+
+
+class Attempt:
+    """The context of a pass. It notes what the pass may have changed by the time that it asks for memory.
+
+    A `thorough` one, which is the first of its pass, also keeps what costs more: the states of Python's and NumPy's
+    generators, and the values of all tensors but weights. Another can only tell that a tensor has been written.
+    """
+
+    def __init__(self, name: str, given: Iterable[Any], thorough: bool) -> None:
+        self.name, self._thorough = name, thorough
+        self.gathered: list[Tensor] = []
+        """The ShardTensors of the first Triton launch, which has gathered them without a warning."""
+        self._host_states: Any = (random.getstate(), np.random.get_state()) if thorough else None
+        self._generators = {torch.default_generator: torch.default_generator.get_state()}
+        self._tensors: list[tuple[Tensor, tuple[Any, ...], Tensor | None]] = []
+        self._containers: list[tuple[Any, Any]] = []
+        self._refusals: list[tuple[UntypedStorage, bool]] = []
+        self.watch(given)
+
+    def __enter__(self) -> None:
+        self._outer, SCOPE.attempt = SCOPE.attempt, self
+
+    def __exit__(self, *exception: object) -> None:
+        SCOPE.attempt = self._outer
+        for storage, before in reversed(self._refusals):
+            set_data_ptr_refusal(storage, before)
+
+    def watch(self, given: Iterable[Any]) -> None:
+        for x in given:
+            if type(x) in (list, dict):
+                self._containers.append((x, x.copy()))
+            if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_meta:
+                continue
+            has_state = not (x.is_cpu or is_capturing(x.device))  # CUDA refuses to give it during a capture
+            if has_state and (generator := default_generator(x.device)) not in self._generators:
+                self._generators[generator] = generator.get_state()
+            self._tensors.append((x, _state_of(x), _values_of(x) if self._thorough else None))
+            if type(x) is ShardTensor:
+                self._refusals.append((storage := x.untyped_storage(), set_data_ptr_refusal(storage, True)))
+
+    def undo(self) -> None:
+        for x, state, values in [entry for entry in self._tensors if _may_have_changed(*entry)]:
+            if values is None or _state_of(x)[2:] != state[2:]:
+                raise refusal(
+                    f"{self.name} wrote to a tensor of shape {tuple(x.shape)}, and then asked for the memory of a "
+                    "split one. It cannot be run again on whole tensors, since it would write twice. Add "
+                    f"shardwise.rule({self.name}) before its first call, which gives it whole tensors from the start."
+                )
+            with disable_current_modes():
+                if type(x) is ShardTensor:
+                    overwrite(x, values, counted=False)
+                else:
+                    x.data.copy_(values)
+        for container, items in self._containers:
+            container.clear()
+            (container.extend if type(container) is list else container.update)(items)
+        for generator, generator_state in self._generators.items():
+            generator.set_state(generator_state)
+        if self._host_states:
+            random.setstate(self._host_states[0])
+            np.random.set_state(self._host_states[1])
+
+
+def _state_of(x: Tensor) -> tuple[Any, ...]:
+    """Two counts of writes, and then what a write of the old values would not restore."""
+    return (version_or_zero(x), writes_to(x), x._spec) if type(x) is ShardTensor else (version_or_zero(x), 0, x.shape)
+
+
+def _values_of(x: Tensor) -> Tensor | None:
+    """A piece is copied only if it is written. A plain tensor must keep its address, so it is copied at once."""
+    with disable_current_modes():
+        if type(x) is ShardTensor:
+            clone = lazy_clone(x._local) if x._local.untyped_storage().resizable() else None
+            return x._local.clone() if clone is None else clone
+        return x.clone() if type(x) is Tensor and not x.requires_grad else None
+
+
+def _may_have_changed(x: Tensor, state: tuple[Any, ...], values: Tensor | None) -> bool:
+    """Another kernel may have written to a plain tensor through its address."""
+    return _state_of(x) != state or (type(x) is Tensor and values is not None and not same_bits(x, values))
+
+
+def asks_for_memory(error: BaseException | None) -> bool:
+    """Whether the error, or one that led to it, is that of a request for a wrapper's address or array."""
+    if error is None or NEEDS_WHOLE in str(error) or is_about_missing_memory(error):
+        return error is not None
+    return asks_for_memory(error.__cause__ or error.__context__)
+
 
 _SUBCLASS, _SAVED, _GRADS = (f"_shardwise_{name}" for name in ("subclass", "saved", "grads"))
 _NEEDS_MEMORY = object()
@@ -57,8 +151,8 @@ class _Passes:
         self.needs_memory = {"forward": True, "backward": True} if on_purpose else {}
         """For each pass that has run."""
         self.user_backward = getattr(function, backward_name(function))
-        self.arguments: dict[int, Dims] = {}
-        self.results: list[Dims] = []
+        self.arguments: dict[int, TensorSummary] = {}
+        self.results: list[TensorSummary] = []
         """Those of one call of forward, for the warning. Backward may be the first to gather."""
 
     def subclass(self) -> type[Function]:
@@ -88,8 +182,8 @@ class _Passes:
             result, gathered, originals = run(*whole.values.values()), tensors, whole.original_of
             whole.carry_changes()
         if gathered or (counts and not self.arguments):
-            self.arguments = {i: Dims.of(x) for i, x in enumerate(args) if isinstance(x, Tensor)}
-            self.results = [Dims.of(y) for y in leaves_of(result)]
+            self.arguments = {i: TensorSummary.of(x) for i, x in enumerate(args) if isinstance(x, Tensor)}
+            self.results = [TensorSummary.of(y) for y in leaves_of(result)]
         if gathered and not self.on_purpose:
             own = {name: x for name, x in zip(self._names(len(args)), args) if any(x is y for y in gathered)}
             written = [i for i, count in counts.items() if writes_to(args[i]) != count]
@@ -153,8 +247,8 @@ class _Passes:
     def _warn(self, gathered: dict[str, Any], written: list[int]) -> None:
         names = self._names(max(self.arguments, default=0) + 1)
         arguments = {names[i]: dims for i, dims in self.arguments.items()}
-        advice = advice_for(self.name, arguments, self.results, [names[i] for i in written])
-        announce(self.name, gathered.items(), advice=advice)
+        advice = suggest_rule(self.name, arguments, self.results, [names[i] for i in written])
+        warn_of_gather(self.name, gathered.items(), advice=advice)
 
 
 def _numbered(tensors: list[Tensor]) -> dict[str, Any]:

@@ -1,1 +1,0 @@
-"""A user's function on local pieces, with the gradients that one process would give."""
