@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise._ops.attention.balance import assign
-from shardwise._ops.attention.blocks import Blocks, Grid, readers
+from shardwise._ops.attention.blocks import BlockGrid, Blocks, readers
 
 from .harness import print_table
 
@@ -32,7 +32,7 @@ def counts_for(mask: str, ranks: int, even: bool, tokens: int = TOKENS) -> Count
     """Uneven pieces are cut at random, so some are several times the mean and some nearly empty."""
     cuts = [tokens * i // ranks for i in range(1, ranks)] if even else random.Random(1).sample(range(tokens), ranks - 1)
     blocks = Blocks.of([slice(*ends) for ends in pairwise([0, *sorted(cuts), tokens])])
-    grid, rows = Grid(blocks, blocks), np.arange(tokens)
+    grid, rows = BlockGrid(blocks, blocks), np.arange(tokens)
     starts = (np.array([0, *DOCUMENTS]) * tokens).astype(np.int64)
     lowest = {
         "causal": 0 * rows,
@@ -40,7 +40,9 @@ def counts_for(mask: str, ranks: int, even: bool, tokens: int = TOKENS) -> Count
         "documents": starts[starts.searchsorted(rows, "right") - 1],
     }[mask]
     ends = np.stack([blocks.first, blocks.last], 1)
-    found = assign(grid, lambda chosen: readers(grid.band(lowest[ends[chosen]], ends[chosen])), ranks, 0, movable=True)
+    found = assign(
+        grid, lambda chosen: readers(grid.band(lowest[ends[chosen]], ends[chosen])), ranks, 0, may_offload=True
+    )
     loads = found.loads
     return Counts(
         loads.max() / loads.mean(),

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 
-from shardwise._ops.attention.kernels import Kernel, Options, fused_kernel
+from shardwise._ops.attention.kernels import AttentionKernel, KernelOptions, fused_kernel
 from shardwise._torch.attention import enabled_backends
 
 ALL = slice(None)
@@ -49,12 +49,12 @@ def _arrived(x: Tensor, works: list[Any]) -> Tensor:
 
 def _steps(
     q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor] | None
-) -> Iterator[tuple[Kernel, slice, slice, Tensor, Options]]:
+) -> Iterator[tuple[AttentionKernel, slice, slice, Tensor, KernelOptions]]:
     """The next keys travel during the work on these."""
     both, parts = torch.stack([k, v]), _parts(q.shape[2])
     for step, (queries, keys) in enumerate(parts):
         coming = _pass_on(both) if step + 1 < len(parts) else None
-        options = Options(biases and biases[step], step == 0 and not biases, q.shape[-1] ** -0.5)
+        options = KernelOptions(biases and biases[step], step == 0 and not biases, q.shape[-1] ** -0.5)
         kernel = fused_kernel(enabled_backends(), q, k, v, bool(biases), options.causal, 0.0)
         yield kernel, queries, keys, both[..., keys, :], options
         both = _arrived(*coming) if coming else both

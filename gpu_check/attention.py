@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 import shardwise
 from gpu_check.compare import Function, Step
 from shardwise import collectives
-from shardwise._ops.attention import team
-from shardwise._ops.attention.dropout import Dropout
+from shardwise._ops.attention import schedule
+from shardwise._ops.attention.tiles import Dropout
 from shardwise.testing._splits import split
 
 SHORT, LONG = 200, 1100
@@ -37,12 +37,12 @@ _causal = partial(sdpa, is_causal=True)
 @contextmanager
 def _as_if_long(mesh: DeviceMesh) -> Iterator[None]:
     """A GPU looks at a mask only from some 10,000 tokens on, too many for float64. This gives it the CPU's limit."""
-    team.team_of.cache_clear()
+    schedule.ring_group_for.cache_clear()
     try:
-        with patch.object(team, "DEVICE_CALL", team.CPU_CALL):
+        with patch.object(schedule, "DEVICE_CALL", schedule.CPU_CALL):
             yield
     finally:
-        team.team_of.cache_clear()
+        schedule.ring_group_for.cache_clear()
 
 
 def _attention(

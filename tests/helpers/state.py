@@ -17,7 +17,7 @@ import shardwise
 from shardwise._api.rule import RULE_CALLS
 from shardwise._compile import dynamic_dims
 from shardwise._dispatch import gather
-from shardwise._ops.attention import deferred_in_graphs
+from shardwise._ops.attention import deferred_masks
 from shardwise._ops.indexing import routing
 from shardwise._runtime import start
 from shardwise._torch.distributed import DEFAULT_MESH
@@ -43,7 +43,7 @@ def _reset_shardwise(static_first):
     gather.WARNED.clear()
     routing._KEPT.clear()
     routing._ALIVE.clear()
-    deferred_in_graphs._RECORDS.clear()
+    deferred_masks._RECORDS.clear()
 
 
 def _reset_torch():

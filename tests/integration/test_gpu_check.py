@@ -26,7 +26,7 @@ from gpu_check.runner import CHECKS, run_timings, timings_of
 from gpu_check.split_models import SPLIT_MODELS
 from gpu_check.training import TRAINING
 from shardwise import ShardTensor
-from shardwise._ops.attention import team
+from shardwise._ops.attention import schedule
 
 ROOT = Path(__file__).parents[2]
 
@@ -67,12 +67,15 @@ def test_a_wrong_value_or_gradient_fails(mesh, precision, error):
 @pytest.mark.mesh(2)
 @pytest.mark.cpu_only
 def test_a_check_that_misses_its_path_fails(mesh):
-    for name, thresholds in (("halos, point to point", {}), ("attention, padded keys", {"CPU_CALL": team.DEVICE_CALL})):
+    for name, thresholds in (
+        ("halos, point to point", {}),
+        ("attention, padded keys", {"CPU_CALL": schedule.DEVICE_CALL}),
+    ):
         CHECKS[name](mesh, "float32")
-        team.team_of.cache_clear()
-        with patch.dict(vars(team), thresholds), pytest.raises(AssertionError, match="did not reach"):
+        schedule.ring_group_for.cache_clear()
+        with patch.dict(vars(schedule), thresholds), pytest.raises(AssertionError, match="did not reach"):
             replace(CHECKS[name], setting=nullcontext)(mesh, "float32")
-    team.team_of.cache_clear()
+    schedule.ring_group_for.cache_clear()
 
 
 @pytest.mark.mesh(4)

@@ -15,7 +15,7 @@ import shardwise
 from shardwise import ShardError
 from shardwise._ops.attention import sdpa as lowering
 from shardwise._ops.attention import tiles
-from shardwise._ops.attention.kernels import for_each_head
+from shardwise._ops.attention.kernels import repeat_kv
 from shardwise._torch import device_cache
 from shardwise.testing._thresholds import thresholds
 from tests.compare import split
@@ -28,7 +28,7 @@ P, TOKENS = 0.25, 48
 
 
 def scores_of(q, k, options):
-    scores = q @ for_each_head(k, q.shape[1]).mT * options.scale + (0 if options.bias is None else options.bias)
+    scores = q @ repeat_kv(k, q.shape[1]).mT * options.scale + (0 if options.bias is None else options.bias)
     return scores.masked_fill(torch.ones_like(scores).triu(1) > 0, -torch.inf) if options.causal else scores
 
 
@@ -41,12 +41,12 @@ def forward(q, k, v, options):
     scores, seed = scores_of(q, k, options), torch.randint(1 << 31, ())
     torch.rand(scores.numel())
     kept = scores.softmax(-1).nan_to_num() * factors_of(scores, seed, options.dropout)
-    return kept @ for_each_head(v, q.shape[1]), scores.logsumexp(-1), seed
+    return kept @ repeat_kv(v, q.shape[1]), scores.logsumexp(-1), seed
 
 
 def backward(tensors, lse, options, state):
     grad, q, k, v, out = tensors
-    scores, (k, v) = scores_of(q, k, options), (for_each_head(x, q.shape[1]) for x in (k, v))
+    scores, (k, v) = scores_of(q, k, options), (repeat_kv(x, q.shape[1]) for x in (k, v))
     weights, factors = (scores - lse.unsqueeze(-1)).exp(), factors_of(scores, *state, options.dropout)
     slopes = weights * ((grad @ v.mT) * factors - (grad * out).sum(-1, keepdim=True)) * options.scale
     return slopes @ k, slopes.mT @ q, (weights * factors).mT @ grad

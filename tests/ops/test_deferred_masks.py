@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardTensor
-from shardwise._ops.attention import classifying, deferred
+from shardwise._ops.attention import deferred_masks
 from shardwise._tensor.deferred import Deferred
 from shardwise.testing._thresholds import LONG_SEQUENCES, thresholds
 from tests.compare import check, split
@@ -49,7 +49,7 @@ def counting(owner, name):
 @pytest.mark.mesh(2, 3, (2, 2))
 def test_usual_masks(mesh):
     dims = [2] * 3 if mesh.ndim == 1 else [(0, 2)] * 3
-    with as_if_long(), counting(deferred, "_analysed") as analysed:
+    with as_if_long(), counting(deferred_masks, "_analyse_record") as analysed:
         for name, make in MASKS.items():
             analysed.reset_mock()
             compare(mesh, with_mask(make), dims=dims, kinds=["empty" if mesh.size() == 2 else "ragged"])
@@ -71,7 +71,7 @@ def test_random_masks(mesh, strip):
 @pytest.mark.mesh(2)
 @pytest.mark.parametrize("dims", [(2, None, None), (None, 2, 2), (0, 0, 0), (1, 1, 1), (2, 1, 1)])
 def test_other_splits(mesh, dims):
-    with as_if_long(), counting(deferred, "_analysed") as analysed:
+    with as_if_long(), counting(deferred_masks, "_analyse_record") as analysed:
         for name in ("documents", "left padding", "alibi"):
             compare(mesh, with_mask(MASKS[name]), dims=dims, kinds=["ragged", "empty"])
     assert analysed.call_count == 6
@@ -144,12 +144,12 @@ def test_layers_share_one_analysis_until_the_mask_is_written(mesh):
             q = sdpa(q, k, v, mask[:, :, :, :SIZE])
         return q
 
-    with as_if_long(), counting(deferred, "_analysed") as analysed:
+    with as_if_long(), counting(deferred_masks, "_analyse_record") as analysed:
         compare(mesh, layers)
         assert analysed.call_count == 2
     del analysed
     gc.collect()
-    assert not deferred._ANALYSES
+    assert not deferred_masks._ANALYSES
 
 
 @pytest.mark.mesh(3)
@@ -178,7 +178,7 @@ def _two_layers(make, q, k, v):
 @pytest.mark.parametrize("name", quick(MASKS, "left padding"))
 def test_in_a_graph(mesh, name):
     function, graphs, wholes = partial(_two_layers, MASKS[name]), Graphs(), qkv(mesh, (2, 2), SIZE, SIZE)
-    with as_if_long(), counting(deferred, "_analysed") as analysed:
+    with as_if_long(), counting(deferred_masks, "_analyse_record") as analysed:
         run = graphs.compile(shardwise.split(function, 2, mesh))
         check(function, wholes, [split(x, mesh, 2, "ragged") for x in wholes], run=run, **CLOSE)
     assert analysed.call_count == (name != "scattered")
@@ -192,7 +192,7 @@ def test_a_graph_follows_new_sizes_and_new_padding(mesh, backend):
     def attend(q, k, v, lengths):
         return _two_layers(lambda n: window(n) & (torch.arange(n) < lengths)[:, None, None], q, k, v)
 
-    with as_if_long(), counting(deferred, "_analysed") as analysed:
+    with as_if_long(), counting(deferred_masks, "_analyse_record") as analysed:
         run, counter = compiled(shardwise.split(attend, 2, mesh), backend)
         for tokens, length in [(48, 20), (57, 20), (57, 41), (66, 41)]:
             wholes = [*qkv(mesh, (2, 2), tokens, tokens), torch.tensor([[tokens], [length]])]
@@ -274,7 +274,7 @@ def test_a_window_is_linear(mesh, additive):
     model, found = shardwise.split(partial(_step, additive=additive), 2, mesh), []
     for tokens in (1 << 14, 1 << 16):
         q = torch.randn(1, 1, tokens, 8, requires_grad=True)
-        with counted_scores() as scores, counting(classifying.Record, "at") as computed:
+        with counted_scores() as scores, counting(deferred_masks.RecordedMask, "at") as computed:
             peak = allocator_peak(lambda: model(q).backward())  # noqa: B023
         elements = sum(torch.Size(call.args[0].shape_at(call.args[1])).numel() for call in computed.call_args_list)
         found.append(torch.tensor(on_all_ranks([peak, sum(scores), elements])).amax(0))

@@ -18,7 +18,7 @@ from shardwise._comm.groups import mesh_info_of
 from shardwise._dispatch.gather import without_gather_warnings
 from shardwise._layout import Split
 from shardwise._ops.attention import masks
-from shardwise._ops.attention.team import Team
+from shardwise._ops.attention.schedule import RingGroup
 from shardwise._torch.distributed import fake_world
 from tests.compare import check, split
 from tests.ops.attending import (
@@ -292,7 +292,7 @@ def test_the_schedule_for_many_ranks_takes_little_memory(is_causal):
     numbers = 1, 8, ranks * piece, ranks * piece, *layout.flat_sizes * 2
     tracemalloc.start()
     try:
-        schedule = Team(4, layout.static, layout.static, numbers, 64, False).dense(is_causal, False, True)
+        schedule = RingGroup(4, layout.static, layout.static, numbers, 64, False).dense(is_causal, False, True)
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()

@@ -14,7 +14,7 @@ from shardwise._comm import reduce, reshard
 from shardwise._dispatch.deferred import nodes, strips
 from shardwise._dispatch.dispatch import intercept_ops
 from shardwise._layout import guessing
-from shardwise._ops.attention import balance, blocks, cover, merging, sdpa, strategy, team, tiles
+from shardwise._ops.attention import balance, blocks, passes, schedule, sdpa, strategy, tiles
 from shardwise._ops.indexing import routing
 from shardwise._ops.math import linear_loss, selection
 from shardwise._ops.norm import cuda, kernels
@@ -38,14 +38,13 @@ _NAMES = {
     bits: "CPU_BLOCK DEVICE_BLOCK",
     strategy: "SHORT",
     sdpa: "SHORT LONG",
-    blocks: "SMALLEST_BLOCK",
+    blocks: "SMALLEST_BLOCK _EDGE",
     balance: "WORTH_MOVING",
-    merging: "MERGED_BYTES",
+    passes: "MERGED_BYTES",
     appending: "SPARE_ROWS",
     generating: "STEP_TOKENS",
     scans: "PASSING_FROM",
-    team: "CPU_CALL DEVICE_CALL",
-    cover: "_EDGE",
+    schedule: "CPU_CALL DEVICE_CALL",
     tiles: "CPU_TILE DEVICE_TILE",
     strips: "CPU_STRIP DEVICE_STRIP",
 }
@@ -63,7 +62,7 @@ def _homes(name: str) -> list[ModuleType]:
 
 def _forget_programs() -> None:
     intercept_ops()
-    team.team_of.cache_clear()
+    schedule.ring_group_for.cache_clear()
     appending._specs_after.cache_clear()
 
 

@@ -14,10 +14,15 @@ from shardwise._api.local_map import set_deferral_layout
 from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.pattern import Pattern
 from shardwise._graph.library import graph_call
-from shardwise._ops.attention.by_autograd import ByAutograd, tried
-from shardwise._ops.attention.by_kernel import from_whole_sequences, in_tiles, whole_sequences
-from shardwise._ops.attention.job import Recipe
-from shardwise._ops.attention.kernels import Options
+from shardwise._ops.attention.blockwise import AttentionConfig
+from shardwise._ops.attention.external_kernels import (
+    AutogradKernel,
+    attend_with_kernel,
+    from_whole_sequences,
+    to_whole_sequences,
+    validated_kernel,
+)
+from shardwise._ops.attention.kernels import KernelOptions
 from shardwise._ops.attention.masks import Unmasked
 from shardwise._tensor.core import ShardTensor
 
@@ -119,7 +124,7 @@ def _attended(rule: AttentionRule, call: KernelCall, names: list[str]) -> Any:
     number = _number_of(call.kernel.original, form, sizes, q.dtype, q.device, causal, trains)
     if number < 0:
         return _by_labels(rule, call, "on random tokens, two blocks did not give the values and gradients of one call")
-    if pieces := whole_sequences(q, k, v, token, -1, [], []):
+    if pieces := to_whole_sequences(q, k, v, token, -1, [], []):
         out, lse = call.run(**{name: x.contiguous() for name, x in zip(names, pieces)})
         out, lse = from_whole_sequences(q, k, v, out, lse.movedim(rule.lse_token, -1), token, -1)
     else:
@@ -150,7 +155,7 @@ def _on_tile(
     return [x[None] for x in found] if form.ndim == 3 else found
 
 
-_TRIED: list[ByAutograd] = []
+_TRIED: list[AutogradKernel] = []
 
 
 @torch.compiler.assume_constant_result
@@ -162,7 +167,7 @@ def _number_of(kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any) -
 @cache
 def _cached_number(planned: bool, kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any) -> int:
     """A plan has no values to try a kernel on, so its answer is kept apart."""
-    found = tried(partial(_on_tile, kernel, _CallSignature(*form)), *trial)
+    found = validated_kernel(partial(_on_tile, kernel, _CallSignature(*form)), *trial)
     if found is None:
         return -1
     _TRIED.append(found)
@@ -174,7 +179,7 @@ class _Numbered(NamedTuple):
 
     number: int
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> Sequence[Tensor]:
         return _TRIED[self.number].forward(q, k, v, options)
 
     def backward(self, *arguments: Any) -> Sequence[Tensor]:
@@ -183,6 +188,6 @@ class _Numbered(NamedTuple):
 
 @graph_call
 def _in_tiles(operands: list[Tensor], number: int, token: int, causal: bool) -> list[Tensor]:
-    recipe = Recipe(Unmasked(), causal, None, (), kernel=_Numbered(number))
-    out, lse = in_tiles(recipe, operands, [], None, token, -1, True)
+    config = AttentionConfig(Unmasked(), causal, None, (), kernel=_Numbered(number))
+    out, lse = attend_with_kernel(config, operands, [], None, token, -1, True)
     return [out, lse.to(_TRIED[number].lse_dtype)]

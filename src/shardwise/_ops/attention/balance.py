@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise._ops.attention.blocks import Blocks, Grid, Integers, grouped
+from shardwise._ops.attention.blocks import BlockGrid, Blocks, Integers, positions_by_label
 
 UNEVEN = 1.05
 """Queries move only if a rank has more than this much of the mean work."""
@@ -32,40 +32,42 @@ class Assignment(NamedTuple):
     """For each rank, a number that is proportional to the scores that it computes."""
     fetched: Integers
     """How many of its peers' keys each rank reads."""
-    got: Integers
+    fetch_stage: Integers
     """The stage in which this rank fetches each block of keys. `NEVER` for its own, and for those that it skips."""
-    sent: Integers
+    send_stage: Integers
     """The same for each rank, and this rank's blocks of keys only."""
     stage_count: int
 
 
-def assign(grid: Grid, reads: Reads, ranks: int, here: int, movable: bool) -> Assignment:
-    """Shares out the work among `ranks` ranks, of which this one is number `here`."""
+def assign(grid: BlockGrid, reads: Reads, ranks: int, this_rank: int, may_offload: bool) -> Assignment:
+    """Shares out the work among `ranks` ranks, of which this one is number `this_rank`."""
     queries, keys = grid
     workers = queries.owner
-    if movable:
+    if may_offload:
         keys_read, most = np.zeros_like(queries.size), 1
-        for blocks in grouped(queries.owner, ranks):
+        for blocks in positions_by_label(queries.owner, ranks):
             rows = reads(blocks)
             keys_read[blocks], most = np.einsum("qk,k->q", rows, keys.size), int(rows.max(initial=most))
         workers = _balanced(workers, keys_read * queries.size, keys_read >= WORTH_MOVING * most, ranks)
 
-    loads, fetched, own = np.zeros(ranks, np.int64), np.zeros(ranks, np.int64), np.flatnonzero(keys.owner == here)
-    backwards, sent, furthest = np.argsort(-keys.owner, kind="stable"), np.empty((ranks, len(own))), float(NEVER)
-    for rank, blocks in enumerate(grouped(workers, ranks)):
+    loads, fetched, own = np.zeros(ranks, np.int64), np.zeros(ranks, np.int64), np.flatnonzero(keys.owner == this_rank)
+    backwards, send_stage, furthest = np.argsort(-keys.owner, kind="stable"), np.empty((ranks, len(own))), float(NEVER)
+    for rank, blocks in enumerate(positions_by_label(workers, ranks)):
         work = np.einsum("q,qk->k", queries.size[blocks], reads(blocks)) * keys.size
         progress = _progress(keys, backwards, work, rank)
-        loads[rank], fetched[rank], sent[rank] = work.sum(), keys.size @ (progress != NEVER), progress[own]
+        loads[rank], fetched[rank], send_stage[rank] = work.sum(), keys.size @ (progress != NEVER), progress[own]
         furthest = progress.max(initial=furthest)
-        if rank == here:
-            got = progress
+        if rank == this_rank:
+            fetch_stage = progress
     # A stage brings about one piece of keys.
     count = -(-int(fetched.max()) // max(int(_totals(keys.owner, keys.size, ranks).max()), 1))
 
     def stages(progress: NDArray[np.float64]) -> Integers:
         return np.where(progress == NEVER, NEVER, np.minimum(progress * count, count - 1)).astype(np.int64)
 
-    return Assignment(workers, loads, fetched, stages(got), stages(sent), int(stages(np.array(furthest))) + 1)
+    return Assignment(
+        workers, loads, fetched, stages(fetch_stage), stages(send_stage), int(stages(np.array(furthest))) + 1
+    )
 
 
 def _totals(owners: Integers, values: Integers, ranks: int) -> Integers:
@@ -74,7 +76,7 @@ def _totals(owners: Integers, values: Integers, ranks: int) -> Integers:
     return totals
 
 
-def _balanced(owners: Integers, costs: Integers, movable: NDArray[np.bool_], ranks: int) -> Integers:
+def _balanced(owners: Integers, costs: Integers, may_offload: NDArray[np.bool_], ranks: int) -> Integers:
     """The busiest rank lends its dearest blocks to the idlest, again and again. Those are the fewest rows to send."""
     loads = _totals(owners, costs, ranks)
     mean = sum(loads.tolist()) / ranks
@@ -82,8 +84,8 @@ def _balanced(owners: Integers, costs: Integers, movable: NDArray[np.bool_], ran
         return owners
     workers, price = owners.copy(), costs.tolist()
     dearest_first = np.argsort(costs, kind="stable")[::-1]
-    dearest_first = dearest_first[movable[dearest_first]]
-    spare = [dearest_first[positions].tolist() for positions in grouped(owners[dearest_first], ranks)]
+    dearest_first = dearest_first[may_offload[dearest_first]]
+    spare = [dearest_first[positions].tolist() for positions in positions_by_label(owners[dearest_first], ranks)]
     may_give = loads > mean
     while may_give.any():
         busiest, idlest = int((loads * may_give).argmax()), int(loads.argmin())

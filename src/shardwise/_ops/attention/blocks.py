@@ -7,15 +7,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwise._ops.attention.kernels import Window
 from shardwise._ops.ring import Place, length_of
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
 States = NDArray[np.uint8]
 """One of those three for each sample, block of queries and block of keys. One sample may stand for all."""
 Integers = NDArray[np.int64]
-Chosen = slice | Integers
+BlockSelection = slice | Integers
 """Some blocks of queries."""
-StatesOf = Callable[[Chosen], States]
+StatesOf = Callable[[BlockSelection], States]
 """Gives the states of some blocks of queries, so that the whole grid is never held."""
 
 SMALLEST_BLOCK, LARGE_BLOCK = 16, 256
@@ -24,7 +25,7 @@ BLOCKS_PER_RANK = 32
 MOST_BLOCKS = 4096
 
 
-class Run(NamedTuple):
+class BlockRun(NamedTuple):
     """Consecutive blocks of one rank's piece."""
 
     owner: int
@@ -57,22 +58,22 @@ class Blocks(NamedTuple):
             found.append(np.stack([np.full_like(start, owner), start, stop - start, *ends]))
         return Blocks(*np.concatenate(found, 1))
 
-    def runs(self, numbers: Integers) -> list[Run]:
+    def runs(self, numbers: Integers) -> list[BlockRun]:
         """The blocks with these rising numbers, in as few runs as hold them."""
         breaks = np.flatnonzero((np.diff(numbers) > 1) | (np.diff(self.owner[numbers]) > 0)) + 1
         edges = [0, *breaks, len(numbers)] if len(numbers) else []
         return [self._run(int(numbers[a]), int(numbers[b - 1])) for a, b in pairwise(edges)]
 
-    def _run(self, first: int, last: int) -> Run:
+    def _run(self, first: int, last: int) -> BlockRun:
         rows = slice(int(self.start[first]), int(self.start[last] + self.size[last]))
-        return Run(int(self.owner[first]), rows, slice(first, last + 1))
+        return BlockRun(int(self.owner[first]), rows, slice(first, last + 1))
 
 
-class Grid(NamedTuple):
+class BlockGrid(NamedTuple):
     queries: Blocks
     keys: Blocks
 
-    def filled(self, state: int, chosen: Chosen) -> States:
+    def uniform(self, state: int, chosen: BlockSelection) -> States:
         return np.full((1, len(self.queries.size[chosen]), len(self.keys.size)), state, np.uint8)
 
     def band(self, lowest: Integers, highest: Integers) -> States:
@@ -85,12 +86,12 @@ class Grid(NamedTuple):
         every = (first >= lowest[:, 1:]) & (last <= highest[:, :1])
         return states_of(some, every)[None]
 
-    def causal(self, chosen: Chosen) -> States:
+    def causal(self, chosen: BlockSelection) -> States:
         ends = np.stack([self.queries.first[chosen], self.queries.last[chosen]], 1)
         return self.band(np.zeros_like(ends), ends)
 
 
-def grouped(labels: Integers, count: int) -> list[Integers]:
+def positions_by_label(labels: Integers, count: int) -> list[Integers]:
     """For each label from 0 to `count` - 1, the rising positions that have it. Negative labels are left out."""
     order = np.argsort(labels, kind="stable")
     return [order[start:stop] for start, stop in pairwise(labels[order].searchsorted(np.arange(count + 1)).tolist())]
@@ -107,3 +108,87 @@ def readers(states: States) -> NDArray[np.uint8]:
         return (states[0] != EMPTY).astype(np.uint8)
     counts = np.count_nonzero(states, 0)
     return (counts if len(states) < 256 else -(-counts * 255 // len(states))).astype(np.uint8)
+
+
+ALL = slice(None)
+_EDGE = 32
+"""Reading a row and merging its result costs as much as this many scores."""
+
+
+class Tile(NamedTuple):
+    rows: slice
+    """Within a run of queries."""
+    keys: slice
+    """Within a run of keys."""
+    masked: bool = False
+    """Whether it needs a bias."""
+    triangle: bool = False
+    """Whether it is a square on the diagonal, which a kernel masks causally by itself."""
+    samples: slice = ALL
+    window: Window | None = None
+    """What a kernel that knows windows and documents masks by itself."""
+
+
+Tiler = Callable[[slice, slice], list[Tile]]
+"""From a range of queries and one of keys in the whole matrix, to tiles that need no bias and hold all that is seen."""
+
+
+class TileCosts(NamedTuple):
+    call: float
+    """Of one more tile, in scores of every sample and head."""
+    bias: float
+    """How much dearer a score is with a bias."""
+
+
+def cover_with_tiles(states: States, heights: Integers, widths: Integers, costs: TileCosts) -> list[Tile]:
+    """Tiles for all samples at once or for each by itself, whichever is cheaper. Blocks have these sizes."""
+    edges = [np.concatenate([[0], sizes.cumsum()]).tolist() for sizes in (heights, widths)]
+    shared = np.where(states.min(0) == FULL, FULL, states.max(0).clip(max=1))
+    cost, tiles = _cheapest(shared, 0, 0, edges, costs)
+    count = len(states)
+    if count == 1 or cost <= costs.call * count or (states == states[0]).all():
+        return tiles
+    apart = [_cheapest(sample, 0, 0, edges, costs._replace(call=costs.call * count)) for sample in states]
+    if sum(cost for cost, _ in apart) >= cost * count:
+        return tiles
+    return [tile._replace(samples=slice(i, i + 1)) for i, (_, tiles) in enumerate(apart) for tile in tiles]
+
+
+def _cheapest(
+    states: States, top: int, left: int, edges: list[list[int]], costs: TileCosts
+) -> tuple[float, list[Tile]]:
+    """One tile round all that is seen, or the cheapest tiles of its two halves. `top` and `left` count blocks."""
+    rows, columns = (np.flatnonzero(states.any(dim)) for dim in (1, 0))
+    if not len(rows):
+        return 0, []
+    states = states[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+    top, left, (down, across) = top + rows[0], left + columns[0], states.shape
+    lowest, highest = states.min(), states.max()
+    tile = Tile(
+        slice(edges[0][top], edges[0][top + down]), slice(edges[1][left], edges[1][left + across]), bool(lowest < FULL)
+    )
+    height, width = tile.rows.stop - tile.rows.start, tile.keys.stop - tile.keys.start
+    cost = costs.call + _EDGE * (height + width) + height * width * (costs.bias if tile.masked else 1)
+    if lowest == highest or cost < 2 * costs.call:
+        return cost, [tile]
+    if 2 * across >= 3 * down:
+        halves = (states[:, : across // 2], top, left), (states[:, across // 2 :], top, left + across // 2)
+    else:
+        halves = (states[: down // 2], top, left), (states[down // 2 :], top + down // 2, left)
+    (a, first), (b, second) = (_cheapest(*half, edges, costs) for half in halves)
+    return (a + b, first + second) if a + b < cost else (cost, [tile])
+
+
+def causal_tiles(rows: slice, keys: slice) -> list[Tile]:
+    """The square that the diagonal crosses, and what lies before and after it. The arguments are global."""
+    start, stop = max(rows.start, keys.start), min(rows.stop, keys.stop)
+    rectangles = [
+        (rows.start, rows.stop, keys.start, min(rows.start, keys.stop), False),
+        (start, stop, start, stop, True),
+        (max(start, stop), rows.stop, start, stop, False),
+    ]
+    return [
+        Tile(slice(top - rows.start, bottom - rows.start), slice(left - keys.start, right - keys.start), False, square)
+        for top, bottom, left, right, square in rectangles
+        if top < bottom and left < right
+    ]

@@ -14,8 +14,8 @@ from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout import Shape
 from shardwise._layout.guessing import is_large
-from shardwise._ops.attention import merging
-from shardwise._ops.attention.kernels import Kernel, Options, fused_kernel
+from shardwise._ops.attention import passes
+from shardwise._ops.attention.kernels import AttentionKernel, KernelOptions, fused_kernel
 from shardwise._ops.attention.sdpa import one_process_result
 from shardwise._ops.pieces import accumulator
 from shardwise._tensor.core import ShardTensor
@@ -25,17 +25,17 @@ from shardwise._torch.dispatcher import DisableAutocast, is_any_autocast_enabled
 _PLANS_KEPT = 256
 
 
-class _Plan(NamedTuple):
+class _DecodingPlan(NamedTuple):
     """What holds for any number of keys."""
 
-    kernel: Kernel
+    kernel: AttentionKernel
     shape: Shape
     stride: Shape
     dtype: torch.dtype
     """These three are those of one process's result."""
 
 
-_PLANS: dict[tuple[Any, ...], _Plan | None] = {}
+_PLANS: dict[tuple[Any, ...], _DecodingPlan | None] = {}
 
 
 def _may_be_decoding(
@@ -62,21 +62,23 @@ def attend_to_cache(call: Call) -> Any:
         return NotImplemented
     plan = _plan_for(call, q, k, v, mask)
     ranks = len(split.sizes)
-    if plan is None or not merging.fits_one_message(plan.shape, accumulator(plan.dtype), ranks):
+    if plan is None or not passes.fits_one_message(plan.shape, accumulator(plan.dtype), ranks):
         return NotImplemented
     if OBSERVERS and ranks > 1:
         notify_choice(f"{ranks} results merged")
     with DisableAutocast():
         rows = split.rows(mesh.index(split.axes))
         own = _to_own_keys(plan, q, k._local, v._local, None if mask is None else mask[..., rows], call["scale"])
-        values, lse = merging.from_each_rank(own, mesh, split.axes).split_with_sizes([plan.shape[3], 1], -1)
+        values, lse = passes.from_each_rank(own, mesh, split.axes).split_with_sizes([plan.shape[3], 1], -1)
         out = (values * lse.softmax(0)).sum(0)
     if out.dtype is plan.dtype and out.stride() == plan.stride:
         return out
     return out.new_empty_strided(plan.shape, plan.stride, dtype=plan.dtype).copy_(out)
 
 
-def _to_own_keys(plan: _Plan, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+def _to_own_keys(
+    plan: _DecodingPlan, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
     """The result and its log-sum-exp side by side. A row that sees no key here has zeros and the lowest number."""
     wide = accumulator(plan.dtype)
     if not k.shape[2]:
@@ -86,13 +88,15 @@ def _to_own_keys(plan: _Plan, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | No
     if not q.dtype is k.dtype is v.dtype is plan.dtype:  # under autocast
         q, k, v = q.to(plan.dtype), k.to(plan.dtype), v.to(plan.dtype)
     bias = None if mask is None else q.new_full(mask.shape, -torch.inf).masked_fill_(mask, 0)
-    out, lse, *_ = plan.kernel.forward(q, k, v, Options(bias, False, q.shape[3] ** -0.5 if scale is None else scale))
+    out, lse, *_ = plan.kernel.forward(
+        q, k, v, KernelOptions(bias, False, q.shape[3] ** -0.5 if scale is None else scale)
+    )
     if mask is not None:
         lse = lse.where(mask.any(-1), torch.finfo(wide).min)
     return torch.cat([out, lse.unsqueeze(-1)], -1)
 
 
-def _plan_for(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> _Plan | None:
+def _plan_for(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> _DecodingPlan | None:
     """None if no kernel takes the call. The plan rests on global sizes, so all ranks have the same."""
     key = (
         *(q.shape, q.stride(), q.dtype, q.device, call["enable_gqa"], kernel_settings()),
@@ -105,12 +109,12 @@ def _plan_for(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) 
     if key not in _PLANS:
         if len(_PLANS) >= _PLANS_KEPT:
             _PLANS.clear()
-        _PLANS[key] = _planned(call, q, k, v, mask is not None)
+        _PLANS[key] = _make_plan(call, q, k, v, mask is not None)
     plan = _PLANS.get(key)
     return None if plan is None or is_large(plan.shape, plan.dtype.itemsize) else plan
 
 
-def _planned(call: Call, q: Tensor, k: Tensor, v: Tensor, masked: bool) -> _Plan | None:
+def _make_plan(call: Call, q: Tensor, k: Tensor, v: Tensor, masked: bool) -> _DecodingPlan | None:
     shape, stride, dtype = one_process_result(call)  # which raises for bad arguments
     heads_fit = k.shape[1] == q.shape[1] or (call["enable_gqa"] and k.shape[1] and q.shape[1] % k.shape[1] == 0)
     if 0 in shape or not heads_fit or len(k) != len(q) or not q.stride(3) == k.stride(3) == v.stride(3) == 1:
@@ -120,4 +124,4 @@ def _planned(call: Call, q: Tensor, k: Tensor, v: Tensor, masked: bool) -> _Plan
     backends = tuple(backend for backend in enabled_backends() if backend != CUDNN)  # it builds a graph for each length
     q, k, v = (q.new_empty((), dtype=dtype).expand(x.shape) for x in (q, k, v))
     kernel = fused_kernel(backends, q, k, v, masked, False, 0.0)
-    return None if kernel is None else _Plan(kernel, shape, stride, dtype)
+    return None if kernel is None else _DecodingPlan(kernel, shape, stride, dtype)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise._ops.attention.kernels import Options, Window
+from shardwise._ops.attention.kernels import KernelOptions, Window
 from shardwise._torch.dispatcher import OpOverload, disable_current_modes, overload_of
 
 _UNUSED = """
@@ -41,7 +41,7 @@ class FlashKernel(NamedTuple):
     deterministic: bool
     sm_margin: int
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> Sequence[Tensor]:
         packed = _is_packed(options)
         out, lse, *_ = self._call("forward", options, _as_theirs({"q": q, "k": k, "v": v}, packed))
         if packed:  # only there may a row see no key, for which flash-attn 2 answers +inf
@@ -49,7 +49,7 @@ class FlashKernel(NamedTuple):
         return out.transpose(1, 2)[..., : v.shape[-1]], lse
 
     def backward(
-        self, tensors: Sequence[Tensor], lse: Tensor, options: Options, _: Sequence[Tensor]
+        self, tensors: Sequence[Tensor], lse: Tensor, options: KernelOptions, _: Sequence[Tensor]
     ) -> Sequence[Tensor]:
         packed = _is_packed(options)
         given = _as_theirs(dict(zip(("dout", "q", "k", "v", "out"), tensors, strict=True)), packed)
@@ -58,7 +58,7 @@ class FlashKernel(NamedTuple):
         found = [(grad[None] if packed else grad).transpose(1, 2) for grad in grads.values()]
         return [grad[..., : x.shape[-1]] for grad, x in zip(found, tensors[1:4], strict=True)]
 
-    def _call(self, way: str, options: Options, tensors: dict[str, Tensor]) -> Any:
+    def _call(self, way: str, options: KernelOptions, tensors: dict[str, Tensor]) -> Any:
         left, right, starts, longest = options.window or Window()
         causal = right == 0
         values = {**_DEFAULTS, **tensors, **self._asdict(), "softmax_scale": options.scale}
@@ -104,7 +104,7 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
     )
 
 
-def _is_packed(options: Options) -> bool:
+def _is_packed(options: KernelOptions) -> bool:
     return options.window is not None and options.window.starts is not None
 
 

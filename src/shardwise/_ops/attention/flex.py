@@ -4,6 +4,7 @@ Otherwise the block mask sets the schedule, and the two functions run on tiles. 
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -11,31 +12,125 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+from torch.nn.attention.flex_attention import noop_mask
 
 from shardwise._compile.higher_order import KEPT_IN_PROCESS, RULES
 from shardwise._dispatch.call import ArgumentSlot, Operand
 from shardwise._dispatch.gather import ExternalCall, gather_warning_for
 from shardwise._layout import Shape
 from shardwise._layout.sizes import ceil_div, equal, guard_or_false
-from shardwise._ops.attention.blocks import EMPTY, FULL, PARTIAL, Chosen, Grid, Integers, States, StatesOf, states_of
-from shardwise._ops.attention.by_index import AttentionByIndex, as_under_autocast
-from shardwise._ops.attention.job import Recipe
-from shardwise._ops.attention.masks import Masking, can_look_at
-from shardwise._ops.attention.mods import Mod
-from shardwise._ops.attention.placing import piece_for, without_repeats
-from shardwise._ops.attention.team import Schedule, Team
+from shardwise._ops.attention.blocks import (
+    EMPTY,
+    FULL,
+    PARTIAL,
+    BlockGrid,
+    BlockSelection,
+    Integers,
+    States,
+    StatesOf,
+    states_of,
+)
+from shardwise._ops.attention.blockwise import AttentionConfig, AttentionPlan, as_under_autocast
+from shardwise._ops.attention.masks import Masking, can_inspect
+from shardwise._ops.attention.operands import piece_for, without_repeats
+from shardwise._ops.attention.schedule import RingGroup, Schedule
 from shardwise._ops.ring import indices_of, length_of, place_of
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on, traced, whole
 from shardwise._torch.attention import FLEX_TRAINS_CAPTURED_RESULTS, enabled_backends
 from shardwise._torch.dispatcher import disable_current_modes, tree_leaves
+from shardwise._torch.higher_order import as_top_level_code, indexing_by_tensors
+
+RowUses = dict[Node, int]
+"""Nodes that index a captured tensor by the query's number, each with that number's position in its index."""
+
+
+class Mod(NamedTuple):
+    """Its arguments are the score if it takes one, the sample, head, query and key, and then what it has captured."""
+
+    function: Callable[..., Tensor]
+    takes_score: bool
+    local_rows: RowUses
+    """These read a tensor of which a rank has its own queries' rows only."""
+
+    @property
+    def _inputs(self) -> list[Node]:
+        return list(self.function.graph.find_nodes(op="placeholder")) if isinstance(self.function, GraphModule) else []
+
+    @property
+    def does_nothing(self) -> bool:
+        if not isinstance(self.function, GraphModule):
+            return self.function is noop_mask
+        (result,) = self.function.graph.output_node().all_input_nodes
+        return result is self._inputs[0] if self.takes_score else result.target == "new_ones"
+
+    def uses(self, captured: int) -> bool:
+        return not self._inputs or bool(self._inputs[4 + self.takes_score + captured].users)
+
+    def rows_of(self, captured: int) -> tuple[int, RowUses] | None:
+        """The dim of a captured tensor that is only ever indexed by the query's number, and where that happens."""
+        if not (inputs := self._inputs):
+            return None
+        numbers = inputs[self.takes_score : 4 + self.takes_score]
+        query, uses, dims = numbers[2], RowUses(), set[int]()
+        pending = [(inputs[4 + self.takes_score + captured], 0)]
+        while pending:
+            tensor, dim = pending.pop()
+            for user in tensor.users:
+                if user.target is not operator.getitem or user.args[0] is not tensor:
+                    return None
+                index = _as_tuple(user.args[1])
+                before = index[: index.index(query)] if query in index else index
+                if not all(type(item) is int or item in numbers for item in before):
+                    return None
+                if query in index:
+                    uses[user] = len(before)
+                    dims.add(dim + len(before))
+                else:
+                    pending.append((user, dim + len(index)))
+        return (dims.pop(), uses) if len(dims) == 1 else None
+
+    def on_tile(self, scores: Sequence[Tensor], indices: Sequence[Tensor], captured: Sequence[Any], top: int) -> Tensor:
+        """For every combination of the four `indices`. `top` is the number of this rank's first query."""
+
+        def for_one(*numbers: Tensor) -> Tensor:
+            if self.local_rows:
+                return _WithLocalRows(self, top).run(*numbers, *captured)
+            return self.function(*numbers, *captured)
+
+        function = for_one
+        for mapped in reversed(range(4)):
+            function = torch.vmap(function, (0,) * len(scores) + tuple(0 if i == mapped else None for i in range(4)))
+        tracked = torch.is_grad_enabled()
+        with as_top_level_code(), torch.set_grad_enabled(tracked), indexing_by_tensors():
+            return function(*scores, *indices)
+
+
+class _WithLocalRows(Interpreter):
+    def __init__(self, mod: Mod, top: int) -> None:
+        super().__init__(mod.function)  # type: ignore[arg-type]
+        self._uses, self._top = mod.local_rows, top
+
+    def fetch_args_kwargs_from_env(self, node: Node) -> Any:
+        args, kwargs = super().fetch_args_kwargs_from_env(node)
+        if node in self._uses:
+            index = list(_as_tuple(args[1]))
+            index[self._uses[node]] = index[self._uses[node]] - self._top
+            args = args[0], tuple(index)
+        return args, kwargs
+
+
+def _as_tuple(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
 
 _NO_BLOCKS = 1 << 30
 """Torch's block size when no block mask was given."""
 
 
-class Functions(NamedTuple):
+class FlexPattern(NamedTuple):
     """The extras are the captured tensors, and then any table of the block mask's states. Captured ints are numbers."""
 
     score_mod: Mod
@@ -45,13 +140,13 @@ class Functions(NamedTuple):
     block: tuple[int, int] | None
     """The size of the block mask's blocks."""
 
-    def opened(self, team: Team, extras: Sequence[Tensor], causal: bool, movable: bool) -> Masking:
-        own = team.row_places[team.here]
+    def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
+        own = ring.row_places[ring.rank]
         top = own.start if isinstance(own, slice) else 0
-        movable = movable and not (self.score_mod.local_rows or self.mask_mod.local_rows)
+        may_offload = may_offload and not (self.score_mod.local_rows or self.mask_mod.local_rows)
 
         def captured(tensors: Sequence[Tensor]) -> list[list[Any]]:
-            sources: dict[type, Any] = {Tensor: iter(tensors), int: iter(team.pattern_numbers)}
+            sources: dict[type, Any] = {Tensor: iter(tensors), int: iter(ring.pattern_numbers)}
             return [[kind and next(sources[kind]) for kind in kinds] for kinds in self.kinds]
 
         def modify(scores: Tensor, indices: list[Tensor], tensors: Sequence[Tensor]) -> Tensor:
@@ -65,39 +160,39 @@ class Functions(NamedTuple):
             return (states == FULL) | (found & (states == PARTIAL))
 
         masked = self.block is not None or not self.mask_mod.does_nothing
-        looks = self.block is not None and can_look_at(extras[-1], team)
+        looks = self.block is not None and can_inspect(extras[-1], ring)
         return Masking(
-            self._by_blocks(team, extras[-1], movable) if looks else team.dense(False, masked, movable),
+            self._by_blocks(ring, extras[-1], may_offload) if looks else ring.dense(False, masked, may_offload),
             seen=seen if masked else None,
             modify=None if self.score_mod.does_nothing else modify,
             irregular=looks,
         )
 
-    def _by_blocks(self, team: Team, table: Tensor, movable: bool) -> Schedule:
+    def _by_blocks(self, ring: RingGroup, table: Tensor, may_offload: bool) -> Schedule:
         with disable_current_modes():
-            if team.same_batch and all(map(length_of, team.batch)):
-                table = _selected(table, [indices_of(place, table.device) for place in team.batch])
+            if ring.same_batch and all(map(length_of, ring.batch)):
+                table = _selected(table, [indices_of(place, table.device) for place in ring.batch])
             else:  # all ranks of the team must count the same blocks
                 table = table.flatten(0, 1)[None]
             some, every = torch.stack([table.amax(1) != EMPTY, table.amin(1) == FULL]).cpu().numpy()
 
         def make() -> Schedule:
             assert self.block is not None
-            return team.schedule_for(_on_grid(team.grid, some, every, self.block), movable)
+            return ring.schedule_for(_on_grid(ring.grid, some, every, self.block), may_offload)
 
-        return team.remembered((self.block, some.tobytes(), every.tobytes(), movable), make)
+        return ring.cached_schedule((self.block, some.tobytes(), every.tobytes(), may_offload), make)
 
 
-class Registered(NamedTuple):
-    """`Functions` in a graph, whose calls hold plain data only."""
+class RegisteredFlexPattern(NamedTuple):
+    """`FlexPattern` in a graph, whose calls hold plain data only."""
 
     number: int
 
-    def opened(self, team: Team, extras: Sequence[Tensor], causal: bool, movable: bool) -> Masking:
-        return _REGISTERED[self.number].opened(team, extras, causal, movable)
+    def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
+        return _REGISTERED[self.number].resolve(ring, extras, causal, may_offload)
 
 
-_REGISTERED: list[Functions] = []
+_REGISTERED: list[FlexPattern] = []
 """AOTAutograd caches no graph that names one, so each process fills this."""
 
 
@@ -108,7 +203,7 @@ def _selected(table: Tensor, indices: Sequence[Tensor]) -> Tensor:
     return table
 
 
-def _on_grid(grid: Grid, some: Any, every: Any, block: tuple[int, int]) -> StatesOf:
+def _on_grid(grid: BlockGrid, some: Any, every: Any, block: tuple[int, int]) -> StatesOf:
     """From the block mask's blocks to ours, each of which touches a rectangle of those."""
 
     def counted(flags: Any, dim: int) -> Any:
@@ -119,7 +214,7 @@ def _on_grid(grid: Grid, some: Any, every: Any, block: tuple[int, int]) -> State
 
     (queries, keys), down = grid, [counted(flags, 1) for flags in (some, ~every)]
 
-    def states(chosen: Chosen) -> States:
+    def states(chosen: BlockSelection) -> States:
         rows = (anywhere(counts, 1, queries.first[chosen], queries.last[chosen]) for counts in down)
         seen, not_full = (anywhere(counted(flags, 2), 2, keys.first, keys.last) for flags in rows)
         return states_of(seen, ~not_full)
@@ -168,10 +263,10 @@ def _flex_attention(
     learns = any(isinstance(x, Tensor) and x.requires_grad for x in score_captures) and torch.is_grad_enabled()
     # Outside a graph torch has no fused kernel, and would hold all scores.
     if is_traced and not matrices and (FLEX_TRAINS_CAPTURED_RESULTS or not learns):
-        attention = AttentionByIndex(mesh, operands, False, is_traced)
+        attention = AttentionPlan(mesh, operands, False, is_traced)
         if attention.strategy.has_whole_sequences:
             return _by_torch(attention, operands, score_mod, block_mask, scale, options, captures)
-    attention = AttentionByIndex(mesh, operands, block is not None or matrices, is_traced)
+    attention = AttentionPlan(mesh, operands, block is not None or matrices, is_traced)
 
     extras, numbers, kinds = list[Tensor](), list[int](), (list[type | None](), list[type | None]())
     for mod, values, noted in zip(mods, captures, kinds, strict=True):
@@ -183,20 +278,20 @@ def _flex_attention(
                 numbers.append(value)
     if block:
         extras.append(_table(block_mask[2:6], ceil_div(k.shape[-2], block[1])))
-    functions = Functions(mods[0], mods[1], kinds, block)
+    functions = FlexPattern(mods[0], mods[1], kinds, block)
     if is_traced:
         _REGISTERED.append(functions)
-    peaks = bool(options.get("OUTPUT_MAX"))  # which no fused kernel gives
-    pattern = Registered(len(_REGISTERED) - 1) if is_traced else functions
-    recipe = Recipe(pattern, False, float(scale), () if peaks else enabled_backends())
-    out, *statistics = attention.run(recipe, operands, extras, numbers, 1 + peaks)
+    wants_max = bool(options.get("OUTPUT_MAX"))  # which no fused kernel gives
+    pattern = RegisteredFlexPattern(len(_REGISTERED) - 1) if is_traced else functions
+    config = AttentionConfig(pattern, False, float(scale), () if wants_max else enabled_backends())
+    out, *statistics = attention.run(config, operands, extras, numbers, 1 + wants_max)
     if options.get("BACKEND") != "FLASH":
         statistics = [x / math.log(2) for x in statistics]
-    return out, statistics[0], statistics[1] if peaks else torch.empty(0, device=q.device)
+    return out, statistics[0], statistics[1] if wants_max else torch.empty(0, device=q.device)
 
 
 def _by_torch(
-    attention: AttentionByIndex,
+    attention: AttentionPlan,
     operands: Sequence[Tensor],
     score_mod: Callable[..., Tensor],
     block_mask: Sequence[Any],
@@ -225,15 +320,15 @@ def _by_torch(
 
     lists = [own_blocks(x) if isinstance(x, Tensor) else x for x in block_mask[:-1]]
     plain = [
-        tuple(piece_for(x, rows.mesh.whole, x.ndim, strategy.working) if isinstance(x, Tensor) else x for x in values)
+        tuple(piece_for(x, rows.mesh.whole, x.ndim, strategy.work_axes) if isinstance(x, Tensor) else x for x in values)
         for values in captures
     ]
     out, *statistics = torch.ops.higher_order.flex_attention(
-        *attention.take(*operands), score_by_global_index, (*lists, mask_by_global_index), scale, options, *plain
+        *attention.reshard(*operands), score_by_global_index, (*lists, mask_by_global_index), scale, options, *plain
     )
     # These stay split by heads, so that nothing is sent for them unless they are used.
-    lse, peak = (x if x.ndim == 1 else attention.statistic(x, rows) for x in statistics)
-    return attention.result(out), lse, peak
+    lse, row_max = (x if x.ndim == 1 else attention.statistic(x, rows) for x in statistics)
+    return attention.result(out), lse, row_max
 
 
 def _is_split_matrix(x: Any, lengths: Shape) -> bool:
@@ -242,7 +337,7 @@ def _is_split_matrix(x: Any, lengths: Shape) -> bool:
     return x.ndim > 1 and guard_or_false(x.numel() >= math.prod(lengths))
 
 
-def _captured(attention: AttentionByIndex, mod: Mod, position: int, x: Tensor, is_traced: bool) -> Tensor:
+def _captured(attention: AttentionPlan, mod: Mod, position: int, x: Tensor, is_traced: bool) -> Tensor:
     """Every rank gets all of a tensor, but for a matrix that is indexed by query, whose rows go with the queries."""
     rows, row = attention.strategy.rows, len(attention.shape) - 2
     layout = rows.mesh.whole
@@ -254,7 +349,7 @@ def _captured(attention: AttentionByIndex, mod: Mod, position: int, x: Tensor, i
         operand = Operand("a captured tensor", ArgumentSlot(0), x, layout_on(rows.mesh, x))
         if warn := gather_warning_for(ExternalCall("flex_attention", is_traced), [(operand, layout)], to_align=True):
             warn()
-    return piece_for(x, layout, x.ndim, attention.strategy.working)
+    return piece_for(x, layout, x.ndim, attention.strategy.work_axes)
 
 
 RULES["flex_attention"] = _flex_attention

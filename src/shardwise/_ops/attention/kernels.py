@@ -27,7 +27,7 @@ class Window(NamedTuple):
     """No document has more queries or keys."""
 
 
-class Options(NamedTuple):
+class KernelOptions(NamedTuple):
     bias: Tensor | None
     causal: bool
     """Only for as many queries as keys, since kernels align the diagonal differently."""
@@ -37,15 +37,15 @@ class Options(NamedTuple):
     """Only for a kernel that has asked for windows. Torch's have not."""
 
 
-class Kernel(Protocol):
+class AttentionKernel(Protocol):
     """Tensors are (batch, head, row, width), alike in batch, and not empty. Query heads may share a head of keys."""
 
     @property
-    def forward(self) -> Callable[[Tensor, Tensor, Tensor, Options], Sequence[Tensor]]:
+    def forward(self) -> Callable[[Tensor, Tensor, Tensor, KernelOptions], Sequence[Tensor]]:
         """From q, k and v to the result, the log-sum-exp, and the state that dropout started from."""
 
     @property
-    def backward(self) -> Callable[[Sequence[Tensor], Tensor, Options, Sequence[Tensor]], Sequence[Tensor]]:
+    def backward(self) -> Callable[[Sequence[Tensor], Tensor, KernelOptions, Sequence[Tensor]], Sequence[Tensor]]:
         """From (gradient, q, k, v, result), the log-sum-exp and any such state, to the gradients of q, k and v.
 
         The result and the log-sum-exp are those over all keys. The gradients of k and v may have a head for each head
@@ -54,8 +54,8 @@ class Kernel(Protocol):
 
 
 class _TorchKernel(NamedTuple):
-    forward: Callable[[Tensor, Tensor, Tensor, Options], Sequence[Tensor]]
-    backward: Callable[[Sequence[Tensor], Tensor, Options, Sequence[Tensor]], Sequence[Tensor]]
+    forward: Callable[[Tensor, Tensor, Tensor, KernelOptions], Sequence[Tensor]]
+    backward: Callable[[Sequence[Tensor], Tensor, KernelOptions, Sequence[Tensor]], Sequence[Tensor]]
 
 
 def fuses_dropout(q: Tensor) -> bool:
@@ -65,7 +65,7 @@ def fuses_dropout(q: Tensor) -> bool:
 
 def fused_kernel(
     backends: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor, biased: bool, causal: bool, dropout: float
-) -> Kernel | None:
+) -> AttentionKernel | None:
     """The first of `backends` that takes these arguments, forward and backward."""
     if q.is_cpu:
         return _CPU if FLASH in backends and q.shape[-1] == v.shape[-1] > 0 and not dropout else None
@@ -83,7 +83,7 @@ def _cuda_kernel(
     biased: bool,
     causal: bool,
     dropout: float,
-) -> Kernel | None:
+) -> AttentionKernel | None:
     def probe(*shape: int) -> Tensor:
         return torch.empty(shape[-1], dtype=dtype, device=device).expand(shape)
 
@@ -106,31 +106,33 @@ def _cuda_kernel(
         return next((kernel for kernel, takes, call in map(candidates.__getitem__, backends) if takes(call)), None)
 
 
-def for_each_head(x: Tensor, heads: int) -> Tensor:
+def repeat_kv(x: Tensor, heads: int) -> Tensor:
     """Keys or values with each head repeated for the query heads that share it."""
     if x.shape[-3] in (1, heads):
         return x.expand(*x.shape[:-3], heads, -1, -1)
     return x.repeat_interleave(heads // x.shape[-3], -3)
 
 
-def _cpu(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
+def _cpu(q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> Sequence[Tensor]:
     bias, causal, scale, _, _ = options
     return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
 
 
-def _cpu_backward(tensors: Sequence[Tensor], lse: Tensor, options: Options, _: Sequence[Tensor]) -> Sequence[Tensor]:
+def _cpu_backward(
+    tensors: Sequence[Tensor], lse: Tensor, options: KernelOptions, _: Sequence[Tensor]
+) -> Sequence[Tensor]:
     backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
     return tuple(backward(*tensors, lse, 0.0, options.causal, attn_mask=options.bias, scale=options.scale))
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
+def _flash(q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> Sequence[Tensor]:
     _, causal, scale, dropout, _ = options
     found = torch._scaled_dot_product_flash_attention(q, k, v, dropout, causal, scale=scale)
     return *found[:2], *found[6:8]
 
 
 def _flash_backward(
-    tensors: Sequence[Tensor], lse: Tensor, options: Options, state: Sequence[Tensor]
+    tensors: Sequence[Tensor], lse: Tensor, options: KernelOptions, state: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     (_, causal, scale, dropout, _), lengths = options, [x.shape[2] for x in tensors[1:3]]
     state = state or [lse.new_empty(shape, dtype=torch.uint64) for shape in ([2], [])]
@@ -150,9 +152,9 @@ def _rows_before_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
-def _efficient(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
+def _efficient(q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> Sequence[Tensor]:
     bias, causal, scale, dropout, _ = options
-    k, v = (for_each_head(x, q.shape[1]) for x in (k, v))
+    k, v = (repeat_kv(x, q.shape[1]) for x in (k, v))
     out, lse, *state = torch._scaled_dot_product_efficient_attention(
         q, k, v, _aligned(bias, q), True, dropout, causal, scale=scale
     )
@@ -160,10 +162,10 @@ def _efficient(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Te
 
 
 def _efficient_backward(
-    tensors: Sequence[Tensor], lse: Tensor, options: Options, state: Sequence[Tensor]
+    tensors: Sequence[Tensor], lse: Tensor, options: KernelOptions, state: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     (grad, q, k, v, out), (bias, causal, scale, dropout, _) = tensors, options
-    k, v = (for_each_head(x, q.shape[1]) for x in (k, v))
+    k, v = (repeat_kv(x, q.shape[1]) for x in (k, v))
     # The kernel reads these two as its own forward lays them out.
     out = _rows_before_heads(out)
     lse = F.pad(lse, (0, 0 if torch.version.hip else -q.shape[2] % 32), value=torch.inf).contiguous()
@@ -172,14 +174,14 @@ def _efficient_backward(
     return tuple(backward(grad, q, k, v, _aligned(bias, q), out, lse, *state, dropout, wanted, causal, scale=scale)[:3])
 
 
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> Sequence[Tensor]:
     bias, causal, scale, dropout, _ = options
     found = torch._scaled_dot_product_cudnn_attention(q, k, v, _aligned(bias, q), True, dropout, causal, scale=scale)
     return found[0], found[1].reshape(q.shape[:3]), *found[6:8]
 
 
 def _cudnn_backward(
-    tensors: Sequence[Tensor], lse: Tensor, options: Options, state: Sequence[Tensor]
+    tensors: Sequence[Tensor], lse: Tensor, options: KernelOptions, state: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     (grad, q, k, v, out), (bias, causal, scale, dropout, _) = tensors, options
     # Torch keeps a cuDNN graph for the strides of q, k and v, and reuses it whatever those of the others are. These

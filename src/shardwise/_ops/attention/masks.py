@@ -18,8 +18,8 @@ from shardwise._collectives.send_plan import all_gather_rows
 from shardwise._comm.observers import is_pretended
 from shardwise._layout import Layout, MeshInfo, Shape, StaticLayout
 from shardwise._ops.attention.balance import Assignment
-from shardwise._ops.attention.blocks import FULL, Chosen, Run, States, readers, states_of
-from shardwise._ops.attention.team import Schedule, Team
+from shardwise._ops.attention.blocks import FULL, BlockRun, BlockSelection, States, readers, states_of
+from shardwise._ops.attention.schedule import RingGroup, Schedule
 from shardwise._ops.ring import Place, length_of, place_of
 from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import disable_current_modes
@@ -33,7 +33,7 @@ ByIndex = Callable[[list[Tensor]], Tensor]
 """From a tile's indices in the whole matrix, dim by dim."""
 
 
-class Computed(Protocol):
+class ComputedMask(Protocol):
     """A mask that is computed tile by tile. A tile has a place in each dim of the whole matrix of scores."""
 
     @property
@@ -58,132 +58,134 @@ class Masking(NamedTuple):
     """From scores, their indices and the call's extra tensors, to new scores."""
     irregular: bool = False
     """Whether the tiles' shapes depend on values."""
-    computed: Computed | None = None
+    computed: ComputedMask | None = None
     """Takes the place of `masks`."""
 
 
-class Pattern(Protocol):
-    def opened(self, team: Team, extras: Sequence[Tensor], causal: bool, movable: bool) -> Masking:
-        """All ranks call this together. With `movable`, a rank may work on another's queries."""
+class MaskPattern(Protocol):
+    def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
+        """All ranks call this together. With `may_offload`, a rank may work on another's queries."""
 
 
 class Unmasked(NamedTuple):
-    def opened(self, team: Team, extras: Sequence[Tensor], causal: bool, movable: bool) -> Masking:
-        return Masking(team.dense(causal, False, movable))
+    def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
+        return Masking(ring.dense(causal, False, may_offload))
 
 
-class Opened(NamedTuple):
+class ResolvedPattern(NamedTuple):
     """A pattern that has been opened already. If it has masks, those are its extras, so that autograd saves them."""
 
     masking: Masking
     has_masks: bool
 
-    def opened(self, team: Team, extras: Sequence[Tensor], causal: bool, movable: bool) -> Masking:
+    def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
         return self.masking._replace(masks=extras) if self.has_masks else self.masking
 
 
-class MaskInPlace(NamedTuple):
+class AlignedMask(NamedTuple):
     """The one extra is a mask that lies like the queries, with all the columns that the team has."""
 
     is_padding: bool
     """Whether it is constant, and has one row for all queries."""
 
-    def opened(self, team: Team, extras: Sequence[Tensor], causal: bool, movable: bool) -> Masking:
+    def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
         (mask,) = extras
-        if not (self.is_padding and team.same_batch and can_look_at(mask, team)):
-            return Masking(team.dense(causal, True, False), extras, _swamps(mask, causal))
+        if not (self.is_padding and ring.same_batch and can_inspect(mask, ring)):
+            return Masking(ring.dense(causal, True, False), extras, _swamps(mask, causal))
         with disable_current_modes():
-            row, swamps = _classified(team, mask, [slice(0, 1)], causal), _swamps(mask, causal)
+            row, swamps = _block_states(ring, mask, [slice(0, 1)], causal), _swamps(mask, causal)
 
-        def states(chosen: Chosen) -> States:
-            return np.minimum(row, team.grid.causal(chosen) if causal else team.grid.filled(FULL, chosen))
+        def states(chosen: BlockSelection) -> States:
+            return np.minimum(row, ring.grid.causal(chosen) if causal else ring.grid.uniform(FULL, chosen))
 
-        schedule = team.remembered((row.tobytes(), causal, movable), lambda: team.schedule_for(states, movable))
+        schedule = ring.cached_schedule(
+            (row.tobytes(), causal, may_offload), lambda: ring.schedule_for(states, may_offload)
+        )
         return Masking(schedule, [mask, mask], swamps, irregular=True)
 
 
-class Matrix(NamedTuple):
+class MatrixMask(NamedTuple):
     """The one extra is a piece of a mask with a row for each query. It moves only when it is first seen."""
 
-    lying: StaticLayout
-    wanted: StaticLayout
-    """The layout of a `MaskInPlace`."""
+    source: StaticLayout
+    target: StaticLayout
+    """The layout of a `AlignedMask`."""
     dtype: torch.dtype
     """What autocast makes of it."""
 
-    def opened(self, team: Team, extras: Sequence[Tensor], causal: bool, movable: bool) -> Masking:
+    def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
         (piece,) = extras
-        if not can_look_at(piece, team):
-            rows = move(piece, *self._layouts(team)).to(self.dtype)
+        if not can_inspect(piece, ring):
+            rows = move(piece, *self._layouts(ring)).to(self.dtype)
             if rows.untyped_storage().nbytes() > rows.nbytes:  # a view would keep the whole mask until backward
                 rows = rows.clone()
-            return Masking(team.dense(causal, True, False), [rows], _swamps(rows, causal))
+            return Masking(ring.dense(causal, True, False), [rows], _swamps(rows, causal))
         with disable_current_modes(), torch.inference_mode(False):
-            known = _ANALYSES.get(piece.untyped_storage(), {}).get((self, team, causal, movable))
-            if _still_holds(known, piece, team.mesh, self.axes(team)) and known:
+            known = _ANALYSES.get(piece.untyped_storage(), {}).get((self, ring, causal, may_offload))
+            if _still_holds(known, piece, ring.mesh, self.axes(ring)) and known:
                 return known.masking
             del known
-            return self.analysed(team, piece, causal, movable)
+            return self.analyse(ring, piece, causal, may_offload)
 
-    def analysed(self, team: Team, piece: Tensor, causal: bool, movable: bool) -> Masking:
+    def analyse(self, ring: RingGroup, piece: Tensor, causal: bool, may_offload: bool) -> Masking:
         """All ranks along `axes` make a new analysis together."""
         known = _ANALYSES.setdefault(piece.untyped_storage(), {})
         if len(known) > 1:
             known.clear()
-        number = next_analysis(team.mesh, self.axes(team))
+        number = next_analysis_number(ring.mesh, self.axes(ring))
         copy = piece.detach().clone(memory_format=torch.contiguous_format)
-        masking = _analysed(team, move(copy, *self._layouts(team)).to(self.dtype), causal, movable)
-        known[self, team, causal, movable] = _Analysis(number, copy, masking)
+        masking = _analyse_rows(ring, move(copy, *self._layouts(ring)).to(self.dtype), causal, may_offload)
+        known[self, ring, causal, may_offload] = _MatrixAnalysis(number, copy, masking)
         return masking
 
-    def axes(self, team: Team) -> tuple[int, ...]:
+    def axes(self, ring: RingGroup) -> tuple[int, ...]:
         """The mesh axes along which ranks must agree on whether to analyse the mask again."""
-        _, lying, wanted = self._layouts(team)
-        return team.axes if lying.matches(wanted) else tuple(sorted({*team.axes, *lying.split_axes}))
+        _, source, target = self._layouts(ring)
+        return ring.axes if source.matches(target) else tuple(sorted({*ring.axes, *source.split_axes}))
 
-    def places(self, team: Team) -> list[Place]:
+    def places(self, ring: RingGroup) -> list[Place]:
         """Where this rank's piece is in the whole mask."""
-        shape, lying, _ = self._layouts(team)
-        return [place_of(lying, dim, size) for dim, size in enumerate(shape)]
+        shape, source, _ = self._layouts(ring)
+        return [place_of(source, dim, size) for dim, size in enumerate(shape)]
 
-    def _layouts(self, team: Team) -> tuple[Shape, Layout, Layout]:
+    def _layouts(self, ring: RingGroup) -> tuple[Shape, Layout, Layout]:
         """The mask's shape, where it lies, and where it is wanted."""
-        rest = iter(team.pattern_numbers)
-        shape = tuple(next(rest) for _ in team.shape)
-        return shape, self.lying.unflatten(team.mesh, rest), self.wanted.unflatten(team.mesh, rest)
+        rest = iter(ring.pattern_numbers)
+        shape = tuple(next(rest) for _ in ring.shape)
+        return shape, self.source.unflatten(ring.mesh, rest), self.target.unflatten(ring.mesh, rest)
 
 
 @dataclass
-class _Analysis:
+class _MatrixAnalysis:
     number: int
     """The same on the ranks that made it together."""
     piece: Tensor
     masking: Masking
 
 
-_ANALYSES: WeakKeyDictionary[UntypedStorage, dict[Hashable, _Analysis]] = WeakKeyDictionary()
+_ANALYSES: WeakKeyDictionary[UntypedStorage, dict[Hashable, _MatrixAnalysis]] = WeakKeyDictionary()
 """Each lasts as long as the mask's memory."""
 _ANALYSED: Counter[tuple[MeshInfo, tuple[int, ...]]] = Counter()
 
 
-def can_look_at(x: Tensor, team: Team) -> bool:
+def can_inspect(x: Tensor, ring: RingGroup) -> bool:
     """Not in `shardwise.plan`, and not while a CUDA graph is captured, which allows no wait for the device."""
-    return team.is_large and not is_pretended() and not is_capturing(x.device)
+    return ring.is_large and not is_pretended() and not is_capturing(x.device)
 
 
-def _still_holds(analysis: _Analysis | None, piece: Tensor, mesh: MeshInfo, axes: tuple[int, ...]) -> bool:
+def _still_holds(analysis: _MatrixAnalysis | None, piece: Tensor, mesh: MeshInfo, axes: tuple[int, ...]) -> bool:
     """On all ranks. No version counter would tell: compiled graphs and NumPy write to memory without one."""
     same = analysis is not None and torch.equal(*_as_words(analysis.piece, piece))
-    return len(numbers_of_all(analysis.number if analysis and same else 0, piece.device, mesh, axes)) == 1 and same
+    return len(gather_numbers(analysis.number if analysis and same else 0, piece.device, mesh, axes)) == 1 and same
 
 
-def next_analysis(mesh: MeshInfo, axes: tuple[int, ...]) -> int:
+def next_analysis_number(mesh: MeshInfo, axes: tuple[int, ...]) -> int:
     """The number, from 1 on, of an analysis that the ranks along `axes` are about to make."""
     _ANALYSED[mesh, axes] += 1
     return _ANALYSED[mesh, axes]
 
 
-def numbers_of_all(number: int, device: torch.device, mesh: MeshInfo, axes: tuple[int, ...]) -> set[int]:
+def gather_numbers(number: int, device: torch.device, mesh: MeshInfo, axes: tuple[int, ...]) -> set[int]:
     """The numbers that the ranks along `axes` pass."""
     if mesh.count(axes) == 1:
         return {number}
@@ -201,60 +203,62 @@ def _as_words(copy: Tensor, piece: Tensor) -> tuple[Tensor, Tensor]:
     return copy, piece
 
 
-def own_run(team: Team) -> Run | None:
+def own_run(ring: RingGroup) -> BlockRun | None:
     """All of this rank's queries, if it has any."""
-    return next(iter(team.grid.queries.runs(np.flatnonzero(team.grid.queries.owner == team.here))), None)
+    return next(iter(ring.grid.queries.runs(np.flatnonzero(ring.grid.queries.owner == ring.rank))), None)
 
 
-def shared_out(
-    team: Team, states_in: Callable[[Run], States], device: torch.device, movable: bool
-) -> tuple[Assignment, Callable[[Run], States]]:
+def assign_by_mask(
+    ring: RingGroup, states_in: Callable[[BlockRun], States], device: torch.device, may_offload: bool
+) -> tuple[Assignment, Callable[[BlockRun], States]]:
     """Each rank classifies its own rows, and learns what all ranks read. Also gives the states of any of its rows."""
-    whole = own_run(team)
-    own, first = (states_in(whole), whole.blocks.start) if whole else (team.grid.filled(FULL, slice(0)), 0)
-    counts = np.bincount(team.grid.queries.owner, minlength=len(team.row_places)).tolist()
-    reads = all_gather_rows(torch.from_numpy(readers(own)).to(device), counts, team.mesh, team.axes, "mask")
-    assignment = team.assigned(reads.cpu().numpy().__getitem__, movable)
+    whole = own_run(ring)
+    own, first = (states_in(whole), whole.blocks.start) if whole else (ring.grid.uniform(FULL, slice(0)), 0)
+    counts = np.bincount(ring.grid.queries.owner, minlength=len(ring.row_places)).tolist()
+    reads = all_gather_rows(torch.from_numpy(readers(own)).to(device), counts, ring.mesh, ring.axes, "mask")
+    assignment = ring.assign(reads.cpu().numpy().__getitem__, may_offload)
     return assignment, lambda run: own[:, run.blocks.start - first : run.blocks.stop - first]
 
 
-def _analysed(team: Team, rows: Tensor, causal: bool, movable: bool) -> Masking:
+def _analyse_rows(ring: RingGroup, rows: Tensor, causal: bool, may_offload: bool) -> Masking:
     """A rank is sent the mask's rows for the queries that it takes over."""
-    queries = team.grid.queries
+    queries = ring.grid.queries
 
-    def states_in(run: Run, mask: Tensor, top: int) -> States:
+    def states_in(run: BlockRun, mask: Tensor, top: int) -> States:
         starts, sizes = (queries.start[run.blocks] - run.rows.start + top).tolist(), queries.size[run.blocks].tolist()
-        found = _classified(team, mask, [slice(a, a + n) for a, n in zip(starts, sizes, strict=True)], causal)
-        return np.minimum(found, team.grid.causal(run.blocks)) if causal else found
+        found = _block_states(ring, mask, [slice(a, a + n) for a, n in zip(starts, sizes, strict=True)], causal)
+        return np.minimum(found, ring.grid.causal(run.blocks)) if causal else found
 
-    assignment, own = shared_out(team, lambda run: states_in(run, rows, 0), rows.device, movable)
-    loan = team.loan(assignment)
-    masks = [rows, loan.start(rows, "mask").wait()] if loan else [rows]
-    borrowed = 0
+    assignment, own = assign_by_mask(ring, lambda run: states_in(run, rows, 0), rows.device, may_offload)
+    offload = ring.offload(assignment)
+    masks = [rows, offload.start(rows, "mask").wait()] if offload else [rows]
+    remote = 0
 
-    def states_of_worked(run: Run) -> States:
-        nonlocal borrowed
-        if run.owner == team.here:
+    def states_of_worked(run: BlockRun) -> States:
+        nonlocal remote
+        if run.owner == ring.rank:
             return own(run)
-        borrowed += length_of(run.rows)
-        return states_in(run, masks[1], borrowed - length_of(run.rows))
+        remote += length_of(run.rows)
+        return states_in(run, masks[1], remote - length_of(run.rows))
 
-    schedule = team.scheduled(assignment, states_of_worked)
+    schedule = ring.build_schedule(assignment, states_of_worked)
     return Masking(schedule, masks, any(_swamps(mask, causal) for mask in masks), irregular=True)
 
 
-def _classified(team: Team, mask: Tensor, blocks: Sequence[slice], causal: bool) -> States:
+def _block_states(ring: RingGroup, mask: Tensor, blocks: Sequence[slice], causal: bool) -> States:
     """The states of these blocks of the mask's rows. Heads count together, and samples apart."""
-    keys, samples = team.grid.keys, mask.shape[0] if mask.ndim > 3 else 1
+    keys, samples = ring.grid.keys, mask.shape[0] if mask.ndim > 3 else 1
     if not mask.numel() or not len(keys.size):
         return np.zeros((1, len(blocks), len(keys.size)), np.uint8)
     flags = []
     for rows in blocks:
-        some, every = (x.view(torch.uint8).reshape(samples, -1, x.shape[-1]) for x in _seen(mask[..., rows, :], causal))
+        some, every = (
+            x.view(torch.uint8).reshape(samples, -1, x.shape[-1]) for x in _visibility(mask[..., rows, :], causal)
+        )
         flags += [some.amax(1), every.amin(1)]
     by_key = torch.stack(flags, 1).cpu().numpy()
-    if mask.shape[-1] == team.shape[-1]:
-        by_key = np.concatenate([by_key[..., _index(place)] for place in team.key_places], -1)
+    if mask.shape[-1] == ring.shape[-1]:
+        by_key = np.concatenate([by_key[..., _index(place)] for place in ring.key_places], -1)
     starts = keys.size.cumsum() - keys.size
     most, least = np.maximum.reduceat(by_key[:, ::2], starts, -1), np.minimum.reduceat(by_key[:, 1::2], starts, -1)
     return states_of(most > 0, least > 0)
@@ -264,7 +268,7 @@ def _index(place: Place) -> slice | np.ndarray:
     return place if isinstance(place, slice) else place.numpy()
 
 
-def _seen(mask: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+def _visibility(mask: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
     """Which keys may have a weight, and which need no bias."""
     if mask.dtype is torch.bool:
         return mask, mask

@@ -1,15 +1,19 @@
 """The forward and the backward pass of a schedule. Each stage's traffic starts before the work of the one before."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from shardwise._collectives.move import move
 from shardwise._collectives.send_plan import SendPlan, side_by_side, zero_rows
+from shardwise._comm.exchange import one_row_to_each
 from shardwise._comm.transfer import Transfer
-from shardwise._ops.attention.team import Queries, Schedule, Stage
-from shardwise._ops.attention.tiles import Scores, Setup, Softmax
+from shardwise._layout import Layout, MeshInfo, Shape
+from shardwise._ops.attention.schedule import QueryRun, Schedule, Stage
+from shardwise._ops.attention.tiles import Scores, SoftmaxState, TileContext, finite
 from shardwise._ops.pieces import accumulator
 from shardwise._ops.ring import length_of
 
@@ -17,73 +21,76 @@ _IN_FLIGHT = 2
 """The stages whose keys a rank holds or waits for."""
 
 
-def attend(setup: Setup, q: Tensor, k: Tensor, v: Tensor) -> Softmax:
+def forward_pass(context: TileContext, q: Tensor, k: Tensor, v: Tensor) -> SoftmaxState:
     """This rank's queries to all the keys of its team."""
-    schedule, wide = setup.masking.schedule, accumulator(q.dtype)
-    loan, returning = schedule.loan, None
-    lent = loan and loan.start(q, "balance")
+    schedule, wide = context.masking.schedule, accumulator(q.dtype)
+    offload, returning = schedule.offload, None
+    incoming = offload and offload.start(q, "balance")
     state = _nothing_seen(
         q.new_zeros(*q.shape[:-1], v.shape[-1], dtype=wide), *q.new_zeros(2, *q.shape[:-1], 1, dtype=wide)
     )
-    sides, work = [(q, state)], dict[int, tuple[Scores, Softmax]]()
-    if loan:
-        for_owners = zero_rows(q, _rows_in(loan), v.shape[-1] + 2, wide)
+    sides, work = [(q, state)], dict[int, tuple[Scores, SoftmaxState]]()
+    if offload:
+        for_owners = zero_rows(q, _rows_in(offload), v.shape[-1] + 2, wide)
     for number, (stage, keys) in enumerate(_with_keys(schedule, k, v)):
-        if loan and lent and number == 1:
-            sides.append((lent.wait(), _nothing_seen(*for_owners.split([v.shape[-1], 1, 1], -1))))
-        if loan and stage is schedule.stages[-1]:
-            returning = loan.start_back(for_owners, "balance")
-        for visit in stage.visits:
-            run = [x[..., visit.rows, :] for x in keys]
-            for i, tile in visit.tiles:
+        if offload and incoming and number == 1:
+            sides.append((incoming.wait(), _nothing_seen(*for_owners.split([v.shape[-1], 1, 1], -1))))
+        if offload and stage is schedule.stages[-1]:
+            returning = offload.start_back(for_owners, "balance")
+        for key_run in stage.key_runs:
+            run = [x[..., key_run.rows, :] for x in keys]
+            for i, tile in key_run.tiles:
                 if i not in work:
                     part = schedule.queries[i]
-                    rows, seen = sides[part.borrowed]
-                    work[i] = _scores(setup, part, rows), Softmax(*(x[..., part.rows, :] for x in seen))
-                work[i][0].attend(work[i][1], tile, visit.place, *run)
-    if loan and returning:
-        for place, found in loan.returned(returning.wait()):
+                    rows, seen = sides[part.remote]
+                    work[i] = _scores(context, part, rows), SoftmaxState(*(x[..., part.rows, :] for x in seen))
+                work[i][0].attend(work[i][1], tile, key_run.place, *run)
+    if offload and returning:
+        for place, found in offload.returned(returning.wait()):
             for target, x in zip(state, found.split([v.shape[-1], 1, 1], -1), strict=True):
                 target[..., place, :] = x
     return state
 
 
-def gradients(
-    setup: Setup, q: Tensor, k: Tensor, v: Tensor, given: Sequence[Tensor], learned: dict[int, Tensor]
+def backward_pass(
+    context: TileContext, q: Tensor, k: Tensor, v: Tensor, given: Sequence[Tensor], trainable: dict[int, Tensor]
 ) -> Sequence[Tensor]:
     """Those of q, k and v, in the wide dtype. See `Scores.gradients` for the last two arguments."""
-    schedule, wide, widths = setup.masking.schedule, accumulator(q.dtype), [k.shape[-1], v.shape[-1]]
-    loan, returning = schedule.loan, None
-    lent = loan and [loan.start(side_by_side(*part), "balance") for part in ([q, *given[:2]], given[2:])]
+    schedule, wide, widths = context.masking.schedule, accumulator(q.dtype), [k.shape[-1], v.shape[-1]]
+    offload, returning = schedule.offload, None
+    incoming = offload and [offload.start(side_by_side(*part), "balance") for part in ([q, *given[:2]], given[2:])]
     q_grad, own_grads = torch.zeros_like(q, dtype=wide), [torch.zeros_like(x, dtype=wide) for x in (k, v)]
     sides, work = [[q, q_grad, *given]], dict[int, tuple[Scores, list[Tensor]]]()
-    if loan:
-        for_owners = zero_rows(q, _rows_in(loan), q.shape[-1], wide)
-    coming_back: tuple[SendPlan, Transfer] | None = None
+    if offload:
+        for_owners = zero_rows(q, _rows_in(offload), q.shape[-1], wide)
+    returning_grads: tuple[SendPlan, Transfer] | None = None
     for number, (stage, keys) in enumerate(_with_keys(schedule, k, v)):
-        if lent and number == 1:
-            rows, *results = lent[0].wait().split([q.shape[-1], *widths[1:] * 2], -1)
-            sides.append([rows, for_owners, *results, *lent[1].wait().split(1, -1)])
-        if loan and stage is schedule.stages[-1]:
-            returning = loan.start_back(for_owners, "balance")
-        terms = zero_rows(k, _rows_in(stage.fetch), sum(widths), wide) if stage.fetch else None
-        for visit in stage.visits:
-            run = [x[..., visit.rows, :] for x in (*keys, *(own_grads if terms is None else terms.split(widths, -1)))]
-            for i, tile in visit.tiles:
+        if incoming and number == 1:
+            rows, *results = incoming[0].wait().split([q.shape[-1], *widths[1:] * 2], -1)
+            sides.append([rows, for_owners, *results, *incoming[1].wait().split(1, -1)])
+        if offload and stage is schedule.stages[-1]:
+            returning = offload.start_back(for_owners, "balance")
+        kv_grads = zero_rows(k, _rows_in(stage.fetch), sum(widths), wide) if stage.fetch else None
+        for key_run in stage.key_runs:
+            run = [
+                x[..., key_run.rows, :]
+                for x in (*keys, *(own_grads if kv_grads is None else kv_grads.split(widths, -1)))
+            ]
+            for i, tile in key_run.tiles:
                 if i not in work:
                     part = schedule.queries[i]
-                    rows, *others = sides[part.borrowed]
-                    work[i] = _scores(setup, part, rows), [x[..., part.rows, :] for x in others]
+                    rows, *others = sides[part.remote]
+                    work[i] = _scores(context, part, rows), [x[..., part.rows, :] for x in others]
                 scores, (rows_grad, *rest) = work[i]
-                scores.gradients(rest, tile, visit.place, run[0], run[1], [rows_grad, *run[2:]], learned)
-        if stage.fetch and terms is not None:
-            if coming_back:
-                _add_returned(own_grads, *coming_back)
-            coming_back = stage.fetch, stage.fetch.start_back(terms, "ring")
-    if coming_back:
-        _add_returned(own_grads, *coming_back)
-    if loan and returning:
-        _add_returned([q_grad], loan, returning)
+                scores.gradients(rest, tile, key_run.place, run[0], run[1], [rows_grad, *run[2:]], trainable)
+        if stage.fetch and kv_grads is not None:
+            if returning_grads:
+                _add_returned(own_grads, *returning_grads)
+            returning_grads = stage.fetch, stage.fetch.start_back(kv_grads, "ring")
+    if returning_grads:
+        _add_returned(own_grads, *returning_grads)
+    if offload and returning:
+        _add_returned([q_grad], offload, returning)
     return q_grad, *own_grads
 
 
@@ -96,16 +103,16 @@ def _with_keys(schedule: Schedule, k: Tensor, v: Tensor) -> Iterator[tuple[Stage
         yield stage, coming.popleft().wait().split([k.shape[-1], v.shape[-1]], -1) if stage.fetch else (k, v)
 
 
-def _scores(setup: Setup, part: Queries, q: Tensor) -> Scores:
-    mask = setup.masking.masks[part.borrowed] if setup.masking.masks else None
+def _scores(context: TileContext, part: QueryRun, q: Tensor) -> Scores:
+    mask = context.masking.masks[part.remote] if context.masking.masks else None
     if mask is not None and mask.shape[-2] > 1:
         mask = mask[..., part.rows, :]
-    return Scores(setup, part.place, q[..., part.rows, :], mask)
+    return Scores(context, part.place, q[..., part.rows, :], mask)
 
 
-def _nothing_seen(values: Tensor, peak: Tensor, total: Tensor) -> Softmax:
+def _nothing_seen(values: Tensor, row_max: Tensor, row_sum: Tensor) -> SoftmaxState:
     """Given zeros."""
-    return Softmax(values, peak.fill_(-torch.inf), total)
+    return SoftmaxState(values, row_max.fill_(-torch.inf), row_sum)
 
 
 def _rows_in(delivery: SendPlan) -> int:
@@ -113,6 +120,38 @@ def _rows_in(delivery: SendPlan) -> int:
 
 
 def _add_returned(totals: Sequence[Tensor], delivery: SendPlan, transfer: Transfer) -> None:
-    for place, terms in delivery.returned(transfer.wait()):
-        for total, term in zip(totals, terms.split([x.shape[-1] for x in totals], -1), strict=True):
+    for place, kv_grads in delivery.returned(transfer.wait()):
+        for total, term in zip(totals, kv_grads.split([x.shape[-1] for x in totals], -1), strict=True):
             total[..., place, :] += term
+
+
+MERGED_BYTES = 1 << 22
+"""If all ranks' results together take no more, one collective shares them. Larger ones take two all-reduces."""
+
+
+def fits_one_message(shape: Shape, dtype: torch.dtype, ranks: int) -> bool:
+    """`shape` is that of the whole result, so that all ranks choose alike."""
+    return math.prod(shape) * dtype.itemsize * ranks <= MERGED_BYTES
+
+
+def stack_from_ranks(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...]) -> Tensor:
+    """The `x` of each rank along `axes`, stacked in the same order on all."""
+    ranks = mesh.count(axes)
+    if ranks == 1:
+        return x.unsqueeze(0)
+    return one_row_to_each(mesh, axes).start(x.expand(ranks, *x.shape), ("merge", str(tuple(x.shape)))).wait()
+
+
+def merge_across_ranks(state: SoftmaxState, rows: Shape, partial: Layout) -> SoftmaxState:
+    """Attention to all keys, from each rank's to its own. `rows` are the whole result's dims but the last."""
+    mesh, axes, width = partial.mesh, tuple(axis for axis, _ in partial.partials), state.values.shape[-1]
+    if fits_one_message((*rows, width), state.values.dtype, mesh.count(axes)):
+        own = torch.cat([state.values, state.row_sum, state.row_max], -1)
+        both, row_maxes = stack_from_ranks(own, mesh, axes).split_with_sizes([width + 1, 1], -1)
+        row_max = row_maxes.amax(0)
+        both = (both * (row_maxes - finite(row_max)).exp_()).sum(0)
+    else:
+        max_layout = partial._replace(partials=tuple((axis, "max") for axis in axes))
+        state.rescale(row_max := move(state.row_max, (*rows, 1), max_layout, partial.reduced))
+        both = move(torch.cat([state.values, state.row_sum], -1), (*rows, width + 1), partial, partial.reduced)
+    return SoftmaxState(both[..., :-1], row_max, both[..., -1:])

@@ -17,15 +17,14 @@ from shardwise._layout import Layout, Shape
 from shardwise._layout.arranging import axes_on, with_free_splits
 from shardwise._layout.layout import only_cuts
 from shardwise._layout.sizes import equal, guard_or_false
-from shardwise._ops.attention.deferred import DeferredMatrix
-from shardwise._ops.attention.deferred_in_graphs import flat_matrix
-from shardwise._ops.attention.dropout import seeded
-from shardwise._ops.attention.job import Recipe, attend_in_blocks, with_dims
+from shardwise._ops.attention.blockwise import AttentionConfig, blockwise_attention, with_dims
+from shardwise._ops.attention.deferred_masks import DeferredMask, traced_pattern
 from shardwise._ops.attention.kernels import fuses_dropout
-from shardwise._ops.attention.masks import MaskInPlace, Matrix, Pattern, Unmasked
-from shardwise._ops.attention.placing import Placing, mask_taker, mask_warning, piece_for, without_repeats
+from shardwise._ops.attention.masks import AlignedMask, MaskPattern, MatrixMask, Unmasked
+from shardwise._ops.attention.operands import OperandPlan, mask_resharder, mask_warning, piece_for, without_repeats
 from shardwise._ops.attention.settings import attention_settings
-from shardwise._ops.attention.strategy import SHORT, Aligned, Strategy
+from shardwise._ops.attention.strategy import SHORT, AlignedOperand, Strategy
+from shardwise._ops.attention.tiles import seeded
 from shardwise._ops.pieces import changed
 from shardwise._ops.random.keys import is_exact, key_for, seed_for
 from shardwise._ops.ring import place_of
@@ -81,10 +80,10 @@ def _lowered(call: Call, deferred: bool) -> Program:
     is_padding = mask is not None and by_key and (mask.ndim == 1 or guard_or_false(mask.shape[-2] == 1))
     is_matrix = by_key and not is_padding
     sparse = is_matrix and not guard_or_false(scores[-1] <= SHORT)
-    placing = Placing(call.mesh, scores, operands, call["enable_gqa"], sparse)
-    strategy, method = placing.strategy, placing.strategy.method
+    plan = OperandPlan(call.mesh, scores, operands, call["enable_gqa"], sparse)
+    strategy, method = plan.strategy, plan.strategy.method
 
-    result = plan_result(call, shape, stride, dtype, _like_the_query(call, shape, strategy.home))
+    result = plan_result(call, shape, stride, dtype, _like_the_query(call, shape, strategy.result_layout))
     stays = strategy.rows.mesh is call.mesh and strategy.rows.matches(result.value)
     rows, conform = (result.value, result.spec.conform) if stays else (strategy.rows, Tensor.contiguous)
     causal, dropout = call["is_causal"], call["dropout_p"]
@@ -99,35 +98,41 @@ def _lowered(call: Call, deferred: bool) -> Program:
         or (deferred and is_matrix and guard_or_false(scores[-1] >= LONG))
     )
     options = {name: call[name] for name in ("dropout_p", "is_causal", "scale", "enable_gqa")}
-    by_torch = _by_torch(options, placing.layouts, strategy.rows, ndim, placing.group)
+    by_torch = _by_torch(options, plan.layouts, strategy.rows, ndim, plan.group)
 
-    pattern: Pattern = Unmasked()
-    take_mask, numbers = None, list[int]()
+    pattern: MaskPattern = Unmasked()
+    reshard_mask, numbers = None, list[int]()
     if mask is not None and is_matrix and in_blocks:
-        pattern, numbers, take_mask = _matrix(call, mask, placing, dtype if casts[3] else mask.dtype)
+        pattern, numbers, reshard_mask = _matrix(call, mask, plan, dtype if casts[3] else mask.dtype)
         casts[3] = False
     elif mask is not None:
-        pattern = MaskInPlace(is_padding)
-        take_mask = mask_taker(call, "attn_mask", mask, placing.layouts[3], ndim, strategy.working)
-    recipe = Recipe(pattern, causal, call["scale"], enabled_backends(), dropout, False, _is_fused_on_cpu(call), method)
+        pattern = AlignedMask(is_padding)
+        reshard_mask = mask_resharder(call, "attn_mask", mask, plan.layouts[3], ndim, strategy.work_axes)
+    config = AttentionConfig(
+        pattern, causal, call["scale"], enabled_backends(), dropout, False, _is_fused_on_cpu(call), method
+    )
     traced = call.traced
     by_tiles = deferred and sparse and in_blocks and (not traced or guard_or_false(scores[-1] >= LONG))
 
     def program(*args: Any, **kwargs: Any) -> Any:
-        tensors = [*args[:3], without_repeats(args[3])] if take_mask else args[:3]
+        tensors = [*args[:3], without_repeats(args[3])] if reshard_mask else args[:3]
         tensors = [x.to(dtype) if cast else x for x, cast in zip(tensors, casts, strict=True)]
         if OBSERVERS and method and not (in_blocks or traced):
             notify_choice(method)
-        pieces = [*placing.take(*tensors[:3]), *([take_mask(tensors[3])] if take_mask and not by_tiles else ())]
+        pieces = [*plan.reshard(*tensors[:3]), *([reshard_mask(tensors[3])] if reshard_mask and not by_tiles else ())]
         if in_blocks:
-            how, extras, more = recipe, [with_dims(x, ndim) for x in pieces[3:]], list[int]()
-            if by_tiles and take_mask and isinstance(pattern, Matrix):
-                room = None if traced else KEPT_TILES * pieces[0].nbytes
-                tiled, extras, more = _by_tiles(pattern, tensors[3], lambda x: with_dims(take_mask(x), ndim), room)
-                how = how._replace(pattern=tiled)
+            call_config, extras, more = config, [with_dims(x, ndim) for x in pieces[3:]], list[int]()
+            if by_tiles and reshard_mask and isinstance(pattern, MatrixMask):
+                cache_bytes = None if traced else KEPT_TILES * pieces[0].nbytes
+                tiled, extras, more = _by_tiles(
+                    pattern, tensors[3], lambda x: with_dims(reshard_mask(x), ndim), cache_bytes
+                )
+                call_config = call_config._replace(pattern=tiled)
             noise = _noise(Call(op, args, kwargs), scores, strategy, fused_dropout) if dropout else []
-            how, inputs = how._replace(fused_dropout=len(noise) == 2), [*pieces[:3], *extras, *noise]
-            (local,) = attend_in_blocks(scores, strategy.rows, strategy.keys, how, inputs, [*numbers, *more], conform)
+            call_config, inputs = call_config._replace(fused_dropout=len(noise) == 2), [*pieces[:3], *extras, *noise]
+            (local,) = blockwise_attention(
+                scores, strategy.rows, strategy.keys, call_config, inputs, [*numbers, *more], conform
+            )
         elif dropout:
             seed, _ = _noise(Call(op, args, kwargs), scores, strategy, True)
             with seeded(seed, [place_of(strategy.rows, d, n) for d, n in enumerate(scores[:-1])], pieces[0].device):
@@ -140,30 +145,30 @@ def _lowered(call: Call, deferred: bool) -> Program:
 
 
 def _matrix(
-    call: Call, like: Tensor, placing: Placing, dtype: torch.dtype
-) -> tuple[Pattern, list[int], Callable[[Tensor], Tensor]]:
+    call: Call, like: Tensor, plan: OperandPlan, dtype: torch.dtype
+) -> tuple[MaskPattern, list[int], Callable[[Tensor], Tensor]]:
     """The pattern of a mask with a row for each query, its numbers, and the way to its piece, which sends nothing."""
-    wanted, ndim = placing.layouts[3], placing.strategy.row + 2
-    shape, lying = Aligned.of(like.shape, layout_on(wanted.mesh, like), ndim)
-    lying = wanted if only_cuts(lying, wanted) else lying
-    warn = mask_warning(call, "attn_mask", like, wanted, ndim)
+    target, ndim = plan.layouts[3], plan.strategy.row + 2
+    shape, source = AlignedOperand.of(like.shape, layout_on(target.mesh, like), ndim)
+    source = target if only_cuts(source, target) else source
+    warn = mask_warning(call, "attn_mask", like, target, ndim)
 
     def take(mask: Tensor) -> Tensor:
         if warn:
             warn()
-        return piece_for(mask, lying, ndim, set())
+        return piece_for(mask, source, ndim, set())
 
-    return Matrix(lying.static, wanted.static, dtype), [*shape, *lying.flat_sizes, *wanted.flat_sizes], take
+    return MatrixMask(source.static, target.static, dtype), [*shape, *source.flat_sizes, *target.flat_sizes], take
 
 
 def _by_tiles(
-    matrix: Matrix, mask: Tensor, take: Callable[[Tensor], Tensor], room: int | None
-) -> tuple[Pattern, list[Tensor], list[int]]:
-    """The pattern of a mask that is or was deferred, its extras and its further numbers. In a graph, `room` is None."""
+    matrix: MatrixMask, mask: Tensor, take: Callable[[Tensor], Tensor], cache_bytes: int | None
+) -> tuple[MaskPattern, list[Tensor], list[int]]:
+    """The pattern of a mask that is or was deferred, its extras and numbers. In a graph, `cache_bytes` is None."""
     node = record_of(mask)
-    if room is not None:
-        return DeferredMatrix(matrix, node, lambda: take(mask), room), [], []
-    return (node and flat_matrix(matrix, node)) or (matrix, [take(mask)], [])
+    if cache_bytes is not None:
+        return DeferredMask(matrix, node, lambda: take(mask), cache_bytes), [], []
+    return (node and traced_pattern(matrix, node)) or (matrix, [take(mask)], [])
 
 
 def _is_fused_on_cpu(call: Call) -> bool:
@@ -181,12 +186,12 @@ def _is_shared_out(layout: Layout, dim: int) -> bool:
     return layout.mesh.count(axes_on(layout, [dim])) > 1
 
 
-def _like_the_query(call: Call, shape: Shape, home: Layout) -> Layout:
+def _like_the_query(call: Call, shape: Shape, result_layout: Layout) -> Layout:
     """Also where the work is not: along the query's width, and along dims of size 1."""
-    lying = call.layout.reduced
-    if home.matches(lying):
-        return lying
-    return with_free_splits(lying, home.splits) if equal(call.x.shape, shape) else home
+    source = call.layout.reduced
+    if result_layout.matches(source):
+        return source
+    return with_free_splits(source, result_layout.splits) if equal(call.x.shape, shape) else result_layout
 
 
 def one_process_result(call: Call) -> tuple[Shape, Shape, torch.dtype]:

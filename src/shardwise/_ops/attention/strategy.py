@@ -22,14 +22,14 @@ SHORT = 256
 """With so few keys, a mask has too few blocks to be worth skipping, and every rank may keep a plain one."""
 
 
-class Aligned(NamedTuple):
+class AlignedOperand(NamedTuple):
     """An operand, with dims of size 1 in front to make up the scores' number."""
 
     shape: Shape
     layout: Layout
 
     @classmethod
-    def of(cls, shape: Sequence[int], layout: Layout, ndim: int) -> "Aligned":
+    def of(cls, shape: Sequence[int], layout: Layout, ndim: int) -> "AlignedOperand":
         extra = ndim - len(shape)
         # Sharing the one row of a dim of size 1 is no gather, and that dim may broadcast.
         splits = [s.at(s.dim + extra) for s in layout.splits if not guard_or_false(shape[s.dim] == 1)]
@@ -39,7 +39,7 @@ class Aligned(NamedTuple):
     def is_matrix(self) -> bool:
         return not any(guard_or_false(size == 1) for size in self.shape[-2:])
 
-    def taking(self, layout: Layout, more: Iterable[Split] = ()) -> Layout:
+    def layout_following(self, layout: Layout, more: Iterable[Split] = ()) -> Layout:
         """Those splits of `layout`, and of `more`, along which this operand does not broadcast."""
         splits = *layout.splits, *more
         return layout.with_splits(split for split in splits if not guard_or_false(self.shape[split.dim] == 1))
@@ -48,7 +48,7 @@ class Aligned(NamedTuple):
 class Strategy(NamedTuple):
     row: int
     """The dim of the sequence."""
-    home: Layout
+    result_layout: Layout
     """Of the result."""
     rows: Layout
     """Of the queries and the result, during the work. Its mesh may be a factored one."""
@@ -59,7 +59,7 @@ class Strategy(NamedTuple):
     """What is exchanged, in words."""
 
     @property
-    def working(self) -> set[int]:
+    def work_axes(self) -> set[int]:
         return self.rows.split_axes | self.keys.split_axes
 
     @property
@@ -84,7 +84,13 @@ class Strategy(NamedTuple):
 
 
 def choose_strategy(
-    shape: Shape, group: int, q: Aligned, k: Aligned, v: Aligned, mask: Aligned | None, sparse: bool
+    shape: Shape,
+    group: int,
+    q: AlignedOperand,
+    k: AlignedOperand,
+    v: AlignedOperand,
+    mask: AlignedOperand | None,
+    sparse: bool,
 ) -> Strategy:
     """`shape` is that of the scores. `group` query heads share each head of `k` and `v`, which have one batch shape.
 
@@ -96,50 +102,52 @@ def choose_strategy(
     def per_query(split: Split) -> Split:
         return split.scaled(group) if grouped and split.dim == head else split
 
-    home = q.layout.without(row + 1)
+    result_layout = q.layout.without(row + 1)
     if q.layout.on(row + 1) and not guard_or_false(shape[row] == 1):
-        home = with_split(home, _chunked(q.layout, row, shape[row], axes_on(q.layout, [row, row + 1])))
+        result_layout = with_split(
+            result_layout, _chunked(q.layout, row, shape[row], axes_on(q.layout, [row, row + 1]))
+        )
     for part in (k, v):
-        home = with_free_splits(home, [per_query(split) for split in part.layout.off(row, row + 1)])
-    home = rows = with_free_splits(home, mask.layout.off(row + 1) if mask else ())
+        result_layout = with_free_splits(result_layout, [per_query(split) for split in part.layout.off(row, row + 1)])
+    result_layout = rows = with_free_splits(result_layout, mask.layout.off(row + 1) if mask else ())
 
     batch = rows.without(row)
     if grouped and rows.on(head):  # cut between groups only
         rows, split = one_range_each(rows, head, shape[head])
         split = split.recut(k.shape[head], 1 - group, 1, group)
         rows, batch = with_split(rows, per_query(split)), with_split(batch, split)
-    keys = k.taking(batch)
+    keys = k.layout_following(batch)
 
     # No split of the keys is given up: the mesh axes that no batch dim has taken split their rows.
     columns = [split.at(row) for split in mask.layout.on(row + 1)] if mask else []
     axes = (k.layout.split_axes | v.layout.split_axes) - keys.split_axes
     axes |= axes_of(columns) - rows.split_axes
     if not axes or guard_or_false(shape[-1] == 1):
-        return Strategy(row, home, rows, keys, ())
+        return Strategy(row, result_layout, rows, keys, ())
 
     ranks, both_split = rows.mesh.count(axes), axes == set(axes_on(rows, [row]))
     if both_split and _queries_are_few(ranks, q.shape, k.shape):
         rows, both_split = rows.without(row), False
-    for degree in _degrees(ranks, q, k, sparse) if both_split else ():
+    for degree in _ulysses_degrees(ranks, q, k, sparse) if both_split else ():
         if not (found := _inner_axes(rows.mesh, sorted(axes), degree)):
             continue
         (mesh, inner), fair = found, attention_settings().ulysses_degree is None
         new_rows, new_keys = (_carried(layout, mesh) for layout in (rows, keys))
         ring = set(axes_on(new_rows, [row])) - inner
         for dim in reversed(range(row)):
-            if shares := _shares(new_rows, dim, inner, k, mask, fair):
+            if shares := _ulysses_split(new_rows, dim, inner, k, mask, fair):
                 new_rows, new_keys = with_split(new_rows.without(row), per_query(shares)), with_split(new_keys, shares)
                 if ring:
                     new_rows = with_split(new_rows, _chunked(new_rows, row, shape[row], ring))
                     new_keys = with_split(new_keys, _chunked(new_keys, row, shape[-1], ring))
                 what = "heads" if dim == head else "samples"
-                return Strategy(row, home, new_rows, new_keys, (), f"{what} exchanged among {degree} ranks")
+                return Strategy(row, result_layout, new_rows, new_keys, (), f"{what} exchanged among {degree} ranks")
 
     offers = (splits for splits in (k.layout.on(row), v.layout.on(row), columns) if axes_of(splits) == axes)
     cuts = next(offers, None) or [_chunked(keys, row, shape[-1], axes)]
     goes_round = bool(axes & rows.split_axes)
     columns = [] if goes_round else [split.at(row + 1) for split in cuts]
-    return Strategy(row, home, rows, keys.with_splits([*keys.splits, *cuts]), tuple(columns))
+    return Strategy(row, result_layout, rows, keys.with_splits([*keys.splits, *cuts]), tuple(columns))
 
 
 def _carried(layout: Layout, mesh: MeshInfo) -> Layout:
@@ -152,7 +160,7 @@ def _chunked(layout: Layout, dim: int, size: int, axes: Iterable[int]) -> Split:
     return Split.chunked(dim, tuple(sorted(axes)), size, layout.mesh)
 
 
-def _degrees(ranks: int, q: Aligned, k: Aligned, sparse: bool) -> list[int]:
+def _ulysses_degrees(ranks: int, q: AlignedOperand, k: AlignedOperand, sparse: bool) -> list[int]:
     """How many ranks could exchange heads, the best first. None is worse than a pure ring."""
     wanted = attention_settings().ulysses_degree
     if wanted and ranks % wanted:
@@ -200,16 +208,18 @@ def _inner_axes(mesh: MeshInfo, axes: list[int], degree: int) -> tuple[MeshInfo,
     return mesh, inner
 
 
-def _shares(rows: Layout, dim: int, axes: set[int], k: Aligned, mask: Aligned | None, fair: bool) -> Split | None:
+def _ulysses_split(
+    rows: Layout, dim: int, axes: set[int], k: AlignedOperand, mask: AlignedOperand | None, fair: bool
+) -> Split | None:
     """A split of the keys' batch dim `dim`, unless there is a large mask, which takes least memory by rows."""
     if fair and mask and mask.is_matrix and not mask.layout.on(dim):
         repeats = guard_or_false(mask.shape[dim] == 1)
         if (repeats and mask.layout.splits) or not guard_or_false(mask.shape[-1] <= SHORT):
             return None
-    return shared_out(rows, dim, k.shape[dim], axes, fair)
+    return balanced_split(rows, dim, k.shape[dim], axes, fair)
 
 
-def shared_out(layout: Layout, dim: int, size: int, axes: Iterable[int], fair: bool = True) -> Split | None:
+def balanced_split(layout: Layout, dim: int, size: int, axes: Iterable[int], fair: bool = True) -> Split | None:
     """A split of `dim` over `axes` too, if it gives each rank work. With `fair`, about as much as any other."""
     joint = *axes_on(layout, [dim]), *sorted(axes)
     count = layout.mesh.count(joint)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,47 +10,92 @@ from torch import Tensor
 
 from shardwise._comm.observers import is_pretended
 from shardwise._layout import Shape
-from shardwise._ops.attention.cover import ALL, Tile
-from shardwise._ops.attention.dropout import Dropout, seeded
-from shardwise._ops.attention.kernels import Kernel, Options, for_each_head, fused_kernel
+from shardwise._ops.attention.blocks import ALL, Tile
+from shardwise._ops.attention.kernels import AttentionKernel, KernelOptions, fused_kernel, repeat_kv
 from shardwise._ops.attention.masks import NEGLIGIBLE, Masking
 from shardwise._ops.pieces import accumulator
+from shardwise._ops.random import bits
+from shardwise._ops.random.keys import default_generator
 from shardwise._ops.ring import Place, indices_of, length_of, within
 from shardwise._torch.higher_order import as_top_level_code
+
+
+class Dropout(NamedTuple):
+    p: float
+    noise: Tensor
+    """A random key. Inside `exact_random`, which of this rank's weights are kept."""
+    seed: Tensor | None
+    """For fused dropout, a number on the host from which each tile gets a seed of its own. The key is then unused."""
+
+    def factors(self, kept: Tensor, dtype: torch.dtype) -> Tensor:
+        return kept.to(dtype).mul_(0 if self.p == 1 else 1 / (1 - self.p))
+
+    def drawn(self, shape: Shape, places: Sequence[Place], device: torch.device) -> Tensor:
+        """Which weights are kept at these `places`, one for each dim, of a matrix of `shape`."""
+        if self.seed is not None:
+            kept = torch.empty([length_of(place) for place in places], dtype=torch.bool, device=device)
+            generator = torch.Generator(device).manual_seed(_seed_of_tile(self.seed, places))
+            return kept.bernoulli_(1 - self.p, generator=generator)
+        key, index = self.noise.unbind(), self.noise.new_zeros(())
+        for size, place in zip(shape, places, strict=True):
+            index = index.unsqueeze(-1) * size + indices_of(place, device)
+        return bits.chance(bits.mixed(index.add_(key[0]).mul_(key[2]), key), 1 - self.p)
+
+
+@contextmanager
+def seeded(seed: Tensor, places: Sequence[Place], device: torch.device) -> Iterator[None]:
+    """Seed the device's generator for the tile at `places`, since a fused kernel takes no other.
+
+    Its state is then put back. So the ranks' generators stay in step, however much each kernel has drawn.
+    """
+    generator = default_generator(device)
+    state = generator.get_state()
+    generator.manual_seed(_seed_of_tile(seed, places))
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+def _seed_of_tile(seed: Tensor, places: Sequence[Place]) -> int:
+    """No two tiles have the same corner, unless two ranks do the same work or one is empty."""
+    corner = [place.start if isinstance(place, slice) else int(place[:1].sum()) for place in places]
+    return 0 if is_pretended() else hash((*seed.tolist(), *corner)) % (1 << 63)
+
 
 CPU_TILE, DEVICE_TILE = 1 << 20, 1 << 26
 """The most scores that are held at a time."""
 
-Product = Callable[[Tensor, Tensor], Tensor]
+Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
-class Softmax(NamedTuple):
+class SoftmaxState(NamedTuple):
     """Attention to some of the keys. The result is `values / total`, and a weight is exp(score - peak) / total."""
 
     values: Tensor
-    peak: Tensor
-    total: Tensor
+    row_max: Tensor
+    row_sum: Tensor
 
-    def lower(self, peak: Tensor) -> None:
+    def rescale(self, row_max: Tensor) -> None:
         """Rescale in place, for a peak that is no smaller."""
-        factor = (self.peak - finite(peak)).exp_()
+        factor = (self.row_max - finite(row_max)).exp_()
         self.values.mul_(factor)
-        self.total.mul_(factor)
-        self.peak.copy_(peak)
+        self.row_sum.mul_(factor)
+        self.row_max.copy_(row_max)
 
-    def add(self, other: "Softmax") -> None:
-        self.lower(torch.maximum(self.peak, other.peak))
-        factor = (other.peak - finite(self.peak)).exp_()
+    def merge(self, other: "SoftmaxState") -> None:
+        self.rescale(torch.maximum(self.row_max, other.row_max))
+        factor = (other.row_max - finite(self.row_max)).exp_()
         self.values.addcmul_(other.values, factor)
-        self.total.addcmul_(other.total, factor)
+        self.row_sum.addcmul_(other.row_sum, factor)
 
 
-def finite(peak: Tensor) -> Tensor:
+def finite(row_max: Tensor) -> Tensor:
     """A row that sees no key has no peak."""
-    return peak.masked_fill(peak == -torch.inf, 0)
+    return row_max.masked_fill(row_max == -torch.inf, 0)
 
 
-class Setup(NamedTuple):
+class TileContext(NamedTuple):
     """What all the tiles of a call share."""
 
     shape: Shape
@@ -65,7 +110,7 @@ class Setup(NamedTuple):
     dropout: Dropout | None
     backends: tuple[int, ...]
     """The fused kernels to try."""
-    kernel: Kernel | None
+    kernel: AttentionKernel | None
     """The user's own, which takes every tile."""
 
 
@@ -75,13 +120,13 @@ class Scores:
     A tile counts from the first of these rows, and from the first of the keys at `place`.
     """
 
-    def __init__(self, setup: Setup, rows: Place, q: Tensor, mask: Tensor | None) -> None:
+    def __init__(self, context: TileContext, rows: Place, q: Tensor, mask: Tensor | None) -> None:
         """`mask` has all columns, or those of the one run of keys."""
-        self.setup, self.rows, self.q, self.mask = setup, rows, _rows_in_runs(q), mask
-        self.wide, self.computed = accumulator(q.dtype), setup.masking.computed
+        self.context, self.rows, self.q, self.mask = context, rows, _last_dim_contiguous(q), mask
+        self.wide, self.computed = accumulator(q.dtype), context.masking.computed
         self.mask_dtype = mask.dtype if mask is not None else self.computed.dtype if self.computed else torch.bool
 
-    def attend(self, state: Softmax, whole: Tile, place: Place, k: Tensor, v: Tensor) -> None:
+    def attend(self, state: SoftmaxState, whole: Tile, place: Place, k: Tensor, v: Tensor) -> None:
         """Add a tile to `state`."""
         for tile, kernel in self._parts(whole, place, k, v):
             (q, keys, values), bias = self._operands(tile, k, v), self._bias(tile, place)
@@ -91,20 +136,20 @@ class Scores:
                 options = self._options(tile, q, bias)
                 with self._seeding(tile, place):
                     out, lse, *_ = kernel.forward(_four_dims(q), _four_dims(keys), _four_dims(values), options)
-                peak = lse.reshape(*q.shape[:-1], 1)
+                row_max = lse.reshape(*q.shape[:-1], 1)
                 if bias is not None:  # kernels answer 0 for a row without keys
-                    peak = peak.masked_fill(bias.amax(-1, keepdim=True) == -torch.inf, -torch.inf)
-                found = Softmax(out.reshape(*q.shape[:-1], -1), peak, torch.ones_like(peak))
+                    row_max = row_max.masked_fill(bias.amax(-1, keepdim=True) == -torch.inf, -torch.inf)
+                found = SoftmaxState(out.reshape(*q.shape[:-1], -1), row_max, torch.ones_like(row_max))
             else:
                 keys, values = (self._per_head(x) for x in (keys, values))
-                scores = self._modified(self._products(q, keys), bias, tile, place, self.setup.extras)
-                peak = scores.amax(-1, keepdim=True)
-                weights = (scores - finite(peak)).exp_()
-                total = weights.sum(-1, keepdim=True)
-                if self.setup.dropout:
+                scores = self._modified(self._products(q, keys), bias, tile, place, self.context.extras)
+                row_max = scores.amax(-1, keepdim=True)
+                weights = (scores - finite(row_max)).exp_()
+                row_sum = weights.sum(-1, keepdim=True)
+                if self.context.dropout:
                     weights *= self._dropped(tile, place)
-                found = Softmax(weights @ values, peak, total)
-            Softmax(*(_part(x, tile, tile.rows) for x in state)).add(found)
+                found = SoftmaxState(weights @ values, row_max, row_sum)
+            SoftmaxState(*(_part(x, tile, tile.rows) for x in state)).merge(found)
 
     def gradients(
         self,
@@ -114,9 +159,9 @@ class Scores:
         k: Tensor,
         v: Tensor,
         sums: Sequence[Tensor],
-        learned: dict[int, Tensor],
+        trainable: dict[int, Tensor],
     ) -> None:
-        """Add a tile's terms to `sums`, the gradients of q, k and v, and to those of the `learned` extras.
+        """Add a tile's terms to `sums`, the gradients of q, k and v, and to those of the `trainable` extras.
 
         `given` are the result's gradient, the result, each row's peak and total, and any gradient of the log-sum-exp.
         """
@@ -126,26 +171,29 @@ class Scores:
             if kernel:
                 terms = self._fused_gradients(kernel, rows, operands, bias, tile, place)
             else:
-                terms = self._unfused_gradients(rows, operands, bias, tile, place, learned)
-            for total, term, at, like in zip(sums, terms, (tile.rows, tile.keys, tile.keys), operands, strict=True):
-                _add(_part(total, tile, at), term if term.ndim == like.ndim else _like(term, like))
+                terms = self._unfused_gradients(rows, operands, bias, tile, place, trainable)
+            for grad_sum, term, at, like in zip(sums, terms, (tile.rows, tile.keys, tile.keys), operands, strict=True):
+                _add(_part(grad_sum, tile, at), term if term.ndim == like.ndim else _like(term, like))
 
     def _fused_gradients(
         self,
-        kernel: Kernel,
+        kernel: AttentionKernel,
         rows: Sequence[Tensor],
         operands: Sequence[Tensor],
         bias: Tensor | None,
         tile: Tile,
         place: Place,
     ) -> Sequence[Tensor]:
-        (grad, out, peak, total, *lse_grad), options = rows, self._options(tile, operands[0], bias)
-        tensors, state = [_four_dims(_rows_in_runs(x)) for x in (grad, *operands, out, *lse_grad)], list[Tensor]()
+        (grad, out, row_max, row_sum, *lse_grad), options = rows, self._options(tile, operands[0], bias)
+        tensors, state = (
+            [_four_dims(_last_dim_contiguous(x)) for x in (grad, *operands, out, *lse_grad)],
+            list[Tensor](),
+        )
         if options.dropout:  # a short forward pass tells where the kernel's generator starts
             with self._seeding(tile, place):
                 q, k, v = (x[:1, :, :64] for x in tensors[1:4])
                 state += kernel.forward(q, k, v, options._replace(bias=None, causal=False))[2:]
-        return kernel.backward(tensors, _four_dims(peak + total.log()).squeeze(-1), options, state)
+        return kernel.backward(tensors, _four_dims(row_max + row_sum.log()).squeeze(-1), options, state)
 
     def _unfused_gradients(
         self,
@@ -154,37 +202,39 @@ class Scores:
         bias: Tensor | None,
         tile: Tile,
         place: Place,
-        learned: dict[int, Tensor],
+        trainable: dict[int, Tensor],
     ) -> Sequence[Tensor]:
-        (grad, out, peak, total, *lse_grad), setup = rows, self.setup
+        (grad, out, row_max, row_sum, *lse_grad), context = rows, self.context
         grad, q, k, v = grad.to(self.wide), operands[0].to(self.wide), *map(self._per_head, operands[1:])
-        modifies, extras = setup.masking.modify is not None, list(setup.extras)
+        modifies, extras = context.masking.modify is not None, list(context.extras)
         with as_top_level_code() if modifies else nullcontext(), torch.set_grad_enabled(modifies):
             products = self._products(q.detach(), k.detach()).requires_grad_(modifies)
-            for i in learned if modifies else ():
+            for i in trainable if modifies else ():
                 extras[i] = extras[i].detach().requires_grad_()
             scores = self._modified(products, bias, tile, place, extras)
-        weights = (scores - peak).exp_().div_(total)
-        kept = weights * self._dropped(tile, place) if setup.dropout else weights
+        weights = (scores - row_max).exp_().div_(row_sum)
+        kept = weights * self._dropped(tile, place) if context.dropout else weights
         mean = (grad * out).sum(-1, keepdim=True)
         term = (grad @ v.mT).mul_(kept).sub_(weights * (mean - lse_grad[0] if lse_grad else mean))
         if modifies:
             with as_top_level_code():
-                term, *found = _through(scores, [products, *(extras[i] for i in learned)], term)
-            for target, extra in zip(learned.values(), found, strict=True):
+                term, *found = _backward_through(scores, [products, *(extras[i] for i in trainable)], term)
+            for target, extra in zip(trainable.values(), found, strict=True):
                 target += extra
-        elif learned:
-            index = self._index(learned[0], tile, place)
-            learned[0][index] += term.sum_to_size(learned[0][index].shape)
-        return (term @ k).mul_(setup.scale), (term.mT @ q).mul_(setup.scale), kept.mT @ grad
+        elif trainable:
+            index = self._index(trainable[0], tile, place)
+            trainable[0][index] += term.sum_to_size(trainable[0][index].shape)
+        return (term @ k).mul_(context.scale), (term.mT @ q).mul_(context.scale), kept.mT @ grad
 
-    def written_out(self, peak: Tensor, place: Place, k: Tensor, v: Tensor, score: Product, mix: Product) -> Tensor:
-        """`values` and `total` side by side, by differentiable ops. The products cover the keys at `place`."""
+    def differentiable_sums(
+        self, row_max: Tensor, place: Place, k: Tensor, v: Tensor, score: Matmul, mix: Matmul
+    ) -> Tensor:
+        """`values` and `row_sum` side by side, by differentiable ops. The products cover the keys at `place`."""
         tile = Tile(slice(0, self.q.shape[-2]), slice(0, length_of(place)), masked=True)
         k, v = (self._per_head(x).expand(*self.q.shape[:-2], -1, -1) for x in (k, v))
-        scores, bias = score(self.q.to(self.wide) * self.setup.scale, k), self._bias(tile, place)
-        weights = ((scores if bias is None else scores + bias) - peak).exp()
-        kept = weights * self._dropped(tile, place) if self.setup.dropout else weights
+        scores, bias = score(self.q.to(self.wide) * self.context.scale, k), self._bias(tile, place)
+        weights = ((scores if bias is None else scores + bias) - row_max).exp()
+        kept = weights * self._dropped(tile, place) if self.context.dropout else weights
         return torch.cat([mix(kept, v), weights.sum(-1, keepdim=True)], -1)
 
     def _operands(self, tile: Tile, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -192,23 +242,23 @@ class Scores:
         q, k, v = _part(self.q, tile, tile.rows), _part(k, tile, tile.keys), _part(v, tile, tile.keys)
         if k.shape[:-3] != q.shape[:-3]:
             k, v = (x.expand(*q.shape[:-3], -1, -1, -1) for x in (k, v))
-        return q, _rows_in_runs(k), _rows_in_runs(v)
+        return q, _last_dim_contiguous(k), _last_dim_contiguous(v)
 
     def _per_head(self, x: Tensor) -> Tensor:
-        return for_each_head(x.to(self.wide), self.q.shape[-3]) if x.ndim > 2 else x.to(self.wide)
+        return repeat_kv(x.to(self.wide), self.q.shape[-3]) if x.ndim > 2 else x.to(self.wide)
 
-    def _kernel(self, tile: Tile, k: Tensor, v: Tensor) -> Kernel | None:
-        setup = self.setup
-        if setup.kernel is not None:
-            return setup.kernel
+    def _kernel(self, tile: Tile, k: Tensor, v: Tensor) -> AttentionKernel | None:
+        context = self.context
+        if context.kernel is not None:
+            return context.kernel
         if tile.masked and not self.q.is_cpu and self.mask_dtype not in (torch.bool, self.q.dtype):
             return None  # the kernel would round the mask to the queries' dtype
         q, k, v = (self.q, k, v) if self.q.is_cpu else map(_four_dims, self._operands(tile, k, v))
         return fused_kernel(
-            setup.backends, q, k, v, tile.masked, tile.triangle, setup.dropout.p if setup.dropout else 0
+            context.backends, q, k, v, tile.masked, tile.triangle, context.dropout.p if context.dropout else 0
         )
 
-    def _parts(self, tile: Tile, place: Place, k: Tensor, v: Tensor) -> Iterator[tuple[Tile, Kernel | None]]:
+    def _parts(self, tile: Tile, place: Place, k: Tensor, v: Tensor) -> Iterator[tuple[Tile, AttentionKernel | None]]:
         """The tile, in parts whose scores or bias may be held. Each has its kernel."""
         if not (batch := math.prod(_part(self.q, tile, ALL).shape[:-2])):
             return
@@ -218,7 +268,7 @@ class Scores:
             return
         if kernel and self.computed:  # only the bias is held
             batch = math.prod(self.computed.shape_at(self._places(tile, place))[:-2])
-        elif kernel and not self.setup.masking.seen:
+        elif kernel and not self.context.masking.seen:
             batch = 1 if self.mask is None else math.prod(_part(self.mask, tile, ALL).shape[:-2])
         step = max((CPU_TILE if self.q.is_cpu else DEVICE_TILE) // (batch * length_of(tile.keys)), 16)
         starts: Sequence[int] = range(tile.rows.start, tile.rows.stop, step)
@@ -227,7 +277,7 @@ class Scores:
             starts = starts[-3:]
         for start in starts:
             rows, keys = slice(start, min(start + step, tile.rows.stop)), tile.keys
-            if self.setup.causal:
+            if self.context.causal:
                 keys = slice(keys.start, min(keys.stop, _count_to(place, _index_at(self.rows, rows.stop - 1))))
             if keys.start < keys.stop:
                 part = Tile(rows, keys, tile.masked or tile.triangle, False, tile.samples)
@@ -237,26 +287,26 @@ class Scores:
         """What to add to the scores."""
         if not tile.masked:
             return None
-        zero, seen = self.q.new_zeros([1] * self.q.ndim), self.setup.masking.seen
+        zero, seen = self.q.new_zeros([1] * self.q.ndim), self.context.masking.seen
         bias = None if self.mask is None else self.mask[self._index(self.mask, tile, place)]
         bias = seen(self._indices(tile, place)) if seen else bias
         bias = self.computed.at(self._places(tile, place)) if self.computed else bias
         if bias is not None and bias.dtype is torch.bool:
             bias = zero.where(bias, -torch.inf)
-        if self.setup.causal:
+        if self.context.causal:
             rows, keys = (indices_of(at, self.q.device) for at in self._places(tile, place)[-2:])
             bias = (zero if bias is None else bias).where(keys <= rows[:, None], -torch.inf)
         return bias if bias is None else bias.expand(*bias.shape[:-1], length_of(tile.keys)).contiguous()
 
     def _index(self, x: Tensor, tile: Tile, place: Place) -> tuple[Any, ...]:
         """Where a tile is in a tensor that lies like the mask."""
-        keys = within(place, tile.keys) if x.shape[-1] == self.setup.shape[-1] else tile.keys
+        keys = within(place, tile.keys) if x.shape[-1] == self.context.shape[-1] else tile.keys
         samples = () if tile.samples == ALL or len(x) == 1 else (tile.samples,)
         return *samples, ..., ALL if x.shape[-2] == 1 else tile.rows, ALL if x.shape[-1] == 1 else keys
 
     def _places(self, tile: Tile, place: Place) -> list[Place]:
         """The tile in the whole matrix, dim by dim."""
-        batch = self.setup.batch
+        batch = self.context.batch
         batch = batch if tile.samples == ALL else [within(batch[0], tile.samples), *batch[1:]]
         return [*batch, within(self.rows, tile.rows), within(place, tile.keys)]
 
@@ -264,35 +314,35 @@ class Scores:
         return [indices_of(at, self.q.device) for at in self._places(tile, place)]
 
     def _products(self, q: Tensor, k: Tensor) -> Tensor:
-        return (q.to(self.wide) * self.setup.scale) @ k.mT
+        return (q.to(self.wide) * self.context.scale) @ k.mT
 
     def _modified(
         self, products: Tensor, bias: Tensor | None, tile: Tile, place: Place, extras: Sequence[Tensor]
     ) -> Tensor:
         """The scores. Forward must not write to a product, which a selective checkpoint may keep and hand out again."""
-        if modify := self.setup.masking.modify:
+        if modify := self.context.masking.modify:
             scores = modify(products, self._indices(tile, place), extras).to(self.wide)
             return scores if bias is None else scores.where(bias == 0, -torch.inf)
         return products if bias is None else products + bias
 
     def _dropped(self, tile: Tile, place: Place) -> Tensor:
-        dropout = self.setup.dropout
+        dropout = self.context.dropout
         assert dropout is not None
         if dropout.noise.dtype is torch.bool:
             return dropout.factors(dropout.noise[self._index(dropout.noise, tile, place)], self.wide)
-        return dropout.factors(dropout.drawn(self.setup.shape, self._places(tile, place), self.q.device), self.wide)
+        return dropout.factors(dropout.drawn(self.context.shape, self._places(tile, place), self.q.device), self.wide)
 
     def _seeding(self, tile: Tile, place: Place) -> AbstractContextManager[None]:
-        dropout = self.setup.dropout
+        dropout = self.context.dropout
         if dropout is None or dropout.seed is None:
             return nullcontext()
         return seeded(dropout.seed, self._places(tile, place), self.q.device)
 
-    def _options(self, tile: Tile, q: Tensor, bias: Tensor | None) -> Options:
+    def _options(self, tile: Tile, q: Tensor, bias: Tensor | None) -> KernelOptions:
         if bias is not None:
             bias = _four_dims(bias.expand(*q.shape[:-3], -1, -1, -1) if bias.ndim > 4 else bias)
-        dropout = self.setup.dropout.p if self.setup.dropout else 0.0
-        return Options(bias, tile.triangle, self.setup.scale, dropout, tile.window)
+        dropout = self.context.dropout.p if self.context.dropout else 0.0
+        return KernelOptions(bias, tile.triangle, self.context.scale, dropout, tile.window)
 
 
 def _part(x: Tensor, tile: Tile, rows: slice) -> Tensor:
@@ -304,14 +354,14 @@ def _like(term: Tensor, operand: Tensor) -> Tensor:
     return term.reshape(*operand.shape[:-3], *term.shape[-min(operand.ndim, 3) :])
 
 
-def _add(total: Tensor, term: Tensor) -> None:
-    """`term` may have a head for each query head, and dims along which `total` was broadcast."""
-    if term.shape != total.shape:
-        term = term.unflatten(-3, (total.shape[-3], -1)).sum(-3, dtype=total.dtype).sum_to_size(total.shape)
-    total += term
+def _add(grad_sum: Tensor, term: Tensor) -> None:
+    """`term` may have a head for each query head, and dims along which `row_sum` was broadcast."""
+    if term.shape != grad_sum.shape:
+        term = term.unflatten(-3, (grad_sum.shape[-3], -1)).sum(-3, dtype=grad_sum.dtype).sum_to_size(grad_sum.shape)
+    grad_sum += term
 
 
-def _through(scores: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> Sequence[Tensor]:
+def _backward_through(scores: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> Sequence[Tensor]:
     if not scores.requires_grad:
         return [torch.zeros_like(x) for x in inputs]
     return torch.autograd.grad(scores, inputs, grad, materialize_grads=True)
@@ -326,7 +376,7 @@ def _count_to(place: Place, index: int) -> int:
     return index + 1 - place.start if isinstance(place, slice) else int((place <= index).sum())
 
 
-def _rows_in_runs(x: Tensor) -> Tensor:
+def _last_dim_contiguous(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout.sizes import guard_or_false
-from shardwise._ops.attention.placing import without_repeats
+from shardwise._ops.attention.operands import without_repeats
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed, whole
@@ -95,7 +95,7 @@ def padding_is_at_the_end(call: Call) -> bool:
 
 
 @decomposition("_nested_tensor_from_mask", "first")
-def stand_in_for_nested(call: Call) -> Any:
+def padded_for_nested(call: Call) -> Any:
     if call["mask_check"] and not padding_is_at_the_end(call):
         raise RuntimeError("Mask must be left-aligned without gaps")
     padding = _padding_after(call["mask"])

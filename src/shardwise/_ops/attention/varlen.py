@@ -1,6 +1,8 @@
 """`varlen_attn`: documents that are packed along one token dim, with their bounds in `cu_seq_q` and `cu_seq_k`."""
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,55 +10,63 @@ import torch
 import torch.nn.attention.varlen  # defines the op
 from torch import Tensor
 
+from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.dispatch import intercept_ops
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout.sizes import equal, guard_or_false
-from shardwise._ops.attention.by_index import AttentionByIndex, as_under_autocast
-from shardwise._ops.attention.cover import Tiler
-from shardwise._ops.attention.job import Recipe
-from shardwise._ops.attention.masks import Masking, can_look_at
-from shardwise._ops.attention.team import Schedule, Team
+from shardwise._ops.attention.blocks import Tile, Tiler
+from shardwise._ops.attention.blockwise import AttentionConfig, AttentionPlan, as_under_autocast
+from shardwise._ops.attention.kernels import Window
+from shardwise._ops.attention.masks import Masking, can_inspect
+from shardwise._ops.attention.schedule import RingGroup, Schedule
 from shardwise._refusal import refusal
 from shardwise._tensor.local import whole
 from shardwise._torch.attention import VARLEN_ATTENTION, enabled_backends
+from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import disable_current_modes
 
 
-class Documents(NamedTuple):
+class DocumentMask(NamedTuple):
     """The extras are where each document's queries start, where its keys start, and how many keys it has."""
 
     left: int
     """How far back a query sees. Negative for no limit."""
     right: int
 
-    def opened(self, team: Team, extras: Sequence[Tensor], causal: bool, movable: bool) -> Masking:
+    def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
         def seen(indices: list[Tensor]) -> Tensor:
             lowest, highest = self.ends(indices[-2][None, :, None], *extras)
             return (indices[-1] >= lowest) & (indices[-1] <= highest)
 
-        if not can_look_at(extras[0], team):
-            return Masking(team.dense(False, True, movable), seen=seen)
-        return Masking(self.schedule(team, extras, movable), seen=seen, irregular=True)
+        if not can_inspect(extras[0], ring):
+            return Masking(ring.dense(False, True, may_offload), seen=seen)
+        return Masking(self.schedule(ring, extras, may_offload), seen=seen, irregular=True)
 
     def schedule(
-        self, team: Team, extras: Sequence[Tensor], movable: bool, tiler_for: Callable[..., Tiler] | None = None
+        self,
+        ring: RingGroup,
+        extras: Sequence[Tensor],
+        may_offload: bool,
+        tiler_for: Callable[..., Tiler] | None = None,
     ) -> Schedule:
         """Waits for the extras, unless they are on the host. `tiler_for` gets this pattern and their copies there."""
         with disable_current_modes():
             bounds = torch.cat(list(extras)).cpu()
 
         def make() -> Schedule:
-            queries = team.grid.queries
+            queries = ring.grid.queries
             with disable_current_modes():
                 on_host = bounds.split([len(x) for x in extras])
-                _check_bounds(team, *on_host)
+                _check_bounds(ring, *on_host)
                 rows = torch.from_numpy(np.stack([queries.first, queries.last], 1))
                 lowest, highest = (end.numpy() for end in self.ends(rows, *on_host))
                 tiler = tiler_for and tiler_for(self, *on_host)
-                return team.schedule_for(lambda chosen: team.grid.band(lowest[chosen], highest[chosen]), movable, tiler)
+                return ring.schedule_for(
+                    lambda chosen: ring.grid.band(lowest[chosen], highest[chosen]), may_offload, tiler
+                )
 
-        return team.remembered((self, tiler_for, bounds.numpy().tobytes()), make)
+        return ring.cached_schedule((self, tiler_for, bounds.numpy().tobytes()), make)
 
     def ends(self, rows: Tensor, query_starts: Tensor, key_starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         """The first and the last key that each row sees. As in flash attention, the last query meets the last key."""
@@ -69,10 +79,10 @@ class Documents(NamedTuple):
         return lowest, stop - 1 if self.right < 0 else (own + self.right).clamp(start - 1, stop - 1)
 
 
-def _check_bounds(team: Team, query_starts: Tensor, key_starts: Tensor, counts: Tensor) -> None:
+def _check_bounds(ring: RingGroup, query_starts: Tensor, key_starts: Tensor, counts: Tensor) -> None:
     """A kernel would read beyond the tensors."""
     ends = {"q": query_starts, "k": torch.cat([key_starts[:1], key_starts[:-1] + counts])}
-    for (name, found), tokens in zip(ends.items(), team.shape[-2:], strict=True):
+    for (name, found), tokens in zip(ends.items(), ring.shape[-2:], strict=True):
         if found[0] < 0 or found[-1] > tokens or (found.diff() < 0).any():
             raise refusal(
                 f"Attention got cumulative lengths of {name} from {int(found[0])} to {int(found[-1])}, for {tokens} "
@@ -95,14 +105,93 @@ def packed_attention(call: Call) -> Any:
         )
     counts = key_starts.diff() if call.get("seqused_k") is None else whole(call["seqused_k"]).long()
     left, right = call["window_size"] or (-1, -1)
-    recipe = Recipe(
-        Documents(int(left), 0 if call["is_causal"] else int(right)), False, call["scale"], enabled_backends()
+    config = AttentionConfig(
+        DocumentMask(int(left), 0 if call["is_causal"] else int(right)), False, call["scale"], enabled_backends()
     )
     operands = as_under_autocast([x.transpose(0, 1) for x in (q, k, v)])
-    attention = AttentionByIndex(call.mesh, operands, sparse=True, traced=call.traced)
-    out, lse = attention.run(recipe, operands, [query_starts, key_starts, counts], [], statistics=1)
+    attention = AttentionPlan(call.mesh, operands, sparse=True, traced=call.traced)
+    out, lse = attention.run(config, operands, [query_starts, key_starts, counts], [], statistics=1)
     lse = lse.float().masked_fill(lse == -torch.inf, torch.inf)  # flash attention's answer for a row without keys
     return out.transpose(0, 1), lse, torch.zeros(2, dtype=torch.uint64, device=q.device)
 
 
 intercept_ops([VARLEN_ATTENTION])
+
+
+_NO_LIMIT = 1 << 62
+
+
+class WindowMask(NamedTuple):
+    """If documents are `packed`, the first two extras are where each one's queries start, and where its keys start."""
+
+    documents: DocumentMask
+    packed: bool
+
+    def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
+        if self.packed and is_capturing(extras[0].device):
+            raise refusal(
+                f"Ring attention of {ring.shape[-2]} packed tokens reads their cu_seqlens on the host, which it cannot "
+                "do while a CUDA graph is captured. Run this step without a CUDA graph."
+            )
+        with disable_current_modes():
+            if self.packed and not is_pretended():
+                starts = torch.stack(list(extras[:2])).cpu().long()
+            else:
+                starts = torch.tensor([[0, count] for count in ring.shape[-2:]], device="cpu")
+            return Masking(self.documents.schedule(ring, [*starts, starts[1].diff()], may_offload, _tiler))
+
+
+def _tiler(documents: DocumentMask, query_starts: Tensor, key_starts: Tensor, counts: Tensor) -> Tiler:
+    return partial(_tiles, documents, query_starts.tolist(), key_starts.tolist())
+
+
+def _tiles(
+    documents: DocumentMask, query_starts: list[int], key_starts: list[int], rows: slice, keys: slice
+) -> list[Tile]:
+    """One tile for all the documents that lie wholly in both ranges, and up to three for each that they cut."""
+    sides, count = ((query_starts, rows), (key_starts, keys)), len(query_starts) - 1
+    touched = range(
+        max(0, *(bisect_right(starts, at.start) - 1 for starts, at in sides)),
+        min(count, *(bisect_left(starts, at.stop) for starts, at in sides)),
+    )
+    inside = range(
+        max(bisect_left(starts, at.start) for starts, at in sides),
+        min(bisect_right(starts, at.stop) - 1 for starts, at in sides),
+    )
+    tiles = []
+    if len(inside) > 1:
+        bounds = torch.tensor([starts[inside.start : inside.stop + 1] for starts, _ in sides], device="cpu")
+        window = Window(*documents, (bounds - bounds[:, :1]).int(), int(bounds.diff().max()))
+        own_rows, own_keys = (slice(*ends) for ends in bounds[:, [0, -1]].tolist())
+        tiles.append(Tile(own_rows, own_keys, window=window))
+        touched = [*range(touched.start, inside.start), *range(inside.stop, touched.stop)]  # type: ignore[assignment]
+    for i in touched:
+        own_rows, own_keys = (slice(max(at.start, starts[i]), min(at.stop, starts[i + 1])) for starts, at in sides)
+        shift = key_starts[i + 1] - query_starts[i + 1]
+        left, right = (_NO_LIMIT if window_span < 0 else window_span for window_span in documents)
+        tiles += _in_band(own_rows, own_keys, shift - left, shift + right)
+    return [
+        tile._replace(rows=_counted_from(tile.rows, rows.start), keys=_counted_from(tile.keys, keys.start))
+        for tile in tiles
+        if tile.rows.start < tile.rows.stop and tile.keys.start < tile.keys.stop
+    ]
+
+
+def _in_band(rows: slice, keys: slice, low: int, high: int) -> Iterator[Tile]:
+    """Query `i` sees the keys from `i + low` to `i + high`. The tiles may be empty.
+
+    The first has the rows that the upper limit cuts off, the last those that only the lower one does, and the second
+    is wholly seen. So no row is without keys, and a tile with a window has no more queries than keys. With more,
+    flash-attn 2 would take a wide window for none.
+    """
+    top, bottom = max(rows.start, keys.start - high), min(rows.stop, keys.stop - low)
+    upper = min(max(keys.stop - high, top), bottom)
+    lower = min(max(keys.start - low + 1, upper), bottom)
+    for start, stop, right in ((top, upper, 0), (upper, lower, -1), (lower, bottom, -1)):
+        first, end = max(keys.start, start + low), min(keys.stop, stop + high)
+        left = end - stop - low if stop - 1 + low > first else -1
+        yield Tile(slice(start, stop), slice(first, end), window=Window(left, right))
+
+
+def _counted_from(part: slice, start: int) -> slice:
+    return slice(part.start - start, part.stop - start)

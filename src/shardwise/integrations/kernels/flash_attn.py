@@ -11,12 +11,11 @@ from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.table import register_handler, register_rule
 from shardwise._graph.library import graph_call
 from shardwise._layout.sizes import guard_or_false
-from shardwise._ops.attention.by_kernel import from_whole_sequences, in_tiles, whole_sequences
+from shardwise._ops.attention.blockwise import AttentionConfig
+from shardwise._ops.attention.external_kernels import attend_with_kernel, from_whole_sequences, to_whole_sequences
 from shardwise._ops.attention.flash_attn import FlashKernel, always_returns_lse, is_known
-from shardwise._ops.attention.job import Recipe
 from shardwise._ops.attention.masks import Unmasked
-from shardwise._ops.attention.varlen import Documents
-from shardwise._ops.attention.windows import Windows
+from shardwise._ops.attention.varlen import DocumentMask, WindowMask
 from shardwise._tensor.conversions import full
 
 _INTERFACE = "*flash_attn_interface"
@@ -54,13 +53,13 @@ def _attention(call: KernelCall) -> Any:
 def _attended(call: KernelCall, token: int) -> Any:
     (q, k, v), sinks, module = (call[name] for name in "qkv"), call.get("s_aux"), call.kernel.original.__module__
     left, right = call["window_size"][0], 0 if call["causal"] else call["window_size"][1]
-    reach = left + right + 1 if min(left, right) >= 0 else -1
+    window_span = left + right + 1 if min(left, right) >= 0 else -1
     bounds = {name: full(call[name]) for name in _BOUNDS if name in call.arguments}
-    if pieces := whole_sequences(q, k, v, token, reach, [], sinks_for(module, sinks)):
+    if pieces := to_whole_sequences(q, k, v, token, window_span, [], sinks_for(module, sinks)):
         found = call.run(**dict(zip(("q", "k", "v", "s_aux"), pieces)), **bounds)
         if not isinstance(found, tuple):
-            return from_whole_sequences(q, k, v, found, None, token, reach)[0]
-        return *from_whole_sequences(q, k, v, found[0], found[1], token, reach), *found[2:]
+            return from_whole_sequences(q, k, v, found, None, token, window_span)[0]
+        return *from_whole_sequences(q, k, v, found[0], found[1], token, window_span), *found[2:]
     if not is_known(module):
         return call.run_whole(
             "the library's inner functions differ from those that shardwise runs the blocks of a ring on"
@@ -70,7 +69,9 @@ def _attended(call: KernelCall, token: int) -> Any:
     with_lse = always_returns_lse(module, q.device) if asked is None else bool(asked)
     settings = module, call["softcap"], bool(call.get("deterministic")), call.get("sm_margin", 0)
     starts = list(bounds.values())[:2]
-    out, *lse = _in_tiles([q, k, v], starts, sinks, settings, call["softmax_scale"], (left, right, reach), with_lse)
+    out, *lse = _in_tiles(
+        [q, k, v], starts, sinks, settings, call["softmax_scale"], (left, right, window_span), with_lse
+    )
     if with_lse and "dropout_p" in call.arguments:  # flash-attn 2 has +inf for a row without keys
         return out, lse[0].masked_fill(lse[0] == -torch.inf, torch.inf), torch.empty(0, dtype=q.dtype, device=q.device)
     return (out, *lse) if with_lse else out
@@ -93,12 +94,12 @@ def _in_tiles(
 ) -> list[Tensor]:
     """The result and any log-sum-exp."""
     # The conversions fix numbers that Dynamo has made symbolic.
-    (module, softcap, deterministic, margin), (left, right, reach) = settings, map(int, window)
+    (module, softcap, deterministic, margin), (left, right, window_span) = settings, map(int, window)
     kernel, token = FlashKernel(module, float(softcap), deterministic, int(margin)), 0 if starts else 1
     sees_all = not starts and left < 0 and (right < 0 or guard_or_false(operands[0].shape[token] == 1))
-    pattern = Unmasked() if sees_all else Windows(Documents(left, right), bool(starts))
-    recipe = Recipe(pattern, False, scale if scale is None else float(scale), (), kernel=kernel)
-    out, *lse = in_tiles(recipe, operands, starts, sinks, token, reach, with_lse)
+    pattern = Unmasked() if sees_all else WindowMask(DocumentMask(left, right), bool(starts))
+    config = AttentionConfig(pattern, False, scale if scale is None else float(scale), (), kernel=kernel)
+    out, *lse = attend_with_kernel(config, operands, starts, sinks, token, window_span, with_lse)
     return [out, *(x.detach() for x in lse)]  # the libraries ignore its gradient
 
 

@@ -8,7 +8,7 @@ import torch
 from shardwise._api.kernels.attention import are_attention_operands, without_deferral
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.table import register_handler
-from shardwise._ops.attention.by_kernel import from_whole_sequences, whole_sequences
+from shardwise._ops.attention.external_kernels import from_whole_sequences, to_whole_sequences
 from shardwise._tensor.conversions import full
 from shardwise.integrations.kernels.flash_attn import sinks_for
 
@@ -32,7 +32,9 @@ def _with_heads_exchanged(call: KernelCall) -> Any:
     """Each rank then takes the padding out of whole sequences by itself."""
     q, k, v = (call[name] for name in _OPERANDS)
     kernel = sys.modules[_UTILS].lazy_import_flash_attention(call["attn_implementation"])[0][1]
-    pieces = whole_sequences(q, k, v, 1, -1, [call["attention_mask"]], sinks_for(kernel.__module__, call.get("s_aux")))
+    pieces = to_whole_sequences(
+        q, k, v, 1, -1, [call["attention_mask"]], sinks_for(kernel.__module__, call.get("s_aux"))
+    )
     if not pieces:
         return NotImplemented
     out = call.run(**dict(zip((*_OPERANDS, "attention_mask", "s_aux"), pieces)))

@@ -17,17 +17,21 @@ from shardwise._ops.attention.balance import Assignment
 from shardwise._ops.attention.blocks import (
     FULL,
     PARTIAL,
+    BlockGrid,
+    BlockRun,
     Blocks,
-    Chosen,
-    Grid,
+    BlockSelection,
     Integers,
-    Run,
     States,
     StatesOf,
-    grouped,
+    Tile,
+    TileCosts,
+    Tiler,
+    causal_tiles,
+    cover_with_tiles,
+    positions_by_label,
     readers,
 )
-from shardwise._ops.attention.cover import Costs, Tile, Tiler, cover, under_the_diagonal
 from shardwise._ops.ring import Place, length_of, place_of, within
 from shardwise._torch.dispatcher import disable_current_modes
 
@@ -38,17 +42,17 @@ CPU_BIAS, DEVICE_BIAS = 1.3, 2.5
 _SCHEDULES_KEPT = 8
 
 
-class Queries(NamedTuple):
+class QueryRun(NamedTuple):
     """A run of queries that this rank works on."""
 
     place: Place
     """In the whole dim."""
     rows: slice
     """Among this rank's own rows, or among those that it has borrowed."""
-    borrowed: bool
+    remote: bool
 
 
-class Visit(NamedTuple):
+class KeyRun(NamedTuple):
     """The work on one run of keys."""
 
     place: Place
@@ -61,19 +65,19 @@ class Visit(NamedTuple):
 class Stage(NamedTuple):
     fetch: SendPlan | None
     """What brings its keys. None for this rank's own."""
-    visits: list[Visit]
+    key_runs: list[KeyRun]
 
 
 class Schedule(NamedTuple):
-    queries: list[Queries]
-    loan: SendPlan | None
+    queries: list[QueryRun]
+    offload: SendPlan | None
     """What takes queries to the ranks that work on them, if any do move."""
     stages: list[Stage]
     """The first and the last are on this rank's own queries and keys, to hide the first and the last traffic."""
     summary: str
 
 
-class Team:
+class RingGroup:
     """The ranks along the mesh axes that split both the queries and the keys' rows. Plain ints only."""
 
     def __init__(
@@ -85,68 +89,68 @@ class Team:
         self.rows, self.keys = rows.unflatten(self.mesh, rest), keys.unflatten(self.mesh, rest)
         self.pattern_numbers = list(rest)
         self.axes = tuple(sorted(self.keys.split_axes & self.rows.split_axes))
-        self.here, members = self.mesh.index(self.axes), list(self.mesh.along(self.axes))
+        self.rank, members = self.mesh.index(self.axes), list(self.mesh.along(self.axes))
         with disable_current_modes():
             self.batch = [place_of(self.rows, dim, shape[dim]) for dim in range(row)]
             self.row_places = [place_of(self.rows, row, shape[-2], at) for at in members]
             self.key_places = [place_of(self.keys, row, shape[-1], at) for at in members]
         self.same_batch = set(self.axes) <= set(axes_on(self.rows, [row]))
         """Whether all have the same samples and heads, so that any of them can work on any row."""
-        self.terms = self.rows.summed_over(self.keys.split_axes - self.rows.split_axes)
+        self.partial_layout = self.rows.summed_over(self.keys.split_axes - self.rows.split_axes)
         """The layout of the local results."""
         call, heads = CPU_CALL if on_cpu else DEVICE_CALL, math.prod(map(length_of, self.batch))
-        self.costs = Costs(call / max(heads * width, 1), CPU_BIAS if on_cpu else DEVICE_BIAS)
+        self.costs = TileCosts(call / max(heads * width, 1), CPU_BIAS if on_cpu else DEVICE_BIAS)
         self.is_large = shape[-2] > 1 and math.prod(shape) * width >= call
         """Whether skipping blocks may repay a look at a mask's values. All ranks of the mesh agree on it."""
         self._schedules: dict[Hashable, Schedule] = {}
 
     @cached_property
-    def grid(self) -> Grid:
+    def grid(self) -> BlockGrid:
         with disable_current_modes():
-            return Grid(Blocks.of(self.row_places), Blocks.of(self.key_places))
+            return BlockGrid(Blocks.of(self.row_places), Blocks.of(self.key_places))
 
-    def remembered(self, key: Hashable, make: Callable[[], Schedule]) -> Schedule:
+    def cached_schedule(self, key: Hashable, make: Callable[[], Schedule]) -> Schedule:
         if (found := self._schedules.get(key)) is None:
             if len(self._schedules) >= _SCHEDULES_KEPT:
                 self._schedules.clear()
             found = self._schedules[key] = make()
         return found
 
-    def dense(self, causal: bool, masked: bool, movable: bool) -> Schedule:
+    def dense(self, causal: bool, masked: bool, may_offload: bool) -> Schedule:
         """For a mask whose values are not looked at, or for none."""
 
         def make() -> Schedule:
             if len(self.row_places) == 1 and not causal:
                 return self._alone(masked)
 
-            def states(chosen: Chosen) -> States:
-                found = self.grid.filled(PARTIAL if masked else FULL, chosen)
+            def states(chosen: BlockSelection) -> States:
+                found = self.grid.uniform(PARTIAL if masked else FULL, chosen)
                 return np.minimum(found, self.grid.causal(chosen)) if causal else found
 
-            return self.schedule_for(states, movable, under_the_diagonal if causal and not masked else None)
+            return self.schedule_for(states, may_offload, causal_tiles if causal and not masked else None)
 
-        return self.remembered((causal, masked, movable), make)
+        return self.cached_schedule((causal, masked, may_offload), make)
 
-    def schedule_for(self, states: StatesOf, movable: bool, tiler: Tiler | None = None) -> Schedule:
+    def schedule_for(self, states: StatesOf, may_offload: bool, tiler: Tiler | None = None) -> Schedule:
         """The schedule of a pattern that every rank can evaluate for all queries. See `scheduled` for `tiler`."""
-        assignment = self.assigned(lambda chosen: readers(states(chosen)), movable)
-        return self.scheduled(assignment, lambda run: states(run.blocks), tiler)
+        assignment = self.assign(lambda chosen: readers(states(chosen)), may_offload)
+        return self.build_schedule(assignment, lambda run: states(run.blocks), tiler)
 
-    def assigned(self, reads: balance.Reads, movable: bool) -> Assignment:
-        return balance.assign(self.grid, reads, len(self.row_places), self.here, movable and self.same_batch)
+    def assign(self, reads: balance.Reads, may_offload: bool) -> Assignment:
+        return balance.assign(self.grid, reads, len(self.row_places), self.rank, may_offload and self.same_batch)
 
     def _alone(self, masked: bool) -> Schedule:
         """One tile. This is how a token is generated, with other sizes at each call."""
         (rows,), (keys,) = self.row_places, self.key_places
         tile = Tile(slice(0, length_of(rows)), slice(0, length_of(keys)), masked)
-        visit = Visit(keys, tile.keys, [(0, tile)] if tile.rows.stop and tile.keys.stop else [])
-        return Schedule([Queries(rows, tile.rows, False)], None, [Stage(None, [visit])], "")
+        key_run = KeyRun(keys, tile.keys, [(0, tile)] if tile.rows.stop and tile.keys.stop else [])
+        return Schedule([QueryRun(rows, tile.rows, False)], None, [Stage(None, [key_run])], "")
 
-    def loan(self, assignment: Assignment) -> SendPlan | None:
+    def offload(self, assignment: Assignment) -> SendPlan | None:
         queries, workers = self.grid.queries, assignment.workers
         if (workers == queries.owner).all():
             return None
-        own, mine = queries.owner == self.here, workers == self.here
+        own, mine = queries.owner == self.rank, workers == self.rank
         sent = np.flatnonzero(own & ~mine)
         sent = sent[np.argsort(workers[sent], kind="stable")]
         return self._delivery(queries, workers[sent], sent, np.flatnonzero(mine & ~own))
@@ -160,46 +164,50 @@ class Team:
         ]
         return SendPlan(self.mesh, self.axes, leaving, [(run.owner, run.rows) for run in blocks.runs(got)])
 
-    def scheduled(
-        self, assignment: Assignment, states_in: Callable[[Run], States], tiler: Tiler | None = None
+    def build_schedule(
+        self, assignment: Assignment, states_in: Callable[[BlockRun], States], tiler: Tiler | None = None
     ) -> Schedule:
         """`states_in` a run of queries that this rank works on. A `tiler` covers ranges without looking at those."""
-        (queries, keys), here = self.grid, self.here
-        mine, own_rows = assignment.workers == here, queries.owner == here
-        kept, borrowed = (queries.runs(np.flatnonzero(mine & side)) for side in (own_rows, ~own_rows))
-        runs = [*kept, *borrowed]
-        at = [*(run.rows for run in kept), *_one_after_another(borrowed)]
+        (queries, keys), rank = self.grid, self.rank
+        mine, own_rows = assignment.workers == rank, queries.owner == rank
+        kept, remote = (queries.runs(np.flatnonzero(mine & side)) for side in (own_rows, ~own_rows))
+        runs = [*kept, *remote]
+        at = [*(run.rows for run in kept), *_one_after_another(remote)]
         with disable_current_modes():
             parts = [
-                Queries(within(self.row_places[run.owner], run.rows), rows, run.owner != here)
+                QueryRun(within(self.row_places[run.owner], run.rows), rows, run.owner != rank)
                 for run, rows in zip(runs, at, strict=True)
             ]
         states = [states_in(run) for run in runs]
 
-        def tiles(part: int, run: Run, place: Place) -> list[Tile]:
+        def tiles(part: int, run: BlockRun, place: Place) -> list[Tile]:
             if tiler and isinstance(rows := parts[part].place, slice) and isinstance(place, slice):
                 return tiler(rows, place)
             sizes = queries.size[runs[part].blocks], keys.size[run.blocks]
-            return cover(states[part][:, :, run.blocks], *sizes, self.costs)
+            return cover_with_tiles(states[part][:, :, run.blocks], *sizes, self.costs)
 
         def stage(chosen: Integers, workers: range, fetch: SendPlan | None = None) -> Stage:
-            key_runs, visits = keys.runs(chosen), []
-            at = _one_after_another(key_runs) if fetch else [run.rows for run in key_runs]
-            for run, rows in zip(key_runs, at, strict=True):
+            runs_of_keys, key_runs = keys.runs(chosen), []
+            at = _one_after_another(runs_of_keys) if fetch else [run.rows for run in runs_of_keys]
+            for run, rows in zip(runs_of_keys, at, strict=True):
                 with disable_current_modes():
                     place = within(self.key_places[run.owner], run.rows)
-                visits.append(Visit(place, rows, [(i, tile) for i in workers for tile in tiles(i, run, place)]))
-            return Stage(fetch, visits)
+                key_runs.append(KeyRun(place, rows, [(i, tile) for i in workers for tile in tiles(i, run, place)]))
+            return Stage(fetch, key_runs)
 
-        loan, own_keys, everyone = self.loan(assignment), np.flatnonzero(keys.owner == here), range(len(runs))
+        offload, own_keys, everyone = self.offload(assignment), np.flatnonzero(keys.owner == rank), range(len(runs))
         count, rows_kept = assignment.stage_count, int(queries.size[mine & own_rows].sum())
-        early = self._done_early(own_keys, rows_kept) if loan or count else len(own_keys)
+        early = self._done_early(own_keys, rows_kept) if offload or count else len(own_keys)
         stages = [stage(own_keys[:early], everyone[: len(kept)]), stage(own_keys, everyone[len(kept) :])]
-        for got, sent in zip(grouped(assignment.got, count), grouped(assignment.sent.ravel(), count), strict=True):
-            peers, positions = np.unravel_index(sent, assignment.sent.shape)
+        for got, sent in zip(
+            positions_by_label(assignment.fetch_stage, count),
+            positions_by_label(assignment.send_stage.ravel(), count),
+            strict=True,
+        ):
+            peers, positions = np.unravel_index(sent, assignment.send_stage.shape)
             stages.append(stage(got, everyone, self._delivery(keys, peers, own_keys[positions], got)))
         stages.append(stage(own_keys[early:], everyone[: len(kept)]))
-        return Schedule(parts, loan, stages, self._summary(assignment))
+        return Schedule(parts, offload, stages, self._summary(assignment))
 
     def _done_early(self, own: Integers, rows: int) -> int:
         """How many of this rank's blocks of keys the first stage takes: half, if the work is worth some more tiles."""
@@ -213,9 +221,9 @@ class Team:
         return f"{moved:.0%} of the queries move, busiest rank {loads.max() / loads.mean():.2f} of the mean"
 
 
-def _one_after_another(runs: Sequence[Run]) -> list[slice]:
+def _one_after_another(runs: Sequence[BlockRun]) -> list[slice]:
     sizes = [length_of(run.rows) for run in runs]
     return [slice(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
 
 
-team_of = lru_cache(maxsize=64)(Team)
+ring_group_for = lru_cache(maxsize=64)(RingGroup)

@@ -1,28 +1,94 @@
-"""Attention written out: batched products of two operands that one mesh axis splits along different dims.
+"""Products in which one operand goes round a ring, and is kept by no rank.
 
-The result is split like the left operand's rows. The right one goes round a ring instead of being gathered, unless
-it sends less to split both along a batch dim for the product.
+Three products are one another's gradients. With `q` split by query, `k` by key, and `w` by query in whole rows:
+
+    scores(q, k) = q @ k.mT        mix(w, k) = w @ k        collect(w, q) = w.mT @ q
 """
 
-from typing import Any
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.autograd import Function
 
 from shardwise._collectives.adjoint import linear_move
+from shardwise._comm.groups import MESHES
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
-from shardwise._layout import Layout, Shape
+from shardwise._graph.multi_step_op import MultiStepOp, run_multi_step
+from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._layout.arranging import axes_on, with_split
 from shardwise._layout.sizes import equal, guard_or_false, known
-from shardwise._ops.attention.placing import mask_taker, piece_for, without_repeats
-from shardwise._ops.attention.ring_products import ring_product
+from shardwise._ops.attention.operands import mask_resharder, piece_for, without_repeats
 from shardwise._ops.attention.settings import attention_settings
-from shardwise._ops.attention.strategy import Aligned, shared_out
+from shardwise._ops.attention.strategy import AlignedOperand, balanced_split
 from shardwise._ops.math.contractions import equation
-from shardwise._ops.pieces import joined
+from shardwise._ops.pieces import accumulator, joined
+from shardwise._ops.ring import Ring
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import layout_on
+from shardwise._tensor.local import layout_on, whole
 from shardwise._torch.dispatcher import is_any_autocast_enabled
+from shardwise._torch.functions import make_apply
+
+
+class RingProduct(NamedTuple):
+    """Its numbers are how many keys there are, how many this rank has, and those of their layout."""
+
+    kind: str
+    keys: StaticLayout
+    """The splits of the keys' rows, and no others."""
+
+    def output_shapes(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
+        a, b = tensors
+        rows = numbers[1] if self.kind == "collect" else a.shape[-2]
+        return [a.new_empty(*a.shape[:-2], rows, numbers[0] if self.kind == "scores" else b.shape[-1])]
+
+    def run(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
+        (a, b), (out,) = tensors, self.output_shapes(tensors, numbers)
+        layout, wide = self.keys.unflatten(MESHES[self.keys.mesh], islice(numbers, 2, None)), accumulator(a.dtype)
+        ring = Ring(tuple(sorted(layout.split_axes)), layout, a.ndim - 2, numbers[0])
+        if self.kind == "collect":
+            return [out.copy_(ring.sums(a[..., place].mT.to(wide) @ b.to(wide) for place in ring.places()))]
+        if self.kind == "mix":
+            total = torch.zeros_like(out, dtype=wide)
+            for place, (block,) in ring.key_runs(b):
+                total += a[..., place].to(wide) @ block.to(wide)
+            return [out.copy_(total)]
+        for place, (block,) in ring.key_runs(b):
+            out[..., place] = a @ block.mT
+        return [out]
+
+
+class _Product(Function):
+    @staticmethod
+    def forward(ctx: Any, product: RingProduct, numbers: list[int], a: Tensor, b: Tensor) -> Tensor:
+        ctx.product, ctx.numbers = product, numbers
+        ctx.save_for_backward(a if ctx.needs_input_grad[3] else None, b if ctx.needs_input_grad[2] else None)
+        return run_multi_step(product.kind, MultiStepOp(product.run, product.output_shapes), [a, b], numbers)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (a, b), grad = ctx.saved_tensors, whole(grad)
+        formulas = {
+            "scores": (("mix", grad, b), ("collect", grad, a)),
+            "mix": (("scores", grad, b), ("collect", a, grad)),
+            "collect": (("scores", b, grad), ("mix", a, grad)),
+        }[ctx.product.kind]
+        found = [
+            _product(ctx.product._replace(kind=kind), ctx.numbers, *operands) if needed else None
+            for (kind, *operands), needed in zip(formulas, ctx.needs_input_grad[2:], strict=True)
+        ]
+        return None, None, *found
+
+
+_product = make_apply(_Product)
+
+
+def ring_product(kind: str, a: Tensor, k: Tensor, layout: Layout, count: int) -> Tensor:
+    """The "scores" or the "mix" of two pieces with one batch shape. `layout` splits the `count` rows of `k` only."""
+    return _product(RingProduct(kind, layout.static), [count, k.shape[-2], *layout.flat_sizes], a, k)
 
 
 @decomposition(
@@ -53,8 +119,8 @@ def product_round_a_ring(call: Call) -> Any:
         local = piece_for(a, by_batch, ndim, rows.split_axes) @ piece_for(b, by_batch, ndim, rows.split_axes)
         local = linear_move(local, (*a.shape[:-1], b.shape[-1]), by_batch, rows, axes, True)
     else:
-        lying = rows.with_splits([*rows.off(row), *right.on(dims[0])])
-        left, keys = piece_for(a, rows, ndim, rows.split_axes), piece_for(b, lying, ndim, rows.split_axes)
+        source = rows.with_splits([*rows.off(row), *right.on(dims[0])])
+        left, keys = piece_for(a, rows, ndim, rows.split_axes), piece_for(b, source, ndim, rows.split_axes)
         kind, keys = ("mix", keys) if dims[0] == row else ("scores", keys.mT)
         layout = rows.with_splits(split.at(row) for split in right.on(dims[0]))
         local = ring_product(kind, left, keys, layout, b.shape[dims[0]])
@@ -62,8 +128,8 @@ def product_round_a_ring(call: Call) -> Any:
         local = local * call["alpha"]
     if adds and call["beta"] != 0:
         bias = without_repeats(call.x)
-        layout = Aligned.of(bias.shape, layout_on(call.mesh, bias), ndim).taking(rows)
-        bias = mask_taker(call, "self", bias, layout, ndim, rows.split_axes)(bias)
+        layout = AlignedOperand.of(bias.shape, layout_on(call.mesh, bias), ndim).layout_following(rows)
+        bias = mask_resharder(call, "self", bias, layout, ndim, rows.split_axes)(bias)
         local = local.add(bias.to(dtype), alpha=call["beta"])
     return joined(call, local, rows)
 
@@ -76,7 +142,7 @@ def _by_batch(rows: Layout, axes: tuple[int, ...], a: Shape, b: Shape) -> Layout
         return None
     if not guard_or_false(2 * height * (depth + width) < (3 * rows.mesh.count(axes) - 2) * depth * width):
         return None
-    splits = (shared_out(rows, dim, a[dim], axes) for dim in reversed(range(row)))
+    splits = (balanced_split(rows, dim, a[dim], axes) for dim in reversed(range(row)))
     return next((with_split(rows.without(row), split) for split in splits if split), None)
 
 
