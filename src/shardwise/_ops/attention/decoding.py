@@ -69,7 +69,7 @@ def attend_to_cache(call: Call) -> Any:
     with DisableAutocast():
         rows = split.rows(mesh.index(split.axes))
         own = _to_own_keys(plan, q, k._local, v._local, None if mask is None else mask[..., rows], call["scale"])
-        values, lse = passes.from_each_rank(own, mesh, split.axes).split_with_sizes([plan.shape[3], 1], -1)
+        values, lse = passes.stack_from_ranks(own, mesh, split.axes).split_with_sizes([plan.shape[3], 1], -1)
         out = (values * lse.softmax(0)).sum(0)
     if out.dtype is plan.dtype and out.stride() == plan.stride:
         return out
