@@ -14,8 +14,7 @@ from shardwise._api.factories import arange, empty, linspace, ones, rand, randin
 from shardwise._api.local_map import local_map
 from shardwise._api.ordering import order_graph
 from shardwise._api.rule import rule
-from shardwise._api.split.models import split
-from shardwise._api.split.undo import unsplit
+from shardwise._api.split.models import split, unsplit
 from shardwise._api.tiling import tile
 from shardwise._dispatch.gather import no_gather
 from shardwise._errors import GatherWarning, ScalingWarning, ShardError

@@ -130,7 +130,7 @@ def test_caches_stay_bounded(mesh):
 
     placements = [torch.distributed.tensor.Shard(0)]
     dispatch._PROGRAMS.clear()
-    with patch.object(dispatch, "PROGRAM_LIMIT", 20):
+    with patch.object(dispatch._PROGRAMS, "limit", 20):
         assert run(range(10, 50)) == run(range(50, 130))
         assert len(dispatch._PROGRAMS) == 20
 

@@ -97,7 +97,7 @@ def test_threads_share_a_full_cache(mesh):
         return [(x[:, first:stop] * 2).to_local() for stop in range(first, 100)]
 
     with (
-        patch.object(dispatch, "PROGRAM_LIMIT", 8),
+        patch.object(dispatch._PROGRAMS, "limit", 8),
         setting(sys.getswitchinterval, sys.setswitchinterval, 1e-6),
         ThreadPoolExecutor(4) as threads,
     ):

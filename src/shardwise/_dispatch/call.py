@@ -67,6 +67,9 @@ class OpParameter(NamedTuple):
     written: bool
 
 
+TensorArgument = tuple[OpParameter, ArgumentSlot, Tensor]
+"""One tensor among a call's arguments. It is a bare tuple because every write makes some, and all users unpack it."""
+
 RUNNING_STATISTICS = ("running_mean", "running_var")
 """Batch norm's kernels update these, although their schemas do not say so."""
 
@@ -91,9 +94,7 @@ _TENSOR_PARAMETERS: dict[int, list[tuple[OpParameter, ArgumentSlot, ArgumentSlot
 """By the op's id, which is quicker than its hash. Each has its slot by position, and that by name."""
 
 
-def tensor_arguments(
-    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
-) -> list[tuple[OpParameter, ArgumentSlot, Tensor]]:
+def tensor_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[TensorArgument]:
     if id(op) not in _TENSOR_PARAMETERS:
         wanted = [p for p in parameters_of(op).values() if p.takes_tensors]
         _TENSOR_PARAMETERS[id(op)] = [(p, ArgumentSlot(p.position or 0), ArgumentSlot(p.name)) for p in wanted]
@@ -111,7 +112,26 @@ def tensor_arguments(
     return found
 
 
-class Call:
+class Arguments:
+    op: OpOverload
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        parameter = parameters_of(self.op)[name]
+        if parameter.position is not None and parameter.position < len(self.args):
+            return self.args[parameter.position]
+        return self.kwargs.get(name, parameter.default)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in parameters_of(self.op) else default
+
+    def slot(self, name: str) -> ArgumentSlot:
+        position = parameters_of(self.op)[name].position
+        return ArgumentSlot(position if position is not None and position < len(self.args) else name)
+
+
+class Call(Arguments):
     def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
         found = tensor_arguments(op, args, kwargs)
@@ -137,9 +157,7 @@ class Call:
                 self.mesh = x._spec.layout.mesh
         self.operands = [Operand(p.name, slot, t, layout_on(self.mesh, t)) for p, slot, t in found]
 
-    def _on_one_mesh(
-        self, found: list[tuple[OpParameter, ArgumentSlot, Tensor]]
-    ) -> list[tuple[OpParameter, ArgumentSlot, Tensor]]:
+    def _on_one_mesh(self, found: list[TensorArgument]) -> list[TensorArgument]:
         """Take operands on sub-meshes to the mesh that spans them. The target of a write stays where it is."""
         for _, _, x in found:
             if type(x) is not ShardTensor and hasattr(x, "placements"):
@@ -154,19 +172,6 @@ class Call:
                 slot.put(args, kwargs, redistributed(x, layout_on(self.mesh, x), x._spec.keeps_partial))
         self.args, self.kwargs, self.spans_meshes = args, kwargs, True
         return tensor_arguments(self.op, args, kwargs)
-
-    def __getitem__(self, name: str) -> Any:
-        parameter = parameters_of(self.op)[name]
-        if parameter.position is not None and parameter.position < len(self.args):
-            return self.args[parameter.position]
-        return self.kwargs.get(name, parameter.default)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in parameters_of(self.op) else default
-
-    def slot(self, name: str) -> ArgumentSlot:
-        position = parameters_of(self.op)[name].position
-        return ArgumentSlot(position if position is not None and position < len(self.args) else name)
 
     @property
     def name(self) -> str:

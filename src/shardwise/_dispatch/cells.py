@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.registry import Program
+from shardwise._dispatch.registry import Program, program_wrapper
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.materialized import MaterializedView
 from shardwise._torch.autograd import current_autograd_node
@@ -81,10 +81,11 @@ def assigns_to_itself(target: Any, value: Any) -> bool:
     )
 
 
-def copying_on_owner(call: Call, copy: Program) -> Program:
+@program_wrapper("clone.default zeros_like.default")
+def _copy_on_owner(call: Call, copy: Program) -> Program:
     """`copy`, for the ops that the backward of a write applies to the view of the gradient."""
     op = call.op
-    if op not in (torch.ops.aten.clone.default, torch.ops.aten.zeros_like.default) or call.x.ndim:
+    if call.x.ndim:
         return copy
 
     def program(x: Any, **kwargs: Any) -> Any:

@@ -1,18 +1,17 @@
 """Where ops arrive: first above autograd, and then, for views and writes, below it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from threading import Lock
 from typing import Any
 
 import torch
 from torch import Tensor, get_autocast_dtype, get_default_dtype, is_autocast_enabled
 
+from shardwise._cache import BoundedCache
 from shardwise._collectives.agreement import share_error
 from shardwise._dispatch.call import Call, tensor_arguments
 from shardwise._dispatch.deferred import recording
 from shardwise._dispatch.deferred.aliases import LIVE_DEFERRALS
-from shardwise._dispatch.deferred.inference import clear_inference_cache
-from shardwise._dispatch.deferred.vectors import may_build_mask
+from shardwise._dispatch.deferred.inference import INFERRED
 from shardwise._dispatch.distributed import is_distributed, run_distributed
 from shardwise._dispatch.functional import lower_functional
 from shardwise._dispatch.registry import DECOMPOSITIONS, RULES, Lowering, Program, lowering, works_along_split_dims
@@ -37,15 +36,11 @@ from shardwise._torch.dynamo import never_compile
 from shardwise._torch.functions import in_function_forward
 from shardwise._torch.transforms import in_forward_ad, in_jvp
 
-PROGRAM_LIMIT = 4096
-"""Lengths change at every step in real jobs, so the oldest plans make room."""
-
 _DEVICE_TYPES = "cpu", (torch.accelerator.current_accelerator() or torch.device("cuda")).type
 
 _Step = Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]
-_PROGRAMS: dict[tuple[Any, ...], Program] = {}
-_STORING = Lock()
-"""Held to change `_PROGRAMS`. Reading it needs no lock."""
+_PROGRAMS: BoundedCache[tuple[Any, ...], Program] = BoundedCache(4096)
+"""The program for each op and kind of arguments. It is bounded because lengths change at every step in real jobs."""
 _BELOW: dict[int, _Step] = {}
 _ABOVE: dict[str, list[Any]] = {}
 """For each intercepted op, the op and its step, once it has been called."""
@@ -59,10 +54,9 @@ def intercept_ops(names: Iterable[str] = ()) -> None:
     for name in (*aten_names(), *later, *names):
         if name not in _ABOVE and (name in later or _needs_interception(name)):
             intercept(name, _kernel(name))
-    with _STORING:
-        _PROGRAMS.clear()
+    _PROGRAMS.clear()
     _BELOW.clear()
-    clear_inference_cache()
+    INFERRED.clear()
     for found in _ABOVE.values():
         found.clear()
 
@@ -151,8 +145,7 @@ def _checked(step: _Step) -> _Step:
 def _step_above(op: OpOverload) -> _Step:
     if op.is_view or torch.Tag.inplace_view in op.tags:
         return _decomposed_first(op, _pass_on)
-    lower = recording.keeping_masks_deferred(lower_functional) if may_build_mask(op) else lower_functional
-    return _decomposed_first(op, writer_above(op) if op._schema.is_mutable else _cached(op, lower))
+    return _decomposed_first(op, writer_above(op) if op._schema.is_mutable else _cached(op, lower_functional))
 
 
 def _step_below(op: OpOverload) -> _Step:
@@ -234,14 +227,7 @@ def _cached(op: OpOverload, lower: Lowering) -> _Step:
         if program is None:
             program = lower(Call(op, args, kwargs))
             if key:
-                _store(key, program)
+                _PROGRAMS.store(key, program)
         return program(*args, **kwargs)
 
     return step
-
-
-def _store(key: tuple[Any, ...], program: Program) -> None:
-    with _STORING:
-        if len(_PROGRAMS) >= PROGRAM_LIMIT:
-            del _PROGRAMS[next(iter(_PROGRAMS))]
-        _PROGRAMS[key] = program

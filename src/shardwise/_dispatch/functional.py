@@ -11,23 +11,30 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from shardwise._dispatch.call import ArgumentSlot, Call
-from shardwise._dispatch.cells import copying_on_owner
-from shardwise._dispatch.evening import evening
 from shardwise._dispatch.gather import gather_and_run, gather_warning
 from shardwise._dispatch.padding import with_padding
 from shardwise._dispatch.propagation import Sharding, is_omitted_result, preserved_partials, propagate
-from shardwise._dispatch.registry import Program, Rule, decomposition_for, lowering, rule_for
+from shardwise._dispatch.registry import Program, Rule, decomposition_for, lowering, program_wrapper, rule_for
 from shardwise._dispatch.scaling import cut_warning, watched
 from shardwise._layout import Layout, Shape
 from shardwise._layout.arranging import with_split
-from shardwise._layout.guessing import dims_like, is_large, over_longest
+from shardwise._layout.guessing import balanced_layout, dims_like, is_large, over_longest
 from shardwise._layout.sizes import dense_strides, guard_or_false
 from shardwise._layout.strides import looks_channels_last
 from shardwise._tensor.core import ShardTensor, wrap
-from shardwise._tensor.local import add_same_layout, from_local, from_local_tracked, shared_local, to_local
+from shardwise._tensor.local import (
+    add_same_layout,
+    from_local,
+    from_local_tracked,
+    redistributed,
+    shared_local,
+    to_local,
+)
 from shardwise._tensor.spec import Spec, dense_spec, order_of
 from shardwise._torch.dispatcher import OpOverload, cpp_binding_of, is_any_autocast_enabled, is_composite, tree_map_only
 
+_KEEP_LAYOUT = "clone", "_to_copy", "new_"
+"""Ops whose names start so are never rebalanced, because autograd makes a leaf's gradient with them."""
 SHRINKAGE = 16
 """A sum with so many times fewer elements than its operand is a statistic, and no longer a transform."""
 _PRODUCTS = frozenset(["addbmm", "addmm", "baddbmm", "bmm", "linear", "matmul", "mm", "prelu"])
@@ -47,8 +54,9 @@ class ResultPlan(NamedTuple):
 
 
 def lower_functional(call: Call) -> Program:
-    evener = evening(call) if call.keeps_split else None
-    return evener or copying_on_owner(call, watched(call, _lowered(call)))
+    program = (rebalancing(call) if call.keeps_split else None) or watched(call, _lowered(call))
+    wrapper = program_wrapper.find(call.op)
+    return wrapper(call, program) if wrapper else program
 
 
 def _lowered(call: Call) -> Program:
@@ -297,3 +305,32 @@ def _with_argument(run: Callable[..., Any], slot: ArgumentSlot, value: Any) -> C
         return run(*local, **kwargs)
 
     return changed
+
+
+def rebalancing(call: Call) -> Program | None:
+    rule = rule_for(call.op)
+    if not rule or not rule.reads_values or call.name.startswith(_KEEP_LAYOUT):
+        return None
+    split = [operand for operand in call.operands if operand.layout.splits]
+    moves = [
+        (o, better) for o in split if (better := balanced_layout(o.layout.reduced, tuple(o.tensor.shape), call.traced))
+    ]
+    # Beside an even operand, a small lopsided one is a row that broadcasts.
+    if not (moves and len(moves) == len(split) and _gives_a_large_result(call)):
+        moves = [(o, better) for o, better in moves if is_large(o.tensor.shape, o.tensor.itemsize)]
+    op, places = call.op, [(operand.slot, better) for operand, better in moves]
+
+    def program(*args: Any, **kwargs: Any) -> Any:
+        moved = list(args)
+        for slot, layout in places:
+            slot.put(moved, kwargs, redistributed(slot.get(moved, kwargs), layout))
+        return op(*moved, **kwargs)
+
+    return program if places else None
+
+
+def _gives_a_large_result(call: Call) -> bool:
+    try:
+        return any(out and is_large(out.shape, out.dtype.itemsize) for out in call.outputs)
+    except NotImplementedError:  # torch cannot tell without data
+        return False

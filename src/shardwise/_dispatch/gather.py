@@ -12,8 +12,8 @@ from shardwise._collectives.move import move
 from shardwise._comm.observers import OBSERVERS
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._dispatch.call import RUNNING_STATISTICS, Call, Operand, parameters_of
+from shardwise._dispatch.origins import user_frame
 from shardwise._dispatch.propagation import loses_split
-from shardwise._dispatch.user_line import user_frame
 from shardwise._errors import GatherWarning, ScalingWarning
 from shardwise._graph.collective_op import CollectiveOp, record_collective
 from shardwise._layout import Layout

@@ -3,12 +3,14 @@
 import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
-from traceback import walk_stack
+from traceback import FrameSummary
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from shardwise._stack import outermost_module, owner_of, user_line
+from shardwise._torch.dynamo import stack_of_graph_node, traced_stack
 from shardwise._torch.tracing import is_traced
 
 _NAMED = 3
@@ -31,6 +33,14 @@ class Origin(NamedTuple):
     """How many other modules of its module's class have a tensor of that name."""
 
 
+def user_frame() -> FrameSummary:
+    for summary in reversed(stack_of_graph_node() or traced_stack()):
+        if owner_of(summary.filename) == "user":
+            return summary
+    file, line = user_line(sys._getframe())
+    return FrameSummary(file or "<unknown>", line, "", lookup_line=False)
+
+
 def origins_of(x: Tensor) -> list[Origin]:
     """Those whose memory `x` has, or else the weights that its gradient goes to."""
     if is_traced(x) or x.layout is not torch.strided:
@@ -40,7 +50,7 @@ def origins_of(x: Tensor) -> list[Origin]:
 
 def held_in(storages: Collection[Any], is_same: bool) -> list[Origin]:
     """The running model's tensors that have one of these storages, largest first."""
-    model, wanted = _outermost_module(), set(map(id, storages))
+    model, wanted = outermost_module(), set(map(id, storages))
     if model is None or not wanted:
         return []
     found: dict[int, Origin] = {}
@@ -81,13 +91,6 @@ def splitting(origins: Sequence[Origin], x: Any, dim: int) -> str:
             also = f", and likewise in the {origin.others} other modules of its class" * bool(origin.others)
             return f"Split it once, before the first step: `{name} = {value}`{also}."
     return ""
-
-
-def _outermost_module() -> nn.Module | None:
-    """It may have been entered by any of its methods."""
-    frames = [frame for frame, _ in walk_stack(sys._getframe(1)) if frame.f_code.co_varnames[:1] == ("self",)]
-    owners = (frame.f_locals.get("self") for frame in reversed(frames))
-    return next((owner for owner in owners if isinstance(owner, nn.Module)), None)
 
 
 def _tensors_of(module: nn.Module) -> Iterator[tuple[str, str, Tensor]]:

@@ -127,6 +127,9 @@ RULES_BY_TAG: dict[torch.Tag, Rule] = {}
 """Rules for whole families, by torch's own tags."""
 lowering: OpTable[Callable[[Call], Any]] = OpTable()
 """Tried if an op's rule would gather, or it has none. That of a view returns an `ViewPlan` in place of a program."""
+program_wrapper: OpTable[Callable[[Call, Program], Program]] = OpTable()
+"""`@program_wrapper(ops)` registers a function that gets a call and the program planned for it, and returns either that
+program or one around it. It serves a special case that the cache key does not show, and costs other calls nothing."""
 DECOMPOSITIONS: dict[Stage, OpTable[Decomposition]] = {stage: OpTable() for stage in get_args(Stage)}
 
 

@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from traceback import FrameSummary, walk_stack
+from traceback import FrameSummary
 from types import FrameType
 from typing import Any
 from weakref import WeakSet
@@ -18,13 +18,12 @@ from shardwise._comm.call_log import DEBUG, ERROR, INPUT, REVIEWED, REVIEWERS, C
 from shardwise._comm.observers import ACTIVITY
 from shardwise._dispatch.call import ArgumentSlot, Call
 from shardwise._dispatch.gather import WARNED, no_gather
-from shardwise._dispatch.origins import in_words, origins_of, splitting
+from shardwise._dispatch.origins import in_words, origins_of, splitting, user_frame
 from shardwise._dispatch.registry import Program
-from shardwise._dispatch.user_line import user_frame
 from shardwise._errors import ScalingWarning
 from shardwise._layout import Layout, MeshInfo, guessing
 from shardwise._refusal import refusal
-from shardwise._stack import owner_of
+from shardwise._stack import frames, outermost_module_call, owner_of
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import is_weight, takes_split_gradient
@@ -32,7 +31,6 @@ from shardwise._tensor.scope import SCOPE
 from shardwise._torch.autograd import current_autograd_node
 from shardwise._torch.dispatcher import tree_leaves
 from shardwise._torch.dynamo import is_past_dynamo, stack_of_graph_node
-from shardwise._torch.modules import MODULE_CODE
 from shardwise._torch.tracing import is_traced, is_traced_weight, size_hint
 
 MATTERS = 8
@@ -231,9 +229,9 @@ def _look_for_loop(log: CallLog) -> None:
 
 def _running_model() -> FrameType | None:
     """The frame of the outermost module's call, or else that of a function which `split` has wrapped."""
-    frames = [frame for frame, _ in walk_stack(sys._getframe(1))][::-1]
-    entries = (frame for frame in frames if owner_of(frame.f_code.co_filename).startswith("shardwise/_api/split/"))
-    return next((frame for frame in frames if frame.f_code is MODULE_CODE), None) or next(entries, None)
+    inwards = reversed(list(frames(sys._getframe(1))))
+    entries = (frame for frame in inwards if owner_of(frame.f_code.co_filename).startswith("shardwise/_api/split/"))
+    return outermost_module_call() or next(entries, None)
 
 
 REVIEWERS.append(_look_for_loop)

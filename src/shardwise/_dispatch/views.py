@@ -12,7 +12,6 @@ from shardwise._dispatch.functional import local_op
 from shardwise._dispatch.gather import gather_warning
 from shardwise._dispatch.propagation import loses_split, propagate
 from shardwise._dispatch.registry import DimLabels, Program, Rule, ViewPlan, lowering, rule_for
-from shardwise._dispatch.reshape_gradients import remember_cuts, remembered_cuts
 from shardwise._layout import Layout
 from shardwise._layout.sizes import equal, known
 from shardwise._refusal import refusal
@@ -21,10 +20,12 @@ from shardwise._tensor.core import ShardTensor, bare_wrapper, is_adopting_gradie
 from shardwise._tensor.local import whole
 from shardwise._tensor.materialized import MaterializedSource, MaterializedView, piece_to_view
 from shardwise._tensor.spec import Spec, dense_spec, order_of, spec_of
-from shardwise._torch.autograd import accumulating_leaf
+from shardwise._torch.autograd import accumulating_leaf, current_autograd_node
 from shardwise._torch.dispatcher import tracking_versions, tree_leaves
 from shardwise._torch.tensors import allowing_data_ptr, copy_lazy_signs, share_storage
 from shardwise._torch.tracing import reproxied, size_hint
+
+aten = torch.ops.aten
 
 _WHOLE = Rule(
     lambda call: DimLabels(
@@ -34,19 +35,28 @@ _WHOLE = Rule(
 )
 
 
-_RESHAPES = "view", "_reshape_alias", "squeeze"
+RESHAPES = {
+    aten.view.default: "ViewBackward0",
+    aten._reshape_alias.default: "ReshapeAliasBackward0",
+    aten.squeeze.default: "SqueezeBackward0",
+    aten.squeeze.dim: "SqueezeBackward1",
+    aten.squeeze.dims: "SqueezeBackward2",
+}
+"""The views that may merge, divide or drop a split dim, and the names of their autograd nodes."""
+_KEY = "shardwise: reshaped"
+"""Under this key, an autograd node's metadata holds the shape and layout of each result that has been reshaped."""
 
 
 def lower_view(call: Call) -> Program:
     x, lower = call.x, lowering.find(call.op)
     assert isinstance(x, ShardTensor)
-    base, alias = x._spec, None
+    base, plan = x._spec, None
     if call.traced:
-        _refuse_bounds_out_of_sight(call)
+        _refuse_unchecked_bounds(call)
     by_rule = _by_rule(call)
     if lower and (by_rule.materialized or not rule_for(call.op)):
-        alias = lower(call)
-    layouts, take, moved, fetch = alias or by_rule
+        plan = lower(call)
+    layouts, take, moved, fetch = plan or by_rule
 
     specs = []
     for output, layout in zip(call.outputs, layouts, strict=True):
@@ -58,13 +68,14 @@ def lower_view(call: Call) -> Program:
         specs.append(spec_of(output.shape, stride, offset, output.dtype, layout, call.traced))
     warn = materialized_spec = None
     if moved:
-        like = base if fetch or equal(moved[0], base.shape) else specs[0]
-        materialized_spec = dense_spec(moved[0], order_of(like.shape, like.stride), x.dtype, moved[1], call.traced)
-        if loses_split(call.operands[0], moved[1]):
+        shape, layout = moved
+        like = base if fetch or equal(shape, base.shape) else specs[0]
+        materialized_spec = dense_spec(shape, order_of(like.shape, like.stride), x.dtype, layout, call.traced)
+        if loses_split(call.operands[0], layout):
             warn = gather_warning(call, call.operands[:1])
-    signed = x.is_complex() or call.op is torch.ops.aten._neg_view.default
-    differentiable = call.op is not torch.ops.aten.detach.default
-    reshapes = bool(moved) and not call.traced and call.name in _RESHAPES and not (warn or base.layout.partials)
+    signed = x.is_complex() or call.op is aten._neg_view.default
+    differentiable = call.op is not aten.detach.default
+    reshapes = bool(moved) and not call.traced and call.op in RESHAPES and not (warn or base.layout.partials)
     is_cell = reshapes and not specs[0].shape and bool(base.layout.splits)
 
     def program(*args: Any, **kwargs: Any) -> Any:
@@ -85,8 +96,8 @@ def lower_view(call: Call) -> Program:
             with tracking_versions():
                 return _view(x, cell.local.view(()), specs[0], cell, signed)
         if reshapes:
-            remember_cuts(x)
-            if (cuts := remembered_cuts(specs[0].shape)) is not None and cuts.mesh is base.layout.mesh:
+            _remember_cuts(x)
+            if (cuts := _remembered_cuts(specs[0].shape)) is not None and cuts.mesh is base.layout.mesh:
                 return _reshaped_to(x, specs[0], cuts, signed)
         materialized = MaterializedView(x, materialized_spec, fetch) if materialized_spec else x._materialized
         with tracking_versions():
@@ -108,7 +119,7 @@ def _reshaped_to(x: ShardTensor, like: Spec, layout: Layout, signed: bool) -> Sh
         return _view(x, materialized.local.view_as(materialized.local), spec, materialized, signed)
 
 
-def _refuse_bounds_out_of_sight(call: Call) -> None:
+def _refuse_unchecked_bounds(call: Call) -> None:
     """Torch gives a view new symbols if it cannot tell that its bounds are in range, and others for the piece."""
     symbols: list[Any] = [n for n in tree_leaves((call.args, call.kwargs)) if type(n) is torch.SymInt]
     given = [n for n in symbols if not known(n)]
@@ -157,3 +168,33 @@ def _view(base: ShardTensor, local: Tensor, spec: Spec, materialized: Any, signe
     else:
         x._local = local
     return x
+
+
+def _remember_cuts(x: ShardTensor) -> None:
+    """Call this when `x` is reshaped across its cuts."""
+    node = x.grad_fn
+    if node is None or not torch.is_grad_enabled():
+        return
+    metadata: Any = node.metadata
+    if _KEY not in metadata:
+        node.register_prehook(_without_bases)
+    metadata.setdefault(_KEY, {})[x.output_nr] = x._spec.shape, x._spec.layout.reduced
+
+
+def _remembered_cuts(shape: tuple[int, ...]) -> Layout | None:
+    """The layout of the tensor that was reshaped, if the view of this shape that is being taken is its gradient."""
+    node = current_autograd_node()
+    if node is None or node.name() not in RESHAPES.values() or torch.is_grad_enabled():
+        return None
+    source, number = node.next_functions[0]
+    known_shape, layout = source.metadata.get(_KEY, {}).get(number, (None, None))
+    return layout if known_shape == shape else None
+
+
+def _without_bases(grads: tuple[Any, ...]) -> tuple[Any, ...]:
+    def alone(grad: Any) -> Any:
+        if type(grad) is not ShardTensor or grad._materialized is None or grad.requires_grad or grad._spec.traced:
+            return grad
+        return wrap(grad._spec.conform(grad._local), grad._spec.dense)
+
+    return tuple(map(alone, grads))

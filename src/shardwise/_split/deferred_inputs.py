@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 from shardwise._dispatch.call import Geometry
 from shardwise._dispatch.deferred.aliases import aliases_of, new_deferred, without_recording
 from shardwise._dispatch.deferred.evaluation import evaluate
-from shardwise._dispatch.deferred.nodes import RecordNode, Run
+from shardwise._dispatch.deferred.nodes import BoxPlan, RecordNode
 from shardwise._dispatch.deferred.ranges import Box, lengths
 from shardwise._dispatch.gather import without_gather_warnings
 from shardwise._errors import ShardError
@@ -69,14 +69,14 @@ class _Input(RecordNode):
         super().__init__(Geometry(shape, stride, 0, given.dtype), given.device, (), False)
         self.given, self.reads = given, reads
 
-    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
+    def plan(self, box: Box) -> BoxPlan:
         shape, reads = lengths(box, self.shape), self.reads
         if not reads.has(box):
             if reads.is_known:
                 raise ShardError(f"The backend reads {box} of a deferred input, where Dynamo read {reads.boxes}.")
             reads.boxes.append(box)
         given = self.given if reads.is_known else self.given.new_empty(lengths(reads.without_repeats(box), self.shape))
-        return box, (), lambda: given.expand(shape)
+        return BoxPlan(box, (), lambda: given.expand(shape))
 
 
 @graph_call

@@ -16,16 +16,20 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
+from shardwise._cache import BoundedCache
+from shardwise._dispatch.call import ArgumentSlot, Operand
 from shardwise._dispatch.deferred.aliases import is_heavy_on_all_ranks
-from shardwise._dispatch.deferred.inference import KEPT
 from shardwise._dispatch.deferred.nodes import note_exposed
 from shardwise._dispatch.deferred.recording import deferring
+from shardwise._dispatch.gather import ExternalCall, gather_warning
 from shardwise._layout import Layout, guessing
 from shardwise._ops.indexing.tickets import begin_model_call
 from shardwise._ops.math.elementwise import has_split_dims_of
-from shardwise._split.reading import gathering_on_read
-from shardwise._tensor.core import ShardTensor
+from shardwise._refusal import refusal
+from shardwise._tensor.core import NEEDS_WHOLE, ShardTensor
 from shardwise._tensor.deferred import Deferred, as_ordinary
+from shardwise._tensor.gathered_arrays import refusing_writes
+from shardwise._tensor.local import whole
 from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.autograd import current_autograd_node
@@ -56,7 +60,7 @@ _NAMES |= {*(f"__{name}__" for name in _OTHER_OPERATORS.split()), *_CASTS.split(
 """Beside those of aten's ops."""
 _WIDEST = 16
 """The bytes of the widest dtype."""
-_NOT_DEFERRED: set[tuple[Any, ...]] = set()
+_NOT_DEFERRED: BoundedCache[tuple[Any, ...], None] = BoundedCache(4096)
 """Calls whose results have turned out small, such as a layer's on a time step, or to be an operand itself."""
 _SIMPLE = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size}
 
@@ -92,9 +96,7 @@ class _Mode(TorchFunctionMode):
             return function(*args, **kwargs)
         result = deferred_call(function, name, args, kwargs)
         if key and type(result) is Tensor:
-            if len(_NOT_DEFERRED) >= KEPT:
-                _NOT_DEFERRED.clear()
-            _NOT_DEFERRED.add(key)
+            _NOT_DEFERRED.store(key, None)
         return result
 
 
@@ -240,3 +242,23 @@ def _may_defer(frame: FrameType | None, kwargs: dict[str, Any]) -> bool:
     return not module.startswith(("torch.", "shardwise.")) or module.startswith(
         ("torch.nn.modules.", "torch.nn.utils.")
     )
+
+
+@contextmanager
+def gathering_on_read() -> Iterator[None]:
+    """Within this context, `tolist()` and `numpy()` of a split tensor gather it."""
+    before, SCOPE.read = SCOPE.read, _read
+    try:
+        with refusing_writes():
+            yield
+    finally:
+        SCOPE.read = before
+
+
+def _read(x: Any, use: str) -> Tensor:
+    """A pipeline's own code reads only its finished pictures, which its caller has asked for whole."""
+    if SCOPE.attempt is not None and use != "tolist()":  # a Function may write to the array, so it runs whole
+        raise refusal(f"{use} {NEEDS_WHOLE} a part of {x!r}.")
+    if x._spec.layout.splits and SCOPE.in_model:
+        gather_warning(ExternalCall(use, False), [Operand("self", ArgumentSlot(0), x, x._spec.layout)])()
+    return whole(x)

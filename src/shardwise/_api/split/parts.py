@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from shardwise._api.split.copies import SETTINGS
 from shardwise._dispatch.scaling import warn_of_scaling
 from shardwise._layout.guessing import is_large
+from shardwise._stack import frames
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.scope import SCOPE
@@ -124,10 +125,5 @@ def _is_large(x: Tensor) -> bool:
 
 
 def _watched_caller(module: nn.Module) -> nn.Module | None:
-    frame = inspect.currentframe()
-    while frame is not None:
-        running = frame.f_locals["self"] if frame.f_code is MODULE_CODE else module
-        if running is not module and has_forward_hook(running, _HOOK):
-            return running
-        frame = frame.f_back
-    return None
+    running = (frame.f_locals["self"] for frame in frames(inspect.currentframe()) if frame.f_code is MODULE_CODE)
+    return next((outer for outer in running if outer is not module and has_forward_hook(outer, _HOOK)), None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from shardwise._split.reading import gathering_on_read
+from shardwise._split.eager import gathering_on_read
 
 DENOISERS = "unet", "transformer", "controlnet", "vae", "vqvae", "movq"
 """The components whose names start so work on latents or pixels. Text encoders stay as they are."""

@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from shardwise._cache import BoundedCache
 from shardwise._dispatch.call import Geometry
 from shardwise._dispatch.deferred.evaluation import edge_to, evaluate, evaluate_whole, with_history
 from shardwise._dispatch.deferred.gradients import replace_history
@@ -38,9 +39,16 @@ from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor, make_alias_of, wrap
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import piece, redistributed, to_local, traced
+from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import dense_spec, order_of
 from shardwise._torch.checkpoints import outside_checkpoints
-from shardwise._torch.dispatcher import INTERCEPTED, DisableTorchFunction, skipping_interception, tracking_versions
+from shardwise._torch.dispatcher import (
+    INTERCEPTED,
+    DisableTorchFunction,
+    intercept_plain_tensors,
+    skipping_interception,
+    tracking_versions,
+)
 from shardwise._torch.functions import in_function_forward
 from shardwise._torch.tensors import (
     is_held_by_torch,
@@ -71,7 +79,7 @@ class AliasGroup:
         self.stored: Tensor | None = None
         """The memory, as a tensor of `geometry`."""
         self._tensors: WeakValueDictionary[int, Deferred] = WeakValueDictionary()
-        self._pieces: dict[tuple[Any, ...], Tensor] = {}
+        self._pieces: BoundedCache[tuple[Any, ...], Tensor] = BoundedCache(KEPT_PIECES)
         """The latest without a history, by view and layout. Every layer asks for the same piece of a rotary table."""
         node.is_held = True
         LIVE_DEFERRALS.add(id(self))
@@ -139,12 +147,8 @@ class AliasGroup:
         if tracks or self.is_traced or self.stored is not None or not value.splits or active_fake_mode():
             return self._piece(x, value, grad, tracks)
         key = x.shape, x.stride(), x.storage_offset(), value, torch.is_inference_mode_enabled()
-        if key not in self._pieces:
-            found = self._piece(x, value, None, False)
-            if len(self._pieces) >= KEPT_PIECES:
-                del self._pieces[next(iter(self._pieces))]
-            self._pieces[key] = found
-        return self._pieces[key]
+        kept = self._pieces.get(key)
+        return self._pieces.store(key, self._piece(x, value, None, False)) if kept is None else kept
 
     def _piece(self, x: Deferred, value: Layout, grad: Layout | None, tracks: bool) -> Tensor:
         axes = value.split_axes | {axis for axis, _ in (grad.partials if grad and tracks else ())}
@@ -290,7 +294,7 @@ class AliasGroup:
             if type(self.node) is FillNode and not base.requires_grad:  # a piece that is made anew needs no copy
                 spec = dense_spec(base.shape, order_of(base.shape, base.stride()), base.dtype, layout, traced(base))
                 with without_recording():
-                    local = self.node.plan(tuple((0, n) for n in layout.local_shape(base.shape)))[2]()
+                    local = self.node.plan(tuple((0, n) for n in layout.local_shape(base.shape))).run()
                 value = wrap(spec.conform(local), spec)
             else:
                 value = redistributed(base, layout)
@@ -380,3 +384,18 @@ def is_heavy_on_all_ranks(x: Tensor) -> bool:
 
 def aliases_of(x: Tensor) -> AliasGroup:
     return vars(x)["_record"]
+
+
+@contextmanager
+def deferring(function: str | None) -> Iterator[None]:
+    """Inside, ops on plain tensors are deferred if their results are large. `function` is what the model has called."""
+    before, token = SCOPE.deferring, object()
+    SCOPE.deferring = function
+    LIVE_DEFERRALS.add(id(token))
+    intercept_plain_tensors(function is not None)
+    try:
+        yield
+    finally:
+        intercept_plain_tensors(before is not None)
+        LIVE_DEFERRALS.discard(id(token))
+        SCOPE.deferring = before

@@ -57,7 +57,7 @@ def _gradients(node: RecordNode, edges: dict[int, Tensor], grad: Tensor) -> dict
         node.modes.enter(stack, node.device)
         for i, edge in edges.items():
             values[i] = with_history(values[i], edge) if again else values[i].detach().requires_grad_()
-        result = node.plan((None,) * len(node.shape))[2](*values)
+        result = node.plan((None,) * len(node.shape)).run(*values)
     if not result.requires_grad:
         return {}
     found = torch.autograd.grad(result, [values[i] for i in edges], grad, create_graph=again, allow_unused=True)

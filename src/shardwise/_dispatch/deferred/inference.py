@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property
-from threading import Lock
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardwise._cache import BoundedCache
 from shardwise._dispatch.call import ArgumentSlot, Call, Geometry, Operand, parameters_of, tensor_arguments
 from shardwise._dispatch.propagation import may_split
 from shardwise._dispatch.writes import rule_for_write
@@ -22,7 +22,6 @@ from shardwise._torch.dispatcher import (
 from shardwise._torch.tensors import storage_id
 from shardwise._torch.tracing import active_fake_mode, reproxied, uncached_fake_mode
 
-KEPT = 4096
 _WHOLE = MeshInfo("plain", (), (0,), (), ()).whole
 _FACTORIZATIONS = {"cholesky", "cholesky_inverse", "inverse", "linalg_cholesky", "linalg_inv", "linalg_solve"}
 _FACTORIZATIONS |= {"linalg_lu_factor", "linalg_ldl_factor"}
@@ -77,8 +76,8 @@ class _PlainCall(Call):
         return result
 
 
-_KNOWN: dict[Any, CallInfo | None] = {}
-_STORING = Lock()
+INFERRED: BoundedCache[Any, CallInfo | None] = BoundedCache(4096)
+"""The results of `infer_call` in eager code."""
 
 
 def infer_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], autocast: Any) -> CallInfo | None:
@@ -87,14 +86,9 @@ def infer_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], auto
         return None if _depends_on_values(op, args) else _infer(_PlainCall(op, args, kwargs))
     key = id(op), torch.get_default_dtype(), autocast, _key_of(args), _key_of(tuple(kwargs.items()))
     try:
-        return _KNOWN[key]
+        return INFERRED[key]
     except KeyError:
-        found = _infer(_PlainCall(op, args, kwargs))
-    with _STORING:
-        if len(_KNOWN) >= KEPT:
-            del _KNOWN[next(iter(_KNOWN))]
-        _KNOWN[key] = found
-    return found
+        return INFERRED.store(key, _infer(_PlainCall(op, args, kwargs)))
 
 
 def _depends_on_values(op: OpOverload, args: Sequence[Any]) -> bool:
@@ -102,11 +96,6 @@ def _depends_on_values(op: OpOverload, args: Sequence[Any]) -> bool:
     if op is torch.ops.aten.index.Tensor:
         return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
     return torch.Tag.dynamic_output_shape in op.tags
-
-
-def clear_inference_cache() -> None:
-    with _STORING:
-        _KNOWN.clear()
 
 
 def _key_of(value: Any) -> Any:

@@ -33,6 +33,16 @@ COPIED_BYTES = 1 << 18
 _NUMBERS = count()
 
 
+class BoxPlan(NamedTuple):
+    """How a node computes a box of its value."""
+
+    given: Box
+    """The box that `run` returns, which may be larger than the one that was asked for."""
+    reads: Sequence[Box]
+    """The box that it needs of each operand."""
+    run: Run
+
+
 class CallModes(NamedTuple):
     """The settings under which a call was made, and under which it is therefore computed."""
 
@@ -94,7 +104,7 @@ class RecordNode:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
+    def plan(self, box: Box) -> BoxPlan:
         """How to compute `box`: the box that results, which may be larger, those read of the operands, and the work."""
         raise NotImplementedError
 
@@ -132,8 +142,8 @@ class SourceNode(RecordNode):
             return 0
         return _without_repeats(self.value).nbytes
 
-    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
-        return (None,) * len(box), (), lambda: self.value
+    def plan(self, box: Box) -> BoxPlan:
+        return BoxPlan((None,) * len(box), (), lambda: self.value)
 
 
 class MaterializedNode(SourceNode):
@@ -174,7 +184,7 @@ class FillNode(RecordNode):
         super().__init__(geometry, device, (), False)
         self.value = value
 
-    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
+    def plan(self, box: Box) -> BoxPlan:
         shape = lengths(box, self.shape)
 
         def run() -> Tensor:
@@ -182,7 +192,7 @@ class FillNode(RecordNode):
             x = torch.empty_strided(shape, stride, dtype=self.dtype, device=self.device)
             return x if self.value is None else x.fill_(self.value)
 
-        return box, (), run
+        return BoxPlan(box, (), run)
 
 
 class RecordedCall(NamedTuple):
@@ -235,7 +245,7 @@ class OpNode(RecordNode):
         if step.op is torch.ops.aten.slice.Tensor:
             self.is_heavy = is_large(self.shape, self.dtype.itemsize)
 
-    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
+    def plan(self, box: Box) -> BoxPlan:
         work = self.step.work([x.shape for x in self.operands], box)
 
         def run(*tensors: Tensor) -> Tensor:
@@ -243,7 +253,7 @@ class OpNode(RecordNode):
                 tensors = tensors[0].clone(), *tensors[1:]
             return self.step.run(work, tensors).to(self.dtype)  # the default dtype may have changed
 
-        return tuple(work.given), [tuple(read) for read in work.reads], run
+        return BoxPlan(tuple(work.given), [tuple(read) for read in work.reads], run)
 
 
 class WriteNode(RecordNode):
@@ -253,7 +263,7 @@ class WriteNode(RecordNode):
         super().__init__(base.geometry, base.device, (base, value), _any_needs_grad([base, value]))
         self.step = step
 
-    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
+    def plan(self, box: Box) -> BoxPlan:
         step, (_, value) = self.step, self.operands
         work = step.work([self.shape], (None,) * len(value.shape))
         given, read = written_through(work, step.inferred.follows[0], box)
@@ -263,7 +273,7 @@ class WriteNode(RecordNode):
             step.run(work, [base]).copy_(value)
             return base
 
-        return given, [given, read], run
+        return BoxPlan(given, [given, read], run)
 
 
 class ElementwiseNode(RecordNode):
@@ -275,8 +285,8 @@ class ElementwiseNode(RecordNode):
         super().__init__(operands[0].geometry, operands[0].device, operands, tracks and _any_needs_grad(operands))
         self.run = run
 
-    def plan(self, box: Box) -> tuple[Box, Sequence[Box], Run]:
-        return box, [box] * len(self.operands), self.run
+    def plan(self, box: Box) -> BoxPlan:
+        return BoxPlan(box, [box] * len(self.operands), self.run)
 
 
 def _any_needs_grad(nodes: Sequence[RecordNode]) -> bool:

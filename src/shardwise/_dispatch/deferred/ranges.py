@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._dispatch.call import ArgumentSlot, parameters_of
+from shardwise._dispatch.call import Arguments, parameters_of
 from shardwise._dispatch.deferred.inference import DimSources
 from shardwise._dispatch.registry import OpTable
 from shardwise._layout.sizes import bounded, ceil_div, cuts_of, guard_or_false, statically_known_true
@@ -27,8 +27,10 @@ def lengths(box: Sequence[Range], shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(size if part is None else part[1] - part[0] for part, size in zip(box, shape, strict=True))
 
 
-class BoxCall:
+class BoxCall(Arguments):
     """One call, as it is changed to give a box. At first it reads all of each operand, and gives the whole result."""
+
+    args: list[Any]
 
     def __init__(
         self,
@@ -45,19 +47,8 @@ class BoxCall:
         self.run: Callable[..., Tensor] | None = None
         """Takes the op's place. Its arguments are the boxes that are read."""
 
-    def __getitem__(self, name: str) -> Any:
-        position, default = parameters_of(self.op)[name][1:3]
-        return (
-            self.args[position]
-            if position is not None and position < len(self.args)
-            else self.kwargs.get(name, default)
-        )
-
     def __setitem__(self, name: str, value: Any) -> None:
-        position = parameters_of(self.op)[name].position
-        ArgumentSlot(position if position is not None and position < len(self.args) else name).put(
-            self.args, self.kwargs, value
-        )
+        self.slot(name).put(self.args, self.kwargs, value)
 
     def give(self, dim: int) -> tuple[int, int]:
         """Give no more of `dim` than is asked for. Returns that range."""

@@ -1,17 +1,17 @@
 """Where ops on deferred tensors arrive: above autograd, and below it for views and for what is not recorded."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise._dispatch.call import ArgumentSlot, Call, Geometry, OpParameter, parameters_of, tensor_arguments
+from shardwise._dispatch.call import Geometry, TensorArgument, parameters_of, tensor_arguments
 from shardwise._dispatch.deferred.aliases import (
-    LIVE_DEFERRALS,
     aliases_of,
+    deferring,
     is_heavy_on_all_ranks,
     new_deferred,
     nodes_of,
@@ -22,25 +22,21 @@ from shardwise._dispatch.deferred.evaluation import evaluate_whole
 from shardwise._dispatch.deferred.gradients import give_history
 from shardwise._dispatch.deferred.inference import CallInfo, infer_call
 from shardwise._dispatch.deferred.nodes import CallModes, FillNode, OpNode, RecordedCall, RecordNode, SourceNode
+from shardwise._dispatch.deferred.split_operands import beside_split_operands
 from shardwise._dispatch.deferred.strips import REDUCTIONS, reduce_in_strips
-from shardwise._dispatch.deferred.tables import layout_for_table
-from shardwise._dispatch.deferred.vectors import builds_mask, may_build_mask
 from shardwise._dispatch.deferred.views import RECORDED
 from shardwise._dispatch.distributed import is_distributed
-from shardwise._dispatch.registry import RULES, Lowering, Program, decomposition_for
+from shardwise._dispatch.registry import RULES
 from shardwise._dispatch.writes import out_names
-from shardwise._layout import Layout, Split
-from shardwise._layout.guessing import dims_like, guess_layout, is_large
-from shardwise._layout.sizes import equal, guard_or_false
+from shardwise._layout.guessing import is_large
+from shardwise._layout.sizes import guard_or_false
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
-from shardwise._tensor.local import redistributed, whole
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.autograd import current_autograd_node
 from shardwise._torch.dispatcher import (
     DisableTorchFunction,
     OpOverload,
-    intercept_plain_tensors,
     is_composite,
     redispatch,
     skipping_interception,
@@ -48,7 +44,7 @@ from shardwise._torch.dispatcher import (
     tree_leaves,
     tree_map_only,
 )
-from shardwise._torch.dynamo import dynamo_frame, is_past_dynamo, never_compile
+from shardwise._torch.dynamo import never_compile
 from shardwise._torch.functions import in_function_forward
 from shardwise._torch.tracing import TRACED_TYPES, active_fake_mode
 from shardwise._torch.transforms import in_forward_ad
@@ -58,24 +54,8 @@ LONGEST = 96
 MOST_HELD = 4
 """So is a record whose sources take so many times the memory of its largest value."""
 
-_Operands = list[tuple[OpParameter, ArgumentSlot, Tensor]]
 _RECORDABLE = Tensor, nn.Parameter, Deferred, *TRACED_TYPES
 _FILLS = {"empty": None, "zeros": 0, "ones": 1, "full": None}
-
-
-@contextmanager
-def deferring(function: str | None) -> Iterator[None]:
-    """Inside, ops on plain tensors are deferred if their results are large. `function` is what the model has called."""
-    before, token = SCOPE.deferring, object()
-    SCOPE.deferring = function
-    LIVE_DEFERRALS.add(id(token))
-    intercept_plain_tensors(function is not None)
-    try:
-        yield
-    finally:
-        intercept_plain_tensors(before is not None)
-        LIVE_DEFERRALS.discard(id(token))
-        SCOPE.deferring = before
 
 
 def concerns_deferred(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -92,7 +72,7 @@ def above_autograd(op: OpOverload, keys: Any, args: Sequence[Any], kwargs: dict[
         if SCOPE.deferring is not None:
             with deferring(None):
                 return op(*args, **kwargs)
-        return _beside_split_tensors(op, args, kwargs, operands)
+        return beside_split_operands(op, args, kwargs, operands)
     with without_recording():
         result = _recorded(op, args, kwargs, operands)
     if result is not NotImplemented:
@@ -105,85 +85,7 @@ def above_autograd(op: OpOverload, keys: Any, args: Sequence[Any], kwargs: dict[
     return redispatch(op, keys, args, kwargs)
 
 
-def _beside_split_tensors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: _Operands) -> Any:
-    """A deferred tensor becomes a ShardTensor when split values are written into it. So does a copy that gets them."""
-    split = [x for _, _, x in operands if type(x) is ShardTensor and x._spec.layout.splits]
-    if split and type(x := args[0]) is Deferred and op._schema.is_mutable and may_build_mask(op):
-        tensors = [x for _, _, x in operands]
-        if aliases_of(x).stored is None and not out_names(op) and _may_gather(tensors) and builds_mask(op, tensors):
-            return _with_whole_vectors(op, args, kwargs)
-    for parameter, _, x in operands:
-        if parameter.written and type(x) is Deferred and split and (aliases := aliases_of(x)).stored is None:
-            aliases.make_split(_layout_for(aliases.geometry.shape, split, x))
-    if split and type(x := args[0]) is Deferred:
-        layout = _layout_for(x.shape, split) if decomposition_for(op, "into whole") else layout_for_table(op, args)
-        if layout is not None and aliases_of(x).is_heavy(x):
-            return op(redistributed(x, layout), *args[1:], **kwargs)
-    return NotImplemented
-
-
-def keeping_masks_deferred(lower: Lowering) -> Lowering:
-    """Extends `lower` for an op that `may_build_mask`."""
-
-    def lowered(call: Call) -> Program:
-        op, usual = call.op, lower(call)
-        if not call.keeps_split or (call.traced and not _is_in_whole_graph()):
-            return usual
-        if not builds_mask(op, [x.tensor for x in call.operands]):
-            return usual
-
-        def program(*args: Any, **kwargs: Any) -> Any:
-            if _may_gather([x for _, _, x in tensor_arguments(op, args, kwargs)]):
-                return _with_whole_vectors(op, args, kwargs)
-            return usual(*args, **kwargs)
-
-        return program
-
-    return lowered
-
-
-def _may_gather(tensors: list[Tensor]) -> bool:
-    """Only in the model's own code can the result be deferred. A graph break would compute it whole."""
-    is_models = _is_in_whole_graph() if active_fake_mode() else SCOPE.in_model
-    is_forward = current_autograd_node() is None and not in_function_forward()
-    return is_models and is_forward and not any(x.requires_grad for x in tensors)
-
-
-def _is_in_whole_graph() -> bool:
-    return (frame := dynamo_frame()) is not None and bool(frame.one_graph)
-
-
-def _with_whole_vectors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Dynamo's run gives a plain result. The backend defers it."""
-    args, kwargs = tree_map_only(ShardTensor, whole, (args, kwargs))
-    with deferring(op.overloadpacket.__name__) if SCOPE.in_model and is_past_dynamo() else nullcontext():
-        return op(*args, **kwargs)
-
-
-def _layout_for(shape: Sequence[int], split: list[ShardTensor], written: Deferred | None = None) -> Layout:
-    """That of an operand of this shape. Or else with the cuts of the input, or an operand, that has a dim as long.
-
-    Failing those, it is split along the dims in which the view `written` gets split values. So it is if that view is a
-    box, and its values are split along other dims: a spectrum's are, until the inverse transform moves them back.
-    """
-    layouts = [x._spec.layout.reduced for x in split]
-    for x, layout in zip(split, layouts, strict=True):
-        if equal(x.shape, shape):
-            return layout
-    if SCOPE.like is not None and SCOPE.like.mesh is layouts[0].mesh:
-        layouts.insert(0, SCOPE.like)
-    like = next((like for like in layouts if dims_like(shape, like)), None)
-    if written is not None and equal(split[0].shape, written.shape):
-        source = split[0]._spec.layout
-        dims = [written._view.dim_of_root(each.dim) for each in source.splits]
-        follows = like is None or (written.ndim == len(shape) and set(dims).isdisjoint(dims_like(shape, like)))
-        if follows and None not in dims and len(set(dims)) == len(dims):
-            cuts = [Split.chunked(d, each.axes, shape[d], source.mesh) for d, each in zip(dims, source.splits)]
-            return source.mesh.whole.with_splits(cuts)
-    return guess_layout(tuple(shape), like or layouts[0])
-
-
-def _give_memory_to_targets(op: OpOverload, operands: _Operands) -> None:
+def _give_memory_to_targets(op: OpOverload, operands: list[TensorArgument]) -> None:
     for parameter, _, x in operands:
         if type(x) is Deferred and parameter.written:
             if torch.Tag.inplace_view in op.tags:
@@ -206,7 +108,7 @@ def _can_record(op: OpOverload) -> bool:
     )
 
 
-def _recorded(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: _Operands) -> Any:
+def _recorded(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: list[TensorArgument]) -> Any:
     tensors = [x for _, _, x in operands]
     if op is torch.ops.aten._unsafe_view.default and type(args[0]) is Deferred:
         return torch.ops.aten.view.default(*args)
@@ -239,7 +141,7 @@ def _recorded(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], opera
     return found.container(results) if found.container else results[0]
 
 
-def _are_recordable(operands: _Operands) -> bool:
+def _are_recordable(operands: list[TensorArgument]) -> bool:
     for i, (parameter, _, x) in enumerate(operands):
         if type(x) not in _RECORDABLE or x.layout is not torch.strided or x.is_nested or x.is_quantized:
             return False

@@ -12,13 +12,13 @@ from torch import Tensor
 from shardwise._dispatch.call import ArgumentSlot, Geometry
 from shardwise._dispatch.deferred.inference import CallInfo, DimSources
 from shardwise._dispatch.deferred.nodes import OpNode, RecordedCall, RecordNode, WriteNode
+from shardwise._dispatch.views import RESHAPES
 from shardwise._layout.sizes import dense_strides, guard_or_false
 from shardwise._torch.dispatcher import OpOverload
 
 aten = torch.ops.aten
 
-_RESHAPES = {aten.view.default, aten._reshape_alias.default, aten.unsqueeze.default}
-_RESHAPES |= {aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims}
+_RESHAPES = {*RESHAPES, aten.unsqueeze.default}
 _PARTS = {aten.split.Tensor, aten.split_with_sizes.default}
 _PICKS = {aten.select.int, aten.unbind.int}
 _OVERLAPPING = {aten.expand.default, aten.unfold.default}
