@@ -75,6 +75,27 @@ def test_a_copy_runs_itself(mesh, copied):
     assert_split(model(x), plain(x))
 
 
+@pytest.mark.mesh(2)
+def test_a_model_that_the_first_release_has_pickled_runs(mesh):
+    """Its pickles hold this class by name, these five attributes, and a mark on each weight. They hold nothing else."""
+    _, plain, x = made(mesh)
+    released = copy.deepcopy(plain)
+    entry = object.__new__(pickle.loads(b"cshardwise._api.split.wrapper\n_Entry\n."))
+    vars(entry).update(method=released.forward, dim=0, device_mesh=None, names=["x"], takes_any=False)
+    released.forward = entry
+    for weight in released.parameters():
+        weight._shardwise_bucketed = 1
+
+    model = pickled(released)
+    found, expected = model(x), plain(x)
+    assert_split(found, expected)
+    found.sum().backward()
+    expected.sum().backward()
+    assert_close([weight.grad for weight in model.parameters()], [weight.grad for weight in plain.parameters()])
+    assert_split(shardwise.split(copy.deepcopy(model), 0)(x), expected)
+    assert_close(shardwise.unsplit(model)(x), expected)
+
+
 @pytest.mark.slow
 @pytest.mark.mesh(2)
 def test_copies_of_a_model_that_accelerate_has_wrapped(mesh):
