@@ -6,6 +6,7 @@ VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 KERNELS := $(VENV)/kernels/.installed
+UNPINNED := $(VENV)/.unpinned
 
 .PHONY: demo pretrained test test-all test-shuffled test-oldest gpu-check sweep models zoo bench scaling soak docs lint format venv
 
@@ -56,10 +57,10 @@ models: $(INSTALLED)-models
 zoo: $(INSTALLED)-models
 	$(BIN)/python -m tests.models.zoo $(ARGS)
 
-bench: $(INSTALLED)-bench $(if $(filter-out 0,$(PEERS)),$(INSTALLED)-peers) $(if $(filter science,$(ARGS)),$(INSTALLED)-science)
+bench: $(INSTALLED)-bench $(if $(filter-out 0,$(PEERS)),$(INSTALLED)-peers) $(if $(filter science,$(ARGS)),$(INSTALLED)-science $(UNPINNED))
 	$(BIN)/python -m benchmarks $(ARGS)
 
-scaling: $(INSTALLED)-scaling
+scaling: $(INSTALLED)-scaling $(UNPINNED)
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 soak: $(INSTALLED)
@@ -95,4 +96,9 @@ $(INSTALLED)-%: $(INSTALLED)
 $(VENV)/kernels/.installed: $(INSTALLED) tests/kernels/requirements.txt
 	env $(foreach name,FLASH_ATTENTION MAMBA CAUSAL_CONV1D,$(name)_SKIP_CUDA_BUILD=TRUE $(name)_FORCE_BUILD=TRUE) \
 		$(BIN)/python -m pip install --upgrade --no-deps --no-build-isolation --target $(@D) -r tests/kernels/requirements.txt
+	touch $@
+
+# No extra can name these. Anemoi pins an older torch than it needs, and torch_scatter is built against the one at hand.
+$(UNPINNED): $(INSTALLED)
+	$(BIN)/python -m pip install --no-deps --no-build-isolation anemoi-models anemoi-graphs anemoi-utils torch_scatter
 	touch $@
