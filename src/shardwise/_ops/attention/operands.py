@@ -122,11 +122,12 @@ def _reshard_packed(
         return layout.with_splits(s.at(0 if s.dim == ndim - 2 else s.dim + 1) for s in layout.splits)
 
     shape = (k.shape[-2], *k.shape[:-2], group + 2, k.shape[-1])
-    move, source = (shape, stacked(source), stacked(target), (), True), [layout_on(target.mesh, x) for x in operands]
+    move = shape, stacked(source), stacked(target), (), True
+    layouts = [layout_on(target.mesh, x) for x in operands]
     key_heads = source.local_shape(k.shape)[heads]
 
     def take(*tensors: Tensor) -> Sequence[Tensor]:
-        q, k, v = [piece_to_read(x, layout).movedim(-2, 0) for x, layout in zip(tensors, source, strict=True)]
+        q, k, v = [piece_to_read(x, layout).movedim(-2, 0) for x, layout in zip(tensors, layouts, strict=True)]
         if not grouped:
             # Unbinding comes first, so that backward stacks the gradients in the order in which they are sent.
             return [part.movedim(0, -2) for part in linear_move(torch.stack([q, k, v], -2), *move).unbind(-2)]

@@ -53,10 +53,10 @@ class RingProduct(NamedTuple):
             return [out.copy_(ring.sums(a[..., place].mT.to(wide) @ b.to(wide) for place in ring.places()))]
         if self.kind == "mix":
             total = torch.zeros_like(out, dtype=wide)
-            for place, (block,) in ring.key_runs(b):
+            for place, (block,) in ring.visits(b):
                 total += a[..., place].to(wide) @ block.to(wide)
             return [out.copy_(total)]
-        for place, (block,) in ring.key_runs(b):
+        for place, (block,) in ring.visits(b):
             out[..., place] = a @ block.mT
         return [out]
 

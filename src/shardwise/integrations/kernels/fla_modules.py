@@ -120,7 +120,9 @@ def _convolve(call: KernelCall) -> Any:
     x, width, initial = call["x"], call["weight"].shape[-1], call["initial_state"]
     if initial is not None and call["cu_seqlens"] is not None:
         return _FROM_STATES(call)
-    y, _ = _for_piece(call, width - 1).changed(residual=None, output_final_state=False).run_with_rule(_CONVOLUTION)
+    y, _ = (
+        _for_piece(call, width - 1).with_arguments(residual=None, output_final_state=False).run_with_rule(_CONVOLUTION)
+    )
     y = y if call["residual"] is None else (y + call["residual"]).to(y.dtype)
     if not call["output_final_state"]:
         return y, None
@@ -149,7 +151,7 @@ def _shift_tokens(call: KernelCall) -> Any:
     cache = call["cache"]
     if cache is not None and call["cu_seqlens"] is not None:
         return _FROM_STATES(call)
-    y = _for_piece(call, 1).changed(output_cache=False).run_with_rule(_SHIFT)
+    y = _for_piece(call, 1).with_arguments(output_cache=False).run_with_rule(_SHIFT)
     if not call["output_cache"]:
         return y
     return y, last_rows(call["x"], 1, None if cache is None else cache[:, None], call["cu_seqlens"])[:, 0]
