@@ -178,7 +178,7 @@ def test_a_few_parts_of_each_tile_of_attention_give_the_whole_plan(monkeypatch, 
     parts, bias = [], tiles.Scores._bias
     monkeypatch.setattr(tiles.Scores, "_bias", lambda *args: parts.append(None) or bias(*args))
     (found, few), (_, for_longer) = planned(5001), planned(100_001)
-    monkeypatch.setattr(tiles, "is_pretended", lambda: False)
+    monkeypatch.setattr(tiles, "part_starts", tiles.part_starts.__wrapped__)
     wanted, many = planned(5001)
     assert found == wanted
     assert few < many

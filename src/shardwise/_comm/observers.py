@@ -34,9 +34,6 @@ class Collective(NamedTuple):
 class Observer:
     """Is told of each event before it happens, on the thread where it does."""
 
-    pretends = False
-    """Whether the code runs without values and without peers."""
-
     def on_collective(self, call: Collective) -> None:
         """This rank is about to call the backend."""
 
@@ -45,9 +42,6 @@ class Observer:
 
     def on_choice(self, choice: str) -> None:
         """An op has several ways to share out its work, and is about to take this one."""
-
-    def assuming(self, note: str) -> None:
-        """An op has no values to go by. The note has `{}` for the user's line."""
 
     def on_cut(self, x: Tensor, mesh: MeshInfo) -> None:
         """This rank is about to take its piece of `x`, trusting that all ranks of `mesh` have the same `x`."""
@@ -61,21 +55,9 @@ def notify_collective(call: Collective) -> None:
         observer.on_collective(call)
 
 
-def is_pretended() -> bool:
-    return any(observer.pretends for observer in OBSERVERS)
-
-
 def notify_choice(choice: str) -> None:
     for observer in OBSERVERS:
         observer.on_choice(choice)
-
-
-KEEPS_EVERY_ELEMENT = "The boolean mask at {} is taken to keep every element."
-
-
-def tell_assumption(note: str) -> None:
-    for observer in OBSERVERS:
-        observer.assuming(note)
 
 
 class _Activity(threading.local):

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise._comm.async_tensor import waited
-from shardwise._comm.observers import activity, is_pretended
+from shardwise._comm.observers import activity
+from shardwise._plan_seam import replaced_in_plan
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.spec import Spec
@@ -33,21 +34,22 @@ def offload_pieces(hooks: saved_tensors_hooks) -> None:
         piece = waited(x._local if type(x) is ShardTensor else x)
         form = (x._spec, piece.stride()) if type(x) is ShardTensor else None
         with activity(OFFLOADING):
-            return pack(_moved_in_a_plan(piece)), form
+            return pack(crossing_devices(piece)), form
 
     def unpack_piece(packed: Any) -> Tensor:
         if type(packed) is Deferred:
             return packed
-        piece, form = _moved_in_a_plan(unpack(packed[0])), packed[1]
+        piece, form = crossing_devices(unpack(packed[0])), packed[1]
         return piece if form is None else _wrapped(piece, *form)
 
     vars(pack_piece)["takes_pieces"] = True
     hooks.pack_hook, hooks.unpack_hook = pack_piece, unpack_piece
 
 
-def _moved_in_a_plan(x: Tensor) -> Tensor:
-    """There the CPU may also stand for the device, so that `cpu()` and `to()` copy nothing."""
-    return x.clone() if x.is_cpu and is_pretended() else x
+@replaced_in_plan
+def crossing_devices(x: Tensor) -> Tensor:
+    """Mark a piece that is about to leave its device or has just returned, so that a plan can count the copy."""
+    return x
 
 
 def _wrapped(piece: Tensor, spec: Spec, stride: tuple[int, ...]) -> ShardTensor:

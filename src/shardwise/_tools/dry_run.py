@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from shardwise._comm.observers import ACTIVITY, KEEPS_EVERY_ELEMENT
+from shardwise._comm.observers import ACTIVITY
 from shardwise._dispatch.call import tensor_arguments
 from shardwise._errors import ShardError
 from shardwise._tensor.deferred import Deferred
 from shardwise._tools.assumptions import Reads, is_true_if_finite, keeping_every_element
 from shardwise._tools.memory_tracker import STATE, Allocation, MemoryTracker
 from shardwise._tools.sites import Sites
+from shardwise._tools.substitutes import KEEPS_EVERY_ELEMENT
 from shardwise._tools.workspace import workspace
 from shardwise._torch.dispatcher import OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
 from shardwise._torch.distributed import fake_work
@@ -119,6 +120,10 @@ class DryRun(TorchDispatchMode):
         self._versions: dict[int, tuple[Tensor, int]] = {}
         self._backups: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
 
+    def note(self, assumption: str) -> None:
+        """Record an assumption for the plan's notes. Its `{}` becomes the user's line."""
+        self.notes[assumption.format(self.sites.here().place)] = None
+
     def undo(self) -> None:
         for storage, backup in self._backups.values():
             storage.copy_(backup)
@@ -210,7 +215,7 @@ class DryRun(TorchDispatchMode):
         largest, site = keeping_every_element(op, args), self.sites.here()
         if largest is None:
             raise self._stuck() from None
-        self.notes[KEEPS_EVERY_ELEMENT.format(site.place)] = None
+        self.note(KEEPS_EVERY_ELEMENT)
         result = _dataless(OutputShape(largest.shape, largest.stride(), largest.dtype, largest.nbytes), device)
         self.tracker.add(result.untyped_storage(), site, known=not result.numel())
         return result
@@ -248,7 +253,7 @@ class DryRun(TorchDispatchMode):
 
     def _communicated(self, op: OpOverload, args: Any) -> Any:
         if not ACTIVITY.calls_backend:
-            self.notes[f"The torch.distributed call at {self.sites.here().place} is not counted."] = None
+            self.note("The torch.distributed call at {} is not counted.")
         for x in tree_leaves(args[0]) if op.overloadpacket is not torch.ops.c10d.send else ():
             if isinstance(x, Tensor):
                 self._before_write(x, self._entry(x), known=False)
@@ -262,7 +267,7 @@ class DryRun(TorchDispatchMode):
         value = self.reads.guess(x.dtype if op is _READ else torch.bool, entry.is_true_if_finite)
         if value is None:
             raise self._stuck()
-        self.notes[f"A value that {self.sites.here().place} reads from a tensor is taken as {value}."] = None
+        self.note(f"A value that {{}} reads from a tensor is taken as {value}.")
         return value
 
     def _stuck(self) -> ShardError:

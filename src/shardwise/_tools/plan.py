@@ -16,6 +16,7 @@ from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.observers import OBSERVERS
 from shardwise._dispatch.gather import without_gather_warnings
 from shardwise._errors import ShardError
+from shardwise._plan_seam import substituting
 from shardwise._runtime.start import as_default, default_mesh
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.nests import leaves_of, map_leaves
@@ -28,6 +29,7 @@ from shardwise._tools.memory_tracker import INPUTS, STATE
 from shardwise._tools.recommend import recommend
 from shardwise._tools.sites import Sites, owner_of
 from shardwise._tools.snapshot import Snapshot
+from shardwise._tools.substitutes import substitutes
 from shardwise._tools.trace import Recorder
 from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.distributed import fake_world
@@ -188,8 +190,9 @@ class _Planner:
                 self.snapshot.caches.forget_new_tensors()
 
     def _simulated(self, rank: int, dry_run: DryRun) -> RankPlan:
-        recorder = Recorder(self.sites, pretends=True)
+        recorder = Recorder(self.sites)
         with (
+            substituting(substitutes(dry_run.note)),
             _as_rank(rank, self.shape, self.device, recorder) as mesh,
             self.snapshot.restoring(self.device, mesh_info_of(mesh)),
         ):
@@ -205,7 +208,7 @@ class _Planner:
                 raise needs_values(lines[-1] if lines else "the step", label) from error
             finally:
                 dry_run.undo()
-        self.notes |= dry_run.notes | recorder.notes
+        self.notes |= dry_run.notes
         peak_at, held = dry_run.tracker.peak()
         records = [record for record in recorder.records if record.kind != "connect"]  # only the first step does
         memory = [Held(count, *site) for site, count in held.most_common()]

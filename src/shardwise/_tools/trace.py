@@ -41,11 +41,10 @@ class Choice(NamedTuple):
 
 
 class Recorder(Observer):
-    def __init__(self, sites: Sites, pretends: bool = False) -> None:
-        self.sites, self.pretends = sites, pretends
+    def __init__(self, sites: Sites) -> None:
+        self.sites = sites
         self.choices: list[Choice] = []
         self.records: list[Record] = []
-        self.notes: dict[str, None] = {}
         self._owed: dict[int, list[str]] = {}
         """By thread, the op for each gather that has been announced."""
 
@@ -54,9 +53,6 @@ class Recorder(Observer):
 
     def on_choice(self, choice: str) -> None:
         self.choices.append(Choice(choice, *self.sites.here()[:3]))
-
-    def assuming(self, note: str) -> None:
-        self.notes[note.format(self.sites.here().place)] = None
 
     def on_collective(self, call: Collective) -> None:
         owed = self._owed.get(threading.get_ident())

@@ -11,7 +11,6 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.local_map import set_deferral_layout
-from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.pattern import Pattern
 from shardwise._graph.library import graph_call
 from shardwise._ops.attention.blockwise import AttentionConfig
@@ -24,6 +23,7 @@ from shardwise._ops.attention.external_kernels import (
 )
 from shardwise._ops.attention.kernels import KernelOptions
 from shardwise._ops.attention.masks import Unmasked
+from shardwise._plan_seam import implementation_of
 from shardwise._tensor.core import ShardTensor
 
 _CAUSAL = "causal", "is_causal"
@@ -161,13 +161,15 @@ _TRIED: list[AutogradKernel] = []
 @torch.compiler.assume_constant_result
 def _number_of(kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any) -> int:
     """Where in `_TRIED` the kernel for such calls is, or -1 if it has failed its trial."""
-    return _cached_number(is_pretended(), kernel, form, *trial)
+    return _cached_number(implementation_of(validated_kernel), kernel, form, *trial)
 
 
 @cache
-def _cached_number(planned: bool, kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any) -> int:
-    """A plan has no values to try a kernel on, so its answer is kept apart."""
-    found = validated_kernel(partial(_on_tile, kernel, _CallSignature(*form)), *trial)
+def _cached_number(
+    try_out: Callable[..., AutogradKernel | None], kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any
+) -> int:
+    """`try_out` is part of the key, since a plan has no values to try a kernel on and accepts every one."""
+    found = try_out(partial(_on_tile, kernel, _CallSignature(*form)), *trial)
     if found is None:
         return -1
     _TRIED.append(found)

@@ -17,8 +17,8 @@ from torch.autograd import Function
 
 from shardwise._api.kernels.copies import WRAPPERS, WholeArguments, same_bits, split_again, tensors_in, version_or_zero
 from shardwise._api.kernels.fallback import TensorSummary, suggest_rule, warn_of_gather
-from shardwise._comm.observers import is_pretended
 from shardwise._ops.random.keys import default_generator
+from shardwise._plan_seam import in_plan_returns
 from shardwise._refusal import refusal
 from shardwise._tensor.backward import keep_gradients_plain
 from shardwise._tensor.core import NEEDS_WHOLE, ShardTensor
@@ -106,6 +106,7 @@ def _state_of(x: Tensor) -> tuple[Any, ...]:
     return (version_or_zero(x), writes_to(x), x._spec) if type(x) is ShardTensor else (version_or_zero(x), 0, x.shape)
 
 
+@in_plan_returns(None)
 def _values_of(x: Tensor) -> Tensor | None:
     """A piece is copied only if it is written. A plain tensor must keep its address, so it is copied at once."""
     with disable_current_modes():
@@ -222,7 +223,7 @@ class _Passes:
         if self.on_purpose or (is_known and not in_selective_checkpoint()):
             return _NEEDS_MEMORY, []
         watched = {id(x): x for x in (*tensors, *given)}.values()
-        attempt = Attempt(self.name, watched, thorough=which not in self.needs_memory and not is_pretended())
+        attempt = Attempt(self.name, watched, thorough=which not in self.needs_memory)
         try:
             with attempt:
                 result = run()

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.deferred.evaluation import with_history
 from shardwise._dispatch.gather import split_like
 from shardwise._graph.library import graph_call
 from shardwise._layout.sizes import equal
+from shardwise._plan_seam import in_plan_returns
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred, as_ordinary
@@ -165,17 +165,18 @@ def split_again(result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     return result if type(result) is ShardTensor else split_like(result, operands, any_ndim=True)
 
 
+@in_plan_returns(True)
 def same_bits(a: Tensor, b: Tensor) -> bool:
     """Whether two plain tensors are equal, with NaN equal to NaN. On a GPU this waits for the device."""
     with disable_current_modes():
         bits = (x.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8) for x in (a, b))
-        return is_pretended() or a.is_meta or torch.equal(*bits)
+        return a.is_meta or torch.equal(*bits)
 
 
 def _has_changed(copy: Tensor, start: _Start) -> bool:
     if traced(copy):
         return mutation_count(copy) != start.mutations
-    return not (is_pretended() or is_cow_tensor(copy) or same_bits(copy, start.values))
+    return not (is_cow_tensor(copy) or same_bits(copy, start.values))
 
 
 def _overwrite_unseen(x: ShardTensor, local: Tensor) -> None:

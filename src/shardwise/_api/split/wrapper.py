@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -14,7 +13,7 @@ from shardwise._api.split.copies import SETTINGS
 from shardwise._api.split.parts import unwatched
 from shardwise._api.split.whole_modules import naming_who_takes_memory
 from shardwise._collectives.agreement import require_same_tensors
-from shardwise._comm.observers import is_pretended
+from shardwise._plan_seam import replaced_in_plan
 from shardwise._split import eager, graphs  # noqa: F401  # the last adds a hook
 from shardwise._split.arguments import snapshot_arguments, write_back_arguments
 from shardwise._split.entering import mesh_key_of, require_same_inputs, split_along, split_like_lead
@@ -89,7 +88,7 @@ class _Entry:
                 result = self.method(*entered.args, **entered.kwargs)
             entered.carry_changes()
             return result
-        if is_off or (is_pretended() and dist.get_world_size() == 1):  # a plan for one rank stands for the plain model
+        if is_off or runs_unsplit():
             return self.method(*args, **kwargs)
         if not SCOPE.in_model:
             with unwatched(self.owner):
@@ -262,3 +261,9 @@ def is_of_the_class(method: Any, module: nn.Module, name: str) -> bool:
     return (
         inspect.ismethod(method) and method.__self__ is module and method.__func__ is getattr(type(module), name, None)
     )
+
+
+@replaced_in_plan
+def runs_unsplit() -> bool:
+    """Whether a split model is to run as the plain one, which only a plan for one rank asks for."""
+    return False

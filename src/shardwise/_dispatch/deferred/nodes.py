@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.call import Geometry
 from shardwise._dispatch.deferred.inference import CallInfo
 from shardwise._dispatch.deferred.ranges import RANGES, Box, BoxCall, by_labels, lengths, written_through
 from shardwise._layout.guessing import is_large
 from shardwise._layout.sizes import dense_strides
+from shardwise._plan_seam import in_plan_returns
 from shardwise._tensor.spec import order_of
 from shardwise._torch.checkpoints import saved_tensor_hooks
 from shardwise._torch.device_cache import is_capturing
@@ -167,10 +167,15 @@ def _snapshot(x: Tensor) -> Tensor:
     if is_traced(x):
         return traced_snapshot(x)
     storage, own = x.untyped_storage(), _without_repeats(x)
-    is_torchs = storage.resizable() or is_pretended()  # the tensors of a plan have no memory to resize
+    is_torchs = _is_allocated_by_torch(storage)
     sees_writes = is_torchs and "is_exposed" not in vars(storage) and not is_capturing(x.device)
     clone = lazy_clone(x) if sees_writes and own.nbytes >= COPIED_BYTES else None
     return own.clone().expand(x.shape) if clone is None else clone
+
+
+@in_plan_returns(True)  # the tensors of a plan have no memory to resize
+def _is_allocated_by_torch(storage: torch.UntypedStorage) -> bool:
+    return storage.resizable()
 
 
 def _without_repeats(x: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.deferred.bounds import Indices, bounds_of
 from shardwise._dispatch.deferred.evaluation import largest_intermediate
 from shardwise._dispatch.deferred.flattening import FlatNode, FlatRecord, flatten_record, unflatten_record
@@ -29,12 +28,14 @@ from shardwise._ops.attention.masks import (
     Masking,
     MatrixMask,
     assign_by_mask,
+    can_read_values,
     gather_numbers,
     next_analysis_number,
     own_run,
 )
 from shardwise._ops.attention.schedule import RingGroup, Schedule
 from shardwise._ops.ring import Place, indices_of, length_of, within
+from shardwise._plan_seam import in_plan_returns
 from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.tracing import size_hint
@@ -252,8 +253,8 @@ class DeferredMask(NamedTuple):
         device = self.node.device
         if key not in known and not record.has_tiles:
             return self.matrix.resolve(ring, [self.piece()], causal, may_offload)
-        if is_pretended() or is_capturing(device):
-            swamps = record.dtype.is_floating_point and not is_pretended()
+        if not can_read_values(device):
+            swamps = _may_swamp(record.dtype)
             return Masking(ring.dense(causal, True, False), swamps=swamps, computed=_CachedTiles(record, None))
         analysis, axes = known.get(key), self.matrix.axes(ring)
         with disable_current_modes(), torch.inference_mode(False), torch.no_grad():
@@ -272,6 +273,12 @@ class DeferredMask(NamedTuple):
         return Masking(
             analysis.schedule, (), analysis.swamps, irregular=ring.is_large, computed=_CachedTiles(record, analysis)
         )
+
+
+@in_plan_returns(False)
+def _may_swamp(dtype: torch.dtype) -> bool:
+    """Whether a mask that cannot be read must be expected to swamp the scores. A plan assumes that it does not."""
+    return dtype.is_floating_point
 
 
 def _without_views(node: RecordNode) -> tuple[RecordNode, Hashable]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.observers import OBSERVERS, is_pretended, notify_choice
+from shardwise._comm.observers import OBSERVERS, notify_choice
 from shardwise._graph.library import graph_call
 from shardwise._layout.arranging import axes_on, one_range_each
 from shardwise._layout.sizes import guard_or_false
@@ -22,6 +22,7 @@ from shardwise._ops.attention.masks import Unmasked
 from shardwise._ops.attention.operands import piece_for
 from shardwise._ops.attention.settings import attention_settings
 from shardwise._ops.pieces import accumulator
+from shardwise._plan_seam import replaced_in_plan
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on, redistributed, traced, whole
 from shardwise._torch.dispatcher import disable_current_modes
@@ -176,12 +177,11 @@ def _own_graph() -> Iterator[None]:
         yield
 
 
+@replaced_in_plan
 def validated_kernel(
     attend: Attend, sizes: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device, causal: bool, trains: bool
 ) -> AutogradKernel | None:
     """The kernel with which two tiles give what one call does, on random q, k and v with these heads and widths."""
-    if is_pretended():
-        return AutogradKernel(attend, True, accumulator(dtype))
     own_draws = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
     # A kernel may refuse the lengths of tiles, in any way.
     with disable_current_modes(), _own_graph(), own_draws, suppress(Exception):

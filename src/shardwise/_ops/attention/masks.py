@@ -15,12 +15,12 @@ from torch import Tensor, UntypedStorage
 
 from shardwise._collectives.move import move
 from shardwise._collectives.send_plan import all_gather_rows
-from shardwise._comm.observers import is_pretended
 from shardwise._layout import Layout, MeshInfo, Shape, StaticLayout
 from shardwise._ops.attention.balance import Assignment
 from shardwise._ops.attention.blocks import FULL, BlockRun, BlockSelection, States, readers, states_of
 from shardwise._ops.attention.schedule import RingGroup, Schedule
 from shardwise._ops.ring import Place, length_of, place_of
+from shardwise._plan_seam import in_plan_returns
 from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import disable_current_modes
 
@@ -170,7 +170,13 @@ _ANALYSED: Counter[tuple[MeshInfo, tuple[int, ...]]] = Counter()
 
 def can_inspect(x: Tensor, ring: RingGroup) -> bool:
     """Not in `shardwise.plan`, and not while a CUDA graph is captured, which allows no wait for the device."""
-    return ring.is_large and not is_pretended() and not is_capturing(x.device)
+    return ring.is_large and can_read_values(x.device)
+
+
+@in_plan_returns(False)
+def can_read_values(device: torch.device) -> bool:
+    """Whether the host may read tensors on `device`. The capture of a CUDA graph allows no wait for the device."""
+    return not is_capturing(device)
 
 
 def _still_holds(analysis: _MatrixAnalysis | None, piece: Tensor, mesh: MeshInfo, axes: tuple[int, ...]) -> bool:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.observers import is_pretended
 from shardwise._layout import Shape
 from shardwise._ops.attention.blocks import ALL, Tile
 from shardwise._ops.attention.kernels import AttentionKernel, KernelOptions, fused_kernel, repeat_kv
@@ -17,6 +16,7 @@ from shardwise._ops.pieces import accumulator
 from shardwise._ops.random import bits
 from shardwise._ops.random.keys import default_generator
 from shardwise._ops.ring import Place, indices_of, length_of, within
+from shardwise._plan_seam import in_plan_returns, replaced_in_plan
 from shardwise._torch.higher_order import as_top_level_code
 
 
@@ -57,10 +57,11 @@ def seeded(seed: Tensor, places: Sequence[Place], device: torch.device) -> Itera
         generator.set_state(state)
 
 
+@in_plan_returns(0)
 def _seed_of_tile(seed: Tensor, places: Sequence[Place]) -> int:
     """No two tiles have the same corner, unless two ranks do the same work or one is empty."""
     corner = [place.start if isinstance(place, slice) else int(place[:1].sum()) for place in places]
-    return 0 if is_pretended() else hash((*seed.tolist(), *corner)) % (1 << 63)
+    return hash((*seed.tolist(), *corner)) % (1 << 63)
 
 
 CPU_TILE, DEVICE_TILE = 1 << 20, 1 << 26
@@ -271,11 +272,7 @@ class Scores:
         elif kernel and not self.context.masking.seen:
             batch = 1 if self.mask is None else math.prod(_part(self.mask, tile, ALL).shape[:-2])
         step = max((CPU_TILE if self.q.is_cpu else DEVICE_TILE) // (batch * length_of(tile.keys)), 16)
-        starts: Sequence[int] = range(tile.rows.start, tile.rows.stop, step)
-        if is_pretended():
-            # A plan wants only the peak. That is where one of the widest parts follows another, and the last is short.
-            starts = starts[-3:]
-        for start in starts:
+        for start in part_starts(tile.rows, step):
             rows, keys = slice(start, min(start + step, tile.rows.stop)), tile.keys
             if self.context.causal:
                 keys = slice(keys.start, min(keys.stop, _count_to(place, _index_at(self.rows, rows.stop - 1))))
@@ -382,3 +379,9 @@ def _last_dim_contiguous(x: Tensor) -> Tensor:
 
 def _four_dims(x: Tensor) -> Tensor:
     return x.flatten(0, -4) if x.ndim >= 4 else x[(None,) * (4 - x.ndim)]
+
+
+@replaced_in_plan
+def part_starts(rows: slice, step: int) -> range:
+    """Return the first row of each part of a tile that is computed `step` rows at a time."""
+    return range(rows.start, rows.stop, step)

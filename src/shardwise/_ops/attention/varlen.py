@@ -10,7 +10,6 @@ import torch
 import torch.nn.attention.varlen  # defines the op
 from torch import Tensor
 
-from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.dispatch import intercept_ops
 from shardwise._dispatch.registry import decomposition
@@ -20,6 +19,7 @@ from shardwise._ops.attention.blockwise import AttentionConfig, AttentionPlan, a
 from shardwise._ops.attention.kernels import Window
 from shardwise._ops.attention.masks import Masking, can_inspect
 from shardwise._ops.attention.schedule import RingGroup, Schedule
+from shardwise._plan_seam import replaced_in_plan
 from shardwise._refusal import refusal
 from shardwise._tensor.local import whole
 from shardwise._torch.attention import VARLEN_ATTENTION, enabled_backends
@@ -134,10 +134,7 @@ class WindowMask(NamedTuple):
                 "do while a CUDA graph is captured. Run this step without a CUDA graph."
             )
         with disable_current_modes():
-            if self.packed and not is_pretended():
-                starts = torch.stack(list(extras[:2])).cpu().long()
-            else:
-                starts = torch.tensor([[0, count] for count in ring.shape[-2:]], device="cpu")
+            starts = document_starts(extras[:2] if self.packed else (), ring.shape[-2:])
             return Masking(self.documents.schedule(ring, [*starts, starts[1].diff()], may_offload, _tiler))
 
 
@@ -195,3 +192,11 @@ def _in_band(rows: slice, keys: slice, low: int, high: int) -> Iterator[Tile]:
 
 def _counted_from(part: slice, start: int) -> slice:
     return slice(part.start - start, part.stop - start)
+
+
+@replaced_in_plan
+def document_starts(cu_seqlens: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
+    """Return the `cu_seqlens` of the queries and of the keys on the host, or else those of one document."""
+    if cu_seqlens:
+        return torch.stack(list(cu_seqlens)).cpu().long()
+    return torch.tensor([[0, count] for count in lengths], device="cpu")

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.observers import KEEPS_EVERY_ELEMENT, is_pretended, tell_assumption
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.gather import warn_of_gathers
 from shardwise._dispatch.registry import decomposition
@@ -16,10 +15,11 @@ from shardwise._layout import Layout
 from shardwise._layout.arranging import one_range_each, with_split
 from shardwise._layout.sizes import guard_or_false, statically_known_true
 from shardwise._ops.pieces import counted_split, joined, own_piece
+from shardwise._plan_seam import replaced_in_plan
 from shardwise._tensor.local import layout_on, redistributed
 
 
-class _Masked:
+class Masked:
     """A tensor and a mask over some of its dims, with those dims flattened and lying alike."""
 
     def __init__(self, call: Call, x: Tensor, mask: Tensor, dim: int) -> None:
@@ -33,25 +33,31 @@ class _Masked:
         self.layout = one_range_each(layout, dim, mask.shape[0])[0] if layout.on(dim) else layout
         wanted = Layout(mesh, tuple(split.at(0) for split in self.layout.on(dim)))
         warn_of_gathers(call, [(o, wanted) for o in call.operands if o.name in ("mask", "indices")], to_align=True)
-        self.mask = own_piece(mask, wanted)
-        self.is_assumed = is_pretended() and mesh.count(wanted.split_axes) > 1
-        """A plan cannot know what the peers' masks keep."""
-        if self.is_assumed:
-            tell_assumption(KEEPS_EVERY_ELEMENT)
-            self.mask = torch.ones_like(self.mask)
+        self.mask = own_mask(mask, wanted)
         self.index = (slice(None),) * dim + (self.mask,)
 
+    @replaced_in_plan
     def picked_layout(self, count: int) -> Layout:
         """The layout of the rows that the mask picks, of which this rank has `count`."""
-        if not self.layout.on(self.dim) or self.is_assumed:
+        if not self.layout.on(self.dim):
             return self.layout
         axes = self.layout.on(self.dim)[0].axes
         split = counted_split(str(self.call.op), self.call.mesh, self.dim, axes, count, self.mask)
         return with_split(self.layout, split)
 
+    @replaced_in_plan
+    def own_count(self) -> int:
+        """Return how many rows this rank's piece of the mask picks."""
+        return int(self.mask.sum())
+
     def picked(self) -> Tensor:
         local = own_piece(self.flat, self.layout)[self.index]
         return joined(self.call, local, self.picked_layout(local.shape[self.dim]))
+
+
+@replaced_in_plan
+def own_mask(mask: Tensor, layout: Layout) -> Tensor:
+    return own_piece(mask, layout)
 
 
 def _only_mask(call: Call) -> tuple[Tensor, int] | None:
@@ -65,7 +71,7 @@ def _only_mask(call: Call) -> tuple[Tensor, int] | None:
 
 def index_by_mask(call: Call) -> Any:
     found = _only_mask(call)
-    return _Masked(call, call.x, *found).picked() if found and not call.traced else NotImplemented
+    return Masked(call, call.x, *found).picked() if found and not call.traced else NotImplemented
 
 
 @decomposition("masked_select")
@@ -73,7 +79,7 @@ def masked_select(call: Call) -> Any:
     x, mask = torch.broadcast_tensors(call["self"], call["mask"])
     if call.traced or mask.dtype is not torch.bool or not x.ndim:
         return NotImplemented
-    return _Masked(call, x, mask, 0).picked()
+    return Masked(call, x, mask, 0).picked()
 
 
 @decomposition("nonzero")
@@ -81,7 +87,7 @@ def nonzero(call: Call) -> Any:
     if call.traced or not call.layout.splits:
         return NotImplemented
     truth = call.x != 0
-    masked = _Masked(call, truth, truth, 0)
+    masked = Masked(call, truth, truth, 0)
     flat = masked.mask.nonzero().squeeze(1) + masked.layout.splits[0].start(call.mesh)
     shape = [max(n, 1) for n in truth.shape]
     return joined(call, torch.stack(torch.unravel_index(flat, shape), 1), masked.picked_layout(flat.shape[0]))
@@ -97,8 +103,8 @@ def assign_by_mask(call: Call) -> Any:
         return torch.where(where, x + values if call["accumulate"] else values, x)
     if call.traced:
         return NotImplemented
-    masked = _Masked(call, x, mask, dim)
-    own = len(masked.mask) if masked.is_assumed else int(masked.mask.sum())
+    masked = Masked(call, x, mask, dim)
+    own = masked.own_count()
     layout = masked.picked_layout(own)
     count = layout.on(dim)[0].total if layout.on(dim) else own
     shape = [count if d == dim else n for d, n in enumerate(masked.flat.shape)]

@@ -18,10 +18,10 @@ from torch import Tensor
 
 from shardwise._collectives.adjoint import exchange_rows
 from shardwise._collectives.rows import start_rows
-from shardwise._comm.observers import is_pretended, tell_assumption
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._layout import Layout, Shape, Split
 from shardwise._layout.sizes import cuts_of
+from shardwise._plan_seam import replaced_in_plan
 from shardwise._torch.checkpoints import outside_checkpoints
 from shardwise._torch.device_cache import keep_if_captured
 
@@ -69,6 +69,10 @@ class _Report(NamedTuple):
     """The highest number that it has given a routing."""
 
 
+REPORT_WIDTH = len(_Report._fields) + _OFFERED
+"""How many integers a rank sends to each peer when the ranks agree on a routing."""
+
+
 class Routing:
     """Where the rows lie that this rank's indices name, and which of its own rows its peers need."""
 
@@ -85,9 +89,10 @@ class Routing:
         self.indices: list[Tensor] = []
         self.fault, self.has_negative, self.travels = (0, -1), False, bool(self.axes)
         self.largest_served = 0
-        if is_pretended():
-            self._assume(table, indices[0])
-            return
+        self._sort_picks(table, indices)
+
+    def _sort_picks(self, table: SplitTable, indices: Sequence[Tensor]) -> None:
+        """Find the owner of each pick, and the distinct rows to ask each peer for."""
         self.indices = [index.clone(memory_format=torch.contiguous_format) for index in indices]
         if math.prod(self.shape):
             self._check_range(table, indices)
@@ -116,17 +121,6 @@ class Routing:
             self.has_negative |= low < 0
             if high >= size or low < (-size if table.wraps else 0):
                 self.fault = (high if high >= size else low), size
-
-    def _assume(self, table: SplitTable, like: Tensor) -> None:
-        """Without values, the picks count as spread evenly over the rows, and so do the peers'."""
-        tell_assumption("The indices of a look-up at {} are taken as random. Those of a sorted mesh send far less.")
-        picks, peers, total = math.prod(self.shape), self.mesh.count(self.axes), math.prod(table.shape)
-        each, here = min(picks // peers, -(-total // peers)), self.mesh.index(self.axes)
-        self.wanted = self.served = [each * (peer != here) for peer in range(peers)]
-        self.rows, self.ghosts = like.new_empty(picks, dtype=torch.int64), sum(self.wanted)
-        self.away, self.slots = (like.new_empty(picks - picks // peers, dtype=torch.int64) for _ in range(2))
-        _to_all(table, like.new_empty(peers, len(_Report._fields) + _OFFERED, dtype=torch.int64))
-        self.asked = self.to_owners(like.new_empty(self.ghosts, dtype=torch.int32)).wait().long()
 
     def connect(self, reports: list[_Report]) -> None:
         """Tell the owners which rows this rank needs. The routing gets a number that is the same on all ranks."""
@@ -192,21 +186,20 @@ def routing_of(table: SplitTable, indices: Sequence[Tensor]) -> Routing:
     """The routing on the table's ticket, or else the one that all ranks find by the values of their indices."""
     routing: Routing | None = None if table.ticket is None else vars(table.ticket).get("routing")
     # A ticket that `x[index]` has left must not let `index_select` take negative indices.
-    return routing if routing and (table.wraps or not routing.has_negative) else _search(table, indices, 0)[0]
+    return routing if routing and (table.wraps or not routing.has_negative) else search_routing(table, indices, 0)[0]
 
 
 def ticket_for(table: SplitTable, indices: Sequence[Tensor], trust: int) -> Tensor:
     """A tensor that a graph can pass on. It has two attributes: the `routing`, and the least `trust` of any rank."""
     ticket = indices[0].new_empty(1)
-    vars(ticket)["routing"], vars(ticket)["trust"] = _search(table, indices, trust)
+    vars(ticket)["routing"], vars(ticket)["trust"] = search_routing(table, indices, trust)
     return ticket
 
 
-def _search(table: SplitTable, indices: Sequence[Tensor], trust: int) -> tuple[Routing, int]:
+@replaced_in_plan
+def search_routing(table: SplitTable, indices: Sequence[Tensor], trust: int) -> tuple[Routing, int]:
     # A checkpoint's second run does not repeat this work, and training may use what inference has left.
     with outside_checkpoints(), torch.inference_mode(False):
-        if is_pretended():
-            return Routing(table, indices), trust
         known = _with_same_indices(table, indices)
         new = None if known else Routing(table, indices)
         reports, common = _agree(table, indices[0], new, list(known), trust)
@@ -240,11 +233,13 @@ def _agree(
     else:
         reports = [_Report(n, new.ghosts, new.has_negative, *new.fault, trust, Routing.latest) for n in new.wanted]
     offered = known + [0] * (_OFFERED - len(known))
-    heard = _to_all(table, like.new_tensor([[*report, *offered] for report in reports], dtype=torch.int64)).tolist()
+    heard = exchange_reports(
+        table, like.new_tensor([[*report, *offered] for report in reports], dtype=torch.int64)
+    ).tolist()
     return [_Report(*row[:-_OFFERED]) for row in heard], set(known).intersection(*(row[-_OFFERED:] for row in heard))
 
 
-def _to_all(table: SplitTable, rows: Tensor) -> Tensor:
+def exchange_reports(table: SplitTable, rows: Tensor) -> Tensor:
     if not table.axes:
         return rows
     return start_rows(table.layout.mesh, table.axes, rows, [1] * (2 * len(rows)), label=_AGREEING).wait()

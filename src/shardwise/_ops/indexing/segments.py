@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._dispatch.scaling import warn_of_scaling
@@ -21,6 +20,7 @@ from shardwise._layout.guessing import is_large
 from shardwise._layout.sizes import cuts_of, sizes_between
 from shardwise._ops.indexing.remembered import remembered
 from shardwise._ops.pieces import along_dim, assembled, counted_split, own_piece
+from shardwise._plan_seam import in_plan_returns
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import as_ordinary
 from shardwise._tensor.local import layout_on, traced, whole
@@ -39,6 +39,7 @@ class Segments(NamedTuple):
     """If the cuts divide segments, so that each rank gives a part of every sum, the lengths of all segments."""
 
 
+@in_plan_returns(None)
 def segments_of(
     mesh: MeshInfo,
     x: Tensor,
@@ -55,7 +56,7 @@ def segments_of(
     fits = 0 < bounds.ndim <= dim + 1 <= x.ndim and all(n in (1, m) for n, m in zip(bounds.shape[:-1], x.shape))
     if not fits or not bounds.numel() or bounds.dtype not in (torch.int32, torch.int64):
         return None
-    if traced(x) or traced(bounds) or is_pretended():
+    if traced(x) or traced(bounds):
         return None
     layout, total = layout_on(mesh, x).reduced, x.shape[dim]
     theirs = layout_on(mesh, bounds).plain_split(bounds.ndim - 1)
@@ -149,10 +150,11 @@ def segment_reduce(call: Call) -> Any:
 
 
 @decomposition("repeat_interleave.self_Tensor")
+@in_plan_returns(NotImplemented)
 def repeat_rows(call: Call) -> Any:
     """With split counts, each rank repeats its own rows. The pieces of the result are as uneven as the counts."""
     x, repeats, mesh = call["self"], call["repeats"], call.mesh
-    if call.traced or is_pretended() or repeats.ndim != 1 or not layout_on(mesh, repeats).splits:
+    if call.traced or repeats.ndim != 1 or not layout_on(mesh, repeats).splits:
         return NotImplemented
     x, dim = (x.flatten(), 0) if call["dim"] is None else (x, call["dim"])
     if not -x.ndim <= dim < x.ndim or x.shape[dim] != len(repeats):

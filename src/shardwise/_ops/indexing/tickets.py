@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 
 from shardwise._collectives.agreement import share_error
-from shardwise._comm.observers import is_pretended
 from shardwise._errors import ShardError
 from shardwise._layout import Layout
 from shardwise._layout.sizes import equal
@@ -83,7 +82,7 @@ def routed(table: SplitTable, index: Tensor, share: Layout, local: Tensor) -> Sp
     own = index._local if type(index) is ShardTensor else index
     version = 0 if own.is_inference() else own._version
     writes = writes_to(index) if is_split else (version, mutation_count(index))
-    state = writes, index.dtype, local.device, share.mesh.key, table.silent, is_pretended(), graph
+    state = writes, index.dtype, local.device, share.mesh.key, table.silent, graph
     geometry = *index.shape, *index.stride(), index.storage_offset()
     wanted = _Note(table, share, geometry, state, _model_calls, version)
     notes: deque[_Note] = shared.setdefault("routings", deque(maxlen=_MOST_VIEWS))

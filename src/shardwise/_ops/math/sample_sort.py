@@ -8,10 +8,10 @@ from torch import Tensor
 from shardwise._collectives.rows import send_rows
 from shardwise._collectives.send_plan import all_gather_rows
 from shardwise._comm.groups import MESHES
-from shardwise._comm.observers import is_pretended
 from shardwise._graph.multi_step_op import run_multi_step_single
 from shardwise._layout import Layout, MeshInfo, StaticLayout
 from shardwise._layout.sizes import cuts_of, sizes_between
+from shardwise._plan_seam import replaced_in_plan
 
 SAMPLES = 64
 """From each rank. While it sorts, a rank holds up to about 2 / SAMPLES of the vector more than its share."""
@@ -47,11 +47,7 @@ def _resume(outline: StaticLayout, tensors: list[Tensor], numbers: list[int]) ->
     (split,), mesh = layout.splits, layout.mesh
     sizes, here = list(split.sizes), mesh.index(split.axes)
     keys, order = tensors[0].sort(stable=True)
-    if is_pretended():  # as if the values were in random order
-        table = [list(sizes_between(size * cut // max(split.total, 1) for cut in cuts_of(sizes))) for size in sizes]
-    else:
-        bounds = _bounds(keys, sizes, mesh, split.axes)
-        table = all_gather_rows(bounds.diff()[None], [1] * len(sizes), mesh, split.axes, "sort").tolist()
+    table = send_counts(keys, sizes, mesh, split.axes)
     pairs = torch.stack([keys, order + split.start(mesh)], 1)
     pairs = send_rows(pairs, mesh, split.axes, table[here], [row[here] for row in table], label=_LABEL)
     # They come in the order of the ranks, and so ties stay in order.
@@ -60,6 +56,13 @@ def _resume(outline: StaticLayout, tensors: list[Tensor], numbers: list[int]) ->
     return send_rows(
         order, mesh, split.axes, _overlaps(held, here, wanted), _overlaps(wanted, here, held), label=_LABEL
     )
+
+
+@replaced_in_plan
+def send_counts(keys: Tensor, sizes: list[int], mesh: MeshInfo, axes: tuple[int, ...]) -> list[list[int]]:
+    """Return how many of its sorted keys each rank sends to each rank."""
+    bounds = _bounds(keys, sizes, mesh, axes)
+    return all_gather_rows(bounds.diff()[None], [1] * len(sizes), mesh, axes, "sort").tolist()
 
 
 def _overlaps(cuts: list[int], piece: int, others: list[int]) -> list[int]:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm.observers import is_pretended
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout import Layout
@@ -20,6 +19,7 @@ from shardwise._ops.indexing.remembered import remembered
 from shardwise._ops.indexing.remote_rows import SplitTable, distributed_gather
 from shardwise._ops.indexing.tickets import routed
 from shardwise._ops.pieces import joined, own_piece, shared_piece
+from shardwise._plan_seam import in_plan_returns
 from shardwise._torch.tensors import is_sparse_matrix, reads_gradient_at_entries, stored_indices, stored_values
 
 
@@ -76,9 +76,10 @@ def _own_block(matrix: Tensor, work: Layout, dim: int, start: int, count: int, n
     return block.of(source, shared_piece(stored_values(source), work.mesh.whole, work)), block.reads
 
 
+@in_plan_returns(False)
 def _fits(call: Call, matrix: Tensor, x: Tensor, inner: int) -> bool:
     """`inner` is the dim of the matrix that is summed over. Other calls gather, and so get torch's own errors."""
-    if call.traced or is_pretended() or not is_sparse_matrix(matrix):
+    if call.traced or not is_sparse_matrix(matrix):
         return False
     if any(o.tensor.layout is not torch.strided for o in call.operands if o.tensor is not matrix):
         return False

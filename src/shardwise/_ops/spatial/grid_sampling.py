@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.autograd import Function
 
 from shardwise._comm.groups import MESHES
-from shardwise._comm.observers import is_pretended, tell_assumption
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.padding import with_extra_row
 from shardwise._dispatch.registry import decomposition
@@ -22,6 +21,7 @@ from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.indexing.picks import from_front, to_front
 from shardwise._ops.indexing.remote_rows import SplitTable, distributed_gather
 from shardwise._ops.pieces import accumulator, along_dim, joined, shared_piece
+from shardwise._plan_seam import replaced_in_plan
 from shardwise._torch.functions import make_apply
 from shardwise._torch.higher_order import as_top_level_code
 
@@ -109,12 +109,7 @@ class _Job(NamedTuple):
 
     def _reach(self, at: Tensor, size: int, layout: Layout, dim: int) -> range:
         """Two rows at least. It has the input's own edge wherever a point passes that, so padding works alike."""
-        if is_pretended():
-            tell_assumption("The grid at {} is taken to stay near its own rows.")
-            own = layout.on(dim)[0].rows(layout.mesh.index(layout.on(dim)[0].axes))
-            low, high = own.start, own.stop
-        else:
-            low, high = torch.stack(at.detach().aminmax()).tolist() if at.numel() else (0, 0)
+        low, high = coordinate_range(at, layout, dim)
         if not (math.isfinite(low) and math.isfinite(high)):
             return range(size)
         first, last = math.floor(low) - 1 - (self.mode == CUBIC), math.floor(high) + 2 + (self.mode == CUBIC)
@@ -168,3 +163,9 @@ class _InGraph(Function):
 
 
 _in_graph = make_apply(_InGraph)
+
+
+@replaced_in_plan
+def coordinate_range(at: Tensor, layout: Layout, dim: int) -> Sequence[float]:
+    """Return the lowest and the highest of the coordinates `at`, which point into `dim` of an input with `layout`."""
+    return torch.stack(at.detach().aminmax()).tolist() if at.numel() else (0, 0)

@@ -10,20 +10,21 @@ from torch import Tensor
 
 from shardwise._api.kernels.call import KernelCall, mesh_of, run_on_pieces
 from shardwise._api.kernels.table import register_handler
-from shardwise._comm.observers import is_pretended
 from shardwise._layout import Layout, cuts
 from shardwise._layout.arranging import also_over, in_ranges
 from shardwise._ops.indexing.segments import adds_up, reduce_segments, segments_of
 from shardwise._ops.pieces import assembled, counted_split, own_piece, shared_piece
+from shardwise._plan_seam import in_plan_returns
 from shardwise._tensor.local import layout_on
 
 
 @register_handler("neuralop.layers.neighbor_search:NeighborSearch", "self data queries radius")
 @torch.compiler.disable
+@in_plan_returns(NotImplemented)
 def _neighbor_search(call: KernelCall) -> Any:
     """Every rank gets the coordinates of all points, and searches them for its own queries."""
     mesh, points, queries = mesh_of(call), call["data"], call["queries"]
-    if queries.ndim != 2 or is_pretended():
+    if queries.ndim != 2:
         return NotImplemented
     layout = in_ranges(layout_on(mesh, queries), queries.shape, [0], [1])
     layout = also_over(layout, 0, len(queries), layout_on(mesh, points).split_axes)
