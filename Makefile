@@ -83,9 +83,10 @@ format: $(INSTALLED)
 venv: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[dev]" $(if $(TORCH),"torch==$(TORCH)")
-	touch $@
+	@echo "Installing shardwise, torch and the development tools into $(VENV). This takes a few minutes, once."
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev]" $(if $(TORCH),"torch==$(TORCH)")
+	@touch $@
 
 # One extra of pyproject.toml. Torch is pinned to the version at hand, or the newest torchvision would replace it.
 $(INSTALLED)-%: $(INSTALLED)

@@ -110,7 +110,7 @@ def test_training_on_a_users_field_matches_one_process(tmp_path):
     path = saved(tmp_path, np.asfortranarray(counts().astype(">f8")))
     command = [sys.executable, "-m", "shardwise", "demo", path, "--steps", "4"]
     run = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert run.returncode == 0, run.stdout + run.stderr
+    assert run.returncode == 0 and not run.stderr, run.stdout + run.stderr
 
     rows = [line.split() for line in run.stdout.splitlines() if line[:4].strip().isdigit()]
     split, whole = ([float(row[column]) for row in rows] for column in (1, 2))

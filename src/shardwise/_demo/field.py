@@ -26,7 +26,7 @@ class Field:
     deviation: np.ndarray
 
     def read(self, start: int, stop: int) -> torch.Tensor:
-        """These time steps as float32, on the scale where each channel has mean 0 and variance 1."""
+        """Read a range of time steps as float32, scaled so that each channel has mean 0 and variance 1."""
         values = open_memmap(self.path, mode="r")[:, start:stop].astype(np.float64)
         values = (values / self.peak - self.mean) / self.deviation
         return torch.from_numpy(np.ascontiguousarray(values, dtype=np.float32))

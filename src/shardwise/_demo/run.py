@@ -34,9 +34,9 @@ def compare(field: Field, steps: int) -> int:
     """Train both ways and return the exit status."""
     _, time, space, _ = field.shape
     splits = Splits(time=uneven_halves(time - 1), space=uneven_halves(space))
-    print(f"Predicting the next time step of a (batch, time, space, channel) = {field.shape} field.")
-    print(f"The ranks hold {splits.time} time steps to attend over space,")
-    print(f"and {splits.space} points to attend over time.")
+    print(f"Training a transformer to predict the next time step of a field of shape {field.shape}.")
+    print("Two ranks split it unevenly: by time into {} and {} steps,".format(*splits.time), end=" ")
+    print("and by space into {} and {} points.".format(*splits.space))
     print("Step 1 compiles the model, which can take a minute or two.", flush=True)
 
     expected = train_whole(field, splits, steps)

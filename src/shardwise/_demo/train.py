@@ -1,5 +1,6 @@
-"""One training loop, run by one process on the whole field and by each rank on its piece."""
+"""The training loop, which one process runs on the whole field and each rank runs on its piece."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 
@@ -16,13 +17,15 @@ from .model import TIME, SpaceTimeTransformer, Splits
 
 
 def train_whole(field: Field, splits: Splits, steps: int) -> list[float]:
-    """Each step's loss in one process, eager, on plain tensors."""
+    """Train eagerly in this process, on plain tensors, and return each step's loss."""
     values = field.read(0, field.shape[TIME])
     return [loss for loss, _ in _train(values[:, :-1], values[:, 1:], splits, steps, compiled=False)]
 
 
 def train_split(field: Field, splits: Splits, expected: Sequence[float]) -> list[tuple[float, float]]:
-    """On each rank: every step's loss and seconds. Rank 0 prints them beside the expected losses."""
+    """Train as one rank, and return each step's loss and seconds. Rank 0 prints them beside the expected losses."""
+    # On a machine that has CUDA's tools but no GPU, the compiler would warn of that, although the demo needs none.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     mesh = rank_mesh()
     rank = mesh.get_local_rank()
     start = sum(splits.time[:rank])
@@ -39,7 +42,8 @@ def train_split(field: Field, splits: Splits, expected: Sequence[float]) -> list
             if step == 0:
                 print(f"\nstep  {mesh.size()} ranks   one process  difference  step time")
             losses = f"{loss:8.6f}  {expected[step]:11.6f}  {abs(loss - expected[step]):10.1e}"
-            print(f"{step + 1:4}  {losses}  {seconds * 1e3:6.0f} ms", flush=True)
+            duration = f"{seconds * 1e3:6.0f} ms" if step else f"{seconds:6.0f} s, with compiling"
+            print(f"{step + 1:4}  {losses}  {duration}", flush=True)
     return history
 
 
