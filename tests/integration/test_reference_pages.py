@@ -16,13 +16,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardTensor, full
 from shardwise.testing._pool import RankPool
-from tests.integration.test_docs import blocks
+from tests.integration.test_docs import ROOT, blocks
 
 pytestmark = pytest.mark.cpu_only
 
@@ -69,18 +70,44 @@ def compiling():
     counter = CompileCounterWithBackend("aot_eager")
     with mock.patch("torch.compile", partial(torch.compile, backend=counter)):
         page = follow("compiling")
-    assert counter.frame_count == 2
-    assert_close(page.loss, page.model(full(page.x)).square().mean())
+    assert_close(page.loss, shardwise.unsplit(page.model)(page.signal).square().mean())
+    x = full(page.x)
+    assert_close((full(page.sums), full(page.product)), (x.sin().cumsum(0), x @ page.w))
+    assert counter.frame_count == 3  # one graph of the model, and two of `step`
+
+    calls = re.findall(r"^\| (\d+) and (\d+) \| (.*) \| (.*) \|$", (ROOT / "docs/compiling.md").read_text(), re.M)
+    assert calls
+    for first, second, *outcomes in calls:
+        sizes, before = [int(first), int(second)], counter.frame_count
+        page.step(shardwise.randn(sum(sizes), 8, dim=0, sizes=sizes), page.w)
+        assert counter.frame_count - before == {"Compiles": 1, "Reuses its graph": 0}[outcomes[dist.get_rank()]], sizes
 
 
 def test_compiling():
     on_ranks(2, compiling)
 
 
+def generated_code():
+    """Variables and symbols have other names in other versions of torch, so only calls and sizes are compared."""
+    names = {"torch": torch, "shardwise": shardwise, "device": shardwise.init().device_type}
+    _, (static, dynamic) = run_and_get_code(exec, blocks("docs/compiling.md")[1], names)
+    graph, code = blocks("docs/compiling.md", "text")
+    assert re.search(r"'move \.\.\.'(.*)", graph)[1] in static
+    assert "torch.ops.shardwise.transfer.default" in graph and torch.ops.shardwise.transfer.default
+    calls = re.findall(r"([\w.]+)\(", code)
+    assert [call for call in re.findall(r"([\w.]+)\(", dynamic) if call in calls] == calls
+
+
+@pytest.mark.slow
+def test_generated_code():
+    on_ranks(2, generated_code)
+
+
 def layers():
     page = follow("layers")
     assert [record.kind for record in page.t.records] == ["halo", "all-reduce"]
-    assert_close(full(page.y), page.model(full(page.x)))
+    assert page.y.placements == (Shard(2),)
+    assert_close(full(page.model(page.x)), shardwise.unsplit(page.model)(page.x))
 
 
 def test_layers():
@@ -90,8 +117,10 @@ def test_layers():
 def attention():
     page = follow("attention")
     assert_shown(*blocks("docs/attention.md", "text"), page.printed)
-    q, k, v = map(full, (page.q, page.k, page.v))
-    assert_close(full(page.out), F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
+    assert_close(
+        full(page.out), F.scaled_dot_product_attention(page.q, page.k, page.v, is_causal=True, enable_gqa=True)
+    )
+    assert_close(full(page.head), F.scaled_dot_product_attention(*[full(page.one_head)] * 3, is_causal=True))
 
 
 def test_attention():

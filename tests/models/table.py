@@ -18,9 +18,9 @@ ZOO_HEADING = "## Stock models after `split`"
 PAGE = """\
 # Models
 
-Models as their libraries ship them, with no edit and no patch, run on split inputs and compared with one process.
-A few models run in many splits and modes, and [a wide sweep](#stock-models-after-split) checks the memory of
-the rest. The first results come from {ranks}, and
+These models run as their libraries ship them, on split inputs, and are compared with one process. A few run in many
+splits and modes, and [a wide sweep](#stock-models-after-split) checks the memory of the rest. The first results come
+from {ranks}, and
 {versions}.
 
 ```sh
@@ -31,18 +31,20 @@ make models ARGS=--table                               # writes this page, but f
 
 ## Method
 
-A run is one forward and backward pass in float64, after `shardwise.sync(model)`, with dropout off. Compiled runs use
-`fullgraph=True` and include the loss; Inductor builds scalar C++ kernels (`cpp.simdlen=1`), except for `distilgpt2`,
-whose float32 loss over 50,257 classes they round too coarsely. Every rank compares the output, the loss, the gradient
-of every parameter and floating-point input, and every buffer with one eager process.
+A run is one forward and backward pass in float64, after `shardwise.sync(model)`, with dropout off. Every rank compares
+the output, the loss, all gradients and all buffers with one eager process. A tensor may be off by {float64:g} of one
+process's rounding error, which is the largest difference between its float32 and float64 results, and at least one
+float32 rounding. A model that computes a part in float32 regardless may be off by {float32:g} times that error.
 
-Each tensor's yardstick is one process's rounding error: the largest difference between its float32 and float64
-results, and at least one float32 rounding of the largest value. The split result may be off by {float64:g} of that.
-A model that computes part of its work in float32 regardless may be off by {float32:g} times that.
+Compiled runs use `fullgraph=True` and include the loss. The split dims are dynamic with `aot_eager`, and static under
+Inductor, which builds scalar kernels (`cpp.simdlen=1`) except for `distilgpt2`, whose loss they round too coarsely.
 
 {splits}
 
 ## Results
+
+Of the [cases](#cases), {right} are right in each of these runs, with no gather. Those that split one dim only have no
+`2x2` run. The others are:
 
 {verdicts}
 
@@ -50,9 +52,9 @@ A model that computes part of its work in float32 regardless may be off by {floa
 {notes}
 ## Memory and traffic
 
-Eager, on the `uneven` split, in MB for rank 0 + rank 1. Saved bytes are the distinct storages that autograd keeps for
-backward, without parameters and buffers; the ratios are their sum over all ranks to one process's. Backward traffic
-includes the sum of the weights' gradients.
+These are eager runs on the `uneven` split, in MB for rank 0 + rank 1. "Saved" is what autograd keeps for backward,
+without parameters and buffers, and the ratios compare its sum over the ranks with one process's. Backward traffic
+includes the weights' gradients.
 
 {costs}
 
@@ -67,6 +69,8 @@ Only the two pretrained models have their full depth. The others keep every kind
 def page(cases: Sequence[Case], results: Results) -> str:
     columns = [(mode, split) for mode, splits in MODES.items() for split in splits]
     notes = [f"- `{case.name}`: {note}\n" for case in cases for note in _notes(case, results)]
+    verdicts = {case.name: [_verdict(case, run, results) for run in columns] for case in cases}
+    others = {name: row for name, row in verdicts.items() if not set(row) <= {"right", "-"}}
     costs = ["Saved", "Ratio", "Ratio, `even`", "Sent forward", "Sent backward"]
     return PAGE.format(
         ranks=ranks_in_words(),
@@ -74,9 +78,10 @@ def page(cases: Sequence[Case], results: Results) -> str:
         float64=FLOAT64_SHARE,
         float32=FLOAT32_SHARE,
         splits=markdown_table(["Split", "Pieces"], ([f"`{name}`", split.about] for name, split in SPLITS.items())),
+        right=len(cases) - len(others),
         verdicts=markdown_table(
             ["Case", *(f"{mode}, {split}" for mode, split in columns)],
-            ([f"`{case.name}`", *(_verdict(case, run, results) for run in columns)] for case in cases),
+            ([f"`{name}`", *row] for name, row in others.items()),
         ),
         notes="".join(["\n", *notes]) if notes else "",
         costs=markdown_table(["Case", *costs], ([f"`{case.name}`", *_costs(case, results)] for case in cases)),

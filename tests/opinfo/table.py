@@ -1,5 +1,8 @@
 """Writes the operator page of the docs from the results."""
 
+import textwrap
+from collections import defaultdict
+
 import torch
 
 from shardwise.testing._pool import ranks_in_words
@@ -13,17 +16,17 @@ writes this page. These results are from torch {version}, on {ranks}.
 
 ## Method
 
-The operators and their inputs come from PyTorch's operator database, `op_db`. For each operator the sweep picks
-several float64 samples, and a 0-dim, an empty, a complex and an integer one where they exist. It splits the first
-tensor along each dim, into `torch.chunk`, ragged and empty pieces. The other tensors are split alike, split
-differently, replicated or plain. Values, written inputs, gradients, some second derivatives, and the in-place and
-`out=` forms are compared with one process, to about 1e-9 in float64 (1e-5 for the two low-rank
-factorisations, whose derivatives are ill-conditioned, and 2e-3 for `cov` with float32 weights).
-A second derivative that is NaN in one process is not
-compared. An operator is right if all its cases are.
+The operators and their inputs come from PyTorch's operator database, `op_db`, without those that take no dense tensor.
+The sweep picks several float64 samples, and a 0-dim, an empty, a complex and an integer one where they exist. It splits
+the first tensor along each dim, into even, ragged and empty pieces. The other tensors are split alike, split
+differently, replicated or plain.
 
-A dim is *independent* if the plain operator on pieces, joined, equals the operator on the whole, for several cuts
-and several orders of the values. Every other dim counts as one that the operator *works on*.
+Values, written inputs, gradients, some second derivatives that are not NaN, and the in-place and `out=` forms must
+match one process to about 1e-9. The bound is 1e-5 for the two low-rank factorisations, whose derivatives are
+ill-conditioned, and 2e-3 for `cov` with float32 weights. An operator is right if all its cases are.
+
+A dim is *independent* if the operator gives the same result piece by piece as on the whole, for several cuts and
+orders of the values. The operator *works on* every other dim.
 
 ## Totals
 
@@ -31,50 +34,61 @@ and several orders of the values. Every other dim counts as one that the operato
 |---|---|---|---|---|---|---|
 {totals}
 
-Along the split dim itself, reductions, softmax, scans of sums, `topk`, contractions, slices, joins, pads, `roll`,
-`flip`, `diff` and the stock losses never gather, and the sweep checks that. The exceptions are spectral and nuclear
-norms, `multilabel_margin_loss`, and the chunked `linear_cross_entropy` with a split weight.
-If two operands are split along dims that do
-not match, the cheaper one may be gathered.
-
-`ctc_loss` runs through a whole sequence, so it shares out the samples. A sample's rank gets only the classes that its
-target names, but holds its whole table of alignments, of frames x (2 x target length + 1) numbers.
-
-Operators with no dense tensor among their inputs, such as `arange`, are left out.
+Reductions, softmax, scans of sums, `topk`, contractions, slices, joins, pads, `roll`, `flip`, `diff` and the stock
+losses never gather along the split dim, and the sweep checks that. The exceptions are spectral and nuclear norms,
+`multilabel_margin_loss`, and the chunked `linear_cross_entropy` with a split weight. `ctc_loss` shares out the samples,
+and a sample's rank holds its whole table of frames x (2 x target length + 1) numbers.
 
 ## Each operator
 
-An entry is the worst that was seen on 2 ranks, with the other tensors split alike or plain.
+Each operator is listed under the worst that it did on 2 ranks, with the other tensors split alike or plain. The heading
+is for a split along a dim that it works on, and the words in bold are for an independent dim.
+The worst case may be a rare one: a convolution gathers a split weight, while a split input
+[takes a halo](layers.md#windows).
 
-| Entry | Meaning |
-|---|---|
-| local | Forward sends nothing. The result may be a pending sum. |
-| communicates | Forward sends data, such as partial results or border rows, without gathering an operand. |
-| gathers | Forward or backward gives every rank a whole operand, with a `GatherWarning`. |
-| random | Draws random numbers. It is compared under `exact_random()`, so its usual traffic is not measured. |
-| refuses | Raises `ShardError` on every rank. |
-| fails | Raises another error, or gives another answer. |
-| - | The samples have no such dim. |
+- *Local:* forward sends nothing. The result may be a pending sum.
+- *Communicates:* forward sends data, such as partial results or a halo, without gathering an operand.
+- *Gathers:* forward or backward gives every rank a whole operand, with a `GatherWarning`.
+- *Random:* it is compared under `exact_random()`, so its usual traffic is not measured.
 
-| Operator | Along an independent dim | Along a dim that it works on |
-|---|---|---|
 {ops}
 """
+
+ENTRIES = {
+    "fails": "Raises another error, or gives another answer",
+    "refuses": "Raises `ShardError`",
+    "gathers": "Gathers",
+    "communicates": "Communicates",
+    "random": "Random",
+    "local": "Local",
+}
+"""What an operator can do along a split dim, worst first, and the page's words for it."""
 
 
 def page(results):
     totals = [_totals_row(key, summaries) for key, summaries in sorted(results.items())]
-    ops = [
-        f"| `{name}`{_remark(summary)} | {summary['independent'] or '-'} | {summary['working'] or '-'} |"
-        for name, summary in sorted(results["2"].items(), key=lambda item: item[0].lower())
-        if summary["verdict"]
-    ]
     return INTRO.format(
         ranks=ranks_in_words(),
         version=torch.__version__.partition("+")[0],
         totals="\n".join(totals),
-        ops="\n".join(ops),
+        ops=operator_lists(results["2"]),
     )
+
+
+def operator_lists(summaries):
+    """The operators' names, grouped by what they do along a dim that they work on, and then along the other dims."""
+    groups = defaultdict(lambda: defaultdict(list))
+    for name, summary in sorted(summaries.items(), key=lambda item: item[0].lower()):
+        if summary["verdict"]:
+            groups[summary["working"] or None][summary["independent"] or None].append(f"`{name}`{_remark(summary)}")
+    order, paragraphs = [*ENTRIES, None], []
+    for working in sorted(groups, key=order.index):
+        paragraphs.append(f"### {ENTRIES[working] if working else 'Works on no dim'}")
+        for independent in sorted(groups[working], key=order.index):
+            label = f"{ENTRIES[independent]} along an independent dim" if independent else "With no independent dim"
+            names = ", ".join(groups[working][independent])
+            paragraphs.append(textwrap.fill(f"**{label}:** {names}", 120, break_on_hyphens=False))
+    return "\n\n".join(paragraphs)
 
 
 def _remark(summary):

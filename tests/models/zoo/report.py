@@ -37,9 +37,8 @@ position tables are [large](scaling.md). Texts come with padding, an attention m
 - **Right:** the loss, the first output and each weight's gradient are within {tolerances[0]:g} of one process's,
   relative to their norms. If float32 rounds more coarsely, they must be within {tolerances[1]:g} in float64.
   Models with a CTC loss, which Transformers computes in float32 regardless, may be off by {tolerances[2]:g}.
-- **Peak:** the most bytes that the allocator holds during the step on either rank, to one process's. Weights and their
-  gradients are left out. Halving every tensor gives 0.5. Language models get below that where one process makes a
-  mask of floats for each layer's attention, and the ranks do not.
+- **Peak:** the most bytes that the allocator holds during the step on either rank, relative to one process, without
+  weights and their gradients. Language models get below 0.5 because the ranks never make the whole attention mask.
 - **Scales:** right, with a peak of at most {peak}, and with no `GatherWarning` or `ScalingWarning`. The target is
   {share:.0%} of the architectures that are not recurrent.
 - **Quiet gathers:** the model gathers something without a warning, such as the ranks' totals for a `cumsum`, or the
