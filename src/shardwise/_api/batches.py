@@ -16,10 +16,10 @@ from shardwise._errors import ShardError
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._refusal import refusal
 from shardwise._runtime.start import mesh_for
-from shardwise._tensor.conversions import mesh_key, redistribute
+from shardwise._tensor.conversions import redistribute
 from shardwise._tensor.core import ShardTensor, from_piece
 from shardwise._tensor.nests import leaves_of, map_leaves
-from shardwise._tensor.placements import Dim, GivenSizes, layout_along, placements_for
+from shardwise._tensor.placements import Dim, GivenSizes, layout_along, mesh_key, placements_for
 from shardwise._tensor.subclasses import strip_subclass
 
 
@@ -45,9 +45,9 @@ def shard(batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes:
             cuts.extend(x._spec.layout.splits)
         return x if x.is_meta else x.to(mesh.device_type)
 
-    if not leaves_of(batch, graphs=False):
+    if not leaves_of(batch):
         raise refusal(f"shard found no tensor in a {type(batch).__name__}. For arrays, use shardwise.load.")
-    found = map_leaves(cut, batch, dim, graphs=False)
+    found = map_leaves(cut, batch, dim)
     require_same_tensors(mesh_key(mesh), "shard", sources, cuts)
     return found
 
@@ -88,15 +88,13 @@ def scatter(
         return _Coming(tuple(x.shape), x.dtype, transport_device(mesh, x.device).type, x.requires_grad, splits)
 
     try:
-        if mine and batch is not None and not leaves_of(batch, graphs=False):
+        if mine and batch is not None and not leaves_of(batch):
             raise ShardError(f"It found no tensor in a {type(batch).__name__}. For arrays, use torch.from_numpy.")
-        offer = _Offer(
-            src, pickle.dumps(map_leaves(describe, batch, dim, graphs=False)) if mine and batch is not None else b""
-        )
+        offer = _Offer(src, pickle.dumps(map_leaves(describe, batch, dim)) if mine and batch is not None else b"")
     except Exception as error:  # the peers are waiting to hear of it
         offer = _Offer(src, problem=str(error))
     description = _accepted(all_gather_object(mesh, offer))
-    tensors = iter(leaves_of(batch, graphs=False) if mine else ())
+    tensors = iter(leaves_of(batch) if mine else ())
 
     def receive(coming: _Coming, _: Dim) -> Tensor:
         shape, layout = coming.shape, Layout(mesh, coming.splits)
@@ -105,7 +103,7 @@ def scatter(
         local = send(whole.to(coming.device_type), (1, *shape), _held_by(mesh, src), shape, layout)
         return from_piece(local.to(device_mesh.device_type), shape, layout).requires_grad_(coming.requires_grad)
 
-    return map_leaves(receive, description, None, _Coming, graphs=False)
+    return map_leaves(receive, description, None, _Coming)
 
 
 def _accepted(offers: list[_Offer]) -> Any:

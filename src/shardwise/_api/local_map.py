@@ -20,16 +20,17 @@ from shardwise._layout.halo import HaloSpec
 from shardwise._layout.sizes import equal, guard_or_false, statically_known_true, sym_max
 from shardwise._ops.pieces import shared_piece
 from shardwise._refusal import refusal
-from shardwise._tensor.conversions import checked_from_local, mesh_key
+from shardwise._tensor.conversions import checked_from_local
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, redistributed, traced
 from shardwise._tensor.nests import leaves_of, map_leaves
-from shardwise._tensor.piece_writes import expose_piece, note_plain_alias
-from shardwise._tensor.placements import placements_of
+from shardwise._tensor.piece_writes import expose_piece
+from shardwise._tensor.placements import mesh_key, placements_of
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.distributed import world_store
 from shardwise._torch.functions import make_apply
+from shardwise._torch.state import storage_state
 from shardwise._torch.tensors import storage_id
 
 EDGES = ("constant", "circular", "reflect", "replicate")
@@ -286,7 +287,7 @@ def _joined(y: Tensor, work: Layout) -> Tensor:
     shape = work.whole_shape(y.shape)
     x: ShardTensor = from_local(y, work, work, dense_spec(shape, None, y.dtype, work, traced(y)))
     if not x.requires_grad:  # the function may have returned its input, or a buffer that it keeps
-        note_plain_alias(x)
+        storage_state(x).has_plain_alias = True
     return x
 
 

@@ -22,14 +22,15 @@ from shardwise._layout import Layout, Split, StaticLayout, formulas
 from shardwise._layout.formulas import KeyedSizes
 from shardwise._layout.layout import StaticSplit
 from shardwise._layout.sizes import complete_sizes, statically_known_true
-from shardwise._tensor.core import ShardTensor, bare_wrapper, make_alias_of, method, static_method
+from shardwise._tensor.core import IMPL, ShardTensor, bare_wrapper, make_alias_of
 from shardwise._tensor.local import piece, whole
 from shardwise._tensor.materialized import ReadOnly
 from shardwise._tensor.spec import SIZE_BIAS, Order, Spec, TracedSpec, dense_spec, sign_bias, spec_of
 from shardwise._tensor.subclasses import strip_subclass
 from shardwise._torch.backports import backport_for
 from shardwise._torch.dispatcher import AutoDispatchBelowADInplaceOrView
-from shardwise._torch.dynamo import DYNAMIC_DIMS, answer_hasattr, dynamo_frame, mark_compilation, never_compile
+from shardwise._torch.dynamo import DYNAMIC_DIMS, answer_hasattr, dynamo_frame, mark_compilation
+from shardwise._torch.state import tensor_state
 from shardwise._torch.tensors import share_storage
 from shardwise._torch.tracing import (
     coerce_plain_tangents,
@@ -174,13 +175,13 @@ class _TangentSource:
         x = bare_wrapper(
             _LateSpec(dense_spec(shape, self.order, placeholder.dtype, self.layout, True)), placeholder.device
         )
-        x._placeholder, x._source = placeholder, self  # type: ignore[attr-defined]
+        x._placeholder, x._source = placeholder, self
         return x
 
     def piece(self, x: ShardTensor) -> Tensor:
         spec, layout = x._spec, x._spec.layout
         shape = layout.local_shape([reproxied(n) for n in spec.shape])
-        placeholder = x._placeholder  # type: ignore[attr-defined]
+        placeholder = x._placeholder
         opened = record_collective(
             "gradient", CollectiveOp(partial(_open, layout.static)), placeholder, layout.flat_sizes, shape
         )
@@ -189,7 +190,7 @@ class _TangentSource:
 
 
 def _open(outline: StaticLayout, placeholder: Tensor, numbers: list[int]) -> Transfer:
-    local = waited(piece(vars(placeholder)["gradient"], _layout_of(outline, *numbers)))
+    local = waited(piece(tensor_state(placeholder).gradient, _layout_of(outline, *numbers)))
     return finished(local.detach().clone(memory_format=torch.contiguous_format))  # the graph may overwrite it
 
 
@@ -217,40 +218,12 @@ def _real_gradient(grad: Tensor, context: Any, expected: type | None = None) -> 
     if expected is not ShardTensor:
         return None
     placeholder = torch.empty(1, dtype=grad.dtype, device=grad.device)
-    vars(placeholder)["gradient"] = grad
+    tensor_state(placeholder).gradient = grad
     return context.unflatten({"_placeholder": placeholder}, grad.shape)
 
 
-@method
-@never_compile
-def __tensor_flatten__(self: ShardTensor) -> tuple[list[str], Any]:
-    return flatten(self)
-
-
-@static_method
-@never_compile
-def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, stride: Any) -> ShardTensor:
-    return context.unflatten(inner, shape, stride)
-
-
-@method
-@never_compile
-def _view_func_unsafe(self: ShardTensor, base: Tensor, symbol: Any, fake: Any) -> Tensor:
-    return traced_view(self, base, symbol, fake)
-
-
-@method
-def __coerce_tangent_metadata__(self: ShardTensor) -> ShardTensor:
-    return traced_gradient(self)
-
-
-@method
-@never_compile  # `autograd.grad` may run it from a compiled function, after a graph break
-def __coerce_same_metadata_as_tangent__(self: ShardTensor, context: Any, expected: type | None = None) -> Tensor | None:
-    """A graph without shardwise may be given a split gradient too."""
-    return _real_gradient(self, context, expected)
-
-
+IMPL.flatten, IMPL.traced_view = flatten, traced_view
+IMPL.traced_gradient, IMPL.real_gradient = traced_gradient, _real_gradient
 coerce_plain_tangents(_real_gradient)
 answer_hasattr(ShardTensor)
 backport_for(ShardTensor, AsyncTensor)

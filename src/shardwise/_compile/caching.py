@@ -69,5 +69,5 @@ def _stable_hash_for_caching(x: torch.Tensor) -> str:
     bypass_graph_cache(f"an input is a {type(x).__name__}")
 
 
-ShardTensor._stable_hash_for_caching = AsyncTensor._stable_hash_for_caching = _stable_hash_for_caching  # type: ignore[attr-defined]
+AsyncTensor._stable_hash_for_caching = _stable_hash_for_caching  # type: ignore[attr-defined]
 around_backends(_compile_ours)

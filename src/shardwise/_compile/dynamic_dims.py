@@ -2,11 +2,9 @@
 
 from torch.nn import Parameter
 
-from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.core import IMPL, ShardTensor
 from shardwise._torch.dynamo import (
-    DYNAMIC_DIMS,
     dynamic_option,
-    dynamo_frame,
     frame_compile_id,
     frame_state,
     marked_dims,
@@ -38,15 +36,4 @@ def is_dynamic(x: ShardTensor) -> bool:
     return split not in first_splits
 
 
-def _dynamic_dims(x: ShardTensor) -> set[int]:
-    """Between compilations, torch adds marks to this set, such as the dims that were dynamic in the graph of `x`."""
-    if dynamo_frame() is None:
-        return vars(x).setdefault(DYNAMIC_DIMS, set())
-    return {*vars(x).get(DYNAMIC_DIMS, ()), *(x._spec.layout.split_dims if is_dynamic(x) else ())}
-
-
-def _mark(x: ShardTensor, dims: set[int]) -> None:
-    vars(x)[DYNAMIC_DIMS] = dims
-
-
-setattr(ShardTensor, DYNAMIC_DIMS, property(_dynamic_dims, _mark))
+IMPL.is_dynamic = is_dynamic

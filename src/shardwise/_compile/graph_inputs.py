@@ -19,9 +19,9 @@ from torch.fx import GraphModule
 from shardwise._collectives.agreement import share_error
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.materialized import count_write, writes_to
-from shardwise._tensor.piece_writes import expose_piece, is_handed_out, refuse_if_out_of_date
+from shardwise._tensor.piece_writes import expose_piece, refuse_if_out_of_date
 from shardwise._torch.dynamo import CompiledFn, around_backends, recording_input_mutations
+from shardwise._torch.state import storage_state
 from shardwise._torch.tensors import inner_tensors, preserve_version_counters, storage_id
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ def _compile_checked(
     inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     split = [x for x in inputs if type(x) is ShardTensor]
     # A split model writes its copy of a plain argument back, and counts that write.
-    if not split and not any(_has_memory(x) and writes_to(x) for x in inputs):
+    if not split and not any(_has_memory(x) and storage_state(x).writes for x in inputs):
         return compile_graph()
     for x in split:  # before the backend does, which would wrap the error
         refuse_if_out_of_date(x)
@@ -53,7 +53,7 @@ def _compile_checked(
 def _checked(graph: CompiledFn, inputs: list[Any], outputs: list[Any], mutated: list[bool]) -> CompiledFn:
     split = [i for i, x in enumerate(inputs) if type(x) is ShardTensor]
     # `mutated` is this rank's own: it leaves out a write to an empty piece, and includes one through `to_local()`.
-    everywhere = [i for i in split if writes_to(inputs[i])]
+    everywhere = [i for i in split if storage_state(inputs[i]).writes]
     here = [i for i in split if mutated[i]]
     only_here = [i for i in here if i not in everywhere]
     written = {*everywhere, *(i for i, found in enumerate(mutated) if found)}
@@ -76,12 +76,12 @@ def _checked(graph: CompiledFn, inputs: list[Any], outputs: list[Any], mutated: 
         for i in (
             everywhere
         ):  # before the call too, or a materialised view among the inputs would blame `to_local()` for that
-            count_write(args[i])
+            storage_state(args[i]).writes += 1
         # A new version of the wrapper would have this rank, perhaps alone, fetch its materialised views again.
         with preserve_version_counters([args[i] for i in only_here if not args[i].is_inference()]):
             result = graph(*args)
         for i in everywhere:
-            count_write(args[i])
+            storage_state(args[i]).writes += 1
         return result
 
     return run
@@ -89,7 +89,7 @@ def _checked(graph: CompiledFn, inputs: list[Any], outputs: list[Any], mutated: 
 
 def _cause_of_failure(inputs: list[Any], args: Sequence[Any]) -> str:
     """Torch fails on written aliases of a subclass, in some cases with an error that does not say so."""
-    written = {i for i, x in enumerate(inputs) if type(x) is ShardTensor and writes_to(x)}
+    written = {i for i, x in enumerate(inputs) if type(x) is ShardTensor and storage_state(x).writes}
     split = [i for i, x in enumerate(args) if type(x) is ShardTensor and not x._spec.traced]
     return _alias_problem(args, split, written) if written else ""
 
@@ -163,7 +163,7 @@ def overlapping(args: Sequence[Any], tensors: list[int], written: set[int]) -> t
         for i, owner, x, address in uses:
             group = groups.setdefault(("input", i) if owner is None else owner, len(groups))
             is_split = type(args[i]) is ShardTensor
-            exposed = not is_split or (owner is not None and is_handed_out(args[i]))
+            exposed = not is_split or (owner is not None and storage_state(args[i]).is_piece_exposed)
             offset = address - uses[0].address + int(x.storage_offset()) * x.itemsize
             place = x.itemsize, offset, tuple(x.shape), tuple(step * x.itemsize for step in x.stride())
             regions.append(_Region(i, group, i in written, is_split, exposed, *place))

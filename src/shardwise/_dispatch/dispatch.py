@@ -20,7 +20,7 @@ from shardwise._dispatch.writes import lower_write, out_names, writer_above
 from shardwise._errors import ShardError
 from shardwise._refusal import refusal
 from shardwise._tensor.backward import function_inputs, keep_gradients_plain
-from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.core import IMPL, ShardTensor, Step
 from shardwise._torch.dispatcher import (
     OpOverload,
     aten_names,
@@ -38,10 +38,9 @@ from shardwise._torch.transforms import in_forward_ad, in_jvp
 
 _DEVICE_TYPES = "cpu", (torch.accelerator.current_accelerator() or torch.device("cuda")).type
 
-_Step = Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]
 _PROGRAMS: BoundedCache[tuple[Any, ...], Program] = BoundedCache(4096)
 """The program for each op and kind of arguments. It is bounded because lengths change at every step in real jobs."""
-_BELOW: dict[int, _Step] = {}
+_BELOW: dict[int, Step] = {}
 _ABOVE: dict[str, list[Any]] = {}
 """For each intercepted op, the op and its step, once it has been called."""
 Check = Callable[[OpOverload, Sequence[Any], dict[str, Any]], None]
@@ -105,20 +104,6 @@ def _kernel(name: str) -> Callable[..., Any]:
     return above_autograd
 
 
-@never_compile
-def _below_autograd(cls: type, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-    kwargs = kwargs or {}
-    try:
-        result = (_BELOW.get(id(op)) or _BELOW.setdefault(id(op), _step_below(op)))(op, args, kwargs)
-        return op.decompose(*args, **kwargs) if result is NotImplemented else result
-    except Exception as error:
-        _share(error, args, kwargs)
-        raise
-
-
-ShardTensor.__torch_dispatch__ = classmethod(_below_autograd)  # type: ignore[assignment]
-
-
 def _share(error: Exception, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """A kernel's error may depend on the values in this rank's piece. A refusal follows from what all ranks know."""
     spec = next((x._spec for x in tree_leaves((args, kwargs)) if type(x) is ShardTensor), None)
@@ -130,7 +115,7 @@ def _pass_on(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     return NotImplemented
 
 
-def _checked(step: _Step) -> _Step:
+def _checked(step: Step) -> Step:
     if not _CHECKS:
         return step
     check = _CHECKS[0]
@@ -142,13 +127,13 @@ def _checked(step: _Step) -> _Step:
     return checked
 
 
-def _step_above(op: OpOverload) -> _Step:
+def _step_above(op: OpOverload) -> Step:
     if op.is_view or torch.Tag.inplace_view in op.tags:
         return _decomposed_first(op, _pass_on)
     return _decomposed_first(op, writer_above(op) if op._schema.is_mutable else _cached(op, lower_functional))
 
 
-def _step_below(op: OpOverload) -> _Step:
+def _step_below(op: OpOverload) -> Step:
     if is_distributed(op):
         return run_distributed
     if op is torch.ops.aten.size.default:  # C++ that takes no symbolic sizes, which so become constants of the graph
@@ -171,7 +156,7 @@ def _step_below(op: OpOverload) -> _Step:
     return step
 
 
-def _decomposed_first(op: OpOverload, step: _Step) -> _Step:
+def _decomposed_first(op: OpOverload, step: Step) -> Step:
     found = DECOMPOSITIONS["first"].find(op)
     if found is None or out_names(op):
         return step
@@ -187,7 +172,7 @@ def _decomposed_first(op: OpOverload, step: _Step) -> _Step:
     return try_decomposition
 
 
-def _cached(op: OpOverload, lower: Lowering) -> _Step:
+def _cached(op: OpOverload, lower: Lowering) -> Step:
     # The numbers of an elementwise op, a learning rate say, change often and decide no shape.
     by_type = (float, complex) if torch.Tag.pointwise in op.tags else ()
     types = [str(argument.type) for argument in op._schema.arguments]
@@ -231,3 +216,6 @@ def _cached(op: OpOverload, lower: Lowering) -> _Step:
         return program(*args, **kwargs)
 
     return step
+
+
+IMPL.steps_below_autograd, IMPL.plan_step_below_autograd, IMPL.share_op_error = _BELOW, _step_below, _share

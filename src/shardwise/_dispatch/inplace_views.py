@@ -6,7 +6,6 @@ and autograd sees what `x = x.t()` would show it. A tensor that has views is ref
 """
 
 from collections.abc import Callable, Sequence
-from functools import wraps
 from typing import Any
 
 import torch
@@ -16,34 +15,27 @@ from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout.sizes import equal
 from shardwise._refusal import refusal
-from shardwise._tensor.core import ShardTensor, make_alias_of, take_state
+from shardwise._tensor.core import IMPL, ShardTensor, make_alias_of, take_state
 from shardwise._torch.dispatcher import AutoDispatchBelowADInplaceOrView, skipping_interception
-from shardwise._torch.dynamo import never_compile
 from shardwise._torch.tensors import has_aliases, is_held_by_torch, swap_tensor_impl
 
 _VIEWS = ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided")
 
 
-def _method(name: str) -> Callable[..., Any]:
-    in_place, view = getattr(Tensor, f"{name}_"), getattr(Tensor, name)
-
-    @wraps(in_place)
-    @never_compile
-    def method(self: ShardTensor, *args: Any, **kwargs: Any) -> Any:
-        if not is_held_by_torch(self):
-            self._was_viewed = False
-        if not _is_recorded_view(self) or self.retains_grad:
-            return in_place(self, *args, **kwargs)
-        old = _tracked(view, self, args, kwargs)
-        _swap(self, old)
-        # With a gradient, a new version would have autograd replay the view from its base, past the old one's hooks.
-        if not self.requires_grad:
-            with torch.no_grad(), AutoDispatchBelowADInplaceOrView():
-                make_alias_of(old, self)  # C++ may hold it, say as a `.grad`
-            torch.autograd.graph.increment_version(self)
-        return self
-
-    return method
+def _view_in_place(x: ShardTensor, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """The body of the methods such as `ShardTensor.t_`, for which `name` is "t"."""
+    if not is_held_by_torch(x):
+        x._was_viewed = False
+    if not _is_recorded_view(x) or x.retains_grad:
+        return getattr(Tensor, f"{name}_")(x, *args, **kwargs)
+    old = _tracked(getattr(Tensor, name), x, args, kwargs)
+    _swap(x, old)
+    # With a gradient, a new version would have autograd replay the view from its base, past the old one's hooks.
+    if not x.requires_grad:
+        with torch.no_grad(), AutoDispatchBelowADInplaceOrView():
+            make_alias_of(old, x)  # C++ may hold it, say as a `.grad`
+        torch.autograd.graph.increment_version(x)
+    return x
 
 
 @decomposition((f"{name}_" for name in _VIEWS), "first")
@@ -105,12 +97,4 @@ def _swap(x: ShardTensor, new: ShardTensor) -> None:
     take_state(new, ours)
 
 
-@never_compile
-def detach_(self: ShardTensor) -> Tensor:
-    vars(self).pop("_tracked", None)  # which would keep the graph alive
-    return Tensor.detach_(self)
-
-
-for _name in _VIEWS:
-    setattr(ShardTensor, f"{_name}_", _method(_name))
-ShardTensor.detach_ = detach_
+IMPL.view_in_place = _view_in_place

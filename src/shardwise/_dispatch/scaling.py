@@ -22,6 +22,7 @@ from shardwise._dispatch.origins import in_words, origins_of, splitting, user_fr
 from shardwise._dispatch.registry import Program
 from shardwise._errors import ScalingWarning
 from shardwise._layout import Layout, MeshInfo, guessing
+from shardwise._layout.strides import repeated_dims
 from shardwise._refusal import refusal
 from shardwise._stack import frames, outermost_module_call, owner_of
 from shardwise._tensor.core import ShardTensor
@@ -180,7 +181,8 @@ def _look_at_operand(op: object, x: Tensor, layout: Layout, mesh: MeshInfo) -> N
     is_pipelines_noise = SCOPE.read and not SCOPE.in_model
     if type(x) is Deferred or is_weight(x) or is_traced_weight(x) or is_pipelines_noise:
         return
-    held = _bytes_of([n for n, step in zip(x.shape, x.stride(), strict=True) if size_hint(step)], x.itemsize)
+    repeated = repeated_dims(x.shape, x.stride())
+    held = _bytes_of([n for dim, n in enumerate(x.shape) if dim not in repeated], x.itemsize)
     gathers = x.requires_grad and torch.is_grad_enabled() and not takes_split_gradient(x, layout)
     if not gathers and held < guessing.LARGE:
         return

@@ -29,6 +29,7 @@ from shardwise._torch.dispatcher import (
     skipping_interception,
     tracking_versions,
 )
+from shardwise._torch.state import storage_state
 from shardwise._torch.tracing import note_differentiable_write
 
 
@@ -77,7 +78,7 @@ def _before_write(
             elif x.requires_grad and type(x) is ShardTensor and not parameter.written:
                 keep_gradient_in_place(x)
             elif x.requires_grad:
-                if type(x) is ShardTensor and "of_a_leaf" in vars(x.untyped_storage()):
+                if type(x) is ShardTensor and storage_state(x).is_memory_of_leaf:
                     raise refusal(
                         f"{op} cannot write to {x!r}, which has the memory of a leaf that needs a gradient. "
                         "Write to a clone, or under torch.no_grad()."

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+from shardwise._layout.sizes import guard_or_false, statically_known_true
+
 ViewOp = tuple[Any, ...]
 """The name of an aten view, and its arguments."""
 
@@ -104,3 +106,12 @@ def _tiles(size: int, walks: list[tuple[int, int]], first: int, dim: int) -> lis
         return None
     slices = [("slice", dim + i, starts[i], starts[i] + n) for i, (n, _) in enumerate(walks)]
     return [("unflatten", dim, factors), *slices, ("select", dim + len(walks), starts[-1])]
+
+
+def repeated_dims(shape: Sequence[int], stride: Sequence[int]) -> list[int]:
+    """The dims along which a tensor repeats one row, as `expand` makes it: several rows, and a stride of 0."""
+    dims = []
+    for dim, step in enumerate(stride):
+        if (step == 0 if type(step) is int else statically_known_true(step == 0)) and guard_or_false(shape[dim] > 1):
+            dims.append(dim)
+    return dims

@@ -19,7 +19,7 @@ from shardwise._refusal import refusal
 from shardwise._split.entering import without_keeps_split
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import LOCAL_NODES, piece, traced, whole
-from shardwise._tensor.materialized import count_write, writes_to
+from shardwise._torch.state import storage_state
 from shardwise._torch.tensors import storage_id
 from shardwise._torch.transforms import are_functorch_transforms_active
 
@@ -44,7 +44,7 @@ def _state_of(entered: Tensor, original: Tensor) -> _State:
     local = entered._local if type(entered) is ShardTensor and type(original) is not ShardTensor else entered
     version, *others = (0 if x.is_inference() else x._version for x in (entered, local, original))
     geometry = *entered.shape, *entered.stride()
-    return _State(entered.untyped_storage(), geometry, version, writes_to(entered), *others)
+    return _State(entered.untyped_storage(), geometry, version, storage_state(entered).writes, *others)
 
 
 def _has_memory(x: Tensor) -> bool:
@@ -140,7 +140,7 @@ def _write_back(original: Tensor, x: Tensor, is_counted: bool) -> None:
     with torch.set_grad_enabled(is_recorded):
         (original if is_counted or traced(x) else original.data).copy_(whole(x))
     if traced(x):
-        count_write(original)  # so that each call of the graph looks for aliases among its inputs
+        storage_state(original).writes += 1  # so that each call of the graph looks for aliases among its inputs
 
 
 def _for_caller(x: Tensor, original: Tensor) -> Tensor:

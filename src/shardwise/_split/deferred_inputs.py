@@ -34,6 +34,7 @@ from shardwise._torch.dynamo import (
     read_inputs_through,
     run_on_examples,
 )
+from shardwise._torch.state import peek_tensor_state, tensor_state
 from shardwise._torch.tensors import can_forbid_reading, storage_id
 from shardwise._torch.tracing import TRACED_TYPES, expression_of, is_traced, reproxied
 
@@ -86,11 +87,12 @@ def _deferred_again(given: Tensor, position: int, description: str = "") -> Tens
 
 
 def _stands_for_deferred(value: Any) -> bool:
-    return type(value) is Tensor and "_deferred" in vars(value)
+    return type(value) is Tensor and peek_tensor_state(value).deferred is not None
 
 
 def _deferred_of(value: Tensor) -> Any:
-    return vars(value)["_deferred"]()
+    reference = tensor_state(value).deferred
+    return reference and reference()
 
 
 def _as_whole(value: Tensor, args: Sequence[Any]) -> Tensor:
@@ -119,7 +121,7 @@ def _as_box(box_for: Callable[[Sequence[Any]], Box], value: Tensor, args: Sequen
     x = _deferred_of(value)
     with without_recording():
         given = evaluate(aliases_of(x).node_of(x), box_for(args)).contiguous().detach()
-    vars(given)["_deferred"] = vars(value)["_deferred"]
+    tensor_state(given).deferred = tensor_state(value).deferred
     return given
 
 

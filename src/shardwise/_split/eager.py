@@ -19,7 +19,6 @@ from torch.overrides import TorchFunctionMode
 from shardwise._cache import BoundedCache
 from shardwise._dispatch.call import ArgumentSlot, Operand
 from shardwise._dispatch.deferred.aliases import is_heavy_on_all_ranks
-from shardwise._dispatch.deferred.nodes import note_exposed
 from shardwise._dispatch.deferred.recording import deferring
 from shardwise._dispatch.gather import ExternalCall, gather_warning
 from shardwise._layout import Layout, guessing
@@ -44,6 +43,7 @@ from shardwise._torch.dispatcher import (
 )
 from shardwise._torch.dynamo import never_compile
 from shardwise._torch.functions import in_function_forward
+from shardwise._torch.state import storage_state
 from shardwise._torch.tensors import is_about_missing_memory
 from shardwise._torch.transforms import are_functorch_transforms_active, in_forward_ad, only_in_vmap
 
@@ -82,7 +82,7 @@ class _Mode(TorchFunctionMode):
             name = deferrable_name(function)
             if not name:
                 if function is Tensor.__dlpack__ and type(args[0]) is not Deferred:
-                    note_exposed(args[0])
+                    storage_state(args[0]).is_address_exposed = True
                 return function(*args, **kwargs)
             bound = (
                 _bound_in_transform(args, kwargs)

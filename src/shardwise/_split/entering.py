@@ -18,7 +18,7 @@ from shardwise._tensor import conversions
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import redistributed
-from shardwise._tensor.placements import placements_for
+from shardwise._tensor.placements import mesh_key, placements_for
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import spec_of
 from shardwise._torch.dispatcher import tree_map_only
@@ -27,7 +27,7 @@ from shardwise._torch.transforms import temporarily_clear_interpreter_stack
 
 @torch.compiler.assume_constant_result
 def mesh_key_of(device_mesh: DeviceMesh | None) -> str:
-    return conversions.mesh_key(mesh_for("A split model", device_mesh))
+    return mesh_key(mesh_for("A split model", device_mesh))
 
 
 @graph_call

@@ -149,7 +149,7 @@ def _leaves_behind(ctx: Any, known: list[Any]) -> Iterator[Tensor]:
 
 def keep_gradient_in_place(x: ShardTensor) -> None:
     """Have the gradient of a leaf lie as the leaf does. Autograd's formulas for views and writes do not see to it."""
-    if "_placer" not in vars(x) and not x._spec.traced and x.is_leaf:
+    if x._layout_hook is None and not x._spec.traced and x.is_leaf:
         layout = x._spec.layout.reduced
 
         @unserializable_hook
@@ -160,7 +160,7 @@ def keep_gradient_in_place(x: ShardTensor) -> None:
             return redistributed(grad, layout)
 
         reset_leaf_hooks(x, lambda hook: getattr(hook, "__code__", None) is place.__code__)
-        vars(x)["_placer"] = x.register_hook(place)
+        x._layout_hook = x.register_hook(place)
 
 
 def keep_gradients_plain(inputs: Iterable[Any]) -> None:

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from shardwise._layout import Layout, Shape
 from shardwise._layout.held import runs_held
 from shardwise._refusal import refusal
-from shardwise._tensor.core import ShardTensor, method
+from shardwise._tensor.core import IMPL, ShardTensor
 from shardwise._tensor.materialized import note_write
 from shardwise._torch.dispatcher import disabled_torch_function_impl
 from shardwise._torch.distributed import stage_by_piece
@@ -64,6 +64,10 @@ def piece_to_save(x: ShardTensor) -> Tensor:
     """Every rank calls this, so a piece that is not at hand arrives here and not in a writer's thread."""
     _refuse_terms(x, "hold")
     return x._local
+
+
+def items_to_save(x: ShardTensor, name: str) -> list[WriteItem]:
+    return boxes_of(x).write_items(name, piece_to_save(x))
 
 
 def chunks_to_load(x: ShardTensor) -> list[ChunkStorageMetadata]:
@@ -118,21 +122,4 @@ def _staged(x: ShardTensor, copy: Tensor) -> Staged:
 
 
 stage_by_piece(ShardTensor, piece_to_save, _staged)
-
-
-# What torch.distributed.checkpoint asks a tensor for.
-
-
-@method
-def __create_write_items__(self: ShardTensor, name: str, _: Any) -> list[Any]:
-    return boxes_of(self).write_items(name, piece_to_save(self))
-
-
-@method
-def __create_chunk_list__(self: ShardTensor) -> list[Any]:
-    return chunks_to_load(self)
-
-
-@method
-def __get_tensor_shard__(self: ShardTensor, index: Any) -> Tensor:
-    return box_at(self, index)
+IMPL.items_to_save, IMPL.chunks_to_load, IMPL.box_at = items_to_save, chunks_to_load, box_at

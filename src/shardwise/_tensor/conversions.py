@@ -27,15 +27,16 @@ from shardwise._layout.layout import only_cuts
 from shardwise._layout.sizes import dense_strides, guard_or_false
 from shardwise._refusal import refusal
 from shardwise._tensor import placements as described
-from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.core import IMPL, ShardTensor
 from shardwise._tensor.local import from_local, layout_on, to_local, to_local_async, traced
 from shardwise._tensor.materialized import MaterializedView
-from shardwise._tensor.piece_writes import expose_piece, note_plain_alias
-from shardwise._tensor.placements import GivenSizes
+from shardwise._tensor.piece_writes import expose_piece
+from shardwise._tensor.placements import GivenSizes, mesh_key
 from shardwise._tensor.spec import dense_spec, order_of
 from shardwise._torch.distributed import StridedShard, is_async_collective_tensor
 from shardwise._torch.dynamo import never_compile
 from shardwise._torch.functions import make_apply
+from shardwise._torch.state import storage_state
 from shardwise._torch.tracing import is_traced
 
 
@@ -64,12 +65,6 @@ def redistribute(
     if isinstance(x, ShardTensor):
         return x.redistribute(None, placements, sizes=sizes, async_op=async_op)
     return x
-
-
-@torch.compiler.assume_constant_result
-def mesh_key(mesh: DeviceMesh) -> str:
-    """A mesh as a constant of the graph. Dynamo guards on the mesh itself."""
-    return mesh_info_of(mesh).key
 
 
 def checked_from_local(
@@ -157,9 +152,10 @@ def is_activation(x: Tensor) -> bool:
 
 def note_shared(x: ShardTensor) -> None:
     """Call if the piece of a new tensor is the memory of a leaf, or of a tensor without a gradient."""
-    note_plain_alias(x)
+    state = storage_state(x)
+    state.has_plain_alias = True
     if x.requires_grad and not x._spec.traced:
-        vars(x.untyped_storage())["of_a_leaf"] = True
+        state.is_memory_of_leaf = True
 
 
 def _require_plain(local: Any, caller: str = "from_local") -> None:
@@ -320,3 +316,8 @@ def _nearest(placement: Placement) -> Placement:
 def _reduced(placements: Sequence[Placement]) -> list[Placement]:
     """Both sides hand over the gradient of the whole tensor, not that of a term."""
     return [Replicate() if isinstance(p, Partial) else p for p in placements]
+
+
+IMPL.from_local, IMPL.to_local = checked_from_local, checked_to_local
+IMPL.redistribute, IMPL.rebalance = redistribute_on, rebalanced
+IMPL.from_dtensor, IMPL.to_dtensor = from_dtensor, to_dtensor

@@ -7,22 +7,13 @@ import torch
 from torch import Tensor
 
 from shardwise._refusal import refusal
-from shardwise._tensor.core import ShardTensor, bare_wrapper, make_alias_of, user_attributes, wrap
+from shardwise._tensor.core import IMPL, ShardTensor, bare_wrapper, make_alias_of, user_attributes, wrap
 from shardwise._tensor.materialized import MaterializedSource, MaterializedView
-from shardwise._tensor.piece_writes import note_plain_alias
 from shardwise._tensor.spec import Spec
-from shardwise._torch.dynamo import never_compile
+from shardwise._torch.state import storage_state
 from shardwise._torch.tensors import allowing_data_ptr, share_storage, storage_id
 
 
-@never_compile
-def shallow_copy(x: ShardTensor) -> ShardTensor:
-    twin: ShardTensor = x.data.requires_grad_(x.requires_grad)  # type: ignore[assignment]
-    vars(twin).update(user_attributes(x))
-    return twin
-
-
-@never_compile
 def deep_copy(x: ShardTensor, memo: dict[Any, Any]) -> ShardTensor:
     if not x.is_leaf:
         raise refusal(f"Only leaves of the autograd graph can be deep-copied, not {x!r}. Detach it first.")
@@ -77,7 +68,7 @@ class _Copies:
         twin, local = bare_wrapper(spec, local.device), _copied(local, memo)
         if self._owner is None:
             self._owner = twin
-            note_plain_alias(twin)  # the piece may be among what is copied
+            storage_state(twin).has_plain_alias = True  # the piece may be among what is copied
         else:
             with allowing_data_ptr(self._owner):
                 share_storage(twin, self._owner)
@@ -98,5 +89,4 @@ def _copied(local: Tensor, memo: dict[Any, Any]) -> Tensor:
     return copy.deepcopy(local.detach(), memo)
 
 
-ShardTensor.__copy__ = shallow_copy  # type: ignore[attr-defined]
-ShardTensor.__deepcopy__ = deep_copy  # type: ignore[method-assign]
+IMPL.deep_copy = deep_copy

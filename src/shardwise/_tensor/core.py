@@ -4,33 +4,35 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 
 import torch
 from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
+from torch.utils.hooks import RemovableHandle
 
-from shardwise._comm.groups import device_mesh_of
-from shardwise._layout import Layout
+from shardwise._comm.groups import device_mesh_of, mesh_info_of
+from shardwise._layout import Layout, MeshInfo
 from shardwise._layout.sizes import cuts_of
 from shardwise._refusal import refusal
-from shardwise._tensor import placements as described
 from shardwise._tensor.gathered_arrays import watch_array
+from shardwise._tensor.placements import GivenSizes, describe, mesh_key, placements_of, sizes_along
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import Spec, dense_spec, size_tensor_of
 from shardwise._tensor.subclasses import constructor, conversion_to
 from shardwise._torch.autograd import is_starting_gradient
-from shardwise._torch.dispatcher import INTERCEPTED, before_data_is_taken, disabled_torch_function_impl
-from shardwise._torch.dynamo import never_compile
+from shardwise._torch.dispatcher import INTERCEPTED, OpOverload, before_data_is_taken, disabled_torch_function_impl
+from shardwise._torch.dynamo import DYNAMIC_DIMS, dynamo_frame, never_compile
 from shardwise._torch.tensors import make_wrapper_subclass, set_geometry, set_throw_on_mutable_data_ptr
-from shardwise._torch.tracing import is_traced
+from shardwise._torch.tracing import bypass_graph_cache, is_traced
 
 if TYPE_CHECKING:
     from shardwise._tensor import materialized
 
-F = TypeVar("F", bound=Callable[..., Any])
 
 _TO_READ = "Call shardwise.gather(x) or x.full_tensor() on all ranks first, or x.to_local() for this rank's piece."
 _TO_STORE = "Store it with shardwise.save(path, x), or a state dict with torch.distributed.checkpoint, on all ranks."
@@ -47,17 +49,98 @@ NEEDS_WHOLE = "needs the whole tensor, but this rank has"
 
 
 class PieceSource(Protocol):
-    """Stands in for a piece that is not at hand: one in flight, a moved copy, or an unopened gradient."""
+    """Supplies a piece that is not at hand: one in flight, a view's copy, or a gradient that enters a graph."""
 
     def piece(self, x: ShardTensor) -> Tensor: ...
 
 
-class _FromSource:
-    """Without `__set__`, this costs nothing once the instance has a piece of its own."""
+class FlattenContext(Protocol):
+    """What `__tensor_flatten__` returns beside the names of the inner tensors. It can build the ShardTensor again."""
+
+    def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int], /) -> ShardTensor: ...
+
+
+Step = Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]
+"""Runs an op on its arguments, or returns NotImplemented to leave it to torch."""
+
+
+class _Implementations:
+    """The bodies of those methods of `ShardTensor` and `Deferred` that are written in terms of these classes.
+
+    The modules named below import this one, so the classes cannot import them. Instead each fills in its fields of
+    `IMPL` when `shardwise` is imported. Reading a field costs no Python call, and Dynamo traces through it.
+    """
+
+    # _tensor/conversions.py
+    from_local: Callable[[Tensor, str, Sequence[Placement], Any, Sequence[int] | None, bool], ShardTensor]
+    to_local: Callable[[ShardTensor, Layout, Sequence[Placement] | None, bool], Tensor]
+    redistribute: Callable[[Tensor, MeshInfo, Sequence[Placement] | None, GivenSizes | None, bool], ShardTensor]
+    rebalance: Callable[[ShardTensor], ShardTensor]
+    from_dtensor: Callable[[DTensor], ShardTensor]
+    to_dtensor: Callable[[ShardTensor], DTensor]
+
+    # _tensor/copying.py
+    deep_copy: Callable[[ShardTensor, dict[Any, Any]], ShardTensor]
+
+    # _tensor/checkpoint.py
+    items_to_save: Callable[[ShardTensor, str], list[WriteItem]]
+    chunks_to_load: Callable[[ShardTensor], list[ChunkStorageMetadata]]
+    box_at: Callable[[ShardTensor, MetadataIndex], Tensor]
+
+    # _dispatch
+    steps_below_autograd: dict[int, Step]
+    """By the id of the op, the results of `plan_step_below_autograd`."""
+    plan_step_below_autograd: Callable[[OpOverload], Step]
+    share_op_error: Callable[[Exception, Sequence[Any], dict[str, Any]], None]
+    view_in_place: Callable[[ShardTensor, str, Sequence[Any], dict[str, Any]], Tensor]
+    dispatch_deferred: Callable[[OpOverload, Sequence[type], Sequence[Any], dict[str, Any]], Any]
+
+    # _compile
+    flatten: Callable[[ShardTensor], tuple[list[str], FlattenContext]]
+    traced_view: Callable[[ShardTensor, Tensor, Callable[[int], int], Callable[[Tensor], Tensor]], Tensor]
+    traced_gradient: Callable[[ShardTensor], ShardTensor]
+    real_gradient: Callable[[Tensor, Any, type | None], Tensor | None]
+    is_dynamic: Callable[[ShardTensor], bool]
+
+
+IMPL = _Implementations()
+
+
+class _PieceFromSource:
+    """`ShardTensor._local` for a tensor without a piece. It has no `__set__`, so an instance's own piece hides it."""
 
     @never_compile
     def __get__(self, x: ShardTensor | None, owner: type) -> Any:
         return self if x is None else x._source.piece(x)
+
+
+class _CheckedPiece:
+    """`ShardTensor._local` while reads are checked. It has a `__set__`, so it comes before an instance's own piece."""
+
+    def __init__(self, check: Callable[[ShardTensor], None]) -> None:
+        self._check = check
+
+    @never_compile
+    def __get__(self, x: ShardTensor | None, owner: type) -> Any:
+        if x is None:
+            return self
+        self._check(x)
+        return vars(x)["_local"] if "_local" in vars(x) else x._source.piece(x)
+
+    @never_compile
+    def __set__(self, x: ShardTensor, local: Tensor) -> None:
+        vars(x)["_local"] = local
+
+
+def _in_place_view(name: str) -> Callable[..., Any]:
+    """The method that applies the view `name` in place, such as `t_` for "t"."""
+
+    @wraps(getattr(Tensor, f"{name}_"))
+    @never_compile
+    def method(self: ShardTensor, *args: Any, **kwargs: Any) -> Tensor:
+        return IMPL.view_in_place(self, name, args, kwargs)
+
+    return method
 
 
 class ShardTensor(Tensor):
@@ -67,32 +150,102 @@ class ShardTensor(Tensor):
     __torch_function__ = disabled_torch_function_impl  # type: ignore[assignment]
 
     _spec: Spec
+    """The shape, strides, dtype and layout of the whole tensor."""
+    _local: Tensor = _PieceFromSource()  # type: ignore[assignment]
+    """This rank's piece. It never requires a gradient, since the wrapper has the history."""
     _source: PieceSource
-    _local: Tensor = _FromSource()  # type: ignore[assignment]
+    """Where the piece comes from, for a tensor that has no `_local` of its own."""
     _materialized: materialized.MaterializedView | materialized.ReadOnly | None = None
-    _was_viewed = False
+    """For a view across cuts, what keeps its copy in step with its base."""
     _tracked: tuple[Any, Any, Any] = None, None, None
-    """A `grad_fn` and a piece that this tensor has had, and the piece with that history."""
+    """The cache of `shared_local`: a `grad_fn` and a piece that it has had, and that piece with that history."""
+    _placeholder: Tensor
+    """For a gradient that enters a compiled backward, the inner tensor that takes the place of the piece."""
+    _was_viewed = False
+    """Whether a view has been taken of this tensor, which an op such as `t_` would then break."""
+    _layout_hook: RemovableHandle | None = None
+    """For a leaf, the hook that brings its gradient into its own layout."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> ShardTensor:
         raise refusal("A ShardTensor is made by ShardTensor.from_local or shardwise.redistribute.")
 
-    if TYPE_CHECKING:  # `methods.py` adds these, since their bodies need the class
-        to_dtensor: Callable[..., DTensor]
-        redistribute: Callable[..., ShardTensor]
-        rebalance: Callable[..., ShardTensor]
-        to_local: Callable[..., Tensor]
-        full_tensor: Callable[..., Tensor]
-        from_local: Callable[..., ShardTensor]
-        from_dtensor: Callable[..., ShardTensor]
+    # Making, moving and unwrapping.
+
+    @staticmethod
+    @never_compile
+    def from_local(
+        local: Tensor,
+        device_mesh: DeviceMesh,
+        placements: Sequence[Placement],
+        sharding_shapes: Literal["infer"] | GivenSizes = "infer",
+        global_shape: Sequence[int] | None = None,
+    ) -> ShardTensor:
+        """Join each rank's `local` piece. A contiguous piece is shared, unless autograd has computed it.
+
+        `sharding_shapes` tells the pieces' sizes. "infer" finds and checks them with one small collective.
+        "chunk" means `torch.chunk`'s sizes of `global_shape`. Explicit sizes are a list with one entry per
+        rank, or a dict of such lists by mesh dim.
+        """
+        return IMPL.from_local(local, mesh_key(device_mesh), placements, sharding_shapes, global_shape, True)
+
+    @staticmethod
+    @never_compile
+    def from_dtensor(dtensor: DTensor) -> ShardTensor:
+        """The same tensor as a ShardTensor, differentiably. It shares memory where `from_local` would."""
+        return IMPL.from_dtensor(dtensor)
+
+    @never_compile
+    def to_dtensor(self) -> DTensor:
+        """The same tensor as a DTensor, differentiably. Pieces are cut again to `torch.chunk`'s sizes."""
+        return IMPL.to_dtensor(self)
+
+    @never_compile
+    def redistribute(
+        self,
+        device_mesh: DeviceMesh | None = None,
+        placements: Sequence[Placement] | None = None,
+        *,
+        sizes: GivenSizes | None = None,
+        async_op: bool = False,
+    ) -> ShardTensor:
+        """The same tensor, placed differently.
+
+        `sizes` takes the forms of `sharding_shapes`. By default a split that stays keeps its sizes, and a
+        new one gets `torch.chunk`'s. With `async_op` the call returns at once, and the result waits at first use.
+        """
+        mesh = self._spec.layout.mesh if device_mesh is None else mesh_info_of(device_mesh)
+        return IMPL.redistribute(self, mesh, placements, sizes, async_op)
+
+    @never_compile
+    def rebalance(self) -> ShardTensor:
+        """The same tensor in pieces whose sizes differ by at most 1, larger ones first. Itself if it is so already."""
+        return IMPL.rebalance(self)
+
+    @never_compile
+    def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """This rank's piece, sharing its memory.
+
+        Along a mesh dim that holds copies, gradients are taken as equal on all ranks, unless
+        `grad_placements` has `Partial()` there to have them summed.
+        """
+        return IMPL.to_local(self, self._spec.layout, grad_placements, False)
+
+    @never_compile
+    def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """The whole tensor, on every rank. `grad_placements` is as for `to_local`."""
+        return IMPL.to_local(self, self._spec.layout.mesh.whole, grad_placements, True)
+
+    # Describing.
 
     @property
     def device_mesh(self) -> DeviceMesh:
+        """The mesh over whose ranks the tensor is split."""
         return device_mesh_of(self._spec.layout.mesh)
 
     @property
     def placements(self) -> tuple[Placement, ...]:
-        return described.placements_of(self._spec.layout)
+        """How the tensor lies along each mesh dim, as for a DTensor."""
+        return placements_of(self._spec.layout)
 
     @never_compile
     def piece_sizes(self, mesh_dim: int | str = 0) -> tuple[int, ...] | None:
@@ -100,7 +253,7 @@ class ShardTensor(Tensor):
 
         Where one dim is split over several mesh dims, each lists all its pieces, in row-major order.
         """
-        return described.sizes_along(self._spec.layout, mesh_dim)
+        return sizes_along(self._spec.layout, mesh_dim)
 
     @never_compile
     def piece_offsets(self, mesh_dim: int | str = 0) -> tuple[int, ...] | None:
@@ -110,84 +263,50 @@ class ShardTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         origin = f", grad_fn=<{self.grad_fn.name()}>" if self.grad_fn else ", requires_grad=True"
-        where = described.describe(self._spec.layout)
+        where = describe(self._spec.layout)
         return f"ShardTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {where}{origin * self.requires_grad})"
 
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec and not self.ndim else repr(self)
 
-    new, new_tensor = constructor("new"), constructor("new_tensor")
+    # Dispatch. Most ops are intercepted above autograd, by `_dispatch`, and never get here.
 
-    def as_subclass(self, cls: type) -> ShardTensor:  # type: ignore[override]
-        """Itself. A subclass such as MONAI's MetaTensor asks this of every result of an op that it takes part in."""
-        return self
+    @classmethod
+    @never_compile
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Run an op below autograd. Views and writes arrive here, so that autograd keeps its own record of them."""
+        kwargs, steps = kwargs or {}, IMPL.steps_below_autograd
+        try:
+            step = steps.get(id(op)) or steps.setdefault(id(op), IMPL.plan_step_below_autograd(op))
+            result = step(op, args, kwargs)
+            return op.decompose(*args, **kwargs) if result is NotImplemented else result
+        except Exception as error:
+            IMPL.share_op_error(error, args, kwargs)
+            raise
 
-    __float__, __complex__ = conversion_to("float"), conversion_to("complex")
-    __int__, __index__, __bool__ = conversion_to("int"), conversion_to("index"), conversion_to("bool")
+    # Autograd's record of a subclass's view would go wrong if torch's own versions of these changed its shape.
+    t_, transpose_ = _in_place_view("t"), _in_place_view("transpose")
+    swapaxes_, swapdims_ = _in_place_view("swapaxes"), _in_place_view("swapdims")
+    squeeze_, unsqueeze_ = _in_place_view("squeeze"), _in_place_view("unsqueeze")
+    as_strided_ = _in_place_view("as_strided")
 
-    # Torch's own versions of these read the wrapper's memory, which is empty, or would store one piece.
-
-    def tolist(self) -> Any:
-        return self._readable("tolist()").tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        values = self._readable("Conversion to numpy")
-        array = values.numpy(force=force)
-        if not self._spec.layout.is_whole:
-            watch_array(self, array, values)
-        return array
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self._addressable("DLPack").__dlpack__(**options)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._held_whole("torch.save or pickle", _TO_STORE).__reduce_ex__(protocol)
-
-    def data_ptr(self) -> int:
-        return self._addressable("data_ptr()").data_ptr()
-
-    const_data_ptr = data_ptr
-
-    def apply_(self, function: Any) -> NoReturn:
-        raise refusal(f"apply_() cannot reach the memory of {self!r}. Call it on to_local().")
-
-    def share_memory_(self) -> NoReturn:
-        raise refusal(f"share_memory_() cannot reach the memory of {self!r}. Share to_local() or full_tensor().")
-
-    def _readable(self, use: str) -> Tensor:
-        """A split model's own code knows nothing of pieces, and runs on all ranks."""
-        if SCOPE.read and not self._spec.layout.is_whole:
-            return SCOPE.read(self, use)
-        return self._held_whole(use, _TO_READ)
-
-    def _addressable(self, use: str) -> Tensor:
-        """A view across cuts may be whole, but it is a copy, and its base would miss a write through the address."""
-        if self._materialized is not None:
-            raise refusal(f"{use} {NEEDS_WHOLE} only a copy of the view {self!r}. {_TO_TAKE_ADDRESS}")
-        return self._held_whole(use, _TO_TAKE_ADDRESS)
-
-    def _held_whole(self, use: str, fix: str) -> Tensor:
-        if not self._spec.layout.is_whole:
-            raise refusal(f"{use} {NEEDS_WHOLE} a part of {self!r}. {fix}")
-        return self._local.detach().requires_grad_(self.requires_grad)
-
-    # FSDP2 calls these if it was given a split parameter, whose pieces it would take for the whole.
-
-    def fsdp_pre_all_gather(self, *args: Any) -> NoReturn:
-        raise refusal(
-            "fully_shard cannot shard a parameter that is a ShardTensor. Pass those as ignored_params, and split "
-            "the batch over FSDP2's mesh as a ShardTensor, so that their gradients are summed over it."
-        )
-
-    fsdp_post_all_gather = fsdp_pre_all_gather
+    # Aliases, copies and conversions.
 
     @never_compile
     def detach(self) -> Tensor:
-        return asked_by_python(Tensor.detach, self)
+        """Torch's `detach`, marked as the program's own call. `is_adopting_gradient` tells the two apart."""
+        return _detach_for_python(Tensor.detach, self)
+
+    @never_compile
+    def detach_(self) -> Tensor:
+        """Torch's `detach_`, which also drops the cached piece that would keep the graph alive."""
+        vars(self).pop("_tracked", None)
+        return Tensor.detach_(self)
 
     @property
     def data(self) -> Tensor:
-        alias = asked_by_python(Tensor.data.__get__, self)  # type: ignore[attr-defined]
+        """An alias outside autograd. Assigning a ShardTensor to it takes over that tensor's layout and piece."""
+        alias = _detach_for_python(Tensor.data.__get__, self)  # type: ignore[attr-defined]
         if "_local" in vars(alias) and not self._spec.traced:
             # Ops save the piece for backward, so its version too must miss a write through this alias.
             vars(alias)["_local"] = vars(alias)["_local"].data
@@ -201,24 +320,163 @@ class ShardTensor(Tensor):
         with torch.no_grad():
             make_alias_of(self, other)
 
+    @never_compile
+    def __copy__(self) -> Tensor:
+        """A leaf that shares this tensor's memory, as `copy.copy` gives for a plain tensor."""
+        alias = self.data.requires_grad_(self.requires_grad)
+        vars(alias).update(user_attributes(self))
+        return alias
+
+    @never_compile
+    def __deepcopy__(self, memo: dict[Any, Any]) -> ShardTensor:
+        """A copy of each rank's piece, without traffic. The copies of aliases are aliases of each other."""
+        return IMPL.deep_copy(self, memo)
+
+    def as_subclass(self, cls: type) -> ShardTensor:  # type: ignore[override]
+        """Return the tensor itself. A subclass such as MONAI's MetaTensor calls this on the results of its ops."""
+        return self
+
+    new, new_tensor = constructor("new"), constructor("new_tensor")
+    __float__, __complex__ = conversion_to("float"), conversion_to("complex")
+    __int__, __index__, __bool__ = conversion_to("int"), conversion_to("index"), conversion_to("bool")
+
+    # Access to memory. Torch's own versions would read the wrapper's memory, which is empty, or store one piece.
+
+    def tolist(self) -> Any:
+        """The values as nested lists. A split tensor is gathered inside a split model, and refused elsewhere."""
+        return self._readable("tolist()").tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """The values as an array. A split tensor is gathered inside a split model, and refused elsewhere."""
+        values = self._readable("Conversion to numpy")
+        array = values.numpy(force=force)
+        if not self._spec.layout.is_whole:
+            watch_array(self, array, values)
+        return array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Export a tensor that each rank holds whole. Any other is refused."""
+        return self._addressable("DLPack").__dlpack__(**options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle a tensor that each rank holds whole as a plain tensor. Any other is refused."""
+        return self._held_whole("torch.save or pickle", _TO_STORE).__reduce_ex__(protocol)
+
+    def data_ptr(self) -> int:
+        """The address of a tensor that each rank holds whole. Any other is refused."""
+        return self._addressable("data_ptr()").data_ptr()
+
+    const_data_ptr = data_ptr
+
+    def apply_(self, function: Any) -> NoReturn:
+        raise refusal(f"apply_() cannot reach the memory of {self!r}. Call it on to_local().")
+
+    def share_memory_(self) -> NoReturn:
+        raise refusal(f"share_memory_() cannot reach the memory of {self!r}. Share to_local() or full_tensor().")
+
+    def _readable(self, use: str) -> Tensor:
+        """All values as a plain tensor. Gathering is safe in a split model, whose code runs on all ranks."""
+        if SCOPE.read and not self._spec.layout.is_whole:
+            return SCOPE.read(self, use)
+        return self._held_whole(use, _TO_READ)
+
+    def _addressable(self, use: str) -> Tensor:
+        """The tensor's own memory. A view across cuts is refused, since its base would miss a write to the copy."""
+        if self._materialized is not None:
+            raise refusal(f"{use} {NEEDS_WHOLE} only a copy of the view {self!r}. {_TO_TAKE_ADDRESS}")
+        return self._held_whole(use, _TO_TAKE_ADDRESS)
+
+    def _held_whole(self, use: str, fix: str) -> Tensor:
+        """The piece, if that is the whole tensor. Otherwise raise an error that names `use` and its `fix`."""
+        if not self._spec.layout.is_whole:
+            raise refusal(f"{use} {NEEDS_WHOLE} a part of {self!r}. {fix}")
+        return self._local.detach().requires_grad_(self.requires_grad)
+
+    # The hooks of torch.compile.
+
     @cached_property
     def _size_tensor(self) -> Tensor:
+        """The inner tensor whose shape carries the pieces' sizes into a graph."""
         return size_tensor_of(self._spec, self._local)
+
+    @never_compile
+    def __tensor_flatten__(self) -> tuple[list[str], FlattenContext]:
+        """Name the inner tensors that a graph takes in place of this one, and give the static rest."""
+        return IMPL.flatten(self)
+
+    @staticmethod
+    @never_compile
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: FlattenContext, shape: Sequence[int], stride: Sequence[int]
+    ) -> ShardTensor:
+        """Build a ShardTensor from what `__tensor_flatten__` took apart."""
+        return context.unflatten(inner, shape, stride)
+
+    @never_compile
+    def _view_func_unsafe(self, base: Tensor, symbol: Callable[[int], int], fake: Callable[[Tensor], Tensor]) -> Tensor:
+        """Make the fake tensor for an input that is a view, given the fake tensor for its base."""
+        return IMPL.traced_view(self, base, symbol, fake)
+
+    def __coerce_tangent_metadata__(self) -> ShardTensor:
+        """Give the gradient with which AOTAutograd traces the backward of this output."""
+        return IMPL.traced_gradient(self)
+
+    @never_compile  # `autograd.grad` may run it from a compiled function, after a graph break
+    def __coerce_same_metadata_as_tangent__(self, context: Any, expected: type | None = None) -> Tensor | None:
+        """Convert this gradient to what a compiled backward expects, even that of a graph without shardwise."""
+        return IMPL.real_gradient(self, context, expected)
+
+    def _stable_hash_for_caching(self) -> NoReturn:
+        """Bypass AOTAutograd's cache, which would lose the guards on the pieces' sizes.
+
+        Torch asks for this hash only where shardwise's own cache key is not in use.
+        """
+        bypass_graph_cache("an input is a ShardTensor")
+
+    def _get_dynamic_dims(self) -> set[int]:
+        """The dims that Dynamo makes symbolic. Between compilations, torch adds marks of its own to this set."""
+        if dynamo_frame() is None:
+            return vars(self).setdefault(DYNAMIC_DIMS, set())
+        return {*vars(self).get(DYNAMIC_DIMS, ()), *(self._spec.layout.split_dims if IMPL.is_dynamic(self) else ())}
+
+    def _set_dynamic_dims(self, dims: set[int]) -> None:
+        vars(self)[DYNAMIC_DIMS] = dims
+
+    locals()[DYNAMIC_DIMS] = property(_get_dynamic_dims, _set_dynamic_dims)  # its name depends on torch's version
+
+    # The hooks of torch.distributed.checkpoint.
+
+    def __create_write_items__(self, name: str, _: object) -> list[WriteItem]:
+        """List the boxes of the whole tensor that this rank can save."""
+        return IMPL.items_to_save(self, name)
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        """List the boxes of the whole tensor that this rank must load."""
+        return IMPL.chunks_to_load(self)
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
+        """Give one of those boxes, as a view of the piece."""
+        return IMPL.box_at(self, index)
+
+    # The hooks of FSDP2.
+
+    def fsdp_pre_all_gather(self, *args: Any) -> NoReturn:
+        """Refuse to be a parameter of FSDP2, which would take the piece for the whole."""
+        raise refusal(
+            "fully_shard cannot shard a parameter that is a ShardTensor. Pass those as ignored_params, and split "
+            "the batch over FSDP2's mesh as a ShardTensor, so that their gradients are summed over it."
+        )
+
+    fsdp_post_all_gather = fsdp_pre_all_gather
 
 
 _STATE = ("_spec", "_source", "_local", "_materialized", "_tracked", "_size_tensor", "_placeholder", "size", "stride")
+"""The attributes that say which values a tensor has. While tracing, `force_symbolic` sets the last two."""
 
 
-def method(function: F) -> F:
-    """Make `function` a method of ShardTensor."""
-    function.__qualname__ = f"ShardTensor.{function.__name__}"
-    setattr(ShardTensor, function.__name__, function)
-    return function
-
-
-def static_method(function: F) -> F:
-    setattr(ShardTensor, function.__name__, staticmethod(method(function)))
-    return function
+def check_piece_reads(check: Callable[[ShardTensor], None] | None) -> None:
+    """Call `check(x)` whenever the piece of any ShardTensor `x` is read. With None, reading is free again."""
+    ShardTensor._local = _PieceFromSource() if check is None else _CheckedPiece(check)  # type: ignore[assignment]
 
 
 def _refuse_as_plain_data(target: Tensor, source: Tensor) -> None:
@@ -257,13 +515,14 @@ def make_alias_of(x: ShardTensor, other: ShardTensor) -> None:
 
 
 def user_attributes(x: ShardTensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(x).items() if name not in (*_STATE, "_placer", "_was_viewed")}
+    return {name: value for name, value in vars(x).items() if name not in (*_STATE, "_layout_hook", "_was_viewed")}
 
 
 def take_state(x: ShardTensor, attributes: Mapping[str, Any]) -> None:
     """Give `x` the spec and the piece among another tensor's attributes. It keeps those that users gave it."""
-    if "_placer" in vars(x):  # this hook knows the old layout
-        vars(x).pop("_placer").remove()
+    if x._layout_hook is not None:  # it knows the old layout
+        x._layout_hook.remove()
+        del x._layout_hook
     for name in _STATE:
         vars(x).pop(name, None)
     vars(x).update({name: value for name, value in attributes.items() if name in _STATE})
@@ -280,7 +539,7 @@ def is_adopting_gradient() -> bool:
     return is_starting_gradient() and not _ASKED.by_python
 
 
-def asked_by_python(detach: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _detach_for_python(detach: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     before, _ASKED.by_python = _ASKED.by_python, True
     try:
         return detach(x)

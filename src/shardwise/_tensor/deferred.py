@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,10 +12,17 @@ from torch import Tensor
 
 from shardwise._layout import Layout
 from shardwise._refusal import refusal
+from shardwise._tensor.core import IMPL
 from shardwise._tensor.subclasses import constructor, conversion_to
-from shardwise._torch.dispatcher import DisableTorchFunction, before_data_is_taken, disabled_torch_function_impl
+from shardwise._torch.dispatcher import (
+    DisableTorchFunction,
+    OpOverload,
+    before_data_is_taken,
+    disabled_torch_function_impl,
+)
 from shardwise._torch.dynamo import never_compile
 from shardwise._torch.fsdp import is_fsdp_code
+from shardwise._torch.state import tensor_state
 from shardwise._torch.tensors import can_forbid_reading, dataless_like
 
 
@@ -76,6 +83,12 @@ class Deferred(Tensor):
     _view: Any
     """Which view of the record's value this is."""
 
+    @classmethod
+    @never_compile
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Run an op below autograd: record a view, reduce in strips, or compute the whole operands."""
+        return IMPL.dispatch_deferred(op, types, args, kwargs or {})
+
     @property
     def _traced(self) -> bool:
         return self._record.is_traced
@@ -98,7 +111,7 @@ class Deferred(Tensor):
         else:
             with DisableTorchFunction(), torch.inference_mode(self.is_inference()):
                 value = dataless_like(self)
-        vars(value)["_deferred"] = weakref.ref(self)
+        tensor_state(value).deferred = weakref.ref(self)
         self._view.graph_input = value  # guards tell inputs apart by their ids, which are used again once free
         return value
 

@@ -19,6 +19,7 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.piece_writes import WriteDetector, has_plain_alias, out_of_date, watches_of
 from shardwise._tensor.spec import Spec
 from shardwise._torch.dispatcher import tracking_versions
+from shardwise._torch.state import STATE_KEY, StorageState, storage_state
 
 _STALE = -1, 0, 0
 
@@ -38,7 +39,7 @@ class MaterializedView:
         self._base, self._spec, self._one_way = base, spec, fetch
         # These are kept apart, because an op such as `t_` makes `base` another view.
         self.base_spec, self.base_local, self._base_materialized = base._spec, piece_to_view(base), base._materialized
-        self._storage = base.untyped_storage()
+        self._state = storage_state(base)
         self.local = spec.conform(self._fetch(self.base_local)) if local is None else local
         self._fetches = 0
         self._shared = watches_of(base)
@@ -113,7 +114,7 @@ class MaterializedView:
         """The version also counts what a user's autograd Function marks as dirty."""
         fetches = self._base_materialized._fetches if isinstance(self._base_materialized, MaterializedView) else 0
         version = 0 if self._base.is_inference() else self._base._version
-        return vars(self._storage).get("writes", 0), fetches, version
+        return self._state.writes, fetches, version
 
     def _is_behind(self) -> bool:
         """Whether the base has changed in a way that all ranks know of."""
@@ -166,20 +167,10 @@ def piece_to_view(x: ShardTensor) -> Tensor:
     return x._source.local  # type: ignore[attr-defined]
 
 
-def writes_to(x: Tensor) -> int:
-    """How often `x` or an alias has been written as a ShardTensor, and so on all ranks."""
-    return vars(x.untyped_storage()).get("writes", 0)
-
-
-def count_write(x: Tensor) -> None:
-    vars(x.untyped_storage())["writes"] = writes_to(x) + 1
-
-
 def note_write(x: ShardTensor) -> None:
     """Call after each write to the piece of `x`."""
-    # Aliases share the wrapper's storage. Inference tensors and `.data` have no version in common.
-    state = vars(x.untyped_storage())
-    state["writes"] = state.get("writes", 0) + 1
+    state: StorageState = vars(x.untyped_storage()).setdefault(STATE_KEY, StorageState())  # `storage_state`, inlined
+    state.writes += 1
     if x._materialized is not None:
         x._materialized.write_back()
 

@@ -1,8 +1,4 @@
-"""Walking nested batches: dicts, lists, tuples, dataclasses and PyG's graphs. None needs to be registered.
-
-With `graphs=False` a graph counts as a container only if it is the batch itself. That is how `shard`, `scatter` and
-`gather` were released.
-"""
+"""Walking nested batches: dicts, lists, tuples, dataclasses and PyG's graphs. None needs to be registered."""
 
 import copy
 import dataclasses
@@ -20,9 +16,7 @@ from shardwise._tensor.placements import Dim
 from shardwise._torch.versions import before
 
 
-def map_leaves(
-    change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, leaf: Any = Tensor, *, graphs: bool = True
-) -> Any:
+def map_leaves(change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, leaf: Any = Tensor) -> Any:
     """`batch` with `change(x, its dim)` in place of each `leaf`. Keys that a dict of dims leaves out get None."""
 
     if isinstance(batch, leaf):
@@ -39,16 +33,14 @@ def map_leaves(
         if given is not None and isinstance(items[key], np.ndarray):
             raise refusal(f"dim names {key!r}, which is a numpy array. Use torch.from_numpy, or shardwise.load.")
     for key, part in items.items():
-        if graphs or not is_graph(part):
-            items[key] = map_leaves(change, part, dim if dims is None else dims.get(key), leaf, graphs=graphs)
+        items[key] = map_leaves(change, part, dim if dims is None else dims.get(key), leaf)
     return _rebuilt(batch, items)
 
 
-def leaves_of(batch: Any, leaf: Any = Tensor, *, graphs: bool = True) -> list[Any]:
+def leaves_of(batch: Any, leaf: Any = Tensor) -> list[Any]:
     if isinstance(batch, leaf):
         return [batch]
-    parts = [part for part in (items_of(batch) or {}).values() if graphs or not is_graph(part)]
-    return [x for part in parts for x in leaves_of(part, leaf, graphs=graphs)]
+    return [x for part in (items_of(batch) or {}).values() for x in leaves_of(part, leaf)]
 
 
 def join_by_key(join: Callable[[list[Any]], Any], samples: Sequence[Any]) -> Any:

@@ -17,10 +17,11 @@ from torch import Tensor
 from shardwise._collectives.agreement import share_error
 from shardwise._errors import ShardError
 from shardwise._refusal import refusal
-from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.core import ShardTensor, check_piece_reads
 from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.distributed import world_store
-from shardwise._torch.dynamo import dynamo_frame, never_compile
+from shardwise._torch.dynamo import dynamo_frame
+from shardwise._torch.state import STATE_KEY, StorageState, storage_state
 from shardwise._torch.tensors import has_aliases, storage_id
 from shardwise._torch.tracing import is_traced
 
@@ -85,27 +86,23 @@ _WITH_VIEWS_OUT: WeakSet[ViewWatches] = WeakSet()
 
 
 def watches_of(x: ShardTensor) -> ViewWatches:
-    shared = vars(x.untyped_storage())
-    return shared.get("watches") or shared.setdefault("watches", ViewWatches())
-
-
-def note_plain_alias(x: ShardTensor) -> None:
-    """Call if the piece of a new tensor is memory that other code may still hold."""
-    vars(x.untyped_storage())["aliased"] = True
+    state = storage_state(x)
+    state.view_watches = state.view_watches or ViewWatches()
+    return state.view_watches
 
 
 def has_plain_alias(x: ShardTensor, local: Tensor) -> bool:
     """Whether the user may hold the memory of `local`, a piece of `x`. What numpy has, or owns, is not resizable."""
-    if "aliased" not in vars(x.untyped_storage()):
+    if not storage_state(x).has_plain_alias:
         return False
     return has_aliases(local) or not local.untyped_storage().resizable()
 
 
 def expose_piece(x: ShardTensor) -> None:
     """Call before the piece of `x` goes to code that may write to it."""
-    shared = vars(x.untyped_storage())
-    shared["handed_out"] = shared["aliased"] = True
-    watches: ViewWatches | None = shared.get("watches")
+    state: StorageState = vars(x.untyped_storage()).setdefault(STATE_KEY, StorageState())  # `storage_state`, inlined
+    state.is_piece_exposed = state.has_plain_alias = True
+    watches = state.view_watches
     if watches is None:
         return
     if x._materialized is None:
@@ -120,11 +117,7 @@ def expose_piece(x: ShardTensor) -> None:
         if storage_id(view.local) not in watches.handed_out:
             watches.handed_out[storage_id(view.local)] = WriteDetector(view.local.detach(), True)
         _WITH_VIEWS_OUT.add(watches)
-        ShardTensor._local = _CHECKED  # type: ignore[assignment]
-
-
-def is_handed_out(x: ShardTensor) -> bool:
-    return "handed_out" in vars(x.untyped_storage())
+        check_piece_reads(_check_read)
 
 
 def out_of_date(x: ShardTensor, message: str) -> ShardError:
@@ -137,7 +130,7 @@ def out_of_date(x: ShardTensor, message: str) -> ShardError:
 
 def refuse_if_out_of_date(x: ShardTensor) -> None:
     """Raise if a view across the cuts of `x`, or of an alias, was written through its piece."""
-    watches: ViewWatches | None = vars(x.untyped_storage()).get("watches")
+    watches = storage_state(x).view_watches
     if watches and any(watch.was_written() for watch in watches.handed_out.values()):
         raise out_of_date(
             x,
@@ -147,24 +140,11 @@ def refuse_if_out_of_date(x: ShardTensor) -> None:
         )
 
 
-class _CheckedPiece:
-    """Takes the place of `ShardTensor._local`. With `__set__`, it comes before an instance's own attribute."""
-
-    @never_compile
-    def __get__(self, x: ShardTensor | None, owner: type) -> Any:
-        if x is None:
-            return self
-        for watches in list(_WITH_VIEWS_OUT):
-            watches.forget_returned()
-        if _WITH_VIEWS_OUT:
-            refuse_if_out_of_date(x)
-        else:
-            ShardTensor._local = _UNCHECKED
-        return vars(x)["_local"] if "_local" in vars(x) else x._source.piece(x)
-
-    @never_compile
-    def __set__(self, x: ShardTensor, local: Tensor) -> None:
-        vars(x)["_local"] = local
-
-
-_CHECKED, _UNCHECKED = _CheckedPiece(), ShardTensor._local
+def _check_read(x: ShardTensor) -> None:
+    """Runs before each read of a piece, and removes itself once no view's piece is exposed any more."""
+    for watches in list(_WITH_VIEWS_OUT):
+        watches.forget_returned()
+    if _WITH_VIEWS_OUT:
+        refuse_if_out_of_date(x)
+    else:
+        check_piece_reads(None)

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from shardwise._collectives.arguments import dim_problem, reduction_problem, require, sizes_from
-from shardwise._comm.groups import axis_of
+from shardwise._comm.groups import axis_of, mesh_info_of
 from shardwise._layout import Layout, MeshInfo, Split
 from shardwise._layout.cuts import subdivided
 from shardwise._layout.formulas import Sizes
@@ -199,3 +199,9 @@ def layout_along(shape: Sequence[int], dim: Dim, mesh: MeshInfo, sizes: GivenSiz
     placements = placements_for(dim, mesh)
     splits = any(placement.is_shard() for placement in placements)
     return target_for(mesh.whole, torch.empty(shape, device="meta"), placements, sizes if splits else None)
+
+
+@torch.compiler.assume_constant_result
+def mesh_key(mesh: DeviceMesh) -> str:
+    """A mesh as a constant of the graph. Dynamo guards on the mesh itself."""
+    return mesh_info_of(mesh).key

@@ -14,6 +14,7 @@ from shardwise._layout import Layout, Shape
 from shardwise._layout.formulas import compact, is_keyed
 from shardwise._layout.layout import StaticSplit
 from shardwise._layout.sizes import dense_strides, independent_sizes, statically_known_true
+from shardwise._layout.strides import repeated_dims
 from shardwise._refusal import refuse_export
 from shardwise._torch.dynamo import is_past_dynamo
 from shardwise._torch.tracing import functional_mode_for, reproxied, size_hint
@@ -167,3 +168,10 @@ def size_tensor_of(spec: Spec, local: Tensor) -> Tensor:
 def sign_bias(form: StaticSplit) -> int:
     """The terms of a formula may be negative, which a size cannot be. An input has none such."""
     return 0 if type(form[3]) is int or is_keyed(form[3]) else 1 << 40
+
+
+def without_repeats(x: Tensor) -> Tensor:
+    """Undo `expand`: a view of `x` with one row of each repeated dim, or `x` itself if it has none."""
+    for dim in repeated_dims(x.shape, x.stride()):
+        x = x.narrow(dim, 0, 1)
+    return x

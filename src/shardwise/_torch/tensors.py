@@ -11,6 +11,7 @@ from torch.utils._mode_utils import no_dispatch
 
 from shardwise._torch.dispatcher import disabled_torch_function_impl, skipping_interception
 from shardwise._torch.patches import changes
+from shardwise._torch.state import STATE_KEY, StorageState
 from shardwise._torch.versions import before
 
 make_wrapper_subclass: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
@@ -156,15 +157,14 @@ def is_about_missing_memory(error: BaseException) -> bool:
 
 CAN_REFUSE_DATA_PTR = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
 """Torch has this in its CUDA bindings, and its oldest supported versions lack it."""
-_REFUSES = "refuses_address"
 
 
 def set_data_ptr_refusal(storage: UntypedStorage, refuses: bool) -> bool:
     """Have the wrappers with this storage refuse or not. Returns whether they did."""
-    before: bool = vars(storage).pop(_REFUSES, False)
-    if refuses and CAN_REFUSE_DATA_PTR:
+    state: StorageState = vars(storage).setdefault(STATE_KEY, StorageState())
+    before, state.refuses_address = state.refuses_address, refuses and CAN_REFUSE_DATA_PTR
+    if state.refuses_address:
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, "Cannot access data pointer of a ShardTensor.")
-        vars(storage)[_REFUSES] = True
     elif before:
         torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
     return before

@@ -23,6 +23,7 @@ from torch.utils._mode_utils import no_dispatch
 
 from shardwise._torch.dispatcher import AutoDispatchBelowADInplaceOrView
 from shardwise._torch.patches import STAGES, changes, needed_for
+from shardwise._torch.state import storage_state
 from shardwise._torch.tensors import storage_id
 from shardwise._torch.versions import before
 
@@ -257,10 +258,10 @@ def first_wrapper_of(inner: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor
     """Among the stand-ins for a graph's inputs, the first that wraps the same memory as `wrapper`."""
     if type(inner) is not FakeTensor or get_proxy_mode() is not None:
         return wrapper
-    seen, start = vars(inner.untyped_storage()).setdefault("_shardwise", {}), size_hint(inner.storage_offset())  # type: ignore[arg-type]
-    first: torch.Tensor | None = seen[start]() if start in seen else None
+    state, start = storage_state(inner), size_hint(inner.storage_offset())  # type: ignore[arg-type]
+    first = state.first_wrappers[start]() if start in state.first_wrappers else None
     if first is None:
-        seen[start] = ref(wrapper)
+        state.first_wrappers = {**state.first_wrappers, start: ref(wrapper)}
     return wrapper if first is None else first
 
 

@@ -22,7 +22,7 @@ from shardwise._plan_seam import in_plan_returns
 from shardwise._refusal import refusal
 from shardwise._tensor.backward import keep_gradients_plain
 from shardwise._tensor.core import NEEDS_WHOLE, ShardTensor
-from shardwise._tensor.materialized import overwrite, writes_to
+from shardwise._tensor.materialized import overwrite
 from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.checkpoints import in_selective_checkpoint
@@ -36,6 +36,7 @@ from shardwise._torch.functions import (
     replace_noted_tensors,
     unpack_saved,
 )
+from shardwise._torch.state import storage_state
 from shardwise._torch.tensors import is_about_missing_memory, lazy_clone, set_data_ptr_refusal, storage_id
 
 
@@ -103,7 +104,11 @@ class Attempt:
 
 def _state_of(x: Tensor) -> tuple[Any, ...]:
     """Two counts of writes, and then what a write of the old values would not restore."""
-    return (version_or_zero(x), writes_to(x), x._spec) if type(x) is ShardTensor else (version_or_zero(x), 0, x.shape)
+    return (
+        (version_or_zero(x), storage_state(x).writes, x._spec)
+        if type(x) is ShardTensor
+        else (version_or_zero(x), 0, x.shape)
+    )
 
 
 @in_plan_returns(None)
@@ -174,7 +179,7 @@ class _Passes:
         run = partial(self.function.forward, ctx) if self.takes_context else self.function.forward
         tensors = tensors_in(args)
         keep_gradients_plain(tensors)
-        counts = {i: writes_to(x) for i, x in enumerate(args) if type(x) is ShardTensor}
+        counts = {i: storage_state(x).writes for i, x in enumerate(args) if type(x) is ShardTensor}
         others = [x for value in args for x in (value.buffers() if isinstance(value, nn.Module) else [value])]
         result, gathered = self._attempt("forward", partial(run, *args), tensors, others)
         originals = {}
@@ -187,7 +192,7 @@ class _Passes:
             self.results = [TensorSummary.of(y) for y in leaves_of(result)]
         if gathered and not self.on_purpose:
             own = {name: x for name, x in zip(self._names(len(args)), args) if any(x is y for y in gathered)}
-            written = [i for i, count in counts.items() if writes_to(args[i]) != count]
+            written = [i for i, count in counts.items() if storage_state(args[i]).writes != count]
             self._warn(own if ShardTensor in map(type, own.values()) else _numbered(gathered), written)
         return _as_autograd_sees(ctx, result, tensors, originals) if gathered else result
 

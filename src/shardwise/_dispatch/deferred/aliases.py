@@ -28,7 +28,6 @@ from shardwise._dispatch.deferred.nodes import (
     MaterializedNode,
     RecordNode,
     SourceNode,
-    note_exposed,
 )
 from shardwise._dispatch.deferred.ranges import Range
 from shardwise._dispatch.deferred.views import ViewChain, reshaped
@@ -50,6 +49,7 @@ from shardwise._torch.dispatcher import (
     tracking_versions,
 )
 from shardwise._torch.functions import in_function_forward
+from shardwise._torch.state import storage_state
 from shardwise._torch.tensors import (
     is_held_by_torch,
     make_wrapper_subclass,
@@ -186,7 +186,7 @@ class AliasGroup:
         with without_recording(), tracking_versions():
             if self.stored is None:
                 self.stored = self._computed()
-                vars(self.stored.untyped_storage())["was_deferred"] = True
+                storage_state(self.stored).was_deferred = True
             if x._view in self._reshaped:
                 return self._reshaped[x._view].detach()
             if self.is_traced:  # a graph cannot write through `as_strided`
@@ -246,7 +246,7 @@ class AliasGroup:
         # A Function may write to the memory, and make that a part of its own history.
         view = self.drop_record(x) if in_function_forward() else self.view_of_memory(x)
         if for_address:
-            note_exposed(view)
+            storage_state(view).is_address_exposed = True
         self.make_all_ordinary()
         return _as_history_of(x, view) if type(x) is Deferred else x
 
@@ -372,7 +372,7 @@ def record_of(x: Tensor) -> RecordNode | None:
 
 def is_or_was_deferred(x: Tensor) -> bool:
     """All ranks give the same answer, even if only one of them has given `x` memory."""
-    return type(x) is Deferred or (type(x) is Tensor and "was_deferred" in vars(x.untyped_storage()))
+    return type(x) is Deferred or (type(x) is Tensor and storage_state(x).was_deferred)
 
 
 def is_heavy_on_all_ranks(x: Tensor) -> bool:

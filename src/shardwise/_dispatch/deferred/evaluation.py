@@ -27,6 +27,7 @@ from shardwise._torch.autograd import current_autograd_node
 from shardwise._torch.checkpoints import outside_checkpoints, saved_tensor_hooks
 from shardwise._torch.dispatcher import skipping_interception
 from shardwise._torch.functions import make_apply
+from shardwise._torch.state import tensor_state
 from shardwise._torch.tracing import TRACED_TYPES, size_hint
 
 SPARE = 1.25
@@ -59,9 +60,10 @@ def edge_to(x: Tensor) -> Tensor:
     """A tensor without memory whose gradient goes where that of `x` goes now, even if `x` is written later."""
     with skipping_interception(), torch.inference_mode(False), torch.enable_grad():
         if type(x) in TRACED_TYPES:  # a graph drops the copy, and its buckets follow torch's own nodes to a weight
-            if "_edge" not in vars(x) or vars(x)["_edge"][0] is not x.grad_fn:
-                vars(x)["_edge"] = x.grad_fn, x.clone()
-            return vars(x)["_edge"][1]
+            state = tensor_state(x)
+            if state.gradient_edge is None or state.gradient_edge[0] is not x.grad_fn:
+                state.gradient_edge = x.grad_fn, x.clone()
+            return state.gradient_edge[1]
         return with_history(torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape), x)
 
 

@@ -17,10 +17,11 @@ from shardwise._dispatch.deferred.ranges import RANGES, Box, BoxCall, by_labels,
 from shardwise._layout.guessing import is_large
 from shardwise._layout.sizes import dense_strides
 from shardwise._plan_seam import in_plan_returns
-from shardwise._tensor.spec import order_of
+from shardwise._tensor.spec import order_of, without_repeats
 from shardwise._torch.checkpoints import saved_tensor_hooks
 from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import OpOverload, cpp_binding_of, is_any_autocast_enabled
+from shardwise._torch.state import storage_state
 from shardwise._torch.tensors import lazy_clone
 from shardwise._torch.tracing import active_fake_mode, is_traced, traced_snapshot
 
@@ -140,7 +141,7 @@ class SourceNode(RecordNode):
         """The memory that may be alive for the record's sake alone. That of a weight is not, until it is updated."""
         if self._weight and self._weight[0]._version == self._weight[1]:
             return 0
-        return _without_repeats(self.value).nbytes
+        return without_repeats(self.value).nbytes
 
     def plan(self, box: Box) -> BoxPlan:
         return BoxPlan((None,) * len(box), (), lambda: self.value)
@@ -157,18 +158,13 @@ class MaterializedNode(SourceNode):
         return 0
 
 
-def note_exposed(x: Tensor) -> None:
-    """Call before another library gets the address of `x`, through which it may write unseen."""
-    vars(x.untyped_storage())["is_exposed"] = True
-
-
 def _snapshot(x: Tensor) -> Tensor:
     """Torch copies a lazy clone's memory only if either tensor is written. It cannot see a write by NumPy, though."""
     if is_traced(x):
         return traced_snapshot(x)
-    storage, own = x.untyped_storage(), _without_repeats(x)
+    storage, own = x.untyped_storage(), without_repeats(x)
     is_torchs = _is_allocated_by_torch(storage)
-    sees_writes = is_torchs and "is_exposed" not in vars(storage) and not is_capturing(x.device)
+    sees_writes = is_torchs and not storage_state(x).is_address_exposed and not is_capturing(x.device)
     clone = lazy_clone(x) if sees_writes and own.nbytes >= COPIED_BYTES else None
     return own.clone().expand(x.shape) if clone is None else clone
 
@@ -176,10 +172,6 @@ def _snapshot(x: Tensor) -> Tensor:
 @in_plan_returns(True)  # the tensors of a plan have no memory to resize
 def _is_allocated_by_torch(storage: torch.UntypedStorage) -> bool:
     return storage.resizable()
-
-
-def _without_repeats(x: Tensor) -> Tensor:
-    return x[tuple(slice(None) if step else slice(1) for step in x.stride())]
 
 
 class FillNode(RecordNode):

@@ -30,7 +30,7 @@ from shardwise._dispatch.registry import RULES
 from shardwise._dispatch.writes import out_names
 from shardwise._layout.guessing import is_large
 from shardwise._layout.sizes import guard_or_false
-from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.core import IMPL, ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.autograd import current_autograd_node
@@ -44,7 +44,6 @@ from shardwise._torch.dispatcher import (
     tree_leaves,
     tree_map_only,
 )
-from shardwise._torch.dynamo import never_compile
 from shardwise._torch.functions import in_function_forward
 from shardwise._torch.tracing import TRACED_TYPES, active_fake_mode
 from shardwise._torch.transforms import in_forward_ad
@@ -224,9 +223,8 @@ def _written(tensors: list[Tensor], value: RecordNode) -> Tensor:
     return target
 
 
-@never_compile
-def _below_autograd(cls: type, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-    kwargs = kwargs or {}
+def _below_autograd(op: OpOverload, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The body of `Deferred.__torch_dispatch__`."""
     if any(kind not in _RECORDABLE for kind in types):
         return NotImplemented
     with DisableTorchFunction():
@@ -241,7 +239,7 @@ def _below_autograd(cls: type, op: OpOverload, types: Any, args: Sequence[Any] =
         return _on_whole_tensors(op, args, kwargs)
 
 
-Deferred.__torch_dispatch__ = classmethod(_below_autograd)  # type: ignore[assignment]
+IMPL.dispatch_deferred = _below_autograd
 
 
 def _views(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -33,7 +33,7 @@ from shardwise._ops.attention.blocks import (
 )
 from shardwise._ops.attention.blockwise import AttentionConfig, AttentionPlan, as_under_autocast
 from shardwise._ops.attention.masks import Masking, can_inspect
-from shardwise._ops.attention.operands import piece_for, without_repeats
+from shardwise._ops.attention.operands import piece_for, unexpanded_mask
 from shardwise._ops.attention.schedule import RingGroup, Schedule
 from shardwise._ops.ring import indices_of, length_of, place_of
 from shardwise._refusal import refusal
@@ -153,7 +153,7 @@ class FlexPattern(NamedTuple):
             return self.score_mod.on_tile([scores], indices, captured(tensors)[0], top)
 
         def seen(indices: list[Tensor]) -> Tensor:
-            found = without_repeats(self.mask_mod.on_tile([], indices, captured(extras)[1], top))
+            found = unexpanded_mask(self.mask_mod.on_tile([], indices, captured(extras)[1], top))
             if self.block is None:
                 return found
             states = _selected(extras[-1], [*indices[:2], *(i // n for i, n in zip(indices[2:], self.block))])

@@ -14,6 +14,7 @@ from shardwise._ops.attention.strategy import AlignedOperand, Strategy, choose_s
 from shardwise._ops.pieces import piece_to_read
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on, to_local
+from shardwise._tensor.spec import without_repeats
 
 
 class OperandPlan:
@@ -46,13 +47,9 @@ def _reshard_separately(
     return lambda *tensors: [to_local(x, *place) for x, place in zip(tensors, places, strict=True)]
 
 
-def without_repeats(mask: Tensor) -> Tensor:
+def unexpanded_mask(mask: Tensor) -> Tensor:
     """An expanded plain mask as it was before, so that it is neither copied nor saved at full size."""
-    if type(mask) is not ShardTensor and not mask.requires_grad:
-        for dim, step in enumerate(mask.stride()):
-            if statically_known_true(step == 0) and guard_or_false(mask.shape[dim] > 1):
-                mask = mask.narrow(dim, 0, 1)
-    return mask
+    return mask if type(mask) is ShardTensor or mask.requires_grad else without_repeats(mask)
 
 
 def _for_own_dims(x: Tensor, layout: Layout, ndim: int) -> Layout:

@@ -21,7 +21,7 @@ from shardwise._graph.multi_step_op import MultiStepOp, run_multi_step
 from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._layout.arranging import axes_on, with_split
 from shardwise._layout.sizes import equal, guard_or_false, known
-from shardwise._ops.attention.operands import mask_resharder, piece_for, without_repeats
+from shardwise._ops.attention.operands import mask_resharder, piece_for, unexpanded_mask
 from shardwise._ops.attention.settings import attention_settings
 from shardwise._ops.attention.strategy import AlignedOperand, balanced_split
 from shardwise._ops.math.contractions import equation
@@ -127,7 +127,7 @@ def product_round_a_ring(call: Call) -> Any:
     if adds and call["alpha"] != 1:
         local = local * call["alpha"]
     if adds and call["beta"] != 0:
-        bias = without_repeats(call.x)
+        bias = unexpanded_mask(call.x)
         layout = AlignedOperand.of(bias.shape, layout_on(call.mesh, bias), ndim).layout_following(rows)
         bias = mask_resharder(call, "self", bias, layout, ndim, rows.split_axes)(bias)
         local = local.add(bias.to(dtype), alpha=call["beta"])

@@ -21,7 +21,7 @@ from shardwise._ops.attention.blockwise import AttentionConfig, blockwise_attent
 from shardwise._ops.attention.deferred_masks import DeferredMask, traced_pattern
 from shardwise._ops.attention.kernels import fuses_dropout
 from shardwise._ops.attention.masks import AlignedMask, MaskPattern, MatrixMask, Unmasked
-from shardwise._ops.attention.operands import OperandPlan, mask_resharder, mask_warning, piece_for, without_repeats
+from shardwise._ops.attention.operands import OperandPlan, mask_resharder, mask_warning, piece_for, unexpanded_mask
 from shardwise._ops.attention.settings import attention_settings
 from shardwise._ops.attention.strategy import SHORT, AlignedOperand, Strategy
 from shardwise._ops.attention.tiles import seeded
@@ -70,7 +70,7 @@ def _lowered(call: Call, deferred: bool) -> Program:
         return lambda *args, **_: (args[0].new_zeros(shape) + sum(x.narrow(-1, 0, 0).sum() for x in args[:3])).to(dtype)
     if not equal(k.shape[:-2], v.shape[:-2]):
         return lambda *args, **kwargs: _with_like_keys_and_values(Call(op, args, kwargs), shape[:-2])
-    mask = mask if mask is None else without_repeats(mask)
+    mask = mask if mask is None else unexpanded_mask(mask)
     ndim, scores, operands = len(shape), (*shape[:-1], k.shape[-2]), [q, k, v, *([] if mask is None else [mask])]
     casts = [
         is_any_autocast_enabled() and x.is_floating_point() and x.dtype not in (dtype, torch.float64) for x in operands
@@ -115,7 +115,7 @@ def _lowered(call: Call, deferred: bool) -> Program:
     by_tiles = deferred and sparse and in_blocks and (not traced or guard_or_false(scores[-1] >= LONG))
 
     def program(*args: Any, **kwargs: Any) -> Any:
-        tensors = [*args[:3], without_repeats(args[3])] if reshard_mask else args[:3]
+        tensors = [*args[:3], unexpanded_mask(args[3])] if reshard_mask else args[:3]
         tensors = [x.to(dtype) if cast else x for x, cast in zip(tensors, casts, strict=True)]
         if OBSERVERS and method and not (in_blocks or traced):
             notify_choice(method)

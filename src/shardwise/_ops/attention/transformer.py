@@ -10,10 +10,11 @@ from torch import Tensor
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout.sizes import guard_or_false
-from shardwise._ops.attention.operands import without_repeats
+from shardwise._ops.attention.operands import unexpanded_mask
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed, whole
+from shardwise._torch.state import peek_tensor_state, tensor_state
 
 _BY_KEY = 1
 """The `mask_type` of a (batch, key) mask. The others broadcast as they are."""
@@ -24,7 +25,7 @@ def _hidden(call: Call) -> Tensor | None:
     mask = call["mask"]
     if mask is None:
         return None
-    return without_repeats(mask[:, None, None] if call["mask_type"] == _BY_KEY and mask.ndim == 2 else mask) != 0
+    return unexpanded_mask(mask[:, None, None] if call["mask_type"] == _BY_KEY and mask.ndim == 2 else mask) != 0
 
 
 def _attended(
@@ -63,7 +64,7 @@ def multi_head_attention(call: Call) -> Any:
 
 @decomposition("_transformer_encoder_layer_fwd")
 def encoder_layer(call: Call) -> Any:
-    x, padding = call["src"], vars(call["src"]).get("_padding")
+    x, padding = call["src"], peek_tensor_state(call["src"]).padding
     hidden = _hidden(call) if padding is None else padding[:, None, None]
 
     def attend(x: Tensor) -> Tensor:
@@ -77,7 +78,7 @@ def encoder_layer(call: Call) -> Any:
         norm = (x.shape[-1:], call[f"norm_weight_{number}"], call[f"norm_bias_{number}"], call["eps"])
         x = x + step(F.layer_norm(x, *norm)) if call["norm_first"] else F.layer_norm(x + step(x), *norm)
     if padding is not None:
-        vars(x)["_padding"] = padding
+        tensor_state(x).padding = padding
     return x
 
 
@@ -101,13 +102,13 @@ def padded_for_nested(call: Call) -> Any:
     padding = _padding_after(call["mask"])
     x = call["t"].masked_fill(padding.unsqueeze(-1), 0)
     x = x if type(x) is ShardTensor else redistributed(x, call.mesh.whole)
-    vars(x)["_padding"] = padding
+    tensor_state(x).padding = padding
     return x
 
 
 @decomposition("to_padded_tensor", "first")
 def fill_padding(call: Call) -> Any:
-    padding = vars(call.x).get("_padding")
+    padding = peek_tensor_state(call.x).padding
     if padding is None:
         raise refusal(
             f"{call.x!r} is not nested, or has lost track of its padding in an encoder layer that has hooks or a "

@@ -24,6 +24,7 @@ from shardwise._layout.sizes import cuts_of
 from shardwise._plan_seam import replaced_in_plan
 from shardwise._torch.checkpoints import outside_checkpoints
 from shardwise._torch.device_cache import keep_if_captured
+from shardwise._torch.state import tensor_state
 
 KEPT_BYTES = 1 << 20
 """Routings whose indices are gone may take this much memory, or as much as the largest tensor that one has served."""
@@ -184,15 +185,16 @@ def _key_of(table: SplitTable, indices: Sequence[Tensor]) -> tuple[Any, ...]:
 
 def routing_of(table: SplitTable, indices: Sequence[Tensor]) -> Routing:
     """The routing on the table's ticket, or else the one that all ranks find by the values of their indices."""
-    routing: Routing | None = None if table.ticket is None else vars(table.ticket).get("routing")
+    routing = None if table.ticket is None else tensor_state(table.ticket).routing
     # A ticket that `x[index]` has left must not let `index_select` take negative indices.
     return routing if routing and (table.wraps or not routing.has_negative) else search_routing(table, indices, 0)[0]
 
 
 def ticket_for(table: SplitTable, indices: Sequence[Tensor], trust: int) -> Tensor:
-    """A tensor that a graph can pass on. It has two attributes: the `routing`, and the least `trust` of any rank."""
+    """A tensor that a graph can pass on. Its state has the routing, and the least `trust` of any rank."""
     ticket = indices[0].new_empty(1)
-    vars(ticket)["routing"], vars(ticket)["trust"] = search_routing(table, indices, trust)
+    state = tensor_state(ticket)
+    state.routing, state.routing_trust = search_routing(table, indices, trust)
     return ticket
 
 

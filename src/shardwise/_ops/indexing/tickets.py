@@ -11,7 +11,6 @@ All ranks must use the ticket, or none. So they agree when it is made on how lon
 Where an unseen write is possible all the same, the device compares the values with the routing's, and a change raises.
 """
 
-from collections import deque
 from typing import Any, NamedTuple
 
 import torch
@@ -24,11 +23,11 @@ from shardwise._layout.sizes import equal
 from shardwise._ops.indexing.remote_rows import SplitTable, with_ticket
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
-from shardwise._tensor.materialized import writes_to
 from shardwise._tensor.scope import SCOPE
 from shardwise._torch.autograd import current_autograd_node
 from shardwise._torch.checkpoints import outside_checkpoints
 from shardwise._torch.device_cache import is_capturing
+from shardwise._torch.state import TensorState, storage_state, tensor_state
 from shardwise._torch.tracing import graph_being_traced, is_traced, mutation_count
 from shardwise._torch.transforms import are_functorch_transforms_active
 
@@ -78,27 +77,27 @@ def routed(table: SplitTable, index: Tensor, share: Layout, local: Tensor) -> Sp
     if not has_counts or are_functorch_transforms_active() or (traced and graph is None):
         return with_ticket(table, [local], _ONCE)
 
-    shared = vars(index.untyped_storage())
+    shared = storage_state(index)
     own = index._local if type(index) is ShardTensor else index
     version = 0 if own.is_inference() else own._version
-    writes = writes_to(index) if is_split else (version, mutation_count(index))
+    writes = shared.writes if is_split else (version, mutation_count(index))
     state = writes, index.dtype, local.device, share.mesh.key, table.silent, graph
     geometry = *index.shape, *index.stride(), index.storage_offset()
     wanted = _Note(table, share, geometry, state, _model_calls, version)
-    notes: deque[_Note] = shared.setdefault("routings", deque(maxlen=_MOST_VIEWS))
-    is_exposed = not is_split or "aliased" in shared
+    notes = shared.routings
+    is_exposed = not is_split or shared.has_plain_alias
     is_compared = is_exposed or is_capturing(local.device)  # a replay of a CUDA graph sees no count of writes
 
     for place, note in enumerate(notes):
         if note.is_for(wanted):
             if traced or (_holds(note) and (not is_compared or _is_unchanged(note, version, local))):
                 return table._replace(ticket=note.table.ticket)
-            del notes[place]
+            shared.routings = notes = [*notes[:place], *notes[place + 1 :]]
             break
     trust = _UNTIL_WRITTEN if not is_exposed else _IN_THIS_CALL if SCOPE.in_model else _ONCE
     table = with_ticket(table, [local], _ONCE if traced else trust)
     current = [note for note in notes if note.state[0] == writes]
-    shared["routings"] = deque([*current, wanted._replace(table=table)], _MOST_VIEWS)
+    shared.routings = [*current, wanted._replace(table=table)][-_MOST_VIEWS:]
     return table
 
 
@@ -107,8 +106,13 @@ def _is_in_a_call() -> bool:
     return SCOPE.in_model or current_autograd_node() is not None
 
 
+def _state_of(note: _Note) -> TensorState:
+    assert note.table.ticket is not None
+    return tensor_state(note.table.ticket)
+
+
 def _holds(note: _Note) -> bool:
-    trust = vars(note.table.ticket)["trust"]
+    trust = _state_of(note).routing_trust
     return bool(trust == _UNTIL_WRITTEN or (trust == _IN_THIS_CALL and _is_in_a_call() and note.call == _model_calls))
 
 
@@ -117,7 +121,8 @@ def _is_unchanged(note: _Note, version: int, local: Tensor) -> bool:
     """False after a write that torch has counted. Any other raises, since the peers may have used the ticket."""
     if version != note.piece_version:
         return False
-    for kept in vars(note.table.ticket)["routing"].indices:
+    routing = _state_of(note).routing
+    for kept in routing.indices if routing else ():
         if not local.is_cpu:
             torch._assert_async((local == kept).all(), _UNSEEN_WRITE)
         elif not torch.equal(local, kept):

@@ -19,9 +19,9 @@ from shardwise._layout import Layout
 from shardwise._ops.pieces import partial_grad_layout
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, to_local
-from shardwise._tensor.materialized import writes_to
 from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.spec import dense_spec
+from shardwise._torch.state import storage_state
 from shardwise._torch.tensors import preserve_version_counters
 from shardwise._torch.transforms import are_functorch_transforms_active
 
@@ -68,7 +68,7 @@ def _shaped(x: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _writes_to(x: Tensor) -> int:
-    return writes_to(x) if type(x) is ShardTensor else 0 if x.is_inference() else x._version
+    return storage_state(x).writes if type(x) is ShardTensor else 0 if x.is_inference() else x._version
 
 
 def _follow_write(target: Tensor, written: Tensor, *aliases: Tensor) -> None:
