@@ -1,6 +1,6 @@
-"""Which rank works on each block of queries, and in which stage it fetches each block of keys that those read.
+"""Load balancing decides which rank computes each block of queries, and in which stage it fetches each KV block.
 
-Every rank works this out for all ranks, and must find the same. So no sum here is of floating-point numbers. It goes
+Every rank works this out for all ranks, and must find the same answer, so the loads are summed as integers. It goes
 through the ranks one at a time and keeps only its own messages, so it never holds a table of all ranks and all blocks.
 """
 
@@ -13,34 +13,37 @@ from numpy.typing import NDArray
 from shardwise._ops.attention.blocks import BlockGrid, Blocks, Integers, positions_by_label
 
 UNEVEN = 1.05
-"""Queries move only if a rank has more than this much of the mean work."""
+"""Queries are offloaded only if some rank has more than this multiple of the mean work."""
 EVEN = 1.02
-"""They then move until none has more than this."""
+"""Offloading stops when no rank has more than this multiple of the mean work."""
 WORTH_MOVING = 128
-"""A query that reads fewer keys is quicker to work on than to send."""
+"""A query that reads fewer keys than this is quicker to compute than to send."""
 NEVER = -1
+"""This stage number marks a KV block that is not fetched."""
 
 
 Reads = Callable[[Integers], NDArray[np.uint8]]
-"""Gives, for these blocks of queries and every block of keys, a number that is proportional to the work for a pair."""
+"""This function maps blocks of queries to their relative work against every block of keys."""
 
 
 class Assignment(NamedTuple):
+    """An assignment says who computes each block of queries, and when KV blocks travel to and from this rank."""
+
     workers: Integers
-    """The rank that works on each block of queries."""
+    """For each block of queries, this is the rank that computes it."""
     loads: Integers
-    """For each rank, a number that is proportional to the scores that it computes."""
+    """For each rank, this is proportional to the number of scores that it computes."""
     fetched: Integers
-    """How many of its peers' keys each rank reads."""
+    """For each rank, this is how many of its peers' keys it reads."""
     fetch_stage: Integers
-    """The stage in which this rank fetches each block of keys. `NEVER` for its own, and for those that it skips."""
+    """For each KV block, this is the stage in which this rank fetches it. It is `NEVER` if own or skipped."""
     send_stage: Integers
-    """The same for each rank, and this rank's blocks of keys only."""
+    """For each peer and each of this rank's KV blocks, this is the stage in which the peer fetches it."""
     stage_count: int
 
 
 def assign(grid: BlockGrid, reads: Reads, ranks: int, this_rank: int, may_offload: bool) -> Assignment:
-    """Shares out the work among `ranks` ranks, of which this one is number `this_rank`."""
+    """Share out the work among `ranks` ranks. Without `may_offload`, every rank computes its own queries."""
     queries, keys = grid
     workers = queries.owner
     if may_offload:
@@ -77,37 +80,41 @@ def _totals(owners: Integers, values: Integers, ranks: int) -> Integers:
 
 
 def _balanced(owners: Integers, costs: Integers, may_offload: NDArray[np.bool_], ranks: int) -> Integers:
-    """The busiest rank lends its dearest blocks to the idlest, again and again. Those are the fewest rows to send."""
+    """Return the rank that computes each block of queries, after greedy balancing.
+
+    The busiest rank repeatedly offloads its most expensive blocks to the idlest, since that sends the fewest rows.
+    """
     loads = _totals(owners, costs, ranks)
     mean = sum(loads.tolist()) / ranks
     if loads.max() <= UNEVEN * mean:
         return owners
-    workers, price = owners.copy(), costs.tolist()
-    dearest_first = np.argsort(costs, kind="stable")[::-1]
-    dearest_first = dearest_first[may_offload[dearest_first]]
-    spare = [dearest_first[positions].tolist() for positions in positions_by_label(owners[dearest_first], ranks)]
+    workers, cost_of = owners.copy(), costs.tolist()
+    costliest_first = np.argsort(costs, kind="stable")[::-1]
+    costliest_first = costliest_first[may_offload[costliest_first]]
+    spare = [costliest_first[positions].tolist() for positions in positions_by_label(owners[costliest_first], ranks)]
     may_give = loads > mean
     while may_give.any():
         busiest, idlest = int((loads * may_give).argmax()), int(loads.argmin())
         high, low = int(loads[busiest]), int(loads[idlest])
         if high <= EVEN * mean:
             break
-        helpful = [block for block in spare[busiest] if low + price[block] < high]
+        helpful = [block for block in spare[busiest] if low + cost_of[block] < high]
         may_give[busiest] = bool(helpful)
         for count, block in enumerate(helpful):
-            if count and price[block] / 2 > min(high - mean, mean - low):
+            if count and cost_of[block] / 2 > min(high - mean, mean - low):
                 break
             workers[block] = idlest
             spare[busiest].remove(block)
-            high, low = high - price[block], low + price[block]
+            high, low = high - cost_of[block], low + cost_of[block]
         loads[busiest], loads[idlest] = high, low
     return workers
 
 
 def _progress(keys: Blocks, backwards: Integers, work: Integers, rank: int) -> NDArray[np.float64]:
-    """For each block of keys, how far from 0 to 1 `rank` is through its fetches when it gets that block, or `NEVER`.
+    """Return, for each KV block, how far from 0 to 1 `rank` is through its fetches when it gets it, or `NEVER`.
 
-    Each rank starts with the rank before it, so that all send at once. `backwards` lists the last rank's blocks first.
+    Each rank starts with the rank before it, as in a ring, so that all send at once. `backwards` lists the blocks with
+    the last rank's first.
     """
     after, from_own = len(backwards) - keys.owner.searchsorted([rank + 1, rank])
     blocks = np.concatenate([backwards[from_own:], backwards[:after]])

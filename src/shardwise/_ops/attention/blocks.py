@@ -1,4 +1,9 @@
-"""The matrix of scores as a grid of blocks, each of which is hidden, partly seen or wholly seen. Host arrays only."""
+"""This module divides the score matrix into a grid of blocks, and covers the visible blocks with tiles.
+
+A *block* is the unit of masking and of load balancing. It is `EMPTY` if the mask hides all its scores, `FULL` if it
+hides none, and `PARTIAL` otherwise. A *tile* is a rectangle of blocks that one kernel call computes. Everything here
+works on NumPy arrays on the host.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -12,41 +17,42 @@ from shardwise._ops.ring import Place, length_of
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
 States = NDArray[np.uint8]
-"""One of those three for each sample, block of queries and block of keys. One sample may stand for all."""
+"""This array has the state of each sample, block of queries and block of keys. One sample may stand for all."""
 Integers = NDArray[np.int64]
 BlockSelection = slice | Integers
-"""Some blocks of queries."""
+"""A selection is a slice or an array of the numbers of blocks of queries."""
 StatesOf = Callable[[BlockSelection], States]
-"""Gives the states of some blocks of queries, so that the whole grid is never held."""
+"""This function gives the states of some blocks of queries, so that the whole grid is never held."""
 
 SMALLEST_BLOCK, LARGE_BLOCK = 16, 256
 BLOCKS_PER_RANK = 32
-"""Work is shared out in whole blocks, so this bounds how uneven it stays."""
+"""Work is shared out in whole blocks, so this number bounds how uneven it stays."""
 MOST_BLOCKS = 4096
 
 
 class BlockRun(NamedTuple):
-    """Consecutive blocks of one rank's piece."""
+    """A run is a range of consecutive blocks in one rank's piece."""
 
     owner: int
     rows: slice
-    """Within that piece."""
+    """These are the run's rows within the owner's piece."""
     blocks: slice
 
 
 class Blocks(NamedTuple):
-    """The pieces of the queries or of the keys, one after another, each cut into blocks."""
+    """These arrays describe each block of the queries or of the keys, with the ranks' pieces one after another."""
 
     owner: Integers
     start: Integers
-    """Within the owner's piece."""
+    """This is each block's first row within its owner's piece."""
     size: Integers
     first: Integers
-    """The lowest index in the whole dim."""
+    """This is each block's lowest global index, as `last` is its highest."""
     last: Integers
 
     @staticmethod
     def of(places: Sequence[Place]) -> "Blocks":
+        """Cut the pieces at `places` into blocks. No block spans two pieces."""
         total = sum(map(length_of, places))
         count = min(max(BLOCKS_PER_RANK * len(places), total // LARGE_BLOCK), MOST_BLOCKS)
         step = max(-(-total // (count * SMALLEST_BLOCK)), 1) * SMALLEST_BLOCK
@@ -59,7 +65,7 @@ class Blocks(NamedTuple):
         return Blocks(*np.concatenate(found, 1))
 
     def runs(self, numbers: Integers) -> list[BlockRun]:
-        """The blocks with these rising numbers, in as few runs as hold them."""
+        """Group the blocks with these rising numbers into as few runs as possible."""
         breaks = np.flatnonzero((np.diff(numbers) > 1) | (np.diff(self.owner[numbers]) > 0)) + 1
         edges = [0, *breaks, len(numbers)] if len(numbers) else []
         return [self._run(int(numbers[a]), int(numbers[b - 1])) for a, b in pairwise(edges)]
@@ -70,16 +76,20 @@ class Blocks(NamedTuple):
 
 
 class BlockGrid(NamedTuple):
+    """The grid has a row for each block of queries, and a column for each block of keys."""
+
     queries: Blocks
     keys: Blocks
 
     def uniform(self, state: int, chosen: BlockSelection) -> States:
+        """Return states in which all blocks of the chosen queries have `state`."""
         return np.full((1, len(self.queries.size[chosen]), len(self.keys.size)), state, np.uint8)
 
     def band(self, lowest: Integers, highest: Integers) -> States:
-        """Each query sees one range of keys, whose ends do not fall from one query to the next.
+        """Return the states of a mask in which each query sees one range of keys, whose ends never fall.
 
-        The arguments have a row for each block of queries: that end, for its first query and for its last.
+        `lowest` and `highest` have a row for each block of queries, with that end of the range for the block's first
+        query and for its last.
         """
         first, last = self.keys.first, self.keys.last
         some = (last >= lowest[:, :1]) & (first <= highest[:, 1:])
@@ -92,18 +102,18 @@ class BlockGrid(NamedTuple):
 
 
 def positions_by_label(labels: Integers, count: int) -> list[Integers]:
-    """For each label from 0 to `count` - 1, the rising positions that have it. Negative labels are left out."""
+    """Return the rising positions of each label from 0 to `count` - 1. Negative labels are left out."""
     order = np.argsort(labels, kind="stable")
     return [order[start:stop] for start, stop in pairwise(labels[order].searchsorted(np.arange(count + 1)).tolist())]
 
 
 def states_of(some: NDArray[np.bool_], every: NDArray[np.bool_]) -> States:
-    """From whether some pair of a block is seen, and whether every pair is."""
+    """Return the states of blocks, from whether some score of each is visible, and whether every score is."""
     return some.astype(np.uint8) + (some & every)
 
 
 def readers(states: States) -> NDArray[np.uint8]:
-    """For each block, a number that is proportional to how many samples compute it."""
+    """Return, for each block, a byte that is proportional to the number of samples that compute it."""
     if len(states) == 1:
         return (states[0] != EMPTY).astype(np.uint8)
     counts = np.count_nonzero(states, 0)
@@ -112,36 +122,43 @@ def readers(states: States) -> NDArray[np.uint8]:
 
 ALL = slice(None)
 _EDGE = 32
-"""Reading a row and merging its result costs as much as this many scores."""
+"""Reading a row of a tile and merging its result costs as much as this many scores."""
 
 
 class Tile(NamedTuple):
+    """A tile is a rectangle of scores that one kernel call computes."""
+
     rows: slice
-    """Within a run of queries."""
+    """The rows count from the start of a run of queries."""
     keys: slice
-    """Within a run of keys."""
+    """The keys count from the start of a run of keys."""
     masked: bool = False
-    """Whether it needs a bias."""
+    """This is true if the tile needs a bias."""
     triangle: bool = False
-    """Whether it is a square on the diagonal, which a kernel masks causally by itself."""
+    """This is true for a square on the diagonal, which a kernel masks causally by itself."""
     samples: slice = ALL
     window: Window | None = None
-    """What a kernel that knows windows and documents masks by itself."""
+    """A kernel that supports windows and packed documents applies this mask by itself."""
 
 
 Tiler = Callable[[slice, slice], list[Tile]]
-"""From a range of queries and one of keys in the whole matrix, to tiles that need no bias and hold all that is seen."""
+"""A tiler covers the visible scores of global ranges of queries and keys with tiles that need no bias."""
 
 
 class TileCosts(NamedTuple):
+    """This cost model decides between a few large tiles and many that fit the mask closely."""
+
     call: float
-    """Of one more tile, in scores of every sample and head."""
+    """One more tile costs as much as this many scores of every sample and head."""
     bias: float
-    """How much dearer a score is with a bias."""
+    """A score with a bias costs this many times as much as one without."""
 
 
 def cover_with_tiles(states: States, heights: Integers, widths: Integers, costs: TileCosts) -> list[Tile]:
-    """Tiles for all samples at once or for each by itself, whichever is cheaper. Blocks have these sizes."""
+    """Cover the visible blocks with tiles, for all samples at once or for each alone, whichever is cheaper.
+
+    `heights` and `widths` are the sizes of the blocks.
+    """
     edges = [np.concatenate([[0], sizes.cumsum()]).tolist() for sizes in (heights, widths)]
     shared = np.where(states.min(0) == FULL, FULL, states.max(0).clip(max=1))
     cost, tiles = _cheapest(shared, 0, 0, edges, costs)
@@ -157,7 +174,10 @@ def cover_with_tiles(states: States, heights: Integers, widths: Integers, costs:
 def _cheapest(
     states: States, top: int, left: int, edges: list[list[int]], costs: TileCosts
 ) -> tuple[float, list[Tile]]:
-    """One tile round all that is seen, or the cheapest tiles of its two halves. `top` and `left` count blocks."""
+    """Return the cost and tiles of the cheaper cover: one bounding tile, or the best tiles of its two halves.
+
+    `top` and `left` count blocks, and `edges` has the row and the key at which each block starts.
+    """
     rows, columns = (np.flatnonzero(states.any(dim)) for dim in (1, 0))
     if not len(rows):
         return 0, []
@@ -180,7 +200,7 @@ def _cheapest(
 
 
 def causal_tiles(rows: slice, keys: slice) -> list[Tile]:
-    """The square that the diagonal crosses, and what lies before and after it. The arguments are global."""
+    """Tile global ranges under a causal mask: the square on the diagonal, and the full tiles left of and below it."""
     start, stop = max(rows.start, keys.start), min(rows.stop, keys.stop)
     rectangles = [
         (rows.start, rows.stop, keys.start, min(rows.start, keys.stop), False),

@@ -1,4 +1,4 @@
-"""Attention tile by tile, as one differentiable call. Backward fetches the keys again, so that none is kept.
+"""Blockwise attention runs tile by tile, as one differentiable op. Backward fetches the keys again, so none is saved.
 
 Along a mesh axis that splits the keys but not the queries, no keys travel: the ranks merge their results.
 """
@@ -37,38 +37,39 @@ from shardwise._torch.tracing import is_traced
 
 
 class AttentionConfig(NamedTuple):
-    """What is computed, whatever the split."""
+    """The config says what an attention call computes, independently of how its operands are split."""
 
     pattern: MaskPattern
     causal: bool
     scale: float | None
     backends: tuple[int, ...]
-    """The fused kernels that may be used, the best first."""
+    """These fused kernels may be used, and the best comes first."""
     dropout: float = 0.0
     fused_dropout: bool = False
-    rounds_totals: bool = False
-    """Whether one process has the CPU's fused backward, which loses the total of a row whose bias swamps it."""
+    loses_swamped_sums: bool = False
+    """This is true if one process would run the CPU's fused backward, which loses the sum of a swamped row."""
     method: str = ""
-    """How the work is shared out, for `shardwise.trace`."""
+    """This text tells `shardwise.trace` how the work is shared out."""
     kernel: AttentionKernel | None = None
-    """The user's own, in place of `backends`. It is pickled into graphs. The pattern's tiles must need no bias."""
+    """An external kernel replaces `backends`. It is pickled into graphs, and its tiles must need no bias."""
     sinks: bool = False
-    """Whether the last extra has one more score for each head, whose key has a value of 0. It gets no gradient."""
+    """If true, the last extra has an attention sink for each head: a score with value 0 and no gradient."""
 
 
 class BlockwiseOp(NamedTuple):
-    """All that a graph is specialised on. Its numbers are those of a `RingGroup`.
+    """This is the static part of a blockwise call, and so all that a compiled graph is specialised on.
 
-    Its tensors are q, k, v, the extras of the pattern, the seed of fused dropout, and the noise of any dropout.
+    Its methods take `tensors` and `numbers`. The tensors are q, k, v, the pattern's extras, the seed of fused dropout,
+    and the noise of any dropout. The numbers are those that `RingGroup` takes.
     """
 
     ndim: int
     rows: StaticLayout
     keys: StaticLayout
-    """The splits of the keys' rows, and no others."""
+    """This layout has the splits of the keys' sequence, and no others."""
     config: AttentionConfig
     trainable: tuple[int, ...]
-    """The extras that need a gradient."""
+    """These are the positions of the extras that need a gradient."""
 
     def ring_group(self, q: Tensor, numbers: list[int]) -> RingGroup:
         return ring_group_for(self.ndim, self.rows, self.keys, tuple(numbers), q.shape[-1], q.is_cpu)
@@ -82,7 +83,7 @@ class BlockwiseOp(NamedTuple):
         return tensors[3 : len(tensors) - bool(self.config.dropout) - self.config.fused_dropout]
 
     def with_resolved_mask(self, tensors: Sequence[Tensor], numbers: list[int]) -> tuple["BlockwiseOp", list[Tensor]]:
-        """In eager code, the job and the tensors with which backward need not look at a mask again."""
+        """Return an op and tensors with the mask resolved, so that an eager backward need not analyse it again."""
         tensors = [waited(x) for x in tensors]
         masking = self.masking(self.ring_group(tensors[0], numbers), tensors)
         # Without extras nothing is saved, since a checkpoint's second run may find that a deferred mask has memory.
@@ -92,8 +93,9 @@ class BlockwiseOp(NamedTuple):
         return op, [*tensors[:3], *(saved or extras), *tensors[3 + len(extras) :]]
 
     def tile_context(self, ring: RingGroup, tensors: Sequence[Tensor], fusable: bool, forward: bool) -> TileContext:
+        """Collect what the tiles of one pass share, and decide whether they may use fused kernels."""
         config, q, masking = self.config, tensors[0], self.masking(ring, tensors)
-        swamps = masking.swamps and (forward or not config.rounds_totals)
+        swamps = masking.swamps and (forward or not config.loses_swamped_sums)
         # A CUDA graph would replay the seeds of its capture, whereas it draws the key anew.
         seed = tensors[-2] if config.fused_dropout and not is_capturing(q.device) else None
         # No kernel gives a mask's gradient, and dropout must draw in the same way in both passes.
@@ -110,7 +112,7 @@ class BlockwiseOp(NamedTuple):
         )
 
     def forward_shapes(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
-        """The result, and each row's peak and total."""
+        """Return empty tensors for the result, and for each row's max and sum."""
         q, _, v = tensors[:3]
         statistics = [q.new_empty(*q.shape[:-1], 1, dtype=accumulator(q.dtype)) for _ in range(2)]
         return [q.new_empty(*q.shape[:-1], v.shape[-1]), *statistics]
@@ -134,7 +136,10 @@ class BlockwiseOp(NamedTuple):
         return [x.new_empty(x.shape) for x in (*inputs[:3], *(inputs[3 + i] for i in self.trainable))]
 
     def backward(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
-        """The first number counts the tensors before the job's own, which are `given` to `Scores.gradients`."""
+        """Return the gradients of q, k, v and the trainable extras.
+
+        Before the op's own tensors come those that `Scores.gradients` takes as `given`. The first number counts them.
+        """
         (grad, out, row_max, row_sum, *lse_grad), inputs = tensors[: numbers[0]], tensors[numbers[0] :]
         context = self.tile_context(
             self.ring_group(inputs[0], numbers[1:]), inputs, fusable=not lse_grad, forward=False
@@ -142,19 +147,16 @@ class BlockwiseOp(NamedTuple):
         trainable = {i: torch.zeros_like(inputs[3 + i], dtype=accumulator(inputs[3 + i].dtype)) for i in self.trainable}
         given = grad, out, finite(row_max), _nonzero(row_sum), *lse_grad
         found = *passes.backward_pass(context, inputs[0], inputs[1], inputs[2], given, trainable), *trainable.values()
-        return [blank.copy_(x) for blank, x in zip(self.backward_shapes(tensors, numbers), found, strict=True)]
+        return [out.copy_(x) for out, x in zip(self.backward_shapes(tensors, numbers), found, strict=True)]
 
     def differentiable_backward(
         self, grad: Tensor, row_max: Tensor, tensors: Sequence[Tensor], numbers: list[int]
     ) -> list[Tensor | None] | None:
-        """`backward` for `create_graph=True`, which keeps this rank's scores. None where there is no such thing."""
+        """Do `backward` for `create_graph=True`, keeping this rank's scores. Return None where that is unsupported."""
         # Aliases, since the inputs may be one tensor or depend on one another.
         inputs, ring = [x.view_as(x) for x in tensors], self.ring_group(tensors[0], numbers)
-        context, partial_layout, row_max = (
-            self.tile_context(ring, inputs, fusable=False, forward=False),
-            ring.partial_layout,
-            finite(row_max),
-        )
+        context = self.tile_context(ring, inputs, fusable=False, forward=False)
+        partial_layout, row_max = ring.partial_layout, finite(row_max)
         by_index = context.masking.seen or context.masking.modify
         if not ring.same_batch or self.config.fused_dropout or by_index or context.kernel is not None:
             return None
@@ -179,12 +181,12 @@ class BlockwiseOp(NamedTuple):
 
 
 def _nonzero(row_sum: Tensor) -> Tensor:
-    """A row that sees no key has a total of 0."""
+    """Make the sums safe to divide by. A row that sees no key has a sum of 0."""
     return row_sum.masked_fill(row_sum == 0, 1)
 
 
 class _Attention(Function):
-    """The result. With `statistics`, also each row's log-sum-exp and its peak."""
+    """This Function returns the result and, with `statistics`, each row's log-sum-exp and max."""
 
     @staticmethod
     def forward(
@@ -222,6 +224,8 @@ class _Attention(Function):
 
 
 class _Gradients(Function):
+    """Backward is a Function too, so that differentiating it gives a clear error."""
+
     @staticmethod
     def forward(ctx: Any, op: BlockwiseOp, numbers: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
         multi_step = MultiStepOp(op.backward, op.backward_shapes)
@@ -250,23 +254,27 @@ def blockwise_attention(
     conform: Callable[[Tensor], Tensor] = Tensor.contiguous,
     statistics: bool = False,
 ) -> tuple[Tensor, ...]:
-    """This rank's `rows`, for scores of `shape`. `tensors` are a `BlockwiseOp`'s, `numbers` the pattern's."""
+    """Compute this rank's piece of attention, whose whole score matrix has `shape`.
+
+    `rows` and `keys` are the layouts of the queries and the keys. `tensors` are those of a `BlockwiseOp`, and `numbers`
+    those of the pattern. `conform` gives the result its strides.
+    """
     ndim = len(shape)
     q, k, v = (with_dims(x, ndim) for x in tensors[:3])
     q, keys = q.expand(*rows.local_shape(shape)[:-1], -1), keys.with_splits(keys.on(ndim - 2))
     trainable = tuple(i for i, x in enumerate(tensors[3:]) if x.requires_grad and torch.is_grad_enabled())
-    op, numbers = (
-        BlockwiseOp(ndim, rows.static, keys.static, config, trainable),
-        [*rows.flat_sizes, *keys.flat_sizes, *numbers],
-    )
-    return _attention(op, [*shape, *numbers], conform, statistics, q, k, v, *tensors[3:])
+    op = BlockwiseOp(ndim, rows.static, keys.static, config, trainable)
+    numbers = [*shape, *rows.flat_sizes, *keys.flat_sizes, *numbers]
+    return _attention(op, numbers, conform, statistics, q, k, v, *tensors[3:])
 
 
 def with_dims(x: Tensor, ndim: int) -> Tensor:
+    """Put dims of size 1 in front of `x` until it has `ndim` dims."""
     return x[(None,) * (ndim - x.ndim)] if x.ndim < ndim else x
 
 
 def as_under_autocast(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Cast the operands as autocast would for torch's own attention."""
     device = operands[0].device.type
     if is_any_autocast_enabled() and torch.is_autocast_enabled(device):
         return [x if x.dtype is torch.float64 else x.to(torch.get_autocast_dtype(device)) for x in operands]
@@ -274,16 +282,19 @@ def as_under_autocast(operands: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 class AttentionPlan:
-    """The plan for calls with operands like these, which have heads, rows and widths as their last dims."""
+    """The plan reshards q, k and v, and joins the results, for `flex_attention`, `varlen_attn` and other kernels.
+
+    It serves all calls with operands like the given ones, whose last dims are the heads, the tokens and the width.
+    """
 
     def __init__(self, mesh: MeshInfo, operands: Sequence[Tensor], sparse: bool, traced: bool) -> None:
         (q, k, v), self._traced = operands, traced
         self.shape = *q.shape[:-1], k.shape[-2]
-        """Of the scores."""
+        """This is the shape of the whole score matrix."""
         plan = OperandPlan(mesh, self.shape, operands, grouped=True, sparse=sparse)
         self.strategy, self.reshard, self._result_shape = plan.strategy, plan.reshard, (*q.shape[:-1], v.shape[-1])
         self.order = order_of(q.shape, q.stride()) if guard_or_false(q.stride(-1) == 1) else None
-        """That of the result in memory."""
+        """This is the order of the result's dims in memory."""
 
     def run(
         self,
@@ -293,7 +304,7 @@ class AttentionPlan:
         numbers: Sequence[int],
         statistics: int,
     ) -> list[Tensor]:
-        """The result, and so many of these two: each row's log-sum-exp, and its peak."""
+        """Run blockwise attention. Return the result and the first `statistics` of each row's log-sum-exp and max."""
         strategy = self.strategy
         tensors, config = [*self.reshard(*operands), *extras], config._replace(method=strategy.method)
         conform = dense_spec(self._result_shape, self.order, tensors[0].dtype, strategy.rows, self._traced).conform
@@ -303,11 +314,11 @@ class AttentionPlan:
         return [self.result(out), *(self.statistic(x.squeeze(-1), strategy.result_layout) for x in rows[:statistics])]
 
     def result(self, local: Tensor) -> Tensor:
-        """From this rank's part of the work, split like the queries."""
+        """Join the ranks' local results into a tensor that is split like the queries."""
         return self._joined(local, self._result_shape, self.order, self.strategy.result_layout)
 
     def statistic(self, local: Tensor, layout: Layout) -> Tensor:
-        """The same for one number in each row, split as `layout` says."""
+        """Join a local tensor with one number for each row into a tensor with `layout`."""
         return self._joined(local, self.shape[:-1], None, layout)
 
     def _joined(self, local: Tensor, shape: Shape, order: Shape | None, layout: Layout) -> Tensor:

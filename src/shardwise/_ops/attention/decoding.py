@@ -1,4 +1,4 @@
-"""Attention of a few plain queries to split keys, without gradients, as in a decoding step.
+"""This is the fast path for a decoding step, in which a few plain queries attend to a split KV cache without gradients.
 
 Each rank runs one fused kernel on its keys. One collective then shares the results and their log-sum-exps, by which
 every rank merges them. The keys have a new length at each token, so nothing here is planned for a length.
@@ -26,13 +26,12 @@ _PLANS_KEPT = 256
 
 
 class _DecodingPlan(NamedTuple):
-    """What holds for any number of keys."""
+    """The plan has the kernel, and the shape, strides and dtype of one process's result. It suits any key count."""
 
     kernel: AttentionKernel
     shape: Shape
     stride: Shape
     dtype: torch.dtype
-    """These three are those of one process's result."""
 
 
 _PLANS: dict[tuple[Any, ...], _DecodingPlan | None] = {}
@@ -79,7 +78,10 @@ def attend_to_cache(call: Call) -> Any:
 def _to_own_keys(
     plan: _DecodingPlan, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None
 ) -> Tensor:
-    """The result and its log-sum-exp side by side. A row that sees no key here has zeros and the lowest number."""
+    """Attend to this rank's keys, and return the result with its log-sum-exp as one more column.
+
+    A row that sees no key here gets zeros and the lowest finite log-sum-exp.
+    """
     wide = accumulator(plan.dtype)
     if not k.shape[2]:
         own = q.new_zeros(*plan.shape[:3], plan.shape[3] + 1, dtype=wide)
@@ -97,7 +99,7 @@ def _to_own_keys(
 
 
 def _plan_for(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> _DecodingPlan | None:
-    """None if no kernel takes the call. The plan rests on global sizes, so all ranks have the same."""
+    """Return the cached plan, or None if no kernel takes the call. It rests on global sizes, so all ranks agree."""
     key = (
         *(q.shape, q.stride(), q.dtype, q.device, call["enable_gqa"], kernel_settings()),
         *(k.shape[:2], k.shape[3], k.stride(3), k.dtype, k.device, v.shape[3], v.stride(3), v.dtype, v.device),

@@ -1,6 +1,8 @@
-"""A deferred mask as tiles that are computed when they are needed, and the states of its blocks.
+"""This module handles a mask that a split model has left deferred. Its tiles are computed on demand from its record.
 
-Bounds settle most blocks. Only those that they leave open, such as the edges of a window, are computed to find out.
+The mask's rows never exist in full. Interval arithmetic on the record settles the state of most blocks. Only those that
+it leaves undecided, such as the edges of a window, are computed to find out. In a compiled graph, the attention op
+carries the flattened record, and rebuilds it when the graph runs.
 """
 
 import math
@@ -42,17 +44,19 @@ from shardwise._torch.tracing import size_hint
 
 
 class RecordedMask(NamedTuple):
+    """This wraps the record of a deferred mask, and computes any part of the mask from it."""
+
     node: RecordNode
     dtype: torch.dtype
-    """What autocast makes of the mask."""
+    """This is the mask's dtype after autocast."""
 
     def shape_at(self, places: Sequence[Place]) -> list[int]:
-        """The shape of `at(places)`. There is a place for each dim of the scores."""
+        """Return the shape of `at(places)`. There is a place for each dim of the scores."""
         sizes = [1] * (len(places) - len(self.node.shape)) + [*self.node.shape]
         return [1 if size == 1 else length_of(place) for size, place in zip(sizes, places, strict=True)]
 
     def at(self, places: Sequence[Place]) -> Tensor:
-        """This part of the mask, to be read only."""
+        """Compute the part of the mask at `places`. The caller must not write to it."""
         node, shape = self.node, self.shape_at(places)
         if not math.prod(shape):
             return torch.empty(shape, dtype=self.dtype, device=node.device)
@@ -70,18 +74,18 @@ class RecordedMask(NamedTuple):
         return picked(parts[0] if len(parts) == 1 else torch.cat(parts, rows), [rows]).reshape(shape)
 
     def largest_temporary(self, rows: int, columns: int) -> int:
-        """The elements of the largest tensor on the way to so many rows and columns."""
+        """Return the elements of the largest tensor that computing so many rows and columns takes."""
         return largest_intermediate(self.node, (*[None] * (len(self.node.shape) - 2), (0, rows), (0, columns)))
 
     @property
     def has_tiles(self) -> bool:
-        """Whether a row can be computed without most of the others."""
+        """Tell whether a row can be computed without computing most of the others."""
         rows, columns = self.node.shape[-2:]
         return 2 * self.largest_temporary(1, columns) < size_hint(rows) * size_hint(columns)
 
 
 def _classify_run(ring: RingGroup, record: RecordedMask, run: BlockRun, causal: bool) -> tuple[States, bool]:
-    """The states of a run of queries, and whether one of those may see only keys whose bias is below `SWAMPING`."""
+    """Return the block states of a run of queries, and whether any of its rows may be swamped (see `SWAMPING`)."""
     (queries, keys), batch = ring.grid, record.shape_at([*ring.batch, slice(0, 0), slice(0, 0)])[:-2]
     if not math.prod(batch) or not len(keys.size):
         return np.zeros((1, length_of(run.blocks), len(keys.size)), np.uint8), False
@@ -96,25 +100,28 @@ def _classify_run(ring: RingGroup, record: RecordedMask, run: BlockRun, causal: 
 
 
 def _classify_strip(ring: RingGroup, record: RecordedMask, run: BlockRun, causal: bool) -> tuple[States, bool]:
+    """Do `_classify_run` for a run whose bounds fit in memory. Compute the blocks that the bounds leave undecided."""
     (queries, keys), rows = ring.grid, within(ring.row_places[run.owner], run.rows)
     height, width, is_bias = int(queries.size[run.blocks].max()), int(keys.size.max()), record.dtype is not torch.bool
     low, high = _bounds(
         ring, record, [_indices([rows], queries.size[run.blocks]), _indices(ring.key_places, keys.size)]
     )
-    is_open = ~((low >= SWAMPING) | (high < SWAMPING)) if is_bias else low != high
+    undecided = ~((low >= SWAMPING) | (high < SWAMPING)) if is_bias else low != high
     # No row's largest bias is less than this.
-    peaks = low.nan_to_num(-torch.inf, torch.inf, -torch.inf).amax(-1).repeat_interleave(height, -1) if is_bias else low
-    is_open = is_open.reshape(-1, *low.shape[-2:]).any(0)
-    for down, across in _rectangles_over(is_open.cpu().numpy(), keys, *_tile_size(record, low, height, width)):
+    row_maxes = (
+        low.nan_to_num(-torch.inf, torch.inf, -torch.inf).amax(-1).repeat_interleave(height, -1) if is_bias else low
+    )
+    undecided = undecided.reshape(-1, *low.shape[-2:]).any(0)
+    for down, across in _rectangles_over(undecided.cpu().numpy(), keys, *_tile_size(record, low, height, width)):
         at = slice(down.start * height, min(down.stop * height, length_of(rows)))
         tile = record.at([*ring.batch, within(rows, at), within(ring.key_places[across.owner], across.rows)])
         if is_bias:
-            peaks[..., at] = torch.maximum(peaks[..., at], tile.amax(-1))
+            row_maxes[..., at] = torch.maximum(row_maxes[..., at], tile.amax(-1))
         for bound, reduce in ((low, Tensor.amin), (high, Tensor.amax)):
             by_key = _by_block(reduce, tile if is_bias else tile.view(torch.uint8), -2, height)
             bound[..., down, across.blocks] = _by_block(reduce, by_key, -1, width)
     some, every, swamps = (
-        _bias_visibility(low, high, peaks[..., : length_of(rows)], height, causal) if is_bias else (high, low, None)
+        _bias_visibility(low, high, row_maxes[..., : length_of(rows)], height, causal) if is_bias else (high, low, None)
     )
     some, every = (x.reshape(len(x) if x.ndim > 3 else 1, -1, *x.shape[-2:]) for x in (some, every))
     flags = torch.stack([some.any(1), every.all(1)]).cpu().numpy()
@@ -122,32 +129,33 @@ def _classify_strip(ring: RingGroup, record: RecordedMask, run: BlockRun, causal
 
 
 def _bias_visibility(
-    low: Tensor, high: Tensor, peaks: Tensor, height: int, causal: bool
+    low: Tensor, high: Tensor, row_maxes: Tensor, height: int, causal: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For a bias: the blocks in which a key may have a weight, those that are all zeros, and whether a row swamps."""
+    """Return which blocks of a bias may give a key weight, which are all zeros, and whether a row is swamped."""
     hidden = high == -torch.inf
     if causal:  # a row's largest bias may be of a key that it does not see
         return ~hidden, (low == 0) & (high == 0), ((low < SWAMPING) & ~hidden).any()
-    is_faint = ((high < SWAMPING) & ~hidden).any(-1).repeat_interleave(height, -1)[..., : peaks.shape[-1]]
-    swamps = ((peaks < SWAMPING) & ((peaks > -torch.inf) | is_faint)).any()
-    least = _by_block(Tensor.amin, peaks, -1, height).unsqueeze(-1)
+    is_faint = ((high < SWAMPING) & ~hidden).any(-1).repeat_interleave(height, -1)[..., : row_maxes.shape[-1]]
+    swamps = ((row_maxes < SWAMPING) & ((row_maxes > -torch.inf) | is_faint)).any()
+    least = _by_block(Tensor.amin, row_maxes, -1, height).unsqueeze(-1)
     hidden |= high < least + max(NEGLIGIBLE, torch.finfo(high.dtype).min / 2)
     return ~hidden, (low == 0) & (high == 0), swamps
 
 
 def _indices(places: Sequence[Place], sizes: Integers) -> Indices:
-    """The indices in each block of these places, which are cut into blocks of `sizes`."""
+    """Return the global indices in each block of `places`. A short block repeats its last index."""
     joined = np.concatenate([indices_of(place).numpy() for place in places])
     return joined[(sizes.cumsum() - sizes)[:, None] + np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)]
 
 
 def _vector_limit(node: RecordNode) -> int:
+    """Return the most elements that a tensor in the record may have and still count as a vector, not a matrix."""
     *batch, rows, columns = map(size_hint, node.shape)
     return 4 * math.prod(batch) * max(rows, columns)
 
 
 def _bounds(ring: RingGroup, record: RecordedMask, blocks: list[Indices]) -> list[Tensor]:
-    """New tensors of the lowest and highest value in each block, for this rank's samples and heads."""
+    """Return new tensors with the lowest and the highest value of each block, for this rank's samples and heads."""
     node, found = record.node, []
     for x in bounds_of(node, [*[None] * (len(node.shape) - 2), *blocks], _vector_limit(node)):
         x = x[(None,) * (len(ring.shape) - x.ndim)]
@@ -158,7 +166,7 @@ def _bounds(ring: RingGroup, record: RecordedMask, blocks: list[Indices]) -> lis
 
 
 def _tile_size(record: RecordedMask, bound: Tensor, height: int, width: int) -> tuple[int, int | None]:
-    """How many blocks down and across are computed at a time. None if a part of a row costs as much as all of it."""
+    """Return how many blocks down and across to compute at a time. Across is None if only whole rows are cheap."""
     rows, columns = min(record.node.shape[-2], 64), record.node.shape[-1]
     side = math.isqrt(strip_size(bound.device) // math.prod(bound.shape[:-2]))
     if 2 * record.largest_temporary(rows, 1) >= rows * columns:
@@ -167,11 +175,11 @@ def _tile_size(record: RecordedMask, bound: Tensor, height: int, width: int) -> 
 
 
 def _rectangles_over(
-    is_open: NDArray[np.bool_], keys: Blocks, down: int, across: int | None
+    undecided: NDArray[np.bool_], keys: Blocks, down: int, across: int | None
 ) -> Iterator[tuple[slice, BlockRun]]:
-    """Rectangles of blocks that hold all the open ones."""
-    for top in range(0, len(is_open), down):
-        band = is_open[top : top + down]
+    """Yield rectangles of at most `down` by `across` blocks that cover all the undecided ones."""
+    for top in range(0, len(undecided), down):
+        band = undecided[top : top + down]
         columns = np.flatnonzero(band.any(0))
         if across is None and len(columns):
             columns = np.arange(columns[0], columns[-1] + 1)
@@ -183,7 +191,7 @@ def _rectangles_over(
 
 
 def _by_block(reduce: Callable[..., Tensor], x: Tensor, dim: int, size: int) -> Tensor:
-    """Reduces each `size` elements along the negative `dim`. The last block may be short."""
+    """Reduce each group of `size` elements along the negative `dim`. The last group may be short."""
     count, rest = divmod(x.shape[dim], size)
     parts = [reduce(x.narrow(dim, 0, count * size).unflatten(dim, (count, size)), dim)]
     return torch.cat([*parts, reduce(x.narrow(dim, count * size, rest), dim, True)], dim) if rest else parts[0]
@@ -191,13 +199,13 @@ def _by_block(reduce: Callable[..., Tensor], x: Tensor, dim: int, size: int) -> 
 
 @dataclass
 class _RecordAnalysis:
-    """What all calls with one record share. It must not refer to the record, whose end is its own."""
+    """All calls with one record share this analysis. It must not refer to the record, whose lifetime is its own."""
 
     number: int
     schedule: Schedule
     swamps: bool
     cache_bytes: int
-    """How many more bytes of tiles may be kept."""
+    """This many more bytes of tiles may be cached."""
     tiles: dict[Hashable, Tensor] = field(default_factory=dict)
 
 
@@ -205,7 +213,7 @@ _ANALYSES: WeakKeyDictionary[RecordNode, dict[Hashable, _RecordAnalysis]] = Weak
 
 
 class _CachedTiles(NamedTuple):
-    """The `Computed` mask of one call. Without an analysis, it keeps no tile."""
+    """This is the `ComputedMask` of one call. It caches tiles in the analysis, if there is one."""
 
     record: RecordedMask
     analysis: _RecordAnalysis | None
@@ -231,19 +239,19 @@ class _CachedTiles(NamedTuple):
 
 
 class DeferredMask(NamedTuple):
-    """The pattern of a mask that is deferred, or was. It has no extras.
+    """This is the pattern of a mask that is deferred, or was. It has no extras.
 
-    One rank alone may have given the mask memory. So this starts with the same collective as `matrix` does, and all
-    ranks go on as `matrix` unless all have a record.
+    One rank alone may have materialised the mask. So `resolve` starts with the same collective as that of `matrix`
+    does, and all ranks fall back to `matrix` unless all still have a record.
     """
 
     matrix: MatrixMask
     node: RecordNode | None
-    """The mask's record, unless it has memory."""
+    """This is the mask's record, or None if the mask has been materialised."""
     piece: Callable[[], Tensor]
-    """Gives the extra of `matrix`."""
+    """This function computes the piece of the mask that `matrix` takes as its extra."""
     cache_bytes: int
-    """So many bytes of tiles are kept for backward and for later layers."""
+    """This many bytes of tiles are cached for backward and for later layers."""
 
     def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
         if self.node is None:
@@ -282,7 +290,7 @@ def _may_swamp(dtype: torch.dtype) -> bool:
 
 
 def _without_views(node: RecordNode) -> tuple[RecordNode, Hashable]:
-    """Each layer may take its own view of one mask. This gives the node that they share, and which view it is."""
+    """Return the node under any views, and a key for those views. Each layer may take its own view of one mask."""
     views = []
     while isinstance(node, OpNode) and node.is_view:
         if node.step.op is not torch.ops.aten.slice.Tensor or node.shape != node.operands[0].shape:
@@ -292,7 +300,7 @@ def _without_views(node: RecordNode) -> tuple[RecordNode, Hashable]:
 
 
 def _analyse_record(ring: RingGroup, record: RecordedMask, causal: bool, may_offload: bool) -> tuple[Schedule, bool]:
-    """The schedule, and whether a row swamps. A rank computes the mask of any queries that it takes over."""
+    """Return the schedule, and whether a row is swamped. A rank computes the mask of queries offloaded to it."""
     swamps = False
 
     def states_in(run: BlockRun) -> States:
@@ -312,11 +320,14 @@ def _analyse_record(ring: RingGroup, record: RecordedMask, causal: bool, may_off
 RECORDS_KEPT = 4
 
 _RECORDS: deque[tuple[FlatRecord, RecordNode]] = deque(maxlen=RECORDS_KEPT)
-"""The latest records. Layers, passes and steps that have the same one share its analysis."""
+"""These are the latest records. Layers, passes and steps that have the same record share its analysis."""
 
 
 class TracedDeferredMask(NamedTuple):
-    """The extras are the record's sources. Its sizes come after the numbers of `matrix`."""
+    """This is the pattern of a deferred mask in a graph.
+
+    Its extras are the record's sources, and the record's sizes follow the numbers of `matrix`.
+    """
 
     matrix: MatrixMask
     nodes: list[FlatNode]
@@ -336,7 +347,7 @@ class TracedDeferredMask(NamedTuple):
 
 
 def traced_pattern(matrix: MatrixMask, node: RecordNode) -> tuple[TracedDeferredMask, list[Tensor], list[int]] | None:
-    """The pattern, its extras and its further numbers. None unless tiles of `node` follow from vectors alone."""
+    """Return a graph's pattern for `node`, its extras and its further numbers, or None unless it reads only vectors."""
     flat = flatten_record(node, _vector_limit(node))
     if flat is None or not RecordedMask(node, node.dtype).has_tiles:
         return None
@@ -344,6 +355,7 @@ def traced_pattern(matrix: MatrixMask, node: RecordNode) -> tuple[TracedDeferred
 
 
 def _record_of(flat: FlatRecord) -> RecordNode:
+    """Return the node of an equal, recent record if there is one, and otherwise a new node."""
     for known, node in reversed(_RECORDS):
         if (known.nodes, known.sizes) == (flat.nodes, flat.sizes) and _are_equal(known.sources, flat.sources):
             return node
@@ -354,7 +366,7 @@ def _record_of(flat: FlatRecord) -> RecordNode:
 
 
 def _are_equal(old: Sequence[Tensor], new: Sequence[Tensor]) -> bool:
-    """This waits once for each device."""
+    """Compare two lists of tensors by value, with one wait for each device."""
     if [(x.shape, x.dtype) for x in old] != [(x.shape, x.dtype) for x in new]:
         return False
     flags = [(a == b).all() for a, b in zip(old, new, strict=True)]

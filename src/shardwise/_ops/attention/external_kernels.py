@@ -1,4 +1,7 @@
-"""Attention on the user's own kernel: called once on whole sequences where a rank has those, or else on each tile.
+"""This module runs attention on a kernel that is not torch's, such as flash-attn's or a user's own.
+
+If an exchange of heads gives each rank whole sequences, the caller runs the kernel once, between `to_whole_sequences`
+and `from_whole_sequences`. Otherwise `attend_with_kernel` runs it on each tile of a ring.
 
 Here q, k and v have their tokens along the dim `token`, counted from the front. Their other dims are any samples, the
 heads and the width, in that order. `window_span` is the most keys that a query sees, or -1 if that is not known.
@@ -33,7 +36,7 @@ _PLANS: dict[tuple[Any, ...], AttentionPlan] = {}
 
 
 def _plan_for(operands: Sequence[Tensor], token: int, window_span: int) -> AttentionPlan:
-    """The operands have not had their tokens moved to the last dim but one."""
+    """Return the plan for operands in the kernel's own order of dims. Eager code caches it."""
     split = [x for x in operands if type(x) is ShardTensor]
     is_traced = traced(split[0])
     key = (
@@ -62,7 +65,7 @@ def _rows_last(operands: Sequence[Tensor], token: int) -> list[Tensor]:
 
 
 def _own_rows(attention: AttentionPlan, x: Tensor, dim: int) -> Tensor:
-    """This rank's piece of a tensor whose first dim is the dim `dim` of the scores."""
+    """Return this rank's piece of a tensor whose first dim corresponds to the dim `dim` of the scores."""
     rows = attention.strategy.rows
     layout = rows.with_splits(split.at(0) for split in rows.on(dim % len(attention.shape)))
     return piece_for(x, layout, x.ndim, attention.strategy.work_axes)
@@ -78,9 +81,9 @@ def to_whole_sequences(
     by_sample: Sequence[Tensor],
     by_head: Sequence[Tensor],
 ) -> list[Tensor]:
-    """This rank's pieces of all these tensors, after an exchange of heads. The list is empty if the call needs tiles.
+    """Exchange heads, and return this rank's pieces of all the tensors. Return no tensors if the call needs a ring.
 
-    The last two arguments have tensors with a row for each sample, and with one for each head of the queries.
+    The tensors in `by_sample` have a row for each sample, and those in `by_head` one for each query head.
     """
     attention = _plan_for([q, k, v], token, window_span)
     if not attention.strategy.has_whole_sequences:
@@ -95,7 +98,7 @@ def to_whole_sequences(
 def from_whole_sequences(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, token: int, window_span: int
 ) -> list[Tensor]:
-    """The result and any log-sum-exp, from the kernel's for the pieces that `to_whole_sequences` gave.
+    """Join the result and any log-sum-exp that the kernel has given for the pieces of `to_whole_sequences`.
 
     The log-sum-exp has the tokens last. It stays split by heads, so that nothing is sent for it unless it is used.
     """
@@ -113,7 +116,10 @@ def attend_with_kernel(
     window_span: int,
     with_lse: bool,
 ) -> list[Tensor]:
-    """The result and, `with_lse`, the log-sum-exp, by the kernel of `config`. `starts` are its pattern's extras."""
+    """Run ring attention on `config.kernel`, and return the result and, `with_lse`, the log-sum-exp.
+
+    `starts` are the extras of the config's pattern.
+    """
     q, has_mask = operands[0], config.causal or not isinstance(config.pattern, Unmasked)
     if has_mask:
         operands = [_with_one_range(x, token) for x in operands]
@@ -127,7 +133,10 @@ def attend_with_kernel(
 
 
 def _with_one_range(x: Tensor, token: int) -> Tensor:
-    """A kernel masks by position in its tile, so tokens that were flattened with their samples must move first."""
+    """Give each rank one contiguous range of tokens, since a kernel masks by position in its tile.
+
+    Tokens that were flattened together with their samples are not split like that.
+    """
     if type(x) is not ShardTensor or not (layout := x._spec.layout).on(token) or layout.plain_split(token):
         return x
     return redistributed(x, one_range_each(layout.reduced, token, x.shape[token])[0])
@@ -135,17 +144,25 @@ def _with_one_range(x: Tensor, token: int) -> Tensor:
 
 _TRIAL_CUT, _TRIAL_TOKENS = 19, 48
 _TRIAL_ERROR = 0.05
-"""Of a tensor's norm. Rounding to bfloat16 stays well below it, and the wrong way of backward well above."""
+"""This is the relative error that a trial allows. bfloat16 stays well below it, and the wrong backward well above."""
 
 
 Attend = Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]]
-"""From q, k and v, as a `Kernel` gets them, and whether the tile is causal, to the result and the log-sum-exp."""
+"""This maps q, k and v, laid out as for an `AttentionKernel`, and a causal flag to the result and the log-sum-exp."""
 
 
 class AutogradKernel(NamedTuple):
+    """This makes an `AttentionKernel` of a differentiable function that returns attention and its log-sum-exp.
+
+    A tile's weights are its own softmax times its `share` of each row's sum. So backward runs the tile's forward again,
+    and sends the gradient times that share through it. That leaves out how the tiles of a row compete, which can be put
+    in by either of two ways. A fused backward reads the row's result for it, and so finds it if the result over all
+    keys is written over the tile's. Otherwise it is the gradient of the log-sum-exp, which most fused kernels ignore.
+    """
+
     attend: Attend
     reads_result: bool
-    """Which of the two ways its backward needs."""
+    """This is true if backward takes the first of those two ways."""
     lse_dtype: torch.dtype
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> Sequence[Tensor]:
@@ -172,7 +189,7 @@ class AutogradKernel(NamedTuple):
 
 @contextmanager
 def _own_graph() -> Iterator[None]:
-    """Autograd records here, out of sight of any checkpoint or offloading around the call."""
+    """Record an autograd graph that no checkpoint or activation offloading around the call can see."""
     with as_top_level_code(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
         yield
 
@@ -181,7 +198,10 @@ def _own_graph() -> Iterator[None]:
 def validated_kernel(
     attend: Attend, sizes: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device, causal: bool, trains: bool
 ) -> AutogradKernel | None:
-    """The kernel with which two tiles give what one call does, on random q, k and v with these heads and widths."""
+    """Try `attend` on random inputs, and return a kernel with which two tiles equal one call, or None.
+
+    `sizes` has the heads and the width of each of q, k and v.
+    """
     own_draws = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
     # A kernel may refuse the lengths of tiles, in any way.
     with disable_current_modes(), _own_graph(), own_draws, suppress(Exception):
@@ -194,7 +214,7 @@ def validated_kernel(
 
 
 def _matching_kernel(attend: Attend, operands: Sequence[Tensor], grad: Tensor, causal: bool) -> AutogradKernel | None:
-    """The later queries attend to the earlier keys in one tile, and to their own in another."""
+    """Run the trial, in which the later queries attend to the earlier keys in one tile and to their own in another."""
     (q, k, v), early, late = operands, slice(_TRIAL_CUT), slice(_TRIAL_CUT, None)
     out, lse = (x[:, :, late] for x in attend(q, k, v, causal))
     tiles = [

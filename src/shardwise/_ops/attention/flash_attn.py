@@ -1,7 +1,7 @@
-"""The inner functions of flash-attn 2 and 3, and of their builds on the hub, as the kernel of tiles.
+"""This module runs tiles on the inner functions of flash-attn 2 and 3, and of their builds on the hub.
 
-Only these take the result and the log-sum-exp over all keys in backward. Their parameters differ between releases in
-order and in spelling, so they are passed by name.
+Only those functions take the result and the log-sum-exp over all keys in backward. Their parameters differ between
+releases in order and in spelling, so they are passed by name.
 """
 
 import inspect
@@ -35,8 +35,10 @@ _RETURNS_LSE: dict[str, bool] = {}
 
 
 class FlashKernel(NamedTuple):
+    """This is the `AttentionKernel` of one flash-attn library. It is plain data, so a graph can store it."""
+
     module: str
-    """The name of the library's `flash_attn_interface`."""
+    """This is the name of the library's `flash_attn_interface` module."""
     softcap: float
     deterministic: bool
     sm_margin: int
@@ -74,14 +76,14 @@ class FlashKernel(NamedTuple):
 
 @torch.compiler.assume_constant_result
 def is_known(module: str) -> bool:
-    """Whether we know every parameter of the library's inner functions. Those give sinks no gradient."""
+    """Tell whether we know every parameter of the library's inner functions. Known ones give sinks no gradient."""
     found = [(_inner(module, way, packed), known) for way, known in _KNOWN.items() for packed in (False, True)]
     return all(function and known.issuperset(_parameters(function)) for function, known in found)
 
 
 @torch.compiler.assume_constant_result
 def always_returns_lse(module: str, device: torch.device) -> bool:
-    """Releases of flash-attn 3 with one signature differ in this, so only a call can tell."""
+    """Call the library to see if it always returns the log-sum-exp. Releases of flash-attn 3 differ in that."""
     if module not in _RETURNS_LSE:
         with disable_current_modes():
             x = torch.zeros(1, 1, 1, 64, dtype=torch.bfloat16, device=device)
@@ -90,14 +92,14 @@ def always_returns_lse(module: str, device: torch.device) -> bool:
 
 
 def _inner(module: str, way: str, packed: bool) -> Any:
-    """In flash-attn 3, one function serves dense and packed calls."""
+    """Return the library's inner forward or backward. In flash-attn 3, one function serves dense and packed calls."""
     names = vars(sys.modules[module])
     return (packed and names.get(f"_flash_attn_varlen_{way}")) or names.get(f"_flash_attn_{way}")
 
 
 @cache
 def _parameters(function: Callable[..., Any]) -> list[str]:
-    """Those of a plain function, or of one that `torch.library.custom_op` has wrapped."""
+    """Return the parameter names of a plain function, or of one that `torch.library.custom_op` has wrapped."""
     op = overload_of(function)
     return (
         [p.name for p in op._schema.arguments] if isinstance(op, OpOverload) else list(inspect.signature(op).parameters)
@@ -109,7 +111,7 @@ def _is_packed(options: KernelOptions) -> bool:
 
 
 def _as_theirs(tensors: dict[str, Tensor], packed: bool) -> dict[str, Tensor]:
-    """With the tokens before the heads, and with widths that the kernels take."""
+    """Lay tensors out for flash-attn: the tokens before the heads, and the width padded to a multiple of 8."""
 
     def arranged(x: Tensor) -> Tensor:
         x = F.pad(x, (0, missing)) if (missing := -x.shape[-1] % _WIDTH_STEP) else x

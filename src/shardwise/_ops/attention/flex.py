@@ -1,6 +1,7 @@
-"""`flex_attention`. In a graph, torch's own op runs where each rank has whole sequences.
+"""This module splits `flex_attention`. In a graph, torch's own op runs if each rank has whole sequences.
 
-Otherwise the block mask sets the schedule, and the two functions run on tiles. They get global indices either way.
+Otherwise the block mask sets the schedule, and `score_mod` and `mask_mod` run on tiles. They get global indices either
+way.
 """
 
 import math
@@ -44,16 +45,20 @@ from shardwise._torch.dispatcher import disable_current_modes, tree_leaves
 from shardwise._torch.higher_order import as_top_level_code, indexing_by_tensors
 
 RowUses = dict[Node, int]
-"""Nodes that index a captured tensor by the query's number, each with that number's position in its index."""
+"""This maps each node that indexes a captured tensor by the query's index to that index's position."""
 
 
 class Mod(NamedTuple):
-    """Its arguments are the score if it takes one, the sample, head, query and key, and then what it has captured."""
+    """This wraps a `score_mod` or a `mask_mod` as Dynamo has traced it, and runs it on a tile.
+
+    The function takes the score if `takes_score`, then the indices of the sample, head, query and key, and then what it
+    has captured.
+    """
 
     function: Callable[..., Tensor]
     takes_score: bool
     local_rows: RowUses
-    """These read a tensor of which a rank has its own queries' rows only."""
+    """These nodes read a captured tensor of which a rank holds only the rows of its own queries."""
 
     @property
     def _inputs(self) -> list[Node]:
@@ -67,10 +72,11 @@ class Mod(NamedTuple):
         return result is self._inputs[0] if self.takes_score else result.target == "new_ones"
 
     def uses(self, captured: int) -> bool:
+        """Tell whether the function reads the captured value at this position."""
         return not self._inputs or bool(self._inputs[4 + self.takes_score + captured].users)
 
     def rows_of(self, captured: int) -> tuple[int, RowUses] | None:
-        """The dim of a captured tensor that is only ever indexed by the query's number, and where that happens."""
+        """Return the dim of a captured tensor that only the query's index ever indexes, and the nodes that do so."""
         if not (inputs := self._inputs):
             return None
         numbers = inputs[self.takes_score : 4 + self.takes_score]
@@ -93,7 +99,7 @@ class Mod(NamedTuple):
         return (dims.pop(), uses) if len(dims) == 1 else None
 
     def on_tile(self, scores: Sequence[Tensor], indices: Sequence[Tensor], captured: Sequence[Any], top: int) -> Tensor:
-        """For every combination of the four `indices`. `top` is the number of this rank's first query."""
+        """Run the mod on every combination of the four `indices`. `top` is the index of this rank's first query."""
 
         def for_one(*numbers: Tensor) -> Tensor:
             if self.local_rows:
@@ -109,6 +115,8 @@ class Mod(NamedTuple):
 
 
 class _WithLocalRows(Interpreter):
+    """This interpreter runs a mod with the query's index shifted wherever it reads this rank's rows of a tensor."""
+
     def __init__(self, mod: Mod, top: int) -> None:
         super().__init__(mod.function)  # type: ignore[arg-type]
         self._uses, self._top = mod.local_rows, top
@@ -127,18 +135,22 @@ def _as_tuple(index: Any) -> tuple[Any, ...]:
 
 
 _NO_BLOCKS = 1 << 30
-"""Torch's block size when no block mask was given."""
+"""Torch reports this block size when no block mask was given."""
 
 
 class FlexPattern(NamedTuple):
-    """The extras are the captured tensors, and then any table of the block mask's states. Captured ints are numbers."""
+    """This is the mask pattern of `flex_attention`.
+
+    Its extras are the captured tensors, and then any table of the block mask's states. Its numbers are the captured
+    ints.
+    """
 
     score_mod: Mod
     mask_mod: Mod
     kinds: tuple[list[type | None], list[type | None]]
-    """Whether each capture of the two is a tensor or an int. None if it is not used."""
+    """For each of the two mods, this says whether each capture is a tensor or an int, or None if it is unused."""
     block: tuple[int, int] | None
-    """The size of the block mask's blocks."""
+    """This is the block size of the block mask, if there is one."""
 
     def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
         own = ring.row_places[ring.rank]
@@ -169,10 +181,11 @@ class FlexPattern(NamedTuple):
         )
 
     def _by_blocks(self, ring: RingGroup, table: Tensor, may_offload: bool) -> Schedule:
+        """Return the schedule that skips the blocks which the block mask hides."""
         with disable_current_modes():
             if ring.same_batch and all(map(length_of, ring.batch)):
                 table = _selected(table, [indices_of(place, table.device) for place in ring.batch])
-            else:  # all ranks of the team must count the same blocks
+            else:  # all ranks of the ring group must count the same blocks
                 table = table.flatten(0, 1)[None]
             some, every = torch.stack([table.amax(1) != EMPTY, table.amin(1) == FULL]).cpu().numpy()
 
@@ -184,7 +197,7 @@ class FlexPattern(NamedTuple):
 
 
 class RegisteredFlexPattern(NamedTuple):
-    """`FlexPattern` in a graph, whose calls hold plain data only."""
+    """This names a `FlexPattern` by its number, since a graph's calls hold plain data only."""
 
     number: int
 
@@ -193,18 +206,18 @@ class RegisteredFlexPattern(NamedTuple):
 
 
 _REGISTERED: list[FlexPattern] = []
-"""AOTAutograd caches no graph that names one, so each process fills this."""
+"""AOTAutograd caches no graph that names one of these patterns, so each process fills this list itself."""
 
 
 def _selected(table: Tensor, indices: Sequence[Tensor]) -> Tensor:
-    """Along its first dims. One sample or head stands for all."""
+    """Index the first dims of `table`, skipping those of size 1, where one sample or head stands for all."""
     for dim, index in enumerate(indices):
         table = table if table.shape[dim] == 1 else table.index_select(dim, index)
     return table
 
 
 def _on_grid(grid: BlockGrid, some: Any, every: Any, block: tuple[int, int]) -> StatesOf:
-    """From the block mask's blocks to ours, each of which touches a rectangle of those."""
+    """Translate states from the block mask's blocks to ours, each of which touches a rectangle of those."""
 
     def counted(flags: Any, dim: int) -> Any:
         return np.insert(flags.cumsum(dim, dtype=np.int32), 0, 0, dim)
@@ -223,7 +236,7 @@ def _on_grid(grid: BlockGrid, some: Any, every: Any, block: tuple[int, int]) -> 
 
 
 def _table(lists: Sequence[Tensor | None], columns: int) -> Tensor:
-    """The state of each block, from how many blocks each row lists as partial and which, and the same for full ones."""
+    """Build a dense table of block states from a block mask's counts and indices of partial and of full blocks."""
     table = None
     for state, (counts, indices) in ((PARTIAL, lists[:2]), (FULL, lists[2:])):
         if counts is not None and indices is not None:
@@ -299,13 +312,13 @@ def _by_torch(
     options: dict[str, Any],
     captures: Sequence[Sequence[Any]],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Torch's op on this rank's samples and heads, for which Inductor generates its kernel."""
+    """Run torch's op on this rank's samples and heads, so that Inductor generates its fused kernel."""
     strategy, rows = attention.strategy, attention.strategy.rows
     places = [place_of(rows, dim, size) for dim, size in enumerate(attention.shape[:2])]
     sample, head = (int(place.start) for place in places if isinstance(place, slice))
 
     def own_blocks(x: Tensor) -> Tensor:
-        """The lists of a block mask may have one sample or head for all. Torch repeats any that are too few."""
+        """Take this rank's part of a list of the block mask. Torch repeats samples or heads that are too few."""
         x = whole(x)
         for dim, place in enumerate(places):
             if rows.on(dim) and not guard_or_false(x.shape[dim] == 1):
@@ -332,13 +345,14 @@ def _by_torch(
 
 
 def _is_split_matrix(x: Any, lengths: Shape) -> bool:
+    """Tell whether a captured value is a split tensor that is as large as one head's scores."""
     if type(x) is not ShardTensor or not x._spec.layout.splits or guard_or_false(lengths[0] == 1):
         return False
     return x.ndim > 1 and guard_or_false(x.numel() >= math.prod(lengths))
 
 
 def _captured(attention: AttentionPlan, mod: Mod, position: int, x: Tensor, is_traced: bool) -> Tensor:
-    """Every rank gets all of a tensor, but for a matrix that is indexed by query, whose rows go with the queries."""
+    """Give this rank a captured tensor: all of it, or for a matrix that is indexed by query, its own queries' rows."""
     rows, row = attention.strategy.rows, len(attention.shape) - 2
     layout = rows.mesh.whole
     if _is_split_matrix(x, attention.shape[-2:]):

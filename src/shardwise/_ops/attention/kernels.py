@@ -1,4 +1,4 @@
-"""The fused attention kernels that also give each row's log-sum-exp, by which blocks of keys can be merged."""
+"""This module wraps torch's fused attention kernels, which also return the log-sum-exp by which tiles are merged."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -17,36 +17,44 @@ aten = torch.ops.aten
 
 
 class Window(NamedTuple):
-    """How many keys a query sees before and after its own, or -1 for all. The last query's own key is the last key."""
+    """A window says how many keys a query sees before and after its own, or -1 for all.
+
+    The diagonal is aligned at the end, so the last query's own key is the last key.
+    """
 
     left: int = -1
     right: int = -1
     starts: Tensor | None = None
-    """For packed documents, where each starts and the last ends: a row for the queries and one for the keys."""
+    """For packed documents, this has the cumulative lengths of the queries in one row and of the keys in another."""
     longest: int = 0
-    """No document has more queries or keys."""
+    """No document has more queries or keys than this."""
 
 
 class KernelOptions(NamedTuple):
+    """These are the arguments of one kernel call beside q, k and v."""
+
     bias: Tensor | None
     causal: bool
-    """Only for as many queries as keys, since kernels align the diagonal differently."""
+    """This is set only for as many queries as keys, since kernels align the diagonal differently."""
     scale: float
     dropout: float = 0.0
     window: Window | None = None
-    """Only for a kernel that has asked for windows. Torch's have not."""
+    """This is set only for a kernel that supports windows, which torch's do not."""
 
 
 class AttentionKernel(Protocol):
-    """Tensors are (batch, head, row, width), alike in batch, and not empty. Query heads may share a head of keys."""
+    """A kernel computes one tile, forward and backward.
+
+    Its tensors are (batch, head, row, width), alike in batch, and not empty. Query heads may share a head of keys.
+    """
 
     @property
     def forward(self) -> Callable[[Tensor, Tensor, Tensor, KernelOptions], Sequence[Tensor]]:
-        """From q, k and v to the result, the log-sum-exp, and the state that dropout started from."""
+        """This maps q, k and v to the result, the log-sum-exp, and the generator state that dropout started from."""
 
     @property
     def backward(self) -> Callable[[Sequence[Tensor], Tensor, KernelOptions, Sequence[Tensor]], Sequence[Tensor]]:
-        """From (gradient, q, k, v, result), the log-sum-exp and any such state, to the gradients of q, k and v.
+        """This maps (gradient, q, k, v, result), the log-sum-exp and any such state to the gradients of q, k and v.
 
         The result and the log-sum-exp are those over all keys. The gradients of k and v may have a head for each head
         of q. A kernel whose log-sum-exp is differentiable gets that gradient as a sixth tensor, if there is one.
@@ -59,14 +67,14 @@ class _TorchKernel(NamedTuple):
 
 
 def fuses_dropout(q: Tensor) -> bool:
-    """Whether torch has a fused kernel with dropout for this device and dtype, and `sdpa_kernel` allows one."""
+    """Tell whether torch has a fused kernel with dropout for this device and dtype, and `sdpa_kernel` allows one."""
     return q.is_cuda and q.dtype is not torch.float64 and bool(enabled_backends())
 
 
 def fused_kernel(
     backends: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor, biased: bool, causal: bool, dropout: float
 ) -> AttentionKernel | None:
-    """The first of `backends` that takes these arguments, forward and backward."""
+    """Return the first of `backends` that takes these arguments, forward and backward, or None."""
     if q.is_cpu:
         return _CPU if FLASH in backends and q.shape[-1] == v.shape[-1] > 0 and not dropout else None
     if not q.is_cuda or not backends or any(not x.shape[-1] or x.shape[-1] % 8 for x in (q, v)):
@@ -107,7 +115,7 @@ def _cuda_kernel(
 
 
 def repeat_kv(x: Tensor, heads: int) -> Tensor:
-    """Keys or values with each head repeated for the query heads that share it."""
+    """Repeat each head of keys or values for the query heads that share it."""
     if x.shape[-3] in (1, heads):
         return x.expand(*x.shape[:-3], heads, -1, -1)
     return x.repeat_interleave(heads // x.shape[-3], -3)
@@ -141,7 +149,7 @@ def _flash_backward(
 
 
 def _aligned(bias: Tensor | None, q: Tensor) -> Tensor | None:
-    """CUDA's kernels want a bias of full shape, whose rows start at multiples of 16 elements."""
+    """Lay a bias out as CUDA's kernels need it: at full shape, with rows that start at multiples of 16 elements."""
     if bias is None:
         return None
     keys = bias.shape[-1]

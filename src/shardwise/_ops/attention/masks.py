@@ -1,4 +1,4 @@
-"""Which scores are seen. A pattern turns a call's extra tensors into a schedule, and into each tile's bias.
+"""A mask pattern says which scores are visible. It turns a call's extra tensors into a schedule and each tile's bias.
 
 A mask that is a matrix is analysed once. Later calls check that its values are still the same, and reuse the result.
 """
@@ -25,16 +25,19 @@ from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import disable_current_modes
 
 SWAMPING = -1e3
-"""Below this, a row's bias rounds away so much of its log-sum-exp that blocks cannot be merged by it."""
+"""A row is *swamped* if all its visible keys have a bias below this.
+
+Such a bias rounds away so much of the row's log-sum-exp that tiles cannot be merged by it.
+"""
 NEGLIGIBLE = -1e6
-"""Beside a key with a bias of 0, one with a lower bias has no weight. CUDA's kernels may overflow on it."""
+"""Beside a key with a bias of 0, one with a bias below this has no weight. CUDA's kernels may overflow on it."""
 
 ByIndex = Callable[[list[Tensor]], Tensor]
-"""From a tile's indices in the whole matrix, dim by dim."""
+"""This function computes a tile's mask from its global indices along each dim."""
 
 
 class ComputedMask(Protocol):
-    """A mask that is computed tile by tile. A tile has a place in each dim of the whole matrix of scores."""
+    """This is a mask that is computed tile by tile. A tile has a place in each dim of the whole score matrix."""
 
     @property
     def dtype(self) -> torch.dtype: ...
@@ -42,38 +45,46 @@ class ComputedMask(Protocol):
     def shape_at(self, places: Sequence[Place]) -> list[int]: ...
 
     def at(self, places: Sequence[Place]) -> Tensor:
-        """The tile's mask, to be read only."""
+        """Compute the tile's mask. The caller must not write to it."""
 
 
 class Masking(NamedTuple):
-    """What a pattern comes to for one call on this rank."""
+    """This is a pattern as resolved for one call on this rank: the schedule, and the source of each tile's bias."""
 
     schedule: Schedule
     masks: Sequence[Tensor] = ()
-    """The mask's rows for this rank's own queries, and for those that it borrows. One row stands for all."""
+    """These are the mask's rows for this rank's own queries, and for offloaded ones. One row may stand for all."""
     swamps: bool = False
-    """Whether some row may see only keys whose bias is below `SWAMPING`."""
+    """This is true if some row may be swamped (see `SWAMPING`)."""
     seen: ByIndex | None = None
+    """This function gives a boolean mask from indices, for patterns that store none."""
     modify: Callable[[Tensor, list[Tensor], Sequence[Tensor]], Tensor] | None = None
-    """From scores, their indices and the call's extra tensors, to new scores."""
+    """This function maps scores, their indices and the call's extras to new scores, as a `score_mod` does."""
     irregular: bool = False
-    """Whether the tiles' shapes depend on values."""
+    """This is true if the tiles' shapes depend on values."""
     computed: ComputedMask | None = None
-    """Takes the place of `masks`."""
+    """A mask that is computed on demand takes the place of `masks`."""
 
 
 class MaskPattern(Protocol):
+    """A pattern is the static description of a kind of mask. Its values come as extras when the call runs."""
+
     def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
-        """All ranks call this together. With `may_offload`, a rank may work on another's queries."""
+        """Work out the masking of one call. All ranks of `ring` call this together.
+
+        With `may_offload`, a rank may compute another rank's queries.
+        """
 
 
 class Unmasked(NamedTuple):
+    """This is the pattern of a call that has no mask, or only a causal one."""
+
     def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
         return Masking(ring.dense(causal, False, may_offload))
 
 
 class ResolvedPattern(NamedTuple):
-    """A pattern that has been opened already. If it has masks, those are its extras, so that autograd saves them."""
+    """This pattern replays a `Masking`. If that has masks, they come as the extras, so that autograd saves them."""
 
     masking: Masking
     has_masks: bool
@@ -83,10 +94,10 @@ class ResolvedPattern(NamedTuple):
 
 
 class AlignedMask(NamedTuple):
-    """The one extra is a mask that lies like the queries, with all the columns that the team has."""
+    """This pattern's one extra is a mask that is split like the queries, with all the columns of the ring group."""
 
     is_padding: bool
-    """Whether it is constant, and has one row for all queries."""
+    """This is true if the mask needs no gradient, and has one row for all queries."""
 
     def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
         (mask,) = extras
@@ -105,13 +116,14 @@ class AlignedMask(NamedTuple):
 
 
 class MatrixMask(NamedTuple):
-    """The one extra is a piece of a mask with a row for each query. It moves only when it is first seen."""
+    """This pattern's one extra is a piece of a mask with a row for each query. It is resharded only when it is new."""
 
     source: StaticLayout
+    """The mask arrives in this layout."""
     target: StaticLayout
-    """The layout of a `AlignedMask`."""
+    """The tiles need the mask in this layout, which is that of an `AlignedMask`."""
     dtype: torch.dtype
-    """What autocast makes of it."""
+    """This is the mask's dtype after autocast."""
 
     def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
         (piece,) = extras
@@ -128,7 +140,7 @@ class MatrixMask(NamedTuple):
             return self.analyse(ring, piece, causal, may_offload)
 
     def analyse(self, ring: RingGroup, piece: Tensor, causal: bool, may_offload: bool) -> Masking:
-        """All ranks along `axes` make a new analysis together."""
+        """Analyse the mask and cache the result. All ranks along `axes` call this together."""
         known = _ANALYSES.setdefault(piece.untyped_storage(), {})
         if len(known) > 1:
             known.clear()
@@ -139,17 +151,17 @@ class MatrixMask(NamedTuple):
         return masking
 
     def axes(self, ring: RingGroup) -> tuple[int, ...]:
-        """The mesh axes along which ranks must agree on whether to analyse the mask again."""
+        """Return the mesh axes along which ranks must agree on whether to analyse the mask again."""
         _, source, target = self._layouts(ring)
         return ring.axes if source.matches(target) else tuple(sorted({*ring.axes, *source.split_axes}))
 
     def places(self, ring: RingGroup) -> list[Place]:
-        """Where this rank's piece is in the whole mask."""
+        """Return where this rank's piece is in the whole mask."""
         shape, source, _ = self._layouts(ring)
         return [place_of(source, dim, size) for dim, size in enumerate(shape)]
 
     def _layouts(self, ring: RingGroup) -> tuple[Shape, Layout, Layout]:
-        """The mask's shape, where it lies, and where it is wanted."""
+        """Return the mask's shape, its source layout and its target layout."""
         rest = iter(ring.pattern_numbers)
         shape = tuple(next(rest) for _ in ring.shape)
         return shape, self.source.unflatten(ring.mesh, rest), self.target.unflatten(ring.mesh, rest)
@@ -157,19 +169,24 @@ class MatrixMask(NamedTuple):
 
 @dataclass
 class _MatrixAnalysis:
+    """This is a cached masking, with a copy of the piece that it was made from."""
+
     number: int
-    """The same on the ranks that made it together."""
+    """The ranks that made an analysis together gave it the same number."""
     piece: Tensor
     masking: Masking
 
 
 _ANALYSES: WeakKeyDictionary[UntypedStorage, dict[Hashable, _MatrixAnalysis]] = WeakKeyDictionary()
-"""Each lasts as long as the mask's memory."""
+"""Each analysis lasts as long as the memory of its mask."""
 _ANALYSED: Counter[tuple[MeshInfo, tuple[int, ...]]] = Counter()
 
 
 def can_inspect(x: Tensor, ring: RingGroup) -> bool:
-    """Not in `shardwise.plan`, and not while a CUDA graph is captured, which allows no wait for the device."""
+    """Tell whether it is possible and worthwhile to read a mask's values on the host.
+
+    It is not possible in `shardwise.plan`, or while a CUDA graph is captured, which allows no wait for the device.
+    """
     return ring.is_large and can_read_values(x.device)
 
 
@@ -180,19 +197,22 @@ def can_read_values(device: torch.device) -> bool:
 
 
 def _still_holds(analysis: _MatrixAnalysis | None, piece: Tensor, mesh: MeshInfo, axes: tuple[int, ...]) -> bool:
-    """On all ranks. No version counter would tell: compiled graphs and NumPy write to memory without one."""
+    """Tell whether the mask's values still match the analysis on all ranks.
+
+    No version counter would tell, since compiled graphs and NumPy write to memory without one.
+    """
     same = analysis is not None and torch.equal(*_as_words(analysis.piece, piece))
     return len(gather_numbers(analysis.number if analysis and same else 0, piece.device, mesh, axes)) == 1 and same
 
 
 def next_analysis_number(mesh: MeshInfo, axes: tuple[int, ...]) -> int:
-    """The number, from 1 on, of an analysis that the ranks along `axes` are about to make."""
+    """Return the number, from 1 on, of an analysis that the ranks along `axes` are about to make."""
     _ANALYSED[mesh, axes] += 1
     return _ANALYSED[mesh, axes]
 
 
 def gather_numbers(number: int, device: torch.device, mesh: MeshInfo, axes: tuple[int, ...]) -> set[int]:
-    """The numbers that the ranks along `axes` pass."""
+    """All-gather one number from each rank along `axes`, and return the distinct ones."""
     if mesh.count(axes) == 1:
         return {number}
     own = torch.full((1, 1), number, dtype=torch.int64, device=device)
@@ -200,7 +220,7 @@ def gather_numbers(number: int, device: torch.device, mesh: MeshInfo, axes: tupl
 
 
 def _as_words(copy: Tensor, piece: Tensor) -> tuple[Tensor, Tensor]:
-    """Booleans are compared eight at a time where they can be."""
+    """View two masks for a fast comparison, with eight booleans in a word where their strides allow it."""
     steps = piece.storage_offset(), piece.shape[-1], *piece.stride()[:-1]
     if piece.dtype is not copy.dtype:
         return copy, copy.new_empty(0)
@@ -210,14 +230,17 @@ def _as_words(copy: Tensor, piece: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def own_run(ring: RingGroup) -> BlockRun | None:
-    """All of this rank's queries, if it has any."""
+    """Return the run of all of this rank's queries, or None if it has none."""
     return next(iter(ring.grid.queries.runs(np.flatnonzero(ring.grid.queries.owner == ring.rank))), None)
 
 
 def assign_by_mask(
     ring: RingGroup, states_in: Callable[[BlockRun], States], device: torch.device, may_offload: bool
 ) -> tuple[Assignment, Callable[[BlockRun], States]]:
-    """Each rank classifies its own rows, and learns what all ranks read. Also gives the states of any of its rows."""
+    """Classify this rank's rows, all-gather what each rank reads, and balance the work.
+
+    Return the assignment, and a function that gives the states of any run of this rank's rows.
+    """
     whole = own_run(ring)
     own, first = (states_in(whole), whole.blocks.start) if whole else (ring.grid.uniform(FULL, slice(0)), 0)
     counts = np.bincount(ring.grid.queries.owner, minlength=len(ring.row_places)).tolist()
@@ -227,7 +250,7 @@ def assign_by_mask(
 
 
 def _analyse_rows(ring: RingGroup, rows: Tensor, causal: bool, may_offload: bool) -> Masking:
-    """A rank is sent the mask's rows for the queries that it takes over."""
+    """Build the masking from this rank's rows of the mask. Offloaded queries take their rows with them."""
     queries = ring.grid.queries
 
     def states_in(run: BlockRun, mask: Tensor, top: int) -> States:
@@ -252,7 +275,7 @@ def _analyse_rows(ring: RingGroup, rows: Tensor, causal: bool, may_offload: bool
 
 
 def _block_states(ring: RingGroup, mask: Tensor, blocks: Sequence[slice], causal: bool) -> States:
-    """The states of these blocks of the mask's rows. Heads count together, and samples apart."""
+    """Return the states of these blocks of the mask's rows. Heads count together, and samples separately."""
     keys, samples = ring.grid.keys, mask.shape[0] if mask.ndim > 3 else 1
     if not mask.numel() or not len(keys.size):
         return np.zeros((1, len(blocks), len(keys.size)), np.uint8)
@@ -275,7 +298,7 @@ def _index(place: Place) -> slice | np.ndarray:
 
 
 def _visibility(mask: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-    """Which keys may have a weight, and which need no bias."""
+    """Return which keys may have a weight, and which need no bias."""
     if mask.dtype is torch.bool:
         return mask, mask
     hidden = mask == -torch.inf
@@ -285,6 +308,7 @@ def _visibility(mask: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
 
 
 def _swamps(mask: Tensor, causal: bool) -> bool:
+    """Tell whether some row may be swamped. A CUDA graph must assume so, since it cannot read the mask."""
     if not mask.numel() or not mask.is_floating_point():
         return False
     if is_capturing(mask.device):

@@ -1,4 +1,4 @@
-"""Taking attention's operands to where a strategy wants them."""
+"""This module reshards attention's operands to the layouts that a strategy has chosen."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,23 +18,26 @@ from shardwise._tensor.spec import without_repeats
 
 
 class OperandPlan:
-    """For scores of `shape`. `operands` are q, k, v and any mask, and are not kept."""
+    """The plan chooses a strategy for scores of `shape`, and reshards q, k and v for it.
+
+    `operands` are q, k, v and any mask. The plan does not keep them.
+    """
 
     def __init__(self, mesh: MeshInfo, shape: Shape, operands: Sequence[Tensor], grouped: bool, sparse: bool) -> None:
         ndim, k = len(shape), operands[1]
         parts = [AlignedOperand.of(x.shape, layout_on(mesh, x), ndim) for x in operands]
         grouped = grouped and not guard_or_false(k.shape[-3] == 1) and not guard_or_false(k.shape[-3] == shape[-3])
         self.group = shape[-3] // k.shape[-3] if grouped else 1
-        """How many query heads share each head of keys, unless those are broadcast."""
+        """This many query heads share each head of keys. It is 1 if the keys' heads are broadcast."""
         self.mask = parts[3] if len(parts) > 3 else None
         self.strategy = strategy = choose_strategy(shape, self.group, parts[0], parts[1], parts[2], self.mask, sparse)
         self.layouts = [parts[0].layout_following(strategy.rows), strategy.keys, strategy.keys]
-        """Those of the operands, during the work."""
+        """The operands have these layouts during the work."""
         if self.mask:
             self.layouts.append(self.mask.layout_following(strategy.rows, strategy.columns))
         together = _reshard_packed(operands[:3], self.layouts, strategy.work_axes, self.group)
         self.reshard = together or _reshard_separately(operands[:3], self.layouts, ndim, strategy)
-        """From q, k and v to their pieces."""
+        """This function maps q, k and v to this rank's pieces in those layouts."""
 
 
 def _reshard_separately(
@@ -53,6 +56,7 @@ def unexpanded_mask(mask: Tensor) -> Tensor:
 
 
 def _for_own_dims(x: Tensor, layout: Layout, ndim: int) -> Layout:
+    """Renumber the dims of a layout for `ndim` dims to those of `x`, which may have fewer."""
     layout = layout.with_splits(split.at(split.dim - ndim + x.ndim) for split in layout.splits)
     current = layout_on(layout.mesh, x)
     return current if layout.matches(current) else layout
@@ -65,12 +69,15 @@ def _value_and_grad_layouts(x: Tensor, layout: Layout, ndim: int, work_axes: set
 
 
 def piece_for(x: Tensor, layout: Layout, ndim: int, work_axes: set[int]) -> Tensor:
-    """The piece of `x` in a layout for `ndim` dims, where the mesh axes `work_axes` share the work."""
+    """Return the piece of `x` in a layout for `ndim` dims. Its gradient is summed over the other `work_axes`."""
     return to_local(x, *_value_and_grad_layouts(x, layout, ndim, work_axes))
 
 
 def mask_warning(call: Call, name: str, mask: Tensor, layout: Layout, ndim: int) -> Callable[[], None] | None:
-    """What to call if taking the mask to `layout` gathers it. A single row or column may be shared without a word."""
+    """Return a function that warns if resharding the mask to `layout` gathers it, or else None.
+
+    A single row or column may be gathered without a warning.
+    """
     if mask.ndim < 2 or any(guard_or_false(n == 1) for n in mask.shape[-2:]):
         return None
     operand = Operand(name, call.slot(name), mask, layout_on(layout.mesh, mask))
@@ -80,7 +87,7 @@ def mask_warning(call: Call, name: str, mask: Tensor, layout: Layout, ndim: int)
 def mask_resharder(
     call: Call, name: str, like: Tensor, layout: Layout, ndim: int, work_axes: set[int]
 ) -> Callable[[Tensor], Tensor]:
-    """`piece_for` what is added to scores."""
+    """Return a function that does `piece_for` on a mask or a bias, and warns if that gathers it."""
     place, warn = _value_and_grad_layouts(like, layout, ndim, work_axes), mask_warning(call, name, like, layout, ndim)
 
     def take(mask: Tensor) -> Tensor:
@@ -96,9 +103,10 @@ def mask_resharder(
 def _reshard_packed(
     operands: Sequence[Tensor], targets: Sequence[Layout], work_axes: set[int], group: int
 ) -> Callable[..., Sequence[Tensor]] | None:
-    """From q, k and v to their pieces for `targets`. None unless they lie alike, and each has to move.
+    """Return a function that sends q, k and v in one all-to-all, as Ulysses does for self-attention.
 
-    `group` query heads share each head of keys and values, and are stacked with those on a new dim.
+    Return None unless the three are split alike, and each has to move. `group` query heads share each head of keys and
+    values, and are stacked with those on a new dim.
     """
     (q, k, v), target = operands, targets[1]
     source, ndim, grouped = layout_on(target.mesh, k), k.ndim, not statically_known_true(group == 1)
@@ -115,7 +123,7 @@ def _reshard_packed(
         return None
 
     def stacked(layout: Layout) -> Layout:
-        """The rows come first, so that what arrives from the peers needs no reordering."""
+        """Give the layout of the stack, whose tokens come first so that what arrives needs no reordering."""
         return layout.with_splits(s.at(0 if s.dim == ndim - 2 else s.dim + 1) for s in layout.splits)
 
     shape = (k.shape[-2], *k.shape[:-2], group + 2, k.shape[-1])

@@ -1,4 +1,7 @@
-"""The forward and the backward pass of a schedule. Each stage's traffic starts before the work of the one before."""
+"""This module runs a schedule, forward and backward, and merges the results of ranks that have split the keys.
+
+Each stage's traffic starts before the previous stage's work, so that the two overlap.
+"""
 
 import math
 from collections import deque
@@ -18,11 +21,14 @@ from shardwise._ops.pieces import accumulator
 from shardwise._ops.ring import length_of
 
 _IN_FLIGHT = 2
-"""The stages whose keys a rank holds or waits for."""
+"""A rank holds or waits for the keys of this many stages at a time."""
 
 
 def forward_pass(context: TileContext, q: Tensor, k: Tensor, v: Tensor) -> SoftmaxState:
-    """This rank's queries to all the keys of its team."""
+    """Attend with this rank's queries to all the keys of its ring group.
+
+    Offloaded queries arrive during the first stage, and their results go back to their owners during the last.
+    """
     schedule, wide = context.masking.schedule, accumulator(q.dtype)
     offload, returning = schedule.offload, None
     incoming = offload and offload.start(q, "balance")
@@ -55,7 +61,10 @@ def forward_pass(context: TileContext, q: Tensor, k: Tensor, v: Tensor) -> Softm
 def backward_pass(
     context: TileContext, q: Tensor, k: Tensor, v: Tensor, given: Sequence[Tensor], trainable: dict[int, Tensor]
 ) -> Sequence[Tensor]:
-    """Those of q, k and v, in the wide dtype. See `Scores.gradients` for the last two arguments."""
+    """Return the gradients of q, k and v in the accumulation dtype. `Scores.gradients` explains the last two arguments.
+
+    The gradients of each stage's keys and values go back to their owners while the next stage runs.
+    """
     schedule, wide, widths = context.masking.schedule, accumulator(q.dtype), [k.shape[-1], v.shape[-1]]
     offload, returning = schedule.offload, None
     incoming = offload and [offload.start(side_by_side(*part), "balance") for part in ([q, *given[:2]], given[2:])]
@@ -95,6 +104,7 @@ def backward_pass(
 
 
 def _with_keys(schedule: Schedule, k: Tensor, v: Tensor) -> Iterator[tuple[Stage, Sequence[Tensor]]]:
+    """Yield each stage with its keys and values, prefetching those of the next."""
     waiting, coming = deque(stage.fetch for stage in schedule.stages if stage.fetch), deque[Transfer]()
     both = side_by_side(k, v) if waiting else k
     for stage in schedule.stages:
@@ -111,31 +121,32 @@ def _scores(context: TileContext, part: QueryRun, q: Tensor) -> Scores:
 
 
 def _nothing_seen(values: Tensor, row_max: Tensor, row_sum: Tensor) -> SoftmaxState:
-    """Given zeros."""
+    """Turn three tensors of zeros into the state of rows that have seen no key yet."""
     return SoftmaxState(values, row_max.fill_(-torch.inf), row_sum)
 
 
-def _rows_in(delivery: SendPlan) -> int:
-    return sum(length_of(rows) for _, rows in delivery.got)
+def _rows_in(send_plan: SendPlan) -> int:
+    return sum(length_of(rows) for _, rows in send_plan.got)
 
 
-def _add_returned(totals: Sequence[Tensor], delivery: SendPlan, transfer: Transfer) -> None:
-    for place, kv_grads in delivery.returned(transfer.wait()):
+def _add_returned(totals: Sequence[Tensor], send_plan: SendPlan, transfer: Transfer) -> None:
+    """Wait for gradients that peers have computed for this rank's rows, and add them to `totals`."""
+    for place, kv_grads in send_plan.returned(transfer.wait()):
         for total, term in zip(totals, kv_grads.split([x.shape[-1] for x in totals], -1), strict=True):
             total[..., place, :] += term
 
 
 MERGED_BYTES = 1 << 22
-"""If all ranks' results together take no more, one collective shares them. Larger ones take two all-reduces."""
+"""If all ranks' results together take no more bytes, one collective shares them. Others take two all-reduces."""
 
 
 def fits_one_message(shape: Shape, dtype: torch.dtype, ranks: int) -> bool:
-    """`shape` is that of the whole result, so that all ranks choose alike."""
+    """Tell whether one collective merges the results. `shape` is the whole result's, so that all ranks agree."""
     return math.prod(shape) * dtype.itemsize * ranks <= MERGED_BYTES
 
 
 def stack_from_ranks(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...]) -> Tensor:
-    """The `x` of each rank along `axes`, stacked in the same order on all."""
+    """Return the `x` of each rank along `axes`, stacked in the same order on all."""
     ranks = mesh.count(axes)
     if ranks == 1:
         return x.unsqueeze(0)
@@ -143,7 +154,10 @@ def stack_from_ranks(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...]) -> Tensor
 
 
 def merge_across_ranks(state: SoftmaxState, rows: Shape, partial: Layout) -> SoftmaxState:
-    """Attention to all keys, from each rank's to its own. `rows` are the whole result's dims but the last."""
+    """Merge the states of ranks that have attended with the same queries to different keys.
+
+    `rows` is the whole result's shape without its last dim.
+    """
     mesh, axes, width = partial.mesh, tuple(axis for axis, _ in partial.partials), state.values.shape[-1]
     if fits_one_message((*rows, width), state.values.dtype, mesh.count(axes)):
         own = torch.cat([state.values, state.row_sum, state.row_max], -1)

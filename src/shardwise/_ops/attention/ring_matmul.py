@@ -1,6 +1,9 @@
-"""Products in which one operand goes round a ring, and is kept by no rank.
+"""This module splits attention that is written out: batched products whose operands one mesh axis splits differently.
 
-Three products are one another's gradients. With `q` split by query, `k` by key, and `w` by query in whole rows:
+The result is split like the left operand's rows. The right operand goes round a ring and is kept by no rank, unless it
+sends less to split both along a batch dim for the product.
+
+Three ring products are one another's gradients. With `q` split by query, `k` by key, and `w` by query in whole rows:
 
     scores(q, k) = q @ k.mT        mix(w, k) = w @ k        collect(w, q) = w.mT @ q
 """
@@ -34,11 +37,14 @@ from shardwise._torch.functions import make_apply
 
 
 class RingProduct(NamedTuple):
-    """Its numbers are how many keys there are, how many this rank has, and those of their layout."""
+    """This is the static part of one of the three ring products.
+
+    Its numbers are how many keys there are, how many this rank has, and then the sizes of their layout.
+    """
 
     kind: str
     keys: StaticLayout
-    """The splits of the keys' rows, and no others."""
+    """This layout has the splits of the keys' sequence, and no others."""
 
     def output_shapes(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
         a, b = tensors
@@ -87,7 +93,7 @@ _product = make_apply(_Product)
 
 
 def ring_product(kind: str, a: Tensor, k: Tensor, layout: Layout, count: int) -> Tensor:
-    """The "scores" or the "mix" of two pieces with one batch shape. `layout` splits the `count` rows of `k` only."""
+    """Compute the "scores" or the "mix" of two pieces with one batch shape. `layout` splits the `count` rows of `k`."""
     return _product(RingProduct(kind, layout.static), [count, k.shape[-2], *layout.flat_sizes], a, k)
 
 
@@ -135,8 +141,11 @@ def product_round_a_ring(call: Call) -> Any:
 
 
 def _by_batch(rows: Layout, axes: tuple[int, ...], a: Shape, b: Shape) -> Layout | None:
-    """In a training step, an exchange sends both operands and the result once each way, from each rank's own part.
-    A ring sends the right operand to every rank twice, and its gradient once."""
+    """Return a layout that splits a batch dim for the product, if that sends less than a ring does.
+
+    In a training step, an exchange sends both operands and the result once each way, from each rank's own part. A ring
+    sends the right operand to every rank twice, and its gradient once.
+    """
     (height, depth), width, row = a[-2:], b[-1], len(a) - 2
     if attention_settings().ulysses_degree == 1 or not known(height, depth, width):
         return None
@@ -148,7 +157,7 @@ def _by_batch(rows: Layout, axes: tuple[int, ...], a: Shape, b: Shape) -> Layout
 
 @decomposition("einsum", "first")
 def einsum_round_a_ring(call: Call) -> Any:
-    """An equation that is such a product, with its dims in any order."""
+    """Run an einsum round a ring if it is such a batched product, with its dims in any order."""
     if len(call.operands) != 2 or not all(operand.layout.splits for operand in call.operands):
         return NotImplemented
     dims = equation(call)

@@ -1,4 +1,7 @@
-"""The ranks that pass queries and keys to one another in one call of attention, and this rank's schedule."""
+"""This module builds a rank's schedule for ring attention: its stages, with the keys to fetch and the tiles to compute.
+
+Unlike in a classic ring, keys go straight from their owner to the ranks that read them, and are not forwarded.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -38,52 +41,60 @@ from shardwise._torch.dispatcher import disable_current_modes
 CPU_CALL, DEVICE_CALL = 1 << 21, 1 << 33
 """Running and merging one more tile takes as long as this many scores of width 1."""
 CPU_BIAS, DEVICE_BIAS = 1.3, 2.5
-"""How much dearer a score is with a bias. On a GPU that rules out the flash kernel."""
+"""A score with a bias costs this many times as much. On a GPU, a bias rules out the flash kernel."""
 _SCHEDULES_KEPT = 8
 
 
 class QueryRun(NamedTuple):
-    """A run of queries that this rank works on."""
+    """This is a run of queries that this rank computes."""
 
     place: Place
-    """In the whole dim."""
+    """These are the queries' global indices."""
     rows: slice
-    """Among this rank's own rows, or among those that it has borrowed."""
+    """These are their rows among this rank's own queries or, if `remote`, among those offloaded to it."""
     remote: bool
 
 
 class KeyRun(NamedTuple):
-    """The work on one run of keys."""
+    """This is a run of keys, with the tiles that read it."""
 
     place: Place
+    """These are the keys' global indices."""
     rows: slice
-    """Among the keys of the stage."""
+    """These are their rows among the keys of the stage."""
     tiles: list[tuple[int, Tile]]
-    """Each with the number of its run of queries."""
+    """Each tile comes with the position of its run in `Schedule.queries`."""
 
 
 class Stage(NamedTuple):
+    """A stage is one step of the ring: one fetch of keys and values, and the work on them."""
+
     fetch: SendPlan | None
-    """What brings its keys. None for this rank's own."""
+    """This brings the stage's keys. It is None if the stage works on this rank's own."""
     key_runs: list[KeyRun]
 
 
 class Schedule(NamedTuple):
+    """A schedule lists all that this rank sends, receives and computes in one pass."""
+
     queries: list[QueryRun]
     offload: SendPlan | None
-    """What takes queries to the ranks that work on them, if any do move."""
+    """This takes queries to the ranks that compute them. It is None if no queries move."""
     stages: list[Stage]
-    """The first and the last are on this rank's own queries and keys, to hide the first and the last traffic."""
+    """The first and the last stage use this rank's own queries and keys, to hide the first and last traffic."""
     summary: str
 
 
 class RingGroup:
-    """The ranks along the mesh axes that split both the queries and the keys' rows. Plain ints only."""
+    """This is the group of ranks that pass keys and queries to one another in one call. It builds their schedules.
+
+    They are the ranks along the mesh axes that split both the queries and the keys' sequence. All sizes are plain ints.
+    """
 
     def __init__(
         self, ndim: int, rows: StaticLayout, keys: StaticLayout, numbers: Sequence[int], width: int, on_cpu: bool
     ):
-        """`numbers` are the scores' shape, those of the two layouts, and any of the pattern. `width` is a head's."""
+        """Take the scores' shape, the two layouts' sizes and the pattern's own from `numbers`. `width` is a head's."""
         self.mesh, rest, row = MESHES[rows.mesh], iter(numbers), ndim - 2
         self.shape = shape = tuple(islice(rest, ndim))
         self.rows, self.keys = rows.unflatten(self.mesh, rest), keys.unflatten(self.mesh, rest)
@@ -95,13 +106,13 @@ class RingGroup:
             self.row_places = [place_of(self.rows, row, shape[-2], at) for at in members]
             self.key_places = [place_of(self.keys, row, shape[-1], at) for at in members]
         self.same_batch = set(self.axes) <= set(axes_on(self.rows, [row]))
-        """Whether all have the same samples and heads, so that any of them can work on any row."""
+        """This is true if all ranks have the same samples and heads, so that any can compute any row."""
         self.partial_layout = self.rows.summed_over(self.keys.split_axes - self.rows.split_axes)
-        """The layout of the local results."""
+        """The local results have this layout. It is partial where ranks must merge their results."""
         call, heads = CPU_CALL if on_cpu else DEVICE_CALL, math.prod(map(length_of, self.batch))
         self.costs = TileCosts(call / max(heads * width, 1), CPU_BIAS if on_cpu else DEVICE_BIAS)
         self.is_large = shape[-2] > 1 and math.prod(shape) * width >= call
-        """Whether skipping blocks may repay a look at a mask's values. All ranks of the mesh agree on it."""
+        """This is true if skipping blocks may repay reading a mask's values. All ranks of the mesh agree on it."""
         self._schedules: dict[Hashable, Schedule] = {}
 
     @cached_property
@@ -117,7 +128,7 @@ class RingGroup:
         return found
 
     def dense(self, causal: bool, masked: bool, may_offload: bool) -> Schedule:
-        """For a mask whose values are not looked at, or for none."""
+        """Return the schedule that skips only what causality hides, for no mask or one whose values are not read."""
 
         def make() -> Schedule:
             if len(self.row_places) == 1 and not causal:
@@ -132,7 +143,7 @@ class RingGroup:
         return self.cached_schedule((causal, masked, may_offload), make)
 
     def schedule_for(self, states: StatesOf, may_offload: bool, tiler: Tiler | None = None) -> Schedule:
-        """The schedule of a pattern that every rank can evaluate for all queries. See `scheduled` for `tiler`."""
+        """Return the schedule of a pattern whose states every rank can evaluate for all queries."""
         assignment = self.assign(lambda chosen: readers(states(chosen)), may_offload)
         return self.build_schedule(assignment, lambda run: states(run.blocks), tiler)
 
@@ -140,23 +151,24 @@ class RingGroup:
         return balance.assign(self.grid, reads, len(self.row_places), self.rank, may_offload and self.same_batch)
 
     def _alone(self, masked: bool) -> Schedule:
-        """One tile. This is how a token is generated, with other sizes at each call."""
+        """Return a schedule of one tile. It is cheap to make, since generation has new sizes at each token."""
         (rows,), (keys,) = self.row_places, self.key_places
         tile = Tile(slice(0, length_of(rows)), slice(0, length_of(keys)), masked)
         key_run = KeyRun(keys, tile.keys, [(0, tile)] if tile.rows.stop and tile.keys.stop else [])
         return Schedule([QueryRun(rows, tile.rows, False)], None, [Stage(None, [key_run])], "")
 
     def offload(self, assignment: Assignment) -> SendPlan | None:
+        """Return the plan that sends queries to the ranks that compute them, or None if all stay."""
         queries, workers = self.grid.queries, assignment.workers
         if (workers == queries.owner).all():
             return None
         own, mine = queries.owner == self.rank, workers == self.rank
         sent = np.flatnonzero(own & ~mine)
         sent = sent[np.argsort(workers[sent], kind="stable")]
-        return self._delivery(queries, workers[sent], sent, np.flatnonzero(mine & ~own))
+        return self._send_plan(queries, workers[sent], sent, np.flatnonzero(mine & ~own))
 
-    def _delivery(self, blocks: Blocks, peers: Integers, sent: Integers, got: Integers) -> SendPlan:
-        """Sends each block of `sent` to the rank beside it in `peers`, which are in rising order, and fetches `got`."""
+    def _send_plan(self, blocks: Blocks, peers: Integers, sent: Integers, got: Integers) -> SendPlan:
+        """Plan to send each block of `sent` to the matching rank in the rising `peers`, and to fetch those in `got`."""
         leaving = [
             (peer, run.rows)
             for peer, positions in groupby(range(len(sent)), peers.tolist().__getitem__)
@@ -167,7 +179,11 @@ class RingGroup:
     def build_schedule(
         self, assignment: Assignment, states_in: Callable[[BlockRun], States], tiler: Tiler | None = None
     ) -> Schedule:
-        """`states_in` a run of queries that this rank works on. A `tiler` covers ranges without looking at those."""
+        """Turn an assignment into this rank's stages and tiles.
+
+        `states_in` gives the states of a run of queries that this rank computes. If there is a `tiler`, it covers
+        contiguous ranges without looking at their states.
+        """
         (queries, keys), rank = self.grid, self.rank
         mine, own_rows = assignment.workers == rank, queries.owner == rank
         kept, remote = (queries.runs(np.flatnonzero(mine & side)) for side in (own_rows, ~own_rows))
@@ -205,12 +221,12 @@ class RingGroup:
             strict=True,
         ):
             peers, positions = np.unravel_index(sent, assignment.send_stage.shape)
-            stages.append(stage(got, everyone, self._delivery(keys, peers, own_keys[positions], got)))
+            stages.append(stage(got, everyone, self._send_plan(keys, peers, own_keys[positions], got)))
         stages.append(stage(own_keys[early:], everyone[: len(kept)]))
         return Schedule(parts, offload, stages, self._summary(assignment))
 
     def _done_early(self, own: Integers, rows: int) -> int:
-        """How many of this rank's blocks of keys the first stage takes: half, if the work is worth some more tiles."""
+        """Return how many of this rank's KV blocks the first stage takes: half, if the work is worth more tiles."""
         return len(own) if rows * int(self.grid.keys.size[own].sum()) < 32 * self.costs.call else len(own) // 2
 
     def _summary(self, assignment: Assignment) -> str:
@@ -222,6 +238,7 @@ class RingGroup:
 
 
 def _one_after_another(runs: Sequence[BlockRun]) -> list[slice]:
+    """Return the rows that the runs take up when they are concatenated."""
     sizes = [length_of(run.rows) for run in runs]
     return [slice(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
 

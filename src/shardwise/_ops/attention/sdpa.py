@@ -1,4 +1,7 @@
-"""`scaled_dot_product_attention`. Torch's own runs on the pieces if each rank has all keys of its heads."""
+"""This module splits `scaled_dot_product_attention`.
+
+Torch's own op runs on the pieces if each rank has all the keys of its heads. Otherwise the blockwise op does.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,14 +39,17 @@ from shardwise._torch.dispatcher import disable_current_modes, is_any_autocast_e
 from shardwise._torch.tracing import reproxied, uncached_fake_mode
 
 LONG = 2048
-"""From so many keys on, skipping the hidden ones is worth more than leaving a call to torch."""
+"""From this many keys on, skipping the hidden ones is worth more than leaving a call to torch."""
 KEPT_TILES = 2
-"""The tiles of a deferred mask are kept for later calls until they take so many times the memory of the queries."""
+"""A deferred mask's tiles are cached until they take this many times the memory of the queries."""
 
 
 @lowering("scaled_dot_product_attention")
 def attention(call: Call) -> Program:
-    """The strides of the result depend on torch's choice of a kernel, and so on more than a program's key."""
+    """Lower a call. Eager code keeps one program for each setting that affects torch's choice of a kernel.
+
+    The result's strides depend on that choice, and so on more than the key of the dispatcher's cache.
+    """
     if call.traced:
         call.check_not_empty()  # that choice asks
         return _lowered(call, type(call["attn_mask"]) is Deferred)
@@ -62,6 +68,7 @@ def attention(call: Call) -> Program:
 
 
 def _lowered(call: Call, deferred: bool) -> Program:
+    """Build the program of one call. `deferred` says that its mask is deferred, or was."""
     op, (shape, stride, dtype) = call.op, one_process_result(call)
     q, k, v, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
     if not guard_or_false(k.shape[-2] == v.shape[-2]):
@@ -147,7 +154,10 @@ def _lowered(call: Call, deferred: bool) -> Program:
 def _matrix(
     call: Call, like: Tensor, plan: OperandPlan, dtype: torch.dtype
 ) -> tuple[MaskPattern, list[int], Callable[[Tensor], Tensor]]:
-    """The pattern of a mask with a row for each query, its numbers, and the way to its piece, which sends nothing."""
+    """Return the pattern of a mask with a row for each query, its numbers, and a function that takes its piece.
+
+    That function sends nothing, since the pattern reshards the mask only when its values are new.
+    """
     target, ndim = plan.layouts[3], plan.strategy.row + 2
     shape, source = AlignedOperand.of(like.shape, layout_on(target.mesh, like), ndim)
     source = target if only_cuts(source, target) else source
@@ -164,7 +174,10 @@ def _matrix(
 def _by_tiles(
     matrix: MatrixMask, mask: Tensor, take: Callable[[Tensor], Tensor], cache_bytes: int | None
 ) -> tuple[MaskPattern, list[Tensor], list[int]]:
-    """The pattern of a mask that is or was deferred, its extras and numbers. In a graph, `cache_bytes` is None."""
+    """Return the pattern, extras and further numbers of a mask that is or was deferred.
+
+    In a graph, `cache_bytes` is None.
+    """
     node = record_of(mask)
     if cache_bytes is not None:
         return DeferredMask(matrix, node, lambda: take(mask), cache_bytes), [], []
@@ -172,7 +185,10 @@ def _by_tiles(
 
 
 def _is_fused_on_cpu(call: Call) -> bool:
-    """In one process, as far as the shapes decide. What else does, decides in the same way for each tile."""
+    """Tell whether one process would give a call with a bias to the CPU's fused kernel, judging by its shapes.
+
+    The other conditions come out in the same way for each tile.
+    """
     q, k, v, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
     if mask is None or not mask.is_floating_point() or not q.is_cpu or q.ndim not in (3, 4):
         return False
@@ -182,12 +198,12 @@ def _is_fused_on_cpu(call: Call) -> bool:
 
 
 def _is_shared_out(layout: Layout, dim: int) -> bool:
-    """Whether more than one rank has a part of `dim`."""
+    """Tell whether more than one rank has a part of `dim`."""
     return layout.mesh.count(axes_on(layout, [dim])) > 1
 
 
 def _like_the_query(call: Call, shape: Shape, result_layout: Layout) -> Layout:
-    """Also where the work is not: along the query's width, and along dims of size 1."""
+    """Return the result's layout, which follows the query's even along its width and along dims of size 1."""
     source = call.layout.reduced
     if result_layout.matches(source):
         return source
@@ -195,7 +211,10 @@ def _like_the_query(call: Call, shape: Shape, result_layout: Layout) -> Layout:
 
 
 def one_process_result(call: Call) -> tuple[Shape, Shape, torch.dtype]:
-    """Its shape, strides and dtype. Fused kernels have strides of their own, which the meta device would not tell."""
+    """Return the shape, strides and dtype that the result has in one process.
+
+    This takes fake tensors, since fused kernels have strides of their own, which the meta device would not tell.
+    """
 
     def fake(operand: Operand) -> Tensor:
         x = operand.tensor
@@ -210,6 +229,8 @@ def one_process_result(call: Call) -> tuple[Shape, Shape, torch.dtype]:
 
 
 def _with_like_keys_and_values(call: Call, batch: Shape) -> Any:
+    """Repeat the call with keys and values expanded to one batch shape."""
+
     def spread(x: Tensor) -> Tensor:
         if call["enable_gqa"] and not guard_or_false(x.shape[-3] == batch[-1]):
             x = x.unsqueeze(-3).expand(*x.shape[:-2], batch[-1] // x.shape[-3], -1, -1).flatten(-4, -3)
@@ -224,12 +245,12 @@ def _is_dropout_fused(q: Tensor) -> bool:
 
 
 def _must_draw_by_index(call: Call) -> bool:
-    """Inside `exact_random`, and while a CUDA graph is captured, no seed on the host can decide the draws."""
+    """Tell whether no seed on the host may decide the draws: inside `exact_random`, or in a CUDA graph's capture."""
     return is_exact(call) or is_capturing(call.x.device)
 
 
 def _noise(call: Call, shape: Shape, strategy: Strategy, fused: bool) -> Sequence[Tensor]:
-    """A random key, after a seed if dropout is `fused`. Inside `exact_random`, the weights that this rank keeps."""
+    """Return dropout's tensors: a random key, after a seed if `fused`, or inside `exact_random` this rank's mask."""
     if not is_exact(call):
         return [seed_for(call), key_for(call)] if fused else [key_for(call)]
     ones = torch.ones(shape, dtype=torch.promote_types(call.x.dtype, torch.float32), device=call.x.device)
@@ -239,7 +260,10 @@ def _noise(call: Call, shape: Shape, strategy: Strategy, fused: bool) -> Sequenc
 def _by_torch(
     options: dict[str, Any], layouts: list[Layout], rows: Layout, ndim: int, group: int
 ) -> Callable[[list[Tensor]], Tensor]:
-    """Kernels answer an empty piece without a gradient, so a piece that may be empty gets a row that is dropped."""
+    """Return a function that runs torch's op on the pieces.
+
+    Kernels answer an empty piece without a gradient, so a piece that may be empty gets an extra row that is dropped.
+    """
     holders = {dim: [i for i, layout in enumerate(layouts) if layout.on(dim)] for dim in rows.split_dims}
 
     def attend(pieces: list[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""The process's settings for attention over a split sequence."""
+"""This module holds the process's settings for attention over a split sequence."""
 
 from typing import Literal, NamedTuple
 
@@ -7,9 +7,10 @@ from shardwise._torch.dynamo import Guarded
 
 
 class Settings(NamedTuple):
+    """These are the arguments of `set_attention`, with None for "auto"."""
+
     ulysses_degree: int | None = None
     fused_dropout: bool | None = None
-    """None stands for "auto", as it does for the degree."""
 
 
 ATTENTION = Guarded("attention", Settings(), in_cache_key=True)

@@ -1,4 +1,4 @@
-"""Where attention's operands lie while it runs: as they are, with heads exchanged, ready for a ring, or both.
+"""This module chooses the layouts in which attention runs: as given, after a Ulysses exchange, for a ring, or both.
 
 Layouts here count dims as the scores do: batch dims, then rows, then columns. Choices rest on global sizes only.
 """
@@ -17,13 +17,13 @@ from shardwise._ops.attention.settings import attention_settings
 from shardwise._refusal import refusal
 
 IMBALANCE = 11, 10
-"""Heads are exchanged only if no rank gets more than this fraction of an equal share."""
+"""Heads are exchanged only if no rank gets more than this fraction (numerator, denominator) of an equal share."""
 SHORT = 256
-"""With so few keys, a mask has too few blocks to be worth skipping, and every rank may keep a plain one."""
+"""With at most this many keys, a mask has too few blocks to be worth skipping, and every rank may keep a plain one."""
 
 
 class AlignedOperand(NamedTuple):
-    """An operand, with dims of size 1 in front to make up the scores' number."""
+    """This is an operand's shape and layout, with dims of size 1 in front so that it has as many as the scores."""
 
     shape: Shape
     layout: Layout
@@ -40,31 +40,33 @@ class AlignedOperand(NamedTuple):
         return not any(guard_or_false(size == 1) for size in self.shape[-2:])
 
     def layout_following(self, layout: Layout, more: Iterable[Split] = ()) -> Layout:
-        """Those splits of `layout`, and of `more`, along which this operand does not broadcast."""
+        """Return a layout with those splits of `layout` and `more` along which this operand does not broadcast."""
         splits = *layout.splits, *more
         return layout.with_splits(split for split in splits if not guard_or_false(self.shape[split.dim] == 1))
 
 
 class Strategy(NamedTuple):
+    """A strategy has the layouts of the operands during the work, and that of the result afterwards."""
+
     row: int
-    """The dim of the sequence."""
+    """This is the dim of the sequence."""
     result_layout: Layout
-    """Of the result."""
     rows: Layout
-    """Of the queries and the result, during the work. Its mesh may be a factored one."""
+    """The queries and the result have this layout during the work. Its mesh may be a factored one."""
     keys: Layout
     columns: tuple[Split, ...]
-    """The splits of the mask's last dim."""
+    """These are the splits of the mask's last dim."""
     exchange: str = ""
-    """What is exchanged, in words."""
+    """This text says what is exchanged, such as "heads exchanged among 4 ranks"."""
 
     @property
     def work_axes(self) -> set[int]:
+        """Return the mesh axes along which ranks do different work."""
         return self.rows.split_axes | self.keys.split_axes
 
     @property
     def has_whole_sequences(self) -> bool:
-        """Whether every rank has all queries and keys of a range of samples and heads, so that any kernel can run."""
+        """Tell whether every rank has all queries and keys of some samples and heads, so that any kernel can run."""
         if any(layout.mesh.count(axes_on(layout, [self.row])) > 1 for layout in (self.rows, self.keys)):
             return False
         ranges = all(self.rows.plain_split(dim) for dim in self.rows.split_dims)
@@ -72,7 +74,7 @@ class Strategy(NamedTuple):
 
     @property
     def method(self) -> str:
-        """In words. Empty if all that is needed is at hand."""
+        """Describe the communication in words. The text is empty if there is none."""
         mesh, along_keys = self.keys.mesh, set(axes_on(self.keys, [self.row]))
         ring, merged = mesh.count(along_keys & self.rows.split_axes), mesh.count(along_keys - self.rows.split_axes)
         parts = [
@@ -92,9 +94,10 @@ def choose_strategy(
     mask: AlignedOperand | None,
     sparse: bool,
 ) -> Strategy:
-    """`shape` is that of the scores. `group` query heads share each head of `k` and `v`, which have one batch shape.
+    """Choose the strategy that sends least, for scores of `shape`.
 
-    With `sparse`, blocks of scores may be hidden. Only a ring then sends no more than is read.
+    `group` query heads share each head of `k` and `v`, which have one batch shape. With `sparse`, blocks of scores may
+    be hidden, and only a ring then sends no more than is read.
     """
     row, head = len(shape) - 2, len(shape) - 3
     grouped = not guard_or_false(group == 1)
@@ -161,7 +164,7 @@ def _chunked(layout: Layout, dim: int, size: int, axes: Iterable[int]) -> Split:
 
 
 def _ulysses_degrees(ranks: int, q: AlignedOperand, k: AlignedOperand, sparse: bool) -> list[int]:
-    """How many ranks could exchange heads, the best first. None is worse than a pure ring."""
+    """Return the numbers of ranks that could exchange heads, the best first. Each beats a pure ring."""
     wanted = attention_settings().ulysses_degree
     if wanted and ranks % wanted:
         raise refusal(
@@ -175,27 +178,33 @@ def _ulysses_degrees(ranks: int, q: AlignedOperand, k: AlignedOperand, sparse: b
 
 
 def _exchange_is_cheaper(ranks: int, q: Shape, k: Shape) -> bool:
-    """In a training step, an exchange sends q, k, v and the result once each way. A ring sends k and v to every
-    rank twice, and their gradients once. The bytes of a mixture are linear in the ring's length, so lie in between."""
+    """Tell whether a Ulysses exchange sends fewer bytes than a ring in a training step.
+
+    An exchange sends q, k, v and the result once each way. A ring sends k and v to every rank twice, and their
+    gradients once. The bytes of a mixture are linear in the ring's length, so they lie in between.
+    """
     queries, keys = _row_counts(q, k)
     return guard_or_false(2 * queries <= (3 * ranks - 2) * keys)
 
 
 def _queries_are_few(ranks: int, q: Shape, k: Shape) -> bool:
-    """Whether it sends least to give all queries to every rank, and merge the results. A step sends them five times."""
+    """Tell whether it sends least to give all queries to every rank and merge the results.
+
+    A training step then sends the queries, or a tensor of their size, five times.
+    """
     queries, keys = _row_counts(q, k)
     return attention_settings().ulysses_degree is None and guard_or_false((5 * ranks - 4) * queries < 4 * keys)
 
 
 def _row_counts(q: Shape, k: Shape) -> tuple[int, int]:
-    """Over all samples and heads. Sizes that tracing does not know count as equal."""
+    """Count the queries and the keys of all samples and heads. Sizes that tracing does not know count as equal."""
     lengths = (q[-2], k[-2]) if known(q[-2], k[-2]) else (1, 1)
     heads = [math.prod(shape[:-2]) for shape in (q, k)] if known(*q[:-2], *k[:-2]) else (1, 1)
     return lengths[0] * heads[0], lengths[1] * heads[1]
 
 
 def _inner_axes(mesh: MeshInfo, axes: list[int], degree: int) -> tuple[MeshInfo, set[int]] | None:
-    """The last of `axes` that make up `degree` ranks, which are neighbours. One may have to be cut in two."""
+    """Return a mesh and the last of `axes` that make up `degree` neighbouring ranks, factoring an axis if need be."""
     inner: set[int] = set()
     for axis in reversed(axes):
         if degree % mesh.shape[axis] == 0:
@@ -211,7 +220,7 @@ def _inner_axes(mesh: MeshInfo, axes: list[int], degree: int) -> tuple[MeshInfo,
 def _ulysses_split(
     rows: Layout, dim: int, axes: set[int], k: AlignedOperand, mask: AlignedOperand | None, fair: bool
 ) -> Split | None:
-    """A split of the keys' batch dim `dim`, unless there is a large mask, which takes least memory by rows."""
+    """Return a split of the keys' batch dim `dim`, or None beside a large mask, which takes least memory by rows."""
     if fair and mask and mask.is_matrix and not mask.layout.on(dim):
         repeats = guard_or_false(mask.shape[dim] == 1)
         if (repeats and mask.layout.splits) or not guard_or_false(mask.shape[-1] <= SHORT):
@@ -220,7 +229,7 @@ def _ulysses_split(
 
 
 def balanced_split(layout: Layout, dim: int, size: int, axes: Iterable[int], fair: bool = True) -> Split | None:
-    """A split of `dim` over `axes` too, if it gives each rank work. With `fair`, about as much as any other."""
+    """Return a split of `dim` over `axes` too, if it gives each rank work, and with `fair` about equal work."""
     joint = *axes_on(layout, [dim]), *sorted(axes)
     count = layout.mesh.count(joint)
     if not known(size) or not guard_or_false(size >= max(count, 2)):

@@ -1,4 +1,7 @@
-"""Attention of one run of queries to a tile of keys, forward and backward. Plain tensors and ints."""
+"""This module computes attention on one tile, forward and backward, with the online softmax of flash attention.
+
+It works on plain tensors and ints. A fused kernel takes a tile if it can, and otherwise ordinary ops do.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,17 +24,19 @@ from shardwise._torch.higher_order import as_top_level_code
 
 
 class Dropout(NamedTuple):
+    """This decides which attention weights dropout keeps: the same for every split, or by tile as fused kernels do."""
+
     p: float
     noise: Tensor
-    """A random key. Inside `exact_random`, which of this rank's weights are kept."""
+    """This is a random key or, inside `exact_random`, the mask of this rank's kept weights."""
     seed: Tensor | None
-    """For fused dropout, a number on the host from which each tile gets a seed of its own. The key is then unused."""
+    """For fused dropout, each tile derives its own seed from this number on the host. The key is then unused."""
 
     def factors(self, kept: Tensor, dtype: torch.dtype) -> Tensor:
         return kept.to(dtype).mul_(0 if self.p == 1 else 1 / (1 - self.p))
 
     def drawn(self, shape: Shape, places: Sequence[Place], device: torch.device) -> Tensor:
-        """Which weights are kept at these `places`, one for each dim, of a matrix of `shape`."""
+        """Return which weights are kept at `places`, one for each dim, in a score matrix of `shape`."""
         if self.seed is not None:
             kept = torch.empty([length_of(place) for place in places], dtype=torch.bool, device=device)
             generator = torch.Generator(device).manual_seed(_seed_of_tile(self.seed, places))
@@ -59,32 +64,36 @@ def seeded(seed: Tensor, places: Sequence[Place], device: torch.device) -> Itera
 
 @in_plan_returns(0)
 def _seed_of_tile(seed: Tensor, places: Sequence[Place]) -> int:
-    """No two tiles have the same corner, unless two ranks do the same work or one is empty."""
+    """Derive a tile's seed from its corner. Tiles share a corner only if ranks repeat work or one is empty."""
     corner = [place.start if isinstance(place, slice) else int(place[:1].sum()) for place in places]
     return hash((*seed.tolist(), *corner)) % (1 << 63)
 
 
 CPU_TILE, DEVICE_TILE = 1 << 20, 1 << 26
-"""The most scores that are held at a time."""
+"""At most this many scores are held at a time."""
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
 class SoftmaxState(NamedTuple):
-    """Attention to some of the keys. The result is `values / total`, and a weight is exp(score - peak) / total."""
+    """This is the running state of the online softmax, after some of the keys.
+
+    The result is `values / row_sum`, and a key's weight is `exp(score - row_max) / row_sum`.
+    """
 
     values: Tensor
     row_max: Tensor
     row_sum: Tensor
 
     def rescale(self, row_max: Tensor) -> None:
-        """Rescale in place, for a peak that is no smaller."""
+        """Rescale the state in place to a new maximum that is no smaller."""
         factor = (self.row_max - finite(row_max)).exp_()
         self.values.mul_(factor)
         self.row_sum.mul_(factor)
         self.row_max.copy_(row_max)
 
     def merge(self, other: "SoftmaxState") -> None:
+        """Add, in place, the state of the same rows after other keys."""
         self.rescale(torch.maximum(self.row_max, other.row_max))
         factor = (other.row_max - finite(self.row_max)).exp_()
         self.values.addcmul_(other.values, factor)
@@ -92,43 +101,43 @@ class SoftmaxState(NamedTuple):
 
 
 def finite(row_max: Tensor) -> Tensor:
-    """A row that sees no key has no peak."""
+    """Replace the maximum of a row that sees no key, which is -inf, with 0."""
     return row_max.masked_fill(row_max == -torch.inf, 0)
 
 
 class TileContext(NamedTuple):
-    """What all the tiles of a call share."""
+    """The context holds what all the tiles of a call share."""
 
     shape: Shape
-    """Of the whole matrix of scores."""
+    """This is the shape of the whole score matrix."""
     batch: Sequence[Place]
-    """This rank's part of each batch dim."""
+    """This is this rank's part of each batch dim."""
     masking: Masking
     extras: Sequence[Tensor]
-    """The pattern's tensors."""
+    """These are the pattern's tensors."""
     causal: bool
     scale: float
     dropout: Dropout | None
     backends: tuple[int, ...]
-    """The fused kernels to try."""
+    """These fused kernels are tried in turn."""
     kernel: AttentionKernel | None
-    """The user's own, which takes every tile."""
+    """An external kernel, if there is one, takes every tile."""
 
 
 class Scores:
-    """Some rows of a matrix of scores that is never stored. `q` has all the batch dims.
+    """This stands for some rows of a score matrix that is never stored, and computes them tile by tile.
 
     A tile counts from the first of these rows, and from the first of the keys at `place`.
     """
 
     def __init__(self, context: TileContext, rows: Place, q: Tensor, mask: Tensor | None) -> None:
-        """`mask` has all columns, or those of the one run of keys."""
+        """Take a `q` with all the batch dims, and a `mask` with all columns or those of the only run of keys."""
         self.context, self.rows, self.q, self.mask = context, rows, _last_dim_contiguous(q), mask
         self.wide, self.computed = accumulator(q.dtype), context.masking.computed
         self.mask_dtype = mask.dtype if mask is not None else self.computed.dtype if self.computed else torch.bool
 
     def attend(self, state: SoftmaxState, whole: Tile, place: Place, k: Tensor, v: Tensor) -> None:
-        """Add a tile to `state`."""
+        """Compute the tile `whole`, and merge it into `state`."""
         for tile, kernel in self._parts(whole, place, k, v):
             (q, keys, values), bias = self._operands(tile, k, v), self._bias(tile, place)
             if kernel:
@@ -162,9 +171,9 @@ class Scores:
         sums: Sequence[Tensor],
         trainable: dict[int, Tensor],
     ) -> None:
-        """Add a tile's terms to `sums`, the gradients of q, k and v, and to those of the `trainable` extras.
+        """Add a tile's contributions to `sums`, the gradients of q, k and v, and to those of the `trainable` extras.
 
-        `given` are the result's gradient, the result, each row's peak and total, and any gradient of the log-sum-exp.
+        `given` are the result's gradient, the result, each row's max and sum, and any gradient of the log-sum-exp.
         """
         for tile, kernel in self._parts(whole, place, k, v):
             operands, bias = self._operands(tile, k, v), self._bias(tile, place)
@@ -186,10 +195,8 @@ class Scores:
         place: Place,
     ) -> Sequence[Tensor]:
         (grad, out, row_max, row_sum, *lse_grad), options = rows, self._options(tile, operands[0], bias)
-        tensors, state = (
-            [_four_dims(_last_dim_contiguous(x)) for x in (grad, *operands, out, *lse_grad)],
-            list[Tensor](),
-        )
+        tensors = [_four_dims(_last_dim_contiguous(x)) for x in (grad, *operands, out, *lse_grad)]
+        state: list[Tensor] = []
         if options.dropout:  # a short forward pass tells where the kernel's generator starts
             with self._seeding(tile, place):
                 q, k, v = (x[:1, :, :64] for x in tensors[1:4])
@@ -230,7 +237,7 @@ class Scores:
     def differentiable_sums(
         self, row_max: Tensor, place: Place, k: Tensor, v: Tensor, score: Matmul, mix: Matmul
     ) -> Tensor:
-        """`values` and `row_sum` side by side, by differentiable ops. The products cover the keys at `place`."""
+        """Return a state's `values` and `row_sum` side by side, by differentiable ops, for the keys at `place`."""
         tile = Tile(slice(0, self.q.shape[-2]), slice(0, length_of(place)), masked=True)
         k, v = (self._per_head(x).expand(*self.q.shape[:-2], -1, -1) for x in (k, v))
         scores, bias = score(self.q.to(self.wide) * self.context.scale, k), self._bias(tile, place)
@@ -239,7 +246,7 @@ class Scores:
         return torch.cat([mix(kept, v), weights.sum(-1, keepdim=True)], -1)
 
     def _operands(self, tile: Tile, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """They are alike in all batch dims but the heads."""
+        """Return the tile's q, k and v, expanded to be alike in all batch dims but the heads."""
         q, k, v = _part(self.q, tile, tile.rows), _part(k, tile, tile.keys), _part(v, tile, tile.keys)
         if k.shape[:-3] != q.shape[:-3]:
             k, v = (x.expand(*q.shape[:-3], -1, -1, -1) for x in (k, v))
@@ -249,6 +256,7 @@ class Scores:
         return repeat_kv(x.to(self.wide), self.q.shape[-3]) if x.ndim > 2 else x.to(self.wide)
 
     def _kernel(self, tile: Tile, k: Tensor, v: Tensor) -> AttentionKernel | None:
+        """Return the kernel that takes the tile, or None if ordinary ops must."""
         context = self.context
         if context.kernel is not None:
             return context.kernel
@@ -260,7 +268,7 @@ class Scores:
         )
 
     def _parts(self, tile: Tile, place: Place, k: Tensor, v: Tensor) -> Iterator[tuple[Tile, AttentionKernel | None]]:
-        """The tile, in parts whose scores or bias may be held. Each has its kernel."""
+        """Yield the tile in strips of rows whose scores or bias fit in memory, each with its kernel."""
         if not (batch := math.prod(_part(self.q, tile, ALL).shape[:-2])):
             return
         kernel = self._kernel(tile, k, v)
@@ -281,7 +289,7 @@ class Scores:
                 yield part, kernel and self._kernel(part, k, v)
 
     def _bias(self, tile: Tile, place: Place) -> Tensor | None:
-        """What to add to the scores."""
+        """Return what the masks add to the tile's scores, or None."""
         if not tile.masked:
             return None
         zero, seen = self.q.new_zeros([1] * self.q.ndim), self.context.masking.seen
@@ -296,13 +304,13 @@ class Scores:
         return bias if bias is None else bias.expand(*bias.shape[:-1], length_of(tile.keys)).contiguous()
 
     def _index(self, x: Tensor, tile: Tile, place: Place) -> tuple[Any, ...]:
-        """Where a tile is in a tensor that lies like the mask."""
+        """Return the index of a tile in a tensor that is laid out like the mask."""
         keys = within(place, tile.keys) if x.shape[-1] == self.context.shape[-1] else tile.keys
         samples = () if tile.samples == ALL or len(x) == 1 else (tile.samples,)
         return *samples, ..., ALL if x.shape[-2] == 1 else tile.rows, ALL if x.shape[-1] == 1 else keys
 
     def _places(self, tile: Tile, place: Place) -> list[Place]:
-        """The tile in the whole matrix, dim by dim."""
+        """Return the tile's place along each dim of the whole score matrix."""
         batch = self.context.batch
         batch = batch if tile.samples == ALL else [within(batch[0], tile.samples), *batch[1:]]
         return [*batch, within(self.rows, tile.rows), within(place, tile.keys)]
@@ -316,13 +324,14 @@ class Scores:
     def _modified(
         self, products: Tensor, bias: Tensor | None, tile: Tile, place: Place, extras: Sequence[Tensor]
     ) -> Tensor:
-        """The scores. Forward must not write to a product, which a selective checkpoint may keep and hand out again."""
+        """Apply any `score_mod` and the bias, out of place, since a selective checkpoint may reuse `products`."""
         if modify := self.context.masking.modify:
             scores = modify(products, self._indices(tile, place), extras).to(self.wide)
             return scores if bias is None else scores.where(bias == 0, -torch.inf)
         return products if bias is None else products + bias
 
     def _dropped(self, tile: Tile, place: Place) -> Tensor:
+        """Return dropout's factor for each weight of the tile."""
         dropout = self.context.dropout
         assert dropout is not None
         if dropout.noise.dtype is torch.bool:
@@ -343,16 +352,17 @@ class Scores:
 
 
 def _part(x: Tensor, tile: Tile, rows: slice) -> Tensor:
+    """Return the tile's samples of `x`, at these rows."""
     return x[..., rows, :] if tile.samples == ALL or len(x) == 1 else x[tile.samples, ..., rows, :]
 
 
 def _like(term: Tensor, operand: Tensor) -> Tensor:
-    """A kernel's result with the dims of its operand."""
+    """Reshape a kernel's gradient, which has four dims, to the dims of its operand."""
     return term.reshape(*operand.shape[:-3], *term.shape[-min(operand.ndim, 3) :])
 
 
 def _add(grad_sum: Tensor, term: Tensor) -> None:
-    """`term` may have a head for each query head, and dims along which `row_sum` was broadcast."""
+    """Add `term` to `grad_sum`, summing over query heads that share a head, and over broadcast dims."""
     if term.shape != grad_sum.shape:
         term = term.unflatten(-3, (grad_sum.shape[-3], -1)).sum(-3, dtype=grad_sum.dtype).sum_to_size(grad_sum.shape)
     grad_sum += term
@@ -369,7 +379,7 @@ def _index_at(place: Place, position: int) -> int:
 
 
 def _count_to(place: Place, index: int) -> int:
-    """How many of the indices are at most `index`. For a range, that may be more or less than it has."""
+    """Count the indices of `place` that are at most `index`. For a range, the count is not clamped to its length."""
     return index + 1 - place.start if isinstance(place, slice) else int((place <= index).sum())
 
 

@@ -1,4 +1,4 @@
-"""The fused paths that torch's transformer modules take for inference, spelled in ops that can be split."""
+"""This module decomposes the fused inference paths of torch's transformer modules into ops that can be split."""
 
 import math
 from typing import Any
@@ -17,11 +17,11 @@ from shardwise._tensor.local import redistributed, whole
 from shardwise._torch.state import peek_tensor_state, tensor_state
 
 _BY_KEY = 1
-"""The `mask_type` of a (batch, key) mask. The others broadcast as they are."""
+"""This is the `mask_type` of a (batch, key) mask. The other types broadcast as they are."""
 
 
 def _hidden(call: Call) -> Tensor | None:
-    """The scores that the call masks. The fused paths take any number but zero for true."""
+    """Return which scores the call masks. The fused paths take any number but zero for true."""
     mask = call["mask"]
     if mask is None:
         return None
@@ -31,7 +31,7 @@ def _hidden(call: Call) -> Tensor | None:
 def _attended(
     call: Call, inputs: list[Tensor], heads: int, hidden: Tensor | None, weigh: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    """The projected result, and with `weigh` the weights."""
+    """Return multi-head attention after its output projection and, with `weigh`, the attention weights."""
     q, k, v = (
         F.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
         for x, weight, bias in zip(inputs, call["qkv_weight"].chunk(3), call["qkv_bias"].chunk(3), strict=True)
@@ -51,7 +51,7 @@ def _attended(
 
 
 def _for_rows_of(scores: Tensor, hidden: Tensor) -> Tensor:
-    """Every rank needs all of a mask that has one row."""
+    """Gather a mask that has one row, since every rank needs all of it."""
     return whole(hidden) if type(scores) is ShardTensor and guard_or_false(hidden.shape[-2] == 1) else hidden
 
 

@@ -1,4 +1,8 @@
-"""`varlen_attn`: documents that are packed along one token dim, with their bounds in `cu_seq_q` and `cu_seq_k`."""
+"""This module handles documents that are packed along one token dim, and sliding windows.
+
+`DocumentMask` is the pattern of `varlen_attn`, whose tiles get a bias. `WindowMask` is for a kernel that takes no bias,
+and masks windows and documents by itself, as flash-attn does.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -28,10 +32,13 @@ from shardwise._torch.dispatcher import disable_current_modes
 
 
 class DocumentMask(NamedTuple):
-    """The extras are where each document's queries start, where its keys start, and how many keys it has."""
+    """This is the pattern of packed documents, with an optional window within each.
+
+    Its extras are where each document's queries start, where its keys start, and how many keys it has.
+    """
 
     left: int
-    """How far back a query sees. Negative for no limit."""
+    """A query sees this many keys before its own, and `right` after it. A negative number means no limit."""
     right: int
 
     def resolve(self, ring: RingGroup, extras: Sequence[Tensor], causal: bool, may_offload: bool) -> Masking:
@@ -50,7 +57,10 @@ class DocumentMask(NamedTuple):
         may_offload: bool,
         tiler_for: Callable[..., Tiler] | None = None,
     ) -> Schedule:
-        """Waits for the extras, unless they are on the host. `tiler_for` gets this pattern and their copies there."""
+        """Return the schedule that skips what documents and windows hide. This waits for extras on a device.
+
+        `tiler_for` gets this pattern, and copies of the extras on the host.
+        """
         with disable_current_modes():
             bounds = torch.cat(list(extras)).cpu()
 
@@ -69,7 +79,7 @@ class DocumentMask(NamedTuple):
         return ring.cached_schedule((self, tiler_for, bounds.numpy().tobytes()), make)
 
     def ends(self, rows: Tensor, query_starts: Tensor, key_starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        """The first and the last key that each row sees. As in flash attention, the last query meets the last key."""
+        """Return the first and the last key that each row sees. As in flash-attn, the last query meets the last key."""
         found = torch.searchsorted(query_starts[1:], rows, right=True)
         document = found.clamp(max=len(counts) - 1)
         start, stop = key_starts[document], key_starts[document] + counts[document]
@@ -80,7 +90,7 @@ class DocumentMask(NamedTuple):
 
 
 def _check_bounds(ring: RingGroup, query_starts: Tensor, key_starts: Tensor, counts: Tensor) -> None:
-    """A kernel would read beyond the tensors."""
+    """Refuse cumulative lengths with which a kernel would read beyond the tensors."""
     ends = {"q": query_starts, "k": torch.cat([key_starts[:1], key_starts[:-1] + counts])}
     for (name, found), tokens in zip(ends.items(), ring.shape[-2:], strict=True):
         if found[0] < 0 or found[-1] > tokens or (found.diff() < 0).any():
@@ -122,7 +132,10 @@ _NO_LIMIT = 1 << 62
 
 
 class WindowMask(NamedTuple):
-    """If documents are `packed`, the first two extras are where each one's queries start, and where its keys start."""
+    """This pattern gives each tile a `Window` in place of a bias.
+
+    If documents are `packed`, the first two extras are where each one's queries start, and where its keys start.
+    """
 
     documents: DocumentMask
     packed: bool
@@ -145,9 +158,9 @@ def _tiler(documents: DocumentMask, query_starts: Tensor, key_starts: Tensor, co
 def _tiles(
     documents: DocumentMask, query_starts: list[int], key_starts: list[int], rows: slice, keys: slice
 ) -> list[Tile]:
-    """One tile for all the documents that lie wholly in both ranges, and up to three for each that they cut."""
+    """Return one tile for all the documents that lie wholly in both ranges, and up to three for each that they cut."""
     sides, count = ((query_starts, rows), (key_starts, keys)), len(query_starts) - 1
-    touched = range(
+    touched: Sequence[int] = range(
         max(0, *(bisect_right(starts, at.start) - 1 for starts, at in sides)),
         min(count, *(bisect_left(starts, at.stop) for starts, at in sides)),
     )
@@ -161,11 +174,11 @@ def _tiles(
         window = Window(*documents, (bounds - bounds[:, :1]).int(), int(bounds.diff().max()))
         own_rows, own_keys = (slice(*ends) for ends in bounds[:, [0, -1]].tolist())
         tiles.append(Tile(own_rows, own_keys, window=window))
-        touched = [*range(touched.start, inside.start), *range(inside.stop, touched.stop)]  # type: ignore[assignment]
+        touched = [i for i in touched if i not in inside]
     for i in touched:
         own_rows, own_keys = (slice(max(at.start, starts[i]), min(at.stop, starts[i + 1])) for starts, at in sides)
         shift = key_starts[i + 1] - query_starts[i + 1]
-        left, right = (_NO_LIMIT if window_span < 0 else window_span for window_span in documents)
+        left, right = (_NO_LIMIT if side < 0 else side for side in documents)
         tiles += _in_band(own_rows, own_keys, shift - left, shift + right)
     return [
         tile._replace(rows=_counted_from(tile.rows, rows.start), keys=_counted_from(tile.keys, keys.start))
@@ -175,10 +188,10 @@ def _tiles(
 
 
 def _in_band(rows: slice, keys: slice, low: int, high: int) -> Iterator[Tile]:
-    """Query `i` sees the keys from `i + low` to `i + high`. The tiles may be empty.
+    """Yield three tiles, which may be empty, for a band in which query `i` sees the keys from `i + low` to `i + high`.
 
-    The first has the rows that the upper limit cuts off, the last those that only the lower one does, and the second
-    is wholly seen. So no row is without keys, and a tile with a window has no more queries than keys. With more,
+    The first has the rows that the upper limit cuts off, the last those that only the lower one does, and the second is
+    fully visible. So no row is without keys, and a tile with a window has no more queries than keys. With more,
     flash-attn 2 would take a wide window for none.
     """
     top, bottom = max(rows.start, keys.start - high), min(rows.stop, keys.stop - low)
