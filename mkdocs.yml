@@ -8,6 +8,7 @@ hooks: [docs/site_hooks.py]
 exclude_docs: "*.py"
 not_in_nav: examples/
 validation: { omitted_files: warn, unrecognized_links: warn, anchors: warn }
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
 plugins:
   - search
   - mkdocstrings:
@@ -18,7 +19,7 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             heading_level: 3
-            filters: ["!^_", "!^fsdp_"]
+            filters: ["!^_", "!^batch_sampler$"]
             show_source: false
             show_bases: false
             merge_init_into_class: true
@@ -45,7 +46,7 @@ nav:
       - graphs.md
       - kernels.md
       - troubleshooting.md
-      - inspecting.md
+      - Inspecting: inspecting.md
   - Reference:
       - api.md
       - behaviour.md

@@ -8,7 +8,8 @@ from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[1]
 LANGUAGES = {".py": "python", ".sh": "sh"}
-SECTION_WITH_DOCSTRINGS = re.compile(r"^## (?:(?!^## ).)*?<!-- docstrings(?:: ([\w.]+))? -->", re.M | re.S)
+SECTION_WITH_DOCSTRINGS = re.compile(r"^## (?:(?!^## ).)*?<!-- docstrings: (?P<owner>[\w.]+) -->", re.M | re.S)
+SIGNATURE = re.compile(r"`(?:\w+\.)?(?P<name>\w+)\([^`]*\)`")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -28,18 +29,23 @@ def on_page_markdown(markdown: str, **_: object) -> str:
     return SECTION_WITH_DOCSTRINGS.sub(with_docstrings, markdown)
 
 
+def on_page_content(html: str, **_: object) -> str:
+    """Keep each range of measurements, such as (1.09-1.15), on one line."""
+    return re.sub(r"\(\d+\.\d+-\d+\.\d+\)", r'<span class="range">\g<0></span>', html)
+
+
 def with_docstrings(section: re.Match[str]) -> str:
-    """Follow a section with the docstrings of the object that its comment names, or else of the names in its table."""
-    text, owner = section[0], section[1]
-    if owner == "shardwise.integrations":
-        rows = re.findall(r"^\| `(\w+)` \| (.*)", text, re.M)
-        paths = [f"{owner}.{module}.{name}" for module, row in rows for name in re.findall(r"`(\w+)\(", row)]
-        return text + "".join(directive(path, "members: false, show_root_full_path: true") for path in paths)
-    if owner:
-        return text + directive(owner, "show_root_heading: false, show_root_toc_entry: false")
-    cells = re.findall(r"^\| (`.*?) \|", text, re.M)
-    return text + "".join(directive(f"shardwise.{name}") for cell in cells for name in re.findall(r"`(\w+)[(`]", cell))
-
-
-def directive(path: str, options: str = "") -> str:
-    return f"\n\n::: {path}\n    options: {{{options}}}\n"
+    """Follow a section with the docstring of each name that it lists, and replace the signatures by links to those."""
+    owner, lines, directives = section["owner"], [], []
+    for line in section[0].splitlines():
+        if owner == "shardwise.integrations":  # each row starts with the name of a module
+            module = re.match(r"\| `(\w+)` ", line)
+            prefix, options = module and f"{owner}.{module[1]}", "members: false, show_root_full_path: true"
+        else:
+            prefix, options = line.startswith(("| `", "- `")) and owner, ""
+        for signature in SIGNATURE.finditer(line) if prefix else ():
+            path = f"{prefix}.{signature['name']}"
+            line = line.replace(signature[0], f"[`{signature['name']}`](#{path})")
+            directives.append(f"\n::: {path}\n    options: {{{options}}}")
+        lines.append(line)
+    return "\n".join(lines + directives) + "\n"
