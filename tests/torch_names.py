@@ -31,6 +31,7 @@ WELL_KNOWN = (
 """Private names that torch's developers use every day. Any package may use them as they are."""
 
 UNTYPED = (
+    "torch.Tensor._has_symbolic_sizes_strides",
     "torch.Tensor._post_accumulate_grad_hooks",
     "torch._C._FunctionBase._sequence_nr",
     "torch._C._FunctionBase._set_sequence_nr",
@@ -79,7 +80,9 @@ NOT_NEEDED = {
 }
 """Names that only some builds of torch have, each with whether this one may lack it."""
 
-_HERE = Path(shardwise.__file__).parent / "_torch"
+SOURCE = Path(shardwise.__file__).parent
+INTERNALS = {*(SOURCE / "_torch").glob("*.py"), SOURCE / "_graph" / "inductor.py"}
+"""The files that may use any private name of torch's."""
 
 
 def is_well_known(name: str) -> bool:
@@ -99,14 +102,14 @@ def required_names() -> set[str]:
     names = {
         *WELL_KNOWN,
         *UNTYPED,
-        *(p.target.replace(":", ".") for p in PATCHES.values() if p.applies and not p.is_new),
+        *(p.target.replace(":", ".") for p in PATCHES.values() if p.stage and p.applies and not p.is_new),
     }
-    for path in _HERE.parent.rglob("*.py"):
+    for path in SOURCE.rglob("*.py"):
         source = path.read_text(encoding="utf-8")
-        # Other packages name only ops. Parsing them all would be slow, so a search picks the suspects.
+        # Other files name little but ops. Parsing them all would be slow, so a search picks the suspects.
         ops = [f"torch.ops.{op}" for op in re.findall(r"aten\.\w+(?:\.\w+)?", source)]
         ops += re.findall(r"\btorch\._\w+", source)
-        if path.parent == _HERE or any(map(_missing_part, ops)):
+        if path in INTERNALS or any(map(_missing_part, ops)):
             names.update(_names_in(ast.parse(source), {}))
     return {name for name in names if name.startswith("torch.") and not name.startswith("torch.ops.shardwise")}
 

@@ -68,8 +68,10 @@ def python_with(source, folder):
 
 
 def check_installed(python, folder):
-    script = "import shardwise.__main__, shardwise._graph.collective_op, importlib.util as u"
-    script += "; print(shardwise.__file__, u.find_spec('pytest'), shardwise._graph.collective_op.prepare(), sep='\\n')"
+    script = "import shardwise.__main__, shardwise._graph.library, importlib.util as u"
+    script += (
+        "; print(shardwise.__file__, u.find_spec('pytest'), shardwise._graph.library.prepare_inductor(), sep='\\n')"
+    )
     file, pytest_spec, digest = run(python, "-c", script, cwd=folder).splitlines()
     assert Path(file).resolve().is_relative_to((folder / "venv").resolve())
     assert pytest_spec == "None"

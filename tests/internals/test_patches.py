@@ -1,5 +1,6 @@
 """Shardwise changes in torch what its table lists, as late as it can, and other programs do not notice."""
 
+import ast
 import json
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import shardwise
 from shardwise._torch.patches import PATCHES, check_use, place_of
 from tests.compare import split
+from tests.torch_names import SOURCE
 
 # Each job runs in a child of its own, which has torch loaded and has not yet imported shardwise.
 JOBS = '''
@@ -151,6 +153,40 @@ def test_torchs_attributes_change_as_the_table_says():
         "sys:meta_path"
     }
     assert set(at_our_graph) == targets("compiler")
+
+
+def attributes_changed_by(source):
+    """The attributes of names from torch that this code assigns to, or replaces with `setattr` or `patch.object`."""
+    tree, of_torch = ast.parse(source), {"torch"}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            paths = {x.asname or x.name: getattr(node, "module", x.name) for x in node.names}
+            of_torch |= {name for name, path in paths.items() if path.partition(".")[0] == "torch"}
+    for node in ast.walk(tree):
+        match node:
+            case (
+                ast.Attribute(value=owner, attr=name, ctx=ast.Store())
+                | ast.Call(
+                    func=ast.Name(id="setattr") | ast.Attribute(attr="object"),
+                    args=[owner, ast.Constant(value=name), *_],
+                )
+            ) if ast.unparse(owner).partition(".")[0] in of_torch:
+                yield name
+
+
+def test_code_that_changes_torch_by_itself_has_a_row_in_the_table():
+    rows = [patch for patch in PATCHES.values() if patch.stage is None]
+    listed = {(patch.made_in, patch.target.replace(":", ".").rpartition(".")[2]) for patch in rows}
+    modules = {".".join(path.relative_to(SOURCE.parent).with_suffix("").parts): path for path in SOURCE.rglob("*.py")}
+    found = {(module, name) for module, path in modules.items() for name in attributes_changed_by(path.read_text())}
+    found -= {("shardwise._torch.backports", "_pg_names")}  # inside the patch "names of groups"
+    assert {(module, name) for module, name in found - listed if name != "allow_tf32"} == set()  # a public setting
+    assert {patch.made_in for patch in rows} <= set(modules)
+
+
+def test_changes_to_torch_are_noticed():
+    source = "import torch.nn as nn; nn.Module.a = 1; patch.object(torch.fx, 'b', 2); setattr(nn, 'c', 3); own.d = 4"
+    assert sorted(attributes_changed_by(source)) == ["a", "b", "c"]
 
 
 @pytest.mark.slow

@@ -5,17 +5,13 @@ import inspect
 import pkgutil
 import re
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
 
-import shardwise
 from shardwise._tensor.core import _STATE
-from tests.torch_names import UNTYPED, WELL_KNOWN, is_well_known, missing_names, required_names
+from tests.torch_names import INTERNALS, SOURCE, UNTYPED, WELL_KNOWN, is_well_known, missing_names, required_names
 
-SOURCE = Path(shardwise.__file__).parent
-INTERNALS = SOURCE / "_torch"
 OTHER_LIBRARIES = {
     *("_attributes", "_data", "_dset", "_h5ds", "_in_memory"),  # of the file libraries
     *("_buffers", "_sync_dist", "_synced", "_synced_tensors"),  # of metrics
@@ -54,7 +50,7 @@ def test_private_names_are_in_one_package():
     outside = {
         str(path.relative_to(SOURCE)): names
         for path in SOURCE.rglob("*.py")
-        if path.parent != INTERNALS and (names := {n for n in private_names(path) if not is_well_known(n)})
+        if path not in INTERNALS and (names := {n for n in private_names(path) if not is_well_known(n)})
     }
     assert outside == {}
 
@@ -113,7 +109,7 @@ def test_private_attributes_of_torchs_objects_are_in_one_package():
         f"{path.relative_to(SOURCE)}: {owner}.{name}"
         for path in SOURCE.rglob("*.py")
         for owner, name in foreign_attributes(path)
-        if path.parent != INTERNALS and not owner.endswith("aten") and not is_well_known(f"{owner}.{name}")
+        if path not in INTERNALS and not owner.endswith("aten") and not is_well_known(f"{owner}.{name}")
     }
     assert outside == set()
 
@@ -145,13 +141,13 @@ def test_the_check_covers_every_private_name():
     """For one that it lacks, annotate the parameter that it is read from, or add it to `UNTYPED`."""
     required = required_names()
     checked = {part for name in required for part in name.split(".")}
-    for path in INTERNALS.glob("*.py"):
+    for path in INTERNALS:
         assert private_names(path) <= required, path
         assert {name for _, name in foreign_attributes(path)} <= checked, path
 
 
 def test_the_check_asks_for_nothing_unused():
-    source = "".join(path.read_text() for path in INTERNALS.glob("*.py"))
+    source = "".join(path.read_text() for path in INTERNALS)
     assert [name for name in UNTYPED if name.rpartition(".")[2] not in source] == []
     source = "".join(path.read_text() for path in SOURCE.rglob("*.py"))
     assert [name for name in WELL_KNOWN if f".{name.rpartition('.')[2]}" not in source] == []

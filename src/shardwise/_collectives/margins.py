@@ -18,8 +18,7 @@ from shardwise._collectives.halo import Halo, HaloForm, JoinPlan, cut, halo_of, 
 from shardwise._comm.buffers import memory_format_of
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._graph.collective_op import CollectiveOp, record_collective
-from shardwise._graph.composite_op import record_composite
-from shardwise._graph.multi_step_op import MultiStepOp
+from shardwise._graph.multi_step_op import MultiStepOp, record_composite
 from shardwise._layout import Shape
 from shardwise._layout.halo import Box, HaloBlock, Rows
 from shardwise._layout.sizes import guard_or_false, known, statically_known_true

@@ -7,7 +7,6 @@ import torch
 
 from shardwise._comm.async_tensor import AsyncTensor
 from shardwise._compile.higher_order import KEPT_IN_PROCESS
-from shardwise._graph.bucket_op import prepare_buckets
 from shardwise._graph.descriptors import source_digest
 from shardwise._graph.library import GRAPH_CALLS, nodes_of, uses_shardwise
 from shardwise._tensor.core import ShardTensor
@@ -54,7 +53,6 @@ def _compile_ours(
     if not uses_shardwise(module, ShardTensor, AsyncTensor):
         return compile_graph()
     keep_whole_under_ddp()
-    prepare_buckets()  # cached code calls the ops' kernels
     if not is_supported(CACHE):
         with without_graph_cache():
             return compile_graph()

@@ -8,7 +8,6 @@ ShardTensors of them again. Backward is a second such call. Like torch's own, it
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -20,15 +19,13 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.groups import MESHES
 from shardwise._compile.bodies import Flow, described, needs_gradient
-from shardwise._graph.collective_op import prepare
-from shardwise._graph.library import define_op
+from shardwise._graph.library import define_op, define_ordered_op, record_ordered
 from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._layout.sizes import dense_strides
-from shardwise._refusal import note_traced_collective, refusal
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.local import piece, whole
 from shardwise._tensor.spec import Order, dense_spec, order_of
-from shardwise._torch.checkpoints import never_recomputed
 from shardwise._torch.dynamo import never_compile
 from shardwise._torch.functions import make_apply
 from shardwise._torch.higher_order import MutationTracker, as_top_level_code
@@ -177,7 +174,7 @@ class _Recorded(Function):
         plan, numbers = _PLANS[key], [reproxied(n) for n in numbers]
         _, operands, results = plan.read(numbers, True)
         pieces = [slot.piece_of(x) for slot, x in zip(operands, tensors, strict=True)]
-        made = _record(_forward_op, pieces, key, numbers)
+        made = record_ordered(_forward_op, pieces, key, numbers)
         table, *states = made[len(results) :]
         ctx.key, ctx.numbers = key, numbers
         ctx.save_for_backward(*pieces, table, *states)
@@ -190,28 +187,12 @@ class _Recorded(Function):
         _, operands, results = plan.read(numbers, True)
         used = [i for i, grad in enumerate(grads[:-1]) if grad is not None]
         pieces = [results[i].gradient.piece_of(grads[i]) for i in used]
-        made = iter(_record(_backward_op, [*ctx.saved_tensors, *pieces], ctx.key, numbers, used))
+        made = iter(record_ordered(_backward_op, [*ctx.saved_tensors, *pieces], ctx.key, numbers, used))
         pairs = zip(operands, plan.trained, strict=True)
         return None, None, *(slot.gradient.around(next(made), True) if trained else None for slot, trained in pairs)
 
 
 _recorded = make_apply(_Recorded)
-
-
-def _record(op: Any, *args: Any) -> list[Tensor]:
-    _prepare()
-    note_traced_collective(None)
-    with never_recomputed():
-        return op(*args)
-
-
-@cache
-def _prepare() -> None:
-    from shardwise._torch.inductor import lower_as_collective
-
-    prepare()
-    lower_as_collective(_forward_op)
-    lower_as_collective(_backward_op)
 
 
 @never_compile
@@ -303,10 +284,8 @@ def _drawing_from(states: dict[torch.device, Tensor]) -> Iterator[None]:
 
 
 _CALL = "Tensor[] tensors, int key, SymInt[] numbers"
-_forward_op = define_op(f"control_flow({_CALL}) -> Tensor[]", _forward, _fake_forward, ordered=True)
-_backward_op = define_op(
-    f"control_flow_backward({_CALL}, int[] used) -> Tensor[]", _backward, _fake_backward, ordered=True
-)
+_forward_op = define_ordered_op(f"control_flow({_CALL}) -> Tensor[]", _forward, _fake_forward)
+_backward_op = define_ordered_op(f"control_flow_backward({_CALL}, int[] used) -> Tensor[]", _backward, _fake_backward)
 _integer_op = define_op(
     "signed_integer(Tensor table, int index) -> SymInt", lambda t, i: int(t[i]), lambda *_: new_unbacked_symint()
 )

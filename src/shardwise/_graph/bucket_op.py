@@ -1,17 +1,13 @@
 """A bucket of weight gradients, as one call of a compiled graph, in the chain of effects of `collective_op.py`."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 
 from torch import Tensor
 
 from shardwise._comm.transfer import Transfer
-from shardwise._graph.collective_op import prepare
 from shardwise._graph.descriptors import descriptor_of, work_of
-from shardwise._graph.library import define_op
+from shardwise._graph.library import StartAndWait, define_op, define_ordered_op, record_ordered
 from shardwise._layout import MeshInfo
-from shardwise._refusal import note_traced_collective
-from shardwise._torch.checkpoints import never_recomputed
 from shardwise._torch.dynamo import never_compile
 
 Start = Callable[[list[Tensor], list[Tensor], MeshInfo, tuple[int, ...]], Transfer]
@@ -23,18 +19,7 @@ def record_bucket(
 ) -> Tensor:
     """The sums of traced `parts` over the ranks along `axes`, one after the other in a vector."""
     length, name = sum(part.numel() for part in parts), descriptor_of("bucket", (start, mesh, axes))
-    prepare_buckets()
-    note_traced_collective(None)
-    with never_recomputed():
-        return _bucket_op(list(parts), name, length, list(weights))
-
-
-@cache
-def prepare_buckets() -> None:
-    from shardwise._torch.inductor import split_in_two
-
-    prepare()
-    split_in_two(_bucket_op, {_start_op: _start, _wait_op: _wait}, lambda parts, name, length, weights: (length,))
+    return record_ordered(_bucket_op, list(parts), name, length, list(weights))
 
 
 @never_compile
@@ -56,6 +41,7 @@ def _bucket(parts: list[Tensor], name: str, length: int, weights: list[Tensor]) 
 
 
 _CALL = "Tensor[] parts, str name, SymInt length, Tensor[] weights"
-_bucket_op = define_op(f"bucket({_CALL}) -> Tensor", _bucket, lambda xs, _, n, ws: xs[0].new_empty(n), ordered=True)
 _start_op = define_op(f"start_bucket({_CALL}) -> Tensor", _start, lambda xs, *_: xs[0].new_empty(0))
 _wait_op = define_op("wait_bucket(Tensor handle, SymInt length) -> Tensor", _wait, lambda x, n: x.new_empty(n))
+_HALVES = StartAndWait(_start_op, _wait_op, lambda parts, name, length, weights: (length,))
+_bucket_op = define_ordered_op(f"bucket({_CALL}) -> Tensor", _bucket, lambda xs, _, n, ws: xs[0].new_empty(n), _HALVES)

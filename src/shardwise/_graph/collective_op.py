@@ -7,7 +7,6 @@ same order. Inductor runs each call as a start and a wait, as far apart as the d
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -17,10 +16,8 @@ from shardwise._comm.async_tensor import AsyncTensor, waited
 from shardwise._comm.in_flight import DROPPED, limit_dropped
 from shardwise._comm.transfer import Transfer
 from shardwise._graph.descriptors import descriptor_of, work_of
-from shardwise._graph.library import define_op
-from shardwise._graph.schedule import overlap
-from shardwise._refusal import note_traced_collective, refuse_export
-from shardwise._torch.checkpoints import never_recomputed
+from shardwise._graph.library import StartAndWait, define_op, define_ordered_op, record_ordered
+from shardwise._refusal import refuse_export
 from shardwise._torch.dynamo import never_compile
 from shardwise._torch.tracing import new_unbacked_size
 
@@ -39,14 +36,11 @@ def record_collective(
     x: Tensor,
     numbers: Sequence[int],
     shape: Sequence[int],
-    stand_in: Callable[[str], None] | None = None,
+    on_refusal: Callable[[str], None] | None = None,
 ) -> Tensor:
     """Put a call into the graph being traced."""
     refuse_export()
-    prepare()
-    note_traced_collective(stand_in)
-    with never_recomputed():
-        return _transfer_op(x, descriptor_of(label, collective), numbers, shape)
+    return record_ordered(_transfer_op, x, descriptor_of(label, collective), numbers, shape, on_refusal=on_refusal)
 
 
 def result_of_transfer(transfer: Transfer, like: Tensor, shape: Sequence[int], wait: bool) -> Tensor:
@@ -64,16 +58,6 @@ def traceable_tolist(table: Tensor) -> list[int]:
     if not torch.compiler.is_compiling():
         return table.tolist()
     return [_integer_op(table, index) for index in range(table.shape[0])]
-
-
-@cache
-def prepare() -> None:
-    """Set Inductor up, before it meets our ops or runs cached code that calls them."""
-    from shardwise._torch.inductor import schedule_by, split_in_two
-
-    # The wait reads the input too, so that Inductor neither frees nor overwrites it while it is being sent.
-    split_in_two(_transfer_op, {_start_op: _start, _wait_op: _wait}, lambda *args: args)
-    schedule_by(overlap)
 
 
 @never_compile
@@ -99,9 +83,11 @@ def _result(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tenso
 
 
 _CALL = "Tensor x, str name, SymInt[] numbers, SymInt[] shape"
-_transfer_op = define_op(f"transfer({_CALL}) -> Tensor", _transfer, _result, ordered=True)
 _start_op = define_op(f"start({_CALL}) -> Tensor", _start, lambda x, *_: x.new_empty(0))
 _wait_op = define_op(f"wait(Tensor handle, {_CALL}) -> Tensor", _wait, lambda _, *call: _result(*call))
+# The wait reads the input too, so that Inductor neither frees nor overwrites it while it is being sent.
+_HALVES = StartAndWait(_start_op, _wait_op, lambda *args: args)
+_transfer_op = define_ordered_op(f"transfer({_CALL}) -> Tensor", _transfer, _result, _HALVES)
 # One node per symbol: the partitioner passes no other kind of binding on to the backward graph.
 _integer_op = define_op(
     "integer(Tensor table, int index) -> SymInt", lambda t, i: int(t[i]), lambda *_: new_unbacked_size()

@@ -5,20 +5,18 @@ The calls are in the same chain of effects as those of `collective_op.py`.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.async_tensor import waited
-from shardwise._graph.collective_op import prepare
 from shardwise._graph.descriptors import descriptor_of, work_of
-from shardwise._graph.library import define_op
-from shardwise._refusal import note_traced_collective
-from shardwise._torch.checkpoints import never_recomputed
+from shardwise._graph.library import define_op, define_ordered_op, record_ordered
+from shardwise._torch.dispatcher import DisableAutocast
 from shardwise._torch.dynamo import never_compile
-from shardwise._torch.tracing import is_traced
+from shardwise._torch.tracing import is_decomposing, is_traced
 
 
 class MultiStepOp(NamedTuple):
@@ -38,10 +36,7 @@ def run_multi_step(
     """Run a multi-step op outside autograd, or put a call into the graph."""
     if not any(map(is_traced, tensors)):
         return _run(multi_step, tensors, numbers)
-    _prepare()
-    note_traced_collective(None)
-    with never_recomputed():
-        return _multi_step_op(list(tensors), descriptor_of(label, multi_step), list(numbers))
+    return record_ordered(_multi_step_op, list(tensors), descriptor_of(label, multi_step), list(numbers))
 
 
 def run_multi_step_single(
@@ -62,14 +57,6 @@ def _one_shape(ndim: int, tensors: list[Tensor], numbers: list[int]) -> list[Ten
     return [tensors[0].new_empty(numbers[:ndim])]
 
 
-@cache
-def _prepare() -> None:
-    from shardwise._torch.inductor import lower_as_collective
-
-    lower_as_collective(_multi_step_op)
-    prepare()
-
-
 def _run(multi_step: MultiStepOp, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
     with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
         return multi_step.run([waited(x) for x in tensors], list(numbers))
@@ -80,10 +67,26 @@ def _multi_step(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Te
     return _run(work_of(name), tensors, numbers)
 
 
+def record_composite(label: str, work: MultiStepOp, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+    """For traced tensors, outside autograd. The results must be new, and need not be contiguous."""
+    if is_decomposing():
+        with DisableAutocast():
+            return work.run(list(tensors), list(numbers))
+    return _composite_op(list(tensors), descriptor_of(label, work), list(numbers))
+
+
+@never_compile
+def _composite(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor]:
+    work = work_of(name)
+    with DisableAutocast():
+        pairs = zip(work.run(tensors, numbers), work.output_shapes(tensors, numbers), strict=True)
+    return [result if result.stride() == empty.stride() else empty.copy_(result) for result, empty in pairs]
+
+
 def _output_shapes(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor]:
     return work_of(name).output_shapes(tensors, numbers)
 
 
-_multi_step_op = define_op(
-    "multi_step(Tensor[] tensors, str name, SymInt[] numbers) -> Tensor[]", _multi_step, _output_shapes, ordered=True
-)
+_SIGNATURE = "(Tensor[] tensors, str name, SymInt[] numbers) -> Tensor[]"
+_multi_step_op = define_ordered_op(f"multi_step{_SIGNATURE}", _multi_step, _output_shapes)
+_composite_op = define_op(f"composite{_SIGNATURE}", _composite, _output_shapes)

@@ -1,5 +1,7 @@
 """The order in which a compiled graph runs its nodes, so that traffic overlaps with work."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 AHEAD_BYTES = 1 << 22
@@ -8,26 +10,40 @@ AHEAD_BYTES = 1 << 22
 Without a bound, the first wait of a backward graph would be filled with everything that the graph recomputes.
 """
 
-Freed = tuple[int, set[int]]
-"""The bytes of a buffer that the graph frees, and the nodes that use it."""
+
+class ScheduledNode(NamedTuple):
+    """A node of a compiled graph. Nodes refer to one another by their positions in Inductor's order."""
+
+    needs: set[int]
+    is_start: bool
+    is_wait: bool
+    nbytes: int
+    """The bytes that the node allocates."""
+
+
+class FreedBuffer(NamedTuple):
+    """A buffer that the graph frees after the last of the nodes that use it."""
+
+    nbytes: int
+    users: set[int]
 
 
 class _Memory:
     """The bytes in use at each node, if the nodes that are left run in the order given."""
 
-    def __init__(self, sizes: list[int], freed: list[Freed]) -> None:
+    def __init__(self, sizes: list[int], freed: list[FreedBuffer]) -> None:
         self._sizes = sizes
-        self._used_by: list[list[Freed]] = [[] for _ in sizes]
+        self._used_by: list[list[FreedBuffer]] = [[] for _ in sizes]
         steps = np.array([*sizes, 0], dtype=np.int64)
         for size, users in freed:
             steps[max(users) + 1] -= size
-            buffer = size, set(users)
+            buffer = FreedBuffer(size, set(users))
             for i in users:
                 self._used_by[i].append(buffer)
         self._in_use = steps.cumsum()
         self._limit = self._in_use.max() + max(AHEAD_BYTES, 2 * max(sizes, default=0))
 
-    def has_room(self, node: int, turn: int) -> bool:
+    def fits(self, node: int, turn: int) -> bool:
         """Whether `node` may run ahead of the node `turn`, and of all between them."""
         return node <= turn or bool(self._in_use[turn:node].max() + self._sizes[node] <= self._limit)
 
@@ -39,29 +55,24 @@ class _Memory:
             self._in_use[max(turn, max(users, default=-1) + 1) : last + 1] -= size
 
 
-def overlap(
-    needs: list[set[int]], starts: list[bool], waits: list[bool], sizes: list[int], freed: list[Freed]
-) -> list[int]:
-    """A topological order: first what the next start needs, waits last, and otherwise the order given.
-
-    `sizes` are the bytes that each node allocates.
-    """
-    count = len(needs)
-    users: list[list[int]] = [[] for _ in needs]
-    feeds = [i if start else count for i, start in enumerate(starts)]
+def overlapped_order(nodes: list[ScheduledNode], freed: list[FreedBuffer]) -> list[int]:
+    """Return a topological order: first what the next start needs, waits last, and otherwise the order given."""
+    count = len(nodes)
+    users: list[list[int]] = [[] for _ in nodes]
+    feeds = [i if node.is_start else count for i, node in enumerate(nodes)]  # the first start that depends on each
     for i in reversed(range(count)):
-        for j in needs[i]:
+        for j in nodes[i].needs:
             users[j].append(i)
             feeds[j] = min(feeds[j], feeds[i])
 
-    missing = [len(need) for need in needs]
+    missing = [len(node.needs) for node in nodes]
     ready, order, done = {i for i in range(count) if not missing[i]}, [], [False] * count
-    turn, memory = 0, _Memory(sizes, freed)
+    turn, memory = 0, _Memory([node.nbytes for node in nodes], freed)
     while ready:
-        while turn < count and (done[turn] or waits[turn]):
+        while turn < count and (done[turn] or nodes[turn].is_wait):
             turn += 1
-        by_urgency = sorted(ready, key=lambda i: (waits[i], feeds[i], i))
-        chosen = next(i for i in by_urgency if waits[i] or starts[i] or memory.has_room(i, turn))
+        by_urgency = sorted(ready, key=lambda i: (nodes[i].is_wait, feeds[i], i))
+        chosen = next(i for i in by_urgency if nodes[i].is_wait or nodes[i].is_start or memory.fits(i, turn))
         order.append(chosen)
         ready.remove(chosen)
         done[chosen] = True

@@ -37,7 +37,7 @@ if torch._C._dispatch_has_backend_fallback(_KEY):
 _LIBRARIES["_"].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
 disabled_torch_function_impl = torch._C._disabled_torch_function_impl
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
-select_conv_backend: Callable[..., Any] = torch._C._select_conv_backend  # type: ignore[attr-defined]
+select_conv_backend: Callable[..., Any] = torch._C._select_conv_backend
 DisableAutocast = torch._C._DisableAutocast
 skipping_interception = partial(torch._C._ExcludeDispatchKeyGuard, _KEYS)
 intercept_plain_tensors = partial(torch._C._dispatch_tls_set_dispatch_key_included, _KEY)

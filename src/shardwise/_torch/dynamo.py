@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
-from importlib import import_module
 from traceback import FrameSummary
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
@@ -25,7 +24,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
 from shardwise._errors import ShardError
-from shardwise._torch.patches import CACHE, STAGES, install, needed_for, replaces
+from shardwise._torch.patches import install, replaces
 from shardwise._torch.versions import before
 
 __all__ = ["TorchDynamoException", "Unsupported"]
@@ -187,7 +186,6 @@ def mark_compilation() -> None:
     if frame is not None and _MET in vars(frame.output):
         return
     with as_hard_error():
-        _load_patches()
         install("compiler")
     if frame is not None:
         vars(frame.output)[_MET] = True
@@ -198,15 +196,6 @@ def is_marked_compilation() -> bool:
     """Whether the running compilation has."""
     frame = dynamo_frame()
     return frame is not None and _MET in vars(frame.output)
-
-
-@cache
-def _load_patches() -> None:
-    """These two modules import Inductor, which is slow."""
-    with needed_for(STAGES["compiler"]):
-        import_module("shardwise._torch.inductor")
-    with needed_for(CACHE):
-        import_module("shardwise._torch.caches")
 
 
 @contextmanager

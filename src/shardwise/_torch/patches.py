@@ -37,221 +37,299 @@ STAGES: dict[Stage, str] = {
 
 
 class Patch(NamedTuple):
+    """One row of the table: a change that shardwise makes to torch, to Python or to another library."""
+
     target: str
-    """As "module:attribute" or "module:Class.attribute"."""
-    stage: Stage
+    """The name that changes, as "module:attribute" or "module:Class.attribute"."""
+    stage: Stage | None
+    """The stage at which `install` makes the patch. With None, the module `made_in` makes it by itself."""
     reason: str
+    drop_when: str
+    """The change, usually in torch, after which shardwise would no longer need the patch."""
     feature: str = ""
-    """What alone needs the patch. If it is empty, the whole stage does."""
+    """The one feature that is refused if torch has moved the target. If it is empty, the whole stage is refused."""
     applies: bool = True
-    """To this version of torch."""
+    """Whether the installed version of torch needs the patch."""
     called_in: str = ""
-    """A module that calls the target. If torch kept the name but no longer called it, results would be wrong."""
+    """A module that must still call the target. If torch kept the name but not the call, results would be wrong."""
     is_new: bool = False
-    """Whether torch has no attribute of this name."""
+    """Whether the patch adds an attribute that torch does not have."""
+    made_in: str = ""
+    """The module with the patch's code, if `install` must import it first or does not make the patch."""
 
 
 ASYNC_SAVE, FOREACH, CACHE = "async_save", "foreach ops in optimizers", "the cache of compiled graphs"
 HIGHER_ORDER, REGIONS = "higher-order ops", "nested_compile_region"
 
 APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+"""Whether `Function.apply` is Python code, as it is before torch 2.16."""
 
 _AOT, _VARIABLES = "torch._functorch._aot_autograd", "torch._dynamo.variables"
 _CHECKPOINT, _FSDP = "torch.distributed.checkpoint", "torch.distributed.fsdp._fully_shard"
+# These two import Inductor, which is slow, so they are loaded only when the compiler meets shardwise.
+_CACHES, _INDUCTOR = "shardwise._torch.caches", "shardwise._graph.inductor"
+
+
+def _backport(fixed_in: str, target: str, stage: Stage, reason: str, feature: str = "", made_in: str = "") -> Patch:
+    """Return the row of a patch that only the versions of torch before `fixed_in` need."""
+    drop_when = f"Shardwise requires torch {fixed_in}."
+    return Patch(target, stage, reason, drop_when, feature, applies=before(fixed_in), made_in=made_in)
+
 
 PATCHES = {
+    # At the first use of a mesh.
     "backward": Patch(
         "torch.autograd:_engine_run_backward",
         "mesh",
-        "A plain tensor's gradient must be plain, and neither batched gradients nor compiled autograd can communicate.",
+        reason="A plain tensor's gradient must be plain even if the caller passes a split one. Neither batched "
+        "gradients nor compiled autograd can communicate. With a GPU mesh, backward must stay on the calling thread, "
+        "so that all ranks issue their collectives in one order.",
+        drop_when="Autograd has a hook around a backward pass that may replace its gradients and its options.",
         called_in="torch.autograd",
     ),
     "backward by its own name": Patch(
-        "torch.autograd.graph:_engine_run_backward", "mesh", "Torch's own patches of it restore both names from this."
+        "torch.autograd.graph:_engine_run_backward",
+        "mesh",
+        reason="When torch undoes its own patches of the function above, it restores both names from this one.",
+        drop_when="The patch above goes.",
     ),
     "higher-order ops": Patch(
         "torch._ops:HigherOrderOperator.dispatch",
         "mesh",
-        "They have no fallback, and a body may call shardwise although its operands are plain.",
-        HIGHER_ORDER,
+        reason="These ops have no fallback kernel, and a body may call shardwise although its operands are plain.",
+        drop_when="One handler can be registered for all higher-order ops, whatever their operands and however late "
+        "they are defined. `py_impl` serves one op and one type of operand.",
+        feature=HIGHER_ORDER,
     ),
     "apply": Patch(
         # Where `Function.apply` is Python, it calls its base's, which then also gets the calls of earlier aliases.
         f"torch.autograd.function:{'_SingleLevelFunction' if APPLY_IS_PYTHON else 'Function'}.apply",
         "mesh",
-        "A Function's kernels need plain memory, and nothing else tells that one has been given a ShardTensor.",
+        reason="A Function's kernels need plain memory, and nothing else tells that one has been given a ShardTensor.",
+        drop_when="`Function.apply` lets a tensor subclass among its arguments take the call, as torch's functions do.",
         is_new=APPLY_IS_PYTHON,
     ),
-    "imports": Patch("sys:meta_path", "mesh", "A library's kernels get their rules when that library is imported."),
+    "traced apply": Patch(
+        f"{_VARIABLES}.misc:AutogradFunctionVariable.call_apply",
+        "mesh",  # Dynamo may not have looked at the arguments yet
+        reason="Dynamo does not call a Function's `apply`, and so would bypass the Function's rule.",
+        drop_when="Torch has the hook that the patch above lacks, and Dynamo traces it.",
+        feature=STAGES["compiler"],
+    ),
+    "imports": Patch(
+        "sys:meta_path",
+        "mesh",
+        reason="A library's kernels get their rules when it is imported, so that shardwise need import none itself.",
+        drop_when="Python has a hook that runs after an import, or the libraries register their own rules.",
+    ),
     "foreach in optimizers": Patch(
         "torch.optim.optimizer:_foreach_supported_types",
         "mesh",
-        "One parameter of a type that is not listed puts an optimizer on its slow loop.",
-        FOREACH,
+        reason="One parameter of a type that is not listed puts an optimizer on its slow loop. DTensor is listed so.",
+        drop_when="A tensor subclass can declare that it supports foreach ops.",
+        feature=FOREACH,
     ),
     "foreach in clipping": Patch(
-        "torch.utils._foreach_utils:_foreach_supported_types", "mesh", "Clipping has a list of its own.", FOREACH
+        "torch.utils._foreach_utils:_foreach_supported_types",
+        "mesh",
+        reason="Gradient clipping has its own list of the types that support foreach ops.",
+        drop_when="The patch above goes.",
+        feature=FOREACH,
     ),
     "stager": Patch(
         f"{_CHECKPOINT}._state_dict_stager:StateDictStager._offload_tensor",
         "mesh",
-        "It has no hook for a subclass, and would ask the wrapper for its address.",
-        ASYNC_SAVE,
+        reason="This stager of `async_save` would ask the wrapper for its address instead of copying the piece.",
+        drop_when="The stager has a hook with which a subclass copies itself.",
+        feature=ASYNC_SAVE,
     ),
     "blocking stager": Patch(
-        f"{_CHECKPOINT}.staging:BlockingAsyncStager.stage", "mesh", "It has no hook for a subclass either.", ASYNC_SAVE
+        f"{_CHECKPOINT}.staging:BlockingAsyncStager.stage",
+        "mesh",
+        reason="The other stager of `async_save` cannot be told to copy the piece either.",
+        drop_when="The stager has a hook with which a subclass copies itself.",
+        feature=ASYNC_SAVE,
     ),
     "offload": Patch(
         "torch.autograd.graph:save_on_cpu.__enter__",
         "mesh",
-        "Its hook would copy a ShardTensor into a buffer of the whole shape, and give backward a plain tensor.",
+        reason="Its hook would copy a ShardTensor into a buffer of the whole shape, and give backward a plain tensor.",
+        drop_when="`save_on_cpu` offloads the inner tensors of a wrapper subclass.",
     ),
+    # When the compiler first meets a ShardTensor, a mesh or a collective.
     "backend": Patch(
         "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
         "compiler",
-        "A graph with shardwise is kept whole under DDP, has its own cache key, and checks the inputs that it writes.",
+        reason="A graph with shardwise must stay whole under DDP, which cannot divide one with ordered effects. It "
+        "also needs its own cache key, and a check of the inputs that it writes to.",
+        drop_when="Dynamo lets a library wrap the backend of the graphs in which its subclass appears.",
         called_in="torch._dynamo.output_graph",
     ),
     "traced metadata": Patch(
         f"{_AOT}.runtime_wrappers:AOTDedupeWrapper.post_compile",
         "compiler",
-        "Only AOTAutograd knows which inputs a graph writes to, also when the graph comes from the cache.",
+        reason="Only AOTAutograd knows which inputs a graph writes to, also when the graph comes from the cache.",
+        drop_when="A compiled function tells which inputs it mutates.",
     ),
     "recompile limit": Patch(
         "torch._dynamo.convert_frame:exceeds_recompile_limit",
         "compiler",
-        "A rank that fell back to eager code alone would make other collectives than its peers.",
+        reason="A rank that fell back to eager code alone would issue other collectives than its peers.",
+        drop_when="A library can forbid the fall back to eager code for the frames in which it appears.",
     ),
     "hasattr": Patch(
         f"{_VARIABLES}:TensorVariable.call_obj_hasattr",
         "compiler",
-        "Dynamo denies that a subclass which is made inside the graph has its own methods.",
-    ),
-    "traced apply": Patch(
-        f"{_VARIABLES}.misc:AutogradFunctionVariable.call_apply",
-        "mesh",  # Dynamo may not have looked at the arguments yet
-        "Dynamo does not call a Function's `apply`, and so would pass its rule by.",
-        STAGES["compiler"],
+        reason="Dynamo denies that a subclass which is made inside the graph has its own methods.",
+        drop_when="Dynamo answers `hasattr` from the class of such a tensor.",
     ),
     "tangents": Patch(
         "torch:Tensor.__coerce_same_metadata_as_tangent__",
         "compiler",
-        "A ShardTensor output may get a plain gradient, and AOTAutograd asks that tensor to convert itself.",
+        reason="A ShardTensor output may get a plain gradient, such as the zeros of an unused one. AOTAutograd asks "
+        "that plain tensor to convert itself to what the backward graph expects.",
+        drop_when="AOTAutograd asks the expected subclass to do the conversion.",
         is_new=True,
     ),
     "regions": Patch(
         f"{_VARIABLES}.invoke_subgraph:get_fn_code",
         "compiler",
-        "Dynamo would reuse the trace of a nested compile region for an input with another layout.",
-        REGIONS,
+        reason="Dynamo would reuse the trace of a nested compile region for an input with another layout, and assumes "
+        "that a reused region's results are plain tensors.",
+        drop_when="Dynamo compares the metadata of subclasses before it reuses a region, and rebuilds their results.",
+        feature=REGIONS,
         applies=not before("2.13") or find_spec(f"{_VARIABLES}.invoke_subgraph") is not None,
     ),
     "cache key": Patch(
         f"{_AOT}.autograd_cache:autograd_cache_key",
         "compiler",
-        "Torch's key refuses our functions, and holds neither layouts nor rules.",
-        CACHE,
+        reason="AOTAutograd's cache refuses graphs that call our functions, and its key holds no layouts or rules.",
+        drop_when="A library can mark its functions as cacheable for one graph, and add to that graph's key.",
+        feature=CACHE,
         called_in=f"{_AOT}.autograd_cache",
+        made_in=_CACHES,
     ),
     "cache symbols": Patch(
         f"{_AOT}.autograd_cache:AOTAutogradCache._filter_backed_symints",
         "compiler",
-        "The cache ignores the sizes that only a piece has.",
-        CACHE,
+        reason="The cache drops the guards on the sizes that only a piece has.",
+        drop_when="The cache guards on the sizes of a subclass's inner tensors.",
+        feature=CACHE,
         called_in=f"{_AOT}.autograd_cache",
+        made_in=_CACHES,
     ),
     "cache guards": Patch(
         f"{_AOT}.autograd_cache:AOTAutogradCache.generate_guards_expression",
         "compiler",
-        "The cache drops a guard on a symbol that has since been replaced.",
-        CACHE,
+        reason="The cache drops a guard on a symbol that has since been replaced by another expression.",
+        drop_when="The cache applies the replacements of symbols before it selects the guards to keep.",
+        feature=CACHE,
         called_in=f"{_AOT}.graph_compile",
+        made_in=_CACHES,
     ),
     "scheduler": Patch(
         "torch._inductor.scheduler:Scheduler.process_grouped_nodes",
         "compiler",
-        "This last step that reorders nodes is where our collectives are started first and awaited last.",
+        reason="This is Inductor's last step that reorders nodes, so here our collectives are moved to start as early "
+        "and be waited for as late as possible.",
+        drop_when="Inductor's own overlap pass moves the waits of custom ops within a bound on memory, on every "
+        "supported version.",
         called_in="torch._inductor.scheduler",
+        made_in=_INDUCTOR,
     ),
     "convolution's backward": Patch(
         "torch._inductor.lowering:lowerings",
         "compiler",
-        "Inductor's lowering guards on the strides, so a split convolution would compile again for each length.",
+        reason="Inductor's lowering guards on the strides, so a split convolution would compile again for each length.",
+        drop_when="Inductor lowers `convolution_backward` without specialising on symbolic strides.",
+        made_in=_INDUCTOR,
     ),
+    # When a split model first runs.
     "recomputation": Patch(
         "torch.utils.checkpoint:_CheckpointFrame.__init__",
         "split model",
-        "A checkpoint's second run is outside the model, and must split the tensors that its first run did.",
+        reason="The recomputation of a non-reentrant checkpoint runs in backward, outside the model. It must defer and "
+        "split the same tensors as the first run.",
+        drop_when="A checkpoint restores the function modes of its first run, or has a global hook for recomputation.",
     ),
     "deferred inputs": Patch(
         f"{_VARIABLES}.builder:VariableBuilder._wrap",
         "split model",
-        "Dynamo takes a subclass only if the graph is traced with it, and a deferred tensor must enter as a plain one.",
+        reason="Dynamo takes a subclass only if the graph is traced with it, and a deferred tensor must enter as a "
+        "plain one.",
+        drop_when="A subclass can name the tensor that Dynamo should take as the input in its place.",
     ),
+    # When a model is first synced.
     "backward hooks": Patch(
         "torch.utils.hooks:BackwardHook._apply_on_tensors",
         "sync",
-        "Gradients must arrive before a module's backward hook reads them, and nothing tells of such a hook.",
+        reason="Weight gradients must arrive before a module's backward hook reads them, and nothing else tells of "
+        "such a hook.",
+        drop_when="Autograd can wait for an asynchronous gradient where it is first read.",
         called_in="torch.utils.hooks",
     ),
+    # When a synced weight is first used under FSDP2.
     "FSDP2's forward": Patch(
         f"{_FSDP}._fsdp_param_group:FSDPParamGroup.pre_forward",
         "FSDP2",
-        "Gradients must arrive before FSDP2 reads them. Only the groups that have synced weights are changed.",
+        reason="Weight gradients must arrive before FSDP2 reads them, and a module's own hooks do not run for its "
+        "other forward methods. Only the groups that have synced weights are changed, and the class stays as it is.",
+        drop_when="FSDP2 has a hook that runs before it reads a group's gradients.",
         called_in=f"{_FSDP}._fsdp_state",
     ),
-    # Backports, which give older versions what the newest has.
-    "saved strides": Patch(
+    # Backports, which give older versions of torch what the newest has. Most of their code is in `backports.py`.
+    "saved strides": _backport(
+        "2.16",
         "torch.fx.experimental.symbolic_shapes:ShapeEnv.evaluate_symexpr",
         "compiler",
         "Where Inductor puts the channels last, backward takes a saved tensor's strides to be those of one call.",
-        applies=before("2.16"),
     ),
-    "key with effects": Patch(
+    "key with effects": _backport(
+        "2.16",
         "torch._inductor.codecache:FxGraphCache.prepare_key",
         "compiler",
-        "Inductor caches no graph with an ordered effect. It may, if all of those are ours.",
+        "Inductor caches no graph with an ordered effect. It safely can, if all of the effects are ours.",
         CACHE,
-        applies=before("2.16"),
+        _CACHES,
     ),
-    "views of inputs": Patch(
+    "views of inputs": _backport(
+        "2.14",
         f"{_AOT}.runtime_wrappers:gen_alias_from_base",
         "compiler",
         "An output that views an input loses the input's own offset.",
-        applies=before("2.14"),
     ),
-    "aliases in bodies": Patch(
+    "aliases in bodies": _backport(
+        "2.14",
         "torch._higher_order_ops.utils:_collect_fake_inputs",
         "compiler",
         "Dynamo's search for aliases in the body of a higher-order op fails on a subclass.",
         HIGHER_ORDER,
-        applies=before("2.14"),
     ),
-    "names of groups": Patch(
+    "names of groups": _backport(
+        "2.14",
         "torch.distributed.distributed_c10d:_hash_ranks_to_str",
         "mesh",
         "A group that its members make alone is named by how many groups each has, and ours must not count.",
-        applies=before("2.14"),
     ),
-    "strides of outputs": Patch(
+    "strides of outputs": _backport(
+        "2.12",
         f"{_AOT}.schemas:SubclassCreationMeta.compute_outer_size_and_stride",
         "compiler",
         "An output's symbolic strides get the values of its symbolic sizes.",
-        applies=before("2.12"),
     ),
-    "donated buffers": Patch(
+    "donated buffers": _backport(
+        "2.12",
         f"{_AOT}.graph_compile:collect_fw_donated_buffer_idxs",
         "compiler",
         "Behind an effect's token, a graph's last output is taken for a saved tensor, which fails on a size.",
-        applies=before("2.12"),
     ),
     **{
-        name: Patch(
+        name: _backport(
+            "2.12",
             f"{_VARIABLES}{target}",
             "mesh",  # Dynamo fails on such an argument before any code of ours has run
             "Dynamo cannot put a mesh or a placement into a graph, and takes our methods for DTensor's.",
             STAGES["compiler"],
-            applies=before("2.12"),
         )
         for name, target in {
             "placement as node": ".distributed:PlacementVariable.as_proxy",
@@ -262,6 +340,119 @@ PATCHES = {
             "to_local": ":TensorVariable.method_to_local",
         }.items()
     },
+    # Kernels that `import shardwise` registers with the dispatcher.
+    "dispatch key": Patch(
+        "torch._C:DispatchKey",
+        None,
+        reason="Shardwise must see whole ops above autocast and autograd, also inside C++ composites. So it takes the "
+        "key `DeferredInit`, which torch leaves unused, with a fallthrough and a kernel for each op that it handles.",
+        drop_when="Torch gives tensor subclasses a dispatch key of their own above autograd.",
+        made_in="shardwise._torch.dispatcher",
+    ),
+    "data assignment": Patch(
+        "torch:ops.aten._has_compatible_shallow_copy_type",
+        None,
+        reason="`a.data = b` takes the storage of `b`, which the result of an asynchronous collective does not have "
+        "until it has arrived. This check is the only op on that path, so it gets a kernel.",
+        drop_when="An assignment to `.data` asks the subclass of the assigned tensor.",
+        made_in="shardwise._torch.dispatcher",
+    ),
+    # Changes to users' code and to other libraries, from the first use of a mesh on.
+    "aliases of apply": Patch(
+        "torch.autograd:Function.apply",
+        None,
+        reason="An earlier `swiglu = SwiGLU.apply` is bound to C code, and would bypass the patch of `apply`. So the "
+        "globals, closures and attributes that hold such an alias get a new one.",
+        drop_when="The patch of `apply` goes.",
+        applies=not APPLY_IS_PYTHON,
+        made_in="shardwise._torch.functions",
+    ),
+    "kernels with rules": Patch(
+        "types:FunctionType.__code__",
+        None,
+        reason="A rule must also apply to the references to a kernel that were taken earlier. So a Python function or "
+        "a module's `forward` with a rule gets code that calls the rule, and an op gets a kernel for our dispatch key.",
+        drop_when="Kernel libraries define their kernels as custom ops, which need only the dispatch key.",
+        made_in="shardwise._api.kernels.intercept",
+    ),
+    "Triton launch": Patch(
+        "triton.runtime.jit:KernelInterface.__getitem__",
+        None,
+        reason="A Triton kernel takes the addresses of its arguments, and a ShardTensor has none. It is gathered.",
+        drop_when="Triton lets a tensor subclass among the arguments take a launch.",
+        made_in="shardwise.integrations.kernels.triton",
+    ),
+    "torchmetrics": Patch(
+        "torchmetrics.metric:Metric._sync_dist",
+        None,
+        reason="All ranks of a replica hold the same state, so joining the states of all ranks would count each "
+        "sample several times.",
+        drop_when="Torchmetrics has a global setting for the group over which metrics are synced.",
+        made_in="shardwise.integrations._metrics",
+    ),
+    "MONAI's metrics": Patch(
+        "monai.metrics.metric:Cumulative._sync",
+        None,
+        reason="Like torchmetrics, MONAI would count each sample once for every rank of its replica.",
+        drop_when="MONAI has a setting for the group over which metrics are synced.",
+        made_in="shardwise.integrations._metrics",
+    ),
+    # Changes that last for a while, and are then undone.
+    "Parameter.grad": Patch(
+        "torch.nn:Parameter.grad",
+        None,
+        reason="While a backward pass has buckets, or a gradient is unsent, `.grad` may differ from what one process "
+        "would have. For that long it is a property, so that shardwise sees each use.",
+        drop_when="A tensor has a hook that runs when its `.grad` is read or replaced.",
+        made_in="shardwise._tensor.weight_grads.grad_reads",
+    ),
+    "split source": Patch(
+        "torch.distributed.distributed_c10d:_get_split_source",
+        None,
+        reason="Shardwise makes a group among its members alone. A world that is bound to a device would meanwhile "
+        "split its NCCL communicator, which takes all of its ranks.",
+        drop_when="`new_group` can make a group with a given name among its members alone, without a split.",
+        made_in="shardwise._torch.distributed",
+    ),
+    "fake world": Patch(
+        "torch.distributed.distributed_c10d:_world",
+        None,
+        reason="`plan` and the counting of costs run as one rank of a fake world, so the tables of the real groups "
+        "are put aside meanwhile.",
+        drop_when="Torch can have a second default process group for a while.",
+        made_in="shardwise._torch.distributed",
+    ),
+    "notes on nodes": Patch(
+        "torch.fx.traceback:format_stack",
+        None,
+        reason="While `trace`, `plan` or `debug` runs, each new autograd node needs a note. Without "
+        "`node_creation_hook`, the only code that runs then is this function, under anomaly mode.",
+        drop_when="Shardwise requires torch 2.14.",
+        applies=before("2.14"),
+        made_in="shardwise._torch.autograd",
+    ),
+    "one_hot": Patch(
+        "torch.nn.functional:one_hot",
+        None,
+        reason="It reads the range of the classes in C++, where `plan`'s dry run cannot tell a check from a size.",
+        drop_when="`one_hot` reads no values on the host when it is told the number of classes.",
+        made_in="shardwise._tools.assumptions",
+    ),
+    "fake all-to-all": Patch(
+        "torch.distributed:ProcessGroup.alltoall_base",
+        None,
+        reason="Costs are counted on torch's fake group, which in 2.14 refuses a rank that only receives.",
+        drop_when="The fake group takes an empty input on every supported version.",
+        made_in="shardwise.testing._counting",
+    ),
+    "TRL's gathers": Patch(
+        "trl.trainer.callbacks:gather_object",
+        None,
+        reason="TRL's trainers and callbacks import `gather` and `gather_object` from accelerate, which join all "
+        "ranks. While a split trainer runs they must join its replicas.",
+        drop_when="TRL gathers only through its trainer's accelerator.",
+        made_in="shardwise.integrations.trl",
+    ),
 }
 
 _CHANGES: dict[str, Callable[[Any], Any]] = {}
@@ -344,6 +535,8 @@ def _install(stage: Stage) -> None:
         feature = patch.feature or STAGES[stage]
         if patch.stage == stage and patch.applies and is_supported(feature) and is_supported(STAGES[stage]):
             with needed_for(feature):
+                if patch.made_in:
+                    import_module(patch.made_in)
                 _apply(patch, _CHANGES[name])
 
 

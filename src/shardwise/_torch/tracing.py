@@ -313,6 +313,8 @@ def has_memo(shape_env: Any) -> bool:
 def symbolic_key(value: Any) -> Any:
     """Equal for arguments with equal expressions for their sizes. Unlike `==` on those, it adds no guard."""
     if isinstance(value, Tensor):
+        if not value._has_symbolic_sizes_strides:  # eager code pays no call for each size
+            return value.shape, value.stride(), value.dtype, value.device
         return symbolic_key(value.shape), symbolic_key(value.stride()), value.dtype, value.device
     if isinstance(value, list | tuple):
         return tuple(map(symbolic_key, value))

@@ -8,8 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._graph.composite_op import record_composite
-from shardwise._graph.multi_step_op import MultiStepOp
+from shardwise._graph.multi_step_op import MultiStepOp, record_composite
 from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._ops.pieces import accumulator
 

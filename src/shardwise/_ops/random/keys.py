@@ -69,7 +69,7 @@ def key_for(call: Call) -> Tensor:
         raise refusal(f"A compiled {call.op} cannot draw from `generator=`. Leave it out, or draw outside the graph.")
     like = torch.empty(0, dtype=torch.int64, device=device)
     return record_collective(
-        "random key", CollectiveOp(_key_at_run_time), like, [], [bits.KEY_SIZE], stand_in=lambda message: None
+        "random key", CollectiveOp(_key_at_run_time), like, [], [bits.KEY_SIZE], on_refusal=lambda message: None
     )
 
 
@@ -82,7 +82,7 @@ def seed_for(call: Call) -> Tensor:
         return _seed_of(call.x.device)
     like = torch.empty(0, dtype=torch.int64, device=call.x.device)
     return record_collective(
-        "random seed", CollectiveOp(_seed_at_run_time, True), like, [], [1], stand_in=lambda message: None
+        "random seed", CollectiveOp(_seed_at_run_time, True), like, [], [1], on_refusal=lambda message: None
     )
 
 

@@ -12,68 +12,58 @@ from torch._inductor.utils import contains_collective, contains_wait
 from torch._inductor.virtualized import V
 from torch._library.effects import EffectType
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.utils._ordered_set import OrderedSet
 
+from shardwise._graph.schedule import FreedBuffer, ScheduledNode, overlapped_order
 from shardwise._torch.patches import changes, replaces
 from shardwise._torch.tracing import has_memo
 
-Order = Callable[[list[set[int]], list[bool], list[bool], list[int], list[tuple[int, set[int]]]], Sequence[int]]
+_WAITS: set[Any] = set()
+"""The ops that wait for a collective of ours."""
+_START = "_shardwise_start"
+"""The attribute that leads from the last node of a lowered wait to the node of its start."""
 
 
 def lower_as_collective(op: Any) -> None:
-    """Inductor keeps collective kernels in order. Being an ordered effect is not enough: 2.14 loses those edges."""
+    """Lower `op` to a collective kernel, which Inductor keeps in order.
+
+    Being an ordered effect is not enough, because torch 2.14 loses those edges.
+    """
 
     @register_lowering(op, type_promotion_kind=None)
     def lower(*args: Any) -> Any:
-        return [ir.TensorBox.create(x) for x in ir._CollectiveKernel.create_out_of_place(op, *args)]  # type: ignore[union-attr]
+        results: Any = ir._CollectiveKernel.create_out_of_place(op, *args)
+        return [ir.TensorBox.create(x) for x in results]
 
 
-_WAITS: set[Any] = set()
-_ORDER: list[Order] = []
-
-
-def split_in_two(op: Any, kernels: dict[Any, Callable[..., Any]], awaited: Callable[..., Sequence[Any]]) -> None:
-    """Lower `op(*args)` to `wait(start(*args), *awaited(*args))`.
-
-    `kernels` has the ops `start` and `wait`, each with its Python kernel.
-    """
-    start, wait = kernels
-    for half, kernel in kernels.items():
-        half.kernel = kernel
+def lower_as_start_and_wait(op: Any, start: Any, wait: Any, wait_args: Callable[..., Sequence[Any]]) -> None:
+    """Lower `op(*args)` to `wait(start(*args), *wait_args(*args))`, so that other work can run between the two."""
     _WAITS.add(wait)
-    start_before = "_shardwise_start"
 
     @register_lowering(op, type_promotion_kind=None)
     def lower(*args: Any) -> Any:
         # Inductor chains each effect behind the last node of the one before, which would be its wait.
         previous = V.graph.effectful_ops.get(EffectType.ORDERED)
-        if hasattr(previous, start_before):
-            V.graph.effectful_ops[EffectType.ORDERED] = getattr(previous, start_before)
+        if hasattr(previous, _START):
+            V.graph.effectful_ops[EffectType.ORDERED] = getattr(previous, _START)
         # As a collective kernel the start also keeps its place among torch's own collectives.
-        started = ir._CollectiveKernel.create_out_of_place(start, *args)
-        result = ir.FallbackKernel.create(wait, ir.TensorBox.create(started), *awaited(*args))  # type: ignore[arg-type]
+        started: Any = ir._CollectiveKernel.create_out_of_place(start, *args)
+        result = ir.FallbackKernel.create(wait, ir.TensorBox.create(started), *wait_args(*args))
         node: Any
         for node in V.graph.operations[-3:]:
             # Generated code calls the kernels themselves: the dispatcher would cost a tenth of a small exchange.
-            if getattr(node, "op_overload", None) in kernels:
+            if getattr(node, "op_overload", None) in (start, wait):
                 node.python_kernel_name = f"torch.ops.{node.op_overload}.kernel"
                 node.codegen_size_asserts = node.codegen_alignment_asserts = lambda wrapper: None
         V.graph.unaligned_buffers.discard(result.get_name())
-        setattr(V.graph.operations[-1], start_before, started)
+        setattr(V.graph.operations[-1], _START, started)
         return ir.TensorBox.create(result)
-
-
-def schedule_by(order: Order) -> None:
-    """Have `order(needs, starts, waits, sizes, freed)` give the sequence of the nodes of a graph with our waits.
-
-    It is told each node's dependencies, kind and bytes, and the bytes and users of each buffer that the graph frees.
-    """
-    _ORDER[:] = [order]
 
 
 @replaces("scheduler")
 def _schedule(original: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
     if any(map(_is_our_wait, scheduler.nodes)):
-        scheduler.nodes = [scheduler.nodes[i] for i in _ORDER[0](*_described(scheduler))]
+        scheduler.nodes = [scheduler.nodes[i] for i in overlapped_order(*_describe(scheduler))]
     return original(scheduler, *args, **kwargs)
 
 
@@ -81,25 +71,29 @@ def _is_our_wait(node: Any) -> bool:
     return getattr(node.node, "op_overload", None) in _WAITS
 
 
-def _described(scheduler: Any) -> Any:
+def _describe(scheduler: Any) -> tuple[list[ScheduledNode], list[FreedBuffer]]:
+    """Return the scheduler's nodes, and the buffers that its graph frees, as `overlapped_order` takes them."""
     nodes = scheduler.nodes
-    maker = {name: i for i, node in enumerate(nodes) for name in node.get_buffer_names()}
-    needs = [
-        {maker[dep.name] for dep in node.unmet_dependencies if dep.name in maker} - {i} for i, node in enumerate(nodes)
-    ]
-    starts = list(map(contains_collective, nodes))
-    waits = [_is_our_wait(node) or contains_wait(node) for node in nodes]
+    producer = {name: i for i, node in enumerate(nodes) for name in node.get_buffer_names()}
     buffers = compute_size_for_scheduler_buffer(scheduler.name_to_buf)  # the bytes that each allocates and frees
-    sizes = [sum(buffers[name][0] for name in node.get_buffer_names()) for node in nodes]
+    described = [
+        ScheduledNode(
+            needs={producer[dep.name] for dep in node.unmet_dependencies if dep.name in producer} - {i},
+            is_start=contains_collective(node),
+            is_wait=_is_our_wait(node) or contains_wait(node),
+            nbytes=sum(buffers[name][0] for name in node.get_buffer_names()),
+        )
+        for i, node in enumerate(nodes)
+    ]
 
-    users = defaultdict(set, {name: {i} for name, i in maker.items()})
+    users = defaultdict(set, {name: {i} for name, i in producer.items()})
     for i, node in enumerate(nodes):
         for dep in node.read_writes.reads:
             users[dep.name].add(i)
-    inputs = get_freeable_input_buf(nodes, V.graph.graph_inputs)  # type: ignore[arg-type]
-    freed = {name: buffers[name][1] for name in maker} | {name: x.mpi_buffer.size_free for name, x in inputs.items()}
+    inputs = get_freeable_input_buf(nodes, OrderedSet(V.graph.graph_inputs))
+    freed = {name: buffers[name][1] for name in producer} | {name: x.mpi_buffer.size_free for name, x in inputs.items()}
     kept = set(V.graph.get_output_names())
-    return needs, starts, waits, sizes, [(size, users[name]) for name, size in freed.items() if name not in kept]
+    return described, [FreedBuffer(size, users[name]) for name, size in freed.items() if name not in kept]
 
 
 @changes("convolution's backward")
