@@ -195,7 +195,7 @@ class Scan(nn.Module):
 def test_a_loop_along_the_split_dim_warns_once_and_many_steps_do_not(mesh):
     x, scan = torch.ones(200, 2), Scan()
     with (
-        patch.object(scaling, "MANY", 50),
+        patch.object(scaling, "LOOP_COLLECTIVES", 50),
         patch.multiple(call_log, REVIEWED=16),
         patch.object(scaling, "REVIEWED", 16),
     ):

@@ -1,4 +1,4 @@
-"""One call of an op, as rules see it: arguments by name, and the shapes that one process would get."""
+"""One call of an op as rules, lowerings and decompositions see it, with arguments by name and global shapes."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -27,17 +27,19 @@ from shardwise._torch.tracing import compilation_memo, detect_fake_mode, reproxi
 
 
 class ArgumentSlot(NamedTuple):
-    """Where a tensor is among the arguments."""
+    """The place of one value among the arguments of a call."""
 
     key: int | str
+    """The argument's position, or its name if it is passed by keyword."""
     item: int | None = None
-    """Its index, if the argument is a list."""
+    """The value's index within the argument, if that is a list."""
 
     def get(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         value = args[self.key] if isinstance(self.key, int) else kwargs[self.key]
         return value if self.item is None else value[self.item]
 
     def put(self, args: list[Any], kwargs: dict[str, Any], value: Any) -> None:
+        """Put `value` in this place. `args` or `kwargs` is changed, but a list among them is copied first."""
         holder: Any = args if isinstance(self.key, int) else kwargs
         if self.item is not None:
             items = holder[self.key]
@@ -46,6 +48,8 @@ class ArgumentSlot(NamedTuple):
 
 
 class Operand(NamedTuple):
+    """One tensor among the arguments of a call. The layout of a plain tensor is whole."""
+
     name: str
     slot: ArgumentSlot
     tensor: Tensor
@@ -53,6 +57,8 @@ class Operand(NamedTuple):
 
 
 class Geometry(NamedTuple):
+    """The shape, strides, storage offset and dtype of a tensor, as one process would have it."""
+
     shape: Shape
     stride: Shape
     offset: int
@@ -60,6 +66,8 @@ class Geometry(NamedTuple):
 
 
 class OpParameter(NamedTuple):
+    """What an op's schema says about one of its parameters. `position` is None if it is keyword-only."""
+
     name: str
     position: int | None
     default: Any
@@ -71,9 +79,10 @@ TensorArgument = tuple[OpParameter, ArgumentSlot, Tensor]
 """One tensor among a call's arguments. It is a bare tuple because every write makes some, and all users unpack it."""
 
 RUNNING_STATISTICS = ("running_mean", "running_var")
-"""Batch norm's kernels update these, although their schemas do not say so."""
+"""Batch norm's kernels update these arguments, although their schemas do not say so."""
 
 _FOREACH_PREFIXES = ("aten::_foreach_", "aten::_amp_foreach_", "aten::_fused_ada", "aten::_fused_sgd")
+"""The ops whose names start so treat the items of their lists independently."""
 
 
 @cache
@@ -91,10 +100,14 @@ def parameters_of(op: OpOverload) -> dict[str, OpParameter]:
 
 
 _TENSOR_PARAMETERS: dict[int, list[tuple[OpParameter, ArgumentSlot, ArgumentSlot]]] = {}
-"""By the op's id, which is quicker than its hash. Each has its slot by position, and that by name."""
+"""The parameters that take tensors, each with its slot by position and its slot by name.
+
+The key is the op's id, which is quicker than its hash.
+"""
 
 
 def tensor_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[TensorArgument]:
+    """Return all tensors among the arguments, also those inside lists, in the order of the op's schema."""
     if id(op) not in _TENSOR_PARAMETERS:
         wanted = [p for p in parameters_of(op).values() if p.takes_tensors]
         _TENSOR_PARAMETERS[id(op)] = [(p, ArgumentSlot(p.position or 0), ArgumentSlot(p.name)) for p in wanted]
@@ -113,6 +126,8 @@ def tensor_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 class Arguments:
+    """Looks up the arguments of a call by their names in the op's schema, as in `call["dim"]`, with their defaults."""
+
     op: OpOverload
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -124,6 +139,7 @@ class Arguments:
         return self.kwargs.get(name, parameter.default)
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Return the argument, or `default` if this overload has no such parameter."""
         return self[name] if name in parameters_of(self.op) else default
 
     def slot(self, name: str) -> ArgumentSlot:
@@ -132,6 +148,13 @@ class Arguments:
 
 
 class Call(Arguments):
+    """One call of an op with at least one ShardTensor among its arguments.
+
+    `call["dim"]` is an argument, and `call.operands` lists the tensors with their layouts. `call.x` and `call.layout`
+    are those of the first. `call.outputs` has the shapes that one process would get, which are found on first use by
+    running the op on tensors without data. A call holds its tensors, so a cached program must not refer to it.
+    """
+
     def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
         found = tensor_arguments(op, args, kwargs)
@@ -141,9 +164,9 @@ class Call(Arguments):
         self.mesh: MeshInfo = lead._spec.layout.mesh
         self.traced = lead._spec.traced
         self.spans_meshes = False
-        """Whether operands on sub-meshes had to be taken to the mesh that spans them."""
+        """Whether operands on sub-meshes have been moved to the mesh that spans them all."""
         self.has_mixed_meshes = False
-        """Whether the lists of an op that works item by item span several meshes. It then has no `operands`."""
+        """Whether the lists of a foreach op hold tensors of several meshes. The call then has no `operands`."""
         for _, _, x in found:
             if (
                 not equivalent_meshes(x._spec.layout.mesh, self.mesh)
@@ -158,7 +181,7 @@ class Call(Arguments):
         self.operands = [Operand(p.name, slot, t, layout_on(self.mesh, t)) for p, slot, t in found]
 
     def _on_one_mesh(self, found: list[TensorArgument]) -> list[TensorArgument]:
-        """Take operands on sub-meshes to the mesh that spans them. The target of a write stays where it is."""
+        """Move operands on sub-meshes to the mesh that spans them. The target of a write stays where it is."""
         for _, _, x in found:
             if type(x) is not ShardTensor and hasattr(x, "placements"):
                 raise refusal(
@@ -175,16 +198,17 @@ class Call(Arguments):
 
     @property
     def name(self) -> str:
-        """The op's, without namespace or overload."""
+        """The op's name, without namespace or overload."""
         return self.op.overloadpacket.__name__
 
     @property
     def x(self) -> Tensor:
-        """The first tensor."""
+        """The first tensor among the arguments."""
         return self.operands[0].tensor
 
     @property
     def layout(self) -> Layout:
+        """The layout of the first tensor among the arguments."""
         return self.operands[0].layout
 
     @property
@@ -197,31 +221,34 @@ class Call(Arguments):
         return any(operand.layout.splits for operand in self.operands)
 
     def map_operands(self, change: Callable[[Operand], Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments, with each tensor changed."""
+        """Return `args` and `kwargs` with each tensor replaced by `change` of its operand."""
         args, kwargs = list(self.args), dict(self.kwargs)
         for operand in self.operands:
             operand.slot.put(args, kwargs, change(operand))
         return args, kwargs
 
     def check_not_empty(self) -> None:
-        """For ops that torch cannot trace unless it knows this. The graph checks it, alike on all ranks."""
+        """Assert that no size which depends on data is 0, for ops that torch cannot trace without knowing so.
+
+        The graph checks this as it runs, alike on all ranks.
+        """
         for operand in self.operands:
             for size in operand.tensor.shape:
                 if not known(size):
                     torch._check(size > 0)
 
     def fake_mode(self) -> Any:
-        """That of the trace, or None in eager code."""
+        """Return the fake mode of the trace that this call belongs to, or None in eager code."""
         if not self.traced:
             return None
         return detect_fake_mode(o.tensor._local for o in self.operands if type(o.tensor) is ShardTensor)
 
     @cached_property
     def _shape_only_result(self) -> Any:
-        """The op on tensors without data, seen by no tracer. Bad arguments fail here, alike on all ranks."""
+        """The op's result for meta or fake tensors, which no tracer sees. Bad arguments fail here, alike on all ranks."""
         mode, one_float = self.fake_mode(), is_any_autocast_enabled()
 
-        def stand_in(operand: Operand) -> Tensor:
+        def without_data(operand: Operand) -> Tensor:
             x = operand.tensor
             # Autocast skips these tensors, and would have made the dtypes agree.
             dtype = torch.float32 if one_float and x.is_floating_point() and not self.op.is_view else x.dtype
@@ -230,7 +257,7 @@ class Call(Arguments):
 
         def run() -> Any:
             with disable_current_modes(), mode or nullcontext(), DisableAutocast():
-                args, kwargs = self.map_operands(stand_in)
+                args, kwargs = self.map_operands(without_data)
                 unset = {"pin_memory": None, "generator": None} | ({} if mode else {"device": "meta"})
                 return self.op(*args, **kwargs | {name: value for name, value in unset.items() if name in kwargs})
 
@@ -246,7 +273,7 @@ class Call(Arguments):
 
     @cached_property
     def outputs(self) -> list[Geometry | None]:
-        """One entry for each result, or for each item if the result is a list. None if it is no tensor."""
+        """The geometry of each result, or of each item of a result that is a list. It is None for what is no tensor."""
         result = self._shape_only_result
         return [
             Geometry(tuple(map(reproxied, t.shape)), t.stride(), cast(int, t.storage_offset()), t.dtype)
@@ -265,7 +292,7 @@ class Call(Arguments):
 
     @cached_property
     def result_dtype(self) -> torch.dtype:
-        """The first result's dtype, autocast included."""
+        """The dtype of the first result. Unlike that in `outputs`, it takes autocast into account."""
         if not is_any_autocast_enabled():
             return self.output.dtype
         mode = self.fake_mode() or uncached_fake_mode()
@@ -278,10 +305,11 @@ class Call(Arguments):
 
     @property
     def is_below_autograd(self) -> bool:
-        """Whether autograd has already seen this call."""
+        """Whether autograd has already seen this call, so that the ops which are called now are not recorded."""
         return is_skipping_interception()
 
     @property
     def output(self) -> Geometry:
+        """The geometry of the first result."""
         assert self.outputs[0] is not None
         return self.outputs[0]

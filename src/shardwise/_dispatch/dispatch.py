@@ -1,4 +1,10 @@
-"""Where ops arrive: first above autograd, and then, for views and writes, below it."""
+"""The entry points at which ops on ShardTensors arrive, and the cache of their programs.
+
+An op first arrives above autograd, at the dispatch key that ShardTensors have. Most ops run there, so that autograd
+records only what happens to the pieces. Views and writes go on to autograd, which must see them on the ShardTensor
+itself, and arrive again below it, in `__torch_dispatch__`. At either level, an op has a *step*: a function that is put
+together on its first call from just those parts that the op needs.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,7 +22,7 @@ from shardwise._dispatch.distributed import is_distributed, run_distributed
 from shardwise._dispatch.functional import lower_functional
 from shardwise._dispatch.registry import DECOMPOSITIONS, RULES, Lowering, Program, lowering, works_along_split_dims
 from shardwise._dispatch.views import lower_view
-from shardwise._dispatch.writes import lower_write, out_names, writer_above
+from shardwise._dispatch.writes import lower_write, out_names, write_step_above
 from shardwise._errors import ShardError
 from shardwise._refusal import refusal
 from shardwise._tensor.backward import function_inputs, keep_gradients_plain
@@ -41,14 +47,19 @@ _DEVICE_TYPES = "cpu", (torch.accelerator.current_accelerator() or torch.device(
 _PROGRAMS: BoundedCache[tuple[Any, ...], Program] = BoundedCache(4096)
 """The program for each op and kind of arguments. It is bounded because lengths change at every step in real jobs."""
 _BELOW: dict[int, Step] = {}
+"""The step of each op below autograd, by the op's id."""
 _ABOVE: dict[str, list[Any]] = {}
-"""For each intercepted op, the op and its step, once it has been called."""
+"""For the name of each intercepted op, a list of the op and its step above autograd. It is empty until the first call.
+"""
 Check = Callable[[OpOverload, Sequence[Any], dict[str, Any]], None]
 _CHECKS: list[Check] = []
 
 
 def intercept_ops(names: Iterable[str] = ()) -> None:
-    """Call when the tables change, with any ops outside aten that they now cover."""
+    """Intercept the ops that the registry covers, and clear the caches.
+
+    Call this whenever the registry has changed. `names` are any ops outside aten that it now covers.
+    """
     later = [name for name in lowering.entries if name.startswith("torch_nn::")]  # torch defines these on first use
     for name in (*aten_names(), *later, *names):
         if name not in _ABOVE and (name in later or _needs_interception(name)):
@@ -68,7 +79,10 @@ def check_ops(check: Check | None) -> None:
 
 
 def _needs_interception(name: str) -> bool:
-    """Views go straight to autograd, and composites that we know nothing of come apart there."""
+    """Return whether an op must arrive above autograd.
+
+    Views go straight to autograd, and so do composite ops that the registry does not know, which are decomposed there.
+    """
     schema = schema_named(name)
     if DECOMPOSITIONS["first"].find(name) or schema.is_mutable:
         return True
@@ -78,6 +92,7 @@ def _needs_interception(name: str) -> bool:
 
 
 def _kernel(name: str) -> Callable[..., Any]:
+    """Make the kernel that torch's dispatcher calls for this op, above autograd."""
     found: list[Any] = _ABOVE.setdefault(name, [])
 
     @never_compile
@@ -86,7 +101,7 @@ def _kernel(name: str) -> Callable[..., Any]:
             op, step = found
         except ValueError:  # the first call, or the first since the tables changed
             found[:] = op, step = op_named(name), _checked(_step_above(op_named(name)))
-        if LIVE_DEFERRALS and recording.concerns_deferred(args, kwargs):
+        if LIVE_DEFERRALS and recording.involves_deferred(args, kwargs):
             result = recording.above_autograd(op, keys, args, kwargs)
             if result is not NotImplemented:
                 return result
@@ -98,14 +113,17 @@ def _kernel(name: str) -> Callable[..., Any]:
             result = step(op, args, kwargs)
             return redispatch(op, keys, args, kwargs) if result is NotImplemented else result
         except Exception as error:
-            _share(error, args, kwargs)
+            _share_kernel_error(error, args, kwargs)
             raise
 
     return above_autograd
 
 
-def _share(error: Exception, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """A kernel's error may depend on the values in this rank's piece. A refusal follows from what all ranks know."""
+def _share_kernel_error(error: Exception, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Tell the other ranks of a kernel's error, which may depend on the values in this rank's piece.
+
+    A ShardError follows from what all ranks know, so each of them raises it by itself.
+    """
     spec = next((x._spec for x in tree_leaves((args, kwargs)) if type(x) is ShardTensor), None)
     if spec is not None and not spec.traced and not isinstance(error, ShardError):
         share_error(spec.layout.mesh, error)
@@ -116,6 +134,7 @@ def _pass_on(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 
 def _checked(step: Step) -> Step:
+    """Wrap `step`, so that the check of `check_ops` runs first, if there is one."""
     if not _CHECKS:
         return step
     check = _CHECKS[0]
@@ -130,7 +149,7 @@ def _checked(step: Step) -> Step:
 def _step_above(op: OpOverload) -> Step:
     if op.is_view or torch.Tag.inplace_view in op.tags:
         return _decomposed_first(op, _pass_on)
-    return _decomposed_first(op, writer_above(op) if op._schema.is_mutable else _cached(op, lower_functional))
+    return _decomposed_first(op, write_step_above(op) if op._schema.is_mutable else _cached(op, lower_functional))
 
 
 def _step_below(op: OpOverload) -> Step:
@@ -157,6 +176,7 @@ def _step_below(op: OpOverload) -> Step:
 
 
 def _decomposed_first(op: OpOverload, step: Step) -> Step:
+    """Wrap `step`, so that the op's decomposition of the stage "first" is tried before it, if there is one."""
     found = DECOMPOSITIONS["first"].find(op)
     if found is None or out_names(op):
         return step
@@ -173,6 +193,7 @@ def _decomposed_first(op: OpOverload, step: Step) -> Step:
 
 
 def _cached(op: OpOverload, lower: Lowering) -> Step:
+    """Make the step that finds a call's program in the cache, or has `lower` build it. Every op takes this hot path."""
     # The numbers of an elementwise op, a learning rate say, change often and decide no shape.
     by_type = (float, complex) if torch.Tag.pointwise in op.tags else ()
     types = [str(argument.type) for argument in op._schema.arguments]
@@ -218,4 +239,4 @@ def _cached(op: OpOverload, lower: Lowering) -> Step:
     return step
 
 
-IMPL.steps_below_autograd, IMPL.plan_step_below_autograd, IMPL.share_op_error = _BELOW, _step_below, _share
+IMPL.steps_below_autograd, IMPL.plan_step_below_autograd, IMPL.share_op_error = _BELOW, _step_below, _share_kernel_error

@@ -1,4 +1,4 @@
-"""The ops behind `torch.distributed`, called on a ShardTensor. It stands for the whole tensor there, as everywhere.
+"""Runs the ops behind `torch.distributed` on a ShardTensor, which stands for the whole tensor there, as everywhere.
 
 Their schemas do not say what they write, and they return before they have written it. So the general fallback, which
 gathers, would lose their results.
@@ -31,7 +31,7 @@ def run_distributed(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
     """Gather the ShardTensors, run the op, and put what it has written back into the pieces."""
     writes = op.namespace == "c10d" and op.overloadpacket.__name__ in _WRITING
     parameters = op._schema.arguments
-    operands = []
+    operands, tensors = [], []
     for i, parameter in enumerate(parameters):
         for x in tree_leaves(args[i] if i < len(args) else kwargs.get(parameter.name)):
             if type(x) is ShardTensor:
@@ -41,22 +41,23 @@ def run_distributed(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
                         "communicate this rank's piece, or x.full_tensor(), called on all ranks, for the whole tensor."
                     )
                 operands.append(Operand(parameter.name, ArgumentSlot(i), x, x._spec.layout))
-    caller = ExternalCall(str(op), operands[0].tensor._spec.traced)  # type: ignore[attr-defined]
+                tensors.append(x)
+    caller = ExternalCall(str(op), tensors[0]._spec.traced)
     if warn := gather_warning_for(caller, [(operand, operand.layout.mesh.whole) for operand in operands]):
         warn()
     with torch.no_grad():
-        wholes: dict[int, Tensor] = {id(x): whole(x).contiguous() for _, _, x, _ in operands}
+        wholes: dict[int, Tensor] = {id(x): whole(x).contiguous() for x in tensors}
         args, kwargs = tree_map_only(ShardTensor, lambda x: wholes[id(x)], (args, kwargs))
         result = op(*args, **kwargs)
-        if written := [operand for operand in operands if writes and operand.name == parameters[0].name]:
+        if written := [x for x, operand in zip(tensors, operands) if writes and operand.name == parameters[0].name]:
             if work := dist.Work.unbox(tree_leaves(result)[-1]):  # NCCL has none unless the call is asynchronous
                 work.wait()
-            for _, _, target, layout in written:
-                overwrite(target, piece(wholes[id(target)], layout))  # type: ignore[arg-type]
+            for target in written:
+                overwrite(target, piece(wholes[id(target)], target._spec.layout))
     return result
 
 
 def _is_read_by_all(op: OpOverload, parameter: Any) -> bool:
-    """Whether the op only reads this argument, and on every rank, as the gather needs."""
+    """Return whether the op only reads this argument, and does so on every rank, as the gather needs."""
     is_input = parameter.name.startswith("input") and parameter.alias_info is None
     return is_input and op.namespace != "symm_mem" and op.overloadpacket.__name__ != "scatter_"

@@ -1,4 +1,4 @@
-"""Plans for ops that make new tensors: localize the operands, run the op itself, assemble the results.
+"""Builds the programs of ops that return new tensors: take the operands' pieces, run the op, and wrap its results.
 
 Autograd sees the local op, so no op needs a rule for its backward, and second derivatives come for free.
 """
@@ -15,7 +15,7 @@ from shardwise._dispatch.gather import gather_and_run, gather_warning
 from shardwise._dispatch.padding import with_padding
 from shardwise._dispatch.propagation import Sharding, is_omitted_result, preserved_partials, propagate
 from shardwise._dispatch.registry import Program, Rule, decomposition_for, lowering, program_wrapper, rule_for
-from shardwise._dispatch.scaling import cut_warning, watched
+from shardwise._dispatch.scaling import plain_operand_check, with_scaling_check
 from shardwise._layout import Layout, Shape
 from shardwise._layout.arranging import with_split
 from shardwise._layout.guessing import balanced_layout, dims_like, is_large, over_longest
@@ -36,7 +36,7 @@ from shardwise._torch.dispatcher import OpOverload, cpp_binding_of, is_any_autoc
 _KEEP_LAYOUT = "clone", "_to_copy", "new_"
 """Ops whose names start so are never rebalanced, because autograd makes a leaf's gradient with them."""
 SHRINKAGE = 16
-"""A sum with so many times fewer elements than its operand is a statistic, and no longer a transform."""
+"""A sum with so many times fewer elements than its operand counts as a statistic of it, and not as a transform."""
 _PRODUCTS = frozenset(["addbmm", "addmm", "baddbmm", "bmm", "linear", "matmul", "mm", "prelu"])
 """The ops with weights that autocast runs in half precision on every device.
 
@@ -45,21 +45,34 @@ _PRODUCTS = frozenset(["addbmm", "addmm", "baddbmm", "bmm", "linear", "matmul", 
 
 
 class ResultPlan(NamedTuple):
-    """The arguments of `from_local`."""
+    """Says how a local result becomes the op's result. Use it as `from_local(local, *plan)`."""
 
     value: Layout
+    """The layout in which the local op leaves the result, which may have partial values."""
     grad: Layout
+    """The layout in which the local op needs the result's gradient."""
     spec: Spec
+    """The spec of the tensor that the caller gets."""
     plain: bool
+    """Whether the caller gets a plain tensor in place of a ShardTensor."""
 
 
 def lower_functional(call: Call) -> Program:
-    program = (rebalancing(call) if call.keeps_split else None) or watched(call, _lowered(call))
+    """Build the program for a call of an op that is neither a view nor a write."""
+    program = (_rebalancing_program(call) if call.keeps_split else None) or with_scaling_check(
+        call, _choose_program(call)
+    )
     wrapper = program_wrapper.find(call.op)
     return wrapper(call, program) if wrapper else program
 
 
-def _lowered(call: Call) -> Program:
+def _choose_program(call: Call) -> Program:
+    """Choose how the call runs.
+
+    The rule is used if it can keep every split. Otherwise the lowering is tried, and then the decomposition. If both
+    decline, the rule moves the splits to other dims. A composite op without a rule is left for torch to decompose. The
+    last resort is to gather.
+    """
     is_dense = all(operand.tensor.layout is torch.strided for operand in call.operands)
     op, rule, handler = call.op, rule_for(call.op), decomposition_for(call.op, "across" if is_dense else "sparse")
     corrected = _correct_strides(call)
@@ -76,22 +89,24 @@ def _lowered(call: Call) -> Program:
     if handler is None or (sharding and not sharding.blocked):
         return program
 
-    facts: dict[str, Any] = {}
+    inferred: dict[str, Any] = {}
 
     def handled(*args: Any, **kwargs: Any) -> Any:
         # What shape-only runs told one call holds for the next.
         again = Call(op, args, kwargs)
-        vars(again).update(facts)
+        vars(again).update(inferred)
         if corrected and "outputs" not in vars(again):
             _correct_strides(again)
         result = handler(again)
-        facts.update({name: value for name, value in vars(again).items() if name in ("outputs", "result_dtype")})
+        inferred.update({name: value for name, value in vars(again).items() if name in ("outputs", "result_dtype")})
         return program(*args, **kwargs) if result is NotImplemented else result
 
     return handled
 
 
 def _from_sub_meshes(op: OpOverload, program: Program) -> Program:
+    """Wrap a lowering's program, so that it gets its operands on the mesh that spans theirs."""
+
     def on_one_mesh(*args: Any, **kwargs: Any) -> Any:
         call = Call(op, args, kwargs)
         return program(*call.args, **call.kwargs)
@@ -100,7 +115,10 @@ def _from_sub_meshes(op: OpOverload, program: Program) -> Program:
 
 
 def _correct_strides(call: Call) -> bool:
-    """Whether the result has its channels last after all. A graph goes by what its fake tensors say."""
+    """Give `call.output` channels-last strides if the real kernel would, and return whether it has been changed.
+
+    Traced calls are left alone, since a graph goes by what its fake tensors say.
+    """
     rule = rule_for(call.op)
     keeps = None if call.traced or not rule else rule.channels_last
     tensors = (o.tensor for o in call.operands if o.tensor.layout is torch.strided)
@@ -111,8 +129,8 @@ def _correct_strides(call: Call) -> bool:
     return True
 
 
-def sharding_for(call: Call, rule: Rule | None, lead: bool = False) -> Sharding | None:
-    """None if the rule does not cover the call."""
+def sharding_for(call: Call, rule: Rule | None, follow_first: bool = False) -> Sharding | None:
+    """Return the layouts that `rule` gives the call, or None if it does not cover the call. See `propagate`."""
     if any(operand.tensor.layout is not torch.strided for operand in call.operands):
         return None
     try:
@@ -121,27 +139,31 @@ def sharding_for(call: Call, rule: Rule | None, lead: bool = False) -> Sharding 
             return None
     except NotImplementedError:  # torch cannot tell the result's shape without data
         return None
-    return propagate(call, rule, dims, preserved_partials(call, rule), lead)
+    return propagate(call, rule, dims, preserved_partials(call, rule), follow_first)
 
 
 def plan_result(call: Call, shape: Shape, stride: Shape | None, dtype: torch.dtype, value: Layout) -> ResultPlan:
-    """What comes back: sums are done unless the user asked for them, and what is then whole is plain.
+    """Plan how a local result in the layout `value` becomes a tensor of the global `shape` for the caller.
 
-    In a split model, a sum is scattered if it is large, or if it is a transform of its operand.
+    Partial values are reduced, unless the user has asked to keep them, and a result that is then whole is plain. In a
+    split model, they are reduce-scattered instead if the result is large, or if it is a transform of its operand.
+    `stride` only gives the order of the dims in memory, and None means contiguous.
     """
     asked = _keeps_partial(call) or (bool(value.partials) and value.partials == call.layout.partials)
     layout = value if asked else value.reduced
     if value.partials and not asked and call.keeps_split and _is_worth_scattering(call, shape, dtype):
-        layout = _scattered(call, value, shape)
+        layout = _scatter_layout(call, value, shape)
     spec = dense_spec(shape, stride and order_of(shape, stride), dtype, layout, call.traced)
     value = spec.layout if layout is value else value  # the interned one, which `from_local` knows by identity
     return ResultPlan(value, value.reduced, spec, layout.is_whole and call.has_split_operand)
 
 
 def _is_worth_scattering(call: Call, shape: Shape, dtype: torch.dtype) -> bool:
-    """A spectrum may be small, and the field that it is taken back to large. Were it plain, that field would be too.
+    """Return whether a sum over the ranks should stay split.
 
-    So a sum that is not much smaller than its split operands stays split, down to a fraction of the usual size.
+    A spectrum may be small, while the field that is computed back from it is large. If the spectrum were plain, that
+    field would be too. So a sum that is not much smaller than its split operands stays split, down to a fraction of the
+    usual size.
     """
     if is_large(shape, dtype.itemsize):
         return True
@@ -153,19 +175,19 @@ def _is_worth_scattering(call: Call, shape: Shape, dtype: torch.dtype) -> bool:
     )
 
 
-def _scattered(call: Call, terms: Layout, shape: Shape) -> Layout:
-    """With the cuts of an operand, if it has a dim as long."""
-    axes = {axis for axis, _ in terms.partials}
+def _scatter_layout(call: Call, partial: Layout, shape: Shape) -> Layout:
+    """Choose the layout to reduce-scatter `partial` into. It has an operand's cuts, if the result has a dim as long."""
+    axes = {axis for axis, _ in partial.partials}
     for operand in call.operands:
         for split in operand.layout.splits:
             dims = dims_like(shape, operand.layout.with_splits([split]))
-            if dims and set(split.axes) == axes and not split.strided and not terms.on(dims[0]):
-                return with_split(terms.reduced, split.at(dims[0]))
-    return over_longest(terms.reduced, shape, axes)
+            if dims and set(split.axes) == axes and not split.strided and not partial.on(dims[0]):
+                return with_split(partial.reduced, split.at(dims[0]))
+    return over_longest(partial.reduced, shape, axes)
 
 
 def autocast_dtype(call: Call) -> torch.dtype | None:
-    """The dtype to which autocast casts the float32 operands of this call, if it is one of `_PRODUCTS`."""
+    """Return the dtype to which autocast casts this call's float32 operands. It is None but for the `_PRODUCTS`."""
     if not is_any_autocast_enabled() or call.op.name().removeprefix("aten::") not in _PRODUCTS:
         return None
     device = call.x.device.type
@@ -174,6 +196,7 @@ def autocast_dtype(call: Call) -> torch.dtype | None:
 
 
 def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
+    """Build the program of a rule: move each operand to its layout, run the op on the pieces, and wrap the results."""
     outputs = [
         None
         if is_omitted_result(out.shape) and not layout.splits
@@ -184,7 +207,9 @@ def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
     run = local_op(call, rule, sharding)
     slots = list(zip((operand.slot for operand in call.operands), sharding.inputs, sharding.gradients, strict=True))
     warn = _gather_warning(call, sharding) if sharding.gathered else None
-    look = None if sharding.contracts else cut_warning(call, [(slot, value) for slot, value, _ in slots])
+    check_operands = (
+        None if sharding.contracts else plain_operand_check(call, [(slot, value) for slot, value, _ in slots])
+    )
     positional = all(type(slot.key) is int and slot.item is None for slot, _, _ in slots)
     places: list[Any] = [(slot.key, value, grad) for slot, value, grad in slots]
     cast = autocast_dtype(call)
@@ -192,8 +217,8 @@ def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
     def program(*args: Any, **kwargs: Any) -> Any:
         if warn:
             warn()
-        if look:
-            look(args, kwargs)
+        if check_operands:
+            check_operands(args, kwargs)
         local = list(args)
         if positional:
             for i, value, grad in places:
@@ -209,15 +234,17 @@ def _local_program(call: Call, rule: Rule, sharding: Sharding) -> Program:
             from_local(t, *out) if out and t is not None else t for t, out in zip(result, outputs, strict=True)
         )
 
-    if _rounds_terms(call, sharding):
+    if _rounds_partials(call, sharding):
         return _in_float32(program, call)
     stays = all(value is operand.layout for operand, value in zip(call.operands, sharding.inputs, strict=True))
     output = outputs[0] if len(outputs) == 1 and call.returns_one_tensor else None
     if stays and positional and output and not (output.value.partials or output.plain or call.traced):
         specs = {getattr(argument, "_spec", None) for argument in call.args}
         if rule.passes_gradient and len(specs) == 1 and not call.kwargs and call.layout.splits:
-            return _passing_gradient(run, output.spec.cast(call.x.dtype))  # under autocast the plan says float32
-        return _short_program(run, places, output.spec, cast)
+            return _gradient_passing_program(
+                run, output.spec.cast(call.x.dtype)
+            )  # under autocast the plan says float32
+        return _fast_program(run, places, output.spec, cast)
     return program
 
 
@@ -226,10 +253,10 @@ def _gather_warning(call: Call, sharding: Sharding) -> Callable[[], None]:
     return gather_warning(call, sharding.gathered, not sharding.blocked, piece_bytes)
 
 
-def _short_program(
+def _fast_program(
     run: Callable[..., Any], places: list[tuple[int, Layout, Layout]], spec: Spec, cast: torch.dtype | None
 ) -> Program:
-    """The commonest case, in few steps: no operand moves, and nor does the result."""
+    """Build a program with few Python calls for the commonest case, in which no operand moves, and nor does the result."""
 
     def program(*args: Any, **kwargs: Any) -> Any:
         nonlocal spec
@@ -252,7 +279,9 @@ def _short_program(
     return program
 
 
-def _passing_gradient(run: Callable[..., Any], spec: Spec) -> Program:
+def _gradient_passing_program(run: Callable[..., Any], spec: Spec) -> Program:
+    """Build the program of an op such as `a + b`, for which one autograd node hands the gradient to all operands."""
+
     def program(*operands: ShardTensor) -> Any:
         if is_grad_enabled() and (operands[0].requires_grad or operands[-1].requires_grad):
             return add_same_layout(run, spec, *operands)
@@ -261,8 +290,8 @@ def _passing_gradient(run: Callable[..., Any], spec: Spec) -> Program:
     return program
 
 
-def _rounds_terms(call: Call, sharding: Sharding) -> bool:
-    """Whether the ranks' terms of a sum would be rounded to half precision, which one process does not do.
+def _rounds_partials(call: Call, sharding: Sharding) -> bool:
+    """Return whether the ranks' partial values would be rounded to half precision, which one process does not do.
 
     `RowwiseParallel` accepts that, since a float32 product would cost it several times the speed.
     """
@@ -271,6 +300,7 @@ def _rounds_terms(call: Call, sharding: Sharding) -> bool:
 
 
 def _in_float32(program: Program, call: Call) -> Program:
+    """Wrap `program`, so that the op runs on float32 copies and only its reduced result is rounded."""
     op, dtype = call.op, call.x.dtype
 
     def widened(*args: Any, **kwargs: Any) -> Any:
@@ -285,11 +315,12 @@ def _in_float32(program: Program, call: Call) -> Program:
 
 
 def _keeps_partial(call: Call) -> bool:
+    """Return whether the user has asked, for one of the operands, that partial values be left unreduced."""
     return any(type(o.tensor) is ShardTensor and o.tensor._spec.keeps_partial for o in call.operands)
 
 
 def local_op(call: Call, rule: Rule, sharding: Sharding) -> Callable[..., Any]:
-    """The op as this rank runs it on its pieces."""
+    """Return the op as this rank runs it on its pieces: with the local shape as its size, and with empty pieces padded."""
     run = cpp_binding_of(call.op)
     if rule.size:
         run = _with_argument(run, call.slot(rule.size), sharding.outputs[0].local_shape(call.output.shape))
@@ -307,7 +338,11 @@ def _with_argument(run: Callable[..., Any], slot: ArgumentSlot, value: Any) -> C
     return changed
 
 
-def rebalancing(call: Call) -> Program | None:
+def _rebalancing_program(call: Call) -> Program | None:
+    """Build a program that first rebalances very uneven operands, or return None if none needs that.
+
+    In a split model, this keeps a large op from running on a few ranks alone.
+    """
     rule = rule_for(call.op)
     if not rule or not rule.reads_values or call.name.startswith(_KEEP_LAYOUT):
         return None

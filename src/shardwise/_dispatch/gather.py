@@ -1,4 +1,4 @@
-"""The last resort, never hidden: give every rank the whole of an operand."""
+"""Runs an op on whole tensors as the last resort, and reports every such gather by a warning or an error."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -30,7 +30,7 @@ from shardwise._torch.dynamo import is_past_dynamo, traced_stack
 from shardwise._torch.tracing import size_hint
 
 WARNED: set[tuple[str, int | None, str]] = set()
-"""The file, the line, and the op or the kind of warning."""
+"""The warnings that have been given: the file, the line, and the op or the kind of warning."""
 
 
 class no_gather(ContextDecorator):
@@ -60,19 +60,19 @@ class no_gather(ContextDecorator):
 
 
 class ExternalCall(NamedTuple):
-    """As much of a `Call` as a warning needs."""
+    """Takes the place of a `Call` in a warning about something that is no aten op, such as a kernel or `tolist()`."""
 
     op: str
     traced: bool
     reason: str = ""
-    """Why a kernel's rule cannot be used."""
+    """The reason why a kernel's rule cannot be used."""
     advice: str = ""
     """The end of the warning about a kernel without a rule. It is given once, whatever the size."""
 
 
 @contextmanager
 def without_gather_warnings() -> Iterator[None]:
-    """Gathers do not warn, and do not use up their call site's one warning."""
+    """Within this context, gathers do not warn, and do not use up their call site's one warning."""
     before = set(WARNED)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", GatherWarning)
@@ -86,8 +86,9 @@ def without_gather_warnings() -> Iterator[None]:
 def gather_warning(
     call: Call | ExternalCall, operands: Sequence[Operand], to_align: bool = False, piece_bytes: int = 0
 ) -> Callable[[], None]:
-    """The function to call before each gather of `operands`. `to_align`: only the other operands force it.
+    """Return the function to call before each gather of `operands`, which warns, or raises inside `no_gather`.
 
+    `to_align` says that the op could work on these pieces, and only the splits of the other operands force the gather.
     A split model's layouts are guesses, so there a gather warns only if it is large, and exceeds the `piece_bytes` of
     the result. `trace` shows them all.
     """
@@ -101,13 +102,15 @@ def gather_warning(
     # Dynamo's own run defers nothing.
     quiet = quiet or (guessed and call.traced and not is_past_dynamo())
     reason = advice or f"{_reason(call, to_align)}, or call full_tensor() to gather on purpose."
-    gather = _Gather(str(call.op), f"{tensors}, {size:,} bytes", reason, len(operands), quiet, bool(advice))
+    gather = _GatherNotice(str(call.op), f"{tensors}, {size:,} bytes", reason, len(operands), quiet, bool(advice))
     if not call.traced:
         return gather.announce
 
     def trace() -> None:
         gather.warn_for_graph()
-        nothing = operands[0].tensor._local.new_empty(0)  # type: ignore[attr-defined]
+        x = operands[0].tensor
+        assert isinstance(x, ShardTensor)
+        nothing = x._local.new_empty(0)
         record_collective("gather warning", CollectiveOp(gather.announce_in_graph), nothing, [], [0])
 
     return trace
@@ -125,7 +128,9 @@ def _reason(call: Call | ExternalCall, to_align: bool) -> str:
     return "because it cannot work on these pieces. Redistribute to a dim that the op treats independently"
 
 
-class _Gather(NamedTuple):
+class _GatherNotice(NamedTuple):
+    """Reports one gather to the user and to the observers. It holds no tensor, so programs and graphs can keep it."""
+
     op: str
     what: str
     reason: str
@@ -141,7 +146,7 @@ class _Gather(NamedTuple):
         self._tell_observers()
 
     def warn_for_graph(self) -> None:
-        """One compilation runs the op several times, and only Dynamo's run knows the user's line."""
+        """Warn while tracing. One compilation runs the op several times, and only Dynamo's run knows the user's line."""
         self._warn_once(bool(traced_stack()) and not self.is_kernel)
 
     def _warn_once(self, for_this_line: bool) -> None:
@@ -151,7 +156,10 @@ class _Gather(NamedTuple):
             WARNED.add(anywhere)
 
     def announce_in_graph(self, x: Tensor, numbers: list[int]) -> Transfer:
-        """The graph may run inside `no_gather`, or come from a cache, so that its backward was never traced here."""
+        """Report the gather as a compiled graph runs.
+
+        The graph may run inside `no_gather`, or come from a cache, so that its backward was never traced here.
+        """
         self.warn_for_graph()
         self._tell_observers()
         return finished(x.new_empty(0))
@@ -164,12 +172,13 @@ class _Gather(NamedTuple):
 def gather_warning_for(
     call: Call | ExternalCall, moves: Iterable[tuple[Operand, Layout]], to_align: bool = False
 ) -> Callable[[], None] | None:
-    """What to call before moving each operand to its layout, if any loses a split on the way."""
+    """Return the `gather_warning` for those operands that lose a split on the way to their layouts, or None."""
     gathered = [operand for operand, layout in moves if loses_split(operand, layout)]
     return gather_warning(call, gathered, to_align) if gathered else None
 
 
 def warn_of_gathers(call: Call, moves: Iterable[tuple[Operand, Layout]], to_align: bool = False) -> None:
+    """Warn now about the operands that lose a split on the way to their layouts."""
     if warn := gather_warning_for(call, moves, to_align):
         warn()
 
@@ -185,12 +194,16 @@ def _warn(op: str, what: str, reason: str) -> None:
 
 
 def whole_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
+    """Gather all operands, with a warning, and return the call's `args` and `kwargs` with the whole tensors."""
     warn_of_gathers(call, [(operand, call.mesh.whole) for operand in call.operands])
     return call.map_operands(lambda operand: whole(operand.tensor))
 
 
 def split_like(result: Tensor, operands: Sequence[tuple[Sequence[int], Layout]], any_ndim: bool = False) -> Tensor:
-    """A whole result, split as the first operand is that has the same split dims. `operands` are shapes and layouts."""
+    """Split a whole result like the first operand whose split dims it has, at the same sizes.
+
+    `operands` are their shapes and layouts. If none fits, the result stays plain.
+    """
     for shape, layout in operands if result.layout is torch.strided else ():
         dims = layout.split_dims
         has_dims = dims and (max(dims) < result.ndim if any_ndim else len(shape) == result.ndim)
@@ -200,7 +213,7 @@ def split_like(result: Tensor, operands: Sequence[tuple[Sequence[int], Layout]],
 
 
 def gather_and_run(call: Call) -> Any:
-    """The op on whole tensors. Writes go back to the pieces, and results are split again where they can be."""
+    """Run the op on whole tensors. Writes go back to the pieces, and results are split again where they can be."""
     args, kwargs = whole_arguments(call)
 
     def split_again(result: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Ops such as `t_` and `unsqueeze_`, on a view or on a tensor that has views.
+"""Handles ops such as `t_` and `unsqueeze_` on a ShardTensor that is a view or has views.
 
 Autograd relates a plain view to its base by their strides. For a subclass it replays the ops that made the view, and
 that record goes wrong once either tensor changes shape. So the Python object of a view is made to stand for a new view,
@@ -40,7 +40,10 @@ def _view_in_place(x: ShardTensor, name: str, args: Sequence[Any], kwargs: dict[
 
 @decomposition((f"{name}_" for name in _VIEWS), "first")
 def called_as_an_op(call: Call) -> Any:
-    """As in `torch.ops.aten.t_(x)`. The caller may be C++, which knows no Python object, so the tensor does change."""
+    """Handle a call such as `torch.ops.aten.t_(x)`, which passes the method by.
+
+    The caller may be C++, which knows no Python object, so here the tensor itself changes too.
+    """
     x = call.x
     if call.is_below_autograd or type(x) is not ShardTensor:
         return NotImplemented
@@ -58,6 +61,7 @@ def called_as_an_op(call: Call) -> Any:
 
 @decomposition("resize_", "first")
 def resize(call: Call) -> Any:
+    """Refuse to resize a tensor that is a view or has views."""
     x = call.x
     if not call.is_below_autograd and type(x) is ShardTensor and not equal(x.shape, call["size"]):
         _refuse_if_viewed(call.name, x)
@@ -67,7 +71,11 @@ def resize(call: Call) -> Any:
 
 
 def _refuse_if_viewed(name: str, x: ShardTensor) -> None:
-    """Autograd keeps no record for an inference tensor. The views of a view are recorded as those of its base."""
+    """Raise if `x` has views, which autograd would replay wrongly once its shape has changed.
+
+    Autograd keeps no record for an inference tensor, and it records the views of a view as views of the base, so both
+    are safe.
+    """
     if x._was_viewed and x._base is None and not x.is_inference() and has_aliases(x):
         raise refusal(f"{name}() cannot change {x!r} while it has views. {_fix(name)}")
 
@@ -78,7 +86,10 @@ def _fix(name: str) -> str:
 
 
 def _is_recorded_view(x: Tensor) -> bool:
-    """A leaf must stay one to get its gradient, and torch itself refuses a view of one."""
+    """Return whether `x` is a view that autograd would replay, and that can be replaced by a new one.
+
+    A leaf must stay one to get its gradient, and torch itself refuses to change a view of a leaf.
+    """
     base = x._base
     if base is None or x.is_inference() or (x.requires_grad and x.is_leaf):
         return False
@@ -86,11 +97,13 @@ def _is_recorded_view(x: Tensor) -> bool:
 
 
 def _tracked(view: Callable[..., Any], x: ShardTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> ShardTensor:
+    """Take the view so that autograd records it, whatever the current grad mode."""
     with torch.inference_mode(False), torch.enable_grad():
         return view(x, *args, **kwargs)
 
 
 def _swap(x: ShardTensor, new: ShardTensor) -> None:
+    """Have each of the two Python objects stand for the other's tensor."""
     swap_tensor_impl(x, new)
     ours = dict(vars(x))
     take_state(x, vars(new))

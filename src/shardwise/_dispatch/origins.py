@@ -1,4 +1,4 @@
-"""Which of the running model's weights and buffers a whole tensor comes from, and how to split those from outside."""
+"""Finds what a warning should point at: the user's line, and the weights or buffers that a whole tensor comes from."""
 
 import re
 import sys
@@ -13,27 +13,28 @@ from shardwise._stack import outermost_module, owner_of, user_line
 from shardwise._torch.dynamo import stack_of_graph_node, traced_stack
 from shardwise._torch.tracing import is_traced
 
-_NAMED = 3
-_MOST_NODES = 1000
+_MAX_NAMED = 3
+_MAX_NODES = 1000
 
 
 class Origin(NamedTuple):
-    """A tensor that a module holds."""
+    """A weight, buffer or attribute of the running model, from which a whole tensor comes."""
 
     kind: str
-    """Either "weight", "buffer" or "attribute"."""
+    """This is "weight", "buffer" or "attribute"."""
     path: str
-    """From the outermost module that is running, as in `layers[0].table`."""
+    """The way to the tensor from the outermost module that is running, as in `.layers[0].table`."""
     model: str
-    """That module's class."""
+    """The name of that outermost module's class."""
     tensor: Tensor
     is_same: bool
-    """Whether the whole tensor is this one or a view of it, and so is not computed from it."""
+    """Whether the whole tensor is this one or a view of it. If not, it is computed from it."""
     others: int
-    """How many other modules of its module's class have a tensor of that name."""
+    """The number of other modules that have the same class as its owner, and a tensor of the same name."""
 
 
 def user_frame() -> FrameSummary:
+    """Return the user's line that an op is running for, in eager code or while a graph is traced."""
     for summary in reversed(stack_of_graph_node() or traced_stack()):
         if owner_of(summary.filename) == "user":
             return summary
@@ -42,14 +43,16 @@ def user_frame() -> FrameSummary:
 
 
 def origins_of(x: Tensor) -> list[Origin]:
-    """Those whose memory `x` has, or else the weights that its gradient goes to."""
+    """Return the model's tensors whose memory `x` shares, or else the weights that its gradient goes to."""
     if is_traced(x) or x.layout is not torch.strided:
         return []
-    return held_in([x.untyped_storage()], True) or held_in([leaf.untyped_storage() for leaf in _leaves(x)], False)
+    return origins_by_storage([x.untyped_storage()], True) or origins_by_storage(
+        [leaf.untyped_storage() for leaf in _leaves(x)], False
+    )
 
 
-def held_in(storages: Collection[Any], is_same: bool) -> list[Origin]:
-    """The running model's tensors that have one of these storages, largest first."""
+def origins_by_storage(storages: Collection[Any], is_same: bool) -> list[Origin]:
+    """Return the running model's tensors that have one of these storages, largest first."""
     model, wanted = outermost_module(), set(map(id, storages))
     if model is None or not wanted:
         return []
@@ -66,17 +69,20 @@ def held_in(storages: Collection[Any], is_same: bool) -> list[Origin]:
     return sorted(found.values(), key=lambda origin: -origin.tensor.nbytes)
 
 
-def in_words(origins: Sequence[Origin]) -> str:
-    """A sentence that names them, or nothing if there are none."""
+def describe_origins(origins: Sequence[Origin]) -> str:
+    """Return a sentence that names the origins, or "" if there are none."""
     if not origins:
         return ""
-    names = " and ".join(f"the {origin.kind} `{origin.path.lstrip('.')}`" for origin in origins[:_NAMED])
-    more = f" and {len(origins) - _NAMED} more" * (len(origins) > _NAMED)
+    names = " and ".join(f"the {origin.kind} `{origin.path.lstrip('.')}`" for origin in origins[:_MAX_NAMED])
+    more = f" and {len(origins) - _MAX_NAMED} more" * (len(origins) > _MAX_NAMED)
     return f"It {'is' if origins[0].is_same else 'is computed from'} {names}{more} of {origins[0].model}. "
 
 
-def splitting(origins: Sequence[Origin], x: Any, dim: int) -> str:
-    """A sentence with the code that splits one of them as `x` is along `dim`, or nothing if none has such a dim."""
+def advice_to_split(origins: Sequence[Origin], x: Any, dim: int) -> str:
+    """Return a sentence with the code that splits one of the origins along what is `dim` in `x`.
+
+    It is "" if none of them has such a dim.
+    """
     for origin in origins:
         shape, stride = origin.tensor.shape, origin.tensor.stride()
         if origin.is_same:  # a view may have cut that dim short, or divided it
@@ -106,7 +112,7 @@ def _tensors_of(module: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
 
 
 def _leaves(x: Tensor) -> Iterator[Tensor]:
-    """The nearest tensors in whose `.grad` the gradient of `x` ends."""
+    """Yield the nearest weights in whose `.grad` the gradient of `x` ends."""
     nodes: list[Any] = [x.grad_fn] if x.grad_fn else []
     seen = set(nodes)
     for node in nodes:
@@ -114,4 +120,4 @@ def _leaves(x: Tensor) -> Iterator[Tensor]:
             yield leaf
         new = [earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in seen]
         seen.update(new)
-        nodes += new if len(nodes) < _MOST_NODES else []
+        nodes += new if len(nodes) < _MAX_NODES else []

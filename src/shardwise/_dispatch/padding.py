@@ -1,4 +1,4 @@
-"""Padding an empty piece with one row.
+"""Pads an empty piece with one row, so that its rank runs the same kernels as the others.
 
 Many kernels refuse an empty tensor, or answer it without a gradient, and the rank would then miss the collectives of
 backward. With one row, an op does on that rank what it does on the others.
@@ -19,12 +19,16 @@ from shardwise._torch.tracing import is_traced
 
 
 def with_extra_row(x: Tensor, dim: int, value: Any, count: int = 1) -> Tensor:
+    """Return `x` with `count` rows of `value` appended along `dim`."""
     # Not by `cat`, whose gradient for a tensor of shape (0,) is a constant, and so has no second derivative.
     return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [0, count], value)
 
 
 def never_empty(local: Tensor, layout: Layout, dims: Iterable[int], value: Any) -> Tensor:
-    """`local`, with a row that changes no result added along each split dim in which it may have none."""
+    """Append a row to `local` along each of `dims` that is split, and in which the piece may be empty.
+
+    `value` must leave the op's result unchanged, as -inf does for a maximum.
+    """
     for dim in dims:
         if layout.on(dim) and not guard_or_false(local.shape[dim] > 0):
             local = with_extra_row(local, dim, value)
@@ -32,11 +36,14 @@ def never_empty(local: Tensor, layout: Layout, dims: Iterable[int], value: Any) 
 
 
 def with_masked_gradient(x: Tensor, is_open: Tensor) -> Tensor:
-    """`x`, whose gradient is zero unless `is_open`. Multiplying by zero would let a NaN through."""
+    """Return the values of `x`, with a gradient that is zero unless `is_open`.
+
+    Multiplying by zero would let a NaN through.
+    """
     return torch.where(is_open, x, x.detach())
 
 
-class _Gate(torch.autograd.Function):
+class _GradientGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, is_open: Tensor) -> Tensor:
         ctx.is_open = is_open  # a checkpoint must find the same saved tensors on all ranks
@@ -47,16 +54,19 @@ class _Gate(torch.autograd.Function):
         return torch.where(ctx.is_open, grad, 0), None
 
 
-_gate = make_apply(_Gate)
+_gate = make_apply(_GradientGate)
 
 
 def gate_gradient(x: Tensor, is_open: Tensor) -> Tensor:
-    """`with_masked_gradient`, in eager code without a copy, which the op would save: that of every weight."""
+    """Do what `with_masked_gradient` does, but in eager code without a copy.
+
+    The op would save that copy for backward, and so hold every weight twice.
+    """
     return with_masked_gradient(x, is_open) if is_traced(x) else _gate(x, is_open)
 
 
 def with_padding(run: Callable[..., Any], slots: list[ArgumentSlot], sharding: Sharding) -> Callable[..., Any]:
-    """`run`, with a row added to each empty operand and dropped from the results."""
+    """Wrap `run`, so that a row is added to each empty operand and dropped from the results."""
 
     def empty_dims(layout: Layout) -> set[int]:
         return {split.dim for split in layout.splits if split.size(layout.mesh) == 0}

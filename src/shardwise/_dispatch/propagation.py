@@ -1,4 +1,10 @@
-"""From a rule to layouts: which labels stay split, and so where each operand and result must lie."""
+"""Sharding propagation: derives the layouts of a call's operands and results from the labels of its rule.
+
+Each split operand *offers* its splits for the labels of its split dims. The offers are merged, and every tensor with
+such a label is then split so. In `a @ b`, if `a` is split along its rows, so is the result, and `b` stays whole. If `a`
+is split along the inner dim, `b` is cut to match, and each rank gets a partial value of the result. Where offers
+conflict, the choice that sends the fewest elements wins.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -14,17 +20,22 @@ from shardwise._layout.layout import axes_of, same_splits
 from shardwise._layout.sizes import guard_or_false, known, statically_known_true
 
 SplitsByLabel = dict[Hashable, tuple[Split, ...]]
-"""The splits chosen for each label."""
+"""The splits that are offered or chosen for each label."""
 
 
 class Sharding(NamedTuple):
+    """The layouts in which one call runs."""
+
     inputs: list[Layout]
+    """The layout to which each operand is moved."""
     gradients: list[Layout]
+    """The layout in which the local op's backward leaves each operand's gradient."""
     outputs: list[Layout]
-    """As the local op leaves them, with any sums pending."""
+    """The layout in which the local op leaves each result, before any partial values are reduced."""
     blocked: bool
     """Whether an operand is split along a dim that the op needs whole."""
     gathered: list[Operand]
+    """The operands that lose a split on the way to their layouts."""
     is_empty: bool
     """Whether this rank's share of the work is empty."""
     contracts: bool
@@ -32,9 +43,13 @@ class Sharding(NamedTuple):
 
 
 def propagate(
-    call: Call, rule: Rule, dims: DimLabels, keep: tuple[tuple[int, str], ...] = (), lead: bool = False
+    call: Call, rule: Rule, dims: DimLabels, partials: tuple[tuple[int, str], ...] = (), follow_first: bool = False
 ) -> Sharding:
-    """`keep` stays pending throughout. With `lead`, only the first operand's splits are used."""
+    """Choose the layouts for a call whose dims have the labels `dims`.
+
+    The reductions in `partials` stay pending in all operands and results. With `follow_first`, only the splits of the
+    first operand are used, as a write needs, whose target cannot move.
+    """
     offers, blocked = [], False
     for operand, labels in zip(call.operands, dims.inputs, strict=True):
         offer: SplitsByLabel = {}
@@ -46,23 +61,25 @@ def propagate(
                 blocked = True
         offers.append(offer)
 
-    options = [_merged(offers[:1] if lead else offers)]
-    if not lead:
+    options = [_merge_offers(offers[:1] if follow_first else offers)]
+    if not follow_first:
         rivals = [offer for offer in offers if not _agrees(offer, options[0])]
-        options += [_merged([offer, *offers]) for offer in rivals]
+        options += [_merge_offers([offer, *offers]) for offer in rivals]
         if len(options) == 2 and call.keeps_split and not call.traced and torch.Tag.pointwise in call.op.tags:
             options = options[::-1] if _is_better_centred(options[1], options[0]) else options
-    if blocked and not lead and not call.op.is_view:
-        options = [_spread(call, dims, cuts) for cuts in options]
-    if call.keeps_split and not lead and any(label in dims.summed for label in options[0]) and _is_large(call):
-        # Each rank's term would be as large as the whole result.
-        options.append(_spread(call, dims, {k: cuts for k, cuts in options[0].items() if k not in dims.summed}))
-    shardings = [_sharding(call, rule, dims, cuts, keep, blocked) for cuts in options]
+    if blocked and not follow_first and not call.op.is_view:
+        options = [_move_lost_splits(call, dims, cuts) for cuts in options]
+    if call.keeps_split and not follow_first and any(label in dims.summed for label in options[0]) and _is_large(call):
+        # Each rank's partial value would be as large as the whole result.
+        options.append(
+            _move_lost_splits(call, dims, {k: cuts for k, cuts in options[0].items() if k not in dims.summed})
+        )
+    shardings = [_sharding_from(call, rule, dims, cuts, partials, blocked) for cuts in options]
     return _cheapest(call, shardings) if len(shardings) > 1 else shardings[0]
 
 
 def _is_better_centred(cuts: SplitsByLabel, other: SplitsByLabel) -> bool:
-    """Whether `cuts` are those of `other`, shifted a little, and more even.
+    """Return whether `cuts` are those of `other`, shifted a little, and more even.
 
     In a stencil such as `u[2:] + u[:-2] - 2 * u[1:-1]`, the sum so takes the cuts of the middle slice, which the
     remaining operands and the target have too.
@@ -80,7 +97,7 @@ def _is_large(call: Call) -> bool:
 
 
 def preserved_partials(call: Call, rule: Rule) -> tuple[tuple[int, str], ...]:
-    """The reductions that may stay pending through the op."""
+    """Return the pending reductions of the operands that can pass through the op, as they can in `a + b`."""
     partials = call.layout.partials
     if not partials or not rule.additive or any(op in ("min", "max") for _, op in partials):
         return ()
@@ -91,6 +108,7 @@ def preserved_partials(call: Call, rule: Rule) -> tuple[tuple[int, str], ...]:
 
 
 def may_split(call: Call, dims: DimLabels, label: Hashable | None, size: int) -> bool:
+    """Return whether the dims with this label, of which one has `size`, can be split alike in all tensors of the call."""
     if label is None:
         return False
     for operand, labels in zip(call.operands, dims.inputs, strict=True):
@@ -111,11 +129,12 @@ def may_split(call: Call, dims: DimLabels, label: Hashable | None, size: int) ->
 
 
 def is_omitted_result(shape: Sequence[int]) -> bool:
-    """Ops return a tensor of shape (0,) for a result that was not asked for."""
+    """Return whether `shape` is (0,), which ops give to a result that was not asked for."""
     return len(shape) == 1 and statically_known_true(shape[0] == 0)
 
 
 def _same_size(a: int, b: int) -> bool:
+    """Return whether two sizes are equal. If they depend on data, they are taken to be, and the graph checks it."""
     if guard_or_false(a != b):
         return False
     torch._check(a == b)
@@ -123,19 +142,23 @@ def _same_size(a: int, b: int) -> bool:
 
 
 def _agrees(offer: SplitsByLabel, cuts: SplitsByLabel) -> bool:
-    return all(label in cuts and same_splits(_at(splits, 0), _at(cuts[label], 0)) for label, splits in offer.items())
+    """Return whether `cuts` split every label of `offer` as that does."""
+    return all(
+        label in cuts and same_splits(_splits_at(splits, 0), _splits_at(cuts[label], 0))
+        for label, splits in offer.items()
+    )
 
 
-def _at(splits: Sequence[Split], dim: int) -> list[Split]:
+def _splits_at(splits: Sequence[Split], dim: int) -> list[Split]:
     return [split.at(dim) for split in splits]
 
 
-def _working_axes(cuts: SplitsByLabel) -> set[int]:
+def _used_axes(cuts: SplitsByLabel) -> set[int]:
     return axes_of(split for splits in cuts.values() for split in splits)
 
 
-def _merged(offers: Sequence[SplitsByLabel]) -> SplitsByLabel:
-    """First come, first served: a mesh axis can split one label only."""
+def _merge_offers(offers: Sequence[SplitsByLabel]) -> SplitsByLabel:
+    """Combine the offers. A mesh axis can split only one label, so the earlier offer wins a conflict."""
     cuts: SplitsByLabel = {}
     for label, splits in (item for offer in offers for item in offer.items()):
         if label not in cuts and not any(axes_of(splits) & axes_of(other) for other in cuts.values()):
@@ -143,10 +166,13 @@ def _merged(offers: Sequence[SplitsByLabel]) -> SplitsByLabel:
     return cuts
 
 
-def _spread(call: Call, dims: DimLabels, cuts: SplitsByLabel) -> SplitsByLabel:
-    """Instead of gathering an operand, split its longest free dim over the mesh axes that lost theirs."""
+def _move_lost_splits(call: Call, dims: DimLabels, cuts: SplitsByLabel) -> SplitsByLabel:
+    """Add splits to `cuts`, so that an operand whose split is unusable is split along its longest free dim instead.
+
+    That is an all-to-all in place of a gather.
+    """
     for operand, labels in zip(call.operands, dims.inputs, strict=True):
-        shape, taken = operand.tensor.shape, _working_axes(cuts)
+        shape, taken = operand.tensor.shape, _used_axes(cuts)
         lost = [split for split in operand.layout.splits if not guard_or_false(split.extent == 1)]
         axes = tuple(sorted(axes_of(lost) - taken))
         best = None
@@ -160,20 +186,21 @@ def _spread(call: Call, dims: DimLabels, cuts: SplitsByLabel) -> SplitsByLabel:
     return cuts
 
 
-def _sharding(
-    call: Call, rule: Rule, dims: DimLabels, cuts: SplitsByLabel, keep: tuple[tuple[int, str], ...], blocked: bool
+def _sharding_from(
+    call: Call, rule: Rule, dims: DimLabels, cuts: SplitsByLabel, partials: tuple[tuple[int, str], ...], blocked: bool
 ) -> Sharding:
+    """Work out all layouts of the call, given the splits that have been chosen for its labels."""
     mesh = call.mesh
-    working = _working_axes(cuts)
+    working = _used_axes(cuts)
 
     def layout(labels: Labels, shape: Sequence[int]) -> Layout:
         splits = [
             split
             for dim, label in enumerate(labels)
             if label in cuts and not _broadcasts(shape[dim], cuts[label])
-            for split in _at(cuts[label], dim)
+            for split in _splits_at(cuts[label], dim)
         ]
-        return Layout(mesh, tuple(splits), keep)
+        return Layout(mesh, tuple(splits), partials)
 
     outputs, summing = [], set()
     for output, labels in zip(call.outputs, dims.outputs, strict=True):
@@ -200,12 +227,13 @@ def _sharding(
 
 
 def loses_split(operand: Operand, layout: Layout) -> bool:
-    """Whether moving to `layout` is a gather. Sharing the one row of a dim of size 1 is not."""
+    """Return whether moving the operand to `layout` is a gather. Sharing the one row of a dim of size 1 is not."""
     apart = layout.split_axes | {axis for axis, op in layout.partials if op == "sum"}
     return any(set(s.axes) - apart and not guard_or_false(s.extent == 1) for s in operand.layout.splits)
 
 
 def _broadcasts(size: int, splits: Sequence[Split]) -> bool:
+    """Return whether a dim of `size` is broadcast along a longer dim that has these splits, and so stays whole."""
     return guard_or_false(size == 1) and not guard_or_false(math.prod(split.extent for split in splits) == 1)
 
 
@@ -214,7 +242,7 @@ def _with_sums(layout: Layout, axes: set[int]) -> Layout:
 
 
 def _cheapest(call: Call, shardings: list[Sharding]) -> Sharding:
-    """The one that sends the fewest elements."""
+    """Return the sharding that sends the fewest elements, or if sizes depend on data, that gathers the fewest operands."""
     if not known(*(n for operand in call.operands for n in operand.tensor.shape)):
         return min(shardings, key=lambda sharding: len(sharding.gathered))
 

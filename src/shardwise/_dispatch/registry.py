@@ -1,7 +1,10 @@
-"""What is known about each op, in three kinds.
+"""The tables that say how each op works on split tensors.
 
-A rule is data: it says how an op's dims relate, and shared code makes the program. A lowering makes a program itself.
-A decomposition spells an op in other ops, on each call.
+An op can be registered in three ways, of which the first that fits is the best:
+
+- A *rule* is data. It says how the dims of the operands and results relate, and shared code builds the program.
+- A *lowering* builds the program itself, once for each kind of call. It can so work along a split dim.
+- A *decomposition* computes the op from other ops, anew on each call.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -16,67 +19,82 @@ from shardwise._layout import Layout, Shape
 from shardwise._torch.dispatcher import OpOverload, OpOverloadPacket, overload_of
 
 Labels = Sequence[Hashable | None]
-"""One label per dim. Dims with one label have one size, or size 1. None marks a dim that must be whole."""
+"""A tensor's labels, one for each dim.
+
+Dims with the same label have the same size, or size 1, and are split alike. None marks a dim that must be whole.
+"""
 
 
 class DimLabels(NamedTuple):
-    """A label may be split if every output has it, or lacks it by summing over it."""
+    """The labels of all operands and results of one call.
+
+    For a matrix product, `inputs` is `[("rows", "inner"), ("inner", "cols")]`, `outputs` is `[("rows", "cols")]`, and
+    `summed` is `{"inner"}`. A label may be split if every output either has it or is a sum over it.
+    """
 
     inputs: Sequence[Labels]
     outputs: Sequence[Labels]
     summed: frozenset[Hashable] = frozenset()
+    """The labels that the op sums over. If one of them is split, each rank gets a partial value of the result."""
     broadcasts: bool = True
     """Whether a dim of size 1 stands for any size of its label."""
 
 
 @dataclass(frozen=True)
 class Rule:
+    """Describes an op that every rank can run on its own pieces. Register one with `rule` of `shardwise._ops`."""
+
     relate: Callable[[Call], DimLabels | None]
-    """None means that the rule does not cover this call."""
+    """Labels the dims of a call, or returns None if the rule does not cover that call."""
     added: frozenset[str] = frozenset()
-    """Arguments that are added to the sum over the summed labels, and so must count once."""
+    """The arguments that are added to the sum over the summed labels, as a bias is, and so must count only once."""
     size: str | None = None
-    """An argument that is the result's shape."""
+    """The name of an argument that gives the result's shape. Each rank passes the shape of its piece instead."""
     additive: bool = False
-    """Whether the op on terms of sums gives a term of the result."""
+    """Whether `op(a + b)` is `op(a) + op(b)`, so that partial values can pass through without being reduced."""
     passes_gradient: bool = False
-    """Whether, given like tensors and nothing else, each one's gradient is the result's."""
+    """Whether each operand's gradient is the result's, if all arguments are tensors of one spec, as in `a + b`."""
     reads_values: bool = True
-    """False if the result does not depend on the values of the inputs."""
+    """Whether the result depends on the values of the operands. That of `zeros_like` does not."""
     takes_empty: bool = False
-    """Whether the op is sound on an empty piece. If not, an empty rank pads its piece with one row."""
+    """Whether the op is correct on an empty piece, backward included. If not, such a piece is padded with one row."""
     channels_last: Callable[[Call], bool] | None = None
-    """Whether the kernel answers channels last in kind, which a shape-only run does not tell."""
+    """Tells whether the kernel keeps a channels-last operand's format, which a run on meta tensors does not show."""
 
 
 class ViewPlan(NamedTuple):
-    """How to take a view of a split tensor."""
+    """Says how to take a view of a split tensor. The lowering of a view returns this in place of a program."""
 
     layouts: Sequence[Layout]
-    """Of each result."""
+    """The layout of each result."""
     take: Callable[[Tensor], Any]
-    """The view of the local piece."""
+    """Takes the view of this rank's piece."""
     materialized: tuple[Shape, Layout] | None = None
     """The shape and layout to move the tensor to first, if it cannot be viewed where it is."""
     fetch: Callable[[Tensor], Tensor] | None = None
-    """Makes the materialised view from the piece, if that is no mere move. Such a view cannot be written to."""
+    """Makes the materialised view from the piece, if that takes more than a move. Such a view cannot be written to."""
 
 
 T = TypeVar("T")
 Ops = str | OpOverload | OpOverloadPacket | Iterable[Any]
+"""Names some ops: an overload, all overloads of an op, a string such as "add sub.Tensor", or a list of those."""
 Program = Callable[..., Any]
-"""Runs one kind of call on pieces, and takes the op's own arguments. All that follows from shapes and layouts is bound.
+"""A program runs one kind of call on this rank's pieces. It takes the op's own arguments, and returns its results.
 
-It holds no tensor, and so no `Call`. If it returns NotImplemented, torch takes the op apart.
+Everything that follows from shapes and layouts is decided when the program is built. It is cached, so it must hold no
+tensor, and therefore no `Call`. If it returns NotImplemented, torch decomposes the op.
 """
 Lowering = Callable[[Call], Program]
-"""Builds the program for a call, or returns NotImplemented."""
+"""A lowering builds the program for a call, or returns NotImplemented."""
 Handler = Callable[[Call], Any]
-"""Computes an op from other ops, or returns NotImplemented."""
+"""A decomposition's handler computes the result of a call from other ops, or returns NotImplemented."""
 
 
 class OpTable(Generic[T]):
-    """Entries for ops, or for all overloads of an op."""
+    """Maps ops to entries. An entry for one overload takes precedence over an entry for all overloads of its op.
+
+    A table is also a decorator: `@table("add sub")` makes a function the entry of those ops.
+    """
 
     def __init__(self) -> None:
         self.entries: dict[str, T] = {}
@@ -115,28 +133,40 @@ class Decomposition(NamedTuple):
 
 
 Stage = Literal["first", "across", "into whole", "sparse"]
-"""When a decomposition is tried.
+"""Says when a decomposition is tried.
 
-"first": on every call, before anything else. "across": if the op's rule would gather, or it has none, and no lowering
-takes the call. "into whole": for the in-place form of the op, before it gathers split values for a whole target.
-"sparse": in place of "across", if an operand is a sparse tensor.
+- "first": on every call, before anything else.
+- "across": if the op has no rule or its rule needs a split dim whole, and no lowering takes the call.
+- "into whole": for the in-place form of the op, before it gathers split values for a target that is whole.
+- "sparse": in place of "across", if an operand is a sparse tensor.
 """
 
 RULES: OpTable[Rule] = OpTable()
 RULES_BY_TAG: dict[torch.Tag, Rule] = {}
-"""Rules for whole families, by torch's own tags."""
+"""The rules for all ops that have one of torch's tags, such as `pointwise`, and no rule of their own."""
 lowering: OpTable[Callable[[Call], Any]] = OpTable()
-"""Tried if an op's rule would gather, or it has none. That of a view returns an `ViewPlan` in place of a program."""
+"""`@lowering(ops)` registers a lowering.
+
+It is tried if the op has no rule, or if its rule needs a split dim whole. That of a view returns a `ViewPlan` in place
+of a program.
+"""
 program_wrapper: OpTable[Callable[[Call, Program], Program]] = OpTable()
-"""`@program_wrapper(ops)` registers a function that gets a call and the program planned for it, and returns either that
-program or one around it. It serves a special case that the cache key does not show, and costs other calls nothing."""
+"""`@program_wrapper(ops)` registers a function that may replace the program which has been planned for a call.
+
+It gets the call and the program, and returns either that program or another around it. This serves special cases that
+the cache key does not show, at no cost to the op's other calls. Views and writes have no wrappers.
+"""
 DECOMPOSITIONS: dict[Stage, OpTable[Decomposition]] = {stage: OpTable() for stage in get_args(Stage)}
 
 
 def decomposition(
     ops: Ops, stage: Stage = "across", when: Callable[..., Any] | None = None
 ) -> Callable[[Handler], Handler]:
-    """At the first stage, `when` takes the op's arguments, and rules calls out before a `Call` is made."""
+    """Return a decorator that registers a function as the decomposition of `ops` at `stage`.
+
+    A decomposition of the stage "first" is tried on every call. To keep that cheap, pass `when`, which gets the op's
+    own arguments and can rule a call out before a `Call` is made.
+    """
 
     def register(handler: Handler) -> Handler:
         DECOMPOSITIONS[stage].add(ops, Decomposition(handler, when))
@@ -151,11 +181,12 @@ def decomposition_for(op: OpOverload | str, stage: Stage) -> Handler | None:
 
 
 def works_along_split_dims(op: OpOverload | str) -> bool:
-    """Whether the op has a way to work along a split dim."""
+    """Return whether the op has a lowering or a decomposition for calls that its rule cannot keep split."""
     return bool(lowering.find(op) or decomposition_for(op, "across") or decomposition_for(op, "sparse"))
 
 
 def rule_for(op: OpOverload) -> Rule | None:
+    """Return the op's own rule, or else that of one of its tags. Random ops do not get the latter."""
     rule = RULES.find(op)
     if rule is None and torch.Tag.nondeterministic_seeded not in op.tags:
         rule = next((RULES_BY_TAG[tag] for tag in op.tags if tag in RULES_BY_TAG), None)

@@ -1,4 +1,7 @@
-"""Warnings for what is right, but keeps memory or time from falling with the ranks. Only large calls are watched."""
+"""Gives a ScalingWarning for calls that are correct, but keep memory or time from falling as ranks are added.
+
+Only calls on large tensors are checked.
+"""
 
 import math
 import sys
@@ -18,7 +21,7 @@ from shardwise._comm.call_log import DEBUG, ERROR, INPUT, REVIEWED, REVIEWERS, C
 from shardwise._comm.observers import ACTIVITY
 from shardwise._dispatch.call import ArgumentSlot, Call
 from shardwise._dispatch.gather import WARNED, no_gather
-from shardwise._dispatch.origins import in_words, origins_of, splitting, user_frame
+from shardwise._dispatch.origins import advice_to_split, describe_origins, origins_of, user_frame
 from shardwise._dispatch.registry import Program
 from shardwise._errors import ScalingWarning
 from shardwise._layout import Layout, MeshInfo, guessing
@@ -34,26 +37,26 @@ from shardwise._torch.dispatcher import tree_leaves
 from shardwise._torch.dynamo import is_past_dynamo, stack_of_graph_node
 from shardwise._torch.tracing import is_traced, is_traced_weight, size_hint
 
-MATTERS = 8
-"""A whole tensor shows in the peak once it is so many times a rank's piece of an activation."""
-MANY = 1000
+PEAK_FACTOR = 8
+"""A whole tensor shows in the peak memory once it is so many times as large as a rank's piece of an activation."""
+LOOP_COLLECTIVES = 1000
 """So many collectives from one line, in one call of a model, are more than its layers would make."""
 
 _OF_LAYERS = "halo", "ring", "balance", "mask", "bucket", INPUT, ERROR, DEBUG
-"""These kinds of entry are never the steps of a loop along the split dim."""
-_ONE_LINE = "Wrap the model with shardwise.split"
+"""Collectives with these labels are never the steps of a loop along the split dim."""
+_USE_SPLIT = "Wrap the model with shardwise.split"
 _IF_AN_INPUT = "If it is an input, pass it through shardwise.shard."
 _WITHOUT_ORIGIN = f"{_IF_AN_INPUT} If the model draws it at random, only a draw such as randn_like(x) is split."
 
 
-class _Latest(threading.local):
+class _LatestOp(threading.local):
     piece = 0
     """The bytes of an even piece of the split operand of the latest large op."""
 
 
-_LATEST = _Latest()
+_LATEST = _LatestOp()
 _HELD_BY_A_MODEL: "WeakSet[UntypedStorage]" = WeakSet()
-"""The memory that has been found among a model's own tensors. The search visits every module, so it runs once."""
+"""The storages that have been found among a model's own tensors. The search visits every module, so it runs once."""
 
 
 def _bytes_of(shape: Sequence[int], itemsize: int) -> int:
@@ -64,8 +67,12 @@ def _described(x: Tensor) -> str:
     return f"{tuple(map(size_hint, x.shape))}, {_bytes_of(x.shape, x.itemsize):,} bytes"
 
 
-def _is_heard(mesh: MeshInfo, traced: bool) -> bool:
-    """Not in backward, since forward has told of the cause, and in only one of a compilation's runs of an op."""
+def _should_warn(mesh: MeshInfo, traced: bool) -> bool:
+    """Return whether a warning may be given now.
+
+    Backward is silent, since forward has reported the cause. A compilation runs each op several times, and only one of
+    those runs warns.
+    """
     if current_autograd_node() is not None or len(mesh.ranks) == 1:
         return False
     if traced and mesh.keeps_split:  # Dynamo's own run defers nothing
@@ -73,9 +80,9 @@ def _is_heard(mesh: MeshInfo, traced: bool) -> bool:
     return not (traced and is_past_dynamo())
 
 
-def matters(count: int) -> bool:
-    """Whether so many bytes stand out beside this rank's part of the activations."""
-    return count >= max(guessing.LARGE, MATTERS * _LATEST.piece)
+def is_significant(count: int) -> bool:
+    """Return whether a whole tensor of so many bytes stands out beside this rank's part of the activations."""
+    return count >= max(guessing.LARGE, PEAK_FACTOR * _LATEST.piece)
 
 
 def warn_of_scaling(
@@ -86,10 +93,14 @@ def warn_of_scaling(
     elements: int = 0,
     site: FrameSummary | None = None,
 ) -> None:
-    """Warn once for each cause. `problem` may be a function, which gives None if there turns out to be none.
+    """Give a ScalingWarning, once for each cause, or raise inside `no_gather(strict=True)`.
+
+    `kind` is "whole" for a whole tensor, "alone" for work on one rank, or "loop" for a loop along the split dim.
+    `problem` is the text after the op and its line. It may be a function, which returns None if there turns out to be
+    no problem. A warning that is not given `on_all_ranks` never raises.
 
     A line warns once. So does a whole tensor of so many `elements`, since the lines that use it, or what is made of it,
-    would only repeat that. Work on one rank and a loop each warn once in all: every later line has the same.
+    would only repeat that. Work on one rank and a loop each warn once in all, since every later line has the same.
     """
     site = site or user_frame()
     line = site.filename, site.lineno
@@ -108,8 +119,8 @@ def warn_of_scaling(
     WARNED.update(causes)
 
 
-def watched(call: Call, program: Program) -> Program:
-    """`program`, with a look at its results if they may be large."""
+def with_scaling_check(call: Call, program: Program) -> Program:
+    """Wrap `program` in a check of its results, if the call has large tensors. Other programs are returned as they are."""
     shapes = [(o.tensor.shape, o.tensor.itemsize) for o in call.operands]
     shapes += [(out.shape, out.dtype.itemsize) for out in vars(call).get("outputs", ()) if out]
     shapes += [(call["size"], call.x.itemsize)] if call.name.startswith("new_") else []
@@ -128,39 +139,43 @@ def watched(call: Call, program: Program) -> Program:
         _LATEST.piece = piece
         results = program(*args, **kwargs)
         spec = results._spec if type(results) is ShardTensor else None
-        if (spec is None or spec is not harmless) and _is_heard(mesh, traced):
+        if (spec is None or spec is not harmless) and _should_warn(mesh, traced):
             tensors = (x for x in tree_leaves(results) if isinstance(x, Tensor) and x.layout is torch.strided)
-            causes = [_look_at(op, x, mesh, piece, is_layer) for x in tensors]
+            causes = [_check_result(op, x, mesh, piece, is_layer) for x in tensors]
             harmless = None if any(causes) else spec
         return results
 
     return watching
 
 
-def _look_at(op: object, x: Tensor, mesh: MeshInfo, piece: int, is_layer: bool) -> bool:
-    """Warn if the result `x` does not scale, and return whether that is so."""
+def _check_result(op: object, x: Tensor, mesh: MeshInfo, piece: int, is_layer: bool) -> bool:
+    """Warn if the result `x` is large and is whole, or all on one rank. Return whether it is."""
     size = _bytes_of(x.shape, x.itemsize)
     if size < guessing.LARGE:
         return False
     splits = x._spec.layout.splits if type(x) is ShardTensor else ()
     if not splits and size >= piece:
-        remedy = "Split another dim" if mesh.keeps_split else f"{_ONE_LINE}, which keeps such results split"
+        remedy = "Split another dim" if mesh.keeps_split else f"{_USE_SPLIT}, which keeps such results split"
         problem = f"gives a result {_described(x)}, that is whole on every rank. {remedy}."
         warn_of_scaling("whole", op, problem, elements=size // x.itemsize)
         return True
     if is_layer and splits and all(max(map(size_hint, s.sizes)) == size_hint(s.total) for s in splits):
         remedy = (
-            "Split another dim" if mesh.keeps_split else f"{_ONE_LINE}, which evens such pieces, or split another dim"
+            "Split another dim" if mesh.keeps_split else f"{_USE_SPLIT}, which evens such pieces, or split another dim"
         )
         warn_of_scaling("alone", op, f"runs on one rank alone, which gets all of its result {_described(x)}. {remedy}.")
         return True
     return False
 
 
-def cut_warning(
+def plain_operand_check(
     call: Call, cuts: Sequence[tuple[ArgumentSlot, Layout]]
 ) -> Callable[[Any, dict[str, Any]], None] | None:
-    """For an op that takes these operands in these layouts, and has no weights. It takes the op's arguments."""
+    """Return a check for large plain operands of which the op uses only a piece, or None if the call has none.
+
+    `cuts` are the layouts in which the op takes its operands, none of which is its weight. The check takes the op's
+    arguments.
+    """
     op, mesh, traced = call.op, call.mesh, call.traced
 
     def is_cut(x: Tensor, layout: Layout) -> bool:
@@ -171,13 +186,14 @@ def cut_warning(
         return None
 
     def warn(args: Any, kwargs: dict[str, Any]) -> None:
-        for slot, layout in cuts if _is_heard(mesh, traced) and ACTIVITY.label != "splitting" else ():
-            _look_at_operand(op, slot.get(args, kwargs), layout, mesh)
+        for slot, layout in cuts if _should_warn(mesh, traced) and ACTIVITY.label != "splitting" else ():
+            _check_operand(op, slot.get(args, kwargs), layout, mesh)
 
     return warn
 
 
-def _look_at_operand(op: object, x: Tensor, layout: Layout, mesh: MeshInfo) -> None:
+def _check_operand(op: object, x: Tensor, layout: Layout, mesh: MeshInfo) -> None:
+    """Warn that the plain operand `x` is whole on every rank, although only its piece in `layout` is used."""
     is_pipelines_noise = SCOPE.read and not SCOPE.in_model
     if type(x) is Deferred or is_weight(x) or is_traced_weight(x) or is_pipelines_noise:
         return
@@ -187,7 +203,9 @@ def _look_at_operand(op: object, x: Tensor, layout: Layout, mesh: MeshInfo) -> N
     if not gathers and held < guessing.LARGE:
         return
     # Like a weight, a model's own tensor takes no more memory in a step.
-    is_harmless_if_own = mesh.keeps_split and not matters(held) and not is_traced(x) and x.layout is torch.strided
+    is_harmless_if_own = (
+        mesh.keeps_split and not is_significant(held) and not is_traced(x) and x.layout is torch.strided
+    )
     if is_harmless_if_own and x.untyped_storage() in _HELD_BY_A_MODEL:
         return
 
@@ -200,17 +218,19 @@ def _look_at_operand(op: object, x: Tensor, layout: Layout, mesh: MeshInfo) -> N
         if mesh.keeps_split and is_traced(x):
             remedy = f"Compile the code that makes it too, with fullgraph=True. {_IF_AN_INPUT}"
         elif own or SCOPE.in_model:
-            remedy = splitting(origins, x, layout.split_dims[0]) or _WITHOUT_ORIGIN
+            remedy = advice_to_split(origins, x, layout.split_dims[0]) or _WITHOUT_ORIGIN
         else:
             remedy = f"Wrap the model or the loss that makes it with shardwise.split. {_IF_AN_INPUT}"
         state = "whose gradient backward will gather" if gathers else "that is whole"
-        return f"uses only a piece of a tensor {_described(x)}, {state} on every rank. {in_words(origins)}{remedy}"
+        return (
+            f"uses only a piece of a tensor {_described(x)}, {state} on every rank. {describe_origins(origins)}{remedy}"
+        )
 
     warn_of_scaling("whole", op, problem, elements=_bytes_of(x.shape, 1))
 
 
-def _look_for_loop(log: CallLog) -> None:
-    """Count the latest collectives by line, if one call of a model has made them all."""
+def _check_for_loop(log: CallLog) -> None:
+    """Warn if one line has made very many collectives in one call of a model. The log calls this at intervals."""
     if not log.peers or (call := _running_model()) is None:
         return
     # The count is kept in the call's frame, and so ends with it.
@@ -221,7 +241,7 @@ def _look_for_loop(log: CallLog) -> None:
         lines.update([entry.place for entry in log.latest(REVIEWED) if entry.label[0] not in _OF_LAYERS])
     for place, count in lines.most_common(1):
         file, _, line = place.rpartition(":")
-        if count >= MANY and file:
+        if count >= LOOP_COLLECTIVES and file:
             problem = (
                 f"has made {count:,} collectives in one call of the model, each of which waits for the other ranks. "
                 "If it is in a loop along the split dim, split another dim, such as the batch or the channels."
@@ -230,10 +250,10 @@ def _look_for_loop(log: CallLog) -> None:
 
 
 def _running_model() -> FrameType | None:
-    """The frame of the outermost module's call, or else that of a function which `split` has wrapped."""
+    """Return the frame of the outermost module's call, or else that of a function which `split` has wrapped."""
     inwards = reversed(list(frames(sys._getframe(1))))
     entries = (frame for frame in inwards if owner_of(frame.f_code.co_filename).startswith("shardwise/_api/split/"))
     return outermost_module_call() or next(entries, None)
 
 
-REVIEWERS.append(_look_for_loop)
+REVIEWERS.append(_check_for_loop)

@@ -1,4 +1,8 @@
-"""Plans for views. They run below autograd, which so treats them as it treats the views of any tensor."""
+"""Builds the programs of views. They run below autograd, which so treats them as it treats the views of any tensor.
+
+Most views are views of each rank's piece. One that cuts across the pieces, as a reshape may, is *materialised*: it gets
+memory of its own, which `_tensor` keeps in step with the base.
+"""
 
 from typing import Any
 
@@ -7,7 +11,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.cells import is_for_a_write
+from shardwise._dispatch.element_writes import is_for_a_write
 from shardwise._dispatch.functional import local_op
 from shardwise._dispatch.gather import gather_warning
 from shardwise._dispatch.propagation import loses_split, propagate
@@ -33,6 +37,7 @@ _WHOLE = Rule(
     ),
     takes_empty=True,
 )
+"""The rule for a view that has none, by which every dim must be whole."""
 
 
 RESHAPES = {
@@ -48,12 +53,13 @@ _KEY = "shardwise: reshaped"
 
 
 def lower_view(call: Call) -> Program:
+    """Build the program for a view, from the op's rule, or from its lowering if the rule would move the tensor."""
     x, lower = call.x, lowering.find(call.op)
     assert isinstance(x, ShardTensor)
     base, plan = x._spec, None
     if call.traced:
         _refuse_unchecked_bounds(call)
-    by_rule = _by_rule(call)
+    by_rule = _plan_by_rule(call)
     if lower and (by_rule.materialized or not rule_for(call.op)):
         plan = lower(call)
     layouts, take, moved, fetch = plan or by_rule
@@ -76,7 +82,7 @@ def lower_view(call: Call) -> Program:
     signed = x.is_complex() or call.op is aten._neg_view.default
     differentiable = call.op is not aten.detach.default
     reshapes = bool(moved) and not call.traced and call.op in RESHAPES and not (warn or base.layout.partials)
-    is_cell = reshapes and not specs[0].shape and bool(base.layout.splits)
+    is_element = reshapes and not specs[0].shape and bool(base.layout.splits)
 
     def program(*args: Any, **kwargs: Any) -> Any:
         x = args[0]
@@ -91,10 +97,10 @@ def lower_view(call: Call) -> Program:
             x._was_viewed = True
             if x.requires_grad and torch.is_grad_enabled():
                 keep_gradient_in_place(x)
-        if is_cell and is_for_a_write():
-            cell = MaterializedView(x, specs[0].dense, local=piece_to_view(x).new_ones(())).mark_unfetched()
+        if is_element and is_for_a_write():
+            element = MaterializedView(x, specs[0].dense, local=piece_to_view(x).new_ones(())).mark_unfetched()
             with tracking_versions():
-                return _view(x, cell.local.view(()), specs[0], cell, signed)
+                return _wrap_view(x, element.local.view(()), specs[0], element, signed)
         if reshapes:
             _remember_cuts(x)
             if (cuts := _remembered_cuts(specs[0].shape)) is not None and cuts.mesh is base.layout.mesh:
@@ -105,22 +111,25 @@ def lower_view(call: Call) -> Program:
                 x._local if materialized is None else materialized.local if materialized_spec else piece_to_view(x)
             )
         if isinstance(result, Tensor):
-            return _view(x, result, specs[0], materialized, signed)
-        return [_view(x, local, spec, materialized, signed) for local, spec in zip(result, specs, strict=True)]
+            return _wrap_view(x, result, specs[0], materialized, signed)
+        return [_wrap_view(x, local, spec, materialized, signed) for local, spec in zip(result, specs, strict=True)]
 
     return program
 
 
 def _reshaped_to(x: ShardTensor, like: Spec, layout: Layout, signed: bool) -> ShardTensor:
-    """The view of `x` that has the geometry of `like`, materialised in `layout`."""
+    """Return the view of `x` that has the geometry of `like`, materialised in `layout`."""
     spec = spec_of(like.shape, like.stride, like.offset, like.dtype, layout, False)
     materialized = MaterializedView(x, spec.dense)
     with tracking_versions():
-        return _view(x, materialized.local.view_as(materialized.local), spec, materialized, signed)
+        return _wrap_view(x, materialized.local.view_as(materialized.local), spec, materialized, signed)
 
 
 def _refuse_unchecked_bounds(call: Call) -> None:
-    """Torch gives a view new symbols if it cannot tell that its bounds are in range, and others for the piece."""
+    """Refuse a traced view whose bounds depend on data and may be out of range.
+
+    Torch would give such a view new symbols for its sizes, and other new symbols to the view of the piece.
+    """
     symbols: list[Any] = [n for n in tree_leaves((call.args, call.kwargs)) if type(n) is torch.SymInt]
     given = [n for n in symbols if not known(n)]
     if not given:
@@ -134,7 +143,7 @@ def _refuse_unchecked_bounds(call: Call) -> None:
         )
 
 
-def _by_rule(call: Call) -> ViewPlan:
+def _plan_by_rule(call: Call) -> ViewPlan:
     rule = rule_for(call.op)
     dims = rule and rule.relate(call)
     if not rule or not dims:
@@ -148,7 +157,8 @@ def _by_rule(call: Call) -> ViewPlan:
     return ViewPlan(sharding.outputs, lambda local: run(local, *rest, **kwargs), moved)
 
 
-def _view(base: ShardTensor, local: Tensor, spec: Spec, materialized: Any, signed: bool) -> ShardTensor:
+def _wrap_view(base: ShardTensor, local: Tensor, spec: Spec, materialized: Any, signed: bool) -> ShardTensor:
+    """Wrap `local` as a ShardTensor that torch takes for an alias of `base`."""
     if torch.is_inference_mode_enabled() == base.is_inference():
         x = bare_wrapper(spec, local.device)
     else:  # a view is an inference tensor if and only if its base is
@@ -171,7 +181,12 @@ def _view(base: ShardTensor, local: Tensor, spec: Spec, materialized: Any, signe
 
 
 def _remember_cuts(x: ShardTensor) -> None:
-    """Call this when `x` is reshaped across its cuts."""
+    """Note the layout of `x` on its autograd node. Call this when `x` is reshaped across its cuts.
+
+    Autograd computes the gradient of `x` as a view of the result's gradient, which is materialised too. Left alone,
+    that view would get the nearest cuts, which need not be those of `x`, and it would keep its base alive. The next
+    node would then move it again, and so hold three copies where one process holds one.
+    """
     node = x.grad_fn
     if node is None or not torch.is_grad_enabled():
         return
@@ -182,7 +197,7 @@ def _remember_cuts(x: ShardTensor) -> None:
 
 
 def _remembered_cuts(shape: tuple[int, ...]) -> Layout | None:
-    """The layout of the tensor that was reshaped, if the view of this shape that is being taken is its gradient."""
+    """If backward is taking a view of this shape as the gradient of a reshaped tensor, return that tensor's layout."""
     node = current_autograd_node()
     if node is None or node.name() not in RESHAPES.values() or torch.is_grad_enabled():
         return None
@@ -192,6 +207,8 @@ def _remembered_cuts(shape: tuple[int, ...]) -> Layout | None:
 
 
 def _without_bases(grads: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Replace the gradients that are materialised views by tensors of their own, so that their bases can be freed."""
+
     def alone(grad: Any) -> Any:
         if type(grad) is not ShardTensor or grad._materialized is None or grad.requires_grad or grad._spec.traced:
             return grad

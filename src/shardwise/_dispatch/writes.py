@@ -1,4 +1,8 @@
-"""Ops that write. A write lands in the layout that its target has."""
+"""Runs ops that write in place or to `out=`. The target keeps its layout, and the other operands move to match it.
+
+Autograd must see a write on the ShardTensor itself, to keep its version and its views right. So a write is prepared
+above autograd, and runs below it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise._dispatch.call import Call, parameters_of, tensor_arguments
-from shardwise._dispatch.cells import assigns_to_itself, writing_on_owner
+from shardwise._dispatch.element_writes import assigns_to_itself, write_on_owner
 from shardwise._dispatch.functional import local_op, sharding_for
 from shardwise._dispatch.gather import gather_and_run, gather_warning, whole_arguments
 from shardwise._dispatch.propagation import Sharding
@@ -35,7 +39,7 @@ from shardwise._torch.tracing import note_differentiable_write
 
 @cache
 def functional_variant(op: OpOverload) -> OpOverload | None:
-    """The overload that returns what `op` writes to its first argument or to `out=`."""
+    """Return the overload that returns what `op` writes to its first argument or to `out=`, as `add` is for `add_`."""
 
     def inputs(op: OpOverload) -> list[str]:
         return [str(a.type) for a in op._schema.arguments if not a.is_out]
@@ -52,17 +56,21 @@ def out_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
-def writer_above(op: OpOverload) -> Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]:
-    """What must happen before autograd sees a write."""
+def write_step_above(op: OpOverload) -> Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]:
+    """Return the step of a write above autograd."""
     if out_names(op) and functional_variant(op):
-        return _through_out
-    comes_apart = is_composite(op) and not rule_for_write(op)
-    return partial(_before_write, cpp_binding_of(op), comes_apart)
+        return _run_out_variant
+    decomposes = is_composite(op) and not rule_for_write(op)
+    return partial(_before_write, cpp_binding_of(op), decomposes)
 
 
 def _before_write(
-    run: Callable[..., Any], comes_apart: bool, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+    run: Callable[..., Any], decomposes: bool, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
+    """Prepare the operands' gradients, and pass the write on to autograd.
+
+    `element_writes.is_for_a_write` looks for this function on the stack, by its name.
+    """
     found = tensor_arguments(op, args, kwargs)
     targets = [x for parameter, _, x in found if parameter.written and type(x) is ShardTensor]
     if not targets:
@@ -84,7 +92,7 @@ def _before_write(
                         "Write to a clone, or under torch.no_grad()."
                     )
                 x.grad_fn  # noqa: B018  # a view whose base has since come to need a gradient would pass for a leaf
-    if comes_apart:
+    if decomposes:
         return NotImplemented
     with skipping_interception():
         result = run(*args, **kwargs)
@@ -96,7 +104,10 @@ def _before_write(
 
 
 def _with_plain_gradient(x: Tensor, target: ShardTensor, whole: Layout) -> Tensor:
-    """The plain operand of a write. The gradient of one that is expanded to the target is summed piece by piece."""
+    """Wrap the plain operand of a write, so that its gradient is plain too.
+
+    If the operand is expanded to the target's shape, its gradient is summed piece by piece.
+    """
     layout = target._spec.layout.reduced
     if layout.splits and equal(x.shape, target.shape) and takes_split_gradient(x, layout):
         return redistributed(x, layout)
@@ -109,6 +120,7 @@ def _with_plain_gradient(x: Tensor, target: ShardTensor, whole: Layout) -> Tenso
 
 
 def _write_to_plain(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Write split values into a plain target. They are gathered, unless an "into whole" decomposition takes the call."""
     variant = functional_variant(op)
     handler = variant and decomposition_for(variant, "into whole")
     result = handler(Call(variant, args, kwargs)) if variant and handler else NotImplemented
@@ -118,7 +130,8 @@ def _write_to_plain(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
     return op(*args, **kwargs)
 
 
-def _through_out(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run_out_variant(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an op with `out=` as its functional variant, and copy the results to the targets."""
     variant, names = functional_variant(op), out_names(op)
     assert variant is not None
     if torch.is_grad_enabled() and any(x.requires_grad for _, _, x in tensor_arguments(op, args, kwargs)):
@@ -139,13 +152,13 @@ def _through_out(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) ->
     for target, result in zip(targets, results, strict=True):
         pairs = zip(target, result, strict=True) if isinstance(target, list) else [(target, result)]
         for out, value in pairs:
-            _store(op, out, value)
+            _copy_to_out(op, out, value)
     if not op._schema.returns:
         return None
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
-def _store(op: OpOverload, out: Tensor, value: Tensor) -> None:
+def _copy_to_out(op: OpOverload, out: Tensor, value: Tensor) -> None:
     if not torch.can_cast(value.dtype, out.dtype):
         raise RuntimeError(f"{op}: result type {value.dtype} can't be cast to the output type {out.dtype}")
     if not equal(out.shape, value.shape):
@@ -158,21 +171,22 @@ def _store(op: OpOverload, out: Tensor, value: Tensor) -> None:
 
 
 def rule_for_write(op: OpOverload) -> Rule | None:
+    """Return the op's own rule, or else that of its functional variant."""
     variant = functional_variant(op)
     return rule_for(op) or (rule_for(variant) if variant else None)
 
 
 def lower_write(call: Call) -> Program:
-    """Below autograd."""
+    """Build the program for a write, below autograd."""
     op, variant = call.op, functional_variant(call.op)
     if torch.Tag.inplace_view in op.tags:
-        return lambda *args, **kwargs: _restride(op, variant, args, kwargs)
+        return lambda *args, **kwargs: _run_inplace_view(op, variant, args, kwargs)
     if out_names(op) and variant:
-        return lambda *args, **kwargs: _through_out(op, args, kwargs)
+        return lambda *args, **kwargs: _run_out_variant(op, args, kwargs)
     written = [o for o in call.operands if parameters_of(op)[o.name].written]
     if len(written) == 1 and written[0] is call.operands[0] and type(call.x) is ShardTensor:
         rule = rule_for_write(op)
-        sharding = sharding_for(call, rule, lead=True)
+        sharding = sharding_for(call, rule, follow_first=True)
         stays = sharding and sharding.inputs[0] is call.layout and sharding.outputs[0].matches(call.layout)
         if (
             rule
@@ -181,7 +195,7 @@ def lower_write(call: Call) -> Program:
             and not (sharding.blocked and variant and decomposition_for(variant, "into whole"))
         ):
             program = _local_write(call, rule, sharding)
-            return program if call.x.ndim else writing_on_owner(program)
+            return program if call.x.ndim else write_on_owner(program)
         if call.layout.partials:
             return lambda *args, **kwargs: _write_to_partial(op, args, kwargs)
         if variant and (sharding or works_along_split_dims(variant)):
@@ -202,6 +216,7 @@ def refuse_resize(op: OpOverload, x: Tensor, shape: Sequence[int]) -> None:
 
 
 def _local_write(call: Call, rule: Rule, sharding: Sharding) -> Program:
+    """Build the program in which each rank writes to its own piece."""
     run = local_op(call, rule, sharding._replace(is_empty=False))
     slots = list(zip((operand.slot for operand in call.operands), sharding.inputs, strict=True))
     warn = gather_warning(call, sharding.gathered, not sharding.blocked) if sharding.gathered else None
@@ -223,7 +238,10 @@ def _local_write(call: Call, rule: Rule, sharding: Sharding) -> Program:
 
 
 def _write_to_partial(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Reduce, write, and make the result pending again, because other views share the layout."""
+    """Write to a tensor of partial values.
+
+    It is reduced, written, and made partial again, because its other views share the layout.
+    """
     x, layout = args[0], args[0]._spec.layout
     with torch.no_grad():
         reduced = op(redistributed(x, layout.reduced), *args[1:], **kwargs)
@@ -236,8 +254,8 @@ def _gather_and_write(call: Call) -> Any:
         return gather_and_run(call)
 
 
-def _restride(op: OpOverload, variant: OpOverload | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """An op such as `transpose_`: the tensor becomes the view."""
+def _run_inplace_view(op: OpOverload, variant: OpOverload | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an op such as `transpose_`, by turning the tensor into the view that the op's functional variant returns."""
     x = args[0]
     if op is torch.ops.aten.detach_.default:
         return x

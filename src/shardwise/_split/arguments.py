@@ -1,6 +1,7 @@
-"""A split model gets copies of plain tensors, and aliases of ShardTensors.
+"""Carries a split model's changes to its arguments back to the caller's tensors.
 
-Its changes to those must reach the caller's own, as they would without the split. Those that cannot are refused.
+The model gets copies of plain tensors, and aliases of ShardTensors. Its changes to those must reach the caller's own,
+as they would without the split. Those that cannot are refused.
 """
 
 from collections.abc import Callable
@@ -24,27 +25,27 @@ from shardwise._torch.tensors import storage_id
 from shardwise._torch.transforms import are_functorch_transforms_active
 
 _AT_ENTRY = "_shardwise_at_entry"
-"""The attribute that holds a tensor's `_State` during the call, since a graph can pass on nothing but tensors."""
+"""The attribute that holds a tensor's `_TensorState` during the call, since a graph can pass on nothing but tensors."""
 _ADVICE = "Pass a ShardTensor, from shardwise.shard, or a clone."
 
 
-class _State(NamedTuple):
-    """All that shows whether a tensor has changed, without a look at its values."""
+class _TensorState(NamedTuple):
+    """A snapshot of all that shows whether a tensor has changed, without a look at its values."""
 
     storage: torch.UntypedStorage
     geometry: tuple[int, ...]
     version: int
     writes: int
-    """These count writes through `.data` too."""
+    """The number of writes, which unlike the version counts those through `.data` too."""
     piece_version: int
     original_version: int
 
 
-def _state_of(entered: Tensor, original: Tensor) -> _State:
+def _state_of(entered: Tensor, original: Tensor) -> _TensorState:
     local = entered._local if type(entered) is ShardTensor and type(original) is not ShardTensor else entered
     version, *others = (0 if x.is_inference() else x._version for x in (entered, local, original))
     geometry = *entered.shape, *entered.stride()
-    return _State(entered.untyped_storage(), geometry, version, storage_state(entered).writes, *others)
+    return _TensorState(entered.untyped_storage(), geometry, version, storage_state(entered).writes, *others)
 
 
 def _has_memory(x: Tensor) -> bool:
@@ -57,7 +58,7 @@ def _has_memory(x: Tensor) -> bool:
 
 @graph_call
 def snapshot_arguments(originals: list[Tensor], entered: list[Tensor]) -> None:
-    """Call this before the model runs, with what each of the caller's tensors has become."""
+    """Note the state of the arguments before the model runs. `entered` is what each of `originals` has become."""
     for original, x in zip(originals, entered, strict=True):
         # A subclass's `to` may give an alias, which needs no care.
         if x is not original and _has_memory(x) and (type(x) is ShardTensor or storage_id(x) != storage_id(original)):
@@ -66,7 +67,7 @@ def snapshot_arguments(originals: list[Tensor], entered: list[Tensor]) -> None:
 
 @graph_call
 def write_back_arguments(key: str, originals: list[Tensor], entered: list[Tensor]) -> None:
-    """Call this after the model has run, with the same lists. It communicates only if the model has written to one."""
+    """Apply the model's changes to `originals` after it has run. This communicates only if it has written to one."""
     written = []
     for original, x in zip(originals, entered, strict=True):
         if (old := vars(x).pop(_AT_ENTRY, None)) is None:
@@ -84,22 +85,29 @@ def write_back_arguments(key: str, originals: list[Tensor], entered: list[Tensor
             if x.requires_grad and not original.requires_grad and not traced(x):
                 _hand_on_gradient(original, x)
                 x.register_post_accumulate_grad_hook(partial(_hand_on_gradient, original))
-        elif _was_written(key, original, x, old, new, partial(_sharing, original, x, originals, entered)):
+        elif _was_written(key, original, x, old, new, partial(_aliased_arguments, original, x, originals, entered)):
             written.append((original, x, new.version != old.version))
     for original, x, is_counted in written:
         _write_back(original, x, is_counted)
 
 
-def _sharing(original: Tensor, x: Tensor, originals: list[Tensor], entered: list[Tensor]) -> list[tuple[Tensor, bool]]:
-    """The other plain arguments that are views of one storage with `original`, and whether each is passed as it is."""
+def _aliased_arguments(
+    original: Tensor, x: Tensor, originals: list[Tensor], entered: list[Tensor]
+) -> list[tuple[Tensor, bool]]:
+    """Return the other plain arguments that share a storage with `original`, and whether each is passed uncopied."""
     others = [(a, a is b) for a, b in zip(originals, entered, strict=True) if b is not x and type(a) is not ShardTensor]
     return [(a, is_same) for a, is_same in others if _has_memory(a) and storage_id(a) == storage_id(original)]
 
 
 def _was_written(
-    key: str, original: Tensor, x: Tensor, old: _State, new: _State, sharing: Callable[[], list[tuple[Tensor, bool]]]
+    key: str,
+    original: Tensor,
+    x: Tensor,
+    old: _TensorState,
+    new: _TensorState,
+    sharing: Callable[[], list[tuple[Tensor, bool]]],
 ) -> bool:
-    """Whether the model has written to the copy `x`. It raises if the model can have read an outdated value."""
+    """Return whether the model has written to the copy `x`. Raise if it can have read an outdated value."""
     written = (new.version, new.writes) != (old.version, old.writes)
     if not written and new.piece_version != old.piece_version:
         _refuse(key, f"wrote to its piece of an argument of shape {tuple(x.shape)}, which is a copy. {_ADVICE}")
@@ -121,7 +129,10 @@ def _was_written(
 
 
 def _differs(original: Tensor, x: Tensor) -> bool:
-    """Whether this rank's rows do. It does not communicate, since one rank alone may have written to `original`."""
+    """Return whether the two differ in this rank's rows.
+
+    This does not communicate, since one rank alone may have written to `original`.
+    """
     with torch.no_grad():
         own, local = (piece(original, x._spec.layout), x._local) if type(x) is ShardTensor else (original, x)
         return not own.is_meta and not torch.allclose(own.to(local.device), local, 0, 0, equal_nan=True)
@@ -135,7 +146,7 @@ def _refuse(key: str, problem: str) -> NoReturn:
 
 
 def _write_back(original: Tensor, x: Tensor, is_counted: bool) -> None:
-    """Autograd sees this write if, and only if, it has seen the model's."""
+    """Copy `x` into `original`. Autograd sees this write if, and only if, it has seen the model's."""
     is_recorded = x.grad_fn is not None and not isinstance(x.grad_fn, LOCAL_NODES)
     with torch.set_grad_enabled(is_recorded):
         (original if is_counted or traced(x) else original.data).copy_(whole(x))
@@ -148,7 +159,10 @@ def _for_caller(x: Tensor, original: Tensor) -> Tensor:
 
 
 def _hand_on_gradient(original: Tensor, x: Tensor) -> None:
-    """The model has called `requires_grad_()` on the alias `x`, which so is the leaf that gets the gradient."""
+    """Move the gradient of the alias `x` to `original`.
+
+    The model has called `requires_grad_()` on `x`, which so is the leaf that gets the gradient.
+    """
     if x.is_leaf and x.grad is not None:
         grad, x.grad = without_keeps_split(x.grad), None
         original.grad = grad if original.grad is None else original.grad + grad

@@ -1,4 +1,4 @@
-"""A tensor that eager code has left deferred enters a graph, as a mask enters blocks that are compiled one by one.
+"""Lets a tensor that eager code has deferred enter a graph, as a mask enters blocks that are compiled one by one.
 
 Dynamo sees an ordinary tensor, the `_graph_input` of the deferred one. If the graph reads only one box of it, as it
 does this rank's rows of a mask, then that box is the graph's real input. Otherwise the tensor gets its memory.
@@ -39,7 +39,7 @@ from shardwise._torch.tensors import can_forbid_reading, storage_id
 from shardwise._torch.tracing import TRACED_TYPES, expression_of, is_traced, reproxied
 
 
-class _Reads:
+class _InputReads:
     """The boxes that a graph reads of one input. A first run of the graph finds them."""
 
     def __init__(self, example: Tensor) -> None:
@@ -50,22 +50,25 @@ class _Reads:
         return _expressions(box) in map(_expressions, self.boxes)
 
     def without_repeats(self, box: Box) -> Box:
+        """Return `box` with only one index along each dim in which the input is expanded."""
         steps = self.example.stride()
         return tuple((0, 1) if statically_known_true(step == 0) else part for part, step in zip(box, steps))
 
 
-_READS: ContextVar[dict[int, _Reads]] = ContextVar("by the input's position, in the graph that is being compiled")
+_READS: ContextVar[dict[int, _InputReads]] = ContextVar("by the input's position, in the graph that is being compiled")
 
 
 def _expressions(box: Box) -> list[Any]:
-    """Unlike sizes, these can be compared between two traces."""
+    """Return the box's bounds as symbolic expressions, which unlike sizes can be compared between two traces."""
     return [part and [expression_of(n).expand() for n in part] for part in box]
 
 
-class _Input(RecordNode):
+class _InputNode(RecordNode):
+    """The record of a deferred input inside a graph. A first run notes its reads, and the second gets that box."""
+
     is_view = True
 
-    def __init__(self, given: Tensor, reads: _Reads) -> None:
+    def __init__(self, given: Tensor, reads: _InputReads) -> None:
         shape, stride = (tuple(map(reproxied, sizes)) for sizes in (reads.example.shape, reads.example.stride()))
         super().__init__(Geometry(shape, stride, 0, given.dtype), given.device, (), False)
         self.given, self.reads = given, reads
@@ -82,8 +85,11 @@ class _Input(RecordNode):
 
 @graph_call
 def _deferred_again(given: Tensor, position: int, description: str = "") -> Tensor:
-    """`description` is for the graph's cache key, since a box does not show which part of which tensor it is."""
-    return new_deferred(_Input(given, _READS.get()[position])) if is_traced(given) else _deferred_of(given)
+    """Turn a graph's input back into a deferred tensor.
+
+    `description` is for the graph's cache key, since a box does not show which part of which tensor it is.
+    """
+    return new_deferred(_InputNode(given, _READS.get()[position])) if is_traced(given) else _deferred_of(given)
 
 
 def _stands_for_deferred(value: Any) -> bool:
@@ -96,6 +102,10 @@ def _deferred_of(value: Tensor) -> Any:
 
 
 def _as_whole(value: Tensor, args: Sequence[Any]) -> Tensor:
+    """Pass the graph all values of the deferred tensor.
+
+    This and the next three functions convert an input in each call.
+    """
     x = _deferred_of(value)
     if x.requires_grad:
         return value
@@ -103,7 +113,10 @@ def _as_whole(value: Tensor, args: Sequence[Any]) -> Tensor:
 
 
 def _as_itself(value: Tensor, args: Sequence[Any]) -> Tensor:
-    """New `data` must go to the very object that the program holds. Its aliases may become ordinary with it."""
+    """Pass the graph the very object that the program holds, since it assigns new `data` to it.
+
+    Its aliases may become ordinary with it.
+    """
     x = _deferred_of(value)
     if type(x) is Deferred:
         aliases_of(x).make_ordinary(x)
@@ -111,13 +124,17 @@ def _as_itself(value: Tensor, args: Sequence[Any]) -> Tensor:
 
 
 def _as_view(value: Tensor, args: Sequence[Any]) -> Tensor:
-    """To autograd, a write to this view is one to the deferred tensor, which gives its record up."""
+    """Pass the graph a view that it may write to.
+
+    To autograd that is a write to the deferred tensor, which gives its record up.
+    """
     x = _deferred_of(value)
     with torch.enable_grad():
         return x.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def _as_box(box_for: Callable[[Sequence[Any]], Box], value: Tensor, args: Sequence[Any]) -> Tensor:
+    """Pass the graph just the box that it reads."""
     x = _deferred_of(value)
     with without_recording():
         given = evaluate(aliases_of(x).node_of(x), box_for(args)).contiguous().detach()
@@ -132,7 +149,10 @@ def _sizes_of(x: Any) -> Sequence[int]:
 
 
 def _box_finder(box: Box, examples: Sequence[Any]) -> Callable[[Sequence[Any]], Box] | None:
-    """Gives `box` for one call's arguments. None if it has symbols that are not among their sizes."""
+    """Return a function that works `box` out from the arguments of one call of the graph.
+
+    Return None if the box has symbols that are not among their sizes.
+    """
     ranges = _expressions(box)
     symbols = list({symbol for part in ranges for n in part or () for symbol in n.free_symbols})
     sizes = [(n, i, j) for i, x in enumerate(examples) for j, n in enumerate(_sizes_of(x)) if type(n) is torch.SymInt]
@@ -149,7 +169,7 @@ def _box_finder(box: Box, examples: Sequence[Any]) -> Callable[[Sequence[Any]], 
 
 
 class DeferredInputs:
-    """Those of one graph."""
+    """The deferred tensors among the inputs of one graph, and how each is converted when the graph is called."""
 
     def __init__(self, module: GraphModule, real_inputs: Any) -> None:
         self.module, self.real_inputs = module, real_inputs
@@ -157,10 +177,10 @@ class DeferredInputs:
         self.examples = [node.meta.get("example_value") for node in self.nodes]
         found = [i for i, x in enumerate(real_inputs) if _stands_for_deferred(x)]
         self.conversions = {i: self._conversion_for(i) for i in found}
-        self.reads: dict[int, _Reads] = {}
-        """For those that need not be whole."""
+        self.reads: dict[int, _InputReads] = {}
+        """The reads of those inputs that need not be whole, by position."""
         if can_forbid_reading() and set(self.conversions.values()) <= {_as_whole}:  # a written one may alias any other
-            self.reads = {i: _Reads(self.examples[i]) for i in found if not self.examples[i].requires_grad}
+            self.reads = {i: _InputReads(self.examples[i]) for i in found if not self.examples[i].requires_grad}
 
     def _conversion_for(self, i: int) -> Callable[..., Tensor]:
         if is_data_assigned(self.nodes[i]):
@@ -168,7 +188,10 @@ class DeferredInputs:
         return _as_view if self._may_be_written(self.examples[i]) else _as_whole
 
     def _may_be_written(self, x: Tensor) -> bool:
-        """By the graph, also through `data`, which has its own version, or later, through a view that it returns."""
+        """Return whether the graph writes to `x`, or returns a view through which the caller may.
+
+        A write through `data` counts too, although that has its own version.
+        """
 
         def aliases_among(nodes: Iterable[Any]) -> list[Tensor]:
             values = (node.meta.get("example_value") for node in nodes)
@@ -180,7 +203,10 @@ class DeferredInputs:
         return is_written or any(y.requires_grad >= x.requires_grad for y in returned)
 
     def take_boxes(self) -> None:
-        """For a graph whose calls defer, so that they ask for no more than they read."""
+        """Find the box that the graph reads of each input, and make that box the real input.
+
+        The graph's calls must have been wrapped to defer, so that they ask for no more than they read.
+        """
         graph, entered = self.module.graph, {}
         for i in self.reads:
             with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
@@ -208,6 +234,7 @@ class DeferredInputs:
         self.module.recompile()
 
     def compiled(self, compile_graph: Callable[[], CompiledFn]) -> CompiledFn:
+        """Compile the graph, and wrap it so that each call converts the deferred inputs."""
         conversions = self.conversions
         # The backend looks for aliases among these, and with freezing it reads the module's. It knows them by id.
         for value in filter(_stands_for_deferred, [*self.real_inputs, *self.module.buffers()]):

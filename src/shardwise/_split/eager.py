@@ -1,7 +1,9 @@
-"""Inside a split model in eager code. No dispatch key sees an op on plain tensors, so a function mode does.
+"""Sets up the context in which a split model runs in eager code.
 
-The mode only picks the calls that may be deferred. It then has their ops sent to shardwise's dispatch key, where they
-are recorded one by one.
+No dispatch key sees an op on plain tensors, so a function mode does. The mode only picks the calls that may be
+deferred. It then has their ops sent to shardwise's dispatch key, where they are recorded one by one.
+
+A model runs on all ranks and knows nothing of pieces. So it may also read a split tensor's values, which gathers them.
 """
 
 import sys
@@ -47,8 +49,16 @@ from shardwise._torch.state import storage_state
 from shardwise._torch.tensors import is_about_missing_memory
 from shardwise._torch.transforms import are_functorch_transforms_active, in_forward_ad, only_in_vmap
 
-_ON_THE_WAY = {"torch.overrides", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.utils._device"}
-_ON_THE_WAY |= {"torch._dynamo._trace_wrapped_higher_order_op"}  # its mode lets a mask function index under vmap
+_PASS_THROUGH_MODULES = {
+    "torch.overrides",
+    "torch._tensor",
+    "torch.functional",
+    "torch.nn.functional",
+    "torch.utils._device",
+}
+_PASS_THROUGH_MODULES |= {
+    "torch._dynamo._trace_wrapped_higher_order_op"
+}  # its mode lets a mask function index under vmap
 """These modules' frames lie between a caller and the mode."""
 NEW_METHODS = frozenset([Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full])
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -57,15 +67,17 @@ _OTHER_OPERATORS = "eq ne lt le gt ge neg invert abs getitem setitem"
 _CASTS = "bool byte char short int long half bfloat16 float double cfloat cdouble type cuda"
 _NAMES = {f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r", "i")}
 _NAMES |= {*(f"__{name}__" for name in _OTHER_OPERATORS.split()), *_CASTS.split()}
-"""Beside those of aten's ops."""
+"""The names of the operators and casts that may be deferred, beside the methods that are named like aten's ops."""
 _WIDEST = 16
 """The bytes of the widest dtype."""
 _NOT_DEFERRED: BoundedCache[tuple[Any, ...], None] = BoundedCache(4096)
-"""Calls whose results have turned out small, such as a layer's on a time step, or to be an operand itself."""
+"""The calls whose results have turned out to be small, such as a layer's on a time step, or to be an operand itself."""
 _SIMPLE = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size}
 
 
-class _Mode(TorchFunctionMode):
+class _DeferringMode(TorchFunctionMode):
+    """Sees every torch function that a split model calls, and defers those on plain tensors that may be large."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
@@ -77,7 +89,7 @@ class _Mode(TorchFunctionMode):
         if args and type(args[0]) is ShardTensor:
             if function not in NEW_METHODS or takes_its_split(args, kwargs):
                 return function(*args, **kwargs)
-            name, bound = function.__name__, _bound(args[1:]) * _bound(kwargs.values())
+            name, bound = function.__name__, _size_bound(args[1:]) * _size_bound(kwargs.values())
         else:
             name = deferrable_name(function)
             if not name:
@@ -85,9 +97,9 @@ class _Mode(TorchFunctionMode):
                     storage_state(args[0]).is_address_exposed = True
                 return function(*args, **kwargs)
             bound = (
-                _bound_in_transform(args, kwargs)
+                _size_bound_in_transform(args, kwargs)
                 if are_functorch_transforms_active()
-                else _bound(args) * _bound(kwargs.values())
+                else _size_bound(args) * _size_bound(kwargs.values())
             )
         if bound * _WIDEST < guessing.LARGE:
             return function(*args, **kwargs)
@@ -100,7 +112,7 @@ class _Mode(TorchFunctionMode):
         return result
 
 
-never_compile(_Mode.__torch_function__)
+never_compile(_DeferringMode.__torch_function__)
 
 
 def deferred_call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -123,7 +135,7 @@ def deferred_call(function: Any, name: str, args: Sequence[Any], kwargs: dict[st
 
 @contextmanager
 def model_scope(like: Layout | None) -> Iterator[None]:
-    """The context of a model whose input has the layout `like`. Without one nothing is deferred, so the mode is off."""
+    """The context of a model whose input has the layout `like`. With None, nothing is deferred, and the mode is off."""
     _follow_checkpoints()
     before = SCOPE.in_model, SCOPE.like
     if (
@@ -135,7 +147,7 @@ def model_scope(like: Layout | None) -> Iterator[None]:
     try:
         with (
             gathering_on_read(),
-            without_function_mode(_Mode) if like is None else nullcontext() if has_mode else _Mode(),
+            without_function_mode(_DeferringMode) if like is None else nullcontext() if has_mode else _DeferringMode(),
         ):
             yield
     finally:
@@ -143,7 +155,7 @@ def model_scope(like: Layout | None) -> Iterator[None]:
 
 
 def materialize_results(result: Any) -> Any:
-    """A model's result, in which what was deferred now has its memory."""
+    """Give memory to the deferred tensors in a model's result, unless they need a gradient. Return the result."""
     for x in leaves_of(result, Deferred):
         if type(x) is Deferred and not x.requires_grad:
             x._record.memory(x)
@@ -152,7 +164,10 @@ def materialize_results(result: Any) -> Any:
 
 @cache
 def _follow_checkpoints() -> None:
-    """A second run must save what the first did, although backward runs outside the model."""
+    """Have a checkpoint's second run enter `model_scope` again.
+
+    It must save what the first did, although backward runs outside the model.
+    """
 
     def change(recompute: Callable[..., Any]) -> Callable[..., Any]:
         return model_scope(SCOPE.like)(recompute) if SCOPE.in_model else recompute
@@ -162,7 +177,7 @@ def _follow_checkpoints() -> None:
 
 @lru_cache(maxsize=4096)
 def deferrable_name(function: Any) -> str:
-    """Empty unless the function is torch's own arithmetic, which reads tensors through ops alone."""
+    """Return the function's name if it is torch's own arithmetic, which reads tensors through ops alone, or else ""."""
     name, home = getattr(function, "__name__", ""), getattr(function, "__module__", None) or "torch"
     if isinstance(function, OpOverload | OpOverloadPacket):
         return name if str(function).startswith("aten.") else ""
@@ -178,8 +193,8 @@ def _op_names() -> set[str]:
     return {name.removeprefix("aten::").partition(".")[0] for name in aten_names()} - {"size", "stride"}
 
 
-def _bound(values: Any) -> float:
-    """Hardly any result has more elements than this. It is 0 if one of `values` is split."""
+def _size_bound(values: Any) -> float:
+    """Return a cheap estimate that the elements of a call's result hardly ever exceed, or 0 if an argument is split."""
     bound: float = 1
     for value in values:
         kind = type(value)
@@ -192,13 +207,13 @@ def _bound(values: Any) -> float:
         elif isinstance(value, Tensor):
             bound *= value.numel() + 1
         elif isinstance(value, list | tuple):
-            bound *= _bound(value)
+            bound *= _size_bound(value)
         bound = min(bound, guessing.LARGE + 1)
     return bound
 
 
 def _key_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """All that decides whether a call is deferred. It is empty for a call that is not worth remembering."""
+    """Return a key with all that decides whether a call is deferred, or () for a call that is not worth remembering."""
     key: tuple[Any, ...] = function, guessing.LARGE, is_any_autocast_enabled(), torch.get_default_dtype(), *kwargs
     for value in (*args, *kwargs.values()):
         kind = type(value)
@@ -218,24 +233,30 @@ def _key_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple
     return () if are_functorch_transforms_active() or in_forward_ad() else key
 
 
-def _bound_in_transform(args: Sequence[Any], kwargs: dict[str, Any]) -> float:
-    """`vmap` hides its batch dims, and makes masks from functions of one query and one key."""
-    return _bound(tree_map_only(Tensor, torch.func.debug_unwrap, (*args, *kwargs.values())))
+def _size_bound_in_transform(args: Sequence[Any], kwargs: dict[str, Any]) -> float:
+    """Return `_size_bound` with the batch dims that `vmap` hides.
+
+    Models make masks by mapping a function of one query and one key.
+    """
+    return _size_bound(tree_map_only(Tensor, torch.func.debug_unwrap, (*args, *kwargs.values())))
 
 
 def takes_its_split(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether a call such as `x.new_zeros(2, 3)` gives a tensor that is split as `x` is."""
+    """Return whether a call such as `x.new_zeros(2, 3)` gives a tensor that is split as `x` is."""
     size = kwargs.get("size", args[1] if len(args) > 1 else ())
     return has_split_dims_of(args[0], size if isinstance(size, list | tuple) else args[1:])
 
 
 def _may_defer(frame: FrameType | None, kwargs: dict[str, Any]) -> bool:
-    """Not for FSDP2, a compiled graph, a user's autograd Function or shardwise, whose buffers must have memory."""
+    """Return whether the caller is the model's own code.
+
+    FSDP2, a compiled graph, a user's autograd Function and shardwise need buffers that have memory.
+    """
     if SCOPE.like is None or kwargs.get("requires_grad") or in_function_forward():
         return False
     if are_functorch_transforms_active() and not only_in_vmap():
         return False
-    while frame and (module := frame.f_globals.get("__name__") or "torch.") in _ON_THE_WAY:
+    while frame and (module := frame.f_globals.get("__name__") or "torch.") in _PASS_THROUGH_MODULES:
         frame = frame.f_back
     if module == "torch.nn.modules.module":  # `Module.to` makes its results the weights' data
         return False
@@ -247,7 +268,7 @@ def _may_defer(frame: FrameType | None, kwargs: dict[str, Any]) -> bool:
 @contextmanager
 def gathering_on_read() -> Iterator[None]:
     """Within this context, `tolist()` and `numpy()` of a split tensor gather it."""
-    before, SCOPE.read = SCOPE.read, _read
+    before, SCOPE.read = SCOPE.read, _gather_for_read
     try:
         with refusing_writes():
             yield
@@ -255,8 +276,12 @@ def gathering_on_read() -> Iterator[None]:
         SCOPE.read = before
 
 
-def _read(x: Any, use: str) -> Tensor:
-    """A pipeline's own code reads only its finished pictures, which its caller has asked for whole."""
+def _gather_for_read(x: Any, use: str) -> Tensor:
+    """Gather `x` for `use`, such as "numpy()".
+
+    Only a model gets a warning, since a pipeline's own code reads just its finished pictures, which its caller has
+    asked for whole.
+    """
     if SCOPE.attempt is not None and use != "tolist()":  # a Function may write to the array, so it runs whole
         raise refusal(f"{use} {NEEDS_WHOLE} a part of {x!r}.")
     if x._spec.layout.splits and SCOPE.in_model:

@@ -1,4 +1,4 @@
-"""What one tensor becomes as it enters a split model: an alias if it is split already, or else a split copy."""
+"""Splits one tensor as it enters a split model. It becomes an alias if it is split already, and otherwise a copy."""
 
 from typing import Any
 
@@ -27,11 +27,13 @@ from shardwise._torch.transforms import temporarily_clear_interpreter_stack
 
 @torch.compiler.assume_constant_result
 def mesh_key_of(device_mesh: DeviceMesh | None) -> str:
+    """Return the key of the model's mesh. Unlike the mesh, it can be a constant of a graph."""
     return mesh_key(mesh_for("A split model", device_mesh))
 
 
 @graph_call
 def require_same_inputs(lead: ShardTensor, sources: list[Tensor]) -> None:
+    """Check that all ranks have passed the same whole tensors `sources`, of which each has taken its piece."""
     require_same_tensors(with_keeps_split(lead._spec.layout.mesh, False).key, "a split model's input", sources)
 
 
@@ -53,7 +55,9 @@ def split_along(x: Tensor, key: str, dim: Any) -> Tensor:
 
 @graph_call
 def split_like_lead(x: Tensor, lead: ShardTensor) -> Tensor:
-    """Give `x` the cuts of `lead` if it is as long in those dims, or else split it if it is large."""
+    """Split `x` with the cuts of the first split argument, `lead`, if it is as long in those dims, or else if it is
+    large.
+    """
     like = lead._spec.layout.reduced
     if type(x) is Deferred and SCOPE.in_model:  # a mask that `generate` has made, which attention computes by blocks
         return x
@@ -69,7 +73,7 @@ def split_like_lead(x: Tensor, lead: ShardTensor) -> Tensor:
 
 
 def _alias(x: ShardTensor) -> ShardTensor:
-    """A view of `x` with the flag `keeps_split`. Autograd and the compiler see a write to it as one to `x`."""
+    """Return a view of `x` with the flag `keeps_split`. Autograd and the compiler see a write to it as one to `x`."""
     with temporarily_clear_interpreter_stack(), torch.enable_grad():  # the model may turn gradients on again
         view: ShardTensor = torch.ops.aten.alias.default(x)
     spec = view._spec
@@ -85,7 +89,9 @@ def _leave_model(grads: tuple[Any, ...], _: object) -> tuple[Any, ...]:
 
 
 def without_keeps_split(x: Any) -> Any:
-    """`x` without the flag `keeps_split`, for a gradient or for data that a caller's ShardTensor is about to get."""
+    """Return `x` without the flag `keeps_split`, for a gradient or for data that a caller's ShardTensor is about to
+    get.
+    """
     if type(x) is not ShardTensor or not x._spec.layout.mesh.keeps_split:
         return x
     layout = x._spec.layout

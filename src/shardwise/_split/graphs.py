@@ -1,4 +1,4 @@
-"""Inside a split model in a graph. Dynamo takes large plain tensors for whole ones, and the backend defers them.
+"""Defers a split model's large plain tensors in a compiled graph. Dynamo takes them for whole, and the backend defers.
 
 Before the backend runs, the calls that lead from a large plain tensor to a split one are wrapped, so that they are
 recorded as in eager code. The backend then traces only the rows being computed. No deferred tensor leaves the graph.
@@ -29,12 +29,16 @@ from shardwise._torch.tracing import TRACED_TYPES
 from shardwise._torch.transforms import are_functorch_transforms_active
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}
-"""By their full names, which stand for them in a graph, and so in its cache key. A method has its bare name there."""
+"""The wrapped functions by their full names, which stand for them in a graph and in its cache key.
+
+A method is not listed, and has its bare name there.
+"""
 
 
 @graph_call
 @has_side_effect
 def _call_in_model(key: str, defers_gradients: bool, like: ShardTensor | None, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a wrapped call as a split model would in eager code. `like` has the layout of the model's input."""
     function = _FUNCTIONS.get(key) or getattr(type(args[0]), key)
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     if function in NEW_METHODS:
@@ -54,12 +58,16 @@ def _call_in_model(key: str, defers_gradients: bool, like: ShardTensor | None, /
 
 @graph_call
 def _as_operands(*values: Any) -> list[Any]:
+    """Give memory to the deferred operands of a higher-order op."""
     return [as_ordinary(x) for x in values]
 
 
 @graph_call
 def _as_results(*values: Any) -> list[Any]:
-    """To autograd, a view stays a view of its base. AOTAutograd takes it again, so no `detach` may lie between."""
+    """Give memory to the deferred results of a graph.
+
+    To autograd, a view stays a view of its base. AOTAutograd takes it again, so no `detach` may lie between.
+    """
     tracked = [x if x._base is None else x._base for x in values if type(x) is Deferred and x.requires_grad]
     bases = {x._record: as_ordinary(x).clone() for x in tracked}  # type: ignore[union-attr, arg-type]
 
@@ -79,12 +87,13 @@ def _value(node: Any) -> Any:
 
 
 def _plain_tensors(nodes: Iterable[Any]) -> dict[int, Tensor]:
-    """Those among the nodes' values, but for scalars. They go by their storage, so that aliases count as one."""
+    """Return the plain tensors with dims among the nodes' values. They go by storage, so that aliases count as one."""
     values = tree_leaves([_value(node) for node in nodes])
     return {storage_id(x): x for x in values if type(x) in TRACED_TYPES and x.layout is torch.strided and x.ndim}
 
 
 def _is_from_a_model(node: Node) -> bool:
+    """Return whether the node's value is a split tensor of a split model."""
     x = _value(node)
     return type(x) is ShardTensor and x._spec.layout.mesh.keeps_split and bool(x._spec.layout.splits)
 
@@ -94,7 +103,7 @@ def _is_checkpoint(node: Node) -> bool:
 
 
 def _nodes_in(module: GraphModule) -> Iterator[Node]:
-    """In the order that they run. A checkpoint's body runs in its place, on the same tensors."""
+    """Yield the nodes in the order that they run. A checkpoint's body runs in its place, on the same tensors."""
     for node in module.graph.nodes:
         if _is_checkpoint(node):
             yield from (inner for inner in _nodes_in(getattr(module, node.args[0].target)) if inner.op != "output")
@@ -103,7 +112,7 @@ def _nodes_in(module: GraphModule) -> Iterator[Node]:
 
 
 def _key_of(node: Node) -> str:
-    """Empty unless the node calls an op, or one of torch's functions that is made of ops."""
+    """Return the name for what the node calls, if that is an op or a function of torch's made of ops, or else ""."""
     target: Any = node.target
     if node.op == "call_method":
         return (
@@ -122,12 +131,14 @@ def _key_of(node: Node) -> str:
     return key if _FUNCTIONS.setdefault(key, target) is target else ""
 
 
-class _Call:
+class _GraphCall:
+    """A node that could be wrapped, with the storages of the plain tensors that it reads and gives."""
+
     def __init__(self, node: Node, key: str) -> None:
         self.node, self.key = node, key
         self.reads = _plain_tensors(node.all_input_nodes).keys()
         self.gives = _plain_tensors(node.args[:1] if node.target is operator.setitem else [node])
-        """Its plain results, or what it writes to."""
+        """The call's plain results, or the tensor that it writes to."""
         is_new = node.op == "call_method" and getattr(Tensor, key) in NEW_METHODS
         self.has_split_operand = not is_new and any(map(_is_from_a_model, node.all_input_nodes))
 
@@ -137,9 +148,12 @@ class _Call:
         return any(known(*x.shape) and is_large(x.shape, x.itemsize) for x in new)
 
 
-def _meeting_split_tensors(calls: list[_Call]) -> set[_Call]:
-    """Dynamo does not know that a large plain tensor is split once it gets split values, nor that its results are."""
-    found, split = set[_Call](), set[int]()
+def _meeting_split_tensors(calls: list[_GraphCall]) -> set[_GraphCall]:
+    """Return the calls that will have a split operand.
+
+    Dynamo does not know that a large plain tensor is split once it gets split values, nor that its results are.
+    """
+    found, split = set[_GraphCall](), set[int]()
     for call in calls:
         if call.has_split_operand or split & call.reads:
             found.add(call)
@@ -149,8 +163,11 @@ def _meeting_split_tensors(calls: list[_Call]) -> set[_Call]:
     return found
 
 
-def _calls_to_wrap(calls: list[_Call], deferred: set[int]) -> Iterator[_Call]:
-    """Other uses of a tensor do not count, since they may be one rank's alone. Only these calls' sizes get guards."""
+def _calls_to_wrap(calls: list[_GraphCall], deferred: set[int]) -> Iterator[_GraphCall]:
+    """Yield the calls on the way from a large plain tensor to a split one.
+
+    Other uses of a tensor do not count, since they may be one rank's alone. Only these calls' sizes get guards.
+    """
     leading, read = _meeting_split_tensors(calls), set[int]()
     for call in reversed(calls):
         if call in leading or read & call.gives.keys():
@@ -173,11 +190,11 @@ def _make_operands_ordinary(node: Node) -> None:
 
 
 def _rewrite(module: GraphModule, deferred_inputs: list[Node]) -> bool:
-    """Returns whether the graph has changed."""
+    """Wrap the calls that should defer, and return whether there are any."""
     nodes = list(_nodes_in(module))
     if not any(map(_is_from_a_model, nodes)):
         return False
-    calls = [_Call(node, key) for node in nodes if (key := _key_of(node))]
+    calls = [_GraphCall(node, key) for node in nodes if (key := _key_of(node))]
     wrapped = {call.node: call.key for call in _calls_to_wrap(calls, set(_plain_tensors(deferred_inputs)))}
     if not wrapped:
         return False

@@ -197,10 +197,10 @@ def values_decide(w):
 
 def long_loop(w):
     x = ones()
-    for i in range(3 * recording.LONGEST):
+    for i in range(3 * recording.MAX_DEPTH):
         x = x * 0.9 + w
         x[i % N, 0] = i
-        if i > 2 * recording.LONGEST and x.max() < 0:
+        if i > 2 * recording.MAX_DEPTH and x.max() < 0:
             break
     return x
 
@@ -332,7 +332,7 @@ def test_a_record_does_not_hoard_memory(mesh):
         for _ in range(20):
             total = total + torch.rand(N, N, dtype=torch.float64)
             if type(total) is Deferred:
-                assert len(aliases.aliases_of(total).node.record()) < 3 * recording.MOST_HELD
+                assert len(aliases.aliases_of(total).node.record()) < 3 * recording.MAX_SOURCE_RATIO
         hooked = (ones() * randn(N).requires_grad_()).sin()
         hooked.register_hook(lambda grad: None)
         return weakref.ref(aliases.aliases_of(hooked).node)

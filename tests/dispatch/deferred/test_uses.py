@@ -29,7 +29,7 @@ def test_a_loop_over_rows_computes_the_whole_a_few_times(mesh, needs_grad):
             loss = each(randn(ROWS, WIDTH), weight).square()
             found.append((loss.item(), needs_grad and torch.autograd.grad(loss, weight)))
     assert_close(*found)
-    assert 0 < sum("softmax" in call.args[0].op.name() for call in spy.call_args_list) <= evaluation.MOST_CUTS + 1
+    assert 0 < sum("softmax" in call.args[0].op.name() for call in spy.call_args_list) <= evaluation.MAX_CUTS + 1
 
 
 @pytest.mark.mesh(2)

@@ -1,7 +1,8 @@
-"""A split module keeps its class, so its wrapped methods are attributes that are bound to it.
+"""Binds the wrapped methods of a split module anew when it is copied or pickled.
 
-A shallow copy would get those as they are, and run the original. Python and `nn.DataParallel` look up the methods that
-copy a module on the instance, so each split module gets its own, which bind the copy's methods anew.
+A split module keeps its class, so its wrapped methods are attributes that are bound to it. A shallow copy would get
+those as they are, and run the original. Python and `nn.DataParallel` look up the methods that copy a module on the
+instance, so each split module gets its own. Pickles name the functions here.
 """
 
 from collections.abc import Callable
@@ -17,10 +18,14 @@ SETTINGS = "_shardwise_split"
 _REDUCE = "__reduce_ex__"
 
 Rebind = Callable[[nn.Module, nn.Module], None]
-"""Takes the copy, and the module that its attributes are still bound to. It calls `follow_copies` on the copy."""
+"""Rebinds the attributes of a copy, given the module that they are still bound to.
+
+It calls `follow_copies` on the copy.
+"""
 
 
 def follow_copies(module: nn.Module, rebind: Rebind) -> None:
+    """Have `rebind` called on each copy of `module`."""
     vars(module).update({_REDUCE: partial(_reduce, module, rebind), REPLICATE: partial(_replicate, module, rebind)})
 
 
@@ -30,13 +35,17 @@ def stop_following_copies(module: nn.Module) -> None:
 
 
 def _reduce(module: nn.Module, rebind: Rebind, protocol: int) -> Any:
-    """The settings go beside the state, which a compiled module lacks. In a deep copy, `module` becomes that copy."""
+    """Do what `__reduce_ex__` does, and have the copy rebound.
+
+    The settings go beside the state, which a compiled module lacks. In a deep copy, `module` becomes that copy.
+    """
     reduced: Any = type(module).__reduce_ex__(module, protocol)
     create, args, *rest = reduced
     return _created, (create, args), (rest[0] if rest else None, module, vars(module)[SETTINGS], rebind), *rest[1:]
 
 
 def _created(create: Callable[..., nn.Module], args: tuple[Any, ...]) -> nn.Module:
+    """Create the copy, with a `__setstate__` that serves once."""
     copy = create(*args)
     vars(copy)["__setstate__"] = partial(_set_state, copy)
     return copy

@@ -1,4 +1,4 @@
-"""Generating text. The prompt and the KV cache are split, and all else is plain, since it is small.
+"""Runs text generation in a split model. The prompt and the KV cache are split, and all else is small and plain.
 
 A *decoding step* is a call of the model on a few new tokens. Splitting those would leave the work to one rank, and
 cost several collectives in each layer. So every rank runs the step on plain tensors, and only attention communicates.
@@ -38,10 +38,11 @@ class Generation:
     """Whether the model has been called."""
 
     def is_step(self, tokens: Tensor) -> bool:
+        """Return whether a call of the model on `tokens` is a decoding step."""
         return self.has_begun and tokens.shape[-1] <= STEP_TOKENS
 
     def split_as_prompt(self, tokens: Tensor) -> Tensor:
-        """`tokens` with the cuts of the caller's prompt. A part of it, such as a later turn, is cut evenly."""
+        """Split `tokens` with the cuts of the caller's prompt. A part of it, such as a later turn, is cut evenly."""
         if tokens.ndim != self.prompt.ndim:
             return tokens
         layout = like = self.prompt._spec.layout.reduced
@@ -53,12 +54,12 @@ class Generation:
 
 
 def are_tokens(x: Any) -> bool:
-    """Whether `x` may be token ids, or their positions or padding mask."""
+    """Return whether `x` may be token ids, or their positions or padding mask."""
     return isinstance(x, Tensor) and x.dtype in _TOKEN_DTYPES and 1 <= x.ndim <= 2
 
 
 def is_one_token(first: Any, dim: Dim, arguments: Mapping[Any, Any]) -> bool:
-    """Whether a call without gradients is a decoding step. Its `first` tensor is to be split along `dim`."""
+    """Return whether a call without gradients is a decoding step. Its `first` tensor would be split along `dim`."""
     dims = dim if isinstance(dim, tuple) else (dim,)
     if not (are_tokens(first) and first.ndim == 2 and (1 in dims or -1 in dims)):
         return False
@@ -68,7 +69,7 @@ def is_one_token(first: Any, dim: Dim, arguments: Mapping[Any, Any]) -> bool:
 
 
 def _is_large_input(x: Tensor, name: int | str) -> bool:
-    """Whether `x` is such as an image or a long text, beside which a single integer is no token but a label.
+    """Return whether `x` is an input such as an image or a long text, beside which one integer is a label, not a token.
 
     All that is large in a decoding step is its split cache and its padding mask.
     """
@@ -81,20 +82,23 @@ def with_whole_tokens(x: Tensor) -> Tensor:
     return whole(x) if are_tokens(x) else x
 
 
-def generated(generate: Callable[..., Any], prompt: ShardTensor | None, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_generate(generate: Callable[..., Any], prompt: ShardTensor | None, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run `generate`, and give its tokens whole to the tokenizer. With a `prompt`, it runs as a `Generation`."""
     with exact_random():  # tokens are few, so they are drawn as in one process
         if prompt is None:
             result = generate(*args, **kwargs)
         else:
             args, kwargs = map_leaves(lambda x, _: with_whole_tokens(x), (args, kwargs), None, ShardTensor)
-            with _drawing_alike(prompt), running(Generation(prompt), False):
+            with _shared_random_state(prompt), generation_scope(Generation(prompt), False):
                 result = generate(*args, **kwargs)
     return map_leaves(lambda x, _: x if x.is_floating_point() else whole(x), result, None, ShardTensor)
 
 
 def with_whole_logits(result: Any) -> Any:
-    """The last rank has the logits of the prompt's last token, from which all ranks are to choose the next."""
+    """Gather the logits in `result` if they are few.
+
+    The last rank has those of the prompt's last token, from which all ranks are to choose the next.
+    """
     logits = getattr(result, "logits", None)
     if type(logits) is ShardTensor and logits.ndim == 3 and logits.shape[1] <= STEP_TOKENS:
         result.logits = whole(logits)
@@ -102,7 +106,7 @@ def with_whole_logits(result: Any) -> Any:
 
 
 @contextmanager
-def running(generation: Generation | None, is_step: bool) -> Iterator[None]:
+def generation_scope(generation: Generation | None, is_step: bool) -> Iterator[None]:
     """The context of `generate`'s own code, or without a `generation` that of one call of the model."""
     before = SCOPE.generation, SCOPE.is_decoding
     SCOPE.generation, SCOPE.is_decoding = generation, is_step
@@ -113,8 +117,8 @@ def running(generation: Generation | None, is_step: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _drawing_alike(prompt: ShardTensor) -> Iterator[None]:
-    """Every rank samples for itself. One that was seeded differently draws as the first rank does for so long."""
+def _shared_random_state(prompt: ShardTensor) -> Iterator[None]:
+    """Within this context, every rank draws the random numbers of the first, so that all sample the same tokens."""
     mesh, generator = prompt._spec.layout.mesh, default_generator(prompt.device)
     own = generator.get_state()
     first = all_gather_object(mesh, None if mesh.index(mesh.axes) else own)[0]

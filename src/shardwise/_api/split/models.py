@@ -1,4 +1,7 @@
-"""`split` itself: which methods of a model are wrapped, and how the wrappers are put on and taken off."""
+"""`split` and `unsplit`: which methods of a model are wrapped, and how the wrappers are put on and taken off.
+
+`unsplit` leaves an ordinary model that one process can export, script, copy or pickle.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -63,17 +66,17 @@ def split(
     if pipelines.is_pipeline(model):
         return _split_pipeline(model, dim, device_mesh)
     if not isinstance(model, nn.Module):
-        return _checked([_Entry(model, dim, device_mesh)])[0]  # type: ignore[return-value]
-    names = [methods] if isinstance(methods, str) else methods or [name for name in METHODS if _has(model, name)]
-    if missing := [name for name in names if not _has(model, name)]:
+        return _check_dims([_Entry(model, dim, device_mesh)])[0]  # type: ignore[return-value]
+    names = [methods] if isinstance(methods, str) else methods or [name for name in METHODS if _has_method(model, name)]
+    if missing := [name for name in names if not _has_method(model, name)]:
         raise ShardError(f"split is to wrap {missing}, but {type(model).__name__} has no such method.")
-    _checked([_Entry(getattr(model, name), dim, device_mesh) for name in names])
+    _check_dims([_Entry(getattr(model, name), dim, device_mesh) for name in names])
     sync(model, device_mesh)
     backbones = [] if methods else backbones_of(uncompiled(model))
     parts = {part: found for part in backbones if (found := _methods_of_part(part, dim))}
     methods_by_module: list[tuple[nn.Module, Sequence[str]]] = [*parts.items(), (model, names)]
     for module, wrapped in methods_by_module:
-        _wrap_methods(module, dict.fromkeys(wrapped, _Settings(dim, device_mesh, module is not model)))
+        _wrap_methods(module, dict.fromkeys(wrapped, _MethodSettings(dim, device_mesh, module is not model)))
         watch_direct_calls(module, parts)
     return model
 
@@ -89,8 +92,8 @@ def run_module_whole(module: nn.Module) -> None:
         _wrap_methods(module, {})
 
 
-class _Settings(NamedTuple):
-    """How one method is split."""
+class _MethodSettings(NamedTuple):
+    """Says how one method is split. Pickles name this class."""
 
     dim: Dim
     device_mesh: DeviceMesh | None
@@ -99,16 +102,20 @@ class _Settings(NamedTuple):
 
 
 def _methods_of_part(part: nn.Module, dim: Dim) -> list[str]:
-    """Not those that the user has split apart, nor those that take none of the arguments which a dict of dims names."""
+    """Return the methods to wrap in a backbone.
+
+    Those that the user has split separately are left out, and so are those that take none of the arguments which a dict
+    of dims names.
+    """
     earlier = vars(part).get(SETTINGS, {})
-    names = [name for name in METHODS if hasattr(type(part), name) and _has(part, name)]
+    names = [name for name in METHODS if hasattr(type(part), name) and _has_method(part, name)]
     names = [name for name in names if name not in earlier or earlier[name].is_part]
     if isinstance(dim, Mapping):
         return [name for name in names if set(dim) & set(inspect.signature(getattr(part, name)).parameters)]
     return names
 
 
-def _wrap_methods(module: nn.Module, settings: dict[str, _Settings]) -> None:
+def _wrap_methods(module: nn.Module, settings: dict[str, _MethodSettings]) -> None:
     for name, found in settings.items():
         entry = vars(module)[name] = _Entry(getattr(module, name), *found, module)
         if is_of_the_class(entry.method, module, "forward"):
@@ -120,7 +127,10 @@ def _wrap_methods(module: nn.Module, settings: dict[str, _Settings]) -> None:
 
 
 def _rebind(copy: nn.Module, source: nn.Module) -> None:
-    """Pickling drops a library's wrapper around a method, and the entry with it, so that is put back too."""
+    """Bind the wrapped methods of `copy` to it, in place of `source`.
+
+    Pickling drops a library's wrapper around a method, and the entry with it, so that entry is put back too.
+    """
     for name, found in list(vars(copy).items()):
         if isinstance(found, _Entry | WholeForward) and source is not copy:
             vars(copy)[name] = _bound_to(copy, source, found)
@@ -128,6 +138,7 @@ def _rebind(copy: nn.Module, source: nn.Module) -> None:
 
 
 def _bound_to(copy: nn.Module, source: nn.Module, method: Any) -> Any:
+    """Return `method` and the wrappers around it, bound to `copy` wherever they were bound to `source`."""
     if _is_entry(method) and method.owner is source:
         return _Entry(_bound_to(copy, source, method.method), method.dim, method.device_mesh, method.is_part, copy)
     if isinstance(method, WholeForward):
@@ -136,14 +147,20 @@ def _bound_to(copy: nn.Module, source: nn.Module, method: Any) -> Any:
 
 
 def _lacks_entry(module: nn.Module, name: str) -> bool:
-    """A bound method that is not the class's wraps the entry's `__func__`."""
+    """Return whether this method no longer leads to an `_Entry`.
+
+    A bound method that is not the class's own is taken to wrap the entry's `__func__`.
+    """
     found = getattr(module, name)
     is_wrapper = name in vars(module) and inspect.ismethod(found) and not is_of_the_class(found, module, name)
     return not (is_wrapper or _leads_to_entry(found))
 
 
 def unwrap_methods(module: nn.Module) -> None:
-    """An entry that is out of reach, inside somebody's wrapper, sees that its module is no longer split."""
+    """Take the wrappers off one module.
+
+    An entry that is out of reach, inside a library's wrapper, stays, but sees that its module is no longer split.
+    """
     stop_following_copies(module)
     stop_watching(module)
     vars(module).pop(FORWARD, None)
@@ -153,11 +170,11 @@ def unwrap_methods(module: nn.Module) -> None:
                 found = vars(module)[name] = found.method
             if is_of_the_class(found, module, name):
                 del vars(module)[name]
-        elif callable(found) and _is_entry(entry := getattr(found, "__wrapped__", None)):
+        elif callable(found) and isinstance(entry := getattr(found, "__wrapped__", None), _Entry):
             wrapper = vars(getattr(found, "__func__", found))
             for copied in wrapper.keys() & vars(entry).keys():  # by `functools.wraps`
                 del wrapper[copied]
-            wrapper["__wrapped__"] = entry.method  # type: ignore[union-attr]
+            wrapper["__wrapped__"] = entry.method
 
 
 def unwrap_function(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -178,7 +195,7 @@ def _split_pipeline(pipeline: Model, dim: Dim, device_mesh: DeviceMesh | None) -
             split(module, dims[name], device_mesh)
         else:
             sync(module, device_mesh)
-    pipelines.let_read_results(pipeline)
+    pipelines.allow_reading_results(pipeline)
     return pipeline
 
 
@@ -194,12 +211,13 @@ def _is_entry(method: Any) -> bool:
     return isinstance(method, _Entry)
 
 
-def _has(model: nn.Module, name: str) -> bool:
+def _has_method(model: nn.Module, name: str) -> bool:
     found = getattr(model, name, None)
     return callable(found) and not isinstance(found, nn.Module)
 
 
-def _checked(entries: list["_Entry"]) -> list["_Entry"]:
+def _check_dims(entries: list[_Entry]) -> list[_Entry]:
+    """Raise if the entries' `dim` does not fit the mesh or the methods' arguments. Return the entries."""
     dim, mesh = entries[0].dim, mesh_for("split", entries[0].device_mesh)
     if isinstance(dim, Mapping):
         known = {name: None for found in entries for name in found.names}

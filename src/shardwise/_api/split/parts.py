@@ -1,4 +1,4 @@
-"""Programs also call a split model's submodules directly.
+"""Deals with programs that call a split model's submodules directly.
 
 Those that stand for the whole model, such as `model.base_model`, are split with it. The others stay plain, so that one
 rank can call them alone, and they warn if they work on a large tensor that is whole.
@@ -26,7 +26,7 @@ from shardwise._torch.dynamo import never_compile
 from shardwise._torch.modules import MODULE_CODE, add_forward_hook, has_forward_hook, remove_forward_hook
 
 _HOOK = -0x5357
-"""The key of the hook. Torch's own keys are not negative."""
+"""The key of the forward hook that warns of direct calls. Torch's own keys are not negative."""
 _HOOKS = "_shardwise_hooks"
 _DEPTH = 2
 """So many levels of submodules are watched, as in `model.backbone.stem`."""
@@ -35,7 +35,7 @@ _FOUND_INSIDE: WeakKeyDictionary[nn.Module, tuple[torch.Size, int]] = WeakKeyDic
 
 
 def backbones_of(model: nn.Module) -> list[nn.Module]:
-    """The submodules that take the model's own inputs, by the conventions of Transformers and PEFT."""
+    """Return the submodules that take the model's own inputs, by the conventions of Transformers and PEFT."""
 
     def is_backbone(name: str, child: nn.Module) -> bool:
         is_stack = _is_transformers(model) and (name in ("encoder", "decoder") or _is_transformers(child))
@@ -50,8 +50,11 @@ def _is_transformers(module: nn.Module) -> bool:
     return hasattr(type(module), "base_model_prefix")
 
 
-class _Hooks:
-    """The tables that have the hook. Within this context it is out of them, so that it costs the model nothing."""
+class _DirectCallHooks:
+    """Holds the submodules' tables of forward hooks.
+
+    Within this context the hook is taken out of them, so that it costs a call of the whole model nothing.
+    """
 
     def __init__(self, tables: Iterable[dict[int, Any]]) -> None:
         self.tables = list(tables)
@@ -70,14 +73,14 @@ class _Hooks:
 def watch_direct_calls(model: nn.Module, split_parts: Collection[nn.Module]) -> None:
     """Have the submodules near the top of `model`, and of its split parts, warn if they are called from outside it."""
     tops = [part for part in model.modules() if part is model or part in split_parts]
-    found = {module: None for part in tops for module in _near(part, _DEPTH)}
+    found = {module: None for part in tops for module in _submodules_to_watch(part, _DEPTH)}
     watched = [module for module in found if not any(inner in split_parts for inner in module.modules())]
-    vars(model)[_HOOKS] = _Hooks(add_forward_hook(module, _HOOK, _after_call) for module in watched)
+    vars(model)[_HOOKS] = _DirectCallHooks(add_forward_hook(module, _HOOK, _after_call) for module in watched)
 
 
 @never_compile
-def unwatched(model: nn.Module | None) -> AbstractContextManager[None]:
-    """The context in which a split model runs."""
+def without_direct_call_hooks(model: nn.Module | None) -> AbstractContextManager[None]:
+    """Return the context in which a split model runs, so that its submodules do not warn."""
     return nullcontext() if model is None else vars(model).get(_HOOKS, nullcontext())
 
 
@@ -86,20 +89,23 @@ def stop_watching(module: nn.Module) -> None:
     remove_forward_hook(module, _HOOK)
 
 
-def _near(module: nn.Module, depth: int) -> Iterator[nn.Module]:
-    """The submodules with weights. Of a stack of layers, the first is enough."""
+def _submodules_to_watch(module: nn.Module, depth: int) -> Iterator[nn.Module]:
+    """Yield the submodules with weights, down to `depth` levels. Of a stack of layers, the first is enough."""
     children = [child for child in module.children() if next(child.parameters(), None) is not None]
     for child in children[:1] if isinstance(module, nn.Sequential | nn.ModuleList) else children:
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _near(child, 1)
+            yield from _submodules_to_watch(child, 1)
         elif not isinstance(child, torch.jit.ScriptModule):
             yield child
-            yield from _near(child, depth - 1) if depth > 1 else ()
+            yield from _submodules_to_watch(child, depth - 1) if depth > 1 else ()
 
 
 @never_compile
 def _after_call(module: nn.Module, *call: Any) -> None:
-    """It never communicates. Backward may run a checkpointed layer again, which is no direct call."""
+    """Warn if a submodule was called directly on a large whole tensor.
+
+    This never communicates. Backward may run a checkpointed layer again, which is no direct call.
+    """
     if torch.compiler.is_compiling() or SCOPE.in_model or current_autograd_node() is not None or torch.jit.is_tracing():
         return
     found, tensors = _FOUND_INSIDE.pop(module, None), leaves_of(call)
@@ -125,5 +131,6 @@ def _is_large(x: Tensor) -> bool:
 
 
 def _watched_caller(module: nn.Module) -> nn.Module | None:
+    """Return the nearest watched module whose call has led to that of `module`."""
     running = (frame.f_locals["self"] for frame in frames(inspect.currentframe()) if frame.f_code is MODULE_CODE)
     return next((outer for outer in running if outer is not module and has_forward_hook(outer, _HOOK)), None)

@@ -1,4 +1,4 @@
-"""Splitting a diffusers pipeline, which is no module, makes its own latents, and ends by reading its result."""
+"""Supports splitting a diffusers pipeline, which is no module, makes its own latents, and ends by reading its result."""
 
 from functools import wraps
 from typing import Any
@@ -21,11 +21,14 @@ def modules_of(pipeline: Any) -> dict[str, nn.Module]:
     return {name: part for name, part in pipeline.components.items() if isinstance(part, nn.Module)}
 
 
-def let_read_results(pipeline: Any) -> None:
-    """Python looks `__call__` up on the class, so the pipeline gets a subclass of the same name."""
+def allow_reading_results(pipeline: Any) -> None:
+    """Let the pipeline read its split results, as by `numpy()`.
+
+    Python looks `__call__` up on the class, so the pipeline gets a subclass of the same name.
+    """
     if pipeline.__class__ not in _SUBCLASSES.values():
         kind = pipeline.__class__
-        pipeline.__class__ = _SUBCLASSES.setdefault(kind, _reading(kind))
+        pipeline.__class__ = _SUBCLASSES.setdefault(kind, _gathering_subclass(kind))
 
 
 def restore_class(pipeline: Any) -> None:
@@ -33,7 +36,7 @@ def restore_class(pipeline: Any) -> None:
         pipeline.__class__ = pipeline.__class__.__base__
 
 
-def _reading(kind: type) -> type:
+def _gathering_subclass(kind: type) -> type:
     @wraps(kind.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         with gathering_on_read():

@@ -1,4 +1,4 @@
-"""Submodules that the user has named to run on whole tensors, and the advice to name one."""
+"""Runs the submodules that the user has named in `whole=` on whole tensors, and advises naming one where it would help."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,10 @@ from shardwise._torch.modules import MODULE_CODE, uncompiled
 
 
 class WholeForward:
-    """The `forward` of such a module. It is an object so that the model can be copied. Pickles name its class."""
+    """The `forward` of a module that runs on whole tensors.
+
+    It is an object so that the model can be copied, and pickles name its class.
+    """
 
     __name__ = "forward"
 
@@ -32,7 +35,7 @@ class WholeForward:
 
 
 def modules_named(model: Any, names: Sequence[str]) -> list[nn.Module]:
-    """The submodules that `names` stand for. A `*` stands for one part of a name, as in "layers.*.mixer"."""
+    """Return the submodules that `names` stand for. A `*` stands for one part of a name, as in "layers.*.mixer"."""
     modules = _by_name(model)
     found: list[nn.Module] = []
     for pattern in [names] if isinstance(names, str) else names:
@@ -56,7 +59,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 @contextmanager
-def naming_who_takes_memory(model: nn.Module | None) -> Iterator[None]:
+def explain_memory_errors(model: nn.Module | None) -> Iterator[None]:
     """Turn the error of code that has asked for the memory of a split tensor into one that names its module."""
     try:
         yield

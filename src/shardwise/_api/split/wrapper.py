@@ -1,4 +1,4 @@
-"""The wrapper around one method of a split model: what happens in each call. Pickles name its class."""
+"""The wrapper around one method of a split model, which does all that happens in each call."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._api.split import generating
 from shardwise._api.split.copies import SETTINGS
-from shardwise._api.split.parts import unwatched
-from shardwise._api.split.whole_modules import naming_who_takes_memory
+from shardwise._api.split.parts import without_direct_call_hooks
+from shardwise._api.split.whole_modules import explain_memory_errors
 from shardwise._collectives.agreement import require_same_tensors
 from shardwise._plan_seam import replaced_in_plan
 from shardwise._split import eager, graphs  # noqa: F401  # the last adds a hook
@@ -31,9 +31,14 @@ _DECODER_TOKENS = "decoder_input_ids"
 
 
 class _Entry:
-    """A method of a split model. It is an object, and no closure, so that the model can be copied and pickled."""
+    """A wrapped method of a split model, which splits the arguments, runs the method, and writes changes back.
+
+    It is an object, and no closure, so that the model can be copied and pickled. Stored models name this class and its
+    module, and hold its attributes, so none of those can be renamed.
+    """
 
     is_part, owner = False, None
+    """Models that release 0.1.0 has pickled lack these two attributes."""
 
     def __init__(
         self,
@@ -51,7 +56,7 @@ class _Entry:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """Trainers and `generate` choose what to pass by it."""
+        """The method's own signature, by which trainers and `generate` choose what to pass."""
         return inspect.signature(self.method)
 
     @property
@@ -60,7 +65,10 @@ class _Entry:
 
     @property
     def __func__(self) -> Callable[..., Any]:
-        """Accelerate wraps this and binds it again, as for any method. So a deep copy runs its own weights."""
+        """An unbound function that calls the entry of whichever module it is given.
+
+        Accelerate wraps this and binds it again, as for any method, and a deep copy so runs its own weights.
+        """
         if self.owner is None or not is_of_the_class(self.method, self.owner, "forward"):
             raise AttributeError("__func__")
         function = type(self.owner).forward
@@ -73,45 +81,54 @@ class _Entry:
         return forward
 
     def around(self, method: Callable[..., Any]) -> "_Entry":
+        """Return an entry with the same settings for another method."""
         return _Entry(method, self.dim, self.device_mesh, self.is_part, self.owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_off = self.owner is not None and not hasattr(self.owner, SETTINGS)
         if torch.compiler.is_compiling():
             if is_off or (self.is_part and _is_traced_inside_a_model()):
-                entered = _Entered(args, kwargs, None, "", [], [], [])
+                entered = _EnteredCall(args, kwargs, None, "", [], [], [])
             else:
-                entered = self._entered(args, kwargs)
+                entered = self._enter_arguments(args, kwargs)
             # Dynamo cannot resume inside a loop. So at a graph break it leaves this frame to the eager code below,
             # and compiles the method's own frames. An alias that left a graph would lose its flag and its writes.
             for _ in range(1):
                 result = self.method(*entered.args, **entered.kwargs)
-            entered.carry_changes()
+            entered.write_back()
             return result
         if is_off or runs_unsplit():
             return self.method(*args, **kwargs)
         if not SCOPE.in_model:
-            with unwatched(self.owner):
+            with without_direct_call_hooks(self.owner):
                 return eager.materialize_results(self._run(args, kwargs))
         if self._is_transformers_generate():  # PEFT's `generate` calls that of the model inside
-            return self.method(*args, **kwargs) if SCOPE.generation else self._generated(args, kwargs)
+            return self.method(*args, **kwargs) if SCOPE.generation else self._run_generate(args, kwargs)
         if SCOPE.generation is None:
             return self.method(*args, **kwargs)
         return self._called_by_generate(SCOPE.generation, args, kwargs)
 
     def _run(self, args: Any, kwargs: dict[str, Any], is_step: bool | None = None) -> Any:
-        entered = self._entered_eagerly(args, kwargs, is_step)
+        entered = self._enter_eagerly(args, kwargs, is_step)
         like = None if entered.lead is None else entered.lead._spec.layout
-        with naming_who_takes_memory(self.owner), eager.model_scope(like), generating.running(None, entered.is_step):
+        with (
+            explain_memory_errors(self.owner),
+            eager.model_scope(like),
+            generating.generation_scope(None, entered.is_step),
+        ):
             if self.__name__ == "generate":
-                result = self._generated(entered.args, entered.kwargs)
+                result = self._run_generate(entered.args, entered.kwargs)
             else:
                 result = self.method(*entered.args, **entered.kwargs)
-        entered.carry_changes()
+        entered.write_back()
         return result
 
     def _is_transformers_generate(self) -> bool:
-        """That one hands the tokens to `forward`, which can split them. Another may call the layers itself."""
+        """Return whether this is Transformers' `generate`, which hands the tokens to `forward`, where they can be
+        split.
+
+        Another method of that name may call the layers itself.
+        """
         model = self.owner
         if model is None or self.__name__ != "generate" or not hasattr(model, "generation_config"):
             return False
@@ -120,16 +137,16 @@ class _Entry:
         return "forward" in getattr(model, SETTINGS) and (self.dim is not None or is_eager)
 
     @never_compile
-    def _generated(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_generate(self, args: Any, kwargs: dict[str, Any]) -> Any:
         split = leaves_of((args, kwargs), ShardTensor) if self._is_transformers_generate() else []
-        return generating.generated(self.method, split[0] if split else None, args, kwargs)
+        return generating.run_generate(self.method, split[0] if split else None, args, kwargs)
 
     def _called_by_generate(self, generation: generating.Generation, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Tokens enter here. All else has entered with the call of `generate`."""
+        """Run a call that `generate` makes. Only its tokens are split here, since all else has entered with `generate`."""
         given = self._by_place(args, kwargs)
         place = _DECODER_TOKENS if given.get(_DECODER_TOKENS) is not None else _first_place(given)
         if place is None or not generating.are_tokens(given[place]):
-            with generating.running(None, False):
+            with generating.generation_scope(None, False):
                 result = self.method(*args, **kwargs)
         elif generation.is_step(given[place]):
             result = self._run(args, kwargs, True)
@@ -140,20 +157,23 @@ class _Entry:
         return generating.with_whole_logits(result)
 
     @never_compile
-    def _entered_eagerly(self, args: Any, kwargs: dict[str, Any], is_step: bool | None) -> "_Entered":
+    def _enter_eagerly(self, args: Any, kwargs: dict[str, Any], is_step: bool | None) -> "_EnteredCall":
         if not torch.is_inference_mode_enabled():
-            return self._entered(args, kwargs, is_step)
+            return self._enter_arguments(args, kwargs, is_step)
         with torch.inference_mode(False), torch.no_grad():  # so that the copies have versions, which show writes
-            return self._entered(args, kwargs, is_step)
+            return self._enter_arguments(args, kwargs, is_step)
 
     def _by_place(self, args: Any, kwargs: dict[str, Any]) -> dict[Any, Any]:
-        """The arguments by position or name, in the order of the signature."""
+        """Return the arguments by their place, which is a position or a name, in the order of the signature."""
         given: dict[Any, Any] = dict(enumerate(args))
         given.update({name: kwargs[name] for name in (*self.names, *kwargs) if name in kwargs})
         return given
 
-    def _entered(self, args: Any, kwargs: dict[str, Any], is_step: bool | None = None) -> "_Entered":
-        """`is_step` says whether this is a decoding step, which splits nothing. By default the arguments tell."""
+    def _enter_arguments(self, args: Any, kwargs: dict[str, Any], is_step: bool | None = None) -> "_EnteredCall":
+        """Split the arguments of one call.
+
+        `is_step` says whether it is a decoding step, which splits nothing. By default the arguments tell.
+        """
         key, is_explicit = mesh_key_of(self.device_mesh), isinstance(self.dim, Mapping | list)
         given = self._by_place(args, kwargs)
         if is_step is None:
@@ -197,7 +217,7 @@ class _Entry:
             require_same_tensors(key, "a split model's input", tokens)
         if len(tensors) > 0:
             snapshot_arguments(originals, tensors)
-        return _Entered(*_as_call(given, args, kwargs), lead, key, originals, tensors, containers, is_step)
+        return _EnteredCall(*_as_call(given, args, kwargs), lead, key, originals, tensors, containers, is_step)
 
     def _is_one_token(self, given: dict[Any, Any]) -> bool:
         first, by_name = _first_place(given), {self._name_at(place): value for place, value in given.items()}
@@ -215,23 +235,23 @@ class _Entry:
         return self.dim
 
 
-class _Entered(NamedTuple):
+class _EnteredCall(NamedTuple):
     """The arguments of one call, as the model gets them."""
 
     args: Sequence[Any]
     kwargs: dict[str, Any]
     lead: ShardTensor | None
-    """The first that is split."""
+    """The first argument that is split."""
     key: str
-    """That of the mesh."""
+    """The key of the mesh."""
     originals: list[Tensor]
     tensors: list[Tensor]
-    """What each of the caller's `originals` has become."""
+    """The tensor that each of the caller's `originals` has become."""
     containers: list[Container]
     is_step: bool = False
 
     @never_compile
-    def carry_changes(self) -> None:
+    def write_back(self) -> None:
         if len(self.tensors) > 0:
             write_back_arguments(self.key, self.originals, self.tensors)
         write_back_containers(self.containers)
@@ -239,13 +259,13 @@ class _Entered(NamedTuple):
 
 @torch.compiler.assume_constant_result
 def _is_traced_inside_a_model() -> bool:
-    """Whether an entry is running, or Dynamo is tracing another one around the caller."""
+    """Return whether an entry is running, or Dynamo is tracing another one around the caller."""
     is_inside = SCOPE.in_model and SCOPE.generation is None
     return is_inside or sum((f.filename, f.name) == (__file__, "__call__") for f in traced_stack()) > 1
 
 
 def _first_place(given: dict[Any, Any]) -> Any:
-    """The place of the first argument that is or holds a tensor, or None."""
+    """Return the place of the first argument that is or holds a tensor, or None."""
     for place, value in given.items():
         if leaves_of(value):
             return place
@@ -257,7 +277,7 @@ def _as_call(given: dict[Any, Any], args: Any, kwargs: dict[str, Any]) -> tuple[
 
 
 def is_of_the_class(method: Any, module: nn.Module, name: str) -> bool:
-    """Whether `method` is the one that the module's class defines, bound to the module."""
+    """Return whether `method` is the one that the module's class defines, bound to the module."""
     return (
         inspect.ismethod(method) and method.__self__ is module and method.__func__ is getattr(type(module), name, None)
     )

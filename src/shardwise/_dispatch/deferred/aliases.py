@@ -1,4 +1,4 @@
-"""A deferred tensor and its views, which share one value, and which get memory or become split together.
+"""Keeps track of a deferred tensor and its views, which share one value, and get memory or become split together.
 
 They start with a node and no memory. Once they have memory, they turn into ordinary tensors, unless a gradient is
 involved: autograd's graph refers to the tensors as they are. Those then keep their class, and their ops are run on the
@@ -62,13 +62,20 @@ from shardwise._torch.tensors import (
 from shardwise._torch.tracing import active_fake_mode
 
 KEPT_PIECES = 2
+"""A deferred tensor and its views keep so many of the pieces that have been computed of them."""
 
 LIVE_DEFERRALS: set[int] = set()
-"""An entry for each reason to look for deferred tensors among an op's operands. Without any, ops pay nothing."""
+"""Has an entry for each living `AliasGroup` and each open `deferring` context.
+
+While it is empty, ops do not look for deferred tensors among their operands, and so pay nothing.
+"""
 
 
 class AliasGroup:
-    """This is the `Record` of a `Deferred`."""
+    """The state that a deferred tensor shares with all its views: their record, or their memory, or both.
+
+    It implements the protocol `Record` of `shardwise._tensor`, which describes the methods that `Deferred` calls.
+    """
 
     def __init__(self, node: RecordNode) -> None:
         self.geometry, self.device, self.is_inference = node.geometry, node.device, node.modes.inference
@@ -77,10 +84,13 @@ class AliasGroup:
         """In a graph, the memory of the tensors whose shapes have been changed in place."""
         self.node: RecordNode | None = node
         self.stored: Tensor | None = None
-        """The memory, as a tensor of `geometry`."""
+        """The memory, once there is any, as a tensor of `geometry`."""
         self._tensors: WeakValueDictionary[int, Deferred] = WeakValueDictionary()
         self._pieces: BoundedCache[tuple[Any, ...], Tensor] = BoundedCache(KEPT_PIECES)
-        """The latest without a history, by view and layout. Every layer asks for the same piece of a rotary table."""
+        """The latest pieces without a history, by view and layout.
+
+        Every layer asks for the same piece of a rotary table.
+        """
         node.is_held = True
         LIVE_DEFERRALS.add(id(self))
 
@@ -116,7 +126,7 @@ class AliasGroup:
 
     @contextmanager
     def set_aside(self, x: Deferred) -> Iterator[None]:
-        """Meanwhile the object `x` stands for another tensor, so that it can be put back whatever it turns into."""
+        """Within this context, the object `x` stands for a dummy, and afterwards it is restored whatever it has become."""
         other = self._wrapper(Geometry(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype))
         attributes = dict(vars(x))
         swap_tensor_impl(x, other)
@@ -127,7 +137,7 @@ class AliasGroup:
             x.__class__, x.__dict__, self._tensors[id(x)] = Deferred, attributes, x
 
     def node_of(self, x: Deferred) -> RecordNode:
-        """The value that `x` has now, with its history."""
+        """Return the node for the value that `x` has now, with its history."""
         if self.node is None:
             return SourceNode(self.view_of_memory(x), edge_to(x) if x.requires_grad else None, True)
         node: RecordNode = x._view.node(self.node)
@@ -140,6 +150,7 @@ class AliasGroup:
         return node if x.requires_grad or not node.needs_grad else ElementwiseNode(Tensor.detach, [node], False)
 
     def is_heavy(self, x: Deferred) -> bool:
+        """Return whether `x` has no memory yet, and computing it whole would make a large tensor."""
         return self.stored is None and self.node is not None and x._view.node(self.node).is_heavy
 
     def piece(self, x: Deferred, value: Layout, grad: Layout | None) -> Tensor:
@@ -172,7 +183,7 @@ class AliasGroup:
             return local if len(shape) == x.ndim else local.reshape(value.local_shape(x.shape))
 
     def values_of(self, x: Deferred) -> Tensor:
-        """The whole of `x` outside autograd, to be read only."""
+        """Return all values of `x`, outside autograd. They must only be read."""
         if self.stored is not None or self.node is None:
             return self.view_of_memory(x)
         return evaluate_whole(x._view.node(self.node))
@@ -182,7 +193,7 @@ class AliasGroup:
             return _as_history_of(x, self.values_of(x))
 
     def view_of_memory(self, x: Deferred) -> Tensor:
-        """Outside autograd."""
+        """Give the group its memory if it has none yet, and return the view of it that `x` is, outside autograd."""
         with without_recording(), tracking_versions():
             if self.stored is None:
                 self.stored = self._computed()
@@ -206,28 +217,31 @@ class AliasGroup:
             return torch.empty_strided(shape, stride, dtype=dtype, device=self.device).copy_(value)
 
     def write(self, x: Deferred, value: RecordNode) -> None:
-        """Record that `x` is `value` from now on. Any memory gets it at once."""
+        """Record that `x` has `value` from now on. If the group has memory, that is written at once."""
         assert self.node is not None
         if self.stored is not None:
             self.view_of_memory(x).copy_(evaluate_whole(value))
         self.set_node(x._view.written(self.node, value))
 
     def drop_record(self, x: Deferred) -> Tensor:
-        """`view_of_memory`, for an op that may write to it."""
+        """Return `view_of_memory(x)` for an op that may write to it, and forget the record, which would be outdated."""
         view = self.view_of_memory(x)
         self.set_node(None)
         return view
 
     def require_no_tracked_views(self, x: Deferred, op: object) -> None:
-        """Autograd replays the views of a subclass, which goes wrong once one of them or their base changes shape."""
+        """Refuse to change the shape of `x` in place if it has aliases that need a gradient.
+
+        Autograd replays the views of a subclass, which goes wrong once one of them or their base changes shape.
+        """
         if x.requires_grad and sum(other.requires_grad for other in self._tensors.values()) > 1:
             raise refusal(
                 f"Inside a split model, {op} cannot change the shape of a large tensor {tuple(x.shape)} that needs a "
                 "gradient, and that is a view or has views. Use the op that returns a new tensor."
             )
 
-    def follow(self, x: Deferred, view: Tensor) -> None:
-        """An op has written to `view`, the memory of `x`. It may have given it another shape or other memory."""
+    def update_geometry(self, x: Deferred, view: Tensor) -> None:
+        """Bring `x` up to date after an op has written to `view`, its memory, and perhaps reshaped or replaced that."""
         assert self.stored is not None
         is_moved = storage_id(view) != storage_id(self.stored)
         if is_moved or (x.shape, x.stride(), x.storage_offset()) != (view.shape, view.stride(), view.storage_offset()):
@@ -277,14 +291,20 @@ class AliasGroup:
                 base = x if is_base else base
 
     def _swap(self, x: Deferred, other: Tensor) -> None:
-        """Never call this from inside an op: C++ may have borrowed the tensor that `x` has stood for."""
+        """Turn the object `x` into the ordinary tensor `other`.
+
+        Never call this from inside an op, since C++ may have borrowed the tensor that `x` has stood for.
+        """
         self._tensors.pop(id(x), None)
         swap_tensor_impl(x, other)
         vars(other).update({name: vars(x).pop(name) for name in ("_record", "_view")})
         x.__class__, other.__class__ = Tensor, Deferred  # type: ignore[assignment]
 
     def make_split(self, layout: Layout) -> None:
-        """Turn each into a ShardTensor where it is. Both classes wrap the same kind of tensor, so autograd goes on."""
+        """Turn each tensor of the group into a ShardTensor, in place.
+
+        Both classes wrap the same kind of tensor, so autograd goes on.
+        """
         assert self.node is not None
         tensors = sorted(self._tensors.values(), key=lambda x: x._view.depth)
         if tensors[0]._view.depth:  # only aliases without a gradient can outlive their base
@@ -325,12 +345,14 @@ class AliasGroup:
 
 
 def _view_of(base: Tensor, view: ViewChain) -> Tensor:
+    """Apply the steps of `view` to the real tensor `base`."""
     if view.parent is None or view.step is None:
         return base
     return view.step.op(_view_of(base, view.parent), *view.step.args[1:], **view.step.kwargs)
 
 
 def _as_history_of(x: Tensor, value: Tensor) -> Tensor:
+    """Return `value`, with a gradient that goes to `x` if that needs one."""
     if not x.requires_grad:
         return value
     with torch.inference_mode(False), torch.enable_grad():
@@ -339,7 +361,7 @@ def _as_history_of(x: Tensor, value: Tensor) -> Tensor:
 
 @contextmanager
 def without_recording() -> Iterator[None]:
-    """The ops inside are not deferred in turn.
+    """Within this context, ops run at once and are not recorded.
 
     Nor does a checkpoint in a graph see them. Its second run gets the first run's views, and so would make other calls.
     """
@@ -356,6 +378,8 @@ def new_deferred(node: RecordNode) -> Deferred:
 
 
 def nodes_of(tensors: Sequence[Tensor], tracks: bool) -> list[RecordNode]:
+    """Return the node for each operand of a call that is being recorded. A real tensor becomes a source."""
+
     def source(x: Tensor) -> RecordNode:
         # Gradient buckets know a weight by the tensor itself.
         edge = (x if x.is_leaf else edge_to(x)) if tracks and x.requires_grad else None
@@ -365,18 +389,21 @@ def nodes_of(tensors: Sequence[Tensor], tracks: bool) -> list[RecordNode]:
 
 
 def record_of(x: Tensor) -> RecordNode | None:
-    """The node that gives the values of `x`, unless those are in memory."""
+    """Return the node that gives the values of `x`, or None if those are in memory."""
     aliases = aliases_of(x) if type(x) is Deferred else None
     return vars(x)["_view"].node(aliases.node) if aliases and aliases.node and aliases.stored is None else None
 
 
 def is_or_was_deferred(x: Tensor) -> bool:
-    """All ranks give the same answer, even if only one of them has given `x` memory."""
+    """Return whether `x` started as a deferred tensor. All ranks agree, even if only one has given it memory."""
     return type(x) is Deferred or (type(x) is Tensor and storage_state(x).was_deferred)
 
 
 def is_heavy_on_all_ranks(x: Tensor) -> bool:
-    """`AliasGroup.is_heavy`, for an op with a gradient, whose route must not depend on which ranks gave `x` memory."""
+    """Return `AliasGroup.is_heavy` in a form that does not depend on which ranks have given `x` memory.
+
+    An op with a gradient needs this, since it must take the same route on all ranks.
+    """
     if type(x) is Deferred and x.requires_grad and (root := aliases_of(x).node) and root.needs_grad:
         return x._view.node(root).is_heavy
     return is_large(x.shape, x.itemsize) and is_or_was_deferred(x)
@@ -388,7 +415,10 @@ def aliases_of(x: Tensor) -> AliasGroup:
 
 @contextmanager
 def deferring(function: str | None) -> Iterator[None]:
-    """Inside, ops on plain tensors are deferred if their results are large. `function` is what the model has called."""
+    """Within this context, ops on plain tensors are deferred if their results are large.
+
+    `function` is the name of what the model has called, and None turns deferring off.
+    """
     before, token = SCOPE.deferring, object()
     SCOPE.deferring = function
     LIVE_DEFERRALS.add(id(token))

@@ -1,4 +1,4 @@
-"""The lowest and the highest value that a record can have in each block of a grid, found by interval arithmetic.
+"""Finds the lowest and the highest value that a record can have in each block of a grid, by interval arithmetic.
 
 Vectors, such as positions and padding, are computed and reduced to their blocks. The record's ops then run on those
 bounds instead of on matrices. For `abs(i - j) < w` with blocks of 256 tokens, that is 65,536 times fewer elements.
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from shardwise._dispatch.deferred import intervals
 from shardwise._dispatch.deferred.evaluation import evaluate, largest_intermediate
-from shardwise._dispatch.deferred.intervals import Bounds, anything, either
+from shardwise._dispatch.deferred.intervals import Bounds, select_bounds, unbounded
 from shardwise._dispatch.deferred.nodes import ElementwiseNode, FillNode, OpNode, RecordNode, WriteNode
 from shardwise._dispatch.deferred.ranges import BoxCall, slice_of
 from shardwise._dispatch.registry import OpTable
@@ -26,10 +26,10 @@ MOST_VISITS = 2048
 """Shifted views of one node need bounds for each shift. After so many, the remaining nodes may have any value."""
 
 Indices = NDArray[np.int64]
-"""Has a row for each block along one dim, which lists the block's indices. A short block repeats one of them."""
+"""A table with a row for each block along one dim, which lists the block's indices. A short block repeats one."""
 
 
-class _Blocks(NamedTuple):
+class _BlockIndices(NamedTuple):
     """The blocks along one dim of a node, as `scale * table + offset`. Indices outside the node do not count."""
 
     table: int
@@ -37,33 +37,39 @@ class _Blocks(NamedTuple):
     offset: int = 0
 
 
-_Grid = tuple[_Blocks | None, ...]
-"""Has an entry for each dim of a node. With None, each index is a block of its own."""
+_Grid = tuple[_BlockIndices | None, ...]
+"""The blocks along each dim of a node. With None, each index is a block of its own."""
 
 
 def bounds_of(node: RecordNode, blocks: Sequence[Indices | None], small: int) -> Bounds:
-    """Bounds with one element for each block of `node`. Tensors of up to `small` elements are computed on the way."""
-    search = _Search(small)
+    """Return bounds with one element for each block of `node`.
+
+    Tensors of up to `small` elements on the way are computed.
+    """
+    search = _BoundsSearch(small)
     return search.bounds(node, tuple(None if table is None else search.added(table) for table in blocks))
 
 
-class _Search:
+class _BoundsSearch:
+    """Walks a record from its root, and remembers the bounds that it has found for each node and grid."""
+
     def __init__(self, small: int) -> None:
         self.small, self._tables = small, list[Indices]()
-        self._singles: dict[int, _Blocks] = {}
+        self._singles: dict[int, _BlockIndices] = {}
         self._found: dict[tuple[RecordNode, _Grid], Bounds] = {}
 
-    def added(self, table: Indices) -> _Blocks:
+    def added(self, table: Indices) -> _BlockIndices:
         self._tables.append(table)
-        return _Blocks(len(self._tables) - 1)
+        return _BlockIndices(len(self._tables) - 1)
 
-    def along(self, node: RecordNode, grid: _Grid, dim: int) -> _Blocks:
+    def along(self, node: RecordNode, grid: _Grid, dim: int) -> _BlockIndices:
+        """Return the blocks of `grid` along `dim`, as a table even if each index is its own block."""
         size = node.shape[dim]
         if grid[dim] is None and size not in self._singles:
             self._singles[size] = self.added(np.arange(size)[:, None])
         return grid[dim] or self._singles[size]
 
-    def indices(self, blocks: _Blocks) -> Indices:
+    def indices(self, blocks: _BlockIndices) -> Indices:
         return self._tables[blocks.table] * blocks.scale + blocks.offset
 
     def shape(self, node: RecordNode, grid: _Grid) -> list[int]:
@@ -79,13 +85,14 @@ class _Search:
         if (node, grid) not in self._found:
             # The rules for elements take a scalar's bounds to be its value.
             found = self._derived(node, grid) if len(self._found) < MOST_VISITS or not node.shape else None
-            self._found[node, grid] = found or anything(node.dtype, node.device)
+            self._found[node, grid] = found or unbounded(node.dtype, node.device)
         return self._found[node, grid].each(lambda x: x.expand(shape))
 
     def broadcast(self, operand: RecordNode, grid: _Grid) -> Bounds:
         return self.bounds(operand, _for_operand(grid, operand))
 
     def _derived(self, node: RecordNode, grid: _Grid) -> Bounds | None:
+        """Derive the node's bounds from those of its operands, or return None if there is no rule for that."""
         if not node.shape or self.is_small(node):
             return self._computed(node, grid)
         if isinstance(node, FillNode):
@@ -99,25 +106,26 @@ class _Search:
         assert isinstance(node, OpNode)
         if rule := _RULES.find(node.step.op):
             return rule(self, node, grid)
-        rule_for_elements = intervals.rule_for(node)
+        rule_for_elements = intervals.elementwise_rule(node)
         return rule_for_elements and rule_for_elements(node, [self.broadcast(x, grid) for x in node.operands])
 
     def _computed(self, node: RecordNode, grid: _Grid) -> Bounds:
+        """Compute a small node, and reduce its values to the exact bounds of each block."""
         low = high = evaluate(node, (None,) * len(grid), keeps=False)
         for dim, blocks in enumerate(grid):
             if blocks is not None:
                 at, size = self.indices(blocks), node.shape[dim]
                 used = np.union1d(np.flatnonzero(((at >= 0) & (at < size)).any(1)), [0])
-                index = _on(node, at[used].clip(0, size - 1).ravel())
+                index = _to_device_of(node, at[used].clip(0, size - 1).ravel())
                 low, high = (x.index_select(dim, index).unflatten(dim, (len(used), -1)) for x in (low, high))
                 low, high = low.amin(dim + 1), high.amax(dim + 1)
                 if len(used) < len(at):
-                    nearest = _on(node, used.searchsorted(np.arange(len(at))).clip(max=len(used) - 1))
+                    nearest = _to_device_of(node, used.searchsorted(np.arange(len(at))).clip(max=len(used) - 1))
                     low, high = low.index_select(dim, nearest), high.index_select(dim, nearest)
         return Bounds(low, high)
 
     def overlaid(self, base: Bounds, node: RecordNode, grid: _Grid, part: RecordNode, starts: dict[int, int]) -> Bounds:
-        """The bounds of `node`, which has `part` from these indices on, and is within `base` elsewhere."""
+        """Return the bounds of `node`, which has `part` from the indices `starts` on, and is within `base` elsewhere."""
         if not math.prod(part.shape):
             return base
         inner, some, every = list(grid), np.ones([1] * len(grid), bool), np.ones([1] * len(grid), bool)
@@ -128,27 +136,27 @@ class _Search:
             inside = (at >= 0) & (at < part.shape[dim])
             some, every = some & inside.any(1).reshape(shape), every & inside.all(1).reshape(shape)
         found = self.bounds(part, tuple(inner)).each(lambda x: x.to(node.dtype))
-        return either(base, found, _on(node, some), _on(node, every))
+        return select_bounds(base, found, _to_device_of(node, some), _to_device_of(node, every))
 
 
 def _for_operand(grid: _Grid, operand: RecordNode) -> _Grid:
-    """The grid of an operand that is broadcast to a result with `grid`."""
+    """Return the grid of an operand that is broadcast to a result with `grid`."""
     own = grid[len(grid) - len(operand.shape) :]
     return tuple(None if size == 1 else blocks for blocks, size in zip(own, operand.shape, strict=True))
 
 
-def _on(node: RecordNode, array: NDArray[np.generic]) -> Tensor:
+def _to_device_of(node: RecordNode, array: NDArray[np.generic]) -> Tensor:
     return torch.from_numpy(array).to(node.device, non_blocking=True)
 
 
 def _call_of(node: OpNode) -> BoxCall:
-    return node.step.work([x.shape for x in node.operands], (None,) * len(node.shape))
+    return node.step.for_box([x.shape for x in node.operands], (None,) * len(node.shape))
 
 
-_RULES: OpTable[Callable[[_Search, OpNode, _Grid], Bounds | None]] = OpTable()
+_RULES: OpTable[Callable[[_BoundsSearch, OpNode, _Grid], Bounds | None]] = OpTable()
 
 
-def _constant(search: _Search, node: RecordNode, grid: _Grid) -> Bounds:
+def _constant(search: _BoundsSearch, node: RecordNode, grid: _Grid) -> Bounds:
     value = evaluate(node, ((0, 1),) * len(grid), keeps=False)
     return Bounds(value, value)
 
@@ -157,20 +165,20 @@ _RULES.add("fill fill_ zero_", _constant)
 
 
 @_RULES("alias detach expand clone _to_copy copy_")
-def _copied(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
+def _copied(search: _BoundsSearch, node: OpNode, grid: _Grid) -> Bounds:
     return intervals.cast(search.broadcast(node.operands[-1], grid), node.dtype, node.device)
 
 
 @_RULES("t transpose.int permute")
-def _permuted(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
+def _permuted(search: _BoundsSearch, node: OpNode, grid: _Grid) -> Bounds:
     order = node.step.run(_call_of(node), [torch.empty(tuple(range(len(grid))), device="meta")]).shape
     inner = tuple(grid[order.index(dim)] for dim in range(len(grid)))
     return search.bounds(node.operands[0], inner).each(lambda x: x.permute(order))
 
 
 @_RULES("view.default")
-def _reshaped(search: _Search, node: OpNode, grid: _Grid) -> Bounds | None:
-    """Only dims without blocks may be regrouped."""
+def _reshaped(search: _BoundsSearch, node: OpNode, grid: _Grid) -> Bounds | None:
+    """Bound a reshape, if it regroups only dims that have no blocks."""
 
     def places(shape: Sequence[int]) -> list[tuple[int, int]]:
         return [(math.prod(shape[:dim]), size) for dim, size in enumerate(shape)]
@@ -182,29 +190,29 @@ def _reshaped(search: _Search, node: OpNode, grid: _Grid) -> Bounds | None:
     return found.each(lambda x: x.reshape(search.shape(node, grid)))
 
 
-def _moved(search: _Search, node: OpNode, grid: _Grid, moves: dict[int, tuple[int, int]]) -> Bounds:
-    """Along each dim of `moves`, index `i` of the node is index `first + step * i` of its operand."""
+def _moved(search: _BoundsSearch, node: OpNode, grid: _Grid, moves: dict[int, tuple[int, int]]) -> Bounds:
+    """Bound a node whose index `i` is index `first + step * i` of its operand, along each dim of `moves`."""
     inner = list(grid)
     for dim, (first, step) in moves.items():
         table, scale, offset = search.along(node, grid, dim)
-        inner[dim] = _Blocks(table, step * scale, first + step * offset)
+        inner[dim] = _BlockIndices(table, step * scale, first + step * offset)
     return search.bounds(node.operands[0], tuple(inner))
 
 
 @_RULES("slice.Tensor")
-def _sliced(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
+def _sliced(search: _BoundsSearch, node: OpNode, grid: _Grid) -> Bounds:
     dim, first, step = slice_of(_call_of(node))
     is_all = node.shape[dim] == node.operands[0].shape[dim]
     return _moved(search, node, grid, {} if is_all else {dim: (first, step)})
 
 
 @_RULES("flip")
-def _flipped(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
+def _flipped(search: _BoundsSearch, node: OpNode, grid: _Grid) -> Bounds:
     return _moved(search, node, grid, {dim: (node.shape[dim] - 1, -1) for dim in _call_of(node)["dims"]})
 
 
 @_RULES("repeat")
-def _repeated(search: _Search, node: OpNode, grid: _Grid) -> Bounds | None:
+def _repeated(search: _BoundsSearch, node: OpNode, grid: _Grid) -> Bounds | None:
     repeats = _call_of(node)["repeats"]
     if any(blocks and count not in (1, size) for blocks, count, size in zip(grid, repeats, node.shape, strict=True)):
         return None
@@ -213,19 +221,19 @@ def _repeated(search: _Search, node: OpNode, grid: _Grid) -> Bounds | None:
 
 
 @_RULES("tril triu tril_ triu_")
-def _triangle(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
+def _triangle(search: _BoundsSearch, node: OpNode, grid: _Grid) -> Bounds:
     rows, columns = (search.indices(search.along(node, grid, dim)) for dim in (-2, -1))
     rows = rows + _call_of(node)["diagonal"]
     if "triu" in node.step.op.name():
         rows, columns = -rows, -columns
-    some = _on(node, columns.min(1)) <= _on(node, rows.max(1))[:, None]
-    every = _on(node, columns.max(1)) <= _on(node, rows.min(1))[:, None]
+    some = _to_device_of(node, columns.min(1)) <= _to_device_of(node, rows.max(1))[:, None]
+    every = _to_device_of(node, columns.max(1)) <= _to_device_of(node, rows.min(1))[:, None]
     zero = torch.zeros((), dtype=node.dtype, device=node.device)
-    return either(Bounds(zero, zero), search.bounds(node.operands[0], grid), some, every)
+    return select_bounds(Bounds(zero, zero), search.bounds(node.operands[0], grid), some, every)
 
 
 @_RULES("cat")
-def _concatenated(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
+def _concatenated(search: _BoundsSearch, node: OpNode, grid: _Grid) -> Bounds:
     dim, parts = _call_of(node)["dim"] % len(grid), [x for x in node.operands if math.prod(x.shape)]
     inner = *grid[:dim], search.along(node, grid, dim), *grid[dim + 1 :]
     found = search.bounds(parts[0], inner).each(lambda x: x.to(node.dtype))
@@ -235,7 +243,7 @@ def _concatenated(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
 
 
 @_RULES("constant_pad_nd")
-def _padded(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
+def _padded(search: _BoundsSearch, node: OpNode, grid: _Grid) -> Bounds:
     call = _call_of(node)
     value = torch.full((), call["value"], dtype=node.dtype, device=node.device)
     starts = {len(grid) - 1 - i: before for i, before in enumerate(call["pad"][::2])}
@@ -243,7 +251,8 @@ def _padded(search: _Search, node: OpNode, grid: _Grid) -> Bounds:
 
 
 @_RULES("index.Tensor index_select embedding gather")
-def _looked_up(search: _Search, node: OpNode, grid: _Grid) -> Bounds | None:
+def _looked_up(search: _BoundsSearch, node: OpNode, grid: _Grid) -> Bounds | None:
+    """Bound a look-up in a small table by the extremes of the whole table."""
     table = node.operands[0]
     if not search.is_small(table):
         return None
@@ -251,9 +260,9 @@ def _looked_up(search: _Search, node: OpNode, grid: _Grid) -> Bounds | None:
     return Bounds(low.amin(), high.amax())
 
 
-def _written(search: _Search, node: WriteNode, grid: _Grid) -> Bounds | None:
+def _written(search: _BoundsSearch, node: WriteNode, grid: _Grid) -> Bounds | None:
     base, value = node.operands
     if node.step.op is not torch.ops.aten.slice.Tensor:
         return None
-    dim, first, step = slice_of(node.step.work([node.shape], (None,) * len(grid)))
+    dim, first, step = slice_of(node.step.for_box([node.shape], (None,) * len(grid)))
     return search.overlaid(search.bounds(base, grid), node, grid, value, {dim: first}) if step == 1 else None

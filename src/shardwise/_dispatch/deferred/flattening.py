@@ -1,4 +1,4 @@
-"""A record as plain data, tensors and sizes, so that a call in a compiled graph can compute parts of it as it runs."""
+"""Flattens a record into plain data, tensors and sizes, so that a compiled graph can compute parts of it as it runs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from shardwise._torch.tracing import reproxied, size_hint
 
 
 class _Size(NamedTuple):
-    """Stands for the symbolic size at this position."""
+    """Stands for the symbolic size at this position of `FlatRecord.sizes`."""
 
     position: int
 
@@ -23,24 +23,31 @@ class _OpName(NamedTuple):
 
 
 class FlatNode(NamedTuple):
+    """One node of a record as plain data."""
+
     kind: type[RecordNode]
     operands: tuple[int, ...]
-    """Their positions among the nodes."""
+    """The positions of its operands among the nodes."""
     device: torch.device
     modes: CallModes
     data: Any
-    """A node's step, or the geometry and value of a fill, or the position of a source among the tensors."""
+    """This is the node's recorded call, the geometry and value of a fill, or a source's position among the tensors."""
 
 
 class FlatRecord(NamedTuple):
+    """A record in three parts: constants, and the tensors and sizes that a graph passes as arguments."""
+
     nodes: list[FlatNode]
-    """Each comes after its operands, so the result is the last."""
+    """Each node comes after its operands, so the result is the last."""
     sources: list[Tensor]
     sizes: list[int]
 
 
 def flatten_record(root: RecordNode, most: int) -> FlatRecord | None:
-    """None if a source has more than `most` elements, or if a node holds what no graph can pass on."""
+    """Flatten the record of `root`.
+
+    Return None if a source has more than `most` elements, or if a node holds what no graph can pass on.
+    """
     flat, positions, is_plain = FlatRecord([], [], []), dict[RecordNode, int](), True
 
     def plain(value: Any) -> Any:
@@ -69,7 +76,7 @@ def flatten_record(root: RecordNode, most: int) -> FlatRecord | None:
 
 
 def unflatten_record(flat: FlatRecord) -> RecordNode:
-    """The record has its own copies of the sources, since a graph reuses their memory."""
+    """Rebuild a record and return its root. It gets its own copies of the sources, since a graph reuses their memory."""
 
     def real(value: Any) -> Any:
         if type(value) is _Size:
@@ -92,7 +99,7 @@ def unflatten_record(flat: FlatRecord) -> RecordNode:
 
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    """Unlike a pytree's map, this goes into `torch.Size` and into subclasses of lists."""
+    """Apply `change` to every leaf. Unlike a pytree's map, this goes into `torch.Size` and into subclasses of lists."""
     if isinstance(value, dict):
         return {key: _mapped(change, item) for key, item in value.items()}
     if not isinstance(value, list | tuple) or isinstance(value, _Size | _OpName):

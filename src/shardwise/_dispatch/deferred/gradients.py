@@ -1,6 +1,6 @@
 """The autograd nodes of deferred tensors.
 
-A split op sends its gradient through the rows that it has had computed, and passes these nodes by. They serve every
+A split op sends its gradient through the rows that were computed for it, and bypasses these nodes. They serve every
 other use, such as a sum or a user's own Function. Each computes its operands whole again, and asks autograd for the
 derivative of its one op.
 """
@@ -23,7 +23,9 @@ from shardwise._torch.dispatcher import skipping_interception
 from shardwise._torch.functions import make_apply
 
 
-class _Deferred(torch.autograd.Function):
+class _DeferredOp(torch.autograd.Function):
+    """The autograd node of one recorded call."""
+
     @staticmethod
     def forward(
         ctx: Any, result: list[Tensor], node: RecordNode, edges: dict[int, Tensor], *operands: Tensor
@@ -50,6 +52,7 @@ class _Deferred(torch.autograd.Function):
 
 
 def _gradients(node: RecordNode, edges: dict[int, Tensor], grad: Tensor) -> dict[int, Tensor | None]:
+    """Run the node's op again on whole operands, and return the gradients of those in `edges`, by position."""
     values, again = [evaluate(x, (None,) * len(x.shape)) for x in node.operands], torch.is_grad_enabled()
     with ExitStack() as stack:
         for context in (skipping_interception(), torch.enable_grad(), outside_checkpoints()):
@@ -64,16 +67,16 @@ def _gradients(node: RecordNode, edges: dict[int, Tensor], grad: Tensor) -> dict
     return dict(zip(edges, found, strict=True))
 
 
-_deferred = make_apply(_Deferred, direct=True)
+_deferred_op = make_apply(_DeferredOp, direct=True)
 
 
 def give_history(result: Tensor, node: RecordNode, operands: Sequence[Tensor]) -> Tensor:
-    """Make `result`, which is new or the first of `operands`, the outcome of `node`'s op on those."""
+    """Have autograd take `result` for the outcome of `node`'s op on `operands`. It is new, or the first operand."""
     edges = {i: edge_to(x) for i, x in enumerate(operands) if x.requires_grad}
-    return _deferred([result], node, edges, *operands)
+    return _deferred_op([result], node, edges, *operands)
 
 
-class _Replaced(torch.autograd.Function):
+class _ReplaceHistory(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, value: Tensor) -> Tensor:
         ctx.mark_dirty(x)
@@ -85,5 +88,5 @@ class _Replaced(torch.autograd.Function):
         return None, grad
 
 
-replace_history = make_apply(_Replaced, direct=True)
-"""From now on, the gradient of the first tensor and of its views goes to the second."""
+replace_history = make_apply(_ReplaceHistory, direct=True)
+"""`replace_history(x, value)` sends the gradient of `x` and of its views to `value` from now on."""

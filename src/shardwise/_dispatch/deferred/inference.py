@@ -1,4 +1,4 @@
-"""What a call on plain tensors will give, and how its dims relate, found without running it."""
+"""Infers the shapes that a call on plain tensors will give, and how its dims relate, without running it."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -25,28 +25,33 @@ from shardwise._torch.tracing import active_fake_mode, reproxied, uncached_fake_
 _WHOLE = MeshInfo("plain", (), (0,), (), ()).whole
 _FACTORIZATIONS = {"cholesky", "cholesky_inverse", "inverse", "linalg_cholesky", "linalg_inv", "linalg_solve"}
 _FACTORIZATIONS |= {"linalg_lu_factor", "linalg_ldl_factor"}
-"""Programs catch their errors, to try again with a larger diagonal."""
+"""These ops are never deferred, because programs catch their errors to try again with a larger diagonal."""
 
 DimSources = tuple[tuple[int, int], ...] | None
-"""The operands, and their dims, of which a range of a result's dim reads the same range. None if it reads more."""
+"""The pairs of an operand's index and its dim, of which a range of a result's dim reads the same range.
+
+It is None if that range reads more. For the rows of `a @ b`, it is `((0, 0),)`.
+"""
 
 
 class CallInfo(NamedTuple):
+    """What is known of a call before it runs."""
+
     slots: list[ArgumentSlot]
-    """Where the tensors are among the arguments."""
+    """The places of the tensors among the arguments."""
     results: list[Geometry]
-    follows: list[list[DimSources]]
-    """For each dim of each result."""
+    dim_sources: list[list[DimSources]]
+    """The sources of each dim of each result."""
     container: type | None
-    """The type that holds the results, unless the op returns one tensor."""
+    """The type that holds the results, or None if the op returns one tensor."""
     size: ArgumentSlot | None
-    """The argument that is the result's shape."""
+    """The place of the argument that gives the result's shape, if there is one."""
     shares_memory: bool
     """Whether a result has the memory of an operand."""
 
 
 class _PlainCall(Call):
-    """As much of a call as a rule looks at."""
+    """A `Call` without any ShardTensor. It has just the attributes that a rule looks at."""
 
     def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._mode = active_fake_mode()
@@ -81,7 +86,10 @@ INFERRED: BoundedCache[Any, CallInfo | None] = BoundedCache(4096)
 
 
 def infer_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], autocast: Any) -> CallInfo | None:
-    """None if that takes values, or if the call is wrong or cannot wait. Torch then gives its own result or error."""
+    """Return what is known of a call, or None if that depends on values, or if the call is wrong or cannot wait.
+
+    The caller then runs it, and torch gives its own result or error.
+    """
     if active_fake_mode():  # its sizes are those of one trace
         return None if _depends_on_values(op, args) else _infer(_PlainCall(op, args, kwargs))
     key = id(op), torch.get_default_dtype(), autocast, _key_of(args), _key_of(tuple(kwargs.items()))
@@ -92,7 +100,10 @@ def infer_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], auto
 
 
 def _depends_on_values(op: OpOverload, args: Sequence[Any]) -> bool:
-    """Whether the result's shape does. Fake tensors do not fail then, but make a symbol that no node would give."""
+    """Return whether the result's shape depends on values.
+
+    Fake tensors do not fail then, but make a symbol that no node would give.
+    """
     if op is torch.ops.aten.index.Tensor:
         return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
     return torch.Tag.dynamic_output_shape in op.tags
@@ -105,7 +116,7 @@ def _key_of(value: Any) -> Any:
 
 
 def _must_run_now(call: _PlainCall) -> bool:
-    """A record would raise an error late, make a sparse gradient dense, or lose a quantized result's scale."""
+    """Return whether deferring would raise an error late, make a sparse gradient dense, or lose a quantized scale."""
     name, parameters = call.op.overloadpacket.__name__, parameters_of(call.op)
     is_sparse = any(call[flag] for flag in ("sparse", "sparse_grad") if flag in parameters)
     checks = name in _FACTORIZATIONS or ("check_errors" in parameters and call["check_errors"])
@@ -130,7 +141,7 @@ def _infer(call: _PlainCall) -> CallInfo | None:
     rule = rule_for_write(call.op) if call.operands else None
     dims = rule and rule.relate(call)
 
-    def follows(result: int, dim: int) -> DimSources:
+    def dim_sources(result: int, dim: int) -> DimSources:
         size = results[result].shape[dim]
         if not dims or not may_split(call, dims, label := dims.outputs[result][dim], size):
             return None
@@ -140,7 +151,7 @@ def _infer(call: _PlainCall) -> CallInfo | None:
     return CallInfo(
         [operand.slot for operand in call.operands],
         results,
-        [[follows(i, dim) for dim in range(len(out.shape))] for i, out in enumerate(results)],
+        [[dim_sources(i, dim) for dim in range(len(out.shape))] for i, out in enumerate(results)],
         None if isinstance(result, Tensor) else type(result),
         call.slot(rule.size) if rule and rule.size else None,
         call.shares_memory,

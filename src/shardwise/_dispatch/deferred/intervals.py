@@ -1,4 +1,4 @@
-"""The bounds of an elementwise op's result, from those of its operands.
+"""Interval arithmetic: computes the bounds of an elementwise op's result from the bounds of its operands.
 
 The op itself runs on the bounds, in their dtype and on their device, so it rounds as it does for the real values.
 """
@@ -21,7 +21,7 @@ _SELECTING = {"where", "masked_fill"}
 _ARITHMETIC = "add sub rsub mul neg abs square minimum maximum clamp clamp_min clamp_max floor ceil relu"
 _LOGIC = "lt le gt ge logical_not logical_and logical_or logical_xor"
 _MONOTONIC = {*_ARITHMETIC.split(), *_LOGIC.split(), *_SELECTING}
-"""On either side of zero, these rise or fall with each operand while the others stay the same."""
+"""On either side of zero, these ops rise or fall with each operand while the others stay the same."""
 _BITWISE = {"bitwise_not", *(kind + name for kind in ("", "i", "bitwise_") for name in ("and", "or", "xor"))}
 
 
@@ -35,7 +35,8 @@ class Bounds(NamedTuple):
         return Bounds(change(self.low), change(self.high))
 
 
-def anything(dtype: torch.dtype, device: torch.device) -> Bounds:
+def unbounded(dtype: torch.dtype, device: torch.device) -> Bounds:
+    """Return the bounds that hold for any value of `dtype`."""
     if dtype is torch.bool or dtype.is_floating_point:
         ends = (False, True) if dtype is torch.bool else (torch.nan, torch.nan)
     else:
@@ -43,13 +44,14 @@ def anything(dtype: torch.dtype, device: torch.device) -> Bounds:
     return Bounds(*(torch.full((), end, dtype=dtype, device=device) for end in ends))
 
 
-def either(a: Bounds, b: Bounds, some: Tensor, every: Tensor) -> Bounds:
-    """The bounds of blocks in which `some` or `every` element is within `b`, and the others are within `a`."""
+def select_bounds(a: Bounds, b: Bounds, some: Tensor, every: Tensor) -> Bounds:
+    """Return the bounds of blocks in which `some` or `every` element is within `b`, and the others are within `a`."""
     low, high = torch.minimum(a.low, b.low).where(some, a.low), torch.maximum(a.high, b.high).where(some, a.high)
     return Bounds(b.low.where(every, low), b.high.where(every, high))
 
 
-def rule_for(node: OpNode) -> Callable[[OpNode, Sequence[Bounds]], Bounds] | None:
+def elementwise_rule(node: OpNode) -> Callable[[OpNode, Sequence[Bounds]], Bounds] | None:
+    """Return the function that bounds this node's result, or None if its op has none."""
     name, step = _name_of(node), node.step
     if name in ("eq", "ne"):
         return _compared
@@ -64,7 +66,7 @@ def rule_for(node: OpNode) -> Callable[[OpNode, Sequence[Bounds]], Bounds] | Non
 
 
 def _is_wide(node: OpNode) -> bool:
-    """Whether its dtype holds a divisor without wrapping or overflowing."""
+    """Return whether the node's dtype holds a divisor without wrapping or overflowing."""
     return node.dtype.itemsize >= 4
 
 
@@ -73,24 +75,28 @@ def _name_of(node: OpNode) -> str:
 
 
 def cast(bounds: Bounds, dtype: torch.dtype, device: torch.device) -> Bounds:
+    """Return the bounds of the values after they have been converted to `dtype` and `device`."""
     bounds = bounds.each(lambda x: x.to(device, non_blocking=device.type != "cpu"))
     if bounds.low.dtype is dtype:
         return bounds
     points = _points(bounds)
-    found = _unless_nan([bounds], Bounds(points.to(dtype).amin(0), points.to(dtype).amax(0)))
-    return _unless(_wraps(points.double(), dtype).any(0), found) if _is_integer(dtype) else found
+    found = _unbounded_if_nan([bounds], Bounds(points.to(dtype).amin(0), points.to(dtype).amax(0)))
+    return _unbounded_where(_wraps(points.double(), dtype).any(0), found) if _is_integer(dtype) else found
 
 
 def _points(bounds: Bounds) -> Tensor:
-    """Stacks the values at which a monotonic op may have an extreme: both ends, and the value closest to zero."""
+    """Stack the values at which a monotonic op may have an extreme: both ends, and the value closest to zero."""
     low, high = bounds
     return torch.stack([low, high] if low.dtype is torch.bool else [low, high, low.clamp(min=0).minimum(high)])
 
 
 def _at_extremes(node: OpNode, operands: Sequence[Bounds]) -> Bounds:
-    """Each operand's points go along a dim of their own in front, so one call tries all their combinations."""
+    """Bound a monotonic op by running it on all combinations of its operands' extreme points.
+
+    Each operand's points go along a dim of their own in front, so one call tries them all.
+    """
     step, count, ndim = node.step, len(operands), len(node.shape)
-    work, front = step.work([x.shape for x in node.operands], (None,) * ndim), tuple(range(count))
+    call, front = step.for_box([x.shape for x in node.operands], (None,) * ndim), tuple(range(count))
 
     def spread(i: int, bounds: Bounds) -> Tensor:
         if not bounds.low.ndim:  # this is exact, and more dims would change how its dtype is promoted
@@ -102,22 +108,23 @@ def _at_extremes(node: OpNode, operands: Sequence[Bounds]) -> Bounds:
             node.modes.enter(stack, node.device)
             if step.op._schema.is_mutable:
                 tensors = [torch.broadcast_tensors(*tensors)[0].contiguous().clone(), *tensors[1:]]
-            return step.run(work, tensors)
+            return step.run(call, tensors)
 
     points = [spread(i, bounds) for i, bounds in enumerate(operands)]
     values = run(points).to(node.dtype)
     found = Bounds(values.amin(front), values.amax(front))
     if _is_integer(node.dtype):
         exact = run([x if x.dtype is torch.bool and _name_of(node) in _SELECTING else x.double() for x in points])
-        found = _unless(_wraps(exact, node.dtype).amax(front), found)
-    return found if _name_of(node) in _SELECTING else _unless_nan(operands, found)
+        found = _unbounded_where(_wraps(exact, node.dtype).amax(front), found)
+    return found if _name_of(node) in _SELECTING else _unbounded_if_nan(operands, found)
 
 
 def _compared(node: OpNode, operands: Sequence[Bounds]) -> Bounds:
+    """Bound the result of `eq` or `ne`."""
     a, (low, high) = operands[0], operands[1] if len(operands) > 1 else [node.step.args[1]] * 2
     must, may = (a.low >= high) & (a.high <= low), (a.low <= high) & (a.high >= low)
     found = Bounds(must, may) if _name_of(node) == "eq" else Bounds(~may, ~must)
-    return _unless_nan(operands, found).each(lambda x: x.to(node.dtype))
+    return _unbounded_if_nan(operands, found).each(lambda x: x.to(node.dtype))
 
 
 def _is_integer(dtype: torch.dtype) -> bool:
@@ -125,18 +132,18 @@ def _is_integer(dtype: torch.dtype) -> bool:
 
 
 def _wraps(exact: Tensor, dtype: torch.dtype) -> Tensor:
-    """Whether these float64 values may not fit into `dtype`. Their own rounding needs a margin for int64."""
+    """Return where these float64 values may not fit into `dtype`. Their own rounding needs a margin for int64."""
     info = torch.iinfo(dtype)
     return ~((exact >= max(info.min, -(2.0**62))) & (exact <= min(info.max, 2.0**62)))
 
 
-def _unless_nan(operands: Sequence[Bounds], found: Bounds) -> Bounds:
+def _unbounded_if_nan(operands: Sequence[Bounds], found: Bounds) -> Bounds:
     for low, high in operands:
         if low.is_floating_point():
-            found = _unless((low.isnan() | high.isnan()).to(found.low.device), found)
+            found = _unbounded_where((low.isnan() | high.isnan()).to(found.low.device), found)
     return found
 
 
-def _unless(is_unknown: Tensor, found: Bounds) -> Bounds:
-    low, high = anything(found.low.dtype, found.low.device)
+def _unbounded_where(is_unknown: Tensor, found: Bounds) -> Bounds:
+    low, high = unbounded(found.low.dtype, found.low.device)
     return Bounds(low.where(is_unknown, found.low), high.where(is_unknown, found.high))

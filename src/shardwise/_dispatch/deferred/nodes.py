@@ -1,4 +1,4 @@
-"""The record of a deferred tensor: nodes that never change their values, and that can compute any box of them."""
+"""The nodes of a record. A node's value never changes, and it can compute any box of that value."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwise._dispatch.call import Geometry
 from shardwise._dispatch.deferred.inference import CallInfo
-from shardwise._dispatch.deferred.ranges import RANGES, Box, BoxCall, by_labels, lengths, written_through
+from shardwise._dispatch.deferred.ranges import RANGES, Box, BoxCall, boxes_for_write, lengths, narrow_by_labels
 from shardwise._layout.guessing import is_large
 from shardwise._layout.sizes import dense_strides
 from shardwise._plan_seam import in_plan_returns
@@ -26,7 +26,7 @@ from shardwise._torch.tensors import lazy_clone
 from shardwise._torch.tracing import active_fake_mode, is_traced, traced_snapshot
 
 Run = Callable[..., Tensor]
-"""From the boxes that a node reads of its operands, to a box of its own."""
+"""Computes a box of a node from the boxes that it reads of its operands."""
 
 COPIED_BYTES = 1 << 18
 """A smaller source is copied at once. It so keeps its address when it is written, and stays fit for any kernel."""
@@ -45,7 +45,7 @@ class BoxPlan(NamedTuple):
 
 
 class CallModes(NamedTuple):
-    """The settings under which a call was made, and under which it is therefore computed."""
+    """The autocast and inference modes under which a call was made, and under which it is therefore computed."""
 
     autocast: torch.dtype | None
     inference: bool
@@ -68,10 +68,10 @@ class CallModes(NamedTuple):
 
 
 class RecordNode:
-    """A value that is yet to be computed. Its operands have lower numbers."""
+    """A value that is yet to be computed. Nodes are numbered as they are made, so operands have lower numbers."""
 
     is_view = False
-    """Whether computing it takes no memory."""
+    """Whether computing this node takes no memory."""
 
     def __init__(
         self, geometry: Geometry, device: torch.device, operands: Sequence[RecordNode], needs_grad: bool
@@ -82,20 +82,21 @@ class RecordNode:
         self.modes, self.hooks = CallModes.now(device), None if active_fake_mode() else saved_tensor_hooks()
         self.depth: int = 1 + max((x.depth for x in operands), default=0)
         self.is_heavy: bool = is_large(self.shape, self.dtype.itemsize) or any(x.is_heavy for x in operands)
-        """Whether computing it whole takes a large tensor."""
+        """Whether computing this node whole makes a large tensor, as its result or on the way."""
         self.edge: Tensor | None = None
-        """If the gradient leaves the record here, a tensor of this shape whose history it goes into."""
+        """If the gradient leaves the record at this node, a tensor of its shape into whose history the gradient goes.
+        """
         self.kept: dict[Hashable, tuple[Box, Tensor]] = {}
-        """Boxes that have been computed, by the layout of their sources' gradients, or by None without any."""
+        """The boxes that have been computed. The key is the layout of the sources' gradients, or None without any."""
         self.summed: dict[Hashable, Tensor] = {}
-        """`edge`, for each of those layouts."""
+        """For each of those layouts, `edge` behind the `to_local` that sums the ranks' gradients."""
         self.is_held = False
         """Whether the program has a tensor of this value."""
         self.keeps_whole = False
         self.was_asked = self.was_whole = False
         """Whether it has been asked for whole, and whether it has been computed whole for any reason."""
         self.times_cut = 0
-        """How often a box of it has been cut from a larger one, which its op had to compute."""
+        """The number of times that its op had to compute a larger box than was asked for."""
 
     @property
     def geometry(self) -> Geometry:
@@ -106,17 +107,17 @@ class RecordNode:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def plan(self, box: Box) -> BoxPlan:
-        """How to compute `box`: the box that results, which may be larger, those read of the operands, and the work."""
+        """Plan how to compute `box` of this node's value."""
         raise NotImplementedError
 
     def release(self) -> None:
-        """The program has no tensor of this value any more."""
+        """Note that the program has no tensor of this value any more, and drop the box that was kept for it."""
         self.is_held = False
         if not self.keeps_whole:
             self.kept.pop(None, None)
 
     def record(self) -> set[RecordNode]:
-        """This node, and all that it is computed from."""
+        """Return this node, and all nodes that it is computed from."""
         found, nodes = {self}, [self]
         while nodes:
             new = [x for x in nodes.pop().operands if x not in found]
@@ -126,7 +127,7 @@ class RecordNode:
 
 
 class SourceNode(RecordNode):
-    """A real tensor, with the values that it has now, whatever is written to it later."""
+    """A snapshot of a real tensor, which keeps its values whatever is written to the tensor later."""
 
     is_view = True
 
@@ -138,7 +139,7 @@ class SourceNode(RecordNode):
 
     @property
     def extra_bytes(self) -> int:
-        """The memory that may be alive for the record's sake alone. That of a weight is not, until it is updated."""
+        """The bytes that may be alive only for the record's sake. Those of a weight are not, until it is updated."""
         if self._weight and self._weight[0]._version == self._weight[1]:
             return 0
         return without_repeats(self.value).nbytes
@@ -159,7 +160,10 @@ class MaterializedNode(SourceNode):
 
 
 def _snapshot(x: Tensor) -> Tensor:
-    """Torch copies a lazy clone's memory only if either tensor is written. It cannot see a write by NumPy, though."""
+    """Copy `x`, lazily where that is safe.
+
+    Torch copies a lazy clone's memory only if either tensor is written, but it cannot see a write by NumPy.
+    """
     if is_traced(x):
         return traced_snapshot(x)
     storage, own = x.untyped_storage(), without_repeats(x)
@@ -175,7 +179,7 @@ def _is_allocated_by_torch(storage: torch.UntypedStorage) -> bool:
 
 
 class FillNode(RecordNode):
-    """One value throughout, or with None any values."""
+    """A tensor that has one value throughout, or that is uninitialised if `value` is None."""
 
     def __init__(self, geometry: Geometry, device: torch.device, value: Any) -> None:
         super().__init__(geometry, device, (), False)
@@ -193,7 +197,7 @@ class FillNode(RecordNode):
 
 
 class RecordedCall(NamedTuple):
-    """One result of an aten call, whose tensors have been taken out."""
+    """An aten call without its tensors, and the index of the one of its results that a node stands for."""
 
     op: OpOverload
     args: Sequence[Any]
@@ -210,21 +214,22 @@ class RecordedCall(NamedTuple):
             slot.put(args, kwargs, None)
         return RecordedCall(op, args, kwargs, inferred, result)
 
-    def work(self, shapes: Sequence[Sequence[int]], box: Box) -> BoxCall:
-        """For operands of these shapes."""
+    def for_box(self, shapes: Sequence[Sequence[int]], box: Box) -> BoxCall:
+        """Change the call, whose operands have these shapes, so that it gives `box` of its result."""
         op, inferred = self.op, self.inferred
-        work = BoxCall(op, list(self.args), dict(self.kwargs), shapes, inferred.results[self.result].shape, box)
-        by_labels(work, inferred.follows[self.result])
+        call = BoxCall(op, list(self.args), dict(self.kwargs), shapes, inferred.results[self.result].shape, box)
+        narrow_by_labels(call, inferred.dim_sources[self.result])
         if across := RANGES.find(op):
-            across(work)
+            across(call)
         if inferred.size:
-            inferred.size.put(work.args, work.kwargs, lengths(work.given, work.shape))
-        return work
+            inferred.size.put(call.args, call.kwargs, lengths(call.given, call.shape))
+        return call
 
-    def run(self, work: BoxCall, tensors: Sequence[Tensor]) -> Tensor:
-        if work.run:
-            return work.run(*tensors)
-        args, kwargs = list(work.args), dict(work.kwargs)
+    def run(self, call: BoxCall, tensors: Sequence[Tensor]) -> Tensor:
+        """Run what `for_box` has returned, on the boxes that it reads."""
+        if call.run:
+            return call.run(*tensors)
+        args, kwargs = list(call.args), dict(call.kwargs)
         for slot, x in zip(self.inferred.slots, tensors, strict=True):
             slot.put(args, kwargs, x)
         result = cpp_binding_of(self.op)(*args, **kwargs)
@@ -232,7 +237,7 @@ class RecordedCall(NamedTuple):
 
 
 class OpNode(RecordNode):
-    """The result of an op. One that works in place stands for what it makes of a copy."""
+    """The result of an op. An op that works in place is applied to a copy."""
 
     def __init__(self, step: RecordedCall, device: torch.device, operands: Sequence[RecordNode], tracks: bool) -> None:
         super().__init__(step.inferred.results[step.result], device, operands, tracks and _any_needs_grad(operands))
@@ -243,18 +248,18 @@ class OpNode(RecordNode):
             self.is_heavy = is_large(self.shape, self.dtype.itemsize)
 
     def plan(self, box: Box) -> BoxPlan:
-        work = self.step.work([x.shape for x in self.operands], box)
+        call = self.step.for_box([x.shape for x in self.operands], box)
 
         def run(*tensors: Tensor) -> Tensor:
             if self.step.op._schema.is_mutable:
                 tensors = tensors[0].clone(), *tensors[1:]
-            return self.step.run(work, tensors).to(self.dtype)  # the default dtype may have changed
+            return self.step.run(call, tensors).to(self.dtype)  # the default dtype may have changed
 
-        return BoxPlan(tuple(work.given), [tuple(read) for read in work.reads], run)
+        return BoxPlan(tuple(call.given), [tuple(read) for read in call.reads], run)
 
 
 class WriteNode(RecordNode):
-    """`base`, with `value` in the place of the view that `step` takes of it."""
+    """The value of `base` after `value` has been written to the view of it that `step` takes."""
 
     def __init__(self, base: RecordNode, step: RecordedCall, value: RecordNode) -> None:
         super().__init__(base.geometry, base.device, (base, value), _any_needs_grad([base, value]))
@@ -262,19 +267,19 @@ class WriteNode(RecordNode):
 
     def plan(self, box: Box) -> BoxPlan:
         step, (_, value) = self.step, self.operands
-        work = step.work([self.shape], (None,) * len(value.shape))
-        given, read = written_through(work, step.inferred.follows[0], box)
+        call = step.for_box([self.shape], (None,) * len(value.shape))
+        given, read = boxes_for_write(call, step.inferred.dim_sources[0], box)
 
         def run(base: Tensor, value: Tensor) -> Tensor:
             base = base.clone()
-            step.run(work, [base]).copy_(value)
+            step.run(call, [base]).copy_(value)
             return base
 
         return BoxPlan(given, [given, read], run)
 
 
 class ElementwiseNode(RecordNode):
-    """An elementwise function of nodes that have one shape."""
+    """An elementwise function of nodes that have one shape. It gives the first one's values another history."""
 
     is_view = True
 

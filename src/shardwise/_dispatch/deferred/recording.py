@@ -1,4 +1,7 @@
-"""Where ops on deferred tensors arrive: above autograd, and below it for views and for what is not recorded."""
+"""The entry points of ops on deferred tensors, which decide whether a call is recorded or run.
+
+Calls are recorded above autograd. Views, and the calls that are not recorded, arrive again below it.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -48,16 +51,17 @@ from shardwise._torch.functions import in_function_forward
 from shardwise._torch.tracing import TRACED_TYPES, active_fake_mode
 from shardwise._torch.transforms import in_forward_ad
 
-LONGEST = 96
-"""A chain of so many calls is computed, since a loop could otherwise record without end."""
-MOST_HELD = 4
-"""So is a record whose sources take so many times the memory of its largest value."""
+MAX_DEPTH = 96
+"""A chain of more calls than this is computed, since a loop could otherwise record without end."""
+MAX_SOURCE_RATIO = 4
+"""A record is also computed if its sources take more than so many times the memory of its largest value."""
 
 _RECORDABLE = Tensor, nn.Parameter, Deferred, *TRACED_TYPES
 _FILLS = {"empty": None, "zeros": 0, "ones": 1, "full": None}
 
 
-def concerns_deferred(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def involves_deferred(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Return whether a call has a deferred operand, or is made where its result may be deferred."""
     for x in (*args, *kwargs.values()) if kwargs else args:
         if type(x) is Deferred or (type(x) is list and Deferred in map(type, x)):
             return True
@@ -65,7 +69,11 @@ def concerns_deferred(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 
 def above_autograd(op: OpOverload, keys: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """NotImplemented if this is an op on split tensors, to which a deferred one is plain."""
+    """Record or run a call.
+
+    Return NotImplemented if it is for the usual dispatch of split tensors to handle, which treats a deferred operand as
+    a plain one.
+    """
     operands = tensor_arguments(op, args, kwargs)
     if any(type(x) is ShardTensor for _, _, x in operands):
         if SCOPE.deferring is not None:
@@ -73,7 +81,7 @@ def above_autograd(op: OpOverload, keys: Any, args: Sequence[Any], kwargs: dict[
                 return op(*args, **kwargs)
         return beside_split_operands(op, args, kwargs, operands)
     with without_recording():
-        result = _recorded(op, args, kwargs, operands)
+        result = _try_record(op, args, kwargs, operands)
     if result is not NotImplemented:
         return result
     with skipping_interception(), DisableTorchFunction():
@@ -94,7 +102,7 @@ def _give_memory_to_targets(op: OpOverload, operands: list[TensorArgument]) -> N
 
 @cache
 def _can_record(op: OpOverload) -> bool:
-    """Whether it depends on nothing but its arguments, and writes to none but the first."""
+    """Return whether the op depends on nothing but its arguments, and writes to none but the first."""
     written = [p.position for p in parameters_of(op).values() if p.written and op._schema.is_mutable]
     is_special = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & set(op.tags) or out_names(op)
     results = [str(result.type) for result in op._schema.returns]
@@ -107,7 +115,8 @@ def _can_record(op: OpOverload) -> bool:
     )
 
 
-def _recorded(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: list[TensorArgument]) -> Any:
+def _try_record(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: list[TensorArgument]) -> Any:
+    """Record the call and return its results, or return NotImplemented if it should run now."""
     tensors = [x for _, _, x in operands]
     if op is torch.ops.aten._unsafe_view.default and type(args[0]) is Deferred:
         return torch.ops.aten.view.default(*args)
@@ -121,7 +130,7 @@ def _recorded(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], opera
         return NotImplemented
     name = op.overloadpacket.__name__.removeprefix("new_").removesuffix("_like").removesuffix("_strided")
     if name in _FILLS:
-        return _filled(name, args[-1] if name == "full" else _FILLS[name], found.results[0], device, tensors)
+        return _record_fill(name, args[-1] if name == "full" else _FILLS[name], found.results[0], device, tensors)
     if not _may_defer(tensors):
         return NotImplemented
     tracks = torch.is_grad_enabled()
@@ -133,7 +142,7 @@ def _recorded(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], opera
     if _is_too_costly(made[0]):
         return NotImplemented
     if writes:
-        return _written(tensors, made[0])
+        return _record_write(tensors, made[0])
     results = [
         give_history(new_deferred(node), node, tensors) if node.needs_grad else new_deferred(node) for node in made
     ]
@@ -150,7 +159,10 @@ def _are_recordable(operands: list[TensorArgument]) -> bool:
 
 
 def _may_defer(tensors: list[Tensor]) -> bool:
-    """A real tensor enters a record only by the model's own call. Elsewhere it may be a piece, or a gradient."""
+    """Return whether a call on these tensors may be deferred here.
+
+    A real tensor enters a record only by the model's own call, since elsewhere it may be a piece, or a gradient.
+    """
     if SCOPE.deferring is not None:
         return True
     is_closed = all(type(x) is Deferred or not (x.ndim or x.requires_grad) for x in tensors)
@@ -160,7 +172,10 @@ def _may_defer(tensors: list[Tensor]) -> bool:
 def _device_of(
     args: Sequence[Any], kwargs: dict[str, Any], op: OpOverload, tensors: list[Tensor]
 ) -> torch.device | None:
-    """The result's. None for a copy to the host, which is made to free memory now, or to be waited for later."""
+    """Return the result's device, or None if the call must run now.
+
+    So must a copy to the host, which is made to free memory now, or to be waited for later.
+    """
     given = next((x.device for x in tensors if x.ndim or not x.is_cpu), torch.device("cpu"))
     device = kwargs.get("device") or given
     if op is torch.ops.aten.copy_.default and args[1].device != device:
@@ -170,8 +185,12 @@ def _device_of(
     return device if device.type == "cpu" or device.index is not None else torch.empty(0, device=device).device
 
 
-def _filled(name: str, value: Any, result: Geometry, device: torch.device, tensors: list[Tensor]) -> Any:
-    """These read no operand. C++ makes an empty tensor in order to write to its address."""
+def _record_fill(name: str, value: Any, result: Geometry, device: torch.device, tensors: list[Tensor]) -> Any:
+    """Handle an op such as `zeros_like`, which reads no operand's values.
+
+    An empty tensor is deferred only if the model has asked for it, since C++ makes one in order to write to its
+    address.
+    """
     is_asked_for = SCOPE.deferring is not None and (name != "empty" or "empty" in SCOPE.deferring)
     if is_asked_for and is_large(result.shape, result.dtype.itemsize):
         return new_deferred(FillNode(result, device, value))
@@ -179,7 +198,7 @@ def _filled(name: str, value: Any, result: Geometry, device: torch.device, tenso
 
 
 def _is_worth_deferring(found: CallInfo, tensors: list[Tensor]) -> bool:
-    """If a result is large, or if rows of it need only rows of a large tensor that is deferred."""
+    """Return whether a result is large, or whether rows of it need only rows of a large tensor that is deferred."""
     if any(is_large(out.shape, out.dtype.itemsize) for out in found.results):
         return True
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors) and not active_fake_mode():
@@ -188,21 +207,25 @@ def _is_worth_deferring(found: CallInfo, tensors: list[Tensor]) -> bool:
         heavy = [type(x) is Deferred and aliases_of(x).is_heavy(x) for x in tensors]
     return any(
         heavy[operand] and guard_or_false(size > 1)
-        for size, places in zip(found.results[0].shape, found.follows[0], strict=True)
+        for size, places in zip(found.results[0].shape, found.dim_sources[0], strict=True)
         for operand, _ in places or ()
     )
 
 
 def _is_too_costly(node: RecordNode) -> bool:
+    """Return whether the record has grown too deep, or keeps too much memory alive."""
     if active_fake_mode():  # a graph holds no source for a record's sake
-        return node.depth > LONGEST
+        return node.depth > MAX_DEPTH
     record = node.record()
     largest = max(x.nbytes for x in record if x.is_heavy or not isinstance(x, SourceNode))
-    return node.depth > LONGEST or sum(x.extra_bytes for x in record if isinstance(x, SourceNode)) > MOST_HELD * largest
+    return (
+        node.depth > MAX_DEPTH
+        or sum(x.extra_bytes for x in record if isinstance(x, SourceNode)) > MAX_SOURCE_RATIO * largest
+    )
 
 
 def _can_write(tensors: list[Tensor]) -> bool:
-    """Whether the write can be recorded. If it changes a gradient, it must be one that autograd follows."""
+    """Return whether a write can be recorded. If it changes a gradient, it must be one that autograd follows."""
     target: Any = tensors[0]
     aliases, view = aliases_of(target), target._view
     if aliases.node is None or (aliases.stored is not None and aliases.is_traced) or not view.is_writable:
@@ -213,7 +236,7 @@ def _can_write(tensors: list[Tensor]) -> bool:
     return not is_tracked or (torch.is_grad_enabled() and view.tracks)
 
 
-def _written(tensors: list[Tensor], value: RecordNode) -> Tensor:
+def _record_write(tensors: list[Tensor], value: RecordNode) -> Tensor:
     target: Any = tensors[0]
     if value.needs_grad:
         give_history(target, value, tensors)
@@ -228,7 +251,7 @@ def _below_autograd(op: OpOverload, types: Sequence[type], args: Sequence[Any], 
     if any(kind not in _RECORDABLE for kind in types):
         return NotImplemented
     with DisableTorchFunction():
-        if op in RECORDED and (views := _views(op, args, kwargs)) is not None:
+        if op in RECORDED and (views := _record_views(op, args, kwargs)) is not None:
             return views
         if (
             op in REDUCTIONS
@@ -242,10 +265,11 @@ def _below_autograd(op: OpOverload, types: Sequence[type], args: Sequence[Any], 
 IMPL.dispatch_deferred = _below_autograd
 
 
-def _views(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _record_views(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Return the results of a view op as deferred aliases of its operand, or None if they cannot be recorded."""
     x, aliases = args[0], aliases_of(args[0])
-    found = infer_call(op, args, kwargs, None) if aliases.node is not None and x._view.depth < LONGEST else None
-    if found is None or len(found.results) > LONGEST:
+    found = infer_call(op, args, kwargs, None) if aliases.node is not None and x._view.depth < MAX_DEPTH else None
+    if found is None or len(found.results) > MAX_DEPTH:
         return None
     results = [
         aliases.new_tensor(view, out._replace(offset=x.storage_offset() + out.offset), x)
@@ -255,7 +279,11 @@ def _views(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _on_whole_tensors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The schemas of collectives and of the unsafe views do not say that they write, or share memory."""
+    """Compute the deferred operands, and run the op on them.
+
+    An operand that is written or viewed gets memory for good. That includes the operands of collectives and of the
+    unsafe views, whose schemas do not say so.
+    """
     reshapes = torch.Tag.inplace_view in op.tags
     is_view = op.is_view or reshapes or "unsafe_" in op.name()
     needs_memory = is_view or is_distributed(op)
@@ -269,6 +297,6 @@ def _on_whole_tensors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
     with nullcontext() if is_view else tracking_versions():
         result = op(*args, **kwargs)
     for key in written & tensors.keys():
-        aliases_of(tensors[key]).follow(tensors[key], wholes[key])
+        aliases_of(tensors[key]).update_geometry(tensors[key], wholes[key])
     originals = {id(wholes[key]): tensors[key] for key in written & tensors.keys()}
     return tree_map_only(Tensor, lambda x: originals.get(id(x), x), result) if originals else result

@@ -1,4 +1,13 @@
-"""x"""
+"""Handles the three cases in which a deferred tensor beside a split operand is more than a plain operand.
+
+- Split values are written into it. It then becomes a ShardTensor.
+- It is a table that a split index reads, as the edges of a mesh read the features of its nodes. The ranks then share
+  out its rows.
+- An elementwise op builds a mask from split vectors, such as padding or the documents' ids. The mask has a row and a
+  column for each token, so a piece of it grows with the square of the tokens. The vectors are therefore gathered, and
+  the mask is deferred. That choice rests on shapes and dtypes, never on whether an operand is deferred, since that may
+  differ between ranks.
+"""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -39,12 +48,17 @@ aten = torch.ops.aten
 _BIASES = {"add", "sub", "where", "masked_fill", "minimum"}
 _LOGIC = {f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "xor")}
 _MASK_OPS = {*_BIASES, *_LOGIC, "eq", "ne", "lt", "le", "gt", "ge", "mul", "maximum"}
+"""The elementwise ops with which models build masks."""
 
 
 def beside_split_operands(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: list[TensorArgument]
 ) -> Any:
-    """A deferred tensor becomes a ShardTensor when split values are written into it. So does a copy that gets them."""
+    """Prepare a call that has both deferred and split operands.
+
+    Return NotImplemented if it is to run as usual. A deferred tensor becomes a ShardTensor when split values are
+    written into it, and so does a copy that gets them.
+    """
     split = [x for _, _, x in operands if type(x) is ShardTensor and x._spec.layout.splits]
     if (
         split
@@ -67,10 +81,12 @@ def beside_split_operands(
 
 
 def _layout_for(shape: Sequence[int], split: list[ShardTensor], written: Deferred | None = None) -> Layout:
-    """That of an operand of this shape. Or else with the cuts of the input, or an operand, that has a dim as long.
+    """Choose the layout for a deferred tensor of `shape` that gets values from the operands `split`.
 
-    Failing those, it is split along the dims in which the view `written` gets split values. So it is if that view is a
-    box, and its values are split along other dims: a spectrum's are, until the inverse transform moves them back.
+    It is that of an operand of the same shape, or else has the cuts of the model's input, or of an operand, with a dim
+    as long. Failing those, the tensor is split along the dims in which its view `written` gets split values. That is
+    also done if this view is a box, and its values are split along other dims, as a spectrum's are until the inverse
+    transform moves them back.
     """
     layouts = [x._spec.layout.reduced for x in split]
     for x, layout in zip(split, layouts, strict=True):
@@ -90,7 +106,7 @@ def _layout_for(shape: Sequence[int], split: list[ShardTensor], written: Deferre
 
 
 def _layout_for_table(op: OpOverload, args: Sequence[Any]) -> Layout | None:
-    """The layout in which the ranks should share out the rows of `args[0]`, and then fetch those that they need.
+    """Return the layout in which the ranks should share out the rows of `args[0]`, and then fetch those that they need.
 
     None unless `op` is a look-up in a large table. A table with more rows than are looked up, such as a vocabulary, is
     not worth the collectives.
@@ -120,7 +136,7 @@ def _dim_and_index(op: OpOverload, args: Sequence[Any]) -> tuple[int, Tensor] | 
 
 
 def _builds_mask(op: OpOverload, tensors: Sequence[Tensor]) -> bool:
-    """Whether a call of an op that `may_build_mask` does. Whether a gradient is needed is for the caller to check."""
+    """Return whether a call of one of the `_MASK_OPS` builds a mask. The caller checks that no gradient is needed."""
     try:
         shape = torch.broadcast_shapes(*(x.shape for x in tensors))
     except RuntimeError:  # the op raises torch's own error
@@ -151,6 +167,7 @@ def _name_of(op: OpOverload) -> str:
 
 @program_wrapper(_MASK_OPS)
 def _keep_mask_deferred(call: Call, usual: Program) -> Program:
+    """Wrap the program of a call that builds a mask, so that it gathers the vectors and defers the result."""
     op = call.op
     if not call.keeps_split or (call.traced and not _is_in_whole_graph()):
         return usual
@@ -166,7 +183,11 @@ def _keep_mask_deferred(call: Call, usual: Program) -> Program:
 
 
 def _may_gather(tensors: list[Tensor]) -> bool:
-    """Only in the model's own code can the result be deferred. A graph break would compute it whole."""
+    """Return whether a mask from these tensors could stay deferred.
+
+    It can only in the model's own code, without a gradient, and in a graph only if that cannot break, since a break
+    would compute the mask whole.
+    """
     is_models = _is_in_whole_graph() if active_fake_mode() else SCOPE.in_model
     is_forward = current_autograd_node() is None and not in_function_forward()
     return is_models and is_forward and not any(x.requires_grad for x in tensors)
@@ -177,7 +198,7 @@ def _is_in_whole_graph() -> bool:
 
 
 def _with_whole_vectors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Dynamo's run gives a plain result. The backend defers it."""
+    """Run the op on the gathered vectors. In Dynamo's run the result is plain, and the backend defers it later."""
     args, kwargs = tree_map_only(ShardTensor, whole, (args, kwargs))
     with deferring(op.overloadpacket.__name__) if SCOPE.in_model and is_past_dynamo() else nullcontext():
         return op(*args, **kwargs)

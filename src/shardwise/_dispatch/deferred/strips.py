@@ -1,4 +1,4 @@
-"""Computing a box of a record strip by strip, so that no tensor on the way is much larger than the box itself."""
+"""Computes a box of a record strip by strip, so that no tensor on the way is much larger than the box itself."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,7 @@ from shardwise._torch.tracing import active_fake_mode
 CPU_STRIP, DEVICE_STRIP = 1 << 20, 1 << 26
 """The most elements that one op computes for a strip, unless a single row takes more."""
 REDUCTIONS = {getattr(torch.ops.aten, name).default for name in ("all", "any", "sum", "min", "max")}
-"""These reduce a whole tensor, and give the same again for the results of its parts."""
+"""These ops reduce a whole tensor, and can be applied first to its parts and then to the results of those."""
 
 
 def strip_size(device: torch.device) -> int:
@@ -23,7 +23,7 @@ def strip_size(device: torch.device) -> int:
 
 
 def evaluate_in_strips(node: RecordNode, box: Box, dim: int) -> Iterator[Tensor]:
-    """Gives `box` in consecutive parts along `dim`. There is only one if smaller parts would take as much memory."""
+    """Yield `box` in consecutive parts along `dim`. There is only one part if smaller ones would take as much memory."""
     start, stop = box[dim] or (0, node.shape[dim])
 
     def part(first: int, count: int) -> Box:
@@ -39,7 +39,10 @@ def evaluate_in_strips(node: RecordNode, box: Box, dim: int) -> Iterator[Tensor]
 
 
 def reduce_in_strips(op: OpOverload, node: RecordNode, kwargs: dict[str, Any]) -> Tensor | None:
-    """One of the `REDUCTIONS`, by strips. None if they save no memory, or if a sum would be rounded in another way."""
+    """Compute one of the `REDUCTIONS` strip by strip.
+
+    Return None if that saves no memory, or if a sum would be rounded in another way.
+    """
     box, dtype = (None,) * len(node.shape), kwargs.get("dtype") or node.dtype
     rounds = op is torch.ops.aten.sum.default and (dtype.is_floating_point or dtype.is_complex)
     if rounds or active_fake_mode() or not node.shape or largest_intermediate(node, box) <= strip_size(node.device):

@@ -1,4 +1,4 @@
-"""Which view of a record's value a deferred tensor is, and what a write through that view makes of the value."""
+"""Describes which view of a record's value a deferred tensor is, and what a write through that view does to the value."""
 
 from __future__ import annotations
 
@@ -25,30 +25,34 @@ _OVERLAPPING = {aten.expand.default, aten.unfold.default}
 _OTHERS = {aten.alias.default, aten.detach.default, aten.slice.Tensor, aten.diagonal.default}
 _OTHERS |= {aten.t.default, aten.transpose.int, aten.permute.default}
 RECORDED = _RESHAPES | _PARTS | _PICKS | _OVERLAPPING | _OTHERS
-"""Any other view depends on how the elements lie in memory."""
+"""The view ops that can be recorded. Any other view depends on how the elements lie in memory."""
 
 
 class ViewChain:
-    """The value itself, or `step` of another view. Unless it `tracks`, no gradient goes through that step."""
+    """The view ops that lead from a record's value to one tensor: `step`, applied to the view `parent`.
+
+    Without a parent, it is the value itself. Unless `tracks` is set, no gradient goes through the step.
+    """
 
     def __init__(self, parent: ViewChain | None = None, step: RecordedCall | None = None, tracks: bool = True) -> None:
-        self.parent, self.step, self._tracks, self._node = parent, step, tracks, None
+        self.parent, self.step, self._tracks = parent, step, tracks
+        self._node: RecordNode | None = None
         self.depth: int = 1 + parent.depth if parent else 0
         self.tracks: bool = tracks and (parent is None or parent.tracks)
-        """Whether a gradient goes through all its steps."""
+        """Whether a gradient goes through all steps of the chain."""
         self.is_writable: bool = not (parent and step) or (parent.is_writable and step.op not in _OVERLAPPING)
 
     def node(self, root: RecordNode) -> RecordNode:
-        """This view of `root`. It is the same node each time, so that all uses share its history."""
+        """Return the node for this view of `root`. It is the same node each time, so that all uses share its history."""
         if self.parent is None or self.step is None:
             return root
         base = self.parent.node(root)
         if self._node is None or self._node.operands[0] is not base:
-            self._node = OpNode(self.step, base.device, [base], self._tracks)  # type: ignore[assignment]
-        return self._node  # type: ignore[return-value]
+            self._node = OpNode(self.step, base.device, [base], self._tracks)
+        return self._node
 
     def written(self, root: RecordNode, value: RecordNode) -> RecordNode:
-        """`root`, with `value` in the place of this view."""
+        """Return the node for `root` after `value` has been written to this view of it."""
         if self.parent is None or self.step is None:
             return value
         base = self.parent.node(root)
@@ -57,18 +61,18 @@ class ViewChain:
         return self.parent.written(root, WriteNode(base, self.step, value))
 
     def dim_of_root(self, dim: int) -> int | None:
-        """The dim of the value itself along which `dim` of this view runs. None if a step has merged or divided it."""
+        """Return the dim of the value along which `dim` of this view runs, or None if a step has merged or divided it."""
         if self.parent is None or self.step is None:
             return dim
         if self.step.op is not aten.slice.Tensor:
-            places = self.step.inferred.follows[self.step.result][dim]
+            places = self.step.inferred.dim_sources[self.step.result][dim]
             if not places:
                 return None
             dim = places[0][1]
         return self.parent.dim_of_root(dim)
 
     def views(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], inferred: CallInfo) -> list[ViewChain]:
-        """The results of one of the `RECORDED` ops."""
+        """Return the chain of each result of one of the `RECORDED` ops on this view."""
         x, results = args[0], inferred.results
         tracks = torch.is_grad_enabled() and op is not aten.detach.default
         if op in _RESHAPES:
@@ -96,9 +100,9 @@ def _reshape(result: Geometry) -> RecordedCall:
 
 def _slice(x: Tensor, dim: int, start: int, length: int) -> RecordedCall:
     result = Geometry((*x.shape[:dim], length, *x.shape[dim + 1 :]), x.stride(), 0, x.dtype)
-    follows: list[DimSources] = [None if d == dim else ((0, d),) for d in range(x.ndim)]
-    return _step(aten.slice.Tensor, [dim, start, start + length, 1], result, follows)
+    dim_sources: list[DimSources] = [None if d == dim else ((0, d),) for d in range(x.ndim)]
+    return _step(aten.slice.Tensor, [dim, start, start + length, 1], result, dim_sources)
 
 
-def _step(op: OpOverload, args: list[Any], result: Geometry, follows: list[DimSources]) -> RecordedCall:
-    return RecordedCall(op, [None, *args], {}, CallInfo([ArgumentSlot(0)], [result], [follows], None, None, True))
+def _step(op: OpOverload, args: list[Any], result: Geometry, dim_sources: list[DimSources]) -> RecordedCall:
+    return RecordedCall(op, [None, *args], {}, CallInfo([ArgumentSlot(0)], [result], [dim_sources], None, None, True))
