@@ -198,11 +198,11 @@ def test_the_stride_of_a_dim_of_size_1_may_differ(mesh):
 @pytest.mark.mesh(3)
 def test_errors_that_all_ranks_raise_leave_them_in_step(mesh):
     x = split(torch.ones(6, 2), mesh, 0, "empty")
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="same reduction dim|cannot be multiplied"):
         x @ torch.ones(3, 3)
     if dist.get_rank() == 0:
         assert repr(x + 1)
-        with pytest.raises(ShardError):
+        with pytest.raises(ShardError, match="needs the whole tensor"):
             x.tolist()
     assert x.sum() == 12
 

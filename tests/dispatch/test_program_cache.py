@@ -75,7 +75,9 @@ def test_a_plan_made_under_one_setting_is_not_used_under_another(mesh):
                 found, want = ((ts if isinstance(ts, tuple) else (ts,)) for ts in (found, want))
                 assert [t.dtype for t in found] == [t.dtype for t in want], (name, which)
                 assert [t.requires_grad for t in found] == [t.requires_grad for t in want], (name, which)
-                assert_close([full(t) for t in found], list(want), atol=0.05, rtol=0.05, msg=f"{name}, {which}")
+                for ours, theirs in zip(found, want, strict=True):
+                    tolerance = 0.05 if "autocast" in which or theirs.dtype is torch.bfloat16 else 1e-5
+                    assert_close(full(ours), theirs, atol=tolerance, rtol=tolerance, msg=f"{name}, {which}")
 
 
 @pytest.mark.mesh(2)

@@ -49,7 +49,7 @@ def test_bad_arguments_raise_after_good_ones(mesh):
     q, k = torch.randn(1, 4, 1, 8), split(torch.randn(1, 2, 9, 8), mesh, 2)
     sdpa(q, k, k, torch.ones(1, 1, 1, 9, dtype=torch.bool), enable_gqa=True)
     for mask, grouped in ((torch.ones(1, 1, 1, 8, dtype=torch.bool), True), (None, False)):
-        with pytest.raises(RuntimeError):
+        with pytest.raises(RuntimeError, match="broadcast|must match"):
             sdpa(q, k, k, mask, enable_gqa=grouped)
 
 

@@ -14,6 +14,7 @@ import shardwise
 from shardwise import ShardTensor
 from shardwise._ops.attention import deferred_masks
 from shardwise._tensor.deferred import Deferred
+from shardwise._torch.versions import before
 from shardwise.testing._thresholds import LONG_SEQUENCES, thresholds
 from tests.compare import check, split
 from tests.dispatch.deferred.masks import LOWEST, MASKS, distance, random_mask, window
@@ -200,12 +201,10 @@ def test_a_graph_follows_new_sizes_and_new_padding(mesh, backend):
     assert (counter.frame_count, analysed.call_count) == (2, 4)
 
 
+@pytest.mark.oldest_torch
+@pytest.mark.skipif(not before("2.12"), reason="newer torch takes either a mask or is_causal")
 @pytest.mark.mesh(2)
 def test_with_a_causal_mask_too(mesh):
-    try:
-        sdpa(*qkv(mesh, (2, 2)), window(7), is_causal=True)
-    except RuntimeError:
-        pytest.skip("This version of torch takes either a mask or is_causal.")
     with as_if_long():
         for name in ("documents", "alibi", "additive"):
             compare(mesh, with_mask(MASKS[name], is_causal=True))

@@ -202,7 +202,7 @@ def test_heads_that_do_not_divide_are_exchanged_within_a_ring(mesh):
         compare(mesh, grouped, [*wholes, randn(mesh, 1, 4, 1, 45)], [2, 2, 2, -1])
     assert out.piece_sizes() == parts[0].piece_sizes()
     method = f"heads exchanged among 2 ranks, keys passed among {ring} ranks"
-    assert all(choice.method.startswith(method) for choice in traced.choices)
+    assert {choice.method[: len(method)] for choice in traced.choices} == {method}
     assert method in str(traced)
 
 

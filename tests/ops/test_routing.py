@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import shardwise
+from shardwise._torch.versions import before
 from tests.compare import KINDS, check, split
 from tests.large import large_from
 
@@ -132,11 +133,9 @@ COUNTS = {
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("name", COUNTS)
 def test_counts_and_products_in_8_bits(mesh, name):
+    if name == "_scaled_mm by row" and before("2.14"):
+        pytest.skip("older torch has no such kernel for the CPU")
     x, weight = torch.randint(7, (20, 16)), torch.randint(4, (16, 16))
-    try:
-        COUNTS[name](x, weight)
-    except RuntimeError:
-        pytest.skip("this torch has no such kernel for the CPU")
     for kind in KINDS:
         with shardwise.no_gather():
             check(COUNTS[name], [x, weight], [split(x, mesh, 0, kind), weight])
@@ -151,14 +150,12 @@ def test_masked_scatter(mesh, mask_shape, how):
         return x.masked_scatter_(mask, source) if how == "in place" else x.masked_scatter(mask, source)
 
     wholes = x, mask, source = randn(2, 9, 4), torch.rand(mask_shape) > 0.6, randn(17, 4)
-    if how == "compiled" and (mesh.ndim > 1 or mask_shape != (2, 9, 1)):
-        return
     for kind, dims in zip(KINDS, [(-2, -2, 0), (-2, None, None), (-1, -2, 1)]):
         parts = [t if dim is None else split(t, mesh, dim, kind) for t, dim in zip(wholes, dims)]
         check(fill, wholes, parts, run=compiled(fill) if how == "compiled" else None)
     with shardwise.no_gather(), torch.no_grad():
         fill(split(x, mesh, 1), split(mask, mesh, -2), split(source, mesh, 0))
-        with pytest.raises(RuntimeError):
+        with pytest.raises(RuntimeError, match="out of bounds"):
             fill(split(x, mesh, 1), split(mask, mesh, -2), split(source[:1], mesh, 0))
 
 

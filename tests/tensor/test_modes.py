@@ -204,7 +204,7 @@ def test_methods_that_need_the_memory_refuse(mesh):
     uses += [lambda x: setattr(x, "data", plain.data), ShardTensor.data_ptr]
     with traffic() as seen:
         for use in uses:
-            with pytest.raises(ShardError):
+            with pytest.raises(ShardError, match=r"ShardTensor\(shape=\(4, 6\)"):
                 use(x)
         assert not x.is_pinned()
     assert seen.count == 0
