@@ -8,7 +8,7 @@ INSTALLED := $(VENV)/.installed
 KERNELS := $(VENV)/kernels/.installed
 UNPINNED := $(VENV)/.unpinned
 
-.PHONY: demo pretrained test test-all test-shuffled test-oldest gpu-check sweep models zoo bench scaling soak docs lint format venv
+.PHONY: demo pretrained test test-all test-shuffled test-oldest test-libraries gpu-check sweep models zoo bench scaling soak docs lint format venv
 
 demo: $(INSTALLED)
 	$(BIN)/python -m shardwise demo $(if $(FIELD),"$(FIELD)") $(ARGS)
@@ -28,7 +28,13 @@ test-shuffled:
 
 # The guarantees about compiling and waiting, and the backports, on the oldest torch that is supported.
 test-oldest:
-	$(MAKE) test TORCH=2.11.0 KERNELS= ARGS="-m oldest_torch tests/comm tests/internals tests/compile"
+	$(MAKE) test TORCH=2.11.0 KERNELS= ARGS="-m oldest_torch"
+
+# The tests on MONAI, PyG, torch-harmonics, PhysicsNeMo, neuraloperator, timm and torchvision, with the one version of
+# torch that they all support. ARGS="-m slow" runs the slow ones.
+test-libraries:
+	$(MAKE) .venv-2.14.1/.installed-libraries TORCH=2.14.1
+	.venv-2.14.1/bin/python -m pytest --libraries -m "not slow" $(ARGS)
 
 # This one installs nothing: it runs on the torch that $(PYTHON) has.
 gpu-check:

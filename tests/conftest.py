@@ -44,6 +44,19 @@ def shared_pool(size, device_type=None):
     return RankPool(size, device_type=device_type)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--libraries", action="store_true", help="run the tests marked `libraries` instead of the others")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The two sets of tests have a venv each. So no test has to look for a library, and a missing one is a failure."""
+    chosen, others = [], []
+    for item in items:
+        (chosen if bool(item.get_closest_marker("libraries")) == config.option.libraries else others).append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = chosen
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: the test's ranks and scripts stay on the CPU, even beside GPUs")
     config.addinivalue_line("markers", "diverges: the test leaves its ranks out of step, so that they are replaced")

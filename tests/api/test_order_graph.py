@@ -22,8 +22,6 @@ def shuffled_grid(side):
 
 
 def ordered(edges, positions, method, **options):
-    if method == "metis":
-        pytest.importorskip("pymetis")
     return shardwise.order_graph(edges, positions, method=method, **options)
 
 

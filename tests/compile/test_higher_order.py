@@ -307,7 +307,7 @@ def test_cond_on_a_split_that_is_a_formula(mesh):
 @pytest.mark.mesh(2, timeout=300)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_switch(mesh, backend):
-    switch = pytest.importorskip("torch._higher_order_ops.switch").switch
+    switch = pytest.importorskip("torch._higher_order_ops.switch").switch  # noqa: TID251 (older torch has no such op)
 
     def make(switch):
         return lambda x, kernel, scale, index: switch(

@@ -173,9 +173,9 @@ def test_wrong_numbers_from_shardwise_end_the_run():
         compare(run, [Variant("baseline", PLAIN, right), Variant("ours", SHARDWISE, wrong)], rounds=2)
 
 
+@pytest.mark.libraries
 @pytest.mark.slow
 def test_a_quick_run_prints_its_tables_and_draws_the_same_ratios(tmp_path):
-    pytest.importorskip("matplotlib")
     chart = tmp_path / "chart.svg"
     command = [sys.executable, "-m", "benchmarks", "--quick", "--chart", chart]
     command += ["--models", "diffusers autoencoder", "ViT", "beside", "Convolution, 3 x 3", "Group norm"]

@@ -1,4 +1,4 @@
-"""`examples/pretrained.py`, which needs the `examples` extra. The slow tests download its default model."""
+"""`examples/pretrained.py`. The slow tests download its default model."""
 
 import re
 import runpy
@@ -11,9 +11,7 @@ from torch.testing import assert_close
 
 from tests.integration.test_docs import PRETRAINED, TORCHRUN
 
-pytest.importorskip("transformers")
-photographs = pytest.importorskip("skimage.data")
-Image = pytest.importorskip("PIL.Image")
+pytestmark = pytest.mark.libraries
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +20,9 @@ def example():
 
 
 def test_images_as_people_save_them(example, tmp_path):
+    from PIL import Image
+    from skimage import data as photographs
+
     def read(image, name, **options):
         image.save(tmp_path / name, **options)
         return example["read_image"](tmp_path / name, 80)

@@ -10,7 +10,6 @@ import pytest
 import xarray
 
 from tests.integration.test_docs import ROOT, TORCHRUN
-from tests.tensor.test_subclasses import monai_data
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 
@@ -37,8 +36,8 @@ def alone_and_split(folder, name, *args, tolerance=2e-4):
     return alone, split
 
 
+@pytest.mark.libraries
 def test_weather(tmp_path):
-    pytest.importorskip("torch_harmonics")
     alone_and_split(tmp_path, "weather.py")
     alone, split = (xarray.open_zarr(tmp_path / name / "forecast.zarr") for name in ("alone", "split"))
     assert split.t2m.shape == (4, 91, 180) and str(split.time.values[0]).startswith("2024-01-05T06")
@@ -57,13 +56,13 @@ def test_finetune(tmp_path):
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "split/finetuned").config.model_type == "llama"
 
 
+@pytest.mark.libraries
 def test_segmentation(tmp_path):
-    monai_data()
     alone_and_split(tmp_path, "segmentation.py", "--epochs", "1", tolerance=5e-3)
 
 
+@pytest.mark.libraries
 def test_healda(tmp_path):
-    pytest.importorskip("physicsnemo")
     _, split = alone_and_split(tmp_path, "healda.py")
     assert int(re.search(r"(\d+) collectives", split)[1]) <= 60
 
@@ -77,9 +76,9 @@ SLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!
 """
 
 
+@pytest.mark.libraries
 def test_the_slurm_script_with_two_tasks_on_this_machine(tmp_path):
     """SLURM is not at hand, so a script sets its variables."""
-    pytest.importorskip("torch_harmonics")
     (tmp_path / "srun").write_text(SRUN)
     (tmp_path / "srun").chmod(0o755)
     path = os.pathsep.join(map(str, (tmp_path, Path(sys.executable).parent, os.environ["PATH"])))

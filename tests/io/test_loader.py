@@ -23,7 +23,6 @@ from shardwise._io.loader import cutting
 from tests.comm.test_divergence import fails_everywhere
 from tests.io.test_datasets import same, weather
 from tests.io.test_files import once
-from tests.tensor.test_subclasses import monai_data
 
 pytestmark = pytest.mark.cpu_only
 
@@ -327,7 +326,9 @@ class Recorded:
 @pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers_read_only_their_ranks_rows_of_samples_of_any_size(mesh, start):
     samples = [(Lazy(Recorded(rows)), rows) for rows in (8, 2, 30)]
-    for x, rows in DataLoader(samples, 1, mesh, num_workers=1, multiprocessing_context=start):
+    batches = list(DataLoader(samples, 1, mesh, num_workers=1, multiprocessing_context=start))
+    assert [int(rows) for _, rows in batches] == [8, 2, 30]
+    for x, rows in batches:
         assert x.shape == (1, rows, 3) and (x.to_local() == x.to_local().shape[1]).all()
         assert x.piece_sizes() == {8: (3, 3, 2), 2: (1, 1, 0), 30: (10, 10, 10)}[int(rows)]
 
@@ -337,7 +338,9 @@ def test_lazy_variables_of_a_packed_file(mesh, tmp_path):
     want, path = weather(), tmp_path / "x.nc"
     once(lambda: want.to_netcdf(path))
     samples = [{"x": Lazy(path, variable=["t2m", "u10"], region=(t, slice(5, 7))), "t": t} for t in range(4)]
-    for batch in DataLoader(samples, "lat", mesh, batch_size=2, **WORKERS):
+    batches = list(DataLoader(samples, "lat", mesh, batch_size=2, **WORKERS))
+    assert [batch["t"].tolist() for batch in batches] == [[0, 1], [2, 3]]
+    for batch in batches:
         assert batch["x"].piece_sizes() == (1, 1, 0)
         same(batch["x"], want.to_array().transpose("time", ...)[batch["t"].tolist(), :, 5:])
     with pytest.raises(ShardError, match="cannot be stacked"):
@@ -419,11 +422,9 @@ def test_a_fault_on_one_rank_reaches_the_other(mesh, fault):
     dist.barrier()  # the faulty rank has stayed alive
 
 
+@pytest.mark.libraries
 @pytest.mark.mesh(2)
 def test_graphs_of_pyg_are_batches(mesh):
-    if not hasattr(torch.jit, "script"):
-        pytest.skip("PyG does not support this torch")
-    pytest.importorskip("torch_geometric")
     from torch_geometric.data import Batch, Data, HeteroData
 
     graphs = [Data(torch.randn(n, 3), torch.randint(n, (2, 2 * n)), y=torch.tensor([n])) for n in (4, 7)]
@@ -449,12 +450,14 @@ def test_a_batch_encoding_stays_one(mesh):
     assert type(text) is BatchEncoding and text.ids.piece_sizes() == (4, 3) and torch.equal(full(text.ids), ids)
 
 
+@pytest.mark.libraries
 @pytest.mark.mesh(2)
 def test_a_random_crop_of_monai_is_the_same_on_both_ranks(mesh):
-    data = monai_data()
-    from monai import transforms
+    from monai import data, transforms
 
     volumes = [{"image": data.MetaTensor(torch.arange(9 * 64.0).view(1, 9, 8, 8))}] * 3
     crops = data.Dataset(volumes, transforms.Compose([transforms.RandSpatialCropd("image", (7, 2, 2))]))
-    for batch in DataLoader(crops + crops, 2, mesh):
+    batches = list(DataLoader(crops + crops, 2, mesh))
+    assert len(batches) == 6
+    for batch in batches:
         assert (full(batch["image"]).diff(dim=2) == 64).all()  # both halves are of one crop

@@ -1,5 +1,7 @@
 """PhysicsNeMo's DLWP, whose padding of a cubed sphere has a row in a table."""
 
+from importlib import import_module
+
 import pytest
 import torch
 from torch import nn
@@ -7,12 +9,12 @@ from torch import nn
 from tests.compare import check, split
 from tests.traffic import traffic
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.libraries, pytest.mark.slow]
 
 
 def library():
     torch.manual_seed(0)
-    return pytest.importorskip("physicsnemo.models.dlwp.dlwp")
+    return import_module("physicsnemo.models.dlwp.dlwp")
 
 
 @pytest.mark.mesh(3, (2, 2), timeout=300)

@@ -157,7 +157,6 @@ def kernelized_for_documents(model):
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("name", ["Qwen3_5", "Bamba"])
 def test_packed_documents_stay_apart_in_a_swapped_kernel(mesh, name):
-    pytest.importorskip("kernels")
     lengths, model, tokens = torch.tensor([7, 2, 12]), small(name), torch.randint(3, VOCABULARY, (1, 21))
     packing = {"cu_seq_lens_q": F.pad(lengths.cumsum(0), (1, 0)), "seq_idx": torch.repeat_interleave(lengths)[None]}
     packing["position_ids"] = torch.cat([torch.arange(n) for n in lengths])[None]
@@ -173,7 +172,8 @@ def test_packed_documents_stay_apart_in_a_swapped_kernel(mesh, name):
 def test_experts_take_each_ranks_own_tokens(mesh, lora):
     model, tokens = small("Qwen3_5Moe", num_hidden_layers=1, layer_types=["linear_attention"]), padded(12)
     if lora:
-        peft = pytest.importorskip("peft")
+        import peft
+
         config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
         model = peft.get_peft_model(model, config)
     ours, sent = shardwise.split(copy.deepcopy(model), 1, mesh), []

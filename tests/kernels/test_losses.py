@@ -2,9 +2,8 @@
 
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
+from importlib import import_module
 from types import SimpleNamespace
-from unittest import SkipTest
 from unittest.mock import patch
 
 import pytest
@@ -19,7 +18,6 @@ from tests.kernels.interpreter import interpreted
 from tests.large import warned
 
 pytestmark = pytest.mark.cpu_only
-needs_liger = pytest.mark.skipif(not find_spec("liger_kernel"), reason="Liger is not installed")
 NEED_CUDA = {"Liger DyT", "Liger MLP"}
 """These have tests of their own."""
 SLOW = {"Liger experts", "Liger RoPE of Llama 4", "Liger chunked ORPO", "Liger chunked GRPO"}
@@ -27,13 +25,8 @@ NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name 
 
 
 def compare(case, mesh, **options):
-    if case.library != "cut_cross_entropy" and not find_spec(case.library):
-        pytest.skip(f"{case.library} is not installed")
     with interpreted(case.kernel.partition(":")[0]):
-        try:
-            case.compare(mesh, torch.float16 if case.half_only else torch.float32, **options)
-        except SkipTest as reason:
-            pytest.skip(str(reason))
+        case.compare(mesh, torch.float16 if case.half_only else torch.float32, **options)
 
 
 @pytest.mark.mesh(2)
@@ -71,7 +64,6 @@ def test_ligers_modulated_norm_with_a_row_for_each_frame_of_one_sample(mesh):
 
 
 @pytest.mark.mesh(2)
-@needs_liger
 def test_the_chunked_cosine_loss_of_an_older_liger_gathers(mesh):
     """There, an ignored token adds to the loss, so a rank without scored tokens has a part in it too."""
     with interpreted("liger_kernel.chunked_loss"):
@@ -119,7 +111,7 @@ def test_compiled(mesh, name):
 
 @pytest.mark.mesh(2)
 def test_the_ranks_share_out_trls_tiles_and_scored_tokens(mesh):
-    kernels, tiles = pytest.importorskip("trl.kernels.chunked_logprob"), []
+    kernels, tiles = import_module("trl.kernels.chunked_logprob"), []
     fold = kernels._forward_tile
 
     def watched(tile, *args, **kwargs):
@@ -136,7 +128,6 @@ def test_the_ranks_share_out_trls_tiles_and_scored_tokens(mesh):
 
 
 @pytest.mark.mesh(2)
-@needs_liger
 def test_the_hubs_copy_of_liger(mesh, tmp_path):
     """The hub's package has these modules too, under a name with the id of its build."""
     package = tmp_path / str(mesh.get_rank()) / "_liger_kernels_cuda_0123abc"
@@ -150,7 +141,6 @@ def test_the_hubs_copy_of_liger(mesh, tmp_path):
 @pytest.mark.slow
 @pytest.mark.mesh(2)
 @pytest.mark.parametrize("compiled", [False, True])
-@needs_liger
 def test_ligers_tiled_mlp_as_a_module(mesh, compiled):
     def call(mlp, x):
         return mlp(x)
@@ -169,7 +159,6 @@ def test_ligers_tiled_mlp_as_a_module(mesh, compiled):
 
 
 @pytest.mark.mesh(2)
-@needs_liger
 def test_a_tiled_mlp_with_dropout_draws_each_tokens_mask_apart(mesh):
     with interpreted("liger_kernel.ops"), shardwise.no_gather():
         x = split(torch.ones(1, 8, 64, requires_grad=True), mesh, 1, "chunk")
@@ -181,7 +170,7 @@ def test_a_tiled_mlp_with_dropout_draws_each_tokens_mask_apart(mesh):
 
 @pytest.mark.mesh(2)
 def test_an_entropy_that_is_only_logged_costs_nothing_in_backward(mesh):
-    kernels = pytest.importorskip("trl.kernels.chunked_logprob")
+    kernels = import_module("trl.kernels.chunked_logprob")
     hidden, target = split(torch.ones(6, H, requires_grad=True), mesh, 0), torch.zeros(6, dtype=torch.int64)
     with patch.object(kernels, "_backward_tile", wraps=kernels._backward_tile) as fold:
         kernels.ChunkedLogProbFunction.apply(hidden, torch.ones(4, H), None, target, 1.0, 4)[0].sum().backward()
@@ -189,7 +178,6 @@ def test_an_entropy_that_is_only_logged_costs_nothing_in_backward(mesh):
 
 
 @pytest.mark.mesh(2)
-@needs_liger
 def test_ligers_dyt(mesh):
     """Its backward asks the device for its number of cores, and only for an NPU does it have a default."""
     with interpreted("liger_kernel.ops"), patch("liger_kernel.ops.dyt.infer_device", lambda: "npu"):
@@ -197,7 +185,6 @@ def test_ligers_dyt(mesh):
 
 
 @pytest.mark.mesh(2)
-@needs_liger
 def test_the_rule_of_ligers_mlp(mesh):
     """Its Function insists on CUDA, so torch's ops take its place behind its own signature and its rule."""
 

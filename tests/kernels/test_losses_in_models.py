@@ -1,6 +1,7 @@
 """Whole language models with Liger's kernels or TRL's LM head, against one process."""
 
 import copy
+from importlib import import_module
 from unittest.mock import patch
 
 import pytest
@@ -15,7 +16,8 @@ pytestmark = pytest.mark.cpu_only
 
 
 def language_model(family="qwen3", vocabulary=40, **options):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"head_dim": 8, "num_hidden_layers": 1, "vocab_size": vocabulary, "use_cache": False}
@@ -43,7 +45,7 @@ def assert_as_one_process(mesh, prepare, inputs, fields, compiled=False):
 
 def with_trls_head(**options):
     model = language_model(**options)
-    pytest.importorskip("trl.trainer.utils").add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
+    import_module("trl.trainer.utils").add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
     return model
 
 
@@ -53,7 +55,7 @@ def with_trls_head(**options):
 )
 def test_trls_head(mesh, as_on_a_gpu, compiled):
     """On a GPU, TRL picks the scored tokens by a mask. The first rank then has none."""
-    utils, inputs = pytest.importorskip("trl.trainer.utils"), {**batch(1, 12, 8), "fused_lm_head": True}
+    utils, inputs = import_module("trl.trainer.utils"), {**batch(1, 12, 8), "fused_lm_head": True}
     with patch.object(utils, "_use_triton", lambda device: as_on_a_gpu):
         assert_as_one_process(mesh, with_trls_head, inputs, ["loss", "log_probs", "entropy", "is_top1"], compiled)
 
@@ -82,7 +84,7 @@ def test_trls_head_with_a_real_vocabulary_takes_half_the_memory_and_sends_only_g
 )
 def test_a_model_with_liger_applied(mesh, family, options, compiled):
     """This is the call that `use_liger_kernel=True` makes. It also changes the model's module, so that is restored."""
-    modeling = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    modeling = import_module(f"transformers.models.{family}.modeling_{family}")
     plain = language_model(family, **options)
     with interpreted("liger_kernel.transformers.monkey_patch"), patch.dict(vars(modeling)):
         from liger_kernel.transformers.monkey_patch import _apply_liger_kernel_to_instance

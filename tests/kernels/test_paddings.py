@@ -219,10 +219,12 @@ def test_earth2grid_pads_as_its_version_in_torch_does(mesh, tmp_path):
             del sys.modules[name]
 
 
+@pytest.mark.libraries
 @pytest.mark.slow
 @pytest.mark.mesh(2, 3)
 def test_physicsnemo_pads_with_one_exchange(mesh):
-    hpx = pytest.importorskip("physicsnemo.nn.module.hpx")
+    from physicsnemo.nn.module import hpx
+
     x = field(2, 12, 3, 8, 8)
     for rows, channels_last in ((1, False), (3, True), (8, False)):
         model = nn.Sequential(hpx.HEALPixFoldFaces(channels_last), hpx.HEALPixPadding(rows, channels_last))
@@ -237,11 +239,10 @@ def test_physicsnemo_pads_with_one_exchange(mesh):
         check(model, [x], [split(x, mesh, dim)], run=compiled)
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize(("dim", "channels_last"), [(-2, False), (1, False), (-2, True)])
 def test_dlwp_healpix(mesh, dim, channels_last):
-    pytest.importorskip("physicsnemo")
     from benchmarks.science_padding import dlwp_healpix
 
     found = []

@@ -2,6 +2,7 @@
 
 import itertools
 from functools import partial
+from importlib import import_module
 from unittest.mock import patch
 
 import pytest
@@ -12,13 +13,19 @@ import shardwise
 from tests.compare import KINDS, check, split
 from tests.large import large_from
 
-pytestmark = [pytest.mark.slow, pytest.mark.cpu_only]
+pytestmark = [pytest.mark.libraries, pytest.mark.cpu_only]
 
 
+def torch_scatter():
+    """It is built from source, which takes minutes, so no extra installs it and its tests are marked slow."""
+    return pytest.importorskip("torch_scatter")  # noqa: TID251
+
+
+@pytest.mark.slow
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("reduce", ["sum", "mean", "min", "max"])
 def test_torch_scatter(mesh, reduce):
-    library = pytest.importorskip("torch_scatter")
+    library = torch_scatter()
     torch.manual_seed(0)
     x = torch.randn(2, 12, 3, dtype=torch.float64).round().requires_grad_()
     for lengths, kind, large in zip(([0, 3, 1, 0, 6, 2, 0], [5, 0, 7], [1, 9, 1, 1]), KINDS, (1, 10**6, 1)):
@@ -37,12 +44,13 @@ def test_torch_scatter(mesh, reduce):
 
 
 @pytest.mark.mesh(3)
-@pytest.mark.parametrize("use_scatter", [False, True])
+@pytest.mark.parametrize("use_scatter", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_gno_block(mesh, use_scatter, weighted):
     """The last queries have no neighbours."""
-    blocks = pytest.importorskip("neuralop.layers.gno_block")
-    pytest.importorskip("torch_scatter") if use_scatter else None
+    blocks = import_module("neuralop.layers.gno_block")
+    if use_scatter:
+        torch_scatter()
     torch.manual_seed(0)
     options = {"weighting_fn": torch.cos} if weighted else {"reduction": "mean", "transform_type": "nonlinear"}
     options |= {"use_torch_scatter_reduce": use_scatter, "use_open3d_neighbor_search": False}
@@ -58,7 +66,8 @@ def test_gno_block(mesh, use_scatter, weighted):
 @pytest.mark.mesh(3)
 def test_healda_attention(mesh):
     """No observation is in the first frame."""
-    healda = pytest.importorskip("physicsnemo.experimental.models.healda")
+    from physicsnemo.experimental.models import healda
+
     torch.manual_seed(0)
     layer = shardwise.sync(healda.PixelCrossAttention(8, 4, 16, 1, 2, use_proj_bias=True).double(), mesh)
     offsets = torch.tensor([0, 0, 0, 3, 3, 4, 9, 9, 9, 10, 12, 12, 13])
@@ -75,8 +84,7 @@ def test_healda_triton_attention(mesh):
     """The launch alone is replaced, by the library's reference for the pixels that the launch is told to cover."""
     healda = "physicsnemo.experimental.models.healda"
     kernels, layers, packing = (
-        pytest.importorskip(f"{healda}.{name}")
-        for name in ("kernels.pixel_attention", "attention_layers", "obs_context")
+        import_module(f"{healda}.{name}") for name in ("kernels.pixel_attention", "attention_layers", "obs_context")
     )
 
     def launch(q, tokens, w_k, w_v, b_k, b_v, offsets, programs, pixels, longest, heads, scale, force_fp32):
@@ -94,16 +102,16 @@ def test_healda_triton_attention(mesh):
             check(run, wholes, [split(wholes[0], mesh, 0, kind), split(wholes[1], mesh, 0, "chunk"), *wholes[2:]])
 
 
+@pytest.mark.slow
 @pytest.mark.mesh(2)
 def test_torch_scatter_can_still_be_scripted(mesh):
-    library = pytest.importorskip("torch_scatter")
+    library = torch_scatter()
     x, index = torch.tensor([1.0, 3.0, 2.0]), torch.tensor([0, 0, 1])
     assert torch.jit.script(library.scatter)(x, index, reduce="max").tolist() == [3, 2]
 
 
 @pytest.mark.mesh(2)
 def test_gino(mesh):
-    pytest.importorskip("neuralop")
     from benchmarks.science_sparse import gino
 
     torch.manual_seed(0)

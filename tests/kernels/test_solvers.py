@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -32,7 +33,7 @@ class Flow(nn.Module):
 @pytest.mark.parametrize("solver", ["odeint", "odeint_adjoint"])
 @pytest.mark.parametrize(("method", "is_tuple"), [("dopri5", False), ("rk4", False), ("bosh3", True)])
 def test_an_ode_matches_one_process(mesh, solver, method, is_tuple):
-    solve = getattr(pytest.importorskip("torchdiffeq"), solver)
+    solve = getattr(import_module("torchdiffeq"), solver)
 
     def solution(flow, y, gain, t):
         return solve(flow, (y, gain) if is_tuple else y, t, method=method, rtol=1e-2, atol=1e-2)
@@ -63,10 +64,11 @@ def test_windows_reach_their_ranks_whole_and_are_added_back(mesh):
     assert_close(part.full_tensor(), want)
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.mesh(3)
 def test_ranks_take_whole_windows(mesh):
-    inferers = pytest.importorskip("monai.inferers")
+    from monai import inferers
+
     net = nn.Sequential(nn.Conv2d(2, 3, 3, padding=1), nn.InstanceNorm2d(3)).eval()
     split_net, x = shardwise.split(copy.deepcopy(net), 2, mesh), torch.randn(2, 2, 20, 12)
 
@@ -94,11 +96,11 @@ def test_ranks_take_whole_windows(mesh):
     check(lambda net, x: calls[0](x, net), [x[:1, :, :9]], [split(x[:1, :, :9], mesh, 2, "chunk")], module=net)
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.mesh(3)
 @pytest.mark.filterwarnings("ignore::shardwise.GatherWarning")
 def test_predictors_that_depend_on_the_order_of_windows(mesh):
-    infer = pytest.importorskip("monai.inferers").sliding_window_inference
+    infer = import_module("monai.inferers").sliding_window_inference
     x, scale = torch.randn(1, 2, 12, 6), torch.randn(1, 2, 4, 6)
 
     def results(x, scale):
@@ -120,7 +122,7 @@ def test_predictors_that_depend_on_the_order_of_windows(mesh):
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("method", ["euler", "bosh3"])
 def test_a_derivative_that_writes_to_the_state(mesh, method):
-    solve = partial(pytest.importorskip("torchdiffeq").odeint, method=method, rtol=1e-2, atol=1e-2)
+    solve = partial(import_module("torchdiffeq").odeint, method=method, rtol=1e-2, atol=1e-2)
 
     def with_boundary(t, u):
         u[0] = 0
@@ -144,7 +146,7 @@ def test_a_derivative_that_writes_to_the_state(mesh, method):
 @pytest.mark.slow
 @pytest.mark.mesh(2)
 def test_a_state_that_is_not_finite_on_one_rank_stops_all(mesh):
-    solve = pytest.importorskip("torchdiffeq").odeint
+    solve = import_module("torchdiffeq").odeint
     y = split(torch.tensor([1, 1, 1, torch.nan]), mesh, 0, "chunk")
     with pytest.raises((AssertionError, shardwise.ShardError), match="non-finite values in state"):
         solve(lambda t, y: -y, y, torch.tensor([0.0, 1.0]), options={"first_step": 0.1})
@@ -155,7 +157,7 @@ def test_a_state_that_is_not_finite_on_one_rank_stops_all(mesh):
 @pytest.mark.slow
 @pytest.mark.mesh(2)
 def test_an_ode_inside_a_transform(mesh):
-    solve, y = pytest.importorskip("torchdiffeq").odeint, torch.randn(6, 3)
+    solve, y = import_module("torchdiffeq").odeint, torch.randn(6, 3)
 
     def loss(gain, y):
         return solve(lambda t, y: y * gain, y, torch.tensor([0, 0.2]), method="euler").square().sum()

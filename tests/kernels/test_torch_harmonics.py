@@ -1,5 +1,7 @@
 """Layers on the sphere run on a band of latitudes with a halo, and give one process's results."""
 
+from importlib import import_module
+
 import pytest
 import torch
 from torch import nn
@@ -90,14 +92,14 @@ def test_a_table_of_rows_on_two_mesh_dims(mesh):
 
 def harmonics():
     torch.manual_seed(0)
-    return pytest.importorskip("torch_harmonics")
+    return import_module("torch_harmonics")
 
 
 def field(channels, grid):
     return torch.randn(2, channels, *grid, requires_grad=True)
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("options", [{}, {"fused": True}, {"optimized_kernel": False}], ids=str)
 def test_disco_convolutions(mesh, options):
@@ -115,7 +117,7 @@ def test_disco_convolutions(mesh, options):
     same_when_split(mesh, layer, [field(4, FINE)], dims=(0, 1, 3), kinds=["ragged"])
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.mesh(3)
 def test_neighbourhood_attention(mesh):
     library = harmonics()
@@ -132,7 +134,7 @@ def test_neighbourhood_attention(mesh):
     same_when_split(mesh, layer, [field(2, (5, 2))], kinds=["empty"])
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.mesh(3)
 @pytest.mark.parametrize("mode", ["bilinear", "bilinear-spherical"])
 def test_resampling(mesh, mode):
@@ -143,16 +145,15 @@ def test_resampling(mesh, mode):
             same_when_split(mesh, layer, [field(3, source)], dims=(1, 2, 3))
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.mesh(2)
 def test_the_cases_of_the_gpu_check(mesh):
-    harmonics()
     for case in SPHERE.values():
         assert case(mesh, "float32") < 0.01
         assert case(mesh, "bfloat16") <= 1
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 def test_plan_sees_the_bands():
     library, grid = harmonics(), (48, 96)
     model = nn.Sequential(
@@ -166,7 +167,7 @@ def test_plan_sees_the_bands():
     assert two.peak < 0.62 * one.peak
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.mesh(2)
 def test_the_tables_for_tensor_cores(mesh, monkeypatch):
     """Their kernels need a GPU, so this checks that a band's tables are the whole tables' rows."""
@@ -185,7 +186,7 @@ def test_the_tables_for_tensor_cores(mesh, monkeypatch):
     assert torch.equal(band["psi_kpacked_idx"], layer.psi_kpacked_idx[entries] - torch.tensor([2, 0]))
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.mesh(2)
 @pytest.mark.filterwarnings("ignore::shardwise.GatherWarning")
 @pytest.mark.parametrize("fullgraph", [False, True])
@@ -206,7 +207,7 @@ def test_compiled(mesh, fullgraph):
     same(model, [x], [split(x, mesh, 2, "ragged")], run)
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.mesh(2)
 @pytest.mark.filterwarnings("ignore::shardwise.GatherWarning")
 def test_resampling_inside_a_transform(mesh):

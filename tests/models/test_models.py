@@ -1,4 +1,4 @@
-"""The models that need only torch, and that the harness notices each kind of fault."""
+"""The models that need only torch, a few others, and that the harness notices each kind of fault."""
 
 import os
 import signal
@@ -32,6 +32,14 @@ def test_eager(case):
     for result in run(case, splits=["uneven", "awkward", "2x2"]):
         assert result.verdict == "right", result.details
         assert result.passes(case), result.gathers
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("name", ["convnext", "unet3d", "fno"])
+def test_a_model_each_of_timm_monai_and_neuraloperator(name):
+    (result,) = run(CASES[name])
+    assert result.verdict == "right", result.details
+    assert result.passes(CASES[name]), result.gathers
 
 
 def test_compiled():

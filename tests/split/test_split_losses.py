@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 import shardwise
 from tests.large import large_from
-from tests.tensor.test_subclasses import monai_data
 
 
 def dice(logits, target):
@@ -41,11 +40,10 @@ def test_a_loss_that_makes_a_one_hot_target(mesh):
     assert_scales(mesh, dice)
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.mesh(2)
 @pytest.mark.parametrize("name", ["Dice", "DiceCE", "DiceFocal", "GeneralizedDice", "Tversky", "Focal"])
 def test_monais_losses(mesh, name):
-    monai_data()
     from monai import losses
 
     options = {"use_softmax" if name == "Focal" else "softmax": True}

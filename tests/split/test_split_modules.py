@@ -5,6 +5,7 @@ import functools
 import io
 import pickle
 import warnings
+from importlib import import_module
 
 import pytest
 import torch
@@ -100,7 +101,7 @@ def test_a_model_that_the_first_release_has_pickled_runs(mesh):
 @pytest.mark.mesh(2)
 def test_copies_of_a_model_that_accelerate_has_wrapped(mesh):
     model, plain, x = made(mesh)
-    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=mesh.device_type == "cpu", mixed_precision="bf16")
+    accelerator = import_module("accelerate").Accelerator(cpu=mesh.device_type == "cpu", mixed_precision="bf16")
     accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
     rounded = {"atol": 0.03, "rtol": 0}
     for other in (copy.deepcopy(model), pickled(model)):
@@ -114,7 +115,8 @@ def test_copies_of_a_model_that_accelerate_has_wrapped(mesh):
 @pytest.mark.slow
 @pytest.mark.mesh(2)
 def test_the_split_outlasts_accelerates_hooks(mesh):
-    hooks = pytest.importorskip("accelerate.hooks")
+    from accelerate import hooks
+
     for is_split_first in (True, False):
         model, plain, x = made(mesh)
         model = hooks.add_hook_to_module(model if is_split_first else copy.deepcopy(plain), hooks.ModelHook())
@@ -197,11 +199,13 @@ def test_no_hook_of_ours_runs_inside_the_model(mesh):
     assert len(hooks) == len(parts) and not any(hooks) and model.head._forward_hooks
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.mesh(2)
 def test_the_usual_entry_points_of_libraries(mesh):
-    transformers, timm, peft = map(pytest.importorskip, ("transformers", "timm", "peft"))
-    torch.manual_seed(0)
+    import peft
+    import timm
+    import transformers
+
     ids, image = torch.randint(3, 50, (1, 21)), torch.randn(1, 3, 32, 32)
     sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=2, **sizes))

@@ -180,7 +180,8 @@ def test_many_random_chains_match_one_process(mesh):
 
 @pytest.mark.mesh(2)
 def test_mochi_with_a_padded_prompt(mesh):
-    diffusers = pytest.importorskip("diffusers")
+    import diffusers
+
     model = diffusers.MochiTransformer3DModel(
         num_attention_heads=4,
         attention_head_dim=8,

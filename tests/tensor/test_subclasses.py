@@ -1,7 +1,6 @@
 """Other tensor subclasses beside ShardTensors, and torch's own handling of subclasses."""
 
-import functools
-import importlib
+from importlib import import_module
 
 import pytest
 import torch
@@ -23,31 +22,20 @@ class Weight(nn.Parameter):
     pass
 
 
-@functools.cache
-def _imported_monai():
-    """Only once, since an import that has failed leaves modules behind on which the next fails in other ways."""
-    try:
-        return importlib.import_module("monai.data")
-    except (ModuleNotFoundError, AttributeError) as error:
-        return f"MONAI is missing, or does not support this torch: {error}"
-
-
-def monai_data():
-    found = _imported_monai()
-    return pytest.skip(found) if isinstance(found, str) else found
-
-
 def converter(name):
     if name == "MetaTensor":
-        meta = monai_data().MetaTensor
+        meta = import_module("monai.data").MetaTensor
         return lambda x: meta(x, meta={"name": "scan"})
     if name == "Image":
-        image = pytest.importorskip("torchvision.tv_tensors").Image
+        image = import_module("torchvision.tv_tensors").Image
         return lambda x: x.as_subclass(image)
     return Weight if name == "Weight" else lambda x: x.as_subclass(Labelled)
 
 
-SUBCLASSES = pytest.mark.parametrize("name", ["Labelled", "Weight", "MetaTensor", "Image"])
+SUBCLASSES = pytest.mark.parametrize(
+    "name",
+    ["Labelled", "Weight", *(pytest.param(name, marks=pytest.mark.libraries) for name in ("MetaTensor", "Image"))],
+)
 
 
 def ordinary(x):
@@ -99,9 +87,11 @@ def test_a_subclass_is_a_plain_operand(mesh, name):
             assert_close((ordinary(y), ordinary(x.grad), w.grad.as_subclass(torch.Tensor)), want)
 
 
+@pytest.mark.libraries
 @pytest.mark.mesh(2)
 def test_a_batch_from_monais_loader_trains(mesh):
-    data = monai_data()
+    from monai import data
+
     items = [{"image": data.MetaTensor(torch.randn(1, 7, 4)), "label": data.MetaTensor(torch.randn(2, 7, 4))}] * 2
     batch, layer = next(iter(data.DataLoader(items, batch_size=2))), shardwise.sync(nn.Conv2d(1, 2, 3, padding=1))
 

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import shardwise
-from tests.tensor.test_subclasses import monai_data
 
 pytestmark = pytest.mark.cpu_only
 
@@ -65,10 +64,10 @@ def test_states_that_are_no_copies_are_joined_by_the_library(mesh):
         assert total(SumMetric(), 1) == 2
 
 
+@pytest.mark.libraries
 @pytest.mark.mesh(4)
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_monai_counts_each_case_once(mesh, replicas):
-    monai_data()
     from monai.metrics import Cumulative, DiceMetric
 
     dice, by_rank = DiceMetric(reduction="sum"), Cumulative()

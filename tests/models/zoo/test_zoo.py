@@ -1,4 +1,4 @@
-"""Two architectures of the sweep, and that the sweep notices each way of missing its target."""
+"""Three architectures of the sweep, and that the sweep notices each way of missing its target."""
 
 import os
 import signal
@@ -23,9 +23,8 @@ def runner(tmp_path_factory):
         yield runner
 
 
-@pytest.mark.parametrize("name", ["OPT", "SD3"])
+@pytest.mark.parametrize("name", ["OPT", "SD3", pytest.param("timm.ResNet", marks=pytest.mark.libraries)])
 def test_a_stock_architecture_scales(runner, name):
-    pytest.importorskip(ARCHITECTURES[name].library.partition(".")[0])
     result = runner.run(ARCHITECTURES[name])
     assert result.scales, result
     assert result.peak > 0.2 and result.collectives
