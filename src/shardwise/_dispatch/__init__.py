@@ -13,4 +13,4 @@ ops on large plain tensors inside a split model.
 The rules themselves are in `shardwise._ops`. docs/adding-an-op.md shows how to write one.
 """
 
-from shardwise._dispatch import dispatch, inplace_views  # noqa: F401  # they add methods to ShardTensor
+from shardwise._dispatch import dispatch, inplace_views  # noqa: F401  # they implement ShardTensor's methods

@@ -245,7 +245,7 @@ class Call(Arguments):
 
     @cached_property
     def _shape_only_result(self) -> Any:
-        """The op's result for meta or fake tensors, which no tracer sees. Bad arguments fail here, alike on all ranks."""
+        """The op's result for meta or fake tensors, unseen by tracers. Bad arguments fail here, alike on all ranks."""
         mode, one_float = self.fake_mode(), is_any_autocast_enabled()
 
         def without_data(operand: Operand) -> Tensor:

@@ -49,8 +49,7 @@ _PROGRAMS: BoundedCache[tuple[Any, ...], Program] = BoundedCache(4096)
 _BELOW: dict[int, Step] = {}
 """The step of each op below autograd, by the op's id."""
 _ABOVE: dict[str, list[Any]] = {}
-"""For the name of each intercepted op, a list of the op and its step above autograd. It is empty until the first call.
-"""
+"""For each intercepted op's name, a list of the op and its step above autograd, which its first call fills."""
 Check = Callable[[OpOverload, Sequence[Any], dict[str, Any]], None]
 _CHECKS: list[Check] = []
 

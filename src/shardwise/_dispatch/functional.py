@@ -92,7 +92,7 @@ def _choose_program(call: Call) -> Program:
     inferred: dict[str, Any] = {}
 
     def handled(*args: Any, **kwargs: Any) -> Any:
-        # What shape-only runs told one call holds for the next.
+        # The cached properties of one call hold for the next, which so needs no run on meta tensors.
         again = Call(op, args, kwargs)
         vars(again).update(inferred)
         if corrected and "outputs" not in vars(again):
@@ -256,7 +256,7 @@ def _gather_warning(call: Call, sharding: Sharding) -> Callable[[], None]:
 def _fast_program(
     run: Callable[..., Any], places: list[tuple[int, Layout, Layout]], spec: Spec, cast: torch.dtype | None
 ) -> Program:
-    """Build a program with few Python calls for the commonest case, in which no operand moves, and nor does the result."""
+    """Build a program with few Python calls for the commonest case, in which no operand or result moves."""
 
     def program(*args: Any, **kwargs: Any) -> Any:
         nonlocal spec
@@ -320,7 +320,7 @@ def _keeps_partial(call: Call) -> bool:
 
 
 def local_op(call: Call, rule: Rule, sharding: Sharding) -> Callable[..., Any]:
-    """Return the op as this rank runs it on its pieces: with the local shape as its size, and with empty pieces padded."""
+    """Return the op as this rank runs it, with the piece's shape as its size argument and empty pieces padded."""
     run = cpp_binding_of(call.op)
     if rule.size:
         run = _with_argument(run, call.slot(rule.size), sharding.outputs[0].local_shape(call.output.shape))
@@ -350,7 +350,7 @@ def _rebalancing_program(call: Call) -> Program | None:
     moves = [
         (o, better) for o in split if (better := balanced_layout(o.layout.reduced, tuple(o.tensor.shape), call.traced))
     ]
-    # Beside an even operand, a small lopsided one is a row that broadcasts.
+    # Beside an even operand, a small uneven one is a row that broadcasts.
     if not (moves and len(moves) == len(split) and _gives_a_large_result(call)):
         moves = [(o, better) for o, better in moves if is_large(o.tensor.shape, o.tensor.itemsize)]
     op, places = call.op, [(operand.slot, better) for operand, better in moves]

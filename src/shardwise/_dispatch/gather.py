@@ -146,7 +146,7 @@ class _GatherNotice(NamedTuple):
         self._tell_observers()
 
     def warn_for_graph(self) -> None:
-        """Warn while tracing. One compilation runs the op several times, and only Dynamo's run knows the user's line."""
+        """Warn while tracing. A compilation runs the op several times, and only Dynamo's run knows the line."""
         self._warn_once(bool(traced_stack()) and not self.is_kernel)
 
     def _warn_once(self, for_this_line: bool) -> None:

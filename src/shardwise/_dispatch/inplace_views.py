@@ -23,7 +23,7 @@ _VIEWS = ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_
 
 
 def _view_in_place(x: ShardTensor, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    """The body of the methods such as `ShardTensor.t_`, for which `name` is "t"."""
+    """Run a method such as `ShardTensor.t_`, for which `name` is "t"."""
     if not is_held_by_torch(x):
         x._was_viewed = False
     if not _is_recorded_view(x) or x.retains_grad:

@@ -108,7 +108,7 @@ def preserved_partials(call: Call, rule: Rule) -> tuple[tuple[int, str], ...]:
 
 
 def may_split(call: Call, dims: DimLabels, label: Hashable | None, size: int) -> bool:
-    """Return whether the dims with this label, of which one has `size`, can be split alike in all tensors of the call."""
+    """Return whether the dims with this label, one of which has `size`, can be split alike in all tensors."""
     if label is None:
         return False
     for operand, labels in zip(call.operands, dims.inputs, strict=True):
@@ -242,7 +242,7 @@ def _with_sums(layout: Layout, axes: set[int]) -> Layout:
 
 
 def _cheapest(call: Call, shardings: list[Sharding]) -> Sharding:
-    """Return the sharding that sends the fewest elements, or if sizes depend on data, that gathers the fewest operands."""
+    """Return the sharding that sends the fewest elements, or if sizes depend on data, gathers the fewest operands."""
     if not known(*(n for operand in call.operands for n in operand.tensor.shape)):
         return min(shardings, key=lambda sharding: len(sharding.gathered))
 

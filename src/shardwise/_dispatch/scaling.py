@@ -120,8 +120,9 @@ def warn_of_scaling(
 
 
 def with_scaling_check(call: Call, program: Program) -> Program:
-    """Wrap `program` in a check of its results, if the call has large tensors. Other programs are returned as they are."""
+    """Wrap `program` in a check of its results if the call has large tensors, and else return it as it is."""
     shapes = [(o.tensor.shape, o.tensor.itemsize) for o in call.operands]
+    # The results count only if planning has found their shapes already, which for some ops takes data.
     shapes += [(out.shape, out.dtype.itemsize) for out in vars(call).get("outputs", ()) if out]
     shapes += [(call["size"], call.x.itemsize)] if call.name.startswith("new_") else []
     if max((_bytes_of(*shape) for shape in shapes), default=0) < guessing.LARGE:

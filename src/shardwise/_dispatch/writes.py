@@ -120,7 +120,7 @@ def _with_plain_gradient(x: Tensor, target: ShardTensor, whole: Layout) -> Tenso
 
 
 def _write_to_plain(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Write split values into a plain target. They are gathered, unless an "into whole" decomposition takes the call."""
+    """Write split values into a plain target. They are gathered, unless the op has an "into whole" decomposition."""
     variant = functional_variant(op)
     handler = variant and decomposition_for(variant, "into whole")
     result = handler(Call(variant, args, kwargs)) if variant and handler else NotImplemented

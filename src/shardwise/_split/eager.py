@@ -178,13 +178,13 @@ def _follow_checkpoints() -> None:
 @lru_cache(maxsize=4096)
 def deferrable_name(function: Any) -> str:
     """Return the function's name if it is torch's own arithmetic, which reads tensors through ops alone, or else ""."""
-    name, home = getattr(function, "__name__", ""), getattr(function, "__module__", None) or "torch"
+    name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or "torch"
     if isinstance(function, OpOverload | OpOverloadPacket):
         return name if str(function).startswith("aten.") else ""
-    if home in ("torch.nn.functional", "torch.functional"):
+    if module in ("torch.nn.functional", "torch.functional"):
         return name
     is_builtin = isinstance(function, BuiltinFunctionType | MethodDescriptorType | WrapperDescriptorType)
-    is_torchs = home == "torch._tensor" or (is_builtin and home.partition(".")[0] == "torch")
+    is_torchs = module == "torch._tensor" or (is_builtin and module.partition(".")[0] == "torch")
     return name if is_torchs and (name in _NAMES or name in _op_names()) else ""
 
 

@@ -55,9 +55,7 @@ def split_along(x: Tensor, key: str, dim: Any) -> Tensor:
 
 @graph_call
 def split_like_lead(x: Tensor, lead: ShardTensor) -> Tensor:
-    """Split `x` with the cuts of the first split argument, `lead`, if it is as long in those dims, or else if it is
-    large.
-    """
+    """Split `x` as the first split argument, `lead`, if it is as long in those dims, or else if it is large."""
     like = lead._spec.layout.reduced
     if type(x) is Deferred and SCOPE.in_model:  # a mask that `generate` has made, which attention computes by blocks
         return x
@@ -89,9 +87,7 @@ def _leave_model(grads: tuple[Any, ...], _: object) -> tuple[Any, ...]:
 
 
 def without_keeps_split(x: Any) -> Any:
-    """Return `x` without the flag `keeps_split`, for a gradient or for data that a caller's ShardTensor is about to
-    get.
-    """
+    """Return `x` without the flag `keeps_split`, for a gradient or data that a caller's ShardTensor will get."""
     if type(x) is not ShardTensor or not x._spec.layout.mesh.keeps_split:
         return x
     layout = x._spec.layout

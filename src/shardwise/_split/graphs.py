@@ -68,8 +68,10 @@ def _as_results(*values: Any) -> list[Any]:
 
     To autograd, a view stays a view of its base. AOTAutograd takes it again, so no `detach` may lie between.
     """
-    tracked = [x if x._base is None else x._base for x in values if type(x) is Deferred and x.requires_grad]
-    bases = {x._record: as_ordinary(x).clone() for x in tracked}  # type: ignore[union-attr, arg-type]
+    tracked = [
+        x._base if isinstance(x._base, Deferred) else x for x in values if type(x) is Deferred and x.requires_grad
+    ]
+    bases = {x._record: as_ordinary(x).clone() for x in tracked}
 
     def result(x: Any) -> Any:
         base = bases.get(x._record) if type(x) is Deferred else None

@@ -107,7 +107,7 @@ def with_whole_logits(result: Any) -> Any:
 
 @contextmanager
 def generation_scope(generation: Generation | None, is_step: bool) -> Iterator[None]:
-    """The context of `generate`'s own code, or without a `generation` that of one call of the model."""
+    """Enter the context of `generate`'s own code, or without a `generation`, that of one call of the model."""
     before = SCOPE.generation, SCOPE.is_decoding
     SCOPE.generation, SCOPE.is_decoding = generation, is_step
     try:

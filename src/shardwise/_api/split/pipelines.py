@@ -1,4 +1,4 @@
-"""Supports splitting a diffusers pipeline, which is no module, makes its own latents, and ends by reading its result."""
+"""Supports a diffusers pipeline, which is no module, makes its own latents, and ends by reading its result."""
 
 from functools import wraps
 from typing import Any
@@ -8,7 +8,7 @@ from torch import nn
 from shardwise._split.eager import gathering_on_read
 
 DENOISERS = "unet", "transformer", "controlnet", "vae", "vqvae", "movq"
-"""The components whose names start so work on latents or pixels. Text encoders stay as they are."""
+"""Components whose names start with one of these work on latents or pixels, and are split. Text encoders are not."""
 
 _SUBCLASSES: dict[type, type] = {}
 

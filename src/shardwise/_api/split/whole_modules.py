@@ -1,4 +1,4 @@
-"""Runs the submodules that the user has named in `whole=` on whole tensors, and advises naming one where it would help."""
+"""Runs the submodules named in `whole=` on whole tensors, and advises naming one where that would help."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence

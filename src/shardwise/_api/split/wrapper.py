@@ -124,8 +124,7 @@ class _Entry:
         return result
 
     def _is_transformers_generate(self) -> bool:
-        """Return whether this is Transformers' `generate`, which hands the tokens to `forward`, where they can be
-        split.
+        """Return whether this is Transformers' `generate`, which hands the tokens to `forward` to be split.
 
         Another method of that name may call the layers itself.
         """
@@ -142,7 +141,7 @@ class _Entry:
         return generating.run_generate(self.method, split[0] if split else None, args, kwargs)
 
     def _called_by_generate(self, generation: generating.Generation, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run a call that `generate` makes. Only its tokens are split here, since all else has entered with `generate`."""
+        """Run a call that `generate` makes. Only its tokens are split here, since all else has entered before."""
         given = self._by_place(args, kwargs)
         place = _DECODER_TOKENS if given.get(_DECODER_TOKENS) is not None else _first_place(given)
         if place is None or not generating.are_tokens(given[place]):

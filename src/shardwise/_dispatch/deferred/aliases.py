@@ -126,7 +126,7 @@ class AliasGroup:
 
     @contextmanager
     def set_aside(self, x: Deferred) -> Iterator[None]:
-        """Within this context, the object `x` stands for a dummy, and afterwards it is restored whatever it has become."""
+        """Within this context, the object `x` stands for a dummy. It is then restored, whatever it has become."""
         other = self._wrapper(Geometry(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype))
         attributes = dict(vars(x))
         swap_tensor_impl(x, other)

@@ -23,7 +23,10 @@ from shardwise._dispatch.deferred.ranges import BoxCall, slice_of
 from shardwise._dispatch.registry import OpTable
 
 MOST_VISITS = 2048
-"""Shifted views of one node need bounds for each shift. After so many, the remaining nodes may have any value."""
+"""The search derives at most so many bounds, and takes the remaining nodes to have any value.
+
+A limit is needed because shifted views of one node need bounds for each shift.
+"""
 
 Indices = NDArray[np.int64]
 """A table with a row for each block along one dim, which lists the block's indices. A short block repeats one."""
@@ -125,7 +128,7 @@ class _BoundsSearch:
         return Bounds(low, high)
 
     def overlaid(self, base: Bounds, node: RecordNode, grid: _Grid, part: RecordNode, starts: dict[int, int]) -> Bounds:
-        """Return the bounds of `node`, which has `part` from the indices `starts` on, and is within `base` elsewhere."""
+        """Bound `node`, which has `part` from the indices `starts` on, and is within `base` elsewhere."""
         if not math.prod(part.shape):
             return base
         inner, some, every = list(grid), np.ones([1] * len(grid), bool), np.ones([1] * len(grid), bool)

@@ -202,7 +202,7 @@ def _run_task(task: _Task, grad: Layout | None, keeps: bool) -> None:
 
 
 def _edge(node: RecordNode, box: Box, grad: Layout) -> Tensor:
-    """Return `box` of the tensor through which the gradient leaves the record at `node`, to be summed over the ranks."""
+    """Return `box` of the tensor through which the gradient leaves the record, to be summed over the ranks."""
     assert node.edge is not None
     if grad not in node.summed:
         is_frozen = not node.edge.requires_grad  # a weight, since the call that was recorded

@@ -76,7 +76,7 @@ def flatten_record(root: RecordNode, most: int) -> FlatRecord | None:
 
 
 def unflatten_record(flat: FlatRecord) -> RecordNode:
-    """Rebuild a record and return its root. It gets its own copies of the sources, since a graph reuses their memory."""
+    """Rebuild a record and return its root. It copies the sources, since a graph reuses their memory."""
 
     def real(value: Any) -> Any:
         if type(value) is _Size:

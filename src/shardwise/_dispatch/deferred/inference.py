@@ -20,7 +20,7 @@ from shardwise._torch.dispatcher import (
     skipping_interception,
 )
 from shardwise._torch.tensors import storage_id
-from shardwise._torch.tracing import active_fake_mode, reproxied, uncached_fake_mode
+from shardwise._torch.tracing import active_fake_mode, reproxied, symbolic_key, uncached_fake_mode
 
 _WHOLE = MeshInfo("plain", (), (0,), (), ()).whole
 _FACTORIZATIONS = {"cholesky", "cholesky_inverse", "inverse", "linalg_cholesky", "linalg_inv", "linalg_solve"}
@@ -92,7 +92,7 @@ def infer_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], auto
     """
     if active_fake_mode():  # its sizes are those of one trace
         return None if _depends_on_values(op, args) else _infer(_PlainCall(op, args, kwargs))
-    key = id(op), torch.get_default_dtype(), autocast, _key_of(args), _key_of(tuple(kwargs.items()))
+    key = id(op), torch.get_default_dtype(), autocast, symbolic_key(args), symbolic_key(tuple(kwargs.items()))
     try:
         return INFERRED[key]
     except KeyError:
@@ -107,12 +107,6 @@ def _depends_on_values(op: OpOverload, args: Sequence[Any]) -> bool:
     if op is torch.ops.aten.index.Tensor:
         return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
     return torch.Tag.dynamic_output_shape in op.tags
-
-
-def _key_of(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.device
-    return tuple(map(_key_of, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 
 def _must_run_now(call: _PlainCall) -> bool:

@@ -29,7 +29,10 @@ Run = Callable[..., Tensor]
 """Computes a box of a node from the boxes that it reads of its operands."""
 
 COPIED_BYTES = 1 << 18
-"""A smaller source is copied at once. It so keeps its address when it is written, and stays fit for any kernel."""
+"""A source of fewer bytes is copied at once, not lazily.
+
+It so keeps its address when it is written, and stays fit for any kernel.
+"""
 
 _NUMBERS = count()
 
@@ -84,8 +87,7 @@ class RecordNode:
         self.is_heavy: bool = is_large(self.shape, self.dtype.itemsize) or any(x.is_heavy for x in operands)
         """Whether computing this node whole makes a large tensor, as its result or on the way."""
         self.edge: Tensor | None = None
-        """If the gradient leaves the record at this node, a tensor of its shape into whose history the gradient goes.
-        """
+        """If the gradient leaves the record here, a tensor of this shape into whose history the gradient goes."""
         self.kept: dict[Hashable, tuple[Box, Tensor]] = {}
         """The boxes that have been computed. The key is the layout of the sources' gradients, or None without any."""
         self.summed: dict[Hashable, Tensor] = {}

@@ -92,7 +92,7 @@ def _sliced(call: BoxCall) -> None:
 
 
 def boxes_for_write(call: BoxCall, dim_sources: Sequence[DimSources], box: Box) -> tuple[Box, Box]:
-    """For a write through a view, return the box of the base that can be given for `box`, and the view's box within it."""
+    """For a write through a view, return the box of the base to give for `box`, and the view's box within that."""
     given: list[Range] = [None] * len(box)
     inside: list[Range] = [None] * len(dim_sources)
     for dim, places in enumerate(dim_sources):
@@ -115,8 +115,8 @@ def _reshaped(call: BoxCall) -> None:
     A range of a run's first new dim lies within a range of its first old dim.
     """
     old, new = call.shapes[0], call.shape
+    # For each run: how many elements are read, and the start and length of those that are wanted.
     runs: list[tuple[int, int, int]] = []
-    """For each: how many elements are read, and the start and length of those that are wanted."""
     for (i, j), (i_end, j_end) in pairwise(_common_cuts(old, new)):
         total = math.prod(new[j:j_end])
         i, j = _first_wide(old, i, i_end), _first_wide(new, j, j_end)

@@ -23,7 +23,7 @@ def strip_size(device: torch.device) -> int:
 
 
 def evaluate_in_strips(node: RecordNode, box: Box, dim: int) -> Iterator[Tensor]:
-    """Yield `box` in consecutive parts along `dim`. There is only one part if smaller ones would take as much memory."""
+    """Yield `box` in consecutive parts along `dim`, or in one part if smaller ones would take as much memory."""
     start, stop = box[dim] or (0, node.shape[dim])
 
     def part(first: int, count: int) -> Box:

@@ -1,4 +1,4 @@
-"""Describes which view of a record's value a deferred tensor is, and what a write through that view does to the value."""
+"""Describes which view of a record's value a deferred tensor is, and what a write through that view changes."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class ViewChain:
         self.is_writable: bool = not (parent and step) or (parent.is_writable and step.op not in _OVERLAPPING)
 
     def node(self, root: RecordNode) -> RecordNode:
-        """Return the node for this view of `root`. It is the same node each time, so that all uses share its history."""
+        """Return the node for this view of `root`. It is the same each time, so that all uses share its history."""
         if self.parent is None or self.step is None:
             return root
         base = self.parent.node(root)
@@ -61,7 +61,7 @@ class ViewChain:
         return self.parent.written(root, WriteNode(base, self.step, value))
 
     def dim_of_root(self, dim: int) -> int | None:
-        """Return the dim of the value along which `dim` of this view runs, or None if a step has merged or divided it."""
+        """Return the value's dim along which `dim` of this view runs, or None if a step has merged or divided it."""
         if self.parent is None or self.step is None:
             return dim
         if self.step.op is not aten.slice.Tensor:

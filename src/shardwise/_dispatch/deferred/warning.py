@@ -53,7 +53,7 @@ def warn_if_computed_whole(root: RecordNode, layout: Layout) -> None:
 
 
 def _first_whole(root: RecordNode, box: Box, large: set[RecordNode]) -> tuple[object, RecordNode] | None:
-    """Find a node of `large` that is needed whole to give `box` of `root`. Return the op that needs it, and the node."""
+    """Find a node of `large` that `box` of `root` needs whole. Return the op that needs it, and the node."""
     left: list[tuple[RecordNode, Box, object]] = [(root, box, None)]
     seen: set[tuple[RecordNode, bool]] = set()
     while left:
