@@ -1,4 +1,4 @@
-"""`shard`, `scatter` and `gather`, for tensors and nested batches of them."""
+"""This module has `shard`, `scatter` and `gather`, for tensors and for nested batches of them."""
 
 import dataclasses
 import pickle
@@ -24,7 +24,11 @@ from shardwise._tensor.subclasses import strip_subclass
 
 
 def split_dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
-    """In a batch, a tensor that lacks a dim to split, such as a label, stays whole."""
+    """Return the dim along which to split `x`, or None to keep it whole.
+
+    Within a batch, a tensor that lacks the dim, such as a label, stays whole. One that is `alone` keeps the dim, and so
+    gets an error later.
+    """
     dims = dim if isinstance(dim, list | tuple) else [dim]
     lacking = any(type(d) is int and not -x.ndim <= d < x.ndim for d in dims)
     return None if all(d is None for d in dims) or (lacking and not alone) else dim
@@ -53,8 +57,8 @@ def shard(batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes:
 
 
 @dataclasses.dataclass
-class _Coming:
-    """Stands for a tensor in the description of a batch."""
+class _TensorInfo:
+    """This takes a tensor's place in the description of a batch that `scatter` sends first."""
 
     shape: Shape
     dtype: torch.dtype
@@ -63,7 +67,9 @@ class _Coming:
     splits: tuple[Split, ...]
 
 
-class _Offer(NamedTuple):
+class _Announcement(NamedTuple):
+    """Each rank announces its `src`. The source adds the pickled description of its batch, or why it has none."""
+
     src: int
     batch: bytes = b""
     problem: str = ""
@@ -80,46 +86,51 @@ def scatter(
     mesh = mesh_info_of(device_mesh)
     mine = mesh.index(mesh.axes) == src
 
-    def describe(x: Tensor, dim: Dim) -> _Coming:
+    def describe(x: Tensor, dim: Dim) -> _TensorInfo:
         if hasattr(x, "placements") or x.layout is not torch.strided or x.is_nested or x.is_meta:
             found = f"{type(x).__name__} with layout {x.layout} on {x.device}"
             raise ShardError(f"It holds a {found}. Pass plain, dense tensors.")
         splits = layout_along(x.shape, split_dim_of(x, dim, x is batch), mesh, sizes).splits
-        return _Coming(tuple(x.shape), x.dtype, transport_device(mesh, x.device).type, x.requires_grad, splits)
+        return _TensorInfo(tuple(x.shape), x.dtype, transport_device(mesh, x.device).type, x.requires_grad, splits)
 
     try:
         if mine and batch is not None and not leaves_of(batch):
             raise ShardError(f"It found no tensor in a {type(batch).__name__}. For arrays, use torch.from_numpy.")
-        offer = _Offer(src, pickle.dumps(map_leaves(describe, batch, dim)) if mine and batch is not None else b"")
+        announcement = _Announcement(
+            src, pickle.dumps(map_leaves(describe, batch, dim)) if mine and batch is not None else b""
+        )
     except Exception as error:  # the peers are waiting to hear of it
-        offer = _Offer(src, problem=str(error))
-    description = _accepted(all_gather_object(mesh, offer))
+        announcement = _Announcement(src, problem=str(error))
+    description = _agreed_batch(all_gather_object(mesh, announcement))
     tensors = iter(leaves_of(batch) if mine else ())
 
-    def receive(coming: _Coming, _: Dim) -> Tensor:
-        shape, layout = coming.shape, Layout(mesh, coming.splits)
-        nothing = torch.empty(0, *shape, dtype=coming.dtype, device=coming.device_type)
+    def receive(info: _TensorInfo, _: Dim) -> Tensor:
+        shape, layout = info.shape, Layout(mesh, info.splits)
+        nothing = torch.empty(0, *shape, dtype=info.dtype, device=info.device_type)
         whole = strip_subclass(next(tensors)).detach().unsqueeze(0) if mine else nothing
-        local = send(whole.to(coming.device_type), (1, *shape), _held_by(mesh, src), shape, layout)
-        return from_piece(local.to(device_mesh.device_type), shape, layout).requires_grad_(coming.requires_grad)
+        local = send(whole.to(info.device_type), (1, *shape), _held_by(mesh, src), shape, layout)
+        return from_piece(local.to(device_mesh.device_type), shape, layout).requires_grad_(info.requires_grad)
 
-    return map_leaves(receive, description, None, _Coming)
+    return map_leaves(receive, description, None, _TensorInfo)
 
 
-def _accepted(offers: list[_Offer]) -> Any:
-    src = offers[0].src
-    if any(offer.src != src for offer in offers) or src not in range(len(offers)):
-        given = [offer.src for offer in offers]
-        raise ShardError(f"scatter needs the same src on all ranks, from 0 to {len(offers) - 1}, but got {given}.")
-    if offers[src].problem:
-        raise ShardError(f"scatter cannot send the batch of the mesh's rank {src}. {offers[src].problem}")
-    if not offers[src].batch:
+def _agreed_batch(announcements: list[_Announcement]) -> Any:
+    """Return the description of the source's batch, or raise the same error on every rank."""
+    src = announcements[0].src
+    if any(announcement.src != src for announcement in announcements) or src not in range(len(announcements)):
+        given = [announcement.src for announcement in announcements]
+        raise ShardError(
+            f"scatter needs the same src on all ranks, from 0 to {len(announcements) - 1}, but got {given}."
+        )
+    if announcements[src].problem:
+        raise ShardError(f"scatter cannot send the batch of the mesh's rank {src}. {announcements[src].problem}")
+    if not announcements[src].batch:
         raise ShardError(f"scatter got None on the mesh's rank {src}, its src. Pass the batch there.")
-    return pickle.loads(offers[src].batch)
+    return pickle.loads(announcements[src].batch)
 
 
 def _held_by(mesh: MeshInfo, rank: int) -> Layout:
-    """With a dim of size 1 put in front, whose row one rank has."""
+    """Return the layout in which `rank` holds all of a tensor, as the only row of a new first dim."""
     return Layout(mesh, (Split.one_row(mesh.axes, rank, mesh),))
 
 

@@ -1,4 +1,4 @@
-"""New split tensors. Each rank makes its own piece only."""
+"""The factories make new split tensors. Each rank allocates and fills only its own piece."""
 
 from collections.abc import Callable, Sequence
 from typing import TypedDict, Unpack
@@ -15,13 +15,15 @@ from shardwise._tensor.placements import Dim, GivenSizes, layout_along
 
 
 class Options(TypedDict, total=False):
+    """Every factory takes these keyword arguments."""
+
     device_mesh: DeviceMesh | None
     sizes: GivenSizes | None
     dtype: torch.dtype | None
     requires_grad: bool
 
 
-def _made(
+def _create(
     size: Sequence[int | Sequence[int]],
     dim: Dim,
     fill: Callable[[Tensor], object],
@@ -39,52 +41,52 @@ def _made(
 
 def empty(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
     """`torch.empty`, split along `dim`."""
-    return _made(size, dim, lambda x: None, **options)
+    return _create(size, dim, lambda x: None, **options)
 
 
 def zeros(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
     """`torch.zeros`, split along `dim`."""
-    return _made(size, dim, Tensor.zero_, **options)
+    return _create(size, dim, Tensor.zero_, **options)
 
 
 def ones(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
     """`torch.ones`, split along `dim`."""
-    return _made(size, dim, lambda x: x.fill_(1), **options)
+    return _create(size, dim, lambda x: x.fill_(1), **options)
 
 
 def rand(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
     """`torch.rand`, split along `dim`. The whole is the same for every split."""
-    return _made(size, dim, Tensor.uniform_, **options)
+    return _create(size, dim, Tensor.uniform_, **options)
 
 
 def randn(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
     """`torch.randn`, split along `dim`. The whole is the same for every split."""
-    return _made(size, dim, Tensor.normal_, **options)
+    return _create(size, dim, Tensor.normal_, **options)
 
 
 def randint(low: int, high: int, size: Sequence[int], *, dim: Dim, **options: Unpack[Options]) -> Tensor:
     """`torch.randint`, split along `dim`. The whole is the same for every split."""
     options["dtype"] = options.get("dtype") or torch.int64
-    return _made([size], dim, lambda x: x.random_(low, high), **options)
+    return _create([size], dim, lambda x: x.random_(low, high), **options)
 
 
-def count_into(local: Tensor, layout: Layout | None, value: Callable[[Tensor], Tensor]) -> None:
-    """Fill this rank's piece of a vector, each element with the `value` of its index."""
+def _fill_by_index(local: Tensor, layout: Layout | None, value: Callable[[Tensor], Tensor]) -> None:
+    """Fill this rank's piece of a vector, each element with the `value` of its global index."""
     start = layout.splits[0].start(layout.mesh) if layout and layout.splits else 0
     local.copy_(value(torch.arange(local.shape[0], device=local.device) + start))
 
 
 def _sequence(like: Tensor, dim: Dim, value: Callable[[Tensor], Tensor], options: Options) -> Tensor:
-    """`value` maps this rank's indices to its elements."""
+    """Make a split vector with the shape and dtype of `like`, where `value` maps global indices to elements."""
 
     def fill(x: Tensor) -> None:
         if type(x) is ShardTensor:
-            count_into(x._local, x._spec.layout, value)
+            _fill_by_index(x._local, x._spec.layout, value)
         else:
-            count_into(x, None, value)
+            _fill_by_index(x, None, value)
 
     options["dtype"] = like.dtype
-    return _made([like.shape], dim, fill, **options)
+    return _create([like.shape], dim, fill, **options)
 
 
 def arange(

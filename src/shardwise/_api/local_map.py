@@ -1,4 +1,9 @@
-"""`local_map` itself: put pieces in place of the arguments and weights, call the function, and join its results."""
+"""`shardwise.local_map` runs a user's function on local pieces, with the gradients that one process would give.
+
+`_enter` takes the pieces of the arguments and weights, and the function runs on those. `_leave` then checks the
+results, so that all ranks fail together, and joins them. The first ShardTensor argument, `lead`, decides how the work
+is split.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -94,7 +99,10 @@ def local_map(
 
 
 def set_deferral_layout(like: Layout | None) -> Layout | None:
-    """Set the scope's `like`, and return the one that it had. A graph has no use for it."""
+    """Set the layout that deferred tensors follow in a split model, and return the previous one.
+
+    None turns deferring off, as code that needs real memory requires. This does nothing while compiling.
+    """
     if not torch.compiler.is_compiling():
         like, SCOPE.like = SCOPE.like, like
     return like
@@ -106,17 +114,18 @@ def _set_weights(slots: list[tuple[dict[str, Any], str]], weights: list[Tensor])
 
 
 Widths = int | tuple[tuple[int, int], ...]
+"""A halo is one width for all split dims, or pairs of a dim and its width."""
 _READ_ONLY = WeakIdKeyDictionary()
-"""The pieces that the function must not write to, with the versions that they had."""
+"""This maps the pieces that the function must not write to, to the versions that they had."""
 
 
 def work_layout(lead: ShardTensor) -> Layout:
-    """How the work is split: as the first ShardTensor argument is, with one range of each dim on each rank."""
+    """Return the layout of the work: that of `lead`, with one contiguous range of each dim on each rank."""
     return in_ranges(lead._spec.layout, lead.shape, range(lead.ndim))
 
 
 def _halo_widths(lead: ShardTensor, widths: Widths) -> dict[int, int]:
-    """The halo's width along each dim that has one."""
+    """Return the halo's width along each dim that has one."""
     pairs = [(split.dim, widths) for split in work_layout(lead).splits] if isinstance(widths, int) else widths
     if any(not -lead.ndim <= dim < lead.ndim for dim, _ in pairs):
         raise refusal(f"local_map got halo={dict(pairs)} for {lead!r}. Name dims that it has.")
@@ -125,7 +134,7 @@ def _halo_widths(lead: ShardTensor, widths: Widths) -> dict[int, int]:
 
 @graph_call
 def _enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) -> list[Tensor]:
-    """Tensors with the split dims of `lead` get its cuts, and the halo."""
+    """Return this rank's piece of each tensor. Those with the split dims of `lead` get its cuts, and the halo."""
     work, margins = work_layout(lead), _halo_widths(lead, widths)
     dims = work.split_dims
 
@@ -164,7 +173,7 @@ def _enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) 
 
 
 def _find_written_input(pieces: list[Tensor]) -> str:
-    """The complaint if the function wrote to a piece that is a copy, or whose history its tensor does not share."""
+    """Return an error message if the function wrote to a piece that is a copy or has a history of its own."""
     for local in pieces:
         if local in _READ_ONLY and _READ_ONLY.pop(local) != local._version:
             return (
@@ -181,7 +190,7 @@ _FAILURE = "local_map cannot join the function's results."
 def _leave(
     lead: ShardTensor, outputs: list[Tensor], pieces: list[Tensor], widths: Widths, placements: Any
 ) -> list[Tensor]:
-    """Without `placements`, the results are joined here, with the cuts of `lead`."""
+    """Check the function's results on all ranks. Without `placements`, also join them, with the cuts of `lead`."""
     work, problems = work_layout(lead), [_find_written_input(pieces), find_stray_weight(outputs, pieces)]
     wanted, margins = work.local_shape(lead.shape), _halo_widths(lead, widths)
     if placements is None:
@@ -218,12 +227,12 @@ def _reduce_partial(y: ShardTensor) -> Tensor:
 
 
 def _shared_failure(lead: ShardTensor, error: Exception) -> Exception:
-    """The peers are waiting in `_leave` to hear how the function went."""
+    """Tell the peers, which are waiting in `_leave`, that the function has raised. Return the error to raise."""
     return refusal(_agree_on_problem(work_layout(lead), f"The function raised {error!r}.", []))
 
 
 def _agree_on_problem(work: Layout, problem: str, forms: list[Any]) -> str:
-    """The same complaint on all ranks, if any has one, by one small collective."""
+    """Return the same error message on all ranks if any has one, or else "". This takes one small collective."""
     heard = (
         all_gather_object(work.mesh, (problem, forms)) if world_store() else [(problem, forms)]
     )  # a plan has no peers
@@ -234,7 +243,7 @@ def _agree_on_problem(work: Layout, problem: str, forms: list[Any]) -> str:
 
 
 def _cropped(y: Tensor, wanted: Sequence[int], margins: dict[int, int]) -> Tensor:
-    """The function may keep the halo's rows or use them up. An empty piece had one row of padding."""
+    """Crop the halo from a result, unless the function has used it up. An empty piece had one row of padding."""
     for dim, n in margins.items():
         if dim < y.ndim and guard_or_false(y.shape[dim] == sym_max(wanted[dim], 1) + 2 * n):
             y = y.narrow(dim, n, wanted[dim])
@@ -246,7 +255,7 @@ def _cropped(y: Tensor, wanted: Sequence[int], margins: dict[int, int]) -> Tenso
 def _without_padding(
     y: Tensor, wanted: Sequence[int], margins: dict[int, int], work: Layout, placements: Any
 ) -> Tensor:
-    """What the function made of an empty piece's padding adds no rows, and nothing to a reduction."""
+    """Discard what the function made of an empty piece's padding, so that it adds no rows and nothing to a sum."""
     axes = [axis for s in work.splits if s.dim in margins and guard_or_false(wanted[s.dim] == 0) for axis in s.axes]
     for placement in [p for axis, p in enumerate(placements) if axis in axes]:
         if isinstance(placement, Shard) and -y.ndim <= placement.dim < y.ndim:
@@ -257,6 +266,7 @@ def _without_padding(
 
 
 def _find_wrong_shape(y: Tensor, wanted: Sequence[int], work: Layout) -> str:
+    """Return an error message if a result lacks the rows of this rank's piece."""
     if all(split.dim < y.ndim and not guard_or_false(y.shape[split.dim] != wanted[split.dim]) for split in work.splits):
         return ""
     return (
@@ -266,7 +276,10 @@ def _find_wrong_shape(y: Tensor, wanted: Sequence[int], work: Layout) -> str:
 
 
 def find_stray_weight(outputs: list[Tensor], pieces: list[Tensor]) -> str:
-    """A weight that the function closes over would get this rank's part of its gradient only."""
+    """Return an error message if the results depend on a weight that is no argument.
+
+    A weight that the function closes over would get only this rank's part of its gradient.
+    """
     seen: set[Any] = {None, *(x.grad_fn for x in pieces)}
     nodes: list[Any] = [y.grad_fn or torch.autograd.graph.get_gradient_edge(y).node for y in outputs if y.requires_grad]
     while nodes and torch.is_grad_enabled():
@@ -292,7 +305,7 @@ def _joined(y: Tensor, work: Layout) -> Tensor:
 
 
 class _Tie(Function):
-    """Makes every result depend on every input, so that a rank which ignored one still joins its backward.
+    """This makes every result depend on every input, so that a rank which ignored one still joins its backward.
 
     It saves a tensor so that, under activation checkpointing, all ranks recompute, and as far as here.
     """

@@ -1,4 +1,4 @@
-"""Numbering a graph's nodes so that neighbours lie on the same rank, and each edge with its target."""
+"""This module renumbers a graph so that neighbouring nodes lie on the same rank, and each edge with its target."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -99,7 +99,7 @@ def order_graph(
 
 
 def _node_count(edges: Tensor, points: Tensor | None, given: int | None) -> int:
-    """It raises for arguments that describe no graph."""
+    """Return the number of nodes, or raise if the arguments describe no graph."""
     if edges.ndim != 2 or len(edges) != 2 or edges.dtype not in (torch.int32, torch.int64):
         raise ShardError(
             f"order_graph got an edge_index of shape {tuple(edges.shape)} and {edges.dtype}. Give int64 or int32 "
@@ -117,7 +117,7 @@ def _node_count(edges: Tensor, points: Tensor | None, given: int | None) -> int:
 
 
 def _bisected(points: Tensor, nodes: Tensor, sizes: Sequence[int]) -> Tensor:
-    """`nodes` in an order in which each run of `sizes` is a compact box."""
+    """Order `nodes` by recursive bisection, so that each run of `sizes` is a compact box."""
     if not len(nodes):
         return nodes
     own = points[nodes]
@@ -129,7 +129,10 @@ def _bisected(points: Tensor, nodes: Tensor, sizes: Sequence[int]) -> Tensor:
 
 
 def _by_edges(edges: Tensor, sizes: tuple[int, ...], method: str) -> tuple[Tensor, tuple[int, ...]]:
-    """The order of the nodes, and the sizes of its pieces. Both libraries want an undirected graph without loops."""
+    """Return the order of the nodes and the sizes of its pieces, by RCM or METIS.
+
+    Both libraries need an undirected graph without self-loops.
+    """
     count = sum(sizes)
     edges = edges[:, edges[0] != edges[1]]
     if not edges.numel():

@@ -1,4 +1,4 @@
-"""Rules for users' own kernels."""
+"""`shardwise.rule` gives a user's kernel a sharding rule. `kernels` describes how a call then runs."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,7 +17,7 @@ from shardwise._errors import ShardError
 from shardwise._torch.dispatcher import OpOverload
 
 RULE_CALLS: list[tuple[Any, KernelRule | None]] = []
-"""Each call of `rule` so far, for `testing` to repeat on its ranks."""
+"""This lists the target and the rule of each call of `rule`, for `testing` to repeat on its ranks."""
 
 
 def rule(
@@ -68,9 +68,9 @@ def rule(
     if dims is not None:
         kind: Callable[..., KernelRule] = PaddingRule if pads else KernelRule
         kind = partial(AttentionRule, attention=attention) if attention else kind
-        new = kind(dims, halo=halo, count=count, when=when, **labels, **names)
-        new.broadcasts = False
-        add_rule(op, new)
+        new_rule = kind(dims, halo=halo, count=count, when=when, **labels, **names)
+        new_rule.broadcasts = False
+        add_rule(op, new_rule)
     elif any([*labels.values(), *names.values(), halo, count, when, attention, pads]):
         raise ShardError(f"rule got options for {op!r}, but no dims. Give dims, or no options to run it whole.")
     elif isinstance(op, nn.Module):
@@ -79,28 +79,30 @@ def rule(
         add_rule(op, None)
 
 
-def add_rule(target: Any, new: KernelRule | None) -> None:
+def add_rule(target: Any, new_rule: KernelRule | None) -> None:
+    """Give `target` a rule, or with None have it run whole. A target given by name gets it when it is imported."""
     if isinstance(target, str) and ":" in target:
-        _require_sound(new, target, None, None)
-        when_imported(target, partial(_put_first, new))
+        _require_valid(new_rule, target, None, None)
+        when_imported(target, partial(_put_first, new_rule))
     else:
-        _put_first(new, target)
-    RULE_CALLS.append((target, new))
+        _put_first(new_rule, target)
+    RULE_CALLS.append((target, new_rule))
 
 
-def _put_first(new: KernelRule | None, target: Any) -> None:
+def _put_first(new_rule: KernelRule | None, target: Any) -> None:
+    """Put the rule before the kernel's other entries, in place of any earlier rule with the same `when`."""
     kernels = intercept(target)
     widest = max(kernels, key=lambda kernel: len(kernel.tensors or ()))
-    _require_sound(new, widest.name, None if widest.is_open else widest.parameters, widest.tensors)
-    when = {} if new is None else new.when
+    _require_valid(new_rule, widest.name, None if widest.is_open else widest.parameters, widest.tensors)
+    when = {} if new_rule is None else new_rule.when
     for kernel in kernels:
         kept = [e for e in kernel.entries if not (isinstance(e.runner, KernelRule) and e.runner.when == when)]
-        kernel.entries = [WHOLE if new is None else KernelEntry(new), *kept]
+        kernel.entries = [WHOLE if new_rule is None else KernelEntry(new_rule), *kept]
         if isinstance(kernel.original, OpOverload):
             intercept_op(kernel.original, kernel)
-    USER_RULES.set(dict(sorted({**USER_RULES.value, f"{widest.name} {when}": repr(new)}.items())))
+    USER_RULES.set(dict(sorted({**USER_RULES.value, f"{widest.name} {when}": repr(new_rule)}.items())))
 
 
-def _require_sound(new: KernelRule | None, name: str, parameters: Any, tensors: Any) -> None:
-    if new is not None and (problem := new.find_error(parameters, tensors)):
-        raise ShardError(f"The rule {new.labelling[0]!r} for {name} {problem}")
+def _require_valid(new_rule: KernelRule | None, name: str, parameters: Any, tensors: Any) -> None:
+    if new_rule is not None and (problem := new_rule.find_error(parameters, tensors)):
+        raise ShardError(f"The rule {new_rule.rule_labels[0]!r} for {name} {problem}")

@@ -1,4 +1,4 @@
-"""Running a module that treats each token alone on one part of the piece after another."""
+"""`shardwise.tile` saves memory by running a module that treats each token alone on one part of a piece at a time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -79,6 +79,7 @@ def _in_tiles(forward: Callable[[Tensor], Any], dim: int, size: int, /, *args: A
 
 
 def _parts(rows: int, count: int) -> list[int]:
+    """Return the sizes of `count` nearly equal parts of `rows`."""
     return [rows // count + (i < rows % count) for i in range(count)]
 
 

@@ -1,9 +1,13 @@
-"""Users' kernels on pieces: custom ops, autograd Functions, Python functions and modules.
+"""This package runs kernels that are not torch's on pieces: custom ops, autograd Functions, functions and modules.
 
-A kernel is intercepted where it is called (`targets`, `functions`, `imports`). Its rule (`rules`) says which dims may
-stay split, from which follows a plan for each call (`planning`). The kernel then runs as it is on plain pieces, and
-its results are joined (`pieces`, `call`). Autograd sees the kernel itself, so no rule has a backward.
+A user describes a kernel with `shardwise.rule`, and a library's table does so with the functions in `table`. Both make
+a `KernelRule` (`rules`), which says which dims may stay split. `intercept` catches the kernel's calls, and `call` finds
+the rule for each. `planning` works out the layouts, and `pieces` takes the pieces and joins the results. In between,
+the kernel runs as it is on plain tensors. Autograd sees the kernel itself, so no rule has a backward.
 
-Without a rule it gets whole `copies`: at a Triton launch (`launches`), for a pass of an autograd Function that has
-asked for memory (`unruled`, `attempts`), or for all of a call (`whole`).
+Without a rule that fits, the kernel gets whole `copies` of its arguments: for a call or a Triton launch (`fallback`),
+or for a pass of an autograd Function that has asked for memory (`autograd_functions`).
+
+The other modules serve kinds of kernel that labels alone cannot describe: `attention`, `paddings`, recurrences
+(`scans`), look-up tables of rows (`bands`) and sliding-window inference (`windows`).
 """

@@ -1,4 +1,4 @@
-"""Kernels that are attention: what the rule `attention=` and the table of flash-attn share. Dynamo traces this file."""
+"""This module has the rule `attention=`, and what it shares with the table of flash-attn. Dynamo traces this file."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -39,7 +39,7 @@ def without_deferral(handler: Callable[..., Any], *args: Any) -> Any:
 
 
 def are_attention_operands(q: Tensor, k: Tensor, v: Tensor, token: int) -> bool:
-    """Whether these fit together, none is empty and one is split. Their tokens are along the dim `token`."""
+    """Tell whether q, k and v fit together, none is empty and one is split. Their tokens are along the dim `token`."""
     if not any(isinstance(x, ShardTensor) for x in (q, k, v)) or not q.ndim == k.ndim == v.ndim:
         return False
     (*samples, heads, width), (*key_samples, key_heads, key_width) = (_sizes(x, token) for x in (q, k))
@@ -48,11 +48,15 @@ def are_attention_operands(q: Tensor, k: Tensor, v: Tensor, token: int) -> bool:
 
 
 def _sizes(x: Tensor, token: int) -> list[int]:
+    """Return the sizes of all dims but that of the tokens."""
     return [*x.shape[:token], *x.shape[token + 1 :]]
 
 
 class AttentionRule(KernelRule):
-    """Its labels need the tokens whole, and serve the calls that attention's own methods cannot take."""
+    """This rule runs a user's attention kernel after an exchange of heads, or in a ring.
+
+    Calls that allow neither fall back to its labels, which need the tokens whole.
+    """
 
     def __init__(self, dims: str, attention: str, *, whole: str, grouped: str, **options: Any) -> None:
         (inputs, outputs, names), tokens = Pattern(dims).alternatives[0], attention.split()
@@ -80,11 +84,11 @@ class AttentionRule(KernelRule):
         names = [name or place for name, place in zip(self.names, given)]
         others = [value for name, value in call.arguments.items() if name not in names]
         if len(names) < 3 or set(names) != set(given) or not all(_is_constant(value) for value in others):
-            return _by_labels(self, call, "it has an argument that is no constant, beside q, k and v")
+            return _run_by_labels(self, call, "it has an argument that is no constant, beside q, k and v")
         q, k, v = (call[name] for name in names)
         if q.ndim < max(3, self.token + 2) or q.ndim > 4 or not are_attention_operands(q, k, v, self.token):
             return call.run_with_rule(self)
-        return without_deferral(_attended, self, call, names)
+        return without_deferral(_run_attention, self, call, names)
 
 
 def _is_constant(value: Any) -> bool:
@@ -93,37 +97,42 @@ def _is_constant(value: Any) -> bool:
     return value is None or isinstance(value, (int, float, str, torch.dtype))
 
 
-def _fixed(value: Any) -> Any:
-    """A constant, whose numbers Dynamo may have made symbolic."""
+def _specialized(value: Any) -> Any:
+    """Turn the numbers in a constant, which Dynamo may have made symbolic, into guarded plain ones."""
     if isinstance(value, tuple):
-        return tuple([_fixed(item) for item in value])
+        return tuple([_specialized(item) for item in value])
     return guard_scalar(value) if isinstance(value, (int, float)) else value
 
 
-def _by_labels(rule: AttentionRule, call: KernelCall, reason: str) -> Any:
-    """For a call that cannot go round a ring. With one sample and head, its labels could not tell why it gathers."""
+def _run_by_labels(rule: AttentionRule, call: KernelCall, reason: str) -> Any:
+    """Run a call that cannot go round a ring by the rule's labels.
+
+    With one sample and one head it must gather, and the labels could not tell why. So the warning gives `reason`.
+    """
     q = call.get(rule.names[0] or call.kernel.parameters[0])
     if isinstance(q, Tensor) and q.ndim > rule.token + 1 and all(n == 1 for n in _sizes(q, rule.token)[:-1]):
         return call.run_whole(f"it has no heads to exchange, and cannot run on blocks: {reason}")
     return call.run_with_rule(rule)
 
 
-def _attended(rule: AttentionRule, call: KernelCall, names: list[str]) -> Any:
+def _run_attention(rule: AttentionRule, call: KernelCall, names: list[str]) -> Any:
     (q, k, v), token = (call[name] for name in names), rule.token
-    constants = tuple([(name, _fixed(value)) for name, value in call.arguments.items() if name not in names])
+    constants = tuple([(name, _specialized(value)) for name, value in call.arguments.items() if name not in names])
     causal = any(call.get(name) for name in _CAUSAL)
     if any("window" in name and value not in (None, -1, (-1, -1), (None, None)) for name, value in constants):
-        return _by_labels(rule, call, "it has a window")
+        return _run_by_labels(rule, call, "it has a window")
     if causal and q.shape[token] != k.shape[token]:
-        return _by_labels(rule, call, "it is causal, with more or fewer queries than keys")
+        return _run_by_labels(rule, call, "it is causal, with more or fewer queries than keys")
     if q.dtype is torch.float32 and torch.is_autocast_enabled(q.device.type):
-        return _by_labels(rule, call, "it gets float32 under autocast")
-    form = tuple(call.kernel.positional), tuple(names), constants, q.ndim, token, rule.lse_token
-    sizes = _fixed(tuple([tuple(_sizes(x, token)[-2:]) for x in (q, k, v)]))
+        return _run_by_labels(rule, call, "it gets float32 under autocast")
+    signature = tuple(call.kernel.positional), tuple(names), constants, q.ndim, token, rule.lse_token
+    sizes = _specialized(tuple([tuple(_sizes(x, token)[-2:]) for x in (q, k, v)]))
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-    number = _number_of(call.kernel.original, form, sizes, q.dtype, q.device, causal, trains)
+    number = _number_of(call.kernel.original, signature, sizes, q.dtype, q.device, causal, trains)
     if number < 0:
-        return _by_labels(rule, call, "on random tokens, two blocks did not give the values and gradients of one call")
+        return _run_by_labels(
+            rule, call, "on random tokens, two blocks did not give the values and gradients of one call"
+        )
     if pieces := to_whole_sequences(q, k, v, token, -1, [], []):
         out, lse = call.run(**{name: x.contiguous() for name, x in zip(names, pieces)})
         out, lse = from_whole_sequences(q, k, v, out, lse.movedim(rule.lse_token, -1), token, -1)
@@ -133,11 +142,11 @@ def _attended(rule: AttentionRule, call: KernelCall, names: list[str]) -> Any:
 
 
 class _CallSignature(NamedTuple):
-    """How a kernel is called."""
+    """This records how the user's kernel is called, so that each tile can call it in the same way."""
 
     positional: tuple[str, ...]
     names: tuple[str, ...]
-    """Those of q, k and v."""
+    """These are the parameter names of q, k and v."""
     constants: tuple[tuple[str, Any], ...]
     ndim: int
     token: int
@@ -145,51 +154,52 @@ class _CallSignature(NamedTuple):
 
 
 def _on_tile(
-    kernel: Callable[..., Any], form: _CallSignature, q: Tensor, k: Tensor, v: Tensor, causal: bool
+    kernel: Callable[..., Any], signature: _CallSignature, q: Tensor, k: Tensor, v: Tensor, causal: bool
 ) -> Sequence[Tensor]:
-    arguments = {name: causal if name in _CAUSAL else value for name, value in form.constants}
-    for name, x in zip(form.names, (q, k, v), strict=True):
-        arguments[name] = (x[0] if form.ndim == 3 else x).movedim(-2, form.token).contiguous()
-    out, lse = kernel(*[arguments.pop(name) for name in form.positional], **arguments)
-    found = out.movedim(form.token, -2), lse.movedim(form.lse_token, -1)
-    return [x[None] for x in found] if form.ndim == 3 else found
+    """Call the user's kernel on a tile, converting from and to the dims of an `AttentionKernel`."""
+    arguments = {name: causal if name in _CAUSAL else value for name, value in signature.constants}
+    for name, x in zip(signature.names, (q, k, v), strict=True):
+        arguments[name] = (x[0] if signature.ndim == 3 else x).movedim(-2, signature.token).contiguous()
+    out, lse = kernel(*[arguments.pop(name) for name in signature.positional], **arguments)
+    found = out.movedim(signature.token, -2), lse.movedim(signature.lse_token, -1)
+    return [x[None] for x in found] if signature.ndim == 3 else found
 
 
-_TRIED: list[AutogradKernel] = []
+_VALIDATED: list[AutogradKernel] = []
 
 
 @torch.compiler.assume_constant_result
-def _number_of(kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any) -> int:
-    """Where in `_TRIED` the kernel for such calls is, or -1 if it has failed its trial."""
-    return _cached_number(implementation_of(validated_kernel), kernel, form, *trial)
+def _number_of(kernel: Callable[..., Any], signature: tuple[Any, ...], *trial: Any) -> int:
+    """Return the position in `_VALIDATED` of the kernel for such calls, or -1 if it has failed its trial."""
+    return _cached_number(implementation_of(validated_kernel), kernel, signature, *trial)
 
 
 @cache
 def _cached_number(
-    try_out: Callable[..., AutogradKernel | None], kernel: Callable[..., Any], form: tuple[Any, ...], *trial: Any
+    try_out: Callable[..., AutogradKernel | None], kernel: Callable[..., Any], signature: tuple[Any, ...], *trial: Any
 ) -> int:
-    """`try_out` is part of the key, since a plan has no values to try a kernel on and accepts every one."""
-    found = try_out(partial(_on_tile, kernel, _CallSignature(*form)), *trial)
+    """Try a kernel once. `try_out` is in the key, since `shardwise.plan` has no values and accepts every kernel."""
+    found = try_out(partial(_on_tile, kernel, _CallSignature(*signature)), *trial)
     if found is None:
         return -1
-    _TRIED.append(found)
-    return len(_TRIED) - 1
+    _VALIDATED.append(found)
+    return len(_VALIDATED) - 1
 
 
-class _Numbered(NamedTuple):
-    """A kernel in `_TRIED`, as plain data for a graph. Dynamo fills that list even if the graph comes from a cache."""
+class _NumberedKernel(NamedTuple):
+    """This names a kernel in `_VALIDATED` as plain data for a graph. Dynamo fills that list even on a cache hit."""
 
     number: int
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> Sequence[Tensor]:
-        return _TRIED[self.number].forward(q, k, v, options)
+        return _VALIDATED[self.number].forward(q, k, v, options)
 
     def backward(self, *arguments: Any) -> Sequence[Tensor]:
-        return _TRIED[self.number].backward(*arguments)
+        return _VALIDATED[self.number].backward(*arguments)
 
 
 @graph_call
 def _in_tiles(operands: list[Tensor], number: int, token: int, causal: bool) -> list[Tensor]:
-    config = AttentionConfig(Unmasked(), causal, None, (), kernel=_Numbered(number))
+    config = AttentionConfig(Unmasked(), causal, None, (), kernel=_NumberedKernel(number))
     out, lse = attend_with_kernel(config, operands, [], None, token, -1, True)
-    return [out, lse.to(_TRIED[number].lse_dtype)]
+    return [out, lse.to(_VALIDATED[number].lse_dtype)]

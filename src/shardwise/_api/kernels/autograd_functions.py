@@ -1,7 +1,10 @@
-"""One pass of a user's autograd Function on ShardTensors, which is undone if it turns out to need their memory.
+"""This module runs an autograd Function that has no rule. Each pass runs on ShardTensors, unless it needs their memory.
 
-C++ offers no hook at the moment that it asks for an address, so the request can only be noticed by its error. That
-follows from what all ranks know, and so all of them repeat the pass together.
+C++ offers no hook at the moment that it asks for an address, so the request can only be noticed by its error. The pass
+is then undone, and repeated on whole copies. The error follows from what all ranks know, so all repeat it together.
+
+Autograd sees the Function's own arguments and results in either case. So what it saves of those stays split until
+backward, and a write in backward reaches them too.
 """
 
 import inspect
@@ -41,16 +44,16 @@ from shardwise._torch.tensors import is_about_missing_memory, lazy_clone, set_da
 
 
 class Attempt:
-    """The context of a pass. It notes what the pass may have changed by the time that it asks for memory.
+    """This context notes what a pass on ShardTensors may change before it asks for memory, so that it can be undone.
 
-    A `thorough` one, which is the first of its pass, also keeps what costs more: the states of Python's and NumPy's
+    A `thorough` attempt, which is the first of its pass, also keeps what costs more: the states of Python's and NumPy's
     generators, and the values of all tensors but weights. Another can only tell that a tensor has been written.
     """
 
     def __init__(self, name: str, given: Iterable[Any], thorough: bool) -> None:
         self.name, self._thorough = name, thorough
         self.gathered: list[Tensor] = []
-        """The ShardTensors of the first Triton launch, which has gathered them without a warning."""
+        """These are the ShardTensors of the first Triton launch, which has gathered them without a warning."""
         self._host_states: Any = (random.getstate(), np.random.get_state()) if thorough else None
         self._generators = {torch.default_generator: torch.default_generator.get_state()}
         self._tensors: list[tuple[Tensor, tuple[Any, ...], Tensor | None]] = []
@@ -67,6 +70,7 @@ class Attempt:
             set_data_ptr_refusal(storage, before)
 
     def watch(self, given: Iterable[Any]) -> None:
+        """Note the state of more tensors and containers, and make the ShardTensors refuse to give their address."""
         for x in given:
             if type(x) in (list, dict):
                 self._containers.append((x, x.copy()))
@@ -80,6 +84,7 @@ class Attempt:
                 self._refusals.append((storage := x.untyped_storage(), set_data_ptr_refusal(storage, True)))
 
     def undo(self) -> None:
+        """Restore all that the pass has changed, or raise if a write cannot be undone."""
         for x, state, values in [entry for entry in self._tensors if _may_have_changed(*entry)]:
             if values is None or _state_of(x)[2:] != state[2:]:
                 raise refusal(
@@ -103,17 +108,15 @@ class Attempt:
 
 
 def _state_of(x: Tensor) -> tuple[Any, ...]:
-    """Two counts of writes, and then what a write of the old values would not restore."""
-    return (
-        (version_or_zero(x), storage_state(x).writes, x._spec)
-        if type(x) is ShardTensor
-        else (version_or_zero(x), 0, x.shape)
-    )
+    """Return two counts of writes, and then what writing the old values back would not restore."""
+    if type(x) is ShardTensor:
+        return version_or_zero(x), storage_state(x).writes, x._spec
+    return version_or_zero(x), 0, x.shape
 
 
 @in_plan_returns(None)
 def _values_of(x: Tensor) -> Tensor | None:
-    """A piece is copied only if it is written. A plain tensor must keep its address, so it is copied at once."""
+    """Keep a tensor's values. A piece is copied only on a write, but a plain tensor must keep its address."""
     with disable_current_modes():
         if type(x) is ShardTensor:
             clone = lazy_clone(x._local) if x._local.untyped_storage().resizable() else None
@@ -122,12 +125,12 @@ def _values_of(x: Tensor) -> Tensor | None:
 
 
 def _may_have_changed(x: Tensor, state: tuple[Any, ...], values: Tensor | None) -> bool:
-    """Another kernel may have written to a plain tensor through its address."""
+    """Compare a tensor with its noted state. A kernel may have written to a plain one through its address."""
     return _state_of(x) != state or (type(x) is Tensor and values is not None and not same_bits(x, values))
 
 
 def asks_for_memory(error: BaseException | None) -> bool:
-    """Whether the error, or one that led to it, is that of a request for a wrapper's address or array."""
+    """Tell whether the error, or one that led to it, comes from a request for a wrapper's address or array."""
     if error is None or NEEDS_WHOLE in str(error) or is_about_missing_memory(error):
         return error is not None
     return asks_for_memory(error.__cause__ or error.__context__)
@@ -138,7 +141,7 @@ _NEEDS_MEMORY = object()
 
 
 def for_shard_tensors(function: type[Function], on_purpose: bool) -> type[Function]:
-    """The subclass to apply in the place of `function` if an argument is split or deferred.
+    """Return the subclass to apply in place of `function` if an argument is split or deferred.
 
     With `on_purpose`, both passes run on whole tensors from the start, and nothing warns.
     """
@@ -149,17 +152,17 @@ def for_shard_tensors(function: type[Function], on_purpose: bool) -> type[Functi
 
 
 class _Passes:
-    """The forward and the backward of one Function, and what has been learned of each."""
+    """This runs the forward and the backward of one Function, and remembers which of them need memory."""
 
     def __init__(self, function: type[Function], on_purpose: bool) -> None:
         self.function, self.name, self.takes_context = function, function.__name__, forward_takes_context(function)
         self.on_purpose = on_purpose
         self.needs_memory = {"forward": True, "backward": True} if on_purpose else {}
-        """For each pass that has run."""
+        """This has an item for each pass that has run."""
         self.user_backward = getattr(function, backward_name(function))
         self.arguments: dict[int, TensorSummary] = {}
         self.results: list[TensorSummary] = []
-        """Those of one call of forward, for the warning. Backward may be the first to gather."""
+        """These two summarise one call of forward for the warning, since backward may be the first to gather."""
 
     def subclass(self) -> type[Function]:
         function = self.function
@@ -219,7 +222,7 @@ class _Passes:
     def _attempt(
         self, which: str, run: Callable[[], Any], tensors: list[Tensor], given: list[Any]
     ) -> tuple[Any, list[Tensor]]:
-        """The pass's result on ShardTensors, or `_NEEDS_MEMORY`, and what its Triton kernels have gathered.
+        """Try a pass on ShardTensors. Return its result or `_NEEDS_MEMORY`, and what its Triton kernels have gathered.
 
         `given` has the containers and the buffers of modules, which the pass may change beside its `tensors`.
         """
@@ -244,7 +247,7 @@ class _Passes:
         return result, attempt.gathered
 
     def _names(self, count: int) -> list[str]:
-        """Those of forward's first `count` arguments, without `ctx`."""
+        """Return the names of forward's first `count` arguments, without `ctx`."""
         parameters = list(inspect.signature(self.function.forward).parameters.values())
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         names = names[self.takes_context :]
@@ -262,7 +265,7 @@ def _numbered(tensors: list[Tensor]) -> dict[str, Any]:
 
 
 def _saved_tensors(ctx: Any) -> tuple[Any, ...]:
-    """A checkpoint gives its tensors once, although backward may have to be repeated."""
+    """Cache `ctx.saved_tensors`, since a checkpoint gives them only once and backward may have to be repeated."""
     if _SAVED not in vars(ctx):
         return unpack_saved(ctx)
     if vars(ctx)[_SAVED] is None:
@@ -273,7 +276,7 @@ def _saved_tensors(ctx: Any) -> tuple[Any, ...]:
 
 
 def _as_autograd_sees(ctx: Any, result: Any, inputs: list[Tensor], originals: dict[Tensor, Tensor]) -> Any:
-    """Forward's result, split again. In it and in `ctx`, each argument takes the place of its copy."""
+    """Split forward's result again. In it and in `ctx`, put each argument back in place of its copy."""
     seen = {**{x: x for x in inputs}, **originals}
     seen |= {y: split_again(y, inputs) for y in leaves_of(result) if y not in seen}
 

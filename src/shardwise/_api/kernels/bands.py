@@ -1,7 +1,7 @@
-"""Modules that look up in a table which rows of the input each row of the result reads, as those on a sphere do.
+"""This module splits layers that look up in a table which input rows each result row reads, as those on a sphere do.
 
 Unlike a convolution's, such a kernel differs from row to row. So besides a halo, each rank needs its own part of the
-tables, with the rows counted from the first that it holds. A library's row in the table says how to cut them.
+tables, with the rows counted from the first that it holds. A library's handler says how to cut them.
 """
 
 import weakref
@@ -28,12 +28,12 @@ from shardwise._torch.transforms import are_functorch_transforms_active
 
 
 class RowTables(NamedTuple):
-    """How one class of modules stores which rows are read."""
+    """These two functions say how one class of modules stores which rows are read."""
 
     pairs: Callable[[Any], tuple[Tensor, Tensor]]
-    """From a module to two vectors: for each entry of its tables, the row of the result and the row of the input."""
+    """This maps a module to two vectors: the result row and the input row of each entry of its tables."""
     cut: Callable[[Any, Rows, Rows], dict[str, Any]]
-    """From a module, rows of the result and the rows that those read, to the attributes that compute only them.
+    """This maps a module, some result rows and the rows that they read to the attributes that compute only them.
 
     A rank with an empty piece asks for one row whose values are dropped. That row may lie past the end, or read other
     rows than those given, and the tables must still stay within those.
@@ -41,7 +41,7 @@ class RowTables(NamedTuple):
 
 
 class WithAttributes:
-    """Takes the place of a module in its `forward`. It has the `changed` attributes, and else those of the module."""
+    """This proxy takes a module's place in its `forward`. It has the `changed` attributes, and else the module's."""
 
     def __init__(self, module: nn.Module, changed: dict[str, Any]) -> None:
         vars(self).update(changed, _module=module)
@@ -52,7 +52,7 @@ class WithAttributes:
 
 
 def eager_only(handler: Handler) -> Handler:
-    """Cutting a module's tables needs their values, so the handler breaks a graph.
+    """Make a handler run eagerly, by a graph break, since cutting a module's tables needs their values.
 
     It takes no call where a graph break is forbidden, inside a `torch.func` transform, or on the meta device.
     """
@@ -120,14 +120,14 @@ def run_on_bands(
 
 
 def _split_of(x: Tensor, like: Split, mesh: MeshInfo) -> Split:
-    """The cuts that `x` has, if it is split over the same mesh axes as `like` is. Otherwise cuts like those."""
+    """Return the split of `x` if it is over the same mesh axes as `like`, and otherwise `like` resized for `x`."""
     own = layout_on(mesh, x).plain_split(like.dim)
     return own if own is not None and own.axes == like.axes else _resized(like, x.shape[like.dim], mesh)
 
 
 @lru_cache(maxsize=256)
 def _resized(split: Split, total: int, mesh: MeshInfo) -> Split:
-    """The default cuts give the default cuts, so that the branches of a U-Net meet on the same ones."""
+    """Scale a split to `total` rows. Default cuts stay default cuts, so that the branches of a U-Net meet on them."""
     if tuple(split.sizes) == tuple(Split.chunked(split.dim, split.axes, split.total, mesh).sizes):
         return Split.chunked(split.dim, split.axes, total, mesh)
     return split.recut(total, 0, total, split.total)
@@ -144,7 +144,7 @@ _halo = lru_cache(maxsize=256)(Halo)
 
 
 class _InsideHalo(HaloSpec):
-    """A halo that ends where the tensor does."""
+    """This halo is clipped at the ends of the tensor."""
 
     def first(self, row: int) -> int:
         return min(max(super().first(row), 0), self.source.total - 1)
@@ -155,7 +155,7 @@ class _InsideHalo(HaloSpec):
 
 
 _BANDS: weakref.WeakKeyDictionary[nn.Module, tuple[list[Tensor], Callable[..., Any]]] = weakref.WeakKeyDictionary()
-"""For each module, the buffers from which its bands were cut, and the cache of `_band`."""
+"""This maps a module to the buffers from which its bands were cut, and to its cache of `_band`."""
 
 
 def _bands_of(module: nn.Module, tables: RowTables) -> Callable[..., tuple[HaloSpec, dict[str, Any]]]:
@@ -168,7 +168,7 @@ def _bands_of(module: nn.Module, tables: RowTables) -> Callable[..., tuple[HaloS
 def _band(
     module: Any, tables: RowTables, source: Split, result: Split, mesh: MeshInfo, device: torch.device
 ) -> tuple[HaloSpec, dict[str, Any]]:
-    """The narrowest halo that serves every rank, and the attributes of the module for this rank's rows."""
+    """Return the narrowest halo that serves every rank, and the module's attributes for this rank's rows."""
     results, sources = tables.pairs(module)
     step, per, before, after = source.total, result.total, [], []
     for rows in map(result.rows, range(len(result.sizes))):

@@ -1,4 +1,7 @@
-"""A kernel with its rules, and one call of it. Dynamo traces this file, so it leaves layouts to `pieces`."""
+"""This module has an intercepted kernel with its rules, and one call of it, which is what a handler works with.
+
+Dynamo traces this file, so it leaves all work on layouts to `pieces`.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -23,20 +26,20 @@ from shardwise._torch.dynamo import never_compile
 from shardwise._torch.patches import unseen_by_dynamo
 
 Handler = Callable[["KernelCall"], Any]
-"""Computes a call that has a ShardTensor among its arguments, or returns NotImplemented."""
+"""A handler computes a call that has a ShardTensor argument, or returns NotImplemented to try the next entry."""
 _SCALARS = bool, int, float, str, type(None), torch.dtype
 
 
 class KernelEntry(NamedTuple):
-    """One way to run a kernel."""
+    """An entry is one way to run a kernel on split tensors: a rule or a handler."""
 
     runner: KernelRule | Handler
     signature: tuple[str, ...] | None = None
-    """The parameters that the kernel had when a table described it."""
+    """These are the parameters that the kernel had when a table described it. None fits any call."""
 
 
 class Kernel:
-    """A callable that shardwise intercepts. `original` is what it was before."""
+    """A kernel is a callable that shardwise intercepts. `original` is what it was before."""
 
     def __init__(
         self,
@@ -52,11 +55,11 @@ class Kernel:
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.is_open = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
         self.tensors = tensors
-        """The parameters that take tensors, which only an op declares."""
+        """These parameters take tensors. Only an op declares that."""
         self.written = ""
-        """The parameters that an op declares to write to."""
+        """These are the parameters that an op declares that it writes to."""
         self.entries: list[KernelEntry] = []
-        """The first that takes a call runs it."""
+        """The first entry that accepts a call runs it."""
 
     @unseen_by_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +71,7 @@ class Kernel:
 
     @never_compile  # at a graph break in the kernel, the whole call runs eagerly
     def on_split_tensors(self, args: Sequence[Any], kwargs: dict[str, Any], default: Any = None) -> Any:
-        """If no entry takes the call, the result is `default`, or without one, that of the kernel as it is."""
+        """Run a call by the first entry that accepts it. If none does, return `default`, or else call the original."""
         call = KernelCall(self, args, kwargs)
         for runner, signature in self.entries:
             if signature is not None and (news := call.signature_mismatch(signature)):
@@ -95,7 +98,11 @@ def has_split_tensor(values: Sequence[Any]) -> bool:
 
 
 class KernelCall:
-    """The arguments of one call by name, with the defaults filled in. Those in `*args` are "args0", "args1"..."""
+    """This is one call of a kernel. `call["name"]` gives an argument, with the defaults filled in.
+
+    The arguments in `*args` are named "args0", "args1" and so on. A handler usually ends with `run_with_rule` or
+    `run_whole`.
+    """
 
     def __init__(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         extra = [f"args{i}" for i in range(len(args) - len(kernel.positional))]
@@ -112,19 +119,19 @@ class KernelCall:
         return self.arguments.get(name, default)
 
     def with_arguments(self, **changes: Any) -> "KernelCall":
-        """The same call with other values for some arguments."""
+        """Return the same call with other values for some arguments."""
         given = {**self._given, **changes}
         keywords = {name: value for name, value in given.items() if name not in self._by_position}
         return KernelCall(self.kernel, [given[name] for name in self._by_position], keywords)
 
     def run(self, **changes: Any) -> Any:
-        """The kernel itself, on whatever it is given."""
+        """Call the original kernel on the arguments as they are, but for `changes`."""
         given = {**self._given, **changes}
         keywords = {name: value for name, value in given.items() if name not in self._by_position}
         return self.kernel.original(*[given[name] for name in self._by_position], **keywords)
 
     def signature_mismatch(self, signature: Sequence[str]) -> str:
-        """A parameter of `signature` that the kernel has lost, or a new one to which this call gives a value."""
+        """Return a parameter of `signature` that the kernel has lost, or a new one that this call sets, or else ""."""
         kernel = self.kernel
         for name in signature:
             if name not in kernel.parameters and not kernel.is_open:
@@ -137,7 +144,7 @@ class KernelCall:
         return ""
 
     def run_with_rule(self, rule: KernelRule) -> Any:
-        """Run the kernel on this rank's pieces, as `rule` says. If the rule does not fit, that gathers."""
+        """Run the kernel on this rank's pieces, as `rule` says. If the rule does not fit, gather with a warning."""
         operands = _Operands(self, rule.unread, rule.named)
         if not has_split_tensor(operands.tensors):
             return self.run()
@@ -148,7 +155,7 @@ class KernelCall:
         if rule.count is not None:
             count = rule.count({**self.arguments, **operands.arguments(local)})
             counts = [count if isinstance(count, Tensor) else local[0].new_full((), count, dtype=torch.int64)]
-            local = pieces.counted(local, counts[0])
+            local = pieces.gate_by_count(local, counts[0])
         state = None if torch.compiler.is_compiling() else pieces.random_state(local[0])
         result = operands.run(local)
         if state is not None:
@@ -160,14 +167,15 @@ class KernelCall:
         return _replaced(result, pieces.leave(request, widths, operands.tensors, local, outputs, positions, counts))
 
     def plan(self, rule: KernelRule) -> tuple[KernelPlan, list[Tensor]]:
-        """The plan by a rule without a halo, and its operands. It may raise `RuleDoesNotFit`."""
+        """Return the plan and the operands for a rule without a halo, or raise `RuleDoesNotFit`."""
         operands = _Operands(self, rule.unread, rule.named)
         return plan_for(self._request(rule, operands, ()), operands.tensors), operands.tensors
 
     def _request(self, rule: KernelRule, operands: "_Operands", halo: tuple[str, ...]) -> tuple[Any, ...]:
-        labelling = (*rule.labelling[:-1], f"{rule.labelling[-1]} {self.kernel.written}")
+        """Return the fields of this call's `PlanRequest`."""
+        rule_labels = (*rule.rule_labels[:-1], f"{rule.rule_labels[-1]} {self.kernel.written}")
         broadcasts = rule.broadcasts or (self.kernel.tensors is not None and not self.kernel.written)  # as ops do
-        return self.kernel.name, labelling, tuple(operands.names), operands.places(), halo, broadcasts
+        return self.kernel.name, rule_labels, tuple(operands.names), operands.places(), halo, broadcasts
 
     def run_whole(self, reason: str = "") -> Any:
         """Run the kernel on whole tensors. The warning says "because `reason`", and without a reason there is none."""
@@ -179,7 +187,7 @@ class KernelCall:
 
 
 WHOLE = KernelEntry(KernelCall.run_whole)
-"""The entry of a kernel that the user has named to run on whole tensors."""
+"""This is the entry of a kernel that the user has named to run on whole tensors."""
 
 
 def _replaced(nest: Any, tensors: Sequence[Tensor]) -> Any:
@@ -190,7 +198,7 @@ def _replaced(nest: Any, tensors: Sequence[Tensor]) -> Any:
 
 
 class _Operands:
-    """The tensors of a call: those in its arguments, and the weights and buffers of the modules among them."""
+    """This collects a call's tensors: those in its arguments, and the weights and buffers of the modules among them."""
 
     def __init__(self, call: KernelCall, unread: Sequence[str], named: Sequence[str] = ()) -> None:
         self.call = call
@@ -218,7 +226,7 @@ class _Operands:
                         self._slots.append((table, key))
 
     def places(self) -> tuple[str, ...]:
-        """The arguments that entries without names stand for, and an empty name for each that is None."""
+        """Return the arguments that the rule's unnamed entries stand for, with "" for each that is None."""
         kernel, arguments = self.call.kernel, self.call.arguments
         if kernel.tensors is not None:
             return tuple(kernel.tensors)
@@ -232,7 +240,7 @@ class _Operands:
         )
 
     def arguments(self, local: Sequence[Tensor]) -> dict[str, Any]:
-        """The arguments that hold tensors, with `local` in their places."""
+        """Return the arguments that hold tensors, with the pieces `local` in their places."""
         found, start = {}, 0
         for name, count in self._counts.items():
             found[name] = _replaced(self.call[name], local[start : start + count])
@@ -240,6 +248,7 @@ class _Operands:
         return found
 
     def run(self, local: Sequence[Tensor]) -> Any:
+        """Run the kernel on the pieces `local`. An error on this rank reaches the others."""
         first_weight = len(local) - len(self._slots)
         weights = [(table, key, piece) for (table, key), piece in zip(self._slots, local[first_weight:])]
         like = set_deferral_layout(None)  # the kernel needs memory, so nothing that it makes is deferred
@@ -278,12 +287,15 @@ def _with_same_weights(recompute: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def mesh_of(call: KernelCall) -> MeshInfo:
-    """That of the first split argument."""
+    """Return the mesh of the call's first split argument."""
     return next(x for x in leaves_of(list(call.arguments.values())) if type(x) is ShardTensor)._spec.layout.mesh
 
 
 def run_on_pieces(call: KernelCall, **pieces: Any) -> Any:
-    """Run the kernel with `pieces` in place of those arguments. An error on this rank reaches the others."""
+    """Run the kernel with `pieces` in place of those arguments. An error on this rank reaches the others.
+
+    This is for a handler that cuts the pieces itself, because the cuts depend on values.
+    """
     like = set_deferral_layout(None)  # the kernel needs memory, so nothing that it makes is deferred
     try:
         result = call.run(**pieces)
@@ -296,6 +308,6 @@ def run_on_pieces(call: KernelCall, **pieces: Any) -> Any:
 
 
 def tie_to_pieces(result: Tensor, pieces: dict[str, Any]) -> Tensor:
-    """`result`, whose backward reaches all `pieces`, as the peers' does, even if the kernel has read none of them."""
+    """Make the backward of `result` reach all `pieces`, as the peers' does, even if the kernel has read none."""
     tracked = [x for x in pieces.values() if isinstance(x, Tensor) and x.requires_grad]
     return tie_to_inputs([result], tracked, True)[0] if tracked and torch.is_grad_enabled() else result

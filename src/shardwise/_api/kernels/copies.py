@@ -1,4 +1,4 @@
-"""Whole copies of split tensors for code that needs their memory, and the way back for what that code writes.
+"""This module makes whole copies of split tensors for code that needs their memory, and carries its writes back.
 
 A write through a raw pointer changes no version. So a copy is compared with the values that it was made from, unless
 torch can tell that nobody has taken its address.
@@ -27,25 +27,25 @@ from shardwise._torch.tensors import is_cow_tensor, lazy_clone, preserve_version
 from shardwise._torch.tracing import mutation_count
 
 WRAPPERS = ShardTensor, Deferred
-"""The tensors that have no memory of their own."""
+"""These tensor classes have no memory of their own."""
 _MAY_HOLD_ONE = frozenset([*WRAPPERS, tuple, list, dict])
 _SCALARS = frozenset([bool, int, float, str, type(None), torch.dtype, torch.Size])
 _AT_START = "_shardwise_at_start"
-"""The attribute of a copy that has its `_Start`, since a graph can pass on nothing but tensors."""
+"""A copy keeps its `_Start` in this attribute, since a graph can pass on nothing but tensors."""
 
 
 class _Start(NamedTuple):
-    """A copy as it was before the kernel ran."""
+    """This is the state of a copy before the kernel ran."""
 
     values: Tensor
     version: int
     mutations: int
-    """In a graph, these count a Triton kernel's writes too."""
+    """In a graph, this counts a Triton kernel's writes too."""
 
 
 @never_compile
 def has_wrapper(values: Sequence[Any]) -> bool:
-    """Whether one of a call's arguments is or holds such a tensor. Every program's kernels pay for the first test."""
+    """Tell whether an argument is or holds one of `WRAPPERS`. Every call of a kernel pays for the first test."""
     return not _MAY_HOLD_ONE.isdisjoint(map(type, values)) and any(
         type(x) in WRAPPERS or (type(x) in _MAY_HOLD_ONE and has_wrapper([*x.values()] if type(x) is dict else x))
         for x in values
@@ -53,13 +53,13 @@ def has_wrapper(values: Sequence[Any]) -> bool:
 
 
 def tensors_in(values: Sequence[Any]) -> list[Tensor]:
-    """`leaves_of`, which is slow for what is neither a tensor nor a container."""
+    """Return `leaves_of(values)`, skipping scalars, for which that function is slow."""
     return [x for value in values if type(value) not in _SCALARS for x in leaves_of(value)]
 
 
 @graph_call
 def whole_copies(tensors: list[Tensor], same_strides: bool = False) -> list[Tensor]:
-    """Each tensor as an ordinary one, with its history. The copies of ShardTensors alias each other as those do.
+    """Return each tensor as a plain one, with its history. The copies of ShardTensors alias each other as those do.
 
     No tensor may be listed twice. Call `write_back` when the kernel has run.
     """
@@ -90,7 +90,8 @@ def whole_copies(tensors: list[Tensor], same_strides: bool = False) -> list[Tens
 @graph_call
 def write_back(tensors: list[Tensor], copies: list[Tensor]) -> None:
     """Carry the writes to `whole_copies(tensors)` to the pieces. Autograd sees those, and only those, that it saw."""
-    split = [(x, copy, vars(copy).pop(_AT_START)) for x, copy in zip(tensors, copies) if _AT_START in vars(copy)]
+    pairs = [(x, copy) for x, copy in zip(tensors, copies) if type(x) is ShardTensor]
+    split = [(x, copy, vars(copy).pop(_AT_START)) for x, copy in pairs if _AT_START in vars(copy)]
     for x, copy, start in split:
         is_counted = version_or_zero(copy) != start.version
         if not (is_counted or _has_changed(copy, start)):
@@ -106,11 +107,11 @@ def write_back(tensors: list[Tensor], copies: list[Tensor]) -> None:
             with torch.set_grad_enabled(torch.is_grad_enabled() and (x.grad_fn is not None or not x.requires_grad)):
                 x.copy_(copy)
         else:
-            _overwrite_unseen(x, piece(copy.detach(), x._spec.layout))  # type: ignore[arg-type, attr-defined]
+            _overwrite_unseen(x, piece(copy.detach(), x._spec.layout))
 
 
 class WholeArguments:
-    """The arguments of one call, by name or position, with whole copies in the place of ShardTensors.
+    """This holds the arguments of one call, by name or position, with whole copies in place of ShardTensors.
 
     Deferred tensors get their memory. Dynamo can trace this class.
     """
@@ -130,13 +131,13 @@ class WholeArguments:
 
     @never_compile
     def carry_changes(self) -> None:
-        """Call this when the kernel has run."""
+        """Carry the kernel's changes of tensors and containers back to the arguments, after it has run."""
         write_back(self.tensors, self.copies)
         write_back_containers(self._containers, "Code that runs on whole tensors")
 
     @never_compile
     def as_split(self, result: Any) -> Any:
-        """The kernel's result, split like the arguments. A copy that it has returned stands for its argument."""
+        """Split the kernel's result like the arguments. A copy that it has returned becomes its argument again."""
         seen = dict(self.original_of)
         for y in leaves_of(result):
             if y not in seen:
@@ -145,7 +146,7 @@ class WholeArguments:
 
 
 def root_of(x: ShardTensor) -> ShardTensor:
-    """The tensor that `x` is a view of, where `view_like` can take that view again, or else `x` itself."""
+    """Return the base of `x` if `view_like` can take the same view again, and otherwise `x` itself."""
     base = x._base
     if type(base) is not ShardTensor or base.dtype is not x.dtype or storage_id(base) != storage_id(x):
         return x
@@ -153,21 +154,21 @@ def root_of(x: ShardTensor) -> ShardTensor:
 
 
 def view_like(x: Tensor, root: Tensor, copy: Tensor) -> Tensor:
-    """The view of `copy` that `x` is of `root`. Those two have the same strides."""
+    """Return the view of `copy` that `x` is of `root`. `copy` and `root` have the same strides."""
     offset = copy.storage_offset() + x.storage_offset() - root.storage_offset()
     return copy if x is root else copy.as_strided(x.shape, x.stride(), offset)
 
 
 @graph_call
 def split_again(result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    """A whole result, split like the first input whose split dims it has. That takes no traffic."""
+    """Split a whole result like the first input whose split dims it has. That takes no communication."""
     operands = [(x.shape, x._spec.layout) for x in inputs if type(x) is ShardTensor and x.device == result.device]
     return result if type(result) is ShardTensor else split_like(result, operands, any_ndim=True)
 
 
 @in_plan_returns(True)
 def same_bits(a: Tensor, b: Tensor) -> bool:
-    """Whether two plain tensors are equal, with NaN equal to NaN. On a GPU this waits for the device."""
+    """Tell whether two plain tensors are equal, with NaN equal to NaN. On a GPU this waits for the device."""
     with disable_current_modes():
         bits = (x.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8) for x in (a, b))
         return a.is_meta or torch.equal(*bits)
@@ -180,6 +181,7 @@ def _has_changed(copy: Tensor, start: _Start) -> bool:
 
 
 def _overwrite_unseen(x: ShardTensor, local: Tensor) -> None:
+    """Write `local` into the piece of `x` without changing its version, as a write through a pointer would."""
     if x._spec.traced:  # a graph loses a write through `.data`
         with preserve_version_counters([] if x._local.is_inference() else [x._local]):
             overwrite(x, local)
@@ -197,7 +199,7 @@ def _end_in_bytes(x: Tensor) -> int:
 
 
 def _filled(target: Tensor, values: Tensor) -> Tensor:
-    """`target`, which may be expanded, with these values."""
+    """Copy `values` into `target`, which may be expanded, and return `target`."""
     once = tuple(slice(None) if step else slice(1) for step in target.stride())
     target[once].copy_(values[once])
     return target

@@ -1,4 +1,7 @@
-"""The warning about a kernel that gathers, and the rule that its call suggests."""
+"""This module runs a kernel on whole tensors, where it has no rule that fits or the user asks for that.
+
+It also words the warning about the gather, which suggests a rule, and handles Triton launches on ShardTensors.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,7 +28,7 @@ _LABELS = "nmkjih"
 
 
 class TensorSummary(NamedTuple):
-    """What a suggested rule needs to know of one tensor. Unlike the tensor, this can be kept until backward."""
+    """This is what a suggested rule needs to know of a tensor. Unlike the tensor, it can be kept until backward."""
 
     shape: Sequence[int]
     split_dims: Sequence[int]
@@ -37,7 +40,7 @@ class TensorSummary(NamedTuple):
 
 
 def warn_of_gather(kernel: str, tensors: Iterable[tuple[str, Any]], reason: str = "", advice: str = "") -> None:
-    """Call this for each gather of a kernel's named `tensors`, with one of the two texts that `ExternalCall` takes."""
+    """Warn that a kernel gathers its named `tensors`. Pass one of the two texts that `Caller` takes."""
     split = [(name, x) for name, x in tensors if type(x) is ShardTensor and x._spec.layout.splits]
     if split:
         operands = [Operand(name, ArgumentSlot(name), x, x._spec.layout) for name, x in split]
@@ -47,7 +50,10 @@ def warn_of_gather(kernel: str, tensors: Iterable[tuple[str, Any]], reason: str 
 def suggest_rule(
     name: str, arguments: Mapping[str, TensorSummary], results: Sequence[TensorSummary], written: Sequence[str]
 ) -> str:
-    """The end of the warning. The first split argument's split dims get labels, as do dims of their sizes elsewhere."""
+    """Return the end of the warning, with a rule that fits the call's shapes.
+
+    The first split argument's split dims get labels, as do dims of their sizes elsewhere.
+    """
     on_purpose = f"To gather on purpose, without this warning, add shardwise.rule({name})."
     lead = next((x for x in arguments.values() if x.split_dims), None)
     if lead is None:
@@ -76,7 +82,7 @@ def _suggested_entry(x: TensorSummary, lead: TensorSummary) -> str:
 
 
 def run_whole(kernel: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The kernel's result, split like its arguments. Its writes reach the pieces."""
+    """Run a kernel on whole copies, and split its result like its arguments. Its writes reach the pieces."""
     # Dynamo cannot resume inside a loop. So at a graph break in the kernel, the copies are made by eager code, which
     # sees writes through their addresses.
     for _ in range(1):
@@ -93,12 +99,12 @@ def run_whole(kernel: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
 
 @graph_call
 def warn_rule_unused(kernel: str, tensors: Sequence[tuple[str, Tensor]], reason: str) -> None:
-    """Announce that the named `tensors` are gathered, although the kernel has a rule."""
+    """Warn that the named `tensors` are gathered, although the kernel has a rule."""
     warn_of_gather(kernel, tensors, reason=f"because {reason}")
 
 
 def enter_whole(kernel: str, names: Sequence[str], reason: str, tensors: list[Tensor]) -> list[Tensor]:
-    """The first half of `run_whole`, for a call that turns out not to fit its rule. It warns of the `reason`."""
+    """Do the first half of `run_whole`, with a warning, for a call that turns out not to fit its rule."""
     warn_rule_unused(kernel, list(zip(names, tensors, strict=True)), reason)
     distinct = list(dict.fromkeys(tensors))
     copy_of = dict(zip(distinct, whole_copies(distinct), strict=True))
@@ -106,7 +112,7 @@ def enter_whole(kernel: str, names: Sequence[str], reason: str, tensors: list[Te
 
 
 def leave_whole(tensors: list[Tensor], copies: list[Tensor], results: list[Tensor]) -> list[Tensor]:
-    """The second half. A result that is a copy stands for its argument."""
+    """Do the second half of `run_whole`. A result that is one of the copies becomes its argument again."""
     write_back(tensors, copies)
     original_of = {copy: x for x, copy in zip(tensors, copies, strict=True) if type(x) is ShardTensor}
     return [original_of[y] if y in original_of else split_again(y, tensors) for y in results]
@@ -116,16 +122,19 @@ _ADVICE = (
     "because it takes their memory and has no rule. Name the function or autograd Function that launches it: "
     "shardwise.rule(function, dims) runs that on the pieces, and shardwise.rule(function) gathers on purpose."
 )
-_PASSED_BY = (
+_UNSEEN_ADVICE = (
     f"because it takes their memory, and shardwise has not seen its Function being applied. {CALL_THROUGH_CLASS}"
 )
 
 
 def launch_whole(kernel: Any, launch: Callable[[dict[str, Any]], Any], arguments: Mapping[str, Any]) -> Any:
-    """Call `launch` with the kernel's `arguments`, in which all tensors are whole."""
+    """Launch a Triton kernel on whole copies of its `arguments`, and carry its writes back to the pieces.
+
+    The caller has already read the strides, and a kernel may reach beyond a view. So the view's base is gathered.
+    """
     if SCOPE.attempt is None:
         is_unseen = in_function_forward() and not (APPLY_IS_PYTHON or torch.compiler.is_compiling())
-        advice = _PASSED_BY if is_unseen else _ADVICE
+        advice = _UNSEEN_ADVICE if is_unseen else _ADVICE
         warn_of_gather(f"The Triton kernel {_triton_name(kernel)}", arguments.items(), advice=advice)
     elif not SCOPE.attempt.gathered:  # the Function warns, once it is known what it returns
         SCOPE.attempt.gathered = leaves_of(arguments, ShardTensor)
@@ -145,7 +154,7 @@ def launch_whole(kernel: Any, launch: Callable[[dict[str, Any]], Any], arguments
 
 
 def _triton_name(kernel: Any) -> str:
-    """An autotuner and heuristics each wrap the kernel, which wraps its Python function."""
+    """Return the name of the Python function under a Triton kernel and any autotuner or heuristics round it."""
     return _triton_name(kernel.fn) if hasattr(kernel, "fn") else kernel.__name__
 
 

@@ -1,4 +1,10 @@
-"""Where users' autograd Functions arrive if they are applied to a ShardTensor, in eager code and under Dynamo."""
+"""This module intercepts each kind of kernel in place, so that references taken earlier are intercepted too.
+
+- An autograd Function arrives through a patch of `apply`, in eager code and under Dynamo.
+- An op arrives through the dispatcher.
+- A Python function, or a module's `forward`, gets other code that calls its `Kernel`.
+- A kernel that is named as "package.module:attribute" is intercepted once its module has been imported.
+"""
 
 import inspect
 import sys
@@ -33,20 +39,23 @@ from shardwise._torch.patches import changes
 from shardwise._torch.transforms import are_functorch_transforms_active
 
 KERNEL = "_shardwise_kernel"
-"""The attribute of a Python function or a Function's class that has its `Kernel`."""
+"""A Python function or a Function's class keeps its `Kernel` in this attribute."""
 
 
 def kernel_of_function(cls: type[Function]) -> Kernel:
+    """Return the `Kernel` of an autograd Function, and create it on first use."""
     if KERNEL not in vars(cls):
         parameters = list(inspect.signature(cls.forward).parameters.values())
         takes_ctx = forward_takes_context(cls) and parameters[0].kind != parameters[0].VAR_POSITIONAL
-        kernel = Kernel(cls.__qualname__, None, inspect.Signature(parameters[takes_ctx:]))  # type: ignore[arg-type]
+        kernel = Kernel(cls.__qualname__, cls.apply, inspect.Signature(parameters[takes_ctx:]))
         kernel.original = _without_rule(cls, kernel)
         setattr(cls, KERNEL, kernel)
     return vars(cls)[KERNEL]
 
 
 def _without_rule(cls: type[Function], kernel: Kernel) -> Any:
+    """Return a function that applies `cls` as torch does, without coming back here."""
+
     def apply_without_rule(*args: Any, **kwargs: Any) -> Any:
         while kwargs:  # torch takes no keywords here before 2.16
             name = kernel.positional[len(args)]
@@ -59,7 +68,10 @@ def _without_rule(cls: type[Function], kernel: Kernel) -> Any:
 
 
 def _apply(cls: type[Function], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Every `Function.apply` of the process comes here. NotImplemented leaves it to torch."""
+    """Take over a `Function.apply` that has a ShardTensor or deferred argument, or return NotImplemented.
+
+    Every `Function.apply` of the process comes here.
+    """
     values = (*args, *kwargs.values()) if kwargs else args
     kernel = vars(cls).get(KERNEL)
     if (kernel is None and cls.__module__.startswith(functions.KNOWN_PACKAGES)) or not has_wrapper(values):
@@ -84,7 +96,7 @@ def _on_wrappers(cls: type[Function], kernel: Kernel | None, args: Sequence[Any]
 
 
 def _traced_in_place_of(cls: type[Function], caller: str) -> Any:
-    """What Dynamo traces for `cls.apply` on a ShardTensor, in the function named `caller`. None leaves it to torch."""
+    """Return what Dynamo traces for `cls.apply` on a ShardTensor in the function `caller`. None leaves it to torch."""
     return None if caller == "apply_without_rule" else vars(cls).get(KERNEL)
 
 
@@ -93,7 +105,11 @@ functions.intercept_traced_apply(ShardTensor, _traced_in_place_of)
 
 
 def intercept_op(op: OpOverload, kernel: Kernel) -> None:
-    """Call this when the kernel is new, and when it has got a user's rule."""
+    """Route an op's calls to `kernel`. Call this when the kernel is new, and again when it gets a user's rule.
+
+    A custom op with a rule that torch's own ops could have takes their cached programs, as long as no operand has to be
+    cut or moved. That takes a quarter of the time in Python.
+    """
     handler, rule = partial(_on_split_tensors, kernel), _ordinary_rule(op, kernel)
     decomposition(op, "first", lambda *args, **kwargs: rule is None)(handler)
     if rule is not None:
@@ -107,17 +123,21 @@ def _on_split_tensors(kernel: Kernel, call: Call) -> Any:
 
 
 def _ordinary_rule(op: OpOverload, kernel: Kernel) -> KernelRule | None:
+    """Return the kernel's first rule if one of torch's own ops could have it, and otherwise None."""
     rule = kernel.entries[0].runner if kernel.entries else None
     if type(rule) is not KernelRule or rule.halo or rule.when or rule.unread or rule.named or kernel.written:
         return None
-    labelling = RuleLabels(*rule.labelling)
-    is_special = labelling.added or labelling.grouped or labelling.mean or labelling.written
+    rule_labels = RuleLabels(*rule.rule_labels)
+    is_special = rule_labels.added or rule_labels.grouped or rule_labels.mean or rule_labels.written
     is_custom = op.namespace != "aten" and torch.Tag.nondeterministic_seeded not in op.tags and has_fake_kernel(op)
     return rule if is_custom and not is_special else None
 
 
 def _dims_if_in_place(kernel: Kernel, rule: KernelRule, call: Call) -> DimLabels | None:
-    """None leaves the call to the kernel, which also explains a gather and sees to empty pieces."""
+    """Return the op's dims if no operand has to move.
+
+    None leaves the call to the `Kernel`, which also explains a gather and pads empty pieces.
+    """
     try:
         plan, tensors = KernelCall(kernel, call.args, call.kwargs).plan(rule)
     except RuleDoesNotFit:
@@ -125,7 +145,7 @@ def _dims_if_in_place(kernel: Kernel, rule: KernelRule, call: Call) -> DimLabels
     given = [x._spec.layout if type(x) is ShardTensor else plan.mesh.whole for x in tensors]
     if plan.traced or plan.inputs != given or any(0 in split.sizes for cut in plan.cuts.values() for split in cut):
         return None
-    return pattern_of(RuleLabels(*rule.labelling))(call)
+    return pattern_of(RuleLabels(*rule.rule_labels))(call)
 
 
 _OPS: dict[str, Kernel] = {}
@@ -133,7 +153,7 @@ _NUMBERS = count()
 
 
 def intercept(target: Any) -> list[Kernel]:
-    """The kernel that stands for `target` from now on. A family of ops has one for each overload."""
+    """Intercept `target`, if that has not been done, and return its `Kernel`, or one for each overload of an op."""
     target = overload_of(target)
     if isinstance(target, OpOverloadPacket):
         return [_kernel_of_op(getattr(target, name)) for name in target.overloads()]
@@ -157,7 +177,7 @@ def intercept(target: Any) -> list[Kernel]:
 
 
 def _own_forward(cls: type[nn.Module]) -> FunctionType:
-    """One that no base class shares."""
+    """Return the class's `forward`, after giving it one of its own if it shares that of a base class."""
     if "forward" not in vars(cls):
         inherited = cls.forward
         forward = update_wrapper(lambda self, *args, **kwargs: inherited(self, *args, **kwargs), inherited, updated=())
@@ -166,7 +186,7 @@ def _own_forward(cls: type[nn.Module]) -> FunctionType:
 
 
 def _kernel_of_python(function: FunctionType, name: str) -> Kernel:
-    """The function gets other code, which calls the kernel. A copy keeps the code that it had."""
+    """Replace the function's code with a call of its `Kernel`, whose `original` is a copy with the old code."""
     kernel: Kernel | None = vars(function).get(KERNEL)
     if kernel is not None and _is_relay(function):
         return kernel
@@ -187,12 +207,12 @@ def _kernel_of_python(function: FunctionType, name: str) -> Kernel:
 
 
 def _is_relay(function: FunctionType) -> bool:
-    """`functools.wraps` copies a function's attributes to its wrapper, which is another kernel."""
+    """Tell whether the code has been replaced. The attribute cannot, since `functools.wraps` copies it to wrappers."""
     return function.__code__.co_filename == "<shardwise.rule>"
 
 
 def _relay(key: str, cells: int) -> Any:
-    """Code that calls the global `key`. Python lets it replace only code with as many free variables."""
+    """Compile code that calls the global `key`. Python lets it replace only code with as many free variables."""
     names = ", ".join(f"cell{i}" for i in range(cells))
     scope: dict[str, Any] = {}
     source = (
@@ -222,7 +242,7 @@ def _kernel_of_op(op: OpOverload) -> Kernel:
 
 Action = Callable[[Any], None]
 _WANTED: dict[str, list[tuple[str, Action]]] = {}
-"""By a pattern for the module's name: the attribute, and what to do with it."""
+"""This maps a pattern of module names to the attributes that are wanted there, each with its action."""
 
 
 def when_imported(name: str, action: Action) -> None:
@@ -235,7 +255,10 @@ def when_imported(name: str, action: Action) -> None:
 
 
 def _apply_action(module: Any, attribute: str, action: Action) -> None:
-    """By `vars`, since asking a lazy module for an attribute would import more. A missing one keeps its default."""
+    """Call `action` on the module's attribute, if it has that.
+
+    This reads the module's `__dict__`, since asking a lazy module for an attribute would import more.
+    """
     first, *rest = attribute.split(".")
     target = reduce(lambda owner, name: getattr(owner, name, None), rest, getattr(module, "__dict__", {}).get(first))
     if target is not None:
@@ -247,7 +270,7 @@ def _wanted_in(name: str) -> list[tuple[str, Action]]:
 
 
 class _Finder:
-    """Leaves the finding to the others, and acts on a module as soon as its code has run."""
+    """This import hook leaves the finding to the others, and acts on a module as soon as its code has run."""
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         if not _wanted_in(name):

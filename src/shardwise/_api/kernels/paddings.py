@@ -1,8 +1,8 @@
-"""The rule for a function that pads a tensor with its own elements, such as the halo of a cubed sphere.
+"""This module has the rule `pads=True`, for a function that pads a tensor with its own elements, as on a cubed sphere.
 
-Its body never runs on split tensors. The call's other arguments, and a module's attributes, are written down as nested
-tuples. They name the padding in a cache or a graph, and it is made again from them alone, so it cannot be out of date.
-Dynamo traces this file, up to the calls that it is told to record.
+The function's body never runs on split tensors. The call's other arguments, and a module's attributes, are frozen into
+nested tuples. They name the padding in a cache or a graph, and it is made again from them alone, so it cannot be out of
+date. Dynamo traces this file, up to the calls that it is told to record.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,18 +30,21 @@ _CONSTANTS = bool, str, type(None), torch.dtype, torch.memory_format, Enum, type
 _OF_EVERY_MODULE = frozenset([*vars(nn.Module()), "forward", "_compiled_call_impl"])
 _INPUT, _UNKNOWN = "input", "unknown"
 _HIDES_ATTRIBUTES = before("2.14")
-"""Whether Dynamo cannot list a module's attributes."""
+"""This is true where Dynamo cannot list a module's attributes."""
 
 
 class PaddingRule(KernelRule):
-    """Elements move along the dims that have `_`, which may be split too. All rows of the others are padded alike."""
+    """Under this rule, elements move along the dims that have `_`, which may be split too.
+
+    All rows of the other dims are padded alike.
+    """
 
     def __init__(self, dims: str, **options: Any) -> None:
         super().__init__(dims, **options)
         self.dims = dims
 
     def find_error(self, parameters: Sequence[str] | None, tensors: Sequence[str] | None) -> str:
-        forms, has_options = Pattern(self.dims).alternatives, any((*self.labelling[1:], self.halo, self.unread))
+        forms, has_options = Pattern(self.dims).alternatives, any((*self.rule_labels[1:], self.halo, self.unread))
         if has_options or tensors is not None or any(len(f.inputs) != 1 or "_" not in f.inputs[0] for f in forms):
             return (
                 "has pads=True, which is for a Python function or a module that takes one tensor, and goes with no "
@@ -60,19 +63,19 @@ class PaddingRule(KernelRule):
 
 
 def pad_by_exchange(call: KernelCall, dims: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
-    """The result of `call`, which is that of `function(*args, **kwargs)`: a padding of the one tensor among those."""
+    """Compute `call` by one halo exchange. It must equal `function(*args, **kwargs)`, which pads its one tensor."""
     tensors: list[Any] = []
-    name = _name_of(call.kernel.name, function, _frozen((tuple(args), kwargs), tensors))
+    name = _name_of(call.kernel.name, function, _freeze((tuple(args), kwargs), tensors))
     if torch.compiler.is_dynamo_compiling():
         # As constants of the graph, the margins are in its cache key.
         numbers = tuple([int(n) for n in _margins_as_shape(tensors[0], name, dims).shape[1:]])
     else:
-        numbers = _numbers(tensors[0], name, dims)
+        numbers = _flat_margins(tensors[0], name, dims)
     return _padded(tensors[0], name, dims, numbers) if numbers else call.run()
 
 
-def _frozen(value: Any, tensors: list[Any]) -> tuple[Any, Any]:
-    """`value` as its kind and its contents. The first tensor is the input, and is put into `tensors`."""
+def _freeze(value: Any, tensors: list[Any]) -> tuple[Any, Any]:
+    """Turn `value` into a hashable pair of its kind and its contents. The first tensor goes into `tensors` instead."""
     if isinstance(value, _CONSTANTS):
         return None, value
     if isinstance(value, (int, float)):
@@ -81,22 +84,23 @@ def _frozen(value: Any, tensors: list[Any]) -> tuple[Any, Any]:
         tensors.append(value)
         return _INPUT, None
     if type(value) in (tuple, list, torch.Size):
-        return type(value), tuple([_frozen(item, tensors) for item in value])
+        return type(value), tuple([_freeze(item, tensors) for item in value])
     if type(value) is dict:
-        return dict, tuple([_frozen((key, item), tensors) for key, item in value.items()])
+        return dict, tuple([_freeze((key, item), tensors) for key, item in value.items()])
     if isinstance(value, nn.Module) and not value._parameters and not value._buffers:
         own = {key: item for key, item in value.__dict__.items() if key not in _OF_EVERY_MODULE}
-        return type(value), (_frozen({"training": value.training, **own, **dict(value.named_children())}, [None]),)
+        return type(value), (_freeze({"training": value.training, **own, **dict(value.named_children())}, [None]),)
     return _UNKNOWN, "weights or buffers" if isinstance(value, nn.Module) else f"a {type(value).__name__}"
 
 
-def _thawed(frozen: tuple[Any, Any], x: Tensor) -> Any:
+def _thaw(frozen: tuple[Any, Any], x: Tensor) -> Any:
+    """Rebuild what `_freeze` was given, with `x` as the tensor."""
     kind, contents = frozen
     if kind == _UNKNOWN:
         raise NoPadding(f"has {contents} among its settings, which may only be numbers, text, lists and such modules")
     if kind is None or kind == _INPUT:
         return x if kind else contents
-    items = [_thawed(item, x) for item in contents]
+    items = [_thaw(item, x) for item in contents]
     if not issubclass(kind, nn.Module):
         return kind(items)
     module = kind.__new__(kind)
@@ -106,21 +110,22 @@ def _thawed(frozen: tuple[Any, Any], x: Tensor) -> Any:
     return module
 
 
-def _called(function: Callable[..., Any], frozen: tuple[Any, Any], x: Tensor) -> Any:
-    args, kwargs = _thawed(frozen, x)
+def _call_frozen(function: Callable[..., Any], frozen: tuple[Any, Any], x: Tensor) -> Any:
+    args, kwargs = _thaw(frozen, x)
     return function(*args, **kwargs)
 
 
 @torch.compiler.assume_constant_result
 @never_compile
 def _name_of(kernel: str, function: Callable[..., Any], frozen: tuple[Any, Any]) -> str:
-    return _entered(kernel, function, frozen)
+    """Return the name under which this padding is registered, as a constant of the graph."""
+    return _register_padding(kernel, function, frozen)
 
 
 @cache
-def _entered(kernel: str, function: Callable[..., Any], frozen: tuple[Any, Any]) -> str:
+def _register_padding(kernel: str, function: Callable[..., Any], frozen: tuple[Any, Any]) -> str:
     name = f"{kernel} {len(PADDINGS)}"
-    PADDINGS[name] = partial(_called, function, frozen)
+    PADDINGS[name] = partial(_call_frozen, function, frozen)
     return name
 
 
@@ -133,8 +138,8 @@ def _moving_dims(dims: str, ndim: int) -> tuple[int, ...]:
 
 
 @never_compile
-def _numbers(x: Any, name: str, dims: str) -> tuple[int, ...]:
-    """The fields of `Margins` in a row, or nothing for a call that is left to run op by op."""
+def _flat_margins(x: Any, name: str, dims: str) -> tuple[int, ...]:
+    """Return the fields of `Margins` as one tuple, which is empty for a call that is left to run op by op."""
     moving = _moving_dims(dims, x.ndim)
     if (
         are_functorch_transforms_active()
@@ -148,8 +153,8 @@ def _numbers(x: Any, name: str, dims: str) -> tuple[int, ...]:
 
 @graph_call
 def _margins_as_shape(x: Tensor, name: str, dims: str) -> Tensor:
-    """Dynamo takes only tensors from a call that it records."""
-    return torch.empty(0, *_numbers(x, name, dims), device="cpu")
+    """Encode the margins in an empty tensor's shape, since Dynamo takes only tensors from a call that it records."""
+    return torch.empty(0, *_flat_margins(x, name, dims), device="cpu")
 
 
 @graph_call

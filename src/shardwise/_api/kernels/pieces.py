@@ -1,19 +1,19 @@
-"""The pieces that a kernel gets, and the joining of its results.
+"""This module takes the pieces that a kernel gets, and joins its results.
 
-A graph holds `enter` and `leave` as one node each, with the kernel traced between them. Each makes the plan anew.
+A graph holds `enter` and `leave` as one node each, with the kernel traced between them. Each looks up the plan anew.
 """
 
 import math
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from shardwise._api.kernels import fallback
-from shardwise._api.kernels.planning import KernelPlan, PlanRequest, RuleDoesNotFit, axes_for, plan_for, scaled
+from shardwise._api.kernels.planning import KernelPlan, PlanRequest, RuleDoesNotFit, axes_for, plan_for, scale_layout
 from shardwise._api.kernels.rules import RuleLabels
 from shardwise._api.local_map import find_stray_weight, tie_to_inputs
 from shardwise._collectives.halo import Halo, exchange_halo
@@ -41,16 +41,19 @@ HaloWidths = dict[Hashable, tuple[int, int]]
 
 @graph_call
 def enter(fields: tuple[Any, ...], widths: Sequence[int], tensors: list[Tensor]) -> list[Tensor]:
-    """This rank's piece of each operand. `widths` has the rows before and after, for each label with a halo."""
+    """Return this rank's piece of each operand, for the `fields` of a `PlanRequest`.
+
+    `widths` has the rows before and after a piece, for each label with a halo.
+    """
     request = PlanRequest(*fields)
-    labelling = RuleLabels(*request.labelling)
+    rule_labels = RuleLabels(*request.rule_labels)
     try:
         plan = plan_for(fields, tensors)
     except RuleDoesNotFit as reason:
         return fallback.enter_whole(request.kernel, request.names, str(reason), tensors)
     if plan.gathered:
         fallback.warn_rule_unused(request.kernel, [(request.names[i], tensors[i]) for i in plan.gathered], plan.reason)
-    margins, written = _margins(plan, request, widths), labelling.written.split()
+    margins, written = _margins(plan, request, widths), rule_labels.written.split()
     padded = plan.padded
     pieces = []
     for name, x, value, grad, labels in zip(request.names, tensors, plan.inputs, plan.gradients, plan.match.inputs):
@@ -71,8 +74,8 @@ def _margins(plan: KernelPlan, request: PlanRequest, widths: Sequence[int]) -> H
     return {label: (before, after) for label, before, after in pairs if label in plan.cuts}
 
 
-def _reach(split: Split, layout: Layout, before: int, after: int) -> tuple[int, int]:
-    """How many of the halo's rows lie inside the tensor. The kernel does at the tensor's ends what it always does."""
+def _halo_inside(split: Split, layout: Layout, before: int, after: int) -> tuple[int, int]:
+    """Count the halo's rows that lie inside the tensor. The kernel treats the tensor's ends as it always does."""
     start = split.start(layout.mesh)
     return sym_min(before, start), sym_min(after, split.total - start - split.size(layout.mesh))
 
@@ -83,7 +86,7 @@ def _with_halo(x: Tensor, value: Layout, grad: Layout, labels: Labels, margins: 
     halo_specs = [HaloSpec(split, split, -before, after) for split, (before, after) in splits]
     local = exchange_halo(local, Halo(value.mesh, halo_specs, local.shape), None)
     for split, (before, after) in splits:
-        size, (first, last) = split.size(value.mesh), _reach(split, value, before, after)
+        size, (first, last) = split.size(value.mesh), _halo_inside(split, value, before, after)
         if not guard_or_false(size == 0):  # an empty rank has got a whole window of zeros
             local = local.narrow(split.dim, before - first, first + size + last)
     return local
@@ -98,7 +101,8 @@ def _padded(
     padded: list[Hashable],
     margins: HaloWidths,
 ) -> Tensor:
-    if local.requires_grad:  # whatever the made-up row gives, it adds nothing to a gradient
+    """Give an empty piece a dummy row, or a dummy group of rows, along each label that is `padded`."""
+    if local.requires_grad:  # whatever the dummy row gives, it adds nothing to a gradient
         local = gate_gradient(local, local.new_zeros((), dtype=torch.bool))
     for dim in value.split_dims:
         if labels[dim] in padded and labels[dim] not in margins:
@@ -108,8 +112,11 @@ def _padded(
     return local
 
 
-def _is_written_in_place(x: Tensor, value: Layout, padded: list[Hashable]) -> bool:
-    """Otherwise the kernel writes to a copy, which is copied back. All ranks take the same route if any has to send."""
+def _is_written_in_place(x: Tensor, value: Layout, padded: list[Hashable]) -> TypeGuard[ShardTensor]:
+    """Tell whether the kernel may write straight to the piece of `x`, and not to a copy that is copied back.
+
+    All ranks decide alike if any has to send.
+    """
     if type(x) is not ShardTensor or x._spec.traced or (x.requires_grad and torch.is_grad_enabled()):
         return False
     return x._spec.layout is value and x._materialized is None and not (padded or torch.is_grad_enabled())
@@ -130,21 +137,21 @@ def leave(
     `counts` has this rank's number of items in a mean, or nothing if that is its number of rows.
     """
     request = PlanRequest(*fields)
-    labelling = RuleLabels(*request.labelling)
+    rule_labels = RuleLabels(*request.rule_labels)
     try:
         plan = plan_for(fields, tensors)
     except RuleDoesNotFit:
         return fallback.leave_whole(tensors, pieces, results)
     if plan.cuts and (problem := find_stray_weight(results, pieces)):
         raise refusal(f"{request.kernel} has a rule, but its results cannot be joined. {problem}")
-    joiner = _Joiner(request, labelling, plan, _margins(plan, request, widths), counts)
+    joiner = _Joiner(request, rule_labels, plan, _margins(plan, request, widths), counts)
     targets = {}
     for name, x, local, value, labels in zip(request.names, tensors, pieces, plan.inputs, plan.match.inputs):
-        if name in labelling.written.split():
+        if name in rule_labels.written.split():
             targets[id(local)] = x
             if _is_written_in_place(x, value, joiner.padded):
                 increment_version(x)
-                note_write(x)  # type: ignore[arg-type]
+                note_write(x)
             else:
                 x.copy_(joiner.joined(local, labels, f"argument {name!r}"))
     new = [y for y in results if id(y) not in targets]
@@ -164,30 +171,31 @@ def leave(
 
 
 class _Joiner:
-    """Makes a whole tensor of what the kernel has given on each rank."""
+    """The joiner makes one tensor of what the kernel has returned on each rank."""
 
     def __init__(
-        self, request: PlanRequest, labelling: RuleLabels, plan: KernelPlan, margins: HaloWidths, counts: list[Tensor]
+        self, request: PlanRequest, rule_labels: RuleLabels, plan: KernelPlan, margins: HaloWidths, counts: list[Tensor]
     ):
-        self.kernel, self.labelling, self.plan = request.kernel, labelling, plan
+        self.kernel, self.rule_labels, self.plan = request.kernel, rule_labels, plan
         self.margins, self.counts, self.padded = margins, counts, plan.padded
         self._weight: Any = None
 
     def joined(self, local: Tensor, labels: Labels, what: str) -> Tensor:
+        """Join a local result whose dims have these `labels`. `what` names it in errors."""
         plan, mesh = self.plan, self.plan.mesh
         is_direct = not (plan.traced or self.margins or self.padded or self.counts)
-        form = is_direct and (local.shape, local.stride(), local.dtype, local.is_meta)
-        known_form, spec = plan.specs.get(tuple(labels), (None, None))
-        if spec is not None and form == known_form:
+        geometry = is_direct and (local.shape, local.stride(), local.dtype, local.is_meta)
+        known_geometry, spec = plan.specs.get(tuple(labels), (None, None))
+        if spec is not None and geometry == known_geometry:
             return from_local(local, spec.layout, spec.layout, spec, spec.layout.is_whole)
         splits = [split.at(dim) for dim, label in enumerate(labels) for split in plan.cuts.get(label, ())]
         layout, factors = Layout(mesh, tuple(splits)), {}
         order = _order(local, layout)
         for dim in layout.split_dims:
             local, factors[dim] = self._own_rows(local, layout, dim, labels[dim], what)
-        layout = scaled(layout, {dim: n for dim, n in factors.items() if not guard_or_false(n == 1)})
+        layout = scale_layout(layout, {dim: n for dim, n in factors.items() if not guard_or_false(n == 1)})
         value, dtype = layout, local.dtype
-        if self.counts and local.requires_grad and plan.cuts.keys() & labels & set(self.labelling.mean.split()):
+        if self.counts and local.requires_grad and plan.cuts.keys() & labels & set(self.rule_labels.mean.split()):
             raise refusal(
                 f"{self.kernel} has a rule with `count`, and its {what} has rows with gradients beside a mean. A rank "
                 "without items would lose those. Detach it, or give the rule to a function that has only the mean."
@@ -198,24 +206,24 @@ class _Joiner:
             local, value = self._summand(local, lost, what), layout.summed_over(axes_for(plan, lost))
         spec = dense_spec(layout.whole_shape(local.shape), order, local.dtype, layout, plan.traced)
         if is_direct and not lost:
-            plan.specs[tuple(labels)] = form, spec
+            plan.specs[tuple(labels)] = geometry, spec
         value = value if lost else spec.layout
         result = from_local(local, value, spec.layout, spec, layout.is_whole)
         return result if local.dtype is dtype else result.to(dtype)
 
     def _own_rows(self, local: Tensor, layout: Layout, dim: int, label: Hashable, what: str) -> tuple[Tensor, int]:
-        """`local` without halo and padding along `dim`, and its rows for each row of the label."""
+        """Crop the halo and padding from `local` along `dim`. Also return its rows for each row of the label."""
         own, found = layout.local_shape(local.shape)[dim], local.shape[dim]
         first, given = 0, 1 if label in self.padded else own
         if label in self.margins:
             first, last = self.margins[label]
             if label not in self.padded:
-                first, last = _reach(layout.on(dim)[0], layout, first, last)
+                first, last = _halo_inside(layout.on(dim)[0], layout, first, last)
             given = first + given + last
-        factor = found // sym_max(given, 1) if label in self.labelling.grouped.split() else 1
+        factor = found // sym_max(given, 1) if label in self.rule_labels.grouped.split() else 1
         if guard_or_false(found != given * factor):
             raise refusal(
-                f"The rule {self.labelling.dims!r} is not true of {self.kernel}: on a piece with {size_hint(given)} "
+                f"The rule {self.rule_labels.dims!r} is not true of {self.kernel}: on a piece with {size_hint(given)} "
                 f"rows of {label!r}, its {what} has the shape {tuple(map(size_hint, local.shape))}. Write `_` for a "
                 "dim whose size the kernel changes."
             )
@@ -225,25 +233,25 @@ class _Joiner:
         return local, factor
 
     def _summand(self, local: Tensor, lost: list[Hashable], what: str) -> Tensor:
-        """What this rank adds to a result that lacks some split labels."""
-        averaged = self.labelling.mean.split()
-        if stray := [label for label in lost if label not in (*averaged, *self.labelling.summed.split())]:
+        """Return this rank's partial value of a result that lacks the split labels `lost`."""
+        averaged = self.rule_labels.mean.split()
+        if stray := [label for label in lost if label not in (*averaged, *self.rule_labels.summed.split())]:
             raise refusal(
-                f"The rule {self.labelling.dims!r} is not true of {self.kernel}: its {what} has {local.ndim} dims, "
+                f"The rule {self.rule_labels.dims!r} is not true of {self.kernel}: its {what} has {local.ndim} dims, "
                 f"and lacks the split dim {stray[0]!r}. Give it its labels, or list that one in `summed` or `mean`."
             )
         if any(label in self.padded for label in lost):
             local = torch.where(local.new_zeros((), dtype=torch.bool), local, torch.zeros_like(local))
         if not averaged:
             return local
-        weight = self._share([label for label in lost if label in averaged])
+        weight = self._mean_weight([label for label in lost if label in averaged])
         local = local.to(torch.promote_types(local.dtype, torch.float32))
         if isinstance(weight, Tensor):  # a mean over no items may be NaN
             return torch.where(weight > 0, local, 0) * weight.to(local.dtype)
         return local * weight
 
-    def _share(self, labels: list[Hashable]) -> Any:
-        """This rank's part of all the items in a mean. If there are none, the ranks that have rows share alike."""
+    def _mean_weight(self, labels: list[Hashable]) -> Any:
+        """Return this rank's fraction of all the items in a mean. If there are none, weigh the ranks by their rows."""
         mesh = self.plan.mesh
         splits = [split for label in labels for split in self.plan.cuts[label]]
         rows = math.prod(s.size(mesh) for s in splits) / sym_max(math.prod(s.total for s in splits), 1)
@@ -256,7 +264,7 @@ class _Joiner:
 
 
 def _order(local: Tensor, layout: Layout) -> Order:
-    """The order of a result's dims in memory. All ranks must agree, and the strides of one row do not tell it."""
+    """Return the order of a result's dims in memory, or None unless all ranks can tell it from their strides."""
     if any(type(size) is not int for size in local.shape) or torch.compiler.is_compiling() or local.is_meta:
         return None
     order = order_of(local.shape, local.stride())
@@ -264,18 +272,22 @@ def _order(local: Tensor, layout: Layout) -> Order:
 
 
 @graph_call
-def counted(pieces: list[Tensor], count: Tensor) -> list[Tensor]:
-    """The pieces, whose gradients are zero if this rank has no items in a mean, where a kernel may give NaN."""
+def gate_by_count(pieces: list[Tensor], count: Tensor) -> list[Tensor]:
+    """Zero the pieces' gradients if this rank has no items in a mean, where a kernel may give NaN."""
     has_items = count > 0
     return [gate_gradient(x, has_items) if x.requires_grad else x for x in pieces]
 
 
 def random_state(like: Tensor) -> Tensor | None:
-    """That of the generator of `like`'s device. None while a CUDA graph is captured, which follows an ordinary call."""
+    """Return the state of the generator of `like`'s device.
+
+    Return None while a CUDA graph is captured. That follows an ordinary call, which has been checked.
+    """
     return None if is_capturing(like.device) else default_generator(like.device).get_state()
 
 
 def require_no_draw(fields: tuple[Any, ...], tensors: list[Tensor], state: Tensor) -> None:
+    """Raise if a kernel that ran on split pieces has drawn random numbers since `state` was taken."""
     with disable_current_modes() if len_torch_dispatch_stack() else nullcontext(), suppress(RuleDoesNotFit):
         is_same = torch.equal(state, default_generator(tensors[0].device).get_state())
         if not is_same and plan_for(fields, tensors).cuts:

@@ -1,4 +1,9 @@
-"""Recurrences along a split sequence: passing states or exchanging heads, whichever costs less."""
+"""This module splits a linear recurrence, by passing states or exchanging heads, whichever is cheaper.
+
+A piece maps the state that enters it to `transition * state + offset`. To pass states, each rank finds that map for its
+own piece, and one all-gather shares the maps. Each rank then applies those before its own, which gives the state at its
+first token. So no rank waits for another's scan, and backward is one reduce-scatter.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -27,35 +32,35 @@ from shardwise._tensor.spec import dense_spec
 
 Arguments = Mapping[str, Any]
 LocalKernel = Callable[..., Any]
-"""The user's kernel on this rank's pieces. Its keyword arguments replace those of the call."""
+"""This calls the kernel on this rank's pieces. Its keyword arguments replace those of the call."""
 BATCH, TIME = 0, 1
-"""The dims of the values and of the output. A state has the batch first, and then the heads."""
+"""The values and the output have these dims first. A state has the batch first, and then the heads."""
 
 
 class StateMap(NamedTuple):
-    """What one piece of the sequence does."""
+    """This is what one piece of the sequence does to the state that enters it."""
 
     transition: Tensor
-    """For each head, a matrix that multiplies the state from the left, or a number of shape (1, 1)."""
+    """For each head, this is a matrix that multiplies the state from the left, or a number of shape (1, 1)."""
     offset: Tensor
-    """The state that the piece leaves if it starts from zero."""
+    """The piece leaves this state if it starts from zero."""
     output: Callable[[Tensor], Tensor]
-    """Gives the piece's output from the state that enters it."""
+    """This function gives the piece's output from the state that enters it."""
 
 
 class PassingCost(NamedTuple):
-    """What passing states takes, for each head."""
+    """This is the cost of passing states, for each head."""
 
     shared: int
-    """The elements of a piece's map."""
+    """A piece's map has this many elements."""
     extra: int
-    """The arithmetic operations for each token beyond those of the kernel itself."""
+    """Passing adds this many arithmetic operations for each token."""
     own: int
-    """Those of the kernel itself."""
+    """The kernel itself does this many for each token."""
 
 
 class MatrixState(NamedTuple):
-    """A kernel whose state is (batch, heads, K, V), and which treats each of the V columns alike and linearly.
+    """This passes the (batch, heads, K, V) state of a kernel that treats each of the V columns alike and linearly.
 
     The delta rule and linear attention are of this kind, whatever their gates. The kernel runs once, with K more
     columns whose values are zero and whose initial state is the identity. In those columns, the final state is the
@@ -66,7 +71,7 @@ class MatrixState(NamedTuple):
     state: str = "initial_state"
     final: str = "output_final_state"
     transposed: str = ""
-    """A flag with which the kernel's states are (batch, heads, V, K)."""
+    """This names a flag with which the kernel's states are (batch, heads, V, K)."""
 
     def cost(self, arguments: Arguments) -> PassingCost:
         keys, values = _key_size(arguments), arguments[self.values].shape[-1]
@@ -87,7 +92,7 @@ class MatrixState(NamedTuple):
         return StateMap(transition, offset, output)
 
     def swapped(self, state: Any, arguments: Arguments) -> Any:
-        """A state, if there is one, from the kernel's order of dims to (K, V), or back."""
+        """Convert a state, if there is one, from the kernel's order of dims to (K, V), or back."""
         return state.mT.contiguous() if state is not None and arguments.get(self.transposed) else state
 
     def start(self, arguments: Arguments) -> Tensor | None:
@@ -98,12 +103,12 @@ class MatrixState(NamedTuple):
 
 
 def _key_size(arguments: Arguments) -> int:
-    """The kernel's first argument is its queries."""
+    """Return K, the width of the queries, which are the kernel's first argument."""
     return next(iter(arguments.values())).shape[-1]
 
 
 class Mamba2State(NamedTuple):
-    """The scan of Mamba-2. Its transition is one number for each head, and its offset is one matrix product.
+    """This passes the state of Mamba-2, whose transition is one number for each head and whose offset is one product.
 
     So the map is found first, and the kernel then runs from the right state. The fields name arguments.
     """
@@ -147,7 +152,7 @@ StatePassing = MatrixState | Mamba2State
 def pass_states(
     kernel: LocalKernel, arguments: Arguments, dims: Mapping[str, tuple[int | None, int | None]], passing: StatePassing
 ) -> Any:
-    """The kernel's result for split `arguments`. `dims` has the batch dim and the time dim of each tensor."""
+    """Compute the kernel's result by passing states. `dims` has the batch dim and the time dim of each tensor."""
     lead = arguments[passing.values]
     pieces = _enter(lead, [arguments[name] for name in dims], list(dims.values()))
     local = dict(zip(dims, pieces, strict=True))
@@ -171,14 +176,14 @@ def _work_layout(lead: ShardTensor) -> Layout:
 
 
 def _layout_with_dims(work: Layout, batch: int | None, time: int | None) -> Layout:
-    """The layout of a tensor that has the batch and the time along these dims, if at all."""
+    """Return the layout of a tensor that has the batch and the time along these dims, if at all."""
     dims = batch, time
     return work.with_splits(split.at(dim) for split in work.splits if (dim := dims[split.dim]) is not None)
 
 
 @graph_call
 def _enter(lead: ShardTensor, tensors: list[Tensor], dims: list[tuple[int | None, int | None]]) -> list[Tensor]:
-    """This rank's pieces. An empty one gets a row of zeros, since kernels refuse empty tensors."""
+    """Return this rank's pieces. An empty one gets a row of zeros, since kernels refuse empty tensors."""
     work = _work_layout(lead)
     for x, (_, time) in zip(tensors, dims, strict=True):
         if time is not None and guard_or_false(x.shape[time] != lead.shape[TIME]):
@@ -194,7 +199,7 @@ def _enter(lead: ShardTensor, tensors: list[Tensor], dims: list[tuple[int | None
 def _share_maps(
     lead: ShardTensor, transition: Tensor, offset: Tensor, start: Tensor | None, finish: bool
 ) -> list[Tensor]:
-    """The state that enters this rank's piece and, with `finish`, the one that leaves the sequence."""
+    """All-gather the maps. Return the state that enters this rank's piece and, with `finish`, the final state."""
     work = _work_layout(lead)
     mesh, (time,) = work.mesh, work.on(TIME)
     batch, own = work.local_shape(lead.shape)[BATCH], mesh.index(time.axes)
@@ -235,13 +240,13 @@ def _joined(local: Tensor, layout: Layout, grad: Layout) -> Tensor:
 
 
 CPU_OPERATIONS, DEVICE_OPERATIONS = 10, 500
-"""The arithmetic operations that a scan does in the time that one byte takes to travel. Both are estimates."""
+"""A scan does this many arithmetic operations in the time that one byte takes to travel. Both are estimates."""
 PASSING_FROM = 1
-"""States are passed where exchanging heads would take at least so many times as long."""
+"""States are passed where exchanging heads would take at least this many times as long."""
 
 
 class ScanHandler:
-    """The handler of a recurrence. In `dims`, `b` is the batch, `t` the time, and `h` the heads or channels.
+    """This is the handler of a recurrence. In `dims`, `b` is the batch, `t` the time, and `h` the heads or channels.
 
     The first result is the output, which gets the cuts of the input. The others are states. Those come back whole, so
     that the decoding steps which follow do not communicate. `passing` says how the kernel's states can be passed, if at
@@ -262,7 +267,7 @@ class ScanHandler:
         tensors = {name: call[name] for name in self.labels if isinstance(call.get(name), Tensor)}
         arguments = {**tensors, **call.arguments}
         tokens = {name: x for name, x in tensors.items() if "t" in self.labels[name]}
-        if self.passing is not None and self._passes(call, self.passing, arguments, tokens):
+        if self.passing is not None and self._should_pass_states(call, self.passing, arguments, tokens):
             dims = {name: (self._dim(name, "b"), self._dim(name, "t")) for name in tensors}
             return pass_states(call.run, arguments, dims, self.passing)
         return self._exchanging_heads(call, tokens)
@@ -282,7 +287,7 @@ class ScanHandler:
             self.by_heads_alone if like.shape[batch] == 1 else self.by_heads
         )
         output, *states = leaves_of(result)
-        rest = iter(_returned(like, output, states, batch))
+        rest = iter(_lay_out_results(like, output, states, batch))
         return map_leaves(lambda y, _: next(rest), result)
 
     def _dim(self, name: str, label: str) -> int | None:
@@ -292,7 +297,7 @@ class ScanHandler:
         dim = self._dim(name, "h")
         return 1 if dim is None else x.shape[dim]
 
-    def _passes(
+    def _should_pass_states(
         self, call: KernelCall, passing: StatePassing, arguments: dict[str, Any], tokens: dict[str, Tensor]
     ) -> bool:
         values = arguments[passing.values]
@@ -310,18 +315,18 @@ class ScanHandler:
 def register_scan(
     names: str, signature: str, dims: str, passing: StatePassing | None = None, unless: str = "", **options: Any
 ) -> None:
-    """`describe`, for a recurrence. `ScanHandler` explains the arguments."""
+    """Register a recurrence, as `register_rule` does another kernel. `ScanHandler` explains the arguments."""
     register_handler(names, signature)(ScanHandler(dims, passing, unless, **options))
 
 
 @graph_call
 def _rows_if_cheaper(values: ShardTensor, tokens: list[Tensor], heads: list[int], *cost: int) -> Tensor:
-    """One row if states are to be passed, or else none. Dynamo takes no bool from such a call, but it sees a shape."""
+    """Return one row if states are to be passed, or else none. Dynamo takes no bool from such a call, but a shape."""
     return torch.empty(int(_passing_is_cheaper(values, tokens, heads, PassingCost(*cost))), 0, device="cpu")
 
 
 def _passing_is_cheaper(values: ShardTensor, tokens: list[Tensor], heads: list[int], cost: PassingCost) -> bool:
-    """Compares the time of the busiest rank, from global sizes. `heads` has the number of heads of each of `tokens`."""
+    """Compare both methods' time on the busiest rank, by global sizes. `heads` counts those of `tokens`."""
     layout, (batch, length, count) = values._spec.layout, values.shape[:3]
     ranks = layout.mesh.count(axes_on(layout, [TIME]))
     if not layout.on(TIME) or layout.off(BATCH, TIME):
@@ -341,33 +346,33 @@ def _passing_is_cheaper(values: ShardTensor, tokens: list[Tensor], heads: list[i
 
 
 def _repeats(groups: int, heads: int, ranks: int) -> int:
-    """How often to repeat each group's keys, so that every rank gets a group if there are so many heads."""
+    """Return how often to repeat each group's keys, so that every rank gets a group if there are enough heads."""
     per_group = int(heads // groups)
     return next((n for n in range(1, per_group) if per_group % n == 0 and groups * n >= ranks), max(per_group, 1))
 
 
 @graph_call
 def _for_all_heads(x: Tensor, time: int, dim: int | None, heads: int) -> Tensor:
-    """A tensor that several of the `heads` read. If all do, it is small beside the rest, and every rank gets it."""
+    """Prepare a tensor that several `heads` read for the exchange. If all do, it is small, and every rank gets it."""
     if type(x) is not ShardTensor:
         return x
     layout = x._spec.layout.reduced
     if dim is None or guard_or_false(x.shape[dim] == 1):
-        return _moved(x, layout.without(time))
+        return _reshard(x, layout.without(time))
     repeats = _repeats(x.shape[dim], heads, layout.mesh.count(axes_on(layout, [time, dim])))
     return x if repeats == 1 else x.repeat_interleave(repeats, dim)
 
 
 @graph_call
-def _returned(like: Tensor, output: Tensor, states: list[Tensor], batch: int) -> list[Tensor]:
-    """The output on the cuts of `like`, and the states whole, but for a split of the batch."""
+def _lay_out_results(like: Tensor, output: Tensor, states: list[Tensor], batch: int) -> list[Tensor]:
+    """Give the output the cuts of `like`, and make the states whole but for a split of the batch."""
     if type(like) is not ShardTensor:
         return [output, *states]
     layout = like._spec.layout.reduced
     fits = not any(guard_or_false(like.shape[dim] != output.shape[dim]) for dim in layout.split_dims)
     rows = layout.with_splits(s.at(0) for s in layout.on(batch) if not guard_or_false(s.extent == 1))
-    return [_moved(output, layout) if fits else output, *(_moved(x, rows) for x in states)]
+    return [_reshard(output, layout) if fits else output, *(_reshard(x, rows) for x in states)]
 
 
-def _moved(x: Tensor, layout: Layout) -> Tensor:
+def _reshard(x: Tensor, layout: Layout) -> Tensor:
     return redistributed(x, layout) if layout.splits else whole(x)

@@ -1,9 +1,20 @@
-"""The two ways to write a row of a library's table.
+"""These functions register shardwise's own rules for the kernels of other libraries, in `integrations/kernels`.
 
-`names` has one or more names such as "fla.ops.*:chunk_gla", separated by spaces. `signature` lists the kernel's
-parameters as they were when the row was checked. A call that does not fit it gathers. "name?" is a parameter that only
-some builds have, and "*" fits any call. A kernel's rows are tried in the order in which they are written, after the
-user's own rules.
+Use `register_rule` if labels describe the kernel, and `register_handler` if a call needs code:
+
+    register_rule("some_library.ops:rms_norm", "x weight eps", "x: ... _, weight: _ -> ... _")
+
+    @register_handler("some_library.ops:shift", "x steps")
+    def _shift(call: KernelCall) -> Any:
+        return call.run_whole("it moves rows between ranks") if call["steps"] else call["x"]
+
+`names` has one or more names such as "fla.ops.*:chunk_gla", separated by spaces. Nothing is imported for them: an entry
+takes effect when the program imports a matching module.
+
+`signature` lists the kernel's parameters as they were when the entry was checked against the library. A call that does
+not fit it gathers, with a warning. "name?" is a parameter that only some builds have, and "*" fits any call.
+
+A kernel's entries are tried in the order in which they were registered, after the user's own rules.
 """
 
 import inspect
@@ -18,16 +29,16 @@ from shardwise._api.kernels.rules import KernelRule
 from shardwise._errors import ShardError
 
 TABLE_ROWS: list[tuple[str, KernelEntry]] = []
-"""All rows, each with one name."""
+"""This lists every registered entry, once for each of its names."""
 
 
 def register_rule(names: str, signature: str, dims: str, **options: Any) -> None:
-    """Give kernels a rule. The options are those of `shardwise.rule`."""
+    """Give the named kernels a rule. `dims` and the options are those of `shardwise.rule`."""
     _add(names, KernelEntry(KernelRule(dims, **options), tuple(signature.split())))
 
 
 def register_handler(names: str, signature: str) -> Callable[[Handler], Handler]:
-    """Have the decorated function take the calls of these kernels that have a ShardTensor among their arguments."""
+    """Have the decorated `Handler` take the calls of the named kernels that have a ShardTensor argument."""
 
     def register(handler: Handler) -> Handler:
         _add(names, KernelEntry(handler, tuple(signature.split())))
@@ -54,6 +65,7 @@ def _add(names: str, entry: KernelEntry) -> None:
 
 
 def _append(entry: KernelEntry, target: Any) -> None:
+    """Add `entry` to the kernels of an imported `target`, with the optional parameters that this build has."""
     with suppress(ShardError):  # a library may have put anything under the name, and its import must not fail for it
         for kernel in intercept(target):
             names = [

@@ -1,4 +1,7 @@
-"""Boxes of a split tensor that travel whole to one rank each, and results that are added back in their places."""
+"""This module sends windows of a split tensor whole to one rank each, and adds their results back in place.
+
+Sliding-window inference uses it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +14,12 @@ from shardwise._layout import Layout, Shape
 from shardwise._torch.dispatcher import DisableAutocast
 
 Box = tuple[slice, ...]
-"""A range along each dim, with both bounds given."""
+"""A box is a range along each dim, with both bounds given."""
 _LABEL = "windows", ""
 
 
 class WindowExchange:
-    """The routes of one round, in which the i-th rank along the split axes takes the windows `taken[i]`.
+    """This plans one round, in which the i-th rank along the split axes takes the windows `taken[i]`.
 
     `layout` gives each rank one range of each dim, and a window has one row of dim 0.
     """
@@ -25,18 +28,20 @@ class WindowExchange:
         self.mesh, self.axes = layout.mesh, tuple(sorted(layout.split_axes))
         here, pieces = self.mesh.index(self.axes), [box_of(shape, layout, at) for at in self.mesh.along(self.axes)]
         self.in_piece = [[part for window in windows if (part := overlap(pieces[here], window))] for windows in taken]
-        """For each rank, the boxes of this rank's piece that lie in its windows."""
+        """For each rank, these are the boxes of this rank's piece that lie in that rank's windows."""
         self.in_batch = [
             [(slice(i, i + 1), *part[1:]) for i, window in enumerate(taken[here]) if (part := overlap(window, piece))]
             for piece in pieces
         ]
-        """For each rank, the boxes of this rank's batch of windows that lie in its piece."""
+        """For each rank, these are the boxes of this rank's batch of windows that lie in that rank's piece."""
 
     def fetch(self, piece: Tensor, batch: Tensor) -> None:
+        """Fill this rank's `batch` of windows from all ranks' pieces."""
         for box, values in self._exchanged(piece, self.in_piece, self.in_batch):
             batch[box] = values
 
     def add(self, batch: Tensor, piece: Tensor) -> None:
+        """Add all ranks' batches of windows to the pieces that they overlap."""
         for box, values in self._exchanged(batch, self.in_batch, self.in_piece):
             piece[box] += values
 
@@ -51,7 +56,7 @@ class WindowExchange:
 
 
 def box_of(shape: Shape, layout: Layout, at: Sequence[int] | None = None) -> Box:
-    """The piece of the rank at the coordinate `at`, by default this rank."""
+    """Return the box of the piece of the rank at the coordinate `at`, by default this rank."""
     splits = [layout.plain_split(dim) for dim in range(len(shape))]
     return tuple(
         s.rows(layout.mesh.index(s.axes, at)) if s else slice(0, n) for s, n in zip(splits, shape, strict=True)
@@ -59,7 +64,7 @@ def box_of(shape: Shape, layout: Layout, at: Sequence[int] | None = None) -> Box
 
 
 def overlap(box: Box, other: Box) -> Box:
-    """The part of `box` that lies in `other`, counted from the corner of `box`. It is () if there is none."""
+    """Return the part of `box` that lies in `other`, counted from the corner of `box`, or () if there is none."""
     pairs = zip(box, other, strict=True)
     part = tuple(slice(max(a.start, b.start) - a.start, min(a.stop, b.stop) - a.start) for a, b in pairs)
     return part if all(rows.start < rows.stop for rows in part) else ()

@@ -147,7 +147,7 @@ class BlockwiseOp(NamedTuple):
         trainable = {i: torch.zeros_like(inputs[3 + i], dtype=accumulator(inputs[3 + i].dtype)) for i in self.trainable}
         given = grad, out, finite(row_max), _nonzero(row_sum), *lse_grad
         found = *passes.backward_pass(context, inputs[0], inputs[1], inputs[2], given, trainable), *trainable.values()
-        return [out.copy_(x) for out, x in zip(self.backward_shapes(tensors, numbers), found, strict=True)]
+        return [empty.copy_(x) for empty, x in zip(self.backward_shapes(tensors, numbers), found, strict=True)]
 
     def differentiable_backward(
         self, grad: Tensor, row_max: Tensor, tensors: Sequence[Tensor], numbers: list[int]

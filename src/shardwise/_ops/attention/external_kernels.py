@@ -129,7 +129,9 @@ def attend_with_kernel(
     config = config._replace(sinks=sinks is not None)
     out, *lse = attention.run(config, _rows_last(operands, token), extras, [], int(with_lse))
     out = out.movedim(-2, token)
-    return [out if operands[0] is q else redistributed(out, q._spec.layout.reduced.without(q.ndim - 1)), *lse]  # type: ignore[attr-defined]
+    if operands[0] is not q and type(q) is ShardTensor:
+        out = redistributed(out, q._spec.layout.reduced.without(q.ndim - 1))
+    return [out, *lse]
 
 
 def _with_one_range(x: Tensor, token: int) -> Tensor:

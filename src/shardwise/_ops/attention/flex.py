@@ -118,7 +118,8 @@ class _WithLocalRows(Interpreter):
     """This interpreter runs a mod with the query's index shifted wherever it reads this rank's rows of a tensor."""
 
     def __init__(self, mod: Mod, top: int) -> None:
-        super().__init__(mod.function)  # type: ignore[arg-type]
+        assert isinstance(mod.function, GraphModule)  # only a traced function has `local_rows`
+        super().__init__(mod.function)
         self._uses, self._top = mod.local_rows, top
 
     def fetch_args_kwargs_from_env(self, node: Node) -> Any:

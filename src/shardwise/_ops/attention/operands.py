@@ -51,7 +51,7 @@ def _reshard_separately(
 
 
 def unexpanded_mask(mask: Tensor) -> Tensor:
-    """An expanded plain mask as it was before, so that it is neither copied nor saved at full size."""
+    """Undo the expansion of a plain mask, so that it is neither copied nor saved at full size."""
     return mask if type(mask) is ShardTensor or mask.requires_grad else without_repeats(mask)
 
 

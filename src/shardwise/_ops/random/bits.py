@@ -1,7 +1,8 @@
-"""Random numbers that depend only on a key and on each element's index in the whole tensor.
+"""This is a counter-based generator: each number depends only on a key and on its element's index in the whole tensor.
 
-The hash is SplitMix64's, with a second word of key added halfway, so that two keys do not give shifted copies
-of one sequence. Words are int64, and their arithmetic wraps round.
+The hash is SplitMix64's, with a second word of key added halfway, so that two keys do not give shifted copies of one
+sequence. Words are int64, and their arithmetic wraps round. The end of the module turns words into the values of each
+of torch's distributions.
 """
 
 import math
@@ -21,16 +22,16 @@ from shardwise._torch.device_cache import device_cache
 from shardwise._torch.dispatcher import disable_current_modes
 
 Sampler = Callable[[Tensor], Tensor]
-"""From words to values, element by element. It may overwrite the words."""
+"""A sampler maps random words to values, element by element. It may overwrite the words."""
 
 CPU_BLOCK, DEVICE_BLOCK = 1 << 16, 1 << 23
-"""Elements hashed at a time: on the CPU what its cache holds, elsewhere enough to hide the launches."""
+"""This many elements are hashed at a time: on the CPU what its cache holds, elsewhere enough to hide launches."""
 _SHORT = 16
-"""A vector of indices is short if a piece has so many times its elements."""
+"""A vector of indices is short if a piece has this many times its elements."""
 
 
 def signed(n: int) -> int:
-    """The int64 that equals `n` modulo 2**64."""
+    """Return the int64 that equals `n` modulo 2**64."""
     return (n + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
@@ -39,7 +40,10 @@ KEY_SIZE = 2 + len(_MULTIPLIERS)
 
 
 class IndexRange(NamedTuple):
-    """The indices (start + i) * step, for i below length. A piece's indices are all sums of one from each run."""
+    """This range has the indices `(start + i) * step` for `i < length`.
+
+    A piece's flat indices are all the sums of one index from each of its ranges.
+    """
 
     start: int
     length: int
@@ -47,7 +51,10 @@ class IndexRange(NamedTuple):
 
 
 def new_key(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
-    """Two random words, and the multipliers. A compiler that saw those would assume that no product overflows."""
+    """Draw a key: two random words, followed by the hash's multipliers.
+
+    The multipliers are data because a compiler that saw them would assume that no product overflows.
+    """
     key = torch.empty(KEY_SIZE, dtype=torch.int64, device=device).random_(-(1 << 63), None, generator=generator)
     for word, multiplier in zip(key[2:], _MULTIPLIERS, strict=True):
         word.fill_(multiplier)
@@ -55,7 +62,7 @@ def new_key(device: torch.device, generator: torch.Generator | None = None) -> T
 
 
 def sample(key: Tensor, shape: Sequence[int], layout: Layout, sampler: Sampler, traced: bool) -> Tensor:
-    """This rank's piece of the tensor that `key` stands for. It is contiguous."""
+    """Return this rank's contiguous piece of the random tensor that `key` stands for."""
     local, runs, words = layout.local_shape(shape), _runs(shape, layout), key.unbind()
     block = CPU_BLOCK if key.is_cpu else DEVICE_BLOCK
     if traced or math.prod(local) <= block:  # the compiler fuses the passes, and needs no blocks
@@ -71,7 +78,10 @@ def sample(key: Tensor, shape: Sequence[int], layout: Layout, sampler: Sampler, 
 
 
 def mask(key: Tensor, shape: Sequence[int], layout: Layout, p: float) -> Tensor | None:
-    """`sample` for `chance`, in one kernel. None unless the piece's indices are sums from two short vectors."""
+    """Draw booleans as `sample` with `chance` does, but in one fused kernel.
+
+    Return None unless the piece's indices are sums from two short vectors.
+    """
     runs, local = _runs(shape, layout), layout.local_shape(shape)
     lengths = [math.prod(run.length for run in runs[:i]) for i in range(len(runs) + 1)]
     if not lengths[-1]:
@@ -97,6 +107,7 @@ _fused_mask = fused("mask(Tensor key, Tensor outer, Tensor inner, Tensor thresho
 
 
 def _runs(shape: Sequence[int], layout: Layout) -> list[IndexRange]:
+    """Return the ranges that make up the flat global indices of this rank's piece, the outermost first."""
     runs, step = [], 1
     for dim in reversed(range(len(shape))):
         for start, length, total in reversed(factors_held(layout, dim, shape[dim])):
@@ -116,7 +127,7 @@ def _sums(index: Tensor, runs: Sequence[IndexRange]) -> Tensor:
 
 
 def _blocks(key: Sequence[Tensor], runs: Sequence[IndexRange], size: int) -> Iterator[Tensor]:
-    """The counters in row-major order, at most `size` at a time. Each block is the first plus a constant."""
+    """Yield the counters in row-major order, at most `size` at a time. Each block is the first plus a constant."""
     rows = [math.prod(run.length for run in runs[i + 1 :]) for i in range(len(runs))]
     at, row = next((i, row) for i, row in enumerate(rows) if row <= size)
     outer, cut, count = runs[:at], runs[at], size // row
@@ -128,7 +139,7 @@ def _blocks(key: Sequence[Tensor], runs: Sequence[IndexRange], size: int) -> Ite
 
 
 def mixed(z: Tensor, key: Sequence[Tensor]) -> Tensor:
-    """All but SplitMix64's last step, which changes none of the top 31 bits. `complete` does that one."""
+    """Apply all but SplitMix64's last step, which changes none of the top 31 bits. `complete` does that one."""
     return _folded(_folded(z, 30).mul_(key[3]).add_(key[1]), 27).mul_(key[4])
 
 
@@ -137,39 +148,40 @@ def _folded(z: Tensor, shift: int) -> Tensor:
 
 
 def complete(z: Tensor) -> Tensor:
-    """Words whose low bits are as good as their high ones."""
+    """Apply SplitMix64's last step, after which a word's low bits are as good as its high ones."""
     return _folded(z, 31)
 
 
 def digits(dtype: torch.dtype) -> int:
-    """The bits of a mantissa, the hidden one included."""
+    """Return the bits of a dtype's mantissa, the hidden one included."""
     return 1 - round(math.log2(torch.finfo(dtype).eps))
 
 
 def _top(z: Tensor, bits: int) -> Tensor:
-    """The top bits, as a signed number."""
+    """Return the top bits of each word, as a signed number."""
     return (complete(z) if bits > 31 else z).bitwise_right_shift_(64 - bits)
 
 
 def unit(z: Tensor, dtype: torch.dtype) -> Tensor:
-    """Uniform in [0, 1)."""
+    """Map words to uniform values in [0, 1)."""
     bits = digits(dtype)
     return _top(z, bits).bitwise_and_((1 << bits) - 1).to(dtype).mul_(2.0**-bits)
 
 
 def open_unit(z: Tensor, dtype: torch.dtype) -> Tensor:
-    """Uniform in (0, 1), and finer towards 0, where a logarithm makes its tail."""
+    """Map words to uniform values in (0, 1), which are finer towards 0, where a logarithm makes its tail."""
     odd = complete(z).bitwise_and_((1 << 63) - 1).bitwise_or_(1)
     return odd.to(dtype).mul_(2.0**-63).clamp_(max=1 - 2.0 ** -digits(dtype))
 
 
 def centred(z: Tensor, dtype: torch.dtype) -> Tensor:
-    """Uniform in (-1, 1), and symmetric."""
+    """Map words to uniform values in (-1, 1) that are symmetric about 0."""
     bits = digits(dtype)
     return _top(z, bits + 1).bitwise_or_(1).to(dtype).mul_(2.0**-bits)
 
 
 def chance(z: Tensor, p: float) -> Tensor:
+    """Map words to booleans that are true with probability `p`."""
     return z < _threshold(p)
 
 
@@ -178,7 +190,7 @@ def _threshold(p: float) -> int:
 
 
 def integers(z: Tensor, low: int, high: int) -> Tensor:
-    """Uniform in [low, high), with the bias of a 64-bit modulus, as in torch."""
+    """Map words to uniform integers in [low, high), with the bias of a 64-bit modulus, as in torch."""
     z, span = complete(z), high - low
     if span < 1 << 63:
         return z.remainder_(span).add_(low)
@@ -189,7 +201,7 @@ def integers(z: Tensor, low: int, high: int) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _last_below(high: float, low: float, dtype: torch.dtype) -> float:
-    """The greatest value of `dtype` below `high`, unless that is below `low` too."""
+    """Return the greatest value of `dtype` below `high`, unless that is below `low` too."""
     with disable_current_modes():
         top, bottom, down = torch.tensor([high, low, -math.inf], dtype=dtype, device="cpu")
         return max((top if top.item() < high else top.nextafter(down)).item(), bottom.item())
@@ -227,4 +239,4 @@ FILLS: dict[str, Callable[..., Tensor]] = {
     "exponential_": lambda z, dtype, rate: open_unit(z, accumulator(dtype)).log_().div_(-rate),
     "geometric_": lambda z, dtype, p: open_unit(z, torch.float64).log_().div_(math.log1p(-p)).ceil_(),
 }
-"""Each takes words, the tensor's dtype, and the op's own arguments."""
+"""Each of torch's in-place fills has a sampler here, which takes words, the dtype and the op's own arguments."""

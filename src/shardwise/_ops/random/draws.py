@@ -1,7 +1,7 @@
-"""Random ops. Each draw takes one key from torch's generator, on every rank, and gives one tensor for all splits.
+"""These are the random ops. Each draw takes one key from torch's generator, and gives one tensor for all splits.
 
-The fills, such as `normal_`, do the drawing. The other ops are made of fills the way torch makes them, so that
-they equal torch's whenever the fills do. Plain and alpha dropout need no entry: torch takes them apart itself.
+The fills, such as `normal_`, do the drawing. The other ops are made of fills the way torch makes them, so that they
+equal torch's whenever the fills do. Plain and alpha dropout need no entry, since torch decomposes them itself.
 """
 
 import math
@@ -33,12 +33,12 @@ SELU_SATURATION = 1.7580993408473766
 
 
 def _sampled(call: Call, shape: Sequence[int], layout: Layout, sampler: bits.Sampler) -> Tensor:
-    """This rank's piece of a new draw."""
+    """Return this rank's piece of a new draw."""
     return bits.sample(key_for(call), shape, layout, sampler, call.traced)
 
 
 def _mask(call: Call, shape: Sequence[int], layout: Layout, p: float) -> Tensor:
-    """This rank's piece of a new draw of booleans, each true with probability `p`."""
+    """Return this rank's piece of a new draw of booleans, each true with probability `p`."""
     key, fuses = key_for(call), not call.traced and is_worth_fusing(math.prod(shape), call.x.device)
     mask = bits.mask(key, shape, layout, p) if fuses else None
     return bits.sample(key, shape, layout, partial(bits.chance, p=p), call.traced) if mask is None else mask
@@ -48,8 +48,8 @@ def _wrapped(call: Call, local: Tensor, shape: Sequence[int], layout: Layout) ->
     return wrap(local, dense_spec(shape, None, local.dtype, layout, call.traced))
 
 
-def _blank(x: Tensor) -> Tensor:
-    """Plain zeros, laid out in memory as `x` is in one process. That decides which element gets which number."""
+def _zeros_with_strides(x: Tensor) -> Tensor:
+    """Return plain zeros with the strides that `x` has in one process, which decide which element gets which number."""
     span = x.storage_offset() + 1 + sum(max(n - 1, 0) * step for n, step in zip(x.shape, x.stride(), strict=True))
     return torch.zeros(int(span), dtype=x.dtype, device=x.device).as_strided(x.shape, x.stride(), x.storage_offset())
 
@@ -64,7 +64,7 @@ def _dry_run(call: Call, value: float = 1) -> None:
 
 
 def _on_any_rank(call: Call, faults: Tensor, layout: Layout) -> bool:
-    """Whether any rank's piece has a fault. One number goes round, so that all ranks raise."""
+    """Tell whether any rank's piece has a fault. One number is all-reduced, so that all ranks raise."""
     with activity("validation"):
         return bool(joined(call, faults.sum(), call.mesh.whole.summed_over(layout.split_axes)).item())
 
@@ -79,7 +79,7 @@ def _check_values(call: Call, x: Tensor, valid: Callable[[Tensor], Tensor]) -> N
 
 
 def _with_zero_gradients(result: Tensor, *sources: Any) -> Tensor:
-    """Torch gives the arguments of a draw a gradient of zero, which is not the same as none."""
+    """Give the arguments of a draw a gradient of zero, as torch does. That is not the same as none."""
     for x in sources:
         if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
             never = torch.zeros((), dtype=torch.bool, device=result.device)
@@ -88,7 +88,7 @@ def _with_zero_gradients(result: Tensor, *sources: Any) -> Tensor:
 
 
 def _arguments(call: Call) -> list[Any]:
-    """The positional arguments after `self`, with their defaults."""
+    """Return the positional arguments after `self`, with their defaults."""
     return [call[p.name] for p in parameters_of(call.op).values() if p.position]
 
 
@@ -101,7 +101,7 @@ def fill(call: Call) -> Any:
         if any(operand.layout.splits for operand in call.operands[1:]):
             return NotImplemented
         args, kwargs = call.map_operands(
-            lambda o: _blank(x) if o is call.operands[0] else piece(o.tensor, call.mesh.whole)
+            lambda o: _zeros_with_strides(x) if o is call.operands[0] else piece(o.tensor, call.mesh.whole)
         )
         return x.copy_(call.op(*args, **kwargs))
     _dry_run(call)
@@ -189,7 +189,7 @@ def native_dropout(call: Call) -> tuple[Tensor, Tensor]:
     if call["train"] is False:
         return x.clone(), mask.fill_(True)
     if is_exact(call):  # the fused kernel has its own way of drawing
-        mask.copy_(call.op(_blank(x), p, True)[1])
+        mask.copy_(call.op(_zeros_with_strides(x), p, True)[1])
     else:
         mask.bernoulli_(1 - p)
     return (x * mask).mul_(0.0 if p == 1 else 1 / (1 - p)), mask
@@ -197,7 +197,7 @@ def native_dropout(call: Call) -> tuple[Tensor, Tensor]:
 
 @decomposition("feature_dropout feature_dropout_ feature_alpha_dropout feature_alpha_dropout_", "first")
 def feature_dropout(call: Call) -> Any:
-    """Torch's own would draw plain noise for some splits, and so other numbers than for the rest."""
+    """Drop whole channels. Torch's decomposition would draw plain noise for some splits, and so other numbers."""
     x, p = call.x, call["p"]
     if not (call["train"] and 0 < p < 1) or x.ndim < 2 or guard_or_false(x.numel() == 0):
         return NotImplemented
@@ -240,7 +240,7 @@ def rrelu(call: Call) -> Any:
 
 @decomposition("multinomial", "first")
 def multinomial(call: Call) -> Any:
-    """Rows are independent. Split categories are gathered, and then drawn from in the same way."""
+    """Draw from each row independently. Split categories are gathered, and then drawn from in the same way."""
     x, count, layout = call.x.detach(), call["num_samples"], call.layout.reduced
     if is_exact(call) or x.ndim not in (1, 2) or not x.is_floating_point() or not guard_or_false(count > 0):
         return NotImplemented

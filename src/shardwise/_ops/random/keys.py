@@ -1,4 +1,4 @@
-"""Where a draw gets its randomness: one key from torch's generator, or under `exact_random` torch's own numbers."""
+"""A draw gets its randomness here: one key from torch's generator, or under `exact_random` torch's own numbers."""
 
 import hashlib
 import sys
@@ -30,7 +30,7 @@ class exact_random(ContextDecorator):
     __module__ = "shardwise"
     _depth = 0
     _spans: ClassVar[deque[range]] = deque(maxlen=1024)
-    """The numbers of the autograd nodes that were made inside."""
+    """These are the ranges of the numbers of the autograd nodes that were made inside the context."""
 
     @torch.compiler.disable
     def __enter__(self) -> None:
@@ -46,6 +46,7 @@ class exact_random(ContextDecorator):
 
 
 def is_exact(call: Call) -> bool:
+    """Tell whether this call draws under `exact_random`."""
     if call.traced or not exact_random._spans:
         return False
     # A checkpoint must repeat its draws as it first made them, wherever backward is called.
@@ -54,14 +55,14 @@ def is_exact(call: Call) -> bool:
 
 
 def default_generator(device: torch.device) -> torch.Generator:
-    """The generator that draws on `device` use unless they are given one."""
+    """Return the generator that draws on `device` use unless they are given one."""
     if device.type in ("cpu", "meta"):
         return torch.default_generator
     return torch.get_device_module(device).default_generators[device.index]
 
 
 def key_for(call: Call) -> Tensor:
-    """The key of a new draw, by default from the generator of the call's device. A graph takes it when it runs."""
+    """Return a new draw's key, by default from the generator of the call's device. A graph takes it when it runs."""
     device, generator = call.x.device, call.get("generator")
     if not call.traced:
         return bits.new_key(device, generator)
@@ -74,7 +75,7 @@ def key_for(call: Call) -> Tensor:
 
 
 def seed_for(call: Call) -> Tensor:
-    """A number on the host that stands for the state of the device's generator. It takes no wait for the device.
+    """Return a number on the host that stands for the state of the device's generator, with no wait for the device.
 
     It draws nothing, so `key_for` must follow. A graph takes it when it runs.
     """
@@ -87,7 +88,7 @@ def seed_for(call: Call) -> Tensor:
 
 
 def _seed_of(device: torch.device) -> Tensor:
-    """While a CUDA graph is captured, the generator has no state that would hold for a replay."""
+    """Hash the generator's state. Give 0 while a CUDA graph is captured, when no state would hold for a replay."""
     seed = 0
     if not is_capturing(device):
         with disable_current_modes():
