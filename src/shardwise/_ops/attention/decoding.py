@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise._cache import BoundedCache
 from shardwise._comm.observers import OBSERVERS, notify_choice
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
@@ -22,8 +23,6 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._torch.attention import CUDNN, enabled_backends, kernel_settings
 from shardwise._torch.dispatcher import DisableAutocast, is_any_autocast_enabled
 
-_PLANS_KEPT = 256
-
 
 class _DecodingPlan(NamedTuple):
     """The plan has the kernel, and the shape, strides and dtype of one process's result. It suits any key count."""
@@ -34,7 +33,7 @@ class _DecodingPlan(NamedTuple):
     dtype: torch.dtype
 
 
-_PLANS: dict[tuple[Any, ...], _DecodingPlan | None] = {}
+_PLANS: BoundedCache[tuple[Any, ...], _DecodingPlan | None] = BoundedCache(256)
 
 
 def _may_be_decoding(
@@ -109,9 +108,7 @@ def _plan_for(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) 
         and torch.get_autocast_dtype(q.device.type),
     )
     if key not in _PLANS:
-        if len(_PLANS) >= _PLANS_KEPT:
-            _PLANS.clear()
-        _PLANS[key] = _make_plan(call, q, k, v, mask is not None)
+        _PLANS.store(key, _make_plan(call, q, k, v, mask is not None))
     plan = _PLANS.get(key)
     return None if plan is None or is_large(plan.shape, plan.dtype.itemsize) else plan
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise._cache import BoundedCache
 from shardwise._comm.observers import OBSERVERS, notify_choice
 from shardwise._graph.library import graph_call
 from shardwise._layout.arranging import axes_on, one_range_each
@@ -31,8 +32,7 @@ from shardwise._tensor.local import common_mesh, layout_on, redistributed, trace
 from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.higher_order import as_top_level_code
 
-_PLANS_KEPT = 64
-_PLANS: dict[tuple[Any, ...], AttentionPlan] = {}
+_PLANS: BoundedCache[tuple[Any, ...], AttentionPlan] = BoundedCache(64)
 
 
 def _plan_for(operands: Sequence[Tensor], token: int, window_span: int) -> AttentionPlan:
@@ -53,11 +53,7 @@ def _plan_for(operands: Sequence[Tensor], token: int, window_span: int) -> Atten
     sparse = window_span >= 0 and guard_or_false(window_span * ranks <= k.shape[token])
     attention, rows = AttentionPlan(mesh, _rows_last(operands, token), sparse, is_traced), q.ndim - 2
     attention.order = None if token == rows else (*range(token), rows, *range(token, rows), rows + 1)
-    if not is_traced:
-        if len(_PLANS) >= _PLANS_KEPT:
-            _PLANS.clear()
-        _PLANS[key] = attention
-    return attention
+    return attention if is_traced else _PLANS.store(key, attention)
 
 
 def _rows_last(operands: Sequence[Tensor], token: int) -> list[Tensor]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwise._cache import BoundedCache
 from shardwise._collectives.send_plan import SendPlan
 from shardwise._comm.groups import MESHES
 from shardwise._layout import StaticLayout
@@ -42,7 +43,6 @@ CPU_CALL, DEVICE_CALL = 1 << 21, 1 << 33
 """Running and merging one more tile takes as long as this many scores of width 1."""
 CPU_BIAS, DEVICE_BIAS = 1.3, 2.5
 """A score with a bias costs this many times as much. On a GPU, a bias rules out the flash kernel."""
-_SCHEDULES_KEPT = 8
 
 
 class QueryRun(NamedTuple):
@@ -113,7 +113,7 @@ class RingGroup:
         self.costs = TileCosts(call / max(heads * width, 1), CPU_BIAS if on_cpu else DEVICE_BIAS)
         self.is_large = shape[-2] > 1 and math.prod(shape) * width >= call
         """This is true if skipping blocks may repay reading a mask's values. All ranks of the mesh agree on it."""
-        self._schedules: dict[Hashable, Schedule] = {}
+        self._schedules: BoundedCache[Hashable, Schedule] = BoundedCache(8)
 
     @cached_property
     def grid(self) -> BlockGrid:
@@ -121,11 +121,7 @@ class RingGroup:
             return BlockGrid(Blocks.of(self.row_places), Blocks.of(self.key_places))
 
     def cached_schedule(self, key: Hashable, make: Callable[[], Schedule]) -> Schedule:
-        if (found := self._schedules.get(key)) is None:
-            if len(self._schedules) >= _SCHEDULES_KEPT:
-                self._schedules.clear()
-            found = self._schedules[key] = make()
-        return found
+        return self._schedules.get(key) or self._schedules.store(key, make())
 
     def dense(self, causal: bool, masked: bool, may_offload: bool) -> Schedule:
         """Return the schedule that skips only what causality hides, for no mask or one whose values are not read."""
