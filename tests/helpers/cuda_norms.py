@@ -9,25 +9,29 @@ import torch
 from torch import Tensor
 
 from shardwise._ops.norm import cuda
-from shardwise._ops.pieces import accumulator, along_dim
+from shardwise._ops.pieces import accumulation_dtype, broadcast_along
 from shardwise.testing._thresholds import thresholds
 
 
 def _columns(x: Tensor, *vectors: Tensor | None) -> list[Any]:
-    assert x.numel() and all(t is None or (t.shape, t.dtype) == (x.shape[1:2], accumulator(x.dtype)) for t in vectors)
-    return [t if t is None else along_dim(t, 1, x.ndim) for t in vectors]
+    assert x.numel() and all(
+        t is None or (t.shape, t.dtype) == (x.shape[1:2], accumulation_dtype(x.dtype)) for t in vectors
+    )
+    return [t if t is None else broadcast_along(t, 1, x.ndim) for t in vectors]
 
 
 def batch_norm_stats(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     _columns(x)
-    variance, mean = torch.var_mean(x.to(accumulator(x.dtype)), [0, *range(2, x.ndim)], correction=0)
+    variance, mean = torch.var_mean(x.to(accumulation_dtype(x.dtype)), [0, *range(2, x.ndim)], correction=0)
     return mean, (variance + eps).rsqrt().nan_to_num(torch.nan, 0.0)
 
 
 def batch_norm_gather_stats_with_counts(x: Tensor, means: Tensor, invstds: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     *running, momentum, eps, counts = rest
     assert means.ndim == 2 and means.shape == invstds.shape and counts.shape == means.shape[:1]
-    assert counts.dtype is (x if running[0] is None else running[0]).dtype and means.dtype is accumulator(counts.dtype)
+    assert counts.dtype is (x if running[0] is None else running[0]).dtype and means.dtype is accumulation_dtype(
+        counts.dtype
+    )
     assert counts.sum() < 1 << 31
     shares = counts.unsqueeze(1) / counts.sum()
     mean = (means * shares).sum(0)

@@ -94,7 +94,7 @@ def test_without_a_compiler_the_formula_runs_with_a_warning(mesh):
     def broken(graph, inputs):
         raise FileNotFoundError("no compiler")
 
-    double = fusing.fused("double(Tensor x) -> Tensor", lambda x: x * 2)
+    double = fusing.define_fused_op("double(Tensor x) -> Tensor", lambda x: x * 2)
     with patch.object(torch, "compile", partial(torch.compile, backend=broken)):
         with pytest.warns(UserWarning, match="runs it unfused"):
             assert double(torch.ones(2)).tolist() == [2, 2]

@@ -23,7 +23,7 @@ from shardwise._comm.groups import mesh_info_of
 from shardwise._comm.transfer import Transfer
 from shardwise._layout import Split
 from shardwise._layout.halo import sliding, sliding_reach
-from shardwise._ops.spatial import slide
+from shardwise._ops.spatial import stencil_autograd
 from shardwise.testing._counting import Kernels, among_fake_ranks
 from shardwise.testing._thresholds import thresholds
 from tests.compare import check, split
@@ -36,7 +36,7 @@ def as_large():
     """Every piece with an interior goes without a copy, and some rank must then have overwritten an edge."""
     with (
         thresholds(COPY_BYTES=0, WEIGHT_COPIES=0),
-        patch.object(slide, "_overwrite", wraps=slide._overwrite) as overwrite,
+        patch.object(stencil_autograd, "_overwrite", wraps=stencil_autograd._overwrite) as overwrite,
     ):
         yield
     assert any(on_all_ranks(overwrite.called))

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwise
 from shardwise._comm import reduce, reshard
 from shardwise._ops.attention import balance
-from shardwise._ops.spatial import slide, stencil
+from shardwise._ops.spatial import stencil, stencil_autograd
 from shardwise.testing import check
 from shardwise.testing._checking import _compare, _on_rank
 from shardwise.testing._thresholds import thresholds
@@ -63,7 +63,7 @@ def test_a_tiny_model_takes_the_methods_of_both_sizes(mesh):
     with calls(balance, "_balanced") as balanced, calls(reduce, "start_all_reduce") as summed, warned() as seen:
         assert not _compare(cloudpickle.dumps((model, torch.randn(1, 48, 8))), 1, None)
     assert balanced.called and summed.called and not seen
-    with calls(slide, "_overwrite") as without_copy, calls(reshard, "packing_for") as packed:
+    with calls(stencil_autograd, "_overwrite") as without_copy, calls(reshard, "packing_for") as packed:
         assert not _compare(cloudpickle.dumps((nn.Sequential(*layers), torch.randn(1, 48, 8))), 2, None)
     assert without_copy.called and packed.called
 

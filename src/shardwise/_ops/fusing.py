@@ -23,7 +23,7 @@ def is_worth_fusing(elements: int, device: torch.device) -> bool:
     return device.type in DEVICE_TYPES and elements >= ELEMENTS
 
 
-def fused(schema: str, formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def define_fused_op(schema: str, formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """An op without a gradient that runs `formula` compiled. Where compiling fails it warns, and runs it as it is."""
     chosen: list[Callable[..., Tensor]] = []
 

@@ -21,7 +21,7 @@ def own_piece(x: Tensor, layout: Layout) -> Tensor:
     return to_local(x, layout, layout)
 
 
-def piece_to_read(x: Tensor, layout: Layout) -> Tensor:
+def readonly_piece(x: Tensor, layout: Layout) -> Tensor:
     """`own_piece`, for a kernel that does not write to it."""
     if type(x) is ShardTensor and x._spec.layout is layout and x.requires_grad and torch.is_grad_enabled():
         return shared_local(x)
@@ -38,18 +38,18 @@ def partial_grad_layout(layout: Layout, work: Layout) -> Layout:
     return layout.summed_over(work.split_axes - layout.split_axes)
 
 
-def joined(call: Call, local: Tensor, layout: Layout, stride: Shape | None = None) -> Tensor:
+def wrap_result(call: Call, local: Tensor, layout: Layout, stride: Shape | None = None) -> Tensor:
     """The result of `call` that the ranks' `local` make up in `layout`, by default contiguous."""
     return from_local(local, *plan_result(call, layout.whole_shape(local.shape), stride, local.dtype, layout))
 
 
-def assembled(local: Tensor, layout: Layout) -> Tensor:
-    """`joined` for eager code that has no `Call`. Sums are done, and a result that is then whole is plain."""
+def wrap_eager_result(local: Tensor, layout: Layout) -> Tensor:
+    """`wrap_result` for eager code that has no `Call`. Sums are done, and a result that is then whole is plain."""
     spec = dense_spec(layout.whole_shape(local.shape), None, local.dtype, layout.reduced, False)
     return from_local(local, layout if layout.partials else spec.layout, spec.layout, spec, not layout.splits)
 
 
-def counted_split(caller: str, mesh: MeshInfo, dim: int, axes: tuple[int, ...], count: int, like: Tensor) -> Split:
+def split_from_counts(caller: str, mesh: MeshInfo, dim: int, axes: tuple[int, ...], count: int, like: Tensor) -> Split:
     """The split of `dim` in which this rank has `count` rows. It asks the peers for theirs, on the device of `like`."""
     if mesh.count(axes) == 1:
         return Split(dim, axes, (count,))
@@ -58,7 +58,7 @@ def counted_split(caller: str, mesh: MeshInfo, dim: int, axes: tuple[int, ...], 
     return Split(dim, axes, sizes)
 
 
-def from_all_ranks(
+def all_gather_results(
     call: Call, local: Tensor, layout: Layout, dims: Sequence[int], grad: Layout | None = None
 ) -> Tensor:
     """The ranks' partial results `local`, which lie as in `layout`, joined along `dims` on every rank.
@@ -66,7 +66,7 @@ def from_all_ranks(
     By default all ranks go on to compute the same from them.
     """
     shared = layout.without(*dims)
-    return to_local(joined(call, local, layout), shared, grad or shared)
+    return to_local(wrap_result(call, local, layout), shared, grad or shared)
 
 
 def global_indices(index: Tensor, layout: Layout, dim: int) -> Tensor:
@@ -80,7 +80,7 @@ def global_indices(index: Tensor, layout: Layout, dim: int) -> Tensor:
     return found
 
 
-def changed(call: Call, /, **arguments: Any) -> Any:
+def call_with(call: Call, /, **arguments: Any) -> Any:
     """The op again, with other values for some arguments."""
     args, kwargs = list(call.args), dict(call.kwargs)
     for name, value in arguments.items():
@@ -88,12 +88,12 @@ def changed(call: Call, /, **arguments: Any) -> Any:
     return call.op(*args, **kwargs)
 
 
-def along_dim(values: Tensor, dim: int, ndim: int) -> Tensor:
+def broadcast_along(values: Tensor, dim: int, ndim: int) -> Tensor:
     """A vector, shaped to broadcast along `dim` of a tensor with `ndim` dims."""
     return values.view(-1, *[1] * (ndim - 1 - dim))
 
 
-def accumulator(dtype: torch.dtype) -> torch.dtype:
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which to add up values of `dtype`."""
     if dtype.is_complex:
         return torch.complex64 if dtype is torch.complex32 else dtype

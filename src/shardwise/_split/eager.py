@@ -24,7 +24,7 @@ from shardwise._dispatch.deferred.aliases import is_heavy_on_all_ranks
 from shardwise._dispatch.deferred.recording import deferring
 from shardwise._dispatch.gather import ExternalCall, gather_warning
 from shardwise._layout import Layout, guessing
-from shardwise._ops.indexing.tickets import begin_model_call
+from shardwise._ops.indexing.index_cache import begin_model_call
 from shardwise._ops.math.elementwise import has_split_dims_of
 from shardwise._refusal import refusal
 from shardwise._tensor.core import NEEDS_WHOLE, ShardTensor

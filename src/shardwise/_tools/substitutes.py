@@ -21,8 +21,8 @@ from shardwise._ops.attention.tiles import part_starts
 from shardwise._ops.attention.varlen import document_starts
 from shardwise._ops.indexing.masks import Masked, own_mask
 from shardwise._ops.indexing.routing import REPORT_WIDTH, Routing, SplitTable, exchange_reports, search_routing
-from shardwise._ops.math.sample_sort import send_counts
-from shardwise._ops.pieces import accumulator
+from shardwise._ops.math.sorting import send_counts
+from shardwise._ops.pieces import accumulation_dtype
 from shardwise._ops.spatial.grid_sampling import coordinate_range
 from shardwise._plan_seam import Substitutes
 from shardwise._tensor.offloading import crossing_devices
@@ -63,7 +63,7 @@ def _copy_on_cpu(x: Tensor) -> Tensor:
 
 def _accept_kernel(attend: Attend, sizes: object, dtype: torch.dtype, *_: object) -> AutogradKernel:
     """An attention kernel cannot be tried without values, so it counts as one that works on tiles."""
-    return AutogradKernel(attend, True, accumulator(dtype))
+    return AutogradKernel(attend, True, accumulation_dtype(dtype))
 
 
 def _last_parts(rows: slice, step: int) -> range:
@@ -115,19 +115,19 @@ def _unchanged_layout(masked: Masked, count: int) -> Layout:
 class _RandomRouting(Routing):
     """The routing of a look-up whose indices, on every rank, are spread evenly over the table's rows."""
 
-    def _sort_picks(self, table: SplitTable, indices: Sequence[Tensor]) -> None:
+    def _find_ghost_rows(self, table: SplitTable, indices: Sequence[Tensor]) -> None:
         like = indices[0]
         picks, peers, total = math.prod(self.shape), self.mesh.count(self.axes), math.prod(table.shape)
         each, here = min(picks // peers, -(-total // peers)), self.mesh.index(self.axes)
         self.wanted = self.served = [each * (peer != here) for peer in range(peers)]
         self.rows, self.ghosts = like.new_empty(picks, dtype=torch.int64), sum(self.wanted)
-        self.away, self.slots = (like.new_empty(picks - picks // peers, dtype=torch.int64) for _ in range(2))
+        self.remote, self.slots = (like.new_empty(picks - picks // peers, dtype=torch.int64) for _ in range(2))
         # These two exchanges are made only so that the plan counts their traffic.
         exchange_reports(table, like.new_empty(peers, REPORT_WIDTH, dtype=torch.int64))
         self.asked = self.to_owners(like.new_empty(self.ghosts, dtype=torch.int32)).wait().long()
 
 
-def _random_routing(note: Note, table: SplitTable, indices: Sequence[Tensor], trust: int) -> tuple[Routing, int]:
+def _random_routing(note: Note, table: SplitTable, indices: Sequence[Tensor], lifetime: int) -> tuple[Routing, int]:
     note("The indices of a look-up at {} are taken as random. Those of a sorted mesh send far less.")
     with outside_checkpoints(), torch.inference_mode(False):
-        return _RandomRouting(table, indices), trust
+        return _RandomRouting(table, indices), lifetime

@@ -16,8 +16,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from torch.autograd.graph import Node
 
+    from shardwise._ops.indexing.index_cache import CachedRouting
     from shardwise._ops.indexing.routing import Routing
-    from shardwise._ops.indexing.tickets import _Note
     from shardwise._tensor.deferred import Deferred
     from shardwise._tensor.piece_writes import ViewWatches
 
@@ -60,7 +60,7 @@ class StorageState:
 
     # The storage of either.
 
-    routings: Sequence[_Note] = ()
+    routings: Sequence[CachedRouting] = ()
     """For an index, the routings that recent look-ups with it have worked out."""
 
 
@@ -80,7 +80,7 @@ class TensorState:
     """For what `nn.TransformerEncoder` takes to be a nested tensor, the mask of its padded positions."""
     routing: Routing | None = None
     """For the handle of a look-up, which rows each rank asks of which other."""
-    routing_trust: int
+    routing_lifetime: int
     """For the same handle, how long the routing may be reused."""
 
 

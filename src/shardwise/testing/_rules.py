@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwise._api.kernels.planning import plans_made
 from shardwise._dispatch.gather import no_gather
 from shardwise._errors import ShardError
-from shardwise._ops.spatial.rims import paddings_planned
+from shardwise._ops.spatial.custom_padding import paddings_planned
 from shardwise._runtime.start import mesh_for
 from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise.testing._checking import SPLITS, as_call, run

@@ -20,8 +20,8 @@ from shardwise._api.kernels.rules import KernelRule
 from shardwise._dispatch.pattern import Pattern
 from shardwise._graph.library import graph_call
 from shardwise._layout.sizes import guard_or_false, known
-from shardwise._ops.spatial.rim_sources import NoPadding
-from shardwise._ops.spatial.rims import PADDINGS, Margins, margins_of, with_rims
+from shardwise._ops.spatial.custom_padding import PADDINGS, PaddingMargins, apply_padding, margins_of
+from shardwise._ops.spatial.padding_map import NotAPadding
 from shardwise._torch.dynamo import never_compile
 from shardwise._torch.transforms import are_functorch_transforms_active
 from shardwise._torch.versions import before
@@ -97,7 +97,7 @@ def _thaw(frozen: tuple[Any, Any], x: Tensor) -> Any:
     """Rebuild what `_freeze` was given, with `x` as the tensor."""
     kind, contents = frozen
     if kind == _UNKNOWN:
-        raise NoPadding(f"has {contents} among its settings, which may only be numbers, text, lists and such modules")
+        raise NotAPadding(f"has {contents} among its settings, which may only be numbers, text, lists and such modules")
     if kind is None or kind == _INPUT:
         return x if kind else contents
     items = [_thaw(item, x) for item in contents]
@@ -139,7 +139,7 @@ def _moving_dims(dims: str, ndim: int) -> tuple[int, ...]:
 
 @never_compile
 def _flat_margins(x: Any, name: str, dims: str) -> tuple[int, ...]:
-    """Return the fields of `Margins` as one tuple, which is empty for a call that is left to run op by op."""
+    """Return the fields of `PaddingMargins` as one tuple, which is empty for a call that is left to run op by op."""
     moving = _moving_dims(dims, x.ndim)
     if (
         are_functorch_transforms_active()
@@ -160,4 +160,6 @@ def _margins_as_shape(x: Tensor, name: str, dims: str) -> Tensor:
 @graph_call
 def _padded(x: Any, name: str, dims: str, numbers: tuple[int, ...]) -> Tensor:
     ndim, numbers = x.ndim, tuple(numbers)
-    return with_rims(x, name, _moving_dims(dims, ndim), Margins(numbers[:ndim], numbers[ndim:-ndim], numbers[-ndim:]))
+    return apply_padding(
+        x, name, _moving_dims(dims, ndim), PaddingMargins(numbers[:ndim], numbers[ndim:-ndim], numbers[-ndim:])
+    )

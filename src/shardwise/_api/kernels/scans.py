@@ -23,7 +23,7 @@ from shardwise._graph.library import graph_call
 from shardwise._layout import Layout, Split
 from shardwise._layout.arranging import axes_on, in_ranges
 from shardwise._layout.sizes import ceil_div, guard_or_false, known
-from shardwise._ops.pieces import accumulator, shared_piece
+from shardwise._ops.pieces import accumulation_dtype, shared_piece
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, redistributed, traced, whole
@@ -80,7 +80,7 @@ class MatrixState(NamedTuple):
     def state_map(self, kernel: LocalKernel, arguments: Arguments) -> StateMap:
         values, keys = arguments[self.values], _key_size(arguments)
         batch, _, heads, width = values.shape
-        identity = torch.eye(keys, dtype=accumulator(values.dtype), device=values.device)
+        identity = torch.eye(keys, dtype=accumulation_dtype(values.dtype), device=values.device)
         probe = self.swapped(F.pad(identity, (width, 0)), arguments).repeat(batch, heads, 1, 1)
         wide, state = kernel(**{self.values: F.pad(values, (0, keys)), self.state: probe, self.final: True})
         from_zero, reads = wide.split([width, keys], -1)
@@ -122,7 +122,7 @@ class Mamba2State(NamedTuple):
         return PassingCost(size + 1, 2 * size, 6 * size)
 
     def state_map(self, kernel: LocalKernel, arguments: Arguments) -> StateMap:
-        x, keys, exact = arguments[self.values], arguments["B"], accumulator(arguments[self.values].dtype)
+        x, keys, exact = arguments[self.values], arguments["B"], accumulation_dtype(arguments[self.values].dtype)
         step = arguments["dt"].to(exact)
         step = step if arguments["dt_bias"] is None else step + arguments["dt_bias"]
         step = (F.softplus(step) if arguments["dt_softplus"] else step).clamp(*arguments["dt_limit"])

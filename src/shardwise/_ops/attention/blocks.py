@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise._ops.attention.kernels import Window
-from shardwise._ops.ring import Place, length_of
+from shardwise._ops.attention.places import Place, length_of
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
 States = NDArray[np.uint8]

@@ -25,7 +25,7 @@ from shardwise._ops.attention.operands import OperandPlan
 from shardwise._ops.attention.ring_matmul import ring_product
 from shardwise._ops.attention.schedule import RingGroup, ring_group_for
 from shardwise._ops.attention.tiles import Dropout, Scores, SoftmaxState, TileContext, finite
-from shardwise._ops.pieces import accumulator
+from shardwise._ops.pieces import accumulation_dtype
 from shardwise._refusal import refusal
 from shardwise._tensor.local import from_local, to_local, whole
 from shardwise._tensor.spec import dense_spec, order_of
@@ -114,7 +114,7 @@ class BlockwiseOp(NamedTuple):
     def forward_shapes(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
         """Return empty tensors for the result, and for each row's max and sum."""
         q, _, v = tensors[:3]
-        statistics = [q.new_empty(*q.shape[:-1], 1, dtype=accumulator(q.dtype)) for _ in range(2)]
+        statistics = [q.new_empty(*q.shape[:-1], 1, dtype=accumulation_dtype(q.dtype)) for _ in range(2)]
         return [q.new_empty(*q.shape[:-1], v.shape[-1]), *statistics]
 
     def forward(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
@@ -144,7 +144,9 @@ class BlockwiseOp(NamedTuple):
         context = self.tile_context(
             self.ring_group(inputs[0], numbers[1:]), inputs, fusable=not lse_grad, forward=False
         )
-        trainable = {i: torch.zeros_like(inputs[3 + i], dtype=accumulator(inputs[3 + i].dtype)) for i in self.trainable}
+        trainable = {
+            i: torch.zeros_like(inputs[3 + i], dtype=accumulation_dtype(inputs[3 + i].dtype)) for i in self.trainable
+        }
         given = grad, out, finite(row_max), _nonzero(row_sum), *lse_grad
         found = *passes.backward_pass(context, inputs[0], inputs[1], inputs[2], given, trainable), *trainable.values()
         return [empty.copy_(x) for empty, x in zip(self.backward_shapes(tensors, numbers), found, strict=True)]

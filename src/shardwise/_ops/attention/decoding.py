@@ -18,7 +18,7 @@ from shardwise._layout.guessing import is_large
 from shardwise._ops.attention import passes
 from shardwise._ops.attention.kernels import AttentionKernel, KernelOptions, fused_kernel
 from shardwise._ops.attention.sdpa import one_process_result
-from shardwise._ops.pieces import accumulator
+from shardwise._ops.pieces import accumulation_dtype
 from shardwise._tensor.core import ShardTensor
 from shardwise._torch.attention import CUDNN, enabled_backends, kernel_settings
 from shardwise._torch.dispatcher import DisableAutocast, is_any_autocast_enabled
@@ -60,7 +60,7 @@ def attend_to_cache(call: Call) -> Any:
         return NotImplemented
     plan = _plan_for(call, q, k, v, mask)
     ranks = len(split.sizes)
-    if plan is None or not passes.fits_one_message(plan.shape, accumulator(plan.dtype), ranks):
+    if plan is None or not passes.fits_one_message(plan.shape, accumulation_dtype(plan.dtype), ranks):
         return NotImplemented
     if OBSERVERS and ranks > 1:
         notify_choice(f"{ranks} results merged")
@@ -81,7 +81,7 @@ def _to_own_keys(
 
     A row that sees no key here gets zeros and the lowest finite log-sum-exp.
     """
-    wide = accumulator(plan.dtype)
+    wide = accumulation_dtype(plan.dtype)
     if not k.shape[2]:
         own = q.new_zeros(*plan.shape[:3], plan.shape[3] + 1, dtype=wide)
         own[..., -1] = torch.finfo(wide).min

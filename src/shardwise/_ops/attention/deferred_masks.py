@@ -35,8 +35,8 @@ from shardwise._ops.attention.masks import (
     next_analysis_number,
     own_run,
 )
+from shardwise._ops.attention.places import Place, indices_of, length_of, within
 from shardwise._ops.attention.schedule import RingGroup, Schedule
-from shardwise._ops.ring import Place, indices_of, length_of, within
 from shardwise._plan_seam import in_plan_returns
 from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import disable_current_modes

@@ -25,7 +25,7 @@ from shardwise._ops.attention.kernels import KernelOptions
 from shardwise._ops.attention.masks import Unmasked
 from shardwise._ops.attention.operands import piece_for
 from shardwise._ops.attention.settings import attention_settings
-from shardwise._ops.pieces import accumulator
+from shardwise._ops.pieces import accumulation_dtype
 from shardwise._plan_seam import replaced_in_plan
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on, redistributed, traced, whole
@@ -169,7 +169,7 @@ class AutogradKernel(NamedTuple):
     def backward(
         self, tensors: Sequence[Tensor], lse: Tensor, options: KernelOptions, _: Sequence[Tensor]
     ) -> Sequence[Tensor]:
-        (grad, q, k, v, out, *lse_grad), wide = tensors, accumulator(lse.dtype)
+        (grad, q, k, v, out, *lse_grad), wide = tensors, accumulation_dtype(lse.dtype)
         with _own_graph():
             leaves = [x.detach().requires_grad_() for x in (q, k, v)]
             own, own_lse = self.attend(leaves[0], leaves[1], leaves[2], options.causal)

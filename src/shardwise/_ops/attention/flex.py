@@ -35,8 +35,8 @@ from shardwise._ops.attention.blocks import (
 from shardwise._ops.attention.blockwise import AttentionConfig, AttentionPlan, as_under_autocast
 from shardwise._ops.attention.masks import Masking, can_inspect
 from shardwise._ops.attention.operands import piece_for, unexpanded_mask
+from shardwise._ops.attention.places import indices_of, length_of, place_of
 from shardwise._ops.attention.schedule import RingGroup, Schedule
-from shardwise._ops.ring import indices_of, length_of, place_of
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import common_mesh, layout_on, traced, whole

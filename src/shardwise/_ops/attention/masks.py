@@ -18,8 +18,8 @@ from shardwise._collectives.send_plan import all_gather_rows
 from shardwise._layout import Layout, MeshInfo, Shape, StaticLayout
 from shardwise._ops.attention.balance import Assignment
 from shardwise._ops.attention.blocks import FULL, BlockRun, BlockSelection, States, readers, states_of
+from shardwise._ops.attention.places import Place, length_of, place_of
 from shardwise._ops.attention.schedule import RingGroup, Schedule
-from shardwise._ops.ring import Place, length_of, place_of
 from shardwise._plan_seam import in_plan_returns
 from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import disable_current_modes

@@ -11,7 +11,7 @@ from shardwise._dispatch.gather import gather_warning_for
 from shardwise._layout import Layout, MeshInfo, Shape
 from shardwise._layout.sizes import equal, guard_or_false, statically_known_true
 from shardwise._ops.attention.strategy import AlignedOperand, Strategy, choose_strategy
-from shardwise._ops.pieces import piece_to_read
+from shardwise._ops.pieces import readonly_piece
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on, to_local
 from shardwise._tensor.spec import without_repeats
@@ -132,7 +132,7 @@ def _reshard_packed(
     key_heads = source.local_shape(k.shape)[heads]
 
     def take(*tensors: Tensor) -> Sequence[Tensor]:
-        q, k, v = [piece_to_read(x, layout).movedim(-2, 0) for x, layout in zip(tensors, layouts, strict=True)]
+        q, k, v = [readonly_piece(x, layout).movedim(-2, 0) for x, layout in zip(tensors, layouts, strict=True)]
         if not grouped:
             # Unbinding comes first, so that backward stacks the gradients in the order in which they are sent.
             return [part.movedim(0, -2) for part in linear_move(torch.stack([q, k, v], -2), *move).unbind(-2)]

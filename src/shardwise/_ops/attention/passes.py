@@ -15,10 +15,10 @@ from shardwise._collectives.send_plan import SendPlan, side_by_side, zero_rows
 from shardwise._comm.exchange import one_row_to_each
 from shardwise._comm.transfer import Transfer
 from shardwise._layout import Layout, MeshInfo, Shape
+from shardwise._ops.attention.places import length_of
 from shardwise._ops.attention.schedule import QueryRun, Schedule, Stage
 from shardwise._ops.attention.tiles import Scores, SoftmaxState, TileContext, finite
-from shardwise._ops.pieces import accumulator
-from shardwise._ops.ring import length_of
+from shardwise._ops.pieces import accumulation_dtype
 
 _IN_FLIGHT = 2
 """A rank holds or waits for the keys of this many stages at a time."""
@@ -29,7 +29,7 @@ def forward_pass(context: TileContext, q: Tensor, k: Tensor, v: Tensor) -> Softm
 
     Offloaded queries arrive during the first stage, and their results go back to their owners during the last.
     """
-    schedule, wide = context.masking.schedule, accumulator(q.dtype)
+    schedule, wide = context.masking.schedule, accumulation_dtype(q.dtype)
     offload, returning = schedule.offload, None
     incoming = offload and offload.start(q, "balance")
     state = _nothing_seen(
@@ -65,7 +65,7 @@ def backward_pass(
 
     The gradients of each stage's keys and values go back to their owners while the next stage runs.
     """
-    schedule, wide, widths = context.masking.schedule, accumulator(q.dtype), [k.shape[-1], v.shape[-1]]
+    schedule, wide, widths = context.masking.schedule, accumulation_dtype(q.dtype), [k.shape[-1], v.shape[-1]]
     offload, returning = schedule.offload, None
     incoming = offload and [offload.start(side_by_side(*part), "balance") for part in ([q, *given[:2]], given[2:])]
     q_grad, own_grads = torch.zeros_like(q, dtype=wide), [torch.zeros_like(x, dtype=wide) for x in (k, v)]

@@ -25,11 +25,11 @@ from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._layout.arranging import axes_on, with_split
 from shardwise._layout.sizes import equal, guard_or_false, known
 from shardwise._ops.attention.operands import mask_resharder, piece_for, unexpanded_mask
+from shardwise._ops.attention.places import Ring
 from shardwise._ops.attention.settings import attention_settings
 from shardwise._ops.attention.strategy import AlignedOperand, balanced_split
 from shardwise._ops.math.contractions import equation
-from shardwise._ops.pieces import accumulator, joined
-from shardwise._ops.ring import Ring
+from shardwise._ops.pieces import accumulation_dtype, wrap_result
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on, whole
 from shardwise._torch.dispatcher import is_any_autocast_enabled
@@ -53,7 +53,10 @@ class RingProduct(NamedTuple):
 
     def run(self, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
         (a, b), (out,) = tensors, self.output_shapes(tensors, numbers)
-        layout, wide = self.keys.unflatten(MESHES[self.keys.mesh], islice(numbers, 2, None)), accumulator(a.dtype)
+        layout, wide = (
+            self.keys.unflatten(MESHES[self.keys.mesh], islice(numbers, 2, None)),
+            accumulation_dtype(a.dtype),
+        )
         ring = Ring(tuple(sorted(layout.split_axes)), layout, a.ndim - 2, numbers[0])
         if self.kind == "collect":
             return [out.copy_(ring.sums(a[..., place].mT.to(wide) @ b.to(wide) for place in ring.places()))]
@@ -137,7 +140,7 @@ def product_round_a_ring(call: Call) -> Any:
         layout = AlignedOperand.of(bias.shape, layout_on(call.mesh, bias), ndim).layout_following(rows)
         bias = mask_resharder(call, "self", bias, layout, ndim, rows.split_axes)(bias)
         local = local.add(bias.to(dtype), alpha=call["beta"])
-    return joined(call, local, rows)
+    return wrap_result(call, local, rows)
 
 
 def _by_batch(rows: Layout, axes: tuple[int, ...], a: Shape, b: Shape) -> Layout | None:

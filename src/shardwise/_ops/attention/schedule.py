@@ -36,7 +36,7 @@ from shardwise._ops.attention.blocks import (
     positions_by_label,
     readers,
 )
-from shardwise._ops.ring import Place, length_of, place_of, within
+from shardwise._ops.attention.places import Place, length_of, place_of, within
 from shardwise._torch.dispatcher import disable_current_modes
 
 CPU_CALL, DEVICE_CALL = 1 << 21, 1 << 33

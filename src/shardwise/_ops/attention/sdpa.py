@@ -25,12 +25,12 @@ from shardwise._ops.attention.deferred_masks import DeferredMask, traced_pattern
 from shardwise._ops.attention.kernels import fuses_dropout
 from shardwise._ops.attention.masks import AlignedMask, MaskPattern, MatrixMask, Unmasked
 from shardwise._ops.attention.operands import OperandPlan, mask_resharder, mask_warning, piece_for, unexpanded_mask
+from shardwise._ops.attention.places import place_of
 from shardwise._ops.attention.settings import attention_settings
 from shardwise._ops.attention.strategy import SHORT, AlignedOperand, Strategy
 from shardwise._ops.attention.tiles import seeded
-from shardwise._ops.pieces import changed
+from shardwise._ops.pieces import call_with
 from shardwise._ops.random.keys import is_exact, key_for, seed_for
-from shardwise._ops.ring import place_of
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import from_local, layout_on, piece
 from shardwise._torch.attention import enabled_backends, kernel_settings
@@ -236,7 +236,7 @@ def _with_like_keys_and_values(call: Call, batch: Shape) -> Any:
             x = x.unsqueeze(-3).expand(*x.shape[:-2], batch[-1] // x.shape[-3], -1, -1).flatten(-4, -3)
         return x.expand(*batch, -1, -1)
 
-    return changed(call, key=spread(call["key"]), value=spread(call["value"]))
+    return call_with(call, key=spread(call["key"]), value=spread(call["value"]))
 
 
 def _is_dropout_fused(q: Tensor) -> bool:

@@ -15,10 +15,10 @@ from shardwise._layout import Shape
 from shardwise._ops.attention.blocks import ALL, Tile
 from shardwise._ops.attention.kernels import AttentionKernel, KernelOptions, fused_kernel, repeat_kv
 from shardwise._ops.attention.masks import NEGLIGIBLE, Masking
-from shardwise._ops.pieces import accumulator
+from shardwise._ops.attention.places import Place, indices_of, length_of, within
+from shardwise._ops.pieces import accumulation_dtype
 from shardwise._ops.random import bits
 from shardwise._ops.random.keys import default_generator
-from shardwise._ops.ring import Place, indices_of, length_of, within
 from shardwise._plan_seam import in_plan_returns, replaced_in_plan
 from shardwise._torch.higher_order import as_top_level_code
 
@@ -133,7 +133,7 @@ class Scores:
     def __init__(self, context: TileContext, rows: Place, q: Tensor, mask: Tensor | None) -> None:
         """Take a `q` with all the batch dims, and a `mask` with all columns or those of the only run of keys."""
         self.context, self.rows, self.q, self.mask = context, rows, _last_dim_contiguous(q), mask
-        self.wide, self.computed = accumulator(q.dtype), context.masking.computed
+        self.wide, self.computed = accumulation_dtype(q.dtype), context.masking.computed
         self.mask_dtype = mask.dtype if mask is not None else self.computed.dtype if self.computed else torch.bool
 
     def attend(self, state: SoftmaxState, whole: Tile, place: Place, k: Tensor, v: Tensor) -> None:

@@ -10,21 +10,21 @@ from shardwise._dispatch.pattern import Pattern
 from shardwise._dispatch.registry import DimLabels, decomposition
 from shardwise._layout.arranging import axes_on
 from shardwise._layout.sizes import guard_or_false
-from shardwise._ops.forms import rule
 from shardwise._ops.indexing.lookups import look_up, own_rows
-from shardwise._ops.indexing.picks import by_lists
-from shardwise._ops.pieces import changed, joined, shared_piece
+from shardwise._ops.indexing.plan import advanced_index_expr
+from shardwise._ops.pieces import call_with, shared_piece, wrap_result
+from shardwise._ops.rules import rule
 from shardwise._tensor.core import ShardTensor
 
 _LOOKUP = Pattern("_ width, ... -> ... width")
 
 
-def lookup(call: Call) -> DimLabels | None:
+def embedding_labels(call: Call) -> DimLabels | None:
     # The frequencies are those of all indices, and a sparse gradient cannot be summed over ranks.
     return None if call["scale_grad_by_freq"] or call["sparse"] else _LOOKUP(call)
 
 
-rule("embedding", lookup, takes_empty=True)
+rule("embedding", embedding_labels, takes_empty=True)
 
 
 @decomposition("embedding")
@@ -33,8 +33,8 @@ def split_rows(call: Call) -> Any:
     table, indices = call.operands
     rows, mesh = table.layout.plain_split(0), call.mesh
     if call["sparse"] and type(table.tensor) is ShardTensor:  # its gradient is a ShardTensor, and so dense
-        return changed(call, sparse=False)
-    if lookup(call) is None or not axes_on(table.layout, [0]):
+        return call_with(call, sparse=False)
+    if embedding_labels(call) is None or not axes_on(table.layout, [0]):
         return NotImplemented
     own, wanted = table.layout.reduced, indices.layout.reduced
     if rows is None or own.split_axes & wanted.split_axes:
@@ -52,13 +52,13 @@ def split_rows(call: Call) -> Any:
         else -1
     )
     found = call.op(local, index, padding)
-    return joined(call, found.masked_fill(~mine.unsqueeze(-1), 0), result)
+    return wrap_result(call, found.masked_fill(~mine.unsqueeze(-1), 0), result)
 
 
 def _from_owners(call: Call) -> Any:
     index, padding = call["indices"], call["padding_idx"]
-    picks = by_lists(call.x, [index])
-    found = look_up(call, picks and picks._replace(wraps=False))
+    expr = advanced_index_expr(call.x, [index])
+    found = look_up(call, expr and expr._replace(wraps=False))
     if found is NotImplemented or not (found.requires_grad and guard_or_false(padding >= 0)):
         return found
     return torch.where((index == padding).unsqueeze(-1), found.detach(), found)
@@ -71,4 +71,4 @@ def one_hot(call: Call) -> Any:
     if not call.keeps_split or not guard_or_false(x.numel() > 0) or (call.traced and guard_or_false(classes == -1)):
         return NotImplemented
     classes = int(x.max()) + 1 if guard_or_false(classes == -1) else classes
-    return joined(call, call.op(shared_piece(x, layout, layout), classes), layout)
+    return wrap_result(call, call.op(shared_piece(x, layout, layout), classes), layout)

@@ -13,39 +13,47 @@ from shardwise._layout import Layout
 from shardwise._layout.arranging import also_over, axes_on, longest, merge_splits
 from shardwise._layout.sizes import guard_or_false, known
 from shardwise._ops.indexing.masks import index_by_mask
-from shardwise._ops.indexing.picks import Picks, Work, by_elements, by_lists, by_rows, from_front, to_front
+from shardwise._ops.indexing.plan import (
+    IndexExpr,
+    IndexPlan,
+    advanced_index_expr,
+    from_front,
+    gather_expr,
+    index_select_expr,
+    to_front,
+)
 from shardwise._ops.indexing.remote_rows import distributed_gather
-from shardwise._ops.indexing.rules import gathered
-from shardwise._ops.pieces import changed, joined, shared_piece
+from shardwise._ops.indexing.rules import gather_labels
+from shardwise._ops.pieces import call_with, shared_piece, wrap_result
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local
 
 
-def look_up(call: Call, picks: Picks | None) -> Any:
+def look_up(call: Call, expr: IndexExpr | None) -> Any:
     layout = call.layout.reduced
-    if picks is None or not axes_on(layout, picks.dims):
+    if expr is None or not axes_on(layout, expr.dims):
         return NotImplemented
-    share = merge_splits(call.mesh, picks.shape, picks.offers(call.mesh))
-    work = Work.of(picks, layout, share if share.splits else _cut_like_rows(picks, layout))
-    if work is None:
+    index_layout = merge_splits(call.mesh, expr.shape, expr.index_splits(call.mesh))
+    plan = IndexPlan.of(expr, layout, index_layout if index_layout.splits else _cut_like_rows(expr, layout))
+    if plan is None:
         return NotImplemented
-    local = to_front(shared_piece(picks.x, work.source, work.share), picks.dims)
-    table, indices = work.routed()
-    found = distributed_gather(local, table, work.share.local_shape(picks.shape), *indices)
-    result = plan_result(call, call.output.shape, call.output.stride, found.dtype, work.picked)
-    if work.unasked:  # of the ranks that fetch the same rows, one returns the gradient
-        result = result._replace(grad=result.grad.summed_over(work.unasked))
-    return from_local(from_front(found, picks.places), *result)
+    local = to_front(shared_piece(expr.x, plan.source, plan.index_layout), expr.dims)
+    table, indices = plan.route()
+    found = distributed_gather(local, table, plan.index_layout.local_shape(expr.shape), *indices)
+    result = plan_result(call, call.output.shape, call.output.stride, found.dtype, plan.result_layout)
+    if plan.replicated_axes:  # of the ranks that fetch the same rows, one returns the gradient
+        result = result._replace(grad=result.grad.summed_over(plan.replicated_axes))
+    return from_local(from_front(found, expr.result_dims), *result)
 
 
-def _cut_like_rows(picks: Picks, layout: Layout) -> Layout:
+def _cut_like_rows(expr: IndexExpr, layout: Layout) -> Layout:
     """Every rank takes a part of an index that all have, in proportion to its rows.
 
     An index that is roughly in the rows' order, as sorted edges are, then names few remote rows.
     """
-    share, shape = layout.mesh.whole, picks.shape
-    for split in (split for split in layout.splits if split.dim in picks.dims):
-        open_dims = [dim for dim in range(len(shape)) if not share.on(dim)]
+    index_layout, shape = layout.mesh.whole, expr.shape
+    for split in (split for split in layout.splits if split.dim in expr.dims):
+        open_dims = [dim for dim in range(len(shape)) if not index_layout.on(dim)]
         alike = [
             dim for dim in open_dims if known(shape[dim], split.total) and guard_or_false(shape[dim] == split.total)
         ]
@@ -57,22 +65,22 @@ def _cut_like_rows(picks: Picks, layout: Layout) -> Layout:
             and guard_or_false(split.total > 0)
         ):
             part = split if alike else split.recut(shape[dim], 1 - split.total, shape[dim], split.total)
-            share = share.with_splits([*share.splits, part.at(dim)])
+            index_layout = index_layout.with_splits([*index_layout.splits, part.at(dim)])
         elif (dim := longest(shape, range(len(shape)))) is not None:
-            share = also_over(share, dim, shape[dim], split.axes)
-    return share
+            index_layout = also_over(index_layout, dim, shape[dim], split.axes)
+    return index_layout
 
 
 @decomposition("index_select")
 def index_select(call: Call) -> Any:
     call.validate()
-    return look_up(call, by_rows(call.x, call["dim"], call["index"]))
+    return look_up(call, index_select_expr(call.x, call["dim"], call["index"]))
 
 
 @decomposition("index.Tensor _unsafe_index.Tensor")
 def index(call: Call) -> Any:
-    picks = by_lists(call.x, call["indices"])
-    return index_by_mask(call) if picks is None else look_up(call, picks)
+    expr = advanced_index_expr(call.x, call["indices"])
+    return index_by_mask(call) if expr is None else look_up(call, expr)
 
 
 @decomposition("take")
@@ -96,12 +104,12 @@ def take_along_dim(call: Call) -> Any:
 @decomposition("gather")
 def gather(call: Call) -> Any:
     if call["sparse_grad"] and type(call.x) is ShardTensor:  # its gradient is a ShardTensor, and so dense
-        return changed(call, sparse_grad=False)
-    if gathered(call) is None:
+        return call_with(call, sparse_grad=False)
+    if gather_labels(call) is None:
         return NotImplemented
     call.validate()
     found = _gather_few(call)
-    return look_up(call, by_elements(call)) if found is None else found
+    return look_up(call, gather_expr(call)) if found is None else found
 
 
 def _gather_few(call: Call) -> Tensor | None:
@@ -120,7 +128,7 @@ def _gather_few(call: Call) -> Tensor | None:
     mine, wanted = own_rows(
         shared_piece(index, rest, rest), split.start(mesh), split.size(mesh), split.total, local.shape[dim]
     )
-    return joined(call, local.gather(dim, wanted).masked_fill(~mine, 0), rest.summed_over(split.axes))
+    return wrap_result(call, local.gather(dim, wanted).masked_fill(~mine, 0), rest.summed_over(split.axes))
 
 
 def own_rows(index: Tensor, start: int, count: int, total: int, beyond: int) -> tuple[Tensor, Tensor]:

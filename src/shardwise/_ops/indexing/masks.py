@@ -14,7 +14,7 @@ from shardwise._dispatch.registry import decomposition
 from shardwise._layout import Layout
 from shardwise._layout.arranging import one_range_each, with_split
 from shardwise._layout.sizes import guard_or_false, statically_known_true
-from shardwise._ops.pieces import counted_split, joined, own_piece
+from shardwise._ops.pieces import own_piece, split_from_counts, wrap_result
 from shardwise._plan_seam import replaced_in_plan
 from shardwise._tensor.local import layout_on, redistributed
 
@@ -42,7 +42,7 @@ class Masked:
         if not self.layout.on(self.dim):
             return self.layout
         axes = self.layout.on(self.dim)[0].axes
-        split = counted_split(str(self.call.op), self.call.mesh, self.dim, axes, count, self.mask)
+        split = split_from_counts(str(self.call.op), self.call.mesh, self.dim, axes, count, self.mask)
         return with_split(self.layout, split)
 
     @replaced_in_plan
@@ -52,7 +52,7 @@ class Masked:
 
     def picked(self) -> Tensor:
         local = own_piece(self.flat, self.layout)[self.index]
-        return joined(self.call, local, self.picked_layout(local.shape[self.dim]))
+        return wrap_result(self.call, local, self.picked_layout(local.shape[self.dim]))
 
 
 @replaced_in_plan
@@ -90,7 +90,7 @@ def nonzero(call: Call) -> Any:
     masked = Masked(call, truth, truth, 0)
     flat = masked.mask.nonzero().squeeze(1) + masked.layout.splits[0].start(call.mesh)
     shape = [max(n, 1) for n in truth.shape]
-    return joined(call, torch.stack(torch.unravel_index(flat, shape), 1), masked.picked_layout(flat.shape[0]))
+    return wrap_result(call, torch.stack(torch.unravel_index(flat, shape), 1), masked.picked_layout(flat.shape[0]))
 
 
 def assign_by_mask(call: Call) -> Any:
@@ -114,11 +114,11 @@ def assign_by_mask(call: Call) -> Any:
     local = call.op(
         own_piece(masked.flat, masked.layout), indices, own_piece(values.expand(shape), layout), call["accumulate"]
     )
-    return joined(call, local, masked.layout).reshape(x.shape)
+    return wrap_result(call, local, masked.layout).reshape(x.shape)
 
 
 @decomposition("masked_scatter")
-def fill_in_order(call: Call) -> Any:
+def masked_scatter(call: Call) -> Any:
     """A look-up of the source's rows, by the count of places before. A mask that repeats takes them as whole rows."""
     x, mask, source = call["self"], call["mask"], call["source"]
     shape = call.output.shape

@@ -18,8 +18,7 @@ from shardwise._comm.observers import activity
 from shardwise._comm.reduce import neutral_element
 from shardwise._graph.multi_step_op import run_multi_step_single
 from shardwise._layout import Shape, StaticLayout
-from shardwise._ops.indexing.routing import SplitTable as SplitTable
-from shardwise._ops.indexing.routing import routing_of, ticket_for
+from shardwise._ops.indexing.routing import SplitTable, new_handle, routing_of
 from shardwise._torch.checkpoints import outside_checkpoints
 from shardwise._torch.dispatcher import DisableAutocast
 from shardwise._torch.functions import make_apply
@@ -36,11 +35,11 @@ def _gather(table: SplitTable, x: Tensor, indices: list[Tensor]) -> Tensor:
         return x.index_select(0, rows) if ndim == 1 else x[torch.unravel_index(rows, x.shape[:ndim])]
 
     arriving = routing.from_owners(read(routing.asked)) if routing.travels else None
-    found = read(routing.rows.clamp(max=routing.count - 1) if len(routing.away) else routing.rows)
+    found = read(routing.rows.clamp(max=routing.count - 1) if len(routing.remote) else routing.rows)
     ghosts = arriving.wait() if arriving else found[:0]
-    if len(routing.away):
-        ghosts = torch.cat([ghosts, x.new_zeros(1, *row_shape)]) if table.silent else ghosts
-        found[routing.away] = ghosts[routing.slots]
+    if len(routing.remote):
+        ghosts = torch.cat([ghosts, x.new_zeros(1, *row_shape)]) if table.replicated_axes else ghosts
+        found[routing.remote] = ghosts[routing.slots]
     routing.note_use(found.nbytes)
     return found.contiguous().view((*routing.shape, *row_shape)).detach()
 
@@ -66,56 +65,56 @@ def _scatter(op: str, table: SplitTable, values: Tensor, indices: list[Tensor]) 
     return own.to(dtype).view((*table.layout.local_shape(table.shape), *row_shape)).detach()
 
 
-def _route(trust: int, table: SplitTable, first: Tensor, indices: list[Tensor]) -> Tensor:
-    return ticket_for(table, indices, trust)
+def _route(lifetime: int, table: SplitTable, first: Tensor, indices: list[Tensor]) -> Tensor:
+    return new_handle(table, indices, lifetime)
 
 
 _Step = Callable[[SplitTable, Tensor, list[Tensor]], Tensor]
 
 
 def _run(name: str, step: _Step, table: SplitTable, x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Tensor:
-    form = (table.layout.static, table.wraps, table.silent, len(indices))
-    tensors = [x, *indices] if table.ticket is None else [x, *indices, table.ticket]
+    static_args = (table.layout.static, table.wraps, table.replicated_axes, len(indices))
+    tensors = [x, *indices] if table.handle is None else [x, *indices, table.handle]
     return run_multi_step_single(
-        name, partial(_resume, step, *form), tensors, [*table.shape, *table.layout.flat_sizes], shape
+        name, partial(_resume, step, *static_args), tensors, [*table.shape, *table.layout.flat_sizes], shape
     )
 
 
 def _resume(
     step: _Step,
-    outline: StaticLayout,
+    static: StaticLayout,
     wraps: bool,
-    silent: tuple[int, ...],
+    replicated_axes: tuple[int, ...],
     ndim: int,
     tensors: list[Tensor],
-    numbers: list[int],
+    sizes: list[int],
 ) -> Tensor:
-    layout = outline.unflatten(MESHES[outline.mesh], iter(numbers[ndim:]))
-    table = SplitTable(tuple(numbers[:ndim]), layout, wraps, silent, *tensors[1 + ndim :])
+    layout = static.unflatten(MESHES[static.mesh], iter(sizes[ndim:]))
+    table = SplitTable(tuple(sizes[:ndim]), layout, wraps, replicated_axes, *tensors[1 + ndim :])
     # A selective checkpoint must not keep a result that the ghost rows are then written to.
     with DisableAutocast(), outside_checkpoints(), activity("look-up"):
         return step(table, tensors[0], tensors[1 : 1 + ndim])
 
 
-def with_ticket(table: SplitTable, indices: Sequence[Tensor], trust: int = 0) -> SplitTable:
+def with_routing(table: SplitTable, indices: Sequence[Tensor], lifetime: int = 0) -> SplitTable:
     """`table` with a ticket for the routing of `indices`, so that its look-ups need not search for that."""
-    if table.ticket is not None:
+    if table.handle is not None:
         return table
-    return table._replace(ticket=_run("route", partial(_route, trust), table, indices[0], indices, (1,)))
+    return table._replace(handle=_run("route", partial(_route, lifetime), table, indices[0], indices, (1,)))
 
 
 def _for_backward(table: SplitTable, indices: Sequence[Tensor], row_shape: Sequence[int]) -> SplitTable:
     """A routing of single elements, as `gather` has, takes several times their memory. Backward works it out again."""
-    return table._replace(ticket=None) if len(indices) > 1 and not row_shape else table
+    return table._replace(handle=None) if len(indices) > 1 and not row_shape else table
 
 
 class _DistributedGather(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, table: SplitTable, picks: Shape, *indices: Tensor) -> Tensor:
-        table = with_ticket(table, indices)
+    def forward(ctx: Any, x: Tensor, table: SplitTable, index_shape: Shape, *indices: Tensor) -> Tensor:
+        table = with_routing(table, indices)
         ctx.table = _for_backward(table, indices, x.shape[len(indices) :])
         ctx.save_for_backward(*indices)
-        return _run("fetch", _gather, table, x, indices, (*picks, *x.shape[len(indices) :]))
+        return _run("fetch", _gather, table, x, indices, (*index_shape, *x.shape[len(indices) :]))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -126,7 +125,7 @@ class _DistributedGather(Function):
 class _DistributedScatter(Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, table: SplitTable, op: str, *indices: Tensor) -> Tensor:
-        ndim, table = indices[0].ndim, with_ticket(table, indices)
+        ndim, table = indices[0].ndim, with_routing(table, indices)
         ctx.reverse = _for_backward(table, indices, values.shape[ndim:]), tuple(values.shape[:ndim])
         ctx.save_for_backward(*indices)
         shape = (*table.layout.local_shape(table.shape), *values.shape[ndim:])

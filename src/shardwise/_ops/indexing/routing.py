@@ -41,14 +41,14 @@ class SplitTable(NamedTuple):
     layout: Layout
     wraps: bool
     """Whether negative indices count from the end."""
-    silent: tuple[int, ...] = ()
+    replicated_axes: tuple[int, ...] = ()
     """Axes along which all ranks name the same rows. Each serves its own, and nothing travels."""
-    ticket: Tensor | None = None
-    """The result of `ticket_for`, for the indices with which this table is about to be used."""
+    handle: Tensor | None = None
+    """The result of `new_handle`, for the indices with which this table is about to be used."""
 
     @property
     def axes(self) -> tuple[int, ...]:
-        return tuple(sorted(self.layout.split_axes - set(self.silent)))
+        return tuple(sorted(self.layout.split_axes - set(self.replicated_axes)))
 
 
 class _OutOfBounds(IndexError, RuntimeError):
@@ -65,7 +65,7 @@ class _Report(NamedTuple):
     bad_index: int
     bad_size: int
     """The size of the dim for which `bad_index` is out of range, or -1."""
-    trust: int
+    lifetime: int
     latest: int
     """The highest number that it has given a routing."""
 
@@ -90,9 +90,9 @@ class Routing:
         self.indices: list[Tensor] = []
         self.fault, self.has_negative, self.travels = (0, -1), False, bool(self.axes)
         self.largest_served = 0
-        self._sort_picks(table, indices)
+        self._find_ghost_rows(table, indices)
 
-    def _sort_picks(self, table: SplitTable, indices: Sequence[Tensor]) -> None:
+    def _find_ghost_rows(self, table: SplitTable, indices: Sequence[Tensor]) -> None:
         """Find the owner of each pick, and the distinct rows to ask each peer for."""
         self.indices = [index.clone(memory_format=torch.contiguous_format) for index in indices]
         if math.prod(self.shape):
@@ -102,16 +102,16 @@ class Routing:
         else:
             owner, rows = (t.expand(self.shape).reshape(-1) for t in locate(table, indices))
 
-        self.away = (owner != self.mesh.index(self.axes)).nonzero().squeeze(1)
+        self.remote = (owner != self.mesh.index(self.axes)).nonzero().squeeze(1)
         """The picks whose rows are not this rank's."""
         # Rows that no peer is asked for get the key -1, which sorts first.
         span, peers = max(math.prod(table.shape), 1), self.mesh.count(self.axes)
-        keys = (owner[self.away] * span + rows[self.away]).clamp_(min=-1)
+        keys = (owner[self.remote] * span + rows[self.remote]).clamp_(min=-1)
         keys, slots = torch.cat([keys.new_full((1,), -1), keys]).unique(return_inverse=True)
         keys, self.ghosts = keys[1:], len(keys) - 1
         self.slots = (slots[1:] - 1) % (self.ghosts + 1)
-        """For each pick that is `away`, its place among the ghost rows, or `ghosts` if it is left to a silent peer."""
-        self.rows = rows.index_copy(0, self.away, self.count + self.slots)
+        """For each pick that is `remote`, its place among the ghost rows, or `ghosts` if it is left to a silent peer."""
+        self.rows = rows.index_copy(0, self.remote, self.count + self.slots)
         """Each pick's row in this rank's piece followed by its ghost rows."""
         self.wanted: list[int] = torch.bincount(keys // span, minlength=peers).tolist()
         self._names = (keys % span).to(torch.int32 if span < 2**31 else torch.int64)
@@ -135,7 +135,7 @@ class Routing:
         self.has_negative = any(report.has_negative for report in reports)
         self.asked = self.to_owners(vars(self).pop("_names")).wait().long()
         self.number = Routing.latest = 1 + max(report.latest for report in reports)
-        self.nbytes = sum(x.nbytes for x in (*self.indices, self.rows, self.away, self.slots, self.asked))
+        self.nbytes = sum(x.nbytes for x in (*self.indices, self.rows, self.remote, self.slots, self.asked))
         _ALIVE[self.number] = self
 
     def to_owners(self, rows: Tensor) -> Transfer:
@@ -180,39 +180,44 @@ def _is_over_budget() -> bool:
 
 
 def _key_of(table: SplitTable, indices: Sequence[Tensor]) -> tuple[Any, ...]:
-    return table.shape, table.layout, table.silent, [(index.shape, index.dtype, index.device) for index in indices]
+    return (
+        table.shape,
+        table.layout,
+        table.replicated_axes,
+        [(index.shape, index.dtype, index.device) for index in indices],
+    )
 
 
 def routing_of(table: SplitTable, indices: Sequence[Tensor]) -> Routing:
     """The routing on the table's ticket, or else the one that all ranks find by the values of their indices."""
-    routing = None if table.ticket is None else tensor_state(table.ticket).routing
+    routing = None if table.handle is None else tensor_state(table.handle).routing
     # A ticket that `x[index]` has left must not let `index_select` take negative indices.
     return routing if routing and (table.wraps or not routing.has_negative) else search_routing(table, indices, 0)[0]
 
 
-def ticket_for(table: SplitTable, indices: Sequence[Tensor], trust: int) -> Tensor:
-    """A tensor that a graph can pass on. Its state has the routing, and the least `trust` of any rank."""
-    ticket = indices[0].new_empty(1)
-    state = tensor_state(ticket)
-    state.routing, state.routing_trust = search_routing(table, indices, trust)
-    return ticket
+def new_handle(table: SplitTable, indices: Sequence[Tensor], lifetime: int) -> Tensor:
+    """A tensor that a graph can pass on. Its state has the routing, and the least `lifetime` of any rank."""
+    handle = indices[0].new_empty(1)
+    state = tensor_state(handle)
+    state.routing, state.routing_lifetime = search_routing(table, indices, lifetime)
+    return handle
 
 
 @replaced_in_plan
-def search_routing(table: SplitTable, indices: Sequence[Tensor], trust: int) -> tuple[Routing, int]:
+def search_routing(table: SplitTable, indices: Sequence[Tensor], lifetime: int) -> tuple[Routing, int]:
     # A checkpoint's second run does not repeat this work, and training may use what inference has left.
     with outside_checkpoints(), torch.inference_mode(False):
         known = _with_same_indices(table, indices)
         new = None if known else Routing(table, indices)
-        reports, common = _agree(table, indices[0], new, list(known), trust)
-        trust = min(report.trust for report in reports)
+        reports, common = _agree(table, indices[0], new, list(known), lifetime)
+        lifetime = min(report.lifetime for report in reports)
         if common:
-            return known[max(common)], trust
+            return known[max(common)], lifetime
         new = new or Routing(table, indices)
         if any(report.wanted < 0 for report in reports):  # the indices have changed on some ranks only
-            reports, _ = _agree(table, indices[0], new, [], trust)
+            reports, _ = _agree(table, indices[0], new, [], lifetime)
         new.connect(reports)
-        return new, trust
+        return new, lifetime
 
 
 def _with_same_indices(table: SplitTable, indices: Sequence[Tensor]) -> dict[int, Routing]:
@@ -227,13 +232,13 @@ def _with_same_indices(table: SplitTable, indices: Sequence[Tensor]) -> dict[int
 
 
 def _agree(
-    table: SplitTable, like: Tensor, new: Routing | None, known: list[int], trust: int
+    table: SplitTable, like: Tensor, new: Routing | None, known: list[int], lifetime: int
 ) -> tuple[list[_Report], set[int]]:
     """Every rank's report, and the numbers of the routings that all of them have found."""
     if new is None:
-        reports = [_Report(-1, 0, 0, 0, -1, trust, Routing.latest)] * table.layout.mesh.count(table.axes)
+        reports = [_Report(-1, 0, 0, 0, -1, lifetime, Routing.latest)] * table.layout.mesh.count(table.axes)
     else:
-        reports = [_Report(n, new.ghosts, new.has_negative, *new.fault, trust, Routing.latest) for n in new.wanted]
+        reports = [_Report(n, new.ghosts, new.has_negative, *new.fault, lifetime, Routing.latest) for n in new.wanted]
     offered = known + [0] * (_OFFERED - len(known))
     heard = exchange_reports(
         table, like.new_tensor([[*report, *offered] for report in reports], dtype=torch.int64)
@@ -271,6 +276,6 @@ def _owners(table: SplitTable, split: Split) -> list[int]:
     mesh, found = table.layout.mesh, []
     for place in product(*(range(mesh.shape[axis]) for axis in split.axes)):
         at = dict(zip(split.axes, place, strict=True))
-        heard = all(at[axis] == mesh.coordinate[axis] for axis in split.axes if axis in table.silent)
+        heard = all(at[axis] == mesh.coordinate[axis] for axis in split.axes if axis in table.replicated_axes)
         found.append(mesh.index(table.axes, [at.get(axis, 0) for axis in mesh.axes]) if heard else -len(mesh.ranks))
     return found

@@ -18,8 +18,8 @@ from shardwise._layout import Layout, MeshInfo, Split
 from shardwise._layout.arranging import also_over, axes_on, one_range_each, with_free_splits, with_split
 from shardwise._layout.guessing import is_large
 from shardwise._layout.sizes import cuts_of, sizes_between
-from shardwise._ops.indexing.remembered import remembered
-from shardwise._ops.pieces import along_dim, assembled, counted_split, own_piece
+from shardwise._ops.indexing.index_cache import cached_by_values
+from shardwise._ops.pieces import broadcast_along, own_piece, split_from_counts, wrap_eager_result
 from shardwise._plan_seam import in_plan_returns
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import as_ordinary
@@ -67,14 +67,14 @@ def segments_of(
         layout = also_over(layout.without(dim), dim, total, like.axes)
     elif layout.on(dim):
         layout, _ = one_range_each(layout, dim, total)
-    share = partial(_share, layout, dim, total, are_lengths, like, is_sum)
+    share = partial(_plan_segments, layout, dim, total, are_lengths, like, is_sum)
     if type(bounds) is ShardTensor:
         return share(whole(bounds))
     bounds = as_ordinary(bounds)
-    return remembered([bounds], ("segments", *share.args), partial(share, bounds))
+    return cached_by_values([bounds], ("segments", *share.args), partial(share, bounds))
 
 
-def _share(
+def _plan_segments(
     layout: Layout, dim: int, total: int, are_lengths: bool, like: Split | None, is_sum: bool, bounds: Tensor
 ) -> Segments | None:
     mesh, batch = layout.mesh, bounds.reshape(-1, bounds.shape[-1])
@@ -119,13 +119,13 @@ def reduce_segments(
     """The whole result of `kernel(reduce, x, offsets)`. A mean divides by no less than `least`."""
     lengths = segments.lengths
     (local,) = on_segments(partial(kernel, reduce if lengths is None else "sum"), segments, x, dim)
-    result = assembled(local, segments.reduced)
+    result = wrap_eager_result(local, segments.reduced)
     if lengths is None or reduce == "sum":
         return result
-    return result / along_dim(lengths.clamp(min=least), dim, x.ndim)
+    return result / broadcast_along(lengths.clamp(min=least), dim, x.ndim)
 
 
-def adds_up(reduce: str, x: Tensor) -> bool:
+def allows_partial_sums(reduce: str, x: Tensor) -> bool:
     """Whether the ranks may each reduce a part of a segment. Parts in half precision would be rounded."""
     return reduce in ("sum", "mean") and x.dtype in (torch.float32, torch.float64)
 
@@ -139,7 +139,9 @@ def segment_reduce(call: Call) -> Any:
     dim = bounds.ndim - 1
     if call["axis"] not in (dim, dim - x.ndim) or bounds.shape[:-1] != x.shape[:dim]:
         return NotImplemented
-    segments = segments_of(call.mesh, x, dim, bounds, are_lengths, is_sum=initial is None and adds_up(reduce, x))
+    segments = segments_of(
+        call.mesh, x, dim, bounds, are_lengths, is_sum=initial is None and allows_partial_sums(reduce, x)
+    )
     if segments is None:
         return NotImplemented
 
@@ -165,7 +167,7 @@ def repeat_rows(call: Call) -> Any:
         return NotImplemented
     layout, split = one_range_each(layout, dim, len(repeats))
     local = own_piece(x, layout).repeat_interleave(own_piece(repeats, Layout(mesh, (split.at(0),))), dim)
-    split = counted_split(str(call.op), mesh, dim, split.axes, local.shape[dim], local)
+    split = split_from_counts(str(call.op), mesh, dim, split.axes, local.shape[dim], local)
     if call["output_size"] not in (None, split.total):
         raise RuntimeError(f"repeat_interleave: output_size is {call['output_size']}, but should be {split.total}")
-    return assembled(local, with_split(layout, split))
+    return wrap_eager_result(local, with_split(layout, split))

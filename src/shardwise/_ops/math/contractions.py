@@ -1,12 +1,20 @@
 """Matrix products."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardwise._dispatch.call import Call
-from shardwise._dispatch.registry import DimLabels
-from shardwise._ops.forms import rule
+from shardwise._dispatch.gather import warn_of_gathers
+from shardwise._dispatch.padding import with_extra_row
+from shardwise._dispatch.registry import DimLabels, decomposition
+from shardwise._layout import Layout
+from shardwise._layout.arranging import in_ranges
+from shardwise._layout.sizes import guard_or_false
+from shardwise._ops.pieces import own_piece, shared_piece, wrap_result
+from shardwise._ops.rules import rule
 
 ARRAY_FUNCTIONS = {
     "einsum": torch.einsum,
@@ -62,3 +70,71 @@ def equation(call: Call) -> DimLabels | None:
 
 
 rule("einsum", equation, takes_empty=True)
+
+
+FEWEST_ROWS = 32
+"""CUDA's product of integers refuses up to 16."""
+
+
+def _by_rows(call: Call, *weights: str) -> Layout | None:
+    """The layout of the first operand and of the result."""
+    if call.x.ndim != 2 or not call.layout.splits:
+        return None
+    warn_of_gathers(call, [(operand, call.mesh.whole) for operand in call.operands if operand.name in weights])
+    return in_ranges(call.layout, call.x.shape, [0], whole=[1])
+
+
+def _whole(call: Call, name: str, layout: Layout) -> Tensor | None:
+    return None if call[name] is None else shared_piece(call[name], call.mesh.whole, layout)
+
+
+def _enough(local: Tensor, fewest: int) -> Tensor:
+    """With rows of zeros added, if it may have too few."""
+    if guard_or_false(local.shape[0] >= fewest):
+        return local
+    if local.itemsize == 1 and local.is_floating_point():  # which torch cannot pad
+        return with_extra_row(local.view(torch.uint8), 0, 0, fewest).view(local.dtype)
+    return with_extra_row(local, 0, 0, fewest)
+
+
+@decomposition("_grouped_mm")
+def experts(call: Call) -> Any:
+    """`offs` says where each expert's rows end. A rank counts from its own first row."""
+    if call["offs"] is None or call["mat2"].ndim != 3 or call["bias"] is not None:
+        return NotImplemented
+    if (layout := _by_rows(call, "mat2")) is None:
+        return NotImplemented
+    local, (split,) = own_piece(call.x, layout), layout.splits
+    ends = (own_piece(call["offs"], call.mesh.whole) - split.start(call.mesh)).clamp(0, local.shape[0])
+    found = call.op(_enough(local, 1).contiguous(), _whole(call, "mat2", layout), ends, None, call["out_dtype"])
+    return wrap_result(call, found.narrow(0, 0, local.shape[0]), layout)
+
+
+@decomposition("_int_mm")
+def product_of_integers(call: Call) -> Any:
+    call.validate()
+    if (layout := _by_rows(call, "mat2")) is None:
+        return NotImplemented
+    local = own_piece(call.x, layout)
+    found = call.op(_enough(local, FEWEST_ROWS).contiguous(), _whole(call, "mat2", layout))
+    return wrap_result(call, found.narrow(0, 0, local.shape[0]), layout)
+
+
+@decomposition("_scaled_mm")
+def scaled_product(call: Call) -> Any:
+    """With one scale for the left operand, or one for each of its rows. Scales by block are stored in tiles."""
+    scale = call["scale_a"]
+    by_row = (
+        scale.ndim == 2 and guard_or_false(scale.shape[0] == call.x.shape[0]) and guard_or_false(scale.shape[1] == 1)
+    )
+    if not (by_row or guard_or_false(scale.numel() == 1)) or (layout := _by_rows(call, "mat2")) is None:
+        return NotImplemented
+    local, rest = (
+        own_piece(call.x, layout),
+        [_whole(call, name, layout) for name in ("scale_b", "bias", "scale_result")],
+    )
+    # One row with one scale would be taken for a tensor with one scale, which the other operand's must match.
+    scale = _enough(own_piece(scale, layout), 2).contiguous() if by_row else _whole(call, "scale_a", layout)
+    options = call["out_dtype"], call["use_fast_accum"]
+    found = call.op(_enough(local, 2).contiguous(), _whole(call, "mat2", layout), scale, *rest, *options)
+    return wrap_result(call, found.narrow(0, 0, local.shape[0]), layout)

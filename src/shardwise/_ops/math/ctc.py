@@ -11,7 +11,7 @@ from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout.arranging import also_over
 from shardwise._ops.math.losses import MEAN, NONE
-from shardwise._ops.pieces import joined, own_piece
+from shardwise._ops.pieces import own_piece, wrap_result
 from shardwise._tensor.local import layout_on, whole
 
 
@@ -43,7 +43,7 @@ def ctc_loss(call: Call) -> Any:
         losses = torch.ctc_loss(local, targets[own], frames[own], lengths[own], blank, NONE, call["zero_infinity"])
     else:  # the kernel refuses this, and the rank must still take part in backward
         losses = local.sum((0, 2), dtype=torch.promote_types(x.dtype, torch.float32))
-    losses = whole(joined(call, losses, layout.with_splits([split.at(0)])))
+    losses = whole(wrap_result(call, losses, layout.with_splits([split.at(0)])))
     if call["reduction"] == MEAN:
         return (losses / losses.new_tensor(lengths).clamp(min=1)).mean()
     return losses if call["reduction"] == NONE and is_batched else losses.sum()

@@ -20,8 +20,8 @@ from shardwise._graph.multi_step_op import run_multi_step_single
 from shardwise._layout import Layout, MeshInfo, Split
 from shardwise._layout.arranging import axes_on, with_split
 from shardwise._layout.sizes import cuts_of
-from shardwise._ops.forms import rule
-from shardwise._ops.pieces import accumulator, joined, own_piece, shared_piece
+from shardwise._ops.pieces import accumulation_dtype, own_piece, shared_piece, wrap_result
+from shardwise._ops.rules import rule
 from shardwise._tensor.local import layout_on
 from shardwise._torch.functions import make_apply
 
@@ -37,11 +37,11 @@ def _share_an_axis(call: Call) -> bool:
     return bool(a & b)
 
 
-def pairs(call: Call) -> DimLabels | None:
+def cdist_labels(call: Call) -> DimLabels | None:
     return None if _share_an_axis(call) else _PAIRS(call)
 
 
-rule("cdist _cdist_forward", pairs, takes_empty=True)
+rule("cdist _cdist_forward", cdist_labels, takes_empty=True)
 
 
 @decomposition("cdist _cdist_forward")
@@ -53,7 +53,7 @@ def distances(call: Call) -> Any:
     mesh, batch = call.mesh, kernel.output.shape[:-2]
     a, b = (o.tensor.expand(*batch, *o.tensor.shape[-2:]) for o in call.operands)
     if torch.is_autocast_enabled(a.device.type):
-        a, b = a.to(accumulator(a.dtype)), b.to(accumulator(b.dtype))
+        a, b = a.to(accumulation_dtype(a.dtype)), b.to(accumulation_dtype(b.dtype))
     if a.dtype is not b.dtype:
         raise RuntimeError(f"cdist: both sets must have one dtype, but got {a.dtype} and {b.dtype}")
     ours, theirs, dim = layout_on(mesh, a), layout_on(mesh, b), len(batch)
@@ -66,12 +66,12 @@ def distances(call: Call) -> Any:
 
     rows = by_points(ours, a.shape[dim], ours.split_axes | theirs.split_axes)
     columns = by_points(theirs, b.shape[dim], theirs.split_axes)
-    ring = _Ring(mesh, columns.on(dim)[0].axes, call["p"], call["compute_mode"] or _IF_MANY)
-    numbers = (a.shape[dim], *columns.on(dim)[0].sizes)
-    return joined(call, _distances(own_piece(a, rows), shared_piece(b, columns, rows), ring, numbers), rows)
+    ring = _CdistRing(mesh, columns.on(dim)[0].axes, call["p"], call["compute_mode"] or _IF_MANY)
+    counts = (a.shape[dim], *columns.on(dim)[0].sizes)
+    return wrap_result(call, _distances(own_piece(a, rows), shared_piece(b, columns, rows), ring, counts), rows)
 
 
-class _Ring(NamedTuple):
+class _CdistRing(NamedTuple):
     """Unlike attention's ring, this one is open to autograd, which gives the second derivatives."""
 
     mesh: MeshInfo
@@ -79,12 +79,12 @@ class _Ring(NamedTuple):
     p: float
     mode: int
 
-    def by_product(self, numbers: list[int]) -> bool:
-        """As one process would choose. `numbers` are the first set's size, and those of the second's pieces."""
-        many = max(numbers[0], sum(numbers[1:])) > _BY_PRODUCT_ABOVE
+    def by_product(self, counts: list[int]) -> bool:
+        """As one process would choose. `counts` are the first set's size, and those of the second's pieces."""
+        many = max(counts[0], sum(counts[1:])) > _BY_PRODUCT_ABOVE
         return self.p == 2 and (self.mode == _ALWAYS or (self.mode == _IF_MANY and many))
 
-    def visitors(self, b: Tensor, sizes: list[int]) -> Iterator[tuple[int, slice, Tensor]]:
+    def pieces(self, b: Tensor, sizes: list[int]) -> Iterator[tuple[int, slice, Tensor]]:
         """Each piece of the second set, with the step at which it comes and its columns in the result."""
         here, cuts = self.mesh.index(self.axes), cuts_of(sizes)
         for step in range(len(sizes)):
@@ -96,42 +96,42 @@ class _Ring(NamedTuple):
         return shift(points, self.mesh, self.axes, step, count) if step else points
 
 
-def _measure(ring: _Ring, tensors: list[Tensor], numbers: list[int]) -> Tensor:
+def _measure(ring: _CdistRing, tensors: list[Tensor], counts: list[int]) -> Tensor:
     a, b = tensors
-    found, mode = a.new_empty(*a.shape[:-1], sum(numbers[1:])), _ALWAYS if ring.by_product(numbers) else _NEVER
-    for _, columns, points in ring.visitors(b, numbers[1:]):
+    found, mode = a.new_empty(*a.shape[:-1], sum(counts[1:])), _ALWAYS if ring.by_product(counts) else _NEVER
+    for _, columns, points in ring.pieces(b, counts[1:]):
         found[..., columns] = torch.ops.aten.cdist(a, points, ring.p, mode)
     return found
 
 
-def _gradients(ring: _Ring, tensors: list[Tensor], numbers: list[int]) -> Tensor:
+def _gradients(ring: _CdistRing, tensors: list[Tensor], counts: list[int]) -> Tensor:
     """Those of both pieces, one after the other. They have a derivative where torch's own have."""
     grad, a, b, found = tensors
     of_a, of_b = torch.zeros_like(a), torch.zeros_like(b)
-    pull = _pull_by_product if ring.by_product(numbers) else partial(_pull, p=ring.p)
-    for step, columns, points in ring.visitors(b, numbers[1:]):
+    gradient = _gradient_by_product if ring.by_product(counts) else partial(_gradient, p=ring.p)
+    for step, columns, points in ring.pieces(b, counts[1:]):
         weights, lengths = grad[..., columns], found[..., columns]
-        of_a = of_a + pull(weights, a, points, lengths)
-        of_b = of_b + ring.shifted(pull(weights.mT, points, a, lengths.mT), -step, b.shape[-2])
+        of_a = of_a + gradient(weights, a, points, lengths)
+        of_b = of_b + ring.shifted(gradient(weights.mT, points, a, lengths.mT), -step, b.shape[-2])
     return torch.cat([of_a, of_b], -2).contiguous()
 
 
-def _pull(grad: Tensor, a: Tensor, b: Tensor, lengths: Tensor, p: float) -> Tensor:
+def _gradient(grad: Tensor, a: Tensor, b: Tensor, lengths: Tensor, p: float) -> Tensor:
     grad, a, b, lengths = (x.contiguous() for x in (grad, a, b, lengths))
     return torch.ops.aten._cdist_backward(grad, a, b, p, lengths)
 
 
-def _pull_by_product(grad: Tensor, a: Tensor, b: Tensor, lengths: Tensor) -> Tensor:
+def _gradient_by_product(grad: Tensor, a: Tensor, b: Tensor, lengths: Tensor) -> Tensor:
     ratio = (grad / lengths.masked_fill(lengths == 0, 1)).masked_fill(lengths == 0, 0)
     return a * ratio.sum(-1, keepdim=True) - ratio @ b
 
 
 class _Distances(Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, ring: _Ring, numbers: tuple[int, ...]) -> Tensor:
-        shape = (*a.shape[:-1], sum(numbers[1:]))
-        found = run_multi_step_single("cdist", partial(_measure, ring), [a, b], numbers, shape)
-        ctx.ring, ctx.numbers = ring, numbers
+    def forward(ctx: Any, a: Tensor, b: Tensor, ring: _CdistRing, counts: tuple[int, ...]) -> Tensor:
+        shape = (*a.shape[:-1], sum(counts[1:]))
+        found = run_multi_step_single("cdist", partial(_measure, ring), [a, b], counts, shape)
+        ctx.ring, ctx.numbers = ring, counts
         ctx.save_for_backward(a, b, found)
         return found
 

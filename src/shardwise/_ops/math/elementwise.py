@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import RULES_BY_TAG, DimLabels, Rule, decomposition
 from shardwise._layout import Layout
 from shardwise._layout.guessing import guess_layout, is_large
 from shardwise._layout.sizes import equal
-from shardwise._ops.forms import along, rule
+from shardwise._ops.rules import along, rule
 from shardwise._tensor.core import ShardTensor, is_adopting_gradient, wrap
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import dense_spec, order_of
@@ -101,3 +102,38 @@ def has_same_storage_numel(call: Call) -> bool:
 @decomposition("is_pinned")
 def is_pinned(call: Call) -> bool:
     return call.x._local.is_pinned()  # type: ignore[attr-defined]
+
+
+def _gates(call: Call, side: str) -> Tensor:
+    gates, bias = call[f"{side}_gates"], call[f"{side}_bias"]
+    return gates if bias is None else gates + bias
+
+
+@decomposition("_thnn_fused_lstm_cell", "first")
+def lstm_cell(call: Call) -> Any:
+    """The last result is the fused backward's workspace."""
+    input_gate, keep_gate, candidate, output_gate = (_gates(call, "input") + _gates(call, "hidden")).chunk(4, 1)
+    input_gate, keep_gate, candidate, output_gate = (
+        input_gate.sigmoid(),
+        keep_gate.sigmoid(),
+        candidate.tanh(),
+        output_gate.sigmoid(),
+    )
+    cell = keep_gate * call["cx"] + input_gate * candidate
+    return output_gate * cell.tanh(), cell, torch.cat([input_gate, keep_gate, candidate, output_gate], 1).detach()
+
+
+@decomposition("_thnn_fused_gru_cell", "first")
+def gru_cell(call: Call) -> Any:
+    given, hidden, old = _gates(call, "input").chunk(3, 1), _gates(call, "hidden").chunk(3, 1), call["hx"]
+    reset, keep_gate = (given[0] + hidden[0]).sigmoid(), (given[1] + hidden[1]).sigmoid()
+    candidate = (given[2] + reset * hidden[2]).tanh()
+    return candidate + keep_gate * (old - candidate), torch.cat(
+        [reset, keep_gate, candidate, old, hidden[2]], 1
+    ).detach()
+
+
+@decomposition("record_stream", "first")
+def record_stream(call: Call) -> None:
+    """It is the piece's memory that the stream uses."""
+    call.x._local.record_stream(call["s"])  # type: ignore[attr-defined]

@@ -13,21 +13,21 @@ from shardwise._dispatch.padding import never_empty
 from shardwise._dispatch.registry import DimLabels, decomposition
 from shardwise._layout.arranging import after_reducing, one_range_each, one_row_each, with_split
 from shardwise._layout.sizes import sym_min
-from shardwise._ops.forms import along, rule
 from shardwise._ops.math.reductions import reduced_dims
-from shardwise._ops.pieces import from_all_ranks, global_indices, joined, own_piece
+from shardwise._ops.pieces import all_gather_results, global_indices, own_piece, wrap_result
+from shardwise._ops.rules import along, rule
 from shardwise._torch.functions import make_apply
 
 ONE_OPERAND = "max.default min.default max.dim min.dim"
 
 
-def tested(call: Call) -> DimLabels | None:
+def any_all_labels(call: Call) -> DimLabels | None:
     """For `any` and `all`, an empty list of dims means none."""
     return None if call.get("dim") == [] else along("dim")(call)
 
 
 rule(f"{ONE_OPERAND} amax amin aminmax argmax argmin topk sort", along("dim"))
-rule("any all", tested)
+rule("any all", any_all_labels)
 
 
 def _extreme(call: Call, x: Tensor, op: str) -> Tensor:
@@ -35,7 +35,7 @@ def _extreme(call: Call, x: Tensor, op: str) -> Tensor:
     (dims, keepdim), layout = reduced_dims(call), call.layout.reduced
     local = never_empty(own_piece(x, layout), layout, dims, neutral_element(x.dtype, op))
     found = (torch.amax if op == "max" else torch.amin)(local, dims, keepdim)
-    return joined(call, found, after_reducing(layout, dims, keepdim, op))
+    return wrap_result(call, found, after_reducing(layout, dims, keepdim, op))
 
 
 class _SharedAmongTies(torch.autograd.Function):
@@ -96,12 +96,12 @@ def first_extreme(call: Call) -> Any:
     # An empty rank's candidate comes last, and so loses even a tie.
     index = torch.where(index < local.shape[dim], global_indices(index, layout, dim), x.shape[dim])
     rows = one_row_each(layout, [dim])
-    index, order = from_all_ranks(call, index, rows, [dim]).sort(dim)
-    values, winner = pick(from_all_ranks(call, values, rows, [dim]).gather(dim, order), dim, True)
+    index, order = all_gather_results(call, index, rows, [dim]).sort(dim)
+    values, winner = pick(all_gather_results(call, values, rows, [dim]).gather(dim, order), dim, True)
     index = index.gather(dim, winner)
     found = [values, index] if name == op else [index]
     result = after_reducing(layout, [dim], keepdim).reduced
-    results = tuple(joined(call, t if keepdim else t.squeeze(dim), result) for t in found)
+    results = tuple(wrap_result(call, t if keepdim else t.squeeze(dim), result) for t in found)
     return results if name == op else results[0]
 
 
@@ -116,8 +116,8 @@ def topk(call: Call) -> Any:
     best = split._replace(sizes=tuple(sym_min(n, k) for n in split.sizes))
     values, index = own_piece(x, layout).topk(best.size(call.mesh), dim, largest)
     values, index = (
-        from_all_ranks(call, t, with_split(layout, best), [dim]) for t in (values, index + split.start(call.mesh))
+        all_gather_results(call, t, with_split(layout, best), [dim]) for t in (values, index + split.start(call.mesh))
     )
     values, winners = values.topk(k, dim, largest, call["sorted"])
     result = layout.without(dim)
-    return joined(call, values, result), joined(call, index.gather(dim, winners), result)
+    return wrap_result(call, values, result), wrap_result(call, index.gather(dim, winners), result)

@@ -11,9 +11,9 @@ from shardwise._dispatch.registry import decomposition
 from shardwise._layout import Layout, Shape
 from shardwise._layout.arranging import also_over, axes_on, longest
 from shardwise._layout.sizes import guard_or_false, known
-from shardwise._ops.forms import along, dims_named, rule
 from shardwise._ops.math import long_fourier
-from shardwise._ops.pieces import changed, joined, own_piece
+from shardwise._ops.pieces import call_with, own_piece, wrap_result
+from shardwise._ops.rules import along, dims_named, rule
 from shardwise._tensor.local import layout_on, redistributed
 
 aten = torch.ops.aten
@@ -34,17 +34,21 @@ def move_before_padding(call: Call) -> Any:
     if _is_only_long_dim(call, tuple(x.shape), call.layout.reduced, dims[0]):
         size = length // 2 + 1 if call.name in ("fft_irfft", "fft_hfft") else length
         return (
-            changed(call, self=long_fourier.padded(call, x, dims[0], size))
+            call_with(call, self=long_fourier.padded(call, x, dims[0], size))
             if size > x.shape[dims[0]]
             else NotImplemented
         )
-    moved = _cleared(call.layout.reduced, tuple(x.shape), dims, dims, dims, roomy=False)
-    return NotImplemented if moved is None else changed(call, self=redistributed(x, moved))
+    moved = _move_splits(call.layout.reduced, tuple(x.shape), dims, dims, dims, needs_row_per_rank=False)
+    return NotImplemented if moved is None else call_with(call, self=redistributed(x, moved))
 
 
 def _is_only_long_dim(call: Call, shape: Shape, layout: Layout, dim: int) -> bool:
     """Whether moving the split of `dim` to another dim would leave a rank without work."""
-    return not call.traced and 0 not in shape and _cleared(layout, shape, [dim], [dim], [dim], roomy=True) is None
+    return (
+        not call.traced
+        and 0 not in shape
+        and _move_splits(layout, shape, [dim], [dim], [dim], needs_row_per_rank=True) is None
+    )
 
 
 @decomposition(TRANSFORMS)
@@ -57,22 +61,22 @@ def transform(call: Call) -> Any:
     if len(dims) == 1 and layout.on(dims[0]) and _is_only_long_dim(call, tuple(x.shape), layout, dims[0]):
         found = long_fourier.transform(call, dims[0])
         if found is not None:
-            return joined(call, own_piece(found, layout := layout_on(call.mesh, found)), layout, stride)
+            return wrap_result(call, own_piece(found, layout := layout_on(call.mesh, found)), layout, stride)
     while todo:
         ready = _ready(call, todo, layout)
         if ready:
             x, todo = _step(call, x, ready), [dim for dim in todo if dim not in ready]
             layout = layout_on(call.mesh, x)
             continue
-        moved = _cleared(layout, tuple(x.shape), todo, dims, todo, roomy=True)
+        moved = _move_splits(layout, tuple(x.shape), todo, dims, todo, needs_row_per_rank=True)
         if moved is None:
             # A real transform starts with its last dim.
             first = [dim for dim in todo if layout.on(dim)][-1 if call.op is aten._fft_r2c.default else 0]
-            moved = _cleared(layout, tuple(x.shape), [first], dims, todo, roomy=False)
+            moved = _move_splits(layout, tuple(x.shape), [first], dims, todo, needs_row_per_rank=False)
         if moved is None:
             return NotImplemented
         x, layout = redistributed(x, moved), moved
-    return joined(call, own_piece(x, layout), layout, stride)
+    return wrap_result(call, own_piece(x, layout), layout, stride)
 
 
 def _ready(call: Call, todo: list[int], layout: Layout) -> list[int]:
@@ -87,14 +91,19 @@ def _ready(call: Call, todo: list[int], layout: Layout) -> list[int]:
 
 def _step(call: Call, x: Tensor, dims: list[int]) -> Any:
     if call.op is aten._fft_c2c.default or dims_named(call, "dim")[-1] in dims:
-        return changed(call, self=x, dim=dims)
+        return call_with(call, self=x, dim=dims)
     return aten._fft_c2c(x, dims, call["normalization"], call.op is aten._fft_r2c.default)
 
 
-def _cleared(
-    layout: Layout, shape: Shape, clear: Sequence[int], dims: Sequence[int], todo: Sequence[int], roomy: bool
+def _move_splits(
+    layout: Layout,
+    shape: Shape,
+    clear: Sequence[int],
+    dims: Sequence[int],
+    todo: Sequence[int],
+    needs_row_per_rank: bool,
 ) -> Layout | None:
-    """`layout` with the splits of `clear` on other dims. With `roomy`, only on dims with a row for every rank.
+    """`layout` with the splits of `clear` on other dims. With `needs_row_per_rank`, only on dims with a row for every rank.
 
     A transformed dim is the first choice, and a leading one the last: an inverse transform then brings the split
     back to the dim that it left, and batch and channels stay whole for the layers in between.
@@ -105,7 +114,7 @@ def _cleared(
         for dim, size in enumerate(shape):
             if dim not in clear and longest(shape, [dim]) is not None:
                 fits = not known(size) or guard_or_false(size >= layout.mesh.count((*axes, *axes_on(result, [dim]))))
-                if fits or not roomy:
+                if fits or not needs_row_per_rank:
                     hosts.setdefault((fits, dim not in todo, dim in dims, dim > 1, not result.on(dim)), []).append(dim)
         host = longest(shape, hosts[max(hosts)]) if hosts else None
         if host is None:

@@ -9,16 +9,16 @@ from shardwise._dispatch.pattern import Pattern
 from shardwise._dispatch.registry import DimLabels, decomposition
 from shardwise._dispatch.writes import refuse_resize
 from shardwise._layout.arranging import one_range_each
-from shardwise._ops.forms import along, independent_except, rule
-from shardwise._ops.pieces import joined, own_piece
+from shardwise._ops.pieces import own_piece, wrap_result
+from shardwise._ops.rules import along, independent_except, rule
 from shardwise._tensor.core import ShardTensor
 
 
-def batched(ops: str, dims: Any) -> None:
+def _batched_rule(ops: str, dims: Any) -> None:
     rule(ops, dims, takes_empty=True)  # a padded matrix would be singular
 
 
-batched(
+_batched_rule(
     """_linalg_slogdet _linalg_eigh _linalg_svd linalg_slogdet linalg_eig linalg_eigvals
     _linalg_eigvals linalg_eigh linalg_eigvalsh linalg_svd linalg_svdvals linalg_qr geqrf linalg_polar
     linalg_cholesky linalg_cholesky_ex cholesky cholesky_inverse linalg_inv linalg_inv_ex linalg_matrix_exp
@@ -27,32 +27,32 @@ batched(
     "... _ _",
 )
 rule("_linalg_det linalg_det", "... _ _")  # of an empty batch they have no second derivative
-batched("linalg_pinv linalg_matrix_rank", "... _ _, ..., ...")
-batched("linalg_solve_triangular cholesky_solve triangular_solve", "... _ _, ... _ _")
-batched("lu_unpack", "... _ _, ... _")
+_batched_rule("linalg_pinv linalg_matrix_rank", "... _ _, ..., ...")
+_batched_rule("linalg_solve_triangular cholesky_solve triangular_solve", "... _ _, ... _ _")
+_batched_rule("lu_unpack", "... _ _, ... _")
 rule("linalg_householder_product", "... _ _, ... _")
 rule("ormqr", "... _ _, ... _, ... _ _")
-batched("linalg_lu_solve linalg_ldl_solve", "... _ _, ... _, ... _ _")
+_batched_rule("linalg_lu_solve linalg_ldl_solve", "... _ _, ... _, ... _ _")
 
 _MATRICES, _VECTORS = Pattern("... _ _, ... _ _"), Pattern("... _ _, ... _")
 
 
-def system(call: Call) -> DimLabels | None:
+def solve_labels(call: Call) -> DimLabels | None:
     """The right-hand side is a batch of vectors if it can be."""
     a, b = (operand.tensor for operand in call.operands)
     return (_VECTORS if b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1]) else _MATRICES)(call)
 
 
-def embedded(call: Call) -> DimLabels:
+def diag_embed_labels(call: Call) -> DimLabels:
     labels, ndim = iter(range(call.x.ndim - 1)), call.x.ndim + 1
     new = (call["dim1"] % ndim, call["dim2"] % ndim)
     return DimLabels([[*range(call.x.ndim - 1), None]], [[None if dim in new else next(labels) for dim in range(ndim)]])
 
 
-batched("linalg_solve linalg_solve_ex _linalg_solve_ex", system)
+_batched_rule("linalg_solve linalg_solve_ex _linalg_solve_ex", solve_labels)
 rule("linalg_cross", lambda call: along("dim")(call)._replace(broadcasts=True))  # type: ignore[union-attr]
 rule("renorm", lambda call: independent_except(call, set(range(call.x.ndim)) - {call["dim"] % call.x.ndim}))
-rule("diag_embed", embedded, takes_empty=True)
+rule("diag_embed", diag_embed_labels, takes_empty=True)
 
 
 @decomposition("tril triu")
@@ -64,7 +64,7 @@ def triangle(call: Call) -> Any:
         if layout.on(dim):
             layout, split = one_range_each(layout, dim, x.shape[dim])
             diagonal = diagonal + sign * split.start(call.mesh)
-    return joined(call, call.op(own_piece(x, layout), diagonal), layout)
+    return wrap_result(call, call.op(own_piece(x, layout), diagonal), layout)
 
 
 @decomposition("_linalg_check_errors")

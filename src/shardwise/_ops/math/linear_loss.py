@@ -11,7 +11,7 @@ from shardwise._dispatch.registry import Program, lowering
 from shardwise._layout import Layout
 from shardwise._layout.arranging import also_over
 from shardwise._layout.sizes import ceil_div, sym_max, sym_min
-from shardwise._ops.pieces import accumulator, own_piece, shared_piece
+from shardwise._ops.pieces import accumulation_dtype, own_piece, shared_piece
 from shardwise._tensor.local import from_local, layout_on
 from shardwise._tensor.spec import dense_spec
 
@@ -43,7 +43,7 @@ def chunked_loss(call: Call) -> Program:
             losses = op(*given.values()).narrow(0, 0, x.shape[0])
             return from_local(losses, rows, rows, dense_spec((count,), None, dtype, rows, traced))
         share = _prepare_mean(given) if reduction == "mean" else None
-        loss = op(*given.values())[0].to(accumulator(dtype))
+        loss = op(*given.values())[0].to(accumulation_dtype(dtype))
         parts = loss.unsqueeze(0) if share is None else torch.stack([loss * share, share])
         spec = dense_spec(parts.shape, None, parts.dtype, mesh.whole, traced)
         sums = from_local(parts, mesh.whole.summed_over(axes), mesh.whole, spec, True)
@@ -56,7 +56,7 @@ def chunked_loss(call: Call) -> Program:
 def _prepare_mean(given: dict[str, Any]) -> Tensor:
     """Return what this rank's mean divides by. If that is zero, its gradients would be NaN, so change the targets."""
     target, weight, ignored = given["target"], given["weight"], given["ignore_index"]
-    dtype = accumulator(given["input"].dtype)
+    dtype = accumulation_dtype(given["input"].dtype)
     if target.is_floating_point():
         return target.new_full((), target.shape[0], dtype=dtype)
     counts = target != ignored

@@ -8,9 +8,9 @@ from torch import Tensor
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.pattern import Pattern
 from shardwise._dispatch.registry import DimLabels, decomposition
-from shardwise._ops.forms import Relation, rule
 from shardwise._ops.math.elementwise import broadcast
-from shardwise._ops.pieces import accumulator, changed
+from shardwise._ops.pieces import accumulation_dtype, call_with
+from shardwise._ops.rules import LabelFunction, rule
 from shardwise._tensor.core import ShardTensor
 
 NONE, MEAN, SUM = range(3)
@@ -20,11 +20,11 @@ ELEMENTWISE = (
 BY_CLASS = "nll_loss nll_loss2d nll_loss_nd"
 
 
-def unreduced(relate: Relation) -> Relation:
-    def relate_terms(call: Call) -> DimLabels | None:
+def unreduced(relate: LabelFunction) -> LabelFunction:
+    def labels(call: Call) -> DimLabels | None:
         return relate(call) if call["reduction"] == NONE else None
 
-    return relate_terms
+    return labels
 
 
 rule(ELEMENTWISE, unreduced(broadcast), takes_empty=True)
@@ -38,16 +38,16 @@ def _of_classes(weight: Tensor, classes: Tensor) -> Tensor:
     return torch.embedding(weight.unsqueeze(1), classes).squeeze(-1)
 
 
-def _total(terms: Tensor) -> Tensor:
-    return terms.sum(dtype=accumulator(terms.dtype))
+def _total(losses: Tensor) -> Tensor:
+    return losses.sum(dtype=accumulation_dtype(losses.dtype))
 
 
 @decomposition(f"{ELEMENTWISE} multilabel_margin_loss")
 def reduced(call: Call) -> Any:
     if call["reduction"] == NONE:
         return NotImplemented
-    terms = changed(call, reduction=NONE)
-    return (_total(terms) / terms.numel() if call["reduction"] == MEAN else _total(terms)).to(terms.dtype)
+    losses = call_with(call, reduction=NONE)
+    return (_total(losses) / losses.numel() if call["reduction"] == MEAN else _total(losses)).to(losses.dtype)
 
 
 @decomposition("multi_margin_loss")
@@ -57,8 +57,8 @@ def multi_margin(call: Call) -> Any:
         return reduced(call)
     shape, index = call.output.shape, target.reshape(*x.shape[:-1], 1)
     others = torch.arange(x.shape[-1], device=x.device) != index
-    terms = (call["margin"] - x.gather(-1, index) + x).relu().masked_fill(~others, 0) ** call["p"]
-    return (terms if weight is None else terms * _of_classes(weight, index)).mean(-1).reshape(shape)
+    losses = (call["margin"] - x.gather(-1, index) + x).relu().masked_fill(~others, 0) ** call["p"]
+    return (losses if weight is None else losses * _of_classes(weight, index)).mean(-1).reshape(shape)
 
 
 @decomposition(BY_CLASS)
@@ -74,14 +74,14 @@ def negative_log_likelihood(call: Call) -> Any:
     classes = target.long().masked_fill(~counts, 0)
     weights = counts if weight is None else _of_classes(weight, classes).masked_fill(~counts, 0)
     if split_classes:
-        terms = -x.gather(dim, classes.unsqueeze(dim)).squeeze(dim).masked_fill(~counts, 0) * weights
+        losses = -x.gather(dim, classes.unsqueeze(dim)).squeeze(dim).masked_fill(~counts, 0) * weights
     elif split_weight:
-        terms = changed(call, weight=None, reduction=NONE) * weights
+        losses = call_with(call, weight=None, reduction=NONE) * weights
     else:
-        terms = changed(call, reduction=NONE)
+        losses = call_with(call, reduction=NONE)
     if reduction == NONE:
-        return terms.to(dtype)
-    total = _total(terms)
+        return losses.to(dtype)
+    total = _total(losses)
     if reduction == MEAN:
         count = weights.sum(dtype=total.dtype)
         # With every target ignored the loss is NaN, but its gradient is zero.

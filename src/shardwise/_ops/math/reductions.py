@@ -10,10 +10,10 @@ from shardwise._dispatch.call import Call
 from shardwise._dispatch.functional import plan_result
 from shardwise._dispatch.padding import never_empty
 from shardwise._dispatch.registry import Program, decomposition, lowering
-from shardwise._layout.arranging import after_reducing, one_row_each
+from shardwise._layout.arranging import after_reducing, one_range_each, one_row_each, with_split
 from shardwise._layout.sizes import guard_or_false
-from shardwise._ops.forms import along, dims_named, rule
-from shardwise._ops.pieces import accumulator, from_all_ranks, joined, own_piece, piece_to_read
+from shardwise._ops.pieces import accumulation_dtype, all_gather_results, own_piece, readonly_piece, wrap_result
+from shardwise._ops.rules import along, dims_named, rule
 from shardwise._tensor.local import from_local
 
 rule("sum", along("dim"), takes_empty=True, additive=True)
@@ -35,14 +35,14 @@ def sum_or_mean(call: Call) -> Program:
     add, read, wide = (
         torch.nansum if call.name == "nansum" else torch.sum,
         call["dtype"] or call.x.dtype,
-        accumulator(dtype),
+        accumulation_dtype(dtype),
     )
     output = plan_result(call, call.output.shape, None, wide, after_reducing(layout, dims, keepdim))
     # Averaging the ranks' means would overweight short pieces and give NaN for an empty one.
     count = _count(call, dims) if call.name == "mean" else None
 
     def program(x: Tensor, *_: Any, **__: Any) -> Any:
-        total = from_local(add(piece_to_read(x, layout).to(read), dims, keepdim, dtype=wide), *output)
+        total = from_local(add(readonly_piece(x, layout).to(read), dims, keepdim, dtype=wide), *output)
         return (total if count is None else total / count).to(dtype)
 
     return program
@@ -54,10 +54,10 @@ def count_nonzero(call: Call) -> Any:
 
 
 @decomposition("var std var_mean std_mean")
-def spread(call: Call) -> Any:
+def variance(call: Call) -> Any:
     """Two passes, because the difference of the mean square and the squared mean cancels."""
     (dims, keepdim), dtype = reduced_dims(call), call.result_dtype
-    x, correction = call.x.to(accumulator(call.x.dtype)), call.get("correction")
+    x, correction = call.x.to(accumulation_dtype(call.x.dtype)), call.get("correction")
     correction = int(call.get("unbiased", True)) if correction is None else correction
     mean = x.mean(dims, keepdim=True)
     centred, freedom = x - mean, torch.sym_max(_count(call, dims) - correction, 0)
@@ -80,9 +80,9 @@ def product(call: Call) -> Any:
             x = x.prod(dim, keepdim)
         return x
 
-    local = never_empty(own_piece(call.x, layout).to(dtype).to(accumulator(dtype)), layout, dims, 1)
-    total = multiply(from_all_ranks(call, multiply(local, True), one_row_each(layout, dims), dims), keepdim)
-    return joined(call, total.to(dtype), after_reducing(layout, dims, keepdim).reduced)
+    local = never_empty(own_piece(call.x, layout).to(dtype).to(accumulation_dtype(dtype)), layout, dims, 1)
+    total = multiply(all_gather_results(call, multiply(local, True), one_row_each(layout, dims), dims), keepdim)
+    return wrap_result(call, total.to(dtype), after_reducing(layout, dims, keepdim).reduced)
 
 
 @decomposition("linalg_vector_norm norm")
@@ -90,7 +90,7 @@ def norm(call: Call) -> Any:
     (dims, keepdim), dtype = reduced_dims(call), call.result_dtype
     order = call["ord"] if call.name == "linalg_vector_norm" else 2 if call["p"] is None else call["p"]
     x = call.x.to(call.get("dtype") or call.x.dtype)
-    x = x.to(accumulator(x.dtype))
+    x = x.to(accumulation_dtype(x.dtype))
     if guard_or_false(order == 0):
         return torch.linalg.vector_norm(x.unsqueeze(-1), 0, -1).sum(dims, keepdim).to(dtype)
     if guard_or_false(abs(order) == math.inf):
@@ -144,3 +144,26 @@ def cosine_similarity(call: Call) -> Any:
         return x / torch.where(norm < call["eps"], call["eps"] + (norm - norm.detach()), norm)
 
     return (unit(first) * unit(second)).sum(dim)
+
+
+rule("cumsum cumprod cummax cummin logcumsumexp", along("dim"))
+
+
+@decomposition("cumsum cumprod")
+def running_total(call: Call) -> Any:
+    """The local scan, combined with the totals of the ranks before this one."""
+    x, dtype, adds = call.x, call.result_dtype, call.name == "cumsum"
+    dim = call["dim"] % x.ndim
+    layout, split = one_range_each(call.layout.reduced, dim, x.shape[dim])
+    local = own_piece(x, layout).to(dtype).to(accumulation_dtype(dtype))
+
+    def total(t: Any) -> Any:
+        return t.sum(dim, True, dtype=t.dtype) if adds else t.prod(dim, True, dtype=t.dtype)
+
+    rows = with_split(layout, split._replace(sizes=(1,) * len(split.sizes)))
+    terms = layout.without(dim).summed_over(split.axes)
+    before = total(
+        all_gather_results(call, total(local), rows, [dim], terms).narrow(dim, 0, call.mesh.index(split.axes))
+    )
+    scanned = call.op(local, dim, dtype=local.dtype)
+    return wrap_result(call, (scanned + before if adds else scanned * before).to(dtype), layout)

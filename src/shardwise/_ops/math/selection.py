@@ -16,8 +16,8 @@ from shardwise._dispatch.registry import decomposition
 from shardwise._layout.arranging import after_reducing, also_over, axes_on, one_range_each, one_row_each
 from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.math.extremes import shared_among_ties
-from shardwise._ops.math.sample_sort import keys_of, values_of
-from shardwise._ops.pieces import changed, from_all_ranks, global_indices, joined, own_piece, shared_piece
+from shardwise._ops.math.sorting import from_sort_keys, to_sort_keys
+from shardwise._ops.pieces import all_gather_results, call_with, global_indices, own_piece, shared_piece, wrap_result
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on, redistributed
 
@@ -45,11 +45,11 @@ class _SortedRows:
         self.local = own_piece(x, self.layout)
         self.runs: list[Tensor] = []
         for part in [self.local] if with_indices or call.traced else self.local.tensor_split(_RUNS, -1):
-            keys, self.order = keys_of(part.detach()).contiguous().sort(stable=True)
+            keys, self.order = to_sort_keys(part.detach()).contiguous().sort(stable=True)
             self.runs.append(keys)
 
     def summed(self, local: Tensor) -> Tensor:
-        return own_piece(joined(self.call, local, self.rest.summed_over(self.axes)), self.rest)
+        return own_piece(wrap_result(self.call, local, self.rest.summed_over(self.axes)), self.rest)
 
     def count_below(self, keys: Tensor) -> Tensor:
         keys = keys.to(self.runs[0].dtype)
@@ -73,9 +73,9 @@ class _SortedRows:
             found = candidates.gather(-1, last).squeeze(-1) + (1 << shift) // 2
         found = found.to(keys.dtype)
         if not self.with_indices:
-            return values_of(found, self.local.dtype), None
+            return from_sort_keys(found, self.local.dtype), None
         first, stop = (torch.searchsorted(keys, found, right=right) for right in (False, True))
-        ties = from_all_ranks(
+        ties = all_gather_results(
             self.call, (stop - first).unsqueeze(-2), one_row_each(self.layout, [self.dim]), [self.dim]
         )
         earlier = ties[..., : self.call.mesh.index(self.axes), :].sum(-2)
@@ -115,10 +115,10 @@ def _reduced(call: Call, local: Tensor, dim: int | None) -> Tensor:
     x, count = call.x, local.shape[-1]
     keepdim, local = call.get("keepdim", False), local.movedim(-1, 0)
     if dim is None:
-        return joined(call, local.reshape(count, *[1] * (x.ndim * keepdim)), call.mesh.whole)
+        return wrap_result(call, local.reshape(count, *[1] * (x.ndim * keepdim)), call.mesh.whole)
     layout = after_reducing(call.layout, [dim % x.ndim], keepdim).reduced
     local = local.unsqueeze(dim % x.ndim + 1) if keepdim else local
-    return joined(call, local, layout.with_splits(split.at(split.dim + 1) for split in layout.splits))
+    return wrap_result(call, local, layout.with_splits(split.at(split.dim + 1) for split in layout.splits))
 
 
 def _kth(call: Call, x: Tensor, dim: int | None) -> tuple[_SortedRows, Tensor, Any]:
@@ -151,7 +151,7 @@ def kth_of_rows(call: Call) -> Any:
     if not _is_one_of_few_rows(call, dim):
         return NotImplemented
     if (moved := _with_whole_rows(call, dim)) is not None:
-        return changed(call, self=moved)
+        return call_with(call, self=moved)
     rows, values, index = _kth(call, call.x, dim)
     return tuple(_reduced(call, local, dim).squeeze(0).clone() for local in (values, rows.summed(index)))
 
@@ -162,7 +162,7 @@ def quantile(call: Call) -> Any:
     if call.traced or type(q) is ShardTensor or not _is_one_of_few_rows(call, dim):
         return NotImplemented
     if (moved := _with_whole_rows(call, dim)) is not None:
-        return changed(call, self=moved)
+        return call_with(call, self=moved)
     if not isinstance(q, Tensor):
         q = torch.full((), q, dtype=x.dtype, device=x.device)
     elif q.is_cpu and not ((q >= 0) & (q <= 1)).all():  # on a GPU torch does not check either

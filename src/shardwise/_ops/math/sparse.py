@@ -15,10 +15,10 @@ from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout import Layout
 from shardwise._layout.arranging import one_range_each, with_split
-from shardwise._ops.indexing.remembered import remembered
-from shardwise._ops.indexing.remote_rows import SplitTable, distributed_gather
-from shardwise._ops.indexing.tickets import routed
-from shardwise._ops.pieces import joined, own_piece, shared_piece
+from shardwise._ops.indexing.index_cache import cached_by_values, with_cached_routing
+from shardwise._ops.indexing.remote_rows import distributed_gather
+from shardwise._ops.indexing.routing import SplitTable
+from shardwise._ops.pieces import own_piece, shared_piece, wrap_result
 from shardwise._plan_seam import in_plan_returns
 from shardwise._torch.tensors import is_sparse_matrix, reads_gradient_at_entries, stored_indices, stored_values
 
@@ -72,7 +72,7 @@ def _own_block(matrix: Tensor, work: Layout, dim: int, start: int, count: int, n
     tracked = matrix.requires_grad and torch.is_grad_enabled()
     source = matrix.coalesce() if tracked and matrix.is_sparse else matrix
     key = "sparse block", matrix.layout, matrix.shape, source is matrix, dim, start, count, narrows
-    block = remembered(stored_indices(matrix), key, partial(_cut, source, dim, start, count, narrows), [matrix])
+    block = cached_by_values(stored_indices(matrix), key, partial(_cut, source, dim, start, count, narrows), [matrix])
     return block.of(source, shared_piece(stored_values(source), work.mesh.whole, work)), block.reads
 
 
@@ -112,11 +112,13 @@ def product(call: Call) -> Any:
         else:
             own = split if rows == total else split.recut(rows, 0, rows, max(total, 1))
             block, reads = _own_block(matrix, source, dim, own.start(mesh), own.size(mesh), True)
-            table = routed(SplitTable((total,), source.with_splits([split.at(0)]), False), reads, mesh.whole, reads)
+            table = with_cached_routing(
+                SplitTable((total,), source.with_splits([split.at(0)]), False), reads, mesh.whole, reads
+            )
             local = distributed_gather(local.movedim(dim, 0), table, tuple(reads.shape), reads).movedim(0, dim)
             result = with_split(source, own)
     shape = [rows if d == dim else n for d, n in enumerate(x.shape)]
     pieces = {sparse.name: block, dense.name: local}
     pieces |= {o.name: own_piece(o.tensor.expand(shape), result) for o in added}
     args, kwargs = call.map_operands(lambda operand: pieces[operand.name])
-    return joined(call, call.op(*args, **kwargs), result)
+    return wrap_result(call, call.op(*args, **kwargs), result)

@@ -1,6 +1,6 @@
 """A norm of a split tensor: forward and backward are each a local step, a sum over ranks, and another local step.
 
-`Formula` has the steps in ordinary ops, for graphs, second derivatives and empty pieces. `Kernels` has them for the
+`NormFormula` has the steps in ordinary ops, for graphs, second derivatives and empty pieces. `KernelSteps` has them for the
 rest of eager code.
 """
 
@@ -19,8 +19,8 @@ from shardwise._layout import Layout
 from shardwise._layout.arranging import axes_on
 from shardwise._layout.sizes import guard_or_false, sym_max
 from shardwise._ops.norm import cuda
-from shardwise._ops.norm.formula import Formula, InGraph
-from shardwise._ops.norm.kernels import Kernels
+from shardwise._ops.norm.formula import NormFormula, TracedSteps
+from shardwise._ops.norm.kernels import KernelSteps
 from shardwise._tensor.local import from_local, to_local
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.checkpoints import in_selective_checkpoint, len_torch_dispatch_stack, outside_checkpoints
@@ -28,7 +28,7 @@ from shardwise._torch.functions import make_apply
 
 
 class Norm:
-    """One norm on this rank's piece of `x` in `layout`. The other arguments are the fields of `Formula`.
+    """One norm on this rank's piece of `x` in `layout`. The other arguments are the fields of `NormFormula`.
 
     `may_gather` says that a kernel could update the running statistics, if there are any.
     """
@@ -48,7 +48,7 @@ class Norm:
     ) -> None:
         self.dims = [0] * (kind == "batch") + list(range(first, x.ndim))
         size = math.prod(x.shape[dim] for dim in self.dims) * width
-        self.formula = Formula(kind, first, eps, dtype, centred, size, width)
+        self.formula = NormFormula(kind, first, eps, dtype, centred, size, width)
         self.sums_twice = self.formula.sums_twice(x.dtype)
         self.shape, self.dtype, self.traced = layout.local_shape(x.shape), x.dtype, traced
         self.memory_format = torch.contiguous_format if traced or kind == "layer" else memory_format_of(x)
@@ -61,24 +61,26 @@ class Norm:
     def __call__(self, x: Tensor, weight: Any, bias: Any, running: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
         """The piece of the result. Then the means and the variances, unless a kernel has updated `running` already."""
         steps = self._steps.get(x.device) or self._steps.setdefault(x.device, self.steps_on(x.device))
-        updates = type(steps) is cuda.Gathered
+        updates = type(steps) is cuda.GatheringSteps
         y, moments = _normalize(x, weight, bias, self, steps, running if updates else ())
         return y, None if updates else moments
 
     def steps_on(self, device: torch.device) -> Any:
-        """An object with the steps that `Formula` describes, the quickest for this piece."""
+        """An object with the steps that `NormFormula` describes, the quickest for this piece."""
         formula, shape, memory_format, mesh = self.formula, self.shape, self.memory_format, self.partial.mesh
         if self.traced or 0 in shape:
-            return InGraph(*formula) if self.traced else formula
+            return TracedSteps(*formula) if self.traced else formula
         if formula.kind == "group" and shape[0] > 1:  # no view turns several channels-last samples into one
             memory_format = torch.contiguous_format
         args = formula, shape, self.dtype, memory_format
         if device.type not in cuda.DEVICE_TYPES:
-            return Kernels(*args)
+            return KernelSteps(*args)
         # What is sent depends on this choice, so it must not depend on this rank's piece.
-        if self.may_gather and cuda.Gathered.suits(formula, self.dtype, self.memory_format, mesh.count(self.axes)):
-            return cuda.Gathered(mesh, self.axes, *args)
-        return cuda.Cuda(*args)
+        if self.may_gather and cuda.GatheringSteps.suits(
+            formula, self.dtype, self.memory_format, mesh.count(self.axes)
+        ):
+            return cuda.GatheringSteps(mesh, self.axes, *args)
+        return cuda.CudaSteps(*args)
 
     def total(self, own: Tensor) -> Tensor:
         """The sum over ranks, outside autograd and perhaps in place."""
@@ -117,7 +119,7 @@ class _Normalize(torch.autograd.Function):
             with outside_checkpoints():  # the steps overwrite their kernels' results, so none of those can be kept
                 return _Normalize.forward(ctx, x, weight, bias, norm, steps, running)
         (own,) = steps.own_moments(operand := steps.operand(x))
-        totals = steps.gathered(own) if type(steps) is cuda.Gathered else norm.summed_moments(own, norm.total)
+        totals = steps.gathered(own) if type(steps) is cuda.GatheringSteps else norm.summed_moments(own, norm.total)
         y, *statistics = steps.normalized(operand, totals, weight, bias, *running)
         ctx.norm, ctx.steps = norm, steps
         ctx.save_for_backward(x, weight, *statistics)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from shardwise._comm.exchange import one_row_to_each
 from shardwise._layout import MeshInfo
-from shardwise._ops.norm.formula import Formula
-from shardwise._ops.norm.kernels import Kernels
+from shardwise._ops.norm.formula import NormFormula
+from shardwise._ops.norm.kernels import KernelSteps
 from shardwise._torch.device_cache import device_cache
 
 DEVICE_TYPES = {"cuda"}
@@ -16,7 +16,7 @@ GATHERING_RANKS = 16
 """Up to so many ranks gather their moments. That sends more than a sum does, but takes fewer kernels."""
 
 
-class Cuda(Kernels):
+class CudaSteps(KernelSteps):
     """The input's gradient takes one pass, and is rounded once."""
 
     def input_gradient(
@@ -33,11 +33,11 @@ class Cuda(Kernels):
         return [of_x.view(self.shape) if self.flattens else of_x]
 
 
-class Gathered(Cuda):
+class GatheringSteps(CudaSteps):
     """The ranks gather their moments, and one kernel does the work of the sum and updates the running statistics."""
 
     @staticmethod
-    def suits(formula: Formula, dtype: torch.dtype, memory_format: torch.memory_format, ranks: int) -> bool:
+    def suits(formula: NormFormula, dtype: torch.dtype, memory_format: torch.memory_format, ranks: int) -> bool:
         """That kernel counts in int32, and needs an `eps` to recover a variance of zero. No piece may be empty."""
         is_small = ranks <= GATHERING_RANKS and formula.kind != "layer" and formula.size < 1 << 30
         has_whole_groups = formula.width == 1 or memory_format is torch.contiguous_format

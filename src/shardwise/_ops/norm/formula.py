@@ -10,10 +10,10 @@ from torch import Tensor
 
 from shardwise._graph.multi_step_op import MultiStepOp, record_composite
 from shardwise._layout.sizes import guard_or_false, sym_max
-from shardwise._ops.pieces import accumulator
+from shardwise._ops.pieces import accumulation_dtype
 
 
-class Formula(NamedTuple):
+class NormFormula(NamedTuple):
     """What a norm computes. Instance norm is group norm with one channel in a group.
 
     A *group* is the elements that share their statistics. A *channel* is those of a group that share their weight, or
@@ -53,7 +53,7 @@ class Formula(NamedTuple):
 
         If the norm `sums_twice`, these are each channel's own mean and variance, of shape (2, parts, groups, width).
         """
-        x, dims = x.to(accumulator(x.dtype)), self._dims(x)
+        x, dims = x.to(accumulation_dtype(x.dtype)), self._dims(x)
         count = math.prod(x.shape[dim] for dim in dims)
         if self.centred and dims and guard_or_false(x.numel() > 0):
             variance, mean = torch.var_mean(x, dims, correction=0)
@@ -71,7 +71,7 @@ class Formula(NamedTuple):
         if self.sums_twice(dtype):
             return totals.clone()
         mean, power = totals.unbind()
-        return torch.stack([mean, (power - mean * mean).clamp(min=0)]).to(accumulator(dtype))
+        return torch.stack([mean, (power - mean * mean).clamp(min=0)]).to(accumulation_dtype(dtype))
 
     def normalized(self, x: Tensor, totals: Tensor, weight: Tensor | None, bias: Tensor | None) -> list[Tensor]:
         """The result, and then the statistics that backward needs."""
@@ -141,11 +141,11 @@ def _summed(x: Tensor, dims: list[int]) -> Tensor:
     return x.sum(dims, keepdim=True) if dims else x
 
 
-class InGraph(Formula):
+class TracedSteps(NormFormula):
     """The same steps as one node each, since tracing costs milliseconds for every node."""
 
     def _node(self, step: str, *tensors: Tensor | None) -> list[Tensor]:
-        call = Formula(*self)._replace(size=0, width=0), step, tuple(t is not None for t in tensors)
+        call = NormFormula(*self)._replace(size=0, width=0), step, tuple(t is not None for t in tensors)
         work = MultiStepOp(partial(_run, *call), partial(_results_like, *call))
         return record_composite("norm", work, [t for t in tensors if t is not None], [self.size, self.width])
 
@@ -156,18 +156,18 @@ class InGraph(Formula):
     layer_gradients: Any = partialmethod(_node, "layer_gradients")
 
 
-def _run(formula: Formula, step: str, present: tuple[bool, ...], tensors: list[Tensor], numbers: list[int]) -> Any:
-    given, formula = iter(tensors), formula._replace(size=numbers[0], width=numbers[1])
+def _run(formula: NormFormula, step: str, present: tuple[bool, ...], tensors: list[Tensor], sizes: list[int]) -> Any:
+    given, formula = iter(tensors), formula._replace(size=sizes[0], width=sizes[1])
     return getattr(formula, step)(*[next(given) if is_present else None for is_present in present])
 
 
-def _results_like(formula: Formula, step: str, _: Any, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+def _results_like(formula: NormFormula, step: str, _: Any, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     if step == "input_gradient":
         return [torch.empty_like(tensors[1])]
-    x, wide, channels = tensors[0], accumulator(tensors[0].dtype), formula.channels(tensors[0].shape)
-    groups = channels // sym_max(numbers[1], 1)
+    x, wide, channels = tensors[0], accumulation_dtype(tensors[0].dtype), formula.channels(tensors[0].shape)
+    groups = channels // sym_max(sizes[1], 1)
     if step == "own_moments":
-        shape = (2, 1, groups, numbers[1]) if formula.sums_twice(x.dtype) else (2, groups)
+        shape = (2, 1, groups, sizes[1]) if formula.sums_twice(x.dtype) else (2, groups)
         return [x.new_empty(shape, dtype=torch.float64)]
     if step == "normalized":
         return [torch.empty_like(x, dtype=formula.dtype), x.new_empty((2, groups), dtype=wide)]

@@ -1,4 +1,4 @@
-"""The local steps of a norm on batch norm's kernels, which every device has. `Formula` says what each computes.
+"""The local steps of a norm on batch norm's kernels, which every device has. `NormFormula` says what each computes.
 
 Those kernels take float32 statistics beside a piece in half precision, so the piece is never widened.
 """
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from shardwise._comm.async_tensor import waited
 from shardwise._layout import Shape
-from shardwise._ops.norm.formula import Formula
-from shardwise._ops.pieces import accumulator
+from shardwise._ops.norm.formula import NormFormula
+from shardwise._ops.pieces import accumulation_dtype
 from shardwise._torch.dispatcher import cpp_binding_of
 
 _BATCH_NORM_BACKWARD = cpp_binding_of(torch.ops.aten.native_batch_norm_backward.default)
@@ -21,16 +21,18 @@ VECTORISED_FROM = 64
 """On the CPU, rows of this length get their moments from group norm's kernel. It writes a result, but is vectorised."""
 
 
-class Kernels:
+class KernelSteps:
     """The steps for a piece of `shape` and `dtype` that is not empty. The statistics have a column for each channel.
 
     The kernels find the channels in dim 1. So unless this is batch norm, the piece is viewed as a single sample.
     """
 
-    def __init__(self, formula: Formula, shape: Shape, dtype: torch.dtype, memory_format: torch.memory_format) -> None:
+    def __init__(
+        self, formula: NormFormula, shape: Shape, dtype: torch.dtype, memory_format: torch.memory_format
+    ) -> None:
         self.formula, self.shape, self.memory_format = formula, shape, memory_format
         self.kind, self.width, self.eps = formula.kind, formula.width, formula.eps
-        self.dtype, self.wide = torch.promote_types(dtype, formula.dtype), accumulator(dtype)
+        self.dtype, self.wide = torch.promote_types(dtype, formula.dtype), accumulation_dtype(dtype)
         self.channels, self.sums_twice = formula.channels(shape), formula.sums_twice(dtype)
         self.groups = self.channels // self.width
         self.count = math.prod(shape) // self.groups

@@ -15,9 +15,9 @@ from shardwise._dispatch.registry import DimLabels, Program, lowering
 from shardwise._layout import Layout
 from shardwise._layout.arranging import one_range_each, with_split
 from shardwise._layout.sizes import guard_or_false, sym_max
-from shardwise._ops.forms import independent_except, on_cpu, rule
 from shardwise._ops.norm.algorithm import Norm
-from shardwise._ops.pieces import accumulator, partial_grad_layout, piece_to_read
+from shardwise._ops.pieces import accumulation_dtype, partial_grad_layout, readonly_piece
+from shardwise._ops.rules import independent_except, on_cpu, rule
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, to_local, whole
 from shardwise._torch.tracing import TRACED_TYPES
@@ -62,7 +62,7 @@ def _normalizer(
     def normalize(x: Tensor, weight: Any, bias: Any, *running: Any) -> tuple[Tensor, Tensor | None]:
         weight = weight if type(weight) in ready else to_local(weight, own, partial_grad)
         bias = bias if type(bias) in ready else to_local(bias, own, partial_grad)
-        y, moments = norm(piece_to_read(x, layout), weight, bias, running)
+        y, moments = norm(readonly_piece(x, layout), weight, bias, running)
         return from_local(y, *output), moments
 
     return normalize
@@ -71,7 +71,7 @@ def _normalizer(
 @lowering("layer_norm rms_norm")
 def layer_norm(call: Call) -> Program:
     dims, centred = _last_dims(call), call.op.overloadpacket is torch.ops.aten.layer_norm
-    eps = torch.finfo(accumulator(call.x.dtype)).eps if call["eps"] is None else call["eps"]
+    eps = torch.finfo(accumulation_dtype(call.x.dtype)).eps if call["eps"] is None else call["eps"]
     if call.x.is_complex():  # only the RMS norm takes these, and it squares them as they are
         call.validate()
 
@@ -107,7 +107,7 @@ def channel_norm(call: Call) -> Any:
             x, weight, bias, mean, var, False, 0.0, eps, False
         )
     states, momentum = [call["running_mean"], call["running_var"]], call["momentum"]
-    wide, is_local = accumulator(call.x.dtype), by_batch and not call.traced and not layout.on(1)
+    wide, is_local = accumulation_dtype(call.x.dtype), by_batch and not call.traced and not layout.on(1)
     at_once = is_local and all(type(state) is Tensor and state.dtype is wide for state in states)
     update = _updater(call, layout, by_batch, at_once)
     normalize = _normalizer(call, layout, "batch" if by_batch else "group", 2, eps, may_gather=at_once or not update)
@@ -128,7 +128,7 @@ def _updater(call: Call, layout: Layout, by_batch: bool, at_once: bool) -> Calla
     """
     shape, traced, momentum = call.x.shape, call.traced, call["momentum"]
     dims = [0] * by_batch + list(range(2, len(shape)))
-    size, rest, dtype = math.prod(shape[dim] for dim in dims), layout.without(*dims), accumulator(call.x.dtype)
+    size, rest, dtype = math.prod(shape[dim] for dim in dims), layout.without(*dims), accumulation_dtype(call.x.dtype)
     if (call["running_mean"] is None and call["running_var"] is None) or guard_or_false(size == 0):
         return None
     samples = 1 if by_batch else shape[0], shape[1]

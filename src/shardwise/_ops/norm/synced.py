@@ -19,7 +19,7 @@ from shardwise._dispatch.functional import plan_result
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout import MeshInfo
 from shardwise._ops.norm.algorithm import Norm
-from shardwise._ops.pieces import accumulator
+from shardwise._ops.pieces import accumulation_dtype
 from shardwise._refusal import refusal
 from shardwise._tensor.backward import function_inputs
 from shardwise._tensor.core import ShardTensor
@@ -43,7 +43,7 @@ class _OnPiece:
         return None if self.call[name] is None else piece(self.call[name], self.of_channels)
 
     def moments(self) -> Tensor:
-        return torch.stack([self.vector("mean"), self.vector("invstd").pow(-2)]).to(accumulator(self.x.dtype))
+        return torch.stack([self.vector("mean"), self.vector("invstd").pow(-2)]).to(accumulation_dtype(self.x.dtype))
 
     def operands(self) -> Any:
         grad = piece(self.call["grad_out"], self.layout)
@@ -96,7 +96,7 @@ def combined_statistics(call: Call) -> Any:
     for state, value in ((call["running_mean"], mean), (call["running_var"], variance * (total / (total - copies)))):
         if state is not None:
             state.data.lerp_(value.to(state.dtype), call["momentum"])
-    dtype = accumulator(call["mean"].dtype)
+    dtype = accumulation_dtype(call["mean"].dtype)
     return mean.to(dtype), (variance + eps).rsqrt().to(dtype)
 
 

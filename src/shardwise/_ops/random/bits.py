@@ -16,8 +16,8 @@ from torch import Tensor
 
 from shardwise._layout import Layout
 from shardwise._layout.held import factors_held
-from shardwise._ops.fusing import fused
-from shardwise._ops.pieces import accumulator
+from shardwise._ops.fusing import define_fused_op
+from shardwise._ops.pieces import accumulation_dtype
 from shardwise._torch.device_cache import device_cache
 from shardwise._torch.dispatcher import disable_current_modes
 
@@ -103,7 +103,9 @@ def _mask_of_words(key: Tensor, outer: Tensor, inner: Tensor, threshold: Tensor)
     return mixed((words[0] + outer.unsqueeze(1) + inner) * words[2], words) < threshold
 
 
-_fused_mask = fused("mask(Tensor key, Tensor outer, Tensor inner, Tensor threshold) -> Tensor", _mask_of_words)
+_fused_mask = define_fused_op(
+    "mask(Tensor key, Tensor outer, Tensor inner, Tensor threshold) -> Tensor", _mask_of_words
+)
 
 
 def _runs(shape: Sequence[int], layout: Layout) -> list[IndexRange]:
@@ -208,15 +210,15 @@ def _last_below(high: float, low: float, dtype: torch.dtype) -> float:
 
 
 def _uniform(z: Tensor, dtype: torch.dtype, low: float, high: float) -> Tensor:
-    return unit(z, accumulator(dtype)).mul_(high - low).add_(low).clamp_(max=_last_below(high, low, dtype))
+    return unit(z, accumulation_dtype(dtype)).mul_(high - low).add_(low).clamp_(max=_last_below(high, low, dtype))
 
 
 def _normal(z: Tensor, dtype: torch.dtype, mean: float, std: float) -> Tensor:
-    return centred(z, accumulator(dtype)).erfinv_().mul_(std * math.sqrt(2)).add_(mean)
+    return centred(z, accumulation_dtype(dtype)).erfinv_().mul_(std * math.sqrt(2)).add_(mean)
 
 
 def _cauchy(z: Tensor, dtype: torch.dtype, median: float, sigma: float) -> Tensor:
-    return centred(z, accumulator(dtype)).mul_(math.pi / 2).tan_().mul_(sigma).add_(median)
+    return centred(z, accumulation_dtype(dtype)).mul_(math.pi / 2).tan_().mul_(sigma).add_(median)
 
 
 def _integers(z: Tensor, dtype: torch.dtype, *bounds: int | None) -> Tensor:
@@ -236,7 +238,7 @@ FILLS: dict[str, Callable[..., Tensor]] = {
     "cauchy_": _cauchy,
     "random_": _integers,
     "log_normal_": lambda z, dtype, mean, std: _normal(z, dtype, mean, std).exp_(),
-    "exponential_": lambda z, dtype, rate: open_unit(z, accumulator(dtype)).log_().div_(-rate),
+    "exponential_": lambda z, dtype, rate: open_unit(z, accumulation_dtype(dtype)).log_().div_(-rate),
     "geometric_": lambda z, dtype, p: open_unit(z, torch.float64).log_().div_(math.log1p(-p)).ceil_(),
 }
 """Each of torch's in-place fills has a sampler here, which takes words, the dtype and the op's own arguments."""

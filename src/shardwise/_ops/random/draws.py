@@ -19,7 +19,7 @@ from shardwise._dispatch.registry import decomposition
 from shardwise._layout import Layout
 from shardwise._layout.sizes import guard_or_false, statically_known_true
 from shardwise._ops.fusing import is_worth_fusing
-from shardwise._ops.pieces import accumulator, joined, piece_to_read
+from shardwise._ops.pieces import accumulation_dtype, readonly_piece, wrap_result
 from shardwise._ops.random import bits
 from shardwise._ops.random.bits import FILLS
 from shardwise._ops.random.keys import is_exact, key_for
@@ -66,7 +66,7 @@ def _dry_run(call: Call, value: float = 1) -> None:
 def _on_any_rank(call: Call, faults: Tensor, layout: Layout) -> bool:
     """Tell whether any rank's piece has a fault. One number is all-reduced, so that all ranks raise."""
     with activity("validation"):
-        return bool(joined(call, faults.sum(), call.mesh.whole.summed_over(layout.split_axes)).item())
+        return bool(wrap_result(call, faults.sum(), call.mesh.whole.summed_over(layout.split_axes)).item())
 
 
 def _check_values(call: Call, x: Tensor, valid: Callable[[Tensor], Tensor]) -> None:
@@ -114,7 +114,7 @@ def fill(call: Call) -> Any:
         p = call["p"]
         torch.empty(p.shape, device="meta").expand(x.shape)  # raises unless `p` broadcasts
         _check_values(call, p, lambda p: (p >= 0) & (p <= 1))
-        local = _sampled(call, x.shape, layout, partial(bits.open_unit, dtype=accumulator(p.dtype)))
+        local = _sampled(call, x.shape, layout, partial(bits.open_unit, dtype=accumulation_dtype(p.dtype)))
         heads = _wrapped(call, local, x.shape, layout) < p
         return x.copy_(_with_zero_gradients(heads.to(x.dtype), p))
     name, dtype, shape = call.name, x.dtype.to_real(), tuple(x.shape)
@@ -183,8 +183,8 @@ def native_dropout(call: Call) -> tuple[Tensor, Tensor]:
     ):
         layout = call.layout.reduced
         kept = _mask(call, x.shape, layout, 1 - p)
-        y = (piece_to_read(x, layout) * kept).mul_(1 / (1 - p))
-        return joined(call, y, layout, x.stride()), joined(call, kept, layout, x.stride())
+        y = (readonly_piece(x, layout) * kept).mul_(1 / (1 - p))
+        return wrap_result(call, y, layout, x.stride()), wrap_result(call, kept, layout, x.stride())
     mask = torch.empty_like(x, dtype=torch.bool)
     if call["train"] is False:
         return x.clone(), mask.fill_(True)
@@ -258,7 +258,7 @@ def multinomial(call: Call) -> Any:
     if call["replacement"]:
         edges = weights.cumsum(-1).contiguous()
         points = _sampled(call, (*x.shape[:-1], count), layout, chances)
-        return joined(call, torch.searchsorted(edges, points * edges[..., -1:]), layout)
+        return wrap_result(call, torch.searchsorted(edges, points * edges[..., -1:]), layout)
     # A race of exponential clocks: the first to ring are a sample without replacement.
     clocks = _sampled(call, x.shape, layout, chances).log_().neg_()
-    return joined(call, (weights / clocks).topk(count).indices, layout)
+    return wrap_result(call, (weights / clocks).topk(count).indices, layout)

@@ -12,10 +12,10 @@ from shardwise._layout import Layout, Split
 from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import HaloSpec
 from shardwise._layout.sizes import ceil_div, guard_or_false, sym_max
-from shardwise._ops.forms import rule
-from shardwise._ops.pieces import accumulator, along_dim, joined, own_piece
+from shardwise._ops.pieces import accumulation_dtype, broadcast_along, own_piece, wrap_result
+from shardwise._ops.rules import rule
 from shardwise._ops.spatial.pooling import in_all_dims, pooled_dims, ravelled, unravelled
-from shardwise._ops.spatial.taps import picked, weighted
+from shardwise._ops.spatial.taps import gather_taps, weighted_sum
 from shardwise._ops.spatial.windows import Windows, cropped, splits_of
 from shardwise._tensor.local import layout_on
 
@@ -56,19 +56,19 @@ def average(call: Call) -> Any:
     if ones := [
         dim for dim in dims if guard_or_false(call.output.shape[dim] == 1) and not guard_or_false(x.shape[dim] == 1)
     ]:
-        x = x.mean(ones, keepdim=True, dtype=accumulator(dtype))
+        x = x.mean(ones, keepdim=True, dtype=accumulation_dtype(dtype))
         if len(ones) == len(dims):
             return x.to(dtype)
         y = call.op(x, *call.args[1:]).to(dtype)
         layout = layout_on(call.mesh, y)
-        return joined(call, own_piece(y, layout), layout, call.output.stride)
+        return wrap_result(call, own_piece(y, layout), layout, call.output.stride)
     layout = in_ranges(call.layout, x.shape, dims)
-    pooled, local = _whole_dims_pooled(call, layout, accumulator(dtype))
-    y = joined(call, cropped(local if pooled is None else pooled, layout), layout)
+    pooled, local = _whole_dims_pooled(call, layout, accumulation_dtype(dtype))
+    y = wrap_result(call, cropped(local if pooled is None else pooled, layout), layout)
     for _, split in splits_of(layout, dims):
         windows, read, index, real = _read(call, y, split)
         weights = real.to(y.dtype) / real.sum(1, keepdim=True)
-        y = windows.joined(call, weighted(read, split.dim, index, weights), call.output.stride)
+        y = windows.wrap_result(call, weighted_sum(read, split.dim, index, weights), call.output.stride)
     return y.to(dtype)
 
 
@@ -80,13 +80,13 @@ def maximum(call: Call) -> Any:
     layout = in_ranges(call.layout, x.shape, dims)
     pooled, local = _whole_dims_pooled(call, layout, call.result_dtype)
     if pooled is None:
-        places = [along_dim(torch.arange(local.shape[dim], device=x.device), dim, x.ndim) for dim in dims]
+        places = [broadcast_along(torch.arange(local.shape[dim], device=x.device), dim, x.ndim) for dim in dims]
     else:
         local, places = pooled[0], unravelled(pooled[1], [local.shape[dim] for dim in dims])
     for i, split in splits_of(layout, dims):
         places[i] = places[i] + split.start(mesh)
     index = ravelled(places, [x.shape[dim] for dim in dims]).expand(local.shape)
-    y, index = (joined(call, cropped(t, layout), layout) for t in (local, index))
+    y, index = (wrap_result(call, cropped(t, layout), layout) for t in (local, index))
     for _, split in splits_of(layout, dims):
         dim = split.dim
         if guard_or_false(call.output.shape[dim] == 1):
@@ -94,8 +94,8 @@ def maximum(call: Call) -> Any:
             continue
         (windows, values, rows, real), (_, indices, _, _) = _read(call, y, split), _read(call, index, split)
         real = real.view(*real.shape, *[1] * (x.ndim - 1 - dim))
-        found = _first_largest(picked(values, dim, rows), picked(indices, dim, rows), dim + 1, real)
-        y, index = (windows.joined(call, t, call.output.stride) for t in found)
+        found = _first_largest(gather_taps(values, dim, rows), gather_taps(indices, dim, rows), dim + 1, real)
+        y, index = (windows.wrap_result(call, t, call.output.stride) for t in found)
     return y, index
 
 

@@ -14,11 +14,11 @@ from shardwise._layout import Shape
 from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import Box, HaloSpec, Rows, sliding, sliding_reach, spreading
 from shardwise._layout.sizes import ceil_div, guard_or_false, sym_max
-from shardwise._ops.forms import on_cpu, rule
 from shardwise._ops.pieces import partial_grad_layout
-from shardwise._ops.spatial.room import take_room
-from shardwise._ops.spatial.slide import Local
-from shardwise._ops.spatial.stencil import Stencil, slider, slider_in_room
+from shardwise._ops.rules import on_cpu, rule
+from shardwise._ops.spatial.halo_buffer import take_halo_buffer
+from shardwise._ops.spatial.stencil import Stencil, plan_buffered_stencil, plan_stencil
+from shardwise._ops.spatial.stencil_autograd import LocalKernel
 from shardwise._ops.spatial.windows import Windows, per_dim, splits_of
 from shardwise._tensor.local import to_local
 from shardwise._torch.dispatcher import cpp_binding_of
@@ -26,7 +26,7 @@ from shardwise._torch.dispatcher import cpp_binding_of
 _CONVOLUTION_BACKWARD = cpp_binding_of(torch.ops.aten.convolution_backward.default)
 
 
-def convolution(call: Call) -> DimLabels:
+def convolution_labels(call: Call) -> DimLabels:
     x, weight, transposed = call.x, call["weight"], call["transposed"]
 
     def pointwise(dim: int) -> bool:
@@ -44,13 +44,13 @@ def convolution(call: Call) -> DimLabels:
 
 rule(
     "convolution",
-    convolution,
+    convolution_labels,
     channels_last=lambda call: call.x.dtype is not torch.float64 or (on_cpu(call) and call.x.ndim == 4),
 )
 
 
-class _Kernel(NamedTuple):
-    """The arguments of `convolution` after the tensors."""
+class _ConvKernel(NamedTuple):
+    """The arguments of `convolution_labels` after the tensors."""
 
     stride: list[int]
     padding: list[int]
@@ -79,32 +79,34 @@ def convolve(call: Call) -> Any:
         per_dim(call[name], len(space), [0] * len(space))
         for name in ("stride", "padding", "dilation", "output_padding")
     )
-    kernel, halo_specs = _Kernel(stride, padding, dilation, call["transposed"], extra, call["groups"]), []
+    kernel, halo_specs = _ConvKernel(stride, padding, dilation, call["transposed"], extra, call["groups"]), []
     spans = [(weight.shape[dim] - 1) * step + 1 for dim, step in zip(space, dilation, strict=True)]
     for i, split in splits_of(layout, space):
         make, span = (spreading, sym_max(spans[i], stride[i])) if kernel.transposed else (sliding, spans[i])
         halo_specs.append(make(split, shape[split.dim], span, stride[i], padding[i]))
     weight_bytes = 0 if call.traced else weight.numel() * dtype.itemsize
     if kernel.transposed:
-        local: Any = partial(_spread, kernel, spans, halo_specs, call.traced)
+        local: Any = partial(_local_transposed, kernel, spans, halo_specs, call.traced)
         stencil = Stencil(local, None, weight_bytes, local)
     else:
-        local = partial(_slid, kernel, spans)
+        local = partial(_local_convolution, kernel, spans)
         stencil = Stencil(local, list(map(sliding_reach, halo_specs)), weight_bytes, partial(local, trims=True))
 
     whole = call.mesh.whole
     warn = gather_warning_for(call, [(operand, whole) for operand in call.operands[1:]], to_align=True)
     windows, partial_grad = Windows(call, layout, halo_specs), partial_grad_layout(whole, layout)
-    slide, join = slider(call, windows, stencil, dtype), windows.joiner(call, dtype)
+    slide, join = plan_stencil(call, windows, stencil, dtype), windows.result_wrapper(call, dtype)
     follows_a_pad = not (call.traced or kernel.transposed or any(padding[spec.source.dim - 2] for spec in halo_specs))
-    room = slider_in_room(call, windows.halo, stencil, dtype) if follows_a_pad and layout == call.layout else None
+    room = (
+        plan_buffered_stencil(call, windows.halo, stencil, dtype) if follows_a_pad and layout == call.layout else None
+    )
     casts = any(o.tensor.dtype is not dtype for o in call.operands)
 
     def program(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Any:
         if warn:
             warn()
         weights = [to_local(t, whole, partial_grad) for t in ((weight,) if bias is None else (weight, bias))]
-        buffer = room and take_room(x, room[0], room[1])
+        buffer = room and take_halo_buffer(x, room[0], room[1])
         x, run = (windows.piece(x), slide) if buffer is None else (buffer, room[2])  # type: ignore[index]
         if casts:
             x, *weights = [t.to(dtype) for t in (x, *weights)]
@@ -113,7 +115,9 @@ def convolve(call: Call) -> Any:
     return program
 
 
-def _slid(kernel: _Kernel, spans: list[int], results: Box, rows: Box | None, trims: bool = False) -> Local:
+def _local_convolution(
+    kernel: _ConvKernel, spans: list[int], results: Box, rows: Box | None, trims: bool = False
+) -> LocalKernel:
     """Torch pads both ends alike, so the padding that one end needs may give extra results at the other.
 
     With `trims`, the taps of the weight that meet only padding are left out.
@@ -132,12 +136,12 @@ def _slid(kernel: _Kernel, spans: list[int], results: Box, rows: Box | None, tri
         least = max(front, travel + span - front - length, 0)
         pad = padding[dim - 2] = least + (front - least) % stride
         made.append(Rows(dim, wanted.start - (pad - front) // stride, (length + 2 * pad - span) // stride + 1))
-    return Local(kernel._replace(padding=padding), tuple(made), tuple(taps))
+    return LocalKernel(kernel._replace(padding=padding), tuple(made), tuple(taps))
 
 
-def _spread(
-    kernel: _Kernel, spans: list[int], halo_specs: list[HaloSpec], traced: bool, results: Box, rows: Box | None
-) -> Local | None:
+def _local_transposed(
+    kernel: _ConvKernel, spans: list[int], halo_specs: list[HaloSpec], traced: bool, results: Box, rows: Box | None
+) -> LocalKernel | None:
     """A transposed convolution's padding takes results off both ends, and its output padding puts some back."""
     padding, extra, made = list(kernel.padding), list(kernel.output_padding), []
     for wanted, (dim, start, length) in zip(results, rows or map(HaloSpec.read_by, halo_specs, results), strict=True):
@@ -152,4 +156,4 @@ def _spread(
             if padding[i] < 0:
                 return None
         made.append(Rows(dim, first + padding[i], count - 2 * padding[i] + extra[i]))
-    return Local(kernel._replace(padding=padding, output_padding=extra), tuple(made))
+    return LocalKernel(kernel._replace(padding=padding, output_padding=extra), tuple(made))

@@ -18,9 +18,10 @@ from shardwise._graph.multi_step_op import MultiStepOp, run_multi_step
 from shardwise._layout import Layout, StaticLayout, guessing
 from shardwise._layout.arranging import also_over, axes_on, in_ranges, longest
 from shardwise._layout.sizes import guard_or_false
-from shardwise._ops.indexing.picks import from_front, to_front
-from shardwise._ops.indexing.remote_rows import SplitTable, distributed_gather
-from shardwise._ops.pieces import accumulator, along_dim, joined, shared_piece
+from shardwise._ops.indexing.plan import from_front, to_front
+from shardwise._ops.indexing.remote_rows import distributed_gather
+from shardwise._ops.indexing.routing import SplitTable
+from shardwise._ops.pieces import accumulation_dtype, broadcast_along, shared_piece, wrap_result
 from shardwise._plan_seam import replaced_in_plan
 from shardwise._torch.functions import make_apply
 from shardwise._torch.higher_order import as_top_level_code
@@ -53,22 +54,24 @@ def grid_sample(call: Call) -> Any:
     points = result.with_splits(split.at(max(split.dim - 1, 0)) for split in result.off(1))
 
     dtype = call.result_dtype
-    pieces = [shared_piece(t, layout, result).to(accumulator(dtype)) for t, layout in ((x, source), (grid, points))]
-    job = _Job(source.static, call["interpolation_mode"], call["padding_mode"], call["align_corners"])
-    numbers = [*x.shape, *source.flat_sizes]
-    local = _in_graph(job, numbers, *pieces) if call.traced else job.sample(pieces[0], pieces[1], numbers)
-    return joined(call, local.to(dtype), result)
+    pieces = [
+        shared_piece(t, layout, result).to(accumulation_dtype(dtype)) for t, layout in ((x, source), (grid, points))
+    ]
+    sampler = _Sampler(source.static, call["interpolation_mode"], call["padding_mode"], call["align_corners"])
+    sizes = [*x.shape, *source.flat_sizes]
+    local = _traced_sample(sampler, sizes, *pieces) if call.traced else sampler.sample(pieces[0], pieces[1], sizes)
+    return wrap_result(call, local.to(dtype), result)
 
 
-class _Job(NamedTuple):
+class _Sampler(NamedTuple):
     source: StaticLayout
     mode: int
     padding: int
     corners: bool
 
-    def sample(self, piece: Tensor, grid: Tensor, numbers: Sequence[int]) -> Tensor:
+    def sample(self, piece: Tensor, grid: Tensor, sizes: Sequence[int]) -> Tensor:
         """Differentiable. The numbers are the input's shape, and those of its layout."""
-        rest = iter(numbers)
+        rest = iter(sizes)
         shape = tuple(islice(rest, piece.ndim))
         layout = self.source.unflatten(MESHES[self.source.mesh], rest)
         dims, coordinates = [dim for dim in layout.split_dims if dim > 1], list(grid.unbind(-1))
@@ -84,7 +87,8 @@ class _Job(NamedTuple):
             False,
         )
         indices = [
-            along_dim(torch.arange(r.start, r.stop, device=piece.device), i, len(dims)) for i, r in enumerate(rows)
+            broadcast_along(torch.arange(r.start, r.stop, device=piece.device), i, len(dims))
+            for i, r in enumerate(rows)
         ]
         indices = [index[(None,) * (len(dims) - index.ndim)] for index in indices]
         box = from_front(distributed_gather(to_front(piece, dims), table, tuple(map(len, rows)), *indices), dims)
@@ -131,30 +135,32 @@ class _Job(NamedTuple):
                 at = at if self.padding == ZEROS else torch.where(on_edge, at.detach(), at)
         return at * (2 / (len(rows) - 1)) - 1 if self.corners else (2 * at + 1) / len(rows) - 1
 
-    def forward(self, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
-        return [self.forward_shapes(tensors, numbers)[0].copy_(self.sample(tensors[0], tensors[1], numbers))]
+    def forward(self, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+        return [self.forward_shapes(tensors, sizes)[0].copy_(self.sample(tensors[0], tensors[1], sizes))]
 
-    def forward_shapes(self, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+    def forward_shapes(self, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         return [tensors[0].new_empty(*tensors[0].shape[:2], *tensors[1].shape[1:-1])]
 
-    def backward(self, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+    def backward(self, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         with as_top_level_code(), torch.enable_grad():
             piece, grid = (x.detach().requires_grad_() for x in tensors[:2])
-            found = torch.autograd.grad(self.sample(piece, grid, numbers), (piece, grid), tensors[2])
-        return [blank.copy_(x) for blank, x in zip(self.backward_shapes(tensors, numbers), found, strict=True)]
+            found = torch.autograd.grad(self.sample(piece, grid, sizes), (piece, grid), tensors[2])
+        return [out.copy_(x) for out, x in zip(self.backward_shapes(tensors, sizes), found, strict=True)]
 
-    def backward_shapes(self, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+    def backward_shapes(self, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         return [x.new_empty(x.shape) for x in tensors[:2]]
 
 
-class _InGraph(Function):
+class _TracedSample(Function):
     """The box's size depends on the grid's values, so a graph cannot keep it. Backward fetches it again."""
 
     @staticmethod
-    def forward(ctx: Any, job: _Job, numbers: list[int], piece: Tensor, grid: Tensor) -> Tensor:
-        ctx.job, ctx.numbers = job, numbers
+    def forward(ctx: Any, sampler: _Sampler, sizes: list[int], piece: Tensor, grid: Tensor) -> Tensor:
+        ctx.job, ctx.numbers = sampler, sizes
         ctx.save_for_backward(piece, grid)
-        return run_multi_step("grid_sample", MultiStepOp(job.forward, job.forward_shapes), [piece, grid], numbers)[0]
+        return run_multi_step(
+            "grid_sample", MultiStepOp(sampler.forward, sampler.forward_shapes), [piece, grid], sizes
+        )[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -162,7 +168,7 @@ class _InGraph(Function):
         return None, None, *run_multi_step("grid_sample backward", multi_step, [*ctx.saved_tensors, grad], ctx.numbers)
 
 
-_in_graph = make_apply(_InGraph)
+_traced_sample = make_apply(_TracedSample)
 
 
 @replaced_in_plan

@@ -15,9 +15,9 @@ from shardwise._layout.cuts import padded
 from shardwise._layout.guessing import is_large
 from shardwise._layout.halo import HaloSpec, Rows
 from shardwise._layout.sizes import dense_strides, guard_or_false, sym_max
-from shardwise._ops.forms import independent_except, on_cpu, rule
-from shardwise._ops.pieces import joined, own_piece, piece_to_read
-from shardwise._ops.spatial.room import room_at_cuts, with_room
+from shardwise._ops.pieces import own_piece, readonly_piece, wrap_result
+from shardwise._ops.rules import independent_except, on_cpu, rule
+from shardwise._ops.spatial.halo_buffer import from_halo_buffer, rows_to_reserve
 from shardwise._ops.spatial.windows import Windows, splits_of
 from shardwise._tensor.local import from_local
 from shardwise._tensor.spec import order_of
@@ -68,7 +68,7 @@ def pad_before_a_convolution(call: Call) -> Any:
     would read there, as room for its halo.
     """
     margins, layout, mesh, shape = _margins(call), call.layout, call.mesh, call.output.shape
-    room = None if call.traced else room_at_cuts(call.x.shape, call.x.dtype, layout, margins)
+    room = None if call.traced else rows_to_reserve(call.x.shape, call.x.dtype, layout, margins)
     if room is None:
         return NotImplemented
     dim, front, back = room
@@ -80,8 +80,8 @@ def pad_before_a_convolution(call: Call) -> Any:
     repeats = call.name != "constant_pad_nd"
 
     def program(x: Tensor, pad: list[int], *value: Any, **named: Any) -> Any:
-        local = op(piece_to_read(x, layout), sides, *value, **named)
-        return with_room(local, output.spec, own, repeats) if front or back else from_local(local, *output)
+        local = op(readonly_piece(x, layout), sides, *value, **named)
+        return from_halo_buffer(local, output.spec, own, repeats) if front or back else from_local(local, *output)
 
     return program
 
@@ -118,7 +118,7 @@ def pad_with_constant(call: Call) -> Any:
             result = with_split(result, split._replace(sizes=sizes))
             margins[dim] = (before if here == 0 else 0, after if here == len(sizes) - 1 else 0)
     local = call.op(own_piece(x, layout), _pad_list(call, margins), call["value"])
-    return joined(call, local, result, call.output.stride)
+    return wrap_result(call, local, result, call.output.stride)
 
 
 @decomposition(f"_pad_circular {EDGE_PADS}")
@@ -140,4 +140,4 @@ def pad_with_own_rows(call: Call) -> Any:
             halo_specs.append(HaloSpec(source, result, -before, -before, edge=edge))
         halo, margins = Halo(call.mesh, halo_specs, halo.shape), {}
     local = exchange_halo(windows.piece(call.x), halo, None).to(call.result_dtype)
-    return windows.joined(call, call.op(local, _pad_list(call, margins)) if margins else local, call.output.stride)
+    return windows.wrap_result(call, call.op(local, _pad_list(call, margins)) if margins else local, call.output.stride)

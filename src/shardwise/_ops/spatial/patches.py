@@ -13,8 +13,8 @@ from shardwise._dispatch.registry import ViewPlan, decomposition, lowering
 from shardwise._layout.arranging import in_ranges, with_split
 from shardwise._layout.halo import sliding, spreading
 from shardwise._layout.sizes import guard_or_false, sym_max
-from shardwise._ops.forms import rule
-from shardwise._ops.spatial.windows import Windows, cropped, overlaid, per_dim, splits_of
+from shardwise._ops.rules import rule
+from shardwise._ops.spatial.windows import Windows, cropped, overlap_add, per_dim, splits_of
 from shardwise._tensor.local import layout_on
 
 aten = torch.ops.aten
@@ -33,7 +33,7 @@ def shuffle(call: Call) -> Any:
     layout = in_ranges(call.layout, x.shape, dims, whole=[x.ndim - 3])
     halo_spec = spreading if call.op is aten.pixel_shuffle.default else sliding
     windows = Windows(call, layout, [halo_spec(s, shape[s.dim], factor, factor, 0) for _, s in splits_of(layout, dims)])
-    return windows.joined(call, call.op(windows.read(windows.piece(x)), factor), call.output.stride)
+    return windows.wrap_result(call, call.op(windows.read(windows.piece(x)), factor), call.output.stride)
 
 
 class _Patches(NamedTuple):
@@ -69,7 +69,7 @@ def to_columns(call: Call) -> Any:
         sym_max(windows.result.on(dim)[0].size(call.mesh), 1) if layout.on(dim) else found.total
         for dim, found in zip(dims, geometry, strict=True)
     ]
-    return windows.joined(call, columns.unflatten(-1, counts)).flatten(-2)
+    return windows.wrap_result(call, columns.unflatten(-1, counts)).flatten(-2)
 
 
 @decomposition("col2im")
@@ -86,7 +86,7 @@ def from_columns(call: Call) -> Any:
     def add_up(local: Tensor, size: Any) -> Tensor:
         return call.op(local.flatten(-2), size[-2:], call["kernel_size"], call["dilation"], padding, call["stride"])
 
-    return overlaid(call, x, layout, shape, {s.dim: geometry[i][1:] for i, s in splits_of(layout, dims)}, add_up)
+    return overlap_add(call, x, layout, shape, {s.dim: geometry[i][1:] for i, s in splits_of(layout, dims)}, add_up)
 
 
 @lowering("unfold")
@@ -126,4 +126,4 @@ def add_windows(call: Call) -> Any:
         return NotImplemented
     dim = call["dim"] % len(shape)
     layout = in_ranges(call.layout, x.shape, [dim], whole=[x.ndim - 1])
-    return overlaid(call, x, layout, shape, {dim: (size, step, 0)}, lambda g, n: call.op(g, n, dim, size, step))
+    return overlap_add(call, x, layout, shape, {dim: (size, step, 0)}, lambda g, n: call.op(g, n, dim, size, step))

@@ -15,10 +15,10 @@ from shardwise._layout import MeshInfo, Shape
 from shardwise._layout.arranging import axes_on, in_ranges
 from shardwise._layout.halo import Box, HaloSpec, Rows, sliding, sliding_reach
 from shardwise._layout.sizes import ceil_div, equal, guard_or_false
-from shardwise._ops.forms import rule
-from shardwise._ops.pieces import accumulator, along_dim, joined
-from shardwise._ops.spatial.slide import Local
-from shardwise._ops.spatial.stencil import Stencil, slider
+from shardwise._ops.pieces import accumulation_dtype, broadcast_along, wrap_result
+from shardwise._ops.rules import rule
+from shardwise._ops.spatial.stencil import Stencil, plan_stencil
+from shardwise._ops.spatial.stencil_autograd import LocalKernel
 from shardwise._ops.spatial.windows import Windows, per_dim, splits_of
 from shardwise._torch.tracing import is_traced
 
@@ -40,7 +40,7 @@ def pooled_dims(call: Call) -> range:
     return range(call.x.ndim - int(next(filter(str.isdigit, call.op.name()))), call.x.ndim)
 
 
-class _Kernel(NamedTuple):
+class _PoolKernel(NamedTuple):
     """Torch's pooling op and its backward, which work in `dtype` on an input of the dtype `source`."""
 
     ops: tuple[Any, Any]
@@ -83,11 +83,11 @@ class _Pooling:
             self.halo_specs.append(halo_spec._replace(edge=edge, period=self.dilation[i]))
         self.windows = Windows(call, layout, self.halo_specs, fill)
 
-    def slider(self, dtype: torch.dtype, joins: bool = False) -> Callable[[Tensor], Any]:
+    def plan(self, dtype: torch.dtype, joins: bool = False) -> Callable[[Tensor], Any]:
         """With `joins`, the kernel must see every window whole."""
         call = self.call
 
-        def local(results: Box, rows: Box | None) -> Local | None:
+        def local(results: Box, rows: Box | None) -> LocalKernel | None:
             padding, made = list(self.padding), []
             for wanted in results:
                 padding[self.dims.index(wanted.dim)] = 0
@@ -101,14 +101,14 @@ class _Pooling:
                 if joins or not 0 <= pad <= self.kernel[i] // 2 or count < wanted.length or length < spec.span(0, 1):
                     return None
                 made.append(Rows(dim, wanted.start, count))
-            return Local(self._kernel(padding, dtype), tuple(made))
+            return LocalKernel(self._kernel(padding, dtype), tuple(made))
 
         reaches = [sliding_reach(halo_spec, call["ceil_mode"]) for halo_spec in self.halo_specs]
-        return slider(
+        return plan_stencil(
             call, self.windows, Stencil(local, reaches, gives_indices=not call.returns_one_tensor), call.x.dtype
         )
 
-    def _kernel(self, padding: list[int], dtype: torch.dtype) -> _Kernel:
+    def _kernel(self, padding: list[int], dtype: torch.dtype) -> _PoolKernel:
         call, lift = self.call, [1] * (len(self.dims) == 1)
         options: list[Any] = [lift + self.kernel, lift + self.stride, [0] * len(lift) + padding]
         if "max" in self.family:
@@ -117,7 +117,7 @@ class _Pooling:
             options += [call["ceil_mode"], call["count_include_pad"], call.get("divisor_override")]
         name = self.family.format(len(options[0]))
         ops = getattr(torch.ops.aten, name).default, getattr(torch.ops.aten, f"{name}_backward")
-        return _Kernel(ops, options, bool(lift), call.x.dtype, dtype)
+        return _PoolKernel(ops, options, bool(lift), call.x.dtype, dtype)
 
 
 @lowering(in_all_dims(_AVERAGES))
@@ -127,8 +127,11 @@ def average(call: Call) -> Any:
     pooling, counts_pad, mesh = _Pooling(call, _AVERAGES, 0, "constant"), call["count_include_pad"], call.mesh
     short = [r for r in pooling.halo_specs if call["ceil_mode"] or not (counts_pad or guard_or_false(r.before == 0))]
     short, result_dtype = [] if call.get("divisor_override") else short, call.result_dtype
-    dtype, join = accumulator(result_dtype) if short else result_dtype, pooling.windows.joiner(call, result_dtype)
-    piece, pool = pooling.windows.piece, pooling.slider(dtype, bool(short))
+    dtype, join = (
+        accumulation_dtype(result_dtype) if short else result_dtype,
+        pooling.windows.result_wrapper(call, result_dtype),
+    )
+    piece, pool = pooling.windows.piece, pooling.plan(dtype, bool(short))
 
     def program(x: Tensor, *_: Any) -> Any:
         y = pool(piece(x))
@@ -136,7 +139,7 @@ def average(call: Call) -> Any:
             span, margin, dim = halo_spec.span(0, 1), -halo_spec.before if counts_pad else 0, halo_spec.source.dim
             first = halo_spec.first(torch.arange(y.shape[dim], device=y.device) + halo_spec.result.start(mesh))  # type: ignore[arg-type]
             rows = (first + span).clamp(max=halo_spec.source.total + margin) - first.clamp(min=-margin)  # type: ignore[attr-defined]
-            y = y * along_dim(span / rows.clamp(min=1).to(dtype), dim, y.ndim)
+            y = y * broadcast_along(span / rows.clamp(min=1).to(dtype), dim, y.ndim)
         return join(y.to(result_dtype))
 
     return program
@@ -149,11 +152,14 @@ def maximum(call: Call) -> Any:
         return NotImplemented
     dtype, dims, mesh = call.result_dtype, pooled_dims(call), call.mesh
     pooling = _Pooling(call, "max_pool{0}d_with_indices", neutral_element(call.x.dtype, "max"), "replicate")
-    windows, pool = pooling.windows, pooling.slider(dtype)
-    halo, join = windows.halo, windows.joiner(call, dtype)
+    windows, pool = pooling.windows, pooling.plan(dtype)
+    halo, join = windows.halo, windows.result_wrapper(call, dtype)
     if call.returns_one_tensor:
         return lambda x, *_: join(pool(windows.piece(x)))
-    halo_specs, join_indices = {spec.source.dim: spec for spec in halo.halo_specs}, windows.joiner(call, torch.int64)
+    halo_specs, join_indices = (
+        {spec.source.dim: spec for spec in halo.halo_specs},
+        windows.result_wrapper(call, torch.int64),
+    )
 
     def with_indices(x: Tensor, *_: Any) -> Any:
         y, index = pool(windows.piece(x))
@@ -192,5 +198,5 @@ def unpool(call: Call) -> Any:
     shape = (*x.shape[:first], *size)
     layout = in_ranges(call.layout, x.shape, range(x.ndim))
     layout = layout.with_splits(s.recut(shape[s.dim], 0, shape[s.dim], s.total) for s in layout.splits)
-    zeros = joined(call, torch.zeros(layout.local_shape(shape), dtype=x.dtype, device=x.device), layout)
+    zeros = wrap_result(call, torch.zeros(layout.local_shape(shape), dtype=x.dtype, device=x.device), layout)
     return zeros.flatten(first).scatter(first, indices.flatten(first), x.flatten(first)).view(shape)

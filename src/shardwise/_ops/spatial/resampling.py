@@ -14,12 +14,12 @@ from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._layout.arranging import in_ranges
 from shardwise._layout.halo import Box, HaloSpec, Rows
 from shardwise._layout.sizes import ceil_div, guard_or_false, sym_max
-from shardwise._ops.forms import independent_except, rule
 from shardwise._ops.fusing import is_worth_fusing
-from shardwise._ops.pieces import accumulator, own_piece
-from shardwise._ops.spatial.slide import Local
-from shardwise._ops.spatial.stencil import Stencil, slider
-from shardwise._ops.spatial.taps import Taps, fused_taps, picked
+from shardwise._ops.pieces import accumulation_dtype, own_piece
+from shardwise._ops.rules import independent_except, rule
+from shardwise._ops.spatial.stencil import Stencil, plan_stencil
+from shardwise._ops.spatial.stencil_autograd import LocalKernel
+from shardwise._ops.spatial.taps import Taps, fused_taps, gather_taps
 from shardwise._ops.spatial.windows import Windows, cropped, splits_of
 from shardwise._torch.device_cache import device_cache
 from shardwise._torch.tracing import is_traced
@@ -90,7 +90,7 @@ def resample(call: Call) -> Any:
     return (_fused if fuses else _by_taps)(call, kind, layout)
 
 
-class _Kernel(NamedTuple):
+class _ResizeKernel(NamedTuple):
     """Resizing to `sizes`, of an input of the dtype `source`."""
 
     kind: _Filter
@@ -111,16 +111,16 @@ def _enlarge(call: Call, kind: _Filter, layout: Layout, factors: list[Any]) -> P
     for (_, split), n, radius in zip(splits_of(layout, range(2, call.x.ndim)), factors, radii, strict=True):
         halo_specs.append(HaloSpec(split, split.scaled(n), -radius * n, radius * n + n - 1, 1, n, "replicate"))
 
-    def local(results: Box, rows: Box | None) -> Local:
+    def local(results: Box, rows: Box | None) -> LocalKernel:
         sizes, made = list(call.output.shape), []
         for (dim, start, length), n in zip(rows or map(HaloSpec.read_by, halo_specs, results), factors, strict=True):
             sizes[dim] = length * n
             made.append(Rows(dim, start * n, length * n))
-        return Local(_Kernel(kind, sizes[2:], call.x.dtype), tuple(made))
+        return LocalKernel(_ResizeKernel(kind, sizes[2:], call.x.dtype), tuple(made))
 
     windows = Windows(call, layout, halo_specs)
     stencil = Stencil(local, [(radius, radius) for radius in radii], keeps_input=False)
-    enlarge, join = slider(call, windows, stencil, call.x.dtype), windows.joiner(call, call.result_dtype)
+    enlarge, join = plan_stencil(call, windows, stencil, call.x.dtype), windows.result_wrapper(call, call.result_dtype)
     return lambda x, *_: join(enlarge(windows.piece(x)))
 
 
@@ -131,18 +131,18 @@ def _by_taps(call: Call, kind: _Filter, layout: Layout) -> Program:
     resized = [n if dim < 2 or layout.on(dim) else shape[dim] for dim, n in enumerate(call.x.shape)]
     windows = Windows(call, layout, halo_specs, piece=layout.local_shape(resized))
     scales = [None if layout.on(dim) else scale for dim, scale in zip(dims, kind.scales, strict=True)]
-    all_taps, join = _taps(call, kind, halo_specs, windows.halo.extended), windows.joiner(call, dtype)
+    all_taps, join = _taps(call, kind, halo_specs, windows.halo.extended), windows.result_wrapper(call, dtype)
 
     def program(x: Tensor, *_: Any) -> Any:
         y = never_empty(own_piece(x, layout), layout, layout.split_dims, 0)
-        y = y.to(accumulator(x.dtype)) if kind.radius else y
+        y = y.to(accumulation_dtype(x.dtype)) if kind.radius else y
         if len(halo_specs) < len(dims):
             if kind.antialias and layout.on(dims[-1]):  # torch's CPU kernel is wrong for a single column
                 y = with_extra_row(y, dims[-1], 0)
             y = kind(y, [(y.shape if layout.on(dim) else shape)[dim] for dim in dims], scales)
         y = windows.read(windows.padded(cropped(y, layout)))
         for taps in all_taps():
-            y = taps(y) if kind.radius else picked(y, taps.dim, taps.index).squeeze(taps.dim + 1)
+            y = taps(y) if kind.radius else gather_taps(y, taps.dim, taps.index).squeeze(taps.dim + 1)
         return join(y.to(dtype))
 
     return program
@@ -154,7 +154,7 @@ def _fused(call: Call, kind: _Filter, layout: Layout) -> Program:
     splits = [layout.plain_split(dim) or Split(dim, (), (call.x.shape[dim],)) for dim in range(2, len(shape))]
     halo_specs = [_halo_spec(kind, split, shape[split.dim]) for split in splits]
     windows = Windows(call, layout, [halo_spec for halo_spec in halo_specs if halo_spec.source.axes])
-    all_taps, join = _taps(call, kind, halo_specs, windows.halo.extended), windows.joiner(call, dtype)
+    all_taps, join = _taps(call, kind, halo_specs, windows.halo.extended), windows.result_wrapper(call, dtype)
     return lambda x, *_: join(fused_taps(windows.read(windows.piece(x)), all_taps(), dtype))
 
 
@@ -174,7 +174,7 @@ def _halo_spec(kind: _Filter, split: Split, count: int) -> HaloSpec:
 def _taps(call: Call, kind: _Filter, halo_specs: list[HaloSpec], read: Shape) -> Callable[[], list[Taps]]:
     """A function that gives the taps into a tensor of shape `read`, which eager code computes once."""
     mesh, device = call.mesh, call.x.device
-    dtype = accumulator(call.x.dtype) if call.x.is_floating_point() else torch.float32
+    dtype = accumulation_dtype(call.x.dtype) if call.x.is_floating_point() else torch.float32
 
     def along(halo_spec: HaloSpec) -> Taps:
         dim, (index, weights) = halo_spec.source.dim, _rows_and_weights(kind, halo_spec, mesh, dtype, device)
@@ -184,11 +184,11 @@ def _taps(call: Call, kind: _Filter, halo_specs: list[HaloSpec], read: Shape) ->
     def make() -> list[Taps]:
         return [along(halo_spec) for halo_spec in halo_specs]
 
-    return make if call.traced else partial(_kept, make, device)
+    return make if call.traced else partial(_cached_taps, make, device)
 
 
 @device_cache(maxsize=1024)
-def _kept(make: Callable[[], list[Taps]], device: torch.device) -> list[Taps]:
+def _cached_taps(make: Callable[[], list[Taps]], device: torch.device) -> list[Taps]:
     return make()
 
 

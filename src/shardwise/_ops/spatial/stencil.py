@@ -13,7 +13,15 @@ from shardwise._collectives.margins import Margins
 from shardwise._dispatch.call import Call
 from shardwise._layout.halo import Box, Rows
 from shardwise._layout.sizes import guard_or_false, statically_known_true
-from shardwise._ops.spatial.slide import Edges, InRoom, Local, SlidePlan, Step, Strip, slide
+from shardwise._ops.spatial.stencil_autograd import (
+    BufferedHalo,
+    CroppedKernel,
+    EdgeStrip,
+    LocalKernel,
+    StencilPlan,
+    StripPlan,
+    run_stencil,
+)
 from shardwise._ops.spatial.windows import Windows
 
 COPY_BYTES = 1 << 20
@@ -25,9 +33,9 @@ WEIGHT_COPIES = 3
 
 
 class Stencil(NamedTuple):
-    """What a family of ops tells `slider` about itself. Rows are numbered as in the whole tensors."""
+    """What a family of ops tells `plan_stencil` about itself. Rows are numbered as in the whole tensors."""
 
-    local: Callable[[Box, Box | None], Local | None]
+    local: Callable[[Box, Box | None], LocalKernel | None]
     """From results and rows of the input, to the kernel that gives those results if all other rows are padding.
 
     It may answer None, unless the rows are None too. That stands for exactly the rows that the results read.
@@ -35,7 +43,7 @@ class Stencil(NamedTuple):
     reaches: Sequence[tuple[int, int]] | None
     """What `Margins` needs to know, if the op can tell."""
     weight_bytes: int = 0
-    on_halo: Callable[[Box, Box], Local] | None = None
+    on_halo: Callable[[Box, Box], LocalKernel] | None = None
     """For a convolution, `local` for a part of the halo alone. Its gradients are added to those of the piece."""
     keeps_input: bool = True
     """Whether torch's own autograd node saves the input."""
@@ -43,13 +51,13 @@ class Stencil(NamedTuple):
     """Whether the caller wants the indices of a maximum. Those count the rows of the piece joined with its halo."""
 
 
-def slider(call: Call, windows: Windows, stencil: Stencil, dtype: torch.dtype) -> Callable[..., Any]:
+def plan_stencil(call: Call, windows: Windows, stencil: Stencil, dtype: torch.dtype) -> Callable[..., Any]:
     """A function from a piece of `dtype`, and any weights, to this rank's result, or to that and its indices."""
     halo, results = windows.halo, windows.halo.results
-    joined = Step.of(stencil.local(results, None), results, halo.extended)
+    joined = CroppedKernel.of(stencil.local(results, None), results, halo.extended)
     traits = bool(stencil.on_halo), stencil.keeps_input, stencil.gives_indices
 
-    def by_autograd(step: Step, read: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
+    def by_autograd(step: CroppedKernel, read: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
         wanted = slice(None) if stencil.gives_indices else 0
         return lambda x, *weights: step.forward(read(x), *weights)[wanted]
 
@@ -57,7 +65,7 @@ def slider(call: Call, windows: Windows, stencil: Stencil, dtype: torch.dtype) -
         size, interior = math.prod(halo.shape) * dtype.itemsize, _interior(halo, stencil)
         if interior and not interior.crop and not halo.plan.axes:
             return by_autograd(interior, partial(cut, box=()))
-        # `slide` always saves a tensor. If the peers saved none, this rank would rerun more of a checkpoint than they.
+        # `run_stencil` always saves a tensor. If the peers saved none, this rank would rerun more of a checkpoint than they.
         if windows.own_rows is not None or not (halo.plan.axes or stencil.keeps_input):
             return by_autograd(joined, windows.read)
         edges = None
@@ -68,7 +76,7 @@ def slider(call: Call, windows: Windows, stencil: Stencil, dtype: torch.dtype) -
                 if size * (3 + 2 * crops) > _cost_of_strips(call, halo, stencil)
                 else None
             )
-        return partial(slide, SlidePlan(halo, joined, edges, size > _copy_bytes(call), *traits))
+        return partial(run_stencil, StencilPlan(halo, joined, edges, size > _copy_bytes(call), *traits))
 
     margins = Margins.of(halo, stencil.reaches) if stencil.reaches and windows.own_rows is None else None
     if margins is None:
@@ -80,23 +88,23 @@ def slider(call: Call, windows: Windows, stencil: Stencil, dtype: torch.dtype) -
         return by_autograd(joined, partial(cut, box=tuple(box)))
     if not stencil.keeps_input:  # the compiler takes an enlargement apart, and fuses the backward of the parts
         return by_autograd(joined, lambda x: exchange_halo(x, margins, None))
-    return partial(slide, SlidePlan(margins, joined, None, True, *traits))
+    return partial(run_stencil, StencilPlan(margins, joined, None, True, *traits))
 
 
-def slider_in_room(
+def plan_buffered_stencil(
     call: Call, halo: Halo, stencil: Stencil, dtype: torch.dtype
 ) -> tuple[Rows, range, Callable[..., Any]] | None:
-    """For a convolution in eager code: the arguments of `take_room`, and a `slider` for the buffer that it gives."""
+    """For a convolution in eager code: the arguments of `take_room`, and a `plan_stencil` for the buffer that it gives."""
     if len(halo.results) != 1 or not halo.plan.axes or not halo.plan.kept or halo.plan.gaps:
         return None
     (piece,), (spec,) = _piece(halo), halo.halo_specs
     own, length = _within(piece, spec.read_by(halo.results[0])), halo.extended[piece.dim]
-    joined = Step.of(stencil.local(halo.results, None), halo.results, halo.extended)
+    joined = CroppedKernel.of(stencil.local(halo.results, None), halo.results, halo.extended)
     size = math.prod(halo.shape) * dtype.itemsize
     # Strips save no copy here, and only hide the exchange.
     edges = _edges(halo, stencil, joined) if size > _cost_of_strips(call, halo, stencil) else None
-    plan = SlidePlan(InRoom(halo, own), joined, edges, size > _copy_bytes(call), True, True, False)
-    return own, range(length, length + spec.step), partial(slide, plan)
+    plan = StencilPlan(BufferedHalo(halo, own), joined, edges, size > _copy_bytes(call), True, True, False)
+    return own, range(length, length + spec.step), partial(run_stencil, plan)
 
 
 def _copy_bytes(call: Call) -> int:
@@ -113,16 +121,16 @@ def _piece(halo: Halo) -> Box:
     return tuple(Rows(s.source.dim, s.source.start(halo.mesh), s.source.size(halo.mesh)) for s in halo.halo_specs)
 
 
-def _interior(halo: Halo, stencil: Stencil) -> Step | None:
+def _interior(halo: Halo, stencil: Stencil) -> CroppedKernel | None:
     """The op on the piece as it is, if the kernel can line its windows up with this rank's results."""
     specs = halo.halo_specs
     if stencil.gives_indices or not all(spec.source.size(halo.mesh) and spec.result.size(halo.mesh) for spec in specs):
         return None
     local = stencil.local(halo.results, _piece(halo))
-    return local and Step.of(local, halo.results, halo.shape)
+    return local and CroppedKernel.of(local, halo.results, halo.shape)
 
 
-def _edges(halo: Halo, stencil: Stencil, interior: Step) -> Edges | None:
+def _edges(halo: Halo, stencil: Stencil, interior: CroppedKernel) -> StripPlan | None:
     """None if the piece is so thin that one strip would need the halos of both its ends."""
     specs, results, piece, strips, arrivals = halo.halo_specs, halo.results, _piece(halo), [], []
     if len(specs) > 1 and halo.received and not stencil.on_halo:
@@ -144,14 +152,14 @@ def _edges(halo: Halo, stencil: Stencil, interior: Step) -> Edges | None:
                 return None  # the padding repeats some of the piece's rows
             start, stop = max(redone.start, own.start), min(redone.stop, own.stop)
             places = [_within(Rows(own.dim, start, stop - start), outer) for outer in (own, strip)]
-            step = Step.of(stencil.local(box, None), box, recipe.shape)
-            strips.append(Strip(_within(edge, results[i]), recipe, step, places))
+            step = CroppedKernel.of(stencil.local(box, None), box, recipe.shape)
+            strips.append(EdgeStrip(_within(edge, results[i]), recipe, step, places))
     for part in halo.received if stencil.on_halo else ():
         rows = tuple(at._replace(start=at.start + read.start) for at, read in zip(part.target, reads, strict=True))
         box = tuple(spec.readers(*pair) for spec, *pair in zip(specs, rows, results, strict=True))
-        step = Step.of(stencil.on_halo(box, rows), box, part.shape)  # type: ignore[misc]
+        step = CroppedKernel.of(stencil.on_halo(box, rows), box, part.shape)  # type: ignore[misc]
         arrivals.append((tuple(map(_within, box, results)), step))
-    return Edges(interior, strips, arrivals)
+    return StripPlan(interior, strips, arrivals)
 
 
 def _within(rows: Rows, outer: Rows) -> Rows:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from shardwise._layout.sizes import ceil_div
-from shardwise._ops.fusing import fused
-from shardwise._ops.pieces import accumulator, along_dim
+from shardwise._ops.fusing import define_fused_op
+from shardwise._ops.pieces import accumulation_dtype, broadcast_along
 from shardwise._torch.device_cache import device_cache
 from shardwise._torch.functions import make_apply
 
@@ -17,7 +17,7 @@ MOST_FUSED = 16
 """One kernel takes several dims while it reads no more than so many elements for a result."""
 
 
-def picked(x: Tensor, dim: int, index: Tensor) -> Tensor:
+def gather_taps(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """`index` has a row of taps for each result. Those that are out of range must be of no consequence."""
     return _rows(x, dim, index).unflatten(dim, index.shape)
 
@@ -26,7 +26,7 @@ def _rows(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return x.index_select(dim, index.clamp(0, x.shape[dim] - 1).flatten())
 
 
-def weighted(x: Tensor, dim: int, index: Tensor, weights: Tensor) -> Tensor:
+def weighted_sum(x: Tensor, dim: int, index: Tensor, weights: Tensor) -> Tensor:
     """A NaN under a weight of 0 does not spread."""
     weights = weights.reshape(-1, *[1] * (x.ndim - 1 - dim))
     products = _rows(x, dim, index).masked_fill_(weights == 0, 0) * weights
@@ -43,7 +43,7 @@ class Taps:
         """Unfused. A few taps at a time, to bound the temporaries."""
         step = ceil_div(self.index.shape[1], 4)
         parts = zip(*(t.split(step, 1) for t in (self.index, self.weights)), strict=True)
-        first, *others = (weighted(x, self.dim, *part) for part in parts)
+        first, *others = (weighted_sum(x, self.dim, *part) for part in parts)
         return sum(others, first)
 
 
@@ -74,7 +74,7 @@ def _sum_of_taps(
     for taps in product(*[range(start, start + count) for start, count in zip(starts, counts)]):
         term, weight = x, None
         for dim, tap in zip(dims, taps):
-            column = along_dim(weights[tap], dim, x.ndim)
+            column = broadcast_along(weights[tap], dim, x.ndim)
             term, weight = term.index_select(dim, indices[tap]), column if weight is None else weight * column
         assert weight is not None
         term = torch.where(weight == 0, 0, term * weight)
@@ -84,7 +84,7 @@ def _sum_of_taps(
 
 
 _SCHEMA = "taps(Tensor x, int[] dims, int[] counts, Tensor[] indices, Tensor[] weights, ScalarType dtype) -> Tensor"
-_fused_taps = fused(_SCHEMA, _sum_of_taps)
+_fused_taps = define_fused_op(_SCHEMA, _sum_of_taps)
 
 
 def _groups(all_taps: Sequence[Taps]) -> Iterator[list[Taps]]:
@@ -108,7 +108,7 @@ class _FusedTaps(torch.autograd.Function):
             indices, weights = ([column for pair in columns for column in pair[i]] for i in (0, 1))
             dims, counts = [taps.dim for taps in group], [taps.index.shape[1] for taps in group]
             x = _fused_taps(
-                x.detach(), dims, counts, indices, weights, dtype if group is groups[-1] else accumulator(dtype)
+                x.detach(), dims, counts, indices, weights, dtype if group is groups[-1] else accumulation_dtype(dtype)
             )
         return x
 

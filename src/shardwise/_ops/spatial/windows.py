@@ -15,7 +15,7 @@ from shardwise._layout.arranging import with_split
 from shardwise._layout.halo import Box, HaloSpec
 from shardwise._layout.layout import dims_of
 from shardwise._layout.sizes import guard_or_false, statically_known_true
-from shardwise._ops.pieces import joined, own_piece, piece_to_read
+from shardwise._ops.pieces import own_piece, readonly_piece, wrap_result
 from shardwise._tensor.local import from_local
 
 
@@ -64,7 +64,7 @@ class Windows:
         """What this rank reads, if that is a part of its piece and no rank needs another's rows."""
 
     def piece(self, x: Tensor) -> Tensor:
-        return self.padded(piece_to_read(x, self.layout))
+        return self.padded(readonly_piece(x, self.layout))
 
     def padded(self, local: Tensor) -> Tensor:
         for dim in self._empty_dims:
@@ -74,11 +74,11 @@ class Windows:
     def read(self, local: Tensor) -> Tensor:
         return exchange_halo(local, self.halo, None) if self.own_rows is None else cut(local, self.own_rows)
 
-    def joined(self, call: Call, local: Tensor, stride: Shape | None = None) -> Tensor:
-        return joined(call, cropped(local, self.result), self.result, stride)
+    def wrap_result(self, call: Call, local: Tensor, stride: Shape | None = None) -> Tensor:
+        return wrap_result(call, cropped(local, self.result), self.result, stride)
 
-    def joiner(self, call: Call, dtype: torch.dtype) -> Callable[[Tensor], Any]:
-        """`joined` for a program, whose result has the shape and strides of the call's first."""
+    def result_wrapper(self, call: Call, dtype: torch.dtype) -> Callable[[Tensor], Any]:
+        """`wrap_result` for a program, whose result has the shape and strides of the call's first."""
         layout, output = self.result, plan_result(call, call.output.shape, call.output.stride, dtype, self.result)
         own = None if call.traced else layout.local_shape(call.output.shape)
         return lambda local: from_local(local if own and local.shape == own else cropped(local, layout), *output)
@@ -97,7 +97,7 @@ class Windows:
         return kept[0].source
 
 
-def overlaid(
+def overlap_add(
     call: Call,
     x: Tensor,
     layout: Layout,
@@ -120,4 +120,4 @@ def overlaid(
     for split in layout.off(*windows):
         sizes[split.dim] = local.shape[split.dim]
     halo = Halo(call.mesh, halo_specs, sizes)
-    return joined(call, cropped(halo_adjoint(op(local, halo.extended), halo), result), result)
+    return wrap_result(call, cropped(halo_adjoint(op(local, halo.extended), halo), result), result)

@@ -42,7 +42,7 @@ def write_to_copy(call: Call) -> Any:
 
 
 @decomposition("rot90")
-def by_torch(call: Call) -> Any:
+def generic_kernel(call: Call) -> Any:
     return run_generic_kernel(call.op, call.args, call.kwargs)
 
 

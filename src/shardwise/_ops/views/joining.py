@@ -20,31 +20,31 @@ from shardwise._layout.arranging import axes_on, in_ranges, one_range_each, with
 from shardwise._layout.cuts import chunks, padded, summed
 from shardwise._layout.halo import HaloSpec
 from shardwise._layout.sizes import cuts_of, equal, guard_or_false, known
-from shardwise._ops.forms import along, dims_named, independent_except, on_cpu, rule
-from shardwise._ops.pieces import joined, own_piece
+from shardwise._ops.pieces import own_piece, wrap_result
+from shardwise._ops.rules import along, dims_named, independent_except, on_cpu, rule
 from shardwise._ops.spatial.windows import Windows, splits_of
 from shardwise._ops.views.appending import appended
 from shardwise._tensor.local import from_local, redistributed
 from shardwise._tensor.scope import SCOPE
 
 
-def stacked(call: Call) -> DimLabels:
+def stack_labels(call: Call) -> DimLabels:
     labels: list[Hashable | None] = list(range(call.x.ndim))
     dim = call["dim"] % (len(labels) + 1)
     return DimLabels([labels] * len(call.operands), [[*labels[:dim], None, *labels[dim:]]])
 
 
-def repeated(call: Call) -> DimLabels:
+def repeat_labels(call: Call) -> DimLabels:
     repeats, ndim = call["repeats"], call.x.ndim
     labels = [dim if guard_or_false(n == 1) else None for dim, n in enumerate(repeats)]
     return DimLabels([labels[len(repeats) - ndim :]], [labels])
 
 
 rule("cat", along("dim"), takes_empty=True, additive=True)
-rule("stack", stacked, takes_empty=True, additive=True)
+rule("stack", stack_labels, takes_empty=True, additive=True)
 rule("roll", along("dims"), takes_empty=True, channels_last=lambda call: on_cpu(call) and bool(call["dims"]))
 rule("flip", lambda call: independent_except(call, dims_named(call, "dims") if call["dims"] else ()), takes_empty=True)
-rule("repeat", repeated, takes_empty=True)
+rule("repeat", repeat_labels, takes_empty=True)
 
 
 @decomposition("cat", "first", when=lambda tensors, *_: SCOPE.is_decoding or any(x.ndim == 1 for x in tensors))
@@ -159,7 +159,9 @@ def roll(call: Call) -> Any:
         halo_specs.append(HaloSpec(split, split, -shift, -shift, edge="circular"))
     windows = Windows(call, layout, halo_specs)
     local = exchange_halo(windows.piece(call.x), windows.halo, None)
-    return windows.joined(call, local.roll(list(total.values()), list(total)) if total else local, call.output.stride)
+    return windows.wrap_result(
+        call, local.roll(list(total.values()), list(total)) if total else local, call.output.stride
+    )
 
 
 @decomposition("flip")
@@ -186,7 +188,7 @@ def flip(call: Call) -> Any:
         rows = (local.shape[split.dim], split.size(mesh))
         sent, got = ([n if i == partner else 0 for i in range(len(split.sizes))] for n in rows)
         local = exchange_rows(local.movedim(split.dim, 0), mesh, split.axes, sent, got, True).movedim(0, split.dim)
-    return joined(call, local, layout, call.output.stride)
+    return wrap_result(call, local, layout, call.output.stride)
 
 
 @decomposition("repeat")

@@ -9,21 +9,21 @@ from shardwise._dispatch.registry import ViewPlan, decomposition, lowering
 from shardwise._layout.reshape import reshaped
 from shardwise._layout.sizes import dense_strides, known, statically_known_true
 from shardwise._layout.strides import as_strided_to_views
-from shardwise._ops.forms import Labels, moving, view_rule
+from shardwise._ops.rules import LabelList, rearranging, view_rule
 from shardwise._refusal import refusal
 from shardwise._tensor.spec import order_of
 
 aten = torch.ops.aten
 
 
-def transposed(call: Call, labels: Labels) -> Labels:
+def transpose_labels(call: Call, labels: LabelList) -> LabelList:
     if labels:
         a, b = call.get("dim0", 0), call.get("dim1", -1)
         labels[a], labels[b] = labels[b], labels[a]
     return labels
 
 
-def unsqueezed(call: Call, labels: Labels) -> Labels:
+def unsqueeze_labels(call: Call, labels: LabelList) -> LabelList:
     labels.insert(call["dim"] % (len(labels) + 1), None)
     return labels
 
@@ -33,10 +33,10 @@ view_rule("_neg_view", "...", additive=False)
 view_rule("view_as_real", "... -> ... _")
 view_rule("view_as_complex", "... _ -> ...")
 view_rule("view.dtype", "... last -> ... last | ->", additive=False)
-view_rule("t transpose", moving(transposed))
-view_rule("permute", moving(lambda call, labels: [labels[dim] for dim in call["dims"]]))
-view_rule("unsqueeze", moving(unsqueezed))
-view_rule("expand", moving(lambda call, labels: [None] * (len(call["size"]) - len(labels)) + labels), size="size")
+view_rule("t transpose", rearranging(transpose_labels))
+view_rule("permute", rearranging(lambda call, labels: [labels[dim] for dim in call["dims"]]))
+view_rule("unsqueeze", rearranging(unsqueeze_labels))
+view_rule("expand", rearranging(lambda call, labels: [None] * (len(call["size"]) - len(labels)) + labels), size="size")
 
 
 @lowering("view.default _reshape_alias squeeze")

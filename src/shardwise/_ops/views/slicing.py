@@ -12,8 +12,8 @@ from shardwise._dispatch.registry import DimLabels, ViewPlan, decomposition, low
 from shardwise._layout import Layout, Split
 from shardwise._layout.arranging import axes_on, one_range_each, with_split
 from shardwise._layout.sizes import bounded, guard_or_false, statically_known_true
-from shardwise._ops.forms import Labels, along, moving, rule, view_rule
-from shardwise._ops.pieces import joined, own_piece
+from shardwise._ops.pieces import own_piece, wrap_result
+from shardwise._ops.rules import LabelList, along, rearranging, rule, view_rule
 from shardwise._tensor.core import ShardTensor, wrap
 from shardwise._tensor.spec import Spec
 from shardwise._torch.autograd import current_autograd_node
@@ -23,11 +23,11 @@ from shardwise._torch.functions import make_apply
 aten = torch.ops.aten
 
 
-def windows(call: Call, labels: Labels) -> Labels:
+def unfold_labels(call: Call, labels: LabelList) -> LabelList:
     return [*(None if dim == call["dimension"] % len(labels) else dim for dim in range(len(labels))), None]
 
 
-def diagonal(call: Call, labels: Labels) -> Labels:
+def diagonal_labels(call: Call, labels: LabelList) -> LabelList:
     return [label for label in labels if label not in (labels[call["dim1"]], labels[call["dim2"]])] + [None]
 
 
@@ -35,33 +35,33 @@ def gradient_of(view: Any, sizes: str) -> Any:
     """The rule of a view, backwards: the argument `sizes` is the shape that was viewed."""
 
     def relate(call: Call) -> DimLabels:
-        labels: Labels = list(range(len(call[sizes])))
+        labels: LabelList = list(range(len(call[sizes])))
         return DimLabels([view(call, list(labels))], [labels])
 
     return relate
 
 
-def sliced(call: Call, labels: Labels) -> Labels:
+def slice_labels(call: Call, labels: LabelList) -> LabelList:
     labels[call["dim"]] = None
     return labels
 
 
-def selected(call: Call, labels: Labels) -> Labels:
+def select_labels(call: Call, labels: LabelList) -> LabelList:
     del labels[call["dim"]]
     return labels
 
 
-def unfolded(call: Call, labels: Labels) -> Labels:
-    return sliced(call, labels) + [None] if labels else [None]
+def unfold_backward_labels(call: Call, labels: LabelList) -> LabelList:
+    return slice_labels(call, labels) + [None] if labels else [None]
 
 
 view_rule("slice split split_with_sizes select unbind", along("dim"))
-view_rule("unfold", moving(windows))
-view_rule("diagonal", moving(diagonal))
-rule("slice_backward", gradient_of(sliced, "input_sizes"), size="input_sizes", takes_empty=True)
-rule("select_backward", gradient_of(selected, "input_sizes"), size="input_sizes", takes_empty=True)
-rule("diagonal_backward", gradient_of(diagonal, "input_sizes"), size="input_sizes", takes_empty=True)
-rule("unfold_backward", gradient_of(unfolded, "input_sizes"), size="input_sizes", takes_empty=True)
+view_rule("unfold", rearranging(unfold_labels))
+view_rule("diagonal", rearranging(diagonal_labels))
+rule("slice_backward", gradient_of(slice_labels, "input_sizes"), size="input_sizes", takes_empty=True)
+rule("select_backward", gradient_of(select_labels, "input_sizes"), size="input_sizes", takes_empty=True)
+rule("diagonal_backward", gradient_of(diagonal_labels, "input_sizes"), size="input_sizes", takes_empty=True)
+rule("unfold_backward", gradient_of(unfold_backward_labels, "input_sizes"), size="input_sizes", takes_empty=True)
 
 
 def _slice_of(layout: Layout, split: Split, start: int | None, count: int, step: int) -> tuple[Layout, int, int]:
@@ -131,7 +131,7 @@ def slice_backward(call: Call) -> Any:
     layout, split = one_range_each(layout, dim, shape[dim])
     part, first, last = _slice_of(layout, split, call["start"], call.x.shape[dim], step)
     local = call.op(own_piece(call.x, part), layout.local_shape(shape), dim, first, last, step)
-    return joined(call, local, layout)
+    return wrap_result(call, local, layout)
 
 
 @decomposition("select", "first", when=lambda x, dim, index: _splits(x, dim))
@@ -159,10 +159,10 @@ def split(call: Call) -> Any:
         return [x.narrow(dim, start, n) for start, n in zip(accumulate(sizes, initial=0), sizes, strict=False)]
     if call.is_below_autograd or not (x.requires_grad and torch.is_grad_enabled()):
         return NotImplemented
-    return list(_parts(x, call.op, call.args[1:], call.kwargs, dim))
+    return list(_split_parts(x, call.op, call.args[1:], call.kwargs, dim))
 
 
-class _Parts(torch.autograd.Function):
+class _SplitParts(torch.autograd.Function):
     """Autograd's own formula stands in for an unused part's gradient with plain zeros of the global size."""
 
     @staticmethod
@@ -184,4 +184,4 @@ class _Parts(torch.autograd.Function):
         return ctx.join(filled), None, None, None, None
 
 
-_parts = make_apply(_Parts, direct=True)
+_split_parts = make_apply(_SplitParts, direct=True)

@@ -12,8 +12,8 @@ from shardwise._api.kernels.call import KernelCall, mesh_of, run_on_pieces
 from shardwise._api.kernels.table import register_handler
 from shardwise._layout import Layout, cuts
 from shardwise._layout.arranging import also_over, in_ranges
-from shardwise._ops.indexing.segments import adds_up, reduce_segments, segments_of
-from shardwise._ops.pieces import assembled, counted_split, own_piece, shared_piece
+from shardwise._ops.indexing.segments import allows_partial_sums, reduce_segments, segments_of
+from shardwise._ops.pieces import own_piece, shared_piece, split_from_counts, wrap_eager_result
 from shardwise._plan_seam import in_plan_returns
 from shardwise._tensor.local import layout_on
 
@@ -32,11 +32,11 @@ def _neighbor_search(call: KernelCall) -> Any:
         return call.run_whole()
     found = run_on_pieces(call, data=shared_piece(points, mesh.whole, layout), queries=own_piece(queries, layout))
     offsets = found.pop("neighbors_row_splits")
-    edges = counted_split(call.kernel.name, mesh, 0, split.axes, len(found["neighbors_index"]), offsets)
-    result = {name: assembled(values, Layout(mesh, (edges,))) for name, values in found.items()}
+    edges = split_from_counts(call.kernel.name, mesh, 0, split.axes, len(found["neighbors_index"]), offsets)
+    result = {name: wrap_eager_result(values, Layout(mesh, (edges,))) for name, values in found.items()}
     offsets = offsets[bool(mesh.index(split.axes)) :] + edges.start(mesh)  # only the first rank keeps its 0
     ends = split._replace(sizes=cuts.padded(split.sizes, 1, 0))
-    return result | {"neighbors_row_splits": assembled(offsets, Layout(mesh, (ends,)))}
+    return result | {"neighbors_row_splits": wrap_eager_result(offsets, Layout(mesh, (ends,)))}
 
 
 @register_handler("neuralop.layers.segment_csr:segment_csr", "src indptr reduction use_scatter")
@@ -45,7 +45,11 @@ def _segment_csr(call: KernelCall) -> Any:
     """Without torch_scatter, this function is a loop over the segments."""
     x, offsets, reduce = call["src"], call["indptr"], call["reduction"]
     dim = offsets.ndim - 1
-    segments = segments_of(mesh_of(call), x, dim, offsets, is_sum=adds_up(reduce, x)) if x.ndim == dim + 2 else None
+    segments = (
+        segments_of(mesh_of(call), x, dim, offsets, is_sum=allows_partial_sums(reduce, x))
+        if x.ndim == dim + 2
+        else None
+    )
     if segments is None or reduce not in ("sum", "mean"):
         return NotImplemented
 

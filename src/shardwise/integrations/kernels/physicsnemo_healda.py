@@ -9,9 +9,9 @@ import torch
 from shardwise._api.kernels.call import KernelCall, mesh_of, run_on_pieces, tie_to_pieces
 from shardwise._api.kernels.table import register_handler
 from shardwise._layout.arranging import also_over, in_ranges
-from shardwise._ops.indexing.remembered import remembered
+from shardwise._ops.indexing.index_cache import cached_by_values
 from shardwise._ops.indexing.segments import segments_of
-from shardwise._ops.pieces import assembled, own_piece, shared_piece
+from shardwise._ops.pieces import own_piece, shared_piece, wrap_eager_result
 from shardwise._tensor.local import layout_on
 
 _HEALDA = "physicsnemo.experimental.models.healda"
@@ -40,8 +40,8 @@ def _pixel_attention(call: KernelCall) -> Any:
         if call[name] is not None:
             pieces[name] = shared_piece(call[name], mesh.whole, layout)
     if not (len(pieces["Q"]) and len(pieces["tokens"])):  # a pixel without observations gets zeros
-        return assembled(tie_to_pieces(torch.zeros_like(pieces["Q"]), pieces), layout)
+        return wrap_eager_result(tie_to_pieces(torch.zeros_like(pieces["Q"]), pieces), layout)
     if call.get("group_map") is not None:  # it pairs small pixels by their numbers, which change
         build = import_module(f"{_HEALDA}.obs_context").build_pixel_group_map
-        pieces["group_map"] = remembered([segments.offsets], "pixel groups", partial(build, segments.offsets))
-    return assembled(run_on_pieces(call, cu_seqlens_k=segments.offsets, **pieces), layout)
+        pieces["group_map"] = cached_by_values([segments.offsets], "pixel groups", partial(build, segments.offsets))
+    return wrap_eager_result(run_on_pieces(call, cu_seqlens_k=segments.offsets, **pieces), layout)

@@ -14,9 +14,9 @@ from shardwise._api.kernels.table import register_handler
 from shardwise._layout import Layout
 from shardwise._layout.arranging import also_over, axes_on
 from shardwise._layout.guessing import is_large
-from shardwise._ops.indexing.picks import counting
-from shardwise._ops.indexing.segments import adds_up, on_segments, reduce_segments, segments_of
-from shardwise._ops.pieces import assembled, global_indices
+from shardwise._ops.indexing.plan import arange_along
+from shardwise._ops.indexing.segments import allows_partial_sums, on_segments, reduce_segments, segments_of
+from shardwise._ops.pieces import global_indices, wrap_eager_result
 from shardwise._tensor.local import layout_on, redistributed
 
 
@@ -28,7 +28,11 @@ def _csr_kernel(reduce: str, x: Tensor, offsets: Tensor) -> Any:
 def _by_offsets(reduce: str, call: KernelCall) -> Any:
     x, offsets = call["src"], call["indptr"]
     dim = offsets.ndim - 1
-    segments = segments_of(mesh_of(call), x, dim, offsets, is_sum=adds_up(reduce, x)) if call["out"] is None else None
+    segments = (
+        segments_of(mesh_of(call), x, dim, offsets, is_sum=allows_partial_sums(reduce, x))
+        if call["out"] is None
+        else None
+    )
     if segments is None:
         return NotImplemented
     if reduce in ("sum", "mean"):
@@ -37,7 +41,7 @@ def _by_offsets(reduce: str, call: KernelCall) -> Any:
     is_empty = places == segments.packed.local_shape(x.shape)[dim]
     if segments.packed.on(dim):
         places = global_indices(places, segments.packed, dim).masked_fill(is_empty, x.shape[dim])
-    return assembled(values, segments.reduced), assembled(places, segments.reduced)
+    return wrap_eager_result(values, segments.reduced), wrap_eager_result(places, segments.reduced)
 
 
 @torch.compiler.disable
@@ -56,7 +60,7 @@ def _by_index(reduce: str, call: KernelCall) -> Any:
         nodes = also_over(nodes, dim, count, axes_on(edges, [dim]))
 
     def filled(value: float, dtype: torch.dtype = x.dtype) -> Tensor:
-        return assembled(torch.full(nodes.local_shape(shape), value, dtype=dtype, device=x.device), nodes)
+        return wrap_eager_result(torch.full(nodes.local_shape(shape), value, dtype=dtype, device=x.device), nodes)
 
     if reduce == "sum":
         return filled(0).scatter_add(dim, index, x)
@@ -67,7 +71,7 @@ def _by_index(reduce: str, call: KernelCall) -> Any:
     start, none = limits.min if reduce == "max" else limits.max, x.shape[dim]
     counts = x > start if reduce == "max" else x < start
     best = filled(start).scatter_reduce(dim, index, torch.where(counts, x.detach(), start), f"a{reduce}")
-    numbers = redistributed(counting(x, dim), Layout(mesh, edges.on(dim)))
+    numbers = redistributed(arange_along(x, dim), Layout(mesh, edges.on(dim)))
     places = torch.where(counts & (x == best.gather(dim, index)), numbers, none)
     first = filled(none, torch.int64).scatter_reduce(dim, index, places, "amin")
     chosen = (places == first.gather(dim, index)) & counts

@@ -20,12 +20,12 @@ from shardwise._tensor.spec import Spec
 from shardwise._torch.checkpoints import outside_checkpoints, saved_tensor_hooks
 from shardwise._torch.functions import make_apply
 
-MOST_ROOM = 8
+MAX_RESERVED_ROWS = 8
 """A pad that adds more rows than this along a split dim is not taken for the padding of a convolution."""
 _SAME_FORMAT = None, torch.preserve_format
 
 
-def room_at_cuts(
+def rows_to_reserve(
     shape: Shape, dtype: torch.dtype, layout: Layout, margins: dict[int, tuple[int, int]]
 ) -> tuple[int, int, int] | None:
     """The split dim that a pad grows by its `margins`, and the rows of room before and after this rank's piece.
@@ -36,7 +36,13 @@ def room_at_cuts(
     if layout.partials or len(dims) != 1 or not dtype.is_floating_point or len(shape) > 5:
         return None
     split, rows = layout.plain_split(dims[0]), sum(margins[dims[0]])
-    if not split or min(margins) < 2 or min(margins[split.dim]) < 0 or rows > MOST_ROOM or min(split.sizes) < 2 * rows:
+    if (
+        not split
+        or min(margins) < 2
+        or min(margins[split.dim]) < 0
+        or rows > MAX_RESERVED_ROWS
+        or min(split.sizes) < 2 * rows
+    ):
         return None
     if 0 in layout.local_shape(shape):
         return None
@@ -44,7 +50,7 @@ def room_at_cuts(
     return split.dim, rows // 2 if here else 0, rows - rows // 2 if here < len(split.sizes) - 1 else 0
 
 
-class Room:
+class HaloBuffer:
     """The source of a piece that is the `own` rows of `buffer`, until the piece is copied out."""
 
     def __init__(self, buffer: Tensor, own: Rows, is_gradient: bool) -> None:
@@ -69,38 +75,38 @@ class Room:
 
 def _in_buffer(buffer: Tensor, spec: Spec, own: Rows, is_gradient: bool) -> ShardTensor:
     x = bare_wrapper(spec, buffer.device)
-    x._source = Room(buffer, own, is_gradient)
+    x._source = HaloBuffer(buffer, own, is_gradient)
     return x
 
 
-def _usable_room(x: Tensor, **_: Any) -> Room | None:
+def _usable_source(x: Tensor, **_: Any) -> HaloBuffer | None:
     """A checkpoint must save the same in both its runs, although a hook may read `x` in only one of them.
 
     So it uses no room that was made outside it, and always uses its own, if need be with a new buffer.
     """
-    room = vars(x).get("_source")
-    if type(room) is not Room or room.is_gradient or room.hooks != saved_tensor_hooks():
+    source = vars(x).get("_source")
+    if type(source) is not HaloBuffer or source.is_gradient or source.hooks != saved_tensor_hooks():
         return None
-    return room if room.hooks or room.free_buffer() is not None else None
+    return source if source.hooks or source.free_buffer() is not None else None
 
 
-def take_room(x: Tensor, own: Rows, lengths: range) -> Tensor | None:
+def take_halo_buffer(x: Tensor, own: Rows, lengths: range) -> Tensor | None:
     """The buffer of `x`, if the piece is its `own` rows and it has one of these `lengths`, for the caller to fill."""
-    room = _usable_room(x)
-    if not (room and room.own == own and room.length in lengths):
+    source = _usable_source(x)
+    if not (source and source.own == own and source.length in lengths):
         return None
-    buffer, room.is_taken = _buffer_of(x, room), True
+    buffer, source.is_taken = _buffer_of(x, source), True
     return buffer
 
 
-@decomposition("_to_copy", "first", when=_usable_room)
-def cast_with_room(call: Call) -> Any:
+@decomposition("_to_copy", "first", when=_usable_source)
+def cast_buffer(call: Call) -> Any:
     """Autocast casts a convolution's input before shardwise sees the convolution."""
-    x, dtype, room = call.x, call["dtype"], _usable_room(call.x)
+    x, dtype, source = call.x, call["dtype"], _usable_source(call.x)
     stays = call["device"] in (None, x.device) and call["layout"] in (None, torch.strided) and not call["pin_memory"]
-    if not (room and stays and dtype and dtype.is_floating_point) or call["memory_format"] not in _SAME_FORMAT:
+    if not (source and stays and dtype and dtype.is_floating_point) or call["memory_format"] not in _SAME_FORMAT:
         return NotImplemented
-    return with_room(_buffer_of(x, room).to(dtype, copy=True), x._spec.cast(dtype), room.own, False)  # type: ignore[attr-defined]
+    return from_halo_buffer(_buffer_of(x, source).to(dtype, copy=True), x._spec.cast(dtype), source.own, False)  # type: ignore[attr-defined]
 
 
 def padded_to(piece: Tensor, own: Rows, length: int) -> Tensor:
@@ -108,7 +114,7 @@ def padded_to(piece: Tensor, own: Rows, length: int) -> Tensor:
     return torch.constant_pad_nd(piece, [0, 0] * (piece.ndim - 1 - own.dim) + [own.start, length - own.stop])
 
 
-class _WithRoom(torch.autograd.Function):
+class _FromHaloBuffer(torch.autograd.Function):
     """`from_local` for the `own` rows of a buffer. With `clears`, the gradient of its other rows must be zeros."""
 
     @staticmethod
@@ -121,10 +127,10 @@ class _WithRoom(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if grad is None:
             return None, None, None, None
-        (layout, own, length, clears), room = ctx.place, vars(grad).get("_source")
+        (layout, own, length, clears), source = ctx.place, vars(grad).get("_source")
         # A hook may have put any other tensor in the gradient's place.
-        fits = type(room) is Room and room.is_gradient and room.own == own and room.length == length
-        buffer = room.buffer if room and fits and grad._spec.layout is layout else None  # type: ignore[attr-defined]
+        fits = type(source) is HaloBuffer and source.is_gradient and source.own == own and source.length == length
+        buffer = source.buffer if source and fits and grad._spec.layout is layout else None  # type: ignore[attr-defined]
         if buffer is None or grad.requires_grad:
             return padded_to(to_local(grad, layout, layout), own, length), None, None, None
         for start, stop in ((0, own.start), (own.stop, length)) if clears else ():
@@ -136,12 +142,12 @@ class _BufferOf(torch.autograd.Function):
     """`to_local` for a piece with its room. Only the gradient of the piece's own rows counts."""
 
     @staticmethod
-    def forward(ctx: Any, x: ShardTensor, room: Room) -> Tensor:
-        ctx.place = x._spec.gradient, room.own
-        if (buffer := room.free_buffer()) is not None:
+    def forward(ctx: Any, x: ShardTensor, source: HaloBuffer) -> Tensor:
+        ctx.place = x._spec.gradient, source.own
+        if (buffer := source.free_buffer()) is not None:
             return buffer.detach()
         with outside_checkpoints():
-            return padded_to(x._local, room.own, room.length)
+            return padded_to(x._local, source.own, source.length)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -151,5 +157,5 @@ class _BufferOf(torch.autograd.Function):
         return _in_buffer(grad, spec, own, True), None
 
 
-with_room = make_apply(_WithRoom, direct=True)
+from_halo_buffer = make_apply(_FromHaloBuffer, direct=True)
 _buffer_of = make_apply(_BufferOf, direct=True)

@@ -1,6 +1,6 @@
 """A hand-written padding of a split tensor, as one copy of the piece and one exchange of the rims.
 
-Every rank finds the same `RimSources`, and knows all pieces. So it plans alone what it sends and receives, once for
+Every rank finds the same `PaddingMap`, and knows all pieces. So it plans alone what it sends and receives, once for
 each shape and layout. Backward is the same plan in reverse. A graph has one call for each, which plans at run time.
 """
 
@@ -23,9 +23,9 @@ from shardwise._layout.cuts import padded
 from shardwise._layout.halo import Rows
 from shardwise._layout.sizes import dense_strides
 from shardwise._ops.indexing.routing import SplitTable, locate
-from shardwise._ops.pieces import accumulator, piece_to_read
-from shardwise._ops.spatial.rim_sources import NoPadding, RimSources, interior, rim_sources
-from shardwise._ops.spatial.room import room_at_cuts, with_room
+from shardwise._ops.pieces import accumulation_dtype, readonly_piece
+from shardwise._ops.spatial.halo_buffer import from_halo_buffer, rows_to_reserve
+from shardwise._ops.spatial.padding_map import NotAPadding, PaddingMap, interior, trace_padding
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local
@@ -40,7 +40,7 @@ PADDINGS: dict[str, Callable[[Tensor], Any]] = {}
 """Each padding with its settings, by a name that a graph can hold. Dynamo enters them before any graph runs."""
 
 
-class Margins(NamedTuple):
+class PaddingMargins(NamedTuple):
     """The rows that a padding adds before and after each dim, and the order of its result's dims in memory."""
 
     before: Shape
@@ -48,12 +48,12 @@ class Margins(NamedTuple):
     order: Shape
 
 
-class _Job(NamedTuple):
+class _SplitPadding(NamedTuple):
     """One padding of one split tensor. Elements move along `dims`, and all rows of the other dims are treated alike."""
 
     name: str
     dims: Shape
-    margins: Margins
+    margins: PaddingMargins
     shape: Shape
     layout: Layout
     room: tuple[int, int, int] = (0, 0, 0)
@@ -82,7 +82,7 @@ def _on_the_host(name: str, shape: Shape) -> Iterator[None]:
             torch.enable_grad(),
         ):
             yield
-    except NoPadding as reason:
+    except NotAPadding as reason:
         raise refusal(
             f"{name.partition(' ')[0]} has a rule with pads=True, but on an input of shape {shape} it {reason}. "
             "Remove the rule, and it runs op by op, or give the rule to the part that only pads."
@@ -92,39 +92,39 @@ def _on_the_host(name: str, shape: Shape) -> Iterator[None]:
 
 
 @lru_cache(maxsize=64)
-def _sources(name: str, dims: Shape, sizes: Shape, ndim: int) -> RimSources:
+def _cached_map(name: str, dims: Shape, sizes: Shape, ndim: int) -> PaddingMap:
     """From a run with one row of each dim that is not among `dims`, which have these `sizes`."""
     size_of = dict(zip(dims, sizes, strict=True))
     try:
-        return rim_sources(PADDINGS[name], tuple(size_of.get(dim, 1) for dim in range(ndim)))
+        return trace_padding(PADDINGS[name], tuple(size_of.get(dim, 1) for dim in range(ndim)))
     except (RuntimeError, IndexError, ValueError, AssertionError) as error:
-        raise NoPadding(f"fails with one row in each dim that has a label ({error})") from error
+        raise NotAPadding(f"fails with one row in each dim that has a label ({error})") from error
 
 
-def _sources_for(name: str, dims: Shape, shape: Shape) -> RimSources:
-    return _sources(name, dims, tuple(shape[dim] for dim in dims), len(shape))
+def _map_for(name: str, dims: Shape, shape: Shape) -> PaddingMap:
+    return _cached_map(name, dims, tuple(shape[dim] for dim in dims), len(shape))
 
 
-def margins_of(name: str, dims: Shape, x: ShardTensor) -> Margins:
+def margins_of(name: str, dims: Shape, x: ShardTensor) -> PaddingMargins:
     """For the padding `PADDINGS[name]`. A graph takes them from the sizes that it is traced with."""
     return _margins(name, dims, tuple(map(size_hint, x.shape)), x._spec.order, x.dtype)
 
 
 @lru_cache(maxsize=1024)
-def _margins(name: str, dims: Shape, shape: Shape, order: Order, dtype: torch.dtype) -> Margins:
+def _margins(name: str, dims: Shape, shape: Shape, order: Order, dtype: torch.dtype) -> PaddingMargins:
     with _on_the_host(name, shape):
         # A shape-only run raises for a bad input as one process does, and tells the memory format.
         y = PADDINGS[name](torch.empty_strided(shape, dense_strides(shape, order), dtype=dtype, device="meta"))
         if not isinstance(y, Tensor) or y.ndim != len(shape) or y.dtype is not dtype:
-            raise NoPadding(f"returns something other than one tensor with as many dims, of dtype {dtype}")
-        before, after, *_ = _sources_for(name, dims, shape)
+            raise NotAPadding(f"returns something other than one tensor with as many dims, of dtype {dtype}")
+        before, after, *_ = _map_for(name, dims, shape)
         added = [a + b for a, b in zip(before, after, strict=True)]
         if any(m != n + rows or (rows and d not in dims) for d, (n, m, rows) in enumerate(zip(shape, y.shape, added))):
-            raise NoPadding("changes the size of a dim that has a label")
-    return Margins(before, after, order_of(y.shape, y.stride()) or tuple(range(y.ndim)))
+            raise NotAPadding("changes the size of a dim that has a label")
+    return PaddingMargins(before, after, order_of(y.shape, y.stride()) or tuple(range(y.ndim)))
 
 
-class _Plan(NamedTuple):
+class _PaddingPlan(NamedTuple):
     """What this rank does. An *element* is one place along the job's dims, with all rows of the other dims.
 
     The *pool* has the elements that arrive from peers, and then those of the piece that this rank's own rim reads.
@@ -170,24 +170,24 @@ def _held(elements: Tensor, dims: Shape, shape: Shape, layout: Layout) -> tuple[
     """Each element's owner among the ranks that split `dims`, and its number in the owner's piece."""
     splits = [split.at(dims.index(split.dim)) for split in layout.splits if split.dim in dims]
     table = SplitTable(tuple(shape[dim] for dim in dims), layout.with_splits(splits), False)
-    owners, numbers = locate(table, torch.unravel_index(elements, table.shape))
-    return owners.expand_as(elements), numbers
+    owners, sizes = locate(table, torch.unravel_index(elements, table.shape))
+    return owners.expand_as(elements), sizes
 
 
 @device_cache(maxsize=256)
-def _plan(job: _Job, dtype: torch.dtype, device: torch.device) -> _Plan:
-    name, dims, margins, shape, layout, (roomy, room_before, room_after) = job
-    mesh, axes, (result_shape, result) = layout.mesh, axes_on(layout, dims), job.result
+def _plan(padding: _SplitPadding, dtype: torch.dtype, device: torch.device) -> _PaddingPlan:
+    name, dims, margins, shape, layout, (roomy, room_before, room_after) = padding
+    mesh, axes, (result_shape, result) = layout.mesh, axes_on(layout, dims), padding.result
     here, count = mesh.index(axes), math.prod(shape[dim] for dim in dims)
     piece, local = layout.local_shape(shape), list(result.local_shape(result_shape))
     with _on_the_host(name, shape):
-        before, after, targets, sources, weights = _sources_for(name, dims, shape)
+        before, after, targets, sources, weights = _map_for(name, dims, shape)
         if (before, after) != margins[:2]:
-            raise NoPadding("adds other margins than for the shape that it was compiled for")
+            raise NotAPadding("adds other margins than for the shape that it was compiled for")
         if not (dtype.is_floating_point or dtype.is_complex or torch.equal(weights, weights.round())):
-            raise NoPadding(f"takes fractions of elements of dtype {dtype}")
+            raise NotAPadding(f"takes fractions of elements of dtype {dtype}")
         readers, targets = _held(targets, dims, result_shape, result)
-        rim, rows = targets[readers == here].unique(return_inverse=True)
+        border, rows = targets[readers == here].unique(return_inverse=True)
         rows = rows[sources[readers == here] >= 0]
         readers, weights, sources = [column[sources >= 0] for column in (readers, weights, sources)]
 
@@ -200,9 +200,13 @@ def _plan(job: _Job, dtype: torch.dtype, device: torch.device) -> _Plan:
         given, _, sent = by_peer(readers[owners == here], sources[owners == here])
         pool, columns, got = by_peer(owners[readers == here], sources[readers == here])
         travels = bool((owners != readers).any())
-        product = rows.to(device), columns.to(device), weights[readers == here, None].to(accumulator(dtype)).to(device)
+        product = (
+            rows.to(device),
+            columns.to(device),
+            weights[readers == here, None].to(accumulation_dtype(dtype)).to(device),
+        )
         in_piece = torch.stack(torch.unravel_index(given, [piece[dim] for dim in dims]))
-        in_result = torch.stack(torch.unravel_index(rim, [local[dim] for dim in dims]))
+        in_result = torch.stack(torch.unravel_index(border, [local[dim] for dim in dims]))
         if room_before:
             in_result[dims.index(roomy)] += room_before
         source_places, target_places = tuple(in_piece.to(device)), tuple(in_result.to(device))
@@ -219,7 +223,7 @@ def _plan(job: _Job, dtype: torch.dtype, device: torch.device) -> _Plan:
     first[roomy] += room_before
     local[roomy] += room_before + room_after
     geometry = piece, tuple(local), interior(tuple(first), piece), (*dims, *others)
-    return _Plan(*geometry, source_places, target_places, product, len(pool), swap(sent, got), swap(got, sent))
+    return _PaddingPlan(*geometry, source_places, target_places, product, len(pool), swap(sent, got), swap(got, sent))
 
 
 def _multiplied(rows: Tensor, columns: Tensor, weights: Tensor, elements: Tensor, count: int) -> Tensor:
@@ -230,10 +234,10 @@ def _multiplied(rows: Tensor, columns: Tensor, weights: Tensor, elements: Tensor
     return total.to(elements.dtype).view(count, *rest)
 
 
-def _forward(job: _Job, x: Tensor) -> Tensor:
-    plan, (roomy, room_before, room_after) = _plan(job, x.dtype, x.device), job.room
+def _forward(padding: _SplitPadding, x: Tensor) -> Tensor:
+    plan, (roomy, room_before, room_after) = _plan(padding, x.dtype, x.device), padding.room
     arriving = plan.forth.start(x.permute(plan.front)[plan.sources].contiguous())
-    y = x.new_empty_strided(plan.result, dense_strides(plan.result, job.margins.order))
+    y = x.new_empty_strided(plan.result, dense_strides(plan.result, padding.margins.order))
     y[plan.inside] = x
     for start, length in ((0, room_before), (plan.result[roomy] - room_after, room_after)):
         if length:
@@ -242,37 +246,37 @@ def _forward(job: _Job, x: Tensor) -> Tensor:
     return y
 
 
-def _adjoint(job: _Job, grad: Tensor) -> Tensor:
-    plan = _plan(job, grad.dtype, grad.device)
-    (rows, columns, weights), of_rim = plan.product, grad.permute(plan.front)[plan.targets].contiguous()
-    returning = plan.back.start(_multiplied(columns, rows, weights, of_rim, plan.pool))
-    of_x = grad.new_empty_strided(plan.piece, dense_strides(plan.piece, job.margins.order)).copy_(grad[plan.inside])
+def _adjoint(padding: _SplitPadding, grad: Tensor) -> Tensor:
+    plan = _plan(padding, grad.dtype, grad.device)
+    (rows, columns, weights), of_border = plan.product, grad.permute(plan.front)[plan.targets].contiguous()
+    returning = plan.back.start(_multiplied(columns, rows, weights, of_border, plan.pool))
+    of_x = grad.new_empty_strided(plan.piece, dense_strides(plan.piece, padding.margins.order)).copy_(grad[plan.inside])
     of_x.permute(plan.front).index_put_(plan.sources, returning.wait(), accumulate=True)
     return of_x
 
 
 def _resume(
-    fields: tuple[Any, ...], outline: StaticLayout, adjoint: bool, tensors: list[Tensor], numbers: list[int]
+    fields: tuple[Any, ...], static: StaticLayout, adjoint: bool, tensors: list[Tensor], sizes: list[int]
 ) -> Tensor:
     """A graph's call, whose result has its dims in the order that they have in memory."""
     ndim = tensors[0].ndim
-    job = _Job(*fields, tuple(numbers[:ndim]), outline.unflatten(MESHES[outline.mesh], iter(numbers[ndim:])))  # type: ignore[call-arg]
-    return (_adjoint if adjoint else _forward)(job, tensors[0]).permute(job.margins.order)
+    padding = _SplitPadding(*fields, tuple(sizes[:ndim]), static.unflatten(MESHES[static.mesh], iter(sizes[ndim:])))  # type: ignore[call-arg]
+    return (_adjoint if adjoint else _forward)(padding, tensors[0]).permute(padding.margins.order)
 
 
 class _Pad(torch.autograd.Function):
     """The padding of a piece, or its adjoint. Each is the other's backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, job: _Job, adjoint: bool) -> Tensor:
-        ctx.reverse = job, not adjoint
+    def forward(ctx: Any, x: Tensor, padding: _SplitPadding, adjoint: bool) -> Tensor:
+        ctx.reverse = padding, not adjoint
         if not is_traced(x):
             with DisableTorchFunction():  # a split model's mode would look at each op
-                return (_adjoint if adjoint else _forward)(job, x)
-        (shape, layout), order = (job.shape, job.layout) if adjoint else job.result, job.margins.order
-        work, local = partial(_resume, job[:3], job.layout.static, adjoint), layout.local_shape(shape)
+                return (_adjoint if adjoint else _forward)(padding, x)
+        (shape, layout), order = (padding.shape, padding.layout) if adjoint else padding.result, padding.margins.order
+        work, local = partial(_resume, padding[:3], padding.layout.static, adjoint), layout.local_shape(shape)
         y = run_multi_step_single(
-            "padding", work, [x], [*job.shape, *job.layout.flat_sizes], [local[dim] for dim in order]
+            "padding", work, [x], [*padding.shape, *padding.layout.flat_sizes], [local[dim] for dim in order]
         )
         return y.permute([order.index(dim) for dim in range(x.ndim)])
 
@@ -284,17 +288,17 @@ class _Pad(torch.autograd.Function):
 _pad = make_apply(_Pad, direct=True)
 
 
-def _lowered(name: str, dims: Shape, margins: Margins, spec: Spec) -> tuple[_Job, Spec, Rows | None]:
+def _lowered(name: str, dims: Shape, margins: PaddingMargins, spec: Spec) -> tuple[_SplitPadding, Spec, Rows | None]:
     """The job, the spec of its result, and where the result's piece lies in a buffer with room, if it has one."""
     grown = [dim for dim in dims if margins.before[dim] + margins.after[dim]]
-    job = _Job(name, dims, margins, spec.shape, in_ranges(spec.layout, spec.shape, grown))
-    (shape, layout), order = job.result, None if list(margins.order) == sorted(margins.order) else margins.order
+    padding = _SplitPadding(name, dims, margins, spec.shape, in_ranges(spec.layout, spec.shape, grown))
+    (shape, layout), order = padding.result, None if list(margins.order) == sorted(margins.order) else margins.order
     result = dense_spec(shape, order, spec.dtype, layout, spec.traced)
     sides = {dim: (margins.before[dim], margins.after[dim]) for dim in grown}
-    room = None if spec.traced else room_at_cuts(spec.shape, spec.dtype, job.layout, sides)
+    room = None if spec.traced else rows_to_reserve(spec.shape, spec.dtype, padding.layout, sides)
     if room is None or not (room[1] or room[2]):
-        return job, result, None
-    return job._replace(room=room), result, Rows(room[0], room[1], layout.local_shape(shape)[room[0]])
+        return padding, result, None
+    return padding._replace(room=room), result, Rows(room[0], room[1], layout.local_shape(shape)[room[0]])
 
 
 _cached_lowered = lru_cache(maxsize=1024)(_lowered)
@@ -305,8 +309,8 @@ def paddings_planned() -> int:
     return sum(_cached_lowered.cache_info()[:2])
 
 
-def with_rims(x: ShardTensor, name: str, dims: Shape, margins: Margins) -> Tensor:
+def apply_padding(x: ShardTensor, name: str, dims: Shape, margins: PaddingMargins) -> Tensor:
     """`PADDINGS[name](x)`. Along a split dim, the first and the last rank get the new rows."""
-    job, spec, own = (_lowered if x._spec.traced else _cached_lowered)(name, dims, margins, x._spec)
-    local = _pad(piece_to_read(x, job.layout), job, False)
-    return with_room(local, spec, own, False) if own else from_local(local, spec.layout, spec.layout, spec)
+    padding, spec, own = (_lowered if x._spec.traced else _cached_lowered)(name, dims, margins, x._spec)
+    local = _pad(readonly_piece(x, padding.layout), padding, False)
+    return from_halo_buffer(local, spec, own, False) if own else from_local(local, spec.layout, spec.layout, spec)

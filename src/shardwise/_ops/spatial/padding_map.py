@@ -15,20 +15,20 @@ from torch import Tensor
 from shardwise._layout import Shape
 from shardwise._torch.dispatcher import TorchDispatchMode, tree_leaves
 
-NUMBERS = torch.float64
+ID_DTYPE = torch.float64
 """The dtype of the elements' numbers. They count from 1, and 0 stands for the value 0."""
 
 _VIEWS = "alias diagonal expand permute select slice split split_with_sizes squeeze t transpose unbind unfold unsqueeze"
 _MOVES = frozenset(f"{_VIEWS} view _unsafe_view _reshape_alias cat stack clone copy_ _to_copy flip roll rot90".split())
-_PICKS = frozenset(["index", "index_select", "gather", "repeat"])
+_LOOKUPS = frozenset(["index", "index_select", "gather", "repeat"])
 _ZEROS = frozenset(["zeros", "zeros_like", "new_zeros", "zero_", "empty", "empty_like", "new_empty", "empty_strided"])
 
 
-class NoPadding(Exception):
+class NotAPadding(Exception):
     """Its message says why, as the end of a sentence."""
 
 
-class RimSources(NamedTuple):
+class PaddingMap(NamedTuple):
     """The result is the input with `before` and `after` more rows in each dim, which are its *rim*.
 
     The rim is a sparse product: element `targets[i]` of the result gets `weights[i]` times element `sources[i]` of the
@@ -42,28 +42,30 @@ class RimSources(NamedTuple):
     weights: Tensor
 
 
-class _Following(TorchDispatchMode):
+class _ElementTracer(TorchDispatchMode):
     """Lets a function move the elements' numbers, and notes how it mixes them."""
 
-    def __init__(self, numbers: Tensor) -> None:
+    def __init__(self, ids: Tensor) -> None:
         super().__init__()
-        self.count = numbers.numel()
-        self.parts, self.weights = [numbers.new_empty(0, 2)], [numbers.new_empty(0, 2)]
+        self.count = ids.numel()
+        self.parts, self.weights = [ids.new_empty(0, 2)], [ids.new_empty(0, 2)]
         """For each new number in turn, the two that it is made of, and their factors."""
-        self._own = WeakSet([numbers.untyped_storage()])
+        self._own = WeakSet([ids.untyped_storage()])
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if name != "lift_fresh" and any(x.untyped_storage() not in self._own for x in tensors):
-            raise NoPadding("reads a tensor that is not its input")
+            raise NotAPadding("reads a tensor that is not its input")
         if not torch.is_grad_enabled():
-            raise NoPadding("turns gradients off, or has a backward of its own")
+            raise NotAPadding("turns gradients off, or has a backward of its own")
         result = self._mixed(name.removesuffix("_"), *args, **kwargs)
         if result is None:
             result = op(*args, **kwargs)
             if torch.Tag.nondeterministic_seeded in op.tags or not _only_moves(name, args, tensors, result):
-                raise NoPadding(f"calls {op} in a way that neither moves elements nor adds constant multiples of them")
+                raise NotAPadding(
+                    f"calls {op} in a way that neither moves elements nor adds constant multiples of them"
+                )
             if name in _ZEROS:
                 result.zero_()
         elif name.endswith("_"):
@@ -73,31 +75,31 @@ class _Following(TorchDispatchMode):
 
     def _mixed(self, name: str, *args: Any, alpha: float = 1, **others: Any) -> Tensor | None:
         kinds = [x.dtype if isinstance(x, Tensor) else float if type(x) in (int, float) else None for x in args]
-        if name in ("add", "sub") and kinds == [NUMBERS, NUMBERS]:
+        if name in ("add", "sub") and kinds == [ID_DTYPE, ID_DTYPE]:
             a, b, weights = args[0], args[1], (1, alpha if name == "add" else -alpha)
-        elif name in ("mul", "div") and kinds == [NUMBERS, float] and args[1] and not others:
+        elif name in ("mul", "div") and kinds == [ID_DTYPE, float] and args[1] and not others:
             a, b, weights = args[0], args[0].new_zeros(()), (args[1] if name == "mul" else 1 / args[1], 0)
-        elif name == "neg" and kinds == [NUMBERS]:
+        elif name == "neg" and kinds == [ID_DTYPE]:
             a, b, weights = args[0], args[0].new_zeros(()), (-1, 0)
         else:
             return None
         parts, first = torch.stack(torch.broadcast_tensors(a, b), -1), self.count + sum(map(len, self.parts)) + 1
         self.parts.append(parts.reshape(-1, 2))
         self.weights.append(parts.new_tensor(weights).expand_as(self.parts[-1]))
-        return torch.arange(first, first + len(self.parts[-1]), dtype=NUMBERS).view(parts.shape[:-1])
+        return torch.arange(first, first + len(self.parts[-1]), dtype=ID_DTYPE).view(parts.shape[:-1])
 
-    def expanded(self, targets: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The last three fields of `RimSources`, for the `targets` that hold these `numbers`."""
+    def expanded(self, targets: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The last three fields of `PaddingMap`, for the `targets` that hold these `ids`."""
         parts, factors = torch.cat(self.parts).long(), torch.cat(self.weights)
-        numbers, weights = numbers.long(), torch.ones_like(numbers)
-        while (is_new := numbers > self.count).any():
-            rows = numbers[is_new] - self.count - 1
+        ids, weights = ids.long(), torch.ones_like(ids)
+        while (is_new := ids > self.count).any():
+            rows = ids[is_new] - self.count - 1
             more = targets[is_new, None].expand(-1, 2), parts[rows], weights[is_new, None] * factors[rows]
-            targets, numbers, weights = (
+            targets, ids, weights = (
                 torch.cat([old[~is_new], new[factors[rows] != 0]])
-                for old, new in zip((targets, numbers, weights), more, strict=True)
+                for old, new in zip((targets, ids, weights), more, strict=True)
             )
-        return targets, numbers - 1, weights
+        return targets, ids - 1, weights
 
 
 def _only_moves(name: str, args: Any, tensors: list[Tensor], result: Any) -> bool:
@@ -107,28 +109,28 @@ def _only_moves(name: str, args: Any, tensors: list[Tensor], result: Any) -> boo
         return False
     if name in _ZEROS or not any(x.is_floating_point() or x.is_complex() for x in (*tensors, *results)):
         return True
-    if any(x.dtype is not NUMBERS for x in results):
+    if any(x.dtype is not ID_DTYPE for x in results):
         return False
     if name in ("lift_fresh", "detach"):
         return not result.any()
     if name in ("constant_pad_nd", "index_put_", "fill_"):  # the last argument is a value, or says to add up
         return not any(args[{"fill_": 1, "constant_pad_nd": 2, "index_put_": 3}[name] :])
-    return name in _PICKS or (name in _MOVES and all(x.dtype is NUMBERS for x in tensors))
+    return name in _LOOKUPS or (name in _MOVES and all(x.dtype is ID_DTYPE for x in tensors))
 
 
-def rim_sources(padding: Callable[[Tensor], Any], shape: Shape) -> RimSources:
+def trace_padding(padding: Callable[[Tensor], Any], shape: Shape) -> PaddingMap:
     """What `padding` does to an input of `shape`. Call it with gradients on, and the CPU as the default device."""
     count = math.prod(shape)
-    numbers = torch.arange(1, count + 1, dtype=NUMBERS).view(shape)
-    with _Following(x := numbers.clone()) as following:
+    ids = torch.arange(1, count + 1, dtype=ID_DTYPE).view(shape)
+    with _ElementTracer(x := ids.clone()) as following:
         result = padding(x)
-    if not torch.equal(x, numbers):
-        raise NoPadding("writes to its input")
-    before = _place_of(numbers, result)
-    is_rim = torch.ones_like(result, dtype=torch.bool)
-    is_rim[interior(before, shape)] = False
+    if not torch.equal(x, ids):
+        raise NotAPadding("writes to its input")
+    before = _place_of(ids, result)
+    is_border = torch.ones_like(result, dtype=torch.bool)
+    is_border[interior(before, shape)] = False
     after = tuple(n - rows - first for n, rows, first in zip(result.shape, shape, before, strict=True))
-    return RimSources(before, after, *following.expanded(is_rim.flatten().nonzero()[:, 0], result[is_rim]))
+    return PaddingMap(before, after, *following.expanded(is_border.flatten().nonzero()[:, 0], result[is_border]))
 
 
 def interior(before: Shape, shape: Shape) -> tuple[slice, ...]:
@@ -136,11 +138,11 @@ def interior(before: Shape, shape: Shape) -> tuple[slice, ...]:
     return tuple(slice(first, first + n) for first, n in zip(before, shape, strict=True))
 
 
-def _place_of(numbers: Tensor, result: Tensor) -> Shape:
+def _place_of(ids: Tensor, result: Tensor) -> Shape:
     """The rows before the input in each dim of the result. If it is there several times, the middle one counts."""
-    middle = (torch.tensor(result.shape) - torch.tensor(numbers.shape)) / 2
+    middle = (torch.tensor(result.shape) - torch.tensor(ids.shape)) / 2
     places = (result == 1).nonzero()
     for place in places[(places - middle).abs().sum(1).argsort(stable=True)].tolist():
-        if torch.equal(result[interior(place, numbers.shape)], numbers):
+        if torch.equal(result[interior(place, ids.shape)], ids):
             return tuple(place)
-    raise NoPadding("returns a tensor that does not have its input inside it")
+    raise NotAPadding("returns a tensor that does not have its input inside it")

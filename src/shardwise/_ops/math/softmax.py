@@ -8,8 +8,8 @@ from torch import Tensor
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._layout.sizes import guard_or_false
-from shardwise._ops.forms import along, dims_named, rule
-from shardwise._ops.pieces import accumulator
+from shardwise._ops.pieces import accumulation_dtype
+from shardwise._ops.rules import along, dims_named, rule
 from shardwise._torch.functions import make_apply
 
 SOFTMAX = "softmax log_softmax _softmax _log_softmax _safe_softmax"
@@ -29,7 +29,7 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, log: bool, safe: bool, dtype: torch.dtype) -> Tensor:
-        x = x.to(dtype).to(accumulator(dtype))
+        x = x.to(dtype).to(accumulation_dtype(dtype))
         largest = x.amax(dim, keepdim=True)
         x = x - largest
         weights = x.exp()
@@ -42,7 +42,7 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        y, grad = (t.to(accumulator(t.dtype)) for t in (*ctx.saved_tensors, grad))
+        y, grad = (t.to(accumulation_dtype(t.dtype)) for t in (*ctx.saved_tensors, grad))
         if ctx.log:
             return grad - y.exp() * grad.sum(ctx.dim, keepdim=True), None, None, None, None
         return y * (grad - (grad * y).sum(ctx.dim, keepdim=True)), None, None, None, None
@@ -62,7 +62,7 @@ def softmax(call: Call) -> Any:
 @decomposition("logsumexp")
 def logsumexp(call: Call) -> Any:
     dims, dtype = dims_named(call, "dim"), call.result_dtype
-    x = call.x.to(accumulator(dtype))
+    x = call.x.to(accumulation_dtype(dtype))
     if guard_or_false(x.numel() == 0):
         return x.exp().sum(dims, call["keepdim"]).log().to(dtype)
     x, largest = _shifted(x, dims)

@@ -7,11 +7,13 @@ from shardwise._dispatch.call import Call
 from shardwise._dispatch.pattern import Pattern
 from shardwise._dispatch.registry import RULES, DimLabels, Ops, Rule
 
-Labels = list[Hashable | None]
-Relation = Callable[[Call], DimLabels | None]
+LabelList = list[Hashable | None]
+LabelFunction = Callable[[Call], DimLabels | None]
 
 
-def rule(ops: Ops, dims: str | Relation, *, summed: str = "", whole: str = "", added: str = "", **options: Any) -> None:
+def rule(
+    ops: Ops, dims: str | LabelFunction, *, summed: str = "", whole: str = "", added: str = "", **options: Any
+) -> None:
     """`dims` is a pattern, or a function for dims that depend on arguments. See `Rule` for the options."""
     options.setdefault("takes_empty", bool(summed))
     relate = Pattern(dims, summed, whole) if isinstance(dims, str) else dims
@@ -27,7 +29,7 @@ def dims_named(call: Call, *names: str, ndim: int | None = None) -> list[int]:
     return [dim % ndim for dim in found] if ndim else []
 
 
-def along(*names: str) -> Relation:
+def along(*names: str) -> LabelFunction:
     """The op works along the dims that these arguments name, and treats the others independently.
 
     Operands with as many dims as the first match it, and the rest are whole. A result with fewer dims
@@ -42,18 +44,18 @@ def along(*names: str) -> Relation:
 
 def independent_except(call: Call, dims: Iterable[int]) -> DimLabels:
     ndim, whole = call.x.ndim, set(dims)
-    labels: Labels = [None if dim in whole else dim for dim in range(ndim)]
+    labels: LabelList = [None if dim in whole else dim for dim in range(ndim)]
     inputs = [labels if o.tensor.ndim == ndim else [None] * o.tensor.ndim for o in call.operands]
     ranks = [len(output.shape) if output else 0 for output in call.outputs]
     kept = [label for label in labels if label is not None]
     return DimLabels(inputs, [((labels if n >= ndim else kept) + [None] * n)[:n] for n in ranks], broadcasts=False)
 
 
-def moving(order: Callable[[Call, Labels], Sequence[Hashable | None]]) -> Relation:
+def rearranging(order: Callable[[Call, LabelList], Sequence[Hashable | None]]) -> LabelFunction:
     """A rule for one operand, from a function that rearranges its labels. A label that is lost must be whole."""
 
     def relate(call: Call) -> DimLabels:
-        labels: Labels = list(range(call.x.ndim))
+        labels: LabelList = list(range(call.x.ndim))
         return DimLabels([labels], [order(call, list(labels))] * len(call.outputs))
 
     return relate

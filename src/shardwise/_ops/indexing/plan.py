@@ -10,14 +10,15 @@ from shardwise._dispatch.call import Call
 from shardwise._layout import Layout, MeshInfo, Shape, Split
 from shardwise._layout.arranging import also_over, axes_on, longest
 from shardwise._layout.sizes import guard_or_false, statically_known_true
-from shardwise._ops.indexing.remote_rows import SplitTable, with_ticket
-from shardwise._ops.indexing.tickets import routed
+from shardwise._ops.indexing.index_cache import with_cached_routing
+from shardwise._ops.indexing.remote_rows import with_routing
+from shardwise._ops.indexing.routing import SplitTable
 from shardwise._ops.pieces import own_piece
 from shardwise._tensor.local import layout_on
 from shardwise._torch.dispatcher import tracking_versions
 
 
-class Picks(NamedTuple):
+class IndexExpr(NamedTuple):
     """Any indexing op as `x[indices]`. The picked tensor has the dims of `shape`, and the free dims of `x`."""
 
     x: Tensor
@@ -26,7 +27,7 @@ class Picks(NamedTuple):
     indices: list[Tensor]
     """One for each of `dims`. They have as many dims as `shape`, and broadcast to it."""
     shape: Shape
-    places: list[int]
+    result_dims: list[int]
     """Where the dims of `shape` are in the picked tensor."""
     wraps: bool
 
@@ -35,31 +36,33 @@ class Picks(NamedTuple):
         return [dim for dim in range(self.x.ndim) if dim not in self.dims]
 
     @property
-    def free_places(self) -> list[int]:
-        return [dim for dim in range(len(self.places) + len(self.free)) if dim not in self.places]
+    def free_result_dims(self) -> list[int]:
+        return [dim for dim in range(len(self.result_dims) + len(self.free)) if dim not in self.result_dims]
 
     @property
-    def picked_shape(self) -> Shape:
+    def result_shape(self) -> Shape:
         sizes = [*self.shape, *(self.x.shape[dim] for dim in self.free)]
-        return tuple(n for _, n in sorted(zip(self.places + self.free_places, sizes, strict=True), key=lambda p: p[0]))
+        return tuple(
+            n for _, n in sorted(zip(self.result_dims + self.free_result_dims, sizes, strict=True), key=lambda p: p[0])
+        )
 
     def broadcasts(self, index: Tensor, dim: int) -> bool:
         return guard_or_false(index.shape[dim] == 1) and not guard_or_false(self.shape[dim] == 1)
 
-    def offers(self, mesh: MeshInfo) -> list[list[Split]]:
+    def index_splits(self, mesh: MeshInfo) -> list[list[Split]]:
         """How each index splits `shape`."""
         return [[s for s in layout_on(mesh, i).splits if not self.broadcasts(i, s.dim)] for i in self.indices]
 
 
-def by_rows(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Picks | None:
+def index_select_expr(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> IndexExpr | None:
     """As in `index_select`."""
     if not x.ndim or index.ndim > 1:
         return None
     dim, index = dim % x.ndim, _with_dims(index, 1)
-    return Picks(x, [dim], [index], tuple(index.shape), [dim], wraps)
+    return IndexExpr(x, [dim], [index], tuple(index.shape), [dim], wraps)
 
 
-def by_elements(call: Call) -> Picks | None:
+def gather_expr(call: Call) -> IndexExpr | None:
     """As in `gather`. An index that is expanded along a dim names whole rows, and that dim is free."""
     x, index = call.x, call["index"]
     if not x.ndim or index.ndim != x.ndim or index.is_floating_point():
@@ -79,11 +82,11 @@ def by_elements(call: Call) -> Picks | None:
     with tracking_versions():  # the view's version tells whether its routing still holds
         for d in reversed(range(x.ndim)):
             index = index if d in dims else index.select(d, 0)
-    indices = [index if d == dim else counting(index, at) for at, d in enumerate(dims)]
-    return Picks(x, dims, indices, tuple(index.shape), dims, False)
+    indices = [index if d == dim else arange_along(index, at) for at, d in enumerate(dims)]
+    return IndexExpr(x, dims, indices, tuple(index.shape), dims, False)
 
 
-def by_lists(x: Tensor, lists: Sequence[Tensor | None]) -> Picks | None:
+def advanced_index_expr(x: Tensor, lists: Sequence[Tensor | None]) -> IndexExpr | None:
     """As in `x[lists]`."""
     given = {dim: index for dim, index in enumerate(lists) if index is not None}
     if not given or any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):
@@ -91,7 +94,7 @@ def by_lists(x: Tensor, lists: Sequence[Tensor | None]) -> Picks | None:
     shape, dims = tuple(torch.broadcast_shapes(*(index.shape for index in given.values()))), list(given)
     indices = [_with_dims(index, len(shape)) for index in given.values()]
     at = dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0
-    return Picks(x, dims, indices, shape, list(range(at, at + len(shape))), True)
+    return IndexExpr(x, dims, indices, shape, list(range(at, at + len(shape))), True)
 
 
 def _with_dims(index: Tensor, ndim: int) -> Tensor:
@@ -101,64 +104,66 @@ def _with_dims(index: Tensor, ndim: int) -> Tensor:
     return index
 
 
-def counting(like: Tensor, dim: int) -> Tensor:
+def arange_along(like: Tensor, dim: int) -> Tensor:
     """Each element's position along `dim`, in a plain tensor that broadcasts to `like`."""
     return torch.arange(like.shape[dim], device=like.device).view([-1 if d == dim else 1 for d in range(like.ndim)])
 
 
-class Work(NamedTuple):
-    picks: Picks
+class IndexPlan(NamedTuple):
+    expr: IndexExpr
     source: Layout
     """Of `x`."""
-    share: Layout
+    index_layout: Layout
     """Of `picks.shape`: which rank handles which picks."""
 
     @classmethod
-    def of(cls, picks: Picks, layout: Layout, share: Layout) -> "Work | None":
+    def of(cls, expr: IndexExpr, layout: Layout, index_layout: Layout) -> "IndexPlan | None":
         """None if an index would have to be gathered."""
-        for index, offer in zip(picks.indices, picks.offers(layout.mesh), strict=True):
-            kept = {axis for s in share.splits if not picks.broadcasts(index, s.dim) for axis in s.axes}
+        for index, offer in zip(expr.indices, expr.index_splits(layout.mesh), strict=True):
+            kept = {axis for s in index_layout.splits if not expr.broadcasts(index, s.dim) for axis in s.axes}
             if any(set(s.axes) - kept and not guard_or_false(s.extent == 1) for s in offer):
                 return None
         # An axis cannot split both the picks and a free dim.
-        lost = {axis for s in layout.off(*picks.dims) if set(s.axes) & share.split_axes for axis in s.axes}
-        return cls(picks, layout, share).rows_over(lost)
+        lost = {axis for s in layout.off(*expr.dims) if set(s.axes) & index_layout.split_axes for axis in s.axes}
+        return cls(expr, layout, index_layout).with_rows_split_over(lost)
 
-    def rows_over(self, axes: Iterable[int]) -> "Work":
-        shape, dims = tuple(self.picks.x.shape), self.picks.dims
+    def with_rows_split_over(self, axes: Iterable[int]) -> "IndexPlan":
+        shape, dims = tuple(self.expr.x.shape), self.expr.dims
         dim = longest(shape, dims) if axes else None
         dim = dims[0] if dim is None else dim
         return self._replace(source=also_over(self.source, dim, shape[dim], axes))
 
     @property
-    def unasked(self) -> tuple[int, ...]:
+    def replicated_axes(self) -> tuple[int, ...]:
         """The axes that split the rows, but not the picks."""
-        return tuple(axis for axis in axes_on(self.source, self.picks.dims) if axis not in self.share.split_axes)
+        return tuple(axis for axis in axes_on(self.source, self.expr.dims) if axis not in self.index_layout.split_axes)
 
     @property
-    def picked(self) -> Layout:
+    def result_layout(self) -> Layout:
         """The layout of the picked tensor."""
-        picks = self.picks
-        free = dict(zip(picks.free, picks.free_places, strict=True))
-        splits = [s.at(picks.places[s.dim]) for s in self.share.splits]
-        return self.share.with_splits([*splits, *(s.at(free[s.dim]) for s in self.source.off(*picks.dims))])
+        expr = self.expr
+        free = dict(zip(expr.free, expr.free_result_dims, strict=True))
+        splits = [s.at(expr.result_dims[s.dim]) for s in self.index_layout.splits]
+        return self.index_layout.with_splits([*splits, *(s.at(free[s.dim]) for s in self.source.off(*expr.dims))])
 
-    def routed(self, silent: tuple[int, ...] = ()) -> tuple[SplitTable, list[Tensor]]:
+    def route(self, replicated_axes: tuple[int, ...] = ()) -> tuple[SplitTable, list[Tensor]]:
         """The indexed dims as a table, with a ticket for its routing, and this rank's pieces of the indices."""
-        dims, indices = self.picks.dims, self.own_indices()
+        dims, indices = self.expr.dims, self.own_indices()
         splits = [split.at(dims.index(split.dim)) for split in self.source.splits if split.dim in dims]
-        shape = tuple(self.picks.x.shape[dim] for dim in dims)
-        table = SplitTable(shape, self.source.with_splits(splits), self.picks.wraps, silent)
+        shape = tuple(self.expr.x.shape[dim] for dim in dims)
+        table = SplitTable(shape, self.source.with_splits(splits), self.expr.wraps, replicated_axes)
         if len(indices) > 1:
-            return with_ticket(table, indices), indices
-        return routed(table, self.picks.indices[0], self.share, indices[0]), indices
+            return with_routing(table, indices), indices
+        return with_cached_routing(table, self.expr.indices[0], self.index_layout, indices[0]), indices
 
     def layout_of(self, index: Tensor) -> Layout:
-        return self.share.with_splits(s for s in self.share.splits if not self.picks.broadcasts(index, s.dim))
+        return self.index_layout.with_splits(
+            s for s in self.index_layout.splits if not self.expr.broadcasts(index, s.dim)
+        )
 
     def own_indices(self) -> list[Tensor]:
-        device = self.picks.x.device
-        return [own_piece(index, self.layout_of(index)).to(device) for index in self.picks.indices]
+        device = self.expr.x.device
+        return [own_piece(index, self.layout_of(index)).to(device) for index in self.expr.indices]
 
 
 def to_front(x: Tensor, dims: list[int]) -> Tensor:

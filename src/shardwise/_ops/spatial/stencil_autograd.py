@@ -19,7 +19,7 @@ from shardwise._comm.transfer import Transfer
 from shardwise._layout import Shape
 from shardwise._layout.halo import Box, Rows
 from shardwise._layout.sizes import statically_known_true
-from shardwise._ops.spatial.room import padded_to
+from shardwise._ops.spatial.halo_buffer import padded_to
 from shardwise._torch.checkpoints import outside_checkpoints
 from shardwise._torch.functions import make_apply
 
@@ -37,7 +37,7 @@ class Kernel(Protocol):
         """
 
 
-class Local(NamedTuple):
+class LocalKernel(NamedTuple):
     """A kernel for some rows of the input."""
 
     kernel: Kernel
@@ -47,7 +47,7 @@ class Local(NamedTuple):
     """The part of the weight that it takes."""
 
 
-class Step(NamedTuple):
+class CroppedKernel(NamedTuple):
     """A kernel on an input of `shape`, and the `crop` that leaves the results that were asked for."""
 
     kernel: Kernel
@@ -58,14 +58,14 @@ class Step(NamedTuple):
     taps: Box
 
     @staticmethod
-    def of(local: Local | None, results: Box, shape: Shape) -> "Step":
+    def of(local: LocalKernel | None, results: Box, shape: Shape) -> "CroppedKernel":
         assert local is not None
         crop, padding = [], [0] * 2 * len(shape)
         for made, rows in zip(local.made, results, strict=False):
             if not statically_known_true(made.length == rows.length):
                 crop.append(Rows(rows.dim, rows.start - made.start, rows.length))
                 padding[-2 * rows.dim - 2], padding[-2 * rows.dim - 1] = crop[-1].start, made.stop - rows.stop
-        return Step(local.kernel, shape, tuple(crop), padding, local.taps)
+        return CroppedKernel(local.kernel, shape, tuple(crop), padding, local.taps)
 
     def forward(self, x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
         found = self.kernel.forward(x, *weights)
@@ -76,7 +76,7 @@ class Step(NamedTuple):
         return self.kernel.backward(grad, x, self.shape, saved, wanted)
 
 
-class Strip(NamedTuple):
+class EdgeStrip(NamedTuple):
     """The results at one cut, counted from this rank's first, and the input that they read.
 
     With a 3 x 3 convolution, the row from the rank above affects result row 0 only. That reads a strip of 3 rows.
@@ -84,26 +84,26 @@ class Strip(NamedTuple):
 
     results: Rows
     recipe: JoinPlan
-    step: Step
+    step: CroppedKernel
     redone: list[Rows]
     """For an op without a weight, the rows whose gradient is taken from the strip: in the piece, and in the strip."""
 
 
-class Edges(NamedTuple):
+class StripPlan(NamedTuple):
     """How the op runs without a copy of the piece."""
 
-    interior: Step
-    strips: list[Strip]
-    arrivals: list[tuple[Box, Step]]
+    interior: CroppedKernel
+    strips: list[EdgeStrip]
+    arrivals: list[tuple[Box, CroppedKernel]]
     """For a convolution, the results that read each part of the halo, and the step from that part to them."""
 
 
-class SlidePlan(NamedTuple):
-    """All that `slide` needs. It is part of a cached program, so it holds none of a call's tensors."""
+class StencilPlan(NamedTuple):
+    """All that `run_stencil` needs. It is part of a cached program, so it holds none of a call's tensors."""
 
     halo: Halo
-    joined: Step
-    edges: Edges | None
+    joined: CroppedKernel
+    edges: StripPlan | None
     overlaps: bool
     """Whether the weight's gradient is worth a call of its own, during which the halo's gradient travels."""
     has_weight: bool
@@ -111,7 +111,7 @@ class SlidePlan(NamedTuple):
     gives_indices: bool
 
 
-class InRoom(Halo):
+class BufferedHalo(Halo):
     """A halo along one dim, for a buffer that has the piece as its `own` rows and room for the rest."""
 
     def __init__(self, halo: Halo, own: Rows) -> None:
@@ -137,11 +137,11 @@ class InRoom(Halo):
         return self.return_gradients(joined).then(added)
 
 
-class _Slide(torch.autograd.Function):
+class _StencilFunction(torch.autograd.Function):
     """Keeps the piece and its halo for backward, and no copy of the two joined."""
 
     @staticmethod
-    def forward(ctx: Any, plan: SlidePlan, x: Tensor, *weights: Tensor) -> Any:
+    def forward(ctx: Any, plan: StencilPlan, x: Tensor, *weights: Tensor) -> Any:
         halo, joined, edges, *_ = ctx.plan = plan
         arriving, ctx.order = halo.fetch(x), memory_format_of(x)
         if edges is None:
@@ -168,11 +168,11 @@ class _Slide(torch.autograd.Function):
         ctx.maybe_clear_saved_tensors()
         wanted, count = (*ctx.needs_input_grad[1:], False, False)[:3], len(ctx.needs_input_grad)
         if torch.is_grad_enabled():
-            return (None, *_differentiable(ctx.plan, grad, x, rows, saved, wanted))[:count]
+            return (None, *_differentiable_backward(ctx.plan, grad, x, rows, saved, wanted))[:count]
         if edges and not has_weight:
-            return None, _overwritten_at_edges(halo, edges, grad, rows, saved)
-        if edges and type(halo) is not InRoom:
-            return (None, *_added_at_edges(halo, edges, grad, x, rows, saved, wanted))[:count]
+            return None, _backward_overwriting_edges(halo, edges, grad, rows, saved)
+        if edges and type(halo) is not BufferedHalo:
+            return (None, *_backward_adding_edges(halo, edges, grad, x, rows, saved, wanted))[:count]
         x = halo.join(x, rows, ctx.order) if has_weight else None
         if overlaps and wanted[0] and wanted[1]:
             returning = halo.start_adjoint(joined.backward(grad, x, saved, (True, False, False))[0], ctx.order)
@@ -183,7 +183,7 @@ class _Slide(torch.autograd.Function):
         return (None, halo.start_adjoint(of_joined, ctx.order).wait() if wanted[0] else None, *others)[:count]
 
 
-slide = make_apply(_Slide, direct=True)
+run_stencil = make_apply(_StencilFunction, direct=True)
 
 
 def _overwrite(y: Tensor, rows: Rows, values: Tensor) -> None:
@@ -195,13 +195,13 @@ def _overwrite(y: Tensor, rows: Rows, values: Tensor) -> None:
         y.data.narrow(*rows).copy_(values)
 
 
-def _differentiable(
-    plan: SlidePlan, grad: Tensor, x: Any, rows: Tensor, saved: Sequence[Tensor], wanted: Sequence[bool]
+def _differentiable_backward(
+    plan: StencilPlan, grad: Tensor, x: Any, rows: Tensor, saved: Sequence[Tensor], wanted: Sequence[bool]
 ) -> tuple[Any, ...]:
     """The gradients, by ops that autograd records. Pooling reads `x` too, as it does on a rank without a halo."""
     halo = plan.halo
-    if isinstance(halo, InRoom):
-        of_x, *others = _differentiable(
+    if isinstance(halo, BufferedHalo):
+        of_x, *others = _differentiable_backward(
             plan._replace(halo=halo.of_piece), grad, x.narrow(*halo.own), rows, saved, wanted
         )
         return padded_to(of_x, halo.own, x.shape[halo.own.dim]) if wanted[0] else None, *others
@@ -212,8 +212,8 @@ def _differentiable(
     return halo_adjoint(of_joined, halo) if wanted[0] else None, *others
 
 
-def _added_at_edges(
-    halo: Halo, edges: Edges, grad: Tensor, x: Tensor, rows: Tensor, saved: list[Tensor], wanted: Sequence[bool]
+def _backward_adding_edges(
+    halo: Halo, edges: StripPlan, grad: Tensor, x: Tensor, rows: Tensor, saved: list[Tensor], wanted: Sequence[bool]
 ) -> tuple[Any, ...]:
     """A convolution's gradients. The piece and each part of the halo add their own share to the weight's."""
     at_edges = [
@@ -228,7 +228,9 @@ def _added_at_edges(
     return halo.add_returned(of_x, returning.wait()) if returning else None, of_weight, of_bias
 
 
-def _overwritten_at_edges(halo: Halo, edges: Edges, grad: Tensor, rows: Tensor, saved: list[Tensor]) -> Tensor:
+def _backward_overwriting_edges(
+    halo: Halo, edges: StripPlan, grad: Tensor, rows: Tensor, saved: list[Tensor]
+) -> Tensor:
     """The gradient of an op without a weight. `saved` is empty, or has the indices of the interior and each strip."""
     at_edges = [
         strip.step.backward(grad.narrow(*strip.results), None, saved[i : i + 1], (True,))[0]
