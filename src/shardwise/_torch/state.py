@@ -6,7 +6,7 @@ as long as its owner. The layers above fill the fields in. Their types are impor
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 from weakref import ref
@@ -16,7 +16,7 @@ from torch import Tensor
 if TYPE_CHECKING:
     from torch.autograd.graph import Node
 
-    from shardwise._ops.indexing.index_cache import CachedRouting
+    from shardwise._ops.indexing.index_cache import CachedResult, CachedRouting
     from shardwise._ops.indexing.routing import Routing
     from shardwise._tensor.deferred import Deferred
     from shardwise._tensor.piece_writes import ViewWatches
@@ -62,6 +62,8 @@ class StorageState:
 
     routings: Sequence[CachedRouting] = ()
     """For an index, the routings that recent look-ups with it have worked out."""
+    results: dict[Hashable, CachedResult] | None = None
+    """For offsets or a sparse matrix's indices, what this rank has computed from their values."""
 
 
 class TensorState:

@@ -34,14 +34,66 @@ from shardwise._torch.state import TensorState, storage_state, tensor_state
 from shardwise._torch.tracing import graph_being_traced, is_traced, mutation_count
 from shardwise._torch.transforms import are_functorch_transforms_active
 
+T = TypeVar("T")
+
 _ONCE, _IN_THIS_CALL, _UNTIL_WRITTEN = range(3)
-_MOST_VIEWS = 16
+"""The lifetimes of a routing's handle, from the shortest to the longest."""
+_ENTRIES = 16
+"""A storage keeps at most this many routings and this many other results. The oldest is dropped first."""
 _UNSEEN_WRITE = (
-    "An index tensor has changed since a look-up used it, by a write that torch does not count, such as one through "
-    "NumPy or `.data`. Write to the tensor itself on all ranks, as in index.copy_(new), or use a new tensor. "
+    "An index tensor, offsets or a sparse matrix's indices have changed since they were used, by a write that torch "
+    "does not count, such as one through NumPy or `.data`. Write to the tensor itself on all ranks, as in "
+    "index.copy_(new), or use a new tensor. "
     "A CUDA graph holds the routing of its indices, so capture it again when they change."
 )
 _model_calls = 0
+
+
+def _has_same_values(x: Tensor, copy: Tensor) -> bool:
+    """Compare `x`, whose version counter shows no write, with the `copy` that was made when it was last used.
+
+    Reading the answer would make the host wait for a GPU. So there this returns True, and the device asserts it.
+    """
+    if x.is_cpu:
+        return torch.equal(x, copy)
+    torch._assert_async((x == copy).all(), _UNSEEN_WRITE)
+    return True
+
+
+class CachedResult(NamedTuple):
+    """An entry of `cached_by_values`."""
+
+    copies: list[Tensor]
+    """The values of the tensors from which `result` was computed."""
+    versions: list[Any] | None
+    """The tensors' version counters and storages, or None for inference tensors, which have no counter."""
+    result: Any
+
+
+@outside_checkpoints()
+def cached_by_values(
+    tensors: Sequence[Tensor], key: Hashable, make: Callable[[], T], owners: Sequence[Tensor] = ()
+) -> T:
+    """Return `make()`, and compute it again only when `key` or the values of `tensors` have changed.
+
+    `make` must not communicate or depend on anything else, and its result must hold no view of `tensors`. The values
+    are compared in each call. That waits for a device only after a write to `tensors` or to their `owners`, such as the
+    sparse matrix whose indices they are.
+    """
+    state = storage_state(tensors[0])
+    results = state.results = state.results or {}
+    key = key, *[(x.storage_offset(), x.shape, x.stride(), x.dtype) for x in tensors]
+    entry, counted, versions = results.pop(key, None), [*tensors, *owners], None
+    if not any(x.is_inference() for x in counted):
+        versions = [*(x._version for x in counted), *(weakref.ref(x.untyped_storage()) for x in tensors)]
+    is_same = _has_same_values if entry and versions and entry.versions == versions else torch.equal
+    if not (entry and all(map(is_same, tensors, entry.copies))):
+        with torch.inference_mode(False), torch.no_grad():
+            entry = CachedResult([x.clone() for x in tensors], versions, make())
+    if len(results) >= _ENTRIES:
+        del results[next(iter(results))]
+    results[key] = entry._replace(versions=versions)
+    return entry.result
 
 
 def begin_model_call() -> None:
@@ -100,7 +152,7 @@ def with_cached_routing(table: SplitTable, index: Tensor, index_layout: Layout, 
     lifetime = _UNTIL_WRITTEN if not is_exposed else _IN_THIS_CALL if SCOPE.in_model else _ONCE
     table = with_routing(table, [local], _ONCE if traced else lifetime)
     current = [entry for entry in entries if entry.state[0] == writes]
-    shared.routings = [*current, wanted._replace(table=table)][-_MOST_VIEWS:]
+    shared.routings = [*current, wanted._replace(table=table)][-_ENTRIES:]
     return table
 
 
@@ -123,60 +175,12 @@ def _holds(entry: CachedRouting) -> bool:
 
 @outside_checkpoints()
 def _is_unchanged(entry: CachedRouting, version: int, local: Tensor) -> bool:
-    """False after a write that torch has counted. Any other raises, since the peers may have used the ticket."""
+    """Return False after a write that torch has counted. Any other raises, since the peers may have used the handle."""
     if version != entry.piece_version:
         return False
     routing = _state_of(entry).routing
-    for kept in routing.indices if routing else ():
-        if not local.is_cpu:
-            torch._assert_async((local == kept).all(), _UNSEEN_WRITE)
-        elif not torch.equal(local, kept):
-            error = ShardError(_UNSEEN_WRITE)
-            share_error(entry.index_layout.mesh, error)
-            raise error
+    if routing and not all(_has_same_values(local, copy) for copy in routing.indices):
+        error = ShardError(_UNSEEN_WRITE)
+        share_error(entry.index_layout.mesh, error)
+        raise error
     return True
-
-
-T = TypeVar("T")
-
-KEPT = 16
-"""The number of results for each storage. The oldest makes room."""
-_UNSEEN_WRITE = (
-    "Offsets or a sparse matrix's indices have changed since they were used, by a write that torch does not count, "
-    "such as one through `.data`. Write to the tensor itself, as in offsets.copy_(new), or use a new tensor."
-)
-
-
-class CachedResult(NamedTuple):
-    values: list[Tensor]
-    state: list[Any] | None
-    """The tensors' storages and counts of writes. Inference tensors have no counts."""
-    result: Any
-
-
-_RESULTS: weakref.WeakKeyDictionary[Any, dict[Hashable, CachedResult]] = weakref.WeakKeyDictionary()
-
-
-@outside_checkpoints()
-def cached_by_values(
-    tensors: Sequence[Tensor], key: Hashable, make: Callable[[], T], owners: Sequence[Tensor] = ()
-) -> T:
-    """`make()`, which must depend only on `key` and on the values of `tensors`, and hold no view of those.
-
-    The values are compared in each call. That waits for a device only after a write to `tensors` or to their `owners`.
-    """
-    results = _RESULTS.setdefault(tensors[0].untyped_storage(), {})
-    key = key, *[(x.storage_offset(), x.shape, x.stride(), x.dtype) for x in tensors]
-    kept, counted, state = results.pop(key, None), [*tensors, *owners], None
-    if not any(x.is_inference() for x in counted):
-        state = [*(x._version for x in counted), *(weakref.ref(x.untyped_storage()) for x in tensors)]
-    if kept and state and kept.state == state and not tensors[0].is_cpu:
-        for x, old in zip(tensors, kept.values, strict=True):
-            torch._assert_async((x == old).all(), _UNSEEN_WRITE)
-    elif not (kept and all(map(torch.equal, tensors, kept.values))):
-        with torch.inference_mode(False), torch.no_grad():
-            kept = CachedResult([x.clone() for x in tensors], state, make())
-    if len(results) >= KEPT:
-        del results[next(iter(results))]
-    results[key] = kept._replace(state=state)
-    return kept.result
