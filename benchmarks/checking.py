@@ -27,7 +27,7 @@ TARGET = 1.0
 PARTS = {
     "Call logs": [(CallLog, "add"), (backend, "_begin")],
     "Inputs": [(agreement, "_require_same_tensors")],
-    "Watchdog": [(Watchdog, "look")],
+    "Watchdog": [(Watchdog, "poll")],
 }
 
 

@@ -50,7 +50,7 @@ def run_test(test, shape):
     """Gives the test's verdict, and the state in which it has left the ranks' check of each other."""
     verdict, check = _verdict(test, shape), running_watchdog()
     logs = {name: log.hash for name, log in check.logs.items()} if check else {}
-    return verdict, bool(check and check.look()), logs
+    return verdict, bool(check and check.poll()), logs
 
 
 def _verdict(test, shape):

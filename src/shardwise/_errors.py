@@ -1,4 +1,4 @@
-"""The error type, the warning types, and how their messages name ranks."""
+"""The error type, the warning types, and the helper with which their messages name ranks."""
 
 from collections.abc import Iterable
 
@@ -22,7 +22,7 @@ class ScalingWarning(UserWarning):
 
 
 def ranks_named(ranks: Iterable[int]) -> str:
-    """Such as "rank 3" or "ranks 0-5, 8"."""
+    """Return the ranks in words, such as "rank 3" or "ranks 0-5, 8"."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
         if runs and runs[-1][-1] == rank - 1:

@@ -1,4 +1,7 @@
-"""Raising ShardError so that it reaches the user as one, under torch.compile too."""
+"""Makes a ShardError that reaches the user as one, also from code that torch.compile is tracing.
+
+This is apart from `_errors.py` only because it needs `_torch`, which itself raises ShardError.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,14 +15,14 @@ from shardwise._torch.tracing import no_python_dispatcher
 
 
 class _TracedShardError(ShardError, Unsupported):
-    """Dynamo wraps any other exception in its own. This one it lets through, or retries eagerly."""
+    """A ShardError that Dynamo lets through or retries eagerly. It would wrap any other exception in its own."""
 
     def __init__(self, message: str) -> None:
         Unsupported.__init__(self, message)
 
 
 def refusal(message: str) -> ShardError:
-    """The error to raise."""
+    """Return the ShardError to raise for `message`, in eager code or while Dynamo traces."""
     frame = dynamo_frame()
     if frame is None:
         return ShardError(message)
@@ -28,8 +31,8 @@ def refusal(message: str) -> ShardError:
         try:
             # It would call the backend with the GIL held, which gloo's thread may wait for with its queue locked.
             with no_python_dispatcher():
-                for settle in _debts(frame):
-                    settle(message)
+                for fallback in _take_fallbacks(frame):
+                    fallback(message)
         except ShardError as shared:
             message = str(shared)
     error = _TracedShardError(message)
@@ -38,6 +41,7 @@ def refusal(message: str) -> ShardError:
 
 
 def refuse_export() -> None:
+    """Raise if torch.export is tracing."""
     if torch.compiler.is_exporting():
         raise refusal(
             "torch.export cannot take a program with ShardTensors or shardwise's collectives, which are planned in "
@@ -45,17 +49,18 @@ def refuse_export() -> None:
         )
 
 
-def note_traced_collective(settle: Callable[[str], None] | None) -> None:
-    """Note a collective in the graph being traced.
+def note_traced_collective(fallback: Callable[[str], None] | None) -> None:
+    """Record that the graph being traced has a collective, which peers will wait in if this rank refuses the graph.
 
-    Should tracing end in a refusal, `settle(message)` stands in for it. With None nothing can, and so
-    nothing stands in for the later ones either.
+    If tracing ends in a refusal, `fallback(message)` makes that collective eagerly and tells the peers why. None means
+    that the collective has no fallback, and then those of later collectives cannot run either.
     """
     frame = dynamo_frame()
     if frame is not None:
-        vars(frame).setdefault("_shardwise_debts", []).append(settle)
+        vars(frame).setdefault("_shardwise_fallbacks", []).append(fallback)
 
 
-def _debts(frame: Any) -> list[Callable[[str], None]]:
-    debts: list[Any] = [*vars(frame).pop("_shardwise_debts", []), None]
-    return debts[: debts.index(None)]
+def _take_fallbacks(frame: Any) -> list[Callable[[str], None]]:
+    """Remove the frame's fallbacks, and return those before the first collective that has none."""
+    fallbacks: list[Any] = [*vars(frame).pop("_shardwise_fallbacks", []), None]
+    return fallbacks[: fallbacks.index(None)]

@@ -32,20 +32,20 @@ _Sizes = Literal["infer", "equal"] | Sequence[int]
 
 @_never_compile
 def all_reduce(x: Tensor, op: _Op, group: _Group) -> Tensor:
-    """The elementwise reduction of all ranks' `x`, which must have one shape."""
+    """Return the elementwise reduction of all ranks' `x`, which must have one shape."""
     return _calls.all_reduce(x, op, _resolve(group))
 
 
 @_never_compile
 def all_gather(x: Tensor, dim: int, group: _Group, *, sizes: _Sizes = "infer") -> Tensor:
-    """All ranks' `x`, joined along `dim`. `sizes` gives each rank's size there."""
+    """Return all ranks' `x`, joined along `dim`. `sizes` gives each rank's size there."""
     members = _resolve(group)
     return _calls.all_gather(x, dim, members, sizes, _others("all_gather", x, dim, members, sizes))
 
 
 @_never_compile
 def reduce_scatter(x: Tensor, op: _Op, dim: int, group: _Group, *, sizes: Sequence[int] | None = None) -> Tensor:
-    """This rank's piece along `dim` of the reduction of all ranks' `x`. The default sizes are `torch.chunk`'s."""
+    """Reduce all ranks' `x`, and return this rank's piece along `dim`. The default sizes are `torch.chunk`'s."""
     return _calls.reduce_scatter(x, op, dim, _resolve(group), sizes)
 
 
@@ -69,7 +69,7 @@ def all_to_all(
 
 @_never_compile
 def broadcast(x: Tensor, src: int, group: _Group) -> Tensor:
-    """Rank `src`'s `x`. The other ranks pass a tensor of the same shape and dtype, whose values are ignored."""
+    """Return rank `src`'s `x`. The other ranks pass a tensor of the same shape and dtype, whose values are ignored."""
     return _calls.broadcast(x, src, _resolve(group))
 
 
@@ -81,7 +81,7 @@ def permute(x: Tensor, destinations: Sequence[int], group: _Group, *, sizes: _Si
 
 
 def _resolve(group: Any) -> _calls.Members:
-    """Dynamo inlines this, so the group becomes a constant of the graph, with a guard."""
+    """Turn any form of group into `Members`. Dynamo inlines this, so the group becomes a guarded constant."""
     if isinstance(group, ProcessGroup):
         if not torch.compiler.is_compiling():
             _require_alive(group)  # its name may have passed to a new one
@@ -96,13 +96,14 @@ def _resolve(group: Any) -> _calls.Members:
 
 
 def _constant(value: Any) -> Any:
-    """Dynamo leaves a graph's int and str inputs open until something needs their value, as this does."""
+    """Make Dynamo specialise on an int or a str, which it leaves symbolic until something needs the value."""
     if isinstance(value, int):
         return operator.index(value)
     return "".join(list(value)) if isinstance(value, str) else value
 
 
 def _others(caller: str, x: Tensor, dim: int, members: _calls.Members, sizes: _Sizes) -> list[int]:
+    """Gather the other ranks' sizes if they are to be inferred."""
     if isinstance(sizes, str) and sizes == "infer":
         return _integers_of(_calls.other_sizes(caller, x, dim, members, _needs_grad(x)))
     return []

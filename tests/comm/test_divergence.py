@@ -465,7 +465,7 @@ def test_reading_another_threads_stack_while_it_frees_tensors(mesh):
                 gc.collect(0)
                 Garbage()
                 gc.set_threshold(gc.get_count()[0] + attempt % 20 + 1, 1 << 20, 1 << 20)
-                found.append(inspect_thread(main).doing)
+                found.append(inspect_thread(main).description)
         finally:
             done.set()
 

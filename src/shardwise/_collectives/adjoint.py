@@ -1,4 +1,8 @@
-"""Differentiable collectives on plain tensors. Each rank's result is its own variable."""
+"""The backward of `move.send` and `rows.send_rows`.
+
+Each rank's result counts as a variable of its own, so the backward of a collective is its adjoint. For example, that of
+an all-gather is a reduce-scatter.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +19,7 @@ from shardwise._torch.functions import make_apply
 
 
 def _adjoint(layout: Layout, axes: Sequence[int]) -> Layout:
-    """Copies become terms of a sum, and terms become copies."""
+    """Return the layout of the gradient: along `axes`, replicas become partial sums, and partial values replicas."""
     taken = layout.split_axes | {axis for axis, _ in layout.partials}
     return layout.summed_over(axis for axis in axes if axis not in taken)
 
@@ -45,7 +49,10 @@ class _ExchangeRows(Function):
 
 
 class _WeightedPartial(Function):
-    """A term of an average, a minimum or a maximum. It takes its share of the result's gradient."""
+    """The identity on a partial value of an average, minimum or maximum.
+
+    Backward gives it its share of the gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
@@ -67,16 +74,21 @@ class _WeightedPartial(Function):
 
 
 linear_move = make_apply(_Move)
-"""`send`, whose backward is its adjoint over `axes`. Partial ops count as sums: see `as_partial_sum`."""
+"""`linear_move(x, shape, source, target, axes, wait)` is a differentiable `send`.
+
+Its backward is the adjoint over `axes`, and treats every pending reduction as a sum. See `as_partial_sum`.
+"""
 exchange_rows = make_apply(_ExchangeRows)
+"""`exchange_rows(x, mesh, axes, sent, got, wait)` is a differentiable `send_rows`."""
 _weighted_partial = make_apply(_WeightedPartial)
 
 
 def as_partial_sum(x: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
-    """`x`, made ready for code whose backward treats the pending reductions of `layout` as sums."""
+    """Return `x` with a backward that corrects for code which treats the pending reductions of `layout` as sums."""
     weighted = any(op != "sum" for _, op in layout.partials)
     return _weighted_partial(x, shape, layout) if weighted and x.requires_grad and torch.is_grad_enabled() else x
 
 
 def averaged_over(layout: Layout) -> int:
+    """Return the number of ranks over which `layout` has a pending average."""
     return layout.mesh.count(axis for axis, op in layout.partials if op == "avg")

@@ -1,4 +1,4 @@
-"""What ranks must agree on besides their collectives: the inputs that they split, and the errors that they raise.
+"""Checks that the ranks split the same inputs, and raise the same errors.
 
 An input's shapes and dtypes go into the call log. A few of its values go to the job's store, where each rank compares
 its own with those of the first rank to come. They are not hashed, since each GPU may have rounded in its own way.
@@ -31,27 +31,28 @@ from shardwise._torch.transforms import are_functorch_transforms_active
 SAMPLED_VALUES = 1024
 
 Cuts = Sequence[Split]
-"""Where inputs are cut. This is empty if it is not known, as in a graph, so it must not go into the call log."""
+"""These say where inputs are cut. They are unknown, and so empty, in a graph, so they must not go into the log."""
 
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Fingerprint(NamedTuple):
-    """What ranks compare of one tensor or array."""
+    """The part of a tensor or array that the ranks compare."""
 
     description: str
-    """This must be equal."""
+    """The dtype and shape in words, which must be equal on all ranks."""
     values: bytes = b""
     """A few values of `dtype`, which must be equal up to rounding."""
     dtype: torch.dtype = torch.uint8
 
     @staticmethod
     def of(x: Tensor) -> "Fingerprint":
-        """For a tensor on the CPU."""
+        """Return the fingerprint of a tensor on the CPU."""
         return Fingerprint(_described(x), _sampled(x).numpy().tobytes(), x.dtype)
 
     def has_values_of(self, other: "Fingerprint") -> bool:
+        """Whether the sampled values are equal up to rounding, which is measured against their spread."""
         if self.values == other.values or not (self.values and other.values):
             return True
         if not (self.dtype.is_floating_point or self.dtype.is_complex) or len(self.values) != len(other.values):
@@ -71,7 +72,7 @@ def _described(x: Tensor) -> str:
 
 
 def _sampled(x: Tensor) -> Tensor:
-    """Some elements as bytes, on the device of `x`. There are none if its values cannot be read."""
+    """Return some elements of `x` as bytes on its device, or none if its values cannot be read."""
     with disable_current_modes():
         if x.is_meta or x.layout is not torch.strided or not x.numel():
             return torch.empty(0, dtype=torch.uint8, device=_CPU)
@@ -82,26 +83,33 @@ def _sampled(x: Tensor) -> Tensor:
 
 @device_cache(maxsize=64)
 def sampled_places(count: int, device: torch.device) -> Tensor:
-    """Multiples of the golden ratio are spread evenly, and fall in step with no dim's size."""
+    """Return up to `SAMPLED_VALUES` indices below `count`.
+
+    They are multiples of the golden ratio, which are spread evenly and fall in step with no dim's size.
+    """
     if count <= SAMPLED_VALUES:
         return torch.arange(count, device=device)
     return (torch.arange(SAMPLED_VALUES, dtype=torch.float64, device=device) * (5**0.5 - 1) / 2 % 1 * count).long()
 
 
-def _check_for(mesh: MeshInfo) -> Watchdog | None:
-    """None where ranks need not come in one order, as in other threads and in backward, and in a CUDA graph."""
+def _watchdog_for(mesh: MeshInfo) -> Watchdog | None:
+    """Return the watchdog if the ranks of `mesh` must come to this point in one order.
+
+    They need not in other threads, in backward, or while a CUDA graph is captured.
+    """
     check = watchdog() if len(mesh.ranks) > 1 else None
     is_in_order = check and check.thread == threading.get_ident() and current_autograd_node() is None
     return check if is_in_order and not is_capturing(_GPU) else None
 
 
 def _logs_of(mesh: MeshInfo) -> list[CallLog]:
-    """That of the whole mesh, and then those of its axes, whose collectives must not go on either."""
+    """Return the call log of the whole mesh, and then those of its axes, whose collectives must stop too."""
     groups = [mesh.axes, *((axis,) for axis in mesh.axes if 1 < mesh.shape[axis] < len(mesh.ranks))]
     return [communicator_of(mesh, axes, _CPU).log for axes in groups]
 
 
-def _enter(mesh: MeshInfo, caller: str, descriptions: Sequence[str]) -> tuple[str, LogEntry]:
+def _log_input(mesh: MeshInfo, caller: str, descriptions: Sequence[str]) -> tuple[str, LogEntry]:
+    """Enter an input in the logs. Returns the name of the store's sequence for its values, and the entry."""
     what = ", ".join(descriptions)
     whole, *others = _logs_of(mesh)
     entry = whole.add((INPUT, what), text=f"{caller} of {what:.300}")
@@ -111,24 +119,24 @@ def _enter(mesh: MeshInfo, caller: str, descriptions: Sequence[str]) -> tuple[st
 
 
 def _compare(check: Watchdog, sequence: str, entry: LogEntry, own: Sequence[Fingerprint], cuts: Cuts) -> None:
-    rank, first, (theirs, their_cuts) = check.first_to_come(sequence, entry, (own, cuts))
+    rank, first, (theirs, their_cuts) = check.compare_with_first(sequence, entry, (own, cuts))
     for pair in zip(cuts, their_cuts, strict=False):
         if pair[0] != pair[1]:
             lines = {
-                by: f"{call.does} on dim {split.dim} in {list(split.sizes)} at {call.place}"
+                by: f"{call.description} on dim {split.dim} in {list(split.sizes)} at {call.place}"
                 for by, call, split in zip((check.rank, rank), (entry, first), pair, strict=True)
             }
             raise check.fail(diverged("they cut a tensor differently", lines, "Give all ranks the same dim and sizes."))
     for ours, other in zip(own, theirs, strict=True):
         if not ours.has_values_of(other):
-            lines = {check.rank: f"{entry.does} at {entry.place}", rank: f"{first.does} at {first.place}"}
+            lines = {check.rank: f"{entry.description} at {entry.place}", rank: f"{first.description} at {first.place}"}
             raise check.fail(
                 diverged(f"they got different data, with other values in {ours.description}", lines, SAME_DATA)
             )
 
 
-class _Copying(NamedTuple):
-    """The samples of one input, on their way from a GPU to the host."""
+class _PendingInput(NamedTuple):
+    """An input that is still to be compared, since its samples may be on their way from a GPU to the host."""
 
     sequence: str
     entry: LogEntry
@@ -139,12 +147,13 @@ class _Copying(NamedTuple):
 
 
 @lru_cache(maxsize=1)
-def _queue_of(check: Watchdog) -> deque[_Copying]:
+def _queue_of(check: Watchdog) -> deque[_PendingInput]:
     check.at_end.append(partial(_compare_arrived, check, True))
     return deque()
 
 
 def _compare_arrived(check: Watchdog, waits: bool = False) -> None:
+    """Compare the pending inputs whose samples have arrived, in order, or with `waits` all of them."""
     queue = _queue_of(check)
     while queue and (waits or queue[0].done is None or queue[0].done.query()):
         sequence, entry, fingerprints, samples, done, cuts = queue.popleft()
@@ -157,21 +166,21 @@ def _compare_arrived(check: Watchdog, waits: bool = False) -> None:
 
 def require_same(mesh: MeshInfo, caller: str, fingerprints: Sequence[Fingerprint]) -> None:
     """Have every rank raise, here or at its next collective, unless all of `mesh` pass the same. No rank waits."""
-    if fingerprints and (check := _check_for(mesh)):
-        entered = _enter(mesh, caller, [found.description for found in fingerprints])
-        _queue_of(check).append(_Copying(*entered, list(fingerprints), [], None))
+    if fingerprints and (check := _watchdog_for(mesh)):
+        entered = _log_input(mesh, caller, [found.description for found in fingerprints])
+        _queue_of(check).append(_PendingInput(*entered, list(fingerprints), [], None))
         _compare_arrived(check)
 
 
 def _require_same_tensors(
     mesh: MeshInfo, caller: str, cuts: Cuts, tensors: list[Tensor], numbers: list[int]
 ) -> list[Tensor]:
-    """Values on a GPU are copied without a wait, and compared at a later call, once they have arrived."""
-    if check := _check_for(mesh):
+    """Log the tensors and compare them. Values on a GPU are copied without a wait, and compared at a later call."""
+    if check := _watchdog_for(mesh):
         fingerprints = [Fingerprint(_described(x), b"", x.dtype) for x in tensors]
-        entered = _enter(mesh, caller, [found.description for found in fingerprints])
+        entered = _log_input(mesh, caller, [found.description for found in fingerprints])
         samples, done = _to_host([] if are_functorch_transforms_active() else [_sampled(x) for x in tensors])
-        _queue_of(check).append(_Copying(*entered, fingerprints, samples, done, cuts))
+        _queue_of(check).append(_PendingInput(*entered, fingerprints, samples, done, cuts))
         _compare_arrived(check)
     return _no_result(tensors, numbers) if numbers else []
 
@@ -184,13 +193,13 @@ def _to_host(samples: list[Tensor]) -> tuple[list[Tensor], torch.Event | None]:
 
 
 def _no_result(tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
-    """A call in a graph needs some result."""
+    """Return a placeholder, since a call in a graph needs some result."""
     return [tensors[0].new_empty(numbers)]
 
 
 @graph_call
 def require_same_tensors(key: str, caller: str, tensors: Sequence[Tensor], cuts: Cuts = ()) -> None:
-    """`require_same` for those of `tensors` that each rank has whole, in eager code or in a graph."""
+    """Apply `require_same` to those of `tensors` that each rank has whole, in eager code or in a graph."""
     mesh, plain = MESHES[key], [x for x in tensors if not hasattr(x, "placements")]
     if len(mesh.ranks) == 1 or not plain:
         return
@@ -203,7 +212,7 @@ def require_same_tensors(key: str, caller: str, tensors: Sequence[Tensor], cuts:
 
 def share_error(mesh: MeshInfo, error: BaseException) -> None:
     """Enter an error in the logs before it is raised. Unless all ranks of `mesh` do so at this point, all then fail."""
-    if not vars(error).get("shardwise_is_shared") and (check := _check_for(mesh)) and not check.failure:
+    if not vars(error).get("shardwise_is_shared") and (check := _watchdog_for(mesh)) and not check.failure:
         vars(error)["shardwise_is_shared"] = True
         text = str(error).strip()
         if len(text) > 500:  # the error of a loader's worker holds a traceback, which ends with the cause

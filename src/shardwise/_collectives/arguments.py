@@ -1,4 +1,7 @@
-"""Checks of the arguments that `collectives` and ShardTensor have in common."""
+"""Checks of the arguments that `collectives` and ShardTensor have in common.
+
+Each `*_problem` function returns a message, or "" if all is well. So a caller can first send it to the other ranks.
+"""
 
 import operator
 from collections.abc import Iterable
@@ -28,6 +31,7 @@ def reduction_problem(op: Any, dtype: torch.dtype) -> str:
 
 
 def require(problem: str, caller: str, shape: Iterable[int]) -> None:
+    """Raise if there is a `problem` with the tensor of `shape` that `caller` was given."""
     if problem:
         raise refusal(f"{caller} cannot take this tensor of shape {tuple(shape)}. {problem}")
 
@@ -45,7 +49,7 @@ def sizes_problem(given: Any, what: str, count: int | None = None) -> str:
 
 
 def sizes_from(given: Any, what: str, count: int | None = None) -> tuple[int, ...]:
-    """Non-negative ints, from any sequence of integers."""
+    """Return any sequence of integers as a tuple of sizes, and raise if `sizes_problem` finds one."""
     problem = sizes_problem(given, what, count)
     if problem:
         raise refusal(problem)

@@ -24,7 +24,7 @@ from shardwise._torch.functions import make_apply
 from shardwise._torch.tracing import is_traced
 
 Members = tuple[str, tuple[int, ...]]
-"""A mesh's key and some of its axes."""
+"""A group of ranks is given by a mesh's key and some of its axes, which are constants for Dynamo."""
 
 
 @torch.compiler.assume_constant_result
@@ -45,28 +45,28 @@ def members_of_ranks(ranks: Any) -> Members:
     return mesh_of_group(group_with(ranks), ranks).key, (0,)
 
 
-def _open(caller: str, x: Tensor, members: Members) -> tuple[MeshInfo, tuple[int, ...]]:
+def _mesh_and_axes(caller: str, x: Tensor, members: Members) -> tuple[MeshInfo, tuple[int, ...]]:
     if not isinstance(x, Tensor) or hasattr(x, "placements"):
         raise refusal(f"{caller} takes a plain tensor, but got a {type(x).__name__}. Pass its to_local().")
     return MESHES[members[0]], members[1]
 
 
-def _pending(caller: str, x: Tensor, op: str, mesh: MeshInfo, axes: tuple[int, ...]) -> Layout:
+def _partial_layout(caller: str, x: Tensor, op: str, mesh: MeshInfo, axes: tuple[int, ...]) -> Layout:
     require(reduction_problem(op, x.dtype), caller, x.shape)
     return Layout(mesh, (), tuple((axis, op) for axis in axes))
 
 
 @graph_call
 def all_reduce(x: Tensor, op: str, members: Members) -> Tensor:
-    mesh, axes = _open("all_reduce", x, members)
-    source = _pending("all_reduce", x, op, mesh, axes)
+    mesh, axes = _mesh_and_axes("all_reduce", x, members)
+    source = _partial_layout("all_reduce", x, op, mesh, axes)
     return linear_move(as_partial_sum(x, x.shape, source), x.shape, source, mesh.whole, axes, False)
 
 
 @graph_call
 def reduce_scatter(x: Tensor, op: str, dim: int, members: Members, sizes: Sequence[int] | None) -> Tensor:
-    mesh, axes = _open("reduce_scatter", x, members)
-    source, count = _pending("reduce_scatter", x, op, mesh, axes), mesh.count(axes)
+    mesh, axes = _mesh_and_axes("reduce_scatter", x, members)
+    source, count = _partial_layout("reduce_scatter", x, op, mesh, axes), mesh.count(axes)
     require(dim_problem(dim, x.ndim), "reduce_scatter", x.shape)
     sizes = chunks(x.shape[dim], count) if sizes is None else sizes_from(sizes, "sizes", count)
     if guard_or_false(total_of(sizes) != x.shape[dim]):
@@ -78,7 +78,7 @@ def reduce_scatter(x: Tensor, op: str, dim: int, members: Members, sizes: Sequen
 def _size_gather(
     caller: str, x: Tensor, dim: int, members: Members, requires_grad: bool, problem: str = ""
 ) -> SizeGather:
-    mesh, axes = _open(caller, x, members)
+    mesh, axes = _mesh_and_axes(caller, x, members)
     problem = problem or dim_problem(dim, x.ndim)
     splits = () if problem else ((dim % x.ndim, axes),)
     return SizeGather(caller, mesh, axes, splits, f"dim={splits[0][0] if splits else dim}", requires_grad, problem)
@@ -86,11 +86,13 @@ def _size_gather(
 
 @graph_call
 def other_sizes(caller: str, x: Tensor, dim: int, members: Members, requires_grad: bool) -> Tensor:
+    """Gather the sizes of the ranks' pieces along `dim`, in the form that `SizeGather.sizes` takes."""
     return _size_gather(caller, x, dim, members, requires_grad).take(x)
 
 
 def _all_sizes(caller: str, x: Tensor, dim: int, members: Members, sizes: Any, others: list[int]) -> Sizes:
-    mesh, axes = _open(caller, x, members)
+    """Return each rank's size along `dim`, from the user's `sizes` and the result of `other_sizes`."""
+    mesh, axes = _mesh_and_axes(caller, x, members)
     require(dim_problem(dim, x.ndim), caller, x.shape)
     if isinstance(sizes, str):
         if sizes == "infer":
@@ -107,7 +109,7 @@ def _all_sizes(caller: str, x: Tensor, dim: int, members: Members, sizes: Any, o
 
 @graph_call
 def all_gather(x: Tensor, dim: int, members: Members, sizes: Any, others: list[int]) -> Tensor:
-    mesh, axes = _open("all_gather", x, members)
+    mesh, axes = _mesh_and_axes("all_gather", x, members)
     sizes = _all_sizes("all_gather", x, dim, members, sizes, others)
     shape = list(x.shape)
     shape[dim] = total_of(sizes)
@@ -115,7 +117,7 @@ def all_gather(x: Tensor, dim: int, members: Members, sizes: Any, others: list[i
 
 
 class _Broadcast(torch.autograd.Function):
-    """A gather from one rank's piece, which is the only one with a row."""
+    """A broadcast, as an all-gather along a new dim in which only the source rank has a row."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, source: Layout, axes: tuple[int, ...]) -> Tensor:
@@ -125,8 +127,8 @@ class _Broadcast(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        terms = ctx.source.mesh.whole.summed_over(ctx.axes)
-        total = linear_move(grad.unsqueeze(0), (1, *grad.shape), terms, ctx.source, ctx.axes, True)
+        partial = ctx.source.mesh.whole.summed_over(ctx.axes)
+        total = linear_move(grad.unsqueeze(0), (1, *grad.shape), partial, ctx.source, ctx.axes, True)
         return total.sum(0), None, None
 
 
@@ -135,7 +137,7 @@ _broadcast = make_apply(_Broadcast)
 
 @graph_call
 def broadcast(x: Tensor, src: int, members: Members) -> Tensor:
-    mesh, axes = _open("broadcast", x, members)
+    mesh, axes = _mesh_and_axes("broadcast", x, members)
     count = mesh.count(axes)
     if src not in range(count):
         require(f"src={src!r} is no rank of this group. Use one from 0 to {count - 1}.", "broadcast", x.shape)
@@ -151,7 +153,8 @@ def _rows_problem(x: Tensor, sizes: Sequence[int]) -> str:
 
 @graph_call
 def rows_coming(x: Tensor, members: Members, send_sizes: Sequence[int], requires_grad: bool) -> Tensor:
-    mesh, axes = _open("all_to_all", x, members)
+    """Check the ranks' arguments against each other, and return how many rows each will send to this one."""
+    mesh, axes = _mesh_and_axes("all_to_all", x, members)
     problem = sizes_problem(send_sizes, "send_sizes", mesh.count(axes)) or _rows_problem(x, send_sizes)
     _size_gather("all_to_all", x, 0, members, requires_grad, problem).take(x)
     if is_traced(x):
@@ -161,7 +164,7 @@ def rows_coming(x: Tensor, members: Members, send_sizes: Sequence[int], requires
 
 @graph_call
 def all_to_all(x: Tensor, members: Members, sent: Sequence[int] | None, got: Sequence[int] | None) -> Tensor:
-    mesh, axes = _open("all_to_all", x, members)
+    mesh, axes = _mesh_and_axes("all_to_all", x, members)
     count = mesh.count(axes)
     require(dim_problem(0, x.ndim), "all_to_all", x.shape)
     if sent is None:
@@ -179,7 +182,7 @@ def all_to_all(x: Tensor, members: Members, sent: Sequence[int] | None, got: Seq
 
 @graph_call
 def permute(x: Tensor, destinations: Sequence[int], members: Members, sizes: Any, others: list[int]) -> Tensor:
-    mesh, axes = _open("permute", x, members)
+    mesh, axes = _mesh_and_axes("permute", x, members)
     sizes = _all_sizes("permute", as_rows(x), 0, members, sizes, others)
     here, ranks = mesh.index(axes), range(mesh.count(axes))
     if sorted(sizes_from(destinations, "destinations")) != list(ranks):

@@ -22,11 +22,11 @@ from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.tracing import is_traced, size_hint, unset_fake_temporarily
 
 Splits = tuple[tuple[int, tuple[int, ...]], ...]
-"""Each dim whose size may differ between ranks, with the mesh axes along which it may."""
+"""Each item is a dim whose size may differ between ranks, with the mesh axes along which it may."""
 
 
 class PieceReport(NamedTuple):
-    """One rank's piece and arguments."""
+    """One rank's piece and arguments. The ranks exchange these only to explain a mismatch."""
 
     shape: Shape
     dtype: str
@@ -35,7 +35,7 @@ class PieceReport(NamedTuple):
     splits: Splits
     request: str
     global_shape: Shape
-    """Empty if none was given."""
+    """The shape that the pieces must add up to, which is empty if none was given."""
     complaint: str
     """What is wrong with this rank's own arguments."""
     refusal: str
@@ -43,43 +43,48 @@ class PieceReport(NamedTuple):
 
     @property
     def common(self) -> "PieceReport":
-        """What must be equal on all ranks."""
+        """The part of the report that must be equal on all ranks."""
         free = dict(self.splits)
         return self._replace(shape=tuple(-1 if dim in free else n for dim, n in enumerate(self.shape)))
 
 
 @dataclass(frozen=True)
 class SizeGather:
+    """One gather of sizes. `take` communicates, and `sizes` decodes its result.
+
+    They are two steps because a compiled graph turns the result into symbolic integers in between.
+    """
+
     caller: str
     mesh: MeshInfo
     axes: tuple[int, ...]
     """The mesh axes whose ranks take part."""
     splits: Splits
     request: str
-    """The arguments that all ranks must agree on."""
+    """The arguments that all ranks must agree on, in words."""
     requires_grad: bool
     complaint: str = ""
     """What is wrong with this rank's own arguments. Every rank gets to hear it."""
 
     def take(self, x: Tensor, expected: Sequence[int] = ()) -> Tensor:
-        """What `sizes` needs to know, as int64 on the CPU.
+        """Exchange the sizes of the ranks' `x`, and return what `sizes` needs, as int64 on the CPU.
 
-        `expected`, if given, is the shape that the pieces must add up to.
+        `expected`, if given, is the shape that the pieces must add up to. If they do not fit, every rank raises.
         """
         if not is_traced(x):
             with activity("sizes"):
                 return self._run(x.dtype, x.device, tuple(x.shape), tuple(expected))
         count = sum(3 if self._is_tabled(axes) else self.mesh.count(axes) - 1 for _, axes in self.splits)
-        stand_in = partial(self._stand_in, x.dtype, x.device, tuple(map(size_hint, x.shape)))
+        fallback = partial(self._run_after_refusal, x.dtype, x.device, tuple(map(size_hint, x.shape)))
         return record_collective(
-            "sizes", CollectiveOp(self._start, integers=True), x.detach(), expected, [count], stand_in
+            "sizes", CollectiveOp(self._start, integers=True), x.detach(), expected, [count], fallback
         )
 
     def sizes(self, shape: Sequence[int], others: Sequence[int], totals: Sequence[int] | None = None) -> list[Sizes]:
-        """Each split's sizes, from what `take` found.
+        """Return each split's sizes. `shape` is that of this rank's piece, and `others` is the result of `take`.
 
-        In a graph this rank's size stays the local tensor's symbol, and the total is one symbol of its own.
-        All ranks then know equally little about the global shape, and so decide alike.
+        In a graph this rank's size stays the local tensor's symbol, and the total is one symbol of its own. All ranks
+        then know equally little about the global shape, and so decide alike.
         """
         rest = iter(others)
         found: list[Sizes] = []
@@ -101,7 +106,8 @@ class SizeGather:
     def _start(self, x: Tensor, expected: list[int]) -> Transfer:
         return finished(self._run(x.dtype, x.device, tuple(x.shape), tuple(expected)))
 
-    def _stand_in(self, dtype: torch.dtype, device: torch.device, shape: Shape, refusal: str) -> None:
+    def _run_after_refusal(self, dtype: torch.dtype, device: torch.device, shape: Shape, refusal: str) -> None:
+        """Take part eagerly when this rank's graph is refused, so that the peers hear why and do not wait."""
         with disable_current_modes(), unset_fake_temporarily():
             self._run(dtype, device, shape, (), refusal)
 
@@ -162,14 +168,17 @@ class SizeGather:
 
 
 def _explain(caller: str, reports: dict[int, PieceReport], joined: Shape | None, mesh_dims: int) -> str:
-    """`joined` is the shape that the pieces add up to, if they fit each other."""
+    """Return the message for pieces that do not fit. It follows from the reports alone, so all ranks say the same.
+
+    `joined` is the shape that the pieces add up to, if they fit each other.
+    """
     detail, fix = _cause(reports, joined, mesh_dims)
     pieces = [f"  rank {rank}: {r.shape} {detail.format_map(r._asdict())}".rstrip() for rank, r in reports.items()]
     return "\n".join([f"{caller} cannot join these pieces.", *pieces, fix])
 
 
 def _cause(reports: dict[int, PieceReport], joined: Shape | None, mesh_dims: int) -> tuple[str, str]:
-    """A template for what to show beside each rank's shape, and the fix."""
+    """Return a template for what to show beside each rank's shape, and the fix."""
     common = [report.common for report in reports.values()]
     first = common[0]
 

@@ -1,4 +1,8 @@
-"""Give each rank the rows that its windows read, in one exchange for all dims. Backward adds them to their owners."""
+"""The halo exchange, which gives each rank the rows that its sliding windows read, in one exchange for all dims.
+
+With a kernel of 3 rows, for example, a rank needs one row from each neighbour. Backward adds the gradients of those
+rows to their owners'.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -26,12 +30,20 @@ from shardwise._torch.tracing import is_traced
 
 _planned = lru_cache(maxsize=1024)(plan_halo)
 
-HaloForm = tuple[MeshInfo, int, tuple[Any, ...], str, Any]
-"""The mesh, the number of dims, each spec's form, and the fill. That is also there as text, since -0.0 equals 0."""
+
+class StaticHalo(NamedTuple):
+    """The part of a `Halo` that is a constant of a compiled graph. `Halo.flat_sizes` has the rest."""
+
+    mesh: MeshInfo
+    ndim: int
+    specs: tuple[Any, ...]
+    fill_text: str
+    """The fill as text, which keeps -0.0 and 0 apart in a cache's key."""
+    fill: Any
 
 
-class _Boxes(NamedTuple):
-    """A plan in the form that is quickest to run."""
+class _Traffic(NamedTuple):
+    """The boxes of a halo's plan that travel, and the exchanges for forward and for backward."""
 
     sent: list[HaloBlock]
     received: list[HaloBlock]
@@ -41,27 +53,33 @@ class _Boxes(NamedTuple):
 
 
 class JoinPlan(NamedTuple):
-    """How the rows that a rank reads, or a strip of them, are put together from its piece and what has arrived."""
+    """How to put together the rows that a rank reads, or a strip of them, from its piece and what has arrived."""
 
     shape: Shape
     parts: list[tuple[int, HaloBlock]]
-    """Each has the index of the tensor that its source is a box of: 0 for the piece, and the arrivals from 1 on."""
+    """Each part comes with the index of its source tensor: 0 for the piece, and from 1 on for the arrivals."""
     gaps: list[Rows]
-    in_a_row: list[tuple[int | None, Any]] | None
-    """If the boxes just follow each other along one dim: each one's index and source, or None and a gap's shape."""
+    """The rows outside the tensor, which get the fill value."""
+    concatenated: list[tuple[int | None, Any]] | None
+    """If one `cat` joins the boxes, this has each one's index and source, or None and the shape of a gap."""
 
 
 class Halo:
-    """From a piece of `shape` to the rows that this rank reads. A rank without results reads one window of `fill`."""
+    """The exchange that extends a piece of `shape` to all the rows that this rank's windows read.
+
+    Rows outside the tensor get `fill`. A rank that has no output rows reads one window of `fill`.
+    """
 
     def __init__(self, mesh: MeshInfo, halo_specs: Sequence[HaloSpec], shape: Sequence[int], fill: Any = 0) -> None:
         self.mesh, self.halo_specs, self.shape, self.fill = mesh, tuple(halo_specs), tuple(shape), fill
         extended, results = list(shape), []
+        """The shape of the piece with its halo."""
         for halo_spec in halo_specs:
             dim, row, count = halo_spec.source.dim, halo_spec.result.start(mesh), halo_spec.result.size(mesh)
             results.append(Rows(dim, row, count if guard_or_false(count > 0) else sym_max(count, 1)))
             extended[dim] = halo_spec.span(row, results[-1].length)
         self.results: Box = tuple(results)
+        """The output rows that this rank computes."""
         self.extended: Shape = tuple(extended)
 
     @cached_property
@@ -69,7 +87,7 @@ class Halo:
         return _planned(self.mesh, self.halo_specs, self.shape, self.extended)
 
     @cached_property
-    def _boxes(self) -> _Boxes:
+    def _traffic(self) -> _Traffic:
         plan = self.plan
         sent, received = ([part for parts in side.values() for part in parts] for side in (plan.sent, plan.received))
         counts = _counts(plan.sent), _counts(plan.received)
@@ -80,15 +98,15 @@ class Halo:
         totals = {spec.source.dim: spec.source.total for spec in self.halo_specs}
         rows = ", ".join(f"{spec.before} to {spec.after} in dim {spec.source.dim}" for spec in self.halo_specs)
         label = "halo", "", f"of {tuple(totals.get(dim, n) for dim, n in enumerate(self.shape))}, rows {rows}"
-        return _Boxes(sent, received, forth, back, label)
+        return _Traffic(sent, received, forth, back, label)
 
     @property
     def sent(self) -> list[HaloBlock]:
-        return self._boxes.sent
+        return self._traffic.sent
 
     @property
     def received(self) -> list[HaloBlock]:
-        return self._boxes.received
+        return self._traffic.received
 
     @cached_property
     def _everything(self) -> JoinPlan:
@@ -96,7 +114,7 @@ class Halo:
         return self.strip(Rows(dim, 0, self.extended[dim]))
 
     def strip(self, rows: Rows) -> JoinPlan:
-        """The recipe for some of the rows that this rank reads. It may cut through its own rows, but no others."""
+        """Plan the join of some of the rows that this rank reads. They may cut through its own rows, but no others."""
         dim, shape, parts = rows.dim, with_rows(self.extended, rows.dim, rows.length), []
 
         def inside(found: Rows) -> Rows:
@@ -119,12 +137,12 @@ class Halo:
 
     def fetch(self, x: Tensor) -> Transfer:
         """Start getting the peers' rows. They arrive as one flat tensor."""
-        boxes = self._boxes
-        return _send(boxes.forth, boxes.label, x, [cut(x, part.source) for part in boxes.sent])
+        traffic = self._traffic
+        return _send(traffic.forth, traffic.label, x, [cut(x, part.source) for part in traffic.sent])
 
     def arrivals(self, rows: Tensor) -> list[Tensor]:
-        """What `fetch` has brought, as one tensor for each of the parts in `received`."""
-        return _unpacked(rows, self._boxes.received)
+        """Split the result of `fetch` into one tensor for each of the parts in `received`."""
+        return _unpacked(rows, self._traffic.received)
 
     def join(
         self,
@@ -133,14 +151,15 @@ class Halo:
         memory_format: torch.memory_format = torch.contiguous_format,
         strip: JoinPlan | None = None,
     ) -> Tensor:
-        """All the rows that this rank reads, or a `strip` of them, from its piece and what `fetch` has brought."""
-        shape, parts, gaps, in_a_row = strip or self._everything
+        """Return all the rows that this rank reads, or a `strip` of them, from its piece and the result of `fetch`."""
+        shape, parts, gaps, concatenated = strip or self._everything
         joined = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format)
-        sources = [x, *_unpacked(rows, self._boxes.received)]
-        if in_a_row:
+        sources = [x, *_unpacked(rows, self._traffic.received)]
+        if concatenated:
             fill: Any = gaps and _scalar(self.fill, repr(self.fill), x.dtype, x.device)
             row = [
-                fill.expand(box) if i is None else cut(sources[i], box) if box else sources[i] for i, box in in_a_row
+                fill.expand(box) if i is None else cut(sources[i], box) if box else sources[i]
+                for i, box in concatenated
             ]
             return torch.cat(row, self.halo_specs[0].source.dim, out=joined)
         for gap in gaps:
@@ -152,18 +171,19 @@ class Halo:
 
     def send_gradients(self, like: Tensor, parts: Sequence[Tensor]) -> Transfer:
         """Start sending a gradient for each of the `arrivals` to its owner."""
-        return _send(self._boxes.back, (*self._boxes.label, "in backward"), like, parts)
+        return _send(self._traffic.back, (*self._traffic.label, "in backward"), like, parts)
 
     def return_gradients(self, joined: Tensor) -> Transfer:
-        """`send_gradients` from the gradient of all the rows that this rank reads."""
-        return self.send_gradients(joined, [source_gradient(joined, part) for part in self._boxes.received])
+        """Call `send_gradients` with the peers' parts of the gradient of all the rows that this rank reads."""
+        return self.send_gradients(joined, [source_gradient(joined, part) for part in self._traffic.received])
 
     def returned_gradients(self, rows: Tensor) -> list[Tensor]:
-        """What `send_gradients` has brought, as one gradient for each of the parts in `sent`."""
-        return _unpacked(rows, self._boxes.sent)
+        """Split the result of `send_gradients` into one gradient for each of the parts in `sent`."""
+        return _unpacked(rows, self._traffic.sent)
 
     def add_returned(self, grad: Tensor, rows: Tensor) -> Tensor:
-        parts = self._boxes.sent
+        """Add the result of `send_gradients` to the piece's gradient, in place."""
+        parts = self._traffic.sent
         for part, value in zip(parts, _unpacked(rows, parts), strict=True):
             cut(grad, part.source).add_(value)
         return grad
@@ -172,7 +192,7 @@ class Halo:
         return self.fetch(x).then(lambda rows: self.join(x, rows))
 
     def start_adjoint(self, joined: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Transfer:
-        """The adjoint of `start_exchange`."""
+        """Start the adjoint of `start_exchange`, which turns the gradient of the extended piece into the piece's."""
         returning, kept = self.return_gradients(joined), self.plan.kept
         if kept and kept[0].shape == self.shape:
             total, kept = source_gradient(joined, kept[0]).clone(memory_format=memory_format), kept[1:]
@@ -183,23 +203,23 @@ class Halo:
         return returning.then(lambda rows: self.add_returned(total, rows))
 
     def exchange(self, x: Tensor) -> Tensor:
-        """All the rows that this rank reads, outside autograd."""
+        """Return all the rows that this rank reads, outside autograd."""
         return self._run(Halo.start_exchange, x, self.extended)
 
     def adjoint(self, joined: Tensor) -> Tensor:
-        """The adjoint of `exchange`."""
+        """Apply the adjoint of `exchange`, outside autograd."""
         return self._run(Halo.start_adjoint, joined, self.shape)
 
     def _run(self, step: Callable[["Halo", Tensor], Transfer], x: Tensor, shape: Shape) -> Tensor:
-        """`start_exchange` or `start_adjoint`, awaited. A graph gets one call, which plans at run time."""
+        """Run `start_exchange` or `start_adjoint` and wait. A graph gets one call, which plans at run time."""
         if not is_traced(x):
             return step(self, without_lazy_signs(waited(x))).wait()
-        start = partial(_start_in_graph, step, self.form)
-        return record_collective("halo", CollectiveOp(start), x, self.numbers, shape)
+        start = partial(_start_in_graph, step, self.static)
+        return record_collective("halo", CollectiveOp(start), x, self.flat_sizes, shape)
 
     @property
-    def form(self) -> HaloForm:
-        return (
+    def static(self) -> StaticHalo:
+        return StaticHalo(
             self.mesh,
             len(self.shape),
             tuple(halo_spec.static for halo_spec in self.halo_specs),
@@ -208,27 +228,27 @@ class Halo:
         )
 
     @property
-    def numbers(self) -> list[int]:
-        """All that `form` leaves out."""
+    def flat_sizes(self) -> list[int]:
+        """The sizes that `static` leaves out, which may be symbols in a graph."""
         return [*self.shape, *(n for halo_spec in self.halo_specs for n in halo_spec.flat_sizes)]
 
 
 @lru_cache(maxsize=1024)
-def halo_of(form: HaloForm, *numbers: int) -> Halo:
-    mesh, ndim, forms, _, fill = form
-    rest = iter(numbers[ndim:])
-    return Halo(mesh, [HaloSpec.unflatten(one, rest) for one in forms], numbers[:ndim], fill)
+def halo_of(static: StaticHalo, *numbers: int) -> Halo:
+    """Rebuild a halo from its `static` and its `flat_sizes`."""
+    shape, rest = numbers[: static.ndim], iter(numbers[static.ndim :])
+    return Halo(static.mesh, [HaloSpec.unflatten(spec, rest) for spec in static.specs], shape, static.fill)
 
 
 def _start_in_graph(
-    step: Callable[[Halo, Tensor], Transfer], form: HaloForm, x: Tensor, numbers: list[int]
+    step: Callable[[Halo, Tensor], Transfer], static: StaticHalo, x: Tensor, numbers: list[int]
 ) -> Transfer:
-    return step(halo_of(form, *numbers), x)
+    return step(halo_of(static, *numbers), x)
 
 
 @device_cache(maxsize=64)
 def _scalar(value: Any, text: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`text` is the value again, since -0.0 equals 0."""
+    """Return `value` as a tensor. `text` repeats it for the cache's key, since -0.0 equals 0."""
     return torch.full((), value, dtype=dtype, device=device)
 
 
@@ -243,7 +263,7 @@ def cut(x: Tensor, box: Box) -> Tensor:
 
 
 def source_gradient(joined: Tensor, part: HaloBlock) -> Tensor:
-    """The gradient of a part's source."""
+    """Return the gradient of a part's source, given that of the extended piece."""
     value = cut(joined, part.target)
     if part.is_copy:
         return value
@@ -300,5 +320,9 @@ class _HaloAdjoint(Function):
 
 
 exchange_halo = make_apply(_HaloExchange)
-"""The rows that this rank reads. If what `fetch` brought is given, only backward communicates."""
+"""`exchange_halo(x, halo, rows)` is a differentiable `halo.exchange(x)`.
+
+If `rows` is the result of `halo.fetch(x)` and not None, only backward communicates.
+"""
 halo_adjoint = make_apply(_HaloAdjoint)
+"""`halo_adjoint(joined, halo)` is a differentiable `halo.adjoint(joined)`."""

@@ -1,4 +1,4 @@
-"""A halo in a compiled graph. The collective brings only the margins round the piece, and the graph joins them.
+"""The halo exchange in a compiled graph. The collective brings only the margins, and the graph joins them to the piece.
 
 So the compiler chooses the order in memory and fuses the join, and backward need not keep the joined rows. Where the
 cuts are symbols, the margins have enough rows for any cuts. Rows that no window reads do not travel.
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
-from shardwise._collectives.halo import Halo, HaloForm, JoinPlan, cut, halo_of, source_gradient, with_rows
+from shardwise._collectives.halo import Halo, JoinPlan, StaticHalo, cut, halo_of, source_gradient, with_rows
 from shardwise._comm.buffers import memory_format_of
 from shardwise._comm.transfer import Transfer, finished
 from shardwise._graph.collective_op import CollectiveOp, record_collective
@@ -49,9 +49,10 @@ class Margins(Halo):
 
     @staticmethod
     def of(halo: Halo, reaches: Sequence[tuple[int, int]]) -> "Margins | None":
-        """`reaches` has, for each split dim, the most rows that any rank reads before its piece and after it.
+        """Return `halo` as `Margins`, or None if this rank may have no input rows or no output rows.
 
-        Gives None if this rank may have no rows or no results. `halo` itself then makes the same exchange.
+        In that case `halo` itself makes the same exchange. `reaches` has, for each split dim, the most rows that any
+        rank reads before its piece and after it.
         """
         widths = []
         for halo_spec, results, (tail, head) in zip(halo.halo_specs, halo.results, reaches, strict=True):
@@ -65,14 +66,14 @@ class Margins(Halo):
         return Margins(halo, widths) if len(widths) == 1 or known(*halo.shape) else None
 
     def fetch(self, x: Tensor) -> Transfer:
-        return finished(self._record(_Placer.fetch, x, False))
+        return finished(self._record(_MarginExchange.fetch, x, False))
 
     def join(self, x: Tensor, rows: Tensor, memory_format: Any = None, strip: JoinPlan | None = None) -> Tensor:
         with always_recomputed():
             return self._locally(_joined, False, x, rows)
 
     def start_adjoint(self, joined: Tensor, memory_format: Any = None) -> Transfer:
-        edges = self._record(_Placer.send_gradients, joined, True)
+        edges = self._record(_MarginExchange.send_gradients, joined, True)
         return Transfer((), lambda: self._locally(_folded, True, joined, edges))
 
     def exchange(self, x: Tensor) -> Tensor:
@@ -81,13 +82,13 @@ class Margins(Halo):
     def adjoint(self, joined: Tensor) -> Tensor:
         return self.start_adjoint(joined).wait()
 
-    def _record(self, step: Callable[["_Placer", Tensor], Transfer], x: Tensor, back: bool) -> Tensor:
+    def _record(self, step: Callable[["_MarginExchange", Tensor], Transfer], x: Tensor, back: bool) -> Tensor:
         shape = _packed(_shapes(self.shape, self._dims, self.widths, back))
-        numbers = [*chain(*self.widths), *self.numbers]
-        return record_collective("halo", CollectiveOp(partial(_start, step, self.form)), x, numbers, shape)
+        numbers = [*chain(*self.widths), *self.flat_sizes]
+        return record_collective("halo", CollectiveOp(partial(_start, step, self.static)), x, numbers, shape)
 
     def _locally(self, step: Callable[..., list[Tensor]], back: bool, *tensors: Tensor) -> Tensor:
-        work = MultiStepOp(partial(step, self._dims), partial(_blank, self._dims, back))
+        work = MultiStepOp(partial(step, self._dims), partial(_fake_result, self._dims, back))
         return record_composite("halo", work, tensors, list(chain(*self.widths)))[0]
 
 
@@ -97,7 +98,7 @@ def _widths_in(numbers: Sequence[int]) -> list[_Widths]:
 
 
 def _shapes(shape: Sequence[int], dims: list[int], widths: list[_Widths], back: bool) -> list[Shape]:
-    """For each dim, the shape of its two margins, or with `back` of the gradients for the piece's head and tail.
+    """Return, for each dim, the shape of its two margins, or with `back` of the gradients for the head and tail.
 
     Each is as wide as the piece has become along the dims before it, so it holds their corners.
     """
@@ -111,7 +112,7 @@ def _shapes(shape: Sequence[int], dims: list[int], widths: list[_Widths], back: 
 
 
 def _packed(shapes: list[Shape]) -> Shape:
-    """The shape of the one tensor that a collective gives for all of `shapes`."""
+    """Return the shape of the one tensor in which a collective gives all of `shapes`."""
     return shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
 
 
@@ -123,6 +124,7 @@ def _unpacked(packed: Tensor, shapes: list[Shape]) -> list[Tensor]:
 
 
 def _joined(dims: list[int], tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+    """Concatenate a piece with its packed margins, and keep the rows that the windows read."""
     (x, packed), widths = tensors, _widths_in(numbers)
     order = memory_format_of(x)
     for dim, w, margins in zip(dims, widths, _unpacked(packed, _shapes(x.shape, dims, widths, False)), strict=True):
@@ -138,7 +140,7 @@ def _joined(dims: list[int], tensors: list[Tensor], numbers: list[int]) -> list[
 
 
 def _folded(dims: list[int], tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
-    """The adjoint of `_joined`, given what the peers have sent back."""
+    """Apply the adjoint of `_joined`, given the gradients that the peers have sent back."""
     (grad, packed), widths = tensors, _widths_in(numbers)
     for dim, w in zip(dims, widths, strict=True):
         if not _reads_all(w):
@@ -159,26 +161,26 @@ def _reads_all(w: _Widths) -> bool:
     return statically_known_true(w.offset == 0) and statically_known_true(w.length == w.before + w.rows + w.after)
 
 
-def _blank(dims: list[int], back: bool, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+def _fake_result(dims: list[int], back: bool, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
     x, shape = tensors[0], list(tensors[0].shape)
     for dim, w in zip(dims, _widths_in(numbers), strict=True):
         shape[dim] = w.rows if back else w.length
     return [torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format_of(x))]
 
 
-class _Placer:
-    """Runs the collectives of `Margins` when the graph does, and puts each part of the halo's plan in its place."""
+class _MarginExchange:
+    """The run-time side of `Margins`. It makes the halo's exchange, and puts each part in its place in the margins."""
 
     def __init__(self, halo: Halo, widths: list[_Widths]) -> None:
         self.halo, self.widths, self.dims = halo, widths, [rows.dim for rows in halo.results]
         self.shapes = [_shapes(halo.shape, self.dims, widths, back) for back in (False, True)]
         self.repeated = [part for part in halo.plan.kept if self._target(part)]
-        """Own rows that also stand outside the tensor."""
+        """This rank's own rows that also stand outside the tensor, as with reflected or circular padding."""
         self.targets: list[Any] = [self._target(part) for part in (*halo.received, *self.repeated)]
         self.sources: list[Any] = [self._source(part) for part in (*halo.sent, *self.repeated)]
 
     def _target(self, part: HaloBlock) -> tuple[int, Box] | None:
-        """A part belongs to the margins of the last dim along which it lies outside the piece."""
+        """Return a part's place in the margins of the last dim along which it lies outside the piece, if any."""
         pairs = zip(part.target, self.widths, strict=True)
         box = [rows._replace(start=rows.start + w.offset - w.before) for rows, w in pairs]
         for i, (rows, w) in reversed(list(enumerate(zip(box, self.widths, strict=True)))):
@@ -187,7 +189,7 @@ class _Placer:
         return None
 
     def _source(self, part: HaloBlock) -> tuple[int, Box] | None:
-        """Its gradient belongs to any dim along which it lies in the piece's head or tail."""
+        """Return the place of a part's gradient, along the first dim in which it lies in the piece's head or tail."""
         named = {rows.dim: rows for rows in part.source}
         box = [named.get(dim, Rows(dim, 0, w.rows)) for dim, w in zip(self.dims, self.widths, strict=True)]
         for i, (rows, w) in enumerate(zip(box, self.widths, strict=True)):
@@ -196,7 +198,7 @@ class _Placer:
         return None
 
     def _place(self, box: list[Rows], i: int, start: int) -> tuple[int, Box]:
-        """Where a `box`, counted from the piece's first rows, lies in tensor `i`. It is at `start` along that dim."""
+        """Translate a `box` of the piece's rows into tensor `i`, where it begins at `start` along that dim."""
         starts = [rows.start + w.before * (j < i) for j, (rows, w) in enumerate(zip(box, self.widths, strict=True))]
         starts[i] = start
         return i, tuple(rows._replace(start=at) for rows, at in zip(box, starts, strict=True))
@@ -213,7 +215,7 @@ class _Placer:
         return self.halo.fetch(x).then(placed)
 
     def send_gradients(self, grad: Tensor) -> Transfer:
-        """From the gradient of what the windows read, to what the piece's head and tail get on top of that."""
+        """Start turning the gradient of what the windows read into what the peers add to the piece's head and tail."""
 
         def placed(rows: Tensor) -> Tensor:
             packed = grad.new_zeros(_packed(self.shapes[1]))
@@ -227,10 +229,12 @@ class _Placer:
 
 
 @lru_cache(maxsize=1024)
-def _placer_of(form: HaloForm, *numbers: int) -> _Placer:
-    count = len(form[2]) * len(_Widths._fields)
-    return _Placer(halo_of(form, *numbers[count:]), _widths_in(numbers[:count]))
+def _exchange_of(static: StaticHalo, *numbers: int) -> _MarginExchange:
+    count = len(static.specs) * len(_Widths._fields)
+    return _MarginExchange(halo_of(static, *numbers[count:]), _widths_in(numbers[:count]))
 
 
-def _start(step: Callable[[_Placer, Tensor], Transfer], form: HaloForm, x: Tensor, numbers: list[int]) -> Transfer:
-    return step(_placer_of(form, *numbers), x)
+def _start(
+    step: Callable[[_MarginExchange, Tensor], Transfer], static: StaticHalo, x: Tensor, numbers: list[int]
+) -> Transfer:
+    return step(_exchange_of(static, *numbers), x)

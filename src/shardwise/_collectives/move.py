@@ -1,4 +1,8 @@
-"""Take this rank's piece from one layout to another."""
+"""Takes this rank's piece from one layout to another, outside autograd.
+
+`move` divides the change into local steps and collectives, and `send` makes one collective. Both plan once for each
+pair of layouts.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,14 +29,15 @@ from shardwise._torch.tracing import is_traced
 
 Step = Callable[[Tensor], Tensor]
 Starter = Callable[[Tensor, bool], Transfer]
+"""A starter begins a planned collective on a piece. Its flag says whether the piece may be overwritten at once."""
 
 
 def move(
     x: Tensor, shape: Sequence[int], source: Layout, target: Layout, wait: bool = True, order: Shape = ()
 ) -> Tensor:
-    """The piece for `target` of a tensor of `shape`, of which `x` is the piece for `source`.
+    """Return this rank's piece under `target` of a tensor of `shape`, given its piece `x` under `source`.
 
-    The result may be `x` or a view of it. Without `wait`, an eager result that is still on its way is `AsyncTensor`.
+    The result may be `x` or a view of it. Without `wait`, an eager result that is still in flight is an `AsyncTensor`.
     If the caller has permuted the dims, `order` says how, so that the ranks can check that all have done so alike.
     """
     if source is target:
@@ -46,20 +51,20 @@ def move(
 def _steps(shape: Shape, source: Layout, target: Layout, wait: bool, order: Shape) -> list[Step]:
     steps: list[Step] = []
     for split in source.splits:
-        if _becomes_term(split, source, target):
-            # The piece among zeros is a term of the whole.
+        if _becomes_partial(split, source, target):
+            # The piece, padded with zeros, is a partial sum of the whole.
             after = split.total - split.start(source.mesh) - split.size(source.mesh)
             margins = [0, 0] * (len(shape) - 1 - split.dim) + [split.start(source.mesh), after]
             steps.append(partial(torch.nn.functional.pad, pad=margins))
-            terms = sorted((*source.partials, *((axis, "sum") for axis in split.axes)))
-            source = Layout(source.mesh, source.off(split.dim), tuple(terms))
+            partials = sorted((*source.partials, *((axis, "sum") for axis in split.axes)))
+            source = Layout(source.mesh, source.off(split.dim), tuple(partials))
     deferred = [entry for entry in target.partials if entry not in source.partials]
     kept = tuple(entry for entry in target.partials if entry in source.partials)
     goal = target._replace(partials=kept)
     moves_pieces = not same_splits(source.splits, goal.splits)
 
     # A reduction that leaves the axis whole is an all-reduce. It goes where the pieces are smaller.
-    # Two steps would wait in between, so a call that must not wait sends all terms in one exchange.
+    # Two steps would wait in between, so a call that must not wait sends all partial values in one exchange.
     everywhere = {axis for axis, _ in set(source.partials) - set(kept)} - goal.split_axes
     if everywhere and moves_pieces and wait:
         if len(goal.split_axes) < len(source.split_axes):
@@ -81,7 +86,8 @@ def _steps(shape: Shape, source: Layout, target: Layout, wait: bool, order: Shap
 _cached_steps = lru_cache(maxsize=1024)(_steps)
 
 
-def _becomes_term(split: Split, source: Layout, target: Layout) -> bool:
+def _becomes_partial(split: Split, source: Layout, target: Layout) -> bool:
+    """Whether `split` turns into a partial sum along its axes, which needs no communication."""
     summed = all((axis, "sum") in target.partials for axis in split.axes)
     return summed and source.plain_split(split.dim) is split and all(op in ("sum", "avg") for _, op in source.partials)
 
@@ -95,7 +101,7 @@ def send(
     wait: bool = True,
     order: Shape = (),
 ) -> Tensor:
-    """One collective, or none if the sizes need none, that also reshapes. The result is new and contiguous."""
+    """Change the layout, and perhaps the shape, with at most one collective. The result is new and contiguous."""
     x = without_lazy_signs(x)
     if not is_traced(x):
         if len_torch_dispatch_stack() and in_selective_checkpoint():
@@ -103,21 +109,21 @@ def send(
                 return send(x, shape, source, new_shape, target, wait, order)
         transfer = _starter(tuple(shape), source, tuple(new_shape), target, order)(waited(x), not wait)
         return transfer.wait() if wait else result_of_transfer(transfer, x, target.local_shape(new_shape), wait)
-    form = (len(shape), source.static, len(new_shape), target.static, order)
+    static = (len(shape), source.static, len(new_shape), target.static, order)
     numbers = [*shape, *source.flat_sizes, *new_shape, *target.flat_sizes]
     return record_collective(
-        "move", CollectiveOp(partial(_start_in_graph, form)), x, numbers, target.local_shape(new_shape)
+        "move", CollectiveOp(partial(_start_in_graph, static)), x, numbers, target.local_shape(new_shape)
     )
 
 
 def _start_in_graph(
-    form: tuple[int, StaticLayout, int, StaticLayout, Shape], x: Tensor, numbers: list[int]
+    static: tuple[int, StaticLayout, int, StaticLayout, Shape], x: Tensor, numbers: list[int]
 ) -> Transfer:
-    return _starter_from_numbers(*form, *numbers)(x, False)
+    return _starter_from_sizes(*static, *numbers)(x, False)
 
 
 @lru_cache(maxsize=1024)
-def _starter_from_numbers(
+def _starter_from_sizes(
     ndim: int, source: StaticLayout, new_ndim: int, target: StaticLayout, order: Shape, *numbers: int
 ) -> Starter:
     mesh, rest = MESHES[source.mesh], iter(numbers)
@@ -132,6 +138,7 @@ def _starter_from_numbers(
 
 @lru_cache(maxsize=256)
 def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout, order: Shape) -> Starter:
+    """Plan the collective of `send`: a reshard, an all-reduce, or an exchange followed by a local reduction."""
     mesh, local_shape = source.mesh, target.local_shape(new_shape)
     if 0 in shape:
         return lambda x, snapshot: finished(x.new_empty(local_shape))
@@ -161,7 +168,10 @@ def _starter(shape: Shape, source: Layout, new_shape: Shape, target: Layout, ord
 
 
 def _in_words(shape: Shape, layout: Layout, order: Shape) -> tuple[Shape, str]:
-    """The shape before it was permuted, and the layout. Where a dim of size 1 lies in memory makes no difference."""
+    """Return, for a label, the shape before it was permuted and the layout in words.
+
+    Where a dim of size 1 lies in memory makes no difference to it.
+    """
     dims = order or range(len(shape))
     splits = [f"dim {dims[s.dim]} in {f'{s.outer} x ' * (s.outer != 1)}{list(s.sizes)}" for s in layout.splits]
     words = f"split on {' and '.join(sorted(splits))}" if splits else "whole"
@@ -177,6 +187,7 @@ def _kind_of(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> 
 
 
 def _cutter(splits: list[Split], layout: Layout, from_copies: bool) -> Step:
+    """Return the step that takes this rank's rows along `splits` from a tensor that has all of them."""
     mesh = layout.mesh
     cuts = [
         (dim, layout.plain_split(dim), [(s, s.start(mesh), s.size(mesh)) for s in layout.on(dim)])

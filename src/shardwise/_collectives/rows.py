@@ -1,4 +1,4 @@
-"""An exchange of rows in which each rank knows only its own counts."""
+"""An all-to-all of rows in which each rank knows only its own counts."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from shardwise._torch.tracing import is_traced
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """A scalar travels as one row."""
+    """Return `x`, or one row if it is a scalar."""
     return x.unsqueeze(0) if isinstance(x, Tensor) and not x.ndim else x
 
 
@@ -56,6 +56,7 @@ def _start_counts(mesh: MeshInfo, axes: tuple[int, ...], like: Tensor, counts: l
 def start_rows(
     mesh: MeshInfo, axes: tuple[int, ...], x: Tensor, numbers: list[int], snapshot: bool = False, label: Label = UNNAMED
 ) -> Transfer:
+    """Start the exchange of `send_rows`. `numbers` has the rows to send to each rank, and then those to receive."""
     if not x.ndim:
         return start_rows(mesh, axes, as_rows(x), numbers, snapshot, label).then(lambda rows: rows[0].clone())
     count, width = mesh.count(axes), math.prod(x.shape[1:])

@@ -1,4 +1,7 @@
-"""Runs of rows that go to several peers at once. Rows are the last dim but one. Plain ints only."""
+"""Sends blocks of rows between the ranks of a ring, for attention.
+
+Rows, which are tokens there, lie along the last dim but one. All sizes are plain ints, never symbols.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,11 +18,14 @@ from shardwise._layout import MeshInfo
 from shardwise._torch.functions import make_apply
 
 PeerRows = tuple[int, slice]
-"""A peer's position along the axes, and rows of the sender's piece."""
+"""This is a peer's position along the axes, and a range of rows in the sender's piece."""
 
 
 class SendPlan(NamedTuple):
-    """This rank's part in one exchange, in which every rank along the axes takes part. Peers are in rising order."""
+    """The rows that this rank sends and receives in one exchange, with the peers in rising order.
+
+    Every rank along the axes must take part, even if it has no rows in either list.
+    """
 
     mesh: MeshInfo
     axes: tuple[int, ...]
@@ -27,16 +33,19 @@ class SendPlan(NamedTuple):
     got: Sequence[PeerRows]
 
     def start(self, piece: Tensor, purpose: str) -> Transfer:
-        """Brings the rows of `got`, one run after another. `piece` must not change until then."""
+        """Start the exchange, whose result has the rows of `got` one after another.
+
+        `piece` must not change meanwhile.
+        """
         runs = [piece[..., rows, :].movedim(-2, 0) for _, rows in self.sent or [(0, slice(0))]]
         return self._start(runs[0] if len(runs) == 1 else torch.cat(runs), self.sent, self.got, purpose)
 
     def start_back(self, rows: Tensor, purpose: str) -> Transfer:
-        """The other way: `rows` stand for those of `got`, and what arrives stands for those of `sent`."""
+        """Start the reverse exchange: `rows` correspond to those of `got`, and the result to those of `sent`."""
         return self._start(rows.movedim(-2, 0), self.got, self.sent, purpose)
 
     def returned(self, rows: Tensor) -> list[tuple[slice, Tensor]]:
-        """What `start_back` brought, run by run, each with its place in this rank's piece."""
+        """Split the result of `start_back` into its blocks, each with its place in this rank's piece."""
         places = [place for _, place in self.sent]
         return list(zip(places, rows.split_with_sizes([p.stop - p.start for p in places], -2), strict=True))
 
@@ -55,22 +64,22 @@ def _counts(parcels: Sequence[PeerRows], width: int) -> Counts:
 
 
 def side_by_side(*pieces: Tensor) -> Tensor:
-    """The pieces joined along their last dim, and laid out so that a run of rows can be sent without a copy."""
+    """Join the pieces along their last dim, laid out so that a range of rows can be sent without a copy."""
     return torch.cat([piece.movedim(-2, 0) for piece in pieces], -1).contiguous().movedim(0, -2)
 
 
 def zero_rows(like: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-    """Zeros with the batch dims of `like`, laid out in the same way."""
+    """Return zeros with the batch dims of `like`, laid out as `side_by_side` would."""
     return like.new_zeros(rows, *like.shape[:-2], width, dtype=dtype).movedim(0, -2)
 
 
 def all_gather_rows(rows: Tensor, counts: Sequence[int], mesh: MeshInfo, axes: tuple[int, ...], purpose: str) -> Tensor:
-    """The few `rows` of every rank along `axes`, joined. Each has so many as `counts` says."""
+    """Join the few `rows` of every rank along `axes`. `counts` has the number of rows of each."""
     if len(counts) == 1:
         return rows
     own = slice(0, rows.shape[-2])
     sent, got = [(peer, own) for peer in range(len(counts))], [(peer, slice(0, n)) for peer, n in enumerate(counts)]
-    # Not as parcels, since a rank cannot post a message to itself.
+    # Not with `few_peers`, since a rank cannot post a message to itself.
     exchange = Exchange(mesh, axes, _counts(sent, 1), _counts(got, 1))
     return exchange.start(rows.repeat(len(counts), 1), (purpose, "")).wait()
 
@@ -78,7 +87,7 @@ def all_gather_rows(rows: Tensor, counts: Sequence[int], mesh: MeshInfo, axes: t
 def start_shift(
     x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], steps: int, rows: int, snapshot: bool, purpose: str = "exchange"
 ) -> Transfer:
-    """Start sending `x` so many ranks ahead. It brings the `rows` from as far behind."""
+    """Start sending `x` to the rank `steps` ahead, and receiving `rows` rows from the rank as far behind."""
     count, here, shape = mesh.count(axes), mesh.index(axes), (*x.shape[:-2], rows, x.shape[-1])
     sent, got = {(here + steps) % count: x.numel()}, {(here - steps) % count: math.prod(shape)}
     exchange = Exchange(mesh, axes, sent, got, few_peers=True)
@@ -97,4 +106,4 @@ class _Shift(Function):
 
 
 shift = make_apply(_Shift)
-"""`shift(x, mesh, axes, steps, rows)`: the same, awaited and differentiable."""
+"""`shift(x, mesh, axes, steps, rows)` is `start_shift` with a wait and a backward."""

@@ -1,4 +1,4 @@
-"""The result of an eager collective: a tensor that waits for its data at first use."""
+"""The result of an eager collective, as a tensor that waits for its data at first use."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ from shardwise._torch.tracing import is_traced
 
 
 class AsyncTensor(Tensor):
-    """Has no storage while its data is on the way, so nothing can read the buffer before it is filled."""
+    """A wrapper subclass that holds a `Transfer`, and waits for it in the first op that needs the values.
+
+    It has no storage while its data is in flight, so nothing can read the buffer before it is filled.
+    """
 
     _transfer: Transfer
     _traced = False
@@ -32,7 +35,7 @@ class AsyncTensor(Tensor):
 
     @staticmethod
     def of(transfer: Transfer, shape: Shape, dtype: torch.dtype, device: torch.device) -> AsyncTensor:
-        """For a transfer that has just been started."""
+        """Return the result of a transfer that has just been started on the current stream."""
         return AsyncTensor._holding(on_this_stream(transfer, device), shape, dtype, device)
 
     @staticmethod
@@ -43,6 +46,7 @@ class AsyncTensor(Tensor):
 
     @staticmethod
     def around(value: Tensor) -> AsyncTensor:
+        """Wrap a value that is complete already, as the compiler needs when it rebuilds a flattened input."""
         self = AsyncTensor._holding(finished(value), value.shape, value.dtype, value.device)
         self._traced = is_traced(value)
         return self
@@ -111,12 +115,12 @@ class AsyncTensor(Tensor):
 
 
 def waited(x: Tensor) -> Tensor:
-    """The data of `x`, outside autograd."""
+    """Return the data of `x` as a plain tensor outside autograd, after waiting for it if it is in flight."""
     return x._value if type(x) is AsyncTensor else x
 
 
 def _expose(x: Any) -> None:
-    """Wait, and give the wrapper its data's memory and shape."""
+    """Wait for an AsyncTensor, and give the wrapper its data's memory and shape."""
     if type(x) is AsyncTensor and not x._traced:
         set_geometry(x, x._value)
 
@@ -126,6 +130,8 @@ before_data_is_taken(lambda target, source: _expose(source))
 
 
 def _on_value(name: str) -> Callable[..., Any]:
+    """Return a method that waits, and then calls the method `name` of the data."""
+
     @never_compile
     def method(self: AsyncTensor, *args: Any, **kwargs: Any) -> Any:
         value = self._value

@@ -1,8 +1,8 @@
-"""The calls of the backend that move data. Each tells the observers first, and is entered in the group's call log.
+"""All calls of torch.distributed that move data. Each is told to the observers and entered in the call log first.
 
-Gloo ends the process if a message is longer than its receiver expects, so there calls that differ must never pair up.
+Gloo ends the process if a message is longer than its receiver expects, so on gloo calls that differ must never pair up.
 Its sends and receives are therefore tagged with the log's hash and their length, and an all-to-all is made of those.
-Its other collectives take no tag. Before them, the ranks compare their logs through the store.
+Its other collectives take no tag, so before them the ranks compare their logs through the store.
 """
 
 import math
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm.buffers import as_bytes
-from shardwise._comm.call_log import Label, LogEntry, Sizes
+from shardwise._comm.call_log import Label, LogEntry, Sizes, describe_tensor
 from shardwise._comm.groups import Communicator, communicator_of, transport_device
 from shardwise._comm.in_flight import Messages
 from shardwise._comm.observers import OBSERVERS, Collective, activity, call_backend, notify_collective
@@ -28,17 +28,19 @@ from shardwise._torch.distributed import timeout_in
 T = TypeVar("T")
 
 _NATIVE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8}
+"""Every backend sends these dtypes. Tensors of any other travel as bytes."""
 
 UNNAMED = "exchange", ""
+"""The label of an exchange whose caller gives none."""
 
 
 def all_to_all(
     got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int], comm: Communicator, label: Label = UNNAMED
 ) -> Any:
-    """Start an `all_to_all_single` of the rows of contiguous tensors of any dtype."""
+    """Start an `all_to_all_single` of the rows of contiguous tensors of any dtype, and return its handle."""
     if OBSERVERS:
         unit = math.prod(sent.shape[1:]) * sent.itemsize
-        _tell(label, comm, sent, [n * unit for n in counts_sent], [n * unit for n in counts_got])
+        _notify_exchange(label, comm, sent, [n * unit for n in counts_sent], [n * unit for n in counts_got])
     if comm.has_tags:
         return call_backend(all_to_all_by_tags, got, sent, counts_got, counts_sent, comm, label)
     _begin(comm, label, sent.dtype)
@@ -52,8 +54,11 @@ def all_to_all(
 def all_to_all_by_tags(
     got: Tensor, sent: Tensor, counts_got: list[int], counts_sent: list[int], comm: Communicator, label: Label
 ) -> Messages:
-    """The same on gloo, as one message to each peer that gets any rows."""
-    arriving, leaving = _parts(got, counts_got), _parts(sent.detach() if sent.requires_grad else sent, counts_sent)
+    """Start an all-to-all on gloo, as one tagged message to each peer that gets any rows."""
+    arriving, leaving = (
+        _rows_by_peer(got, counts_got),
+        _rows_by_peer(sent.detach() if sent.requires_grad else sent, counts_sent),
+    )
     own, kept, ranks = arriving.pop(comm.rank, None), leaving.pop(comm.rank, None), comm.ranks
     sizes = {ranks[i]: x.nbytes for i, x in leaving.items()}, {ranks[i]: x.nbytes for i, x in arriving.items()}
     entry, group = comm.log.add(label, sent.dtype, sizes), comm.group
@@ -68,8 +73,8 @@ def all_to_all_by_tags(
     return messages
 
 
-def _parts(x: Tensor, counts: list[int]) -> dict[int, Tensor]:
-    """The rows for each position in the group that has any."""
+def _rows_by_peer(x: Tensor, counts: list[int]) -> dict[int, Tensor]:
+    """Split `x` into the rows of each position in the group, and leave out the positions that have none."""
     if not x.numel():
         return {}
     if (most := max(counts)) == x.shape[0]:
@@ -78,6 +83,7 @@ def _parts(x: Tensor, counts: list[int]) -> dict[int, Tensor]:
 
 
 def _tag(entry: LogEntry, message: Tensor) -> int:
+    """Return a tag that is equal on two ranks only if they have made the same calls and expect the same length."""
     return (entry.hash + message.nbytes * 0x9E3779B1) & 0x7FFFFFFF
 
 
@@ -85,13 +91,13 @@ def _begin(comm: Communicator, label: Label, dtype: torch.dtype | None = None, t
     """Enter a collective that has no tag in the log. On gloo, raise if a peer has begun another in its place."""
     entry = comm.log.add(label, dtype, None, text, at)
     if comm.watchdog and comm.backend == "gloo":
-        comm.watchdog.first_to_come(f"collectives/{comm.log.name}", entry)
+        comm.watchdog.compare_with_first(f"collectives/{comm.log.name}", entry)
 
 
 def all_reduce(x: Tensor, op: Any, comm: Communicator, label: Label, dtype: torch.dtype | None) -> Any:
-    """Start the backend's all-reduce of `x` in place. `x` holds values that the program has as `dtype`."""
+    """Start the backend's all-reduce of `x` in place. `dtype` is that of the values before they were widened."""
     if OBSERVERS:
-        notify_collective(Collective(label[0], _described(label, dtype), comm, x.nbytes))
+        notify_collective(Collective(label[0], describe_tensor(label, dtype), comm, x.nbytes))
     _begin(comm, label, dtype)
     options = dist.AllreduceOptions()
     options.reduceOp = op
@@ -99,7 +105,7 @@ def all_reduce(x: Tensor, op: Any, comm: Communicator, label: Label, dtype: torc
 
 
 def all_gather_object(mesh: MeshInfo, value: T) -> list[T]:
-    """Every rank's `value`, in the mesh's order."""
+    """Return every rank's small Python `value`, in the mesh's order."""
     comm = communicator_of(mesh, mesh.axes, transport_device(mesh, torch.device("cpu")))
     values = gather_objects(value, comm)
     by_rank = dict(zip(comm.ranks, values, strict=True))
@@ -107,7 +113,7 @@ def all_gather_object(mesh: MeshInfo, value: T) -> list[T]:
 
 
 def gather_objects(value: Any, comm: Communicator) -> list[Any]:
-    """Every rank's small Python `value`, in the group's order."""
+    """Return every rank's small Python `value`, in the order of `comm.ranks`."""
     if OBSERVERS:
         notify_collective(Collective("objects", "", comm, len(pickle.dumps(value)) * (len(comm.ranks) - 1)))
     return gather_unobserved(value, comm, ("objects", ""))
@@ -115,7 +121,7 @@ def gather_objects(value: Any, comm: Communicator) -> list[Any]:
 
 @waits_for_peers
 def gather_unobserved(value: Any, comm: Communicator, label: Label, text: str = "", at: str = "") -> list[Any]:
-    """The same for an observer's own use. `text` and `at` are for the log."""
+    """Run `gather_objects` without telling the observers, for their own use. `text` and `at` go into the log."""
     _begin(comm, label, None, text, at)
     values: list[Any] = [None] * len(comm.ranks)
     group = comm.group
@@ -132,7 +138,7 @@ def broadcast_in_place(x: Tensor, root: int, comm: Communicator) -> None:
     label = "broadcast", str(x.numel())
     if OBSERVERS:
         sent = x.nbytes * (len(comm.ranks) - 1) if comm.ranks[comm.rank] == root else 0
-        notify_collective(Collective("broadcast", _described(label, x.dtype), comm, sent))
+        notify_collective(Collective("broadcast", describe_tensor(label, x.dtype), comm, sent))
     _begin(comm, label, x.dtype)
     options = dist.BroadcastOptions()
     options.rootRank = comm.ranks.index(root)
@@ -142,7 +148,10 @@ def broadcast_in_place(x: Tensor, root: int, comm: Communicator) -> None:
 def announce_post(
     comm: Communicator, x: Tensor, sent: Mapping[int, int], got: Mapping[int, int], label: Label
 ) -> LogEntry:
-    """Call before `post`, with the number of elements of `x` for and from each world rank."""
+    """Log a batch of sends and receives before its buffers are made, and return the entry to pass to `post`.
+
+    `sent` and `got` give the number of elements for and from each world rank. `x` gives their dtype and device.
+    """
     # NCCL needs all ranks in a group's first call, and an idle rank posts nothing.
     if not comm.connected:
         work = all_reduce(x.new_zeros(1, dtype=torch.int32), dist.ReduceOp.SUM, comm, ("connect", ""), None)
@@ -151,14 +160,18 @@ def announce_post(
     unit = x.itemsize
     sizes: Sizes = {r: n * unit for r, n in sent.items()}, {r: n * unit for r, n in got.items()}
     if OBSERVERS:
-        _tell(label, comm, x, *([side.get(r, 0) for r in comm.ranks] for side in sizes))
+        _notify_exchange(label, comm, x, *([side.get(r, 0) for r in comm.ranks] for side in sizes))
     return comm.log.add(label, x.dtype, sizes)
 
 
 def post(
     calls: list[tuple[Any, Tensor, int]], comm: Communicator, entry: LogEntry, finish: Callable[[], Tensor]
 ) -> Transfer:
-    """One batch, so that NCCL cannot deadlock. It ignores the tags: messages between two ranks pair up in order."""
+    """Start `calls`, each of which is `dist.isend` or `dist.irecv`, a contiguous tensor and a world rank.
+
+    They go as one batch, so that NCCL cannot deadlock. NCCL ignores the tags: its messages between two ranks pair up in
+    order.
+    """
     batch = [dist.P2POp(call, as_bytes(run), peer, comm.group, _tag(entry, run)) for call, run, peer in calls]
     try:
         works = call_backend(dist.batch_isend_irecv, batch) if batch else []
@@ -169,9 +182,7 @@ def post(
     )
 
 
-def _described(label: Label, dtype: torch.dtype | None) -> str:
-    return f"{label[1]} {dtype or ''}".replace("torch.", "").strip()
-
-
-def _tell(label: Label, comm: Communicator, x: Tensor, sent: list[int], got: list[int]) -> None:
-    notify_collective(Collective(label[0], _described(label, x.dtype), comm, sum(sent) - sent[comm.rank], sent, got))
+def _notify_exchange(label: Label, comm: Communicator, x: Tensor, sent: list[int], got: list[int]) -> None:
+    notify_collective(
+        Collective(label[0], describe_tensor(label, x.dtype), comm, sum(sent) - sent[comm.rank], sent, got)
+    )

@@ -1,4 +1,4 @@
-"""What one rank has done in one group of ranks, as a running hash and the latest calls.
+"""The record of what one rank has done in one group of ranks, as a running hash and the latest calls.
 
 A log has an entry for each collective, for each input that all ranks must have alike, and for each error that an op
 raised. Ranks that are in step therefore have the same hash at the same count, and `watchdog.py` compares those.
@@ -21,17 +21,17 @@ KEPT = 2048
 """How many entries a log keeps. A peer's report is of use only while this rank is less than that far ahead of it."""
 REVIEWED = 256
 REVIEWERS: list[Callable[["CallLog"], None]] = []
-"""These see a log each time that it has `REVIEWED` more entries, which is at the same call on all its ranks."""
+"""These are called with a log after every `REVIEWED` entries, which is at the same call on all of its ranks."""
 FEW_PEERS = 8
-"""In a group of up to so many, each rank checks all others. In a larger one it checks its two neighbours."""
+"""In a group of up to this many ranks, each checks all others. In a larger one, each checks its two neighbours."""
 
 INPUT, ERROR, DEBUG = "input", "error", "debug"
-"""The kinds of entry that are no collective of the program's."""
+"""These are the kinds of entry that stand for something other than a collective of the program."""
 
 Label = tuple[str, ...]
-"""A call's kind, its tensor in words, and perhaps details such as layouts. It is the same on all ranks of the group."""
+"""A label has a call's kind, its tensor in words, and perhaps details such as layouts. All ranks give the same."""
 Sizes = tuple[Mapping[int, int], Mapping[int, int]]
-"""The bytes that a call sends to each world rank, and those that it expects from each."""
+"""The two mappings give the bytes that a call sends to each world rank, and those that it expects from each."""
 
 _PRIME = (1 << 61) - 1
 
@@ -41,19 +41,22 @@ class LogEntry(NamedTuple):
 
     number: int
     hash: int
-    """Of this call and all earlier ones."""
+    """The hash covers this call and all earlier ones."""
     label: Label
     dtype: torch.dtype | None
     place: str
     sizes: Sizes | None
     text: str
-    """What to show in place of the label. It may differ between ranks."""
+    """If not empty, messages show this in place of the label. It may differ between ranks."""
 
     @property
-    def does(self) -> str:
-        """The call in words."""
-        words = f"the collective {self.label[0]} {self.label[1]}".strip()
-        return self.text or (f"{words} {self.dtype}".replace("torch.", "") if self.dtype else words)
+    def description(self) -> str:
+        return self.text or f"the collective {self.label[0]} {describe_tensor(self.label, self.dtype)}".strip()
+
+
+def describe_tensor(label: Label, dtype: torch.dtype | None) -> str:
+    """Return the tensor of a call in words, such as "sum of (4, 8) float32"."""
+    return f"{label[1]} {dtype or ''}".replace("torch.", "").strip()
 
 
 @lru_cache(maxsize=4096)
@@ -62,7 +65,7 @@ def _signature(label: Label, dtype: torch.dtype | None) -> int:
 
 
 class CallLog:
-    """The calls of this rank among `ranks`, which are world ranks."""
+    """The calls that this rank has made among `ranks`, which are world ranks."""
 
     def __init__(self, name: str, ranks: Sequence[int], rank: int, in_one_order: bool = True) -> None:
         self.name, here = name, ranks.index(rank)
@@ -73,11 +76,11 @@ class CallLog:
         """Whether its calls and those of other logs must come in one order on all ranks."""
         self.count = self.hash = 0
         self.thread, self.time = 0, 0.0
-        """Of the latest entry."""
+        """The thread that made the latest entry, and when it did."""
         self.on_stream = False
         """Whether a collective has run on a GPU stream, where it may wait for its peers while the host goes on."""
         self.failure: Callable[[], ShardError] | None = None
-        """Makes the error for every further call, once the ranks have diverged."""
+        """Once the ranks have diverged, this makes the error that every further call raises."""
         self._entries: dict[int, LogEntry] = {}
 
     def add(
@@ -98,7 +101,7 @@ class CallLog:
         return entry
 
     def at(self, number: int) -> LogEntry | None:
-        """The entry of that number, counted from 1, if this rank has made it and still has it."""
+        """Return the entry with that number, counted from 1, if this rank has made it and still has it."""
         entry = self._entries.get(number % KEPT)
         return entry if entry is not None and entry.number == number else None
 

@@ -1,4 +1,4 @@
-"""From the reports that ranks make of themselves to the reason why they cannot go on. Nothing here communicates."""
+"""Finds from the ranks' reports why they cannot go on, and words the error. Nothing here communicates."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -20,7 +20,7 @@ _SAME_ERRORS = "A rank that has raised cannot go on without the others. Fix that
 
 
 class LogReport(NamedTuple):
-    """The end of one of a rank's logs."""
+    """The latest entries of one of a rank's call logs."""
 
     entries: list[LogEntry]
     peers: tuple[int, ...]
@@ -28,32 +28,32 @@ class LogReport(NamedTuple):
 
 
 class RankReport(NamedTuple):
-    """Where one rank is."""
+    """The state of one rank, as its watchdog publishes it in the store."""
 
     logs: Mapping[str, LogReport] = {}
-    """Those that have entries, by their names."""
-    doing: str = "not heard from"
-    """In words, with the user's line."""
+    """The logs that have entries, by name."""
+    description: str = "not heard from"
+    """What the rank is doing, in words and with the user's line."""
     is_blocked: bool = False
-    """Whether it needs the peers to make all the calls that it has made."""
+    """Whether the rank cannot go on until its peers have made all the calls that it has made."""
     has_ended: bool = False
     is_compiling: bool = False
     group: str = ""
-    """The name of the user's process group in whose collective it is."""
+    """If the rank is in one of the user's own collectives, this is the name of that process group."""
     started: Mapping[str, int] = {}
-    """How many calls it has started on each of the user's groups."""
+    """How many calls the rank has started on each of the user's groups."""
 
     def count(self, log: str) -> int:
         return self.logs[log].entries[-1].number if log in self.logs else 0
 
     @property
     def is_working(self) -> bool:
-        """Whether it is known to go on without any other rank."""
+        """Whether the rank is known to be able to go on without any other."""
         return bool(self.logs) and not (self.is_blocked or self.group or self.has_ended)
 
 
 def diverged(cause: str, lines: Mapping[int, str], fix: str) -> str:
-    """The message that every rank raises. `lines` says what each of some ranks does."""
+    """Return the message that every rank raises. `lines` says, for some of the ranks, what each is doing."""
     ranks: dict[str, list[int]] = {}
     for rank, line in sorted(lines.items()):
         ranks.setdefault(line, []).append(rank)
@@ -62,10 +62,10 @@ def diverged(cause: str, lines: Mapping[int, str], fix: str) -> str:
 
 
 def different_calls(entries: Mapping[int, LogEntry]) -> str:
-    """The message for entries of two ranks that should be the same one."""
+    """Return the message for two ranks whose entries, given by rank, should be equal and are not."""
     ours, theirs = entries.values()
-    kinds, alike = {ours.label[0], theirs.label[0]}, ours.does == theirs.does
-    lines = {rank: f"{' '.join([e.does, *e.label[2:] * alike])} at {e.place}" for rank, e in entries.items()}
+    kinds, alike = {ours.label[0], theirs.label[0]}, ours.description == theirs.description
+    lines = {rank: f"{' '.join([e.description, *e.label[2:] * alike])} at {e.place}" for rank, e in entries.items()}
     if (ours.label, ours.dtype) == (theirs.label, theirs.dtype):
         return diverged("they have made different calls before these", lines, SAME_CALLS)
     if ERROR in kinds:
@@ -81,17 +81,17 @@ def unexpected_size(sender: int, sent: int, receiver: int, expected: int, lines:
 
 
 def different_sizes(entries: Mapping[int, LogEntry]) -> str:
-    """The message if one of two ranks sends another amount than the other expects, and else the empty string."""
+    """Return a message if one of two ranks sends another amount than the other expects, and else ""."""
     for sender, receiver in (tuple(entries), tuple(entries)[::-1]):
         sending, receiving = entries[sender].sizes, entries[receiver].sizes
         if sending and receiving and (sent := sending[0].get(receiver, 0)) != (expected := receiving[1].get(sender, 0)):
-            lines = {rank: f"{entry.does} at {entry.place}" for rank, entry in entries.items()}
+            lines = {rank: f"{entry.description} at {entry.place}" for rank, entry in entries.items()}
             return unexpected_size(sender, sent, receiver, expected, lines)
     return ""
 
 
 def mismatch(log: CallLog, rank: int, peer: int, report: RankReport) -> str:
-    """The message if the peer's latest entries in `log` are not those of this rank, and else the empty string."""
+    """Return a message if the peer's latest entries in `log` differ from this rank's, and else ""."""
     for theirs in report.logs[log.name].entries if log.name in report.logs else ():
         if ours := log.at(theirs.number):
             entries = {rank: ours, peer: theirs}
@@ -101,35 +101,35 @@ def mismatch(log: CallLog, rank: int, peer: int, report: RankReport) -> str:
 
 
 class Wait(NamedTuple):
-    """One rank cannot go on before another has made a call."""
+    """An edge of the wait-for graph: `rank` cannot go on before the rank `on` has made a call."""
 
     rank: int
     on: int
     call: str
-    """What `rank` does, in words."""
+    """The call that `rank` is in, in words."""
     is_ordered: bool = True
-    """Whether a correct program could not have started other calls first."""
+    """Whether all ranks must make this call in one order. Only such waits can prove a deadlock."""
 
 
 def waits_of(rank: int, report_of: Callable[[int], RankReport], origin: int) -> Iterator[Wait]:
-    """What `rank` waits for. Of the members of a user's group, only `origin` is considered."""
+    """Yield all that `rank` waits for. Of the members of a user's group, only the rank `origin` is considered."""
     report = report_of(rank)
     for name, log in report.logs.items() if report.is_blocked else ():
         for peer in log.peers:
             made = report_of(peer).count(name)
             if entry := next((entry for entry in log.entries if entry.number > made), None):
-                yield Wait(rank, peer, f"{entry.does} at {entry.place}", log.in_one_order)
+                yield Wait(rank, peer, f"{entry.description} at {entry.place}", log.in_one_order)
     first = report_of(origin)
     if rank == origin or report.group not in first.started:
         return
     # A rank with a collective on its stream may have joined that call as well, which then queues behind it.
     lead = report.started[report.group] - first.started[report.group]
     if lead > 0 or (lead == 0 and first.group == report.group):
-        yield Wait(rank, origin, report.doing)
+        yield Wait(rank, origin, report.description)
 
 
 def deadlock(rank: int, report_of: Callable[[int], RankReport]) -> list[Wait]:
-    """A chain of waits that leads from `rank` back to it, if there is one."""
+    """Return a chain of waits that leads from `rank` back to it, or an empty list if there is none."""
     chains: list[list[Wait]] = [[]]
     seen = {rank}
     while chains:
@@ -144,7 +144,7 @@ def deadlock(rank: int, report_of: Callable[[int], RankReport]) -> list[Wait]:
 
 
 def missing(wait: Wait, others: Mapping[int, str], timeout: float | None = None) -> str:
-    """The message for a call that one rank will never make, or has not made within `timeout` seconds."""
+    """Return the message for a call that one rank will never make, or has not made within `timeout` seconds."""
     cause, lines = f"rank {wait.on} did not make this call", {**others, wait.rank: wait.call}
     if timeout is None:
         return diverged(cause, lines, SAME_CALLS)

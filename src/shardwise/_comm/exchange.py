@@ -1,7 +1,7 @@
-"""The uneven exchange that halos, rings, look-ups and small reshards share: consecutive rows go to each peer."""
+"""The uneven all-to-all that halos, rings, look-ups and small reshards share."""
 
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import torch
 import torch.distributed as dist
@@ -16,14 +16,14 @@ from shardwise._layout import MeshInfo
 from shardwise._torch.dispatcher import DisableAutocast
 
 FEW_RANKS = 4
-"""Up to this many, an all-to-all is quickest even for few peers. It sends every rank a message, even an empty one."""
+"""Up to this many ranks, an all-to-all is quicker than sends to a few peers, although it sends to every rank."""
 
 Counts = Mapping[int, int]
-"""Rows for or from each peer, by its position along the axes, in rising order."""
+"""The number of rows for or from each peer, by its position along the axes. The positions are in rising order."""
 
 
 class Exchange:
-    """Sends consecutive rows to the ranks in `sent`, and joins those from the ranks in `got`.
+    """A planned all-to-all. It sends consecutive rows to the ranks in `sent`, and joins those from the ranks in `got`.
 
     With `few_peers`, as in a halo or a ring, the rows are single elements, and the cost does not grow with the mesh.
     """
@@ -36,11 +36,11 @@ class Exchange:
 
     @cached_property
     def _counts(self) -> list[list[int]]:
-        """What goes to and comes from every rank."""
+        """The rows sent and the rows received, as lists with an item for every rank."""
         return [[side.get(i, 0) for i in range(len(self._ranks))] for side in (self._sent, self._got)]
 
     def start(self, x: Tensor, label: Label, snapshot: bool = False) -> Transfer:
-        """With `snapshot`, `x` may be overwritten at once."""
+        """Start sending the rows of `x`. With `snapshot`, the caller may overwrite `x` at once."""
         comm, x = communicator_of(self._mesh, self._axes, x.device), without_lazy_signs(x)
         pairwise = self._few_peers and len(self._ranks) > FEW_RANKS and comm.pairwise
         if not pairwise and self._ranks != comm.ranks:
@@ -53,11 +53,10 @@ class Exchange:
 
     def _all_to_all(self, x: Tensor, sent: list[int], got: list[int], comm: Communicator, label: Label) -> Transfer:
         result = x.new_empty((self._rows, *x.shape[1:]))
-        # The backend holds on to what leaves. So does this, for `shardwise.plan` to see.
-        return Transfer([all_to_all(result, x, got, sent, comm, label)], lambda leaving=x: result, comm.on_stream)  # type: ignore[misc]
+        return Transfer([all_to_all(result, x, got, sent, comm, label)], partial(_arrived, result, x), comm.on_stream)
 
     def _in_group_order(self, x: Tensor, comm: Communicator, label: Label) -> Transfer:
-        """The backend wants the rows in its group's order, which need not be the mesh's."""
+        """Reorder the rows before and after the all-to-all, for a group whose order is not the mesh's."""
         position = {rank: i for i, rank in enumerate(self._ranks)}
         order, parts = [position[rank] for rank in comm.ranks], x.split(self._counts[0])
         sent, got = ([counts[i] for i in order] for counts in self._counts)
@@ -72,6 +71,7 @@ class Exchange:
         return self._all_to_all(leaving, sent, got, comm, label).then(in_mesh_order)
 
     def _pairwise(self, x: Tensor, comm: Communicator, label: Label) -> Transfer:
+        """Send to and receive from only those peers that have rows."""
         result, ranks = x.new_empty(self._rows), self._ranks
         to_ranks, from_ranks = [{ranks[i]: n for i, n in side.items()} for side in (self._sent, self._got)]
         entry = announce_post(comm, x, to_ranks, from_ranks, label)
@@ -82,17 +82,22 @@ class Exchange:
             for position, part in zip(counts, buffer.split(list(counts.values())), strict=True)
             if part.numel()
         ]
-        return post(calls, comm, entry, lambda leaving=x: result)  # type: ignore[misc]
+        return post(calls, comm, entry, partial(_arrived, result, x))
+
+
+def _arrived(result: Tensor, sent: Tensor) -> Tensor:
+    """Return `result`. A transfer holds `sent` for as long as the backend does, so that `plan` counts its memory."""
+    return result
 
 
 @lru_cache(maxsize=64)
 def one_row_to_each(mesh: MeshInfo, axes: tuple[int, ...]) -> Exchange:
-    """The exchange in which every rank along `axes` sends one row to each, itself included."""
+    """Return the exchange in which every rank along `axes` sends one row to each, itself included."""
     counts = dict.fromkeys(range(mesh.count(axes)), 1)
     return Exchange(mesh, axes, counts, counts)
 
 
 @lru_cache(maxsize=256)
 def ranks_along(mesh: MeshInfo, axes: tuple[int, ...]) -> list[int]:
-    """World ranks, in the mesh's order."""
+    """Return the world ranks that differ from this one along `axes` only, in the mesh's order."""
     return [mesh.rank_at(at) for at in mesh.along(axes)]

@@ -1,4 +1,8 @@
-"""From meshes and process groups to meshes, and back to the group that spans some axes of a mesh."""
+"""The registry of meshes, and the process groups that serve their axes.
+
+`mesh_info_of` and `mesh_of_group` turn the user's DeviceMesh or process group into a `MeshInfo`, which is plain data
+with a unique key. `communicator_of` goes the other way, from a `MeshInfo` and some of its axes to a process group.
+"""
 
 import dataclasses
 import multiprocessing
@@ -39,12 +43,12 @@ from shardwise._torch.patches import install
 from shardwise._torch.tracing import unset_fake_temporarily
 
 _KEEPS_SPLIT = "~"
-"""The end of the key of a mesh that has this flag."""
+"""This ends the key of a mesh whose `keeps_split` is set."""
 
 
 class _Meshes(dict[str, MeshInfo]):
     def __missing__(self, key: str) -> MeshInfo:
-        """A graph from a cache may name a variant of a mesh that this process has not made yet."""
+        """Make a variant of a known mesh. A graph from a cache may name one that this process has not made yet."""
         if key.endswith(_KEEPS_SPLIT):
             return with_keeps_split(self[key.removesuffix(_KEEPS_SPLIT)], True)
         base, slash, factor = key.rpartition("/")
@@ -54,19 +58,22 @@ class _Meshes(dict[str, MeshInfo]):
 
 
 MESHES = _Meshes()
-"""Compiled graphs and flattened tensors name a mesh by its key."""
+"""All meshes by their keys, which is how compiled graphs and flattened tensors name them."""
 DEVICE_TYPES: set[str] = set()
-"""Of the meshes that have been used."""
+"""The device types of the meshes that have been used."""
 _DEVICE_MESHES: dict[MeshInfo, DeviceMesh] = {}
 _GROUPS: dict[MeshInfo, list[weakref.ref[dist.ProcessGroup]]] = {}
-"""The default group, then the user's group along each axis. Their names recur once the default group is made anew."""
+"""For each mesh, the default group and then the user's group along each axis.
+
+Names would not do, since they recur once the default group is made anew.
+"""
 FACTORED: dict[MeshInfo, tuple[MeshInfo, int]] = {}
-"""For each result of `factored`, the user's mesh and the axis that became two."""
+"""For each result of `factored`, this has the user's mesh and the axis that became two."""
 _COMMUNICATORS: dict[tuple[MeshInfo, tuple[int, ...], str, bool], "Communicator"] = {}
 ON_USE: list[Callable[..., None]] = []
 """These are called when this process starts to act as a rank, and with each process group that it communicates on."""
 INHERITED: list[dist.ProcessGroup] = []
-"""The groups of the processes that this one was forked from."""
+"""The groups of the processes that this one was forked from. Their threads do not run here."""
 
 _FIX = "Use shardwise.DataLoader, whose samples may be shardwise.Lazy arrays, or use num_workers=0."
 FORKED = (
@@ -76,13 +83,14 @@ FORKED = (
 
 
 def hint_for_workers() -> str:
-    """For an error that says that there is no process group, which is so in a spawned worker."""
+    """Return a sentence to add to an error about a missing process group, if this may be a spawned worker."""
     if multiprocessing.parent_process() is None or dist.is_initialized():
         return ""
     return f" If this process is a DataLoader worker, it is no rank and cannot join the job. {_FIX}"
 
 
 def mesh_info_of(device_mesh: DeviceMesh) -> MeshInfo:
+    """Return the one `MeshInfo` of a DeviceMesh. This raises if its process groups have been destroyed."""
     device_mesh = real_object(device_mesh)
     if not isinstance(device_mesh, DeviceMesh):
         raise refusal(f"Expected a DeviceMesh, but got {device_mesh!r}. Make one with init_device_mesh.")
@@ -120,7 +128,7 @@ def require_alive(group: dist.ProcessGroup | None) -> None:
 
 
 def require_one_world(a: MeshInfo, b: MeshInfo) -> None:
-    """The same rank may hold other rows in a world that was made anew."""
+    """Raise unless both meshes belong to one default group. In a new one, a rank may hold other rows."""
     if _GROUPS[a][0] is not _GROUPS[b][0]:
         raise _destroyed()
 
@@ -134,7 +142,10 @@ def _destroyed() -> ShardError:
 
 
 def mesh_of_group(name: str, ranks: Sequence[int] | None = None) -> MeshInfo:
-    """A process group as a mesh of one axis, with its ranks in the given order. No mesh has its `names`, `()`."""
+    """Return a process group as a mesh of one axis, with its ranks in the given order.
+
+    The result has `names == ()`, which sets it apart from every mesh that comes from a DeviceMesh.
+    """
     if frame := dynamo_frame():
         guard_on_world(frame)
     group = resolve_process_group(name)
@@ -147,7 +158,7 @@ def world_mesh() -> MeshInfo:
 
 
 def group_with(ranks: Sequence[int]) -> str:
-    """The name of the oldest process group that has exactly these ranks."""
+    """Return the name of the user's oldest process group that has exactly these ranks."""
     if not dist.is_initialized():
         raise refusal(f"There is no process group. Call shardwise.init() first.{hint_for_workers()}")
     for group in existing_groups():
@@ -160,6 +171,7 @@ def group_with(ranks: Sequence[int]) -> str:
 
 
 def axis_of(mesh: MeshInfo, dim: Any) -> int:
+    """Return the axis for a mesh dim that is given by its name or its index."""
     if dim in (mesh.names or ()):
         return (mesh.names or ()).index(dim)
     if type(dim) is int and -len(mesh.shape) <= dim < len(mesh.shape):
@@ -172,7 +184,7 @@ def device_mesh_of(mesh: MeshInfo) -> DeviceMesh:
 
 
 def user_group(mesh: MeshInfo, axis: int) -> dist.ProcessGroup:
-    """The user's group along one axis, for a call that is about to communicate."""
+    """Return the user's group along one axis, and raise if this process cannot communicate on it."""
     group = _GROUPS[mesh][1 + axis]()
     if group is None or not is_alive(group):
         raise _destroyed()
@@ -182,13 +194,16 @@ def user_group(mesh: MeshInfo, axis: int) -> dist.ProcessGroup:
 
 
 def transport_device(mesh: MeshInfo, wanted: torch.device) -> torch.device:
-    """`wanted`, if the mesh's backend can send from there, and else this rank's device that it can send from."""
+    """Return `wanted` if the mesh's backend can send from there, and else a device that it can send from."""
     types = device_types(user_group(mesh, 0))
     return wanted if wanted.type in types else torch.device(types[0])
 
 
 def device_for_counts(mesh: MeshInfo, data: torch.device) -> torch.device:
-    """The CPU if the mesh can send from there: reading counts off a GPU waits for all the work queued on it."""
+    """Return the device from which to send sizes that go with tensors on `data`.
+
+    That is the CPU if the mesh can send from there, since reading from a GPU waits for all the work queued on it.
+    """
     on_host = data.type == "cpu" or "cpu" in device_types(user_group(mesh, 0))
     return torch.device("cpu") if on_host else data
 
@@ -196,6 +211,7 @@ def device_for_counts(mesh: MeshInfo, data: torch.device) -> torch.device:
 def _interned(
     shape: Sequence[int], ranks: Sequence[int], here: Sequence[int], groups: Sequence[dist.ProcessGroup], names: Any
 ) -> MeshInfo:
+    """Return the `MeshInfo` with these fields, and register it if it is new."""
     group_names = tuple(group.group_name for group in groups)
     fields = (tuple(shape), tuple(ranks), tuple(here), group_names, names and tuple(names))
     stem = f"{'x'.join(map(str, shape))}@{','.join(group_names)}#{zlib.crc32(repr(fields).encode()):08x}"
@@ -218,7 +234,10 @@ def _announce_use(*groups: dist.ProcessGroup) -> None:
 
 
 def with_keeps_split(base: MeshInfo, keeps_split: bool) -> MeshInfo:
-    """`base` with this value of the flag. Every layout that an op derives inherits it, as do graphs and their keys."""
+    """Return the variant of `base` with this value of `keeps_split`.
+
+    The flag is part of the mesh so that every layout that an op derives inherits it, as do graphs and their keys.
+    """
     if base.keeps_split == keeps_split:
         return base
     key = base.key + _KEEPS_SPLIT if keeps_split else base.key.removesuffix(_KEEPS_SPLIT)
@@ -229,7 +248,10 @@ def with_keeps_split(base: MeshInfo, keeps_split: bool) -> MeshInfo:
 
 
 def factored(base: MeshInfo, axis: int, inner: int) -> MeshInfo:
-    """`base` with two axes in place of one, of which the second has `inner` ranks. No tensor lies on such a mesh."""
+    """Return `base` with `axis` divided into two axes, of which the second has `inner` ranks.
+
+    For example, an axis of 8 ranks with `inner=2` becomes 4 x 2. Ops use such a mesh internally; no tensor lies on it.
+    """
     key = f"{base.key}/{axis}:{inner}"
     if key not in MESHES:
 
@@ -246,16 +268,17 @@ def factored(base: MeshInfo, axis: int, inner: int) -> MeshInfo:
 
 
 class Communicator:
-    """The ranks that differ from this one along some mesh axes only.
+    """The process group and call log of the ranks that differ from this one along some mesh axes only.
 
-    Buckets have a process group of their own, so that a small call that backward waits for does not queue behind one.
-    Both groups' calls go into one log, since NCCL needs them to start in the same order on all ranks.
+    Gradient buckets have a process group of their own, so that a small call that backward waits for does not queue
+    behind a bucket. Both groups' calls go into one log, since NCCL needs them to start in the same order on all ranks.
     """
 
     def __init__(self, mesh: MeshInfo, axes: tuple[int, ...], device: torch.device, for_buckets: bool) -> None:
         source, *_ = (user_group(mesh, axis) for axis in axes)
         world = existing_groups()[0]
         ranks, label = dist.get_process_group_ranks(source), str(source.group_name)
+        """The members' world ranks, in the group's order."""
         if len({mesh.groups[axis] for axis in axes}) > 1 or mesh.count(axes) != len(ranks):
             ranks, label = sorted(map(mesh.rank_at, mesh.along(axes))), "joint"
             if len(ranks) == world.size() and backends_of(source) == backends_of(world):
@@ -278,38 +301,44 @@ class Communicator:
         """Whether the backend can send this device's tensors from one rank to another."""
         self.has_tags = device.type == "cpu" and backend == "gloo"
         """Whether messages between two ranks pair up by a tag, and not by their order alone."""
-        self.backend, self.connected = backend, False
+        self.backend = backend
+        self.connected = False
+        """Whether all ranks have made a first call together, as NCCL needs before sends and receives."""
         self.source_options = options_of(source, served_device(source, device))
         self.options: Any = None
-        """Those of `group`, once it is made, if it has a timeout."""
+        """The backend's options of `group`, which hold its timeout. They are None until the group is made."""
         self.mesh, self.axes, self._label, self._device = mesh, axes, label, device
         self._suffix = "-buckets" if for_buckets else ""
-        # Making a duplicate waits for the peers, who may start their calls on several such groups in another order.
-        self._is_named_by_user = mesh.names == () and source is not world and device.type in backends_of(source)
+        # The user may start collectives on several groups of their own in another order on each rank.
         in_one_order = mesh.names != () or source is world
+        # Making a duplicate waits for the peers, so it needs one order. Without that, the user's group is used.
+        self._uses_source = not in_one_order and device.type in backends_of(source)
         name = f"{label}-{in_one_order}-{zlib.crc32(repr(ranks).encode()):08x}"
         self.watchdog = watchdog() if len(ranks) > 1 else None
-        """The check that the ranks are in step, unless they are fake or there is only one."""
+        """The check that the ranks are in step. It is None if they are fake, or if there is only one."""
         self.log = (self.watchdog.log if self.watchdog else CallLog)(name, ranks, dist.get_rank(), in_one_order)
 
     @property
     def on_host(self) -> "Communicator":
-        """The one among the same ranks for tensors on the CPU."""
+        """The communicator among the same ranks for tensors on the CPU."""
         return communicator_of(self.mesh, self.axes, torch.device("cpu"))
 
     @cached_property
     def group(self) -> dist.ProcessGroup:
-        """Made by the first collective, once that is in the log, where the watchdog sees if the peers never come."""
-        group = self.source if self._is_named_by_user else self._duplicate()
+        """The process group that the collectives run on.
+
+        The first collective makes it after it has entered the log, so that the watchdog notices peers that never come.
+        """
+        group = self.source if self._uses_source else self._duplicate()
         if self.backend != "fake":
             _announce_use(group)
         if self.watchdog:
-            (self.watchdog.users_groups if self._is_named_by_user else self.watchdog.groups).add(group)
+            (self.watchdog.users_groups if self._uses_source else self.watchdog.groups).add(group)
             self.log.on_stream |= self.on_stream
         return group
 
     def _duplicate(self) -> dist.ProcessGroup:
-        if self.source_options is not None:  # else this world is pretended, and the real one only seems destroyed
+        if self.source_options is not None:  # else this world is fake, and the real one only seems destroyed
             _forget_destroyed(self.ranks)
         try:
             group = own_group(self.ranks, self.source, self._label + self._suffix, self.backend, self._device)
@@ -321,7 +350,7 @@ class Communicator:
         return group
 
     def destroy(self) -> None:
-        """A joint group stays, since other meshes may share it."""
+        """Destroy the group, unless it spans several of the user's groups. Other meshes may share such a one."""
         if self._label != "joint":
             if self.watchdog:
                 self.watchdog.logs.pop(self.log.name, None)
@@ -332,6 +361,7 @@ class Communicator:
 def communicator_of(
     mesh: MeshInfo, axes: tuple[int, ...], device: torch.device, for_buckets: bool = False
 ) -> Communicator:
+    """Return the communicator along `axes` for tensors on `device`, with the current timeout of the user's group."""
     comm = _COMMUNICATORS.get((mesh, axes, device.type, for_buckets))
     if comm is None or not is_alive(comm.source):
         comm = _COMMUNICATORS[mesh, axes, device.type, for_buckets] = Communicator(mesh, axes, device, for_buckets)
@@ -341,7 +371,10 @@ def communicator_of(
 
 
 def _forget_destroyed(ranks: list[int]) -> None:
-    """End our duplicates of destroyed groups. NCCL may wait for the peers there, and `ranks` are all here now."""
+    """Destroy our duplicates of the user's destroyed groups.
+
+    NCCL may wait for the peers when it destroys a group, so this is done where all of `ranks` are known to be present.
+    """
     for key, comm in list(_COMMUNICATORS.items()):
         if not is_alive(comm.source) and (comm.ranks == ranks or not is_alive(vars(comm).get("group"))):
             del _COMMUNICATORS[key]
@@ -350,7 +383,7 @@ def _forget_destroyed(ranks: list[int]) -> None:
 
 def reset_after_divergence() -> None:
     """If the ranks have diverged, drop the groups that were disconnected, so that the next calls make new ones."""
-    if (check := running_watchdog()) and check.look():
+    if (check := running_watchdog()) and check.poll():
         stop_watching()
         watchdog()
         _COMMUNICATORS.clear()
@@ -358,7 +391,7 @@ def reset_after_divergence() -> None:
 
 
 def _forget_communicators() -> None:
-    """In a forked child, so that each collective asks `user_group`."""
+    """Drop the communicators in a forked child, so that each collective there reaches the error in `user_group`."""
     keep_forever(list(_COMMUNICATORS.values()))
     _COMMUNICATORS.clear()
 

@@ -1,4 +1,4 @@
-"""Traffic that nobody waits for: that of a dropped result, and what is under way when the process exits or forks.
+"""Completes the collectives that nobody waits for: those of dropped results, and those in flight at an exit or fork.
 
 The backend holds a collective's buffers until it ends, so a loop that drops its results could queue up any amount of
 memory. A thread waits for the dropped ones, and a new asynchronous call first waits while too many are left.
@@ -24,22 +24,25 @@ from shardwise._comm.threads import waits_for_peers
 
 MOST_DROPPED = 32
 MOST_DROPPED_BYTES = 1 << 26
-"""Of their inputs and results."""
+"""This limits the inputs and results of all dropped collectives together."""
 
 
 @dataclass(slots=True)
 class Handles:
-    """Those of one transfer."""
+    """The backend's handles of one transfer."""
 
     works: list[Any]
-    """The transfer's own list, from which it takes each as it waits."""
+    """This is the transfer's own list, from which it removes each handle as it waits for it."""
     bytes: int = 0
     stream: torch.Stream | None = None
-    """Where they began, if waiting for them holds back a stream and not the host, as on NCCL."""
+    """The stream on which they began, if waiting for them holds back a stream and not the host, as on NCCL."""
 
 
 class Messages:
-    """The handles of sends and receives on gloo, as one. Unlike a collective, each is cancelled when it is dropped."""
+    """One handle for several sends and receives on gloo.
+
+    Unlike a collective, a send or receive is cancelled when its handle is dropped. So this hands its own to a thread.
+    """
 
     __slots__ = ("_lock", "_timeout", "works")
 
@@ -64,7 +67,7 @@ class Messages:
 
 
 class _Failed(NamedTuple):
-    """Takes the place of a handle that cannot be waited for."""
+    """A handle that raises `reason`, in place of one that cannot be waited for."""
 
     reason: Exception
 
@@ -76,11 +79,16 @@ class _Failed(NamedTuple):
 
 
 _CLAIMED: dict[int, Handles] = {}
+"""The handles of live transfers that may never be waited for, by the id of their `Claim`."""
 DROPPED: dict[int, Handles] = {}
+"""The handles whose transfers are gone, until the background thread has waited for them."""
 
 
 class Claim:
-    """Lives as long as its transfer, and then sees the handles through. It never blocks, since it may end anywhere."""
+    """An object that lives as long as a transfer, and completes the transfer's handles when it is dropped.
+
+    Its destructor never blocks, since it may run anywhere.
+    """
 
     __slots__ = ("handles",)
 
@@ -97,11 +105,13 @@ class Claim:
 
 @waits_for_peers
 def limit_dropped() -> None:
+    """Wait until the dropped collectives are within the limits on their number and their bytes."""
     while len(DROPPED) > MOST_DROPPED or sum(handles.bytes for handles in list(DROPPED.values())) > MOST_DROPPED_BYTES:
         time.sleep(2e-4)
 
 
 def finish_all() -> None:
+    """Wait for every collective that is in flight."""
     for handles in list(_CLAIMED.values()):
         _finish(handles)
     _CLAIMED.clear()
@@ -110,13 +120,17 @@ def finish_all() -> None:
 
 
 def abandon_all() -> None:
+    """Forget every collective that is in flight, and leak its handles, whose destructors could block."""
     keep_forever([list(handles.works) for handles in (*_CLAIMED.values(), *DROPPED.values())])
     _CLAIMED.clear()
     DROPPED.clear()
 
 
 def notice_arrivals() -> None:
-    """Before a fork. That a send or a receive has ended shows only when it is waited for, so threads do that."""
+    """Find out, before a fork, which sends and receives have ended.
+
+    That shows only when they are waited for, so threads wait for them, for a tenth of a second in all.
+    """
     works = [work for handles in list(_CLAIMED.values()) for work in handles.works if type(work) is Messages]
     waiters = [threading.Thread(target=_finish, args=(Handles([work]),), daemon=True) for work in works if work.works]
     deadline = time.monotonic() + 0.1
@@ -126,7 +140,10 @@ def notice_arrivals() -> None:
 
 
 def disown_all(reason: Exception) -> None:
-    """In a forked child, where no thread of the backend runs. A result that arrived before the fork can be read."""
+    """Make the collectives in flight raise `reason`, in a forked child, where no thread of the backend runs.
+
+    A result that arrived before the fork can still be read.
+    """
     claimed = list(_CLAIMED.values())
     abandon_all()
     for handles in claimed:
@@ -134,7 +151,7 @@ def disown_all(reason: Exception) -> None:
 
 
 def keep_forever(value: object) -> None:
-    """Not even the interpreter's end will run its destructor."""
+    """Leak a reference to `value`, so that not even the interpreter's exit runs its destructor."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
@@ -169,7 +186,10 @@ def _finish_later(handles: Handles) -> None:
 
 @cache
 def _queue_of(process: int) -> SimpleQueue[int]:
-    """Of keys in `DROPPED`. `threading` takes locks, which a destructor must not."""
+    """Start this process's thread that waits for dropped handles, and return its queue of keys in `DROPPED`.
+
+    It uses `_thread` because destructors call it, and they must not take the locks that `threading` takes.
+    """
     queue: SimpleQueue[int] = SimpleQueue()
 
     def serve() -> None:

@@ -1,4 +1,4 @@
-"""Where tools listen to the traffic. While nothing listens, a collective costs one test of `OBSERVERS`."""
+"""The hooks through which tools see collectives. While no tool runs, a collective costs one test of `OBSERVERS`."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,35 +13,35 @@ from shardwise._torch.checkpoints import in_selective_checkpoint, len_torch_disp
 
 
 class Collective(NamedTuple):
-    """One call of the backend."""
+    """One call of the backend, as observers see it."""
 
     kind: str
     what: str
     """The tensor, in words that are the same on all `ranks`."""
     comm: Communicator
     bytes: int
-    """For other ranks. The backend's all-reduce counts its whole buffer."""
+    """The bytes sent to other ranks. The backend's all-reduce counts its whole buffer."""
     sent: Sequence[int] = ()
-    """Bytes for each of `ranks`, where the peers must expect as many."""
+    """For an exchange, the bytes sent to each of `ranks`. `got` has the bytes expected from each."""
     got: Sequence[int] = ()
 
     @property
     def ranks(self) -> Sequence[int]:
-        """World ranks, in the group's order."""
+        """The members' world ranks, in the group's order."""
         return self.comm.ranks
 
 
 class Observer:
-    """Is told of each event before it happens, on the thread where it does."""
+    """The base class of a tool's hooks. Each is called before its event, on the thread where that happens."""
 
     def on_collective(self, call: Collective) -> None:
         """This rank is about to call the backend."""
 
     def on_gathers(self, op: str, count: int) -> None:
-        """The next `count` gathers were not asked for, but are needed by `op`."""
+        """The user did not ask for the next `count` gathers, but `op` needs them."""
 
     def on_choice(self, choice: str) -> None:
-        """An op has several ways to share out its work, and is about to take this one."""
+        """An op has several ways to divide its work among the ranks, and is about to take this one."""
 
     def on_cut(self, x: Tensor, mesh: MeshInfo) -> None:
         """This rank is about to take its piece of `x`, trusting that all ranks of `mesh` have the same `x`."""
@@ -71,7 +71,7 @@ ACTIVITY = _Activity()
 
 @contextmanager
 def activity(label: str) -> Iterator[None]:
-    """An exception that leaves the block has it as `shardwise_activity`."""
+    """Set `ACTIVITY.label` for a block. A RuntimeError that leaves the block has it as `shardwise_activity`."""
     outer = ACTIVITY.label
     ACTIVITY.label = label
     try:
@@ -84,7 +84,10 @@ def activity(label: str) -> Iterator[None]:
 
 
 def call_backend(function: Callable[..., Any], *args: Any) -> Any:
-    """Tools can so tell our collectives from the user's. A selective checkpoint never sees one, so it keeps none."""
+    """Call a function of torch.distributed, in such a way that tools can tell it from the user's own calls.
+
+    The call is hidden from a selective checkpoint, which would otherwise save its result.
+    """
     if len_torch_dispatch_stack() and in_selective_checkpoint():
         with outside_checkpoints():
             return call_backend(function, *args)

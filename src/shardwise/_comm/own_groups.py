@@ -32,16 +32,16 @@ from shardwise._torch.distributed import (
 )
 
 PREFIX = "shardwise-"
-"""Of their names."""
+"""This starts the name of each such group."""
 
 _CPU = torch.device("cpu")
 _TIME_TO_CONNECT = timedelta(minutes=5)
 _generation = 0
-"""It is a part of their names, since ranks that have diverged may have begun to make different ones."""
+"""This is part of the groups' names, since ranks that have diverged may have begun to make different ones."""
 
 
 def destroy_own_groups() -> None:
-    """All ranks must call this. The groups that are made afterwards have nothing to do with the earlier ones."""
+    """Destroy all of shardwise's groups, on all ranks alike. Later groups have nothing to do with these."""
     global _generation
     _generation += 1
     for group in existing_groups():
@@ -50,7 +50,7 @@ def destroy_own_groups() -> None:
 
 
 def served_device(like: dist.ProcessGroup, device: torch.device) -> torch.device:
-    """`device` if `like` has a backend for it, and else a device that it has one for."""
+    """Return `device` if the group `like` has a backend for it, and else a device that it has one for."""
     return device if device.type in backends_of(like) else torch.device(next(iter(backends_of(like))))
 
 
@@ -58,9 +58,9 @@ def served_device(like: dist.ProcessGroup, device: torch.device) -> torch.device
 def own_group(
     ranks: Sequence[int], like: dist.ProcessGroup, label: str, backend: str, device: torch.device
 ) -> dist.ProcessGroup:
-    """The group of `ranks` that goes by `label`, with `backend`, and otherwise like `like`.
+    """Return shardwise's group of `ranks` with this `label` and `backend`, and the other settings of `like`.
 
-    All of `ranks` must ask at the same point: the first call makes the group, and waits for them.
+    All of `ranks` must ask at the same point, since the first call makes the group and waits for them.
     """
     same_ranks = list(ranks) == dist.get_process_group_ranks(like)
     if backend in ("fake", "mpi") and same_ranks:  # one sends nothing, and the other cannot be made by its members
@@ -79,7 +79,7 @@ def own_group(
 
 @contextmanager
 def _starting_batch_threads() -> Iterator[None]:
-    """Threads that start here inherit Linux's batch policy, so they do not preempt another thread when they wake.
+    """Give the threads that start in this block Linux's batch policy, so that they preempt no thread when they wake.
 
     Gloo's socket thread spins while a connection is locked. If it has preempted the thread that holds the lock, as
     happens where every core is busy, a small message takes a whole time slice.
@@ -93,9 +93,10 @@ def _starting_batch_threads() -> Iterator[None]:
 
 
 def _meet(ranks: Sequence[int], store: dist.Store, through: dist.ProcessGroup, tag: int, timeout: timedelta) -> bool:
-    """Wait for `ranks`, if `through` has gloo. Unlike the store, its connections tell at once that a peer has exited.
+    """Wait until all of `ranks` are here, if the group `through` has gloo, and return whether it has.
 
-    Messages with a tag of their own pair up whatever collectives other threads make on `through`.
+    Unlike the store, gloo's connections tell at once that a peer has exited. And messages with a tag of their own pair
+    up whatever collectives other threads make on `through`.
     """
     if backends_of(through).get("cpu") != "gloo":
         return False
@@ -130,7 +131,7 @@ def _meet(ranks: Sequence[int], store: dist.Store, through: dist.ProcessGroup, t
     # Either all ranks go on to make the group, or none does. The first to know which decides that for the others.
     has_met = met.done() and met.result() is None
     if check and store.compare_set("outcome", "", "met" if has_met else "given up") != b"met":
-        check.look()
+        check.poll()
         raise check.error()
     met.result()
     return True

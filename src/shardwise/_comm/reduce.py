@@ -17,18 +17,21 @@ from shardwise._torch.tensors import flatten_dense_tensors, unflatten_dense_tens
 
 OPS = ("sum", "avg", "min", "max")
 STACKED_BYTES = 1 << 17
-"""On the CPU, an all-reduce that sends no more than this is one exchange and a local sum: half the latency."""
+"""On the CPU, an all-reduce that sends no more than this is one exchange and a local sum, at half the latency."""
 PAIRED_BYTES = 1 << 24
-"""The same for a sum between two gloo ranks. It needs a second buffer, but not the store call of `backend._begin`."""
+"""This replaces `STACKED_BYTES` for a sum between two gloo ranks.
+
+The exchange needs a second buffer, but saves the call of the store that gloo's all-reduce costs in `backend._begin`.
+"""
 
 _BACKEND_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 _STORAGE_ONLY = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.complex32: torch.complex64}
-"""Torch has no reductions for these, nor for 8-bit floats."""
+"""Torch has no reductions for these dtypes, nor for 8-bit floats, so they are reduced in a wider one."""
 _SAME_WIDTH = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 def neutral_element(dtype: torch.dtype, op: str) -> Any:
-    """The value that adds nothing to a "sum", "avg", "prod", "min" or "max"."""
+    """Return the value that leaves a "sum", "avg", "prod", "min" or "max" unchanged."""
     if op not in ("min", "max"):
         return int(op == "prod")
     if dtype is torch.bool:
@@ -38,7 +41,7 @@ def neutral_element(dtype: torch.dtype, op: str) -> Any:
 
 
 def reduce_stack(stack: Tensor, op: str, divisor: int) -> Tensor:
-    """Reduce dim 0. Half-precision terms are added in float32 and rounded once."""
+    """Reduce `stack` along dim 0. Half-precision values are added in float32 and rounded once."""
     dtype = stack.dtype
     if dtype is torch.uint64:
         return _unsigned(reduce_stack(_signed(stack, op), op, divisor), op)
@@ -52,7 +55,7 @@ def reduce_stack(stack: Tensor, op: str, divisor: int) -> Tensor:
 
 
 def start_sum(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], label: Label, for_buckets: bool = False) -> Transfer:
-    """Add up the ranks' `x`, which is contiguous, and which nothing else needs. The sum may take its place."""
+    """Start summing the ranks' `x`, which must be contiguous. The sum may overwrite `x`."""
     comm = communicator_of(mesh, axes, x.device, for_buckets)
     count, size = len(comm.ranks), x.numel()
     if count == 1 or not size:
@@ -70,9 +73,10 @@ def start_sum(x: Tensor, mesh: MeshInfo, axes: tuple[int, ...], label: Label, fo
 def start_bucket(
     flat: Tensor, mesh: MeshInfo, axes: tuple[int, ...], channels_last: int = 0, purpose: str = ""
 ) -> Transfer:
-    """`start_sum` for a vector of gradients, of which so many lie with their channels last.
+    """Start summing a bucket of flattened gradients, of which `channels_last` are in that memory format.
 
-    A `purpose` sets the call apart from a backward pass's, for the check and the message of ranks that diverge.
+    That count goes into the label, so that ranks whose buckets differ in it raise. A `purpose` sets the call apart from
+    those of a backward pass in the same way.
     """
     label = "bucket", f"sum of {flat.numel()}{purpose}", f"with {channels_last} channels-last weights"
     return start_sum(flat, mesh, axes, label, for_buckets=True)
@@ -81,7 +85,7 @@ def start_bucket(
 def start_sums_in_place(
     tensors: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...], divisor: int = 1, purpose: str = ""
 ) -> Transfer:
-    """Replace each of `tensors`, which are of one dtype, by its sum over the ranks. They travel as one bucket."""
+    """Start replacing each of `tensors`, which have one dtype, by its sum over the ranks. They go as one bucket."""
 
     def write_back(total: Tensor) -> Tensor:
         torch._foreach_copy_(tensors, unflatten_dense_tensors(total if divisor == 1 else total.div_(divisor), tensors))
@@ -91,7 +95,7 @@ def start_sums_in_place(
 
 
 def batches_of(tensors: Iterable[Tensor], limit: int) -> list[list[Tensor]]:
-    """The tensors in runs of one dtype, each of at most `limit` bytes unless it is a single tensor."""
+    """Group the tensors into batches of one dtype, each of at most `limit` bytes unless it is a single tensor."""
     batches: list[list[Tensor]] = []
     filled = 0
     for x in sorted((x for x in tensors if x.numel()), key=lambda x: str(x.dtype)):
@@ -106,7 +110,7 @@ def batches_of(tensors: Iterable[Tensor], limit: int) -> list[list[Tensor]]:
 def start_all_reduce(
     x: Tensor, op: str, divisor: int, comm: Communicator, label: Label, in_place: bool = False
 ) -> Transfer:
-    """The backend's own all-reduce, on `x` or a copy in a form that it reduces correctly."""
+    """Start the backend's own all-reduce, on `x` or on a copy in a form that every backend reduces correctly."""
     dtype = x.dtype
     if dtype is torch.uint64:
         return start_all_reduce(_signed(x, op), op, divisor, comm, label).then(lambda total: _unsigned(total, op))
@@ -130,7 +134,10 @@ def start_all_reduce(
 
 
 def _signed(x: Tensor, op: str) -> Tensor:
-    """Nothing reduces uint64. As int64 its sums wrap round alike, and with the top bit flipped it sorts alike."""
+    """Return uint64 values, which nothing reduces, as int64 values that reduce alike.
+
+    Their sums wrap round in the same way, and with the top bit flipped they have the same order.
+    """
     return x.view(torch.int64) if op == "sum" else x.view(torch.int64) ^ torch.iinfo(torch.int64).min
 
 
@@ -139,6 +146,7 @@ def _unsigned(x: Tensor, op: str) -> Tensor:
 
 
 def _computable(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which values of `dtype` are reduced."""
     if dtype in _STORAGE_ONLY:
         return _STORAGE_ONLY[dtype]
     if dtype.itemsize >= 4:
@@ -147,6 +155,6 @@ def _computable(dtype: torch.dtype) -> torch.dtype:
 
 
 def _flip_negatives(x: Tensor) -> Tensor:
-    """In place, between floats and integers that sort as they do. Its own inverse."""
+    """Turn floats into integers with the same order, in place. A second call turns them back."""
     bits = x.view(_SAME_WIDTH[x.dtype])
     return bits.bitwise_xor_((bits >> (8 * x.itemsize - 1)).bitwise_and_(torch.iinfo(bits.dtype).max))

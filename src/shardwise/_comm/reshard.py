@@ -1,7 +1,7 @@
-"""Running a route: blocks of a piece go to peers, and blocks from peers make the new piece.
+"""Runs a `Route`: it sends blocks of this rank's piece to peers, and builds the new piece from theirs.
 
-Small pieces are packed into one `Exchange`, because each message costs a fixed time. Large ones travel as
-contiguous runs straight from the input into the output, because there the temporaries are the cost.
+Small pieces are packed into one `Exchange`, because each message costs a fixed time. Large ones travel as contiguous
+runs straight from the input into the output, because for them the temporaries are the cost.
 """
 
 import math
@@ -28,16 +28,16 @@ from shardwise._torch.device_cache import device_cache
 PACKED_BYTES = 1 << 19
 """Pieces up to this size are packed."""
 RUN_BYTES = 1 << 17
-"""The shortest run that is worth a message of its own."""
+"""A contiguous run of at least this many bytes is worth a message of its own."""
 DEVICE_RUNS = 128
-"""So many times longer on a GPU, which stages 16 MiB in about the time that Python takes to post a message."""
+"""A run must be this many times longer on a GPU, which copies 16 MiB while Python posts one message."""
 INDEXED_ROWS = 1024
 """Up to this many rows, packing is one `index_select`, whatever the number of ranks."""
 ROWS_PER_COPY = 64
-"""Or up to this many for each block, since copying a block costs as much."""
+"""`index_select` is also used for up to this many rows for each block, since copying a block costs as much."""
 
 _RowStep = Callable[[Tensor], Tensor] | None
-"""From rows to rows. None if they are in order already."""
+"""A step reorders the rows of a buffer. It is None if they are in order already."""
 
 
 def start_reshard(x: Tensor, route: Route, mesh: MeshInfo, shape: Shape, snapshot: bool, label: Label) -> Transfer:
@@ -69,6 +69,7 @@ def _copy(blocks: list[Block], source: Tensor, target: Tensor) -> None:
 
 
 def _packed(x: Tensor, route: Route, mesh: MeshInfo, shape: Shape, snapshot: bool, label: Label) -> Transfer:
+    """Send all blocks in one all-to-all."""
     pack, unpack, exchange, width = packing_for(route, mesh, x.device)
     rows = x.reshape(-1, width)
     transfer = exchange.start(pack(rows.contiguous()) if pack else rows, label, snapshot and not pack)
@@ -76,18 +77,19 @@ def _packed(x: Tensor, route: Route, mesh: MeshInfo, shape: Shape, snapshot: boo
 
 
 def _pairwise(x: Tensor, route: Route, comm: Communicator, entry: LogEntry, shape: Shape, snapshot: bool) -> Transfer:
+    """Send each block in messages of its own, with no copy where it consists of long contiguous runs."""
     incoming = [(peer, block) for peer, blocks in route.received.items() for block in blocks]
     direct = all(_in_runs(block, x) or _fills(block, route.target_shape) for _, block in incoming)
     # If blocks must be staged, the result is made only once the outgoing ones are freed, to bound the peak.
     result = _large(x, shape) if direct else None
     if result is None:
-        landing = [_large(x, block.size) for _, block in incoming]
+        destinations = [_large(x, block.size) for _, block in incoming]
     else:
-        landing = [_box(result.view(route.target_shape), block.target, block.size) for _, block in incoming]
+        destinations = [_box(result.view(route.target_shape), block.target, block.size) for _, block in incoming]
 
     calls: list[tuple[Any, Tensor, int]] = [
         (dist.irecv, run, peer)
-        for (peer, block), box in zip(incoming, landing, strict=True)
+        for (peer, block), box in zip(incoming, destinations, strict=True)
         for run in _runs(box, block)
     ]
     leaving: dict[tuple[Shape, Shape], Tensor] = {}  # a gather sends one block to every peer
@@ -111,7 +113,7 @@ def _pairwise(x: Tensor, route: Route, comm: Communicator, entry: LogEntry, shap
         _copy(route.kept, x, result.view(route.target_shape))
         return transfer
     kept = [_box(x, block.source, block.size) for block in route.kept]
-    boxes = [*(box.clone() if snapshot else box for box in kept), *landing]
+    boxes = [*(box.clone() if snapshot else box for box in kept), *destinations]
     blocks, like = [*route.kept, *(block for _, block in incoming)], x.new_empty(0)
 
     def join_blocks() -> Tensor:
@@ -129,6 +131,7 @@ def _large(like: Tensor, shape: Shape) -> Tensor:
 
 
 def _in_runs(block: Block, like: Tensor) -> bool:
+    """Whether the block's contiguous runs are long enough to be sent one by one."""
     return math.prod(block.size[-block.run :]) * like.itemsize >= RUN_BYTES * (1 if like.is_cpu else DEVICE_RUNS)
 
 
@@ -139,14 +142,17 @@ def _fills(block: Block, shape: Shape) -> bool:
 
 
 def _runs(box: Tensor, block: Block) -> list[Tensor]:
-    """The messages that carry a block. Sender and receiver cut it alike."""
+    """Return the messages that carry a block. The sender and the receiver cut it alike."""
     if not _in_runs(block, box):
         return [box]
     return [box[index] for index in product(*map(range, block.size[: -block.run]))]
 
 
 class _Packing(NamedTuple):
-    """Both buffers have rows of `width` elements. This rank's own blocks go along."""
+    """How to lay the blocks of a piece out in one buffer, rank by rank, and put the received ones in their places.
+
+    Both buffers have rows of `width` elements. The blocks that this rank keeps go through them too.
+    """
 
     pack: _RowStep
     unpack: _RowStep
@@ -156,6 +162,7 @@ class _Packing(NamedTuple):
 
 @device_cache(maxsize=1024)
 def packing_for(route: Route, mesh: MeshInfo, device: torch.device) -> _Packing:
+    """Plan the packing of a route, with the widest rows that divide all of its blocks."""
     own, ranks = mesh.rank_at(mesh.coordinate), ranks_along(mesh, route.axes)
     sent, got = ([route.kept if r == own else by_rank[r] for r in ranks] for by_rank in (route.sent, route.received))
     old, new = dense_strides(route.source_shape), dense_strides(route.target_shape)
@@ -186,11 +193,12 @@ class _Box(NamedTuple):
 
     @property
     def steps(self) -> list[int]:
-        """The numbers that a row's length must divide."""
+        """The offset, run length and strides of the block, all of which the width of a row must divide."""
         size, run = self.block.size, self.block.run
         return [self.offset, math.prod(size[-run:]), *self.stride[:-run]]
 
     def rows(self, width: int) -> list[int]:
+        """Return the numbers of the block's rows, when the piece is viewed as rows of `width` elements."""
         size, run = self.block.size, self.block.run
         rows = [self.offset // width]
         for count, stride in zip(

@@ -9,25 +9,28 @@ from typing import Any
 import torch.distributed as dist
 
 SLOTS = 64
-"""How many of a sequence's notes the store keeps. A rank that is further behind than that finds no earlier note."""
+"""The store keeps this many notes of a sequence. A rank that is further behind finds none to compare with."""
 
 
 def unused_part_of(store: dist.Store, name: str, rank: int) -> dist.Store:
-    """Torchrun's store outlives restarts and destroyed groups, whose keys hold addresses that nobody answers at."""
+    """Return a view of `store` whose keys no earlier use of `name` has written. All ranks get the same one.
+
+    Torchrun's store outlives restarts and destroyed groups, whose keys hold addresses at which nobody answers.
+    """
     prefix = f"shardwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
     return dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/uses/{rank}', 1)}", store)
 
 
 class SharedNotes:
-    """Python values in the store, under a bounded number of keys."""
+    """Python values that the ranks share through the store, under a bounded number of keys."""
 
     def __init__(self, store: dist.Store) -> None:
         self._store: Any = store
-        """Torch's stubs know neither its `append` nor that it takes bytes."""
+        """This is untyped because torch's stubs know neither the store's `append` nor that it takes bytes."""
         self._existing: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._slots: dict[str, tuple[int, bytes]] = {}
-        """The latest that this rank has seen under each key, with its number in the sequence."""
+        """The latest note that this rank has seen under each key, with its number in the sequence."""
 
     def write(self, key: str, value: Any) -> None:
         self._store.set(key, pickle.dumps(value))
@@ -37,7 +40,7 @@ class SharedNotes:
         return pickle.loads(self._store.compare_set(key, "", pickle.dumps(value)))
 
     def read(self, keys: Iterable[str]) -> list[Any]:
-        """The values, with None for those that nobody has written."""
+        """Return the values of the keys, with None for those that nobody has written."""
         keys = list(keys)
         for key in set(keys) - self._existing:  # the store would wait for a key that it lacks
             self._store.append(key, "")

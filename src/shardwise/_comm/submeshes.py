@@ -1,4 +1,4 @@
-"""Layouts on different sub-meshes of one mesh. Along the mesh dims that it lacks, a tensor counts as copies."""
+"""Relates layouts on different sub-meshes of one mesh. A tensor is replicated along the dims that its mesh lacks."""
 
 from functools import lru_cache
 
@@ -9,7 +9,7 @@ from shardwise._torch.tracing import unset_fake_temporarily
 
 
 def equivalent_meshes(a: MeshInfo, b: MeshInfo) -> bool:
-    """Whether a layout means the same on both."""
+    """Whether a layout means the same on both meshes."""
     if a is b:
         return True
     require_one_world(a, b)
@@ -18,7 +18,7 @@ def equivalent_meshes(a: MeshInfo, b: MeshInfo) -> bool:
 
 @lru_cache(maxsize=256)
 def axes_within(part: MeshInfo, mesh: MeshInfo) -> tuple[int, ...] | None:
-    """Which axes of `mesh` those of `part` are, if it is a sub-mesh."""
+    """Return the axis of `mesh` for each axis of `part`, or None if `part` is not a sub-mesh of it."""
     if equivalent_meshes(part, mesh):
         return mesh.axes
     ours, theirs = (list(zip(side.names or (), side.groups, strict=False)) for side in (part, mesh))
@@ -28,7 +28,7 @@ def axes_within(part: MeshInfo, mesh: MeshInfo) -> tuple[int, ...] | None:
 
 @lru_cache(maxsize=256)
 def spanning_mesh(a: MeshInfo, b: MeshInfo) -> MeshInfo | None:
-    """The smallest mesh that has the axes of both, if there is one."""
+    """Return the smallest mesh that has the axes of both, or None if there is none."""
     for mesh in (a, b):
         if mesh in FACTORED:  # made for one op, from a mesh that spans its operands
             return mesh
@@ -45,7 +45,7 @@ def spanning_mesh(a: MeshInfo, b: MeshInfo) -> MeshInfo | None:
 
 
 def translate_layout(layout: Layout, mesh: MeshInfo) -> Layout | None:
-    """The same pieces as a layout on `mesh`. None if that lacks an axis which the layout uses."""
+    """Return the same pieces as a layout on `mesh`, or None if that lacks an axis which `layout` uses."""
     if layout.mesh is mesh:
         return layout
     if mesh in FACTORED:

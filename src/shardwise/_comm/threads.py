@@ -1,4 +1,4 @@
-"""Looking at the thread that makes the collectives from another one, and freeing it from a wait that cannot end."""
+"""Lets the watchdog see what the program's thread is doing, and free it from a wait that cannot end."""
 
 import ctypes
 import gc
@@ -24,7 +24,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _WAITS: set[CodeType] = set()
 _COMPILERS = "torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py"
 _COLLECTIVES = "all_", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter"
-"""How the names of those in `torch.distributed` begin."""
+"""The names of the collectives in `torch.distributed` begin with one of these."""
 _READING = threading.Lock()
 _UNUSED_TAG = 0x5357
 
@@ -36,22 +36,22 @@ def waits_for_peers(function: F) -> F:
 
 
 class ThreadState(NamedTuple):
-    """What a thread is in the middle of."""
+    """What a thread is in the middle of, as its stack shows."""
 
-    doing: str
+    description: str
     is_waiting: bool
-    """Whether it is in a function that `waits_for_peers`."""
+    """Whether the thread is in a function that is marked `waits_for_peers`."""
     is_compiling: bool
     group: dist.ProcessGroup | None
-    """That of the user's own collective, if it is in one."""
+    """If the thread is in one of the user's own collectives, this is its process group."""
 
 
 @contextmanager
 def _without_gc() -> Iterator[None]:
-    """For reading other threads' frames, which makes objects for them.
+    """Turn the garbage collector off while other threads' frames are read.
 
-    Python 3.11 may collect garbage in the middle of that. Freeing a tensor lets the other threads run, and the frame
-    that is being read may then be gone, which crashes the process.
+    Reading a frame makes an object for it, and Python 3.11 may collect garbage in the middle of that. Freeing a tensor
+    lets the other threads run, and the frame that is being read may then be gone, which crashes the process.
     """
     with _READING:
         collects = gc.isenabled()
@@ -65,7 +65,7 @@ def _without_gc() -> Iterator[None]:
 
 @_without_gc()
 def python_threads() -> list[int]:
-    """Those that are running Python code."""
+    """Return the ids of the threads that are running Python code."""
     return list(sys._current_frames())
 
 
@@ -93,7 +93,7 @@ def _taking_from(make_error: Callable[[], ShardError]) -> Callable[..., None]:
 
 
 def disconnect(group: dist.ProcessGroup) -> None:
-    """Fail all that waits on `group`, now and later. On gloo the peers' waits for this rank fail too."""
+    """Make every wait on `group` fail, now and later. On gloo, the peers' waits for this rank fail too."""
     backends = set(backends_of(group).values())
     if "gloo" in backends and group.size() > 1:
         # Gloo has no abort, but a receive that times out closes the connections. A tag chooses the network interface.

@@ -1,4 +1,4 @@
-"""Traffic in flight."""
+"""The handle of a collective in flight."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from shardwise._errors import ShardError
 
 
 class Transfer:
-    """The backend's handles, and the step that makes the result once they are done."""
+    """A collective in flight: the backend's handles, and the step that makes the result from its buffers."""
 
     __slots__ = ("_claim", "_finish", "_on_stream", "_result", "_works")
 
@@ -22,13 +22,14 @@ class Transfer:
         self._result: Tensor | None = None
 
     def detach(self, nbytes: int, device: torch.device) -> None:
-        """Call at once if this may never be waited for."""
+        """Have the collective completed even if this transfer is dropped. Call it right after the start."""
         if self._works:
             stream = torch.accelerator.current_stream(device) if self._on_stream else None
             self._claim = Claim(Handles(self._works, nbytes, stream))
 
     @waits_for_peers
     def wait(self) -> Tensor:
+        """Wait for the collective, and return its result. Further calls return the same tensor."""
         if self._result is None:
             works, self._works = self._works, []
             finish, self._finish = self._finish, _failed
@@ -44,12 +45,14 @@ class Transfer:
         return self._result
 
     def then(self, step: Callable[[Tensor], Tensor]) -> "Transfer":
+        """Have `step` applied to the result when it is waited for, and return this transfer."""
         finish = self._finish
         self._finish = lambda: step(finish())
         return self
 
 
 def finished(result: Tensor) -> Transfer:
+    """Return a transfer whose result is there already."""
     return Transfer((), lambda: result)
 
 
@@ -58,10 +61,10 @@ def _failed() -> Tensor:
 
 
 def on_this_stream(transfer: Transfer, device: torch.device) -> Transfer:
-    """`transfer`, made to end on the stream that is current now.
+    """Return a transfer that completes `transfer` on the stream that is current now, wherever it is waited for.
 
-    NCCL's wait holds back only the current stream, and then lets go of the buffers. They belong to this stream,
-    which would otherwise reuse them, or read the result, while the data is still on its way.
+    NCCL's wait holds back only the current stream, and then lets go of the buffers. They belong to this stream, which
+    would otherwise reuse them, or read the result, while the data is still in flight.
     """
     if device.type in ("cpu", "meta"):
         return transfer

@@ -34,11 +34,11 @@ STUCK_SECONDS = 2.0
 LINGER_SECONDS = 1.0
 """How long a rank that ends waits to hear whether the others have made calls that it has not."""
 REPORTED = 6
-"""How many entries of each log a report holds."""
+"""A report holds this many entries of each log."""
 
 
 class Watchdog:
-    """There is one in each rank, for the default group that exists."""
+    """The thread that compares this rank with its peers, and its state. Each rank has one for the default group."""
 
     timeout: float | None = None
     """How long a peer may be late for a call. Only `debug` sets a limit."""
@@ -47,8 +47,9 @@ class Watchdog:
         self.world, self.rank, self.size = default_group(), rank, dist.get_world_size()
         self.logs: dict[str, CallLog] = {}
         self.groups: WeakSet[dist.ProcessGroup] = WeakSet()
+        """The groups that shardwise has made for its collectives."""
         self.users_groups: WeakSet[dist.ProcessGroup] = WeakSet()
-        """The groups that shardwise's collectives run on are in one of these two."""
+        """The user's groups on which shardwise's collectives run."""
         self.own_calls: Counter[str] = Counter()
         """How many of the calls on each of the user's groups were shardwise's, and not made by all members."""
         self.thread = threading.main_thread().ident or 0
@@ -56,7 +57,7 @@ class Watchdog:
         self._knows_thread = False
         self.failure = ""
         self.at_end: list[Callable[[], None]] = []
-        """Checks that are still to be made, before the rank ends."""
+        """These checks are still to be made before the rank ends."""
         store = unused_part_of(store, f"check-{self.size}", rank)
         # A connection serves one call at a time, and the rank's own may be waiting for a key.
         self._notes, self._own_notes = SharedNotes(store.clone()), SharedNotes(store)
@@ -65,26 +66,30 @@ class Watchdog:
         self._has_raised = self._is_interrupted = False
         self._reported = RankReport()
         self._stuck: tuple[Any, float] = None, 0.0
-        """What this rank has been waiting in, and since when."""
+        """The state in which this rank has been waiting, and since when."""
         self._watcher = threading.Thread(target=self._watch, name="shardwise-watchdog", daemon=True)
         self._watcher.start()
 
     def log(self, name: str, ranks: Sequence[int], rank: int, in_one_order: bool) -> CallLog:
-        """The log of that name, which is made on first use."""
+        """Return the call log of that name, which is made on first use."""
         if name not in self.logs:
             self.logs[name] = CallLog(name, ranks, rank, in_one_order)
             self.logs[name].failure = self.error if self.failure else None
         return self.logs[name]
 
     def adopt_thread(self) -> None:
-        """The first thread to call this is the one that runs the program. Some launchers do not use the main one."""
+        """Take the first thread that calls this as the one that runs the program.
+
+        Some launchers do not use the main one.
+        """
         if not self._knows_thread:
             self.thread, self._knows_thread = threading.get_ident(), True
 
-    def first_to_come(self, sequence: str, entry: LogEntry, value: Any = None) -> tuple[int, LogEntry, Any]:
-        """The first rank to reach this point of `sequence`, its entry and its value. Raises if the entries differ.
+    def compare_with_first(self, sequence: str, entry: LogEntry, value: Any = None) -> tuple[int, LogEntry, Any]:
+        """Compare `entry` with that of the first rank to reach this point of `sequence`, and raise if they differ.
 
-        Of two ranks that differ, the later therefore never goes on, and neither waits for the other.
+        Returns that rank, its entry and its value. Of two ranks that differ, the later never goes on, and neither waits
+        for the other.
         """
         first = own = self.rank, entry._replace(sizes=None), value
         if self._has_store:
@@ -95,7 +100,7 @@ class Watchdog:
         return first
 
     def fail(self, message: str) -> ShardError:
-        """End the job's collectives for this reason, unless a rank has given one already. Returns the error."""
+        """End the job's collectives for this reason, unless a rank has given one already, and return the error."""
         self._has_raised = True
         self._declare(message)
         return self.error()
@@ -104,8 +109,8 @@ class Watchdog:
         self._has_raised = True
         return ShardError(self.failure)
 
-    def look(self, is_blocked: bool = False) -> str:
-        """Report and compare once. Returns the job's failure, or the empty string."""
+    def poll(self, is_blocked: bool = False) -> str:
+        """Publish this rank's report and compare it with the peers', once. Returns the job's failure, or ""."""
         with self._lock:
             if self._has_store and not self.failure:
                 try:
@@ -126,7 +131,7 @@ class Watchdog:
                 self.at_end.pop()()
         self._ending = how
         self.stop()
-        self.look()
+        self.poll()
         ended = 0
         with suppress(RuntimeError):
             ended = self._notes.add("ended", 1) if self._has_store else 0
@@ -135,7 +140,7 @@ class Watchdog:
                 # The others stop looking once they have read this, so it comes last, but before the store is gone.
                 self._notes.write("closing", True)
                 ended = self._linger(ended, time.monotonic() + 3 * BEAT_SECONDS)
-        if self.look():
+        if self.poll():
             self._disconnect(users_too=True)
             if not has_raised:
                 raise self.error()
@@ -145,7 +150,7 @@ class Watchdog:
         """Go on comparing until all ranks have ended, or until `deadline`. Returns how many have."""
         while self._has_store and ended < self.size and time.monotonic() < deadline:
             time.sleep(0.02)
-            self.look()
+            self.poll()
             ended = self._notes.add("ended", 0)
         return ended
 
@@ -156,7 +161,7 @@ class Watchdog:
             self._disconnect()
 
     def _watch(self) -> None:
-        while not self._stop.wait(BEAT_SECONDS * max(1, self.size / 512)) and self._has_store and not self.look():
+        while not self._stop.wait(BEAT_SECONDS * max(1, self.size / 512)) and self._has_store and not self.poll():
             pass
         if self.failure and not self._stop.is_set():
             self._free_thread()
@@ -179,13 +184,16 @@ class Watchdog:
         group = found.group.group_name if found.group else ""
         groups = existing_groups() if is_blocked or group else []
         started = {str(g.group_name): calls_started(g) - self.own_calls[g.group_name] for g in groups}
-        return RankReport(logs, found.doing, is_blocked, False, found.is_compiling, group * (group in started), started)
+        return RankReport(
+            logs, found.description, is_blocked, False, found.is_compiling, group * (group in started), started
+        )
 
     def _last_call_raised(self) -> bool:
         latest = self._latest()
         return latest is not None and latest.latest(1)[0].label[0] == ERROR
 
     def _compare(self, is_blocked: bool) -> str:
+        """Exchange reports through the store, and return the message of any fault that they show."""
         own, logs = self._report(is_blocked), list(self.logs.values())
         if own != self._reported:
             self._notes.write(f"report/{self.rank}", own)
@@ -210,10 +218,11 @@ class Watchdog:
         return fault
 
     def _endless_wait(self, report_of: Callable[[int], RankReport]) -> str:
+        """Return a message if this rank waits for one that has ended, is in a deadlock, or has timed out."""
         waits = list(diagnosis.waits_of(self.rank, report_of, self.rank))
         for wait in waits:
             if report_of(wait.on).has_ended:
-                return diagnosis.missing(wait, {wait.on: report_of(wait.on).doing})
+                return diagnosis.missing(wait, {wait.on: report_of(wait.on).description})
         chain: list[Wait] = diagnosis.deadlock(self.rank, report_of)
         late = next((wait for wait in waits if not report_of(wait.on).is_compiling), None)
         counts = [log.count for log in list(self.logs.values())]
@@ -223,10 +232,11 @@ class Watchdog:
         if chain and now - self._stuck[1] > STUCK_SECONDS and not _may_wait_for_others(chain[-1], report_of):
             return diagnosis.missing(chain[0], {wait.rank: wait.call for wait in chain})
         if late and self.timeout is not None and now - self._stuck[1] > self.timeout:
-            return diagnosis.missing(late, {late.on: report_of(late.on).doing}, self.timeout)
+            return diagnosis.missing(late, {late.on: report_of(late.on).description}, self.timeout)
         return ""
 
     def _declare(self, message: str) -> None:
+        """Publish a failure, and adopt the first that any rank has published."""
         with self._lock:
             if self.failure:
                 return
@@ -237,7 +247,10 @@ class Watchdog:
                 log.failure = self.error
 
     def _thread_of_calls(self) -> int:
-        """That of the latest call, unless it has left Python, as autograd's thread for a GPU does after backward."""
+        """Return the thread of the latest call, or else the program's thread.
+
+        The former may have left Python, as autograd's thread for a GPU does after backward.
+        """
         latest = self._latest()
         return latest.thread if latest and latest.thread in python_threads() else self.thread
 
@@ -247,7 +260,7 @@ class Watchdog:
             raise_in(self._thread_of_calls(), self.error)
 
     def _disconnect(self, users_too: bool = False) -> None:
-        """`init` can replace shardwise's own groups, but not those that the user has passed to a collective."""
+        """Disconnect shardwise's own groups, which `init` can replace. The user's go only with `users_too`."""
         for groups in (self.groups, self.users_groups)[: 1 + users_too]:
             while groups:
                 disconnect(groups.pop())
@@ -287,7 +300,7 @@ def _may_wait_for_others(wait: Wait, report_of: Callable[[int], RankReport]) -> 
 
 
 def _hosts_store(rank: int) -> bool:
-    """Torchrun keeps the store in a process of its own. Under other launchers it ends with rank 0."""
+    """Whether the store ends with this rank. Rank 0 hosts it, except under torchrun, which has a process for it."""
     return rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
@@ -296,7 +309,7 @@ _is_child = False
 
 
 def watchdog() -> Watchdog | None:
-    """That of the default group, started on first use. None if this process has no peers, or only fake ones."""
+    """Return the default group's watchdog, which starts on first use, or None if there are no real peers."""
     global _current
     world = world_store()
     if world is None or _is_child:
@@ -308,13 +321,13 @@ def watchdog() -> Watchdog | None:
 
 
 def running_watchdog() -> Watchdog | None:
-    """That of the default group, if it has been started."""
+    """Return the default group's watchdog if it has been started."""
     return _current if _current is not None and _current.world is default_group() else None
 
 
 def lost_rank(cause: Exception) -> ShardError:
-    """The error for a collective that the backend has failed. If the ranks have diverged, it says how."""
-    if (check := running_watchdog()) and check.look(is_blocked=True):
+    """Return the error for a collective that failed in the backend. If the ranks have diverged, it says how."""
+    if (check := running_watchdog()) and check.poll(is_blocked=True):
         return check.error()
     return ShardError(
         f"A collective failed on rank {dist.get_rank()}: a peer has exited, has timed out, or has not made the "
@@ -330,12 +343,12 @@ def stop_watching() -> None:
 
 
 def announce_end(how: str) -> bool:
-    """`Watchdog.end`, even if the default group has been destroyed."""
+    """Call `Watchdog.end`, even if the default group has been destroyed."""
     return _current is None or _current.end(how)
 
 
 def _after_fork() -> None:
-    """A child is no rank, and must keep off the connections to the store that it has inherited."""
+    """Drop the watchdog in a forked child, which must keep off the connections to the store that it has inherited."""
     global _current, _is_child
     keep_forever(_current)
     _current, _is_child = None, _is_child or _current is not None

@@ -1,7 +1,8 @@
-"""How a rank ends. After success it finishes its traffic, which the peers may need. After a failure it must not.
+"""The hooks that run when a rank exits or forks.
 
-The peers of a failed rank wait for it in some other collective, and the launcher stops them only once it has exited.
-Python tells an exit hook nothing of the exit status, so this looks at how the script's outermost frame has ended.
+After success, a rank completes its collectives, which the peers may need. After a failure it must not: its peers wait
+for it in some other collective, and the launcher stops them only once it has exited. Python tells an exit hook nothing
+of the exit status, so the hook looks at how the script's outermost frame has ended.
 """
 
 import atexit
@@ -29,11 +30,13 @@ GRACE_SECONDS = 5.0
 
 
 class _Exit:
+    """The exit hook of one process."""
+
     def __init__(self) -> None:
         self.process = os.getpid()
         self.owns_world = False
         self.groups: WeakSet[dist.ProcessGroup] = WeakSet()
-        """Ours, which outlive `destroy_process_group`."""
+        """The groups that shardwise has used, which may outlive `destroy_process_group`."""
         running = sys._current_frames()[threading.main_thread().ident or 0]
         self.script: FrameType = [frame for frame, _ in traceback.walk_stack(running)][-1]
 
@@ -69,7 +72,7 @@ class _Exit:
 
 
 def _release_cuda_graphs() -> None:
-    """NCCL destroys a communicator only once every graph that has captured a collective on it is gone."""
+    """Reset all CUDA graphs. NCCL destroys a communicator only once every graph that has captured it is gone."""
     if torch.cuda.is_initialized():
         for graph in [found for found in gc.get_objects() if issubclass(type(found), torch.cuda.CUDAGraph)]:
             graph.reset()
@@ -83,16 +86,17 @@ def _hook_of(process: int) -> _Exit:
 
 
 def _watch_at_exit(*groups: dist.ProcessGroup) -> None:
-    """Have this rank end as described above, and keep it from waiting for `groups` after a failure."""
+    """Register this process's exit hook, and keep it from waiting for `groups` after a failure."""
     _hook_of(os.getpid()).groups.update(groups)
 
 
 def destroy_world_at_exit() -> None:
+    """Have the default group, which `init` has made, destroyed after a successful run."""
     _hook_of(os.getpid()).owns_world = True
 
 
 def _after_fork() -> None:
-    """A forked child is no rank. It inherits the groups without their threads, and would wait on them for ever."""
+    """Disown the parent's groups in a forked child, which lacks their threads and would wait on them for ever."""
     INHERITED.extend(existing_groups())
     if INHERITED:
         in_flight.keep_forever(INHERITED[:])  # a group's destructor joins its threads

@@ -1,4 +1,4 @@
-"""Making the default process group: the ranks meet at a store, compare their devices, and choose one backend."""
+"""Makes the default process group: the ranks meet at a store, compare their devices, and choose one backend."""
 
 import json
 import os
@@ -17,16 +17,19 @@ from shardwise._runtime.exits import destroy_world_at_exit
 from shardwise._runtime.launch import Launch
 
 _JOINED = "_SHARDWISE_JOINED"
-"""The process that has joined a job, and its place there. Its children inherit this with the launcher's variables."""
+"""This variable names the process that has joined a job, and its place there.
+
+It tells a rank from its children, which inherit the launcher's variables.
+"""
 
 
 class RankDevice(NamedTuple):
-    """What one rank computes on."""
+    """The device that one rank computes on."""
 
     host: str
     type: str
     uuid: str = ""
-    """An index would not do: with one visible GPU each, all ranks have index 0."""
+    """This identifies a GPU. An index would not do: with one visible GPU each, all ranks have index 0."""
 
 
 def join(launch: Launch, device_type: str, timeout: timedelta | None) -> None:
@@ -42,7 +45,7 @@ def join(launch: Launch, device_type: str, timeout: timedelta | None) -> None:
 
 
 def choose_backend(devices: Sequence[RankDevice]) -> tuple[str, str]:
-    """The backend for ranks with these devices, and a warning if it is a slow one."""
+    """Return the backend for ranks with these devices, and a warning if it is a slow one."""
     kind = devices[0].type
     for rank, device in enumerate(devices):
         if device.type != kind:
@@ -96,6 +99,7 @@ def _require_known(host: str) -> None:
 
 
 def _store_of(launch: Launch, timeout: timedelta) -> dist.Store:
+    """Connect to the job's store, and export the variables that torchrun would have set."""
     if launch.size == 1:
         return dist.HashStore()
     place = f"rank {launch.rank} of the job at {launch.address}:{launch.port}"

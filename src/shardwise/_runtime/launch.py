@@ -1,4 +1,4 @@
-"""This process's place in its job, read from the variables that its launcher has set. Nothing here connects."""
+"""Reads this process's place in its job from the variables that its launcher has set. Nothing here connects."""
 
 import re
 import warnings
@@ -14,7 +14,7 @@ Environment = Mapping[str, str]
 
 LOOPBACK = "127.0.0.1"
 PORTS = range(20_000, 32_007)
-"""Below the ports that Linux gives to outgoing connections. Their number is a prime."""
+"""A job's port is one of these. They lie below those of outgoing connections, and their number is a prime."""
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 """SLURM gives numbers from here on to a batch script and to salloc's shell."""
@@ -24,27 +24,27 @@ _BY_HAND = "Set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for ea
 
 
 class Launch(NamedTuple):
-    """By default, a job of one rank."""
+    """A process's place in its job. The defaults describe a job of one rank."""
 
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    """Among the ranks on this machine."""
+    """The rank among those on this machine."""
     address: str = ""
-    """With `port`, where rank 0 or torchrun hosts the job's store."""
+    """With `port`, this is where rank 0 or torchrun hosts the job's store."""
     port: int = 0
 
     def variables(self) -> dict[str, str]:
-        """As torchrun would have set them."""
+        """Return the environment variables that torchrun would have set."""
         names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"
         return dict(zip(names, map(str, self), strict=True))
 
 
 def launch_of(environ: Environment) -> Launch:
-    """The innermost launcher counts: srun may have started torchrun, or the daemons of mpirun."""
+    """Return this process's place by its innermost launcher, since srun may have started torchrun or mpirun."""
     if environ.get("RANK") and environ.get("WORLD_SIZE"):
         launch = Launch(_number(environ, "RANK"), _number(environ, "WORLD_SIZE"), _local_rank(environ))
-        return _located(environ, "RANK and WORLD_SIZE", launch)
+        return _with_address(environ, "RANK and WORLD_SIZE", launch)
     if "OMPI_COMM_WORLD_SIZE" in environ:
         return _from_open_mpi(environ)
     # MPICH's and Intel's mpiexec set this, and within SLURM they leave the variables of a step that is not ours.
@@ -55,7 +55,7 @@ def launch_of(environ: Environment) -> Launch:
 
 
 def first_host(nodes: str) -> str:
-    """The first name in a node list of SLURM's, such as `gpu[01-04,07],x`."""
+    """Return the first name in a node list of SLURM's, such as `gpu01` for `gpu[01-04,07],x`."""
     first = re.match(r"(?:[^\s,\[\]]|\[\d+(?:[-,]\d+)*\])+(?=,|$)", nodes.strip())
     if first is None:
         raise ShardError(f"init cannot read SLURM's node list {nodes!r}. Set MASTER_ADDR to the node of task 0.")
@@ -72,11 +72,14 @@ def _from_open_mpi(environ: Environment) -> Launch:
     )
     job = environ.get("PMIX_NAMESPACE") or environ.get("OMPI_MCA_ess_base_jobid")
     port = PORTS[zlib.crc32(job.encode()) % len(PORTS)] if job else 0
-    return _located(environ, "mpirun", Launch(rank, size, local, LOOPBACK if local_size == size else "", port))
+    return _with_address(environ, "mpirun", Launch(rank, size, local, LOOPBACK if local_size == size else "", port))
 
 
 def _is_slurm_step(environ: Environment) -> bool:
-    """A batch script has SLURM_NTASKS and SLURM_PROCID too, though it is one process. So is `srun --pty bash`."""
+    """Whether srun has started this process as one task of a step.
+
+    A batch script has SLURM_NTASKS and SLURM_PROCID too, although it is one process. So has `srun --pty bash`.
+    """
     if "SLURM_PROCID" not in environ or ("SLURM_PTY_PORT" in environ and _is_typed_at_a_prompt()):
         return False
     if "SLURM_STEP_ID" in environ or "SLURM_STEPID" in environ:
@@ -116,11 +119,11 @@ def _from_slurm(environ: Environment) -> Launch:
         # Jobs that share a node have ids close together, and so have the steps of one job.
         step = int(environ.get("SLURM_STEP_ID", environ.get("SLURM_STEPID", 0)))
         port = PORTS[(_number(environ, "SLURM_JOB_ID") + 7919 * step) % len(PORTS)]
-    return _located(environ, "srun", Launch(rank, size, local, address, port))
+    return _with_address(environ, "srun", Launch(rank, size, local, address, port))
 
 
-def _located(environ: Environment, source: str, launch: Launch) -> Launch:
-    """With the address and port that the user has set, in place of those derived."""
+def _with_address(environ: Environment, source: str, launch: Launch) -> Launch:
+    """Check `launch`, and return it with the address and port that the user has set in place of derived ones."""
     if not 0 <= launch.rank < launch.size:
         raise ShardError(f"By {source}, this is rank {launch.rank} of {launch.size}. Ranks count from 0.")
     if launch.size == 1:
@@ -138,7 +141,7 @@ def _located(environ: Environment, source: str, launch: Launch) -> Launch:
 
 
 def _refuse_other_launchers(environ: Environment) -> None:
-    """Each of their processes would run the whole job alone."""
+    """Raise under a launcher that `init` does not know, each of whose processes would run the whole job alone."""
     sizes = [name for name in (*_OTHER_SIZES, "WORLD_SIZE") if environ.get(name)]
     ranks = [name for name in _OTHER_RANKS if environ.get(name)]
     signs = [name for name in sizes if environ[name] != "1"]
@@ -154,7 +157,7 @@ def _refuse_other_launchers(environ: Environment) -> None:
 
 
 def _number(environ: Environment, *names: str) -> int:
-    """The value of the first of these variables that is set."""
+    """Return the value of the first of these variables that is set."""
     name = next((name for name in names if name in environ), names[0])
     try:
         return int(environ[name])

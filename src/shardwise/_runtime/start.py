@@ -1,14 +1,11 @@
-"""Joining the ranks, and the default mesh."""
+"""`shardwise.init`, which joins the ranks, and the default mesh that it chooses."""
 
 import math
 import os
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -29,10 +26,11 @@ from shardwise._layout import MeshInfo
 from shardwise._refusal import refusal
 from shardwise._runtime.joining import join, select_device
 from shardwise._runtime.launch import launch_of
-from shardwise._torch.distributed import DEFAULT_MESH, default_group
+from shardwise._runtime.replicas import host_states, set_host_states
+from shardwise._torch.distributed import DEFAULT_MESH, default_group, existing_groups
 
 _default: tuple[DeviceMesh, object] | None = None
-"""With the world that it belongs to."""
+"""The default mesh, and the default process group that it belongs to."""
 _joined: tuple[str, object] | None = None
 """The type of device that `init` made a world for, and that world."""
 
@@ -59,16 +57,17 @@ def init(
     reset_after_divergence()
     launch = None if dist.is_initialized() else launch_of(os.environ)
     count = launch.size if launch else dist.get_world_size()
-    shape = _fitted([count] if shape is None else [shape] if isinstance(shape, int) else list(shape), count)
-    chosen = _chosen(shape, names, split)
+    shape = _mesh_shape([count] if shape is None else [shape] if isinstance(shape, int) else list(shape), count)
+    chosen = _split_dims(shape, names, split)
     if launch:
         join(launch, device_type, timeout)
         _joined = device_type, default_group()
     elif device_type == "cuda" and torch.cuda.is_available() and not torch.cuda.is_initialized():
         select_device(device_type, int(os.environ.get("LOCAL_RANK", dist.get_rank())))
     mesh = init_device_mesh(device_type, shape, mesh_dim_names=tuple(names) if names else None)
-    for group in (dist.group.WORLD, *mesh.get_all_groups()) if timeout else ():
-        group.set_timeout(timeout)  # type: ignore[arg-type, union-attr]
+    if timeout:
+        for group in (existing_groups()[0], *mesh.get_all_groups()):
+            group.set_timeout(timeout)
     if check := watchdog():
         check.adopt_thread()
     _connect(mesh_info_of(mesh))
@@ -93,6 +92,7 @@ def as_default(mesh: DeviceMesh) -> Iterator[None]:
 
 
 def mesh_for(caller: str, given: DeviceMesh | None) -> DeviceMesh:
+    """Return the `given` mesh or else the default one, and raise in the name of `caller` if there is neither."""
     mesh = default_mesh() if given is None else given
     if mesh is None:
         raise refusal(
@@ -105,15 +105,13 @@ def mesh_for(caller: str, given: DeviceMesh | None) -> DeviceMesh:
 def sync_generators(mesh: MeshInfo) -> None:
     """Give the generators of Python, numpy, the CPU and this rank's GPU the states that they have on the first rank."""
     on_gpu = "nccl" in dist.get_backend_config() or torch.cuda.is_initialized()
-    generators: list[tuple[Any, Any]] = [
-        (random.getstate, random.setstate),
-        (np.random.get_state, np.random.set_state),
-        (torch.get_rng_state, torch.set_rng_state),
-        *[(torch.cuda.get_rng_state, torch.cuda.set_rng_state)] * on_gpu,
-    ]
-    states = all_gather_object(mesh, [get() for get, _ in generators] if mesh.index(mesh.axes) == 0 else [])[0]
-    for (_, put), state in zip(generators, states, strict=False):
-        put(state)
+    is_first = mesh.index(mesh.axes) == 0
+    own = (host_states(), torch.cuda.get_rng_state() if on_gpu else None) if is_first else (None, None)
+    host, gpu = all_gather_object(mesh, own)[0]
+    if host is not None:  # in a fake world, each rank gets its own value back
+        set_host_states(host)
+    if on_gpu and gpu is not None:
+        torch.cuda.set_rng_state(gpu)
 
 
 def _connect(mesh: MeshInfo) -> None:
@@ -130,8 +128,11 @@ def _best_device() -> str:
     return "cuda" if usable and torch.cuda.is_available() else "cpu"
 
 
-def _fitted(shape: list[int], count: int) -> tuple[int, ...]:
-    """A lone rank takes any shape as ones, so that a script for many also runs under plain `python`."""
+def _mesh_shape(shape: list[int], count: int) -> tuple[int, ...]:
+    """Check `shape` against `count` ranks, and resolve its -1.
+
+    A lone rank takes any shape as ones, so that a script for many ranks also runs under plain `python`.
+    """
     known = math.prod(n for n in shape if n != -1)
     valid = bool(shape) and shape.count(-1) <= 1 and all(type(n) is int and (n > 0 or n == -1) for n in shape)
     if not valid or (count > 1 and (count % known if -1 in shape else count != known)):
@@ -142,7 +143,10 @@ def _fitted(shape: list[int], count: int) -> tuple[int, ...]:
     return tuple(1 if count == 1 else count // known if n == -1 else n for n in shape)
 
 
-def _chosen(shape: Sequence[int], names: Sequence[str] | None, split: str | Sequence[str] | None) -> tuple[str, ...]:
+def _split_dims(
+    shape: Sequence[int], names: Sequence[str] | None, split: str | Sequence[str] | None
+) -> tuple[str, ...]:
+    """Check the names of the mesh dims, and return those in `split`, in the mesh's order."""
     if names is not None and (isinstance(names, str) or len(set(names)) != len(shape)):
         raise ShardError(f"init needs a sequence of {len(shape)} different name(s), one a mesh dim, but got {names!r}.")
     wanted = [split] if isinstance(split, str) else list(split or ())

@@ -1,4 +1,4 @@
-"""Making a model, and the random generator, equal on all ranks, and choosing when its gradients are summed."""
+"""`shardwise.sync` and `no_sync`, which make a model equal on all ranks and choose when its gradients are summed."""
 
 import io
 from contextlib import AbstractContextManager, nullcontext
@@ -82,7 +82,7 @@ def unsync(model: nn.Module) -> None:
 
 
 def _broadcast(tensors: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...]) -> None:
-    """From the first rank along `axes`. Neighbours of one dtype travel together."""
+    """Give the tensors the values that they have on the first rank along `axes`, in batches of one dtype."""
     root = mesh.rank_at(next(mesh.along(axes)))
     for batch in batches_of(tensors, BROADCAST_BYTES):
         device = transport_device(mesh, batch[0].device)
@@ -94,7 +94,7 @@ def _broadcast(tensors: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...]) -> 
 
 
 def _broadcast_stored(tensors: list[Tensor], mesh: MeshInfo) -> None:
-    """Sparse and quantized tensors travel as `torch.save` stores them, since their size differs between ranks."""
+    """Broadcast sparse and quantized tensors as `torch.save` stores them, since their size differs between ranks."""
     if not tensors:
         return
     stream = io.BytesIO()
@@ -114,12 +114,12 @@ def _is_dense(x: Tensor) -> bool:
 
 
 def _is_copied(x: Tensor) -> bool:
-    """Lazy and meta tensors have no values yet."""
+    """Whether `x` has values to copy. Lazy and meta tensors have none yet."""
     return not (nn.parameter.is_lazy(x) or x.is_meta)
 
 
 def _copy_pieces(x: Any, mesh: MeshInfo) -> None:
-    """Pieces differ on purpose along the mesh dims that split a ShardTensor or DTensor, and along no others."""
+    """Broadcast the piece of a ShardTensor or DTensor along the mesh dims that replicate it."""
     own, device_mesh = mesh_info_of(x.device_mesh), x.device_mesh._get_root_mesh()
     axes = axes_within(own, mesh_info_of(device_mesh))
     if axes is None:
@@ -136,6 +136,7 @@ def _is_frozen(x: Tensor) -> bool:
 
 
 def _check_alike(mesh: MeshInfo, own: dict[str, str]) -> None:
+    """Raise on all ranks unless they have the same names, shapes and dtypes in `own`."""
     first, *others = all_gather_object(mesh, own)
     for rank, other in zip(mesh.ranks[1:], others, strict=True):
         for ours, theirs in zip([*first.items(), None], [*other.items(), None], strict=False):

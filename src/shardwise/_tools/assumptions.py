@@ -1,4 +1,4 @@
-"""What a dry run goes by where code asks for the values of a tensor that has none."""
+"""Chooses the values that a dry run gives to code which reads a tensor that has none."""
 
 import math
 import sys
@@ -13,17 +13,17 @@ from torch import Tensor
 from shardwise._comm.observers import activity
 from shardwise._stack import owner_of
 from shardwise._tools.bytecode import Position, is_compared, must_raise, position_at
-from shardwise._tools.sites import Site, frames
+from shardwise._tools.sites import Site, frames_of_pass
 from shardwise._torch.dispatcher import OpOverload
 
 _aten = torch.ops.aten
 _KEEP_TRUE = ["mul", "bitwise_and", "logical_and", "all", "any", "_is_all_true", "stack", "cat", "clone", "_to_copy"]
 _PRINTING = "__repr__", "__format__"
 NEAR_OPS, NEAR_READS = 200, 4
-"""An error is put down to a guess only if it comes within so many ops and guesses of it."""
+"""An error is blamed on a guess only if it comes within this many ops and guesses of it."""
 
 Expression = tuple[Position, ...]
-"""An expression that reads a value, and the calls that lead to it."""
+"""An expression that reads a value is identified by its position and those of the calls that lead to it."""
 
 
 class Guess(NamedTuple):
@@ -31,9 +31,9 @@ class Guess(NamedTuple):
 
     expression: Expression
     others: tuple[Any, ...]
-    """What else is worth trying there."""
+    """The other values that are worth trying there."""
     ops: int
-    """How many ops had run before it."""
+    """How many ops had run before the read."""
 
 
 class Reads:
@@ -51,10 +51,10 @@ class Reads:
         self._guesses: list[Guess] = []
         self.lacked_one = False
         self.ops = 0
-        """How many ops have run, but for those on scalars, of which printing a tensor makes thousands."""
+        """How many ops have run. Those on scalars do not count, since printing a tensor makes thousands."""
 
     def note(self, site: Site, x: Tensor, value: Any) -> Any:
-        """Returns `value`, or for None what one rank has read there, if anything."""
+        """Record a read, and return its `value`. For None, return what the run on one rank read there, if anything."""
         key = site.place, x.dtype
         answers, count = self._answers.get(key, ()), len(self.values[key])
         if value is None and count < len(answers):
@@ -64,8 +64,10 @@ class Reads:
         return value
 
     def guess(self, dtype: torch.dtype, likely: bool) -> Any:
-        """A value for the read that is under way, or None for an integer that may become a size."""
-        stack = [f for f in frames(sys._getframe(1)) if not owner_of(f.f_code.co_filename).startswith("shardwise/")]
+        """Return a value for the current read, or None for an integer that may become a size."""
+        stack = [
+            f for f in frames_of_pass(sys._getframe(1)) if not owner_of(f.f_code.co_filename).startswith("shardwise/")
+        ]
         expression = tuple(position_at(frame.f_code, frame.f_lasti) for frame in stack)
         is_printed = any(at.code.co_name in _PRINTING for at in expression)
         users = [at for at in expression if owner_of(at.code.co_filename) == "user"]
@@ -83,7 +85,7 @@ class Reads:
         return self._chosen.get(expression, options[0])
 
     def suspects(self, error: BaseException) -> list[tuple[Expression, Any]]:
-        """The other guesses that might avoid an error, latest first."""
+        """Return the other guesses that might avoid `error`, latest first."""
         if not _is_failed_check(error):
             return []
         near = [guess for guess in self._guesses[-NEAR_READS:] if self.ops - guess.ops <= NEAR_OPS]
@@ -110,7 +112,10 @@ def is_true_if_finite(op: OpOverload, args: Any, operands_are: list[bool]) -> bo
 
 
 def trusting_classes() -> AbstractContextManager[object]:
-    """Torch's `one_hot` reads the range of the classes in C++, where a dry run cannot tell a check from a size."""
+    """Patch `one_hot` so that a dry run passes its check of the classes.
+
+    Torch reads their range in C++, where a dry run cannot tell a check from a size.
+    """
     one_hot = torch.nn.functional.one_hot
 
     def checked(tensor: Tensor, num_classes: int = -1) -> Tensor:
@@ -121,7 +126,7 @@ def trusting_classes() -> AbstractContextManager[object]:
 
 
 def keeping_every_element(op: OpOverload, args: Any) -> Tensor | None:
-    """For an op that picks by boolean masks: its largest result, on the meta device."""
+    """Return, on the meta device, the largest result of an op that picks by boolean masks. Other ops give None."""
     x = args[0]
     if op is _aten.nonzero.default:
         return torch.empty(x.numel(), x.ndim, dtype=torch.int64, device="meta")

@@ -1,4 +1,4 @@
-"""What the bytecode of a frame tells about the expression that it is evaluating."""
+"""Reads from a function's bytecode how it uses the value that it is computing."""
 
 import dis
 from functools import lru_cache
@@ -11,14 +11,17 @@ _NEVER_FALL_THROUGH = "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD
 
 
 class Position(NamedTuple):
-    """One step of a function. Unlike the offset of a call, it stays the same when Python specialises the code."""
+    """One instruction of a function.
+
+    Unlike the offset of a call, it stays the same when Python specialises the code.
+    """
 
     code: CodeType
     start: tuple[int, int]
-    """A line and a column."""
+    """The line and column at which its source begins."""
     end: tuple[int, int]
     jump: int
-    """The offset of a jump, since those of `if a or b` have the same source. Otherwise 0."""
+    """This is the offset of a jump, since the jumps of `if a or b` have the same source. It is 0 for the rest."""
 
 
 def _position(code: CodeType, source: tuple[int | None, ...], jump: int = 0) -> Position:

@@ -1,4 +1,4 @@
-"""Taking the tensors of a dry run out of wherever the step has stored them.
+"""Takes the tensors of a dry run out of wherever the step has stored them.
 
 They have no values, so a mask that stayed in a cache would break the next step. A cache may be a global, an attribute
 of any object or class, a closure's variable, a default argument or an `lru_cache`.
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from operator import is_
-from types import CellType, FrameType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
+from types import FrameType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -28,7 +28,10 @@ Contents = dict[Any, Any]
 
 
 class Caches:
-    """The contents of the places where code outside torch could keep a tensor. `objects` are all of the process's."""
+    """A copy of the contents of every place where the user's code could keep a tensor.
+
+    The places are found among `objects`, which are all those of the process.
+    """
 
     def __init__(self, objects: Sequence[Any]) -> None:
         self._tensors = {id(x): x for x in objects if issubclass(type(x), Tensor)}
@@ -48,7 +51,10 @@ class Caches:
                 found += _containers_among(contents.values())
 
     def forget_new_tensors(self) -> None:
-        """A place that has one gets all its old contents back, since a key or a length is often stored beside it."""
+        """Restore each place that now holds a new tensor.
+
+        It gets all its old contents back, since a key or a length is often stored beside the tensor.
+        """
         for function, misses in self._lru_caches.items():
             if function.cache_info().misses != misses and self._reach_new_tensor(gc.get_referents(function)):
                 function.cache_clear()
@@ -62,7 +68,7 @@ class Caches:
                 _put_back(place, old, now)
 
     def _reach_new_tensor(self, values: Iterable[Any]) -> bool:
-        """The search stops at other places, which answer for themselves."""
+        """Whether a new tensor is reachable from `values`. The search stops at other places, which get their own."""
         left, seen = list(values), set[int]()
         while left:
             x = left.pop()
@@ -105,17 +111,18 @@ def _attributes(place: Any) -> Contents:
 
 
 def _variables(place: Any) -> Iterator[tuple[Any, Any]]:
-    """The cells of a function, by their number, or the slots of an object, with the values of those that have one."""
+    """Yield the cells of a function, by number, and the slots of an object, each with its value if it has one."""
     for number, cell in enumerate(place.__closure__ or ()) if type(place) is FunctionType else ():
         with suppress(ValueError):
             yield number, cell.cell_contents
-    for slot in _slots_of(type(place)):  # type: ignore[arg-type]
+    kind: type = type(place)
+    for slot in _slots_of(kind):
         with suppress(AttributeError):
             yield slot, slot.__get__(place)
 
 
 def _contents(place: Any) -> Contents:
-    """This runs none of the place's own code, which may import or compute."""
+    """Copy the contents of a place without running any of its own code, which may import or compute."""
     kind = type(place)
     if issubclass(kind, dict):
         return dict(dict.items(place))
@@ -144,8 +151,8 @@ def _change(place: Any, key: Any, *value: Any) -> None:
         (setattr if value else delattr)(place, key, *value)
     elif type(key) is MemberDescriptorType:
         (key.__set__ if value else key.__delete__)(place, *value)
-    elif type(place) is FunctionType and type(key) is int:
-        cell: CellType = place.__closure__[key]  # type: ignore[index]
+    elif type(place) is FunctionType and place.__closure__ and type(key) is int:
+        cell = place.__closure__[key]
         (setattr if value else delattr)(cell, "cell_contents", *value)
     else:
         table = place if isinstance(place, dict) else _attributes(place)

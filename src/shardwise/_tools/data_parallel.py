@@ -1,4 +1,7 @@
-"""What DDP and FSDP2 add to a rehearsed step, and take from it. Their own code needs real peers, and does not run."""
+"""Estimates the memory and traffic that DDP and FSDP2 add to a planned step, or save.
+
+Their own code needs real peers, and does not run.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +18,7 @@ BUCKETS, GATHERED = Site(module="(DDP's buckets)"), Site(module="(FSDP2's gather
 
 
 class Fsdp(NamedTuple):
-    """How FSDP2 shares out the weights, their gradients and the optimizer's state."""
+    """How FSDP2 shards the weights, their gradients and the optimizer's state."""
 
     ranks: int
     offloads: bool
@@ -23,7 +26,7 @@ class Fsdp(NamedTuple):
 
 
 class DataParallel:
-    """For one rank's step. `fsdp` is None if the weights are not shared out."""
+    """The estimate for one rank's step. `fsdp` is None if the weights are not sharded."""
 
     def __init__(self, modules: Sequence[nn.Module], tracker: MemoryTracker, fsdp: Fsdp | None) -> None:
         self.modules, self.tracker = modules, tracker
@@ -31,11 +34,11 @@ class DataParallel:
         self.records: list[Record] = []
         self._wrappers: dict[DistributedDataParallel, None] = {}
         self._weights: dict[Tensor, None] = {}
-        """Those that got a gradient."""
+        """The weights that got a gradient."""
 
     @contextmanager
-    def pretending(self) -> Iterator[None]:
-        """The caller restores the modules' attributes."""
+    def simulating(self) -> Iterator[None]:
+        """Bypass the DDP wrappers, and watch the weights' gradients. The caller restores the modules' attributes."""
         with ExitStack() as hooks:
             for module in self.modules:
                 if isinstance(module, DistributedDataParallel):
@@ -50,8 +53,8 @@ class DataParallel:
             self._wrappers[wrapper] = None
             return wrapper.module(*args, **kwargs)
 
-        entry = vars(wrapper).get("forward")
-        vars(wrapper)["forward"] = entry.around(forward) if hasattr(entry, "around") else forward  # type: ignore[union-attr]
+        entry = vars(wrapper).get("forward", forward)  # `split` may have put its own there, which must stay
+        vars(wrapper)["forward"] = entry.around(forward) if hasattr(entry, "around") else forward
 
     def _note_gradient(self, weight: Tensor) -> None:
         self._weights[weight] = None
@@ -59,11 +62,12 @@ class DataParallel:
 
     def _share_out(self, tensors: Iterable[Tensor | None]) -> None:
         for x in tensors:
-            if type(x) in (Tensor, nn.Parameter) and (entry := self.tracker.entries.get(id(x.untyped_storage()))):  # type: ignore[union-attr]
+            is_plain = type(x) is Tensor or type(x) is nn.Parameter
+            if x is not None and is_plain and (entry := self.tracker.entries.get(id(x.untyped_storage()))):
                 entry.ranks, entry.on_host = self.fsdp or 1, entry.on_host or self.offloads
 
     def finish(self, optimizer_state: Iterable[Tensor]) -> None:
-        """After the step."""
+        """Add the memory and the collectives of DDP and FSDP2, once the step has run."""
         for wrapper in self._wrappers:
             count = sum(weight.nbytes for weight in wrapper.parameters() if weight.requires_grad)
             self.tracker.throughout(BUCKETS, 0 if wrapper.gradient_as_bucket_view else count)
@@ -86,7 +90,7 @@ class DataParallel:
         return type(weight) is nn.Parameter and id(weight.untyped_storage()) in self.tracker.entries
 
     def _blocks(self, weights: dict[Tensor, None]) -> list[int]:
-        """The bytes of each item of the outermost ModuleLists."""
+        """Return the bytes of each item of the outermost ModuleLists, which FSDP2 is assumed to wrap one by one."""
         lists = [module for module in self.modules if isinstance(module, nn.ModuleList)]
         inner = {part for found in lists for item in found for part in item.modules()}
         items = {item for found in lists if found not in inner for item in found}

@@ -1,4 +1,4 @@
-"""The switch that has ranks compare each op and collective before they run it.
+"""`shardwise.debug`, which has the ranks compare each op and collective before they run it.
 
 The ranks gather notes of what they are about to do. That is a collective like any other, so the watchdog reports a rank
 that does not come to it.
@@ -8,9 +8,9 @@ import ctypes
 import os
 import sys
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ContextDecorator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -27,22 +27,33 @@ from shardwise._dispatch.call import RUNNING_STATISTICS, tensor_arguments
 from shardwise._dispatch.dispatch import check_ops
 from shardwise._errors import ShardError
 from shardwise._layout import MeshInfo
+from shardwise._stack import outermost_module
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.placements import placements_of
-from shardwise._tools.sites import Sites, frames, library_frames
+from shardwise._tools.sites import Sites, library_frames
 from shardwise._torch.autograd import current_autograd_node
 from shardwise._torch.dispatcher import OpOverload, disable_current_modes
-from shardwise._torch.modules import MODULE_CODE
 from shardwise._torch.tracing import is_traced
 
 TIMEOUT = 60.0
 
-Note = dict[str, Any]
-"""What a rank is about to do: "does" and "at" in words, and perhaps checksums of values, or the sizes of messages."""
 
 _OWN_WORK = ("shardwise/", "torch/_dynamo/", "torch/_functorch/", "torch/_inductor/", "torch/_subclasses/")
-"""The ops that these call may differ between ranks."""
+"""Ops that code in these packages calls are not compared, since they may differ between ranks."""
 _VALUES_UNUSED = {"type_as": "other"} | dict.fromkeys(("copy_", "fill_", "_foreach_copy_", "_foreach_zero_"), "self")
+"""These ops do not read the values of that operand, so it may differ between ranks."""
+
+
+class _Note(NamedTuple):
+    """What a rank is about to do, for the other ranks to compare with."""
+
+    description: str
+    at: str
+    checksums: Mapping[str, str] = {}
+    """The digest of each plain tensor that must be equal on all ranks, by its role in the call."""
+    sent: Mapping[int, int] = {}
+    """The bytes that a collective sends to each world rank."""
+    got: Mapping[int, int] = {}
 
 
 class _Checker(Observer):
@@ -51,12 +62,12 @@ class _Checker(Observer):
 
     def on_collective(self, call: Collective) -> None:
         if call.comm.watchdog and watchdog():
-            sizes = {"order": list(call.ranks), "sent": call.sent, "got": call.got}
-            self._meet(call.comm.on_host, f"the collective {call.kind} {call.what}".strip(), **sizes)
+            sent, got = (dict(zip(call.ranks, side)) for side in (call.sent, call.got))
+            self._meet(call.comm.on_host, f"the collective {call.kind} {call.what}".strip(), sent=sent, got=got)
 
     def on_cut(self, x: Tensor, mesh: MeshInfo) -> None:
         if ACTIVITY.label == "splitting" and _is_checked(mesh) and not is_traced(x):
-            self._meet(_on_host(mesh), f"a split of {_described(x)}", values={"the tensor to split": _digest(x)})
+            self._meet(_on_host(mesh), f"a split of {_described(x)}", checksums={"the tensor to split": _digest(x)})
 
     def op(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         # The frames below are those of dispatch.
@@ -74,14 +85,14 @@ class _Checker(Observer):
                 item = "" if slot.item is None else f"[{slot.item}]"
                 values[f"the plain operand `{parameter.name}{item}`"] = _digest(x)
         listed = [*map(_described, args), *(f"{name}={_described(value)}" for name, value in kwargs.items())]
-        self._meet(_on_host(spec.layout.mesh), f"{op}({', '.join(listed)})", values=values)
+        self._meet(_on_host(spec.layout.mesh), f"{op}({', '.join(listed)})", checksums=values)
 
-    def _meet(self, comm: Communicator, does: str, **facts: Any) -> None:
+    def _meet(self, comm: Communicator, description: str, **facts: Any) -> None:
         """Wait until all ranks have brought a note. If the notes differ, all raise the same error."""
         at = str(self.sites.here())
         with disable_current_modes():
-            notes = gather_unobserved({"does": does, "at": at, **facts}, comm, (DEBUG, ""), does, at)
-        if problem := _judge(dict(sorted(zip(comm.ranks, notes)))):
+            notes = gather_unobserved(_Note(description, at, **facts), comm, (DEBUG, ""), description, at)
+        if problem := _difference(dict(sorted(zip(comm.ranks, notes)))):
             raise ShardError(problem)
 
 
@@ -90,12 +101,15 @@ def _on_host(mesh: MeshInfo) -> Communicator:
 
 
 def _is_checked(mesh: MeshInfo) -> bool:
-    """Autograd takes other steps on a rank with an empty piece, so in backward only collectives are compared."""
+    """Whether ops on `mesh` are compared now.
+
+    In backward only collectives are, since autograd takes other steps on a rank with an empty piece.
+    """
     return len(mesh.ranks) > 1 and current_autograd_node() is None and watchdog() is not None
 
 
 def _described(value: Any) -> str:
-    """In words that are the same on all ranks, unless they have diverged."""
+    """Return an argument in words that are the same on all ranks, unless they have diverged."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_described, value))}]"
     if isinstance(value, torch.device):
@@ -112,6 +126,7 @@ def _described(value: Any) -> str:
 
 
 def _digest(x: Tensor) -> str:
+    """Return the first values of a plain tensor, followed by a checksum of all."""
     if x.is_meta or x.layout is not torch.strided or hasattr(x, "placements") or not x.numel():
         return ""
     with torch.no_grad(), disable_current_modes():
@@ -124,33 +139,30 @@ def _digest(x: Tensor) -> str:
 
 
 def _name_of(x: Tensor) -> str:
-    """A weight's name in the outermost module that is running."""
-    if not isinstance(x, nn.Parameter):
-        return ""
-    modules = [frame.f_locals["self"] for frame in frames(sys._getframe()) if frame.f_code is MODULE_CODE]
-    return next((f"{name} = " for m in modules[-1:] for name, weight in m.named_parameters() if weight is x), "")
+    """Return "name = " for a weight of the outermost module that is running, and else ""."""
+    model = outermost_module() if isinstance(x, nn.Parameter) else None
+    weights = () if model is None else model.named_parameters()
+    return next((f"{name} = " for name, weight in weights if weight is x), "")
 
 
-def _judge(notes: dict[int, Note]) -> str:
-    def lines(describe: Callable[[Note], str] = lambda note: note["does"]) -> dict[int, str]:
-        return {rank: f"{describe(note)} at {note['at']}" for rank, note in notes.items()}
-
+def _difference(notes: dict[int, _Note]) -> str:
+    """Return the message for the first way in which the ranks' notes differ, or the empty string."""
+    lines = {rank: f"{note.description} at {note.at}" for rank, note in notes.items()}
     first = next(iter(notes.values()))
-    if any(note["does"] != first["does"] for note in notes.values()):
-        return diverged("they make different calls", lines(), SAME_CALLS)
-    for name in first.get("values", ()):
-        if len({note["values"][name].rpartition(" ")[2] for note in notes.values()}) > 1:
+    if any(note.description != first.description for note in notes.values()):
+        return diverged("they make different calls", lines, SAME_CALLS)
+    for name in first.checksums:
+        if len({note.checksums[name].rpartition(" ")[2] for note in notes.values()}) > 1:
             return diverged(
-                f"{name} differs between them, in {first['does']}",
-                lines(lambda note, name=name: note["values"][name]),  # type: ignore[misc]
+                f"{name} differs between them, in {first.description}",
+                {rank: f"{note.checksums[name]} at {note.at}" for rank, note in notes.items()},
                 "A plain tensor must be equal on all ranks of the mesh. Pass the model to shardwise.sync, seed the "
                 "ranks alike, and join data that differs on purpose with ShardTensor.from_local.",
             )
     for sender, note in notes.items():
-        for receiver, count in zip(note.get("order", ()), note.get("sent", ())):
-            other = notes[receiver]
-            if count != (expected := other["got"][other["order"].index(sender)]):
-                return unexpected_size(sender, count, receiver, expected, lines())
+        for receiver, count in note.sent.items():
+            if count != (expected := notes[receiver].got[sender]):
+                return unexpected_size(sender, count, receiver, expected, lines)
     return ""
 
 
@@ -173,7 +185,7 @@ class debug(ContextDecorator):
         if not self._timeout > 0:
             raise ShardError(f"The timeout of debug() is a positive number of seconds, not {given!r}.")
         self._outer: list[float | None] = []
-        """For each entry, the timeout of the block round it, if there is one."""
+        """For each time that this was entered, the timeout of the enclosing block, if there is one."""
 
     @torch.compiler.disable
     def __enter__(self) -> None:

@@ -1,4 +1,4 @@
-"""What `plan` returns, as data and as text."""
+"""The result of `plan`, as data and as text."""
 
 import math
 from dataclasses import dataclass, field
@@ -21,17 +21,23 @@ class Held(NamedTuple):
     module: str
     backward: bool
 
+    @property
+    def site(self) -> Site:
+        return Site(self.file, self.line, self.module, self.backward)
+
 
 @dataclass(frozen=True)
 class RankPlan:
+    """The memory and the traffic of one rank's step."""
+
     memory: list[Held]
-    """Largest first."""
+    """What is held at the peak, largest first."""
     peak_at: Site
     records: list[Record]
     choices: list[Choice]
-    """How each call of attention was shared out."""
+    """How each call of attention was divided among the ranks."""
     host: int = 0
-    """The most bytes that it has offloaded to the host."""
+    """The most bytes that the rank has offloaded to the host at any time."""
 
     @property
     def peak(self) -> int:
@@ -39,22 +45,24 @@ class RankPlan:
 
     @property
     def bytes(self) -> int:
-        """Sent, as `trace` counts them."""
+        """The bytes that the rank sends, as `trace` counts them."""
         return sum(record.bytes for record in self.records)
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """The estimate for one step on a mesh of `shape`. `peak`, `bytes` and `host` are the largest of any rank."""
+
     shape: tuple[int, ...]
     device_type: str
     ranks: dict[int, RankPlan]
-    """Those that were simulated."""
+    """The estimates of the ranks that were simulated."""
     notes: list[str]
-    """What had to be assumed."""
+    """The assumptions that the plan had to make."""
     dim: Any = None
-    """As given, or as recommended."""
+    """The dims that were split, as given or as recommended."""
     advice: list[str] = field(default_factory=list)
-    """With `memory`: which split fits, and what limits the scaling."""
+    """If `memory` was given, this says which split fits, and what limits the scaling."""
 
     @property
     def peak(self) -> int:
@@ -91,9 +99,9 @@ class Plan:
 
 def _memory(rank: RankPlan) -> str:
     rows = [["line", "module", "made in", "held"]]
-    for count, *fields in rank.memory[:_ROWS]:
-        site = Site(*fields)  # type: ignore[arg-type]
-        rows.append([site.place * bool(site.file), site.module, site.phase * bool(site.file), amount(count)])
+    for held in rank.memory[:_ROWS]:
+        site = held.site
+        rows.append([site.place * bool(site.file), site.module, site.phase * bool(site.file), amount(held.bytes)])
     rest, at = sum(held.bytes for held in rank.memory[_ROWS:]), rank.peak_at
     where = f", in the {at.phase} of {at.place}" * bool(at.file) + f" ({at.module})" * bool(at.file and at.module)
     return f"at its peak{where}\n{table(rows, right=[3])}" + f"\nand {amount(rest)} elsewhere" * bool(rest)

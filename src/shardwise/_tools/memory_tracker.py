@@ -1,4 +1,4 @@
-"""The bytes that a rehearsed rank holds, by the site that allocated them."""
+"""Counts the bytes that a rank holds during a dry run, by the site that allocated them."""
 
 import weakref
 from collections import Counter
@@ -17,7 +17,7 @@ STATE = Site(module="(weights and other state)")
 
 @dataclass(slots=True, eq=False)
 class Allocation:
-    """One storage."""
+    """What the tracker knows of one storage."""
 
     site: Site
     bytes: int
@@ -32,18 +32,21 @@ class Allocation:
     """For a lazy clone, the storage whose memory it keeps alive. It has no bytes of its own until either is written."""
     clones: tuple["Allocation", ...] = ()
     ranks: int = 1
-    """How many share it out, as FSDP2 would."""
+    """The number of ranks over which FSDP2 would shard it."""
     on_host: bool = False
     """Whether it is offloaded, and so takes none of the device's memory."""
 
 
 class MemoryTracker:
-    """Entries at the site `STATE` count from start to end, whenever they are first seen."""
+    """A log of allocations and releases, from which the peak is found afterwards.
+
+    Allocations at the site `STATE` count from start to end, whenever they are first seen.
+    """
 
     def __init__(self, device_type: str = "cpu") -> None:
         self._has_own_memory = device_type != "cpu"
         self.entries: dict[int, Allocation] = {}
-        """By the storage's id."""
+        """The live allocations, by the id of their storage."""
         self._constant = Counter[Site]()
         self._log: list[tuple[Allocation, int]] = []
 
@@ -64,7 +67,7 @@ class MemoryTracker:
             source.clones = (*(other for other in source.clones if other.shares is not None), entry)
 
     def before_write(self, entry: Allocation) -> None:
-        """The lazy clones of a storage keep its old memory."""
+        """Count the copy that a write to a storage makes, if lazy clones keep its old memory."""
         if clones := [clone for clone in entry.clones if clone.shares is not None]:
             clones[-1].bytes = entry.bytes
             self._log.append((clones[-1], entry.bytes))
@@ -83,20 +86,22 @@ class MemoryTracker:
         return not all(entry.borrowed for entry in list(self.entries.values()))
 
     def briefly(self, site: Site, count: int) -> None:
+        """Count bytes that are allocated and released again at once."""
         entry = Allocation(site, count)
         self._log += [(entry, count), (entry, -count)]
 
     def throughout(self, site: Site, count: int) -> None:
+        """Count bytes that are held for the whole step."""
         self._constant[site] += count
 
     def start_step(self) -> None:
-        """Forget the past. What is held now is the inputs."""
+        """Clear the log, and count all that is held now as the inputs."""
         self._log = [(entry, entry.bytes) for entry in list(self.entries.values())]
         for entry, _ in self._log:
             entry.site = INPUTS
 
     def peak_of_each_site(self) -> Counter[Site]:
-        """The most that each has held at any time."""
+        """Return the most that each site has held at any time."""
         held, most = Counter[Site](), Counter[Site]()
         for entry, change in self._log[:]:
             held[entry.site] += change
@@ -104,7 +109,7 @@ class MemoryTracker:
         return most
 
     def peak(self, on_host: bool = False) -> tuple[Site, Counter[Site]]:
-        """The site that reaches the peak of the device or of the host, and what each site then holds there."""
+        """Return the site that reaches the peak of the device or of the host, and what each site then holds there."""
         everything = [(e.site, int(change / e.ranks)) for e, change in self._log[:] if e.on_host == on_host]
         log = [(site, change) for site, change in everything if site is not STATE]
         totals = list(accumulate(change for _, change in log))

@@ -1,4 +1,4 @@
-"""What a step would cost on ranks that are not there."""
+"""`shardwise.plan`, which estimates what a step would cost on ranks that are not there."""
 
 import math
 import traceback
@@ -36,7 +36,7 @@ from shardwise._torch.distributed import fake_world
 from shardwise._torch.tensors import NO_VALUES, can_forbid_reading
 
 ALL_UP_TO = 4
-"""Of more ranks than this, only a few are rehearsed."""
+"""Of more ranks than this, only the first, the middle, the last and the fullest are simulated."""
 
 
 def plan(
@@ -121,6 +121,8 @@ def _device_for(given: torch.device | str | None, tensors: list[Tensor]) -> torc
 
 
 class _Planner:
+    """Simulates one step, with one way to split its inputs, on any of the ranks of a mesh of `shape`."""
+
     def __init__(
         self,
         step: Callable[..., object],
@@ -136,9 +138,9 @@ class _Planner:
         self.step, self.args, self.dim, self.sizes, self.shape, self.device = step, args, dim, sizes, shape, device
         self.fsdp, self.sites, self.snapshot = fsdp, Sites(), snapshot
         self.chosen = chosen
-        """The values with which the step's own checks pass."""
+        """The guessed values with which the step's own checks pass."""
         self.lengths: dict[int, int] = {}
-        """If there are any, only tensors with these lengths in these dims are split."""
+        """If this is not empty, only tensors with these lengths in these dims are split."""
         self.outcomes: dict[Any, Outcome] = {}
         self.notes: dict[str, None] = {}
         self.fullest = 0
@@ -147,6 +149,7 @@ class _Planner:
         self.reads_on_one_rank: Reads | None = None
 
     def first_rank(self) -> RankPlan:
+        """Simulate rank 0. If it fails for lack of a value, a run on one rank first collects the values it can."""
         if math.prod(self.shape) == 1:
             return self.rank(0)
         found = self._attempt(0)
@@ -161,7 +164,10 @@ class _Planner:
         return self.rank(0)
 
     def rank(self, rank: int) -> RankPlan:
-        """Where the step raises just after a value was guessed, it runs again with another, until its checks pass."""
+        """Simulate one rank.
+
+        If the step raises just after a guess, it runs again with another, until its checks pass.
+        """
         found, errors = self._attempt(rank), []
         while isinstance(found, Exception):
             errors.append(found)
@@ -219,7 +225,7 @@ class _Planner:
         tracker.start_step()
         recorder.records.clear()
         replicas = DataParallel(self.snapshot.modules, tracker, self.fsdp)
-        with replicas.pretending():
+        with replicas.simulating():
             self.step(*args)
         # An optimizer makes its state in the first step, and all later ones have it from the start.
         state = leaves_of([list(optimizer.state.values()) for optimizer in self.snapshot.optimizers])
@@ -231,7 +237,9 @@ class _Planner:
                 entry.site = STATE
 
     def _split(self, mesh: DeviceMesh, dry_run: DryRun) -> list[Any]:
-        def stand_in(x: Tensor, _: Dim) -> Tensor:
+        """Return the step's arguments, split over `mesh`. Only small tensors keep their values."""
+
+        def without_values(x: Tensor, _: Dim) -> Tensor:
             if type(x) is Tensor and not x.is_meta and is_small(x.nbytes, x.dtype):
                 return x.detach().to(self.device, copy=True)
             with disable_current_modes():
@@ -243,7 +251,7 @@ class _Planner:
         places = [i for i, arg in enumerate(args) if leaves_of(arg) and not isinstance(arg, nn.Parameter)]
         if not places:
             return args
-        batch = [map_leaves(stand_in, args[i]) for i in places]
+        batch = [map_leaves(without_values, args[i]) for i in places]
         if self.lengths:
             batch = map_leaves(lambda x, _: shard(x, dim if self._is_as_long(x) else None, mesh), batch)
         elif len(batch) == 1:
@@ -264,7 +272,10 @@ class _Planner:
 
 
 def _lines_of(error: BaseException) -> list[int]:
-    """The numbers of the user's lines that an error has come through. Greater ones mean that the step got further."""
+    """Return the numbers of the user's lines that an error came through.
+
+    Greater ones mean that the step got further.
+    """
     stack = traceback.walk_tb((error.__cause__ or error).__traceback__)
     return [line for frame, line in stack if owner_of(frame.f_code.co_filename) == "user"]
 
@@ -281,7 +292,7 @@ def _fullest(tensors: list[ShardTensor], device_mesh: DeviceMesh) -> int:
 
 @contextmanager
 def _as_rank(rank: int, shape: tuple[int, ...], device: torch.device, recorder: Recorder) -> Iterator[DeviceMesh]:
-    """With a default mesh of `shape`. The user's traces hear nothing."""
+    """Act as one rank of a fake world, with a default mesh of `shape`, and with `recorder` as the only observer."""
     observers = OBSERVERS[:]
     with fake_world(rank, math.prod(shape)), without_gather_warnings(), torch.compiler.set_stance("force_eager"):
         mesh = init_device_mesh(device.type, shape)

@@ -1,4 +1,4 @@
-"""The fewest ranks, and the dims to split over them, with which a step fits into a device."""
+"""Searches for the fewest ranks, and the dims to split over them, with which a step fits into a device."""
 
 import dataclasses
 import math
@@ -16,11 +16,14 @@ STALLED = 0.9
 """The search ends where twice the ranks leave more than this of the peak."""
 
 Dims = tuple[int, ...]
-"""One for each mesh dim."""
+"""These are the tensor dims to split, one for each mesh dim."""
 
 
 def recommend(attempt: Callable[[Dims, tuple[int, ...]], Plan], shape: Sequence[int], memory: float) -> Plan:
-    """`attempt` plans some dims of the first tensor, which has `shape`, on a mesh of some shape."""
+    """Return the best plan for a device with `memory` bytes, with advice.
+
+    `attempt(dims, mesh_shape)` plans a split of the step's first tensor, which has `shape`.
+    """
     longest = sorted(range(len(shape)), key=lambda dim: -shape[dim])[:MOST_DIMS]
     before = best = attempt((longest[0],), (1,))
     ranks = 1
@@ -61,11 +64,11 @@ def _verdict(plan: Plan, memory: float) -> str:
 
 def _held(plan: Plan) -> Counter[Site]:
     fullest = max(plan.ranks.values(), key=lambda rank: rank.peak)
-    return Counter({Site(*held[1:]): held.bytes for held in fullest.memory})
+    return Counter({held.site: held.bytes for held in fullest.memory})
 
 
 def _limits(fewer: Plan, more: Plan) -> list[str]:
-    """The lines whose memory is much the same on both."""
+    """Return advice that names the lines whose memory is much the same with `fewer` ranks and with `more`."""
     if fewer is more:
         return []
     earlier, stuck = _held(fewer), Counter[str]()

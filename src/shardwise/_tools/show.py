@@ -1,4 +1,4 @@
-"""A drawing of who holds what."""
+"""`shardwise.show`, which draws which rank holds which part of a tensor."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from shardwise._tools.text import amount, counted, table
 
 _BAR = 32
 _ROWS, _COLUMNS = 12, 6
-"""More pieces than these are left out, but for the first, last, smallest, largest and this rank's."""
+"""Of more pieces than these, only the first, the last, the smallest, the largest and this rank's are drawn."""
 
 Coordinate = Sequence[int]
 
@@ -55,7 +55,7 @@ def _role(layout: Layout, axis: int) -> str:
 
 
 def _holders(layout: Layout) -> dict[tuple[int, ...], list[Coordinate]]:
-    """The ranks' coordinates, by the number of their piece in each split."""
+    """Return the ranks' coordinates, by the number of their piece in each split."""
     mesh = layout.mesh
     found: dict[tuple[int, ...], list[Coordinate]] = {}
     for at in product(*map(range, mesh.shape)):
@@ -68,7 +68,7 @@ def _who(layout: Layout, holders: list[Coordinate]) -> str:
 
 
 def _chosen(sizes: Sequence[int], own: int, limit: int) -> list[int | None]:
-    """The pieces to draw. None stands for those between."""
+    """Return the numbers of the pieces to draw, with None for each gap between them."""
     count = len(sizes)
     if count <= limit:
         return list(range(count))
@@ -105,7 +105,7 @@ def _bars(layout: Layout, shape: Shape, itemsize: int) -> str:
 
 
 def _bar(factors: list[tuple[Split, int]]) -> str:
-    """One dim, with a mark wherever the piece has some of it. A pattern too fine to draw is drawn coarser."""
+    """Draw one dim, with a mark wherever the piece has some of it. A pattern too fine to draw is drawn coarser."""
     ranges = [(0.0, float(_BAR))]
     for split, index in factors:
         start, outer = split.rows(index).start / split.total, min(split.outer, 4)

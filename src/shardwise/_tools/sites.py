@@ -1,4 +1,4 @@
-"""Which of the user's lines and modules is responsible for what happens now."""
+"""Finds the user's line and module that are responsible for what is running now."""
 
 import os
 import sys
@@ -16,6 +16,8 @@ from shardwise._torch.modules import MODULE_CODE
 
 
 class Site(NamedTuple):
+    """A line of the user's code and the module that it runs in. In backward, it is the forward line."""
+
     file: str = ""
     line: int = 0
     module: str = ""
@@ -34,22 +36,22 @@ class Site(NamedTuple):
         return "the backward of " * self.backward + text + (f" (in {self.module})" if self.module else "")
 
 
-def frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """From `frame` outwards, as far as the start of the backward pass that it is in."""
+def frames_of_pass(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield `frame` and its callers, as far as the start of the backward pass that it is in."""
     while frame is not None and frame.f_code is not BACKWARD_CODE:
         yield frame
         frame = frame.f_back
 
 
 def library_frames(frame: FrameType | None) -> list[tuple[str, str]]:
-    """The owner and function name of each frame from `frame` out to the user's."""
+    """Return the owner and function name of each frame from `frame` out to the user's."""
     # Not lazily: a frame that kept such a generator would be a cycle, with all the tensors on the stack in it.
-    named = ((owner_of(found.f_code.co_filename), found.f_code.co_name) for found in frames(frame))
+    named = ((owner_of(found.f_code.co_filename), found.f_code.co_name) for found in frames_of_pass(frame))
     return list(takewhile(lambda entry: entry[0] != "user", named))
 
 
 class Sites:
-    """While `tagging` is entered, autograd's new nodes remember their site, for what they do in backward."""
+    """Finds the current `Site`. Within `tagging`, new autograd nodes remember theirs, for what they do in backward."""
 
     def __init__(self) -> None:
         self._names = WeakIdKeyDictionary()
@@ -70,7 +72,7 @@ class Sites:
 
     def _of(self, start: FrameType | None) -> Site:
         file, line, inner, outer = "", 0, None, None
-        for frame in frames(start):
+        for frame in frames_of_pass(start):
             code = frame.f_code
             if code is MODULE_CODE:
                 outer = frame

@@ -1,8 +1,8 @@
-"""Putting back the training state that a rehearsed step changes.
+"""Puts back the training state that a planned step changes.
 
 A step may close over anything, and drops gradients before any op shows whose they are. So this finds all modules,
-optimizers, schedulers, gradient scalers and leaves of the process, and the deferred and split tensors that a model
-may have cached.
+optimizers, schedulers, gradient scalers and leaves of the process, and the deferred and split tensors that a model may
+have cached.
 """
 
 import gc
@@ -32,10 +32,12 @@ from shardwise._torch.tensors import swap_contents, swap_tensor_impl
 _HOLDERS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler, AliasGroup, RecordNode, ViewChain)
 _PLAIN = (Tensor, nn.Parameter, nn.UninitializedParameter, nn.UninitializedBuffer)
 _DEPTH = 3
-"""From an optimizer to its `state`, and on to that of one parameter."""
+"""This many levels lead from an optimizer to its `state`, and on to that of one parameter."""
 
 
 class Snapshot:
+    """A shallow copy of the process's training state."""
+
     def __init__(self) -> None:
         kinds = (*_HOLDERS, Tensor)
         objects = gc.get_objects()
@@ -54,15 +56,15 @@ class Snapshot:
             self._meta = [x for x in tensors if x.is_meta and not nn.parameter.is_lazy(x)]
         self._deferred = [x for x in found if type(x) is Deferred and not x.requires_grad]
         self._with_rows = [holder for holder in holders if isinstance(holder, RecordNode) and not holder.keeps_whole]
-        """These may have kept the rows of this real rank, which a simulated one would not have."""
+        """These nodes may have kept the rows of this real rank, which a simulated one would not have."""
         self._split = [x for x in found if type(x) is ShardTensor and not (x.requires_grad or x._spec.traced)]
         self._classes = [(thing, type(thing)) for thing in chain(holders, tensors)]  # a lazy one changes its class
 
     @contextmanager
     def restoring(self, device: torch.device, mesh: MeshInfo) -> Iterator[None]:
-        """Meanwhile, weights and buffers on the meta device are dataless ones on `device`."""
-        stand_ins = [(x, dataless_like(x.detach(), device).requires_grad_(x.requires_grad)) for x in self._meta]
-        for pair in stand_ins:
+        """Restore the state after the block. Within it, meta weights and buffers are dataless ones on `device`."""
+        swapped = [(x, dataless_like(x.detach(), device).requires_grad_(x.requires_grad)) for x in self._meta]
+        for pair in swapped:
             swap_contents(*pair)
         try:
             with ExitStack() as stack:
@@ -74,7 +76,7 @@ class Snapshot:
                     node.kept.clear()
                 yield
         finally:
-            for pair in stand_ins:
+            for pair in swapped:
                 swap_contents(*pair)
             self._restore()
 
@@ -98,7 +100,7 @@ class Snapshot:
 
 @contextmanager
 def _split_over(mesh: MeshInfo, x: ShardTensor, device: torch.device) -> Iterator[None]:
-    """Meanwhile `x`, whose pieces are on real ranks, is a dataless tensor with the same dims split over `mesh`."""
+    """Within the block, turn `x`, whose pieces are on real ranks, into a dataless tensor that is split over `mesh`."""
     old, layout = x._spec.layout, mesh.whole
     if old.mesh.shape == mesh.shape:
         layout = layout.with_splits(old.splits)
@@ -118,7 +120,10 @@ def _split_over(mesh: MeshInfo, x: ShardTensor, device: torch.device) -> Iterato
 
 
 def _is_leaf(x: Tensor) -> bool:
-    """Torch refuses to say for some views whose base has changed, such as the chunks of a weight after an update."""
+    """Whether `x` is known to be a leaf.
+
+    Torch refuses to say for some views whose base has changed, such as the chunks of a weight after an update.
+    """
     try:
         return x.is_leaf
     except RuntimeError:
@@ -130,7 +135,7 @@ def _values(box: Any) -> Any:
 
 
 def _boxes(box: Any, depth: int) -> Iterator[Any]:
-    """`box` and the standard dicts and lists within it."""
+    """Yield `box` and the standard dicts and lists within it, down to `depth` levels."""
     if depth and isinstance(box, dict | list) and type(box).__module__ in ("builtins", "collections"):
         yield box
         for item in list(_values(box)):

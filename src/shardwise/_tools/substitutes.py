@@ -72,7 +72,7 @@ def _last_parts(rows: slice, step: int) -> range:
 
 
 def _one_document(cu_seqlens: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
-    """Packed tokens count as one document, which costs the most."""
+    """Packed tokens count as one document."""
     return unwrap(document_starts)((), lengths)
 
 

@@ -1,10 +1,10 @@
-"""Tables and amounts, for reading."""
+"""Formats tables and amounts for the tools' output."""
 
 from collections.abc import Collection, Sequence
 
 
 def amount(count: float) -> str:
-    """A number of bytes."""
+    """Return a number of bytes as text, such as "1.5 MiB"."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if count < 1024 or unit == "TiB":
             break
@@ -17,7 +17,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
-    """The columns `right` are aligned to the right."""
+    """Lay `rows` out in columns. Those whose numbers are in `right` are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join(
         "  ".join(c.rjust(n) if i in right else c.ljust(n) for i, (c, n) in enumerate(zip(row, widths))).rstrip()

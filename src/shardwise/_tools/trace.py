@@ -1,4 +1,4 @@
-"""The collectives of a block of code, by the user's line and module."""
+"""`shardwise.trace`, which lists the collectives of a block of code by the user's line and module."""
 
 import threading
 from collections import Counter
@@ -19,20 +19,20 @@ class Record(NamedTuple):
 
     kind: str
     bytes: int
-    """Sent to other ranks. A large all-reduce counts its buffer once."""
+    """The bytes sent to other ranks. A large all-reduce counts its buffer once."""
     file: str
     line: int
-    """In backward, the forward line that caused it."""
+    """The user's line. In backward, it is the forward line that caused the collective."""
     module: str
     backward: bool
     ranks: tuple[int, ...]
-    """All that take part."""
+    """The world ranks that take part."""
     gathered_for: str
-    """For a gather that was not asked for, the op that needs it."""
+    """For a gather that the user did not ask for, this is the op that needs it."""
 
 
 class Choice(NamedTuple):
-    """How one call of attention was shared out."""
+    """How one call of attention was divided among the ranks."""
 
     method: str
     file: str
@@ -41,22 +41,24 @@ class Choice(NamedTuple):
 
 
 class Recorder(Observer):
+    """The observer that collects the records and choices of `trace` and `plan`."""
+
     def __init__(self, sites: Sites) -> None:
         self.sites = sites
         self.choices: list[Choice] = []
         self.records: list[Record] = []
-        self._owed: dict[int, list[str]] = {}
-        """By thread, the op for each gather that has been announced."""
+        self._announced: dict[int, list[str]] = {}
+        """For each thread, this has the op behind each gather that has been announced and not yet made."""
 
     def on_gathers(self, op: str, count: int) -> None:
-        self._owed[threading.get_ident()] = [op] * count
+        self._announced[threading.get_ident()] = [op] * count
 
     def on_choice(self, choice: str) -> None:
         self.choices.append(Choice(choice, *self.sites.here()[:3]))
 
     def on_collective(self, call: Collective) -> None:
-        owed = self._owed.get(threading.get_ident())
-        op = owed.pop() if owed and call.kind == "all-gather" else ""
+        announced = self._announced.get(threading.get_ident())
+        op = announced.pop() if announced and call.kind == "all-gather" else ""
         self.records.append(Record(call.kind, call.bytes, *self.sites.here(), tuple(call.ranks), op))
 
 
@@ -107,7 +109,7 @@ def summary(records: Sequence[Record]) -> str:
 
 
 def traffic_table(records: Sequence[Record], limit: int | None = None) -> str:
-    """A row for each line, module and kind, in order of first use. With `limit`, the largest only."""
+    """Return a table with a row for each line, module and kind, in order of first use, or the `limit` largest."""
     if not records:
         return ""
     groups: dict[tuple[Site, str, str], list[Record]] = {}
@@ -128,7 +130,7 @@ def traffic_table(records: Sequence[Record], limit: int | None = None) -> str:
 
 
 def choice_table(choices: Sequence[Choice]) -> str:
-    """A row for each line and method."""
+    """Return a table with a row for each line and method of attention."""
     counts = Counter((Site(choice.file, choice.line).place, choice.method) for choice in choices)
     rows = [[place, str(count), method] for (place, method), count in counts.items()]
     return table([["attention at", "calls", "method"], *rows], right=[1]) if rows else ""

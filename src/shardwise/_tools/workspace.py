@@ -1,4 +1,4 @@
-"""Memory that a kernel holds only while it runs. That of the CPU's convolutions is as large as their operands."""
+"""Estimates the memory that a kernel holds only while it runs. A CPU convolution holds as much as its operands."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _FORWARD, _BACKWARD = torch.ops.aten.convolution.default, torch.ops.aten.convolu
 
 
 def workspace(op: OpOverload, args: Sequence[Any], results: Sequence[Tensor], device: torch.device) -> int:
-    """Bytes beyond the operands and the results."""
+    """Return the bytes that the op needs beyond its operands and results."""
     if device.type != "cpu" or op not in (_FORWARD, _BACKWARD):
         return 0
     y, x, weight, _, *settings = (results[0], *args) if op is _FORWARD else args[:-1]
@@ -31,7 +31,7 @@ def workspace(op: OpOverload, args: Sequence[Any], results: Sequence[Tensor], de
 
 
 def _convolution_backend(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> str:
-    """The name of the kernel that torch would choose. `settings` are the arguments after the bias."""
+    """Return the name of the kernel that torch would choose. `settings` are the arguments after the bias."""
     if x.ndim == 3:  # torch would add this dim too, but copy a transposed input first
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
         settings = [[n, *given] if isinstance(given, list) else given for n, given in zip((1, 0, 1, 0, 0, 0), settings)]

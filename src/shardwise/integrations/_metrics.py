@@ -1,9 +1,9 @@
-"""Making the metrics of torchmetrics and MONAI count each sample once.
+"""Makes the metrics of torchmetrics and MONAI count each sample once.
 
 A value that comes from a split tensor is already that of the whole sample, and every rank of the replica has a copy.
-Both libraries then join the states of all ranks, and have no global setting for the group. So the method that does
-that is wrapped, once a job has a default mesh. Where the ranks of a replica hold different states, those are not
-copies, and the library's own method joins them. So it does in a job that has never had a ShardTensor.
+Both libraries then join the states of all ranks, and have no global setting for the group. So the method that does that
+is wrapped when the library is imported. The library's own method still joins the states if the job has no default mesh,
+if it has never had a ShardTensor, or if the ranks of a replica hold different states.
 """
 
 import sys
@@ -27,7 +27,7 @@ from shardwise._tensor.subclasses import strip_subclass
 
 
 def from_replicas(split: DeviceMesh, state: Tensor, group: Any = None) -> list[Tensor]:
-    """Each replica's `state`, whole and on this rank's device. It has the form of a `dist_sync_fn` of torchmetrics."""
+    """Return each replica's `state`, whole and on this rank's device, as a `dist_sync_fn` of torchmetrics does."""
     mesh, axes, state = mesh_info_of(split._get_root_mesh()), replica_axes(split), full(state)
     if mesh.count(axes) == 1:
         return [state]
@@ -36,7 +36,7 @@ def from_replicas(split: DeviceMesh, state: Tensor, group: Any = None) -> list[T
 
 
 def _on_host(state: Tensor) -> Tensor:
-    """A copy, since a view would be pickled with all of its storage."""
+    """Return a copy of `state` on the CPU. A view would be pickled with all of its storage."""
     return strip_subclass(full(state).detach()).to("cpu", copy=True)
 
 
@@ -49,7 +49,10 @@ def _are_copies(split: DeviceMesh, states: Sequence[Tensor]) -> bool:
 
 
 def _are_alike(a: Tensor, b: Tensor) -> bool:
-    """Each GPU may have computed a float for itself, with its own rounding errors."""
+    """Whether two states are equal up to rounding, since each GPU may have computed a float for itself.
+
+    Unlike a `Fingerprint`, this compares every element: states that differ in a single count are not copies.
+    """
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
     if not a.is_floating_point() or not a.numel():
