@@ -118,13 +118,13 @@ def test_async_save_stores_the_values_at_the_call(mesh, way, tmp_path):
 @pytest.mark.mesh(2)
 def test_terms_of_a_sum_are_refused_on_every_rank(mesh, tmp_path):
     terms = {"x": ShardTensor.from_local(torch.ones(3), mesh, [Partial()])}
-    with pytest.raises(dcp.CheckpointException, match="terms of a reduction"):
+    with pytest.raises(dcp.CheckpointException, match="partial values of a reduction"):
         dcp.save(terms, checkpoint_id=tmp_path)
-    with pytest.raises(ShardError, match="terms of a reduction"):
+    with pytest.raises(ShardError, match="partial values of a reduction"):
         dcp.async_save(terms, checkpoint_id=tmp_path)
     assert not (tmp_path / ".metadata").exists()
     dcp.save({"x": torch.ones(3)}, checkpoint_id=tmp_path)
-    with pytest.raises(dcp.CheckpointException, match="terms of a reduction"):
+    with pytest.raises(dcp.CheckpointException, match="partial values of a reduction"):
         dcp.load(terms, checkpoint_id=tmp_path)
 
 

@@ -52,7 +52,7 @@ class _Context(NamedTuple):
         """A size that the tensor or its piece has too is taken from there, so that tracing knows them as one."""
         dim, axes, strided, sizes = form
         own, bias = MESHES[self.outline.mesh].index(axes), sign_bias(form)
-        plain = not strided and sum(other[0] == dim for other in self.outline.splits) == 1
+        plain = not strided and sum(other.dim == dim for other in self.outline.splits) == 1
         if plain and type(sizes) is int:
             return Split(dim, axes, complete_sizes(numbers, sizes, own, local.shape[dim], shape[dim]))
         split = Split.unflatten(form, (n - bias for n in numbers), is_traced(local))

@@ -176,8 +176,8 @@ def compact(sizes: Sizes, own: int, traced: bool) -> Sizes:
     return tabled
 
 
-def is_keyed(form: StaticSizes) -> bool:
-    return type(form) is not int and form[0] == KeyedSizes.__name__
+def is_keyed(static: StaticSizes) -> bool:
+    return type(static) is not int and static[0] == KeyedSizes.__name__
 
 
 def key_of(sizes: Sizes) -> int | None:
@@ -220,13 +220,13 @@ def flatten(sizes: Sizes) -> Sequence[int]:
     return [sizes.total, *sizes.params, *(n for source in sizes.sources for n in flatten(source))]
 
 
-def unflatten(form: StaticSizes, numbers: Iterator[int], traced: bool = False) -> Sizes:
+def unflatten(static: StaticSizes, numbers: Iterator[int], traced: bool = False) -> Sizes:
     """The sizes again, from the front of `numbers`. While tracing, a formula stays one."""
-    if type(form) is int:
-        return tuple(islice(numbers, form))
-    name, pieces, own, count, *forms = form
+    if type(static) is int:
+        return tuple(islice(numbers, static))
+    name, pieces, own, count, *static_sources = static
     total, *params = islice(numbers, 1 + count)
-    kind, sources = Formula.kinds[name], tuple(unflatten(source, numbers, traced) for source in forms)
+    kind, sources = Formula.kinds[name], tuple(unflatten(source, numbers, traced) for source in static_sources)
     if traced:
         return kind(pieces, total, sources, params, own)
     if kind is KeyedSizes:

@@ -90,10 +90,11 @@ class HaloSpec(NamedTuple):
         ]
 
     @staticmethod
-    def unflatten(form: tuple[StaticSplit, StaticSplit, str], numbers: Iterator[int]) -> "HaloSpec":
-        source, result = (Split.unflatten(side, numbers) for side in form[:2])
+    def unflatten(static: tuple[StaticSplit, StaticSplit, str], numbers: Iterator[int]) -> "HaloSpec":
+        static_source, static_result, edge = static
+        source, result = Split.unflatten(static_source, numbers), Split.unflatten(static_result, numbers)
         before, after, step, per, period = islice(numbers, 5)
-        return HaloSpec(source, result, before, after, step, per, form[2], period)
+        return HaloSpec(source, result, before, after, step, per, edge, period)
 
 
 def sliding(split: Split, total: int, span: int, stride: int, padding: int) -> HaloSpec:

@@ -14,8 +14,6 @@ from shardwise._layout.formulas import Sizes, StaticSizes, cut_of, flatten, same
 from shardwise._layout.sizes import equal, statically_known_true
 
 Shape = tuple[int, ...]
-StaticSplit = tuple[int, tuple[int, ...], bool, StaticSizes]
-"""A split's dim, its axes, whether it is strided, and the form of its sizes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +57,15 @@ class MeshInfo:
 
     def rank_at(self, at: Sequence[int]) -> int:
         return self.ranks[self.index(self.axes, at)]
+
+
+class StaticSplit(NamedTuple):
+    """A `Split` without its numbers: the part that a compiled graph is specialised on."""
+
+    dim: int
+    axes: tuple[int, ...]
+    strided: bool
+    sizes: StaticSizes
 
 
 class Split(NamedTuple):
@@ -119,7 +126,7 @@ class Split(NamedTuple):
 
     @property
     def static(self) -> StaticSplit:
-        return self.dim, self.axes, self.strided, static_part(self.sizes)
+        return StaticSplit(self.dim, self.axes, self.strided, static_part(self.sizes))
 
     @property
     def flat_sizes(self) -> Sequence[int]:
@@ -127,9 +134,9 @@ class Split(NamedTuple):
         return [*flatten(self.sizes), self.outer] if self.strided else flatten(self.sizes)
 
     @staticmethod
-    def unflatten(form: StaticSplit, numbers: Iterator[int], traced: bool = False) -> Split:
+    def unflatten(static: StaticSplit, numbers: Iterator[int], traced: bool = False) -> Split:
         """The split again, taking its sizes from the front of `numbers`."""
-        dim, axes, strided, sizes = form
+        dim, axes, strided, sizes = static
         return Split(dim, axes, formulas.unflatten(sizes, numbers, traced), next(numbers) if strided else 1)
 
 
@@ -209,7 +216,7 @@ class Layout(NamedTuple):
 
     @property
     def static(self) -> StaticLayout:
-        return StaticLayout(self.mesh.key, tuple(split.static for split in self.splits), self.partials)
+        return StaticLayout(self.mesh.key, tuple([split.static for split in self.splits]), self.partials)
 
     @property
     def flat_sizes(self) -> list[int]:
@@ -226,7 +233,7 @@ class StaticLayout(NamedTuple):
 
     def unflatten(self, mesh: MeshInfo, numbers: Iterator[int], traced: bool = False) -> Layout:
         """The layout again, taking its sizes from the front of `numbers`."""
-        return Layout(mesh, tuple(Split.unflatten(form, numbers, traced) for form in self.splits), self.partials)
+        return Layout(mesh, tuple(Split.unflatten(static, numbers, traced) for static in self.splits), self.partials)
 
 
 def axes_of(splits: Iterable[Split]) -> set[int]:

@@ -2,12 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwise._layout.cuts import divided, recut, scaled
 from shardwise._layout.formulas import Sizes
 from shardwise._layout.layout import Layout, Split
 from shardwise._layout.sizes import equal, guard_or_false, statically_known_true
+
+
+class _Position(NamedTuple):
+    """Where a split's cut factor stands in the flattened tensor, which a reshape does not change."""
+
+    split: Split
+    before: int
+    """The product of all factors before it."""
+    after: int
+    """The product of all factors after it."""
 
 
 def reshaped(shape: Sequence[int], layout: Layout, new_shape: Sequence[int]) -> tuple[Layout, bool]:
@@ -20,23 +30,23 @@ def reshaped(shape: Sequence[int], layout: Layout, new_shape: Sequence[int]) -> 
     if not new_shape or any(statically_known_true(n == 0) for n in shape):
         return _evenly(layout, new_shape), bool(new_shape)
 
-    landed = []
-    for split, before, after in _positions(shape, layout):
+    positions, new_dims = _positions(shape, layout), []
+    for _, before, after in positions:
         # Asking only what is true of all sizes comes first, since that adds no guard.
-        dim = _landing(before, after, new_shape, statically_known_true)
-        dim = _landing(before, after, new_shape, guard_or_false) if dim is None else dim
+        dim = _new_dim(before, after, new_shape, statically_known_true)
+        dim = _new_dim(before, after, new_shape, guard_or_false) if dim is None else dim
         if dim is None:
             return _evenly(layout, new_shape), False
-        landed.append((dim, split, before, after))
+        new_dims.append(dim)
 
     splits, stays = [], True
-    for i, (dim, split, before, after) in enumerate(landed):
-        if i and landed[i - 1][0] == dim:
-            outer = before // (landed[i - 1][2] * landed[i - 1][1].total)
+    for i, (dim, (split, before, after)) in enumerate(zip(new_dims, positions, strict=True)):
+        if i and new_dims[i - 1] == dim:
+            outer = before // (positions[i - 1].before * positions[i - 1].split.total)
         else:
             outer = before // math.prod(new_shape[:dim])
         sizes, unit = split.sizes, math.prod(new_shape[dim + 1 :])
-        if (i + 1 < len(landed) and landed[i + 1][0] == dim) or guard_or_false(after == unit):
+        if (i + 1 < len(new_dims) and new_dims[i + 1] == dim) or guard_or_false(after == unit):
             pass
         elif guard_or_false(after % unit == 0):
             sizes = scaled(sizes, after // unit)
@@ -44,15 +54,14 @@ def reshaped(shape: Sequence[int], layout: Layout, new_shape: Sequence[int]) -> 
             last = new_shape[dim] // (before // math.prod(new_shape[:dim]))
             exact: Sizes | None = divided(sizes, last, after, unit) if stays else None
             stays, sizes = exact is not None, exact or recut(sizes, last, -((unit - 1) // 2), after, unit)
-        if statically_known_true(
-            split.total == 1
-        ):  # one rank has all of it, which is one range whatever the outer factor
+        if statically_known_true(split.total == 1):
+            # One rank has all of it, which is one range whatever the outer factor.
             sizes, outer = scaled(sizes, outer), 1
         splits.append(Split(dim, split.axes, sizes, 1 if guard_or_false(outer == 1) else outer))
     return layout.with_splits(splits), stays
 
 
-def _positions(shape: Sequence[int], layout: Layout) -> list[tuple[Split, int, int]]:
+def _positions(shape: Sequence[int], layout: Layout) -> list[_Position]:
     """Each split, with the number of rows before its cut factor and of elements after it."""
     positions = []
     for dim in range(len(shape)):
@@ -60,11 +69,11 @@ def _positions(shape: Sequence[int], layout: Layout) -> list[tuple[Split, int, i
         spans = [split.extent for split in splits]
         for i, split in enumerate(splits):
             before = math.prod((*shape[:dim], *spans[:i], split.outer))
-            positions.append((split, before, math.prod((*spans[i + 1 :], *shape[dim + 1 :]))))
+            positions.append(_Position(split, before, math.prod((*spans[i + 1 :], *shape[dim + 1 :]))))
     return positions
 
 
-def _landing(before: int, after: int, shape: Sequence[int], test: Callable[[Any], bool]) -> int | None:
+def _new_dim(before: int, after: int, shape: Sequence[int], test: Callable[[Any], bool]) -> int | None:
     """The dim of `shape` in which a factor with these neighbours starts."""
     bounds = [(math.prod(shape[:dim]), math.prod(shape[dim + 1 :])) for dim in range(len(shape))]
     for dim, (rows, unit) in enumerate(bounds):

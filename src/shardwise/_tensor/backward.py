@@ -21,7 +21,7 @@ from shardwise._comm.submeshes import equivalent_meshes
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.local import LOCAL_NODES, redistributed, whole
-from shardwise._tensor.weight_grads.accumulation import BLOCKS, UNSENT, sending_the_rest
+from shardwise._tensor.weight_grads.accumulation import NO_SYNC_BLOCKS, UNSENT, sending_the_rest
 from shardwise._torch.autograd import (
     current_graph_task_id,
     defining_module,
@@ -54,7 +54,7 @@ def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             x._record.watch_gradient(x, "autograd.grad() or backward(inputs=...)")
     if any(map(is_batched_gradient, grads)) and _involves_shardwise(outputs, grads):
         return _row_by_row(run, args, kwargs)
-    accumulates = (BLOCKS or UNSENT) and kwargs.get("accumulate_grad") and current_graph_task_id() < 0
+    accumulates = (NO_SYNC_BLOCKS or UNSENT) and kwargs.get("accumulate_grad") and current_graph_task_id() < 0
     # A pass on plain tensors sends nothing, since one rank may be running it alone.
     may_send = accumulates and _involves_shardwise(outputs, grads)
     with sending_the_rest(_nodes_behind(outputs)) if may_send else nullcontext():

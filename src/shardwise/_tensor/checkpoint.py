@@ -62,7 +62,7 @@ def _boxes(shape: Shape, layout: Layout) -> Boxes:
 
 def piece_to_save(x: ShardTensor) -> Tensor:
     """Every rank calls this, so a piece that is not at hand arrives here and not in a writer's thread."""
-    _refuse_terms(x, "hold")
+    _refuse_partial(x, "hold")
     return x._local
 
 
@@ -72,7 +72,7 @@ def items_to_save(x: ShardTensor, name: str) -> list[WriteItem]:
 
 def chunks_to_load(x: ShardTensor) -> list[ChunkStorageMetadata]:
     """Every rank calls this before the load, and only some of them write."""
-    _refuse_terms(x, "be loaded into")
+    _refuse_partial(x, "be loaded into")
     if x._materialized is not None:
         raise refusal(
             f"A checkpoint cannot be loaded into {x!r}, which is a view across the cuts of a split tensor. "
@@ -89,15 +89,15 @@ def box_at(x: ShardTensor, index: MetadataIndex) -> Tensor:
     return x._local[boxes_of(x).slices(index.offset)]
 
 
-def _refuse_terms(x: ShardTensor, verb: str) -> None:
+def _refuse_partial(x: ShardTensor, verb: str) -> None:
     if x._spec.layout.partials:
         raise refusal(
-            f"A checkpoint cannot {verb} {x!r}, whose pieces are the terms of a reduction. "
+            f"A checkpoint cannot {verb} {x!r}, whose pieces are the partial values of a reduction. "
             "Redistribute it to Replicate() or Shard(dim) first."
         )
 
 
-class Staged(Tensor):
+class StagedPiece(Tensor):
     """The copy that `async_save` writes from. It needs no mesh, so it can go to another thread or process.
 
     It is a tensor because torch pickles a list that has none as one value.
@@ -115,11 +115,11 @@ class Staged(Tensor):
         return self.detach()[self.boxes.slices(index.offset)]
 
 
-def _staged(x: ShardTensor, copy: Tensor) -> Staged:
-    staged = copy.as_subclass(Staged)
+def _as_staged(x: ShardTensor, copy: Tensor) -> StagedPiece:
+    staged = copy.as_subclass(StagedPiece)
     staged.boxes = boxes_of(x)
     return staged
 
 
-stage_by_piece(ShardTensor, piece_to_save, _staged)
+stage_by_piece(ShardTensor, piece_to_save, _as_staged)
 IMPL.items_to_save, IMPL.chunks_to_load, IMPL.box_at = items_to_save, chunks_to_load, box_at

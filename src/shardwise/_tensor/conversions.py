@@ -26,12 +26,23 @@ from shardwise._layout.cuts import even
 from shardwise._layout.layout import only_cuts
 from shardwise._layout.sizes import dense_strides, guard_or_false
 from shardwise._refusal import refusal
-from shardwise._tensor import placements as described
 from shardwise._tensor.core import IMPL, ShardTensor
 from shardwise._tensor.local import from_local, layout_on, to_local, to_local_async, traced
 from shardwise._tensor.materialized import MaterializedView
 from shardwise._tensor.piece_writes import expose_piece
-from shardwise._tensor.placements import GivenSizes, mesh_key
+from shardwise._tensor.placements import (
+    GivenSizes,
+    ParsedPlacements,
+    describe,
+    gradient_for,
+    layout_for,
+    mesh_key,
+    named_sizes,
+    parse,
+    placements_of,
+    problem_with,
+    target_for,
+)
 from shardwise._tensor.spec import dense_spec, order_of
 from shardwise._torch.distributed import StridedShard, is_async_collective_tensor
 from shardwise._torch.dynamo import never_compile
@@ -81,7 +92,7 @@ def checked_from_local(
 def _problem(local: Tensor, mesh: MeshInfo, placements: Any, global_shape: Any) -> str:
     """What is wrong with this rank's own arguments, or the empty string."""
     _require_plain(local)
-    problem = described.problem_with(placements, mesh, local.ndim, local.dtype)
+    problem = problem_with(placements, mesh, local.ndim, local.dtype)
     if problem or global_shape is None:
         return problem
     problem = sizes_problem(global_shape, "global_shape")
@@ -94,9 +105,9 @@ def _size_gather(local: Tensor, mesh: MeshInfo, placements: Any, global_shape: A
     problem = _problem(local, mesh, placements, global_shape)
     if problem:
         return SizeGather("from_local", mesh, mesh.axes, (), f"placements={placements!r}", needs_grad, problem)
-    request = described.parse(placements, local.ndim)
+    request = parse(placements, local.ndim)
     layout = Layout(mesh, tuple(Split(dim, axes, ()) for dim, axes in request.splits), request.partials)
-    asked = f"placements={list(described.placements_of(layout))}"
+    asked = f"placements={list(placements_of(layout))}"
     return SizeGather("from_local", mesh, mesh.axes, request.splits, asked, needs_grad)
 
 
@@ -119,10 +130,10 @@ def join_pieces(
 ) -> ShardTensor:
     mesh = MESHES[key]
     require(_problem(local, mesh, placements, global_shape), "from_local", local.shape)
-    request = described.parse(placements, local.ndim)
+    request = parse(placements, local.ndim)
     if found is None:
         shape = _stated_shape(local, mesh, request, sizes, global_shape)
-        layout = described.layout_for(request, shape, sizes, mesh.whole)
+        layout = layout_for(request, shape, sizes, mesh.whole)
         check_piece(local, shape, layout)
     else:
         size_gather = SizeGather("from_local", mesh, mesh.axes, request.splits, "", False)
@@ -167,10 +178,10 @@ def _require_plain(local: Any, caller: str = "from_local") -> None:
         raise refusal(f"{caller} would lose this tensor's tangent. Split it first, and pass it to torch.func.jvp.")
 
 
-def _stated_shape(local: Tensor, mesh: MeshInfo, request: described.ParsedPlacements, sizes: Any, given: Any) -> Shape:
+def _stated_shape(local: Tensor, mesh: MeshInfo, request: ParsedPlacements, sizes: Any, given: Any) -> Shape:
     if given is not None:
         return sizes_from(given, "global_shape")
-    named = {} if isinstance(sizes, str) and sizes == "chunk" else described.named_sizes(sizes, request, mesh)
+    named = {} if isinstance(sizes, str) and sizes == "chunk" else named_sizes(sizes, request, mesh)
     if any(dim not in named for dim, _ in request.splits):
         problem = 'Pass global_shape, the sizes of every split dim, or sharding_shapes="infer".'
         require(f"The global shape does not follow from one piece. {problem}", "from_local", local.shape)
@@ -182,7 +193,7 @@ def check_piece(local: Tensor, shape: Shape, layout: Layout) -> None:
     if any(guard_or_false(a != b) for a, b in zip(local.shape, wanted, strict=True)):
         error = refusal(
             f"from_local on rank {dist.get_rank()} got a piece of shape {tuple(local.shape)}, but its piece of "
-            f"the global shape {shape} with {described.describe(layout)} has shape {wanted}. "
+            f"the global shape {shape} with {describe(layout)} has shape {wanted}. "
             'Correct the piece or the sizes, or pass sharding_shapes="infer".'
         )
         if not is_traced(local):
@@ -195,7 +206,7 @@ def check_piece(local: Tensor, shape: Shape, layout: Layout) -> None:
 def redistribute_on(x: Tensor, mesh: MeshInfo, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
     """`redistribute` of a ShardTensor or a plain tensor."""
     source = layout_on(mesh, x)
-    target = described.target_for(source, x, placements, sizes)
+    target = target_for(source, x, placements, sizes)
     if type(x) is ShardTensor and x._spec.layout.mesh is mesh and target.matches(source):
         return x
     return _copied_to(x, source, target, async_op)
@@ -235,7 +246,7 @@ def checked_to_local(
     x: ShardTensor, layout: Layout, grad_placements: Sequence[Placement] | None, whole: bool = False
 ) -> Tensor:
     """`to_local`, or with `whole`, `full_tensor`."""
-    grad = layout.reduced if grad_placements is None else described.gradient_for(layout, x, grad_placements)
+    grad = layout.reduced if grad_placements is None else gradient_for(layout, x, grad_placements)
     if whole and type(x._materialized) is MaterializedView and x._spec.layout.is_whole:
         return to_local(x, layout, grad).clone()  # like any gather, it gives a copy, which the base need not watch
     if layout is not x._spec.layout and not layout.matches(x._spec.layout):
@@ -260,8 +271,8 @@ class _Shared(Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         if any(op in ("min", "max") for _, op in ctx.layout.partials):
             raise refusal(
-                f"to_local() of a tensor with {described.describe(ctx.layout)} has no gradient, because the "
-                "whole tensor does not determine its terms. Use the tensors that it was made from."
+                f"to_local() of a tensor with {describe(ctx.layout)} has no gradient, because the "
+                "whole tensor does not determine its partial values. Use the tensors that it was made from."
             )
         count = averaged_over(ctx.layout)
         return grad if count == 1 else grad * count, None
@@ -275,10 +286,10 @@ def from_dtensor(d: DTensor) -> ShardTensor:
     if not isinstance(d, DTensor):
         raise refusal(f"from_dtensor takes a DTensor, not a {type(d).__name__}. Join plain pieces with from_local.")
     mesh, placements = mesh_info_of(d.device_mesh), tuple(map(_nearest, d.placements))
-    require(described.problem_with(placements, mesh, d.ndim, d.dtype), "from_dtensor", d.shape)
+    require(problem_with(placements, mesh, d.ndim, d.dtype), "from_dtensor", d.shape)
     if [type(p) for p in placements] != [type(p) for p in d.placements]:
         d = d.redistribute(placements=placements)
-    layout = described.layout_for(described.parse(placements, d.ndim), d.shape, "chunk", mesh.whole)
+    layout = layout_for(parse(placements, d.ndim), d.shape, "chunk", mesh.whole)
     local = d.to_local(grad_placements=_reduced(placements))
     copies = is_activation(d) or is_async_collective_tensor(local)
     local = local.clone() if copies else without_lazy_signs(local)
@@ -293,9 +304,9 @@ def from_dtensor(d: DTensor) -> ShardTensor:
 
 def to_dtensor(x: ShardTensor) -> DTensor:
     source = x._spec.layout
-    layout = described.target_for(source, x, None, "chunk")
+    layout = target_for(source, x, None, "chunk")
     stays = layout.matches(source)
-    layout, placements = source if stays else layout, described.placements_of(layout)
+    layout, placements = source if stays else layout, placements_of(layout)
     local = to_local(x, layout, layout.reduced).contiguous()
     if stays and is_activation(x):
         local = local.clone()

@@ -21,14 +21,14 @@ def deep_copy(x: ShardTensor, memo: dict[Any, Any]) -> ShardTensor:
         return memo[id(x)]
     # Torch gives the copy of a parameter, or of a tensor with a lazy sign, memory of its own.
     if isinstance(x, torch.nn.Parameter) or x.is_conj() or x.is_neg() or x.is_meta or x._spec.traced:
-        twin = _clone(x)
+        duplicate = _clone(x)
     else:
-        twin = memo.setdefault((__name__, storage_id(x)), _Copies()).add(x, memo)
-    memo[id(x)] = twin.requires_grad_(x.requires_grad)
+        duplicate = memo.setdefault((__name__, storage_id(x)), _Copies()).add(x, memo)
+    memo[id(x)] = duplicate.requires_grad_(x.requires_grad)
     if not isinstance(x, torch.nn.Parameter):  # torch leaves out a parameter's gradient
-        twin.grad = copy.deepcopy(x.grad, memo)
-    vars(twin).update(copy.deepcopy(user_attributes(x), memo))
-    return twin
+        duplicate.grad = copy.deepcopy(x.grad, memo)
+    vars(duplicate).update(copy.deepcopy(user_attributes(x), memo))
+    return duplicate
 
 
 def _clone(x: ShardTensor) -> ShardTensor:
@@ -65,23 +65,23 @@ class _Copies:
         self, spec: Spec, local: Tensor, chain: tuple[MaterializedView, ...], memo: dict[Any, Any]
     ) -> ShardTensor:
         """A tensor around the copy of `local`, which is part of the first view in `chain`, if that has any."""
-        twin, local = bare_wrapper(spec, local.device), _copied(local, memo)
+        duplicate, local = bare_wrapper(spec, local.device), _copied(local, memo)
         if self._owner is None:
-            self._owner = twin
-            storage_state(twin).has_plain_alias = True  # the piece may be among what is copied
+            self._owner = duplicate
+            storage_state(duplicate).has_plain_alias = True  # the piece may be among what is copied
         else:
             with allowing_data_ptr(self._owner):
-                share_storage(twin, self._owner)
+                share_storage(duplicate, self._owner)
         if not chain:
-            twin._local = local
-            return twin
+            duplicate._local = local
+            return duplicate
         materialized = chain[0]
         if materialized not in self._materialized_views:
             base = self._wrapped(materialized.base_spec, materialized.base_local, chain[1:], memo)
             self._materialized_views[materialized] = materialized.copied(base, _copied(materialized.local, memo))
-        twin._materialized = self._materialized_views[materialized]
-        twin._source = MaterializedSource(twin._materialized, local)
-        return twin
+        duplicate._materialized = self._materialized_views[materialized]
+        duplicate._source = MaterializedSource(duplicate._materialized, local)
+        return duplicate
 
 
 def _copied(local: Tensor, memo: dict[Any, Any]) -> Tensor:

@@ -18,7 +18,7 @@ from shardwise._collectives.agreement import share_error
 from shardwise._refusal import refusal
 
 
-class _Watch:
+class _ArrayWatch:
     """Watches an array until it is freed, until its tensor is, or until the block ends."""
 
     def __init__(self, x: Any, array: Any, gathered: Tensor) -> None:
@@ -39,23 +39,23 @@ def _checksum_of(x: Tensor) -> int:
     return zlib.crc32(x.numpy(force=True).ravel("K").data)
 
 
-class _Watches(threading.local):
-    current: list[_Watch] | None = None
+class _OpenWatches(threading.local):
+    current: list[_ArrayWatch] | None = None
 
 
-_WATCHES = _Watches()
+_WATCHES = _OpenWatches()
 
 
 def watch_array(x: Tensor, array: Any, gathered: Tensor) -> None:
     """Call this with the array of `gathered`, which has all the values of the ShardTensor `x`."""
     if _WATCHES.current is not None and type(gathered) is Tensor and gathered.is_cpu:
-        _WATCHES.current.append(_Watch(x, array, gathered))
+        _WATCHES.current.append(_ArrayWatch(x, array, gathered))
 
 
 @contextmanager
 def refusing_writes() -> Iterator[None]:
     """Raise at the end if an array was written. One that still has its tensor is read-only from then on."""
-    watches: list[_Watch] = []
+    watches: list[_ArrayWatch] = []
     before, _WATCHES.current = _WATCHES.current, watches
     try:
         yield

@@ -31,7 +31,7 @@ from shardwise._tensor.spec import Spec, dense_spec, order_of
 from shardwise._tensor.subclasses import strip_subclass
 from shardwise._tensor.weight_grads import buckets
 from shardwise._tensor.weight_grads.deadlines import END_OF_BACKWARD, deadline_of
-from shardwise._tensor.weight_grads.graph_buckets import pass_for
+from shardwise._tensor.weight_grads.graph_buckets import traced_buckets_for
 from shardwise._tensor.weight_grads.uses import bucketed
 from shardwise._torch.autograd import has_grad_observers
 from shardwise._torch.functions import make_apply, node_type
@@ -61,7 +61,7 @@ def to_local(x: Tensor, value: Layout, grad: Layout, cast: dtype | None = None) 
         if grad.partials and not (value.splits or value.partials):
             if type(x) in _PLAIN and (deadline := deadline_of(x)):
                 return bucketed(x, grad, deadline, _summed_now, buckets.PassBuckets, cast)
-            if type(x) is not ShardTensor and is_traced(x) and (kind := pass_for(x)):
+            if type(x) is not ShardTensor and is_traced(x) and (kind := traced_buckets_for(x)):
                 return bucketed(x, grad, END_OF_BACKWARD, _summed_now, kind)
         elif type(x) in _PLAIN and _is_cut_weight(x, value, grad) and (deadline := deadline_of(x)):
             return _piece_of_weight(x, grad, deadline)
@@ -104,10 +104,10 @@ def shared_local(x: ShardTensor) -> Tensor:
     return tracked
 
 
-def _summed_now(term: Tensor, layout: Layout) -> Tensor:
-    term = whole(term)
-    spec = dense_spec(term.shape, None, term.dtype, layout.mesh.whole, is_traced(term))
-    return from_local(term, layout, layout.reduced, spec, True)
+def _summed_now(part: Tensor, layout: Layout) -> Tensor:
+    part = whole(part)
+    spec = dense_spec(part.shape, None, part.dtype, layout.mesh.whole, is_traced(part))
+    return from_local(part, layout, layout.reduced, spec, True)
 
 
 def to_local_async(x: Tensor, value: Layout, grad: Layout) -> Tensor:
@@ -225,7 +225,9 @@ def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
     if source.mesh is target.mesh:
         return source, target
     mesh = common_mesh(target.mesh, source.mesh)
-    return translate_layout(source, mesh), translate_layout(target, mesh)  # type: ignore[return-value]
+    new_source, new_target = translate_layout(source, mesh), translate_layout(target, mesh)
+    assert new_source is not None and new_target is not None, "The common mesh has the axes of both."
+    return new_source, new_target
 
 
 def traced(x: Tensor) -> bool:
@@ -324,7 +326,7 @@ def _as_shard_tensors(mesh: MeshInfo, grads: tuple[Any, ...], _: object) -> tupl
 def _gradient_spec(x: ShardTensor, grad: Layout) -> Spec:
     spec, layout = x._spec.gradient, x._spec.layout
     if grad.partials and layout.is_whole and layout.mesh is grad.mesh and isinstance(x.grad_fn, _FROM_LOCAL_NODE):
-        # Copies that came from a gather: their terms add up first, and are then scattered once.
+        # Copies that came from a gather: their partial gradients add up first, and are then scattered once.
         return dense_spec(spec.shape, spec.order, spec.dtype, spec.layout._replace(partials=grad.partials), spec.traced)
     return spec
 

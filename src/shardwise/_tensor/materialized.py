@@ -118,8 +118,8 @@ class MaterializedView:
 
     def _is_behind(self) -> bool:
         """Whether the base has changed in a way that all ranks know of."""
-        now = self._now()
-        return now[:2] != self._stamp[:2] or now[2] > self._stamp[2]
+        (writes, fetches, version), (seen_writes, seen_fetches, seen_version) = self._now(), self._stamp
+        return writes != seen_writes or fetches != seen_fetches or version > seen_version
 
     def _missed_a_write(self) -> bool:
         """Whether a piece was written. Only this rank knows."""
@@ -164,7 +164,8 @@ def piece_to_view(x: ShardTensor) -> Tensor:
     if type(x._materialized) is not MaterializedView:
         return x._local
     x._materialized.refresh()
-    return x._source.local  # type: ignore[attr-defined]
+    assert type(x._source) is MaterializedSource
+    return x._source.local
 
 
 def note_write(x: ShardTensor) -> None:

@@ -5,7 +5,7 @@ copies such a tensor into a new buffer of its shape would gather it on every ran
 the hooks that offload get the piece, and what they bring back is wrapped again.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
@@ -22,25 +22,36 @@ OFFLOADING = "offloading"
 """The activity in which `plan` takes new memory to be the host's."""
 
 
+class _Packed(NamedTuple):
+    """A saved tensor while it is offloaded."""
+
+    piece: Any
+    """What the original hook has made of the piece, or of a plain tensor."""
+    spec: Spec | None
+    """The spec of a ShardTensor, or None for a plain tensor."""
+    stride: tuple[int, ...]
+    """The strides that the piece of a ShardTensor had."""
+
+
 def offload_pieces(hooks: saved_tensors_hooks) -> None:
     """Have `hooks` pack and unpack only plain tensors. A deferred tensor has no memory, and stays as it is."""
     pack, unpack = hooks.pack_hook, hooks.unpack_hook
     if getattr(pack, "takes_pieces", False):
         return
 
-    def pack_piece(x: Tensor) -> Any:
+    def pack_piece(x: Tensor) -> Deferred | _Packed:
         if type(x) is Deferred:
             return x
         piece = waited(x._local if type(x) is ShardTensor else x)
-        form = (x._spec, piece.stride()) if type(x) is ShardTensor else None
+        spec, stride = (x._spec, piece.stride()) if type(x) is ShardTensor else (None, ())
         with activity(OFFLOADING):
-            return pack(crossing_devices(piece)), form
+            return _Packed(pack(crossing_devices(piece)), spec, stride)
 
-    def unpack_piece(packed: Any) -> Tensor:
-        if type(packed) is Deferred:
+    def unpack_piece(packed: Deferred | _Packed) -> Tensor:
+        if isinstance(packed, Deferred):
             return packed
-        piece, form = crossing_devices(unpack(packed[0])), packed[1]
-        return piece if form is None else _wrapped(piece, *form)
+        piece = crossing_devices(unpack(packed.piece))
+        return piece if packed.spec is None else _wrapped(piece, packed.spec, packed.stride)
 
     vars(pack_piece)["takes_pieces"] = True
     hooks.pack_hook, hooks.unpack_hook = pack_piece, unpack_piece

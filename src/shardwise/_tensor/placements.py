@@ -118,8 +118,8 @@ def target_for(source: Layout, x: Tensor, placements: Any, sizes: Any) -> Layout
 def gradient_for(layout: Layout, x: Tensor, placements: Any) -> Layout:
     """The layout that `grad_placements` gives the gradient of a piece with `layout`."""
     options = [
-        [p, Shard(p.dim - x.ndim)] if axis in layout.split_axes else [Replicate(), Partial(), Partial("avg")]  # type: ignore[attr-defined]
-        for axis, p in enumerate(placements_of(layout))
+        [p, Shard(p.dim - x.ndim)] if isinstance(p, Shard | StridedShard) else [Replicate(), Partial(), Partial("avg")]
+        for p in placements_of(layout)
     ]
     fits = isinstance(placements, Sequence) and len(placements) == len(options)
     if not fits or any(p not in allowed for p, allowed in zip(placements, options, strict=True)):

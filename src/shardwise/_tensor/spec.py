@@ -165,9 +165,9 @@ def size_tensor_of(spec: Spec, local: Tensor) -> Tensor:
         return local.new_empty_strided(shape, (0,) * len(shape), dtype=torch.uint8, device="cpu")
 
 
-def sign_bias(form: StaticSplit) -> int:
+def sign_bias(split: StaticSplit) -> int:
     """The terms of a formula may be negative, which a size cannot be. An input has none such."""
-    return 0 if type(form[3]) is int or is_keyed(form[3]) else 1 << 40
+    return 0 if type(split.sizes) is int or is_keyed(split.sizes) else 1 << 40
 
 
 def without_repeats(x: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """Tensor parallelism for `nn.Linear` and `nn.Embedding`, with the arguments of `torch.distributed.tensor.parallel`."""
 
-from shardwise.parallel._plan import parallelize_module
 from shardwise.parallel._styles import (
     ColwiseParallel,
     PrepareModuleInput,
     PrepareModuleOutput,
     RowwiseParallel,
     SequenceParallel,
+    parallelize_module,
 )
 
 __all__ = [

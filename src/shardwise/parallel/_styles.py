@@ -1,15 +1,64 @@
 """The styles. Each says how a module's weights are split, and where its inputs and outputs lie."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 
+from shardwise import collectives
+from shardwise._comm.groups import mesh_info_of
 from shardwise._refusal import refusal
+from shardwise._tensor import ShardTensor
+from shardwise._tensor.conversions import redistribute
+from shardwise._torch.distributed import current_mesh
 from shardwise.parallel._hooks import BeforeRows, Conversion, OnFirstInput, OnInputs, OnOutputs
-from shardwise.parallel._weights import Weights
+
+
+class Weights:
+    """The new parameters of one call of `parallelize_module`, by the identity of the old ones."""
+
+    def __init__(self, device_mesh: DeviceMesh, source: int | None) -> None:
+        mesh = mesh_info_of(device_mesh)
+        if len(mesh.shape) != 1:
+            raise refusal(f"parallelize_module needs a mesh of one dim, not {mesh.shape}. Pass mesh[name].")
+        if source is not None and source not in range(mesh.shape[0]):
+            raise refusal(f"src_data_rank={source!r} is no rank of this mesh. Use 0 to {mesh.shape[0] - 1}, or None.")
+        self.mesh, self.key, self._source = device_mesh, mesh.key, source
+        self._new: dict[int, nn.Parameter] = {}
+
+    def split(self, weight: Tensor | None, dim: int) -> None:
+        """A tied weight keeps the split that it gets first. Ops move it where they need another."""
+        if weight is not None and id(weight) not in self._new:
+            part = redistribute(self._common(weight), self.mesh, [Shard(dim)])
+            self._new[id(weight)] = nn.Parameter(part, weight.requires_grad)
+
+    def share(self, weight: Tensor | None) -> None:
+        """Keep it plain, and equal on all ranks."""
+        if weight is not None and not isinstance(weight, ShardTensor):
+            weight.data = self._common(weight)
+
+    def replace_in(self, model: nn.Module) -> None:
+        for module in model.modules():
+            for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                if id(old) in self._new:
+                    module.register_parameter(name, self._new[id(old)])
+
+    def _common(self, weight: Tensor) -> Tensor:
+        value = weight.detach()
+        if value.is_meta or isinstance(value, ShardTensor):
+            return value
+        value = value.to(self.mesh.device_type)
+        if self._source is None:
+            return value
+        return torch.empty_like(value).copy_(collectives.broadcast(value, self._source, self.mesh))
+
 
 Layouts = Placement | Sequence[Placement | None]
 
@@ -136,3 +185,38 @@ def _pairs(mesh: str, given: Layouts, wanted: Layouts | None, local: bool) -> tu
     if len(sources) != len(targets):
         raise refusal(f"There are {len(sources)} layouts, but {len(targets)} desired ones. Give as many of each.")
     return tuple(Conversion(mesh, a, b, local) for a, b in zip(sources, targets, strict=True))
+
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def parallelize_module(
+    module: M,
+    device_mesh: DeviceMesh | None = None,
+    parallelize_plan: Style | Mapping[str, Style] | None = None,
+    *,
+    src_data_rank: int | None = 0,
+) -> M:
+    """Apply one style to `module`, or a dict of styles to its submodules, in place.
+
+    Keys are dotted names, with `fnmatch` patterns for each part. Weights take the values that the mesh's rank
+    `src_data_rank` has; with None each rank cuts its own copy. Tied weights stay tied.
+    """
+    mesh = current_mesh() if device_mesh is None else device_mesh
+    weights = Weights(mesh, src_data_rank)
+    if parallelize_plan is None:
+        warnings.warn("parallelize_module got no plan, and changes nothing.", stacklevel=2)
+        return module
+    plan = parallelize_plan if isinstance(parallelize_plan, Mapping) else {"": parallelize_plan}
+    for path, style in plan.items():
+        if not isinstance(style, Style):
+            raise refusal(f"The plan has a {type(style)} for {path!r}. Use the styles in shardwise.parallel.")
+        found: list[nn.Module] = [module]
+        for pattern in path.split(".") if path else ():
+            found = [child for m in found for name, child in m.named_children() if fnmatchcase(name, pattern)]
+        if not found:
+            warnings.warn(f"The plan's key {path!r} matches no submodule, and is skipped.", stacklevel=2)
+        for submodule in found:
+            style._apply(submodule, weights)
+    weights.replace_in(module)
+    return module

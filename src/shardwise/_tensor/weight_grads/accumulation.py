@@ -34,7 +34,7 @@ from shardwise._torch.fsdp import fsdp_weights
 from shardwise._torch.modules import has_backward_hooks
 
 
-class Ranks(NamedTuple):
+class GradRanks(NamedTuple):
     """The ranks over which a gradient is summed: those along some axes of a mesh."""
 
     mesh: MeshInfo
@@ -43,30 +43,30 @@ class Ranks(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def ranks_of(parts: Layout) -> Ranks:
+def ranks_of(parts: Layout) -> GradRanks:
     """The ranks that hold the parts of a gradient with this layout."""
     axes = tuple(axis for axis, _ in parts.partials)
-    return Ranks(with_keeps_split(parts.mesh, False), axes, parts.mesh.count(axes))
+    return GradRanks(with_keeps_split(parts.mesh, False), axes, parts.mesh.count(axes))
 
 
-def from_any_rank(own: list[int], ranks: Ranks) -> set[int]:
+def union_over_ranks(own: list[int], ranks: GradRanks) -> set[int]:
     """The union of the numbers that the ranks give."""
     comm = communicator_of(ranks.mesh, ranks.axes, torch.device("cpu"))
     return set().union(*gather_objects(own, comm)) if comm.watchdog else set()
 
 
-class _Block:
+class _NoSyncBlock:
     """One `with no_sync(model):`."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._weights = model, list(model.parameters())
         self.ids = set(map(id, self._weights))
-        self.kept: dict[Ranks, set[int]] = {}
+        self.kept: dict[GradRanks, set[int]] = {}
         """The ids of the weights whose gradients may stay on this rank."""
-        self._kept_elsewhere: dict[Ranks, list[Tensor]] = {}
+        self._kept_elsewhere: dict[GradRanks, list[Tensor]] = {}
         """The weights that only a hook stops from staying. Another replica may have no such hook."""
 
-    def choose_kept(self, ranks: Ranks) -> set[int]:
+    def choose_kept(self, ranks: GradRanks) -> set[int]:
         """A hook must see the whole gradient of each pass, and `fsdp.py` sees to FSDP2's weights."""
         hooked, sharded = self._hooked_anywhere(ranks), fsdp_weights()
         able = {
@@ -87,22 +87,22 @@ class _Block:
         Those of hooked weights are summed at once, since a hook may read `.grad` in the next pass.
         """
         for ranks, kept in self.kept.items():
-            average((stored_grad(weight), ranks) for weight in self._kept_elsewhere[ranks])
+            average_in_place((stored_grad(weight), ranks) for weight in self._kept_elsewhere[ranks])
             for weight in self._weights if _has_replicas(ranks) else ():
                 if id(weight) in kept and id(weight) not in UNSENT and stored_grad(weight) is not None:
                     _note_unsent(weight, ranks, is_own=False)
 
-    def _hooked_anywhere(self, ranks: Ranks) -> set[int]:
+    def _hooked_anywhere(self, ranks: GradRanks) -> set[int]:
         """The ranks ask each other once for each model, since loggers often put their hooks on one rank only."""
         known = _HOOKED.setdefault(self._model, {})
         if ranks not in known:
             sees_all = has_backward_hooks(self._model)
             own = [i for i, weight in enumerate(self._weights) if sees_all or has_users_hooks(weight)]
-            known[ranks] = from_any_rank(own, ranks)
+            known[ranks] = union_over_ranks(own, ranks)
         return known[ranks]
 
 
-class _Reads(GradWatcher):
+class _UnsentReads(GradWatcher):
     """Sees to it that the program finds no unsent gradient in a `.grad`."""
 
     def before_use(self, weight: Tensor, replaces: bool) -> None:
@@ -123,32 +123,32 @@ class _Reads(GradWatcher):
 
 class _Unsent(NamedTuple):
     weight: Tensor
-    ranks: Ranks
-    reads: _Reads
+    ranks: GradRanks
+    reads: _UnsentReads
     """It is shared by all, so it ends with the last of them."""
     is_own: bool
     """Whether this replica has left the gradient unsent. Otherwise only another one may have."""
 
 
-BLOCKS: list[_Block] = []
+NO_SYNC_BLOCKS: list[_NoSyncBlock] = []
 UNSENT: dict[int, _Unsent] = {}
 """By the weight's id, in the order of backward, which is the same on all ranks."""
-_HOOKED: WeakKeyDictionary[nn.Module, dict[Ranks, set[int]]] = WeakKeyDictionary()
+_HOOKED: WeakKeyDictionary[nn.Module, dict[GradRanks, set[int]]] = WeakKeyDictionary()
 
 
 @contextmanager
 def keeping_gradients(model: nn.Module) -> Iterator[None]:
-    BLOCKS.append(block := _Block(model))
+    NO_SYNC_BLOCKS.append(block := _NoSyncBlock(model))
     try:
         yield
     finally:
-        BLOCKS.remove(block)
+        NO_SYNC_BLOCKS.remove(block)
 
 
-def keeps(weight: Any, ranks: Ranks) -> bool:
+def keeps_unsent(weight: Any, ranks: GradRanks) -> bool:
     """Whether the running pass keeps its part of this gradient. The caller then hands on `ranks.size` times that."""
     key = id(weight)
-    for block in BLOCKS if runs_every_node() else ():
+    for block in NO_SYNC_BLOCKS if runs_every_node() else ():
         if key in block.ids and key in (block.kept[ranks] if ranks in block.kept else block.choose_kept(ranks)):
             break
     else:
@@ -160,11 +160,11 @@ def keeps(weight: Any, ranks: Ranks) -> bool:
     return UNSENT[key].ranks == ranks
 
 
-def _note_unsent(weight: Tensor, ranks: Ranks, is_own: bool) -> None:
-    UNSENT[id(weight)] = _Unsent(weight, ranks, next(iter(UNSENT.values())).reads if UNSENT else _Reads(), is_own)
+def _note_unsent(weight: Tensor, ranks: GradRanks, is_own: bool) -> None:
+    UNSENT[id(weight)] = _Unsent(weight, ranks, next(iter(UNSENT.values())).reads if UNSENT else _UnsentReads(), is_own)
 
 
-def with_unsent(weight: Any, part: Tensor, ranks: Ranks) -> Tensor:
+def with_unsent(weight: Any, part: Tensor, ranks: GradRanks) -> Tensor:
     """This rank's `part` of a gradient that is about to be summed, plus what earlier passes have left unsent."""
     unsent = UNSENT.get(id(weight))
     if unsent is None or unsent.ranks != ranks or not (weight.requires_grad and runs_every_node()):
@@ -180,7 +180,7 @@ def with_unsent(weight: Any, part: Tensor, ranks: Ranks) -> Tensor:
     return part
 
 
-def joins_unsent(weight: Any, ranks: Ranks) -> bool:
+def joins_unsent(weight: Any, ranks: GradRanks) -> bool:
     """Whether a part that cannot take the unsent gradient along may be added to it, for the pass to send both later."""
     unsent = UNSENT.get(id(weight))
     if unsent is None or unsent.ranks != ranks or has_users_hooks(weight):
@@ -193,7 +193,7 @@ def joins_unsent(weight: Any, ranks: Ranks) -> bool:
 @contextmanager
 def sending_the_rest(nodes: Iterable[Any]) -> Iterator[None]:
     """The context of a `backward()` through `nodes`. After it, only gradients that a `no_sync` covers are unsent."""
-    covered = set[int]().union(*(block.ids for block in BLOCKS))
+    covered = set[int]().union(*(block.ids for block in NO_SYNC_BLOCKS))
     at_risk = [key for key, unsent in UNSENT.items() if key not in covered and _has_replicas(unsent.ranks)]
     reached = {id(node.variable): node for node in nodes if hasattr(node, "variable")} if at_risk else {}
     _send([key for key in at_risk if key not in reached])
@@ -203,11 +203,11 @@ def sending_the_rest(nodes: Iterable[Any]) -> Iterator[None]:
         yield
     # Not in a callback of the pass, since DDP's own may come later, and would overwrite the sums.
     _send([key for key in UNSENT if key not in covered])
-    for block in BLOCKS:
+    for block in NO_SYNC_BLOCKS:
         block.note_parts_of_other_replicas()
 
 
-def _has_replicas(ranks: Ranks) -> bool:
+def _has_replicas(ranks: GradRanks) -> bool:
     return ranks.size < dist.get_world_size()
 
 
@@ -219,12 +219,12 @@ def _send_before_ddp(key: int, grads: Any) -> None:
 
 
 def _send(keys: Sequence[int], purpose: str = "") -> None:
-    average([(stored_grad(weight), ranks) for weight, ranks, *_ in map(UNSENT.pop, keys)], purpose)
+    average_in_place([(stored_grad(weight), ranks) for weight, ranks, *_ in map(UNSENT.pop, keys)], purpose)
 
 
-def average(gradients: Iterable[tuple[Tensor | None, Ranks]], purpose: str = "") -> None:
+def average_in_place(gradients: Iterable[tuple[Tensor | None, GradRanks]], purpose: str = "") -> None:
     """Replace each gradient by its mean over its ranks."""
-    grads: dict[tuple[Ranks, torch.device], list[Tensor]] = {}
+    grads: dict[tuple[GradRanks, torch.device], list[Tensor]] = {}
     for grad, ranks in gradients:
         if grad is not None:
             grads.setdefault((ranks, grad.device), []).append(grad)

@@ -74,7 +74,7 @@ class PassBuckets:
         self.in_flight: deque[_Bucket] = deque()
         self.unfinished: dict[int, tuple[Tensor, int]] = {}
         """For an edge with several uses: the sum of this rank's parts so far, and how many are yet to come."""
-        self.pending = Pending()
+        self.pending = _PendingGradients()
 
     def merged(self, uses: set[Any], part: Tensor) -> Tensor | None:
         """The last use of an edge gets the parts of all, so that they travel once."""
@@ -152,7 +152,7 @@ MOST_NODES = 128
 """A longer history is not searched, since that would cost more than the all-reduce that it may save."""
 
 
-def ends_of(node: Any) -> list[Any] | None:
+def terminal_nodes(node: Any) -> list[Any] | None:
     """The nodes at which backward ends after `node`, if it gets there by a few of torch's own ops.
 
     That is so for a function of weights, such as `1 + weight` or an embedding of the time step. Any other node may
@@ -174,10 +174,10 @@ def ends_of(node: Any) -> list[Any] | None:
 
 def leaves_behind(node: Any) -> list[Tensor | None]:
     """The leaves of `ends_of(node)`, with None for an end that has none. It is empty if the ends are not known."""
-    return [getattr(end, "variable", None) for end in ends_of(node) or ()]
+    return [getattr(end, "variable", None) for end in terminal_nodes(node) or ()]
 
 
-class Pending(GradWatcher):
+class _PendingGradients(GradWatcher):
     """The gradients that one backward pass has put into buckets."""
 
     def __init__(self) -> None:

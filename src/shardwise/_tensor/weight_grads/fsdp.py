@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._tensor.weight_grads.accumulation import Ranks, average, from_any_rank
+from shardwise._tensor.weight_grads.accumulation import GradRanks, average_in_place, union_over_ranks
 from shardwise._tensor.weight_grads.grad_reads import GradWatcher
 from shardwise._torch.autograd import has_users_hooks, runs_every_node, stored_grad
 from shardwise._torch.dynamo import dynamo_frame
@@ -24,10 +24,10 @@ from shardwise._torch.fsdp import FSDPWeight, is_fsdp_code
 from shardwise._torch.modules import has_backward_hooks
 
 
-class _Sum:
+class _GroupReduction:
     """The sum of the gradients of the weights that FSDP2 reduces together, over the ranks that hold their parts."""
 
-    def __init__(self, sharded: FSDPWeight, ranks: Ranks) -> None:
+    def __init__(self, sharded: FSDPWeight, ranks: GradRanks) -> None:
         self._sharded, self._ranks = sharded, ranks
         self.is_covered = set(map(ranks.mesh.rank_at, ranks.mesh.along(ranks.axes))) <= sharded.reducing_ranks()
         """Whether FSDP2's reduction includes all of those ranks."""
@@ -37,51 +37,53 @@ class _Sum:
         """The ranks ask each other once, since loggers often put their hooks on one rank only."""
         modules, weights = self._sharded.group.modules, self._sharded.neighbours()
         own = any(map(has_backward_hooks, modules)) or any(map(has_users_hooks, weights))
-        return bool(from_any_rank([0] if own else [], self._ranks))
+        return bool(union_over_ranks([0] if own else [], self._ranks))
 
 
 class _Held(NamedTuple):
-    ranks: Ranks
+    ranks: GradRanks
     is_covered: bool
-    reads: "_Reads"
+    reads: "_HeldReads"
     """It is shared by all, so it ends with the last of them."""
 
 
-SHARDED: dict[int, FSDPWeight] = {}
+FSDP_WEIGHTS: dict[int, FSDPWeight] = {}
 """By the id of the unsharded parameter, for the synced weights that have been used."""
 _HELD: dict[int, _Held] = {}
 """By the same id, for the weights whose gradient holds a rank's own part."""
-_SUMS: weakref.WeakKeyDictionary[Any, dict[Ranks, _Sum]] = weakref.WeakKeyDictionary()
+_REDUCTIONS: weakref.WeakKeyDictionary[Any, dict[GradRanks, _GroupReduction]] = weakref.WeakKeyDictionary()
 
 
 def register(key: int, sharded: FSDPWeight) -> None:
-    if key not in SHARDED:
+    if key not in FSDP_WEIGHTS:
         weakref.finalize(sharded.group, _forget, key)
-    SHARDED[key] = sharded
+    FSDP_WEIGHTS[key] = sharded
 
 
 def _forget(key: int) -> None:
-    SHARDED.pop(key, None)
+    FSDP_WEIGHTS.pop(key, None)
     _HELD.pop(key, None)
 
 
-def holds(weight: Any, ranks: Ranks) -> bool:
+def holds(weight: Any, ranks: GradRanks) -> bool:
     """Whether the running pass keeps its part of this gradient. The caller then hands on `ranks.size` times that."""
     sharded = _if_accumulating(weight)
     if sharded is None:
         return False
-    sums = _SUMS.setdefault(sharded.group, {})
-    total = sums.get(ranks) or sums.setdefault(ranks, _Sum(sharded, ranks))
-    if sharded.meets_float16 or (sharded.is_reduced and not total.is_covered) or total.is_hooked:
+    known = _REDUCTIONS.setdefault(sharded.group, {})
+    reduction = known.get(ranks) or known.setdefault(ranks, _GroupReduction(sharded, ranks))
+    if sharded.meets_float16 or (sharded.is_reduced and not reduction.is_covered) or reduction.is_hooked:
         return False
     if has_users_hooks(weight):  # only now, since a rank with a hook must answer the others' question too
         return False
     if id(weight) not in _HELD:
-        _HELD[id(weight)] = _Held(ranks, total.is_covered, next(iter(_HELD.values())).reads if _HELD else _Reads())
+        _HELD[id(weight)] = _Held(
+            ranks, reduction.is_covered, next(iter(_HELD.values())).reads if _HELD else _HeldReads()
+        )
     return _HELD[id(weight)].ranks == ranks
 
 
-def joins_held(weight: Any, part: Tensor, ranks: Ranks) -> bool:
+def joins_held(weight: Any, part: Tensor, ranks: GradRanks) -> bool:
     """In the pass in which FSDP2 reduces, add `part` to what earlier passes have held, so that both travel at once.
 
     Autograd must not get it, since that might add it only after the mean has been taken.
@@ -97,29 +99,29 @@ def joins_held(weight: Any, part: Tensor, ranks: Ranks) -> bool:
 
 def _if_accumulating(weight: Any) -> FSDPWeight | None:
     """FSDP2's weight, if the running pass adds to its `.grad`, as that of `autograd.grad` does not."""
-    sharded = SHARDED.get(id(weight))
+    sharded = FSDP_WEIGHTS.get(id(weight))
     if sharded is None or sharded.unsharded is not weight:
         return None
     return sharded if weight.requires_grad and runs_every_node() else None
 
 
-class _Reads(GradWatcher):
+class _HeldReads(GradWatcher):
     """Takes the mean of a held gradient before the program reads it, or before FSDP2 reduces it over other ranks."""
 
     def before_use(self, weight: Tensor, replaces: bool) -> None:
         held = _HELD.get(id(weight))
         if held is None or replaces:
             return
-        sharded = SHARDED[id(weight)]
+        sharded = FSDP_WEIGHTS[id(weight)]
         if not is_fsdp_code(sys._getframe(2)):
             # Dynamo looks at the `.grad` of each input, and one rank may be compiling alone.
             if not dynamo_frame():
-                average([(stored_grad(weight), held.ranks)], " (for a read of an unsharded .grad under FSDP2)")
+                average_in_place([(stored_grad(weight), held.ranks)], " (for a read of an unsharded .grad under FSDP2)")
         elif sharded.is_reduced:
             _release(sharded.neighbours())
 
 
 def _release(weights: Iterable[Tensor]) -> None:
-    released = [(SHARDED[id(weight)], held) for weight in weights if (held := _HELD.pop(id(weight), None))]
+    released = [(FSDP_WEIGHTS[id(weight)], held) for weight in weights if (held := _HELD.pop(id(weight), None))]
     with torch.no_grad():
-        average([(sharded.accumulated(), held.ranks) for sharded, held in released if not held.is_covered])
+        average_in_place([(sharded.accumulated(), held.ranks) for sharded, held in released if not held.is_covered])

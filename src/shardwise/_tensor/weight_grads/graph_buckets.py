@@ -18,10 +18,10 @@ from shardwise._graph.bucket_op import record_bucket
 from shardwise._layout import Layout, MeshInfo
 from shardwise._layout.sizes import dense_strides, guard_or_false
 from shardwise._tensor.weight_grads import buckets, fsdp
-from shardwise._tensor.weight_grads.accumulation import BLOCKS, UNSENT, Ranks, ranks_of, with_unsent
-from shardwise._tensor.weight_grads.buckets import ends_of
+from shardwise._tensor.weight_grads.accumulation import NO_SYNC_BLOCKS, UNSENT, GradRanks, ranks_of, with_unsent
+from shardwise._tensor.weight_grads.buckets import terminal_nodes
 from shardwise._tensor.weight_grads.deadlines import find_fsdp_weights
-from shardwise._tensor.weight_grads.uses import absorbs, stays
+from shardwise._tensor.weight_grads.uses import accumulates_cast_gradient, keeps_local
 from shardwise._torch.autograd import set_sequence_nr
 from shardwise._torch.dispatcher import DisableAutocast
 from shardwise._torch.dynamo import is_tracing_whole_graph
@@ -30,12 +30,12 @@ from shardwise._torch.tensors import unflatten_dense_tensors
 from shardwise._torch.tracing import is_traced_parameter
 
 
-def pass_for(x: Tensor) -> type[buckets.PassBuckets] | None:
+def traced_buckets_for(x: Tensor) -> type[buckets.PassBuckets] | None:
     """What sums the gradient of the traced `x`, if that goes into a bucket. All ranks must answer alike."""
     if not is_tracing_whole_graph():
         return _SeparateUses if is_traced_parameter(x) else None
     # An input of the graph will do, and so will what torch's own ops make from inputs.
-    return _SharedBuckets if x.grad_fn is None or ends_of(x.grad_fn) else None
+    return _SharedBuckets if x.grad_fn is None or terminal_nodes(x.grad_fn) else None
 
 
 @dataclass
@@ -101,7 +101,7 @@ def _start(parts: list[Tensor], weights: list[Tensor], mesh: MeshInfo, axes: tup
     places, kept = unflatten_dense_tensors(flat, parts), []
     if uses_fsdp():
         find_fsdp_weights(weights)
-    if BLOCKS or UNSENT or fsdp.SHARDED:
+    if NO_SYNC_BLOCKS or UNSENT or fsdp.FSDP_WEIGHTS:
         ranks = ranks_of(mesh.whole.summed_over(axes))
         routed = [_route(weight, part, ranks) for weight, part in zip(weights, parts)]
         kept, parts = [is_kept for is_kept, _ in routed], [part for _, part in routed]
@@ -116,11 +116,11 @@ def _start(parts: list[Tensor], weights: list[Tensor], mesh: MeshInfo, axes: tup
         return start_sums_in_place(sent, mesh, axes).then(lambda _: flat)
 
 
-def _route(weight: Tensor, part: Tensor, ranks: Ranks) -> tuple[bool, Tensor]:
+def _route(weight: Tensor, part: Tensor, ranks: GradRanks) -> tuple[bool, Tensor]:
     """Whether this rank's part of a gradient stays here, and what goes into the bucket for it."""
     if weight.dtype is not part.dtype:
-        return (True, torch.zeros_like(part)) if absorbs(weight, part, ranks) else (False, part)
-    if stays(weight, ranks):
+        return (True, torch.zeros_like(part)) if accumulates_cast_gradient(weight, part, ranks) else (False, part)
+    if keeps_local(weight, ranks):
         return True, part
     if fsdp.joins_held(weight, part, ranks):
         return True, torch.zeros_like(part)

@@ -21,16 +21,16 @@ from shardwise._comm.buffers import without_lazy_signs
 from shardwise._layout import Layout
 from shardwise._tensor.weight_grads import buckets, fsdp
 from shardwise._tensor.weight_grads.accumulation import (
-    BLOCKS,
+    NO_SYNC_BLOCKS,
     UNSENT,
-    Ranks,
+    GradRanks,
     joins_unsent,
-    keeps,
+    keeps_unsent,
     ranks_of,
     with_unsent,
 )
 from shardwise._tensor.weight_grads.buckets import PASSES, PassBuckets
-from shardwise._tensor.weight_grads.fsdp import SHARDED
+from shardwise._tensor.weight_grads.fsdp import FSDP_WEIGHTS
 from shardwise._torch.autograd import (
     GradObservers,
     current_graph_task_id,
@@ -45,7 +45,7 @@ from shardwise._torch.tensors import is_kept_gradient, is_shared_gradient
 from shardwise._torch.tracing import untraced_detach
 
 
-class Casts(dict[tuple[int, int, torch.dtype | None], Any]):
+class _Casts(dict[tuple[int, int, torch.dtype | None], Any]):
     """By a weight's id and version, and the dtype, its last cast. That keeps the weight, and so its id, alive.
 
     A matrix's cast is referred to weakly, so that a checkpoint frees it. No op saves a bias's, which must be kept here.
@@ -54,24 +54,24 @@ class Casts(dict[tuple[int, int, torch.dtype | None], Any]):
 
 class _Region(threading.local):
     def __init__(self) -> None:
-        self.casts: Callable[[], Casts | None] = lambda: None
+        self.casts: Callable[[], _Casts | None] = lambda: None
 
 
 _REGION = _Region()
 
 
-def casts_of_region(weight: Tensor) -> Casts:
+def _casts_of_region(weight: Tensor) -> _Casts:
     """They end with the outermost `torch.autocast`, since a write to a weight need not change its version."""
     if not torch.is_autocast_cache_enabled():
-        return Casts()
+        return _Casts()
     if (casts := _REGION.casts()) is None:
-        casts = Casts()
+        casts = _Casts()
         keep_as_long_as_casts(casts, weight)
         _REGION.casts = ref(casts)
     return casts
 
 
-def forget_casts() -> None:
+def _forget_casts() -> None:
     """A backward pass inside autocast ends them too, since an optimizer's step follows."""
     if casts := _REGION.casts():
         casts.clear()
@@ -104,20 +104,20 @@ class _Use(Function):
         if (running := PASSES.get(task)) is None:
             running = PASSES[task] = kind()
             queue_callback(running.wait)
-            forget_casts()
+            _forget_casts()
         if is_cast and id(uses) not in running.unfinished:  # otherwise the sum with the earlier parts widens it
             grad = grad.float()
         part = running.merged(uses, grad) if len(uses) > 1 or running.unfinished else grad
         if part is None:
             return None
-        if (BLOCKS or UNSENT or SHARDED) and kind is PassBuckets:
+        if (NO_SYNC_BLOCKS or UNSENT or FSDP_WEIGHTS) and kind is PassBuckets:
             ranks = ranks_of(layout)
             if observed is not None:  # the op got a cast of the weight
-                if not observed and absorbs(weight, part, ranks):
+                if not observed and accumulates_cast_gradient(weight, part, ranks):
                     return None
-            elif stays(weight, ranks):
+            elif keeps_local(weight, ranks):
                 return _accumulated(weight, part, ranks.size)
-            elif SHARDED and fsdp.joins_held(weight, part, ranks):
+            elif FSDP_WEIGHTS and fsdp.joins_held(weight, part, ranks):
                 return None
             else:
                 part = with_unsent(weight, part, ranks)
@@ -168,7 +168,7 @@ def bucketed(
     uses = source.metadata.setdefault((output, layout), set())
     is_input = x.is_leaf if kind is PassBuckets else not source.next_functions
     if is_cast := cast is not None and is_input and x.dtype is torch.float32:
-        casts, key = casts_of_region(x), (id(x), x._version, cast)
+        casts, key = _casts_of_region(x), (id(x), x._version, cast)
         used = _cast_use(alias, cast, casts.get(key))
         casts[key] = weakref.ref(used) if x.ndim > 1 else lambda: used
     else:
@@ -180,18 +180,21 @@ def bucketed(
     return used
 
 
-def stays(weight: Any, ranks: Ranks) -> bool:
+def keeps_local(weight: Any, ranks: GradRanks) -> bool:
     """Whether the running pass keeps its part of this gradient. The caller then hands on `ranks.size` times that."""
-    return bool((fsdp.SHARDED and fsdp.holds(weight, ranks)) or ((BLOCKS or UNSENT) and keeps(weight, ranks)))
+    return bool(
+        (fsdp.FSDP_WEIGHTS and fsdp.holds(weight, ranks))
+        or ((NO_SYNC_BLOCKS or UNSENT) and keeps_unsent(weight, ranks))
+    )
 
 
-def absorbs(weight: Any, part: Tensor, ranks: Ranks) -> bool:
+def accumulates_cast_gradient(weight: Any, part: Tensor, ranks: GradRanks) -> bool:
     """Whether this has added `part`, which is of the gradient of a cast of `weight`, to the weight's own gradient.
 
     Autograd would take it there in the cast's dtype. In that, a multiple may overflow, and what earlier passes have
     accumulated would be rounded.
     """
-    if not (stays(weight, ranks) or joins_unsent(weight, ranks)):
+    if not (keeps_local(weight, ranks) or joins_unsent(weight, ranks)):
         return fsdp.joins_held(weight, part, ranks)
     grad = stored_grad(weight)
     if grad is not None and not grad.is_sparse:
