@@ -1,4 +1,4 @@
-"""New layouts from old ones, as the ops need them."""
+"""Deriving the layouts that ops work in from those of their operands."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,6 +7,7 @@ from shardwise._layout.sizes import guard_or_false, known
 
 
 def axes_on(layout: Layout, dims: Iterable[int]) -> tuple[int, ...]:
+    """The mesh axes that split any of `dims`, in rising order."""
     return tuple(sorted(axes_of(split for dim in dims for split in layout.on(dim))))
 
 
@@ -16,7 +17,10 @@ def with_split(layout: Layout, split: Split) -> Layout:
 
 
 def one_range_each(layout: Layout, dim: int, size: int) -> tuple[Layout, Split]:
-    """`layout`, or the nearest one in which each rank has one range of `dim`; and the split of that dim."""
+    """The layout nearest to `layout` in which each rank has one range of `dim`, and the split of that dim.
+
+    A dim that was flattened from split ones gives a rank several ranges. It is then cut anew, into chunks.
+    """
     split = layout.plain_split(dim)
     if split is None:
         axes = axes_on(layout, [dim])
@@ -26,19 +30,22 @@ def one_range_each(layout: Layout, dim: int, size: int) -> tuple[Layout, Split]:
 
 
 def one_row_each(layout: Layout, dims: Sequence[int]) -> Layout:
-    """The layout of local reductions over `dims` that keep them."""
+    """The layout of the ranks' own reductions over `dims`, stacked: each rank has one row of each reduced dim."""
     rows = [Split(dim, axes, (1,) * layout.mesh.count(axes)) for dim in dims if (axes := axes_on(layout, [dim]))]
     return layout.with_splits([*layout.off(*dims), *rows])
 
 
 def after_reducing(layout: Layout, dims: Sequence[int], keepdim: bool, op: str = "sum") -> Layout:
-    """The layout of local reductions over `dims`: the axes that split those are pending."""
+    """The layout of the ranks' own reductions over `dims`: partial values along the axes that split those."""
     kept = [s if keepdim else s.at(s.dim - sum(dim < s.dim for dim in dims)) for s in layout.off(*dims)]
     return Layout(layout.mesh, tuple(kept), tuple((axis, op) for axis in axes_on(layout, dims)))
 
 
 def in_ranges(layout: Layout, shape: Sequence[int], dims: Sequence[int], whole: Sequence[int] = ()) -> Layout:
-    """`layout` with one range of each of `dims` on each rank. What splits the dims in `whole` joins the longest."""
+    """A layout without partial values, in which each rank has one range of each of `dims`, and all of `whole`.
+
+    The axes that split a dim in `whole` move to the longest of `dims`.
+    """
     layout = layout.reduced
     if any(map(layout.on, whole)):
         host = dims[0]
@@ -65,7 +72,10 @@ def longest(shape: Shape, dims: Iterable[int]) -> int | None:
 
 
 def also_over(layout: Layout, dim: int, size: int, axes: Iterable[int]) -> Layout:
-    """`layout`, in which `dim` is split over `axes` too, and no other dim is. `axes` cut no split in two."""
+    """`layout` with `dim` split over `axes` too, which then split no other dim.
+
+    Of the axes of any other split, `axes` must include all or none.
+    """
     both = tuple(sorted({*axes, *axes_on(layout, [dim])}))
     if both == axes_on(layout, [dim]):
         return layout
@@ -74,7 +84,10 @@ def also_over(layout: Layout, dim: int, size: int, axes: Iterable[int]) -> Layou
 
 
 def merge_splits(mesh: MeshInfo, shape: Shape, offers: Iterable[Sequence[Split]]) -> Layout:
-    """A layout that is split over every axis that an offer is. Earlier offers keep their cuts."""
+    """Combine the splits that several operands offer into a layout that uses every axis that any of them uses.
+
+    Offers over more axes come first, and then earlier ones. The first to claim a dim and its axes keeps its cuts.
+    """
     layout = mesh.whole
     for offer in sorted(offers, key=lambda offer: -sum(len(split.axes) for split in offer)):
         for dim in dims_of(offer):
@@ -88,7 +101,7 @@ def merge_splits(mesh: MeshInfo, shape: Shape, offers: Iterable[Sequence[Split]]
 
 
 def with_free_splits(layout: Layout, splits: Sequence[Split]) -> Layout:
-    """`layout` with those of `splits` whose dims and mesh axes are still free."""
+    """`layout` with those of `splits` added whose dims and mesh axes it does not use yet."""
     for dim in dims_of(splits):
         offer = [split for split in splits if split.dim == dim]
         if not layout.on(dim) and not axes_of(offer) & layout.split_axes:

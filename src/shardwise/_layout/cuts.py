@@ -1,4 +1,8 @@
-"""The ways in which one split's sizes follow from others'. Each says where a cut lies, given its index."""
+"""The ways in which the sizes of one split follow from those of others.
+
+Each function returns the new sizes. Its `Formula` class says where a cut lies, given the cut's index, so that tracing
+need not work out the sizes of all ranks.
+"""
 
 from typing import Any
 
@@ -21,7 +25,7 @@ class _Subdivided(Formula):
 
 
 def subdivided(sizes: Sizes, count: int) -> Sizes:
-    """Each piece in `count` chunks."""
+    """Cut each piece into `count` chunks. For 2 chunks, (5, 2) becomes (3, 2, 1, 1)."""
     return chunks(sizes[0], count) if len(sizes) == 1 else _Subdivided.of(len(sizes) * count, total_of(sizes), (sizes,))
 
 
@@ -31,7 +35,7 @@ class _Even(Formula):
 
 
 def even(total: int, count: int) -> Sizes:
-    """Sizes that differ by at most 1, larger ones first."""
+    """`count` sizes that add up to `total` and differ by at most 1, larger ones first."""
     return _Even.of(count, total)
 
 
@@ -42,7 +46,7 @@ class _Recut(Formula):
 
 
 def recut(sizes: Sizes, total: int, shift: int = 0, times: int = 1, per: int = 1) -> Sizes:
-    """Sizes of `total` rows that have each cut at ceil((cut * times + shift) / per), or as near as it can be."""
+    """The sizes of `total` rows with each cut at ceil((cut * times + shift) / per), or as near as it can be."""
     # A formula's kind must not depend on which symbols tracing has fixed so far.
     test = statically_known_true if type(sizes) is tuple else guard_or_false
     if test(shift == 0) and test(times == per) and test(total == total_of(sizes)):
@@ -56,7 +60,7 @@ class _Padded(Formula):
 
 
 def padded(sizes: Sizes, before: int, after: int) -> Sizes:
-    """With rows added to the first piece and to the last."""
+    """`sizes` with `before` rows added to the first piece, and `after` rows to the last."""
     return _Padded.of(len(sizes), total_of(sizes) + before + after, (sizes,), before)
 
 
@@ -66,12 +70,12 @@ class _Summed(Formula):
 
 
 def summed(*sizes: Sizes) -> Sizes:
-    """Piece by piece."""
+    """Add the sizes of several splits piece by piece."""
     return _Summed.of(len(sizes[0]), sum(map(total_of, sizes)), sizes)
 
 
 class _Scaled(Formula):
-    """Its sizes are products. Sympy would not reduce a difference of cuts to one."""
+    """Sizes times a factor. They are given as products, since sympy would not reduce a difference of cuts to one."""
 
     def inner_cut(self, index: int) -> int:
         return self.source_cut(index) * self.params[0]
@@ -84,6 +88,7 @@ class _Scaled(Formula):
 
 
 def scaled(sizes: Sizes, factor: int) -> Sizes:
+    """Multiply each size by `factor`."""
     if type(sizes) is _Scaled:
         return scaled(sizes.sources[0], sizes.params[0] * factor)
     if type(sizes) is not tuple and guard_or_false(factor == 1):
@@ -92,7 +97,7 @@ def scaled(sizes: Sizes, factor: int) -> Sizes:
 
 
 def divided(sizes: Sizes, total: int, times: int, per: int) -> Sizes | None:
-    """Each size times `times / per`, which add up to `total`. None unless tracing can tell that all divide."""
+    """Multiply each size by `times / per`, for a new sum of `total`. None unless all are known to divide evenly."""
     if type(sizes) is _Scaled and guard_or_false(sizes.params[0] * times % per == 0):
         return scaled(sizes.sources[0], sizes.params[0] * times // per)
     listed = type(sizes) is tuple and (len(sizes) <= formulas.LISTED or not is_constant(sizes))

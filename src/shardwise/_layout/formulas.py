@@ -18,21 +18,26 @@ from shardwise._errors import ShardError
 from shardwise._layout.sizes import ceil_div, cuts_of, equal, guard_or_false, sizes_between, sym_min
 
 LISTED = 8
-"""Up to this many pieces, a graph has a symbol for each."""
+"""Up to this many pieces, a graph has a symbol for the size of each."""
 MOST_LISTED = 64
-"""Up to this many, it may have, if it needs the peers' sizes. Beyond, tracing would take hours."""
+"""Up to this many pieces, a graph that needs the peers' sizes gets a symbol for each. More would take hours."""
 MOST_NUMBERS = 1024
-"""A longer formula is evaluated. Joining two parts of one tensor doubles its length each time."""
+"""A formula with more numbers than this is evaluated. Joining two parts of one tensor doubles the count."""
 KEPT_TABLES = 1024
+"""How many splits of graphs' inputs the table of `KeyedSizes` remembers."""
 
 Sizes = Sequence[int]
-"""One size per piece: a tuple, or in a graph a `Formula`."""
+"""The size of each piece of a split: a tuple, or in a graph a `Formula`."""
 StaticSizes = Any
-"""Sizes without their numbers, as plain data. For a tuple, its length."""
+"""`Sizes` without their numbers, as plain data. For a tuple this is its length."""
 
 
 class Formula(Sequence[int]):
-    """`pieces` sizes that add up to `total`. Each kind says where a cut lies, from its `sources` and `params`."""
+    """The sizes of `pieces` pieces that add up to `total`, as a rule for where each cut lies.
+
+    Each subclass defines `inner_cut` in terms of its `sources`, which are other sizes, and its `params`, which are
+    numbers.
+    """
 
     kinds: ClassVar[dict[str, type[Formula]]] = {}
     __hash__ = None  # type: ignore[assignment]
@@ -47,7 +52,7 @@ class Formula(Sequence[int]):
 
     @classmethod
     def of(cls, pieces: int, total: int, sources: tuple[Sizes, ...] = (), *params: int) -> Sizes:
-        """The sizes as a tuple, unless they are many and symbolic."""
+        """Make these sizes. The result is a plain tuple, unless the sizes are many and symbolic."""
         try:
             return _evaluated(cls, pieces, total, sources, params)
         except TypeError:  # symbols and formulas have no hash
@@ -58,12 +63,15 @@ class Formula(Sequence[int]):
         return formula if len(flatten(formula)) <= MOST_NUMBERS else tuple(formula)
 
     def inner_cut(self, index: int) -> int:
+        """Where piece `index` starts, for any piece but the first."""
         raise NotImplementedError
 
     def cut(self, index: int) -> int:
+        """Where piece `index` starts. One index past the last piece gives the total."""
         return 0 if index == 0 else self.total if index == self.pieces else self.inner_cut(index)
 
     def source_cut(self, index: int, source: int = 0) -> int:
+        """Where piece `index` of one of the `sources` starts."""
         return self._source_cutters[source](index)
 
     @cached_property
@@ -71,6 +79,7 @@ class Formula(Sequence[int]):
         return [s.cut if isinstance(s, Formula) else cuts_of(s).__getitem__ for s in self.sources]
 
     def listed(self) -> tuple[int, ...]:
+        """Evaluate the formula for every piece."""
         return sizes_between(map(self.cut, range(self.pieces + 1)))
 
     def __len__(self) -> int:
@@ -97,17 +106,24 @@ def _evaluated(kind: type[Formula], *fields: Any) -> tuple[int, ...]:
 
 
 class Chunks(Formula):
+    """The sizes that `torch.chunk` gives."""
+
     def inner_cut(self, index: int) -> int:
         return chunk_cut(index, self.pieces, self.total)
 
 
 def chunk_cut(index: int, pieces: int, total: int) -> int:
+    """Where chunk `index` starts when `total` rows are cut into `pieces` chunks."""
     step = ceil_div(total, pieces)
     return step * index if index <= 1 else sym_min(step * index, total)
 
 
 class KeyedSizes(Formula):
-    """Any sizes. The params are their key in a table, and the start and size of piece `own`. Chunks have key 0."""
+    """Arbitrary sizes, which a graph knows only by their key in a table of this process.
+
+    The params are that key, and the start and the size of the piece `own`, which is this rank's. Key 0 stands for
+    `torch.chunk`'s sizes, which need no entry.
+    """
 
     _recent: ClassVar[OrderedDict[int, tuple[int, ...]]] = OrderedDict()
     _pinned: ClassVar[OrderedDict[int, tuple[int, ...]]] = OrderedDict()
@@ -118,12 +134,13 @@ class KeyedSizes(Formula):
 
     @classmethod
     def seen_from(cls, own: int, pieces: int, total: int, key: int, start: int, size: int) -> Self:
+        """Build the sizes as the rank with piece `own` knows them. The first and last piece need no `start`."""
         start = 0 if own == 0 else total - size if own == pieces - 1 else start
         return cls(pieces, total, (), (key, start, size), own)
 
     @classmethod
     def holding(cls, sizes: Sizes, own: int) -> Self:
-        """For constant sizes or chunks. Call `keep` before a graph may look them up."""
+        """Convert constant sizes or chunks. Call `keep` on the result before a graph may look them up."""
         key = key_of(sizes)
         assert key is not None
         tabled = cls.seen_from(own, len(sizes), total_of(sizes), key, cut_of(sizes, own), sizes[own])
@@ -131,7 +148,10 @@ class KeyedSizes(Formula):
         return tabled
 
     def keep(self, forever: bool = False) -> None:
-        """A graph's input is needed until its backward has run. A constant of a graph is needed `forever`."""
+        """Enter these sizes in the table.
+
+        Those of a graph's input are needed until its backward has run, and those of a constant of a graph `forever`.
+        """
         if self.entry:
             table, key = self._pinned if forever else self._recent, self.params[0]
             with self._keeping:
@@ -166,7 +186,7 @@ class KeyedSizes(Formula):
 
 
 def compact(sizes: Sizes, own: int, traced: bool) -> Sizes:
-    """Many sizes as `KeyedSizes`, where they can be and no graph has needed them listed."""
+    """Convert the sizes of many pieces to `KeyedSizes`, where that is possible and no graph has needed them listed."""
     if len(sizes) <= LISTED or not (type(sizes) is Chunks or (type(sizes) is tuple and is_constant(sizes))):
         return sizes
     if not traced and len(sizes) in KeyedSizes.wanted_listed:
@@ -177,6 +197,7 @@ def compact(sizes: Sizes, own: int, traced: bool) -> Sizes:
 
 
 def is_keyed(static: StaticSizes) -> bool:
+    """Whether `static` is the static part of `KeyedSizes`."""
     return type(static) is not int and static[0] == KeyedSizes.__name__
 
 
@@ -199,29 +220,31 @@ def total_of(sizes: Sizes) -> int:
 
 
 def cut_of(sizes: Sizes, index: int) -> int:
-    """Where piece `index` starts."""
+    """The row at which piece `index` starts."""
     return sum(sizes[:index]) if type(sizes) is tuple else sizes.cut(index)  # type: ignore[attr-defined]
 
 
 def is_constant(sizes: Sizes) -> bool:
+    """Whether the sizes involve no symbols."""
     return all(type(n) is int for n in flatten(sizes))
 
 
 def static_part(sizes: Sizes) -> StaticSizes:
+    """What a graph is specialised on: the kinds and lengths of a formula and its sources, without their numbers."""
     if not isinstance(sizes, Formula):
         return len(sizes)
     return type(sizes).__name__, sizes.pieces, sizes.own, len(sizes.params), *map(static_part, sizes.sources)
 
 
 def flatten(sizes: Sizes) -> Sequence[int]:
-    """All that `static_part` leaves out."""
+    """List the numbers that `static_part` leaves out."""
     if not isinstance(sizes, Formula):
         return sizes
     return [sizes.total, *sizes.params, *(n for source in sizes.sources for n in flatten(source))]
 
 
 def unflatten(static: StaticSizes, numbers: Iterator[int], traced: bool = False) -> Sizes:
-    """The sizes again, from the front of `numbers`. While tracing, a formula stays one."""
+    """Rebuild sizes from their static part and the front of `numbers`. A formula is evaluated unless `traced`."""
     if type(static) is int:
         return tuple(islice(numbers, static))
     name, pieces, own, count, *static_sources = static
@@ -235,7 +258,10 @@ def unflatten(static: StaticSizes, numbers: Iterator[int], traced: bool = False)
 
 
 def same_sizes(a: Sizes, b: Sizes) -> bool:
-    """Equal formulas of different kinds count as different. Moving from one to the other then costs a local copy."""
+    """Whether two splits are known to have the same sizes.
+
+    Equal formulas of different kinds count as different. Moving from one to the other then costs a local copy.
+    """
     if a is b or (type(a) is tuple and type(b) is tuple):
         return equal(a, b)
     if is_constant(a) and is_constant(b):

@@ -11,9 +11,9 @@ from shardwise._layout.layout import Layout, Shape, Split
 from shardwise._layout.sizes import ceil_div, guard_or_false, known
 
 LARGE = 1 << 20
-"""In bytes. Below this, a copy on every rank costs less than the collectives that splitting it would bring."""
+"""The bytes from which a tensor is worth splitting. Below, a copy on every rank costs less than the collectives."""
 LOPSIDED = 1.75
-"""Pieces are cut anew if that makes the largest so many times smaller."""
+"""A tensor is rebalanced if that makes its largest piece this many times smaller."""
 
 
 def is_large(shape: Iterable[int], itemsize: int) -> bool:
@@ -27,7 +27,7 @@ def dims_like(shape: Sequence[int], like: Layout) -> list[int]:
 
 
 def guess_layout(shape: Shape, like: Layout) -> Layout:
-    """A layout over the axes that `like` splits.
+    """Choose a layout for a tensor of `shape`, over the mesh axes that `like` splits.
 
     A dim as long as a split one gets its cuts. Failing that, the dim in the same place is cut if it is at most twice as
     long or short, as a count of chunks or of frames is. Otherwise the longest dim is cut.
@@ -57,7 +57,10 @@ def over_longest(layout: Layout, shape: Shape, axes: Iterable[int]) -> Layout:
 
 
 def balanced_layout(layout: Layout, shape: Shape, traced: bool) -> Layout | None:
-    """A layout with much smaller pieces, if a few ranks have most of the tensor. A graph sees short dims only."""
+    """A layout with much smaller pieces if a few ranks have most of the tensor, and otherwise None.
+
+    While tracing, the pieces' sizes are not looked at. Only a split dim with at most half as many rows as ranks counts.
+    """
     mesh = layout.mesh
     if not layout.splits or not known(*shape) or guard_or_false(math.prod(shape) == 0):
         return None

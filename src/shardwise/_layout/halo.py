@@ -1,4 +1,8 @@
-"""Which rows a rank needs for its part of a windowed op, and who has them. The one range calculation."""
+"""Which rows a rank needs for its part of a windowed op, and which ranks have them.
+
+Convolution, pooling, padding and resizing all state their windows as a `HaloSpec`, so this is the only place that
+calculates such ranges.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -11,7 +15,7 @@ from shardwise._layout.sizes import ceil_div, cuts_of, statically_known_true, sy
 
 
 class Rows(NamedTuple):
-    """The arguments of `narrow`."""
+    """A range of rows along one dim, in the form of the arguments of `narrow`."""
 
     dim: int
     start: int
@@ -23,10 +27,15 @@ class Rows(NamedTuple):
 
 
 Box = tuple[Rows, ...]
+"""A box of a tensor, as a range for each dim that it restricts."""
 
 
 class HaloSpec(NamedTuple):
-    """Result rows [a, b) read the source rows [(a * step + before) // per, (b * step + after) // per)."""
+    """Which rows of the source each range of the result reads, along one split dim.
+
+    Result rows [a, b) read the source rows [(a * step + before) // per, (b * step + after) // per). For a convolution
+    with 3 taps and a padding of 1, `before` is -1 and `after` is 1.
+    """
 
     source: Split
     result: Split
@@ -37,9 +46,10 @@ class HaloSpec(NamedTuple):
     edge: str = "constant"
     """What lies outside the tensor, named as the modes of `pad` are."""
     period: int = 1
-    """"replicate" repeats the nearest row that is a multiple of this away."""
+    """With the edge "replicate", a row outside repeats the nearest row that is a multiple of this away."""
 
     def first(self, row: int) -> int:
+        """The first source row that result row `row` reads."""
         return (row * self.step + self.before) // self.per
 
     def span(self, row: int, count: int) -> int:
@@ -74,11 +84,12 @@ class HaloSpec(NamedTuple):
 
     @property
     def static(self) -> tuple[StaticSplit, StaticSplit, str]:
+        """The part of the spec that a compiled graph is specialised on."""
         return self.source.static, self.result.static, self.edge
 
     @property
     def flat_sizes(self) -> list[int]:
-        """All that `form` leaves out."""
+        """The numbers that `static` leaves out."""
         return [
             *self.source.flat_sizes,
             *self.result.flat_sizes,
@@ -91,6 +102,7 @@ class HaloSpec(NamedTuple):
 
     @staticmethod
     def unflatten(static: tuple[StaticSplit, StaticSplit, str], numbers: Iterator[int]) -> "HaloSpec":
+        """Rebuild a spec from its static part and the front of `numbers`."""
         static_source, static_result, edge = static
         source, result = Split.unflatten(static_source, numbers), Split.unflatten(static_result, numbers)
         before, after, step, per, period = islice(numbers, 5)
@@ -98,7 +110,10 @@ class HaloSpec(NamedTuple):
 
 
 def sliding(split: Split, total: int, span: int, stride: int, padding: int) -> HaloSpec:
-    """`total` windows of `span` rows. Each goes to the rank that has its middle, so that branches stay aligned."""
+    """The spec of an op that slides a window of `span` rows, and so makes `total` rows, as a convolution does.
+
+    Each window goes to the rank that has its middle, so that parallel branches of a model stay aligned.
+    """
     return HaloSpec(
         split, split.recut(total, padding - (span - 1) // 2, 1, stride), -padding, span - stride - padding, stride
     )
@@ -117,13 +132,19 @@ def sliding_reach(halo_spec: HaloSpec, overshoots: bool = False) -> tuple[int, i
 
 
 def spreading(split: Split, total: int, span: int, stride: int, padding: int) -> HaloSpec:
-    """The transpose: each source row is spread over `span` result rows, where `span` is at least `stride`."""
+    """The spec of an op that spreads each source row over `span` result rows, as a transposed convolution does.
+
+    `span` must be at least `stride`.
+    """
     result = split.recut(total, (span - stride) // 2 - padding if statically_known_true(stride == 1) else 0, stride)
     return HaloSpec(split, result, padding - span + stride, padding + stride - 1, 1, stride)
 
 
 class RowRun(NamedTuple):
-    """Rows of one piece, and where they go among the rows that a rank reads. One row may fill many places."""
+    """Consecutive rows of the `owner`'s piece, and their place among the rows that `reader` reads.
+
+    A single source row may fill many places, as with the edge "replicate".
+    """
 
     owner: int
     reader: int
@@ -133,25 +154,27 @@ class RowRun(NamedTuple):
 
 
 class HaloBlock(NamedTuple):
-    """A box of one piece: a run for each dim."""
+    """A box of one rank's piece, and its place in the extended piece of a rank that reads it."""
 
     source: Box
-    """Without the dims that it spans."""
+    """The box in the owner's piece, without the dims that it spans entirely."""
     target: Box
-    """With an entry for each reach."""
+    """The box in the reader's extended piece, with an entry for each `HaloSpec`."""
     flips: tuple[int, ...]
     shape: tuple[int, ...]
-    """Of the source."""
+    """The shape of the source box."""
     is_copy: bool
     """Whether the target has the source's rows once each, and in order."""
 
 
 class HaloPlan(NamedTuple):
+    """What one rank copies, sends and receives to extend its piece by its halos."""
+
     axes: tuple[int, ...]
     """The mesh axes that rows cross. If there are none, no rank communicates."""
     kept: list[HaloBlock]
     sent: dict[int, list[HaloBlock]]
-    """By the peer's position along `axes`, in rising order. Most ranks are no peers."""
+    """The blocks for each peer, by its position along `axes`, in rising order. Most ranks are not peers."""
     received: dict[int, list[HaloBlock]]
     gaps: list[Rows]
     """The rows that no rank supplies."""
@@ -160,7 +183,7 @@ class HaloPlan(NamedTuple):
 def plan_halo(
     mesh: MeshInfo, halo_specs: Sequence[HaloSpec], shape: Sequence[int], extended: Sequence[int]
 ) -> HaloPlan:
-    """Plain ints only. `shape` is this rank's piece, and `extended` what it reads."""
+    """Plan the exchange that extends this rank's piece from `shape` to `extended`. All sizes must be plain ints."""
     runs = [list(_all_runs(halo_spec)) for halo_spec in halo_specs]
     crossing = (r for r, found in zip(halo_specs, runs, strict=True) if any(run.owner != run.reader for run in found))
     axes = tuple(sorted(axis for halo_spec in crossing for axis in halo_spec.source.axes))
@@ -202,7 +225,7 @@ def _all_runs(halo_spec: HaloSpec) -> Iterator[RowRun]:
 
 
 def _runs(halo_spec: HaloSpec, cuts: list[int], reader: int, row: int, count: int) -> Iterator[RowRun]:
-    """What the rank `reader` reads for `count` result rows from `row` on, of a source with these `cuts`."""
+    """The runs that the rank `reader` reads for `count` result rows from `row` on, of a source with these `cuts`."""
     total, first = cuts[-1], halo_spec.first(row)
     at, end = first, first + halo_spec.span(row, count) if count and total else first
     while at < end:
@@ -218,7 +241,11 @@ def _runs(halo_spec: HaloSpec, cuts: list[int], reader: int, row: int, count: in
 
 
 def _source_of(halo_spec: HaloSpec, at: int, total: int) -> tuple[int, int, int]:
-    """The row that stands at `at`, the step to the next one's, and for how many rows that holds."""
+    """Resolve position `at`, which may lie outside the tensor, by the edge mode.
+
+    The result is the row that stands there, the step to the row at the next position, and for how many positions that
+    step holds.
+    """
     if 0 <= at < total or halo_spec.edge == "circular":
         return at % total, 1, total - at % total
     outside = -at if at < 0 else 1 << 62

@@ -1,4 +1,4 @@
-"""Which rows of a dim a rank holds."""
+"""Which rows of the whole tensor a rank's piece holds."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,10 +7,11 @@ from shardwise._layout.formulas import cut_of
 from shardwise._layout.layout import Layout
 
 Slices = tuple[slice, ...]
+"""A box of a tensor, as an index with a slice for each dim."""
 
 
 class HeldRange(NamedTuple):
-    """Of a factor of a dim that has `total` rows, a rank has `length` from `start` on."""
+    """The `length` rows from `start` on that a rank holds, of a factor of a dim that has `total` rows."""
 
     start: int
     length: int
@@ -22,7 +23,7 @@ class HeldRange(NamedTuple):
 
 
 def factors_held(layout: Layout, dim: int, size: int, at: Sequence[int] | None = None) -> list[HeldRange]:
-    """For the rank at coordinate `at`, by default this rank. The outermost factor comes first."""
+    """What the rank at coordinate `at`, by default this rank, holds of each factor of `dim`, outermost first."""
     factors = []
     for split in layout.on(dim):
         index = layout.mesh.index(split.axes, at)
@@ -44,7 +45,7 @@ def runs_held(layout: Layout, dim: int, size: int) -> dict[int, slice]:
 
 
 def box_held(layout: Layout, shape: Sequence[int], at: Sequence[int] | None = None) -> Slices:
-    """The piece of the rank at `at`, where each rank has one range of each dim."""
+    """The box that the rank at coordinate `at` holds. The layout must give each rank one range of each dim."""
     box = [slice(0, n) for n in shape]
     for split in layout.splits:
         box[split.dim] = split.rows(layout.mesh.index(split.axes, at))

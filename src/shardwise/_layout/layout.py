@@ -23,7 +23,7 @@ class MeshInfo:
     key: str
     shape: Shape
     ranks: tuple[int, ...]
-    """World ranks, in row-major order."""
+    """The world ranks of the mesh, in row-major order."""
     coordinate: tuple[int, ...]
     """This rank's coordinate."""
     groups: tuple[str, ...]
@@ -42,6 +42,7 @@ class MeshInfo:
         return tuple(range(len(self.shape)))
 
     def count(self, axes: Iterable[int]) -> int:
+        """The number of ranks in a group along `axes`."""
         return math.prod(self.shape[axis] for axis in axes)
 
     def index(self, axes: Iterable[int], at: Sequence[int] | None = None) -> int:
@@ -56,6 +57,7 @@ class MeshInfo:
         return product(*(range(n) if a in axes else (self.coordinate[a],) for a, n in enumerate(self.shape)))
 
     def rank_at(self, at: Sequence[int]) -> int:
+        """The world rank at the coordinate `at`."""
         return self.ranks[self.index(self.axes, at)]
 
 
@@ -69,10 +71,12 @@ class StaticSplit(NamedTuple):
 
 
 class Split(NamedTuple):
-    """Dim `dim`, seen as (outer, sum(sizes)), is cut along the second factor over the mesh axes `axes`.
+    """How one dim is cut over the mesh axes `axes`, into pieces of `sizes` rows.
 
-    `outer` exceeds 1 once a split dim is flattened into the dims before it. Flattening two split dims
-    leaves two splits on one dim; its size is then the product of both.
+    The dim is seen as two factors (outer, sum(sizes)), of which the second is cut. `outer` exceeds 1 once a split dim
+    is flattened into the dims before it: flattening a (2, 10) tensor whose last dim is cut into (7, 3) gives `outer=2`,
+    and the first rank then holds rows 0 to 6 and 10 to 16. Flattening two split dims leaves two splits on one dim,
+    whose size is then the product of both extents.
     """
 
     dim: int
@@ -82,11 +86,12 @@ class Split(NamedTuple):
 
     @staticmethod
     def chunked(dim: int, axes: tuple[int, ...], total: int, mesh: MeshInfo) -> Split:
+        """Split `total` rows as `torch.chunk` would."""
         return Split(dim, axes, cuts.chunks(total, mesh.count(axes)))
 
     @staticmethod
     def one_row(axes: tuple[int, ...], owner: int, mesh: MeshInfo) -> Split:
-        """Of a dim 0 of size 1, whose row is with the rank at position `owner` along `axes`."""
+        """Split a dim 0 of size 1, so that the rank at position `owner` along `axes` has its only row."""
         return Split(0, axes, tuple(int(i == owner) for i in range(mesh.count(axes))))
 
     @property
@@ -100,19 +105,23 @@ class Split(NamedTuple):
 
     @property
     def strided(self) -> bool:
+        """Whether a piece may be several ranges of the dim, because of an outer factor."""
         return not statically_known_true(self.outer == 1)
 
     def at(self, dim: int) -> Split:
+        """The same split, on another dim."""
         return self if dim == self.dim else self._replace(dim=dim)
 
     def size(self, mesh: MeshInfo) -> int:
+        """The size of this rank's piece, without the outer factor."""
         return self.sizes[mesh.index(self.axes)]
 
     def start(self, mesh: MeshInfo) -> int:
+        """The row at which this rank's piece starts."""
         return cut_of(self.sizes, mesh.index(self.axes))
 
     def rows(self, index: int) -> slice:
-        """Those of piece `index`."""
+        """The rows of piece `index`."""
         start = cut_of(self.sizes, index)
         return slice(start, start + self.sizes[index])
 
@@ -130,27 +139,31 @@ class Split(NamedTuple):
 
     @property
     def flat_sizes(self) -> Sequence[int]:
-        """All that `form` leaves out."""
+        """The numbers that `static` leaves out."""
         return [*flatten(self.sizes), self.outer] if self.strided else flatten(self.sizes)
 
     @staticmethod
     def unflatten(static: StaticSplit, numbers: Iterator[int], traced: bool = False) -> Split:
-        """The split again, taking its sizes from the front of `numbers`."""
+        """Rebuild a split from its static part and the front of `numbers`."""
         dim, axes, strided, sizes = static
         return Split(dim, axes, formulas.unflatten(sizes, numbers, traced), next(numbers) if strided else 1)
 
 
 class Layout(NamedTuple):
-    """A mesh axis that is in neither `splits` nor `partials` holds equal copies."""
+    """How a tensor lies on a mesh: which dims are cut, and along which axes the ranks hold partial values.
+
+    Along a mesh axis that is in neither `splits` nor `partials`, the ranks hold equal copies.
+    """
 
     mesh: MeshInfo
     splits: tuple[Split, ...] = ()
-    """Sorted by dim, and within a dim from the outer factor to the inner."""
+    """The splits, sorted by dim, and within a dim from the outer factor to the inner."""
     partials: tuple[tuple[int, str], ...] = ()
-    """Each axis over which a reduction is still to be done, with its op. Sorted."""
+    """Each axis along which the ranks hold partial values, with the op that reduces them, sorted by axis."""
 
     @property
     def is_whole(self) -> bool:
+        """Whether every rank holds the whole tensor."""
         return not (self.splits or self.partials)
 
     @property
@@ -159,7 +172,7 @@ class Layout(NamedTuple):
 
     @property
     def split_dims(self) -> list[int]:
-        """In rising order, each once."""
+        """The dims that are split, in rising order and each once."""
         return dims_of(self.splits)
 
     @property
@@ -169,20 +182,24 @@ class Layout(NamedTuple):
 
     @property
     def as_sums(self) -> Layout:
+        """The layout in which every pending reduction is a sum."""
         if not self.partials or all(op == "sum" for _, op in self.partials):
             return self
         return self.summed_over(axis for axis, _ in self.partials)
 
     def summed_over(self, axes: Iterable[int]) -> Layout:
+        """The layout with partial sums along `axes`, in place of any partial values that it has."""
         return self._replace(partials=tuple((axis, "sum") for axis in sorted(axes)))
 
     def with_splits(self, splits: Iterable[Split]) -> Layout:
         return self._replace(splits=tuple(sorted(splits, key=lambda split: split.dim)))
 
     def on(self, dim: int) -> tuple[Split, ...]:
+        """The splits of `dim`."""
         return tuple([split for split in self.splits if split.dim == dim])
 
     def off(self, *dims: int) -> tuple[Split, ...]:
+        """The splits of all dims but `dims`."""
         return tuple(split for split in self.splits if split.dim not in dims)
 
     def without(self, *dims: int) -> Layout:
@@ -195,6 +212,7 @@ class Layout(NamedTuple):
         return found[0] if len(found) == 1 and not found[0].strided else None
 
     def local_shape(self, shape: Sequence[int]) -> Shape:
+        """The shape of this rank's piece of a tensor of `shape`."""
         local, last = list(shape), None
         for split in self.splits:
             size = split.outer * split.size(self.mesh)
@@ -203,7 +221,7 @@ class Layout(NamedTuple):
         return tuple(local)
 
     def whole_shape(self, local_shape: Sequence[int]) -> Shape:
-        """The inverse of `local_shape`."""
+        """The shape of the tensor of which this rank's piece has `local_shape`."""
         shape, last = list(local_shape), None
         for split in self.splits:
             shape[split.dim] = shape[split.dim] * split.extent if split.dim == last else split.extent
@@ -211,7 +229,7 @@ class Layout(NamedTuple):
         return tuple(shape)
 
     def matches(self, other: Layout) -> bool:
-        """Equality that is safe on SymInts."""
+        """Whether two layouts on one mesh are equal. Unlike `==`, this is safe on SymInts."""
         return self is other or (self.partials == other.partials and same_splits(self.splits, other.splits))
 
     @property
@@ -220,19 +238,23 @@ class Layout(NamedTuple):
 
     @property
     def flat_sizes(self) -> list[int]:
-        """All that `outline` leaves out."""
+        """The numbers that `static` leaves out."""
         return [n for split in self.splits for n in split.flat_sizes]
 
 
 class StaticLayout(NamedTuple):
-    """A layout without its sizes: the part that a compiled graph is specialised on."""
+    """A layout without its sizes: the part that a compiled graph is specialised on.
+
+    A graph takes the sizes as a flat list of symbols, `Layout.flat_sizes`, so that one graph serves every split. `mesh`
+    is the mesh's key.
+    """
 
     mesh: str
     splits: tuple[StaticSplit, ...]
     partials: tuple[tuple[int, str], ...]
 
     def unflatten(self, mesh: MeshInfo, numbers: Iterator[int], traced: bool = False) -> Layout:
-        """The layout again, taking its sizes from the front of `numbers`."""
+        """Rebuild the layout, taking its sizes from the front of `numbers`."""
         return Layout(mesh, tuple(Split.unflatten(static, numbers, traced) for static in self.splits), self.partials)
 
 
@@ -245,6 +267,7 @@ def dims_of(splits: Iterable[Split]) -> list[int]:
 
 
 def same_splits(ours: Sequence[Split], theirs: Sequence[Split]) -> bool:
+    """Whether two lists of splits are equal. This is safe on SymInts."""
     if [(s.dim, s.axes) for s in ours] != [(s.dim, s.axes) for s in theirs]:
         return False
     differing = [(a, b) for a, b in zip(ours, theirs, strict=True) if a is not b]

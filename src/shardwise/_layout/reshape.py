@@ -1,4 +1,4 @@
-"""Where splits land when a tensor is reshaped."""
+"""Where the splits of a tensor end up when it is reshaped."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,9 +21,9 @@ class _Position(NamedTuple):
 
 
 def reshaped(shape: Sequence[int], layout: Layout, new_shape: Sequence[int]) -> tuple[Layout, bool]:
-    """The layout for `new_shape`, and whether each rank's piece there is the piece it has now.
+    """The layout for `new_shape`, and whether each rank's piece there is the piece that it has now.
 
-    If not, the layout is the nearest one: each cut moves to the closest boundary that the new shape has.
+    If it is not, the layout is the nearest one: each cut moves to the closest boundary that the new shape has.
     """
     if not layout.splits or equal(shape, new_shape):
         return layout, True
@@ -62,7 +62,7 @@ def reshaped(shape: Sequence[int], layout: Layout, new_shape: Sequence[int]) -> 
 
 
 def _positions(shape: Sequence[int], layout: Layout) -> list[_Position]:
-    """Each split, with the number of rows before its cut factor and of elements after it."""
+    """The position of each split of `layout`, from the outermost to the innermost."""
     positions = []
     for dim in range(len(shape)):
         splits = layout.on(dim)
@@ -74,7 +74,7 @@ def _positions(shape: Sequence[int], layout: Layout) -> list[_Position]:
 
 
 def _new_dim(before: int, after: int, shape: Sequence[int], test: Callable[[Any], bool]) -> int | None:
-    """The dim of `shape` in which a factor with these neighbours starts."""
+    """The dim of `shape` in which a factor starts that has `before` rows before it and `after` elements after it."""
     bounds = [(math.prod(shape[:dim]), math.prod(shape[dim + 1 :])) for dim in range(len(shape))]
     for dim, (rows, unit) in enumerate(bounds):
         if test(rows == before) and test(unit == after):
@@ -88,7 +88,7 @@ def _new_dim(before: int, after: int, shape: Sequence[int], test: Callable[[Any]
 
 
 def _evenly(layout: Layout, shape: Sequence[int]) -> Layout:
-    """All split axes on one dim: the first that has no rows, or else the first that has several."""
+    """Chunk one dim over all split axes: the first that has no rows, or else the first that has several."""
     if not shape:
         return layout.with_splits(())
     dims = [d for d, n in enumerate(shape) if statically_known_true(n == 0)] or [

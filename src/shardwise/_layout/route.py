@@ -1,7 +1,8 @@
-"""The one uneven exchange, planned: which blocks this rank keeps, sends and receives. Plain ints only.
+"""Planning a reshard: which blocks of its piece a rank keeps, sends and receives. All sizes are plain ints.
 
-Both layouts are rewritten over common dims, in which each rank holds a list of ranges. What one rank
-sends another is the product of the overlaps of those lists.
+Every change of layout, with or without a reshape, is one such uneven exchange. Both layouts are rewritten over common
+dims, in which each rank holds a list of ranges. What one rank sends another is the product of the overlaps of those
+lists.
 """
 
 import math
@@ -36,7 +37,11 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """A piece is seen as `source_shape` before and `target_shape` after. Dim 0 stacks what is to be reduced."""
+    """One rank's part in a reshard.
+
+    Its piece is seen as `source_shape` before and as `target_shape` after. Dim 0 of both stacks the partial values that
+    are to be reduced.
+    """
 
     axes: tuple[int, ...]
     """The mesh axes that data may cross. If there are none, no rank communicates."""
@@ -44,14 +49,17 @@ class Route:
     target_shape: Shape
     kept: list[Block]
     sent: dict[int, list[Block]]
-    """By the peer's world rank."""
+    """The blocks for each peer, by its world rank."""
     received: dict[int, list[Block]]
     largest: int
-    """A bound on the elements in any rank's piece, before or after. Equal on all ranks."""
+    """A bound on the elements in any rank's piece, before or after. It is equal on all ranks."""
 
 
 def plan_route(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -> Route:
-    """Plan a move, and with it a reshape. Axes that are pending in `source` only are stacked in dim 0."""
+    """Plan the move from `source` to `target`, during which the tensor may also take `new_shape`.
+
+    Partial values that `target` does not keep are stacked in dim 0, for the receiver to reduce.
+    """
     mesh = source.mesh
     reduced = tuple(axis for axis, op in source.partials if (axis, op) not in target.partials)
     stack = mesh.count(reduced)
@@ -75,10 +83,12 @@ def plan_route(shape: Shape, source: Layout, new_shape: Shape, target: Layout) -
 
 
 def offset_of(index: Sequence[int], stride: Sequence[int]) -> int:
+    """The position in memory of the element at `index`."""
     return sum(i * step for i, step in zip(index, stride, strict=True))
 
 
 def _factors(shape: Shape, layout: Layout) -> list[Factor]:
+    """All dims of a tensor as one list of factors, outermost first, without the uncut ones of size 1."""
     factors = []
     for dim, size in enumerate(shape):
         splits: Sequence[Split] = layout.on(dim) or [Split(dim, (), (size,))]
@@ -112,6 +122,7 @@ def _common_dims(old: list[Factor], new: list[Factor]) -> list[tuple[list[Factor
 
 
 def _opening_side(old: list[Factor], new: list[Factor]) -> int:
+    """Which list starts the next group, 0 for `old` or 1 for `new`: the one whose next factor is smaller."""
     return int(not old or (bool(new) and new[0].total < old[0].total))
 
 
@@ -136,6 +147,7 @@ def _holdings(dims: list[list[Factor]], mesh: MeshInfo, at: Sequence[int]) -> li
 
 
 def _stays(before: list[list[Factor]], after: list[list[Factor]], mesh: MeshInfo, at: Sequence[int]) -> bool:
+    """Whether the rank at `at` holds the same elements before and after."""
     have, want = _holdings(before, mesh, at), _holdings(after, mesh, at)
     return have == want or not (all(have) or all(want))
 
@@ -145,7 +157,7 @@ def _extent(holdings: list[Ranges]) -> Shape:
 
 
 def _overlaps(have: Ranges, want: Ranges) -> list[tuple[int, int, int]]:
-    """(length, offset in the holder's piece, offset in the wanter's) of each common range."""
+    """For each range that both lists have: its length, and its offsets in the holder's and the receiver's piece."""
     found, i, j, source, target = [], 0, 0, 0, 0
     while i < len(have) and j < len(want):
         (a, b), (c, d) = have[i], want[j]
@@ -160,6 +172,7 @@ def _overlaps(have: Ranges, want: Ranges) -> list[tuple[int, int, int]]:
 
 
 def _blocks(have: list[Ranges], want: list[Ranges]) -> list[Block]:
+    """The boxes that a rank which holds `have` gives to one that needs `want`."""
     blocks, extents = [], (_extent(have), _extent(want))
     for box in product(*map(_overlaps, have, want)):
         size, source, target = zip(*box, strict=True)

@@ -22,6 +22,7 @@ def statically_known_true(condition: Any) -> bool:
 
 
 def equal(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether two lists of sizes are equal for this call. Tracing guards on the answer."""
     # One guard for the whole sequence: a guard per entry would tie the graph to which entries differ.
     return a is b or (len(a) == len(b) and guard_or_false(sym_eq(tuple(a), tuple(b))))
 
@@ -44,7 +45,7 @@ def clamp(n: int, low: int, high: int) -> int:
 
 
 def bounded(n: int, low: int, high: int) -> int:
-    """`clamp`, by guards where the values are known. Nested minima and maxima make tracing very slow."""
+    """Clamp `n`, by guards where the values are known, since nested minima and maxima make tracing very slow."""
     if not known(n, low, high):
         return clamp(n, low, high)
     return low if guard_or_false(n < low) else high if guard_or_false(n > high) else n
@@ -60,17 +61,17 @@ def cuts_of(sizes: Iterable[int]) -> list[int]:
 
 
 def sizes_between(cuts: Iterable[int]) -> tuple[int, ...]:
-    """The sizes between cuts. Their symbolic sum is exactly the last cut minus the first."""
+    """The inverse of `cuts_of`. The symbolic sum of the sizes is exactly the last cut minus the first."""
     return tuple(b - a for a, b in pairwise(cuts))
 
 
 def independent_sizes(sizes: Sequence[int], own: int) -> list[int]:
-    """The sizes that do not follow from a rank's own piece and the total."""
+    """The sizes that do not follow from the piece `own` and the total: all but that one and the next."""
     return [n for i, n in enumerate(sizes) if i not in (own, (own + 1) % len(sizes))]
 
 
 def complete_sizes(essentials: Iterator[int], count: int, own: int, size: int, total: int) -> tuple[int, ...]:
-    """The inverse of `essential`. One peer has "the rest", so the symbolic sum is exactly `total`."""
+    """The inverse of `independent_sizes`. The next piece gets the rest, so the symbolic sum is exactly `total`."""
     peer = (own + 1) % count
     sizes = [0 if i == peer else size if i == own else next(essentials) for i in range(count)]
     sizes[peer] = total - sum(sizes)
@@ -78,7 +79,7 @@ def complete_sizes(essentials: Iterator[int], count: int, own: int, size: int, t
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """Strides with no gaps. `order` lists the dims from outermost to innermost."""
+    """The strides of a tensor without gaps. `order` lists the dims from outermost to innermost."""
     strides, step = [0] * len(shape), 1
     for dim in reversed(order or range(len(shape))):
         strides[dim] = step

@@ -1,4 +1,7 @@
-"""Reading strides: whether channels come last, and `as_strided` in views that say what they do with each dim."""
+"""Reading strides: whether channels come last, which dims repeat, and which views an `as_strided` amounts to.
+
+An `as_strided` says nothing about dims, so no split can follow it. Views such as `slice` and `permute` do.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +15,10 @@ ViewOp = tuple[Any, ...]
 
 
 def looks_channels_last(shape: Sequence[int], stride: Sequence[int]) -> bool:
-    """As torch's kernels judge it, for whom a slice of such a tensor counts too. Plain ints only."""
+    """Whether torch's kernels would take a tensor for channels-last, as they do a slice of one too.
+
+    All sizes must be plain ints.
+    """
     if len(shape) not in (4, 5) or 0 in shape or stride[1] == 0:
         return False
     least = 0
@@ -30,7 +36,7 @@ def as_strided_to_views(
     new_stride: Sequence[int],
     start: int,
 ) -> list[ViewOp] | None:
-    """The views that take a tensor to the given geometry, `start` elements further on. None if there are none."""
+    """The views that give a tensor the new shape and strides, `start` elements further on, or None."""
     if start == 0 and (tuple(shape), tuple(stride)) == (tuple(new_shape), tuple(new_stride)):
         return []
     if 0 in new_shape:
@@ -55,7 +61,10 @@ def as_strided_to_views(
 
 
 def _pick_across_dims(old: list[tuple[int, int]], new: list[tuple[int, int]], start: int) -> list[ViewOp] | None:
-    """Flatten as few dims as will do, since windows along a flattened dim cannot keep the split of an inner one."""
+    """`_pick` after flattening neighbouring dims.
+
+    It flattens as few as will do, since windows along a flattened dim cannot keep the split of an inner one.
+    """
     for count in range(2, len(old) + 1):
         for first in range(len(old) - count + 1):
             run = old[first : first + count]
@@ -67,7 +76,10 @@ def _pick_across_dims(old: list[tuple[int, int]], new: list[tuple[int, int]], st
 
 
 def _pick(old: list[tuple[int, int]], new: list[tuple[int, int]], start: int) -> list[ViewOp] | None:
-    """Each new dim walks along the old dim with the largest stride that is not above its own."""
+    """The views that turn the dims `old` into `new`, each a size and a stride, by falling stride. None if none do.
+
+    Each new dim walks along the old dim with the largest stride that is not above its own.
+    """
     steps: list[ViewOp] = []
     dim, rest = 0, list(new)
     for size, unit in old:
@@ -96,7 +108,7 @@ def _pick(old: list[tuple[int, int]], new: list[tuple[int, int]], start: int) ->
 
 
 def _tiles(size: int, walks: list[tuple[int, int]], first: int, dim: int) -> list[ViewOp] | None:
-    """The walks as slices of a reshape, which keeps a split where windows would gather it."""
+    """Express several walks along one dim as slices of a reshape, which keeps a split where windows would gather it."""
     bounds = [size, *(step for _, step in walks), 1]
     if len(walks) < 2 or any(a % b for a, b in pairwise(bounds)):
         return None

@@ -1,7 +1,11 @@
-"""The two ends of a backward pass, where gradients come from the user and go back.
+"""Keeping each gradient in the form of its tensor: plain for a plain tensor, and laid out like a split leaf.
 
-A plain tensor's gradient is plain. Ops see to that inside a graph, but the user may hand `backward()` a split gradient
-for a plain output, and no op of ours need run before it reaches a leaf.
+Shardwise's own ops see to that inside a graph. Two other sources of gradients need help:
+
+- The user may hand `backward()` a split gradient for a plain output, and no op of ours need run before it reaches a
+  leaf. So each backward pass is wrapped, and its two ends are converted. That wrapper also ends gradient accumulation.
+- Other formulas, such as that of a user's autograd Function, may return a gradient in any layout. Hooks on their inputs
+  convert those.
 """
 
 import inspect
@@ -36,6 +40,7 @@ from shardwise._torch.transforms import batch_gradients, is_batched_gradient, un
 
 
 def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run one pass of autograd's engine. `run` is torch's own function, and the rest are its arguments."""
     if len(args) < 5:  # not a call of torch's own
         return run(*args, **kwargs)
     if is_compiled_autograd_enabled() and _involves_shardwise(*args[:2]):
@@ -63,6 +68,7 @@ def _backward_pass(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _plain_for_plain(tensors: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
+    """`grads`, with those gathered that belong to plain `tensors`."""
     if ShardTensor not in map(type, grads):
         return grads
     return tuple(whole(grad) if _is_plain(x) else grad for x, grad in zip(tensors, grads, strict=True))
@@ -74,6 +80,7 @@ def _is_plain(x: Any) -> bool:
 
 @never_compile
 def _involves_shardwise(outputs: Sequence[Any], grads: Sequence[Any]) -> bool:
+    """Whether a backward pass from `outputs` meets a ShardTensor or a node of ours."""
     given = [row for grad in grads if is_batched_gradient(grad) for row in unbatch_gradient(grad)[:1]]
     if ShardTensor in map(type, (*outputs, *given)):
         return True
@@ -84,6 +91,7 @@ def _involves_shardwise(outputs: Sequence[Any], grads: Sequence[Any]) -> bool:
 
 
 def _nodes_behind(outputs: Sequence[Any]) -> Iterator[Any]:
+    """Each autograd node that a pass from `outputs` can reach."""
     edges = [get_gradient_edge(y) if isinstance(y, Tensor) else y for y in outputs if getattr(y, "requires_grad", True)]
     nodes: list[Any] = [edge.node for edge in edges]
     seen: set[Any] = {None}
@@ -95,7 +103,7 @@ def _nodes_behind(outputs: Sequence[Any]) -> Iterator[Any]:
 
 
 def _row_by_row(run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """`is_grads_batched=True`. A collective cannot send a batched gradient, so each row has a pass of its own."""
+    """Run `is_grads_batched=True` as one pass for each row, since a collective cannot send a batched gradient."""
     outputs, grads, retain_graph, *rest = args
     rows = list(zip(*map(unbatch_gradient, grads), strict=True))
     found = [
@@ -109,13 +117,14 @@ wrap_backward_passes(_backward_pass)
 
 
 _JOINED = "_shardwise_joined"
+"""The attribute that marks a hooked leaf. It is a plain bool, so that the leaf can be pickled as before."""
 _SEEN, _WALKED = "shardwise: inputs found", "shardwise: leaves found"
 
 
 def function_inputs() -> list[Any]:
-    """Inside a Function's forward, its inputs, and perhaps other tensors, which a hook does not harm.
+    """The inputs of the autograd Function whose forward is running, and perhaps other tensors.
 
-    Autograd does not tell which Function runs, so they come from the stack.
+    Autograd does not tell which Function runs, so they come from the stack. A hook does no harm to the other tensors.
     """
     frame = inspect.currentframe()
     inputs: list[Any] = []
@@ -132,7 +141,7 @@ def function_inputs() -> list[Any]:
 
 
 def _leaves_behind(ctx: Any, known: list[Any]) -> Iterator[Tensor]:
-    """Where the gradients of inputs end up whose names `forward` has since given to other tensors."""
+    """The leaves that get the gradients of those inputs whose names `forward` has since given to other tensors."""
     if ctx.metadata.setdefault(_SEEN, False):
         return
     ctx.metadata[_SEEN] = True
@@ -148,7 +157,10 @@ def _leaves_behind(ctx: Any, known: list[Any]) -> Iterator[Tensor]:
 
 
 def keep_gradient_in_place(x: ShardTensor) -> None:
-    """Have the gradient of a leaf lie as the leaf does. Autograd's formulas for views and writes do not see to it."""
+    """Hook a split leaf, so that its gradient gets its layout.
+
+    Autograd's formulas for views and writes do not see to that.
+    """
     if x._layout_hook is None and not x._spec.traced and x.is_leaf:
         layout = x._spec.layout.reduced
 
@@ -164,6 +176,7 @@ def keep_gradient_in_place(x: ShardTensor) -> None:
 
 
 def keep_gradients_plain(inputs: Iterable[Any]) -> None:
+    """Hook each of `inputs` that needs a gradient, so that it gets one in its own form."""
     for x in inputs:
         if isinstance(x, Tensor) and type(x) is not ShardTensor and x.requires_grad:
             _keep_gradient_plain(x)
@@ -172,7 +185,10 @@ def keep_gradients_plain(inputs: Iterable[Any]) -> None:
 
 
 def _keep_gradient_plain(x: Tensor) -> None:
-    """With no weak reference to `x`, which would keep `Module.to` from swapping it."""
+    """Hook a plain tensor once, so that a split gradient is gathered.
+
+    This keeps no weak reference to `x`, which would stop `Module.to` from swapping it.
+    """
     node: Any = x.grad_fn
     if node is not None:
         key = _JOINED, x.output_nr  # by edge, since a write gives the tensor another
@@ -186,6 +202,7 @@ def _keep_gradient_plain(x: Tensor) -> None:
 
 
 def stop_keeping_gradient_plain(leaf: Tensor) -> None:
+    """Remove the hook that `keep_gradients_plain` has put on a plain leaf."""
     if vars(leaf).pop(_JOINED, None):
         reset_leaf_hooks(leaf, lambda hook: hook is _join)
 

@@ -22,6 +22,8 @@ from shardwise._torch.distributed import stage_by_piece
 
 
 class Boxes(NamedTuple):
+    """The boxes of the whole tensor that this rank's piece consists of: the product of its runs along each dim."""
+
     shape: Shape
     runs: tuple[dict[int, slice], ...]
     """For each dim, the piece's runs of consecutive rows, by where they start in the whole tensor."""
@@ -33,6 +35,7 @@ class Boxes(NamedTuple):
         ]
 
     def slices(self, offsets: Any) -> tuple[slice, ...]:
+        """Where in the piece the box lies that starts at `offsets` in the whole tensor."""
         return tuple(runs[offset] for runs, offset in zip(self.runs, offsets, strict=True))
 
     def write_items(self, name: str, piece: Tensor) -> list[WriteItem]:
@@ -61,7 +64,7 @@ def _boxes(shape: Shape, layout: Layout) -> Boxes:
 
 
 def piece_to_save(x: ShardTensor) -> Tensor:
-    """Every rank calls this, so a piece that is not at hand arrives here and not in a writer's thread."""
+    """The piece of `x`. Every rank calls this, so a piece in flight arrives here and not in a writer's thread."""
     _refuse_partial(x, "hold")
     return x._local
 
@@ -71,7 +74,7 @@ def items_to_save(x: ShardTensor, name: str) -> list[WriteItem]:
 
 
 def chunks_to_load(x: ShardTensor) -> list[ChunkStorageMetadata]:
-    """Every rank calls this before the load, and only some of them write."""
+    """The boxes to load into `x`. This also counts the write, since all ranks call it but only some write."""
     _refuse_partial(x, "be loaded into")
     if x._materialized is not None:
         raise refusal(
@@ -84,6 +87,7 @@ def chunks_to_load(x: ShardTensor) -> list[ChunkStorageMetadata]:
 
 
 def box_at(x: ShardTensor, index: MetadataIndex) -> Tensor:
+    """The view of the piece that holds the box at `index`."""
     if 0 in x.shape:
         return x._local.new_empty(x.shape)
     return x._local[boxes_of(x).slices(index.offset)]

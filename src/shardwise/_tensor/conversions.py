@@ -1,4 +1,8 @@
-"""The bodies of `from_local`, `redistribute`, `rebalance`, `to_local` and `full_tensor`, with their checks."""
+"""The conversions that users call, with the checks of their arguments.
+
+These are the bodies of the methods of `ShardTensor` that make, move or unwrap one, and the public functions `full` and
+`redistribute`. A function that is marked `graph_call` is one node of Dynamo's graph, and takes a mesh by its key.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -81,7 +85,10 @@ def redistribute(
 def checked_from_local(
     local: Tensor, key: str, placements: Any, sizes: Any, global_shape: Any, is_users: bool = False
 ) -> ShardTensor:
-    """Dynamo inlines this, and so learns of the symbols for inferred sizes. `is_users`: the user may keep `local`."""
+    """The body of `ShardTensor.from_local`. `is_users` says that the user may keep `local` and write to it.
+
+    Dynamo inlines this function, and so learns of the symbols for inferred sizes.
+    """
     found = None
     if isinstance(sizes, str) and sizes == "infer":
         needs_grad = isinstance(local, Tensor) and local.requires_grad and torch.is_grad_enabled()
@@ -102,6 +109,7 @@ def _problem(local: Tensor, mesh: MeshInfo, placements: Any, global_shape: Any) 
 
 
 def _size_gather(local: Tensor, mesh: MeshInfo, placements: Any, global_shape: Any, needs_grad: bool) -> SizeGather:
+    """Describe the collective that infers the sizes. It also carries this rank's problem to the others."""
     problem = _problem(local, mesh, placements, global_shape)
     if problem:
         return SizeGather("from_local", mesh, mesh.axes, (), f"placements={placements!r}", needs_grad, problem)
@@ -113,6 +121,7 @@ def _size_gather(local: Tensor, mesh: MeshInfo, placements: Any, global_shape: A
 
 @graph_call
 def gather_sizes(local: Tensor, key: str, placements: Any, global_shape: Any, needs_grad: bool) -> Tensor:
+    """Exchange the shapes of the ranks' pieces, and raise on all ranks if they do not fit together."""
     size_gather = _size_gather(local, MESHES[key], placements, global_shape, needs_grad)
     unknown = global_shape is None or size_gather.complaint
     return size_gather.take(local, () if unknown else sizes_from(global_shape, "global_shape"))
@@ -128,6 +137,7 @@ def join_pieces(
     found: list[int] | None,
     is_users: bool = False,
 ) -> ShardTensor:
+    """Wrap each rank's `local`. `found` is the result of `gather_sizes`, or None if the sizes are stated."""
     mesh = MESHES[key]
     require(_problem(local, mesh, placements, global_shape), "from_local", local.shape)
     request = parse(placements, local.ndim)
@@ -162,7 +172,7 @@ def is_activation(x: Tensor) -> bool:
 
 
 def note_shared(x: ShardTensor) -> None:
-    """Call if the piece of a new tensor is the memory of a leaf, or of a tensor without a gradient."""
+    """Record that the piece of the new tensor `x` is the memory of a leaf, or of a tensor without a gradient."""
     state = storage_state(x)
     state.has_plain_alias = True
     if x.requires_grad and not x._spec.traced:
@@ -179,6 +189,7 @@ def _require_plain(local: Any, caller: str = "from_local") -> None:
 
 
 def _stated_shape(local: Tensor, mesh: MeshInfo, request: ParsedPlacements, sizes: Any, given: Any) -> Shape:
+    """The whole shape, as it is `given` or as it follows from explicit sizes."""
     if given is not None:
         return sizes_from(given, "global_shape")
     named = {} if isinstance(sizes, str) and sizes == "chunk" else named_sizes(sizes, request, mesh)
@@ -189,6 +200,7 @@ def _stated_shape(local: Tensor, mesh: MeshInfo, request: ParsedPlacements, size
 
 
 def check_piece(local: Tensor, shape: Shape, layout: Layout) -> None:
+    """Raise unless `local` has the shape of this rank's piece. Only this rank can tell, so it tells the others."""
     wanted = layout.local_shape(shape)
     if any(guard_or_false(a != b) for a, b in zip(local.shape, wanted, strict=True)):
         error = refusal(
@@ -204,7 +216,7 @@ def check_piece(local: Tensor, shape: Shape, layout: Layout) -> None:
 
 
 def redistribute_on(x: Tensor, mesh: MeshInfo, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
-    """`redistribute` of a ShardTensor or a plain tensor."""
+    """Redistribute a ShardTensor or a plain tensor on `mesh`. One that is placed so already is returned as is."""
     source = layout_on(mesh, x)
     target = target_for(source, x, placements, sizes)
     if type(x) is ShardTensor and x._spec.layout.mesh is mesh and target.matches(source):
@@ -219,7 +231,10 @@ def rebalanced(x: ShardTensor) -> ShardTensor:
 
 
 def _copied_to(x: Tensor, source: Layout, target: Layout, async_op: bool) -> ShardTensor:
-    """The result is contiguous, unless it is cut from a plain tensor whose channels come last."""
+    """Move `x` to `target`, in new memory.
+
+    The result is contiguous, unless it is cut from a plain tensor whose channels come last.
+    """
     order = order_of(x.shape, x.stride()) if type(x) is not ShardTensor and x.ndim in (4, 5) else None
     order = order if order == (0, *range(2, x.ndim), 1) else None
     local = (to_local_async if async_op else to_local)(x, target, target.reduced)
@@ -236,6 +251,7 @@ def _may_share(source: Layout, target: Layout) -> bool:
 
 @graph_call
 def redistribute_on_key(x: Tensor, key: str, placements: Any, sizes: Any, async_op: bool) -> ShardTensor:
+    """`redistribute_on` as one node of a graph, for the mesh with this key."""
     if type(x) is not ShardTensor:
         _require_plain(x, "redistribute")
     with activity("splitting"):
@@ -245,7 +261,7 @@ def redistribute_on_key(x: Tensor, key: str, placements: Any, sizes: Any, async_
 def checked_to_local(
     x: ShardTensor, layout: Layout, grad_placements: Sequence[Placement] | None, whole: bool = False
 ) -> Tensor:
-    """`to_local`, or with `whole`, `full_tensor`."""
+    """The body of `ShardTensor.to_local`, or with `whole`, of `full_tensor`."""
     grad = layout.reduced if grad_placements is None else gradient_for(layout, x, grad_placements)
     if whole and type(x._materialized) is MaterializedView and x._spec.layout.is_whole:
         return to_local(x, layout, grad).clone()  # like any gather, it gives a copy, which the base need not watch
@@ -257,7 +273,7 @@ def checked_to_local(
 
 
 class _Shared(Function):
-    """A piece that shares the ShardTensor's memory.
+    """The autograd node of a piece that shares the ShardTensor's memory.
 
     Returning the input makes autograd refuse writes to it, which the ShardTensor's gradient would miss.
     """
@@ -283,6 +299,7 @@ _shared = make_apply(_Shared)
 
 @graph_call
 def from_dtensor(d: DTensor) -> ShardTensor:
+    """The body of `ShardTensor.from_dtensor`. A DTensor's pieces always have `torch.chunk`'s sizes."""
     if not isinstance(d, DTensor):
         raise refusal(f"from_dtensor takes a DTensor, not a {type(d).__name__}. Join plain pieces with from_local.")
     mesh, placements = mesh_info_of(d.device_mesh), tuple(map(_nearest, d.placements))
@@ -317,7 +334,7 @@ def to_dtensor(x: ShardTensor) -> DTensor:
 
 
 def _nearest(placement: Placement) -> Placement:
-    """DTensor has more kinds, such as the terms of a norm."""
+    """The nearest placement that a ShardTensor can have. DTensor has more kinds, such as a norm's partial values."""
     if type(placement) is StridedShard:
         return Shard(placement.dim)
     known = type(placement) is Shard or (type(placement) is Partial and placement.reduce_op in OPS)
@@ -325,7 +342,7 @@ def _nearest(placement: Placement) -> Placement:
 
 
 def _reduced(placements: Sequence[Placement]) -> list[Placement]:
-    """Both sides hand over the gradient of the whole tensor, not that of a term."""
+    """The placements of a gradient. Both classes hand over that of the whole tensor, not that of a partial value."""
     return [Replicate() if isinstance(p, Partial) else p for p in placements]
 
 

@@ -1,4 +1,4 @@
-"""`copy.copy` and `copy.deepcopy`. As for plain tensors, the deep copies of aliases are aliases of each other."""
+"""The body of `copy.deepcopy`. As for plain tensors, the deep copies of aliases are aliases of each other."""
 
 import copy
 from typing import Any
@@ -42,10 +42,11 @@ class _Copies:
         self._originals: list[ShardTensor] = []
         self._alone: ShardTensor | None = None
         self._owner: ShardTensor | None = None
-        """A copy, whose storage the others share."""
+        """The first copy, whose storage the others share."""
         self._materialized_views: dict[MaterializedView, MaterializedView] = {}
 
     def add(self, x: ShardTensor, memo: dict[Any, Any]) -> ShardTensor:
+        """Copy one more alias."""
         self._originals.append(x)
         if len(self._originals) == 1 and x._materialized is not None:
             # Alone, a view across cuts needs no base to keep in step with, and becomes an ordinary tensor.
@@ -64,7 +65,7 @@ class _Copies:
     def _wrapped(
         self, spec: Spec, local: Tensor, chain: tuple[MaterializedView, ...], memo: dict[Any, Any]
     ) -> ShardTensor:
-        """A tensor around the copy of `local`, which is part of the first view in `chain`, if that has any."""
+        """A ShardTensor around the copy of `local`, which is part of the first view in `chain`, if that has any."""
         duplicate, local = bare_wrapper(spec, local.device), _copied(local, memo)
         if self._owner is None:
             self._owner = duplicate
@@ -85,7 +86,7 @@ class _Copies:
 
 
 def _copied(local: Tensor, memo: dict[Any, Any]) -> Tensor:
-    """Torch copies each storage once. `detach` leaves out the attributes that a compilation has put on the piece."""
+    """Deep-copy a piece. Torch copies each storage once, and `detach` leaves out what a compilation has attached."""
     return copy.deepcopy(local.detach(), memo)
 
 

@@ -1,4 +1,4 @@
-"""The ShardTensor class: what users see of it, and the hooks that torch calls."""
+"""The ShardTensor class, with all its methods and the hooks that torch calls, and the functions that make one."""
 
 from __future__ import annotations
 
@@ -480,6 +480,7 @@ def check_piece_reads(check: Callable[[ShardTensor], None] | None) -> None:
 
 
 def _refuse_as_plain_data(target: Tensor, source: Tensor) -> None:
+    """Refuse `plain.data = shard_tensor`, which would leave the plain tensor without memory."""
     if type(source) is ShardTensor and type(target) is not ShardTensor:
         raise refusal(f"{source!r} cannot be the data of a plain tensor. Wrap it in a new nn.Parameter instead.")
 
@@ -488,7 +489,7 @@ before_data_is_taken(_refuse_as_plain_data)
 
 
 def bare_wrapper(spec: Spec, device: torch.device) -> ShardTensor:
-    """A ShardTensor that has yet to be given its `_local` or `_source`."""
+    """Make a ShardTensor that has yet to be given its `_local` or `_source`."""
     x: ShardTensor = make_wrapper_subclass(ShardTensor, *spec.geometry, device, *INTERCEPTED)
     set_throw_on_mutable_data_ptr(x)  # which would be null
     x._spec = spec
@@ -496,7 +497,7 @@ def bare_wrapper(spec: Spec, device: torch.device) -> ShardTensor:
 
 
 def wrap(local: Tensor, spec: Spec) -> ShardTensor:
-    """Outside autograd: `local` must not require a gradient."""
+    """Make a ShardTensor around the piece `local`, outside autograd. The piece must not require a gradient."""
     x: ShardTensor = make_wrapper_subclass(ShardTensor, *spec.geometry, local.device, *INTERCEPTED)
     set_throw_on_mutable_data_ptr(x)
     x._spec, x._local = spec, local
@@ -504,22 +505,23 @@ def wrap(local: Tensor, spec: Spec) -> ShardTensor:
 
 
 def from_piece(local: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
-    """A leaf from this rank's new piece: plain, if nothing is split."""
+    """Make a leaf from this rank's new piece. It is a plain tensor if the layout splits nothing."""
     return wrap(local, dense_spec(shape, None, local.dtype, layout, is_traced(local))) if layout.splits else local
 
 
 def make_alias_of(x: ShardTensor, other: ShardTensor) -> None:
-    """Make `x` an alias of `other`."""
+    """Give `x` the shape, storage, layout and piece of `other`, in place."""
     set_geometry(x, other)
     take_state(x, vars(other))
 
 
 def user_attributes(x: ShardTensor) -> dict[str, Any]:
+    """The attributes that other code has set on `x`, which a copy must get too."""
     return {name: value for name, value in vars(x).items() if name not in (*_STATE, "_layout_hook", "_was_viewed")}
 
 
 def take_state(x: ShardTensor, attributes: Mapping[str, Any]) -> None:
-    """Give `x` the spec and the piece among another tensor's attributes. It keeps those that users gave it."""
+    """Give `x` the spec and the piece from another tensor's `attributes`. It keeps those that users gave it."""
     if x._layout_hook is not None:  # it knows the old layout
         x._layout_hook.remove()
         del x._layout_hook
@@ -529,6 +531,8 @@ def take_state(x: ShardTensor, attributes: Mapping[str, Any]) -> None:
 
 
 class _Asked(threading.local):
+    """Whether this thread is inside a `detach` or `.data` that Python code has called."""
+
     by_python = False
 
 
@@ -536,6 +540,10 @@ _ASKED = _Asked()
 
 
 def is_adopting_gradient() -> bool:
+    """Whether the running `detach` is the one by which autograd takes a tensor over as a leaf's `.grad`.
+
+    A hook may call `detach` at the same point of backward, so the calls that come from Python are marked.
+    """
     return is_starting_gradient() and not _ASKED.by_python
 
 

@@ -27,28 +27,28 @@ from shardwise._torch.tensors import can_forbid_reading, dataless_like
 
 
 class Record(Protocol):
-    """What stands behind a deferred tensor and all its aliases."""
+    """The recorded computation behind a deferred tensor and all its aliases. `_dispatch/deferred` implements it."""
 
     is_traced: bool
     """Whether a backend has made it while tracing a graph. Such a tensor keeps its class when it gets memory."""
 
     def piece(self, x: Deferred, value: Layout, grad: Layout | None) -> Tensor:
-        """`to_local`, or without `grad`, the same outside autograd."""
+        """Compute only this rank's piece of `x`, as `to_local` would give it. Without `grad` it has no history."""
 
     def value(self, x: Deferred) -> Tensor:
-        """The whole of `x`, to be read only. Its gradient goes to `x`."""
+        """Compute the whole of `x`, to be read only. Its gradient goes to `x`."""
 
     def memory(self, x: Deferred, for_address: bool = False) -> Tensor:
-        """The whole of `x`, in the memory that it has from now on. Its gradient goes to `x`."""
+        """Compute the whole of `x`, in the memory that it has from now on. Its gradient goes to `x`."""
 
     def view_of_memory(self, x: Deferred) -> Tensor:
-        """The same outside autograd, and `x` stays deferred."""
+        """Give `x` memory and return a view of that outside autograd. `x` keeps its class."""
 
     def make_ordinary(self, x: Deferred) -> None:
-        """Make this very object an ordinary tensor."""
+        """Turn this very object into an ordinary tensor."""
 
     def make_all_ordinary(self) -> None:
-        """The same for all aliases, if they have memory and autograd cannot tell the difference."""
+        """Turn all aliases into ordinary tensors, if they have memory and autograd cannot tell."""
 
     def make_leaf(self, x: Deferred) -> None:
         """Prepare `x`, which needs no gradient yet, for `requires_grad_()`."""
@@ -58,14 +58,18 @@ class Record(Protocol):
 
 
 def _reading(name: str) -> Callable[..., Any]:
+    """Make a method that calls torch's method `name` on the computed values."""
     return never_compile(lambda self, *args, **kwargs: getattr(self._record.value(self), name)(*args, **kwargs))
 
 
 def _on_memory(name: str) -> Callable[..., Any]:
+    """Make a method that gives the tensor memory, whose address may get out, and calls torch's `name` on that."""
     return never_compile(lambda self, *args, **kwargs: getattr(self._record.memory(self, True), name)(*args, **kwargs))
 
 
 def _once_ordinary(name: str) -> Callable[..., Any]:
+    """Make a method that turns the tensor into an ordinary one, and then calls torch's method `name`."""
+
     @never_compile
     def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
         self._record.make_ordinary(self)
@@ -80,6 +84,7 @@ class Deferred(Tensor):
     __torch_function__ = disabled_torch_function_impl  # type: ignore[assignment]
 
     _record: Record
+    """The computation that this tensor shares with its aliases."""
     _view: Any
     """Which view of the record's value this is."""
 
@@ -96,9 +101,10 @@ class Deferred(Tensor):
     @property
     @never_compile
     def _graph_input(self) -> Tensor:
-        """What Dynamo sees in its place. Unless it needs a gradient, that has no values, and is replaced in each call.
+        """The tensor that Dynamo sees in place of this one.
 
-        The tensor itself stays deferred, so that the next call's guards pass.
+        Unless it needs a gradient, it has no values, and is replaced in each call. This tensor itself stays deferred,
+        so that the next call's guards pass.
         """
         value: Any = getattr(self._view, "graph_input", None)
         is_reusable = value is not None and not (value.requires_grad or self.requires_grad)
@@ -131,11 +137,13 @@ class Deferred(Tensor):
 
     @never_compile
     def requires_grad_(self, mode: bool = True, **options: Any) -> Tensor:
+        """Torch's `requires_grad_`, after the tensor has got the memory that a leaf needs."""
         if not self.requires_grad:
             self._record.make_leaf(self)
         return Tensor.requires_grad_(self, options.get("requires_grad", mode))
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Give the tensor memory before an assignment to `requires_grad` or `data`, which no op reports."""
         if name == "requires_grad" and value and not self.requires_grad:
             self._record.make_leaf(self)
         elif name == "data":
@@ -146,6 +154,7 @@ class Deferred(Tensor):
 
     @never_compile
     def register_hook(self, hook: Callable[..., Any]) -> Any:
+        """Torch's `register_hook`, after making later uses send their gradients through this tensor."""
         # FSDP2 hooks all of a module's results, and only to learn that backward has reached one of them.
         is_fsdp = is_fsdp_code(sys._getframe(1))
         self._record.watch_gradient(self, None if is_fsdp else "register_hook()")
@@ -153,6 +162,7 @@ class Deferred(Tensor):
 
     @never_compile
     def retain_grad(self) -> None:
+        """Torch's `retain_grad`, after making later uses send their gradients through this tensor."""
         self._record.watch_gradient(self, "retain_grad()")
         Tensor.retain_grad(self)
 
@@ -163,7 +173,10 @@ def as_ordinary(x: Tensor) -> Tensor:
 
 
 def _refuse_as_data(target: Tensor, source: Tensor) -> None:
-    """A split model sees such an assignment in time. Elsewhere, torch has already taken hold of the tensor."""
+    """Refuse `other.data = deferred`, for which torch has already taken hold of the tensor.
+
+    Inside a split model this is never reached, since the assignment is seen in time.
+    """
     if type(source) is Deferred:
         raise refusal(
             f"A tensor of shape {tuple(source.shape)} that a split model has left deferred cannot become another's "

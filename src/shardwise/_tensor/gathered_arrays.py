@@ -1,8 +1,10 @@
-"""In one process, a write to `x.numpy()` is a write to `x`. A gathered array is a copy, so such a write is refused.
+"""Refusing writes to the numpy array of a gathered tensor.
+
+In one process, a write to `x.numpy()` is a write to `x`. A gathered array is a copy, so `x` would miss it.
 
 The array stays writable, since many libraries ask for that although they only read, and since `torch.from_numpy`
-ignores the flag. Its checksum shows a write. One that comes after the tensor has been freed, as in
-`(x * 2).numpy().sort()`, changes nothing in one process either, and is allowed.
+ignores the flag. Its checksum shows a write. One that comes after the tensor has been freed, as in `(x *
+2).numpy().sort()`, changes nothing in one process either, and is allowed.
 """
 
 import threading
@@ -19,7 +21,7 @@ from shardwise._refusal import refusal
 
 
 class _ArrayWatch:
-    """Watches an array until it is freed, until its tensor is, or until the block ends."""
+    """Watches an array for writes until it or its tensor is freed, or until `refusing_writes` ends."""
 
     def __init__(self, x: Any, array: Any, gathered: Tensor) -> None:
         self.tensor, self.mesh, self.was_written = repr(x), x._spec.layout.mesh, False
@@ -47,14 +49,17 @@ _WATCHES = _OpenWatches()
 
 
 def watch_array(x: Tensor, array: Any, gathered: Tensor) -> None:
-    """Call this with the array of `gathered`, which has all the values of the ShardTensor `x`."""
+    """Watch `array` for writes. It has the memory of `gathered`, which has all values of the ShardTensor `x`."""
     if _WATCHES.current is not None and type(gathered) is Tensor and gathered.is_cpu:
         _WATCHES.current.append(_ArrayWatch(x, array, gathered))
 
 
 @contextmanager
 def refusing_writes() -> Iterator[None]:
-    """Raise at the end if an array was written. One that still has its tensor is read-only from then on."""
+    """Raise at the end of the block if a gathered array was written in it.
+
+    An array whose tensor is still alive is read-only from then on.
+    """
     watches: list[_ArrayWatch] = []
     before, _WATCHES.current = _WATCHES.current, watches
     try:

@@ -1,8 +1,10 @@
 """The two differentiable conversions between a ShardTensor and local tensors. Each is the other's backward.
 
-Local work is described by two layouts: `value`, how the local tensors make up the whole one, and `grad`,
-how their gradients make up its gradient. They differ where a rank holds a copy and works on its own part,
-so that the copies' gradients are terms of a sum; and where it holds a term, whose gradient is a copy.
+An op describes its local work by two layouts. `value` says how the local tensors make up the whole one, and `grad` how
+their gradients make up its gradient. The two differ in two cases:
+
+- A rank holds a copy, such as a weight, and uses it for its own part of the work. Its gradient is then a partial sum.
+- A rank holds a partial sum. Its gradient is then a copy of the whole gradient.
 """
 
 from collections.abc import Callable
@@ -46,7 +48,7 @@ _PLAIN = Tensor, Parameter
 
 
 def to_local(x: Tensor, value: Layout, grad: Layout, cast: dtype | None = None) -> Tensor:
-    """This rank's piece of `x`, which is plain or has any layout.
+    """This rank's piece of `x` in the layout `value`, differentiably. `x` may be plain, or have any layout.
 
     `cast` is the dtype to which autocast is about to cast the piece. A weight may come back in it already.
     """
@@ -85,7 +87,7 @@ def _is_cut_weight(x: Tensor, value: Layout, grad: Layout) -> bool:
 
 
 def _piece_of_weight(x: Tensor, grad: Layout, deadline: int) -> Tensor:
-    """Its backward pads this rank's box of the gradient with zeros."""
+    """This rank's box of a weight. Backward pads the box's gradient with zeros, and sums it in a bucket."""
     mesh, axes = grad.mesh, [axis for split in grad.splits for axis in split.axes]
     x = bucketed(x, mesh.whole.summed_over([*axes, *(axis for axis, _ in grad.partials)]), deadline, _summed_now)
     for split in grad.splits:
@@ -105,13 +107,14 @@ def shared_local(x: ShardTensor) -> Tensor:
 
 
 def _summed_now(part: Tensor, layout: Layout) -> Tensor:
+    """Sum the ranks' parts of a weight's gradient at once and differentiably, as `create_graph=True` needs."""
     part = whole(part)
     spec = dense_spec(part.shape, None, part.dtype, layout.mesh.whole, is_traced(part))
     return from_local(part, layout, layout.reduced, spec, True)
 
 
 def to_local_async(x: Tensor, value: Layout, grad: Layout) -> Tensor:
-    """As `to_local`, but the piece may still be on its way."""
+    """`to_local` without waiting: the result may be an `AsyncTensor` whose values are still in flight."""
     if are_functorch_transforms_active():
         return _as_constant(to_local_async, x, value, grad)
     if type(x) is Deferred:
@@ -120,7 +123,10 @@ def to_local_async(x: Tensor, value: Layout, grad: Layout) -> Tensor:
 
 
 def from_local(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bool = False) -> Any:
-    """The tensor that the ranks' `local` make up, moved to `spec`'s layout. With `plain`, unwrapped."""
+    """Join the ranks' `local`, which lie as `value` says, into a tensor with `spec`, differentiably.
+
+    The pieces move if `spec` has another layout. With `plain`, the result is this rank's piece and not a ShardTensor.
+    """
     if are_functorch_transforms_active():
         return _as_constant(from_local, local, value, grad, spec, plain)
     stays = value is grad is spec.layout and type(local) is Tensor and local.dtype is spec.dtype and not plain
@@ -134,7 +140,10 @@ def from_local(local: Tensor, value: Layout, grad: Layout, spec: Spec, plain: bo
 
 
 def _as_constant(convert: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
-    """Ops get here beneath all transforms. Only the user's own calls, such as `shard`, come from inside one."""
+    """Run a conversion inside a `torch.func` transform, which works only if `x` is a constant of that transform.
+
+    Ops convert beneath all transforms. Only the user's own calls, such as `shard`, come from inside one.
+    """
     if is_transformed(x):
         raise refusal(
             f"Inside a torch.func transform, a tensor of shape {tuple(x.shape)} that is batched or has a derivative "
@@ -155,7 +164,7 @@ def redistributed(x: Tensor, layout: Layout, keeps_partial: bool = False) -> Sha
 
 
 def piece(x: Tensor, layout: Layout, wait: bool = True) -> Tensor:
-    """`to_local` outside autograd."""
+    """This rank's piece of `x` in `layout`, outside autograd. Without `wait`, it may still be in flight."""
     if type(x) is not ShardTensor:
         if type(x) is Deferred:
             return x._record.piece(x, layout, None)
@@ -172,7 +181,7 @@ def piece(x: Tensor, layout: Layout, wait: bool = True) -> Tensor:
 
 
 def _moved(local: Tensor, spec: Spec, source: Layout, target: Layout) -> Tensor:
-    """Elements travel in the order that they have in memory, which makes long runs and saves transposing."""
+    """Reshard a piece. Elements travel in their order in memory, which makes long runs and saves transposing."""
     order = spec.order
     if source.mesh is not target.mesh:
         source, target = _on_one_mesh(source, target)
@@ -211,7 +220,7 @@ def layout_on(mesh: MeshInfo, x: Tensor) -> Layout:
 
 
 def common_mesh(a: MeshInfo, b: MeshInfo) -> MeshInfo:
-    """Where tensors on `a` and on `b` meet."""
+    """The mesh on which tensors of the meshes `a` and `b` can meet. This raises if there is none."""
     mesh = spanning_mesh(a, b)
     if mesh is None:
         raise refusal(
@@ -222,6 +231,7 @@ def common_mesh(a: MeshInfo, b: MeshInfo) -> MeshInfo:
 
 
 def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
+    """Both layouts, translated to their common mesh."""
     if source.mesh is target.mesh:
         return source, target
     mesh = common_mesh(target.mesh, source.mesh)
@@ -231,10 +241,13 @@ def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
 
 
 def traced(x: Tensor) -> bool:
+    """Whether `x`, plain or split, is being traced for a graph."""
     return x._spec.traced if type(x) is ShardTensor else is_traced(x)
 
 
 class _InFlight:
+    """The source of a piece that a collective has yet to deliver. The first read waits for it."""
+
     def __init__(self, result: AsyncTensor) -> None:
         self.result = result
 
@@ -245,6 +258,7 @@ class _InFlight:
 
 
 def _joined(local: Tensor, value: Layout, spec: Spec, plain: bool) -> Tensor:
+    """The body of `from_local`, outside autograd."""
     if type(local) is not Tensor:
         local = strip_subclass(local)
     if value is not spec.layout:
@@ -262,7 +276,11 @@ def _joined(local: Tensor, value: Layout, spec: Spec, plain: bool) -> Tensor:
 
 
 class _ToLocal(Function):
-    """`move` is the two layouts and whether to wait, or None if nothing moves, forward or backward."""
+    """The autograd node of `to_local`.
+
+    `move` is the two layouts and whether to wait, or None if nothing moves, forward or backward. `ctx.reverse` holds
+    the arguments of the `from_local` that backward runs, or only the spec if nothing moves.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Any, move: tuple[Layout, Layout, bool] | None) -> Tensor:
@@ -307,7 +325,10 @@ class _ToLocal(Function):
 
 
 def is_weight(x: Tensor) -> bool:
-    """Or a view of one. Its gradient is whole in any case, and joining its pieces is the cheapest way to sum it."""
+    """Whether `x` is a parameter or a view of one.
+
+    Such a gradient is whole in any case, and joining its pieces is the cheapest way to sum it.
+    """
     return isinstance(x, Parameter) or isinstance(x._base, Parameter)
 
 
@@ -319,11 +340,12 @@ def takes_split_gradient(x: Tensor, value: Layout) -> bool:
 
 
 def _as_shard_tensors(mesh: MeshInfo, grads: tuple[Any, ...], _: object) -> tuple[Any, ...]:
-    """The backward of a view would pad a plain gradient to the size of its whole base."""
+    """Wrap plain gradients, since the backward of a view would pad those to the size of its whole base."""
     return tuple(redistributed(grad, mesh.whole) if type(grad) is Tensor else grad for grad in grads)
 
 
 def _gradient_spec(x: ShardTensor, grad: Layout) -> Spec:
+    """The spec in which the gradient of `x` is handed on, if its pieces come back in the layout `grad`."""
     spec, layout = x._spec.gradient, x._spec.layout
     if grad.partials and layout.is_whole and layout.mesh is grad.mesh and isinstance(x.grad_fn, _FROM_LOCAL_NODE):
         # Copies that came from a gather: their partial gradients add up first, and are then scattered once.
@@ -337,7 +359,7 @@ def _plain_spec(x: Tensor, mesh: MeshInfo) -> Spec:
 
 
 class _FromLocal(Function):
-    """`move` is the other arguments of `from_local`, or None if nothing moves, forward or backward."""
+    """The autograd node of `from_local`. `move` is its other arguments, or None if nothing moves either way."""
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, spec: Spec, move: tuple[Layout, Layout, bool] | None) -> Tensor:
@@ -358,6 +380,7 @@ class _FromLocal(Function):
 
 
 def _local_gradient(grad: Tensor | None, value: Layout, reverse: Layout) -> Tensor | None:
+    """The gradient of the local tensor of a `from_local`, given that of its result in any layout."""
     if grad is None:
         return None
     local = to_local(grad, value, reverse)
@@ -369,7 +392,10 @@ def _local_gradient(grad: Tensor | None, value: Layout, reverse: Layout) -> Tens
 
 
 class _AddSameLayout(Function):
-    """An op on like tensors that hands its gradient to each unchanged. One node does the work of three."""
+    """An op such as `a + b` on tensors of one layout, which hands its gradient to each operand unchanged.
+
+    This one node does the work of two `_ToLocal` and a `_FromLocal`.
+    """
 
     @staticmethod
     def forward(ctx: Any, run: Callable[..., Tensor], spec: Spec, *operands: ShardTensor) -> Tensor:
@@ -389,7 +415,7 @@ to_local_tracked = make_apply(_ToLocal, direct=True)
 from_local_tracked = make_apply(_FromLocal, direct=True)
 _FROM_LOCAL_NODE = node_type(_FromLocal)
 LOCAL_NODES = (node_type(_ToLocal), node_type(_AddSameLayout), _FROM_LOCAL_NODE)
-"""These take a gradient in any layout."""
+"""The types of the autograd nodes that accept a gradient in any layout."""
 
 
 def whole(x: Tensor) -> Tensor:

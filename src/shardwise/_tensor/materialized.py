@@ -22,10 +22,18 @@ from shardwise._torch.dispatcher import tracking_versions
 from shardwise._torch.state import STATE_KEY, StorageState, storage_state
 
 _STALE = -1, 0, 0
+"""A stamp that no state of the base matches."""
 
 
 class MaterializedView:
+    """Keeps the moved copy behind a view across cuts in step with the view's base.
+
+    `spec` describes the copy, and `local` is this rank's piece of it. `fetch` makes that piece from the base's where a
+    reshard would not, as for overlapping windows. Such a view cannot be written back.
+    """
+
     _stamp: tuple[int, int, int]
+    """What `_now` gave when the copy was last up to date."""
     is_unfetched = False
     """Whether this views one element, which has not been sent from its owner to the other ranks yet."""
 
@@ -60,22 +68,28 @@ class MaterializedView:
         return view
 
     def mark_unfetched(self) -> "MaterializedView":
+        """Put off sending the one element of this view from its owner until the view is read."""
         self._stamp, self.is_unfetched = _STALE, True
         return self
 
     def fetch_on_owner(self) -> None:
-        """Until `mark_unfetched`, the view passes for current, but only the owner of its one element has the value."""
+        """Update the one element of this view on the rank that owns it, without traffic.
+
+        Until `mark_unfetched` is called, the view passes for up to date, although only that rank has the value.
+        """
         if (piece := self.base_piece()).numel():
             _copy(self.local, piece.view(()))
         self._mark_current()
 
     def refresh(self) -> None:
+        """Fetch the copy again if the base has been written as a ShardTensor. This is a collective."""
         if self._is_behind():
             _copy(self.local, self._fetch(self.base_piece()))
             self._fetches, self.is_unfetched = self._fetches + 1, False
             self._mark_current()
 
     def before_read(self) -> None:
+        """Bring the copy up to date, and raise if it has missed a write to a piece of the base."""
         if self._is_behind():
             self.refresh()
         if self._missed_a_write():
@@ -87,6 +101,7 @@ class MaterializedView:
             )
 
     def write_back(self) -> None:
+        """Send the copy, which has just been written, back to the base. This is a collective."""
         if self._one_way:
             self._stamp = _STALE
             raise refusal(
@@ -100,6 +115,7 @@ class MaterializedView:
         self._mark_current(uncounted=1)  # autograd has yet to count this write
 
     def base_piece(self) -> Tensor:
+        """The piece of the base, brought up to date if the base is such a view too."""
         if isinstance(self._base_materialized, MaterializedView):
             self._base_materialized.refresh()
         return self.base_local
@@ -111,7 +127,10 @@ class MaterializedView:
         return _moved(local, base.shape, base.layout, spec.shape, spec.layout)
 
     def _now(self) -> tuple[int, int, int]:
-        """The version also counts what a user's autograd Function marks as dirty."""
+        """The base's count of writes, how often it was fetched itself, and its version.
+
+        The version also counts what a user's autograd Function marks as dirty.
+        """
         fetches = self._base_materialized._fetches if isinstance(self._base_materialized, MaterializedView) else 0
         version = 0 if self._base.is_inference() else self._base._version
         return self._state.writes, fetches, version
@@ -122,12 +141,13 @@ class MaterializedView:
         return writes != seen_writes or fetches != seen_fetches or version > seen_version
 
     def _missed_a_write(self) -> bool:
-        """Whether a piece was written. Only this rank knows."""
+        """Whether a piece of the base was written as a plain tensor. Only this rank knows."""
         return any(watch.was_written() for watch in self.watches.values()) or (
             type(self._base_materialized) is MaterializedView and self._base_materialized._missed_a_write()
         )
 
     def _mark_current(self, uncounted: int = 0) -> None:
+        """Record that the copy equals the base, and start watching the base's piece afresh."""
         writes, fetches, version = self._now()
         self._stamp = writes, fetches, version + uncounted
         self.watches: dict[object, WriteDetector] = {
@@ -137,7 +157,7 @@ class MaterializedView:
 
 
 class ReadOnly:
-    """The materialised view of a graph's input. The graph does not have the base."""
+    """Marks a graph's input as a view across cuts. The graph does not have the base, so it cannot write back."""
 
     chain: tuple[MaterializedView, ...] = ()
 
@@ -149,7 +169,7 @@ class ReadOnly:
 
 
 class MaterializedSource:
-    """The source of a view's piece."""
+    """The source of the piece of a view across cuts. It brings the copy up to date at each read."""
 
     def __init__(self, materialized: MaterializedView, local: Tensor) -> None:
         self._materialized, self.local = materialized, local
@@ -160,7 +180,7 @@ class MaterializedSource:
 
 
 def piece_to_view(x: ShardTensor) -> Tensor:
-    """The piece of `x`, also if it is out of date on this rank. A view of it then is too, and raises if read."""
+    """The piece of `x` to take a view of, even if it is out of date on this rank. That view then raises if read."""
     if type(x._materialized) is not MaterializedView:
         return x._local
     x._materialized.refresh()
@@ -169,7 +189,7 @@ def piece_to_view(x: ShardTensor) -> Tensor:
 
 
 def note_write(x: ShardTensor) -> None:
-    """Call after each write to the piece of `x`."""
+    """Count a write to the piece of `x`, and send it on to the base if `x` is a view across cuts."""
     state: StorageState = vars(x.untyped_storage()).setdefault(STATE_KEY, StorageState())  # `storage_state`, inlined
     state.writes += 1
     if x._materialized is not None:
@@ -177,12 +197,13 @@ def note_write(x: ShardTensor) -> None:
 
 
 def overwrite(x: ShardTensor, local: Tensor, counted: bool = True) -> None:
+    """Copy `local` into the piece of `x`, outside autograd. Unless `counted`, the piece keeps its version."""
     _copy(x._local if counted else x._local.data, local)
     note_write(x)
 
 
 def _moved(x: Tensor, shape: Sequence[int], source: Layout, new_shape: Sequence[int], target: Layout) -> Tensor:
-    """A new tensor. A write back may have to make a reduction pending again, which `send` cannot."""
+    """Reshard into a new tensor. Writing back may have to make partial values again, which `send` cannot."""
     if set(target.partials) <= set(source.partials):
         return send(x, shape, source, new_shape, target)
     return move(x, shape, source, target)

@@ -1,4 +1,8 @@
-"""Walking nested batches: dicts, lists, tuples, dataclasses and PyG's graphs. None needs to be registered."""
+"""Walking nested batches: dicts, lists, tuples, dataclasses and PyG's graphs. None needs to be registered.
+
+Code that gets other tensors than its caller passed also gets copies of their containers. `containers_in` and
+`write_back_containers` carry what it changes in those back to the originals.
+"""
 
 import copy
 import dataclasses
@@ -17,7 +21,10 @@ from shardwise._torch.versions import before
 
 
 def map_leaves(change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, leaf: Any = Tensor) -> Any:
-    """`batch` with `change(x, its dim)` in place of each `leaf`. Keys that a dict of dims leaves out get None."""
+    """A copy of `batch` with `change(x, its dim)` in place of each `x` of the type `leaf`.
+
+    `dim` may be nested like the batch. Keys that a dict of dims leaves out get None.
+    """
 
     if isinstance(batch, leaf):
         return change(batch, dim)
@@ -38,25 +45,29 @@ def map_leaves(change: Callable[[Any, Any], Any], batch: Any, dim: Dim = None, l
 
 
 def leaves_of(batch: Any, leaf: Any = Tensor) -> list[Any]:
+    """List the values of the type `leaf` in `batch`, in the order in which `map_leaves` visits them."""
     if isinstance(batch, leaf):
         return [batch]
     return [x for part in (items_of(batch) or {}).values() for x in leaves_of(part, leaf)]
 
 
 def join_by_key(join: Callable[[list[Any]], Any], samples: Sequence[Any]) -> Any:
-    """A container like each of `samples`, which has for each key `join` of their parts."""
+    """A container like each of `samples`, whose item for each key is `join` of their items."""
     items = [items_of(sample) or {} for sample in samples]
     return _rebuilt(samples[0], {key: join([parts[key] for parts in items]) for key in items[0]})
 
 
 def is_graph(batch: Any) -> bool:
-    """Whether it is PyG's `Data` or `HeteroData`, or a `Batch` of those."""
+    """Whether `batch` is PyG's `Data` or `HeteroData`, or a `Batch` of those."""
     pyg = sys.modules.get("torch_geometric.data.data")
     return pyg is not None and isinstance(batch, pyg.BaseData)
 
 
 def _dims_in_graph(items: dict[Any, Any], dim: Dim) -> dict[Any, Dim]:
-    """Dim 0 stands for the nodes and the edges, which PyG lays along the last dim of `edge_index` and `face`."""
+    """The dim for each item of a PyG graph.
+
+    Dim 0 stands for the nodes and the edges, which PyG lays along the last dim of `edge_index` and `face`.
+    """
 
     def own(key: Any, part: Any) -> Dim:
         if isinstance(part, dict):  # a type of node or edge
@@ -69,7 +80,7 @@ def _dims_in_graph(items: dict[Any, Any], dim: Dim) -> dict[Any, Dim]:
 
 
 def items_of(batch: Any) -> dict[Any, Any] | None:
-    """By key, position or field. None for anything but a container."""
+    """The items of a container by key, position or field, or None if `batch` is not a container."""
     if isinstance(batch, Mapping):
         return dict(batch)
     if isinstance(batch, list | tuple):
@@ -84,7 +95,7 @@ def items_of(batch: Any) -> dict[Any, Any] | None:
 
 
 def _rebuilt(batch: Any, items: dict[Any, Any]) -> Any:
-    """A container like `batch`, which is left alone. A dataclass's `__post_init__` does not run again."""
+    """A new container like `batch` with these items. A dataclass's `__post_init__` does not run again."""
     if isinstance(batch, list | tuple):
         return type(batch)(*items.values()) if hasattr(batch, "_fields") else type(batch)(items.values())
     if type(batch) is dict or (isinstance(batch, Mapping) and not isinstance(batch, MutableMapping)):
@@ -114,12 +125,13 @@ class Container(NamedTuple):
     original: Any
     copy: Any
     own: dict[Any, Any]
+    """The items of the original before the call."""
     given: dict[Any, Any]
-    """The items that each had before the call."""
+    """The items of the copy before the call."""
 
 
 def containers_in(original: Any, passed: Any) -> list[Container]:
-    """Call this before the model runs, and `write_back_containers` after it."""
+    """Pair the mutable containers in `original` with their copies in `passed`. Call this before the model runs."""
     own, given = items_of(original), items_of(passed)
     if own is None or given is None:
         return []
@@ -128,6 +140,7 @@ def containers_in(original: Any, passed: Any) -> list[Container]:
 
 
 def write_back_containers(containers: list[Container], callee: str = "A split model") -> None:
+    """Make the changes that `callee` has made to the copies in the original containers too."""
     for place, (original, passed, own, given) in enumerate(containers):
         now = items_of(passed) or {}
         changed = {key: value for key, value in now.items() if key not in given or not _is_same(value, given[key])}
@@ -153,13 +166,14 @@ def write_back_containers(containers: list[Container], callee: str = "A split mo
 
 
 def _occurs_again(place: int, containers: list[Container]) -> bool:
+    """Whether the original at `place` was passed more than once. False where Dynamo cannot trace the answer."""
     if torch.compiler.is_compiling() and not _TRACES_IDENTITY:
         return False
     return any(i != place and other.original is containers[place].original for i, other in enumerate(containers))
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    """`a is b`. Where that cannot be traced, two containers are the same if their parts are."""
+    """Whether `a is b`. Where that cannot be traced, two containers are the same if their parts are."""
     if not torch.compiler.is_compiling() or (_TRACES_IDENTITY and not isinstance(a, tuple)):
         return a is b
     ours, theirs = items_of(a), items_of(b)

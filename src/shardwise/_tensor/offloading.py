@@ -64,7 +64,7 @@ def crossing_devices(x: Tensor) -> Tensor:
 
 
 def _wrapped(piece: Tensor, spec: Spec, stride: tuple[int, ...]) -> ShardTensor:
-    """The piece gets its strides back, since they decide which kernels a checkpoint's second run takes."""
+    """Wrap a piece that has come back, with its old strides, which decide the kernels of a checkpoint's second run."""
     if piece.stride() != stride:
         once = piece[tuple(slice(None if step else 1) for step in stride)]
         piece = piece.new_empty_strided(once.shape, stride).copy_(once).expand(piece.shape)

@@ -4,8 +4,8 @@ The view works on a copy (`materialized.py`). Such a write may happen on some ra
 start a collective, which the other ranks would not join.
 
 There are two directions. A materialised view watches the piece of its base, and checks at each of its own uses. If the
-view's piece is handed out, the base and all its aliases must check. They have no hook, since reading a piece has to
-cost nothing, so one is put on the class for as long as such a piece is out.
+view's piece is exposed, the base and all its aliases must check. They have no hook, since reading a piece has to
+cost nothing, so `check_piece_reads` installs one for as long as such a piece is exposed.
 """
 
 from typing import Any
@@ -27,7 +27,7 @@ from shardwise._torch.tracing import is_traced
 
 
 class WriteDetector:
-    """Tells whether a plain tensor has been written to on this rank since the watch was made.
+    """Tells whether a plain tensor has been written to on this rank since the detector was made.
 
     Its version misses writes to an inference tensor, and those through `.data`, a DTensor, a fused optimizer, a
     collective or numpy. So where the user can reach the memory, `by_value` keeps a copy to compare with.
@@ -52,40 +52,47 @@ def _version_of(x: Tensor) -> int:
 
 
 def _bytes_of(x: Tensor) -> Tensor:
-    """A copy in which NaN equals NaN."""
+    """A copy of `x` as bytes, so that NaN compares equal to NaN."""
     with disable_current_modes():
         return x.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
 class ViewWatches:
-    """Those of one ShardTensor and all its aliases."""
+    """The views across the cuts of one ShardTensor and its aliases, and the detectors on their exposed pieces."""
 
     def __init__(self) -> None:
         self.views: WeakSet[Any] = WeakSet()
         """The materialised views, each with its own `watches` on the pieces of the base."""
-        self.handed_out: dict[int, WriteDetector] = {}
-        """On the pieces of views, by storage. Each outlives its view if the user's alias does, or was written."""
+        self.exposed: dict[int, WriteDetector] = {}
+        """The detectors on the exposed pieces of views, by storage.
 
-    def forget_returned(self) -> None:
+        Each outlives its view if the user's alias does, or if that was written.
+        """
+
+    def forget_released(self) -> None:
+        """Stop watching the pieces that the user has let go of without writing to them."""
+
         def is_over(watch: WriteDetector) -> bool:
             if is_traced(watch.local):
                 return dynamo_frame() is None
             return not has_aliases(watch.local) and not watch.was_written()
 
-        self.handed_out = {key: watch for key, watch in self.handed_out.items() if not is_over(watch)}
-        if not self.handed_out:
-            _WITH_VIEWS_OUT.discard(self)
+        self.exposed = {key: watch for key, watch in self.exposed.items() if not is_over(watch)}
+        if not self.exposed:
+            _WITH_EXPOSED_VIEWS.discard(self)
 
     def renew(self, local: Tensor) -> None:
-        """Call after shardwise itself has written to the piece of a view."""
-        if self.handed_out and storage_id(local) in self.handed_out:
-            self.handed_out[storage_id(local)] = WriteDetector(local.detach(), True)
+        """Start watching the piece of a view afresh, after shardwise itself has written to it."""
+        if self.exposed and storage_id(local) in self.exposed:
+            self.exposed[storage_id(local)] = WriteDetector(local.detach(), True)
 
 
-_WITH_VIEWS_OUT: WeakSet[ViewWatches] = WeakSet()
+_WITH_EXPOSED_VIEWS: WeakSet[ViewWatches] = WeakSet()
+"""The tensors for which the piece of a view is exposed. While there are any, each read of a piece checks."""
 
 
 def watches_of(x: ShardTensor) -> ViewWatches:
+    """The watches that `x` shares with its aliases. They are made at the first call."""
     state = storage_state(x)
     state.view_watches = state.view_watches or ViewWatches()
     return state.view_watches
@@ -99,7 +106,7 @@ def has_plain_alias(x: ShardTensor, local: Tensor) -> bool:
 
 
 def expose_piece(x: ShardTensor) -> None:
-    """Call before the piece of `x` goes to code that may write to it."""
+    """Record that the piece of `x` goes to code that may write to it, and start the detectors that this needs."""
     state: StorageState = vars(x.untyped_storage()).setdefault(STATE_KEY, StorageState())  # `storage_state`, inlined
     state.is_piece_exposed = state.has_plain_alias = True
     watches = state.view_watches
@@ -114,14 +121,14 @@ def expose_piece(x: ShardTensor) -> None:
                 view.watches[place] = watch
         return
     for view in x._materialized.chain[:1]:
-        if storage_id(view.local) not in watches.handed_out:
-            watches.handed_out[storage_id(view.local)] = WriteDetector(view.local.detach(), True)
-        _WITH_VIEWS_OUT.add(watches)
+        if storage_id(view.local) not in watches.exposed:
+            watches.exposed[storage_id(view.local)] = WriteDetector(view.local.detach(), True)
+        _WITH_EXPOSED_VIEWS.add(watches)
         check_piece_reads(_check_read)
 
 
 def out_of_date(x: ShardTensor, message: str) -> ShardError:
-    """The error to raise. Only the ranks that wrote know of it, so the others are told."""
+    """Make the error for a missed write. Only the ranks that wrote know of it, so the others are told."""
     error = refusal(message)
     if not x._spec.traced:
         share_error(x._spec.layout.mesh, error)
@@ -131,7 +138,7 @@ def out_of_date(x: ShardTensor, message: str) -> ShardError:
 def refuse_if_out_of_date(x: ShardTensor) -> None:
     """Raise if a view across the cuts of `x`, or of an alias, was written through its piece."""
     watches = storage_state(x).view_watches
-    if watches and any(watch.was_written() for watch in watches.handed_out.values()):
+    if watches and any(watch.was_written() for watch in watches.exposed.values()):
         raise out_of_date(
             x,
             f"{x!r} is out of date: the to_local() of a view across cuts was written to. Such a piece is a copy of "
@@ -142,9 +149,9 @@ def refuse_if_out_of_date(x: ShardTensor) -> None:
 
 def _check_read(x: ShardTensor) -> None:
     """Runs before each read of a piece, and removes itself once no view's piece is exposed any more."""
-    for watches in list(_WITH_VIEWS_OUT):
-        watches.forget_returned()
-    if _WITH_VIEWS_OUT:
+    for watches in list(_WITH_EXPOSED_VIEWS):
+        watches.forget_released()
+    if _WITH_EXPOSED_VIEWS:
         refuse_if_out_of_date(x)
     else:
         check_piece_reads(None)

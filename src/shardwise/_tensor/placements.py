@@ -1,4 +1,4 @@
-"""Between layouts and what users write: torch's placements, and sizes."""
+"""Translating between layouts and what users write: torch's placements, explicit sizes, and `dim` arguments."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -19,16 +19,18 @@ from shardwise._torch.distributed import StridedShard
 from shardwise._torch.tracing import size_hint
 
 GivenSizes = Literal["chunk"] | Sequence[Any] | Mapping[int | str, Sequence[Any]]
+"""The sizes of pieces as users give them: "chunk", a list with one for each rank, or such lists by mesh dim."""
 Dim = int | str | Sequence[Any] | Mapping[Any, Any] | None
 """A dim, or a tuple with a dim or None for each mesh dim. For a batch also a dict by key, or a list by position."""
 
 
 class ParsedPlacements(NamedTuple):
-    """Placements, read."""
+    """What a list of placements asks for: a layout without its sizes."""
 
     splits: tuple[tuple[int, tuple[int, ...]], ...]
     """Each split dim, with its mesh axes."""
     partials: tuple[tuple[int, str], ...]
+    """Each mesh axis that holds partial values, with their reduction."""
 
 
 def problem_with(placements: Any, mesh: MeshInfo, ndim: int, dtype: torch.dtype) -> str:
@@ -54,6 +56,7 @@ def problem_with(placements: Any, mesh: MeshInfo, ndim: int, dtype: torch.dtype)
 
 
 def parse(placements: Sequence[Placement], ndim: int) -> ParsedPlacements:
+    """Group placements by tensor dim. They must have passed `problem_with`."""
     axes: dict[int, tuple[int, ...]] = {}
     for axis, placement in enumerate(placements):
         if isinstance(placement, Shard):
@@ -63,7 +66,7 @@ def parse(placements: Sequence[Placement], ndim: int) -> ParsedPlacements:
 
 
 def named_sizes(given: Any, request: ParsedPlacements, mesh: MeshInfo) -> dict[int, tuple[int, ...]]:
-    """Explicit sizes, by tensor dim. An entry may be a piece's size in the split dim, or its whole shape."""
+    """The explicit sizes, by tensor dim. An entry may be a piece's size in the split dim, or its whole shape."""
     if isinstance(given, Mapping):
         by_axis = {axis_of(mesh, key): sizes for key, sizes in given.items() if sizes is not None}
     elif given is None or isinstance(given, str) or len(request.splits) != 1:
@@ -87,7 +90,10 @@ def named_sizes(given: Any, request: ParsedPlacements, mesh: MeshInfo) -> dict[i
 
 
 def layout_for(request: ParsedPlacements, shape: Sequence[int], sizes: Any, current: Layout) -> Layout:
-    """A dim without given sizes keeps what it can of its `current` cuts, unless `sizes` is "chunk"."""
+    """The layout of a tensor of `shape` that is placed as requested.
+
+    A dim without given sizes keeps what it can of its `current` cuts, unless `sizes` is "chunk".
+    """
     mesh, rechunk = current.mesh, isinstance(sizes, str) and sizes == "chunk"
     named = {} if sizes is None or rechunk else named_sizes(sizes, request, mesh)
     splits = []
@@ -129,7 +135,7 @@ def gradient_for(layout: Layout, x: Tensor, placements: Any) -> Layout:
 
 
 def _chunked(dim: int, axes: tuple[int, ...], total: int, mesh: MeshInfo, old: Split | None) -> Split:
-    """Chunks of chunks, as in DTensor, within the cuts of the leading axes that `old` shares."""
+    """Split a dim into chunks of chunks, as DTensor does, keeping the cuts of the leading axes that `old` shares."""
     if old is not None and old.axes == axes:
         return old
     sizes: Sizes = (total,)
@@ -145,6 +151,7 @@ def _chunked(dim: int, axes: tuple[int, ...], total: int, mesh: MeshInfo, old: S
 
 
 def placements_of(layout: Layout) -> tuple[Placement, ...]:
+    """Torch's placements for `layout`. They do not tell the sizes."""
     placements: list[Placement] = [Replicate() for _ in layout.mesh.shape]
     for axis, op in layout.partials:
         placements[axis] = Partial(op)
@@ -158,6 +165,7 @@ def placements_of(layout: Layout) -> tuple[Placement, ...]:
 
 
 def sizes_along(layout: Layout, mesh_dim: int | str) -> tuple[int, ...] | None:
+    """The body of `ShardTensor.piece_sizes`."""
     axis = axis_of(layout.mesh, mesh_dim)
     split = next((split for split in layout.splits if axis in split.axes), None)
     if split is not None and layout.plain_split(split.dim) is None:
@@ -169,11 +177,13 @@ def sizes_along(layout: Layout, mesh_dim: int | str) -> tuple[int, ...] | None:
 
 
 def describe(layout: Layout) -> str:
+    """The placements and sizes of `layout`, as a repr or an error shows them."""
     sizes = {s.axes[0]: s.sizes for s in layout.splits}
     return f"placements={placements_of(layout)}" + (f", sizes={sizes}" if sizes else "")
 
 
 def placements_for(dim: Dim, mesh: DeviceMesh | MeshInfo) -> list[Placement]:
+    """The placements that a `dim` argument, such as that of `shard`, stands for."""
     ndim = len(mesh.shape)
     dims: list[Any] = list(dim) if isinstance(dim, list | tuple) else [dim] * ndim
     if len(dims) != ndim or not all(d is None or type(d) is int for d in dims):
@@ -186,7 +196,7 @@ def placements_for(dim: Dim, mesh: DeviceMesh | MeshInfo) -> list[Placement]:
 
 
 def by_position(dim: Dim, names: Sequence[str]) -> Dim:
-    """For a stored array, whose dims may be given by their `names`."""
+    """Replace the names in `dim` by their positions in `names`, which are the dims of a stored array."""
     if isinstance(dim, list | tuple):
         return tuple(by_position(one, names) for one in dim)
     if isinstance(dim, str) and dim not in names:
@@ -196,6 +206,7 @@ def by_position(dim: Dim, names: Sequence[str]) -> Dim:
 
 
 def layout_along(shape: Sequence[int], dim: Dim, mesh: MeshInfo, sizes: GivenSizes | None) -> Layout:
+    """The layout of a tensor of `shape` that is split as the arguments `dim` and `sizes` say."""
     placements = placements_for(dim, mesh)
     splits = any(placement.is_shard() for placement in placements)
     return target_for(mesh.whole, torch.empty(shape, device="meta"), placements, sizes if splits else None)
@@ -203,5 +214,5 @@ def layout_along(shape: Sequence[int], dim: Dim, mesh: MeshInfo, sizes: GivenSiz
 
 @torch.compiler.assume_constant_result
 def mesh_key(mesh: DeviceMesh) -> str:
-    """A mesh as a constant of the graph. Dynamo guards on the mesh itself."""
+    """The key of a mesh, which is a constant of a graph. Dynamo guards on the mesh itself."""
     return mesh_info_of(mesh).key

@@ -11,11 +11,11 @@ from shardwise._layout import Layout
 
 class _Scope(threading.local):
     read: Callable[[Tensor, str], Tensor] | None = None
-    """Gives a split tensor's values to a use such as `tolist()`. None outside."""
+    """Gathers a split tensor's values for a use such as `tolist()`. It is None outside a split model."""
     in_model: bool = False
-    """False in a pipeline's own code, which may read values too."""
+    """Whether the model itself is running, and not a pipeline's own code, which may read values too."""
     like: Layout | None = None
-    """The input's layout, for a deferred tensor that gets split values. None if nothing is to be deferred."""
+    """The input's layout, which guides how deferred tensors are split. It is None if nothing is to be deferred."""
     deferring: str | None = None
     """The name of the torch function that the model is calling on plain tensors, if its result may be deferred."""
     generation: Any = None
@@ -23,7 +23,7 @@ class _Scope(threading.local):
     attempt: Any = None
     """The `Attempt` of a user's autograd Function that is running on ShardTensors, inside a model or not."""
     weights: Any = None
-    """The pieces that stand in modules for their weights, while a kernel with a rule runs, inside a model or not."""
+    """The pieces that replace modules' weights while a kernel with a rule runs, inside a model or not."""
     is_decoding: bool = False
     """Whether the model has been called on a few new tokens, which are plain."""
 

@@ -1,4 +1,4 @@
-"""Everything about a ShardTensor but its data."""
+"""The metadata of a ShardTensor, and the inner tensor that carries its sizes into a compiled graph."""
 
 from __future__ import annotations
 
@@ -20,11 +20,14 @@ from shardwise._torch.dynamo import is_past_dynamo
 from shardwise._torch.tracing import functional_mode_for, reproxied, size_hint
 
 Order = tuple[int, ...] | None
-"""Dims from outermost to innermost in memory. None stands for the usual, contiguous order."""
+"""The dims from outermost to innermost in memory. None stands for the usual, contiguous order."""
 
 
 class Spec:
-    """Shape, strides and offset are those that one process would have. Interned, so hashed by identity."""
+    """Everything about a ShardTensor but its data. Shape, strides and offset are those that one process would have.
+
+    Equal specs are one object, so the dispatcher's cache hashes and compares them by identity.
+    """
 
     traced = forces_symbolic = False
 
@@ -33,9 +36,9 @@ class Spec:
     ) -> None:
         self.shape, self.stride, self.offset, self.dtype, self.layout = shape, stride, offset, dtype, layout
         self.geometry = shape, stride, offset, None, dtype, torch.strided
-        """What a wrapper is made from."""
+        """The leading arguments of `_make_wrapper_subclass`."""
         self.keeps_partial = keeps_partial
-        """Whether a contraction of this tensor should leave its sum pending, for the caller to scatter."""
+        """Whether a contraction of this tensor should return partial sums, for the caller to scatter."""
 
     @cached_property
     def order(self) -> Order:
@@ -47,34 +50,37 @@ class Spec:
 
     @cached_property
     def local_stride(self) -> Shape:
+        """The strides of this rank's piece, if that has no gaps."""
         return dense_strides(self.layout.local_shape(self.shape), self.order)
 
     @cached_property
     def graph_layout(self) -> Layout:
-        """The layout as it crosses the edge of a graph."""
+        """The layout as it enters or leaves a graph, with the sizes of many pieces in compact form."""
         mesh = self.layout.mesh
         splits = (s._replace(sizes=compact(s.sizes, mesh.index(s.axes), self.traced)) for s in self.layout.splits)
         return self.layout._replace(splits=tuple(splits))
 
     @cached_property
     def _gradient(self) -> Spec | None:
+        """The spec of the gradient, or None if that is this spec itself."""
         spec = dense_spec(self.shape, self.order, self.dtype, self.layout.reduced, self.traced)
         return None if spec is self else spec  # a cycle would outlive the last tensor
 
     @property
     def gradient(self) -> Spec:
+        """The spec of the gradient, which has no gaps and no partial values."""
         return self._gradient or self
 
     @property
     def dense(self) -> Spec:
-        """The spec of a copy."""
+        """The spec of a copy, which has the same order of dims but no gaps and no offset."""
         return dense_spec(self.shape, self.order, self.dtype, self.layout, self.traced)
 
     def cast(self, dtype: torch.dtype) -> Spec:
         return spec_of(self.shape, self.stride, self.offset, dtype, self.layout, self.traced)
 
     def conform(self, local: Tensor) -> Tensor:
-        """`local` with its dims in this order in memory, so that a view of the whole is a view of the piece."""
+        """Give `local` this spec's order of dims in memory, so that a view of the whole is a view of the piece."""
         order = self.order
         if order is None:
             return local.contiguous()
@@ -88,7 +94,7 @@ class Spec:
 
 
 class TracedSpec(Spec):
-    """Unhashable, as a SymInt is. That alone keeps tracing out of every cache."""
+    """The spec of a tensor that is being traced. Like a SymInt it has no hash, which keeps it out of every cache."""
 
     traced = True
     __hash__ = None  # type: ignore[assignment]
@@ -122,6 +128,7 @@ def spec_of(
     traced: bool,
     keeps_partial: bool = False,
 ) -> Spec:
+    """The one `Spec` with these fields, or a new `TracedSpec` if `traced`."""
     if traced:
         return TracedSpec(
             tuple(map(reproxied, shape)), tuple(map(reproxied, stride)), offset, dtype, layout, keeps_partial
@@ -137,10 +144,12 @@ def spec_of(
 def dense_spec(
     shape: Sequence[int], order: Order, dtype: torch.dtype, layout: Layout, traced: bool, keeps_partial: bool = False
 ) -> Spec:
+    """The spec of a tensor without gaps or offset, whose dims lie in memory in `order`."""
     return spec_of(shape, dense_strides(shape, order), 0, dtype, layout, traced, keeps_partial)
 
 
 def order_of(shape: Sequence[int], stride: Sequence[int]) -> Order:
+    """The order in memory of a tensor's dims. An expanded tensor counts as contiguous."""
     steps = [size_hint(step) for step in stride]
     wide = [step for step, size in zip(steps, shape, strict=True) if not statically_known_true(size == 1)]
     if 0 in wide or wide == sorted(wide, reverse=True):
@@ -149,10 +158,11 @@ def order_of(shape: Sequence[int], stride: Sequence[int]) -> Order:
 
 
 SIZE_BIAS = 2
-"""Added to carried numbers, so that Dynamo, which specialises on sizes 0 and 1, never sees those."""
+"""This is added to each number in a size tensor, since Dynamo specialises on sizes of 0 and 1."""
 
 
 def size_tensor_of(spec: Spec, local: Tensor) -> Tensor:
+    """An empty tensor whose shape holds the offset and the pieces' sizes, which so become symbols in a graph."""
     layout, numbers = spec.graph_layout, [spec.offset]
     for split in layout.splits:
         if type(split.sizes) is tuple and layout.plain_split(split.dim):
@@ -166,7 +176,10 @@ def size_tensor_of(spec: Spec, local: Tensor) -> Tensor:
 
 
 def sign_bias(split: StaticSplit) -> int:
-    """The terms of a formula may be negative, which a size cannot be. An input has none such."""
+    """What is added to a split's numbers, since the params of a formula may be negative and a size cannot be.
+
+    It is 0 for listed and keyed sizes, which are never negative. Those are the only kinds that an input has.
+    """
     return 0 if type(split.sizes) is int or is_keyed(split.sizes) else 1 << 40
 
 

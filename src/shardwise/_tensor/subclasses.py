@@ -1,4 +1,4 @@
-"""Where torch's support for tensor subclasses needs help."""
+"""Repairs to torch's support for tensor subclasses, which `ShardTensor` and `Deferred` share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from shardwise._torch.tensors import is_torch_function_subclass
 
 
 def strip_subclass(x: Tensor) -> Tensor:
-    """`x` as an ordinary tensor, if its subclass only labels one, as MONAI's `MetaTensor` does.
+    """`x` as an ordinary tensor, if its subclass only adds `__torch_function__`, as MONAI's `MetaTensor` does.
 
     A piece is never of such a class, whose hooks would take it for the whole. Memory and gradients are shared.
     """
@@ -20,7 +20,7 @@ def strip_subclass(x: Tensor) -> Tensor:
 
 
 def constructor(name: str) -> Callable[..., Any]:
-    """Torch's `new` or `new_tensor`, which would look for the device in the highest dispatch key, and find ours."""
+    """Make the method `new` or `new_tensor`. Torch's own would take our dispatch key for that of the device."""
 
     @never_compile
     def method(x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +30,7 @@ def constructor(name: str) -> Callable[..., Any]:
 
 
 def conversion_to(number: str) -> Callable[[Tensor], Any]:
-    """Torch's `__float__` or the like, made to work for the items of `torch.tensor([x[0], x[3]])` too."""
+    """Make a method such as `__float__` that also works for the items of `torch.tensor([x[0], x[3]])`."""
     convert = getattr(Tensor, f"__{number}__")
 
     @never_compile

@@ -1,4 +1,7 @@
-"""What styles do to a module's inputs and outputs. Plain data, so that modules deep-copy and Dynamo inlines them."""
+"""The hooks with which the styles convert a module's inputs and outputs.
+
+They are plain data, so that modules can be deep-copied and Dynamo inlines them.
+"""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -20,9 +23,11 @@ from shardwise._torch.distributed import StridedShard
 
 @dataclass(frozen=True)
 class Conversion:
+    """Brings one value into the placement `wanted` along a mesh dim, and with `local` unwraps its piece."""
+
     mesh: str
     given: Placement | None
-    """What a plain tensor is a piece of. None leaves the value alone."""
+    """The placement of which a plain tensor is taken to be a piece. None leaves the value alone."""
     wanted: Placement | None
     local: bool = False
 
@@ -39,7 +44,7 @@ class Conversion:
 
 
 def _beside(x: Tensor, key: str) -> tuple[Layout, int]:
-    """The layout of `x` on a mesh that has the style's one dim too, and which axis that is."""
+    """The layout of `x` on a mesh that includes the style's mesh dim, and which axis of that mesh it is."""
     line = MESHES[key]
     mesh = common_mesh(line, x._spec.layout.mesh) if type(x) is ShardTensor else line
     return layout_on(mesh, x), cast(tuple[int, ...], axes_within(line, mesh))[0]
@@ -47,7 +52,7 @@ def _beside(x: Tensor, key: str) -> tuple[Layout, int]:
 
 @graph_call
 def _place(x: Tensor, key: str, wanted: Placement, sizes: Any) -> ShardTensor:
-    """Splits over other mesh dims stay."""
+    """Redistribute `x` to `wanted` along the style's mesh dim. Splits over other mesh dims stay."""
     layout, axis = _beside(x, key)
     placements = list(placements_of(layout))
     if placements[axis] != wanted or sizes is not None:
@@ -61,7 +66,7 @@ def _place(x: Tensor, key: str, wanted: Placement, sizes: Any) -> ShardTensor:
 
 @graph_call
 def _own_piece(x: ShardTensor, key: str) -> Tensor:
-    """Unlike `to_local`, this may be written to, since the ShardTensor is not used again.
+    """This rank's piece of `x`. Unlike that of `to_local` it may be written to, since `x` is not used again.
 
     What another mesh dim splits stays a ShardTensor, since no style would put those pieces together again.
     """
@@ -74,6 +79,8 @@ def _own_piece(x: ShardTensor, key: str) -> Tensor:
 
 @dataclass(frozen=True)
 class OnInputs:
+    """A forward pre-hook that converts all positional inputs, and the named ones that are passed."""
+
     positional: tuple[Conversion, ...] | None
     named: tuple[tuple[str, Conversion], ...]
 
@@ -86,6 +93,8 @@ class OnInputs:
 
 @dataclass(frozen=True)
 class OnOutputs:
+    """A forward hook that converts each output."""
+
     conversions: tuple[Conversion, ...]
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
@@ -102,6 +111,8 @@ def _convert_all(conversions: tuple[Conversion, ...], values: tuple[Any, ...], w
 
 @dataclass(frozen=True)
 class OnFirstInput:
+    """A forward pre-hook that converts the first input, be it positional or named."""
+
     convert: Conversion
 
     def __call__(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -115,7 +126,10 @@ class OnFirstInput:
 
 
 class BeforeRows(OnFirstInput):
-    """Marks the input, so that the module leaves its sum pending and the output's placement can scatter it."""
+    """The pre-hook of `RowwiseParallel`.
+
+    It marks the input, so that the module leaves its result as partial sums, which the output's placement can scatter.
+    """
 
     def prepare(self, module: nn.Module, x: Any) -> Any:
         if isinstance(module, nn.Embedding):
@@ -127,12 +141,14 @@ class BeforeRows(OnFirstInput):
 
 
 def _feature_sizes(weight: Tensor, mesh: str) -> Any:
+    """The sizes of the pieces of a linear layer's input features."""
     split = layout_on(MESHES[mesh], weight).plain_split(1)
     return split.sizes if split else chunks(weight.shape[1], MESHES[mesh].shape[0])
 
 
 @graph_call
 def _piece_of_features(x: Tensor, weight: Tensor, mesh: str) -> ShardTensor:
+    """Join the ranks' plain inputs, each of which has the features of that rank's piece of `weight`."""
     return conversions.join_pieces(
         x, mesh, [Shard(-1)], _feature_sizes(weight, mesh), (*x.shape[:-1], weight.shape[1]), None
     )
@@ -140,6 +156,7 @@ def _piece_of_features(x: Tensor, weight: Tensor, mesh: str) -> ShardTensor:
 
 @graph_call
 def _like_features(x: Tensor, weight: Tensor, mesh: str) -> ShardTensor:
+    """Split the features of `x` as those of `weight` are."""
     return _place(x, mesh, Shard(-1), _feature_sizes(weight, mesh))
 
 

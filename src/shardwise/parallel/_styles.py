@@ -1,4 +1,7 @@
-"""The styles. Each says how a module's weights are split, and where its inputs and outputs lie."""
+"""The styles of tensor parallelism, and `parallelize_module`, which applies them to a model.
+
+Each style says how a module's weights are split, and where its inputs and outputs lie.
+"""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -22,7 +25,7 @@ from shardwise.parallel._hooks import BeforeRows, Conversion, OnFirstInput, OnIn
 
 
 class Weights:
-    """The new parameters of one call of `parallelize_module`, by the identity of the old ones."""
+    """Collects the split parameters of one call of `parallelize_module`, by the identity of those that they replace."""
 
     def __init__(self, device_mesh: DeviceMesh, source: int | None) -> None:
         mesh = mesh_info_of(device_mesh)
@@ -34,23 +37,25 @@ class Weights:
         self._new: dict[int, nn.Parameter] = {}
 
     def split(self, weight: Tensor | None, dim: int) -> None:
-        """A tied weight keeps the split that it gets first. Ops move it where they need another."""
+        """Split `weight` along `dim`. A tied weight keeps its first split, and ops move it where they need another."""
         if weight is not None and id(weight) not in self._new:
             part = redistribute(self._common(weight), self.mesh, [Shard(dim)])
             self._new[id(weight)] = nn.Parameter(part, weight.requires_grad)
 
     def share(self, weight: Tensor | None) -> None:
-        """Keep it plain, and equal on all ranks."""
+        """Leave `weight` plain, and make it equal on all ranks."""
         if weight is not None and not isinstance(weight, ShardTensor):
             weight.data = self._common(weight)
 
     def replace_in(self, model: nn.Module) -> None:
+        """Put the split parameters in the place of the old ones, in every module that has them."""
         for module in model.modules():
             for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if id(old) in self._new:
                     module.register_parameter(name, self._new[id(old)])
 
     def _common(self, weight: Tensor) -> Tensor:
+        """The source rank's values of `weight`, on the mesh's device."""
         value = weight.detach()
         if value.is_meta or isinstance(value, ShardTensor):
             return value
@@ -64,12 +69,16 @@ Layouts = Placement | Sequence[Placement | None]
 
 
 class Style(ABC):
+    """A way to parallelize one module."""
+
     @abstractmethod
     def _apply(self, module: nn.Module, weights: Weights) -> None: ...
 
 
 @dataclass(kw_only=True)
 class _Layer(Style):
+    """What the column-wise and the row-wise style have in common."""
+
     input_layouts: Placement | None = None
     output_layouts: Placement | None = None
     use_local_output: bool = True

@@ -50,13 +50,13 @@ def ranks_of(parts: Layout) -> GradRanks:
 
 
 def union_over_ranks(own: list[int], ranks: GradRanks) -> set[int]:
-    """The union of the numbers that the ranks give."""
+    """The union of the numbers that the ranks give. This is a collective on the host."""
     comm = communicator_of(ranks.mesh, ranks.axes, torch.device("cpu"))
     return set().union(*gather_objects(own, comm)) if comm.watchdog else set()
 
 
 class _NoSyncBlock:
-    """One `with no_sync(model):`."""
+    """The state of one `with no_sync(model):` block."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._weights = model, list(model.parameters())
@@ -67,7 +67,11 @@ class _NoSyncBlock:
         """The weights that only a hook stops from staying. Another replica may have no such hook."""
 
     def choose_kept(self, ranks: GradRanks) -> set[int]:
-        """A hook must see the whole gradient of each pass, and `fsdp.py` sees to FSDP2's weights."""
+        """Decide which weights may keep their gradients unsent, and return their ids.
+
+        A weight with a hook may not, since the hook must see the whole gradient of each pass. `fsdp.py` sees to FSDP2's
+        weights.
+        """
         hooked, sharded = self._hooked_anywhere(ranks), fsdp_weights()
         able = {
             i: weight
@@ -82,9 +86,10 @@ class _NoSyncBlock:
         return self.kept[ranks]
 
     def note_parts_of_other_replicas(self) -> None:
-        """A DDP outside its own `no_sync` may have brought these to weights that this replica has not kept.
+        """Mark as unsent the gradients into which DDP may have mixed another replica's.
 
-        Those of hooked weights are summed at once, since a hook may read `.grad` in the next pass.
+        A DDP outside its own `no_sync` may have brought such parts to weights that this replica has not kept. Those of
+        hooked weights are summed at once, since a hook may read `.grad` in the next pass.
         """
         for ranks, kept in self.kept.items():
             average_in_place((stored_grad(weight), ranks) for weight in self._kept_elsewhere[ranks])
@@ -93,7 +98,10 @@ class _NoSyncBlock:
                     _note_unsent(weight, ranks, is_own=False)
 
     def _hooked_anywhere(self, ranks: GradRanks) -> set[int]:
-        """The ranks ask each other once for each model, since loggers often put their hooks on one rank only."""
+        """The positions of the weights that have a hook on any rank.
+
+        The ranks ask each other once for each model, since loggers often put their hooks on one rank only.
+        """
         known = _HOOKED.setdefault(self._model, {})
         if ranks not in known:
             sees_all = has_backward_hooks(self._model)
@@ -103,7 +111,7 @@ class _NoSyncBlock:
 
 
 class _UnsentReads(GradWatcher):
-    """Sees to it that the program finds no unsent gradient in a `.grad`."""
+    """Sends all unsent gradients before the program reads one, so that it never finds a part in a `.grad`."""
 
     def before_use(self, weight: Tensor, replaces: bool) -> None:
         # Dynamo looks at the `.grad` of each input, and one rank may be compiling alone.
@@ -122,22 +130,25 @@ class _UnsentReads(GradWatcher):
 
 
 class _Unsent(NamedTuple):
+    """A weight whose `.grad` holds this rank's part, times the number of ranks."""
+
     weight: Tensor
     ranks: GradRanks
     reads: _UnsentReads
-    """It is shared by all, so it ends with the last of them."""
+    """The watcher of `.grad`. All entries share it, so it ends with the last of them."""
     is_own: bool
     """Whether this replica has left the gradient unsent. Otherwise only another one may have."""
 
 
 NO_SYNC_BLOCKS: list[_NoSyncBlock] = []
 UNSENT: dict[int, _Unsent] = {}
-"""By the weight's id, in the order of backward, which is the same on all ranks."""
+"""The unsent weights by their ids, in the order of backward, which is the same on all ranks."""
 _HOOKED: WeakKeyDictionary[nn.Module, dict[GradRanks, set[int]]] = WeakKeyDictionary()
 
 
 @contextmanager
 def keeping_gradients(model: nn.Module) -> Iterator[None]:
+    """Leave the gradients of the weights of `model` unsent in the backward passes inside this block."""
     NO_SYNC_BLOCKS.append(block := _NoSyncBlock(model))
     try:
         yield
@@ -208,11 +219,15 @@ def sending_the_rest(nodes: Iterable[Any]) -> Iterator[None]:
 
 
 def _has_replicas(ranks: GradRanks) -> bool:
+    """Whether the job has ranks beyond these, which may train other replicas of the model."""
     return ranks.size < dist.get_world_size()
 
 
 def _send_before_ddp(key: int, grads: Any) -> None:
-    """The pass has reached a weight and not taken its gradient along, as when it meets only plain tensors."""
+    """Send an unsent gradient that the pass has reached without taking it along.
+
+    That happens when the weight meets only plain tensors.
+    """
     if key in UNSENT and UNSENT[key].is_own:
         _send([key])
     UNSENT.pop(key, None)

@@ -1,8 +1,8 @@
-"""The gradients of synced parameters are summed over ranks in buckets, while backward goes on.
+"""Summing the gradients of synced parameters over ranks in buckets, while backward goes on.
 
-`weight_uses.py` has the nodes that bring each rank's part of a gradient here. Autograd gets a tensor for it at once,
-which becomes a slice of the bucket when that is sent. The outer node of a bucket's first gradient runs before those of
-the others, and waits for the sums.
+`uses.py` has the nodes that bring each rank's part of a gradient here. Autograd gets a tensor for it at once, which
+becomes a slice of the bucket when that is sent. The outer node of a bucket's first gradient runs before those of the
+others, and waits for the sums.
 """
 
 import math
@@ -26,26 +26,30 @@ from shardwise._torch.autograd import current_graph_task_id, set_sequence_nr, wi
 from shardwise._torch.dispatcher import DisableAutocast
 
 BUCKET_BYTES = 1 << 23
+"""A bucket is sent once it holds this many bytes."""
 ALONE = 4
-"""A gradient of more than this fraction of a bucket travels alone, and is summed where it is."""
+"""A gradient of more than `BUCKET_BYTES / ALONE` travels alone, and is summed in place."""
 ALIGNMENT = 16
 """Fused optimizers and Inductor's kernels are slower on tensors that start elsewhere than at a multiple of this."""
 IN_FLIGHT = 2
-"""More buckets than this wait for the oldest, which bounds their memory."""
+"""With more buckets than this in flight, backward waits for the oldest, which bounds their memory."""
 
 
 class _Bucket:
+    """Parts of gradients that are summed by one all-reduce."""
+
     _flat: Tensor
     _transfer: Transfer
 
     def __init__(self, layout: Layout, deadline: int) -> None:
         self.layout, self.deadline, self.bytes = layout, deadline, 0
         self.parts: deque[Tensor] = deque()
-        """Autograd has these already. Each is dense, and those that would misalign the next come last."""
+        """The parts, which autograd has already. Each is dense, and those that would misalign the next come last."""
         self.channels_last = 0
-        """How many of them are. The ranks must agree on that, since they add up memory."""
+        """How many parts are channels-last. The ranks must agree on that, since they add up memory."""
 
     def start(self, in_place: bool) -> None:
+        """Start the all-reduce. Unless a single part is summed `in_place`, the parts become views of one buffer."""
         parts, self.parts = self.parts, deque()
         vectors = [x if x.ndim == 1 else x.as_strided((x.numel(),), (1,)) for x in parts]
         if in_place:
@@ -69,7 +73,7 @@ class PassBuckets:
 
     def __init__(self) -> None:
         self.deadline = 0
-        """That of the open buckets."""
+        """The deadline of the open buckets."""
         self.open: dict[tuple[Layout, torch.dtype, torch.device], _Bucket] = {}
         self.in_flight: deque[_Bucket] = deque()
         self.unfinished: dict[int, tuple[Tensor, int]] = {}
@@ -77,7 +81,10 @@ class PassBuckets:
         self.pending = _PendingGradients()
 
     def merged(self, uses: set[Any], part: Tensor) -> Tensor | None:
-        """The last use of an edge gets the parts of all, so that they travel once."""
+        """Add up the parts of all `uses` of one autograd edge, so that they travel once.
+
+        The last use gets the sum, and the earlier ones get None.
+        """
         if id(uses) in self.unfinished:
             earlier, left = self.unfinished.pop(id(uses))
             part = earlier + part
@@ -89,7 +96,10 @@ class PassBuckets:
         return None
 
     def add(self, part: Tensor, layout: Layout, deadline: int, outer_node: Any, weight: Tensor | None) -> Tensor:
-        """The tensor that will hold the sum by the deadline. If `part` travels alone, it is overwritten."""
+        """Put `part` into a bucket, and return the tensor that will hold the sum by the deadline.
+
+        If `part` travels alone, it is overwritten.
+        """
         if deadline != self.deadline:
             self._start_open()
             self.deadline = deadline
@@ -139,7 +149,10 @@ class PassBuckets:
 
 
 PASSES: weakref.WeakValueDictionary[int, PassBuckets] = weakref.WeakValueDictionary()
-"""Each pass keeps its own alive, so one that fails leaves nothing behind for the next."""
+"""The buckets of each running backward pass, by its id.
+
+Each pass keeps its own alive, so one that fails leaves nothing behind for the next.
+"""
 
 
 def _wait_for_due(deadline: int, grads: Any) -> None:
@@ -149,14 +162,15 @@ def _wait_for_due(deadline: int, grads: Any) -> None:
 
 
 MOST_NODES = 128
-"""A longer history is not searched, since that would cost more than the all-reduce that it may save."""
+"""A history of more nodes is not searched, since that would cost more than the all-reduce that it may save."""
 
 
 def terminal_nodes(node: Any) -> list[Any] | None:
-    """The nodes at which backward ends after `node`, if it gets there by a few of torch's own ops.
+    """The nodes at which backward ends after `node`, if it gets there by a few of torch's own ops, or None.
 
-    That is so for a function of weights, such as `1 + weight` or an embedding of the time step. Any other node may
-    communicate, and so may one behind a plain tensor that was made from a split one.
+    This decides whether a plain tensor's gradient can wait in a bucket. That of a function of weights can, such as `1 +
+    weight` or an embedding of the time step. Any other node may communicate, and so may one behind a plain tensor that
+    was made from a split one.
     """
     ends, seen, waiting = [], {node, None}, [node]
     while waiting:
@@ -173,18 +187,21 @@ def terminal_nodes(node: Any) -> list[Any] | None:
 
 
 def leaves_behind(node: Any) -> list[Tensor | None]:
-    """The leaves of `ends_of(node)`, with None for an end that has none. It is empty if the ends are not known."""
+    """The leaf of each of `terminal_nodes(node)`, or None for one without. It is empty if those are not known."""
     return [getattr(end, "variable", None) for end in terminal_nodes(node) or ()]
 
 
 class _PendingGradients(GradWatcher):
-    """The gradients that one backward pass has put into buckets."""
+    """Refuses to show `weight.grad` during backward while that gradient is still in a bucket.
+
+    One process would have it by then, so a hook that reads it would get None or an old value.
+    """
 
     def __init__(self) -> None:
         self.reached: float = math.inf
-        """The last deadline that backward has reached. Deadlines fall."""
+        """The last deadline that backward has reached. Deadlines fall as backward goes on."""
         self.added: list[tuple[Any, int]] = []
-        """Each gradient's outer node and deadline, until somebody asks."""
+        """Each gradient's outer node and deadline. Their weights are only looked up once a `.grad` is used."""
         self._deadlines: dict[int, int] = {}
         super().__init__()
 

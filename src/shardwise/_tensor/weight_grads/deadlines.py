@@ -26,11 +26,15 @@ from shardwise._torch.modules import running_module
 from shardwise._torch.patches import install, replaces
 
 _MARK = "_shardwise_bucketed"
-"""A segment's number, a `_ShardedModule` or False. None from `sync` until the first use."""
+"""The attribute that marks a parameter: a segment's number, a `_ShardedModule`, or False if it is not synced.
+
+It is None from `sync` until the first use. It is no `TensorState`, so that an ordinary pickled parameter needs no class
+of ours.
+"""
 
 
 def _new_deadline() -> int:
-    """It is above 0, and no node has its number or the next, on any rank."""
+    """Reserve a deadline at this point of forward. It is above 0, and no node has its number or the next one."""
     return reserve_sequence_nrs(3) + 1
 
 
@@ -39,7 +43,7 @@ END_OF_BACKWARD = 1
 
 _MODULES: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 _SEGMENTS: dict[int, int] = {}
-"""By the id of a module in `_MODULES`."""
+"""The segment of each module in `_MODULES`, by the module's id."""
 _any_marked = False
 
 
@@ -48,9 +52,9 @@ class _Position(threading.local):
 
     segment = 0
     starts = END_OF_BACKWARD, END_OF_BACKWARD
-    """Of the segment before this one, and of this one."""
+    """The deadlines at which the previous segment and this one started."""
     last_hook = END_OF_BACKWARD
-    """Just after the last node that runs a module's backward hooks."""
+    """The deadline just after the last node that runs a module's backward hooks."""
 
 
 class _ShardedModule:
@@ -58,7 +62,7 @@ class _ShardedModule:
 
     def __init__(self, group: Any) -> None:
         self.start = 0
-        """Of the module's current call, once it has used a parameter."""
+        """The deadline at which the module's current call started, or 0 until it has used a parameter."""
         after_fsdp_pre_forward(group, lambda: setattr(self, "start", 0))
 
 
@@ -67,6 +71,7 @@ _SHARDED: WeakKeyDictionary[Any, _ShardedModule] = WeakKeyDictionary()
 
 
 def mark_synced(model: nn.Module) -> None:
+    """Have the gradients of the model's parameters summed in buckets, and divide its modules into segments."""
     global _any_marked
     install("sync")
     _any_marked, segment, filled = True, 1, 0
@@ -92,7 +97,7 @@ def unmark_synced(model: nn.Module) -> None:
 
 
 def deadline_of(x: Tensor) -> int:
-    """For a use of a marked parameter, or of a function of such parameters. For any other tensor, 0."""
+    """The deadline for a use of `x`, if that is a marked parameter or a function of such parameters, or else 0."""
     if not _any_marked:
         return 0
     found = getattr(x, _MARK, None) if x.is_leaf else False
@@ -110,7 +115,10 @@ def deadline_of(x: Tensor) -> int:
 
 
 def _deadline_of_function(x: Tensor) -> int:
-    """The earliest of its weights' deadlines. Of their segments, only the last says where forward has got to."""
+    """The earliest deadline among the weights that `x` is computed from.
+
+    Of their segments, only the last says where forward has got to.
+    """
     if (weight := leaf_of_cast(x)) is not None:
         return deadline_of(weight)
     leaves: dict[Any, Any] = {}
@@ -143,6 +151,7 @@ def find_fsdp_weights(weights: list[Tensor]) -> None:
 
 
 def _look_up(leaf: Tensor) -> Any:
+    """Work out the mark of a leaf that has none yet, and at the same time those of all other synced parameters."""
     if not _is_plain_parameter(leaf):
         return False
     if _MARK not in vars(leaf) and _mark_unsynced(leaf):
@@ -179,5 +188,5 @@ def _mark_unsynced(leaf: Tensor) -> bool:
 
 
 def _is_plain_parameter(x: Tensor) -> bool:
-    """`isinstance` would also say so of a ShardTensor or DTensor that serves as a parameter."""
+    """Whether `x` is of the class `nn.Parameter`. `isinstance` would also accept a ShardTensor or DTensor."""
     return issubclass(type(x), nn.Parameter)

@@ -25,36 +25,42 @@ from shardwise._torch.modules import has_backward_hooks
 
 
 class _GroupReduction:
-    """The sum of the gradients of the weights that FSDP2 reduces together, over the ranks that hold their parts."""
+    """What decides whether the weights that FSDP2 reduces together may keep their parts on their ranks."""
 
     def __init__(self, sharded: FSDPWeight, ranks: GradRanks) -> None:
         self._sharded, self._ranks = sharded, ranks
         self.is_covered = set(map(ranks.mesh.rank_at, ranks.mesh.along(ranks.axes))) <= sharded.reducing_ranks()
-        """Whether FSDP2's reduction includes all of those ranks."""
+        """Whether FSDP2's reduction includes all the ranks that hold parts."""
 
     @cached_property
     def is_hooked(self) -> bool:
-        """The ranks ask each other once, since loggers often put their hooks on one rank only."""
+        """Whether any rank has a hook on these weights or their modules.
+
+        The ranks ask each other once, since loggers often put their hooks on one rank only.
+        """
         modules, weights = self._sharded.group.modules, self._sharded.neighbours()
         own = any(map(has_backward_hooks, modules)) or any(map(has_users_hooks, weights))
         return bool(union_over_ranks([0] if own else [], self._ranks))
 
 
 class _Held(NamedTuple):
+    """A weight whose gradient holds this rank's part, times the number of ranks."""
+
     ranks: GradRanks
     is_covered: bool
     reads: "_HeldReads"
-    """It is shared by all, so it ends with the last of them."""
+    """The watcher of `.grad`. All entries share it, so it ends with the last of them."""
 
 
 FSDP_WEIGHTS: dict[int, FSDPWeight] = {}
-"""By the id of the unsharded parameter, for the synced weights that have been used."""
+"""FSDP2's record of each synced weight that has been used, by the id of the unsharded parameter."""
 _HELD: dict[int, _Held] = {}
-"""By the same id, for the weights whose gradient holds a rank's own part."""
+"""The weights whose gradient holds a rank's own part, by the same id."""
 _REDUCTIONS: weakref.WeakKeyDictionary[Any, dict[GradRanks, _GroupReduction]] = weakref.WeakKeyDictionary()
 
 
 def register(key: int, sharded: FSDPWeight) -> None:
+    """Record that the parameter with the id `key` is FSDP2's, for as long as its group lives."""
     if key not in FSDP_WEIGHTS:
         weakref.finalize(sharded.group, _forget, key)
     FSDP_WEIGHTS[key] = sharded
@@ -122,6 +128,7 @@ class _HeldReads(GradWatcher):
 
 
 def _release(weights: Iterable[Tensor]) -> None:
+    """Hand held gradients over to FSDP2, after taking the means that its own reduction will not."""
     released = [(FSDP_WEIGHTS[id(weight)], held) for weight in weights if (held := _HELD.pop(id(weight), None))]
     with torch.no_grad():
         average_in_place([(sharded.accumulated(), held.ranks) for sharded, held in released if not held.is_covered])

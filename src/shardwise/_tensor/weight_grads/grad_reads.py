@@ -13,7 +13,7 @@ from shardwise._torch.dynamo import never_compile
 
 
 class GradWatcher:
-    """Is told before any parameter's `.grad` is read or replaced, for as long as it lives."""
+    """An object that is told before any parameter's `.grad` is read or replaced, for as long as it lives."""
 
     def __init__(self) -> None:
         _WATCHERS.add(self)
@@ -24,6 +24,7 @@ class GradWatcher:
             del nn.Parameter.grad
 
     def before_use(self, weight: Tensor, replaces: bool) -> None:
+        """Act before `weight.grad` is read, or with `replaces`, before it is assigned or deleted."""
         raise NotImplementedError
 
 

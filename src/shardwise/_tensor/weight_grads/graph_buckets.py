@@ -1,8 +1,8 @@
 """Buckets of weight gradients in a compiled graph, filled while autograd traces its backward.
 
-A use of a weight passes the two nodes of `weight_uses.py`. A graph hands all its gradients over when it ends, so that
-is the one deadline, and any plain input will do, synced or not. A bucket's call is given the weights too, so that it
-can tell at run time which gradients `no_sync` keeps or FSDP2 sums, and one graph serves every micro-batch.
+A use of a weight passes the two nodes of `uses.py`. A graph hands all its gradients over when it ends, so that is the
+one deadline, and any plain input will do, synced or not. A bucket's call is given the weights too, so that it can tell
+at run time which gradients `no_sync` keeps or FSDP2 sums, and one graph serves every micro-batch.
 """
 
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ from shardwise._torch.tracing import is_traced_parameter
 
 
 def traced_buckets_for(x: Tensor) -> type[buckets.PassBuckets] | None:
-    """What sums the gradient of the traced `x`, if that goes into a bucket. All ranks must answer alike."""
+    """The kind of buckets that sum the gradient of the traced `x`, or None. All ranks must answer alike."""
     if not is_tracing_whole_graph():
         return _SeparateUses if is_traced_parameter(x) else None
     # An input of the graph will do, and so will what torch's own ops make from inputs.
@@ -40,6 +40,8 @@ def traced_buckets_for(x: Tensor) -> type[buckets.PassBuckets] | None:
 
 @dataclass
 class _Gradient:
+    """One gradient in a traced bucket."""
+
     value: Tensor
     """This rank's part, and once its bucket has been sent, the sum."""
     weight: Tensor | None
@@ -47,7 +49,7 @@ class _Gradient:
 
 
 class _SharedBuckets(buckets.PassBuckets):
-    """The buckets of a graph of `fullgraph=True`."""
+    """The buckets of a graph that is compiled with `fullgraph=True`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -73,7 +75,7 @@ class _SharedBuckets(buckets.PassBuckets):
 
 
 class _SeparateUses(buckets.PassBuckets):
-    """Without `fullgraph=True` each use travels alone, since a graph break on one rank would end its bucket sooner."""
+    """Sends each use alone. Without `fullgraph=True`, a graph break on one rank would end its bucket sooner."""
 
     def merged(self, uses: set[Any], part: Tensor) -> Tensor:
         return part
@@ -85,6 +87,7 @@ class _SeparateUses(buckets.PassBuckets):
 
 
 def _send(gradients: list[_Gradient], layout: Layout) -> None:
+    """Record the sum of one bucket in the graph, and make each gradient's value a view of the result."""
     gradients.sort(key=lambda one: not guard_or_false(one.value.numel() * one.value.itemsize % buckets.ALIGNMENT == 0))
     parts = [one.value for one in gradients]
     # Backward must not keep an input that is no parameter.
@@ -96,7 +99,7 @@ def _send(gradients: list[_Gradient], layout: Layout) -> None:
 
 
 def _start(parts: list[Tensor], weights: list[Tensor], mesh: MeshInfo, axes: tuple[int, ...]) -> Transfer:
-    """What the compiled graph runs for a bucket."""
+    """Fill a bucket and start its sum. The compiled graph calls this when it runs."""
     flat = parts[0].new_empty(sum(map(Tensor.numel, parts)))
     places, kept = unflatten_dense_tensors(flat, parts), []
     if uses_fsdp():

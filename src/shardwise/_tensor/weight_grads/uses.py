@@ -46,13 +46,19 @@ from shardwise._torch.tracing import untraced_detach
 
 
 class _Casts(dict[tuple[int, int, torch.dtype | None], Any]):
-    """By a weight's id and version, and the dtype, its last cast. That keeps the weight, and so its id, alive.
+    """The last cast of each weight, by its id, its version and the dtype. The cast keeps the weight and its id alive.
+
+    Under autocast, the uses of a weight share one cast, as they do in one process. Autocast's own cache takes only
+    leaves, and what an op gets of a synced weight has passed two nodes, so the inner node makes the cast. Only its
+    memory is shared: each use keeps its nodes, so the order of backward does not depend on what a rank has found here.
 
     A matrix's cast is referred to weakly, so that a checkpoint frees it. No op saves a bias's, which must be kept here.
     """
 
 
 class _Region(threading.local):
+    """A weak reference to the casts of the `torch.autocast` block that this thread is in."""
+
     def __init__(self) -> None:
         self.casts: Callable[[], _Casts | None] = lambda: None
 
@@ -61,7 +67,10 @@ _REGION = _Region()
 
 
 def _casts_of_region(weight: Tensor) -> _Casts:
-    """They end with the outermost `torch.autocast`, since a write to a weight need not change its version."""
+    """The casts of the outermost `torch.autocast` block.
+
+    They end with that block, since a write to a weight need not change its version.
+    """
     if not torch.is_autocast_cache_enabled():
         return _Casts()
     if (casts := _REGION.casts()) is None:
@@ -72,12 +81,18 @@ def _casts_of_region(weight: Tensor) -> _Casts:
 
 
 def _forget_casts() -> None:
-    """A backward pass inside autocast ends them too, since an optimizer's step follows."""
+    """Drop the casts when a backward pass starts inside autocast, since an optimizer's step follows."""
     if casts := _REGION.casts():
         casts.clear()
 
 
 class _Use(Function):
+    """The inner node of a use of a weight. Backward puts this rank's part of the gradient in a bucket, or keeps it.
+
+    `bucketed` stores what backward needs as `ctx.use`. That is a bare tuple, since a named one would cost a Python call
+    for each use.
+    """
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         return x.detach() if type(x) is Tensor else untraced_detach(x)
@@ -157,9 +172,10 @@ def bucketed(
     kind: type[PassBuckets] = PassBuckets,
     cast: torch.dtype | None = None,
 ) -> Tensor:
-    """`x`, whose gradient is made of parts as in `layout`. `sum_now` sums one at once, differentiably.
+    """An alias of `x` for one use, whose gradient is summed in a bucket by `deadline`.
 
-    `cast` is the dtype that autocast is about to give `x`. A float32 weight comes back in that dtype.
+    `layout` says which ranks hold parts of that gradient. `sum_now` sums one at once and differentiably, for
+    `create_graph=True`. `cast` is the dtype that autocast is about to give `x`, and a float32 weight comes back in it.
     """
     alias: Any = x[...]
     # Uses are merged by autograd edge. The tensor will not do, since a write gives it another history.
@@ -181,7 +197,10 @@ def bucketed(
 
 
 def keeps_local(weight: Any, ranks: GradRanks) -> bool:
-    """Whether the running pass keeps its part of this gradient. The caller then hands on `ranks.size` times that."""
+    """Whether this rank's part of a gradient stays here, for `no_sync` or for FSDP2 to reduce.
+
+    If so, the caller hands on `ranks.size` times that part.
+    """
     return bool(
         (fsdp.FSDP_WEIGHTS and fsdp.holds(weight, ranks))
         or ((NO_SYNC_BLOCKS or UNSENT) and keeps_unsent(weight, ranks))
@@ -189,10 +208,10 @@ def keeps_local(weight: Any, ranks: GradRanks) -> bool:
 
 
 def accumulates_cast_gradient(weight: Any, part: Tensor, ranks: GradRanks) -> bool:
-    """Whether this has added `part`, which is of the gradient of a cast of `weight`, to the weight's own gradient.
+    """Try to add `part`, which belongs to a cast of `weight`, to the weight's own gradient.
 
-    Autograd would take it there in the cast's dtype. In that, a multiple may overflow, and what earlier passes have
-    accumulated would be rounded.
+    The result says whether it was added. Autograd would take it there in the cast's dtype. In that, a multiple may
+    overflow, and what earlier passes have accumulated would be rounded.
     """
     if not (keeps_local(weight, ranks) or joins_unsent(weight, ranks)):
         return fsdp.joins_held(weight, part, ranks)
