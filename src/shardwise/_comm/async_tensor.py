@@ -19,7 +19,7 @@ from shardwise._torch.dispatcher import (
     tree_map_only,
 )
 from shardwise._torch.dynamo import mark_compilation, never_compile
-from shardwise._torch.tensors import make_wrapper, set_geometry
+from shardwise._torch.tensors import make_wrapper_subclass, set_geometry
 from shardwise._torch.tracing import is_traced
 
 
@@ -40,7 +40,7 @@ class AsyncTensor(Tensor):
 
     @staticmethod
     def _holding(transfer: Transfer, shape: Shape, dtype: torch.dtype, device: torch.device) -> AsyncTensor:
-        self: AsyncTensor = make_wrapper(AsyncTensor, shape, dtype, device)
+        self: AsyncTensor = make_wrapper_subclass(AsyncTensor, shape, dtype=dtype, device=device)
         self._transfer = transfer
         return self
 

@@ -43,43 +43,49 @@ from shardwise._torch.tracing import (
 )
 
 
-class _Context(NamedTuple):
-    outline: StaticLayout
+class _FlattenContext(NamedTuple):
+    """The static part of a flattened ShardTensor, on which Dynamo guards."""
+
+    layout: StaticLayout
     keeps_partial: bool
     is_materialized: bool
 
-    def _split(self, form: StaticSplit, numbers: Iterator[int], local: Tensor, shape: Sequence[int]) -> Split:
-        """A size that the tensor or its piece has too is taken from there, so that tracing knows them as one."""
-        dim, axes, strided, sizes = form
-        own, bias = MESHES[self.outline.mesh].index(axes), sign_bias(form)
-        plain = not strided and sum(other.dim == dim for other in self.outline.splits) == 1
+    def _split(self, static: StaticSplit, flat_sizes: Iterator[int], local: Tensor, shape: Sequence[int]) -> Split:
+        """Rebuild one split from its static part and the next of `flat_sizes`.
+
+        A size that the tensor or its piece has too is taken from there, so that tracing knows the two as one symbol.
+        """
+        dim, axes, strided, sizes = static
+        own, bias = MESHES[self.layout.mesh].index(axes), sign_bias(static)
+        plain = not strided and sum(other.dim == dim for other in self.layout.splits) == 1
         if plain and type(sizes) is int:
-            return Split(dim, axes, complete_sizes(numbers, sizes, own, local.shape[dim], shape[dim]))
-        split = Split.unflatten(form, (n - bias for n in numbers), is_traced(local))
-        if type(tabled := split.sizes) is KeyedSizes:
-            key, start, size = tabled.params
-            total, size = (shape[dim], local.shape[dim]) if plain else (tabled.total, size)
-            return split._replace(sizes=KeyedSizes.seen_from(own, len(tabled), total, key, start, size))
+            return Split(dim, axes, complete_sizes(flat_sizes, sizes, own, local.shape[dim], shape[dim]))
+        split = Split.unflatten(static, (n - bias for n in flat_sizes), is_traced(local))
+        if type(keyed := split.sizes) is KeyedSizes:
+            key, start, size = keyed.params
+            total, size = (shape[dim], local.shape[dim]) if plain else (keyed.total, size)
+            return split._replace(sizes=KeyedSizes.seen_from(own, len(keyed), total, key, start, size))
         return split
 
     def unflatten(
         self, inner: dict[str, Tensor], shape: Sequence[int], stride: Sequence[int], traced_offset: int = 0
     ) -> ShardTensor:
-        local, size_tensor, mesh = inner["_local"], inner["_size_tensor"], MESHES[self.outline.mesh]
+        """Rebuild a ShardTensor from its piece and its size tensor. This implements `__tensor_unflatten__`."""
+        local, size_tensor, mesh = inner["_local"], inner["_size_tensor"], MESHES[self.layout.mesh]
         if type(local) is not Tensor:  # an uncompiled graph hands the subclass of an input on to its results
             local = strip_subclass(local)
         shape, stride = [reproxied(n) for n in shape], [reproxied(n) for n in stride]
-        numbers = (n - SIZE_BIAS for n in size_tensor.shape[1:])
-        offset = next(numbers)
-        splits = [self._split(form, numbers, local, shape) for form in self.outline.splits]
-        layout, traced = Layout(mesh, tuple(splits), self.outline.partials), is_traced(local)
+        flat_sizes = (n - SIZE_BIAS for n in size_tensor.shape[1:])
+        offset = next(flat_sizes)
+        splits = [self._split(static, flat_sizes, local, shape) for static in self.layout.splits]
+        layout, traced = Layout(mesh, tuple(splits), self.layout.partials), is_traced(local)
         # Only an output that views an input needs an offset, and torch adds the input's own to it.
         spec = spec_of(
             shape, stride, traced_offset if traced else offset, local.dtype, layout, traced, self.keeps_partial
         )
         x = bare_wrapper(spec, local.device)
         x._local = local
-        if traced or all(len(split.sizes) <= formulas.LISTED for split in splits):  # or else it takes another form
+        if traced or all(len(split.sizes) <= formulas.LISTED for split in splits):  # or else its sizes become a formula
             x._size_tensor = size_tensor
         if traced:
             vars(spec)["graph_layout"] = layout
@@ -93,6 +99,7 @@ class _Context(NamedTuple):
 
 
 def flatten(x: ShardTensor) -> tuple[list[str], Any]:
+    """Return the names of the inner tensors of `x`, and its context. This implements `__tensor_flatten__`."""
     if "_placeholder" in vars(x):
         return ["_placeholder"], x._source
     spec = x._spec
@@ -104,12 +111,12 @@ def flatten(x: ShardTensor) -> tuple[list[str], Any]:
     if spec.forces_symbolic:
         force_symbolic(x, x._local, x._size_tensor)
         keep_strides_in_views(x._size_tensor)
-    return ["_local", "_size_tensor"], _Context(
-        spec.graph_layout.static, spec.keeps_partial, x._materialized is not None
-    )
+    context = _FlattenContext(spec.graph_layout.static, spec.keeps_partial, x._materialized is not None)
+    return ["_local", "_size_tensor"], context
 
 
 def _enter_tracing(x: ShardTensor) -> None:
+    """Mark the compilation that has met `x`, and tell Dynamo which sizes of its inner tensors are dynamic."""
     mark_compilation()
     USER_RULES.get()  # on all of them, since Dynamo does not see the ops that only backward calls
     if not x._spec.traced:
@@ -119,45 +126,46 @@ def _enter_tracing(x: ShardTensor) -> None:
 
 
 def traced_view(x: ShardTensor, base: Tensor, symbol: Callable[[int], int], fake: Callable[[Tensor], Tensor]) -> Tensor:
-    """The stand-in for an input that is a view, given that for its base.
+    """Return the fake tensor for an input `x` that is a view, given the one for its base.
 
-    Torch would take the view again. New cuts would then be sums of symbols, which Dynamo cannot bind, and the
-    stand-in for a base has no offset. Such a view gets symbols of its own, and is an alias of its base all the same.
+    Torch would take the view again. New cuts would then be sums of symbols, which Dynamo cannot bind, and the fake base
+    has no offset. So such a view gets symbols of its own, and is an alias of its base all the same.
     """
     origin = x._base
     if type(origin) is not ShardTensor or x._spec.traced:
         return replay_view(x, base, symbol, fake)
     names, context = flatten(x)
-    shape, stride = ([symbol(n) for n in numbers] for numbers in (x.shape, x.stride()))
+    shape, stride = ([symbol(n) for n in values] for values in (x.shape, x.stride()))
     inner = {name: fake(getattr(x, name)) for name in names}
-    twin = context.unflatten(inner, shape, stride, symbol(x._spec.offset))
-    share_storage(twin, base)
+    fake_view = context.unflatten(inner, shape, stride, symbol(x._spec.offset))
+    share_storage(fake_view, base)
     view = torch.ops.aten.alias.default(base)
     with AutoDispatchBelowADInplaceOrView():
-        make_alias_of(view, twin)
+        make_alias_of(view, fake_view)
     return view
 
 
-class _LateSpec(TracedSpec):
+class _GradientSpec(TracedSpec):
     """The spec of a traced gradient. Its sizes come from an earlier trace, so they are rebuilt at first use."""
 
     def __init__(self, spec: Spec) -> None:
         vars(self).update(vars(spec))
-        self._early = vars(self).pop("layout")
+        self._earlier_layout = vars(self).pop("layout")
 
     def __getattr__(self, name: str) -> Any:
         if name != "layout":
             raise AttributeError(name)
-        early = self._early
-        return early.static.unflatten(early.mesh, map(reproxied, early.flat_sizes), traced=True)
+        earlier = self._earlier_layout
+        return earlier.static.unflatten(earlier.mesh, map(reproxied, earlier.flat_sizes), traced=True)
 
 
 @dataclass(eq=False)
 class _TangentSource:
     """The flatten context and the source of a gradient that enters a compiled backward.
 
-    The gradient may have any layout, and torch's hook for converting it is told no sizes. So it rides on a
-    token, and the backward graph, which knows the sizes, brings it into the layout that it was traced with.
+    The gradient may have any layout, and torch's hook for converting it is told no sizes. So the graph's input is a
+    placeholder of one element, which carries the gradient as an attribute. The backward graph, which knows the sizes,
+    reshards the gradient to the layout that it was traced with.
     """
 
     layout: Layout = field(repr=False)
@@ -167,39 +175,42 @@ class _TangentSource:
         return self
 
     def __reduce__(self) -> Any:
-        """For AOTAutograd's cache. Only tracing reads the layout, whose sizes are symbols."""
+        """Pickle this for AOTAutograd's cache without the layout, whose symbolic sizes only tracing reads."""
         return _TangentSource, (None, self.order)
 
     def unflatten(self, inner: dict[str, Tensor], shape: Sequence[int], stride: Any = None) -> ShardTensor:
         placeholder, shape = inner["_placeholder"], [reproxied(n) for n in shape]
         x = bare_wrapper(
-            _LateSpec(dense_spec(shape, self.order, placeholder.dtype, self.layout, True)), placeholder.device
+            _GradientSpec(dense_spec(shape, self.order, placeholder.dtype, self.layout, True)), placeholder.device
         )
         x._placeholder, x._source = placeholder, self
         return x
 
     def piece(self, x: ShardTensor) -> Tensor:
+        """Put the reshard of the gradient `x` into the backward graph, and return its piece."""
         spec, layout = x._spec, x._spec.layout
         shape = layout.local_shape([reproxied(n) for n in spec.shape])
         placeholder = x._placeholder
-        opened = record_collective(
-            "gradient", CollectiveOp(partial(_open, layout.static)), placeholder, layout.flat_sizes, shape
+        resharded = record_collective(
+            "gradient", CollectiveOp(partial(_reshard_gradient, layout.static)), placeholder, layout.flat_sizes, shape
         )
-        x._local = spec.conform(opened)
+        x._local = spec.conform(resharded)
         return x._local
 
 
-def _open(outline: StaticLayout, placeholder: Tensor, numbers: list[int]) -> Transfer:
-    local = waited(piece(tensor_state(placeholder).gradient, _layout_of(outline, *numbers)))
+def _reshard_gradient(layout: StaticLayout, placeholder: Tensor, flat_sizes: list[int]) -> Transfer:
+    """At run time, return a copy of this rank's piece of the gradient that `placeholder` carries."""
+    local = waited(piece(tensor_state(placeholder).gradient, _layout_of(layout, *flat_sizes)))
     return finished(local.detach().clone(memory_format=torch.contiguous_format))  # the graph may overwrite it
 
 
 @lru_cache(maxsize=256)
-def _layout_of(outline: StaticLayout, *numbers: int) -> Layout:
-    return outline.unflatten(MESHES[outline.mesh], iter(numbers))
+def _layout_of(layout: StaticLayout, *flat_sizes: int) -> Layout:
+    return layout.unflatten(MESHES[layout.mesh], iter(flat_sizes))
 
 
 def traced_gradient(x: ShardTensor) -> ShardTensor:
+    """Return the gradient with which backward is traced for the output `x`: a ShardTensor around a placeholder."""
     if "_placeholder" in vars(x):
         return x
     spec = x._spec
@@ -209,7 +220,10 @@ def traced_gradient(x: ShardTensor) -> ShardTensor:
 
 
 def _real_gradient(grad: Tensor, context: Any, expected: type | None = None) -> Tensor | None:
-    """`grad` as a compiled backward expects it. Torch leaves `expected` out if that is the gradient's own type."""
+    """Convert `grad` to the type that a compiled backward expects, or return None if that is not one of ours.
+
+    Torch leaves `expected` out if it is the gradient's own type.
+    """
     expected = expected or type(grad)
     if expected is Tensor and type(grad) is ShardTensor:
         return whole(grad)

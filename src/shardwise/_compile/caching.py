@@ -1,4 +1,4 @@
-"""What a graph's tracing depends on, beyond what torch's own cache key holds."""
+"""The cache key of a graph with shardwise: what its tracing depends on, beyond what torch's own key holds."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,10 +24,11 @@ from shardwise._torch.tensors import inner_tensors, storage_id
 from shardwise._torch.tracing import bypass_graph_cache, without_graph_cache
 
 USER_RULES = Guarded[dict[str, str]]("rules", {}, in_cache_key=True)
-"""What `shardwise.rule` was told, by kernel."""
+"""The rules that `shardwise.rule` has registered, by kernel."""
 
 
 def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
+    """Describe all that a graph's tracing depends on and that torch's key lacks."""
     if any(getattr(node.target, "__name__", None) in KEPT_IN_PROCESS for node in nodes_of(module)):
         bypass_graph_cache("shardwise keeps the bodies of higher-order ops in this process")
     tensors = [x for x in inputs if isinstance(x, torch.Tensor) and x.layout is torch.strided]
@@ -35,7 +36,7 @@ def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
     first_user = {storage: i for i, storage in reversed(list(enumerate(storages)))}
     aliases = [first_user[storage] for storage in storages]
     wrappers = [
-        (i, type(x).__name__, x.shape, x.stride(), x.storage_offset(), x.requires_grad, x.__tensor_flatten__()[1])  # type: ignore[union-attr]
+        (i, type(x).__name__, x.shape, x.stride(), x.storage_offset(), x.requires_grad, x.__tensor_flatten__()[1])
         for i, x in enumerate(inputs)
         if isinstance(x, ShardTensor | AsyncTensor)
     ]
@@ -50,6 +51,7 @@ def _facts(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
 def _compile_ours(
     compile_graph: Callable[[], CompiledFn], module: torch.fx.GraphModule, inputs: Sequence[Any]
 ) -> CompiledFn:
+    """Compile a graph with shardwise whole under DDP, and under our cache key or, failing that, without the cache."""
     if not uses_shardwise(module, ShardTensor, AsyncTensor):
         return compile_graph()
     keep_whole_under_ddp()
@@ -63,7 +65,7 @@ def _compile_ours(
 
 
 def _stable_hash_for_caching(x: torch.Tensor) -> str:
-    """Torch asks this only where our key is not in use. Its own would lose the guards on the pieces' sizes."""
+    """Bypass the cache where our key is not in use, since torch's own would lose the guards on the pieces' sizes."""
     bypass_graph_cache(f"an input is a {type(x).__name__}")
 
 

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from shardwise._comm.async_tensor import waited
 from shardwise._comm.groups import MESHES
-from shardwise._compile.bodies import Flow, described, needs_gradient
+from shardwise._compile.control_flow import ControlFlow, describe_value, needs_gradient
 from shardwise._graph.library import define_op, define_ordered_op, record_ordered
 from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._layout.sizes import dense_strides
@@ -32,51 +32,56 @@ from shardwise._torch.higher_order import MutationTracker, as_top_level_code
 from shardwise._torch.tracing import new_unbacked_symint, reproxied, shapes_only, unset_fake_temporarily
 
 
-class _Form(NamedTuple):
-    """A tensor without its data and its sizes. A plain one has no outline."""
+class _StaticMeta(NamedTuple):
+    """What a graph knows of a tensor apart from its sizes. A plain tensor has no layout."""
 
     ndim: int
     order: Order
     dtype: torch.dtype
     device: torch.device
-    outline: StaticLayout | None
+    layout: StaticLayout | None
 
 
-class _Slot(NamedTuple):
-    """A form with its sizes, symbolic or real."""
+class _TensorMeta(NamedTuple):
+    """All but the data of an operand or a result. Its sizes may be symbolic."""
 
-    form: _Form
+    static: _StaticMeta
     shape: Shape
     layout: Layout | None
 
     @staticmethod
-    def of(x: Tensor) -> "_Slot":
+    def of(x: Tensor) -> "_TensorMeta":
         shape, stride, layout = tuple(x.shape), x.stride(), x._spec.layout if type(x) is ShardTensor else None
-        return _Slot(_Form(x.ndim, order_of(shape, stride), x.dtype, x.device, layout and layout.static), shape, layout)
+        return _TensorMeta(
+            _StaticMeta(x.ndim, order_of(shape, stride), x.dtype, x.device, layout and layout.static), shape, layout
+        )
 
     @staticmethod
-    def filled(form: _Form, numbers: Iterator[int], traced: bool) -> "_Slot":
-        shape, outline = tuple(islice(numbers, form.ndim)), form.outline
-        return _Slot(form, shape, outline and outline.unflatten(MESHES[outline.mesh], numbers, traced))
+    def unflatten(static: _StaticMeta, flat_args: Iterator[int], traced: bool) -> "_TensorMeta":
+        """Rebuild the metadata from its static part, and from the next of `flat_args`, which are its `flat_sizes`."""
+        shape, layout = tuple(islice(flat_args, static.ndim)), static.layout
+        return _TensorMeta(static, shape, layout and layout.unflatten(MESHES[layout.mesh], flat_args, traced))
 
     @property
-    def numbers(self) -> list[int]:
+    def flat_sizes(self) -> list[int]:
         return [*self.shape, *(self.layout.flat_sizes if self.layout else ())]
 
     @property
-    def gradient(self) -> "_Slot":
+    def gradient(self) -> "_TensorMeta":
+        """The metadata of this tensor's gradient, which is never a partial value."""
         return self._replace(layout=self.layout and self.layout.reduced)
 
     def empty_piece(self) -> Tensor:
         shape = self.layout.local_shape(self.shape) if self.layout else self.shape
-        return torch.empty(shape, dtype=self.form.dtype, device=self.form.device)
+        return torch.empty(shape, dtype=self.static.dtype, device=self.static.device)
 
     def piece_of(self, x: Tensor) -> Tensor:
+        """Return this rank's piece of `x` in this layout."""
         return waited(piece(x, self.layout) if self.layout else whole(x))
 
-    def around(self, local: Tensor, traced: bool) -> Tensor:
-        """The tensor that has this piece, with its dims in their order in memory."""
-        order = self.form.order
+    def from_piece(self, local: Tensor, traced: bool) -> Tensor:
+        """Return the tensor that has this piece, with its dims in their recorded order in memory."""
+        order = self.static.order
         if self.layout:
             spec = dense_spec(self.shape, order, local.dtype, self.layout, traced)
             return wrap(spec.conform(local), spec)
@@ -86,171 +91,186 @@ class _Slot(NamedTuple):
 
 
 @dataclass
-class _Plan:
-    """All that is static about a call. Its numbers are the integer operands, and then the sizes of each slot."""
+class _StaticCall:
+    """All that is static about one call of a branch or a loop.
 
-    flow: Flow
-    operands: list[_Form | None]
-    """None stands for an integer."""
-    results: list[_Form]
+    The rest is the op's `flat_args`: the integer operands, and then the sizes of each tensor operand and each result.
+    """
+
+    flow: ControlFlow
+    operands: list[_StaticMeta | None]
+    """The metadata of each operand. None stands for an integer."""
+    results: list[_StaticMeta]
     integer_results: int
     trained: list[bool]
     """For each tensor operand, whether it needs a gradient."""
     autocast: dict[str, torch.dtype]
 
-    def read(self, numbers: Sequence[int], traced: bool) -> tuple[list[int], list[_Slot], list[_Slot]]:
-        """The integer operands, and the slots of the other operands and of the results."""
-        rest = iter(numbers)
+    def read(self, flat_args: Sequence[int], traced: bool) -> tuple[list[int], list[_TensorMeta], list[_TensorMeta]]:
+        """Divide `flat_args` into the integer operands, and the metadata of the tensor operands and of the results."""
+        rest = iter(flat_args)
         integers = list(islice(rest, self.operands.count(None)))
-        operands = [_Slot.filled(form, rest, traced) for form in self.operands if form]
-        return integers, operands, [_Slot.filled(form, rest, traced) for form in self.results]
+        operands = [_TensorMeta.unflatten(static, rest, traced) for static in self.operands if static]
+        return integers, operands, [_TensorMeta.unflatten(static, rest, traced) for static in self.results]
 
     def run(self, tensors: list[Tensor], integers: list[int], path: int | None = None) -> tuple[list[Any], int]:
         sources = iter(tensors), iter(integers)
         with _autocasting(self.autocast):
-            return self.flow.run([next(sources[form is None]) for form in self.operands], path)
+            return self.flow.run([next(sources[static is None]) for static in self.operands], path)
 
     @property
     def generators(self) -> list[torch.device]:
         """The devices whose random state backward needs, to repeat the draws of forward."""
-        devices = [torch.device("cpu"), *(form.device for form in (*self.operands, *self.results) if form)]
+        devices = [torch.device("cpu"), *(static.device for static in (*self.operands, *self.results) if static)]
         return list(dict.fromkeys(devices)) if any(self.trained) else []
 
 
-_PLANS: list[_Plan] = []
-"""A graph names a plan by its position. AOTAutograd caches no graph with these ops, so each process fills this."""
+_CALLS: list[_StaticCall] = []
+"""The calls, which a graph names by position.
+
+AOTAutograd caches no graph with these ops, so each process fills this.
+"""
 
 
-def record_flow(flow: Flow, operands: Sequence[Any]) -> list[Any]:
-    """Put a call into the graph being traced."""
+def record_flow(flow: ControlFlow, operands: Sequence[Any]) -> list[Any]:
+    """Put a branch or a loop into the graph being traced, and return its traced results."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
     integers = [x for x in operands if not isinstance(x, Tensor)]
-    slots = [_Slot.of(x) for x in tensors]
-    numbers = [*integers, *(n for slot in slots for n in slot.numbers)]
-    results = _stand_ins(flow, operands)
-    result_slots = [_Slot.of(x) for x in results if isinstance(x, Tensor)]
-    result_numbers = [n for slot in result_slots for n in slot.numbers]
-    if free_unbacked_symbols(result_numbers) - free_unbacked_symbols(numbers):
+    metas = [_TensorMeta.of(x) for x in tensors]
+    flat_args = [*integers, *(n for meta in metas for n in meta.flat_sizes)]
+    results = _fake_results(flow, operands)
+    result_metas = [_TensorMeta.of(x) for x in results if isinstance(x, Tensor)]
+    result_sizes = [n for meta in result_metas for n in meta.flat_sizes]
+    if free_unbacked_symbols(result_sizes) - free_unbacked_symbols(flat_args):
         raise refusal(
-            f"{flow.name} on {', '.join(map(described, tensors))} gives a tensor whose sizes depend on the data. "
+            f"{flow.name} on {', '.join(map(describe_value, tensors))} gives a tensor whose sizes depend on the data. "
             "Return one of a fixed size, such as a mask, or use Python's own `if` or `while`."
         )
-    forms, kinds = (slot.form for slot in slots), {"cpu", *(x.device.type for x in tensors)}
-    plan = _Plan(
+    statics, kinds = (meta.static for meta in metas), {"cpu", *(x.device.type for x in tensors)}
+    call = _StaticCall(
         flow,
-        [next(forms) if isinstance(x, Tensor) else None for x in operands],
-        [slot.form for slot in result_slots],
+        [next(statics) if isinstance(x, Tensor) else None for x in operands],
+        [meta.static for meta in result_metas],
         sum(isinstance(x, torch.SymInt) for x in results),
         [needs_gradient(x) for x in tensors],
         {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)},
     )
-    _PLANS.append(plan)
-    *made, table = _recorded(len(_PLANS) - 1, [*numbers, *result_numbers], *tensors)
-    found = iter(made), iter([_integer_op(table, 1 + i) for i in range(plan.integer_results)])
+    _CALLS.append(call)
+    *made, table = _apply_control_flow(len(_CALLS) - 1, [*flat_args, *result_sizes], *tensors)
+    found = iter(made), iter([_integer_op(table, 1 + i) for i in range(call.integer_results)])
     return [None if x is None else next(found[not isinstance(x, Tensor)]) for x in results]
 
 
-def _stand_ins(flow: Flow, operands: Sequence[Any]) -> list[Any]:
-    """Fake results, from a run of the bodies that the graph does not see."""
-    slots = [_Slot.of(x) if isinstance(x, Tensor) else None for x in operands]
+def _fake_results(flow: ControlFlow, operands: Sequence[Any]) -> list[Any]:
+    """Return fake results from a run of the bodies that the graph does not see, and refuse a write to an operand."""
+    metas = [_TensorMeta.of(x) if isinstance(x, Tensor) else None for x in operands]
     with shapes_only(x._local if type(x) is ShardTensor else x for x in operands):
-        fakes = [slot.around(slot.empty_piece(), True) if slot else n for slot, n in zip(slots, operands, strict=True)]
+        fakes = [
+            meta.from_piece(meta.empty_piece(), True) if meta else n for meta, n in zip(metas, operands, strict=True)
+        ]
         with MutationTracker() as watch:
-            results = flow.settle(fakes)
+            results = flow.infer_results(fakes)
     for x in fakes:
         if isinstance(x, Tensor) and (watch.wrote_to(x) or (type(x) is ShardTensor and watch.wrote_to(x._local))):
             raise refusal(
-                f"A body of {flow.name} writes to {described(x)} that comes from outside it, which is not supported "
-                "beside ShardTensors. Return the new value instead, or use Python's own `if` or `while`."
+                f"A body of {flow.name} writes to {describe_value(x)} that comes from outside it, which is not "
+                "supported beside ShardTensors. Return the new value instead, or use Python's own `if` or `while`."
             )
     return results
 
 
-class _Recorded(Function):
-    """Its last result is a table of the path and of the integer results."""
+class _ControlFlow(Function):
+    """The Function that records the forward and backward ops.
+
+    Its last result is a table of the path that was taken and of the integer results.
+    """
 
     @staticmethod
-    def forward(ctx: Any, key: int, numbers: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
-        plan, numbers = _PLANS[key], [reproxied(n) for n in numbers]
-        _, operands, results = plan.read(numbers, True)
-        pieces = [slot.piece_of(x) for slot, x in zip(operands, tensors, strict=True)]
-        made = record_ordered(_forward_op, pieces, key, numbers)
+    def forward(ctx: Any, key: int, flat_args: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
+        call, flat_args = _CALLS[key], [reproxied(n) for n in flat_args]
+        _, operands, results = call.read(flat_args, True)
+        pieces = [meta.piece_of(x) for meta, x in zip(operands, tensors, strict=True)]
+        made = record_ordered(_forward_op, pieces, key, flat_args)
         table, *states = made[len(results) :]
-        ctx.key, ctx.numbers = key, numbers
+        ctx.key, ctx.flat_args = key, flat_args
         ctx.save_for_backward(*pieces, table, *states)
         ctx.set_materialize_grads(False)  # the zeros would have the global size
-        return *(slot.around(local, True) for slot, local in zip(results, made, strict=False)), table
+        return *(meta.from_piece(local, True) for meta, local in zip(results, made, strict=False)), table
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        plan, numbers = _PLANS[ctx.key], [reproxied(n) for n in ctx.numbers]
-        _, operands, results = plan.read(numbers, True)
+        call, flat_args = _CALLS[ctx.key], [reproxied(n) for n in ctx.flat_args]
+        _, operands, results = call.read(flat_args, True)
         used = [i for i, grad in enumerate(grads[:-1]) if grad is not None]
         pieces = [results[i].gradient.piece_of(grads[i]) for i in used]
-        made = iter(record_ordered(_backward_op, [*ctx.saved_tensors, *pieces], ctx.key, numbers, used))
-        pairs = zip(operands, plan.trained, strict=True)
-        return None, None, *(slot.gradient.around(next(made), True) if trained else None for slot, trained in pairs)
+        made = iter(record_ordered(_backward_op, [*ctx.saved_tensors, *pieces], ctx.key, flat_args, used))
+        pairs = zip(operands, call.trained, strict=True)
+        return None, None, *(meta.gradient.from_piece(next(made), True) if trained else None for meta, trained in pairs)
 
 
-_recorded = make_apply(_Recorded)
+_apply_control_flow = make_apply(_ControlFlow)
 
 
 @never_compile
-def _forward(pieces: list[Tensor], key: int, numbers: list[int]) -> list[Tensor]:
-    plan = _PLANS[key]
-    integers, operands, results = plan.read(numbers, False)
+def _forward(pieces: list[Tensor], key: int, flat_args: list[int]) -> list[Tensor]:
+    """Run the bodies, and return the results' pieces, the table, and the random states from before the run."""
+    call = _CALLS[key]
+    integers, operands, results = call.read(flat_args, False)
     with as_top_level_code(), torch.no_grad():
-        states = [_random_state(device) for device in plan.generators]
-        found, path = plan.run(_rebuilt(operands, pieces), integers)
+        states = [_random_state(device) for device in call.generators]
+        found, path = call.run(_rebuilt(operands, pieces), integers)
         table = torch.tensor([path, *(n for n in found if isinstance(n, int))], device="cpu")
         return [*_new_pieces(results, [x for x in found if isinstance(x, Tensor)]), table, *states]
 
 
-def _fake_forward(pieces: list[Tensor], key: int, numbers: list[int]) -> list[Tensor]:
-    plan = _PLANS[key]
+def _fake_forward(pieces: list[Tensor], key: int, flat_args: list[int]) -> list[Tensor]:
+    call = _CALLS[key]
     with unset_fake_temporarily():
-        sizes = [_random_state(device).numel() for device in plan.generators]
-    table = torch.empty(1 + plan.integer_results, dtype=torch.int64, device="cpu")
-    states = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes]
-    return [*(slot.empty_piece() for slot in plan.read(numbers, True)[2]), table, *states]
+        state_sizes = [_random_state(device).numel() for device in call.generators]
+    table = torch.empty(1 + call.integer_results, dtype=torch.int64, device="cpu")
+    states = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in state_sizes]
+    return [*(meta.empty_piece() for meta in call.read(flat_args, True)[2]), table, *states]
 
 
 @never_compile
-def _backward(tensors: list[Tensor], key: int, numbers: list[int], used: list[int]) -> list[Tensor]:
-    """`tensors` are the operands' pieces, the table, the random states, and the gradients of the `used` results."""
-    plan, rest = _PLANS[key], iter(tensors)
-    integers, operands, results = plan.read(numbers, False)
+def _backward(tensors: list[Tensor], key: int, flat_args: list[int], used: list[int]) -> list[Tensor]:
+    """Run the recorded path again, and return the pieces of the operands' gradients.
+
+    `tensors` are the operands' pieces, the table, the random states, and the gradients of the `used` results.
+    """
+    call, rest = _CALLS[key], iter(tensors)
+    integers, operands, results = call.read(flat_args, False)
     with as_top_level_code():
         inputs, path = _rebuilt(operands, list(islice(rest, len(operands)))), int(next(rest)[0])
-        leaves = [x.requires_grad_() for x, trained in zip(inputs, plan.trained, strict=True) if trained]
-        with _drawing_from({device: next(rest) for device in plan.generators}):
-            found = [x for x in plan.run(inputs, integers, path)[0] if isinstance(x, Tensor)]
+        leaves = [x.requires_grad_() for x, trained in zip(inputs, call.trained, strict=True) if trained]
+        with _with_random_states({device: next(rest) for device in call.generators}):
+            found = [x for x in call.run(inputs, integers, path)[0] if isinstance(x, Tensor)]
         given = _rebuilt([results[i].gradient for i in used], list(rest))
         # A plain result takes its gradient as it comes, since a backward pass starts by making that plain.
         pairs = [(found[i], grad) for i, grad in zip(used, given, strict=True) if found[i].requires_grad]
         outputs, seeds = [x for x, _ in pairs], [grad for _, grad in pairs]
         grads = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True) if pairs else [None] * len(leaves)
-        return _new_pieces(_gradient_slots(plan, operands), grads)
+        return _new_pieces(_gradient_metas(call, operands), grads)
 
 
-def _fake_backward(tensors: list[Tensor], key: int, numbers: list[int], used: list[int]) -> list[Tensor]:
-    plan = _PLANS[key]
-    return [slot.empty_piece() for slot in _gradient_slots(plan, plan.read(numbers, True)[1])]
+def _fake_backward(tensors: list[Tensor], key: int, flat_args: list[int], used: list[int]) -> list[Tensor]:
+    call = _CALLS[key]
+    return [meta.empty_piece() for meta in _gradient_metas(call, call.read(flat_args, True)[1])]
 
 
-def _gradient_slots(plan: _Plan, operands: list[_Slot]) -> list[_Slot]:
-    return [slot.gradient for slot, trained in zip(operands, plan.trained, strict=True) if trained]
+def _gradient_metas(call: _StaticCall, operands: list[_TensorMeta]) -> list[_TensorMeta]:
+    return [meta.gradient for meta, trained in zip(operands, call.trained, strict=True) if trained]
 
 
-def _rebuilt(slots: list[_Slot], pieces: list[Tensor]) -> list[Tensor]:
-    return [slot.around(waited(local).detach(), False) for slot, local in zip(slots, pieces, strict=True)]
+def _rebuilt(metas: list[_TensorMeta], pieces: list[Tensor]) -> list[Tensor]:
+    return [meta.from_piece(waited(local).detach(), False) for meta, local in zip(metas, pieces, strict=True)]
 
 
-def _new_pieces(slots: list[_Slot], values: Sequence[Tensor | None]) -> list[Tensor]:
-    """Copies, which the graph may overwrite. None stands for zeros."""
+def _new_pieces(metas: list[_TensorMeta], values: Sequence[Tensor | None]) -> list[Tensor]:
+    """Return copies of the values' pieces, which the graph may overwrite. None stands for zeros."""
     return [
-        slot.empty_piece().zero_() if x is None else slot.empty_piece().copy_(slot.piece_of(x))
-        for slot, x in zip(slots, values, strict=True)
+        meta.empty_piece().zero_() if x is None else meta.empty_piece().copy_(meta.piece_of(x))
+        for meta, x in zip(metas, values, strict=True)
     ]
 
 
@@ -267,7 +287,7 @@ def _random_state(device: torch.device) -> Tensor:
 
 
 @contextmanager
-def _drawing_from(states: dict[torch.device, Tensor]) -> Iterator[None]:
+def _with_random_states(states: dict[torch.device, Tensor]) -> Iterator[None]:
     def restore(states: dict[torch.device, Tensor]) -> None:
         for device, state in states.items():
             if device.type == "cpu":
@@ -283,9 +303,11 @@ def _drawing_from(states: dict[torch.device, Tensor]) -> Iterator[None]:
         restore(before)
 
 
-_CALL = "Tensor[] tensors, int key, SymInt[] numbers"
-_forward_op = define_ordered_op(f"control_flow({_CALL}) -> Tensor[]", _forward, _fake_forward)
-_backward_op = define_ordered_op(f"control_flow_backward({_CALL}, int[] used) -> Tensor[]", _backward, _fake_backward)
+_ARGUMENTS = "Tensor[] tensors, int key, SymInt[] flat_args"
+_forward_op = define_ordered_op(f"control_flow({_ARGUMENTS}) -> Tensor[]", _forward, _fake_forward)
+_backward_op = define_ordered_op(
+    f"control_flow_backward({_ARGUMENTS}, int[] used) -> Tensor[]", _backward, _fake_backward
+)
 _integer_op = define_op(
     "signed_integer(Tensor table, int index) -> SymInt", lambda t, i: int(t[i]), lambda *_: new_unbacked_symint()
 )

@@ -3,19 +3,14 @@
 from torch.nn import Parameter
 
 from shardwise._tensor.core import IMPL, ShardTensor
-from shardwise._torch.dynamo import (
-    dynamic_option,
-    frame_compile_id,
-    frame_state,
-    marked_dims,
-)
+from shardwise._torch.dynamo import dynamic_option, frame_compile_id, frame_state, marked_dims
 
 STATIC_FIRST = True
 """Tests turn this off, so that a single call with the default options is traced with symbols."""
 
 
 def is_dynamic(x: ShardTensor) -> bool:
-    """Whether the function that Dynamo is compiling gets symbols for the sizes of all the pieces of its input `x`.
+    """Return whether the function that Dynamo is compiling gets symbols for the sizes of all pieces of its input `x`.
 
     As in torch, the first graph is static, since it compiles sooner and runs faster. Torch would then make a symbol of
     each size as it changes, at the cost of a graph each time, so any other split makes them all dynamic at once. That

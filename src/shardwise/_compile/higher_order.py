@@ -1,4 +1,4 @@
-"""Where higher-order ops arrive. Those with a rule are supported, and every other one is refused."""
+"""The rules for higher-order ops on ShardTensors. An op that has no rule is refused."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,15 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.fx import GraphModule
 
-from shardwise._compile.bodies import Body, Branches, Flow, Loop, described, is_differentiable, needs_gradient
+from shardwise._compile.control_flow import (
+    Body,
+    Branches,
+    ControlFlow,
+    Loop,
+    describe_value,
+    is_differentiable,
+    needs_gradient,
+)
 from shardwise._compile.control_flow_op import record_flow
 from shardwise._graph.library import nodes_of, uses_shardwise
 from shardwise._refusal import refusal
@@ -40,7 +48,8 @@ def _while_loop(condition: Body, step: Body, carried: Sequence[Any], captured: S
     return _control(Loop("torch.while_loop", (condition, step), len(carried)), [*carried, *captured])
 
 
-def _control(flow: Flow, operands: list[Any]) -> tuple[Any, ...]:
+def _control(flow: ControlFlow, operands: list[Any]) -> tuple[Any, ...]:
+    """Put a branch or a loop into the graph if an operand is traced, and otherwise run it."""
     if any(isinstance(x, Tensor) and traced(x) for x in operands):
         return tuple(record_flow(flow, operands))
     results, _ = flow.run(operands)
@@ -54,7 +63,10 @@ def _control(flow: Flow, operands: list[Any]) -> tuple[Any, ...]:
 
 
 class _Tied(Function):
-    """The first `count` tensors. As in torch, an operand that the path did not use gets zeros as its gradient."""
+    """Pass the first `count` tensors on, and tie them to the others, which are the operands.
+
+    An operand that the path did not use thus gets zeros as its gradient, as it does in torch.
+    """
 
     @staticmethod
     def forward(ctx: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -71,7 +83,7 @@ _tied = make_apply(_Tied)
 
 
 def _region(body: Body, identifier: str | None, *operands: Any) -> Any:
-    """`nested_compile_region`. Each call is lowered where it stands, so its collectives join the chain of effects."""
+    """Run a `nested_compile_region` inline, so that the collectives of each call join the graph's chain of effects."""
     return run_inline(body, operands)
 
 
@@ -81,6 +93,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "while_loop": _while_loop,
     "invoke_subgraph": _region,
 }
+"""For the name of each supported op, the function that takes its arguments."""
 KEPT_IN_PROCESS = {"cond", "switch", "while_loop"}
 """The ops whose bodies a compiled graph finds in a table, so that no other process can use that graph."""
 
@@ -93,7 +106,7 @@ _FIXES = {
 def _handle(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name in RULES:
         return RULES[name](*args, **kwargs)
-    split = [described(x) for x in tree_leaves((args, kwargs)) if type(x) is ShardTensor]
+    split = [describe_value(x) for x in tree_leaves((args, kwargs)) if type(x) is ShardTensor]
     error = refusal(
         f"The higher-order op {name} got {' and '.join(split) or 'a body that calls shardwise'}, and has no rule for "
         f"that. {_FIXES.get(name, 'Run it on the pieces with shardwise.local_map')}, or call full_tensor() first."
@@ -106,7 +119,7 @@ _OURS: WeakKeyDictionary[GraphModule, bool] = WeakKeyDictionary()
 
 
 def _is_ours(body: GraphModule) -> bool:
-    """Whether Dynamo saw shardwise in it. It may then make collectives although all its operands are plain."""
+    """Return whether Dynamo saw shardwise in `body`, which may then communicate although all its operands are plain."""
     if body not in _OURS:
         _OURS[body] = uses_shardwise(body, ShardTensor)
     return _OURS[body]
@@ -115,8 +128,9 @@ def _is_ours(body: GraphModule) -> bool:
 def _refuse_unpatched(
     compile_graph: Callable[[], CompiledFn], module: GraphModule, inputs: Sequence[Any]
 ) -> CompiledFn:
+    """Compile a graph, unless it has a higher-order op whose patch this version of torch has not allowed."""
     with as_hard_error():
-        for name in {node.target.name() for node in nodes_of(module) if is_higher_order(node.target)}:  # type: ignore[union-attr]
+        for name in {node.target.name() for node in nodes_of(module) if is_higher_order(node.target)}:
             require(HIGHER_ORDER)
             if name == "invoke_subgraph":
                 require(REGIONS)

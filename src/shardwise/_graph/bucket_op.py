@@ -1,4 +1,4 @@
-"""A bucket of weight gradients, as one call of a compiled graph, in the chain of effects of `collective_op.py`."""
+"""The all-reduce of a bucket of weight gradients as a call of a compiled graph: the op `shardwise::bucket`."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,20 +11,20 @@ from shardwise._layout import MeshInfo
 from shardwise._torch.dynamo import never_compile
 
 Start = Callable[[list[Tensor], list[Tensor], MeshInfo, tuple[int, ...]], Transfer]
-"""From this rank's parts of some gradients, and their weights, it starts the sums. They come in one new vector."""
+"""A function that starts to sum this rank's parts of some weights' gradients. The sums arrive in one new vector."""
 
 
 def record_bucket(
     start: Start, parts: Sequence[Tensor], weights: Sequence[Tensor], mesh: MeshInfo, axes: tuple[int, ...]
 ) -> Tensor:
-    """The sums of traced `parts` over the ranks along `axes`, one after the other in a vector."""
+    """Put the sums of `parts` over the ranks along `axes` into the graph, and return them joined in one vector."""
     length, name = sum(part.numel() for part in parts), descriptor_of("bucket", (start, mesh, axes))
     return record_ordered(_bucket_op, list(parts), name, length, list(weights))
 
 
 @never_compile
 def _start(parts: list[Tensor], name: str, length: int, weights: list[Tensor]) -> Tensor:
-    """It copies the parts, so a compiler may reuse their memory at once."""
+    """Start the sums. This copies the parts, so a compiler may reuse their memory at once."""
     (start, mesh, axes), handle = work_of(name), parts[0].new_empty(0)
     vars(handle)["transfer"] = start(parts, weights, mesh, axes)
     return handle

@@ -1,8 +1,6 @@
-"""How traffic appears in a compiled graph: as calls of one op, which plans at run time.
+"""One collective on one tensor as a call of a compiled graph: the op `shardwise::transfer`.
 
-A graph therefore holds no tensor and no guard per peer, whatever the sizes. The calls are chained as
-effects, so ranks whose graphs differ, as one with an empty piece does, still make the same calls in the
-same order. Inductor runs each call as a start and a wait, as far apart as the data allows.
+Inductor runs each call as a `start`, whose result is an empty handle that carries the transfer, and a `wait`.
 """
 
 import math
@@ -23,9 +21,10 @@ from shardwise._torch.tracing import new_unbacked_size
 
 
 class CollectiveOp(NamedTuple):
-    """What a call does. Its result must be new and contiguous. It is pickled into the graph, so it holds no closure."""
+    """The work of one call. It is pickled into the graph, so it holds no closure."""
 
     start: Callable[[Tensor, list[int]], Transfer]
+    """Start the transfer from the input and the call's integers. Its result must be new and contiguous."""
     integers: bool = False
     """Whether the result is int64 on the CPU, and not of the input's dtype and device."""
 
@@ -34,17 +33,21 @@ def record_collective(
     label: str,
     collective: CollectiveOp,
     x: Tensor,
-    numbers: Sequence[int],
+    ints: Sequence[int],
     shape: Sequence[int],
     on_refusal: Callable[[str], None] | None = None,
 ) -> Tensor:
-    """Put a call into the graph being traced."""
+    """Put a collective on `x`, whose result has `shape`, into the graph being traced.
+
+    `ints` may be symbolic, and `collective.start` gets their values at run time. `label` names the call in the graph's
+    code. If tracing ends in a refusal, `on_refusal(message)` takes the place of the collective on this rank.
+    """
     refuse_export()
-    return record_ordered(_transfer_op, x, descriptor_of(label, collective), numbers, shape, on_refusal=on_refusal)
+    return record_ordered(_transfer_op, x, descriptor_of(label, collective), ints, shape, on_refusal=on_refusal)
 
 
 def result_of_transfer(transfer: Transfer, like: Tensor, shape: Sequence[int], wait: bool) -> Tensor:
-    """The result of a transfer of `like` that has just been started."""
+    """Return the result of a transfer of `like` that has just started. Without `wait`, that is an AsyncTensor."""
     if wait:
         return transfer.wait()
     transfer.detach((like.numel() + math.prod(shape)) * like.itemsize, like.device)
@@ -54,35 +57,35 @@ def result_of_transfer(transfer: Transfer, like: Tensor, shape: Sequence[int], w
 
 
 def traceable_tolist(table: Tensor) -> list[int]:
-    """`table.tolist()`, also under Dynamo, which must inline this to learn of the new symbols."""
+    """Return `table.tolist()`, also under Dynamo, which must inline this function to learn of the new symbols."""
     if not torch.compiler.is_compiling():
         return table.tolist()
     return [_integer_op(table, index) for index in range(table.shape[0])]
 
 
 @never_compile
-def _transfer(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
-    return work_of(name).start(waited(x), numbers).wait()
+def _transfer(x: Tensor, name: str, ints: list[int], shape: list[int]) -> Tensor:
+    return work_of(name).start(waited(x), ints).wait()
 
 
 @never_compile
-def _start(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
+def _start(x: Tensor, name: str, ints: list[int], shape: list[int]) -> Tensor:
     handle = x.new_empty(0)
-    vars(handle)["transfer"] = work_of(name).start(x, numbers)
+    vars(handle)["transfer"] = work_of(name).start(x, ints)
     return handle
 
 
 @never_compile
-def _wait(handle: Tensor, x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
+def _wait(handle: Tensor, x: Tensor, name: str, ints: list[int], shape: list[int]) -> Tensor:
     transfer: Transfer = vars(handle).pop("transfer")
     return transfer.wait()
 
 
-def _result(x: Tensor, name: str, numbers: list[int], shape: list[int]) -> Tensor:
+def _result(x: Tensor, name: str, ints: list[int], shape: list[int]) -> Tensor:
     return x.new_empty(shape, dtype=torch.int64, device="cpu") if work_of(name).integers else x.new_empty(shape)
 
 
-_CALL = "Tensor x, str name, SymInt[] numbers, SymInt[] shape"
+_CALL = "Tensor x, str name, SymInt[] ints, SymInt[] shape"
 _start_op = define_op(f"start({_CALL}) -> Tensor", _start, lambda x, *_: x.new_empty(0))
 _wait_op = define_op(f"wait(Tensor handle, {_CALL}) -> Tensor", _wait, lambda _, *call: _result(*call))
 # The wait reads the input too, so that Inductor neither frees nor overwrites it while it is being sent.

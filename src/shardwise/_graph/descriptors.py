@@ -1,4 +1,4 @@
-"""A graph names the work of each call by a string that holds all of it.
+"""Descriptors: the strings by which a graph names the work of its calls, and which hold all of that work, pickled.
 
 A graph from a compiler's cache is not traced again, so no table of this process could know its calls.
 """
@@ -18,12 +18,14 @@ from shardwise._layout import MeshInfo
 
 @cache
 def source_digest() -> str:
-    """Keeps the cached code of other versions out."""
+    """Return a hash of shardwise's source, which keeps the cached code of other versions from being used."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]
 
 
 class _Pickler(pickle.Pickler):
+    """A pickler that writes a mesh as its key, under which `_Unpickler` finds the loading process's own mesh."""
+
     def persistent_id(self, value: Any) -> str | None:
         return value.key if type(value) is MeshInfo else None
 
@@ -34,7 +36,10 @@ class _Unpickler(pickle.Unpickler):
 
 
 def descriptor_of(label: str, work: Any) -> str:
-    """`work` is made of our module-level functions, partials of those, meshes and plain data. `label` is for people."""
+    """Return the descriptor of `work`, which starts with `label` for those who read the graph.
+
+    `work` must be made of our module-level functions, partials of those, meshes and plain data.
+    """
     stream = io.BytesIO()
     pickler = _Pickler(stream)
     pickler.fast = True  # or equal values would give other bytes if they are one object
@@ -44,5 +49,6 @@ def descriptor_of(label: str, work: Any) -> str:
 
 @cache
 def work_of(descriptor: str) -> Any:
+    """Return the work that a descriptor holds."""
     pickled = zlib.decompress(base64.urlsafe_b64decode(descriptor.rpartition(" ")[2]))
     return _Unpickler(io.BytesIO(pickled)).load()

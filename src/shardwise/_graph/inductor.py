@@ -1,4 +1,8 @@
-"""Teach Inductor where our ops stand among collectives. Imported on first use, because Inductor loads slowly."""
+"""Inductor's lowering of our ops, and the patches that make it overlap them and keep a convolution's sizes symbolic.
+
+This module is imported on first use, because Inductor loads slowly. It is the only one outside `_torch` that works with
+torch's private classes.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -98,7 +102,10 @@ def _describe(scheduler: Any) -> tuple[list[ScheduledNode], list[FreedBuffer]]:
 
 @changes("convolution's backward")
 def _keep_convolutions_dynamic(lowerings: dict[Any, Any]) -> dict[Any, Any]:
-    """Inductor guards on the strides to choose a layout for Triton templates, which the CPU and CUDA do not use."""
+    """Leave a convolution's backward with symbolic sizes to ATen, in graphs with shardwise.
+
+    Inductor guards on the strides to choose a layout for Triton templates, which the CPU and CUDA do not use.
+    """
     op = torch.ops.aten.convolution_backward.default
     original, by_aten = lowerings[op], fallback_handler(op, add_to_fallback_set=False)
 

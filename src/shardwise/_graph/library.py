@@ -1,4 +1,4 @@
-"""The functions and custom ops of shardwise that a graph may call."""
+"""The functions and custom ops of shardwise that a compiled graph may call, and how calls of them are recorded."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -15,21 +15,22 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 GRAPH_CALLS: list[Callable[..., Any]] = []
+"""The functions that `graph_call` has decorated."""
 
 
 def graph_call(function: F) -> F:
-    """Dynamo records a call of `function` as one node, and AOTAutograd traces through it."""
+    """Have Dynamo record a call of `function` as one node, which AOTAutograd then traces through."""
     GRAPH_CALLS.append(function)
     return torch.compiler.allow_in_graph(never_compile(function))
 
 
 def nodes_of(module: GraphModule) -> Iterator[Node]:
-    """Those in the bodies of higher-order ops too."""
+    """Yield the nodes of a graph, including those in the bodies of its higher-order ops."""
     return (node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes)
 
 
 def uses_shardwise(module: GraphModule, *kinds: type) -> bool:
-    """Whether it calls a function of ours, or has a tensor of one of these kinds."""
+    """Return whether a graph of Dynamo's calls a function of ours, or has a tensor of one of these types."""
     return any(n.target in GRAPH_CALLS or type(n.meta.get("example_value")) in kinds for n in nodes_of(module))
 
 

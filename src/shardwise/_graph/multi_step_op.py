@@ -1,7 +1,10 @@
-"""Work on several tensors that takes several collectives, as one call of a compiled graph.
+"""Work of many steps on several tensors, as one call of a compiled graph.
 
-The work runs eagerly when the graph does, so its messages may depend on the data and on the peers' sizes.
-The calls are in the same chain of effects as those of `collective_op.py`.
+`shardwise::multi_step` is for work that communicates. It runs eagerly when the graph does, so its messages may depend
+on the data and on the peers' sizes.
+
+`shardwise::composite` is for local work of many small ops, each of which would cost milliseconds to trace. A backend
+that decomposes torch's own ops, as Inductor does, gets the small ops in its last pass, and fuses them.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,73 +23,75 @@ from shardwise._torch.tracing import is_decomposing, is_traced
 
 
 class MultiStepOp(NamedTuple):
-    """What a call does. Its results must be new and contiguous. Like a `CollectiveOp`, it holds no closure."""
+    """The work of one call. It is pickled into the graph, so it holds no closure."""
 
     run: Callable[[list[Tensor], list[int]], list[Tensor]]
+    """Compute the results from the call's tensors and integers. The results must be new tensors."""
     output_shapes: Callable[[list[Tensor], list[int]], list[Tensor]]
-    """Tensors like the results, from the same arguments. The numbers may be symbolic."""
+    """Return empty tensors like the results, from the same arguments. The integers may be symbolic."""
 
 
 Work = Callable[[list[Tensor], list[int]], Tensor]
 
 
-def run_multi_step(
-    label: str, multi_step: MultiStepOp, tensors: Sequence[Tensor], numbers: Sequence[int]
-) -> list[Tensor]:
-    """Run a multi-step op outside autograd, or put a call into the graph."""
+def run_multi_step(label: str, multi_step: MultiStepOp, tensors: Sequence[Tensor], ints: Sequence[int]) -> list[Tensor]:
+    """Run work that communicates, outside autograd, or put a call of it into the graph. Results must be contiguous."""
     if not any(map(is_traced, tensors)):
-        return _run(multi_step, tensors, numbers)
-    return record_ordered(_multi_step_op, list(tensors), descriptor_of(label, multi_step), list(numbers))
+        return _run(multi_step, tensors, ints)
+    return record_ordered(_multi_step_op, list(tensors), descriptor_of(label, multi_step), list(ints))
 
 
 def run_multi_step_single(
-    label: str, work: Work, tensors: Sequence[Tensor], numbers: Sequence[int], shape: Sequence[int]
+    label: str, work: Work, tensors: Sequence[Tensor], ints: Sequence[int], shape: Sequence[int]
 ) -> Tensor:
-    """`perform` for one result of `shape`, with the first tensor's dtype. Eager work is open to autograd."""
+    """Call `run_multi_step` for one result of `shape`, with the first tensor's dtype.
+
+    Outside a graph the work is called directly, so that autograd sees it.
+    """
     if not any(map(is_traced, tensors)):
-        return work([waited(x) for x in tensors], list(numbers))
+        return work([waited(x) for x in tensors], list(ints))
     multi_step = MultiStepOp(partial(_one_result, work, len(shape)), partial(_one_shape, len(shape)))
-    return run_multi_step(label, multi_step, tensors, [*shape, *numbers])[0]
+    return run_multi_step(label, multi_step, tensors, [*shape, *ints])[0]
 
 
-def _one_result(work: Work, ndim: int, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
-    return [work(tensors, numbers[ndim:])]
+def _one_result(work: Work, ndim: int, tensors: list[Tensor], ints: list[int]) -> list[Tensor]:
+    return [work(tensors, ints[ndim:])]
 
 
-def _one_shape(ndim: int, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
-    return [tensors[0].new_empty(numbers[:ndim])]
+def _one_shape(ndim: int, tensors: list[Tensor], ints: list[int]) -> list[Tensor]:
+    return [tensors[0].new_empty(ints[:ndim])]
 
 
-def _run(multi_step: MultiStepOp, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+def _run(multi_step: MultiStepOp, tensors: Sequence[Tensor], ints: Sequence[int]) -> list[Tensor]:
     with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-        return multi_step.run([waited(x) for x in tensors], list(numbers))
+        return multi_step.run([waited(x) for x in tensors], list(ints))
 
 
 @never_compile
-def _multi_step(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor]:
-    return _run(work_of(name), tensors, numbers)
+def _multi_step(tensors: list[Tensor], name: str, ints: list[int]) -> list[Tensor]:
+    return _run(work_of(name), tensors, ints)
 
 
-def record_composite(label: str, work: MultiStepOp, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
-    """For traced tensors, outside autograd. The results must be new, and need not be contiguous."""
+def record_composite(label: str, work: MultiStepOp, tensors: Sequence[Tensor], ints: Sequence[int]) -> list[Tensor]:
+    """Put local work on traced tensors into the graph, outside autograd. Its results need not be contiguous."""
     if is_decomposing():
         with DisableAutocast():
-            return work.run(list(tensors), list(numbers))
-    return _composite_op(list(tensors), descriptor_of(label, work), list(numbers))
+            return work.run(list(tensors), list(ints))
+    return _composite_op(list(tensors), descriptor_of(label, work), list(ints))
 
 
 @never_compile
-def _composite(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor]:
+def _composite(tensors: list[Tensor], name: str, ints: list[int]) -> list[Tensor]:
     work = work_of(name)
     with DisableAutocast():
-        pairs = zip(work.run(tensors, numbers), work.output_shapes(tensors, numbers), strict=True)
+        pairs = zip(work.run(tensors, ints), work.output_shapes(tensors, ints), strict=True)
     return [result if result.stride() == empty.stride() else empty.copy_(result) for result, empty in pairs]
 
 
-def _output_shapes(tensors: list[Tensor], name: str, numbers: list[int]) -> list[Tensor]:
-    return work_of(name).output_shapes(tensors, numbers)
+def _output_shapes(tensors: list[Tensor], name: str, ints: list[int]) -> list[Tensor]:
+    return work_of(name).output_shapes(tensors, ints)
 
 
-_SIGNATURE = "(Tensor[] tensors, str name, SymInt[] numbers) -> Tensor[]"
+_SIGNATURE = "(Tensor[] tensors, str name, SymInt[] ints) -> Tensor[]"
 _multi_step_op = define_ordered_op(f"multi_step{_SIGNATURE}", _multi_step, _output_shapes)
 _composite_op = define_op(f"composite{_SIGNATURE}", _composite, _output_shapes)

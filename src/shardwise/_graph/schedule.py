@@ -1,4 +1,4 @@
-"""The order in which a compiled graph runs its nodes, so that traffic overlaps with work."""
+"""The order in which a compiled graph runs its nodes, so that communication overlaps with computation."""
 
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class FreedBuffer(NamedTuple):
 
 
 class _Memory:
-    """The bytes in use at each node, if the nodes that are left run in the order given."""
+    """The bytes in use at each node, if the nodes that are left run in Inductor's order."""
 
     def __init__(self, sizes: list[int], freed: list[FreedBuffer]) -> None:
         self._sizes = sizes
@@ -44,10 +44,11 @@ class _Memory:
         self._limit = self._in_use.max() + max(AHEAD_BYTES, 2 * max(sizes, default=0))
 
     def fits(self, node: int, turn: int) -> bool:
-        """Whether `node` may run ahead of the node `turn`, and of all between them."""
+        """Return whether `node` may run ahead of the node `turn`, and of all between them, within the limit."""
         return node <= turn or bool(self._in_use[turn:node].max() + self._sizes[node] <= self._limit)
 
     def run(self, node: int, turn: int) -> None:
+        """Note that `node` runs now, ahead of the node `turn`, which is the next in Inductor's order."""
         self._in_use[turn:node] += self._sizes[node]
         for size, users in self._used_by[node]:
             last = max(users)

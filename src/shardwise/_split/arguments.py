@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwise._collectives.agreement import share_error
 from shardwise._comm.groups import MESHES
-from shardwise._compile.graph_inputs import overlapping
+from shardwise._compile.call_checks import overlapping
 from shardwise._graph.library import graph_call
 from shardwise._layout.sizes import equal
 from shardwise._refusal import refusal

@@ -20,7 +20,7 @@ FLASH, EFFICIENT, CUDNN, MATH = (
 
 
 def enabled_backends() -> tuple[int, ...]:
-    """The fused backends that `sdpa_kernel` allows now, in the order that torch tries them."""
+    """Return the fused backends that `sdpa_kernel` allows now, in the order in which torch tries them."""
     enabled = {
         FLASH: torch._C._get_flash_sdp_enabled(),
         EFFICIENT: torch._C._get_mem_efficient_sdp_enabled(),

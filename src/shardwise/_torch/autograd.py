@@ -1,5 +1,6 @@
-"""The autograd engine, its nodes and its hooks."""
+"""The autograd engine: backward passes, the hooks of tensors, and the graph's nodes and their sequence numbers."""
 
+import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -27,12 +28,12 @@ def wrap_backward_passes(wrapper: Callable[..., Any]) -> None:
 
 
 def queue_callback(callback: Callable[[], None]) -> None:
-    """The running pass keeps `callback` alive until then, and drops it uncalled if it fails."""
+    """Have `callback` called when the running backward pass ends. A pass that fails drops it uncalled."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 get_current_graph_task_keep_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
-"""Whether the running pass has `retain_graph`."""
+"""Whether the running backward pass has `retain_graph`."""
 
 
 runs_every_node: Callable[[], bool] = torch.autograd._is_checkpoint_valid
@@ -40,15 +41,16 @@ runs_every_node: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
 def defining_module(node: Any) -> str:
-    """The module that defines what `node` runs. For a Function that `make_apply` has seen, that is the Function's.
+    """Return the name of the module that defines what `node` runs.
 
-    The backward of a compiled graph with shardwise counts as ours.
+    For a Function that has been through `make_apply`, that is the Function's own module. The backward of a compiled
+    graph with shardwise counts as ours.
     """
     return __name__ if is_our_compiled_node(node) else getattr(node, "apply", type(node)).__module__
 
 
 def accumulating_leaf() -> Tensor | None:
-    """The leaf whose hooks or whose `.grad` the running pass is at."""
+    """Return the leaf whose hooks or whose `.grad` the running backward pass is at, or None."""
     node: Any = torch._C._current_autograd_node()
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
 
@@ -70,7 +72,7 @@ def leaf_hooks(leaf: Tensor) -> list[Any]:
 
 
 def has_users_hooks(leaf: Tensor) -> bool:
-    """Whether a hook that is not shardwise's own sees the gradient of `leaf`, before or after it is accumulated."""
+    """Return whether a hook that is not ours sees the gradient of `leaf`, before or after it is accumulated."""
     if not leaf._backward_hooks:
         return bool(leaf._post_accumulate_grad_hooks)
     ours = (str(getattr(hook, "__module__", "")).startswith("shardwise.") for hook in leaf_hooks(leaf))
@@ -87,39 +89,44 @@ def disable_compiled_autograd() -> AbstractContextManager[None]:
     return torch._dynamo.compiled_autograd._disable()
 
 
-stored_grad: Callable[[torch.Tensor], Any] = torch.Tensor.grad.__get__  # type: ignore[union-attr]
-"""A tensor's `.grad` as autograd has it, whatever property of that name its class has."""
-store_grad: Callable[[torch.Tensor, Any], None] = torch.Tensor.grad.__set__  # type: ignore[union-attr]
+_GRAD = inspect.getattr_static(Tensor, "grad")
+stored_grad: Callable[[torch.Tensor], Any] = _GRAD.__get__
+"""Read a tensor's `.grad` as autograd has it, bypassing any property of that name on its class."""
+store_grad: Callable[[torch.Tensor, Any], None] = _GRAD.__set__
 
 
 def is_starting_gradient() -> bool:
-    """Whether backward is at a leaf that has no `.grad` yet: in its hooks, or giving it one."""
+    """Return whether backward is at a leaf that has no `.grad` yet: in its hooks, or giving it one."""
     node = torch._C._current_autograd_node()
     return type(node) is torch._C._functions.AccumulateGrad and stored_grad(node.variable) is None
 
 
 BACKWARD_CODE = None
-"""The frame in which a thread starts a backward pass."""
+"""The code object of the function in which a thread starts a backward pass, by which a stack can be searched."""
 with needed_for(STAGES["mesh"]):
     BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
 
 
 def set_sequence_nr(node: Any, number: int) -> None:
-    """Of the nodes that are ready, backward runs the one with the highest number. Call this before `node` is ready."""
+    """Set when `node` runs: of the nodes that are ready, backward runs the one with the highest number.
+
+    Call this before `node` is ready.
+    """
     node._set_sequence_nr(number)
 
 
 will_engine_execute_node: Callable[[Any], bool] = torch._C._will_engine_execute_node
-"""Whether the backward pass that is running includes a node."""
+"""Whether the running backward pass includes a node."""
 current_graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
-"""The number of the backward pass that is running, or -1. A reentrant checkpoint starts one of its own."""
+"""The number of the running backward pass, or -1. A reentrant checkpoint starts one of its own."""
 
 
 get_sequence_nr: Callable[[], int] = torch.autograd._get_sequence_nr
+"""The sequence number that this thread's next node will get."""
 
 
 class _Nothing(torch.autograd.Function):
-    """A call takes a number, although it records nothing and runs no op that a dispatch mode could see."""
+    """A Function whose call uses up a sequence number, but records nothing and runs no op that a mode could see."""
 
     @staticmethod
     def forward(ctx: Any) -> None:
@@ -130,25 +137,28 @@ _take_number = make_apply(_Nothing, direct=True)
 
 
 def reserve_sequence_nrs(count: int) -> int:
-    """The first of `count` consecutive numbers that no node of this thread's graphs will have."""
+    """Return the first of `count` consecutive sequence numbers that no node of this thread's graphs will have."""
     for _ in range(count):
         _take_number()
     return get_sequence_nr() - count
 
 
 def current_sequence_nr() -> int | None:
-    """The number of the node that backward is running, or None outside backward."""
+    """Return the sequence number of the node that backward is running, or None outside backward."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
 
 def has_grad_observers(x: torch.Tensor) -> bool:
-    """Whether the user will be shown the gradient of `x`, which is no leaf."""
+    """Return whether a hook or `retain_grad` will show the user the gradient of `x`, which is no leaf."""
     return x.retains_grad or bool(x._backward_hooks)
 
 
 class GradObservers:
-    """Tells later whether `is_observed(x)`, without keeping `x` alive. Its hooks outlive it."""
+    """An object that is true whenever `has_grad_observers(x)` is, and does not keep `x` alive.
+
+    It holds the hooks of `x`, which outlive the tensor.
+    """
 
     __slots__ = "_hooks", "_tensor"
 
@@ -166,7 +176,7 @@ _CAST_NODE = torch._C._functions.ToCopyBackward0  # type: ignore[attr-defined]
 
 
 def leaf_of_cast(x: torch.Tensor) -> torch.Tensor | None:
-    """The leaf of which `x` is a copy in another dtype, such as autocast makes of a convolution's weight."""
+    """Return the leaf of which `x` is a copy in another dtype, such as autocast makes of a weight, or None."""
     node: Any = x.grad_fn
     if type(node) is not _CAST_NODE:
         return None
@@ -176,7 +186,10 @@ def leaf_of_cast(x: torch.Tensor) -> torch.Tensor | None:
 
 
 def _input_before(x: FunctionalTensor) -> Any:
-    """The input of the graph being traced from which one op has made `x`. An input's node does not lead to it."""
+    """Return the input of the traced graph from which one op has made `x`, or None.
+
+    The autograd node of such an input does not lead to it, so this asks the tracer.
+    """
     mode: Any = get_proxy_mode()
     slots = mode.tracer.tensor_tracker if mode else {}
     slot = slots.get(torch._from_functional_tensor(x.elem))
@@ -197,7 +210,7 @@ class _Stack(list[str]):
 
 
 def noting_new_nodes(make: Callable[[], object]) -> AbstractContextManager[object]:
-    """Within this context, each node gets the note that `make` returns while the node is being made."""
+    """Return a context in which each new node gets a note, which `make` returns while the node is being made."""
     if before("2.14"):
         return _by_anomaly_mode(make)
 
@@ -210,12 +223,16 @@ def noting_new_nodes(make: Callable[[], object]) -> AbstractContextManager[objec
 
 
 def note_of(node: Any) -> Any:
+    """Return the note that `noting_new_nodes` has given `node`, or None."""
     return getattr(node.metadata.get(_KEY), "note", None)
 
 
 @contextmanager
 def _by_anomaly_mode(make: Callable[[], object]) -> Iterator[None]:
-    """That mode calls `format_stack` for each new node. Its checks for NaN stay off, unless the user has them on."""
+    """Give nodes their notes on a torch without `node_creation_hook`.
+
+    Anomaly mode calls `format_stack` for each new node. Its checks for NaN stay off, unless the user has them on.
+    """
     original, wanted = fx_traceback.format_stack, torch.is_anomaly_enabled()
 
     @never_compile

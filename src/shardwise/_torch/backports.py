@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -16,20 +17,23 @@ from shardwise._torch.versions import before
 
 _IN_OUR_CALL = ContextVar("in_our_call", default=False)
 _CONSTANTS: list[Any] = []
-_KINDS: list[Any] = []
-"""ShardTensor, and then the type of a collective's result."""
+_OURS = SimpleNamespace()
+"""The classes `ShardTensor` and `AsyncTensor`, under those names."""
 
 
-def backport_for(split: type, pending: type) -> None:
-    """Name our two tensor subclasses: ShardTensor, and the result of a collective."""
-    _KINDS[:] = split, pending
+def backport_for(shard_tensor: type, async_tensor: type) -> None:
+    """Tell the backports our two tensor subclasses, which belong to higher layers."""
+    _OURS.ShardTensor, _OURS.AsyncTensor = shard_tensor, async_tensor
     if before("2.14"):
-        _keep_storage_of_fakes(split, lambda x: x._spec.traced)
-        _keep_storage_of_fakes(pending, lambda x: x._traced)
+        _keep_storage_of_fakes(shard_tensor, lambda x: x._spec.traced)
+        _keep_storage_of_fakes(async_tensor, lambda x: x._traced)
 
 
 def _keep_storage_of_fakes(cls: Any, is_fake: Callable[[Any], bool]) -> None:
-    """Torch gives a fake input that has an offset or an alias a storage on "meta", which a wrapper cannot take."""
+    """Have the fake tensors of `cls` ignore `set_` with a storage.
+
+    Torch gives a fake input that has an offset or an alias a storage on "meta", which a wrapper cannot take.
+    """
     original = cls.set_
 
     def set_(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +53,11 @@ def _keep_saved_strides_symbolic(original: Any, shape_env: Any, /, *args: Any, *
 
 @replaces("views of inputs")
 def _view_again(original: Any, base: Any, view: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if type(base) is _KINDS[0] and base.storage_offset() and base.untyped_storage() is not view.untyped_storage():
+    if (
+        type(base) is _OURS.ShardTensor
+        and base.storage_offset()
+        and base.untyped_storage() is not view.untyped_storage()
+    ):
         moved = torch.empty(0, dtype=view.dtype, device="meta")
         offset = base.storage_offset() + view.storage_offset()
         view = moved.set_(moved.untyped_storage(), offset, view.shape, view.stride())
@@ -60,14 +68,17 @@ def _view_again(original: Any, base: Any, view: Any, /, *args: Any, **kwargs: An
 def _collect_inner_tensors(original: Any, nodes: Any, /, *args: Any, **kwargs: Any) -> Any:
     def fakes_of(node: Any) -> Any:
         value: Any = getattr(node, "meta", {}).get("example_value")
-        return inner_tensors(value) if type(value) in _KINDS else original([node], *args, **kwargs)
+        return inner_tensors(value) if type(value) in vars(_OURS).values() else original([node], *args, **kwargs)
 
     return [fake for node in nodes for fake in fakes_of(node)]
 
 
 @replaces("names of groups")
 def _name_without_our_groups(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Ranks that have not used the same meshes would choose different names, and wait for each other for ever."""
+    """Name a user's group as if ours did not exist.
+
+    Otherwise ranks that have not used the same meshes would choose different names, and wait for each other for ever.
+    """
     users = {group: name for group, name in c10d._pg_names.items() if not name.startswith("shardwise-")}
     with patch.object(c10d, "_pg_names", users):
         return original(*args, **kwargs)
@@ -76,7 +87,7 @@ def _name_without_our_groups(original: Any, /, *args: Any, **kwargs: Any) -> Any
 @replaces("strides of outputs")
 def _read_strides_after_sizes(original: Any, meta: Any, values: Any, /, *args: Any, **kwargs: Any) -> Any:
     size, stride = original(meta, values, *args, **kwargs)
-    if meta.original_subclass_type in _KINDS:
+    if meta.original_subclass_type in vars(_OURS).values():
         from torch._functorch._aot_autograd.subclass_utils import compute_symint_placeholders
 
         strides = iter(values[kwargs["curr_start_idx"] + sum(compute_symint_placeholders(meta.outer_size)) :])
@@ -89,7 +100,10 @@ def _read_strides_after_sizes(original: Any, meta: Any, values: Any, /, *args: A
 def _donate_tensors_only(
     original: Any, inputs: Any, outputs: Any, gradients: Any, saved: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Under Inductor the token is gone by then, and the positions are right."""
+    """Hide the saved values that are no tensors.
+
+    Under Inductor the token is gone by then, and the positions are right.
+    """
     tensors = [x if isinstance(x, torch.Tensor) else None for x in saved]
     return original(inputs, outputs, gradients, tensors, *args, **kwargs)
 
@@ -100,7 +114,7 @@ def _constant(index: int) -> Any:
 
 @replaces("placement as node", "mesh as node")
 def _as_node(original: Any, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """In a call of ours, a mesh or a placement becomes a node of its own."""
+    """In a call of shardwise, record a mesh or a placement as a node that fetches it from `_CONSTANTS`."""
     if not _IN_OUR_CALL.get():
         return original(variable, *args, **kwargs)
     value = variable.value
@@ -113,9 +127,9 @@ def _as_node(original: Any, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @replaces("method call", "function call")
 def _note_our_call(original: Any, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`variable` is Dynamo's for the tensor whose method is called, or for the function."""
+    """Note whether Dynamo is recording a call of shardwise. `variable` is the method's tensor, or the function."""
     module = str(getattr(vars(variable).get("value"), "__module__", ""))
-    token = _IN_OUR_CALL.set(vars(variable).get("class_type") is _KINDS[0] or module.startswith("shardwise."))
+    token = _IN_OUR_CALL.set(vars(variable).get("class_type") is _OURS.ShardTensor or module.startswith("shardwise."))
     try:
         return original(variable, *args, **kwargs)
     finally:
@@ -124,5 +138,5 @@ def _note_our_call(original: Any, variable: Any, /, *args: Any, **kwargs: Any) -
 
 @replaces("redistribute", "to_local")
 def _for_dtensor_only(original: Any, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The arguments of DTensor's methods are constants. Our sizes need not be."""
-    return None if variable.class_type is _KINDS[0] else original(variable, *args, **kwargs)
+    """Skip Dynamo's handling of DTensor's methods, which takes their arguments for constants. Our sizes need not be."""
+    return None if variable.class_type is _OURS.ShardTensor else original(variable, *args, **kwargs)

@@ -1,4 +1,7 @@
-"""AOTAutograd's and Inductor's caches on disk. Imported on first use, because Inductor loads slowly."""
+"""The patches that let AOTAutograd's and Inductor's caches on disk hold graphs with shardwise.
+
+This module is imported on first use, because Inductor loads slowly.
+"""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,10 +20,11 @@ from shardwise._torch.patches import replaces
 from shardwise._torch.tensors import inner_tensors
 
 Facts = Callable[[torch.fx.GraphModule, Sequence[Any]], str]
+"""From a graph and its inputs, a description of all that its tracing depends on and that torch's key lacks."""
 
 
 class _Ours(list[torch.SymInt]):
-    """The symbols of a graph with shardwise."""
+    """The symbols of a graph with shardwise. The type is how `_guards` recognises such a graph."""
 
 
 class _Caching(NamedTuple):
@@ -35,7 +39,7 @@ _CACHING: ContextVar[_Caching | None] = ContextVar("how our graph is cached", de
 def caching_our_graph(calls: Collection[Any], facts: Facts) -> Iterator[None]:
     """Let AOTAutograd's cache take the graph that is compiled inside, although it has some of our `calls`.
 
-    `facts(module, inputs)` is all that its tracing depends on and that torch's key lacks.
+    The result of `facts(module, inputs)` becomes part of the graph's key.
     """
     token = _CACHING.set(_Caching(calls, facts))
     try:
@@ -65,6 +69,7 @@ def _is_our_tensor(x: Any) -> bool:
 
 @replaces("cache symbols")
 def _symbols(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Add the symbols of subclasses' inner tensors to those on which the cache keeps guards."""
     found = original(*args, **kwargs)
     if _CACHING.get() is None:
         return found
@@ -77,7 +82,11 @@ def _symbols(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @replaces("cache guards")
 def _guards(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Backward may be compiled, and its graph stored, long after `caching_our_graph` has ended."""
+    """Return the guards on a graph's symbols, including those written in symbols that have since been replaced.
+
+    Backward may be compiled, and its graph stored, long after `caching_our_graph` has ended. So the graph is recognised
+    by its symbols.
+    """
     given = (getattr(info, "forward_symints", None) for info in (*args, *kwargs.values()))
     symbols = next((found for found in given if type(found) is _Ours), None)
     if not symbols:

@@ -1,4 +1,4 @@
-"""Activation checkpoints."""
+"""Activation checkpoints: their recomputation, how to hide work from them, and their tags in a traced graph."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ _CHANGES: list[Callable[[Recompute], Recompute]] = []
 
 @cache
 def wrap_recomputations(change: Callable[[Recompute], Recompute]) -> None:
-    """Have a checkpoint that is not reentrant show `change` its second run, as its first run starts."""
+    """Have each non-reentrant checkpoint recompute with `change(recompute)`, evaluated as its first run starts."""
     install("split model")
     _CHANGES.append(change)
 
@@ -32,7 +32,7 @@ def _start_checkpoint(original: Any, frame: Any, /, *args: Any, **kwargs: Any) -
 
 
 def saved_tensor_hooks() -> Any:
-    """The innermost pair, such as that of a checkpoint that is running, or None."""
+    """Return the innermost pair of saved-tensor hooks, such as that of a running checkpoint, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
@@ -40,13 +40,16 @@ len_torch_dispatch_stack = torch._C._len_torch_dispatch_stack
 
 
 def in_selective_checkpoint() -> bool:
-    """Whether the innermost dispatch mode is the one with which a checkpoint keeps the results of some ops."""
+    """Return whether the innermost dispatch mode is the one with which a checkpoint keeps the results of some ops.
+
+    Hot paths test `len_torch_dispatch_stack()` first, inline, so that without a mode they pay no Python call.
+    """
     return type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
 
 
 @contextmanager
 def outside_checkpoints() -> Iterator[None]:
-    """Autograd saves tensors as they are, and a selective checkpoint sees no ops."""
+    """Run the block as if outside any checkpoint: autograd saves tensors as they are, and no selective one sees ops."""
     hooks, modes = [], []
     while pair := saved_tensor_hooks():
         hooks.append(pair)
@@ -64,7 +67,7 @@ def outside_checkpoints() -> Iterator[None]:
 
 @contextmanager
 def _new_nodes() -> Iterator[list[torch.fx.Node]]:
-    """Once the block has ended, the nodes that it has put into the graph."""
+    """Yield a list that, once the block has ended, holds the nodes that the block has put into the traced graph."""
     mode = get_proxy_mode()
     nodes: Any = mode.tracer.graph.nodes if mode else []
     before, added = len(nodes), list[torch.fx.Node]()
@@ -83,7 +86,7 @@ def never_recomputed() -> Iterator[None]:
 
 @contextmanager
 def always_recomputed() -> Iterator[None]:
-    """Backward does not keep the block's results, but makes them again."""
+    """Trace the block so that backward computes its results again instead of keeping them."""
     with _new_nodes() as nodes:
         yield
     for node in nodes:

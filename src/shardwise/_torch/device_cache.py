@@ -21,21 +21,21 @@ _READ_BY_GRAPHS: dict[int, object] = {}
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether work on `device` is now recorded into a CUDA graph instead of being run."""
+    """Return whether work on `device` is now recorded into a CUDA graph instead of being run."""
     return device.type == GRAPH_DEVICE and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def keep_if_captured(value: object, device: torch.device) -> None:
-    """Call this when work on `device` reads the tensors of `value`, which another cache may drop."""
+    """Keep `value` alive for good if a capture on `device` is reading its tensors, which another cache may drop."""
     if device.type == GRAPH_DEVICE and is_capturing(device):
         _READ_BY_GRAPHS[id(value)] = value
 
 
 def device_cache(maxsize: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """`lru_cache` for a function whose last argument is a device, and whose result holds tensors on that device.
+    """Cache, like `lru_cache`, a function whose last argument is a device and whose result holds tensors on it.
 
-    A result that a capture reads is never freed. One that is missing during a capture is computed inside the graph,
-    and not kept. The function runs outside the caller's modes, so that its result suits every later caller.
+    A result that a capture reads is never freed. One that is missing during a capture is computed inside the graph, and
+    not kept. The function runs outside the caller's modes, so that its result suits every later caller.
     """
 
     def decorate(make: Callable[..., T]) -> Callable[..., T]:

@@ -1,4 +1,4 @@
-"""The dispatcher, wrapper subclasses and autograd."""
+"""The dispatcher: the key at which shardwise intercepts ops, guards that turn keys off, and the insides of ops."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -18,7 +18,6 @@ from shardwise._torch.dynamo import never_compile
 
 __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode", "has_fake_kernel", "tree_leaves", "tree_map_only"]
 
-DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 
 # A key that torch leaves unused. It sits above autocast and autograd, and sees inside C++ composites.
 _KEY_NAME = "DeferredInit"
@@ -38,29 +37,36 @@ _LIBRARIES["_"].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
 disabled_torch_function_impl = torch._C._disabled_torch_function_impl
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 select_conv_backend: Callable[..., Any] = torch._C._select_conv_backend
-DisableAutocast = torch._C._DisableAutocast
-skipping_interception = partial(torch._C._ExcludeDispatchKeyGuard, _KEYS)
-intercept_plain_tensors = partial(torch._C._dispatch_tls_set_dispatch_key_included, _KEY)
-"""Whether this thread's ops reach the kernel given to `intercept` even without an intercepted tensor."""
 AutoDispatchBelowADInplaceOrView: Callable[[], Any] = torch._C._AutoDispatchBelowADInplaceOrView
+"""A context in which autograd neither checks nor counts a write."""
+DisableAutocast = torch._C._DisableAutocast
 DisableTorchFunction = torch._C.DisableTorchFunction
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+
+skipping_interception = partial(torch._C._ExcludeDispatchKeyGuard, _KEYS)
+"""A context in which no op reaches a kernel that was given to `intercept`."""
+intercept_plain_tensors = partial(torch._C._dispatch_tls_set_dispatch_key_included, _KEY)
+"""Set whether this thread's ops reach the kernels given to `intercept` even without an intercepted tensor."""
 is_skipping_interception = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, _KEY)
 # `__torch_dispatch__` runs with this key off. Local views and writes need it on to share and bump
 # version counters; otherwise autograd would not notice that a saved piece was overwritten.
 tracking_versions = partial(torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey.ADInplaceOrView, False)
 INTERCEPTED = False, False, None, False, False, _KEYS
-"""A wrapper's other arguments, for one whose ops reach the kernel given to `intercept`. Keywords cost more."""
+"""The last arguments of `make_wrapper_subclass` for a tensor whose ops are intercepted. Keywords would cost more."""
 
 
 @contextmanager
 def disable_current_modes() -> Iterator[list[Any]]:
-    """Gives the dispatch modes that it has turned off, but for those that must not change which path an op takes."""
+    """Turn all dispatch modes off, and yield them.
+
+    A mode that sets `unseen` is left out of that list, because it must not change which path an op takes.
+    """
     with _disable_current_modes() as modes:
         yield [mode for mode in modes if not getattr(mode, "unseen", False)]
 
 
 def aten_names() -> list[str]:
-    """The name of every overload of every aten op, such as "aten::add.Tensor"."""
+    """Return the name of every overload of every aten op, such as "aten::add.Tensor"."""
     return [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
 
 
@@ -83,16 +89,18 @@ def intercept(name: str, kernel: Callable[..., Any]) -> None:
     namespace = name.partition("::")[0]
     if namespace not in _LIBRARIES:
         _LIBRARIES[namespace] = torch.library.Library(namespace, "IMPL")
-    _LIBRARIES[namespace].m.impl(name, _KEY_NAME, kernel, True)  # type: ignore[union-attr]
+    library = _LIBRARIES[namespace].m
+    assert library is not None
+    library.impl(name, _KEY_NAME, kernel, True)
 
 
 def redispatch(op: OpOverload, keys: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Go on to autograd. The ops inside a composite are intercepted in turn."""
+    """Pass an intercepted call on to the keys below ours. The ops inside a composite are intercepted in turn."""
     return op.redispatch(keys & _BELOW_KEY, *args, **kwargs)
 
 
 def cpp_binding_of(op: OpOverload) -> Callable[..., Any]:
-    """The op without its Python wrapper, which costs as much as a small kernel."""
+    """Return the op without its Python wrapper, which costs as much as a small kernel."""
     return _BINDINGS.get(op.name(), op._op)
 
 
@@ -111,13 +119,13 @@ _BINDINGS: dict[str, Callable[..., Any]] = {
 
 
 def is_composite(op: OpOverload | str) -> bool:
-    """Whether torch defines the op by other ops. Definitions that only its compiler uses do not count."""
+    """Return whether torch defines the op by other ops. Decompositions that only its compiler uses do not count."""
     name = op if isinstance(op, str) else op.name()
     return torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
 
 
 def overload_of(op: Any) -> Any:
-    """The operator behind a function made by `torch.library.custom_op`; anything else as it is."""
+    """Return the operator behind a function that `torch.library.custom_op` has made, and anything else as it is."""
     return getattr(op, "_opoverload", op)
 
 
@@ -130,7 +138,10 @@ def run_generic_kernel(op: OpOverload, args: Sequence[Any], kwargs: dict[str, An
 
 
 def before_data_is_taken(hook: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-    """Call `hook(a, b)` when `a.data = b` runs with a wrapper subclass. This check is the only op on that path."""
+    """Have `hook(a, b)` called when `a.data = b` runs with a wrapper subclass.
+
+    The hook runs in the check that the two types are compatible, which is the only op on that path.
+    """
     _DATA_HOOKS.append(hook)
 
 
@@ -150,7 +161,7 @@ _LIBRARIES["data"].impl(_DATA_CHECK, _check_data_types, "PythonTLSSnapshot")
 
 @contextmanager
 def dispatching_to_subclasses() -> Iterator[None]:
-    """`torch.tensor` turns these keys off while it asks the items of a list for their values."""
+    """Turn on the keys that lead to subclasses, which `torch.tensor` turns off while it reads the items of a list."""
     with ExitStack() as stack:
         for name in ("Python", "PythonTLSSnapshot", "DeferredInit"):
             key: Any = torch._C._parse_dispatch_key(name)
@@ -176,7 +187,10 @@ def keep_as_long_as_casts(value: Any, weight: Tensor) -> None:
 
 
 def pickle_op(value: Any) -> Any:
-    """As `__reduce__` would give. NotImplemented for anything but an op."""
+    """Return what `__reduce__` would give for an op or a custom op's definition, and NotImplemented for other values.
+
+    Torch cannot pickle an op, but a script's own ops must reach the ranks of a test.
+    """
     if isinstance(value, OpOverload):
         definition = OPDEFS.get(value.name())
         return _named, (value.name(), definition)
@@ -189,6 +203,7 @@ def pickle_op(value: Any) -> Any:
 
 
 def _named(name: str, definition: Any) -> OpOverload:
+    """Look an op up as it is unpickled. Its `definition` is an argument only so that it is unpickled first."""
     return op_named(name)
 
 

@@ -1,4 +1,4 @@
-"""Process groups, meshes, placements, and what trains with them."""
+"""The insides of `torch.distributed`: process groups, meshes, a fake world, and the stagers of `async_save`."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -33,17 +33,20 @@ def default_group() -> dist.ProcessGroup | None:
 
 
 def existing_groups() -> list[dist.ProcessGroup]:
-    """The groups that this rank is in, oldest first."""
+    """Return the process groups that this rank is in, oldest first."""
     return list(_world.pg_map)
 
 
 def is_alive(group: dist.ProcessGroup | None) -> bool:
-    """False once it is destroyed, even if a new group has its name."""
+    """Return whether `group` has not been destroyed. A new group with its name does not count."""
     return group in c10d._pg_map
 
 
 def groups_of(mesh: DeviceMesh) -> list[dist.ProcessGroup]:
-    """Those that the mesh was made with. `get_group` looks them up by their names, which recur in a new world."""
+    """Return the groups that `mesh` was made with.
+
+    Its own `get_group` looks them up by names, which recur in a new world.
+    """
     made_with = mesh._get_root_mesh()._pg_registry
     return [made_with.get(name) or resolve_process_group(name) for name in mesh._dim_group_names]
 
@@ -53,13 +56,13 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 
 
 def options_of(group: dist.ProcessGroup, device: torch.device) -> Any:
-    """The backend's own object, so its timeout is always the current one. None for a pretended group."""
+    """Return the backend's own options, whose timeout is thus always the current one, or None for a fake group."""
     options = getattr(group._get_backend(device), "options", None)
     return options if hasattr(options, "_timeout") and backends_of(group)[device.type] != "fake" else None
 
 
 timeout_in = attrgetter("_timeout")
-"""Of `options_of` a group."""
+"""Read the timeout from the result of `options_of`, without a Python call."""
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta | None:
@@ -70,7 +73,7 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta | No
 def new_group_among(
     ranks: Sequence[int], name: str, backend: str, store: dist.Store, timeout: timedelta, device: torch.device | None
 ) -> dist.ProcessGroup:
-    """A group made by its members alone, which torch ends with the world but never picks for these ranks.
+    """Make a group among its members alone. Torch destroys it with the world, but never picks it for these ranks.
 
     `new_group` would name it by how many groups this rank has, on which the members need not agree.
     """
@@ -94,17 +97,17 @@ def new_group_among(
 
 
 def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
-    """The name of its backend for each type of device."""
+    """Return the name of the group's backend for each type of device."""
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
 
 def device_types(group: dist.ProcessGroup) -> list[str]:
-    """Those that the group has a backend for."""
+    """Return the types of device for which the group has a backend."""
     return [device.type for device in group._device_types]
 
 
 def calls_started(group: dist.ProcessGroup) -> int:
-    """A count that grows with each call on the group, or 0 if its backends keep none."""
+    """Return a count that grows with each call on the group, or 0 if its backends keep none."""
     try:
         backends: list[Any] = [group._get_backend(device) for device in group._device_types]
         return sum(backend._get_sequence_number_for_group() for backend in backends)
@@ -113,31 +116,32 @@ def calls_started(group: dist.ProcessGroup) -> int:
 
 
 def current_mesh() -> DeviceMesh:
-    """The mesh of the innermost `with mesh:`."""
+    """Return the mesh of the innermost `with mesh:`."""
     return _mesh_resources.get_current_mesh()
 
 
 def real_object(value: Any) -> Any:
-    """A mesh or group itself. Traced code is handed a stand-in for it."""
+    """Return the mesh or group itself, where traced code has been handed a fake object for it."""
     return getattr(value, "real_obj", value)
 
 
 def is_async_collective_tensor(x: torch.Tensor) -> bool:
-    """Whether `x` is torch's stand-in for the result of a collective."""
+    """Return whether `x` is the result of one of torch's functional collectives, which may still be in flight."""
     return isinstance(x, AsyncCollectiveTensor)
 
 
 DEFAULT_MESH = Guarded[str]("default_mesh", "")
 """The key of the mesh that `init` has chosen."""
 _GROUP_NUMBERS = count(1 << 30, 1 << 20)
-"""Groups are registered under their numbers, and ours must not meet the user's."""
+"""Where each fake world starts to number its groups, whose names must differ from those of the user's."""
 
 
 def world_store() -> tuple[dist.Store, int] | None:
-    """The default group's store and this rank. None if there is no such group, or a pretended one."""
-    world, groups = c10d._world.default_pg, c10d._world.pg_map
-    backend, store = groups.get(world, ("fake", None))  # type: ignore[arg-type]
-    return None if world is None or store is None or backend == "fake" else (store, world.rank())
+    """Return the default group's store and this rank, or None if there is no such group or it is a fake one."""
+    if (world := _world.default_pg) is None:
+        return None
+    backend, store = _world.pg_map.get(world, ("fake", None))
+    return None if store is None or backend == "fake" else (store, world.rank())
 
 
 def guard_on_world(frame: Any) -> None:
@@ -152,7 +156,7 @@ def guard_on_world(frame: Any) -> None:
 
 @contextmanager
 def fake_world(rank: int, size: int) -> Iterator[None]:
-    """Be `rank` of `size` ranks that do not exist. The real groups are put aside untouched."""
+    """Act as `rank` in a world of `size` ranks that do not exist. The real groups are put aside untouched."""
     import torch.testing._internal.distributed.fake_pg  # registers the backend
 
     state, hook, world = vars(c10d), sys.excepthook, c10d._world.default_pg
@@ -187,12 +191,12 @@ def fake_world(rank: int, size: int) -> Iterator[None]:
 
 
 def fake_work() -> Any:
-    """What an op of `torch.ops.c10d` returns to be waited for."""
+    """Return a finished work object, such as an op of `torch.ops.c10d` returns to be waited for."""
     return torch._C._distributed_c10d.FakeWork().boxed()
 
 
 def stage_by_piece(kind: type, piece_of: Callable[[Any], Tensor], staged: Callable[[Any, Tensor], Tensor]) -> None:
-    """Have the stagers copy `piece_of(x)` for an `x` of this kind, and keep `staged(x, copy)`."""
+    """Have the stagers of `async_save` copy `piece_of(x)` for an `x` of this type, and keep `staged(x, copy)`."""
 
     @replaces("stager")
     def offload_tensor(offload: Any, stager: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -207,7 +211,7 @@ def stage_by_piece(kind: type, piece_of: Callable[[Any], Tensor], staged: Callab
         return type(value) is kind or any(map(has_any, items))
 
     def mapped(change: Callable[[Any, Any], Tensor], value: Any, other: Any) -> Any:
-        """`other`, which has the structure of `value`, changed wherever that has a tensor of the kind."""
+        """Return `other`, which has the structure of `value`, changed wherever `value` has a tensor of the type."""
         if not has_any(value):
             return other
         if isinstance(value, dict):

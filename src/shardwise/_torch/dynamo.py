@@ -1,4 +1,8 @@
-"""Dynamo: the frame that it traces, its guards, and the call of its backend."""
+"""Dynamo: the frame that it is tracing, guards on values that it cannot see, and the call of its backend.
+
+A compilation is *marked* once it has met a ShardTensor, a mesh or a process group of ours. Only then are the compiler's
+patches installed, and only a marked compilation runs the steps given to `around_backends`.
+"""
 
 import inspect
 import re
@@ -40,16 +44,16 @@ def never_compile(function: Any) -> Any:
 
 
 def is_never_compiled(function: Any) -> bool:
-    """Whether this is a wrapper that `torch.compiler.disable` has made."""
+    """Return whether `function` is a wrapper that `torch.compiler.disable` has made."""
     return bool(vars(function).get("_torchdynamo_disable"))
 
 
 DYNAMIC_DIMS = "_dynamo_weak_dynamic_indices" if before("2.13") else "_dynamo_propagated_dynamic_indices"
-"""The attribute with the dims that Dynamo should treat as dynamic from the first compilation on."""
+"""The name of a tensor's attribute with the dims that Dynamo treats as dynamic from the first compilation on."""
 
 
 def dynamo_frame() -> Any:
-    """Dynamo's state for the frame that it is tracing, or None."""
+    """Return Dynamo's translator for the frame that it is tracing, or None."""
     return getattr(dynamo_state, "current_tx", None)
 
 
@@ -58,57 +62,57 @@ def forbids_graph_breaks(frame: Any) -> bool:
 
 
 def is_past_dynamo() -> bool:
-    """Whether the backend has taken over the graph."""
+    """Return whether Dynamo has handed its graph to the backend, or is not running at all."""
     frame = dynamo_frame()
     return frame is None or bool(frame.output.should_exit)
 
 
 def is_tracing_whole_graph() -> bool:
-    """Whether the backend is tracing a graph of `fullgraph=True`."""
+    """Return whether the backend is tracing a graph of `fullgraph=True`."""
     frame = dynamo_frame()
     return frame is not None and bool(frame.one_graph and frame.output.should_exit)
 
 
 def dynamic_option() -> bool | None:
-    """The option `dynamic` of the running compilation."""
+    """Return the option `dynamic` of the running `torch.compile`."""
     config = torch._dynamo.config
     return True if not config.assume_static_by_default else None if config.automatic_dynamic_shapes else False
 
 
 def marked_dims(x: torch.Tensor) -> set[int]:
-    """The dims that `mark_dynamic`, `maybe_mark_dynamic` or an earlier graph has marked as dynamic."""
+    """Return the dims of `x` that `mark_dynamic`, `maybe_mark_dynamic` or an earlier graph has marked as dynamic."""
     names = "_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", DYNAMIC_DIMS
     return {dim for name in names for dim in vars(x).get(name, ())}
 
 
 def frame_state() -> dict[str, Any] | None:
-    """What Dynamo keeps for the function that it is compiling, from graph to graph, until `torch.compiler.reset()`.
+    """Return the dict that Dynamo keeps for the function that it is compiling, until `torch.compiler.reset()`.
 
-    Other tracers, and `torch.export`, keep nothing.
+    Other tracers, and `torch.export`, keep nothing from graph to graph, and then the result is None.
     """
     frame = dynamo_frame()
     return None if frame is None else frame.output.frame_state
 
 
 def frame_compile_id() -> int | None:
-    """How many graphs Dynamo has compiled so far of the function that it is compiling."""
+    """Return how many graphs Dynamo has compiled so far of the function that it is compiling."""
     compilation = torch._guards.CompileContext.current_compile_id()
     return None if compilation is None else compilation.frame_compile_id
 
 
 def frame_id() -> int | None:
-    """Dynamo's number for the function that it is compiling."""
+    """Return Dynamo's number for the function that it is compiling."""
     compilation = torch._guards.CompileContext.current_compile_id()
     return None if compilation is None else compilation.frame_id
 
 
 def traced_stack() -> list[FrameSummary]:
-    """The user's frames while Dynamo traces them, outermost first. Empty otherwise."""
+    """Return the user's frames that Dynamo is tracing, outermost first. Outside Dynamo there are none."""
     return list(torch._guards.TracingContext.extract_stack()) if dynamo_frame() else []
 
 
 def stack_of_graph_node() -> list[FrameSummary]:
-    """The frames that Dynamo noted for the node that the backend is tracing, outermost first."""
+    """Return the frames that Dynamo noted for the node that the backend is tracing, outermost first."""
     noted = torch.fx.traceback.get_current_meta().get("stack_trace") or ""
     frames = re.findall(r'File "(.+)", line (\d+), in (.+)', noted)
     return [FrameSummary(file, int(line), name, lookup_line=False) for file, line, name in frames]
@@ -132,7 +136,11 @@ _IN_CACHE_KEY: dict[str, "Guarded[Any]"] = {}
 
 
 class Guarded(Generic[T]):
-    """A value of the process. A graph that was traced with `get()` runs only while the value is the same."""
+    """A global value that a graph depends on, although Dynamo never sees it being read.
+
+    A graph that was traced with `get()` runs only while the value is the same. With `in_cache_key`, the value is also
+    part of the key under which graphs are cached on disk.
+    """
 
     def __init__(self, name: str, value: T, in_cache_key: bool = False) -> None:
         self._name = name
@@ -173,29 +181,30 @@ def guard_on(frame: Any, module: str, path: str, kind: str) -> None:
 CompiledFn = Callable[..., Any]
 AroundBackend = Callable[[Callable[[], CompiledFn], GraphModule, Sequence[Any]], CompiledFn]
 
-_MET = "_shardwise_met"
+_MARK = "_shardwise_mark"
+"""The attribute that marks a compilation, on Dynamo's output graph and on AOTAutograd's metadata."""
 _AROUND: list[AroundBackend] = []
 _OUR_FRAMES: dict[int | None, str] = {}
 """The names of the functions that have been traced with shardwise, by Dynamo's numbers for them."""
-_TRACED: ContextVar[list[Any] | None] = ContextVar("what AOTAutograd has traced", default=None)
+_MUTATIONS: ContextVar[list[Any] | None] = ContextVar("mutated inputs", default=None)
 
 
 def mark_compilation() -> None:
-    """Call this when a tracer meets a ShardTensor, a mesh or a process group of ours."""
+    """Mark the running compilation and install the compiler's patches. Call this when a tracer meets shardwise."""
     frame = dynamo_frame()
-    if frame is not None and _MET in vars(frame.output):
+    if frame is not None and _MARK in vars(frame.output):
         return
     with as_hard_error():
         install("compiler")
     if frame is not None:
-        vars(frame.output)[_MET] = True
+        vars(frame.output)[_MARK] = True
         _OUR_FRAMES[frame_id()] = frame.f_code.co_qualname
 
 
 def is_marked_compilation() -> bool:
-    """Whether the running compilation has."""
+    """Return whether the running compilation has met shardwise."""
     frame = dynamo_frame()
-    return frame is not None and _MET in vars(frame.output)
+    return frame is not None and _MARK in vars(frame.output)
 
 
 @contextmanager
@@ -208,6 +217,7 @@ def as_hard_error() -> Iterator[None]:
 
 
 def hard_error(message: str) -> ShardError:
+    """Return a ShardError that Dynamo neither wraps in an error of its own nor turns into a graph break."""
     with suppress(ImportError):
         return _hard_error_type()(message, first_useful_frame=None)
     return ShardError(message)
@@ -231,7 +241,7 @@ def around_backends(step: AroundBackend) -> None:
 @replaces("backend")
 def _call_backend(original: Any, output: Any, /, *args: Any, **kwargs: Any) -> Any:
     compile_graph = partial(original, output, *args, **kwargs)
-    if _MET in vars(output):
+    if _MARK in vars(output):
         _, module, inputs, *_ = inspect.signature(original).bind(output, *args, **kwargs).arguments.values()
         for step in _AROUND:
             compile_graph = partial(step, compile_graph, module, inputs)
@@ -254,7 +264,7 @@ def read_inputs_through(cls: type, attribute: str) -> None:
 
 
 def run_on_examples(module: GraphModule, examples: Sequence[Any]) -> None:
-    """Before the backend, run Dynamo's graph once more on the fake tensors that it was traced with."""
+    """Run Dynamo's graph once more, before the backend does, on the fake tensors that it was traced with."""
     mode: Any = next(x.fake_mode for x in examples if isinstance(x, FakeTensor))
     at_start = dynamo_frame().output.restore_global_state()
     with at_start, mode, mode.shape_env.ignore_fresh_unbacked_symbols(), enable_python_dispatcher():
@@ -262,18 +272,21 @@ def run_on_examples(module: GraphModule, examples: Sequence[Any]) -> None:
 
 
 def is_data_assigned(node: Node) -> bool:
-    """Whether Dynamo's graph assigns to the `data` of this input. The op for that depends on torch's version."""
+    """Return whether Dynamo's graph assigns to the `data` of this input. The op for that depends on torch's version."""
     names = [getattr(user.target, "__name__", None) for user in node.users if user.args and user.args[0] is node]
     return "set_" in names or "shallow_copy_data_" in names
 
 
 def backend_fake_mode() -> Any:
-    """An input that is made under this mode reaches the backend's trace with its symbolic sizes."""
+    """Return the fake mode under which an input must be made to reach the backend's trace with its symbolic sizes."""
     return torch._guards.TracingContext.get().fake_mode
 
 
 def keep_whole_under_ddp() -> None:
-    """Inside DDP, Dynamo cuts the graph at each bucket. It cannot run the parts of one with ordered effects."""
+    """Keep DDP from dividing the running compilation's graph at each bucket.
+
+    Dynamo cannot run the parts of a graph that has ordered effects.
+    """
     output = dynamo_frame().output
     cutter = getattr(inspect.unwrap(output.compiler_fn), "__self__", None)
     output.compiler_fn = getattr(cutter, "backend_compile_fn", output.compiler_fn)
@@ -281,33 +294,36 @@ def keep_whole_under_ddp() -> None:
 
 @contextmanager
 def recording_input_mutations() -> Iterator[list[list[bool]]]:
-    """Gives, for each graph that AOTAutograd compiles or loads inside, whether it writes to each of its inputs."""
+    """Yield a list that says, for each graph that AOTAutograd compiles or loads inside, which inputs it writes to."""
     found: list[list[bool]] = []
-    token = _TRACED.set(found)
+    token = _MUTATIONS.set(found)
     try:
         yield found
     finally:
-        _TRACED.reset(token)
+        _MUTATIONS.reset(token)
 
 
 @replaces("traced metadata")
 def _note_metadata(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if is_marked_compilation():
         metadata = kwargs["runtime_metadata"]
-        vars(metadata)[_MET] = True
-        if (found := _TRACED.get()) is not None:
+        vars(metadata)[_MARK] = True
+        if (found := _MUTATIONS.get()) is not None:
             found.append([info.mutates_data for info in metadata.input_info])
     return original(*args, **kwargs)
 
 
 def is_our_compiled_node(node: Any) -> bool:
-    """Whether an autograd node is the backward of a graph with shardwise."""
-    return hasattr(getattr(getattr(node, "_forward_cls", None), "metadata", None), _MET)
+    """Return whether an autograd node is the backward of a graph with shardwise."""
+    return hasattr(getattr(getattr(node, "_forward_cls", None), "metadata", None), _MARK)
 
 
 @replaces("recompile limit")
 def _keep_compiling(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Ranks compile at different times, as when a piece becomes empty, so they reach the limit at different times."""
+    """Go on compiling a function with shardwise past the recompile limit, and raise at the accumulated limit.
+
+    Ranks compile at different times, as when a piece becomes empty, so they reach the limit at different times.
+    """
     from torch._guards import CompileContext
 
     answer, compilation, config = original(*args, **kwargs), CompileContext.current_compile_id(), torch._dynamo.config

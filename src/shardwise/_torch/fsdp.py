@@ -15,7 +15,7 @@ from shardwise._torch.versions import before
 
 
 class FSDPWeight:
-    """One parameter of FSDP2's, once that has been unsharded. This does not keep its model alive."""
+    """A parameter that FSDP2 manages and has unsharded at least once. This object does not keep its model alive."""
 
     def __init__(self, group: Any, param: Any) -> None:
         self._group: Any = weakref.ref(group)
@@ -39,18 +39,18 @@ class FSDPWeight:
         return self._group().reduce_grads
 
     def neighbours(self) -> list[Tensor]:
-        """The unsharded parameters of its group, itself included."""
+        """Return the unsharded parameters of this weight's group, itself included."""
         return [param._unsharded_param for param in _unsharded_once(self.group)]
 
     def reducing_ranks(self) -> set[int]:
-        """The ranks whose gradients FSDP2 adds to this rank's, by its reduce-scatter or by HSDP's all-reduce."""
+        """Return the ranks whose gradients FSDP2 adds to this rank's, by reduce-scatter or by HSDP's all-reduce."""
         info = self.group.mesh_info
         dims, mesh = (info.shard_mesh_dim, info.replicate_mesh_dim), info.mesh
         own = tuple(slice(None) if dim in dims else at for dim, at in enumerate(mesh.get_coordinate()))
         return set(mesh.mesh[own].flatten().tolist())
 
     def accumulated(self) -> Tensor | None:
-        """The one tensor with all of its gradient that FSDP2 has yet to reduce.
+        """Return the one tensor that holds all of the gradient that FSDP2 has yet to reduce.
 
         Older versions move that to an attribute after each pass if they reduce in another dtype. In newer ones, the
         same name is a property that gives `.grad`.
@@ -63,7 +63,7 @@ class FSDPWeight:
 
 
 def uses_fsdp() -> bool:
-    """Whether any module may be under FSDP2."""
+    """Return whether any module may be under FSDP2."""
     return bool(_module_state_mapping)
 
 
@@ -72,7 +72,7 @@ def is_fsdp_code(frame: FrameType) -> bool:
 
 
 def fsdp_weights() -> dict[int, tuple[Any, Any]]:
-    """By the id of each unsharded parameter, the arguments of its `FSDPWeight`."""
+    """Return the arguments of an `FSDPWeight` for each of FSDP2's unsharded parameters, by that parameter's id."""
     if not uses_fsdp():
         return {}
     install("FSDP2")
@@ -89,7 +89,10 @@ def _unsharded_once(group: Any) -> list[Any]:
 
 @changes("FSDP2's forward")
 def _check_fsdp(pre_forward: Any) -> Any:
-    """The class stays as it is. Parameters that were not recognised as FSDP2's would get their gradients too late."""
+    """Check that FSDP2 still keeps its parameters where we look, and leave its class as it is.
+
+    Parameters that were not recognised as FSDP2's would get their gradients too late.
+    """
     check_use("torch.distributed.fsdp._fully_shard._fsdp_param", "_unsharded_param = ")
     return pre_forward
 

@@ -1,4 +1,4 @@
-"""Intercepting `torch.autograd.Function.apply`, for which torch has no hook."""
+"""Autograd Functions: applying ours cheaply, the insides of a `ctx`, and intercepting users' calls of `apply`."""
 
 import gc
 import operator
@@ -17,9 +17,10 @@ from shardwise._torch.patches import APPLY_IS_PYTHON, changes, replaces, unseen_
 
 
 def make_apply(function: type[torch.autograd.Function], direct: bool = False) -> Callable[..., Any]:
-    """`function.apply`, with the function's frames hidden from Dynamo.
+    """Return `function.apply` for one of our Functions, whose frames Dynamo will not compile.
 
-    `direct` skips its Python half, which serves `torch.func`. Ops reach us beneath all transforms.
+    `direct` skips the Python half of `apply`, which serves `torch.func`. That is safe for the Functions of ops, which
+    reach shardwise beneath all transforms.
     """
     never_compile(function.forward)
     never_compile(function.backward)
@@ -28,17 +29,17 @@ def make_apply(function: type[torch.autograd.Function], direct: bool = False) ->
 
 
 def node_type(function: type[torch.autograd.Function]) -> type:
-    """The type of the `grad_fn` that `function` leaves."""
+    """Return the type of the `grad_fn` that `function` leaves on its results."""
     return function._backward_cls
 
 
 def in_function_forward() -> bool:
-    """Whether the `forward` of an autograd Function is running. Only that turns both kinds of AD off."""
+    """Return whether the `forward` of an autograd Function is running. Only that turns both kinds of AD off."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 unpack_saved: Callable[[Any], tuple[Any, ...]] = BackwardCFunction.saved_tensors.__get__  # type: ignore[attr-defined]
-"""`ctx.saved_tensors` as autograd has it, whatever property of that name its class has."""
+"""Read `ctx.saved_tensors` as autograd has it, bypassing any property of that name on the class of `ctx`."""
 
 
 def forward_takes_context(function: type[Function]) -> bool:
@@ -46,7 +47,7 @@ def forward_takes_context(function: type[Function]) -> bool:
 
 
 def backward_name(function: type[Function]) -> str:
-    """A Function may define its backward under either of two names."""
+    """Return the name under which a Function defines its backward, which is "backward" or "vjp"."""
     return "backward" if function.vjp is Function.vjp else "vjp"
 
 
@@ -59,18 +60,18 @@ def replace_noted_tensors(ctx: Any, change: Callable[[Tensor], Tensor]) -> None:
 
 _APPLY = vars(torch._C._FunctionBase)["apply"]
 _INTERCEPTED: list[Callable[..., Any]] = []
-"""The function that has replaced it."""
+"""Our replacement of `apply`, once the patch has been made."""
 KNOWN_PACKAGES = "torch.", "shardwise."
-"""Their Functions take no memory but through ops."""
+"""The packages whose Functions reach memory only through ops, and so need no interception."""
 
 
 def torch_apply(cls: type[Function], /, *args: Any, **kwargs: Any) -> Any:
-    """`cls.apply`, without the interception."""
+    """Call `cls.apply` without the interception."""
     return _APPLY(cls, *args, **kwargs)
 
 
 def intercept_apply(handler: Callable[[type[Function], Sequence[Any], dict[str, Any]], Any]) -> None:
-    """Have `handler(cls, args, kwargs)` see each call first. If it returns NotImplemented, torch goes on."""
+    """Have `handler(cls, args, kwargs)` see each call of `apply` first. If it returns NotImplemented, torch goes on."""
 
     @changes("apply")
     def change(original: Any) -> Any:
@@ -86,9 +87,10 @@ def intercept_apply(handler: Callable[[type[Function], Sequence[Any], dict[str, 
 
 
 def renew_aliases(holders: Iterable[Any]) -> None:
-    """From torch 2.16 on, an earlier `swiglu = SwiGLU.apply` is C code, which would pass the interception by.
+    """Replace the aliases of `apply` in `holders`: dicts, lists, cells of closures, or objects with attributes.
 
-    This replaces those in the `holders`, which are dicts, lists, cells of closures, or objects with attributes.
+    From torch 2.16 on, an alias such as `swiglu = SwiGLU.apply` that was taken before the patch is bound to C code, and
+    would bypass the interception.
     """
     for holder in holders if _INTERCEPTED and not APPLY_IS_PYTHON else ():
         items: Iterable[tuple[Any, Any]]
@@ -107,6 +109,7 @@ def renew_aliases(holders: Iterable[Any]) -> None:
 
 
 def _holders_of_aliases() -> Iterator[Any]:
+    """Yield all modules, and every object that the garbage collector finds to hold an alias of `apply`."""
     yield from [module for module in list(sys.modules.values()) if type(module) is ModuleType]  # also if frozen
     if aliases := tuple([x for x in gc.get_objects() if type(x) is BuiltinMethodType and _is_alias(x)]):
         yield from gc.get_referrers(*aliases)
@@ -118,7 +121,7 @@ def _is_alias(value: Any) -> bool:
 
 
 def intercept_traced_apply(subclass: type, replacement: Callable[[type[Function], str], Any]) -> None:
-    """If an argument is of `subclass`, Dynamo traces `replacement(cls, caller)` instead, unless that is None."""
+    """Have Dynamo trace `replacement(cls, caller)` for `cls.apply` on a `subclass` tensor, unless that is None."""
 
     @replaces("traced apply")
     def call_apply(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any, /) -> Any:

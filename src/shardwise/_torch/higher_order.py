@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from operator import or_
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -46,11 +46,14 @@ def intercept_higher_order_ops(handler: Handler, is_ours: Callable[[GraphModule]
 
 @replaces("regions")
 def _trace_regions_again(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo files a region's trace under its function's code. It still keeps one graph for traces that are equal."""
+    """Keep Dynamo from reusing the trace of a nested compile region in a marked compilation.
+
+    Dynamo files such a trace under its function's code. It still keeps one graph for traces that are equal.
+    """
     return None if is_marked_compilation() else original(*args, **kwargs)
 
 
-def is_higher_order(target: Any) -> bool:
+def is_higher_order(target: object) -> TypeGuard[HigherOrderOperator]:
     return isinstance(target, HigherOrderOperator)
 
 
@@ -59,19 +62,22 @@ TRITON_LAUNCH = triton_kernel_wrapper_mutation.name()
 
 
 def triton_kernel_at(options: dict[str, Any]) -> Any:
-    """The kernel that this op launches, given the op's keyword arguments."""
+    """Return the kernel that a `TRITON_LAUNCH` op launches, given the op's keyword arguments."""
     return kernel_side_table.get_kernel(options["kernel_idx"])
 
 
 def indexing_by_tensors() -> AbstractContextManager[Any]:
-    """Inside, `table[i]` works for a 0-d tensor `i` under `vmap`, as it must in the mods of flex attention."""
+    """Return a context in which `table[i]` works for a 0-d tensor `i` under `vmap`, as flex attention's mods need."""
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
     return TransformGetItemToIndex()
 
 
 def keep_type_in_bodies(error: Exception, frame: Any) -> None:
-    """Dynamo wraps an error from inside a `cond` or the like in its own, unless the error already names such an op."""
+    """Keep Dynamo from wrapping an error from inside a `cond` or the like in one of its own.
+
+    It leaves an error alone that already names such an op.
+    """
     tracer = frame.output.current_tracer
     if tracer.parent is not None:
         vars(error)["_hop_name"] = str(tracer.source_target)
@@ -85,7 +91,7 @@ def run_inline(graph: Callable[..., Any], operands: Sequence[Any]) -> Any:
 
 
 class MutationTracker(TorchDispatchMode):
-    """Notes the storages that ops write to."""
+    """A dispatch mode that notes which storages the ops write to."""
 
     supports_higher_order_operators = unseen = True
 
@@ -115,7 +121,10 @@ def _keys(names: Iterable[str]) -> Any:
 
 @contextmanager
 def as_top_level_code() -> Iterator[None]:
-    """Inside an op's kernel, turn on again what the dispatcher has passed, such as autograd. Autocast is off."""
+    """Inside an op's kernel, turn on again the keys that the dispatcher has passed, such as autograd's.
+
+    Autocast stays off.
+    """
     autocast = _keys(name for name in dir(torch._C.DispatchKey) if name.startswith("Autocast") and name != "Autocast")
     with (
         torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), autocast),

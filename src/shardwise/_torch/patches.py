@@ -1,7 +1,16 @@
-"""The table of all that shardwise replaces in torch for good, and the one way in which that is done.
+"""The table of all changes that shardwise makes to torch, with the reason for each and what would let us drop it.
 
-`import shardwise` replaces nothing. Each patch waits for the first use of what needs it, passes on the arguments that
-it does not know, and leaves programs without shardwise as they are.
+Most patches belong to a stage, such as the first use of a mesh, and `install` makes them when that stage is first
+reached. `import shardwise` replaces nothing, and only registers kernels with the dispatcher. A patch passes on the
+arguments that it does not know, and changes neither the result nor the generated code of a program without shardwise.
+Its code stands with the part of torch that it concerns, under `@replaces(name)` or `@changes(name)`.
+
+A patch fails if its target is gone. Where a patch that torch no longer called would give wrong results, it also fails
+if torch's source has lost that call. Only the feature that the patch serves is then refused or bypassed.
+
+The rows without a stage are changes that a module makes by itself, for a while or to another library.
+`tests/internals/test_patches.py` compares torch's attributes before and after the stages, and searches the source for
+changes that have no row.
 """
 
 import inspect
@@ -24,7 +33,7 @@ from shardwise._torch.versions import SUPPORTED, before
 
 F = TypeVar("F", bound=Callable[..., Any])
 Stage = Literal["mesh", "compiler", "split model", "sync", "FSDP2"]
-"""When a patch is made: at the first use of a mesh, when the compiler first meets shardwise, and so on."""
+"""The moment at which a patch is made: the first use of a mesh, the compiler's first sight of shardwise, and so on."""
 
 STAGES: dict[Stage, str] = {
     "mesh": "split tensors",
@@ -33,7 +42,7 @@ STAGES: dict[Stage, str] = {
     "sync": "shardwise.sync",
     "FSDP2": "synced weights under FSDP2",
 }
-"""What each stage's patches are for."""
+"""The feature that each stage's patches serve, as error messages name it."""
 
 
 class Patch(NamedTuple):
@@ -456,12 +465,13 @@ PATCHES = {
 }
 
 _CHANGES: dict[str, Callable[[Any], Any]] = {}
+"""For each patch, the function that turns its target's value into the new one."""
 _FAILURES: dict[str, str] = {}
-"""For each feature that this torch cannot have, the message."""
+"""For each feature that this torch cannot support, the error message."""
 
 
 def changes(*names: str) -> Callable[[F], F]:
-    """Have the decorated function make these patches. It gets each target's value, and returns the new one."""
+    """Have the decorated function make these patches. It gets a target's value, and returns the new one."""
 
     def register(change: F) -> F:
         _CHANGES.update(dict.fromkeys(names, change))
@@ -471,7 +481,7 @@ def changes(*names: str) -> Callable[[F], F]:
 
 
 def replaces(*names: str) -> Callable[[F], F]:
-    """Have calls of these targets go to the decorated function, as `function(original, *args, **kwargs)`."""
+    """Send calls of these patches' targets to the decorated function, as `function(original, *args, **kwargs)`."""
 
     def register(function: F) -> F:
         @changes(*names)
@@ -488,18 +498,19 @@ def replaces(*names: str) -> Callable[[F], F]:
 
 
 def unseen_by_dynamo(function: F) -> F:
-    """Dynamo skips this frame only, and treats what it calls as it would without the patch."""
+    """Have Dynamo skip this function's own frame, and treat what it calls as it would without the patch."""
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
     return function
 
 
 def install(stage: Stage) -> None:
-    """Make the stage's patches, once. This raises ShardError, each time, if torch lacks one that all of it needs."""
+    """Make the patches of a stage, once. Raise ShardError, every time, if one that the whole stage needs has failed."""
     _install(stage)
     require(STAGES[stage])
 
 
 def require(feature: str) -> None:
+    """Raise ShardError if a patch or a private name that `feature` needs is missing from this torch."""
     if feature in _FAILURES:
         raise ShardError(_FAILURES[feature])
 
@@ -510,7 +521,7 @@ def is_supported(feature: str) -> bool:
 
 @contextmanager
 def needed_for(feature: str) -> Iterator[None]:
-    """If the code inside finds a name of torch's missing, `feature` is not supported."""
+    """Mark `feature` as unsupported if the code inside finds that a name of torch's is missing."""
     try:
         yield
     except (AttributeError, ImportError, OSError) as error:
@@ -541,7 +552,7 @@ def _install(stage: Stage) -> None:
 
 
 def place_of(patch: Patch) -> tuple[Any, str]:
-    """The module or class that has the target, and the target's name there."""
+    """Return the module or class that holds a patch's target, and the target's name there."""
     module, _, path = patch.target.partition(":")
     owner, _, name = path.rpartition(".")
     return pkgutil.resolve_name(f"{module}:{owner}"), name

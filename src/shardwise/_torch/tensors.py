@@ -1,4 +1,4 @@
-"""The private state of tensors and their storages."""
+"""The private state of tensors and storages: wrapper subclasses, aliases, addresses, and the parts of sparse ones."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,18 +15,15 @@ from shardwise._torch.state import STATE_KEY, StorageState
 from shardwise._torch.versions import before
 
 make_wrapper_subclass: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
-"""From a class, shape, strides, offset, memory format, dtype, layout and device, to a tensor without data."""
-
-
-def make_wrapper(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-    """A contiguous tensor without data."""
-    return make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+"""Make a tensor without data from a class, shape, strides, offset, memory format, dtype, layout and device."""
 
 
 share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
+"""Give the first tensor the storage of the second, unseen by autograd, and leave its shape as it is."""
 
 
 def copy_lazy_signs(wrapper: torch.Tensor, local: torch.Tensor) -> None:
+    """Give `wrapper` the flags with which `local` is lazily conjugated or negated."""
     torch._C._set_conj(wrapper, local.is_conj())
     torch._C._set_neg(wrapper, local.is_neg())
 
@@ -47,6 +44,7 @@ def set_geometry(wrapper: torch.Tensor, like: torch.Tensor) -> None:
 
 @contextmanager
 def _meta_kernels() -> Iterator[None]:
+    """Run ops with their meta kernels, whatever the device of their tensors."""
     before = torch._C._meta_in_tls_dispatch_include()
     torch._C._set_meta_in_tls_dispatch_include(True)
     try:
@@ -55,17 +53,20 @@ def _meta_kernels() -> Iterator[None]:
         torch._C._set_meta_in_tls_dispatch_include(before)
 
 
-def is_torch_function_subclass(kind: type) -> bool:
-    """Whether the results of ops take on this type, although its tensors hold their data as ordinary ones do."""
+def is_torch_function_subclass(kind: type[Tensor]) -> bool:
+    """Return whether `kind` overrides only `__torch_function__`.
+
+    The results of ops take on such a type, but its tensors hold their data as plain ones do.
+    """
     return (
         kind is not torch.Tensor
-        and kind.__torch_function__ is not disabled_torch_function_impl  # type: ignore[attr-defined]
-        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+        and kind.__torch_function__ is not disabled_torch_function_impl
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     )
 
 
 def allow_foreach(kind: type) -> None:
-    """As DTensor does. Otherwise one such parameter puts optimizers and clipping on their slow loops."""
+    """Let optimizers and gradient clipping use foreach ops on parameters of this type, as they do on DTensors."""
 
     @changes("foreach in optimizers", "foreach in clipping")
     def add(types: list[type]) -> list[type]:
@@ -74,27 +75,27 @@ def allow_foreach(kind: type) -> None:
 
 
 flatten_dense_tensors: Callable[..., torch.Tensor] = torch._C._nn.flatten_dense_tensors
-"""The elements of all, in one vector. It is a view if there is one tensor, and that is contiguous."""
+"""Join the elements of some tensors in one vector. For a single contiguous tensor that is a view."""
 unflatten_dense_tensors: Callable[..., list[torch.Tensor]] = torch._C._nn.unflatten_dense_tensors
-"""Consecutive views of a vector, with the shapes of the other tensors."""
+"""Divide a vector into consecutive views that have the shapes of some other tensors."""
 
 _HOLDERS_OF_A_GRADIENT = 2 if before("2.13") else 1
-"""Python, and on older versions the engine too."""
+"""How many refer to a gradient that only one backward function has: Python, and on older versions the engine too."""
 
 
 def storage_id(x: Tensor) -> int:
-    """Equal for all aliases of `x`. Unlike an address, it also tells empty tensors and wrappers apart."""
+    """Return a number that all aliases of `x` share. Unlike an address, it tells empty tensors and wrappers apart."""
     return x.untyped_storage()._cdata
 
 
 def has_aliases(x: Tensor) -> bool:
-    """Whether another tensor has the storage of `x`."""
+    """Return whether another tensor has the storage of `x`."""
     storage = x.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2  # `x` and `storage`
 
 
 def is_shared_gradient(grad: Tensor) -> bool:
-    """In a Function's backward: whether another node of the graph may have been given this memory too."""
+    """In a Function's backward, return whether another node of the graph may have been given this memory too."""
     if grad._use_count() > _HOLDERS_OF_A_GRADIENT:
         return True
     base, storage = grad._base, grad.untyped_storage()
@@ -104,9 +105,10 @@ def is_shared_gradient(grad: Tensor) -> bool:
 
 
 def is_kept_gradient(grad: Tensor, other: object) -> bool:
-    """In a Function's backward: whether Python code has kept its argument `grad`, or the tensor that this views.
+    """In a Function's backward, return whether Python code has kept its argument `grad`, or the base of that view.
 
-    `other` is any object to which only a variable of that backward refers. Versions of Python count those differently.
+    `other` is any object to which only a variable of that backward refers. It is the baseline, since versions of Python
+    count such references differently.
     """
     base, own = grad._base, object()
     if sys.getrefcount(grad) > sys.getrefcount(other) + _HOLDERS_OF_A_GRADIENT:  # the arguments, and the engine
@@ -115,12 +117,15 @@ def is_kept_gradient(grad: Tensor, other: object) -> bool:
 
 
 def is_held_by_torch(x: Tensor, views: int = 0) -> bool:
-    """Whether C++ refers to this very tensor, as each view does beyond these `views`. So does an op that runs on it."""
+    """Return whether C++ refers to this very tensor, beyond `views` known views.
+
+    Each view of it does, and so does an op that is running on it.
+    """
     return x._use_count() > 1 + views
 
 
 def lazy_clone(x: Tensor) -> Tensor | None:
-    """A clone that shares the memory until either is written. None if torch cannot do that with this memory."""
+    """Return a clone that shares the memory until either is written, or None if torch cannot share this memory."""
     try:
         return torch._lazy_clone(x)
     except RuntimeError:
@@ -128,10 +133,11 @@ def lazy_clone(x: Tensor) -> Tensor | None:
 
 
 is_cow_tensor: Callable[[Tensor], bool] = torch._C._is_cow_tensor
-"""True until the tensor is written, or its address is taken in a way that allows a write."""
+"""Whether a tensor still shares a lazy clone's memory. A write ends that, as does taking a writable address."""
 
 
 swap_tensor_impl: Callable[[Tensor, Tensor], None] = torch._C._swap_tensor_impl
+"""Have each of two Python objects stand for the other's tensor. Their attributes stay, as do references from C++."""
 
 
 def preserve_version_counters(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
@@ -139,7 +145,7 @@ def preserve_version_counters(tensors: Sequence[Tensor]) -> AbstractContextManag
 
 
 def inner_tensors(x: Tensor) -> list[Tensor]:
-    """The tensors that hold the data of `x`, which may be a wrapper such as a DTensor."""
+    """Return the tensors that hold the data of `x`, which may be a wrapper such as a DTensor."""
     if not hasattr(x, "__tensor_flatten__"):
         return [x]
     parts = (getattr(x, name) for name in x.__tensor_flatten__()[0])
@@ -151,16 +157,20 @@ set_throw_on_mutable_data_ptr: Callable[[torch.Tensor], None] = torch._C._set_th
 
 
 def is_about_missing_memory(error: BaseException) -> bool:
-    """Whether C++ has asked for the address of a wrapper."""
+    """Return whether `error` says that C++ has asked for the address of a wrapper."""
     return any(words in str(error) for words in ("its data is not allocated yet", "Cannot access data pointer"))
 
 
 CAN_REFUSE_DATA_PTR = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
-"""Torch has this in its CUDA bindings, and its oldest supported versions lack it."""
+"""Whether `set_data_ptr_refusal` works. It needs torch's CUDA bindings, and the oldest supported versions lack it."""
 
 
 def set_data_ptr_refusal(storage: UntypedStorage, refuses: bool) -> bool:
-    """Have the wrappers with this storage refuse or not. Returns whether they did."""
+    """Set whether `const_data_ptr()` without a type raises in C++ for `storage`, and return whether it did before.
+
+    For a wrapper, torch checks only the other ways to an address. This cannot stay on, because torch's own code reads
+    the address in that way when it gives a storage to another tensor.
+    """
     state: StorageState = vars(storage).setdefault(STATE_KEY, StorageState())
     before, state.refuses_address = state.refuses_address, refuses and CAN_REFUSE_DATA_PTR
     if state.refuses_address:
@@ -172,6 +182,7 @@ def set_data_ptr_refusal(storage: UntypedStorage, refuses: bool) -> bool:
 
 @contextmanager
 def allowing_data_ptr(wrapper: Tensor) -> Iterator[None]:
+    """Lift the refusal of `set_data_ptr_refusal` from the storage of `wrapper` for a while."""
     storage = Tensor.untyped_storage(wrapper)  # a subclass's own method may compute or wait
     before = set_data_ptr_refusal(storage, False)
     try:
@@ -182,32 +193,36 @@ def allowing_data_ptr(wrapper: Tensor) -> Iterator[None]:
 
 NO_VALUES = "This tensor was made by shardwise.plan, and has no values."
 _ADDRESS = 64
+"""The address of every dataless storage. Nothing is ever read from it."""
 
 
 def can_forbid_reading() -> bool:
-    """Torch has this in its CUDA bindings, although it needs no GPU."""
+    """Return whether `forbid_reading` works. It needs a CUDA build of torch, but no GPU."""
     return hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")
 
 
 def make_dataless(x: Tensor, shape: Sequence[int], stride: Sequence[int], nbytes: int) -> Tensor:
-    """Give `x` a storage of `nbytes` that is not there. Views work, and whatever asks for its address raises."""
+    """Give `x` a storage that claims `nbytes` and has no memory. Views work, and asking for its address raises."""
     storage = torch._C._construct_storage_from_data_pointer(_ADDRESS, x.device, nbytes)
     x.set_(storage, 0, shape, stride)
     if nbytes:
-        forbid_reading(storage)  # type: ignore[arg-type]
+        forbid_reading(x.untyped_storage())
     return x
 
 
 def dataless_like(x: Tensor) -> Tensor:
-    """A tensor with the shape, strides and offset of `x`, and no memory."""
+    """Return a plain tensor with the device, shape, strides and offset of `x`, and no memory."""
     count = int(x.storage_offset()) + sum(max(n - 1, 0) * step for n, step in zip(x.shape, x.stride())) + 1
     flat = make_dataless(torch.empty(0, dtype=x.dtype, device=x.device), [count], [1], count * x.itemsize)
     return flat.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
 
 
 def swap_contents(a: Tensor, b: Tensor) -> None:
-    """Each keeps its hooks. Their dicts stay with the Python object, but it is the contents that call them."""
-    torch._C._swap_tensor_impl(a, b)
+    """Swap what two tensors hold, and let each keep its hooks.
+
+    The dicts of hooks stay with the Python objects, but it is the contents that call them, so they are set again.
+    """
+    swap_tensor_impl(a, b)
     for x in (a, b):
         if x.requires_grad and x._backward_hooks is not None:
             x._backward_hooks = x._backward_hooks
@@ -216,6 +231,7 @@ def swap_contents(a: Tensor, b: Tensor) -> None:
 
 
 def forbid_reading(storage: UntypedStorage) -> None:
+    """Make every request for the address of `storage` raise an error with the message `NO_VALUES`."""
     torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_VALUES)
 
 
@@ -236,12 +252,12 @@ _CONSTRUCTORS = "SparseCooTensorWithDimsAndTensorsBackward", "SparseCompressedTe
 
 
 def is_sparse_matrix(x: Tensor) -> bool:
-    """Whether `x` is a matrix of numbers in COO, CSR or CSC."""
+    """Return whether `x` is a matrix of numbers in COO, CSR or CSC."""
     return x.layout in _INDICES and x.ndim == x.sparse_dim() == 2
 
 
 def stored_indices(matrix: Tensor) -> list[Tensor]:
-    """The index tensors, with the version counters of those that the matrix was made from.
+    """Return a sparse matrix's index tensors, with the version counters of those that it was made from.
 
     The public methods give them the matrix's own counter, which does not see a write to the originals.
     """
@@ -250,12 +266,15 @@ def stored_indices(matrix: Tensor) -> list[Tensor]:
 
 
 def stored_values(matrix: Tensor) -> Tensor:
-    """Those of a COO matrix that is not coalesced have no gradient."""
+    """Return a sparse matrix's values. Those of a COO matrix that is not coalesced have no gradient."""
     return matrix._values() if matrix.is_sparse and not matrix.is_coalesced() else matrix.values()
 
 
 def reads_gradient_at_entries(matrix: Tensor) -> bool:
-    """Whether the matrix was made from a vector of values, so that backward drops the rest of a dense gradient."""
+    """Return whether a sparse matrix was made from a vector of values, so that backward reads only those entries.
+
+    The rest of a dense gradient is then dropped.
+    """
     node: Any = matrix.grad_fn
     while node is not None and node.name().startswith((*_KEEP_ENTRIES, *_CONVERSIONS)):
         node = node.next_functions[0][0]

@@ -1,4 +1,4 @@
-"""Dynamo, AOTAutograd and symbolic sizes."""
+"""Tracing by AOTAutograd: fake and functional tensors, symbolic sizes, and how a subclass passes through it."""
 
 import math
 import operator
@@ -34,13 +34,13 @@ TRACED_TYPES = (FakeTensor, FunctionalTensor)
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
-    """Whether `tensor` stands in for a real one. A wrapper around such a tensor says so by `_traced`."""
+    """Return whether `tensor` is a fake or functional one of a trace. A wrapper around one says so by `_traced`."""
     kind = type(tensor)
     return kind is not torch.Tensor and (kind in TRACED_TYPES or getattr(tensor, "_traced", False))
 
 
 def untraced_detach(tensor: torch.Tensor) -> torch.Tensor:
-    """`detach()` that leaves no node in a graph, for a caller that does not change the result's shape in place."""
+    """Return `tensor.detach()` without a node in the traced graph. The result's shape must not be changed in place."""
     if type(tensor) is not FunctionalTensor:
         return tensor.detach()
     with no_dispatch():
@@ -53,7 +53,7 @@ _FUNCTIONAL_STATE = "elem", "_inference_mode_base"
 
 
 def uncached_fake_mode() -> FakeTensorMode:
-    """A fake mode for eager code. Torch's cache of fake results is shared by all modes, and keeps every shape."""
+    """Return a fake mode for eager code, without torch's cache, which all modes share and which keeps every shape."""
     mode = FakeTensorMode()
     mode.cache_enabled = False
     return mode
@@ -61,7 +61,7 @@ def uncached_fake_mode() -> FakeTensorMode:
 
 @contextmanager
 def shapes_only(traced: Iterable[Any]) -> Iterator[None]:
-    """Work on fake tensors that leaves nothing in the graph being traced. Tensors from outside must not enter it."""
+    """Work on fake tensors without leaving nodes in the traced graph. No outside tensor may be used."""
     from torch._higher_order_ops.utils import suspend_functionalization
     from torch._subclasses.functional_tensor import disable_functional_mode
 
@@ -77,13 +77,20 @@ def shapes_only(traced: Iterable[Any]) -> Iterator[None]:
         yield
 
 
+def _shape_env_of(*tensors: Tensor) -> symbolic_shapes.ShapeEnv:
+    """Return the shape environment of the running trace, or else of these fake tensors."""
+    mode = detect_fake_mode(tensors)
+    assert mode is not None and mode.shape_env is not None
+    return mode.shape_env
+
+
 def new_unbacked_symint() -> Any:
-    """Among fake tensors, a number of any sign that only the real call knows."""
-    return detect_fake_mode().shape_env.create_unbacked_symint()  # type: ignore[union-attr]
+    """Return a symbol for an integer of any sign that only the real call knows. A fake mode must be active."""
+    return _shape_env_of().create_unbacked_symint()
 
 
 def mutation_count(x: Tensor) -> int:
-    """How often the graph that AOTAutograd traces has written to `x`, also unseen by autograd. Elsewhere it is 0."""
+    """Return how often the traced graph has written to `x`, also unseen by autograd. Outside AOTAutograd it is 0."""
     return torch._functionalize_mutation_counter(x.elem) if type(x) is FunctionalTensor else 0
 
 
@@ -91,7 +98,7 @@ _PARAMETERS = "_shardwise_parameters"
 
 
 def is_traced_parameter(x: torch.Tensor | None) -> bool:
-    """Whether `x`, in the graph that AOTAutograd is tracing, has the memory of an `nn.Parameter` among its inputs."""
+    """Return whether `x`, in the graph that AOTAutograd is tracing, has the memory of an input that is a Parameter."""
     if type(x) is not FunctionalTensor:
         return False
     fake: Any = torch._from_functional_tensor(x.elem)
@@ -104,23 +111,23 @@ def is_traced_parameter(x: torch.Tensor | None) -> bool:
 
 
 def active_fake_mode() -> Any:
-    """The fake mode under which ops now run, as they do while a backend traces a graph, or None."""
+    """Return the fake mode under which ops now run, as they do while a backend traces a graph, or None."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
 def traced_snapshot(x: torch.Tensor) -> torch.Tensor:
-    """A traced tensor that later writes to `x` do not reach. A graph without writes needs no copy for that."""
+    """Return a traced tensor that later writes to `x` do not reach. A functionalized graph needs no copy for that."""
     return FunctionalTensor.to_functional(x.from_functional()) if type(x) is FunctionalTensor else x.clone()
 
 
 def is_traced_weight(x: torch.Tensor) -> bool:
-    """Or a view of one. AOTAutograd's wrapper hides that a tensor is a Parameter."""
+    """Return whether `x` is a traced Parameter or a view of one, which AOTAutograd's functional wrapper hides."""
     base = x if x._base is None else x._base
     return type(base) is FunctionalTensor and isinstance(base.from_functional(), torch.nn.Parameter)
 
 
 def functional_mode_for(tensor: torch.Tensor) -> AbstractContextManager[Any]:
-    """What ops on `tensor` need. AOTAutograd flattens its results after it has left its own mode."""
+    """Return the mode that ops on `tensor` need. AOTAutograd flattens its results after it has left its own."""
     is_off = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is None
     if is_off and type(tensor) is FunctionalTensor:
         return torch._subclasses.functional_tensor.FunctionalTensorMode()
@@ -128,7 +135,10 @@ def functional_mode_for(tensor: torch.Tensor) -> AbstractContextManager[Any]:
 
 
 def note_differentiable_write(local: torch.Tensor) -> None:
-    """AOTAutograd gives a written input no gradient if all the writes to its inner tensors were under `no_grad`."""
+    """Make AOTAutograd see a write to `local` with gradients on.
+
+    It gives a written input no gradient if all the writes to its inner tensors were under `no_grad`.
+    """
     if type(local) is FunctionalTensor and torch._functionalize_are_all_mutations_under_no_grad_or_inference_mode(
         local.elem
     ):
@@ -145,7 +155,7 @@ def register_ordered_effect(library: torch.library.Library, name: str) -> None:
 
 
 def new_unbacked_size() -> Any:
-    """In a fake kernel, a size that only the real call knows.
+    """Return, in a fake kernel, a symbol for a size that only the real call knows.
 
     The public `new_dynamic_size` refuses unless fullgraph=True or a config flag is set.
     """
@@ -154,8 +164,8 @@ def new_unbacked_size() -> Any:
     return size
 
 
-def size_hint(size: int) -> int:
-    """A plausible value, with no guard. For choices that are right whatever the value is."""
+def size_hint(size: int | torch.SymInt) -> int:
+    """Return a plausible value of `size` without adding a guard, for choices that are right whatever the value is."""
     if type(size) is int:
         return size
     if before("2.12"):
@@ -164,10 +174,10 @@ def size_hint(size: int) -> int:
 
 
 def reproxied(size: Any) -> Any:
-    """`size`, computed again from values that the tracer has seen.
+    """Return `size` with a node in the graph being traced, by computing it again from values that the tracer has seen.
 
-    Sizes from a shape-only run, or from an earlier trace, have no node in the graph. Torch would
-    rebuild them itself, but emits a broken node for a product of three factors.
+    Sizes from a shape-only run, or from an earlier trace, have no node in the graph. Torch would rebuild them itself,
+    but emits a broken node for a product of three factors.
     """
     mode = get_proxy_mode()
     if mode is None or not isinstance(size, torch.SymInt):
@@ -197,10 +207,11 @@ def reproxied(size: Any) -> Any:
 
 @cache
 def _arithmetic() -> type:
+    """Return the handlers with which `reproxied` evaluates a sympy expression on SymInts."""
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     class Arithmetic(PythonReferenceAnalysis):
-        """Torch's own would answer these two with sympy expressions."""
+        """Torch's handlers, but for two that would answer with sympy expressions."""
 
         int_truediv = staticmethod(operator.truediv)
         trunc_to_int = staticmethod(lambda x, dtype: math.trunc(x))
@@ -209,6 +220,8 @@ def _arithmetic() -> type:
 
 
 class _Pinned(tuple[Any, ...]):
+    """Fixed sizes or strides, which can be called like the method `size` or `stride` that they replace."""
+
     def __call__(self, dim: int | None = None) -> Any:
         return self if dim is None else self[dim]
 
@@ -223,7 +236,7 @@ def force_symbolic(wrapper: torch.Tensor, *inner: torch.Tensor) -> None:
 
     mode = get_proxy_mode()
     # Not from the wrapper, which this would flatten again.
-    shape_env = detect_fake_mode(inner).shape_env  # type: ignore[union-attr]
+    shape_env = _shape_env_of(*inner)
 
     def symbolic(n: Any) -> torch.SymInt:
         if isinstance(n, torch.SymInt):
@@ -240,12 +253,15 @@ def force_symbolic(wrapper: torch.Tensor, *inner: torch.Tensor) -> None:
 
 
 def keep_strides_in_views(x: torch.Tensor) -> None:
-    """AOTAutograd views each inner tensor of an output as itself. If that is empty, torch works out dense strides."""
+    """Have `x.view` give strides of 0.
+
+    AOTAutograd views each inner tensor of an output as itself. If that is empty, torch would work out dense strides.
+    """
     vars(x)["view"] = lambda shape: x.as_strided(shape, (0,) * len(shape))
 
 
 def is_decomposing() -> bool:
-    """Whether ops are being recorded for a backend that takes torch's own apart."""
+    """Return whether ops are being recorded for a backend that decomposes torch's own, as Inductor does."""
     mode = get_proxy_mode()
     if mode is None:
         return False
@@ -255,29 +271,30 @@ def is_decomposing() -> bool:
 
 
 def first_wrapper_of(inner: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor:
-    """Among the stand-ins for a graph's inputs, the first that wraps the same memory as `wrapper`."""
+    """Return, of the fake tensors for a graph's inputs, the first that wraps the same memory as `wrapper`."""
     if type(inner) is not FakeTensor or get_proxy_mode() is not None:
         return wrapper
-    state, start = storage_state(inner), size_hint(inner.storage_offset())  # type: ignore[arg-type]
+    state, start = storage_state(inner), size_hint(inner.storage_offset())
     first = state.first_wrappers[start]() if start in state.first_wrappers else None
     if first is None:
         state.first_wrappers = {**state.first_wrappers, start: ref(wrapper)}
     return wrapper if first is None else first
 
 
-def replay_view(view: torch.Tensor, base: torch.Tensor, *stand_ins: Callable[[Any], Any]) -> torch.Tensor:
-    """The ops that made `view`, applied to `base`. That is how torch makes the stand-in for a subclass's view."""
-    return torch.Tensor._view_func_unsafe(view, base, *stand_ins)
+def replay_view(view: torch.Tensor, base: torch.Tensor, *converters: Callable[[Any], Any]) -> torch.Tensor:
+    """Apply the ops that made `view` to `base`, which is how torch makes the fake tensor for a subclass's view."""
+    return torch.Tensor._view_func_unsafe(view, base, *converters)
 
 
 def bypass_graph_cache(reason: str) -> NoReturn:
+    """Keep the graph whose key is being computed out of AOTAutograd's cache."""
     from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 
     raise BypassAOTAutogradCache(reason)
 
 
 def without_graph_cache() -> Any:
-    """Inside, AOTAutograd neither loads nor stores a graph."""
+    """Return a context in which AOTAutograd neither loads nor stores a graph."""
     return torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
@@ -290,7 +307,7 @@ def coerce_plain_tangents(coerce: Callable[..., Any]) -> None:
 
 
 def graph_being_traced() -> object | None:
-    """A token for the graph that is being recorded, or None in a run that only finds shapes."""
+    """Return an object that identifies the graph being recorded, or None in a run that only finds shapes."""
     mode = get_proxy_mode()
     return None if mode is None else vars(mode.tracer).setdefault("_shardwise_token", object())
 
@@ -299,19 +316,19 @@ _MEMO = "_shardwise_memo"
 
 
 def compilation_memo(fake_mode: Any) -> dict[Hashable, Any]:
-    """A table that lasts for one compilation: Dynamo's run of the ops, and AOTAutograd's three."""
+    """Return a dict that lasts for one compilation, in which Dynamo runs each op once and AOTAutograd thrice."""
     if fake_mode.shape_env is None:
         return {}
     return vars(fake_mode.shape_env).setdefault(_MEMO, {})
 
 
 def has_memo(shape_env: Any) -> bool:
-    """Whether an op of this compilation has met a ShardTensor."""
+    """Return whether this compilation has used its `compilation_memo`, as it has once an op has met a ShardTensor."""
     return hasattr(shape_env, _MEMO)
 
 
 def symbolic_key(value: Any) -> Any:
-    """Equal for arguments with equal expressions for their sizes. Unlike `==` on those, it adds no guard."""
+    """Return a key that is equal for arguments whose sizes are equal expressions. Unlike `==`, it adds no guard."""
     if isinstance(value, Tensor):
         if not value._has_symbolic_sizes_strides:  # eager code pays no call for each size
             return value.shape, value.stride(), value.dtype, value.device
@@ -322,4 +339,5 @@ def symbolic_key(value: Any) -> Any:
 
 
 def expression_of(size: int) -> Any:
+    """Return a size, symbolic or not, as a sympy expression."""
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)

@@ -1,7 +1,8 @@
-"""What surrounds each call of a compiled graph that writes to an input. Other graphs run as they are.
+"""What surrounds each call of a compiled graph: sharing its errors, and checking the inputs that it writes to.
 
-A graph takes its inputs to be apart, and applies its writes when it likes. Torch looks for aliases only while it
-compiles, and not inside subclasses, so each call looks for them here. It also tells views across cuts of the writes.
+A graph assumes that its inputs share no memory, and applies its writes when it likes. Torch looks for aliases only
+while it compiles, and not inside subclasses, so each call of a graph that writes to an input looks for them here. The
+call also tells views across cuts of the writes.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +18,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from shardwise._collectives.agreement import share_error
+from shardwise._errors import ShardError
+from shardwise._graph.library import nodes_of
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.piece_writes import expose_piece, refuse_if_out_of_date
@@ -27,10 +30,32 @@ from shardwise._torch.tensors import inner_tensors, preserve_version_counters, s
 T = TypeVar("T")
 
 
+def _sharing_errors(compile_graph: Callable[[], CompiledFn], module: GraphModule, inputs: Sequence[Any]) -> CompiledFn:
+    """Compile a graph so that an error on one rank, such as a bad index, reaches the peers that wait for it."""
+    values = (node.meta.get("example_value") for node in nodes_of(module))
+    mesh = next((x._spec.layout.mesh for x in values if type(x) is ShardTensor), None)
+    graph = compile_graph()
+    if mesh is None or len(mesh.ranks) == 1:
+        return graph
+
+    def run(*args: Any) -> Any:
+        try:
+            return graph(*args)
+        except Exception as error:
+            if not isinstance(error, ShardError):  # the peers raise that too, some of them while they trace
+                share_error(mesh, error)
+            raise
+
+    return run
+
+
 def _compile_checked(
     compile_graph: Callable[[], CompiledFn], module: GraphModule, real_inputs: Sequence[Any]
 ) -> CompiledFn:
-    """A backend without AOTAutograd runs the ops one by one, as eager code does, and its graphs are left alone."""
+    """Compile a graph, and wrap it in `_checked` if it has a ShardTensor among its inputs or counts a write.
+
+    A backend without AOTAutograd runs the ops one by one, as eager code does, and its graphs are left alone.
+    """
     inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     split = [x for x in inputs if type(x) is ShardTensor]
     # A split model writes its copy of a plain argument back, and counts that write.
@@ -51,6 +76,10 @@ def _compile_checked(
 
 
 def _checked(graph: CompiledFn, inputs: list[Any], outputs: list[Any], mutated: list[bool]) -> CompiledFn:
+    """Return `graph`, wrapped to refuse written aliases and to count its writes, or as it is if it needs neither.
+
+    `inputs` and `outputs` are the fake tensors that it was traced with.
+    """
     split = [i for i, x in enumerate(inputs) if type(x) is ShardTensor]
     # `mutated` is this rank's own: it leaves out a write to an empty piece, and includes one through `to_local()`.
     everywhere = [i for i in split if storage_state(inputs[i]).writes]
@@ -73,9 +102,8 @@ def _checked(graph: CompiledFn, inputs: list[Any], outputs: list[Any], mutated: 
             expose_piece(args[i])
         # Inductor's kernels count no write, and what an earlier op saved for backward is the piece.
         torch.autograd.graph.increment_version([args[i]._local for i in here])
-        for i in (
-            everywhere
-        ):  # before the call too, or a materialised view among the inputs would blame `to_local()` for that
+        # Count before the call too, or a materialised view among the inputs would blame `to_local()` for the write.
+        for i in everywhere:
             storage_state(args[i]).writes += 1
         # A new version of the wrapper would have this rank, perhaps alone, fetch its materialised views again.
         with preserve_version_counters([args[i] for i in only_here if not args[i].is_inference()]):
@@ -88,7 +116,10 @@ def _checked(graph: CompiledFn, inputs: list[Any], outputs: list[Any], mutated: 
 
 
 def _cause_of_failure(inputs: list[Any], args: Sequence[Any]) -> str:
-    """Torch fails on written aliases of a subclass, in some cases with an error that does not say so."""
+    """Return a note for a failed compilation if its ShardTensors are written aliases, or else "".
+
+    Torch fails on those, in some cases with an error that does not say so.
+    """
     written = {i for i, x in enumerate(inputs) if type(x) is ShardTensor and storage_state(x).writes}
     split = [i for i, x in enumerate(args) if type(x) is ShardTensor and not x._spec.traced]
     return _alias_problem(args, split, written) if written else ""
@@ -98,7 +129,7 @@ def _has_memory(x: Any) -> bool:
     return isinstance(x, Tensor) and x.layout is torch.strided
 
 
-class _Use(NamedTuple):
+class _MemoryUse(NamedTuple):
     """A tensor that holds data of an input. For a ShardTensor that is its wrapper too, which stands for the whole."""
 
     position: int
@@ -106,11 +137,11 @@ class _Use(NamedTuple):
     """The storage of the ShardTensor whose piece this is. Its aliases are compared as wholes, and not by pieces."""
     tensor: Tensor
     address: int
-    """Of its storage. A wrapper's is 0."""
+    """The address of the tensor's storage, which for a wrapper is 0."""
 
 
-class _Region(NamedTuple):
-    """The memory that a `_Use` covers, as a key of the cache. Offset and strides count bytes."""
+class _MemoryRegion(NamedTuple):
+    """The memory that a `_MemoryUse` covers, as a key of the cache. Offset and strides count bytes."""
 
     position: int
     group: int
@@ -130,7 +161,7 @@ class _Region(NamedTuple):
         return self.offset, self.offset + extent + self.itemsize
 
     def as_array(self) -> Any:
-        """An array that lies so, at an address that is never read."""
+        """Return a NumPy array with this offset, shape and strides, at an address that is never read."""
         interface = {
             "version": 3,
             "typestr": f"|V{self.itemsize}",
@@ -142,6 +173,7 @@ class _Region(NamedTuple):
 
 
 def _alias_problem(args: Sequence[Any], tensors: list[int], written: set[int]) -> str:
+    """Return the error message for a written argument that overlaps another, or "" if there is none."""
     if not (pair := overlapping(args, tensors, written)):
         return ""
     target, other = (_described(args[i]) for i in pair)
@@ -153,12 +185,13 @@ def _alias_problem(args: Sequence[Any], tensors: list[int], written: set[int]) -
 
 
 def overlapping(args: Sequence[Any], tensors: list[int], written: set[int]) -> tuple[int, int] | None:
-    """The positions of a written argument and of another among `tensors` that has some of the same memory.
+    """Return the positions of a written argument and of another among `tensors` that shares memory with it, or None.
 
-    Aliases of one ShardTensor are compared as wholes, with one answer on all ranks. Other pairs, by their pieces.
+    Aliases of one ShardTensor are compared as wholes, with one answer on all ranks. Other pairs are compared by their
+    pieces.
     """
     for uses in _clusters(_storages(args, tensors)):
-        regions: list[_Region] = []
+        regions: list[_MemoryRegion] = []
         groups: dict[Any, int] = {}  # numbered, since storages come and go and the regions are a cache key
         for i, owner, x, address in uses:
             group = groups.setdefault(("input", i) if owner is None else owner, len(groups))
@@ -166,22 +199,23 @@ def overlapping(args: Sequence[Any], tensors: list[int], written: set[int]) -> t
             exposed = not is_split or (owner is not None and storage_state(args[i]).is_piece_exposed)
             offset = address - uses[0].address + int(x.storage_offset()) * x.itemsize
             place = x.itemsize, offset, tuple(x.shape), tuple(step * x.itemsize for step in x.stride())
-            regions.append(_Region(i, group, i in written, is_split, exposed, *place))
+            regions.append(_MemoryRegion(i, group, i in written, is_split, exposed, *place))
         if pair := _first_conflict(tuple(regions)):
             return pair
     return None
 
 
-def _storages(args: Sequence[Any], tensors: list[int]) -> Iterator[tuple[int, int, _Use]]:
-    """Each use with the addresses that its storage spans, since `from_numpy` and DLPack make a new storage each time.
+def _storages(args: Sequence[Any], tensors: list[int]) -> Iterator[tuple[int, int, _MemoryUse]]:
+    """Yield each use of memory by these arguments, after the first and the end address of its storage.
 
-    A storage without memory gets a negative address of its own.
+    Addresses are compared, and not storages, since `from_numpy` and DLPack make a new storage each time. A storage
+    without memory gets a negative address of its own.
     """
     for i in tensors:
         x, owner = args[i], None
         if type(x) is ShardTensor:
             owner = storage_id(x)
-            yield -owner, 1 - owner, _Use(i, None, x, 0)
+            yield -owner, 1 - owner, _MemoryUse(i, None, x, 0)
             held = [x._local, *(view.base_local for view in (x._materialized.chain if x._materialized else ()))]
         else:
             held = [x] if type(x) is Tensor else inner_tensors(x)
@@ -189,11 +223,11 @@ def _storages(args: Sequence[Any], tensors: list[int]) -> Iterator[tuple[int, in
             storage = local.untyped_storage()
             address = storage.data_ptr()
             start = address or -storage_id(local)
-            yield start, start + (max(storage.nbytes(), 1) if address else 1), _Use(i, owner, local, address)
+            yield start, start + (max(storage.nbytes(), 1) if address else 1), _MemoryUse(i, owner, local, address)
 
 
 def _clusters(spans: Iterable[tuple[int, int, T]]) -> list[list[T]]:
-    """The items of each run of spans that overlap one another, lowest first. A span that is alone is left out."""
+    """Group the items whose spans overlap one another, lowest first. An item that overlaps none is left out."""
     runs: list[list[T]] = []
     end = 0
     for start, stop, item in sorted(spans, key=itemgetter(0)):
@@ -207,8 +241,8 @@ def _clusters(spans: Iterable[tuple[int, int, T]]) -> list[list[T]]:
 
 
 @lru_cache(maxsize=256)
-def _first_conflict(regions: tuple[_Region, ...]) -> tuple[int, int] | None:
-    """The positions of a written input and of another that overlaps it."""
+def _first_conflict(regions: tuple[_MemoryRegion, ...]) -> tuple[int, int] | None:
+    """Return the positions of a written input and of another that overlaps it, or None."""
     for near in _clusters((*region.span, region) for region in regions):
         for a, b in combinations(near, 2):
             if a.group == b.group or not (a.written or b.written):
@@ -224,4 +258,5 @@ def _described(x: Tensor) -> str:
     return repr(x) if type(x) is ShardTensor else f"a {type(x).__name__} of shape {tuple(x.shape)}"
 
 
+around_backends(_sharing_errors)
 around_backends(_compile_checked)

@@ -1,7 +1,7 @@
 """What `torch.cond` and `torch.while_loop` do with ShardTensors: run their bodies as any other code.
 
-Dynamo has made each body a graph of calls on whole tensors. A predicate is whole, so all ranks take the same path.
-The code after the op is traced once for all paths, so each result has a *home*: one layout, whichever path is taken.
+Dynamo has made each body a graph of calls on whole tensors. A predicate is whole, so all ranks take the same path. The
+code after the op is traced once for all paths, so each result has one target layout, whichever path is taken.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,99 +23,112 @@ from shardwise._torch.dispatcher import tree_leaves
 from shardwise._torch.tracing import new_unbacked_symint, size_hint
 
 Body = Callable[..., Any]
-Home = Callable[[Any, Sequence[Any]], Any]
-"""Moves a result to its layout, given the op's operands. It holds no sizes, so it serves traced and real tensors."""
+ToTarget = Callable[[Any, Sequence[Any]], Any]
+"""A function that moves a result to its target layout, given the op's operands.
 
-_HOMES: WeakKeyDictionary[Body, list[Home]] = WeakKeyDictionary()
-"""By an op's first body. Even in eager code, torch traces these ops before it runs them."""
+It holds no sizes, so it serves both traced and real tensors.
+"""
+
+_TARGETS: WeakKeyDictionary[Body, list[ToTarget]] = WeakKeyDictionary()
+"""The targets of each op's results, by its first body.
+
+Even in eager code, torch traces these ops before it runs them.
+"""
 
 
 @dataclass
 class Branches:
-    """`cond` or `switch`. The first operand chooses the branch, whose position is the path."""
+    """A call of `cond` or `switch`. The first operand chooses the branch, whose position is the path."""
 
     name: str
     bodies: Sequence[Body]
     position: Callable[[Any], int]
-    """Reads the first operand."""
+    """The function that turns the first operand into the position of a branch."""
 
-    def settle(self, operands: Sequence[Any]) -> list[Any]:
-        """Choose the homes, from traced operands. Returns stand-ins for the results."""
+    def infer_results(self, operands: Sequence[Any]) -> list[Any]:
+        """Choose the target layouts by running all branches on fake operands, and return fake results."""
         found = list(zip(*(tree_leaves(body(*operands[1:])) for body in self.bodies), strict=True))
-        homes = _HOMES[self.bodies[0]] = [self._home(options, operands) for options in found]
-        return [home(_merged(options), operands) for home, options in zip(homes, found, strict=True)]
+        targets = _TARGETS[self.bodies[0]] = [self._choose_target(options, operands) for options in found]
+        return [to_target(_fake_result(options), operands) for to_target, options in zip(targets, found, strict=True)]
 
-    def _home(self, options: Sequence[Any], operands: Sequence[Any]) -> Home:
+    def _choose_target(self, options: Sequence[Any], operands: Sequence[Any]) -> ToTarget:
+        """Choose the target of one result, for which each branch gives one of the `options`."""
         first = options[0]
         if not any(isinstance(x, Tensor) for x in options):
-            return _anywhere
+            return _unchanged
         if not all(isinstance(x, Tensor) and x.dtype == first.dtype and _same_shape(x, first) for x in options):
             raise refusal(
-                f"The branches of {self.name} give {' and '.join(map(described, options))} as one result. With "
+                f"The branches of {self.name} give {' and '.join(map(describe_value, options))} as one result. With "
                 "ShardTensors they must agree in shape and dtype. Pad or cast the results, or use a Python `if`."
             )
-        return _anywhere if all(_lie_alike(first, x) for x in options) else _common_home(options, operands)
+        return _unchanged if all(_same_layout(first, x) for x in options) else _common_target(options, operands)
 
     def run(self, operands: Sequence[Any], path: int | None = None) -> tuple[list[Any], int]:
-        """The results, and the path that was taken. A given `path` is taken again."""
+        """Return the results, and the path that was taken. If a `path` is given, that one is taken again."""
         if path is None:
             path = min(max(int(self.position(whole(operands[0]))), 0), len(self.bodies) - 1)
         results = tree_leaves(self.bodies[path](*operands[1:]))
-        homes = _HOMES.get(self.bodies[0], [_anywhere] * len(results))
-        return [home(x, operands) for home, x in zip(homes, results, strict=True)], path
+        targets = _TARGETS.get(self.bodies[0], [_unchanged] * len(results))
+        return [to_target(x, operands) for to_target, x in zip(targets, results, strict=True)], path
 
 
 @dataclass
 class Loop:
-    """`while_loop`. The first `count` operands are carried, and the path is the number of iterations."""
+    """A call of `while_loop`. The first `count` operands are carried, and the path is the number of iterations."""
 
     name: str
     bodies: Sequence[Body]
     """The condition and the step."""
     count: int
 
-    def settle(self, operands: Sequence[Any]) -> list[Any]:
-        """A carried ShardTensor keeps its layout. A plain tensor is split from the start if a step would split it."""
+    def infer_results(self, operands: Sequence[Any]) -> list[Any]:
+        """Choose the target layouts by running a step on fake operands, and return fake results.
+
+        A carried ShardTensor keeps its layout. A plain tensor is split from the start if a step would split it.
+        """
         condition, step = self.bodies
-        homes, rest = self._as_at_start(), operands[self.count :]
+        targets, rest = self._as_at_start(), operands[self.count :]
         while True:
-            carried = [home(x, operands) for home, x in zip(homes, operands, strict=False)]
+            carried = [to_target(x, operands) for to_target, x in zip(targets, operands, strict=False)]
             carried = [x if isinstance(x, Tensor) else new_unbacked_symint() for x in carried]
             condition(*carried, *rest)
             results = tree_leaves(step(*carried, *rest))
-            spreading = [i for i, x in enumerate(carried) if type(x) is not ShardTensor and _is_split(results[i])]
-            if not spreading:
-                _HOMES[condition] = homes
+            becoming_split = [i for i, x in enumerate(carried) if type(x) is not ShardTensor and _is_split(results[i])]
+            if not becoming_split:
+                _TARGETS[condition] = targets
                 return carried
-            for i in spreading:
-                homes[i] = _common_home([results[i]], operands)
+            for i in becoming_split:
+                targets[i] = _common_target([results[i]], operands)
 
-    def _as_at_start(self) -> list[Home]:
+    def _as_at_start(self) -> list[ToTarget]:
         return [partial(_like_operand, i) for i in range(self.count)]
 
     def run(self, operands: Sequence[Any], path: int | None = None) -> tuple[list[Any], int]:
+        """Return the results, and the number of iterations. If a `path` is given, the loop runs that many."""
         condition, step = self.bodies
-        homes, rest = _HOMES.get(condition) or self._as_at_start(), operands[self.count :]
+        targets, rest = _TARGETS.get(condition) or self._as_at_start(), operands[self.count :]
 
-        def at_home(values: Sequence[Any]) -> list[Any]:
-            return [home(x, operands) for home, x in zip(homes, values, strict=True)]
+        def to_targets(values: Sequence[Any]) -> list[Any]:
+            return [to_target(x, operands) for to_target, x in zip(targets, values, strict=True)]
 
-        carried, steps = at_home(operands[: self.count]), 0
+        carried, steps = to_targets(operands[: self.count]), 0
         while whole(condition(*carried, *rest)) if path is None else steps < path:
-            carried, steps = at_home(tree_leaves(step(*carried, *rest))), steps + 1
+            carried, steps = to_targets(tree_leaves(step(*carried, *rest))), steps + 1
         return carried if steps else [x.clone() if isinstance(x, Tensor) else x for x in carried], steps
 
 
-Flow = Branches | Loop
+ControlFlow = Branches | Loop
 
 
-def described(x: Any) -> str:
+def describe_value(x: Any) -> str:
+    """Describe an operand or a result for an error message."""
     if not isinstance(x, Tensor):
         return repr(x)
     return f"a {'ShardTensor' if type(x) is ShardTensor else 'tensor'} {tuple(map(size_hint, x.shape))} of {x.dtype}"
 
 
-def _merged(options: Sequence[Any]) -> Any:
+def _fake_result(options: Sequence[Any]) -> Any:
+    """Return one value that stands for the results of all branches. An integer becomes a new symbol."""
     return options[0] if options[0] is None or isinstance(options[0], Tensor) else new_unbacked_symint()
 
 
@@ -127,32 +140,36 @@ def _same_shape(a: Tensor, b: Tensor) -> bool:
     return a.ndim == b.ndim and equal(a.shape, b.shape)
 
 
-def _lie_alike(a: Any, b: Any) -> bool:
+def _same_layout(a: Any, b: Any) -> bool:
     if type(a) is not ShardTensor or type(b) is not ShardTensor:
         return type(a) is not ShardTensor and type(b) is not ShardTensor
     return a._spec.layout.mesh is b._spec.layout.mesh and a._spec.layout.matches(b._spec.layout)
 
 
-def _common_home(options: Sequence[Any], operands: Sequence[Any]) -> Home:
-    """Split if any option is: as an operand, if one of them lies so, and otherwise in chunks."""
+def _common_target(options: Sequence[Any], operands: Sequence[Any]) -> ToTarget:
+    """Return one target for results whose layouts differ.
+
+    It is whole if none of them is split. Otherwise it is the layout of an operand, if a result has that, or else
+    chunks.
+    """
     split = [x for x in options if _is_split(x)]
     if not split:
         return lambda x, operands: whole(x)
     for x in split:
         for i, operand in enumerate(operands):
-            if _lie_alike(x, operand) and _same_shape(x, operand):
+            if _same_layout(x, operand) and _same_shape(x, operand):
                 return partial(_like_operand, i)
     layout = split[0]._spec.layout
     return partial(_in_chunks, layout.mesh, {dim: tuple(sorted(axes_of(layout.on(dim)))) for dim in layout.split_dims})
 
 
-def _anywhere(x: Any, operands: Sequence[Any]) -> Any:
+def _unchanged(x: Any, operands: Sequence[Any]) -> Any:
     return x
 
 
 def _like_operand(position: int, x: Any, operands: Sequence[Any]) -> Any:
     operand = operands[position]
-    if _lie_alike(x, operand):
+    if _same_layout(x, operand):
         return x
     return redistributed(x, operand._spec.layout) if type(operand) is ShardTensor else whole(x)
 
