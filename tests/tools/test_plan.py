@@ -1,6 +1,8 @@
 """`shardwise.plan` against real runs."""
 
 import copy
+import gc
+from types import FunctionType
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
-from shardwise import ShardError
+from shardwise import ShardError, _plan_seam
 from shardwise._dispatch.gather import WARNED
 from shardwise._ops.attention import tiles
 from tests.helpers.saved import allocator_peak
@@ -369,3 +371,20 @@ def test_bad_ranks(ranks):
 def test_a_reduction_over_two_of_three_mesh_dims():
     found = shardwise.plan(lambda x: x.sum((0, 1)), torch.ones(4, 4, 4), dim=(0, 1, 2), ranks=(2, 2, 2))
     assert "1 collective sent 24 B" in str(found)
+
+
+def test_each_replaceable_function_has_a_substitute_that_ends_with_the_plan():
+    code = _plan_seam.replaced_in_plan(len).__code__
+    marked = [
+        f for f in gc.get_objects() if type(f) is FunctionType and f.__code__ is code and f.__wrapped__ is not len
+    ]
+    replaced = []
+
+    def step():
+        replaced.extend(f for f in marked if _plan_seam.implementation_of(f) is not f)
+        raise KeyError("the step's own error")
+
+    with pytest.raises(KeyError, match="own error"):
+        shardwise.plan(step, ranks=1)
+    assert tiles.part_starts in marked and replaced == marked
+    assert all(_plan_seam.implementation_of(f) is f for f in marked)

@@ -64,7 +64,7 @@ class AsyncTensor(Tensor):
     @never_compile
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op in (torch.ops.aten.detach.default, torch.ops.aten.clone.default) and args[0]._traced:
-            # Torch makes an input's stand-in with these. A plain one would have the graph read the wrapper.
+            # Torch makes an input's fake tensor with these. A plain one would have the graph read the wrapper.
             return AsyncTensor.around(op(args[0]._value, **(kwargs or {})))
         if op is torch.ops.aten.detach.default:  # autograd's detaching is no use yet
             return args[0]._alias()

@@ -293,7 +293,7 @@ class Communicator:
         self.source = source
         """The user's group, whose backend and timeout this communicator has."""
         self.ranks = ranks
-        """World ranks, in the group's order."""
+        """The members' world ranks, in the group's order."""
         self.rank = ranks.index(dist.get_rank())
         self.on_stream = device.type != "cpu" and backend != "gloo"
         """Whether a wait holds back a stream, and not the host."""

@@ -30,6 +30,7 @@ from shardwise._layout import MeshInfo
 from shardwise._stack import outermost_module
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.placements import placements_of
+from shardwise._tensor.spec import without_repeats
 from shardwise._tools.sites import Sites, library_frames
 from shardwise._torch.autograd import current_autograd_node
 from shardwise._torch.dispatcher import OpOverload, disable_current_modes
@@ -130,8 +131,7 @@ def _digest(x: Tensor) -> str:
     if x.is_meta or x.layout is not torch.strided or hasattr(x, "placements") or not x.numel():
         return ""
     with torch.no_grad(), disable_current_modes():
-        data = waited(x).detach()
-        data = data[tuple(slice(None if step else 1) for step in data.stride())]  # an expanded tensor may be huge
+        data = without_repeats(waited(x).detach())  # an expanded tensor may be huge
         data = without_lazy_signs(data).cpu().contiguous()
         checksum = zlib.crc32((ctypes.c_char * data.nbytes).from_address(data.data_ptr()))
         first = ", ".join(f"{value:.6g}" for value in data.view(-1)[:3].tolist())

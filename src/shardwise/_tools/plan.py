@@ -50,14 +50,14 @@ def plan(
     fsdp: int | None = None,
     fsdp_offload: bool = False,
 ) -> Plan:
-    """The peak memory and the traffic of eager `step(*args)` on `ranks`, a number or a mesh shape.
+    """Estimate the peak memory and the traffic of eager `step(*args)` on `ranks`, a number or a mesh shape.
 
     The arguments that hold tensors are split as by `shard(..., dim, sizes=sizes)`, and may be on the meta device.
     Nothing is computed or sent, and models and optimizers are left as they were. `device` is by default that of the
     arguments, or else of the default mesh, or else the CPU.
 
     Given a device's `memory` in bytes, and no `dim` or `ranks`, it finds the fewest ranks and the dims with which the
-    step fits. `fsdp` is a number of ranks over which FSDP2 would share out the weights, and `fsdp_offload` has it
+    step fits. `fsdp` is a number of ranks over which FSDP2 would shard the weights, and `fsdp_offload` has it
     keep those shares on the host. They and offloaded activations count towards the plan's `host`, and not its `peak`.
     """
     if not can_forbid_reading():
