@@ -273,7 +273,7 @@ class ShardTensor(Tensor):
 
     @classmethod
     @never_compile
-    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         """Run an op below autograd. Views and writes arrive here, so that autograd keeps its own record of them."""
         kwargs, steps = kwargs or {}, IMPL.steps_below_autograd
         try:

@@ -90,7 +90,7 @@ class Deferred(Tensor):
 
     @classmethod
     @never_compile
-    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         """Run an op below autograd: record a view, reduce in strips, or compute the whole operands."""
         return IMPL.dispatch_deferred(op, types, args, kwargs or {})
 

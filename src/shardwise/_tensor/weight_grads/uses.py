@@ -100,7 +100,7 @@ class _Use(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         uses, layout, deadline, sum_now, kind, outer_node, weight, is_cast, observed = ctx.use
-        unused = object()
+        unused = object()  # a baseline for the reference count of `grad`
         if grad.is_sparse:
             grad = grad.to_dense()
         if torch.is_grad_enabled():
