@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from shardwise._torch.dispatcher import (
 )
 from shardwise._torch.dynamo import mark_compilation, never_compile
 from shardwise._torch.tensors import make_wrapper_subclass, set_geometry
-from shardwise._torch.tracing import is_traced
+from shardwise._torch.tracing import bypass_graph_cache, is_traced
 
 
 class AsyncTensor(Tensor):
@@ -106,6 +106,13 @@ class AsyncTensor(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: None, shape: Any, stride: Any) -> AsyncTensor:
         return AsyncTensor.around(inner["_value"])
+
+    def _stable_hash_for_caching(self) -> NoReturn:
+        """Bypass AOTAutograd's cache, which would lose the guards on the inner tensor's sizes.
+
+        Torch asks for this hash only where shardwise's own cache key is not in use.
+        """
+        bypass_graph_cache("an input is an AsyncTensor")
 
     def __coerce_same_metadata_as_tangent__(self, context: Any, expected: type | None = None) -> Tensor | None:
         if expected is Tensor:

@@ -64,10 +64,4 @@ def _compile_ours(
         return compile_graph()
 
 
-def _stable_hash_for_caching(x: torch.Tensor) -> str:
-    """Bypass the cache where our key is not in use, since torch's own would lose the guards on the pieces' sizes."""
-    bypass_graph_cache(f"an input is a {type(x).__name__}")
-
-
-AsyncTensor._stable_hash_for_caching = _stable_hash_for_caching  # type: ignore[attr-defined]
 around_backends(_compile_ours)
