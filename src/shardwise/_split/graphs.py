@@ -101,7 +101,7 @@ def _is_from_a_model(node: Node) -> bool:
 
 
 def _is_checkpoint(node: Node) -> bool:
-    return is_higher_order(node.target) and node.target.name() == "tag_activation_checkpoint"  # type: ignore[union-attr]
+    return is_higher_order(node.target) and node.target.name() == "tag_activation_checkpoint"
 
 
 def _nodes_in(module: GraphModule) -> Iterator[Node]:

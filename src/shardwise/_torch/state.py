@@ -87,15 +87,15 @@ class TensorState:
 
 
 def storage_state(x: Tensor) -> StorageState:
-    """The state that `x` shares with its aliases. It is made at the first call."""
+    """Return the state that `x` shares with its aliases. It is made at the first call."""
     return vars(x.untyped_storage()).setdefault(STATE_KEY, StorageState())
 
 
 def tensor_state(x: Tensor) -> TensorState:
-    """The state of `x` itself. It is made at the first call."""
+    """Return the state of `x` itself. It is made at the first call."""
     return vars(x).setdefault(STATE_KEY, TensorState())
 
 
 def peek_tensor_state(x: Tensor) -> TensorState:
-    """The state of `x` for reading only. It attaches nothing, so `x` may be a user's tensor."""
+    """Return the state of `x` for reading only. It attaches nothing, so `x` may be a user's tensor."""
     return vars(x).get(STATE_KEY) or TensorState()
