@@ -89,6 +89,15 @@ def test_closing_ends_the_ranks(pool):
 
 
 @pytest.mark.slow
+def test_ranks_leak_no_semaphore():
+    script = (
+        "import multiprocessing, os, shardwise\n"
+        "shardwise.testing.run(lambda: setattr(os, 'kept', multiprocessing.RLock()))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0 and "leaked" not in done.stderr, done.stderr
+
+
 def test_env_reaches_the_ranks_only():
     with RankPool(1, env={"SHARDWISE_PROBE": "set"}) as pool:
         assert pool.run(os.getenv, "SHARDWISE_PROBE") == ["set"]

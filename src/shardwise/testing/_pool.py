@@ -108,6 +108,11 @@ class RankPool:
         atexit.unregister(self.close)
         if os.getpid() != self._owner:  # a forked child inherits the exit hook
             return
+        if all(rank.report and rank.report.outcome == "returned" for rank in self._ranks):
+            for rank in self._ranks:
+                rank.send(worker.STOP)
+            for rank in self._ranks:
+                rank.process.join(self._grace)
         for rank in self._ranks:
             rank.process.kill()
         for rank in self._ranks:

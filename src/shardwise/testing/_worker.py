@@ -3,7 +3,7 @@
 import faulthandler
 import functools
 import io
-import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import shutil
@@ -24,6 +24,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from shardwise._torch.dispatcher import pickle_op
 
 DUMP_STACK = signal.SIGUSR1
+STOP = b"stop"
+"""Sent in place of a call, this asks an idle rank to exit."""
 
 _device_type = "cpu"
 
@@ -99,6 +101,8 @@ def serve(rank: int, launch: Launch, connection: Connection) -> None:
                 sys.path[:], call = connection.recv()
             except EOFError:
                 _exit_with_parent(launch.folder)
+            if call == STOP:
+                _stop()
             connection.send(_answer(call, launch))
 
 
@@ -129,6 +133,15 @@ def _answer(call: bytes, launch: Launch) -> tuple[bool, bytes | str]:
     finally:
         sys.stdout.flush()
         sys.stderr.flush()
+
+
+def _stop() -> None:
+    """Release this rank's named semaphores, and exit without the interpreter's slow shutdown.
+
+    The compiler's progress bar makes such a semaphore. If the rank were just killed, Python would warn of a leak.
+    """
+    multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]
+    os._exit(0)
 
 
 def _exit_with_parent(folder: Path) -> None:
