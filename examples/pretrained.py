@@ -37,8 +37,9 @@ ACTIVATIONS = "output", "image gradient"
 
 def split_run(args: argparse.Namespace) -> tuple[dict[str, np.ndarray], list[int]]:
     model, image = load(args)
-    model = shardwise.sync(model)  # the same weights on all ranks, whose gradients are summed
-    image = shardwise.shard(image, dim=2).clone()  # keep this rank's rows only
+    model = shardwise.split(model, dim=2)
+    # The model would split a whole image too, but each rank would then keep all of it, and of its gradient.
+    image = shardwise.shard(image, dim=2).clone()
     if args.compile:
         model.compile(backend=args.compile, fullgraph=True)
     results = forward_and_backward(model, image, args.autocast)

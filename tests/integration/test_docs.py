@@ -165,6 +165,14 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.parametrize("page", ["architecture.md", "adding-an-op.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    files = [f"/{path.relative_to(ROOT)}" for folder in ("src", "tests") for path in (ROOT / folder).rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / page).read_text())
+    assert named
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 def loss_of_example(path):
     with shardwise.no_gather(), redirect_stdout(StringIO()) as printed:
         runpy.run_path(path)

@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import pickle
+import pickletools
 import warnings
 from importlib import import_module
 
@@ -95,6 +96,22 @@ def test_a_model_that_the_first_release_has_pickled_runs(mesh):
     assert_close([weight.grad for weight in model.parameters()], [weight.grad for weight in plain.parameters()])
     assert_split(shardwise.split(copy.deepcopy(model), 0)(x), expected)
     assert_close(shardwise.unsplit(model)(x), expected)
+
+
+@pytest.mark.mesh(2)
+def test_the_names_in_a_pickled_model_stay(mesh):
+    """Users store these names with `torch.save(model)`, so none of them may move or be renamed."""
+    model = shardwise.split(Net().to(mesh.device_type), 0, whole=["blocks.0"])
+    shardwise.tile(model.encoder, 0)
+    lines = [argument for op, argument, _ in pickletools.genops(pickle.dumps(model, protocol=2)) if op.name == "GLOBAL"]
+    assert {line for line in lines if line.startswith("shardwise")} == {
+        *(f"shardwise._api.split.copies {name}" for name in ("_created", "_reduce", "_replicate")),
+        *(f"shardwise._api.split.models {name}" for name in ("_MethodSettings", "_rebind")),
+        *(f"shardwise._api.split.parts {name}" for name in ("_DirectCallHooks", "_after_call")),
+        "shardwise._api.split.whole_modules WholeForward",
+        "shardwise._api.split.wrapper _Entry",
+        "shardwise._api.tiling _in_tiles",
+    }
 
 
 @pytest.mark.slow
