@@ -1,14 +1,13 @@
-"""Pieces that go round a ring of ranks, so that each rank sees them all and holds two at a time. Plain ints only."""
+"""Which indices of a whole dim a rank holds, as a *place*: a slice, or a vector where its rows are not one range.
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
-from typing import NamedTuple
+Sizes must be plain ints, so a graph calls these functions at run time only.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from shardwise._collectives.send_plan import start_shift
-from shardwise._comm.transfer import Transfer
 from shardwise._layout import Layout
 from shardwise._layout.held import factors_held
 
@@ -17,7 +16,7 @@ Place = slice | Tensor
 
 
 def place_of(layout: Layout, dim: int, size: int, at: Sequence[int] | None = None) -> Place:
-    """The part of `dim` that the rank at coordinate `at` holds, by default this rank."""
+    """Return the part of `dim` that the rank at coordinate `at` holds. By default that is this rank."""
     if not layout.on(dim):
         return slice(0, size)
     if split := layout.plain_split(dim):
@@ -29,7 +28,7 @@ def place_of(layout: Layout, dim: int, size: int, at: Sequence[int] | None = Non
 
 
 def indices_of(place: Place, device: torch.device | str = "cpu") -> Tensor:
-    """Made without a blocking copy, which would wait for all the work queued on the device."""
+    """Return `place` as a vector on `device`, without a blocking copy, which would wait for all queued work."""
     if isinstance(place, slice):
         return torch.arange(place.start, place.stop, device=device)
     return place.to(device, non_blocking=True)
@@ -40,47 +39,5 @@ def length_of(place: Place) -> int:
 
 
 def within(place: Place, part: slice) -> Place:
+    """Return the indices at the positions `part` of `place`."""
     return slice(place.start + part.start, place.start + part.stop) if isinstance(place, slice) else place[part]
-
-
-class Ring(NamedTuple):
-    """The ranks along `axes`, whose pieces differ in their rows only. Rows are the last dim but one."""
-
-    axes: tuple[int, ...]
-    layout: Layout
-    dim: int
-    """The rows' dim in `layout`."""
-    size: int
-    """How many rows the whole has."""
-
-    def places(self) -> list[Place]:
-        """The rows of each visitor in turn. The first is this rank's own piece."""
-        mesh = self.layout.mesh
-        members, here = list(mesh.along(self.axes)), mesh.index(self.axes)
-        return [place_of(self.layout, self.dim, self.size, members[here - step]) for step in range(len(members))]
-
-    def visits(self, *pieces: Tensor) -> Iterator[tuple[Place, Sequence[Tensor]]]:
-        """Each rank's `pieces`, with their place. The next ones travel while the caller works."""
-        places, widths = self.places(), [piece.shape[-1] for piece in pieces]
-        if len(places) == 1:
-            yield places[0], pieces
-            return
-        block = torch.cat(pieces, -1)
-        for place, following in pairwise(places):
-            coming = self._shifted(block, 1, length_of(following))
-            yield place, block.split(widths, -1)
-            block = coming.wait()
-        yield places[-1], block.split(widths, -1)
-
-    def sums(self, terms: Iterable[Tensor]) -> Tensor:
-        """Given a term for each visitor's rows in turn, the sum of all ranks' terms for this rank's rows."""
-        rest = iter(terms)
-        total, coming = next(rest), None
-        for step, term in enumerate(rest, 1):
-            if coming is not None:
-                total += coming.wait()
-            coming = self._shifted(term, -step, total.shape[-2])
-        return total if coming is None else total.add_(coming.wait())
-
-    def _shifted(self, x: Tensor, steps: int, rows: int) -> Transfer:
-        return start_shift(x, self.layout.mesh, self.axes, steps, rows, snapshot=True, purpose="ring")

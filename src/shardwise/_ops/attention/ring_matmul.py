@@ -8,8 +8,8 @@ Three ring products are one another's gradients. With `q` split by query, `k` by
     scores(q, k) = q @ k.mT        mix(w, k) = w @ k        collect(w, q) = w.mT @ q
 """
 
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,9 @@ from torch import Tensor
 from torch.autograd import Function
 
 from shardwise._collectives.adjoint import linear_move
+from shardwise._collectives.send_plan import start_shift
 from shardwise._comm.groups import MESHES
+from shardwise._comm.transfer import Transfer
 from shardwise._dispatch.call import Call
 from shardwise._dispatch.registry import decomposition
 from shardwise._graph.multi_step_op import MultiStepOp, run_multi_step
@@ -25,7 +27,7 @@ from shardwise._layout import Layout, Shape, StaticLayout
 from shardwise._layout.arranging import axes_on, with_split
 from shardwise._layout.sizes import equal, guard_or_false, known
 from shardwise._ops.attention.operands import mask_resharder, piece_for, unexpanded_mask
-from shardwise._ops.attention.places import Ring
+from shardwise._ops.attention.places import Place, length_of, place_of
 from shardwise._ops.attention.settings import attention_settings
 from shardwise._ops.attention.strategy import AlignedOperand, balanced_split
 from shardwise._ops.math.contractions import equation
@@ -34,6 +36,52 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on, whole
 from shardwise._torch.dispatcher import is_any_autocast_enabled
 from shardwise._torch.functions import make_apply
+
+
+class Ring(NamedTuple):
+    """The ranks along `axes`, which pass their pieces round so that each sees them all but holds only two at a time.
+
+    The pieces differ only in their rows, which are the last dim but one. Sizes must be plain ints.
+    """
+
+    axes: tuple[int, ...]
+    layout: Layout
+    dim: int
+    """The dim of `layout` that counts the rows."""
+    size: int
+    """The number of rows of the whole tensor."""
+
+    def places(self) -> list[Place]:
+        """Return the rows of each piece, in the order in which the pieces come. The first is this rank's own."""
+        mesh = self.layout.mesh
+        members, here = list(mesh.along(self.axes)), mesh.index(self.axes)
+        return [place_of(self.layout, self.dim, self.size, members[here - step]) for step in range(len(members))]
+
+    def visits(self, *pieces: Tensor) -> Iterator[tuple[Place, Sequence[Tensor]]]:
+        """Yield each rank's `pieces` with their place. The next ones travel while the caller works."""
+        places, widths = self.places(), [piece.shape[-1] for piece in pieces]
+        if len(places) == 1:
+            yield places[0], pieces
+            return
+        block = torch.cat(pieces, -1)
+        for place, following in pairwise(places):
+            coming = self._shifted(block, 1, length_of(following))
+            yield place, block.split(widths, -1)
+            block = coming.wait()
+        yield places[-1], block.split(widths, -1)
+
+    def sums(self, partials: Iterable[Tensor]) -> Tensor:
+        """Return the sum over ranks for this rank's rows, given its partial value for each of `places()` in turn."""
+        rest = iter(partials)
+        total, coming = next(rest), None
+        for step, value in enumerate(rest, 1):
+            if coming is not None:
+                total += coming.wait()
+            coming = self._shifted(value, -step, total.shape[-2])
+        return total if coming is None else total.add_(coming.wait())
+
+    def _shifted(self, x: Tensor, steps: int, rows: int) -> Transfer:
+        return start_shift(x, self.layout.mesh, self.axes, steps, rows, snapshot=True, purpose="ring")
 
 
 class RingProduct(NamedTuple):

@@ -123,7 +123,7 @@ class IndexPlan(NamedTuple):
             kept = {axis for s in index_layout.splits if not expr.broadcasts(index, s.dim) for axis in s.axes}
             if any(set(s.axes) - kept and not guard_or_false(s.extent == 1) for s in offer):
                 return None
-        # An axis cannot split both the picks and a free dim.
+        # An axis cannot split both the indices and a free dim.
         lost = {axis for s in layout.off(*expr.dims) if set(s.axes) & index_layout.split_axes for axis in s.axes}
         return cls(expr, layout, index_layout).with_rows_split_over(lost)
 
@@ -148,22 +148,17 @@ class IndexPlan(NamedTuple):
 
     def route(self, replicated_axes: tuple[int, ...] = ()) -> tuple[SplitTable, list[Tensor]]:
         """The indexed dims as a table, with a ticket for its routing, and this rank's pieces of the indices."""
-        dims, indices = self.expr.dims, self.own_indices()
-        splits = [split.at(dims.index(split.dim)) for split in self.source.splits if split.dim in dims]
-        shape = tuple(self.expr.x.shape[dim] for dim in dims)
-        table = SplitTable(shape, self.source.with_splits(splits), self.expr.wraps, replicated_axes)
+        expr, device = self.expr, self.expr.x.device
+        indices = [own_piece(index, self._layout_of(index)).to(device) for index in expr.indices]
+        table = SplitTable.of(expr.x.shape, self.source, expr.dims, expr.wraps, replicated_axes)
         if len(indices) > 1:
             return with_routing(table, indices), indices
-        return with_cached_routing(table, self.expr.indices[0], self.index_layout, indices[0]), indices
+        return with_cached_routing(table, expr.indices[0], self.index_layout, indices[0]), indices
 
-    def layout_of(self, index: Tensor) -> Layout:
+    def _layout_of(self, index: Tensor) -> Layout:
         return self.index_layout.with_splits(
             s for s in self.index_layout.splits if not self.expr.broadcasts(index, s.dim)
         )
-
-    def own_indices(self) -> list[Tensor]:
-        device = self.expr.x.device
-        return [own_piece(index, self.layout_of(index)).to(device) for index in self.expr.indices]
 
 
 def to_front(x: Tensor, dims: list[int]) -> Tensor:

@@ -46,6 +46,14 @@ class SplitTable(NamedTuple):
     handle: Tensor | None = None
     """The result of `new_handle`, for the indices with which this table is about to be used."""
 
+    @staticmethod
+    def of(
+        shape: Sequence[int], layout: Layout, dims: Sequence[int], wraps: bool = False, replicated: tuple[int, ...] = ()
+    ) -> "SplitTable":
+        """Describe the `dims` of a tensor with this `shape` and `layout`, as they are once moved to the front."""
+        splits = [split.at(dims.index(split.dim)) for split in layout.splits if split.dim in dims]
+        return SplitTable(tuple([shape[dim] for dim in dims]), layout.with_splits(splits), wraps, replicated)
+
     @property
     def axes(self) -> tuple[int, ...]:
         return tuple(sorted(self.layout.split_axes - set(self.replicated_axes)))
@@ -114,7 +122,7 @@ class Routing:
         self.rows = rows.index_copy(0, self.remote, self.count + self.slots)
         """Each pick's row in this rank's piece followed by its ghost rows."""
         self.wanted: list[int] = torch.bincount(keys // span, minlength=peers).tolist()
-        self._names = (keys % span).to(torch.int32 if span < 2**31 else torch.int64)
+        self._ghost_numbers = (keys % span).to(torch.int32 if span < 2**31 else torch.int64)
 
     def _check_range(self, table: SplitTable, indices: Sequence[Tensor]) -> None:
         ranges = torch.stack([end.long() for index in indices for end in index.aminmax()]).view(-1, 2).tolist()
@@ -133,7 +141,8 @@ class Routing:
         self.served = [report.wanted for report in reports]
         self.travels = any(report.ghosts for report in reports)
         self.has_negative = any(report.has_negative for report in reports)
-        self.asked = self.to_owners(vars(self).pop("_names")).wait().long()
+        self.asked = self.to_owners(self._ghost_numbers).wait().long()
+        del self._ghost_numbers
         self.number = Routing.latest = 1 + max(report.latest for report in reports)
         self.nbytes = sum(x.nbytes for x in (*self.indices, self.rows, self.remote, self.slots, self.asked))
         _ALIVE[self.number] = self

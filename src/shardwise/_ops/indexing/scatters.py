@@ -141,8 +141,8 @@ def _reduced(call: Call, plan: IndexPlan, local: Tensor, op: str, layout: Layout
     table, indices = plan.route(plan.replicated_axes)
     rows = from_front(distributed_scatter(local, table, op, *indices), plan.expr.dims)
     source = plan.source.with_splits(s for s in plan.source.splits if s.dim in plan.expr.dims or layout.on(s.dim))
-    terms = source.summed_over(_target_replica_axes(plan))
-    return rows if terms.matches(layout) else own_piece(wrap_result(call, rows, terms), layout)
+    partial = source.summed_over(_target_replica_axes(plan))
+    return rows if partial.matches(layout) else own_piece(wrap_result(call, rows, partial), layout)
 
 
 def _counts(call: Call, plan: IndexPlan) -> Tensor:
@@ -225,11 +225,11 @@ def _by_torchs_formula(call: Call, plan: IndexPlan) -> Tensor:
         if operand.name != "index" or operand.layout.splits or not plan.index_layout.splits:
             return operand.tensor
         # With a plain index, the formula would make the whole of the picked tensor on every rank.
-        index = redistributed(expr.indices[expr.dims.index(call["dim"] % call.x.ndim)], plan.index_layout)
+        index: Tensor = redistributed(expr.indices[expr.dims.index(call["dim"] % call.x.ndim)], plan.index_layout)
         if call.get("source") is not None:
             return index
         for dim in expr.free:
-            index = index.unsqueeze(dim)  # type: ignore[assignment]
+            index = index.unsqueeze(dim)
         return index.expand(operand.tensor.shape)
 
     args, kwargs = call.map_operands(prepared)

@@ -101,7 +101,8 @@ def has_same_storage_numel(call: Call) -> bool:
 
 @decomposition("is_pinned")
 def is_pinned(call: Call) -> bool:
-    return call.x._local.is_pinned()  # type: ignore[attr-defined]
+    assert isinstance(call.x, ShardTensor)
+    return call.x._local.is_pinned()
 
 
 def _gates(call: Call, side: str) -> Tensor:
@@ -136,4 +137,5 @@ def gru_cell(call: Call) -> Any:
 @decomposition("record_stream", "first")
 def record_stream(call: Call) -> None:
     """It is the piece's memory that the stream uses."""
-    call.x._local.record_stream(call["s"])  # type: ignore[attr-defined]
+    assert isinstance(call.x, ShardTensor)
+    call.x._local.record_stream(call["s"])

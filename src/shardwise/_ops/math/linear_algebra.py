@@ -10,7 +10,7 @@ from shardwise._dispatch.registry import DimLabels, decomposition
 from shardwise._dispatch.writes import refuse_resize
 from shardwise._layout.arranging import one_range_each
 from shardwise._ops.pieces import own_piece, wrap_result
-from shardwise._ops.rules import along, independent_except, rule
+from shardwise._ops.rules import dims_named, independent_except, rule
 from shardwise._tensor.core import ShardTensor
 
 
@@ -50,7 +50,7 @@ def diag_embed_labels(call: Call) -> DimLabels:
 
 
 _batched_rule("linalg_solve linalg_solve_ex _linalg_solve_ex", solve_labels)
-rule("linalg_cross", lambda call: along("dim")(call)._replace(broadcasts=True))  # type: ignore[union-attr]
+rule("linalg_cross", lambda call: independent_except(call, dims_named(call, "dim"))._replace(broadcasts=True))
 rule("renorm", lambda call: independent_except(call, set(range(call.x.ndim)) - {call["dim"] % call.x.ndim}))
 rule("diag_embed", diag_embed_labels, takes_empty=True)
 

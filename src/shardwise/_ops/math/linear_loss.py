@@ -28,7 +28,7 @@ def chunked_loss(call: Call) -> Program:
     axes = layouts[0].split_axes | layouts[1].split_axes
     if not axes or any(operand.layout.splits for operand in call.operands if operand.name in _WEIGHTS):
         return NotImplemented
-    dtype, names = call.outputs[0].dtype, list(parameters_of(op))  # type: ignore[union-attr]
+    dtype, names = call.output.dtype, list(parameters_of(op))
     rows = also_over(Layout(mesh, layouts[0].on(0) or layouts[1].on(0)), 0, count, axes)
     chunk, reduction = call["batch_chunk_size"], call.get("reduction")
     chunk = sym_max(ceil_div(chunk, mesh.count(axes)), sym_min(chunk, SMALLEST_CHUNK))

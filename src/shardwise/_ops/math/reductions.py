@@ -95,8 +95,8 @@ def norm(call: Call) -> Any:
         return torch.linalg.vector_norm(x.unsqueeze(-1), 0, -1).sum(dims, keepdim).to(dtype)
     if guard_or_false(abs(order) == math.inf):
         return (torch.amax if order > 0 else torch.amin)(x.abs(), dims, keepdim).to(dtype)
-    terms = (x * x.conj()).real if guard_or_false(order == 2) else _power(x.abs(), order)
-    return _power(terms.sum(dims, keepdim), 1 / order).to(dtype)
+    powers = (x * x.conj()).real if guard_or_false(order == 2) else _power(x.abs(), order)
+    return _power(powers.sum(dims, keepdim), 1 / order).to(dtype)
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:
@@ -161,9 +161,9 @@ def running_total(call: Call) -> Any:
         return t.sum(dim, True, dtype=t.dtype) if adds else t.prod(dim, True, dtype=t.dtype)
 
     rows = with_split(layout, split._replace(sizes=(1,) * len(split.sizes)))
-    terms = layout.without(dim).summed_over(split.axes)
+    partial = layout.without(dim).summed_over(split.axes)
     before = total(
-        all_gather_results(call, total(local), rows, [dim], terms).narrow(dim, 0, call.mesh.index(split.axes))
+        all_gather_results(call, total(local), rows, [dim], partial).narrow(dim, 0, call.mesh.index(split.axes))
     )
     scanned = call.op(local, dim, dtype=local.dtype)
     return wrap_result(call, (scanned + before if adds else scanned * before).to(dtype), layout)

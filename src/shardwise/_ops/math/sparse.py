@@ -112,9 +112,7 @@ def product(call: Call) -> Any:
         else:
             own = split if rows == total else split.recut(rows, 0, rows, max(total, 1))
             block, reads = _own_block(matrix, source, dim, own.start(mesh), own.size(mesh), True)
-            table = with_cached_routing(
-                SplitTable((total,), source.with_splits([split.at(0)]), False), reads, mesh.whole, reads
-            )
+            table = with_cached_routing(SplitTable.of(x.shape, source, [dim]), reads, mesh.whole, reads)
             local = distributed_gather(local.movedim(dim, 0), table, tuple(reads.shape), reads).movedim(0, dim)
             result = with_split(source, own)
     shape = [rows if d == dim else n for d, n in enumerate(x.shape)]

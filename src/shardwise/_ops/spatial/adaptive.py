@@ -44,8 +44,8 @@ def _read(call: Call, x: Tensor, split: Split) -> tuple[Windows, Tensor, Tensor,
     )
     results = torch.arange(sym_max(halo_spec.result.size(call.mesh), 1), device=x.device).unsqueeze(1) + row
     index = results * rows // count + torch.arange(ceil_div(rows, count) + 1, device=x.device)
-    ends = ceil_div((results + 1) * rows, count)  # type: ignore[arg-type]
-    return windows, windows.read(windows.piece(x)), index.minimum(ends - 1) - halo_spec.first(row), index < ends  # type: ignore[arg-type]
+    ends = ((results + 1) * rows + count - 1) // count
+    return windows, windows.read(windows.piece(x)), index.minimum(ends - 1) - halo_spec.first(row), index < ends
 
 
 @decomposition(in_all_dims(_AVERAGES))

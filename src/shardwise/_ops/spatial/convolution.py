@@ -95,9 +95,9 @@ def convolve(call: Call) -> Any:
     whole = call.mesh.whole
     warn = gather_warning_for(call, [(operand, whole) for operand in call.operands[1:]], to_align=True)
     windows, partial_grad = Windows(call, layout, halo_specs), partial_grad_layout(whole, layout)
-    slide, join = plan_stencil(call, windows, stencil, dtype), windows.result_wrapper(call, dtype)
+    on_piece, join = plan_stencil(call, windows, stencil, dtype), windows.result_wrapper(call, dtype)
     follows_a_pad = not (call.traced or kernel.transposed or any(padding[spec.source.dim - 2] for spec in halo_specs))
-    room = (
+    buffered = (
         plan_buffered_stencil(call, windows.halo, stencil, dtype) if follows_a_pad and layout == call.layout else None
     )
     casts = any(o.tensor.dtype is not dtype for o in call.operands)
@@ -106,8 +106,10 @@ def convolve(call: Call) -> Any:
         if warn:
             warn()
         weights = [to_local(t, whole, partial_grad) for t in ((weight,) if bias is None else (weight, bias))]
-        buffer = room and take_halo_buffer(x, room[0], room[1])
-        x, run = (windows.piece(x), slide) if buffer is None else (buffer, room[2])  # type: ignore[index]
+        if buffered and (buffer := take_halo_buffer(x, buffered.own, buffered.lengths)) is not None:
+            x, run = buffer, buffered.run
+        else:
+            x, run = windows.piece(x), on_piece
         if casts:
             x, *weights = [t.to(dtype) for t in (x, *weights)]
         return join(run(x, *weights))

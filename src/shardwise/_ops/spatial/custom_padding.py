@@ -24,7 +24,7 @@ from shardwise._layout.halo import Rows
 from shardwise._layout.sizes import dense_strides
 from shardwise._ops.indexing.routing import SplitTable, locate
 from shardwise._ops.pieces import accumulation_dtype, readonly_piece
-from shardwise._ops.spatial.halo_buffer import from_halo_buffer, rows_to_reserve
+from shardwise._ops.spatial.halo_buffer import ReservedRows, from_halo_buffer, rows_to_reserve
 from shardwise._ops.spatial.padding_map import NotAPadding, PaddingMap, interior, trace_padding
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
@@ -56,7 +56,7 @@ class _SplitPadding(NamedTuple):
     margins: PaddingMargins
     shape: Shape
     layout: Layout
-    room: tuple[int, int, int] = (0, 0, 0)
+    reserved: ReservedRows = ReservedRows(0, 0, 0)
     """A dim, and the rows before and after this rank's result that are left for a convolution's halo."""
 
     @property
@@ -168,15 +168,14 @@ class _Swap(NamedTuple):
 
 def _held(elements: Tensor, dims: Shape, shape: Shape, layout: Layout) -> tuple[Tensor, Tensor]:
     """Each element's owner among the ranks that split `dims`, and its number in the owner's piece."""
-    splits = [split.at(dims.index(split.dim)) for split in layout.splits if split.dim in dims]
-    table = SplitTable(tuple(shape[dim] for dim in dims), layout.with_splits(splits), False)
+    table = SplitTable.of(shape, layout, dims)
     owners, sizes = locate(table, torch.unravel_index(elements, table.shape))
     return owners.expand_as(elements), sizes
 
 
 @device_cache(maxsize=256)
 def _plan(padding: _SplitPadding, dtype: torch.dtype, device: torch.device) -> _PaddingPlan:
-    name, dims, margins, shape, layout, (roomy, room_before, room_after) = padding
+    name, dims, margins, shape, layout, reserved = padding
     mesh, axes, (result_shape, result) = layout.mesh, axes_on(layout, dims), padding.result
     here, count = mesh.index(axes), math.prod(shape[dim] for dim in dims)
     piece, local = layout.local_shape(shape), list(result.local_shape(result_shape))
@@ -207,8 +206,8 @@ def _plan(padding: _SplitPadding, dtype: torch.dtype, device: torch.device) -> _
         )
         in_piece = torch.stack(torch.unravel_index(given, [piece[dim] for dim in dims]))
         in_result = torch.stack(torch.unravel_index(border, [local[dim] for dim in dims]))
-        if room_before:
-            in_result[dims.index(roomy)] += room_before
+        if reserved.before:
+            in_result[dims.index(reserved.dim)] += reserved.before
         source_places, target_places = tuple(in_piece.to(device)), tuple(in_result.to(device))
 
     others = tuple(dim for dim in range(len(shape)) if dim not in dims)
@@ -220,8 +219,8 @@ def _plan(padding: _SplitPadding, dtype: torch.dtype, device: torch.device) -> _
         return _Swap(exchange, sum(leaving), sum(arriving), label)
 
     first = [0 if any(mesh.index(split.axes) for split in layout.on(dim)) else n for dim, n in enumerate(before)]
-    first[roomy] += room_before
-    local[roomy] += room_before + room_after
+    first[reserved.dim] += reserved.before
+    local[reserved.dim] += reserved.before + reserved.after
     geometry = piece, tuple(local), interior(tuple(first), piece), (*dims, *others)
     return _PaddingPlan(*geometry, source_places, target_places, product, len(pool), swap(sent, got), swap(got, sent))
 
@@ -235,13 +234,13 @@ def _multiplied(rows: Tensor, columns: Tensor, weights: Tensor, elements: Tensor
 
 
 def _forward(padding: _SplitPadding, x: Tensor) -> Tensor:
-    plan, (roomy, room_before, room_after) = _plan(padding, x.dtype, x.device), padding.room
+    plan, reserved = _plan(padding, x.dtype, x.device), padding.reserved
     arriving = plan.forth.start(x.permute(plan.front)[plan.sources].contiguous())
     y = x.new_empty_strided(plan.result, dense_strides(plan.result, padding.margins.order))
     y[plan.inside] = x
-    for start, length in ((0, room_before), (plan.result[roomy] - room_after, room_after)):
+    for start, length in ((0, reserved.before), (plan.result[reserved.dim] - reserved.after, reserved.after)):
         if length:
-            y.narrow(roomy, start, length).zero_()
+            y.narrow(reserved.dim, start, length).zero_()
     y.permute(plan.front)[plan.targets] = _multiplied(*plan.product, arriving.wait(), len(plan.targets[0]))
     return y
 
@@ -256,11 +255,15 @@ def _adjoint(padding: _SplitPadding, grad: Tensor) -> Tensor:
 
 
 def _resume(
-    fields: tuple[Any, ...], static: StaticLayout, adjoint: bool, tensors: list[Tensor], sizes: list[int]
+    fields: tuple[str, Shape, PaddingMargins],
+    static: StaticLayout,
+    adjoint: bool,
+    tensors: list[Tensor],
+    sizes: list[int],
 ) -> Tensor:
     """A graph's call, whose result has its dims in the order that they have in memory."""
     ndim = tensors[0].ndim
-    padding = _SplitPadding(*fields, tuple(sizes[:ndim]), static.unflatten(MESHES[static.mesh], iter(sizes[ndim:])))  # type: ignore[call-arg]
+    padding = _SplitPadding(*fields, tuple(sizes[:ndim]), static.unflatten(MESHES[static.mesh], iter(sizes[ndim:])))
     return (_adjoint if adjoint else _forward)(padding, tensors[0]).permute(padding.margins.order)
 
 
@@ -295,10 +298,14 @@ def _lowered(name: str, dims: Shape, margins: PaddingMargins, spec: Spec) -> tup
     (shape, layout), order = padding.result, None if list(margins.order) == sorted(margins.order) else margins.order
     result = dense_spec(shape, order, spec.dtype, layout, spec.traced)
     sides = {dim: (margins.before[dim], margins.after[dim]) for dim in grown}
-    room = None if spec.traced else rows_to_reserve(spec.shape, spec.dtype, padding.layout, sides)
-    if room is None or not (room[1] or room[2]):
+    reserved = None if spec.traced else rows_to_reserve(spec.shape, spec.dtype, padding.layout, sides)
+    if reserved is None or not (reserved.before or reserved.after):
         return padding, result, None
-    return padding._replace(room=room), result, Rows(room[0], room[1], layout.local_shape(shape)[room[0]])
+    return (
+        padding._replace(reserved=reserved),
+        result,
+        Rows(reserved.dim, reserved.before, layout.local_shape(shape)[reserved.dim]),
+    )
 
 
 _cached_lowered = lru_cache(maxsize=1024)(_lowered)

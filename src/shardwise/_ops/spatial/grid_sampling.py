@@ -81,11 +81,7 @@ class _Sampler(NamedTuple):
             rows.append(self._reach(at, shape[dim], layout, dim))
             if len(rows[-1]) < shape[dim]:
                 coordinates[1 - dim] = self._within(at, rows[-1], shape[dim])
-        table = SplitTable(
-            tuple(shape[dim] for dim in dims),
-            layout.with_splits(layout.on(dim)[0].at(i) for i, dim in enumerate(dims)),
-            False,
-        )
+        table = SplitTable.of(shape, layout, dims)
         indices = [
             broadcast_along(torch.arange(r.start, r.stop, device=piece.device), i, len(dims))
             for i, r in enumerate(rows)

@@ -5,7 +5,7 @@ fits writes it there, and runs on the buffer. Its gradient goes back to the pad 
 either tensor first copies the piece out. Each rank decides alone, since the exchange is the same in both cases.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,9 +25,17 @@ MAX_RESERVED_ROWS = 8
 _SAME_FORMAT = None, torch.preserve_format
 
 
+class ReservedRows(NamedTuple):
+    """How many rows a buffer has for the halo, before and after this rank's piece along `dim`."""
+
+    dim: int
+    before: int
+    after: int
+
+
 def rows_to_reserve(
     shape: Shape, dtype: torch.dtype, layout: Layout, margins: dict[int, tuple[int, int]]
-) -> tuple[int, int, int] | None:
+) -> ReservedRows | None:
     """The split dim that a pad grows by its `margins`, and the rows of room before and after this rank's piece.
 
     None unless it adds a few rows round thick pieces of an image, as it does for a convolution.
@@ -47,7 +55,7 @@ def rows_to_reserve(
     if 0 in layout.local_shape(shape):
         return None
     here = layout.mesh.index(split.axes)
-    return split.dim, rows // 2 if here else 0, rows - rows // 2 if here < len(split.sizes) - 1 else 0
+    return ReservedRows(split.dim, rows // 2 if here else 0, rows - rows // 2 if here < len(split.sizes) - 1 else 0)
 
 
 class HaloBuffer:
@@ -106,7 +114,8 @@ def cast_buffer(call: Call) -> Any:
     stays = call["device"] in (None, x.device) and call["layout"] in (None, torch.strided) and not call["pin_memory"]
     if not (source and stays and dtype and dtype.is_floating_point) or call["memory_format"] not in _SAME_FORMAT:
         return NotImplemented
-    return from_halo_buffer(_buffer_of(x, source).to(dtype, copy=True), x._spec.cast(dtype), source.own, False)  # type: ignore[attr-defined]
+    assert isinstance(x, ShardTensor)
+    return from_halo_buffer(_buffer_of(x, source).to(dtype, copy=True), x._spec.cast(dtype), source.own, False)
 
 
 def padded_to(piece: Tensor, own: Rows, length: int) -> Tensor:
@@ -124,13 +133,13 @@ class _FromHaloBuffer(torch.autograd.Function):
         return _in_buffer(buffer.detach(), spec, own, False)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:
+    def backward(ctx: Any, grad: ShardTensor | None) -> Any:
         if grad is None:
             return None, None, None, None
         (layout, own, length, clears), source = ctx.place, vars(grad).get("_source")
         # A hook may have put any other tensor in the gradient's place.
         fits = type(source) is HaloBuffer and source.is_gradient and source.own == own and source.length == length
-        buffer = source.buffer if source and fits and grad._spec.layout is layout else None  # type: ignore[attr-defined]
+        buffer = source.buffer if source and fits and grad._spec.layout is layout else None
         if buffer is None or grad.requires_grad:
             return padded_to(to_local(grad, layout, layout), own, length), None, None, None
         for start, stop in ((0, own.start), (own.stop, length)) if clears else ():

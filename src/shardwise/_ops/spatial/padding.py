@@ -68,10 +68,10 @@ def pad_before_a_convolution(call: Call) -> Any:
     would read there, as room for its halo.
     """
     margins, layout, mesh, shape = _margins(call), call.layout, call.mesh, call.output.shape
-    room = None if call.traced else rows_to_reserve(call.x.shape, call.x.dtype, layout, margins)
-    if room is None:
+    reserved = None if call.traced else rows_to_reserve(call.x.shape, call.x.dtype, layout, margins)
+    if reserved is None:
         return NotImplemented
-    dim, front, back = room
+    dim, front, back = reserved
     (split,), (before, after) = layout.on(dim), margins[dim]
     result, here = split._replace(sizes=padded(split.sizes, before, after)), mesh.index(split.axes)
     margins[dim] = front if here else before, back or after

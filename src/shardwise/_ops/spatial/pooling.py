@@ -137,8 +137,9 @@ def average(call: Call) -> Any:
         y = pool(piece(x))
         for halo_spec in short:  # the local op has counted rows that lie outside
             span, margin, dim = halo_spec.span(0, 1), -halo_spec.before if counts_pad else 0, halo_spec.source.dim
-            first = halo_spec.first(torch.arange(y.shape[dim], device=y.device) + halo_spec.result.start(mesh))  # type: ignore[arg-type]
-            rows = (first + span).clamp(max=halo_spec.source.total + margin) - first.clamp(min=-margin)  # type: ignore[attr-defined]
+            results = torch.arange(y.shape[dim], device=y.device) + halo_spec.result.start(mesh)
+            first = results * halo_spec.step + halo_spec.before
+            rows = (first + span).clamp(max=halo_spec.source.total + margin) - first.clamp(min=-margin)
             y = y * broadcast_along(span / rows.clamp(min=1).to(dtype), dim, y.ndim)
         return join(y.to(result_dtype))
 
@@ -182,7 +183,8 @@ def unravelled(index: Tensor, shape: Sequence[int]) -> list[Tensor]:
 
 
 def ravelled(places: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    return sum(at * math.prod(shape[i + 1 :]) for i, at in enumerate(places))  # type: ignore[return-value]
+    first, *others = (at * math.prod(shape[i + 1 :]) for i, at in enumerate(places))
+    return sum(others, first)
 
 
 @decomposition("max_unpool2d max_unpool3d")

@@ -65,7 +65,8 @@ def plan_stencil(call: Call, windows: Windows, stencil: Stencil, dtype: torch.dt
         size, interior = math.prod(halo.shape) * dtype.itemsize, _interior(halo, stencil)
         if interior and not interior.crop and not halo.plan.axes:
             return by_autograd(interior, partial(cut, box=()))
-        # `run_stencil` always saves a tensor. If the peers saved none, this rank would rerun more of a checkpoint than they.
+        # `run_stencil` always saves a tensor. If the peers saved none, this rank would rerun more of a checkpoint
+        # than they do.
         if windows.own_rows is not None or not (halo.plan.axes or stencil.keeps_input):
             return by_autograd(joined, windows.read)
         edges = None
@@ -91,9 +92,18 @@ def plan_stencil(call: Call, windows: Windows, stencil: Stencil, dtype: torch.dt
     return partial(run_stencil, StencilPlan(margins, joined, None, True, *traits))
 
 
-def plan_buffered_stencil(
-    call: Call, halo: Halo, stencil: Stencil, dtype: torch.dtype
-) -> tuple[Rows, range, Callable[..., Any]] | None:
+class BufferedStencil(NamedTuple):
+    """How a convolution runs if its input comes in a halo buffer that fits."""
+
+    own: Rows
+    """Where the piece must lie in the buffer."""
+    lengths: range
+    """The lengths that the buffer may have. Rows beyond the last window are harmless, up to one stride."""
+    run: Callable[..., Any]
+    """The function from the buffer and the weights to this rank's result."""
+
+
+def plan_buffered_stencil(call: Call, halo: Halo, stencil: Stencil, dtype: torch.dtype) -> BufferedStencil | None:
     """For a convolution in eager code: the arguments of `take_room`, and a `plan_stencil` for the buffer that it gives."""
     if len(halo.results) != 1 or not halo.plan.axes or not halo.plan.kept or halo.plan.gaps:
         return None
@@ -104,7 +114,7 @@ def plan_buffered_stencil(
     # Strips save no copy here, and only hide the exchange.
     edges = _edges(halo, stencil, joined) if size > _cost_of_strips(call, halo, stencil) else None
     plan = StencilPlan(BufferedHalo(halo, own), joined, edges, size > _copy_bytes(call), True, True, False)
-    return own, range(length, length + spec.step), partial(run_stencil, plan)
+    return BufferedStencil(own, range(length, length + spec.step), partial(run_stencil, plan))
 
 
 def _copy_bytes(call: Call) -> int:
@@ -132,7 +142,7 @@ def _interior(halo: Halo, stencil: Stencil) -> CroppedKernel | None:
 
 def _edges(halo: Halo, stencil: Stencil, interior: CroppedKernel) -> StripPlan | None:
     """None if the piece is so thin that one strip would need the halos of both its ends."""
-    specs, results, piece, strips, arrivals = halo.halo_specs, halo.results, _piece(halo), [], []
+    specs, results, piece, strips = halo.halo_specs, halo.results, _piece(halo), []
     if len(specs) > 1 and halo.received and not stencil.on_halo:
         return None
     reads = [spec.read_by(rows) for spec, rows in zip(specs, results, strict=True)]
@@ -154,10 +164,13 @@ def _edges(halo: Halo, stencil: Stencil, interior: CroppedKernel) -> StripPlan |
             places = [_within(Rows(own.dim, start, stop - start), outer) for outer in (own, strip)]
             step = CroppedKernel.of(stencil.local(box, None), box, recipe.shape)
             strips.append(EdgeStrip(_within(edge, results[i]), recipe, step, places))
-    for part in halo.received if stencil.on_halo else ():
+    if stencil.on_halo is None:
+        return StripPlan(interior, strips, [])
+    arrivals = []
+    for part in halo.received:
         rows = tuple(at._replace(start=at.start + read.start) for at, read in zip(part.target, reads, strict=True))
         box = tuple(spec.readers(*pair) for spec, *pair in zip(specs, rows, results, strict=True))
-        step = CroppedKernel.of(stencil.on_halo(box, rows), box, part.shape)  # type: ignore[misc]
+        step = CroppedKernel.of(stencil.on_halo(box, rows), box, part.shape)
         arrivals.append((tuple(map(_within, box, results)), step))
     return StripPlan(interior, strips, arrivals)
 
